@@ -1,0 +1,1 @@
+"""Maximum likelihood and REML for any JAX log-likelihood."""

@@ -1,0 +1,1 @@
+"""Ready-made models: each builds an objective for the core."""

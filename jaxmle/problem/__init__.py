@@ -1,0 +1,1 @@
+"""What the user supplies: parameters, data and a traced function."""

@@ -1,0 +1,1 @@
+"""Estimates, tables and summaries."""

@@ -1,0 +1,1 @@
+"""Compiling programs and running them over datasets, rows and devices."""

@@ -1,0 +1,1 @@
+"""Maximization and its verdict, in pure JAX."""
