@@ -1,0 +1,132 @@
+"""Families of counts."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxmle.families.base import Family, Positive, Probability
+from jaxmle.families.statistics import average, negative_binomial_size, positive_or
+from jaxmle.families.support import COUNTS, SUCCESSES
+from jaxmle.numerics.elementary import log1p_ratio
+from jaxmle.numerics.incomplete import capped, log_beta_tails, log_gamma_tails, log_negative_binomial, log_poisson
+
+
+@dataclass(eq=False)
+class Poisson(Family):
+    """Mean `mu`."""
+
+    mu: Positive
+    support = COUNTS
+
+    @classmethod
+    def start(cls, x: Array, weights: Any = 1.0) -> Self:
+        return cls(positive_or(average(x, weights), 1.0))
+
+    def _centre(self) -> Array:
+        return jnp.zeros_like(self.mu)
+
+    def _logpdf(self, x: Array) -> Array:
+        return _from_log_mean(x, self.mu, -self.mu, log_poisson)
+
+    def _log_tails(self, x: Array) -> tuple[Array, Array]:
+        above, below = log_gamma_tails(x + 1, _log_or_zero(self.mu))
+        return _tails_unless_zero(x, self.mu, -self.mu, below, above)
+
+    def _sample(self, key: Array, shape: tuple[int, ...]) -> Array:
+        # JAX samples in single precision, which distorts large means. There a Cornish-Fisher expansion is closer.
+        large = self.mu > 1000
+        root, z = jnp.sqrt(self.mu), jax.random.normal(key, shape)
+        expansion = jnp.floor(self.mu + root * z + (2 + z**2) / 6 - z * (2 + z**2) / (72 * root))
+        return jnp.where(large, expansion, jax.random.poisson(key, jnp.where(large, 0.0, self.mu), shape))
+
+
+@dataclass(eq=False)
+class NegativeBinomial(Family):
+    """Mean `mu` and variance `mu + mu**2 / size`. Infinite `size` gives the Poisson."""
+
+    mu: Positive
+    size: Positive
+    support = COUNTS
+
+    @classmethod
+    def start(cls, x: Array, weights: Any = 1.0) -> Self:
+        mean = Poisson.start(x, weights).mu
+        return cls(mean, negative_binomial_size(x, mean, weights))
+
+    def _centre(self) -> Array:
+        return jnp.zeros_like(self.mu)
+
+    def _logpdf(self, x: Array) -> Array:
+        return _from_log_mean(x, self.mu, self._log_zero(), lambda x, eta: log_negative_binomial(x, eta, self.size))
+
+    def _log_tails(self, x: Array) -> tuple[Array, Array]:
+        size = capped(self.size)
+        above, below = log_beta_tails(x + 1, size, _log_or_zero(self.mu) - jnp.log(size))
+        return _tails_unless_zero(x, self.mu, -self.mu, below, above)
+
+    def _sample(self, key: Array, shape: tuple[int, ...]) -> Array:
+        gamma_key, poisson_key = jax.random.split(key)
+        size = jnp.minimum(self.size, 1e15)
+        return Poisson(self.mu * jax.random.gamma(gamma_key, size, shape) / size)._sample(poisson_key, shape)
+
+    def _log_zero(self) -> Array:
+        return -self.mu * log1p_ratio(self.mu / capped(self.size))
+
+
+@dataclass(eq=False)
+class Binomial(Family):
+    """The number of successes in a known number of `trials`, each with probability `p`."""
+
+    p: Probability
+    trials: Any = 1.0
+    support = SUCCESSES
+
+    @classmethod
+    def start(cls, x: Array, weights: Any = 1.0, trials: Any = 1.0) -> Self:
+        share = average(x, weights) / average(jnp.broadcast_to(trials, x.shape), weights)
+        return cls(jnp.where((share > 0) & (share < 1), share, 0.5), trials)
+
+    def _centre(self) -> Array:
+        return jnp.zeros_like(self.p)
+
+    def _ends(self) -> tuple[ArrayLike, ArrayLike]:
+        return 0.0, self.trials
+
+    def _inside(self, x: Array) -> Array:
+        return self.support.contains(x, self.trials)
+
+    def _splits(self, x: Array) -> Array:
+        return self._inside(x) & (x < self.trials)
+
+    def _logpdf(self, x: Array) -> Array:
+        n = self.trials
+        return Poisson(n * self.p)._logpdf(x) + Poisson(n * (1 - self.p))._logpdf(n - x) - Poisson(n)._logpdf(n)
+
+    def _log_tails(self, x: Array) -> tuple[Array, Array]:
+        certain = self.p == 1
+        log_odds = _log_or_zero(self.p) - jnp.log1p(-jnp.where(certain, 0.0, self.p))
+        above, below = log_beta_tails(x + 1, jnp.maximum(self.trials - x, 1), log_odds)
+        below, above = jnp.where(certain, -jnp.inf, below), jnp.where(certain, 0.0, above)
+        return _tails_unless_zero(x, self.p, -self.trials * self.p, below, above)
+
+    def _sample(self, key: Array, shape: tuple[int, ...]) -> Array:
+        return jax.random.binomial(key, self.trials, self.p, shape)
+
+
+def _log_or_zero(mean: Array) -> Array:
+    """A stand-in for the log of a mean of zero, whose results the caller replaces."""
+    return jnp.log(jnp.where(mean == 0, 1.0, mean))
+
+
+def _from_log_mean(x: Array, mean: Array, log_zero: Array, log_probability: Any) -> Array:
+    """A log-probability written in the log of the mean, extended to a mean of zero."""
+    return jnp.where(x == 0, log_zero, jnp.where(mean == 0, -jnp.inf, log_probability(x, _log_or_zero(mean))))
+
+
+def _tails_unless_zero(x: Array, mean: Array, log_zero: Array, below: Array, above: Array) -> tuple[Array, Array]:
+    """The tails, extended to a mean of zero; `log_zero` is log P(X = 0) to first order there."""
+    return jnp.where(mean == 0, jnp.where(x == 0, log_zero, 0.0), below), jnp.where(mean == 0, -jnp.inf, above)

@@ -1,0 +1,136 @@
+"""Families for maxima and for excesses over a threshold. A positive `shape` means a heavy upper tail."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Self
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.scipy.special import logsumexp
+from jax.typing import ArrayLike
+
+from jaxmle.families.base import Family, Positive, Real
+from jaxmle.families.statistics import average, mean_and_sd, median_and_iqr, positive_or, quantiles
+from jaxmle.families.support import NONNEGATIVE
+from jaxmle.numerics.elementary import exp_remainder, expm1_ratio, log1mexp, log1p_ratio, log_cloglog
+
+# The support moves with the parameters, so a start is the likeliest of these shapes. Zero always covers the data.
+_SHAPES = np.array([0.0, -0.4, -0.2, 0.2, 0.5, 1.0, 2.0])
+
+
+@dataclass(eq=False)
+class Gumbel(Family):
+    """The distribution function is exp(-exp(-(x - mu) / scale))."""
+
+    mu: Real
+    scale: Positive
+
+    @classmethod
+    def start(cls, x: Array, weights: Any = 1.0) -> Self:
+        mean, sd = mean_and_sd(x, weights)
+        scale = sd * (math.sqrt(6) / math.pi)
+        # The best mu for that scale, so that no low outlier overflows.
+        weights = jnp.broadcast_to(weights, x.shape)
+        return cls(mean - scale * logsumexp((mean - x) / scale, b=weights / weights.sum()), scale)
+
+    def _centre(self) -> Array:
+        return self.mu
+
+    def _logpdf(self, x: Array) -> Array:
+        return -exp_remainder((self.mu - x) / self.scale) - (1 + jnp.log(self.scale))
+
+    def _log_tails(self, x: Array) -> tuple[Array, Array]:
+        return _gumbel_tails((x - self.mu) / self.scale)
+
+    def _quantile(self, p: Array) -> Array:
+        return self.mu - self.scale * jnp.log(-jnp.log(p))
+
+
+@dataclass(eq=False)
+class GEV(Family):
+    """Generalized extreme value: the distribution function is exp(-(1 + shape (x - mu) / scale) ** (-1 / shape))."""
+
+    mu: Real
+    scale: Positive
+    shape: Real
+
+    @classmethod
+    def start(cls, x: Array, weights: Any = 1.0) -> Self:
+        median, iqr = median_and_iqr(x, weights)
+        low, middle, high = GEV(0.0, 1.0, _SHAPES).quantile(np.array([[0.25], [0.5], [0.75]]))
+        scale, gumbel = iqr / (high - low), Gumbel.start(x, weights)
+        mu, scale = jnp.append(median - scale * middle, gumbel.mu), jnp.append(scale, gumbel.scale)
+        return cls(*_likeliest(cls, (mu, scale, np.append(_SHAPES, 0.0)), x, weights))
+
+    def _centre(self) -> Array:
+        return self.mu
+
+    def _ends(self) -> tuple[ArrayLike, ArrayLike]:
+        end = self.mu - self.scale / jnp.where(self.shape == 0, 1.0, self.shape)
+        return jnp.where(self.shape > 0, end, -jnp.inf), jnp.where(self.shape < 0, end, jnp.inf)
+
+    def _inside(self, x: Array) -> Array:
+        return jnp.isfinite(x) & (self.shape * ((x - self.mu) / self.scale) > -1)
+
+    def _logpdf(self, x: Array) -> Array:
+        reduced = _reduce(self.shape, (x - self.mu) / self.scale)
+        return -exp_remainder(-reduced) - self.shape * reduced - (1 + jnp.log(self.scale))
+
+    def _log_tails(self, x: Array) -> tuple[Array, Array]:
+        return _gumbel_tails(_reduce(self.shape, (x - self.mu) / self.scale))
+
+    def _quantile(self, p: Array) -> Array:
+        return self.mu + self.scale * _expand(self.shape, -jnp.log(-jnp.log(p)))
+
+
+@dataclass(eq=False)
+class GeneralizedPareto(Family):
+    """Excesses over a threshold: the survival function is (1 + shape x / scale) ** (-1 / shape)."""
+
+    scale: Positive
+    shape: Real
+    support = NONNEGATIVE
+
+    @classmethod
+    def start(cls, x: Array, weights: Any = 1.0) -> Self:
+        median = positive_or(quantiles(x, weights, [0.5])[0], positive_or(average(x, weights), 1.0))
+        return cls(*_likeliest(cls, (median / GeneralizedPareto(1.0, _SHAPES).quantile(0.5), _SHAPES), x, weights))
+
+    def _centre(self) -> Array:
+        return self.scale / (1 + jnp.abs(self.shape))
+
+    def _ends(self) -> tuple[ArrayLike, ArrayLike]:
+        return 0.0, jnp.where(self.shape < 0, -self.scale / jnp.where(self.shape < 0, self.shape, -1.0), jnp.inf)
+
+    def _inside(self, x: Array) -> Array:
+        return self.support.contains(x) & (self.shape * (x / self.scale) > -1)
+
+    def _logpdf(self, x: Array) -> Array:
+        return -(1 + self.shape) * _reduce(self.shape, x / self.scale) - jnp.log(self.scale)
+
+    def _log_tails(self, x: Array) -> tuple[Array, Array]:
+        above = -_reduce(self.shape, x / self.scale)
+        return log1mexp(above), above
+
+    def _quantile(self, p: Array) -> Array:
+        return self.scale * _expand(self.shape, -jnp.log1p(-p))
+
+
+def _reduce(shape: Array, z: Array) -> Array:
+    """log(1 + shape z) / shape, which carries each family to its member of shape zero."""
+    return z * log1p_ratio(shape * z)
+
+
+def _expand(shape: Array, reduced: Array) -> Array:
+    """The inverse of `_reduce`."""
+    return reduced * expm1_ratio(shape * reduced)
+
+
+def _gumbel_tails(z: Array) -> tuple[Array, Array]:
+    return -jnp.exp(-z), log_cloglog(-z)
+
+
+def _likeliest(family: type[Family], candidates: tuple[Any, ...], x: Array, weights: Any) -> list[Array]:
+    logliks = average(family(*(values[:, None] for values in candidates)).logpdf(x), weights)
+    return [jnp.asarray(values)[jnp.nanargmax(logliks)] for values in candidates]

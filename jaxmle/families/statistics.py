@@ -1,0 +1,61 @@
+"""Weighted summaries of data, from which the families take their starting values. Rows are on the last axis."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxmle.numerics.elementary import exp_remainder
+
+
+def average(x: Array, weights: Any) -> Array:
+    """The weighted mean. A row of weight zero may hold anything."""
+    weights = jnp.broadcast_to(weights, x.shape)
+    return jnp.where(weights > 0, weights * x, 0.0).sum(-1) / weights.sum(-1)
+
+
+def spread(residuals: Array, weights: Any) -> Array:
+    """The root mean square, or 1 where that is zero: a fit to constant data must start in order to be diagnosed."""
+    return positive_or(jnp.sqrt(average(residuals**2, weights)), 1.0)
+
+
+def mean_and_sd(x: Array, weights: Any) -> tuple[Array, Array]:
+    mean = average(x, weights)
+    return mean, spread(x - mean[..., None], weights)
+
+
+def quantiles(x: Array, weights: Any, probabilities: Sequence[float]) -> list[Array]:
+    order = jnp.argsort(x)
+    cumulative = jnp.take_along_axis(jnp.broadcast_to(weights, x.shape), order, -1).cumsum(-1)
+    ranks = [(cumulative < p * cumulative[..., -1:]).sum(-1, keepdims=True) for p in probabilities]
+    return [jnp.take_along_axis(x, jnp.take_along_axis(order, rank, -1), -1)[..., 0] for rank in ranks]
+
+
+def median_and_iqr(x: Array, weights: Any) -> tuple[Array, Array]:
+    """Ties can leave no interquartile range; the standard deviation then stands in."""
+    low, median, high = quantiles(x, weights, (0.25, 0.5, 0.75))
+    return median, positive_or(high - low, mean_and_sd(x, weights)[1])
+
+
+def gamma_shape(log_ratio: Array, weights: Any) -> Array:
+    """Thom's estimate of a gamma shape, from the logs of the values over their means."""
+    deviance = positive_or(average(exp_remainder(log_ratio), weights), 1.0)
+    return (1 + jnp.sqrt(1 + 4 * deviance / 3)) / (4 * deviance)
+
+
+def beta_precision(x: Array, mean: Array, weights: Any) -> Array:
+    """The moment estimate of a + b."""
+    mean = jnp.broadcast_to(mean, x.shape)
+    return jnp.maximum(average(mean * (1 - mean), weights) / spread(x - mean, weights) ** 2 - 1, 0.1)
+
+
+def negative_binomial_size(x: Array, mean: Array, weights: Any) -> Array:
+    """The moment estimate of the size, kept finite where the counts show little or no overdispersion."""
+    excess = average((x - mean) ** 2 - mean, weights)
+    mean = jnp.broadcast_to(mean, x.shape)
+    return positive_or(average(mean**2, weights) / jnp.maximum(excess, 0.05 * average(mean, weights)), 1.0)
+
+
+def positive_or(value: Array, fallback: Any) -> Array:
+    return jnp.where(value > 0, value, fallback)

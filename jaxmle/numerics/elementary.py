@@ -1,0 +1,141 @@
+"""Elementary functions whose values and derivatives keep their relative accuracy at zero and in the tails."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import cache
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
+_NEAR_ZERO, _TERMS = 0.125, 18  # where power series take over from formulas that cancel, and how many terms that needs
+_FAR = -12.0  # where the asymptotic series of the normal tail reaches rounding error
+
+
+def with_derivatives(formula: Callable[[int, Array], Array]) -> Callable[..., Array]:
+    """Turn `formula(order, x)`, the `order`-th derivative of an elementwise function, into that function.
+
+    Autodiff then steps from one order to the next. Graphs stay small, and a formula may select away infinities
+    without making its derivatives NaN.
+    """
+
+    @cache
+    def derivative(order: int) -> Callable[[Array], Array]:
+        function = jax.custom_jvp(jax.jit(lambda x: formula(order, x)))
+        function.defjvps(lambda tangent, _, x: tangent * derivative(order + 1)(x))
+        return function
+
+    def evaluate(x: ArrayLike, order: int = 0) -> Array:
+        dtype = jnp.result_type(x, float)
+        return derivative(order)(jnp.asarray(x, jnp.promote_types(dtype, jnp.float32))).astype(dtype)
+
+    evaluate.__doc__ = formula.__doc__
+    return evaluate
+
+
+def horner(coefficients: Sequence[float], x: Array) -> Array:
+    """The polynomial with these coefficients, constant first. `jnp.polyval` would trace a loop."""
+    total = jnp.full_like(x, coefficients[-1])
+    for coefficient in coefficients[-2::-1]:
+        total = total * x + coefficient
+    return total
+
+
+@with_derivatives
+def softplus(order: int, x: Array) -> Array:
+    """log(1 + exp(x))."""
+    small = jnp.exp(-jnp.abs(x))
+    if order == 0:
+        return jnp.maximum(x, 0) + jnp.log1p(small)
+    larger = 1 / (1 + small)
+    if order == 1:
+        return jnp.where(x < 0, small, 1) * larger
+    # Further derivatives are Eulerian polynomials in -exp(-|x|).
+    eulerian = [
+        sum((-1) ** (j + k) * math.comb(order, j) * (k + 1 - j) ** (order - 1) for j in range(k + 1))
+        for k in range(order - 1)
+    ]
+    value = small * horner(eulerian, small) * larger**order
+    return jnp.where(x < 0, value, -value) if order % 2 else value
+
+
+def log_sigmoid(x: Array) -> Array:
+    """log(1 / (1 + exp(-x)))."""
+    return -softplus(-x)
+
+
+@with_derivatives
+def exp_remainder(order: int, x: Array) -> Array:
+    """exp(x) - 1 - x."""
+    if order > 0:
+        return jnp.expm1(x) if order == 1 else jnp.exp(x)
+    series = x * x * horner([1 / math.factorial(k) for k in range(2, 12)], x)
+    return jnp.where(jnp.abs(x) < _NEAR_ZERO, series, jnp.expm1(x) - jnp.minimum(x, 1e3))
+
+
+@with_derivatives
+def log1p_ratio(order: int, x: Array) -> Array:
+    """log(1 + x) / x, which is 1 at zero."""
+    value = jnp.log1p(x) / x
+    if order == 0:
+        return jnp.where(x == 0, 1.0, value)
+    for k in range(1, order + 1):
+        value = (math.factorial(k - 1) * (-1) ** (k - 1) / (1 + x) ** k - k * value) / x
+    series = [(-1) ** k * math.perm(k, order) / (k + 1) for k in range(order, order + _TERMS)]
+    return jnp.where(jnp.abs(x) < _NEAR_ZERO, horner(series, x), value)
+
+
+@with_derivatives
+def expm1_ratio(order: int, x: Array) -> Array:
+    """(exp(x) - 1) / x, which is 1 at zero."""
+    value = jnp.expm1(x) / x
+    for k in range(1, order + 1):
+        value = (jnp.exp(x) - k * value) / x
+    series = [1 / (math.factorial(k) * (k + order + 1)) for k in range(_TERMS)]
+    return jnp.where(jnp.abs(x) < 1, horner(series, x), value)
+
+
+def log_or_minus_infinity(x: Array) -> Array:
+    """log(x), with a zero derivative rather than NaN at zero."""
+    return jnp.where(x == 0, -jnp.inf, jnp.log(jnp.where(x == 0, 1.0, x)))
+
+
+def log1mexp(x: Array) -> Array:
+    """log(1 - exp(x)), for x that is not positive."""
+    near = x > -math.log(2)
+    return jnp.where(
+        near, log_or_minus_infinity(-jnp.expm1(jnp.where(near, x, -1.0))), jnp.log1p(-jnp.exp(jnp.where(near, -1.0, x)))
+    )
+
+
+def log_cloglog(x: Array) -> Array:
+    """log(1 - exp(-exp(x))): the log-probability of an event whose cumulative hazard has logarithm x."""
+    hazard = jnp.exp(jnp.where(x > 7, 7.0, x))  # beyond that the result underflows
+    rare = hazard < 0.05
+    series = horner([0.0, 1 / 24, -1 / 2880, 1 / 181440], hazard * hazard) - hazard / 2
+    return jnp.where(rare, x + series, log1mexp(-jnp.where(rare, 1.0, hazard)))
+
+
+@jax.custom_jvp
+def log_ndtr(x: Array) -> Array:
+    """The log of the standard normal distribution function."""
+    tail = 0.5 * jax.lax.erfc(jnp.abs(x) / math.sqrt(2))
+    far = -0.5 * x * x - HALF_LOG_2PI - jnp.log(_far_normal_slope(x))
+    return jnp.where(x < _FAR, far, jnp.where(x < 0, jnp.log(tail), jnp.log1p(-tail)))
+
+
+def _log_ndtr_slope(x: Array) -> Array:
+    far = x < _FAR
+    near = jnp.where(far, 0.0, jnp.minimum(x, 40.0))  # beyond that the density underflows
+    ratio = jnp.exp(-0.5 * near * near - HALF_LOG_2PI - log_ndtr(near))
+    return jnp.where(far, _far_normal_slope(jnp.where(far, x, _FAR)), ratio)
+
+
+def _far_normal_slope(x: Array) -> Array:
+    """The normal density over the distribution function, by the asymptotic series of Mills' ratio."""
+    return -x / horner([(-1) ** k * float(math.prod(range(1, 2 * k, 2))) for k in range(16)], (1 / x) ** 2)
+
+
+log_ndtr.defjvps(lambda tangent, _, x: tangent * _log_ndtr_slope(x))
