@@ -1,0 +1,39 @@
+"""Code that runs unchanged on NumPy arrays on the host and on JAX arrays inside a trace."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+Array = Any
+Tree = TypeVar("Tree")
+
+
+def is_traced(*trees: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+
+def namespace(*trees: Any) -> Any:
+    """`jax.numpy` under a trace and NumPy otherwise, since every eager JAX operation costs a compilation."""
+    return jnp if is_traced(*trees) else np
+
+
+def repeat(condition: Callable[[Tree], Array], body: Callable[[Tree], Tree], state: Tree) -> Tree:
+    """A while loop: compiled under a trace, Python's otherwise."""
+    if is_traced(state):
+        return jax.lax.while_loop(condition, body, state)
+    while condition(state):
+        state = body(state)
+    return state
+
+
+def select(condition: Array, chosen: Tree, otherwise: Tree) -> Tree:
+    """Choose between two pytrees whose batch axes come last."""
+    xp = namespace(condition, chosen, otherwise)
+    return jax.tree.map(lambda a, b: xp.where(condition, a, b), chosen, otherwise)
+
+
+def to_host(tree: Tree) -> Tree:
+    return jax.tree.map(np.asarray, tree)

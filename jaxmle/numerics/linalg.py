@@ -1,0 +1,86 @@
+"""Dense linear algebra with batch axes last, so that many tiny problems vectorize.
+
+Vectors have shape (p, *batch) and matrices (p, p, *batch). The batch may be empty.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmle.numerics.arrays import Array, namespace
+
+# LAPACK's cost per call outweighs the arithmetic of a batch of matrices up to this size.
+LARGEST_UNROLLED = 8
+
+
+def identity(like: Array) -> Array:
+    """The identity matrix that matches a vector or matrix, ready to broadcast over its batch."""
+    size = like.shape[0]
+    return np.eye(size, dtype=like.dtype).reshape(size, size, *[1] * (like.ndim - 2))
+
+
+def diagonal(matrix: Array) -> Array:
+    xp = namespace(matrix)
+    if xp is np or not _is_tiny(matrix):
+        return xp.moveaxis(xp.diagonal(matrix), -1, 0)
+    return xp.stack([matrix[k, k] for k in range(len(matrix))])
+
+
+def transpose(matrix: Array) -> Array:
+    return matrix.swapaxes(0, 1)
+
+
+def matvec(matrix: Array, vector: Array) -> Array:
+    if _is_tiny(matrix):
+        return sum(matrix[:, k] * vector[k] for k in range(matrix.shape[1]))
+    return namespace(matrix, vector).einsum("ik...,k...->i...", matrix, vector)
+
+
+def matmul(left: Array, right: Array) -> Array:
+    if _is_tiny(left):
+        return sum(left[:, k, None] * right[k] for k in range(left.shape[1]))
+    return _batch_last(_batch_first(left) @ _batch_first(right))
+
+
+def inverse_root(matrix: Array) -> Array:
+    """The upper triangular W with W W' the inverse of `matrix`; NaN unless that is positive definite."""
+    size = len(matrix)
+    if not _is_tiny(matrix):
+        lower = jax.lax.linalg.cholesky(_batch_first(matrix), symmetrize_input=False)
+        eye = jnp.broadcast_to(jnp.eye(size, dtype=matrix.dtype), lower.shape)
+        return _batch_last(jax.lax.linalg.triangular_solve(lower, eye, lower=True, transpose_a=True))
+    rest = jnp.concatenate([matrix, jnp.broadcast_to(identity(matrix), matrix.shape)], axis=1)
+    columns = []
+    for k in range(size):
+        row = rest[0] / jnp.sqrt(jnp.where(rest[0, k] > 0, rest[0, k], jnp.nan))
+        columns.append(row[size:])
+        rest = rest[1:] - row[k + 1 : size, None] * row
+    return jnp.stack(columns, axis=1)
+
+
+def eigh(matrix: Array) -> tuple[Array, Array]:
+    """Eigenvalues, in no particular order, and eigenvectors in columns."""
+    xp = namespace(matrix)
+    if len(matrix) == 1:
+        return matrix[0], xp.ones_like(matrix)
+    if len(matrix) == 2:
+        # One Jacobi rotation is exact, and accurate however unequal the diagonal is.
+        a, b, c = matrix[0, 0], matrix[1, 0], matrix[1, 1]
+        half = (c - a) / xp.where(b == 0, 1, 2 * b)
+        tangent = xp.where(b == 0, 0, xp.where(half < 0, -1, 1) / (abs(half) + xp.sqrt(1 + half * half)))
+        rotation = xp.stack([xp.stack([xp.ones_like(a), tangent]), xp.stack([-tangent, xp.ones_like(a)])])
+        return xp.stack([a - tangent * b, c + tangent * b]), rotation / xp.sqrt(1 + tangent * tangent)
+    values, vectors = xp.linalg.eigh(_batch_first(xp.where(xp.isfinite(matrix), matrix, 0)))
+    return xp.moveaxis(values, -1, 0), _batch_last(vectors)
+
+
+def _is_tiny(matrix: Array) -> bool:
+    return 0 < matrix.shape[1] <= (LARGEST_UNROLLED if matrix.ndim > 2 else 2)
+
+
+def _batch_first(matrix: Array) -> Array:
+    return namespace(matrix).moveaxis(matrix, (0, 1), (-2, -1))
+
+
+def _batch_last(matrix: Array) -> Array:
+    return namespace(matrix).moveaxis(matrix, (-2, -1), (0, 1))

@@ -1,0 +1,287 @@
+"""The wrappers of `init`, and the maps between natural values and unconstrained coordinates.
+
+Every entry has one coordinate, and each edge of a constraint lies at an infinite value of one coordinate.
+All maps accept leading batch axes.
+"""
+
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxmle.numerics.arrays import Array, namespace
+
+NO_EDGE, LOWER_EDGE, BOTH_EDGES = 0, 1, 2
+
+
+class Setting(NamedTuple):
+    """What a map needs beside the coordinates; each field is shaped like the parameter."""
+
+    start: Array
+    lower: Array
+    upper: Array
+    fixed: Array
+
+
+@dataclass(frozen=True)
+class Constraint:
+    """No constraint; the base of the others."""
+
+    requirement = "be finite"
+    min_ndim = 0
+    # Whether an entry can be held while the others move, whatever its coordinate.
+    holds_entries = True
+
+    def constrain(self, z: Array, setting: Setting) -> Array:
+        return z
+
+    def unconstrain(self, setting: Setting) -> Array:
+        """The coordinates of the start; not finite where it is infeasible."""
+        return setting.start
+
+    def push(self, z: Array, dz: Array, setting: Setting) -> Array:
+        """The change in the values for a small change `dz`, which may have further leading axes."""
+        return dz
+
+    def edges(self, setting: Setting) -> Array:
+        return NO_EDGE
+
+    def limits(self, setting: Setting) -> tuple[Array, Array]:
+        """The range of each entry, which sets the scale of its Wald interval."""
+        return setting.lower, setting.upper
+
+    def on_edge(self, pinned: Array, values: Array) -> Array:
+        """The entries that have no standard error when these coordinates are pinned."""
+        return pinned
+
+    def has_coordinate(self, shape: tuple[int, ...]) -> np.ndarray:
+        return np.ones(shape, bool)
+
+
+class Positive(Constraint):
+    requirement = "be positive and finite"
+
+    def constrain(self, z: Array, setting: Setting) -> Array:
+        return namespace(z).exp(z)
+
+    def unconstrain(self, setting: Setting) -> Array:
+        return namespace(setting).log(setting.start)
+
+    def push(self, z: Array, dz: Array, setting: Setting) -> Array:
+        return self.constrain(z, setting) * dz
+
+    def edges(self, setting: Setting) -> Array:
+        return BOTH_EDGES
+
+
+class Bounded(Constraint):
+    requirement = "lie strictly between its bounds"
+
+    def constrain(self, z: Array, setting: Setting) -> Array:
+        xp = namespace(z, setting)
+        has_lower, has_upper = xp.isfinite(setting.lower), xp.isfinite(setting.upper)
+        lower, upper = xp.where(has_lower, setting.lower, 0), xp.where(has_upper, setting.upper, 0)
+        distance = xp.exp(xp.where(has_lower ^ has_upper, z, 0))
+        between = lower * _logistic(-z) + upper * _logistic(z)
+        return xp.where(has_lower, xp.where(has_upper, between, lower + distance), xp.where(has_upper, upper - distance, z))
+
+    def unconstrain(self, setting: Setting) -> Array:
+        xp = namespace(setting)
+        start, lower, upper, _ = setting
+        above = xp.log(xp.where(lower == -np.inf, 1, start - lower))
+        below = xp.log(xp.where(upper == np.inf, 1, upper - start))
+        return xp.where(lower == -np.inf, xp.where(upper == np.inf, start, below), above - below)
+
+    def push(self, z: Array, dz: Array, setting: Setting) -> Array:
+        xp = namespace(z, setting)
+        has_lower, has_upper = xp.isfinite(setting.lower), xp.isfinite(setting.upper)
+        between = xp.where(has_lower & has_upper, setting.upper - setting.lower, 0) * _logistic(z) * _logistic(-z)
+        distance = xp.exp(xp.where(has_lower ^ has_upper, z, 0))
+        return dz * xp.where(has_upper, xp.where(has_lower, between, -distance), distance)
+
+    def edges(self, setting: Setting) -> Array:
+        xp = namespace(setting)
+        return xp.where(xp.isfinite(setting.lower) | xp.isfinite(setting.upper), BOTH_EDGES, NO_EDGE)
+
+
+class Simplex(Constraint):
+    """A softmax, whose spare direction `gauge` ties down, so that any entry can reach zero alone."""
+
+    requirement = "be positive and sum to 1 along the last axis"
+    min_ndim = 1
+
+    def constrain(self, z: Array, setting: Setting) -> Array:
+        mass, total = self._mass(z, setting)
+        return self._share(setting) * mass / total
+
+    def unconstrain(self, setting: Setting) -> Array:
+        xp = namespace(setting)
+        sums_to_one = abs(setting.start.sum(-1, keepdims=True) - 1) < 1e-2
+        feasible = sums_to_one & (setting.start >= 0).all(-1, keepdims=True)
+        share = xp.where(setting.fixed, 0, setting.start).sum(-1, keepdims=True)
+        return xp.where(feasible, xp.log(xp.where(setting.fixed, 1, setting.start / share)), np.nan)
+
+    def push(self, z: Array, dz: Array, setting: Setting) -> Array:
+        mass, total = self._mass(z, setting)
+        return self.constrain(z, setting) * (dz - (mass * dz).sum(-1, keepdims=True) / total)
+
+    def edges(self, setting: Setting) -> Array:
+        return LOWER_EDGE
+
+    def on_edge(self, pinned: Array, values: Array) -> Array:
+        return pinned | (values == 1)
+
+    def gauge(self, z: Array, setting: Setting) -> Array:
+        """A penalty that is zero at the maximum and leaves the values alone."""
+        return (namespace(z).log(self._mass(z, setting)[1]) ** 2).sum() / 2
+
+    def _mass(self, z: Array, setting: Setting) -> tuple[Array, Array]:
+        xp = namespace(z, setting)
+        mass = xp.where(setting.fixed, 0, xp.exp(z))
+        return mass, mass.sum(-1, keepdims=True) + setting.fixed.all(-1, keepdims=True)
+
+    def _share(self, setting: Setting) -> Array:
+        return 1 - namespace(setting).where(setting.fixed, setting.start, 0).sum(-1, keepdims=True)
+
+
+class Ordered(Constraint):
+    """The first entry, then the logarithms of the gaps."""
+
+    requirement = "increase strictly along the last axis"
+    min_ndim = 1
+    holds_entries = False
+
+    def constrain(self, z: Array, setting: Setting) -> Array:
+        xp = namespace(z)
+        return xp.cumsum(xp.concatenate([z[..., :1], xp.exp(z[..., 1:])], -1), -1)
+
+    def unconstrain(self, setting: Setting) -> Array:
+        xp = namespace(setting)
+        return xp.concatenate([setting.start[..., :1], xp.log(xp.diff(setting.start))], -1)
+
+    def push(self, z: Array, dz: Array, setting: Setting) -> Array:
+        xp = namespace(z, dz)
+        return xp.cumsum(xp.concatenate([dz[..., :1], xp.exp(z[..., 1:]) * dz[..., 1:]], -1), -1)
+
+    def edges(self, setting: Setting) -> Array:
+        return np.where(np.arange(setting.start.shape[-1]) > 0, LOWER_EDGE, NO_EDGE)
+
+
+class Covariance(Constraint):
+    """The Cholesky factor, with the logarithm of its diagonal."""
+
+    requirement = "be a symmetric positive definite matrix"
+    min_ndim = 2
+    holds_entries = False
+
+    def constrain(self, z: Array, setting: Setting) -> Array:
+        factor = self._factor(z)
+        return factor @ factor.mT
+
+    def unconstrain(self, setting: Setting) -> Array:
+        xp, rest, columns = namespace(setting), setting.start, []
+        scale = xp.sqrt(xp.diagonal(rest, axis1=-2, axis2=-1))
+        symmetric = abs(rest - rest.mT) <= 1e-5 * scale[..., None] * scale[..., None, :]
+        for k in range(rest.shape[-1]):  # NumPy's Cholesky raises for the whole batch; this gives NaN.
+            columns.append(rest[..., k] / xp.sqrt(rest[..., k, k, None]))
+            rest = rest - columns[-1][..., None] * columns[-1][..., None, :]
+        factor, eye = xp.tril(xp.stack(columns, -1)), self._eye(rest)
+        return xp.where(symmetric, xp.where(eye, xp.log(xp.where(eye, factor, 1)), factor), np.nan)
+
+    def push(self, z: Array, dz: Array, setting: Setting) -> Array:
+        xp, factor = namespace(z, dz), self._factor(z)
+        half = xp.where(self._eye(z), factor * dz, dz) @ factor.mT
+        return half + half.mT
+
+    def edges(self, setting: Setting) -> Array:
+        return np.where(self._eye(setting.start), LOWER_EDGE, NO_EDGE)
+
+    def limits(self, setting: Setting) -> tuple[Array, Array]:
+        return namespace(setting).where(self._eye(setting.start), 0, setting.lower), setting.upper
+
+    def on_edge(self, pinned: Array, values: Array) -> Array:
+        singular = pinned.any(-1)
+        rows = singular[..., None] & self.has_coordinate(values.shape[-2:])
+        return rows | rows.mT
+
+    def has_coordinate(self, shape: tuple[int, ...]) -> np.ndarray:
+        return np.tril(np.ones(shape, bool))
+
+    def _factor(self, z: Array) -> Array:
+        xp, eye = namespace(z), self._eye(z)
+        return xp.where(eye, xp.exp(xp.where(eye, z, 0)), z)
+
+    def _eye(self, matrix: Array) -> np.ndarray:
+        return np.eye(matrix.shape[-1], dtype=bool)
+
+
+def _logistic(z: Array) -> Array:
+    return 1 / (1 + np.exp(-z)) if namespace(z) is np else jax.nn.sigmoid(z)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Parameter:
+    """An entry of `init` with what its wrappers say about it."""
+
+    value: Any
+    lower: Any = -np.inf
+    upper: Any = np.inf
+    constraint: Constraint = field(default=Constraint(), metadata={"static": True})
+    where_fixed: Any = field(default=False, metadata={"static": True})
+    is_latent: bool = field(default=False, metadata={"static": True})
+
+
+def _wrap(value: Any) -> Parameter:
+    return value if isinstance(value, Parameter) else Parameter(value)
+
+
+def _constrain(value: Any, constraint: Constraint, lower: Any = -np.inf, upper: Any = np.inf) -> Parameter:
+    parameter = _wrap(value)
+    if parameter.constraint != Constraint():
+        raise ValueError("A parameter takes one constraint. For a lower and an upper limit, use bounded().")
+    return replace(parameter, constraint=constraint, lower=lower, upper=upper)
+
+
+def positive(value: Any) -> Parameter:
+    """A parameter whose entries are above zero, started at `value`."""
+    return _constrain(value, Positive(), lower=0.0)
+
+
+def bounded(value: Any, lower: Any, upper: Any) -> Parameter:
+    """A parameter whose entries lie between `lower` and `upper`, which may be arrays and may be infinite."""
+    return _constrain(value, Bounded(), lower, upper)
+
+
+def simplex(value: Any) -> Parameter:
+    """Probabilities that sum to 1 along the last axis, such as mixture weights or a transition matrix."""
+    return _constrain(value, Simplex(), 0.0, 1.0)
+
+
+def ordered(value: Any) -> Parameter:
+    """Values that increase along the last axis, such as the thresholds of an ordinal model."""
+    return _constrain(value, Ordered())
+
+
+def covariance(value: Any) -> Parameter:
+    """A positive definite matrix, or a stack of them."""
+    return _constrain(value, Covariance())
+
+
+def fixed(value: Any, where: Any = True) -> Parameter:
+    """A parameter held at `value`, wholly or where the mask `where` is true. `value` may carry a constraint."""
+    parameter, mask = _wrap(value), np.asarray(where)
+    if mask.dtype != bool:
+        raise ValueError(f"fixed(where=) takes a mask of True and False, not {mask.dtype} values.")
+    return replace(parameter, where_fixed=_nested_tuples((mask | np.asarray(parameter.where_fixed)).tolist()))
+
+
+def latent(value: Any) -> Parameter:
+    """Random effects, which are integrated out. The log-likelihood must include their density."""
+    return replace(_wrap(value), is_latent=True)
+
+
+def _nested_tuples(mask: Any) -> Any:
+    """A mask is static under `jit`, so it must be hashable."""
+    return tuple(map(_nested_tuples, mask)) if isinstance(mask, list) else mask

@@ -1,0 +1,240 @@
+"""Lay `init` out as one vector of unconstrained coordinates, and read values back from it."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmle.numerics.arrays import Array, is_traced, namespace
+from jaxmle.problem import trees
+from jaxmle.problem.constraints import Constraint, Covariance, Parameter, Setting, Simplex
+
+
+@dataclass(frozen=True, eq=False)
+class Entry:
+    """One leaf of `init`."""
+
+    name: str
+    constraint: Constraint
+    fixed: np.ndarray
+    is_latent: bool
+    is_integrated: bool
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.fixed.shape
+
+    @cached_property
+    def free(self) -> np.ndarray:
+        """The flat positions of the entries that have a coordinate."""
+        return np.flatnonzero(self.constraint.has_coordinate(self.shape) & ~self.fixed)
+
+    @property
+    def piece_shape(self) -> tuple[int, ...]:
+        """The shape in which the log-likelihood's trace receives the coordinates."""
+        return self.shape if len(self.free) == self.fixed.size else (len(self.free),)
+
+    def label(self, position: int) -> str:
+        index = np.unravel_index(position, self.shape)
+        return f"{self.name}[{','.join(map(str, index))}]" if self.shape else self.name
+
+    def gather(self, full: Array) -> Array:
+        flat = full.reshape(*full.shape[: full.ndim - len(self.shape)], self.fixed.size)
+        return flat if len(self.free) == self.fixed.size else flat[..., self.free]
+
+    def scatter(self, piece: Array, others: Array) -> Array:
+        """Put flat coordinates in their places, and `others` in the rest."""
+        batch = piece.shape[:-1]
+        if len(self.free) == self.fixed.size:
+            return piece.reshape(*batch, *self.shape)
+        xp = namespace(piece, others)
+        if not len(self.free):
+            return xp.broadcast_to(others, (*batch, *self.shape))
+        is_free = np.isin(np.arange(self.fixed.size), self.free).reshape(self.shape)
+        source = np.cumsum(is_free).reshape(self.shape) - 1
+        return xp.where(is_free, xp.take(piece, source, axis=-1, mode="clip"), others)
+
+    def coordinates(self, piece: Array, setting: Setting) -> Array:
+        pinned_by_coordinate = self.fixed.any() and not self.constraint.holds_entries
+        return self.scatter(piece, self.constraint.unconstrain(setting) if pinned_by_coordinate else 0.0)
+
+    def value(self, piece: Array, setting: Setting) -> Array:
+        xp = namespace(piece, setting)
+        if not len(self.free):
+            return xp.broadcast_to(setting.start, (*piece.shape[:-1], *self.shape))
+        value = self.constraint.constrain(self.coordinates(piece, setting), setting)
+        return xp.where(self.fixed, setting.start, value) if self.fixed.any() else value
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """The structure of `init`. In the vector, the maximized coordinates come before the integrated ones."""
+
+    structure: Any
+    entries: tuple[Entry, ...]
+
+    @cached_property
+    def order(self) -> list[int]:
+        return sorted(range(len(self.entries)), key=lambda k: (self.entries[k].is_integrated, self.entries[k].is_latent))
+
+    @cached_property
+    def spans(self) -> list[slice]:
+        ends = dict(zip(self.order, np.cumsum([len(self.entries[k].free) for k in self.order]).tolist(), strict=True))
+        return [slice(ends[k] - len(entry.free), ends[k]) for k, entry in enumerate(self.entries)]
+
+    def count(self, *, integrated: bool, latent: bool = False) -> int:
+        return sum(len(e.free) for e in self.entries if (e.is_integrated, e.is_latent) == (integrated, latent))
+
+    @property
+    def size(self) -> int:
+        return sum(len(entry.free) for entry in self.entries)
+
+    @property
+    def outer(self) -> int:
+        return self.count(integrated=False)
+
+    @property
+    def degrees_of_freedom(self) -> int:
+        sums = sum(int((~e.fixed).any(-1).sum()) for e in self.entries if isinstance(e.constraint, Simplex))
+        return self.outer + self.count(integrated=True) - sums
+
+    def labels(self, chosen: np.ndarray) -> list[str]:
+        """The names of the coordinates that a mask over the vector selects."""
+        pairs = zip(self.entries, self.spans, strict=True)
+        return [entry.label(position) for entry, span in pairs for position in entry.free[chosen[span]]]
+
+    def join(self, leaves: Sequence[Array]) -> Array:
+        """One vector from arrays shaped like the entries, after any common batch axes."""
+        return namespace(leaves).concatenate([self.entries[k].gather(leaves[k]) for k in self.order], -1)
+
+    def start(self, settings: Sequence[Setting]) -> Array:
+        with np.errstate(all="ignore"):
+            return self.join([e.constraint.unconstrain(s) for e, s in zip(self.entries, settings, strict=True)])
+
+    def edges(self, settings: Sequence[Setting]) -> Array:
+        xp = namespace(settings)
+        pairs = zip(self.entries, settings, strict=True)
+        return self.join([xp.broadcast_to(e.constraint.edges(s), s.start.shape) for e, s in pairs])
+
+    def values(self, z: Array, settings: Sequence[Setting]) -> list[Array]:
+        with np.errstate(all="ignore"):
+            return [e.value(z[..., span], s) for e, span, s in zip(self.entries, self.spans, settings, strict=True)]
+
+
+def read_init(init: Any, reml: str | Iterable[str] | None, dtype: Any) -> tuple[Layout, list[Setting]]:
+    """Interpret `init`. Whether its values are feasible is left to `require_feasible`."""
+    names, leaves, structure = trees.flatten(init, "params", lambda node: isinstance(node, Parameter))
+    if not leaves:
+        raise ValueError("init holds no parameters.")
+    integrated = _reml_names(reml, names)
+    entries, settings = [], []
+    for name, leaf in zip(names, leaves, strict=True):
+        parameter = leaf if isinstance(leaf, Parameter) else Parameter(leaf)
+        setting = _setting(name, parameter, dtype)
+        is_integrated = parameter.is_latent or name in integrated
+        entry = Entry(name, parameter.constraint, setting.fixed, parameter.is_latent, is_integrated)
+        _require_supported(entry, name in integrated)
+        entries.append(entry)
+        settings.append(setting)
+    return Layout(structure, tuple(entries)), settings
+
+
+def read_start(start: Any, layout: Layout, settings: Sequence[Setting]) -> list[Setting]:
+    """The settings with the free entries moved to a further start, which is shaped like `params`."""
+    names, leaves, _ = trees.flatten(start, "params", lambda node: isinstance(node, Parameter))
+    given = {name: leaf.value if isinstance(leaf, Parameter) else leaf for name, leaf in zip(names, leaves, strict=True)}
+    if unknown := set(given) - {entry.name for entry in layout.entries}:
+        raise ValueError(f"Each of starts must be shaped like init, which has no {', '.join(sorted(unknown))}.")
+    moved = []
+    for entry, setting in zip(layout.entries, settings, strict=True):
+        if entry.name not in given:
+            moved.append(setting)
+            continue
+        value = _numbers(entry.name, given[entry.name], setting.start.dtype)
+        if value.shape != entry.shape:
+            raise ValueError(f"In starts, {entry.name} has shape {value.shape}, but in init it has {entry.shape}.")
+        moved.append(setting._replace(start=namespace(value, setting).where(entry.fixed, setting.start, value)))
+    return moved
+
+
+def require_feasible(layout: Layout, settings: Sequence[Setting], source: str = "init") -> None:
+    for entry, setting in zip(layout.entries, settings, strict=True):
+        if is_traced(setting):
+            continue
+        with np.errstate(all="ignore"):
+            z = entry.constraint.unconstrain(setting)
+        outside = ~((setting.lower <= setting.start) & (setting.start <= setting.upper))
+        bad = np.flatnonzero(np.where(entry.fixed, outside, ~np.isfinite(z)))
+        if len(bad):
+            whole = entry.constraint.min_ndim > 0
+            name = entry.name if whole else entry.label(bad[0])
+            value = np.array2string(setting.start, threshold=20) if whole else setting.start.flat[bad[0]]
+            raise ValueError(f"In {source}, the start of {name} must {entry.constraint.requirement}, but it is {value}.")
+
+
+def _numbers(name: str, value: Any, dtype: Any) -> Array:
+    if is_traced(value):
+        return jnp.asarray(value, dtype)
+    try:
+        if np.asarray(value).dtype.kind not in "biuf":
+            raise TypeError
+        return np.array(value, dtype)
+    except (TypeError, ValueError):
+        raise ValueError(f"In init, {name} must be a real number or an array of them, not {value!r}.") from None
+
+
+def _setting(name: str, parameter: Parameter, dtype: Any) -> Setting:
+    start, lower, upper = (_numbers(name, v, dtype) for v in (parameter.value, parameter.lower, parameter.upper))
+    try:
+        lower, upper, fixed = (namespace(v).broadcast_to(v, start.shape) for v in (lower, upper, np.array(parameter.where_fixed)))
+    except (TypeError, ValueError):
+        raise ValueError(f"In init, the bounds and the mask of {name} must match its shape, {start.shape}.") from None
+    if isinstance(parameter.constraint, Covariance):
+        if start.ndim < 2 or start.shape[-1] != start.shape[-2]:
+            raise ValueError(f"In init, the covariance {name} must be a square matrix, but has shape {start.shape}.")
+        fixed = fixed | fixed.mT
+    if start.ndim < parameter.constraint.min_ndim:
+        raise ValueError(f"In init, {name} must be an array, since its entries {parameter.constraint.requirement}.")
+    return Setting(start, lower, upper, fixed)
+
+
+def _reml_names(reml: str | Iterable[str] | None, names: list[str]) -> set[str]:
+    if reml is None or reml is False:
+        return set()
+    if not isinstance(reml, Iterable):
+        raise ValueError(f"reml names the fixed effects to integrate out, among {', '.join(names)}; it is not a switch.")
+    chosen = set()
+    for wanted in [reml] if isinstance(reml, str) else reml:
+        within = {name for name in names if name == wanted or name.startswith((f"{wanted}.", f"{wanted}["))}
+        if not within:
+            raise ValueError(f"reml names {wanted!r}, but the entries of init are {', '.join(names)}.")
+        chosen |= within
+    return chosen
+
+
+def _require_supported(entry: Entry, in_reml: bool) -> None:
+    if in_reml and (entry.is_latent or not len(entry.free)):
+        raise ValueError(f"reml names {entry.name}, which is {'latent' if entry.is_latent else 'fixed'} already.")
+    if entry.is_integrated and entry.constraint != Constraint():
+        raise ValueError(
+            f"{entry.name} is integrated out ({'reml' if in_reml else 'latent'}), so it must be unconstrained. "
+            "Transform it inside the log-likelihood instead."
+        )
+    if entry.constraint.holds_entries or not entry.fixed.any() or entry.fixed.all():
+        return
+    # The mask works if fixed entries depend on fixed coordinates alone, at least where the start has zeros.
+    moving = entry.constraint.has_coordinate(entry.shape) & ~entry.fixed
+    z = np.where(moving, 1.0, 0.0)
+    change = entry.constraint.push(z, z, Setting(z, z, z, entry.fixed))
+    if (change[entry.fixed] != 0).any():
+        raise ValueError(_PARTLY_FIXED.format(entry.name))
+
+
+_PARTLY_FIXED = (
+    "The mask of {} cannot be held under its constraint. An ordered array can fix its leading entries, "
+    "and a covariance matrix a leading block or the zeros between blocks."
+)

@@ -1,0 +1,64 @@
+"""Flatten users' pytrees with readable names, keeping the order of their dicts."""
+
+from collections.abc import Callable, Iterable
+from numbers import Number
+from typing import Any
+
+import jax
+import numpy as np
+
+
+class _InOrder:
+    """Stands in for a dict, whose keys JAX would sort, and unflattens to one."""
+
+    def __init__(self, entries: dict[Any, Any]) -> None:
+        self.entries = entries
+
+
+def _flatten_in_order(node: _InOrder) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
+    return [(jax.tree_util.DictKey(key), value) for key, value in node.entries.items()], tuple(node.entries)
+
+
+def _unflatten_to_dict(keys: tuple[Any, ...], values: Iterable[Any]) -> Any:
+    return dict(zip(keys, values, strict=True))
+
+
+jax.tree_util.register_pytree_with_keys(_InOrder, _flatten_in_order, _unflatten_to_dict)
+
+
+def flatten(tree: Any, root: str, is_leaf: Callable[[Any], bool]) -> tuple[list[str], list[Any], Any]:
+    """Names, leaves and structure. A list of numbers is one leaf; a path that starts with no key starts with `root`."""
+
+    def stops(node: Any) -> bool:
+        return is_leaf(node) or (isinstance(node, list) and is_array_like(node))
+
+    def keep_order(node: Any) -> Any:
+        if type(node) is dict:
+            return _InOrder({key: keep_order(value) for key, value in node.items()})
+        if stops(node) or jax.tree_util.all_leaves([node]):
+            return node
+        return jax.tree.map(keep_order, node, is_leaf=lambda child: child is not node)
+
+    paths, structure = jax.tree_util.tree_flatten_with_path(keep_order(tree), is_leaf=stops)
+    return [_name(path, root) for path, _ in paths], [leaf for _, leaf in paths], structure
+
+
+def is_array_like(values: list[Any] | tuple[Any, ...]) -> bool:
+    """Whether nested lists hold single values, in rows of equal length."""
+    kinds = set(map(type, values))
+    if kinds == {list}:
+        return len(set(map(len, values))) == 1 and all(map(is_array_like, values))
+    if all(issubclass(kind, Number | np.generic | str) for kind in kinds):
+        return True
+    return any(np.isscalar(value) for value in values) and not any(map(_is_container, values))
+
+
+def _is_container(value: Any) -> bool:
+    return value is not None and (np.ndim(value) > 0 if hasattr(value, "ndim") else not jax.tree_util.all_leaves([value]))
+
+
+def _name(path: tuple[Any, ...], root: str) -> str:
+    parts = [jax.tree_util.keystr((key,), simple=True) for key in path]
+    by_position = [isinstance(key, jax.tree_util.SequenceKey) for key in path]
+    name = "".join(f"[{part}]" if indexed else f".{part}" for part, indexed in zip(parts, by_position, strict=True))
+    return name[1:] if name.startswith(".") else root + name
