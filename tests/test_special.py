@@ -5,8 +5,10 @@ import mpmath as mp
 import numpy as np
 import pytest
 from jax import lax
+from scipy.special import betainc, gammaincc
 
-from jaxmle.numerics import special
+from jaxmle.numerics import elementary, special
+from jaxmle.numerics.incomplete import log_beta_tails, log_gamma_tails
 
 
 @pytest.fixture(autouse=True)
@@ -40,3 +42,44 @@ def test_precision_follows_the_argument():
     assert single.dtype == np.float32
     np.testing.assert_allclose(single, [0.5 * np.log(np.pi), 71.257038967168], rtol=1e-5)
     np.testing.assert_allclose(special.lgamma(np.array([4, 5])), np.log([6, 24]), rtol=1e-14)
+
+
+@pytest.mark.parametrize(
+    ("function", "exact", "points"),
+    [
+        (elementary.softplus, lambda x: mp.log1p(mp.exp(x)), [-60, -1, 1e-3, 2, 45]),
+        (elementary.exp_remainder, lambda x: mp.expm1(x) - x, [-60, -0.126, -1e-20, 0.124, 30]),
+        (elementary.log1p_ratio, lambda x: mp.log1p(x) / x, [-0.999, -0.124, 1e-20, 0.126, 1e6]),
+        (elementary.expm1_ratio, lambda x: mp.expm1(x) / x, [-30, -0.99, 1e-20, 1.01, 30]),
+        (elementary.log1mexp, lambda x: mp.log(-mp.expm1(x)), [-60, -0.7, -0.6, -1e-3, -1e-20]),
+        (elementary.log_cloglog, lambda x: mp.log(-mp.expm1(-mp.exp(x))), [-60, -3.01, -2.98, 0.5, 4]),
+        (elementary.log_ndtr, lambda x: mp.log(mp.ncdf(x)), [-1e6, -12.1, -5, 0.1, 9]),
+        (
+            special.stirling_error,
+            lambda x: mp.loggamma(x) - (x - 0.5) * mp.log(x) + x - mp.log(2 * mp.pi) / 2,
+            [1e-20, 0.5, 7.9, 8.1, 1e20],
+        ),
+    ],
+)
+def test_derivatives_keep_their_relative_accuracy(function, exact, points):
+    def orders(x):
+        derivative, values = function, []
+        for _ in range(4):
+            values.append(derivative(x))
+            derivative = jax.grad(derivative)
+        return values
+
+    with mp.workdps(100):
+        expected = [[float(mp.diff(exact, x, order)) for x in points] for order in range(4)]
+    actual = jax.jit(jax.vmap(orders))(np.array(points, float))
+    np.testing.assert_allclose(actual[:3], expected[:3], rtol=1e-11)
+    np.testing.assert_allclose(actual[3], expected[3], rtol=1e-9, atol=1e-15)
+
+
+def test_tails_at_large_shapes():
+    shape, z = np.meshgrid([1e3, 1e5, 1e9], [-4, -1, 0, 0.01, 1, 6])
+    x = shape + z * np.sqrt(shape)
+    np.testing.assert_allclose(np.exp(log_gamma_tails(shape, np.log(x))[1]), gammaincc(shape, x), rtol=1e-8)
+    x = 0.25 + z * np.sqrt(3 / 64 / shape)
+    below = log_beta_tails(shape, 3 * shape, np.log(x / (1 - x)))[0]
+    np.testing.assert_allclose(np.exp(below), betainc(shape, 3 * shape, x), rtol=1e-8)

@@ -16,6 +16,8 @@ from jaxmle.numerics.special import digamma, stirling_error
 _GRID, _STEP = np.linspace(-3.3, 3.75, 48, retstep=True)
 _NODES = np.exp(_GRID - np.exp(-_GRID))
 _WEIGHTS = _STEP * _NODES * (1 + np.exp(-_GRID))
+# As a shape goes to 0 the area below goes to 1. Under this value its log is rearranged into terms of the order of the
+# shape, so that the area above keeps its relative accuracy.
 _SMALL_SHAPE = 2e-3
 
 
@@ -57,47 +59,66 @@ def log_beta_kernel(a: Array, b: Array, log_odds: Array) -> Array:
 
 
 @jax.jit
+def log_gamma_tails(shape: Array, log_x: Array) -> tuple[Array, Array]:
+    """The logs of the unit-scale gamma distribution's areas below and above x.
+
+    With k the kernel at x and integrals over positive s, the area above is k ∫ (1 + s)^(shape - 1) exp(-x s) ds, and
+    the area below is k / shape times 1 + x ∫ exp(x (1 - exp(-s)) - (shape + 1) s) ds.
+    """
+    x = jnp.exp(log_x)
+    upper = x > shape + 1
+    s, weights = _rule(jnp.where(upper, x - jnp.maximum(shape - 1, 0), shape + 1 - x), jnp.where(upper, shape, x))
+    side = upper[..., None]
+    power, decay = jnp.where(side, jnp.log1p(s), -s), jnp.where(side, s, jnp.expm1(-s))
+    terms = weights * jnp.exp(jnp.where(upper, shape - 1, shape + 1)[..., None] * power - x[..., None] * decay)
+    area, log_shape = terms.sum(-1), jnp.log(shape)
+    tail = log_gamma_kernel(shape, log_x - log_shape) + jnp.log(jnp.where(upper, area, (1 + x * area) / shape))
+
+    small = ~upper & (shape < _SMALL_SHAPE)
+    a = jnp.where(small, shape, 0.0)
+    loss = x * jnp.exp(-x) * (terms * jnp.expm1(a[..., None] * s)).sum(-1)
+    return _both_tails(upper, jnp.where(small, a * (log_x - _lgamma_slope(1.0, a)) + jnp.log1p(-loss), tail))
+
+
+@jax.jit
 def log_beta_tails(a: Array, b: Array, log_odds: Array) -> tuple[Array, Array]:
-    """The logs of the beta distribution's areas below and above x, where x / (1 - x) = exp(log_odds)."""
+    """The logs of the beta distribution's areas below and above x, where x / (1 - x) = exp(log_odds).
+
+    With k the kernel at x and an integral over positive s, the area below is k / a times
+    1 + (a + b) odds ∫ (1 + odds (1 - exp(-s)))^(b - 1) exp(-(a + 1) s) ds. The area above is its mirror image.
+    """
+    log_kernel = log_beta_kernel(a, b, log_odds)
     upper = log_odds > jnp.log1p(a) - jnp.log1p(b)
-    tail = _log_lower_tail(jnp.where(upper, b, a), jnp.where(upper, a, b), jnp.where(upper, -log_odds, log_odds))
+    a, b, log_odds = jnp.where(upper, b, a), jnp.where(upper, a, b), jnp.where(upper, -log_odds, log_odds)
+    odds = jnp.exp(log_odds)
+    pull = jnp.maximum(b - 1, 0) * odds
+    s, weights = _rule(a + 1 - pull, pull * (1 + odds))
+    terms = weights * jnp.exp((b - 1)[..., None] * jnp.log1p(-odds[..., None] * jnp.expm1(-s)) - (a + 1)[..., None] * s)
+    area = terms.sum(-1)
+    tail = log_kernel + jnp.log((1 + (a + b) * (odds * area)) / a)
+
+    small = a < _SMALL_SHAPE
+    a = jnp.where(small, a, 0.0)
+    loss = odds * jnp.exp(-b * softplus(log_odds)) * (b * (terms * jnp.expm1(a[..., None] * s)).sum(-1) - a * area)
+    power = a * (log_sigmoid(log_odds) + _lgamma_slope(1 + b, a) - _lgamma_slope(1.0, a)) - jnp.log1p(a / b)
+    return _both_tails(upper, jnp.where(small, power + jnp.log1p(-loss), tail))
+
+
+def _rule(slope: Array, curvature: Array) -> tuple[Array, Array]:
+    """Nodes and weights, on a new last axis, for an integrand whose log falls from zero with this slope and curvature.
+
+    A fixed rule, unlike a continued fraction, has no loop to differentiate through and is no slower for large shapes.
+    """
+    scale = lax.stop_gradient(1 / (jnp.maximum(slope, 0) + jnp.sqrt(curvature)))[..., None]
+    return scale * _NODES.astype(scale.dtype), scale * _WEIGHTS.astype(scale.dtype)
+
+
+def _both_tails(upper: Array, tail: Array) -> tuple[Array, Array]:
     rest = log1mexp(tail)
     return jnp.where(upper, rest, tail), jnp.where(upper, tail, rest)
 
 
-def log_gamma_tails(shape: Array, log_x: Array) -> tuple[Array, Array]:
-    """The logs of the unit-scale gamma distribution's areas below and above x: a beta's, in the limit of large b."""
-    precision = jnp.finfo(jnp.result_type(shape, log_x, float))
-    b = lax.stop_gradient(jnp.minimum((1 + shape + jnp.exp(log_x)) / precision.eps, precision.max / 1e3))
-    return log_beta_tails(shape, b, log_x - jnp.log(b))
-
-
-def _log_lower_tail(a: Array, b: Array, log_odds: Array) -> Array:
-    """The log area below x, for odds up to (a + 1) / (b + 1).
-
-    The area is x^a (1 - x)^b / (a B(a, b)) times 1 + (a + b) odds ∫ f(s) ds over positive s, where
-    f(s) = exp(-(a + 1) s) (1 + odds (1 - exp(-s)))^(b - 1). A fixed rule, unlike a continued fraction, has no loop to
-    differentiate through and is no slower for large shapes.
-    """
-    odds = jnp.exp(log_odds)
-    pull = jnp.maximum(b - 1, 0) * odds
-    rate = lax.stop_gradient(jnp.maximum(a + 1 - pull, 0) + jnp.sqrt(pull) * jnp.sqrt(1 + odds))  # slope and curvature
-    s = _NODES.astype(rate.dtype) / rate[..., None]
-    log_f = (b - 1)[..., None] * jnp.log1p(-odds[..., None] * jnp.expm1(-s)) - (a + 1)[..., None] * s
-    terms = jnp.exp(log_f) * _WEIGHTS.astype(rate.dtype)
-    area = terms.sum(-1) / rate
-    log_tail = log_beta_kernel(a, b, log_odds) - jnp.log(a) + jnp.log1p((a + b) * (odds * area))
-
-    # As a goes to 0 the area goes to 1. Rearranged so that each term is of order a, it keeps its complement.
-    small = a < _SMALL_SHAPE
-    a, b = jnp.where(small, a, _SMALL_SHAPE), jnp.where(small, b, 1.0)
-    excess = a * area - b * (terms * jnp.expm1(a[..., None] * s)).sum(-1) / rate
-    correction = jnp.log1p(jnp.where(small, odds * jnp.exp(b * log_sigmoid(-log_odds)) * excess, 0.0))
-    rearranged = a * (log_sigmoid(log_odds) + _mean_digamma_gap(a, b)) - jnp.log1p(a / b) + correction
-    return jnp.where(small, rearranged, log_tail)
-
-
-def _mean_digamma_gap(a: Array, b: Array) -> Array:
-    """(lgamma(1 + b + a) - lgamma(1 + b) - lgamma(1 + a)) / a for small a, by two-point Gaussian quadrature."""
-    points = 1 + a[..., None] * (0.5 + jnp.array([-1, 1], a.dtype) / 12**0.5)
-    return (digamma(points + b[..., None]) - digamma(points)).mean(-1)
+def _lgamma_slope(x: Array | float, step: Array) -> Array:
+    """(lgamma(x + step) - lgamma(x)) / step, for x from 1 and a small step."""
+    points = 0.5 + jnp.array([-1, 1], step.dtype) / 12**0.5  # Gauss-Legendre
+    return digamma(jnp.asarray(x)[..., None] + step[..., None] * points).mean(-1)
