@@ -120,8 +120,8 @@ def _border_update(tier: Tier, links: jax.Array, weighted: jax.Array, size: int)
         return left.T @ right
     first, second, place = tier.pairs
     values = sum(_take(a, first) * _take(b, second) for a, b in zip(links, weighted, strict=True))
-    upper = _sum_by(values, place, size**2).reshape(size, size)
-    return upper + upper.T + jnp.diag(_sum_by((links * weighted).sum(axis=0), tier.column, size))
+    half = _sum_by(values, place, size**2).at[tier.column * (size + 1)].add((links * weighted).sum(axis=0) / 2)
+    return half.reshape(size, size) + half.reshape(size, size).T
 
 
 def _take(values: jax.Array, index: jax.Array) -> jax.Array:

@@ -11,6 +11,7 @@ C = (I + A)^-1, R = I - C and U = CB. When A and B change by dA and dB, and the 
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -50,22 +51,19 @@ def expand_crossed(centre: jax.Array, data: Reduced) -> Expansion:
     # One step of refinement: the explicit inverse alone is too coarse when the levels differ greatly.
     modes += kept @ (side - modes - border @ modes)
 
-    def along(direction: jax.Array) -> tuple[jax.Array, ...]:
+    def along(direction: jax.Array) -> tuple[Any, ...]:
         logdet, border, side, corner = differential(direction)
         moved, pull = kept @ border, side - border @ modes
-        return logdet + jnp.trace(moved), corner - modes.T @ pull - side.T @ modes, moved, pull
+        mixed = [(a[:, None] * b).sum(axis=(2, 3)) for a, b in zip(*map(effects.split, (moved, kept)), strict=True)]
+        return logdet + jnp.diagonal(moved).sum(), corner - modes.T @ pull - side.T @ modes, moved, mixed, pull
 
-    logdet_slopes, gram_slopes, moved, pulls = jax.lax.map(along, jnp.eye(first, len(centre)))
+    logdet_slopes, gram_slopes, moved, mixed_curvature, pulls = jax.lax.map(along, jnp.eye(first, len(centre)))
     blocks = [effects.split(rows, axis=2) for rows in effects.split(removed)]
-    traces = [jnp.trace(row[k], axis1=1, axis2=3) for k, row in enumerate(blocks)]
+    traces = [jnp.diagonal(row[k], axis1=1, axis2=3).sum(axis=-1) for k, row in enumerate(blocks)]
     outers = [jnp.einsum("ajk,bjl->abkl", part, part) for part in effects.split(modes)]
     slopes = [jnp.moveaxis(slope, -1, 0)[first:] for slope in jax.jacfwd(changes)(centre)]
 
     nested_curvature = jnp.einsum("iab,jba->ij", moved, moved)
-    mixed_curvature = [
-        jnp.einsum("iajc,bjc->iab", rows, own)
-        for rows, own in zip(effects.split(moved, axis=1), effects.split(kept), strict=True)
-    ]
     crossed_curvature = [[jnp.einsum("ajck,bjdk->abcd", block, block) for block in row] for row in blocks]
     transposed = [scale.T for scale in scales]
     plain_kept, plain_modes = effects.sandwich(transposed, kept), effects.apply(transposed, modes)

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxmle.models.lmm.layout import Layout
 from jaxmle.numerics.blocked import BlockMatrix, Remainder, Tier, eliminate, invert_blocks, product, summed_product

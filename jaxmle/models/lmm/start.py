@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxmle.models.lmm.levels import LevelQR
 from jaxmle.models.lmm.layout import Layout
+from jaxmle.models.lmm.levels import LevelQR
 
 # Zero is a stationary point, so a start stays this share of a level's sampling variance away from it.
 _FLOOR = 0.03
