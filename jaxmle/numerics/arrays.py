@@ -37,3 +37,19 @@ def select(condition: Array, chosen: Tree, otherwise: Tree) -> Tree:
 
 def to_host(tree: Tree) -> Tree:
     return jax.tree.map(np.asarray, tree)
+
+
+def take(tree: Tree, which: Array) -> Tree:
+    """Some members of a batch whose axis comes last."""
+    return jax.tree.map(lambda leaf: leaf[..., which], tree)
+
+
+def put(tree: Tree, which: Array, part: Tree) -> Tree:
+    """A copy of a host batch with some members replaced."""
+
+    def merge(whole: np.ndarray, new: np.ndarray) -> np.ndarray:
+        whole = whole.copy()
+        whole[..., which] = new
+        return whole
+
+    return jax.tree.map(merge, tree, part)

@@ -84,7 +84,9 @@ class Bounded(Constraint):
         lower, upper = xp.where(has_lower, setting.lower, 0), xp.where(has_upper, setting.upper, 0)
         distance = xp.exp(xp.where(has_lower ^ has_upper, z, 0))
         between = lower * _logistic(-z) + upper * _logistic(z)
-        return xp.where(has_lower, xp.where(has_upper, between, lower + distance), xp.where(has_upper, upper - distance, z))
+        return xp.where(
+            has_lower, xp.where(has_upper, between, lower + distance), xp.where(has_upper, upper - distance, z)
+        )
 
     def unconstrain(self, setting: Setting) -> Array:
         xp = namespace(setting)

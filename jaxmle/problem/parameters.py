@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -50,7 +49,7 @@ class Entry:
         """Put flat coordinates in their places, and `others` in the rest."""
         batch = piece.shape[:-1]
         if len(self.free) == self.fixed.size:
-            return piece.reshape(*batch, *self.shape)
+            return piece.reshape((*batch, *self.shape))
         xp = namespace(piece, others)
         if not len(self.free):
             return xp.broadcast_to(others, (*batch, *self.shape))
@@ -63,11 +62,13 @@ class Entry:
         return self.scatter(piece, self.constraint.unconstrain(setting) if pinned_by_coordinate else 0.0)
 
     def value(self, piece: Array, setting: Setting) -> Array:
-        xp = namespace(piece, setting)
         if not len(self.free):
-            return xp.broadcast_to(setting.start, (*piece.shape[:-1], *self.shape))
-        value = self.constraint.constrain(self.coordinates(piece, setting), setting)
-        return xp.where(self.fixed, setting.start, value) if self.fixed.any() else value
+            return self.scatter(piece, setting.start)
+        return self.constrain(self.coordinates(piece, setting), setting)
+
+    def constrain(self, z: Array, setting: Setting) -> Array:
+        value = self.constraint.constrain(z, setting)
+        return namespace(value, setting).where(self.fixed, setting.start, value) if self.fixed.any() else value
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,7 +80,9 @@ class Layout:
 
     @cached_property
     def order(self) -> list[int]:
-        return sorted(range(len(self.entries)), key=lambda k: (self.entries[k].is_integrated, self.entries[k].is_latent))
+        return sorted(
+            range(len(self.entries)), key=lambda k: (self.entries[k].is_integrated, self.entries[k].is_latent)
+        )
 
     @cached_property
     def spans(self) -> list[slice]:
@@ -146,7 +149,9 @@ def read_init(init: Any, reml: str | Iterable[str] | None, dtype: Any) -> tuple[
 def read_start(start: Any, layout: Layout, settings: Sequence[Setting]) -> list[Setting]:
     """The settings with the free entries moved to a further start, which is shaped like `params`."""
     names, leaves, _ = trees.flatten(start, "params", lambda node: isinstance(node, Parameter))
-    given = {name: leaf.value if isinstance(leaf, Parameter) else leaf for name, leaf in zip(names, leaves, strict=True)}
+    given = {
+        name: leaf.value if isinstance(leaf, Parameter) else leaf for name, leaf in zip(names, leaves, strict=True)
+    }
     if unknown := set(given) - {entry.name for entry in layout.entries}:
         raise ValueError(f"Each of starts must be shaped like init, which has no {', '.join(sorted(unknown))}.")
     moved = []
@@ -173,7 +178,9 @@ def require_feasible(layout: Layout, settings: Sequence[Setting], source: str = 
             whole = entry.constraint.min_ndim > 0
             name = entry.name if whole else entry.label(bad[0])
             value = np.array2string(setting.start, threshold=20) if whole else setting.start.flat[bad[0]]
-            raise ValueError(f"In {source}, the start of {name} must {entry.constraint.requirement}, but it is {value}.")
+            raise ValueError(
+                f"In {source}, the start of {name} must {entry.constraint.requirement}, but it is {value}."
+            )
 
 
 def _numbers(name: str, value: Any, dtype: Any) -> Array:
@@ -190,7 +197,9 @@ def _numbers(name: str, value: Any, dtype: Any) -> Array:
 def _setting(name: str, parameter: Parameter, dtype: Any) -> Setting:
     start, lower, upper = (_numbers(name, v, dtype) for v in (parameter.value, parameter.lower, parameter.upper))
     try:
-        lower, upper, fixed = (namespace(v).broadcast_to(v, start.shape) for v in (lower, upper, np.array(parameter.where_fixed)))
+        lower, upper, fixed = (
+            namespace(v).broadcast_to(v, start.shape) for v in (lower, upper, np.array(parameter.where_fixed))
+        )
     except (TypeError, ValueError):
         raise ValueError(f"In init, the bounds and the mask of {name} must match its shape, {start.shape}.") from None
     if isinstance(parameter.constraint, Covariance):
@@ -206,10 +215,12 @@ def _reml_names(reml: str | Iterable[str] | None, names: list[str]) -> set[str]:
     if reml is None or reml is False:
         return set()
     if not isinstance(reml, Iterable):
-        raise ValueError(f"reml names the fixed effects to integrate out, among {', '.join(names)}; it is not a switch.")
+        raise ValueError(
+            f"reml names the fixed effects to integrate out, among {', '.join(names)}; it is not a switch."
+        )
     chosen = set()
     for wanted in [reml] if isinstance(reml, str) else reml:
-        within = {name for name in names if name == wanted or name.startswith((f"{wanted}.", f"{wanted}["))}
+        within = {name for name in names if trees.is_within(name, wanted)}
         if not within:
             raise ValueError(f"reml names {wanted!r}, but the entries of init are {', '.join(names)}.")
         chosen |= within

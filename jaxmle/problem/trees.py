@@ -43,6 +43,10 @@ def flatten(tree: Any, root: str, is_leaf: Callable[[Any], bool]) -> tuple[list[
     return [_name(path, root) for path, _ in paths], [leaf for _, leaf in paths], structure
 
 
+def is_within(name: str, ancestor: str) -> bool:
+    return name == ancestor or name.startswith((f"{ancestor}.", f"{ancestor}["))
+
+
 def is_array_like(values: list[Any] | tuple[Any, ...]) -> bool:
     """Whether nested lists hold single values, in rows of equal length."""
     kinds = set(map(type, values))
@@ -54,7 +58,9 @@ def is_array_like(values: list[Any] | tuple[Any, ...]) -> bool:
 
 
 def _is_container(value: Any) -> bool:
-    return value is not None and (np.ndim(value) > 0 if hasattr(value, "ndim") else not jax.tree_util.all_leaves([value]))
+    return value is not None and (
+        np.ndim(value) > 0 if hasattr(value, "ndim") else not jax.tree_util.all_leaves([value])
+    )
 
 
 def _name(path: tuple[Any, ...], root: str) -> str:

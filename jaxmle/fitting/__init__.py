@@ -1,0 +1,1 @@
+"""The calls that fit a hand-written likelihood."""

@@ -1,0 +1,87 @@
+"""Fit one dataset, of any size."""
+
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from typing import Any
+
+from jaxmle.numerics.arrays import Array, is_traced
+from jaxmle.results.errors import fit_error
+from jaxmle.results.estimates import estimate
+from jaxmle.results.fit import Fit
+from jaxmle.running.compiled import double_precision
+from jaxmle.running.peers import together
+from jaxmle.running.problem import Problem, pose, require_steps
+from jaxmle.running.schedule import schedule_arrays, schedule_stream
+from jaxmle.running.solution import solve
+from jaxmle.running.streams import Stream
+from jaxmle.solver.first_order import read_optimizer
+from jaxmle.solver.status import INVALID
+
+
+def fit(
+    loglik: Callable[[Any, Any], Array],
+    init: Any,
+    data: Any = None,
+    *,
+    reml: str | Iterable[str] | None = None,
+    freq_weights: Any = None,
+    penalty: Callable[[Any], Array] | None = None,
+    starts: Iterable[Any] | None = None,
+    optimizer: Any = None,
+    max_steps: int = 1000,
+    local: bool = False,
+) -> Fit:
+    """Maximize `loglik(params, data).sum()` in float64, and verify the maximum.
+
+    Args:
+        loglik: A pure JAX function that returns a scalar, one value per row, or an array shaped like the data.
+        init: A pytree of starting values, which may be wrapped in `positive`, `bounded`, `simplex`, `ordered`,
+            `covariance`, `fixed` or `latent`.
+        data: An array, a pytree of arrays, a pandas, polars or Arrow table, or a `stream`.
+        reml: The names in `init` of the fixed effects to integrate out under a flat prior.
+        freq_weights: How often each row counts: an array or the name of a column.
+        penalty: A smooth scalar function of the parameters, subtracted once.
+        starts: Further starting values, each shaped like `init`. The best verified maximum wins.
+        optimizer: An optax optimizer to run first. Newton's method finishes from its best point.
+        max_steps: The most steps that the optimizer, and then Newton's method, may take.
+        local: Under `jax.distributed`, fit this process's data alone and wait for no other process.
+
+    Raises:
+        FitError: No maximum was verified. The message names the parameters at fault.
+        ValueError: The data or the start cannot be used.
+    """
+
+    def posed(data: Any, is_batch: bool = False) -> Problem:
+        problem = pose(loglik, init, data, reml, freq_weights, penalty, starts, is_batch)
+        if is_traced(problem.starts, problem.data.arrays, problem.traced.captured, problem.weights):
+            raise TypeError(
+                "fit cannot run under jit, vmap or grad. Use jaxmle.maximize there, or fit_many for many datasets."
+            )
+        return problem
+
+    with double_precision(), together(local) as peers, ExitStack() as stack:
+        max_steps = require_steps(max_steps)
+        if isinstance(data, Stream):
+            schedule = schedule_stream(data, lambda batch: posed(batch, True), freq_weights, peers, stack)
+        else:
+            schedule = schedule_arrays(posed(data), peers, optimizer is not None)
+        problem, engine, nobs = schedule
+        if nobs == 0:
+            raise ValueError("The data are empty: all freq_weights are zero.")
+        layout, edges = problem.layout, problem.layout.edges(problem.settings)
+        solution = solve(
+            engine, problem.model, problem.starts, edges, read_optimizer(optimizer, layout.outer), max_steps
+        )
+        if solution.status == INVALID:
+            if (message := schedule.explain_invalid()) is None:
+                peers.roll_call()
+            raise ValueError(
+                message
+                or "The second derivatives of the log-likelihood are not finite at the start. Choose another start in init."
+            )
+        result = Fit(layout, estimate(layout, problem.settings, solution, nobs), penalty is not None)
+        if not result.converged:
+            raise fit_error(
+                result, solution.status, solution.cause, layout.labels(solution.blamed), int(solution.steps)
+            )
+        return result

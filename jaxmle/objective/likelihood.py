@@ -1,0 +1,202 @@
+"""Turn a user's functions into terms, at whatever number of rows a schedule needs."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmle.numerics.arrays import Array, is_traced
+from jaxmle.objective.model import Model
+from jaxmle.objective.terms import Terms
+from jaxmle.problem.broadcasts import accidental_square
+from jaxmle.problem.constraints import Setting, Simplex
+from jaxmle.problem.data import working_type
+from jaxmle.problem.parameters import Layout
+from jaxmle.problem.program import digest
+from jaxmle.problem.rows import InteractionError, mark_rows
+from jaxmle.problem.snapshot import take_snapshot, trace_explaining
+
+_SETTING_ARRAYS = 3
+
+
+class Traced(NamedTuple):
+    """Terms, and where their inputs come from."""
+
+    terms: Terms
+    settings_used: tuple[int, ...]
+    data_used: tuple[int, ...]
+    captured: list[Array]
+    types: Sequence[jax.ShapeDtypeStruct]  # of all the data's arrays
+    rows: int | None  # None where the data have no one number of rows
+    is_total: bool  # whether the function returned a scalar
+
+    def inputs(self, settings: Sequence[Setting], data: Sequence[Any] | dict[int, Any]) -> list[Any]:
+        arrays = [array for setting in settings for array in setting[:_SETTING_ARRAYS]]
+        return [*(arrays[k] for k in self.settings_used), *(data[k] for k in self.data_used), *self.captured]
+
+    @property
+    def row_arrays(self) -> list[int]:
+        return [k for k in self.data_used if self.types[k].shape[:1] == (self.rows,)]
+
+    def position(self, array: int) -> int:
+        """Where an array of the data stands among the inputs."""
+        return len(self.settings_used) + self.data_used.index(array)
+
+
+@dataclass(frozen=True)
+class Likelihood:
+    """A user's log-likelihood, with the structure of its parameters and of its data."""
+
+    loglik: Callable[[Any, Any], Array]
+    layout: Layout
+    build_data: Callable[[Sequence[Array]], Any]
+
+    def trace(self, arrays: Sequence[Any]) -> Traced:
+        """Trace at the shapes of `arrays`."""
+        types = [jax.ShapeDtypeStruct(array.shape, working_type(array.dtype)) for array in arrays]
+        if any(kind.shape for kind in types) and not any(kind.size for kind in types if kind.shape):
+            raise ValueError("The data are empty: they have no rows.")
+
+        def rows(params: Any, _: Array, data: Sequence[Array]) -> Array:
+            return _as_result(self.loglik(params, self.build_data(data)), "loglik")
+
+        traced = _trace(rows, self.layout, types, "loglik")
+        program = traced.terms.program
+        shape = program.slots[program.outputs[0]].shape
+        lengths = {types[k].shape[0] for k in traced.data_used if types[k].shape}
+        count = next(iter(lengths if len(lengths) == 1 else lengths & set(shape[:1])), None)
+        if count == 0:
+            raise ValueError("The data are empty: they have no rows.")
+        is_square = (
+            count is not None and count > 1 and shape.count(count) > 1 and shape not in [kind.shape for kind in types]
+        )
+        if square := shape if is_square else accidental_square(program, range(len(traced.terms.spans), program.arity)):
+            raise ValueError(
+                f"loglik sums an array of shape {square}, which pairs every row with every other. A column of shape "
+                f"({square[0]}, 1) was probably broadcast against a vector of shape ({square[0]},): flatten it with .ravel()."
+            )
+        last = program.ops[-1] if program.ops else None
+        if not shape and last and last.name == "reduce_sum" and last.outputs == program.outputs:
+            program = program.part(range(program.arity), last.inputs)  # The sum is ours to take, by chunks if we can.
+        return traced._replace(terms=replace(traced.terms, program=program), rows=count, is_total=not shape)
+
+    def resize(self, traced: Traced, rows: int, any_length: bool = False) -> Traced:
+        """The same terms for another number of rows, with row axes marked, or else `InteractionError`.
+
+        A number such as `1 / len(x)` keeps its value in `traced`. With `any_length` there must be none.
+        """
+        if traced.rows is None:
+            raise InteractionError("the data that it reads have no one number of rows")
+        if traced.rows == 1 or rows == 1:  # JAX drops some operations on a single row, so the traces would not pair up.
+            return self._resize_single_row(traced, rows)
+        other = self._at(traced, rows + (rows == traced.rows))
+        if (other.settings_used, other.data_used) != (traced.settings_used, traced.data_used):
+            raise InteractionError("what it reads depends on the number of rows")
+        resized, reference = (traced, other) if rows == traced.rows else (other, traced)
+        terms = _marked(resized.terms, reference.terms, resized.rows, reference.rows)
+        pairs = zip(traced.captured, other.captured, strict=True)
+        if any(a.shape != b.shape or (any_length and not is_traced(a) and digest(a) != digest(b)) for a, b in pairs):
+            raise InteractionError("it uses the number or the positions of the rows")
+        return resized._replace(terms=terms, captured=traced.captured)
+
+    def _resize_single_row(self, traced: Traced, rows: int) -> Traced:
+        several = self.resize(self._at(traced, 3), max(rows, 2), any_length=True)
+        if rows > 1:
+            return several
+        program = traced.terms.program
+        axis = several.terms.program.slots[several.terms.program.outputs[0]].row_axis
+        axes = [axis if k in program.outputs else None for k in range(len(program.slots))]
+        return traced._replace(terms=replace(traced.terms, program=program.with_row_axes(axes)))
+
+    def _at(self, traced: Traced, rows: int) -> Traced:
+        types = [
+            jax.ShapeDtypeStruct((rows, *t.shape[1:]), t.dtype) if t.shape[:1] == (traced.rows,) else t
+            for t in traced.types
+        ]
+        try:
+            return self.trace(types)._replace(rows=rows)
+        except Exception as error:  # The function worked on the real data, so any failure is about the new length.
+            raise InteractionError(
+                "it works for one number of rows only, as when it captures an array that belongs in the data"
+            ) from error
+
+
+def trace_penalty(penalty: Callable[[Any], Array] | None, layout: Layout) -> Traced | None:
+    """The terms that count once: the user's penalty and the simplexes' gauges, negated."""
+    if penalty is None and not any(isinstance(entry.constraint, Simplex) for entry in layout.entries):
+        return None
+
+    def negated(params: Any, gauge: Array, _: Sequence[Array]) -> Array:
+        value = _as_result(0.0 if penalty is None else penalty(params), "penalty")
+        if value.size != 1:
+            raise ValueError(f"penalty must return a scalar, but returned shape {value.shape}. Sum it.")
+        return -value.sum() - gauge
+
+    return _trace(negated, layout, [], "penalty")
+
+
+def build_model(layout: Layout, terms: Terms, penalty: Traced | None) -> Model:
+    counts = layout.outer, layout.count(integrated=True), layout.count(integrated=True, latent=True)
+    return Model(terms, penalty and penalty.terms, *counts)
+
+
+def trial_call(loglik: Callable[[Any, Any], Array], init: Callable[[Any], Any]) -> Callable[[Callable[[], Any]], Any]:
+    """For `read_data`: a function that traces `loglik` once. `init` gives the parameters for the stand-in data."""
+
+    def call(build: Callable[[], Any]) -> None:
+        data = build()
+        loglik(init(data), data)
+
+    return lambda build: trace_explaining(lambda: call(build), [], "loglik")
+
+
+def stand_in_params(layout: Layout) -> Any:
+    return layout.structure.unflatten([jnp.zeros(entry.shape) for entry in layout.entries])
+
+
+@lru_cache(64)
+def _marked(terms: Terms, other: Terms, rows: int, other_rows: int) -> Terms:
+    program = mark_rows(terms.program, other.program, rows, other_rows)
+    if program.slots[program.outputs[0]].row_axis is None:
+        raise InteractionError("it does not return one value per row")
+    return replace(terms, program=program)
+
+
+def _as_result(value: Any, name: str) -> Array:
+    if not isinstance(value, jax.Array | np.ndarray | np.generic | float | int) or np.iscomplexobj(value):
+        raise TypeError(f"{name} must return a real number or array, but returned {type(value).__name__}.")
+    return jnp.asarray(value, float)
+
+
+def _trace(function: Callable[..., Array], layout: Layout, types: Sequence[jax.ShapeDtypeStruct], name: str) -> Traced:
+    """Trace `function(params, gauge, data)` from the coordinates, so that the constraints are part of the program."""
+    dtype, entries = jnp.result_type(float), layout.entries
+    free = [k for k, entry in enumerate(entries) if len(entry.free)]
+    pieces = [jax.ShapeDtypeStruct(entries[k].piece_shape, dtype) for k in free]
+    settings = [jax.ShapeDtypeStruct(entry.shape, dtype) for entry in entries for _ in range(_SETTING_ARRAYS)]
+    first_data = len(pieces) + len(settings)
+
+    def from_coordinates(*arrays: Array) -> Array:
+        coordinates, values, gauge = dict(zip(free, arrays, strict=False)), [], 0.0
+        for k, entry in enumerate(entries):
+            start, lower, upper = arrays[len(pieces) + _SETTING_ARRAYS * k :][:_SETTING_ARRAYS]
+            setting = Setting(start, lower, upper, entry.fixed)
+            if k not in coordinates:
+                values.append(start)
+                continue
+            z = coordinates[k] if len(entry.free) == entry.fixed.size else entry.coordinates(coordinates[k], setting)
+            values.append(entry.constrain(z, setting))
+            if isinstance(entry.constraint, Simplex):
+                gauge += entry.constraint.gauge(z, setting)
+        return function(layout.structure.unflatten(values), gauge, arrays[first_data:])
+
+    program, used, captured, rules = take_snapshot(from_coordinates, [*pieces, *settings, *types], len(pieces), name)
+    terms = Terms(program, tuple(range(layout.spans[k].start, layout.spans[k].stop) for k in free), rules)
+    settings_used = tuple(k - len(pieces) for k in used if len(pieces) <= k < first_data)
+    return Traced(
+        terms, settings_used, tuple(k - first_data for k in used if k >= first_data), captured, types, None, True
+    )

@@ -1,0 +1,108 @@
+"""Laplace's approximation to the integral over the inner coordinates: REML's fixed effects and the latents.
+
+With F the joint log-likelihood, u(t) its mode in the inner coordinates at outer ones t, and N = -F_uu there,
+
+    L(t) = F(u(t), t) - log det N / 2 + q log(2 pi) / 2.
+
+The derivatives of L need u(t) to second order, and N along that path. Every quantity is linear in F, so it is a
+sum over parts of the data, and a stream serves as well as an array. Only `_whitened_information` and the inner
+climb treat N as dense.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmle.numerics.arrays import Array, is_traced, namespace
+from jaxmle.numerics.linalg import inverse_root
+from jaxmle.objective.terms import Part, map_within
+from jaxmle.solver.implicit import follow_maximum
+from jaxmle.solver.newton import Point, climb, is_resolved, new_task
+from jaxmle.solver.status import INTERIOR
+
+MOST_INNER_STEPS = 200
+
+# total(function, *arguments) adds function(part, *arguments) over the parts of the joint log-likelihood.
+Total = Callable[..., Any]
+
+
+class Mode(NamedTuple):
+    """The conditional mode of the inner coordinates, their variances, and the fixed effects' covariance."""
+
+    z: Array
+    variance: Array
+    covariance: Array
+
+
+def marginalize(total: Total, outer: Array, previous: Mode, differentiable: bool = False) -> Point:
+    """The marginal objective, NaN where the inner maximum is not found. `previous` gives a warm start."""
+    xp, size = namespace(outer, previous), len(outer)
+
+    def joint(z: Array, _: Any = ()) -> Point:
+        return Point(*total(Part.derivatives, z))
+
+    start = xp.concatenate([outer, previous.z])
+    task = new_task(start, MOST_INNER_STEPS, held=np.arange(len(start)) < size)
+    if differentiable:
+        inner = climb(lambda z, _: jax.lax.stop_gradient(joint(z)), jax.lax.stop_gradient(task), exacting=True)
+        mode = follow_maximum(lambda u: joint(xp.concatenate([outer, u])).gradient[size:], inner.z[size:])
+        z = xp.concatenate([outer, mode])
+        value, gradient, hessian, _ = joint(z)
+    else:
+        inner = climb(joint, task, exacting=True)
+        z, (value, gradient, hessian, _) = inner.z, inner.point
+    root = _inverse_root(-hessian[size:, size:])
+    root = root if is_traced(root) else np.asarray(root)
+
+    path = xp.concatenate([xp.eye(size, dtype=z.dtype), root @ (root.T @ hessian[size:, :size])])
+    bend = xp.tensordot(root, xp.tensordot(root.T, total(_second_change_of_gradient, z, path), 1), 1)
+    trace, change, second_trace = total(_whitened_information, z, path, bend, root)
+
+    count = len(root)
+    # The whitened information is the identity but for the inner climb's last correction, which `trace` restores.
+    value = value + xp.log(xp.diagonal(root)).sum() - (trace - count) / 2 + count * np.log(2 * np.pi) / 2
+    gradient = gradient @ path - xp.trace(change) / 2
+    hessian = hessian[:size] @ path + (xp.einsum("ijk,jil->kl", change, change) - second_trace) / 2
+    is_found = (inner.outcome == INTERIOR) & is_resolved(task, inner)
+    fixed = root[: len(previous.covariance)]
+    mode = Mode(z[size:], (root**2).sum(1), fixed @ fixed.T)
+    return Point(xp.where(is_found, value, np.nan).astype(z.dtype), gradient, (hessian + hessian.T) / 2, mode)
+
+
+_inverse_root = jax.jit(inverse_root)
+
+
+def _expand(function: Callable[[Array], Array], size: int, dtype: Any) -> tuple[Array, Array, Array]:
+    """A function's value and first two derivatives at zero, the directions last."""
+
+    def with_slope(delta: Array) -> tuple[Array, tuple[Array, Array]]:
+        slope, value = jax.jacfwd(lambda delta: (function(delta),) * 2, has_aux=True)(delta)
+        return slope, (value, slope)
+
+    second, (value, first) = jax.jacfwd(with_slope, has_aux=True)(jnp.zeros(size, dtype))
+    return value, first, second
+
+
+def _second_change_of_gradient(part: Part, z: Array, path: Array) -> Array:
+    """The second derivative of F_u along the straight path; the mode bends by N⁻¹ times it."""
+    size = path.shape[1]
+    return _expand(lambda delta: part.slope(z + path @ delta)[1][size:], size, z.dtype)[2]
+
+
+def _whitened_information(part: Part, z: Array, path: Array, bend: Array, root: Array) -> tuple[Array, Array, Array]:
+    """Of A = root' N root along the bent path: its trace, its derivative, and its second derivative's trace."""
+    size = path.shape[1]
+
+    def expand_column(column: Array) -> tuple[Array, Array, Array]:
+        def information_times_column(delta: Array) -> Array:
+            point = z + path @ delta + jnp.pad(bend @ delta @ delta / 2, (size, 0))
+            return -part.curvature(point, jnp.pad(column, (size, 0)))[size:]
+
+        value, first, second = _expand(information_times_column, size, z.dtype)
+        return column @ value, root.T @ first, jnp.tensordot(column, second, 1)
+
+    diagonal, change, second_diagonal = map_within(expand_column, root.T, part.terms.largest * max(1, size) ** 2)
+    return diagonal.sum(), change, second_diagonal.sum(0)

@@ -1,0 +1,106 @@
+"""The objective of a fit: the log-likelihood less the penalty, with the inner coordinates integrated out."""
+
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import numpy as np
+
+from jaxmle.numerics.arrays import Array, namespace
+from jaxmle.objective.marginal import Mode, marginalize
+from jaxmle.objective.terms import Part, Terms
+from jaxmle.solver.newton import Point
+
+
+class Arguments(NamedTuple):
+    """The arrays that a model runs on."""
+
+    inputs: Sequence[Array]
+    weights: Array | None
+    penalty_inputs: Sequence[Array]
+
+
+class Extras(NamedTuple):
+    """What a model computes beside its objective; None where it has no such thing."""
+
+    penalty: Array | None
+    mode: Mode | None
+
+
+class Sums(Protocol):
+    """Applies `function(part, *arguments)` to the parts of an objective, wherever its data are."""
+
+    def rows(self, function: Callable[..., Any], *arguments: Array) -> Any:
+        """The sum over the parts that hold rows."""
+
+    def penalty(self, function: Callable[..., Any], *arguments: Array) -> Any:
+        """The result for the part that holds the negated penalty."""
+
+
+@dataclass(frozen=True)
+class Model:
+    """Hashable, and callable as the solver's objective: `model(z, aux, arguments)`."""
+
+    terms: Terms
+    penalty: Terms | None
+    outer: int
+    fixed_effects: int
+    latents: int
+
+    @property
+    def inner(self) -> int:
+        return self.fixed_effects + self.latents
+
+    @property
+    def joint(self) -> "Model":
+        """The same model with nothing integrated out."""
+        return replace(self, outer=self.outer + self.inner, fixed_effects=0, latents=0)
+
+    @property
+    def is_kinked(self) -> bool:
+        return self.terms.is_kinked or (self.penalty is not None and self.penalty.is_kinked)
+
+    def first_extras(self, inner: Array) -> Extras:
+        """The `aux` to start from, given the inner coordinates' start with any batch axes last."""
+        xp, batch = namespace(inner), inner.shape[1:]
+        covariance = xp.zeros((self.fixed_effects, self.fixed_effects, *batch), inner.dtype)
+        mode = Mode(inner, xp.zeros_like(inner), covariance) if self.inner else None
+        return Extras(None if self.penalty is None else np.zeros(batch, inner.dtype), mode)
+
+    def total(self, sums: Sums, function: Callable[..., Any], *arguments: Array) -> Any:
+        result = sums.rows(function, *arguments)
+        return (
+            result if self.penalty is None else jax.tree.map(operator.add, result, sums.penalty(function, *arguments))
+        )
+
+    def evaluate(self, sums: Sums, z: Array, extras: Extras, differentiable: bool = False) -> Point:
+        if extras.mode is None:
+            point = Point(*self.total(sums, Part.derivatives, z), aux=None)
+        else:
+            point = marginalize(partial(self.total, sums), z, extras.mode, differentiable)
+            z = namespace(z).concatenate([z, point.aux.z])
+        return point._replace(aux=Extras(None if self.penalty is None else -sums.penalty(Part.value, z), point.aux))
+
+    def __call__(self, z: Array, extras: Extras, arguments: Arguments) -> Point:
+        return self.evaluate(Whole(self, arguments), z, extras)
+
+    def slope(self, z: Array, extras: Extras, arguments: Arguments) -> tuple[Array, Array]:
+        """The value and the gradient, without a Hessian where none is needed on the way."""
+        return self(z, extras, arguments)[:2] if self.inner else self.total(Whole(self, arguments), Part.slope, z)
+
+
+class Whole(NamedTuple):
+    """The sums of a model whose data are all at hand, under a trace."""
+
+    model: Model
+    arguments: Arguments
+
+    def rows(self, function: Callable[..., Any], *arguments: Array) -> Any:
+        return function(Part(self.model.terms, self.arguments.inputs, self.arguments.weights), *arguments)
+
+    def penalty(self, function: Callable[..., Any], *arguments: Array) -> Any:
+        assert self.model.penalty is not None
+        return function(Part(self.model.penalty, self.arguments.penalty_inputs), *arguments)

@@ -1,0 +1,147 @@
+"""A traced log-likelihood as a function of one vector of coordinates, with its derivatives."""
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmle.numerics.arrays import Array
+from jaxmle.objective.directions import Directions, find_directions
+from jaxmle.objective.substitutes import apply
+from jaxmle.problem.indexing import indices, run_checked
+from jaxmle.problem.program import Program
+
+# How many numbers an intermediate array may hold while it carries derivatives in several directions at once.
+WORKING_SIZE = 2**22
+# Up to this many coordinates, forward mode beats storing a scan's steps for a reverse pass.
+MOST_FORWARD_IN_SCANS = 8
+_KINKS = frozenset(
+    {"abs", "argmax", "argmin", "ceil", "clamp", "cummax", "cummin", "floor", "ge", "gt", "le", "lt", "max", "min"}
+    | {"reduce_max", "reduce_min", "rem", "round", "sign", "sort", "top_k"}
+)
+
+
+@dataclass(frozen=True)
+class Terms:
+    """A program to be summed. Its first inputs hold the coordinates in `spans`; `rules` keys users' derivatives."""
+
+    program: Program
+    spans: tuple[range, ...]
+    rules: Hashable = None
+
+    @cached_property
+    def moving(self) -> set[int]:
+        return self.program.downstream(range(len(self.spans)))
+
+    @cached_property
+    def uses(self) -> set[str]:
+        """The names of the operations that derivatives pass through."""
+        ops = [op for op in self.program.ops if op.outputs[0] in self.moving]
+        return {op.name for op in ops} | {inner.name for op in ops for body in op.bodies for inner in body.walk()}
+
+    @cached_property
+    def is_kinked(self) -> bool:
+        return _has_kink(self.program, range(len(self.spans)))
+
+    @cached_property
+    def largest(self) -> int:
+        """The size of the largest array that depends on the parameters, over all steps of a scan."""
+        steps = max((op.params["length"] for op in self.program.ops if op.name == "scan"), default=0)
+        return max(1, 16 * steps, *(math.prod(self.program.slots[k].shape) for k in self.moving))
+
+    @cached_property
+    def directions(self) -> Directions | None:
+        return (
+            find_directions(self.program, self.spans)
+            if self.uses.isdisjoint({"scan", "while", "custom_vjp_call"})
+            else None
+        )
+
+    @cached_property
+    def has_indices(self) -> bool:
+        return bool(indices(self.program, len(self.spans)))
+
+    def pieces(self, z: Array) -> list[Array]:
+        return [
+            z[span.start : span.stop].reshape(slot.shape)
+            for span, slot in zip(self.spans, self.program.slots, strict=False)
+        ]
+
+
+class Part(NamedTuple):
+    """Terms with their inputs: some rows of the data, or a penalty."""
+
+    terms: Terms
+    inputs: Sequence[Array]
+    weights: Array | None = None
+
+    def value(self, z: Array) -> Array:
+        outputs, in_range = self._run(z)
+        return self._weigh(outputs[0]).sum() + jnp.where(in_range, 0, np.nan)
+
+    def slope(self, z: Array) -> tuple[Array, Array]:
+        """The value and the gradient."""
+        uses = self.terms.uses
+        if "while" in uses or ("scan" in uses and "custom_vjp_call" not in uses and len(z) <= MOST_FORWARD_IN_SCANS):
+            return self.value(z), jax.jacfwd(self.value)(z)
+        return jax.value_and_grad(self.value)(z)
+
+    def curvature(self, z: Array, vector: Array) -> Array:
+        """The product of the Hessian and a vector."""
+        return jax.jvp(self.slope, (z,), (vector,))[1][1]
+
+    def derivatives(self, z: Array) -> tuple[Array, Array, Array]:
+        if directions := self.terms.directions:
+            value, gradient, hessian = directions.derivatives(z, self.inputs, self._weigh)
+            in_range = self._run(z)[1] if self.terms.has_indices else True
+            return value + jnp.where(in_range, 0, np.nan), gradient, hessian
+        (value, gradient), change = jax.linearize(self.slope, z)
+        hessian = map_within(lambda vector: change(vector)[1], jnp.eye(len(z), dtype=z.dtype), self.terms.largest)
+        return value, gradient, (hessian + hessian.T) / 2
+
+    def _run(self, z: Array) -> tuple[list[Array], Array]:
+        return run_checked(self.terms.program, len(self.terms.spans), [*self.terms.pieces(z), *self.inputs], apply)
+
+    def _weigh(self, output: Array) -> Array:
+        axis = self.terms.program.slots[self.terms.program.outputs[0]].row_axis
+        if axis is not None and output.ndim > 1:
+            output = output.sum([k for k in range(output.ndim) if k != axis])
+        return output if self.weights is None else output * self.weights
+
+
+def map_within(function: Callable[[Array], Array], items: Array, size_of_each: int) -> Array:
+    """`jax.vmap`, in as many turns as keep its intermediate arrays within the working size."""
+    count = len(jax.tree.leaves(items)[0])
+    turns = min(count, -(-count * size_of_each // WORKING_SIZE))
+    if turns <= 1:
+        return jax.vmap(function)(items)
+    width = -(-count // turns)
+    turns = -(-count // width)
+    padded = jax.tree.map(lambda leaf: leaf[np.arange(turns * width).reshape(turns, width) % count], items)
+    return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:])[:count], jax.lax.map(jax.vmap(function), padded))
+
+
+def _has_kink(program: Program, sources: Sequence[int]) -> bool:
+    """Whether a parameter reaches a choice or a corner. A custom derivative vouches for smoothness, except relu's."""
+    moving = program.downstream(sources, blocked_by=["stop_gradient"])
+    matters = program.needs(
+        program.outputs, [k for op in program.ops if op.name == "stop_gradient" for k in op.outputs]
+    )[1]
+    for op in program.ops:
+        if moving.isdisjoint(op.inputs) or matters.isdisjoint(op.outputs):
+            continue
+        if op.name == "custom_jvp_call":
+            if len(op.bodies[0].ops) <= 2 and _has_kink(op.bodies[0], range(op.bodies[0].arity)):
+                return True
+        elif op.name in _KINKS or any(_has_kink(body, _floats(body)) for body in op.bodies):
+            return True
+    return False
+
+
+def _floats(body: Program) -> list[int]:
+    return [k for k in range(body.arity) if jax.dtypes.issubdtype(body.slots[k].dtype, np.floating)]

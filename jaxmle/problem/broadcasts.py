@@ -1,0 +1,32 @@
+"""Catch a column of n values broadcast against a vector of n, which sums n² terms in place of n."""
+
+from collections.abc import Iterable
+
+from jaxmle.problem.program import Program
+from jaxmle.problem.rows import ELEMENTWISE
+
+
+def accidental_square(program: Program, data: Iterable[int]) -> tuple[int, ...] | None:
+    """The shape of such a broadcast, if it is summed as it stands. One spelled `x[:, None]` is deliberate."""
+
+    def is_column(value: int) -> bool:
+        shape = program.slots[value].shape
+        return len(shape) == 2 and shape[0] > 1 and shape[1] == 1
+
+    down, across = set(filter(is_column, data)), set()
+    summed = list(program.outputs)
+    for op in program.ops:
+        output = op.outputs[0]
+        shape = program.slots[output].shape
+        if op.name == "reduce_sum" and not shape:
+            summed.append(op.inputs[0])
+        elif op.name in ("dot_general", "slice") and is_column(output):
+            down.add(output)
+        elif op.name == "broadcast_in_dim" and len(shape) == 2 and op.params["broadcast_dimensions"] == (1,):
+            across.add(output)
+        elif len(shape) == 2 and (op.name in ELEMENTWISE or op.name in ("custom_jvp_call", "broadcast_in_dim")):
+            for kind in (down, across):
+                if not kind.isdisjoint(op.inputs):
+                    kind.add(output)
+    squares = (program.slots[value].shape for value in summed if value in down and value in across)
+    return next((shape for shape in squares if shape[0] == shape[1]), None)

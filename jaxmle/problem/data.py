@@ -1,0 +1,239 @@
+"""Take in arrays, pytrees and tables, without touching what the log-likelihood does not read."""
+
+import difflib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Number
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmle.numerics.arrays import Array, is_traced
+from jaxmle.problem import trees
+
+Shape = tuple[int, ...]
+Use = Callable[[Callable[[], Any]], Any]
+
+
+@dataclass(frozen=True)
+class Data:
+    """The arrays of the data, as stored, and how to put values back in the shape that the user gave."""
+
+    origins: list[tuple[str, Any]]  # the leaf of each array, and its column if the leaf is a table
+    arrays: list[Array]
+    build: Callable[[Sequence[Array]], Any]
+
+    @property
+    def names(self) -> list[str]:
+        return [leaf if column is None else str(column) for leaf, column in self.origins]
+
+    @property
+    def paths(self) -> list[str]:
+        return [_path(*origin) for origin in self.origins]
+
+
+def _path(leaf: str, column: Any) -> str:
+    return leaf if column is None else f"{leaf}.{column}".removeprefix("data.")
+
+
+class UnknownColumnError(KeyError, ValueError):
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+class Columns(Mapping[Any, Array]):
+    """A table as the log-likelihood receives it."""
+
+    def __init__(self, names: Sequence[Any], read: Callable[[Any], Array]) -> None:
+        self._names, self._read = names, read
+
+    def __getitem__(self, name: Any) -> Array:
+        if isinstance(name, list):
+            return jnp.column_stack([self[each] for each in name])
+        if not isinstance(name, str | int | tuple):
+            raise TypeError("A table arrives as a mapping of columns: index it by name, or pass table.to_numpy().")
+        require_column(name, self._names)
+        return self._read(name)
+
+    def __getattr__(self, name: str) -> Array:
+        if name.startswith("_") or name not in self._names:
+            raise AttributeError(f"The table arrives as a mapping of columns, and has no column {name!r}.")
+        return self[name]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+
+class _Unreadable:
+    """Stands in for an entry that holds no numbers, and says so when it is used."""
+
+    def __init__(self, reason: str) -> None:
+        self._reason = reason
+
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise ValueError(self._reason)
+
+    __getattr__ = __getitem__ = __len__ = __array__ = __jax_array__ = __neg__ = __pow__ = __rpow__ = _refuse
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = _refuse
+    __matmul__ = __rmatmul__ = __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
+
+
+def is_table(value: Any) -> bool:
+    return hasattr(value, "columns") and hasattr(value, "shape")
+
+
+def column_names(table: Any) -> list[Any]:
+    return list(table.column_names if hasattr(table, "column_names") else table.columns)
+
+
+def require_column(name: Any, names: Sequence[Any]) -> None:
+    if names.count(name) > 1:
+        raise ValueError(f"The data have {names.count(name)} columns named {name!r}.")
+    if name not in names:
+        by_spelling = {str(each).strip().lower(): each for each in names}
+        near = difflib.get_close_matches(str(name).strip().lower(), by_spelling, 1)
+        advice = f"Did you mean {by_spelling[near[0]]!r}?" if near else f"They have {', '.join(map(repr, names[:12]))}."
+        raise UnknownColumnError(f"The data have no column {name!r}. {advice}")
+
+
+def column_of(data: Any, name: Any) -> Any:
+    """The column or entry that an option such as `freq_weights=` names."""
+    if not is_table(data) and not isinstance(data, Mapping):
+        raise ValueError(f"{name!r} names a column, but the data are not a table or a dict.")
+    require_column(name, column_names(data) if is_table(data) else list(data))
+    return data[name]
+
+
+def read_data(
+    data: Any, use: Use, shape_of: Callable[[str, Shape], Shape] | None = None, integers_vary: bool = False
+) -> Data:
+    """Flatten `data`, and find the columns that matter by calling `use` on a function that builds a stand-in.
+
+    The stand-in's arrays have the shapes that `shape_of` gives. A lone Python integer stays one unless
+    `integers_vary`, so that it can size an array.
+    """
+    names, leaves, structure = _flatten(data)
+    tables = {name: leaf for name, leaf in zip(names, leaves, strict=True) if is_table(leaf)}
+    headers = {name: column_names(table) for name, table in tables.items()}
+    arrays: dict[tuple[str, Any], Array] = {}
+    others: dict[str, Any] = {}
+    is_bare = jax.tree_util.treedef_is_leaf(structure)
+    for name, leaf in zip(names, leaves, strict=True):
+        if name in tables:
+            if not leaf.shape[0]:
+                raise ValueError("The data are empty: the table has no rows.")
+        elif is_bare or not (isinstance(leaf, str) or callable(leaf) or (isinstance(leaf, int) and not integers_vary)):
+            try:
+                arrays[name, None] = as_numbers(name, leaf)
+            except ValueError as error:
+                if is_bare:
+                    raise
+                others[name] = _Unreadable(str(error))
+        else:
+            others[name] = leaf
+
+    def assemble(read: Callable[[str, Any], Array]) -> Any:
+        def place(name: str) -> Any:
+            if name in headers:
+                return Columns(headers[name], lambda column: read(name, column))
+            return others[name] if name in others else read(name, None)
+
+        return structure.unflatten(map(place, names))
+
+    def stand_in(name: str, column: Any) -> Array:
+        if (name, column) not in arrays:
+            arrays[name, column] = as_numbers(str(column), tables[name][column])
+        array = arrays[name, column]
+        return jnp.zeros(
+            shape_of(_path(name, column), array.shape) if shape_of else array.shape, working_type(array.dtype)
+        )
+
+    if tables:
+        use(lambda: assemble(stand_in))
+    positions = {origin: k for k, origin in enumerate(arrays)}
+    return Data(list(arrays), list(arrays.values()), lambda values: assemble(lambda *origin: values[positions[origin]]))
+
+
+def read_like(data: Any, origins: Sequence[tuple[str, Any]]) -> list[Array]:
+    """The arrays of further data with the same structure."""
+    leaves = dict(zip(*_flatten(data)[:2], strict=True))
+    arrays = []
+    for name, column in origins:
+        require_column(name, list(leaves))
+        arrays.append(
+            as_numbers(name, leaves[name])
+            if column is None
+            else as_numbers(str(column), column_of(leaves[name], column))
+        )
+    return arrays
+
+
+def _flatten(data: Any) -> tuple[list[str], list[Any], Any]:
+    is_numbers = type(data) is tuple and trees.is_array_like(data)
+    return trees.flatten(list(data) if is_numbers else data, "data", is_table)
+
+
+def working_type(dtype: Any) -> Any:
+    """The widest type of the same kind that the current precision allows."""
+    if jax.dtypes.issubdtype(dtype, jax.dtypes.extended):
+        return dtype
+    kind = {"b": bool, "i": int, "u": int, "c": complex}.get(np.dtype(dtype).kind, float)
+    return jnp.result_type(kind)
+
+
+def widen(array: Array) -> Array:
+    dtype = working_type(array.dtype)
+    if is_traced(array) or (isinstance(array, jax.Array) and len(array.devices()) == 1):
+        return array if array.dtype == dtype else array.astype(dtype)
+    return np.asarray(array, dtype).view()  # Through a view, JAX cannot reuse a float32 copy that it holds.
+
+
+def as_numbers(name: str, values: Any) -> Array:
+    """An array of numbers in which missing values are NaN, without a copy where there is one already."""
+    if isinstance(values, jax.Array):
+        return values
+    if isinstance(values, list) and is_traced(values):
+        return jnp.asarray(values)
+    if isinstance(values, np.ma.MaskedArray) and values.dtype.kind in "biuf" and values.mask.any():
+        return values.astype(float).filled(np.nan)
+    array = np.asarray(values)
+    if array.dtype.kind in "biufc" or jax.dtypes.issubdtype(array.dtype, np.floating):
+        return array
+    if array.dtype.kind in "mM":
+        raise ValueError(f"{name!r} holds dates or durations. Convert it to numbers, such as days since a start.")
+    if array.dtype.kind != "O":
+        array = np.array(values, object)
+    import pandas as pd
+
+    missing = pd.isna(array)
+    kinds = set(map(type, array[~missing]))
+    if array.ndim == 1 and kinds and kinds <= {np.ndarray, list} and len(set(map(np.shape, array))) == 1:
+        return as_numbers(name, np.stack(list(array)))
+    if not all(issubclass(kind, Number | np.bool_) for kind in kinds):
+        raise ValueError(_why_not_numbers(name, array, missing))
+    exact = np.array(array.tolist()) if not missing.any() else array
+    return exact if exact.dtype.kind != "O" else np.where(missing, np.nan, array).astype(float)
+
+
+def _why_not_numbers(name: str, array: np.ndarray, missing: np.ndarray) -> str:
+    import pandas as pd
+
+    if not array.ndim:
+        return f"{name!r} is a {type(array.item()).__name__}, not an array of numbers."
+    flat = array.ravel()
+    unparsed = np.flatnonzero(pd.to_numeric(pd.Series(flat).astype(str), errors="coerce").isna() & ~missing.ravel())
+    if not len(unparsed):
+        return f"{name!r} holds numbers stored as text. Convert it first, for example with pandas.to_numeric."
+    row = np.unravel_index(unparsed[0], array.shape)[0]
+    return (
+        f"{name!r} holds {flat[unparsed[0]]!r} in row {row}, which is not a number. Read the column as numbers (mind "
+        "decimal commas, units and marks for missing values), or turn labels into codes with pandas.factorize."
+    )

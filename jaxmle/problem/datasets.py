@@ -1,0 +1,153 @@
+"""Many datasets, stacked along an axis or as the groups of long data, read a block at a time."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+
+from jaxmle.numerics.arrays import Array
+from jaxmle.problem import trees
+from jaxmle.problem.data import Data, Shape, Use, column_of, is_table, read_data
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+@dataclass(frozen=True)
+class Groups:
+    """The rows of dataset k are `order[firsts[k]:][:sizes[k]]`."""
+
+    labels: "pd.Index"
+    order: np.ndarray
+    firsts: np.ndarray
+    sizes: np.ndarray
+
+    def rows(self, members: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
+        """`length` rows for each member, and which of them count. Shorter groups repeat rows evenly, in order."""
+        within = np.arange(length) * self.sizes[members, None] // length
+        return self.order[self.firsts[members, None] + within], np.diff(within, prepend=-1) > 0
+
+
+@dataclass(frozen=True)
+class Datasets:
+    """`mapped` says which arrays differ between datasets; stacked ones have the dataset axis first."""
+
+    data: Data
+    mapped: list[bool]
+    groups: Groups | None
+
+    def types(self, length: int | None) -> list[jax.ShapeDtypeStruct]:
+        """The arrays of one dataset, which has `length` rows if it is a group."""
+        rows = () if self.groups is None else (length,)
+        pairs = zip(self.data.arrays, self.mapped, strict=True)
+        return [
+            jax.ShapeDtypeStruct((*rows, *a.shape[1:]) if is_mapped else a.shape, a.dtype) for a, is_mapped in pairs
+        ]
+
+    def count(self, used: Sequence[int]) -> int:
+        if self.groups is not None:
+            return len(self.groups.sizes)
+        lengths = {self.data.names[k]: len(self.data.arrays[k]) for k in used if self.mapped[k]}
+        if len(set(lengths.values())) != 1:
+            found = (
+                ", ".join(f"{name!r} has {length}" for name, length in lengths.items())
+                or "loglik reads no stacked array"
+            )
+            raise ValueError(
+                f"fit_many needs one number of datasets along axis 0, but {found}. Mark shared arrays with None in in_axes."
+            )
+        if not (count := next(iter(lengths.values()))):
+            raise ValueError("The data are empty: there are no datasets.")
+        return count
+
+
+def read_datasets(data: Any, by: Any, in_axes: Any, use: Use) -> Datasets:
+    groups, axis_of = None if by is None else _read_groups(by, data), _read_axes(in_axes)
+
+    def is_mapped(name: str, shape: Shape) -> bool:
+        return axis_of(name) is not None and bool(shape)
+
+    def shape_of(name: str, shape: Shape) -> Shape:
+        if groups is None:
+            return tuple(np.delete(shape, axis_of(name))) if is_mapped(name, shape) else shape
+        is_long = is_mapped(name, shape) and shape[0] == len(groups.order)
+        return (int(groups.sizes.max()), *shape[1:]) if is_long else shape
+
+    read = read_data(data, use, shape_of)
+    named = list(zip(read.paths, read.arrays, strict=True))
+    mapped = [is_mapped(name, a.shape) and (groups is None or len(a) == len(groups.order)) for name, a in named]
+    if groups is not None and not any(mapped):
+        raise ValueError(f"by has {len(groups.order)} labels, but no array of the data has that many rows.")
+    arrays = [
+        np.moveaxis(np.asarray(a), axis_of(name) or 0, 0) if flag else a
+        for (name, a), flag in zip(named, mapped, strict=True)
+    ]
+    return Datasets(Data(read.origins, arrays, read.build), mapped, groups)
+
+
+def _read_axes(in_axes: Any) -> Callable[[str], int | None]:
+    """`in_axes` is a prefix of the data's structure; what it leaves out is stacked along axis 0."""
+    names, axes, _ = trees.flatten(
+        tuple(in_axes) if isinstance(in_axes, list) else in_axes, "data", lambda node: node is None
+    )
+    if not all(isinstance(axis, int | None) for axis in axes):
+        raise ValueError(f"in_axes must hold None for a shared array and an axis for a stacked one, not {in_axes!r}.")
+
+    def axis_of(path: str) -> int | None:
+        covers = (name == "data" or trees.is_within(path, name) for name in names)
+        return next((axis for axis, applies in zip(axes, covers, strict=True) if applies), 0)
+
+    return axis_of
+
+
+def _read_groups(by: Any, data: Any) -> Groups:
+    import pandas as pd
+
+    names = [by] if isinstance(by, str) else by
+    is_named = isinstance(by, str) or (isinstance(by, list) and is_table(data) and len(by) != data.shape[0])
+    columns = [column_of(data, name) for name in names] if is_named else [by]
+    factors = [pd.factorize(_as_labels(column), sort=True) for column in columns]
+    for codes, _ in factors:
+        if not len(codes):
+            raise ValueError("The data are empty: they have no rows.")
+        if codes.min() < 0:
+            raise ValueError(
+                f"by{f'={by!r}' if is_named else ''} has a missing label in row {codes.argmin()}. Drop or label such rows."
+            )
+    codes, labels = (
+        factors[0][0],
+        pd.Index(factors[0][1], name=names[0] if is_named else getattr(by, "name", None) or "dataset"),
+    )
+    if len(factors) > 1:
+        codes, labels = pd.MultiIndex([levels for _, levels in factors], [codes for codes, _ in factors]).factorize(
+            sort=True
+        )
+        labels = labels.set_names(names)
+    _require_distinct_spellings(labels)
+    sizes = np.bincount(codes)
+    return Groups(labels, np.argsort(codes, kind="stable"), np.cumsum(sizes) - sizes, sizes)
+
+
+def _as_labels(column: Any) -> Array:
+    import pandas as pd
+
+    if isinstance(column, pd.Series | pd.Index):
+        return column
+    if not isinstance(column, list) and np.ndim(column := np.asarray(column)) != 1:
+        raise ValueError(f"by must be a column's name or one label per row, but has shape {column.shape}.")
+    return pd.Series(column)
+
+
+def _require_distinct_spellings(labels: "pd.Index") -> None:
+    """A stray space in a typed table would split a group in two."""
+    for level in getattr(labels, "levels", [labels]):
+        if level.dtype.kind != "O":
+            continue
+        stripped = level.astype(str).str.strip()
+        if stripped.has_duplicates:
+            first, second = level[stripped == stripped[stripped.duplicated()][0]][:2]
+            raise ValueError(
+                f"by has the labels {first!r} and {second!r}, which differ only in spaces or in type. Clean them first."
+            )

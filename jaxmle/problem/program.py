@@ -1,0 +1,215 @@
+"""A traced function as a flat list of operations that compares by structure.
+
+Equal programs compute the same function, so a program can key the compile cache, whatever Python function
+it came from. Arrays and most numbers that the function captured are inputs, not structure.
+"""
+
+import hashlib
+import operator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
+
+from jaxmle.numerics.arrays import Array
+
+# Beyond this many captured numbers, passing them on every call costs more than it saves in compilations.
+MOST_LIFTED_NUMBERS = 64
+# JAX wraps even a constant index by the axis's length. Folding that keeps the number of rows out of a program.
+_INDEX_ARITHMETIC: dict[str, Callable[..., int]] = {
+    "lt": operator.lt,
+    "add": operator.add,
+    "select_n": lambda k, *cases: cases[k],
+}
+
+
+class Slot(NamedTuple):
+    """The type of a value, and which of its axes runs over the rows of the data, where that is known."""
+
+    shape: tuple[int, ...]
+    dtype: Any
+    row_axis: int | None = None
+
+
+class Op(NamedTuple):
+    primitive: Any
+    params: dict[str, Any]
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    bodies: tuple["Program", ...]
+    signature: dict[str, Hashable]
+
+    @property
+    def name(self) -> str:
+        return self.primitive.name
+
+    def bind(self, *values: Array) -> list[Array]:
+        result = self.primitive.bind(*values, **self.primitive.get_bind_params(self.params))
+        return result if self.primitive.multiple_results else [result]
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """Values are numbered, the inputs first."""
+
+    arity: int
+    slots: tuple[Slot, ...]
+    ops: tuple[Op, ...]
+    outputs: tuple[int, ...]
+    literals: dict[int, Array] = field(default_factory=dict)
+
+    @cached_property
+    def key(self) -> Hashable:
+        ops = tuple((op.primitive, op.inputs, op.outputs, tuple(op.signature.items())) for op in self.ops)
+        return self.arity, self.slots, ops, self.outputs, tuple((k, digest(v)) for k, v in self.literals.items())
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash(self.key)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, Program) and self.key == other.key)
+
+    def run(self, inputs: Sequence[Array], apply: Callable[..., list[Array]] = Op.bind) -> list[Array]:
+        values = dict(enumerate(inputs)) | self.literals
+        for op in self.ops:
+            values.update(zip(op.outputs, apply(op, *(values[k] for k in op.inputs)), strict=True))
+        return [values[k] for k in self.outputs]
+
+    def walk(self) -> Iterator[Op]:
+        """Every operation, those inside loops and custom derivatives too."""
+        for op in self.ops:
+            yield op
+            for body in op.bodies:
+                yield from body.walk()
+
+    def downstream(self, sources: Iterable[int], blocked_by: Sequence[str] = ()) -> set[int]:
+        """The values that depend on `sources`, these included."""
+        reached = set(sources)
+        for op in self.ops:
+            if not reached.isdisjoint(op.inputs) and op.name not in blocked_by:
+                reached.update(op.outputs)
+        return reached
+
+    def needs(self, outputs: Iterable[int], given: Iterable[int] = ()) -> tuple[list[Op], set[int]]:
+        """The operations and values that lead from `given`, or else from the inputs, to `outputs`."""
+        needed, known, ops = set(outputs), set(given), []
+        for op in reversed(self.ops):
+            if any(k in needed and k not in known for k in op.outputs):
+                ops.append(op)
+                needed.update(op.inputs)
+        return ops[::-1], needed
+
+    def part(self, inputs: Sequence[int], outputs: Sequence[int]) -> "Program":
+        """The program that computes `outputs` from `inputs`, which may be any of the values."""
+        numbers = {old: new for new, old in enumerate(inputs)}
+
+        def renumber(values: Iterable[int]) -> tuple[int, ...]:
+            return tuple(numbers.setdefault(k, len(numbers)) for k in values)
+
+        ops = [
+            op._replace(inputs=renumber(op.inputs), outputs=renumber(op.outputs))
+            for op in self.needs(outputs, inputs)[0]
+        ]
+        results = renumber(outputs)
+        literals = {
+            new: self.literals[old] for old, new in numbers.items() if old in self.literals and new >= len(inputs)
+        }
+        return Program(len(inputs), tuple(self.slots[k] for k in numbers), tuple(ops), results, literals)
+
+    def with_row_axes(self, axes: Sequence[int | None]) -> "Program":
+        return replace(self, slots=tuple(slot._replace(row_axis=a) for slot, a in zip(self.slots, axes, strict=True)))
+
+
+def flatten(closed: ClosedJaxpr, inline: Sequence[str] = ("jit",), lift: bool = False) -> tuple[Program, list[Array]]:
+    """The program of a jaxpr, and the captured values that follow its arguments as further inputs."""
+    slots: list[Slot] = []
+    ops: list[Op] = []
+    literals: dict[int, Array] = {}
+    captured: dict[int, Array] = {}
+    numbers: list[int] = []
+
+    def declare(aval: Any) -> int:
+        slots.append(Slot(getattr(aval, "shape", ()), getattr(aval, "dtype", None)))
+        return len(slots) - 1
+
+    def is_whole_number(value: int) -> bool:
+        return value in literals and not slots[value].shape and slots[value].dtype in (bool, np.int32, np.int64)
+
+    def visit(closed: ClosedJaxpr, arguments: Sequence[int], is_outermost: bool) -> list[int]:
+        known = dict(zip(closed.jaxpr.invars, arguments, strict=True))
+        for variable, value in zip(closed.jaxpr.constvars, closed.consts, strict=True):
+            known[variable] = declare(variable.aval)
+            captured[known[variable]] = value
+
+        def read(atom: Any) -> int:
+            if not isinstance(atom, Literal):
+                return known[atom]
+            literals[number := declare(atom.aval)] = atom.val
+            if lift and is_outermost and _is_worth_lifting(atom):
+                numbers.append(number)
+            return number
+
+        for equation in closed.jaxpr.eqns:
+            inputs = tuple(map(read, equation.invars))
+            if equation.primitive.name in inline:
+                outputs = visit(equation.params.get("jaxpr") or equation.params["call_jaxpr"], inputs, False)
+            elif (fold := _INDEX_ARITHMETIC.get(equation.primitive.name)) and all(map(is_whole_number, inputs)):
+                outputs = [declare(equation.outvars[0].aval)]
+                literals[outputs[0]] = np.array(fold(*(int(literals[k]) for k in inputs)), slots[outputs[0]].dtype)
+            else:
+                outputs = [declare(variable.aval) for variable in equation.outvars]
+                bodies: list[Program] = []
+                signature = {name: _signature(value, bodies) for name, value in equation.params.items()}
+                ops.append(Op(equation.primitive, equation.params, inputs, tuple(outputs), tuple(bodies), signature))
+            known.update(zip(equation.outvars, outputs, strict=True))
+        return [read(atom) for atom in closed.jaxpr.outvars]
+
+    arguments = [declare(variable.aval) for variable in closed.jaxpr.invars]
+    outputs = visit(closed, arguments, True)
+    if len(numbers) <= MOST_LIFTED_NUMBERS:
+        captured |= {k: np.asarray(literals[k], slots[k].dtype) for k in numbers}
+    whole = Program(len(arguments), tuple(slots), tuple(ops), tuple(outputs), literals)
+    return whole.part([*arguments, *captured], outputs), list(captured.values())
+
+
+def fingerprint(closed: ClosedJaxpr) -> Hashable:
+    """A key for a jaxpr together with the values it captured."""
+    return _signature(closed, [])
+
+
+def digest(value: Array) -> bytes:
+    if jax.dtypes.issubdtype(getattr(value, "dtype", float), jax.dtypes.prng_key):
+        value = jax.random.key_data(value)
+    raw = np.asarray(value).tobytes()
+    return raw if len(raw) <= 32 else hashlib.sha256(raw).digest()
+
+
+def _is_worth_lifting(literal: Literal) -> bool:
+    """Small round numbers stay in the program, where the compiler simplifies them."""
+    if literal.aval.shape or not jax.dtypes.issubdtype(literal.aval.dtype, np.floating):
+        return False
+    value = float(literal.val)
+    return bool(np.isfinite(value)) and (abs(value) > 4 or 2 * value % 1 != 0)
+
+
+def _signature(value: Any, bodies: list[Program]) -> Hashable:
+    """A hashable stand-in for an operation's parameter. Nested programs are added to `bodies`."""
+    if isinstance(value, ClosedJaxpr | Jaxpr):
+        body, captured = flatten(value if isinstance(value, ClosedJaxpr) else ClosedJaxpr(value, ()))
+        bodies.append(body)
+        return body, tuple(map(digest, captured))
+    if isinstance(value, tuple | list):
+        return tuple(_signature(item, bodies) for item in value)
+    if hasattr(value, "call_wrapped"):  # A derivative rule, which JAX wraps anew at every trace.
+        return value.debug_info.func_src_info
+    if isinstance(value, np.ndarray | np.floating | float):  # By its bits, since NaN does not equal itself.
+        return digest(value)
+    return value if isinstance(value, Hashable) else object()

@@ -1,0 +1,130 @@
+"""Trace a user's function as it is now, past every cache that JAX keeps by function identity."""
+
+import itertools
+import os
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import ClosedJaxpr, jaxprs_in_params
+
+from jaxmle.numerics.arrays import Array, is_traced
+from jaxmle.problem.program import Program, fingerprint, flatten
+
+_LIBRARY_FOLDERS = (os.path.dirname(jax.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
+_RULES = {"custom_jvp_call": "jvp_jaxpr_fun", "custom_vjp_call": "bwd"}
+
+_trace_number = jax.make_user_context()
+_trace_numbers = itertools.count()
+_truly_single: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()
+
+
+class Snapshot(NamedTuple):
+    """`program` takes the arguments at positions `used`, then `captured`. `rules` keys users' derivative rules."""
+
+    program: Program
+    used: tuple[int, ...]
+    captured: list[Array]
+    rules: Hashable
+
+
+def take_snapshot(function: Callable[..., Array], arguments: Sequence[Any], kept: int, name: str) -> Snapshot:
+    """Trace a function of arrays. Its first `kept` arguments stay even if unread; `name` goes into errors."""
+    types = [jax.ShapeDtypeStruct(argument.shape, argument.dtype) for argument in arguments]
+
+    def trace() -> ClosedJaxpr:
+        return trace_explaining(lambda *arrays: function(*arrays), types, name)
+
+    closed, rules = trace(), None
+    if _holds_rounded_array(closed, trace):
+        del closed
+        jax.clear_caches()
+        closed = trace()
+        _truly_single.update({id(array): array for array in _single_precision_arrays(closed)})
+    if users := set(_users_functions(closed.jaxpr)):
+        with _trace_number(next(_trace_numbers)):
+            closed = trace()
+        if not users.isdisjoint(_RULES):
+            rules = _fingerprint_of_derivatives(closed, kept)
+    program, captured = flatten(closed, lift=True)
+    needed = program.needs(program.outputs)[1]
+    inputs = [k for k in range(program.arity) if k < kept or k in needed]
+    used = tuple(k for k in inputs if k < len(types))
+    captured = [_fresh(captured[k - len(types)]) for k in inputs[len(used) :]]
+    return Snapshot(program.part(inputs, program.outputs), used, captured, rules)
+
+
+def fingerprint_now(function: Callable[..., Any], *types: Any) -> Hashable:
+    """A key for what `function` computes, the values that it captures included."""
+    return fingerprint(jax.make_jaxpr(lambda *arrays: function(*arrays))(*types))
+
+
+def trace_explaining(function: Callable[..., Any], types: Sequence[Any], name: str) -> ClosedJaxpr:
+    """`jax.make_jaxpr`, with JAX's errors about tracers put in terms of what to change."""
+    try:
+        return jax.make_jaxpr(function)(*types)
+    except jax.errors.TracerArrayConversionError as error:
+        advice = (
+            "passes a parameter or the data to NumPy, SciPy or pandas, which JAX cannot differentiate. Use jax.numpy "
+            "and jax.scipy instead, and jax.numpy.asarray on an array before you index it with data"
+        )
+        raise TypeError(f"{name} {advice}.") from error
+    except jax.errors.TracerBoolConversionError as error:
+        advice = (
+            "branches in Python (if, while, and, or, min, max) on a parameter or the data, whose values are not "
+            "known when it is compiled. Use jax.numpy.where, jax.numpy.maximum or jax.lax.cond instead"
+        )
+        raise TypeError(f"{name} {advice}.") from error
+    except jax.errors.NonConcreteBooleanIndexError as error:
+        advice = "selects with a mask, so its shapes depend on the data. Use jax.numpy.where(mask, value, 0) instead"
+        raise TypeError(f"{name} {advice}.") from error
+    except (jax.errors.ConcretizationTypeError, jax.errors.TracerIntegerConversionError) as error:
+        advice = (
+            "needs a parameter or the data as a Python number (in float(), int(), the math module, a shape or "
+            "a list index). Use jax.numpy functions and arrays instead"
+        )
+        raise TypeError(f"{name} {advice}.") from error
+
+
+def _users_functions(jaxpr: Any) -> Iterator[str]:
+    """The operations that wrap users' code: JAX reuses such a trace even after a global has changed."""
+    for equation in jaxpr.eqns:
+        name, bodies = equation.primitive.name, list(jaxprs_in_params(equation.params))
+        sources = [*bodies, *([equation.params[_RULES[name]]] if name in _RULES else [])]
+        if not all((source.debug_info.func_filename or "").startswith(_LIBRARY_FOLDERS) for source in sources):
+            yield name
+        for body in bodies:
+            yield from _users_functions(body)
+
+
+def _fingerprint_of_derivatives(closed: ClosedJaxpr, count: int) -> Hashable:
+    """Derivative rules run only when used, so use them: to second order, as Newton's method will."""
+
+    def curvature(captured: list[Array], *arguments: Array) -> Any:
+        def value(moving: tuple[Array, ...]) -> Array:
+            return jax.core.eval_jaxpr(closed.jaxpr, captured, *moving, *arguments[count:])[0].sum()
+
+        return jax.jvp(jax.grad(value), (arguments[:count],), (arguments[:count],))
+
+    return fingerprint_now(curvature, closed.consts, *closed.in_avals)
+
+
+def _single_precision_arrays(closed: ClosedJaxpr) -> list[np.ndarray]:
+    arrays = [value for value in closed.consts if isinstance(value, np.ndarray) and value.dtype == np.float32]
+    return [array.base if isinstance(array.base, np.ndarray) else array for array in arrays]
+
+
+def _holds_rounded_array(closed: ClosedJaxpr, trace: Callable[[], ClosedJaxpr]) -> bool:
+    """Whether JAX may have handed over a float32 copy of a float64 array, as it does while a float32 `jit` holds one."""
+    if jnp.result_type(float) != np.float64:
+        return False
+    suspects = {id(array) for array in _single_precision_arrays(closed)} - set(_truly_single)
+    return bool(suspects) and any(id(array) in suspects for array in _single_precision_arrays(trace()))
+
+
+def _fresh(value: Array) -> Array:
+    """A plain view, which does not keep JAX's record of the array's precision alive."""
+    return value if is_traced(value) or isinstance(value, jax.Array) else np.asarray(value).view()

@@ -1,0 +1,76 @@
+"""What a failed fit says: the parameters at fault, and what to try."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from jaxmle.results.fit import listing
+from jaxmle.solver import status
+
+_KINK = (
+    "The log-likelihood is not smooth in {names}: it has a kink or a jump (abs, max, where, clip) at or near its "
+    "highest point, so its curvature there gives no standard errors. Try a smooth version of that term, or fix "
+    "{them} with fixed()."
+)
+_ADVICE = {
+    (status.UNBOUNDED, status.UNKNOWN): (
+        "The likelihood has no finite maximum: it keeps rising with ever more extreme values of {names}. In a "
+        "regression this is separation: some outcomes are predicted perfectly. Try a penalty, or drop or merge "
+        "those terms."
+    ),
+    (status.UNBOUNDED, status.COLLAPSE): (
+        "The likelihood has no finite maximum: it grows without limit with ever more extreme values of {names}. "
+        "Either the model reproduces some data exactly (constant data, too few rows, a mixture component on one "
+        "point), or a normalizing term or a sign is wrong. Check the data and the formula, or try bounded(), a "
+        "penalty or other starts."
+    ),
+    (status.UNIDENTIFIED, status.UNKNOWN): (
+        "The data do not identify {names}: the likelihood is flat in that direction, to the precision at hand. Try "
+        "fixed() or a penalty, remove a redundant term, or centre covariates that lie far from zero."
+    ),
+    (status.UNIDENTIFIED, status.KINK): (
+        "The likelihood is flat in {names}. Either the data say nothing about {them}, or the log-likelihood is not "
+        "smooth there: between kinks or jumps (abs, max, where, clip) it has no curvature, and so no standard "
+        "errors. Try a smooth version of that term, or fixed()."
+    ),
+    (status.MAX_STEPS, status.UNKNOWN): (
+        "No maximum was reached in {steps} steps; still moving: {names}. Try a better start, or a larger max_steps."
+    ),
+    (status.MAX_STEPS, status.KINK): (
+        "No maximum was reached in {steps} steps; still moving: {names}. Try a better start, or a larger max_steps. "
+        "If the log-likelihood has a kink at its highest point (abs, max, where, clip), try a smooth version."
+    ),
+    (status.STALLED, status.KINK): _KINK,
+    (status.STALLED, status.SUPPORT): (
+        "The likelihood still rises in {names} where it, or a derivative, stops being finite. If the support of the "
+        "data depends on a parameter, the highest point is on that edge and has no standard error: state the limit "
+        "with bounded(). Otherwise constrain {them} with positive() or bounded(), or compute on the log scale "
+        "to avoid overflow."
+    ),
+    (status.STALLED, status.INNER): (
+        "The integrated parameters have no clear maximum for the values of {names} that the fit moves toward. Check "
+        "that the log-likelihood includes the density of each latent(), or try another start."
+    ),
+    (status.STALLED, status.UNKNOWN): (
+        "No step improves the likelihood, though its gradient in {names} is not zero. It may be noisy (float32 "
+        "arithmetic, cancellation) or have a wrong custom derivative. Try a more stable formula, or another start."
+    ),
+}
+
+
+class FitError(RuntimeError):
+    """No maximum was verified. `fit` is the last iterate, with its `status`; `parameters` names those at fault."""
+
+    def __init__(self, message: str, fit: Any, parameters: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.fit, self.parameters = fit, list(parameters)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FitError, (str(self), self.fit, self.parameters)
+
+
+def fit_error(fit: Any, code: int, cause: int, names: Sequence[str], steps: int) -> FitError:
+    advice = _ADVICE.get((int(code), int(cause))) or _ADVICE[int(code), status.UNKNOWN]
+    message = advice.format(
+        names=listing(list(names)) or "the parameters", them="it" if len(names) == 1 else "them", steps=steps
+    )
+    return FitError(message, fit, names)

@@ -1,0 +1,93 @@
+"""From a solution in coordinates to estimates on the natural scale. Batch axes come first."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from jaxmle.numerics.arrays import Array, Tree, namespace
+from jaxmle.problem.constraints import Setting
+from jaxmle.problem.parameters import Layout
+from jaxmle.running.solution import Solution
+
+
+class Estimates(NamedTuple):
+    """The lists have an array for each leaf of `init`."""
+
+    values: list[Array]
+    stderr: list[Array]
+    lower: list[Array]  # the limits that the constraints set
+    upper: list[Array]
+    cov: Array | None  # of the entries that have a coordinate, latents aside, in the order of the coordinates
+    loglik: Array
+    nobs: Array
+    status: Array
+    steps: Array
+
+
+def estimate(layout: Layout, settings: Sequence[Setting], solution: Solution, nobs: Array) -> Estimates:
+    xp, outer = namespace(solution, settings), layout.outer
+    if solution.status.ndim:
+        solution = jax.tree.map(lambda leaf: xp.moveaxis(leaf, -1, 0), solution)
+    if xp is np and not solution.converged.all():  # Only a maximum has standard errors.
+        errors = ("root", "inner_variance", "fixed_effects_covariance")
+        solution = solution._replace(
+            **{name: unless_failed(getattr(solution, name), solution.converged) for name in errors}
+        )
+    z, side, batch = solution.z, solution.side, solution.status.shape
+    at_edge = xp.concatenate([xp.where(side == 0, z[..., :outer], side * np.inf), z[..., outer:]], -1)
+    values = layout.values(at_edge, settings)
+    # One change of the coordinates for each independent source of error.
+    changes = xp.full((1, *batch, outer), np.nan) if solution.root is None else xp.moveaxis(solution.root, -1, 0)
+    stderr, roots = [], {}
+    for k, (entry, span, setting) in enumerate(zip(layout.entries, layout.spans, settings, strict=True)):
+        if entry.is_integrated or not len(entry.free):
+            stderr.append(
+                entry.scatter(xp.sqrt(solution.inner_variance[..., span.start - outer : span.stop - outer]), 0.0)
+            )
+            continue
+        change = entry.constraint.push(
+            entry.coordinates(z[..., span], setting), entry.scatter(changes[..., span], 0.0), setting
+        )
+        on_edge = entry.constraint.on_edge(entry.scatter(side[..., span], 0.0) != 0, values[k])
+        variance = xp.where(entry.fixed | on_edge, 1, (change**2).sum(0))  # The slope of a root at 0 would be infinite.
+        stderr.append(xp.where(entry.fixed, 0, xp.where(on_edge, np.nan, xp.sqrt(variance))))
+        roots[k] = entry.gather(xp.where(on_edge, np.nan, change))
+    limits = [entry.constraint.limits(setting) for entry, setting in zip(layout.entries, settings, strict=True)]
+    lower, upper = (
+        [xp.broadcast_to(limit[end], value.shape) for limit, value in zip(limits, values, strict=True)]
+        for end in (0, 1)
+    )
+    cov = (
+        None
+        if solution.root is None
+        else _covariance([changes[..., :0], *roots.values()], solution.fixed_effects_covariance)
+    )
+    return Estimates(
+        values,
+        stderr,
+        lower,
+        upper,
+        cov,
+        solution.loglik,
+        xp.broadcast_to(nobs, batch),
+        solution.status,
+        solution.steps,
+    )
+
+
+def unless_failed(tree: Tree, converged: np.ndarray) -> Tree:
+    """NaN for the datasets that have no verified maximum."""
+    return jax.tree.map(
+        lambda leaf: np.where(converged.reshape(converged.shape + (1,) * (leaf.ndim - converged.ndim)), leaf, np.nan),
+        tree,
+    )
+
+
+def _covariance(roots: list[Array], of_fixed_effects: Array) -> Array:
+    xp = namespace(roots, of_fixed_effects)
+    root = xp.moveaxis(xp.concatenate(roots, -1), 0, -1)
+    between = xp.zeros((*root.shape[:-1], of_fixed_effects.shape[-1]), root.dtype)
+    top, bottom = xp.concatenate([root @ root.mT, between], -1), xp.concatenate([between.mT, of_fixed_effects], -1)
+    return xp.concatenate([top, bottom], -2)

@@ -1,0 +1,142 @@
+"""The results of fits to many datasets."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
+
+import jax
+import numpy as np
+
+from jaxmle.numerics.arrays import Array
+from jaxmle.problem.parameters import Layout
+from jaxmle.results.estimates import Estimates, unless_failed
+from jaxmle.results.fit import Estimated, Fit, frozen
+from jaxmle.results.summary import Summary, summarize
+from jaxmle.solver.status import BOUNDARY, Status
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class Last(NamedTuple):
+    """Where each dataset's fit ended, whether or not that was a maximum."""
+
+    params: Any
+    loglik: Array
+
+
+@dataclass(frozen=True)
+class _ByLabel:
+    get: Callable[[Any], Any]
+
+    def __getitem__(self, label: Any) -> Any:
+        return self.get(label)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Fits(Estimated):
+    """Immutable fits, with the values of `Fit` along a leading dataset axis. Those of a failed dataset are NaN."""
+
+    _last: Last
+    _labels: "pd.Index | None"
+
+    @classmethod
+    def of(cls, layout: Layout, found: Estimates, is_penalized: bool, labels: "pd.Index | None") -> Self:
+        last, converged = Last(found.values, found.loglik), found.status <= BOUNDARY
+        if not converged.all():
+            values, loglik = unless_failed(last, converged)
+            found = found._replace(values=values, loglik=loglik)
+        return cls(layout, found, is_penalized, last, labels)
+
+    @property
+    def status(self) -> np.ndarray:
+        """Each dataset's `Status`."""
+        return np.array(list(Status), object)[self._estimates.status]
+
+    @property
+    def converged(self) -> np.ndarray:
+        """Whether a local maximum was verified for each dataset."""
+        return self._estimates.status <= BOUNDARY
+
+    @property
+    def cov(self) -> np.ndarray:
+        """Each dataset's covariance matrix, in the order of the names in `table()`."""
+        return self._covariance()
+
+    @property
+    def last(self) -> Last:
+        """Every dataset's last `params` and `loglik`: a separated dataset may be the strongest finding."""
+        return Last(self._shaped(self._last.params), frozen(self._last.loglik))
+
+    @property
+    def labels(self) -> "pd.Index":
+        """The sorted labels of `by`, or else the positions."""
+        import pandas as pd
+
+        return pd.RangeIndex(len(self), name="dataset") if self._labels is None else self._labels.copy()
+
+    @property
+    def loc(self) -> _ByLabel:
+        """`fits.loc[label]` is that dataset's `Fit`."""
+        return _ByLabel(lambda label: self[self.labels.get_loc(label)])
+
+    def __len__(self) -> int:
+        return len(self._estimates.status)
+
+    def __iter__(self) -> Iterator[Fit]:
+        return (self[k] for k in range(len(self)))
+
+    def __getitem__(self, which: Any) -> Any:
+        """A `Fit` for a position; `Fits` for a slice, a mask or an array of positions."""
+        if isinstance(which, str):
+            raise TypeError(f"Fits are indexed by position. For a label, use fits.loc[{which!r}].")
+        found, last = jax.tree.map(lambda leaf: leaf[which], (self._estimates, self._last))
+        if not found.status.ndim:
+            return Fit(self._layout, found, self._is_penalized)
+        return replace(self, _estimates=found, _last=last, _labels=self.labels[which])
+
+    def summary(self) -> Summary:
+        """The count of each status, and how the converged estimates are spread."""
+        import pandas as pd
+
+        values, stderr = (
+            pd.DataFrame(self._tabled(x)[self.converged], columns=self._names()) for x in self._estimates[:2]
+        )
+        with np.errstate(invalid="ignore"):
+            quantiles = {name: values.quantile(q) for name, q in [("2.5%", 0.025), ("median", 0.5), ("97.5%", 0.975)]}
+            table = pd.DataFrame(
+                {"mean": values.mean(), "sd": values.std(), **quantiles, "median stderr": stderr.median()}
+            )
+        note = f"The table describes the estimates of the {self.converged.sum():,} datasets with a verified maximum."
+        return summarize(
+            f"{len(self):,} fits by {self._method}", count_statuses(self._estimates.status), {"": table}, [note]
+        )
+
+    def __repr__(self) -> str:
+        return f"<Fits of {len(self):,} datasets by {self._method}: {_spell(count_statuses(self._estimates.status))}>"
+
+    def _index(self) -> "pd.Index":
+        import pandas as pd
+
+        labels, names = self.labels.repeat(len(self._names())), np.tile(np.array(self._names(), object), len(self))
+        levels = [labels.get_level_values(k) for k in range(labels.nlevels)]
+        return pd.MultiIndex.from_arrays([*levels, names], names=[*labels.names, "name"])
+
+
+def count_statuses(codes: np.ndarray) -> dict[str, int]:
+    return {str(status): int(count) for status, count in zip(Status, np.bincount(codes), strict=False) if count}
+
+
+def warn_of_failures(codes: np.ndarray, stacklevel: int) -> None:
+    """One warning for all failed datasets; `stacklevel` is what the caller would pass to `warnings.warn`."""
+    if len(failed := codes[codes > BOUNDARY]):
+        warnings.warn(
+            f"{len(failed)} of {len(codes)} datasets have no verified maximum ({_spell(count_statuses(failed))}). Their "
+            "estimates are NaN: see .status and .last, or fit one alone for the reason.",
+            stacklevel=stacklevel + 1,
+        )
+
+
+def _spell(counts: dict[str, int]) -> str:
+    return ", ".join(f"{count:,} {status}" for status, count in counts.items())

@@ -1,0 +1,40 @@
+"""Wald tests and intervals, as arrays."""
+
+from statistics import NormalDist
+
+import numpy as np
+
+
+def normal_quantile(level: float) -> float:
+    """The half-width, in standard errors, of a two-sided interval."""
+    if not 0 < level < 1:
+        raise ValueError(f"level must lie between 0 and 1, as 0.95 does, but is {level}.")
+    return -NormalDist().inv_cdf((1 - level) / 2)
+
+
+def wald_columns(
+    estimate: np.ndarray, stderr: np.ndarray, lower: np.ndarray, upper: np.ndarray, level: float
+) -> dict[str, np.ndarray]:
+    """The columns of `table()` for estimates confined between `lower` and `upper`."""
+    from scipy.special import expit, ndtr
+
+    reach = normal_quantile(level) * stderr * np.array([-1, 1]).reshape(2, *[1] * estimate.ndim)
+    with np.errstate(all="ignore"):
+        statistic = np.where((lower < 0) & (upper > 0) & (stderr > 0), estimate / stderr, np.nan)
+        above, below = estimate - lower, upper - estimate
+        # Symmetric on the scale of a logit, a logarithm or the value itself, as the limits require.
+        between = lower + (upper - lower) * expit(np.log(above / below) + reach / above + reach / below)
+        ends = np.select(
+            [stderr == 0, np.isfinite(lower) & np.isfinite(upper), np.isfinite(lower), np.isfinite(upper)],
+            [estimate, between, lower + above * np.exp(reach / above), upper - below * np.exp(-reach / below)],
+            estimate + reach,
+        )
+    pvalue = 2 * ndtr(-abs(statistic))
+    return {
+        "estimate": estimate,
+        "stderr": stderr,
+        "statistic": statistic,
+        "pvalue": pvalue,
+        "lower": ends[0],
+        "upper": ends[1],
+    }

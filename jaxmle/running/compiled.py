@@ -1,0 +1,57 @@
+"""Precision, and the bounded cache of compiled programs."""
+
+import threading
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from functools import lru_cache
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxmle.numerics.arrays import Array, to_host
+from jaxmle.solver.newton import Climb, Point, Run, Task, climb
+
+MOST_PROGRAMS = 64
+
+# objective(z, aux, arguments) is pure JAX. It keys the cache, so it must be hashable and hold no data.
+Objective = Callable[[Array, Any, Any], Point]
+
+
+@contextmanager
+def double_precision() -> Iterator[None]:
+    """Compute in float64 on this thread. Trial points may give NaN, so JAX must not stop at one."""
+    with jax.enable_x64(), jax.debug_nans(False), jax.debug_infs(False), np.errstate(all="ignore"):
+        yield
+
+
+@lru_cache(MOST_PROGRAMS)
+def compiled(function: Callable[..., Any], *static: Hashable) -> Callable[..., Any]:
+    """`function` under `jit` with its first arguments bound. Dropping it from the cache frees its executables."""
+
+    def bound(*arguments: Any) -> Any:
+        with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+            return function(*static, *arguments)
+
+    bound.__name__ = function.__name__.lstrip("_")
+    program, first_call, is_ready = jax.jit(bound), threading.Lock(), threading.Event()
+
+    def call(*arguments: Any) -> Any:
+        if is_ready.is_set():
+            return program(*arguments)
+        with first_call:  # Or every worker thread would compile its own copy.
+            result = program(*arguments)
+        is_ready.set()
+        return result
+
+    return call
+
+
+def run_compiled(objective: Objective, arguments: Any) -> Run:
+    """Run tasks on one dataset, each in one compiled loop."""
+    loop = compiled(_newton_loop, objective)
+    return lambda task: to_host(loop(task, arguments))
+
+
+def _newton_loop(objective: Objective, task: Task, arguments: Any) -> Climb:
+    return climb(lambda z, aux: objective(z, aux, arguments), task)

@@ -1,0 +1,153 @@
+"""Find why a log-likelihood cannot be evaluated at its start."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxmle.numerics.arrays import Array, to_host
+from jaxmle.objective.model import Arguments
+from jaxmle.objective.substitutes import apply
+from jaxmle.objective.terms import Part, Terms
+from jaxmle.problem.indexing import Index, indices
+from jaxmle.problem.rows import ELEMENTWISE
+from jaxmle.running.compiled import compiled
+from jaxmle.running.problem import Problem
+from jaxmle.running.whole import apply_to
+
+_RESHAPES = frozenset({"broadcast_in_dim", "reshape", "squeeze"})
+
+
+def explain_invalid(problem: Problem, place: Callable[[int], str] = "row {}".format) -> str | None:
+    """The message for a fit that is invalid, or None if these data are fine. `place` describes a row."""
+    z, terms, arguments = problem.starts[0], problem.traced.terms, problem.arguments()
+
+    def is_finite(inputs: Sequence[Array]) -> bool:
+        return all(np.isfinite(x).all() for x in apply_to(terms, inputs, arguments.weights, Part.slope, z))
+
+    names = {problem.traced.position(k): repr(problem.data.names[k]) for k in problem.traced.data_used}
+    captured = range(len(arguments.inputs) - len(problem.traced.captured), len(arguments.inputs))
+    names |= {k: "An array that loglik captures" for k in captured if np.ndim(arguments.inputs[k])}
+    if problem.weights is not None and not np.any(problem.weights):
+        return None
+    return (
+        _bad_value(arguments.inputs, names, is_finite, place)
+        or _bad_index(terms, z, arguments, names, place)
+        or _bad_start(problem, z, arguments, place)
+    )
+
+
+def _bad_value(
+    inputs: Sequence[Array],
+    names: dict[int, str],
+    is_finite: Callable[[Sequence[Array]], bool],
+    place: Callable[[int], str],
+) -> str | None:
+    """The first missing or infinite value that reaches the objective, found by putting them back one by one."""
+    arrays = {k: np.asarray(inputs[k]) for k in names if jax.dtypes.issubdtype(inputs[k].dtype, np.floating)}
+    holes = [(k, np.flatnonzero(test(array))) for test in (np.isnan, np.isinf) for k, array in arrays.items()]
+    holes = [(k, positions) for k, positions in holes if len(positions)]
+    ends = np.cumsum([len(positions) for _, positions in holes])
+    if not holes or is_finite(inputs):
+        return None
+
+    def fails_with(count: int) -> bool:
+        patched = {k: arrays[k].copy() for k, _ in holes}
+        for (k, positions), end in zip(holes, ends, strict=True):
+            finite = arrays[k][np.isfinite(arrays[k])]
+            patched[k].flat[positions[max(0, count - end + len(positions)) :]] = finite[0] if len(finite) else 1
+        return not is_finite([patched.get(k, value) for k, value in enumerate(inputs)])
+
+    count = bisect_left(range(ends[-1]), True, key=fails_with)
+    if count == 0 and not np.isnan(arrays[holes[0][0]]).any():
+        return None
+    hole = bisect_left(ends, count)  # If the start fails even without them, report the first missing value.
+    k, positions = holes[hole]
+    index = np.unravel_index(positions[max(count, 1) - 1 - ends[hole]], arrays[k].shape)
+    where = (f" in {place(int(index[0]))}" if index else "") + (f", column {index[1]}" if len(index) == 2 else "")
+    if np.isnan(arrays[k][index]):
+        return (
+            f"{names[k]} has a missing value (NaN){where}, which reaches the log-likelihood or its derivatives. Drop "
+            "such rows; or, to mask one, replace it before any arithmetic as well as in the result."
+        )
+    return f"{names[k]} is infinite{where}, which makes the log-likelihood or its derivatives not finite."
+
+
+def _bad_index(
+    terms: Terms, z: Array, arguments: Arguments, names: dict[int, str], place: Callable[[int], str]
+) -> str | None:
+    program, offset = terms.program, len(terms.spans)
+    for check in indices(program, offset):
+        index = to_host(compiled(_value_of, terms, check.value)(z, arguments.inputs))
+        if not (is_valid := check.is_valid(index)).all():
+            sources = [names[k - offset] for k in sorted(program.needs([check.value])[1]) if k - offset in names]
+            return _index_message(check, index, is_valid, sources, _keeps_order(terms, check), place)
+    return None
+
+
+def _keeps_order(terms: Terms, check: Index) -> bool:
+    return all(
+        op.name in ELEMENTWISE | _RESHAPES | {"concatenate", "iota"} for op in terms.program.needs([check.value])[0]
+    )
+
+
+def _index_message(
+    check: Index,
+    index: np.ndarray,
+    is_valid: np.ndarray,
+    sources: list[str],
+    has_rows: bool,
+    place: Callable[[int], str],
+) -> str:
+    first = np.unravel_index(np.argmin(is_valid), index.shape)
+    size = np.broadcast_to(check.largest, index.shape)[first] + 1
+    value = index[first] - size * (index[first] < 0)  # JAX has wrapped a negative index once.
+    origin = (
+        f" from {' and '.join(sources)}" + (f", {place(int(first[0]))}," if has_rows and first else "")
+        if sources
+        else ""
+    )
+    if check.may_be_nan:
+        return f"An index{origin} is missing (NaN)."
+    return (
+        f"Index {value}{origin} is out of range for an axis of size {size}. Indices run from 0 to {size - 1}: "
+        "turn labels into codes with pandas.factorize, or index with .at[...].get(mode='clip') if this is meant."
+    )
+
+
+def _bad_start(problem: Problem, z: Array, arguments: Arguments, place: Callable[[int], str]) -> str | None:
+    terms, advice = (
+        problem.traced.terms,
+        "Choose another start in init, or constrain the parameters with positive() or bounded()",
+    )
+    output = to_host(compiled(_value_of, terms, terms.program.outputs[0])(z, arguments.inputs))
+    if not np.isfinite(output).all():
+        first = np.unravel_index(np.argmin(np.isfinite(output)), output.shape)
+        has_rows = output.shape[:1] == (problem.traced.rows,)
+        where = f", in {place(int(first[0]))}" if has_rows else ""
+        return f"The log-likelihood is {output[first]} at the start{where}. {advice}; and check that the data lie in the model's support."
+    for name, checked, inputs, weights in [
+        ("log-likelihood", terms, arguments.inputs, arguments.weights),
+        ("penalty", problem.model.penalty, arguments.penalty_inputs, None),
+    ]:
+        if checked is None:
+            continue
+        value, gradient = apply_to(checked, inputs, weights, Part.slope, z)
+        if not np.isfinite(value):
+            if name == "penalty":
+                return f"The penalty is {-value} at the start. {advice}."
+            return "An index inside a scan is out of range. Indices run from 0: turn labels into codes with pandas.factorize."
+        curvature = apply_to(checked, inputs, weights, Part.curvature, z, np.ones_like(z))
+        for derivative in (gradient, curvature):
+            if bad := problem.layout.labels(~np.isfinite(derivative)):
+                return (
+                    f"The {name} is finite at the start, but its derivatives in {', '.join(bad[:8])} are not. Choose another "
+                    "start in init. If a where() hides a branch that is not finite, guard that branch's input as well."
+                )
+    return None
+
+
+def _value_of(terms: Terms, value: int, z: Array, inputs: Sequence[Array]) -> Any:
+    return terms.program.part(range(terms.program.arity), [value]).run([*terms.pieces(z), *inputs], apply)[0]

@@ -1,0 +1,74 @@
+"""Fit together with the other processes of `jax.distributed`, each of which has its own rows.
+
+Every exchange begins with a roll call, at which a process that has failed reports its error. So none waits for ever.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxmle.numerics.arrays import Array, Tree
+
+MESSAGE_BYTES = 1024
+
+
+class PeerError(ValueError):
+    """Another process could not go on."""
+
+
+@dataclass(frozen=True)
+class Peers:
+    """The processes that share a fit. Alone, every exchange returns what it was given."""
+
+    count: int = 1
+
+    def gather(self, tree: Tree) -> Tree:
+        """Every process's arrays, stacked along a new first axis."""
+        if self.count == 1:
+            return jax.tree.map(lambda leaf: np.asarray(leaf)[None], tree)
+        self.roll_call()
+        return _all_gather(tree)
+
+    def add(self, tree: Tree) -> Tree:
+        return tree if self.count == 1 else jax.tree.map(lambda leaf: leaf.sum(0), self.gather(tree))
+
+    def average(self, array: Array) -> Array:
+        return self.add(array) / self.count
+
+    def all(self, holds: bool) -> bool:
+        return bool(self.gather(np.array(holds)).all())
+
+    def roll_call(self, error: BaseException | None = None) -> None:
+        if self.count == 1:
+            return
+        message = b"" if error is None else f"{type(error).__name__}: {error}".encode()
+        messages = _all_gather(np.frombuffer(message[:MESSAGE_BYTES].ljust(MESSAGE_BYTES, b"\0"), np.uint8))
+        if error is None and messages.any():
+            process = int(messages.any(1).argmax())
+            raise PeerError(
+                f"Process {process} stopped the fit. "
+                + messages[process].tobytes().rstrip(b"\0").decode(errors="ignore")
+            )
+
+
+@contextmanager
+def together(is_local: bool) -> Iterator[Peers]:
+    peers = Peers(1 if is_local else jax.process_count())
+    try:
+        yield peers
+    except PeerError:
+        raise
+    except Exception as error:
+        peers.roll_call(error)
+        raise
+    peers.roll_call()
+
+
+def _all_gather(tree: Any) -> Any:
+    from jax.experimental import multihost_utils
+
+    return multihost_utils.process_allgather(jax.tree.map(np.asarray, tree))

@@ -1,0 +1,172 @@
+"""Run Newton's method on a block of datasets in one compiled loop.
+
+A fixed number of lanes advance together, and a lane whose dataset is done takes the next one at once, so that no
+dataset waits for a straggler. Whatever does not depend on the parameters is computed once per block.
+"""
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmle.numerics.arrays import Array, select, take, to_host
+from jaxmle.problem.program import Program, flatten
+from jaxmle.running.compiled import MOST_PROGRAMS, Objective, compiled
+from jaxmle.solver.newton import Climb, Point, Run, State, Task, advance, begin, climb, finish
+from jaxmle.solver.status import INVALID, RUNNING
+
+# Cheaper to redo at each step than to store for each dataset.
+_VIEWS = frozenset({"broadcast_in_dim", "convert_element_type", "iota", "reshape", "squeeze", "stop_gradient"})
+
+
+class Staged(NamedTuple):
+    """An objective split into what the parameters leave alone and what they move."""
+
+    prepare: Program  # from the arguments and the constants to the prepared values
+    evaluate: Program  # from z, aux and the prepared values to the point
+    arguments_mapped: tuple[bool, ...]
+    prepared_mapped: tuple[bool, ...]
+    point_structure: Any
+
+
+def run_pooled(objective: Objective, arguments: Any, mapped: Any, lanes: int, device: Any = None) -> Run:
+    """Run tasks on a block of datasets; `task.dataset` says which.
+
+    `mapped` is a pytree like `arguments`, true where an array has a leading dataset axis. The length of that axis
+    is part of the compiled program. `lanes` datasets are vectorized; 1 suits those with much work or inner loops.
+    """
+    arrays, structure = jax.tree.flatten(arguments)
+    flags = tuple(jax.tree.leaves(mapped))
+    capacity = next(len(array) for array, flag in zip(arrays, flags, strict=True) if flag)
+    types = tuple(jax.ShapeDtypeStruct(a.shape[flag:], a.dtype) for a, flag in zip(arrays, flags, strict=True))
+    prepared: list[Array] = []
+
+    def run(task: Task) -> Climb:
+        point, point_structure = jax.tree.flatten((task.z, task.aux))
+        point_types = tuple(jax.ShapeDtypeStruct(leaf.shape[:-1], leaf.dtype) for leaf in point)
+        staged, constants = _stage(objective, point_structure, point_types, structure, types, flags)
+        if not prepared:
+            prepared.extend(compiled(_prepare, staged, capacity)(*jax.device_put([*arrays, *constants], device)))
+        which = np.flatnonzero(task.budget >= 0)
+        queue = np.zeros(capacity, np.intp)
+        queue[: len(which)] = which
+        loop = compiled(_each_in_turn if lanes == 1 else _in_lanes, staged, min(lanes, capacity), capacity)
+        results = to_host(loop(jax.tree.map(lambda leaf: leaf.take(queue, -1), task), np.int32(len(which)), prepared))
+        if len(which) == len(task.budget):
+            return take(results, slice(len(which)))
+        results = take(results, np.maximum(np.cumsum(task.budget >= 0) - 1, 0))
+        return results._replace(outcome=np.where(task.budget >= 0, results.outcome, INVALID))
+
+    return run
+
+
+@lru_cache(MOST_PROGRAMS)
+def _stage(
+    objective: Objective,
+    point_structure: Any,
+    point_types: tuple[Any, ...],
+    structure: Any,
+    types: tuple[Any, ...],
+    flags: tuple[bool, ...],
+) -> tuple[Staged, list[Array]]:
+    def flat_objective(point: Sequence[Array], arrays: Sequence[Array]) -> Point:
+        with jax.numpy_rank_promotion("allow"):
+            return objective(*point_structure.unflatten(point), structure.unflatten(arrays))
+
+    closed, shapes = jax.make_jaxpr(flat_objective, return_shape=True)(point_types, types)
+    # All derivatives are taken, so custom rules can give way to their bodies.
+    program, constants = flatten(closed, inline=("jit", "custom_jvp_call"))
+    count = len(point_types)
+    late = program.downstream(range(count))
+    needed = set(program.outputs)
+    for op in reversed(program.ops):
+        if op.outputs[0] in late or (op.name in _VIEWS and op.outputs[0] in needed):
+            late.update(op.outputs)
+            needed.update(op.inputs)
+    prepared = sorted(needed - late - program.literals.keys())
+    varies = program.downstream(count + k for k, flag in enumerate(flags) if flag)
+    staged = Staged(
+        prepare=program.part(range(count, program.arity), prepared),
+        evaluate=program.part([*range(count), *prepared], program.outputs),
+        arguments_mapped=flags + (False,) * len(constants),
+        prepared_mapped=tuple(value in varies for value in prepared),
+        point_structure=jax.tree.structure(shapes),
+    )
+    return staged, constants
+
+
+def _axes(flags: Sequence[bool]) -> list[int | None]:
+    return [0 if flag else None for flag in flags]
+
+
+def _prepare(staged: Staged, capacity: int, *arrays: Array) -> list[Array]:
+    return jax.vmap(staged.prepare.run, (_axes(staged.arguments_mapped),), _axes(staged.prepared_mapped))(list(arrays))
+
+
+def _evaluate(staged: Staged, z: Array, aux: Any, prepared: Sequence[Array]) -> Point:
+    return staged.point_structure.unflatten(staged.evaluate.run([z, *jax.tree.leaves(aux), *prepared]))
+
+
+def _of_dataset(staged: Staged, prepared: Sequence[Array], dataset: Array) -> list[Array]:
+    pairs = zip(prepared, staged.prepared_mapped, strict=True)
+    return [
+        array.at[dataset].get(mode="promise_in_bounds", wrap_negative_indices=False) if flag else array
+        for array, flag in pairs
+    ]
+
+
+def _each_in_turn(
+    staged: Staged, lanes: int, capacity: int, tasks: Task, count: Array, prepared: Sequence[Array]
+) -> Climb:
+    def solve(k: Array, results: Climb) -> Climb:
+        task = take(tasks, k)
+        own = _of_dataset(staged, prepared, task.dataset)
+        fit = climb(lambda z, aux: _evaluate(staged, z, aux, own), task)
+        return jax.tree.map(lambda whole, part: whole.at[..., k].set(part), results, fit)
+
+    return jax.lax.fori_loop(0, count, solve, finish(begin(tasks)))
+
+
+def _in_lanes(staged: Staged, lanes: int, capacity: int, tasks: Task, count: Array, prepared: Sequence[Array]) -> Climb:
+    evaluate = jax.vmap(lambda *values: _evaluate(staged, *values), (-1, -1, _axes(staged.prepared_mapped)), -1)
+    queue, unpack_tasks = _pack(tasks)
+    results, unpack_results = _pack(finish(begin(tasks)))
+
+    def fresh(places: Array) -> State:
+        return begin(unpack_tasks(queue.at[jnp.minimum(places, count - 1)].get(mode="clip")))
+
+    def iterate(carry: tuple[State, Array, Array, Array]) -> tuple[State, Array, Array, Array]:
+        state, places, drawn, results = carry
+        state = advance(
+            state, evaluate(state.trial, state.point.aux, _of_dataset(staged, prepared, state.task.dataset))
+        )
+        done = state.outcome != RUNNING
+        results = results.at[jnp.where(done & (places < count), places, capacity)].set(
+            _pack(finish(state))[0], mode="drop"
+        )
+        places = jnp.where(done, drawn - 1 + jnp.cumsum(done, dtype=jnp.int32), places)
+        return select(done, fresh(places), state), places, drawn + done.sum(dtype=jnp.int32), results
+
+    places = jnp.arange(lanes, dtype=jnp.int32)
+    first = fresh(places), places, jnp.int32(lanes), results
+    return unpack_results(jax.lax.while_loop(lambda carry: (carry[1] < count).any(), iterate, first)[-1])
+
+
+def _pack(tree: Any) -> tuple[Array, Any]:
+    """A batch as one matrix with a row per member, so that one gather or scatter moves it, and the way back."""
+    leaves, structure = jax.tree.flatten(tree)
+    sizes = [math.prod(leaf.shape[:-1]) for leaf in leaves]
+
+    def unpack(matrix: Array) -> Any:
+        parts = jnp.split(matrix.T, np.cumsum(sizes)[:-1])
+        return structure.unflatten(
+            part.reshape(*leaf.shape[:-1], len(matrix)).astype(leaf.dtype)
+            for part, leaf in zip(parts, leaves, strict=True)
+        )
+
+    rows = [jnp.asarray(leaf, float).reshape(size, leaf.shape[-1]) for leaf, size in zip(leaves, sizes, strict=True)]
+    return jnp.concatenate(rows).T, unpack

@@ -1,0 +1,154 @@
+"""Read the arguments of a fit to one dataset."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmle.numerics.arrays import Array
+from jaxmle.objective.likelihood import Likelihood, Traced, build_model, stand_in_params, trace_penalty, trial_call
+from jaxmle.objective.model import Arguments, Model
+from jaxmle.problem.constraints import Setting
+from jaxmle.problem.data import Data, read_data, widen
+from jaxmle.problem.parameters import Layout, read_init, read_start, require_feasible
+from jaxmle.problem.rows import InteractionError
+from jaxmle.problem.weights import read_weights, replace_weightless, require_weights
+from jaxmle.solver.newton import MOST_DENSE
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A likelihood traced on its data."""
+
+    likelihood: Likelihood
+    settings: list[Setting]
+    starts: list[Array]
+    data: Data
+    traced: Traced
+    penalty: Traced | None
+    weights: Array | None
+
+    @property
+    def layout(self) -> Layout:
+        return self.likelihood.layout
+
+    @property
+    def model(self) -> Model:
+        return build_model(self.layout, self.traced.terms, self.penalty)
+
+    @property
+    def penalty_inputs(self) -> list[Array]:
+        return self.penalty.inputs(self.settings, []) if self.penalty else []
+
+    @property
+    def nobs(self) -> Array:
+        return (
+            float(self.traced.rows or np.nan)
+            if self.weights is None
+            else self.weights.sum(dtype=jnp.result_type(float))
+        )
+
+    def arguments(self) -> Arguments:
+        """The model's arguments for all the rows at once."""
+        arrays = {k: widen(self.data.arrays[k]) for k in self.traced.data_used}
+        if self.weights is None:
+            return Arguments(self.traced.inputs(self.settings, arrays), None, self.penalty_inputs)
+        rows, weights = self.traced.row_arrays, widen(self.weights).astype(jnp.result_type(float))
+        arrays.update(zip(rows, replace_weightless([arrays[k] for k in rows], weights), strict=True))
+        return Arguments(self.traced.inputs(self.settings, arrays), weights, self.penalty_inputs)
+
+    def shared_inputs(self) -> list[Array | None]:
+        """The model's inputs, with None for the arrays that have rows."""
+        rows = self.traced.row_arrays
+        arrays = {k: None if k in rows else widen(self.data.arrays[k]) for k in self.traced.data_used}
+        return self.traced.inputs(self.settings, arrays)
+
+    def on_rows(self, rows: Sequence[Array], weights: Array | None) -> "Problem":
+        """The same problem on other rows, which must not interact."""
+        arrays = dict(enumerate(self.data.arrays)) | dict(zip(self.traced.row_arrays, rows, strict=True))
+        traced = self.likelihood.resize(self.traced, len(rows[0]))
+        return replace(self, data=replace(self.data, arrays=list(arrays.values())), traced=traced, weights=weights)
+
+
+def pose(
+    loglik: Callable[[Any, Any], Array],
+    init: Any,
+    data: Any,
+    reml: str | Iterable[str] | None,
+    freq_weights: Any,
+    penalty: Callable[[Any], Array] | None,
+    starts: Iterable[Any] | None,
+    is_batch: bool = False,
+) -> Problem:
+    """`is_batch` says that `data` is one batch of a stream."""
+    require_function(loglik)
+    layout, settings = read_init(init, reml, jnp.result_type(float))
+    require_feasible(layout, settings)
+    require_small_enough(layout)
+    read = read_data(data, trial_call(loglik, lambda _: stand_in_params(layout)), integers_vary=is_batch)
+    likelihood = Likelihood(loglik, layout, read.build)
+    traced, weights = likelihood.trace(read.arrays), None
+    if freq_weights is not None:
+        weights = read_weights(freq_weights, data)
+        traced = with_separate_rows(likelihood, traced, traced.rows, "freq_weights need")
+        require_weights(weights, traced.rows)
+    return Problem(
+        likelihood,
+        settings,
+        read_starts(starts, layout, settings),
+        read,
+        traced,
+        trace_penalty(penalty, layout),
+        weights,
+    )
+
+
+def read_starts(
+    starts: Iterable[Any] | None, layout: Layout, settings: list[Setting], check: bool = True
+) -> list[Array]:
+    """The coordinates of `init` and of each further start."""
+    if isinstance(starts, dict) or not isinstance(starts, Iterable | None):
+        raise ValueError("starts must be a list of further starting values, each shaped like init.")
+    further = [read_start(start, layout, settings) for start in (() if starts is None else starts)]
+    for number, moved in enumerate(further if check else ()):
+        require_feasible(layout, moved, f"starts[{number}]")
+    return [layout.start(each) for each in (settings, *further)]
+
+
+def with_separate_rows(likelihood: Likelihood, traced: Traced, rows: int | None, who_needs: str) -> Traced:
+    """The terms for any `rows` rows, or an error that says what needs them and why there are none."""
+    try:
+        if traced.is_total:
+            raise InteractionError("it returns a total")
+        return likelihood.resize(traced, rows or 2, any_length=True)
+    except InteractionError as error:
+        raise ValueError(
+            f"{who_needs} a log-likelihood that returns one value per row, from rows that do not interact, but {error}."
+        ) from None
+
+
+def require_function(loglik: Any) -> None:
+    if not callable(loglik):
+        raise TypeError(f"loglik must be a function of (params, data), not a {type(loglik).__name__}.")
+
+
+def require_small_enough(layout: Layout, dense_for: str | None = None) -> None:
+    """Refuse what would need too large a dense matrix; `dense_for` names a caller that has no other way."""
+    inner = layout.size - layout.outer
+    if inner and layout.size > MOST_DENSE:
+        raise ValueError(
+            f"With latent() or reml=, a model may have at most {MOST_DENSE:,} parameters and latent values, "
+            f"since their Hessian is dense. This one has {layout.size:,}."
+        )
+    if dense_for and layout.outer > MOST_DENSE:
+        raise ValueError(
+            f"{dense_for} takes at most {MOST_DENSE:,} parameters, and this model has {layout.outer:,}. Use fit."
+        )
+
+
+def require_steps(max_steps: int) -> int:
+    if not isinstance(max_steps, int | np.integer) or max_steps < 0:
+        raise ValueError(f"max_steps must be a whole number that is not negative, not {max_steps!r}.")
+    return min(int(max_steps), 2**31 - 2)

@@ -1,0 +1,129 @@
+"""Choose how one dataset is evaluated: whole in a compiled loop, or in passes over slabs."""
+
+import itertools
+import math
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxmle.numerics.arrays import Array
+from jaxmle.objective.terms import Part
+from jaxmle.problem.rows import InteractionError
+from jaxmle.running.invalid import explain_invalid
+from jaxmle.running.passes import InMemory, PassEngine, chunk_rows
+from jaxmle.running.peers import Peers
+from jaxmle.running.problem import Problem, with_separate_rows
+from jaxmle.running.slabs import shards
+from jaxmle.running.streams import Stream, StreamSource, checksum
+from jaxmle.running.whole import WholeEngine
+from jaxmle.running.workers import progress
+from jaxmle.solver.newton import MOST_DENSE
+
+# Passes pay once a Hessian's temporaries pass the first count of numbers. Optimizers that use no Hessian see
+# all the rows at once up to the second.
+WHOLE_FOR_NEWTON, WHOLE_FOR_GRADIENTS = 2**17, 2**24
+FEWEST_ROWS_IN_PASSES = 1024
+
+
+class Schedule(NamedTuple):
+    problem: Problem
+    engine: WholeEngine | PassEngine
+    nobs: Array
+
+    def explain_invalid(self) -> str | None:
+        """Why the start is invalid on this process's rows, if it is."""
+        if isinstance(self.engine, WholeEngine):
+            return explain_invalid(self.problem)
+        z = self.problem.starts[0]
+        for block, rows, result in self.engine.each_slab(Part.slope, z):
+            if not all(np.isfinite(leaf).all() for leaf in result):
+                break
+        block = block.rows(rows)
+        return explain_invalid(self.problem.on_rows(block.arrays, block.weights), block.place)
+
+
+def schedule_arrays(problem: Problem, peers: Peers, uses_optimizer: bool) -> Schedule:
+    traced = problem.traced
+    arrays = [problem.data.arrays[k] for k in traced.row_arrays]
+    is_sharded = any(isinstance(array, jax.Array) and len(array.devices()) > 1 for array in arrays)
+    is_global = any(isinstance(array, jax.Array) and not array.is_fully_addressable for array in arrays)
+    if peers.count > 1 and not is_global:
+        peers = _unless_replicated(peers, checksum([np.atleast_1d(problem.data.arrays[k]) for k in traced.data_used]))
+    if peers.count > 1 and not is_global:
+        chunked = with_separate_rows(problem.likelihood, traced, chunk_rows(traced), "A fit across processes needs")
+    elif is_sharded or _is_large(problem, uses_optimizer):
+        try:
+            chunked = problem.likelihood.resize(traced, chunk_rows(traced))
+        except InteractionError as error:
+            if is_global:
+                raise ValueError(
+                    f"A fit across processes needs rows that do not interact, but in loglik {error}."
+                ) from None
+            return Schedule(problem, WholeEngine(problem.model, problem.arguments()), problem.nobs)
+    else:
+        return Schedule(problem, WholeEngine(problem.model, problem.arguments()), problem.nobs)
+    source = InMemory(shards(arrays, problem.weights))
+    nobs = sum(
+        len(block) if block.weights is None else np.asarray(block.weights).sum(dtype=float) for block in source.shards
+    )
+    problem = _agreed(replace(problem, traced=chunked), peers)
+    return Schedule(problem, PassEngine(problem, source, peers, lambda _: None), peers.add(np.float64(nobs)))
+
+
+def schedule_stream(
+    stream: Stream, pose: Callable[[Any], Problem], weights: Any, peers: Peers, stack: ExitStack
+) -> Schedule:
+    if not isinstance(weights, str | None):
+        raise ValueError("With a stream, freq_weights must name a column of the batches.")
+    batches = stream.batches()
+    if (first := next(batches, None)) is None:
+        raise ValueError("The stream is empty: make_batches() yielded no rows.")
+    try:
+        problem = pose(first[1])
+    except ValueError as error:
+        raise ValueError(f"In batch {first[0]} of the stream: {error}") from None
+    if any(entry.is_latent for entry in problem.layout.entries):
+        raise ValueError("A stream takes reml=, but no latent(): the density of the latents belongs to no row.")
+    with_separate_rows(problem.likelihood, problem.traced, problem.traced.rows, "A stream needs")
+    advance_bar = stack.enter_context(progress(None, " rows", "Reading the stream"))
+    source = StreamSource(itertools.chain([first], batches), stream, problem, weights, advance_bar)
+    peers = _unless_replicated(peers, source.checksum)
+    dtypes = dict(zip(problem.traced.row_arrays, source.dtypes, strict=True))
+    traced = problem.likelihood.trace(
+        [jax.ShapeDtypeStruct(a.shape, dtypes.get(k, a.dtype)) for k, a in enumerate(problem.data.arrays)]
+    )
+    problem = _agreed(
+        replace(problem, traced=with_separate_rows(problem.likelihood, traced, chunk_rows(traced), "A stream needs")),
+        peers,
+    )
+    return Schedule(problem, PassEngine(problem, source, peers, advance_bar), peers.add(np.float64(source.nobs)))
+
+
+def _is_large(problem: Problem, uses_optimizer: bool) -> bool:
+    rows, size = problem.traced.rows or 0, problem.layout.size
+    largest = max(math.prod(slot.shape) for slot in problem.traced.terms.program.slots)
+    if uses_optimizer or size > MOST_DENSE:
+        return rows >= FEWEST_ROWS_IN_PASSES and largest > WHOLE_FOR_GRADIENTS
+    return (
+        rows >= FEWEST_ROWS_IN_PASSES and max(largest, 4 * rows, size * problem.traced.terms.largest) > WHOLE_FOR_NEWTON
+    )
+
+
+def _unless_replicated(peers: Peers, own_checksum: int) -> Peers:
+    """As elsewhere in JAX, data that every process holds alike count once."""
+    return Peers() if len(set(peers.gather(np.int64(own_checksum)).tolist())) == 1 else peers
+
+
+def _agreed(problem: Problem, peers: Peers) -> Problem:
+    """Every process takes the first one's starts and bounds, which each may have computed from its own rows."""
+    if peers.count == 1:
+        return problem
+    counts = peers.gather(np.array([problem.layout.outer, problem.layout.size, len(problem.starts)]))
+    if (counts != counts[0]).any():
+        raise ValueError("The processes of one fit must pass the same parameters in init, and as many starts.")
+    settings, starts = jax.tree.map(lambda leaf: leaf[0], peers.gather((problem.settings, problem.starts)))
+    return replace(problem, settings=settings, starts=starts)

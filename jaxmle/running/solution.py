@@ -1,0 +1,152 @@
+"""Maximize a model from each start on some engine, and keep the best verified maximum. Batch axes come last."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple, Protocol, cast
+
+import numpy as np
+
+from jaxmle.numerics.arrays import Array, namespace, select
+from jaxmle.objective.model import Model, Sums
+from jaxmle.objective.terms import Part
+from jaxmle.solver import status
+from jaxmle.solver.first_order import Optimizer
+from jaxmle.solver.matrix_free import MatrixFree
+from jaxmle.solver.newton import MOST_DENSE, RESOLUTION, Point, Run, Task, new_task
+from jaxmle.solver.verdict import Verdict, judge
+
+
+class Engine(Protocol):
+    """Holds the data and a schedule for computing on them."""
+
+    def runner(self, model: Model) -> Run: ...
+
+    def head_start(self, model: Model, task: Task, optimizer: Optimizer | None) -> Array | None:
+        """A point nearer the maximum than `task.z`, where one is to be had."""
+
+
+class Solution(NamedTuple):
+    """A verdict in all coordinates, the integrated ones included."""
+
+    z: Array
+    objective: Array
+    loglik: Array  # the objective without the penalty
+    root: Array | None  # W with W W' the covariance of the outer coordinates; None where they are too many
+    side: Array  # of the outer coordinates
+    inner_variance: Array
+    fixed_effects_covariance: Array
+    status: Array
+    cause: Array
+    blamed: Array
+    direction: Array
+    steps: Array
+
+    @property
+    def converged(self) -> Array:
+        return self.status <= status.BOUNDARY
+
+
+def solve(
+    engine: Engine, model: Model, starts: Sequence[Array], edges: Array, optimizer: Optimizer | None, max_steps: int
+) -> Solution:
+    return best_of([_solve_from(engine, model, start, edges, optimizer, max_steps) for start in starts])
+
+
+def best_of(solutions: Sequence[Solution]) -> Solution:
+    """The highest verified maximum, or else the highest point reached."""
+    best = solutions[0]
+    for other in solutions[1:]:
+        is_higher = (other.objective > best.objective) | (best.status == status.INVALID)
+        best = select(
+            (other.converged > best.converged) | ((other.converged == best.converged) & is_higher), other, best
+        )
+    return best
+
+
+def first_task(model: Model, start: Array, edges: Array, max_steps: int) -> Task:
+    return new_task(start[: model.outer], max_steps, edges[: model.outer], model.first_extras(start[model.outer :]))
+
+
+def _solve_from(
+    engine: Engine, model: Model, start: Array, edges: Array, optimizer: Optimizer | None, max_steps: int
+) -> Solution:
+    task, run = first_task(model, start, edges, max_steps), engine.runner(model)
+    head_start = engine.head_start(model, task, optimizer) if model.outer else None
+    if model.outer > MOST_DENSE:
+        return _solve_wide(cast(Sums, engine), model, task, head_start)
+    verdict = judge(run, task, model.is_kinked, head_start)
+    solution = as_solution(verdict)
+    if namespace(verdict) is not np:
+        return solution
+    if head_start is not None and optimizer is None and verdict.status >= status.MAX_STEPS:
+        solution = as_solution(verdict := judge(run, task, model.is_kinked))  # A subsample must not decide the answer.
+    return _blame_inner(engine, model, verdict, solution, start, edges) if model.inner else solution
+
+
+def _solve_wide(sums: Sums, model: Model, task: Task, head_start: Array | None) -> Solution:
+    solver = MatrixFree(partial(model.total, sums, Part.slope), partial(model.total, sums, Part.curvature))
+    solution = as_solution(solver.judge(task, model.is_kinked, head_start))
+    penalty = -sums.penalty(Part.value, solution.z) if model.penalty else 0
+    return solution._replace(root=None, loglik=solution.objective + penalty)
+
+
+def at_point(z: Array, point: Point) -> dict[str, Array]:
+    """The fields of a solution that come from the model's evaluation at the outer coordinates `z`."""
+    penalty, mode = point.aux
+    inner, variance, covariance = mode or (z[:0], z[:0], z[:0, None][:, :0])
+    return {
+        "z": namespace(z, point).concatenate([z, inner]),
+        "objective": point.value,
+        "loglik": point.value if penalty is None else point.value + penalty,
+        "inner_variance": variance,
+        "fixed_effects_covariance": covariance,
+    }
+
+
+def as_solution(verdict: Verdict) -> Solution:
+    xp, fit = namespace(verdict), verdict.fit
+    fields = at_point(fit.z, fit.point)
+    none = xp.zeros_like(fields["inner_variance"])
+    blamed, direction = xp.concatenate([verdict.blamed, none != 0]), xp.concatenate([verdict.direction, none])
+    return Solution(
+        **fields,
+        root=fit.root,
+        side=verdict.side,
+        status=verdict.status,
+        cause=verdict.cause,
+        blamed=blamed,
+        direction=direction,
+        steps=fit.steps,
+    )
+
+
+def _blame_inner(
+    engine: Engine, model: Model, verdict: Verdict, solution: Solution, start: Array, edges: Array
+) -> Solution:
+    """Where the marginal objective could not be evaluated, find what stopped the inner maximization."""
+    floor = (np.finfo(float).eps * solution.z[model.outer :]) ** 2 / solution.inner_variance
+    is_blocked = (solution.status == status.STALLED) & verdict.fit.blocked
+    collapsed = is_blocked & (floor.sum(0) > RESOLUTION / 1e4)
+    solution = solution._replace(
+        status=np.where(collapsed, status.UNBOUNDED, solution.status),
+        cause=np.where(collapsed, status.COLLAPSE, np.where(is_blocked, status.INNER, solution.cause)),
+    )
+    at_start = solution.status == status.INVALID
+    if not at_start.any():
+        return solution
+    task = first_task(model.joint, start, edges, 1000)
+    held = np.zeros(start.shape, bool)
+    held[: model.outer] = True
+    joint = judge(
+        engine.runner(model.joint),
+        task._replace(held=held, budget=np.where(at_start, task.budget, -1)),
+        model.is_kinked,
+    )
+    found = solution._replace(
+        z=joint.fit.z,
+        status=np.where(joint.converged, status.STALLED, joint.status),
+        cause=np.where(joint.converged, status.INNER, joint.cause),
+        blamed=joint.blamed,
+        direction=joint.direction,
+    )
+    return select(at_start, found, solution)

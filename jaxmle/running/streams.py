@@ -1,0 +1,154 @@
+"""Data that are read batch by batch on every pass, and never sit in memory at once."""
+
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxmle.problem.data import is_table, read_like
+from jaxmle.problem.weights import read_weights, require_weights
+from jaxmle.running.passes import SUBSAMPLE_BYTES
+from jaxmle.running.problem import Problem
+from jaxmle.running.slabs import Block
+
+_SAME_BATCHES = "make_batches() must start afresh and yield the same batches on every call."
+
+
+@dataclass(frozen=True)
+class Stream:
+    """Data for `fit` that come in batches; see `stream`."""
+
+    make_batches: Callable[[], Iterable[Any]]
+
+    def batches(self) -> Iterator[tuple[int, Any]]:
+        """The batches that have rows, with their numbers."""
+        batches = self.make_batches()
+        if is_table(batches) or isinstance(batches, dict) or not isinstance(batches, Iterable):
+            raise TypeError(f"A stream's make_batches() must yield batches, but returned a {type(batches).__name__}.")
+        return ((number, batch) for number, batch in enumerate(batches) if not _is_empty(batch))
+
+
+def stream(make_batches: Callable[[], Iterable[Any]]) -> Stream:
+    """Data for `fit` that never sit in memory at once.
+
+    `make_batches()` must yield the same batches on every call: arrays, pytrees of arrays, or pandas, polars or
+    Arrow tables, of any sizes. The fit is exact. It needs one value per row from rows that do not interact, and
+    takes `reml` but no latents; `freq_weights` names a column.
+    """
+    if not callable(make_batches):
+        raise TypeError(
+            "stream takes a function that yields the batches afresh at each call, such as lambda: read_batches(path)."
+        )
+    return Stream(make_batches)
+
+
+class StreamSource:
+    """Reads a stream's rows. Its first pass is a survey, against which every later pass is checked."""
+
+    is_stable = False
+
+    def __init__(
+        self,
+        batches: Iterator[tuple[int, Any]],
+        stream: Stream,
+        problem: Problem,
+        weights: str | None,
+        advance_bar: Callable[[int], Any],
+    ) -> None:
+        self._stream, self._problem, self._weights = stream, problem, weights
+        self._checksums: list[int] = []
+        self._sample: list[Block] = []
+        self.count, self.nobs = 0, 0.0
+        self.dtypes = [problem.data.arrays[k].dtype for k in problem.traced.row_arrays]
+        share, rng = 1.0, np.random.default_rng(0)
+        for number, batch in batches:
+            block = self._read(number, batch)
+            self._checksums.append(checksum(block[:2]))
+            self.count += len(block)
+            self.nobs += len(block) if block.weights is None else block.weights.sum(dtype=float)
+            # A reader of CSV files may see integers in one batch and fractions in the next.
+            self.dtypes = [
+                np.result_type(dtype, array.dtype) for dtype, array in zip(self.dtypes, block.arrays, strict=True)
+            ]
+            row_bytes = 8 * sum(array[0].size for array in block.arrays)
+            if share * self.count * row_bytes > SUBSAMPLE_BYTES:
+                thinning = SUBSAMPLE_BYTES / (2 * share * self.count * row_bytes)
+                self._sample, share = [_thinned(kept, thinning, rng) for kept in self._sample], share * thinning
+            self._sample.append(_thinned(block, share, rng))
+            advance_bar(len(block))
+
+    @property
+    def checksum(self) -> int:
+        return checksum(np.array(self._checksums))
+
+    def blocks(self) -> Iterator[Block]:
+        seen = 0
+        for seen, (number, batch) in enumerate(self._stream.batches(), 1):
+            block = self._read(number, batch)
+            if seen > len(self._checksums) or checksum(block[:2]) != self._checksums[seen - 1]:
+                raise ValueError(f"The stream changed between passes, at batch {number}. {_SAME_BATCHES}")
+            # The workers may still need these rows when a reader that reuses its buffer has moved on.
+            arrays, weights = jax.tree.map(
+                lambda a: a.copy("K") if a.flags.writeable else a, (block.arrays, block.weights)
+            )
+            yield block._replace(arrays=arrays, weights=weights)
+        if seen < len(self._checksums):
+            raise ValueError(
+                f"The stream ran dry: it gave {len(self._checksums)} batches on its first pass and {seen} on a later one. {_SAME_BATCHES}"
+            )
+
+    def sample(self, size: int) -> Block | None:
+        arrays, weights = jax.tree.map(
+            lambda *parts: np.concatenate(parts), *((block.arrays, block.weights) for block in self._sample)
+        )
+        return Block(arrays, weights)
+
+    def _read(self, number: int, batch: Any) -> Block:
+        data, traced = self._problem.data, self._problem.traced
+        try:
+            read = dict(
+                zip(
+                    traced.data_used,
+                    map(np.asarray, read_like(batch, [data.origins[k] for k in traced.data_used])),
+                    strict=True,
+                )
+            )
+            rows = read[traced.row_arrays[0]].shape[:1]
+            for k, array in read.items():
+                first = data.arrays[k]
+                if k in traced.row_arrays and array.shape != (*rows, *first.shape[1:]):
+                    raise ValueError(
+                        f"{data.names[k]!r} has shape {array.shape}, where {(*rows, *first.shape[1:])} was expected."
+                    )
+                if k not in traced.row_arrays and not np.array_equal(array, first, equal_nan=True):
+                    raise ValueError(f"{data.names[k]!r} has no value per row, so it must be the same in every batch.")
+            weights = None if self._weights is None else np.asarray(read_weights(self._weights, batch))
+            if weights is not None:
+                require_weights(weights, rows[0])
+        except ValueError as error:
+            raise ValueError(f"In batch {number} of the stream: {error}") from None
+        return Block([read[k] for k in traced.row_arrays], weights, batch=number)
+
+
+def checksum(tree: Any) -> int:
+    """The sum of each array's bits, which any changed value alters, and a few rows, which show a changed order."""
+    result = 0
+    for array in jax.tree.leaves(tree):
+        bits = array.real.view(f"u{min(8, array.real.itemsize)}").sum(dtype=np.uint64)
+        result = zlib.crc32(bits.tobytes() + array[:: len(array) // 64 + 1].tobytes(), (result + len(array)) % 2**32)
+    return result
+
+
+def _thinned(block: Block, share: float, rng: np.random.Generator) -> Block:
+    return block.rows(np.sort(rng.choice(len(block), rng.binomial(len(block), share), replace=False, shuffle=False)))
+
+
+def _is_empty(batch: Any) -> bool:
+    leaves: Sequence[Any] = jax.tree.leaves(
+        batch, is_leaf=lambda node: is_table(node) or (node is not batch and isinstance(node, list))
+    )
+    lengths = [len(leaf) for leaf in leaves if isinstance(leaf, list) or getattr(leaf, "shape", ())]
+    return not leaves or (bool(lengths) and not any(lengths))

@@ -1,0 +1,145 @@
+"""Say why a climb found no maximum, and which coordinates are at fault. Batch axes come last."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxmle.numerics.arrays import Array, namespace, repeat, select
+from jaxmle.numerics.linalg import diagonal, eigh, matvec, transpose
+from jaxmle.solver import status
+from jaxmle.solver.newton import RESOLUTION, Climb, Run, Task, has_run_away, rerun, restrict, rounding_floor
+
+
+class Failure(NamedTuple):
+    status: Array
+    cause: Array
+    blamed: Array
+    direction: Array  # along which the likelihood rises without end, or is flat
+
+
+def failure(code: Array, cause: Array, blamed: Array, direction: Array) -> Failure:
+    xp = namespace(code, cause, blamed, direction)
+    codes = (xp.broadcast_to(xp.asarray(value, np.int32), blamed.shape[1:]) for value in (code, cause))
+    return Failure(*codes, blamed, direction)
+
+
+def classify(run: Run, task: Task, fit: Climb, held: Array, kinked: bool, active: Array) -> Failure:
+    xp = namespace(fit, held)
+    eps = np.finfo(fit.z.dtype).eps
+    gradient, information = restrict(fit.point, held)
+    travel = xp.where(held, 0, fit.z - task.z)
+
+    # Measure each coordinate in standard errors, or in its own size where that is smaller: flat then means that a
+    # change as large as the coordinate costs nothing, whatever the units.
+    size = xp.maximum(xp.maximum(abs(travel), abs(fit.z)), xp.where(fit.peak > 0, 1 / fit.peak, 1))
+    unit = xp.where(
+        held, 1, 1 / xp.sqrt(abs(diagonal(information)) + xp.where(task.constrained, xp.maximum(size, 1), size) ** -2)
+    )
+    scaled = information * unit * unit[:, None]
+    values, vectors = eigh(scaled)
+    is_flat = abs(values) < xp.clip(100 * abs(values).min(0), eps**0.45, 1e-3)
+    flat = xp.where(is_flat, vectors, 0)
+    pull = abs(gradient * unit)
+    is_stationary = (pull.max(0) < 0.03) & is_flat.any(0)
+
+    def project(vector: Array) -> Array:
+        return unit * matvec(flat, matvec(transpose(flat), vector / unit))
+
+    def stands_out(direction: Array) -> Array:
+        share = abs(direction / unit)
+        return (share > 1e-3 * share.max(0)) & (abs(direction) * fit.peak > 1e-3)
+
+    # The last ray is for a likelihood whose derivatives overflow while it still rises.
+    rays = [project(travel), project(xp.where(held, 0, fit.z)), project(travel) / 16, 16 * travel]
+    worth_trying = [active & is_stationary] * 3 + [active & fit.blocked]
+    escapes, ray = first_escape(run, task, fit, held, xp.stack(rays), xp.stack(worth_trying))
+
+    at_last_digit = rounding_floor(task._replace(z=fit.z, held=held), fit.point) > RESOLUTION / len(fit.z)
+    ran_away = has_run_away(fit.z, task.constrained) & ~held
+    # A scale can also collapse in a pair, as a gamma's shape and scale do, until rounding hides the gain.
+    needle = task.constrained & (abs(travel) > 14) & (abs(diagonal(information)) > eps**-0.6) & is_flat.any(0)
+    collapsed = (ran_away | needle).any(0) | (at_last_digit.any(0) & (fit.outcome != status.MAX_STEPS))
+    far = (abs(travel) > 10) & ~at_last_digit
+    suspects = _first_nonempty(far & task.constrained, ran_away, far, at_last_digit, ran_away | needle)
+
+    involved = (flat**2).sum(1) > 1e-5
+    has_no_curvature = (involved & (abs(diagonal(scaled)) < 1e-12)).any(0)
+    weakest = unit * matvec(flat, xp.ones_like(values))
+    cause = xp.where(fit.blocked, status.SUPPORT, status.KINK if kinked else status.UNKNOWN)
+    result = failure(
+        xp.where(fit.outcome == status.MAX_STEPS, status.MAX_STEPS, status.STALLED),
+        cause,
+        pull > 0.1 * pull.max(0),
+        gradient * unit**2,
+    )
+    for applies, case in [
+        (
+            is_stationary,
+            failure(
+                status.UNIDENTIFIED, xp.where(has_no_curvature & kinked, status.KINK, status.UNKNOWN), involved, weakest
+            ),
+        ),
+        (escapes, failure(status.UNBOUNDED, status.UNKNOWN, stands_out(ray), ray)),
+        (
+            collapsed & ~(escapes & ~at_last_digit.any(0) & ~needle.any(0)),
+            failure(status.UNBOUNDED, status.COLLAPSE, suspects, xp.where(suspects, travel, 0)),
+        ),
+    ]:
+        result = select(applies, case, result)
+    return result
+
+
+def first_escape(
+    run: Run, task: Task, fit: Climb, held: Array, rays: Array, worth_trying: Array
+) -> tuple[Array, Array]:
+    """Find a ray on which the likelihood is worse behind and no worse ahead."""
+    xp = namespace(fit, rays)
+
+    def try_next(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        turn, escapes, best, loss_ahead = state
+        ray, is_behind = rays[turn // 2], turn % 2 == 1
+        active = worth_trying[turn // 2] & ~escapes
+        end = rerun(run, task, fit, fit.z + xp.where(is_behind, -ray, ray), held, active, 0)
+        loss = fit.point.value - end.point.value
+        found = active & is_behind & ~(loss <= 1e-6) & (loss_ahead < xp.fmin(0.1 * loss, 1e-2))
+        return turn + 1, escapes | found, xp.where(found, ray, best), loss
+
+    start = xp.int32(0), worth_trying[0] & False, rays[0], fit.point.value
+    return repeat(lambda state: state[0] < 2 * len(rays), try_next, start)[1:3]
+
+
+def _first_nonempty(*masks: Array) -> Array:
+    result = masks[-1]
+    for mask in reversed(masks[:-1]):
+        result = select(mask.any(0), mask, result)
+    return result
+
+
+def hidden_kinks(run: Run, task: Task, fit: Climb, held: Array, active: Array) -> Array:
+    """The coordinates whose standard errors a kink nearby makes false.
+
+    Over half a standard error, a smooth likelihood's slope changes about as its Hessians say. At a kink the slope
+    jumps unseen by the Hessian, and near a cusp the Hessian holds for no distance at all.
+    """
+    xp = namespace(fit, held)
+    reach = 0.5 / xp.maximum(1, xp.where(task.constrained[:, None], abs(fit.root), 0).max(0))
+    reach = xp.where(abs(fit.root).max(0) > 0, reach, 0)
+    move = matvec(fit.root, reach)
+
+    def whiten(vector: Array) -> Array:
+        return matvec(transpose(fit.root), xp.where(held, 0, vector)) / reach
+
+    def visit(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        sign, secant, tangent = state
+        end = rerun(run, task, fit, fit.z + sign * move, held, active, 0)
+        gradient, information = restrict(end.point, held)
+        return (
+            sign + 2,
+            secant - sign * whiten(gradient) / 2,
+            xp.maximum(tangent, abs(whiten(matvec(information, move)))),
+        )
+
+    zero = xp.zeros_like(fit.z)
+    _, secant, tangent = repeat(lambda state: state[0] < 2, visit, (xp.asarray(-1, fit.z.dtype), zero, zero))
+    is_false = (abs(secant) > 2 * xp.maximum(1, tangent)) | (xp.maximum(abs(secant), tangent) < 0.25)
+    return active & (xp.where(is_false, fit.root**2, 0).sum(1) > 0.3 * (fit.root**2).sum(1))

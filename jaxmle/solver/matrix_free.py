@@ -1,0 +1,164 @@
+"""Newton's method and its verdict from Hessian-vector products alone, in memory linear in the parameters.
+
+It runs on the host. A climb's `hessian` holds an estimate of the diagonal, and its `root` the direction, if any,
+in which verification failed.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxmle.solver import status
+from jaxmle.solver.failures import Failure, failure, first_escape
+from jaxmle.solver.newton import STEADY, Climb, Point, Task, has_run_away
+from jaxmle.solver.trust_region import LONGEST_LOG_STEP
+from jaxmle.solver.verdict import Verdict, conclude, search_edges
+
+MOST_PRODUCTS_PER_STEP, MOST_PRODUCTS_TO_VERIFY = 500, 5000
+# Curvature below this, where a coordinate's own is 1, is flat.
+FLAT = 1e-11
+EPS = np.finfo(float).eps
+
+Product = Callable[[np.ndarray], np.ndarray]
+
+
+class Solve(NamedTuple):
+    x: np.ndarray
+    residual: np.ndarray
+    is_done: bool
+    weak: np.ndarray | None = None  # a direction without positive curvature, if one turned up
+    curvature: float = 0.0  # along it
+
+
+def conjugate_gradients(
+    product: Product, target: np.ndarray, tolerance: float, most: int, radius: float = np.inf
+) -> Solve:
+    """Solve product(x) = target, stopping at `radius` or at a direction without curvature (Steihaug's method)."""
+    x, residual, direction = np.zeros_like(target), target, target
+    for _ in range(most):
+        if (size := residual @ residual) <= tolerance**2:
+            return Solve(x, residual, True)
+        image = product(direction)
+        length, curvature = direction @ direction, direction @ image
+        to_edge = (np.sqrt((x @ direction) ** 2 + length * (radius**2 - x @ x)) - x @ direction) / length
+        if not curvature > FLAT * length:
+            stride = to_edge if curvature < -FLAT * length and radius < np.inf else min(to_edge, size / length)
+            return Solve(
+                x + stride * direction,
+                residual - stride * image,
+                False,
+                direction / np.sqrt(length),
+                curvature / length,
+            )
+        stride = min(size / curvature, to_edge)
+        x, residual = x + stride * direction, residual - stride * image
+        if stride == to_edge:
+            break
+        direction = residual + (residual @ residual) / size * direction
+    return Solve(x, residual, False)
+
+
+@dataclass(frozen=True)
+class MatrixFree:
+    slope: Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
+    curvature: Callable[[np.ndarray, np.ndarray], np.ndarray]
+
+    def judge(self, task: Task, kinked: bool, head_start: np.ndarray | None) -> Verdict:
+        fit = self.run(task if head_start is None else task._replace(z=head_start))
+        search = search_edges(
+            self.run, task, fit, lambda _, __, fit, ___, active: active & (fit.outcome == status.INTERIOR)
+        )
+        return conclude(task, search, self._classify(task, search.fit, search.pinned, kinked, ~search.verified), kinked)
+
+    def run(self, task: Task) -> Climb:
+        rng, z, free = np.random.default_rng(0), task.z, ~task.held
+        value, gradient = self.slope(z)
+        scale, peak, weak = np.ones_like(z), np.zeros_like(z), np.zeros_like(z)
+        is_finite = bool(np.isfinite(value + gradient[free].sum()))
+        outcome, steps, radius, moved = status.RUNNING if is_finite else status.INVALID, 0, np.nan, True
+        while outcome == status.RUNNING:
+            if steps >= task.budget:
+                outcome = status.MAX_STEPS
+                break
+            for _ in range(moved * (1 if steps else 8)):
+                scale = self._equilibrate(z, scale, rng)
+            peak, product, pull = np.maximum(peak, scale), self._scaled(z, scale, free), free * gradient / scale
+            norm, noise = np.linalg.norm(pull), 8 * EPS * abs(value)
+            radius = max(1.0, norm) if np.isnan(radius) else radius
+            solve = conjugate_gradients(
+                product, pull, np.clip(np.sqrt(norm), 1e-3, 0.3) * norm, MOST_PRODUCTS_PER_STEP, radius
+            )
+            move, predicted = solve.x, solve.x @ (pull + solve.residual) / 2
+            if not predicted > max(1e-13, ((EPS * z * scale) ** 2).sum()):
+                outcome, weak = self._verify(z, scale, free, rng) if norm < 1e-3 else (status.STALLED, 0 * z)
+                if outcome != status.RUNNING:
+                    break
+                move, predicted, radius = np.copysign(1, weak @ gradient) * weak * scale, 0.0, 1.0
+            shrink = max(1, (task.constrained * abs(move / scale)).max() / LONGEST_LOG_STEP)
+            trial = z + move / scale / shrink
+            new_value, new_gradient = self.slope(trial)
+            gain, unreadable = new_value - value, max(1e-6, 100 * noise)
+            is_finite = bool(np.isfinite(new_value + new_gradient[free].sum()))
+            closes_in = (
+                0 < predicted < unreadable and gain > -unreadable and np.linalg.norm(free * new_gradient / scale) < norm
+            )
+            moved = is_finite and (closes_in or gain > 0.01 * predicted / shrink + noise)
+            length = np.linalg.norm(move) / shrink
+            radius = (
+                length / 4
+                if not moved
+                else max(radius, 3 * length)
+                if closes_in or gain > 0.75 * predicted / shrink
+                else length
+            )
+            if moved:
+                z, value, gradient = trial, new_value, new_gradient
+            if has_run_away(z, task.constrained & free).any() or (not moved and not predicted):
+                outcome = status.STALLED
+            steps += 1
+        point = Point(np.asarray(value), gradient, -(scale**2), task.aux)
+        return Climb(z, point, weak, np.zeros(()), peak, np.bool_(not is_finite), np.int32(steps), np.int32(outcome))
+
+    def _scaled(self, z: np.ndarray, scale: np.ndarray, free: np.ndarray) -> Product:
+        return lambda vector: np.where(free, -self.curvature(z, vector / scale) / scale, 0)
+
+    def _equilibrate(self, z: np.ndarray, scale: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """Move toward the scale at which every row of the Hessian has length 1, whatever the units."""
+        images = [self.curvature(z, rng.choice([-1.0, 1.0], len(z)) / scale) / scale for _ in range(4)]
+        lengths = np.sqrt(np.mean(np.square(images), 0))
+        return scale * np.where(lengths > 0, np.sqrt(lengths), 1)
+
+    def _verify(
+        self, z: np.ndarray, scale: np.ndarray, free: np.ndarray, rng: np.random.Generator
+    ) -> tuple[int, np.ndarray]:
+        """A random right-hand side reaches every direction: it is solved only if all have positive curvature."""
+        target = free * rng.normal(size=len(z))
+        solve = conjugate_gradients(self._scaled(z, scale, free), target, 1e-3, MOST_PRODUCTS_TO_VERIFY)
+        if solve.weak is not None:
+            return status.RUNNING if solve.curvature < -1e-6 else status.STALLED, solve.weak / scale
+        if not solve.is_done:
+            return status.STALLED, solve.x / np.linalg.norm(solve.x) / scale
+        # On a drift to infinity the curvature is positive too, but does not survive a tiny move.
+        nudge = EPS ** (1 / 3) * solve.x / np.sqrt(np.mean(solve.x * target))
+        change = self._scaled(z + nudge / scale, scale, free)(solve.x) - (target - solve.residual)
+        is_unsteady = ~(abs(change) < STEADY * np.maximum(abs(target), 1))
+        return (status.STALLED, is_unsteady / scale) if is_unsteady.any() else (status.INTERIOR, 0 * z)
+
+    def _classify(self, task: Task, fit: Climb, held: np.ndarray, kinked: bool, active: np.ndarray) -> Failure:
+        scale, travel = np.sqrt(-fit.point.hessian), np.where(held, 0, fit.z - task.z)
+        if fit.outcome == status.INVALID:
+            return failure(status.INVALID, status.UNKNOWN, held, 0 * travel)
+        if (ran_away := has_run_away(fit.z, task.constrained) & ~held).any():
+            return failure(status.UNBOUNDED, status.COLLAPSE, ran_away, ran_away * travel)
+        if not fit.root.any():
+            pull = abs(fit.point.gradient / scale) * ~held
+            cause = status.SUPPORT if fit.blocked else status.KINK if kinked else status.UNKNOWN
+            return failure(np.maximum(fit.outcome, status.MAX_STEPS), cause, pull > 0.1 * pull.max(), pull / scale)
+        rays = np.stack([travel * (scale < 1e-3 * fit.peak), travel])
+        escapes, ray = first_escape(self.run, task, fit, held, rays, np.array([active] * 2))
+        if escapes:
+            return failure(status.UNBOUNDED, status.UNKNOWN, ray != 0, ray)
+        share = abs(fit.root * scale)
+        return failure(status.UNIDENTIFIED, status.UNKNOWN, share > 0.01 * share.max(), fit.root)

@@ -1,0 +1,238 @@
+"""The trust-region Newton loop. Batch axes come last.
+
+`advance` takes one evaluation and names the next point to try, so the same iteration runs in a compiled loop,
+across a pool of datasets, or from Python when an evaluation is a pass over a stream.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmle.numerics.arrays import Array, is_traced, namespace, repeat, select, to_host
+from jaxmle.numerics.linalg import diagonal, identity, matmul, matvec, transpose
+from jaxmle.solver.status import INTERIOR, INVALID, MAX_STEPS, RUNNING, STALLED
+from jaxmle.solver.trust_region import Step, propose
+
+# The most coordinates for which a dense Hessian is formed.
+MOST_DENSE = 2000
+# At a maximum, a Newton step changes the curvature by far less than this; on a drift to infinity, by half or more.
+STEADY = 0.1
+# The most that the spacing of floating-point numbers may add to the decrement: a tenth of a standard error.
+RESOLUTION = 1e-2
+# The share of its trust-region scale that a coordinate keeps from one step to the next.
+SCALE_MEMORY = 0.5
+
+
+class Point(NamedTuple):
+    """An objective at one point. `aux` is whatever else it computed there, and comes back as its next warm start."""
+
+    value: Array
+    gradient: Array
+    hessian: Array
+    aux: Any = ()
+
+
+class Task(NamedTuple):
+    """A maximization from `z`, over the coordinates that are not `held`."""
+
+    z: Array
+    aux: Any
+    held: Array
+    edges: Array  # of each coordinate: NO_EDGE, LOWER_EDGE or BOTH_EDGES
+    budget: Array  # of steps; 0 only evaluates, and a negative one marks a member of a batch to skip
+    dataset: Array  # which member of a batch of datasets this task is for
+
+    @property
+    def constrained(self) -> Array:
+        return self.edges > 0
+
+
+def new_task(z: Array, budget: int, edges: Array = 0, aux: Any = (), held: Array = False) -> Task:
+    """A task for each column of `z`, or for the one vector."""
+    xp, batch = namespace(z, edges, held), z.shape[1:]
+    held, edges = xp.broadcast_to(held, z.shape), xp.broadcast_to(xp.asarray(edges, np.int8), z.shape)
+    dataset = np.arange(np.prod(batch), dtype=np.int32).reshape(batch)
+    return Task(z, aux, held, edges, np.full(batch, budget, np.int32), dataset)
+
+
+class Climb(NamedTuple):
+    """Where a task ended. An `outcome` of INTERIOR is the loop's opinion, which the verdict then examines."""
+
+    z: Array
+    point: Point
+    root: Array  # W with W W' the covariance of the free coordinates
+    decrement: Array
+    peak: Array  # the largest curvature scale that each coordinate has had
+    blocked: Array  # whether the objective was not finite at the last point tried
+    steps: Array
+    outcome: Array
+
+
+class State(NamedTuple):
+    task: Task
+    point: Point
+    step: Step
+    radius: Array
+    peak: Array
+    blocked: Array
+    steps: Array
+    outcome: Array
+
+    @property
+    def trial(self) -> Array:
+        return self.task.z + self.step.step
+
+
+Evaluate = Callable[[Array, Any], Point]
+Run = Callable[[Task], Climb]
+
+
+def climb(evaluate: Evaluate, task: Task, exacting: bool = False) -> Climb:
+    """Run one task to its end. `exacting` is for a caller that needs the curvature as precisely as the estimate."""
+
+    def iterate(state: State) -> State:
+        point = evaluate(state.trial, state.point.aux)
+        if is_traced(state):
+            return advance(state, point, exacting)
+        return to_host(_compiled_advance(state, point, exacting))
+
+    return finish(repeat(lambda state: state.outcome == RUNNING, iterate, begin(task)))
+
+
+def begin(task: Task) -> State:
+    xp, dtype = namespace(task), task.z.dtype
+    batch = task.z.shape[1:]
+    zero, no = np.zeros(batch, dtype), np.zeros(batch, bool)
+    vector, matrix = xp.zeros(task.z.shape, dtype), xp.zeros((len(task.z), *task.z.shape), dtype)
+    step = Step(vector, zero, zero, no, no, matrix, zero, vector)
+    count = np.full(batch, -1, np.int32)
+    return State(
+        task,
+        Point(zero, vector, matrix, task.aux),
+        step,
+        zero + np.inf,
+        vector,
+        no,
+        count,
+        np.full_like(count, RUNNING),
+    )
+
+
+def advance(state: State, new: Point, exacting: bool = False) -> State:
+    """Judge the step that led to `new`, and propose the next."""
+    task, old, last = state.task, state.point, state.step
+    first = state.steps < 0
+    gradient, information = restrict(new, task.held)
+    finite = jnp.isfinite(new.value + 0 * (gradient + information.sum(0)).sum(0))
+    if not len(task.z):
+        return state._replace(point=new, steps=state.steps + 1, outcome=_first_of((finite, INTERIOR), (True, INVALID)))
+
+    eps = float(jnp.finfo(task.z.dtype).eps)
+    gain, noise = new.value - old.value, 8 * eps * abs(old.value)
+    remaining = (matvec(transpose(last.root), gradient) ** 2).sum(0)
+    change = curvature_change(last.root, information)
+    # Once the gain is too small to read from the objective, a step must shrink the decrement instead.
+    unreadable = jnp.maximum(1e-6, 100 * noise) + rounding_floor(task, old).sum(0)
+    closes_in = (
+        (last.decrement < unreadable) & (remaining < last.decrement) & (gain > -unreadable) & ~last.leaves_saddle
+    )
+    accepted = first | (finite & (closes_in | (gain > 0.01 * last.predicted + noise)))
+
+    ratio = jnp.where(closes_in, 1, gain / last.predicted)
+    radius = jnp.where(ratio < 0.25, last.length / 2, jnp.where(ratio < 0.75, 1, 3) * last.length)
+    radius = jnp.where(
+        accepted & (ratio >= 0.25) & jnp.isfinite(state.radius), jnp.maximum(radius, state.radius), radius
+    )
+    radius = jnp.where(first, jnp.inf, jnp.where(accepted, radius, last.length / jnp.where(finite, 4, 16)))
+
+    task = task._replace(z=jnp.where(accepted, state.trial, task.z))
+    point = select(accepted, new, old)
+    scale = jnp.where(accepted, SCALE_MEMORY, 1) * last.scale
+    step = propose(*restrict(point, task.held), scale, radius, task.constrained)
+
+    floor = rounding_floor(task, point).sum(0)
+    # An objective's own outputs are those of its last evaluation, so the final correction must be negligible.
+    exacting = exacting or bool(jax.tree.leaves(task.aux))
+    converged = step.decrement <= (eps if exacting else 50 * eps) + floor
+    at_noise = ~accepted & (step.decrement <= eps**0.5 + floor)
+    nearly_quadratic = (change < 1e-4) & (step.decrement <= 1e-8) & (not exacting)
+    settled = ~first & finite & last.is_newton & (change < STEADY) & (converged | at_noise | nearly_quadratic)
+    drifting = ~first & (last.decrement <= 500 * eps + floor) & ~last.leaves_saddle & ~step.leaves_saddle
+    stuck = ~accepted & ~(last.predicted > jnp.maximum(1e-12, noise))
+    outcome = _first_of(
+        (first & ~finite, INVALID),
+        (settled, INTERIOR),
+        (drifting | stuck | has_run_away(task.z, task.constrained & ~task.held).any(0), STALLED),
+        (state.steps + 1 >= task.budget, MAX_STEPS),
+    )
+    peak = jnp.maximum(state.peak, jnp.sqrt(abs(diagonal(point.hessian))))
+    return State(task, point, step, radius, peak, ~finite, state.steps + 1, outcome)
+
+
+_compiled_advance = partial(jax.jit, static_argnums=2)(advance)
+
+
+def finish(state: State) -> Climb:
+    """A settled climb also takes its last Newton step, which needs no evaluation."""
+    xp, step = namespace(state), state.step
+    polish = (state.outcome == INTERIOR) & step.is_newton
+    point = state.point._replace(value=state.point.value + xp.where(polish, step.predicted, 0))
+    root = xp.where(state.task.held[:, None], 0, step.root)
+    z = xp.where(polish, state.trial, state.task.z)
+    return Climb(z, point, root, step.decrement, state.peak, state.blocked, state.steps, state.outcome)
+
+
+def rerun(run: Run, task: Task, fit: Climb, z: Array, held: Array, active: Array, budget: Array) -> Climb:
+    """Climb again from `z` where `active`, and keep `fit` elsewhere."""
+    xp = namespace(z, active)
+    if xp is np and not active.any():
+        return fit
+    budget = xp.where(active, budget, -1).astype(np.int32)
+    new = run(task._replace(z=z.astype(task.z.dtype), aux=fit.point.aux, held=held, budget=budget))
+    return select(active, new._replace(peak=xp.maximum(new.peak, fit.peak), steps=new.steps + fit.steps), fit)
+
+
+def restrict(point: Point, held: Array) -> tuple[Array, Array]:
+    """The gradient and the information of the problem in which the held coordinates cannot move."""
+    xp = namespace(point, held)
+    return xp.where(held, 0, point.gradient), xp.where(held | held[:, None], identity(point.hessian), -point.hessian)
+
+
+def curvature_change(root: Array, information: Array) -> Array:
+    """How far `information` is from the one that `root` whitens, whatever the units."""
+    whitened = matmul(transpose(root), matmul(information, root))
+    return namespace(whitened).sqrt(((whitened - identity(whitened)) ** 2).sum((0, 1)))
+
+
+def rounding_floor(task: Task, point: Point) -> Array:
+    """What each coordinate adds to the decrement by being stored in finitely many digits."""
+    xp = namespace(task, point)
+    spacing = np.finfo(task.z.dtype).eps * xp.where(task.constrained, 1 + abs(task.z), task.z)
+    return xp.where(task.held, 0, spacing**2 * abs(diagonal(point.hessian)))
+
+
+def inflation(fit: Climb) -> Array:
+    """The largest factor by which correlation with the others inflates the variance of a coordinate."""
+    return ((fit.root**2).sum(1) * abs(diagonal(fit.point.hessian))).max(0, initial=0)
+
+
+def is_resolved(task: Task, fit: Climb) -> Array:
+    """Whether the precision at hand can tell the curvature from zero, and the estimates from their neighbours."""
+    floor = rounding_floor(task._replace(z=fit.z), fit.point).sum(0)
+    return (inflation(fit) < 1 / (500 * np.finfo(fit.z.dtype).eps)) & (floor < RESOLUTION)
+
+
+def has_run_away(z: Array, constrained: Array) -> Array:
+    limit = float(np.finfo(z.dtype).max) ** (1 / 3)
+    return (abs(z) > limit) | (constrained & (abs(z) > np.log(limit)))
+
+
+def _first_of(*cases: tuple[Array, int]) -> Array:
+    outcome = jnp.int32(RUNNING)
+    for applies, code in reversed(cases):
+        outcome = jnp.where(applies, code, outcome)
+    return outcome

@@ -1,0 +1,24 @@
+"""The verdict on a fit, as an integer inside JAX and as a string outside."""
+
+from enum import StrEnum
+
+INTERIOR, BOUNDARY, UNBOUNDED, UNIDENTIFIED, MAX_STEPS, STALLED, INVALID = range(7)
+RUNNING = -1
+
+# What lies behind a failure, where the solver can tell.
+UNKNOWN, KINK, SUPPORT, COLLAPSE, INNER = range(5)
+
+
+class Status(StrEnum):
+    """How a fit ended. `maximize` reports the position in this list: `list(Status)[code]`."""
+
+    INTERIOR = "interior"
+    BOUNDARY = "boundary"
+    UNBOUNDED = "unbounded"
+    UNIDENTIFIED = "unidentified"
+    MAX_STEPS = "max_steps"
+    STALLED = "stalled"
+    INVALID = "invalid"
+
+    def __repr__(self) -> str:
+        return repr(self.value)

@@ -1,0 +1,136 @@
+"""Turn the end of a climb into a verdict. Batch axes come last.
+
+A small decrement and a definite Hessian do not prove a maximum: separation and edges have both. A doubtful fit is
+therefore examined by further climbs. The same code runs on the host, where only those climbs are compiled, and
+under a trace.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from jaxmle.numerics.arrays import Array, is_traced, namespace, put, repeat, select, take
+from jaxmle.numerics.linalg import matvec
+from jaxmle.solver import status
+from jaxmle.solver.edges import falls_outward, look_inward, next_to_pin
+from jaxmle.solver.failures import Failure, classify, failure, hidden_kinks
+from jaxmle.solver.newton import STEADY, Climb, Run, Task, curvature_change, inflation, is_resolved, rerun, restrict
+
+MOST_ROUNDS = 12
+
+
+class Verdict(NamedTuple):
+    fit: Climb
+    side: Array  # -1 or 1 for a coordinate that belongs at that infinite end, else 0
+    status: Array
+    cause: Array
+    blamed: Array
+    direction: Array
+
+    @property
+    def converged(self) -> Array:
+        return self.status <= status.BOUNDARY
+
+
+class Search(NamedTuple):
+    fit: Climb
+    pinned: Array
+    side: Array
+    verified: Array
+    is_open: Array
+    rounds: Array
+
+
+def judge(run: Run, task: Task, kinked: bool = False, head_start: Array | None = None) -> Verdict:
+    """Maximize and verify.
+
+    `kinked` says that the objective may have kinks, which costs two more evaluations. The climb begins at
+    `head_start` if one is given; `task.z` still says which way the coordinates came.
+    """
+    fit = run(task if head_start is None else task._replace(z=head_start))
+    xp = namespace(fit)
+    with np.errstate(all="ignore"):
+        is_sure = (fit.outcome == status.INTERIOR) & ~_is_suspect(task, fit) & (not kinked)
+        doubtful = ~is_sure & (fit.outcome != status.INVALID) & (len(task.z) > 0)
+        zero = xp.zeros_like(fit.z)
+        plain = Verdict(fit, zero, *failure(fit.outcome, status.UNKNOWN, zero != 0, zero))
+        if is_traced(fit) and len(task.z):
+            return jax.lax.cond(doubtful, lambda: _examine(run, task, fit, kinked), lambda: plain)
+        if not len(task.z) or not doubtful.any():
+            return plain
+        if doubtful.all():
+            return _examine(run, task, fit, kinked)
+        which = np.flatnonzero(doubtful)
+        return put(plain, which, _examine(run, *take((task, fit), which), kinked))
+
+
+def _is_suspect(task: Task, fit: Climb) -> Array:
+    """Whether rounding could have faked this maximum: the gradient of a saturated term cancels before its curvature."""
+    xp = namespace(fit)
+    is_vague = (fit.root**2).sum(1) > xp.where(task.constrained, 1e3, 1e6 * fit.z**2)
+    return is_vague.any(0) | (inflation(fit) > np.finfo(fit.z.dtype).eps ** -0.4) | ~is_resolved(task, fit)
+
+
+def _verify(run: Run, task: Task, fit: Climb, held: Array, active: Array) -> Array:
+    """A suspect maximum must keep its curvature after a tiny move in every direction."""
+    xp, task = namespace(fit), task._replace(held=held)
+    plausible = active & (fit.outcome == status.INTERIOR) & is_resolved(task, fit)
+    suspect = plausible & _is_suspect(task, fit)
+    nudge = matvec(fit.root, xp.full_like(fit.z, np.finfo(fit.z.dtype).eps ** (1 / 3)))
+    nudged = rerun(run, task, fit, fit.z + nudge, held, suspect, 0)
+    information = restrict(nudged.point, held)[1]
+    # The root has a zero column for each held coordinate, and each counts 1 in the squared change.
+    is_steady = curvature_change(fit.root, information) ** 2 - held.sum(0) < STEADY**2
+    return plausible & (~suspect | is_steady)
+
+
+def _examine(run: Run, task: Task, fit: Climb, kinked: bool) -> Verdict:
+    search = search_edges(run, task, fit, _verify)
+    fit, pinned, side, verified, _, _ = search
+    held = pinned | task.held
+    verdict = conclude(task, search, classify(run, task, fit, held, kinked, ~verified), kinked)
+    if not kinked:
+        return verdict
+    false_errors = hidden_kinks(run, task, fit, held, verdict.converged)
+    false_errors |= pinned & falls_outward(run, task, fit, side, verdict.status == status.BOUNDARY)
+    refused = Verdict(fit, 0 * side, *failure(status.STALLED, status.KINK, false_errors, 0 * side + false_errors))
+    return select(false_errors.any(0), refused, verdict)
+
+
+def search_edges(run: Run, task: Task, fit: Climb, verify: Callable[..., Array]) -> Search:
+    """Pin flat coordinates and refit until `verify` passes, resuming the climb where an edge proves false."""
+    xp = namespace(fit)
+
+    def pin_and_refit(search: Search) -> Search:
+        fit = search.fit
+        verified = search.verified | verify(run, task, fit, search.pinned | task.held, search.is_open)
+        has_stopped = (fit.outcome == status.INTERIOR) | (fit.outcome == status.STALLED)
+        fresh = (
+            next_to_pin(fit, task.constrained & ~search.pinned & ~task.held) & search.is_open & ~verified & has_stopped
+        )
+        is_open, pinned = fresh.any(0), search.pinned | fresh
+        fit = rerun(run, task, fit, fit.z, pinned | task.held, is_open, task.budget)
+        look = look_inward(run, task, fit, pinned, is_open & (fit.outcome == status.INTERIOR))
+        fit = rerun(run, task, fit, look.z, task.held, look.rises, task.budget)
+        side = xp.where(look.rises, 0, xp.where(is_open, look.side, search.side))
+        return Search(fit, pinned & ~look.rises, side, verified, is_open, search.rounds + 1)
+
+    everyone, zero = xp.ones(fit.outcome.shape, bool), xp.zeros_like(fit.z)
+    first = Search(fit, zero != 0, zero, ~everyone, everyone, xp.int32(0))
+    return repeat(lambda search: search.is_open.any() & (search.rounds < MOST_ROUNDS), pin_and_refit, first)
+
+
+def conclude(task: Task, search: Search, if_unverified: Failure, kinked: bool) -> Verdict:
+    fit, pinned, side, verified, _, _ = search
+    xp = namespace(search)
+    loose, endless, zero = pinned & (side == 0), (side > 0) & (task.edges == 1), xp.zeros_like(side)
+    result = failure(xp.where(pinned.any(0), status.BOUNDARY, status.INTERIOR), status.UNKNOWN, zero != 0, zero)
+    for applies, case in [
+        (loose.any(0), failure(status.UNIDENTIFIED, status.KINK if kinked else status.UNKNOWN, loose, zero + loose)),
+        (endless.any(0), failure(status.UNBOUNDED, status.UNKNOWN, endless, zero + endless)),
+        (~verified, if_unverified),
+    ]:
+        result = select(applies, case, result)
+    return Verdict(fit, xp.where(result.status == status.BOUNDARY, side, 0), *result)
