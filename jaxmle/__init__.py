@@ -1,5 +1,8 @@
 """Maximum likelihood and REML for any JAX log-likelihood."""
 
+import importlib
+from typing import Any
+
 from jaxmle.fitting.fit import fit
 from jaxmle.fitting.fit_many import fit_many
 from jaxmle.fitting.maximize import maximize
@@ -17,6 +20,7 @@ __all__ = [
     "Status",
     "bounded",
     "covariance",
+    "families",
     "fit",
     "fit_many",
     "fixed",
@@ -27,3 +31,19 @@ __all__ = [
     "simplex",
     "stream",
 ]
+
+# The ready-made models need pandas and formulaic, which a hand-written fit should not wait for.
+_LAZY = {
+    "families": "jaxmle.families",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'jaxmle' has no attribute {name!r}")
+    module = importlib.import_module(_LAZY[name])
+    return module if module.__name__ == f"jaxmle.{name}" else getattr(module, name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -81,7 +81,6 @@ def fit(
             )
         result = Fit(layout, estimate(layout, problem.settings, solution, nobs), penalty is not None)
         if not result.converged:
-            raise fit_error(
-                result, solution.status, solution.cause, layout.labels(solution.blamed), int(solution.steps)
-            )
+            names, direction = layout.labels(solution.blamed), layout.shaped(solution.direction)
+            raise fit_error(result, solution.status, solution.cause, names, solution.steps, direction)
         return result

@@ -20,10 +20,6 @@ from jaxmle.problem.program import Program
 WORKING_SIZE = 2**22
 # Up to this many coordinates, forward mode beats storing a scan's steps for a reverse pass.
 MOST_FORWARD_IN_SCANS = 8
-_KINKS = frozenset(
-    {"abs", "argmax", "argmin", "ceil", "clamp", "cummax", "cummin", "floor", "ge", "gt", "le", "lt", "max", "min"}
-    | {"reduce_max", "reduce_min", "rem", "round", "sign", "sort", "top_k"}
-)
 
 
 @dataclass(frozen=True)
@@ -138,7 +134,7 @@ def _has_kink(program: Program, sources: Sequence[int]) -> bool:
         if op.name == "custom_jvp_call":
             if len(op.bodies[0].ops) <= 2 and _has_kink(op.bodies[0], range(op.bodies[0].arity)):
                 return True
-        elif op.name in _KINKS or any(_has_kink(body, _floats(body)) for body in op.bodies):
+        elif op.is_corner or any(_has_kink(body, _floats(body)) for body in op.bodies):
             return True
     return False
 

@@ -114,6 +114,11 @@ class Layout:
         """One vector from arrays shaped like the entries, after any common batch axes."""
         return namespace(leaves).concatenate([self.entries[k].gather(leaves[k]) for k in self.order], -1)
 
+    def shaped(self, vector: Array) -> Any:
+        """A pytree like `init` from a vector, with zero for the entries that have no coordinate."""
+        pairs = zip(self.entries, self.spans, strict=True)
+        return self.structure.unflatten([entry.scatter(vector[span], 0.0) for entry, span in pairs])
+
     def start(self, settings: Sequence[Setting]) -> Array:
         with np.errstate(all="ignore"):
             return self.join([e.constraint.unconstrain(s) for e, s in zip(self.entries, settings, strict=True)])

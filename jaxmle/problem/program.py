@@ -6,6 +6,7 @@ it came from. Arrays and most numbers that the function captured are inputs, not
 
 import hashlib
 import operator
+import os
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -26,6 +27,13 @@ _INDEX_ARITHMETIC: dict[str, Callable[..., int]] = {
     "select_n": lambda k, *cases: cases[k],
 }
 
+_CORNERS = frozenset(
+    {"abs", "argmax", "argmin", "ceil", "clamp", "cummax", "cummin", "floor", "ge", "gt", "le", "lt", "max", "min"}
+    | {"reduce_max", "reduce_min", "rem", "round", "sign", "sort", "top_k"}
+)
+JAX_FOLDER, OWN_FOLDER = os.path.dirname(jax.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep
+_OWN_DENSITIES = tuple(OWN_FOLDER + package for package in ("families", "models", "numerics"))
+
 
 class Slot(NamedTuple):
     """The type of a value, and which of its axes runs over the rows of the data, where that is known."""
@@ -42,6 +50,7 @@ class Op(NamedTuple):
     outputs: tuple[int, ...]
     bodies: tuple["Program", ...]
     signature: dict[str, Hashable]
+    is_corner: bool  # whether it can put a kink or a jump into a function of its inputs
 
     @property
     def name(self) -> str:
@@ -64,7 +73,7 @@ class Program:
 
     @cached_property
     def key(self) -> Hashable:
-        ops = tuple((op.primitive, op.inputs, op.outputs, tuple(op.signature.items())) for op in self.ops)
+        ops = tuple((op.primitive, op.inputs, op.outputs, op.is_corner, tuple(op.signature.items())) for op in self.ops)
         return self.arity, self.slots, ops, self.outputs, tuple((k, digest(v)) for k, v in self.literals.items())
 
     @cached_property
@@ -143,7 +152,7 @@ def flatten(closed: ClosedJaxpr, inline: Sequence[str] = ("jit",), lift: bool = 
     def is_whole_number(value: int) -> bool:
         return value in literals and not slots[value].shape and slots[value].dtype in (bool, np.int32, np.int64)
 
-    def visit(closed: ClosedJaxpr, arguments: Sequence[int], is_outermost: bool) -> list[int]:
+    def visit(closed: ClosedJaxpr, arguments: Sequence[int], callers: tuple[Any, ...]) -> list[int]:
         known = dict(zip(closed.jaxpr.invars, arguments, strict=True))
         for variable, value in zip(closed.jaxpr.constvars, closed.consts, strict=True):
             known[variable] = declare(variable.aval)
@@ -153,27 +162,32 @@ def flatten(closed: ClosedJaxpr, inline: Sequence[str] = ("jit",), lift: bool = 
             if not isinstance(atom, Literal):
                 return known[atom]
             literals[number := declare(atom.aval)] = atom.val
-            if lift and is_outermost and _is_worth_lifting(atom):
+            if lift and not callers and _is_worth_lifting(atom):
                 numbers.append(number)
             return number
 
         for equation in closed.jaxpr.eqns:
             inputs = tuple(map(read, equation.invars))
             if equation.primitive.name in inline:
-                outputs = visit(equation.params.get("jaxpr") or equation.params["call_jaxpr"], inputs, False)
+                outputs = visit(
+                    equation.params.get("jaxpr") or equation.params["call_jaxpr"], inputs, (equation, *callers)
+                )
             elif (fold := _INDEX_ARITHMETIC.get(equation.primitive.name)) and all(map(is_whole_number, inputs)):
                 outputs = [declare(equation.outvars[0].aval)]
                 literals[outputs[0]] = np.array(fold(*(int(literals[k]) for k in inputs)), slots[outputs[0]].dtype)
             else:
                 outputs = [declare(variable.aval) for variable in equation.outvars]
                 bodies: list[Program] = []
+                is_corner = equation.primitive.name in _CORNERS and not _is_vouched_for(equation, *callers)
                 signature = {name: _signature(value, bodies) for name, value in equation.params.items()}
-                ops.append(Op(equation.primitive, equation.params, inputs, tuple(outputs), tuple(bodies), signature))
+                ops.append(
+                    Op(equation.primitive, equation.params, inputs, tuple(outputs), tuple(bodies), signature, is_corner)
+                )
             known.update(zip(equation.outvars, outputs, strict=True))
         return [read(atom) for atom in closed.jaxpr.outvars]
 
     arguments = [declare(variable.aval) for variable in closed.jaxpr.invars]
-    outputs = visit(closed, arguments, True)
+    outputs = visit(closed, arguments, ())
     if len(numbers) <= MOST_LIFTED_NUMBERS:
         captured |= {k: np.asarray(literals[k], slots[k].dtype) for k in numbers}
     whole = Program(len(arguments), tuple(slots), tuple(ops), tuple(outputs), literals)
@@ -190,6 +204,14 @@ def digest(value: Array) -> bytes:
         value = jax.random.key_data(value)
     raw = np.asarray(value).tobytes()
     return raw if len(raw) <= 32 else hashlib.sha256(raw).digest()
+
+
+def _is_vouched_for(*equations: Any) -> bool:
+    """Whether jaxmle's own densities wrote this. They choose between formulas only where these join smoothly."""
+    # The outermost equation has the true caller: inner ones come from whichever call first traced a jitted function.
+    traceback = equations[-1].source_info.traceback
+    files = (code.co_filename for code in (traceback.raw_frames()[0] if traceback else ()))
+    return next((file for file in files if not file.startswith(JAX_FOLDER)), "").startswith(_OWN_DENSITIES)
 
 
 def _is_worth_lifting(literal: Literal) -> bool:

@@ -1,7 +1,6 @@
 """Trace a user's function as it is now, past every cache that JAX keeps by function identity."""
 
 import itertools
-import os
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -12,9 +11,8 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, jaxprs_in_params
 
 from jaxmle.numerics.arrays import Array, is_traced
-from jaxmle.problem.program import Program, fingerprint, flatten
+from jaxmle.problem.program import JAX_FOLDER, OWN_FOLDER, Program, fingerprint, flatten
 
-_LIBRARY_FOLDERS = (os.path.dirname(jax.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
 _RULES = {"custom_jvp_call": "jvp_jaxpr_fun", "custom_vjp_call": "bwd"}
 
 _trace_number = jax.make_user_context()
@@ -94,7 +92,7 @@ def _users_functions(jaxpr: Any) -> Iterator[str]:
     for equation in jaxpr.eqns:
         name, bodies = equation.primitive.name, list(jaxprs_in_params(equation.params))
         sources = [*bodies, *([equation.params[_RULES[name]]] if name in _RULES else [])]
-        if not all((source.debug_info.func_filename or "").startswith(_LIBRARY_FOLDERS) for source in sources):
+        if not all((source.debug_info.func_filename or "").startswith((JAX_FOLDER, OWN_FOLDER)) for source in sources):
             yield name
         for body in bodies:
             yield from _users_functions(body)

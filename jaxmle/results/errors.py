@@ -1,7 +1,7 @@
 """What a failed fit says: the parameters at fault, and what to try."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaxmle.results.fit import listing
 from jaxmle.solver import status
@@ -57,20 +57,36 @@ _ADVICE = {
 }
 
 
-class FitError(RuntimeError):
-    """No maximum was verified. `fit` is the last iterate, with its `status`; `parameters` names those at fault."""
+class Diagnosis(NamedTuple):
+    """What the solver found. `direction`, if known, is the one in which the likelihood rises or is flat."""
 
-    def __init__(self, message: str, fit: Any, parameters: Sequence[str] = ()) -> None:
-        super().__init__(message)
-        self.fit, self.parameters = fit, list(parameters)
+    code: int
+    cause: int
+    steps: int
+    direction: Any = None
+
+
+class FitError(RuntimeError):
+    """No maximum was verified.
+
+    `fit` is the last iterate, with its `status`, and `parameters` names those at fault. `direction` is shaped like
+    `init`: in unconstrained coordinates, the way the likelihood keeps rising or stays flat.
+    """
+
+    def __init__(self, fit: Any, parameters: Sequence[str], diagnosis: Diagnosis) -> None:
+        code, cause, steps, self.direction = diagnosis
+        self.fit, self.parameters, self._diagnosis = fit, list(parameters), diagnosis
+        advice = _ADVICE.get((code, cause)) or _ADVICE[code, status.UNKNOWN]
+        names, them = listing(self.parameters) or "the parameters", "it" if len(parameters) == 1 else "them"
+        super().__init__(advice.format(names=names, them=them, steps=steps))
+
+    def explain(self, fit: Any, parameters: Sequence[str]) -> "FitError":
+        """The same failure in the terms of a model that wraps this fit."""
+        return FitError(fit, parameters, self._diagnosis)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return FitError, (str(self), self.fit, self.parameters)
+        return FitError, (self.fit, self.parameters, self._diagnosis)
 
 
-def fit_error(fit: Any, code: int, cause: int, names: Sequence[str], steps: int) -> FitError:
-    advice = _ADVICE.get((int(code), int(cause))) or _ADVICE[int(code), status.UNKNOWN]
-    message = advice.format(
-        names=listing(list(names)) or "the parameters", them="it" if len(names) == 1 else "them", steps=steps
-    )
-    return FitError(message, fit, names)
+def fit_error(fit: Any, code: int, cause: int, names: Sequence[str], steps: int, direction: Any = None) -> FitError:
+    return FitError(fit, names, Diagnosis(int(code), int(cause), int(steps), direction))
