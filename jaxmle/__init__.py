@@ -19,11 +19,14 @@ __all__ = [
     "Fits",
     "Status",
     "bounded",
+    "censored",
     "covariance",
+    "distribution",
     "families",
     "fit",
     "fit_many",
     "fixed",
+    "glm",
     "latent",
     "maximize",
     "ordered",
@@ -34,7 +37,10 @@ __all__ = [
 
 # The ready-made models need pandas and formulaic, which a hand-written fit should not wait for.
 _LAZY = {
+    "censored": "jaxmle.models.censoring",
+    "distribution": "jaxmle.models.distribution",
     "families": "jaxmle.families",
+    "glm": "jaxmle.models.glm.model",
 }
 
 

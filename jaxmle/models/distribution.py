@@ -1,0 +1,173 @@
+"""Fit a named distribution to a sample."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmle.families.base import Family
+from jaxmle.families.counts import Binomial
+from jaxmle.families.names import FAMILIES, choose
+from jaxmle.fitting.fit import fit
+from jaxmle.fitting.fit_many import fit_many
+from jaxmle.models.censoring import Sample, read_sample
+from jaxmle.models.distribution_fit import DistributionFit, DistributionFits, Origin
+from jaxmle.numerics.arrays import Array, to_host
+from jaxmle.problem.constraints import Constraint, Parameter, bounded, positive
+from jaxmle.problem.weights import require_weights
+from jaxmle.results.errors import FitError
+from jaxmle.running.compiled import compiled, double_precision
+
+Columns = Mapping[str, Array]
+START_ROWS = 1024  # One fit starts from this many rows, so one small program serves samples of every size.
+
+
+def distribution(
+    family: str, x: Any, *, truncate: Any = None, freq_weights: Any = None, trials: Any = None
+) -> "Distribution":
+    """A model in which the values `x` are independent draws from one member of a family.
+
+    Args:
+        family: A lower-case name, such as "normal", "weibull", "gev" or "negative_binomial".
+        x: A column of values, or `censored(lower, upper)`. For `fit_many`, it may have a row per dataset.
+        truncate: `(lower, upper)`: values outside this range, ends included, would have gone unrecorded. Each end
+            is one number or one per value, and may be infinite.
+        freq_weights: How often each value counts.
+        trials: For the binomial, the number of trials: one number or one per value. The default is 1.
+    """
+    kind = choose("family", family, FAMILIES)
+    if kind is Binomial:
+        trials = 1.0 if trials is None else trials
+    elif trials is not None:
+        raise ValueError(f"trials applies to the binomial family, not to {family}.")
+    return Distribution(family, read_sample(x, kind.support, truncate, trials, freq_weights))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Distribution:
+    """A family and a sample, ready to fit. See `distribution`."""
+
+    family: str
+    _sample: Sample
+
+    def fit(self, *, reml: Any = None, init: Mapping[str, Any] | None = None, **options: Any) -> DistributionFit:
+        """Fit the whole sample, or raise `FitError`.
+
+        Args:
+            reml: The parameter to integrate out, such as "mu"; True means "mu".
+            init: Starting values for any of the parameters, which may be wrapped: `{"df": fixed(4)}`.
+            options: `penalty`, `starts`, `optimizer` and `max_steps`, as in `jaxmle.fit`.
+        """
+        sample, kind = self._sample, FAMILIES[self.family]
+        if len(shape := sample.bounds[0].shape) > 1:
+            raise ValueError(f"{sample.name!r} has shape {shape}. fit takes one column; fit_many fits each row.")
+        if sample.weights is not None:
+            require_weights(sample.weights, shape[0])
+        sample.check(self.family)
+        columns = sample.columns()
+        with double_precision():
+            start = to_host(compiled(_start, self.family)(_start_rows(columns)))
+        try:
+            result = fit(_LogLikelihood(kind), _init(kind, start, init), columns, **self._options(reml), **options)
+        except FitError as error:
+            raise error.explain(DistributionFit(**vars(error.fit), _origin=self._origin()), error.parameters) from None
+        return DistributionFit(**vars(result), _origin=self._origin())
+
+    def fit_many(
+        self, *, by: Any = None, reml: Any = None, init: Mapping[str, Any] | None = None, **options: Any
+    ) -> DistributionFits:
+        """Fit each group of `by`, which has a label per value, or else each row of a two-dimensional sample.
+
+        A dataset with an unusable value gets the status `invalid`. The options are those of `fit`, and `batch_size`.
+        """
+        kind, shape = FAMILIES[self.family], self._sample.bounds[0].shape
+        if isinstance(by, str):
+            raise ValueError(f"distribution has no table, so by takes values: pass table[{by!r}].")
+        if (by is None) == (len(shape) == 1):
+            raise ValueError(
+                f"fit_many takes a column of values with by=, or a row per dataset without it, but x has shape {shape}."
+            )
+        start = lambda columns: _init(kind, _start(self.family, columns), init)
+        results = fit_many(_LogLikelihood(kind), start, self._sample.columns(), by=by, **self._options(reml), **options)
+        return DistributionFits(**vars(results), _origin=self._origin(with_counts=False))
+
+    def __repr__(self) -> str:
+        return f"<Distribution: {self.family}, {self._sample.bounds[0].size:,} values>"
+
+    def _options(self, reml: Any) -> dict[str, Any]:
+        if isinstance(reml, bool):
+            reml = "mu" if reml else None
+        return {"reml": reml, "freq_weights": self._sample.weights}
+
+    def _origin(self, with_counts: bool = True) -> Origin:
+        sample = self._sample
+        trials = None if sample.trials is None else np.unique(sample.trials)
+        return Origin(self.family, trials, sample.notes(with_counts))
+
+
+@dataclass(frozen=True)
+class _LogLikelihood:
+    family: type[Family]
+
+    def __call__(self, params: Mapping[str, Array], columns: Columns) -> Array:
+        member, x = self.family(**params, **_known(columns)), columns["x"]
+        if "exact" in columns:
+            exact = columns["exact"] | jnp.isnan(x)
+            value = jnp.where(exact, member.logpdf(jnp.where(exact, x, jnp.inf)), _log_mass(member, columns, ""))
+        else:
+            value = member.logpdf(x)
+        return value - _log_mass(member, columns, "window_")
+
+
+def _log_mass(member: Family, columns: Columns, prefix: str) -> Array:
+    """The log-probability of the intervals that `Sample.columns` lays out under this prefix."""
+    if prefix + "lower" in columns:
+        return member.log_between(columns[prefix + "lower"], columns[prefix + "upper"])
+    if prefix + "end" not in columns:
+        return 0.0
+    end, is_above = columns[prefix + "end"], columns[prefix + "is_above"]
+    below, above = member.log_tails(jnp.where(is_above, jnp.ceil(end) - 1, end) if member.support.discrete else end)
+    return jnp.where(is_above, above, below)
+
+
+def _known(columns: Columns) -> dict[str, Array]:
+    return {"trials": columns["trials"]} if "trials" in columns else {}
+
+
+def _start(family: str, columns: Columns) -> dict[str, Array]:
+    x, weights = columns["x"], columns.get("weights", 1.0)
+    if "weights" in columns:  # A row that does not count may hold anything.
+        x = jnp.where(weights > 0, x, x[jnp.argmax(weights)])
+    member = FAMILIES[family].start(x, weights, **_known(columns))
+    return {name: getattr(member, name) for name in member.ranges()}
+
+
+def _start_rows(columns: Columns) -> dict[str, np.ndarray]:
+    """Evenly spaced rows and the two extremes, which the start's support must cover, padded with rows of weight 0."""
+    x, weights = columns["x"], np.broadcast_to(columns.get("weights", 1.0), columns["x"].shape)
+    rows = np.flatnonzero(weights)
+    if not len(rows):
+        raise ValueError("The data are empty: all freq_weights are zero.")
+    if len(rows) > START_ROWS:
+        spaced = np.linspace(0, len(rows) - 1, START_ROWS - 3).astype(int)
+        rows = rows[np.r_[spaced, x[rows].argmin(), x[rows].argmax(), weights[rows].argmax()]]
+    counts, rows = np.arange(START_ROWS) < len(rows), np.resize(rows, START_ROWS)
+    known = {name: np.broadcast_to(values, x.shape)[rows] for name, values in _known(columns).items()}
+    return {"x": x[rows], "weights": weights[rows] * counts, **known}
+
+
+def _init(family: type[Family], start: Columns, chosen: Mapping[str, Any] | None) -> dict[str, Any]:
+    """`start` under the user's choices, each within its range unless the user gave it another constraint."""
+    ranges, init = family.ranges(), dict(start)
+    for name, value in (chosen or {}).items():
+        choose("parameter", name, ranges)
+        init[name] = value
+    for name, (lower, upper) in ranges.items():
+        value = init[name]
+        if isinstance(value, Parameter) and (value.constraint != Constraint() or value.where_fixed is True):
+            continue
+        if lower == 0:
+            init[name] = positive(value) if upper == np.inf else bounded(value, lower, upper)
+    return {name: init[name] for name in ranges}
