@@ -21,6 +21,7 @@ class Basis:
     """The basis is `(X - centre) @ rotation`. On the fitted rows, `|(X - centre) @ relations| <= slack`."""
 
     centre: np.ndarray
+    spread: np.ndarray
     rotation: np.ndarray
     aliased: np.ndarray
     relations: np.ndarray
@@ -77,7 +78,7 @@ def _basis_of(fill: Fill, rows: int | np.ndarray, width: int, has_intercept: boo
             directions[j], recipes[j] = rest / length, recipes[j] / length
     if has_intercept:
         recipes[0, 0] = 1.0
-    return Basis(centre, recipes[~aliased].T.copy(), aliased, recipes[aliased].T, 1e4 * tolerance[aliased])
+    return Basis(centre, spread, recipes[~aliased].T.copy(), aliased, recipes[aliased].T, 1e4 * tolerance[aliased])
 
 
 def _centred_blocks(fill: Fill, rows: int | np.ndarray, centre: np.ndarray) -> Iterator[tuple[Rows, np.ndarray]]:

@@ -45,6 +45,12 @@ class Design:
         """What a flat prior on the user's coefficients adds to a log-likelihood integrated over the basis."""
         return float(np.log(np.abs(np.diag(self.basis.rotation[~self.aliased]))).sum())
 
+    def moved_by(self, direction: np.ndarray) -> list[str]:
+        """The user's coefficients that take part in a direction of the basis, judged by their effect on the rows."""
+        effect = np.abs(self.transform @ direction) * self.basis.spread
+        involved = effect > 1e-3 * np.linalg.norm(direction)
+        return [name for name, flag in zip(self.names, involved, strict=True) if flag]
+
     def at(self, values: Values, complete: np.ndarray) -> "Design":
         """The same basis on new rows. Incomplete rows are NaN, and so are those that the fit cannot determine."""
         fill = _filler(self.encoding, values, self.column)

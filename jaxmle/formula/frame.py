@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import narwhals as nw
@@ -74,6 +74,38 @@ class ModelFrame:
             )
         array = array.copy() if array.shape[1] == self.nrows else array.compress(self.kept, axis=1)
         return array, pd.RangeIndex(len(array)) if labels is None else labels
+
+    def offsets(self, values: Any, labels: pd.Index) -> np.ndarray:
+        """A further offset for the responses with these labels: one row for them all, or a row each."""
+        if np.ndim(values) < 2:
+            column = _side_column(
+                "offset", values, self.nrows if np.size(values) == self.nrows else len(self.kept), self.index
+            )
+            offset = self.responses(column.numbers()[None], "offset")[0][0]
+            if not np.isfinite(offset).all():
+                raise ValueError(
+                    f"offset is not finite in row {np.flatnonzero(self.kept)[np.isfinite(offset).argmin()]}."
+                )
+            return offset
+        offsets, own = self.responses(values, "offset")
+        if len(offsets) not in (1, len(labels)):
+            raise ValueError(f"offset has {len(offsets)} rows, but there are {len(labels)} responses.")
+        if (
+            len(offsets) > 1
+            and not own.equals(labels)
+            and own.is_unique
+            and own.dtype.kind not in "iu"
+            and labels.isin(own).all()
+        ):
+            offsets = offsets[own.get_indexer(labels)]
+        return offsets if len(offsets) > 1 else self.offsets(offsets[0], labels)
+
+    def with_response(self, response: np.ndarray | None, offset: np.ndarray | None) -> "ModelFrame":
+        """The same rows with another response, and with `offset` added to the mean's."""
+        mean = self.mean
+        if offset is not None:
+            mean = replace(mean, offset=offset if mean.offset is None else mean.offset + offset, has_extra_offset=True)
+        return replace(self, response=response, predictors=self.predictors | {"mean": mean})
 
 
 def model_frame(

@@ -78,9 +78,12 @@ class Predictor:
     offset: np.ndarray | None
     random: tuple[RandomTerm, ...]
     syntax: PredictorSyntax
+    has_extra_offset: bool = False  # from fit_many, beyond the formula's
 
     def at(self, variables: Variables, random: bool) -> "Predictor":
         """The predictor on new rows, with NaN in the incomplete ones."""
+        if self.has_extra_offset:
+            raise ValueError("The offset= of fit_many is unknown for new data. To predict, put it in the formula.")
         kept, offset = variables.kept, _offset(self.syntax, variables)
         terms = []
         for term in self.random if random else ():

@@ -15,6 +15,7 @@ from scipy import linalg, special
 from jaxmle.formula.design import Design
 from jaxmle.formula.frame import coefficient_name
 from jaxmle.formula.hypotheses import read_hypotheses
+from jaxmle.results.wald import normal_quantile
 
 
 class DenominatorDf(Protocol):
@@ -54,7 +55,7 @@ class Coefficients:
 
     def series(self) -> pd.Series | pd.DataFrame:
         """The user's coefficients, NaN where aliased; a row per response if there are several."""
-        values = np.where(self.aliased, np.nan, self.estimate @ self.transform.T)
+        values = np.where(self.aliased, np.nan, combine(self.transform, self.estimate))
         return pd.Series(values, self.names) if self.labels is None else pd.DataFrame(values, self.labels, self.names)
 
     def table(self, level: float = 0.95) -> pd.DataFrame:
@@ -66,23 +67,15 @@ class Coefficients:
 
     def tests(self, rows: np.ndarray, level: float = 0.95, null: Any = 0.0) -> dict[str, np.ndarray]:
         """The columns of a table for `rows @ estimate`, each tested against `null`."""
-        if not 0 < level < 1:
-            raise ValueError(f"level must lie between 0 and 1, such as 0.95, not {level}.")
-        estimate = self.estimate @ rows.T
-        scale = np.abs(rows).max(axis=1, initial=np.finfo(float).tiny)  # Keeps the variance of extreme units finite.
-        rows = rows / scale[:, None]
-        stderr = scale * np.sqrt(np.einsum("...mk,mk->...m", rows @ self.cov, rows))
+        quantile = normal_quantile(level)
+        estimate = combine(rows, self.estimate)
+        stderr = np.where(np.isinf(estimate), np.nan, combine_errors(rows, self.cov))
         with np.errstate(divide="ignore", invalid="ignore"):
             statistic = (estimate - null) / stderr
-        if self.ddf is None:
-            extra, tail, quantile = {}, special.ndtr(-np.abs(statistic)), special.ndtri((1 + level) / 2)
-        else:
-            df = np.broadcast_to(self.ddf.each(rows), estimate.shape)
-            extra, tail, quantile = (
-                {"df": df},
-                special.stdtr(df, -np.abs(statistic)),
-                special.stdtrit(df, (1 + level) / 2),
-            )
+        extra, tail = {}, special.ndtr(-np.abs(statistic))
+        if self.ddf is not None:
+            extra["df"] = df = np.broadcast_to(self.ddf.each(rows / _largest(rows)[:, None]), estimate.shape)
+            tail, quantile = special.stdtr(df, -np.abs(statistic)), special.stdtrit(df, (1 + level) / 2)
         lower, upper = estimate - quantile * stderr, estimate + quantile * stderr
         return dict(
             estimate=estimate, stderr=stderr, **extra, statistic=statistic, pvalue=2 * tail, lower=lower, upper=upper
@@ -127,17 +120,19 @@ class Coefficients:
 
     def _joint_tests(self, hypotheses: list[tuple[np.ndarray, Any]]) -> dict[str, np.ndarray]:
         statistic, df, den_df = np.full((3, *self.estimate.shape[:-1], len(hypotheses)), np.nan)
+        at_limit = np.isinf(self.estimate)
+        finite = np.where(at_limit, 0.0, self.estimate)
         for k, (rows, null) in enumerate(hypotheses):
             df[..., k] = rows.shape[-2]
             if not rows.shape[-2]:
                 continue
             directions, mixing = np.linalg.qr(rows.mT)
-            gap = np.linalg.solve(mixing.mT, rows @ self.estimate[..., None] - np.reshape(null, (-1, 1)))
+            gap = np.linalg.solve(mixing.mT, rows @ finite[..., None] - np.reshape(null, (-1, 1)))
             root = np.linalg.qr(_cholesky(self.cov).mT @ directions, mode="r")
             # A sandwich from few clusters is singular, and cannot test as many hypotheses as it has coefficients.
             singular = np.abs(np.diagonal(root, axis1=-2, axis2=-1)) < 1e-6 * np.linalg.norm(root, axis=-2)
             wald = np.square(np.linalg.solve(root.mT, gap)).sum(axis=(-2, -1))
-            statistic[..., k] = np.where(singular.any(axis=-1), np.nan, wald)
+            statistic[..., k] = np.where(singular.any(-1) | (at_limit & rows.any(-2)).any(-1), np.nan, wald)
             if self.ddf is not None:
                 den_df[..., k], scale = self.ddf.joint(rows)
                 statistic[..., k] *= scale / df[..., k]
@@ -153,12 +148,32 @@ class Coefficients:
         return pd.DataFrame({name: np.ravel(values) for name, values in columns.items()}, index)
 
 
+def combine(rows: np.ndarray, estimate: np.ndarray) -> np.ndarray:
+    """`rows @ estimate`, where an infinite entry matters only to the rows that use it."""
+    at_limit = np.isinf(estimate)
+    finite = np.where(at_limit, 0.0, estimate) @ rows.T
+    if not at_limit.any():
+        return finite
+    pull = (np.sign(estimate) * at_limit) @ rows.T
+    return np.where(at_limit @ (rows != 0).T, np.copysign(np.inf, pull), finite)
+
+
+def combine_errors(rows: np.ndarray, cov: np.ndarray) -> np.ndarray:
+    """The standard errors of `rows @ estimate`."""
+    scale = _largest(rows)  # Keeps the variance finite in extreme units.
+    rows = rows / scale[:, None]
+    return scale * np.sqrt(np.einsum("...mk,mk->...m", rows @ cov, rows))
+
+
+def _largest(rows: np.ndarray) -> np.ndarray:
+    return np.abs(rows).max(axis=1, initial=np.finfo(float).tiny)
+
+
 def _cholesky(cov: np.ndarray) -> np.ndarray:
-    """A square root of each matrix. A failed fit gets the identity, and a singular sandwich is lifted by rounding."""
+    """A square root of each matrix, lifted by rounding where singular. What has no variance stands apart with 1."""
     identity = np.eye(cov.shape[-1])
-    return np.linalg.cholesky(
-        np.where(np.isnan(cov).any(axis=(-2, -1), keepdims=True), identity, cov * (1 + 1e-14 * identity))
-    )
+    cov = np.where(np.isnan(cov).any(axis=(-2, -1), keepdims=True), 0.0, cov)
+    return np.linalg.cholesky(cov * (1 + 1e-14 * identity) + identity * (cov == 0))
 
 
 def _adjusted(rows: np.ndarray, containing: list[np.ndarray], metric: np.ndarray) -> np.ndarray:

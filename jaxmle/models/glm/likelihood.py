@@ -1,0 +1,87 @@
+"""The log-likelihood of a regression, its start and Firth's penalty, in the designs' orthonormal bases.
+
+`data` holds `y`, any side columns, and `X` and `offset` by predictor. The parameters are a vector per predictor, and
+the family's scalars.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxmle.families.statistics import average
+from jaxmle.models.glm.response import Named, Response
+from jaxmle.problem.constraints import positive
+
+# A mean that is positive only for some values of the predictor. Least squares could start outside them.
+_RESTRICTED_LINKS = ("identity", "inverse", "sqrt")
+
+
+@dataclass(frozen=True)
+class Likelihood:
+    """`constants` are the predictors, the mean aside, that are an intercept alone.
+
+    Such an intercept is fitted as the logarithm of a positive parameter. No extra zeros, or no overdispersion, is
+    then an edge of a constraint and an answer, rather than a coefficient that runs away.
+    """
+
+    response: Response
+    constants: frozenset[str]
+
+    def __call__(self, params: Named, data: Named) -> Array:
+        return self.response.logpdf(data["y"], self.etas(params, data), params, data)
+
+    def etas(self, params: Named, data: Named) -> dict[str, Array]:
+        etas = {name: jnp.log(params[name]) for name in sorted(self.constants)}
+        etas |= {name: X @ params[name] for name, X in data["X"].items()}
+        return {name: eta + data["offset"][name] if name in data["offset"] else eta for name, eta in etas.items()}
+
+    def firth_penalty(self, data: Named, weights: Any, params: Named) -> Array:
+        """Minus the logarithm of Jeffreys' prior."""
+        X, eta = data["X"]["mean"], self.etas(params, data)["mean"]
+        information = weights * self.response.family.information(eta, trials=data.get("trials"))
+        return -jnp.log(jnp.diagonal(jnp.linalg.cholesky(X.T @ (information[:, None] * X)))).sum()
+
+    def init(self, start: Named) -> dict[str, Any]:
+        is_positive = self.constants.union(self.response.scalars)
+        return {name: positive(value) if name in is_positive else value for name, value in start.items()}
+
+    def start(self, data: Named) -> dict[str, Array]:
+        """Least squares on the link's scale, through `data["projector"]`, and moments of what is left."""
+        response, family = self.response, self.response.family
+        y, weights = response.without_extra_zeros(data["y"]), data["start_weights"]
+        is_zero = data["y"] == 0
+        if response.inflates_zeros:
+            weights = weights * jnp.where(is_zero, 0.5 * family.discrete + 1e-12, 1.0)
+
+        def closest_to(name: str, target: Array) -> Array:
+            target = jnp.broadcast_to(target - data["offset"].get(name, 0.0), y.shape)
+            return jnp.exp(average(target, weights)) if name in self.constants else data["projector"][name] @ target
+
+        target = family.start_eta(y, weights, data.get("trials"))
+        typical = family.link.apply(average(family.link.mean(target), weights))
+        if family.link.name in _RESTRICTED_LINKS and (
+            family.discrete or family.name == "gamma" or family.link.name == "inverse"
+        ):
+            target = typical
+        elif response.inflates_zeros:
+            target = jnp.where(is_zero, typical, target)
+        start = {"mean": closest_to("mean", target)}
+        eta = data["X"]["mean"] @ start["mean"] + data["offset"].get("mean", 0.0)
+        start |= dict(zip(family.extra, family.start_extra(y, eta, weights), strict=True))
+        if response.models_dispersion:
+            start["dispersion"] = closest_to("dispersion", jnp.log(start.pop(family.extra[0])))
+        if response.inflates_zeros:
+            share = jnp.clip(average(is_zero, data["start_weights"]) / (1 + family.discrete), 0.02, 0.9)
+            start["zero_inflation"] = closest_to("zero_inflation", jnp.log(share / (1 - share)))
+        return start
+
+
+def projector(X: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Takes a target to its weighted least-squares coefficients. A column that these rows lack gets zero."""
+    weighted = X.T * (weights / weights.sum())
+    gram = weighted @ X
+    gram[np.diag_indices_from(gram)] += 1e-13
+    return np.linalg.inv(gram) @ weighted

@@ -1,0 +1,187 @@
+"""`glm`: builds the objective of a regression and hands it to the estimator."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxmle.families.regression import regression
+from jaxmle.fitting.fit import fit
+from jaxmle.fitting.fit_many import fit_many
+from jaxmle.formula.frame import ModelFrame, model_frame
+from jaxmle.models.glm.likelihood import Likelihood, projector
+from jaxmle.models.glm.response import Response
+from jaxmle.models.glm.results import GlmFit, GlmFits, explain_failure
+from jaxmle.results.errors import FitError
+from jaxmle.running.compiled import compiled, double_precision
+
+# The start is taken from at most this many rows, or 20 per coefficient.
+_START_ROWS = 4_000
+
+
+def glm(
+    formula: str,
+    data: Any,
+    family: str = "gaussian",
+    *,
+    link: str | None = None,
+    trials: Any = None,
+    freq_weights: Any = None,
+    var_weights: Any = None,
+    dispersion: str | None = None,
+    zero_inflation: str | None = None,
+) -> "Glm":
+    """A regression of independent rows, to be fitted with `.fit()` or `.fit_many(Y)`.
+
+    Args:
+        formula: Such as `"y ~ x * group + offset(log(exposure))"`. It is evaluated as code.
+        data: A pandas, polars or Arrow table, or a dict of columns. Incomplete rows are dropped.
+        family: `gaussian`, `binomial`, `poisson`, `negative_binomial`, `gamma`, `beta` or `student_t`.
+        link: The name of a link other than the family's default.
+        trials: The number of trials behind each binomial count: a column's name or an array, as are the weights.
+        freq_weights: How often each row counts.
+        var_weights: What each row's variance is divided by.
+        dispersion: A formula `"~ ..."` for the logarithm of the family's `sigma`, `size`, `shape` or `precision`.
+        zero_inflation: A formula `"~ ..."` for the log odds of an extra zero.
+    """
+    response = Response(regression(family, link), dispersion is not None, zero_inflation is not None)
+    frame = model_frame(
+        formula,
+        data,
+        predictors={"dispersion": dispersion, "zero_inflation": zero_inflation},
+        columns={"trials": trials, "freq_weights": freq_weights, "var_weights": var_weights},
+        binary=response.family.takes_trials,
+    )
+    for predictor in frame.predictors.values():
+        if predictor.random:
+            source = predictor.syntax.random[0].source
+            raise ValueError(f"glm takes no random term such as {source}. Use lmm or glmm.")
+    check_response(frame, response)
+    return Glm(frame, response)
+
+
+def check_response(frame: ModelFrame, response: Response) -> None:
+    family, trials = response.family, frame.columns.get("trials")
+    rows = None if frame.kept.all() else np.flatnonzero(frame.kept)
+    if "var_weights" in frame.columns:
+        family.weighted(1.0, *[1.0] * len(family.extra))  # Raises for a family that has no variance to divide.
+    if trials is not None and not family.takes_trials:
+        raise ValueError(f"trials are for the binomial family, not {family.name}. For exposure, use an offset.")
+    if trials is not None and (trials % 1).any():
+        row = np.flatnonzero(trials % 1)[0]
+        raise ValueError(f"trials must be whole, but are {trials[row]:g} in row {np.flatnonzero(frame.kept)[row]}.")
+    if frame.response is not None:
+        family.check(response.without_extra_zeros(frame.response), frame.response_name, trials, rows)
+
+
+@dataclass(frozen=True, repr=False)
+class Glm:
+    """A regression and its own copy of the data."""
+
+    frame: ModelFrame
+    response: Response
+
+    def fit(self, *, reml: bool = False, firth: bool = False, max_steps: int = 1000) -> GlmFit:
+        """Maximize the likelihood, and verify the maximum.
+
+        Args:
+            reml: Integrate the mean's coefficients out, which removes their bias from the dispersion.
+            firth: Penalize by Jeffreys' prior, which keeps binomial and Poisson estimates finite under separation.
+            max_steps: The most steps that Newton's method may take.
+        """
+        if self.frame.response is None:
+            raise ValueError(f"The formula {self.frame.formula!r} has no response. Add one, or call fit_many(Y).")
+        likelihood, data = self.likelihood, self.data | {"y": self.frame.response}
+        options = self._options(reml, firth, max_steps)
+        size = max(_START_ROWS, 20 * self.frame.mean.fixed.rank)
+        rows = (
+            np.random.default_rng(0).integers(self.frame.nrows, size=size)
+            if self.frame.nrows > 2 * size
+            else slice(None)
+        )
+        with double_precision():
+            start = jax.device_get(compiled(Likelihood.start, likelihood)(self._for_start(data, rows)))
+        try:
+            return GlmFit.of(self, fit(likelihood, likelihood.init(start), data, **options))
+        except FitError as error:
+            raise explain_failure(self, error) from None
+
+    def fit_many(
+        self,
+        Y: Any,
+        *,
+        offset: Any = None,
+        reml: bool = False,
+        firth: bool = False,
+        max_steps: int = 1000,
+        batch_size: int | None = None,
+    ) -> GlmFits:
+        """Fit each row of `Y` as the response. One that fails gets its status and NaN estimates.
+
+        Args:
+            Y: A row per response, and a column per row of the data or per row kept. A table's index gives the labels.
+            offset: Added to the formula's offset: one row for all responses, or shaped like `Y`.
+            batch_size: The most responses in one block of work.
+
+        The other options are those of `fit`.
+        """
+        Y, labels = self.frame.responses(Y)
+        offset = None if offset is None else self.frame.offsets(offset, labels)
+        model, own = (self.with_response(None, offset), None) if np.ndim(offset) < 2 else (self, offset)
+        if firth and own is not None:
+            raise ValueError("firth=True needs the same offset for every response.")
+        with np.errstate(invalid="ignore"):
+            is_valid = self.response.family.in_support(self.response.without_extra_zeros(Y), self.data.get("trials"))
+        data = model._for_start(model.data, slice(None))
+        axes = jax.tree.map(lambda _: None, data) | {"y": 0}
+        data["y"] = Y if is_valid.all() else np.where(is_valid, Y, np.nan)
+        if own is not None:
+            data["offset"]["mean"], axes["offset"]["mean"] = own + data["offset"].get("mean", 0.0), 0
+        likelihood, options = self.likelihood, model._options(reml, firth, max_steps)
+        init = lambda dataset: likelihood.init(likelihood.start(dataset))
+        inner = fit_many(likelihood, init, data, in_axes=axes, batch_size=batch_size, **options)
+        return GlmFits.of_many(model, inner, labels, Y, own)
+
+    @property
+    def likelihood(self) -> Likelihood:
+        designs = {name: predictor.fixed for name, predictor in self.frame.predictors.items() if name != "mean"}
+        constants = (name for name, design in designs.items() if design.encoding.has_intercept and design.rank == 1)
+        return Likelihood(self.response, frozenset(constants))
+
+    @property
+    def data(self) -> dict[str, Any]:
+        """What the likelihood reads, the response aside."""
+        predictors, constants = self.frame.predictors, self.likelihood.constants
+        return {name: values for name, values in self.frame.columns.items() if name != "freq_weights"} | {
+            "X": {name: predictor.fixed.matrix for name, predictor in predictors.items() if name not in constants},
+            "offset": {name: p.offset for name, p in predictors.items() if p.offset is not None},
+        }
+
+    def with_response(self, y: np.ndarray | None, offset: np.ndarray | None) -> "Glm":
+        """The same model for another response, with `offset` added to the mean."""
+        return replace(self, frame=self.frame.with_response(y, offset))
+
+    def __repr__(self) -> str:
+        family = self.response.family
+        return f"<glm {self.frame.formula!r}: {family.name}, {family.link.name} link, {self.frame.nrows:,} rows>"
+
+    def _for_start(self, data: dict[str, Any], rows: slice | np.ndarray) -> dict[str, Any]:
+        data = jax.tree.map(lambda array: array[rows], data)
+        weights = np.ones(len(data["X"]["mean"]))
+        for column in self.frame.columns.values():
+            weights *= column[rows]
+        return data | {"start_weights": weights, "projector": {n: projector(X, weights) for n, X in data["X"].items()}}
+
+    def _options(self, reml: bool, firth: bool, max_steps: int) -> dict[str, Any]:
+        weights = self.frame.columns.get("freq_weights")
+        reml = reml and self.frame.mean.fixed.rank > 0
+        options = {"reml": "mean" if reml else None, "freq_weights": weights, "max_steps": max_steps}
+        if not firth:
+            return options
+        if self.response.family.extra or self.response.inflates_zeros or reml:
+            raise ValueError("firth=True is for the binomial and poisson families, without zero_inflation or reml.")
+        return options | {
+            "penalty": partial(self.likelihood.firth_penalty, self.data, 1.0 if weights is None else weights)
+        }

@@ -1,0 +1,191 @@
+"""Fits of a regression, reported in the user's coefficients."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+import pandas as pd
+
+from jaxmle.formula.frame import coefficient_name
+from jaxmle.models.glm import prediction
+from jaxmle.models.glm.reporting import Report
+from jaxmle.models.linear import Coefficients
+from jaxmle.results.errors import FitError
+from jaxmle.results.fit import Estimated, Fit, frozen, listing
+from jaxmle.results.fits import Fits
+from jaxmle.results.summary import Summary, summarize
+from jaxmle.solver.status import Status
+
+if TYPE_CHECKING:
+    from jaxmle.models.glm.model import Glm
+
+
+class _Regression(Estimated):
+    """What one fit and many share. `_inner` is the estimator's own result, in the designs' bases."""
+
+    model: "Glm"
+    _inner: Any
+
+    @property
+    def coef(self) -> Any:
+        """The coefficients of every predictor by name, NaN where aliased. Many fits have a row per response."""
+        return self._coefficients.series()
+
+    @property
+    def kept(self) -> np.ndarray:
+        """Which rows of the data were fitted."""
+        return frozen(self.model.frame.kept)
+
+    def table(self, level: float = 0.95) -> pd.DataFrame:
+        """The coefficients, with standard errors, Wald tests of zero and Wald intervals."""
+        return self._coefficients.table(level)
+
+    def confint(self, level: float = 0.95, method: str = "wald") -> pd.DataFrame:
+        """Confidence intervals for the coefficients and the family's other parameters."""
+        super().confint(level, method)
+        return super().table(level)[["lower", "upper"]]
+
+    def contrast(self, hypotheses: Any, *, joint: bool = False, level: float = 0.95) -> pd.DataFrame:
+        """Wald tests of linear hypotheses, such as `"a - b = 0"` or a list of them, singly or jointly."""
+        return self._coefficients.contrast(hypotheses, joint, level)
+
+    def anova(self) -> pd.DataFrame:
+        """A Wald chi-square test of each term, given all the others that do not contain it (type II)."""
+        return self._coefficients.anova()
+
+    @cached_property
+    def _report(self) -> Report:
+        return Report(self.model, self._inner)
+
+    @cached_property
+    def _coefficients(self) -> Coefficients:
+        return self._report.coefficients(getattr(self, "labels", None))
+
+    @property
+    def _parameter_count(self) -> float:
+        return self._inner._parameter_count
+
+    @property
+    def _method(self) -> str:
+        return "Firth's penalized likelihood" if self._is_penalized else self._inner._method
+
+    def _names(self) -> list[str]:
+        return [*self._coefficients.names, *self.model.response.scalars]
+
+    def _covariance(self) -> np.ndarray:
+        return self._report.covariance()
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class GlmFit(_Regression, Fit):
+    """A fitted regression. `params` has a vector per predictor, such as `mean`, and the family's scalars."""
+
+    model: "Glm"
+    _inner: Fit
+
+    @classmethod
+    def of(cls, model: "Glm", inner: Fit) -> Self:
+        report = Report(model, inner)
+        return cls(report.layout, report.estimates(), inner._is_penalized, model, inner)
+
+    @cached_property
+    def fitted(self) -> np.ndarray:
+        """The expected response of each row kept; with `trials`, the probability of a success."""
+        return frozen(self.predict())
+
+    @property
+    def residuals(self) -> np.ndarray:
+        """The response minus `fitted`; with `trials`, as a proportion."""
+        frame = self.model.frame
+        with np.errstate(invalid="ignore"):
+            return frame.response / frame.columns.get("trials", 1.0) - self.fitted
+
+    def predict(
+        self,
+        data: Any = None,
+        random: bool = True,
+        *,
+        interval: str | None = None,
+        level: float = 0.95,
+        scale: str = "response",
+        trials: Any = None,
+        var_weights: Any = None,
+    ) -> Any:
+        """The expected response for each row of `data`, or for the fitted rows.
+
+        Args:
+            random: Whether to include random effects, of which this model has none.
+            interval: `"confidence"` for the expected response or `"prediction"` for a new one. Either gives a table
+                with `estimate`, `lower` and `upper`.
+            scale: `"link"` gives the mean's linear predictor instead.
+            trials: For a prediction interval, those of the new rows: a number or an array. So too `var_weights`.
+        """
+        columns = {"trials": trials, "var_weights": var_weights}
+        return prediction.predict(self._report, data, interval, level, scale, columns)
+
+    def simulate(self, n: int = 1, seed: Any = None) -> np.ndarray:
+        """New responses from the fitted model, in shape `(n, nobs)`. A seed is an integer or a JAX key."""
+        return prediction.simulate(self._report, n, seed)
+
+    def summary(self) -> Summary:
+        """A report: text in a terminal, HTML in a notebook."""
+        frame, family = self.model.frame, self.model.response.family
+        title = (
+            f"{frame.formula}\nRegression ({family.name}, {family.link.name} link) by {self._method}: {self._verdict()}"
+        )
+        tables = {"": self.table().rename(columns={"statistic": "z"})}
+        if scalars := len(self.model.response.scalars):
+            tables["Family parameters"] = Fit.table(self).tail(scalars).drop(columns=["statistic", "pvalue"])
+        return summarize(title, self._facts(), tables, self._notes())
+
+    def __repr__(self) -> str:
+        return f"<Fit of {self.model.frame.formula!r} by {self._method}: {self.status}, loglik {self.loglik:.8g}>"
+
+    def _notes(self) -> list[str]:
+        response = self.model.response
+        notes = ["lower and upper are the ends of 95% Wald intervals."] if self.converged else []
+        if response.models_dispersion:
+            notes.append(f"The dispersion coefficients predict log({response.family.extra[0]}).")
+        if response.inflates_zeros:
+            notes.append("The zero_inflation coefficients predict the log odds of an extra zero.")
+        if self.status == Status.BOUNDARY:
+            on_edge = listing(list(np.array(self._names())[self._report.on_edge()]))
+            notes.append(f"At its limit: {on_edge}. The other standard errors are conditional on that.")
+        return [*notes, *self.model.frame.notes]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class GlmFits(_Regression, Fits):
+    """Fits of one regression to many responses. `fits[k]` and `fits.loc[label]` are whole `GlmFit`s."""
+
+    model: "Glm"
+    _inner: Fits
+    _responses: np.ndarray
+    _offsets: np.ndarray | None
+
+    @classmethod
+    def of_many(cls, model: "Glm", inner: Fits, labels: pd.Index, Y: np.ndarray, offsets: np.ndarray | None) -> Self:
+        report = Report(model, inner)
+        return cls(
+            report.layout, report.estimates(), inner._is_penalized, report.last(), labels, model, inner, Y, offsets
+        )
+
+    def __getitem__(self, which: Any) -> Any:
+        inner, y = self._inner[which], self._responses[which]
+        offset = None if self._offsets is None else self._offsets[which]
+        if isinstance(inner, Fit):
+            return GlmFit.of(self.model.with_response(y, offset), inner)
+        return self.of_many(self.model, inner, self.labels[which], y, offset)
+
+
+def explain_failure(model: "Glm", error: FitError) -> FitError:
+    """The same failure, blamed on the user's coefficients."""
+    names = []
+    blamed = {name.partition("[")[0] for name in error.parameters}
+    for name, predictor in model.frame.predictors.items():
+        if name in blamed:
+            moving = predictor.fixed.moved_by(np.atleast_1d(error.direction[name]))
+            names += [coefficient_name(name, column) for column in moving]
+    names += [name for name in model.response.scalars if name in blamed]
+    return error.explain(GlmFit.of(model, error.fit), names)
