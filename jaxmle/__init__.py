@@ -28,6 +28,7 @@ __all__ = [
     "fixed",
     "glm",
     "latent",
+    "lmm",
     "maximize",
     "ordered",
     "positive",
@@ -41,6 +42,7 @@ _LAZY = {
     "distribution": "jaxmle.models.distribution",
     "families": "jaxmle.families",
     "glm": "jaxmle.models.glm.model",
+    "lmm": "jaxmle.models.lmm.model",
 }
 
 

@@ -4,7 +4,7 @@ Both methods describe that by `spread` (..., k, p, p): to first order, the covar
 matrices, each times an independent standard normal.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -12,8 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmle.models.lmm.expansion import Reduced
-from jaxmle.models.lmm.likelihood import Profile, expand
+from jaxmle.models.lmm.likelihood import expand
+from jaxmle.models.lmm.maximum import Maximum
+from jaxmle.models.lmm.reduction import Reduction, Response, join
+from jaxmle.models.lmm.start import principal_axes
+from jaxmle.numerics.arrays import to_host
 from jaxmle.numerics.inverse import invert
+from jaxmle.running.compiled import compiled, double_precision
 
 
 @dataclass(frozen=True)
@@ -31,10 +36,7 @@ class Satterthwaite:
         """Fai and Cornelius: match the mean of F to that of its independent components' t^2."""
         rows = rows / np.abs(rows).max()
         # The singular vectors of a root stay accurate where the rows' units differ greatly.
-        values, vectors = np.linalg.eigh(np.nan_to_num(self.cov))
-        directions = np.linalg.svd(rows @ vectors * np.sqrt(np.maximum(values, 0))[..., None, :], full_matrices=False)[
-            0
-        ]
+        directions = np.linalg.svd(rows @ _root(self.cov), full_matrices=False)[0]
         df = self.each(directions.mT @ rows)
         with np.errstate(divide="ignore", invalid="ignore"):
             matched = 2 + rows.shape[-2] / (1 / (df - 2)).sum(axis=-1)
@@ -48,44 +50,54 @@ class KenwardRoger(Satterthwaite):
     """For one hypothesis, Satterthwaite's formula with the expected information."""
 
     def joint(self, rows: np.ndarray) -> tuple[Any, Any]:
-        q, root = len(rows), np.linalg.cholesky(self.cov)
+        q, root = rows.shape[-2], _root(self.cov)
         if q == 1:
-            return self.each(rows / np.abs(rows).max())[0], 1.0
-        whitened = np.linalg.solve(root.T, np.linalg.qr((rows @ root).T)[0])
-        errors = whitened.T @ self.spread @ whitened
-        a1, a2 = np.square(np.trace(errors, axis1=1, axis2=2)).sum(), np.square(errors).sum()
+            return self.each(rows / np.abs(rows).max())[..., 0], 1.0
+        whitened = np.linalg.solve(root.mT, np.linalg.qr((rows @ root).mT)[0])[..., None, :, :]
+        errors = whitened.mT @ self.spread @ whitened
+        a1, a2 = np.square(np.linalg.trace(errors)).sum(axis=-1), np.square(errors).sum(axis=(-3, -2, -1))
         g = ((q + 1) * a1 - (q + 4) * a2) / ((q + 2) * a2)
         b = (a1 + 6 * a2) / (2 * q) / (3 * q + 2 * (1 - g))
-        inverse_mean = 1 - a2 / q
-        if abs(inverse_mean) < 1e-6:  # An exact F on 2 degrees of freedom, which has no mean to match.
-            return 2.0, 1.0
-        ratio = (1 + g * b) * (inverse_mean / (1 - (q - g) * b)) ** 2
-        rest = 1 - (q + 2 - g) * b
-        df = 4 + (q + 2) * rest / (ratio - rest)
-        return df, df * inverse_mean / (df - 2)
+        inverse_mean, rest = 1 - a2 / q, 1 - (q + 2 - g) * b
+        with np.errstate(divide="ignore", invalid="ignore"):
+            ratio = (1 + g * b) * (inverse_mean / (1 - (q - g) * b)) ** 2
+            df = 4 + (q + 2) * rest / (ratio - rest)
+            scale = df * inverse_mean / (df - 2)
+        # An exact F on 2 or 4 degrees of freedom has no mean or variance to match: the formulas are 0 / 0.
+        is_exact = np.abs(a1 - q * a2) < 1e-6 * a1
+        return np.where(is_exact, 2 * q / a2, df), np.where(is_exact, 1.0, scale)
 
 
-def satterthwaite(profile: Profile, information: np.ndarray, dof: float) -> Satterthwaite:
-    """From the observed information in theta, with sigma^2 profiled out on `dof` degrees of freedom."""
-    coef, variance, inverse, slopes = profile
-    residual = np.concatenate([-coef, np.ones_like(variance)[..., None]], axis=-1)
-    variance_slopes = np.einsum("...iab,...a,...b->...i", slopes, residual, residual) / dof
-    cov, inverse = variance[..., None, None] * inverse, inverse[..., None, :, :]
-    cov_slopes = variance_slopes[..., None, None] * inverse - cov[..., None, :, :] @ slopes[..., :-1, :-1] @ inverse
-    spread = np.einsum("...ik,...iab->...kab", _inverse_root(information), cov_slopes)
-    return Satterthwaite(cov, np.concatenate([spread, cov[..., None, :, :] * np.sqrt(2 / dof)], axis=-3))
+def _root(cov: np.ndarray) -> np.ndarray:
+    """A failed fit gets the identity, and its NaN from `spread`."""
+    return np.linalg.cholesky(np.where(np.isnan(cov), np.eye(cov.shape[-1]), cov))
 
 
-def _inverse_root(information: Any, xp: Any = np) -> Any:
-    """W with W W' the inverse. Directions without information are left out."""
-    scale = xp.sqrt(xp.abs(xp.diagonal(information, axis1=-2, axis2=-1)))
-    scale = xp.where(scale > 0, scale, 1.0)[..., None]
-    values, vectors = xp.linalg.eigh(information / scale / scale.mT)
-    return vectors / scale / xp.sqrt(xp.where(values > 1e-12, values, xp.inf))[..., None, :]
+def kenward_roger(reduction: Reduction, maximum: Maximum) -> tuple[np.ndarray, KenwardRoger]:
+    """The adjusted covariance of the coefficients, and the degrees of freedom that go with it."""
+    layout, batch = reduction.layout, maximum.variance.shape
+    root = np.nan_to_num(maximum.root / np.sqrt(maximum.variance)[..., None, None])
+    root = root.reshape(maximum.variance.size, layout.size, layout.size)
+    # The Cholesky factor has no derivative at a singular Psi. This shift moves the result by about 1e-8.
+    floor = 1e-8 * layout.of_effects(np.array(layout.counts) / len(reduction.fixed))
+    axes, theta = principal_axes(layout, root @ root.mT, floor)
+    variances = theta[:, np.equal(*layout.entries)] ** 2
+    with double_precision():
+        results = to_host(compiled(_for_each)(variances, axes, reduction.design(reml=True)))
+    scale = np.where(np.isnan(maximum.variance_spread[..., -1]), np.nan, maximum.variance).ravel()
+    adjusted, cov, spread = ((part.T * scale).T.reshape(*batch, *part.shape[1:]) for part in results)
+    return adjusted, KenwardRoger(cov, spread)
 
 
-@jax.jit
-def kenward_roger(variances: jax.Array, data: Reduced) -> tuple[jax.Array, jax.Array, jax.Array]:
+def _for_each(variances: jax.Array, axes: jax.Array, design: Reduced) -> tuple[jax.Array, ...]:
+    fronts, _, (_, side, corner) = design.matrix
+    matrix = join(
+        design.matrix, Response(jnp.zeros(fronts.shape[::2]), jnp.zeros(len(side)), jnp.zeros(len(corner) + 1))
+    )
+    return jax.lax.map(lambda own: _adjust(own[0], replace(design, matrix=matrix, axes=own[1])), (variances, axes))
+
+
+def _adjust(variances: jax.Array, data: Reduced) -> tuple[jax.Array, jax.Array, jax.Array]:
     """The adjusted covariance, the plain one and its spread, over sigma^2, where Psi is diagonal in the data's axes.
 
     In parameters in which V is linear, the expected information is minus the Hessian of (log det V + log det X'V^-1 X)
@@ -116,5 +128,13 @@ def kenward_roger(variances: jax.Array, data: Reduced) -> tuple[jax.Array, jax.A
         first = direction[-1] * cov - step @ cov
         return first, -2 * step @ first - cov @ (bend + bend.T) @ cov / 2
 
-    spread, bends = jax.lax.map(along, _inverse_root(-hessian / 2, jnp).T)
+    spread, bends = jax.lax.map(along, _inverse_root(-hessian / 2).T)
     return cov - bends.sum(axis=0), cov, spread
+
+
+def _inverse_root(information: jax.Array) -> jax.Array:
+    """W with W W' the inverse. Directions without information are left out."""
+    scale = jnp.sqrt(jnp.abs(jnp.diag(information)))
+    scale = jnp.where(scale > 0, scale, 1.0)[:, None]
+    values, vectors = jnp.linalg.eigh(information / scale / scale.T)
+    return vectors / scale / jnp.sqrt(jnp.where(values > 1e-12, values, jnp.inf))

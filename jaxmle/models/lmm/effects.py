@@ -24,9 +24,7 @@ class Conditional:
     def __init__(self, factors: Sequence[Factor], roots: Mapping[str, np.ndarray], precision: np.ndarray) -> None:
         nested, crossed = arrange(factors)
         self.factors, self.precision = {factor.name: factor for factor in (*nested, *crossed)}, precision
-        self.root = sparse.block_diag(
-            [sparse.kron(roots[name], sparse.eye_array(factor.count)) for name, factor in self.factors.items()], "csr"
-        )
+        self.root = self.per_level(roots)
         self.rows = self.design(self.factors)
         scaled = self.root.T.tocsr() @ self.rows
         matrix = sparse.csr_array(scaled * precision) @ scaled.T + sparse.eye_array(scaled.shape[0])
@@ -37,6 +35,11 @@ class Conditional:
             matrix = matrix[factor.size :, factor.size :] - below @ below.T
             self.tiers.append((inverse, below))
         self.dense = linalg.solve_triangular(linalg.cholesky(matrix.toarray()), np.eye(matrix.shape[0]))
+
+    def per_level(self, matrices: Mapping[str, np.ndarray]) -> sparse.csr_array:
+        """The map that multiplies the effects of every level by its factor's matrix."""
+        blocks = [sparse.kron(matrices[name], sparse.eye_array(f.count), "csr") for name, f in self.factors.items()]
+        return sparse.block_diag(blocks, "csr")
 
     def design(self, factors: Mapping[str, Factor]) -> sparse.csr_array:
         """Z' for the rows that `factors` describe."""

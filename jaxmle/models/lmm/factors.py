@@ -21,6 +21,10 @@ class Factor:
     terms: tuple[RandomTerm, ...]
 
     @property
+    def effects(self) -> list[str]:
+        return [name for term in self.terms for name in term.design.names]
+
+    @property
     def widths(self) -> tuple[int, ...]:
         return tuple(term.design.rank for term in self.terms)
 

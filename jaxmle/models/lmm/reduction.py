@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
+from jaxmle.models.lmm.expansion import Reduced
 from jaxmle.models.lmm.factors import Factor, arrange, parents, spread_all
 from jaxmle.models.lmm.layout import Layout
 from jaxmle.models.lmm.levels import LevelQR
@@ -85,6 +86,11 @@ class Reduction:
             border = (self.crossed @ self.crossed.T).toarray() - (projected.T @ projected).toarray()
             side = self.crossed @ self.fixed - projected.T @ fixed_part
         self.matrix = BlockMatrix(fronts, links, Remainder(border, side, corner))
+
+    def design(self, reml: bool) -> Reduced:
+        """The reduced data without a response. The method is a number, so that REML and ML share a program."""
+        numbers = np.float64(len(self.fixed)), np.float64(reml)
+        return Reduced(self.layout, self.tiers, self.matrix, np.eye(self.layout.size), *numbers)
 
     def responses(self, values: np.ndarray) -> Responses:
         """Reduces each row of `values`, which must be finite."""

@@ -1,0 +1,140 @@
+"""From the designs' bases to the user's coefficients, standard deviations and correlations."""
+
+from collections import OrderedDict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from jaxmle.formula.predictor import RandomTerm
+from jaxmle.models.linear import combine_errors
+from jaxmle.models.lmm.maximum import Maximum
+from jaxmle.problem.parameters import Layout, read_init
+from jaxmle.results.estimates import Estimates
+
+if TYPE_CHECKING:
+    from jaxmle.models.lmm.model import Lmm
+    from jaxmle.models.lmm.solve import Solved
+
+# In a singular covariance, a standard deviation this small beside the others is the rounding error of a zero.
+_ZERO = 1e-7
+
+
+class Component(NamedTuple):
+    """Some variance parameters, along the last axis. `spread` is NaN for those on an edge."""
+
+    names: list[str]
+    values: np.ndarray
+    spread: np.ndarray
+    limits: tuple[float, float]
+
+
+class TermCovariance(NamedTuple):
+    """A random term's covariance, as a root with a row for each of the user's effects."""
+
+    term: RandomTerm
+    root: np.ndarray
+    spread: np.ndarray
+
+    @property
+    def rank(self) -> np.ndarray:
+        return (self.root != 0).any(axis=-2).sum(axis=-1)
+
+    def components(self) -> tuple[Component, Component]:
+        """The standard deviations and the correlations."""
+        effects, group = self.term.design.names, self.term.group
+        sd = np.linalg.norm(self.root, axis=-1)
+        second, first = np.tril_indices(len(effects), -1)
+        with np.errstate(all="ignore"):
+            unit, change = (self.root / sd[..., None])[..., None, :, :], self.spread / sd[..., None, :, None]
+            growth = (change * unit).sum(axis=-1)
+            turn = (change - growth[..., None] * unit) @ unit.mT
+        cor = (unit @ unit.mT)[..., 0, first, second]
+        is_edge = (self.rank[..., None] == 1) | (np.abs(cor) >= 1)
+        cor_spread = np.where(is_edge[..., None, :], np.nan, (turn + turn.mT)[..., first, second])
+        pairs = [f"cor({effects[a]},{effects[b]}|{group})" for a, b in zip(first, second, strict=True)]
+        return (
+            Component([f"sd({effect}|{group})" for effect in effects], sd, growth * sd[..., None, :], (0.0, np.inf)),
+            Component(pairs, np.where(is_edge, np.sign(cor), cor), cor_spread, (-1.0, 1.0)),
+        )
+
+
+@dataclass(frozen=True)
+class Report:
+    """The parameters are the coefficients, sigma, each factor's standard deviations, then each one's correlations."""
+
+    model: "Lmm"
+    maximum: Maximum
+
+    @cached_property
+    def terms(self) -> list[TermCovariance]:
+        return list(self._terms())
+
+    def _terms(self) -> Iterator[TermCovariance]:
+        for term, span in self.model.term_spans:
+            root, transform = self.maximum.root[..., span, span], term.design.transform
+            own = transform @ root
+            floor = _ZERO * np.linalg.norm(transform, axis=1) * np.linalg.norm(root, axis=(-2, -1))[..., None]
+            is_zero = (np.linalg.norm(own, axis=-1) < floor) & (root == 0).all(axis=-2).any(axis=-1, keepdims=True)
+            spread = transform @ self.maximum.root_spread[..., span, span]
+            yield TermCovariance(term, np.where(is_zero[..., None], 0.0, own), spread)
+
+    @cached_property
+    def components(self) -> OrderedDict[str, Any]:
+        sigma = np.sqrt(self.maximum.variance * self.model.mean_weight)[..., None]
+        spread = (sigma * self.maximum.variance_spread / self.maximum.variance[..., None] / 2)[..., None]
+        result: OrderedDict[str, Any] = OrderedDict(sigma=Component(["sigma"], sigma, spread, (0.0, np.inf)))
+        for group in self.model.factors:
+            kinds = zip(*(own.components() for own in self.terms if own.term.group == group), strict=True)
+            for kind, parts in zip(("sd", "cor"), kinds, strict=True):
+                names, values, spreads, limits = zip(*parts, strict=True)
+                if names := [name for part in names for name in part]:
+                    joined = Component(names, np.concatenate(values, -1), np.concatenate(spreads, -1), limits[0])
+                    result.setdefault(kind, OrderedDict())[group] = joined
+        return result
+
+    @cached_property
+    def listed(self) -> list[Component]:
+        sigma, *kinds = self.components.values()
+        return [sigma, *(component for kind in kinds for component in kind.values())]
+
+    @property
+    def names(self) -> list[str]:
+        return [*self.model.frame.mean.fixed.names, *(name for component in self.listed for name in component.names)]
+
+    def layout(self) -> Layout:
+        shapes = OrderedDict[str, Any](mean=np.zeros(len(self.model.frame.mean.fixed.names)), sigma=0.0)
+        for kind, groups in list(self.components.items())[1:]:
+            shapes[kind] = OrderedDict((group, np.zeros(len(own.names))) for group, own in groups.items())
+        return read_init(shapes, None, float)[0]
+
+    def estimates(self, solved: "Solved") -> Estimates:
+        fixed, maximum = self.model.frame.mean.fixed, self.maximum
+        coef = np.where(fixed.aliased, np.nan, maximum.coef @ fixed.transform.T)
+        stderr = np.where(fixed.aliased, np.nan, combine_errors(fixed.transform, maximum.cov))
+        rows = [(coef, stderr, -np.inf, np.inf)]
+        rows += [(own.values, np.linalg.norm(own.spread, axis=-2), *own.limits) for own in self.listed]
+        leaves = [[np.broadcast_to(row[k], row[0].shape) for row in rows] for k in range(4)]
+        for column in leaves:
+            column[1] = column[1][..., 0]
+        nobs = np.full(solved.status.shape, float(self.model.frame.nrows))
+        return Estimates(*leaves, None, solved.loglik, nobs, solved.status, solved.steps)
+
+    def covariance(self) -> np.ndarray:
+        """The coefficients are asymptotically independent of the variance parameters."""
+        fixed, spread = self.model.frame.mean.fixed, np.concatenate([own.spread for own in self.listed], -1)
+        transform, p = np.where(fixed.aliased[:, None], np.nan, fixed.transform), len(fixed.names)
+        cov = np.zeros((*spread.shape[:-2], len(self.names), len(self.names)))
+        cov[..., :p, :p], cov[..., p:, p:] = transform @ self.maximum.cov @ transform.T, spread.mT @ spread
+        lacking = np.isnan(np.diagonal(cov, axis1=-2, axis2=-1))
+        return np.where(lacking[..., None] | lacking[..., None, :], np.nan, cov)
+
+    def random_cov(self, group: str) -> np.ndarray:
+        width, first = self.model.factors[group].width, 0
+        cov = np.zeros((*self.maximum.variance.shape, width, width))
+        for root in (own.root for own in self.terms if own.term.group == group):
+            span = slice(first, first := first + root.shape[-1])
+            cov[..., span, span] = root @ root.mT
+        return np.where(np.isnan(self.maximum.variance)[..., None, None], np.nan, cov)

@@ -1,0 +1,71 @@
+"""What a mixed model's fit says in words: its summary, and why it failed."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pandas as pd
+
+from jaxmle.models.lmm.reporting import TermCovariance
+from jaxmle.results.errors import FitError, fit_error
+from jaxmle.results.fit import listing
+from jaxmle.results.summary import Summary, summarize
+from jaxmle.solver import status
+from jaxmle.solver.status import Status
+
+if TYPE_CHECKING:
+    from jaxmle.models.lmm.results import LmmFit
+
+
+def summary(fit: "LmmFit", ddf: str) -> Summary:
+    frame, terms = fit.model.frame, fit._report.terms
+    title = f"{frame.formula}\nLinear {'mixed ' * bool(terms)}model by {fit._method}: {fit._verdict()}"
+    facts = fit._facts() | ({"REML criterion": -2 * fit.loglik} if fit.reml else {})
+    fixed = fit.table(ddf=ddf).rename(columns={"statistic": "t"})
+    method = "Satterthwaite's" if ddf.lower().startswith("s") else "Kenward and Roger's"
+    notes = [f"t tests and 95% intervals use {method} degrees of freedom."] if fit.converged else []
+    notes += [note for own in terms if fit.status == Status.BOUNDARY and (note := _singularity(own))]
+    return summarize(title, facts, {"Random effects": _variances(fit), "Fixed effects": fixed}, [*notes, *frame.notes])
+
+
+def _variances(fit: "LmmFit") -> pd.DataFrame:
+    """As lme4 prints them: a row per effect, with its correlations with the term's earlier effects."""
+    labels, rows, last = [], [], None
+    for own in fit._report.terms:
+        sd, cor = own.components()
+        for k, effect in enumerate(own.term.design.names):
+            is_first, last = own.term.group != last, own.term.group
+            labels.append(own.term.group * is_first)
+            earlier = cor.values[k * (k - 1) // 2 :][:k]
+            rows.append(
+                [len(own.term.levels) if is_first else "", effect, sd.values[k] ** 2, sd.values[k]]
+                + [" ".join(f"{value:5.2f}" if np.isfinite(value) else "    ." for value in earlier)]
+            )
+    rows.append(["", "", fit.sigma**2, fit.sigma, ""])
+    table = pd.DataFrame(rows, [*labels, "Residual"], ["levels", "effect", "variance", "sd", "correlation"])
+    table["correlation"] = table["correlation"].str.ljust(table["correlation"].str.len().max())
+    return table.loc[:, (table != "").any()]
+
+
+def _singularity(own: TermCovariance) -> str | None:
+    sd, cor = own.components()
+    if own.rank == len(sd.names):
+        return None
+    pairs = zip(
+        [*sd.names, *cor.names], [*sd.values, *cor.values], [*(sd.values == 0), *(abs(cor.values) == 1)], strict=True
+    )
+    edges = listing([f"{name} = {value:g}" for name, value, is_edge in pairs if is_edge])
+    what = edges or f"the covariance for {own.term.group} has rank {own.rank} of {len(sd.names)}"
+    return f"Singular fit: {what}. The standard errors are conditional on that."
+
+
+def explain_failure(fit: "LmmFit") -> FitError:
+    solved, model = fit._solved, fit.model
+    rows = model.reduction.layout.entries[0][solved.blamed]
+    names = [
+        name
+        for own, (_, span) in zip(fit._report.terms, model.term_spans, strict=True)
+        if ((span.start <= rows) & (rows < span.stop)).any()
+        for component in own.components()
+        for name in component.names
+    ]
+    return fit_error(fit, solved.status, status.UNKNOWN, names or ["sigma"], solved.steps)
