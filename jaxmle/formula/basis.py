@@ -1,19 +1,21 @@
 """An orthonormal basis for a design's columns, which makes a fit indifferent to their units and origins."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 from scipy import linalg
 
 from jaxmle.formula.encoding import Fill, Rows
+from jaxmle.running.slabs import ALIGNMENT
+from jaxmle.running.workers import in_threads
 
 # A column is aliased if what the earlier ones leave of it is this small beside its own spread,
 _DEPENDENT = 1e-10
 # or beside the uncentred columns that cancel to give it, whose rounding errors it then is.
 _ROUNDING = 3e-14
 _BLOCK_ENTRIES = 200_000
-_ALIGNMENT = 64  # JAX takes such a buffer without a copy.
+# Past these sizes BLAS starts threads, which would go on spinning while the fit runs.
+_SERIAL_PRODUCT, _SERIAL_DOT = 2**18, 2**12
 
 
 @dataclass(frozen=True)
@@ -29,12 +31,17 @@ class Basis:
 
     def apply(self, fill: Fill, nrows: int, check_relations: bool = False) -> tuple[np.ndarray, float]:
         """The rows in this basis, and their mean square. A row that breaks a checked relation is NaN."""
-        matrix, squares = _aligned_empty(nrows, self.rotation.shape[1]), 0.0
-        for rows, block in _centred_blocks(fill, nrows, self.centre):
-            target = np.matmul(block.T, self.rotation, out=matrix[rows])
-            squares += np.einsum("ij,ij->", target, target)
+        matrix = _aligned_empty(nrows, self.rotation.shape[1])
+
+        def write(rows: slice) -> float:
+            block, target = _centred(fill, rows, self.centre).T, matrix[rows]
+            _multiply(block, self.rotation, target)
             if check_relations:
-                target[(np.abs(block.T @ self.relations) > self.slack).any(axis=1)] = np.nan
+                target[(np.abs(block @ self.relations) > self.slack).any(axis=1)] = np.nan
+            return _sum_of_squares(target.ravel())
+
+        spans = _spans(nrows, len(self.centre))
+        squares = sum((in_threads if len(spans) > 1 else map)(write, spans))
         return matrix, squares / max(matrix.size, 1)
 
 
@@ -53,12 +60,12 @@ def orthonormalize(fill: Fill, nrows: int, width: int, has_intercept: bool) -> t
 
 def _basis_of(fill: Fill, rows: int | np.ndarray, width: int, has_intercept: bool) -> Basis:
     count = rows if isinstance(rows, int) else len(rows)
-    centre = np.zeros(width)
+    spans = [span if isinstance(rows, int) else rows[span] for span in _spans(count, width)]
+    centre, triangle = np.zeros(width), np.zeros((0, width))
     if has_intercept:
-        centre[1:] = np.sum([block[1:].sum(axis=1) for _, block in _centred_blocks(fill, rows, centre)], axis=0) / count
-    triangle = np.zeros((0, width))
-    for _, block in _centred_blocks(fill, rows, centre):
-        triangle = np.linalg.qr(np.vstack([triangle, block.T]), mode="r")
+        centre[1:] = np.sum([_centred(fill, span, centre)[1:].sum(axis=1) for span in spans], axis=0) / count
+    for span in spans:
+        triangle = np.linalg.qr(np.vstack([triangle, _centred(fill, span, centre).T]), mode="r")
     columns = np.ascontiguousarray(triangle.T) / np.sqrt(count)
     spread = np.array([linalg.norm(column, check_finite=False) for column in columns])
     magnitude = np.hypot(spread, centre)
@@ -81,20 +88,35 @@ def _basis_of(fill: Fill, rows: int | np.ndarray, width: int, has_intercept: boo
     return Basis(centre, spread, recipes[~aliased].T.copy(), aliased, recipes[aliased].T, 1e4 * tolerance[aliased])
 
 
-def _centred_blocks(fill: Fill, rows: int | np.ndarray, centre: np.ndarray) -> Iterator[tuple[Rows, np.ndarray]]:
-    """Blocks (columns, rows) small enough to stay in cache. Each overwrites the one before."""
-    count = rows if isinstance(rows, int) else len(rows)
-    step = max(_BLOCK_ENTRIES // max(len(centre), 4), 4 * len(centre), 4_000)
-    scratch = np.empty((len(centre), min(step, count)))
-    for start in range(0, count, step):
-        span = slice(start, min(start + step, count))
-        block = scratch[:, : span.stop - start]
-        fill(span if isinstance(rows, int) else rows[span], block)
-        block -= centre[:, None]
-        yield span, block
+def _spans(count: int, width: int) -> list[slice]:
+    """Blocks of rows small enough to stay in cache."""
+    step = max(_BLOCK_ENTRIES // max(width, 4), 4 * width, 4_000)
+    return [slice(start, min(start + step, count)) for start in range(0, count, step)]
+
+
+def _centred(fill: Fill, rows: Rows, centre: np.ndarray) -> np.ndarray:
+    block = np.empty((len(centre), rows.stop - rows.start if isinstance(rows, slice) else len(rows)))
+    fill(rows, block)
+    block -= centre[:, None]
+    return block
+
+
+def _multiply(rows: np.ndarray, matrix: np.ndarray, out: np.ndarray) -> None:
+    step = max(64, _SERIAL_PRODUCT // max(matrix.size, 1))
+    count = len(rows) // step
+    whole = count * step
+    np.matmul(
+        rows[:whole].reshape(count, step, len(matrix)), matrix, out=out[:whole].reshape(count, step, out.shape[1])
+    )
+    np.matmul(rows[whole:], matrix, out=out[whole:])
+
+
+def _sum_of_squares(values: np.ndarray) -> float:
+    pieces = values[: len(values) // _SERIAL_DOT * _SERIAL_DOT].reshape(-1, _SERIAL_DOT)
+    return np.vecdot(pieces, pieces).sum() + np.square(values[pieces.size :]).sum()
 
 
 def _aligned_empty(nrows: int, width: int) -> np.ndarray:
-    buffer = np.empty(nrows * width + _ALIGNMENT // 8)
-    start = -buffer.ctypes.data % _ALIGNMENT // 8
+    buffer = np.empty(nrows * width + ALIGNMENT // 8)
+    start = -buffer.ctypes.data % ALIGNMENT // 8
     return buffer[start : start + nrows * width].reshape(nrows, width)

@@ -15,9 +15,6 @@ from jaxmle.families.statistics import average
 from jaxmle.models.glm.response import Named, Response
 from jaxmle.problem.constraints import positive
 
-# A mean that is positive only for some values of the predictor. Least squares could start outside them.
-_RESTRICTED_LINKS = ("identity", "inverse", "sqrt")
-
 
 @dataclass(frozen=True)
 class Likelihood:
@@ -62,9 +59,7 @@ class Likelihood:
 
         target = family.start_eta(y, weights, data.get("trials"))
         typical = family.link.apply(average(family.link.mean(target), weights))
-        if family.link.name in _RESTRICTED_LINKS and (
-            family.discrete or family.name == "gamma" or family.link.name == "inverse"
-        ):
+        if response.restricts_predictor:  # Least squares could start outside its range.
             target = typical
         elif response.inflates_zeros:
             target = jnp.where(is_zero, typical, target)

@@ -5,17 +5,20 @@ from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxmle.families.regression import regression
 from jaxmle.fitting.fit import fit
 from jaxmle.fitting.fit_many import fit_many
 from jaxmle.formula.frame import ModelFrame, model_frame
+from jaxmle.models.glm.failures import blame, explain_bad_start
 from jaxmle.models.glm.likelihood import Likelihood, projector
 from jaxmle.models.glm.response import Response
-from jaxmle.models.glm.results import GlmFit, GlmFits, explain_failure
+from jaxmle.models.glm.results import GlmFit, GlmFits
 from jaxmle.results.errors import FitError
 from jaxmle.running.compiled import compiled, double_precision
+from jaxmle.running.problem import require_steps
 
 # The start is taken from at most this many rows, or 20 per coefficient.
 _START_ROWS = 4_000
@@ -66,7 +69,7 @@ def check_response(frame: ModelFrame, response: Response) -> None:
     family, trials = response.family, frame.columns.get("trials")
     rows = None if frame.kept.all() else np.flatnonzero(frame.kept)
     if "var_weights" in frame.columns:
-        family.weighted(1.0, *[1.0] * len(family.extra))  # Raises for a family that has no variance to divide.
+        family.weighted(jnp.ones(1), *[1.0] * len(family.extra))  # Raises for a family that has no variance to divide.
     if trials is not None and not family.takes_trials:
         raise ValueError(f"trials are for the binomial family, not {family.name}. For exposure, use an offset.")
     if trials is not None and (trials % 1).any():
@@ -104,9 +107,14 @@ class Glm:
         with double_precision():
             start = jax.device_get(compiled(Likelihood.start, likelihood)(self._for_start(data, rows)))
         try:
-            return GlmFit.of(self, fit(likelihood, likelihood.init(start), data, **options))
+            inner = fit(likelihood, likelihood.init(start), data, **options)
         except FitError as error:
-            raise explain_failure(self, error) from None
+            raise error.explain(GlmFit.of(self, error.fit), *blame(self.frame, self.response, error)) from None
+        except ValueError as error:
+            if (message := explain_bad_start(self.frame, self.response)) is None:
+                raise
+            raise ValueError(message) from error
+        return GlmFit.of(self, inner)
 
     def fit_many(
         self,
@@ -177,10 +185,10 @@ class Glm:
     def _options(self, reml: bool, firth: bool, max_steps: int) -> dict[str, Any]:
         weights = self.frame.columns.get("freq_weights")
         reml = reml and self.frame.mean.fixed.rank > 0
-        options = {"reml": "mean" if reml else None, "freq_weights": weights, "max_steps": max_steps}
+        options = {"reml": "mean" if reml else None, "freq_weights": weights, "max_steps": require_steps(max_steps)}
         if not firth:
             return options
-        if self.response.family.extra or self.response.inflates_zeros or reml:
+        if reml or not self.response.takes_firth:
             raise ValueError("firth=True is for the binomial and poisson families, without zero_inflation or reml.")
         return options | {
             "penalty": partial(self.likelihood.firth_penalty, self.data, 1.0 if weights is None else weights)

@@ -80,9 +80,11 @@ class Report:
             np.arange(len(self._aliased)) < len(self._aliased) - len(self.model.response.scalars), -np.inf, 0.0
         )
         limits = (np.broadcast_to(limit, values.shape) for limit in (lower, np.inf))
-        leaves = map(self._leaves, (values, stderr, *limits))
-        found = self.inner._estimates
-        return Estimates(*leaves, None, found.loglik + self._flat_prior, found.nobs, found.status, found.steps)
+        params, errors, below, above = map(self._leaves, (values, stderr, *limits))
+        loglik = self.inner.loglik + self._flat_prior
+        return self.inner._estimates._replace(
+            values=params, stderr=errors, lower=below, upper=above, cov=None, loglik=loglik
+        )
 
     def last(self) -> Last:
         params, loglik = self.inner.last

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxmle.families.base import Family
 from jaxmle.families.regression import Regression
 from jaxmle.numerics.elementary import log_sigmoid, softplus
 
@@ -40,6 +41,16 @@ class Response:
         """The names of the family's positive parameters that no predictor models."""
         return self.family.extra[self.models_dispersion :]
 
+    @property
+    def restricts_predictor(self) -> bool:
+        """Whether the mean's predictor cannot cross zero."""
+        link = self.family.link.name
+        return link in ("inverse", "sqrt") or (link == "identity" and not self.family.in_support(-np.ones(1)).all())
+
+    @property
+    def takes_firth(self) -> bool:
+        return not self.family.extra and not self.inflates_zeros
+
     def without_extra_zeros(self, y: Any) -> Any:
         """`y`, with a harmless value for each zero that only the inflation can explain."""
         return y + 0.5 * (y == 0) if self.inflates_zeros and not self.family.discrete else y
@@ -60,13 +71,26 @@ class Response:
         mean = self.family.link.mean(etas["mean"])
         return mean * softplus(-etas["zero_inflation"], 1) if self.inflates_zeros else mean
 
-    def sample(self, key: Array, shape: tuple[int, ...], etas: Named, scalars: Named, data: Named) -> Array:
-        own, inflating = jax.random.split(key)
-        extra = self._extra(etas, scalars, data)
-        draws = self.family.at(etas["mean"], *extra, trials=data.get("trials")).sample(own, shape)
+    def information(self, etas: Named, scalars: Named, data: Named) -> Array:
+        """What a response that is no extra zero says about the mean's predictor."""
+        return self.family.information(etas["mean"], *self._extra(etas, scalars, data), trials=data.get("trials"))
+
+    def quantile(self, p: Array, etas: Named, scalars: Named, data: Named) -> Array:
+        if not self.inflates_zeros:
+            return self._plain(etas, scalars, data).quantile(p)
+        p = 1 - (1 - p) / softplus(-etas["zero_inflation"], 1)
+        return jnp.where(p > 0, self._plain(etas, scalars, data).quantile(jnp.where(p > 0, p, 0.5)), 0.0)
+
+    def sample(self, count: int, key: Array, etas: Named, scalars: Named, data: Named) -> Array:
+        """`count` draws for each row, along a new first axis."""
+        (own, inflating), shape = jax.random.split(key), (count, etas["mean"].shape[-1])
+        draws = self._plain(etas, scalars, data).sample(own, shape)
         if not self.inflates_zeros:
             return draws
         return jnp.where(jax.random.logistic(inflating, shape) < etas["zero_inflation"], 0.0, draws)
+
+    def _plain(self, etas: Named, scalars: Named, data: Named) -> Family:
+        return self.family.at(etas["mean"], *self._extra(etas, scalars, data), trials=data.get("trials"))
 
     def _extra(self, etas: Named, scalars: Named, data: Named) -> tuple[Any, ...]:
         modelled = [jnp.exp(etas["dispersion"])] if self.models_dispersion else []

@@ -1,17 +1,15 @@
 """Fits of a regression, reported in the user's coefficients."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pandas as pd
 
-from jaxmle.formula.frame import coefficient_name
 from jaxmle.models.glm import prediction
 from jaxmle.models.glm.reporting import Report
 from jaxmle.models.linear import Coefficients
-from jaxmle.results.errors import FitError
 from jaxmle.results.fit import Estimated, Fit, frozen, listing
 from jaxmle.results.fits import Fits
 from jaxmle.results.summary import Summary, summarize
@@ -99,7 +97,7 @@ class GlmFit(_Regression, Fit):
         """The response minus `fitted`; with `trials`, as a proportion."""
         frame = self.model.frame
         with np.errstate(invalid="ignore"):
-            return frame.response / frame.columns.get("trials", 1.0) - self.fitted
+            return np.asarray(frame.response) / frame.columns.get("trials", 1.0) - self.fitted
 
     def predict(
         self,
@@ -177,15 +175,3 @@ class GlmFits(_Regression, Fits):
         if isinstance(inner, Fit):
             return GlmFit.of(self.model.with_response(y, offset), inner)
         return self.of_many(self.model, inner, self.labels[which], y, offset)
-
-
-def explain_failure(model: "Glm", error: FitError) -> FitError:
-    """The same failure, blamed on the user's coefficients."""
-    names = []
-    blamed = {name.partition("[")[0] for name in error.parameters}
-    for name, predictor in model.frame.predictors.items():
-        if name in blamed:
-            moving = predictor.fixed.moved_by(np.atleast_1d(error.direction[name]))
-            names += [coefficient_name(name, column) for column in moving]
-    names += [name for name in model.response.scalars if name in blamed]
-    return error.explain(GlmFit.of(model, error.fit), names)

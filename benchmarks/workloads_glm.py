@@ -1,0 +1,46 @@
+"""Regression from a formula."""
+
+import numpy as np
+from harness import LOOPED_FITS, Result, agree, timed, workload
+from workloads_large import fit_logistic, logistic_data
+
+
+@workload
+def many_negbin():
+    """5,000 negative binomial responses on one design of 100 rows and 4 columns."""
+    import pandas as pd
+    from statsmodels.api import NegativeBinomial
+
+    import jaxmle
+
+    rng = np.random.default_rng(0)
+    X = np.column_stack([np.ones(100), np.arange(100) % 2, rng.normal(size=(100, 2))])
+    means = np.exp(rng.normal([3, 0, 0, 0], [1, 0.5, 0.3, 0.3], (5000, 4)) @ X.T)
+    sizes = rng.uniform(1, 8, (5000, 1))
+    Y = rng.negative_binomial(sizes, sizes / (sizes + means))
+    frame = pd.DataFrame(X[:, 1:], columns=["treated", "a", "b"])
+
+    def by_statsmodels(y):
+        result = NegativeBinomial(y, X).fit(disp=0, maxiter=200)
+        return (result.params + 0 * result.bse)[:4]
+
+    fits, first, warm = timed(lambda: jaxmle.glm("~ treated + a + b", frame, "negative_binomial").fit_many(Y))
+    theirs, _, seconds = timed(lambda: [by_statsmodels(y) for y in Y[:LOOPED_FITS]])
+    assert fits.converged.all()
+    agree(fits.coef[:LOOPED_FITS], theirs, fits.stderr["mean"][:LOOPED_FITS])
+    return Result(first, warm, "statsmodels", seconds * len(Y) / LOOPED_FITS, 40)
+
+
+@workload
+def glm_large_20():
+    """The logistic regression of large-20 from a data frame and a formula, against our own hand-written one."""
+    import pandas as pd
+
+    import jaxmle
+
+    data = logistic_data(1_000_000, 20)
+    frame = pd.DataFrame(data["X"][:, 1:]).add_prefix("x").assign(y=data["y"])
+    fit, first, warm = timed(lambda: jaxmle.glm("y ~ .", frame, "binomial").fit())
+    by_hand, _, seconds = timed(lambda: fit_logistic(data, 20))
+    agree(fit.coef, by_hand.params, by_hand.stderr)
+    return Result(first, warm, "hand-written", seconds, 1)
