@@ -69,7 +69,7 @@ class Directions:
         hessian = jnp.block([[blocks[a, b] if a <= b else blocks[b, a].T for b in order] for a in order])
         coordinates = scalars + [k for predictor in self.predictors for k in predictor.coordinates]
         return (
-            value.sum(),
+            _sum(value),
             _collect(gradient, coordinates, len(z)),
             _collect(_collect(hessian, coordinates, len(z)).T, coordinates, len(z)),
         )
@@ -139,8 +139,13 @@ def _partials(
 def _cross(left: Array | None, weights: Array, right: Array | None) -> Array:
     """left' diag(weights) right, where None is a column of ones."""
     if left is None:
-        return weights.sum().reshape(1, 1) if right is None else (weights @ right)[None]
+        return _sum(weights).reshape(1, 1) if right is None else (weights @ right)[None]
     return (weights @ left)[:, None] if right is None else left.T @ (weights[:, None] * right)
+
+
+def _sum(values: Array) -> Array:
+    """As a product, which XLA vectorizes on a CPU where it does not a reduction."""
+    return values.ravel() @ jnp.ones(values.size, values.dtype)
 
 
 def _collect(entries: Array, coordinates: list[int], size: int) -> Array:

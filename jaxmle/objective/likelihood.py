@@ -1,6 +1,6 @@
 """Turn a user's functions into terms, at whatever number of rows a schedule needs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -93,6 +93,9 @@ class Likelihood:
             raise InteractionError("the data that it reads have no one number of rows")
         if traced.rows == 1 or rows == 1:  # JAX drops some operations on a single row, so the traces would not pair up.
             return self._resize_single_row(traced, rows)
+        known = _known_resizings(traced.terms, traced.rows, tuple(traced.row_arrays), traced.data_used)
+        if rows in known and not any_length:
+            return traced._replace(terms=known[rows], types=_with_rows(traced, rows), rows=rows)
         other = self._at(traced, rows + (rows == traced.rows))
         if (other.settings_used, other.data_used) != (traced.settings_used, traced.data_used):
             raise InteractionError("what it reads depends on the number of rows")
@@ -101,6 +104,7 @@ class Likelihood:
         pairs = zip(traced.captured, other.captured, strict=True)
         if any(a.shape != b.shape or (any_length and not is_traced(a) and digest(a) != digest(b)) for a, b in pairs):
             raise InteractionError("it uses the number or the positions of the rows")
+        known[rows] = terms
         return resized._replace(terms=terms, captured=traced.captured)
 
     def _resize_single_row(self, traced: Traced, rows: int) -> Traced:
@@ -113,12 +117,8 @@ class Likelihood:
         return traced._replace(terms=replace(traced.terms, program=program.with_row_axes(axes)))
 
     def _at(self, traced: Traced, rows: int) -> Traced:
-        types = [
-            jax.ShapeDtypeStruct((rows, *t.shape[1:]), t.dtype) if t.shape[:1] == (traced.rows,) else t
-            for t in traced.types
-        ]
         try:
-            return self.trace(types)._replace(rows=rows)
+            return self.trace(_with_rows(traced, rows))._replace(rows=rows)
         except Exception as error:  # The function worked on the real data, so any failure is about the new length.
             raise InteractionError(
                 "it works for one number of rows only, as when it captures an array that belongs in the data"
@@ -156,6 +156,16 @@ def trial_call(loglik: Callable[[Any, Any], Array], init: Callable[[Any], Any]) 
 
 def stand_in_params(layout: Layout) -> Any:
     return layout.structure.unflatten([jnp.zeros(entry.shape) for entry in layout.entries])
+
+
+def _with_rows(traced: Traced, rows: int) -> list[jax.ShapeDtypeStruct]:
+    return [t.update(shape=(rows, *t.shape[1:])) if t.shape[:1] == (traced.rows,) else t for t in traced.types]
+
+
+@lru_cache(64)
+def _known_resizings(*program: Hashable) -> dict[int, Terms]:
+    """A program that is known at another number of rows needs no second trace, whatever function gave it."""
+    return {}
 
 
 @lru_cache(64)

@@ -10,6 +10,7 @@ import os
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import jax
@@ -32,6 +33,7 @@ _CORNERS = frozenset(
     | {"reduce_max", "reduce_min", "rem", "round", "sign", "sort", "top_k"}
 )
 JAX_FOLDER, OWN_FOLDER = os.path.dirname(jax.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep
+_SMOOTH_IN_JAX = frozenset({"betaln", "log_ndtr", "logsumexp", "ndtr", "_ndtr", "poch", "sinc"})
 _OWN_DENSITIES = tuple(OWN_FOLDER + package for package in ("families", "models", "numerics"))
 
 
@@ -133,6 +135,19 @@ class Program:
         }
         return Program(len(inputs), tuple(self.slots[k] for k in numbers), tuple(ops), results, literals)
 
+    def without_repeats(self) -> "Program":
+        """The same function with each value computed once."""
+        seen: dict[Hashable, Any] = {}
+        same = {k: seen.setdefault((self.slots[k], digest(value)), k) for k, value in self.literals.items()}
+        ops = []
+        for op in self.ops:
+            op = op._replace(inputs=tuple(same.get(k, k) for k in op.inputs))
+            first = seen.setdefault((op.primitive, op.inputs, tuple(op.signature.items())), op)
+            same.update(zip(op.outputs, first.outputs, strict=True))
+            ops.append(op)
+        outputs = [same.get(k, k) for k in self.outputs]
+        return replace(self, ops=tuple(ops)).part(range(self.arity), outputs)
+
     def with_row_axes(self, axes: Sequence[int | None]) -> "Program":
         return replace(self, slots=tuple(slot._replace(row_axis=a) for slot, a in zip(self.slots, axes, strict=True)))
 
@@ -207,10 +222,13 @@ def digest(value: Array) -> bytes:
 
 
 def _is_vouched_for(*equations: Any) -> bool:
-    """Whether jaxmle's own densities wrote this. They choose between formulas only where these join smoothly."""
+    """Whether this comes from a function that chooses between formulas only where they join smoothly."""
+    stacks = [each.source_info.traceback.raw_frames()[0] for each in equations if each.source_info.traceback]
+    in_jax = (takewhile(lambda code: code.co_filename.startswith(JAX_FOLDER), stack) for stack in stacks)
+    if any(code.co_name in _SMOOTH_IN_JAX for stack in in_jax for code in stack):
+        return True
     # The outermost equation has the true caller: inner ones come from whichever call first traced a jitted function.
-    traceback = equations[-1].source_info.traceback
-    files = (code.co_filename for code in (traceback.raw_frames()[0] if traceback else ()))
+    files = (code.co_filename for stack in stacks[-1:] for code in stack)
     return next((file for file in files if not file.startswith(JAX_FOLDER)), "").startswith(_OWN_DENSITIES)
 
 

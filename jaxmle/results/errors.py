@@ -6,53 +6,52 @@ from typing import Any, NamedTuple
 from jaxmle.results.fit import listing
 from jaxmle.solver import status
 
-_KINK = (
-    "The log-likelihood is not smooth in {names}: it has a kink or a jump (abs, max, where, clip) at or near its "
-    "highest point, so its curvature there gives no standard errors. Try a smooth version of that term, or fix "
-    "{them} with fixed()."
-)
-_ADVICE = {
+_NOT_REACHED = "No maximum was reached in {steps} steps; still moving: {names}."
+# For each status and cause: what happened, and what to try.
+_MESSAGES = {
     (status.UNBOUNDED, status.UNKNOWN): (
         "The likelihood has no finite maximum: it keeps rising with ever more extreme values of {names}. In a "
-        "regression this is separation: some outcomes are predicted perfectly. Try a penalty, or drop or merge "
-        "those terms."
+        "regression this is separation: some outcomes are predicted perfectly.",
+        "Try a penalty, or drop or merge those terms.",
     ),
     (status.UNBOUNDED, status.COLLAPSE): (
-        "The likelihood has no finite maximum: it grows without limit with ever more extreme values of {names}. "
-        "Either the model reproduces some data exactly (constant data, too few rows, a mixture component on one "
-        "point), or a normalizing term or a sign is wrong. Check the data and the formula, or try bounded(), a "
-        "penalty or other starts."
+        "The likelihood has no finite maximum: it grows without limit with ever more extreme values of {names}. This "
+        "happens when a model reproduces data exactly: constant data, too few rows, a component on one point.",
+        "Check the data, and the signs and normalizing terms of the formula; or try bounded(), a penalty or starts.",
     ),
     (status.UNIDENTIFIED, status.UNKNOWN): (
-        "The data do not identify {names}: the likelihood is flat in that direction, to the precision at hand. Try "
-        "fixed() or a penalty, remove a redundant term, or centre covariates that lie far from zero."
+        "The data do not identify {names}: the likelihood is flat in that direction, to the precision at hand.",
+        "Try fixed() or a penalty, remove a redundant term, or centre covariates that lie far from zero.",
     ),
     (status.UNIDENTIFIED, status.KINK): (
         "The likelihood is flat in {names}. Either the data say nothing about {them}, or the log-likelihood is not "
-        "smooth there: between kinks or jumps (abs, max, where, clip) it has no curvature, and so no standard "
-        "errors. Try a smooth version of that term, or fixed()."
+        "smooth there: between kinks or jumps (abs, max, where, clip) it has no curvature, and so no standard errors.",
+        "Try a smooth version of that term, or fixed().",
     ),
-    (status.MAX_STEPS, status.UNKNOWN): (
-        "No maximum was reached in {steps} steps; still moving: {names}. Try a better start, or a larger max_steps."
-    ),
+    (status.MAX_STEPS, status.UNKNOWN): (_NOT_REACHED, "Try a better start, or a larger max_steps."),
     (status.MAX_STEPS, status.KINK): (
-        "No maximum was reached in {steps} steps; still moving: {names}. Try a better start, or a larger max_steps. "
-        "If the log-likelihood has a kink at its highest point (abs, max, where, clip), try a smooth version."
+        _NOT_REACHED + " The log-likelihood may not be smooth: it may have a kink (abs, max, where, clip) at its top.",
+        "Try a smooth version of that term, a better start, or a larger max_steps.",
     ),
-    (status.STALLED, status.KINK): _KINK,
+    (status.STALLED, status.KINK): (
+        "The log-likelihood is not smooth in {names}: it has a kink or a jump (abs, max, where, clip) at or near its "
+        "highest point, so its curvature there gives no standard errors.",
+        "Try a smooth version of that term, or fixed().",
+    ),
     (status.STALLED, status.SUPPORT): (
         "The likelihood still rises in {names} where it, or a derivative, stops being finite. If the support of the "
-        "data depends on a parameter, the highest point is on that edge and has no standard error: state the limit "
-        "with bounded(). Otherwise constrain {them} with positive() or bounded(), or compute on the log scale "
-        "to avoid overflow."
+        "data depends on a parameter, the highest point is on that boundary and has no standard error.",
+        "State such a limit with bounded() or positive(). If this is overflow, as with separation in a regression, "
+        "compute on the log scale (jax.numpy.logaddexp).",
     ),
     (status.STALLED, status.INNER): (
-        "The integrated parameters have no clear maximum for the values of {names} that the fit moves toward. Check "
-        "that the log-likelihood includes the density of each latent(), or try another start."
+        "The integrated parameters have no clear maximum for the values of {names} that the fit moves toward.",
+        "Check that the log-likelihood includes the density of each latent(), or try another start.",
     ),
     (status.STALLED, status.UNKNOWN): (
-        "No step improves the likelihood, though its gradient in {names} is not zero. It may be noisy (float32 "
-        "arithmetic, cancellation) or have a wrong custom derivative. Try a more stable formula, or another start."
+        "No step improves the likelihood, though its gradient in {names} is not zero.",
+        "It may be noisy (float32 arithmetic, cancellation) or have a wrong custom derivative. Try a more stable "
+        "formula, or another start.",
     ),
 }
 
@@ -73,19 +72,19 @@ class FitError(RuntimeError):
     `init`: in unconstrained coordinates, the way the likelihood keeps rising or stays flat.
     """
 
-    def __init__(self, fit: Any, parameters: Sequence[str], diagnosis: Diagnosis) -> None:
+    def __init__(self, fit: Any, parameters: Sequence[str], diagnosis: Diagnosis, advice: str | None = None) -> None:
         code, cause, steps, self.direction = diagnosis
-        self.fit, self.parameters, self._diagnosis = fit, list(parameters), diagnosis
-        advice = _ADVICE.get((code, cause)) or _ADVICE[code, status.UNKNOWN]
+        self.fit, self.parameters, self._diagnosis, self._advice = fit, list(parameters), diagnosis, advice
+        finding, usual_advice = _MESSAGES.get((code, cause)) or _MESSAGES[code, status.UNKNOWN]
         names, them = listing(self.parameters) or "the parameters", "it" if len(parameters) == 1 else "them"
-        super().__init__(advice.format(names=names, them=them, steps=steps))
+        super().__init__(f"{finding.format(names=names, them=them, steps=steps)} {advice or usual_advice}")
 
-    def explain(self, fit: Any, parameters: Sequence[str]) -> "FitError":
+    def explain(self, fit: Any, parameters: Sequence[str], advice: str | None = None) -> "FitError":
         """The same failure in the terms of a model that wraps this fit."""
-        return FitError(fit, parameters, self._diagnosis)
+        return FitError(fit, parameters, self._diagnosis, advice)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return FitError, (self.fit, self.parameters, self._diagnosis)
+        return FitError, (self.fit, self.parameters, self._diagnosis, self._advice)
 
 
 def fit_error(fit: Any, code: int, cause: int, names: Sequence[str], steps: int, direction: Any = None) -> FitError:

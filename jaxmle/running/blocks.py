@@ -19,7 +19,7 @@ from jaxmle.solver.newton import Run, Task
 # A block's data, and its arithmetic per Newton step. The second keeps a block short, so that Ctrl-C is prompt.
 CPU_BLOCK_BYTES, CPU_BLOCK_WORK = 2**22, 2**27
 # Numbers in the widest array of all lanes together: within a core's cache.
-CPU_LANE_WORK, CPU_MOST_LANES = 2**14, 128
+CPU_LANE_WORK, CPU_MOST_LANES = 2**14, 256
 # An accelerator wants this many times more of each, in one wide step.
 ACCELERATOR_FACTOR = 256
 

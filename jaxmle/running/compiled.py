@@ -26,15 +26,19 @@ def double_precision() -> Iterator[None]:
 
 
 @lru_cache(MOST_PROGRAMS)
-def compiled(function: Callable[..., Any], *static: Hashable) -> Callable[..., Any]:
-    """`function` under `jit` with its first arguments bound. Dropping it from the cache frees its executables."""
+def compiled(function: Callable[..., Any], *static: Hashable, is_hot: bool = False) -> Callable[..., Any]:
+    """`function` under `jit` with its first arguments bound. Dropping it from the cache frees its executables.
+
+    A program that `is_hot` uses the CPU's widest vectors, and cannot be called under another `jit`.
+    """
 
     def bound(*arguments: Any) -> Any:
         with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
             return function(*static, *arguments)
 
     bound.__name__ = function.__name__.lstrip("_")
-    program, first_call, is_ready = jax.jit(bound), threading.Lock(), threading.Event()
+    program = jax.jit(bound, compiler_options={"xla_cpu_prefer_vector_width": 512} if is_hot else None)
+    first_call, is_ready = threading.Lock(), threading.Event()
 
     def call(*arguments: Any) -> Any:
         if is_ready.is_set():

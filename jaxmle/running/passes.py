@@ -19,9 +19,10 @@ from jaxmle.running.compiled import compiled
 from jaxmle.running.peers import Peers
 from jaxmle.running.problem import Problem
 from jaxmle.running.slabs import Block, Slab, spans, stage
+from jaxmle.running.tuning import final_program, run_tuned
 from jaxmle.running.whole import apply_to
 from jaxmle.solver.first_order import Optimizer
-from jaxmle.solver.newton import MOST_DENSE, Run, Task, climb
+from jaxmle.solver.newton import MOST_DENSE, Climb, Run, Task, climb
 from jaxmle.solver.status import INTERIOR
 
 # Numbers in a chunk's widest array: on a CPU it should stay in the cache, on an accelerator fill the device.
@@ -30,6 +31,7 @@ SLAB_BYTES = 2**22
 # Slabs are kept between passes up to this many bytes on the host, or this share of an accelerator's memory.
 KEPT_BYTES, KEPT_SHARE = 2**25, 0.5
 SUBSAMPLE_SHARE, SUBSAMPLE_BYTES, SUBSAMPLE_STEPS = 1 / 16, 2**25, 100
+FEWEST_FOR_CHEAP_STEPS, MOST_CHEAP_STEPS = 12, 6
 
 
 class Source(Protocol):
@@ -86,8 +88,7 @@ class PassEngine:
         )
         traced = problem.traced
         assert traced.rows is not None
-        self._chunk, self._types = traced.rows, [traced.types[k] for k in traced.row_arrays]
-        self._positions = tuple(map(traced.position, traced.row_arrays))
+        self._chunk, self._types = traced.rows, tuple(traced.types[k] for k in traced.row_arrays)
         self._row_bytes = sum(kind.size * kind.dtype.itemsize for kind in self._types) // self._chunk
         self._capacity = self._chunk * max(1, SLAB_BYTES // (self._row_bytes * self._chunk))
         self._inputs = problem.shared_inputs()
@@ -114,13 +115,13 @@ class PassEngine:
         return apply_to(self._problem.model.penalty, self._problem.penalty_inputs, None, function, *arguments)
 
     def each_slab(self, function: Callable[..., Any], *arguments: Array) -> Iterator[tuple[Block, slice, Any]]:
-        kernel = compiled(_sum_over_chunks, self._problem.traced.terms, self._positions, self._chunk, function)
+        kernel = compiled(_sum_over_chunks, self._problem.traced.terms, self._types, function, is_hot=True)
 
         def compute(job: tuple[int, tuple[tuple[Block, slice], Any]]) -> tuple[Block, slice, Any]:
             number, ((block, rows), device) = job
             device = block.device or device
             if (slab := (self._kept or {}).get(number)) is None:
-                slab = jax.device_put(stage(block, rows, self._types, self._capacity, self._chunk), device)
+                slab = jax.device_put(stage(block, rows, self._types, self._capacity), device)
                 if self._kept is not None:
                     self._kept[number] = slab
             if device not in self._shared:
@@ -128,7 +129,9 @@ class PassEngine:
             return block, rows, to_host(kernel(self._shared[device], slab, arguments))
 
         count = workers.worker_count()
-        stretches = (span for block in self._source.blocks() for span in spans(block, self._capacity, count))
+        stretches = (
+            span for block in self._source.blocks() for span in spans(block, self._capacity, self._chunk, count)
+        )
         for block, rows, result in workers.in_threads(compute, enumerate(workers.with_devices(stretches))):
             self._advance_bar(rows.stop - rows.start)
             yield block, rows, result
@@ -151,7 +154,24 @@ class PassEngine:
             self._problem, InMemory([sample]), self._peers, lambda _: None, self._source.count / len(sample)
         )
         fit = engine.runner(model)(task._replace(budget=np.minimum(task.budget, SUBSAMPLE_STEPS)))
-        return fit.z if fit.outcome == INTERIOR else None
+        if fit.outcome != INTERIOR:
+            return None
+        is_hessian_costly = self._source.is_stable and not model.inner and model.outer >= FEWEST_FOR_CHEAP_STEPS
+        return self._by_gradients(model, fit) if is_hessian_costly else fit.z
+
+    def _by_gradients(self, model: Model, fit: Climb) -> Array:
+        """Step on all the rows with the subsample's Hessian, until two exact Newton steps can finish."""
+        z, best, previous = fit.z, (-np.inf, fit.z), np.inf
+        for _ in range(MOST_CHEAP_STEPS):
+            value, gradient = model.total(self, Part.slope, z)
+            whitened = gradient @ fit.root
+            if not (value > best[0] and (decrement := whitened @ whitened) < previous / 4):
+                break
+            best, z = (value, z), z + fit.root @ whitened
+            if previous < np.inf and decrement**2 / previous < 3e-3:
+                return z
+            previous = decrement
+        return best[1]
 
     def _by_minibatches(self, model: Model, task: Task, optimizer: Optimizer) -> Array:
         size, rng = min(self._chunk, self._source.count), np.random.default_rng(0)
@@ -162,66 +182,48 @@ class PassEngine:
                 for block in self._source.blocks():
                     for _ in range(-(-len(block) // size)):
                         drawn = block.rows(rng.integers(len(block), size=size))
-                        yield stage(drawn, slice(0, size), self._types, self._chunk, self._chunk)
+                        yield stage(drawn, slice(0, size), self._types, self._chunk)
 
-        step = compiled(_minibatch_step, model, optimizer, self._positions)
+        step = compiled(_minibatch_step, model, optimizer, self._types)
         inputs = jax.device_put((self._inputs, self._problem.penalty_inputs))
         z, state = task.z, compiled(Optimizer.init, optimizer)(task.z)
         for slab in itertools.islice(minibatches(), int(task.budget)):
-            z, state = jax.block_until_ready(step(z, state, task.aux, inputs, slab, scale))
+            z, state = jax.block_until_ready(step((z, state), task.aux, inputs, slab, scale))
         return np.asarray(z)
 
 
-def _weights(slab: Slab, start: Array, size: int) -> Array:
-    counts = start + jnp.arange(size, dtype=jnp.int32) < slab.count
-    return jnp.where(
-        counts, 1.0 if slab.weights is None else jax.lax.dynamic_slice_in_dim(slab.weights, start, size), 0
-    )
-
-
-def _filled(inputs: Sequence[Array], positions: Sequence[int], rows: Sequence[Array]) -> list[Array]:
-    by_position = dict(zip(positions, rows, strict=True))
-    return [by_position.get(k, value) for k, value in enumerate(inputs)]
+def _filled(inputs: Sequence[Array], rows: Sequence[Array]) -> list[Array]:
+    """The inputs with the rows in place of the Nones."""
+    remaining = iter(rows)
+    return [next(remaining) if value is None else value for value in inputs]
 
 
 def _sum_over_chunks(
     terms: Terms,
-    positions: tuple[int, ...],
-    chunk: int,
+    types: Sequence[Any],
     function: Callable[..., Any],
     inputs: Sequence[Array],
     slab: Slab,
-    arguments: Sequence[Array],
+    arguments: Any,
 ) -> Any:
-    @jax.jit
-    def of_chunk(start: Array) -> Any:
-        rows = [
-            jax.lax.dynamic_slice_in_dim(array, start, chunk, allow_negative_indices=False) for array in slab.arrays
-        ]
-        return function(Part(terms, _filled(inputs, positions, rows), _weights(slab, start, chunk)), *arguments)
+    def of_chunk(inputs: Sequence[Array], chunk: tuple[list[Array], Array], arguments: Sequence[Array]) -> Any:
+        return function(Part(terms, _filled(inputs, chunk[0]), chunk[1]), *arguments)
 
-    zeros = jax.tree.map(jnp.zeros_like, of_chunk.eval_shape(np.int32(0)))
-    return jax.lax.fori_loop(
-        np.int32(0),
-        -(-slab.count // chunk),
-        lambda k, total: jax.tree.map(operator.add, total, of_chunk(k * chunk)),
-        zeros,
-    )
+    size = types[0].shape[0]
+    program, constants, results = final_program(of_chunk, inputs, slab.chunk(np.int32(0), types), arguments)
+
+    def add_chunk(k: Array, total: list[Array]) -> list[Array]:
+        values = jax.tree.leaves((inputs, slab.chunk(k * size, types), arguments))
+        return list(map(operator.add, total, run_tuned(program, [*values, *constants], slab.count > 0)))
+
+    zeros, structure = jax.tree.flatten(jax.tree.map(jnp.zeros_like, results))
+    return structure.unflatten(jax.lax.fori_loop(np.int32(0), -(-slab.count // size), add_chunk, zeros))
 
 
 def _minibatch_step(
-    model: Model,
-    optimizer: Optimizer,
-    positions: tuple[int, ...],
-    z: Array,
-    state: Any,
-    aux: Any,
-    inputs: Any,
-    slab: Slab,
-    scale: Array,
+    model: Model, optimizer: Optimizer, types: Sequence[Any], now: Any, aux: Any, inputs: Any, slab: Slab, scale: Array
 ) -> Any:
-    arguments = Arguments(
-        _filled(inputs[0], positions, slab.arrays), scale * _weights(slab, 0, len(slab.arrays[0])), inputs[1]
-    )
-    _, moved, new_state = optimizer.step(lambda at: model.slope(at, aux, arguments), z, state)
-    return select(jnp.isfinite(moved).all(), (moved, new_state), (z, state))
+    rows, weights = slab.chunk(np.int32(0), types)
+    arguments = Arguments(_filled(inputs[0], rows), scale * weights, inputs[1])
+    _, z, state = optimizer.step(lambda at: model.slope(at, aux, arguments), *now)
+    return select(jnp.isfinite(z).all(), (z, state), now)

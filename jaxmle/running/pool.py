@@ -1,12 +1,13 @@
 """Run Newton's method on a block of datasets in one compiled loop.
 
-A fixed number of lanes advance together, and a lane whose dataset is done takes the next one at once, so that no
+A fixed number of lanes advance together, and lanes whose datasets are done take the next ones, so that no
 dataset waits for a straggler. Whatever does not depend on the parameters is computed once per block.
 """
 
 import math
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import compress
 from typing import Any, NamedTuple
 
 import jax
@@ -14,8 +15,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmle.numerics.arrays import Array, select, take, to_host
-from jaxmle.problem.program import Program, flatten
+from jaxmle.problem.program import Program
 from jaxmle.running.compiled import MOST_PROGRAMS, Objective, compiled
+from jaxmle.running.tuning import apart, final_program, run_tuned
 from jaxmle.solver.newton import Climb, Point, Run, State, Task, advance, begin, climb, finish
 from jaxmle.solver.status import INVALID, RUNNING
 
@@ -50,11 +52,11 @@ def run_pooled(objective: Objective, arguments: Any, mapped: Any, lanes: int, de
         point_types = tuple(jax.ShapeDtypeStruct(leaf.shape[:-1], leaf.dtype) for leaf in point)
         staged, constants = _stage(objective, point_structure, point_types, structure, types, flags)
         if not prepared:
-            prepared.extend(compiled(_prepare, staged, capacity)(*jax.device_put([*arrays, *constants], device)))
+            prepared.extend(_prepare(staged, jax.device_put([*arrays, *constants], device)))
         which = np.flatnonzero(task.budget >= 0)
         queue = np.zeros(capacity, np.intp)
         queue[: len(which)] = which
-        loop = compiled(_each_in_turn if lanes == 1 else _in_lanes, staged, min(lanes, capacity), capacity)
+        loop = compiled(_each_in_turn if lanes == 1 else _in_lanes, staged, min(lanes, capacity), capacity, is_hot=True)
         results = to_host(loop(jax.tree.map(lambda leaf: leaf.take(queue, -1), task), np.int32(len(which)), prepared))
         if len(which) == len(task.budget):
             return take(results, slice(len(which)))
@@ -77,9 +79,7 @@ def _stage(
         with jax.numpy_rank_promotion("allow"):
             return objective(*point_structure.unflatten(point), structure.unflatten(arrays))
 
-    closed, shapes = jax.make_jaxpr(flat_objective, return_shape=True)(point_types, types)
-    # All derivatives are taken, so custom rules can give way to their bodies.
-    program, constants = flatten(closed, inline=("jit", "custom_jvp_call"))
+    program, constants, shapes = final_program(flat_objective, point_types, types)
     count = len(point_types)
     late = program.downstream(range(count))
     needed = set(program.outputs)
@@ -103,12 +103,35 @@ def _axes(flags: Sequence[bool]) -> list[int | None]:
     return [0 if flag else None for flag in flags]
 
 
-def _prepare(staged: Staged, capacity: int, *arrays: Array) -> list[Array]:
-    return jax.vmap(staged.prepare.run, (_axes(staged.arguments_mapped),), _axes(staged.prepared_mapped))(list(arrays))
+def _prepare(staged: Staged, arrays: list[Array]) -> list[Array]:
+    """The prepared values. Those that are arguments as they stand bypass the program, which would copy them."""
+    program = staged.prepare
+    computed = [k for k in program.outputs if k >= program.arity]
+    results = (
+        compiled(_compute, staged, tuple(array.shape for array in arrays), is_hot=True)(arrays, np.True_)
+        if computed
+        else []
+    )
+    values = dict(enumerate(arrays)) | dict(zip(computed, results, strict=True))
+    return [values[k] for k in program.outputs]
 
 
-def _evaluate(staged: Staged, z: Array, aux: Any, prepared: Sequence[Array]) -> Point:
-    return staged.point_structure.unflatten(staged.evaluate.run([z, *jax.tree.leaves(aux), *prepared]))
+def _compute(staged: Staged, shapes: Any, arrays: list[Array], opaque_true: Array) -> list[Array]:
+    program = staged.prepare
+    is_computed = [k >= program.arity for k in program.outputs]
+
+    def run(arrays: list[Array]) -> list[Array]:
+        return list(compress(run_tuned(program, arrays, opaque_true), is_computed))
+
+    return jax.vmap(run, (_axes(staged.arguments_mapped),), list(compress(_axes(staged.prepared_mapped), is_computed)))(
+        arrays
+    )
+
+
+def _evaluate(staged: Staged, opaque_true: Array, z: Array, aux: Any, prepared: Sequence[Array]) -> Point:
+    return staged.point_structure.unflatten(
+        run_tuned(staged.evaluate, [z, *jax.tree.leaves(aux), *prepared], opaque_true)
+    )
 
 
 def _of_dataset(staged: Staged, prepared: Sequence[Array], dataset: Array) -> list[Array]:
@@ -125,14 +148,16 @@ def _each_in_turn(
     def solve(k: Array, results: Climb) -> Climb:
         task = take(tasks, k)
         own = _of_dataset(staged, prepared, task.dataset)
-        fit = climb(lambda z, aux: _evaluate(staged, z, aux, own), task)
+        fit = climb(lambda z, aux: _evaluate(staged, count > 0, z, aux, own), task)
         return jax.tree.map(lambda whole, part: whole.at[..., k].set(part), results, fit)
 
     return jax.lax.fori_loop(0, count, solve, finish(begin(tasks)))
 
 
 def _in_lanes(staged: Staged, lanes: int, capacity: int, tasks: Task, count: Array, prepared: Sequence[Array]) -> Climb:
-    evaluate = jax.vmap(lambda *values: _evaluate(staged, *values), (-1, -1, _axes(staged.prepared_mapped)), -1)
+    evaluate = jax.vmap(
+        lambda *values: _evaluate(staged, count > 0, *values), (-1, -1, _axes(staged.prepared_mapped)), -1
+    )
     queue, unpack_tasks = _pack(tasks)
     results, unpack_results = _pack(finish(begin(tasks)))
 
@@ -141,13 +166,17 @@ def _in_lanes(staged: Staged, lanes: int, capacity: int, tasks: Task, count: Arr
 
     def iterate(carry: tuple[State, Array, Array, Array]) -> tuple[State, Array, Array, Array]:
         state, places, drawn, results = carry
-        state = advance(
-            state, evaluate(state.trial, state.point.aux, _of_dataset(staged, prepared, state.task.dataset))
-        )
+        own, is_real = _of_dataset(staged, prepared, state.task.dataset), places < count
+
+        def step(state: State) -> State:
+            point = evaluate(state.trial, state.point.aux, own)
+            return apart(count > 0, lambda: select(state.outcome == RUNNING, advance(state, point), state), state)
+
+        # Refilling costs about as much as a step, so it waits until half the lanes are done.
+        few = jnp.where(drawn < count, lanes // 2, 0)
+        state = jax.lax.while_loop(lambda state: (is_real & (state.outcome == RUNNING)).sum() > few, step, state)
         done = state.outcome != RUNNING
-        results = results.at[jnp.where(done & (places < count), places, capacity)].set(
-            _pack(finish(state))[0], mode="drop"
-        )
+        results = results.at[jnp.where(done & is_real, places, capacity)].set(_pack(finish(state))[0], mode="drop")
         places = jnp.where(done, drawn - 1 + jnp.cumsum(done, dtype=jnp.int32), places)
         return select(done, fresh(places), state), places, drawn + done.sum(dtype=jnp.int32), results
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +14,7 @@ from jaxmle.problem.weights import replace_weightless
 from jaxmle.running.compiled import compiled
 
 ALIGNMENT = 64  # JAX takes a host array that starts on this boundary without copying it.
+FEWEST_CHUNKS_TO_SHARE = 2
 
 
 class Block(NamedTuple):
@@ -41,40 +43,58 @@ class Block(NamedTuple):
 
 
 class Slab(NamedTuple):
-    """Rows padded to the capacity. Those past `count` repeat a real row and carry no weight."""
+    """Flat arrays that hold `count` rows from their `offsets` on, and enough real rows after those to fill a chunk."""
 
     arrays: Sequence[Array]
     weights: Array | None
+    offsets: Array
     count: Array
 
+    def chunk(self, start: Array, types: Sequence[Any]) -> tuple[list[Array], Array]:
+        """The rows from `start` on in the shapes of `types`, and their weights, which are 0 past `count`."""
+        size = types[0].shape[0]
+        window = partial(jax.lax.dynamic_slice_in_dim, allow_negative_indices=False)
+        rows = [
+            window(array, self.offsets[k] + start * (kind.size // size), kind.size).reshape(kind.shape)
+            for k, (array, kind) in enumerate(zip(self.arrays, types, strict=True))
+        ]
+        weights = 1.0 if self.weights is None else window(self.weights, start, size)
+        return rows, jnp.where(start + jnp.arange(size, dtype=np.int32) < self.count, weights, 0)
 
-def spans(block: Block, capacity: int, workers: int) -> Iterator[tuple[Block, slice]]:
-    """Even stretches of at most `capacity` rows, enough for every worker unless that would make them tiny."""
+
+def spans(block: Block, capacity: int, chunk: int, workers: int) -> Iterator[tuple[Block, slice]]:
+    """Even stretches of whole chunks, enough for every worker unless that would make them tiny."""
     count = -(-len(block) // capacity)
-    if 4 * len(block) >= capacity * workers:
+    if len(block) >= FEWEST_CHUNKS_TO_SHARE * chunk * workers:
         count += -count % workers
-    size = -(-len(block) // count)
+    size = -(-len(block) // (count * chunk)) * chunk
     return ((block, slice(start, min(start + size, len(block)))) for start in range(0, len(block), size))
 
 
-def stage(block: Block, rows: slice, types: Sequence[Any], capacity: int, chunk: int) -> Slab:
-    """Copy a stretch of rows into a slab of the working types. A shard's rows stay on their device."""
-    count = rows.stop - rows.start
+def stage(block: Block, rows: slice, types: Sequence[Any], capacity: int) -> Slab:
+    """A stretch of rows as a slab; `types` are those of one chunk. A shard's rows stay on their device."""
+    count, chunk = np.int32(rows.stop - rows.start), types[0].shape[0]
     if block.device is not None:
-        dtypes = tuple(kind.dtype for kind in types)
-        return compiled(_stage_on_device, capacity, dtypes, len(block))(
-            block.arrays, block.weights, np.int64(rows.start), np.int32(count)
-        )
+        on_device = compiled(_stage_on_device, capacity, tuple(kind.dtype for kind in types), len(block))
+        return on_device(block.arrays, block.weights, np.int64(rows.start), count)
     arrays, weights = [array[rows] for array in block.arrays], None
     if block.weights is not None:
         arrays = replace_weightless(arrays, block.weights[rows])
         weights = padded(block.weights[rows], np.float64, capacity, chunk)
-        count *= bool(weights[:count].any())
-    return Slab(
-        [padded(array, kind.dtype, capacity, chunk) for array, kind in zip(arrays, types, strict=True)],
-        weights,
-        np.int32(count),
-    )
+        count *= weights[:count].any()
+    flat, offsets = [], []
+    for whole, array, kind in zip(block.arrays, arrays, types, strict=True):
+        length = (capacity + ALIGNMENT) * (kind.size // chunk)
+        offset = array.ctypes.data % ALIGNMENT // array.itemsize
+        first = rows.start * (kind.size // chunk) - offset
+        is_stored_right = whole.flags.c_contiguous and whole.dtype == kind.dtype and np.may_share_memory(whole, array)
+        if is_stored_right and count % chunk == 0 and 0 <= first <= whole.size - length:
+            flat.append(whole.reshape(-1)[first : first + length])
+        else:
+            flat.append(padded(array, kind.dtype, capacity + ALIGNMENT, chunk).reshape(-1))
+            offset = 0
+        offsets.append(offset)
+    return Slab(flat, weights, np.array(offsets, np.int32), count)
 
 
 def padded(rows: np.ndarray, dtype: Any, capacity: int, chunk: int) -> np.ndarray:
@@ -88,20 +108,14 @@ def padded(rows: np.ndarray, dtype: Any, capacity: int, chunk: int) -> np.ndarra
 
 
 def _stage_on_device(
-    capacity: int,
-    dtypes: tuple[Any, ...],
-    _: int,
-    arrays: Sequence[Array],
-    weights: Array | None,
-    start: Array,
-    count: Array,
+    capacity: int, dtypes: Sequence[Any], _: int, arrays: Sequence[Array], weights: Array, start: Array, count: Array
 ) -> Slab:
     source = start + jnp.minimum(jnp.arange(capacity), count - 1)
     arrays = [array[source].astype(dtype) for array, dtype in zip(arrays, dtypes, strict=True)]
-    if weights is None:
-        return Slab(arrays, None, count)
-    weights = weights[source].astype(float)
-    return Slab(replace_weightless(arrays, weights), weights, count * weights.any())
+    if weights is not None:
+        weights = weights[source].astype(float)
+        arrays, count = replace_weightless(arrays, weights), count * weights.any()
+    return Slab([array.ravel() for array in arrays], weights, jnp.zeros(len(arrays), np.int32), count)
 
 
 def shards(arrays: Sequence[Array], weights: Array | None) -> list[Block]:

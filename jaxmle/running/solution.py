@@ -126,7 +126,7 @@ def _blame_inner(
     """Where the marginal objective could not be evaluated, find what stopped the inner maximization."""
     floor = (np.finfo(float).eps * solution.z[model.outer :]) ** 2 / solution.inner_variance
     is_blocked = (solution.status == status.STALLED) & verdict.fit.blocked
-    collapsed = is_blocked & (floor.sum(0) > RESOLUTION / 1e4)
+    collapsed = (solution.status == status.STALLED) & (floor.sum(0) > RESOLUTION / 1e4)
     solution = solution._replace(
         status=np.where(collapsed, status.UNBOUNDED, solution.status),
         cause=np.where(collapsed, status.COLLAPSE, np.where(is_blocked, status.INNER, solution.cause)),

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import cache
 from typing import Any, TypeVar
 
 import jax
@@ -42,18 +43,27 @@ def in_threads(function: Callable[[Item], Result], items: Iterable[Item]) -> Ite
         with double_precision():
             return function(item)
 
-    count = worker_count()
+    items, count = iter(items), worker_count()
+    first = list(itertools.islice(items, 2))
+    if len(first) < 2:
+        yield from map(work, first)
+        return
     pending: deque[Future[Result]] = deque()
-    pool = ThreadPoolExecutor(count, "jaxmle")
     try:
-        for item in items:
-            pending.append(pool.submit(work, item))
+        for item in itertools.chain((first.pop(0) for _ in range(2)), items):
+            pending.append(_threads(count).submit(work, item))
             if len(pending) > 2 * count:
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
     finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+        for future in pending:
+            future.cancel()
+
+
+@cache
+def _threads(count: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(count, "jaxmle")
 
 
 def with_devices(items: Iterable[Item]) -> Iterator[tuple[Item, Any]]:

@@ -43,7 +43,9 @@ def next_to_pin(fit: Climb, eligible: Array) -> Array:
 def look_inward(run: Run, task: Task, fit: Climb, pinned: Array, active: Array) -> Look:
     """Move the pinned coordinates back the way they came, refitting the others, until their slopes can be read."""
     xp = namespace(fit, pinned, active)
-    readable = xp.maximum(np.finfo(fit.z.dtype).eps ** 0.45, 100 * flatness(fit))
+    eps = np.finfo(fit.z.dtype).eps
+    readable = xp.maximum(eps**0.6, 100 * flatness(fit))
+    readable_gain = xp.where(pinned, readable, 0).max(0) + eps**0.5 + 100 * eps * abs(fit.point.value)
 
     def move(look: Look) -> Look:
         # A slope grows at most as the square of the distance from the edge, so this stride skips no peak.
@@ -53,7 +55,7 @@ def look_inward(run: Run, task: Task, fit: Climb, pinned: Array, active: Array) 
         is_open = look.searching.any(0)
         profile = rerun(run, task, fit, z, pinned | task.held, is_open, task.budget)
         slope, usable = look.heading * profile.point.gradient, profile.outcome != INVALID
-        is_higher = profile.point.value - fit.point.value > xp.where(pinned, readable, 0).max(0)
+        is_higher = profile.point.value - fit.point.value > readable_gain
         rises = is_open & usable & (is_higher | (look.searching & (slope > readable)).any(0))
         drops = look.searching & (slope < -readable)
         falls = drops & (profile.outcome == INTERIOR)

@@ -47,7 +47,8 @@ def classify(run: Run, task: Task, fit: Climb, held: Array, kinked: bool, active
 
     def stands_out(direction: Array) -> Array:
         share = abs(direction / unit)
-        return (share > 1e-3 * share.max(0)) & (abs(direction) * fit.peak > 1e-3)
+        is_large = share > 1e-3 * share.max(0)
+        return _first_nonempty(is_large & (abs(direction) * fit.peak > 1e-3), is_large)
 
     # The last ray is for a likelihood whose derivatives overflow while it still rises.
     rays = [project(travel), project(xp.where(held, 0, fit.z)), project(travel) / 16, 16 * travel]
@@ -55,7 +56,8 @@ def classify(run: Run, task: Task, fit: Climb, held: Array, kinked: bool, active
     escapes, ray = first_escape(run, task, fit, held, xp.stack(rays), xp.stack(worth_trying))
 
     at_last_digit = rounding_floor(task._replace(z=fit.z, held=held), fit.point) > RESOLUTION / len(fit.z)
-    ran_away = has_run_away(fit.z, task.constrained) & ~held
+    # Derivatives may overflow well before the value does.
+    ran_away = has_run_away(3 * fit.z, task.constrained) & (abs(travel) > 14)
     # A scale can also collapse in a pair, as a gamma's shape and scale do, until rounding hides the gain.
     needle = task.constrained & (abs(travel) > 14) & (abs(diagonal(information)) > eps**-0.6) & is_flat.any(0)
     collapsed = (ran_away | needle).any(0) | (at_last_digit.any(0) & (fit.outcome != status.MAX_STEPS))

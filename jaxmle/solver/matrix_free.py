@@ -119,7 +119,9 @@ class MatrixFree:
                 outcome = status.STALLED
             steps += 1
         point = Point(np.asarray(value), gradient, -(scale**2), task.aux)
-        return Climb(z, point, weak, np.zeros(()), peak, np.bool_(not is_finite), np.int32(steps), np.int32(outcome))
+        return Climb(
+            z, point, weak, np.zeros(()), peak, np.bool_(not is_finite), np.True_, np.int32(steps), np.int32(outcome)
+        )
 
     def _scaled(self, z: np.ndarray, scale: np.ndarray, free: np.ndarray) -> Product:
         return lambda vector: np.where(free, -self.curvature(z, vector / scale) / scale, 0)

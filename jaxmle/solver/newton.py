@@ -68,6 +68,7 @@ class Climb(NamedTuple):
     decrement: Array
     peak: Array  # the largest curvature scale that each coordinate has had
     blocked: Array  # whether the objective was not finite at the last point tried
+    confirmed: Array  # whether the gradient there was what the Hessian foretold
     steps: Array
     outcome: Array
 
@@ -79,6 +80,7 @@ class State(NamedTuple):
     radius: Array
     peak: Array
     blocked: Array
+    confirmed: Array
     steps: Array
     outcome: Array
 
@@ -116,6 +118,7 @@ def begin(task: Task) -> State:
         step,
         zero + np.inf,
         vector,
+        no,
         no,
         count,
         np.full_like(count, RUNNING),
@@ -159,7 +162,8 @@ def advance(state: State, new: Point, exacting: bool = False) -> State:
     exacting = exacting or bool(jax.tree.leaves(task.aux))
     converged = step.decrement <= (eps if exacting else 50 * eps) + floor
     at_noise = ~accepted & (step.decrement <= eps**0.5 + floor)
-    nearly_quadratic = (change < 1e-4) & (step.decrement <= 1e-8) & (not exacting)
+    confirmed = remaining < STEADY**2 * last.decrement
+    nearly_quadratic = confirmed & (change < 1e-4) & (step.decrement <= 1e-8) & (not exacting)
     settled = ~first & finite & last.is_newton & (change < STEADY) & (converged | at_noise | nearly_quadratic)
     drifting = ~first & (last.decrement <= 500 * eps + floor) & ~last.leaves_saddle & ~step.leaves_saddle
     stuck = ~accepted & ~(last.predicted > jnp.maximum(1e-12, noise))
@@ -170,7 +174,7 @@ def advance(state: State, new: Point, exacting: bool = False) -> State:
         (state.steps + 1 >= task.budget, MAX_STEPS),
     )
     peak = jnp.maximum(state.peak, jnp.sqrt(abs(diagonal(point.hessian))))
-    return State(task, point, step, radius, peak, ~finite, state.steps + 1, outcome)
+    return State(task, point, step, radius, peak, ~finite, confirmed, state.steps + 1, outcome)
 
 
 _compiled_advance = partial(jax.jit, static_argnums=2)(advance)
@@ -183,7 +187,7 @@ def finish(state: State) -> Climb:
     point = state.point._replace(value=state.point.value + xp.where(polish, step.predicted, 0))
     root = xp.where(state.task.held[:, None], 0, step.root)
     z = xp.where(polish, state.trial, state.task.z)
-    return Climb(z, point, root, step.decrement, state.peak, state.blocked, state.steps, state.outcome)
+    return Climb(z, point, root, step.decrement, state.peak, state.blocked, state.confirmed, state.steps, state.outcome)
 
 
 def rerun(run: Run, task: Task, fit: Climb, z: Array, held: Array, active: Array, budget: Array) -> Climb:

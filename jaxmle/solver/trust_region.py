@@ -12,6 +12,7 @@ from jaxmle.numerics.linalg import diagonal, eigh, identity, inverse_root, matve
 LONGEST_LOG_STEP = 4.0
 # Below this decrement, a direction of negative curvature is a way off a saddle and not a passing effect.
 NEAR_STATIONARY = 1e-6
+DAMPING_ITERATIONS = 2
 
 
 class Step(NamedTuple):
@@ -68,7 +69,7 @@ def _constrained_step(gradient: Array, information: Array, scale: Array, radius:
         )
 
     damping = jnp.maximum(0, (abs(slope) / radius - curvature).max(0))
-    damping = jax.lax.fori_loop(0, 4, raise_damping, damping)
+    damping = jax.lax.fori_loop(0, DAMPING_ITERATIONS, raise_damping, damping)
     lowest = values.min(0)
     leaves = (decrement < NEAR_STATIONARY) & (
         -lowest > jnp.maximum(jnp.sqrt(eps) * curvature.max(0), 1e3 * _norm(slope))

@@ -12,11 +12,22 @@ import jax
 import numpy as np
 
 from jaxmle.numerics.arrays import Array, is_traced, namespace, put, repeat, select, take
-from jaxmle.numerics.linalg import matvec
+from jaxmle.numerics.linalg import matvec, transpose
 from jaxmle.solver import status
 from jaxmle.solver.edges import falls_outward, look_inward, next_to_pin
 from jaxmle.solver.failures import Failure, classify, failure, hidden_kinks
-from jaxmle.solver.newton import STEADY, Climb, Run, Task, curvature_change, inflation, is_resolved, rerun, restrict
+from jaxmle.solver.newton import (
+    STEADY,
+    Climb,
+    Run,
+    Task,
+    curvature_change,
+    inflation,
+    is_resolved,
+    rerun,
+    restrict,
+    rounding_floor,
+)
 
 MOST_ROUNDS = 12
 
@@ -67,23 +78,32 @@ def judge(run: Run, task: Task, kinked: bool = False, head_start: Array | None =
 
 
 def _is_suspect(task: Task, fit: Climb) -> Array:
-    """Whether rounding could have faked this maximum: the gradient of a saturated term cancels before its curvature."""
+    """Whether rounding or a wrong derivative could have faked this maximum.
+
+    The gradient of a saturated term, for one, cancels to zero before its curvature does.
+    """
     xp = namespace(fit)
     is_vague = (fit.root**2).sum(1) > xp.where(task.constrained, 1e3, 1e6 * fit.z**2)
-    return is_vague.any(0) | (inflation(fit) > np.finfo(fit.z.dtype).eps ** -0.4) | ~is_resolved(task, fit)
+    is_collinear = inflation(fit) > np.finfo(fit.z.dtype).eps ** -0.4
+    return is_vague.any(0) | is_collinear | ~fit.confirmed | ~is_resolved(task, fit)
 
 
 def _verify(run: Run, task: Task, fit: Climb, held: Array, active: Array) -> Array:
-    """A suspect maximum must keep its curvature after a tiny move in every direction."""
-    xp, task = namespace(fit), task._replace(held=held)
+    """After a tiny move in every direction, a suspect maximum must keep its curvature, and slope as that says."""
+    xp, task = namespace(fit), task._replace(z=fit.z, held=held)
     plausible = active & (fit.outcome == status.INTERIOR) & is_resolved(task, fit)
     suspect = plausible & _is_suspect(task, fit)
-    nudge = matvec(fit.root, xp.full_like(fit.z, np.finfo(fit.z.dtype).eps ** (1 / 3)))
-    nudged = rerun(run, task, fit, fit.z + nudge, held, suspect, 0)
-    information = restrict(nudged.point, held)[1]
+    noise = xp.sqrt(fit.decrement + rounding_floor(task, fit.point).sum(0))
+    # On a log scale, a maximum close to an edge is so broad that the usual move is not tiny.
+    is_near_edge = (task.constrained & ((fit.root**2).sum(1) > 1e6)).any(0)
+    tiny = np.finfo(fit.z.dtype).eps ** (1 / 3)
+    reach = xp.where(is_near_edge, tiny / 10, xp.maximum(tiny, xp.minimum(100 * noise, 1e-3)))
+    nudged = rerun(run, task, fit, fit.z + reach * fit.root.sum(1), held, suspect, 0)
+    gradient, information = restrict(nudged.point, held)
     # The root has a zero column for each held coordinate, and each counts 1 in the squared change.
     is_steady = curvature_change(fit.root, information) ** 2 - held.sum(0) < STEADY**2
-    return plausible & (~suspect | is_steady)
+    surprise = matvec(transpose(fit.root), gradient + matvec(information, nudged.z - fit.z))
+    return plausible & (~suspect | (is_steady & (abs(surprise) < STEADY * reach + 10 * noise).all(0)))
 
 
 def _examine(run: Run, task: Task, fit: Climb, kinked: bool) -> Verdict:

@@ -1,0 +1,126 @@
+"""Many small datasets in one call."""
+
+import warnings
+
+import numpy as np
+from harness import LOOPED_FITS, Result, agree, megabytes, reset_peak_memory, timed, workload
+
+
+def weibull(xp, shape, scale, x):
+    z = xp.log(x) - xp.log(scale)
+    return xp.log(shape) - xp.log(x) + shape * z - xp.exp(shape * z)
+
+
+def weibull_data(count):
+    rng = np.random.default_rng(0)
+    x = rng.weibull(rng.uniform(0.8, 3, (count, 1)), (count, 50))
+    x *= rng.uniform(0.5, 3, (count, 1))
+    return x
+
+
+def fit_weibulls(x):
+    import jax.numpy as jnp
+
+    import jaxmle
+
+    init = {"shape": jaxmle.positive(1.0), "scale": jaxmle.positive(1.0)}
+    return jaxmle.fit_many(lambda p, x: weibull(jnp, **p, x=x), init, x)
+
+
+def against_loop(ours, one_by_peer, peer, target):
+    """Time `ours` on all datasets, and the peer, which returns a dataset's estimates, on the first few."""
+    fits, first, warm = timed(ours)
+    theirs, _, seconds = timed(lambda: [one_by_peer(k) for k in range(LOOPED_FITS)])
+    assert fits.converged.all()
+    table = fits[:LOOPED_FITS].table()
+    agree(table["estimate"], np.ravel(theirs), table["stderr"])
+    return Result(first, warm, peer, seconds * len(fits) / LOOPED_FITS, target)
+
+
+@workload
+def many_weibull():
+    """20,000 fits of 50 values."""
+    from iminuit import Minuit
+
+    x = weibull_data(20_000)
+
+    def by_minuit(k):
+        minuit = Minuit(lambda shape, scale: -weibull(np, shape, scale, x[k]).sum(), 1.0, 1.0)
+        minuit.errordef, minuit.limits = Minuit.LIKELIHOOD, (1e-6, None)
+        return list(minuit.migrad().hesse().values)
+
+    return against_loop(lambda: fit_weibulls(x), by_minuit, "iminuit", 200)
+
+
+@workload
+def many_gamma():
+    """20,000 fits of 100 values, written with jax.scipy.stats."""
+    from jax.scipy.stats import gamma
+    from scipy import stats
+
+    import jaxmle
+
+    rng = np.random.default_rng(0)
+    x = rng.gamma(rng.uniform(0.8, 5, (20_000, 1)), rng.uniform(0.5, 3, (20_000, 1)), (20_000, 100))
+    init = {"shape": jaxmle.positive(1.0), "scale": jaxmle.positive(1.0)}
+    ours = lambda: jaxmle.fit_many(lambda p, x: gamma.logpdf(x, p["shape"], scale=p["scale"]), init, x)
+    return against_loop(ours, lambda k: stats.gamma.fit(x[k], floc=0)[::2], "scipy.stats", 5)
+
+
+@workload
+def many_logistic():
+    """10,000 logistic regressions of 200 rows and 5 columns."""
+    import jax.numpy as jnp
+    from statsmodels.api import Logit
+
+    import jaxmle
+
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(10_000, 200, 5))
+    X[..., 0] = 1
+    y = (rng.logistic(size=X.shape[:2]) < X @ [0.2, 0.5, -0.5, 0.3, 0]).astype(float)
+
+    def loglik(beta, d):
+        eta = d["X"] @ beta
+        return d["y"] * eta - jnp.logaddexp(0.0, eta)
+
+    def by_statsmodels(k):
+        result = Logit(y[k], X[k]).fit(disp=0)
+        return result.params + 0 * result.bse
+
+    ours = lambda: jaxmle.fit_many(loglik, np.zeros(5), {"X": X, "y": y})
+    return against_loop(ours, by_statsmodels, "statsmodels", 30)
+
+
+@workload
+def many_million():
+    """A million Weibull fits: time against 20,000, and memory beyond the inputs and results."""
+    x = weibull_data(1_000_000)
+    few = timed(lambda: fit_weibulls(x[:20_000]))[2]
+    before = reset_peak_memory()
+    first = timed(lambda: fit_weibulls(x), 0)[1]
+    extra = megabytes() - before
+    warm = timed(lambda: fit_weibulls(x), 1)[2]
+    note = f"{warm / few:.0f} times the time of 20,000; {extra:.0f} MB beyond the input, results included"
+    return Result(first, warm, note=note, holds=warm / few < 65 and extra < 500)
+
+
+@workload
+def many_hard():
+    """20,000 meta-analyses, of which about half end on a boundary and a tenth have no maximum."""
+    from jax.scipy.stats import norm
+
+    import jaxmle
+
+    rng = np.random.default_rng(0)
+    v = rng.uniform(0.5, 1.5, (20_000, 20))
+    noise = rng.normal(size=v.shape)
+    easy, hard = {"y": noise * np.sqrt(v + 25), "v": v}, {"y": noise * np.sqrt(v + 0.05), "v": v.copy()}
+    hard["y"][::10], hard["v"][::10] = 2.0, 0.0
+    loglik = lambda p, d: norm.logpdf(d["y"], p["mu"], (d["v"] + p["tau2"]) ** 0.5)
+    init = {"mu": 0.0, "tau2": jaxmle.positive(1.0)}
+    with warnings.catch_warnings(action="ignore"):
+        fits, first, warm = timed(lambda: jaxmle.fit_many(loglik, init, hard))
+    seconds = timed(lambda: jaxmle.fit_many(loglik, init, easy))[2]
+    shares = f"{np.mean(fits.status == 'boundary'):.0%} on a boundary, {np.mean(~fits.converged):.0%} failed"
+    return Result(first, warm, note=f"{shares}; {warm / seconds:.1f} times the time of interior fits")

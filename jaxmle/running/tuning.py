@@ -1,0 +1,46 @@
+"""Rewrite a program whose derivatives are all taken, so that it runs faster on a CPU.
+
+XLA copies an exponential into every sum that uses it, and calls the C library for each logarithm.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmle.numerics import logarithm
+from jaxmle.numerics.arrays import Array, Tree
+from jaxmle.problem.program import Op, Program, flatten
+from jaxmle.running.workers import on_cpu
+
+_COSTLY = frozenset({"erf", "erfc", "exp", "expm1", "log", "log1p", "logistic", "pow", "tanh"})
+_VECTORIZED = {"log": logarithm.log, "log1p": logarithm.log1p}
+FEWEST_TO_KEEP_APART = 8
+
+
+def final_program(function: Callable[..., Any], *types: Any) -> tuple[Program, list[Array], Any]:
+    """The program of a function that will not be differentiated, its constants, and the types of its results."""
+    closed, results = jax.make_jaxpr(function, return_shape=True)(*types)
+    program, constants = flatten(closed, inline=("jit", "custom_jvp_call"))
+    return program.without_repeats(), constants, results
+
+
+def run_tuned(program: Program, inputs: Sequence[Array], opaque_true: Array) -> list[Array]:
+    def apply(op: Op, *values: Array) -> list[Array]:
+        if (
+            op.name not in _COSTLY
+            or jnp.result_type(values[0]) != np.float64
+            or np.size(values[0]) < FEWEST_TO_KEEP_APART
+        ):
+            return op.bind(*values)
+        function = _VECTORIZED.get(op.name) or (lambda *values: op.bind(*values)[0])
+        return [apart(opaque_true, lambda: function(*values), jnp.broadcast_arrays(*values)[0])]
+
+    return program.run(inputs, apply if on_cpu() else Op.bind)
+
+
+def apart(opaque_true: Array, compute: Callable[[], Tree], like: Tree) -> Tree:
+    """`compute()`, once, as a unit that XLA fuses with nothing. The compiler must not know that the flag is true."""
+    return jax.lax.cond(opaque_true, compute, lambda: like) if on_cpu() else compute()
