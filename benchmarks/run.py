@@ -19,7 +19,8 @@ def row(name, result):
     is_met = result.holds and not ratio < result.target
     against = f"{result.peer:<14} {result.peer_seconds:8.3f} {ratio:7.1f}x" if result.peer else " " * 32
     target = f"{result.target:5g}x" if result.target > 0 else " " * 6
-    return f"{name:<18} {result.first:8.3f} {result.warm:8.4f}  {against} {target} {'met' if is_met else 'MISSED':<6} {result.note}"
+    verdict = "met" if is_met else "MISSED"
+    return f"{name:<18} {result.first:8.3f} {result.warm:8.4f}  {against} {target} {verdict:<6} {result.note}"
 
 
 def main():

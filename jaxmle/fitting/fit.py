@@ -24,6 +24,7 @@ def fit(
     data: Any = None,
     *,
     reml: str | Iterable[str] | None = None,
+    quadrature: int = 1,
     freq_weights: Any = None,
     penalty: Callable[[Any], Array] | None = None,
     starts: Iterable[Any] | None = None,
@@ -39,6 +40,7 @@ def fit(
             `covariance`, `fixed` or `latent`.
         data: An array, a pytree of arrays, a pandas, polars or Arrow table, or a `stream`.
         reml: The names in `init` of the fixed effects to integrate out under a flat prior.
+        quadrature: Gauss-Hermite nodes for each latent, where they fall into small independent blocks. 1 is Laplace.
         freq_weights: How often each row counts: an array or the name of a column.
         penalty: A smooth scalar function of the parameters, subtracted once.
         starts: Further starting values, each shaped like `init`. The best verified maximum wins.
@@ -52,7 +54,7 @@ def fit(
     """
 
     def posed(data: Any, is_batch: bool = False) -> Problem:
-        problem = pose(loglik, init, data, reml, freq_weights, penalty, starts, is_batch)
+        problem = pose(loglik, init, data, reml, quadrature, freq_weights, penalty, starts, is_batch)
         if is_traced(problem.starts, problem.data.arrays, problem.traced.captured, problem.weights):
             raise TypeError(
                 "fit cannot run under jit, vmap or grad. Use jaxmle.maximize there, or fit_many for many datasets."
@@ -76,8 +78,7 @@ def fit(
             if (message := schedule.explain_invalid()) is None:
                 peers.roll_call()
             raise ValueError(
-                message
-                or "The second derivatives of the log-likelihood are not finite at the start. Choose another start in init."
+                message or "The log-likelihood's Hessian is not finite at the start. Choose another start in init."
             )
         result = Fit(layout, estimate(layout, problem.settings, solution, nobs), penalty is not None)
         if not result.converged:

@@ -36,6 +36,7 @@ def maximize(
     data: Any = None,
     *,
     reml: str | Iterable[str] | None = None,
+    quadrature: int = 1,
     freq_weights: Any = None,
     penalty: Callable[[Any], Array] | None = None,
     starts: Iterable[Any] | None = None,
@@ -47,7 +48,7 @@ def maximize(
     The results are differentiable in the data and in whatever `loglik` and `penalty` close over. A failed solve
     raises nothing: its `status` is above 1, and its values and their derivatives are NaN.
     """
-    problem = pose(loglik, init, data, reml, freq_weights, penalty, starts)
+    problem = pose(loglik, init, data, reml, quadrature, freq_weights, penalty, starts)
     layout, model, arguments = problem.layout, problem.model, problem.arguments()
     require_small_enough(layout, "maximize")
     if arguments.weights is not None:

@@ -77,7 +77,7 @@ class Likelihood:
         if square := shape if is_square else accidental_square(program, range(len(traced.terms.spans), program.arity)):
             raise ValueError(
                 f"loglik sums an array of shape {square}, which pairs every row with every other. A column of shape "
-                f"({square[0]}, 1) was probably broadcast against a vector of shape ({square[0]},): flatten it with .ravel()."
+                f"({square[0]}, 1) was probably broadcast against a vector: flatten it with .ravel()."
             )
         last = program.ops[-1] if program.ops else None
         if not shape and last and last.name == "reduce_sum" and last.outputs == program.outputs:

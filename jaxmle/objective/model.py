@@ -78,7 +78,7 @@ class Model:
 
     def evaluate(self, sums: Sums, z: Array, extras: Extras, differentiable: bool = False) -> Point:
         if extras.mode is None:
-            point = Point(*self.total(sums, Part.derivatives, z), aux=None)
+            point = Point(*self.total(sums, Part.derivatives, z))._replace(aux=None)
         else:
             point = marginalize(partial(self.total, sums), z, extras.mode, differentiable)
             z = namespace(z).concatenate([z, point.aux.z])

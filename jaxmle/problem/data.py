@@ -203,7 +203,7 @@ def as_numbers(name: str, values: Any) -> Array:
     if isinstance(values, list) and is_traced(values):
         return jnp.asarray(values)
     if isinstance(values, np.ma.MaskedArray) and values.dtype.kind in "biuf" and values.mask.any():
-        return values.astype(float).filled(np.nan)
+        return np.where(values.mask, np.nan, values.data)
     array = np.asarray(values)
     if array.dtype.kind in "biufc" or jax.dtypes.issubdtype(array.dtype, np.floating):
         return array

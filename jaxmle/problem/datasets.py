@@ -56,7 +56,8 @@ class Datasets:
                 or "loglik reads no stacked array"
             )
             raise ValueError(
-                f"fit_many needs one number of datasets along axis 0, but {found}. Mark shared arrays with None in in_axes."
+                f"fit_many needs one number of datasets along axis 0, but {found}. "
+                "Mark shared arrays with None in in_axes."
             )
         if not (count := next(iter(lengths.values()))):
             raise ValueError("The data are empty: there are no datasets.")
@@ -71,7 +72,7 @@ def read_datasets(data: Any, by: Any, in_axes: Any, use: Use) -> Datasets:
 
     def shape_of(name: str, shape: Shape) -> Shape:
         if groups is None:
-            return tuple(np.delete(shape, axis_of(name))) if is_mapped(name, shape) else shape
+            return tuple(np.delete(np.array(shape), axis_of(name) or 0).tolist()) if is_mapped(name, shape) else shape
         is_long = is_mapped(name, shape) and shape[0] == len(groups.order)
         return (int(groups.sizes.max()), *shape[1:]) if is_long else shape
 
@@ -109,13 +110,11 @@ def _read_groups(by: Any, data: Any) -> Groups:
     is_named = isinstance(by, str) or (isinstance(by, list) and is_table(data) and len(by) != data.shape[0])
     columns = [column_of(data, name) for name in names] if is_named else [by]
     factors = [pd.factorize(_as_labels(column), sort=True) for column in columns]
-    for codes, _ in factors:
+    for name, (codes, _) in zip(map(repr, names) if is_named else ["by"], factors, strict=True):
         if not len(codes):
             raise ValueError("The data are empty: they have no rows.")
         if codes.min() < 0:
-            raise ValueError(
-                f"by{f'={by!r}' if is_named else ''} has a missing label in row {codes.argmin()}. Drop or label such rows."
-            )
+            raise ValueError(f"{name} has a missing label in row {codes.argmin()}. Drop or label such rows.")
     codes, labels = (
         factors[0][0],
         pd.Index(factors[0][1], name=names[0] if is_named else getattr(by, "name", None) or "dataset"),

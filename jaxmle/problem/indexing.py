@@ -46,7 +46,7 @@ def run_checked(program: Program, parameters: int, inputs: Sequence[Array], appl
 
     extended = program.part(range(program.arity), [*program.outputs, *(check.value for check in checks)])
     results, count = extended.run(inputs, apply_checked), len(program.outputs)
-    in_range = True
+    in_range: Array = True
     for check, index in zip(checks, results[count:], strict=True):
         in_range = in_range & jnp.all(check.is_valid(index))
     return results[:count], in_range

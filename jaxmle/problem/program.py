@@ -232,7 +232,7 @@ def _is_vouched_for(*equations: Any) -> bool:
     return next((file for file in files if not file.startswith(JAX_FOLDER)), "").startswith(_OWN_DENSITIES)
 
 
-def _is_worth_lifting(literal: Literal) -> bool:
+def _is_worth_lifting(literal: Any) -> bool:
     """Small round numbers stay in the program, where the compiler simplifies them."""
     if literal.aval.shape or not jax.dtypes.issubdtype(literal.aval.dtype, np.floating):
         return False

@@ -4,7 +4,8 @@ The proof is conservative: an operation that is not known to keep rows apart cou
 """
 
 import math
-from collections.abc import Sequence
+
+import numpy as np
 
 from jaxmle.problem.program import Op, Program, digest
 
@@ -22,7 +23,8 @@ _TOLD_BY_SHAPES = frozenset(
     reduce_min reduce_or reduce_prod reduce_sum slice split squeeze stack tile transpose triangular_solve
     unstack""".split()  # noqa: SIM905
 )
-_ALONG_AN_AXIS = frozenset({"cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum", "rev", "sort"})
+_ALONG_AN_AXIS = dict.fromkeys(["cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum"], "axis")
+_ALONG_AN_AXIS |= {"rev": "dimensions", "sort": "dimension"}
 _ON_MATRICES = frozenset({"cholesky", "eigh", "lu", "qr", "svd"})
 _NESTING = frozenset(
     {"checkpoint", "cond", "custom_jvp_call", "custom_linear_solve", "custom_vjp_call", "remat2", "scan", "while"}
@@ -127,7 +129,7 @@ def _keeps_rows_apart(op: Op, program: Program, positions: dict[int, int]) -> bo
     if op.name in _TOLD_BY_SHAPES:
         return True
     if op.name in _ALONG_AN_AXIS:
-        return axis not in _as_tuple(op.params.get("axis", op.params.get("dimension", op.params.get("dimensions"))))
+        return axis not in np.ravel(op.params[_ALONG_AN_AXIS[op.name]])
     if op.name == "gather":
         indexed = op.params["dimension_numbers"].start_index_map
         own_row = indexed.index(axis) if axis in indexed else None
@@ -142,7 +144,3 @@ def _keeps_rows_apart(op: Op, program: Program, positions: dict[int, int]) -> bo
     if op.name == "pad":
         return not any(op.params["padding_config"][axis])
     return op.name in _ON_MATRICES or op.name == "lu_pivots_to_permutation"
-
-
-def _as_tuple(axes: int | Sequence[int]) -> Sequence[int]:
-    return (axes,) if isinstance(axes, int) else axes

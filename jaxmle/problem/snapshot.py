@@ -116,7 +116,7 @@ def _single_precision_arrays(closed: ClosedJaxpr) -> list[np.ndarray]:
 
 
 def _holds_rounded_array(closed: ClosedJaxpr, trace: Callable[[], ClosedJaxpr]) -> bool:
-    """Whether JAX may have handed over a float32 copy of a float64 array, as it does while a float32 `jit` holds one."""
+    """Whether JAX may have handed over the float32 copy of a float64 array that a float32 `jit` holds."""
     if jnp.result_type(float) != np.float64:
         return False
     suspects = {id(array) for array in _single_precision_arrays(closed)} - set(_truly_single)

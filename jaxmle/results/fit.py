@@ -79,7 +79,8 @@ class Estimated:
         import pandas as pd
 
         found = self._estimates
-        columns = wald_columns(*map(self._tabled, (found.values, found.stderr, found.lower, found.upper)), level)
+        values, stderr, lower, upper = map(self._tabled, (found.values, found.stderr, found.lower, found.upper))
+        columns = wald_columns(values, stderr, lower, upper, level)
         return pd.DataFrame({name: column.ravel() for name, column in columns.items()}, self._index())
 
     def confint(self, level: float = 0.95, method: str = "wald") -> "pd.DataFrame":
@@ -121,7 +122,7 @@ class Estimated:
         layout, cov = self._layout, self._estimates.cov
         if cov is None:
             raise ValueError(
-                f"This fit has {layout.outer:,} parameters, and a full covariance is computed for at most {MOST_DENSE:,}."
+                f"This fit has {layout.outer:,} parameters, too many for a full covariance (at most {MOST_DENSE:,})."
             )
         # Fixed entries take their zeros from one more row and column.
         pairs = zip(layout.entries, layout.spans, strict=True)

@@ -132,8 +132,8 @@ def warn_of_failures(codes: np.ndarray, stacklevel: int) -> None:
     """One warning for all failed datasets; `stacklevel` is what the caller would pass to `warnings.warn`."""
     if len(failed := codes[codes > BOUNDARY]):
         warnings.warn(
-            f"{len(failed)} of {len(codes)} datasets have no verified maximum ({_spell(count_statuses(failed))}). Their "
-            "estimates are NaN: see .status and .last, or fit one alone for the reason.",
+            f"{len(failed)} of {len(codes)} datasets have no verified maximum ({_spell(count_statuses(failed))}). "
+            "Their estimates are NaN: see .status and .last, or fit one alone for the reason.",
             stacklevel=stacklevel + 1,
         )
 

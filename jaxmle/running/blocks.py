@@ -57,7 +57,7 @@ def in_blocks(jobs: Iterable[tuple[slice | np.ndarray, Callable[[Any], Tree]]], 
             for whole, leaf in zip(gathered, leaves, strict=True):
                 whole[members] = leaf
             advance_bar(len(leaves[0]))
-    return structure.unflatten(gathered)
+    return jax.tree.unflatten(structure, gathered or [])
 
 
 class BlockEngine:

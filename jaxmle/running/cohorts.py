@@ -54,7 +54,7 @@ class Start(NamedTuple):
         program, used, captured, _ = self.snapshot
         axes = tuple(0 if mapped[k] else None for k in used) + (None,) * len(captured)
         values = to_host(compiled(_for_each, program, axes, capacity)(*(arrays[k] for k in used), *captured))
-        return [Setting(*values[3 * k : 3 * k + 3], entry.fixed) for k, entry in enumerate(self.layout.entries)]
+        return [Setting._make([*values[3 * k : 3 * k + 3], entry.fixed]) for k, entry in enumerate(self.layout.entries)]
 
 
 def _for_each(program: Any, axes: tuple[int | None, ...], capacity: int, *inputs: Array) -> list[Array]:

@@ -30,12 +30,11 @@ def explain_invalid(problem: Problem, place: Callable[[int], str] = "row {}".for
     names = {problem.traced.position(k): repr(problem.data.names[k]) for k in problem.traced.data_used}
     captured = range(len(arguments.inputs) - len(problem.traced.captured), len(arguments.inputs))
     names |= {k: "An array that loglik captures" for k in captured if np.ndim(arguments.inputs[k])}
-    if problem.weights is not None and not np.any(problem.weights):
-        return None
     return (
         _bad_value(arguments.inputs, names, is_finite, place)
         or _bad_index(terms, z, arguments, names, place)
         or _bad_start(problem, z, arguments, place)
+        or explain_penalty(problem)
     )
 
 
@@ -120,33 +119,39 @@ def _index_message(
 def _bad_start(problem: Problem, z: Array, arguments: Arguments, place: Callable[[int], str]) -> str | None:
     terms, advice = (
         problem.traced.terms,
-        "Choose another start in init, or constrain the parameters with positive() or bounded()",
+        "Choose another start in init, constrain it with positive() or bounded()",
     )
     output = to_host(compiled(_value_of, terms, terms.program.outputs[0])(z, arguments.inputs))
     if not np.isfinite(output).all():
         first = np.unravel_index(np.argmin(np.isfinite(output)), output.shape)
         has_rows = output.shape[:1] == (problem.traced.rows,)
         where = f", in {place(int(first[0]))}" if has_rows else ""
-        return f"The log-likelihood is {output[first]} at the start{where}. {advice}; and check that the data lie in the model's support."
-    for name, checked, inputs, weights in [
-        ("log-likelihood", terms, arguments.inputs, arguments.weights),
-        ("penalty", problem.model.penalty, arguments.penalty_inputs, None),
-    ]:
-        if checked is None:
-            continue
-        value, gradient = apply_to(checked, inputs, weights, Part.slope, z)
-        if not np.isfinite(value):
-            if name == "penalty":
-                return f"The penalty is {-value} at the start. {advice}."
-            return "An index inside a scan is out of range. Indices run from 0: turn labels into codes with pandas.factorize."
-        curvature = apply_to(checked, inputs, weights, Part.curvature, z, np.ones_like(z))
-        for derivative in (gradient, curvature):
-            if bad := problem.layout.labels(~np.isfinite(derivative)):
-                return (
-                    f"The {name} is finite at the start, but its derivatives in {', '.join(bad[:8])} are not. Choose another "
-                    "start in init. If a where() hides a branch that is not finite, guard that branch's input as well."
-                )
-    return None
+        return f"The log-likelihood is {output[first]} at the start{where}. {advice}, or check the data's range."
+    if np.isnan(apply_to(terms, arguments.inputs, arguments.weights, Part.slope, z)[0]):
+        return "An index inside a scan is out of range. Indices run from 0, as those of pandas.factorize do."
+    return _bad_derivative(problem, "log-likelihood", terms, arguments.inputs, arguments.weights)
+
+
+def explain_penalty(problem: Problem) -> str | None:
+    if problem.penalty is None:
+        return None
+    terms, inputs = problem.penalty.terms, problem.penalty_inputs
+    if not np.isfinite(value := apply_to(terms, inputs, None, Part.slope, problem.starts[0])[0]):
+        return f"The penalty is {-value} at the start. Choose another start in init."
+    return _bad_derivative(problem, "penalty", terms, inputs, None)
+
+
+def _bad_derivative(problem: Problem, name: str, terms: Terms, inputs: Sequence[Array], weights: Array) -> str | None:
+    z = problem.starts[0]
+    is_bad = ~np.isfinite(apply_to(terms, inputs, weights, Part.slope, z)[1])
+    if not is_bad.any():
+        is_bad = ~np.isfinite(apply_to(terms, inputs, weights, Part.curvature, z, np.ones_like(z)))
+    if not (bad := problem.layout.labels(is_bad)):
+        return None
+    return (
+        f"The {name} is finite at the start, but its derivatives in {', '.join(bad[:8])} are not. Choose another "
+        "start in init. If where() hides a branch that is not finite, guard that branch's input too."
+    )
 
 
 def _value_of(terms: Terms, value: int, z: Array, inputs: Sequence[Array]) -> Any:

@@ -4,7 +4,7 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -46,13 +46,11 @@ class Source(Protocol):
         """About `size` rows from all over the data."""
 
 
-class InMemory(NamedTuple):
-    shards: Sequence[Block]
-    is_stable: bool = True
+class InMemory:
+    is_stable = True
 
-    @property
-    def count(self) -> int:  # type: ignore[override]
-        return sum(map(len, self.shards))
+    def __init__(self, shards: Sequence[Block]) -> None:
+        self.shards, self.count = shards, sum(map(len, shards))
 
     def blocks(self) -> Iterable[Block]:
         return self.shards
@@ -217,7 +215,7 @@ def _sum_over_chunks(
         return list(map(operator.add, total, run_tuned(program, [*values, *constants], slab.count > 0)))
 
     zeros, structure = jax.tree.flatten(jax.tree.map(jnp.zeros_like, results))
-    return structure.unflatten(jax.lax.fori_loop(np.int32(0), -(-slab.count // size), add_chunk, zeros))
+    return jax.tree.unflatten(structure, jax.lax.fori_loop(np.int32(0), -(-slab.count // size), add_chunk, zeros))
 
 
 def _minibatch_step(

@@ -77,7 +77,8 @@ def _stage(
 ) -> tuple[Staged, list[Array]]:
     def flat_objective(point: Sequence[Array], arrays: Sequence[Array]) -> Point:
         with jax.numpy_rank_promotion("allow"):
-            return objective(*point_structure.unflatten(point), structure.unflatten(arrays))
+            z, aux = point_structure.unflatten(point)
+            return objective(z, aux, structure.unflatten(arrays))
 
     program, constants, shapes = final_program(flat_objective, point_types, types)
     count = len(point_types)
@@ -192,7 +193,7 @@ def _pack(tree: Any) -> tuple[Array, Any]:
 
     def unpack(matrix: Array) -> Any:
         parts = jnp.split(matrix.T, np.cumsum(sizes)[:-1])
-        return structure.unflatten(
+        return jax.tree.unflatten(structure,
             part.reshape(*leaf.shape[:-1], len(matrix)).astype(leaf.dtype)
             for part, leaf in zip(parts, leaves, strict=True)
         )

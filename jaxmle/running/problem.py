@@ -29,6 +29,7 @@ class Problem:
     traced: Traced
     penalty: Traced | None
     weights: Array | None
+    quadrature: int
 
     @property
     def layout(self) -> Layout:
@@ -77,6 +78,7 @@ def pose(
     init: Any,
     data: Any,
     reml: str | Iterable[str] | None,
+    quadrature: int,
     freq_weights: Any,
     penalty: Callable[[Any], Array] | None,
     starts: Iterable[Any] | None,
@@ -102,6 +104,7 @@ def pose(
         traced,
         trace_penalty(penalty, layout),
         weights,
+        quadrature,
     )
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from jaxmle.numerics.arrays import Array
 from jaxmle.objective.terms import Part
 from jaxmle.problem.rows import InteractionError
-from jaxmle.running.invalid import explain_invalid
+from jaxmle.running.invalid import explain_invalid, explain_penalty
 from jaxmle.running.passes import InMemory, PassEngine, chunk_rows
 from jaxmle.running.peers import Peers
 from jaxmle.running.problem import Problem, with_separate_rows
@@ -38,12 +38,11 @@ class Schedule(NamedTuple):
         """Why the start is invalid on this process's rows, if it is."""
         if isinstance(self.engine, WholeEngine):
             return explain_invalid(self.problem)
-        z = self.problem.starts[0]
-        for block, rows, result in self.engine.each_slab(Part.slope, z):
+        for block, rows, result in self.engine.each_slab(Part.slope, self.problem.starts[0]):
             if not all(np.isfinite(leaf).all() for leaf in result):
-                break
-        block = block.rows(rows)
-        return explain_invalid(self.problem.on_rows(block.arrays, block.weights), block.place)
+                bad = block.rows(rows)
+                return explain_invalid(self.problem.on_rows(bad.arrays, bad.weights), bad.place)
+        return explain_penalty(self.problem)
 
 
 def schedule_arrays(problem: Problem, peers: Peers, uses_optimizer: bool) -> Schedule:
@@ -115,7 +114,7 @@ def _is_large(problem: Problem, uses_optimizer: bool) -> bool:
 
 def _unless_replicated(peers: Peers, own_checksum: int) -> Peers:
     """As elsewhere in JAX, data that every process holds alike count once."""
-    return Peers() if len(set(peers.gather(np.int64(own_checksum)).tolist())) == 1 else peers
+    return Peers() if (peers.gather(np.array(own_checksum)) == own_checksum).all() else peers
 
 
 def _agreed(problem: Problem, peers: Peers) -> Problem:

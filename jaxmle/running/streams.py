@@ -97,7 +97,7 @@ class StreamSource:
             yield block._replace(arrays=arrays, weights=weights)
         if seen < len(self._checksums):
             raise ValueError(
-                f"The stream ran dry: it gave {len(self._checksums)} batches on its first pass and {seen} on a later one. {_SAME_BATCHES}"
+                f"The stream ran dry: it gave {len(self._checksums)} batches, then {seen}. {_SAME_BATCHES}"
             )
 
     def sample(self, size: int) -> Block | None:
@@ -150,5 +150,5 @@ def _is_empty(batch: Any) -> bool:
     leaves: Sequence[Any] = jax.tree.leaves(
         batch, is_leaf=lambda node: is_table(node) or (node is not batch and isinstance(node, list))
     )
-    lengths = [len(leaf) for leaf in leaves if isinstance(leaf, list) or getattr(leaf, "shape", ())]
+    lengths = [len(leaf) for leaf in leaves if isinstance(leaf, list) or len(getattr(leaf, "shape", ()))]
     return not leaves or (bool(lengths) and not any(lengths))

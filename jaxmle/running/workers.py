@@ -22,7 +22,7 @@ QUIET_SECONDS = 1.0
 
 def devices() -> list[Any]:
     """This process's devices, or the one that the user chose with `jax.default_device`."""
-    chosen = jax.config.jax_default_device
+    chosen = jax.default_device.value
     return jax.local_devices(backend=chosen) if chosen is None or isinstance(chosen, str) else [chosen]
 
 

@@ -19,8 +19,8 @@ class Failure(NamedTuple):
 
 def failure(code: Array, cause: Array, blamed: Array, direction: Array) -> Failure:
     xp = namespace(code, cause, blamed, direction)
-    codes = (xp.broadcast_to(xp.asarray(value, np.int32), blamed.shape[1:]) for value in (code, cause))
-    return Failure(*codes, blamed, direction)
+    code, cause = (xp.broadcast_to(xp.asarray(value, np.int32), blamed.shape[1:]) for value in (code, cause))
+    return Failure(code, cause, blamed, direction)
 
 
 def classify(run: Run, task: Task, fit: Climb, held: Array, kinked: bool, active: Array) -> Failure:

@@ -85,7 +85,7 @@ class MatrixFree:
             for _ in range(moved * (1 if steps else 8)):
                 scale = self._equilibrate(z, scale, rng)
             peak, product, pull = np.maximum(peak, scale), self._scaled(z, scale, free), free * gradient / scale
-            norm, noise = np.linalg.norm(pull), 8 * EPS * abs(value)
+            norm, noise = float(np.linalg.norm(pull)), 8 * EPS * abs(float(value))
             radius = max(1.0, norm) if np.isnan(radius) else radius
             solve = conjugate_gradients(
                 product, pull, np.clip(np.sqrt(norm), 1e-3, 0.3) * norm, MOST_PRODUCTS_PER_STEP, radius

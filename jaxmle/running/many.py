@@ -1,0 +1,130 @@
+"""Fit one block of many datasets: read it, stage it, solve it and report on it."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxmle.numerics.arrays import Array
+from jaxmle.objective.likelihood import Traced, build_model
+from jaxmle.objective.model import Arguments
+from jaxmle.problem.constraints import Setting
+from jaxmle.problem.data import widen
+from jaxmle.problem.datasets import Datasets
+from jaxmle.problem.weights import is_weight, replace_weightless
+from jaxmle.running.blocks import BlockEngine, block_capacity
+from jaxmle.running.cohorts import Cohort
+from jaxmle.running.problem import read_starts
+from jaxmle.running.slabs import padded
+from jaxmle.running.solution import solve
+from jaxmle.solver.first_order import Optimizer
+
+
+def shaped_weights(weights: np.ndarray, datasets: Datasets, cohort: Cohort) -> np.ndarray:
+    shape = (len(cohort.members), cohort.traced.rows) if datasets.groups is None else datasets.groups.order.shape
+    if weights.shape not in (shape, shape[-1:]):
+        raise ValueError(f"freq_weights must have one value per row, in shape {shape}, but has shape {weights.shape}.")
+    return np.broadcast_to(weights, shape)
+
+
+@dataclass(frozen=True)
+class BlockFitter:
+    """What all the blocks of one `fit_many` call have in common."""
+
+    datasets: Datasets
+    weights: np.ndarray | None
+    penalty: Traced | None
+    starts: Iterable[Any] | None
+    optimizer: Optimizer | None
+    max_steps: int
+    quadrature: int
+    report: Callable[..., Any]  # of (layout, settings, solution, nobs), with the dataset axis first
+
+    def jobs(self, cohort: Cohort, batch_size: int | None) -> Iterator[tuple[slice | np.ndarray, Callable[[Any], Any]]]:
+        arrays, mapped = self.datasets.data.arrays, self.datasets.mapped
+        capacity = block_capacity(len(cohort.members), *cohort.cost(mapped), batch_size)
+        shared = cache(
+            lambda device: {k: jax.device_put(widen(arrays[k]), device) for k in cohort.data_used if not mapped[k]}
+        )
+        for first in range(0, len(cohort.members), capacity):
+            members = cohort.members[first : first + capacity]
+            which = slice(members.start, members.stop) if isinstance(members, range) else members
+            yield which, partial(self._fit_block, cohort, which, capacity, shared)
+
+    def _fit_block(
+        self,
+        cohort: Cohort,
+        members: slice | np.ndarray,
+        capacity: int,
+        shared: Callable[[Any], dict[int, Array]],
+        device: Any,
+    ) -> Any:
+        start, traced, mapped = cohort.start, cohort.traced, self.datasets.mapped
+        own, weights, nobs = self._read_block(cohort, members)
+        count = len(next(iter(own.values())))
+
+        def fill(array: np.ndarray, dtype: Any = np.float64) -> Array:
+            return jax.device_put(padded(array, dtype, capacity, capacity), device)
+
+        arrays = shared(device) | {k: fill(array, traced.types[k].dtype) for k, array in own.items()}
+        settings = start.for_block(arrays, mapped, capacity)
+        if weights is not None and self.weights is not None:
+            rows = [k for k in traced.row_arrays if mapped[k]]
+            arrays |= {
+                k: fill(a, traced.types[k].dtype)
+                for k, a in zip(rows, replace_weightless([own[k] for k in rows], weights), strict=True)
+            }
+
+        engine = BlockEngine(
+            Arguments(
+                traced.inputs(settings, arrays),
+                None if weights is None else fill(weights),
+                self._penalty_inputs(settings),
+            ),
+            self._mapped(cohort, weights is not None),
+            capacity,
+            device,
+        )
+        if is_computed := start.snapshot is not None:
+            settings = [Setting(s.start[:count], s.lower[:count], s.upper[:count], s.fixed) for s in settings]
+        layout = start.layout
+        *starts, edges = (
+            np.broadcast_to(z, (count, layout.size)).T
+            for z in [*read_starts(self.starts, layout, settings, not is_computed), layout.edges(settings)]
+        )
+        starts = [np.where(np.isfinite(z), z, np.nan) for z in starts]
+        solution = solve(
+            engine, build_model(layout, traced.terms, self.penalty), starts, edges, self.optimizer, self.max_steps
+        )
+        return self.report(layout, settings, solution, nobs)
+
+    def _penalty_inputs(self, settings: list[Setting]) -> list[Array]:
+        return self.penalty.inputs(settings, []) if self.penalty else []
+
+    def _mapped(self, cohort: Cohort, is_weighted: bool) -> Arguments:
+        """For each argument, whether it has a dataset axis."""
+
+        def flags(traced: Traced) -> list[bool]:
+            of_settings = [cohort.start.snapshot is not None] * len(traced.settings_used)
+            return of_settings + [self.datasets.mapped[k] for k in traced.data_used] + [False] * len(traced.captured)
+
+        return Arguments(flags(cohort.traced), is_weighted or None, flags(self.penalty) if self.penalty else [])
+
+    def _read_block(
+        self, cohort: Cohort, members: slice | np.ndarray
+    ) -> tuple[dict[int, np.ndarray], np.ndarray | None, Array]:
+        """The members' arrays, the weights of their rows if any are needed, and their numbers of observations."""
+        datasets, rows, counts = self.datasets, members, np.array(True)
+        if datasets.groups is not None:
+            assert isinstance(members, np.ndarray) and cohort.length is not None
+            rows, counts = datasets.groups.rows(members, cohort.length)
+        own = {k: datasets.data.arrays[k][rows] for k in cohort.data_used if datasets.mapped[k]}
+        if self.weights is None and not cohort.is_padded:
+            return own, None, float(cohort.traced.rows or np.nan)
+        weights = np.where(counts, 1.0 if self.weights is None else self.weights[rows].astype(float), 0)
+        nobs = weights.sum(1)
+        is_valid = is_weight(weights).all(1) & (nobs > 0)
+        return own, np.where(is_valid[:, None], weights, np.nan), nobs
