@@ -193,10 +193,8 @@ def _pack(tree: Any) -> tuple[Array, Any]:
 
     def unpack(matrix: Array) -> Any:
         parts = jnp.split(matrix.T, np.cumsum(sizes)[:-1])
-        return jax.tree.unflatten(structure,
-            part.reshape(*leaf.shape[:-1], len(matrix)).astype(leaf.dtype)
-            for part, leaf in zip(parts, leaves, strict=True)
-        )
+        shaped = (part.reshape(*leaf.shape[:-1], len(matrix)) for part, leaf in zip(parts, leaves, strict=True))
+        return jax.tree.unflatten(structure, [x.astype(leaf.dtype) for x, leaf in zip(shaped, leaves, strict=True)])
 
     rows = [jnp.asarray(leaf, float).reshape(size, leaf.shape[-1]) for leaf, size in zip(leaves, sizes, strict=True)]
     return jnp.concatenate(rows).T, unpack
