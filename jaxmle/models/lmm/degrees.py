@@ -4,21 +4,14 @@ Both methods describe that by `spread` (..., k, p, p): to first order, the covar
 matrices, each times an independent standard normal.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxmle.models.lmm.expansion import Reduced
-from jaxmle.models.lmm.likelihood import expand
+from jaxmle.models.lmm.information import adjust_covariance
 from jaxmle.models.lmm.maximum import Maximum
-from jaxmle.models.lmm.reduction import Reduction, Response, join
-from jaxmle.models.lmm.start import principal_axes
-from jaxmle.numerics.arrays import to_host
-from jaxmle.numerics.inverse import invert
-from jaxmle.running.compiled import compiled, double_precision
+from jaxmle.models.lmm.reduction import Reduction
 
 
 @dataclass(frozen=True)
@@ -75,66 +68,9 @@ def _root(cov: np.ndarray) -> np.ndarray:
 
 def kenward_roger(reduction: Reduction, maximum: Maximum) -> tuple[np.ndarray, KenwardRoger]:
     """The adjusted covariance of the coefficients, and the degrees of freedom that go with it."""
-    layout, batch = reduction.layout, maximum.variance.shape
-    root = np.nan_to_num(maximum.root / np.sqrt(maximum.variance)[..., None, None])
-    root = root.reshape(maximum.variance.size, layout.size, layout.size)
-    # The Cholesky factor has no derivative at a singular Psi. This shift moves the result by about 1e-8.
-    floor = 1e-8 * layout.of_effects(np.array(layout.counts) / len(reduction.fixed))
-    axes, theta = principal_axes(layout, root @ root.mT, floor)
-    variances = theta[:, np.equal(*layout.entries)] ** 2
-    with double_precision():
-        results = to_host(compiled(_for_each)(variances, axes, reduction.design(reml=True)))
-    scale = np.where(np.isnan(maximum.variance_spread[..., -1]), np.nan, maximum.variance).ravel()
-    adjusted, cov, spread = ((part.T * scale).T.reshape(*batch, *part.shape[1:]) for part in results)
+    size, batch = reduction.layout.size, np.shape(maximum.variance)
+    variance = np.where(np.isnan(maximum.variance_spread[..., -1]), np.nan, maximum.variance).ravel()
+    root = np.nan_to_num(maximum.root.reshape(len(variance), size, size) / np.sqrt(variance)[:, None, None])
+    results = adjust_covariance(reduction, root @ root.mT)
+    adjusted, cov, spread = ((part.T * variance).T.reshape(*batch, *part.shape[1:]) for part in results)
     return adjusted, KenwardRoger(cov, spread)
-
-
-def _for_each(variances: jax.Array, axes: jax.Array, design: Reduced) -> tuple[jax.Array, ...]:
-    fronts, _, (_, side, corner) = design.matrix
-    matrix = join(
-        design.matrix, Response(jnp.zeros(fronts.shape[::2]), jnp.zeros(len(side)), jnp.zeros(len(corner) + 1))
-    )
-    return jax.lax.map(lambda own: _adjust(own[0], replace(design, matrix=matrix, axes=own[1])), (variances, axes))
-
-
-def _adjust(variances: jax.Array, data: Reduced) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """The adjusted covariance, the plain one and its spread, over sigma^2, where Psi is diagonal in the data's axes.
-
-    In parameters in which V is linear, the expected information is minus the Hessian of (log det V + log det X'V^-1 X)
-    / 2, and the adjustment is minus the covariance's Hessian, summed against the inverse information.
-    """
-    rows, columns = data.layout.entries
-
-    def theta_at(change: jax.Array) -> jax.Array:
-        """`change` adds to the entries of sigma^2 Psi, and lastly to sigma^2, which is 1."""
-        lower = jnp.diag(variances).at[rows, columns].add(change[:-1])
-        return jnp.linalg.cholesky((lower + jnp.tril(lower, -1).T) / (1 + change[-1]))[rows, columns]
-
-    zero = jnp.zeros(len(rows) + 1)
-    _, gram, _, gram_slopes, nearby = expand(theta_at(zero), data)
-    precision, p = gram[:-1, :-1], len(gram) - 1
-    cov = invert(precision)[1]
-    weights = jnp.pad(cov, (0, 1))
-    slopes = jnp.tensordot(jax.jacfwd(theta_at)(zero).T, gram_slopes[:, :p, :p], 1)
-    moved = cov @ slopes
-    hessian = jax.hessian(lambda change: nearby(theta_at(change), weights))(zero)
-    hessian = (hessian - jnp.einsum("iab,jba->ij", moved, moved)).at[-1, -1].add(p - data.nrows)
-
-    def along(direction: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The first and second derivatives of (1 + change[-1]) Gram^-1."""
-        gram_at = lambda t: jax.grad(nearby, 1)(theta_at(t * direction), weights)[:p, :p]
-        bend = jax.jacfwd(jax.jacfwd(gram_at))(0.0)
-        step = jnp.tensordot(direction, moved, 1)
-        first = direction[-1] * cov - step @ cov
-        return first, -2 * step @ first - cov @ (bend + bend.T) @ cov / 2
-
-    spread, bends = jax.lax.map(along, _inverse_root(-hessian / 2).T)
-    return cov - bends.sum(axis=0), cov, spread
-
-
-def _inverse_root(information: jax.Array) -> jax.Array:
-    """W with W W' the inverse. Directions without information are left out."""
-    scale = jnp.sqrt(jnp.abs(jnp.diag(information)))
-    scale = jnp.where(scale > 0, scale, 1.0)[:, None]
-    values, vectors = jnp.linalg.eigh(information / scale / scale.T)
-    return vectors / scale / jnp.sqrt(jnp.where(values > 1e-12, values, jnp.inf))

@@ -88,14 +88,17 @@ def expand_single(centre: jax.Array, data: Reduced) -> Expansion:
     fronts, q = data.matrix.fronts, data.layout.size
     cov = lambda theta: (root := data.roots(theta)[0]) @ root.T
     logdet, weight = _first_pivot(data.roots(centre)[0][..., None], fronts[:, :q])
-    gram = data.matrix.remainder.corner + summed_product(fronts[:, q:], matmul(weight, fronts[:, q:]))
-    gain = transpose(matmul(weight, fronts[:, :q]))
-    own, pulls = matmul(gain, fronts[:, :q]), matmul(gain, fronts[:, q:])
-    trace, outer = own.sum(axis=-1), jnp.einsum("akn,bln->abkl", pulls, pulls)
+    weighted = matmul(weight, fronts)
+    gram = data.matrix.remainder.corner + summed_product(fronts, weighted)[q:, q:]
+    both = matmul(transpose(fronts[:, :q]), weighted)  # T beside U
+    trace, outer = both[:, :q].sum(axis=-1), jnp.einsum("akn,bln->abkl", both, both)[..., q:, q:]
 
     def nearby(theta: jax.Array, weights: jax.Array) -> jax.Array:
-        spread = (jnp.einsum("kl,aln->akn", weights, pulls)[:, None] * pulls).sum(axis=2)
-        curvature = jnp.einsum("adn,bcn->abcd", spread - own / 2, own)
+        pulled = jnp.einsum(
+            "akl,aln->akn", jnp.broadcast_to(jnp.pad(weights, (q, 0)), (q, *(len(gram) + q,) * 2)), both
+        )
+        spread = matmul(pulled, transpose(both))
+        curvature = jnp.einsum("adn,bcn->abcd", spread - both[:, :q] / 2, both[:, :q])
         change = cov(theta) - cov(centre)
         slope = trace - (outer * weights).sum(axis=(2, 3))
         return (change * (slope + (curvature * change).sum(axis=(2, 3)))).sum()

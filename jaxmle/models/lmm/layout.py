@@ -37,10 +37,6 @@ class Layout:
         rows, columns = np.array(pairs, int).reshape(-1, 2).T
         return rows, columns
 
-    def of_effects(self, values: np.ndarray) -> np.ndarray:
-        """A value for each factor, repeated for each of its effects."""
-        return np.repeat(values, np.array([sum(widths) for widths in self.widths], int))
-
     def root(self, theta: Any, axes: Any) -> Any:
         """The block-diagonal square root of Psi."""
         rows, columns = self.entries

@@ -20,6 +20,7 @@ class Maximum(NamedTuple):
     cov: Any
     variance: Any  # of a residual whose weight is the mean weight
     root: Any  # a square root of the random effects' covariance; a column is zero where that is singular
+    is_noiseless: Any  # sigma belongs at zero, and `variance` is a stand-in too small to matter
     cov_spread: Any
     variance_spread: Any
     root_spread: Any
@@ -38,6 +39,7 @@ def describe(
     profile: Profile,
     responses: Responses,
     dof: float,
+    is_noiseless: np.ndarray,
 ) -> Maximum:
     """`errors @ errors.T` is theta's covariance. sigma^2 follows theta, and has an error of its own on `dof`."""
     changes = np.pad(errors.mT, ((0, 0), (0, 1), (0, 0)))
@@ -46,7 +48,7 @@ def describe(
     growth = np.einsum("mkab,ma,mb->mk", gram_spread, residual, residual) / (dof * profile.variance[:, None])
     growth[:, -1] = np.sqrt(2 / dof) + 0 * growth.sum(axis=1)
 
-    variance = profile.variance * responses.scale**2
+    variance = np.maximum(profile.variance, 0) * responses.scale**2
     cov, sigma = variance[:, None, None] * profile.inverse, np.sqrt(variance)[:, None, None]
     root, factor = sigma * layout.root(theta, axes), growth[..., None, None]
     return Maximum(
@@ -54,6 +56,7 @@ def describe(
         cov=np.where(np.isnan(growth[:, -1:, None]), np.nan, cov),
         variance=variance,
         root=root,
+        is_noiseless=is_noiseless,
         cov_spread=factor * cov[:, None] - cov[:, None] @ gram_spread[..., :-1, :-1] @ profile.inverse[:, None],
         variance_spread=growth * variance[:, None],
         root_spread=factor * root[:, None] / 2 + sigma[:, None] * layout.root(changes, axes[:, None]),

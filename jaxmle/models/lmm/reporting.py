@@ -83,8 +83,11 @@ class Report:
 
     @cached_property
     def components(self) -> OrderedDict[str, Any]:
-        sigma = np.sqrt(self.maximum.variance * self.model.mean_weight)[..., None]
-        spread = (sigma * self.maximum.variance_spread / self.maximum.variance[..., None] / 2)[..., None]
+        maximum = self.maximum
+        variance = np.where(maximum.is_noiseless == 1, 0.0, maximum.variance)[..., None]
+        sigma = np.sqrt(variance * self.model.mean_weight)
+        with np.errstate(all="ignore"):
+            spread = (sigma * (maximum.variance_spread / variance) / 2)[..., None]
         result: OrderedDict[str, Any] = OrderedDict(sigma=Component(["sigma"], sigma, spread, (0.0, np.inf)))
         for group in self.model.factors:
             kinds = zip(*(own.components() for own in self.terms if own.term.group == group), strict=True)

@@ -37,9 +37,10 @@ def moment_start(
 def _one_way(triangle: np.ndarray, coordinates: np.ndarray, variance: np.ndarray) -> np.ndarray:
     """Solves sum w (u u' - variance A - A cov A) = 0 over the levels, where A = Z'Z and u = Z'y."""
     width, count, _ = triangle.shape
-    gram = np.einsum("kja,kjb->abj", triangle, triangle)
+    triangle = np.ascontiguousarray(triangle.mT)
+    gram = np.einsum("kaj,kbj->abj", triangle, triangle)
     weight = 1 / (2 + np.trace(gram) / width)
-    totals = np.einsum("kja,kjm->maj", triangle * weight[:, None], coordinates)
+    totals = np.einsum("kaj,kmj->maj", triangle * weight, coordinates.mT)
     moments = totals @ totals.mT * (count / (count - 1)) - variance[:, None, None] * (gram @ weight**2)
     weighted = (gram * weight).reshape(width**2, count)
     system = (weighted @ weighted.T).reshape((width,) * 4).transpose(0, 2, 1, 3).reshape(width**2, -1)

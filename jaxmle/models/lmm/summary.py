@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from jaxmle.models.lmm.reporting import TermCovariance
-from jaxmle.results.errors import FitError, fit_error
+from jaxmle.results.errors import Diagnosis, FitError
 from jaxmle.results.fit import listing
 from jaxmle.results.summary import Summary, summarize
 from jaxmle.solver import status
@@ -14,6 +14,24 @@ from jaxmle.solver.status import Status
 
 if TYPE_CHECKING:
     from jaxmle.models.lmm.results import LmmFit
+
+_FAILURES = {
+    status.UNBOUNDED: (
+        status.COLLAPSE,
+        "Here the terms leave {!r} no residual. If it is constant within groups, keep one row for each.",
+    ),
+    status.UNIDENTIFIED: (
+        status.UNKNOWN,
+        "Remove a random term that repeats a fixed one or another's groups, or a random slope of a variable that does "
+        "not vary within its groups.",
+    ),
+    status.MAX_STEPS: (status.UNKNOWN, "Try a larger max_steps, or fewer random effects."),
+    status.STALLED: (
+        status.UNKNOWN,
+        "Check whether the groups of {!r} differ by some 100,000 residual standard deviations or more, which leaves "
+        "too few digits. If so, make that factor a fixed effect, or fit the groups' means.",
+    ),
+}
 
 
 def summary(fit: "LmmFit", ddf: str) -> Summary:
@@ -24,7 +42,13 @@ def summary(fit: "LmmFit", ddf: str) -> Summary:
     method = "Satterthwaite's" if ddf.lower().startswith("s") else "Kenward and Roger's"
     notes = [f"t tests and 95% intervals use {method} degrees of freedom."] if fit.converged else []
     notes += [note for own in terms if fit.status == Status.BOUNDARY and (note := _singularity(own))]
-    return summarize(title, facts, {"Random effects": _variances(fit), "Fixed effects": fixed}, [*notes, *frame.notes])
+    notes += ["Singular fit: sigma = 0. The standard errors are conditional on that."] * bool(
+        fit.converged and fit.sigma == 0
+    )
+    tables = {"Random effects" if terms else "": _variances(fit), "Fixed effects": fixed}
+    return summarize(
+        title, facts, {name: table for name, table in tables.items() if len(table)}, [*notes, *frame.notes]
+    )
 
 
 def _variances(fit: "LmmFit") -> pd.DataFrame:
@@ -36,10 +60,8 @@ def _variances(fit: "LmmFit") -> pd.DataFrame:
             is_first, last = own.term.group != last, own.term.group
             labels.append(own.term.group * is_first)
             earlier = cor.values[k * (k - 1) // 2 :][:k]
-            rows.append(
-                [len(own.term.levels) if is_first else "", effect, sd.values[k] ** 2, sd.values[k]]
-                + [" ".join(f"{value:5.2f}" if np.isfinite(value) else "    ." for value in earlier)]
-            )
+            shown = " ".join(f"{value:5.2f}" if np.isfinite(value) else "    ." for value in earlier)
+            rows.append([len(own.term.levels) if is_first else "", effect, sd.values[k] ** 2, sd.values[k], shown])
     rows.append(["", "", fit.sigma**2, fit.sigma, ""])
     table = pd.DataFrame(rows, [*labels, "Residual"], ["levels", "effect", "variance", "sd", "correlation"])
     table["correlation"] = table["correlation"].str.ljust(table["correlation"].str.len().max())
@@ -60,7 +82,7 @@ def _singularity(own: TermCovariance) -> str | None:
 
 def explain_failure(fit: "LmmFit") -> FitError:
     solved, model = fit._solved, fit.model
-    rows = model.reduction.layout.entries[0][solved.blamed]
+    rows = model.reduction.layout.entries[0][solved.blamed[:-1]]
     names = [
         name
         for own, (_, span) in zip(fit._report.terms, model.term_spans, strict=True)
@@ -68,4 +90,7 @@ def explain_failure(fit: "LmmFit") -> FitError:
         for component in own.components()
         for name in component.names
     ]
-    return fit_error(fit, solved.status, status.UNKNOWN, names or ["sigma"], solved.steps)
+    code = int(solved.status)
+    cause, advice = _FAILURES[code]
+    names = ["sigma"] if code == status.UNBOUNDED else names + ["sigma"] * bool(solved.blamed[-1] or not names)
+    return FitError(fit, names, Diagnosis(code, cause, int(solved.steps)), advice.format(model.frame.response_name))
