@@ -238,6 +238,16 @@ def test_text_is_tidied_and_markers_are_not_guessed(data):
     assert len(fixed("y ~ a", marked.astype({"a": "category"})).names) == 3
 
 
+def test_accents_match_however_encoded(data):
+    assert fixed("y ~ a", data.assign(a=["b", "\u00e9", "e\u0301"] * 20)).names == ("Intercept", "a[T.\u00e9]")
+
+
+@pytest.mark.parametrize("empty", [pl.Series([None] * N, dtype=pl.String), [None] * N, [""] * N, np.full(N, np.nan)])
+def test_an_empty_column_is_named(data, empty):
+    with pytest.raises(ValueError, match=r"no rows to fit.*blank: 60"):
+        model_frame("y ~ blank", {"y": data.y, "blank": empty})
+
+
 def test_infinite_values_name_column_and_row(data):
     data.loc[[2, 7], "x"], data.loc[2, "y"] = np.inf, np.nan
     with pytest.raises(ValueError, match=r"'x' is infinite.*row 7"):

@@ -18,6 +18,7 @@ _DIGITS = r"[-+−(']?[$€£¥]?\s?[-−]?(\d+([.,'’\s]\d+)*\.?|[.,]\d+)([eE]
 _NUMBER = re.compile(_DIGITS + r"\s?[%$€£¥)-]?")
 _MEASUREMENT = re.compile(r"[<>≤≥~]?\s?" + _DIGITS + r"(\s\S+|[%$€£¥)])?|\d+[.,]\d+\S+|\d+[-/]\d+[-/]\d+([T ].*)?")
 _PLACEHOLDER = re.compile(r"\W+|na|n\.a\.?|none|missing|[-+]?inf", re.IGNORECASE)
+_INVISIBLE = " \t\r\n\0\u00a0\u2009\u200b\u202f\u3000\ufeff"
 _MANY_LEVELS = 20
 _BOXED_TYPES = {"integer": "Int64", "boolean": "boolean", "timedelta": "timedelta64[us]"} | dict.fromkeys(
     ("floating", "mixed-integer-float", "decimal", "empty"), "float64"
@@ -146,6 +147,8 @@ def read_column(name: str, values: Any) -> Column:
 def _read_narwhals(name: str, series: nw.Series) -> Column:
     if series.implementation.is_pyarrow():
         return read_column(name, series.to_native().to_pandas(integer_object_nulls=True))
+    if series.null_count() == len(series):
+        return read_column(name, np.full(len(series), np.nan))
     if series.dtype in (nw.String, nw.Categorical, nw.Enum):
         text = series.cast(nw.String)
         levels = list(series.dtype.categories) if isinstance(series.dtype, nw.Enum) else text.unique().drop_nulls()
@@ -158,16 +161,16 @@ def _read_narwhals(name: str, series: nw.Series) -> Column:
 
 
 def _stripped(codes: np.ndarray, levels: pd.Index, sort: bool) -> pd.Series:
-    """Levels that differ only by surrounding space are one level, and a blank is missing."""
+    """Levels that differ only by surrounding space or by the encoding of accents are one level, and a blank is missing."""
     if pd.api.types.is_string_dtype(levels):
-        levels = levels.str.strip()
+        levels = levels.str.normalize("NFC").str.strip(_INVISIBLE)
         merged, levels = pd.factorize(levels.where(levels != ""), sort=sort)
         codes = np.append(merged, -1)[codes]
     return pd.Series(pd.Categorical.from_codes(codes, levels, validate=False))
 
 
 def _tidy(header: str) -> str:
-    return " ".join(unicodedata.normalize("NFC", header).replace("\ufeff", "").split())
+    return " ".join(unicodedata.normalize("NFC", header).strip(_INVISIBLE).split())
 
 
 class Table:
