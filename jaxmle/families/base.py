@@ -1,7 +1,7 @@
 """What every family shares: guards at the edges of the support, interval probabilities and quantiles."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from functools import wraps
 from typing import Annotated, Any, ClassVar, Self, TypeVar, get_args
@@ -70,6 +70,11 @@ class Family:
     def start(cls, x: Array, weights: Any = 1.0) -> Self:
         """A member of the family near the maximum likelihood fit to the values `x`."""
         raise NotImplementedError
+
+    @classmethod
+    def caveats(cls, params: Mapping[str, float]) -> list[str]:
+        """What the reader of a fit that ended at these values should know."""
+        return []
 
     @_compiled
     def logpdf(self, x: Array) -> Array:

@@ -1,6 +1,7 @@
 """Families for maxima and for excesses over a threshold. A positive `shape` means a heavy upper tail."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -63,6 +64,10 @@ class GEV(Family):
         mu, scale = jnp.append(median - scale * middle, gumbel.mu), jnp.append(scale, gumbel.scale)
         return cls(*_likeliest(cls, (mu, scale, np.append(_SHAPES, 0.0)), x, weights))
 
+    @classmethod
+    def caveats(cls, params: Mapping[str, float]) -> list[str]:
+        return _short_tail(params["shape"], "")
+
     def _centre(self) -> Array:
         return self.mu
 
@@ -96,6 +101,10 @@ class GeneralizedPareto(Family):
     def start(cls, x: Array, weights: Any = 1.0) -> Self:
         median = positive_or(quantiles(x, weights, [0.5])[0], positive_or(average(x, weights), 1.0))
         return cls(*_likeliest(cls, (median / GeneralizedPareto(1.0, _SHAPES).quantile(0.5), _SHAPES), x, weights))
+
+    @classmethod
+    def caveats(cls, params: Mapping[str, float]) -> list[str]:
+        return _short_tail(params["shape"], " Check that the threshold has been subtracted from the values.")
 
     def _centre(self) -> Array:
         return self.scale / (1 + jnp.abs(self.shape))
@@ -134,3 +143,11 @@ def _gumbel_tails(z: Array) -> tuple[Array, Array]:
 def _likeliest(family: type[Family], candidates: tuple[Any, ...], x: Array, weights: Any) -> list[Array]:
     logliks = average(family(*(values[:, None] for values in candidates)).logpdf(x), weights)
     return [jnp.asarray(values)[jnp.nanargmax(logliks)] for values in candidates]
+
+
+def _short_tail(shape: float, advice: str) -> list[str]:
+    if shape < -0.99:
+        return [f"From a shape of -1 down there is no maximum: the upper end closes in on the largest value.{advice}"]
+    return ["With a shape below -0.5, estimates are not asymptotically normal: distrust the errors."] * bool(
+        shape < -0.5
+    )

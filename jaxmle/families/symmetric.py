@@ -11,7 +11,7 @@ from jax.scipy.special import logit, ndtri
 
 from jaxmle.families.base import Family, Positive, Real
 from jaxmle.families.statistics import mean_and_sd, median_and_iqr
-from jaxmle.numerics.elementary import HALF_LOG_2PI, log1p_ratio, log_ndtr, log_sigmoid
+from jaxmle.numerics.elementary import HALF_LOG_2PI, both_tails, log1p_ratio, log_ndtr, log_sigmoid
 from jaxmle.numerics.incomplete import capped, log_beta_tails
 from jaxmle.numerics.special import stirling_error
 
@@ -35,7 +35,7 @@ class Normal(Family):
 
     def _log_tails(self, x: Array) -> tuple[Array, Array]:
         z = (x - self.mu) / self.sigma
-        return log_ndtr(z), log_ndtr(-z)
+        return both_tails(z > 0, log_ndtr(jnp.where(z > 0, -z, z)))
 
     def _quantile(self, p: Array) -> Array:
         return self.mu + self.sigma * ndtri(p)
@@ -86,25 +86,22 @@ class StudentT(Family):
 
     def _logpdf(self, x: Array) -> Array:
         df, square = capped(self.df), ((x - self.mu) / self.sigma) ** 2
-        constant = stirling_error((df + 1) / 2) - stirling_error(df / 2) + 0.5 * (log1p_ratio(1 / df) - 1)
-        body = square * log1p_ratio(square / df) * (0.5 + 0.5 / df)
-        return constant - HALF_LOG_2PI - jnp.log(self.sigma) - body
+        return _log_peak(df) - jnp.log(self.sigma) - square * log1p_ratio(square / df) * (0.5 + 0.5 / df)
 
     def _log_tails(self, x: Array) -> tuple[Array, Array]:
         df, z = capped(self.df), (x - self.mu) / self.sigma
-        # The beta form has a kink at zero, where a series of the integrated density takes over.
+        # The beta form has a kink at zero. Near it, a series gives the area from -z to z.
         central = z**2 * (1 + 1 / df) < 1e-4
         near, far = jnp.where(central, z, 0.0), jnp.where(central, 1.0, z)
-        first, second = near**2 * (1 + 1 / df), near**2 * (1 + 3 / df)
-        area = (
-            jnp.exp(StudentT(0.0, 1.0, df)._logpdf(jnp.zeros_like(df))) * near * (2 - first / 3 * (1 - 0.15 * second))
-        )
-        _, beyond = log_beta_tails(jnp.full_like(df, 0.5), df / 2, 2 * jnp.log(jnp.abs(far)) - jnp.log(df))
-        small = beyond - math.log(2)
-        large = jnp.log1p(-jnp.exp(small))
-        below = jnp.where(central, jnp.log1p(area) - math.log(2), jnp.where(z < 0, small, large))
-        above = jnp.where(central, jnp.log1p(-area) - math.log(2), jnp.where(z < 0, large, small))
-        return below, above
+        series = 2 - near**2 * (1 + 1 / df) / 3 * (1 - 0.15 * near**2 * (1 + 3 / df))
+        within = jnp.exp(_log_peak(df)) * near * series
+        _, beyond = log_beta_tails(jnp.asarray(0.5, df.dtype), df / 2, 2 * jnp.log(jnp.abs(far)) - jnp.log(df))
+        return both_tails(~central & (z > 0), jnp.where(central, jnp.log1p(within), beyond) - math.log(2))
 
     def _sample(self, key: Array, shape: tuple[int, ...]) -> Array:
         return self.mu + self.sigma * jax.random.t(key, jnp.minimum(self.df, 1e12), shape)
+
+
+def _log_peak(df: Array) -> Array:
+    """The log of the standard t density at zero."""
+    return stirling_error((df + 1) / 2) - stirling_error(df / 2) + 0.5 * (log1p_ratio(1 / df) - 1) - HALF_LOG_2PI

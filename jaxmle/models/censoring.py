@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from jaxmle.families.support import Support
 from jaxmle.problem.data import as_numbers
@@ -27,13 +28,13 @@ def censored(lower: Any, upper: Any) -> Censored:
     Equal bounds give an exact value, an `upper` of `inf` a right-censored one, and a `lower` of `-inf` a
     left-censored one. Either bound may be one number for all rows.
     """
-    lower, upper = read_numbers("lower", lower), read_numbers("upper", upper)
+    lower, upper = _as_column(read_numbers("lower", lower)), _as_column(read_numbers("upper", upper))
     if lower.shape != upper.shape and lower.ndim and upper.ndim:
         raise ValueError(f"censored needs bounds of one shape, but lower has {lower.shape} and upper {upper.shape}.")
     return Censored(*np.broadcast_arrays(lower, upper))
 
 
-def name_of(values: Any, default: str) -> str:
+def _name_of(values: Any, default: str) -> str:
     """A column's own name, if it has one."""
     name = getattr(values, "name", None)
     return name if isinstance(name, str) and name else default
@@ -41,11 +42,15 @@ def name_of(values: Any, default: str) -> str:
 
 def read_numbers(default_name: str, values: Any) -> np.ndarray:
     """A float64 copy, which later changes to the caller's array cannot reach."""
-    name = name_of(values, default_name)
+    name = _name_of(values, default_name)
     numbers = np.asarray(as_numbers(name, values))
     if numbers.dtype.kind == "c":
         raise ValueError(f"{name!r} holds complex numbers.")
-    numbers = numbers.astype(np.float64)
+    return numbers.astype(np.float64)
+
+
+def _as_column(numbers: np.ndarray) -> np.ndarray:
+    """A table of one column is that column."""
     return numbers[:, 0] if numbers.shape[1:] == (1,) else numbers
 
 
@@ -53,8 +58,8 @@ def read_sample(x: Any, support: Support, truncate: Any, trials: Any, freq_weigh
     if isinstance(x, Censored):
         name, lower, upper = "x", x.lower, x.upper
     else:
-        name = name_of(x, "x")
-        lower = upper = read_numbers(name, x)
+        name = _name_of(x, "x")
+        lower = upper = _as_column(read_numbers(name, x))
     if lower.ndim not in (1, 2):
         raise ValueError(f"{name!r} must be a column of values, or one row per dataset, but has shape {lower.shape}.")
     if not lower.size:
@@ -64,7 +69,8 @@ def read_sample(x: Any, support: Support, truncate: Any, trials: Any, freq_weigh
         if isinstance(values, str):
             raise ValueError(f"distribution has no table, so {option} takes values: pass table[{values!r}].")
         numbers = read_numbers(option, default if values is None else values)
-        if numbers.shape not in ((), lower.shape, lower.shape[-1:]):
+        numbers = _as_column(numbers) if lower.ndim == 1 else numbers
+        if numbers.shape not in ((), lower.shape, lower.shape[-1:], (len(lower), 1)):
             raise ValueError(
                 f"{option} must be one number or one for each value, in shape {lower.shape}, not {numbers.shape}."
             )
@@ -85,6 +91,7 @@ def read_sample(x: Any, support: Support, truncate: Any, trials: Any, freq_weigh
         window,
         None if trials is None else beside("trials", trials, 1.0),
         None if freq_weights is None else np.broadcast_to(beside("freq_weights", freq_weights, 1.0), lower.shape),
+        x.index.copy() if isinstance(x, pd.DataFrame) and lower.ndim == 2 else None,
     )
 
 
@@ -98,10 +105,20 @@ class Sample:
     window: Bounds
     trials: np.ndarray | None
     weights: np.ndarray | None
+    labels: pd.Index | None  # of the datasets, where each is a row of a table
+
+    @property
+    def is_truncated(self) -> bool:
+        return bool((self.window[0] > -np.inf).any() or (self.window[1] < np.inf).any())
+
+    @property
+    def fits_one_point(self) -> bool:
+        """Whether one value lies within the bounds of every row, so that the rows show no spread."""
+        return bool(self.bounds[0][self._counts].max() <= self.bounds[1][self._counts].min())
 
     def check(self, family: str) -> None:
         """Raise a `ValueError` for the first unusable row of one dataset."""
-        counts = np.full(self.bounds[0].shape, True) if self.weights is None else self.weights > 0
+        counts = self._counts
         for rows, message in self._faults():
             if (rows := rows & counts).any():
                 row = int(rows.argmax())
@@ -140,12 +157,16 @@ class Sample:
         if with_counts and counts.any():
             named = zip(counts, ("on the right", "on the left", "to an interval"), strict=True)
             notes.append(f"Censored: {listing([f'{count:,.10g} {side}' for count, side in named if count])}.")
-        if (first > -np.inf).any() or (last < np.inf).any():
+        if self.is_truncated:
             window = (
                 "a range for each row" if first.ndim or last.ndim else f"the range from {first:.15g} to {last:.15g}"
             )
             notes.append(f"Truncated to {window}. The parameters are those of the distribution before truncation.")
         return notes
+
+    @property
+    def _counts(self) -> np.ndarray:
+        return np.full(self.bounds[0].shape, True) if self.weights is None else self.weights > 0
 
     @property
     def _is_exact(self) -> np.ndarray:
@@ -202,7 +223,7 @@ class Sample:
             yield ~self.support.contains(self.trials), "trials must be a whole number from 0, but is not in row {row}."
         if not is_exact.all():
             low, high = self._narrowed()
-            within = " within truncate=({2}, {3})" if (first > -np.inf).any() or (last < np.inf).any() else ""
+            within = " within truncate=({2}, {3})" if self.is_truncated else ""
             yield (
                 ~is_exact & (low > high if self.support.discrete else low >= high),
                 "The bounds {0} and {1} in row {row} leave no room for " + self.support.description + within + ".",

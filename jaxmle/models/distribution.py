@@ -19,6 +19,7 @@ from jaxmle.problem.constraints import Constraint, Parameter, bounded, positive
 from jaxmle.problem.weights import require_weights
 from jaxmle.results.errors import FitError
 from jaxmle.running.compiled import compiled, double_precision
+from jaxmle.solver.status import Status
 
 Columns = Mapping[str, Array]
 START_ROWS = 1024  # One fit starts from this many rows, so one small program serves samples of every size.
@@ -72,7 +73,8 @@ class Distribution:
         try:
             result = fit(_LogLikelihood(kind), _init(kind, start, init), columns, **self._options(reml), **options)
         except FitError as error:
-            raise error.explain(DistributionFit(**vars(error.fit), _origin=self._origin()), error.parameters) from None
+            last = DistributionFit(**vars(error.fit), _origin=self._origin())
+            raise error.explain(last, error.parameters, self._advice(last)) from None
         return DistributionFit(**vars(result), _origin=self._origin())
 
     def fit_many(
@@ -91,7 +93,8 @@ class Distribution:
             )
         start = lambda columns: _init(kind, _start(self.family, columns), init)
         results = fit_many(_LogLikelihood(kind), start, self._sample.columns(), by=by, **self._options(reml), **options)
-        return DistributionFits(**vars(results), _origin=self._origin(with_counts=False))
+        labels = {} if self._sample.labels is None else {"_labels": self._sample.labels}
+        return DistributionFits(**vars(results) | labels, _origin=self._origin(with_counts=False))
 
     def __repr__(self) -> str:
         return f"<Distribution: {self.family}, {self._sample.bounds[0].size:,} values>"
@@ -100,6 +103,16 @@ class Distribution:
         if isinstance(reml, bool):
             reml = "mu" if reml else None
         return {"reml": reml, "freq_weights": self._sample.weights}
+
+    def _advice(self, last: DistributionFit) -> str | None:
+        if self._sample.fits_one_point:
+            return "One value agrees with every row, as when all are equal or all are censored on one side."
+        causes = last.family.caveats(last.params)
+        if self._sample.is_truncated:
+            causes.append("Under truncation, the best fit can be a limit that lies outside the family.")
+        if last.status == Status.MAX_STEPS and not causes:
+            return None
+        return " ".join([*causes, "Try another family, or start or fix a parameter with init=."])
 
     def _origin(self, with_counts: bool = True) -> Origin:
         sample = self._sample

@@ -99,7 +99,7 @@ class DistributionFit(_Fitted, Fit):
     """A `Fit` with `quantile`, `survival` and `family`."""
 
     def _notes(self) -> list[str]:
-        return [*super()._notes(), *self._origin.notes]
+        return [*super()._notes(), *self._origin.notes, *self.family.caveats(self.params)]
 
 
 @dataclass(frozen=True, eq=False, repr=False)

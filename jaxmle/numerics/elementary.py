@@ -43,6 +43,12 @@ def horner(coefficients: Sequence[float], x: Array) -> Array:
     return total
 
 
+def _eulerian(degree: int, x: Array) -> Array:
+    """The Eulerian polynomial A, for which the sum of k^degree x^k over k from 1 is x A(x) / (1 - x)^(degree + 1)."""
+    count = lambda k: sum((-1) ** j * math.comb(degree + 1, j) * (k + 1 - j) ** degree for j in range(k + 1))
+    return horner([count(k) for k in range(max(degree, 1))], x)
+
+
 @with_derivatives
 def softplus(order: int, x: Array) -> Array:
     """log(1 + exp(x))."""
@@ -52,12 +58,7 @@ def softplus(order: int, x: Array) -> Array:
     larger = 1 / (1 + small)
     if order == 1:
         return jnp.where(x < 0, small, 1) * larger
-    # Further derivatives are Eulerian polynomials in -exp(-|x|).
-    eulerian = [
-        sum((-1) ** (j + k) * math.comb(order, j) * (k + 1 - j) ** (order - 1) for j in range(k + 1))
-        for k in range(order - 1)
-    ]
-    value = small * horner(eulerian, small) * larger**order
+    value = small * _eulerian(order - 1, -small) * larger**order
     return jnp.where(x < 0, value, -value) if order % 2 else value
 
 
@@ -97,17 +98,20 @@ def expm1_ratio(order: int, x: Array) -> Array:
     return jnp.where(jnp.abs(x) < 1, horner(series, x), value)
 
 
-def log_or_minus_infinity(x: Array) -> Array:
-    """log(x), with a zero derivative rather than NaN at zero."""
-    return jnp.where(x == 0, -jnp.inf, jnp.log(jnp.where(x == 0, 1.0, x)))
-
-
-def log1mexp(x: Array) -> Array:
+@with_derivatives
+def log1mexp(order: int, x: Array) -> Array:
     """log(1 - exp(x)), for x that is not positive."""
-    near = x > -math.log(2)
-    return jnp.where(
-        near, log_or_minus_infinity(-jnp.expm1(jnp.where(near, x, -1.0))), jnp.log1p(-jnp.exp(jnp.where(near, -1.0, x)))
-    )
+    power, rest = jnp.exp(x), -jnp.expm1(x)
+    if order == 0:
+        return jnp.where(x > -math.log(2), jnp.log(rest), jnp.log1p(-power))
+    # Where the value is -inf, a finite derivative lets a caller select it away.
+    return jnp.where(x == 0, 0.0, -power * _eulerian(order - 1, power) / rest**order)
+
+
+def both_tails(is_upper: Array, log_tail: Array) -> tuple[Array, Array]:
+    """The logs of the areas below and above a point, from one of them."""
+    rest = log1mexp(log_tail)
+    return jnp.where(is_upper, rest, log_tail), jnp.where(is_upper, log_tail, rest)
 
 
 def log_cloglog(x: Array) -> Array:
@@ -122,14 +126,14 @@ def log_cloglog(x: Array) -> Array:
 def log_ndtr(x: Array) -> Array:
     """The log of the standard normal distribution function."""
     tail = 0.5 * jax.lax.erfc(jnp.abs(x) / math.sqrt(2))
-    far = -0.5 * x * x - HALF_LOG_2PI - jnp.log(_far_normal_slope(x))
+    far = -0.5 * x * x - HALF_LOG_2PI - jnp.log(_far_normal_slope(jnp.where(x < _FAR, x, _FAR)))
     return jnp.where(x < _FAR, far, jnp.where(x < 0, jnp.log(tail), jnp.log1p(-tail)))
 
 
-def _log_ndtr_slope(x: Array) -> Array:
+def _log_ndtr_slope(x: Array, value: Array) -> Array:
     far = x < _FAR
-    near = jnp.where(far, 0.0, jnp.minimum(x, 40.0))  # beyond that the density underflows
-    ratio = jnp.exp(-0.5 * near * near - HALF_LOG_2PI - log_ndtr(near))
+    near = jnp.minimum(x, 40.0)  # beyond that the density underflows
+    ratio = jnp.exp(jnp.where(far, 0.0, -0.5 * near * near - HALF_LOG_2PI - value))
     return jnp.where(far, _far_normal_slope(jnp.where(far, x, _FAR)), ratio)
 
 
@@ -138,4 +142,4 @@ def _far_normal_slope(x: Array) -> Array:
     return -x / horner([(-1) ** k * float(math.prod(range(1, 2 * k, 2))) for k in range(16)], (1 / x) ** 2)
 
 
-log_ndtr.defjvps(lambda tangent, _, x: tangent * _log_ndtr_slope(x))
+log_ndtr.defjvps(lambda tangent, value, x: tangent * _log_ndtr_slope(x, value))

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxmle.numerics.elementary import HALF_LOG_2PI, exp_remainder, log1mexp, log_sigmoid, softplus
+from jaxmle.numerics.elementary import HALF_LOG_2PI, both_tails, exp_remainder, log_sigmoid, softplus
 from jaxmle.numerics.special import digamma, stirling_error
 
 # A double-exponential rule for integrals over (0, ∞) of functions that decay at a rate near 1; its error is 1e-13.
@@ -77,7 +77,7 @@ def log_gamma_tails(shape: Array, log_x: Array) -> tuple[Array, Array]:
     small = ~upper & (shape < _SMALL_SHAPE)
     a = jnp.where(small, shape, 0.0)
     loss = x * jnp.exp(-x) * (terms * jnp.expm1(a[..., None] * s)).sum(-1)
-    return _both_tails(upper, jnp.where(small, a * (log_x - _lgamma_slope(1.0, a)) + jnp.log1p(-loss), tail))
+    return both_tails(upper, jnp.where(small, a * (log_x - _lgamma_slope(1.0, a)) + jnp.log1p(-loss), tail))
 
 
 @jax.jit
@@ -101,7 +101,7 @@ def log_beta_tails(a: Array, b: Array, log_odds: Array) -> tuple[Array, Array]:
     a = jnp.where(small, a, 0.0)
     loss = odds * jnp.exp(-b * softplus(log_odds)) * (b * (terms * jnp.expm1(a[..., None] * s)).sum(-1) - a * area)
     power = a * (log_sigmoid(log_odds) + _lgamma_slope(1 + b, a) - _lgamma_slope(1.0, a)) - jnp.log1p(a / b)
-    return _both_tails(upper, jnp.where(small, power + jnp.log1p(-loss), tail))
+    return both_tails(upper, jnp.where(small, power + jnp.log1p(-loss), tail))
 
 
 def _rule(slope: Array, curvature: Array) -> tuple[Array, Array]:
@@ -111,11 +111,6 @@ def _rule(slope: Array, curvature: Array) -> tuple[Array, Array]:
     """
     scale = lax.stop_gradient(1 / (jnp.maximum(slope, 0) + jnp.sqrt(curvature)))[..., None]
     return scale * _NODES.astype(scale.dtype), scale * _WEIGHTS.astype(scale.dtype)
-
-
-def _both_tails(upper: Array, tail: Array) -> tuple[Array, Array]:
-    rest = log1mexp(tail)
-    return jnp.where(upper, rest, tail), jnp.where(upper, tail, rest)
 
 
 def _lgamma_slope(x: Array | float, step: Array) -> Array:

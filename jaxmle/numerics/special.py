@@ -121,4 +121,4 @@ def _log_cosecant(order: int, x: Array) -> Array:
     polynomial = np.polynomial.Polynomial([0.0, -1.0])
     for _ in range(order - 1):
         polynomial = polynomial.deriv() * np.polynomial.Polynomial([-(math.pi**2), 0.0, -1.0])
-    return horner(polynomial.coef.tolist(), math.pi * _sine(0.5 - jnp.abs(x)) / _sine(x))
+    return horner(list(map(float, polynomial.coef)), math.pi * _sine(0.5 - jnp.abs(x)) / _sine(x))
