@@ -70,11 +70,11 @@ def spread_all(factors: Sequence[Factor], nrows: int, scale: np.ndarray | None =
     return sparse.vstack([sparse.csr_array((0, nrows)), *parts], format="csr")
 
 
-def parents(inner: Factor, outer: Factor) -> np.ndarray | None:
-    """The level of `outer` that holds each level of `inner`, or None if they are not nested."""
+def parents(inner: Factor, outer: Factor) -> np.ndarray:
+    """For each level of `inner`, the level of `outer` in one of its rows. If they are nested, it is in all."""
     parent = np.empty(inner.count, outer.codes.dtype)
     parent[inner.codes] = outer.codes
-    return parent if np.array_equal(parent[inner.codes], outer.codes) else None
+    return parent
 
 
 def arrange(factors: Sequence[Factor]) -> tuple[list[Factor], list[Factor]]:
@@ -82,7 +82,7 @@ def arrange(factors: Sequence[Factor]) -> tuple[list[Factor], list[Factor]]:
     chains: list[list[Factor]] = []
     effects = lambda chain: sum(factor.size for factor in chain)
     for factor in sorted(factors, key=lambda factor: factor.count):
-        holders = [chain for chain in chains if parents(factor, chain[0]) is not None]
+        holders = [chain for chain in chains if (parents(factor, chain[0])[factor.codes] == chain[0].codes).all()]
         chains.append([factor, *max(holders, key=effects, default=[])])
     nested = max(chains, key=effects, default=[])
     crossed = [factor for factor in factors if all(factor is not other for other in nested)]

@@ -92,8 +92,8 @@ class Report:
         for group in self.model.factors:
             kinds = zip(*(own.components() for own in self.terms if own.term.group == group), strict=True)
             for kind, parts in zip(("sd", "cor"), kinds, strict=True):
-                names, values, spreads, limits = zip(*parts, strict=True)
-                if names := [name for part in names for name in part]:
+                lists, values, spreads, limits = zip(*parts, strict=True)
+                if names := [name for part in lists for name in part]:
                     joined = Component(names, np.concatenate(values, -1), np.concatenate(spreads, -1), limits[0])
                     result.setdefault(kind, OrderedDict())[group] = joined
         return result
@@ -119,11 +119,11 @@ class Report:
         stderr = np.where(fixed.aliased, np.nan, combine_errors(fixed.transform, maximum.cov))
         rows = [(coef, stderr, -np.inf, np.inf)]
         rows += [(own.values, np.linalg.norm(own.spread, axis=-2), *own.limits) for own in self.listed]
-        leaves = [[np.broadcast_to(row[k], row[0].shape) for row in rows] for k in range(4)]
-        for column in leaves:
+        values, errors, lower, upper = ([np.broadcast_to(row[k], row[0].shape) for row in rows] for k in range(4))
+        for column in (values, errors, lower, upper):
             column[1] = column[1][..., 0]
         nobs = np.full(solved.status.shape, float(self.model.frame.nrows))
-        return Estimates(*leaves, None, solved.loglik, nobs, solved.status, solved.steps)
+        return Estimates(values, errors, lower, upper, None, solved.loglik, nobs, solved.status, solved.steps)
 
     def covariance(self) -> np.ndarray:
         """The coefficients are asymptotically independent of the variance parameters."""

@@ -80,7 +80,8 @@ def _solve(run: Run, reduction: Reduction, responses: Responses, reml: bool, max
 
     fit, status = found.verdict.fit, np.where(responses.exact, UNBOUNDED, found.verdict.status)
     dof, errors = len(reduction.fixed) - reml * p, np.where((status <= BOUNDARY)[:, None, None], fit.root, np.nan)
+    axes, profile = fit.point.aux
     theta = np.where(found.pinned[:, layout.entries[1]], 0.0, fit.z)
-    maximum = describe(layout, theta, errors, *fit.point.aux, responses, dof, found.is_noiseless)
+    maximum = describe(layout, theta, errors, axes, profile, responses, dof, found.is_noiseless)
     loglik = np.where(responses.exact, np.inf, fit.point.value - dof * np.log(responses.scale))
     return Solved(maximum, loglik, status, found.verdict.blamed, fit.steps)
