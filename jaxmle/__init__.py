@@ -7,7 +7,7 @@ from jaxmle.fitting.fit import fit
 from jaxmle.fitting.fit_many import fit_many
 from jaxmle.fitting.maximize import maximize
 from jaxmle.problem.constraints import bounded, covariance, fixed, latent, ordered, positive, simplex
-from jaxmle.results.errors import FitError
+from jaxmle.results.errors import FitError, HigherMaximumError
 from jaxmle.results.fit import Fit
 from jaxmle.results.fits import Fits
 from jaxmle.running.streams import stream
@@ -17,9 +17,11 @@ __all__ = [
     "Fit",
     "FitError",
     "Fits",
+    "HigherMaximumError",
     "Status",
     "bounded",
     "censored",
+    "compare",
     "covariance",
     "distribution",
     "families",
@@ -39,6 +41,7 @@ __all__ = [
 # The ready-made models need pandas and formulaic, which a hand-written fit should not wait for.
 _LAZY = {
     "censored": "jaxmle.models.censoring",
+    "compare": "jaxmle.results.comparison",
     "distribution": "jaxmle.models.distribution",
     "families": "jaxmle.families",
     "glm": "jaxmle.models.glm.model",

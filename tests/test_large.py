@@ -128,7 +128,7 @@ def test_a_model_too_wide_for_a_hessian(is_streamed):
     share = np.exp(X @ fit.params)
     close(X.T @ (np.eye(20)[y] - share / share.sum(1, keepdims=True)), 20 * fit.params, atol=1e-5)
     assert fit.status == "interior" and np.isnan(fit.stderr).all() and "2,140 more" in fit.summary()
-    with pytest.raises(ValueError, match=r"2,200 parameters.* at most 2,000"):
+    with pytest.raises(ValueError, match=r"2,200 parameters.*at most 2,000"):
         _ = fit.cov
 
 
@@ -155,20 +155,22 @@ def test_the_vectorized_logarithms():
         np.testing.assert_allclose(jax.jit(logarithm.log1p)(x), np.log1p(x), rtol=5e-16)
 
 
-def test_two_processes_of_two_devices():
+def test_two_processes_of_two_devices(tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     command = [sys.executable, str(Path(__file__).with_name("two_processes.py")), str(port)]
-    processes = [subprocess.Popen([*command, str(k)], stdout=subprocess.PIPE, text=True) for k in (0, 1)]
+    reports = [tmp_path / f"{k}.json" for k in (0, 1)]
+    processes = [subprocess.Popen([*command, str(k), reports[k]]) for k in (0, 1)]
     try:
-        first, second = (json.loads(process.communicate(timeout=600)[0].splitlines()[-1]) for process in processes)
+        assert [process.wait(timeout=600) for process in processes] == [0, 0]
     finally:
         for process in processes:
             process.kill()
+    first, second = (json.loads(report.read_text()) for report in reports)
     assert first["fits"] == second["fits"]
-    for name, found in first["fits"].items():
-        close(found, [X[:3000].mean(), X[:3000].std(), 3000]), name
+    for found in first["fits"].values():
+        close(found, [X[:3000].mean(), X[:3000].std(), 3000])
     for errors in (first["errors"], second["errors"]):
         assert "missing value (NaN) in row 17" in errors[0] and "empty" in errors[1] and "do not interact" in errors[2]
     assert first["errors"][0].startswith("Process 1")

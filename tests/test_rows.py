@@ -37,6 +37,7 @@ INTERACTING = [
     lambda b, X, g: X[jnp.arange(len(X)) - 1, g] * b[0],
     lambda b, X, g: X[np.arange(len(X))[::-1]] @ b,
     lambda b, X, g: (X @ b).at[0].set(0.0),
+    lambda b, X, g: jax.lax.dynamic_update_slice(X @ b, b[:1], (0,)),
     lambda b, X, g: X.reshape(3, -1).T @ b,
     lambda b, X, g: X @ b / len(X),
     lambda b, X, g: X @ b + np.linspace(0, 1, 6),

@@ -1,7 +1,8 @@
-"""One of the two processes of test_large.py: python two_processes.py PORT PROCESS."""
+"""One of the two processes of test_large.py: python two_processes.py PORT PROCESS REPORT."""
 
 import json
 import sys
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -9,7 +10,7 @@ from likelihoods import AR1_INIT, NORMAL_INIT, ar1, normal
 
 import jaxmle
 
-port, process = map(int, sys.argv[1:])
+port, process = map(int, sys.argv[1:3])
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 2)
 jax.config.update("jax_enable_x64", True)
@@ -40,8 +41,5 @@ for loglik, init, data in [
         jaxmle.fit(loglik, init, data)
     except ValueError as error:
         errors.append(str(error))
-print(
-    json.dumps(
-        {"fits": {name: [*fit.params.values(), float(fit.nobs)] for name, fit in fits.items()}, "errors": errors}
-    )
-)
+found = {name: [*fit.params.values(), float(fit.nobs)] for name, fit in fits.items()}
+Path(sys.argv[3]).write_text(json.dumps({"fits": found, "errors": errors}))

@@ -14,9 +14,13 @@ LARGEST_UNROLLED = 8
 
 
 def identity(like: Array) -> Array:
-    """The identity matrix that matches a vector or matrix, ready to broadcast over its batch."""
+    """The identity matrix that matches a matrix, ready to broadcast over its batch."""
     size = like.shape[0]
-    return np.eye(size, dtype=like.dtype).reshape(size, size, *[1] * (like.ndim - 2))
+    return (
+        (np if _is_tiny(like) else namespace(like))
+        .eye(size, dtype=like.dtype)
+        .reshape(size, size, *[1] * (like.ndim - 2))
+    )
 
 
 def diagonal(matrix: Array) -> Array:

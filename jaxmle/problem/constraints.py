@@ -253,7 +253,7 @@ def positive(value: Any) -> Parameter:
 
 def bounded(value: Any, lower: Any, upper: Any) -> Parameter:
     """A parameter whose entries lie between `lower` and `upper`, which may be arrays and may be infinite."""
-    return _constrain(value, Bounded(), lower, upper)
+    return _constrain(value, Bounded(), -np.inf if lower is None else lower, np.inf if upper is None else upper)
 
 
 def simplex(value: Any) -> Parameter:

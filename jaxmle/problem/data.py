@@ -87,10 +87,13 @@ class _Unreadable:
 
 
 def is_table(value: Any) -> bool:
-    return hasattr(value, "columns") and hasattr(value, "shape")
+    is_record_array = isinstance(value, np.ndarray) and value.dtype.names is not None
+    return is_record_array or (hasattr(type(value), "columns") and hasattr(value, "shape"))
 
 
 def column_names(table: Any) -> list[Any]:
+    if isinstance(table, np.ndarray):
+        return list(table.dtype.names or ())
     return list(table.column_names if hasattr(table, "column_names") else table.columns)
 
 

@@ -30,6 +30,11 @@ class Groups:
         return self.order[self.firsts[members, None] + within], np.diff(within, prepend=-1) > 0
 
 
+def without_padding(block: np.ndarray, size: int) -> np.ndarray:
+    """Undo `Groups.rows` for the members that have `size` rows."""
+    return block[:, -(-np.arange(size) * block.shape[1] // size)]
+
+
 @dataclass(frozen=True)
 class Datasets:
     """`mapped` says which arrays differ between datasets; stacked ones have the dataset axis first."""
@@ -90,14 +95,14 @@ def read_datasets(data: Any, by: Any, in_axes: Any, use: Use) -> Datasets:
 
 def _read_axes(in_axes: Any) -> Callable[[str], int | None]:
     """`in_axes` is a prefix of the data's structure; what it leaves out is stacked along axis 0."""
-    names, axes, _ = trees.flatten(
+    names, axes, structure = trees.flatten(
         tuple(in_axes) if isinstance(in_axes, list) else in_axes, "data", lambda node: node is None
     )
     if not all(isinstance(axis, int | None) for axis in axes):
         raise ValueError(f"in_axes must hold None for a shared array and an axis for a stacked one, not {in_axes!r}.")
 
     def axis_of(path: str) -> int | None:
-        covers = (name == "data" or trees.is_within(path, name) for name in names)
+        covers = (jax.tree_util.treedef_is_leaf(structure) or trees.is_within(path, name) for name in names)
         return next((axis for axis, applies in zip(axes, covers, strict=True) if applies), 0)
 
     return axis_of

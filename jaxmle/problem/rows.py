@@ -19,7 +19,7 @@ ELEMENTWISE = frozenset(
 )
 # These can mix rows only by changing the row axis's length or removing it, which the shapes show.
 _TOLD_BY_SHAPES = frozenset(
-    """argmax argmin broadcast_in_dim concatenate dot_general dynamic_slice dynamic_update_slice reduce_and reduce_max
+    """argmax argmin broadcast_in_dim concatenate dot_general dynamic_slice reduce_and reduce_max
     reduce_min reduce_or reduce_prod reduce_sum slice split squeeze stack tile transpose triangular_solve
     unstack""".split()  # noqa: SIM905
 )
@@ -126,6 +126,8 @@ def _keeps_rows_apart(op: Op, program: Program, positions: dict[int, int]) -> bo
     axis = inputs[0].row_axis
     if op.name == "tile":
         return axis is not None and op.params["reps"][axis] == 1
+    if op.name == "dynamic_update_slice":
+        return inputs[1].row_axis is not None
     if op.name in _TOLD_BY_SHAPES:
         return True
     if op.name in _ALONG_AN_AXIS:

@@ -69,7 +69,9 @@ class BlockEngine:
     def runner(self, model: Model) -> Run:
         # In lanes, an inner maximization would take its careful step for every dataset.
         has_costly_branch = model.inner and model.outer + model.inner > 4 and workers.on_cpu()
-        lanes = 1 if has_costly_branch else lane_count(max(model.terms.largest, model.outer**2))
+        # A scan's steps are tiny whatever its length, and only lanes give each enough work.
+        size = model.terms.largest // (64 if "scan" in model.terms.uses else 1)
+        lanes = 1 if has_costly_branch else lane_count(max(size, model.outer**2, 1))
         return run_pooled(model, self._arguments, self._mapped, lanes, self._device)
 
     def head_start(self, model: Model, task: Task, optimizer: Optimizer | None) -> Array | None:

@@ -3,80 +3,21 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
-import jax
 import numpy as np
 
-from jaxmle.numerics.arrays import Array, to_host
+from jaxmle.numerics.arrays import Array
 from jaxmle.objective.likelihood import Likelihood, Traced
-from jaxmle.problem.constraints import Setting
-from jaxmle.problem.data import working_type
 from jaxmle.problem.datasets import Datasets
-from jaxmle.problem.parameters import Layout, read_init, require_feasible
 from jaxmle.problem.rows import InteractionError
-from jaxmle.problem.snapshot import Snapshot, take_snapshot
-from jaxmle.running.compiled import compiled
 from jaxmle.running.problem import with_separate_rows
+from jaxmle.running.starts import Start, read_start_for
 
-# With at most this many group sizes, a function `init` sees each group as it is, at a compilation per size.
+# With at most this many group sizes, a function `init` sees each group as it is, at a small compilation per size.
 MOST_EXACT_SIZES = 8
-
-
-class Start(NamedTuple):
-    """`init`, read for datasets of one shape: fixed settings, or a program that computes them from a dataset."""
-
-    layout: Layout
-    settings: list[Setting] | None
-    snapshot: Snapshot | None = None
-
-    @property
-    def data_used(self) -> tuple[int, ...]:
-        return self.snapshot.used if self.snapshot else ()
-
-    @property
-    def sets_the_model(self) -> bool:
-        """Whether the data give a bound or a fixed value, and not only a start."""
-        if self.snapshot is None:
-            return False
-        program = self.snapshot.program
-        from_data = program.downstream(range(len(self.snapshot.used)))
-        varies = np.reshape([k in from_data for k in program.outputs], (-1, 3))
-        return bool(
-            varies[:, 1:].any()
-            or any(v and e.fixed.any() for v, e in zip(varies[:, 0], self.layout.entries, strict=True))
-        )
-
-    def for_block(self, arrays: dict[int, Array], mapped: Sequence[bool], capacity: int) -> list[Setting]:
-        if self.snapshot is None:
-            assert self.settings is not None
-            return self.settings
-        program, used, captured, _ = self.snapshot
-        axes = tuple(0 if mapped[k] else None for k in used) + (None,) * len(captured)
-        values = to_host(compiled(_for_each, program, axes, capacity)(*(arrays[k] for k in used), *captured))
-        return [Setting._make([*values[3 * k : 3 * k + 3], entry.fixed]) for k, entry in enumerate(self.layout.entries)]
-
-
-def _for_each(program: Any, axes: tuple[int | None, ...], capacity: int, *inputs: Array) -> list[Array]:
-    return jax.vmap(lambda *each: program.run(each), axes or 0, axis_size=capacity)(*inputs)
-
-
-def read_start_for(init: Any, reml: Any, datasets: Datasets, length: int | None) -> Start:
-    if not callable(init):
-        layout, settings = read_init(init, reml, np.float64)
-        require_feasible(layout, settings)
-        return Start(layout, settings)
-    layouts = []
-
-    def settings_of(*arrays: Array) -> list[Array]:
-        layout, settings = read_init(init(datasets.data.build(arrays)), reml, np.float64)
-        require_feasible(layout, settings)
-        layouts.append(layout)
-        return [array for setting in settings for array in setting[:3]]
-
-    types = [jax.ShapeDtypeStruct(kind.shape, working_type(kind.dtype)) for kind in datasets.types(length)]
-    snapshot = take_snapshot(settings_of, types, 0, "init")
-    return Start(layouts[-1], None, snapshot)
+# Fewer rows than this cost less than the step that follows them, so smaller groups share one program.
+SHORTEST_PADDED = 32
 
 
 @dataclass(frozen=True)
@@ -95,6 +36,10 @@ class Cohort:
         """For one dataset: the bytes of its data and its Newton state, and the arithmetic of one step."""
         layout, terms = self.start.layout, self.traced.terms
         numbers = sum(self.traced.types[k].size for k in self.data_used if mapped[k]) + 4 * layout.size**2 + 16
+        varying = terms.program.downstream(
+            len(terms.spans) + self.traced.position(k) for k in self.traced.data_used if mapped[k]
+        )
+        numbers = max(numbers, max((math.prod(terms.program.slots[k].shape) for k in varying), default=0) // 4)
         value = sum(math.prod(terms.program.slots[k].shape) for k in terms.moving) + terms.largest
         inner = layout.size - layout.outer
         return 8 * numbers, (value + 100) * (layout.size + 1) * (4 + inner * (layout.outer + 1) ** 2) + layout.size**3
@@ -112,17 +57,13 @@ def form_cohorts(
         start, likelihood, traced = read(length)
         if is_weighted:
             traced = with_separate_rows(likelihood, traced, traced.rows, "freq_weights need")
-        elif (
-            "dot_general" in traced.terms.uses
-        ):  # Where rows stay apart, a linear predictor is cheaper to differentiate.
+        elif "dot_general" in traced.terms.uses:  # With rows marked, a linear predictor is cheaper to differentiate.
             traced = _if_separate(likelihood, traced, traced.rows) or traced
         everyone = range(datasets.count([*traced.data_used, *start.data_used]))
         return Cohort(everyone if members is None else members, length, False, start, traced)
 
     def padded(members: np.ndarray, sizes: np.ndarray, length: int) -> Cohort | None:
-        start, likelihood, longest = read(int(sizes.max()))
-        if start.sets_the_model or (start.snapshot and len(distinct) <= MOST_EXACT_SIZES):
-            return None
+        _, likelihood, longest = read(int(sizes.max()))
         if is_weighted:
             with_separate_rows(likelihood, longest, longest.rows, "freq_weights need")
         shared_rows = any(
@@ -131,14 +72,21 @@ def form_cohorts(
         )
         if shared_rows or longest.rows != sizes.max() or not _if_separate(likelihood, longest, int(sizes.min())):
             return None
-        traced = _if_separate(likelihood, longest, length)
-        return traced and Cohort(members, length, True, read_start_for(init, reml, datasets, length), traced)
+        if (traced := _if_separate(likelihood, longest, length)) is None:
+            return None
+        start = read_start_for(init, reml, datasets, length)
+        if start.sets_the_model or (start.snapshot and len(distinct) <= MOST_EXACT_SIZES):
+            by_size = {size: read_start_for(init, reml, datasets, size) for size in np.unique(sizes).tolist()}
+            start = start._replace(by_size=by_size)
+        return Cohort(members, length, True, start, traced)
 
     if datasets.groups is None:
         return [exact(None, None)]
     sizes, cohorts = datasets.groups.sizes, []
     distinct = np.unique(sizes)
-    for length, members in _split(np.where(sizes > 1, 2 ** np.ceil(np.log2(np.maximum(sizes, 8))), 1).astype(int)):
+    for length, members in _split(
+        np.where(sizes > 1, 2 ** np.ceil(np.log2(np.maximum(sizes, SHORTEST_PADDED))), 1).astype(int)
+    ):
         own = sizes[members]
         if own.min() < own.max() and (cohort := padded(members, own, length)):
             cohorts.append(cohort)

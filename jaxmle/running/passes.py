@@ -50,7 +50,7 @@ class InMemory:
     is_stable = True
 
     def __init__(self, shards: Sequence[Block]) -> None:
-        self.shards, self.count = shards, sum(map(len, shards))
+        self.shards, self.count = shards, sum(block.size for block in shards)
 
     def blocks(self) -> Iterable[Block]:
         return self.shards
@@ -59,15 +59,14 @@ class InMemory:
         if any(block.device is not None for block in self.shards):
             return None
         (block,) = self.shards
-        stride = len(block) // size
+        stride = block.size // size
         # One row at random from each stretch, so that neither sorted nor periodic data mislead.
         return block.rows(np.arange(size) * stride + np.random.default_rng(0).integers(stride, size=size))
 
 
 def chunk_rows(traced: Traced) -> int:
-    assert traced.rows is not None
     sizes = (math.prod(slot.shape) for slot in traced.terms.program.slots if traced.rows in slot.shape)
-    width = max(4, max(sizes) // traced.rows)
+    width = max(4, max(sizes, default=0) // (traced.rows or 1))
     return 2 ** int(np.log2(max(256, (CPU_CHUNK if workers.on_cpu() else ACCELERATOR_CHUNK) // width)))
 
 
@@ -149,13 +148,15 @@ class PassEngine:
             return None
         assert sample is not None
         engine = PassEngine(
-            self._problem, InMemory([sample]), self._peers, lambda _: None, self._source.count / len(sample)
+            self._problem, InMemory([sample]), self._peers, lambda _: None, self._source.count / sample.size
         )
         fit = engine.runner(model)(task._replace(budget=np.minimum(task.budget, SUBSAMPLE_STEPS)))
         if fit.outcome != INTERIOR:
             return None
-        is_hessian_costly = self._source.is_stable and not model.inner and model.outer >= FEWEST_FOR_CHEAP_STEPS
-        return self._by_gradients(model, fit) if is_hessian_costly else fit.z
+        is_hessian_costly = not model.inner and model.outer >= FEWEST_FOR_CHEAP_STEPS
+        return (
+            self._by_gradients(model, fit) if is_hessian_costly and self._peers.all(self._source.is_stable) else fit.z
+        )
 
     def _by_gradients(self, model: Model, fit: Climb) -> Array:
         """Step on all the rows with the subsample's Hessian, until two exact Newton steps can finish."""
@@ -178,8 +179,8 @@ class PassEngine:
         def minibatches() -> Iterator[Slab]:
             while True:
                 for block in self._source.blocks():
-                    for _ in range(-(-len(block) // size)):
-                        drawn = block.rows(rng.integers(len(block), size=size))
+                    for _ in range(-(-block.size // size)):
+                        drawn = block.rows(rng.integers(block.size, size=size))
                         yield stage(drawn, slice(0, size), self._types, self._chunk)
 
         step = compiled(_minibatch_step, model, optimizer, self._types)

@@ -53,8 +53,10 @@ def schedule_arrays(problem: Problem, peers: Peers, uses_optimizer: bool) -> Sch
     if peers.count > 1 and not is_global:
         peers = _unless_replicated(peers, checksum([np.atleast_1d(problem.data.arrays[k]) for k in traced.data_used]))
     if peers.count > 1 and not is_global:
+        if problem.structure:
+            raise ValueError("A fit across processes takes no latent(): their density belongs to no row.")
         chunked = with_separate_rows(problem.likelihood, traced, chunk_rows(traced), "A fit across processes needs")
-    elif is_sharded or _is_large(problem, uses_optimizer):
+    elif problem.structure is None and (is_sharded or _is_large(problem, uses_optimizer)):
         try:
             chunked = problem.likelihood.resize(traced, chunk_rows(traced))
         except InteractionError as error:
@@ -67,7 +69,7 @@ def schedule_arrays(problem: Problem, peers: Peers, uses_optimizer: bool) -> Sch
         return Schedule(problem, WholeEngine(problem.model, problem.arguments()), problem.nobs)
     source = InMemory(shards(arrays, problem.weights))
     nobs = sum(
-        len(block) if block.weights is None else np.asarray(block.weights).sum(dtype=float) for block in source.shards
+        block.size if block.weights is None else np.asarray(block.weights).sum(dtype=float) for block in source.shards
     )
     problem = _agreed(replace(problem, traced=chunked), peers)
     return Schedule(problem, PassEngine(problem, source, peers, lambda _: None), peers.add(np.float64(nobs)))

@@ -26,7 +26,8 @@ class Block(NamedTuple):
     batch: int | None = None
     device: Any = None  # where the arrays are, if not on the host
 
-    def __len__(self) -> int:
+    @property
+    def size(self) -> int:
         return len(self.arrays[0])
 
     def rows(self, which: slice | np.ndarray) -> "Block":
@@ -64,18 +65,18 @@ class Slab(NamedTuple):
 
 def spans(block: Block, capacity: int, chunk: int, workers: int) -> Iterator[tuple[Block, slice]]:
     """Even stretches of whole chunks, enough for every worker unless that would make them tiny."""
-    count = -(-len(block) // capacity)
-    if len(block) >= FEWEST_CHUNKS_TO_SHARE * chunk * workers:
+    count = -(-block.size // capacity)
+    if block.size >= FEWEST_CHUNKS_TO_SHARE * chunk * workers:
         count += -count % workers
-    size = -(-len(block) // (count * chunk)) * chunk
-    return ((block, slice(start, min(start + size, len(block)))) for start in range(0, len(block), size))
+    size = -(-block.size // (count * chunk)) * chunk
+    return ((block, slice(start, min(start + size, block.size))) for start in range(0, block.size, size))
 
 
 def stage(block: Block, rows: slice, types: Sequence[Any], capacity: int) -> Slab:
     """A stretch of rows as a slab; `types` are those of one chunk. A shard's rows stay on their device."""
     count, chunk = np.int32(rows.stop - rows.start), types[0].shape[0]
     if block.device is not None:
-        on_device = compiled(_stage_on_device, capacity, tuple(kind.dtype for kind in types), len(block))
+        on_device = compiled(_stage_on_device, capacity, tuple(kind.dtype for kind in types), block.size)
         return on_device(block.arrays, block.weights, np.int64(rows.start), count)
     arrays, weights = [array[rows] for array in block.arrays], None
     if block.weights is not None:

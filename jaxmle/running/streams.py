@@ -67,8 +67,8 @@ class StreamSource:
         for number, batch in batches:
             block = self._read(number, batch)
             self._checksums.append(checksum(block[:2]))
-            self.count += len(block)
-            self.nobs += len(block) if block.weights is None else block.weights.sum(dtype=float)
+            self.count += block.size
+            self.nobs += block.size if block.weights is None else block.weights.sum(dtype=float)
             # A reader of CSV files may see integers in one batch and fractions in the next.
             self.dtypes = [
                 np.result_type(dtype, array.dtype) for dtype, array in zip(self.dtypes, block.arrays, strict=True)
@@ -78,7 +78,7 @@ class StreamSource:
                 thinning = SUBSAMPLE_BYTES / (2 * share * self.count * row_bytes)
                 self._sample, share = [_thinned(kept, thinning, rng) for kept in self._sample], share * thinning
             self._sample.append(_thinned(block, share, rng))
-            advance_bar(len(block))
+            advance_bar(block.size)
 
     @property
     def checksum(self) -> int:
@@ -143,7 +143,7 @@ def checksum(tree: Any) -> int:
 
 
 def _thinned(block: Block, share: float, rng: np.random.Generator) -> Block:
-    return block.rows(np.sort(rng.choice(len(block), rng.binomial(len(block), share), replace=False, shuffle=False)))
+    return block.rows(np.sort(rng.choice(block.size, rng.binomial(block.size, share), replace=False, shuffle=False)))
 
 
 def _is_empty(batch: Any) -> bool:

@@ -104,7 +104,7 @@ class MatrixFree:
             closes_in = (
                 0 < predicted < unreadable and gain > -unreadable and np.linalg.norm(free * new_gradient / scale) < norm
             )
-            moved = is_finite and (closes_in or gain > 0.01 * predicted / shrink + noise)
+            moved = is_finite and bool(closes_in or gain > 0.01 * predicted / shrink + noise)
             length = np.linalg.norm(move) / shrink
             radius = (
                 length / 4

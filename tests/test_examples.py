@@ -1,0 +1,28 @@
+"""Every example runs, and the figures that the README quotes are what it prints."""
+
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+EXPECTED = {
+    "quickstart": "mean 4.9\nvariance by ML 0.30333, by REML 0.364",
+    "variance_bias": r"ML averages 3\.(19|20).*\nREML averages (3\.99|4\.00)",
+}
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
+def test_example(path, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    runpy.run_path(str(path), run_name="__main__")
+    assert re.search(EXPECTED.get(path.stem, r"\d\.\d"), capsys.readouterr().out)
+
+
+def test_the_readme_shows_what_its_code_prints(capsys):
+    code, output = re.search(
+        r"```python\n(.*?)```\s+```text\n(.*?)```", (ROOT / "README.md").read_text(), re.S
+    ).groups()
+    exec(code, {})
+    assert capsys.readouterr().out == output
