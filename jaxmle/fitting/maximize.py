@@ -13,7 +13,7 @@ from jaxmle.objective.model import Arguments, Model, Whole
 from jaxmle.problem.weights import is_weight
 from jaxmle.results.estimates import estimate
 from jaxmle.running.compiled import compiled
-from jaxmle.running.problem import pose, require_small_enough, require_steps
+from jaxmle.running.problem import pose, require_dense, require_steps
 from jaxmle.running.solution import Solution, at_point, solve
 from jaxmle.running.whole import optax_loop
 from jaxmle.solver.first_order import Optimizer, read_optimizer
@@ -48,9 +48,9 @@ def maximize(
     The results are differentiable in the data and in whatever `loglik` and `penalty` close over. A failed solve
     raises nothing: its `status` is above 1, and its values and their derivatives are NaN.
     """
-    problem = pose(loglik, init, data, reml, quadrature, freq_weights, penalty, starts)
+    problem = pose(loglik, init, data, reml, quadrature, freq_weights, penalty, starts, is_dense=True)
     layout, model, arguments = problem.layout, problem.model, problem.arguments()
-    require_small_enough(layout, "maximize")
+    require_dense(layout, quadrature)
     if arguments.weights is not None:
         arguments = arguments._replace(weights=jnp.where(is_weight(arguments.weights), arguments.weights, np.nan))
     kernel = compiled(

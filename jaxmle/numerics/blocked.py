@@ -83,17 +83,23 @@ def _pairs(node: np.ndarray, column: np.ndarray, unknowns: int, border: int) -> 
 
 
 def eliminate(
-    matrix: BlockMatrix, tiers: Sequence[Tier], pivot: Callable[[int, jax.Array], tuple[jax.Array, jax.Array]]
+    matrix: BlockMatrix,
+    tiers: Sequence[Tier],
+    pivot: Callable[[int, jax.Array], tuple[jax.Array, jax.Array]],
+    own_rows: Sequence[jax.Array] = (),
 ) -> tuple[jax.Array, Remainder]:
     """The summed log-determinants of the tiers, and what they leave.
 
     `pivot(k, blocks)` gives the log-determinant of tier k's diagonal blocks and a weight W for each. With B the rest
     of a node's rows, B'WB is added to the later unknowns. For a Schur complement, W is minus the block's inverse.
+    `own_rows` are entries that `matrix` leaves out: for each tier, the leading rows of its nodes' fronts.
     """
     fronts, links, (border, side, corner) = matrix
     total = jnp.zeros(())
     for k, tier in enumerate(tiers):
         q, path = tier.width, len(fronts)
+        if own_rows:
+            fronts += jnp.pad(own_rows[k], ((0, path - q), (0, 0), (0, 0)))
         logdet, weight = pivot(k, fronts[:q, :q])
         total += logdet
         ancestors, weighted = transpose(fronts[:q, q:path]), product(weight, fronts[:q, q:])

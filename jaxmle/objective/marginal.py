@@ -5,8 +5,8 @@ With F the joint log-likelihood, u(t) its mode in the inner coordinates at outer
     L(t) = F(u(t), t) - log det N / 2 + q log(2 pi) / 2.
 
 The derivatives of L need u(t) to second order, and N along that path. Every quantity is linear in F, so it is a
-sum over parts of the data, and a stream serves as well as an array. Only `_whitened_information` and the inner
-climb treat N as dense.
+sum over parts of the data, and a stream serves as well as an array. N is dense here; `laplace`
+uses its structure.
 """
 
 from collections.abc import Callable
@@ -18,10 +18,10 @@ import numpy as np
 
 from jaxmle.numerics.arrays import Array, is_traced, namespace
 from jaxmle.numerics.linalg import inverse_root
-from jaxmle.objective.terms import Part, map_within
+from jaxmle.objective.terms import WORKING_SIZE, Part, map_within
 from jaxmle.solver.implicit import follow_maximum
 from jaxmle.solver.newton import Point, climb, is_resolved, new_task
-from jaxmle.solver.status import INTERIOR
+from jaxmle.solver.status import INTERIOR, INVALID
 
 MOST_INNER_STEPS = 200
 
@@ -30,7 +30,10 @@ Total = Callable[..., Any]
 
 
 class Mode(NamedTuple):
-    """The conditional mode of the inner coordinates, their variances, and the fixed effects' covariance."""
+    """The conditional mode of the inner coordinates, their variances, and the fixed effects' covariance.
+
+    The variances are infinite where a search from a valid start found no mode.
+    """
 
     z: Array
     variance: Array
@@ -68,11 +71,17 @@ def marginalize(total: Total, outer: Array, previous: Mode, differentiable: bool
     hessian = hessian[:size] @ path + (xp.einsum("ijk,jil->kl", change, change) - second_trace) / 2
     is_found = (inner.outcome == INTERIOR) & is_resolved(task, inner)
     fixed = root[: len(previous.covariance)]
-    mode = Mode(z[size:], (root**2).sum(1), fixed @ fixed.T)
+    mode = Mode(z[size:], xp.where(is_found | (inner.outcome == INVALID), (root**2).sum(1), np.inf), fixed @ fixed.T)
     return Point(xp.where(is_found, value, np.nan).astype(z.dtype), gradient, (hessian + hessian.T) / 2, mode)
 
 
 _inverse_root = jax.jit(inverse_root)
+
+
+def map_sparing(function: Callable[[Array], Any], items: Array, size_of_each: int) -> Any:
+    """`map_within`, whose reverse pass repeats each turn rather than store them all."""
+    is_large = len(items) > 1 and len(items) * size_of_each > WORKING_SIZE
+    return map_within(jax.checkpoint(function, prevent_cse=False) if is_large else function, items, size_of_each)
 
 
 def _expand(function: Callable[[Array], Array], size: int, dtype: Any) -> tuple[Array, Array, Array]:

@@ -10,7 +10,9 @@ import jax
 import numpy as np
 
 from jaxmle.numerics.arrays import Array, namespace
+from jaxmle.objective.laplace import Structure, integrate
 from jaxmle.objective.marginal import Mode, marginalize
+from jaxmle.objective.quadrature import Quadrature
 from jaxmle.objective.terms import Part, Terms
 from jaxmle.solver.newton import Point
 
@@ -21,6 +23,7 @@ class Arguments(NamedTuple):
     inputs: Sequence[Array]
     weights: Array | None
     penalty_inputs: Sequence[Array]
+    structure: Structure | None = None  # of the latents; without one their Hessian is dense
 
 
 class Extras(NamedTuple):
@@ -49,6 +52,7 @@ class Model:
     outer: int
     fixed_effects: int
     latents: int
+    quadrature: Quadrature | None = None
 
     @property
     def inner(self) -> int:
@@ -57,7 +61,7 @@ class Model:
     @property
     def joint(self) -> "Model":
         """The same model with nothing integrated out."""
-        return replace(self, outer=self.outer + self.inner, fixed_effects=0, latents=0)
+        return replace(self, outer=self.outer + self.inner, fixed_effects=0, latents=0, quadrature=None)
 
     @property
     def is_kinked(self) -> bool:
@@ -80,9 +84,18 @@ class Model:
         if extras.mode is None:
             point = Point(*self.total(sums, Part.derivatives, z))._replace(aux=None)
         else:
-            point = marginalize(partial(self.total, sums), z, extras.mode, differentiable)
+            point = self._marginal(sums, z, extras.mode, differentiable)
             z = namespace(z).concatenate([z, point.aux.z])
         return point._replace(aux=Extras(None if self.penalty is None else -sums.penalty(Part.value, z), point.aux))
+
+    def _marginal(self, sums: Sums, z: Array, mode: Mode, differentiable: bool) -> Point:
+        total = partial(self.total, sums)
+        if not isinstance(sums, Whole) or sums.arguments.structure is None:
+            return marginalize(total, z, mode, differentiable)
+        pattern, summands = sums.arguments.structure
+        arrays = jax.tree.leaves(sums.arguments._replace(structure=None))
+        correction = self.quadrature and partial(self.quadrature.correction, pattern, summands, arrays)
+        return integrate(total, self.terms.largest, pattern, correction, z, mode)
 
     def __call__(self, z: Array, extras: Extras, arguments: Arguments) -> Point:
         return self.evaluate(Whole(self, arguments), z, extras)

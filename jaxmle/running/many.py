@@ -1,7 +1,7 @@
 """Fit one block of many datasets: read it, stage it, solve it and report on it."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
 
@@ -17,7 +17,7 @@ from jaxmle.problem.datasets import Datasets
 from jaxmle.problem.weights import is_weight, replace_weightless
 from jaxmle.running.blocks import BlockEngine, block_capacity
 from jaxmle.running.cohorts import Cohort
-from jaxmle.running.problem import read_starts
+from jaxmle.running.problem import find_structure, read_starts, require_quadrature, seeks_structure
 from jaxmle.running.slabs import padded
 from jaxmle.running.solution import solve
 from jaxmle.solver.first_order import Optimizer
@@ -45,7 +45,8 @@ class BlockFitter:
 
     def jobs(self, cohort: Cohort, batch_size: int | None) -> Iterator[tuple[slice | np.ndarray, Callable[[Any], Any]]]:
         arrays, mapped = self.datasets.data.arrays, self.datasets.mapped
-        capacity = block_capacity(len(cohort.members), *cohort.cost(mapped), batch_size)
+        require_quadrature(self.quadrature, cohort.start.layout)
+        capacity = block_capacity(len(cohort.members), *self._cost(cohort), batch_size)
         shared = cache(
             lambda device: {k: jax.device_put(widen(arrays[k]), device) for k in cohort.data_used if not mapped[k]}
         )
@@ -53,6 +54,14 @@ class BlockFitter:
             members = cohort.members[first : first + capacity]
             which = slice(members.start, members.stop) if isinstance(members, range) else members
             yield which, partial(self._fit_block, cohort, which, capacity, shared)
+
+    def _cost(self, cohort: Cohort) -> tuple[int, float]:
+        """As `Cohort.cost`, which takes the latents to be dense."""
+        layout, traced, mapped = cohort.start.layout, cohort.traced, self.datasets.mapped
+        if not seeks_structure(layout, self.quadrature):
+            return cohort.cost(mapped)
+        numbers = sum(traced.types[k].size for k in cohort.data_used if mapped[k]) + 8 * layout.size
+        return 8 * (numbers + 4 * layout.outer**2), 400 * traced.terms.largest * (layout.outer + 1) * self.quadrature
 
     def _fit_block(
         self,
@@ -70,7 +79,7 @@ class BlockFitter:
             return jax.device_put(padded(array, dtype, capacity, capacity), device)
 
         arrays = shared(device) | {k: fill(array, traced.types[k].dtype) for k, array in own.items()}
-        settings = start.for_block(arrays, mapped, capacity)
+        settings = start.for_block(arrays, self.datasets, members, capacity)
         if weights is not None and self.weights is not None:
             rows = [k for k in traced.row_arrays if mapped[k]]
             arrays |= {
@@ -78,27 +87,24 @@ class BlockFitter:
                 for k, a in zip(rows, replace_weightless([own[k] for k in rows], weights), strict=True)
             }
 
-        engine = BlockEngine(
-            Arguments(
-                traced.inputs(settings, arrays),
-                None if weights is None else fill(weights),
-                self._penalty_inputs(settings),
-            ),
-            self._mapped(cohort, weights is not None),
-            capacity,
-            device,
+        layout, model = start.layout, build_model(start.layout, traced.terms, self.penalty)
+        arguments = Arguments(
+            traced.inputs(settings, arrays), None if weights is None else fill(weights), self._penalty_inputs(settings)
         )
+        flags = self._mapped(cohort, weights is not None)
+        if seeks_structure(layout, self.quadrature):
+            rule, structure = find_structure(model, arguments, self.quadrature, flags)
+            model, arguments = replace(model, quadrature=rule), arguments._replace(structure=structure)
+            flags = flags._replace(structure=structure and structure.mapped())
+        engine = BlockEngine(arguments, flags, capacity, device)
         if is_computed := start.snapshot is not None:
             settings = [Setting(s.start[:count], s.lower[:count], s.upper[:count], s.fixed) for s in settings]
-        layout = start.layout
         *starts, edges = (
             np.broadcast_to(z, (count, layout.size)).T
             for z in [*read_starts(self.starts, layout, settings, not is_computed), layout.edges(settings)]
         )
         starts = [np.where(np.isfinite(z), z, np.nan) for z in starts]
-        solution = solve(
-            engine, build_model(layout, traced.terms, self.penalty), starts, edges, self.optimizer, self.max_steps
-        )
+        solution = solve(engine, model, starts, edges, self.optimizer, self.max_steps)
         return self.report(layout, settings, solution, nobs)
 
     def _penalty_inputs(self, settings: list[Setting]) -> list[Array]:

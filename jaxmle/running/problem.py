@@ -7,15 +7,20 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmle.numerics.arrays import Array
+from jaxmle.numerics.arrays import Array, is_traced
+from jaxmle.objective.laplace import Structure
 from jaxmle.objective.likelihood import Likelihood, Traced, build_model, stand_in_params, trace_penalty, trial_call
 from jaxmle.objective.model import Arguments, Model
+from jaxmle.objective.quadrature import MOST_NODES, Quadrature
 from jaxmle.problem.constraints import Setting
 from jaxmle.problem.data import Data, read_data, widen
 from jaxmle.problem.parameters import Layout, read_init, read_start, require_feasible
 from jaxmle.problem.rows import InteractionError
 from jaxmle.problem.weights import read_weights, replace_weightless, require_weights
 from jaxmle.solver.newton import MOST_DENSE
+
+# So few latents are integrated densely.
+MOST_WITHOUT_SEARCH = 8
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,8 @@ class Problem:
     penalty: Traced | None
     weights: Array | None
     quadrature: int
+    rule: Quadrature | None = None
+    structure: Structure | None = None
 
     @property
     def layout(self) -> Layout:
@@ -37,7 +44,7 @@ class Problem:
 
     @property
     def model(self) -> Model:
-        return build_model(self.layout, self.traced.terms, self.penalty)
+        return replace(build_model(self.layout, self.traced.terms, self.penalty), quadrature=self.rule)
 
     @property
     def penalty_inputs(self) -> list[Array]:
@@ -55,10 +62,10 @@ class Problem:
         """The model's arguments for all the rows at once."""
         arrays = {k: widen(self.data.arrays[k]) for k in self.traced.data_used}
         if self.weights is None:
-            return Arguments(self.traced.inputs(self.settings, arrays), None, self.penalty_inputs)
+            return Arguments(self.traced.inputs(self.settings, arrays), None, self.penalty_inputs, self.structure)
         rows, weights = self.traced.row_arrays, widen(self.weights).astype(jnp.result_type(float))
         arrays.update(zip(rows, replace_weightless([arrays[k] for k in rows], weights), strict=True))
-        return Arguments(self.traced.inputs(self.settings, arrays), weights, self.penalty_inputs)
+        return Arguments(self.traced.inputs(self.settings, arrays), weights, self.penalty_inputs, self.structure)
 
     def shared_inputs(self) -> list[Array | None]:
         """The model's inputs, with None for the arrays that have rows."""
@@ -83,12 +90,14 @@ def pose(
     penalty: Callable[[Any], Array] | None,
     starts: Iterable[Any] | None,
     is_batch: bool = False,
+    is_dense: bool = False,
 ) -> Problem:
-    """`is_batch` says that `data` is one batch of a stream."""
+    """`is_batch` says that `data` is one batch of a stream, and `is_dense` that the caller cannot use structure."""
     require_function(loglik)
     layout, settings = read_init(init, reml, jnp.result_type(float))
     require_feasible(layout, settings)
     require_small_enough(layout)
+    require_quadrature(quadrature, layout)
     read = read_data(data, trial_call(loglik, lambda _: stand_in_params(layout)), integers_vary=is_batch)
     likelihood = Likelihood(loglik, layout, read.build)
     traced, weights = likelihood.trace(read.arrays), None
@@ -96,7 +105,7 @@ def pose(
         weights = read_weights(freq_weights, data)
         traced = with_separate_rows(likelihood, traced, traced.rows, "freq_weights need")
         require_weights(weights, traced.rows)
-    return Problem(
+    problem = Problem(
         likelihood,
         settings,
         read_starts(starts, layout, settings),
@@ -106,6 +115,43 @@ def pose(
         weights,
         quadrature,
     )
+    if (
+        is_batch
+        or is_dense
+        or not seeks_structure(layout, quadrature)
+        or is_traced(problem.starts, read.arrays, traced.captured, weights)
+    ):
+        return problem
+    rule, structure = find_structure(problem.model, problem.arguments(), quadrature)
+    return replace(problem, rule=rule, structure=structure)
+
+
+def seeks_structure(layout: Layout, quadrature: int) -> bool:
+    return quadrature > 1 or layout.count(integrated=True, latent=True) > MOST_WITHOUT_SEARCH
+
+
+def find_structure(
+    model: Model, arguments: Arguments, quadrature: int, mapped: Arguments | None = None
+) -> tuple[Quadrature | None, Structure | None]:
+    from jaxmle.structure.discovery import discover  # SciPy's sparse matrices are slow to import.
+
+    return discover(model, arguments, quadrature, mapped)
+
+
+def require_quadrature(quadrature: int, layout: Layout) -> None:
+    if (
+        isinstance(quadrature, bool)
+        or not isinstance(quadrature, int | np.integer)
+        or not 1 <= quadrature <= MOST_NODES
+    ):
+        raise ValueError(f"quadrature must be a whole number of nodes from 1 to {MOST_NODES}, not {quadrature!r}.")
+    if quadrature > 1 and not layout.count(integrated=True, latent=True):
+        raise ValueError(f"quadrature={quadrature} integrates over latent() values, and init has none.")
+    if quadrature > 1 and layout.count(integrated=True):
+        raise ValueError(
+            f"quadrature={quadrature} needs latents that fall into small independent blocks, but the fixed effects "
+            "that reml integrates out tie them together. Drop reml, or use quadrature=1."
+        )
 
 
 def read_starts(
@@ -139,15 +185,28 @@ def require_function(loglik: Any) -> None:
 
 def require_small_enough(layout: Layout, dense_for: str | None = None) -> None:
     """Refuse what would need too large a dense matrix; `dense_for` names a caller that has no other way."""
-    inner = layout.size - layout.outer
-    if inner and layout.size > MOST_DENSE:
+    latents = layout.count(integrated=True, latent=True)
+    dense = layout.size - latents * seeks_structure(layout, 1)
+    if layout.size > layout.outer and dense > MOST_DENSE:
         raise ValueError(
-            f"With latent() or reml=, a model may have at most {MOST_DENSE:,} parameters and latent values, "
-            f"since their Hessian is dense. This one has {layout.size:,}."
+            f"With latent() or reml=, a model may have at most {MOST_DENSE:,} parameters, since their Hessian is "
+            f"dense. This one has {dense:,}."
         )
     if dense_for and layout.outer > MOST_DENSE:
         raise ValueError(
             f"{dense_for} takes at most {MOST_DENSE:,} parameters, and this model has {layout.outer:,}. Use fit."
+        )
+
+
+def require_dense(layout: Layout, quadrature: int) -> None:
+    """What `maximize` can integrate: under the caller's trace there are no data to find a structure in."""
+    require_small_enough(layout, "maximize")
+    if quadrature > 1:
+        raise ValueError("maximize integrates densely, by Laplace's method alone. For quadrature, use fit or fit_many.")
+    if layout.size > MOST_DENSE:
+        raise ValueError(
+            f"maximize integrates densely, and takes at most {MOST_DENSE:,} parameters and latent values. "
+            f"This model has {layout.size:,}. Use fit or fit_many."
         )
 
 

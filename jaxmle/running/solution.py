@@ -15,6 +15,9 @@ from jaxmle.solver.matrix_free import MatrixFree
 from jaxmle.solver.newton import MOST_DENSE, RESOLUTION, Point, Run, Task, new_task
 from jaxmle.solver.verdict import Verdict, judge
 
+# Up to this many coordinates, a dense climb in the integrated ones names those that have no maximum.
+MOST_TO_DIAGNOSE = 400
+
 
 class Engine(Protocol):
     """Holds the data and a schedule for computing on them."""
@@ -134,6 +137,12 @@ def _blame_inner(
     at_start = solution.status == status.INVALID
     if not at_start.any():
         return solution
+    if len(start) > MOST_TO_DIAGNOSE:
+        has_no_mode = at_start & np.isinf(solution.inner_variance).all(0)
+        return solution._replace(
+            status=np.where(has_no_mode, status.STALLED, solution.status),
+            cause=np.where(has_no_mode, status.INNER, solution.cause),
+        )
     task = first_task(model.joint, start, edges, 1000)
     held = np.zeros(start.shape, bool)
     held[: model.outer] = True

@@ -1,0 +1,148 @@
+"""The structure of a model's latents on given data."""
+
+import math
+from collections.abc import Container, Sequence
+from functools import lru_cache
+from typing import Any
+
+import jax
+import numpy as np
+from scipy import sparse
+
+from jaxmle.numerics.arrays import Array
+from jaxmle.objective.laplace import Structure
+from jaxmle.objective.model import Arguments, Model, Whole
+from jaxmle.objective.quadrature import MOST_POINTS, Quadrature, Summands
+from jaxmle.objective.terms import Part
+from jaxmle.problem.program import Program, flatten
+from jaxmle.running.compiled import MOST_PROGRAMS
+from jaxmle.solver.newton import MOST_DENSE
+from jaxmle.structure import ordering
+from jaxmle.structure.dependence import Reading
+from jaxmle.structure.links import EntangledError, Links, couplings
+
+# Each colour costs a pass over the terms, for each parameter and Newton step. This many take several minutes.
+MOST_WORK = 2**28
+
+
+def discover(
+    model: Model, arguments: Arguments, nodes: int, mapped: Arguments | None
+) -> tuple[Quadrature | None, Structure | None]:
+    """No structure means dense. With `mapped`, one structure serves every dataset along the marked first axes."""
+    size = model.outer + model.inner
+    try:
+        return _discover(model, arguments, nodes, mapped)
+    except EntangledError as error:
+        if nodes > 1:
+            raise ValueError(
+                f"quadrature={nodes} needs latents that fall into small independent blocks, but in this model {error}. "
+                "Use quadrature=1, Laplace's approximation."
+            ) from None
+        if size > MOST_DENSE:
+            raise ValueError(
+                f"The Hessian of the {model.latents:,} latent values is too dense: {error}. A model without structure "
+                f"may have at most {MOST_DENSE:,} parameters and latent values. Write it so that each term holds a few "
+                "latents: for a series, make the states latent, not their increments."
+            ) from None
+        return None, None
+
+
+def _discover(
+    model: Model, arguments: Arguments, nodes: int, mapped: Arguments | None
+) -> tuple[Quadrature | None, Structure]:
+    if any(_loops_freely(t.program, t.moving) for t in (model.terms, model.penalty) if t):
+        raise EntangledError("it has a while_loop, which JAX cannot differentiate in reverse as it can a scan")
+    arrays, tree = jax.tree.flatten(arguments)
+    flags = [False] * len(arrays) if mapped is None else jax.tree.leaves(mapped)
+    types = tuple(jax.ShapeDtypeStruct(a.shape[flag:], a.dtype) for a, flag in zip(arrays, flags, strict=True))
+    program, constants = _joint(model, tree, types)
+    first = model.outer + model.fixed_effects
+    seed = sparse.eye_array(first + model.latents, model.latents, k=-first, dtype=bool, format="csr")
+    arrays = [np.asarray(array) if flag else array for array, flag in zip(arrays, flags, strict=True)]
+
+    def read(dataset: int) -> Reading:
+        own = [array[dataset] if flag else array for array, flag in zip(arrays, flags, strict=True)]
+        return Reading(program, [seed], dict(enumerate([*own, *constants], 1)))
+
+    readings, which = [read(0)], None
+    if varying := [array for k, array in enumerate(arrays) if flags[k] and k + 1 in readings[0].consulted]:
+        seen: dict[bytes, int] = {}
+        twins = [seen.setdefault(b"".join(a[k].tobytes() for a in varying), k) for k in range(len(varying[0]))]
+        distinct, which = np.unique(twins, return_inverse=True)
+        readings += map(read, distinct[1:])
+    graph = couplings([links for reading in readings for links in reading.cliques.values()], model.latents)
+    if nodes == 1:
+        leaves = [range(span.start - first, span.stop - first) for span in model.terms.spans if span.start >= first]
+        pattern = ordering.arrange(graph, leaves, model.fixed_effects).pattern(model.fixed_effects, model.latents)
+        if pattern.colours > ordering.WIDEST and pattern.colours * model.terms.largest > MOST_WORK:
+            raise EntangledError(
+                f"finding its entries takes {pattern.colours:,} passes over {model.terms.largest:,} terms, and the "
+                f"limit for their product is {MOST_WORK:,}"
+            )
+        return None, Structure(pattern, None)
+
+    pattern = ordering.blocks(graph).pattern(0, model.latents)
+    width, count = pattern.members[0].shape
+    if nodes**width > MOST_POINTS:
+        raise EntangledError(f"a block of {width} would take {nodes}^{width} points, and the limit is {MOST_POINTS:,}")
+    block = np.zeros(model.latents + 1, np.int32)
+    block[pattern.members[0]] = np.arange(count)
+    values, owners = _summands(readings, block)
+    owners = [own[0] if which is None else np.stack(own)[which] for own in owners]
+    inputs = list(range(program.arity))
+    rule = Quadrature(nodes, program.part(inputs, values), program.part([*inputs, *values], program.outputs))
+    return rule, Structure(pattern, Summands(owners, constants))
+
+
+def _loops_freely(program: Program, moving: Container[int]) -> bool:
+    """Whether derivatives pass through a loop of unknown length."""
+    ops = [op for op in program.ops if op.outputs[0] in moving and not op.name.startswith("custom_")]
+    return any(op.name == "while" or any(_loops_freely(b, range(len(b.slots))) for b in op.bodies) for op in ops)
+
+
+@lru_cache(MOST_PROGRAMS)
+def _joint(model: Model, tree: Any, types: tuple[Any, ...]) -> tuple[Program, list[Array]]:
+    """The joint objective as one program of all the coordinates, the arguments and some constants."""
+
+    def total(z: Array, *arrays: Array) -> Array:
+        with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+            return model.total(Whole(model, tree.unflatten(arrays)), Part.value, z)
+
+    return flatten(jax.make_jaxpr(total)(jax.ShapeDtypeStruct((model.outer + model.inner,), float), *types))
+
+
+def _summands(readings: Sequence[Reading], block: np.ndarray) -> tuple[list[int], list[list[np.ndarray]]]:
+    """The last values whose elements each belong to one block, and for each reading those blocks."""
+    program, found = readings[0].program, {}
+
+    def owners(value: int) -> list[np.ndarray | None]:
+        for links in (each := [reading.links.get(value) for reading in readings]):
+            if id(links) not in found:
+                found[id(links)] = _owners(links, block)
+        size = math.prod(program.slots[value].shape)
+        return [np.zeros(size, np.int32) if links is None else found[id(links)] for links in each]
+
+    moving = {k for reading in readings for k in reading.links}
+    curved = {k for reading in readings for k in reading.curved}
+    local, summands = {0}, set()
+    for op in program.ops:
+        if moving.isdisjoint(op.outputs):
+            continue
+        inputs = moving.intersection(op.inputs)
+        if inputs <= local and all(own is not None for k in op.outputs for own in owners(k)):
+            local.update(op.outputs)
+        elif op.outputs[0] in curved and op.name != "dot_general":
+            raise EntangledError(f"their terms are added up inside `{op.name}`, rather than returned from it")
+        else:
+            summands |= inputs & local
+    values = sorted(summands | local.intersection(program.outputs))
+    return values, [owners(k) for k in values]
+
+
+def _owners(links: Links, block: np.ndarray) -> np.ndarray | None:
+    """The block of each element, unless some element has several."""
+    if not sparse.issparse(links):
+        return None
+    counts, blocks = np.diff(links.indptr), block[links.indices]
+    owner = np.append(blocks, np.int32(0))[links.indptr[:-1]]
+    return owner if np.array_equal(np.repeat(owner, counts), blocks) else None

@@ -1,0 +1,83 @@
+"""Which latents each element of an array depends on: a sparse matrix with a row per element and a column per latent."""
+
+import math
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+Links = Any
+Shape = tuple[int, ...]
+
+# An array may have this many links in all, or this many for each element.
+MOST_LINKS, MOST_LINKS_EACH = 2**23, 32
+
+
+class EntangledError(ValueError):
+    """Says why the latents' Hessian has no structure to use."""
+
+
+def require_few(count: float, elements: int, each: int = MOST_LINKS_EACH) -> None:
+    if count > max(MOST_LINKS, each * elements):
+        raise EntangledError("its terms each depend on many latents, as through their sum, mean or a dense matrix")
+
+
+def incidence(rows: np.ndarray, columns: np.ndarray, shape: tuple[int, int]) -> Links:
+    return sparse.csr_array((np.ones(len(rows), bool), (rows.astype(np.int32), columns.astype(np.int32))), shape)
+
+
+def positions(shape: Shape) -> np.ndarray:
+    return np.arange(math.prod(shape), dtype=np.int32).reshape(shape)
+
+
+def pick(links: Links, rows: np.ndarray) -> Links:
+    """The links of elements copied from `rows`. Row -1 has none."""
+    rows = rows.ravel()
+    if len(rows) and rows.min() < 0:
+        links = sparse.vstack([links, sparse.csr_array((1, links.shape[1]), dtype=bool)], "csr")
+    if (counts := np.diff(links.indptr)).max(initial=0) > MOST_LINKS_EACH:
+        require_few(counts[rows].sum(), len(rows))
+    return links[rows]
+
+
+def stretch(links: Links, shape: Shape, target: Shape) -> Links:
+    return links if math.prod(shape) == math.prod(target) else pick(links, np.broadcast_to(positions(shape), target))
+
+
+def merge(links: Links, destinations: np.ndarray, count: int) -> Links:
+    """The links of `count` sums, given the sum that each element goes to. Destination -1 is none."""
+    kept = np.flatnonzero(destinations >= 0)
+    return incidence(destinations.ravel()[kept], kept, (count, links.shape[0])) @ links
+
+
+def collapse(links: Links, shape: Shape, axes: Sequence[int]) -> tuple[Links, Shape]:
+    """The links of a reduction that keeps its axes, and its shape."""
+    reduced = tuple(1 if axis in axes else length for axis, length in enumerate(shape))
+    if math.prod(reduced) == 1:
+        is_used = np.zeros((1, links.shape[1]), bool)
+        is_used[0, links.indices] = True
+        return sparse.csr_array(is_used), reduced
+    return merge(links, np.broadcast_to(positions(reduced), shape), math.prod(reduced)), reduced
+
+
+def mix(links: Links, shape: Shape, axes: Sequence[int]) -> Links:
+    """The links of an array whose elements may each depend on all those along `axes`."""
+    return stretch(*collapse(links, shape, axes), shape)
+
+
+def union(parts: Sequence[Links | None]) -> Links | None:
+    distinct = list({id(part): part for part in parts if part is not None}.values())
+    return reduce(lambda a, b: a + b, distinct) if distinct else None
+
+
+def couplings(cliques: Sequence[Links], latents: int) -> Links:
+    """The pairs of latents that share an element of some clique, each latent with itself included."""
+    graph = sparse.eye_array(latents, dtype=bool, format="csr")
+    for links in cliques:
+        counts = np.diff(links.indptr)
+        if counts.max(initial=0) > 1:
+            require_few(np.square(counts, dtype=float).sum(), len(counts), MOST_LINKS_EACH**2)
+            graph += links.T.tocsr() @ links
+    return graph
