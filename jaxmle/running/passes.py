@@ -1,33 +1,30 @@
 """The engine for large data: each evaluation is a pass that adds up sums over slabs of rows, on all cores."""
 
 import itertools
-import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxmle.numerics.arrays import Array, select, to_host
-from jaxmle.objective.likelihood import Traced
-from jaxmle.objective.model import Arguments, Model
-from jaxmle.objective.terms import Part, Terms
+from jaxmle.numerics.arrays import Array, to_host
+from jaxmle.objective.model import Model
+from jaxmle.objective.terms import Part
 from jaxmle.running import workers
+from jaxmle.running.chunks import climb_on_slab, minibatch_step, sum_over_chunks
 from jaxmle.running.compiled import compiled
 from jaxmle.running.peers import Peers
 from jaxmle.running.problem import Problem
 from jaxmle.running.slabs import Block, Slab, spans, stage
-from jaxmle.running.tuning import final_program, run_tuned
 from jaxmle.running.whole import apply_to
 from jaxmle.solver.first_order import Optimizer
 from jaxmle.solver.newton import MOST_DENSE, Climb, Run, Task, climb
 from jaxmle.solver.status import INTERIOR
 
-# Numbers in a chunk's widest array: on a CPU it should stay in the cache, on an accelerator fill the device.
-CPU_CHUNK, ACCELERATOR_CHUNK = 2**15, 2**24
 SLAB_BYTES = 2**22
+# Up to this many rows, one compiled loop on one core beats passes driven from Python.
+MOST_ROWS_IN_ONE_LOOP = 2**16
 # Slabs are kept between passes up to this many bytes on the host, or this share of an accelerator's memory.
 KEPT_BYTES, KEPT_SHARE = 2**25, 0.5
 SUBSAMPLE_SHARE, SUBSAMPLE_BYTES, SUBSAMPLE_STEPS = 1 / 16, 2**25, 100
@@ -42,8 +39,8 @@ class Source(Protocol):
 
     def blocks(self) -> Iterable[Block]: ...
 
-    def sample(self, size: int) -> Block | None:
-        """About `size` rows from all over the data."""
+    def sample(self, parameters: int) -> Block | None:
+        """Rows from all over the data, if fitting that many parameters to them first would pay."""
 
 
 class InMemory:
@@ -55,52 +52,46 @@ class InMemory:
     def blocks(self) -> Iterable[Block]:
         return self.shards
 
-    def sample(self, size: int) -> Block | None:
-        if any(block.device is not None for block in self.shards):
+    def sample(self, parameters: int) -> Block | None:
+        if len(self.shards) != 1 or (block := self.shards[0]).device is not None:
             return None
-        (block,) = self.shards
-        stride = block.size // size
+        size = int(min(SUBSAMPLE_SHARE * block.size, SUBSAMPLE_BYTES / block.row_bytes))
+        if size < max(1000, 20 * parameters):
+            return None
         # One row at random from each stretch, so that neither sorted nor periodic data mislead.
+        stride = block.size // size
         return block.rows(np.arange(size) * stride + np.random.default_rng(0).integers(stride, size=size))
 
 
-def chunk_rows(traced: Traced) -> int:
-    sizes = (math.prod(slot.shape) for slot in traced.terms.program.slots if traced.rows in slot.shape)
-    width = max(4, max(sizes, default=0) // (traced.rows or 1))
-    return 2 ** int(np.log2(max(256, (CPU_CHUNK if workers.on_cpu() else ACCELERATOR_CHUNK) // width)))
-
-
 class PassEngine:
-    """`problem` is traced at one chunk of rows. With a `scale`, the rows stand for that many times as many."""
+    """`problem` is traced at one chunk of rows."""
 
     def __init__(
-        self, problem: Problem, source: Source, peers: Peers, advance_bar: Callable[[int], Any], scale: float = 1.0
+        self, problem: Problem, source: Source, peers: Peers, advance_bar: Callable[[int], Any] | None = None
     ) -> None:
-        self._problem, self._source, self._peers, self._advance_bar, self._scale = (
-            problem,
-            source,
-            peers,
-            advance_bar,
-            scale,
-        )
-        traced = problem.traced
-        assert traced.rows is not None
-        self._chunk, self._types = traced.rows, tuple(traced.types[k] for k in traced.row_arrays)
-        self._row_bytes = sum(kind.size * kind.dtype.itemsize for kind in self._types) // self._chunk
-        self._capacity = self._chunk * max(1, SLAB_BYTES // (self._row_bytes * self._chunk))
+        self._problem, self._source, self._peers, self._advance_bar = problem, source, peers, advance_bar
+        self._types = tuple(problem.traced.types[k] for k in problem.traced.row_arrays)
+        self._chunk = self._types[0].shape[0]
+        chunk_bytes = sum(kind.size * kind.dtype.itemsize for kind in self._types)
+        self._capacity = self._chunk * max(1, SLAB_BYTES // chunk_bytes)
         self._inputs = problem.shared_inputs()
-        self._shared: dict[Any, list[Array]] = {}
-        memory = (
-            KEPT_BYTES
-            if workers.on_cpu()
-            else KEPT_SHARE * sum(d.memory_stats()["bytes_limit"] for d in workers.devices())
-        )
-        self._kept: dict[int, Slab] | None = (
-            {} if source.is_stable and source.count * self._row_bytes <= memory else None
+        self._inputs_on: dict[Any, list[Array]] = {}
+        self._keeps = source.is_stable and source.count / self._chunk * chunk_bytes <= _room_for_slabs()
+        self._kept: dict[int, Slab] = {}
+        self._scale = 1.0  # how many rows each row stands for
+        self._is_one_loop = (
+            isinstance(source, InMemory)
+            and (len(source.shards), peers.count) == (1, 1)
+            and source.count <= min(self._capacity, MOST_ROWS_IN_ONE_LOOP)
         )
 
     def runner(self, model: Model) -> Run:
-        return lambda task: climb(lambda z, extras: model.evaluate(self, z, extras), task)
+        if not self._is_one_loop or model.outer > MOST_DENSE:
+            return lambda task: climb(lambda z, extras: model.evaluate(self, z, extras), task)
+        (block,) = self._source.blocks()
+        slab = stage(block, slice(0, block.size), self._types, self._capacity)
+        loop = compiled(climb_on_slab, model, self._types, is_hot=True)
+        return lambda task: to_host(loop(task, self._inputs, self._problem.penalty_inputs, slab, self._scale))
 
     def rows(self, function: Callable[..., Any], *arguments: Array) -> Any:
         total = None
@@ -112,50 +103,43 @@ class PassEngine:
         return apply_to(self._problem.model.penalty, self._problem.penalty_inputs, None, function, *arguments)
 
     def each_slab(self, function: Callable[..., Any], *arguments: Array) -> Iterator[tuple[Block, slice, Any]]:
-        kernel = compiled(_sum_over_chunks, self._problem.traced.terms, self._types, function, is_hot=True)
+        kernel = compiled(sum_over_chunks, self._problem.traced.terms, self._types, function, is_hot=True)
 
         def compute(job: tuple[int, tuple[tuple[Block, slice], Any]]) -> tuple[Block, slice, Any]:
             number, ((block, rows), device) = job
             device = block.device or device
-            if (slab := (self._kept or {}).get(number)) is None:
-                slab = jax.device_put(stage(block, rows, self._types, self._capacity), device)
-                if self._kept is not None:
-                    self._kept[number] = slab
-            if device not in self._shared:
-                self._shared[device] = jax.device_put(self._inputs, device)
-            return block, rows, to_host(kernel(self._shared[device], slab, arguments))
+            slab = self._kept.get(number) or jax.device_put(stage(block, rows, self._types, self._capacity), device)
+            if self._keeps:
+                self._kept[number] = slab
+            if device not in self._inputs_on:
+                self._inputs_on[device] = jax.device_put(self._inputs, device)
+            return block, rows, to_host(kernel(self._inputs_on[device], slab, arguments))
 
-        count = workers.worker_count()
-        stretches = (
-            span for block in self._source.blocks() for span in spans(block, self._capacity, self._chunk, count)
-        )
+        sizes = self._capacity, self._chunk, workers.worker_count()
+        stretches = (span for block in self._source.blocks() for span in spans(block, *sizes))
         for block, rows, result in workers.in_threads(compute, enumerate(workers.with_devices(stretches))):
-            self._advance_bar(rows.stop - rows.start)
+            if self._advance_bar:
+                self._advance_bar(rows.stop - rows.start)
             yield block, rows, result
 
     def head_start(self, model: Model, task: Task, optimizer: Optimizer | None) -> Array | None:
         if optimizer is not None:
-            z = self._peers.average(self._by_minibatches(model, task, optimizer))
-            before, after = (
-                model.evaluate(self, at, task.aux).value if model.inner else model.total(self, Part.value, at)
-                for at in (task.z, z)
-            )
-            return z if after > before else None
-        size = int(min(SUBSAMPLE_SHARE * self._source.count, SUBSAMPLE_BYTES / self._row_bytes))
-        is_enough = size >= max(1000, 20 * (model.outer + model.inner)) and model.outer <= MOST_DENSE
-        sample = self._source.sample(size) if is_enough else None
-        if not self._peers.all(sample is not None):
+            return self._by_minibatches(model, task, optimizer)
+        return self._by_subsample(model, task) if model.outer <= MOST_DENSE else None
+
+    def _by_subsample(self, model: Model, task: Task) -> Array | None:
+        sample = self._source.sample(model.outer + model.inner)
+        if not self._peers.all(sample is not None) or sample is None:
             return None
-        assert sample is not None
-        engine = PassEngine(
-            self._problem, InMemory([sample]), self._peers, lambda _: None, self._source.count / sample.size
-        )
+        engine = PassEngine(self._problem, InMemory([sample]), self._peers)
+        engine._scale = self._source.count / sample.size
+        engine._is_one_loop = self._is_one_loop  # So that one compiled program serves both.
         fit = engine.runner(model)(task._replace(budget=np.minimum(task.budget, SUBSAMPLE_STEPS)))
         if fit.outcome != INTERIOR:
             return None
-        is_hessian_costly = not model.inner and model.outer >= FEWEST_FOR_CHEAP_STEPS
+        is_hessian_costly = not model.inner and model.outer >= FEWEST_FOR_CHEAP_STEPS and not self._is_one_loop
         return (
-            self._by_gradients(model, fit) if is_hessian_costly and self._peers.all(self._source.is_stable) else fit.z
+            self._by_gradients(model, fit) if self._peers.all(is_hessian_costly and self._source.is_stable) else fit.z
         )
 
     def _by_gradients(self, model: Model, fit: Climb) -> Array:
@@ -172,7 +156,8 @@ class PassEngine:
             previous = decrement
         return best[1]
 
-    def _by_minibatches(self, model: Model, task: Task, optimizer: Optimizer) -> Array:
+    def _by_minibatches(self, model: Model, task: Task, optimizer: Optimizer) -> Array | None:
+        """Where the optimizer ends, if that is better than the start."""
         size, rng = min(self._chunk, self._source.count), np.random.default_rng(0)
         scale = self._peers.add(np.float64(self._source.count)) / size
 
@@ -183,46 +168,20 @@ class PassEngine:
                         drawn = block.rows(rng.integers(block.size, size=size))
                         yield stage(drawn, slice(0, size), self._types, self._chunk)
 
-        step = compiled(_minibatch_step, model, optimizer, self._types)
+        step = compiled(minibatch_step, model, optimizer, self._types)
         inputs = jax.device_put((self._inputs, self._problem.penalty_inputs))
         z, state = task.z, compiled(Optimizer.init, optimizer)(task.z)
         for slab in itertools.islice(minibatches(), int(task.budget)):
             z, state = jax.block_until_ready(step((z, state), task.aux, inputs, slab, scale))
-        return np.asarray(z)
+        z = self._peers.average(np.asarray(z))
+        before, after = (
+            model.evaluate(self, at, task.aux).value if model.inner else model.total(self, Part.slope, at)[0]
+            for at in (task.z, z)
+        )
+        return z if after > before else None
 
 
-def _filled(inputs: Sequence[Array], rows: Sequence[Array]) -> list[Array]:
-    """The inputs with the rows in place of the Nones."""
-    remaining = iter(rows)
-    return [next(remaining) if value is None else value for value in inputs]
-
-
-def _sum_over_chunks(
-    terms: Terms,
-    types: Sequence[Any],
-    function: Callable[..., Any],
-    inputs: Sequence[Array],
-    slab: Slab,
-    arguments: Any,
-) -> Any:
-    def of_chunk(inputs: Sequence[Array], chunk: tuple[list[Array], Array], arguments: Sequence[Array]) -> Any:
-        return function(Part(terms, _filled(inputs, chunk[0]), chunk[1]), *arguments)
-
-    size = types[0].shape[0]
-    program, constants, results = final_program(of_chunk, inputs, slab.chunk(np.int32(0), types), arguments)
-
-    def add_chunk(k: Array, total: list[Array]) -> list[Array]:
-        values = jax.tree.leaves((inputs, slab.chunk(k * size, types), arguments))
-        return list(map(operator.add, total, run_tuned(program, [*values, *constants], slab.count > 0)))
-
-    zeros, structure = jax.tree.flatten(jax.tree.map(jnp.zeros_like, results))
-    return jax.tree.unflatten(structure, jax.lax.fori_loop(np.int32(0), -(-slab.count // size), add_chunk, zeros))
-
-
-def _minibatch_step(
-    model: Model, optimizer: Optimizer, types: Sequence[Any], now: Any, aux: Any, inputs: Any, slab: Slab, scale: Array
-) -> Any:
-    rows, weights = slab.chunk(np.int32(0), types)
-    arguments = Arguments(_filled(inputs[0], rows), scale * weights, inputs[1])
-    _, z, state = optimizer.step(lambda at: model.slope(at, aux, arguments), *now)
-    return select(jnp.isfinite(z).all(), (z, state), now)
+def _room_for_slabs() -> float:
+    if workers.on_cpu():
+        return KEPT_BYTES
+    return KEPT_SHARE * sum(device.memory_stats()["bytes_limit"] for device in workers.devices())

@@ -13,8 +13,9 @@ import numpy as np
 from jaxmle.numerics.arrays import Array
 from jaxmle.objective.terms import Part
 from jaxmle.problem.rows import InteractionError
+from jaxmle.running.chunks import chunk_rows
 from jaxmle.running.invalid import explain_invalid, explain_penalty
-from jaxmle.running.passes import InMemory, PassEngine, chunk_rows
+from jaxmle.running.passes import InMemory, PassEngine
 from jaxmle.running.peers import Peers
 from jaxmle.running.problem import Problem, with_separate_rows
 from jaxmle.running.slabs import shards
@@ -72,7 +73,7 @@ def schedule_arrays(problem: Problem, peers: Peers, uses_optimizer: bool) -> Sch
         block.size if block.weights is None else np.asarray(block.weights).sum(dtype=float) for block in source.shards
     )
     problem = _agreed(replace(problem, traced=chunked), peers)
-    return Schedule(problem, PassEngine(problem, source, peers, lambda _: None), peers.add(np.float64(nobs)))
+    return Schedule(problem, PassEngine(problem, source, peers), peers.add(np.float64(nobs)))
 
 
 def schedule_stream(

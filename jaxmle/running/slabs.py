@@ -30,6 +30,10 @@ class Block(NamedTuple):
     def size(self) -> int:
         return len(self.arrays[0])
 
+    @property
+    def row_bytes(self) -> int:
+        return 8 * sum(math.prod(array.shape[1:]) for array in self.arrays)
+
     def rows(self, which: slice | np.ndarray) -> "Block":
         """Some of the rows, on the host."""
         arrays, weights = jax.tree.map(lambda array: np.asarray(array[which]), (self.arrays, self.weights))

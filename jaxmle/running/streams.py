@@ -73,9 +73,8 @@ class StreamSource:
             self.dtypes = [
                 np.result_type(dtype, array.dtype) for dtype, array in zip(self.dtypes, block.arrays, strict=True)
             ]
-            row_bytes = 8 * sum(array[0].size for array in block.arrays)
-            if share * self.count * row_bytes > SUBSAMPLE_BYTES:
-                thinning = SUBSAMPLE_BYTES / (2 * share * self.count * row_bytes)
+            if (sampled := share * self.count * block.row_bytes) > SUBSAMPLE_BYTES:
+                thinning = SUBSAMPLE_BYTES / (2 * sampled)
                 self._sample, share = [_thinned(kept, thinning, rng) for kept in self._sample], share * thinning
             self._sample.append(_thinned(block, share, rng))
             advance_bar(block.size)
@@ -100,7 +99,7 @@ class StreamSource:
                 f"The stream ran dry: it gave {len(self._checksums)} batches, then {seen}. {_SAME_BATCHES}"
             )
 
-    def sample(self, size: int) -> Block | None:
+    def sample(self, parameters: int) -> Block | None:
         arrays, weights = jax.tree.map(
             lambda *parts: np.concatenate(parts), *((block.arrays, block.weights) for block in self._sample)
         )

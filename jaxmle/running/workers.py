@@ -44,13 +44,16 @@ def in_threads(function: Callable[[Item], Result], items: Iterable[Item]) -> Ite
             return function(item)
 
     items, count = iter(items), worker_count()
-    first = list(itertools.islice(items, 2))
-    if len(first) < 2:
-        yield from map(work, first)
-        return
+    first = deque(itertools.islice(items, count + 1))
     pending: deque[Future[Result]] = deque()
     try:
-        for item in itertools.chain((first.pop(0) for _ in range(2)), items):
+        if 0 < len(first) <= count:  # This thread takes a share, which saves waking another.
+            last = first.pop()
+            pending.extend(_threads(count).submit(work, item) for item in first)
+            own = work(last)
+            yield from [*(future.result() for future in pending), own]
+            return
+        for item in itertools.chain((first.popleft() for _ in range(len(first))), items):
             pending.append(_threads(count).submit(work, item))
             if len(pending) > 2 * count:
                 yield pending.popleft().result()

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmle.numerics.arrays import Array, is_traced, namespace, repeat, select, to_host
+from jaxmle.numerics.arrays import Array, is_traced, namespace, select, to_host
 from jaxmle.numerics.linalg import diagonal, identity, matmul, matvec, transpose
 from jaxmle.solver.status import INTERIOR, INVALID, MAX_STEPS, RUNNING, STALLED
 from jaxmle.solver.trust_region import Step, propose
@@ -95,14 +95,15 @@ Run = Callable[[Task], Climb]
 
 def climb(evaluate: Evaluate, task: Task, exacting: bool = False) -> Climb:
     """Run one task to its end. `exacting` is for a caller that needs the curvature as precisely as the estimate."""
-
-    def iterate(state: State) -> State:
-        point = evaluate(state.trial, state.point.aux)
-        if is_traced(state):
-            return advance(state, point, exacting)
-        return to_host(_compiled_advance(state, point, exacting))
-
-    return finish(repeat(lambda state: state.outcome == RUNNING, iterate, begin(task)))
+    state = begin(task)
+    if is_traced(state):
+        step = lambda state: advance(state, evaluate(state.trial, state.point.aux), exacting)
+        return finish(jax.lax.while_loop(lambda state: state.outcome == RUNNING, step, state))
+    trial, aux, outcome = task.z, task.aux, RUNNING
+    while outcome == RUNNING:  # The state stays on the device, since fetching it costs more than a step.
+        state, needed = _advance_for_host(state, evaluate(trial, aux), exacting)
+        trial, aux, outcome = to_host(needed)
+    return finish(to_host(state))
 
 
 def begin(task: Task) -> State:
@@ -177,7 +178,10 @@ def advance(state: State, new: Point, exacting: bool = False) -> State:
     return State(task, point, step, radius, peak, ~finite, confirmed, state.steps + 1, outcome)
 
 
-_compiled_advance = partial(jax.jit, static_argnums=2)(advance)
+@partial(jax.jit, static_argnums=2)
+def _advance_for_host(state: State, new: Point, exacting: bool) -> tuple[State, tuple[Array, Any, Array]]:
+    state = advance(state, new, exacting)
+    return state, (state.trial, state.point.aux, state.outcome)
 
 
 def finish(state: State) -> Climb:
