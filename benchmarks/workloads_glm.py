@@ -43,4 +43,8 @@ def glm_large_20():
     fit, first, warm = timed(lambda: jaxmle.glm("y ~ .", frame, "binomial").fit())
     by_hand, _, seconds = timed(lambda: fit_logistic(data, 20))
     agree(fit.coef, by_hand.params, by_hand.stderr)
-    return Result(first, warm, "hand-written", seconds, 1)
+    building = timed(lambda: jaxmle.glm("y ~ .", frame, "binomial"))[2]
+    stack = lambda: np.column_stack([np.ones(len(frame)), frame.drop(columns="y")])
+    from_frame = timed(lambda: fit_logistic({"X": stack(), "y": frame["y"]}, 20))[2]
+    note = f"{building:.3f} s builds the design; hand-written, starting from the same frame: {from_frame:.3f} s"
+    return Result(first, warm, "hand-written", seconds, 1, note)

@@ -65,7 +65,7 @@ def _basis_of(fill: Fill, rows: int | np.ndarray, width: int, has_intercept: boo
     if has_intercept:
         centre[1:] = np.sum([_centred(fill, span, centre)[1:].sum(axis=1) for span in spans], axis=0) / count
     for span in spans:
-        triangle = np.linalg.qr(np.vstack([triangle, _centred(fill, span, centre).T]), mode="r")
+        triangle = _triangle(np.vstack([triangle, _centred(fill, span, centre).T]))
     columns = np.ascontiguousarray(triangle.T) / np.sqrt(count)
     spread = np.array([linalg.norm(column, check_finite=False) for column in columns])
     magnitude = np.hypot(spread, centre)
@@ -99,6 +99,17 @@ def _centred(fill: Fill, rows: Rows, centre: np.ndarray) -> np.ndarray:
     fill(rows, block)
     block -= centre[:, None]
     return block
+
+
+def _triangle(rows: np.ndarray) -> np.ndarray:
+    """The R of a QR decomposition. A narrow matrix is reduced in small pieces first."""
+    width = rows.shape[1]
+    step = 2 * _SERIAL_DOT // max(width, 1)
+    while width and len(rows) > step >= 3 * width:
+        whole = len(rows) // step * step
+        pieces = np.linalg.qr(rows[:whole].reshape(-1, step, width), mode="r")
+        rows = np.vstack([pieces.reshape(-1, width), rows[whole:]])
+    return np.linalg.qr(rows, mode="r")
 
 
 def _multiply(rows: np.ndarray, matrix: np.ndarray, out: np.ndarray) -> None:

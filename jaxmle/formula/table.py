@@ -20,9 +20,12 @@ _MEASUREMENT = re.compile(r"[<>≤≥~]?\s?" + _DIGITS + r"(\s\S+|[%$€£¥)])?
 _PLACEHOLDER = re.compile(r"\W+|na|n\.a\.?|none|missing|[-+]?inf", re.IGNORECASE)
 _INVISIBLE = " \t\r\n\0\u00a0\u2009\u200b\u202f\u3000\ufeff"
 _MANY_LEVELS = 20
-_BOXED_TYPES = {"integer": "Int64", "boolean": "boolean", "timedelta": "timedelta64[us]"} | dict.fromkeys(
-    ("floating", "mixed-integer-float", "decimal", "empty"), "float64"
-)
+_BOXED_TYPES = {
+    "integer": "Int64",
+    "boolean": "boolean",
+    **dict.fromkeys(("timedelta", "timedelta64"), "timedelta64[us]"),
+    **dict.fromkeys(("floating", "mixed-integer-float", "decimal", "empty"), "float64"),
+}
 
 
 def nearest(name: str, choices: Iterable[str]) -> str:
@@ -137,7 +140,7 @@ def read_column(name: str, values: Any) -> Column:
         raise ValueError(f"Column {name!r} holds complex numbers.")
     codes, levels = pd.factorize(series)
     kind = pd.api.types.infer_dtype(levels)
-    if kind in ("date", "datetime"):
+    if kind in ("date", "datetime", "datetime64"):
         return read_column(name, pd.to_datetime(series, utc=True))
     if kind in _BOXED_TYPES:
         return read_column(name, series.astype(object).where(codes >= 0, None).astype(_BOXED_TYPES[kind]))
@@ -161,7 +164,7 @@ def _read_narwhals(name: str, series: nw.Series) -> Column:
 
 
 def _stripped(codes: np.ndarray, levels: pd.Index, sort: bool) -> pd.Series:
-    """Levels that differ only by surrounding space or by the encoding of accents are one level, and a blank is missing."""
+    """Surrounding space and the encoding of accents do not tell levels apart, and a blank is missing."""
     if pd.api.types.is_string_dtype(levels):
         levels = levels.str.normalize("NFC").str.strip(_INVISIBLE)
         merged, levels = pd.factorize(levels.where(levels != ""), sort=sort)

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from jaxmle.families.statistics import average
@@ -46,7 +45,7 @@ class Likelihood:
         return {name: positive(value) if name in is_positive else value for name, value in start.items()}
 
     def start(self, data: Named) -> dict[str, Array]:
-        """Least squares on the link's scale, through `data["projector"]`, and moments of what is left."""
+        """Least squares on the link's scale under `data["start_weights"]`, and moments of what is left."""
         response, family = self.response, self.response.family
         y, weights = response.without_extra_zeros(data["y"]), data["start_weights"]
         is_zero = data["y"] == 0
@@ -55,7 +54,9 @@ class Likelihood:
 
         def closest_to(name: str, target: Array) -> Array:
             target = jnp.broadcast_to(target - data["offset"].get(name, 0.0), y.shape)
-            return jnp.exp(average(target, weights)) if name in self.constants else data["projector"][name] @ target
+            if name in self.constants:
+                return jnp.exp(average(target, weights))
+            return _least_squares(data["X"][name], data["start_weights"], target)
 
         target = family.start_eta(y, weights, data.get("trials"))
         typical = family.link.apply(average(family.link.mean(target), weights))
@@ -74,9 +75,7 @@ class Likelihood:
         return start
 
 
-def projector(X: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Takes a target to its weighted least-squares coefficients. A column that these rows lack gets zero."""
+def _least_squares(X: Array, weights: Array, target: Array) -> Array:
+    """By the normal equations, since `X` is near orthonormal. A column that these rows lack gets zero."""
     weighted = X.T * (weights / weights.sum())
-    gram = weighted @ X
-    gram[np.diag_indices_from(gram)] += 1e-13
-    return np.linalg.inv(gram) @ weighted
+    return jnp.linalg.inv(weighted @ X + 1e-13 * jnp.eye(X.shape[1])) @ (weighted @ target)

@@ -13,7 +13,7 @@ from jaxmle.fitting.fit import fit
 from jaxmle.fitting.fit_many import fit_many
 from jaxmle.formula.frame import ModelFrame, model_frame
 from jaxmle.models.glm.failures import blame, explain_bad_start
-from jaxmle.models.glm.likelihood import Likelihood, projector
+from jaxmle.models.glm.likelihood import Likelihood
 from jaxmle.models.glm.response import Response
 from jaxmle.models.glm.results import GlmFit, GlmFits
 from jaxmle.results.errors import FitError
@@ -180,7 +180,7 @@ class Glm:
         weights = np.ones(len(data["X"]["mean"]))
         for column in self.frame.columns.values():
             weights *= column[rows]
-        return data | {"start_weights": weights, "projector": {n: projector(X, weights) for n, X in data["X"].items()}}
+        return data | {"start_weights": weights}
 
     def _options(self, reml: bool, firth: bool, max_steps: int) -> dict[str, Any]:
         weights = self.frame.columns.get("freq_weights")
