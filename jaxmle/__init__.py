@@ -29,10 +29,12 @@ __all__ = [
     "fit_many",
     "fixed",
     "glm",
+    "glmm",
     "latent",
     "lmm",
     "maximize",
     "ordered",
+    "plots",
     "positive",
     "simplex",
     "stream",
@@ -45,7 +47,9 @@ _LAZY = {
     "distribution": "jaxmle.models.distribution",
     "families": "jaxmle.families",
     "glm": "jaxmle.models.glm.model",
+    "glmm": "jaxmle.models.glmm.model",
     "lmm": "jaxmle.models.lmm.model",
+    "plots": "jaxmle.plots",
 }
 
 

@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from typing import Any
 
+from jaxmle.inference.record import Identity, Record
+from jaxmle.inference.source import Source
 from jaxmle.numerics.arrays import Array, is_traced
 from jaxmle.results.errors import fit_error
 from jaxmle.results.estimates import estimate
@@ -66,7 +68,7 @@ def fit(
         if isinstance(data, Stream):
             schedule = schedule_stream(data, lambda batch: posed(batch, True), freq_weights, peers, stack)
         else:
-            schedule = schedule_arrays(posed(data), peers, optimizer is not None)
+            schedule = schedule_arrays(whole := posed(data), peers, optimizer is not None)
         problem, engine, nobs = schedule
         if nobs == 0:
             raise ValueError("The data are empty: all freq_weights are zero.")
@@ -80,7 +82,13 @@ def fit(
             raise ValueError(
                 message or "The log-likelihood's Hessian is not finite at the start. Choose another start in init."
             )
-        result = Fit(layout, estimate(layout, problem.settings, solution, nobs), penalty is not None)
+        if peers.count > 1:
+            record = Record.without_source(Identity({}), "This needs the data, which are spread over processes.")
+        elif isinstance(data, Stream):
+            record = Source.of_stream(schedule, solution, max_steps).record
+        else:
+            record = Source.of_arrays(whole, solution, nobs, max_steps).record
+        result = Fit(layout, estimate(layout, problem.settings, solution, nobs), penalty is not None, _record=record)
         if not result.converged:
             names, direction = layout.labels(solution.blamed), layout.shaped(solution.direction)
             raise fit_error(result, solution.status, solution.cause, names, solution.steps, direction)

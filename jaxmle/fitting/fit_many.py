@@ -1,12 +1,19 @@
 """Fit many datasets in one call."""
 
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
+from jaxmle.fitting.fit import fit
+from jaxmle.inference.members import Members
+from jaxmle.inference.source import Source, require_same_value
 from jaxmle.numerics.arrays import Array
 from jaxmle.objective.likelihood import stand_in_params, trace_penalty, trial_call
+from jaxmle.problem.data import Data
 from jaxmle.problem.datasets import read_datasets
 from jaxmle.problem.parameters import read_init
 from jaxmle.problem.weights import read_weights
@@ -78,5 +85,25 @@ def fit_many(
             estimate,
         )
         found = in_blocks((job for cohort in cohorts for job in fitter.jobs(cohort, batch_size)), count)
-    warn_of_failures(found.status, 2)
-    return Fits.of(layout, found, penalty is not None, datasets.groups and datasets.groups.labels)
+    warn_of_failures(found.status)
+
+    def refit(member: int, own: Data, own_weights: Array) -> Source:
+        """One dataset's problem. The functions are traced anew, so they must prove that they give the same answer."""
+        arrays = dict(zip(own.paths, own.arrays, strict=True))
+        alone = fit(
+            lambda params, arrays: loglik(params, own.build(list(arrays.values()))),
+            init(own.build(jax.tree.map(jnp.asarray, own.arrays))) if callable(init) else init,
+            arrays,
+            reml=reml,
+            quadrature=quadrature,
+            freq_weights=own_weights,
+            penalty=penalty,
+            starts=further,
+            optimizer=optimizer,
+            max_steps=max_steps,
+        )
+        require_same_value(alone.loglik, found.loglik[member])
+        return alone._source
+
+    fits = Fits.of(layout, found, penalty is not None, datasets.groups and datasets.groups.labels)
+    return replace(fits, _record=Members(datasets, cohorts[0], weights, refit).record(count))

@@ -117,7 +117,7 @@ class Distribution:
     def _origin(self, with_counts: bool = True) -> Origin:
         sample = self._sample
         trials = None if sample.trials is None else np.unique(sample.trials)
-        return Origin(self.family, trials, sample.notes(with_counts))
+        return Origin(self.family, trials, sample.notes(with_counts), sample if with_counts else None)
 
 
 @dataclass(frozen=True)

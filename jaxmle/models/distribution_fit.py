@@ -10,9 +10,14 @@ import pandas as pd
 
 from jaxmle.families.base import Family
 from jaxmle.families.names import FAMILIES
-from jaxmle.models.censoring import read_numbers
+from jaxmle.inference.bootstrap import Lazy, fit_replicates
+from jaxmle.inference.delta import propagate
+from jaxmle.inference.record import Identity
+from jaxmle.models.censoring import Sample, read_numbers
 from jaxmle.numerics.arrays import Array, to_host
-from jaxmle.results.fit import Estimated, Fit
+from jaxmle.results import estimates
+from jaxmle.results.estimated import Estimated
+from jaxmle.results.fit import Fit
 from jaxmle.results.fits import Fits
 from jaxmle.results.wald import wald_columns
 from jaxmle.running.compiled import compiled, double_precision
@@ -24,11 +29,13 @@ class Origin(NamedTuple):
     family: str
     trials: np.ndarray | None  # the distinct values
     notes: list[str]
+    sample: Sample | None  # None for many datasets
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class _Fitted(Estimated):
     _origin: Origin = field(kw_only=True)
+    _vanishing = ("df", "size")
 
     @property
     def family(self) -> type[Family]:
@@ -57,6 +64,10 @@ class _Fitted(Estimated):
     def _method(self) -> str:
         return f"{super()._method} ({self._origin.family})"
 
+    @property
+    def _identity(self) -> Identity:
+        return super()._identity._replace(is_discrete=self.family.support.discrete)
+
     def _delta_method(self, method: str, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         trials = self._origin.trials
         if trials is not None and len(trials) > 1:
@@ -65,12 +76,7 @@ class _Fitted(Estimated):
         with double_precision():
             known = {} if trials is None else {"trials": trials[0]}
             value, slopes = to_host(compiled(_with_slopes, self._origin.family, method)(params, known, points))
-            # An entry that is fixed or on an edge adds no error: the others' errors are conditional on it.
-            cov = np.nan_to_num(self._covariance())
-            slope = np.stack([slopes[name] for name in self._names()], -1)
-            slope = np.where(np.diagonal(cov, 0, -2, -1)[..., None, :] > 0, slope, 0.0)
-            variance = (slope @ cov * slope).sum(-1)
-            return value, np.sqrt(np.where(cov.any((-2, -1))[..., None], variance, np.nan))
+            return value, propagate(np.stack([slopes[name] for name in self._names()], -1), self._covariance())
 
     def _derived_table(
         self, points: pd.Index, estimate: np.ndarray, stderr: np.ndarray, lower: float, upper: float, level: float
@@ -100,6 +106,44 @@ class DistributionFit(_Fitted, Fit):
 
     def _notes(self) -> list[str]:
         return [*super()._notes(), *self._origin.notes, *self.family.caveats(self.params)]
+
+    def _resampled(self, count: int, entropy: int, cluster: Any, kept: np.ndarray | None = None) -> Fits:
+        return self._as_many(super()._resampled(count, entropy, cluster))
+
+    def _simulated(self, count: int, entropy: int) -> Fits:
+        source = self._source
+        problem = source.problem
+        columns = dict(zip(problem.data.names, problem.data.arrays, strict=True))
+        if "exact" in columns or problem.weights is not None:
+            raise ValueError(
+                "A parametric bootstrap needs a row for each value, and has no model of censoring. "
+                "Use method='resample'."
+            )
+        member, below, above = self._within_window()
+
+        def draw(replicate: int) -> np.ndarray:
+            shares = np.random.default_rng([entropy, replicate]).uniform(below, above, len(columns["x"]))
+            return np.asarray(member.quantile(shares))
+
+        arrays = {problem.data.names.index("x"): Lazy(draw)}
+        found = fit_replicates(source, problem.traced, arrays, None, count, estimates.estimate)
+        return self._as_many(Fits.of(self._layout, found, self._is_penalized, None))
+
+    @property
+    def _sample(self) -> Sample:
+        if self._origin.sample is None:
+            raise ValueError("This needs the sample, which one of many fits does not keep. Fit that dataset alone.")
+        return self._origin.sample
+
+    def _within_window(self) -> tuple[Family, np.ndarray, np.ndarray]:
+        """The fitted distribution, and its cumulative probability at the ends of the range that gets recorded."""
+        (lower, upper), trials = self._sample.window, self._sample.trials
+        member = self.family(**self.params, **({} if trials is None else {"trials": trials}))
+        lower = np.ceil(lower) - 1 if member.support.discrete else lower
+        return member, np.exp(member.logcdf(lower)), np.exp(member.logcdf(upper))
+
+    def _as_many(self, fits: Fits) -> "DistributionFits":
+        return DistributionFits(**vars(fits), _origin=self._origin._replace(sample=None))
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import jax
 import numpy as np
 import pandas as pd
 
@@ -39,8 +38,3 @@ def check_simulation(fit: Fit, count: Any) -> None:
         raise ValueError(f"The number of simulations must be a positive whole number, not {count!r}.")
     if not fit.converged:
         raise ValueError(f"A fit with no maximum ({fit.status}) cannot simulate.")
-
-
-def generator(seed: Any) -> np.random.Generator:
-    """From an integer, a JAX key or None."""
-    return np.random.default_rng(np.asarray(jax.random.key_data(seed)) if isinstance(seed, jax.Array) else seed)

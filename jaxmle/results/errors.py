@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from jaxmle.results.fit import listing
+from jaxmle.results.estimated import listing
 from jaxmle.solver import status
 
 _NOT_REACHED = "No maximum was reached in {steps} steps; still moving: {names}."
@@ -85,6 +85,20 @@ class FitError(RuntimeError):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return FitError, (self.fit, self.parameters, self._diagnosis, self._advice)
+
+
+class HigherMaximumError(FitError):
+    """A profile rose above the fit that it began from. `fit` is where the likelihood leads from there."""
+
+    def __init__(self, fit: Any, loglik: float) -> None:
+        self.fit, self.parameters, self.direction, self._loglik = fit, [], None, loglik
+        found = f"a higher maximum, with a log-likelihood of {fit.loglik:.8g} against {loglik:.8g}"
+        if not fit.converged:
+            found = f"higher values of the likelihood, which lead to no maximum ({fit.status})"
+        RuntimeError.__init__(self, f"Profiling found {found}. That fit is this error's .fit.")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return HigherMaximumError, (self.fit, self._loglik)
 
 
 def fit_error(fit: Any, code: int, cause: int, names: Sequence[str], steps: int, direction: Any = None) -> FitError:

@@ -24,9 +24,13 @@ class Estimates(NamedTuple):
     nobs: Array
     status: Array
     steps: Array
+    cause: Array | None = None  # of a failure, where the model tells
 
 
-def estimate(layout: Layout, settings: Sequence[Setting], solution: Solution, nobs: Array) -> Estimates:
+def estimate(
+    layout: Layout, settings: Sequence[Setting], solution: Solution, nobs: Array, inner_root: Array | None = None
+) -> Estimates:
+    """`inner_root` continues `solution.root`, where the errors of REML's fixed effects are tied to the others'."""
     xp, outer = namespace(solution, settings), layout.outer
     if solution.status.ndim:
         solution = jax.tree.map(lambda leaf: xp.moveaxis(leaf, -1, 0), solution)
@@ -62,7 +66,7 @@ def estimate(layout: Layout, settings: Sequence[Setting], solution: Solution, no
     cov = (
         None
         if solution.root is None
-        else _covariance([changes[..., :0], *roots.values()], solution.fixed_effects_covariance)
+        else _covariance([changes[..., :0], *roots.values()], solution.fixed_effects_covariance, inner_root)
     )
     return Estimates(
         values,
@@ -74,6 +78,16 @@ def estimate(layout: Layout, settings: Sequence[Setting], solution: Solution, no
         xp.broadcast_to(nobs, batch),
         solution.status,
         solution.steps,
+        solution.cause,
+    )
+
+
+def with_root(layout: Layout, settings: Sequence[Setting], solution: Solution, nobs: Array, root: Array) -> Estimates:
+    """The estimates of one fit if `root @ root.T` is the covariance of all its coordinates."""
+    inner = root[layout.outer :]
+    errors = {"root": root[: layout.outer], "inner_variance": (inner**2).sum(1)}
+    return estimate(
+        layout, settings, solution._replace(**errors, fixed_effects_covariance=inner @ inner.T), nobs, inner
     )
 
 
@@ -85,9 +99,10 @@ def unless_failed(tree: Tree, converged: np.ndarray) -> Tree:
     )
 
 
-def _covariance(roots: list[Array], of_fixed_effects: Array) -> Array:
+def _covariance(roots: list[Array], of_fixed_effects: Array, inner_root: Array | None) -> Array:
     xp = namespace(roots, of_fixed_effects)
     root = xp.moveaxis(xp.concatenate(roots, -1), 0, -1)
     between = xp.zeros((*root.shape[:-1], of_fixed_effects.shape[-1]), root.dtype)
+    between = between if inner_root is None else root @ inner_root.T
     top, bottom = xp.concatenate([root @ root.mT, between], -1), xp.concatenate([between.mT, of_fixed_effects], -1)
     return xp.concatenate([top, bottom], -2)

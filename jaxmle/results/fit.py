@@ -1,139 +1,32 @@
-"""The result of one fit, and what it shares with the result of many."""
+"""The result of one fit."""
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from jaxmle.numerics.arrays import Array
-from jaxmle.problem.parameters import Entry, Layout
-from jaxmle.results.estimates import Estimates
+from jaxmle.inference.bootstrap import generator, resample
+from jaxmle.inference.profile import Surface
+from jaxmle.inference.sandwich import sandwich_root
+from jaxmle.inference.source import Source
+from jaxmle.results.estimated import Estimated, listing
+from jaxmle.results.estimates import estimate, with_root
 from jaxmle.results.summary import Summary, summarize
-from jaxmle.results.wald import wald_columns
+from jaxmle.running.compiled import double_precision
 from jaxmle.solver.newton import MOST_DENSE
 from jaxmle.solver.status import BOUNDARY, Status
 
 if TYPE_CHECKING:
     import pandas as pd
 
-
-def frozen(array: Array) -> Array:
-    """A read-only view, or a NumPy scalar."""
-    view = np.asarray(array).view()
-    view.flags.writeable = False
-    return view[()]
-
-
-def listing(names: list[str], most: int = 8) -> str:
-    if len(names) > most:
-        return f"{', '.join(names[:most])} and {len(names) - most:,} more"
-    return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Estimated:
-    """The members of `Fit` and `Fits`; in `Fits` each has a leading dataset axis."""
-
-    _layout: Layout
-    _estimates: Estimates
-    _is_penalized: bool
-
-    @property
-    def params(self) -> Any:
-        """The estimates, shaped like `init`."""
-        return self._shaped(self._estimates.values)
-
-    @property
-    def stderr(self) -> Any:
-        """Standard errors from the observed information: 0 for a fixed entry, NaN for one on an edge."""
-        return self._shaped(self._estimates.stderr)
-
-    @property
-    def loglik(self) -> Array:
-        """The maximized log-likelihood, or REML or marginal log-likelihood, without any penalty."""
-        return frozen(self._estimates.loglik)
-
-    @property
-    def nobs(self) -> Array:
-        """The number of rows, or the sum of `freq_weights`; NaN where the data have no one number of rows."""
-        return frozen(self._estimates.nobs)
-
-    @property
-    def aic(self) -> Array:
-        """Akaike's criterion; NaN with a penalty."""
-        return 2 * self._parameter_count - 2 * self.loglik
-
-    @property
-    def bic(self) -> Array:
-        """Schwarz's criterion; NaN with a penalty."""
-        with np.errstate(divide="ignore"):
-            return np.log(self.nobs) * self._parameter_count - 2 * self.loglik
-
-    @property
-    def steps(self) -> Array:
-        """The number of Newton steps tried."""
-        return frozen(self._estimates.steps)
-
-    def table(self, level: float = 0.95) -> "pd.DataFrame":
-        """Estimates, standard errors, Wald tests of zero and Wald intervals, by parameter name."""
-        import pandas as pd
-
-        found = self._estimates
-        values, stderr, lower, upper = map(self._tabled, (found.values, found.stderr, found.lower, found.upper))
-        columns = wald_columns(values, stderr, lower, upper, level)
-        return pd.DataFrame({name: column.ravel() for name, column in columns.items()}, self._index())
-
-    def confint(self, level: float = 0.95, method: str = "wald") -> "pd.DataFrame":
-        """Confidence intervals by parameter name, formed on the unconstrained scale."""
-        if method != "wald":
-            raise ValueError(f"method must be 'wald', not {method!r}.")
-        return self.table(level)[["lower", "upper"]]
-
-    @property
-    def _parameter_count(self) -> float:
-        return np.nan if self._is_penalized else self._layout.degrees_of_freedom
-
-    @property
-    def _method(self) -> str:
-        name = "REML" if self._layout.count(integrated=True) else "maximum likelihood"
-        return f"penalized {name}" if self._is_penalized else name
-
-    def _shaped(self, leaves: list[Array]) -> Any:
-        return self._layout.structure.unflatten(map(frozen, leaves))
-
-    def _positions(self, entry: Entry) -> np.ndarray:
-        return np.flatnonzero(entry.constraint.has_coordinate(entry.shape) & (not entry.is_latent))
-
-    def _names(self) -> list[str]:
-        return [entry.label(position) for entry in self._layout.entries for position in self._positions(entry)]
-
-    def _index(self) -> "pd.Index":
-        import pandas as pd
-
-        return pd.Index(self._names())
-
-    def _tabled(self, leaves: list[Array]) -> np.ndarray:
-        """The entries that tables list, along the last axis."""
-        batch, pairs = self._estimates.status.shape, zip(self._layout.entries, leaves, strict=True)
-        return np.concatenate([leaf.reshape(*batch, e.fixed.size)[..., self._positions(e)] for e, leaf in pairs], -1)
-
-    def _covariance(self) -> np.ndarray:
-        """The covariance of the entries that tables list."""
-        layout, cov = self._layout, self._estimates.cov
-        if cov is None:
-            raise ValueError(
-                f"This fit has {layout.outer:,} parameters, too many for a full covariance (at most {MOST_DENSE:,})."
-            )
-        # Fixed entries take their zeros from one more row and column.
-        pairs = zip(layout.entries, layout.spans, strict=True)
-        source = [e.scatter(np.arange(s.start, s.stop), -1).ravel()[self._positions(e)] for e, s in pairs]
-        rows = np.concatenate(source)
-        return np.pad(cov, [(0, 0)] * (cov.ndim - 2) + [(0, 1)] * 2)[..., rows[:, None], rows]
+    from jaxmle.results.fits import Fits
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Fit(Estimated):
     """An immutable fit. A pickle of it is transport within one version of jaxmle, not a storage format."""
+
+    _sandwich_note: str = field(default="", kw_only=True)
 
     @property
     def status(self) -> Status:
@@ -152,6 +45,44 @@ class Fit(Estimated):
 
         return pd.DataFrame(self._covariance(), self._index(), self._index())
 
+    def robust(self, cluster: Any = None) -> Self:
+        """The same fit with a sandwich covariance, which holds even if the model's variances are wrong.
+
+        Args:
+            cluster: A label for each row. Rows with one label may be correlated. The covariance is HC0, times
+                G / (G - 1) for G clusters. A mixed model clusters by its outermost grouping factor unless told.
+        """
+        self._require_maximum("have a sandwich covariance")
+        with double_precision():
+            robust, clusters = self._sandwich(cluster)
+        source = "the rows' scores (HC0)" if clusters is None else f"the scores of {clusters:,} clusters"
+        return replace(robust, _sandwich_note=f"Standard errors are robust: a sandwich from {source}.")
+
+    def bootstrap(self, n: int, seed: Any = None, *, method: str | None = None, cluster: Any = None) -> "Fits":
+        """Fit `n` replicates of the data. The result's `confint()` gives percentile intervals.
+
+        A replicate without a verified maximum gets its status and NaN estimates, and one warning counts them.
+
+        Args:
+            seed: An integer or a JAX key.
+            method: `"resample"` draws rows, or clusters, with replacement. `"parametric"` simulates from a ready-made
+                model's fit, and is the default for mixed models.
+            cluster: A label for each row, to draw whole clusters.
+        """
+        from jaxmle.results.fits import warn_of_failures
+
+        if not isinstance(n, int | np.integer) or n < 1:
+            raise ValueError(f"The number of replicates must be a positive whole number, not {n!r}.")
+        method = method or ("resample" if cluster is not None else self._usual_bootstrap)
+        if method not in ("resample", "parametric") or (method == "parametric" and cluster is not None):
+            raise ValueError(f"method must be 'resample', or 'parametric' without a cluster, not {method!r}.")
+        self._require_maximum("be bootstrapped")
+        entropy = int(generator(seed).integers(2**62))
+        with double_precision():
+            fits = self._resampled(n, entropy, cluster) if method == "resample" else self._simulated(n, entropy)
+        warn_of_failures(fits._estimates.status, what="replicates")
+        return replace(fits, _replicate_of=method)
+
     def summary(self) -> Summary:
         """A report: text in a terminal, HTML in a notebook."""
         table = self.table().rename(columns={"statistic": "z"})
@@ -161,6 +92,54 @@ class Fit(Estimated):
 
     def __repr__(self) -> str:
         return f"<Fit by {self._method}: {self.status}, loglik {self.loglik:.8g}, params {self.params}>"
+
+    # What a ready-made model overrides to report its inference in its own terms.
+
+    def _surface(self) -> Surface:
+        return self._source.surface(self._tabled, self._solved_as)
+
+    def _sandwich(self, cluster: Any, kept: np.ndarray | None = None) -> tuple[Self, int | None]:
+        """The fit with the new covariance, and the number of clusters. `kept` masks the rows that were fitted."""
+        source = self._source
+        root, clusters = sandwich_root(source, cluster, kept)
+        found = with_root(self._layout, source.problem.settings, source.solution, source.nobs, root)
+        return replace(self, _estimates=self._estimates._replace(stderr=found.stderr, cov=found.cov)), clusters
+
+    def _resampled(self, count: int, entropy: int, cluster: Any, kept: np.ndarray | None = None) -> "Fits":
+        from jaxmle.results.fits import Fits
+
+        found = resample(self._source, count, entropy, cluster, kept, estimate)
+        return Fits.of(self._layout, found, self._is_penalized, None)
+
+    def _simulated(self, count: int, entropy: int) -> "Fits":
+        raise ValueError(
+            "A parametric bootstrap needs a model that can simulate, which a log-likelihood alone cannot. "
+            "Simulate datasets from fit.params and pass them to fit_many."
+        )
+
+    @property
+    def _usual_bootstrap(self) -> str:
+        return "resample"
+
+    @property
+    def _source(self) -> Source:
+        if self._estimates.cov is None:
+            self._covariance()  # Raises for a fit that is too wide to have one.
+        return self._kept_record.source
+
+    def _solved_as(self, source: Source) -> Self:
+        found = estimate(self._layout, source.problem.settings, source.solution, source.nobs)
+        return replace(self, _estimates=found, _record=source.record)
+
+    def _profile_ends(self, level: float, chosen: list[int]) -> np.ndarray:
+        from jaxmle.results.profiles import profiling
+
+        with profiling(self) as profiles:
+            return profiles.intervals(chosen, level)
+
+    def _require_maximum(self, purpose: str) -> None:
+        if not self.converged:
+            raise ValueError(f"A fit with no maximum ({self.status}) cannot {purpose}.")
 
     def _verdict(self) -> str:
         if self.converged:
@@ -179,6 +158,7 @@ class Fit(Estimated):
         elif self.status == Status.BOUNDARY:
             on_edge = listing(list(names[np.isnan(self._tabled(self._estimates.stderr))]))
             notes.append(f"On the edge of a constraint: {on_edge}. The other standard errors are conditional on that.")
+        notes += filter(None, [self._sandwich_note])
         is_fixed = self._tabled([entry.fixed for entry in entries])
         if is_fixed.any():
             notes.append(f"Fixed: {listing(list(names[is_fixed]))}.")

@@ -1,7 +1,6 @@
 """The results of fits to many datasets."""
 
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
@@ -10,9 +9,13 @@ import numpy as np
 
 from jaxmle.numerics.arrays import Array
 from jaxmle.problem.parameters import Layout
+from jaxmle.results.errors import HigherMaximumError
+from jaxmle.results.estimated import Estimated, frozen, listing
 from jaxmle.results.estimates import Estimates, unless_failed
-from jaxmle.results.fit import Estimated, Fit, frozen
+from jaxmle.results.fit import Fit
 from jaxmle.results.summary import Summary, summarize
+from jaxmle.results.wald import normal_quantile
+from jaxmle.results.warning import warn
 from jaxmle.solver.status import BOUNDARY, Status
 
 if TYPE_CHECKING:
@@ -92,19 +95,33 @@ class Fits(Estimated):
         if isinstance(which, str):
             raise TypeError(f"Fits are indexed by position. For a label, use fits.loc[{which!r}].")
         found, last = jax.tree.map(lambda leaf: leaf[which], (self._estimates, self._last))
+        record = self._record and self._record[which]
         if not found.status.ndim:
-            return Fit(self._layout, found, self._is_penalized)
-        return replace(self, _estimates=found, _last=last, _labels=self.labels[which])
+            return Fit(self._layout, found, self._is_penalized, _record=record, _replicate_of=self._replicate_of)
+        return replace(self, _estimates=found, _last=last, _labels=self.labels[which], _record=record)
+
+    def confint(
+        self, level: float = 0.95, method: str | None = None, *, names: str | Sequence[str] | None = None
+    ) -> "pd.DataFrame":
+        """Each dataset's `"wald"` or `"profile"` intervals, or the `"percentile"` intervals of them all.
+
+        The default is `"percentile"` for a bootstrap, and otherwise `"wald"`.
+        """
+        if (method or self._usual_intervals) != "percentile":
+            return super().confint(level, method, names=names)
+        normal_quantile(level)
+        if failed := (~self.converged).sum():
+            warn(f"These intervals leave out the {failed} of {len(self)} replicates that have no verified maximum.")
+        ends = self._quantiles({"lower": (1 - level) / 2, "upper": (1 + level) / 2})
+        return ends.iloc[self._chosen(names)]
 
     def summary(self) -> Summary:
         """The count of each status, and how the converged estimates are spread."""
         import pandas as pd
 
-        values, stderr = (
-            pd.DataFrame(self._tabled(x)[self.converged], columns=self._names()) for x in self._estimates[:2]
-        )
+        values, stderr = map(self._of_converged, self._estimates[:2])
+        quantiles = self._quantiles({"2.5%": 0.025, "median": 0.5, "97.5%": 0.975})
         with np.errstate(invalid="ignore"):
-            quantiles = {name: values.quantile(q) for name, q in [("2.5%", 0.025), ("median", 0.5), ("97.5%", 0.975)]}
             table = pd.DataFrame(
                 {"mean": values.mean(), "sd": values.std(), **quantiles, "median stderr": stderr.median()}
             )
@@ -116,25 +133,58 @@ class Fits(Estimated):
     def __repr__(self) -> str:
         return f"<Fits of {len(self):,} datasets by {self._method}: {_spell(count_statuses(self._estimates.status))}>"
 
-    def _index(self) -> "pd.Index":
+    @property
+    def _findings(self) -> Any:
+        """What these results are built from, as a pytree whose arrays have a row per dataset."""
+        return self._estimates._replace(values=self._last.params, loglik=self._last.loglik)
+
+    @property
+    def _usual_intervals(self) -> str:
+        return "percentile" if self._replicate_of else "wald"
+
+    def _of_converged(self, leaves: list[Array]) -> "pd.DataFrame":
         import pandas as pd
 
-        labels, names = self.labels.repeat(len(self._names())), np.tile(np.array(self._names(), object), len(self))
+        return pd.DataFrame(self._tabled(leaves)[self.converged], columns=self._names())
+
+    def _quantiles(self, levels: dict[str, float]) -> "pd.DataFrame":
+        values, at = self._of_converged(self._estimates.values), list(levels.values())
+        with np.errstate(invalid="ignore"):  # Nothing lies between an estimate and an infinite one.
+            quantiles = values.quantile(at).fillna(values.quantile(at, interpolation="nearest"))
+        return quantiles.T.set_axis(list(levels), axis=1)
+
+    def _profile_ends(self, level: float, chosen: list[int]) -> np.ndarray:
+        ends, outdone = np.full((len(self), len(chosen), 2), np.nan), []
+        for k in np.flatnonzero(self.converged):
+            try:
+                ends[k] = self[k]._profile_ends(level, chosen)
+            except HigherMaximumError:
+                outdone.append(str(self.labels[k]))
+        if outdone:
+            warn(
+                f"Profiling found higher maxima for {listing(outdone)}, so those are NaN. Profile one alone to get it."
+            )
+        return ends
+
+    def _index(self, names: list[str] | None = None) -> "pd.Index":
+        import pandas as pd
+
+        names = self._names() if names is None else names
+        labels, tiled = self.labels.repeat(len(names)), np.tile(np.array(names, object), len(self))
         levels = [labels.get_level_values(k) for k in range(labels.nlevels)]
-        return pd.MultiIndex.from_arrays([*levels, names], names=[*labels.names, "name"])
+        return pd.MultiIndex.from_arrays([*levels, tiled], names=[*labels.names, "name"])
 
 
 def count_statuses(codes: np.ndarray) -> dict[str, int]:
     return {str(status): int(count) for status, count in zip(Status, np.bincount(codes), strict=False) if count}
 
 
-def warn_of_failures(codes: np.ndarray, stacklevel: int) -> None:
-    """One warning for all failed datasets; `stacklevel` is what the caller would pass to `warnings.warn`."""
+def warn_of_failures(codes: np.ndarray, stacklevel: int = 0, what: str = "datasets") -> None:
+    """One warning for all failed datasets."""
     if len(failed := codes[codes > BOUNDARY]):
-        warnings.warn(
-            f"{len(failed)} of {len(codes)} datasets have no verified maximum ({_spell(count_statuses(failed))}). "
-            "Their estimates are NaN: see .status and .last, or fit one alone for the reason.",
-            stacklevel=stacklevel + 1,
+        warn(
+            f"{len(failed)} of {len(codes)} {what} have no verified maximum ({_spell(count_statuses(failed))}). "
+            "Their estimates are NaN: see .status and .last, or fit one alone for the reason."
         )
 
 

@@ -1,36 +1,42 @@
 """Expected responses, their intervals, and simulated responses."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from scipy import special
 
 from jaxmle.formula.predictor import Predictor
+from jaxmle.inference.bootstrap import generator
 from jaxmle.models.glm.reporting import Report
 from jaxmle.models.glm.response import Named, Response
 from jaxmle.models.linear import combine_errors
-from jaxmle.models.requests import check_interval, check_simulation, generator, interval_table, side_column
+from jaxmle.models.requests import check_interval, check_simulation, interval_table, side_column
 from jaxmle.results.wald import normal_quantile
 from jaxmle.running.compiled import compiled, double_precision
 
 
-def predict(report: Report, data: Any, interval: str | None, level: float, scale: str, columns: Named) -> Any:
+def predict(
+    report: Report, data: Any, random: bool, interval: str | None, level: float, scale: str, columns: Named
+) -> Any:
     check_interval(interval)
     if scale not in ("response", "link") or (scale, interval) == ("link", "prediction"):
         raise ValueError("scale must be 'response', or 'link' without a prediction interval.")
     frame, response = report.model.frame, report.model.response
     needed = ["mean"] + ["zero_inflation"] * (scale == "response") + ["dispersion"] * (interval == "prediction")
-    predictors = frame.predictors if data is None else frame.at(data, only=tuple(needed))
-    etas = _etas(report, predictors)
+    predictors = frame.predictors if data is None else frame.at(data, random, only=tuple(needed))
+    predictors = predictors if random else _without_groups(predictors)
+    etas = linear_predictors(report, predictors)
     with double_precision():
         estimate = etas["mean"] if scale == "link" else np.array(compiled(Response.mean, response)(etas))
         if interval is None:
             return estimate
-        reach, span = normal_quantile(level) * np.array([[-1.0], [1.0]]), report.spans["mean"]
-        stderr = combine_errors(predictors["mean"].fixed.matrix, report.cov[span, span])
+        reach = normal_quantile(level) * np.array([[-1.0], [1.0]])
+        stderr = report.mean_error(predictors["mean"], data, interval == "prediction")
         if interval == "prediction":
             read = {name: side_column(frame, name, values, data, len(estimate)) for name, values in columns.items()}
             given = {name: values for name, values in read.items() if values is not None}
@@ -38,7 +44,7 @@ def predict(report: Report, data: Any, interval: str | None, level: float, scale
         elif scale == "link":
             ends = etas["mean"] + reach * stderr
         elif response.inflates_zeros:
-            ends = _inflated_mean(report, predictors, etas, estimate, reach)
+            ends = _inflated_mean(report, predictors, etas, estimate, stderr, reach)
         else:
             ends = np.sort(response.family.link.mean(_moved(response, etas["mean"], reach * stderr)), axis=0)
     return interval_table(frame, data, estimate, ends)
@@ -47,19 +53,43 @@ def predict(report: Report, data: Any, interval: str | None, level: float, scale
 def simulate(report: Report, count: int, seed: Any) -> np.ndarray:
     frame, response = report.model.frame, report.model.response
     check_simulation(report.inner, count)
-    etas, columns = _etas(report, frame.predictors), dict(frame.columns)
+    etas, columns, rng = (
+        linear_predictors(report, _without_groups(frame.predictors)),
+        dict(frame.columns),
+        generator(seed),
+    )
+    etas["mean"] = etas["mean"] + report.random_draws(count, rng)
     if (weights := columns.pop("freq_weights", None)) is not None:
         if (weights % 1).any():
             raise ValueError("simulate draws a response for each repeat of a row, so freq_weights must be whole.")
-        etas, columns = jax.tree.map(lambda column: np.repeat(column, weights.astype(int)), (etas, columns))
+        etas, columns = jax.tree.map(lambda column: np.repeat(column, weights.astype(int), -1), (etas, columns))
     with double_precision():
-        key, sample = jax.random.key(generator(seed).integers(2**62)), compiled(Response.sample, response, int(count))
+        key, sample = jax.random.key(rng.integers(2**62)), compiled(Response.sample, response, int(count))
         return np.array(sample(key, etas, _scalars(report), columns))
 
 
-def _etas(report: Report, predictors: Mapping[str, Predictor]) -> dict[str, np.ndarray]:
+def quantile_residuals(report: Report) -> np.ndarray:
+    """The normal quantile of each response's place in its distribution, spread evenly over any step there."""
+    frame, response = report.model.frame, report.model.response
+    y, etas = np.asarray(frame.response), linear_predictors(report, frame.predictors)
+    member = response._plain(etas, _scalars(report), frame.columns)
+    extra = special.expit(etas.get("zero_inflation", -np.inf))
+    before, after = (np.exp(member.log_tails(at)) for at in (y - response.family.discrete, y))
+    share = np.random.default_rng(0).random(len(y))
+    below, above = (1 - extra) * (share * after + (1 - share) * before)
+    below, above = below + extra * np.where(y == 0, share, 1), above + extra * np.where(y == 0, 1 - share, 0)
+    return np.where(below < above, 1, -1) * special.ndtri(np.maximum(np.minimum(below, above), np.finfo(float).tiny))
+
+
+def _without_groups(predictors: Mapping[str, Predictor]) -> dict[str, Predictor]:
+    return {name: replace(predictor, random=()) for name, predictor in predictors.items()}
+
+
+def linear_predictors(report: Report, predictors: Mapping[str, Predictor]) -> dict[str, np.ndarray]:
     return {
-        name: p.fixed.matrix @ report.estimate[report.spans[name]] + (0.0 if p.offset is None else p.offset)
+        name: p.fixed.matrix @ report.estimate[report.spans[name]]
+        + report.random_part(p)
+        + (0.0 if p.offset is None else p.offset)
         for name, p in predictors.items()
     }
 
@@ -75,7 +105,12 @@ def _moved(response: Response, eta: Any, shift: Any) -> Array:
 
 
 def _inflated_mean(
-    report: Report, predictors: Mapping[str, Predictor], etas: Named, estimate: np.ndarray, reach: np.ndarray
+    report: Report,
+    predictors: Mapping[str, Predictor],
+    etas: Named,
+    estimate: np.ndarray,
+    stderr: np.ndarray,
+    reach: np.ndarray,
 ) -> np.ndarray:
     """The delta method on the logarithm of the mean, or on its log odds where it is a proportion."""
     link = report.model.response.family.link
@@ -86,7 +121,8 @@ def _inflated_mean(
     }
     for name, slope in slopes.items():
         gradient[:, report.spans[name]] = np.asarray(slope)[:, None] * predictors[name].fixed.matrix
-    shift = reach * combine_errors(gradient, report.cov)
+    of_groups = stderr**2 - Report.mean_error(report, predictors["mean"], None, False) ** 2
+    shift = reach * np.sqrt(np.maximum(combine_errors(gradient, report.cov) ** 2 + slopes["mean"] ** 2 * of_groups, 0))
     if report.model.response.family.name not in ("binomial", "beta"):
         return estimate * np.exp(shift)
     return estimate / (estimate + (1 - estimate) * np.exp(-shift / (1 - estimate)))

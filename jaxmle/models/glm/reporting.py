@@ -9,7 +9,9 @@ import numpy as np
 import pandas as pd
 from scipy import linalg
 
+from jaxmle.formula.predictor import Predictor
 from jaxmle.models.linear import Coefficients, combine, combine_errors
+from jaxmle.numerics.arrays import Array, namespace
 from jaxmle.problem.parameters import Layout, read_init
 from jaxmle.results.estimates import Estimates
 from jaxmle.results.fits import Last
@@ -48,11 +50,29 @@ class Report:
 
     @cached_property
     def cov(self) -> np.ndarray:
+        return self._cov_of(self.spans)
+
+    def random_part(self, predictor: Predictor) -> Any:
+        """What the random effects of a mixed model add to a predictor."""
+        return 0.0
+
+    def random_draws(self, count: int, rng: np.random.Generator) -> Any:
+        """What new random effects would add to the mean's predictor."""
+        return 0.0
+
+    def mean_error(self, predictor: Predictor, data: Any, for_response: bool) -> np.ndarray:
+        """The standard error of the mean's predictor on the rows `data`, or of that behind a new response."""
+        return combine_errors(predictor.fixed.matrix, self.cov[self.spans["mean"], self.spans["mean"]])
+
+    def _cov_of(self, spans: dict[str, slice]) -> np.ndarray:
         """Conditional on any entry at its limit, whose row and column are zero."""
-        entries = self.inner._layout.entries
+        entries = [entry for entry in self.inner._layout.entries if not entry.is_latent]
         ends = dict(zip((e.name for e in entries), np.cumsum([e.fixed.size for e in entries]), strict=True))
-        order = np.concatenate([np.arange(span.start - span.stop, 0) + ends[name] for name, span in self.spans.items()])
-        cov, slope = self.inner._covariance()[..., order[:, None], order], np.ones_like(self.estimate)
+        order = np.concatenate([np.arange(span.start - span.stop, 0) + ends[name] for name, span in spans.items()])
+        cov, slope = (
+            self.inner._covariance()[..., order[:, None], order],
+            np.ones((*np.shape(self.inner.loglik), len(order))),
+        )
         with np.errstate(all="ignore"):
             for name in self.model.likelihood.constants:
                 slope[..., self.spans[name].start] = 1 / self.inner.params[name]
@@ -86,6 +106,10 @@ class Report:
             values=params, stderr=errors, lower=below, upper=above, cov=None, loglik=loglik
         )
 
+    def reported(self, leaves: list[Array]) -> Array:
+        """What tables list, as a JAX function of the leaves of the estimator's parameters."""
+        return self._transform @ self._vector(self.inner._layout.structure.unflatten(leaves))
+
     def last(self) -> Last:
         params, loglik = self.inner.last
         return Last(self._leaves(self._values(self._vector(params))), loglik + self._flat_prior)
@@ -105,10 +129,10 @@ class Report:
         return ~self._transform.any(axis=1)
 
     def _vector(self, params: dict[str, Any]) -> np.ndarray:
-        batch, constants = np.shape(self.inner.loglik), self.model.likelihood.constants
+        xp, batch, constants = namespace(params), np.shape(self.inner.loglik), self.model.likelihood.constants
         with np.errstate(divide="ignore"):
-            parts = {name: np.log(params[name]) if name in constants else params[name] for name in self.spans}
-        return np.concatenate([np.reshape(parts[n], (*batch, s.stop - s.start)) for n, s in self.spans.items()], -1)
+            parts = {name: xp.log(params[name]) if name in constants else params[name] for name in self.spans}
+        return xp.concatenate([xp.reshape(parts[n], (*batch, s.stop - s.start)) for n, s in self.spans.items()], -1)
 
     def _values(self, vector: np.ndarray) -> np.ndarray:
         return np.where(self._aliased, np.nan, combine(self._transform, vector))

@@ -1,16 +1,21 @@
 """Fits of a regression, reported in the user's coefficients."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import compress
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pandas as pd
 
+from jaxmle.inference.profile import Surface
 from jaxmle.models.glm import prediction
 from jaxmle.models.glm.reporting import Report
+from jaxmle.models.inference import FormulaFit, FormulaResult
 from jaxmle.models.linear import Coefficients
-from jaxmle.results.fit import Estimated, Fit, frozen, listing
+from jaxmle.results.estimated import frozen, listing
+from jaxmle.results.estimates import Estimates
+from jaxmle.results.fit import Fit
 from jaxmle.results.fits import Fits
 from jaxmle.results.summary import Summary, summarize
 from jaxmle.solver.status import Status
@@ -19,7 +24,7 @@ if TYPE_CHECKING:
     from jaxmle.models.glm.model import Glm
 
 
-class _Regression(Estimated):
+class _Regression(FormulaResult):
     """What one fit and many share. `_inner` is the estimator's own result, in the designs' bases."""
 
     model: "Glm"
@@ -39,11 +44,6 @@ class _Regression(Estimated):
         """The coefficients, with standard errors, Wald tests of zero and Wald intervals."""
         return self._coefficients.table(level)
 
-    def confint(self, level: float = 0.95, method: str = "wald") -> pd.DataFrame:
-        """Confidence intervals for the coefficients and the family's other parameters."""
-        super().confint(level, method)
-        return super().table(level)[["lower", "upper"]]
-
     def contrast(self, hypotheses: Any, *, joint: bool = False, level: float = 0.95) -> pd.DataFrame:
         """Wald tests of linear hypotheses, such as `"a - b = 0"` or a list of them, singly or jointly."""
         return self._coefficients.contrast(hypotheses, joint, level)
@@ -54,7 +54,7 @@ class _Regression(Estimated):
 
     @cached_property
     def _report(self) -> Report:
-        return Report(self.model, self._inner)
+        return self.model.report_type(self.model, self._inner)
 
     @cached_property
     def _coefficients(self) -> Coefficients:
@@ -68,6 +68,14 @@ class _Regression(Estimated):
     def _method(self) -> str:
         return "Firth's penalized likelihood" if self._is_penalized else self._inner._method
 
+    @property
+    def _options(self) -> dict[str, Any]:
+        return {"reml": self._inner._layout.count(integrated=True) > 0, "firth": self._is_penalized}
+
+    @property
+    def _is_discrete(self) -> bool:
+        return self.model.response.family.discrete
+
     def _names(self) -> list[str]:
         return [*self._coefficients.names, *self.model.response.scalars]
 
@@ -76,7 +84,7 @@ class _Regression(Estimated):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class GlmFit(_Regression, Fit):
+class GlmFit(_Regression, FormulaFit):
     """A fitted regression. `params` has a vector per predictor, such as `mean`, and the family's scalars."""
 
     model: "Glm"
@@ -84,7 +92,7 @@ class GlmFit(_Regression, Fit):
 
     @classmethod
     def of(cls, model: "Glm", inner: Fit) -> Self:
-        report = Report(model, inner)
+        report = model.report_type(model, inner)
         return cls(report.layout, report.estimates(), inner._is_penalized, model, inner)
 
     @cached_property
@@ -113,14 +121,15 @@ class GlmFit(_Regression, Fit):
         """The expected response for each row of `data`, or for the fitted rows.
 
         Args:
-            random: Whether to include random effects, of which this model has none.
+            random: In a mixed model, whether to add the effects of each row's groups. Those of an unseen group are
+                zero, and without them a prediction interval is for new groups.
             interval: `"confidence"` for the expected response or `"prediction"` for a new one. Either gives a table
                 with `estimate`, `lower` and `upper`.
             scale: `"link"` gives the mean's linear predictor instead.
             trials: For a prediction interval, those of the new rows: a number or an array. So too `var_weights`.
         """
         columns = {"trials": trials, "var_weights": var_weights}
-        return prediction.predict(self._report, data, interval, level, scale, columns)
+        return prediction.predict(self._report, data, random, interval, level, scale, columns)
 
     def simulate(self, n: int = 1, seed: Any = None) -> np.ndarray:
         """New responses from the fitted model, in shape `(n, nobs)`. A seed is an integer or a JAX key."""
@@ -129,13 +138,16 @@ class GlmFit(_Regression, Fit):
     def summary(self) -> Summary:
         """A report: text in a terminal, HTML in a notebook."""
         frame, family = self.model.frame, self.model.response.family
-        title = (
-            f"{frame.formula}\nRegression ({family.name}, {family.link.name} link) by {self._method}: {self._verdict()}"
-        )
+        kind = "Mixed regression" if frame.mean.random else "Regression"
+        title = f"{frame.formula}\n{kind} ({family.name}, {family.link.name} link) by {self._method}: {self._verdict()}"
+        return summarize(title, self._facts(), self._tables(), self._notes())
+
+    def _tables(self) -> dict[str, pd.DataFrame]:
         tables = {"": self.table().rename(columns={"statistic": "z"})}
-        if scalars := len(self.model.response.scalars):
-            tables["Family parameters"] = Fit.table(self).tail(scalars).drop(columns=["statistic", "pvalue"])
-        return summarize(title, self._facts(), tables, self._notes())
+        if scalars := list(self.model.response.scalars):
+            own = Fit.table(self)[len(self._coefficients.names) :].loc[scalars]
+            tables["Family parameters"] = own.drop(columns=["statistic", "pvalue"])
+        return tables
 
     def __repr__(self) -> str:
         return f"<Fit of {self.model.frame.formula!r} by {self._method}: {self.status}, loglik {self.loglik:.8g}>"
@@ -147,10 +159,48 @@ class GlmFit(_Regression, Fit):
             notes.append(f"The dispersion coefficients predict log({response.family.extra[0]}).")
         if response.inflates_zeros:
             notes.append("The zero_inflation coefficients predict the log odds of an extra zero.")
-        if self.status == Status.BOUNDARY:
-            on_edge = listing(list(np.array(self._names())[self._report.on_edge()]))
+        if self.status == Status.BOUNDARY and (
+            on_edge := listing(list(compress(self._names(), self._report.on_edge())))
+        ):
             notes.append(f"At its limit: {on_edge}. The other standard errors are conditional on that.")
-        return [*notes, *self.model.frame.notes]
+        return [*notes, *filter(None, [self._sandwich_note]), *self.model.frame.notes]
+
+    @property
+    def _usual_bootstrap(self) -> str:
+        return "parametric" if self._is_penalized else "resample"
+
+    @property
+    def _with_problem(self) -> Fit:
+        """The estimator's fit, made again if a pickle or a bootstrap has left it without its problem."""
+        self._require_own_data()
+        try:
+            self._inner._source  # noqa: B018
+        except ValueError:
+            return self.model.fit(**self._options)._inner
+        return self._inner
+
+    def _surface(self) -> Surface:
+        inner = self._with_problem
+        return inner._source.surface(
+            self._report.reported, lambda better: self.of(self.model, inner._solved_as(better))
+        )
+
+    def _sandwich(self, cluster: Any, kept: np.ndarray | None = None) -> tuple[Self, int | None]:
+        inner, clusters = self._with_problem._sandwich(cluster, self.kept)
+        return self.of(self.model, inner), clusters
+
+    def _resampled(self, count: int, entropy: int, cluster: Any, kept: np.ndarray | None = None) -> Fits:
+        if self._is_penalized:
+            raise ValueError("Firth's penalty belongs to the rows that were fitted. Use method='parametric'.")
+        inner = self._with_problem._resampled(count, entropy, cluster, self.kept)
+        return self._replicates(inner._findings, self._repeated_response(count))
+
+    def _replicates(self, findings: Estimates, responses: Any) -> Fits:
+        inner = Fits.of(self._inner._layout, findings, self._is_penalized, None)
+        return self.model.fits_type.of_many(self.model, inner, inner.labels, responses, None)
+
+    def _standard_residuals(self) -> tuple[str, np.ndarray]:
+        return "quantile residual", prediction.quantile_residuals(self._report)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -164,7 +214,7 @@ class GlmFits(_Regression, Fits):
 
     @classmethod
     def of_many(cls, model: "Glm", inner: Fits, labels: pd.Index, Y: np.ndarray, offsets: np.ndarray | None) -> Self:
-        report = Report(model, inner)
+        report = model.report_type(model, inner)
         return cls(
             report.layout, report.estimates(), inner._is_penalized, report.last(), labels, model, inner, Y, offsets
         )
@@ -173,5 +223,11 @@ class GlmFits(_Regression, Fits):
         inner, y = self._inner[which], self._responses[which]
         offset = None if self._offsets is None else self._offsets[which]
         if isinstance(inner, Fit):
-            return GlmFit.of(self.model.with_response(y, offset), inner)
-        return self.of_many(self.model, inner, self.labels[which], y, offset)
+            result: Any = self.model.fit_type.of(self.model.with_response(y, offset), inner)
+        else:
+            result = self.of_many(self.model, inner, self.labels[which], y, offset)
+        return replace(result, _replicate_of=self._replicate_of)
+
+    @property
+    def _findings(self) -> Estimates:
+        return self._inner._findings

@@ -1,21 +1,27 @@
 """Fits of a linear mixed model, to one response or to many."""
 
-from dataclasses import dataclass, fields
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pandas as pd
 
+from jaxmle.inference.bootstrap import generator
+from jaxmle.inference.profile import Surface
+from jaxmle.models.inference import FormulaFit, FormulaResult
 from jaxmle.models.linear import Coefficients
+from jaxmle.models.lmm import clusters
 from jaxmle.models.lmm.degrees import Satterthwaite, kenward_roger
 from jaxmle.models.lmm.prediction import Predictions
 from jaxmle.models.lmm.reporting import Report
-from jaxmle.models.lmm.solve import Solved, rows_of
+from jaxmle.models.lmm.solve import Solved, rows_of, solve_one
 from jaxmle.models.lmm.summary import summary
-from jaxmle.models.requests import check_simulation, generator
+from jaxmle.models.lmm.surface import surface
+from jaxmle.models.requests import check_simulation
+from jaxmle.results.estimated import frozen
 from jaxmle.results.estimates import unless_failed
-from jaxmle.results.fit import Estimated, Fit, frozen
 from jaxmle.results.fits import Fits, Last
 from jaxmle.results.summary import Summary
 from jaxmle.solver.status import BOUNDARY
@@ -26,7 +32,7 @@ if TYPE_CHECKING:
 SATTERTHWAITE = "satterthwaite"
 
 
-class _Mixed(Estimated):
+class _Mixed(FormulaResult):
     """What one fit and many share. `ddf` is `"satterthwaite"` or `"kenward-roger"`."""
 
     model: "Lmm"
@@ -52,12 +58,25 @@ class _Mixed(Estimated):
         """The coefficients, with standard errors, degrees of freedom, t tests of zero and t intervals."""
         return self._coefficients(ddf).table(level)
 
-    def confint(self, level: float = 0.95, method: str = "wald", *, ddf: str = SATTERTHWAITE) -> pd.DataFrame:
-        """The intervals of `table()`, and Wald intervals for sigma, the standard deviations and the correlations."""
-        super().confint(level, method)
-        ends, own = super().table(level)[["lower", "upper"]], self.table(level, ddf=ddf)
-        is_coefficient = np.arange(len(ends)) % len(self._names()) < len(self.model.frame.mean.fixed.names)
-        ends.loc[is_coefficient] = own[["lower", "upper"]].to_numpy()
+    def confint(
+        self,
+        level: float = 0.95,
+        method: str | None = None,
+        *,
+        names: str | Sequence[str] | None = None,
+        ddf: str = SATTERTHWAITE,
+    ) -> pd.DataFrame:
+        """Intervals for the coefficients, sigma, the standard deviations and the correlations.
+
+        By `"wald"` those of the coefficients are `table()`'s. A `"profile"` is of the likelihood, even after REML.
+        """
+        method = method or self._usual_intervals
+        ends = super().confint(level, method, names=names)
+        if method == "wald":
+            own = self.table(level, ddf=ddf)[["lower", "upper"]].to_numpy()
+            chosen, count = np.array(self._chosen(names)), len(self.model.frame.mean.fixed.names)
+            own = own.reshape(self.loglik.size, count, 2)[:, chosen[chosen < count]]
+            ends.loc[np.tile(chosen < count, len(own))] = own.reshape(-1, 2)
         return ends
 
     def contrast(
@@ -83,11 +102,17 @@ class _Mixed(Estimated):
     def _kenward_roger(self) -> tuple[np.ndarray, Satterthwaite]:
         if not self.reml:
             raise ValueError("Kenward and Roger's method is for REML fits. Refit with reml=True.")
+        if getattr(self, "_sandwich_note", ""):
+            raise ValueError("Kenward and Roger's method takes the model at its word, which robust() does not.")
         return kenward_roger(self.model.reduction, self._report.maximum)
 
     @property
     def _parameter_count(self) -> float:
         return self.model.frame.mean.fixed.rank + len(self.model.reduction.layout.entries[0]) + 1
+
+    @property
+    def _options(self) -> dict[str, Any]:
+        return {"reml": self.reml}
 
     @property
     def _method(self) -> str:
@@ -104,7 +129,7 @@ class _Mixed(Estimated):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class LmmFit(_Mixed, Fit):
+class LmmFit(_Mixed, FormulaFit):
     """A fitted mixed model. `params` has the coefficients as `mean`, `sigma`, and `sd` and `cor` by factor."""
 
     model: "Lmm"
@@ -178,6 +203,45 @@ class LmmFit(_Mixed, Fit):
     def _predictions(self) -> Predictions:
         return Predictions(self.model, self._report.maximum)
 
+    @property
+    def _less_offset(self) -> np.ndarray:
+        self._require_own_data()
+        frame = self.model.frame
+        return np.asarray(frame.response) - (0.0 if frame.mean.offset is None else frame.mean.offset)
+
+    @property
+    def _usual_bootstrap(self) -> str:
+        return "parametric" if self.model.factors else "resample"
+
+    def _standard_residuals(self) -> tuple[str, np.ndarray]:
+        return "residual / sigma", self.residuals * np.sqrt(self.model.weights / self._solved.maximum.variance)
+
+    def _surface(self) -> Surface:
+        model, y = self.model, self._less_offset
+
+        def refit(**start: np.ndarray) -> "LmmFit":
+            return self.of(
+                model, model._with_constants(solve_one(model.reduction, y, False, 1000, **start), False), False
+            )
+
+        return surface(model, y, self._report.maximum, refit)
+
+    def _sandwich(self, cluster: Any, kept: np.ndarray | None = None) -> tuple[Self, int | None]:
+        self._require_own_data()
+        codes = clusters.independent_clusters(self.model.frame, list(self.model.factors.values()), cluster)
+        report = Report(self.model, clusters.with_sandwich(self.model, self._solved.maximum, self.residuals, codes))
+        robust = replace(self, _report=report, _estimates=report.estimates(self._solved))
+        return robust, None if codes is None else codes.max() + 1
+
+    def _resampled(self, count: int, entropy: int, cluster: Any, kept: np.ndarray | None = None) -> Fits:
+        codes = clusters.independent_clusters(self.model.frame, list(self.model.factors.values()), cluster)
+        solved = clusters.resample(self.model, self._less_offset, self._solved, self.reml, count, entropy, codes)
+        return self._replicates(solved, self._repeated_response(count))
+
+    def _replicates(self, findings: Any, responses: Any) -> Fits:
+        labels = pd.RangeIndex(len(findings.status), name="dataset")
+        return LmmFits.of_many(self.model, findings, self.reml, labels, responses, None)
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class LmmFits(_Mixed, Fits):
@@ -213,8 +277,14 @@ class LmmFits(_Mixed, Fits):
         solved, y = rows_of(self._solved, which), self._responses[which]
         offset = None if self._offsets is None else self._offsets[which]
         if y.ndim == 1:
-            return LmmFit.of(self.model.with_response(y, offset), _verified(solved), self.reml)
-        return self.of_many(self.model, solved, self.reml, self.labels[which], y, offset)
+            result: Any = LmmFit.of(self.model.with_response(y, offset), _verified(solved), self.reml)
+        else:
+            result = self.of_many(self.model, solved, self.reml, self.labels[which], y, offset)
+        return replace(result, _replicate_of=self._replicate_of)
+
+    @property
+    def _findings(self) -> Solved:
+        return self._solved
 
 
 def _verified(solved: Solved) -> Solved:

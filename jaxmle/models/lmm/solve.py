@@ -37,8 +37,9 @@ def objective(theta: jax.Array, aux: tuple[jax.Array, Profile], data: Reduced) -
     return Point(value, gradient, hessian, (aux[0], profile))
 
 
-def solve_one(reduction: Reduction, y: np.ndarray, reml: bool, max_steps: int) -> Solved:
-    responses = reduction.responses(y[None])
+def solve_one(reduction: Reduction, y: np.ndarray, reml: bool, max_steps: int, **start: np.ndarray) -> Solved:
+    """`start` may replace the `axes` and `theta` that moments suggest."""
+    responses = reduction.responses(y[None])._replace(**{name: value[None] for name, value in start.items()})
     data = reduction.reduced(responses.fronts[0], responses.side[0], responses.corner[0], reml)
     alone = run_compiled(objective, jax.device_put(data))
 

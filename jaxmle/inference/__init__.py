@@ -1,0 +1,1 @@
+"""What follows a fit: profiles, sandwiches, the delta method and the bootstrap. Arrays in, arrays out."""

@@ -1,0 +1,136 @@
+"""Fit resampled or simulated datasets in blocks. Each is made from its own seed when it is needed, and not kept."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxmle.inference.record import CHANGED
+from jaxmle.inference.sandwich import read_clusters
+from jaxmle.inference.source import Source
+from jaxmle.objective.likelihood import Traced
+from jaxmle.problem.datasets import Datasets
+from jaxmle.running.blocks import in_blocks
+from jaxmle.running.cohorts import Cohort, Start
+from jaxmle.running.many import BlockFitter
+from jaxmle.running.problem import Problem, with_separate_rows
+
+# The most simulated values that exist at once.
+SIMULATED_VALUES = 2**21
+
+
+def generator(seed: Any) -> np.random.Generator:
+    """From an integer, a JAX key or None."""
+    return np.random.default_rng(np.asarray(jax.random.key_data(seed)) if isinstance(seed, jax.Array) else seed)
+
+
+@dataclass(frozen=True)
+class Lazy:
+    """Stands in for an array whose row k is `row(k)`, and which is only ever sliced."""
+
+    row: Callable[[int], np.ndarray]
+
+    def __getitem__(self, replicates: slice) -> np.ndarray:
+        return np.array([self.row(k) for k in range(replicates.start, replicates.stop)])
+
+
+@dataclass(frozen=True)
+class Resampling:
+    """How often each row counts in each replicate."""
+
+    entropy: int
+    rows: int
+    weights: np.ndarray | None
+    clusters: np.ndarray | None
+
+    def counts(self, replicate: int) -> np.ndarray:
+        rng = np.random.default_rng([self.entropy, replicate])
+        if self.clusters is None and self.weights is not None:
+            return rng.multinomial(round(self.weights.sum()), self.weights / self.weights.sum())
+        units = self.rows if self.clusters is None else self.clusters.max() + 1
+        counts = np.bincount(rng.integers(units, size=units), minlength=units)
+        return (
+            counts if self.clusters is None else counts[self.clusters] * (1 if self.weights is None else self.weights)
+        )
+
+
+def resample(
+    source: Source, count: int, entropy: int, cluster: Any, kept: np.ndarray | None, report: Callable[..., Any]
+) -> Any:
+    """What `report(layout, settings, solution, nobs)` gives for each replicate, which is a set of frequency weights."""
+    problem, layout = source.problem, source.problem.layout
+    if source.stream:
+        raise ValueError("The bootstrap draws from all the rows at once, which a stream cannot give. Use robust().")
+    if layout.count(integrated=True, latent=True):
+        raise ValueError(
+            "The bootstrap needs rows that do not interact, but these share a latent(). "
+            "Simulate datasets from the fit and pass them to fit_many."
+        )
+    traced = _separate_rows(problem)
+    assert traced.rows is not None
+    weights = None if problem.weights is None else np.asarray(problem.weights, float)
+    clusters = None if cluster is None else read_clusters(cluster, traced.rows, weights, kept)
+    if clusters is None and weights is not None and (weights % 1).any():
+        raise ValueError("The bootstrap draws each repeat of a row, so freq_weights must be whole.")
+
+    views = {k: np.broadcast_to(array := problem.data.arrays[k], (count, *array.shape)) for k in traced.row_arrays}
+    draws = Resampling(entropy, traced.rows, weights, clusters)
+    return fit_replicates(source, traced, views, Lazy(draws.counts), count, report)
+
+
+def fit_replicates(
+    source: Source, traced: Traced, arrays: dict[int, Any], weights: Any, count: int, report: Callable[..., Any]
+) -> Any:
+    """Fit from the original estimates. `arrays` replace some of the data's, and have a row per replicate."""
+    problem, layout = source.problem, source.problem.layout
+    values = layout.values(source.interior, problem.settings)
+    settings = [setting._replace(start=np.asarray(v)) for setting, v in zip(problem.settings, values, strict=True)]
+    data = replace(problem.data, arrays=[arrays.get(k, array) for k, array in enumerate(problem.data.arrays)])
+    datasets = Datasets(data, [k in arrays for k in range(len(data.arrays))], None)
+    fitter = BlockFitter(datasets, weights, problem.penalty, None, None, source.max_steps, problem.quadrature, report)
+    return in_blocks(fitter.jobs(Cohort(range(count), None, False, Start(layout, settings), traced), None), count)
+
+
+def _separate_rows(problem: Problem) -> Traced:
+    """Only the user's function can show how it treats other numbers of rows. Its numbers may have changed since."""
+    then = problem.traced
+    if problem.weights is not None:
+        return then
+    now = problem.likelihood.trace(then.types)
+    if now[:3] != then[:3]:
+        raise ValueError(CHANGED)
+    return with_separate_rows(problem.likelihood, now, now.rows, "The bootstrap needs")._replace(captured=then.captured)
+
+
+@dataclass(frozen=True)
+class Simulations:
+    """Responses from `simulate(count, seed)`, indexed as an array with a row for each would be."""
+
+    simulate: Callable[[int, Any], np.ndarray]
+    entropy: int
+    block: int
+    members: np.ndarray
+    ndim = 2
+
+    @classmethod
+    def of(cls, simulate: Callable[[int, Any], np.ndarray], count: int, rows: int, entropy: int) -> "Simulations":
+        blocks = -(-count * rows // SIMULATED_VALUES)
+        return cls(simulate, entropy, -(-count // blocks), np.arange(count))
+
+    def blocks(self) -> Iterator[np.ndarray]:
+        """Blocks of one shape, and so of one program; the last may run past the last response."""
+        return map(self._block, range(self.members.max() // self.block + 1))
+
+    def __getitem__(self, which: Any) -> Any:
+        members = self.members[which]
+        if members.ndim:
+            return replace(self, members=members)
+        return self._block(members // self.block)[members % self.block].copy()
+
+    def __array__(self, *_: Any, **__: Any) -> np.ndarray:
+        return np.concatenate(list(self.blocks()))[self.members]
+
+    def _block(self, number: int) -> np.ndarray:
+        return self.simulate(self.block, [self.entropy, number])

@@ -1,0 +1,54 @@
+"""The delta method. Any axis of datasets comes first."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmle.numerics.arrays import Array, to_host
+from jaxmle.problem import trees
+from jaxmle.problem.snapshot import take_snapshot
+from jaxmle.running.compiled import compiled
+
+
+def derive(
+    function: Callable[[Array], Any], estimate: np.ndarray, cov: np.ndarray
+) -> tuple[list[str], np.ndarray, np.ndarray]:
+    """The names, values and standard errors of the entries of `function(estimate)`, a pytree of arrays."""
+    names: list[str] = []
+
+    def flat(vector: Array) -> Array:
+        labels, leaves, _ = trees.flatten(function(vector), "value", lambda _: False)
+        if not leaves:
+            raise ValueError("The function given to derive must return a number, an array, or a dict of them.")
+        leaves = [jnp.asarray(leaf, float) for leaf in leaves]
+        names[:] = [
+            f"{label}[{','.join(map(str, index))}]" if index else label
+            for label, leaf in zip(labels, leaves, strict=True)
+            for index in np.ndindex(leaf.shape)
+        ]
+        return jnp.concatenate([leaf.ravel() for leaf in leaves])
+
+    size = estimate.shape[-1]
+    program, _, captured, rules = take_snapshot(flat, [np.zeros(size)], 1, "The function given to derive")
+    values, slopes = to_host(compiled(_with_slopes, program, rules)(estimate.reshape(-1, size), captured))
+    batch = estimate.shape[:-1]
+    values, slopes = values.reshape(*batch, -1), slopes.reshape(*batch, -1, size)
+    return names, values, propagate(slopes, cov)
+
+
+def propagate(slopes: np.ndarray, cov: np.ndarray) -> np.ndarray:
+    """Standard errors, conditional on the entries that have none; NaN where nothing else contributes."""
+    variances = np.diagonal(cov, 0, -2, -1)[..., None, :]
+    slopes = np.where(variances > 0, slopes, 0.0)
+    variance = np.maximum(0, (slopes @ np.nan_to_num(cov) * slopes).sum(-1))
+    return np.sqrt(np.where((variance == 0) & np.isnan(variances).any(-1), np.nan, variance))
+
+
+def _with_slopes(program: Any, _: Any, estimates: Array, captured: list[Array]) -> tuple[Array, Array]:
+    # In reverse mode, an infinite slope in an entry on its edge leaves the other slopes alone.
+    differentiate = jax.jacfwd if any(op.name == "while" for op in program.walk()) else jax.jacrev
+    both = differentiate(lambda vector: (program.run([vector, *captured])[0],) * 2, has_aux=True)
+    return jax.vmap(both)(estimates)[::-1]

@@ -1,0 +1,117 @@
+"""Profile likelihoods of any smooth functions of the coordinates.
+
+A quantity g is not held but tethered: wherever `L - (g - target)² / (2 width²)` has its maximum, no point with the
+same g is higher, so that point lies exactly on the profile, and the tether's pull is the profile's slope. The same
+solver and verdict as in a fit therefore serve every constraint, and free a nuisance parameter from its edge.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmle.numerics.arrays import Array, to_host
+from jaxmle.problem.program import Program
+from jaxmle.problem.snapshot import take_snapshot
+from jaxmle.running.compiled import compiled
+from jaxmle.solver.newton import Climb, Evaluate, Point, Task, climb
+from jaxmle.solver.status import UNIDENTIFIED
+from jaxmle.solver.verdict import judge
+
+MOST_STEPS = 200
+# A gain in the log-likelihood that rounding cannot explain.
+HIGHER = 1e-4
+
+
+class Surface(NamedTuple):
+    """A log-likelihood around its maximum."""
+
+    evaluate: Evaluate  # on the host
+    task: Task  # with the edges, the `aux` at the maximum, and a `z` near it that lies on no edge
+    z: np.ndarray  # the maximum
+    quantities: Callable[[Array], Array]  # a JAX function from coordinates to the vector of reported parameters
+    refit: Callable[[np.ndarray], Any]  # the fit that is reached from other coordinates
+    floor: Array = 0.0  # the least size of each coordinate in a start, where zero is always stationary
+
+
+class Reading(NamedTuple):
+    """A point of a profile. The arrays have an entry for each tethered quantity."""
+
+    values: np.ndarray
+    drop: float  # of the log-likelihood from its maximum
+    slopes: np.ndarray  # of the drop
+    is_sound: bool  # whether the other coordinates reached their maximum
+    z: np.ndarray
+    aux: Any
+
+
+class HigherPoint(Exception):
+    """The maximum that is being profiled is not the highest."""
+
+    def __init__(self, z: np.ndarray) -> None:
+        self.z = z
+
+
+class Profiler:
+    """Compiles one small program, whatever is tethered. The likelihood is evaluated by the surface's own."""
+
+    def __init__(self, surface: Surface) -> None:
+        self.surface = surface
+        self._program, _, self._captured, _ = take_snapshot(surface.quantities, [surface.z], 1, "quantities")
+        top = surface.evaluate(surface.z, surface.task.aux)
+        self._top, self._noise = top.value, HIGHER + 1e-10 * abs(top.value)
+        self.maximum = Reading(np.zeros(0), 0.0, np.zeros(0), True, surface.z, top.aux)
+
+    def expand(self, index: int, z: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """A quantity's value, gradient and Hessian."""
+        return to_host(compiled(_expand, self._program)(np.int32(index), z, self._captured))
+
+    def read(self, indices: Sequence[int], targets: Array, widths: Array, start: Reading) -> Reading:
+        """The point of the profile to which tethers on some quantities pull, climbing from `start`."""
+
+        def tethered(z: np.ndarray, aux: Any) -> Point:
+            value, gradient, hessian, aux = self.surface.evaluate(z, aux)
+            for index, target, width in zip(indices, targets, widths, strict=True):
+                quantity, slope, curvature = self.expand(index, z)
+                stretch, slope = (quantity - target) / width, slope / width
+                value, gradient = value - stretch**2 / 2, gradient - stretch * slope
+                hessian = hessian - np.outer(slope, slope) - stretch * curvature / width
+            return Point(value, gradient, hessian, aux)
+
+        def run(task: Task) -> Climb:
+            return climb(tethered, task)
+
+        floor, task = self.surface.floor, self.surface.task._replace(aux=start.aux, budget=np.int32(MOST_STEPS))
+        verdict = judge(run, task, head_start=np.where(abs(start.z) < floor, np.copysign(floor, start.z), start.z))
+        fit = verdict.fit
+        values = np.array([self.expand(index, fit.z)[0] for index in indices])
+        stretches = (values - targets) / widths
+        drop = float(self._top - fit.point.value - stretches @ stretches / 2)
+        if drop < -self._noise:
+            raise HigherPoint(fit.z)
+        # A nuisance parameter that runs away or goes flat has still reached the highest value.
+        is_sound = np.isfinite(drop) and (verdict.status <= UNIDENTIFIED or fit.decrement < 1e-6)
+        return Reading(values, max(drop, 0.0), -stretches / widths, bool(is_sound), fit.z, fit.point.aux)
+
+    def drops(self, indices: Sequence[int], targets: np.ndarray, centre: Array) -> np.ndarray:
+        """The profile at each row of `targets`, working outward from `centre`; NaN where it is lost."""
+        ranges = np.ptp(targets, axis=0)
+        places, drops = (targets - centre) / ranges, np.full(len(targets), np.nan)
+        found, readings = [0 * ranges], [self.maximum._replace(z=self.surface.task.z)]
+        for k in np.argsort((places**2).sum(1)):
+            nearest = readings[((np.array(found) - places[k]) ** 2).sum(1).argmin()]
+            point = self.read(indices, targets[k], ranges / 1000, nearest)
+            if point.is_sound and (abs(gap := targets[k] - point.values) < ranges / 100).all():
+                drops[k], found, readings = point.drop + point.slopes @ gap, [*found, places[k]], [*readings, point]
+        return drops
+
+
+def _expand(program: Program, index: Array, z: Array, captured: list[Array]) -> tuple[Array, Array, Array]:
+    def with_slope(z: Array) -> tuple[Array, tuple[Array, Array]]:
+        value, slope = jax.value_and_grad(lambda z: jnp.asarray(program.run([z, *captured])[0])[index])(z)
+        return slope, (value, slope)
+
+    curvature, (value, slope) = jax.jacfwd(with_slope, has_aux=True)(z)
+    return value, slope, curvature

@@ -1,0 +1,142 @@
+"""What a fit remembers of its data, without copying anything large."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from jaxmle.numerics.arrays import Array
+from jaxmle.objective.likelihood import Traced
+from jaxmle.problem.parameters import Layout
+from jaxmle.running.streams import checksum
+
+if TYPE_CHECKING:
+    from jaxmle.inference.source import Source
+
+# Arrays up to the first size are copied. Of a larger design, rows that add up to the second are checksummed.
+COPIED_BYTES, SAMPLED_BYTES = 2**17, 2**16
+
+CHANGED = (
+    "The data, or something that loglik reads, have changed since this fit, which keeps no copy of large arrays. "
+    "Fit again."
+)
+
+
+class Mark(NamedTuple):
+    """Stands for the contents of an array. A design is a matrix that the likelihood only multiplies by."""
+
+    shape: tuple[int, ...]
+    checksum: int
+    is_design: bool = False
+
+
+def mark(array: Array, is_design: bool = False) -> Mark:
+    """A pass over a large design would slow its fit, so only some of its rows count."""
+    values = np.atleast_1d(array)
+    values = values[:: 1 + is_design * (8 * values.size // SAMPLED_BYTES)]
+    return Mark(np.shape(array), checksum(values if values.dtype.kind in "fc" else values.astype(float)), is_design)
+
+
+class Identity(NamedTuple):
+    """Tells whether two log-likelihoods are of the same thing."""
+
+    arrays: Mapping[str, Mark]
+    weights: tuple[Mark, ...] = ()  # how often each row counts, and which dataset it belongs to
+    fixed_effects: Any = None  # what REML integrated out
+    is_discrete: bool | None = None
+
+
+class Kept(NamedTuple):
+    """An array that later changes cannot reach unnoticed: a copy, or the caller's own with its mark."""
+
+    array: Array
+    then: Mark | None
+    is_design: bool
+
+    @classmethod
+    def of(cls, array: Array, is_design: bool = False) -> "Kept":
+        if not isinstance(array, np.ndarray):
+            return cls(array, None, is_design)
+        if array.nbytes <= COPIED_BYTES:
+            return cls(array.copy(), None, is_design)
+        return cls(array, mark(array, is_design), is_design)
+
+    @property
+    def mark(self) -> Mark:
+        return self.then or mark(self.array, self.is_design)
+
+    @property
+    def has_changed(self) -> bool:
+        return self.then is not None and self.then != mark(self.array, self.is_design)
+
+
+def require_unchanged(arrays: Iterable[Kept]) -> None:
+    if any(kept.has_changed for kept in arrays):
+        raise ValueError(CHANGED)
+
+
+def keep_inputs(traced: Traced, arrays: Sequence[Array]) -> tuple[dict[int, Kept], list[Kept]]:
+    """The arrays of the data that a traced function reads, by number, and the arrays that it captured."""
+    program = traced.terms.program
+    used_otherwise = {k for op in program.ops if op.name != "dot_general" for k in op.inputs}
+    kept = [
+        Kept.of(array, len(program.slots[slot].shape) > 1 and slot not in used_otherwise)
+        for slot, array in _data_slots(traced, arrays).items()
+    ]
+    return dict(zip(traced.data_used, kept, strict=False)), kept[len(traced.data_used) :]
+
+
+def fixed_effects_of(layout: Layout, traced: Traced, data: Mapping[int, Kept], captured: Sequence[Kept]) -> Any:
+    """The size of what REML integrates out, and the arrays that multiply or index it."""
+    if not (count := layout.count(integrated=True)):
+        return None
+    program, spans = traced.terms.program, traced.terms.spans
+    own = {k for k, span in enumerate(spans) if layout.outer <= span.start < layout.outer + count}
+    mean = program.downstream(own) - program.downstream(set(range(len(spans))) - own)
+    products = [op for op in program.ops if op.name in ("dot_general", "gather", "mul") and op.outputs[0] in mean]
+    needed = program.needs([k for op in products for k in op.inputs if k not in mean], mean)[1]
+    kept = {slot: each for slot, each in _data_slots(traced, data, captured).items() if slot in needed}
+    return count, frozenset(mark(each.array, True) for each in kept.values() if np.ndim(each.array))
+
+
+def _data_slots(traced: Traced, data: Any, captured: Sequence[Any] | None = None) -> dict[int, Any]:
+    inputs = [*(data[k] for k in traced.data_used), *(traced.captured if captured is None else captured)]
+    return dict(enumerate(inputs, len(traced.terms.spans) + len(traced.settings_used)))
+
+
+@dataclass(frozen=True)
+class Record:
+    """A result's way back to its problem. Both functions take the position of one of many datasets, or None.
+
+    A pickle keeps only the identity, since it can hold neither a traced function nor the caller's arrays.
+    """
+
+    identify: Callable[[Any], Identity]
+    recall: Callable[[Any], "Source"]
+    members: Any = None
+
+    @classmethod
+    def without_source(cls, identity: Identity, reason: str) -> "Record":
+        def refuse(_: Any) -> "Source":
+            raise ValueError(reason)
+
+        return cls(lambda _: identity, refuse)
+
+    @property
+    def identity(self) -> Identity:
+        return self.identify(self.members if np.ndim(self.members) == 0 else None)
+
+    @property
+    def source(self) -> "Source":
+        return self.recall(self.members)
+
+    def __getitem__(self, which: Any) -> "Record":
+        return self if self.members is None else replace(self, members=self.members[which])
+
+    def __deepcopy__(self, _: Any) -> "Record":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        reason = "This needs the log-likelihood and the data, which a pickle of a fit does not hold. Fit again."
+        return Record.without_source, (self.identity, reason)

@@ -1,0 +1,105 @@
+"""Sandwich covariances, from the scores of rows or of clusters of rows."""
+
+from functools import cache, partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmle.inference.source import Source
+from jaxmle.numerics.arrays import Array
+from jaxmle.objective.substitutes import apply
+from jaxmle.objective.terms import Part, map_within
+from jaxmle.running.whole import WholeEngine
+
+
+def read_clusters(cluster: Any, rows: int, weights: Array = None, kept: np.ndarray | None = None) -> np.ndarray:
+    """Codes from 0 for the labels of `rows` rows, or of the rows from which the mask `kept` chose them."""
+    import pandas as pd
+
+    if isinstance(cluster, str):
+        raise ValueError(f"A fit does not keep its table, so cluster takes the labels: pass data[{cluster!r}].")
+    labels = pd.Series(cluster) if isinstance(cluster, list) else np.asarray(cluster)
+    if kept is not None and labels.shape == kept.shape:
+        labels = labels[kept]
+    if labels.shape != (rows,):
+        raise ValueError(f"cluster must have one label for each of the {rows:,} rows, but has shape {labels.shape}.")
+    counts = np.ones(rows, bool) if weights is None else np.asarray(weights) > 0
+    codes = np.zeros(rows, np.intp)
+    codes[counts], levels = pd.factorize(labels[counts])
+    if codes.min() < 0:
+        row = codes.argmin() if kept is None else np.flatnonzero(kept)[codes.argmin()]
+        raise ValueError(f"cluster has a missing label in row {row}.")
+    if levels.dtype.kind in "OU" and (spellings := pd.Index(levels).astype(str).str.strip()).has_duplicates:
+        label = spellings[spellings.duplicated()][0]
+        raise ValueError(f"cluster has labels {label!r} that differ only in spaces or in type. Clean them first.")
+    if len(levels) < 2:
+        raise ValueError("cluster has one label for all rows, but it takes at least two clusters.")
+    return codes
+
+
+def cluster_root(influence: np.ndarray) -> np.ndarray:
+    """A square root of the covariance, given each cluster's influence on the estimates in a row."""
+    return np.linalg.qr(influence, mode="r").T * np.sqrt(len(influence) / (len(influence) - 1))
+
+
+def sandwich_root(source: Source, cluster: Any, kept: np.ndarray | None = None) -> tuple[np.ndarray, int | None]:
+    """A square root of the covariance of all coordinates, and the number of clusters if there are any."""
+    from scipy.linalg import block_diag
+
+    problem, solution = source.problem, source.solution
+    if problem.layout.count(integrated=True, latent=True):
+        raise ValueError(
+            "robust needs the score of each row, but rows that share a latent() have only a joint likelihood."
+        )
+    if problem.traced.is_total:
+        raise ValueError("robust needs a log-likelihood that returns one value per row, but it returns a total.")
+    # Scores are taken along the columns of this root, where units and collinearity are gone.
+    root = block_diag(solution.root, np.linalg.cholesky(solution.fixed_effects_covariance))
+    axis, rows = _row_axis(source)
+    if cluster is None:
+        values, vectors = np.linalg.eigh(source.engine.rows(_on_axis(_meat, axis), solution.z, root))
+        return root @ vectors * np.sqrt(np.maximum(values, 0)), None
+    if source.stream:
+        raise ValueError("Clusters need a label for each row at once, which a stream cannot give.")
+    codes = read_clusters(cluster, rows, problem.weights, kept)
+    count, engine = codes.max() + 1, WholeEngine(problem.model, problem.arguments())
+    return root @ cluster_root(engine.rows(_on_axis(_totals, axis), solution.z, root, codes, np.zeros(count)).T), count
+
+
+def _row_axis(source: Source) -> tuple[int, int]:
+    """The first or else the last axis of the log-likelihood's value, and its length. Lags may have shortened it."""
+    program, rows = source.problem.traced.terms.program, source.problem.traced.rows
+    shape = program.slots[program.outputs[0]].shape
+    axis = -1 if shape[0] != rows == shape[-1] else 0
+    if shape[axis] == 1 and not source.nobs > 1 == rows:
+        raise ValueError("robust needs a log-likelihood with a value for each of several rows, but it returns one.")
+    return axis, shape[axis]
+
+
+def _scores(axis: int, part: Part, z: Array, direction: Array) -> Array:
+    """The slope of each row along a direction, before any weights."""
+
+    def rows(z: Array) -> Array:
+        values = jnp.moveaxis(part.terms.program.run([*part.terms.pieces(z), *part.inputs], apply)[0], axis, 0)
+        return values.reshape(len(values), -1).sum(1)
+
+    if "custom_vjp_call" not in part.terms.uses:
+        return jax.jvp(rows, (z,), (direction,))[1]
+    values, pull_back = jax.vjp(rows, z)
+    return jax.grad(lambda weights: pull_back(weights)[0] @ direction)(values)
+
+
+def _meat(axis: int, part: Part, z: Array, root: Array) -> Array:
+    scores = map_within(partial(_scores, axis, part, z), root.T, part.terms.largest)
+    return (scores if part.weights is None else scores * part.weights) @ scores.T
+
+
+def _totals(axis: int, part: Part, z: Array, root: Array, codes: Array, zeros: Array) -> Array:
+    weights = 1.0 if part.weights is None else part.weights
+    along = lambda direction: zeros.at[codes].add(weights * _scores(axis, part, z, direction))
+    return map_within(along, root.T, part.terms.largest)
+
+
+_on_axis = cache(partial)  # Programs are cached by the identity of their function.

@@ -1,0 +1,128 @@
+"""A problem and its solution, as a fit keeps them for the inference that may follow."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from jaxmle.inference.profile import Surface
+from jaxmle.inference.record import (
+    CHANGED,
+    Identity,
+    Kept,
+    Record,
+    fixed_effects_of,
+    keep_inputs,
+    require_unchanged,
+)
+from jaxmle.numerics.arrays import Array, namespace
+from jaxmle.running.peers import Peers
+from jaxmle.running.problem import Problem
+from jaxmle.running.schedule import Schedule, schedule_arrays
+from jaxmle.running.solution import Solution, first_task, solve
+from jaxmle.solver.newton import Point
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """`problem` is traced already, so later changes to the user's function or its globals do not reach it."""
+
+    problem: Problem
+    solution: Solution
+    nobs: Array
+    max_steps: int
+    identify: Callable[[], Identity]
+    kept: list[Kept]
+    stream: Any = None  # the engine that reads a stream; the problem then holds only its first batch
+
+    @classmethod
+    def of_arrays(cls, problem: Problem, solution: Solution, nobs: Array, max_steps: int) -> "Source":
+        traced, penalty = problem.traced, problem.penalty
+        data, captured = keep_inputs(traced, problem.data.arrays)
+        of_penalty = [] if penalty is None else keep_inputs(penalty, [])[1]
+        weights = Kept.of(problem.weights)
+        own = replace(
+            problem,
+            data=replace(problem.data, arrays=[k in data and data[k].array for k in range(len(traced.types))]),
+            traced=traced._replace(captured=[each.array for each in captured]),
+            penalty=penalty and penalty._replace(captured=[each.array for each in of_penalty]),
+            weights=weights.array,
+        )
+
+        def identify() -> Identity:
+            arrays = {own.data.names[k]: each.mark for k, each in data.items() if each.array.ndim}
+            fixed_effects = fixed_effects_of(own.layout, own.traced, data, captured)
+            return Identity(arrays, () if weights.array is None else (weights.mark,), fixed_effects)
+
+        return cls(own, solution, nobs, max_steps, identify, [*data.values(), *captured, *of_penalty, weights])
+
+    @classmethod
+    def of_stream(cls, schedule: Schedule, solution: Solution, max_steps: int) -> "Source":
+        """A stream checks each of its passes against the first. Its first batch stands for it in comparisons."""
+        source = cls.of_arrays(schedule.problem, solution, schedule.nobs, max_steps)
+        identity = source.identify()
+        return replace(source, identify=lambda: identity, kept=[], stream=schedule.engine)
+
+    @property
+    def record(self) -> Record:
+        # Each use gets a fresh copy, so that the fit does not keep an engine's buffers alive.
+        return Record(lambda _: self.identify(), lambda _: replace(self).verified())
+
+    @cached_property
+    def engine(self) -> Any:
+        return self.stream or schedule_arrays(self.problem, Peers(), False).engine
+
+    @property
+    def interior(self) -> np.ndarray:
+        """The solution, with the coordinates that lie on an edge back at their start."""
+        side, z = self.solution.side, self.solution.z
+        return np.where(np.pad(side, (0, len(z) - len(side))) == 0, z, self.problem.starts[0])
+
+    def verified(self) -> "Source":
+        """Checksums see only part of a large design. The objective sees all that matters of it."""
+        require_unchanged(self.kept)
+        if self.stream or any(kept.then for kept in self.kept):
+            outer = self.problem.layout.outer
+            require_same_value(self._evaluate(self.solution.z[:outer], self._task.aux).value, self.solution.objective)
+        return self
+
+    def surface(self, quantities: Callable[[list[Array]], Array], refit: Callable[["Source"], Any]) -> Surface:
+        """`quantities` maps the parameters' leaves to a vector. `refit` reports on the solution from a better start."""
+        layout, settings, solution = self.problem.layout, self.problem.settings, self.solution
+        inner = solution.z[layout.outer :]
+
+        def with_inner(z: Array) -> Array:
+            return namespace(z).concatenate([z, inner])
+
+        return Surface(
+            self._evaluate,
+            self._task._replace(z=self.interior[: layout.outer]),
+            solution.z[: layout.outer],
+            lambda z: quantities(layout.values(with_inner(z), settings)),
+            lambda z: refit(self._solved_from(with_inner(z))),
+        )
+
+    @cached_property
+    def _task(self) -> Any:
+        problem = self.problem
+        return first_task(problem.model, self.solution.z, problem.layout.edges(problem.settings), 0)
+
+    @cached_property
+    def _run(self) -> Any:
+        return self.engine.runner(self.problem.model)
+
+    def _evaluate(self, z: Array, aux: Any) -> Point:
+        """By the fit's own program, given no steps to take."""
+        return self._run(self._task._replace(z=z, aux=aux)).point
+
+    def _solved_from(self, start: np.ndarray) -> "Source":
+        problem = self.problem
+        edges = problem.layout.edges(problem.settings)
+        return replace(self, solution=solve(self.engine, problem.model, [start], edges, None, self.max_steps))
+
+
+def require_same_value(now: Array, then: Array) -> None:
+    if not abs(now - then) <= 1e-5 + 1e-10 * abs(then):
+        raise ValueError(CHANGED)

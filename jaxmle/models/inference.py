@@ -1,0 +1,109 @@
+"""What comparisons and the bootstrap need of any formula model's result."""
+
+import warnings
+from dataclasses import replace
+from typing import Any, Self
+
+import jax
+import numpy as np
+
+from jaxmle.families.names import choose
+from jaxmle.inference.bootstrap import Simulations
+from jaxmle.inference.record import Identity, mark
+from jaxmle.numerics.arrays import Array
+from jaxmle.results.estimated import Estimated
+from jaxmle.results.fit import Fit
+from jaxmle.results.fits import Fits
+
+
+class FormulaResult(Estimated):
+    """One fit or many. It holds its model and so its data, and can always fit them again."""
+
+    model: Any
+    _responses: Any  # of many fits, as are the offsets
+    _offsets: Any
+    _vanishing = ("sd(", "size", "df", "zero_inflation:Intercept")
+
+    @property
+    def _options(self) -> dict[str, Any]:
+        """What `model.fit` takes to give this result, `reml` included."""
+        raise NotImplementedError
+
+    @property
+    def _is_discrete(self) -> bool:
+        return False
+
+    @property
+    def _identity(self) -> Identity:
+        self._require_own_data()
+        frame = self.model.frame
+        fixed, columns = frame.mean.fixed, frame.columns
+        arrays = {"the response": self._responses if isinstance(self, Fits) else frame.response}
+        arrays |= {"trials": columns["trials"]} if "trials" in columns else {}
+        return Identity(
+            {name: mark(np.asarray(values)) for name, values in arrays.items()},
+            (mark(columns["freq_weights"]),) if "freq_weights" in columns else (),
+            (mark(fixed.matrix), fixed.log_det) if self._options["reml"] else None,
+            self._is_discrete,
+        )
+
+    def _by_ml(self) -> Self:
+        self._require_own_data()
+        if not self._options["reml"]:
+            return self
+        options = self._options | {"reml": False}
+        if not isinstance(self, Fits):
+            return self.model.fit(**options)
+        return replace(self.model.fit_many(self._responses, offset=self._offsets, **options), _labels=self._labels)
+
+    def _params_at(self, vector: Array) -> Any:
+        """A parameter also goes by its name in tables."""
+        return _WithNames(super()._params_at(vector), self._names(), vector)
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class _WithNames(dict[str, Any]):
+    def __init__(self, params: dict[str, Any], names: list[str], vector: Array) -> None:
+        super().__init__(params)
+        self._names, self._vector = names, vector
+
+    def __missing__(self, name: str) -> Array:
+        return self._vector[choose("parameter", name, {each: k for k, each in enumerate(self._names)})]
+
+    def tree_flatten_with_keys(self) -> tuple[Any, Any]:
+        return [(jax.tree_util.DictKey(name), value) for name, value in self.items()], tuple(self)
+
+    @classmethod
+    def tree_unflatten(cls, names: Any, values: Any) -> Any:
+        return dict(zip(names, values, strict=True))
+
+
+class FormulaFit(FormulaResult, Fit):
+    """One fit of a formula model."""
+
+    fitted: Any
+
+    def simulate(self, n: int = 1, seed: Any = None) -> np.ndarray:
+        raise NotImplementedError
+
+    def _standard_residuals(self) -> tuple[str, np.ndarray]:
+        """Residuals that are about standard normal if the model holds, and what to call them."""
+        raise NotImplementedError
+
+    def _replicates(self, findings: Any, responses: Any) -> Fits:
+        """Many fits of this model, from their `_findings`: a pytree whose arrays have a row per response."""
+        raise NotImplementedError
+
+    def _repeated_response(self, count: int) -> np.ndarray:
+        """A resampled replicate keeps no rows of its own, and predicts the original ones."""
+        return np.broadcast_to(np.asarray(self.model.frame.response), (count, self.model.frame.nrows))
+
+    def _simulated(self, count: int, entropy: int) -> Fits:
+        frame = self.model.frame
+        if "freq_weights" in frame.columns:
+            raise ValueError("A parametric bootstrap needs a row for each observation. Repeat the weighted rows.")
+        responses = Simulations.of(self.simulate, count, frame.nrows, entropy)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".* have no verified maximum")  # They are counted once, at the end.
+            blocks = [self.model.fit_many(Y, **self._options)._findings for Y in responses.blocks()]
+        return self._replicates(jax.tree.map(lambda *parts: np.concatenate(parts)[:count], *blocks), responses)

@@ -1,0 +1,78 @@
+"""The shape of the likelihood in one or two parameters, with the others at their best."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from matplotlib.axes import Axes
+from scipy import interpolate, special
+
+from jaxmle.plots.axes import DATA, GUIDE, MODEL, labelled, require_fit
+from jaxmle.results.fit import Fit
+from jaxmle.results.profiles import Profiles, profiling
+from jaxmle.results.wald import normal_quantile
+
+CURVE_POINTS, GRID_POINTS = 50, 17
+
+
+def profile(fit: Fit, name: str, level: float = 0.95, *, ax: Axes | None = None) -> Axes:
+    """A parameter's profile log-likelihood and its interval, beside the parabola that a standard error assumes."""
+    require_fit(fit)
+    cut = normal_quantile(level) ** 2 / 2
+    with profiling(fit) as profiles:
+        index = profiles.index(name)
+        ends, (estimate, stderr, *_) = profiles.intervals([index], level)[0], (c[index] for c in profiles.columns)
+        grid = _grid(profiles, index, special.chdtr(1, 2 * 1.8 * cut), CURVE_POINTS)
+        drops = profiles.profiler.drops([index], grid[:, None], np.clip(estimate, grid[0], grid[-1]))
+
+    ax = labelled(ax, name, "log-likelihood, relative to its maximum")
+    ax.plot(grid, -drops, color=MODEL, label="profile", zorder=3)
+    if stderr > 0:
+        ax.plot(grid, -(((grid - estimate) / stderr) ** 2) / 2, "--", color=GUIDE, linewidth=1, label="quadratic")
+    shown = np.clip(ends, grid[0], grid[-1])
+    label = f"{100 * level:g}%: {ends[0]:.4g} to {ends[1]:.4g}"
+    ax.plot(shown, [-cut, -cut], color=DATA, linewidth=2, label=label)
+    ax.vlines(shown, -2.2 * cut, -cut, color=DATA, linewidth=1, linestyle=":")
+    ax.plot(estimate, 0, "o", color=MODEL, markersize=5)
+    ax.set_ylim(-2.2 * cut, 0.12 * cut)
+    ax.legend(frameon=False, loc="lower center", fontsize="small")
+    return ax
+
+
+def contour(
+    fit: Fit, x: str, y: str, levels: Sequence[float] = (0.5, 0.8, 0.95, 0.99), *, ax: Axes | None = None
+) -> Axes:
+    """Joint confidence regions for two parameters, from the likelihood ratio on two degrees of freedom."""
+    require_fit(fit)
+    if x == y:
+        raise ValueError(f"contour takes two different parameters, but both are {x!r}.")
+    levels = sorted(level for level in np.ravel(levels) if normal_quantile(level))
+    cuts = -np.log1p(-np.array(levels))
+    with profiling(fit) as profiles:
+        indices = [profiles.index(x), profiles.index(y)]
+        grids = [_grid(profiles, index, special.chdtr(1, 2.5 * cuts[-1]), GRID_POINTS) for index in indices]
+        estimates, targets = profiles.columns[0][indices], np.stack(np.meshgrid(*grids, indexing="ij"), -1)
+        nearest = [np.clip(estimate, grid[0], grid[-1]) for estimate, grid in zip(estimates, grids, strict=True)]
+        drops = profiles.profiler.drops(indices, targets.reshape(-1, 2), np.array(nearest)).reshape(targets.shape[:2])
+    if np.isfinite(drops).all():
+        spline = interpolate.RectBivariateSpline(*grids, drops)
+        grids = [np.linspace(grid[0], grid[-1], 200) for grid in grids]
+        drops = spline(*grids)
+
+    ax = labelled(ax, x, y)
+    shades = [(MODEL, alpha) for alpha in np.linspace(0.5, 0.08, len(cuts))]
+    ax.contourf(*grids, drops.T, [-np.inf, *cuts], colors=shades)
+    lines = ax.contour(*grids, drops.T, cuts, colors=MODEL, linewidths=0.8)
+    ax.clabel(lines, fmt={cut: f"{100 * p:g}%" for cut, p in zip(cuts, levels, strict=True)}, fontsize="small")
+    ax.plot(*estimates, "o", color=DATA, clip_on=False)
+    return ax
+
+
+def _grid(profiles: Profiles, index: int, level: float, count: int) -> np.ndarray:
+    """Even steps across the interval at `level`, just inside any limit, and cut short where it is endless."""
+    ends = np.array(profiles.interval(index, min(level, 1 - 1e-15)))
+    estimate, stderr, lower, upper = (column[index] for column in profiles.columns)
+    known = [value for value in (*ends, estimate) if np.isfinite(value)] or [0.0]
+    reach = 8 * (stderr if stderr > 0 else np.abs(known).max() or 1.0)
+    first, last = np.clip(np.where(np.isfinite(ends), ends, [min(known) - reach, max(known) + reach]), lower, upper)
+    margin = 2e-3 * (last - first)
+    return np.linspace(first + margin * (first == lower), last - margin * (last == upper), count)

@@ -1,0 +1,143 @@
+"""Likelihood-ratio tests and information criteria, with the checks that make them mean something."""
+
+from collections.abc import Sequence
+from itertools import combinations, pairwise
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import special
+
+from jaxmle.inference.record import Identity
+from jaxmle.results.estimated import Estimated, listing
+from jaxmle.results.fit import Fit
+from jaxmle.results.fits import Fits
+from jaxmle.results.warning import warn
+from jaxmle.solver.status import BOUNDARY, UNBOUNDED, UNKNOWN
+
+# Log-likelihoods this close are equal.
+_TIE = 1e-6
+
+
+def compare(*fits: Any) -> pd.DataFrame:
+    """A table of several fits to the same data, each tested against the one before by the likelihood ratio.
+
+    The test assumes that the fit with fewer parameters is a special case of the other. `boundary` marks a null that
+    lies on the edge of a constraint, such as a zero variance, where `pvalue` is too large. Formula models that were
+    fitted by REML are refitted by ML unless they all have the same fixed effects. `note` says what happened.
+
+    Two `Fits` give a row for each dataset.
+
+    Raises:
+        ValueError: The fits are to different data, or their likelihoods cannot be compared.
+    """
+    is_many = len(fits) == 2 and all(isinstance(fit, Fits) for fit in fits)
+    if not is_many and (len(fits) < 2 or not all(isinstance(fit, Fit) for fit in fits)):
+        kinds = ", ".join(type(fit).__name__ for fit in fits)
+        raise TypeError(f"compare takes two or more of Fit, or two Fits, as separate arguments, not ({kinds}).")
+    if any(fit._is_penalized for fit in fits):
+        raise ValueError("A penalized fit does not maximize the likelihood, so it has no likelihood-ratio test or AIC.")
+    if is_many and not fits[0].labels.equals(fits[1].labels):
+        raise ValueError("These Fits are to different data: their datasets' labels differ.")
+    identities = [fit._identity for fit in fits]
+    for first, second in combinations(range(len(fits)), 2):
+        if reason := _difference(fits[first], fits[second], identities[first], identities[second]):
+            raise ValueError(f"Fits {first} and {second} are to different data: {reason}.")
+
+    compared = _with_one_method(fits, identities)
+    tests = [_test(before, after) for before, after in pairwise(compared)]
+    refitted = ["" if new is old else "refitted by ML" for new, old in zip(compared, fits, strict=True)]
+    if is_many:
+        (test,) = tests
+        if failed := np.isnan(test["statistic"]).sum():
+            warn(f"{failed} of {len(fits[0])} datasets have no likelihood-ratio test. See the column note.")
+        test["note"] = _joined(max(refitted), test["note"])
+        return pd.DataFrame(_describe(compared[1]) | test, fits[0].labels)
+    tests.insert(0, {"statistic": np.nan, "df": np.nan, "pvalue": np.nan, "boundary": False, "note": ""})
+    rows = [
+        _describe(fit) | test | {"note": _joined(note, test["note"])}
+        for fit, test, note in zip(compared, tests, refitted, strict=True)
+    ]
+    return pd.DataFrame([{name: np.asarray(value).item() for name, value in row.items()} for row in rows])
+
+
+def _difference(first: Estimated, second: Estimated, one: Identity, other: Identity) -> str | None:
+    """Models may read different covariates, but must agree on what they both read, and must share a response."""
+    if (np.abs(first.nobs - second.nobs) > 1e-9 * first.nobs).any():
+        return f"they have {np.sum(first.nobs):,.12g} and {np.sum(second.nobs):,.12g} observations"
+    if one.weights != other.weights:
+        return "their rows have different freq_weights, trials or groups"
+    if {one.is_discrete, other.is_discrete} == {True, False}:
+        return "one takes the response as counts and the other as continuous, and a probability is not a density"
+    for name in one.arrays.keys() & other.arrays.keys():
+        a, b = one.arrays[name], other.arrays[name]
+        if a.shape == b.shape and a != b and not (a.is_design or b.is_design):
+            return f"{name!r} has other values, or the same in another order"
+    own, others = ({mark for mark in each.arrays.values() if not mark.is_design} for each in (one, other))
+    return "no array is read by both" if own and others and own.isdisjoint(others) else None
+
+
+def _with_one_method(fits: Sequence[Estimated], identities: Sequence[Identity]) -> Sequence[Estimated]:
+    """REML's likelihood is that of the residuals from the fixed effects, so other fixed effects make other data."""
+    if len({identity.fixed_effects for identity in identities}) == 1:
+        return fits
+    by_ml = [fit._by_ml() for fit in fits]
+    if any(fit._identity.fixed_effects is not None for fit in by_ml):
+        raise ValueError(
+            "A REML fit can be compared only with REML fits that have the same fixed effects. Fit without reml."
+        )
+    return by_ml
+
+
+def _loglik(fit: Estimated) -> np.ndarray:
+    """The highest value, which separated data reach in the limit; NaN where that is unknown."""
+    found = fit._estimates
+    is_known = (found.status <= BOUNDARY) | ((found.status == UNBOUNDED) & (found.cause == UNKNOWN))
+    return np.where(is_known, fit._last.loglik if isinstance(fit, Fits) else found.loglik, np.nan)
+
+
+def _describe(fit: Estimated) -> dict[str, Any]:
+    count, loglik = fit._parameter_count, _loglik(fit)
+    with np.errstate(divide="ignore"):
+        bic = np.log(fit.nobs) * count - 2 * loglik
+    return {"parameters": count, "loglik": loglik, "aic": 2 * count - 2 * loglik, "bic": bic}
+
+
+def _test(before: Estimated, after: Estimated) -> dict[str, Any]:
+    null, full = sorted((before, after), key=lambda fit: fit._parameter_count)
+    df, gain = full._parameter_count - null._parameter_count, _loglik(full) - _loglik(null)
+    is_worse = gain < -(_TIE + 1e-12 * np.abs(_loglik(null)))
+    statistic = 2 * np.where(is_worse, gain, np.maximum(gain, 0))
+    edges, dropped = _edges(null, full) if df else ([], [])
+    failed = (before._estimates.status > BOUNDARY) | (after._estimates.status > BOUNDARY)
+    note = _joined(
+        "" if df else "not nested",
+        np.where(is_worse & (df > 0), "the larger model is worse: not nested, or at a local maximum", ""),
+        np.where(np.isnan(gain), "no maximum", np.where(failed, "unbounded: the likelihood's limit is used", "")),
+        f"null on a boundary ({listing(edges)}): pvalue is conservative" if edges else "",
+        f"null on a boundary if it puts {listing(dropped)} at a limit" if dropped else "",
+        "ignores the sandwich" if any(getattr(fit, "_sandwich_note", "") for fit in (null, full)) else "",
+    )
+    pvalue = np.where(is_worse | (df == 0), np.nan, special.chdtrc(max(df, 1), np.abs(statistic)))
+    return {"statistic": statistic, "df": df, "pvalue": pvalue, "boundary": bool(edges), "note": note}
+
+
+def _edges(null: Estimated, full: Estimated) -> tuple[list[str], list[str]]:
+    """What the null is known to put on the edge of a constraint, and the other constrained parameters that it lacks."""
+    values = dict(zip(null._names(), null._tabled(null._estimates.values).T, strict=True))
+    fixed = {entry.label(int(k)) for entry in null._layout.entries for k in np.flatnonzero(entry.fixed)}
+    edges, dropped = [], []
+    for name, stderr, *limits in zip(full._names(), *(full._tabled(x).T for x in full._estimates[1:4]), strict=True):
+        if np.all(stderr == 0):
+            continue
+        if name in fixed:
+            edges += [name] * any(np.all(values[name] == limit) for limit in limits)
+        elif name not in values and (np.isfinite(limits).any() or name == "zero_inflation:Intercept"):
+            edges += [name] * name.startswith(full._vanishing)
+            dropped += [name] * (not full._vanishing)
+    own, fewer = (fit._layout.count(integrated=True, latent=True) for fit in (full, null))
+    return (edges, []) if edges else (["a variance of the latents"], []) if own > fewer else ([], dropped)
+
+
+def _joined(*notes: Any) -> Any:
+    return np.frompyfunc(lambda *own: "; ".join(filter(None, own)), len(notes), 1)(*notes)
