@@ -7,7 +7,8 @@ mode u(t). With P the derivative of (t, u(t)) and v = N⁻¹ G_u, the implicit f
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,8 +19,8 @@ from jaxmle.numerics.structured import Pattern, factor, solve
 from jaxmle.objective.marginal import Mode, Total, map_sparing
 from jaxmle.objective.mode import find_mode, scrambled
 from jaxmle.objective.quadrature import Summands
-from jaxmle.objective.terms import Part, map_within
-from jaxmle.solver.newton import STEADY, Point
+from jaxmle.objective.terms import WORKING_SIZE, Part
+from jaxmle.solver.newton import Point
 from jaxmle.solver.status import INTERIOR, INVALID
 
 
@@ -36,71 +37,71 @@ class Structure(NamedTuple):
         return flags._replace(summands=flags.summands and flags.summands._replace(owners=owners))
 
 
+@dataclass(frozen=True)
+class Split:
+    """Stands for the vector of all coordinates. Joined, the outer ones would be differentiated with the inner."""
+
+    outer: Array
+    inner: Array
+
+    def __getitem__(self, span: slice) -> Array:
+        size = len(self.outer)
+        return self.outer[span] if span.start < size else self.inner[span.start - size : span.stop - size]
+
+
 def integrate(
-    total: Total,
-    largest: int,
-    pattern: Pattern,
-    correction: Callable[[Array, Array], Array] | None,
-    outer: Array,
-    previous: Mode,
+    total: Total, largest: int, pattern: Pattern, correction: Callable[..., Array] | None, outer: Array, previous: Mode
 ) -> Point:
-    """The marginal objective, NaN where the mode is not found. `correction(z, products)` is the quadrature's."""
+    """The marginal objective, NaN where the mode is not found. `correction(t, u, products)` is the quadrature's."""
     size, count = len(outer), len(previous.z)
+    slope = jax.value_and_grad(lambda t, u: total(Part.value, Split(t, u)), 1)
 
-    def joint(t: Array, u: Array) -> Array:
-        return total(Part.value, jnp.concatenate([t, u]))
+    def expand(t: Array, u: Array) -> tuple[Array, Array, Array]:
+        """F, F_u and the products of N."""
 
-    slope = jax.value_and_grad(joint, 1)
-
-    def expand(t: Array, u: Array, directions: int = 1) -> tuple[Array, Array, Array]:
         def along(colour: Array) -> tuple[Array, Array, Array]:
             (value, gradient), (_, product) = jax.jvp(lambda u: slope(t, u), (u,), (-pattern.seed(colour),))
             return value, gradient, product
 
-        values, gradients, products = map_sparing(along, np.arange(pattern.colours), largest * directions)
+        values, gradients, products = map_sparing(along, np.arange(pattern.colours), largest)
         return values[0], gradients[0], products
 
-    def objective(t: Array, u: Array, ridge: Array) -> tuple[Array, tuple[Array, Array]]:
-        value, _, products = expand(t, u, size)
+    @jax.jit
+    def lagrangian(t: Array, u: Array, adjoint: Array, ridge: Array) -> tuple[Array, Array]:
+        """G + v' F_u. Its slope in a `ridge` on N's diagonal gives the variances."""
+        value, gradient, products = expand(t, u)
         logdet, covariance, _ = factor(pattern, pattern.add_diagonal(products, ridge))
-        extra = correction(jnp.concatenate([t, u]), products) if correction else 0
-        return value - logdet / 2 + extra + count * np.log(2 * np.pi) / 2, (logdet, covariance)
+        extra = correction(t, u, products) if correction else 0
+        return value - logdet / 2 + extra + adjoint @ gradient, covariance
 
     search = find_mode(lambda u: expand(outer, u), pattern, previous.z)
-    u = search.u + jnp.where(search.outcome == INTERIOR, search.step.step, 0)
-    products = expand(outer, u)[2]
-    unit = jnp.sqrt(pattern.diagonal(products))
-    # With no parameter to maximize over, one idle direction still yields the value.
-    axes, probe = np.eye(max(size, 1), size), unit * scrambled(count)
-    pulls = map_within(lambda dt: jax.jvp(lambda t: slope(t, u)[1], (outer,), (dt,))[1], axes, largest)
-    solved = solve(pattern, products, jnp.concatenate([probe[None], pulls]))[0]
-    path = solved[1:]
-
-    def expand_along_path(function: Callable[[Array, Array], Any], work: int) -> tuple[Array, Any]:
-        """Of a function that gives more results and then gradients in t and in u: P' Hessian P, and its results."""
-
-        def along(direction: tuple[Array, Array]) -> tuple[Array, Any]:
-            results, (_, changes) = jax.jvp(function, (outer, u), direction)
-            return changes[0] + (path @ changes[1])[:size], results
-
-        rows, results = map_within(along, (axes, path), work)
-        return rows[:size], jax.tree.map(lambda leaf: leaf[0], results)
-
-    differentiated = jax.value_and_grad(objective, (0, 1, 2), has_aux=True)
-    work = max(largest, count) * pattern.colours
-    hessian, ((value, (logdet, covariance)), (in_t, in_u, in_ridge)) = expand_along_path(
-        lambda t, u: differentiated(t, u, jnp.zeros(count)), work
+    u, products, zero = search.u, search.products, jnp.zeros(count)
+    (value, covariance), (in_t, in_u, in_ridge) = jax.value_and_grad(lagrangian, (0, 1, 3), has_aux=True)(
+        outer, u, zero, zero
     )
-    adjoint = solve(pattern, products, in_u[None])[0][0]
-    bend = lambda t, u: jax.jvp(lambda u: jax.grad(joint, (0, 1))(t, u), (u,), (adjoint,))[1]
-    hessian += expand_along_path(lambda t, u: ((), bend(t, u)), largest)[0]
+    unit = jnp.sqrt(pattern.diagonal(products))
+    probe, axes = unit * scrambled(count), np.eye(size)
+    pulls = jax.lax.map(jax.linearize(lambda t: slope(t, u)[1], outer)[1], axes)
+    solved = solve(pattern, products, jnp.concatenate([probe[None], in_u[None], pulls]))[0]
+    path = solved[2:]
+
+    steepest = jax.grad(lambda t, u: lagrangian(t, u, solved[1], zero)[0], (0, 1))
+    # Storing the terms' derivatives for all directions takes some thirty arrays of their size.
+    is_large = largest > WORKING_SIZE // 2
+    change = (lambda *d: jax.jvp(steepest, (outer, u), d)[1]) if is_large else jax.linearize(steepest, outer, u)[1]
+
+    def hessian_row(direction: tuple[Array, Array]) -> Array:
+        of_t, of_u = change(*direction)
+        return of_t + path @ of_u
+
+    hessian = jax.lax.map(hessian_row, (axes, path))
 
     # The function's own Hessian must undo the structured solve, or the pattern has missed an entry.
     residual = (jax.jvp(lambda u: slope(outer, u)[1], (u,), (solved[0],))[1] + probe) / unit
-    is_verified = abs(residual).max() < 1e-7 * abs(solved[0] * unit).max()
-    # On a drift to infinity the decrement vanishes too, but the curvature does not settle.
-    is_found = (search.outcome == INTERIOR) & (abs(logdet - search.step.logdet) < STEADY) & is_verified
+    is_found = (search.outcome == INTERIOR) & (abs(residual).max() < 1e-7 * abs(solved[0] * unit).max())
     variance = jnp.where(is_found, -2 * in_ridge, jnp.where(search.outcome == INVALID, np.nan, np.inf))
     effects = len(previous.covariance)
-    mode = Mode(u, variance, covariance[:effects, :effects])
-    return Point(jnp.where(is_found, value, np.nan), in_t + (path @ in_u)[:size], (hessian + hessian.T) / 2, mode)
+    value = jnp.where(is_found, value + count * np.log(2 * np.pi) / 2, np.nan)
+    return Point(
+        value, in_t + path @ in_u, (hessian + hessian.T) / 2, Mode(u, variance, covariance[:effects, :effects])
+    )

@@ -35,21 +35,23 @@ class Quadrature:
     head: Program
     tail: Program
 
-    def correction(self, pattern: Pattern, summands: Summands, arrays: list[Array], z: Array, products: Array) -> Array:
-        """The logarithm of the integral over that of the Gaussian with the curvature `products` at the mode `z`."""
+    def correction(
+        self, pattern: Pattern, summands: Summands, arrays: list[Array], t: Array, u: Array, products: Array
+    ) -> Array:
+        """The logarithm of the integral over that of the Gaussian with the curvature `products` at the mode `u`."""
         (members,), latents = pattern.members, len(pattern.colour)
         (width, count), inputs = members.shape, [*arrays, *summands.constants]
-        root, at_mode = inverse_root(tier_rows(members, products)), self.head.run([z, *inputs])
+        root, at_mode = inverse_root(tier_rows(members, products)), self.head.run([t, u, *inputs])
         place = (
             jnp.zeros(latents, np.int32).at[members.ravel()].set(jnp.arange(members.size, dtype=np.int32), mode="drop")
         )
 
         def log_ratio(point: Array) -> Array:
             shift = (root * point[:, None]).sum(1).ravel()[place]
-            moved = self.head.run([z + jnp.pad(shift, (len(z) - latents, 0)), *inputs])
+            moved = self.head.run([t, u + shift, *inputs])
             # The tail is at most quadratic, so its slope at the midpoint gives the exact change.
             midpoint = [(a + b) / 2 for a, b in zip(moved, at_mode, strict=True)]
-            slopes = jax.grad(lambda values: self.tail.run([z, *inputs, *values])[0])(midpoint)
+            slopes = jax.grad(lambda values: self.tail.run([t, u, *inputs, *values])[0])(midpoint)
             gain = jnp.where(members < latents, point[:, None] ** 2 / 2, 0).sum(0)
             for new, old, slope, owner in zip(moved, at_mode, slopes, summands.owners, strict=True):
                 gain = gain.at[owner].add(((new - old) * slope).ravel(), wrap_negative_indices=False)
@@ -59,5 +61,5 @@ class Quadrature:
         grid = np.array(list(itertools.product(range(self.nodes), repeat=width)))
         log_weights = np.log(weights / weights.sum())[grid].sum(1)
         largest = max(count, *(math.prod(value.shape) for value in at_mode))
-        ratios = map_sparing(log_ratio, nodes[grid], largest * (len(z) - latents))
+        ratios = map_sparing(log_ratio, nodes[grid], largest)
         return jax.nn.logsumexp(ratios + log_weights[:, None], axis=0).sum()

@@ -137,7 +137,7 @@ class Reading:
         moved = [_ON_HOST[op.name](*numbers, **op.params)] if op.name in _ON_HOST else op.bind(*numbers, *indices)
         present = [own for own in links if own is not None]
         stacked = sparse.vstack(present, "csr") if len(present) > 1 else present[0]
-        rows = [np.where((1 <= x) & (x < first), x, 0).astype(np.int32) - 1 for x in map(np.asarray, moved)]
+        rows = [np.where((x >= 1) & (x < first), x, 0).astype(np.int32) - 1 for x in map(np.asarray, moved)]
         return [sets.pick(stacked, own) for own in rows]
 
     def _dot(self, op: Op, links: list[Links | None], shapes: list[sets.Shape]) -> Links:

@@ -10,7 +10,7 @@ import numpy as np
 from scipy import sparse
 
 from jaxmle.numerics.arrays import Array
-from jaxmle.objective.laplace import Structure
+from jaxmle.objective.laplace import Split, Structure
 from jaxmle.objective.model import Arguments, Model, Whole
 from jaxmle.objective.quadrature import MOST_POINTS, Quadrature, Summands
 from jaxmle.objective.terms import Part
@@ -57,15 +57,15 @@ def _discover(
     types = tuple(jax.ShapeDtypeStruct(a.shape[flag:], a.dtype) for a, flag in zip(arrays, flags, strict=True))
     program, constants = _joint(model, tree, types)
     first = model.outer + model.fixed_effects
-    seed = sparse.eye_array(first + model.latents, model.latents, k=-first, dtype=bool, format="csr")
+    seed = sparse.eye_array(model.inner, model.latents, k=-model.fixed_effects, dtype=bool, format="csr")
     arrays = [np.asarray(array) if flag else array for array, flag in zip(arrays, flags, strict=True)]
 
     def read(dataset: int) -> Reading:
         own = [array[dataset] if flag else array for array, flag in zip(arrays, flags, strict=True)]
-        return Reading(program, [seed], dict(enumerate([*own, *constants], 1)))
+        return Reading(program, [None, seed], dict(enumerate([*own, *constants], 2)))
 
     readings, which = [read(0)], None
-    if varying := [array for k, array in enumerate(arrays) if flags[k] and k + 1 in readings[0].consulted]:
+    if varying := [array for k, array in enumerate(arrays) if flags[k] and k + 2 in readings[0].consulted]:
         seen: dict[bytes, int] = {}
         twins = [seen.setdefault(b"".join(a[k].tobytes() for a in varying), k) for k in range(len(varying[0]))]
         distinct, which = np.unique(twins, return_inverse=True)
@@ -102,13 +102,14 @@ def _loops_freely(program: Program, moving: Container[int]) -> bool:
 
 @lru_cache(MOST_PROGRAMS)
 def _joint(model: Model, tree: Any, types: tuple[Any, ...]) -> tuple[Program, list[Array]]:
-    """The joint objective as one program of all the coordinates, the arguments and some constants."""
+    """The joint objective as one program of the outer and the inner coordinates, the arguments and some constants."""
 
-    def total(z: Array, *arrays: Array) -> Array:
+    def total(t: Array, u: Array, *arrays: Array) -> Array:
         with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-            return model.total(Whole(model, tree.unflatten(arrays)), Part.value, z)
+            return model.total(Whole(model, tree.unflatten(arrays)), Part.value, Split(t, u))
 
-    return flatten(jax.make_jaxpr(total)(jax.ShapeDtypeStruct((model.outer + model.inner,), float), *types))
+    coordinates = (jax.ShapeDtypeStruct((size,), float) for size in (model.outer, model.inner))
+    return flatten(jax.make_jaxpr(total)(*coordinates, *types))
 
 
 def _summands(readings: Sequence[Reading], block: np.ndarray) -> tuple[list[int], list[list[np.ndarray]]]:
@@ -124,7 +125,7 @@ def _summands(readings: Sequence[Reading], block: np.ndarray) -> tuple[list[int]
 
     moving = {k for reading in readings for k in reading.links}
     curved = {k for reading in readings for k in reading.curved}
-    local, summands = {0}, set()
+    local, summands = {1}, set()
     for op in program.ops:
         if moving.isdisjoint(op.outputs):
             continue

@@ -2,18 +2,19 @@
 
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmle.families.regression import regression
+from jaxmle.families.regression import Regression, regression
 from jaxmle.fitting.fit import fit
 from jaxmle.fitting.fit_many import fit_many
 from jaxmle.formula.frame import ModelFrame, model_frame
 from jaxmle.models.glm.failures import blame, explain_bad_start
 from jaxmle.models.glm.likelihood import Likelihood
+from jaxmle.models.glm.reporting import Report
 from jaxmle.models.glm.response import Response
 from jaxmle.models.glm.results import GlmFit, GlmFits
 from jaxmle.results.errors import FitError
@@ -49,20 +50,28 @@ def glm(
         dispersion: A formula `"~ ..."` for the logarithm of the family's `sigma`, `size`, `shape` or `precision`.
         zero_inflation: A formula `"~ ..."` for the log odds of an extra zero.
     """
-    response = Response(regression(family, link), dispersion is not None, zero_inflation is not None)
-    frame = model_frame(
-        formula,
-        data,
-        predictors={"dispersion": dispersion, "zero_inflation": zero_inflation},
-        columns={"trials": trials, "freq_weights": freq_weights, "var_weights": var_weights},
-        binary=response.family.takes_trials,
-    )
+    columns = {"trials": trials, "freq_weights": freq_weights, "var_weights": var_weights}
+    frame, response = read_regression(formula, data, regression(family, link), dispersion, zero_inflation, columns)
     for predictor in frame.predictors.values():
         if predictor.random:
             source = predictor.syntax.random[0].source
             raise ValueError(f"glm takes no random term such as {source}. Use lmm or glmm.")
-    check_response(frame, response)
     return Glm(frame, response)
+
+
+def read_regression(
+    formula: str,
+    data: Any,
+    family: Regression,
+    dispersion: str | None,
+    zero_inflation: str | None,
+    columns: dict[str, Any],
+) -> tuple[ModelFrame, Response]:
+    response = Response(family, dispersion is not None, zero_inflation is not None)
+    predictors = {"dispersion": dispersion, "zero_inflation": zero_inflation}
+    frame = model_frame(formula, data, predictors=predictors, columns=columns, binary=family.takes_trials)
+    check_response(frame, response)
+    return frame, response
 
 
 def check_response(frame: ModelFrame, response: Response) -> None:
@@ -85,6 +94,9 @@ class Glm:
 
     frame: ModelFrame
     response: Response
+    report_type: ClassVar[type[Report]] = Report
+    fit_type: ClassVar[type[GlmFit]] = GlmFit
+    fits_type: ClassVar[type[GlmFits]] = GlmFits
 
     def fit(self, *, reml: bool = False, firth: bool = False, max_steps: int = 1000) -> GlmFit:
         """Maximize the likelihood, and verify the maximum.
@@ -105,16 +117,16 @@ class Glm:
             else slice(None)
         )
         with double_precision():
-            start = jax.device_get(compiled(Likelihood.start, likelihood)(self._for_start(data, rows)))
+            start = jax.device_get(compiled(type(likelihood).start, likelihood)(self._for_start(data, rows)))
         try:
             inner = fit(likelihood, likelihood.init(start), data, **options)
         except FitError as error:
-            raise error.explain(GlmFit.of(self, error.fit), *blame(self.frame, self.response, error)) from None
+            raise error.explain(self.fit_type.of(self, error.fit), *self._blame(error)) from None
         except ValueError as error:
             if (message := explain_bad_start(self.frame, self.response)) is None:
                 raise
             raise ValueError(message) from error
-        return GlmFit.of(self, inner)
+        return self.fit_type.of(self, inner)
 
     def fit_many(
         self,
@@ -150,7 +162,7 @@ class Glm:
         likelihood, options = self.likelihood, model._options(reml, firth, max_steps)
         init = lambda dataset: likelihood.init(likelihood.start(dataset))
         inner = fit_many(likelihood, init, data, in_axes=axes, batch_size=batch_size, **options)
-        return GlmFits.of_many(model, inner, labels, Y, own)
+        return self.fits_type.of_many(model, inner, labels, Y, own)
 
     @property
     def likelihood(self) -> Likelihood:
@@ -167,13 +179,17 @@ class Glm:
             "offset": {name: p.offset for name, p in predictors.items() if p.offset is not None},
         }
 
-    def with_response(self, y: np.ndarray | None, offset: np.ndarray | None) -> "Glm":
+    def with_response(self, y: np.ndarray | None, offset: np.ndarray | None) -> Self:
         """The same model for another response, with `offset` added to the mean."""
         return replace(self, frame=self.frame.with_response(y, offset))
 
     def __repr__(self) -> str:
         family = self.response.family
-        return f"<glm {self.frame.formula!r}: {family.name}, {family.link.name} link, {self.frame.nrows:,} rows>"
+        kind = type(self).__name__.lower()
+        return f"<{kind} {self.frame.formula!r}: {family.name}, {family.link.name} link, {self.frame.nrows:,} rows>"
+
+    def _blame(self, error: FitError) -> tuple[list[str], str]:
+        return blame(self.frame, self.response, error)
 
     def _for_start(self, data: dict[str, Any], rows: slice | np.ndarray) -> dict[str, Any]:
         data = jax.tree.map(lambda array: array[rows], data)

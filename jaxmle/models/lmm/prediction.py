@@ -7,13 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
-from scipy import linalg, sparse, special
+from scipy import special
 
-from jaxmle.formula.predictor import Predictor, Variables, complete_rows
-from jaxmle.formula.table import Table
-from jaxmle.models.linear import combine_errors
+from jaxmle.formula.predictor import Predictor
 from jaxmle.models.lmm.effects import Conditional
 from jaxmle.models.lmm.factors import Factor, group_terms
+from jaxmle.models.lmm.groups import Groups
 from jaxmle.models.lmm.maximum import Maximum
 from jaxmle.models.requests import check_interval, interval_table, side_column
 from jaxmle.results.wald import normal_quantile
@@ -26,7 +25,7 @@ _STEP = 1e-5
 
 
 @dataclass(frozen=True)
-class Predictions:
+class Predictions(Groups):
     model: "Lmm"
     maximum: Maximum
 
@@ -48,9 +47,6 @@ class Predictions:
     def effects(self) -> dict[str, pd.DataFrame]:
         return self._tables(lambda: self._to_user @ self.modes)
 
-    def effect_errors(self) -> dict[str, pd.DataFrame]:
-        return self._tables(lambda: np.sqrt(self.conditional.variance(self._to_user.T)))
-
     def predict(self, data: Any, random: bool, interval: str | None, level: float, var_weights: Any) -> Any:
         check_interval(interval)
         frame = self.model.frame
@@ -67,7 +63,7 @@ class Predictions:
         if interval == "prediction":
             weights = side_column(frame, "var_weights", var_weights, data, len(estimate))
             noise += self.model.mean_weight / (1.0 if weights is None else weights)
-            factors = factors or self._new_groups(data)
+            factors = factors or self.new_groups(data)
         ends = np.full((2, len(estimate)), np.nan)
         if self._is_known and np.isfinite(self.maximum.cov).all():
             variance = self._variance(predictor.fixed.matrix, factors, noise)
@@ -83,10 +79,7 @@ class Predictions:
         responses = rng.standard_normal((count, frame.nrows))
         responses *= np.sqrt(self.maximum.variance / self.model.weights)
         responses += self._fixed_part(frame.mean)
-        for name, factor in self.model.factors.items():
-            effects = self.roots[name] @ rng.standard_normal((count, factor.width, factor.count))
-            responses += effects.reshape(count, -1) @ factor.spread(factor.columns())
-        return responses
+        return self.with_new_effects(responses, rng)
 
     @property
     def _is_known(self) -> bool:
@@ -96,36 +89,4 @@ class Predictions:
         return predictor.fixed.matrix @ self.maximum.coef + (0.0 if predictor.offset is None else predictor.offset)
 
     def _variance(self, fixed: np.ndarray, factors: Mapping[str, Factor], noise: np.ndarray) -> np.ndarray:
-        """Of the prediction's error. A fitted group's effects offset part of the coefficients' error."""
-        total = noise * self.maximum.variance
-        for name, factor in factors.items():
-            total += np.where(factor.codes < 0, np.square(self.roots[name].T @ factor.columns()).sum(axis=0), 0.0)
-        if any((factor.codes >= 0).any() for factor in factors.values()):
-            rows = self.conditional.design(factors)
-            fixed = fixed - rows.T @ self.conditional.modes(self.model.frame.mean.fixed.matrix)
-            total += self.conditional.variance(rows)
-        return total + combine_errors(fixed, self.maximum.cov) ** 2
-
-    def _new_groups(self, data: Any) -> dict[str, Factor]:
-        """The random terms for rows that each come from a new group, and so need no grouping column."""
-        terms = list(self.model.frame.mean.random)
-        if data is not None and terms:
-            syntax = self.model.frame.mean.syntax
-            variables = [*syntax.variables(False), *(v for term in syntax.random for part in term.terms for v in part)]
-            columns, nrows = Table(data).read(dict.fromkeys(name for v in variables for name in v.columns))
-            values = Variables(columns, complete_rows(columns.values(), nrows)[0], learning=False)
-            terms = [replace(term, design=term.design.at(values, values.kept)) for term in terms]
-        return group_terms([replace(term, codes=np.full(len(term.design.matrix), -1)) for term in terms])
-
-    @cached_property
-    def _to_user(self) -> sparse.csr_array:
-        return self.conditional.per_level(
-            {name: linalg.block_diag(*(t.design.transform for t in f.terms)) for name, f in self.model.factors.items()}
-        )
-
-    def _tables(self, compute: Any) -> dict[str, pd.DataFrame]:
-        values = self.conditional.effects(compute()) if self.model.factors and self._is_known else {}
-        return {
-            name: pd.DataFrame(values.get(name, np.nan), factor.terms[0].levels, factor.effects)
-            for name, factor in self.model.factors.items()
-        }
+        return noise * self.maximum.variance + self.error_variance(fixed, factors, self.maximum.cov)

@@ -61,6 +61,30 @@ class TermCovariance(NamedTuple):
         )
 
 
+def by_kind(terms: list[TermCovariance]) -> OrderedDict[str, OrderedDict[str, Component]]:
+    """The standard deviations, `sd`, and any correlations, `cor`, by grouping factor."""
+    result: OrderedDict[str, OrderedDict[str, Component]] = OrderedDict()
+    for group in dict.fromkeys(own.term.group for own in terms):
+        kinds = zip(*(own.components() for own in terms if own.term.group == group), strict=True)
+        for kind, parts in zip(("sd", "cor"), kinds, strict=True):
+            lists, values, spreads, limits = zip(*parts, strict=True)
+            if names := [name for part in lists for name in part]:
+                joined = Component(names, np.concatenate(values, -1), np.concatenate(spreads, -1), limits[0])
+                result.setdefault(kind, OrderedDict())[group] = joined
+    return result
+
+
+def group_covariance(terms: list[TermCovariance], group: str) -> np.ndarray:
+    """Of all the effects of one level."""
+    roots = [own.root for own in terms if own.term.group == group]
+    width, first = sum(root.shape[-1] for root in roots), 0
+    cov = np.zeros((*roots[0].shape[:-2], width, width))
+    for root in roots:
+        span = slice(first, first := first + root.shape[-1])
+        cov[..., span, span] = root @ root.mT
+    return cov
+
+
 @dataclass(frozen=True)
 class Report:
     """The parameters are the coefficients, sigma, each factor's standard deviations, then each one's correlations."""
@@ -88,15 +112,7 @@ class Report:
         sigma = np.sqrt(variance * self.model.mean_weight)
         with np.errstate(all="ignore"):
             spread = (sigma * (maximum.variance_spread / variance) / 2)[..., None]
-        result: OrderedDict[str, Any] = OrderedDict(sigma=Component(["sigma"], sigma, spread, (0.0, np.inf)))
-        for group in self.model.factors:
-            kinds = zip(*(own.components() for own in self.terms if own.term.group == group), strict=True)
-            for kind, parts in zip(("sd", "cor"), kinds, strict=True):
-                lists, values, spreads, limits = zip(*parts, strict=True)
-                if names := [name for part in lists for name in part]:
-                    joined = Component(names, np.concatenate(values, -1), np.concatenate(spreads, -1), limits[0])
-                    result.setdefault(kind, OrderedDict())[group] = joined
-        return result
+        return OrderedDict(sigma=Component(["sigma"], sigma, spread, (0.0, np.inf)), **by_kind(self.terms))
 
     @cached_property
     def listed(self) -> list[Component]:
@@ -135,9 +151,4 @@ class Report:
         return np.where(lacking[..., None] | lacking[..., None, :], np.nan, cov)
 
     def random_cov(self, group: str) -> np.ndarray:
-        width, first = self.model.factors[group].width, 0
-        cov = np.zeros((*self.maximum.variance.shape, width, width))
-        for root in (own.root for own in self.terms if own.term.group == group):
-            span = slice(first, first := first + root.shape[-1])
-            cov[..., span, span] = root @ root.mT
-        return np.where(np.isnan(self.maximum.variance)[..., None, None], np.nan, cov)
+        return np.where(np.isnan(self.maximum.variance)[..., None, None], np.nan, group_covariance(self.terms, group))

@@ -41,20 +41,22 @@ def summary(fit: "LmmFit", ddf: str) -> Summary:
     fixed = fit.table(ddf=ddf).rename(columns={"statistic": "t"})
     method = "Satterthwaite's" if ddf.lower().startswith("s") else "Kenward and Roger's"
     notes = [f"t tests and 95% intervals use {method} degrees of freedom."] if fit.converged else []
-    notes += [note for own in terms if fit.status == Status.BOUNDARY and (note := _singularity(own))]
+    if fit._sandwich_note:
+        notes = [fit._sandwich_note + " Those of sigma, sd and cor are the model's own."]
+    notes += [note for own in terms if fit.status == Status.BOUNDARY and (note := singularity(own))]
     notes += ["Singular fit: sigma = 0. The standard errors are conditional on that."] * bool(
         fit.converged and fit.sigma == 0
     )
-    tables = {"Random effects" if terms else "": _variances(fit), "Fixed effects": fixed}
+    tables = {"Random effects" if terms else "": variance_table(terms, fit.sigma), "Fixed effects": fixed}
     return summarize(
         title, facts, {name: table for name, table in tables.items() if len(table)}, [*notes, *frame.notes]
     )
 
 
-def _variances(fit: "LmmFit") -> pd.DataFrame:
+def variance_table(terms: list[TermCovariance], sigma: float | None) -> pd.DataFrame:
     """As lme4 prints them: a row per effect, with its correlations with the term's earlier effects."""
     labels, rows, last = [], [], None
-    for own in fit._report.terms:
+    for own in terms:
         sd, cor = own.components()
         for k, effect in enumerate(own.term.design.names):
             is_first, last = own.term.group != last, own.term.group
@@ -62,13 +64,15 @@ def _variances(fit: "LmmFit") -> pd.DataFrame:
             earlier = cor.values[k * (k - 1) // 2 :][:k]
             shown = " ".join(f"{value:5.2f}" if np.isfinite(value) else "    ." for value in earlier)
             rows.append([len(own.term.levels) if is_first else "", effect, sd.values[k] ** 2, sd.values[k], shown])
-    rows.append(["", "", fit.sigma**2, fit.sigma, ""])
-    table = pd.DataFrame(rows, [*labels, "Residual"], ["levels", "effect", "variance", "sd", "correlation"])
+    if sigma is not None:
+        labels.append("Residual")
+        rows.append(["", "", sigma**2, sigma, ""])
+    table = pd.DataFrame(rows, labels, ["levels", "effect", "variance", "sd", "correlation"])
     table["correlation"] = table["correlation"].str.ljust(table["correlation"].str.len().max())
     return table.loc[:, (table != "").any()]
 
 
-def _singularity(own: TermCovariance) -> str | None:
+def singularity(own: TermCovariance) -> str | None:
     sd, cor = own.components()
     if own.rank == len(sd.names):
         return None

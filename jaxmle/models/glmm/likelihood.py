@@ -1,0 +1,67 @@
+"""The joint log-likelihood of a regression and its random effects.
+
+A term's effects are L u, with u standard normal and L lower triangular. L is unconstrained, so that a singular
+covariance is an ordinary point. Beside a regression's, `data` holds each term's `Z` and `codes`, and the parameters
+`root`, the entries of every L, and `effects`, each term's u with a column per level.
+"""
+
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxmle.families.statistics import average, positive_or
+from jaxmle.models.glm.likelihood import Likelihood
+from jaxmle.models.glm.response import Named
+from jaxmle.problem.constraints import latent
+
+
+@dataclass(frozen=True)
+class MixedLikelihood(Likelihood):
+    """`shapes` has the width and the levels of each term. An intercept is left out of `Z`."""
+
+    shapes: tuple[tuple[int, int], ...]
+
+    @property
+    def spans(self) -> list[slice]:
+        """Where each term's entries stand in `root`."""
+        ends = accumulate((width * (width + 1) // 2 for width, _ in self.shapes), initial=0)
+        return [slice(*pair) for pair in pairwise(ends)]
+
+    @property
+    def is_diagonal(self) -> np.ndarray:
+        return np.array([j == k for width, _ in self.shapes for j in range(width) for k in range(j + 1)], bool)
+
+    def __call__(self, params: Named, data: Named) -> Array:
+        rows = super().__call__(params, data) * data.get("freq_weights", 1.0)
+        return rows.sum() - sum((u**2).sum() + u.size * np.log(2 * np.pi) for u in params["effects"]) / 2
+
+    def etas(self, params: Named, data: Named) -> dict[str, Array]:
+        etas = super().etas(params, data)
+        for span, u, Z, codes in zip(self.spans, params["effects"], data["Z"], data["codes"], strict=True):
+            for j, column in enumerate([1.0] * (len(u) - len(Z)) + list(Z)):
+                effect = sum(params["root"][span.start + j * (j + 1) // 2 + k] * u[k] for k in range(j + 1))
+                etas["mean"] += column * effect.at[codes].get(mode="clip", wrap_negative_indices=False)
+        return etas
+
+    def init(self, start: Named) -> dict[str, Any]:
+        return super().init(start) | {"effects": [latent(np.zeros(shape)) for shape in self.shapes]}
+
+    def start(self, data: Named) -> dict[str, Any]:
+        """The regression's start, with half the working residuals' variance shared out among the effects."""
+        start, weights = super().start(data), data["start_weights"]
+        target = self.response.family.start_eta(
+            self.response.without_extra_zeros(data["y"]), weights, data.get("trials")
+        )
+        eta = Likelihood.etas(self, start, data)["mean"]
+        variance = positive_or(average((target - eta) ** 2, weights), 1.0)
+        return start | {"root": self.is_diagonal * jnp.sqrt(variance / 2 / self.is_diagonal.sum())}
+
+
+def lower_triangle(entries: Any, width: int) -> Any:
+    """The matrices whose lower triangles stand along the last axis."""
+    places = np.eye(width**2)[np.ravel_multi_index(np.tril_indices(width), (width, width))]
+    return (entries @ places).reshape(*entries.shape[:-1], width, width)

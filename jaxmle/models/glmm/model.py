@@ -1,0 +1,105 @@
+"""`glmm`: a regression whose mean has random effects, which the estimator integrates out as latents."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from jaxmle.families.regression import regression
+from jaxmle.models.glm.model import Glm, read_regression
+from jaxmle.models.glmm.likelihood import MixedLikelihood
+from jaxmle.models.glmm.reporting import MixedReport
+from jaxmle.models.glmm.results import GlmmFit, GlmmFits
+from jaxmle.models.lmm.factors import Factor, group_terms
+from jaxmle.results.errors import FitError
+from jaxmle.solver.status import Status
+
+
+def glmm(
+    formula: str,
+    data: Any,
+    family: str = "gaussian",
+    *,
+    link: str | None = None,
+    trials: Any = None,
+    freq_weights: Any = None,
+    var_weights: Any = None,
+    dispersion: str | None = None,
+    zero_inflation: str | None = None,
+) -> "Glmm":
+    """A generalized linear mixed model, to be fitted with `.fit()` or `.fit_many(Y)`.
+
+    `formula` has random terms as in `lmm`, such as `"y ~ x + (1 + x | subject) + (1 | item)"`. The other arguments
+    are those of `glm`. A row that `freq_weights` repeat stays in its groups.
+    """
+    columns = {"trials": trials, "freq_weights": freq_weights, "var_weights": var_weights}
+    frame, response = read_regression(formula, data, regression(family, link), dispersion, zero_inflation, columns)
+    for name, predictor in frame.predictors.items():
+        if predictor.random and name != "mean":
+            raise ValueError(f"Only the mean takes random terms, but {name} has {predictor.syntax.random[0].source}.")
+    return Glmm(frame, response)
+
+
+@dataclass(frozen=True, repr=False)
+class Glmm(Glm):
+    """A generalized linear mixed model and its own copy of the data. A fit's model remembers its `quadrature`."""
+
+    quadrature: int = 1
+    report_type = MixedReport
+    fit_type = GlmmFit
+    fits_type = GlmmFits
+
+    def fit(self, *, reml: bool = False, quadrature: int = 1, max_steps: int = 1000) -> Any:  # type: ignore[override]
+        """Maximize the marginal likelihood, and verify the maximum.
+
+        Args:
+            reml: Integrate the mean's coefficients out with the random effects.
+            quadrature: Gauss-Hermite nodes for each effect of a group, if there is one grouping factor. 1 is Laplace.
+            max_steps: The most steps that Newton's method may take.
+        """
+        return Glm.fit(replace(self, quadrature=quadrature), reml=reml, max_steps=max_steps)
+
+    def fit_many(  # type: ignore[override]
+        self,
+        Y: Any,
+        *,
+        offset: Any = None,
+        reml: bool = False,
+        quadrature: int = 1,
+        max_steps: int = 1000,
+        batch_size: int | None = None,
+    ) -> Any:
+        """Fit each row of `Y` as the response, as `glm` does, with the options of `fit`."""
+        model = replace(self, quadrature=quadrature)
+        return Glm.fit_many(model, Y, offset=offset, reml=reml, max_steps=max_steps, batch_size=batch_size)
+
+    @cached_property
+    def factors(self) -> dict[str, Factor]:
+        return group_terms(self.frame.mean.random)
+
+    @property
+    def likelihood(self) -> MixedLikelihood:
+        shapes = tuple((term.design.rank, len(term.levels)) for term in self.frame.mean.random)
+        return MixedLikelihood(self.response, super().likelihood.constants, shapes)
+
+    @property
+    def data(self) -> dict[str, Any]:
+        terms = self.frame.mean.random
+        slopes = [list(term.design.matrix.T[int(term.design.encoding.has_intercept) :]) for term in terms]
+        return super().data | dict(self.frame.columns) | {"Z": slopes, "codes": [term.codes for term in terms]}
+
+    def _options(self, reml: bool, firth: bool, max_steps: int) -> dict[str, Any]:
+        return super()._options(reml, firth, max_steps) | {"freq_weights": None, "quadrature": self.quadrature}
+
+    def _blame(self, error: FitError) -> tuple[list[str], str]:
+        names, advice = super()._blame(error)
+        terms = zip(MixedReport(self, error.fit).terms, self.likelihood.spans, strict=True)
+        blamed = [
+            own for own, span in terms if any(f"root[{k}]" in error.parameters for k in range(span.start, span.stop))
+        ]
+        names += [name for own in blamed for component in own.components() for name in component.names]
+        if blamed and error.fit.status != Status.MAX_STEPS:
+            return names, (
+                "Remove a random term that repeats a fixed one, another's groups or the residual, a random slope of a "
+                "variable that does not vary within its groups, or one whose groups each have a constant response."
+            )
+        return names, "Drop those terms or merge their levels." if "firth" in advice else advice

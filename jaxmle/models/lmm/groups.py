@@ -1,0 +1,81 @@
+"""What any mixed model can say about its groups, once it has their effects' conditional distribution."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import linalg, sparse
+
+from jaxmle.formula.predictor import Variables, complete_rows
+from jaxmle.formula.table import Table
+from jaxmle.models.linear import combine_errors
+from jaxmle.models.lmm.effects import Conditional
+from jaxmle.models.lmm.factors import Factor, group_terms
+
+
+class Groups:
+    """`model` has a `frame` and `factors`."""
+
+    model: Any
+
+    @cached_property
+    def roots(self) -> dict[str, np.ndarray]:
+        """For each factor, a square root of the covariance of a level's effects."""
+        raise NotImplementedError
+
+    @cached_property
+    def conditional(self) -> Conditional:
+        raise NotImplementedError
+
+    @property
+    def _is_known(self) -> bool:
+        raise NotImplementedError
+
+    def effect_errors(self) -> dict[str, pd.DataFrame]:
+        return self._tables(lambda: np.sqrt(self.conditional.variance(self._to_user.T)))
+
+    def with_new_effects(self, responses: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """Add, in place, another draw of all the effects to each row."""
+        count = len(responses)
+        for name, factor in self.model.factors.items():
+            effects = self.roots[name] @ rng.standard_normal((count, factor.width, factor.count))
+            responses += effects.reshape(count, -1) @ factor.spread(factor.columns())
+        return responses
+
+    def error_variance(self, fixed: np.ndarray, factors: Mapping[str, Factor], cov: np.ndarray) -> np.ndarray:
+        """Of the prediction's error. A fitted group's effects offset part of the coefficients' error."""
+        total = np.zeros(len(fixed))
+        for name, factor in factors.items():
+            total += np.where(factor.codes < 0, np.square(self.roots[name].T @ factor.columns()).sum(axis=0), 0.0)
+        if any((factor.codes >= 0).any() for factor in factors.values()):
+            rows = self.conditional.design(factors)
+            fixed = fixed - rows.T @ self.conditional.modes(self.model.frame.mean.fixed.matrix)
+            total += self.conditional.variance(rows)
+        return total + combine_errors(fixed, cov) ** 2
+
+    def new_groups(self, data: Any) -> dict[str, Factor]:
+        """The random terms for rows that each come from a new group, and so need no grouping column."""
+        terms = list(self.model.frame.mean.random)
+        if data is not None and terms:
+            syntax = self.model.frame.mean.syntax
+            variables = [*syntax.variables(False), *(v for term in syntax.random for part in term.terms for v in part)]
+            columns, nrows = Table(data).read(dict.fromkeys(name for v in variables for name in v.columns))
+            values = Variables(columns, complete_rows(columns.values(), nrows)[0], learning=False)
+            terms = [replace(term, design=term.design.at(values, values.kept)) for term in terms]
+        return group_terms([replace(term, codes=np.full(len(term.design.matrix), -1)) for term in terms])
+
+    @cached_property
+    def _to_user(self) -> sparse.csr_array:
+        return self.conditional.per_level(
+            {name: linalg.block_diag(*(t.design.transform for t in f.terms)) for name, f in self.model.factors.items()}
+        )
+
+    def _tables(self, compute: Any) -> dict[str, pd.DataFrame]:
+        values = self.conditional.effects(compute()) if self.model.factors and self._is_known else {}
+        return {
+            name: pd.DataFrame(values.get(name, np.nan), factor.terms[0].levels, factor.effects)
+            for name, factor in self.model.factors.items()
+        }
