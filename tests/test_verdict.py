@@ -164,6 +164,10 @@ def test_other_collapses():
     for value in (0.3, 7.0):
         status, names, _ = failure(gamma, {"shape": positive(1.0), "scale": positive(1.0)}, np.full(6, value))
         assert status == "unbounded" and "shape" in names
+    on_a_line = lambda cov, y: stats.multivariate_normal.logpdf(y, jnp.zeros(2), cov)
+    assert (
+        failure(on_a_line, jaxmle.covariance(np.eye(2)), np.c_[SIX, 2 * SIX] - 7.0 * np.array([1, 2]))[0] == "unbounded"
+    )
     assert failure(lambda p, x: p * x, 0.0, SIX)[0] == "unbounded"
 
 
@@ -241,3 +245,26 @@ def test_max_steps_and_the_error_survives_pickle():
         jaxmle.fit(normal, NORMAL_INIT, SIX, max_steps=2)
     copy = pickle.loads(pickle.dumps(caught.value))
     assert (str(copy), copy.fit.status, copy.fit.params) == (str(caught.value), "max_steps", caught.value.fit.params)
+
+
+@pytest.mark.parametrize("seed", [0, 1, 3])
+def test_latents_with_a_correlation_of_one(seed):
+    """The oracle has one latent per group, so it never factors a singular matrix."""
+    rng, t = np.random.default_rng(seed), np.arange(6.0)
+    y = rng.normal(size=(8, 1)) * (1 + 0.5 * t) + rng.normal(size=(8, 6))
+
+    def joint(p, y):
+        rows = norm.logpdf(y, p["u"][:, :1] + p["u"][:, 1:] * t)
+        return rows.sum() + stats.multivariate_normal.logpdf(p["u"], jnp.zeros(2), p["cov"]).sum()
+
+    def rank_one(root, y):
+        line = root[0] + root[1] * t
+        return stats.multivariate_normal.logpdf(y, jnp.zeros(6), jnp.eye(6) + jnp.outer(line, line))
+
+    fit = jaxmle.fit(joint, {"u": jaxmle.latent(np.zeros((8, 2))), "cov": jaxmle.covariance(np.eye(2))}, y)
+    oracle = jaxmle.fit(rank_one, [1.0, 1.0], y)
+    assert fit.status == "boundary"
+    close(
+        [fit.loglik, *fit.params["cov"].ravel()], [oracle.loglik, *np.outer(oracle.params, oracle.params).ravel()], 1e-4
+    )
+    close(fit.stderr["cov"][0, 0], 2 * oracle.params[0] * oracle.stderr[0], rtol=1e-3)

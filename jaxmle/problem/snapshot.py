@@ -2,7 +2,8 @@
 
 import itertools
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import jax
@@ -13,10 +14,11 @@ from jax.extend.core import ClosedJaxpr, jaxprs_in_params
 from jaxmle.numerics.arrays import Array, is_traced
 from jaxmle.problem.program import JAX_FOLDER, OWN_FOLDER, Program, fingerprint, flatten
 
+TRACES_BETWEEN_CLEARINGS = 2000
 _RULES = {"custom_jvp_call": "jvp_jaxpr_fun", "custom_vjp_call": "bwd"}
 
 _trace_number = jax.make_user_context()
-_trace_numbers = itertools.count()
+_trace_numbers = itertools.count(1)
 _truly_single: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()
 
 
@@ -42,10 +44,12 @@ def take_snapshot(function: Callable[..., Array], arguments: Sequence[Any], kept
         jax.clear_caches()
         closed = trace()
         _truly_single.update({id(array): array for array in _single_precision_arrays(closed)})
-    if users := set(_users_functions(closed.jaxpr)):
-        with _trace_number(next(_trace_numbers)):
-            closed = trace()
-        if not users.isdisjoint(_RULES):
+    if users := list(_users_functions(closed.jaxpr)):
+        earlier, closed = _origins(users), trace()
+        if not earlier.keys().isdisjoint(_origins(_users_functions(closed.jaxpr))):
+            with _forgetting_traces():
+                closed = trace()
+        if any(name in _RULES for name, _ in users):
             rules = _fingerprint_of_derivatives(closed, kept)
     program, captured = flatten(closed, lift=True)
     needed = program.needs(program.outputs)[1]
@@ -87,15 +91,35 @@ def trace_explaining(function: Callable[..., Any], types: Sequence[Any], name: s
         raise TypeError(f"{name} {advice}.") from error
 
 
-def _users_functions(jaxpr: Any) -> Iterator[str]:
-    """The operations that wrap users' code: JAX reuses such a trace even after a global has changed."""
+def _users_functions(jaxpr: Any) -> Iterator[tuple[str, list[Any]]]:
+    """The operations that wrap users' code, such as `jit` and `scan`, with the traces of that code."""
     for equation in jaxpr.eqns:
         name, bodies = equation.primitive.name, list(jaxprs_in_params(equation.params))
-        sources = [*bodies, *([equation.params[_RULES[name]]] if name in _RULES else [])]
-        if not all((source.debug_info.func_filename or "").startswith((JAX_FOLDER, OWN_FOLDER)) for source in sources):
-            yield name
+        rules = [equation.params[_RULES[name]]] if name in _RULES else []
+        if any(map(_is_users, bodies + rules)):
+            yield name, list(filter(_is_users, bodies))
         for body in bodies:
             yield from _users_functions(body)
+
+
+def _is_users(traced: Any) -> bool:
+    return not (traced.debug_info.func_filename or "").startswith((JAX_FOLDER, OWN_FOLDER))
+
+
+def _origins(functions: Iterable[tuple[str, list[Any]]]) -> dict[int, Any]:
+    """Where each equation was made, by identity. Two traces share one only if JAX reused it, globals and all."""
+    tracebacks = (
+        equation.source_info.traceback for _, bodies in functions for body in bodies for equation in body.eqns
+    )
+    return {id(traceback): traceback for traceback in tracebacks}
+
+
+def _forgetting_traces() -> AbstractContextManager[Any]:
+    """A context in which JAX has traced nothing yet. It keeps what it traces there for ever, unless told not to."""
+    number = next(_trace_numbers)
+    if number % TRACES_BETWEEN_CLEARINGS == 0:
+        jax.clear_caches()
+    return _trace_number(number)
 
 
 def _fingerprint_of_derivatives(closed: ClosedJaxpr, count: int) -> Hashable:

@@ -1,17 +1,18 @@
 """Decide whether coordinates along which the likelihood has gone flat lie at the edge of their constraint."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxmle.numerics.arrays import Array, namespace, repeat
+from jaxmle.numerics.arrays import Array, namespace, repeat, select
 from jaxmle.numerics.linalg import diagonal
-from jaxmle.solver.newton import Climb, Run, Task, has_run_away, rerun
+from jaxmle.solver.newton import STEADY, Climb, Run, Task, curvature_change, has_run_away, rerun, restrict
 from jaxmle.solver.status import INTERIOR, INVALID
 
 # A loop that stops with a slope and a curvature below this, per unit of logarithm, may have met rounding error on
 # its way to an edge: `lgamma` at a million degrees of freedom is that noisy.
 NOISY_EDGE = 2e-2
+MOST_STEPS_BACK = 10
 
 
 class Look(NamedTuple):
@@ -38,6 +39,40 @@ def next_to_pin(fit: Climb, eligible: Array) -> Array:
     xp = namespace(fit, eligible)
     level = xp.where(eligible, flatness(fit), np.inf)
     return (level <= xp.maximum(level.min(0), np.finfo(fit.z.dtype).eps ** 0.55)) & (level < NOISY_EDGE)
+
+
+def back_from_noise(run: Run, task: Task, fit: Climb, pinned: Array, active: Array) -> Climb:
+    """Move the pinned coordinates back to where the others' curvature is steadiest.
+
+    Usually that is where they are. But a likelihood that factors a nearly singular matrix loses its Hessian to
+    rounding well before its slope has vanished.
+    """
+    xp, held = namespace(fit, pinned, active), pinned | task.held
+    stride, settled = 1.5 * pinned * _way_back(task, fit), 1e3 * np.finfo(fit.z.dtype).eps ** 0.5
+
+    def step_back(state: tuple[Any, ...]) -> tuple[Any, ...]:
+        count, is_open, here, best, least = state
+        there = rerun(run, task, here, here.z + stride, held, is_open, xp.minimum(task.budget, 50))
+        are_maxima = (here.outcome == INTERIOR) & (there.outcome == INTERIOR)
+        change = xp.where(are_maxima, curvature_change(here.root, restrict(there.point, held)[1], True), np.inf)
+        best, new_least = select(is_open & (change < least), (here, change), (best, least))
+        is_past_best = (change > least) & (least < STEADY / 10)
+        is_near_edge = (xp.where(pinned, flatness(there), 0) < NOISY_EDGE).all(0)
+        return count + 1, is_open & ~(change < settled) & ~is_past_best & is_near_edge, there, best, new_least
+
+    first = xp.int32(0), active, fit, fit, xp.full_like(fit.decrement, np.inf)
+    return repeat(lambda state: state[1].any() & (state[0] < MOST_STEPS_BACK), step_back, first)[3]
+
+
+def remaining_gain(fit: Climb, side: Array) -> Array:
+    """What the likelihood still gains on the way to the edges, where each slope dies away geometrically."""
+    xp = namespace(fit, side)
+    slope = xp.where(side * fit.point.gradient > 0, abs(fit.point.gradient), 0)
+    return xp.where(slope > 0, slope**2 / flatness(fit), 0).sum(0)
+
+
+def _way_back(task: Task, fit: Climb) -> Array:
+    return namespace(task, fit).where(fit.z > task.z, -1, 1).astype(fit.z.dtype)
 
 
 def look_inward(run: Run, task: Task, fit: Climb, pinned: Array, active: Array) -> Look:
@@ -72,7 +107,7 @@ def look_inward(run: Run, task: Task, fit: Climb, pinned: Array, active: Array) 
         )
 
     zero = xp.zeros_like(fit.z)
-    heading = xp.where(fit.z > task.z, zero - 1, zero + 1)
+    heading = _way_back(task, fit)
     first = Look(pinned & active, heading, xp.zeros_like(pinned), zero, flatness(fit), zero, active & False, fit.z)
     return repeat(lambda look: look.searching.any(), move, first)
 

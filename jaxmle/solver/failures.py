@@ -58,8 +58,12 @@ def classify(run: Run, task: Task, fit: Climb, held: Array, kinked: bool, active
     at_last_digit = rounding_floor(task._replace(z=fit.z, held=held), fit.point) > RESOLUTION / len(fit.z)
     # Derivatives may overflow well before the value does.
     ran_away = has_run_away(3 * fit.z, task.constrained) & (abs(travel) > 14)
-    # A scale can also collapse in a pair, as a gamma's shape and scale do, until rounding hides the gain.
-    needle = task.constrained & (abs(travel) > 14) & (abs(diagonal(information)) > eps**-0.6) & is_flat.any(0)
+    # Rounding can hide the gain before any estimate is at its last digit: in a gamma's shape and scale, which
+    # collapse as a pair, or in a covariance matrix that the likelihood factors again.
+    is_sharp = (xp.where(task.constrained, 1, fit.z**2) * abs(diagonal(information)) > eps**-0.65).any(0)
+    is_rising = (pull > 0.03) & (fit.outcome == status.STALLED) & (not kinked)
+    is_paired = (abs(diagonal(information)) > eps**-0.6) & is_flat.any(0)
+    needle = task.constrained & (abs(travel) > 14) & ((is_sharp & is_rising) | is_paired)
     collapsed = (ran_away | needle).any(0) | (at_last_digit.any(0) & (fit.outcome != status.MAX_STEPS))
     far = (abs(travel) > 10) & ~at_last_digit
     suspects = _first_nonempty(far & task.constrained, ran_away, far, at_last_digit, ran_away | needle)

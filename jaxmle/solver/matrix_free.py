@@ -67,9 +67,7 @@ class MatrixFree:
 
     def judge(self, task: Task, kinked: bool, head_start: np.ndarray | None) -> Verdict:
         fit = self.run(task if head_start is None else task._replace(z=head_start))
-        search = search_edges(
-            self.run, task, fit, lambda _, __, fit, ___, active: active & (fit.outcome == status.INTERIOR)
-        )
+        search = search_edges(self.run, task, fit, has_hessian=False)
         return conclude(task, search, self._classify(task, search.fit, search.pinned, kinked, ~search.verified), kinked)
 
     def run(self, task: Task) -> Climb:

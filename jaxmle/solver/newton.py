@@ -210,10 +210,14 @@ def restrict(point: Point, held: Array) -> tuple[Array, Array]:
     return xp.where(held, 0, point.gradient), xp.where(held | held[:, None], identity(point.hessian), -point.hessian)
 
 
-def curvature_change(root: Array, information: Array) -> Array:
-    """How far `information` is from the one that `root` whitens, whatever the units."""
-    whitened = matmul(transpose(root), matmul(information, root))
-    return namespace(whitened).sqrt(((whitened - identity(whitened)) ** 2).sum((0, 1)))
+def curvature_change(root: Array, information: Array, is_finished: bool = False) -> Array:
+    """How far `information` is from the one that `root` whitens, whatever the units.
+
+    A finished climb's root has a zero column for each coordinate that was held, and those do not count.
+    """
+    xp, whitened = namespace(root, information), matmul(transpose(root), matmul(information, root))
+    expected = identity(whitened) * (abs(root).max(0) > 0) if is_finished else identity(whitened)
+    return xp.sqrt(((whitened - expected) ** 2).sum((0, 1)))
 
 
 def rounding_floor(task: Task, point: Point) -> Array:

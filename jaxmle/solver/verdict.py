@@ -5,7 +5,6 @@ therefore examined by further climbs. The same code runs on the host, where only
 under a trace.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -14,7 +13,7 @@ import numpy as np
 from jaxmle.numerics.arrays import Array, is_traced, namespace, put, repeat, select, take
 from jaxmle.numerics.linalg import matvec, transpose
 from jaxmle.solver import status
-from jaxmle.solver.edges import falls_outward, look_inward, next_to_pin
+from jaxmle.solver.edges import back_from_noise, falls_outward, look_inward, next_to_pin, remaining_gain
 from jaxmle.solver.failures import Failure, classify, failure, hidden_kinks
 from jaxmle.solver.newton import (
     STEADY,
@@ -91,7 +90,7 @@ def _is_suspect(task: Task, fit: Climb) -> Array:
 def _verify(run: Run, task: Task, fit: Climb, held: Array, active: Array) -> Array:
     """After a tiny move in every direction, a suspect maximum must keep its curvature, and slope as that says."""
     xp, task = namespace(fit), task._replace(z=fit.z, held=held)
-    plausible = active & (fit.outcome == status.INTERIOR) & is_resolved(task, fit)
+    plausible = active & is_resolved(task, fit)
     suspect = plausible & _is_suspect(task, fit)
     noise = xp.sqrt(fit.decrement + rounding_floor(task, fit.point).sum(0))
     # On a log scale, a maximum close to an edge is so broad that the usual move is not tiny.
@@ -100,14 +99,13 @@ def _verify(run: Run, task: Task, fit: Climb, held: Array, active: Array) -> Arr
     reach = xp.where(is_near_edge, tiny / 10, xp.maximum(tiny, xp.minimum(100 * noise, 1e-3)))
     nudged = rerun(run, task, fit, fit.z + reach * fit.root.sum(1), held, suspect, 0)
     gradient, information = restrict(nudged.point, held)
-    # The root has a zero column for each held coordinate, and each counts 1 in the squared change.
-    is_steady = curvature_change(fit.root, information) ** 2 - held.sum(0) < STEADY**2
+    is_steady = curvature_change(fit.root, information, is_finished=True) < STEADY
     surprise = matvec(transpose(fit.root), gradient + matvec(information, nudged.z - fit.z))
     return plausible & (~suspect | (is_steady & (abs(surprise) < STEADY * reach + 10 * noise).all(0)))
 
 
 def _examine(run: Run, task: Task, fit: Climb, kinked: bool) -> Verdict:
-    search = search_edges(run, task, fit, _verify)
+    search = search_edges(run, task, fit)
     fit, pinned, side, verified, _, _ = search
     held = pinned | task.held
     verdict = conclude(task, search, classify(run, task, fit, held, kinked, ~verified), kinked)
@@ -119,19 +117,27 @@ def _examine(run: Run, task: Task, fit: Climb, kinked: bool) -> Verdict:
     return select(false_errors.any(0), refused, verdict)
 
 
-def search_edges(run: Run, task: Task, fit: Climb, verify: Callable[..., Array]) -> Search:
-    """Pin flat coordinates and refit until `verify` passes, resuming the climb where an edge proves false."""
+def search_edges(run: Run, task: Task, fit: Climb, has_hessian: bool = True) -> Search:
+    """Pin flat coordinates and refit until the rest is verified, resuming the climb where an edge proves false.
+
+    A climb without a Hessian has verified itself.
+    """
     xp = namespace(fit)
 
     def pin_and_refit(search: Search) -> Search:
         fit = search.fit
-        verified = search.verified | verify(run, task, fit, search.pinned | task.held, search.is_open)
+        verified = search.is_open & (fit.outcome == status.INTERIOR)
+        if has_hessian:
+            verified = _verify(run, task, fit, search.pinned | task.held, verified)
+        verified |= search.verified
         has_stopped = (fit.outcome == status.INTERIOR) | (fit.outcome == status.STALLED)
         fresh = (
             next_to_pin(fit, task.constrained & ~search.pinned & ~task.held) & search.is_open & ~verified & has_stopped
         )
         is_open, pinned = fresh.any(0), search.pinned | fresh
         fit = rerun(run, task, fit, fit.z, pinned | task.held, is_open, task.budget)
+        if has_hessian:
+            fit = back_from_noise(run, task, fit, pinned, is_open & (fit.outcome != status.MAX_STEPS))
         look = look_inward(run, task, fit, pinned, is_open & (fit.outcome == status.INTERIOR))
         fit = rerun(run, task, fit, look.z, task.held, look.rises, task.budget)
         side = xp.where(look.rises, 0, xp.where(is_open, look.side, search.side))
@@ -153,4 +159,6 @@ def conclude(task: Task, search: Search, if_unverified: Failure, kinked: bool) -
         (~verified, if_unverified),
     ]:
         result = select(applies, case, result)
-    return Verdict(fit, xp.where(result.status == status.BOUNDARY, side, 0), *result)
+    side = xp.where(result.status == status.BOUNDARY, side, 0)
+    at_limit = fit.point._replace(value=fit.point.value + remaining_gain(fit, side))
+    return Verdict(fit._replace(point=at_limit), side, *result)
