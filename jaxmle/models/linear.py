@@ -178,7 +178,7 @@ def _cholesky(cov: np.ndarray) -> np.ndarray:
 
 def _adjusted(rows: np.ndarray, containing: list[np.ndarray], metric: np.ndarray) -> np.ndarray:
     """Each row less its regression, under `metric`, on the later rows and the containing terms' rows."""
-    if not len(rows):
+    if not (len(rows) and containing):  # As lmerTest, whose joint df depend on the rows and not only on their span.
         return rows
     root = _cholesky(metric)
     directions, triangle = np.linalg.qr((np.vstack([*containing, rows[::-1]]) @ root).mT)
