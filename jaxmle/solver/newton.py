@@ -97,7 +97,7 @@ def climb(evaluate: Evaluate, task: Task, exacting: bool = False) -> Climb:
     """Run one task to its end. `exacting` is for a caller that needs the curvature as precisely as the estimate."""
     state = begin(task)
     if is_traced(state):
-        step = lambda state: advance(state, evaluate(state.trial, state.point.aux), exacting)
+        step = lambda state: _advance_traced_once(state, evaluate(state.trial, state.point.aux), exacting)
         return finish(jax.lax.while_loop(lambda state: state.outcome == RUNNING, step, state))
     trial, aux, outcome = task.z, task.aux, RUNNING
     while outcome == RUNNING:  # The state stays on the device, since fetching it costs more than a step.
@@ -176,6 +176,9 @@ def advance(state: State, new: Point, exacting: bool = False) -> State:
     )
     peak = jnp.maximum(state.peak, jnp.sqrt(abs(diagonal(point.hessian))))
     return State(task, point, step, radius, peak, ~finite, confirmed, state.steps + 1, outcome)
+
+
+_advance_traced_once = jax.jit(advance, static_argnums=2)  # for all objectives with as many coordinates
 
 
 @partial(jax.jit, static_argnums=2)
