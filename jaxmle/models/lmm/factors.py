@@ -37,20 +37,22 @@ class Factor:
         return self.count * self.width
 
     def columns(self, scale: np.ndarray | None = None) -> np.ndarray:
-        """The design (width, rows), each row times its `scale`."""
-        columns = np.empty((self.width, len(self.codes)))
-        for j, column in enumerate(column for term in self.terms for column in term.design.matrix.T):
-            columns[j] = column if scale is None else column * scale
-        return columns
+        """The design (width, rows), each row times its `scale`. It may be a view of a term's."""
+        parts = [term.design.matrix for term in self.terms]
+        matrix = parts[0] if len(parts) == 1 else np.hstack([np.empty((len(self.codes), 0)), *parts])
+        return matrix.T if scale is None else matrix.T * scale
 
     def spread(self, columns: np.ndarray) -> sparse.csc_array:
         """Z': each of `columns` (k, rows) split into a row for each level. Rows of an unseen level get nothing."""
-        k, nrows = columns.shape
-        rows, values = np.empty((nrows, k), np.int32), np.empty((nrows, k))
-        for j, column in enumerate(columns):
-            rows[:, j], values[:, j] = np.maximum(self.codes, 0) + j * self.count, column
-        values[self.codes < 0] = 0.0
-        starts = np.arange(nrows + 1, dtype=np.int32) * k
+        (k, nrows), codes, values = columns.shape, self.codes, columns.T
+        if not k:
+            return sparse.csc_array((0, nrows))
+        if codes.min(initial=0) < 0:
+            codes, values = np.maximum(codes, 0), np.where(codes[:, None] < 0, 0.0, values)
+        rows = np.empty((nrows, k), np.int32)
+        for j in range(k):
+            np.add(codes, j * self.count, out=rows[:, j])
+        starts = np.arange(0, k * nrows + 1, k, dtype=np.int32)
         return sparse.csc_array((values.ravel(), rows.ravel(), starts), shape=(k * self.count, nrows))
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from jaxmle.models.lmm.expansion import Reduced
 from jaxmle.models.lmm.factors import Factor, arrange, parents, spread_all
 from jaxmle.models.lmm.layout import Layout
-from jaxmle.models.lmm.levels import ByLevel, LevelQR
+from jaxmle.models.lmm.levels import LevelQR, by_level
 from jaxmle.models.lmm.start import moment_start
 from jaxmle.numerics.blocked import BlockMatrix, Remainder, analyse
 
@@ -43,20 +43,21 @@ class Reduction:
         self.row_scale = None if weights is None else np.sqrt(weights)
         self.fixed = self._weighted(fixed)
         self.gram = _gram(self.fixed)
-        self.levels = [LevelQR(factor, self.row_scale) for factor in self.factors]
-        self.first = first = self.levels[0] if nested else LevelQR(Factor("", np.zeros(nrows, np.int32), 1, ()), None)
+        self.levels = [LevelQR(factor, self.row_scale, explicit=len(factors) > 1) for factor in self.factors]
+        nothing = Factor("", np.zeros(nrows, np.int32), 1, ())
+        self.first = first = self.levels[0] if nested else LevelQR(nothing, None, explicit=True)
 
         # A column for each ancestor's effect, split into what the first factor explains and what it leaves.
         ancestors = np.vstack([np.empty((0, nrows)), *(factor.columns(self.row_scale) for factor in nested[1:])]).T
-        explained, left = first.split(ancestors)
+        explained, left = first.split(ancestors) if nested[1:] else (first.triangle[..., :0], ancestors)
         left = left * (_squares(left) > _CONSTANT**2 * _squares(ancestors))
-        self.left = ByLevel(first.factor, np.ascontiguousarray(left.T))
+        self.left = first.factor.spread(left.T)
         fixed_part = first.coordinates(self.fixed)
-        upper = np.concatenate([first.triangle, explained, fixed_part], axis=-1)
-        lower = np.zeros((left.shape[1], *upper.shape[1:]))
+        q, path = first.factor.width, first.factor.width + left.shape[1]
+        fronts = np.zeros((path, path + p, first.factor.count))
+        fronts[:q, :q], fronts[:q, q:path], fronts[:q, path:] = first.triangle.mT, explained.mT, fixed_part.mT
         if nested[1:]:
-            lower[..., first.factor.width :] = self.left.coordinates(np.hstack([left, self.fixed]))
-        fronts = np.ascontiguousarray(np.concatenate([upper, lower]).mT)
+            fronts[q:, q:] = by_level(self.left, first.factor.count, np.hstack([left, self.fixed])).mT
 
         fixed_part = fixed_part.reshape(first.factor.size, p)
         values, vectors = np.linalg.eigh(self.gram - fixed_part.T @ fixed_part)
@@ -76,7 +77,7 @@ class Reduction:
 
         border, side = np.zeros((0, 0)), np.zeros((0, p))
         if crossed:
-            projected = first.factor.spread(first.columns).tocsr() @ self.crossed.T
+            projected = first.spread.tocsr() @ self.crossed.T
             border = (self.crossed @ self.crossed.T).toarray() - (projected.T @ projected).toarray()
             side = self.crossed @ self.fixed - projected.T @ fixed_part
         self.matrix = BlockMatrix(fronts, links, Remainder(border, side, corner))
@@ -114,7 +115,9 @@ class Reduction:
         variance, axes, theta = moment_start(self.layout, self.levels, y, (own, squares), len(self.within_values))
         scale = np.sqrt(variance)
         fronts, _, (_, side, within) = self.matrix
-        fronts = _append(fronts, np.concatenate([own, self.left.coordinates(residual)]) / scale, -2)
+        fronts = _append(
+            fronts, np.concatenate([own, by_level(self.left, self.first.factor.count, residual)]) / scale, -2
+        )
         side = _append(side, self.crossed @ residual / scale, -1)
         last = np.vstack([cross / scale, squares / variance])
         corner = np.concatenate([_append(within, last[:-1], -1), last.T[:, None]], axis=1)
