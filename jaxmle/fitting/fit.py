@@ -73,9 +73,7 @@ def fit(
         if nobs == 0:
             raise ValueError("The data are empty: all freq_weights are zero.")
         layout, edges = problem.layout, problem.layout.edges(problem.settings)
-        solution = solve(
-            engine, problem.model, problem.starts, edges, read_optimizer(optimizer, layout.outer), max_steps
-        )
+        solution = solve(engine, problem.model, problem.starts, edges, read_optimizer(optimizer, layout), max_steps)
         if solution.status == INVALID:
             if (message := schedule.explain_invalid()) is None:
                 peers.roll_call()

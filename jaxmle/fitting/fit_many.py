@@ -14,7 +14,7 @@ from jaxmle.inference.source import Source, require_same_value
 from jaxmle.numerics.arrays import Array
 from jaxmle.objective.likelihood import stand_in_params, trace_penalty, trial_call
 from jaxmle.problem.data import Data
-from jaxmle.problem.datasets import read_datasets
+from jaxmle.problem.datasets import read_axes, read_datasets
 from jaxmle.problem.parameters import read_init
 from jaxmle.problem.weights import read_weights
 from jaxmle.results.estimates import estimate
@@ -68,18 +68,18 @@ def fit_many(
         cohorts = form_cohorts(loglik, init, reml, datasets, freq_weights is not None)
         layout, count = cohorts[0].start.layout, sum(len(cohort.members) for cohort in cohorts)
         require_small_enough(layout, "fit_many")
-        weights = (
-            None
-            if freq_weights is None
-            else shaped_weights(np.asarray(read_weights(freq_weights, data)), datasets, cohorts[0])
-        )
+        weights = None
+        if freq_weights is not None:
+            axis = read_axes(in_axes, data)(freq_weights) if isinstance(freq_weights, str) else 0
+            stacked = np.moveaxis(np.atleast_1d(read_weights(freq_weights, data)), axis or 0, 0)
+            weights = shaped_weights(stacked, datasets, cohorts[0])
         further = list(starts) if isinstance(starts, Iterator) else starts
         fitter = BlockFitter(
             datasets,
             weights,
             trace_penalty(penalty, layout),
             further,
-            read_optimizer(optimizer, layout.outer),
+            read_optimizer(optimizer, layout),
             require_steps(max_steps),
             quadrature,
             estimate,

@@ -52,8 +52,6 @@ def interval(
     profiler: Profiler, index: int, estimate: float, stderr: float, lower: float, upper: float, reach: float
 ) -> tuple[float, float]:
     """Where the root of twice the drop is `reach`: a limit if it stays below that, NaN if the profile is lost."""
-    if np.isnan(estimate):  # As a correlation with an effect of zero variance: every value is as good.
-        return lower, upper
     ends = (_end(profiler, index, estimate, stderr, s, reach) for s in (Scale(upper, lower), Scale(lower, upper)))
     return next(ends), next(ends)
 
@@ -74,6 +72,7 @@ def _end(profiler: Profiler, index: int, estimate: float, stderr: float, scale: 
         visited = {aim: profiler.maximum._replace(z=interior)}
     inside, outside, previous, pull = origin, np.inf, np.nan, 0.0
     farthest = aim + (FARTHEST if scale.is_logarithmic else 1e8 * stride)
+    nearness = abs(scale.end - estimate) / 3 if np.isfinite(estimate) else 0.0
 
     for _ in range(MOST_READINGS):
         wanted = scale.value(aim)
@@ -83,8 +82,8 @@ def _end(profiler: Profiler, index: int, estimate: float, stderr: float, scale: 
         point = profiler.read([index], np.array([wanted + pull * width**2]), np.array([width]), nearest)
         value, root = point.values[0], np.sqrt(2 * point.drop)
         here, slope = scale.position(value), point.slopes[0] * scale.unit(value) / root
-        if root < reach and (wanted - value) * scale.sign > 10 * width:  # Something other than the limit stops it.
-            return value if point.is_sound else np.nan
+        if root < reach and (wanted - value) * scale.sign > 10 * width:  # Another constraint may stop it short.
+            return value if point.is_on_edge else np.nan
         if point.is_sound and abs(root - reach) < 1e-4 and slope > 0:
             return scale.value(here + (reach - root) / slope)
         if point.is_sound or root < reach:
@@ -99,6 +98,8 @@ def _end(profiler: Profiler, index: int, estimate: float, stderr: float, scale: 
 
         is_level = root > 1e-3 and abs(root - previous) < 1e-4 * root and stride >= min(longest, span / 4)
         is_at_limit = here > farthest or abs(scale.end - value) < 1e-9 * abs(value)
+        if outside == np.inf and not is_at_limit and abs(scale.end - value) < nearness:
+            is_at_limit, nearness = _accepts_limit(profiler, index, scale.end, point, reach), 0.0
         if outside == np.inf and (is_level or is_at_limit):
             return scale.end
         aim, previous = here + (reach - root) / slope if slope > 0 else np.nan, root
@@ -108,6 +109,13 @@ def _end(profiler: Profiler, index: int, estimate: float, stderr: float, scale: 
             aim = here + np.copysign(stride, reach - root if outside == np.inf else -1)
         pull = point.slopes[0] if point.is_sound and abs(scale.value(aim) - value) < 10 * width else 0.0
     return np.nan
+
+
+def _accepts_limit(profiler: Profiler, index: int, limit: float, near: Reading, reach: float) -> bool:
+    """Go straight to a limit. A standard deviation is smooth in its coordinates there, but not on the way."""
+    width = 1e-4 * abs(limit - near.values)
+    point = profiler.read([index], np.array([limit]), width, near)
+    return bool(abs(limit - point.values) < 1e-3 * width and 2 * point.drop < reach**2)
 
 
 def _seek_higher_maximum(profiler: Profiler, point: Reading) -> None:

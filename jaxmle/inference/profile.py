@@ -17,7 +17,7 @@ from jaxmle.problem.program import Program
 from jaxmle.problem.snapshot import take_snapshot
 from jaxmle.running.compiled import compiled
 from jaxmle.solver.newton import Climb, Evaluate, Point, Task, climb
-from jaxmle.solver.status import UNIDENTIFIED
+from jaxmle.solver.status import BOUNDARY, UNIDENTIFIED
 from jaxmle.solver.verdict import judge
 
 MOST_STEPS = 200
@@ -43,6 +43,7 @@ class Reading(NamedTuple):
     drop: float  # of the log-likelihood from its maximum
     slopes: np.ndarray  # of the drop
     is_sound: bool  # whether the other coordinates reached their maximum
+    is_on_edge: bool
     z: np.ndarray
     aux: Any
 
@@ -62,7 +63,7 @@ class Profiler:
         self._program, _, self._captured, _ = take_snapshot(surface.quantities, [surface.z], 1, "quantities")
         top = surface.evaluate(surface.z, surface.task.aux)
         self._top, self._noise = top.value, HIGHER + 1e-10 * abs(top.value)
-        self.maximum = Reading(np.zeros(0), 0.0, np.zeros(0), True, surface.z, top.aux)
+        self.maximum = Reading(np.zeros(0), 0.0, np.zeros(0), True, False, surface.z, top.aux)
 
     def expand(self, index: int, z: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """A quantity's value, gradient and Hessian."""
@@ -93,7 +94,8 @@ class Profiler:
             raise HigherPoint(fit.z)
         # A nuisance parameter that runs away or goes flat has still reached the highest value.
         is_sound = np.isfinite(drop) and (verdict.status <= UNIDENTIFIED or fit.decrement < 1e-6)
-        return Reading(values, max(drop, 0.0), -stretches / widths, bool(is_sound), fit.z, fit.point.aux)
+        is_on_edge = bool(verdict.status == BOUNDARY)
+        return Reading(values, max(drop, 0.0), -stretches / widths, bool(is_sound), is_on_edge, fit.z, fit.point.aux)
 
     def drops(self, indices: Sequence[int], targets: np.ndarray, centre: Array) -> np.ndarray:
         """The profile at each row of `targets`, working outward from `centre`; NaN where it is lost."""

@@ -1,26 +1,24 @@
 """What a fit remembers of its data, without copying anything large."""
 
+import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import jax
 import numpy as np
 
 from jaxmle.numerics.arrays import Array
 from jaxmle.objective.likelihood import Traced
 from jaxmle.problem.parameters import Layout
-from jaxmle.running.streams import checksum
 
 if TYPE_CHECKING:
     from jaxmle.inference.source import Source
 
-# Arrays up to the first size are copied. Of a larger design, rows that add up to the second are checksummed.
-COPIED_BYTES, SAMPLED_BYTES = 2**17, 2**16
+COPIED_BYTES, SAMPLED_VALUES, MOST_CONVERTED = 2**17, 512, 2**20
+_KEY = jax.dtypes.prng_key
 
-CHANGED = (
-    "The data, or something that loglik reads, have changed since this fit, which keeps no copy of large arrays. "
-    "Fit again."
-)
+CHANGED = "The data, or something else that loglik reads, have changed since this fit. Fit again."
 
 
 class Mark(NamedTuple):
@@ -32,10 +30,16 @@ class Mark(NamedTuple):
 
 
 def mark(array: Array, is_design: bool = False) -> Mark:
-    """A pass over a large design would slow its fit, so only some of its rows count."""
-    values = np.atleast_1d(array)
-    values = values[:: 1 + is_design * (8 * values.size // SAMPLED_BYTES)]
-    return Mark(np.shape(array), checksum(values if values.dtype.kind in "fc" else values.astype(float)), is_design)
+    """Sums of the bits in stretches of rows, and some values. A pass over all of a design would slow its fit."""
+    values = np.atleast_1d(jax.random.key_data(array) if jax.dtypes.issubdtype(array.dtype, _KEY) else array).real
+    values = values[:: 1 + is_design * (values.size // SAMPLED_VALUES)]
+    if values.size <= MOST_CONVERTED or values.itemsize > 8:  # Whole numbers equal themselves as floats.
+        values = values.astype(float, copy=False)
+    bits = values.view(f"u{values.itemsize}")
+    bits = bits.sum(tuple(range(1, bits.ndim)), np.uint64) if bits.ndim > 1 else bits
+    sums = np.add.reduceat(bits, np.arange(0, len(bits), len(bits) // SAMPLED_VALUES + 1), dtype=np.uint64)
+    sample = values.flat[:: values.size // SAMPLED_VALUES + 1]
+    return Mark(array.shape, zlib.crc32(sums.tobytes() + sample.tobytes()), is_design)
 
 
 class Identity(NamedTuple):
@@ -45,6 +49,7 @@ class Identity(NamedTuple):
     weights: tuple[Mark, ...] = ()  # how often each row counts, and which dataset it belongs to
     fixed_effects: Any = None  # what REML integrated out
     is_discrete: bool | None = None
+    stream: int | None = None  # the checksum of all its batches; `arrays` are those of the first
 
 
 class Kept(NamedTuple):
@@ -97,7 +102,7 @@ def fixed_effects_of(layout: Layout, traced: Traced, data: Mapping[int, Kept], c
     products = [op for op in program.ops if op.name in ("dot_general", "gather", "mul") and op.outputs[0] in mean]
     needed = program.needs([k for op in products for k in op.inputs if k not in mean], mean)[1]
     kept = {slot: each for slot, each in _data_slots(traced, data, captured).items() if slot in needed}
-    return count, frozenset(mark(each.array, True) for each in kept.values() if np.ndim(each.array))
+    return count, frozenset(mark(each.array) for each in kept.values() if np.ndim(each.array))
 
 
 def _data_slots(traced: Traced, data: Any, captured: Sequence[Any] | None = None) -> dict[int, Any]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -35,7 +35,7 @@ class Source:
     max_steps: int
     identify: Callable[[], Identity]
     kept: list[Kept]
-    stream: Any = None  # the engine that reads a stream; the problem then holds only its first batch
+    stream: Schedule | None = None  # for a stream, of which `problem` holds only the first batch
 
     @classmethod
     def of_arrays(cls, problem: Problem, solution: Solution, nobs: Array, max_steps: int) -> "Source":
@@ -60,10 +60,11 @@ class Source:
 
     @classmethod
     def of_stream(cls, schedule: Schedule, solution: Solution, max_steps: int) -> "Source":
-        """A stream checks each of its passes against the first. Its first batch stands for it in comparisons."""
+        """A stream checks each of its passes against the first."""
+        checksum = cast(Any, schedule.engine)._source.checksum
         source = cls.of_arrays(schedule.problem, solution, schedule.nobs, max_steps)
-        identity = source.identify()
-        return replace(source, identify=lambda: identity, kept=[], stream=schedule.engine)
+        identity = source.identify()._replace(stream=checksum)
+        return replace(source, identify=lambda: identity, kept=[], stream=schedule)
 
     @property
     def record(self) -> Record:
@@ -71,8 +72,13 @@ class Source:
         return Record(lambda _: self.identify(), lambda _: replace(self).verified())
 
     @cached_property
+    def _schedule(self) -> Schedule:
+        """Its problem may be traced at one chunk of rows, and is the one that its engine runs."""
+        return self.stream or schedule_arrays(self.problem, Peers(), False)
+
+    @property
     def engine(self) -> Any:
-        return self.stream or schedule_arrays(self.problem, Peers(), False).engine
+        return self._schedule.engine
 
     @property
     def interior(self) -> np.ndarray:
@@ -111,14 +117,14 @@ class Source:
 
     @cached_property
     def _run(self) -> Any:
-        return self.engine.runner(self.problem.model)
+        return self.engine.runner(self._schedule.problem.model)
 
     def _evaluate(self, z: Array, aux: Any) -> Point:
         """By the fit's own program, given no steps to take."""
         return self._run(self._task._replace(z=z, aux=aux)).point
 
     def _solved_from(self, start: np.ndarray) -> "Source":
-        problem = self.problem
+        problem = self._schedule.problem
         edges = problem.layout.edges(problem.settings)
         return replace(self, solution=solve(self.engine, problem.model, [start], edges, None, self.max_steps))
 

@@ -1,6 +1,7 @@
 """The shape of the likelihood in one or two parameters, with the others at their best."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -12,6 +13,7 @@ from jaxmle.results.profiles import Profiles, profiling
 from jaxmle.results.wald import normal_quantile
 
 CURVE_POINTS, GRID_POINTS = 50, 17
+_CAPTION: dict[str, Any] = {"ha": "center", "va": "top", "size": "small", "backgroundcolor": ("white", 0.8)}
 
 
 def profile(fit: Fit, name: str, level: float = 0.95, *, ax: Axes | None = None) -> Axes:
@@ -24,17 +26,18 @@ def profile(fit: Fit, name: str, level: float = 0.95, *, ax: Axes | None = None)
         grid = _grid(profiles, index, special.chdtr(1, 2 * 1.8 * cut), CURVE_POINTS)
         drops = profiles.profiler.drops([index], grid[:, None], np.clip(estimate, grid[0], grid[-1]))
 
-    ax = labelled(ax, name, "log-likelihood, relative to its maximum")
+    ax = labelled(ax, name, "relative log-likelihood")
     ax.plot(grid, -drops, color=MODEL, label="profile", zorder=3)
     if stderr > 0:
         ax.plot(grid, -(((grid - estimate) / stderr) ** 2) / 2, "--", color=GUIDE, linewidth=1, label="quadratic")
     shown = np.clip(ends, grid[0], grid[-1])
     label = f"{100 * level:g}%: {ends[0]:.4g} to {ends[1]:.4g}"
-    ax.plot(shown, [-cut, -cut], color=DATA, linewidth=2, label=label)
+    ax.plot(shown, [-cut, -cut], color=DATA, linewidth=2)
+    ax.annotate(label, (shown.mean(), -cut), (0, -6), textcoords="offset points", **_CAPTION)
     ax.vlines(shown, -2.2 * cut, -cut, color=DATA, linewidth=1, linestyle=":")
     ax.plot(estimate, 0, "o", color=MODEL, markersize=5)
     ax.set_ylim(-2.2 * cut, 0.12 * cut)
-    ax.legend(frameon=False, loc="lower center", fontsize="small")
+    ax.legend(frameon=False, fontsize="small")
     return ax
 
 
@@ -63,7 +66,8 @@ def contour(
     ax.contourf(*grids, drops.T, [-np.inf, *cuts], colors=shades)
     lines = ax.contour(*grids, drops.T, cuts, colors=MODEL, linewidths=0.8)
     ax.clabel(lines, fmt={cut: f"{100 * p:g}%" for cut, p in zip(cuts, levels, strict=True)}, fontsize="small")
-    ax.plot(*estimates, "o", color=DATA, clip_on=False)
+    ax.plot(*estimates, "o", color=DATA)
+    ax.use_sticky_edges = False
     return ax
 
 

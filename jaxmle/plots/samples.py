@@ -63,7 +63,7 @@ def density(fit: Fit, *, ax: Axes | None = None) -> Axes:
             label = "censored: above" if marker == ">" else "censored: below"
             ax.plot(censored, 0 * censored, marker, color=GUIDE, markersize=5, label=label, clip_on=False)
     ax.set_ylim(bottom=0)
-    ax.legend(frameon=False)
+    ax.legend(frameon=False, loc="best" if is_exact.all() else "upper right")
     return ax
 
 

@@ -73,6 +73,9 @@ def _difference(first: Estimated, second: Estimated, one: Identity, other: Ident
         a, b = one.arrays[name], other.arrays[name]
         if a.shape == b.shape and a != b and not (a.is_design or b.is_design):
             return f"{name!r} has other values, or the same in another order"
+    if one.stream is not None or other.stream is not None:  # Batches of other sizes cannot be matched.
+        is_alike = one.arrays == other.arrays and None not in (one.stream, other.stream)
+        return "the streams differ after their first batch" if is_alike and one.stream != other.stream else None
     own, others = ({mark for mark in each.arrays.values() if not mark.is_design} for each in (one, other))
     return "no array is read by both" if own and others and own.isdisjoint(others) else None
 

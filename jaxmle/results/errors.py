@@ -50,7 +50,8 @@ _MESSAGES = {
     ),
     (status.STALLED, status.UNKNOWN): (
         "No step improves the likelihood, though its gradient in {names} is not zero.",
-        "It may be noisy (float32 arithmetic, cancellation) or have a wrong custom derivative. Try a more stable "
+        "It may have a kink (sqrt or norm at zero), be noisy (float32 arithmetic, cancellation) or have a wrong "
+        "custom derivative. Try a smoother or more stable "
         "formula, or another start.",
     ),
 }

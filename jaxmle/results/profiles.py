@@ -30,6 +30,7 @@ class Profiles:
         self.names, self.columns = fit._names(), [fit._tabled(leaves) for leaves in fit._estimates[:4]]
         self.is_integrated = fit._tabled([np.full(e.shape, e.is_integrated) for e in fit._layout.entries])
         self.profiler = Profiler(fit._surface())
+        self._known: dict[tuple[int, float], tuple[float, float]] = {}
 
     def index(self, name: str) -> int:
         index = choose("parameter", name, {each: k for k, each in enumerate(self.names)})
@@ -49,7 +50,18 @@ class Profiles:
             return estimate, estimate
         if self.is_integrated[index] or not self.moves(index):
             return np.nan, np.nan
-        return interval(self.profiler, index, estimate, stderr, lower, upper, normal_quantile(level))
+        if any(self.interval(scale, level)[0] == 0 for scale in self._scales_of(index)):
+            return lower, upper  # Where a standard deviation can be zero, its correlations can be anything.
+        if (index, level) not in self._known:
+            reach = normal_quantile(level)
+            self._known[index, level] = interval(self.profiler, index, estimate, stderr, lower, upper, reach)
+        return self._known[index, level]
+
+    def _scales_of(self, index: int) -> list[int]:
+        """The standard deviations of the two effects, if this is a mixed model's `cor(a,b|group)`."""
+        sds = {k: name[3:] for k, name in enumerate(self.names) if name.startswith("sd(")}
+        pairs = ((a, b) for a in sds for b in sds if sds[a].rpartition("|")[2] == sds[b].rpartition("|")[2])
+        return next(([a, b] for a, b in pairs if self.names[index] == f"cor({sds[a].rpartition('|')[0]},{sds[b]}"), [])
 
     def intervals(self, indices: Sequence[int], level: float) -> np.ndarray:
         ends = np.array([self.interval(index, level) for index in indices]).reshape(-1, 2)

@@ -32,7 +32,7 @@ def independent_clusters(frame: ModelFrame, factors: list[Factor], cluster: Any)
         codes = read_clusters(cluster, frame.nrows, None, frame.kept)
         outer = Factor("cluster", codes, codes.max() + 1, ())
     for factor in factors:
-        if parents(factor, outer) is None:
+        if not np.array_equal(parents(factor, outer)[factor.codes], outer.codes):
             raise ValueError(
                 f"Clusters must be independent, but levels of {factor.name!r} span several levels of {outer.name!r}. "
                 "Pass clusters that hold whole levels of every grouping factor, or use a parametric bootstrap."
