@@ -86,9 +86,12 @@ def integrate(
     path = solved[2:]
 
     steepest = jax.grad(lambda t, u: lagrangian(t, u, solved[1], zero)[0], (0, 1))
-    # Storing the terms' derivatives for all directions takes some thirty arrays of their size.
-    is_large = largest > WORKING_SIZE // 2
-    change = (lambda *d: jax.jvp(steepest, (outer, u), d)[1]) if is_large else jax.linearize(steepest, outer, u)[1]
+
+    def afresh(dt: Array, du: Array) -> tuple[Array, Array]:
+        """The terms' stored derivatives would take some thirty arrays. The zero keeps XLA from storing them anyway."""
+        return jax.jvp(steepest, (outer + 0 * dt, u + 0 * du), (dt, du))[1]
+
+    change = afresh if largest * min(pattern.colours, 4) > WORKING_SIZE // 2 else jax.linearize(steepest, outer, u)[1]
 
     def hessian_row(direction: tuple[Array, Array]) -> Array:
         of_t, of_u = change(*direction)

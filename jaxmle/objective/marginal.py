@@ -20,7 +20,7 @@ from jaxmle.numerics.arrays import Array, is_traced, namespace
 from jaxmle.numerics.linalg import inverse_root
 from jaxmle.objective.terms import WORKING_SIZE, Part, map_within
 from jaxmle.solver.implicit import follow_maximum
-from jaxmle.solver.newton import Point, climb, is_resolved, new_task
+from jaxmle.solver.newton import Point, climb, has_saturated, is_resolved, new_task
 from jaxmle.solver.status import INTERIOR, INVALID
 
 MOST_INNER_STEPS = 200
@@ -69,7 +69,7 @@ def marginalize(total: Total, outer: Array, previous: Mode, differentiable: bool
     value = value + xp.log(xp.diagonal(root)).sum() - (trace - count) / 2 + count * np.log(2 * np.pi) / 2
     gradient = gradient @ path - xp.trace(change) / 2
     hessian = hessian[:size] @ path + (xp.einsum("ijk,jil->kl", change, change) - second_trace) / 2
-    is_found = (inner.outcome == INTERIOR) & is_resolved(task, inner)
+    is_found = (inner.outcome == INTERIOR) & is_resolved(task, inner) & ~has_saturated(inner)
     fixed = root[: len(previous.covariance)]
     mode = Mode(z[size:], xp.where(is_found | (inner.outcome == INVALID), (root**2).sum(1), np.inf), fixed @ fixed.T)
     return Point(xp.where(is_found, value, np.nan).astype(z.dtype), gradient, (hessian + hessian.T) / 2, mode)
@@ -80,6 +80,7 @@ _inverse_root = jax.jit(inverse_root)
 
 def map_sparing(function: Callable[[Array], Any], items: Array, size_of_each: int) -> Any:
     """`map_within`, whose reverse pass repeats each turn rather than store them all."""
+    size_of_each *= int(np.clip(len(items) // 4, 1, 16))  # Many items go in narrower turns, which stay in the cache.
     is_large = len(items) > 1 and len(items) * size_of_each > WORKING_SIZE
     return map_within(jax.checkpoint(function, prevent_cse=False) if is_large else function, items, size_of_each)
 

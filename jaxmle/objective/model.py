@@ -94,7 +94,9 @@ class Model:
             return marginalize(total, z, mode, differentiable)
         pattern, summands = sums.arguments.structure
         arrays = jax.tree.leaves(sums.arguments._replace(structure=None))
-        correction = self.quadrature and partial(self.quadrature.correction, pattern, summands, arrays)
+        correction = (
+            partial(self.quadrature.correction, pattern, summands, arrays) if self.quadrature and summands else None
+        )
         return integrate(total, self.terms.largest, pattern, correction, z, mode)
 
     def __call__(self, z: Array, extras: Extras, arguments: Arguments) -> Point:

@@ -103,7 +103,7 @@ class BlockFitter:
             np.broadcast_to(z, (count, layout.size)).T
             for z in [*read_starts(self.starts, layout, settings, not is_computed), layout.edges(settings)]
         )
-        starts = [np.where(np.isfinite(z), z, np.nan) for z in starts]
+        starts = [np.where(np.isfinite(z) & cohort.is_usable, z, np.nan) for z in starts]
         solution = solve(engine, model, starts, edges, self.optimizer, self.max_steps)
         return self.report(layout, settings, solution, nobs)
 
@@ -129,7 +129,7 @@ class BlockFitter:
             rows, counts = datasets.groups.rows(members, cohort.length)
         own = {k: datasets.data.arrays[k][rows] for k in cohort.data_used if datasets.mapped[k]}
         if self.weights is None and not cohort.is_padded:
-            return own, None, float(cohort.traced.rows or np.nan)
+            return own, None, float(cohort.traced.rows or np.nan) if cohort.is_usable else np.nan
         weights = np.where(counts, 1.0 if self.weights is None else self.weights[rows].astype(float), 0)
         nobs = weights.sum(1)
         is_valid = is_weight(weights).all(1) & (nobs > 0)

@@ -13,7 +13,7 @@ from jaxmle.objective.likelihood import Likelihood, Traced, build_model, stand_i
 from jaxmle.objective.model import Arguments, Model
 from jaxmle.objective.quadrature import MOST_NODES, Quadrature
 from jaxmle.problem.constraints import Setting
-from jaxmle.problem.data import Data, read_data, widen
+from jaxmle.problem.data import Data, locating_missing_labels, read_data, widen
 from jaxmle.problem.parameters import Layout, read_init, read_start, require_feasible
 from jaxmle.problem.rows import InteractionError
 from jaxmle.problem.weights import read_weights, replace_weightless, require_weights
@@ -100,7 +100,8 @@ def pose(
     require_quadrature(quadrature, layout)
     read = read_data(data, trial_call(loglik, lambda _: stand_in_params(layout)), integers_vary=is_batch)
     likelihood = Likelihood(loglik, layout, read.build)
-    traced, weights = likelihood.trace(read.arrays), None
+    with locating_missing_labels(dict(zip(read.origins, read.arrays, strict=True))):
+        traced, weights = likelihood.trace(read.arrays), None
     if freq_weights is not None:
         weights = read_weights(freq_weights, data)
         traced = with_separate_rows(likelihood, traced, traced.rows, "freq_weights need")

@@ -10,13 +10,16 @@ from jaxmle.numerics.arrays import Array, namespace, select
 from jaxmle.objective.model import Model, Sums
 from jaxmle.objective.terms import Part
 from jaxmle.solver import status
+from jaxmle.solver.edges import NOISY_EDGE, flatness
 from jaxmle.solver.first_order import Optimizer
 from jaxmle.solver.matrix_free import MatrixFree
-from jaxmle.solver.newton import MOST_DENSE, RESOLUTION, Point, Run, Task, new_task
+from jaxmle.solver.newton import MOST_DENSE, RESOLUTION, Point, Run, Task, new_task, rerun
 from jaxmle.solver.verdict import Verdict, judge
 
 # Up to this many coordinates, a dense climb in the integrated ones names those that have no maximum.
 MOST_TO_DIAGNOSE = 400
+# How far back from an edge to look, on a logarithmic scale.
+RETREATS = (3.0, 6.0)
 
 
 class Engine(Protocol):
@@ -81,9 +84,31 @@ def _solve_from(
     solution = as_solution(verdict)
     if namespace(verdict) is not np:
         return solution
-    if head_start is not None and optimizer is None and verdict.status >= status.MAX_STEPS:
+    if head_start is not None and optimizer is None and verdict.status >= status.UNIDENTIFIED:
         solution = as_solution(verdict := judge(run, task, model.is_kinked))  # A subsample must not decide the answer.
+    if model.latents and (retreated := _retreat(run, task, verdict, model.is_kinked)):
+        solution = as_solution(verdict := retreated)
     return _blame_inner(engine, model, verdict, solution, start, edges) if model.inner else solution
+
+
+def _retreat(run: Run, task: Task, verdict: Verdict, kinked: bool) -> Verdict | None:
+    """Judge a fit that stalled close to an edge again, from further inside.
+
+    As the latents' covariance turns singular, the Hessian's rounding error grows as its condition number squared.
+    """
+    stalled = verdict.fit
+    travel = stalled.z - task.z
+    near_edge = task.constrained & (abs(travel) > RETREATS[0]) & (flatness(stalled) < NOISY_EDGE)
+    if not (near_edge & (verdict.status == status.STALLED)).any():
+        return None
+    for distance in RETREATS:
+        if (active := near_edge.any(0) & (verdict.status == status.STALLED)).any():
+            z = stalled.z - distance * np.sign(travel) * near_edge
+            inside = rerun(run, task, stalled, z, near_edge, active, task.budget)
+            inside = inside._replace(outcome=np.where(active, status.STALLED, status.INVALID))
+            again = judge(lambda each, inside=inside: inside if each is task else run(each), task, kinked)  # type: ignore[misc]
+            verdict = select(active & again.converged, again, verdict)
+    return verdict
 
 
 def _solve_wide(sums: Sums, model: Model, task: Task, head_start: Array | None) -> Solution:
@@ -135,7 +160,9 @@ def _blame_inner(
         cause=np.where(collapsed, status.COLLAPSE, np.where(is_blocked, status.INNER, solution.cause)),
     )
     at_start = solution.status == status.INVALID
-    if not at_start.any():
+    # The outer verdict cannot see a kink in an integrated coordinate.
+    may_hide_kink = solution.converged & model.is_kinked
+    if not (at_start | may_hide_kink).any():
         return solution
     if len(start) > MOST_TO_DIAGNOSE:
         has_no_mode = at_start & np.isinf(solution.inner_variance).all(0)
@@ -143,19 +170,20 @@ def _blame_inner(
             status=np.where(has_no_mode, status.STALLED, solution.status),
             cause=np.where(has_no_mode, status.INNER, solution.cause),
         )
-    task = first_task(model.joint, start, edges, 1000)
+    task = first_task(model.joint, np.where(at_start, start, solution.z), edges, 1000)
     held = np.zeros(start.shape, bool)
     held[: model.outer] = True
     joint = judge(
         engine.runner(model.joint),
-        task._replace(held=held, budget=np.where(at_start, task.budget, -1)),
+        task._replace(held=held, budget=np.where(at_start | may_hide_kink, task.budget, -1)),
         model.is_kinked,
     )
     found = solution._replace(
         z=joint.fit.z,
+        side=0 * solution.side,
         status=np.where(joint.converged, status.STALLED, joint.status),
         cause=np.where(joint.converged, status.INNER, joint.cause),
         blamed=joint.blamed,
         direction=joint.direction,
     )
-    return select(at_start, found, solution)
+    return select(at_start | (may_hide_kink & (joint.cause == status.KINK)), found, solution)

@@ -57,7 +57,7 @@ class Reading:
         for op in program.ops:
             if not self.links.keys().isdisjoint(op.inputs):
                 results = zip(op.outputs, self._read(op, [self.links.get(k) for k in op.inputs]), strict=True)
-                self.links |= {k: own for k, own in results if own is not None and getattr(own, "nnz", 1)}
+                self.links |= {k: own for k, own in results if _size(own)}
 
     @property
     def outputs(self) -> list[Links | None]:
@@ -246,6 +246,10 @@ def _scattered(op: Op, updates: Links | None, index: np.ndarray, shapes: list[se
     return sets.merge(updates, np.asarray(numbers).astype(np.int32) - 1, math.prod(shapes[0]))
 
 
+def _size(links: Links | None) -> int:
+    return 0 if links is None else -1 if isinstance(links, EntangledError) else links.nnz
+
+
 def _guarded(function: Callable[..., Links], links: Links | None, *arguments: Any) -> Links | None:
     return function(links, *arguments) if sparse.issparse(links) else links
 
@@ -256,14 +260,13 @@ def _either(*cases: Links | None) -> Links | None:
 
 def _settle(advance: Callable[[list[Any]], list[Any]], carry: list[Links | None]) -> list[Links | None]:
     """Advance a loop's carry until its links stop growing. One that keeps growing, like a total, is entangled."""
-    size = lambda own: 0 if own is None else getattr(own, "nnz", -1)
     endless, turn = EntangledError("a loop carries earlier latents into all its later steps"), 0
     while True:
         pairs = [
             (old if isinstance(old, EntangledError) else new, old)
             for new, old in zip(advance(carry), carry, strict=True)
         ]
-        grew = [size(new) != size(old) for new, old in pairs]
+        grew = [_size(new) != _size(old) for new, old in pairs]
         if not any(grew):
             return carry
         turn += 1

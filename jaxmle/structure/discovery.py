@@ -87,8 +87,8 @@ def _discover(
         raise EntangledError(f"a block of {width} would take {nodes}^{width} points, and the limit is {MOST_POINTS:,}")
     block = np.zeros(model.latents + 1, np.int32)
     block[pattern.members[0]] = np.arange(count)
-    values, owners = _summands(readings, block)
-    owners = [own[0] if which is None else np.stack(own)[which] for own in owners]
+    values, by_reading = _summands(readings, block)
+    owners = [own[0] if which is None else np.stack(own)[which] for own in by_reading]
     inputs = list(range(program.arity))
     rule = Quadrature(nodes, program.part(inputs, values), program.part([*inputs, *values], program.outputs))
     return rule, Structure(pattern, Summands(owners, constants))
@@ -116,7 +116,7 @@ def _summands(readings: Sequence[Reading], block: np.ndarray) -> tuple[list[int]
     """The last values whose elements each belong to one block, and for each reading those blocks."""
     program, found = readings[0].program, {}
 
-    def owners(value: int) -> list[np.ndarray | None]:
+    def owners(value: int) -> list[Array]:
         for links in (each := [reading.links.get(value) for reading in readings]):
             if id(links) not in found:
                 found[id(links)] = _owners(links, block)

@@ -42,10 +42,15 @@ class Plan(NamedTuple):
         colour[border] = first + np.arange(len(border))
         return Pattern(colour[:size], members, tuple(self.parents), border)
 
+    @property
+    def colours(self) -> int:
+        return sum(len(own) * (3 if own.ndim == 3 else 1) for own in self.members) + len(self.border)
+
     def entries(self, fixed_effects: int) -> float:
-        border = len(self.border) + fixed_effects
-        path = sum(len(own) * (3 if own.ndim == 3 else 1) for own in self.members)
-        return (path + border) * (sum(own.size for own in self.members) + border) if border <= MOST_DENSE else math.inf
+        """Those of the products, and those that the first tier's nodes pass to their ancestors."""
+        border, above = len(self.border) + fixed_effects, sum(map(len, self.members[1:]))
+        size = sum(own.size for own in self.members) + border + above * self.members[0][0].size
+        return (self.colours + fixed_effects) * size if border <= MOST_DENSE else math.inf
 
 
 def blocks(graph: Links) -> Plan:
@@ -65,8 +70,7 @@ def arrange(graph: Links, leaves: Sequence[range], fixed_effects: int) -> Plan:
             plan = Plan(members, plan.parents, np.concatenate([border, kept[plan.border]]))
             if plan.entries(fixed_effects) < least:
                 best, least = plan, plan.entries(fixed_effects)
-            if least <= (FEW_COLOURS + 0.1 + fixed_effects) * (graph.shape[0] + fixed_effects):
-                assert best is not None
+            if best and best.colours <= FEW_COLOURS:
                 return best
     if best is None:
         raise EntangledError(
@@ -101,18 +105,18 @@ def _plans(graph: Links) -> Iterator[Plan]:
 
 def _tiers(graph: Links) -> Plan | None:
     """Peel off the latents with no less busy neighbour, tier by tier. A node is a component of all that is peeled."""
-    is_peeled, members, parents = np.zeros(graph.shape[0], bool), [], []
-    node = np.full(graph.shape[0], -1)
+    members: list[np.ndarray] = []
+    is_peeled, node, parents = np.zeros(graph.shape[0], bool), np.full(graph.shape[0], -1), []
     while not is_peeled.all() and len(members) < MOST_TIERS:
         rest = np.flatnonzero(~is_peeled)
         among = graph[rest][:, rest] if members else graph
         degree = np.diff(among.indptr)
         fresh = rest[degree <= np.minimum.reduceat(degree[among.indices], among.indptr[:-1])]
-        for chosen, widest in ((rest, 2 * FEW_COLOURS), (fresh, WIDEST), (rest, WIDEST)):
+        for chosen, widest in ((rest, FEW_COLOURS), (fresh, WIDEST), (rest, WIDEST)):
             taken = np.union1d(np.flatnonzero(is_peeled), chosen) if members else chosen
             count, labels = _components(graph if len(taken) == len(node) else graph[taken][:, taken])
             own = labels[~is_peeled[taken]]
-            if count > 1 and np.bincount(own).max() <= widest:
+            if own.min() < own.max() and np.bincount(own).max() <= widest:
                 break
         else:
             break

@@ -110,14 +110,7 @@ class Glm:
             raise ValueError(f"The formula {self.frame.formula!r} has no response. Add one, or call fit_many(Y).")
         likelihood, data = self.likelihood, self.data | {"y": self.frame.response}
         options = self._options(reml, firth, max_steps)
-        size = max(_START_ROWS, 20 * self.frame.mean.fixed.rank)
-        rows = (
-            np.random.default_rng(0).integers(self.frame.nrows, size=size)
-            if self.frame.nrows > 2 * size
-            else slice(None)
-        )
-        with double_precision():
-            start = jax.device_get(compiled(type(likelihood).start, likelihood)(self._for_start(data, rows)))
+        start = self._start(data)
         try:
             inner = fit(likelihood, likelihood.init(start), data, **options)
         except FitError as error:
@@ -187,6 +180,16 @@ class Glm:
         family = self.response.family
         kind = type(self).__name__.lower()
         return f"<{kind} {self.frame.formula!r}: {family.name}, {family.link.name} link, {self.frame.nrows:,} rows>"
+
+    def _start(self, data: dict[str, Any]) -> dict[str, Any]:
+        size = max(_START_ROWS, 20 * self.frame.mean.fixed.rank)
+        rows = (
+            np.random.default_rng(0).integers(self.frame.nrows, size=size)
+            if self.frame.nrows > 2 * size
+            else slice(None)
+        )
+        with double_precision():
+            return jax.device_get(compiled(type(self.likelihood).start, self.likelihood)(self._for_start(data, rows)))
 
     def _blame(self, error: FitError) -> tuple[list[str], str]:
         return blame(self.frame, self.response, error)

@@ -21,9 +21,10 @@ from jaxmle.problem.constraints import latent
 
 @dataclass(frozen=True)
 class MixedLikelihood(Likelihood):
-    """`shapes` has the width and the levels of each term. An intercept is left out of `Z`."""
+    """`shapes` has the width and the levels of each term, and `intercepts` whether its first column is 1."""
 
     shapes: tuple[tuple[int, int], ...]
+    intercepts: tuple[bool, ...]
 
     @property
     def spans(self) -> list[slice]:
@@ -41,14 +42,21 @@ class MixedLikelihood(Likelihood):
 
     def etas(self, params: Named, data: Named) -> dict[str, Array]:
         etas = super().etas(params, data)
-        for span, u, Z, codes in zip(self.spans, params["effects"], data["Z"], data["codes"], strict=True):
-            for j, column in enumerate([1.0] * (len(u) - len(Z)) + list(Z)):
-                effect = sum(params["root"][span.start + j * (j + 1) // 2 + k] * u[k] for k in range(j + 1))
+        for span, u, columns, codes in zip(
+            self.spans, params["effects"], self.columns(data), data["codes"], strict=True
+        ):
+            for j, column in enumerate(columns):
+                effect: Any = sum(params["root"][span.start + j * (j + 1) // 2 + k] * u[k] for k in range(j + 1))
                 etas["mean"] += column * effect.at[codes].get(mode="clip", wrap_negative_indices=False)
         return etas
 
+    def columns(self, data: Named) -> list[list[Any]]:
+        pairs = zip(self.intercepts, data["Z"], strict=True)
+        return [[1.0] * first + [Z[:, j] for j in range(first, Z.shape[1])] for first, Z in pairs]
+
     def init(self, start: Named) -> dict[str, Any]:
-        return super().init(start) | {"effects": [latent(np.zeros(shape)) for shape in self.shapes]}
+        effects = [latent(np.zeros(shape)) for shape in self.shapes]
+        return super().init(start) | {"effects": effects}
 
     def start(self, data: Named) -> dict[str, Any]:
         """The regression's start, with half the working residuals' variance shared out among the effects."""

@@ -4,14 +4,20 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+import jax
+
 from jaxmle.families.regression import regression
 from jaxmle.models.glm.model import Glm, read_regression
 from jaxmle.models.glmm.likelihood import MixedLikelihood
 from jaxmle.models.glmm.reporting import MixedReport
 from jaxmle.models.glmm.results import GlmmFit, GlmmFits
+from jaxmle.models.glmm.start import refine
 from jaxmle.models.lmm.factors import Factor, group_terms
 from jaxmle.results.errors import FitError
+from jaxmle.running.compiled import compiled, double_precision
 from jaxmle.solver.status import Status
+
+_FEWEST_ROWS_TO_REFINE = 20_000
 
 
 def glmm(
@@ -36,6 +42,8 @@ def glmm(
     for name, predictor in frame.predictors.items():
         if predictor.random and name != "mean":
             raise ValueError(f"Only the mean takes random terms, but {name} has {predictor.syntax.random[0].source}.")
+    if not frame.mean.random:
+        raise ValueError(f"The formula {formula!r} has no random term, such as (1 | group). Add one, or use glm.")
     return Glmm(frame, response)
 
 
@@ -79,13 +87,22 @@ class Glmm(Glm):
     @property
     def likelihood(self) -> MixedLikelihood:
         shapes = tuple((term.design.rank, len(term.levels)) for term in self.frame.mean.random)
-        return MixedLikelihood(self.response, super().likelihood.constants, shapes)
+        intercepts = tuple(bool(term.design.encoding.has_intercept) for term in self.frame.mean.random)
+        return MixedLikelihood(self.response, super().likelihood.constants, shapes, intercepts)
 
     @property
     def data(self) -> dict[str, Any]:
         terms = self.frame.mean.random
-        slopes = [list(term.design.matrix.T[int(term.design.encoding.has_intercept) :]) for term in terms]
-        return super().data | dict(self.frame.columns) | {"Z": slopes, "codes": [term.codes for term in terms]}
+        random = {"Z": [term.design.matrix for term in terms], "codes": [term.codes for term in terms]}
+        return super().data | dict(self.frame.columns) | random
+
+    def _start(self, data: dict[str, Any]) -> dict[str, Any]:
+        start, mean, response = super()._start(data), self.frame.mean, self.response
+        is_plain = not (response.family.extra or response.inflates_zeros or response.restricts_predictor)
+        if self.frame.nrows < _FEWEST_ROWS_TO_REFINE or not is_plain:
+            return start
+        with double_precision():
+            return jax.device_get(compiled(refine, self.likelihood, mean.fixed.encoding.has_intercept)(start, data))
 
     def _options(self, reml: bool, firth: bool, max_steps: int) -> dict[str, Any]:
         return super()._options(reml, firth, max_steps) | {"freq_weights": None, "quadrature": self.quadrature}

@@ -8,6 +8,8 @@ import pandas as pd
 
 from jaxmle.inference.profile import Surface
 from jaxmle.models.glm.results import GlmFit, GlmFits, _Regression
+from jaxmle.models.glmm.clusters import with_sandwich
+from jaxmle.models.lmm.clusters import independent_clusters
 from jaxmle.models.lmm.reporting import group_covariance
 from jaxmle.models.lmm.summary import singularity, variance_table
 from jaxmle.results.fits import Fits
@@ -68,7 +70,7 @@ class GlmmFit(_Mixed, GlmFit):
 
     def _tables(self) -> dict[str, pd.DataFrame]:
         fixed, *others = super()._tables().items()
-        random = {"Random effects": variance_table(self._report.terms, None)} if self._report.terms else {}
+        random = {"Random effects": variance_table(self._report.terms, None)}
         return random | {"Fixed effects": fixed[1]} | dict(others)
 
     def _notes(self) -> list[str]:
@@ -88,7 +90,9 @@ class GlmmFit(_Mixed, GlmFit):
         return surface._replace(floor=floor, task=surface.task._replace(z=np.where(abs(start) < floor, floor, start)))
 
     def _sandwich(self, cluster: Any, kept: np.ndarray | None = None) -> tuple[Self, int | None]:
-        raise ValueError("A glmm has no sandwich: its rows have only a joint likelihood. Use bootstrap().")
+        codes = independent_clusters(self.model.frame, list(self.model.factors.values()), cluster)
+        assert codes is not None
+        return self.of(self.model, with_sandwich(self.model, self._with_problem, codes)), codes.max() + 1
 
     def _resampled(self, count: int, entropy: int, cluster: Any, kept: np.ndarray | None = None) -> Fits:
         raise ValueError("The bootstrap of a glmm simulates from the fit. Use method='parametric', without a cluster.")

@@ -7,7 +7,7 @@ import pandas as pd
 
 from jaxmle.models.lmm.reporting import TermCovariance
 from jaxmle.results.errors import Diagnosis, FitError
-from jaxmle.results.fit import listing
+from jaxmle.results.estimated import listing
 from jaxmle.results.summary import Summary, summarize
 from jaxmle.solver import status
 from jaxmle.solver.status import Status
