@@ -49,6 +49,10 @@ def nested(p, d):
     return curve(p["u"][d["g"]] + p["v"][v] + p["w"][d["grandparent"][v]])
 
 
+def centred_twice(p, d):
+    return curve(p["u"] - jnp.repeat(p["v"], 5)) + curve(p["v"] - jnp.repeat(p["w"], 3))
+
+
 def by_solve(p, d):
     return -(p["u"].T * jnp.linalg.solve(p["a"] + jnp.eye(2), p["u"].T)).sum()
 
@@ -68,6 +72,7 @@ CASES = {
     "segment sum": (lambda p, d: curve(jax.ops.segment_sum(p["u"], np.arange(N) // 3, N // 3)), {"u": N}, 3),
     "nested": (nested, {"u": N, "v": 12, "w": 4}, 3),
     "centred": (lambda p, d: curve(p["u"] - p["v"][d["parent"]]), {"u": N, "v": 12}, 2),
+    "centred twice": (centred_twice, {"u": N, "v": 12, "w": 4}, 3),
     "crossed": (lambda p, d: curve(p["u"][d["g"]] + p["v"][d["h"]]), {"u": N, "v": 5}, 6),
     "crossed in one leaf": (lambda p, d: curve(p["u"][d["g"]] + p["u"][N + d["h"]]), {"u": N + 5}, 6),
     "walk": (lambda p, d: curve(jnp.diff(p["u"])), {"u": N}, 3),

@@ -111,7 +111,9 @@ def _tiers(graph: Links) -> Plan | None:
         rest = np.flatnonzero(~is_peeled)
         among = graph[rest][:, rest] if members else graph
         degree = np.diff(among.indptr)
-        fresh = rest[degree <= np.minimum.reduceat(degree[among.indices], among.indptr[:-1])]
+        is_least = degree <= np.minimum.reduceat(degree[among.indices], among.indptr[:-1])
+        # A school may have fewer classes than each class has pupils, yet it must wait for them.
+        fresh = rest[is_least & (degree <= np.median(degree[is_least]) * 1.5)]
         for chosen, widest in ((rest, FEW_COLOURS), (fresh, WIDEST), (rest, WIDEST)):
             taken = np.union1d(np.flatnonzero(is_peeled), chosen) if members else chosen
             count, labels = _components(graph if len(taken) == len(node) else graph[taken][:, taken])
