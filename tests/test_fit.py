@@ -199,3 +199,13 @@ def test_a_summary_keeps_names_as_text():
     summary = jaxmle.fit(lambda p, x: norm.logpdf(x, p["<b>mu</b>"]), {"<b>mu</b>": 0.0}, SIX + 1e9).summary()
     assert "<b>mu</b>" in repr(summary) and "1000000004.9" in summary
     assert "&lt;b&gt;mu&lt;/b&gt;" in summary._repr_html_() and "<b>mu" not in summary._repr_html_()
+
+
+def test_an_optimizer_can_name_the_parameters():
+    init = {"sigma": positive(1.0), "mu": 0.0}
+    optimizer = optax.multi_transform(
+        {"move": optax.sgd(1 / 6), "stay": optax.set_to_zero()}, {"mu": "move", "sigma": "stay"}
+    )
+    close(jaxmle.fit(normal, init, SIX, optimizer=optimizer).params["sigma"], SIX.std())
+    with pytest.raises(jaxmle.FitError, match="still moving: sigma"):
+        jaxmle.fit(normal, init, SIX, optimizer=optimizer, max_steps=2)

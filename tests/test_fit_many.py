@@ -185,3 +185,22 @@ def test_bad_arguments(options, cause):
     data = {"x": np.arange(4.0), "y": np.ones(4), "label": np.array(list("aabb"))}
     with pytest.raises(ValueError, match=cause):
         jaxmle.fit_many(lambda p, d: normal(p, d["x"] + d["y"]), NORMAL_INIT, **{"data": data} | options)
+
+
+def test_a_group_too_short_to_trace_fails_alone():
+    frame = long_normal([1, 6, 6])
+    with pytest.warns(UserWarning, match="1 of 3 .*1 invalid"):
+        fits = jaxmle.fit_many(lambda mu, x: norm.logpdf(jnp.diff(x).max(), mu), 0.0, frame["x"], by=frame["label"])
+    close(fits.params[1:], frame.groupby("label")["x"].apply(lambda x: x.diff().max())[1:])
+
+
+def test_named_weights_follow_in_axes_whose_keys_must_exist():
+    rng = np.random.default_rng(0)
+    data, loglik = (
+        {"x": rng.normal(size=(5, 5)), "w": rng.integers(1, 9, (5, 5))},
+        lambda mu, d: norm.logpdf(d["x"], mu),
+    )
+    fits = jaxmle.fit_many(loglik, 0.0, data, in_axes=1, freq_weights="w")
+    close(fits.params, np.average(data["x"], 0, data["w"]))
+    with pytest.raises(ValueError, match="in_axes names 'X'"):
+        jaxmle.fit_many(loglik, 0.0, data, in_axes={"X": None})

@@ -104,6 +104,9 @@ def in_scan(u, d):
         (lambda u, d: norm.logpdf(d["y"], u[0] + u[1] + u[3]), "Index 3 is out of range"),
         (lambda u, d: norm.logpdf(d["y"], u[d["code"].astype(int)]), "index from 'code', row 2, is missing"),
         (in_scan, "index inside a scan"),
+        (jax.checkpoint(lambda u, d: norm.logpdf(d["y"], u[d["g"]])), "Index 3 from 'g'"),
+        (lambda u, d: jax.lax.cond(d["y"][0] > 0, lambda: -((d["y"] - u[d["g"]]) ** 2), lambda: d["y"]), "or cond"),
+        (lambda u, d: norm.logpdf(d["y"], u[d["code"]]), "'code' has a missing value .* row 2"),
     ],
 )
 def test_an_index_out_of_range(loglik, cause):
@@ -164,6 +167,8 @@ def test_python_and_numpy_inside_the_likelihood(loglik, cause):
         ({"init": {"c": jaxmle.ordered([1.0, 1.0])}}, "increase"),
         ({"init": {"c": fixed(jaxmle.ordered([1.0, 2.0]), [False, True])}}, "leading entries"),
         ({"init": {"S": jaxmle.covariance([[1.0, 2], [2, 1]])}}, "positive definite"),
+        ({"init": fixed(jaxmle.covariance([[1, 0.5], [0.5, 1]]), [[False, True], [True, False]])}, "zeros between"),
+        ({"loglik": lambda p, d: normal(p, d[["x"]] - d["x"]).sum(), "data": pd.DataFrame({"x": SIX})}, r"\(6, 6\)"),
         ({"init": {"u": latent(positive([1.0]))}}, "unconstrained"),
         ({"reml": "mean"}, "'mean'.* mu, sigma"),
         ({"reml": "sigma"}, "unconstrained"),

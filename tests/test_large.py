@@ -174,3 +174,16 @@ def test_two_processes_of_two_devices(tmp_path):
     for errors in (first["errors"], second["errors"]):
         assert "missing value (NaN) in row 17" in errors[0] and "empty" in errors[1] and "do not interact" in errors[2]
     assert first["errors"][0].startswith("Process 1")
+
+
+def test_a_shared_table_as_long_as_a_chunk():
+    rng = np.random.default_rng(0)
+    data = {"y": np.tile(X, 30), "g": rng.integers(2048, size=90_030), "table": rng.normal(size=2048)}
+    fit = jaxmle.fit(lambda mu, d: norm.logpdf(d["y"], mu + d["table"][d["g"]]), 0.0, data)
+    close(fit.params, (data["y"] - data["table"][data["g"]]).mean())
+
+
+def test_a_missing_label_in_a_later_batch():
+    batches = jaxmle.stream(lambda: pd.read_csv(io.StringIO("y,g\n1,0\n2,1\n3,1\n4,"), chunksize=2))
+    with pytest.raises(ValueError, match="'g' holds floats from batch 1, row 1"):
+        jaxmle.fit(lambda u, d: norm.logpdf(d["y"], u[d["g"]]), np.zeros(2), batches)

@@ -268,3 +268,40 @@ def test_latents_with_a_correlation_of_one(seed):
         [fit.loglik, *fit.params["cov"].ravel()], [oracle.loglik, *np.outer(oracle.params, oracle.params).ravel()], 1e-4
     )
     close(fit.stderr["cov"][0, 0], 2 * oracle.params[0] * oracle.stderr[0], rtol=1e-3)
+
+
+def test_integrated_coefficients_get_the_same_verdicts():
+    for treated, others in [(8, 12), (5, 9), (3, 17), (11, 9)]:
+        x = 1.0 * (np.arange(20) < treated)
+        data = {"X": np.c_[np.ones(20), x], "y": np.maximum(x, np.arange(20) < others + treated // 2 - 4)}
+        data["y"][-2:] = [1, 0]
+        assert failure(logistic, np.zeros(2), data, reml="params")[:2] == ("unbounded", ["params[1]"])
+    laplace = lambda p, x: stats.laplace.logpdf(x, p["mu"], p["sigma"])
+    x = np.random.default_rng(7).laplace(size=100)
+    assert "kink" in failure(laplace, NORMAL_INIT, x, reml="mu", penalty=lambda p: p["mu"] ** 2 / 2)[2]
+
+
+def test_rounding_noise_near_an_edge_is_no_maximum():
+    x = np.random.default_rng(5).standard_t(30, (300, 40))
+    loglik = lambda p, x: stats.t.logpdf(x, p["df"], p["mu"], p["sigma"])
+    fits = jaxmle.fit_many(loglik, NORMAL_INIT | {"df": positive(5.0)}, x)
+    kurtosis = ((x - x.mean(1, keepdims=True)) ** 4).mean(1) / x.var(1) ** 2
+    is_light = kurtosis < 3
+    assert (fits.status[is_light] == "boundary").all() and (fits.status[kurtosis > 3.01] == "interior").all()
+    close(fits.loglik[is_light], -20 * np.log(2 * np.pi * np.e * x.var(1))[is_light], atol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:.*no verified maximum")
+@pytest.mark.parametrize("coding", [(0, 1), (1, 0), (-1, 1)])
+def test_every_small_two_by_two_table(coding):
+    tables = np.array([(n, a, b) for n in range(1, 20) for a in range(n + 1) for b in range(21 - n)])
+    (size, first, second), row = tables.T[..., None], np.arange(20)
+    x = np.where(row < size, *coding)
+    data = {
+        "X": np.stack([np.ones_like(x), x], -1) * 1.0,
+        "y": 1.0 * np.where(row < size, row < first, row - size < second),
+    }
+    is_separated = ((first % size == 0) | (second % (20 - size) == 0))[:, 0]
+    assert (
+        jaxmle.fit_many(logistic, np.zeros(2), data).status == np.where(is_separated, "unbounded", "interior")
+    ).all()

@@ -27,6 +27,7 @@ fits = {
     "global array": jaxmle.fit(
         normal, NORMAL_INIT, jax.make_array_from_process_local_data(everywhere, np.split(x, 2)[process])
     ),
+    "own weights": jaxmle.fit(normal, NORMAL_INIT, x, freq_weights=np.arange(3000) % 2 == process),
     "replicated": jaxmle.fit(normal, NORMAL_INIT, x),
     "local shards": jaxmle.fit(normal, NORMAL_INIT, jax.device_put(x, here), local=True),
     "many": jaxmle.fit_many(normal, NORMAL_INIT, np.tile(x, (4, 1)), batch_size=1)[3],

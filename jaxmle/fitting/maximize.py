@@ -53,9 +53,7 @@ def maximize(
     require_dense(layout, quadrature)
     if arguments.weights is not None:
         arguments = arguments._replace(weights=jnp.where(is_weight(arguments.weights), arguments.weights, np.nan))
-    kernel = compiled(
-        _differentiable_solution, model, read_optimizer(optimizer, layout.outer), require_steps(max_steps)
-    )
+    kernel = compiled(_differentiable_solution, model, read_optimizer(optimizer, layout), require_steps(max_steps))
     solution = kernel(arguments, problem.starts, layout.edges(problem.settings))
     with np.errstate(all="ignore"):
         found = estimate(layout, problem.settings, solution, problem.nobs)

@@ -23,6 +23,12 @@ def identity(like: Array) -> Array:
     )
 
 
+def uneven(like: Array) -> Array:
+    """A vector of entries from 0.4 to 1 that follow no pattern, so that no symmetry makes them cancel."""
+    entries = 1 - 0.6 * (np.arange(len(like)) * (np.sqrt(3) - 0.8) % 1)
+    return entries.astype(like.dtype).reshape(-1, *[1] * (like.ndim - 1))
+
+
 def diagonal(matrix: Array) -> Array:
     xp = namespace(matrix)
     if xp is np or not _is_tiny(matrix):

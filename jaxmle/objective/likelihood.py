@@ -33,6 +33,7 @@ class Traced(NamedTuple):
     types: Sequence[jax.ShapeDtypeStruct]  # of all the data's arrays
     rows: int | None  # None where the data have no one number of rows
     is_total: bool  # whether the function returned a scalar
+    has_rows: tuple[bool, ...] = ()  # for each of the data's arrays
 
     def inputs(self, settings: Sequence[Setting], data: Sequence[Any] | dict[int, Any]) -> list[Any]:
         arrays = [array for setting in settings for array in setting[:_SETTING_ARRAYS]]
@@ -40,7 +41,7 @@ class Traced(NamedTuple):
 
     @property
     def row_arrays(self) -> list[int]:
-        return [k for k in self.data_used if self.types[k].shape[:1] == (self.rows,)]
+        return [k for k in self.data_used if self.has_rows[k]]
 
     def position(self, array: int) -> int:
         """Where an array of the data stands among the inputs."""
@@ -71,10 +72,9 @@ class Likelihood:
         count = next(iter(lengths if len(lengths) == 1 else lengths & set(shape[:1])), None)
         if count == 0:
             raise ValueError("The data are empty: they have no rows.")
-        is_square = (
-            count is not None and count > 1 and shape.count(count) > 1 and shape not in [kind.shape for kind in types]
-        )
-        if square := shape if is_square else accidental_square(program, range(len(traced.terms.spans), program.arity)):
+        is_square = count is not None and count > 1 and shape.count(count) > 1
+        square = shape if is_square else accidental_square(program, range(len(traced.terms.spans), program.arity))
+        if square and square not in [kind.shape for kind in types]:
             raise ValueError(
                 f"loglik sums an array of shape {square}, which pairs every row with every other. A column of shape "
                 f"({square[0]}, 1) was probably broadcast against a vector: flatten it with .ravel()."
@@ -82,7 +82,10 @@ class Likelihood:
         last = program.ops[-1] if program.ops else None
         if not shape and last and last.name == "reduce_sum" and last.outputs == program.outputs:
             program = program.part(range(program.arity), last.inputs)  # The sum is ours to take, by chunks if we can.
-        return traced._replace(terms=replace(traced.terms, program=program), rows=count, is_total=not shape)
+        has_rows = tuple(kind.shape[:1] == (count,) for kind in types)
+        return traced._replace(
+            terms=replace(traced.terms, program=program), rows=count, is_total=not shape, has_rows=has_rows
+        )
 
     def resize(self, traced: Traced, rows: int, any_length: bool = False) -> Traced:
         """The same terms for another number of rows, with row axes marked, or else `InteractionError`.
@@ -118,7 +121,7 @@ class Likelihood:
 
     def _at(self, traced: Traced, rows: int) -> Traced:
         try:
-            return self.trace(_with_rows(traced, rows))._replace(rows=rows)
+            return self.trace(_with_rows(traced, rows))._replace(rows=rows, has_rows=traced.has_rows)
         except Exception as error:  # The function worked on the real data, so any failure is about the new length.
             raise InteractionError(
                 "it works for one number of rows only, as when it captures an array that belongs in the data"
@@ -159,7 +162,10 @@ def stand_in_params(layout: Layout) -> Any:
 
 
 def _with_rows(traced: Traced, rows: int) -> list[jax.ShapeDtypeStruct]:
-    return [t.update(shape=(rows, *t.shape[1:])) if t.shape[:1] == (traced.rows,) else t for t in traced.types]
+    return [
+        t.update(shape=(rows, *t.shape[1:])) if flag else t
+        for t, flag in zip(traced.types, traced.has_rows, strict=True)
+    ]
 
 
 @lru_cache(64)

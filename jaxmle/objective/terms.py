@@ -52,11 +52,8 @@ class Terms:
 
     @cached_property
     def directions(self) -> Directions | None:
-        return (
-            find_directions(self.program, self.spans)
-            if self.uses.isdisjoint({"scan", "while", "custom_vjp_call"})
-            else None
-        )
+        has_control_flow = any(op.name in ("cond", "scan", "while") for op in self.program.ops)
+        return None if has_control_flow or "custom_vjp_call" in self.uses else find_directions(self.program, self.spans)
 
     @cached_property
     def has_indices(self) -> bool:

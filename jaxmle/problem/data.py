@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from numbers import Number
 from typing import Any, NoReturn
@@ -51,7 +52,9 @@ class Columns(Mapping[Any, Array]):
 
     def __getitem__(self, name: Any) -> Array:
         if isinstance(name, list):
-            return jnp.column_stack([self[each] for each in name])
+            matrix = jnp.column_stack([self[each] for each in name])
+            # As a slice, a lone column is told apart from a deliberate `x[:, None]` when it meets a vector.
+            return matrix if len(name) > 1 else jnp.tile(matrix, 2)[:, :1]
         if not isinstance(name, str | int | tuple):
             raise TypeError("A table arrives as a mapping of columns: index it by name, or pass table.to_numpy().")
         require_column(name, self._names)
@@ -131,12 +134,11 @@ def read_data(
     is_bare = jax.tree_util.treedef_is_leaf(structure)
     for name, leaf in zip(names, leaves, strict=True):
         if name in tables:
-            if not leaf.shape[0]:
-                raise ValueError("The data are empty: the table has no rows.")
-        elif is_bare or not (isinstance(leaf, str) or callable(leaf) or (isinstance(leaf, int) and not integers_vary)):
+            continue
+        if is_bare or not (isinstance(leaf, str) or callable(leaf) or (isinstance(leaf, int) and not integers_vary)):
             try:
                 arrays[name, None] = as_numbers(name, leaf)
-            except ValueError as error:
+            except (ValueError, OverflowError) as error:
                 if is_bare:
                     raise
                 others[name] = _Unreadable(str(error))
@@ -152,6 +154,8 @@ def read_data(
         return structure.unflatten(map(place, names))
 
     def stand_in(name: str, column: Any) -> Array:
+        if column is not None and not tables[name].shape[0]:
+            raise ValueError("The data are empty: the table has no rows.")
         if (name, column) not in arrays:
             arrays[name, column] = as_numbers(str(column), tables[name][column])
         array = arrays[name, column]
@@ -160,9 +164,35 @@ def read_data(
         )
 
     if tables:
-        use(lambda: assemble(stand_in))
+        with locating_missing_labels(arrays):
+            use(lambda: assemble(stand_in))
     positions = {origin: k for k, origin in enumerate(arrays)}
     return Data(list(arrays), list(arrays.values()), lambda values: assemble(lambda *origin: values[positions[origin]]))
+
+
+@contextmanager
+def locating_missing_labels(arrays: Mapping[tuple[str, Any], Array]) -> Iterator[None]:
+    """A missing value turns a column of labels into floats, of which JAX only says that they cannot index."""
+    try:
+        yield
+    except TypeError as error:
+        for (leaf, column), array in arrays.items():
+            if "integer" not in str(error) or not isinstance(array, np.ndarray) or array.dtype.kind != "f":
+                continue
+            if (is_missing := np.isnan(array)).any() and not (array[~is_missing] % 1).any():
+                raise ValueError(
+                    f"{leaf if column is None else column!r} has a missing value (NaN) in row "
+                    f"{np.argwhere(np.atleast_1d(is_missing))[0, 0]}, so it cannot serve as an index. Drop such rows."
+                ) from error
+        raise
+
+
+def all_paths(data: Any) -> list[str]:
+    """The paths of all leaves and columns, read or not."""
+    named = zip(*_flatten(data)[:2], strict=True)
+    return [
+        _path(name, column) for name, leaf in named for column in (column_names(leaf) if is_table(leaf) else [None])
+    ]
 
 
 def read_like(data: Any, origins: Sequence[tuple[str, Any]]) -> list[Array]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxmle.numerics.arrays import Array
 from jaxmle.problem import trees
-from jaxmle.problem.data import Data, Shape, Use, column_of, is_table, read_data
+from jaxmle.problem.data import Data, Shape, Use, all_paths, column_of, is_table, read_data
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -30,9 +30,9 @@ class Groups:
         return self.order[self.firsts[members, None] + within], np.diff(within, prepend=-1) > 0
 
 
-def without_padding(block: np.ndarray, size: int) -> np.ndarray:
-    """Undo `Groups.rows` for the members that have `size` rows."""
-    return block[:, -(-np.arange(size) * block.shape[1] // size)]
+def without_padding(rows: Array, size: int) -> Array:
+    """Undo `Groups.rows` for a group of `size` rows."""
+    return rows[-(-np.arange(size) * len(rows) // size)]
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ class Datasets:
 
 
 def read_datasets(data: Any, by: Any, in_axes: Any, use: Use) -> Datasets:
-    groups, axis_of = None if by is None else _read_groups(by, data), _read_axes(in_axes)
+    groups, axis_of = None if by is None else _read_groups(by, data), read_axes(in_axes, data)
 
     def is_mapped(name: str, shape: Shape) -> bool:
         return axis_of(name) is not None and bool(shape)
@@ -93,13 +93,17 @@ def read_datasets(data: Any, by: Any, in_axes: Any, use: Use) -> Datasets:
     return Datasets(Data(read.origins, arrays, read.build), mapped, groups)
 
 
-def _read_axes(in_axes: Any) -> Callable[[str], int | None]:
+def read_axes(in_axes: Any, data: Any) -> Callable[[str], int | None]:
     """`in_axes` is a prefix of the data's structure; what it leaves out is stacked along axis 0."""
     names, axes, structure = trees.flatten(
         tuple(in_axes) if isinstance(in_axes, list) else in_axes, "data", lambda node: node is None
     )
     if not all(isinstance(axis, int | None) for axis in axes):
         raise ValueError(f"in_axes must hold None for a shared array and an axis for a stacked one, not {in_axes!r}.")
+    paths = [] if jax.tree_util.treedef_is_leaf(structure) else all_paths(data)
+    for name in names if paths else ():
+        if not any(trees.is_within(path, name) for path in paths):
+            raise ValueError(f"in_axes names {name!r}, but the data hold {', '.join(map(repr, paths[:12]))}.")
 
     def axis_of(path: str) -> int | None:
         covers = (jax.tree_util.treedef_is_leaf(structure) or trees.is_within(path, name) for name in names)
@@ -112,7 +116,8 @@ def _read_groups(by: Any, data: Any) -> Groups:
     import pandas as pd
 
     names = [by] if isinstance(by, str) else by
-    is_named = isinstance(by, str) or (isinstance(by, list) and is_table(data) and len(by) != data.shape[0])
+    has_columns = isinstance(by, list) and (is_table(data) or isinstance(data, dict))
+    is_named = isinstance(by, str) or (has_columns and set(by) <= set(all_paths(data)) and len(set(by)) == len(by))
     columns = [column_of(data, name) for name in names] if is_named else [by]
     factors = [pd.factorize(_as_labels(column), sort=True) for column in columns]
     for name, (codes, _) in zip(map(repr, names) if is_named else ["by"], factors, strict=True):

@@ -1,7 +1,7 @@
 """Catch indices out of range, which JAX would clamp or drop in silence."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,8 @@ from jaxmle.numerics.arrays import Array, namespace
 from jaxmle.problem.program import Op, Program, flatten
 
 Apply = Callable[..., list[Array]]
+
+_BODIES = {"scan": "jaxpr", "while": "body_jaxpr", "cond": "branches"}
 
 
 class Index(NamedTuple):
@@ -35,12 +37,16 @@ def indices(program: Program, parameters: int) -> list[Index]:
 
 
 def run_checked(program: Program, parameters: int, inputs: Sequence[Array], apply: Apply) -> tuple[list[Array], Array]:
-    """The outputs, and whether every index is in range. A bad index inside a scan makes its outputs NaN."""
+    """The outputs, and whether every index is in range. A bad index inside a loop or a branch makes its outputs NaN."""
     checks = indices(program, parameters)
 
     def apply_checked(op: Op, *values: Array) -> list[Array]:
         reads_labels = any(np.ndim(value) and jnp.issubdtype(value.dtype, jnp.integer) for value in values)
-        if op.name == "scan" and reads_labels and any(map(_is_indexing, op.bodies[0].walk())):
+        if (
+            op.name in _BODIES
+            and reads_labels
+            and any(_is_indexing(inner) for body in op.bodies for inner in body.walk())
+        ):
             op = _poisoning(op, apply)
         return apply(op, *values)
 
@@ -52,15 +58,20 @@ def run_checked(program: Program, parameters: int, inputs: Sequence[Array], appl
     return results[:count], in_range
 
 
-def _poisoning(scan: Op, apply: Apply) -> Op:
-    original = scan.params["jaxpr"]
-    body, captured = flatten(original)
+def _poisoning(op: Op, apply: Apply) -> Op:
+    def poison(closed: Any) -> Any:
+        body, captured = flatten(closed)
 
-    def checked_body(*arguments: Array) -> list[Array]:
-        outputs, in_range = run_checked(body, 0, [*arguments, *captured], apply)
-        return [x + jnp.where(in_range, 0, np.nan) if jnp.issubdtype(x.dtype, jnp.floating) else x for x in outputs]
+        def checked_body(*arguments: Array) -> list[Array]:
+            outputs, in_range = run_checked(body, 0, [*arguments, *captured], apply)
+            fault = jnp.where(in_range, 0, np.nan)
+            return [x + fault if jnp.issubdtype(jnp.result_type(x), jnp.floating) else x for x in outputs]
 
-    return scan._replace(params=scan.params | {"jaxpr": jax.make_jaxpr(checked_body)(*original.in_avals)})
+        return jax.make_jaxpr(checked_body)(*closed.in_avals)
+
+    name = _BODIES[op.name]
+    bodies = tuple(map(poison, op.params[name])) if op.name == "cond" else poison(op.params[name])
+    return op._replace(params=op.params | {name: bodies})
 
 
 def _is_indexing(op: Op) -> bool:

@@ -145,7 +145,7 @@ def read_init(init: Any, reml: str | Iterable[str] | None, dtype: Any) -> tuple[
         setting = _setting(name, parameter, dtype)
         is_integrated = parameter.is_latent or name in integrated
         entry = Entry(name, parameter.constraint, setting.fixed, parameter.is_latent, is_integrated)
-        _require_supported(entry, name in integrated)
+        _require_supported(entry, setting, name in integrated)
         entries.append(entry)
         settings.append(setting)
     return Layout(structure, tuple(entries)), settings
@@ -232,7 +232,7 @@ def _reml_names(reml: str | Iterable[str] | None, names: list[str]) -> set[str]:
     return chosen
 
 
-def _require_supported(entry: Entry, in_reml: bool) -> None:
+def _require_supported(entry: Entry, setting: Setting, in_reml: bool) -> None:
     if in_reml and (entry.is_latent or not len(entry.free)):
         raise ValueError(f"reml names {entry.name}, which is {'latent' if entry.is_latent else 'fixed'} already.")
     if entry.is_integrated and entry.constraint != Constraint():
@@ -242,10 +242,12 @@ def _require_supported(entry: Entry, in_reml: bool) -> None:
         )
     if entry.constraint.holds_entries or not entry.fixed.any() or entry.fixed.all():
         return
-    # The mask works if fixed entries depend on fixed coordinates alone, at least where the start has zeros.
+    # The mask works if, with the fixed coordinates at their start, no other coordinate moves a fixed entry.
     moving = entry.constraint.has_coordinate(entry.shape) & ~entry.fixed
-    z = np.where(moving, 1.0, 0.0)
-    change = entry.constraint.push(z, z, Setting(z, z, z, entry.fixed))
+    with np.errstate(all="ignore"):
+        held = 1.0 if is_traced(setting) else np.nan_to_num(entry.constraint.unconstrain(setting), posinf=0, neginf=0)
+    z = np.where(moving, 1.0, held != 0) * entry.constraint.has_coordinate(entry.shape)
+    change = entry.constraint.push(z, 1.0 * moving, Setting(z, z, z, entry.fixed))
     if (change[entry.fixed] != 0).any():
         raise ValueError(_PARTLY_FIXED.format(entry.name))
 

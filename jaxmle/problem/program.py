@@ -183,10 +183,9 @@ def flatten(closed: ClosedJaxpr, inline: Sequence[str] = ("jit",), lift: bool = 
 
         for equation in closed.jaxpr.eqns:
             inputs = tuple(map(read, equation.invars))
-            if equation.primitive.name in inline:
-                outputs = visit(
-                    equation.params.get("jaxpr") or equation.params["call_jaxpr"], inputs, (equation, *callers)
-                )
+            if equation.primitive.name in inline or (lift and _checkpoints_labels(equation)):
+                body = equation.params["jaxpr" if "jaxpr" in equation.params else "call_jaxpr"]
+                outputs = visit(_closed(body), inputs, (equation, *callers))
             elif (fold := _INDEX_ARITHMETIC.get(equation.primitive.name)) and all(map(is_whole_number, inputs)):
                 outputs = [declare(equation.outvars[0].aval)]
                 literals[outputs[0]] = np.array(fold(*(int(literals[k]) for k in inputs)), slots[outputs[0]].dtype)
@@ -232,6 +231,16 @@ def _is_vouched_for(*equations: Any) -> bool:
     return next((file for file in files if not file.startswith(JAX_FOLDER)), "").startswith(_OWN_DENSITIES)
 
 
+def _closed(jaxpr: Any) -> ClosedJaxpr:
+    return jaxpr if isinstance(jaxpr, ClosedJaxpr) else ClosedJaxpr(jaxpr, ())
+
+
+def _checkpoints_labels(equation: Any) -> bool:
+    """A checkpoint only saves memory, and would hide its indices from the check of their range."""
+    is_checkpoint = equation.primitive.name in ("checkpoint", "remat2")
+    return is_checkpoint and any(jax.dtypes.issubdtype(atom.aval.dtype, np.integer) for atom in equation.invars)
+
+
 def _is_worth_lifting(literal: Any) -> bool:
     """Small round numbers stay in the program, where the compiler simplifies them."""
     if literal.aval.shape or not jax.dtypes.issubdtype(literal.aval.dtype, np.floating):
@@ -243,7 +252,7 @@ def _is_worth_lifting(literal: Any) -> bool:
 def _signature(value: Any, bodies: list[Program]) -> Hashable:
     """A hashable stand-in for an operation's parameter. Nested programs are added to `bodies`."""
     if isinstance(value, ClosedJaxpr | Jaxpr):
-        body, captured = flatten(value if isinstance(value, ClosedJaxpr) else ClosedJaxpr(value, ()))
+        body, captured = flatten(_closed(value))
         bodies.append(body)
         return body, tuple(map(digest, captured))
     if isinstance(value, tuple | list):

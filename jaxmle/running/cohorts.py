@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,10 +15,11 @@ from jaxmle.problem.rows import InteractionError
 from jaxmle.running.problem import with_separate_rows
 from jaxmle.running.starts import Start, read_start_for
 
-# With at most this many group sizes, a function `init` sees each group as it is, at a small compilation per size.
+# With at most this many group sizes, a function `init` sees each group as it is. Each size lengthens its compilation.
 MOST_EXACT_SIZES = 8
 # Fewer rows than this cost less than the step that follows them, so smaller groups share one program.
 SHORTEST_PADDED = 32
+_SHAPE_ERRORS = (IndexError, TypeError, ValueError)
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class Cohort:
     is_padded: bool
     start: Start
     traced: Traced
+    is_usable: bool = True  # False for groups at whose size `loglik` or `init` fails; they borrow another's program
 
     @property
     def data_used(self) -> list[int]:
@@ -84,14 +87,23 @@ def form_cohorts(
         return [exact(None, None)]
     sizes, cohorts = datasets.groups.sizes, []
     distinct = np.unique(sizes)
-    for length, members in _split(
-        np.where(sizes > 1, 2 ** np.ceil(np.log2(np.maximum(sizes, SHORTEST_PADDED))), 1).astype(int)
-    ):
+    lengths = np.where(sizes > 1, 2 ** np.ceil(np.log2(np.maximum(sizes, SHORTEST_PADDED))), 1).astype(int)
+    unusable = []
+    for length, members in _split(lengths):
         own = sizes[members]
-        if own.min() < own.max() and (cohort := padded(members, own, length)):
-            cohorts.append(cohort)
-        else:
-            cohorts.extend(exact(members[which], size) for size, which in _split(own))
+        with suppress(*_SHAPE_ERRORS):
+            if own.min() < own.max() and (cohort := padded(members, own, length)):
+                cohorts.append(cohort)
+                continue
+        for size, which in _split(own):
+            try:
+                cohorts.append(exact(members[which], size))
+            except _SHAPE_ERRORS:
+                if size == sizes.max() and not cohorts:  # It fails at every size, so the fault is not a group's.
+                    raise
+                unusable.append(members[which])
+    if unusable:
+        cohorts.append(replace(cohorts[0], members=np.concatenate(unusable), is_usable=False))
     shapes = {tuple((entry.name, entry.shape) for entry in cohort.start.layout.entries) for cohort in cohorts}
     if len(shapes) > 1:
         raise ValueError("init must give parameters of the same shapes for every dataset, whatever its size.")

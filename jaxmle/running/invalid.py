@@ -112,7 +112,8 @@ def _index_message(
         return f"An index{origin} is missing (NaN)."
     return (
         f"Index {value}{origin} is out of range for an axis of size {size}. Indices run from 0 to {size - 1}: "
-        "turn labels into codes with pandas.factorize, or index with .at[...].get(mode='clip') if this is meant."
+        "turn labels into codes with pandas.factorize (and drop missing ones, which it codes as -1), or index with "
+        ".at[...].get(mode='clip') if this is meant."
     )
 
 
@@ -128,7 +129,7 @@ def _bad_start(problem: Problem, z: Array, arguments: Arguments, place: Callable
         where = f", in {place(int(first[0]))}" if has_rows else ""
         return f"The log-likelihood is {output[first]} at the start{where}. {advice}, or check the data's range."
     if np.isnan(apply_to(terms, arguments.inputs, arguments.weights, Part.slope, z)[0]):
-        return "An index inside a scan is out of range. Indices run from 0, as those of pandas.factorize do."
+        return "An index inside a scan, while_loop or cond is out of range. Indices run from 0."
     return _bad_derivative(problem, "log-likelihood", terms, arguments.inputs, arguments.weights)
 
 

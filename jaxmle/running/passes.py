@@ -21,6 +21,7 @@ from jaxmle.running.whole import apply_to
 from jaxmle.solver.first_order import Optimizer
 from jaxmle.solver.newton import MOST_DENSE, Climb, Run, Task, climb
 from jaxmle.solver.status import INTERIOR
+from jaxmle.solver.verdict import judge
 
 SLAB_BYTES = 2**22
 # Up to this many rows, one compiled loop on one core beats passes driven from Python.
@@ -134,9 +135,10 @@ class PassEngine:
         engine = PassEngine(self._problem, InMemory([sample]), self._peers)
         engine._scale = self._source.count / sample.size
         engine._is_one_loop = self._is_one_loop  # So that one compiled program serves both.
-        fit = engine.runner(model)(task._replace(budget=np.minimum(task.budget, SUBSAMPLE_STEPS)))
-        if fit.outcome != INTERIOR:
-            return None
+        verdict = judge(engine.runner(model), task._replace(budget=np.minimum(task.budget, SUBSAMPLE_STEPS)))
+        fit = verdict.fit
+        if verdict.status != INTERIOR:
+            return fit.z if verdict.converged else None
         is_hessian_costly = not model.inner and model.outer >= FEWEST_FOR_CHEAP_STEPS and not self._is_one_loop
         return (
             self._by_gradients(model, fit) if self._peers.all(is_hessian_costly and self._source.is_stable) else fit.z

@@ -52,7 +52,12 @@ def schedule_arrays(problem: Problem, peers: Peers, uses_optimizer: bool) -> Sch
     is_sharded = any(isinstance(array, jax.Array) and len(array.devices()) > 1 for array in arrays)
     is_global = any(isinstance(array, jax.Array) and not array.is_fully_addressable for array in arrays)
     if peers.count > 1 and not is_global:
-        peers = _unless_replicated(peers, checksum([np.atleast_1d(problem.data.arrays[k]) for k in traced.data_used]))
+        peers = _unless_replicated(
+            peers,
+            checksum(
+                jax.tree.map(np.atleast_1d, ([problem.data.arrays[k] for k in traced.data_used], problem.weights))
+            ),
+        )
     if peers.count > 1 and not is_global:
         if problem.structure:
             raise ValueError("A fit across processes takes no latent(): their density belongs to no row.")
@@ -95,9 +100,12 @@ def schedule_stream(
     source = StreamSource(itertools.chain([first], batches), stream, problem, weights, advance_bar)
     peers = _unless_replicated(peers, source.checksum)
     dtypes = dict(zip(problem.traced.row_arrays, source.dtypes, strict=True))
-    traced = problem.likelihood.trace(
-        [jax.ShapeDtypeStruct(a.shape, dtypes.get(k, a.dtype)) for k, a in enumerate(problem.data.arrays)]
-    )
+    try:
+        traced = problem.likelihood.trace(
+            [jax.ShapeDtypeStruct(a.shape, dtypes.get(k, a.dtype)) for k, a in enumerate(problem.data.arrays)]
+        )
+    except TypeError as error:
+        raise ValueError(f"{source.first_floats}, where loglik needs integers. Is a value missing there?") from error
     problem = _agreed(
         replace(problem, traced=with_separate_rows(problem.likelihood, traced, chunk_rows(traced), "A stream needs")),
         peers,

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxmle.numerics.arrays import Array, to_host
+from jaxmle.numerics.arrays import Array, select, to_host
 from jaxmle.problem.constraints import Setting
 from jaxmle.problem.data import working_type
 from jaxmle.problem.datasets import Datasets, without_padding
@@ -45,24 +45,34 @@ class Start(NamedTuple):
         if self.snapshot is None:
             assert self.settings is not None
             return self.settings
-        values = self._compute(arrays, datasets.mapped, capacity) if self.by_size is None else []
-        for size, start in (self.by_size or {}).items():
-            assert datasets.groups is not None
-            unpadded = {k: without_padding(np.asarray(a), size) if datasets.mapped[k] else a for k, a in arrays.items()}
-            has_size = np.resize(datasets.groups.sizes[members] == size, capacity)
-            found = start._compute(unpadded, datasets.mapped, capacity)
-            values = [np.where(has_size, new.T, old.T).T for new, old in zip(found, values or found, strict=True)]
+        starts = self.by_size or {0: self}
+        snapshots = [start.snapshot for start in starts.values() if start.snapshot]
+        programs = tuple((size, each.program, each.used) for size, each in zip(starts, snapshots, strict=True))
+        sizes = np.resize(datasets.groups.sizes[members] if datasets.groups and self.by_size else 0, capacity)
+        compute = compiled(_for_each, programs, tuple(datasets.mapped), capacity)
+        values = to_host(compute(sizes, arrays, [each.captured for each in snapshots]))
         return [Setting._make([*values[3 * k : 3 * k + 3], entry.fixed]) for k, entry in enumerate(self.layout.entries)]
 
-    def _compute(self, arrays: dict[int, Array], mapped: Sequence[bool], capacity: int) -> list[np.ndarray]:
-        assert self.snapshot is not None
-        program, used, captured, _ = self.snapshot
-        axes = tuple(0 if mapped[k] else None for k in used) + (None,) * len(captured)
-        return to_host(compiled(_for_each, program, axes, capacity)(*(arrays[k] for k in used), *captured))
 
+def _for_each(
+    programs: Sequence[Any],
+    mapped: Sequence[bool],
+    capacity: int,
+    sizes: Array,
+    arrays: dict[int, Array],
+    captured: Sequence[Any],
+) -> list[Array]:
+    """Each dataset's settings, from the program for its size. Size 0 stands for the dataset as it is."""
 
-def _for_each(program: Any, axes: tuple[int | None, ...], capacity: int, *inputs: Array) -> list[Array]:
-    return jax.vmap(lambda _, *each: program.run(each), (0, *axes))(np.arange(capacity), *inputs)
+    def of_one(own_size: Array, arrays: dict[int, Array]) -> list[Array]:
+        values = None
+        for (size, program, used), constants in zip(programs, captured, strict=True):
+            inputs = [without_padding(arrays[k], size) if size and mapped[k] else arrays[k] for k in used]
+            found = program.run([*inputs, *constants])
+            values = select(own_size == size, found, values or found)
+        return values or []
+
+    return jax.vmap(of_one, (0, {k: 0 if mapped[k] else None for k in arrays}))(sizes, arrays)
 
 
 def read_start_for(init: Any, reml: Any, datasets: Datasets, length: int | None) -> Start:

@@ -63,6 +63,7 @@ class StreamSource:
         self._sample: list[Block] = []
         self.count, self.nobs = 0, 0.0
         self.dtypes = [problem.data.arrays[k].dtype for k in problem.traced.row_arrays]
+        self.first_floats = ""  # where a column of integers stops being one
         share, rng = 1.0, np.random.default_rng(0)
         for number, batch in batches:
             block = self._read(number, batch)
@@ -70,6 +71,10 @@ class StreamSource:
             self.count += block.size
             self.nobs += block.size if block.weights is None else block.weights.sum(dtype=float)
             # A reader of CSV files may see integers in one batch and fractions in the next.
+            for k, dtype, array in zip(problem.traced.row_arrays, self.dtypes, block.arrays, strict=True):
+                if dtype.kind != array.dtype.kind == "f" and not self.first_floats:
+                    place = block.place(np.argwhere(array % 1 != 0)[:1, 0].sum())
+                    self.first_floats = f"{problem.data.names[k]!r} holds floats from {place} of the stream"
             self.dtypes = [
                 np.result_type(dtype, array.dtype) for dtype, array in zip(self.dtypes, block.arrays, strict=True)
             ]

@@ -55,6 +55,10 @@ def back_from_noise(run: Run, task: Task, fit: Climb, pinned: Array, active: Arr
         there = rerun(run, task, here, here.z + stride, held, is_open, xp.minimum(task.budget, 50))
         are_maxima = (here.outcome == INTERIOR) & (there.outcome == INTERIOR)
         change = xp.where(are_maxima, curvature_change(here.root, restrict(there.point, held)[1], True), np.inf)
+        # A slope that dies away geometrically is known from the one behind it, so any difference is noise.
+        slope = there.point.gradient
+        foretold = slope * xp.exp(-abs(stride) * flatness(there) / xp.where(slope == 0, 1, abs(slope)))
+        change = xp.maximum(change, xp.where(pinned, abs(here.point.gradient - foretold), 0).max(0))
         best, new_least = select(is_open & (change < least), (here, change), (best, least))
         is_past_best = (change > least) & (least < STEADY / 10)
         is_near_edge = (xp.where(pinned, flatness(there), 0) < NOISY_EDGE).all(0)

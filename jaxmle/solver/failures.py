@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxmle.numerics.arrays import Array, namespace, repeat, select
-from jaxmle.numerics.linalg import diagonal, eigh, matvec, transpose
+from jaxmle.numerics.linalg import diagonal, eigh, matvec, transpose, uneven
 from jaxmle.solver import status
 from jaxmle.solver.newton import RESOLUTION, Climb, Run, Task, has_run_away, rerun, restrict, rounding_floor
 
@@ -70,7 +70,7 @@ def classify(run: Run, task: Task, fit: Climb, held: Array, kinked: bool, active
 
     involved = (flat**2).sum(1) > 1e-5
     has_no_curvature = (involved & (abs(diagonal(scaled)) < 1e-12)).any(0)
-    weakest = unit * matvec(flat, xp.ones_like(values))
+    weakest = unit * matvec(flat, uneven(values))
     cause = xp.where(fit.blocked, status.SUPPORT, status.KINK if kinked else status.UNKNOWN)
     result = failure(
         xp.where(fit.outcome == status.MAX_STEPS, status.MAX_STEPS, status.STALLED),
@@ -128,7 +128,7 @@ def hidden_kinks(run: Run, task: Task, fit: Climb, held: Array, active: Array) -
     jumps unseen by the Hessian, and near a cusp the Hessian holds for no distance at all.
     """
     xp = namespace(fit, held)
-    reach = 0.5 / xp.maximum(1, xp.where(task.constrained[:, None], abs(fit.root), 0).max(0))
+    reach = 0.6 * uneven(fit.z) / xp.maximum(1, xp.where(task.constrained[:, None], abs(fit.root), 0).max(0))
     reach = xp.where(abs(fit.root).max(0) > 0, reach, 0)
     move = matvec(fit.root, reach)
 

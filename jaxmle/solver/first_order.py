@@ -1,13 +1,16 @@
 """Any optax optimizer in a compiled loop. It only finds a start: Newton's method finishes, and judges."""
 
+import math
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxmle.numerics.arrays import Array, select
+from jaxmle.problem.parameters import Layout
 from jaxmle.problem.snapshot import fingerprint_now
 
 # Steps without a new best value, after which the optimizer has done what it can.
@@ -21,10 +24,21 @@ class Optimizer:
     """An optax optimizer that compares by what it computes, so that one made anew does not recompile."""
 
     transformation: Any = field(compare=False)
-    key: Hashable
+    structure: Any  # of `init`, which the optimizer sees, so that it can treat parameters by name and by shape
+    shapes: tuple[tuple[int, ...], ...]
+    key: Hashable = None
 
     def init(self, z: Array) -> Any:
-        return self.transformation.init(z)
+        return self.transformation.init(self._as_tree(z))
+
+    def _as_tree(self, z: Array) -> Any:
+        pieces = jnp.split(z, np.cumsum([math.prod(shape) for shape in self.shapes])[:-1])
+        return self.structure.unflatten(map(jnp.reshape, pieces, self.shapes))
+
+    def _as_vector(self, tree: Any) -> Array:
+        positions = jax.tree.leaves(self.structure.unflatten(range(len(self.shapes))))  # JAX has sorted any dict.
+        leaves = jax.tree.leaves(tree)
+        return jnp.concatenate([jnp.ravel(leaves[k]) for k in np.argsort(positions)])
 
     def step(self, slope: Slope, z: Array, state: Any) -> tuple[Array, Array, Any]:
         """The objective at `z`, and the next point and state."""
@@ -39,26 +53,33 @@ class Optimizer:
             return -value, -gradient @ tangents[0]
 
         value, gradient = slope(z)
-        updates, state = self.transformation.update(-gradient, state, z, value=-value, grad=-gradient, value_fn=loss)
-        return value, (z + updates).astype(z.dtype), state
+        downhill = self._as_tree(-gradient)
+        updates, state = self.transformation.update(
+            downhill,
+            state,
+            self._as_tree(z),
+            value=-value,
+            grad=downhill,
+            value_fn=lambda at: loss(self._as_vector(at)),
+        )
+        return value, (z + self._as_vector(updates)).astype(z.dtype), state
 
 
-def read_optimizer(optimizer: Any, size: int) -> Optimizer | None:
+def read_optimizer(optimizer: Any, layout: Layout) -> Optimizer | None:
     if optimizer is None:
         return None
     if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
-        raise TypeError(
-            f"optimizer must be None for Newton's method, or one such as optax.adam(0.01), not {optimizer!r}."
-        )
+        raise TypeError(f"optimizer must be None or an optax optimizer such as optax.adam(0.01), not {optimizer!r}.")
     import optax
 
-    unkeyed = Optimizer(optax.with_extra_args_support(optimizer), None)
+    shapes = tuple((0,) if entry.is_integrated else entry.piece_shape for entry in layout.entries)
+    unkeyed = Optimizer(optax.with_extra_args_support(optimizer), layout.structure, shapes)
 
     def one_step(z: Array) -> Any:
         return unkeyed.step(lambda z: (z.sum(), z), z, unkeyed.init(z))
 
-    return Optimizer(
-        unkeyed.transformation, fingerprint_now(one_step, jax.ShapeDtypeStruct((size,), jnp.result_type(float)))
+    return replace(
+        unkeyed, key=fingerprint_now(one_step, jax.ShapeDtypeStruct((layout.outer,), jnp.result_type(float)))
     )
 
 

@@ -241,6 +241,12 @@ def is_resolved(task: Task, fit: Climb) -> Array:
     return (inflation(fit) < 1 / (500 * np.finfo(fit.z.dtype).eps)) & (floor < RESOLUTION)
 
 
+def has_saturated(fit: Climb) -> Array:
+    """Whether a coordinate lost nearly all its curvature on the way, and now has an error far beyond its size."""
+    variance = (fit.root**2).sum(1)
+    return ((variance > 1e6 * fit.z**2) & (variance * fit.peak**2 > np.finfo(fit.z.dtype).eps ** -0.6)).any(0)
+
+
 def has_run_away(z: Array, constrained: Array) -> Array:
     limit = float(np.finfo(z.dtype).max) ** (1 / 3)
     return (abs(z) > limit) | (constrained & (abs(z) > np.log(limit)))

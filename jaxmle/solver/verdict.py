@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from jaxmle.numerics.arrays import Array, is_traced, namespace, put, repeat, select, take
-from jaxmle.numerics.linalg import matvec, transpose
+from jaxmle.numerics.linalg import matvec, transpose, uneven
 from jaxmle.solver import status
 from jaxmle.solver.edges import back_from_noise, falls_outward, look_inward, next_to_pin, remaining_gain
 from jaxmle.solver.failures import Failure, classify, failure, hidden_kinks
@@ -93,15 +93,23 @@ def _verify(run: Run, task: Task, fit: Climb, held: Array, active: Array) -> Arr
     plausible = active & is_resolved(task, fit)
     suspect = plausible & _is_suspect(task, fit)
     noise = xp.sqrt(fit.decrement + rounding_floor(task, fit.point).sum(0))
-    # On a log scale, a maximum close to an edge is so broad that the usual move is not tiny.
-    is_near_edge = (task.constrained & ((fit.root**2).sum(1) > 1e6)).any(0)
-    tiny = np.finfo(fit.z.dtype).eps ** (1 / 3)
-    reach = xp.where(is_near_edge, tiny / 10, xp.maximum(tiny, xp.minimum(100 * noise, 1e-3)))
-    nudged = rerun(run, task, fit, fit.z + reach * fit.root.sum(1), held, suspect, 0)
+    reach = xp.maximum(np.finfo(fit.z.dtype).eps ** (1 / 3), xp.minimum(100 * noise, 1e-3))
+    # On a log scale, a maximum close to an edge is very broad, and noise could pass for one: move by 1% and allow none.
+    broadest = xp.sqrt(xp.where(task.constrained, (fit.root**2).sum(1), 0).max(0))
+    reach, noise = xp.where(broadest > 30, 0.01 / broadest, reach), xp.where(broadest > 30, 0, noise)
+    nudged = rerun(run, task, fit, fit.z + reach * _in_every_coordinate(fit), held, suspect, 0)
     gradient, information = restrict(nudged.point, held)
     is_steady = curvature_change(fit.root, information, is_finished=True) < STEADY
     surprise = matvec(transpose(fit.root), gradient + matvec(information, nudged.z - fit.z))
     return plausible & (~suspect | (is_steady & (abs(surprise) < STEADY * reach + 10 * noise).all(0)))
+
+
+def _in_every_coordinate(fit: Climb) -> Array:
+    """A move of about one standard error in each coordinate, whichever root of the covariance the climb left."""
+    xp = namespace(fit)
+    stderr = xp.sqrt((fit.root**2).sum(1))
+    whitened = matvec(transpose(fit.root), uneven(fit.z) / xp.where(stderr > 0, stderr, np.inf))
+    return matvec(fit.root, whitened / xp.sqrt((whitened**2).mean(0) + np.finfo(fit.z.dtype).eps))
 
 
 def _examine(run: Run, task: Task, fit: Climb, kinked: bool) -> Verdict:
