@@ -87,7 +87,7 @@ class Glmm(Glm):
     @property
     def likelihood(self) -> MixedLikelihood:
         shapes = tuple((term.design.rank, len(term.levels)) for term in self.frame.mean.random)
-        intercepts = tuple(bool(term.design.encoding.has_intercept) for term in self.frame.mean.random)
+        intercepts = tuple(bool((term.design.matrix[:, 0] == 1).all()) for term in self.frame.mean.random)
         return MixedLikelihood(self.response, super().likelihood.constants, shapes, intercepts)
 
     @property
