@@ -1,7 +1,7 @@
 """Maximum likelihood and REML for any JAX log-likelihood."""
 
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jaxmle.fitting.fit import fit
 from jaxmle.fitting.fit_many import fit_many
@@ -12,6 +12,15 @@ from jaxmle.results.fit import Fit
 from jaxmle.results.fits import Fits
 from jaxmle.running.streams import stream
 from jaxmle.solver.status import Status
+
+if TYPE_CHECKING:
+    from jaxmle import families, plots
+    from jaxmle.models.censoring import censored
+    from jaxmle.models.distribution import distribution
+    from jaxmle.models.glm.model import glm
+    from jaxmle.models.glmm.model import glmm
+    from jaxmle.models.lmm.model import lmm
+    from jaxmle.results.comparison import compare
 
 __all__ = [
     "Fit",
