@@ -26,7 +26,7 @@ def with_sandwich(model: "Glmm", inner: Fit, codes: np.ndarray) -> Fit:
     if inner._layout.count(integrated=True):
         raise ValueError("REML ties a glmm's clusters together, so they have no scores. Fit with reml=False.")
     source = inner._source
-    solution = source.solution
+    solution: Any = source.solution
     root = solution.root @ cluster_root(_scores(model, source, codes) @ solution.root)
     found = estimate(inner._layout, source.problem.settings, solution._replace(root=root), source.nobs)
     return replace(inner, _estimates=inner._estimates._replace(cov=found.cov))
@@ -34,7 +34,7 @@ def with_sandwich(model: "Glmm", inner: Fit, codes: np.ndarray) -> Fit:
 
 def _scores(model: "Glmm", source: Source, codes: np.ndarray) -> np.ndarray:
     """Clusters are padded to one shape, with rows of no weight and levels of no rows, and share one program."""
-    data = {"freq_weights": np.ones(len(codes))} | model.data | {"y": model.frame.response}
+    data: dict[str, Any] = {"freq_weights": np.ones(len(codes))} | model.data | {"y": model.frame.response}
     members = np.split(np.argsort(codes, kind="stable"), np.cumsum(np.bincount(codes))[:-1])
     largest, likelihood = max(members, key=len), model.likelihood
 
