@@ -14,7 +14,8 @@ from jaxmle.running.streams import stream
 from jaxmle.solver.status import Status
 
 if TYPE_CHECKING:
-    from jaxmle import families, plots
+    from jaxmle import families
+    from jaxmle import plots as plots
     from jaxmle.models.censoring import censored
     from jaxmle.models.distribution import distribution
     from jaxmle.models.glm.model import glm
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from jaxmle.models.lmm.model import lmm
     from jaxmle.results.comparison import compare
 
+# `plots` is left out, so that a star import needs no matplotlib.
 __all__ = [
     "Fit",
     "FitError",
@@ -43,7 +45,6 @@ __all__ = [
     "lmm",
     "maximize",
     "ordered",
-    "plots",
     "positive",
     "simplex",
     "stream",

@@ -1,4 +1,4 @@
-"""Every example runs, and the figures that the README quotes are what it prints."""
+"""Every example runs, and prints the figures that the manual quotes."""
 
 import re
 import runpy
@@ -18,11 +18,3 @@ def test_example(path, capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     runpy.run_path(str(path), run_name="__main__")
     assert re.search(EXPECTED.get(path.stem, r"\d\.\d"), capsys.readouterr().out)
-
-
-def test_the_readme_shows_what_its_code_prints(capsys):
-    code, output = re.search(
-        r"```python\n(.*?)```\s+```text\n(.*?)```", (ROOT / "README.md").read_text(), re.S
-    ).groups()
-    exec(code, {})
-    assert capsys.readouterr().out == output

@@ -232,7 +232,7 @@ def test_a_saturated_bernoulli_keeps_its_curvature():
 def test_regression_errors_name_the_cause():
     with pytest.raises(ValueError, match="Did you mean 'negative_binomial'"):
         regression("nbinom2")
-    with pytest.raises(ValueError, match=r"link of the poisson family named 'probit'.*log, identity, sqrt"):
+    with pytest.raises(ValueError, match=r"link of the poisson family named 'probit'.*'log', 'identity' and 'sqrt'"):
         regression("poisson", "probit")
     with pytest.raises(ValueError, match="'dead' is 4 out of 3 in row c"):
         regression("binomial").check(Y, "dead", trials=np.full(3, 3.0), rows=list("abc"))

@@ -201,6 +201,12 @@ def test_a_summary_keeps_names_as_text():
     assert "&lt;b&gt;mu&lt;/b&gt;" in summary._repr_html_() and "<b>mu" not in summary._repr_html_()
 
 
+@pytest.mark.parametrize(("unit", "row"), [(1.0, "mu 4.9000 0.2248 21.79"), (1e-12, "mu 4.9e-12 2.248e-13 21.79")])
+def test_a_summary_shows_four_digits_of_the_error_in_any_units(unit, row):
+    fit = jaxmle.fit(normal, {"mu": unit, "sigma": positive(unit)}, SIX * unit)
+    assert row in " ".join(fit.summary().split())
+
+
 def test_an_optimizer_can_name_the_parameters():
     init = {"sigma": positive(1.0), "mu": 0.0}
     optimizer = optax.multi_transform(

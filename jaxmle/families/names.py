@@ -1,17 +1,10 @@
 """Families by their lower-case names."""
 
-import difflib
-import re
-from collections.abc import Mapping
-from typing import TypeVar
-
 from jaxmle.families.base import Family
 from jaxmle.families.counts import Binomial, NegativeBinomial, Poisson
 from jaxmle.families.extremes import GEV, GeneralizedPareto, Gumbel
 from jaxmle.families.positive import Beta, Exponential, Gamma, LogNormal, Weibull
 from jaxmle.families.symmetric import Logistic, Normal, StudentT
-
-Choice = TypeVar("Choice")
 
 FAMILIES: dict[str, type[Family]] = {
     "normal": Normal,
@@ -33,7 +26,7 @@ FAMILIES: dict[str, type[Family]] = {
 }
 
 # SciPy's and R's names, where spelling alone would suggest the wrong family or none.
-_KNOWN_AS = {
+KNOWN_AS = {
     "t": "student_t",
     "nb": "negative_binomial",
     "nbinom": "negative_binomial",
@@ -45,13 +38,3 @@ _KNOWN_AS = {
     "exp": "exponential",
     "lnorm": "lognormal",
 }
-
-
-def choose(what: str, name: object, choices: Mapping[str, Choice]) -> Choice:
-    """`choices[name]`, or a `ValueError` that suggests the nearest name and lists the rest."""
-    if isinstance(name, str) and name in choices:
-        return choices[name]
-    spelling = re.sub(r"[\s.-]+", "_", str(name).strip().lower())
-    nearest = difflib.get_close_matches(_KNOWN_AS.get(spelling, spelling), list(choices), n=1, cutoff=0.65)
-    suggestion = f" Did you mean {nearest[0]!r}?" if nearest else ""
-    raise ValueError(f"There is no {what} named {name!r}.{suggestion} The choices are: {', '.join(choices)}.")

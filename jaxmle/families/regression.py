@@ -12,11 +12,12 @@ from jaxmle.families import statistics
 from jaxmle.families.base import Family
 from jaxmle.families.counts import Binomial, NegativeBinomial, Poisson
 from jaxmle.families.links import Cloglog, Identity, Inverse, Link, Log, Logit, Probit, Sqrt
-from jaxmle.families.names import choose
+from jaxmle.families.names import KNOWN_AS
 from jaxmle.families.positive import Beta, Gamma
 from jaxmle.families.symmetric import Normal, StudentT
 from jaxmle.numerics.incomplete import log_gamma_kernel, log_negative_binomial, log_poisson
 from jaxmle.numerics.special import trigamma
+from jaxmle.problem.messages import choose
 
 
 @dataclass(frozen=True)
@@ -218,6 +219,6 @@ _BY_NAME = {"normal": GaussianRegression} | {form.name: form for form in _FORMS}
 
 def regression(family: str, link: str | None = None) -> Regression:
     """The regression form of a family, with its default link unless another is named."""
-    form = choose("regression family", family, _BY_NAME)
+    form = choose("regression family", family, _BY_NAME, KNOWN_AS)
     links = {option.name: option for option in form.links}
     return form(form.links[0] if link is None else choose(f"link of the {family} family", link, links))

@@ -7,10 +7,10 @@ from typing import Any
 from jaxmle.inference.record import Identity, Record
 from jaxmle.inference.source import Source
 from jaxmle.numerics.arrays import Array, is_traced
+from jaxmle.numerics.compiled import double_precision
 from jaxmle.results.errors import fit_error
 from jaxmle.results.estimates import estimate
 from jaxmle.results.fit import Fit
-from jaxmle.running.compiled import double_precision
 from jaxmle.running.peers import together
 from jaxmle.running.problem import Problem, pose, require_steps
 from jaxmle.running.schedule import schedule_arrays, schedule_stream

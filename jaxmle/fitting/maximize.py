@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmle.numerics.arrays import Array
+from jaxmle.numerics.compiled import compiled
 from jaxmle.numerics.linalg import inverse_root
 from jaxmle.objective.model import Arguments, Model, Whole
 from jaxmle.problem.weights import is_weight
 from jaxmle.results.estimates import estimate
-from jaxmle.running.compiled import compiled
 from jaxmle.running.problem import pose, require_dense, require_steps
 from jaxmle.running.solution import Solution, at_point, solve
 from jaxmle.running.whole import optax_loop

@@ -6,7 +6,7 @@ import numpy as np
 from scipy import linalg
 
 from jaxmle.formula.encoding import Fill, Rows
-from jaxmle.running.slabs import ALIGNMENT
+from jaxmle.numerics.arrays import aligned_empty
 from jaxmle.running.workers import in_threads
 
 # A column is aliased if what the earlier ones leave of it is this small beside its own spread,
@@ -31,7 +31,7 @@ class Basis:
 
     def apply(self, fill: Fill, nrows: int, check_relations: bool = False) -> tuple[np.ndarray, float]:
         """The rows in this basis, and their mean square. A row that breaks a checked relation is NaN."""
-        matrix = _aligned_empty(nrows, self.rotation.shape[1])
+        matrix = aligned_empty((nrows, self.rotation.shape[1]), np.float64)
 
         def write(rows: slice) -> float:
             block, target = _centred(fill, rows, self.centre).T, matrix[rows]
@@ -125,9 +125,3 @@ def _multiply(rows: np.ndarray, matrix: np.ndarray, out: np.ndarray) -> None:
 def _sum_of_squares(values: np.ndarray) -> float:
     pieces = values[: len(values) // _SERIAL_DOT * _SERIAL_DOT].reshape(-1, _SERIAL_DOT)
     return np.vecdot(pieces, pieces).sum() + np.square(values[pieces.size :]).sum()
-
-
-def _aligned_empty(nrows: int, width: int) -> np.ndarray:
-    buffer = np.empty(nrows * width + ALIGNMENT // 8)
-    start = -buffer.ctypes.data % ALIGNMENT // 8
-    return buffer[start : start + nrows * width].reshape(nrows, width)

@@ -18,7 +18,8 @@ from formulaic.transforms import TRANSFORMS
 from scipy import special
 
 from jaxmle.formula.levels import locate
-from jaxmle.formula.table import Column, Table, nearest, read_column
+from jaxmle.formula.table import Column, Table, read_column
+from jaxmle.problem.messages import nearest
 
 TOKEN = re.compile(
     r"""(?P<quoted>`[^`]+`)

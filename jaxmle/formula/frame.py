@@ -1,6 +1,5 @@
 """Everything that a model reads from its data, on the rows that are complete in all of it."""
 
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,6 +13,7 @@ from jaxmle.formula.levels import factorize
 from jaxmle.formula.predictor import Predictor, Variables, build_predictor, complete_rows
 from jaxmle.formula.syntax import PredictorSyntax, parse_formula
 from jaxmle.formula.table import Column, Table, read_column
+from jaxmle.problem.messages import listing, warn
 
 
 @dataclass(frozen=True)
@@ -47,9 +47,16 @@ class ModelFrame:
         result = {name: predictor.at(variables, random) for name, predictor in predictors.items()}
         for design in (predictor.fixed for predictor in result.values() if predictor.fixed.aliased.any()):
             if count := np.isnan(design.matrix[variables.kept]).any(axis=1).sum():
-                names = ", ".join(np.array(design.names)[design.aliased][:5])
-                warnings.warn(f"{count} rows are NaN: they need the aliased coefficients ({names}).", stacklevel=3)
+                names = listing(list(np.array(design.names)[design.aliased]))
+                warn(f"{count} rows are NaN: they need the aliased coefficients ({names}).")
         return result
+
+    def for_many(self, Y: Any, offset: Any) -> tuple["ModelFrame", np.ndarray, pd.Index, np.ndarray | None]:
+        """The frame with any offset that all responses share; the responses; their labels; any offsets of their own."""
+        Y, labels = self.responses(Y)
+        offset = None if offset is None else self.offsets(offset, labels)
+        shared, own = (offset, None) if np.ndim(offset) < 2 else (None, offset)
+        return self.with_response(None, shared), Y, labels, own
 
     def responses(self, values: Any, name: str = "Y") -> tuple[np.ndarray, pd.Index]:
         """An array with a row per response and a column per kept row, and the responses' labels."""

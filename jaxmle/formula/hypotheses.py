@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxmle.formula.table import nearest
+from jaxmle.problem.messages import nearest
 
 
 def read_hypotheses(hypotheses: Any, names: Sequence[str]) -> tuple[list[Any], np.ndarray, np.ndarray]:

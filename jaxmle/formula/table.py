@@ -1,6 +1,5 @@
 """Columns of a user's table: finding them, reading them, and refusing what would be misread."""
 
-import difflib
 import re
 import unicodedata
 from collections.abc import Iterable, Mapping
@@ -11,6 +10,8 @@ from typing import Any
 import narwhals as nw
 import numpy as np
 import pandas as pd
+
+from jaxmle.problem.messages import nearest
 
 # What spreadsheets and other programs write for "no value". "None" is absent: it is a common level.
 MISSING_MARKERS = ("NA", "N/A", "n/a", "#N/A", "#NA", "<NA>", "NaN", "nan", "NULL", "null", "#DIV/0!", "#VALUE!")
@@ -26,15 +27,6 @@ _BOXED_TYPES = {
     **dict.fromkeys(("timedelta", "timedelta64"), "timedelta64[us]"),
     **dict.fromkeys(("floating", "mixed-integer-float", "decimal", "empty"), "float64"),
 }
-
-
-def nearest(name: str, choices: Iterable[str]) -> str:
-    """A sentence that suggests the choice spelled most like `name`, or lists the first few."""
-    folded = {choice.casefold(): choice for choice in choices}
-    if close := difflib.get_close_matches(name.casefold(), folded, n=1):
-        return f"Did you mean {folded[close[0]]!r}?"
-    listed = ", ".join(repr(choice) for choice in list(folded.values())[:12])
-    return f"The choices are {listed}{', ...' if len(folded) > 12 else '.'}"
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmle.numerics.arrays import Array, to_host
+from jaxmle.numerics.compiled import compiled
 from jaxmle.problem.program import Program
 from jaxmle.problem.snapshot import take_snapshot
-from jaxmle.running.compiled import compiled
 from jaxmle.solver.newton import Climb, Evaluate, Point, Task, climb
 from jaxmle.solver.status import BOUNDARY, UNIDENTIFIED
 from jaxmle.solver.verdict import judge

@@ -9,7 +9,7 @@ import pandas as pd
 
 from jaxmle.families.support import Support
 from jaxmle.problem.data import as_numbers
-from jaxmle.results.estimated import listing
+from jaxmle.problem.messages import listing
 
 Bounds = tuple[np.ndarray, np.ndarray]
 

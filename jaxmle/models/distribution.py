@@ -9,16 +9,17 @@ import numpy as np
 
 from jaxmle.families.base import Family
 from jaxmle.families.counts import Binomial
-from jaxmle.families.names import FAMILIES, choose
+from jaxmle.families.names import FAMILIES, KNOWN_AS
 from jaxmle.fitting.fit import fit
 from jaxmle.fitting.fit_many import fit_many
 from jaxmle.models.censoring import Sample, read_sample
 from jaxmle.models.distribution_fit import DistributionFit, DistributionFits, Origin
 from jaxmle.numerics.arrays import Array, to_host
+from jaxmle.numerics.compiled import compiled, double_precision
 from jaxmle.problem.constraints import Constraint, Parameter, bounded, positive
+from jaxmle.problem.messages import choose
 from jaxmle.problem.weights import require_weights
 from jaxmle.results.errors import FitError
-from jaxmle.running.compiled import compiled, double_precision
 from jaxmle.solver.status import Status
 
 Columns = Mapping[str, Array]
@@ -38,7 +39,7 @@ def distribution(
         freq_weights: How often each value counts.
         trials: For the binomial, the number of trials: one number or one per value. The default is 1.
     """
-    kind = choose("family", family, FAMILIES)
+    kind = choose("family", family, FAMILIES, KNOWN_AS)
     if kind is Binomial:
         trials = 1.0 if trials is None else trials
     elif trials is not None:

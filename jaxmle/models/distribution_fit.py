@@ -15,12 +15,12 @@ from jaxmle.inference.delta import propagate
 from jaxmle.inference.record import Identity
 from jaxmle.models.censoring import Sample, read_numbers
 from jaxmle.numerics.arrays import Array, to_host
+from jaxmle.numerics.compiled import compiled, double_precision
 from jaxmle.results import estimates
 from jaxmle.results.estimated import Estimated
 from jaxmle.results.fit import Fit
 from jaxmle.results.fits import Fits
 from jaxmle.results.wald import wald_columns
-from jaxmle.running.compiled import compiled, double_precision
 
 
 class Origin(NamedTuple):
@@ -83,10 +83,7 @@ class _Fitted(Estimated):
     ) -> pd.DataFrame:
         columns = wald_columns(estimate, stderr, np.array(lower), np.array(upper), level)
         table = {name: columns[name].ravel() for name in ("estimate", "stderr", "lower", "upper")}
-        return pd.DataFrame(table, self._derived_index(points))
-
-    def _derived_index(self, points: pd.Index) -> pd.Index:
-        return points
+        return pd.DataFrame(table, self._index(points))
 
 
 def _with_slopes(family: str, method: str, params: Any, known: Any, points: Array) -> tuple[Array, Any]:
@@ -153,8 +150,3 @@ class DistributionFits(_Fitted, Fits):
     def __getitem__(self, which: Any) -> Any:
         result = super().__getitem__(which)
         return result if isinstance(result, Fits) else DistributionFit(**vars(result), _origin=self._origin)
-
-    def _derived_index(self, points: pd.Index) -> pd.Index:
-        labels = self.labels.repeat(len(points))
-        levels = [labels.get_level_values(k) for k in range(labels.nlevels)]
-        return pd.MultiIndex.from_arrays([*levels, np.tile(points, len(self))], names=[*labels.names, points.name])

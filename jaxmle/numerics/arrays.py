@@ -1,5 +1,6 @@
 """Code that runs unchanged on NumPy arrays on the host and on JAX arrays inside a trace."""
 
+import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -9,6 +10,8 @@ import numpy as np
 
 Array = Any
 Tree = TypeVar("Tree")
+
+ALIGNMENT = 64  # JAX takes a host array that starts on this boundary without copying it.
 
 
 def is_traced(*trees: Any) -> bool:
@@ -53,3 +56,9 @@ def put(tree: Tree, which: Array, part: Tree) -> Tree:
         return whole
 
     return jax.tree.map(merge, tree, part)
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    memory = np.empty(size + ALIGNMENT, np.uint8)
+    return memory[-memory.ctypes.data % ALIGNMENT :][:size].view(dtype).reshape(shape)

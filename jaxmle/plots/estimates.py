@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
-from jaxmle.families.names import choose
-from jaxmle.models.inference import FormulaFit
+from jaxmle.models.results import FormulaFit
+from jaxmle.numerics.compiled import double_precision
 from jaxmle.plots.axes import DATA, GUIDE, MODEL, dots, labelled, plain, require_fit
+from jaxmle.problem.messages import choose
 from jaxmle.results.fit import Fit
 from jaxmle.results.wald import normal_quantile
-from jaxmle.running.compiled import double_precision
 
 MOST_LABELS = 40
 

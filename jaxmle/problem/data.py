@@ -1,6 +1,5 @@
 """Take in arrays, pytrees and tables, without touching what the log-likelihood does not read."""
 
-import difflib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ import numpy as np
 
 from jaxmle.numerics.arrays import Array, is_traced
 from jaxmle.problem import trees
+from jaxmle.problem.messages import nearest
 
 Shape = tuple[int, ...]
 Use = Callable[[Callable[[], Any]], Any]
@@ -75,7 +75,7 @@ class Columns(Mapping[Any, Array]):
         return name in self._names
 
 
-class _Unreadable:
+class Unreadable:
     """Stands in for an entry that holds no numbers, and says so when it is used."""
 
     def __init__(self, reason: str) -> None:
@@ -104,10 +104,7 @@ def require_column(name: Any, names: Sequence[Any]) -> None:
     if names.count(name) > 1:
         raise ValueError(f"The data have {names.count(name)} columns named {name!r}.")
     if name not in names:
-        by_spelling = {str(each).strip().lower(): each for each in names}
-        near = difflib.get_close_matches(str(name).strip().lower(), by_spelling, 1)
-        advice = f"Did you mean {by_spelling[near[0]]!r}?" if near else f"They have {', '.join(map(repr, names[:12]))}."
-        raise UnknownColumnError(f"The data have no column {name!r}. {advice}")
+        raise UnknownColumnError(f"The data have no column {name!r}. {nearest(name, names)}")
 
 
 def column_of(data: Any, name: Any) -> Any:
@@ -141,7 +138,7 @@ def read_data(
             except (ValueError, OverflowError) as error:
                 if is_bare:
                     raise
-                others[name] = _Unreadable(str(error))
+                others[name] = Unreadable(str(error))
         else:
             others[name] = leaf
 

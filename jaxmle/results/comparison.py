@@ -9,10 +9,10 @@ import pandas as pd
 from scipy import special
 
 from jaxmle.inference.record import Identity
-from jaxmle.results.estimated import Estimated, listing
+from jaxmle.problem.messages import listing, warn
+from jaxmle.results.estimated import Estimated
 from jaxmle.results.fit import Fit
 from jaxmle.results.fits import Fits
-from jaxmle.results.warning import warn
 from jaxmle.solver.status import BOUNDARY, UNBOUNDED, UNKNOWN
 
 # Log-likelihoods this close are equal.

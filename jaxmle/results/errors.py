@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from jaxmle.results.estimated import listing
+from jaxmle.problem.messages import listing
 from jaxmle.solver import status
 
 _NOT_REACHED = "No maximum was reached in {steps} steps; still moving: {names}."

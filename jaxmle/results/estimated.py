@@ -9,13 +9,14 @@ import numpy as np
 from jaxmle.inference import delta
 from jaxmle.inference.record import Identity, Record
 from jaxmle.numerics.arrays import Array, namespace
+from jaxmle.numerics.compiled import double_precision
 from jaxmle.problem.constraints import Covariance
-from jaxmle.problem.data import _Unreadable as Unreadable
+from jaxmle.problem.data import Unreadable
+from jaxmle.problem.messages import listing
 from jaxmle.problem.parameters import Entry, Layout
 from jaxmle.problem.trees import is_within
 from jaxmle.results.estimates import Estimates
 from jaxmle.results.wald import normal_quantile, wald_columns
-from jaxmle.running.compiled import double_precision
 from jaxmle.solver.newton import MOST_DENSE
 
 if TYPE_CHECKING:
@@ -30,12 +31,6 @@ def frozen(array: Array) -> Array:
     view = np.asarray(array).view()
     view.flags.writeable = False
     return view[()]
-
-
-def listing(names: list[str], most: int = 8) -> str:
-    if len(names) > most:
-        return f"{', '.join(names[:most])} and {len(names) - most:,} more"
-    return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -201,7 +196,7 @@ class Estimated:
     def _names(self) -> list[str]:
         return [entry.label(position) for entry in self._layout.entries for position in self._positions(entry)]
 
-    def _index(self, names: list[str] | None = None) -> "pd.Index":
+    def _index(self, names: "list[str] | pd.Index | None" = None) -> "pd.Index":
         import pandas as pd
 
         return pd.Index(self._names() if names is None else names)

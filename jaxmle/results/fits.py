@@ -8,14 +8,14 @@ import jax
 import numpy as np
 
 from jaxmle.numerics.arrays import Array
+from jaxmle.problem.messages import listing, warn
 from jaxmle.problem.parameters import Layout
 from jaxmle.results.errors import HigherMaximumError
-from jaxmle.results.estimated import Estimated, frozen, listing
+from jaxmle.results.estimated import Estimated, frozen
 from jaxmle.results.estimates import Estimates, unless_failed
 from jaxmle.results.fit import Fit
 from jaxmle.results.summary import Summary, summarize
 from jaxmle.results.wald import normal_quantile
-from jaxmle.results.warning import warn
 from jaxmle.solver.status import BOUNDARY, Status
 
 if TYPE_CHECKING:
@@ -166,20 +166,20 @@ class Fits(Estimated):
             )
         return ends
 
-    def _index(self, names: list[str] | None = None) -> "pd.Index":
+    def _index(self, names: "list[str] | pd.Index | None" = None) -> "pd.Index":
         import pandas as pd
 
-        names = self._names() if names is None else names
-        labels, tiled = self.labels.repeat(len(names)), np.tile(np.array(names, object), len(self))
+        own = super()._index(names)
+        labels = self.labels.repeat(len(own))
         levels = [labels.get_level_values(k) for k in range(labels.nlevels)]
-        return pd.MultiIndex.from_arrays([*levels, tiled], names=[*labels.names, "name"])
+        return pd.MultiIndex.from_arrays([*levels, np.tile(own, len(self))], names=[*labels.names, own.name or "name"])
 
 
 def count_statuses(codes: np.ndarray) -> dict[str, int]:
     return {str(status): int(count) for status, count in zip(Status, np.bincount(codes), strict=False) if count}
 
 
-def warn_of_failures(codes: np.ndarray, stacklevel: int = 0, what: str = "datasets") -> None:
+def warn_of_failures(codes: np.ndarray, what: str = "datasets") -> None:
     """One warning for all failed datasets."""
     if len(failed := codes[codes > BOUNDARY]):
         warn(

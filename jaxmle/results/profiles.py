@@ -6,15 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from jaxmle.families.names import choose
 from jaxmle.inference.intervals import interval
 from jaxmle.inference.profile import HigherPoint, Profiler
+from jaxmle.numerics.compiled import double_precision
+from jaxmle.problem.messages import choose, listing, warn
 from jaxmle.results.errors import HigherMaximumError
-from jaxmle.results.estimated import listing
 from jaxmle.results.fit import Fit
 from jaxmle.results.wald import normal_quantile
-from jaxmle.results.warning import warn
-from jaxmle.running.compiled import double_precision
 
 
 class Profiles:

@@ -12,6 +12,8 @@ if TYPE_CHECKING:
 
 MOST_ROWS = 60
 WIDTH = 88
+DIGITS, MOST_DECIMALS, WIDEST_CELL = 4, 7, 15
+DECIMALS = {"z": 2, "t": 2, "df": 1}
 
 
 class Summary(str):
@@ -62,23 +64,34 @@ def number(value: Any, digits: int = 5) -> str:
 
 
 def _cells(table: "pd.DataFrame") -> list[list[str]]:
-    rows = [["", *map(str, table.columns)]]
-    for label, row in zip(table.index, table.head(MOST_ROWS).to_dict("records"), strict=False):
-        name = " ".join(map(str, label)) if isinstance(label, tuple) else str(label)
-        rows.append([name, *(_cell(column, row) for column in row)])
+    shown = table.head(MOST_ROWS)
+    labels = [" ".join(map(str, label)) if isinstance(label, tuple) else str(label) for label in shown.index]
+    columns = [[str(name), *_column(name, shown)] for name in shown.columns]
+    rows = [list(row) for row in zip(["", *labels], *columns, strict=True)]
     if len(table) > MOST_ROWS:
         rows.append([f"... {len(table) - MOST_ROWS:,} more", *[""] * len(table.columns)])
     return rows
 
 
-def _cell(column: str, row: Mapping[str, Any]) -> str:
-    value = row[column]
-    if column == "pvalue":
-        return "<1e-16" if value < 1e-16 else number(value, 3)
-    if column in ("estimate", "lower", "upper") and row.get("stderr", 0) > 0 and 0 < abs(value) < np.inf:
+def _column(name: str, table: "pd.DataFrame") -> list[str]:
+    """Decimal points line up, unless the rows differ too much in size."""
+    if table[name].dtype.kind != "f":
+        return [number(value) for value in table[name]]
+    values = table[name].to_numpy()
+    if name == "pvalue":
+        return ["<1e-16" if value < 1e-16 else number(value, 3) for value in values]
+    sizes = abs(values)
+    if name in ("estimate", "stderr", "lower", "upper") and "stderr" in table:
         # Enough digits to show the uncertainty, however large the offset.
-        return number(value, int(np.clip(np.log10(abs(value) / row["stderr"]) + 3, 5, 16)))
-    return number(value, 4 if column in ("stderr", "statistic", "df") else 5)
+        sizes = np.where(table["stderr"] > 0, table["stderr"], abs(table["estimate"]))
+    with np.errstate(all="ignore"):
+        places = DIGITS - 1 - np.floor(np.log10(sizes))
+        digits = np.clip(np.nan_to_num(places + np.log10(abs(values))), DIGITS, 16)
+    decimals = DECIMALS.get(name, int(places.max(initial=0, where=np.isfinite(places))))
+    aligned = ["" if np.isnan(value) else f"{value:.{decimals}f}" for value in values]
+    if decimals <= MOST_DECIMALS and all(len(cell) <= WIDEST_CELL for cell in aligned):
+        return aligned
+    return [number(value, int(own)) for value, own in zip(values, digits, strict=True)]
 
 
 def _html_table(heading: str, rows: list[list[str]]) -> str:

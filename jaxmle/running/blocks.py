@@ -8,9 +8,9 @@ import jax
 import numpy as np
 
 from jaxmle.numerics.arrays import Array, Tree
+from jaxmle.numerics.compiled import compiled
 from jaxmle.objective.model import Arguments, Model
 from jaxmle.running import workers
-from jaxmle.running.compiled import compiled
 from jaxmle.running.pool import run_pooled
 from jaxmle.running.whole import optax_loop
 from jaxmle.solver.first_order import Optimizer

@@ -8,12 +8,12 @@ import jax
 import numpy as np
 
 from jaxmle.numerics.arrays import Array, to_host
+from jaxmle.numerics.compiled import compiled
 from jaxmle.objective.model import Arguments
 from jaxmle.objective.substitutes import apply
 from jaxmle.objective.terms import Part, Terms
 from jaxmle.problem.indexing import Index, indices
 from jaxmle.problem.rows import ELEMENTWISE
-from jaxmle.running.compiled import compiled
 from jaxmle.running.problem import Problem
 from jaxmle.running.whole import apply_to
 

@@ -9,11 +9,11 @@ import jax
 import numpy as np
 
 from jaxmle.numerics.arrays import Array, to_host
+from jaxmle.numerics.compiled import compiled
 from jaxmle.objective.model import Model
 from jaxmle.objective.terms import Part
 from jaxmle.running import workers
 from jaxmle.running.chunks import climb_on_slab, minibatch_step, sum_over_chunks
-from jaxmle.running.compiled import compiled
 from jaxmle.running.peers import Peers
 from jaxmle.running.problem import Problem
 from jaxmle.running.slabs import Block, Slab, spans, stage

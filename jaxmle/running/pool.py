@@ -15,10 +15,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmle.numerics.arrays import Array, select, take, to_host
+from jaxmle.numerics.compiled import MOST_PROGRAMS, compiled
 from jaxmle.problem.program import Program
-from jaxmle.running.compiled import MOST_PROGRAMS, Objective, compiled
 from jaxmle.running.tuning import apart, final_program, run_tuned
-from jaxmle.solver.newton import Climb, Point, Run, State, Task, advance, begin, climb, finish
+from jaxmle.solver.newton import Climb, Objective, Point, Run, State, Task, advance, begin, climb, finish
 from jaxmle.solver.status import INVALID, RUNNING
 
 # Cheaper to redo at each step than to store for each dataset.

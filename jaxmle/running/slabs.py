@@ -9,11 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmle.numerics.arrays import Array
+from jaxmle.numerics.arrays import ALIGNMENT, Array, aligned_empty
+from jaxmle.numerics.compiled import compiled
 from jaxmle.problem.weights import replace_weightless
-from jaxmle.running.compiled import compiled
 
-ALIGNMENT = 64  # JAX takes a host array that starts on this boundary without copying it.
 FEWEST_CHUNKS_TO_SHARE = 2
 
 
@@ -104,9 +103,7 @@ def stage(block: Block, rows: slice, types: Sequence[Any], capacity: int) -> Sla
 
 def padded(rows: np.ndarray, dtype: Any, capacity: int, chunk: int) -> np.ndarray:
     """An aligned copy with room for `capacity` rows. Only the chunks that hold rows are filled and may be read."""
-    size = capacity * math.prod(rows.shape[1:]) * np.dtype(dtype).itemsize
-    memory = np.empty(size + ALIGNMENT, np.uint8)
-    slab = memory[-memory.ctypes.data % ALIGNMENT :][:size].view(dtype).reshape(capacity, *rows.shape[1:])
+    slab = aligned_empty((capacity, *rows.shape[1:]), dtype)
     slab[: len(rows)] = rows
     slab[len(rows) : len(rows) + -len(rows) % chunk] = rows[0]
     return slab

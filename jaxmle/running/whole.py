@@ -7,11 +7,11 @@ import jax
 import numpy as np
 
 from jaxmle.numerics.arrays import Array, to_host
+from jaxmle.numerics.compiled import compiled
 from jaxmle.objective.model import Arguments, Model
 from jaxmle.objective.terms import Part, Terms
-from jaxmle.running.compiled import compiled, run_compiled
 from jaxmle.solver.first_order import Optimizer, ascend
-from jaxmle.solver.newton import Run, Task
+from jaxmle.solver.newton import Climb, Objective, Run, Task, climb
 
 
 class WholeEngine:
@@ -49,3 +49,13 @@ def _apply(
     terms: Terms, function: Callable[..., Any], inputs: Sequence[Array], weights: Array, arguments: Sequence[Array]
 ) -> Any:
     return function(Part(terms, inputs, weights), *arguments)
+
+
+def run_compiled(objective: Objective, arguments: Any) -> Run:
+    """Run tasks on one dataset, each in one compiled loop."""
+    loop = compiled(_newton_loop, objective)
+    return lambda task: to_host(loop(task, arguments))
+
+
+def _newton_loop(objective: Objective, task: Task, arguments: Any) -> Climb:
+    return climb(lambda z, aux: objective(z, aux, arguments), task)

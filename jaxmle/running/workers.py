@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import jax
 
-from jaxmle.running.compiled import double_precision
+from jaxmle.numerics.compiled import double_precision
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

@@ -91,6 +91,8 @@ class State(NamedTuple):
 
 Evaluate = Callable[[Array, Any], Point]
 Run = Callable[[Task], Climb]
+# objective(z, aux, arguments) is pure JAX. It keys the cache, so it must be hashable and hold no data.
+Objective = Callable[[Array, Any, Any], Point]
 
 
 def climb(evaluate: Evaluate, task: Task, exacting: bool = False) -> Climb:

@@ -15,9 +15,9 @@ from jax.extend.core import ClosedJaxpr
 from scipy import sparse
 
 from jaxmle.numerics.arrays import Array
+from jaxmle.numerics.compiled import compiled
 from jaxmle.problem.program import Op, Program, flatten
 from jaxmle.problem.rows import ELEMENTWISE
-from jaxmle.running.compiled import compiled
 from jaxmle.structure import links as sets
 from jaxmle.structure.links import EntangledError, Links
 

@@ -10,12 +10,12 @@ import numpy as np
 from scipy import sparse
 
 from jaxmle.numerics.arrays import Array
+from jaxmle.numerics.compiled import MOST_PROGRAMS
 from jaxmle.objective.laplace import Split, Structure
 from jaxmle.objective.model import Arguments, Model, Whole
 from jaxmle.objective.quadrature import MOST_POINTS, Quadrature, Summands
 from jaxmle.objective.terms import Part
 from jaxmle.problem.program import Program, flatten
-from jaxmle.running.compiled import MOST_PROGRAMS
 from jaxmle.solver.newton import MOST_DENSE
 from jaxmle.structure import ordering
 from jaxmle.structure.dependence import Reading

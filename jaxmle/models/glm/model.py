@@ -17,8 +17,8 @@ from jaxmle.models.glm.likelihood import Likelihood
 from jaxmle.models.glm.reporting import Report
 from jaxmle.models.glm.response import Response
 from jaxmle.models.glm.results import GlmFit, GlmFits
+from jaxmle.numerics.compiled import compiled, double_precision
 from jaxmle.results.errors import FitError
-from jaxmle.running.compiled import compiled, double_precision
 from jaxmle.running.problem import require_steps
 
 # The start is taken from at most this many rows, or 20 per coefficient.
@@ -140,9 +140,8 @@ class Glm:
 
         The other options are those of `fit`.
         """
-        Y, labels = self.frame.responses(Y)
-        offset = None if offset is None else self.frame.offsets(offset, labels)
-        model, own = (self.with_response(None, offset), None) if np.ndim(offset) < 2 else (self, offset)
+        frame, Y, labels, own = self.frame.for_many(Y, offset)
+        model = replace(self, frame=frame)
         if firth and own is not None:
             raise ValueError("firth=True needs the same offset for every response.")
         with np.errstate(invalid="ignore"):

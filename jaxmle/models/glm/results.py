@@ -11,9 +11,10 @@ import pandas as pd
 from jaxmle.inference.profile import Surface
 from jaxmle.models.glm import prediction
 from jaxmle.models.glm.reporting import Report
-from jaxmle.models.inference import FormulaFit, FormulaResult
 from jaxmle.models.linear import Coefficients
-from jaxmle.results.estimated import frozen, listing
+from jaxmle.models.results import FormulaFit, FormulaResult
+from jaxmle.problem.messages import listing
+from jaxmle.results.estimated import frozen
 from jaxmle.results.estimates import Estimates
 from jaxmle.results.fit import Fit
 from jaxmle.results.fits import Fits
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
     from jaxmle.models.glm.model import Glm
 
 
-class _Regression(FormulaResult):
+class RegressionResult(FormulaResult):
     """What one fit and many share. `_inner` is the estimator's own result, in the designs' bases."""
 
     model: "Glm"
@@ -34,11 +35,6 @@ class _Regression(FormulaResult):
     def coef(self) -> Any:
         """The coefficients of every predictor by name, NaN where aliased. Many fits have a row per response."""
         return self._coefficients.series()
-
-    @property
-    def kept(self) -> np.ndarray:
-        """Which rows of the data were fitted."""
-        return frozen(self.model.frame.kept)
 
     def table(self, level: float = 0.95) -> pd.DataFrame:
         """The coefficients, with standard errors, Wald tests of zero and Wald intervals."""
@@ -84,7 +80,7 @@ class _Regression(FormulaResult):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class GlmFit(_Regression, FormulaFit):
+class GlmFit(RegressionResult, FormulaFit):
     """A fitted regression. `params` has a vector per predictor, such as `mean`, and the family's scalars."""
 
     model: "Glm"
@@ -149,9 +145,6 @@ class GlmFit(_Regression, FormulaFit):
             tables["Family parameters"] = own.drop(columns=["statistic", "pvalue"])
         return tables
 
-    def __repr__(self) -> str:
-        return f"<Fit of {self.model.frame.formula!r} by {self._method}: {self.status}, loglik {self.loglik:.8g}>"
-
     def _notes(self) -> list[str]:
         response = self.model.response
         notes = ["lower and upper are the ends of 95% Wald intervals."] if self.converged else []
@@ -204,7 +197,7 @@ class GlmFit(_Regression, FormulaFit):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class GlmFits(_Regression, Fits):
+class GlmFits(RegressionResult, Fits):
     """Fits of one regression to many responses. `fits[k]` and `fits.loc[label]` are whole `GlmFit`s."""
 
     model: "Glm"

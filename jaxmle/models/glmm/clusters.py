@@ -11,9 +11,9 @@ from jaxmle.inference.source import Source
 from jaxmle.problem.data import read_like
 from jaxmle.results.estimates import estimate
 from jaxmle.results.fit import Fit
-from jaxmle.running.compiled import run_compiled
 from jaxmle.running.problem import pose
 from jaxmle.running.solution import first_task
+from jaxmle.running.whole import run_compiled
 
 if TYPE_CHECKING:
     from jaxmle.models.glmm.model import Glmm

@@ -12,10 +12,10 @@ from scipy import linalg
 
 from jaxmle.models.glm.prediction import linear_predictors
 from jaxmle.models.glm.response import Named, Response
-from jaxmle.models.lmm.effects import Conditional
-from jaxmle.models.lmm.factors import Factor
-from jaxmle.models.lmm.groups import Groups
-from jaxmle.running.compiled import compiled, double_precision
+from jaxmle.models.mixed.effects import Conditional
+from jaxmle.models.mixed.factors import Factor
+from jaxmle.models.mixed.groups import Groups
+from jaxmle.numerics.compiled import compiled, double_precision
 
 if TYPE_CHECKING:
     from jaxmle.models.glmm.model import Glmm

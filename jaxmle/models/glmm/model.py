@@ -12,9 +12,9 @@ from jaxmle.models.glmm.likelihood import MixedLikelihood
 from jaxmle.models.glmm.reporting import MixedReport
 from jaxmle.models.glmm.results import GlmmFit, GlmmFits
 from jaxmle.models.glmm.start import refine
-from jaxmle.models.lmm.factors import Factor, group_terms
+from jaxmle.models.mixed.factors import Factor, group_terms
+from jaxmle.numerics.compiled import compiled, double_precision
 from jaxmle.results.errors import FitError
-from jaxmle.running.compiled import compiled, double_precision
 from jaxmle.solver.status import Status
 
 _FEWEST_ROWS_TO_REFINE = 20_000

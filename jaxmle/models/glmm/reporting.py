@@ -12,8 +12,8 @@ from jaxmle.formula.predictor import Predictor
 from jaxmle.models.glm.reporting import Report
 from jaxmle.models.glmm.effects import Effects
 from jaxmle.models.glmm.likelihood import lower_triangle
-from jaxmle.models.lmm.factors import group_terms
-from jaxmle.models.lmm.reporting import Component, TermCovariance, by_kind
+from jaxmle.models.mixed.components import Component, TermCovariance, by_kind
+from jaxmle.models.mixed.factors import group_terms
 from jaxmle.numerics.arrays import Array
 from jaxmle.problem.parameters import Layout, read_init
 from jaxmle.results.estimates import Estimates

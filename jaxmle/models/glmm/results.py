@@ -1,22 +1,21 @@
 """Fits of a generalized linear mixed model, to one response or to many."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 
 from jaxmle.inference.profile import Surface
-from jaxmle.models.glm.results import GlmFit, GlmFits, _Regression
+from jaxmle.models.glm.results import GlmFit, GlmFits, RegressionResult
 from jaxmle.models.glmm.clusters import with_sandwich
-from jaxmle.models.lmm.clusters import independent_clusters
-from jaxmle.models.lmm.reporting import group_covariance
-from jaxmle.models.lmm.summary import singularity, variance_table
+from jaxmle.models.mixed.components import group_covariance, singularity, variance_table
+from jaxmle.models.mixed.groups import independent_clusters
 from jaxmle.results.fits import Fits
 from jaxmle.solver.status import Status
 
 
-class _Mixed(_Regression):
+class _Mixed(RegressionResult):
     model: Any
     _report: Any
 
@@ -43,9 +42,6 @@ class _Mixed(_Regression):
 
     def _names(self) -> list[str]:
         return [*super()._names(), *(name for own in self._report.components for name in own.names)]
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in fields(self)}
 
 
 @dataclass(frozen=True, eq=False, repr=False)

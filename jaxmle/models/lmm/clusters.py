@@ -1,43 +1,23 @@
 """A mixed model's independent clusters: the sandwich from their scores, and the bootstrap that draws them."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
 from scipy import sparse
 
-from jaxmle.formula.frame import ModelFrame
 from jaxmle.inference.bootstrap import Resampling
-from jaxmle.inference.sandwich import cluster_root, read_clusters
-from jaxmle.models.lmm.factors import Factor, parents
+from jaxmle.inference.sandwich import cluster_root
 from jaxmle.models.lmm.maximum import Maximum
 from jaxmle.models.lmm.reduction import Reduction
 from jaxmle.models.lmm.solve import Solved, solve_one
+from jaxmle.models.mixed.factors import Factor
 from jaxmle.running.workers import progress
 from jaxmle.solver.status import INVALID
 
 if TYPE_CHECKING:
     from jaxmle.models.lmm.model import Lmm
-
-
-def independent_clusters(frame: ModelFrame, factors: list[Factor], cluster: Any) -> np.ndarray | None:
-    """The codes of the given clusters, or of the outermost factor. None if the rows are independent."""
-    if cluster is None and not factors:
-        return None
-    named = {factor.name: factor for factor in factors}
-    if cluster is None or (isinstance(cluster, str) and cluster in named):
-        outer = min(factors, key=lambda factor: factor.count) if cluster is None else named[cluster]
-    else:
-        codes = read_clusters(cluster, frame.nrows, None, frame.kept)
-        outer = Factor("cluster", codes, codes.max() + 1, ())
-    for factor in factors:
-        if not np.array_equal(parents(factor, outer)[factor.codes], outer.codes):
-            raise ValueError(
-                f"Clusters must be independent, but levels of {factor.name!r} span several levels of {outer.name!r}. "
-                "Pass clusters that hold whole levels of every grouping factor, or use a parametric bootstrap."
-            )
-    return outer.codes
 
 
 def with_sandwich(model: "Lmm", maximum: Maximum, residuals: np.ndarray, codes: np.ndarray | None) -> Maximum:

@@ -3,7 +3,7 @@
 import numpy as np
 from scipy import sparse
 
-from jaxmle.models.lmm.factors import Factor
+from jaxmle.models.mixed.factors import Factor
 
 # Within a level, a column is aliased if the earlier ones leave this small a share of its squared length.
 _ALIASED = 1e-24

@@ -7,13 +7,13 @@ import numpy as np
 
 from jaxmle.formula.frame import ModelFrame, model_frame
 from jaxmle.formula.predictor import RandomTerm
-from jaxmle.models.lmm.factors import Factor, check_identifiable, group_terms
 from jaxmle.models.lmm.reduction import Reduction
 from jaxmle.models.lmm.results import LmmFit, LmmFits
 from jaxmle.models.lmm.solve import Solved, solve_many, solve_one
 from jaxmle.models.lmm.summary import explain_failure
+from jaxmle.models.mixed.factors import Factor, check_identifiable, group_terms
+from jaxmle.numerics.compiled import double_precision
 from jaxmle.results.fits import warn_of_failures
-from jaxmle.running.compiled import double_precision
 from jaxmle.running.problem import require_steps
 from jaxmle.solver.status import INVALID
 
@@ -72,9 +72,8 @@ class Lmm:
 
         The other options are those of `fit`.
         """
-        Y, labels = self.frame.responses(Y)
-        offset = None if offset is None else self.frame.offsets(offset, labels)
-        model, own = (self.with_response(None, offset), None) if np.ndim(offset) < 2 else (self, offset)
+        frame, Y, labels, own = self.frame.for_many(Y, offset)
+        model = replace(self, frame=frame)
         with double_precision():
             values = _less_offset(model.frame, Y if own is None else Y - own)
             if (is_invalid := ~np.isfinite(values).all(axis=1) | _is_constant(values)).any():
@@ -83,7 +82,7 @@ class Lmm:
         solved = solved._replace(
             status=np.where(is_invalid, INVALID, solved.status), loglik=np.where(is_invalid, np.nan, solved.loglik)
         )
-        warn_of_failures(solved.status, 2)
+        warn_of_failures(solved.status)
         return LmmFits.of_many(model, self._with_constants(solved, reml), reml, labels, Y, own)
 
     def with_response(self, y: np.ndarray | None, offset: np.ndarray | None) -> "Lmm":

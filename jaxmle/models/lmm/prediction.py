@@ -10,10 +10,10 @@ import pandas as pd
 from scipy import special
 
 from jaxmle.formula.predictor import Predictor
-from jaxmle.models.lmm.effects import Conditional
-from jaxmle.models.lmm.factors import Factor, group_terms
-from jaxmle.models.lmm.groups import Groups
 from jaxmle.models.lmm.maximum import Maximum
+from jaxmle.models.mixed.effects import Conditional
+from jaxmle.models.mixed.factors import Factor, group_terms
+from jaxmle.models.mixed.groups import Groups
 from jaxmle.models.requests import check_interval, interval_table, side_column
 from jaxmle.results.wald import normal_quantile
 

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxmle.models.lmm.expansion import Reduced
-from jaxmle.models.lmm.factors import Factor, arrange, parents, spread_all
 from jaxmle.models.lmm.layout import Layout
 from jaxmle.models.lmm.levels import LevelQR, by_level
 from jaxmle.models.lmm.start import moment_start
+from jaxmle.models.mixed.factors import Factor, arrange, parents, spread_all
 from jaxmle.numerics.blocked import BlockMatrix, Remainder, analyse
 
 # Below this share of its sum of squares, what a column varies within levels is rounding error.

@@ -4,13 +4,13 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxmle.formula.predictor import RandomTerm
 from jaxmle.models.linear import combine_errors
 from jaxmle.models.lmm.maximum import Maximum
+from jaxmle.models.mixed.components import Component, TermCovariance, by_kind, group_covariance
 from jaxmle.problem.parameters import Layout, read_init
 from jaxmle.results.estimates import Estimates
 
@@ -20,69 +20,6 @@ if TYPE_CHECKING:
 
 # In a singular covariance, a standard deviation this small beside the others is the rounding error of a zero.
 _ZERO = 1e-7
-
-
-class Component(NamedTuple):
-    """Some variance parameters, along the last axis. `spread` is NaN for those on an edge."""
-
-    names: list[str]
-    values: np.ndarray
-    spread: np.ndarray
-    limits: tuple[float, float]
-
-
-class TermCovariance(NamedTuple):
-    """A random term's covariance, as a root with a row for each of the user's effects."""
-
-    term: RandomTerm
-    root: np.ndarray
-    spread: np.ndarray
-
-    @property
-    def rank(self) -> np.ndarray:
-        return (self.root != 0).any(axis=-2).sum(axis=-1)
-
-    def components(self) -> tuple[Component, Component]:
-        """The standard deviations and the correlations."""
-        effects, group = self.term.design.names, self.term.group
-        sd = np.linalg.norm(self.root, axis=-1)
-        second, first = np.tril_indices(len(effects), -1)
-        with np.errstate(all="ignore"):
-            unit, change = (self.root / sd[..., None])[..., None, :, :], self.spread / sd[..., None, :, None]
-            growth = (change * unit).sum(axis=-1)
-            turn = (change - growth[..., None] * unit) @ unit.mT
-        cor = (unit @ unit.mT)[..., 0, first, second]
-        is_edge = (self.rank[..., None] == 1) | (np.abs(cor) >= 1)
-        cor_spread = np.where(is_edge[..., None, :], np.nan, (turn + turn.mT)[..., first, second])
-        pairs = [f"cor({effects[a]},{effects[b]}|{group})" for a, b in zip(first, second, strict=True)]
-        return (
-            Component([f"sd({effect}|{group})" for effect in effects], sd, growth * sd[..., None, :], (0.0, np.inf)),
-            Component(pairs, np.where(is_edge, np.sign(cor), cor), cor_spread, (-1.0, 1.0)),
-        )
-
-
-def by_kind(terms: list[TermCovariance]) -> OrderedDict[str, OrderedDict[str, Component]]:
-    """The standard deviations, `sd`, and any correlations, `cor`, by grouping factor."""
-    result: OrderedDict[str, OrderedDict[str, Component]] = OrderedDict()
-    for group in dict.fromkeys(own.term.group for own in terms):
-        kinds = zip(*(own.components() for own in terms if own.term.group == group), strict=True)
-        for kind, parts in zip(("sd", "cor"), kinds, strict=True):
-            lists, values, spreads, limits = zip(*parts, strict=True)
-            if names := [name for part in lists for name in part]:
-                joined = Component(names, np.concatenate(values, -1), np.concatenate(spreads, -1), limits[0])
-                result.setdefault(kind, OrderedDict())[group] = joined
-    return result
-
-
-def group_covariance(terms: list[TermCovariance], group: str) -> np.ndarray:
-    """Of all the effects of one level."""
-    roots = [own.root for own in terms if own.term.group == group]
-    width, first = sum(root.shape[-1] for root in roots), 0
-    cov = np.zeros((*roots[0].shape[:-2], width, width))
-    for root in roots:
-        span = slice(first, first := first + root.shape[-1])
-        cov[..., span, span] = root @ root.mT
-    return cov
 
 
 @dataclass(frozen=True)

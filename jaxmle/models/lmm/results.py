@@ -1,7 +1,7 @@
 """Fits of a linear mixed model, to one response or to many."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
@@ -10,7 +10,6 @@ import pandas as pd
 
 from jaxmle.inference.bootstrap import generator
 from jaxmle.inference.profile import Surface
-from jaxmle.models.inference import FormulaFit, FormulaResult
 from jaxmle.models.linear import Coefficients
 from jaxmle.models.lmm import clusters
 from jaxmle.models.lmm.degrees import Satterthwaite, kenward_roger
@@ -19,7 +18,9 @@ from jaxmle.models.lmm.reporting import Report
 from jaxmle.models.lmm.solve import Solved, rows_of, solve_one
 from jaxmle.models.lmm.summary import summary
 from jaxmle.models.lmm.surface import surface
+from jaxmle.models.mixed.groups import independent_clusters
 from jaxmle.models.requests import check_simulation
+from jaxmle.models.results import FormulaFit, FormulaResult
 from jaxmle.results.estimated import frozen
 from jaxmle.results.estimates import unless_failed
 from jaxmle.results.fits import Fits, Last
@@ -48,11 +49,6 @@ class _Mixed(FormulaResult):
     def sigma(self) -> Any:
         """The residual standard deviation, of a row with a variance weight of 1."""
         return self.params["sigma"]
-
-    @property
-    def kept(self) -> np.ndarray:
-        """Which rows of the data were fitted."""
-        return frozen(self.model.frame.kept)
 
     def table(self, level: float = 0.95, *, ddf: str = SATTERTHWAITE) -> pd.DataFrame:
         """The coefficients, with standard errors, degrees of freedom, t tests of zero and t intervals."""
@@ -124,9 +120,6 @@ class _Mixed(FormulaResult):
     def _covariance(self) -> np.ndarray:
         return self._report.covariance()
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in fields(self)}
-
 
 @dataclass(frozen=True, eq=False, repr=False)
 class LmmFit(_Mixed, FormulaFit):
@@ -196,9 +189,6 @@ class LmmFit(_Mixed, FormulaFit):
         """A report: text in a terminal, HTML in a notebook."""
         return summary(self, ddf)
 
-    def __repr__(self) -> str:
-        return f"<Fit of {self.model.frame.formula!r} by {self._method}: {self.status}, loglik {self.loglik:.8g}>"
-
     @cached_property
     def _predictions(self) -> Predictions:
         return Predictions(self.model, self._report.maximum)
@@ -228,13 +218,13 @@ class LmmFit(_Mixed, FormulaFit):
 
     def _sandwich(self, cluster: Any, kept: np.ndarray | None = None) -> tuple[Self, int | None]:
         self._require_own_data()
-        codes = clusters.independent_clusters(self.model.frame, list(self.model.factors.values()), cluster)
+        codes = independent_clusters(self.model.frame, list(self.model.factors.values()), cluster)
         report = Report(self.model, clusters.with_sandwich(self.model, self._solved.maximum, self.residuals, codes))
         robust = replace(self, _report=report, _estimates=report.estimates(self._solved))
         return robust, None if codes is None else codes.max() + 1
 
     def _resampled(self, count: int, entropy: int, cluster: Any, kept: np.ndarray | None = None) -> Fits:
-        codes = clusters.independent_clusters(self.model.frame, list(self.model.factors.values()), cluster)
+        codes = independent_clusters(self.model.frame, list(self.model.factors.values()), cluster)
         solved = clusters.resample(self.model, self._less_offset, self._solved, self.reml, count, entropy, codes)
         return self._replicates(solved, self._repeated_response(count))
 

@@ -14,9 +14,9 @@ from jaxmle.models.lmm.reduction import Reduction, Responses
 from jaxmle.models.lmm.search import Search
 from jaxmle.numerics.arrays import Tree, take
 from jaxmle.running.blocks import block_capacity, in_blocks, lane_count
-from jaxmle.running.compiled import run_compiled
 from jaxmle.running.pool import run_pooled
 from jaxmle.running.slabs import padded
+from jaxmle.running.whole import run_compiled
 from jaxmle.solver.newton import Climb, Point, Run, Task, new_task
 from jaxmle.solver.status import BOUNDARY, UNBOUNDED
 

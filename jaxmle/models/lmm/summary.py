@@ -2,12 +2,8 @@
 
 from typing import TYPE_CHECKING
 
-import numpy as np
-import pandas as pd
-
-from jaxmle.models.lmm.reporting import TermCovariance
+from jaxmle.models.mixed.components import singularity, variance_table
 from jaxmle.results.errors import Diagnosis, FitError
-from jaxmle.results.estimated import listing
 from jaxmle.results.summary import Summary, summarize
 from jaxmle.solver import status
 from jaxmle.solver.status import Status
@@ -51,37 +47,6 @@ def summary(fit: "LmmFit", ddf: str) -> Summary:
     return summarize(
         title, facts, {name: table for name, table in tables.items() if len(table)}, [*notes, *frame.notes]
     )
-
-
-def variance_table(terms: list[TermCovariance], sigma: float | None) -> pd.DataFrame:
-    """As lme4 prints them: a row per effect, with its correlations with the term's earlier effects."""
-    labels, rows, last = [], [], None
-    for own in terms:
-        sd, cor = own.components()
-        for k, effect in enumerate(own.term.design.names):
-            is_first, last = own.term.group != last, own.term.group
-            labels.append(own.term.group * is_first)
-            earlier = cor.values[k * (k - 1) // 2 :][:k]
-            shown = " ".join(f"{value:5.2f}" if np.isfinite(value) else "    ." for value in earlier)
-            rows.append([len(own.term.levels) if is_first else "", effect, sd.values[k] ** 2, sd.values[k], shown])
-    if sigma is not None:
-        labels.append("Residual")
-        rows.append(["", "", sigma**2, sigma, ""])
-    table = pd.DataFrame(rows, labels, ["levels", "effect", "variance", "sd", "correlation"])
-    table["correlation"] = table["correlation"].str.ljust(table["correlation"].str.len().max())
-    return table.loc[:, (table != "").any()]
-
-
-def singularity(own: TermCovariance) -> str | None:
-    sd, cor = own.components()
-    if own.rank == len(sd.names):
-        return None
-    pairs = zip(
-        [*sd.names, *cor.names], [*sd.values, *cor.values], [*(sd.values == 0), *(abs(cor.values) == 1)], strict=True
-    )
-    edges = listing([f"{name} = {value:g}" for name, value, is_edge in pairs if is_edge])
-    what = edges or f"the covariance for {own.term.group} has rank {own.rank} of {len(sd.names)}"
-    return f"Singular fit: {what}. The standard errors are conditional on that."
 
 
 def explain_failure(fit: "LmmFit") -> FitError:

@@ -15,7 +15,7 @@ from jaxmle.models.lmm.likelihood import expand
 from jaxmle.models.lmm.maximum import Maximum
 from jaxmle.models.lmm.start import principal_axes
 from jaxmle.numerics.arrays import to_host
-from jaxmle.running.compiled import compiled
+from jaxmle.numerics.compiled import compiled
 from jaxmle.solver.newton import Point, new_task
 
 if TYPE_CHECKING:

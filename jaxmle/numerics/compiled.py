@@ -9,13 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxmle.numerics.arrays import Array, to_host
-from jaxmle.solver.newton import Climb, Point, Run, Task, climb
-
 MOST_PROGRAMS = 64
-
-# objective(z, aux, arguments) is pure JAX. It keys the cache, so it must be hashable and hold no data.
-Objective = Callable[[Array, Any, Any], Point]
 
 
 @contextmanager
@@ -49,13 +43,3 @@ def compiled(function: Callable[..., Any], *static: Hashable, is_hot: bool = Fal
         return result
 
     return call
-
-
-def run_compiled(objective: Objective, arguments: Any) -> Run:
-    """Run tasks on one dataset, each in one compiled loop."""
-    loop = compiled(_newton_loop, objective)
-    return lambda task: to_host(loop(task, arguments))
-
-
-def _newton_loop(objective: Objective, task: Task, arguments: Any) -> Climb:
-    return climb(lambda z, aux: objective(z, aux, arguments), task)

@@ -9,11 +9,13 @@ import numpy as np
 import pandas as pd
 from scipy import linalg, sparse
 
+from jaxmle.formula.frame import ModelFrame
 from jaxmle.formula.predictor import Variables, complete_rows
 from jaxmle.formula.table import Table
+from jaxmle.inference.sandwich import read_clusters
 from jaxmle.models.linear import combine_errors
-from jaxmle.models.lmm.effects import Conditional
-from jaxmle.models.lmm.factors import Factor, group_terms
+from jaxmle.models.mixed.effects import Conditional
+from jaxmle.models.mixed.factors import Factor, group_terms, parents
 
 
 class Groups:
@@ -79,3 +81,22 @@ class Groups:
             name: pd.DataFrame(values.get(name, np.nan), factor.terms[0].levels, factor.effects)
             for name, factor in self.model.factors.items()
         }
+
+
+def independent_clusters(frame: ModelFrame, factors: list[Factor], cluster: Any) -> np.ndarray | None:
+    """The codes of the given clusters, or of the outermost factor. None if the rows are independent."""
+    if cluster is None and not factors:
+        return None
+    named = {factor.name: factor for factor in factors}
+    if cluster is None or (isinstance(cluster, str) and cluster in named):
+        outer = min(factors, key=lambda factor: factor.count) if cluster is None else named[cluster]
+    else:
+        codes = read_clusters(cluster, frame.nrows, None, frame.kept)
+        outer = Factor("cluster", codes, codes.max() + 1, ())
+    for factor in factors:
+        if not np.array_equal(parents(factor, outer)[factor.codes], outer.codes):
+            raise ValueError(
+                f"Clusters must be independent, but levels of {factor.name!r} span several levels of {outer.name!r}. "
+                "Pass clusters that hold whole levels of every grouping factor, or use a parametric bootstrap."
+            )
+    return outer.codes

@@ -1,17 +1,17 @@
-"""What comparisons and the bootstrap need of any formula model's result."""
+"""What the results of all formula models share, and what comparisons and the bootstrap need of them."""
 
 import warnings
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import Any, Self
 
 import jax
 import numpy as np
 
-from jaxmle.families.names import choose
 from jaxmle.inference.bootstrap import Simulations
 from jaxmle.inference.record import Identity, mark
 from jaxmle.numerics.arrays import Array
-from jaxmle.results.estimated import Estimated
+from jaxmle.problem.messages import choose
+from jaxmle.results.estimated import Estimated, frozen
 from jaxmle.results.fit import Fit
 from jaxmle.results.fits import Fits
 
@@ -23,6 +23,14 @@ class FormulaResult(Estimated):
     _responses: Any  # of many fits, as are the offsets
     _offsets: Any
     _vanishing = ("sd(", "size", "df", "zero_inflation:Intercept")
+
+    @property
+    def kept(self) -> np.ndarray:
+        """Which rows of the data were fitted."""
+        return frozen(self.model.frame.kept)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
 
     @property
     def _options(self) -> dict[str, Any]:
@@ -85,6 +93,9 @@ class FormulaFit(FormulaResult, Fit):
 
     def simulate(self, n: int = 1, seed: Any = None) -> np.ndarray:
         raise NotImplementedError
+
+    def __repr__(self) -> str:
+        return f"<Fit of {self.model.frame.formula!r} by {self._method}: {self.status}, loglik {self.loglik:.8g}>"
 
     def _standard_residuals(self) -> tuple[str, np.ndarray]:
         """Residuals that are about standard normal if the model holds, and what to call them."""

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from scipy import linalg, sparse
 
-from jaxmle.models.lmm.factors import Factor, arrange, spread_all
+from jaxmle.models.mixed.factors import Factor, arrange, spread_all
 
 _CHUNK_ENTRIES = 4_000_000
 
