@@ -13,6 +13,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from jaxmle.formula.frame import model_frame
+from jaxmle.formula.responses import read_responses
 
 N = 60
 
@@ -397,7 +398,28 @@ def test_many_responses_follow_the_rows(data):
     Y = pd.DataFrame(np.arange(2.0 * N).reshape(2, N), index=["first", "second"], columns=data.index)
     expected = np.delete(Y.to_numpy(), 4, axis=1)
     for given in (Y, Y.to_numpy(), expected, Y.iloc[:, ::-1], pl.from_pandas(Y)):
-        assert_array_equal(frame.responses(given)[0], expected)
-    assert frame.responses(Y)[1].tolist() == ["first", "second"]
+        assert_array_equal(read_responses(frame, given, None).values, expected)
+    assert read_responses(frame, Y, None).labels.tolist() == ["first", "second"]
     with pytest.raises(ValueError, match="shape"):
-        frame.responses(Y.T)
+        read_responses(frame, Y.T, None)
+
+
+@pytest.mark.parametrize("names", [list("abcd"), [104, 101, 103, 102]])
+def test_responses_and_offsets_are_matched_by_name_or_refused(names):
+    frame = model_frame("~ x", pd.DataFrame({"x": [1.0, 2, 4, 8]}, names))
+    Y = pd.DataFrame(np.arange(8.0).reshape(2, 4), ["first", "second"], names)
+    reordered = Y.iloc[:, ::-1]
+    read = read_responses(frame, reordered, reordered.sum())
+    assert_array_equal(read.values, Y)
+    assert_array_equal(read.frame.mean.offset, Y.sum())
+    assert_array_equal(read_responses(frame, Y, reordered[::-1]).offsets, Y)
+    assert_array_equal(read_responses(frame, reordered, 2.0).frame.mean.offset, 2.0)
+    for offset in (reordered.sum().to_numpy(), reordered.to_numpy()):
+        with pytest.raises(ValueError, match="unclear which order offset follows"):
+            read_responses(frame, reordered, offset)
+
+
+def test_a_misspelt_sample_does_not_fall_back_on_positions():
+    frame = model_frame("~ x", pd.DataFrame({"x": [1.0, 2, 4]}, list("abc")))
+    with pytest.raises(ValueError, match="another order, but lack 'a'"):
+        read_responses(frame, pd.DataFrame([[3, 2, 1]], columns=list("cbA")), None)

@@ -218,3 +218,11 @@ def test_a_generalized_mixed_model_has_the_sandwich_of_its_integrals():
     scores = np.array([herds(*estimates + step) - herds(*estimates - step) for step in 1e-5 * np.eye(3)]) / 2e-5
     influence = fit.cov.to_numpy() @ scores
     close(fit.robust().cov, influence @ influence.T * 15 / 14, 1e-4)
+
+
+def test_compare_goes_by_the_bounds_of_censored_values():
+    below_limit = jaxmle.censored(np.where(SIX < 4.5, -np.inf, SIX), np.maximum(SIX, 4.5))
+    fits = [jaxmle.distribution(family, below_limit).fit() for family in ("normal", "lognormal")]
+    close(jaxmle.compare(*fits)["loglik"], [fit.loglik for fit in fits])
+    with pytest.raises(ValueError, match="censored"):
+        jaxmle.compare(jaxmle.distribution("normal", np.maximum(SIX, 4.5)).fit(), fits[0])

@@ -97,3 +97,8 @@ def test_many_responses_equal_one_at_a_time():
         assert_allclose(method(many).loc["fine"], method(one))
         assert method(many).loc["failed", "pvalue"].isna().all()
     assert np.isnan(one.series()["I(2 * x)"]) and one.anova().loc["I(2 * x)", "df"] == 0
+
+
+def test_an_interaction_may_be_spelled_in_either_order():
+    fit = least_squares("a * b")[0]
+    assert_allclose(fit.contrast("b[T.q]:a[T.v-1] - b[T.q]"), fit.contrast("a[T.v-1]:b[T.q] - b[T.q]"))

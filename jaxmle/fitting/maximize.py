@@ -53,7 +53,8 @@ def maximize(
     require_dense(layout, quadrature)
     if arguments.weights is not None:
         arguments = arguments._replace(weights=jnp.where(is_weight(arguments.weights), arguments.weights, np.nan))
-    kernel = compiled(_differentiable_solution, model, read_optimizer(optimizer, layout), require_steps(max_steps))
+    options = read_optimizer(optimizer, layout), require_steps(max_steps)
+    kernel = compiled(_differentiable_solution, model, *options, is_nested=True)
     solution = kernel(arguments, problem.starts, layout.edges(problem.settings))
     with np.errstate(all="ignore"):
         found = estimate(layout, problem.settings, solution, problem.nobs)

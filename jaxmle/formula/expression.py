@@ -62,10 +62,10 @@ _BORROWED = "np I bs cc cr center scale standardize poly contr Treatment Poly Su
 _ELEMENTWISE = "abs sqrt exp expm1 log1p log2 log10 sin cos tan tanh floor round sign mean median min max sum"
 _FACTOR_MAKERS = {"C": _as_levels, "factor": _as_levels, "as.factor": _as_levels, "relevel": _relevel}
 FUNCTIONS: dict[str, Any] = {
-    **{name: TRANSFORMS[name] for name in _BORROWED.split()},
-    **{name: getattr(np, name) for name in _ELEMENTWISE.split()},
-    **_FACTOR_MAKERS,
     "log": lambda x, base=np.e: np.log(x) / np.log(base),
+    **{name: getattr(np, name) for name in _ELEMENTWISE.split()},
+    **{name: TRANSFORMS[name] for name in _BORROWED.split()},
+    **_FACTOR_MAKERS,
     "logit": special.logit,
     "sd": functools.partial(np.std, ddof=1),
     "ceiling": np.ceil,

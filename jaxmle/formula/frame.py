@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-import narwhals as nw
 import numpy as np
 import pandas as pd
 
@@ -13,7 +12,7 @@ from jaxmle.formula.levels import factorize
 from jaxmle.formula.predictor import Predictor, Variables, build_predictor, complete_rows
 from jaxmle.formula.syntax import PredictorSyntax, parse_formula
 from jaxmle.formula.table import Column, Table, read_column
-from jaxmle.problem.messages import listing, warn
+from jaxmle.problem.messages import listing, nearest, warn
 
 
 @dataclass(frozen=True)
@@ -42,7 +41,14 @@ class ModelFrame:
         """The predictors, or `only` some, on new data in the fitted bases. Incomplete rows are NaN."""
         predictors = {name: p for name, p in self.predictors.items() if only is None or name in only}
         needed = (name for p in predictors.values() for v in p.syntax.variables(random) for name in v.columns)
-        columns, nrows = Table(data).read(dict.fromkeys(needed))
+        table = Table(data)
+        for term in self.mean.random if random else ():
+            if lacking := [name for factor in term.factors for name in factor.columns if name not in table]:
+                raise ValueError(
+                    f"The data have no column {lacking[0]!r}, which groups the rows. "
+                    f"{nearest(lacking[0], table.names)} To predict without random effects, pass random=False."
+                )
+        columns, nrows = table.read(dict.fromkeys(needed))
         variables = Variables(columns, complete_rows(columns.values(), nrows)[0], learning=False)
         result = {name: predictor.at(variables, random) for name, predictor in predictors.items()}
         for design in (predictor.fixed for predictor in result.values() if predictor.fixed.aliased.any()):
@@ -50,62 +56,6 @@ class ModelFrame:
                 names = listing(list(np.array(design.names)[design.aliased]))
                 warn(f"{count} rows are NaN: they need the aliased coefficients ({names}).")
         return result
-
-    def for_many(self, Y: Any, offset: Any) -> tuple["ModelFrame", np.ndarray, pd.Index, np.ndarray | None]:
-        """The frame with any offset that all responses share; the responses; their labels; any offsets of their own."""
-        Y, labels = self.responses(Y)
-        offset = None if offset is None else self.offsets(offset, labels)
-        shared, own = (offset, None) if np.ndim(offset) < 2 else (None, offset)
-        return self.with_response(None, shared), Y, labels, own
-
-    def responses(self, values: Any, name: str = "Y") -> tuple[np.ndarray, pd.Index]:
-        """An array with a row per response and a column per kept row, and the responses' labels."""
-        labels = None
-        if not isinstance(values, pd.DataFrame) and nw.dependencies.is_into_dataframe(values):
-            values = pd.DataFrame(nw.from_native(values, eager_only=True).to_dict(as_series=False))
-        if isinstance(values, pd.DataFrame):
-            labels, headers = values.index, values.columns
-            if self.index is not None and headers.dtype.kind not in "iu" and headers.is_unique:
-                for rows in (self.index, self.index[self.kept]):  # Named samples are matched by name.
-                    if len(rows) == len(headers) and rows.is_unique and rows.isin(headers).all():
-                        values = values[rows]
-            if text := [header for header, dtype in values.dtypes.items() if dtype.kind not in "fiub"]:
-                raise ValueError(f"Column {text[0]!r} of {name} does not hold numbers. Labels belong in the index.")
-            values = values.to_numpy(np.float64, na_value=np.nan)
-        array = np.ma.filled(np.ma.asanyarray(values, np.float64), np.nan)
-        if array.ndim != 2 or array.shape[1] not in (len(self.kept), self.nrows) or not len(array):
-            kept = f", or each of the {self.nrows} kept" if self.nrows < len(self.kept) else ""
-            raise ValueError(
-                f"{name} must have a row per response and a column for each of the data's {len(self.kept)} rows"
-                f"{kept}, but has shape {array.shape}."
-            )
-        array = array.copy() if array.shape[1] == self.nrows else array.compress(self.kept, axis=1)
-        return array, pd.RangeIndex(len(array)) if labels is None else labels
-
-    def offsets(self, values: Any, labels: pd.Index) -> np.ndarray:
-        """A further offset for the responses with these labels: one row for them all, or a row each."""
-        if np.ndim(values) < 2:
-            column = _side_column(
-                "offset", values, self.nrows if np.size(values) == self.nrows else len(self.kept), self.index
-            )
-            offset = self.responses(column.numbers()[None], "offset")[0][0]
-            if not np.isfinite(offset).all():
-                raise ValueError(
-                    f"offset is not finite in row {np.flatnonzero(self.kept)[np.isfinite(offset).argmin()]}."
-                )
-            return offset
-        offsets, own = self.responses(values, "offset")
-        if len(offsets) not in (1, len(labels)):
-            raise ValueError(f"offset has {len(offsets)} rows, but there are {len(labels)} responses.")
-        if (
-            len(offsets) > 1
-            and not own.equals(labels)
-            and own.is_unique
-            and own.dtype.kind not in "iu"
-            and labels.isin(own).all()
-        ):
-            offsets = offsets[own.get_indexer(labels)]
-        return offsets if len(offsets) > 1 else self.offsets(offsets[0], labels)
 
     def with_response(self, response: np.ndarray | None, offset: np.ndarray | None) -> "ModelFrame":
         """The same rows with another response, and with `offset` added to the mean's."""

@@ -1,8 +1,9 @@
 """Linear hypotheses about named coefficients, from equations, weights or a matrix."""
 
 import ast
+import itertools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -49,8 +50,11 @@ def _equation(text: str, names: Sequence[str]) -> np.ndarray:
     if text in names:
         return np.eye(1, len(names) + 1, names.index(text))[0]
     # Names such as `a[T.x-y]` are not code. Find them, longest first and however they are spaced.
-    order = sorted(range(len(names)), key=lambda k: -len(names[k]))
-    spellings = (r"\s*".join(map(re.escape, re.findall(r"\w+|\S", names[k]))) for k in order)
+    known = {spelling: k for k, name in enumerate(names) for spelling in _in_any_order(name)}
+    known |= {name: k for k, name in enumerate(names)}
+    longest_first = sorted(known, key=len, reverse=True)
+    order = [known[name] for name in longest_first]
+    spellings = (r"\s*".join(map(re.escape, re.findall(r"\w+|\S", name))) for name in longest_first)
     pattern = r"(?<![\w.:])`?(?:" + "|".join(f"({spelling})" for spelling in spellings) + r")`?(?![\w.:\[])"
     code = re.sub(pattern, lambda match: f" _{order[(match.lastindex or 0) - 1]} ", text)
     if unknown := re.search(r"(?<![\w.])(?!_\d+\b)[^\W\d]\S*", code):
@@ -63,6 +67,12 @@ def _equation(text: str, names: Sequence[str]) -> np.ndarray:
     except (SyntaxError, ValueError):
         raise ValueError(f"{text!r} is not one linear equation in the coefficients, such as 'a - 2 * b = 1'.") from None
     return left - right
+
+
+def _in_any_order(name: str) -> Iterator[str]:
+    """The spellings of an interaction of up to three variables."""
+    parts = re.split(r":(?![^\[(]*[\])])", name)
+    return map(":".join, itertools.permutations(parts)) if len(parts) <= 3 else iter([name])
 
 
 def _evaluate(node: ast.expr, size: int) -> np.ndarray:

@@ -49,6 +49,7 @@ class Identity(NamedTuple):
     weights: tuple[Mark, ...] = ()  # how often each row counts, and which dataset it belongs to
     fixed_effects: Any = None  # what REML integrated out
     is_discrete: bool | None = None
+    is_censored: bool | None = None
     stream: int | None = None  # the checksum of all its batches; `arrays` are those of the first
 
 

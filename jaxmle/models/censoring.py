@@ -31,6 +31,11 @@ def censored(lower: Any, upper: Any) -> Censored:
     lower, upper = _as_column(read_numbers("lower", lower)), _as_column(read_numbers("upper", upper))
     if lower.shape != upper.shape and lower.ndim and upper.ndim:
         raise ValueError(f"censored needs bounds of one shape, but lower has {lower.shape} and upper {upper.shape}.")
+    if upper.ndim and np.isin(upper, (0, 1)).all() and (lower > upper).any():
+        raise ValueError(
+            "censored takes two bounds, but upper looks like an indicator of events. "
+            "Write censored(time, numpy.where(event, time, numpy.inf))."
+        )
     return Censored(*np.broadcast_arrays(lower, upper))
 
 

@@ -12,7 +12,7 @@ from jaxmle.families.base import Family
 from jaxmle.families.names import FAMILIES
 from jaxmle.inference.bootstrap import Lazy, fit_replicates
 from jaxmle.inference.delta import propagate
-from jaxmle.inference.record import Identity
+from jaxmle.inference.record import Identity, mark
 from jaxmle.models.censoring import Sample, read_numbers
 from jaxmle.numerics.arrays import Array, to_host
 from jaxmle.numerics.compiled import compiled, double_precision
@@ -66,7 +66,11 @@ class _Fitted(Estimated):
 
     @property
     def _identity(self) -> Identity:
-        return super()._identity._replace(is_discrete=self.family.support.discrete)
+        identity, sample = super()._identity, self._origin.sample
+        is_censored = "exact" in identity.arrays
+        if is_censored and sample is not None:  # The columns of the fit are cut down to the family's support.
+            identity = identity._replace(arrays={"lower": mark(sample.bounds[0]), "upper": mark(sample.bounds[1])})
+        return identity._replace(is_discrete=self.family.support.discrete, is_censored=is_censored)
 
     def _delta_method(self, method: str, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         trials = self._origin.trials

@@ -53,6 +53,7 @@ class FormulaResult(Estimated):
             (mark(columns["freq_weights"]),) if "freq_weights" in columns else (),
             (mark(fixed.matrix), fixed.log_det) if self._options["reml"] else None,
             self._is_discrete,
+            is_censored=False,
         )
 
     def _by_ml(self) -> Self:

@@ -242,7 +242,10 @@ def _wrap(value: Any) -> Parameter:
 def _constrain(value: Any, constraint: Constraint, lower: Any = -np.inf, upper: Any = np.inf) -> Parameter:
     parameter = _wrap(value)
     if parameter.constraint != Constraint():
-        raise ValueError("A parameter takes one constraint. For a lower and an upper limit, use bounded().")
+        raise ValueError(
+            "A parameter takes one constraint. For a lower and an upper limit, use bounded(). For ordered positive "
+            "values, order their logarithms."
+        )
     return replace(parameter, constraint=constraint, lower=lower, upper=upper)
 
 

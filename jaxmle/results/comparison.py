@@ -69,6 +69,8 @@ def _difference(first: Estimated, second: Estimated, one: Identity, other: Ident
         return "their rows have different freq_weights, trials or groups"
     if {one.is_discrete, other.is_discrete} == {True, False}:
         return "one takes the response as counts and the other as continuous, and a probability is not a density"
+    if {one.is_censored, other.is_censored} == {True, False}:
+        return "one takes some values as censored, and the other takes all as exact"
     for name in one.arrays.keys() & other.arrays.keys():
         a, b = one.arrays[name], other.arrays[name]
         if a.shape == b.shape and a != b and not (a.is_design or b.is_design):

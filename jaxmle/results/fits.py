@@ -21,6 +21,8 @@ from jaxmle.solver.status import BOUNDARY, Status
 if TYPE_CHECKING:
     import pandas as pd
 
+MOST_LISTED = 8
+
 
 class Last(NamedTuple):
     """Where each dataset's fit ended, whether or not that was a maximum."""
@@ -116,9 +118,12 @@ class Fits(Estimated):
         return ends.iloc[self._chosen(names)]
 
     def summary(self) -> Summary:
-        """The count of each status, and how the converged estimates are spread."""
+        """The count of each status, and the estimates of a few datasets or the spread of many."""
         import pandas as pd
 
+        title, counts = f"{len(self):,} fits by {self._method}", count_statuses(self._estimates.status)
+        if len(self) <= MOST_LISTED and not self._replicate_of:
+            return summarize(title, counts, {"": self.table()}, ["lower and upper are the ends of 95% intervals."])
         values, stderr = map(self._of_converged, self._estimates[:2])
         quantiles = self._quantiles({"2.5%": 0.025, "median": 0.5, "97.5%": 0.975})
         with np.errstate(invalid="ignore"):
@@ -126,9 +131,7 @@ class Fits(Estimated):
                 {"mean": values.mean(), "sd": values.std(), **quantiles, "median stderr": stderr.median()}
             )
         note = f"The table describes the estimates of the {self.converged.sum():,} datasets with a verified maximum."
-        return summarize(
-            f"{len(self):,} fits by {self._method}", count_statuses(self._estimates.status), {"": table}, [note]
-        )
+        return summarize(title, counts, {"": table}, [note])
 
     def __repr__(self) -> str:
         return f"<Fits of {len(self):,} datasets by {self._method}: {_spell(count_statuses(self._estimates.status))}>"

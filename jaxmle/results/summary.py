@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 MOST_ROWS = 60
 WIDTH = 88
 DIGITS, MOST_DECIMALS, WIDEST_CELL = 4, 7, 15
-DECIMALS = {"z": 2, "t": 2, "df": 1}
+DECIMALS = {"z": 2, "t": 2, "statistic": 2, "df": 1}
 
 
 class Summary(str):

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from jaxmle.numerics.arrays import Array, Tree
+from jaxmle.numerics.backend import on_cpu
 from jaxmle.numerics.compiled import compiled
 from jaxmle.objective.model import Arguments, Model
 from jaxmle.running import workers
@@ -28,7 +29,7 @@ def block_capacity(count: int, bytes_each: int, work_each: float, batch_size: in
     """Datasets per block: within the limits, even among the workers, and rounded so that few programs compile."""
     if batch_size is not None and (not isinstance(batch_size, int | np.integer) or batch_size < 1):
         raise ValueError(f"batch_size must be a positive whole number, not {batch_size!r}.")
-    factor = 1 if workers.on_cpu() else ACCELERATOR_FACTOR
+    factor = 1 if on_cpu() else ACCELERATOR_FACTOR
     most = batch_size or max(1, int(factor * min(CPU_BLOCK_BYTES / bytes_each, CPU_BLOCK_WORK / work_each)))
     blocks = -(-count // most)
     if count * work_each > CPU_BLOCK_WORK / 64:
@@ -40,7 +41,7 @@ def block_capacity(count: int, bytes_each: int, work_each: float, batch_size: in
 
 def lane_count(size_each: int) -> int:
     """How many datasets to vectorize, given the size of the widest array in one dataset's evaluation."""
-    factor = 1 if workers.on_cpu() else 16 * ACCELERATOR_FACTOR
+    factor = 1 if on_cpu() else 16 * ACCELERATOR_FACTOR
     lanes = 2 ** int(math.log2(max(1, factor * min(CPU_LANE_WORK / size_each, CPU_MOST_LANES))))
     return lanes if lanes >= 8 else 1
 
@@ -68,7 +69,7 @@ class BlockEngine:
 
     def runner(self, model: Model) -> Run:
         # In lanes, an inner maximization would take its careful step for every dataset.
-        has_costly_branch = model.inner and model.outer + model.inner > 4 and workers.on_cpu()
+        has_costly_branch = model.inner and model.outer + model.inner > 4 and on_cpu()
         # A scan's steps are tiny whatever its length, and only lanes give each enough work.
         size = model.terms.largest // (64 if "scan" in model.terms.uses else 1)
         lanes = 1 if has_costly_branch else lane_count(max(size, model.outer**2, 1))

@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmle.numerics.arrays import Array, select
+from jaxmle.numerics.backend import on_cpu
 from jaxmle.objective.likelihood import Traced
 from jaxmle.objective.model import Arguments, Model, Whole
 from jaxmle.objective.terms import Part, Terms
-from jaxmle.running import workers
 from jaxmle.running.slabs import Slab
 from jaxmle.running.tuning import final_program, run_tuned
 from jaxmle.solver.first_order import Optimizer
@@ -26,7 +26,7 @@ CPU_CHUNK, ACCELERATOR_CHUNK = 2**13, 2**24
 def chunk_rows(traced: Traced) -> int:
     sizes = (math.prod(slot.shape) for slot in traced.terms.program.slots if traced.rows in slot.shape)
     width = max(4, max(sizes, default=0) // (traced.rows or 1))
-    return 2 ** int(np.log2(max(256, (CPU_CHUNK if workers.on_cpu() else ACCELERATOR_CHUNK) // width)))
+    return 2 ** int(np.log2(max(256, (CPU_CHUNK if on_cpu() else ACCELERATOR_CHUNK) // width)))
 
 
 class SlabSums(NamedTuple):

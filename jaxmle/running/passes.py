@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from jaxmle.numerics.arrays import Array, to_host
+from jaxmle.numerics.backend import devices, on_cpu
 from jaxmle.numerics.compiled import compiled
 from jaxmle.objective.model import Model
 from jaxmle.objective.terms import Part
@@ -184,6 +185,6 @@ class PassEngine:
 
 
 def _room_for_slabs() -> float:
-    if workers.on_cpu():
+    if on_cpu():
         return KEPT_BYTES
-    return KEPT_SHARE * sum(device.memory_stats()["bytes_limit"] for device in workers.devices())
+    return KEPT_SHARE * sum(device.memory_stats()["bytes_limit"] for device in devices())

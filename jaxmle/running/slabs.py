@@ -79,7 +79,7 @@ def stage(block: Block, rows: slice, types: Sequence[Any], capacity: int) -> Sla
     """A stretch of rows as a slab; `types` are those of one chunk. A shard's rows stay on their device."""
     count, chunk = np.int32(rows.stop - rows.start), types[0].shape[0]
     if block.device is not None:
-        on_device = compiled(_stage_on_device, capacity, tuple(kind.dtype for kind in types), block.size)
+        on_device = compiled(_stage_on_device, capacity, tuple(kind.dtype for kind in types))
         return on_device(block.arrays, block.weights, np.int64(rows.start), count)
     arrays, weights = [array[rows] for array in block.arrays], None
     if block.weights is not None:
@@ -110,7 +110,7 @@ def padded(rows: np.ndarray, dtype: Any, capacity: int, chunk: int) -> np.ndarra
 
 
 def _stage_on_device(
-    capacity: int, dtypes: Sequence[Any], _: int, arrays: Sequence[Array], weights: Array, start: Array, count: Array
+    capacity: int, dtypes: Sequence[Any], arrays: Sequence[Array], weights: Array, start: Array, count: Array
 ) -> Slab:
     source = start + jnp.minimum(jnp.arange(capacity), count - 1)
     arrays = [array[source].astype(dtype) for array, dtype in zip(arrays, dtypes, strict=True)]

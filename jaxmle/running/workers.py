@@ -10,24 +10,13 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any, TypeVar
 
-import jax
-
+from jaxmle.numerics.backend import devices, on_cpu
 from jaxmle.numerics.compiled import double_precision
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 QUIET_SECONDS = 1.0
-
-
-def devices() -> list[Any]:
-    """This process's devices, or the one that the user chose with `jax.default_device`."""
-    chosen = jax.default_device.value
-    return jax.local_devices(backend=chosen) if chosen is None or isinstance(chosen, str) else [chosen]
-
-
-def on_cpu() -> bool:
-    return devices()[0].platform == "cpu"
 
 
 def worker_count() -> int:

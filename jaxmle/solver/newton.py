@@ -5,7 +5,6 @@ across a pool of datasets, or from Python when an evaluation is a pass over a st
 """
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmle.numerics.arrays import Array, is_traced, namespace, select, to_host
+from jaxmle.numerics.compiled import compiled
 from jaxmle.numerics.linalg import diagonal, identity, matmul, matvec, transpose
 from jaxmle.solver.status import INTERIOR, INVALID, MAX_STEPS, RUNNING, STALLED
 from jaxmle.solver.trust_region import Step, propose
@@ -103,7 +103,7 @@ def climb(evaluate: Evaluate, task: Task, exacting: bool = False) -> Climb:
         return finish(jax.lax.while_loop(lambda state: state.outcome == RUNNING, step, state))
     trial, aux, outcome = task.z, task.aux, RUNNING
     while outcome == RUNNING:  # The state stays on the device, since fetching it costs more than a step.
-        state, needed = _advance_for_host(state, evaluate(trial, aux), exacting)
+        state, needed = compiled(_advance_for_host, exacting)(state, evaluate(trial, aux))
         trial, aux, outcome = to_host(needed)
     return finish(to_host(state))
 
@@ -183,8 +183,7 @@ def advance(state: State, new: Point, exacting: bool = False) -> State:
 _advance_traced_once = jax.jit(advance, static_argnums=2)  # for all objectives with as many coordinates
 
 
-@partial(jax.jit, static_argnums=2)
-def _advance_for_host(state: State, new: Point, exacting: bool) -> tuple[State, tuple[Array, Any, Array]]:
+def _advance_for_host(exacting: bool, state: State, new: Point) -> tuple[State, tuple[Array, Any, Array]]:
     state = advance(state, new, exacting)
     return state, (state.trial, state.point.aux, state.outcome)
 

@@ -12,6 +12,7 @@ from jaxmle.families.regression import Regression, regression
 from jaxmle.fitting.fit import fit
 from jaxmle.fitting.fit_many import fit_many
 from jaxmle.formula.frame import ModelFrame, model_frame
+from jaxmle.formula.responses import read_responses
 from jaxmle.models.glm.failures import blame, explain_bad_start
 from jaxmle.models.glm.likelihood import Likelihood
 from jaxmle.models.glm.reporting import Report
@@ -140,7 +141,7 @@ class Glm:
 
         The other options are those of `fit`.
         """
-        frame, Y, labels, own = self.frame.for_many(Y, offset)
+        frame, Y, labels, own = read_responses(self.frame, Y, offset)
         model = replace(self, frame=frame)
         if firth and own is not None:
             raise ValueError("firth=True needs the same offset for every response.")

@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxmle.formula.frame import ModelFrame, model_frame
 from jaxmle.formula.predictor import RandomTerm
+from jaxmle.formula.responses import read_responses
 from jaxmle.models.lmm.reduction import Reduction
 from jaxmle.models.lmm.results import LmmFit, LmmFits
 from jaxmle.models.lmm.solve import Solved, solve_many, solve_one
@@ -72,7 +73,7 @@ class Lmm:
 
         The other options are those of `fit`.
         """
-        frame, Y, labels, own = self.frame.for_many(Y, offset)
+        frame, Y, labels, own = read_responses(self.frame, Y, offset)
         model = replace(self, frame=frame)
         with double_precision():
             values = _less_offset(model.frame, Y if own is None else Y - own)

@@ -1,0 +1,96 @@
+"""Many responses to one design, and their offsets: matched to the data's rows by name, or else by position."""
+
+from typing import Any, NamedTuple
+
+import narwhals as nw
+import numpy as np
+import pandas as pd
+
+from jaxmle.formula.frame import ModelFrame
+from jaxmle.formula.table import read_column
+from jaxmle.problem.messages import listing
+
+
+class Responses(NamedTuple):
+    """The arrays have a row per response and a column per kept row."""
+
+    frame: ModelFrame  # with any offset that all responses share
+    values: np.ndarray
+    labels: pd.Index
+    offsets: np.ndarray | None
+
+
+def read_responses(frame: ModelFrame, Y: Any, offset: Any) -> Responses:
+    table = _as_table(Y, "Y")
+    order = _order_by_name(frame, table.columns, "Y")
+    values, labels = _kept_columns(frame, table, order, "Y"), table.index
+    if offset is None:
+        return Responses(frame.with_response(None, None), values, labels, None)
+
+    if np.ndim(offset) < 2:
+        row = read_column("offset", np.full(frame.nrows, offset) if np.ndim(offset) == 0 else offset).numbers()
+        is_constant, offset = np.ndim(offset) == 0, pd.DataFrame(row[None], columns=getattr(offset, "axes", [None])[0])
+    else:
+        is_constant, offset = False, _as_table(offset, "offset")
+    own_order = _order_by_name(frame, offset.columns, "offset")
+    if own_order is None and not is_constant and order is not None and (np.diff(order) < 0).any():
+        raise ValueError(
+            "The columns of Y name the data's rows in another order, so it is unclear which order offset follows. "
+            "Give offset the same names, as a pandas Series or DataFrame."
+        )
+    offsets = _kept_columns(frame, offset, own_order, "offset")
+    if len(offsets) == 1:
+        if not (is_finite := np.isfinite(offsets[0])).all():
+            raise ValueError(f"offset is not finite in row {np.flatnonzero(frame.kept)[is_finite.argmin()]}.")
+        return Responses(frame.with_response(None, offsets[0]), values, labels, None)
+    if len(offsets) != len(labels):
+        raise ValueError(f"offset has {len(offsets)} rows, but there are {len(labels)} responses.")
+    rows = _matched(offset.index, labels, "The rows of offset", "responses")
+    return Responses(frame.with_response(None, None), values, labels, offsets if rows is None else offsets[rows])
+
+
+def _as_table(values: Any, name: str) -> pd.DataFrame:
+    if not isinstance(values, pd.DataFrame) and nw.dependencies.is_into_dataframe(values):
+        values = pd.DataFrame(nw.from_native(values, eager_only=True).to_dict(as_series=False))
+    if not isinstance(values, pd.DataFrame):
+        array = np.ma.filled(np.ma.asanyarray(values, np.float64), np.nan)
+        if array.ndim != 2:
+            raise ValueError(f"{name} must have a row per response, but has shape {array.shape}.")
+        return pd.DataFrame(array, copy=False)
+    if text := [header for header, dtype in values.dtypes.items() if dtype.kind not in "fiub"]:
+        raise ValueError(f"Column {text[0]!r} of {name} does not hold numbers. Labels belong in the index.")
+    return values
+
+
+def _order_by_name(frame: ModelFrame, headers: pd.Index, name: str) -> np.ndarray | None:
+    if frame.index is None or len(headers) not in (len(frame.kept), frame.nrows):
+        return None
+    rows = frame.index if len(headers) == len(frame.kept) else frame.index[frame.kept]
+    return _matched(headers, rows, f"The samples of {name}", "data's rows")
+
+
+def _matched(given: pd.Index, wanted: pd.Index, what: str, others: str) -> np.ndarray | None:
+    """Where each wanted name stands among those given, or None if they go by position."""
+    if isinstance(given, pd.RangeIndex) or not (given.is_unique and wanted.is_unique):
+        return None
+    places = given.get_indexer(wanted)
+    if (is_found := places >= 0).all():
+        return places
+    # Numbers may overlap by accident, as when one side counts from 1.
+    if given.dtype.kind not in "iu" and (is_found & (places != np.arange(len(places)))).any():
+        lacking = listing([repr(label) for label in wanted[~is_found].tolist()])
+        raise ValueError(f"{what} have the names of the {others} in another order, but lack {lacking}.")
+    return None
+
+
+def _kept_columns(frame: ModelFrame, table: pd.DataFrame, order: np.ndarray | None, name: str) -> np.ndarray:
+    """A copy, which later changes to the caller's array cannot reach."""
+    if table.shape[1] not in (len(frame.kept), frame.nrows) or not len(table):
+        kept = f", or each of the {frame.nrows} kept" if frame.nrows < len(frame.kept) else ""
+        raise ValueError(
+            f"{name} must have a row per response and a column for each of the data's {len(frame.kept)} rows"
+            f"{kept}, but has shape {table.shape}."
+        )
+    columns = np.arange(table.shape[1]) if order is None else order
+    columns = columns if len(columns) == frame.nrows else columns[frame.kept]
+    return table.to_numpy(np.float64, na_value=np.nan).take(columns, axis=1)

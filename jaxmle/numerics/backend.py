@@ -1,0 +1,43 @@
+"""Where programs run, and what XLA's compiler for the CPU needs to be told about each."""
+
+import math
+from typing import Any
+
+import jax
+from jax.extend.core import Jaxpr, jaxprs_in_params
+
+# Up to this many numbers for an average operation, calling the operations costs more than their arithmetic.
+MOST_UNOPTIMIZED = 200
+
+
+def devices() -> list[Any]:
+    """This process's devices, or the one that the user chose with `jax.default_device`."""
+    chosen = jax.default_device.value
+    return jax.local_devices(backend=chosen) if chosen is None or isinstance(chosen, str) else [chosen]
+
+
+def on_cpu() -> bool:
+    return devices()[0].platform == "cpu"
+
+
+def cpu_options(jaxpr: Jaxpr, is_hot: bool) -> dict[str, Any]:
+    """Without optimization, a program of small arrays compiles several times faster and runs as fast."""
+    options: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512} if is_hot else {}
+    if jax.__version_info__ < (0, 11):  # Its older code generator is twice as quick, and later versions lack it.
+        options["xla_cpu_use_fusion_emitters"] = False
+    operations, numbers = _size(jaxpr)
+    if not is_hot and numbers <= MOST_UNOPTIMIZED * operations:
+        options["xla_backend_optimization_level"] = 0
+    return options
+
+
+def _size(jaxpr: Jaxpr) -> tuple[int, int]:
+    """How many operations there are to compile, and how many numbers they touch in one turn of any open loop."""
+    operations = numbers = 0
+    for equation in jaxpr.eqns:
+        sizes = [_size(body) for body in jaxprs_in_params(equation.params)]
+        atoms = (*equation.invars, *equation.outvars)
+        sizes = sizes or [(1, max((math.prod(getattr(atom.aval, "shape", ())) for atom in atoms), default=0))]
+        operations += sum(count for count, _ in sizes)
+        numbers += sum(touched for _, touched in sizes) * equation.params.get("length", 1)
+    return operations, numbers

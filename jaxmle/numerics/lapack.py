@@ -1,0 +1,78 @@
+"""Rewrite the batches of factorizations in a finished program, so that the CPU's LAPACK neither crawls nor hangs."""
+
+import math
+import operator
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import ClosedJaxpr, Jaxpr
+
+from jaxmle.numerics.backend import on_cpu
+from jaxmle.numerics.linalg import LARGEST_UNROLLED
+
+FEWEST_TO_UNROLL = 32
+# JAX 0.10 hands a batch of matrices with this much arithmetic to its thread pool, and waits for it on that same pool.
+# Once every thread waits, the program hangs.
+SERIAL_WORK = 200_000 if jax.__version_info__ < (0, 11, 2) else 2**62
+# At least the arithmetic of each factorization, in units of rows times columns times the longer of the two.
+_LAPACK_WORK = {"cholesky": 1, "lu": 1, "triangular_solve": 1, "qr": 4, "tridiagonal_solve": 8}
+_LAPACK_WORK |= dict.fromkeys(["eig", "eigh", "svd"], 32)
+
+
+def with_safe_batches(jaxpr: Jaxpr) -> Jaxpr:
+    return _rewritten(jaxpr) if on_cpu() else jaxpr
+
+
+def _rewritten(value: Any) -> Any:
+    """A jaxpr or an operation's parameter. What needs no change stays the same object, which JAX lowers once."""
+    if isinstance(value, Jaxpr):
+        equations = list(map(_rewritten_equation, value.eqns))
+        return value if _are_same(equations, value.eqns) else value.replace(eqns=equations)
+    if isinstance(value, ClosedJaxpr):
+        return value if (jaxpr := _rewritten(value.jaxpr)) is value.jaxpr else value.replace(jaxpr=jaxpr)
+    if isinstance(value, tuple) and not _are_same(parts := list(map(_rewritten, value)), value):
+        return getattr(value, "_make", tuple)(parts)
+    return value
+
+
+def _rewritten_equation(equation: Any) -> Any:
+    name, params = equation.primitive.name, equation.params
+    if name not in _LAPACK_WORK:
+        own = {key: _rewritten(value) for key, value in params.items()}
+        return equation if _are_same(own.values(), params.values()) else equation.replace(params=own)
+    types = [atom.aval for atom in equation.invars]
+    (*batch, rows, columns), is_real = types[-1].shape, types[0].dtype.kind == "f"
+    size = max(types[0].shape[len(batch) :])
+    most = max(1, (SERIAL_WORK - 1) // max(1, _LAPACK_WORK[name] * rows * columns * size * (1 if is_real else 4)))
+
+    def in_pieces(*operands: jax.Array) -> Any:
+        flat = [operand.reshape(-1, *operand.shape[len(batch) :]) for operand in operands]
+        results = jax.lax.map(lambda own: equation.primitive.bind(*own, **params), flat, batch_size=most)
+        return jax.tree.map(lambda result: result.reshape(*batch, *result.shape[1:]), results)
+
+    replacement: Callable[..., Any] = in_pieces
+    if name == "triangular_solve" and is_real and 0 < size <= LARGEST_UNROLLED and math.prod(batch) >= FEWEST_TO_UNROLL:
+        replacement = partial(_substitute, **params)
+    elif math.prod(batch) <= most:
+        return equation
+    (call,) = jax.make_jaxpr(jax.jit(replacement))(*types).eqns
+    return call.replace(invars=equation.invars, outvars=equation.outvars)
+
+
+def _substitute(
+    a: jax.Array, b: jax.Array, left_side: bool, lower: bool, transpose_a: bool, conjugate_a: bool, unit_diagonal: bool
+) -> jax.Array:
+    """A batch of small triangular systems, solved a row at a time."""
+    a, lower = (a.mT, not lower) if transpose_a == left_side else (a, lower)
+    rows, solved = b if left_side else b.mT, dict[int, jax.Array]()
+    for k in range(a.shape[-1])[:: 1 if lower else -1]:
+        rest = rows[..., k, :] - sum(a[..., k, j, None] * known for j, known in solved.items())
+        solved[k] = rest if unit_diagonal else rest / a[..., k, k, None]
+    return jnp.stack([solved[k] for k in sorted(solved)], -2 if left_side else -1)
+
+
+def _are_same(ours: Iterable[Any], theirs: Iterable[Any]) -> bool:
+    return all(map(operator.is_, ours, theirs))
