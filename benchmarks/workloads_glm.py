@@ -1,5 +1,7 @@
 """Regression from a formula."""
 
+import warnings
+
 import numpy as np
 from harness import LOOPED_FITS, Result, agree, timed, workload
 from workloads_large import fit_logistic, logistic_data
@@ -25,10 +27,13 @@ def many_negbin():
         return (result.params + 0 * result.bse)[:4]
 
     fits, first, warm = timed(lambda: jaxmle.glm("~ treated + a + b", frame, "negative_binomial").fit_many(Y))
-    theirs, _, seconds = timed(lambda: [by_statsmodels(y) for y in Y[:LOOPED_FITS]])
+    with warnings.catch_warnings(action="ignore"):
+        theirs, _, seconds = timed(lambda: np.array([by_statsmodels(y) for y in Y[:LOOPED_FITS]]))
     assert fits.converged.all()
-    agree(fits.coef[:LOOPED_FITS], theirs, fits.stderr["mean"][:LOOPED_FITS])
-    return Result(first, warm, "statsmodels", seconds * len(Y) / LOOPED_FITS, 40)
+    done = np.flatnonzero(np.isfinite(theirs).all(1))
+    agree(fits.coef.iloc[done], theirs[done], fits.stderr["mean"][done])
+    note = f"the peer converged on {len(done)} of {LOOPED_FITS}"
+    return Result(first, warm, "statsmodels", seconds * len(Y) / LOOPED_FITS, 40, note)
 
 
 @workload

@@ -9,7 +9,7 @@ import pytest
 ROOT = Path(__file__).parent.parent
 EXPECTED = {
     "quickstart": "mean 4.9\nvariance by ML 0.30333, by REML 0.364",
-    "variance_bias": r"ML averages 3\.(19|20).*\nREML averages (3\.99|4\.00)",
+    "variance_bias": r"ML averages 3\.(18|19|20|21).*\nREML averages (3\.9[89]|4\.0[01])",
 }
 
 

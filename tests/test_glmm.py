@@ -102,3 +102,10 @@ def test_refusals():
         jaxmle.glmm("incidence ~ (1|herd) + (1|period)", CBPP, "poisson").fit(quadrature=5)
     with pytest.raises(ValueError, match="no random term"):
         jaxmle.glmm("incidence ~ period", CBPP, "poisson")
+
+
+def test_fits_by_different_rules_of_quadrature_are_not_tested(herds):
+    null = jaxmle.glmm("incidence ~ 1 + (1|herd)", CBPP, "binomial", trials="size").fit()
+    assert jaxmle.compare(null, herds)["pvalue"][1] < 1e-4
+    mixed = jaxmle.compare(null, HERDS.fit(quadrature=25))
+    assert np.isnan(mixed["pvalue"][1]) and "same quadrature" in mixed["note"][1]

@@ -226,3 +226,15 @@ def test_compare_goes_by_the_bounds_of_censored_values():
     close(jaxmle.compare(*fits)["loglik"], [fit.loglik for fit in fits])
     with pytest.raises(ValueError, match="censored"):
         jaxmle.compare(jaxmle.distribution("normal", np.maximum(SIX, 4.5)).fit(), fits[0])
+
+
+def test_a_column_whose_labels_contradict_its_order_is_refused():
+    shuffled = SLEEP.sort_values("Days")
+    loglik = lambda p, d: normal(p, d["Reaction"])
+    for call in (
+        lambda: jaxmle.glm("Reaction ~ Days", SLEEP).fit().robust(shuffled["Subject"]),
+        lambda: jaxmle.fit(loglik, NORMAL_INIT, SLEEP, freq_weights=shuffled["Days"]),
+        lambda: jaxmle.fit_many(loglik, NORMAL_INIT, SLEEP, by=shuffled["Subject"]),
+    ):
+        with pytest.raises(ValueError, match="index in another order"):
+            call()

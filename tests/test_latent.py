@@ -159,3 +159,19 @@ def test_quadrature_is_refused_where_it_has_no_meaning(options, message):
 def test_maximize_integrates_densely(size, nodes):
     with pytest.raises(ValueError, match="integrates densely"):
         jaxmle.maximize(lambda u, _: -(u**2), latent(np.zeros(size)), quadrature=nodes)
+
+
+def test_quadrature_where_the_latents_are_summed_as_they_are():
+    """A Poisson count with a gamma frailty is negative binomial."""
+    y = np.random.default_rng(0).negative_binomial(4, 0.3, 30)
+
+    def joint(p, y):
+        u, size = p["u"], p["size"]
+        frailty = size * u.sum() - size * jnp.exp(u).sum() + len(u) * (size * jnp.log(size) - jax.lax.lgamma(size))
+        return jax.scipy.stats.poisson.logpmf(y, p["mu"] * jnp.exp(u)).sum() + frailty
+
+    fit = jaxmle.fit(joint, {"mu": positive(5.0), "size": positive(1.0), "u": latent(np.zeros(30))}, y, quadrature=25)
+    size = fit.params["size"]
+    close(
+        [fit.params["mu"], fit.loglik], [y.mean(), stats.nbinom.logpmf(y, size, size / (size + y.mean())).sum()], 1e-6
+    )

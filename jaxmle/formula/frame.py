@@ -12,6 +12,7 @@ from jaxmle.formula.levels import factorize
 from jaxmle.formula.predictor import Predictor, Variables, build_predictor, complete_rows
 from jaxmle.formula.syntax import PredictorSyntax, parse_formula
 from jaxmle.formula.table import Column, Table, read_column
+from jaxmle.problem.data import require_same_order
 from jaxmle.problem.messages import listing, nearest, warn
 
 
@@ -132,12 +133,7 @@ def _side_column(option: str, values: Any, nrows: int, index: pd.Index | None) -
     column = read_column(option, np.full(nrows, values) if np.ndim(values) == 0 else values)
     if len(column.values) != nrows:
         raise ValueError(f"{option} has {len(column.values)} values, but the data have {nrows} rows.")
-    labelled = isinstance(values, pd.Series) and index is not None
-    if labelled and not values.index.equals(index) and values.index.isin(index).all():
-        raise ValueError(
-            f"{option} has the data's index in another order. Pass it reindexed to match by label, "
-            "or as an array to match by position."
-        )
+    require_same_order(option, values, index)
     return column
 
 

@@ -23,7 +23,11 @@ SIMULATED_VALUES = 2**21
 
 def generator(seed: Any) -> np.random.Generator:
     """From an integer, a JAX key or None."""
-    return np.random.default_rng(np.asarray(jax.random.key_data(seed)) if isinstance(seed, jax.Array) else seed)
+    is_key = isinstance(seed, jax.Array) and jax.dtypes.issubdtype(seed.dtype, jax.dtypes.prng_key)
+    try:
+        return np.random.default_rng(np.asarray(jax.random.key_data(seed) if is_key else seed).tolist())
+    except (TypeError, ValueError):
+        raise ValueError(f"A seed is a whole number that is not negative, or a JAX key, not {seed!r}.") from None
 
 
 @dataclass(frozen=True)
@@ -56,9 +60,7 @@ class Resampling:
         )
 
 
-def resample(
-    source: Source, count: int, entropy: int, cluster: Any, kept: np.ndarray | None, report: Callable[..., Any]
-) -> Any:
+def resample(source: Source, count: int, entropy: int, cluster: Any, report: Callable[..., Any]) -> Any:
     """What `report(layout, settings, solution, nobs)` gives for each replicate, which is a set of frequency weights."""
     problem, layout = source.problem, source.problem.layout
     if source.stream:
@@ -71,7 +73,7 @@ def resample(
     traced = _separate_rows(problem)
     assert traced.rows is not None
     weights = None if problem.weights is None else np.asarray(problem.weights, float)
-    clusters = None if cluster is None else read_clusters(cluster, traced.rows, weights, kept)
+    clusters = None if cluster is None else read_clusters(cluster, traced.rows, weights)
     if clusters is None and weights is not None and (weights % 1).any():
         raise ValueError("The bootstrap draws each repeat of a row, so freq_weights must be whole.")
 

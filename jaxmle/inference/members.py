@@ -7,7 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from jaxmle.inference.record import Identity, Kept, Record, fixed_effects_of, keep_inputs, mark, require_unchanged
+from jaxmle.inference.record import (
+    Identity,
+    Kept,
+    Record,
+    fixed_effects_of,
+    keep_inputs,
+    mark,
+    nodes_of,
+    require_unchanged,
+)
 from jaxmle.inference.source import Source
 from jaxmle.numerics.arrays import Array
 from jaxmle.problem.datasets import Datasets
@@ -18,14 +27,19 @@ class Members:
     """Keeps what `fit_many` read. `refit(member, data, weights)` fits one dataset alone."""
 
     def __init__(
-        self, datasets: Datasets, cohort: Cohort, weights: np.ndarray | None, refit: Callable[..., Source]
+        self,
+        datasets: Datasets,
+        cohort: Cohort,
+        weights: np.ndarray | None,
+        quadrature: int,
+        refit: Callable[..., Source],
     ) -> None:
         arrays, self._refit = datasets.data.arrays, refit
         self._read, captured = keep_inputs(cohort.traced, arrays)
         self._kept = {k: self._read.get(k) or Kept.of(arrays[k]) for k in cohort.data_used}
         self._weights = Kept.of(weights)
         self._fixed_effects = partial(fixed_effects_of, cohort.start.layout, cohort.traced._replace(captured=[]))
-        self._captured = captured
+        self._captured, self._nodes = captured, nodes_of(cohort.start.layout, quadrature)
         # What is not read keeps its shape alone.
         blanks = [np.broadcast_to(0.0, array.shape) for array in arrays]
         own = [self._kept[k].array if k in self._kept else blank for k, blank in enumerate(blanks)]
@@ -42,7 +56,7 @@ class Members:
             weights, groups = Kept(own_weights, None, False), None
         marks = {self._datasets.data.names[k]: kept.mark for k, kept in read.items() if kept.array.ndim}
         rows = [*([] if weights.array is None else [weights.mark]), *(map(mark, _placing(groups)))]
-        return Identity(marks, tuple(rows), self._fixed_effects(read, self._captured))
+        return Identity(marks, tuple(rows), self._fixed_effects(read, self._captured), nodes=self._nodes)
 
     def _recall(self, member: int) -> Source:
         require_unchanged(self._everything())

@@ -14,23 +14,20 @@ from jaxmle.objective.terms import Part, map_within
 from jaxmle.running.whole import WholeEngine
 
 
-def read_clusters(cluster: Any, rows: int, weights: Array = None, kept: np.ndarray | None = None) -> np.ndarray:
-    """Codes from 0 for the labels of `rows` rows, or of the rows from which the mask `kept` chose them."""
+def read_clusters(cluster: Any, rows: int, weights: Array = None) -> np.ndarray:
+    """Codes from 0 for the labels of `rows` rows."""
     import pandas as pd
 
     if isinstance(cluster, str):
         raise ValueError(f"A fit does not keep its table, so cluster takes the labels: pass data[{cluster!r}].")
     labels = pd.Series(cluster) if isinstance(cluster, list) else np.asarray(cluster)
-    if kept is not None and labels.shape == kept.shape:
-        labels = labels[kept]
     if labels.shape != (rows,):
         raise ValueError(f"cluster must have one label for each of the {rows:,} rows, but has shape {labels.shape}.")
     counts = np.ones(rows, bool) if weights is None else np.asarray(weights) > 0
     codes = np.zeros(rows, np.intp)
     codes[counts], levels = pd.factorize(labels[counts])
     if codes.min() < 0:
-        row = codes.argmin() if kept is None else np.flatnonzero(kept)[codes.argmin()]
-        raise ValueError(f"cluster has a missing label in row {row}.")
+        raise ValueError(f"cluster has a missing label in row {codes.argmin()}.")
     if levels.dtype.kind in "OU" and (spellings := pd.Index(levels).astype(str).str.strip()).has_duplicates:
         label = spellings[spellings.duplicated()][0]
         raise ValueError(f"cluster has labels {label!r} that differ only in spaces or in type. Clean them first.")
@@ -44,7 +41,7 @@ def cluster_root(influence: np.ndarray) -> np.ndarray:
     return np.linalg.qr(influence, mode="r").T * np.sqrt(len(influence) / (len(influence) - 1))
 
 
-def sandwich_root(source: Source, cluster: Any, kept: np.ndarray | None = None) -> tuple[np.ndarray, int | None]:
+def sandwich_root(source: Source, cluster: Any) -> tuple[np.ndarray, int | None]:
     """A square root of the covariance of all coordinates, and the number of clusters if there are any."""
     from scipy.linalg import block_diag
 
@@ -63,7 +60,7 @@ def sandwich_root(source: Source, cluster: Any, kept: np.ndarray | None = None) 
         return root @ vectors * np.sqrt(np.maximum(values, 0)), None
     if source.stream:
         raise ValueError("Clusters need a label for each row at once, which a stream cannot give.")
-    codes = read_clusters(cluster, rows, problem.weights, kept)
+    codes = read_clusters(cluster, rows, problem.weights)
     count, engine = codes.max() + 1, WholeEngine(problem.model, problem.arguments())
     return root @ cluster_root(engine.rows(_on_axis(_totals, axis), solution.z, root, codes, np.zeros(count)).T), count
 

@@ -15,6 +15,7 @@ from jaxmle.inference.record import (
     Record,
     fixed_effects_of,
     keep_inputs,
+    nodes_of,
     require_unchanged,
 )
 from jaxmle.numerics.arrays import Array, namespace
@@ -54,7 +55,8 @@ class Source:
         def identify() -> Identity:
             arrays = {own.data.names[k]: each.mark for k, each in data.items() if each.array.ndim}
             fixed_effects = fixed_effects_of(own.layout, own.traced, data, captured)
-            return Identity(arrays, () if weights.array is None else (weights.mark,), fixed_effects)
+            rows = () if weights.array is None else (weights.mark,)
+            return Identity(arrays, rows, fixed_effects, nodes=nodes_of(own.layout, own.quadrature))
 
         return cls(own, solution, nobs, max_steps, identify, [*data.values(), *captured, *of_penalty, weights])
 

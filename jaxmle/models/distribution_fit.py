@@ -108,7 +108,7 @@ class DistributionFit(_Fitted, Fit):
     def _notes(self) -> list[str]:
         return [*super()._notes(), *self._origin.notes, *self.family.caveats(self.params)]
 
-    def _resampled(self, count: int, entropy: int, cluster: Any, kept: np.ndarray | None = None) -> Fits:
+    def _resampled(self, count: int, entropy: int, cluster: Any) -> Fits:
         return self._as_many(super()._resampled(count, entropy, cluster))
 
     def _simulated(self, count: int, entropy: int) -> Fits:

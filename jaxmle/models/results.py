@@ -6,10 +6,12 @@ from typing import Any, Self
 
 import jax
 import numpy as np
+import pandas as pd
 
 from jaxmle.inference.bootstrap import Simulations
 from jaxmle.inference.record import Identity, mark
 from jaxmle.numerics.arrays import Array
+from jaxmle.problem.data import require_same_order
 from jaxmle.problem.messages import choose
 from jaxmle.results.estimated import Estimated, frozen
 from jaxmle.results.fit import Fit
@@ -54,6 +56,7 @@ class FormulaResult(Estimated):
             (mark(fixed.matrix), fixed.log_det) if self._options["reml"] else None,
             self._is_discrete,
             is_censored=False,
+            nodes=self._options.get("quadrature"),
         )
 
     def _by_ml(self) -> Self:
@@ -97,6 +100,17 @@ class FormulaFit(FormulaResult, Fit):
 
     def __repr__(self) -> str:
         return f"<Fit of {self.model.frame.formula!r} by {self._method}: {self.status}, loglik {self.loglik:.8g}>"
+
+    def _on_fitted_rows(self, cluster: Any) -> Any:
+        frame = self.model.frame
+        for index in () if frame.index is None else (frame.index, frame.index[frame.kept]):
+            require_same_order("cluster", cluster, index)
+        if np.shape(cluster) != frame.kept.shape:
+            return cluster
+        labels = np.asarray(pd.Series(cluster) if isinstance(cluster, list) else cluster)
+        if (is_missing := pd.isna(labels) & frame.kept).any():
+            raise ValueError(f"cluster has a missing label in row {is_missing.argmax()}.")
+        return labels[frame.kept]
 
     def _standard_residuals(self) -> tuple[str, np.ndarray]:
         """Residuals that are about standard normal if the model holds, and what to call them."""

@@ -51,7 +51,7 @@ class Quadrature:
             moved = self.head.run([t, u + shift, *inputs])
             # The tail is at most quadratic, so its slope at the midpoint gives the exact change.
             midpoint = [(a + b) / 2 for a, b in zip(moved, at_mode, strict=True)]
-            slopes = jax.grad(lambda values: self.tail.run([t, u, *inputs, *values])[0])(midpoint)
+            slopes = jax.grad(lambda values: self.tail.run([t, *inputs, *values])[0])(midpoint)
             gain = jnp.where(members < latents, point[:, None] ** 2 / 2, 0).sum(0)
             for new, old, slope, owner in zip(moved, at_mode, slopes, summands.owners, strict=True):
                 gain = gain.at[owner].add(((new - old) * slope).ravel(), wrap_negative_indices=False)

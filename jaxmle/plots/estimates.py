@@ -24,6 +24,7 @@ def coefficients(
     if names is None:
         listed = list(fit.table().index)
         names = [name for name in listed if name != "Intercept"] or listed
+    fit = fit._by_ml() if method == "profile" and not fit._sandwich_note else fit
     ends = fit.confint(level, method, names=names)
     estimates = fit._tabled(fit._estimates.values)[fit._chosen(names)]
     return _intervals(

@@ -24,7 +24,7 @@ def profile(fit: Fit, name: str, level: float = 0.95, *, ax: Axes | None = None)
         index = profiles.index(name)
         ends, (estimate, stderr, *_) = profiles.intervals([index], level)[0], (c[index] for c in profiles.columns)
         grid = _grid(profiles, index, special.chdtr(1, 2 * 1.8 * cut), CURVE_POINTS)
-        drops = profiles.profiler.drops([index], grid[:, None], np.clip(estimate, grid[0], grid[-1]))
+        drops = profiles.drops(index, grid)
 
     ax = labelled(ax, name, "relative log-likelihood")
     ax.plot(grid, -drops, color=MODEL, label="profile", zorder=3)

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxmle.numerics.arrays import Array
 from jaxmle.problem import trees
-from jaxmle.problem.data import Data, Shape, Use, all_paths, column_of, is_table, read_data
+from jaxmle.problem.data import Data, Shape, Use, all_paths, column_of, is_table, read_data, require_same_order
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -115,6 +115,7 @@ def read_axes(in_axes: Any, data: Any) -> Callable[[str], int | None]:
 def _read_groups(by: Any, data: Any) -> Groups:
     import pandas as pd
 
+    require_same_order("by", by, getattr(data, "index", None))
     names = [by] if isinstance(by, str) else by
     has_columns = isinstance(by, list) and (is_table(data) or isinstance(data, dict))
     is_named = isinstance(by, str) or (has_columns and set(by) <= set(all_paths(data)) and len(set(by)) == len(by))

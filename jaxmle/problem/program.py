@@ -121,6 +121,7 @@ class Program:
     def part(self, inputs: Sequence[int], outputs: Sequence[int]) -> "Program":
         """The program that computes `outputs` from `inputs`, which may be any of the values."""
         numbers = {old: new for new, old in enumerate(inputs)}
+        assert len(numbers) == len(inputs)
 
         def renumber(values: Iterable[int]) -> tuple[int, ...]:
             return tuple(numbers.setdefault(k, len(numbers)) for k in values)

@@ -45,7 +45,8 @@ def compare(*fits: Any) -> pd.DataFrame:
             raise ValueError(f"Fits {first} and {second} are to different data: {reason}.")
 
     compared = _with_one_method(fits, identities)
-    tests = [_test(before, after) for before, after in pairwise(compared)]
+    rules = [{one.nodes, other.nodes} - {None} for one, other in pairwise(identities)]
+    tests = [_test(*pair, len(nodes) > 1) for pair, nodes in zip(pairwise(compared), rules, strict=True)]
     refitted = ["" if new is old else "refitted by ML" for new, old in zip(compared, fits, strict=True)]
     if is_many:
         (test,) = tests
@@ -108,15 +109,16 @@ def _describe(fit: Estimated) -> dict[str, Any]:
     return {"parameters": count, "loglik": loglik, "aic": 2 * count - 2 * loglik, "bic": bic}
 
 
-def _test(before: Estimated, after: Estimated) -> dict[str, Any]:
+def _test(before: Estimated, after: Estimated, mixes_rules: bool) -> dict[str, Any]:
+    """The errors of two rules of quadrature do not cancel, and would pass for evidence."""
     null, full = sorted((before, after), key=lambda fit: fit._parameter_count)
     df, gain = full._parameter_count - null._parameter_count, _loglik(full) - _loglik(null)
     is_worse = gain < -(_TIE + 1e-12 * np.abs(_loglik(null)))
-    statistic = 2 * np.where(is_worse, gain, np.maximum(gain, 0))
+    statistic = (np.nan if mixes_rules else 2) * np.where(is_worse, gain, np.maximum(gain, 0))
     edges, dropped = _edges(null, full) if df else ([], [])
     failed = (before._estimates.status > BOUNDARY) | (after._estimates.status > BOUNDARY)
     note = _joined(
-        "" if df else "not nested",
+        "no test: fit both with the same quadrature" if mixes_rules else "" if df else "not nested",
         np.where(is_worse & (df > 0), "the larger model is worse: not nested, or at a local maximum", ""),
         np.where(np.isnan(gain), "no maximum", np.where(failed, "unbounded: the likelihood's limit is used", "")),
         f"null on a boundary ({listing(edges)}): pvalue is conservative" if edges else "",

@@ -46,7 +46,8 @@ _MESSAGES = {
     ),
     (status.STALLED, status.INNER): (
         "The integrated parameters have no clear maximum for the values of {names} that the fit moves toward.",
-        "Check that the log-likelihood includes the density of each latent(), or try another start.",
+        "Check that the log-likelihood includes the density of each latent(), and under quadrature that it stays "
+        "finite far from their mode. Or try another start.",
     ),
     (status.STALLED, status.UNKNOWN): (
         "No step improves the likelihood, though its gradient in {names} is not zero.",

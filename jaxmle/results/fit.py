@@ -55,7 +55,7 @@ class Fit(Estimated):
         """
         self._require_maximum("have a sandwich covariance")
         with double_precision():
-            robust, clusters = self._sandwich(cluster)
+            robust, clusters = self._sandwich(self._on_fitted_rows(cluster))
         source = "the rows' scores (HC0)" if clusters is None else f"the scores of {clusters:,} clusters"
         return replace(robust, _sandwich_note=f"Standard errors are robust: a sandwich from {source}.")
 
@@ -78,7 +78,7 @@ class Fit(Estimated):
         if method not in ("resample", "parametric") or (method == "parametric" and cluster is not None):
             raise ValueError(f"method must be 'resample', or 'parametric' without a cluster, not {method!r}.")
         self._require_maximum("be bootstrapped")
-        entropy = int(generator(seed).integers(2**62))
+        entropy, cluster = int(generator(seed).integers(2**62)), self._on_fitted_rows(cluster)
         with double_precision():
             fits = self._resampled(n, entropy, cluster) if method == "resample" else self._simulated(n, entropy)
         warn_of_failures(fits._estimates.status, what="replicates")
@@ -96,20 +96,23 @@ class Fit(Estimated):
 
     # What a ready-made model overrides to report its inference in its own terms.
 
+    def _on_fitted_rows(self, cluster: Any) -> Any:
+        return cluster
+
     def _surface(self) -> Surface:
         return self._source.surface(self._tabled, self._solved_as)
 
-    def _sandwich(self, cluster: Any, kept: np.ndarray | None = None) -> tuple[Self, int | None]:
-        """The fit with the new covariance, and the number of clusters. `kept` masks the rows that were fitted."""
+    def _sandwich(self, cluster: Any) -> tuple[Self, int | None]:
+        """The fit with the new covariance, and the number of clusters."""
         source = self._source
-        root, clusters = sandwich_root(source, cluster, kept)
+        root, clusters = sandwich_root(source, cluster)
         found = with_root(self._layout, source.problem.settings, source.solution, source.nobs, root)
         return replace(self, _estimates=self._estimates._replace(stderr=found.stderr, cov=found.cov)), clusters
 
-    def _resampled(self, count: int, entropy: int, cluster: Any, kept: np.ndarray | None = None) -> "Fits":
+    def _resampled(self, count: int, entropy: int, cluster: Any) -> "Fits":
         from jaxmle.results.fits import Fits
 
-        found = resample(self._source, count, entropy, cluster, kept, estimate)
+        found = resample(self._source, count, entropy, cluster, estimate)
         return Fits.of(self._layout, found, self._is_penalized, None)
 
     def _simulated(self, count: int, entropy: int) -> "Fits":
@@ -151,9 +154,14 @@ class Fit(Estimated):
         nobs = int(self.nobs) if self.nobs % 1 == 0 else self.nobs
         return {"observations": nobs, "log-likelihood": self.loglik, "AIC": self.aic, "BIC": self.bic}
 
+    def _interval_notes(self) -> list[str]:
+        if self.converged:
+            return ["lower and upper are the ends of 95% Wald intervals."]
+        return ["Without a maximum there are no standard errors. Fitting these data alone raises the reason."]
+
     def _notes(self) -> list[str]:
         entries, names = self._layout.entries, np.array(self._names(), object)
-        notes = ["lower and upper are the ends of 95% Wald intervals."] if self.converged else []
+        notes = self._interval_notes()
         if self._estimates.cov is None:
             notes = [f"With more than {MOST_DENSE:,} parameters, standard errors are not computed."]
         elif self.status == Status.BOUNDARY:

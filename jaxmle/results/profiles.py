@@ -55,6 +55,18 @@ class Profiles:
             self._known[index, level] = interval(self.profiler, index, estimate, stderr, lower, upper, reach)
         return self._known[index, level]
 
+    def drops(self, index: int, grid: np.ndarray) -> np.ndarray:
+        """The profile along a grid. Any correlation fits as well as a zero for either of its standard deviations."""
+        estimates, profiler = self.columns[0], self.profiler
+        drops = profiler.drops([index], grid[:, None], np.clip(estimates[index], grid[0], grid[-1]))
+        for scale in self._scales_of(index):
+            width = 1e-4 * estimates[[scale]]
+            if not width.all():
+                return np.zeros_like(drops)
+            at_zero = profiler.read([scale], np.zeros(1), width, profiler.maximum)
+            drops = np.minimum(drops, at_zero.drop) if at_zero.is_sound and at_zero.values < width else drops
+        return drops
+
     def _scales_of(self, index: int) -> list[int]:
         """The standard deviations of the two effects, if this is a mixed model's `cor(a,b|group)`."""
         sds = {k: name[3:] for k, name in enumerate(self.names) if name.startswith("sd(")}

@@ -90,7 +90,8 @@ def _discover(
     values, by_reading = _summands(readings, block)
     owners = [own[0] if which is None else np.stack(own)[which] for own in by_reading]
     inputs = list(range(program.arity))
-    rule = Quadrature(nodes, program.part(inputs, values), program.part([*inputs, *values], program.outputs))
+    others = [k for k in inputs if k != 1]  # The tail sees the latents only as a summand.
+    rule = Quadrature(nodes, program.part(inputs, values), program.part([*others, *values], program.outputs))
     return rule, Structure(pattern, Summands(owners, constants))
 
 

@@ -41,8 +41,9 @@ class Likelihood:
         return -jnp.log(jnp.diagonal(jnp.linalg.cholesky(X.T @ (information[:, None] * X)))).sum()
 
     def init(self, start: Named) -> dict[str, Any]:
+        """In sorted order, so that one fit and many lay their parameters out alike."""
         is_positive = self.constants.union(self.response.scalars)
-        return {name: positive(value) if name in is_positive else value for name, value in start.items()}
+        return {name: positive(start[name]) if name in is_positive else start[name] for name in sorted(start)}
 
     def start(self, data: Named) -> dict[str, Array]:
         """Least squares on the link's scale under `data["start_weights"]`, and moments of what is left."""

@@ -147,7 +147,7 @@ class GlmFit(RegressionResult, FormulaFit):
 
     def _notes(self) -> list[str]:
         response = self.model.response
-        notes = ["lower and upper are the ends of 95% Wald intervals."] if self.converged else []
+        notes = self._interval_notes()
         if response.models_dispersion:
             notes.append(f"The dispersion coefficients predict log({response.family.extra[0]}).")
         if response.inflates_zeros:
@@ -178,14 +178,14 @@ class GlmFit(RegressionResult, FormulaFit):
             self._report.reported, lambda better: self.of(self.model, inner._solved_as(better))
         )
 
-    def _sandwich(self, cluster: Any, kept: np.ndarray | None = None) -> tuple[Self, int | None]:
-        inner, clusters = self._with_problem._sandwich(cluster, self.kept)
+    def _sandwich(self, cluster: Any) -> tuple[Self, int | None]:
+        inner, clusters = self._with_problem._sandwich(cluster)
         return self.of(self.model, inner), clusters
 
-    def _resampled(self, count: int, entropy: int, cluster: Any, kept: np.ndarray | None = None) -> Fits:
+    def _resampled(self, count: int, entropy: int, cluster: Any) -> Fits:
         if self._is_penalized:
             raise ValueError("Firth's penalty belongs to the rows that were fitted. Use method='parametric'.")
-        inner = self._with_problem._resampled(count, entropy, cluster, self.kept)
+        inner = self._with_problem._resampled(count, entropy, cluster)
         return self._replicates(inner._findings, self._repeated_response(count))
 
     def _replicates(self, findings: Estimates, responses: Any) -> Fits:

@@ -113,10 +113,10 @@ class Glmm(Glm):
         blamed = [
             own for own, span in terms if any(f"root[{k}]" in error.parameters for k in range(span.start, span.stop))
         ]
-        names += [name for own in blamed for component in own.components() for name in component.names]
+        advice = "Drop those terms or merge their levels." if "firth" in advice else advice
         if blamed and error.fit.status != Status.MAX_STEPS:
-            return names, (
+            advice = f"{advice} " * bool(names) + (
                 "Remove a random term that repeats a fixed one, another's groups or the residual, a random slope of a "
                 "variable that does not vary within its groups, or one whose groups each have a constant response."
             )
-        return names, "Drop those terms or merge their levels." if "firth" in advice else advice
+        return names + [name for own in blamed for component in own.components() for name in component.names], advice

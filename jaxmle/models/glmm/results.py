@@ -85,12 +85,12 @@ class GlmmFit(_Mixed, GlmFit):
         floor, start = floor[: layout.outer], surface.task.z
         return surface._replace(floor=floor, task=surface.task._replace(z=np.where(abs(start) < floor, floor, start)))
 
-    def _sandwich(self, cluster: Any, kept: np.ndarray | None = None) -> tuple[Self, int | None]:
+    def _sandwich(self, cluster: Any) -> tuple[Self, int | None]:
         codes = independent_clusters(self.model.frame, list(self.model.factors.values()), cluster)
         assert codes is not None
         return self.of(self.model, with_sandwich(self.model, self._with_problem, codes)), codes.max() + 1
 
-    def _resampled(self, count: int, entropy: int, cluster: Any, kept: np.ndarray | None = None) -> Fits:
+    def _resampled(self, count: int, entropy: int, cluster: Any) -> Fits:
         raise ValueError("The bootstrap of a glmm simulates from the fit. Use method='parametric', without a cluster.")
 
 

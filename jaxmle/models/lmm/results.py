@@ -216,14 +216,14 @@ class LmmFit(_Mixed, FormulaFit):
 
         return surface(model, y, self._report.maximum, refit)
 
-    def _sandwich(self, cluster: Any, kept: np.ndarray | None = None) -> tuple[Self, int | None]:
+    def _sandwich(self, cluster: Any) -> tuple[Self, int | None]:
         self._require_own_data()
         codes = independent_clusters(self.model.frame, list(self.model.factors.values()), cluster)
         report = Report(self.model, clusters.with_sandwich(self.model, self._solved.maximum, self.residuals, codes))
         robust = replace(self, _report=report, _estimates=report.estimates(self._solved))
         return robust, None if codes is None else codes.max() + 1
 
-    def _resampled(self, count: int, entropy: int, cluster: Any, kept: np.ndarray | None = None) -> Fits:
+    def _resampled(self, count: int, entropy: int, cluster: Any) -> Fits:
         codes = independent_clusters(self.model.frame, list(self.model.factors.values()), cluster)
         solved = clusters.resample(self.model, self._less_offset, self._solved, self.reml, count, entropy, codes)
         return self._replicates(solved, self._repeated_response(count))

@@ -91,7 +91,7 @@ def independent_clusters(frame: ModelFrame, factors: list[Factor], cluster: Any)
     if cluster is None or (isinstance(cluster, str) and cluster in named):
         outer = min(factors, key=lambda factor: factor.count) if cluster is None else named[cluster]
     else:
-        codes = read_clusters(cluster, frame.nrows, None, frame.kept)
+        codes = read_clusters(cluster, frame.nrows)
         outer = Factor("cluster", codes, codes.max() + 1, ())
     for factor in factors:
         if not np.array_equal(parents(factor, outer)[factor.codes], outer.codes):
