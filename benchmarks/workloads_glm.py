@@ -38,18 +38,20 @@ def many_negbin():
 
 @workload
 def glm_large_20():
-    """The logistic regression of large-20 from a data frame and a formula, against our own hand-written one."""
+    """The logistic regression of large-20 from a data frame: by a formula, and by our hand-written likelihood."""
     import pandas as pd
 
     import jaxmle
 
     data = logistic_data(1_000_000, 20)
-    frame = pd.DataFrame(data["X"][:, 1:]).add_prefix("x").assign(y=data["y"])
-    fit, first, warm = timed(lambda: jaxmle.glm("y ~ .", frame, "binomial").fit())
-    by_hand, _, seconds = timed(lambda: fit_logistic(data, 20))
-    agree(fit.coef, by_hand.params, by_hand.stderr)
-    building = timed(lambda: jaxmle.glm("y ~ .", frame, "binomial"))[2]
-    stack = lambda: np.column_stack([np.ones(len(frame)), frame.drop(columns="y")])
-    from_frame = timed(lambda: fit_logistic({"X": stack(), "y": frame["y"]}, 20))[2]
-    note = f"{building:.3f} s builds the design; hand-written, starting from the same frame: {from_frame:.3f} s"
+    frame = pd.DataFrame(data["X"]).add_prefix("x").assign(y=data["y"])
+
+    def by_hand():
+        return fit_logistic({"X": np.ascontiguousarray(frame.iloc[:, :20]), "y": frame["y"]}, 20)
+
+    fit, first, warm = timed(lambda: jaxmle.glm("y ~ . - x0", frame, "binomial").fit())
+    theirs, _, seconds = timed(by_hand)
+    agree(fit.coef, theirs.params, theirs.stderr)
+    ready = timed(fit.model.fit)[2], timed(lambda: fit_logistic(data, 20))[2]
+    note = "with the design at hand: glm {:.3f} s, hand-written {:.3f} s".format(*ready)
     return Result(first, warm, "hand-written", seconds, 1, note)

@@ -39,6 +39,13 @@ def test_sorted_rows_and_a_rare_category(arrange):
     close([fit.params, fit.stderr], logistic_by_irls(data["X"].astype(float), data["y"]), rtol=1e-6, atol=1e-9)
 
 
+@pytest.mark.parametrize("skipped", [0, 1, 5])
+def test_long_slabs_count_each_row_once_wherever_the_array_starts(skipped, monkeypatch):
+    monkeypatch.setattr("jaxmle.running.passes.SLAB_BYTES", 2**15)
+    x = np.random.default_rng(0).normal(5, 2, 2**19)[skipped:]
+    close(jaxmle.fit(normal, NORMAL_INIT, x).table()["estimate"], [x.mean(), x.std()], rtol=1e-10)
+
+
 def test_weights_and_a_bad_row_far_down():
     data, weights = logistic_data(100_003, 14), np.random.default_rng(0).integers(3, size=100_003)
     weights[:40_000], weights[90_001] = 0, 1

@@ -22,13 +22,14 @@ def on_cpu() -> bool:
 
 def cpu_options(jaxpr: Jaxpr, is_hot: bool) -> dict[str, Any]:
     """Without optimization, a program of small arrays compiles several times faster and runs as fast."""
-    options: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512} if is_hot else {}
-    if jax.__version_info__ < (0, 11):  # Its older code generator is twice as quick, and later versions lack it.
-        options["xla_cpu_use_fusion_emitters"] = False
+    if is_hot:
+        return {"xla_cpu_prefer_vector_width": 512}
     operations, numbers = _size(jaxpr)
-    if not is_hot and numbers <= MOST_UNOPTIMIZED * operations:
-        options["xla_backend_optimization_level"] = 0
-    return options
+    if numbers > MOST_UNOPTIMIZED * operations:
+        return {}
+    # JAX 0.10 also has an older code generator, which is quicker still.
+    older = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+    return {"xla_backend_optimization_level": 0, **older}
 
 
 def _size(jaxpr: Jaxpr) -> tuple[int, int]:

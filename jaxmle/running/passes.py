@@ -25,6 +25,8 @@ from jaxmle.solver.status import INTERIOR
 from jaxmle.solver.verdict import judge
 
 SLAB_BYTES = 2**22
+# Each slab costs a call, so data in memory that fill this many for every worker take slabs this many times longer.
+LONG_SLABS = 4
 # Up to this many rows, one compiled loop on one core beats passes driven from Python.
 MOST_ROWS_IN_ONE_LOOP = 2**16
 # Slabs are kept between passes up to this many bytes on the host, or this share of an accelerator's memory.
@@ -75,10 +77,12 @@ class PassEngine:
         self._types = tuple(problem.traced.types[k] for k in problem.traced.row_arrays)
         self._chunk = self._types[0].shape[0]
         chunk_bytes = sum(kind.size * kind.dtype.itemsize for kind in self._types)
-        self._capacity = self._chunk * max(1, SLAB_BYTES // chunk_bytes)
+        total_bytes = source.count / self._chunk * chunk_bytes
+        is_long = source.is_stable and total_bytes > LONG_SLABS**2 * SLAB_BYTES * workers.worker_count()
+        self._capacity = self._chunk * max(1, SLAB_BYTES * (LONG_SLABS if is_long else 1) // chunk_bytes)
         self._inputs = problem.shared_inputs()
         self._inputs_on: dict[Any, list[Array]] = {}
-        self._keeps = source.is_stable and source.count / self._chunk * chunk_bytes <= _room_for_slabs()
+        self._keeps = source.is_stable and total_bytes <= _room_for_slabs()
         self._kept: dict[int, Slab] = {}
         self._scale = 1.0  # how many rows each row stands for
         self._is_one_loop = (
@@ -135,7 +139,7 @@ class PassEngine:
             return None
         engine = PassEngine(self._problem, InMemory([sample]), self._peers)
         engine._scale = self._source.count / sample.size
-        engine._is_one_loop = self._is_one_loop  # So that one compiled program serves both.
+        engine._is_one_loop, engine._capacity = self._is_one_loop, self._capacity  # One program serves both.
         verdict = judge(engine.runner(model), task._replace(budget=np.minimum(task.budget, SUBSAMPLE_STEPS)))
         fit = verdict.fit
         if verdict.status != INTERIOR:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import jax
@@ -35,7 +36,12 @@ class Block(NamedTuple):
 
     def rows(self, which: slice | np.ndarray) -> "Block":
         """Some of the rows, on the host."""
-        arrays, weights = jax.tree.map(lambda array: np.asarray(array[which]), (self.arrays, self.weights))
+
+        def pick(array: Array) -> np.ndarray:
+            can_take = isinstance(which, np.ndarray) and isinstance(array, np.ndarray) and array.flags.c_contiguous
+            return np.asarray(array.take(which, 0) if can_take else array[which])
+
+        arrays, weights = jax.tree.map(pick, (self.arrays, self.weights))
         return Block(
             arrays, weights, self.first_row + (which.start or 0 if isinstance(which, slice) else 0), self.batch
         )
@@ -67,12 +73,17 @@ class Slab(NamedTuple):
 
 
 def spans(block: Block, capacity: int, chunk: int, workers: int) -> Iterator[tuple[Block, slice]]:
-    """Even stretches of whole chunks, enough for every worker unless that would make them tiny."""
-    count = -(-block.size // capacity)
+    """Even stretches of whole chunks, enough for every worker unless that would make them tiny.
+
+    The two ends of an array cannot be read in place, so those of a long one are short stretches of their own.
+    """
+    first, last = (chunk, (block.size // chunk - 1) * chunk) if block.size > 2 * (capacity + chunk) else (0, block.size)
+    count = -(-(last - first) // capacity)
     if block.size >= FEWEST_CHUNKS_TO_SHARE * chunk * workers:
         count += -count % workers
-    size = -(-block.size // (count * chunk)) * chunk
-    return ((block, slice(start, min(start + size, block.size))) for start in range(0, block.size, size))
+    size = -(-(last - first) // (count * chunk)) * chunk
+    cuts = sorted({0, *range(first, last, size), last, min(last + chunk, block.size), block.size})
+    return ((block, slice(*pair)) for pair in pairwise(cuts))
 
 
 def stage(block: Block, rows: slice, types: Sequence[Any], capacity: int) -> Slab:
@@ -88,11 +99,13 @@ def stage(block: Block, rows: slice, types: Sequence[Any], capacity: int) -> Sla
         count *= weights[:count].any()
     flat, offsets = [], []
     for whole, array, kind in zip(block.arrays, arrays, types, strict=True):
-        length = (capacity + ALIGNMENT) * (kind.size // chunk)
-        offset = array.ctypes.data % ALIGNMENT // array.itemsize
-        first = rows.start * (kind.size // chunk) - offset
+        width = kind.size // chunk
+        length = (capacity + ALIGNMENT) * width
+        first = min(rows.start * width, whole.size - length)
+        first -= (whole.ctypes.data + first * whole.itemsize) % ALIGNMENT // whole.itemsize
+        offset = rows.start * width - first
         is_stored_right = whole.flags.c_contiguous and whole.dtype == kind.dtype and np.may_share_memory(whole, array)
-        if is_stored_right and count % chunk == 0 and 0 <= first <= whole.size - length:
+        if is_stored_right and count % chunk == 0 and first >= 0 and offset + count * width <= length:
             flat.append(whole.reshape(-1)[first : first + length])
         else:
             flat.append(padded(array, kind.dtype, capacity + ALIGNMENT, chunk).reshape(-1))
