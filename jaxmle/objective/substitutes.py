@@ -10,6 +10,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from jaxmle.numerics import special
 from jaxmle.numerics.arrays import Array
+from jaxmle.numerics.elementary import softplus
 from jaxmle.problem.program import Op
 
 # JAX's rules square a denominator. Past 1e154 that silently drops a term: log(1 + exp(x)) gets a curvature of 1
@@ -49,12 +50,19 @@ def _xlog1py(x: Array, y: Array) -> Array:
     return x * _log1p(jnp.where((x == 0) & (y == -1), 0.0, y))
 
 
+def _logaddexp(a: Array, b: Array) -> Array:
+    """With one exponential for the value and all its derivatives, where JAX's rule takes three."""
+    gap = jnp.where((a == b) & jnp.isinf(a), 0.0, a - b)
+    return jnp.where(gap > 0, a, b) + softplus(jnp.where(gap > 0, -gap, gap))
+
+
 _SUBSTITUTES: dict[str, Callable[..., Array]] = {
     "div": _divide,
     "log": _log,
     "log1p": _log1p,
     "lgamma": special.lgamma,
     "digamma": special.digamma,
+    "_logaddexp_jvp": _logaddexp,
     # A count of zero at a mean of zero, or a saturated Bernoulli, has a derivative of 0 and not 0 / 0.
     "_xlogy_jvp": _xlogy,
     "_xlog1py_jvp": _xlog1py,
@@ -63,6 +71,6 @@ _SUBSTITUTES: dict[str, Callable[..., Array]] = {
 
 def apply(op: Op, *values: Array) -> list[Array]:
     substitute = _SUBSTITUTES.get(str(op.signature.get("jvp_jaxpr_fun", op.name)).partition(" ")[0])
-    if substitute is None or (op.name == "div" and not jnp.issubdtype(jnp.result_type(*values), jnp.floating)):
+    if substitute is None or not jnp.issubdtype(jnp.result_type(*values), jnp.floating):
         return op.bind(*values)
     return [substitute(*values)]

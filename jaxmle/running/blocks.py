@@ -18,11 +18,11 @@ from jaxmle.solver.first_order import Optimizer
 from jaxmle.solver.newton import Run, Task
 
 # A block's data, and its arithmetic per Newton step. The second keeps a block short, so that Ctrl-C is prompt.
-CPU_BLOCK_BYTES, CPU_BLOCK_WORK = 2**22, 2**27
+CPU_BLOCK_BYTES, CPU_BLOCK_WORK = 2**24, 2**29
 # Numbers in the widest array of all lanes together: within a core's cache.
 CPU_LANE_WORK, CPU_MOST_LANES = 2**14, 256
 # An accelerator wants this many times more of each, in one wide step.
-ACCELERATOR_FACTOR = 256
+ACCELERATOR_FACTOR = 64
 
 
 def block_capacity(count: int, bytes_each: int, work_each: float, batch_size: int | None = None) -> int:
@@ -32,7 +32,7 @@ def block_capacity(count: int, bytes_each: int, work_each: float, batch_size: in
     factor = 1 if on_cpu() else ACCELERATOR_FACTOR
     most = batch_size or max(1, int(factor * min(CPU_BLOCK_BYTES / bytes_each, CPU_BLOCK_WORK / work_each)))
     blocks = -(-count // most)
-    if count * work_each > CPU_BLOCK_WORK / 64:
+    if count * work_each > CPU_BLOCK_WORK / 256:
         blocks += -blocks % workers.worker_count()
     size = -(-count // blocks)
     grain = max(min(most, 16), 2 ** (size.bit_length() - 4))
@@ -41,7 +41,7 @@ def block_capacity(count: int, bytes_each: int, work_each: float, batch_size: in
 
 def lane_count(size_each: int) -> int:
     """How many datasets to vectorize, given the size of the widest array in one dataset's evaluation."""
-    factor = 1 if on_cpu() else 16 * ACCELERATOR_FACTOR
+    factor = 1 if on_cpu() else 64 * ACCELERATOR_FACTOR
     lanes = 2 ** int(math.log2(max(1, factor * min(CPU_LANE_WORK / size_each, CPU_MOST_LANES))))
     return lanes if lanes >= 8 else 1
 

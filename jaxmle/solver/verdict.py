@@ -116,7 +116,11 @@ def _examine(run: Run, task: Task, fit: Climb, kinked: bool) -> Verdict:
     search = search_edges(run, task, fit)
     fit, pinned, side, verified, _, _ = search
     held = pinned | task.held
-    verdict = conclude(task, search, classify(run, task, fit, held, kinked, ~verified), kinked)
+    if is_traced(verified) or not verified.all():
+        if_unverified = classify(run, task, fit, held, kinked, ~verified)
+    else:
+        if_unverified = failure(status.STALLED, status.UNKNOWN, held, side)
+    verdict = conclude(task, search, if_unverified, kinked)
     if not kinked:
         return verdict
     false_errors = hidden_kinks(run, task, fit, held, verdict.converged)
