@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 WORKLOADS = {}
+PATIENCE = 3.0
 LOOPED_FITS = 50  # A peer that fits one dataset at a time is timed on this many, and scaled.
 
 
@@ -31,13 +32,16 @@ def workload(function):
 
 
 def timed(call, repeats=5):
-    """The result of `call`, the seconds of its first run, and the median seconds of the later ones."""
+    """The result of `call`, the seconds of its first run, and the least seconds of a later one.
+
+    Other work on the machine only ever adds time, so a short call is repeated for `PATIENCE` seconds.
+    """
     seconds = []
-    for _ in range(1 + repeats):
+    while len(seconds) <= repeats or (repeats and sum(seconds[1:]) < PATIENCE):
         start = time.perf_counter()
         result = call()
         seconds.append(time.perf_counter() - start)
-    return result, seconds[0], float(np.median(seconds[1:] or seconds))
+    return result, seconds[0], min(seconds[1:] or seconds)
 
 
 def agree(ours, theirs, stderr, within=0.05):

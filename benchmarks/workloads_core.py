@@ -62,7 +62,7 @@ def custom():
         minuit.errordef = Minuit.LIKELIHOOD
         return minuit.migrad().hesse()
 
-    fit, first, warm = timed(ours, 15)
+    fit, first, warm = timed(ours)
     minuit, _, seconds = timed(theirs)
     agree(fit.table()["estimate"], minuit.values, minuit.errors)
     return Result(first, warm, "iminuit", seconds, 5)

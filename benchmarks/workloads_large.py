@@ -40,7 +40,7 @@ def against_fastest_peer(columns, target):
     }
     seconds = {}
     for name, peer in peers.items():
-        seconds[name] = timed(lambda peer=peer: peer.fit(data["X"], data["y"]), 1)[2]
+        seconds[name] = timed(lambda peer=peer: peer.fit(data["X"], data["y"]), 3)[2]
         agree(fit.params, peer.coef_.ravel(), fit.stderr)
     fastest = min(seconds, key=seconds.get)
     return Result(first, warm, fastest, seconds[fastest], target)

@@ -26,7 +26,7 @@ def glmm_bernoulli():
 def scaling(fit_of_size, truth):
     """Seconds for 1e6 latents. They may be at most 15 times those for 1e5, in under 2 GB."""
     _, _, smaller = timed(fit_of_size(100_000), repeats=3)
-    fit, first, warm = timed(fit_of_size(1_000_000), repeats=1)
+    fit, first, warm = timed(fit_of_size(1_000_000), repeats=2)
     for name, value in truth.items():
         agree(fit.params[name], value, value, within=0.02)
     growth, peak = warm / smaller, megabytes()

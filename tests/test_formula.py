@@ -239,6 +239,19 @@ def test_text_is_tidied_and_markers_are_not_guessed(data):
     assert len(fixed("y ~ a", marked.astype({"a": "category"})).names) == 3
 
 
+@pytest.mark.parametrize("slip", ["MALE", "male", "Male.", "Ｍａｌｅ"])
+def test_a_level_typed_two_ways_is_refused_unless_declared(data, slip):
+    data["sex"] = [slip, *np.resize(["Male", "Female"], N - 1)]
+    for formula in ("y ~ sex", "y ~ (1 | sex)"):
+        with pytest.raises(ValueError, match=rf"'sex' has the labels .*{slip}"):
+            model_frame(formula, data)
+    assert fixed("y ~ sex", data.astype({"sex": "category"})).rank == 3
+
+
+def test_case_tells_genotypes_apart(data):
+    assert fixed("y ~ gene", data.assign(gene=np.resize(["AA", "Aa", "aa"], N))).rank == 3
+
+
 def test_accents_match_however_encoded(data):
     assert fixed("y ~ a", data.assign(a=["b", "\u00e9", "e\u0301"] * 20)).names == ("Intercept", "a[T.\u00e9]")
 

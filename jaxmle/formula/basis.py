@@ -7,6 +7,7 @@ from scipy import linalg
 
 from jaxmle.formula.encoding import Fill, Rows
 from jaxmle.numerics.arrays import aligned_empty
+from jaxmle.numerics.linalg import qr_triangle
 from jaxmle.running.workers import in_threads
 
 # A column is aliased if what the earlier ones leave of it is this small beside its own spread,
@@ -107,9 +108,9 @@ def _triangle(rows: np.ndarray) -> np.ndarray:
     step = 2 * _SERIAL_DOT // max(width, 1)
     while width and len(rows) > step >= 3 * width:
         whole = len(rows) // step * step
-        pieces = np.linalg.qr(rows[:whole].reshape(-1, step, width), mode="r")
+        pieces = qr_triangle(rows[:whole].reshape(-1, step, width))
         rows = np.vstack([pieces.reshape(-1, width), rows[whole:]])
-    return np.linalg.qr(rows, mode="r")
+    return qr_triangle(rows)
 
 
 def _multiply(rows: np.ndarray, matrix: np.ndarray, out: np.ndarray) -> None:

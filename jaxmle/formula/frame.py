@@ -12,7 +12,7 @@ from jaxmle.formula.levels import factorize
 from jaxmle.formula.predictor import Predictor, Variables, build_predictor, complete_rows
 from jaxmle.formula.syntax import PredictorSyntax, parse_formula
 from jaxmle.formula.table import Column, Table, read_column
-from jaxmle.problem.data import require_same_order
+from jaxmle.problem.labels import require_same_order
 from jaxmle.problem.messages import listing, nearest, warn
 
 

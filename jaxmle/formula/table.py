@@ -11,6 +11,7 @@ import narwhals as nw
 import numpy as np
 import pandas as pd
 
+from jaxmle.problem.labels import require_distinct_spellings
 from jaxmle.problem.messages import nearest
 
 # What spreadsheets and other programs write for "no value". "None" is absent: it is a common level.
@@ -84,6 +85,8 @@ class Column:
                 f"Column {self.name!r} holds the text {found[0]!r}. If that marks a missing value, replace it with "
                 "NaN or None; if it is a level, give the column a categorical type."
             )
+        if learning and self.text:
+            require_distinct_spellings(f"Column {self.name!r}", self.values.cat.categories)
         return self.values
 
     def refuse_disguised_numbers(self) -> None:
@@ -195,6 +198,8 @@ class Table:
         hint = nearest(name, self.names)
         if len(self.names) == 1 and name in self.names[0]:
             hint = f"The only column is {self.names[0]!r}: was the file read with the wrong separator?"
+        elif any(header.startswith("Unnamed: ") for header in self.names[1:]):
+            hint += " Does the file have rows above its header?"
         elif longer := [header for header in self.names if re.match(re.escape(name) + r"[^\w.]", header)]:
             hint = f"Did you mean `{longer[0]}`? Such a name needs the back-ticks."
         raise ValueError(f"The data have no column {name!r}. {hint}")

@@ -9,8 +9,10 @@ import numpy as np
 
 from jaxmle.inference.source import Source
 from jaxmle.numerics.arrays import Array
+from jaxmle.numerics.linalg import qr_triangle
 from jaxmle.objective.substitutes import apply
 from jaxmle.objective.terms import Part, map_within
+from jaxmle.problem.labels import as_labels, require_distinct_spellings
 from jaxmle.running.whole import WholeEngine
 
 
@@ -20,7 +22,7 @@ def read_clusters(cluster: Any, rows: int, weights: Array = None) -> np.ndarray:
 
     if isinstance(cluster, str):
         raise ValueError(f"A fit does not keep its table, so cluster takes the labels: pass data[{cluster!r}].")
-    labels = pd.Series(cluster) if isinstance(cluster, list) else np.asarray(cluster)
+    labels = as_labels("cluster", cluster)
     if labels.shape != (rows,):
         raise ValueError(f"cluster must have one label for each of the {rows:,} rows, but has shape {labels.shape}.")
     counts = np.ones(rows, bool) if weights is None else np.asarray(weights) > 0
@@ -28,9 +30,7 @@ def read_clusters(cluster: Any, rows: int, weights: Array = None) -> np.ndarray:
     codes[counts], levels = pd.factorize(labels[counts])
     if codes.min() < 0:
         raise ValueError(f"cluster has a missing label in row {codes.argmin()}.")
-    if levels.dtype.kind in "OU" and (spellings := pd.Index(levels).astype(str).str.strip()).has_duplicates:
-        label = spellings[spellings.duplicated()][0]
-        raise ValueError(f"cluster has labels {label!r} that differ only in spaces or in type. Clean them first.")
+    require_distinct_spellings("cluster", pd.Index(levels))
     if len(levels) < 2:
         raise ValueError("cluster has one label for all rows, but it takes at least two clusters.")
     return codes
@@ -38,7 +38,7 @@ def read_clusters(cluster: Any, rows: int, weights: Array = None) -> np.ndarray:
 
 def cluster_root(influence: np.ndarray) -> np.ndarray:
     """A square root of the covariance, given each cluster's influence on the estimates in a row."""
-    return np.linalg.qr(influence, mode="r").T * np.sqrt(len(influence) / (len(influence) - 1))
+    return qr_triangle(influence).T * np.sqrt(len(influence) / (len(influence) - 1))
 
 
 def sandwich_root(source: Source, cluster: Any) -> tuple[np.ndarray, int | None]:

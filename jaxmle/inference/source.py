@@ -86,7 +86,8 @@ class Source:
     def interior(self) -> np.ndarray:
         """The solution, with the coordinates that lie on an edge back at their start."""
         side, z = self.solution.side, self.solution.z
-        return np.where(np.pad(side, (0, len(z) - len(side))) == 0, z, self.problem.starts[0])
+        on_edge = np.pad(side, (0, len(z) - len(side))) != 0
+        return np.asarray(np.where(on_edge, self.problem.starts[0], z))
 
     def verified(self) -> "Source":
         """Checksums see only part of a large design. The objective sees all that matters of it."""

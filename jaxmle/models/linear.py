@@ -15,6 +15,7 @@ from scipy import linalg, special
 from jaxmle.formula.design import Design
 from jaxmle.formula.frame import coefficient_name
 from jaxmle.formula.hypotheses import read_hypotheses
+from jaxmle.numerics.linalg import qr_triangle
 from jaxmle.results.wald import normal_quantile
 
 
@@ -128,7 +129,7 @@ class Coefficients:
                 continue
             directions, mixing = np.linalg.qr(rows.mT)
             gap = np.linalg.solve(mixing.mT, rows @ finite[..., None] - np.reshape(null, (-1, 1)))
-            root = np.linalg.qr(_cholesky(self.cov).mT @ directions, mode="r")
+            root = qr_triangle(_cholesky(self.cov).mT @ directions)
             # A sandwich from few clusters is singular, and cannot test as many hypotheses as it has coefficients.
             singular = np.abs(np.diagonal(root, axis1=-2, axis2=-1)) < 1e-6 * np.linalg.norm(root, axis=-2)
             wald = np.square(np.linalg.solve(root.mT, gap)).sum(axis=(-2, -1))

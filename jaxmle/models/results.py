@@ -6,12 +6,11 @@ from typing import Any, Self
 
 import jax
 import numpy as np
-import pandas as pd
 
 from jaxmle.inference.bootstrap import Simulations
 from jaxmle.inference.record import Identity, mark
 from jaxmle.numerics.arrays import Array
-from jaxmle.problem.data import require_same_order
+from jaxmle.problem.labels import as_labels, require_same_order
 from jaxmle.problem.messages import choose
 from jaxmle.results.estimated import Estimated, frozen
 from jaxmle.results.fit import Fit
@@ -107,8 +106,8 @@ class FormulaFit(FormulaResult, Fit):
             require_same_order("cluster", cluster, index)
         if np.shape(cluster) != frame.kept.shape:
             return cluster
-        labels = np.asarray(pd.Series(cluster) if isinstance(cluster, list) else cluster)
-        if (is_missing := pd.isna(labels) & frame.kept).any():
+        labels = as_labels("cluster", cluster)
+        if (is_missing := labels.isna().to_numpy() & frame.kept).any():
             raise ValueError(f"cluster has a missing label in row {is_missing.argmax()}.")
         return labels[frame.kept]
 

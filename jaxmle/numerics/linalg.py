@@ -84,6 +84,11 @@ def eigh(matrix: Array) -> tuple[Array, Array]:
     return xp.moveaxis(values, -1, 0), _batch_last(vectors)
 
 
+def qr_triangle(matrix: np.ndarray) -> np.ndarray:
+    """The R of a QR decomposition, on the host and with any batch axes first."""
+    return np.asarray(np.linalg.qr(matrix, mode="r"))
+
+
 def _is_tiny(matrix: Array) -> bool:
     return 0 < matrix.shape[1] <= (LARGEST_UNROLLED if matrix.ndim > 2 else 2)
 

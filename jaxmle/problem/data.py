@@ -267,14 +267,3 @@ def _why_not_numbers(name: str, array: np.ndarray, missing: np.ndarray) -> str:
         f"{name!r} holds {flat[unparsed[0]]!r} in row {row}, which is not a number. Read the column as numbers (mind "
         "decimal commas, units and marks for missing values), or turn labels into codes with pandas.factorize."
     )
-
-
-def require_same_order(name: str, values: Any, index: Any) -> None:
-    """A pandas column is read by position, which its labels must not contradict. `index` is the data's, or None."""
-    own: Any = getattr(values, "index", None)
-    are_labelled = hasattr(own, "isin") and hasattr(index, "isin")
-    if are_labelled and len(own) == len(index) and not own.equals(index) and own.isin(index).all():
-        raise ValueError(
-            f"{name} has the data's index in another order. Pass it reindexed to match by label, "
-            "or as an array to match by position."
-        )

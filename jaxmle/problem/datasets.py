@@ -9,7 +9,8 @@ import numpy as np
 
 from jaxmle.numerics.arrays import Array
 from jaxmle.problem import trees
-from jaxmle.problem.data import Data, Shape, Use, all_paths, column_of, is_table, read_data, require_same_order
+from jaxmle.problem.data import Data, Shape, Use, all_paths, column_of, is_table, read_data
+from jaxmle.problem.labels import as_labels, require_distinct_spellings, require_same_order
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -120,7 +121,7 @@ def _read_groups(by: Any, data: Any) -> Groups:
     has_columns = isinstance(by, list) and (is_table(data) or isinstance(data, dict))
     is_named = isinstance(by, str) or (has_columns and set(by) <= set(all_paths(data)) and len(set(by)) == len(by))
     columns = [column_of(data, name) for name in names] if is_named else [by]
-    factors = [pd.factorize(_as_labels(column), sort=True) for column in columns]
+    factors = [pd.factorize(as_labels("by", column), sort=True) for column in columns]
     for name, (codes, _) in zip(map(repr, names) if is_named else ["by"], factors, strict=True):
         if not len(codes):
             raise ValueError("The data are empty: they have no rows.")
@@ -135,29 +136,7 @@ def _read_groups(by: Any, data: Any) -> Groups:
             sort=True
         )
         labels = labels.set_names(names)
-    _require_distinct_spellings(labels)
+    for level in getattr(labels, "levels", [labels]):
+        require_distinct_spellings("by", level)
     sizes = np.bincount(codes)
     return Groups(labels, np.argsort(codes, kind="stable"), np.cumsum(sizes) - sizes, sizes)
-
-
-def _as_labels(column: Any) -> Array:
-    import pandas as pd
-
-    if isinstance(column, pd.Series | pd.Index):
-        return column
-    if not isinstance(column, list) and np.ndim(column := np.asarray(column)) != 1:
-        raise ValueError(f"by must be a column's name or one label per row, but has shape {column.shape}.")
-    return pd.Series(column)
-
-
-def _require_distinct_spellings(labels: "pd.Index") -> None:
-    """A stray space in a typed table would split a group in two."""
-    for level in getattr(labels, "levels", [labels]):
-        if level.dtype.kind != "O":
-            continue
-        stripped = level.astype(str).str.strip()
-        if stripped.has_duplicates:
-            first, second = level[stripped == stripped[stripped.duplicated()][0]][:2]
-            raise ValueError(
-                f"by has the labels {first!r} and {second!r}, which differ only in spaces or in type. Clean them first."
-            )

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from jaxmle.numerics.arrays import Array, is_traced, namespace
-from jaxmle.problem.data import as_numbers, column_of, require_same_order
+from jaxmle.problem.data import as_numbers, column_of
+from jaxmle.problem.labels import require_same_order
 
 
 def read_weights(weights: Any, data: Any) -> Array:

@@ -126,7 +126,7 @@ class Report:
 
     @cached_property
     def _aliased(self) -> np.ndarray:
-        return ~self._transform.any(axis=1)
+        return np.count_nonzero(self._transform, axis=1) == 0
 
     def _vector(self, params: dict[str, Any]) -> np.ndarray:
         xp, batch, constants = namespace(params), np.shape(self.inner.loglik), self.model.likelihood.constants

@@ -1,7 +1,7 @@
 """Fits of a generalized linear mixed model, to one response or to many."""
 
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pandas as pd
@@ -13,6 +13,9 @@ from jaxmle.models.mixed.components import group_covariance, singularity, varian
 from jaxmle.models.mixed.groups import independent_clusters
 from jaxmle.results.fits import Fits
 from jaxmle.solver.status import Status
+
+if TYPE_CHECKING:
+    from jaxmle.models.glmm.model import Glmm
 
 
 class _Mixed(RegressionResult):
@@ -47,6 +50,8 @@ class _Mixed(RegressionResult):
 @dataclass(frozen=True, eq=False, repr=False)
 class GlmmFit(_Mixed, GlmFit):
     """A fitted mixed model. `params` has what a regression's has, and `sd` and `cor` by grouping factor."""
+
+    model: "Glmm"
 
     @property
     def random_cov(self) -> dict[str, pd.DataFrame]:
@@ -97,6 +102,8 @@ class GlmmFit(_Mixed, GlmFit):
 @dataclass(frozen=True, eq=False, repr=False)
 class GlmmFits(_Mixed, GlmFits):
     """Fits of one mixed model to many responses. `fits[k]` and `fits.loc[label]` are whole `GlmmFit`s."""
+
+    model: "Glmm"
 
     @property
     def random_cov(self) -> dict[str, np.ndarray]:
