@@ -8,6 +8,8 @@ from jax.extend.core import Jaxpr, jaxprs_in_params
 
 # Up to this many numbers for an average operation, calling the operations costs more than their arithmetic.
 MOST_UNOPTIMIZED = 200
+# Optimizing takes longer for each operation past this many, so a longer program needs more numbers to repay it.
+SHORT_PROGRAM = 1000
 
 
 def devices() -> list[Any]:
@@ -21,11 +23,11 @@ def on_cpu() -> bool:
 
 
 def cpu_options(jaxpr: Jaxpr, is_hot: bool) -> dict[str, Any]:
-    """Without optimization, a program of small arrays compiles several times faster and runs as fast."""
+    """Without optimization, a program of small arrays compiles several times faster and runs little slower."""
     if is_hot:
         return {"xla_cpu_prefer_vector_width": 512}
     operations, numbers = _size(jaxpr)
-    if numbers > MOST_UNOPTIMIZED * operations:
+    if numbers > MOST_UNOPTIMIZED * operations * max(1, operations / SHORT_PROGRAM) ** 2:
         return {}
     # JAX 0.10 also has an older code generator, which is quicker still.
     older = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}

@@ -181,7 +181,7 @@ def require_feasible(layout: Layout, settings: Sequence[Setting], source: str = 
         bad = np.flatnonzero(np.where(entry.fixed, outside, ~np.isfinite(z)))
         if len(bad):
             whole = entry.constraint.min_ndim > 0
-            name = entry.name if whole else entry.label(bad[0])
+            name = entry.name if whole else entry.label(int(bad[0]))
             value = np.array2string(setting.start, threshold=20) if whole else setting.start.flat[bad[0]]
             raise ValueError(
                 f"In {source}, the start of {name} must {entry.constraint.requirement}, but it is {value}."

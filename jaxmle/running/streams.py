@@ -73,7 +73,7 @@ class StreamSource:
             # A reader of CSV files may see integers in one batch and fractions in the next.
             for k, dtype, array in zip(problem.traced.row_arrays, self.dtypes, block.arrays, strict=True):
                 if dtype.kind != array.dtype.kind == "f" and not self.first_floats:
-                    place = block.place(np.argwhere(array % 1 != 0)[:1, 0].sum())
+                    place = block.place(int(np.argwhere(array % 1 != 0)[:1, 0].sum()))
                     self.first_floats = f"{problem.data.names[k]!r} holds floats from {place} of the stream"
             self.dtypes = [
                 np.result_type(dtype, array.dtype) for dtype, array in zip(self.dtypes, block.arrays, strict=True)
