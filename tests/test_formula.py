@@ -102,7 +102,7 @@ def test_columns_and_names_are_formulaics(data, terms):
 def test_expressions_and_awkward_names(data, term, expected):
     names = ["yield", "Solar.R", "scale", "lambda", "class", "in", "dose (mg) | a~b", "größe", "\ufeff padded "]
     table = data.assign(**dict.fromkeys([*names, "__import__('os').getcwd()"], data.x))
-    assert_allclose(user_matrix(fixed(f"y ~ 0 + {term}", table))[:, 0], expected(data).astype(float), atol=1e-12)
+    assert_allclose(user_matrix(fixed(f"y ~ 0 + {term}", table))[:, -1], expected(data).astype(float), atol=1e-12)
 
 
 def test_dot_means_the_other_columns(data):
@@ -143,7 +143,7 @@ def test_splitter_recovers_generated_formulas(data):
         intercept = rng.random() < 0.5
         chosen.insert(rng.integers(len(chosen) + 1), "1" if intercept else "0")
         mean = model_frame("y ~" + rng.choice(["+", " + ", "\n\t+"]).join(chosen), table).mean
-        assert list(mean.fixed.names) == ["Intercept"] * intercept + [plain[t] for t in chosen if t in plain]
+        assert list(mean.fixed.terms) == ["Intercept"] * intercept + [plain[t] for t in chosen if t in plain]
         assert [term.group for term in mean.random] == [g for t in chosen for g in random.get(t, [])]
         assert (mean.offset is not None) == ("offset(z)" in chosen)
 
@@ -182,6 +182,8 @@ def test_scrambled_formulas_build_or_raise_value_error(data):
         ("y ~ (1 | )", r"random term \(1 \| \)"),
         ("y ~ ( | g)", "random term"),
         ("y ~ (0 | g)", "no effects"),
+        ("y ~ (C(x) | b)", "60 effects, and the limit is 20"),
+        ("y ~ I(2 * k %% 3)", "Add brackets"),
         ("y ~ (1 | 1)", "grouping columns"),
         ("y ~ (1 | g | a)", "one bar"),
         ("y ~ ((1 | a) | g)", "cannot contain"),
@@ -436,3 +438,17 @@ def test_a_misspelt_sample_does_not_fall_back_on_positions():
     frame = model_frame("~ x", pd.DataFrame({"x": [1.0, 2, 4]}, list("abc")))
     with pytest.raises(ValueError, match="another order, but lack 'a'"):
         read_responses(frame, pd.DataFrame([[3, 2, 1]], columns=list("cbA")), None)
+
+
+@pytest.mark.parametrize("terms", ["0 + {}", "{} / x", "{}:x", "a * {}"])
+@pytest.mark.parametrize("test", ["flag", "I(z > 0)"])
+def test_truth_values_are_two_levels_as_in_r(data, terms, test):
+    ours, factor = (fixed("y ~ " + terms.format(term), data) for term in (test, f"C({test})"))
+    assert_allclose(user_matrix(ours), user_matrix(factor), atol=1e-12)
+
+
+def test_default_column_numbers_beside_shuffled_rows_are_ambiguous():
+    frame = model_frame("~ x", pd.DataFrame({"x": [1.0, 2, 4]}, [2, 0, 1]))
+    with pytest.raises(ValueError, match="numbered in order"):
+        read_responses(frame, pd.DataFrame([[3, 2, 1]]), None)
+    assert read_responses(frame, [[3, 2, 1]], [0, 1, 2]).values.tolist() == [[3, 2, 1]]

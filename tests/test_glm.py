@@ -249,3 +249,8 @@ def test_bad_input_names_the_cause(formula, options, message):
 def test_firth_is_refused_where_it_has_no_meaning():
     with pytest.raises(ValueError, match="binomial and poisson"):
         glm("real ~ x", DATA).fit(firth=True)
+
+
+def test_a_covariate_may_be_named_like_a_parameter():
+    fit = glm("count ~ size", DATA.assign(size=DATA["x"]), "negative_binomial").fit()
+    assert list(fit.confint().index) == ["Intercept", "size", "family:size"] and "family:size" in fit.summary()

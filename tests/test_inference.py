@@ -235,6 +235,10 @@ def test_a_column_whose_labels_contradict_its_order_is_refused():
         lambda: jaxmle.glm("Reaction ~ Days", SLEEP).fit().robust(shuffled["Subject"]),
         lambda: jaxmle.fit(loglik, NORMAL_INIT, SLEEP, freq_weights=shuffled["Days"]),
         lambda: jaxmle.fit_many(loglik, NORMAL_INIT, SLEEP, by=shuffled["Subject"]),
+        lambda: jaxmle.fit_many(loglik, NORMAL_INIT, dict(SLEEP), by=[SLEEP["Days"], shuffled["Subject"]]),
+        lambda: jaxmle.distribution("normal", SLEEP["Reaction"]).fit_many(by=shuffled["Subject"]),
+        lambda: jaxmle.distribution("normal", SLEEP["Reaction"], freq_weights=shuffled["Days"]),
+        lambda: jaxmle.censored(SLEEP["Days"], shuffled["Reaction"]),
     ):
         with pytest.raises(ValueError, match="index in another order"):
             call()

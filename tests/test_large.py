@@ -194,3 +194,10 @@ def test_a_missing_label_in_a_later_batch():
     batches = jaxmle.stream(lambda: pd.read_csv(io.StringIO("y,g\n1,0\n2,1\n3,1\n4,"), chunksize=2))
     with pytest.raises(ValueError, match="'g' holds floats from batch 1, row 1"):
         jaxmle.fit(lambda u, d: norm.logpdf(d["y"], u[d["g"]]), np.zeros(2), batches)
+
+
+def test_text_in_a_batch_is_ignored_or_refused_but_never_frozen():
+    batches = jaxmle.stream(lambda: ({"x": X, "unit": unit} for unit in ("m", "km")))
+    close(jaxmle.fit(lambda p, d: normal(p, d["x"]), NORMAL_INIT, batches).params["mu"], X.mean())
+    with pytest.raises(ValueError, match="'unit'"):
+        jaxmle.fit(lambda p, d: normal(p, d["x"] * (1000 if d["unit"] == "km" else 1)), NORMAL_INIT, batches)

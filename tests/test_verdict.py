@@ -305,3 +305,10 @@ def test_every_small_two_by_two_table(coding):
     assert (
         jaxmle.fit_many(logistic, np.zeros(2), data).status == np.where(is_separated, "unbounded", "interior")
     ).all()
+
+
+@pytest.mark.parametrize("start", [0.0, 4.69, 5.3])
+def test_a_plateau_between_kinks_is_not_separation(start):
+    loglik = lambda p, x: jax.scipy.stats.laplace.logpdf(x, p["mu"], p["sigma"])
+    with pytest.raises(jaxmle.FitError, match="kink"):
+        jaxmle.fit(loglik, {"mu": start, "sigma": jaxmle.positive(1.0)}, SIX)

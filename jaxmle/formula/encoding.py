@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 from formulaic.transforms.contrasts import Contrasts, CustomContrasts, TreatmentContrasts
 
-from jaxmle.formula.expression import Expression, Levels
+from jaxmle.formula.expression import Expression, Indicator, Levels
 from jaxmle.formula.levels import factorize, locate
 from jaxmle.formula.syntax import Product
 
@@ -41,6 +41,7 @@ class _Part:
     variable: Expression
     names: tuple[str, ...]
     coding: np.ndarray | None = None
+    has_complement: bool = False  # whether an indicator follows a column for its false rows
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,8 @@ class Encoding:
 
         def columns(part: _Part, rows: Rows) -> Sequence[np.ndarray] | np.ndarray:
             if part.coding is None:
-                return [column[rows] for column in sources[part.variable]]
+                own = [column[rows] for column in sources[part.variable]]
+                return [1 - own[0], *own] if part.has_complement else own
             return part.coding.take(sources[part.variable][0][rows], axis=1)
 
         def fill(rows: Rows, out: np.ndarray) -> None:
@@ -89,9 +91,10 @@ def encode(terms: Sequence[Product], values: Values, nrows: int) -> Encoding:
     """Choose levels, codings and names from the data to be fitted."""
     variables = list(dict.fromkeys(variable for term in terms for variable in term))
     levels = {v: _used_levels(v, value) for v in variables if isinstance(value := values[v], Levels)}
-    widths = {v: len(value) if isinstance(value := values[v], dict) else len(levels[v]) for v in variables}
+    counts = {v: len(own) for v, own in levels.items()} | {v: 2 for v in variables if isinstance(values[v], Indicator)}
+    widths = {v: len(value) for v in variables if isinstance(value := values[v], dict)} | counts
     numbered = tuple(tuple(variables.index(variable) for variable in term) for term in terms)
-    structure = _full_rank_structure(numbered, tuple(variable in levels for variable in variables))
+    structure = _full_rank_structure(numbered, tuple(variable in counts for variable in variables))
     sizes = [
         sum(math.prod(widths[variables[k]] - reduced for k, reduced in block) for block in blocks)
         for blocks in structure
@@ -107,7 +110,7 @@ def encode(terms: Sequence[Product], values: Values, nrows: int) -> Encoding:
             products = itertools.product(*(part.names for part in parts[::-1]))
             names += [":".join(product[::-1]) or "Intercept" for product in products]
             all_blocks.append(parts)
-        factors, numeric = frozenset(v.name for v in term), frozenset(v.name for v in term if v not in levels)
+        factors, numeric = frozenset(v.name for v in term), frozenset(v.name for v in term if v not in counts)
         described[term_name(term)] = Term(np.arange(first, len(names)), factors, numeric)
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
         raise ValueError(f"Two coefficients would both be named {repeated[0]!r}. Rename the column.")
@@ -158,6 +161,8 @@ def _refuse_too_wide(
 
 def _part(variable: Expression, values: Values, levels: Mapping[Expression, pd.Index], reduced: bool) -> _Part:
     value = values[variable]
+    if isinstance(value, Indicator) and not reduced:
+        return _Part(variable, (f"{variable.name}[False]", f"{variable.name}[True]"), has_complement=True)
     if not isinstance(value, Levels):
         return _Part(variable, tuple(value))
     contrasts = TreatmentContrasts if value.contrasts is None else value.contrasts

@@ -42,6 +42,10 @@ class Levels:
     contrasts: Any = None
 
 
+class Indicator(dict[str, np.ndarray]):
+    """One column of 0 and 1 from truth values. As in R, a term that needs both levels gets both."""
+
+
 def _as_levels(values: Any, contrasts: Any = None, *, levels: Any = None) -> Levels:
     inner = values if isinstance(values, Levels) else Levels(read_column("a factor", values).values)
     labels = inner.values
@@ -91,7 +95,9 @@ class Expression:
         """Levels, or finite float64 columns by name. `rows` are the positions of the rows in the user's table."""
         if self.code is None:
             value = _operand(columns[self.columns[0]], learning)
-            return Levels(pd.Series(value)) if isinstance(value, pd.Categorical) else {self.name: value}
+            if isinstance(value, pd.Categorical):
+                return Levels(pd.Series(value))
+            return (Indicator if columns[self.columns[0]].values.dtype.kind == "b" else dict)({self.name: value})
         scope = {f"_column{k}": functools.partial(_operand, columns[n], learning) for k, n in enumerate(self.columns)}
         scope |= {f"_labels{k}": functools.partial(columns[n].labels, learning) for k, n in enumerate(self.columns)}
         tree = ast.fix_missing_locations(_Rewriter().visit(ast.parse(self.code, mode="eval")))
@@ -102,7 +108,7 @@ class Expression:
             if isinstance(value, Levels | pd.Categorical) or _holds_text(value):
                 result: Levels | dict[str, np.ndarray] = _as_levels(value)
             else:
-                result = self._split(value, len(rows))
+                result = (Indicator if _is_a_test(self.code) else dict)(self._split(value, len(rows)))
         except Exception as error:
             raise ValueError(f"Cannot compute {self.name}: {error}") from error
         checks = {self.name: result.values.notna()} if isinstance(result, Levels) else result
@@ -137,6 +143,13 @@ class Expression:
                 return {self.name: np.broadcast_to(array, nrows) if array.ndim == 0 else array}
             value = dict(zip(labels or range(array.shape[1]), array.T, strict=True))
         return {f"{self.name}[{label}]": np.asarray(column, np.float64) for label, column in value.items()}
+
+
+def _is_a_test(code: str) -> bool:
+    match _code(code):
+        case ast.Call(func=ast.Name(id="I"), args=[ast.Compare() | ast.BoolOp() | ast.UnaryOp(op=ast.Not())]):
+            return True
+    return False
 
 
 def _holds_text(value: Any) -> bool:
@@ -200,14 +213,23 @@ def parse_expression(source: str, table: Table) -> Expression:
     words = list(_with_placeholders(tokens, table, spellings))
     code = " ".join(_FROM_R.get(word, word) for word in words)
     try:
-        ast.parse(code, mode="eval")
+        tree = _code(code)
     except SyntaxError as error:
         raise ValueError(f"Cannot read {source!r} in the formula: {error.msg}.") from None
+    if {"%%", "%/%"} & set(words) and any(map(_divides_a_bare_product, ast.walk(tree))):
+        raise ValueError(f"R and Python would read {source!r} in different orders. Add brackets.")
     name = " ".join(source.split())
     with contextlib.suppress(SyntaxError):  # formulaic's spacing, wherever Python can read the user's spelling
         spaced = ast.unparse(ast.parse(" ".join(words), mode="eval")).replace("as_factor(", "as.factor(")
         name = re.sub(r"\b_column(\d+)\b", lambda match: list(spellings.values())[int(match[1])], spaced)
     return Expression(name, tuple(spellings), code)
+
+
+def _divides_a_bare_product(node: ast.AST) -> bool:
+    match node:
+        case ast.BinOp(op=ast.Mod() | ast.FloorDiv(), left=ast.BinOp(op=ast.Mult() | ast.Div())):
+            return node.col_offset == node.left.col_offset
+    return False
 
 
 def _with_placeholders(tokens: list[re.Match], table: Table, spellings: dict[str, str]) -> Iterator[str]:

@@ -13,6 +13,8 @@ from jaxmle.formula.levels import Grouping, group_rows
 from jaxmle.formula.syntax import PredictorSyntax, Product
 from jaxmle.formula.table import Column
 
+MAX_EFFECTS = 20
+
 
 class Variables(dict[Expression, Levels | dict[str, np.ndarray]]):
     """The values of a formula's variables on the kept rows, each computed when first needed."""
@@ -116,6 +118,12 @@ def _random_terms(syntax: PredictorSyntax, variables: Variables) -> tuple[Random
         if len(grouping.members) < 2:
             raise ValueError(f"The grouping factor {name!r} has only one level, so its variance cannot be estimated.")
         encoding = encode(term.terms, variables, nrows)
+        width = len(encoding.names) + sum(other.design.rank for other in terms if other.codes is codes)
+        if width > MAX_EFFECTS:
+            raise ValueError(
+                f"The random term {term.source} gives each level of {name!r} {width:,} effects, and the limit is "
+                f"{MAX_EFFECTS}. The grouping factor belongs after the bar; for many levels before it, write (1 | a:b)."
+            )
         earlier = {effect for other in terms if other.codes is codes for effect in other.design.names}
         if repeated := earlier.intersection(encoding.names):
             raise ValueError(

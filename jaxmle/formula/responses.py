@@ -8,7 +8,11 @@ import pandas as pd
 
 from jaxmle.formula.frame import ModelFrame
 from jaxmle.formula.table import read_column
+from jaxmle.problem.labels import index_of
 from jaxmle.problem.messages import listing
+
+# Names the axes of an array, which only count its rows and columns.
+_UNNAMED = "(position)"
 
 
 class Responses(NamedTuple):
@@ -24,12 +28,14 @@ def read_responses(frame: ModelFrame, Y: Any, offset: Any) -> Responses:
     table = _as_table(Y, "Y")
     order = _order_by_name(frame, table.columns, "Y")
     values, labels = _kept_columns(frame, table, order, "Y"), table.index
+    labels = labels.rename(None) if labels.name == _UNNAMED else labels
     if offset is None:
         return Responses(frame.with_response(None, None), values, labels, None)
 
     if np.ndim(offset) < 2:
         row = read_column("offset", np.full(frame.nrows, offset) if np.ndim(offset) == 0 else offset).numbers()
-        is_constant, offset = np.ndim(offset) == 0, pd.DataFrame(row[None], columns=getattr(offset, "axes", [None])[0])
+        is_constant, names, offset = np.ndim(offset) == 0, index_of(offset), _as_table(row[None], "offset")
+        offset = offset if names is None else offset.set_axis(names, axis=1)
     else:
         is_constant, offset = False, _as_table(offset, "offset")
     own_order = _order_by_name(frame, offset.columns, "offset")
@@ -53,10 +59,12 @@ def _as_table(values: Any, name: str) -> pd.DataFrame:
     if not isinstance(values, pd.DataFrame) and nw.dependencies.is_into_dataframe(values):
         values = pd.DataFrame(nw.from_native(values, eager_only=True).to_dict(as_series=False))
     if not isinstance(values, pd.DataFrame):
+        if isinstance(values, dict):
+            raise ValueError(f"{name} must be an array or a table with a row per response. Try DataFrame({name}).T.")
         array = np.ma.filled(np.ma.asanyarray(values, np.float64), np.nan)
         if array.ndim != 2:
             raise ValueError(f"{name} must have a row per response, but has shape {array.shape}.")
-        return pd.DataFrame(array, copy=False)
+        return pd.DataFrame(array, copy=False).rename_axis(index=_UNNAMED, columns=_UNNAMED)
     if text := [header for header, dtype in values.dtypes.items() if dtype.kind not in "fiub"]:
         raise ValueError(f"Column {text[0]!r} of {name} does not hold numbers. Labels belong in the index.")
     return values
@@ -71,10 +79,15 @@ def _order_by_name(frame: ModelFrame, headers: pd.Index, name: str) -> np.ndarra
 
 def _matched(given: pd.Index, wanted: pd.Index, what: str, others: str) -> np.ndarray | None:
     """Where each wanted name stands among those given, or None if they go by position."""
-    if isinstance(given, pd.RangeIndex) or not (given.is_unique and wanted.is_unique):
+    if given.name == _UNNAMED or not (given.is_unique and wanted.is_unique):
         return None
     places = given.get_indexer(wanted)
     if (is_found := places >= 0).all():
+        if isinstance(given, pd.RangeIndex) and not given.equals(wanted):
+            raise ValueError(
+                f"{what} are numbered in order, and the {others} have those numbers in another. Pass an array to "
+                "match by position, or reindex to match by label."
+            )
         return places
     # Numbers may overlap by accident, as when one side counts from 1.
     if given.dtype.kind not in "iu" and (is_found & (places != np.arange(len(places)))).any():

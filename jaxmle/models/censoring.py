@@ -9,6 +9,7 @@ import pandas as pd
 
 from jaxmle.families.support import Support
 from jaxmle.problem.data import as_numbers
+from jaxmle.problem.labels import index_of, require_same_order
 from jaxmle.problem.messages import listing
 
 Bounds = tuple[np.ndarray, np.ndarray]
@@ -20,6 +21,7 @@ class Censored:
 
     lower: np.ndarray
     upper: np.ndarray
+    index: pd.Index | None  # of the rows, if a bound had one
 
 
 def censored(lower: Any, upper: Any) -> Censored:
@@ -28,6 +30,8 @@ def censored(lower: Any, upper: Any) -> Censored:
     Equal bounds give an exact value, an `upper` of `inf` a right-censored one, and a `lower` of `-inf` a
     left-censored one. Either bound may be one number for all rows.
     """
+    index = index_of({"lower": lower, "upper": upper})
+    require_same_order("upper", upper, index)
     lower, upper = _as_column(read_numbers("lower", lower)), _as_column(read_numbers("upper", upper))
     if lower.shape != upper.shape and lower.ndim and upper.ndim:
         raise ValueError(f"censored needs bounds of one shape, but lower has {lower.shape} and upper {upper.shape}.")
@@ -36,7 +40,8 @@ def censored(lower: Any, upper: Any) -> Censored:
             "censored takes two bounds, but upper looks like an indicator of events. "
             "Write censored(time, numpy.where(event, time, numpy.inf))."
         )
-    return Censored(*np.broadcast_arrays(lower, upper))
+    lower, upper = np.broadcast_arrays(lower, upper)
+    return Censored(lower, upper, index)
 
 
 def _name_of(values: Any, default: str) -> str:
@@ -73,6 +78,7 @@ def read_sample(x: Any, support: Support, truncate: Any, trials: Any, freq_weigh
     def beside(option: str, values: Any, default: float) -> np.ndarray:
         if isinstance(values, str):
             raise ValueError(f"distribution has no table, so {option} takes values: pass table[{values!r}].")
+        require_same_order(option, values, index_of(x))
         numbers = read_numbers(option, default if values is None else values)
         numbers = _as_column(numbers) if lower.ndim == 1 else numbers
         if numbers.shape not in ((), lower.shape, lower.shape[-1:], (len(lower), 1)):
@@ -96,7 +102,7 @@ def read_sample(x: Any, support: Support, truncate: Any, trials: Any, freq_weigh
         window,
         None if trials is None else beside("trials", trials, 1.0),
         None if freq_weights is None else np.broadcast_to(beside("freq_weights", freq_weights, 1.0), lower.shape),
-        x.index.copy() if isinstance(x, pd.DataFrame) and lower.ndim == 2 else None,
+        index_of(x),
     )
 
 
@@ -110,7 +116,7 @@ class Sample:
     window: Bounds
     trials: np.ndarray | None
     weights: np.ndarray | None
-    labels: pd.Index | None  # of the datasets, where each is a row of a table
+    index: pd.Index | None  # of the values, or of the datasets where each is a row of a table
 
     @property
     def is_truncated(self) -> bool:

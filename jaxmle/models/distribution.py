@@ -17,6 +17,7 @@ from jaxmle.models.distribution_fit import DistributionFit, DistributionFits, Or
 from jaxmle.numerics.arrays import Array, to_host
 from jaxmle.numerics.compiled import compiled, double_precision
 from jaxmle.problem.constraints import Constraint, Parameter, bounded, positive
+from jaxmle.problem.labels import require_same_order
 from jaxmle.problem.messages import choose
 from jaxmle.problem.weights import require_weights
 from jaxmle.results.errors import FitError
@@ -92,9 +93,10 @@ class Distribution:
             raise ValueError(
                 f"fit_many takes a column of values with by=, or a row per dataset without it, but x has shape {shape}."
             )
+        require_same_order("by", by, self._sample.index)
         start = lambda columns: _init(kind, _start(self.family, columns), init)
         results = fit_many(_LogLikelihood(kind), start, self._sample.columns(), by=by, **self._options(reml), **options)
-        labels = {} if self._sample.labels is None else {"_labels": self._sample.labels}
+        labels: dict[str, Any] = {"_labels": self._sample.index} if by is None else {}
         return DistributionFits(**vars(results) | labels, _origin=self._origin(with_counts=False))
 
     def __repr__(self) -> str:

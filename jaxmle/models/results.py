@@ -1,6 +1,7 @@
 """What the results of all formula models share, and what comparisons and the bootstrap need of them."""
 
 import warnings
+from collections.abc import Sequence
 from dataclasses import fields, replace
 from typing import Any, Self
 
@@ -23,7 +24,7 @@ class FormulaResult(Estimated):
     model: Any
     _responses: Any  # of many fits, as are the offsets
     _offsets: Any
-    _vanishing = ("sd(", "size", "df", "zero_inflation:Intercept")
+    _vanishing = ("sd(", "size", "df", "family:size", "family:df", "zero_inflation:Intercept")
 
     @property
     def kept(self) -> np.ndarray:
@@ -70,6 +71,11 @@ class FormulaResult(Estimated):
     def _params_at(self, vector: Array) -> Any:
         """A parameter also goes by its name in tables."""
         return _WithNames(super()._params_at(vector), self._names(), vector)
+
+
+def beside(coefficients: Sequence[str], scalars: Sequence[str]) -> list[str]:
+    """The names of both. A family's parameter gives way to a covariate of the same name."""
+    return [*coefficients, *(f"family:{name}" if name in coefficients else name for name in scalars)]
 
 
 @jax.tree_util.register_pytree_with_keys_class

@@ -116,12 +116,12 @@ def column_of(data: Any, name: Any) -> Any:
 
 
 def read_data(
-    data: Any, use: Use, shape_of: Callable[[str, Shape], Shape] | None = None, integers_vary: bool = False
+    data: Any, use: Use, shape_of: Callable[[str, Shape], Shape] | None = None, is_batch: bool = False
 ) -> Data:
     """Flatten `data`, and find the columns that matter by calling `use` on a function that builds a stand-in.
 
-    The stand-in's arrays have the shapes that `shape_of` gives. A lone Python integer stays one unless
-    `integers_vary`, so that it can size an array.
+    The stand-in's arrays have the shapes that `shape_of` gives. A lone Python integer or string stays as it is, so
+    that it can size an array or choose a branch; but not in a batch, since the next one might differ.
     """
     names, leaves, structure = _flatten(data)
     tables = {name: leaf for name, leaf in zip(names, leaves, strict=True) if is_table(leaf)}
@@ -132,7 +132,7 @@ def read_data(
     for name, leaf in zip(names, leaves, strict=True):
         if name in tables:
             continue
-        if is_bare or not (isinstance(leaf, str) or callable(leaf) or (isinstance(leaf, int) and not integers_vary)):
+        if is_bare or is_batch or not (isinstance(leaf, str | int) or callable(leaf)):
             try:
                 arrays[name, None] = as_numbers(name, leaf)
             except (ValueError, OverflowError) as error:

@@ -10,7 +10,7 @@ import numpy as np
 from jaxmle.numerics.arrays import Array
 from jaxmle.problem import trees
 from jaxmle.problem.data import Data, Shape, Use, all_paths, column_of, is_table, read_data
-from jaxmle.problem.labels import as_labels, require_distinct_spellings, require_same_order
+from jaxmle.problem.labels import as_labels, index_of, require_distinct_spellings, require_same_order
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -116,27 +116,34 @@ def read_axes(in_axes: Any, data: Any) -> Callable[[str], int | None]:
 def _read_groups(by: Any, data: Any) -> Groups:
     import pandas as pd
 
-    require_same_order("by", by, getattr(data, "index", None))
-    names = [by] if isinstance(by, str) else by
-    has_columns = isinstance(by, list) and (is_table(data) or isinstance(data, dict))
-    is_named = isinstance(by, str) or (has_columns and set(by) <= set(all_paths(data)) and len(set(by)) == len(by))
-    columns = [column_of(data, name) for name in names] if is_named else [by]
-    factors = [pd.factorize(as_labels("by", column), sort=True) for column in columns]
-    for name, (codes, _) in zip(map(repr, names) if is_named else ["by"], factors, strict=True):
+    parts = list(by) if _lists_columns(by, data) else [by]
+    names = [part if isinstance(part, str) else getattr(part, "name", None) or None for part in parts]
+    factors = []
+    for part in parts:
+        name, column = (repr(part), column_of(data, part)) if isinstance(part, str) else ("by", part)
+        require_same_order(name, column, index_of(data))
+        codes, levels = pd.factorize(as_labels(name, column), sort=True)
         if not len(codes):
             raise ValueError("The data are empty: they have no rows.")
         if codes.min() < 0:
             raise ValueError(f"{name} has a missing label in row {codes.argmin()}. Drop or label such rows.")
-    codes, labels = (
-        factors[0][0],
-        pd.Index(factors[0][1], name=names[0] if is_named else getattr(by, "name", None) or "dataset"),
-    )
+        require_distinct_spellings(name, levels)
+        factors.append((codes, levels))
+    codes, labels = factors[0][0], pd.Index(factors[0][1], name=names[0] or "dataset")
     if len(factors) > 1:
         codes, labels = pd.MultiIndex([levels for _, levels in factors], [codes for codes, _ in factors]).factorize(
             sort=True
         )
         labels = labels.set_names(names)
-    for level in getattr(labels, "levels", [labels]):
-        require_distinct_spellings("by", level)
     sizes = np.bincount(codes)
     return Groups(labels, np.argsort(codes, kind="stable"), np.cumsum(sizes) - sizes, sizes)
+
+
+def _lists_columns(by: Any, data: Any) -> bool:
+    """Whether `by` holds columns or their names, rather than one label per row."""
+    if not isinstance(by, list | tuple) or not by:
+        return False
+    if hasattr(by[0], "shape") and np.ndim(by[0]):
+        return True
+    paths = all_paths(data) if is_table(data) or isinstance(data, dict) else []
+    return len(by) <= len(paths) and any(label in paths for label in by) and len(set(by)) == len(by)

@@ -33,9 +33,14 @@ def require_distinct_spellings(name: str, levels: "pd.Index") -> None:
 
 def require_same_order(name: str, values: Any, index: Any) -> None:
     """A pandas column is read by position, which its labels must not contradict. `index` is the data's, or None."""
-    own: Any = getattr(values, "index", None)
-    are_labelled = hasattr(own, "isin") and hasattr(index, "isin")
-    if are_labelled and len(own) == len(index) and not own.equals(index) and own.isin(index).all():
+    own = index_of(values)
+    if (
+        own is not None
+        and index is not None
+        and len(own) == len(index)
+        and not own.equals(index)
+        and own.isin(index).all()
+    ):
         raise ValueError(
             f"{name} has the data's index in another order. Pass it reindexed to match by label, "
             "or as an array to match by position."
@@ -43,9 +48,21 @@ def require_same_order(name: str, values: Any, index: Any) -> None:
 
 
 def as_labels(name: str, column: Any) -> "pd.Series":
+    import narwhals as nw
     import pandas as pd
 
-    is_typed = isinstance(column, list | pd.Series | pd.Index | pd.Categorical)
+    if not isinstance(column, pd.Series) and nw.dependencies.is_into_series(column):
+        is_declared = nw.from_native(column, series_only=True).dtype in (nw.Categorical, nw.Enum)
+        return pd.Series(np.asarray(column), dtype="category" if is_declared else None)
+    is_typed = isinstance(column, list | pd.Series | pd.Index | pd.Categorical | np.ma.MaskedArray)
     if not is_typed and np.ndim(column := np.asarray(column)) != 1:
         raise ValueError(f"{name} must have one label for each of the rows, but has shape {column.shape}.")
     return pd.Series(column)
+
+
+def index_of(data: Any) -> Any:
+    """The index of a pandas table or column, or of the first such column in a dict; or else None."""
+    for column in data.values() if isinstance(data, dict) else [data]:
+        if hasattr(index := getattr(column, "index", None), "isin"):
+            return index
+    return None

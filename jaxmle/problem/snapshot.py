@@ -1,6 +1,7 @@
 """Trace a user's function as it is now, past every cache that JAX keeps by function identity."""
 
 import itertools
+import re
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -89,6 +90,13 @@ def trace_explaining(function: Callable[..., Any], types: Sequence[Any], name: s
             "a list index). Use jax.numpy functions and arrays instead"
         )
         raise TypeError(f"{name} {advice}.") from error
+    except TypeError as error:
+        if re.search(r"(got|and) (<class )?'?(list|[\w.]*Columns)\b", str(error)):
+            error.add_note(
+                "A table arrives as a mapping of columns, and a list of arrays as that list. For one array, pass "
+                "table.to_numpy() or numpy.stack(arrays); for datasets of unequal sizes, a long table and by=."
+            )
+        raise
 
 
 def _users_functions(jaxpr: Any) -> Iterator[tuple[str, list[Any]]]:

@@ -7,11 +7,11 @@ import numpy as np
 
 from jaxmle.numerics.arrays import Array, is_traced, namespace
 from jaxmle.problem.data import as_numbers, column_of
-from jaxmle.problem.labels import require_same_order
+from jaxmle.problem.labels import index_of, require_same_order
 
 
 def read_weights(weights: Any, data: Any) -> Array:
-    require_same_order("freq_weights", weights, getattr(data, "index", None))
+    require_same_order("freq_weights", weights, index_of(data))
     return as_numbers("freq_weights", column_of(data, weights) if isinstance(weights, str) else weights)
 
 

@@ -98,7 +98,7 @@ def pose(
     require_feasible(layout, settings)
     require_small_enough(layout)
     require_quadrature(quadrature, layout)
-    read = read_data(data, trial_call(loglik, lambda _: stand_in_params(layout)), integers_vary=is_batch)
+    read = read_data(data, trial_call(loglik, lambda _: stand_in_params(layout)), is_batch=is_batch)
     likelihood = Likelihood(loglik, layout, read.build)
     with locating_missing_labels(dict(zip(read.origins, read.arrays, strict=True))):
         traced, weights = likelihood.trace(read.arrays), None

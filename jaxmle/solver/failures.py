@@ -50,10 +50,20 @@ def classify(run: Run, task: Task, fit: Climb, held: Array, kinked: bool, active
         is_large = share > 1e-3 * share.max(0)
         return _first_nonempty(is_large & (abs(direction) * fit.peak > 1e-3), is_large)
 
-    # The last ray is for a likelihood whose derivatives overflow while it still rises.
+    # The fourth ray is for a likelihood whose derivatives overflow while it still rises.
     rays = [project(travel), project(xp.where(held, 0, fit.z)), project(travel) / 16, 16 * travel]
     worth_trying = [active & is_stationary] * 3 + [active & fit.blocked]
+    # A coordinate that was saturated from the start never showed the curvature to measure it by.
+    is_vague = ~held & (fit.z**2 * abs(diagonal(information)) < eps**0.45)
+    rays.append(xp.where(is_vague, fit.z, 0))
+    worth_trying.append(active & ~is_stationary & (pull.max(0) < 0.03) & is_vague.any(0))
     escapes, ray = first_escape(run, task, fit, held, xp.stack(rays), xp.stack(worth_trying))
+
+    involved = (flat**2).sum(1) > 1e-5
+    is_plateau = (involved & (abs(diagonal(scaled)) < 1e-12)).any(0) & kinked
+    if kinked:  # Between two kinks the likelihood is level too, but only for a while.
+        far_ahead = rerun(run, task, fit, fit.z + 1000 * ray, held, escapes & is_plateau, 0)
+        escapes &= ~(fit.point.value - far_ahead.point.value > 1e-2)
 
     at_last_digit = rounding_floor(task._replace(z=fit.z, held=held), fit.point) > RESOLUTION / len(fit.z)
     # Derivatives may overflow well before the value does.
@@ -68,8 +78,6 @@ def classify(run: Run, task: Task, fit: Climb, held: Array, kinked: bool, active
     far = (abs(travel) > 10) & ~at_last_digit
     suspects = _first_nonempty(far & task.constrained, ran_away, far, at_last_digit, ran_away | needle)
 
-    involved = (flat**2).sum(1) > 1e-5
-    has_no_curvature = (involved & (abs(diagonal(scaled)) < 1e-12)).any(0)
     weakest = unit * matvec(flat, uneven(values))
     cause = xp.where(fit.blocked, status.SUPPORT, status.KINK if kinked else status.UNKNOWN)
     result = failure(
@@ -81,9 +89,7 @@ def classify(run: Run, task: Task, fit: Climb, held: Array, kinked: bool, active
     for applies, case in [
         (
             is_stationary,
-            failure(
-                status.UNIDENTIFIED, xp.where(has_no_curvature & kinked, status.KINK, status.UNKNOWN), involved, weakest
-            ),
+            failure(status.UNIDENTIFIED, xp.where(is_plateau, status.KINK, status.UNKNOWN), involved, weakest),
         ),
         (escapes, failure(status.UNBOUNDED, status.UNKNOWN, stands_out(ray), ray)),
         (

@@ -12,7 +12,7 @@ from jaxmle.inference.profile import Surface
 from jaxmle.models.glm import prediction
 from jaxmle.models.glm.reporting import Report
 from jaxmle.models.linear import Coefficients
-from jaxmle.models.results import FormulaFit, FormulaResult
+from jaxmle.models.results import FormulaFit, FormulaResult, beside
 from jaxmle.problem.messages import listing
 from jaxmle.results.estimated import frozen
 from jaxmle.results.estimates import Estimates
@@ -73,7 +73,7 @@ class RegressionResult(FormulaResult):
         return self.model.response.family.discrete
 
     def _names(self) -> list[str]:
-        return [*self._coefficients.names, *self.model.response.scalars]
+        return beside(self._coefficients.names, self.model.response.scalars)
 
     def _covariance(self) -> np.ndarray:
         return self._report.covariance()
@@ -141,7 +141,7 @@ class GlmFit(RegressionResult, FormulaFit):
     def _tables(self) -> dict[str, pd.DataFrame]:
         tables = {"": self.table().rename(columns={"statistic": "z"})}
         if scalars := list(self.model.response.scalars):
-            own = Fit.table(self)[len(self._coefficients.names) :].loc[scalars]
+            own = Fit.table(self)[len(self._coefficients.names) :][: len(scalars)]
             tables["Family parameters"] = own.drop(columns=["statistic", "pvalue"])
         return tables
 

@@ -20,7 +20,7 @@ from jaxmle.models.lmm.summary import summary
 from jaxmle.models.lmm.surface import surface
 from jaxmle.models.mixed.groups import independent_clusters
 from jaxmle.models.requests import check_simulation
-from jaxmle.models.results import FormulaFit, FormulaResult
+from jaxmle.models.results import FormulaFit, FormulaResult, beside
 from jaxmle.results.estimated import frozen
 from jaxmle.results.estimates import unless_failed
 from jaxmle.results.fits import Fits, Last
@@ -115,7 +115,8 @@ class _Mixed(FormulaResult):
         return "REML" if self.reml else "maximum likelihood"
 
     def _names(self) -> list[str]:
-        return self._report.names
+        coefficients = self.model.frame.mean.fixed.names
+        return beside(coefficients, self._report.names[len(coefficients) :])
 
     def _covariance(self) -> np.ndarray:
         return self._report.covariance()
