@@ -12,8 +12,10 @@ from jaxmle.formula.expression import Expression, Levels
 from jaxmle.formula.levels import Grouping, group_rows
 from jaxmle.formula.syntax import PredictorSyntax, Product
 from jaxmle.formula.table import Column
+from jaxmle.running.workers import in_threads
 
 MAX_EFFECTS = 20
+_MANY_ROWS = 200_000
 
 
 class Variables(dict[Expression, Levels | dict[str, np.ndarray]]):
@@ -49,10 +51,11 @@ class Variables(dict[Expression, Levels | dict[str, np.ndarray]]):
 def complete_rows(columns: Iterable[Column], nrows: int) -> tuple[np.ndarray, dict[str, int]]:
     """A mask of the rows with no missing value, and the number missing in each column that lacks any."""
     complete, counts = np.ones(nrows, bool), {}
-    for column in columns:
-        if (missing := column.missing()) is not None:
+    masks = (in_threads if nrows > _MANY_ROWS else map)(lambda column: (column.name, column.missing()), columns)
+    for name, missing in masks:
+        if missing is not None:
             complete &= ~missing
-            counts[column.name] = int(missing.sum())
+            counts[name] = int(missing.sum())
     return complete, counts
 
 
