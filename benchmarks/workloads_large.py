@@ -1,5 +1,7 @@
 """One large dataset, in memory or as a stream."""
 
+import warnings
+
 import numpy as np
 from harness import Result, agree, megabytes, reset_peak_memory, timed, workload
 
@@ -40,7 +42,8 @@ def against_fastest_peer(columns, target):
     }
     seconds = {}
     for name, peer in peers.items():
-        seconds[name] = timed(lambda peer=peer: peer.fit(data["X"], data["y"]), 3)[2]
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):
+            seconds[name] = timed(lambda peer=peer: peer.fit(data["X"], data["y"]), 3)[2]
         agree(fit.params, peer.coef_.ravel(), fit.stderr)
     fastest = min(seconds, key=seconds.get)
     return Result(first, warm, fastest, seconds[fastest], target)

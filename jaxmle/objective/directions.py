@@ -140,7 +140,7 @@ def _cross(left: Array | None, weights: Array, right: Array | None) -> Array:
     """left' diag(weights) right, where None is a column of ones."""
     if left is None:
         return _sum(weights).reshape(1, 1) if right is None else (weights @ right)[None]
-    return (weights @ left)[:, None] if right is None else left.T @ (weights[:, None] * right)
+    return (left.T @ weights)[:, None] if right is None else (left.T * weights) @ right
 
 
 def _sum(values: Array) -> Array:

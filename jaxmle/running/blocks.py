@@ -72,6 +72,7 @@ class BlockEngine:
         has_costly_branch = model.inner and model.outer + model.inner > 4 and on_cpu()
         # A scan's steps are tiny whatever its length, and only lanes give each enough work.
         size = model.terms.largest // (64 if "scan" in model.terms.uses else 1)
+        size *= 2 if "dot_general" in model.terms.uses else 1  # A design takes its share of the cache too.
         lanes = 1 if has_costly_branch else lane_count(max(size, model.outer**2, 1))
         return run_pooled(model, self._arguments, self._mapped, lanes, self._device)
 

@@ -24,7 +24,9 @@ from jaxmle.solver.status import INVALID, RUNNING
 # A block of this many datasets is done before optimizing its program would pay.
 MOST_WHEN_COLD = 32
 # Cheaper to redo at each step than to store for each dataset.
-_VIEWS = frozenset({"broadcast_in_dim", "convert_element_type", "iota", "reshape", "squeeze", "stop_gradient"})
+_VIEWS = frozenset(
+    {"broadcast_in_dim", "convert_element_type", "iota", "reshape", "squeeze", "stop_gradient", "transpose"}
+)
 
 
 class Staged(NamedTuple):
