@@ -10,12 +10,13 @@ import numpy as np
 from jaxmle.problem.program import Op, Program, digest
 
 ELEMENTWISE = frozenset(
-    """abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil clamp complex conj
-    convert_element_type copy cos cosh cospi digamma div eq erf erf_inv erfc exp exp2 expm1 floor fma fmuladd ge gt
-    igamma igamma_grad_a igammac imag integer_pow is_finite le lgamma log log1p log2 logistic lt max min mul name ne
-    neg nextafter not one_minus_square or polygamma polynomial pow real regularized_incomplete_beta rem round rsqrt
-    select_n shift_left shift_right_arithmetic shift_right_logical sign sin sinh sinpi sqrt square stop_gradient sub
-    tan tanh xor zeta""".split()  # noqa: SIM905
+    """abs acos acosh acospi add add_any and asin asinh asinpi atan atan2 atan2pi atanh atanpi bessel_i0e bessel_i1e
+    bitcast_convert_type cbrt ceil clamp clz complex conj convert_element_type copy cos cosh cospi digamma div eq
+    erf erf_inv erfc exp exp2 expm1 floor fma fmuladd ge gt igamma igamma_grad_a igammac imag integer_pow is_finite
+    le lgamma log log1p log2 logistic lt max min mul name ne neg nextafter not one_minus_square or polygamma
+    polynomial population_count pow real reduce_precision regularized_incomplete_beta rem round rsqrt select_n
+    shift_left shift_right_arithmetic shift_right_logical sign sin sinh sinpi sqrt square stop_gradient sub tan tanh
+    tanpi xor zeta""".split()  # noqa: SIM905
 )
 # These can mix rows only by changing the row axis's length or removing it, which the shapes show.
 _TOLD_BY_SHAPES = frozenset(
