@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -171,10 +171,6 @@ class Glm:
             "X": {name: predictor.fixed.matrix for name, predictor in predictors.items() if name not in constants},
             "offset": {name: p.offset for name, p in predictors.items() if p.offset is not None},
         }
-
-    def with_response(self, y: np.ndarray | None, offset: np.ndarray | None) -> Self:
-        """The same model for another response, with `offset` added to the mean."""
-        return replace(self, frame=self.frame.with_response(y, offset))
 
     def __repr__(self) -> str:
         family = self.response.family

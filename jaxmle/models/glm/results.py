@@ -216,7 +216,8 @@ class GlmFits(RegressionResult, Fits):
         inner, y = self._inner[which], self._responses[which]
         offset = None if self._offsets is None else self._offsets[which]
         if isinstance(inner, Fit):
-            result: Any = self.model.fit_type.of(self.model.with_response(y, offset), inner)
+            model = replace(self.model, frame=self.model.frame.with_response(y, offset))
+            result: Any = model.fit_type.of(model, inner)
         else:
             result = self.of_many(self.model, inner, self.labels[which], y, offset)
         return replace(result, _replicate_of=self._replicate_of)

@@ -86,10 +86,6 @@ class Lmm:
         warn_of_failures(solved.status)
         return LmmFits.of_many(model, self._with_constants(solved, reml), reml, labels, Y, own)
 
-    def with_response(self, y: np.ndarray | None, offset: np.ndarray | None) -> "Lmm":
-        """The same model for another response, with `offset` added to the mean."""
-        return replace(self, frame=self.frame.with_response(y, offset))
-
     @property
     def mean_weight(self) -> float:
         return float(np.mean(self.frame.columns.get("var_weights", 1.0)))

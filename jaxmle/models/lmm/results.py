@@ -268,7 +268,8 @@ class LmmFits(_Mixed, Fits):
         solved, y = rows_of(self._solved, which), self._responses[which]
         offset = None if self._offsets is None else self._offsets[which]
         if y.ndim == 1:
-            result: Any = LmmFit.of(self.model.with_response(y, offset), _verified(solved), self.reml)
+            model = replace(self.model, frame=self.model.frame.with_response(y, offset))
+            result: Any = LmmFit.of(model, _verified(solved), self.reml)
         else:
             result = self.of_many(self.model, solved, self.reml, self.labels[which], y, offset)
         return replace(result, _replicate_of=self._replicate_of)
