@@ -14,7 +14,7 @@ from jax.scipy.stats import norm
 from likelihoods import NORMAL_INIT, SIX, close, compilations, normal
 
 import jaxmle
-from jaxmle.numerics.compiled import MOST_PROGRAMS, compiled
+from jaxmle.tracing.compiled import MOST_PROGRAMS, compiled
 
 
 def test_new_data_lambdas_numbers_and_optimizers_do_not_recompile():

@@ -8,8 +8,8 @@ import pytest
 import jaxmle
 from jaxmle.models.lmm.likelihood import profiled_loglik
 from jaxmle.numerics import blocked
-from jaxmle.numerics.compiled import double_precision
 from jaxmle.numerics.inverse import invert
+from jaxmle.tracing.compiled import double_precision
 
 DATA = oracle.messy_data()
 

@@ -9,7 +9,7 @@ from likelihoods import close
 
 from jaxmle.objective.likelihood import Likelihood
 from jaxmle.problem.parameters import read_init
-from jaxmle.problem.rows import InteractionError
+from jaxmle.tracing.rows import InteractionError
 
 RNG = np.random.default_rng(0)
 X, LABELS, BETA = RNG.normal(size=(6, 3)), RNG.integers(3, size=6), RNG.normal(size=3)

@@ -7,7 +7,6 @@ from typing import Any
 from jaxmle.inference.record import Identity, Record
 from jaxmle.inference.source import Source
 from jaxmle.numerics.arrays import Array, is_traced
-from jaxmle.numerics.compiled import double_precision
 from jaxmle.results.errors import fit_error
 from jaxmle.results.estimates import estimate
 from jaxmle.results.fit import Fit
@@ -18,6 +17,7 @@ from jaxmle.running.solution import solve
 from jaxmle.running.streams import Stream
 from jaxmle.solver.first_order import read_optimizer
 from jaxmle.solver.status import INVALID
+from jaxmle.tracing.compiled import double_precision
 
 
 def fit(

@@ -12,7 +12,6 @@ from jaxmle.fitting.fit import fit
 from jaxmle.inference.members import Members
 from jaxmle.inference.source import Source, require_same_value
 from jaxmle.numerics.arrays import Array
-from jaxmle.numerics.compiled import double_precision
 from jaxmle.objective.likelihood import stand_in_params, trace_penalty, trial_call
 from jaxmle.problem.data import Data
 from jaxmle.problem.datasets import read_axes, read_datasets
@@ -25,6 +24,7 @@ from jaxmle.running.cohorts import form_cohorts
 from jaxmle.running.many import BlockFitter, shaped_weights
 from jaxmle.running.problem import require_function, require_small_enough, require_steps
 from jaxmle.solver.first_order import read_optimizer
+from jaxmle.tracing.compiled import double_precision
 
 
 def fit_many(

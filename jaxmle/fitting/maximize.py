@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmle.numerics.arrays import Array
-from jaxmle.numerics.compiled import compiled
 from jaxmle.numerics.linalg import inverse_root
 from jaxmle.objective.model import Arguments, Model, Whole
 from jaxmle.problem.weights import is_weight
@@ -19,6 +18,7 @@ from jaxmle.running.whole import optax_loop
 from jaxmle.solver.first_order import Optimizer, read_optimizer
 from jaxmle.solver.implicit import follow_maximum
 from jaxmle.solver.newton import Point, Run, Task, climb, restrict
+from jaxmle.tracing.compiled import compiled
 
 
 class Maximum(NamedTuple):

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmle.numerics.arrays import Array, to_host
-from jaxmle.numerics.compiled import compiled
 from jaxmle.problem import trees
-from jaxmle.problem.snapshot import take_snapshot
+from jaxmle.tracing.compiled import compiled
+from jaxmle.tracing.snapshot import take_snapshot
 
 
 def derive(

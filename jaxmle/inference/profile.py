@@ -13,12 +13,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmle.numerics.arrays import Array, to_host
-from jaxmle.numerics.compiled import compiled
-from jaxmle.problem.program import Program
-from jaxmle.problem.snapshot import take_snapshot
 from jaxmle.solver.newton import Climb, Evaluate, Point, Task, climb
 from jaxmle.solver.status import BOUNDARY, UNIDENTIFIED
 from jaxmle.solver.verdict import judge
+from jaxmle.tracing.compiled import compiled
+from jaxmle.tracing.program import Program
+from jaxmle.tracing.snapshot import take_snapshot
 
 MOST_STEPS = 200
 # A gain in the log-likelihood that rounding cannot explain.

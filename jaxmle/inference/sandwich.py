@@ -10,10 +10,10 @@ import numpy as np
 from jaxmle.inference.source import Source
 from jaxmle.numerics.arrays import Array
 from jaxmle.numerics.linalg import qr_triangle
-from jaxmle.objective.substitutes import apply
 from jaxmle.objective.terms import Part, map_within
 from jaxmle.problem.labels import as_labels, require_distinct_spellings
 from jaxmle.running.whole import WholeEngine
+from jaxmle.tracing.substitutes import apply
 
 
 def read_clusters(cluster: Any, rows: int, weights: Array = None) -> np.ndarray:

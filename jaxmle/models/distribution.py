@@ -15,13 +15,13 @@ from jaxmle.fitting.fit_many import fit_many
 from jaxmle.models.censoring import Sample, read_sample
 from jaxmle.models.distribution_fit import DistributionFit, DistributionFits, Origin
 from jaxmle.numerics.arrays import Array, to_host
-from jaxmle.numerics.compiled import compiled, double_precision
 from jaxmle.problem.constraints import Constraint, Parameter, bounded, positive
 from jaxmle.problem.labels import require_same_order
 from jaxmle.problem.messages import choose
 from jaxmle.problem.weights import require_weights
 from jaxmle.results.errors import FitError
 from jaxmle.solver.status import Status
+from jaxmle.tracing.compiled import compiled, double_precision
 
 Columns = Mapping[str, Array]
 START_ROWS = 1024  # One fit starts from this many rows, so one small program serves samples of every size.

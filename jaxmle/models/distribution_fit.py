@@ -15,12 +15,12 @@ from jaxmle.inference.delta import propagate
 from jaxmle.inference.record import Identity, mark
 from jaxmle.models.censoring import Sample, read_numbers
 from jaxmle.numerics.arrays import Array, to_host
-from jaxmle.numerics.compiled import compiled, double_precision
 from jaxmle.results import estimates
 from jaxmle.results.estimated import Estimated
 from jaxmle.results.fit import Fit
 from jaxmle.results.fits import Fits
 from jaxmle.results.wald import wald_columns
+from jaxmle.tracing.compiled import compiled, double_precision
 
 
 class Origin(NamedTuple):

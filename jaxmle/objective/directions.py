@@ -15,8 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmle.numerics.arrays import Array
-from jaxmle.objective.substitutes import apply
-from jaxmle.problem.program import Op, Program
+from jaxmle.tracing.program import Op, Program
+from jaxmle.tracing.substitutes import apply
 
 # Each pair of directions is traced separately, so more would compile slower than they run faster.
 MOST_DIRECTIONS = 5

@@ -12,13 +12,13 @@ import numpy as np
 from jaxmle.numerics.arrays import Array, is_traced
 from jaxmle.objective.model import Model
 from jaxmle.objective.terms import Terms
-from jaxmle.problem.broadcasts import accidental_square
 from jaxmle.problem.constraints import Setting, Simplex
 from jaxmle.problem.data import working_type
 from jaxmle.problem.parameters import Layout
-from jaxmle.problem.program import digest
-from jaxmle.problem.rows import InteractionError, mark_rows
-from jaxmle.problem.snapshot import take_snapshot, trace_explaining
+from jaxmle.tracing.broadcasts import accidental_square
+from jaxmle.tracing.program import digest
+from jaxmle.tracing.rows import InteractionError, mark_rows
+from jaxmle.tracing.snapshot import take_snapshot, trace_explaining
 
 _SETTING_ARRAYS = 3
 

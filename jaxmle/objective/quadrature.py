@@ -14,7 +14,7 @@ from jaxmle.numerics.arrays import Array
 from jaxmle.numerics.linalg import inverse_root
 from jaxmle.numerics.structured import Pattern, tier_rows
 from jaxmle.objective.marginal import map_sparing
-from jaxmle.problem.program import Program
+from jaxmle.tracing.program import Program
 
 MOST_NODES, MOST_POINTS = 100, 10_000
 

@@ -12,9 +12,9 @@ import numpy as np
 
 from jaxmle.numerics.arrays import Array
 from jaxmle.objective.directions import Directions, find_directions
-from jaxmle.objective.substitutes import apply
-from jaxmle.problem.indexing import indices, run_checked
-from jaxmle.problem.program import Program
+from jaxmle.tracing.indexing import indices, run_checked
+from jaxmle.tracing.program import Program
+from jaxmle.tracing.substitutes import apply
 
 # How many numbers an intermediate array may hold while it carries derivatives in several directions at once.
 WORKING_SIZE = 2**22

@@ -7,11 +7,11 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from jaxmle.models.results import FormulaFit
-from jaxmle.numerics.compiled import double_precision
 from jaxmle.plots.axes import DATA, GUIDE, MODEL, dots, labelled, plain, require_fit
 from jaxmle.problem.messages import choose
 from jaxmle.results.fit import Fit
 from jaxmle.results.wald import normal_quantile
+from jaxmle.tracing.compiled import double_precision
 
 MOST_LABELS = 40
 

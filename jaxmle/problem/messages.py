@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
-from jaxmle.problem.program import OWN_FOLDER
+from jaxmle.tracing.program import OWN_FOLDER
 
 Choice = TypeVar("Choice")
 

@@ -9,7 +9,6 @@ import numpy as np
 from jaxmle.inference import delta
 from jaxmle.inference.record import Identity, Record
 from jaxmle.numerics.arrays import Array, namespace
-from jaxmle.numerics.compiled import double_precision
 from jaxmle.problem.constraints import Covariance
 from jaxmle.problem.data import Unreadable
 from jaxmle.problem.messages import listing
@@ -18,6 +17,7 @@ from jaxmle.problem.trees import is_within
 from jaxmle.results.estimates import Estimates
 from jaxmle.results.wald import normal_quantile, wald_columns
 from jaxmle.solver.newton import MOST_DENSE
+from jaxmle.tracing.compiled import double_precision
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -9,13 +9,13 @@ from jaxmle.inference.bootstrap import generator, resample
 from jaxmle.inference.profile import Surface
 from jaxmle.inference.sandwich import sandwich_root
 from jaxmle.inference.source import Source
-from jaxmle.numerics.compiled import double_precision
 from jaxmle.problem.messages import listing
 from jaxmle.results.estimated import Estimated
 from jaxmle.results.estimates import estimate, with_root
 from jaxmle.results.summary import Summary, summarize
 from jaxmle.solver.newton import MOST_DENSE
 from jaxmle.solver.status import BOUNDARY, Status
+from jaxmle.tracing.compiled import double_precision
 
 if TYPE_CHECKING:
     import pandas as pd

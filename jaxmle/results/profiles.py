@@ -8,11 +8,11 @@ import numpy as np
 
 from jaxmle.inference.intervals import interval
 from jaxmle.inference.profile import HigherPoint, Profiler
-from jaxmle.numerics.compiled import double_precision
 from jaxmle.problem.messages import choose, listing, warn
 from jaxmle.results.errors import HigherMaximumError
 from jaxmle.results.fit import Fit
 from jaxmle.results.wald import normal_quantile
+from jaxmle.tracing.compiled import double_precision
 
 
 class Profiles:

@@ -8,14 +8,14 @@ import jax
 import numpy as np
 
 from jaxmle.numerics.arrays import Array, Tree
-from jaxmle.numerics.backend import on_cpu
-from jaxmle.numerics.compiled import compiled
 from jaxmle.objective.model import Arguments, Model
 from jaxmle.running import workers
 from jaxmle.running.pool import run_pooled
 from jaxmle.running.whole import optax_loop
 from jaxmle.solver.first_order import Optimizer
 from jaxmle.solver.newton import Run, Task
+from jaxmle.tracing.backend import on_cpu
+from jaxmle.tracing.compiled import compiled
 
 # A block's data, and its arithmetic per Newton step. The second keeps a block short, so that Ctrl-C is prompt.
 CPU_BLOCK_BYTES, CPU_BLOCK_WORK = 2**24, 2**29

@@ -10,14 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmle.numerics.arrays import Array, select
-from jaxmle.numerics.backend import on_cpu
 from jaxmle.objective.likelihood import Traced
 from jaxmle.objective.model import Arguments, Model, Whole
 from jaxmle.objective.terms import Part, Terms
 from jaxmle.running.slabs import Slab
-from jaxmle.running.tuning import final_program, run_tuned
 from jaxmle.solver.first_order import Optimizer
 from jaxmle.solver.newton import Climb, Task, climb
+from jaxmle.tracing.backend import on_cpu
+from jaxmle.tracing.tuning import final_program, run_tuned
 
 # Numbers in a chunk's widest array: on a CPU it should stay in the cache, on an accelerator fill the device.
 CPU_CHUNK, ACCELERATOR_CHUNK = 2**13, 2**24

@@ -11,9 +11,9 @@ import numpy as np
 from jaxmle.numerics.arrays import Array
 from jaxmle.objective.likelihood import Likelihood, Traced
 from jaxmle.problem.datasets import Datasets
-from jaxmle.problem.rows import InteractionError
 from jaxmle.running.problem import with_separate_rows
 from jaxmle.running.starts import Start, read_start_for
+from jaxmle.tracing.rows import InteractionError
 
 # With at most this many group sizes, a function `init` sees each group as it is. Each size lengthens its compilation.
 MOST_EXACT_SIZES = 8

@@ -8,14 +8,14 @@ import jax
 import numpy as np
 
 from jaxmle.numerics.arrays import Array, to_host
-from jaxmle.numerics.compiled import compiled
 from jaxmle.objective.model import Arguments
-from jaxmle.objective.substitutes import apply
 from jaxmle.objective.terms import Part, Terms
-from jaxmle.problem.indexing import Index, indices
-from jaxmle.problem.rows import ELEMENTWISE
 from jaxmle.running.problem import Problem
 from jaxmle.running.whole import apply_to
+from jaxmle.tracing.compiled import compiled
+from jaxmle.tracing.indexing import Index, indices
+from jaxmle.tracing.rows import ELEMENTWISE
+from jaxmle.tracing.substitutes import apply
 
 _RESHAPES = frozenset({"broadcast_in_dim", "reshape", "squeeze"})
 

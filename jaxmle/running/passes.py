@@ -9,8 +9,6 @@ import jax
 import numpy as np
 
 from jaxmle.numerics.arrays import Array, to_host
-from jaxmle.numerics.backend import devices, on_cpu
-from jaxmle.numerics.compiled import compiled
 from jaxmle.objective.model import Model
 from jaxmle.objective.terms import Part
 from jaxmle.running import workers
@@ -23,6 +21,8 @@ from jaxmle.solver.first_order import Optimizer
 from jaxmle.solver.newton import MOST_DENSE, Climb, Run, Task, climb
 from jaxmle.solver.status import INTERIOR
 from jaxmle.solver.verdict import judge
+from jaxmle.tracing.backend import devices, on_cpu
+from jaxmle.tracing.compiled import compiled
 
 SLAB_BYTES = 2**22
 # Each slab costs a call, so data in memory that fill this many for every worker take slabs this many times longer.

@@ -15,11 +15,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmle.numerics.arrays import Array, select, take, to_host
-from jaxmle.numerics.compiled import MOST_PROGRAMS, compiled
-from jaxmle.problem.program import Program
-from jaxmle.running.tuning import apart, final_program, run_tuned
 from jaxmle.solver.newton import Climb, Objective, Point, Run, State, Task, advance, begin, climb, finish
 from jaxmle.solver.status import INVALID, RUNNING
+from jaxmle.tracing.compiled import MOST_PROGRAMS, compiled
+from jaxmle.tracing.program import Program
+from jaxmle.tracing.tuning import apart, final_program, run_tuned
 
 # A block of this many datasets is done before optimizing its program would pay.
 MOST_WHEN_COLD = 32

@@ -15,9 +15,9 @@ from jaxmle.objective.quadrature import MOST_NODES, Quadrature
 from jaxmle.problem.constraints import Setting
 from jaxmle.problem.data import Data, locating_missing_labels, read_data, widen
 from jaxmle.problem.parameters import Layout, read_init, read_start, require_feasible
-from jaxmle.problem.rows import InteractionError
 from jaxmle.problem.weights import read_weights, replace_weightless, require_weights
 from jaxmle.solver.newton import MOST_DENSE
+from jaxmle.tracing.rows import InteractionError
 
 # So few latents are integrated densely.
 MOST_WITHOUT_SEARCH = 8

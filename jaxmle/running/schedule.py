@@ -12,7 +12,6 @@ import numpy as np
 
 from jaxmle.numerics.arrays import Array
 from jaxmle.objective.terms import Part
-from jaxmle.problem.rows import InteractionError
 from jaxmle.running.chunks import chunk_rows
 from jaxmle.running.invalid import explain_invalid, explain_penalty
 from jaxmle.running.passes import InMemory, PassEngine
@@ -23,6 +22,7 @@ from jaxmle.running.streams import Stream, StreamSource, checksum
 from jaxmle.running.whole import WholeEngine
 from jaxmle.running.workers import progress
 from jaxmle.solver.newton import MOST_DENSE
+from jaxmle.tracing.rows import InteractionError
 
 # Passes pay once a Hessian's temporaries pass the first count of numbers. Optimizers that use no Hessian see
 # all the rows at once up to the second.

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmle.numerics.arrays import ALIGNMENT, Array, aligned_empty
-from jaxmle.numerics.compiled import compiled
 from jaxmle.problem.weights import replace_weightless
+from jaxmle.tracing.compiled import compiled
 
 FEWEST_CHUNKS_TO_SHARE = 2
 

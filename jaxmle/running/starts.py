@@ -7,12 +7,12 @@ import jax
 import numpy as np
 
 from jaxmle.numerics.arrays import Array, select, to_host
-from jaxmle.numerics.compiled import compiled
 from jaxmle.problem.constraints import Setting
 from jaxmle.problem.data import working_type
 from jaxmle.problem.datasets import Datasets, without_padding
 from jaxmle.problem.parameters import Layout, read_init, require_feasible
-from jaxmle.problem.snapshot import Snapshot, take_snapshot
+from jaxmle.tracing.compiled import compiled
+from jaxmle.tracing.snapshot import Snapshot, take_snapshot
 
 
 class Start(NamedTuple):

@@ -7,11 +7,11 @@ import jax
 import numpy as np
 
 from jaxmle.numerics.arrays import Array, to_host
-from jaxmle.numerics.compiled import compiled
 from jaxmle.objective.model import Arguments, Model
 from jaxmle.objective.terms import Part, Terms
 from jaxmle.solver.first_order import Optimizer, ascend
 from jaxmle.solver.newton import Climb, Objective, Run, Task, climb
+from jaxmle.tracing.compiled import compiled
 
 
 class WholeEngine:

@@ -10,8 +10,8 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any, TypeVar
 
-from jaxmle.numerics.backend import devices, on_cpu
-from jaxmle.numerics.compiled import double_precision
+from jaxmle.tracing.backend import devices, on_cpu
+from jaxmle.tracing.compiled import double_precision
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

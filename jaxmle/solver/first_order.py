@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxmle.numerics.arrays import Array, select
 from jaxmle.problem.parameters import Layout
-from jaxmle.problem.snapshot import fingerprint_now
+from jaxmle.tracing.snapshot import fingerprint_now
 
 # Steps without a new best value, after which the optimizer has done what it can.
 PATIENCE = 100

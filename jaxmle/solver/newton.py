@@ -12,10 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmle.numerics.arrays import Array, is_traced, namespace, select, to_host
-from jaxmle.numerics.compiled import compiled
 from jaxmle.numerics.linalg import diagonal, identity, matmul, matvec, transpose
 from jaxmle.solver.status import INTERIOR, INVALID, MAX_STEPS, RUNNING, STALLED
 from jaxmle.solver.trust_region import Step, propose
+from jaxmle.tracing.compiled import compiled
 
 # The most coordinates for which a dense Hessian is formed.
 MOST_DENSE = 2000

@@ -10,16 +10,16 @@ import numpy as np
 from scipy import sparse
 
 from jaxmle.numerics.arrays import Array
-from jaxmle.numerics.compiled import MOST_PROGRAMS
 from jaxmle.objective.laplace import Split, Structure
 from jaxmle.objective.model import Arguments, Model, Whole
 from jaxmle.objective.quadrature import MOST_POINTS, Quadrature, Summands
 from jaxmle.objective.terms import Part
-from jaxmle.problem.program import Program, flatten
 from jaxmle.solver.newton import MOST_DENSE
 from jaxmle.structure import ordering
-from jaxmle.structure.dependence import Reading
-from jaxmle.structure.links import EntangledError, Links, couplings
+from jaxmle.tracing.compiled import MOST_PROGRAMS
+from jaxmle.tracing.dependence import Reading
+from jaxmle.tracing.links import EntangledError, Links, couplings
+from jaxmle.tracing.program import Program, flatten
 
 # Each colour costs a pass over the terms, for each parameter and Newton step. This many take several minutes.
 MOST_WORK = 2**28

@@ -13,7 +13,7 @@ from scipy.sparse import csgraph
 from jaxmle.numerics.banded import cut
 from jaxmle.numerics.structured import Pattern
 from jaxmle.solver.newton import MOST_DENSE
-from jaxmle.structure.links import EntangledError, Links
+from jaxmle.tracing.links import EntangledError, Links
 
 WIDEST, MOST_TIERS = 64, 5
 # The numbers that a factorization may hold: about a gigabyte with its derivatives.

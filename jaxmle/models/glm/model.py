@@ -18,9 +18,9 @@ from jaxmle.models.glm.likelihood import Likelihood
 from jaxmle.models.glm.reporting import Report
 from jaxmle.models.glm.response import Response
 from jaxmle.models.glm.results import GlmFit, GlmFits
-from jaxmle.numerics.compiled import compiled, double_precision
 from jaxmle.results.errors import FitError
 from jaxmle.running.problem import require_steps
+from jaxmle.tracing.compiled import compiled, double_precision
 
 # The start is taken from at most this many rows, or 20 per coefficient.
 _START_ROWS = 4_000

@@ -15,7 +15,7 @@ from jaxmle.models.glm.response import Named, Response
 from jaxmle.models.mixed.effects import Conditional
 from jaxmle.models.mixed.factors import Factor
 from jaxmle.models.mixed.groups import Groups
-from jaxmle.numerics.compiled import compiled, double_precision
+from jaxmle.tracing.compiled import compiled, double_precision
 
 if TYPE_CHECKING:
     from jaxmle.models.glmm.model import Glmm

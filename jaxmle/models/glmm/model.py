@@ -13,9 +13,9 @@ from jaxmle.models.glmm.reporting import MixedReport
 from jaxmle.models.glmm.results import GlmmFit, GlmmFits
 from jaxmle.models.glmm.start import refine
 from jaxmle.models.mixed.factors import Factor, group_terms
-from jaxmle.numerics.compiled import compiled, double_precision
 from jaxmle.results.errors import FitError
 from jaxmle.solver.status import Status
+from jaxmle.tracing.compiled import compiled, double_precision
 
 _FEWEST_ROWS_TO_REFINE = 20_000
 

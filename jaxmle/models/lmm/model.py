@@ -13,10 +13,10 @@ from jaxmle.models.lmm.results import LmmFit, LmmFits
 from jaxmle.models.lmm.solve import Solved, solve_many, solve_one
 from jaxmle.models.lmm.summary import explain_failure
 from jaxmle.models.mixed.factors import Factor, check_identifiable, group_terms
-from jaxmle.numerics.compiled import double_precision
 from jaxmle.results.fits import warn_of_failures
 from jaxmle.running.problem import require_steps
 from jaxmle.solver.status import INVALID
+from jaxmle.tracing.compiled import double_precision
 
 
 def lmm(formula: str, data: Any, *, var_weights: Any = None) -> "Lmm":

@@ -15,8 +15,8 @@ from jaxmle.models.lmm.likelihood import expand
 from jaxmle.models.lmm.maximum import Maximum
 from jaxmle.models.lmm.start import principal_axes
 from jaxmle.numerics.arrays import to_host
-from jaxmle.numerics.compiled import compiled
 from jaxmle.solver.newton import Point, new_task
+from jaxmle.tracing.compiled import compiled
 
 if TYPE_CHECKING:
     from jaxmle.models.lmm.model import Lmm

@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, Jaxpr
 
-from jaxmle.numerics.backend import on_cpu
 from jaxmle.numerics.linalg import LARGEST_UNROLLED
+from jaxmle.tracing.backend import on_cpu
 
 FEWEST_TO_UNROLL = 32
 # JAX 0.10 hands a batch of matrices with this much arithmetic to its thread pool, and waits for it on that same pool.

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
-from jaxmle.problem.program import Program
-from jaxmle.problem.rows import ELEMENTWISE
+from jaxmle.tracing.program import Program
+from jaxmle.tracing.rows import ELEMENTWISE
 
 
 def accidental_square(program: Program, data: Iterable[int]) -> tuple[int, ...] | None:

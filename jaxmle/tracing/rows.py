@@ -7,7 +7,7 @@ import math
 
 import numpy as np
 
-from jaxmle.problem.program import Op, Program, digest
+from jaxmle.tracing.program import Op, Program, digest
 
 ELEMENTWISE = frozenset(
     """abs acos acosh acospi add add_any and asin asinh asinpi atan atan2 atan2pi atanh atanpi bessel_i0e bessel_i1e

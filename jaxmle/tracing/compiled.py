@@ -9,8 +9,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxmle.numerics.backend import cpu_options, on_cpu
-from jaxmle.numerics.lapack import with_safe_batches
+from jaxmle.tracing.backend import cpu_options, on_cpu
+from jaxmle.tracing.lapack import with_safe_batches
 
 MOST_PROGRAMS, MOST_SHAPES = 64, 16
 

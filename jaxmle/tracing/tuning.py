@@ -12,8 +12,8 @@ import numpy as np
 
 from jaxmle.numerics import logarithm
 from jaxmle.numerics.arrays import Array, Tree
-from jaxmle.numerics.backend import on_cpu
-from jaxmle.problem.program import Op, Program, flatten
+from jaxmle.tracing.backend import on_cpu
+from jaxmle.tracing.program import Op, Program, flatten
 
 _COSTLY = frozenset({"erf", "erfc", "exp", "expm1", "log", "log1p", "logistic", "pow", "tanh"})
 _VECTORIZED = {"log": logarithm.log, "log1p": logarithm.log1p}

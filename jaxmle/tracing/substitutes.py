@@ -11,7 +11,7 @@ from jax.custom_derivatives import SymbolicZero
 from jaxmle.numerics import special
 from jaxmle.numerics.arrays import Array
 from jaxmle.numerics.elementary import softplus
-from jaxmle.problem.program import Op
+from jaxmle.tracing.program import Op
 
 # JAX's rules square a denominator. Past 1e154 that silently drops a term: log(1 + exp(x)) gets a curvature of 1
 # from x = 355 on. These rules never form the square.

@@ -13,7 +13,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, jaxprs_in_params
 
 from jaxmle.numerics.arrays import Array, is_traced
-from jaxmle.problem.program import JAX_FOLDER, OWN_FOLDER, Program, fingerprint, flatten
+from jaxmle.tracing.program import JAX_FOLDER, OWN_FOLDER, Program, fingerprint, flatten
 
 TRACES_BETWEEN_CLEARINGS = 2000
 _RULES = {"custom_jvp_call": "jvp_jaxpr_fun", "custom_vjp_call": "bwd"}

@@ -15,11 +15,11 @@ from jax.extend.core import ClosedJaxpr
 from scipy import sparse
 
 from jaxmle.numerics.arrays import Array
-from jaxmle.numerics.compiled import compiled
-from jaxmle.problem.program import Op, Program, flatten
-from jaxmle.problem.rows import ELEMENTWISE
-from jaxmle.structure import links as sets
-from jaxmle.structure.links import EntangledError, Links
+from jaxmle.tracing import links as sets
+from jaxmle.tracing.compiled import compiled
+from jaxmle.tracing.links import EntangledError, Links
+from jaxmle.tracing.program import Op, Program, flatten
+from jaxmle.tracing.rows import ELEMENTWISE
 
 # How many steps back a loop's carry may remember.
 LONGEST_MEMORY = 16

@@ -9,7 +9,7 @@ import numpy as np
 from jax.lax import GatherScatterMode
 
 from jaxmle.numerics.arrays import Array, namespace
-from jaxmle.problem.program import Op, Program, flatten
+from jaxmle.tracing.program import Op, Program, flatten
 
 Apply = Callable[..., list[Array]]
 

@@ -1,0 +1,1 @@
+"""Everything that reads or runs a jaxpr: programs, their analyses, the evaluator and the compile cache."""
