@@ -15,9 +15,10 @@ from jaxmle.results.estimates import estimate
 from jaxmle.running.problem import pose, require_dense, require_steps
 from jaxmle.running.solution import Solution, at_point, solve
 from jaxmle.running.whole import optax_loop
+from jaxmle.solver.climbing import climb
 from jaxmle.solver.first_order import Optimizer, read_optimizer
 from jaxmle.solver.implicit import follow_maximum
-from jaxmle.solver.newton import Point, Run, Task, climb, restrict
+from jaxmle.solver.newton import Point, Run, Task, restrict
 from jaxmle.tracing.compiled import compiled
 
 

@@ -13,7 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmle.numerics.arrays import Array, to_host
-from jaxmle.solver.newton import Climb, Evaluate, Point, Task, climb
+from jaxmle.solver.climbing import climb
+from jaxmle.solver.newton import Climb, Evaluate, Point, Task
 from jaxmle.solver.status import BOUNDARY, UNIDENTIFIED
 from jaxmle.solver.verdict import judge
 from jaxmle.tracing.compiled import compiled

@@ -12,10 +12,13 @@ Array = Any
 Tree = TypeVar("Tree")
 
 ALIGNMENT = 64  # JAX takes a host array that starts on this boundary without copying it.
+_HOST_TYPES = frozenset({np.ndarray, np.float64, np.bool_, np.int32, bool, int, float})
 
 
 def is_traced(*trees: Any) -> bool:
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+    return not _HOST_TYPES.issuperset(map(type, leaves := jax.tree_util.tree_leaves(trees))) and any(
+        isinstance(leaf, jax.core.Tracer) for leaf in leaves
+    )
 
 
 def namespace(*trees: Any) -> Any:

@@ -32,7 +32,7 @@ def uneven(like: Array) -> Array:
 def diagonal(matrix: Array) -> Array:
     xp = namespace(matrix)
     if xp is np or not _is_tiny(matrix):
-        return xp.moveaxis(xp.diagonal(matrix), -1, 0)
+        return matrix.diagonal().transpose(-1, *range(matrix.ndim - 2))
     return xp.stack([matrix[k, k] for k in range(len(matrix))])
 
 
@@ -41,9 +41,10 @@ def transpose(matrix: Array) -> Array:
 
 
 def matvec(matrix: Array, vector: Array) -> Array:
-    if _is_tiny(matrix):
+    xp = namespace(matrix, vector)
+    if xp is not np and _is_tiny(matrix):
         return sum(matrix[:, k] * vector[k] for k in range(matrix.shape[1]))
-    return namespace(matrix, vector).einsum("ik...,k...->i...", matrix, vector)
+    return xp.einsum("ik...,k...->i...", matrix, vector)
 
 
 def matmul(left: Array, right: Array) -> Array:
@@ -54,18 +55,37 @@ def matmul(left: Array, right: Array) -> Array:
 
 def inverse_root(matrix: Array) -> Array:
     """The upper triangular W with W W' the inverse of `matrix`; NaN unless that is positive definite."""
-    size = len(matrix)
+    xp, size = namespace(matrix), len(matrix)
+    if xp is np and not _is_tiny(matrix):
+        return _batch_last(_inverse_root_on_host(_batch_first(matrix)))
     if not _is_tiny(matrix):
         lower = jax.lax.linalg.cholesky(_batch_first(matrix), symmetrize_input=False)
         eye = jnp.broadcast_to(jnp.eye(size, dtype=matrix.dtype), lower.shape)
         return _batch_last(jax.lax.linalg.triangular_solve(lower, eye, lower=True, transpose_a=True))
-    rest = jnp.concatenate([matrix, jnp.broadcast_to(identity(matrix), matrix.shape)], axis=1)
+    rest = xp.concatenate([matrix, xp.broadcast_to(identity(matrix), matrix.shape)], axis=1)
     columns = []
     for k in range(size):
-        row = rest[0] / jnp.sqrt(jnp.where(rest[0, k] > 0, rest[0, k], jnp.nan))
+        row = rest[0] / xp.sqrt(xp.where(rest[0, k] > 0, rest[0, k], np.nan))
         columns.append(row[size:])
         rest = rest[1:] - row[k + 1 : size, None] * row
-    return jnp.stack(columns, axis=1)
+    return xp.stack(columns, axis=1)
+
+
+def _inverse_root_on_host(matrices: np.ndarray) -> np.ndarray:
+    upper = cholesky_on_host(matrices).mT
+    is_definite = np.isfinite(upper).all((-2, -1), keepdims=True)
+    # An upper triangle needs no pivoting, so `inv` only substitutes.
+    return np.where(is_definite, np.linalg.inv(np.where(is_definite, upper, np.eye(upper.shape[-1]))), np.nan)
+
+
+def cholesky_on_host(matrices: np.ndarray) -> np.ndarray:
+    """Lower factors, with any batch axes first. One that fails is NaN, where NumPy would raise for the whole batch."""
+    try:
+        return np.linalg.cholesky(matrices)
+    except np.linalg.LinAlgError:
+        if matrices.ndim == 2:
+            return np.full_like(matrices, np.nan)
+        return np.stack([cholesky_on_host(matrix) for matrix in matrices])
 
 
 def eigh(matrix: Array) -> tuple[Array, Array]:
@@ -94,8 +114,8 @@ def _is_tiny(matrix: Array) -> bool:
 
 
 def _batch_first(matrix: Array) -> Array:
-    return namespace(matrix).moveaxis(matrix, (0, 1), (-2, -1))
+    return matrix.transpose(*range(2, matrix.ndim), 0, 1)
 
 
 def _batch_last(matrix: Array) -> Array:
-    return namespace(matrix).moveaxis(matrix, (-2, -1), (0, 1))
+    return matrix.transpose(matrix.ndim - 2, matrix.ndim - 1, *range(matrix.ndim - 2))

@@ -16,11 +16,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmle.numerics.arrays import Array, is_traced, namespace
+from jaxmle.numerics.arrays import Array, namespace
 from jaxmle.numerics.linalg import inverse_root
 from jaxmle.objective.terms import WORKING_SIZE, Part, map_within
+from jaxmle.solver.climbing import climb
 from jaxmle.solver.implicit import follow_maximum
-from jaxmle.solver.newton import Point, climb, has_saturated, is_resolved, new_task
+from jaxmle.solver.newton import Point, has_saturated, is_resolved, new_task
 from jaxmle.solver.status import INTERIOR, INVALID
 
 MOST_INNER_STEPS = 200
@@ -57,8 +58,7 @@ def marginalize(total: Total, outer: Array, previous: Mode, differentiable: bool
     else:
         inner = climb(joint, task, exacting=True)
         z, (value, gradient, hessian, _) = inner.z, inner.point
-    root = _inverse_root(-hessian[size:, size:])
-    root = root if is_traced(root) else np.asarray(root)
+    root = inverse_root(-hessian[size:, size:])
 
     path = xp.concatenate([xp.eye(size, dtype=z.dtype), root @ (root.T @ hessian[size:, :size])])
     bend = xp.tensordot(root, xp.tensordot(root.T, total(_second_change_of_gradient, z, path), 1), 1)
@@ -73,9 +73,6 @@ def marginalize(total: Total, outer: Array, previous: Mode, differentiable: bool
     fixed = root[: len(previous.covariance)]
     mode = Mode(z[size:], xp.where(is_found | (inner.outcome == INVALID), (root**2).sum(1), np.inf), fixed @ fixed.T)
     return Point(xp.where(is_found, value, np.nan).astype(z.dtype), gradient, (hessian + hessian.T) / 2, mode)
-
-
-_inverse_root = jax.jit(inverse_root)
 
 
 def map_sparing(function: Callable[[Array], Any], items: Array, size_of_each: int) -> Any:

@@ -14,8 +14,9 @@ from jaxmle.objective.likelihood import Traced
 from jaxmle.objective.model import Arguments, Model, Whole
 from jaxmle.objective.terms import Part, Terms
 from jaxmle.running.slabs import Slab
+from jaxmle.solver.climbing import climb
 from jaxmle.solver.first_order import Optimizer
-from jaxmle.solver.newton import Climb, Task, climb
+from jaxmle.solver.newton import Climb, Task
 from jaxmle.tracing.backend import on_cpu
 from jaxmle.tracing.tuning import final_program, run_tuned
 

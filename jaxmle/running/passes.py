@@ -17,8 +17,9 @@ from jaxmle.running.peers import Peers
 from jaxmle.running.problem import Problem
 from jaxmle.running.slabs import Block, Slab, spans, stage
 from jaxmle.running.whole import apply_to
+from jaxmle.solver.climbing import climb
 from jaxmle.solver.first_order import Optimizer
-from jaxmle.solver.newton import MOST_DENSE, Climb, Run, Task, climb
+from jaxmle.solver.newton import MOST_DENSE, Climb, Run, Task
 from jaxmle.solver.status import INTERIOR
 from jaxmle.solver.verdict import judge
 from jaxmle.tracing.backend import devices, on_cpu

@@ -15,7 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmle.numerics.arrays import Array, select, take, to_host
-from jaxmle.solver.newton import Climb, Objective, Point, Run, State, Task, advance, begin, climb, finish
+from jaxmle.solver.climbing import climb
+from jaxmle.solver.newton import Climb, Objective, Point, Run, State, Task, advance, begin, finish
 from jaxmle.solver.status import INVALID, RUNNING
 from jaxmle.tracing.compiled import MOST_PROGRAMS, compiled
 from jaxmle.tracing.program import Program

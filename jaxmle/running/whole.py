@@ -9,8 +9,9 @@ import numpy as np
 from jaxmle.numerics.arrays import Array, to_host
 from jaxmle.objective.model import Arguments, Model
 from jaxmle.objective.terms import Part, Terms
+from jaxmle.solver.climbing import climb
 from jaxmle.solver.first_order import Optimizer, ascend
-from jaxmle.solver.newton import Climb, Objective, Run, Task, climb
+from jaxmle.solver.newton import Objective, Run, Task
 from jaxmle.tracing.compiled import compiled
 
 
@@ -52,10 +53,10 @@ def _apply(
 
 
 def run_compiled(objective: Objective, arguments: Any) -> Run:
-    """Run tasks on one dataset, each in one compiled loop."""
-    loop = compiled(_newton_loop, objective)
-    return lambda task: to_host(loop(task, arguments))
+    """Run tasks on one dataset."""
+    evaluate = compiled(_evaluate, objective)
+    return lambda task: climb(lambda z, aux: evaluate(z, aux, arguments), task)
 
 
-def _newton_loop(objective: Objective, task: Task, arguments: Any) -> Climb:
-    return climb(lambda z, aux: objective(z, aux, arguments), task)
+def _evaluate(objective: Objective, z: Array, aux: Any, arguments: Any) -> Any:
+    return objective(z, aux, arguments)

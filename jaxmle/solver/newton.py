@@ -8,14 +8,12 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxmle.numerics.arrays import Array, is_traced, namespace, select, to_host
+from jaxmle.numerics.arrays import Array, namespace, select
 from jaxmle.numerics.linalg import diagonal, identity, matmul, matvec, transpose
 from jaxmle.solver.status import INTERIOR, INVALID, MAX_STEPS, RUNNING, STALLED
 from jaxmle.solver.trust_region import Step, propose
-from jaxmle.tracing.compiled import compiled
 
 # The most coordinates for which a dense Hessian is formed.
 MOST_DENSE = 2000
@@ -95,19 +93,6 @@ Run = Callable[[Task], Climb]
 Objective = Callable[[Array, Any, Any], Point]
 
 
-def climb(evaluate: Evaluate, task: Task, exacting: bool = False) -> Climb:
-    """Run one task to its end. `exacting` is for a caller that needs the curvature as precisely as the estimate."""
-    state = begin(task)
-    if is_traced(state):
-        step = lambda state: _advance_traced_once(state, evaluate(state.trial, state.point.aux), exacting)
-        return finish(jax.lax.while_loop(lambda state: state.outcome == RUNNING, step, state))
-    trial, aux, outcome = task.z, task.aux, RUNNING
-    while outcome == RUNNING:  # The state stays on the device, since fetching it costs more than a step.
-        state, needed = compiled(_advance_for_host, exacting)(state, evaluate(trial, aux))
-        trial, aux, outcome = to_host(needed)
-    return finish(to_host(state))
-
-
 def begin(task: Task) -> State:
     xp, dtype = namespace(task), task.z.dtype
     batch = task.z.shape[1:]
@@ -130,34 +115,32 @@ def begin(task: Task) -> State:
 
 def advance(state: State, new: Point, exacting: bool = False) -> State:
     """Judge the step that led to `new`, and propose the next."""
-    task, old, last = state.task, state.point, state.step
+    xp, task, old, last = namespace(state.outcome, new), state.task, state.point, state.step
     first = state.steps < 0
     gradient, information = restrict(new, task.held)
-    finite = jnp.isfinite(new.value + 0 * (gradient + information.sum(0)).sum(0))
+    finite = xp.isfinite(new.value + 0 * (gradient + information.sum(0)).sum(0))
     if not len(task.z):
         return state._replace(point=new, steps=state.steps + 1, outcome=_first_of((finite, INTERIOR), (True, INVALID)))
 
-    eps = float(jnp.finfo(task.z.dtype).eps)
+    eps = float(np.finfo(task.z.dtype).eps)
     gain, noise = new.value - old.value, 8 * eps * abs(old.value)
     remaining = (matvec(transpose(last.root), gradient) ** 2).sum(0)
     change = curvature_change(last.root, information)
     # Once the gain is too small to read from the objective, a step must shrink the decrement instead.
-    unreadable = jnp.maximum(1e-6, 100 * noise) + rounding_floor(task, old).sum(0)
+    unreadable = xp.maximum(1e-6, 100 * noise) + rounding_floor(task, old).sum(0)
     closes_in = (
         (last.decrement < unreadable) & (remaining < last.decrement) & (gain > -unreadable) & ~last.leaves_saddle
     )
     accepted = first | (finite & (closes_in | (gain > 0.01 * last.predicted + noise)))
 
-    ratio = jnp.where(closes_in, 1, gain / last.predicted)
-    radius = jnp.where(ratio < 0.25, last.length / 2, jnp.where(ratio < 0.75, 1, 3) * last.length)
-    radius = jnp.where(
-        accepted & (ratio >= 0.25) & jnp.isfinite(state.radius), jnp.maximum(radius, state.radius), radius
-    )
-    radius = jnp.where(first, jnp.inf, jnp.where(accepted, radius, last.length / jnp.where(finite, 4, 16)))
+    ratio = xp.where(closes_in, 1, gain / last.predicted)
+    radius = xp.where(ratio < 0.25, last.length / 2, xp.where(ratio < 0.75, 1, 3) * last.length)
+    radius = xp.where(accepted & (ratio >= 0.25) & xp.isfinite(state.radius), xp.maximum(radius, state.radius), radius)
+    radius = xp.where(first, xp.inf, xp.where(accepted, radius, last.length / xp.where(finite, 4, 16)))
 
-    task = task._replace(z=jnp.where(accepted, state.trial, task.z))
+    task = task._replace(z=xp.where(accepted, state.trial, task.z))
     point = select(accepted, new, old)
-    scale = jnp.where(accepted, SCALE_MEMORY, 1) * last.scale
+    scale = xp.where(accepted, SCALE_MEMORY, 1) * last.scale
     step = propose(*restrict(point, task.held), scale, radius, task.constrained)
 
     floor = rounding_floor(task, point).sum(0)
@@ -169,23 +152,15 @@ def advance(state: State, new: Point, exacting: bool = False) -> State:
     nearly_quadratic = confirmed & (change < 1e-4) & (step.decrement <= 1e-8) & (not exacting)
     settled = ~first & finite & last.is_newton & (change < STEADY) & (converged | at_noise | nearly_quadratic)
     drifting = ~first & (last.decrement <= 500 * eps + floor) & ~last.leaves_saddle & ~step.leaves_saddle
-    stuck = ~accepted & ~(last.predicted > jnp.maximum(1e-12, noise))
+    stuck = ~accepted & ~(last.predicted > xp.maximum(1e-12, noise))
     outcome = _first_of(
         (first & ~finite, INVALID),
         (settled, INTERIOR),
         (drifting | stuck | has_run_away(task.z, task.constrained & ~task.held).any(0), STALLED),
         (state.steps + 1 >= task.budget, MAX_STEPS),
     )
-    peak = jnp.maximum(state.peak, jnp.sqrt(abs(diagonal(point.hessian))))
+    peak = xp.maximum(state.peak, xp.sqrt(abs(diagonal(point.hessian))))
     return State(task, point, step, radius, peak, ~finite, confirmed, state.steps + 1, outcome)
-
-
-_advance_traced_once = jax.jit(advance, static_argnums=2)  # for all objectives with as many coordinates
-
-
-def _advance_for_host(exacting: bool, state: State, new: Point) -> tuple[State, tuple[Array, Any, Array]]:
-    state = advance(state, new, exacting)
-    return state, (state.trial, state.point.aux, state.outcome)
 
 
 def finish(state: State) -> Climb:
@@ -254,7 +229,8 @@ def has_run_away(z: Array, constrained: Array) -> Array:
 
 
 def _first_of(*cases: tuple[Array, int]) -> Array:
-    outcome = jnp.int32(RUNNING)
+    xp = namespace(cases)
+    outcome = xp.int32(RUNNING)
     for applies, code in reversed(cases):
-        outcome = jnp.where(applies, code, outcome)
+        outcome = xp.where(applies, np.int32(code), outcome)
     return outcome

@@ -3,9 +3,9 @@
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 
-from jaxmle.numerics.arrays import Array, select
+from jaxmle.numerics.arrays import Array, namespace, put, select, take
 from jaxmle.numerics.linalg import diagonal, eigh, identity, inverse_root, matvec, transpose
 
 # The most that one step changes a constrained coordinate: a factor of 55 in a positive parameter.
@@ -28,8 +28,9 @@ class Step(NamedTuple):
 
 def propose(gradient: Array, information: Array, scale: Array, radius: Array, constrained: Array) -> Step:
     """Take Newton's step where it fits in the region, and pay for an eigendecomposition only where it does not."""
-    scale = jnp.maximum(scale, jnp.sqrt(abs(diagonal(information))))
-    scale = jnp.where(scale > 0, scale, jnp.where(gradient == 0, 1, abs(gradient)))
+    xp = namespace(gradient, information, scale)
+    scale = xp.maximum(scale, xp.sqrt(abs(diagonal(information))))
+    scale = xp.where(scale > 0, scale, xp.where(gradient == 0, 1, abs(gradient)))
     if len(gradient) <= 2:
         return _constrained_step(gradient, information, scale, radius, constrained)
     root = inverse_root(information)
@@ -37,11 +38,20 @@ def propose(gradient: Array, information: Array, scale: Array, radius: Array, co
     step, decrement = matvec(root, whitened), (whitened**2).sum(0)
     length = _norm(scale * step)
     fits = (length <= radius) & ~(constrained & (abs(step) > LONGEST_LOG_STEP)).any(0)
-    newton = Step(step, length, decrement / 2, fits, jnp.zeros_like(fits), root, decrement, scale)
+    newton = Step(step, length, decrement / 2, fits, xp.zeros_like(fits), root, decrement, scale)
+
+    if xp is np and fits.all():
+        return newton
+    if xp is np:
+        problem = gradient, information, scale, radius, constrained
+        if not fits.any():
+            return _constrained_step(*problem)
+        rest = np.flatnonzero(~fits)
+        return put(newton, rest, _constrained_step(*take(problem, rest)))
 
     def careful() -> Step:
         # LAPACK is quick on the identity, which stands in for the problems that are done.
-        remaining = jnp.where(fits, identity(information), information)
+        remaining = xp.where(fits, identity(information), information)
         return select(fits, newton, _constrained_step(gradient, remaining, scale, radius, constrained))
 
     return jax.lax.cond(fits.all(), lambda: newton, careful)
@@ -49,47 +59,40 @@ def propose(gradient: Array, information: Array, scale: Array, radius: Array, co
 
 def _constrained_step(gradient: Array, information: Array, scale: Array, radius: Array, constrained: Array) -> Step:
     """Solve the subproblem exactly, on absolute eigenvalues."""
-    eps = jnp.finfo(gradient.dtype).eps
+    xp, eps = namespace(gradient, information, scale), np.finfo(gradient.dtype).eps
     scaled = information / scale / scale[:, None]
     values, vectors = eigh(scaled)
     rounding = eps * matvec(transpose(vectors**2), abs(diagonal(scaled))) + eps**4
-    curvature = jnp.maximum(abs(values), rounding)
+    curvature = xp.maximum(abs(values), rounding)
     slope = matvec(transpose(vectors), gradient / scale)
     decrement = (slope**2 / curvature).sum(0)
     is_definite = (values > rounding).all(0)
-    radius = jnp.where(
-        jnp.isfinite(radius) | is_definite, radius, jnp.maximum(1, _norm(slope / jnp.maximum(curvature, 1)))
-    )
+    radius = xp.where(xp.isfinite(radius) | is_definite, radius, xp.maximum(1, _norm(slope / xp.maximum(curvature, 1))))
 
-    def raise_damping(_: int, damping: Array) -> Array:
+    damping = xp.maximum(0, (abs(slope) / radius - curvature).max(0))
+    for _ in range(DAMPING_ITERATIONS):
         move = slope / (curvature + damping)
         excess = _norm(move) / radius - 1
-        return jnp.where(
-            excess > 0, damping + excess * (move**2).sum(0) / (move**2 / (curvature + damping)).sum(0), damping
-        )
+        damping += xp.where(excess > 0, excess * (move**2).sum(0) / (move**2 / (curvature + damping)).sum(0), 0)
 
-    damping = jnp.maximum(0, (abs(slope) / radius - curvature).max(0))
-    damping = jax.lax.fori_loop(0, DAMPING_ITERATIONS, raise_damping, damping)
     lowest = values.min(0)
-    leaves = (decrement < NEAR_STATIONARY) & (
-        -lowest > jnp.maximum(jnp.sqrt(eps) * curvature.max(0), 1e3 * _norm(slope))
-    )
-    escape = jnp.where(values == lowest, jnp.where(slope < 0, -radius, radius), 0)
-    move = jnp.where(leaves, escape, slope / (curvature + damping))
+    leaves = (decrement < NEAR_STATIONARY) & (-lowest > xp.maximum(xp.sqrt(eps) * curvature.max(0), 1e3 * _norm(slope)))
+    escape = xp.where(values == lowest, xp.where(slope < 0, -radius, radius), 0)
+    move = xp.where(leaves, escape, slope / (curvature + damping))
     step = matvec(vectors, move) / scale
-    excess = jnp.maximum(1, jnp.where(constrained, abs(step) / LONGEST_LOG_STEP, 0).max(0))
+    excess = xp.maximum(1, xp.where(constrained, abs(step) / LONGEST_LOG_STEP, 0).max(0))
     move = move / excess
     return Step(
         step=step / excess,
         length=_norm(move),
-        predicted=(slope * move - jnp.where(leaves, values, curvature) * move**2 / 2).sum(0),
+        predicted=(slope * move - xp.where(leaves, values, curvature) * move**2 / 2).sum(0),
         is_newton=(damping == 0) & (excess == 1) & ~leaves,
         leaves_saddle=leaves,
-        root=vectors / scale[:, None] / jnp.sqrt(curvature),
+        root=vectors / scale[:, None] / xp.sqrt(curvature),
         decrement=decrement,
-        scale=scale * jnp.sqrt(jnp.maximum(1, matvec(vectors**2, curvature))),
+        scale=scale * xp.sqrt(xp.maximum(1, matvec(vectors**2, curvature))),
     )
 
 
 def _norm(vector: Array) -> Array:
-    return jnp.sqrt((vector**2).sum(0))
+    return namespace(vector).sqrt((vector**2).sum(0))

@@ -1,0 +1,41 @@
+"""Drive Newton's method to its end: in Python on the host, or as one loop under a trace."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxmle.numerics.arrays import Array, is_traced, take, to_host
+from jaxmle.solver.newton import Climb, Evaluate, Point, Task, advance, begin, finish
+from jaxmle.solver.status import INVALID, RUNNING
+
+_advance_traced_once = jax.jit(advance, static_argnums=2)  # for all objectives with as many coordinates
+
+
+def climb(evaluate: Evaluate, task: Task, exacting: bool = False) -> Climb:
+    """Run one task to its end. `exacting` is for a caller that needs the curvature as precisely as the estimate."""
+    state = begin(task)
+    if is_traced(state):
+        step = lambda state: _advance_traced_once(state, evaluate(state.trial, state.point.aux), exacting)
+        return finish(jax.lax.while_loop(lambda state: state.outcome == RUNNING, step, state))
+    with np.errstate(all="ignore"):
+        while state.outcome == RUNNING:
+            state = advance(state, to_host(evaluate(state.trial, state.point.aux)), exacting)
+        return to_host(finish(state))
+
+
+def climb_each(evaluate: Callable[[Array, Any, Array], Point], tasks: Task) -> Climb:
+    """Run a batch of tasks on the host. `evaluate(z, aux, datasets)` sees only those that are still running."""
+    state, places = begin(tasks), np.flatnonzero(tasks.budget >= 0)
+    results = jax.tree.map(np.array, finish(state._replace(outcome=np.full_like(state.outcome, INVALID))))
+    state = take(state, places)
+    with np.errstate(all="ignore"):
+        while len(places):
+            state = advance(state, evaluate(state.trial, state.point.aux, state.task.dataset))
+            if not (is_running := state.outcome == RUNNING).all():
+                done, rest = np.flatnonzero(~is_running), np.flatnonzero(is_running)
+                for whole, part in zip(*map(jax.tree.leaves, (results, finish(take(state, done)))), strict=True):
+                    whole[..., places[done]] = part
+                state, places = take(state, rest), places[rest]
+    return results
