@@ -192,11 +192,12 @@ def restrict(point: Point, held: Array) -> tuple[Array, Array]:
 def curvature_change(root: Array, information: Array, is_finished: bool = False) -> Array:
     """How far `information` is from the one that `root` whitens, whatever the units.
 
-    A finished climb's root has a zero column for each coordinate that was held, and those do not count.
+    A finished climb's root has a zero row for each held coordinate, so it whitens to a projector of the others' rank.
     """
     xp, whitened = namespace(root, information), matmul(transpose(root), matmul(information, root))
-    expected = identity(whitened) * (abs(root).max(0) > 0) if is_finished else identity(whitened)
-    return xp.sqrt(((whitened - expected) ** 2).sum((0, 1)))
+    if is_finished:
+        return xp.sqrt(abs((whitened**2).sum((0, 1)) - 2 * diagonal(whitened).sum(0) + (root != 0).any(1).sum(0)))
+    return xp.sqrt(((whitened - identity(whitened)) ** 2).sum((0, 1)))
 
 
 def rounding_floor(task: Task, point: Point) -> Array:
