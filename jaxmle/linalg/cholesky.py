@@ -1,0 +1,257 @@
+"""The numeric factorization, its solves and its selected inverse, in NumPy or under a trace.
+
+With A a front's square block and B the rows below, the factor holds A⁻¹ and U = B A⁻¹, and the later rows lose U B'.
+A matrix being eliminated is stored as T, where it equals T + T', so that a term may be added on either side.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmle.linalg.callback import on_host
+from jaxmle.linalg.plan import NARROW, Batch, Plan
+from jaxmle.numerics import linalg
+from jaxmle.numerics.arrays import Array, is_traced, namespace
+
+# More batches than this take longer to compile than to hand to NumPy.
+MOST_COMPILED = 16
+# Above this size a triangle is inverted by halves, as matrix products.
+LARGEST_INVERTED = 32
+
+
+@dataclass(frozen=True)
+class Factor:
+    """`logdet` is NaN, and the rest of no use, unless the matrix is definite in the way that was planned."""
+
+    plan: Plan
+    numbers: Array  # the factor, and then the log-determinant
+
+    @property
+    def logdet(self) -> Array:
+        """Of the determinant's absolute value."""
+        return self.numbers[-1]
+
+    def solve(self, sides: Array) -> Array:
+        """The inverse times each vector along the last axis."""
+        return _sweep(_solve, sides.shape, self.plan, self.numbers, sides)
+
+    def selected_inverse(self) -> Array:
+        """The inverse at the planned entries, which is the gradient of `logdet` in their values."""
+        return self._inverse[self.plan.places]
+
+    def inverse_change(self, changes: Array) -> Array:
+        """The derivative of `selected_inverse` along each change of the values, which run along the last axis."""
+        return _sweep(_inverse_change, changes.shape, self.plan, self.numbers, self._inverse, changes)
+
+    @cached_property
+    def _inverse(self) -> Array:
+        return _sweep(_invert, (self.plan.storage,), self.plan, self.numbers)
+
+
+def factorize(plan: Plan, values: Array) -> Factor:
+    """Factorize the symmetric part of the matrix with `values` at the planned entries; repeated entries add up.
+
+    So give both triangles, or one with the entries off the diagonal doubled.
+    """
+    return Factor(plan, _sweep(_factorize, (plan.storage + 1,), plan, values))
+
+
+def _sweep(function: Callable[..., Array], shape: tuple[int, ...], plan: Plan, *arrays: Array) -> Array:
+    if not is_traced(plan, arrays):
+        with np.errstate(all="ignore"):
+            return function(plan, *map(np.asarray, arrays))
+    return function(plan, *arrays) if len(plan.batches) <= MOST_COMPILED else on_host(function, shape, plan, *arrays)
+
+
+def _factorize(plan: Plan, values: Array) -> Array:
+    xp, logdet = namespace(plan, values), 0.0
+    work = _add_at(_add_at(xp.zeros(plan.storage + 1), plan.places, values / 2), plan.padding, xp.array(0.5))
+    for batch in plan.batches:
+        square, below = batch.blocks(work)
+        if plan.negative and batch is plan.batches[-1]:
+            own, inverse = _indefinite_inverse((square + square.mT)[0], plan.negative)
+            work = _write(batch, work, batch.first_entry, inverse[None])
+        else:
+            root = _inverse_root(square + square.mT)
+            own, whitened = -2 * xp.log(root.diagonal(0, -2, -1)).sum(), _product(batch, below, root)
+            blocks = _product(batch, root, root.mT), _product(batch, whitened, root.mT)
+            work = _subtract(plan, batch, _write(batch, work, batch.first_entry, *blocks), whitened, whitened)
+        logdet += own
+        if xp is np and np.isnan(logdet):
+            return np.full_like(work, np.nan)
+    return _set(work, plan.storage, xp.reshape(logdet, 1))
+
+
+def _solve(plan: Plan, factor: Array, sides: Array) -> Array:
+    x = _add_at(namespace(plan, factor, sides).zeros((*sides.shape[:-1], plan.length)), plan.slots, sides)
+
+    def parts(batch: Batch) -> tuple[Array, ...]:
+        rows = plan.rows[batch.first_row : batch.first_row + batch.fronts * (batch.reach + batch.border)]
+        return batch.view(x, batch.first_pivot, batch.width, 1), rows, *batch.blocks(factor)
+
+    for batch in plan.batches:
+        own, rows, _, multipliers = parts(batch)
+        if len(rows):
+            x = _add_at(x, rows, batch.flat(_product(batch, multipliers, -own)))
+    for batch in reversed(plan.batches):
+        own, rows, inverse, multipliers = parts(batch)
+        own = _product(batch, inverse, own)
+        if len(rows):
+            own -= _product(batch, multipliers.mT, batch.view(_take(x, rows), 0, multipliers.shape[-2], 1))
+        x = _write(batch, x, batch.first_pivot, own)
+    return _take(x, plan.slots)
+
+
+def _invert(plan: Plan, factor: Array) -> Array:
+    """Takahashi's recursion, for the inverse wherever the factor has an entry."""
+    inverse = factor[:-1].copy()
+    for batch in reversed(plan.batches):
+        if batch.reach + batch.border:
+            square, multipliers = batch.blocks(factor)
+            below = _times_later(plan, batch, inverse, -multipliers)
+            inverse = _write(batch, inverse, batch.first_entry, square - _product(batch, multipliers.mT, below), below)
+    return inverse
+
+
+def _inverse_change(plan: Plan, factor: Array, inverse: Array, changes: Array) -> Array:
+    """`_factorize` and `_invert`, differentiated."""
+    work = _add_at(
+        namespace(plan, factor, changes).zeros((*changes.shape[:-1], plan.storage)), plan.places, changes / 2
+    )
+    for batch in plan.batches:
+        (pivot, multipliers), (square, below) = batch.blocks(factor), batch.blocks(work)
+        square = square + square.mT
+        excess = below - _product(batch, multipliers, square)
+        work = _subtract(plan, batch, work, excess + below, multipliers)
+        blocks = -_product(batch, _product(batch, pivot, square), pivot), _product(batch, excess, pivot)
+        work = _write(batch, work, batch.first_entry, *blocks)
+    for batch in reversed(plan.batches):
+        if batch.reach + batch.border:
+            multipliers, (square, moved) = batch.blocks(factor)[1], batch.blocks(work)
+            below = -_times_later(plan, batch, work, multipliers) - _times_later(plan, batch, inverse, moved)
+            square = (
+                square - _product(batch, moved.mT, batch.blocks(inverse)[1]) - _product(batch, multipliers.mT, below)
+            )
+            work = _write(batch, work, batch.first_entry, square, below)
+    return _take(work, plan.places)
+
+
+def _subtract(plan: Plan, batch: Batch, work: Array, left: Array, right: Array) -> Array:
+    """Take the symmetric part of left right' from the later rows."""
+    r, left = batch.reach, left * -0.5
+    among, across = _updates(plan, batch)
+    if r:
+        work = _add_at(work, among, batch.flat(_product(batch, left[..., :r, :], right[..., :r, :].mT)))
+    if r and batch.border:
+        both = _product(batch, left[..., r:, :], right[..., :r, :].mT)
+        work = _add_at(work, across, batch.flat(both + _product(batch, right[..., r:, :], left[..., :r, :].mT)))
+    if batch.border:
+        last = plan.batches[-1]
+        corner = _side_by_side(left[..., r:, :]) @ _side_by_side(right[..., r:, :]).mT
+        work = _write(last, work, last.first_entry, last.blocks(work)[0] + corner[..., None, :, :])
+    return work
+
+
+def _times_later(plan: Plan, batch: Batch, inverse: Array, columns: Array) -> Array:
+    """The block of `inverse` on each front's later rows, times `columns`."""
+    r, b, xp = batch.reach, batch.border, namespace(plan, inverse, columns)
+    among, across = _updates(plan, batch)
+    top = _product(batch, batch.view(_take(inverse, among), 0, r, r), columns[..., :r, :]) if r else None
+    if not b:
+        return top
+    bottom = plan.batches[-1].blocks(inverse)[0][..., 0, :, :] @ _side_by_side(columns[..., r:, :])
+    bottom = xp.moveaxis(bottom.reshape(*bottom.shape[:-1], batch.width, batch.fronts), -1, -3)
+    if not r:
+        return bottom
+    side = batch.view(_take(inverse, across), 0, b, r)
+    top = top + _product(batch, side.mT, columns[..., r:, :])
+    return xp.concatenate([top, bottom + _product(batch, side, columns[..., :r, :])], -2)
+
+
+def _updates(plan: Plan, batch: Batch) -> tuple[Array, Array]:
+    """The places of the pairs among the rows that the fronts reach, and between those and the border."""
+    middle = batch.first_update + batch.fronts * batch.reach**2
+    end = middle + batch.fronts * batch.reach * batch.border
+    return plan.updates[batch.first_update : middle], plan.updates[middle:end]
+
+
+def _side_by_side(matrices: Array) -> Array:
+    return namespace(matrices).moveaxis(matrices, -3, -1).reshape(*matrices.shape[:-3], matrices.shape[-2], -1)
+
+
+def _product(batch: Batch, left: Array, right: Array) -> Array:
+    if not batch.is_narrow:
+        return left @ right
+    if left.shape[-1] == 1:
+        return left * right
+    if is_traced(left, right):
+        return (left[..., None] * right[..., None, :, :]).sum(-2)
+    return np.einsum("...ij,...jk->...ik", left, right)
+
+
+def _inverse_root(matrices: Array) -> Array:
+    """The upper triangular W with W W' the inverse of each matrix, or NaN."""
+    xp, size = namespace(matrices), matrices.shape[-1]
+    if size == 1:
+        return 1 / xp.sqrt(xp.where(matrices > 0, matrices, np.nan))
+    if size <= NARROW or xp is not np:
+        return xp.moveaxis(linalg.inverse_root(xp.moveaxis(matrices, 0, -1)), -1, 0)
+    if size <= LARGEST_INVERTED:
+        try:
+            return np.linalg.inv(np.linalg.cholesky(matrices).mT)
+        except np.linalg.LinAlgError:
+            return np.full_like(matrices, np.nan)
+    half, root = size // 2, np.zeros_like(matrices)
+    root[:, :half, :half] = head = _inverse_root(matrices[:, :half, :half])
+    whitened = matrices[:, half:, :half] @ head
+    root[:, half:, half:] = tail = _inverse_root(matrices[:, half:, half:] - whitened @ whitened.mT)
+    root[:, :half, half:] = -head @ (whitened.mT @ tail)
+    return root
+
+
+def _indefinite_inverse(matrix: Array, negative: int) -> tuple[Array, Array]:
+    """The log-determinant and the inverse. Equilibration keeps the eigenvalues' signs, whatever the units."""
+    xp, scale = namespace(matrix), np.ones(len(matrix))
+    for _ in range(10):
+        scale = scale / xp.sqrt(abs(matrix * scale * scale[:, None]).max(0))
+    scaled = matrix * scale * scale[:, None]
+    values, vectors = xp.linalg.eigh(xp.where(xp.isfinite(scaled), scaled, 0))
+    is_right = (xp.sign(values) == np.where(np.arange(len(matrix)) < negative, -1, 1)).all()
+    logdet, vectors = xp.log(abs(values)).sum() - 2 * xp.log(scale).sum(), scale[:, None] * vectors
+    return xp.where(is_right, logdet, np.nan), vectors / values @ vectors.T
+
+
+def _write(batch: Batch, flat: Array, start: int, *blocks: Array) -> Array:
+    for block in blocks:
+        if block.size and is_traced(flat, block):
+            flat = _set(flat, start, batch.flat(block))
+        elif block.size:
+            batch.view(flat, start, *block.shape[-2:])[:] = block
+        start += batch.fronts * block.shape[-2] * block.shape[-1]
+    return flat
+
+
+def _set(flat: Array, start: int, values: Array) -> Array:
+    if is_traced(flat, values):
+        return jax.lax.dynamic_update_slice_in_dim(flat, values, start, -1)
+    flat[..., start : start + values.shape[-1]] = values
+    return flat
+
+
+def _take(flat: Array, index: Array) -> Array:
+    if is_traced(flat, index):
+        return jnp.asarray(flat).at[..., index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    return flat.take(index, -1, mode="clip")
+
+
+def _add_at(flat: Array, index: Array, values: Array) -> Array:
+    if is_traced(flat, index, values):
+        return jnp.asarray(flat).at[..., index].add(values, mode="promise_in_bounds", wrap_negative_indices=False)
+    index = index.astype(np.intp)
+    for row in np.ndindex(flat.shape[:-1]):  # NumPy's quick loop takes one axis.
+        np.add.at(flat[row], index, values[row])
+    return flat

@@ -1,0 +1,108 @@
+"""Minimum-degree ordering, which eliminates a whole independent set of nodes in each round.
+
+The fronts of one round do not touch, so they can be factorized as a batch. Independent blocks take one round, nested
+groups one for each tier, and a band is halved in each, as by cyclic reduction.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+Graph = Any  # a boolean CSR array
+
+# An entry scattered into the factor costs as much as this many multiplications in a dense product.
+SCATTER_COST = 40
+# A degree may exceed the least by this factor, which saves a third of the rounds for a tenth more arithmetic.
+SLACK = 1.2
+# So few unknowns are quicker as one dense front than in further rounds.
+FEW = 24
+# Wider fronts are cut, so that no dense product is too long to interrupt.
+WIDEST = 768
+
+
+class Round(NamedTuple):
+    """Each has a row for each front, and a column for each unknown."""
+
+    pivots: Graph
+    reach: Graph  # the later unknowns in the pivots' columns of the factor
+
+
+def rounds(graph: Graph) -> Iterator[Round]:
+    """`graph` is symmetric and has its diagonal. A round is yielded before its fill is formed, so it can be refused."""
+    members = sparse.eye_array(graph.shape[0], dtype=bool, format="csr")
+    while graph.shape[0]:
+        graph, members = _merge_twins(graph, members)
+        weight = np.diff(members.indptr)
+        if graph.nnz == len(weight):
+            yield from _cut(members, sparse.csr_array(members.shape, dtype=bool))
+            return
+        degree, left = _over_neighbours(np.add, graph, weight) - weight, int(weight.sum())
+        is_chosen = _independent_set(graph, degree)
+        chosen, rest = np.flatnonzero(is_chosen), np.flatnonzero(~is_chosen)
+        scattered = np.square(degree[chosen], dtype=float).sum()
+        if left <= FEW or SCATTER_COST * scattered > weight[chosen].sum() * float(left) ** 2:
+            whole = sparse.csr_array((members.data, members.indices, [0, left]), (1, members.shape[1]))
+            yield from _cut(whole, sparse.csr_array(whole.shape, dtype=bool))
+            return
+        to_rest = graph[:, rest]
+        pivots, reach, members = members[chosen], to_rest[chosen], members[rest]
+        yield from _cut(pivots, reach @ members)
+        graph = to_rest[rest] + reach.T.tocsr() @ reach
+
+
+def owners(graph: Graph) -> np.ndarray:
+    """The row of each stored entry."""
+    return np.repeat(np.arange(graph.shape[0], dtype=np.int32), np.diff(graph.indptr))
+
+
+def incidence(rows: np.ndarray, columns: np.ndarray, shape: tuple[int, int]) -> Graph:
+    return sparse.csr_array((np.ones(len(rows), bool), (rows.astype(np.int32), columns.astype(np.int32))), shape)
+
+
+def _over_neighbours(reduction: np.ufunc, graph: Graph, values: np.ndarray) -> np.ndarray:
+    return reduction.reduceat(values.take(graph.indices), graph.indptr[:-1])
+
+
+def _merge_twins(graph: Graph, members: Graph) -> tuple[Graph, Graph]:
+    """Nodes with the same neighbours, themselves included, become one. They are told by a 64-bit hash."""
+    size = graph.shape[0]
+    if graph.nnz == size:
+        return graph, members
+    hashes = _over_neighbours(np.add, graph, np.random.default_rng(0).bit_generator.random_raw(size))
+    is_twin = hashes.take(graph.indices) == np.repeat(hashes, np.diff(graph.indptr))
+    if np.count_nonzero(is_twin) == size:
+        return graph, members
+    first = np.minimum.reduceat(np.where(is_twin, graph.indices, size), graph.indptr[:-1])
+    is_kept = first == np.arange(size)
+    kept, number = np.flatnonzero(is_kept), np.cumsum(is_kept) - 1
+    return graph[kept][:, kept], incidence(number[first], np.arange(size), (len(kept), size)) @ members
+
+
+def _independent_set(graph: Graph, degree: np.ndarray) -> np.ndarray:
+    """Nodes that share no edge, each with about the least degree in its neighbourhood and in the whole graph."""
+    index = np.arange(len(degree))
+    is_open = degree <= SLACK * _over_neighbours(np.minimum, graph, degree)
+    is_open &= degree <= SLACK * np.median(degree[is_open]) + 1
+    # Ties go to even nodes, which halves a band exactly, and then at random.
+    priority = degree + (index % 2 + index * 0.6180339887498949 % 1) / 2
+    is_chosen = np.zeros(len(degree), bool)
+    for _ in range(4):
+        own = np.where(is_open, priority, np.inf)
+        is_chosen |= is_open & (own == _over_neighbours(np.minimum, graph, own))
+        is_open &= ~(graph @ is_chosen)
+        if not is_open.any():
+            break
+    return is_chosen
+
+
+def _cut(pivots: Graph, reach: Graph) -> Iterator[Round]:
+    while np.diff(pivots.indptr).max() > WIDEST:
+        front = owners(pivots)
+        is_early = np.arange(pivots.nnz) - pivots.indptr[front] < WIDEST
+        early, later = (incidence(front[own], pivots.indices[own], pivots.shape) for own in (is_early, ~is_early))
+        yield Round(early, reach + later)
+        unfinished = np.flatnonzero(np.diff(later.indptr))
+        pivots, reach = later[unfinished], reach[unfinished]
+    yield Round(pivots, reach)
