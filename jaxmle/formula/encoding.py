@@ -13,12 +13,11 @@ import numpy as np
 import pandas as pd
 from formulaic.transforms.contrasts import Contrasts, CustomContrasts, TreatmentContrasts
 
-from jaxmle.formula.expression import Expression, Indicator, Levels
+from jaxmle.formula.curves import MAX_BYTES, MAX_COLUMNS
+from jaxmle.formula.expression import Expression, Indicator
+from jaxmle.formula.functions import Levels
 from jaxmle.formula.levels import factorize, locate
 from jaxmle.formula.syntax import Product
-
-MAX_COLUMNS = 2_000
-MAX_INDICATOR_BYTES = 4e9
 
 Values = Mapping[Expression, Levels | dict[str, np.ndarray]]
 Rows = slice | np.ndarray
@@ -80,7 +79,7 @@ class Encoding:
                 raise ValueError(f"{variable.name!r} was fitted as numbers, but now holds text or categories.")
             return list(value.values())
         labels = value.values if isinstance(value, Levels) else pd.Series(next(iter(value.values())))
-        codes = locate(labels, self.levels[variable])
+        codes = locate(labels, self.levels[variable], variable.name)
         if codes.min(initial=0) < 0:
             unseen, known = labels[codes < 0].unique().tolist()[:5], self.levels[variable][:12].tolist()
             raise ValueError(f"{variable.name!r} has the levels {unseen}, which are not among those fitted: {known}.")
@@ -93,13 +92,17 @@ def encode(terms: Sequence[Product], values: Values, nrows: int) -> Encoding:
     levels = {v: _used_levels(v, value) for v in variables if isinstance(value := values[v], Levels)}
     counts = {v: len(own) for v, own in levels.items()} | {v: 2 for v in variables if isinstance(values[v], Indicator)}
     widths = {v: len(value) for v in variables if isinstance(value := values[v], dict)} | counts
-    numbered = tuple(tuple(variables.index(variable) for variable in term) for term in terms)
+    # Each term spans all its cells, so this bounds the width before the slower search for a coding.
+    _refuse_too_wide(terms, [math.prod(widths[v] for v in term) for term in terms], levels, nrows, max)
+    _refuse_missing_margin(terms, set(counts))
+    positions = {variable: k for k, variable in enumerate(variables)}
+    numbered = tuple(tuple(positions[variable] for variable in term) for term in terms)
     structure = _full_rank_structure(numbered, tuple(variable in counts for variable in variables))
     sizes = [
         sum(math.prod(widths[variables[k]] - reduced for k, reduced in block) for block in blocks)
         for blocks in structure
     ]
-    _refuse_too_wide(terms, sizes, levels, nrows)
+    _refuse_too_wide(terms, sizes, levels, nrows, sum)
 
     names: list[str] = []
     described, all_blocks = {}, []
@@ -144,18 +147,37 @@ def _full_rank_structure(
     ]
 
 
+def _refuse_missing_margin(terms: Sequence[Product], factors: set[Expression]) -> None:
+    """R drops a factor's first level where the rest of its term lies within an earlier term, as x lies within x:z.
+
+    In `x:z + x:a` nothing then stands in for that level's slope, and the fit would depend on which level is first.
+    """
+    spanned: set[frozenset[Expression]] = set()
+    for k, term in enumerate(terms):
+        own = [variable for variable in term if variable in factors]
+        for factor in own:
+            rest = frozenset(term) - {factor}
+            if rest and rest not in spanned and any(rest.issubset(earlier) for earlier in terms[:k]):
+                margin = term_name(tuple(variable for variable in term if variable != factor))
+                raise ValueError(
+                    f"In {term_name(term)}, R would give the first level of {factor.name!r} no effect, since the "
+                    f"formula lacks the term {margin}. Add + {margin}."
+                )
+        spanned |= {frozenset(term) - set(some) for r in range(len(own) + 1) for some in itertools.combinations(own, r)}
+
+
 def _refuse_too_wide(
-    terms: Sequence[Product], sizes: list[int], levels: Mapping[Expression, pd.Index], nrows: int
+    terms: Sequence[Product], sizes: list[int], levels: Mapping[Expression, pd.Index], nrows: int, total: Callable
 ) -> None:
-    indicators = sum(size for term, size in zip(terms, sizes, strict=True) if any(v in levels for v in term))
-    if sum(sizes) <= MAX_COLUMNS and 8 * nrows * indicators <= MAX_INDICATOR_BYTES:
+    width, expanded = total([0, *sizes]), total([0, *(size for size in sizes if size > 1)])
+    if max(width, len(terms)) <= MAX_COLUMNS and 8 * nrows * expanded <= MAX_BYTES:
         return
     widest = terms[int(np.argmax(sizes))]
     causes = [f"{variable.name!r} has {len(levels[variable]):,} levels" for variable in widest if variable in levels]
     advice = f" {' and '.join(causes)}: pool them, or make it the group of a random term." if causes else ""
     raise ValueError(
         f"The design would have {sum(sizes):,} columns and take {8e-9 * nrows * sum(sizes):,.1f} GB; the limits are "
-        f"{MAX_COLUMNS:,} columns, and {MAX_INDICATOR_BYTES / 1e9:g} GB for those of categorical terms.{advice}"
+        f"{MAX_COLUMNS:,} columns, and {MAX_BYTES / 1e9:g} GB for those of categorical terms and curves.{advice}"
     )
 
 

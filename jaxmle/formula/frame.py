@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxmle.formula.expression import Expression, Levels
+from jaxmle.formula.expression import Expression
+from jaxmle.formula.functions import Levels
 from jaxmle.formula.levels import factorize
-from jaxmle.formula.predictor import Predictor, Variables, build_predictor, complete_rows
-from jaxmle.formula.syntax import PredictorSyntax, parse_formula
+from jaxmle.formula.predictor import Predictor, Variables, build_predictor, complete_rows, read_new_rows
+from jaxmle.formula.syntax import FormulaReader
 from jaxmle.formula.table import Column, Table, read_column
 from jaxmle.problem.labels import require_same_order
 from jaxmle.problem.messages import listing, nearest, warn
@@ -41,7 +42,6 @@ class ModelFrame:
     def at(self, data: Any, random: bool = True, only: tuple[str, ...] | None = None) -> dict[str, Predictor]:
         """The predictors, or `only` some, on new data in the fitted bases. Incomplete rows are NaN."""
         predictors = {name: p for name, p in self.predictors.items() if only is None or name in only}
-        needed = (name for p in predictors.values() for v in p.syntax.variables(random) for name in v.columns)
         table = Table(data)
         for term in self.mean.random if random else ():
             if lacking := [name for factor in term.factors for name in factor.columns if name not in table]:
@@ -49,8 +49,7 @@ class ModelFrame:
                     f"The data have no column {lacking[0]!r}, which groups the rows. "
                     f"{nearest(lacking[0], table.names)} To predict without random effects, pass random=False."
                 )
-        columns, nrows = table.read(dict.fromkeys(needed))
-        variables = Variables(columns, complete_rows(columns.values(), nrows)[0], learning=False)
+        variables = read_new_rows(data, [v for p in predictors.values() for v in p.syntax.variables(random)])
         result = {name: predictor.at(variables, random) for name, predictor in predictors.items()}
         for design in (predictor.fixed for predictor in result.values() if predictor.fixed.aliased.any()):
             if count := np.isnan(design.matrix[variables.kept]).any(axis=1).sum():
@@ -80,21 +79,20 @@ def model_frame(
     with the incomplete rows. `binary` admits a two-level response, and `cbind(successes, failures)`.
     """
     table = Table(data)
-    response, mean = parse_formula(formula, table)
-    syntaxes = {"mean": mean}
-    for name, text in (predictors or {}).items():
-        if text is not None:
-            syntaxes[name] = _one_sided(name, text, table, response)
+    reader = FormulaReader(table)
+    syntaxes = {"mean": reader.read(formula)}
+    syntaxes |= {name: reader.read(text, name) for name, text in (predictors or {}).items() if text is not None}
+    response = reader.response
     given = {option: value for option, value in (columns or {}).items() if value is not None}
-    expressions = [response] * bool(response) + [v for syntax in syntaxes.values() for v in syntax.variables()]
-    used = dict.fromkeys(name for expression in expressions if expression for name in expression.columns)
+    expressions = ([response] if response else []) + [v for syntax in syntaxes.values() for v in syntax.variables()]
+    used = dict.fromkeys(name for expression in expressions for name in expression.columns)
     read, nrows = table.read([*used, *(value for value in given.values() if isinstance(value, str))])
     sides = {
         option: read[value] if isinstance(value, str) else _side_column(option, value, nrows, table.index)
         for option, value in given.items()
     }
 
-    kept, notes = _rows_to_keep(read, sides, nrows)
+    kept, notes = _rows_to_keep(expressions, read, sides, nrows)
     variables = Variables({name: read[name] for name in used}, kept, learning=True)
     values, levels, trials = _response(response, variables, binary) if response else (None, None, None)
     side_values = {option: column.take(kept).numbers().copy() for option, column in sides.items()}
@@ -122,13 +120,6 @@ def coefficient_name(predictor: str, column: str) -> str:
     return column if predictor == "mean" else f"{predictor}:{column}"
 
 
-def _one_sided(option: str, formula: str, table: Table, response: Expression | None) -> PredictorSyntax:
-    own, syntax = parse_formula(formula, table, response)
-    if own:
-        raise ValueError(f"{option} takes a formula with nothing before the '~', such as '~ x', not {formula!r}.")
-    return syntax
-
-
 def _side_column(option: str, values: Any, nrows: int, index: pd.Index | None) -> Column:
     column = read_column(option, np.full(nrows, values) if np.ndim(values) == 0 else values)
     if len(column.values) != nrows:
@@ -137,8 +128,10 @@ def _side_column(option: str, values: Any, nrows: int, index: pd.Index | None) -
     return column
 
 
-def _rows_to_keep(read: dict[str, Column], sides: dict[str, Column], nrows: int) -> tuple[np.ndarray, list[str]]:
-    kept, missing = complete_rows([*read.values(), *sides.values()], nrows)
+def _rows_to_keep(
+    variables: list[Expression], read: dict[str, Column], sides: dict[str, Column], nrows: int
+) -> tuple[np.ndarray, list[str]]:
+    kept, missing = complete_rows(sides.values(), nrows, variables, read)
     counts = ", ".join(f"{name}: {count}" for name, count in missing.items())
     notes = [f"Dropped {nrows - kept.sum()} of {nrows} rows with missing values ({counts})."] if missing else []
     for option, column in sides.items() if kept.any() else ():
@@ -160,7 +153,7 @@ def _response(
     response: Expression, variables: Variables, binary: bool
 ) -> tuple[np.ndarray, tuple[Any, Any] | None, np.ndarray | None]:
     """Its values, its two levels if it has levels, and the trials if it counts successes and failures."""
-    plain = response.code is None
+    plain = response.is_column
     if binary and (variables.columns[response.name].categorical if plain else isinstance(variables[response], Levels)):
         codes, levels = factorize(variables.labels(response))
         if len(levels) != 2:

@@ -1,21 +1,35 @@
 """Integer codes for the levels of a categorical variable, and for the groups of a random term."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 
+from jaxmle.problem.labels import loosely
+
 
 def factorize(values: pd.Series) -> tuple[np.ndarray, pd.Index]:
-    """Codes and the levels in use, in the order of the categories or else sorted. No value may be missing."""
+    """Codes and the levels in use, in the order of the categories or else sorted. A missing value has the code -1."""
+    if values.hasnans:
+        codes, is_present = np.full(len(values), -1, np.int32), values.notna().to_numpy()
+        codes[is_present], levels = factorize(values[is_present])
+        return codes, levels
     if isinstance(values.dtype, pd.CategoricalDtype):
         codes, used = _compress(values.cat.codes.to_numpy())
         return codes, values.cat.categories[used]
     array = values.to_numpy()
     codes, levels = _compress(array) if array.dtype.kind == "i" else pd.factorize(array, sort=True)
+    if array.dtype.kind == "f" and (np.diff(levels) < 1e-14 * np.abs(levels[1:])).any():
+        merged, levels = pd.factorize(_rounded(levels))
+        codes = merged[codes]
     return codes.astype(np.int32, copy=False), pd.Index(levels)
+
+
+def _rounded(numbers: np.ndarray | pd.Index) -> np.ndarray:
+    """As in R, labels agree if 15 digits do, so that 0.1 + 0.2 is the level 0.3. Whole numbers keep every digit."""
+    return np.array([float(f"{number:.15g}") if number % 1 else number for number in numbers.tolist()])
 
 
 def _compress(integers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -27,18 +41,41 @@ def _compress(integers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return (np.cumsum(used, dtype=np.int32) - 1).take(integers), np.flatnonzero(used)
 
 
-def locate(values: pd.Series, levels: pd.Index) -> np.ndarray:
-    """The position of each value among `levels`, or -1. The label 308 is the same as a number or as text."""
+def locate(values: pd.Series, levels: pd.Index, name: str | None = None) -> np.ndarray:
+    """The position of each value among `levels`, or -1. The label 308 is the same as a number or as text.
+
+    With the `name` of the column, no label that only respells a level is left at -1.
+    """
     codes, found = factorize(values)
     positions = levels.get_indexer(found)
-    if (positions < 0).any() and (spelled := _spelled(levels)).is_unique:
+    is_comparable = levels.dtype.kind in "iu" and found.dtype.kind in "iu"
+    if (positions < 0).any() and not is_comparable and (spelled := _spelled(levels)).is_unique:
         positions = np.where(positions < 0, spelled.get_indexer(_spelled(found)), positions)
-    return positions.astype(np.int32)[codes]
+    if name and (positions < 0).any() and not is_comparable:
+        positions[positions < 0] = _respelled(name, found[positions < 0], levels)
+    return np.append(positions, -1).astype(np.int32)[codes]
+
+
+def _respelled(name: str, unseen: pd.Index, levels: pd.Index) -> list[int]:
+    """A number cannot keep the zeros of "007", so it is that level. Whether other text is, only the user knows."""
+    has_cases = len({str(level).casefold() for level in levels}) < len(levels)
+    alike: dict[str, list[int]] = {}
+    for k, level in enumerate(_spelled(levels)):
+        alike.setdefault(loosely(level, has_cases), []).append(k)
+    twins = [alike.get(loosely(label, has_cases), []) for label in _spelled(unseen)]
+    for label, own in zip(unseen.tolist(), twins, strict=True):
+        if len(own) > 1 or (own and isinstance(label, str) and isinstance(levels[own[0]], str)):
+            raise ValueError(
+                f"{name!r} has the label {label!r}, where the fitted data had {levels[own].tolist()[0]!r}. "
+                "Spell it as it was fitted; or if it is a new level, give it a label unlike the others."
+            )
+    return [own[0] if own else -1 for own in twins]
 
 
 def _spelled(labels: pd.Index) -> pd.Index:
-    text = labels.astype(str)
-    return text.str.removesuffix(".0") if labels.dtype.kind == "f" else text
+    if labels.dtype.kind != "f":
+        return labels.astype(str)
+    return pd.Index(_rounded(labels)).astype(str).str.removesuffix(".0")
 
 
 @dataclass(frozen=True)
@@ -55,9 +92,9 @@ class Grouping:
         spelled = [_spelled(part)[codes] for part, codes in zip(self.parts, self.members.T, strict=True)]
         return functools.reduce(lambda left, right: left + ":" + right, spelled)
 
-    def locate(self, columns: Sequence[pd.Series]) -> np.ndarray:
+    def locate(self, columns: Mapping[str, pd.Series]) -> np.ndarray:
         """The group of each new row, or -1."""
-        codes = [locate(values, part) for values, part in zip(columns, self.parts, strict=True)]
+        codes = [locate(values, part, name) for (name, values), part in zip(columns.items(), self.parts, strict=True)]
         if len(codes) == 1:
             return codes[0]
         known = pd.MultiIndex.from_arrays(list(self.members.T))

@@ -1,17 +1,19 @@
 """A linear predictor: its fixed design, its offset and its random terms, on the fitted rows or on new ones."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from jaxmle.formula.design import Design, build_design, spread_rows
 from jaxmle.formula.encoding import encode, term_name
-from jaxmle.formula.expression import Expression, Levels
+from jaxmle.formula.expression import Expression
+from jaxmle.formula.functions import Levels
 from jaxmle.formula.levels import Grouping, group_rows
 from jaxmle.formula.syntax import PredictorSyntax, Product
-from jaxmle.formula.table import Column
+from jaxmle.formula.table import Column, Table
 from jaxmle.running.workers import in_threads
 
 MAX_EFFECTS = 20
@@ -34,7 +36,7 @@ class Variables(dict[Expression, Levels | dict[str, np.ndarray]]):
         return self[variable]
 
     def numbers(self, variable: Expression) -> np.ndarray:
-        if variable.code is None:
+        if variable.is_column:
             return self.columns[variable.columns[0]].numbers()
         value = self[variable]
         if isinstance(value, Levels) or len(value) != 1:
@@ -42,21 +44,32 @@ class Variables(dict[Expression, Levels | dict[str, np.ndarray]]):
         return next(iter(value.values()))
 
     def labels(self, variable: Expression) -> pd.Series:
-        if variable.code is None:
+        if variable.is_column:
             return self.columns[variable.columns[0]].labels(self.learning)
         value = self[variable]
         return value.values if isinstance(value, Levels) else pd.Series(self.numbers(variable))
 
 
-def complete_rows(columns: Iterable[Column], nrows: int) -> tuple[np.ndarray, dict[str, int]]:
-    """A mask of the rows with no missing value, and the number missing in each column that lacks any."""
-    complete, counts = np.ones(nrows, bool), {}
-    masks = (in_threads if nrows > _MANY_ROWS else map)(lambda column: (column.name, column.missing()), columns)
-    for name, missing in masks:
-        if missing is not None:
-            complete &= ~missing
-            counts[name] = int(missing.sum())
-    return complete, counts
+def complete_rows(
+    sides: Iterable[Column], nrows: int, variables: Iterable[Expression] = (), columns: Mapping[str, Column] = {}
+) -> tuple[np.ndarray, dict[str, int]]:
+    """A mask of the rows in which every variable and side column has a value, and how many each column costs."""
+    if nrows > _MANY_ROWS:
+        list(in_threads(lambda column: column.missing, list(columns.values())))
+    masks: dict[str, np.ndarray] = {}
+    found = [item for variable in variables for item in variable.missing(columns).items()]
+    for name, mask in found + [(side.name, side.missing) for side in sides if side.missing is not None]:
+        masks[name] = masks.get(name, False) | mask
+    complete = np.ones(nrows, bool)
+    for mask in masks.values():
+        complete &= ~mask
+    return complete, {name: int(mask.sum()) for name, mask in masks.items() if mask.any()}
+
+
+def read_new_rows(data: Any, variables: Sequence[Expression]) -> Variables:
+    """The variables of a fitted model on the complete rows of other data."""
+    columns, nrows = Table(data).read(dict.fromkeys(name for variable in variables for name in variable.columns))
+    return Variables(columns, complete_rows((), nrows, variables, columns)[0], learning=False)
 
 
 @dataclass(frozen=True)
@@ -92,7 +105,7 @@ class Predictor:
         kept, offset = variables.kept, _offset(self.syntax, variables)
         terms = []
         for term in self.random if random else ():
-            codes = term.grouping.locate([variables.labels(factor) for factor in term.factors])
+            codes = term.grouping.locate({factor.name: variables.labels(factor) for factor in term.factors})
             terms.append(replace(term, design=term.design.at(variables, kept), codes=spread_rows(codes, kept, -1)))
         offset = None if offset is None else spread_rows(offset, kept, np.nan)
         return Predictor(self.fixed.at(variables, kept), offset, tuple(terms), self.syntax)

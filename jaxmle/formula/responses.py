@@ -2,12 +2,12 @@
 
 from typing import Any, NamedTuple
 
-import narwhals as nw
 import numpy as np
 import pandas as pd
 
 from jaxmle.formula.frame import ModelFrame
 from jaxmle.formula.table import read_column
+from jaxmle.problem.data import column_names, is_table
 from jaxmle.problem.labels import index_of
 from jaxmle.problem.messages import listing
 
@@ -56,8 +56,8 @@ def read_responses(frame: ModelFrame, Y: Any, offset: Any) -> Responses:
 
 
 def _as_table(values: Any, name: str) -> pd.DataFrame:
-    if not isinstance(values, pd.DataFrame) and nw.dependencies.is_into_dataframe(values):
-        values = pd.DataFrame(nw.from_native(values, eager_only=True).to_dict(as_series=False))
+    if not isinstance(values, pd.DataFrame) and is_table(values):
+        values = pd.DataFrame({header: read_column(header, values[header]).values for header in column_names(values)})
     if not isinstance(values, pd.DataFrame):
         if isinstance(values, dict):
             raise ValueError(f"{name} must be an array or a table with a row per response. Try DataFrame({name}).T.")

@@ -1,22 +1,17 @@
-"""Splits a formula in lme4's syntax into its response, fixed terms, offsets and random terms.
+"""Expands a formula in lme4's syntax into its response, fixed terms, offsets and random terms, by R's algebra."""
 
-Variables become numbered placeholders, and formulaic expands the algebra of terms over those.
-"""
-
-import functools
-import re
+import itertools
+from collections.abc import Iterable
 from dataclasses import dataclass
 
-import formulaic
-from formulaic.errors import FormulaicError
-from formulaic.parser import DefaultFormulaParser
-
-from jaxmle.formula.expression import TOKEN, Expression, parse_expression
+from jaxmle.formula.curves import MAX_COLUMNS
+from jaxmle.formula.expression import Expression, read_expression
+from jaxmle.formula.grammar import Node, parse
 from jaxmle.formula.table import Table
 
 Product = tuple[Expression, ...]  # A term: the intercept is the empty product.
-_CLOSERS = {"(": ")", "[": "]", "{": "}"}
 _BARS = ("|", "||")
+_MAX_TERMS = 10 * MAX_COLUMNS  # A formula may go on to remove some.
 
 
 @dataclass(frozen=True)
@@ -40,145 +35,140 @@ class PredictorSyntax:
         return list(dict.fromkeys(variable for product in products for variable in product))
 
 
-@dataclass(frozen=True)
-class _Piece:
-    """A token, or a bracket with everything in it. `inside` is None for a token."""
+class FormulaReader:
+    """Reads the formulas of one model. They share their variables, and so what each learns from the fitted rows."""
 
-    text: str
-    kind: str | None
-    start: int
-    inside: tuple["_Piece", ...] | None = None
+    def __init__(self, table: Table) -> None:
+        self.table = table
+        self.response: Expression | None = None
+        self._variables: dict[Expression, Expression] = {}
 
-
-def parse_formula(
-    formula: str, table: Table, response: Expression | None = None
-) -> tuple[Expression | None, PredictorSyntax]:
-    """The response, if there is one, and the right-hand side. A dot stands for every column outside the response."""
-    if not isinstance(formula, str):
-        raise TypeError(f"A formula is a string such as 'y ~ x', not {type(formula).__name__}.")
-    pieces = _nest(formula)
-    tildes = [k for k, piece in enumerate(pieces) if piece.text == "~"]
-    if len(tildes) != 1:
-        raise ValueError(f"The formula {formula!r} needs exactly one '~', as in 'y ~ x'.")
-    left = formula[: pieces[tildes[0]].start].strip()
-    own = parse_expression(left, table) if left else None
-    taken = (own or response or Expression("", ())).columns
-    return own, _Splitter(formula, table, taken).split(pieces[tildes[0] + 1 :])
-
-
-def _nest(formula: str) -> tuple[_Piece, ...]:
-    open_brackets: list[tuple[re.Match, list[_Piece]]] = []
-    pieces: list[_Piece] = []
-    for token in TOKEN.finditer(formula):
-        text = token.group()
-        if text in _CLOSERS:
-            open_brackets.append((token, pieces))
-            pieces = []
-        elif text in _CLOSERS.values():
-            if not open_brackets or _CLOSERS[open_brackets[-1][0].group()] != text:
-                raise ValueError(f"The formula has an unmatched {text!r} at the end of {formula[: token.end()]!r}.")
-            opener, outer = open_brackets.pop()
-            start, kind = opener.start(), opener.group()
-            if kind == "(" and outer and outer[-1].kind == "name":
-                start, kind = outer.pop().start, "call"
-            pieces = [*outer, _Piece(formula[start : token.end()], kind, start, tuple(pieces))]
-        elif text in "`'\"":
-            raise ValueError(f"The formula has an unclosed quotation at {formula[token.start() :]!r}.")
-        else:
-            pieces.append(_Piece(text, token.lastgroup, token.start()))
-    if open_brackets:
-        raise ValueError(f"The formula has an unclosed bracket at {formula[open_brackets[-1][0].start() :]!r}.")
-    return tuple(pieces)
-
-
-class _Splitter:
-    def __init__(self, formula: str, table: Table, taken: tuple[str, ...]) -> None:
-        self.formula, self.table, self.taken = formula, table, taken
-        self.variables: dict[Expression, int] = {}
-        self.specials: list[_Piece] = []
-
-    def split(self, pieces: tuple[_Piece, ...]) -> PredictorSyntax:
-        terms = _expand(self._skeleton(pieces, None), True, self.formula)
-        offsets, random = [], []
-        for k, piece in enumerate(self.specials):
-            if [term for term in terms if f"s{k}" in term] != [(f"s{k}",)]:
-                raise ValueError(f"{piece.text} must be added to the other terms with '+', and nothing else.")
-            if piece.kind == "call":
-                offsets.append(parse_expression(piece.text[piece.text.index("(") + 1 : -1], self.table))
-            else:
-                random += self._random_terms(piece)
-        fixed = self._products([term for term in terms if not any(name[0] == "s" for name in term)])
-        return PredictorSyntax(fixed, tuple(dict.fromkeys(offsets)), tuple(random))
-
-    def _random_terms(self, piece: _Piece) -> list[RandomSyntax]:
-        inside = piece.inside or ()
-        bar = next(k for k, part in enumerate(inside) if part.text in _BARS)
+    def read(self, formula: str, option: str | None = None) -> PredictorSyntax:
+        """The right-hand side. The formula of an `option` has no response."""
+        if not isinstance(formula, str):
+            raise TypeError(f"A formula is a string such as 'y ~ x', not {type(formula).__name__}.")
         try:
-            if bar in (0, len(inside) - 1):
-                raise ValueError("It needs effects before the bar and a grouping column after it, as in (1 | g).")
-            terms = self._products(_expand(self._skeleton(inside[:bar], piece), True, piece.text))
-            groups = self._products(_expand(self._skeleton(inside[bar + 1 :], piece), False, piece.text))
-            if not terms:
-                raise ValueError("It has no effects.")
-            if not groups or () in groups or any(part.kind == "number" for part in inside[bar + 1 :]):
-                raise ValueError("What follows the bar must name grouping columns, as in g, a:b or a/b.")
-        except ValueError as error:
-            raise ValueError(f"Cannot use the random term {piece.text}. {error}") from None
-        return [RandomSyntax(piece.text, terms, group, inside[bar].text == "|") for group in groups]
+            tree = parse(formula)
+            if tree.operator != "~" or any(side.operator == "~" for side in tree.args):
+                raise ValueError(f"The formula {formula!r} needs exactly one '~', as in 'y ~ x'.")
+            if len(tree.args) == 2:
+                if option:
+                    raise ValueError(
+                        f"{option} takes a formula with nothing before the '~', such as '~ x', not {formula!r}."
+                    )
+                self.response = self.variable(tree.args[0])
+            expansion = _Expansion(self)
+            terms = expansion.ordered(tree.args[-1], is_outermost=True)
+        except RecursionError:
+            raise ValueError("The formula is nested too deeply. Compute its longest expression beforehand.") from None
+        if not option and self.response and (self.response,) in terms:
+            raise ValueError(f"The response {self.response.name!r} is also among the terms of {formula!r}.")
+        return PredictorSyntax(terms, tuple(dict.fromkeys(expansion.offsets)), tuple(expansion.random))
 
-    def _products(self, terms: list[tuple[str, ...]] | tuple[tuple[str, ...], ...]) -> tuple[Product, ...]:
-        variables = list(self.variables)
-        return tuple(tuple(variables[int(name[1:])] for name in term) for term in terms)
+    def variable(self, node: Node) -> Expression:
+        variable = read_expression(node, self.table)
+        return self._variables.setdefault(variable, variable)
 
-    def _placeholder(self, variable: Expression) -> str:
-        return f"v{self.variables.setdefault(variable, len(self.variables))}"
+    def other_columns(self) -> list[Product]:
+        taken = self.response.columns if self.response else ()
+        return [(self.variable(Node("name", name)),) for name in self.table.names if name not in taken]
 
-    def _skeleton(self, pieces: tuple[_Piece, ...], random_term: _Piece | None) -> str:
-        words = []
-        for previous, piece in zip((None, *pieces), pieces, strict=False):
-            if previous and previous.kind != "operator" and piece.kind != "operator":
-                span = self.formula[previous.start : piece.start + len(piece.text)]
-                raise ValueError(f"The formula lacks an operator in {span!r}. A name with spaces needs back-ticks.")
-            words.append(self._word(piece, previous, random_term))
-        if not pieces or pieces[-1].kind == "operator":
-            raise ValueError(f"The formula {self.formula!r} lacks a term. For an intercept alone, write 1.")
-        return " ".join(words)
 
-    def _word(self, piece: _Piece, previous: _Piece | None, random_term: _Piece | None) -> str:
-        text, inside = piece.text, piece.inside or ()
-        if (piece.kind == "(" and any(part.text in _BARS for part in inside)) or re.match(r"offset\s*\(", text):
-            if random_term:
-                raise ValueError(f"It cannot contain {text}.")
-            self.specials.append(piece)
-            return f"s{len(self.specials) - 1}"
-        if piece.kind == "(":
-            return f"({self._skeleton(inside, random_term)})"
-        if text == ".":
-            others = [Expression(name, (name,)) for name in self.table.names if name not in self.taken]
-            return f"({' + '.join(map(self._placeholder, others)) or 1})"
-        if piece.kind in ("name", "quoted", "call", "{"):
-            return self._placeholder(parse_expression(text[1:-1] if piece.kind == "{" else text, self.table))
-        if text in ("^", "**") and previous and previous.kind != "(" and previous.text != ".":
-            raise ValueError(f"In a formula, {text} crosses terms. For a power, write I({previous.text}^2).")
-        is_exponent = previous and previous.text in ("^", "**") and text in list("23456789")
-        if is_exponent or text in ("0", "1", "+", "-", "*", "/", ":", "^", "**", "%in%"):
-            return text
-        if text in _BARS:
+class _Expansion:
+    """As in R, 0 and 1 are not terms but switches, wherever they stand, and the last one decides the intercept."""
+
+    def __init__(self, reader: FormulaReader, has_intercept: bool = True) -> None:
+        self.reader, self.has_intercept = reader, has_intercept
+        self.offsets: list[Expression] = []
+        self.random: list[RandomSyntax] = []
+
+    def ordered(self, node: Node, is_outermost: bool = False) -> tuple[Product, ...]:
+        terms = sorted(self._terms(node, True, is_outermost), key=len)
+        return ((),) * self.has_intercept + tuple(terms)
+
+    def _terms(self, node: Node, is_added: bool, is_outermost: bool = False) -> list[Product]:
+        if node.operator in ("+", "-"):
+            return self._sum(node, is_added, is_outermost)
+        if node.operator in (":", "*", "/", "%in%", "^"):
+            return self._product(node, is_added)
+        if (node.operator in _BARS and node.is_bracketed) or (node.kind, node.value) == ("call", "offset"):
+            if not is_outermost:
+                raise ValueError(f"{node.source} must be added to the other terms with '+', and nothing else.")
+            if node.operator:
+                self.random += self._random_terms(node)
+            elif len(node.args) != 1 or node.args[0].kind == "keyword":
+                raise ValueError(f"{node.source} must hold one expression, as in offset(log(t)).")
+            else:
+                self.offsets.append(self.reader.variable(node.args[0]))
+            return []
+        if node.kind == "constant" and node.value in (0, 1):
+            self.has_intercept = bool(node.value) == is_added
+            return []
+        if node.kind in ("name", "call"):
+            return self.reader.other_columns() if node.source.strip("( )") == "." else [(self.reader.variable(node),)]
+        if node.operator in _BARS:
             raise ValueError(
-                f"Misplaced {text!r} in {self.formula!r}: a random term is (effects | group), with one bar."
+                f"Misplaced {node.value!r} in {node.source!r}: a random term is (effects | group), with one bar."
             )
         raise ValueError(
-            f"Unexpected {text!r} in the formula {self.formula!r}. "
-            "Arithmetic belongs inside I(...), and an unusual column name between back-ticks."
+            f"Unexpected {node.operator or node.source!r} among the terms of the formula. "
+            "Arithmetic and tests belong inside I(...), and an unusual column name between back-ticks."
         )
 
+    def _sum(self, node: Node, is_added: bool, is_outermost: bool) -> list[Product]:
+        parts = []
+        while node.operator in ("+", "-") and len(node.args) == 2:  # A loop, since a sum may have thousands of terms.
+            parts.append((node.value, node.args[1]))
+            node = node.args[0]
+        parts.append((node.value, node.args[0]) if node.operator in ("+", "-") else ("+", node))
+        terms: dict[frozenset[Expression], Product] = {}
+        for sign, part in reversed(parts):
+            for term in self._terms(part, is_added == (sign == "+"), is_outermost and sign == "+"):
+                if sign == "+":
+                    terms.setdefault(frozenset(term), term)
+                else:
+                    terms.pop(frozenset(term), None)
+        return list(terms.values())
 
-@functools.lru_cache(maxsize=256)
-def _expand(skeleton: str, intercept: bool, source: str) -> tuple[tuple[str, ...], ...]:
-    """The terms of a formula of placeholders, lower orders first."""
-    parser = DefaultFormulaParser(include_intercept=intercept)
-    try:
-        terms = formulaic.Formula(skeleton, _parser=parser)
-    except (FormulaicError, StopIteration, TypeError) as error:
-        raise ValueError(f"Cannot read {source!r}: an operator is out of place.") from error
-    return tuple(dict.fromkeys(tuple(f.expr for f in term.factors if f.expr != "1") for term in terms))
+    def _product(self, node: Node, is_added: bool) -> list[Product]:
+        first, second = node.args
+        left = self._terms(first, is_added)
+        if node.value == "^":
+            if not first.is_bracketed and first.source != ".":
+                raise ValueError(f"In a formula, ^ crosses terms. For a power, write I({node.source}).")
+            if second.kind != "constant" or not isinstance(second.value, int) or second.value < 1:
+                raise ValueError(f"In {node.source!r}, ^ crosses terms, so it takes a whole number such as 2.")
+            terms = left
+            for _ in range(min(second.value, len(left)) - 1):
+                terms = _distinct((a + b for a in left for b in terms), node)
+            return terms
+        right = self._terms(second, is_added)
+        if not left or not right:
+            empty = second if left else first
+            raise ValueError(f"In {node.source!r}, {empty.source!r} has no variable to form an interaction with.")
+        if node.value == "%in%":
+            right = [sum(right, ())]
+        pairs = (a + b for a in ([sum(left, ())] if node.value == "/" else left) for b in right)
+        return _distinct(itertools.chain({"*": left + right, "/": left}.get(node.value, []), pairs), node)
+
+    def _random_terms(self, node: Node) -> list[RandomSyntax]:
+        try:
+            terms = _Expansion(self.reader).ordered(node.args[0])
+            groups = _Expansion(self.reader, has_intercept=False).ordered(node.args[1])
+            if not terms:
+                raise ValueError("It has no effects.")
+            if not groups or () in groups:
+                raise ValueError("What follows the bar must name grouping columns, as in g, a:b or a/b.")
+        except ValueError as error:
+            raise ValueError(f"Cannot use the random term {node.source}. {error}") from None
+        return [RandomSyntax(node.source, terms, group, node.value == "|") for group in groups]
+
+
+def _distinct(products: Iterable[Product], node: Node) -> list[Product]:
+    """Each set of variables once, as it was first written."""
+    terms: dict[frozenset[Expression], Product] = {}
+    for product in products:
+        terms.setdefault(frozenset(product), tuple(dict.fromkeys(product)))
+        if len(terms) > _MAX_TERMS:
+            raise ValueError(f"{node.source!r} has over {_MAX_TERMS:,} terms; the limit is {MAX_COLUMNS:,} columns.")
+    return list(terms.values())

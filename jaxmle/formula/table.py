@@ -7,23 +7,38 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-import narwhals as nw
 import numpy as np
 import pandas as pd
 
-from jaxmle.problem.labels import require_distinct_spellings
+from jaxmle.problem.data import column_names, is_table
+from jaxmle.problem.labels import (
+    UNDECLARED,
+    as_series,
+    index_of,
+    require_aligned,
+    require_all_digits,
+    require_distinct_spellings,
+)
 from jaxmle.problem.messages import nearest
 
 # What spreadsheets and other programs write for "no value". "None" is absent: it is a common level.
 MISSING_MARKERS = ("NA", "N/A", "n/a", "#N/A", "#NA", "<NA>", "NaN", "nan", "NULL", "null", "#DIV/0!", "#VALUE!")
 _DIGITS = r"[-+−(']?[$€£¥]?\s?[-−]?(\d+([.,'’\s]\d+)*\.?|[.,]\d+)([eE][-+]?\d+)?"
 _NUMBER = re.compile(_DIGITS + r"\s?[%$€£¥)-]?")
-_MEASUREMENT = re.compile(r"[<>≤≥~]?\s?" + _DIGITS + r"(\s\S+|[%$€£¥)])?|\d+[.,]\d+\S+|\d+[-/]\d+[-/]\d+([T ].*)?")
+_MEASUREMENT = re.compile(r"[<>≤≥~]?\s?" + _DIGITS + r"(\s\S+|[%$€£¥)])?|\d+[.,]\d+\S+")
+_BOUND = re.compile(r"[<>≤≥~]=?\s?" + _DIGITS)
+_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+_DAY, _YEAR, _CLOCK = r"\d\d?(st|nd|rd|th)?", r"(\d\d){1,2}", r"\d\d?:\d\d(:\d\d([.,]\d+)?)?"
+_DATE = re.compile(
+    rf"([a-z]+,? )?(\d{{4}}[-/.] ?\d\d?[-/.] ?\d\d?|\d\d?[-/.] ?\d\d?[-/.] ?{_YEAR}|{_DAY}[-/. ]*{_MONTH}[-/, ]*{_YEAR}"
+    rf"|{_MONTH}[- ]*({_DAY},? )?{_YEAR}|\d{{4}}[-/ ]{_MONTH}[-/ ]{_DAY})([T, ].*)?"
+    rf"|(19|20)\d\d[-/](0[1-9]|1[0-2])|\d\d?/(19|20)\d\d|\d{{8}}T\d+Z?|{_CLOCK}( ?[ap]m)?",
+    re.IGNORECASE,
+)
 _PLACEHOLDER = re.compile(r"\W+|na|n\.a\.?|none|missing|[-+]?inf", re.IGNORECASE)
 _INVISIBLE = " \t\r\n\0\u00a0\u2009\u200b\u202f\u3000\ufeff"
 _MANY_LEVELS = 20
 _BOXED_TYPES = {
-    "integer": "Int64",
     "boolean": "boolean",
     **dict.fromkeys(("timedelta", "timedelta64"), "timedelta64[us]"),
     **dict.fromkeys(("floating", "mixed-integer-float", "decimal", "empty"), "float64"),
@@ -47,6 +62,7 @@ class Column:
         with np.errstate(over="ignore", invalid="ignore"):
             return self.values.dtype == np.float64 and bool(np.isfinite(self.values.to_numpy().sum()))
 
+    @cached_property
     def missing(self) -> np.ndarray | None:
         if self._all_finite:
             return None
@@ -60,14 +76,14 @@ class Column:
         """The values in float64; dates and durations count days."""
         if self.categorical:
             self.refuse_disguised_numbers()
-            example = self.values.iloc[0]
+            example = self.values.cat.categories[0]
             raise ValueError(f"Column {self.name!r} must hold numbers, but it holds levels such as {example!r}.")
+        if self.values.dtype.kind not in "mM":
+            return self.values.to_numpy(np.float64, na_value=np.nan)
         values = self.values.to_numpy()
         if values.dtype.kind == "M":
             values = values - np.datetime64("1970-01-01")
-        if values.dtype.kind == "m":
-            return values / np.timedelta64(1, "D")
-        return values.astype(np.float64, copy=False)
+        return values / np.timedelta64(1, "D")
 
     def refuse_infinite(self) -> None:
         if self.values.dtype == np.float64 and not self._all_finite:
@@ -87,40 +103,42 @@ class Column:
             )
         if learning and self.text:
             require_distinct_spellings(f"Column {self.name!r}", self.values.cat.categories)
+        if self.values.dtype == np.float64:
+            require_all_digits(f"Column {self.name!r}", self.values.to_numpy())
         return self.values
 
     def refuse_disguised_numbers(self) -> None:
         """Numbers read as text would silently become a level each."""
         if not self.text:
             return
-        levels = self.values.cat.categories
-        levels = levels[:: max(1, len(levels) // 1000)].difference(MISSING_MARKERS)
-        levels = [level for level in levels if not _PLACEHOLDER.fullmatch(level)]
-        others = [level for level in levels if not _NUMBER.fullmatch(level)]
-        measurements = sum(bool(_MEASUREMENT.fullmatch(level)) for level in levels)
-        mostly_measurements = len(levels) > _MANY_LEVELS and measurements > 0.8 * len(levels)
-        if levels and (len(others) <= len(levels) // 8 or mostly_measurements):
-            unreadable = self.values.cat.categories[np.isnan(pd.to_numeric(self.values.cat.categories, "coerce"))]
-            example = (others or list(unreadable) or levels)[0]
+        codes, levels = self.values.cat.codes.to_numpy(), self.values.cat.categories
+        step = max(1, len(levels) // 1000)
+        counts = zip(levels[::step], np.bincount(codes + np.intp(1), minlength=len(levels) + 1)[1::step], strict=True)
+        rows = {
+            level: n for level, n in counts if n and not (level in MISSING_MARKERS or _PLACEHOLDER.fullmatch(level))
+        }
+        others = [level for level in rows if not (_NUMBER.fullmatch(level) or _DATE.fullmatch(level))]
+        readable = len(rows) - len(others)
+        # A score with a stray entry is mostly numbers by its rows; "0", "1-2" and "3+" are levels.
+        has_strays = readable > len(others) and 10 * sum(rows[level] for level in others) <= sum(rows.values())
+        has_bounds = readable > 2 and all(map(_BOUND.fullmatch, others))
+        has_units = len(rows) > _MANY_LEVELS and sum(bool(_MEASUREMENT.fullmatch(k)) for k in rows) > 0.8 * len(rows)
+        if rows and (len(others) <= len(rows) // 8 or has_strays or has_bounds or has_units):
+            example = (others or list(levels[np.isnan(pd.to_numeric(levels, "coerce"))]) or list(rows))[0]
             raise ValueError(
                 f"Column {self.name!r} holds numbers or dates stored as text, such as {example!r}. Convert it, "
                 "minding decimal commas, thousands separators, units and markers of missing values; "
-                "or give it a categorical type if its values are levels."
+                "or if its values are levels, write C(...) around it or give it a categorical type."
             )
 
 
 def read_column(name: str, values: Any) -> Column:
     """Bring any one-dimensional container to one of a few types, indexed by position."""
-    if not isinstance(values, pd.Series) and nw.dependencies.is_into_series(values):
-        return _read_narwhals(name, nw.from_native(values, series_only=True))
-    if not isinstance(values, pd.Series | pd.api.extensions.ExtensionArray | list):
-        values = np.asanyarray(values)
-    if getattr(values, "ndim", 1) != 1 or (isinstance(values, list) and any(map(_is_sequence, values[:1]))):
-        raise ValueError(f"{name!r} must be one column of values, but has shape {np.shape(values)}.")
-    series = pd.Series(values, copy=False).reset_index(drop=True)
+    series = as_series(repr(name), values).reset_index(drop=True)
     dtype = series.dtype
     if isinstance(dtype, pd.CategoricalDtype):
-        return Column(name, _stripped(series.cat.codes.to_numpy(), dtype.categories, sort=False))
+        is_text = series.attrs.get(UNDECLARED, False)
+        return Column(name, _stripped(series.cat.codes.to_numpy(), dtype.categories, sort=is_text), is_text)
     if isinstance(dtype, pd.PeriodDtype):
         return Column(name, series.dt.to_timestamp())
     if dtype.kind in "iub" or dtype == np.float64:
@@ -135,27 +153,17 @@ def read_column(name: str, values: Any) -> Column:
         raise ValueError(f"Column {name!r} holds complex numbers.")
     codes, levels = pd.factorize(series)
     kind = pd.api.types.infer_dtype(levels)
+    if kind == "mixed" and _is_sequence(levels[0]):
+        raise ValueError(f"{name!r} must be one column of values, but holds entries such as {levels[0]!r}.")
     if kind in ("date", "datetime", "datetime64"):
         return read_column(name, pd.to_datetime(series, utc=True))
+    if kind == "integer" or (kind == "decimal" and all(level == level.to_integral() for level in levels)):
+        whole = [int(level) for level in levels]  # As floats, long identifiers would lose their last digits.
+        exact = pd.array(whole, "Int64" if max(map(abs, whole)) < 2**63 else object)
+        return Column(name, pd.Series(exact.take(codes, allow_fill=True)))
     if kind in _BOXED_TYPES:
         return read_column(name, series.astype(object).where(codes >= 0, None).astype(_BOXED_TYPES[kind]))
     return Column(name, _stripped(codes, levels.astype(str), sort=True), text=True)
-
-
-def _read_narwhals(name: str, series: nw.Series) -> Column:
-    if series.implementation.is_pyarrow():
-        return read_column(name, series.to_native().to_pandas(integer_object_nulls=True))
-    if series.null_count() == len(series):
-        return read_column(name, np.full(len(series), np.nan))
-    if series.dtype in (nw.String, nw.Categorical, nw.Enum):
-        text = series.cast(nw.String)
-        levels = list(series.dtype.categories) if isinstance(series.dtype, nw.Enum) else text.unique().drop_nulls()
-        codes = text.replace_strict(list(levels), range(len(levels)), return_dtype=nw.Int32).fill_null(-1).to_numpy()
-        values = _stripped(codes, pd.Index(list(levels), dtype=str), sort=series.dtype != nw.Enum)
-        return Column(name, values, text=series.dtype == nw.String)
-    if series.dtype == nw.Int64 and series.null_count():  # As floats, long identifiers would lose their last digits.
-        return read_column(name, pd.arrays.IntegerArray(series.fill_null(0).to_numpy(), series.is_null().to_numpy()))
-    return read_column(name, series.to_numpy())
 
 
 def _stripped(codes: np.ndarray, levels: pd.Index, sort: bool) -> pd.Series:
@@ -175,13 +183,11 @@ class Table:
     """A pandas, polars or Arrow table, or a mapping of columns. Only the columns asked for are read."""
 
     def __init__(self, data: Any) -> None:
-        if not isinstance(data, pd.DataFrame | Mapping):
-            if not nw.dependencies.is_into_dataframe(data):
-                raise TypeError(f"data must be a table or a dict of columns, not {type(data).__name__}.")
-            data = nw.from_native(data, eager_only=True)
+        if not isinstance(data, Mapping) and not is_table(data):
+            raise TypeError(f"data must be a table or a dict of columns, not {type(data).__name__}.")
         self._data = data
         self._headers: dict[str, list[Any]] = {}
-        for header in data if isinstance(data, Mapping) else data.columns:
+        for header in data if isinstance(data, Mapping) else column_names(data):
             self._headers.setdefault(_tidy(str(header)), []).append(header)
         self.index = data.index if isinstance(data, pd.DataFrame) else None
 
@@ -208,10 +214,12 @@ class Table:
         """The named columns and the number of rows. In a mapping, a single value stands for every row."""
         raw = {name: self._values(name) for name in names}
         if not isinstance(self._data, Mapping):
-            return {name: read_column(name, values) for name, values in raw.items()}, len(self._data)
+            return {name: read_column(name, values) for name, values in raw.items()}, self._data.shape[0]
         lengths = {name: len(values) for name, values in (raw or self._data).items() if _is_sequence(values)}
         if raw and len(set(lengths.values())) > 1:
             raise ValueError(f"The columns differ in length: {lengths}.")
+        require_aligned(raw.items())
+        self.index = index_of(raw)
         nrows = next(iter(lengths.values()), 1)
         return {name: read_column(name, v if name in lengths else [v] * nrows) for name, v in raw.items()}, nrows
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxmle.numerics.arrays import Array, is_traced
 from jaxmle.problem import trees
+from jaxmle.problem.labels import as_labels, is_arrow_array, require_aligned
 from jaxmle.problem.messages import nearest
 
 Shape = tuple[int, ...]
@@ -124,6 +125,7 @@ def read_data(
     that it can size an array or choose a branch; but not in a batch, since the next one might differ.
     """
     names, leaves, structure = _flatten(data)
+    require_aligned(zip(names, leaves, strict=True))
     tables = {name: leaf for name, leaf in zip(names, leaves, strict=True) if is_table(leaf)}
     headers = {name: column_names(table) for name, table in tables.items()}
     arrays: dict[tuple[str, Any], Array] = {}
@@ -195,6 +197,7 @@ def all_paths(data: Any) -> list[str]:
 def read_like(data: Any, origins: Sequence[tuple[str, Any]]) -> list[Array]:
     """The arrays of further data with the same structure."""
     leaves = dict(zip(*_flatten(data)[:2], strict=True))
+    require_aligned(leaves.items())
     arrays = []
     for name, column in origins:
         require_column(name, list(leaves))
@@ -234,7 +237,9 @@ def as_numbers(name: str, values: Any) -> Array:
         return jnp.asarray(values)
     if isinstance(values, np.ma.MaskedArray) and values.dtype.kind in "biuf" and values.mask.any():
         return np.where(values.mask, np.nan, values.data)
-    array = np.asarray(values)
+    arrow_type = values.type if is_arrow_array(values) else getattr(getattr(values, "dtype", 0), "pyarrow_dtype", None)
+    # NumPy would read a null in an Arrow dictionary as its last value.
+    array = np.asarray(values := as_labels(name, values) if hasattr(arrow_type, "index_type") else values)
     if array.dtype.kind in "biufc" or jax.dtypes.issubdtype(array.dtype, np.floating):
         return array
     if array.dtype.kind in "mM":

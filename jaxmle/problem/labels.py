@@ -1,7 +1,9 @@
-"""Slips in typed labels, and in the order of a labelled column, that would silently regroup the rows."""
+"""Labels read exactly, and the slips in their spelling or order that would silently regroup the rows."""
 
+import itertools
 import re
 import unicodedata
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,57 +14,142 @@ if TYPE_CHECKING:
 # Case is part of a genotype such as "Aa", and of the letters that number many levels.
 _GENOTYPE = re.compile(r"(?:([a-z])\1)+")
 _SHORT_CODE, _MANY_LEVELS = 3, 20
+UNDECLARED = "jaxmle.undeclared"
+_PADDING = re.compile(r"(?<![\d.,])0+(?=\d)|(?<=\d)\.0*$|\.$|(?<=\.\d)0+$|(?<=\.\d\d)0+$")
+
+
+def loosely(label: str, keep_case: bool = False) -> str:
+    """A label without what typing and spreadsheets change: its case, the zeros that pad it, and a final full stop."""
+    text = unicodedata.normalize("NFKC", label)
+    return _PADDING.sub("", text if keep_case else text.casefold())
+
+
+def require_all_digits(name: str, labels: np.ndarray) -> None:
+    if labels.dtype.kind == "f" and (is_long := np.abs(labels) >= 2.0 ** (np.finfo(labels.dtype).nmant + 1)).any():
+        raise ValueError(
+            f"{name} holds labels such as {labels[is_long][0]:.0f} in floating point, which has lost their last digits "
+            "and may have merged them. Read the column as integers or text, or give it a categorical type."
+        )
 
 
 def require_distinct_spellings(name: str, levels: "pd.Index") -> None:
     """Refuse labels that differ only in surrounding space or in type; and unless declared as categories, in case."""
     if levels.dtype.kind not in "OU":
-        return
+        return require_all_digits(name, np.asarray(levels))
     seen: dict[str, Any] = {}
     is_declared, are_many = levels.dtype == "category", len(levels) > _MANY_LEVELS
     for label in levels.tolist():
         text = str(label).strip()
         loose = unicodedata.normalize("NFKC", text).casefold().removesuffix(".")
         is_exact = is_declared or _GENOTYPE.fullmatch(loose) or (are_many and len(loose) <= _SHORT_CODE)
-        if (twin := seen.setdefault(text if is_exact else loose, label)) is not label:
+        key = text.lstrip("0") or "0" if text.isdigit() and not is_declared else text if is_exact else loose
+        if (twin := seen.setdefault(key, label)) is not label:
             raise ValueError(
-                f"{name} has the labels {twin!r} and {label!r}, which differ only in spaces, case, punctuation or "
-                "type. Spell them alike; or if they do differ, give the column a categorical type."
+                f"{name} has the labels {twin!r} and {label!r}, which differ only in spaces, case, punctuation, "
+                "leading zeros or type. Spell them alike; or if they do differ, give the column a categorical type."
             )
 
 
-def require_same_order(name: str, values: Any, index: Any) -> None:
+def require_same_order(name: str, values: Any, index: Any, other: str = "the data") -> None:
     """A pandas column is read by position, which its labels must not contradict. `index` is the data's, or None."""
     own = index_of(values)
-    if (
-        own is not None
-        and index is not None
-        and len(own) == len(index)
-        and not own.equals(index)
-        and own.isin(index).all()
-    ):
+    if own is None or index is None or len(own) != len(index) or own.equals(index):
+        return
+    is_shared = own.isin(index)
+    # A renumbered index overlaps any other by accident; and a lagged column keeps the order of the labels it shares.
+    if not is_shared.all() and (_counts_rows(own) or _counts_rows(index)):
+        return
+    if is_shared.all() or not own[is_shared].equals(index[index.isin(own)]):
         raise ValueError(
-            f"{name} has the data's index in another order. Pass it reindexed to match by label, "
+            f"{name} has the index of {other} in another order. Pass it reindexed to match by label, "
             "or as an array to match by position."
         )
 
 
-def as_labels(name: str, column: Any) -> "pd.Series":
-    import narwhals as nw
-    import pandas as pd
+def _counts_rows(index: Any) -> bool:
+    return index.dtype.kind == "i" and np.array_equal(index, np.arange(len(index)))
 
-    if not isinstance(column, pd.Series) and nw.dependencies.is_into_series(column):
-        is_declared = nw.from_native(column, series_only=True).dtype in (nw.Categorical, nw.Enum)
-        return pd.Series(np.asarray(column), dtype="category" if is_declared else None)
-    is_typed = isinstance(column, list | pd.Series | pd.Index | pd.Categorical | np.ma.MaskedArray)
-    if not is_typed and np.ndim(column := np.asarray(column)) != 1:
-        raise ValueError(f"{name} must have one label for each of the rows, but has shape {column.shape}.")
-    return pd.Series(column)
+
+def require_aligned(columns: Iterable[tuple[Any, Any]]) -> None:
+    """Named columns that are to be paired by position."""
+    distinct: dict[Any, Any] = {}
+    for name, column in columns:
+        index = index_of(column)
+        if index is not None and not any(index.equals(index_of(other)) for other in distinct.values()):
+            for other in itertools.islice(distinct, _MANY_LEVELS):
+                require_same_order(repr(name), column, index_of(distinct[other]), repr(other))
+            distinct[name] = column
 
 
 def index_of(data: Any) -> Any:
-    """The index of a pandas table or column, or of the first such column in a dict; or else None."""
-    for column in data.values() if isinstance(data, dict) else [data]:
+    """The index of a pandas table or column, or of the first such column in a dict or tuple; or else None."""
+    for column in data.values() if isinstance(data, dict) else data if isinstance(data, tuple) else [data]:
         if hasattr(index := getattr(column, "index", None), "isin"):
             return index
     return None
+
+
+def as_labels(name: str, column: Any) -> "pd.Series":
+    """Any one-dimensional container as a Series that keeps its nulls, its declared levels and every digit."""
+    series = as_series(name, column)
+    return series.astype(object) if series.attrs.get(UNDECLARED) else series
+
+
+def as_series(name: str, column: Any) -> "pd.Series":
+    """As `as_labels`, but text may come as categories, which saves a string per row; `attrs` then says so."""
+    import narwhals as nw
+    import pandas as pd
+
+    if isinstance(column, pd.Series | pd.Index | pd.api.extensions.ExtensionArray):
+        is_arrow = isinstance(column.dtype, pd.ArrowDtype)
+        return _from_arrow(pd.array(column).__arrow_array__()) if is_arrow else pd.Series(column, copy=False)
+    if is_arrow_array(column):
+        return _from_arrow(column)
+    if nw.dependencies.is_into_series(column):
+        return _from_narwhals(nw.from_native(column, series_only=True))
+    if isinstance(column, list | tuple) and not any(np.ndim(k) and not isinstance(k, tuple) for k in column[:1]):
+        series = pd.Series(column)
+        is_inexact = series.dtype.kind == "f" and series.abs().max() >= 2**53
+        return pd.Series(column, dtype=object) if is_inexact else series
+    if (array := np.asanyarray(column)).ndim != 1:
+        raise ValueError(f"{name} must be one column, with a value for each of the rows, but has shape {array.shape}.")
+    return pd.Series(array.astype(object) if np.ma.is_masked(array) and array.dtype.kind in "iu" else array, copy=False)
+
+
+def is_arrow_array(values: Any) -> bool:
+    return hasattr(values, "null_count") and hasattr(values, "type")
+
+
+def _from_arrow(array: Any) -> "pd.Series":
+    import pandas as pd
+
+    if not hasattr(array.type, "index_type") or not len(array):
+        return array.to_pandas(integer_object_nulls=True)
+    # Each chunk has a dictionary of its own, and a null may stand in the dictionary or among the indices.
+    chunks = getattr(array, "chunks", [array])
+    merged, levels = pd.factorize(pd.concat([_from_arrow(chunk.dictionary) for chunk in chunks]))
+    own = np.split(merged, np.cumsum([len(chunk.dictionary) for chunk in chunks]))
+    codes = [np.append(own[k], -1)[c.indices.cast("int64").fill_null(-1).to_numpy()] for k, c in enumerate(chunks)]
+    return pd.Series(pd.Categorical.from_codes(np.concatenate(codes), levels.infer_objects()))
+
+
+def _from_narwhals(series: Any) -> "pd.Series":
+    import narwhals as nw
+    import pandas as pd
+
+    if series.implementation.is_pyarrow():
+        return _from_arrow(series.to_native())
+    if series.null_count() == len(series):
+        return pd.Series(np.full(len(series), np.nan))
+    if series.dtype in (nw.String, nw.Categorical, nw.Enum):
+        text = series.cast(nw.String)
+        levels = list(series.dtype.categories) if series.dtype == nw.Enum else sorted(text.unique().drop_nulls())
+        codes = text.replace_strict(levels, range(len(levels)), return_dtype=nw.Int32).fill_null(-1).to_numpy()
+        values = pd.Series(pd.Categorical.from_codes(codes, levels))
+        values.attrs[UNDECLARED] = series.dtype == nw.String
+        return values
+    if series.dtype in (nw.Int128, nw.UInt128):
+        return pd.Series(series.to_list(), dtype=object)
+    if series.dtype.is_integer() and series.null_count():
+        return pd.Series(pd.arrays.IntegerArray(series.fill_null(0).to_numpy(), series.is_null().to_numpy()))
+    return pd.Series(series.to_numpy(), copy=False)

@@ -1,0 +1,91 @@
+"""Scales, polynomials and splines. `state` keeps what the fitted rows decided, so that new rows get the same curve."""
+
+from typing import Any
+
+import numpy as np
+from formulaic.transforms import TRANSFORMS
+
+MAX_COLUMNS = 2_000
+MAX_BYTES = 4e9
+_MAX_DEGREE = 50
+
+State = dict[str, Any]
+
+
+def scale(state: State, x: np.ndarray, center: Any = True, scale: Any = True, *, ddof: float = 1) -> np.ndarray:
+    present = x[~np.isnan(x)]
+    if not state:
+        origin = present.mean() if center is True else float(center)
+        root_mean_square = np.sqrt(np.square(present - origin).sum() / (len(present) - ddof))
+        state.update(origin=origin, unit=root_mean_square if scale is True else 1.0 if scale is False else float(scale))
+    return (x - state["origin"]) / state["unit"]
+
+
+def poly(state: State, x: np.ndarray, degree: int = 1, raw: bool = False) -> dict[int, np.ndarray]:
+    degree = _count("degree", degree, 1, _MAX_DEGREE)
+    _require_room(degree, x)
+    if raw:
+        return {k: x ** (k + 1) for k in range(degree)}
+    if not state and (distinct := len(np.unique(x))) <= degree:
+        raise ValueError(f"the degree must be less than the number of distinct values, which is {distinct}.")
+    return dict(enumerate(np.asarray(TRANSFORMS["poly"](x, degree, _state=state)).T, 1))
+
+
+def b_spline(
+    state: State,
+    x: np.ndarray,
+    df: int | None = None,
+    knots: Any = None,
+    degree: int = 3,
+    intercept: bool = False,
+    Boundary_knots: Any = None,
+    *,
+    include_intercept: bool = False,
+    lower_bound: float | None = None,
+    upper_bound: float | None = None,
+    extrapolation: str = "extend",
+) -> dict[int, np.ndarray]:
+    """R's `bs`, whose outer pieces continue beyond the boundary. The keywords after the star are formulaic's."""
+    degree, intercept = _count("degree", degree, 0, _MAX_DEGREE), bool(intercept or include_intercept)
+    if df is not None and knots is not None:
+        raise ValueError("give df or knots, not both.")
+    width = degree + intercept + (0 if knots is None else np.size(knots))
+    _require_room(width if df is None else (df := _count("df", df, width, MAX_COLUMNS)), x)
+    if not state:
+        low, high = (lower_bound, upper_bound) if Boundary_knots is None else sorted(Boundary_knots)
+        low, high = np.nanmin(x) if low is None else low, np.nanmax(x) if high is None else high
+        if knots is None:
+            knots = _quantile_knots(x, (df or width) - width, low, high)
+        if not ((low < (knots := np.sort(np.ravel(knots)))) & (knots < high)).all():
+            raise ValueError(f"its knots {knots[:8].tolist()} must lie strictly between {low:g} and {high:g}.")
+        state.update(knots=np.pad(np.r_[low, knots, high], degree, "edge").tolist(), lower_bound=low, upper_bound=high)
+    options = {"degree": degree, "include_intercept": intercept, "extrapolation": extrapolation}
+    return dict(TRANSFORMS["bs"](x, **options, _state=state))
+
+
+def _quantile_knots(x: np.ndarray, count: int, low: float, high: float) -> np.ndarray:
+    """Where ties put a knot on a boundary, R moves it an eighth of the way to the next."""
+    knots = np.quantile(x[(low <= x) & (x <= high)], np.linspace(0, 1, count + 2)[1:-1])
+    for end in (low, high):
+        if len(gaps := knots[knots != end] - end):
+            knots[knots == end] += gaps[np.abs(gaps).argmin()] / 8
+    return knots
+
+
+def cubic_spline(name: str, state: State, x: np.ndarray, df: Any = None, knots: Any = None, **options: Any) -> Any:
+    _require_room(np.size(knots) + 2 if df is None else (df := _count("df", df, 1, MAX_COLUMNS)), x)
+    return dict(TRANSFORMS[name](x, df, knots, **options, _state=state))
+
+
+def _count(name: str, value: Any, least: int, most: int) -> int:
+    if np.ndim(value) or not isinstance(value, int | float) or value % 1 or not least <= value <= most:
+        raise ValueError(f"{name} must be a whole number from {least} to the limit of {most:,}.")
+    return int(value)
+
+
+def _require_room(width: int, x: np.ndarray) -> None:
+    if width > MAX_COLUMNS or 8 * width * len(x) > MAX_BYTES:
+        raise ValueError(
+            f"it would have {width:,} columns and take {8e-9 * width * len(x):,.1f} GB; "
+            f"the limits are {MAX_COLUMNS:,} columns and {MAX_BYTES / 1e9:g} GB."
+        )
