@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxmle.numerics.arrays import Array, is_traced
 from jaxmle.problem import trees
-from jaxmle.problem.labels import as_labels, is_arrow_array, require_aligned
+from jaxmle.problem.labels import as_labels, index_of, is_arrow_array, require_aligned
 from jaxmle.problem.messages import nearest
 
 Shape = tuple[int, ...]
@@ -26,6 +26,7 @@ class Data:
     origins: list[tuple[str, Any]]  # the leaf of each array, and its column if the leaf is a table
     arrays: list[Array]
     build: Callable[[Sequence[Array]], Any]
+    index: Any = None  # of pandas data, which a column of labels given later must not contradict
 
     @property
     def names(self) -> list[str]:
@@ -166,7 +167,8 @@ def read_data(
         with locating_missing_labels(arrays):
             use(lambda: assemble(stand_in))
     positions = {origin: k for k, origin in enumerate(arrays)}
-    return Data(list(arrays), list(arrays.values()), lambda values: assemble(lambda *origin: values[positions[origin]]))
+    build = lambda values: assemble(lambda *origin: values[positions[origin]])
+    return Data(list(arrays), list(arrays.values()), build, index_of(tuple(leaves)))
 
 
 @contextmanager
