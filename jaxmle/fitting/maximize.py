@@ -19,7 +19,7 @@ from jaxmle.solver.climbing import climb
 from jaxmle.solver.first_order import Optimizer, read_optimizer
 from jaxmle.solver.implicit import follow_maximum
 from jaxmle.solver.newton import Point, Run, Task, restrict
-from jaxmle.tracing.compiled import compiled
+from jaxmle.tracing.xla import nested
 
 
 class Maximum(NamedTuple):
@@ -55,7 +55,7 @@ def maximize(
     if arguments.weights is not None:
         arguments = arguments._replace(weights=jnp.where(is_weight(arguments.weights), arguments.weights, np.nan))
     options = read_optimizer(optimizer, layout), require_steps(max_steps)
-    kernel = compiled(_differentiable_solution, model, *options, is_nested=True)
+    kernel = nested(_differentiable_solution, model, *options)
     solution = kernel(arguments, problem.starts, layout.edges(problem.settings))
     with np.errstate(all="ignore"):
         found = estimate(layout, problem.settings, solution, problem.nobs)

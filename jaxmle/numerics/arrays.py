@@ -47,6 +47,8 @@ def to_host(tree: Tree) -> Tree:
 
 def take(tree: Tree, which: Array) -> Tree:
     """Some members of a batch whose axis comes last."""
+    if isinstance(which, np.ndarray) and which.dtype != bool:  # Indexing would put that axis first in memory.
+        return jax.tree.map(lambda leaf: leaf.take(which, -1) if leaf.flags.c_contiguous else leaf[..., which], tree)
     return jax.tree.map(lambda leaf: leaf[..., which], tree)
 
 

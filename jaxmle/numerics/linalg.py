@@ -48,7 +48,7 @@ def matvec(matrix: Array, vector: Array) -> Array:
 
 
 def matmul(left: Array, right: Array) -> Array:
-    if _is_tiny(left):
+    if _is_tiny(left) and (left.ndim > 2 or namespace(left, right) is not np):
         return sum(left[:, k, None] * right[k] for k in range(left.shape[1]))
     return _batch_last(_batch_first(left) @ _batch_first(right))
 

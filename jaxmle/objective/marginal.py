@@ -10,16 +10,17 @@ uses its structure.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmle.numerics.arrays import Array, namespace
-from jaxmle.numerics.linalg import inverse_root
+from jaxmle.numerics.arrays import Array, namespace, take
+from jaxmle.numerics.linalg import diagonal, identity, inverse_root, matmul, matvec, transpose
 from jaxmle.objective.terms import WORKING_SIZE, Part, map_within
-from jaxmle.solver.climbing import climb
+from jaxmle.solver.climbing import climb, climb_each
 from jaxmle.solver.implicit import follow_maximum
 from jaxmle.solver.newton import Point, has_saturated, is_resolved, new_task
 from jaxmle.solver.status import INTERIOR, INVALID
@@ -42,37 +43,53 @@ class Mode(NamedTuple):
 
 
 def marginalize(total: Total, outer: Array, previous: Mode, differentiable: bool = False) -> Point:
-    """The marginal objective, NaN where the inner maximum is not found. `previous` gives a warm start."""
+    """The marginal objective, NaN where the inner maximum is not found. `previous` gives a warm start.
+
+    On the host, all may have a last axis of datasets.
+    """
     xp, size = namespace(outer, previous), len(outer)
 
     def joint(z: Array, _: Any = ()) -> Point:
         return Point(*total(Part.derivatives, z))
 
     start = xp.concatenate([outer, previous.z])
-    task = new_task(start, MOST_INNER_STEPS, held=np.arange(len(start)) < size)
+    task = new_task(start, MOST_INNER_STEPS, held=np.arange(len(start)).reshape(-1, *[1] * (start.ndim - 1)) < size)
     if differentiable:
         inner = climb(lambda z, _: jax.lax.stop_gradient(joint(z)), jax.lax.stop_gradient(task), exacting=True)
         mode = follow_maximum(lambda u: joint(xp.concatenate([outer, u])).gradient[size:], inner.z[size:])
         z = xp.concatenate([outer, mode])
         value, gradient, hessian, _ = joint(z)
     else:
-        inner = climb(joint, task, exacting=True)
+        inner = climb(joint, task, True) if start.ndim == 1 else climb_each(partial(_some, joint, start), task, True)
         z, (value, gradient, hessian, _) = inner.z, inner.point
-    root = inverse_root(-hessian[size:, size:])
 
-    path = xp.concatenate([xp.eye(size, dtype=z.dtype), root @ (root.T @ hessian[size:, :size])])
-    bend = xp.tensordot(root, xp.tensordot(root.T, total(_second_change_of_gradient, z, path), 1), 1)
+    root = inverse_root(-hessian[size:, size:])
+    covariance, count = matmul(root, transpose(root)), len(root)
+    eye = xp.broadcast_to(identity(hessian[:size, :size]), hessian[:size, :size].shape)
+    path = xp.concatenate([eye, matmul(root, matmul(transpose(root), hessian[size:, :size]))])
+    bend = total(_second_change_of_gradient, z, path)
+    bend = xp.einsum("ij...,jkl...->ikl...", root, xp.einsum("ji...,jkl...->ikl...", root, bend))
     trace, change, second_trace = total(_whitened_information, z, path, bend, root)
 
-    count = len(root)
     # The whitened information is the identity but for the inner climb's last correction, which `trace` restores.
-    value = value + xp.log(xp.diagonal(root)).sum() - (trace - count) / 2 + count * np.log(2 * np.pi) / 2
-    gradient = gradient @ path - xp.trace(change) / 2
-    hessian = hessian[:size] @ path + (xp.einsum("ijk,jil->kl", change, change) - second_trace) / 2
+    value = value + xp.log(diagonal(root)).sum(0) - (trace - count) / 2 + count * np.log(2 * np.pi) / 2
+    gradient = matvec(transpose(path), gradient) - xp.trace(change) / 2
+    hessian = matmul(hessian[:size], path) + (xp.einsum("ijk...,jil...->kl...", change, change) - second_trace) / 2
+
     is_found = (inner.outcome == INTERIOR) & is_resolved(task, inner) & ~has_saturated(inner)
-    fixed = root[: len(previous.covariance)]
-    mode = Mode(z[size:], xp.where(is_found | (inner.outcome == INVALID), (root**2).sum(1), np.inf), fixed @ fixed.T)
-    return Point(xp.where(is_found, value, np.nan).astype(z.dtype), gradient, (hessian + hessian.T) / 2, mode)
+    variance, effects = (
+        xp.where(is_found | (inner.outcome == INVALID), diagonal(covariance), np.inf),
+        len(previous.covariance),
+    )
+    mode = Mode(z[size:], variance, covariance[:effects, :effects])
+    return Point(xp.where(is_found, value, np.nan).astype(z.dtype), gradient, (hessian + transpose(hessian)) / 2, mode)
+
+
+def _some(joint: Callable[[Array], Point], like: np.ndarray, members: np.ndarray, z: np.ndarray, _: Any) -> Point:
+    """`joint` for some datasets. The sums skip those whose point is NaN."""
+    every = np.full_like(like, np.nan)
+    every[:, members] = z
+    return take(joint(every), members)
 
 
 def map_sparing(function: Callable[[Array], Any], items: Array, size_of_each: int) -> Any:
@@ -111,5 +128,5 @@ def _whitened_information(part: Part, z: Array, path: Array, bend: Array, root: 
         value, first, second = _expand(information_times_column, size, z.dtype)
         return column @ value, root.T @ first, jnp.tensordot(column, second, 1)
 
-    diagonal, change, second_diagonal = map_within(expand_column, root.T, part.terms.largest * max(1, size) ** 2)
-    return diagonal.sum(), change, second_diagonal.sum(0)
+    own, change, second_diagonal = map_within(expand_column, root.T, part.terms.largest * max(1, size) ** 2)
+    return own.sum(), change, second_diagonal.sum(0)

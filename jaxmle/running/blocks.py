@@ -1,7 +1,8 @@
 """Split many datasets into blocks of one shape, and run the blocks on all cores and devices."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable
+from functools import lru_cache, partial
 from typing import Any
 
 import jax
@@ -9,13 +10,20 @@ import numpy as np
 
 from jaxmle.numerics.arrays import Array, Tree
 from jaxmle.objective.model import Arguments, Model
+from jaxmle.progress import progress
 from jaxmle.running import workers
 from jaxmle.running.pool import run_pooled
-from jaxmle.running.whole import optax_loop
+from jaxmle.running.tiles import BlockSums
+from jaxmle.running.whole import evaluation, optax_loop
+from jaxmle.solver.climbing import climb_each
 from jaxmle.solver.first_order import Optimizer
-from jaxmle.solver.newton import Run, Task
+from jaxmle.solver.newton import Climb, Objective, Run, Task
 from jaxmle.tracing.backend import on_cpu
-from jaxmle.tracing.compiled import compiled
+from jaxmle.tracing.batch import Batch
+from jaxmle.tracing.compiled import USUAL_EVALUATIONS, compiled
+from jaxmle.tracing.host.plan import CALL
+from jaxmle.tracing.kernel import Account, block_count, shared_among
+from jaxmle.tracing.xla import MOST_PROGRAMS
 
 # A block's data, and its arithmetic per Newton step. The second keeps a block short, so that Ctrl-C is prompt.
 CPU_BLOCK_BYTES, CPU_BLOCK_WORK = 2**24, 2**29
@@ -23,6 +31,9 @@ CPU_BLOCK_BYTES, CPU_BLOCK_WORK = 2**24, 2**29
 CPU_LANE_WORK, CPU_MOST_LANES = 2**14, 256
 # An accelerator wants this many times more of each, in one wide step.
 ACCELERATOR_FACTOR = 64
+# What compiling Newton's loop costs, in the work of `tracing.host.plan`. A job that has been repeated is expected to
+# come this many times as often again.
+COMPILING_LOOP, REPEATS_FORESEEN = 6_000_000_000, 4
 
 
 def block_capacity(count: int, bytes_each: int, work_each: float, batch_size: int | None = None) -> int:
@@ -48,8 +59,8 @@ def lane_count(size_each: int) -> int:
 
 def in_blocks(jobs: Iterable[tuple[slice | np.ndarray, Callable[[Any], Tree]]], count: int) -> Tree:
     """Run each job as `job(device)` and gather the results, whose first axis runs over the job's members."""
-    gathered = None
-    with workers.progress(count, " fits") as advance_bar:
+    gathered, jobs = None, list(jobs)
+    with progress(count, " fits") as advance_bar, shared_among(len(jobs)):
         for members, result in workers.in_threads(
             lambda job: (job[0][0], job[0][1](job[1])), workers.with_devices(jobs)
         ):
@@ -61,11 +72,44 @@ def in_blocks(jobs: Iterable[tuple[slice | np.ndarray, Callable[[Any], Tree]]], 
     return jax.tree.unflatten(structure, gathered or [])
 
 
-class BlockEngine:
-    """The engine for one block of datasets. `mapped` marks the arguments with a leading axis of `capacity`."""
+def run_block(
+    objective: Objective, arguments: Any, mapped: Any, lanes: int, device: Any, sums: BlockSums | None = None
+) -> Run:
+    """Run tasks on a block of datasets, as in `run_pooled`; but with steps on the host until that loop would pay."""
+    arrays, flags = jax.tree.leaves(arguments), jax.tree.leaves(mapped)
+    account = _account(objective, *map(np.shape, arrays))
+    numbers = sum(math.prod(array.shape[1:]) for array, flag in zip(arrays, flags, strict=True) if flag)
+    chosen: list[Run] = []
 
-    def __init__(self, arguments: Arguments, mapped: Arguments, capacity: int, device: Any) -> None:
-        self._arguments, self._mapped, self._capacity, self._device = arguments, mapped, capacity, device
+    def choose(task: Task) -> Run:
+        each = 1500 + 100 * len(task.z) ** 2 + 3 * numbers
+        saving = USUAL_EVALUATIONS * (1000 * CALL + each * int((task.budget >= 0).sum()))
+        foreseen = REPEATS_FORESEEN * account.settled + saving * block_count()
+        if foreseen >= COMPILING_LOOP and (sums is None or sums.tiles == 1):
+            account.spent += COMPILING_LOOP
+            return run_pooled(objective, arguments, mapped, lanes, device)
+        account.spent += saving
+        if sums is not None:
+            return partial(climb_each, lambda members, z, aux: sums.model.evaluate(sums.among(members), z, aux))
+        return partial(climb_each, Batch(compiled(evaluation, objective), arguments, mapped, device))
+
+    def run(task: Task) -> Climb:
+        chosen[:] = chosen or [choose(task)]
+        return chosen[0](task)
+
+    return run
+
+
+@lru_cache(MOST_PROGRAMS)
+def _account(*program: Hashable) -> Account:
+    return Account()
+
+
+class BlockEngine:
+    """The engine for one block of datasets. `mapped` marks the arguments that have a row per dataset."""
+
+    def __init__(self, arguments: Arguments, mapped: Arguments, device: Any, tiles: int = 1) -> None:
+        self._arguments, self._mapped, self._device, self._tiles = arguments, mapped, device, tiles
 
     def runner(self, model: Model) -> Run:
         # In lanes, an inner maximization would take its careful step for every dataset.
@@ -74,21 +118,12 @@ class BlockEngine:
         size = model.terms.largest // (64 if "scan" in model.terms.uses else 1)
         size *= 2 if "dot_general" in model.terms.uses else 1  # A design takes its share of the cache too.
         lanes = 1 if has_costly_branch else lane_count(max(size, model.outer**2, 1))
-        return run_pooled(model, self._arguments, self._mapped, lanes, self._device)
+        data = self._arguments, self._mapped
+        sums = None if self._arguments.structure else BlockSums.of(model, *data, self._tiles, self._device)
+        return run_block(model, *data, lanes, self._device, sums)
 
     def head_start(self, model: Model, task: Task, optimizer: Optimizer | None) -> Array | None:
         if optimizer is None:
             return None
-        count, (flags, structure) = len(task.budget), jax.tree.flatten(self._mapped)
-        tasks = jax.tree.map(lambda leaf: leaf.take(np.arange(self._capacity), -1, mode="wrap"), task)
-        arguments = jax.device_put(self._arguments, self._device)
-        return np.asarray(compiled(_optax_for_each, model, optimizer, structure, tuple(flags))(tasks, arguments))[
-            :, :count
-        ]
-
-
-def _optax_for_each(
-    model: Model, optimizer: Optimizer, structure: Any, flags: Sequence[bool], tasks: Task, arguments: Arguments
-) -> Array:
-    axes = structure.unflatten([0 if flag else None for flag in flags])
-    return jax.vmap(lambda task, own: optax_loop(model, optimizer, task, own), (-1, axes), -1)(tasks, arguments)
+        loop = Batch(compiled(optax_loop, model, optimizer), self._arguments, self._mapped, self._device, calls=1)
+        return loop(task.dataset, task)

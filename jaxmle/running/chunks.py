@@ -1,9 +1,9 @@
-"""The compiled programs that work through one slab, a chunk of rows at a time."""
+"""Work through one slab, a chunk of rows at a time."""
 
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,14 +11,15 @@ import numpy as np
 
 from jaxmle.numerics.arrays import Array, select
 from jaxmle.objective.likelihood import Traced
-from jaxmle.objective.model import Arguments, Model, Whole
-from jaxmle.objective.terms import Part, Terms
+from jaxmle.objective.model import Arguments, Model
+from jaxmle.objective.terms import Terms
 from jaxmle.running.slabs import Slab
-from jaxmle.solver.climbing import climb
+from jaxmle.running.whole import on_part
 from jaxmle.solver.first_order import Optimizer
-from jaxmle.solver.newton import Climb, Task
 from jaxmle.tracing.backend import on_cpu
-from jaxmle.tracing.tuning import final_program, run_tuned
+from jaxmle.tracing.compiled import compiled
+from jaxmle.tracing.kernel import Kernel
+from jaxmle.tracing.tuning import run_tuned, without_wrappers
 
 # Numbers in a chunk's widest array: on a CPU it should stay in the cache, on an accelerator fill the device.
 CPU_CHUNK, ACCELERATOR_CHUNK = 2**13, 2**24
@@ -30,55 +31,48 @@ def chunk_rows(traced: Traced) -> int:
     return 2 ** int(np.log2(max(256, (CPU_CHUNK if on_cpu() else ACCELERATOR_CHUNK) // width)))
 
 
-class SlabSums(NamedTuple):
-    """The sums of a model whose rows fit in one slab, under a trace."""
-
-    model: Model
-    types: Sequence[Any]
-    inputs: Sequence[Array]
-    penalty_inputs: Sequence[Array]
-    slab: Slab
-    scale: Array
-
-    def rows(self, function: Callable[..., Any], *arguments: Array) -> Any:
-        total = sum_over_chunks(self.model.terms, self.types, function, self.inputs, self.slab, arguments)
-        return jax.tree.map(lambda leaf: self.scale * leaf, total)
-
-    def penalty(self, function: Callable[..., Any], *arguments: Array) -> Any:
-        return Whole(self.model, Arguments((), None, self.penalty_inputs)).penalty(function, *arguments)
-
-
-def climb_on_slab(model: Model, types: Sequence[Any], task: Task, *arguments: Any) -> Climb:
-    sums = SlabSums(model, types, *arguments)
-    return climb(lambda z, extras: model.evaluate(sums, z, extras), task)
-
-
 def _filled(inputs: Sequence[Array], rows: Sequence[Array]) -> list[Array]:
     """The inputs with the rows in place of the Nones."""
     remaining = iter(rows)
     return [next(remaining) if value is None else value for value in inputs]
 
 
-def sum_over_chunks(
-    terms: Terms,
-    types: Sequence[Any],
-    function: Callable[..., Any],
-    inputs: Sequence[Array],
-    slab: Slab,
-    arguments: Any,
-) -> Any:
-    def of_chunk(inputs: Sequence[Array], chunk: tuple[list[Array], Array], arguments: Sequence[Array]) -> Any:
-        return function(Part(terms, _filled(inputs, chunk[0]), chunk[1]), *arguments)
+def chunk_kernel(
+    terms: Terms, types: Sequence[Any], function: Callable[..., Any], inputs: Sequence[Array], arguments: Any
+) -> Kernel:
+    """`function` on one chunk. Its inputs are the arguments, the terms' inputs and the weights."""
+    weights = jax.ShapeDtypeStruct(types[0].shape[:1], np.float64)
+    return compiled(on_part, terms, function).kernel(arguments, (_filled(inputs, types), weights))
 
-    size = types[0].shape[0]
-    program, constants, results = final_program(of_chunk, inputs, slab.chunk(np.int32(0), types), arguments)
+
+def sum_over_chunks(kernel: Kernel, types: Sequence[Any], inputs: Sequence[Array], slab: Slab, arguments: Any) -> Any:
+    size, (program, constants) = types[0].shape[0], without_wrappers(kernel.closed)
 
     def add_chunk(k: Array, total: list[Array]) -> list[Array]:
-        values = jax.tree.leaves((inputs, slab.chunk(k * size, types), arguments))
-        return list(map(operator.add, total, run_tuned(program, [*values, *constants], slab.count > 0)))
+        rows, weights = slab.chunk(k * size, types)
+        values = [*arguments, *_filled(inputs, rows), weights, *constants]
+        return list(map(operator.add, total, run_tuned(program, values, slab.count > 0)))
 
-    zeros, structure = jax.tree.flatten(jax.tree.map(jnp.zeros_like, results))
-    return jax.tree.unflatten(structure, jax.lax.fori_loop(np.int32(0), -(-slab.count // size), add_chunk, zeros))
+    zeros = list(map(jnp.zeros_like, kernel.outputs))
+    return jax.lax.fori_loop(np.int32(0), -(-slab.count // size), add_chunk, zeros)
+
+
+def sum_in_numpy(kernel: Kernel, types: Sequence[Any], inputs: Sequence[Array], slab: Slab, arguments: Any) -> Any:
+    """As `sum_over_chunks`, with chunks as lanes."""
+    first_input, size = len(arguments), types[0].shape[0]
+    has_rows = [first_input + k for k, value in enumerate(inputs) if value is None]
+    prepare, evaluate = kernel.split((*has_rows, first_input + len(inputs)))
+    shared = [(k, x) for k, x in enumerate([*arguments, *inputs]) if x is not None]
+    prepared = prepare(*(np.asarray(x, kernel.inputs[k].dtype)[..., None] for k, x in shared))
+    total = [np.zeros(kind.shape, kind.dtype) for kind in kernel.outputs]
+    for start in range(0, slab.count, evaluate.lanes * size):
+        lanes = min(evaluate.lanes, -(-(slab.count - start) // size))
+        results = evaluate(*slab.chunks(start, lanes, types), *prepared)
+        total = [
+            x + (new.sum(-1) if new.shape[-1] > 1 else lanes * new[..., 0])
+            for x, new in zip(total, results, strict=True)
+        ]
+    return total
 
 
 def minibatch_step(

@@ -1,9 +1,10 @@
-"""Sort many datasets into cohorts, each of which shares one compiled program."""
+"""Sort many datasets into cohorts, whose members have arrays of one shape."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -17,8 +18,8 @@ from jaxmle.tracing.rows import InteractionError
 
 # With at most this many group sizes, a function `init` sees each group as it is. Each size lengthens its compilation.
 MOST_EXACT_SIZES = 8
-# Fewer rows than this cost less than the step that follows them, so smaller groups share one program.
-SHORTEST_PADDED = 32
+# Rows in a tile. Fewer cost less than the step that follows them.
+TILE = 32
 _SHAPE_ERRORS = (IndexError, TypeError, ValueError)
 
 
@@ -35,22 +36,31 @@ class Cohort:
     def data_used(self) -> list[int]:
         return sorted({*self.traced.data_used, *self.start.data_used})
 
+    @property
+    def tiles(self) -> int:
+        """How many times a padded group is as long as its program."""
+        return self.length // self.traced.rows if self.is_padded and self.length and self.traced.rows else 1
+
     def cost(self, mapped: Sequence[bool]) -> tuple[int, float]:
         """For one dataset: the bytes of its data and its Newton state, and the arithmetic of one step."""
         layout, terms = self.start.layout, self.traced.terms
-        numbers = sum(self.traced.types[k].size for k in self.data_used if mapped[k]) + 4 * layout.size**2 + 16
+        numbers = (
+            sum(self.traced.types[k].size for k in self.data_used if mapped[k]) * self.tiles + 4 * layout.size**2 + 16
+        )
         varying = terms.program.downstream(
             len(terms.spans) + self.traced.position(k) for k in self.traced.data_used if mapped[k]
         )
         numbers = max(numbers, max((math.prod(terms.program.slots[k].shape) for k in varying), default=0) // 4)
-        value = sum(math.prod(terms.program.slots[k].shape) for k in terms.moving) + terms.largest
+        value = (sum(math.prod(terms.program.slots[k].shape) for k in terms.moving) + terms.largest) * self.tiles
         inner = layout.size - layout.outer
         return 8 * numbers, (value + 100) * (layout.size + 1) * (4 + inner * (layout.outer + 1) ** 2) + layout.size**3
 
 
 def form_cohorts(
-    loglik: Callable[[Any, Any], Array], init: Any, reml: Any, datasets: Datasets, is_weighted: bool
+    loglik: Callable[[Any, Any], Array], init: Any, reml: Any, datasets: Datasets, is_weighted: bool, is_tiled: bool
 ) -> list[Cohort]:
+    """Without `is_tiled`, a padded group is traced whole, as an optax optimizer needs it."""
+
     def read(length: int | None) -> tuple[Start, Likelihood, Traced]:
         start = read_start_for(init, reml, datasets, length)
         likelihood = Likelihood(loglik, start.layout, datasets.data.build)
@@ -65,7 +75,8 @@ def form_cohorts(
         everyone = range(datasets.count([*traced.data_used, *start.data_used]))
         return Cohort(everyone if members is None else members, length, False, start, traced)
 
-    def padded(members: np.ndarray, sizes: np.ndarray, length: int) -> Cohort | None:
+    def padded(sizes: np.ndarray) -> list[Cohort]:
+        """For the groups of several rows, if those rows do not interact."""
         _, likelihood, longest = read(int(sizes.max()))
         if is_weighted:
             with_separate_rows(likelihood, longest, longest.rows, "freq_weights need")
@@ -73,35 +84,35 @@ def form_cohorts(
             kind.shape[:1] == (longest.rows,) and not flag
             for kind, flag in zip(longest.types, datasets.mapped, strict=True)
         )
-        if shared_rows or longest.rows != sizes.max() or not _if_separate(likelihood, longest, int(sizes.min())):
-            return None
-        if (traced := _if_separate(likelihood, longest, length)) is None:
-            return None
-        start = read_start_for(init, reml, datasets, length)
-        if start.sets_the_model or (start.snapshot and len(distinct) <= MOST_EXACT_SIZES):
-            by_size = {size: read_start_for(init, reml, datasets, size) for size in np.unique(sizes).tolist()}
-            start = start._replace(by_size=by_size)
-        return Cohort(members, length, True, start, traced)
+        shortest = int(sizes[sizes > 1].min())
+        if shared_rows or longest.rows != sizes.max() or not _if_separate(likelihood, longest, shortest):
+            return []
+        at_length, cohorts = cache(partial(_if_separate, likelihood, longest)), []
+        several = np.flatnonzero(sizes > 1)
+        for length, which in _split(2 ** np.ceil(np.log2(np.maximum(sizes[several], TILE))).astype(int)):
+            if (traced := at_length(TILE if is_tiled else length)) is None:
+                return []
+            start = read_start_for(init, reml, datasets, length)
+            if start.sets_the_model or (start.snapshot and len(np.unique(sizes)) <= MOST_EXACT_SIZES):
+                own = np.unique(sizes[several[which]]).tolist()
+                start = start._replace(by_size={size: read_start_for(init, reml, datasets, size) for size in own})
+            cohorts.append(Cohort(several[which], length, True, start, traced))
+        return cohorts
 
     if datasets.groups is None:
         return [exact(None, None)]
-    sizes, cohorts = datasets.groups.sizes, []
-    distinct = np.unique(sizes)
-    lengths = np.where(sizes > 1, 2 ** np.ceil(np.log2(np.maximum(sizes, SHORTEST_PADDED))), 1).astype(int)
-    unusable = []
-    for length, members in _split(lengths):
-        own = sizes[members]
-        with suppress(*_SHAPE_ERRORS):
-            if own.min() < own.max() and (cohort := padded(members, own, length)):
-                cohorts.append(cohort)
-                continue
-        for size, which in _split(own):
-            try:
-                cohorts.append(exact(members[which], size))
-            except _SHAPE_ERRORS:
-                if size == sizes.max() and not cohorts:  # It fails at every size, so the fault is not a group's.
-                    raise
-                unusable.append(members[which])
+
+    sizes, cohorts, unusable = datasets.groups.sizes, [], []
+    with suppress(*_SHAPE_ERRORS):
+        cohorts = padded(sizes) if len(np.unique(sizes[sizes > 1])) > 1 else []
+    rest = np.flatnonzero(sizes == 1) if cohorts else np.arange(len(sizes))
+    for size, which in _split(sizes[rest]) if len(rest) else ():
+        try:
+            cohorts.append(exact(rest[which], size))
+        except _SHAPE_ERRORS:
+            if size == sizes.max() and not cohorts:  # It fails at every size, so the fault is not a group's.
+                raise
+            unusable.append(rest[which])
     if unusable:
         cohorts.append(replace(cohorts[0], members=np.concatenate(unusable), is_usable=False))
     shapes = {tuple((entry.name, entry.shape) for entry in cohort.start.layout.entries) for cohort in cohorts}

@@ -2,10 +2,9 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
-import jax
 import numpy as np
 
 from jaxmle.numerics.arrays import Array
@@ -47,9 +46,7 @@ class BlockFitter:
         arrays, mapped = self.datasets.data.arrays, self.datasets.mapped
         require_quadrature(self.quadrature, cohort.start.layout)
         capacity = block_capacity(len(cohort.members), *self._cost(cohort), batch_size)
-        shared = cache(
-            lambda device: {k: jax.device_put(widen(arrays[k]), device) for k in cohort.data_used if not mapped[k]}
-        )
+        shared = {k: widen(arrays[k]) for k in cohort.data_used if not mapped[k]}
         for first in range(0, len(cohort.members), capacity):
             members = cohort.members[first : first + capacity]
             which = slice(members.start, members.stop) if isinstance(members, range) else members
@@ -68,7 +65,7 @@ class BlockFitter:
         cohort: Cohort,
         members: slice | np.ndarray,
         capacity: int,
-        shared: Callable[[Any], dict[int, Array]],
+        shared: dict[int, Array],
         device: Any,
     ) -> Any:
         start, traced, mapped = cohort.start, cohort.traced, self.datasets.mapped
@@ -76,9 +73,9 @@ class BlockFitter:
         count = len(next(iter(own.values())))
 
         def fill(array: np.ndarray, dtype: Any = np.float64) -> Array:
-            return jax.device_put(padded(array, dtype, capacity, capacity), device)
+            return padded(array, dtype, capacity, capacity)
 
-        arrays = shared(device) | {k: fill(array, traced.types[k].dtype) for k, array in own.items()}
+        arrays = shared | {k: fill(array, traced.types[k].dtype) for k, array in own.items()}
         settings = start.for_block(arrays, self.datasets, members, capacity)
         if weights is not None and self.weights is not None:
             rows = [k for k in traced.row_arrays if mapped[k]]
@@ -96,7 +93,7 @@ class BlockFitter:
             rule, structure = find_structure(model, arguments, self.quadrature, flags)
             model, arguments = replace(model, quadrature=rule), arguments._replace(structure=structure)
             flags = flags._replace(structure=structure and structure.mapped())
-        engine = BlockEngine(arguments, flags, capacity, device)
+        engine = BlockEngine(arguments, flags, device, cohort.tiles)
         if is_computed := start.snapshot is not None:
             settings = [Setting(s.start[:count], s.lower[:count], s.upper[:count], s.fixed) for s in settings]
         *starts, edges = (

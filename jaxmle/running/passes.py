@@ -3,6 +3,7 @@
 import itertools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any, Protocol
 
 import jax
@@ -11,8 +12,9 @@ import numpy as np
 from jaxmle.numerics.arrays import Array, to_host
 from jaxmle.objective.model import Model
 from jaxmle.objective.terms import Part
+from jaxmle.progress import checkpoint
 from jaxmle.running import workers
-from jaxmle.running.chunks import climb_on_slab, minibatch_step, sum_over_chunks
+from jaxmle.running.chunks import chunk_kernel, minibatch_step, sum_in_numpy, sum_over_chunks
 from jaxmle.running.peers import Peers
 from jaxmle.running.problem import Problem
 from jaxmle.running.slabs import Block, Slab, spans, stage
@@ -24,12 +26,13 @@ from jaxmle.solver.status import INTERIOR
 from jaxmle.solver.verdict import judge
 from jaxmle.tracing.backend import devices, on_cpu
 from jaxmle.tracing.compiled import compiled
+from jaxmle.tracing.kernel import Allowance, Kernel
+from jaxmle.tracing.xla import jitted
 
 SLAB_BYTES = 2**22
 # Each slab costs a call, so data in memory that fill this many for every worker take slabs this many times longer.
 LONG_SLABS = 4
-# Up to this many rows, one compiled loop on one core beats passes driven from Python.
-MOST_ROWS_IN_ONE_LOOP = 2**16
+USUAL_PASSES = 3
 # Slabs are kept between passes up to this many bytes on the host, or this share of an accelerator's memory.
 KEPT_BYTES, KEPT_SHARE = 2**25, 0.5
 SUBSAMPLE_SHARE, SUBSAMPLE_BYTES, SUBSAMPLE_STEPS = 1 / 16, 2**25, 100
@@ -86,19 +89,11 @@ class PassEngine:
         self._keeps = source.is_stable and total_bytes <= _room_for_slabs()
         self._kept: dict[int, Slab] = {}
         self._scale = 1.0  # how many rows each row stands for
-        self._is_one_loop = (
-            isinstance(source, InMemory)
-            and (len(source.shards), peers.count) == (1, 1)
-            and source.count <= min(self._capacity, MOST_ROWS_IN_ONE_LOOP)
-        )
+        self._allowances: dict[Kernel, Allowance] = {}
+        self._chunks_foreseen = -(-source.count // self._chunk)
 
     def runner(self, model: Model) -> Run:
-        if not self._is_one_loop or model.outer > MOST_DENSE:
-            return lambda task: climb(lambda z, extras: model.evaluate(self, z, extras), task)
-        (block,) = self._source.blocks()
-        slab = stage(block, slice(0, block.size), self._types, self._capacity)
-        loop = compiled(climb_on_slab, model, self._types, is_hot=True)
-        return lambda task: to_host(loop(task, self._inputs, self._problem.penalty_inputs, slab, self._scale))
+        return partial(climb, partial(model.evaluate, self))
 
     def rows(self, function: Callable[..., Any], *arguments: Array) -> Any:
         total = None
@@ -110,24 +105,45 @@ class PassEngine:
         return apply_to(self._problem.model.penalty, self._problem.penalty_inputs, None, function, *arguments)
 
     def each_slab(self, function: Callable[..., Any], *arguments: Array) -> Iterator[tuple[Block, slice, Any]]:
-        kernel = compiled(sum_over_chunks, self._problem.traced.terms, self._types, function, is_hot=True)
+        kernel = chunk_kernel(self._problem.traced.terms, self._types, function, self._inputs, arguments)
+        is_small = self._is_for_numpy(kernel)
 
         def compute(job: tuple[int, tuple[tuple[Block, slice], Any]]) -> tuple[Block, slice, Any]:
             number, ((block, rows), device) = job
-            device = block.device or device
-            slab = self._kept.get(number) or jax.device_put(stage(block, rows, self._types, self._capacity), device)
+            slab, device = (
+                self._kept.get(number) or stage(block, rows, self._types, self._capacity),
+                block.device or device,
+            )
+            if is_small and block.device is None:
+                results = sum_in_numpy(kernel, self._types, self._inputs, slab, arguments)
+            else:
+                if device not in self._inputs_on:
+                    self._inputs_on[device] = jax.device_put(self._inputs, device)
+                slab, loop = jax.device_put(slab, device), jitted(sum_over_chunks, kernel, self._types, is_hot=True)
+                results = to_host(loop(self._inputs_on[device], slab, arguments))
             if self._keeps:
                 self._kept[number] = slab
-            if device not in self._inputs_on:
-                self._inputs_on[device] = jax.device_put(self._inputs, device)
-            return block, rows, to_host(kernel(self._inputs_on[device], slab, arguments))
+            return block, rows, kernel.structure.unflatten(results)
 
         sizes = self._capacity, self._chunk, workers.worker_count()
         stretches = (span for block in self._source.blocks() for span in spans(block, *sizes))
         for block, rows, result in workers.in_threads(compute, enumerate(workers.with_devices(stretches))):
             if self._advance_bar:
                 self._advance_bar(rows.stop - rows.start)
+            checkpoint()
             yield block, rows, result
+
+    def _is_for_numpy(self, kernel: Kernel) -> bool:
+        """Whether this pass is. The work of a loop of unknown length cannot be foreseen."""
+        if kernel.plan is None or "while" in self._problem.traced.terms.uses:
+            return False
+        if kernel not in self._allowances:
+            self._allowances[kernel] = Allowance(kernel)
+            self._allowances[kernel].covers(kernel.plan, self._chunks_foreseen, USUAL_PASSES)
+        allowance, chunks = self._allowances[kernel], -(-self._source.count // self._chunk)
+        if is_covered := allowance.covers(kernel.plan, chunks):
+            allowance.charge(kernel.plan, chunks)
+        return is_covered
 
     def head_start(self, model: Model, task: Task, optimizer: Optimizer | None) -> Array | None:
         if optimizer is not None:
@@ -140,12 +156,13 @@ class PassEngine:
             return None
         engine = PassEngine(self._problem, InMemory([sample]), self._peers)
         engine._scale = self._source.count / sample.size
-        engine._is_one_loop, engine._capacity = self._is_one_loop, self._capacity  # One program serves both.
+        engine._capacity, engine._allowances = self._capacity, self._allowances  # One program serves both.
+        engine._chunks_foreseen = self._chunks_foreseen
         verdict = judge(engine.runner(model), task._replace(budget=np.minimum(task.budget, SUBSAMPLE_STEPS)))
         fit = verdict.fit
         if verdict.status != INTERIOR:
             return fit.z if verdict.converged else None
-        is_hessian_costly = not model.inner and model.outer >= FEWEST_FOR_CHEAP_STEPS and not self._is_one_loop
+        is_hessian_costly = not model.inner and model.outer >= FEWEST_FOR_CHEAP_STEPS
         return (
             self._by_gradients(model, fit) if self._peers.all(is_hessian_costly and self._source.is_stable) else fit.z
         )

@@ -18,12 +18,10 @@ from jaxmle.numerics.arrays import Array, select, take, to_host
 from jaxmle.solver.climbing import climb
 from jaxmle.solver.newton import Climb, Objective, Point, Run, State, Task, advance, begin, finish
 from jaxmle.solver.status import INVALID, RUNNING
-from jaxmle.tracing.compiled import MOST_PROGRAMS, compiled
 from jaxmle.tracing.program import Program
 from jaxmle.tracing.tuning import apart, final_program, run_tuned
+from jaxmle.tracing.xla import MOST_PROGRAMS, jitted
 
-# A block of this many datasets is done before optimizing its program would pay.
-MOST_WHEN_COLD = 32
 # Cheaper to redo at each step than to store for each dataset.
 _VIEWS = frozenset(
     {"broadcast_in_dim", "convert_element_type", "iota", "reshape", "squeeze", "stop_gradient", "transpose"}
@@ -51,19 +49,18 @@ def run_pooled(objective: Objective, arguments: Any, mapped: Any, lanes: int, de
     capacity = next(len(array) for array, flag in zip(arrays, flags, strict=True) if flag)
     types = tuple(jax.ShapeDtypeStruct(a.shape[flag:], a.dtype) for a, flag in zip(arrays, flags, strict=True))
     prepared: list[Array] = []
-    is_hot = capacity > MOST_WHEN_COLD
 
     def run(task: Task) -> Climb:
         point, point_structure = jax.tree.flatten((task.z, task.aux))
         point_types = tuple(jax.ShapeDtypeStruct(leaf.shape[:-1], leaf.dtype) for leaf in point)
         staged, constants = _stage(objective, point_structure, point_types, structure, types, flags)
         if not prepared:
-            prepared.extend(_prepare(staged, jax.device_put([*arrays, *constants], device), is_hot))
+            prepared.extend(_prepare(staged, jax.device_put([*arrays, *constants], device)))
         which = np.flatnonzero(task.budget >= 0)
         queue = np.zeros(capacity, np.intp)
         queue[: len(which)] = which
         schedule = _each_in_turn if lanes == 1 else _in_lanes
-        loop = compiled(schedule, staged, min(lanes, capacity), capacity, is_hot=is_hot)
+        loop = jitted(schedule, staged, min(lanes, capacity), capacity, is_hot=True)
         results = to_host(loop(jax.tree.map(lambda leaf: leaf.take(queue, -1), task), np.int32(len(which)), prepared))
         if len(which) == len(task.budget):
             return take(results, slice(len(which)))
@@ -111,11 +108,11 @@ def _axes(flags: Sequence[bool]) -> list[int | None]:
     return [0 if flag else None for flag in flags]
 
 
-def _prepare(staged: Staged, arrays: list[Array], is_hot: bool) -> list[Array]:
+def _prepare(staged: Staged, arrays: list[Array]) -> list[Array]:
     """The prepared values. Those that are arguments as they stand bypass the program, which would copy them."""
     program = staged.prepare
     computed = [k for k in program.outputs if k >= program.arity]
-    results = compiled(_compute, staged, is_hot=is_hot)(arrays, np.True_) if computed else []
+    results = jitted(_compute, staged, is_hot=True)(arrays, np.True_) if computed else []
     values = dict(enumerate(arrays)) | dict(zip(computed, results, strict=True))
     return [values[k] for k in program.outputs]
 

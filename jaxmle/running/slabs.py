@@ -71,6 +71,19 @@ class Slab(NamedTuple):
         weights = 1.0 if self.weights is None else window(self.weights, start, size)
         return rows, jnp.where(start + jnp.arange(size, dtype=np.int32) < self.count, weights, 0)
 
+    def chunks(self, start: int, lanes: int, types: Sequence[Any]) -> list[np.ndarray]:
+        """On the host: the rows and then the weights of several chunks, which lie along a last axis."""
+        size = types[0].shape[0]
+        rows = [
+            np.asarray(array)[offset + start * (kind.size // size) :][: lanes * kind.size].reshape(lanes, *kind.shape)
+            for array, offset, kind in zip(self.arrays, self.offsets, types, strict=True)
+        ]
+        weights = np.ones(size) if self.weights is None else np.asarray(self.weights)[start : start + lanes * size]
+        if start + lanes * size > self.count:
+            weights = np.resize(weights, lanes * size)
+            weights[self.count - start :] = 0
+        return [x.transpose(*range(1, x.ndim), 0) for x in (*rows, weights.reshape(-1, size))]
+
 
 def spans(block: Block, capacity: int, chunk: int, workers: int) -> Iterator[tuple[Block, slice]]:
     """Even stretches of whole chunks, enough for every worker unless that would make them tiny.

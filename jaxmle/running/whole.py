@@ -1,12 +1,12 @@
 """The engine for data that are evaluated in one piece."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import Any
 
-import jax
 import numpy as np
 
-from jaxmle.numerics.arrays import Array, to_host
+from jaxmle.numerics.arrays import Array
 from jaxmle.objective.model import Arguments, Model
 from jaxmle.objective.terms import Part, Terms
 from jaxmle.solver.climbing import climb
@@ -16,21 +16,25 @@ from jaxmle.tracing.compiled import compiled
 
 
 class WholeEngine:
-    """Runs each climb as one compiled loop. It is also the `Sums` of a model too wide for that."""
+    """It is also the `Sums` of its model."""
 
     def __init__(self, model: Model, arguments: Arguments) -> None:
-        self._model = model
-        is_large = any(array.size > 2**14 for array in jax.tree.leaves(arguments))
-        self._arguments = jax.device_put(arguments) if is_large else arguments
+        self._model, self._arguments = model, arguments
+        self._sums: dict[Hashable, Callable[..., Any]] = {}
 
     def runner(self, model: Model) -> Run:
+        if model.inner and self._arguments.structure is None:  # The inner climb, too, steps on the host.
+            return partial(climb, partial(model.evaluate, self))
         return run_compiled(model, self._arguments)
 
     def head_start(self, model: Model, task: Task, optimizer: Optimizer | None) -> Array | None:
         return optimizer and np.asarray(compiled(optax_loop, model, optimizer)(task, self._arguments))
 
     def rows(self, function: Callable[..., Any], *arguments: Array) -> Any:
-        return apply_to(self._model.terms, self._arguments.inputs, self._arguments.weights, function, *arguments)
+        key = function, *map(np.shape, arguments)
+        if key not in self._sums:
+            self._sums[key] = compiled(on_part, self._model.terms, function).given(self._arguments[:2], calls=1)
+        return self._sums[key](arguments)
 
     def penalty(self, function: Callable[..., Any], *arguments: Array) -> Any:
         return apply_to(self._model.penalty, self._arguments.penalty_inputs, None, function, *arguments)
@@ -43,20 +47,18 @@ def optax_loop(model: Model, optimizer: Optimizer, task: Task, arguments: Argume
 def apply_to(
     terms: Terms | None, inputs: Sequence[Array], weights: Array, function: Callable[..., Any], *arguments: Array
 ) -> Any:
-    return to_host(compiled(_apply, terms, function)(inputs, weights, arguments))
+    return compiled(on_part, terms, function)(arguments, (inputs, weights))
 
 
-def _apply(
-    terms: Terms, function: Callable[..., Any], inputs: Sequence[Array], weights: Array, arguments: Sequence[Array]
-) -> Any:
-    return function(Part(terms, inputs, weights), *arguments)
+def on_part(terms: Terms, function: Callable[..., Any], arguments: Sequence[Array], data: tuple[Any, Any]) -> Any:
+    """`data` are the inputs and the weights."""
+    return function(Part(terms, *data), *arguments)
 
 
 def run_compiled(objective: Objective, arguments: Any) -> Run:
     """Run tasks on one dataset."""
-    evaluate = compiled(_evaluate, objective)
-    return lambda task: climb(lambda z, aux: evaluate(z, aux, arguments), task)
+    return partial(climb, compiled(evaluation, objective).given(arguments))
 
 
-def _evaluate(objective: Objective, z: Array, aux: Any, arguments: Any) -> Any:
+def evaluation(objective: Objective, z: Array, aux: Any, arguments: Any) -> Any:
     return objective(z, aux, arguments)

@@ -6,17 +6,16 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
 from functools import cache
 from typing import Any, TypeVar
 
+from jaxmle.progress import progress as progress
+from jaxmle.progress import result_of
 from jaxmle.tracing.backend import devices, on_cpu
-from jaxmle.tracing.compiled import double_precision
+from jaxmle.tracing.settings import for_other_thread
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-
-QUIET_SECONDS = 1.0
 
 
 def worker_count() -> int:
@@ -27,27 +26,22 @@ def worker_count() -> int:
 
 def in_threads(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
     """Map in float64 and in order. Items are drawn only a little ahead, and an interrupt waits for no queued one."""
-
-    def work(item: Item) -> Result:
-        with double_precision():
-            return function(item)
-
-    items, count = iter(items), worker_count()
+    work, items, count = for_other_thread(function), iter(items), worker_count()
     first = deque(itertools.islice(items, count + 1))
     pending: deque[Future[Result]] = deque()
     try:
         if 0 < len(first) <= count:  # This thread takes a share, which saves waking another.
             last = first.pop()
             pending.extend(_threads(count).submit(work, item) for item in first)
-            own = work(last)
-            yield from [*(future.result() for future in pending), own]
+            own = function(last)
+            yield from [*map(result_of, pending), own]
             return
         for item in itertools.chain((first.popleft() for _ in range(len(first))), items):
             pending.append(_threads(count).submit(work, item))
             if len(pending) > 2 * count:
-                yield pending.popleft().result()
+                yield result_of(pending.popleft())
         while pending:
-            yield pending.popleft().result()
+            yield result_of(pending.popleft())
     finally:
         for future in pending:
             future.cancel()
@@ -60,15 +54,3 @@ def _threads(count: int) -> ThreadPoolExecutor:
 
 def with_devices(items: Iterable[Item]) -> Iterator[tuple[Item, Any]]:
     return zip(items, itertools.cycle(devices()))
-
-
-@contextmanager
-def progress(total: int | None, unit: str, description: str | None = None) -> Iterator[Callable[[int], Any]]:
-    """A function that advances a bar, which shows only after a while, and only in a terminal or a notebook."""
-    from tqdm.auto import tqdm
-
-    disable = False if "ipykernel" in sys.modules else None
-    with tqdm(
-        total=total, desc=description, unit=unit, unit_scale=True, delay=QUIET_SECONDS, leave=False, disable=disable
-    ) as bar:
-        yield bar.update

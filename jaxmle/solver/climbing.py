@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from jaxmle.numerics.arrays import Array, is_traced, take, to_host
+from jaxmle.progress import checkpoint
 from jaxmle.solver.newton import Climb, Evaluate, Point, Task, advance, begin, finish
 from jaxmle.solver.status import INVALID, RUNNING
 
@@ -21,18 +22,19 @@ def climb(evaluate: Evaluate, task: Task, exacting: bool = False) -> Climb:
         return finish(jax.lax.while_loop(lambda state: state.outcome == RUNNING, step, state))
     with np.errstate(all="ignore"):
         while state.outcome == RUNNING:
+            checkpoint(steps=1)
             state = advance(state, to_host(evaluate(state.trial, state.point.aux)), exacting)
         return to_host(finish(state))
 
 
-def climb_each(evaluate: Callable[[Array, Any, Array], Point], tasks: Task) -> Climb:
-    """Run a batch of tasks on the host. `evaluate(z, aux, datasets)` sees only those that are still running."""
+def climb_each(evaluate: Callable[[Array, Array, Any], Point], tasks: Task, exacting: bool = False) -> Climb:
+    """Run a batch of tasks on the host. `evaluate(datasets, z, aux)` sees only those that are still running."""
     state, places = begin(tasks), np.flatnonzero(tasks.budget >= 0)
     results = jax.tree.map(np.array, finish(state._replace(outcome=np.full_like(state.outcome, INVALID))))
     state = take(state, places)
     with np.errstate(all="ignore"):
         while len(places):
-            state = advance(state, evaluate(state.trial, state.point.aux, state.task.dataset))
+            state = advance(state, evaluate(state.task.dataset, state.trial, state.point.aux), exacting)
             if not (is_running := state.outcome == RUNNING).all():
                 done, rest = np.flatnonzero(~is_running), np.flatnonzero(is_running)
                 for whole, part in zip(*map(jax.tree.leaves, (results, finish(take(state, done)))), strict=True):

@@ -1,82 +1,91 @@
-"""Precision, and the bounded cache of compiled programs."""
+"""Run a JAX function the cheapest way: traced once for each shape, and compiled only when that pays."""
 
 import threading
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache, partial
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxmle.tracing.backend import cpu_options, on_cpu
-from jaxmle.tracing.lapack import with_safe_batches
+from jaxmle.numerics.arrays import is_traced
+from jaxmle.tracing.kernel import Allowance, Kernel
+from jaxmle.tracing.settings import double_precision as double_precision
+from jaxmle.tracing.xla import MOST_PROGRAMS, MOST_SHAPES
 
-MOST_PROGRAMS, MOST_SHAPES = 64, 16
-
-
-@contextmanager
-def double_precision() -> Iterator[None]:
-    """Compute in float64 on this thread. Trial points may give NaN, so JAX must not stop at one."""
-    with jax.enable_x64(), jax.debug_nans(False), jax.debug_infs(False), np.errstate(all="ignore"):
-        yield
+# How many evaluations a maximization usually takes.
+USUAL_EVALUATIONS = 8
 
 
 @lru_cache(MOST_PROGRAMS)
-def compiled(
-    function: Callable[..., Any], *static: Hashable, is_hot: bool = False, is_nested: bool = False
-) -> Callable[..., Any]:
-    """`function` under `jit` with its first arguments bound. Dropping it from the cache frees its executables.
-
-    A program `is_hot` if it loops over much data, and `is_nested` if it may be called under another `jit`.
-    """
-    lock = threading.Lock()
-
-    @lru_cache(MOST_SHAPES)
-    def for_shapes(*_: Hashable) -> _Program:
-        return _Program(partial(function, *static), function.__name__.lstrip("_"), is_hot, is_nested)
-
-    def call(*arguments: Any) -> Any:
-        leaves, structure = jax.tree.flatten(arguments)
-        with lock:
-            program = for_shapes(structure, *map(np.shape, leaves))
-        return program(*arguments)
-
-    return call
+def compiled(function: Callable[..., Any], *static: Hashable) -> "Compiled":
+    """`function` with its first arguments bound, which key the cache. The others are pytrees of arrays."""
+    return Compiled(partial(function, *static), function.__name__)
 
 
-class _Program:
-    """A function of arrays of one shape, whose first call chooses how hard the compiler works."""
+class Compiled:
+    def __init__(self, function: Callable[..., Any], name: str) -> None:
+        self.function, self._lock = function, threading.RLock()
 
-    def __init__(self, function: Callable[..., Any], name: str, is_hot: bool, is_nested: bool) -> None:
-        self._function, self._name, self._is_hot, self._is_nested = function, name, is_hot, is_nested
-        self._first_call = threading.Lock()
-        self._jitted: Callable[..., Any] | None = None
+        @lru_cache(MOST_SHAPES)
+        def for_types(structure: Any, types: tuple[Any, ...], _: bool) -> Kernel:
+            return Kernel(function, name, structure.unflatten(jax.ShapeDtypeStruct(*kind) for kind in types))
+
+        self._for_types = for_types
 
     def __call__(self, *arguments: Any) -> Any:
-        if self._jitted is None:
-            with self._first_call:  # Or every worker thread would compile its own copy.
-                if self._jitted is None:
-                    jitted = self._jit(arguments)
-                    result, self._jitted = jitted(*arguments), jitted
-                    return result
-        return self._jitted(*arguments)
+        """The results, in NumPy arrays that must not be written to."""
+        return self.function(*arguments) if is_traced(arguments) else Evaluator(self, (), 1)(*arguments)
 
-    def _jit(self, arguments: tuple[Any, ...]) -> Callable[..., Any]:
-        function = self._function
+    def given(self, *last: Any, calls: int = USUAL_EVALUATIONS) -> "Evaluator":
+        """The function of the earlier arguments, to be called about `calls` times with arrays of the same shapes."""
+        return Evaluator(self, last, calls)
 
-        def bound(*arguments: Any) -> Any:
-            with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-                return function(*arguments)
+    def kernel(self, *arguments: Any) -> Kernel:
+        """For arguments of the same types as these, which may be `ShapeDtypeStruct`s."""
+        leaves, structure = jax.tree.flatten(arguments)
+        leaves = [leaf if hasattr(leaf, "dtype") else np.asarray(leaf) for leaf in leaves]
+        with self._lock:
+            return self._for_types(structure, tuple((x.shape, x.dtype) for x in leaves), jax.enable_x64.value)
 
-        trace = jax.make_jaxpr(bound, return_shape=True)  # JAX remembers it, so the second use is free.
 
-        def run(*arguments: Any) -> Any:
-            closed, results = trace(*arguments)
-            values = jax.core.eval_jaxpr(with_safe_batches(closed.jaxpr), closed.consts, *jax.tree.leaves(arguments))
-            return jax.tree.unflatten(jax.tree.structure(results), values)
+class Evaluator:
+    """In NumPy, whatever depends on the last arguments alone is computed once."""
 
-        run.__name__ = self._name
-        if self._is_nested or not on_cpu():
-            return jax.jit(run)
-        return jax.jit(run, compiler_options=cpu_options(trace(*arguments)[0].jaxpr, self._is_hot))
+    def __init__(self, function: Compiled, last: Sequence[Any], calls: int) -> None:
+        self._function, self._last, self._calls = function, last, calls
+        self._kernel: Kernel | None = None
+        self._prepared: list[np.ndarray] | None = None
+        self._on_device: list[jax.Array] | None = None
+
+    def __call__(self, *first: Any) -> Any:
+        moving = jax.tree.leaves(first)
+        if self._kernel is None:
+            self._kernel = self._function.kernel(*first, *self._last)
+            self._allowance = Allowance(self._kernel)
+            if self._allowance.is_left:
+                self._allowance.covers(self._kernel.split(range(len(moving)))[1], calls=self._calls)
+        kernel, results = self._kernel, None
+        if self._allowance.is_left:
+            results = self._allowance.run(
+                kernel.split(range(len(moving)))[1], 1, partial(self._in_numpy, kernel, moving)
+            )
+        return kernel.structure.unflatten(self._in_xla(kernel, moving) if results is None else results)
+
+    def _in_numpy(self, kernel: Kernel, moving: list[Any]) -> list[np.ndarray]:
+        prepare, evaluate = kernel.split(range(len(moving)))
+        if self._prepared is None:
+            self._prepared = prepare(*kernel.on_host(jax.tree.leaves(self._last), len(moving)))
+        return [result[..., 0] for result in evaluate(*kernel.on_host(moving), *self._prepared)]
+
+    def _in_xla(self, kernel: Kernel, moving: list[Any]) -> list[np.ndarray]:
+        if self._on_device is None:
+            last = _as_typed(jax.tree.leaves(self._last), kernel.inputs[len(moving) :])
+            self._on_device, self._prepared = jax.device_put(last), None
+        return list(map(np.asarray, kernel.executable(*_as_typed(moving, kernel.inputs), *self._on_device)))
+
+
+def _as_typed(values: Sequence[Any], types: Sequence[Any]) -> list[Any]:
+    """A Python number would have a weak type, and so a program of its own."""
+    pairs = zip(values, types, strict=False)
+    return [x if isinstance(x, jax.Array) else np.asarray(x, kind.dtype) for x, kind in pairs]

@@ -23,8 +23,12 @@ FEWEST_TO_KEEP_APART = 8
 def final_program(function: Callable[..., Any], *types: Any) -> tuple[Program, list[Array], Any]:
     """The program of a function that will not be differentiated, its constants, and the types of its results."""
     closed, results = jax.make_jaxpr(function, return_shape=True)(*types)
+    return *without_wrappers(closed), results
+
+
+def without_wrappers(closed: Any) -> tuple[Program, list[Array]]:
     program, constants = flatten(closed, inline=("jit", "custom_jvp_call"))
-    return program.without_repeats(), constants, results
+    return program.without_repeats(), constants
 
 
 def run_tuned(program: Program, inputs: Sequence[Array], opaque_true: Array) -> list[Array]:

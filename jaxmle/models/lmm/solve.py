@@ -13,8 +13,7 @@ from jaxmle.models.lmm.maximum import Maximum, describe
 from jaxmle.models.lmm.reduction import Reduction, Responses
 from jaxmle.models.lmm.search import Search
 from jaxmle.numerics.arrays import Tree, take
-from jaxmle.running.blocks import block_capacity, in_blocks, lane_count
-from jaxmle.running.pool import run_pooled
+from jaxmle.running.blocks import block_capacity, in_blocks, lane_count, run_block
 from jaxmle.running.slabs import padded
 from jaxmle.running.whole import run_compiled
 from jaxmle.solver.newton import Climb, Point, Run, Task, new_task
@@ -41,7 +40,7 @@ def solve_one(reduction: Reduction, y: np.ndarray, reml: bool, max_steps: int, *
     """`start` may replace the `axes` and `theta` that moments suggest."""
     responses = reduction.responses(y[None])._replace(**{name: value[None] for name, value in start.items()})
     data = reduction.reduced(responses.fronts[0], responses.side[0], responses.corner[0], reml)
-    alone = run_compiled(objective, jax.device_put(data))
+    alone = run_compiled(objective, data)
 
     def run(task: Task) -> Climb:
         return jax.tree.map(lambda leaf: leaf[..., None], alone(take(task, 0)))
@@ -62,7 +61,7 @@ def solve_many(reduction: Reduction, Y: np.ndarray, reml: bool, max_steps: int, 
         responses = reduction.responses(Y[members])
         fronts, side, corner = (padded(part, np.float64, capacity, capacity) for part in responses[:3])
         data = reduction.reduced(fronts, side, corner, reml)
-        return _solve(run_pooled(objective, data, mapped, lanes, device), reduction, responses, reml, max_steps)
+        return _solve(run_block(objective, data, mapped, lanes, device), reduction, responses, reml, max_steps)
 
     blocks = [slice(first, first + capacity) for first in range(0, len(Y), capacity)]
     return in_blocks(((members, partial(block, members)) for members in blocks), len(Y))

@@ -1,0 +1,69 @@
+"""Show that long work is going on, and let Ctrl-C end it on every thread."""
+
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError, Future, wait
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
+from typing import Any, TypeVar
+
+Result = TypeVar("Result")
+
+QUIET_SECONDS, POLL_SECONDS = 1.0, 0.2
+_STEPS = " steps"
+
+
+class _Progress:
+    def __init__(self, total: int | None, unit: str, description: str | None) -> None:
+        self.options = {"total": total, "unit": unit, "desc": description, "unit_scale": unit != _STEPS}
+        self.owner, self.began = threading.get_ident(), time.monotonic()
+        self.count, self.is_over = 0, False
+        self.bar: Any = None
+
+    def advance(self, count: int) -> None:
+        self.count += count
+        if threading.get_ident() != self.owner or time.monotonic() - self.began < QUIET_SECONDS:
+            return
+        if self.bar is None:
+            from tqdm.auto import tqdm  # The import takes as long as a small fit.
+
+            disable = False if "ipykernel" in sys.modules else None
+            self.bar = tqdm(**self.options, initial=self.count, miniters=0, leave=False, disable=disable)
+        self.bar.update(self.count - self.bar.n)
+
+
+_current: ContextVar[_Progress | None] = ContextVar("progress", default=None)
+
+
+@contextmanager
+def progress(total: int | None, unit: str, description: str | None = None) -> Iterator[Callable[[int], None]]:
+    """A function that advances a bar, which shows only after a while, and only in a terminal or a notebook."""
+    token = _current.set(own := _Progress(total, unit, description))
+    try:
+        yield own.advance
+    finally:
+        own.is_over = True
+        _current.reset(token)
+        if own.bar is not None:
+            own.bar.close()
+
+
+def counting_steps() -> AbstractContextManager[Any]:
+    """A bar of Newton steps, unless the work is part of something that has a bar."""
+    return nullcontext() if _current.get() else progress(None, _STEPS, "Fitting")
+
+
+def checkpoint(steps: int = 0) -> None:
+    """Call this between pieces of work. It ends a thread whose caller has gone."""
+    if own := _current.get():
+        if own.is_over:
+            raise CancelledError
+        own.advance(steps * (own.options["unit"] == _STEPS))
+
+
+def result_of(future: Future[Result]) -> Result:
+    while not wait([future], POLL_SECONDS).done:
+        checkpoint()
+    return future.result()

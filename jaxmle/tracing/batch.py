@@ -1,0 +1,115 @@
+"""Evaluate one function for any members of a batch: in NumPy, or compiled for a fixed number of lanes."""
+
+from collections.abc import Sequence
+from functools import lru_cache, partial
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxmle.progress import checkpoint
+from jaxmle.tracing.backend import on_cpu
+from jaxmle.tracing.compiled import USUAL_EVALUATIONS, Compiled
+from jaxmle.tracing.kernel import Allowance, Kernel
+from jaxmle.tracing.tuning import run_tuned, without_wrappers
+from jaxmle.tracing.xla import MOST_PROGRAMS, Executable
+
+# From this many lanes on, they lie side by side in memory, and NumPy's inner loops run across them.
+FEWEST_ACROSS = 24
+# Numbers in the widest array of one compiled call.
+CPU_NUMBERS, ACCELERATOR_NUMBERS = 2**16, 2**24
+
+
+class Batch:
+    """`function(*first, last)` for each member. The arrays of `last` that `mapped` marks have a row per member."""
+
+    def __init__(
+        self, function: Compiled, last: Any, mapped: Any, device: Any = None, calls: int = USUAL_EVALUATIONS
+    ) -> None:
+        self._function, self._device, self._calls = function, device, calls
+        (self._arrays, self._structure), self._mapped = jax.tree.flatten(last), jax.tree.leaves(mapped)
+        self._arrays = [np.asarray(x) if flag else x for x, flag in zip(self._arrays, self._mapped, strict=True)]
+        self._kernel: Kernel | None = None
+        self._prepared: list[np.ndarray] | None = None
+
+    def __call__(self, members: np.ndarray, *first: Any) -> Any:
+        """`first` and the results have a last axis that runs over `members`."""
+        moving, count = jax.tree.leaves(first), len(members)
+        if self._kernel is None:
+            pairs = zip(self._arrays, self._mapped, strict=True)
+            last = [jax.ShapeDtypeStruct(x.shape[1:], x.dtype) if flag else x for x, flag in pairs]
+            types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[:-1], x.dtype), first)
+            self._kernel = self._function.kernel(*types, self._structure.unflatten(last))
+            self._allowance = Allowance(self._kernel)
+            if self._allowance.is_left:
+                self._allowance.covers(self._kernel.split(range(len(moving)))[1], count, self._calls)
+        kernel, results = self._kernel, None
+        if self._allowance.is_left:
+            plan = kernel.split(range(len(moving)))[1]
+            results = self._allowance.run(plan, count, partial(self._in_numpy, kernel, members, moving))
+        return kernel.structure.unflatten(self._in_xla(kernel, members, moving) if results is None else results)
+
+    def _in_numpy(self, kernel: Kernel, members: np.ndarray, moving: list[np.ndarray]) -> list[np.ndarray]:
+        prepare, evaluate = kernel.split(range(len(moving)))
+        turns = -(-len(members) // evaluate.lanes)
+        if self._prepared is None:
+            arrays = zip(self._arrays, self._mapped, kernel.inputs[len(moving) :], strict=True)
+            order = "C" if evaluate.lanes >= FEWEST_ACROSS else "K"
+            self._prepared = prepare(
+                *(
+                    np.asarray(np.moveaxis(x, 0, -1), kind.dtype, order)
+                    if flag
+                    else np.asarray(x, kind.dtype)[..., None]
+                    for x, flag, kind in arrays
+                )
+            )
+        results = _room(kernel, len(members))
+        for lanes in _stretches(len(members), -(-len(members) // max(1, turns))):
+            own = [_of_members(x, members[lanes]) for x in self._prepared]
+            for whole, part in zip(results, evaluate(*(x[..., lanes] for x in moving), *own), strict=True):
+                whole[..., lanes] = part
+        return results
+
+    def _in_xla(self, kernel: Kernel, members: np.ndarray, moving: list[np.ndarray]) -> list[np.ndarray]:
+        self._prepared, pairs = None, zip(self._arrays, self._mapped, strict=True)
+        self._arrays = [x if flag else jax.device_put(x, self._device) for x, flag in pairs]
+        width, executable = _across_lanes(kernel, len(moving), tuple(self._mapped), on_cpu())
+        results = _room(kernel, len(members))
+        for lanes in _stretches(len(members), width):
+            places = np.minimum(np.arange(lanes.start, lanes.start + width), lanes.stop - 1)
+            pairs = zip(self._arrays, self._mapped, strict=True)
+            own = [x.take(members[places], 0) if flag else x for x, flag in pairs]
+            with jax.default_device(self._device):
+                parts = executable(np.True_, *(x.take(places, -1) for x in moving), *own)
+            for whole, part in zip(results, parts, strict=True):
+                whole[..., lanes] = np.asarray(part)[..., : lanes.stop - lanes.start]
+        return results
+
+
+@lru_cache(MOST_PROGRAMS)
+def _across_lanes(kernel: Kernel, moving: int, mapped: Sequence[bool], is_cpu: bool) -> tuple[int, Executable]:
+    program, constants = without_wrappers(kernel.closed)
+    largest = max(int(np.prod(slot.shape)) for slot in program.slots)
+    width = max(1, min(1024 if is_cpu else 2**16, (CPU_NUMBERS if is_cpu else ACCELERATOR_NUMBERS) // max(1, largest)))
+    axes = None, *[-1] * moving, *(0 if flag else None for flag in mapped)
+    each = jax.vmap(lambda opaque_true, *values: run_tuned(program, [*values, *constants], opaque_true), axes, -1)
+    return width, Executable(each, kernel.name, is_hot=kernel.plan is not None)
+
+
+def _room(kernel: Kernel, count: int) -> list[np.ndarray]:
+    return [np.empty((*kind.shape, count), kind.dtype) for kind in kernel.outputs]
+
+
+def _stretches(count: int, width: int) -> Any:
+    for first in range(0, count, max(1, width)):
+        checkpoint()
+        yield slice(first, min(first + width, count))
+
+
+def _of_members(x: np.ndarray, members: np.ndarray) -> np.ndarray:
+    """Some lanes, laid out in memory as they were."""
+    if x.shape[-1] == 1:
+        return x
+    if members[-1] - members[0] == len(members) - 1 and (np.diff(members) == 1).all():
+        return x[..., members[0] : members[-1] + 1]
+    return x.take(members, -1) if x.flags.c_contiguous else x[..., members]

@@ -1,0 +1,139 @@
+"""Operations that act on each element alone. Each takes its operands, and then its parameters by name."""
+
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+
+def _special(name: str) -> Callable[..., np.ndarray]:
+    """SciPy's special functions take longer to import than a small model takes to fit."""
+    return lambda *values: getattr(importlib.import_module("scipy.special"), name)(*values)
+
+
+def _divide(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    if a.dtype.kind == "f":
+        return a / b
+    return np.where(b == 0, ~np.zeros_like(b), (a - np.fmod(a, b)) // b)
+
+
+def _remainder(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return np.fmod(a, b) if a.dtype.kind == "f" else np.where(b == 0, a, np.fmod(a, b))
+
+
+def _power(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """NumPy takes a shared exponent of 1/2 for a square root, which differs at minus infinity."""
+    return np.power(np.where(a == -np.inf, np.inf, a) if (b == 0.5).all() else a, b, dtype=a.dtype)
+
+
+def _integer_power(x: np.ndarray, y: int) -> np.ndarray:
+    if y < 0:
+        return 1 / _integer_power(x, -y)
+    if y < 2:
+        return x if y else np.ones_like(x)
+    square = np.square(_integer_power(x, y // 2))
+    return square * x if y % 2 else square
+
+
+def _convert(x: np.ndarray, new_dtype: np.dtype) -> np.ndarray:
+    """A float that no integer of the type can hold gives the nearest, and NaN gives 0."""
+    if x.dtype.kind != "f" or new_dtype.kind not in "iu":
+        return x.astype(new_dtype, copy=False)
+    limits = np.iinfo(new_dtype)
+    return np.where(x >= limits.max, limits.max, np.where(x == x, np.maximum(x, limits.min), 0).astype(new_dtype))
+
+
+def choose(which: np.ndarray, *cases: np.ndarray) -> np.ndarray:
+    """The result may have a smaller shape than `which`, as long as it broadcasts to it."""
+    if which.dtype != bool or len(cases) != 2:
+        return np.choose(which, cases, mode="clip")
+    # Most choices guard a range that no value leaves.
+    count = np.count_nonzero(which)
+    return cases[0] if not count else cases[1] if count == which.size else np.where(which, cases[1], cases[0])
+
+
+def _round(x: np.ndarray, rounding_method: Any) -> np.ndarray:
+    if rounding_method.name == "TO_NEAREST_EVEN":
+        return np.rint(x)
+    return np.where(abs(x - np.trunc(x)) == 0.5, np.trunc(x) + np.sign(x), np.rint(x))
+
+
+def _polynomial(x: np.ndarray, *coefficients: np.ndarray) -> np.ndarray:
+    total = coefficients[-1]
+    for coefficient in coefficients[-2::-1]:
+        total = total * x + coefficient
+    return total
+
+
+def _sinpi(x: np.ndarray) -> np.ndarray:
+    whole = np.rint(x)
+    return np.sin(np.pi * (x - whole)) * (1 - 2 * (whole % 2))
+
+
+def _cospi(x: np.ndarray) -> np.ndarray:
+    whole = np.rint(x)
+    return np.sin(np.pi * (0.5 - abs(x - whole))) * (1 - 2 * (whole % 2))
+
+
+def _shift_right_logical(x: np.ndarray, bits: np.ndarray) -> np.ndarray:
+    unsigned = f"u{x.itemsize}"
+    return (x.astype(unsigned) >> bits.astype(unsigned)).astype(x.dtype)
+
+
+_SAME_NAME = "abs add cbrt ceil cos cosh exp exp2 expm1 floor log log1p log2 sign sin sinh sqrt square tan tanh"
+
+ELEMENTWISE: dict[str, Callable[..., np.ndarray]] = {name: getattr(np, name) for name in _SAME_NAME.split()} | {
+    "acos": np.arccos,
+    "acosh": np.arccosh,
+    "add_any": np.add,
+    "and": np.bitwise_and,
+    "asin": np.arcsin,
+    "asinh": np.arcsinh,
+    "atan": np.arctan,
+    "atan2": np.arctan2,
+    "atanh": np.arctanh,
+    "bessel_i0e": _special("i0e"),
+    "bessel_i1e": _special("i1e"),
+    "bitcast_convert_type": lambda x, new_dtype: x.view(new_dtype),
+    "clamp": lambda lower, x, upper: np.minimum(np.maximum(x, lower), upper),
+    "convert_element_type": _convert,
+    "cospi": _cospi,
+    "div": _divide,
+    "eq": np.equal,
+    "erf": _special("erf"),
+    "erf_inv": _special("erfinv"),
+    "erfc": _special("erfc"),
+    "fma": lambda a, b, c: a * b + c,
+    "fmuladd": lambda a, b, c: a * b + c,
+    "ge": np.greater_equal,
+    "gt": np.greater,
+    "integer_pow": _integer_power,
+    "is_finite": np.isfinite,
+    "le": np.less_equal,
+    "logistic": lambda x: 1 / (1 + np.exp(-x)),
+    "lt": np.less,
+    "max": np.maximum,
+    "min": np.minimum,
+    "mul": np.multiply,
+    "ne": np.not_equal,
+    "neg": np.negative,
+    "not": np.invert,
+    "one_minus_square": lambda x: (1 + x) * (1 - x),
+    "or": np.bitwise_or,
+    "polynomial": _polynomial,
+    "pow": _power,
+    "rem": _remainder,
+    "round": _round,
+    "rsqrt": lambda x: 1 / np.sqrt(x),
+    "select_n": choose,
+    "shift_left": np.left_shift,
+    "shift_right_arithmetic": lambda x, bits: (x.astype(f"i{x.itemsize}") >> bits.astype(f"i{x.itemsize}")).astype(
+        x.dtype
+    ),
+    "shift_right_logical": _shift_right_logical,
+    "sinpi": _sinpi,
+    "special": lambda x, formula, order: formula(order, x),
+    "sub": np.subtract,
+    "xor": np.bitwise_xor,
+}

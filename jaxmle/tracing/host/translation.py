@@ -1,0 +1,192 @@
+"""From a program to a plan of NumPy calls."""
+
+import inspect
+import math
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+from jax.extend.core import ClosedJaxpr
+
+from jaxmle.tracing.host.algebra import ALGEBRA, arithmetic
+from jaxmle.tracing.host.elementwise import ELEMENTWISE
+from jaxmle.tracing.host.indexing import INDEXING
+from jaxmle.tracing.host.loops import Scan, run_cond, run_while
+from jaxmle.tracing.host.plan import Plan, Step
+from jaxmle.tracing.host.shapes import SHAPES, stretch
+from jaxmle.tracing.program import Op, Program, flatten
+
+FUNCTIONS = ELEMENTWISE | SHAPES | INDEXING | ALGEBRA
+IDENTITIES = frozenset({"copy", "name", "optimization_barrier", "stage", "stop_gradient"})
+# What these wrap is all that remains of them once no derivative is to be taken.
+WRAPPERS = ("checkpoint", "closed_call", "custom_jvp_call", "custom_vjp_call", "jit", "remat2")
+TYPES = frozenset(map(np.dtype, "? i1 i2 i4 i8 u1 u2 u4 u8 f4 f8".split()))  # noqa: SIM905
+# The work for each number, where it is not 1, and the calls from Python, where they are not 1.
+_WORK = dict.fromkeys(["exp", "expm1", "log", "log1p", "logistic", "polynomial", "sqrt", "tanh"], 3)
+_WORK |= dict.fromkeys(["cos", "erf", "erfc", "sin", "sort", "special"], 30) | dict.fromkeys(["pow", *INDEXING], 6)
+_WORK |= dict.fromkeys(["reshape", "slice", "split", "squeeze", "transpose", "unstack"], 0)
+_CALLS = dict.fromkeys([*INDEXING, "special"], 25) | dict.fromkeys([*ALGEBRA, "pad", "polynomial", "stack"], 5)
+_LARGEST_FOLDED = 2**12
+
+
+class UnknownOperation(Exception):
+    """The program is XLA's to run."""
+
+
+def translate(closed: Any) -> Plan:
+    program, captured = flatten(closed if isinstance(closed, ClosedJaxpr) else ClosedJaxpr(closed, ()), WRAPPERS)
+    if closed.effects or any(slot.dtype not in TYPES for slot in program.slots):
+        raise UnknownOperation
+    return _Translation(program.without_repeats(), range(program.arity - len(captured)), captured).plan()
+
+
+class _Translation:
+    """A broadcast is put off until more than arithmetic needs it, so a value may be smaller than its slot."""
+
+    def __init__(self, program: Program, inputs: Sequence[int], captured: Sequence[Any]) -> None:
+        self.program, self.inputs, self.steps = program, inputs, list[Step]()
+        known = program.literals | dict(enumerate(captured, len(inputs)))
+        self.constants = {k: np.asarray(x, program.slots[k].dtype)[..., None] for k, x in known.items()}
+        self.same: dict[int, int] = {}
+        self.small: dict[int, tuple[int, ...]] = {}  # the largest shape that each value of that kind can have
+        self.stretched: dict[int, int] = {}
+
+    def plan(self) -> Plan:
+        for op in self.program.ops:
+            self._add(op._replace(inputs=tuple(self.same.get(k, k) for k in op.inputs)))
+        outputs = [self._full(self.same.get(k, k)) for k in self.program.outputs]
+        return Plan(self.steps, self.inputs, outputs, self.constants).folded(_LARGEST_FOLDED)
+
+    def _shape(self, value: int) -> tuple[int, ...]:
+        return self.small.get(value, self.program.slots[value].shape)
+
+    def _full(self, value: int) -> int:
+        shape = self.program.slots[value].shape
+        if value not in self.small or not shape:
+            return value
+        if value not in self.stretched:
+            self.stretched[value] = len(self.program.slots) + len(self.stretched)
+            self.steps.append(Step(partial(stretch, shape=shape), (value,), (self.stretched[value],), calls=2))
+        return self.stretched[value]
+
+    def _add(self, op: Op) -> None:
+        slots, output = self.program.slots, op.outputs[0]
+        if op.name in IDENTITIES or (op.name in _UNLESS_CHANGED and slots[op.inputs[0]][:2] == slots[output][:2]):
+            self.same.update(zip(op.outputs, op.inputs, strict=True))
+        elif not _is_usual(op, self.program):
+            raise UnknownOperation(op.name)
+        elif op.name == "broadcast_in_dim":
+            self._broadcast(op)
+        elif op.name == "platform_index":
+            chosen = (k for k, names in enumerate(op.params["platforms"]) if names is None or "cpu" in names)
+            self.constants[output] = np.array([next(chosen)], slots[output].dtype)
+        elif op.name in ELEMENTWISE:
+            shapes = [self._shape(k) for k in op.inputs]
+            shape = shapes[0] if len(set(shapes)) == 1 else np.broadcast_shapes(*shapes)
+            if shape != slots[output].shape or op.name == "select_n" or not self.small.keys().isdisjoint(op.inputs):
+                self.small[output] = shape
+            self.steps.append(_step(op, op.inputs, math.prod(shape), math.prod(shape)))
+        else:
+            inputs, shapes = tuple(map(self._full, op.inputs)), [slots[k].shape for k in (*op.inputs, *op.outputs)]
+            size = max(map(math.prod, shapes[len(inputs) :]))
+            if op.name in _CONTROL:
+                function, work, calls = _CONTROL[op.name](op, self.program)
+                operations = sum(1 for body in op.bodies for _ in body.walk())
+                self.steps.append(Step(_unpacked(function, op), inputs, op.outputs, size, work, calls, operations))
+                return
+            work = size if op.name in ("dynamic_slice", "gather") else max(map(math.prod, shapes))
+            work += arithmetic(op.name, shapes, op.params) if op.name in ALGEBRA else 0
+            step = _step(op, inputs, size, work)
+            self.steps.append(step._replace(calls=4 * shapes[0][-1]) if op.name in ("lu", "triangular_solve") else step)
+
+    def _broadcast(self, op: Op) -> None:
+        (value,), (output,), axes = op.inputs, op.outputs, op.params["broadcast_dimensions"]
+        rank, own = len(op.params["shape"]), self._shape(value)
+        sizes = dict(zip(axes[::-1], own[::-1], strict=False))
+        self.small[output] = tuple(sizes.get(axis, 1) for axis in range(rank))
+        # NumPy supplies leading axes itself, and a small value may lack its own.
+        index = tuple(slice(None) if axis in axes else None for axis in range(min(axes, default=rank), rank))
+        if None not in index:
+            self.steps.append(Step(_itself, (value,), (output,), calls=0))
+        else:
+            self.steps.append(Step(partial(_with_axes, index, len(axes)), (value,), (output,)))
+
+
+_UNLESS_CHANGED = frozenset({"broadcast_in_dim", "convert_element_type", "squeeze"})
+
+
+def _itself(x: np.ndarray) -> np.ndarray:
+    return x
+
+
+def _with_axes(index: tuple[Any, ...], rank: int, x: np.ndarray) -> np.ndarray:
+    return (x if x.ndim > rank else x.reshape((1,) * (rank + 1 - x.ndim) + x.shape))[index]
+
+
+def _is_usual(op: Op, program: Program) -> bool:
+    """Whether the operation is known, with these parameters and types."""
+    given, result = [program.slots[k] for k in op.inputs], program.slots[op.outputs[0]]
+    if op.name in ("dot_general", "mul"):
+        return given[0].dtype == given[1].dtype == result.dtype
+    if op.name == "bitcast_convert_type":
+        return given[0].shape == result.shape
+    if op.name == "pow":
+        return result.dtype.kind == "f"
+    if op.name == "broadcast_in_dim":
+        return list(op.params["broadcast_dimensions"]) == sorted(op.params["broadcast_dimensions"])
+    if op.name == "eigh":
+        return op.params["subset_by_index"] is None
+    if op.name == "scan":
+        return op.params["length"] > 0
+    if op.name == "scatter":  # `.at[...].apply` hides its function here.
+        return op.params["update_jaxpr"] is None
+    return op.name in FUNCTIONS or op.name in _CONTROL or op.name == "platform_index"
+
+
+def _step(op: Op, inputs: tuple[int, ...], size: int, work: int) -> Step:
+    function = FUNCTIONS[op.name]
+    if params := {name: op.params[name] for name in _parameters(op.name) if name in op.params}:
+        function = partial(function, **params)
+    return Step(_unpacked(function, op), inputs, op.outputs, size, work * _WORK.get(op.name, 1), _CALLS.get(op.name, 1))
+
+
+@cache
+def _parameters(name: str) -> tuple[str, ...]:
+    return () if isinstance(FUNCTIONS[name], np.ufunc) else tuple(inspect.signature(FUNCTIONS[name]).parameters)
+
+
+def _unpacked(function: Callable[..., Any], op: Op) -> Callable[..., Any]:
+    return (
+        (lambda *values: function(*values)[0]) if op.primitive.multiple_results and len(op.outputs) == 1 else function
+    )
+
+
+def _scan(op: Op, program: Program) -> tuple[Callable[..., Any], int, int]:
+    """Only the shapes tell the kinds of argument apart on every version of JAX."""
+    body, slots = op.bodies[0], program.slots
+    whole = sum(slots[k].shape == own.shape for k, own in zip(op.inputs, body.slots, strict=False))
+    carried = sum(slots[k].shape == body.slots[own].shape for k, own in zip(op.outputs, body.outputs, strict=True))
+    scan = Scan(translate(op.params["jaxpr"]), whole - carried, carried, op.params["length"], op.params["reverse"])
+    return scan, scan.work, scan.calls
+
+
+def _while(op: Op, _: Program) -> tuple[Callable[..., Any], int, int]:
+    test, body = translate(op.params["cond_jaxpr"]), translate(op.params["body_jaxpr"])
+    # Its turns are charged as they happen. One is foreseen, which also keeps it from being folded.
+    function = partial(run_while, test, body, (op.params["cond_nconsts"], op.params["body_nconsts"]))
+    return function, body.work, max(100, body.calls)
+
+
+def _cond(op: Op, _: Program) -> tuple[Callable[..., Any], int, int]:
+    branches = list(map(translate, op.params["branches"]))
+    return partial(run_cond, branches), max(b.work for b in branches), 10 + max(b.calls for b in branches)
+
+
+def _linear_solve(op: Op, _: Program) -> tuple[Callable[..., Any], int, int]:
+    lengths, solve = op.params["const_lengths"], translate(op.params["jaxprs"].solve)
+    first = lengths.matvec + lengths.vecmat
+    return lambda *given: solve(*given[first : first + lengths.solve], *given[sum(lengths) :]), solve.work, solve.calls
+
+
+_CONTROL = {"cond": _cond, "custom_linear_solve": _linear_solve, "scan": _scan, "while": _while}

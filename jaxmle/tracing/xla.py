@@ -1,0 +1,89 @@
+"""Compile a function with XLA, once for each shape of its arguments."""
+
+import threading
+from collections.abc import Callable, Hashable
+from concurrent.futures import Future
+from functools import lru_cache, partial
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxmle.progress import result_of
+from jaxmle.tracing.backend import cpu_options, on_cpu
+from jaxmle.tracing.lapack import with_safe_batches
+from jaxmle.tracing.settings import for_other_thread
+
+MOST_PROGRAMS, MOST_SHAPES = 64, 16
+
+
+@lru_cache(MOST_PROGRAMS)
+def jitted(function: Callable[..., Any], *static: Hashable, is_hot: bool = False) -> Callable[..., Any]:
+    """`function` under `jit` with its first arguments bound. Dropping it from the cache frees its executables."""
+    lock = threading.Lock()
+
+    @lru_cache(MOST_SHAPES)
+    def for_shapes(*_: Hashable) -> Executable:
+        return Executable(partial(function, *static), function.__name__, is_hot)
+
+    def call(*arguments: Any) -> Any:
+        leaves, structure = jax.tree.flatten(arguments)
+        with lock:
+            executable = for_shapes(structure, *map(np.shape, leaves))
+        return executable(*arguments)
+
+    return call
+
+
+@lru_cache(MOST_PROGRAMS)
+def nested(function: Callable[..., Any], *static: Hashable) -> Callable[..., Any]:
+    """As `jitted`, for a call that may be part of the user's own traced program, and keeps the user's settings."""
+    return jax.jit(_rewritten(tracer(partial(function, *static)), function.__name__))
+
+
+class Executable:
+    """A function of arrays of one shape. It `is_hot` if it loops over much data, and is then optimized in full."""
+
+    def __init__(self, function: Callable[..., Any], name: str, is_hot: bool = False) -> None:
+        self._trace, self._name, self._is_hot = tracer(function), name, is_hot
+        self._first_call = threading.Lock()
+        self._jitted: Callable[..., Any] | None = None
+
+    def __call__(self, *arguments: Any) -> Any:
+        if self._jitted is not None:
+            return jax.block_until_ready(self._jitted(*arguments))
+        # The compiler does not hear Ctrl-C, so another thread waits for it.
+        future: Future[Any] = Future()
+        threading.Thread(target=for_other_thread(self._compile), args=(future, arguments), daemon=True).start()
+        return result_of(future)
+
+    def _compile(self, future: Future[Any], arguments: tuple[Any, ...]) -> None:
+        try:
+            with self._first_call:  # Or every worker thread would compile its own copy.
+                is_chosen = self._jitted is not None or not on_cpu()
+                options = None if is_chosen else cpu_options(self._trace(*arguments)[0].jaxpr, self._is_hot)
+                function = self._jitted or jax.jit(_rewritten(self._trace, self._name), compiler_options=options)
+                results, self._jitted = function(*arguments), function
+            future.set_result(jax.block_until_ready(results))
+        except Exception as error:
+            future.set_exception(error)
+
+
+def tracer(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A function that gives the jaxpr and the types of the results. JAX remembers them, so a second use is free."""
+
+    def lenient(*arguments: Any) -> Any:
+        with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+            return function(*arguments)
+
+    return jax.make_jaxpr(lenient, return_shape=True)
+
+
+def _rewritten(trace: Callable[..., Any], name: str) -> Callable[..., Any]:
+    def run(*arguments: Any) -> Any:
+        closed, results = trace(*arguments)
+        values = jax.core.eval_jaxpr(with_safe_batches(closed.jaxpr), closed.consts, *jax.tree.leaves(arguments))
+        return jax.tree.unflatten(jax.tree.structure(results), values)
+
+    run.__name__ = name.lstrip("_")
+    return run
