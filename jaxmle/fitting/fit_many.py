@@ -106,4 +106,4 @@ def fit_many(
         return alone._source
 
     fits = Fits.of(layout, found, penalty is not None, datasets.groups and datasets.groups.labels)
-    return replace(fits, _record=Members(datasets, cohorts[0], weights, quadrature, refit).record(count))
+    return replace(fits, _record=Members(fitter, cohorts, refit).record(count))

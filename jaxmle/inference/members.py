@@ -19,21 +19,15 @@ from jaxmle.inference.record import (
 )
 from jaxmle.inference.source import Source
 from jaxmle.numerics.arrays import Array
-from jaxmle.problem.datasets import Datasets
 from jaxmle.running.cohorts import Cohort
+from jaxmle.running.many import BlockFitter
 
 
 class Members:
     """Keeps what `fit_many` read. `refit(member, data, weights)` fits one dataset alone."""
 
-    def __init__(
-        self,
-        datasets: Datasets,
-        cohort: Cohort,
-        weights: np.ndarray | None,
-        quadrature: int,
-        refit: Callable[..., Source],
-    ) -> None:
+    def __init__(self, fitter: BlockFitter, cohorts: Sequence[Cohort], refit: Callable[..., Source]) -> None:
+        datasets, cohort, weights, quadrature = fitter.datasets, cohorts[0], fitter.weights, fitter.quadrature
         arrays, self._refit = datasets.data.arrays, refit
         self._read, captured = keep_inputs(cohort.traced, arrays)
         self._kept = {k: self._read.get(k) or Kept.of(arrays[k]) for k in cohort.data_used}

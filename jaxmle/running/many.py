@@ -3,13 +3,13 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxmle.numerics.arrays import Array
 from jaxmle.objective.likelihood import Traced, build_model
-from jaxmle.objective.model import Arguments
+from jaxmle.objective.model import Arguments, Model
 from jaxmle.problem.constraints import Setting
 from jaxmle.problem.data import widen
 from jaxmle.problem.datasets import Datasets
@@ -29,6 +29,16 @@ def shaped_weights(weights: np.ndarray, datasets: Datasets, cohort: Cohort) -> n
     return np.broadcast_to(weights, shape)
 
 
+class Block(NamedTuple):
+    """Some datasets, ready to be evaluated. Computed `settings` have a row for each."""
+
+    members: slice | np.ndarray
+    engine: BlockEngine
+    model: Model
+    settings: list[Setting]
+    nobs: Array
+
+
 @dataclass(frozen=True)
 class BlockFitter:
     """What all the blocks of one `fit_many` call have in common."""
@@ -42,7 +52,10 @@ class BlockFitter:
     quadrature: int
     report: Callable[..., Any]  # of (layout, settings, solution, nobs), with the dataset axis first
 
-    def jobs(self, cohort: Cohort, batch_size: int | None) -> Iterator[tuple[slice | np.ndarray, Callable[[Any], Any]]]:
+    def jobs(
+        self, cohort: Cohort, batch_size: int | None, work: Callable[[Cohort, Block], Any] | None = None
+    ) -> Iterator[tuple[slice | np.ndarray, Callable[[Any], Any]]]:
+        """A job stages a block on a device and fits it, or does other `work` on it."""
         arrays, mapped = self.datasets.data.arrays, self.datasets.mapped
         require_quadrature(self.quadrature, cohort.start.layout)
         capacity = block_capacity(len(cohort.members), *self._cost(cohort), batch_size)
@@ -50,7 +63,7 @@ class BlockFitter:
         for first in range(0, len(cohort.members), capacity):
             members = cohort.members[first : first + capacity]
             which = slice(members.start, members.stop) if isinstance(members, range) else members
-            yield which, partial(self._fit_block, cohort, which, capacity, shared)
+            yield which, partial(self._on_block, work or self._fit, cohort, which, capacity, shared)
 
     def _cost(self, cohort: Cohort) -> tuple[int, float]:
         """As `Cohort.cost`, which takes the latents to be dense."""
@@ -60,8 +73,9 @@ class BlockFitter:
         numbers = sum(traced.types[k].size for k in cohort.data_used if mapped[k]) + 8 * layout.size
         return 8 * (numbers + 4 * layout.outer**2), 400 * traced.terms.largest * (layout.outer + 1) * self.quadrature
 
-    def _fit_block(
+    def _on_block(
         self,
+        work: Callable[[Cohort, Block], Any],
         cohort: Cohort,
         members: slice | np.ndarray,
         capacity: int,
@@ -94,11 +108,19 @@ class BlockFitter:
             model, arguments = replace(model, quadrature=rule), arguments._replace(structure=structure)
             flags = flags._replace(structure=structure and structure.mapped())
         engine = BlockEngine(arguments, flags, device, cohort.tiles)
-        if is_computed := start.snapshot is not None:
+        if start.snapshot is not None:
             settings = [Setting(s.start[:count], s.lower[:count], s.upper[:count], s.fixed) for s in settings]
+        return work(cohort, Block(members, engine, model, settings, nobs))
+
+    def _fit(self, cohort: Cohort, block: Block) -> Any:
+        (members, engine, model, settings, nobs), layout = block, cohort.start.layout
+        count = members.stop - members.start if isinstance(members, slice) else len(members)
         *starts, edges = (
             np.broadcast_to(z, (count, layout.size)).T
-            for z in [*read_starts(self.starts, layout, settings, not is_computed), layout.edges(settings)]
+            for z in [
+                *read_starts(self.starts, layout, settings, cohort.start.snapshot is None),
+                layout.edges(settings),
+            ]
         )
         starts = [np.where(np.isfinite(z) & cohort.is_usable, z, np.nan) for z in starts]
         solution = solve(engine, model, starts, edges, self.optimizer, self.max_steps)
