@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -13,11 +14,15 @@ from jaxmle.objective.terms import Part, Terms
 from jaxmle.running.problem import Problem
 from jaxmle.running.whole import apply_to
 from jaxmle.tracing.compiled import compiled
-from jaxmle.tracing.indexing import Index, indices
-from jaxmle.tracing.rows import ELEMENTWISE
+from jaxmle.tracing.indexing import Index, in_range, indices
+from jaxmle.tracing.operations import Kind
 from jaxmle.tracing.substitutes import apply
 
-_RESHAPES = frozenset({"broadcast_in_dim", "reshape", "squeeze"})
+_KEEPING_ORDER = frozenset({"broadcast_in_dim", "concatenate", "iota", "reshape", "squeeze"})
+_LABELS = (
+    "A label of -1, which pandas.factorize gives to a missing value, is refused: drop such rows, or mask their terms "
+    "with jax.numpy.where."
+)
 
 
 def explain_invalid(problem: Problem, place: Callable[[int], str] = "row {}".format) -> str | None:
@@ -77,43 +82,43 @@ def _bad_value(
 def _bad_index(
     terms: Terms, z: Array, arguments: Arguments, names: dict[int, str], place: Callable[[int], str]
 ) -> str | None:
-    program, offset = terms.program, len(terms.spans)
-    for check in indices(program, offset):
-        index = to_host(compiled(_value_of, terms, check.value)(z, arguments.inputs))
-        if not (is_valid := check.is_valid(index)).all():
-            sources = [names[k - offset] for k in sorted(program.needs([check.value])[1]) if k - offset in names]
-            return _index_message(check, index, is_valid, sources, _keeps_order(terms, check), place)
-    return None
+    """The first bad index that reaches the objective."""
+    program, offset, inputs = terms.program, len(terms.spans), arguments.inputs
+    if compiled(_in_range, terms, None)(z, inputs, 0):
+        return None
+    for number, check in enumerate(indices(program, offset)):
+        index = to_host(compiled(_value_of, terms, check.value)(z, inputs))
+        bad = np.flatnonzero(check.is_bad(index))
+        if (found := bisect_left(bad, True, key=partial(_reaches, terms, number, z, inputs))) < len(bad):
+            first = np.unravel_index(bad[found], index.shape)
+            ops, needed = program.needs([check.value])
+            sources = " and ".join(names[k - offset] for k in sorted(needed) if k - offset in names)
+            has_rows = first and all(op.facts.kind is Kind.ELEMENTWISE or op.name in _KEEPING_ORDER for op in ops)
+            origin = sources and f" from {sources}" + (f", {place(int(first[0]))}," if has_rows else "")
+            return _index_message(check, index, first, origin, any(op.name == "select_n" for op in ops[-4:]))
+    return f"An index inside a scan, while_loop or cond is out of range. Indices run from 0. {_LABELS}"
 
 
-def _keeps_order(terms: Terms, check: Index) -> bool:
-    return all(
-        op.name in ELEMENTWISE | _RESHAPES | {"concatenate", "iota"} for op in terms.program.needs([check.value])[0]
-    )
+def _reaches(terms: Terms, number: int, z: Array, inputs: Sequence[Array], entry: int) -> bool:
+    """Whether an entry of an index, or an earlier one, is bad and reaches the objective."""
+    return not compiled(_in_range, terms, number)(z, inputs, entry + 1)
 
 
-def _index_message(
-    check: Index,
-    index: np.ndarray,
-    is_valid: np.ndarray,
-    sources: list[str],
-    has_rows: bool,
-    place: Callable[[int], str],
-) -> str:
-    first = np.unravel_index(np.argmin(is_valid), index.shape)
-    size = np.broadcast_to(check.largest, index.shape)[first] + 1
-    value = index[first] - size * (index[first] < 0)  # JAX has wrapped a negative index once.
-    origin = (
-        f" from {' and '.join(sources)}" + (f", {place(int(first[0]))}," if has_rows and first else "")
-        if sources
-        else ""
-    )
-    if check.may_be_nan:
+def _in_range(terms: Terms, number: int | None, z: Array, inputs: Sequence[Array], count: Array) -> Array:
+    only = None if number is None else (number, count)
+    return in_range(terms.program, len(terms.spans), [*terms.pieces(z), *inputs], only)
+
+
+def _index_message(check: Index, index: np.ndarray, first: Any, origin: str, is_wrapped: bool) -> str:
+    if np.isnan(value := index[first]):
         return f"An index{origin} is missing (NaN)."
+    if check.largest is None:
+        return f"Index {value}{origin} is negative. {_LABELS} To count from the end, index with `labels % size`."
+    size = np.broadcast_to(check.largest, index.shape)[first] + 1
     return (
-        f"Index {value}{origin} is out of range for an axis of size {size}. Indices run from 0 to {size - 1}: "
-        "turn labels into codes with pandas.factorize (and drop missing ones, which it codes as -1), or index with "
-        ".at[...].get(mode='clip') if this is meant."
+        f"Index {value - size * (is_wrapped and value < 0)}{origin} is out of range for an axis of size {size}. "
+        f"Indices run from 0 to {size - 1}: turn labels into codes with pandas.factorize (and drop missing ones, "
+        "which it codes as -1), or index with .at[...].get(mode='clip') if this is meant."
     )
 
 
@@ -128,8 +133,6 @@ def _bad_start(problem: Problem, z: Array, arguments: Arguments, place: Callable
         has_rows = output.shape[:1] == (problem.traced.rows,)
         where = f", in {place(int(first[0]))}" if has_rows else ""
         return f"The log-likelihood is {output[first]} at the start{where}. {advice}, or check the data's range."
-    if np.isnan(apply_to(terms, arguments.inputs, arguments.weights, Part.slope, z)[0]):
-        return "An index inside a scan, while_loop or cond is out of range. Indices run from 0."
     return _bad_derivative(problem, "log-likelihood", terms, arguments.inputs, arguments.weights)
 
 

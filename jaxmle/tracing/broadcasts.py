@@ -2,8 +2,10 @@
 
 from collections.abc import Iterable
 
+from jaxmle.tracing.operations import Kind
 from jaxmle.tracing.program import Program
-from jaxmle.tracing.rows import ELEMENTWISE
+
+_KEEPING_SHAPE = ("custom_jvp_call", "broadcast_in_dim")
 
 
 def accidental_square(program: Program, data: Iterable[int]) -> tuple[int, ...] | None:
@@ -24,7 +26,9 @@ def accidental_square(program: Program, data: Iterable[int]) -> tuple[int, ...] 
             down.add(output)
         elif op.name == "broadcast_in_dim" and len(shape) == 2 and op.params["broadcast_dimensions"] == (1,):
             across.add(output)
-        elif len(shape) == 2 and (op.name in ELEMENTWISE or op.name in ("custom_jvp_call", "broadcast_in_dim")):
+        elif op.name == "after_effects" and op.outputs == program.outputs:
+            summed.append(op.inputs[0])
+        elif len(shape) == 2 and (op.facts.kind is Kind.ELEMENTWISE or op.name in _KEEPING_SHAPE):
             for kind in (down, across):
                 if not kind.isdisjoint(op.inputs):
                     kind.add(output)

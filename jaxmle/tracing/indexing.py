@@ -1,6 +1,13 @@
-"""Catch indices out of range, which JAX would clamp or drop in silence."""
+"""Catch the indices that JAX would clamp, drop or count from the end in silence, where they reach the result.
 
+A label of -1 marks a missing value, so one from the data is at fault too. The faults are followed through the
+program beside its values, as masks: a `where` or a factor of zero that does not depend on the parameters stops them.
+"""
+
+import math
 from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache, reduce
+from itertools import compress
 from typing import Any, NamedTuple
 
 import jax
@@ -8,89 +15,347 @@ import jax.numpy as jnp
 import numpy as np
 from jax.lax import GatherScatterMode
 
-from jaxmle.numerics.arrays import Array, namespace
-from jaxmle.tracing.program import Op, Program, flatten
+from jaxmle.numerics.arrays import Array
+from jaxmle.tracing.operations import Kind
+from jaxmle.tracing.program import Op, Program, body_of, flatten
 
 Apply = Callable[..., list[Array]]
-
-_BODIES = {"scan": "jaxpr", "while": "body_jaxpr", "cond": "branches"}
+Labels = dict[int, float]  # for a value made from data, infinity; from captured arrays, the size of the largest
+Mask = Any  # of a value's faulty elements, in a shape that broadcasts to it; None where it has none
 
 
 class Index(NamedTuple):
-    """A value that a program uses as an index, and its largest valid entry, by column for a gather."""
+    """A value that must be valid for one input of an operation to be so."""
 
     value: int
-    largest: Array
-    may_be_nan: bool = False
+    user: int  # the operation's first output
+    position: int  # among its inputs
+    largest: Array = None  # by column for a gather; None where any label that is not missing will do
 
-    def is_valid(self, index: Array) -> Array:
-        return ~namespace(index).isnan(index) if self.may_be_nan else (index >= 0) & (index <= self.largest)
+    def is_bad(self, index: Array) -> Array:
+        if index.dtype.kind == "f":
+            return index != index
+        return index < 0 if self.largest is None else (index < 0) | (index > self.largest)
 
 
+@lru_cache(256)
 def indices(program: Program, parameters: int) -> list[Index]:
-    """The indices that do not depend on the first `parameters` inputs, nor choose their own out-of-range `mode`."""
+    """The indices outside loops and branches that do not depend on the first `parameters` inputs."""
     moving = program.downstream(range(parameters))
-    found = [index for op in program.ops for index in _indices_of(op, program) if index.value not in moving]
-    sources = program.needs(index.value for index in found)[0]
-    casts = [op for op in sources if op.name == "convert_element_type" and op.params["new_dtype"].kind in "iu"]
-    return found + [Index(op.inputs[0], 0, True) for op in casts if program.slots[op.inputs[0]].dtype.kind == "f"]
+    return [index for index in _indices(program, _labels(program, parameters)) if index.value not in moving]
+
+
+@lru_cache(256)
+def has_indices(program: Program, parameters: int) -> bool:
+    return bool(indices(program, parameters)) or any(map(_has_indices_inside, program.ops))
+
+
+def in_range(
+    program: Program, parameters: int, inputs: Sequence[Array], only: tuple[int, Array] | None = None
+) -> Array:
+    """Whether no bad index reaches the outputs. `only` is one of `indices`, and how many of its entries to look at."""
+    if not has_indices(program, parameters):
+        return True
+    values = dict(enumerate(inputs[parameters:], parameters))
+    masks = _Faults(program, values, {}, _labels(program, parameters), only).outputs
+    is_faulty = _either(*(jnp.any(mask) for mask in masks if mask is not None))
+    return True if is_faulty is None else ~is_faulty
 
 
 def run_checked(program: Program, parameters: int, inputs: Sequence[Array], apply: Apply) -> tuple[list[Array], Array]:
-    """The outputs, and whether every index is in range. A bad index inside a loop or a branch makes its outputs NaN."""
-    checks = indices(program, parameters)
-
-    def apply_checked(op: Op, *values: Array) -> list[Array]:
-        reads_labels = any(np.ndim(value) and jnp.issubdtype(value.dtype, jnp.integer) for value in values)
-        if (
-            op.name in _BODIES
-            and reads_labels
-            and any(_is_indexing(inner) for body in op.bodies for inner in body.walk())
-        ):
-            op = _poisoning(op, apply)
-        return apply(op, *values)
-
-    extended = program.part(range(program.arity), [*program.outputs, *(check.value for check in checks)])
-    results, count = extended.run(inputs, apply_checked), len(program.outputs)
-    in_range: Array = True
-    for check, index in zip(checks, results[count:], strict=True):
-        in_range = in_range & jnp.all(check.is_valid(index))
-    return results[:count], in_range
+    """The outputs, and whether they are `in_range`."""
+    return program.run(inputs, apply), in_range(program, parameters, inputs)
 
 
-def _poisoning(op: Op, apply: Apply) -> Op:
-    def poison(closed: Any) -> Any:
+class _Faults:
+    """The masks of a program's values. `values` has the inputs that are fixed."""
+
+    def __init__(
+        self, program: Program, values: dict[int, Array], masks: dict[int, Mask], labels: Labels, only: Any = None
+    ) -> None:
+        self.program, self.values, self.masks, self.only = program, values | program.literals, dict(masks), only
+        self.moving = program.downstream(k for k in range(program.arity) if k not in values)
+        self.labels, self.makers = _spread(program, labels), {k: op for op in program.ops for k in op.outputs}
+        found = [index for index in _indices(program, labels) if index.value not in self.moving]
+        self.checks: dict[int, list[Index]] = {}
+        for index in found if only is None else found[only[0] : only[0] + 1]:
+            self.checks.setdefault(index.user, []).append(index)
+        for op in program.ops:
+            own = self._masks_of_inputs(op)
+            if op.facts.kind is not Kind.EFFECT and (_some(own) or (only is None and _has_indices_inside(op))):
+                self.masks.update(zip(op.outputs, self._follow(op, own), strict=True))
+
+    @property
+    def outputs(self) -> list[Mask]:
+        return [self.masks.get(k) for k in self.program.outputs]
+
+    def value(self, k: int) -> Array:
+        """None unless it is fixed."""
+        if k in self.moving:
+            return None
+        if k not in self.values:
+            for op in self.program.needs([k], self.values)[0]:
+                self.values.update(zip(op.outputs, op.bind(*(self.values[i] for i in op.inputs)), strict=True))
+        return jnp.asarray(self.values[k], self.program.slots[k].dtype)
+
+    def _masks_of_inputs(self, op: Op) -> list[Mask]:
+        masks = [self.masks.get(k) for k in op.inputs]
+        for index in self.checks.get(op.outputs[0], ()):
+            is_bad = index.is_bad(self.value(index.value))
+            if self.only is not None:
+                is_bad &= jnp.arange(is_bad.size).reshape(is_bad.shape) < self.only[1]
+            masks[index.position] = _either(masks[index.position], is_bad)
+        return masks
+
+    def _full(self, mask: Mask, k: int) -> Array:
+        return jnp.broadcast_to(False if mask is None else mask, self.program.slots[k].shape)
+
+    def _is_zero(self, k: int, depth: int = 8) -> Mask:
+        """The elements that are zero whatever the parameters."""
+        if k not in self.moving:
+            return self.value(k) == 0
+        if (op := self.makers.get(k)) is None or not depth:
+            return None
+        if op.name == "select_n" and op.inputs[0] not in self.moving:
+            return _chosen(self.value(op.inputs[0]), [self._is_zero(i, depth - 1) for i in op.inputs[1:]])
+        if op.name in ("mul", "div", "neg", "convert_element_type"):
+            return _either(*(self._is_zero(i, depth - 1) for i in op.inputs[: 1 + (op.name == "mul")]))
+        if op.name == "broadcast_in_dim" and (inner := self._is_zero(op.inputs[0], depth - 1)) is not None:
+            return op.bind(self._full(inner, op.inputs[0]))[0]
+        return None
+
+    def _unless_zero(self, mask: Mask, factor: int) -> Mask:
+        if mask is None or factor in self.program.literals or (is_zero := self._is_zero(factor)) is None:
+            return mask
+        return mask & ~(is_zero if self.masks.get(factor) is None else is_zero & ~self.masks[factor])
+
+    def _follow(self, op: Op, masks: list[Mask]) -> list[Mask]:
+        kind, inputs = op.facts.kind, op.inputs
+        if op.name == "after_effects":
+            return masks[:1]
+        if op.name == "select_n" and inputs[0] not in self.moving:
+            return [_either(masks[0], _chosen(self.value(inputs[0]), masks[1:]))]
+        if op.name in ("mul", "and"):
+            return [_either(*map(self._unless_zero, masks, inputs[::-1]))]
+        if kind is Kind.ELEMENTWISE:
+            return [_either(*masks)]
+        if kind is Kind.CALL:
+            return self._enter(
+                body_of(op.params), self._labels_of(inputs), list(map(self.value, inputs)), masks
+            ).outputs
+        if op.name == "cond":
+            return self._cond(op, masks)
+        if op.name in ("scan", "while"):
+            return self._loop(op, masks)
+        full = list(map(self._full, masks, inputs))
+        if kind is Kind.REDUCTION:
+            return [full[0].any(op.params["axes"])]
+        if kind is Kind.ALONG_AXIS:
+            return [full[0].any(op.params["axis"], keepdims=True)]
+        if kind is Kind.PRODUCT:
+            return [self._product(op, masks, full)]
+        if op.name == "triangular_solve":
+            along = -2 if op.params["left_side"] else -1
+            return [full[0].any((-2, -1), keepdims=True) | full[1].any(along, keepdims=True)]
+        if op.name == "cholesky":
+            return [full[0].any((-2, -1), keepdims=True)]
+        if kind is Kind.SCATTER and inputs[1] not in self.moving:
+            return [self._scatter(op, masks, full)]
+        if kind is Kind.MOVE and self.moving.isdisjoint(inputs[op.facts.operands or len(inputs) :]):
+            return self._move(op, masks, full)
+        return [_either(*(mask.any() for mask in masks if mask is not None))] * len(op.outputs)
+
+    def _product(self, op: Op, masks: list[Mask], full: list[Array]) -> Mask:
+        def through(side: int) -> Array:
+            other = op.inputs[1 - side]
+            pair = full[side], self._full(self._unless_zero(np.True_, other), other)
+            left, right = (own.astype(np.float32) for own in pair[:: -1 if side else 1])
+            return jax.lax.dot_general(left, right, op.params["dimension_numbers"]) > 0
+
+        return _either(*(through(side) for side in (0, 1) if masks[side] is not None))
+
+    def _move(self, op: Op, masks: list[Mask], full: list[Array]) -> list[Mask]:
+        count = op.facts.operands or len(masks)
+        moved: list[Mask] = [None] * len(op.outputs)
+        if _some(masks[:count]):
+            params = op.params | ({"fill_value": False} if op.name == "gather" else {})
+            moved = op._replace(params=params).bind(*full[:count], *map(self.value, op.inputs[count:]))
+        if op.name == "gather" and masks[1] is not None:
+            return [_either(moved[0], jnp.expand_dims(full[1].any(-1), op.params["dimension_numbers"].offset_dims))]
+        return [_either(own, *masks[count:]) for own in moved]
+
+    def _scatter(self, op: Op, masks: list[Mask], full: list[Array]) -> Mask:
+        """An update with a bad index is missing from its place, which might be any."""
+        numbers, lost, placed = op.params["dimension_numbers"], None, None
+        if masks[1] is not None:
+            lost = jnp.expand_dims(full[1].any(-1), numbers.update_window_dims)
+            is_sum = op.name in ("scatter-add", "scatter-sub")
+            lost = (self._unless_zero(lost, op.inputs[2]) if is_sum else lost).any()
+        if masks[2] is not None:
+            zeros, index = jnp.zeros(full[0].shape, np.int32), self.value(op.inputs[1])
+            placed = jax.lax.scatter_add(zeros, index, full[2].astype(np.int32), numbers, mode=op.params["mode"]) > 0
+        return _either(masks[0], lost, placed)
+
+    def _labels_of(self, inputs: Sequence[int]) -> Labels:
+        return {n: self.labels[k] for n, k in enumerate(inputs) if k in self.labels}
+
+    def _enter(self, closed: Any, labels: Labels, values: Sequence[Array], masks: Sequence[Mask]) -> "_Faults":
         body, captured = flatten(closed)
+        fixed = {k: value for k, value in enumerate([*values, *captured]) if value is not None}
+        return _Faults(body, fixed, dict(enumerate(masks)), labels, None if self.only is None else (-1, 0))
 
-        def checked_body(*arguments: Array) -> list[Array]:
-            outputs, in_range = run_checked(body, 0, [*arguments, *captured], apply)
-            fault = jnp.where(in_range, 0, np.nan)
-            return [x + fault if jnp.issubdtype(jnp.result_type(x), jnp.floating) else x for x in outputs]
+    def _cond(self, op: Op, masks: list[Mask]) -> list[Mask]:
+        which, values = self.value(op.inputs[0]), list(map(self.value, op.inputs[1:]))
+        labels = self._labels_of(op.inputs[1:])
+        cases = [self._enter(case, labels, values, masks[1:]).outputs for case in op.params["branches"]]
+        return [
+            _either(masks[0], *(own if which is None else [_chosen(which, own)])) for own in zip(*cases, strict=True)
+        ]
 
-        return jax.make_jaxpr(checked_body)(*closed.in_avals)
+    def _loop(self, op: Op, masks: list[Mask]) -> list[Mask]:
+        """The same loop over the masks, and over those carried values that are fixed."""
+        is_scan, slots = op.name == "scan", self.program.slots
+        closed, skipped = op.params["jaxpr" if is_scan else "body_jaxpr"], op.params.get("cond_nconsts", 0)
+        inputs, masks, body = op.inputs[skipped:], masks[skipped:], flatten(closed)[0]
+        end = sum(slots[k].shape == own.shape for k, own in zip(inputs, body.slots, strict=False))
+        count = sum(slots[k].shape == body.slots[own].shape for k, own in zip(op.outputs, body.outputs, strict=True))
+        carried, unknown = range(end - count, end), {n for n, k in enumerate(inputs) if k in self.moving}
+        while lost := set(compress(carried, (k in body.downstream(unknown) for k in body.outputs))) - unknown:
+            unknown |= lost
+        labels = self._labels_of(inputs)
+        for _ in carried:
+            after = _spread(body, labels)
+            labels |= {
+                n: max(after[k], labels.get(n, 0)) for n, k in zip(carried, body.outputs, strict=False) if k in after
+            }
+        values = [None if n in unknown else self.value(k) for n, k in enumerate(inputs)]
+        masks[carried.start :] = [
+            self._full(mask, k) if n < end or mask is not None else None
+            for n, (mask, k) in enumerate(zip(masks, inputs, strict=True))
+            if n >= carried.start
+        ]
 
-    name = _BODIES[op.name]
-    bodies = tuple(map(poison, op.params[name])) if op.name == "cond" else poison(op.params[name])
-    return op._replace(params=op.params | {name: bodies})
+        def step(carry: Any, row: Any = ([], [])) -> tuple[Any, list[Mask]]:
+            now = ([*whole[: carried.start], *a, *b] for whole, a, b in zip((values, masks), carry, row, strict=True))
+            inner = self._enter(closed, labels, *now)
+            kept = [None if n in unknown else inner.value(k) for n, k in zip(carried, body.outputs, strict=False)]
+            faults = list(map(inner._full, inner.outputs, body.outputs))
+            return (kept, faults[:count]), faults[count:]
+
+        start = values[carried.start : end], masks[carried.start : end]
+        if is_scan:
+            last, each = jax.lax.scan(
+                step, start, (values[end:], masks[end:]), op.params["length"], op.params["reverse"]
+            )
+            return [*last[1], *each]
+        test, constants = flatten(op.params["cond_jaxpr"])
+        given = list(map(self.value, op.inputs[:skipped]))
+
+        def goes_on(carry: Any) -> Array:
+            known = {k: value for k, value in enumerate([*given, *carry[0], *constants]) if value is not None}
+            return _Faults(test, known, {}, {}, (-1, 0)).value(test.outputs[0])
+
+        if goes_on(start) is None:  # The parameters decide how long it runs, so only its first step is certain.
+            return list(map(_either, start[1], step(start)[0][1]))
+        return jax.lax.while_loop(goes_on, lambda carry: step(carry)[0], start)[1]
+
+
+def _some(masks: Sequence[Mask]) -> bool:
+    return any(mask is not None for mask in masks)
+
+
+def _either(*masks: Mask) -> Mask:
+    distinct = list({id(mask): mask for mask in masks if mask is not None}.values())
+    return reduce(jnp.logical_or, distinct) if distinct else None
+
+
+def _chosen(which: Array, cases: Sequence[Mask]) -> Mask:
+    return _either(*(case & (which == number) for number, case in enumerate(cases) if case is not None))
+
+
+def _labels(program: Program, parameters: int) -> Labels:
+    inputs = enumerate(program.slots[parameters : program.arity], parameters)
+    return {k: math.prod(slot.shape) if slot.is_constant else math.inf for k, slot in inputs}
+
+
+def _spread(program: Program, labels: Labels) -> Labels:
+    labels = dict(labels)
+    for op in program.ops:
+        if sizes := [labels[k] for k in op.inputs if k in labels]:
+            labels |= dict.fromkeys(op.outputs, max(sizes))
+    return labels
+
+
+def _has_indices_inside(op: Op) -> bool:
+    return any(_has_indices_inside(inner) for body in op.bodies for inner in body.ops) or any(
+        _indices(body, dict.fromkeys(range(body.arity), math.inf)) for body in op.bodies
+    )
 
 
 def _is_indexing(op: Op) -> bool:
-    if op.name == "gather":
-        fill = op.params["fill_value"]
-        fills_on_purpose = op.params["mode"] == GatherScatterMode.FILL_OR_DROP and fill is not None and fill == fill
-        return op.params["mode"] != GatherScatterMode.CLIP and not fills_on_purpose
-    return op.name == "dynamic_slice" or (op.name.startswith("scatter") and op.params["mode"] != GatherScatterMode.CLIP)
+    return op.facts.kind is Kind.SCATTER or op.facts.operands is not None
 
 
-def _indices_of(op: Op, program: Program) -> Iterator[Index]:
-    if not _is_indexing(op):
+def _indices(program: Program, labels: Labels) -> list[Index]:
+    """In the order of the program."""
+    makers = {k: op for op in program.ops for k in op.outputs}
+    labels = _spread(program, labels)
+
+    def is_label(k: int, size: int) -> bool:
+        """A captured array with no more entries than the axis is taken as written, like the -1 of `x[-1]`."""
+        return labels.get(k, 0) > size
+
+    def origin(k: int) -> Op | None:
+        """The last operation before this value that does more than rearrange."""
+        while (op := makers.get(k)) and (op.facts.is_view or op.name in ("slice", "copy")) and op.inputs:
+            k = op.inputs[0]
+        return op
+
+    users = [op for op in program.ops if _is_indexing(op)]
+    used = (op.inputs[1:2] if op.facts.kind is Kind.SCATTER else op.inputs[op.facts.operands :] for op in users)
+    leads_to_index, found = program.needs(k for own in used for k in own)[1], list[Index]()
+    for op in program.ops:
+        kinds = [getattr(program.slots[k].dtype, "kind", None) for k in (*op.inputs, op.outputs[0])]
+        if _is_indexing(op):
+            found += _ranges(op, program)
+        elif op.name == "eq" and kinds[0] == "i":  # `one_hot`, but not of `labels - 1`, which drops a reference level
+            for position, (label, levels) in enumerate([op.inputs, op.inputs[::-1]]):
+                counts = origin(levels)
+                is_one_hot = counts and counts.name == "iota" and not origin(label)
+                if counts and is_one_hot and is_label(label, counts.params["shape"][counts.params["dimension"]]):
+                    found.append(Index(label, op.outputs[0], position))
+        elif op.outputs[0] not in leads_to_index:
+            continue
+        elif op.name == "convert_element_type" and kinds[0] == "f" and kinds[1] in ("i", "u"):
+            found.append(Index(op.inputs[0], op.outputs[0], 0))
+        elif (size := _wrapped_by(op, program, makers)) is not None and is_label(op.inputs[1], size):
+            found.append(Index(op.inputs[1], op.outputs[0], 0))
+    return found
+
+
+def _wrapped_by(op: Op, program: Program, makers: dict[int, Op]) -> int | None:
+    """The size in `where(index < 0, index + size, index)`, by which JAX counts from the end."""
+    shift = makers.get(op.inputs[-1]) if op.name == "select_n" else None
+    if shift is None or shift.name != "add" or shift.inputs[0] != op.inputs[1]:
+        return None
+    test, size = makers.get(op.inputs[0]), np.asarray(program.literals.get(shift.inputs[1])).tolist()
+    is_sign = test is None or (test.name, test.inputs[:1]) == ("lt", op.inputs[1:2])  # NumPy tests a captured index.
+    return size if is_sign and isinstance(size, int) else None
+
+
+def _ranges(op: Op, program: Program) -> Iterator[Index]:
+    """An operation that chooses its own out-of-range `mode` has none."""
+    mode, fill = op.params.get("mode"), op.params.get("fill_value")
+    if mode == GatherScatterMode.CLIP or (mode == GatherScatterMode.FILL_OR_DROP and fill is not None and fill == fill):
         return
-    shape = np.array(program.slots[op.inputs[0]].shape, np.int32)
-    if op.name == "dynamic_slice":
-        yield from map(Index, op.inputs[1:], shape - op.params["slice_sizes"])
-    elif op.name == "gather":
-        yield Index(
-            op.inputs[1], (shape - op.params["slice_sizes"])[list(op.params["dimension_numbers"].start_index_map)]
-        )
+    shape, first = np.array(program.slots[op.inputs[0]].shape, np.int32), op.facts.operands or 1
+    if op.name == "gather":
+        ends = [(shape - op.params["slice_sizes"])[list(op.params["dimension_numbers"].start_index_map)]]
+    elif op.facts.kind is Kind.SCATTER:
+        ends = [shape[list(op.params["dimension_numbers"].scatter_dims_to_operand_dims)] - 1]
     else:
-        yield Index(op.inputs[1], shape[list(op.params["dimension_numbers"].scatter_dims_to_operand_dims)] - 1)
+        ends = list(shape - (op.params["slice_sizes"] if first == 1 else program.slots[op.inputs[1]].shape))
+    for position, largest in enumerate(ends, first):
+        index = Index(op.inputs[position], op.outputs[0], position, largest)
+        if index.value not in program.literals or np.any(index.is_bad(np.asarray(program.literals[index.value]))):
+            yield index

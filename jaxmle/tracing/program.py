@@ -9,15 +9,17 @@ import operator
 import os
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
-from itertools import takewhile
-from typing import Any, NamedTuple
+from functools import cached_property, wraps
+from typing import Any, NamedTuple, TypeVar, cast
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Primitive
 
 from jaxmle.numerics.arrays import Array
+from jaxmle.tracing.operations import Kind, Operation, operation
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Beyond this many captured numbers, passing them on every call costs more than it saves in compilations.
 MOST_LIFTED_NUMBERS = 64
@@ -28,13 +30,29 @@ _INDEX_ARITHMETIC: dict[str, Callable[..., int]] = {
     "select_n": lambda k, *cases: cases[k],
 }
 
-_CORNERS = frozenset(
-    {"abs", "argmax", "argmin", "ceil", "clamp", "cummax", "cummin", "floor", "ge", "gt", "le", "lt", "max", "min"}
-    | {"reduce_max", "reduce_min", "rem", "round", "sign", "sort", "top_k"}
-)
-JAX_FOLDER, OWN_FOLDER = os.path.dirname(jax.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep
-_SMOOTH_IN_JAX = frozenset({"betaln", "log_ndtr", "logsumexp", "ndtr", "_ndtr", "poch", "sinc"})
-_OWN_DENSITIES = tuple(OWN_FOLDER + package for package in ("families", "models", "numerics"))
+OWN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_SMOOTH = "jaxmle.smooth"
+
+
+def smooth(function: Function) -> Function:
+    """Mark a function that chooses between formulas only where they join smoothly, so that it counts as no kink."""
+
+    @wraps(function)
+    def marked(*arguments: Any, **named: Any) -> Any:
+        with jax.named_scope(_SMOOTH):
+            return function(*arguments, **named)
+
+    return cast(Function, marked)
+
+
+class _After(Primitive):
+    """Its first input, as a value that needs the others. Whatever computes a result so keeps the effects too."""
+
+    def bind(self, value: Array, *_: Array) -> Array:  # type: ignore[override]
+        return value
+
+
+_AFTER = _After("after_effects")
 
 
 class Slot(NamedTuple):
@@ -43,6 +61,7 @@ class Slot(NamedTuple):
     shape: tuple[int, ...]
     dtype: Any
     row_axis: int | None = None
+    is_constant: bool = False  # whether it is an array that the function captured, rather than was given
 
 
 class Op(NamedTuple):
@@ -58,9 +77,14 @@ class Op(NamedTuple):
     def name(self) -> str:
         return self.primitive.name
 
+    @property
+    def facts(self) -> Operation:
+        return operation(self.primitive.name)
+
     def bind(self, *values: Array) -> list[Array]:
+        """An operation that has only an effect gives a placeholder, so that every operation has an output."""
         result = self.primitive.bind(*values, **self.primitive.get_bind_params(self.params))
-        return result if self.primitive.multiple_results else [result]
+        return (result or [np.False_]) if self.primitive.multiple_results else [result]
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,6 +117,10 @@ class Program:
         for op in self.ops:
             values.update(zip(op.outputs, apply(op, *(values[k] for k in op.inputs)), strict=True))
         return [values[k] for k in self.outputs]
+
+    @property
+    def has_effects(self) -> bool:
+        return any(op.primitive is _AFTER for op in self.ops)
 
     def walk(self) -> Iterator[Op]:
         """Every operation, those inside loops and custom derivatives too."""
@@ -143,7 +171,8 @@ class Program:
         ops = []
         for op in self.ops:
             op = op._replace(inputs=tuple(same.get(k, k) for k in op.inputs))
-            first = seen.setdefault((op.primitive, op.inputs, tuple(op.signature.items())), op)
+            key = op.primitive, op.inputs, tuple(op.signature.items())
+            first = op if op.facts.kind is Kind.EFFECT else seen.setdefault(key, op)
             same.update(zip(op.outputs, first.outputs, strict=True))
             ops.append(op)
         outputs = [same.get(k, k) for k in self.outputs]
@@ -153,60 +182,77 @@ class Program:
         return replace(self, slots=tuple(slot._replace(row_axis=a) for slot, a in zip(self.slots, axes, strict=True)))
 
 
-def flatten(closed: ClosedJaxpr, inline: Sequence[str] = ("jit",), lift: bool = False) -> tuple[Program, list[Array]]:
+def flatten(
+    closed: ClosedJaxpr, inline: Sequence[str] = ("jit",), lift: bool = False, is_smooth: bool = False
+) -> tuple[Program, list[Array]]:
     """The program of a jaxpr, and the captured values that follow its arguments as further inputs."""
     slots: list[Slot] = []
     ops: list[Op] = []
     literals: dict[int, Array] = {}
     captured: dict[int, Array] = {}
     numbers: list[int] = []
+    effects: list[int] = []
 
-    def declare(aval: Any) -> int:
-        slots.append(Slot(getattr(aval, "shape", ()), getattr(aval, "dtype", None)))
+    def declare(aval: Any, is_constant: bool = False) -> int:
+        slots.append(Slot(getattr(aval, "shape", ()), getattr(aval, "dtype", None), None, is_constant))
         return len(slots) - 1
 
     def is_whole_number(value: int) -> bool:
         return value in literals and not slots[value].shape and slots[value].dtype in (bool, np.int32, np.int64)
 
-    def visit(closed: ClosedJaxpr, arguments: Sequence[int], callers: tuple[Any, ...]) -> list[int]:
+    def visit(closed: ClosedJaxpr, arguments: Sequence[int], is_outermost: bool, is_smooth: bool) -> list[int]:
         known = dict(zip(closed.jaxpr.invars, arguments, strict=True))
         for variable, value in zip(closed.jaxpr.constvars, closed.consts, strict=True):
-            known[variable] = declare(variable.aval)
+            known[variable] = declare(variable.aval, not isinstance(value, jax.core.Tracer))
             captured[known[variable]] = value
 
         def read(atom: Any) -> int:
             if not isinstance(atom, Literal):
                 return known[atom]
             literals[number := declare(atom.aval)] = atom.val
-            if lift and not callers and _is_worth_lifting(atom):
+            if lift and is_outermost and _is_worth_lifting(atom):
                 numbers.append(number)
             return number
 
         for equation in closed.jaxpr.eqns:
-            inputs = tuple(map(read, equation.invars))
-            if equation.primitive.name in inline or (lift and _checkpoints_labels(equation)):
-                body = equation.params["jaxpr" if "jaxpr" in equation.params else "call_jaxpr"]
-                outputs = visit(_closed(body), inputs, (equation, *callers))
-            elif (fold := _INDEX_ARITHMETIC.get(equation.primitive.name)) and all(map(is_whole_number, inputs)):
+            inputs, name = tuple(map(read, equation.invars)), equation.primitive.name
+            if name in inline or (lift and _checkpoints_labels(equation)):
+                outputs = visit(body_of(equation.params), inputs, False, is_smooth or _is_marked(equation))
+            elif (fold := _INDEX_ARITHMETIC.get(name)) and all(map(is_whole_number, inputs)):
                 outputs = [declare(equation.outvars[0].aval)]
                 literals[outputs[0]] = np.array(fold(*(int(literals[k]) for k in inputs)), slots[outputs[0]].dtype)
             else:
-                outputs = [declare(variable.aval) for variable in equation.outvars]
-                bodies: list[Program] = []
-                is_corner = equation.primitive.name in _CORNERS and not _is_vouched_for(equation, *callers)
-                signature = {name: _signature(value, bodies) for name, value in equation.params.items()}
+                outputs = [declare(variable.aval) for variable in equation.outvars] or [declare(np.False_)]
+                facts, bodies = operation(name), list[Program]()
+                may_kink = facts.is_corner or facts.kind in (Kind.CALL, Kind.CONTROL)
+                is_vouched = may_kink and (is_smooth or _is_marked(equation))
+                signature = {key: _signature(value, bodies, is_vouched) for key, value in equation.params.items()}
+                is_corner = facts.is_corner and not is_vouched
                 ops.append(
                     Op(equation.primitive, equation.params, inputs, tuple(outputs), tuple(bodies), signature, is_corner)
                 )
-            known.update(zip(equation.outvars, outputs, strict=True))
+                if equation.effects:
+                    effects.append(outputs[0])
+            known.update(zip(equation.outvars, outputs, strict=False))
         return [read(atom) for atom in closed.jaxpr.outvars]
 
     arguments = [declare(variable.aval) for variable in closed.jaxpr.invars]
-    outputs = visit(closed, arguments, ())
+    outputs = visit(closed, arguments, True, is_smooth)
+    count = len(outputs)
+    if effects:
+        first, *others = outputs or effects[:1]
+        outputs = [declare(slots[first]), *others]
+        ops.append(Op(_AFTER, {}, (first, *effects), (outputs[0],), (), {}, False))
     if len(numbers) <= MOST_LIFTED_NUMBERS:
         captured |= {k: np.asarray(literals[k], slots[k].dtype) for k in numbers}
     whole = Program(len(arguments), tuple(slots), tuple(ops), tuple(outputs), literals)
-    return whole.part([*arguments, *captured], outputs), list(captured.values())
+    program = whole.part([*arguments, *captured], outputs)
+    return (program if count else replace(program, outputs=())), list(captured.values())
+
+
+def body_of(params: dict[str, Any]) -> ClosedJaxpr:
+    """The jaxpr that a call or a scan runs."""
+    return _closed(params["jaxpr" if "jaxpr" in params else "call_jaxpr"])
 
 
 def fingerprint(closed: ClosedJaxpr) -> Hashable:
@@ -221,15 +267,14 @@ def digest(value: Array) -> bytes:
     return raw if len(raw) <= 32 else hashlib.sha256(raw).digest()
 
 
-def _is_vouched_for(*equations: Any) -> bool:
-    """Whether this comes from a function that chooses between formulas only where they join smoothly."""
-    stacks = [each.source_info.traceback.raw_frames()[0] for each in equations if each.source_info.traceback]
-    in_jax = (takewhile(lambda code: code.co_filename.startswith(JAX_FOLDER), stack) for stack in stacks)
-    if any(code.co_name in _SMOOTH_IN_JAX for stack in in_jax for code in stack):
+def _is_marked(equation: Any) -> bool:
+    if _SMOOTH in str(equation.source_info.name_stack):
         return True
-    # The outermost equation has the true caller: inner ones come from whichever call first traced a jitted function.
-    files = (code.co_filename for stack in stacks[-1:] for code in stack)
-    return next((file for file in files if not file.startswith(JAX_FOLDER)), "").startswith(_OWN_DENSITIES)
+    stack = equation.source_info.traceback.raw_frames()[0] if equation.source_info.traceback else ()
+    files = (
+        code.co_filename for code in stack if not code.co_filename.startswith(os.path.dirname(jax.__file__) + os.sep)
+    )
+    return next(files, "").startswith(tuple(OWN_FOLDER + package for package in ("families", "models", "numerics")))
 
 
 def _closed(jaxpr: Any) -> ClosedJaxpr:
@@ -237,7 +282,7 @@ def _closed(jaxpr: Any) -> ClosedJaxpr:
 
 
 def _checkpoints_labels(equation: Any) -> bool:
-    """A checkpoint only saves memory, and would hide its indices from the check of their range."""
+    """A checkpoint only saves memory, and would hide from an error message which label is out of range."""
     is_checkpoint = equation.primitive.name in ("checkpoint", "remat2")
     return is_checkpoint and any(jax.dtypes.issubdtype(atom.aval.dtype, np.integer) for atom in equation.invars)
 
@@ -250,14 +295,14 @@ def _is_worth_lifting(literal: Any) -> bool:
     return bool(np.isfinite(value)) and (abs(value) > 4 or 2 * value % 1 != 0)
 
 
-def _signature(value: Any, bodies: list[Program]) -> Hashable:
+def _signature(value: Any, bodies: list[Program], is_smooth: bool = False) -> Hashable:
     """A hashable stand-in for an operation's parameter. Nested programs are added to `bodies`."""
     if isinstance(value, ClosedJaxpr | Jaxpr):
-        body, captured = flatten(_closed(value))
+        body, captured = flatten(_closed(value), is_smooth=is_smooth)
         bodies.append(body)
         return body, tuple(map(digest, captured))
     if isinstance(value, tuple | list):
-        return tuple(_signature(item, bodies) for item in value)
+        return tuple(_signature(item, bodies, is_smooth) for item in value)
     if hasattr(value, "call_wrapped"):  # A derivative rule, which JAX wraps anew at every trace.
         return value.debug_info.func_src_info
     if isinstance(value, np.ndarray | np.floating | float):  # By its bits, since NaN does not equal itself.

@@ -7,29 +7,10 @@ import math
 
 import numpy as np
 
+from jaxmle.tracing.operations import ELEMENTWISE as ELEMENTWISE
+from jaxmle.tracing.operations import Kind
 from jaxmle.tracing.program import Op, Program, digest
 
-ELEMENTWISE = frozenset(
-    """abs acos acosh acospi add add_any and asin asinh asinpi atan atan2 atan2pi atanh atanpi bessel_i0e bessel_i1e
-    bitcast_convert_type cbrt ceil clamp clz complex conj convert_element_type copy cos cosh cospi digamma div eq
-    erf erf_inv erfc exp exp2 expm1 floor fma fmuladd ge gt igamma igamma_grad_a igammac imag integer_pow is_finite
-    le lgamma log log1p log2 logistic lt max min mul name ne neg nextafter not one_minus_square or polygamma
-    polynomial population_count pow real reduce_precision regularized_incomplete_beta rem round rsqrt select_n
-    shift_left shift_right_arithmetic shift_right_logical sign sin sinh sinpi sqrt square stop_gradient sub tan tanh
-    tanpi xor zeta""".split()  # noqa: SIM905
-)
-# These can mix rows only by changing the row axis's length or removing it, which the shapes show.
-_TOLD_BY_SHAPES = frozenset(
-    """argmax argmin broadcast_in_dim concatenate dot_general dynamic_slice reduce_and reduce_max
-    reduce_min reduce_or reduce_prod reduce_sum slice split squeeze stack tile transpose triangular_solve
-    unstack""".split()  # noqa: SIM905
-)
-_ALONG_AN_AXIS = dict.fromkeys(["cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum"], "axis")
-_ALONG_AN_AXIS |= {"rev": "dimensions", "sort": "dimension"}
-_ON_MATRICES = frozenset({"cholesky", "eigh", "lu", "qr", "svd"})
-_NESTING = frozenset(
-    {"checkpoint", "cond", "custom_jvp_call", "custom_linear_solve", "custom_vjp_call", "remat2", "scan", "while"}
-)
 _SHAPE_PARAMS = frozenset({"limit_indices", "new_sizes", "shape", "sizes", "slice_sizes"})
 
 
@@ -57,7 +38,7 @@ def mark_rows(program: Program, other: Program, rows: int, other_rows: int) -> P
     for op, twin in zip(program.ops, other.ops, strict=False):
         if op[0] is not twin[0] or (op.inputs, op.outputs) != (twin.inputs, twin.outputs):
             raise InteractionError("what it computes depends on the number of rows")
-        if not _follows_positions(op, marked, positions):
+        if op.facts.kind is not Kind.EFFECT and not _follows_positions(op, marked, positions):
             _require_same(op, twin, program, other, rows, other_rows)
             if not _keeps_rows_apart(op, marked, positions):
                 raise InteractionError(f"it combines rows (in `{op.name}`)")
@@ -118,32 +99,33 @@ def _follows_positions(op: Op, program: Program, positions: dict[int, int]) -> b
 
 def _keeps_rows_apart(op: Op, program: Program, positions: dict[int, int]) -> bool:
     inputs, outputs = [program.slots[k] for k in op.inputs], [program.slots[k] for k in op.outputs]
-    if all(slot.row_axis is None for slot in inputs + outputs) or op.name in _NESTING:
+    facts = op.facts
+    if all(slot.row_axis is None for slot in inputs + outputs) or facts.kind in (Kind.CALL, Kind.CONTROL):
         return True
     if any(slot.row_axis is None for slot in outputs):
         return False
-    if op.name in ELEMENTWISE or op.name == "iota":
+    if facts.kind is Kind.ELEMENTWISE or op.name in ("after_effects", "iota"):
         return True
     axis = inputs[0].row_axis
     if op.name == "tile":
         return axis is not None and op.params["reps"][axis] == 1
     if op.name == "dynamic_update_slice":
         return inputs[1].row_axis is not None
-    if op.name in _TOLD_BY_SHAPES:
+    if facts.shows_mixing:
         return True
-    if op.name in _ALONG_AN_AXIS:
-        return axis not in np.ravel(op.params[_ALONG_AN_AXIS[op.name]])
+    if facts.axes:
+        return axis not in np.ravel(op.params[facts.axes])
     if op.name == "gather":
         indexed = op.params["dimension_numbers"].start_index_map
         own_row = indexed.index(axis) if axis in indexed else None
         return positions.get(op.inputs[1]) == own_row and op.inputs[0] not in positions
     if axis is None:
         return False
-    if op.name.startswith("scatter"):
+    if facts.kind is Kind.SCATTER:
         return axis not in op.params["dimension_numbers"].scatter_dims_to_operand_dims
     if op.name == "reshape":
         before = math.prod(outputs[0].shape[: outputs[0].row_axis])
         return op.params["dimensions"] is None and math.prod(inputs[0].shape[:axis]) == before
     if op.name == "pad":
         return not any(op.params["padding_config"][axis])
-    return op.name in _ON_MATRICES or op.name == "lu_pivots_to_permutation"
+    return facts.kind is Kind.MATRIX

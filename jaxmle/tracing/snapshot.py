@@ -4,7 +4,6 @@ import itertools
 import re
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import jax
@@ -13,10 +12,12 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, jaxprs_in_params
 
 from jaxmle.numerics.arrays import Array, is_traced
-from jaxmle.tracing.program import JAX_FOLDER, OWN_FOLDER, Program, fingerprint, flatten
+from jaxmle.tracing.effects import require_pure
+from jaxmle.tracing.forgetting import forget_conversion, forget_traces, is_users
+from jaxmle.tracing.program import Program, fingerprint, flatten
 
-TRACES_BETWEEN_CLEARINGS = 2000
 _RULES = {"custom_jvp_call": "jvp_jaxpr_fun", "custom_vjp_call": "bwd"}
+_NARROW = (np.float32, np.complex64)
 
 _trace_number = jax.make_user_context()
 _trace_numbers = itertools.count(1)
@@ -40,18 +41,21 @@ def take_snapshot(function: Callable[..., Array], arguments: Sequence[Any], kept
         return trace_explaining(lambda *arrays: function(*arrays), types, name)
 
     closed, rules = trace(), None
-    if _holds_rounded_array(closed, trace):
-        del closed
-        jax.clear_caches()
+    require_pure(closed.jaxpr, name)
+    if suspects := _maybe_rounded(closed):
+        for array in suspects:
+            forget_conversion(array)
         closed = trace()
-        _truly_single.update({id(array): array for array in _single_precision_arrays(closed)})
     if users := list(_users_functions(closed.jaxpr)):
-        earlier, closed = _origins(users), trace()
-        if not earlier.keys().isdisjoint(_origins(_users_functions(closed.jaxpr))):
-            with _forgetting_traces():
+        forget_traces(function)
+        closed = trace()
+        if not _is_afresh(list(_users_functions(closed.jaxpr)), users):
+            with _trace_number(next(_trace_numbers)):  # JAX has traced nothing here, but keeps what it does.
                 closed = trace()
         if any(name in _RULES for name, _ in users):
             rules = _fingerprint_of_derivatives(closed, kept)
+    if suspects:
+        _truly_single.update({id(array.base): array.base for array in _maybe_rounded(closed)})
     program, captured = flatten(closed, lift=True)
     needed = program.needs(program.outputs)[1]
     inputs = [k for k in range(program.arity) if k < kept or k in needed]
@@ -111,7 +115,13 @@ def _users_functions(jaxpr: Any) -> Iterator[tuple[str, list[Any]]]:
 
 
 def _is_users(traced: Any) -> bool:
-    return not (traced.debug_info.func_filename or "").startswith((JAX_FOLDER, OWN_FOLDER))
+    return is_users(traced.debug_info.func_filename)
+
+
+def _is_afresh(now: list[tuple[str, list[Any]]], before: list[tuple[str, list[Any]]]) -> bool:
+    """Whether the same functions were traced, and each anew."""
+    names = [[body.debug_info.func_src_info for _, bodies in each for body in bodies] for each in (now, before)]
+    return names[0] == names[1] and _origins(now).keys().isdisjoint(_origins(before))
 
 
 def _origins(functions: Iterable[tuple[str, list[Any]]]) -> dict[int, Any]:
@@ -120,14 +130,6 @@ def _origins(functions: Iterable[tuple[str, list[Any]]]) -> dict[int, Any]:
         equation.source_info.traceback for _, bodies in functions for body in bodies for equation in body.eqns
     )
     return {id(traceback): traceback for traceback in tracebacks}
-
-
-def _forgetting_traces() -> AbstractContextManager[Any]:
-    """A context in which JAX has traced nothing yet. It keeps what it traces there for ever, unless told not to."""
-    number = next(_trace_numbers)
-    if number % TRACES_BETWEEN_CLEARINGS == 0:
-        jax.clear_caches()
-    return _trace_number(number)
 
 
 def _fingerprint_of_derivatives(closed: ClosedJaxpr, count: int) -> Hashable:
@@ -142,17 +144,20 @@ def _fingerprint_of_derivatives(closed: ClosedJaxpr, count: int) -> Hashable:
     return fingerprint_now(curvature, closed.consts, *closed.in_avals)
 
 
-def _single_precision_arrays(closed: ClosedJaxpr) -> list[np.ndarray]:
-    arrays = [value for value in closed.consts if isinstance(value, np.ndarray) and value.dtype == np.float32]
-    return [array.base if isinstance(array.base, np.ndarray) else array for array in arrays]
-
-
-def _holds_rounded_array(closed: ClosedJaxpr, trace: Callable[[], ClosedJaxpr]) -> bool:
-    """Whether JAX may have handed over the float32 copy of a float64 array that a float32 `jit` holds."""
+def _maybe_rounded(closed: ClosedJaxpr) -> list[Any]:
+    """The captured arrays that may be the float32 copy of a float64 array, made for a `jit` in single precision."""
     if jnp.result_type(float) != np.float64:
-        return False
-    suspects = {id(array) for array in _single_precision_arrays(closed)} - set(_truly_single)
-    return bool(suspects) and any(id(array) in suspects for array in _single_precision_arrays(trace()))
+        return []
+    arrays = (value for value in _constants(closed) if isinstance(value, np.ndarray) and value.base is not None)
+    return [array for array in arrays if array.dtype in _NARROW and id(array.base) not in _truly_single]
+
+
+def _constants(value: Any) -> Iterator[Any]:
+    if isinstance(value, ClosedJaxpr):
+        yield from value.consts
+        for equation in value.jaxpr.eqns:
+            if equation.primitive.name == "jit":
+                yield from _constants(equation.params["jaxpr"])
 
 
 def _fresh(value: Array) -> Array:

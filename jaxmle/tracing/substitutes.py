@@ -1,17 +1,19 @@
 """Run a user's program with faster special functions, and with right derivatives where JAX's own fail."""
 
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Hashable
+from functools import cache, partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.custom_derivatives import SymbolicZero
+from jax.scipy.special import xlog1py, xlogy
 
 from jaxmle.numerics import special
 from jaxmle.numerics.arrays import Array
 from jaxmle.numerics.elementary import softplus
-from jaxmle.tracing.program import Op
+from jaxmle.tracing.program import Op, flatten
 
 # JAX's rules square a denominator. Past 1e154 that silently drops a term: log(1 + exp(x)) gets a curvature of 1
 # from x = 355 on. These rules never form the square.
@@ -42,12 +44,23 @@ def _(primals: tuple[Array, Array], tangents: tuple[Any, Any]) -> tuple[Array, A
     return result, change * _reciprocal(primals[1])
 
 
+def _is_void(x: Array, y: Array) -> Array:
+    """Where x log(y) is 0 although the logarithm is not finite. Its derivative is then 0 too, and not 0 / 0."""
+    return (x == 0) & ((y <= 0) | (y == np.inf) if _keeps_nan() else ~((y > 0) & (y < np.inf)))
+
+
+@cache
+def _keeps_nan() -> bool:
+    """Whether this JAX takes xlogy(0, NaN) for NaN, as SciPy does. Older ones look at x alone, and give 0."""
+    return any(op.name == "or" for op in _traced(xlogy).bodies[0].ops)
+
+
 def _xlogy(x: Array, y: Array) -> Array:
-    return x * _log(jnp.where((x == 0) & (y == 0), 1.0, y))
+    return x * _log(jnp.where(_is_void(x, y), 1.0, y))
 
 
 def _xlog1py(x: Array, y: Array) -> Array:
-    return x * _log1p(jnp.where((x == 0) & (y == -1), 0.0, y))
+    return x * _log1p(jnp.where(_is_void(x, 1 + y), 0.0, y))
 
 
 def _logaddexp(a: Array, b: Array) -> Array:
@@ -62,15 +75,29 @@ _SUBSTITUTES: dict[str, Callable[..., Array]] = {
     "log1p": _log1p,
     "lgamma": special.lgamma,
     "digamma": special.digamma,
-    "_logaddexp_jvp": _logaddexp,
-    # A count of zero at a mean of zero, or a saturated Bernoulli, has a derivative of 0 and not 0 / 0.
-    "_xlogy_jvp": _xlogy,
-    "_xlog1py_jvp": _xlog1py,
 }
 
 
+@cache
+def _traced(function: Callable[[Array, Array], Array]) -> Op:
+    program = flatten(jax.make_jaxpr(function)(np.float32(0), np.float32(0)))[0]
+    return next(op for op in program.ops if op.name == "custom_jvp_call")
+
+
+@cache
+def _by_rule() -> dict[Hashable, Callable[..., Array]]:
+    """JAX's own functions are known by the derivative rule that a trace of each shows."""
+    functions: dict[Any, Callable[..., Array]] = {jnp.logaddexp: _logaddexp, xlogy: _xlogy, xlog1py: _xlog1py}
+    return {_rule(_traced(function)): substitute for function, substitute in functions.items()}
+
+
+def _rule(op: Op) -> Hashable:
+    return op.signature["jvp_jaxpr_fun"]
+
+
 def apply(op: Op, *values: Array) -> list[Array]:
-    substitute = _SUBSTITUTES.get(str(op.signature.get("jvp_jaxpr_fun", op.name)).partition(" ")[0])
+    is_custom = op.name == "custom_jvp_call" and len(values) == 2
+    substitute = _by_rule().get(_rule(op)) if is_custom else _SUBSTITUTES.get(op.name)
     if substitute is None or not jnp.issubdtype(jnp.result_type(*values), jnp.floating):
         return op.bind(*values)
     return [substitute(*values)]

@@ -1,0 +1,74 @@
+"""Make JAX forget what it remembers of a user's function, and keep whatever it has compiled."""
+
+import gc
+import os
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxmle.tracing.program import OWN_FOLDER
+
+MOST_OBJECTS = 2000
+_JITTED = type(jax.jit(lambda: None))
+_LIBRARIES = os.path.dirname(jax.__file__) + os.sep, os.path.dirname(np.__file__) + os.sep, OWN_FOLDER
+
+
+def is_users(filename: str | None) -> bool:
+    return not (filename or "").startswith(_LIBRARIES)
+
+
+def forget_traces(function: Callable[..., Any]) -> None:
+    """Drop the traces of the user's functions that this one refers to, as far as a short search finds them."""
+    found, seen = [function], {id(function)}
+    for value in found:
+        if isinstance(value, partial | MethodType) or (isinstance(value, FunctionType) and _wraps_users(value)):
+            with suppress(TypeError):  # What JAX cannot hash, it has not cached.
+                # Traces are shared by all the jits of a function, and compiled code only by those with like options.
+                jax.jit(value, keep_unused=True, inline=True).clear_cache()  # type: ignore[attr-defined]
+        for other in _referents(value):
+            if len(found) < MOST_OBJECTS and gc.is_tracked(other) and id(other) not in seen:
+                seen.add(id(other))
+                found.append(other)
+
+
+def forget_conversion(copy: np.ndarray) -> None:
+    """JAX converts an array once, whatever the precision, and holds a weak reference to the copy. Let it lapse."""
+    for reference in weakref.getweakrefs(copy):
+        if reference.__callback__ is not None:
+            reference.__callback__(reference)
+
+
+def _wraps_users(function: FunctionType) -> bool:
+    inner = getattr(function, "__wrapped__", None)
+    return is_users(function.__code__.co_filename) or (isinstance(inner, FunctionType) and _wraps_users(inner))
+
+
+def _referents(value: Any) -> list[Any]:
+    if isinstance(value, type | ModuleType):
+        return []
+    if not isinstance(value, FunctionType):
+        return [getattr(value, "__wrapped__", None)] if isinstance(value, _JITTED) else _parts(value)
+    held = [value.__closure__, value.__defaults__, value.__dict__]
+    if not is_users(value.__code__.co_filename):
+        return held
+    names = set(_names(value.__code__))
+    named = [value.__globals__.get(name) for name in names]
+    return held + named + [vars(own).get(name) for own in named if isinstance(own, ModuleType) for name in names]
+
+
+def _parts(value: Any) -> list[Any]:
+    methods = vars(type(value)).values() if callable(value) else ()
+    return [*gc.get_referents(value)[:MOST_OBJECTS], *(own for own in methods if isinstance(own, FunctionType))]
+
+
+def _names(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names(constant)

@@ -1,0 +1,64 @@
+"""Whether a program may have a kink or a jump in its parameters, which the verdict must then look for."""
+
+from collections.abc import Callable, Iterable
+from functools import cache
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy import special
+
+from jaxmle.numerics.arrays import Array
+from jaxmle.tracing.operations import Kind
+from jaxmle.tracing.program import Op, Program, flatten
+
+# JAX's functions that choose between formulas only where these join smoothly, each with a primitive that it uses.
+_SMOOTH_IN_JAX: tuple[tuple[str, Callable[[Array], Array]], ...] = (
+    ("erfc", special.ndtr),
+    ("erfc", special.log_ndtr),
+    ("lgamma", lambda x: special.betaln(x, x)),
+    ("reduce_max", special.logsumexp),
+    ("reduce_max", lambda x: special.logsumexp(x, b=x)),
+    ("round", jnp.sinc),
+)
+
+
+def has_kink(program: Program, sources: Iterable[int]) -> bool:
+    """Whether a source reaches a choice or a corner. A custom derivative vouches for smoothness, except relu's."""
+    moving = program.downstream(sources, blocked_by=["stop_gradient"])
+    ignored = [op.outputs[0] for op in program.ops if op.name == "stop_gradient" or op.facts.kind is Kind.EFFECT]
+    matters = program.needs(program.outputs, ignored)[1]
+    ops = [op for op in program.ops if not moving.isdisjoint(op.inputs) and not matters.isdisjoint(op.outputs)]
+    for op in ops:
+        if op.name == "custom_jvp_call":
+            if len(op.bodies[0].ops) <= 2 and has_kink(op.bodies[0], range(op.bodies[0].arity)):
+                return True
+        elif any(has_kink(body, _floats(body)) for body in op.bodies):
+            return True
+    corners = {op.outputs for op in ops if op.is_corner}
+    for name, function in _SMOOTH_IN_JAX:
+        if corners and any(op.name == name for op in program.ops):
+            corners -= _made_by(function, program)
+    return bool(corners)
+
+
+def _made_by(function: Callable[[Array], Array], program: Program) -> set[tuple[int, ...]]:
+    """The outputs of each run of operations that spells out `function`."""
+    ops, spelling = _arithmetic(program), _spelling(function)
+    names = [op.name for op in ops]
+    starts = [k for k, name in enumerate(names) if name == spelling[0] and names[k : k + len(spelling)] == spelling]
+    return {op.outputs for start in starts for op in ops[start : start + len(spelling)]}
+
+
+@cache
+def _spelling(function: Callable[[Array], Array]) -> list[str]:
+    return [op.name for op in _arithmetic(flatten(jax.make_jaxpr(function)(np.ones(2)))[0])]
+
+
+def _arithmetic(program: Program) -> list[Op]:
+    """The operations that are the same whatever the shapes and types of the arguments."""
+    return [op for op in program.ops if not op.facts.is_view]
+
+
+def _floats(body: Program) -> list[int]:
+    return [k for k in range(body.arity) if jax.dtypes.issubdtype(body.slots[k].dtype, np.floating)]
