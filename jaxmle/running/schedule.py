@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxmle.numerics.arrays import Array
 from jaxmle.objective.terms import Part
+from jaxmle.progress import progress
 from jaxmle.running.chunks import chunk_rows
 from jaxmle.running.invalid import explain_invalid, explain_penalty
 from jaxmle.running.passes import InMemory, PassEngine
@@ -20,7 +21,6 @@ from jaxmle.running.problem import Problem, with_separate_rows
 from jaxmle.running.slabs import shards
 from jaxmle.running.streams import Stream, StreamSource, checksum
 from jaxmle.running.whole import WholeEngine
-from jaxmle.running.workers import progress
 from jaxmle.solver.newton import MOST_DENSE
 from jaxmle.tracing.rows import InteractionError
 

@@ -55,7 +55,7 @@ _add(
     bitcast_convert_type cbrt clz complex conj cos cosh cospi digamma eq erf_inv exp2 fma fmuladd igamma igamma_grad_a
     igammac imag integer_pow is_finite lgamma log2 name ne nextafter not one_minus_square or polygamma polynomial
     population_count real reduce_precision regularized_incomplete_beta rsqrt shift_left shift_right_arithmetic
-    shift_right_logical sin sinh sinpi sqrt square stop_gradient tan tanpi xor zeta""",
+    shift_right_logical sin sinh sinpi special sqrt square stage stop_gradient tan tanpi xor zeta""",
     Kind.ELEMENTWISE,
 )
 _add("erf erfc exp expm1 log log1p logistic pow tanh", Kind.ELEMENTWISE, is_costly=True)
@@ -88,6 +88,7 @@ _add("cummax cummin", Kind.ALONG_AXIS, axes="axis", is_corner=True)
 _add("sort", Kind.OTHER, axes="dimension", is_corner=True)
 _add("top_k", Kind.OTHER, is_corner=True)
 _add("iota", Kind.OTHER)
+_add("conv_general_dilated", Kind.OTHER, linear_in=(_FIRST, _SECOND))
 
 _add("dot_general", Kind.PRODUCT, linear_in=(_FIRST, _SECOND), shows_mixing=True)
 _add("cholesky eigh lu lu_pivots_to_permutation qr svd", Kind.MATRIX)
@@ -95,6 +96,7 @@ _add("triangular_solve", Kind.MATRIX, linear_in=(_LATER,), shows_mixing=True)
 
 _add("checkpoint closed_call custom_jvp_call custom_vjp_call remat2", Kind.CALL)
 _add("cond custom_linear_solve scan while", Kind.CONTROL)
+_add("after_effects", Kind.OTHER, linear_in=(_ALL,))  # see `flatten`
 _add("check debug_callback debug_print", Kind.EFFECT)
 
 _add("broadcast_in_dim convert_element_type iota reshape squeeze stop_gradient transpose", is_view=True)
