@@ -84,12 +84,12 @@ def _bad_index(
 ) -> str | None:
     """The first bad index that reaches the objective."""
     program, offset, inputs = terms.program, len(terms.spans), arguments.inputs
-    if compiled(_in_range, terms, None)(z, inputs, 0):
+    if compiled(_in_range, terms, None)(inputs, 0):
         return None
     for number, check in enumerate(indices(program, offset)):
         index = to_host(compiled(_value_of, terms, check.value)(z, inputs))
         bad = np.flatnonzero(check.is_bad(index))
-        if (found := bisect_left(bad, True, key=partial(_reaches, terms, number, z, inputs))) < len(bad):
+        if (found := bisect_left(bad, True, key=partial(_reaches, terms, number, inputs))) < len(bad):
             first = np.unravel_index(bad[found], index.shape)
             ops, needed = program.needs([check.value])
             sources = " and ".join(names[k - offset] for k in sorted(needed) if k - offset in names)
@@ -99,14 +99,13 @@ def _bad_index(
     return f"An index inside a scan, while_loop or cond is out of range. Indices run from 0. {_LABELS}"
 
 
-def _reaches(terms: Terms, number: int, z: Array, inputs: Sequence[Array], entry: int) -> bool:
+def _reaches(terms: Terms, number: int, inputs: Sequence[Array], entry: int) -> bool:
     """Whether an entry of an index, or an earlier one, is bad and reaches the objective."""
-    return not compiled(_in_range, terms, number)(z, inputs, entry + 1)
+    return not compiled(_in_range, terms, number)(inputs, entry + 1)
 
 
-def _in_range(terms: Terms, number: int | None, z: Array, inputs: Sequence[Array], count: Array) -> Array:
-    only = None if number is None else (number, count)
-    return in_range(terms.program, len(terms.spans), [*terms.pieces(z), *inputs], only)
+def _in_range(terms: Terms, number: int | None, inputs: Sequence[Array], count: Array) -> Array:
+    return in_range(terms.program, inputs, None if number is None else (number, count))
 
 
 def _index_message(check: Index, index: np.ndarray, first: Any, origin: str, is_wrapped: bool) -> str:

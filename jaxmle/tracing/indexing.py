@@ -50,13 +50,14 @@ def has_indices(program: Program, parameters: int) -> bool:
     return bool(indices(program, parameters)) or any(map(_has_indices_inside, program.ops))
 
 
-def in_range(
-    program: Program, parameters: int, inputs: Sequence[Array], only: tuple[int, Array] | None = None
-) -> Array:
-    """Whether no bad index reaches the outputs. `only` is one of `indices`, and how many of its entries to look at."""
-    if not has_indices(program, parameters):
+def in_range(program: Program, inputs: Sequence[Array], only: tuple[int, Array] | None = None) -> Array:
+    """Whether no bad index reaches the outputs, given the inputs that follow the parameters.
+
+    `only` is the number of one of `indices`, and how many of its entries to look at.
+    """
+    if not has_indices(program, parameters := program.arity - len(inputs)):
         return True
-    values = dict(enumerate(inputs[parameters:], parameters))
+    values = dict(enumerate(inputs, parameters))
     masks = _Faults(program, values, {}, _labels(program, parameters), only).outputs
     is_faulty = _either(*(jnp.any(mask) for mask in masks if mask is not None))
     return True if is_faulty is None else ~is_faulty
@@ -64,7 +65,7 @@ def in_range(
 
 def run_checked(program: Program, parameters: int, inputs: Sequence[Array], apply: Apply) -> tuple[list[Array], Array]:
     """The outputs, and whether they are `in_range`."""
-    return program.run(inputs, apply), in_range(program, parameters, inputs)
+    return program.run(inputs, apply), in_range(program, inputs[parameters:])
 
 
 class _Faults:
@@ -82,7 +83,7 @@ class _Faults:
             self.checks.setdefault(index.user, []).append(index)
         for op in program.ops:
             own = self._masks_of_inputs(op)
-            if op.facts.kind is not Kind.EFFECT and (_some(own) or (only is None and _has_indices_inside(op))):
+            if not op.is_effect and (_some(own) or (only is None and _has_indices_inside(op))):
                 self.masks.update(zip(op.outputs, self._follow(op, own), strict=True))
 
     @property

@@ -9,7 +9,6 @@ import numpy as np
 from jax.scipy import special
 
 from jaxmle.numerics.arrays import Array
-from jaxmle.tracing.operations import Kind
 from jaxmle.tracing.program import Op, Program, flatten
 
 # JAX's functions that choose between formulas only where these join smoothly, each with a primitive that it uses.
@@ -26,7 +25,7 @@ _SMOOTH_IN_JAX: tuple[tuple[str, Callable[[Array], Array]], ...] = (
 def has_kink(program: Program, sources: Iterable[int]) -> bool:
     """Whether a source reaches a choice or a corner. A custom derivative vouches for smoothness, except relu's."""
     moving = program.downstream(sources, blocked_by=["stop_gradient"])
-    ignored = [op.outputs[0] for op in program.ops if op.name == "stop_gradient" or op.facts.kind is Kind.EFFECT]
+    ignored = [op.outputs[0] for op in program.ops if op.name == "stop_gradient" or op.is_effect]
     matters = program.needs(program.outputs, ignored)[1]
     ops = [op for op in program.ops if not moving.isdisjoint(op.inputs) and not matters.isdisjoint(op.outputs)]
     for op in ops:

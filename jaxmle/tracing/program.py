@@ -81,6 +81,11 @@ class Op(NamedTuple):
     def facts(self) -> Operation:
         return operation(self.primitive.name)
 
+    @property
+    def is_effect(self) -> bool:
+        """Whether it computes nothing: a print, or a loop or a branch that only prints."""
+        return self.facts.kind is Kind.EFFECT or any(not body.outputs for body in self.bodies)
+
     def bind(self, *values: Array) -> list[Array]:
         """An operation that has only an effect gives a placeholder, so that every operation has an output."""
         result = self.primitive.bind(*values, **self.primitive.get_bind_params(self.params))
@@ -172,7 +177,7 @@ class Program:
         for op in self.ops:
             op = op._replace(inputs=tuple(same.get(k, k) for k in op.inputs))
             key = op.primitive, op.inputs, tuple(op.signature.items())
-            first = op if op.facts.kind is Kind.EFFECT else seen.setdefault(key, op)
+            first = op if op.is_effect else seen.setdefault(key, op)
             same.update(zip(op.outputs, first.outputs, strict=True))
             ops.append(op)
         outputs = [same.get(k, k) for k in self.outputs]

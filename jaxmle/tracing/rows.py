@@ -38,7 +38,7 @@ def mark_rows(program: Program, other: Program, rows: int, other_rows: int) -> P
     for op, twin in zip(program.ops, other.ops, strict=False):
         if op[0] is not twin[0] or (op.inputs, op.outputs) != (twin.inputs, twin.outputs):
             raise InteractionError("what it computes depends on the number of rows")
-        if op.facts.kind is not Kind.EFFECT and not _follows_positions(op, marked, positions):
+        if not op.is_effect and not _follows_positions(op, marked, positions):
             _require_same(op, twin, program, other, rows, other_rows)
             if not _keeps_rows_apart(op, marked, positions):
                 raise InteractionError(f"it combines rows (in `{op.name}`)")
