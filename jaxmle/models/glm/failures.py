@@ -26,9 +26,9 @@ def _advice(response: Response, status: Status, blamed: set[str]) -> str:
     if status == Status.STALLED and response.restricts_predictor:
         return f"The {response.family.link.name} link drives the predictor of some rows to zero: try the log link."
     if "zero_inflation" in blamed:
-        return "Some rows may have no extra zeros, or nothing else. Try fewer terms in zero_inflation, or '~ 1'."
+        return "Some rows may not tell extra zeros from a low mean. Try fewer terms in zero_inflation, or '~ 1'."
     if "dispersion" in blamed:
-        return "Some rows may have no dispersion to explain. Try fewer terms in dispersion, or none."
+        return "The mean may reproduce some rows exactly. Try fewer terms in dispersion, or none."
     if status == Status.UNBOUNDED and response.takes_firth:
         return "Try fit(firth=True), or drop those terms or merge their levels."
     return "Check the response for constant or repeated values, and try fewer terms or merged levels."

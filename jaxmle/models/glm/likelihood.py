@@ -1,7 +1,7 @@
 """The log-likelihood of a regression, its start and Firth's penalty, in the designs' orthonormal bases.
 
-`data` holds `y`, any side columns, and `X` and `offset` by predictor. The parameters are a vector per predictor, and
-the family's scalars.
+`data` holds `y`, any side columns, and `X`, `offset` and `barrier` weights by predictor. The parameters are a vector
+per predictor, and the family's scalars.
 """
 
 from dataclasses import dataclass
@@ -11,7 +11,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxmle.families.statistics import average
+from jaxmle.models.glm.limits import barrier
 from jaxmle.models.glm.response import Named, Response
+from jaxmle.numerics.arrays import namespace
 from jaxmle.problem.constraints import positive
 
 
@@ -27,7 +29,19 @@ class Likelihood:
     constants: frozenset[str]
 
     def __call__(self, params: Named, data: Named) -> Array:
-        return self.response.logpdf(data["y"], self.etas(params, data), params, data)
+        etas = self.etas(params, data)
+        rows = self.response.logpdf(data["y"], etas, params, data)
+        for name, weights in data["barrier"].items():
+            rows -= weights * barrier(self.depth(name, etas[name], params)[0])
+        return rows
+
+    def has_limit(self, name: str) -> bool:
+        """Whether the likelihood can stay finite while this predictor runs to infinity in some rows."""
+        return name == "zero_inflation" or (name == "dispersion" and self.response.family.discrete)
+
+    def depth(self, name: str, eta: Any, params: Named) -> tuple[Any, Any]:
+        """How far each row is on the way to that limit, and the slope of this in the predictor."""
+        return abs(eta), namespace(eta).sign(eta)
 
     def etas(self, params: Named, data: Named) -> dict[str, Array]:
         etas = {name: jnp.log(params[name]) for name in sorted(self.constants)}

@@ -15,6 +15,7 @@ from jaxmle.formula.frame import ModelFrame, model_frame
 from jaxmle.formula.responses import read_responses
 from jaxmle.models.glm.failures import blame, explain_bad_start
 from jaxmle.models.glm.likelihood import Likelihood
+from jaxmle.models.glm.limits import barrier_weights
 from jaxmle.models.glm.reporting import Report
 from jaxmle.models.glm.response import Response
 from jaxmle.models.glm.results import GlmFit, GlmFits
@@ -68,9 +69,17 @@ def read_regression(
     zero_inflation: str | None,
     columns: dict[str, Any],
 ) -> tuple[ModelFrame, Response]:
-    response = Response(family, dispersion is not None, zero_inflation is not None)
-    predictors = {"dispersion": dispersion, "zero_inflation": zero_inflation}
-    frame = model_frame(formula, data, predictors=predictors, columns=columns, binary=family.takes_trials)
+    formulas = {"dispersion": dispersion, "zero_inflation": zero_inflation}
+    frame = model_frame(formula, data, predictors=formulas, columns=columns, binary=family.takes_trials)
+    empty = {name for name, p in frame.predictors.items() if not (p.fixed.names or p.random) and p.offset is None}
+    if "zero_inflation" in empty:
+        frame = replace(frame, predictors={name: p for name, p in frame.predictors.items() if name != "zero_inflation"})
+    response = Response(family, dispersion is not None, "zero_inflation" in frame.predictors)
+    if "dispersion" in empty:
+        raise ValueError(
+            f"dispersion={dispersion!r} asks for no residual variation, which jaxmle does not fit. For one "
+            f"{family.extra[0]} in all rows, leave dispersion out; for a known one, write '~ 0 + offset(log(known))'."
+        )
     check_response(frame, response)
     return frame, response
 
@@ -170,6 +179,17 @@ class Glm:
         return {name: values for name, values in self.frame.columns.items() if name != "freq_weights"} | {
             "X": {name: predictor.fixed.matrix for name, predictor in predictors.items() if name not in constants},
             "offset": {name: p.offset for name, p in predictors.items() if p.offset is not None},
+            "barrier": self.barrier,
+        }
+
+    @property
+    def barrier(self) -> dict[str, np.ndarray]:
+        """The rows' weights in the barrier, for each predictor that can reach a limit in some of them."""
+        likelihood, counts = self.likelihood, self.frame.columns.get("freq_weights", 1.0)
+        return {
+            name: barrier_weights(predictor.fixed.matrix, counts)
+            for name, predictor in self.frame.predictors.items()
+            if likelihood.has_limit(name) and name not in likelihood.constants
         }
 
     def __repr__(self) -> str:

@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,11 +10,13 @@ import pandas as pd
 from scipy import linalg
 
 from jaxmle.formula.predictor import Predictor
+from jaxmle.models.glm.limits import CoefficientsAtLimits, Limits
 from jaxmle.models.linear import Coefficients, combine, combine_errors
 from jaxmle.numerics.arrays import Array, namespace
 from jaxmle.problem.parameters import Layout, read_init
 from jaxmle.results.estimates import Estimates
 from jaxmle.results.fits import Last
+from jaxmle.solver.status import BOUNDARY, INTERIOR
 
 if TYPE_CHECKING:
     from jaxmle.models.glm.model import Glm
@@ -50,7 +52,20 @@ class Report:
 
     @cached_property
     def cov(self) -> np.ndarray:
-        return self._cov_of(self.spans)
+        cov = self._cov_of(self.spans)
+        return self.limits.given(cov) if self.limits else cov
+
+    @cached_property
+    def limits(self) -> Limits | None:
+        """None if no predictor can reach a limit in some rows only."""
+        found = []
+        for name, weights in self.model.barrier.items():
+            predictor, span = self.model.frame.predictors[name], self.spans[name]
+            X, offset = predictor.fixed.matrix, 0.0 if predictor.offset is None else predictor.offset
+            with np.errstate(all="ignore"):
+                depths = self.model.likelihood.depth(name, self.estimate[..., span] @ X.T + offset, self.inner.params)
+            found.append((span, X, weights * self.model.frame.columns.get("freq_weights", 1.0), *depths))
+        return Limits.find(self._cov_of(self.spans), found) if found else None
 
     def random_part(self, predictor: Predictor) -> Any:
         """What the random effects of a mixed model add to a predictor."""
@@ -82,10 +97,12 @@ class Report:
 
     def coefficients(self, labels: pd.Index | None) -> Coefficients:
         count = sum(design.rank for design in self.designs.values())
-        return Coefficients(self.designs, self.estimate[..., :count], self.cov[..., :count, :count], labels=labels)
+        kind = partial(CoefficientsAtLimits, limits=self.limits) if self.limits else Coefficients
+        return kind(self.designs, self.estimate[..., :count], self.cov[..., :count, :count], labels=labels)
 
     def on_edge(self) -> np.ndarray:
-        return (np.diagonal(self.cov, axis1=-2, axis2=-1) == 0) @ (self._transform != 0).T
+        on_edge = (np.diagonal(self.cov, axis1=-2, axis2=-1) == 0) @ (self._transform != 0).T
+        return on_edge | (self._marked(0.0) != 0)
 
     def covariance(self) -> np.ndarray:
         lacking = self.on_edge() | self._aliased
@@ -101,9 +118,11 @@ class Report:
         )
         limits = (np.broadcast_to(limit, values.shape) for limit in (lower, np.inf))
         params, errors, below, above = map(self._leaves, (values, stderr, *limits))
-        loglik = self.inner.loglik + self._flat_prior
-        return self.inner._estimates._replace(
-            values=params, stderr=errors, lower=below, upper=above, cov=None, loglik=loglik
+        found = self.inner._estimates
+        status = np.where((found.status == INTERIOR) & self.on_edge().any(-1), BOUNDARY, found.status)
+        loglik = self.inner.loglik + self._correction
+        return found._replace(
+            values=params, stderr=errors, lower=below, upper=above, cov=None, loglik=loglik, status=status
         )
 
     def reported(self, leaves: list[Array]) -> Array:
@@ -112,12 +131,13 @@ class Report:
 
     def last(self) -> Last:
         params, loglik = self.inner.last
-        return Last(self._leaves(self._values(self._vector(params))), loglik + self._flat_prior)
+        return Last(self._leaves(self._values(self._vector(params))), loglik + self._correction)
 
     @property
-    def _flat_prior(self) -> float:
-        """REML's prior is flat in the user's coefficients, not in the basis."""
-        return self.designs["mean"].log_det if self.inner._layout.count(integrated=True) else 0.0
+    def _correction(self) -> Any:
+        """REML's prior is flat in the user's coefficients, not in the basis; and a barrier is no part of the model."""
+        prior = self.designs["mean"].log_det if self.inner._layout.count(integrated=True) else 0.0
+        return prior + (self.limits.gain if self.limits else 0.0)
 
     @cached_property
     def _transform(self) -> np.ndarray:
@@ -135,7 +155,10 @@ class Report:
         return xp.concatenate([xp.reshape(parts[n], (*batch, s.stop - s.start)) for n, s in self.spans.items()], -1)
 
     def _values(self, vector: np.ndarray) -> np.ndarray:
-        return np.where(self._aliased, np.nan, combine(self._transform, vector))
+        return np.where(self._aliased, np.nan, self._marked(combine(self._transform, vector)))
+
+    def _marked(self, values: Any) -> Any:
+        return self.limits.mark(self._transform, values, self.cov) if self.limits else values
 
     def _leaves(self, values: np.ndarray) -> list[np.ndarray]:
         pairs = zip(self.layout.entries, self.layout.spans, strict=True)

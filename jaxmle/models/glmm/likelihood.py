@@ -16,6 +16,7 @@ from jax import Array
 from jaxmle.families.statistics import average, positive_or
 from jaxmle.models.glm.likelihood import Likelihood
 from jaxmle.models.glm.response import Named
+from jaxmle.numerics.arrays import namespace
 from jaxmle.problem.constraints import latent
 
 
@@ -39,6 +40,16 @@ class MixedLikelihood(Likelihood):
     def __call__(self, params: Named, data: Named) -> Array:
         rows = super().__call__(params, data) * data.get("freq_weights", 1.0)
         return rows.sum() - sum((u**2).sum() + u.size * np.log(2 * np.pi) for u in params["effects"]) / 2
+
+    def has_limit(self, name: str) -> bool:
+        """The effects can take the place of any family's noise, in rows that have effects of their own."""
+        return name != "mean"
+
+    def depth(self, name: str, eta: Any, params: Named) -> tuple[Any, Any]:
+        if name != "dispersion" or self.response.family.extra[0] != "sigma":
+            return super().depth(name, eta, params)
+        xp = namespace(eta, params["root"])  # sigma has units, so it is measured against the effects.
+        return xp.log1p((params["root"] ** 2).sum(-1, keepdims=True) * xp.exp(-2 * eta)), xp.full_like(eta, -2.0)
 
     def etas(self, params: Named, data: Named) -> dict[str, Array]:
         etas = super().etas(params, data)
