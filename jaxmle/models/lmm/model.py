@@ -8,10 +8,10 @@ import numpy as np
 from jaxmle.formula.frame import ModelFrame, model_frame
 from jaxmle.formula.predictor import RandomTerm
 from jaxmle.formula.responses import read_responses
+from jaxmle.models.lmm.failures import explain_failure
 from jaxmle.models.lmm.reduction import Reduction
 from jaxmle.models.lmm.results import LmmFit, LmmFits
 from jaxmle.models.lmm.solve import Solved, solve_many, solve_one
-from jaxmle.models.lmm.summary import explain_failure
 from jaxmle.models.mixed.factors import Factor, check_identifiable, group_terms
 from jaxmle.results.fits import warn_of_failures
 from jaxmle.running.problem import require_steps

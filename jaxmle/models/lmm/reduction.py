@@ -1,6 +1,7 @@
 """The pass over the rows: cross-products of the designs, then of any number of responses."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -88,6 +89,12 @@ class Reduction:
         return np.repeat(
             [f.count / len(self.fixed) for f in self.factors], np.array([f.width for f in self.factors], int)
         )
+
+    @cached_property
+    def is_even(self) -> bool:
+        """Whether all the levels of each factor measure every combination of its effects about equally well."""
+        triangles = (np.moveaxis(level.triangle, 1, 0) for level in self.levels)
+        return all(each.max() < 3 * each.min() for each in (np.linalg.eigvalsh(R.mT @ R) for R in triangles))
 
     def reduced(self, fronts: Any, side: Any, corner: Any, reml: bool) -> Reduced:
         """The likelihood's data. The method is a number, so that REML and ML share a program."""

@@ -1,26 +1,31 @@
-"""What a mixed model adds to the solver's verdict: a second maximum, exact zeros, and the causes of failure.
+"""What a mixed model adds to the solver's verdict: the highest maximum, exact zeros, and the causes of failure.
 
-Every step is another climb by the same compiled loop. As in the solver, the axis of responses comes last.
+Every step is another climb. As in the solver, the axis of responses comes last.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxmle.models.lmm.information import unidentified
 from jaxmle.models.lmm.reduction import Reduction
 from jaxmle.models.lmm.start import principal_axes
+from jaxmle.models.mixed.rivals import CLEAR, margin
 from jaxmle.numerics.arrays import put, take
-from jaxmle.solver.newton import Run, Task
+from jaxmle.solver.newton import Climb, Run, Task
 from jaxmle.solver.status import BOUNDARY, INTERIOR, INVALID, MAX_STEPS, STALLED, UNBOUNDED, UNIDENTIFIED
 from jaxmle.solver.verdict import Verdict, judge
 
-# Log-likelihoods this close are equal.
-_TIE = 1e-6
-# Further starts are for standard deviations within this many standard errors of zero,
-_WEAK = 2.5
-# in a model whose reduced data hold at most this many numbers.
+# Log-likelihoods closer than the first are equal, and further apart than the second belong to different maxima.
+_TIE, _HIGHER = 1e-7, 1e-4
+# A model is cheap to climb again if its reduced data hold at most this many numbers.
 _CHEAP = 200_000
+# Starting variances: a share of a level's sampling variance, and a multiple of sigma^2.
+_SMALL, _LARGE = 0.02, 10.0
+# The information about a log variance whose standard deviation is five standard errors from zero.
+_SHARP = 6.0
+# The most that a climb is taken to gain, in multiples of its first decrement.
+_REACH = 10.0
 # A variance below this share of a level's sampling variance is tried at zero.
 _SUSPECT = 1e-4
 # At zero, the likelihood is level if it changes by less than this over such a sampling variance.
@@ -42,14 +47,14 @@ class Search:
     def __init__(self, run: Run, task: Task, reduction: Reduction) -> None:
         self.run, self.task, self.reduction, self.layout = run, task, reduction, reduction.layout
         self.rows, self.columns = self.layout.entries
+        self.sampling, effects = reduction.sampling[:, None], np.arange(self.layout.size)
+        self.terms = np.array([(span.start <= effects) & (effects < span.stop) for span in self.layout.term_spans])
         self.is_open = (task.budget > 0) & (self.layout.size > 0)
         no = np.zeros(len(task.budget), bool)
         self.found = Found(judge(run, task), np.zeros((self.layout.size, len(no)), bool), no, no)
 
     def finish(self, reml: bool) -> Found:
-        fronts, links, remainder = self.reduction.matrix
-        if fronts.size + links.size + remainder.border.size <= _CHEAP:
-            self._try_other_starts()
+        self._find_highest()
         self._pin_sigma()
         self._pin_variances()
 
@@ -67,20 +72,82 @@ class Search:
             status, blamed = np.where(is_doubtful, UNIDENTIFIED, status), np.where(is_doubtful, hidden[:, None], blamed)
         return self.found._replace(verdict=verdict._replace(status=status, blamed=blamed))
 
-    def _try_other_starts(self) -> None:
-        """With few and uneven groups the likelihood can have two maxima, one of them often at zero."""
-        verdict, diagonal = self.found.verdict, self.rows == self.columns
-        is_weak = (verdict.fit.z**2 < _WEAK**2 * np.square(verdict.fit.root).sum(axis=1))[diagonal].any(axis=0)
-        if not len(which := np.flatnonzero(self.is_open & (is_weak | ~verdict.converged))):
+    def _find_highest(self) -> None:
+        """With uneven groups the likelihood can have several maxima, one of them often at a zero variance."""
+        which = np.flatnonzero(self.is_open)
+        fronts, links, remainder = self.reduction.matrix
+        is_cheap = fronts.size + links.size + remainder.border.size <= _CHEAP
+        while len(which):
+            before = take(self.found.verdict, which)
+            margins, information = self._margins(before.fit)
+            is_doubtful = (self.terms @ margins < CLEAR) | ~before.converged
+            is_wide = is_doubtful.any(axis=0)
+            if (is_unclear := (margins < CLEAR).any(axis=0)).any() and not self.reduction.is_even:
+                is_wide |= is_unclear
+            if is_cheap:
+                is_doubtful |= is_wide
+            else:  # A large model tries more only where its groups contradict a sharp maximum.
+                is_wide &= ((margins < CLEAR) & (information > _SHARP)).any(axis=0) | ~before.converged
+            for term, own in zip(self.terms, is_doubtful, strict=True):
+                self._try_without(which[own], term[:, None], is_cheap)
+            self._try_starts(which[is_wide], is_cheap)
+            which = which[self.found.verdict.fit.point.value[which] > before.fit.point.value + _HIGHER]
+
+    def _margins(self, fit: Climb) -> tuple[np.ndarray, np.ndarray]:
+        """Each column of L is one variance: its margin over any rival, and the information about its logarithm."""
+        profile, own = fit.point.aux[1], self.columns == np.arange(self.layout.size)[:, None]
+        residual = np.pad(-profile.coef, ((0, 1), (0, 0)), constant_values=1.0)
+        slopes = np.einsum("iabm,am,bm->im", profile.gram_slopes, residual, residual)
+        variances, explained = own @ fit.z**2, own @ (-slopes * fit.z) / profile.variance / 2
+        information = variances**2 / 4 / np.square(np.tensordot(own, fit.z[:, None] * fit.root, 1)).sum(axis=1)
+        counts = self.sampling * len(self.reduction.fixed)
+        return margin(explained, information, counts, variances / self.sampling), information
+
+    def _try_without(self, which: np.ndarray, term: np.ndarray, is_cheap: bool) -> None:
+        """Fit the model that lacks one term. A large one gives up if the others are far from making up for it."""
+        if not len(which):
             return
-        for variances in (0.02 * self.reduction.sampling[self.rows], 10.0):
-            old, trial = take((verdict, self.task), which)
-            new = self.run(trial._replace(z=np.broadcast_to((np.sqrt(variances) * diagonal)[:, None], trial.z.shape)))
-            is_higher = new.point.value > old.fit.point.value + np.where(old.converged, _TIE, -_TIE)
-            if len(better := np.flatnonzero(is_higher & (new.outcome != MAX_STEPS))):
-                judged = judge(self.run, take(trial, better), head_start=take(new.z, better))
-                verdict = put(verdict, which[better], judged)
-        self.found = self.found._replace(verdict=verdict)
+        task, variances = self._restart(which)
+        z = self._theta(np.where(term, 0.0, np.maximum(variances, 5 * _SMALL * self.sampling)))
+        task = task._replace(z=z, held=np.broadcast_to(term[self.columns], z.shape))
+        if not is_cheap:
+            probe = self.run(task._replace(budget=0 * task.budget))
+            gap = self.found.verdict.fit.point.value[which] - probe.point.value
+            which, task = take((which, task), np.flatnonzero(~(gap > _REACH * probe.decrement)))
+        self._try(which, task)
+
+    def _try_starts(self, which: np.ndarray, is_cheap: bool) -> None:
+        """All variances small, middling and large; each small in turn; and where maxima differ, each large in turn."""
+        if not len(which):
+            return
+        (task, variances), small = self._restart(which), _SMALL * self.sampling
+        kept, differs = np.maximum(variances, 5 * small), np.zeros(len(which), bool)
+
+        def start(variances: Any, where: Any = True) -> None:
+            own = np.flatnonzero(where & np.ones(len(which), bool))
+            z = np.broadcast_to(self._theta(variances + 0 * small), task.z.shape)
+            differs[own] |= self._try(*take((which, task._replace(z=z)), own))
+
+        for each in (small, self.sampling, _LARGE) if is_cheap else (small,):
+            start(each)
+        axes = np.eye(self.layout.size, dtype=bool)[..., None] if is_cheap and self.layout.size > 1 else ()
+        for axis in axes:
+            start(np.where(axis, small, kept), (axis & (variances > small)).any(axis=0))
+        for axis in axes:
+            start(np.where(axis, _LARGE, kept), differs)
+            start(np.where(axis, _LARGE, small), differs)
+
+    def _try(self, which: np.ndarray, task: Task) -> np.ndarray:
+        """Climb, and keep what ends higher, free of any hold. Says which climbs ended at another height."""
+        if not len(which):
+            return np.zeros(0, bool)
+        old, new = take(self.found, which), self.run(task)
+        gain = new.point.value - old.verdict.fit.point.value
+        is_higher = (gain > np.where(old.verdict.converged, _TIE, -_TIE)) & (new.outcome != MAX_STEPS)
+        if len(better := np.flatnonzero(is_higher)):
+            judged = judge(self.run, self._restart(which[better], take(new, better))[0])
+            self._keep(which[better], take(old, better)._replace(verdict=judged), judged.status != INVALID)
+        return abs(gain) > _HIGHER
 
     def _pin_sigma(self) -> None:
         """With as many effects as rows, sigma can belong at zero, which is at infinity in theta."""
@@ -102,9 +169,10 @@ class Search:
     def _pin_variances(self) -> None:
         """Newton's method stops near a zero, not on it. Pin the smallest variance there, refit, compare, and repeat."""
         which, size = np.flatnonzero(self.is_open), self.layout.size
+        old = take(self.found, which)
         while len(which):
-            old, (trial, variances) = take(self.found, which), self._restart(which)
-            unit = self.reduction.sampling[:, None] + _SUSPECT * variances.max(axis=0)
+            trial, variances = self._restart(which, old.verdict.fit)
+            unit = self.sampling + _SUSPECT * variances.max(axis=0)
             share = np.where(old.pinned, np.inf, variances / unit)
             # Of equal variances the last goes first, so that the zero columns of each L are its last.
             pinned = old.pinned | (np.arange(size)[:, None] == size - 1 - share[::-1].argmin(axis=0))
@@ -119,13 +187,18 @@ class Search:
             scale = np.where(zeros, np.sqrt(unit[self.columns]), 0.0)
             slopes = new.fit.point.hessian * scale * scale[:, None] - np.eye(len(z))[..., None] * ~zeros
             steepest = np.linalg.eigvalsh(np.nan_to_num(slopes, nan=1.0, posinf=1.0, neginf=1.0).T)[:, -1]
-            is_kept = (steepest < _LEVEL) & (new.fit.point.value > old.verdict.fit.point.value - _TIE)
-            self._keep(which, Found(new, pinned, steepest > -_LEVEL, old.is_noiseless), is_kept)
-            which = which[is_kept]
+            is_zero = (steepest < _LEVEL) & (new.fit.point.value > old.verdict.fit.point.value - 10 * _TIE)
+            old = Found(new, pinned, steepest > -_LEVEL, old.is_noiseless)
+            # A refit that fails replaces no verified maximum, but the next zero may be all that it lacks.
+            self._keep(which, old, is_zero & (new.converged | ~self.found.verdict.converged[which]))
+            which, old = take((which, old), np.flatnonzero(is_zero))
 
-    def _restart(self, which: np.ndarray) -> tuple[Task, np.ndarray]:
+    def _theta(self, variances: np.ndarray) -> np.ndarray:
+        return np.sqrt(variances)[self.rows] * (self.rows == self.columns)[:, None]
+
+    def _restart(self, which: np.ndarray, fit: Climb | None = None) -> tuple[Task, np.ndarray]:
         """The tasks from where they ended, in their principal axes there; and the variance along each axis."""
-        task, fit = take((self.task, self.found.verdict.fit), which)
+        task, fit = take(self.task, which), fit or take(self.found.verdict.fit, which)
         axes, profile = fit.point.aux
         root = self.layout.root(fit.z.T, np.moveaxis(axes, -1, 0))
         axes, theta = principal_axes(self.layout, np.nan_to_num(root @ root.mT), np.zeros(self.layout.size))

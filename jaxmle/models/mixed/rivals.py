@@ -1,0 +1,30 @@
+"""Whether a fitted variance may have a rival: a higher likelihood at a much smaller value, or at zero.
+
+A small standard error does not rule that out. Where a few rows make some groups look far apart, and many rows show the
+others to be alike, both a large and a small variance can be sharp maxima.
+"""
+
+from typing import Any
+
+import numpy as np
+
+# A variance is clear of rivals if its margin exceeds this. With even groups that takes about two standard errors.
+CLEAR = 2.0
+_CUTS = np.array([0.5, 0.75, 0.9, 0.97, 1.0])
+
+
+def margin(explained: Any, information: Any, count: Any, ratio: Any) -> np.ndarray:
+    """A lower bound on the deviance that cutting a variance by a share d >= 1/2 costs, over d^2.
+
+    The variance is that of `count` effects, and `ratio` times an average one's sampling variance. `explained` sums
+    their squared standardized modes, and `information` is about its logarithm, with the other parameters unknown.
+
+    With u the modes and w their shrinkage factors, the cut adds sum u^2 d / (1 - d w) to the sum of squares and takes
+    sum -log(1 - d w) from the log-determinant. Jensen's inequality bounds both, and at a maximum the two derivatives
+    give the means that it needs: sum w = sum u^2, and sum u^2 w = information + sum w^2 / 2.
+    """
+    cuts = _CUTS.reshape(-1, *[1] * np.ndim(explained))
+    with np.errstate(all="ignore"):
+        shrinkage = np.minimum(information / explained + explained / count / 2, 1 - 1e-9)
+        cost = explained * cuts / (1 - cuts * shrinkage) - count * np.log((1 + ratio) / (1 + ratio * (1 - cuts)))
+    return np.nan_to_num((cost / cuts**2).min(axis=0))
