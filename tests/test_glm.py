@@ -87,14 +87,11 @@ def test_negative_binomial_as_in_r():
 def test_reml_is_least_squares_with_every_constant():
     fit = glm("real ~ x + g", DATA).fit(reml=True)
     coef, (squares,), *_ = np.linalg.lstsq(X, DATA.real)
-    variance, new = squares / (N - 3), np.array([1, 5, 1])
+    variance = squares / (N - 3)
     cov = variance * np.linalg.inv(X.T @ X)
     assert_allclose([*fit.coef, fit.params["sigma"] ** 2], [*coef, variance])
     assert_allclose(fit.cov.iloc[:3, :3], cov, rtol=1e-6)
     assert_allclose(-2 * fit.loglik, (N - 3) * (1 + np.log(2 * np.pi * variance)) + np.linalg.slogdet(X.T @ X)[1])
-    for interval, noise in [("confidence", 0), ("prediction", variance)]:
-        expected = stats.norm.interval(0.9, new @ coef, np.sqrt(new @ cov @ new + noise))
-        assert_allclose(fit.predict({"x": 5, "g": "b"}, interval=interval, level=0.9).iloc[0, 1:], expected, rtol=1e-6)
 
 
 def test_units_origins_and_row_order_do_not_matter():

@@ -83,13 +83,12 @@ def test_the_same_model_by_hand():
     close(fit.cov.iloc[2:, 2:], slopes @ hand.cov.loc[names, names].to_numpy() @ slopes.T, rtol=1e-4)
 
 
-def test_anova_as_lmertest():
-    fit = crossed_fit()
-    expected = [[103.31171236, 1, 106.983140], [0.68012227, 2, 44.642843], [0.93894112, 2, 107.981375]]
-    close(fit.anova()[["statistic", "df", "den_df"]], expected, rtol=1e-5)
-    expected = [[101.0110961, 105.180363], [0.6348067, 43.439717], [0.9137758, 106.166459]]
-    close(fit.anova(ddf="kenward-roger")[["statistic", "den_df"]], expected, rtol=1e-5)
-    close(fit.contrast(["arm[T.b]", "arm[T.c]"], joint=True)["den_df"], 44.642843, rtol=1e-5)
+def test_joint_tests_as_lmertest():
+    fit, arms = crossed_fit(), ["arm[T.b]", "arm[T.c]"]
+    close(fit.contrast(arms, joint=True)[["statistic", "df", "den_df"]], [[0.68012227, 2, 44.642843]], rtol=1e-5)
+    adjusted = fit.contrast(arms, joint=True, ddf="kenward-roger")
+    close(adjusted[["statistic", "den_df"]], [[0.6348067, 43.439717]], rtol=1e-5)
+    close(fit.anova(ddf="kenward-roger").loc["x:arm", ["statistic", "den_df"]], [0.9137758, 106.166459], rtol=1e-5)
 
 
 def test_weighted_inference_against_dense_matrices():

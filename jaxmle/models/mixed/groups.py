@@ -10,8 +10,7 @@ import pandas as pd
 from scipy import linalg, sparse
 
 from jaxmle.formula.frame import ModelFrame
-from jaxmle.formula.predictor import Variables, complete_rows
-from jaxmle.formula.table import Table
+from jaxmle.formula.predictor import read_new_rows
 from jaxmle.inference.sandwich import read_clusters
 from jaxmle.models.linear import combine_errors
 from jaxmle.models.mixed.effects import Conditional
@@ -64,8 +63,7 @@ class Groups:
         if data is not None and terms:
             syntax = self.model.frame.mean.syntax
             variables = [*syntax.variables(False), *(v for term in syntax.random for part in term.terms for v in part)]
-            columns, nrows = Table(data).read(dict.fromkeys(name for v in variables for name in v.columns))
-            values = Variables(columns, complete_rows(columns.values(), nrows)[0], learning=False)
+            values = read_new_rows(data, variables)
             terms = [replace(term, design=term.design.at(values, values.kept)) for term in terms]
         return group_terms([replace(term, codes=np.full(len(term.design.matrix), -1)) for term in terms])
 
