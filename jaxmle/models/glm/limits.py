@@ -67,7 +67,7 @@ class Limits(NamedTuple):
         return self.others @ cov @ self.others.mT + 1e-12 * self.axes @ self.axes.mT
 
     def mark(self, rows: np.ndarray, values: Any, cov: np.ndarray) -> np.ndarray:
-        """`values` of `rows @ estimate`: infinite where those go to a limit, NaN where a limit leaves them no meaning."""
+        """`values` of `rows @ estimate`, infinite where those go to a limit, and NaN where it leaves them open."""
         rows = rows / np.abs(rows).max(-1, keepdims=True, initial=np.finfo(float).tiny)
         size = rows.shape[-1]
         spread = np.linalg.norm(rows @ self.axes[..., :size, :], axis=-1)
