@@ -93,6 +93,11 @@ def model_frame(
     }
 
     kept, notes = _rows_to_keep(expressions, read, sides, nrows)
+    if kept[-1] and (totals := [repr(name) for name in used if read[name].ends_in_total()]):
+        raise ValueError(
+            f"The last row looks like a row of totals: in {listing(totals)} it is the sum of the others. "
+            "Drop it, or move it up if it is an observation."
+        )
     variables = Variables({name: read[name] for name in used}, kept, learning=True)
     values, levels, trials = _response(response, variables, binary) if response else (None, None, None)
     side_values = {option: column.take(kept).numbers().copy() for option, column in sides.items()}

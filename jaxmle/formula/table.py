@@ -22,13 +22,14 @@ from jaxmle.problem.labels import (
 from jaxmle.problem.messages import nearest
 
 # What spreadsheets and other programs write for "no value". "None" is absent: it is a common level.
-MISSING_MARKERS = ("NA", "N/A", "n/a", "#N/A", "#NA", "<NA>", "NaN", "nan", "NULL", "null", "#DIV/0!", "#VALUE!")
+MISSING_MARKERS: tuple[str, ...] = ("NA", "N/A", "n/a", "n.a.", "<NA>", "NaN", "nan", "NaT", "NULL", "null", ".")
+MISSING_MARKERS += ("#N/A", "#NA", "#DIV/0!", "#VALUE!", "#REF!", "#NUM!", "#NAME?")
 _DIGITS = r"[-+−(']?[$€£¥]?\s?[-−]?(\d+([.,'’\s]\d+)*\.?|[.,]\d+)([eE][-+]?\d+)?"
 _NUMBER = re.compile(_DIGITS + r"\s?[%$€£¥)-]?")
 _MEASUREMENT = re.compile(r"[<>≤≥~]?\s?" + _DIGITS + r"(\s\S+|[%$€£¥)])?|\d+[.,]\d+\S+")
 _BOUND = re.compile(r"[<>≤≥~]=?\s?" + _DIGITS)
 _MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
-_DAY, _YEAR, _CLOCK = r"\d\d?(st|nd|rd|th)?", r"(\d\d){1,2}", r"\d\d?:\d\d(:\d\d([.,]\d+)?)?"
+_DAY, _YEAR, _CLOCK = r"\d\d?(st|nd|rd|th)?", r"(\d\d){1,2}", r"[012]?\d:[0-5]\d(:\d\d([.,]\d+)?)?"
 _DATE = re.compile(
     rf"([a-z]+,? )?(\d{{4}}[-/.] ?\d\d?[-/.] ?\d\d?|\d\d?[-/.] ?\d\d?[-/.] ?{_YEAR}|{_DAY}[-/. ]*{_MONTH}[-/, ]*{_YEAR}"
     rf"|{_MONTH}[- ]*({_DAY},? )?{_YEAR}|\d{{4}}[-/ ]{_MONTH}[-/ ]{_DAY})([T, ].*)?"
@@ -124,12 +125,26 @@ class Column:
         has_bounds = readable > 2 and all(map(_BOUND.fullmatch, others))
         has_units = len(rows) > _MANY_LEVELS and sum(bool(_MEASUREMENT.fullmatch(k)) for k in rows) > 0.8 * len(rows)
         if rows and (len(others) <= len(rows) // 8 or has_strays or has_bounds or has_units):
-            example = (others or list(levels[np.isnan(pd.to_numeric(levels, "coerce"))]) or list(rows))[0]
+            unreadable = others or list(levels[np.isnan(pd.to_numeric(levels, "coerce"))])
+            advice = "decimal commas, thousands separators, units, the order of day and month, and marks for no value"
             raise ValueError(
-                f"Column {self.name!r} holds numbers or dates stored as text, such as {example!r}. Convert it, "
-                "minding decimal commas, thousands separators, units and markers of missing values; "
+                f"Column {self.name!r} holds numbers or dates stored as text, such as {[*unreadable, *rows][0]!r}. "
+                f"Convert it, minding {advice if unreadable else 'spaces and quotes in the file'}; "
                 "or if its values are levels, write C(...) around it or give it a categorical type."
             )
+
+    def ends_in_total(self) -> bool:
+        """Whether the last value is the sum of the others, and too far beyond them for that to be chance."""
+        if self.values.dtype.kind not in "iuf" or len(self.values) < 6 or self.values.iloc[-2:].hasnans:
+            return False
+        if not abs(float(self.values.iloc[-1])) > 4 * abs(float(self.values.iloc[-2])):
+            return False
+        values = self.numbers()
+        with np.errstate(over="ignore", invalid="ignore"):
+            least = max(
+                4 * np.nanmax(np.abs(values[:-1])), 0 if values[-1] % 1 else 50
+            )  # Small counts add up by chance.
+            return bool(abs(values[-1]) > least and abs(np.nansum(values[:-1]) / values[-1] - 1) < 1e-9)
 
 
 def read_column(name: str, values: Any) -> Column:
@@ -204,7 +219,9 @@ class Table:
         hint = nearest(name, self.names)
         if len(self.names) == 1 and name in self.names[0]:
             hint = f"The only column is {self.names[0]!r}: was the file read with the wrong separator?"
-        elif any(header.startswith("Unnamed: ") for header in self.names[1:]):
+        elif any("\r" in str(own[0]).strip() for own in self._headers.values()):
+            hint = "A header holds a carriage return: was the file read with the wrong line ends?"
+        elif any(header.startswith(("Unnamed: ", "_duplicated_")) for header in self.names[1:]) or "```" in hint:
             hint += " Does the file have rows above its header?"
         elif longer := [header for header in self.names if re.match(re.escape(name) + r"[^\w.]", header)]:
             hint = f"Did you mean `{longer[0]}`? Such a name needs the back-ticks."

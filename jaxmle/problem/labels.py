@@ -15,13 +15,13 @@ if TYPE_CHECKING:
 _GENOTYPE = re.compile(r"(?:([a-z])\1)+")
 _SHORT_CODE, _MANY_LEVELS = 3, 20
 UNDECLARED = "jaxmle.undeclared"
-_PADDING = re.compile(r"(?<![\d.,])0+(?=\d)|(?<=\d)\.0*$|\.$|(?<=\.\d)0+$|(?<=\.\d\d)0+$")
+_PADDING = re.compile(r"(?<![\d.,])0+(?=\d)|(\.\d*?)0+$")
 
 
 def loosely(label: str, keep_case: bool = False) -> str:
-    """A label without what typing and spreadsheets change: its case, the zeros that pad it, and a final full stop."""
-    text = unicodedata.normalize("NFKC", label)
-    return _PADDING.sub("", text if keep_case else text.casefold())
+    """A label without what typing and spreadsheets change: case, spacing, padding zeros and a final full stop."""
+    text = " ".join(unicodedata.normalize("NFKC", label).split())
+    return _PADDING.sub(r"\1", text if keep_case else text.casefold()).removesuffix(".")
 
 
 def require_all_digits(name: str, labels: np.ndarray) -> None:
@@ -40,7 +40,7 @@ def require_distinct_spellings(name: str, levels: "pd.Index") -> None:
     is_declared, are_many = levels.dtype == "category", len(levels) > _MANY_LEVELS
     for label in levels.tolist():
         text = str(label).strip()
-        loose = unicodedata.normalize("NFKC", text).casefold().removesuffix(".")
+        loose = " ".join(unicodedata.normalize("NFKC", text).split()).casefold().removesuffix(".")
         is_exact = is_declared or _GENOTYPE.fullmatch(loose) or (are_many and len(loose) <= _SHORT_CODE)
         key = text.lstrip("0") or "0" if text.isdigit() and not is_declared else text if is_exact else loose
         if (twin := seen.setdefault(key, label)) is not label:
