@@ -180,7 +180,7 @@ def test_two_processes_of_two_devices(tmp_path):
         close(found, [X[:3000].mean(), X[:3000].std(), 3000])
     for errors in (first["errors"], second["errors"]):
         assert "missing value (NaN) in row 17" in errors[0] and "empty" in errors[1] and "do not interact" in errors[2]
-    assert first["errors"][0].startswith("Process 1")
+    assert first["errors"][0].startswith("Process 1") and first["coins"] == 6000
 
 
 def test_a_shared_table_as_long_as_a_chunk():

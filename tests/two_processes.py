@@ -20,6 +20,12 @@ x = np.random.default_rng(0).normal(5, 2, 3000)
 own = np.split(x, [1100])[process]
 everywhere = jax.NamedSharding(jax.make_mesh((4,), ("rows",)), jax.P("rows"))
 here = jax.NamedSharding(jax.sharding.Mesh(jax.local_devices(), ("rows",)), jax.P("rows"))
+grid = jax.sharding.Mesh(np.reshape(jax.devices(), (2, 2)), ("process", "device"))
+
+
+def spread(spec, array=x, mesh=grid):
+    return jax.make_array_from_callback(array.shape, jax.NamedSharding(mesh, spec), array.__getitem__, array.dtype)
+
 
 fits = {
     "own rows": jaxmle.fit(normal, NORMAL_INIT | {"mu": own.mean()}, own),
@@ -29,6 +35,14 @@ fits = {
     ),
     "own weights": jaxmle.fit(normal, NORMAL_INIT, x, freq_weights=np.arange(3000) % 2 == process),
     "replicated": jaxmle.fit(normal, NORMAL_INIT, x),
+    "replicated globally": jaxmle.fit(normal, NORMAL_INIT, spread(jax.P())),
+    "sharded within each": jaxmle.fit(normal, NORMAL_INIT, spread(jax.P("device"))),
+    "with replicated weights": jaxmle.fit(
+        normal, NORMAL_INIT, spread(jax.P("process")), freq_weights=spread(jax.P(), np.ones(3000))
+    ),
+    "held by one": jaxmle.fit(
+        normal, NORMAL_INIT, spread(jax.P("rows"), mesh=jax.sharding.Mesh(grid.devices[0], "rows"))
+    ),
     "local shards": jaxmle.fit(normal, NORMAL_INIT, jax.device_put(x, here), local=True),
     "many": jaxmle.fit_many(normal, NORMAL_INIT, np.tile(x, (4, 1)), batch_size=1)[3],
 }
@@ -42,5 +56,8 @@ for loglik, init, data in [
         jaxmle.fit(loglik, init, data)
     except ValueError as error:
         errors.append(str(error))
+coins = np.zeros(3000)  # with the same total in both, and the same in evenly spaced rows
+coins[1 + process] = 1
+coins = jaxmle.fit(lambda mu, x: -((x - mu) ** 2), 0.0, coins)
 found = {name: [*fit.params.values(), float(fit.nobs)] for name, fit in fits.items()}
-Path(sys.argv[3]).write_text(json.dumps({"fits": found, "errors": errors}))
+Path(sys.argv[3]).write_text(json.dumps({"fits": found, "errors": errors, "coins": float(coins.nobs)}))

@@ -1,22 +1,20 @@
 """What a fit remembers of its data, without copying anything large."""
 
-import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import jax
 import numpy as np
 
 from jaxmle.numerics.arrays import Array
+from jaxmle.numerics.hashing import checksum, content_hash
 from jaxmle.objective.likelihood import Traced
 from jaxmle.problem.parameters import Layout
 
 if TYPE_CHECKING:
     from jaxmle.inference.source import Source
 
-COPIED_BYTES, SAMPLED_VALUES, MOST_CONVERTED = 2**17, 512, 2**20
-_KEY = jax.dtypes.prng_key
+COPIED_BYTES, SAMPLED_VALUES = 2**17, 512
 
 CHANGED = "The data, or something else that loglik reads, have changed since this fit. Fit again."
 
@@ -25,21 +23,18 @@ class Mark(NamedTuple):
     """Stands for the contents of an array. A design is a matrix that the likelihood only multiplies by."""
 
     shape: tuple[int, ...]
-    checksum: int
+    digest: bytes
     is_design: bool = False
 
 
 def mark(array: Array, is_design: bool = False) -> Mark:
-    """Sums of the bits in stretches of rows, and some values. A pass over all of a design would slow its fit."""
-    values = np.atleast_1d(jax.random.key_data(array) if jax.dtypes.issubdtype(array.dtype, _KEY) else array).real
-    values = values[:: 1 + is_design * (values.size // SAMPLED_VALUES)]
-    if values.size <= MOST_CONVERTED or values.itemsize > 8:  # Whole numbers equal themselves as floats.
-        values = values.astype(float, copy=False)
-    bits = values.view(f"u{values.itemsize}")
-    bits = bits.sum(tuple(range(1, bits.ndim)), np.uint64) if bits.ndim > 1 else bits
-    sums = np.add.reduceat(bits, np.arange(0, len(bits), len(bits) // SAMPLED_VALUES + 1), dtype=np.uint64)
-    sample = values.flat[:: values.size // SAMPLED_VALUES + 1]
-    return Mark(array.shape, zlib.crc32(sums.tobytes() + sample.tobytes()), is_design)
+    """Whole numbers equal themselves as floats. Of a design, which tells no two datasets apart, some rows suffice."""
+    kind = float if getattr(array.dtype, "kind", "O") in "biuf" else None
+    return Mark(array.shape, content_hash(_sampled(array, is_design), kind), is_design)
+
+
+def _sampled(array: Array, is_design: bool) -> Array:
+    return array[:: 1 + array.size // SAMPLED_VALUES] if is_design else array
 
 
 class Identity(NamedTuple):
@@ -51,14 +46,17 @@ class Identity(NamedTuple):
     is_discrete: bool | None = None
     is_censored: bool | None = None
     nodes: int | None = None  # of the quadrature, where latents are integrated out approximately
-    stream: int | None = None  # the checksum of all its batches; `arrays` are those of the first
+    stream: bytes | None = None  # the hash of all its batches; `arrays` are those of the first
 
 
 class Kept(NamedTuple):
-    """An array that later changes cannot reach unnoticed: a copy, or the caller's own with its mark."""
+    """An array that later changes cannot reach unnoticed: a copy, or the caller's own with its checksum.
+
+    A hash of a large array would slow its fit, so that waits until a comparison asks for the mark.
+    """
 
     array: Array
-    then: Mark | None
+    then: bytes | None
     is_design: bool
 
     @classmethod
@@ -67,15 +65,17 @@ class Kept(NamedTuple):
             return cls(array, None, is_design)
         if array.nbytes <= COPIED_BYTES:
             return cls(array.copy(), None, is_design)
-        return cls(array, mark(array, is_design), is_design)
+        return cls(array, checksum(_sampled(array, is_design)), is_design)
 
     @property
     def mark(self) -> Mark:
-        return self.then or mark(self.array, self.is_design)
+        if self.then is not None and self.has_changed:
+            return Mark(self.array.shape, self.then, self.is_design)
+        return mark(self.array, self.is_design)
 
     @property
     def has_changed(self) -> bool:
-        return self.then is not None and self.then != mark(self.array, self.is_design)
+        return self.then is not None and self.then != checksum(_sampled(self.array, self.is_design))
 
 
 def require_unchanged(arrays: Iterable[Kept]) -> None:

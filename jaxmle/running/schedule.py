@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from jaxmle.numerics.arrays import Array
+from jaxmle.numerics.hashing import content_hash
 from jaxmle.objective.terms import Part
 from jaxmle.progress import progress
 from jaxmle.running.chunks import chunk_rows
@@ -18,8 +19,8 @@ from jaxmle.running.invalid import explain_invalid, explain_penalty
 from jaxmle.running.passes import InMemory, PassEngine
 from jaxmle.running.peers import Peers
 from jaxmle.running.problem import Problem, with_separate_rows
-from jaxmle.running.slabs import shards
-from jaxmle.running.streams import Stream, StreamSource, checksum
+from jaxmle.running.slabs import Block, shards
+from jaxmle.running.streams import Stream, StreamSource
 from jaxmle.running.whole import WholeEngine
 from jaxmle.solver.newton import MOST_DENSE
 from jaxmle.tracing.rows import InteractionError
@@ -47,22 +48,19 @@ class Schedule(NamedTuple):
 
 
 def schedule_arrays(problem: Problem, peers: Peers, uses_optimizer: bool) -> Schedule:
+    problem, is_global = _without_replicas(problem, peers)
     traced = problem.traced
     arrays = [problem.data.arrays[k] for k in traced.row_arrays]
     is_sharded = any(isinstance(array, jax.Array) and len(array.devices()) > 1 for array in arrays)
-    is_global = any(isinstance(array, jax.Array) and not array.is_fully_addressable for array in arrays)
     if peers.count > 1 and not is_global:
         peers = _unless_replicated(
-            peers,
-            checksum(
-                jax.tree.map(np.atleast_1d, ([problem.data.arrays[k] for k in traced.data_used], problem.weights))
-            ),
+            peers, content_hash(([problem.data.arrays[k] for k in traced.data_used], problem.weights))
         )
     if peers.count > 1 and not is_global:
         if problem.structure:
             raise ValueError("A fit across processes takes no latent(): their density belongs to no row.")
         chunked = with_separate_rows(problem.likelihood, traced, chunk_rows(traced), "A fit across processes needs")
-    elif problem.structure is None and (is_sharded or _is_large(problem, uses_optimizer)):
+    elif problem.structure is None and (is_global or is_sharded or _is_large(problem, uses_optimizer)):
         try:
             chunked = problem.likelihood.resize(traced, chunk_rows(traced))
         except InteractionError as error:
@@ -73,7 +71,9 @@ def schedule_arrays(problem: Problem, peers: Peers, uses_optimizer: bool) -> Sch
             return Schedule(problem, WholeEngine(problem.model, problem.arguments()), problem.nobs)
     else:
         return Schedule(problem, WholeEngine(problem.model, problem.arguments()), problem.nobs)
-    source = InMemory(shards(arrays, problem.weights))
+    # A process whose shards are all replicas of another's still takes part in every sum, with a row of no weight.
+    nothing = Block([np.zeros((1, *array.shape[1:]), array.dtype) for array in arrays], np.zeros(1))
+    source = InMemory(shards(arrays, problem.weights) or [nothing])
     nobs = sum(
         block.size if block.weights is None else np.asarray(block.weights).sum(dtype=float) for block in source.shards
     )
@@ -93,6 +93,9 @@ def schedule_stream(
         problem = pose(first[1])
     except ValueError as error:
         raise ValueError(f"In batch {first[0]} of the stream: {error}") from None
+    # The first batch stands for all that has no rows, and must outlive a buffer that the reader reuses.
+    copies = [np.array(a) if k in problem.traced.data_used else a for k, a in enumerate(problem.data.arrays)]
+    problem = replace(problem, data=replace(problem.data, arrays=copies))
     if any(entry.is_latent for entry in problem.layout.entries):
         raise ValueError("A stream takes reml=, but no latent(): the density of the latents belongs to no row.")
     with_separate_rows(problem.likelihood, problem.traced, problem.traced.rows, "A stream needs")
@@ -123,9 +126,31 @@ def _is_large(problem: Problem, uses_optimizer: bool) -> bool:
     )
 
 
-def _unless_replicated(peers: Peers, own_checksum: int) -> Peers:
+def _unless_replicated(peers: Peers, own_hash: bytes) -> Peers:
     """As elsewhere in JAX, data that every process holds alike count once."""
-    return Peers() if (peers.gather(np.array(own_checksum)) == own_checksum).all() else peers
+    hashes = peers.gather(np.frombuffer(own_hash, np.uint8))
+    return Peers() if (hashes == hashes[0]).all() else peers
+
+
+def _without_replicas(problem: Problem, peers: Peers) -> tuple[Problem, bool]:
+    """Bring to the host each global array that every process holds in full. Also, whether any rows stay global."""
+    if jax.process_count() == 1:
+        return problem, False
+    arrays, used = [*problem.data.arrays, problem.weights], [*problem.traced.data_used, -1]
+    is_whole = dict(zip(used, peers.gather(np.array([_is_whole(arrays[k]) for k in used])).all(0), strict=True))
+    for k in used:
+        if is_whole[k] and isinstance(spread := arrays[k], jax.Array) and not spread.is_fully_addressable:
+            arrays[k] = np.empty(spread.shape, spread.dtype)
+            for shard in spread.addressable_shards:
+                arrays[k][shard.index] = shard.data
+    problem = replace(problem, data=replace(problem.data, arrays=arrays[:-1]), weights=arrays[-1])
+    return problem, not all(is_whole[k] for k in [*problem.traced.row_arrays, -1])
+
+
+def _is_whole(array: Array) -> bool:
+    if not isinstance(array, jax.Array):
+        return True
+    return sum({str(shard.index): shard.data.size for shard in array.addressable_shards}.values()) == array.size
 
 
 def _agreed(problem: Problem, peers: Peers) -> Problem:

@@ -1,6 +1,5 @@
 """Data that are read batch by batch on every pass, and never sit in memory at once."""
 
-import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxmle.numerics.hashing import content_hash
 from jaxmle.problem.data import is_table, read_like
 from jaxmle.problem.weights import read_weights, require_weights
 from jaxmle.running.passes import SUBSAMPLE_BYTES
@@ -59,7 +59,7 @@ class StreamSource:
         advance_bar: Callable[[int], Any],
     ) -> None:
         self._stream, self._problem, self._weights = stream, problem, weights
-        self._checksums: list[int] = []
+        self._hashes: list[bytes] = []
         self._sample: list[Block] = []
         self.count, self.nobs = 0, 0.0
         self.dtypes = [problem.data.arrays[k].dtype for k in problem.traced.row_arrays]
@@ -67,7 +67,7 @@ class StreamSource:
         share, rng = 1.0, np.random.default_rng(0)
         for number, batch in batches:
             block = self._read(number, batch)
-            self._checksums.append(checksum(block[:2]))
+            self._hashes.append(content_hash(block[:2]))
             self.count += block.size
             self.nobs += block.size if block.weights is None else block.weights.sum(dtype=float)
             # A reader of CSV files may see integers in one batch and fractions in the next.
@@ -85,24 +85,21 @@ class StreamSource:
             advance_bar(block.size)
 
     @property
-    def checksum(self) -> int:
-        return checksum(np.array(self._checksums))
+    def checksum(self) -> bytes:
+        return content_hash(np.frombuffer(b"".join(self._hashes), np.uint8))
 
     def blocks(self) -> Iterator[Block]:
         seen = 0
         for seen, (number, batch) in enumerate(self._stream.batches(), 1):
+            # The workers may still need these rows when a reader that reuses its buffer has moved on. A read-only
+            # array is no safer: Arrow, polars and pandas give such views of memory that their owner can write to.
             block = self._read(number, batch)
-            if seen > len(self._checksums) or checksum(block[:2]) != self._checksums[seen - 1]:
+            arrays, weights = jax.tree.map(np.ndarray.copy, (block.arrays, block.weights))
+            if seen > len(self._hashes) or content_hash((arrays, weights)) != self._hashes[seen - 1]:
                 raise ValueError(f"The stream changed between passes, at batch {number}. {_SAME_BATCHES}")
-            # The workers may still need these rows when a reader that reuses its buffer has moved on.
-            arrays, weights = jax.tree.map(
-                lambda a: a.copy("K") if a.flags.writeable else a, (block.arrays, block.weights)
-            )
             yield block._replace(arrays=arrays, weights=weights)
-        if seen < len(self._checksums):
-            raise ValueError(
-                f"The stream ran dry: it gave {len(self._checksums)} batches, then {seen}. {_SAME_BATCHES}"
-            )
+        if seen < len(self._hashes):
+            raise ValueError(f"The stream ran dry: it gave {len(self._hashes)} batches, then {seen}. {_SAME_BATCHES}")
 
     def sample(self, parameters: int) -> Block | None:
         arrays, weights = jax.tree.map(
@@ -135,15 +132,6 @@ class StreamSource:
         except ValueError as error:
             raise ValueError(f"In batch {number} of the stream: {error}") from None
         return Block([read[k] for k in traced.row_arrays], weights, batch=number)
-
-
-def checksum(tree: Any) -> int:
-    """The sum of each array's bits, which any changed value alters, and a few rows, which show a changed order."""
-    result = 0
-    for array in jax.tree.leaves(tree):
-        bits = array.real.view(f"u{min(8, array.real.itemsize)}").sum(dtype=np.uint64)
-        result = zlib.crc32(bits.tobytes() + array[:: len(array) // 64 + 1].tobytes(), (result + len(array)) % 2**32)
-    return result
 
 
 def _thinned(block: Block, share: float, rng: np.random.Generator) -> Block:

@@ -13,7 +13,7 @@ from jaxmle.numerics.arrays import Array, select
 from jaxmle.problem.parameters import Layout
 from jaxmle.tracing.snapshot import fingerprint_now
 
-# Steps without a new best value, after which the optimizer has done what it can.
+# Moves without a new best value, after which the optimizer has done what it can.
 PATIENCE = 100
 
 Slope = Callable[[Array], tuple[Array, Array]]
@@ -29,7 +29,13 @@ class Optimizer:
     key: Hashable = None
 
     def init(self, z: Array) -> Any:
-        return self.transformation.init(self._as_tree(z))
+        """The slow weights, if it looks ahead, and its own state."""
+        import optax
+
+        tree = self._as_tree(z)
+        if getattr(self.transformation.init, "__module__", None) == optax.lookahead.__module__:
+            return z, self.transformation.init(optax.LookaheadParams(tree, tree))
+        return None, self.transformation.init(tree)
 
     def _as_tree(self, z: Array) -> Any:
         pieces = jnp.split(z, np.cumsum([math.prod(shape) for shape in self.shapes])[:-1])
@@ -42,6 +48,11 @@ class Optimizer:
 
     def step(self, slope: Slope, z: Array, state: Any) -> tuple[Array, Array, Any]:
         """The objective at `z`, and the next point and state."""
+        value, gradient = slope(z)
+        return value, *self.advance(slope, z, value, gradient, state)
+
+    def advance(self, slope: Slope, z: Array, value: Array, gradient: Array, state: Any) -> tuple[Array, Any]:
+        import optax
 
         @jax.custom_jvp
         def loss(z: Array) -> Array:
@@ -52,17 +63,17 @@ class Optimizer:
             value, gradient = slope(*primals)
             return -value, -gradient @ tangents[0]
 
-        value, gradient = slope(z)
-        downhill = self._as_tree(-gradient)
-        updates, state = self.transformation.update(
-            downhill,
-            state,
-            self._as_tree(z),
-            value=-value,
-            grad=downhill,
-            value_fn=lambda at: loss(self._as_vector(at)),
-        )
-        return value, (z + self._as_vector(updates)).astype(z.dtype), state
+        (slow, state), downhill, params = state, self._as_tree(-gradient), self._as_tree(z)
+        extras = {"value": -value, "grad": downhill, "value_fn": lambda at: loss(self._as_vector(at))}
+        is_sam = lambda node: isinstance(node, optax.contrib.SAMState)
+        if any(map(is_sam, jax.tree.leaves(state, is_sam))):  # It takes no other argument.
+            extras = {"grad_fn": lambda at, _: self._as_tree(-slope(self._as_vector(at))[1])}
+        if slow is not None:
+            params = optax.LookaheadParams(params, self._as_tree(slow))
+        updates, state = self.transformation.update(downhill, state, params, **extras)
+        if slow is not None:
+            updates, slow = updates.fast, (slow + self._as_vector(updates.slow)).astype(z.dtype)
+        return (z + self._as_vector(updates)).astype(z.dtype), (slow, state)
 
 
 def read_optimizer(optimizer: Any, layout: Layout) -> Optimizer | None:
@@ -78,9 +89,14 @@ def read_optimizer(optimizer: Any, layout: Layout) -> Optimizer | None:
     def one_step(z: Array) -> Any:
         return unkeyed.step(lambda z: (z.sum(), z), z, unkeyed.init(z))
 
-    return replace(
-        unkeyed, key=fingerprint_now(one_step, jax.ShapeDtypeStruct((layout.outer,), jnp.result_type(float)))
-    )
+    try:
+        key = fingerprint_now(one_step, jax.ShapeDtypeStruct((layout.outer,), jnp.result_type(float)))
+    except (AttributeError, TypeError) as error:
+        raise ValueError(
+            "The optimizer needs more than a fit gives it: the gradient, the parameters, and value, grad and value_fn "
+            f"(grad_fn for sam). optax.lookahead must be the outermost transformation. It said: {error}"
+        ) from error
+    return replace(unkeyed, key=key)
 
 
 class _Descent(NamedTuple):
@@ -88,20 +104,28 @@ class _Descent(NamedTuple):
     state: Any
     best_z: Array
     best: Array
+    first_slope: Array
     steps: Array
     idle: Array
 
 
 def ascend(optimizer: Optimizer, slope: Slope, z: Array, budget: Array) -> Array:
-    """The best point that the optimizer visits."""
+    """The best point that the optimizer visits. One that stands still on a slope is pausing, and runs on."""
+    flat = 30 * np.sqrt(jnp.finfo(z.dtype).eps)  # about where rounding hides any further gain
 
     def iterate(now: _Descent) -> _Descent:
-        value, z, state = optimizer.step(slope, now.z, now.state)
+        value, gradient = slope(now.z)
+        z, state = optimizer.advance(slope, now.z, value, gradient, now.state)
         improves = (value > now.best) & jnp.isfinite(value) & jnp.isfinite(z).all()
         best_z, best = select(improves, (now.z, value), (now.best_z, now.best))
-        is_over = ~jnp.isfinite(z).all() | ((abs(value - now.best) < 1e-10) & (now.steps > 10))
-        idle = jnp.where(is_over, PATIENCE, jnp.where(improves, 0, now.idle + 1))
-        return _Descent(z, state, best_z, best, now.steps + 1, idle)
+        steepest = abs(gradient).max(initial=0).astype(z.dtype)
+        first_slope = jnp.where(now.steps == 0, jnp.maximum(steepest, 1), now.first_slope)
+        is_level = abs(value - now.best) < 1e-10
+        is_over = ~jnp.isfinite(z).all() | (is_level & (steepest <= flat * first_slope))
+        is_pausing = is_level | (z == now.z).all()
+        idle = jnp.where(is_over, PATIENCE, jnp.where(improves, 0, now.idle + ~is_pausing))
+        return _Descent(z, state, best_z, best, first_slope, now.steps + 1, idle)
 
-    first = _Descent(z, optimizer.init(z), z, jnp.array(-jnp.inf, z.dtype), jnp.int32(0), jnp.int32(0))
+    lowest, zero = jnp.array(-jnp.inf, z.dtype), jnp.int32(0)
+    first = _Descent(z, optimizer.init(z), z, lowest, lowest, zero, zero)
     return jax.lax.while_loop(lambda now: (now.steps < budget) & (now.idle < PATIENCE), iterate, first).best_z

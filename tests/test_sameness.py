@@ -1,0 +1,69 @@
+"""Data that differ are never taken for the same, and a reader may reuse its buffer."""
+
+import itertools
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pytest
+from likelihoods import close
+
+import jaxmle
+from jaxmle.numerics.hashing import checksum, content_hash
+
+
+def squares(mu, d):
+    return -((d["x"] - mu) ** 2)
+
+
+def coins(heads, size=40_000):
+    return {"x": (np.arange(size) == heads) * 1.0}
+
+
+def test_a_hash_follows_the_values_and_not_the_layout():
+    x = np.random.default_rng(0).integers(2, size=(50_000, 3))
+    assert content_hash(x) == content_hash(np.asfortranarray(x)) != content_hash(x[::-1])
+    assert content_hash(x, float) == content_hash(1.0 * x) != content_hash(1.0 * x.reshape(-1))
+    for size in (3, 1500):
+        assert len({checksum(coins(heads, size)["x"]) for heads in range(size)}) == size
+
+
+def test_a_stream_that_exchanges_two_rows_has_changed():
+    turns = itertools.count()
+    with pytest.raises(ValueError, match="changed between passes"):
+        jaxmle.fit(squares, 0.0, jaxmle.stream(lambda: [coins(1 + min(next(turns), 1))]))
+
+
+def test_fits_notice_two_exchanged_rows():
+    data = coins(1)
+    first, second = jaxmle.fit(squares, 0.0, data), jaxmle.fit(squares, 0.0, coins(2))
+    with pytest.raises(ValueError, match="other values"):
+        jaxmle.compare(first, second)
+    data["x"][1:3] = 0, 1
+    with pytest.raises(ValueError, match="other values"):
+        jaxmle.compare(first, second)
+    with pytest.raises(ValueError, match="have changed"):
+        first.robust()
+
+
+@pytest.mark.parametrize("table", [pa.table, pl.DataFrame, lambda columns: pd.DataFrame(columns, copy=False)])
+def test_a_stream_may_reuse_its_buffer(table):
+    rows = np.random.default_rng(0).normal(size=(12, 20_000)) + np.arange(12)[:, None]
+
+    def batches():
+        buffer = np.empty(rows.shape[1])
+        for buffer[:] in rows:
+            yield table({"x": buffer})
+
+    close(jaxmle.fit(squares, 0.0, jaxmle.stream(batches)).params, rows.mean(), rtol=1e-9)
+
+
+def test_a_reused_buffer_hides_no_change_in_what_has_no_rows():
+    def batches():
+        shift = np.zeros(())
+        for shift[...] in range(2):
+            yield {"x": np.arange(5.0), "shift": shift}
+
+    with pytest.raises(ValueError, match="same in every batch"):
+        jaxmle.fit(lambda mu, d: squares(mu + d["shift"], d), 0.0, jaxmle.stream(batches))
