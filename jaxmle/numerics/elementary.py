@@ -2,34 +2,43 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
 from jax.typing import ArrayLike
+
+from jaxmle.numerics.arrays import Array, namespace
 
 HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
 _NEAR_ZERO, _TERMS = 0.125, 18  # where power series take over from formulas that cancel, and how many terms that needs
 _FAR = -12.0  # where the asymptotic series of the normal tail reaches rounding error
 
 
+# One operation stands for each derivative of a special function, so that tracing never enters its formula.
+_special = Primitive("special")
+_special.def_impl(lambda x, formula, order: _eager(formula)(order, x))
+_special.def_abstract_eval(lambda x, **_: x.update(weak_type=False))
+ad.defjvp(_special, lambda dx, x, formula, order: lax.mul(dx, _special.bind(x, formula=formula, order=order + 1)))
+batching.defvectorized(_special)
+mlir.register_lowering(_special, mlir.lower_fun(lambda x, formula, order: formula(order, x), multiple_results=False))
+_eager = cache(partial(jax.jit, static_argnums=0))
+
+
 def with_derivatives(formula: Callable[[int, Array], Array]) -> Callable[..., Array]:
     """Turn `formula(order, x)`, the `order`-th derivative of an elementwise function, into that function.
 
     Autodiff then steps from one order to the next. Graphs stay small, and a formula may select away infinities
-    without making its derivatives NaN.
+    without making its derivatives NaN. It must run on NumPy's arrays as on JAX's.
     """
-
-    @cache
-    def derivative(order: int) -> Callable[[Array], Array]:
-        function = jax.custom_jvp(jax.jit(lambda x: formula(order, x)))
-        function.defjvps(lambda tangent, _, x: tangent * derivative(order + 1)(x))
-        return function
 
     def evaluate(x: ArrayLike, order: int = 0) -> Array:
         dtype = jnp.result_type(x, float)
-        return derivative(order)(jnp.asarray(x, jnp.promote_types(dtype, jnp.float32))).astype(dtype)
+        widened = jnp.asarray(x, jnp.promote_types(dtype, jnp.float32))
+        return _special.bind(widened, formula=formula, order=order).astype(dtype)
 
     evaluate.__doc__ = formula.__doc__
     return evaluate
@@ -37,7 +46,7 @@ def with_derivatives(formula: Callable[[int, Array], Array]) -> Callable[..., Ar
 
 def horner(coefficients: Sequence[float], x: Array) -> Array:
     """The polynomial with these coefficients, constant first. `jnp.polyval` would trace a loop."""
-    total = jnp.full_like(x, coefficients[-1])
+    total = coefficients[-1]
     for coefficient in coefficients[-2::-1]:
         total = total * x + coefficient
     return total
@@ -52,14 +61,15 @@ def _eulerian(degree: int, x: Array) -> Array:
 @with_derivatives
 def softplus(order: int, x: Array) -> Array:
     """log(1 + exp(x))."""
-    small = jnp.exp(-jnp.abs(x))
+    xp = namespace(x)
+    small = xp.exp(-abs(x))
     if order == 0:
-        return jnp.maximum(x, 0) + jnp.log1p(small)
+        return xp.maximum(x, 0) + xp.log1p(small)
     larger = 1 / (1 + small)
     if order == 1:
-        return jnp.where(x < 0, small, 1) * larger
-    value = small * _eulerian(order - 1, -small) * larger**order
-    return jnp.where(x < 0, value, -value) if order % 2 else value
+        return xp.maximum(small, x >= 0) * larger
+    value = small * larger**order * _eulerian(order - 1, -small)
+    return xp.where(x < 0, value, -value) if order % 2 else value
 
 
 def log_sigmoid(x: Array) -> Array:
@@ -70,42 +80,46 @@ def log_sigmoid(x: Array) -> Array:
 @with_derivatives
 def exp_remainder(order: int, x: Array) -> Array:
     """exp(x) - 1 - x."""
+    xp = namespace(x)
     if order > 0:
-        return jnp.expm1(x) if order == 1 else jnp.exp(x)
+        return xp.expm1(x) if order == 1 else xp.exp(x)
     series = x * x * horner([1 / math.factorial(k) for k in range(2, 12)], x)
-    return jnp.where(jnp.abs(x) < _NEAR_ZERO, series, jnp.expm1(x) - jnp.minimum(x, 1e3))
+    return xp.where(abs(x) < _NEAR_ZERO, series, xp.expm1(x) - xp.minimum(x, 1e3))
 
 
 @with_derivatives
 def log1p_ratio(order: int, x: Array) -> Array:
     """log(1 + x) / x, which is 1 at zero."""
-    value = jnp.log1p(x) / x
+    xp = namespace(x)
+    value = xp.log1p(x) / x
     if order == 0:
-        return jnp.where(x == 0, 1.0, value)
+        return xp.where(x == 0, 1.0, value)
     for k in range(1, order + 1):
         value = (math.factorial(k - 1) * (-1) ** (k - 1) / (1 + x) ** k - k * value) / x
     series = [(-1) ** k * math.perm(k, order) / (k + 1) for k in range(order, order + _TERMS)]
-    return jnp.where(jnp.abs(x) < _NEAR_ZERO, horner(series, x), value)
+    return xp.where(abs(x) < _NEAR_ZERO, horner(series, x), value)
 
 
 @with_derivatives
 def expm1_ratio(order: int, x: Array) -> Array:
     """(exp(x) - 1) / x, which is 1 at zero."""
-    value = jnp.expm1(x) / x
+    xp = namespace(x)
+    value = xp.expm1(x) / x
     for k in range(1, order + 1):
-        value = (jnp.exp(x) - k * value) / x
+        value = (xp.exp(x) - k * value) / x
     series = [1 / (math.factorial(k) * (k + order + 1)) for k in range(_TERMS)]
-    return jnp.where(jnp.abs(x) < 1, horner(series, x), value)
+    return xp.where(abs(x) < 1, horner(series, x), value)
 
 
 @with_derivatives
 def log1mexp(order: int, x: Array) -> Array:
     """log(1 - exp(x)), for x that is not positive."""
-    power, rest = jnp.exp(x), -jnp.expm1(x)
+    xp = namespace(x)
+    power, rest = xp.exp(x), -xp.expm1(x)
     if order == 0:
-        return jnp.where(x > -math.log(2), jnp.log(rest), jnp.log1p(-power))
+        return xp.where(x > -math.log(2), xp.log(rest), xp.log1p(-power))
     # Where the value is -inf, a finite derivative lets a caller select it away.
-    return jnp.where(x == 0, 0.0, -power * _eulerian(order - 1, power) / rest**order)
+    return xp.where(x == 0, 0.0, -power * _eulerian(order - 1, power) / rest**order)
 
 
 def both_tails(is_upper: Array, log_tail: Array) -> tuple[Array, Array]:

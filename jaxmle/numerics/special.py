@@ -6,11 +6,10 @@ reflected. Results match XLA's own primitives for every input, at a fraction of 
 
 import math
 
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 from jax.typing import ArrayLike
 
+from jaxmle.numerics.arrays import Array, namespace
 from jaxmle.numerics.elementary import HALF_LOG_2PI, horner, with_derivatives
 
 _SHIFT = 8
@@ -18,19 +17,23 @@ _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617
 _SINE = tuple((-1) ** k * math.pi ** (2 * k) / math.factorial(2 * k + 1) for k in range(11))
 
 
-@with_derivatives
-def lgamma(order: int, x: Array) -> Array:
+def log_gamma(order: int, x: Array) -> Array:
     """log |Γ(x)|. Negative arguments follow from Γ(x) Γ(1 - x) = π / sin(πx)."""
-    negative, fraction = x < 0, x - jnp.round(x)
-    integer, mirrored = x == jnp.round(x), jnp.where(negative, 1 - x, x)
+    xp, negative = namespace(x), x < 0
+    if xp is np and (x > 0).all():
+        return _polygamma(order, x) if order else np.where((x == 1) | (x == 2), 0, _lgamma(x, 1.0))
+    fraction, integer, mirrored = x - xp.round(x), x == xp.round(x), xp.where(negative, 1 - x, x)
     if order == 0:
-        value = _lgamma(mirrored, jnp.where(negative, 1 / jnp.abs(_sine(fraction)), 1.0))
-        exact = jnp.where(x > 0, 0.0, jnp.inf)  # the zeros at 1 and 2, and the poles
-        return jnp.where(integer & (x <= 2), exact, jnp.where(negative, -value, value))
+        value = _lgamma(mirrored, xp.where(negative, 1 / abs(_sine(fraction)), 1.0))
+        # The zeros at 1 and 2, and the poles.
+        return xp.where(integer & (x <= 0), np.inf, xp.where(integer & (x <= 2), 0, xp.where(negative, -value, value)))
     value = _polygamma(order, mirrored)
     pole = np.nan if order % 2 else np.inf  # an odd derivative changes sign there
     reflected = _log_cosecant(order, fraction) - (-1) ** order * value
-    return jnp.where(negative, jnp.where(integer, pole, reflected), value)
+    return xp.where(negative, xp.where(integer, pole, reflected), value)
+
+
+lgamma = with_derivatives(log_gamma)
 
 
 def digamma(x: ArrayLike) -> Array:
@@ -46,17 +49,18 @@ def trigamma(x: ArrayLike) -> Array:
 @with_derivatives
 def stirling_error(order: int, x: Array) -> Array:
     """lgamma(x) - (x - 1/2) log x + x - log(2π)/2, for positive x: the part of lgamma that vanishes at infinity."""
+    xp = namespace(x)
     small, z, u = _shifted(x)
     inverse = 1 / z
     if order == 0:
         ratio = inverse**7 * (x + 7) * (u + 6) * (u + 10) * (u + 12)
-        shift = -(x + 0.5) * jnp.log(x * inverse) - jnp.log(ratio) - _SHIFT
+        shift = -(x + 0.5) * xp.log(x * inverse) - xp.log(ratio) - _SHIFT
     elif order == 1:
-        shift = 0.5 * (1 / x - inverse) - jnp.log(x * inverse) - _skipped(order, x, u)
+        shift = 0.5 * (1 / x - inverse) - xp.log(x * inverse) - _skipped(order, x, u)
     else:
         scale = (-1) ** order * math.factorial(order - 1)
         shift = _leading(order, inverse) - _leading(order, 1 / x) + scale * _skipped(order, x, u)
-    return _series(order, inverse) + jnp.where(small, shift, 0.0)
+    return _series(order, inverse) + xp.where(small, shift, 0.0)
 
 
 def _shifted(x: Array) -> tuple[Array, Array, Array]:
@@ -64,8 +68,9 @@ def _shifted(x: Array) -> tuple[Array, Array, Array]:
 
     Paired from both ends, x (x + 1) ... (x + 7) is u (u + 6) (u + 10) (u + 12).
     """
+    xp = namespace(x)
     small = x < _SHIFT
-    return small, jnp.where(small, x + _SHIFT, x), x * (x + 7)
+    return small, xp.where(small, x + _SHIFT, x), x * (x + 7)
 
 
 def _series(order: int, inverse: Array) -> Array:
@@ -95,18 +100,20 @@ def _skipped(order: int, x: Array, u: Array) -> Array:
 
 def _lgamma(x: Array, factor: Array) -> Array:
     """lgamma(x) - log(factor), for x that is not negative."""
+    xp = namespace(x)
     small, z, u = _shifted(x)
-    product = jnp.where(small, u * (u + 6) * (u + 10) * (u + 12), 1.0)
-    return (z - 0.5) * (jnp.log(z) - 1) + (_series(0, 1 / z) + (HALF_LOG_2PI - 0.5)) - jnp.log(product * factor)
+    product = xp.where(small, u * (u + 6) * (u + 10) * (u + 12), 1.0)
+    return (z - 0.5) * (xp.log(z) - 1) + (_series(0, 1 / z) + (HALF_LOG_2PI - 0.5)) - xp.log(product * factor)
 
 
 def _polygamma(order: int, x: Array) -> Array:
     """The `order`-th derivative of lgamma, for x that is not negative."""
+    xp = namespace(x)
     small, z, u = _shifted(x)
     inverse = 1 / z
-    leading = jnp.log(z) - 0.5 * inverse if order == 1 else _leading(order, inverse)
+    leading = xp.log(z) - 0.5 * inverse if order == 1 else _leading(order, inverse)
     scale = (-1) ** order * math.factorial(order - 1)
-    return leading + _series(order, inverse) + jnp.where(small, scale * _skipped(order, x, u), 0.0)
+    return leading + _series(order, inverse) + xp.where(small, scale * _skipped(order, x, u), 0.0)
 
 
 def _sine(x: Array) -> Array:
@@ -121,4 +128,4 @@ def _log_cosecant(order: int, x: Array) -> Array:
     polynomial = np.polynomial.Polynomial([0.0, -1.0])
     for _ in range(order - 1):
         polynomial = polynomial.deriv() * np.polynomial.Polynomial([-(math.pi**2), 0.0, -1.0])
-    return horner(list(map(float, polynomial.coef)), math.pi * _sine(0.5 - jnp.abs(x)) / _sine(x))
+    return horner(list(map(float, polynomial.coef)), math.pi * _sine(0.5 - abs(x)) / _sine(x))

@@ -4,22 +4,22 @@ Most likelihoods see a handful of scalars and linear predictors. Differentiating
 assembling X'WX, costs far less than differentiating the whole sum once per parameter.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import combinations_with_replacement
+from functools import cached_property
 from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxmle.numerics.arrays import Array
+from jaxmle.tracing.operations import Kind
+from jaxmle.tracing.partials import Partials
 from jaxmle.tracing.program import Op, Program
 from jaxmle.tracing.substitutes import apply
 
-# Each pair of directions is traced separately, so more would compile slower than they run faster.
-MOST_DIRECTIONS = 5
+# The program grows with the pairs of directions, so more are quicker in reverse mode.
+MOST_DIRECTIONS = 6
 
 
 class Predictor(NamedTuple):
@@ -42,35 +42,47 @@ class Directions:
     def scalars(self) -> list[int]:
         return sorted({coordinate for window in self.windows for coordinate in window})
 
+    @cached_property
+    def partials(self) -> Partials:
+        slots, count = self.rows.slots, len(self.windows)
+        seeds = [
+            {
+                k: (np.array(w) == scalar).reshape(slots[k].shape).astype(slots[k].dtype)
+                for k, w in enumerate(self.windows)
+                if scalar in w
+            }
+            for scalar in self.scalars
+        ]
+        seeds += [{k: np.ones((), slots[k].dtype)} for k in range(count, count + len(self.predictors))]
+        return Partials(self.rows, seeds)
+
     def derivatives(
         self, z: Array, inputs: Sequence[Array], weigh: Callable[[Array], Array]
     ) -> tuple[Array, Array, Array]:
         """The value, gradient and Hessian. `weigh` turns the program's output into one weighted value per row."""
-        scalars = self.scalars
-        designs = [
-            x.T if p.is_transposed else x for x, p in zip(self.designs.run(inputs, apply), self.predictors, strict=True)
+        pairs = zip(self.designs.run(inputs, apply), self.predictors, strict=True)
+        designs = [lax.transpose(x, (1, 0)) if predictor.is_transposed else x for x, predictor in pairs]
+        etas = [_dot(x, _window(z, p.coordinates), 1) for x, p in zip(designs, self.predictors, strict=True)]
+        windows = [
+            lax.reshape(_window(z, w), slot.shape) for w, slot in zip(self.windows, self.rows.slots, strict=False)
         ]
-        etas = [x @ z[p.coordinates.start : p.coordinates.stop] for x, p in zip(designs, self.predictors, strict=True)]
+        value, first, second = self.partials.run([*windows, *etas, *inputs])
 
-        def rows(*point: Array) -> Array:
-            shapes = (slot.shape for slot in self.rows.slots)
-            windows = [
-                _assemble([point[scalars.index(k)] for k in w], s) for w, s in zip(self.windows, shapes, strict=False)
-            ]
-            return weigh(self.rows.run([*windows, *point[len(scalars) :], *inputs], apply)[0])
+        def cross(left: Array | None, rows: Array | None, right: Array | None) -> Array:
+            if rows is None:
+                return np.zeros([1 if x is None else x.shape[1] for x in (left, right)], z.dtype)
+            return _cross(left, weigh(rows), right)
 
-        value, first, second = _partials(rows, [*(z[k] for k in scalars), *etas])
-        bases = [None] * len(scalars) + designs
-        gradient = jnp.concatenate(
-            [_cross(basis, weights, None)[:, 0] for basis, weights in zip(bases, first, strict=True)]
-        )
-        blocks = {(a, b): _cross(bases[a], weights, bases[b]) for (a, b), weights in second.items()}
+        bases = [None] * len(self.scalars) + designs
         order = range(len(bases))
-        hessian = jnp.block([[blocks[a, b] if a <= b else blocks[b, a].T for b in order] for a in order])
-        coordinates = scalars + [k for predictor in self.predictors for k in predictor.coordinates]
+        gradient = lax.concatenate([cross(bases[a], first[a], None) for a in order], 0)
+        blocks = {(a, b): cross(bases[a], rows, bases[b]) for (a, b), rows in second.items()}
+        blocks |= {(b, a): x if x.size == 1 else lax.transpose(x, (1, 0)) for (a, b), x in blocks.items() if a < b}
+        hessian = lax.concatenate([lax.concatenate([blocks[a, b] for b in order], 1) for a in order], 0)
+        coordinates = self.scalars + [k for predictor in self.predictors for k in predictor.coordinates]
         return (
-            _sum(value),
-            _collect(gradient, coordinates, len(z)),
+            _sum(weigh(value)),
+            _collect(lax.reshape(gradient, (len(coordinates),)), coordinates, len(z)),
             _collect(_collect(hessian, coordinates, len(z)).T, coordinates, len(z)),
         )
 
@@ -104,7 +116,7 @@ def find_directions(program: Program, spans: Sequence[range]) -> Directions | No
 
 
 def _as_product(op: Op, program: Program, windows: dict[int, range], moving: set[int]) -> tuple[int, Predictor] | None:
-    if op.name != "dot_general" or program.slots[op.outputs[0]].row_axis is None:
+    if op.name != "dot_general":
         return None
     for design, vector in (op.inputs, op.inputs[::-1]):
         shapes = [len(program.slots[k].shape) for k in (design, vector, op.outputs[0])]
@@ -113,39 +125,53 @@ def _as_product(op: Op, program: Program, windows: dict[int, range], moving: set
             and design not in moving
             and shapes == [2, 1, 1]
             and not op.params["dimension_numbers"][1][0]
+            and (program.slots[op.outputs[0]].row_axis is not None or _stays_apart(program, op.outputs[0]))
         ):
-            return design, Predictor(windows[vector], program.slots[design].row_axis == 1)
+            summed = op.params["dimension_numbers"][0][op.inputs.index(design)]
+            return design, Predictor(windows[vector], tuple(summed) == (0,))
     return None
 
 
-def _assemble(entries: list[Array], shape: tuple[int, ...]) -> Array:
-    return (entries[0] if math.prod(shape) == 1 else jnp.stack(entries)).reshape(shape)
+def _stays_apart(program: Program, vector: int) -> bool:
+    """Whether each element of `vector` reaches only the same element of the output."""
+    reached, shape = program.downstream([vector]), program.slots[vector].shape
+    ops = [op for op in program.ops if op.outputs[0] in reached and op.outputs[0] != vector]
+    return all(_is_elementwise(op) and program.slots[op.outputs[0]].shape == shape for op in ops)
 
 
-def _partials(
-    function: Callable[..., Array], point: list[Array]
-) -> tuple[Array, list[Array], dict[tuple[int, int], Array]]:
-    """A function's value and its first and second derivatives in each argument, row by row, in forward mode."""
+def _is_elementwise(op: Op) -> bool:
+    if op.name == "custom_jvp_call":
+        return all(map(_is_elementwise, op.bodies[0].ops))
+    return op.facts.kind is Kind.ELEMENTWISE or (
+        op.name == "broadcast_in_dim" and not op.params["broadcast_dimensions"]
+    )
 
-    def along(k: int, inner: Callable[..., Array]) -> Callable[..., Array]:
-        return lambda *at: jax.jvp(lambda x: inner(*at[:k], x, *at[k + 1 :]), (at[k],), (jnp.ones_like(at[k]),))
 
-    first, second = {}, {}
-    for a, b in combinations_with_replacement(range(len(point)), 2):
-        (value, first[a]), (_, second[a, b]) = along(b, along(a, function))(*point)
-    return value, list(first.values()), second
+# These use `lax`, since each function of `jax.numpy` is traced on its own at every new shape.
+
+
+def _window(z: Array, coordinates: range) -> Array:
+    return lax.slice(z, (coordinates.start,), (coordinates.stop,))
+
+
+def _dot(left: Array, right: Array, axis: int = 0) -> Array:
+    """The sum over an axis of `left` and the first of `right`."""
+    return lax.dot_general(left, right, (((axis,), (0,)), ((), ())))
 
 
 def _cross(left: Array | None, weights: Array, right: Array | None) -> Array:
     """left' diag(weights) right, where None is a column of ones."""
     if left is None:
-        return _sum(weights).reshape(1, 1) if right is None else (weights @ right)[None]
-    return (left.T @ weights)[:, None] if right is None else (left.T * weights) @ right
+        sums = _sum(weights) if right is None else _dot(weights, right)
+        return lax.reshape(sums, (1, sums.size))
+    if right is None:
+        return lax.reshape(_dot(weights, left), (left.shape[1], 1))
+    weighted = lax.mul(lax.transpose(left, (1, 0)), lax.broadcast_in_dim(weights, (1, len(weights)), (1,)))
+    return _dot(weighted, right, 1)
 
 
 def _sum(values: Array) -> Array:
-    """As a product, which XLA vectorizes on a CPU where it does not a reduction."""
-    return values.ravel() @ jnp.ones(values.size, values.dtype)
+    return lax.reduce_sum(values, tuple(range(np.ndim(values))))
 
 
 def _collect(entries: Array, coordinates: list[int], size: int) -> Array:

@@ -4,9 +4,14 @@ With F the joint log-likelihood, u(t) its mode in the inner coordinates at outer
 
     L(t) = F(u(t), t) - log det N / 2 + q log(2 pi) / 2.
 
-The derivatives of L need u(t) to second order, and N along that path. Every quantity is linear in F, so it is a
-sum over parts of the data, and a stream serves as well as an array. N is dense here; `laplace`
-uses its structure.
+Let A be N whitened at the present point, v = N⁻¹ (-tr A / 2)_u, and S = F - tr A / 2 + v' F_u. Along the tangent of
+u(t), the implicit function theorem gives exactly
+
+    L' = S'    and    L''_kl = S''_kl + tr(A'_k A'_l) / 2.
+
+S and A are linear in F, so they are sums over parts of the data, and a stream serves as well as an array. What depends
+on t alone, such as the factor of a dense covariance, is differentiated once, not for each column of N. N is dense here;
+`laplace` uses its structure.
 """
 
 from collections.abc import Callable
@@ -18,7 +23,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmle.numerics.arrays import Array, namespace, take
-from jaxmle.numerics.linalg import diagonal, identity, inverse_root, matmul, matvec, transpose
+from jaxmle.numerics.linalg import diagonal, inverse_root, matmul, transpose
 from jaxmle.objective.terms import WORKING_SIZE, Part, map_within
 from jaxmle.solver.climbing import climb, climb_each
 from jaxmle.solver.implicit import follow_maximum
@@ -47,49 +52,44 @@ def marginalize(total: Total, outer: Array, previous: Mode, differentiable: bool
 
     On the host, all may have a last axis of datasets.
     """
-    xp, size = namespace(outer, previous), len(outer)
+    xp, task = namespace(outer, previous), new_task(previous.z, MOST_INNER_STEPS)
 
-    def joint(z: Array, _: Any = ()) -> Point:
-        return Point(*total(Part.derivatives, z))
+    def conditional(u: Array, _: Any = ()) -> Point:
+        return Point(*total(_conditional, u, outer))
 
-    start = xp.concatenate([outer, previous.z])
-    task = new_task(start, MOST_INNER_STEPS, held=np.arange(len(start)).reshape(-1, *[1] * (start.ndim - 1)) < size)
     if differentiable:
-        inner = climb(lambda z, _: jax.lax.stop_gradient(joint(z)), jax.lax.stop_gradient(task), exacting=True)
-        mode = follow_maximum(lambda u: joint(xp.concatenate([outer, u])).gradient[size:], inner.z[size:])
-        z = xp.concatenate([outer, mode])
-        value, gradient, hessian, _ = joint(z)
+        inner = climb(lambda u, _: jax.lax.stop_gradient(conditional(u)), jax.lax.stop_gradient(task), exacting=True)
+        u = follow_maximum(lambda u: conditional(u).gradient, inner.z)
+        root = inverse_root(-conditional(u).hessian)
     else:
-        inner = climb(joint, task, True) if start.ndim == 1 else climb_each(partial(_some, joint, start), task, True)
-        z, (value, gradient, hessian, _) = inner.z, inner.point
+        is_batch = previous.z.ndim > 1
+        inner = (
+            climb_each(partial(_some, conditional, task.z), task, True) if is_batch else climb(conditional, task, True)
+        )
+        u, root = inner.z, inverse_root(-inner.point.hessian)
 
-    root = inverse_root(-hessian[size:, size:])
-    covariance, count = matmul(root, transpose(root)), len(root)
-    eye = xp.broadcast_to(identity(hessian[:size, :size]), hessian[:size, :size].shape)
-    path = xp.concatenate([eye, matmul(root, matmul(transpose(root), hessian[size:, :size]))])
-    bend = total(_second_change_of_gradient, z, path)
-    bend = xp.einsum("ij...,jkl...->ikl...", root, xp.einsum("ji...,jkl...->ikl...", root, bend))
-    trace, change, second_trace = total(_whitened_information, z, path, bend, root)
+    def solve(sides: Array) -> Array:
+        return matmul(root, matmul(transpose(root), sides))
 
-    # The whitened information is the identity but for the inner climb's last correction, which `trace` restores.
-    value = value + xp.log(diagonal(root)).sum(0) - (trace - count) / 2 + count * np.log(2 * np.pi) / 2
-    gradient = matvec(transpose(path), gradient) - xp.trace(change) / 2
-    hessian = matmul(hessian[:size], path) + (xp.einsum("ijk...,jil...->kl...", change, change) - second_trace) / 2
+    pulls, trace_slope = total(_first_changes, u, outer, root)
+    adjoint = solve(trace_slope[:, None])[:, 0] / -2
+    value, gradient, hessian, change = total(_expansion, u, outer, root, solve(pulls), adjoint)
+    # The whitened information is the identity but for the inner climb's last correction, which its trace restores.
+    value = value + xp.log(diagonal(root)).sum(0) + len(root) * (1 + np.log(2 * np.pi)) / 2
+    hessian = hessian + xp.einsum("ijk...,jil...->kl...", change, change) / 2
 
     is_found = (inner.outcome == INTERIOR) & is_resolved(task, inner) & ~has_saturated(inner)
-    variance, effects = (
-        xp.where(is_found | (inner.outcome == INVALID), diagonal(covariance), np.inf),
-        len(previous.covariance),
-    )
-    mode = Mode(z[size:], variance, covariance[:effects, :effects])
-    return Point(xp.where(is_found, value, np.nan).astype(z.dtype), gradient, (hessian + transpose(hessian)) / 2, mode)
+    fixed = root[: len(previous.covariance)]
+    variance = xp.where(is_found | (inner.outcome == INVALID), (root**2).sum(1), np.inf)
+    mode = Mode(u, variance, matmul(fixed, transpose(fixed)))
+    return Point(xp.where(is_found, value, np.nan).astype(u.dtype), gradient, (hessian + transpose(hessian)) / 2, mode)
 
 
-def _some(joint: Callable[[Array], Point], like: np.ndarray, members: np.ndarray, z: np.ndarray, _: Any) -> Point:
-    """`joint` for some datasets. The sums skip those whose point is NaN."""
+def _some(evaluate: Callable[[Array], Point], like: np.ndarray, members: np.ndarray, u: np.ndarray, _: Any) -> Point:
+    """Evaluate for some datasets. The sums skip those whose point is NaN."""
     every = np.full_like(like, np.nan)
-    every[:, members] = z
-    return take(joint(every), members)
+    every[:, members] = u
+    return take(evaluate(every), members)
 
 
 def map_sparing(function: Callable[[Array], Any], items: Array, size_of_each: int) -> Any:
@@ -99,34 +99,35 @@ def map_sparing(function: Callable[[Array], Any], items: Array, size_of_each: in
     return map_within(jax.checkpoint(function, prevent_cse=False) if is_large else function, items, size_of_each)
 
 
-def _expand(function: Callable[[Array], Array], size: int, dtype: Any) -> tuple[Array, Array, Array]:
-    """A function's value and first two derivatives at zero, the directions last."""
-
-    def with_slope(delta: Array) -> tuple[Array, tuple[Array, Array]]:
-        slope, value = jax.jacfwd(lambda delta: (function(delta),) * 2, has_aux=True)(delta)
-        return slope, (value, slope)
-
-    second, (value, first) = jax.jacfwd(with_slope, has_aux=True)(jnp.zeros(size, dtype))
-    return value, first, second
+def _conditional(part: Part, u: Array, t: Array) -> tuple[Array, Array, Array]:
+    return part.given(t).derivatives(u)
 
 
-def _second_change_of_gradient(part: Part, z: Array, path: Array) -> Array:
-    """The second derivative of F_u along the straight path; the mode bends by N⁻¹ times it."""
-    size = path.shape[1]
-    return _expand(lambda delta: part.slope(z + path @ delta)[1][size:], size, z.dtype)[2]
+def _whitened(part: Part, u: Array, root: Array, directions: int) -> Array:
+    """A = root' N root, for a part whose outer coordinates are given."""
+    products = map_sparing(partial(part.curvature, u), root.T, part.terms.largest * (1 + directions))
+    return -products @ root
 
 
-def _whitened_information(part: Part, z: Array, path: Array, bend: Array, root: Array) -> tuple[Array, Array, Array]:
-    """Of A = root' N root along the bent path: its trace, its derivative, and its second derivative's trace."""
-    size = path.shape[1]
+def _first_changes(part: Part, u: Array, t: Array, root: Array) -> tuple[Array, Array]:
+    """F_ut, and the slope of A's trace in u."""
+    in_t = jax.jacrev if "custom_vjp_call" in part.terms.uses else jax.jacfwd
+    pulls = in_t(lambda t: part.given(t).slope(u)[1])(t)
+    return pulls, part.gradient(lambda u: (jnp.trace(_whitened(part.given(t), u, root, 0)), ()), u)[0]
 
-    def expand_column(column: Array) -> tuple[Array, Array, Array]:
-        def information_times_column(delta: Array) -> Array:
-            point = z + path @ delta + jnp.pad(bend @ delta @ delta / 2, (size, 0))
-            return -part.curvature(point, jnp.pad(column, (size, 0)))[size:]
 
-        value, first, second = _expand(information_times_column, size, z.dtype)
-        return column @ value, root.T @ first, jnp.tensordot(column, second, 1)
+def _expansion(part: Part, u: Array, t: Array, root: Array, path: Array, adjoint: Array) -> tuple[Array, ...]:
+    """Along the tangent of the mode's path: S with its first two derivatives, and the first of A."""
 
-    own, change, second_diagonal = map_within(expand_column, root.T, part.terms.largest * max(1, size) ** 2)
-    return own.sum(), change, second_diagonal.sum(0)
+    def lagrangian(delta: Array) -> tuple[Array, tuple[Array, Array]]:
+        own, at = part.given(t + delta), u + path @ delta
+        (value, slope), whitened = own.slope(at), _whitened(own, at, root, len(t))
+        value += adjoint @ slope - jnp.trace(whitened) / 2
+        return value, (value, whitened)
+
+    def slopes(delta: Array) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
+        gradient, (value, whitened) = part.gradient(lagrangian, delta)
+        return (gradient, whitened), (value, gradient)
+
+    (hessian, change), (value, gradient) = jax.jacfwd(slopes, has_aux=True)(jnp.zeros_like(t))
+    return value, gradient, hessian, change

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -59,6 +59,13 @@ class Terms:
     def has_indices(self) -> bool:
         return bool(indices(self.program, len(self.spans)))
 
+    def given(self, count: int) -> "Terms":
+        """As a function of the coordinates from `count` on. The pieces of the earlier ones lead the other inputs."""
+        order = sorted(range(len(self.spans)), key=lambda k: self.spans[k].start < count)
+        spans = tuple(range(span.start - count, span.stop - count) for span in self.spans if span.start >= count)
+        program = self.program.part([*order, *range(len(order), self.program.arity)], self.program.outputs)
+        return Terms(program, spans, self.rules)
+
     def pieces(self, z: Array) -> list[Array]:
         return [
             z[span.start : span.stop].reshape(slot.shape)
@@ -73,16 +80,26 @@ class Part(NamedTuple):
     inputs: Sequence[Array]
     weights: Array | None = None
 
+    def given(self, first: Array) -> "Part":
+        """As a function of the coordinates that follow `first`. What depends on those alone is not differentiated."""
+        pairs = zip(self.terms.spans, self.terms.program.slots, strict=False)
+        pieces = [first[span.start : span.stop].reshape(slot.shape) for span, slot in pairs if span.start < len(first)]
+        return Part(self.terms.given(len(first)), [*pieces, *self.inputs], self.weights)
+
     def value(self, z: Array) -> Array:
         outputs, in_range = self._run(z)
         return self._weigh(outputs[0]).sum() + jnp.where(in_range, 0, np.nan)
 
     def slope(self, z: Array) -> tuple[Array, Array]:
         """The value and the gradient."""
+        return self.gradient(lambda z: (self.value(z),) * 2, z)[::-1]
+
+    def gradient(self, function: Callable[[Array], tuple[Array, Any]], z: Array) -> tuple[Array, Any]:
+        """The gradient of a function of these terms, in the mode that suits them, and the function's second result."""
         uses = self.terms.uses
         if "while" in uses or ("scan" in uses and "custom_vjp_call" not in uses and len(z) <= MOST_FORWARD_IN_SCANS):
-            return self.value(z), jax.jacfwd(self.value)(z)
-        return jax.value_and_grad(self.value)(z)
+            return jax.jacfwd(function, has_aux=True)(z)
+        return jax.grad(function, has_aux=True)(z)
 
     def curvature(self, z: Array, vector: Array) -> Array:
         """The product of the Hessian and a vector."""
@@ -93,8 +110,11 @@ class Part(NamedTuple):
             value, gradient, hessian = directions.derivatives(z, self.inputs, self._weigh)
             in_range = self._run(z)[1] if self.terms.has_indices else True
             return value + jnp.where(in_range, 0, np.nan), gradient, hessian
-        (value, gradient), change = jax.linearize(self.slope, z)
-        hessian = map_within(lambda vector: change(vector)[1], jnp.eye(len(z), dtype=z.dtype), self.terms.largest)
+        if len(z) * self.terms.largest <= WORKING_SIZE:  # One trace, where `linearize` takes two.
+            hessian, (value, gradient) = jax.jacfwd(lambda z: ((both := self.slope(z))[1], both), has_aux=True)(z)
+        else:
+            (value, gradient), change = jax.linearize(self.slope, z)
+            hessian = map_within(lambda vector: change(vector)[1], jnp.eye(len(z), dtype=z.dtype), self.terms.largest)
         return value, gradient, (hessian + hessian.T) / 2
 
     def _run(self, z: Array) -> tuple[list[Array], Array]:

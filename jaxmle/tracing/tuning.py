@@ -28,11 +28,21 @@ def final_program(function: Callable[..., Any], *types: Any) -> tuple[Program, l
 
 def without_wrappers(closed: Any) -> tuple[Program, list[Array]]:
     program, constants = flatten(closed, inline=("jit", "custom_jvp_call"))
-    return program.without_repeats(), constants
+    if not any(op.name == "special" for op in program.ops):
+        return program.without_repeats(), constants
+
+    def spelled_out(op: Op, *values: Array) -> list[Array]:
+        return [op.params["formula"](op.params["order"], *values)] if op.name == "special" else op.bind(*values)
+
+    return without_wrappers(
+        jax.make_jaxpr(lambda *given: program.run([*given, *constants], spelled_out))(*closed.in_avals)
+    )
 
 
 def run_tuned(program: Program, inputs: Sequence[Array], opaque_true: Array) -> list[Array]:
     def apply(op: Op, *values: Array) -> list[Array]:
+        if op.name == "reduce_sum" and len(op.params["axes"]) == np.ndim(values[0]) > 0 and values[0].dtype == float:
+            return [values[0].ravel() @ jnp.ones(values[0].size)]  # XLA vectorizes a product, but not a reduction.
         if (
             op.name not in _COSTLY
             or jnp.result_type(values[0]) != np.float64

@@ -2,9 +2,12 @@
 
 import importlib
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
+
+from jaxmle.numerics.special import log_gamma
 
 
 def _special(name: str) -> Callable[..., np.ndarray]:
@@ -66,6 +69,13 @@ def _polynomial(x: np.ndarray, *coefficients: np.ndarray) -> np.ndarray:
     return total
 
 
+def _polygamma(order: np.ndarray, x: np.ndarray) -> np.ndarray:
+    result = np.full(np.broadcast_shapes(order.shape, x.shape), np.nan, x.dtype)
+    for each in np.unique(order[(order >= 0) & (order % 1 == 0)]):
+        result = np.where(order == each, log_gamma(int(each) + 1, x), result)
+    return result
+
+
 def _sinpi(x: np.ndarray) -> np.ndarray:
     whole = np.rint(x)
     return np.sin(np.pi * (x - whole)) * (1 - 2 * (whole % 2))
@@ -99,6 +109,7 @@ ELEMENTWISE: dict[str, Callable[..., np.ndarray]] = {name: getattr(np, name) for
     "clamp": lambda lower, x, upper: np.minimum(np.maximum(x, lower), upper),
     "convert_element_type": _convert,
     "cospi": _cospi,
+    "digamma": partial(log_gamma, 1),
     "div": _divide,
     "eq": np.equal,
     "erf": _special("erf"),
@@ -111,6 +122,7 @@ ELEMENTWISE: dict[str, Callable[..., np.ndarray]] = {name: getattr(np, name) for
     "integer_pow": _integer_power,
     "is_finite": np.isfinite,
     "le": np.less_equal,
+    "lgamma": partial(log_gamma, 0),
     "logistic": lambda x: 1 / (1 + np.exp(-x)),
     "lt": np.less,
     "max": np.maximum,
@@ -121,6 +133,7 @@ ELEMENTWISE: dict[str, Callable[..., np.ndarray]] = {name: getattr(np, name) for
     "not": np.invert,
     "one_minus_square": lambda x: (1 + x) * (1 - x),
     "or": np.bitwise_or,
+    "polygamma": _polygamma,
     "polynomial": _polynomial,
     "pow": _power,
     "rem": _remainder,

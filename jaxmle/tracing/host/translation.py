@@ -22,11 +22,12 @@ IDENTITIES = frozenset({"copy", "name", "optimization_barrier", "stage", "stop_g
 # What these wrap is all that remains of them once no derivative is to be taken.
 WRAPPERS = ("checkpoint", "closed_call", "custom_jvp_call", "custom_vjp_call", "jit", "remat2")
 TYPES = frozenset(map(np.dtype, "? i1 i2 i4 i8 u1 u2 u4 u8 f4 f8".split()))  # noqa: SIM905
+_FORMULAS = "digamma", "lgamma", "polygamma", "special"
 # The work for each number, where it is not 1, and the calls from Python, where they are not 1.
 _WORK = dict.fromkeys(["exp", "expm1", "log", "log1p", "logistic", "polynomial", "sqrt", "tanh"], 3)
-_WORK |= dict.fromkeys(["cos", "erf", "erfc", "sin", "sort", "special"], 30) | dict.fromkeys(["pow", *INDEXING], 6)
+_WORK |= dict.fromkeys(["cos", "erf", "erfc", "sin", "sort", *_FORMULAS], 30) | dict.fromkeys(["pow", *INDEXING], 6)
 _WORK |= dict.fromkeys(["reshape", "slice", "split", "squeeze", "transpose", "unstack"], 0)
-_CALLS = dict.fromkeys([*INDEXING, "special"], 25) | dict.fromkeys([*ALGEBRA, "pad", "polynomial", "stack"], 5)
+_CALLS = dict.fromkeys([*INDEXING, *_FORMULAS], 25) | dict.fromkeys([*ALGEBRA, "pad", "polynomial", "stack"], 5)
 _LARGEST_FOLDED = 2**12
 
 
