@@ -74,17 +74,18 @@ class Directions:
             return _cross(left, weigh(rows), right)
 
         bases = [None] * len(self.scalars) + designs
-        order = range(len(bases))
+        spans = [*(range(k, k + 1) for k in self.scalars), *(predictor.coordinates for predictor in self.predictors)]
+        order = sorted(range(len(bases)), key=lambda a: spans[a].start)
         gradient = lax.concatenate([cross(bases[a], first[a], None) for a in order], 0)
         blocks = {(a, b): cross(bases[a], rows, bases[b]) for (a, b), rows in second.items()}
         blocks |= {(b, a): x if x.size == 1 else lax.transpose(x, (1, 0)) for (a, b), x in blocks.items() if a < b}
         hessian = lax.concatenate([lax.concatenate([blocks[a, b] for b in order], 1) for a in order], 0)
-        coordinates = self.scalars + [k for predictor in self.predictors for k in predictor.coordinates]
-        return (
-            _sum(weigh(value)),
-            _collect(lax.reshape(gradient, (len(coordinates),)), coordinates, len(z)),
-            _collect(_collect(hessian, coordinates, len(z)).T, coordinates, len(z)),
-        )
+        coordinates = [k for a in order for k in spans[a]]
+        gradient = lax.reshape(gradient, (len(coordinates),))
+        if coordinates != list(range(len(z))):  # Some are unread, or read twice.
+            adds = (np.arange(len(z))[:, None] == coordinates).astype(z.dtype)
+            gradient, hessian = adds @ gradient, adds @ hessian @ adds.T
+        return _sum(weigh(value)), gradient, hessian
 
 
 def find_directions(program: Program, spans: Sequence[range]) -> Directions | None:
@@ -172,10 +173,3 @@ def _cross(left: Array | None, weights: Array, right: Array | None) -> Array:
 
 def _sum(values: Array) -> Array:
     return lax.reduce_sum(values, tuple(range(np.ndim(values))))
-
-
-def _collect(entries: Array, coordinates: list[int], size: int) -> Array:
-    """Add up the rows of `entries` by coordinate."""
-    if sorted(coordinates) == list(range(size)):
-        return entries if coordinates == sorted(coordinates) else entries[np.argsort(coordinates)]
-    return (np.arange(size)[:, None] == coordinates).astype(entries.dtype) @ entries

@@ -1,5 +1,6 @@
 """Evaluate one function for any members of a batch: in NumPy, or compiled for a fixed number of lanes."""
 
+import threading
 from collections.abc import Sequence
 from functools import lru_cache, partial
 from typing import Any
@@ -18,6 +19,8 @@ from jaxmle.tracing.xla import MOST_PROGRAMS, Executable
 FEWEST_ACROSS = 24
 # Numbers in the widest array of one compiled call.
 CPU_NUMBERS, ACCELERATOR_NUMBERS = 2**16, 2**24
+
+_choosing = threading.Lock()
 
 
 class Batch:
@@ -51,7 +54,6 @@ class Batch:
 
     def _in_numpy(self, kernel: Kernel, members: np.ndarray, moving: list[np.ndarray]) -> list[np.ndarray]:
         prepare, evaluate = kernel.split(range(len(moving)))
-        turns = -(-len(members) // evaluate.lanes)
         if self._prepared is None:
             arrays = zip(self._arrays, self._mapped, kernel.inputs[len(moving) :], strict=True)
             order = "C" if evaluate.lanes >= FEWEST_ACROSS else "K"
@@ -63,17 +65,26 @@ class Batch:
                     for x, flag, kind in arrays
                 )
             )
-        results = _room(kernel, len(members))
+        (start, rest), results = evaluate.narrow_start, _room(kernel, len(members))
+        prepared = dict(zip(prepare.outputs, self._prepared, strict=True))
+        # A wide array stays where it is until its lanes' turn.
+        narrow = {k: _of_members(x, members) for k, x in prepared.items() if k in start.read}
+        values = dict(zip(start.outputs, start(*moving, *(narrow.get(k, x) for k, x in prepared.items())), strict=True))
+        turns = -(-len(members) // rest.lanes)
         for lanes in _stretches(len(members), -(-len(members) // max(1, turns))):
-            own = [_of_members(x, members[lanes]) for x in self._prepared]
-            for whole, part in zip(results, evaluate(*(x[..., lanes] for x in moving), *own), strict=True):
+            own = [
+                _of_members(prepared[k], members[lanes]) if k in prepared else x[..., lanes] if x.shape[-1] > 1 else x
+                for k, x in values.items()
+            ]
+            for whole, part in zip(results, rest(*own), strict=True):
                 whole[..., lanes] = part
         return results
 
     def _in_xla(self, kernel: Kernel, members: np.ndarray, moving: list[np.ndarray]) -> list[np.ndarray]:
         self._prepared, pairs = None, zip(self._arrays, self._mapped, strict=True)
         self._arrays = [x if flag else jax.device_put(x, self._device) for x, flag in pairs]
-        width, executable = _across_lanes(kernel, len(moving), tuple(self._mapped), on_cpu())
+        with _choosing:  # Or each thread would compile its own.
+            width, executable = _across_lanes(kernel, len(moving), tuple(self._mapped), on_cpu())
         results = _room(kernel, len(members))
         for lanes in _stretches(len(members), width):
             places = np.minimum(np.arange(lanes.start, lanes.start + width), lanes.stop - 1)
@@ -110,6 +121,6 @@ def _of_members(x: np.ndarray, members: np.ndarray) -> np.ndarray:
     """Some lanes, laid out in memory as they were."""
     if x.shape[-1] == 1:
         return x
-    if members[-1] - members[0] == len(members) - 1 and (np.diff(members) == 1).all():
+    if len(members) and members[-1] - members[0] == len(members) - 1 and (np.diff(members) == 1).all():
         return x[..., members[0] : members[-1] + 1]
     return x.take(members, -1) if x.flags.c_contiguous else x[..., members]

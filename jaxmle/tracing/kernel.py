@@ -14,7 +14,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxmle.tracing.backend import on_cpu
 from jaxmle.tracing.host.loops import Budget, OverBudget, budget
 from jaxmle.tracing.host.plan import CALL, Plan
 from jaxmle.tracing.host.translation import UnknownOperation, translate
@@ -22,9 +21,8 @@ from jaxmle.tracing.xla import Executable, tracer
 
 # What compiling costs, for a program and for each of its operations, in the work of `host.plan`.
 COMPILING, COMPILING_EACH = 300_000_000, 2_500_000
-# What a call of a compiled program costs. It then saves this share of the work, on a CPU.
+# What a call of a compiled program costs. It then saves this share of the work.
 DISPATCH, SAVED_SHARE = 30 * CALL, 0.75
-ACCELERATOR_GAIN = 8
 
 
 @dataclass(eq=False)
@@ -140,4 +138,4 @@ class Allowance:
 
 
 def _saving(plan: Plan, lanes: int) -> int:
-    return max(0, int(plan.cost(lanes) * (SAVED_SHARE if on_cpu() else ACCELERATOR_GAIN)) - DISPATCH)
+    return max(0, int(plan.cost(lanes) * SAVED_SHARE) - DISPATCH)

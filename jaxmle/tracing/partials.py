@@ -6,7 +6,7 @@ program again for each pair of directions, which takes longer than a small model
 
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -38,7 +38,8 @@ class Partials:
         self._constants: dict[int, Array] = {}
         self._known: dict[Hashable, Any] = {}
         self._support: dict[int, np.ndarray] = {}  # of a small tangent: where it may be other than zero
-        self._count, self._arity = program.arity, program.arity
+        self._factors: dict[int, tuple[int, int]] = {}  # of a tangent that is an array times a scalar
+        self._count, self._scalars = program.arity, {k for k in range(program.arity) if not program.slots[k].shape}
 
         (self._value,) = self._splice(program, range(program.arity))
         self._result, self._first, self._second = program.slots[program.outputs[0]], [], {}
@@ -91,33 +92,70 @@ class Partials:
                 if not supports[0][tuple(map(slice, *ends))].any():
                     continue
             rule, constants, which = _rule(_Case.of(node, moving))
-            results = self._splice(rule, [*op.inputs, *changes, *map(self._constant, constants)])
+            results = self._splice(rule, [*op.inputs, *changes, *map(self._constant, constants)], len(op.inputs))
             tangents.update((op.outputs[k], result) for k, result in zip(which, results, strict=True))
             if results and op.facts.kind is Kind.ELEMENTWISE and all(each is not None for each in supports):
                 self._support.setdefault(results[0], np.any(np.broadcast_arrays(*supports), 0))
 
-    def _splice(self, program: Program, inputs: Iterable[int]) -> list[int]:
-        """Add a program's operations, but for those that are here already."""
+    def _splice(self, program: Program, inputs: Iterable[int], first_tangent: int | None = None) -> list[int]:
+        """Add a program's operations. Only those on tangents may be rearranged."""
         numbers = dict(enumerate(inputs))
+        linear = program.downstream(() if first_tangent is None else range(first_tangent, program.arity))
         numbers |= {k: self._constant(np.asarray(x, program.slots[k].dtype)) for k, x in program.literals.items()}
         for op in program.ops:
-            own = tuple(numbers[k] for k in op.inputs)
             given, results = (tuple(program.slots[k] for k in each) for each in (op.inputs, op.outputs))
-            if op.name == "mul" and (one := self._known.get(_key(np.ones((), results[0].dtype)))) in own:
-                numbers[op.outputs[0]] = own[own[0] == one]
-            elif op.name in ("broadcast_in_dim", "convert_element_type") and given[0][:2] == results[0][:2]:
-                numbers[op.outputs[0]] = own[0]
+            node = Node(op._replace(inputs=tuple(numbers[k] for k in op.inputs)), given, results)
+            if op.name in ("broadcast_in_dim", "convert_element_type") and given[0][:2] == results[0][:2]:
+                outputs: Sequence[int] = node.op.inputs
+            elif op.name == "custom_jvp_call" and (substitute := _substitute(_Case.of(node, ()))):
+                outputs = self._splice(substitute, node.op.inputs)
+            elif op.outputs[0] in linear and op.name in ("add", "add_any", "mul", "neg", "sub"):
+                outputs = [self._factored(node)]
             else:
-                if (key := (op.primitive, own, tuple(op.signature.items()))) not in self._known:
-                    self._known[key] = tuple(range(self._count, self._count + len(results)))
-                    self._count += len(results)
-                    self._nodes.append(Node(op._replace(inputs=own, outputs=self._known[key]), given, results))
-                numbers.update(zip(op.outputs, self._known[key], strict=True))
+                outputs = self._add(node)
+            numbers.update(zip(op.outputs, outputs, strict=True))
         return [numbers[k] for k in program.outputs]
+
+    def _add(self, node: Node) -> tuple[int, ...]:
+        """The outputs of an operation, which is added unless it is here already."""
+        op = node.op
+        if (key := (op.primitive, op.inputs, tuple(op.signature.items()))) not in self._known:
+            outputs = self._known[key] = tuple(range(self._count, self._count + len(node.results)))
+            self._count += len(outputs)
+            self._nodes.append(node._replace(op=op._replace(outputs=outputs)))
+            if op.facts.kind is Kind.ELEMENTWISE:
+                self._scalars.update(outputs * self._scalars.issuperset(op.inputs))
+            else:
+                self._scalars.update(k for k, slot in zip(outputs, node.results, strict=True) if not slot.shape)
+        return self._known[key]
+
+    def _factored(self, node: Node) -> int:
+        """The chain rule multiplies by many scalars in turn. Gather them, so that the rows are gone through once."""
+        op, dtype = node.op, node.results[0].dtype
+        one = self._constant(np.ones((), dtype))
+
+        def times(a: int, b: int) -> int:
+            product = _multiplication(dtype)
+            return a if b == one else b if a == one else on(product, *sorted((a, b)))
+
+        def on(other: Node, *inputs: int) -> int:
+            return self._add(other._replace(op=other.op._replace(inputs=inputs)))[0]
+
+        parts = (self._factors.get(k, (one, k) if k in self._scalars else (k, one)) for k in op.inputs)
+        arrays, scalars = zip(*parts, strict=True)
+        if op.name == "mul":
+            array, scalar = times(*arrays), times(*scalars)
+        elif len(set(arrays)) == 1:
+            array, scalar = arrays[0], on(node, *scalars)
+        else:
+            return self._add(node)[0]
+        self._factors[result := times(array, scalar)] = array, scalar
+        return result
 
     def _constant(self, value: Array) -> int:
         if (key := _key(value)) not in self._known:
             self._known[key], self._constants[self._count] = self._count, value
+            self._scalars.update([self._count] * (not value.shape))
             self._count += 1
         return self._known[key]
 
@@ -152,6 +190,20 @@ class _Case:
         # A rule of the user's may read globals, so its trace serves only as long as the function's own.
         rules = tuple(value for value in op.params.values() if hasattr(value, "call_wrapped"))
         return cls(op, (op.primitive, tuple(op.signature.items()), rules, jax.enable_x64.value), types, moving)
+
+
+@cache
+def _multiplication(dtype: Any) -> Node:
+    program = flatten(jax.make_jaxpr(jax.lax.mul)(*[jax.ShapeDtypeStruct((), dtype)] * 2))[0]
+    return Node(program.ops[0], program.slots[:2], program.slots[2:])
+
+
+@lru_cache(256)
+def _substitute(case: _Case) -> Program | None:
+    """What is run in place of one of JAX's functions, if anything. Its rules then serve at all shapes."""
+    closed = jax.make_jaxpr(partial(apply, case.op))(*(jax.ShapeDtypeStruct(*kind) for kind in case.types))
+    program, constants = flatten(closed, ("jit", "custom_jvp_call"))
+    return program if len(closed.eqns) > 1 and not constants else None
 
 
 @lru_cache(1024)

@@ -93,7 +93,7 @@ class Scan:
 
 
 def _read_by(plan: Plan) -> set[int]:
-    return {k for step in plan.steps for k in step.inputs} | set(plan.outputs)
+    return plan.read | set(plan.outputs)
 
 
 def _stacked(values: Sequence[np.ndarray]) -> np.ndarray:

@@ -11,8 +11,13 @@ import numpy as np
 # Work is counted in arithmetic operations on one number, of which a core does about three in a nanosecond.
 # A call from Python costs this many.
 CALL = 3000
-# Numbers in the widest array of all lanes together: few enough for a core's cache, and enough to hide the calls.
+# Numbers in a typical array of all lanes together: few enough for a core's cache, and enough to hide the calls.
 LANE_NUMBERS = 2**15
+NARROW = 16
+
+# Until it has freed one large block, glibc gives the heap back after every evaluation and pages it in again for the
+# next, which takes three times as long as the arithmetic.
+np.empty(2**24, np.uint8)
 
 
 class Step(NamedTuple):
@@ -56,6 +61,10 @@ class Plan:
         return sum(step.calls for step in self.steps)
 
     @cached_property
+    def read(self) -> set[int]:
+        return {k for step in self.steps for k in step.inputs}
+
+    @cached_property
     def operations(self) -> int:
         return sum(step.operations for step in self.steps)
 
@@ -87,7 +96,14 @@ class Plan:
 
     def split(self, moving: Sequence[int]) -> tuple["Plan", "Plan"]:
         """What the inputs `moving` leave alone, and the rest, which takes them and then the results of the first."""
-        late = self.downstream(moving)
+        return self._split(self.downstream(moving), moving)
+
+    @cached_property
+    def narrow_start(self) -> tuple["Plan", "Plan"]:
+        """The steps on small arrays that come first, which suit any number of lanes; and the rest, on their results."""
+        return self._split(self.downstream(k for step in self.steps if step.size > NARROW for k in step.outputs), ())
+
+    def _split(self, late: set[int], moving: Sequence[int]) -> tuple["Plan", "Plan"]:
         used = {k for step in self.steps if step.outputs[0] in late for k in step.inputs} | set(self.outputs)
         early = sorted(used - late - self.constants.keys())
         others = [k for k in self.inputs if k not in late]
