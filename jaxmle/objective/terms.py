@@ -12,7 +12,8 @@ import numpy as np
 
 from jaxmle.numerics.arrays import Array
 from jaxmle.objective.directions import Directions, find_directions
-from jaxmle.tracing.indexing import indices, run_checked
+from jaxmle.tracing.indexing import in_range
+from jaxmle.tracing.kinks import has_kink
 from jaxmle.tracing.program import Program
 from jaxmle.tracing.substitutes import apply
 
@@ -42,7 +43,7 @@ class Terms:
 
     @cached_property
     def is_kinked(self) -> bool:
-        return _has_kink(self.program, range(len(self.spans)))
+        return has_kink(self.program, range(len(self.spans)))
 
     @cached_property
     def largest(self) -> int:
@@ -53,11 +54,8 @@ class Terms:
     @cached_property
     def directions(self) -> Directions | None:
         has_control_flow = any(op.name in ("cond", "scan", "while") for op in self.program.ops)
-        return None if has_control_flow or "custom_vjp_call" in self.uses else find_directions(self.program, self.spans)
-
-    @cached_property
-    def has_indices(self) -> bool:
-        return bool(indices(self.program, len(self.spans)))
+        is_opaque = has_control_flow or self.program.has_effects or "custom_vjp_call" in self.uses
+        return None if is_opaque else find_directions(self.program, self.spans)
 
     def given(self, count: int) -> "Terms":
         """As a function of the coordinates from `count` on. The pieces of the earlier ones lead the other inputs."""
@@ -87,8 +85,8 @@ class Part(NamedTuple):
         return Part(self.terms.given(len(first)), [*pieces, *self.inputs], self.weights)
 
     def value(self, z: Array) -> Array:
-        outputs, in_range = self._run(z)
-        return self._weigh(outputs[0]).sum() + jnp.where(in_range, 0, np.nan)
+        (output,) = self.terms.program.run([*self.terms.pieces(z), *self.inputs], apply)
+        return self._checked(self._weigh(output).sum())
 
     def slope(self, z: Array) -> tuple[Array, Array]:
         """The value and the gradient."""
@@ -108,8 +106,7 @@ class Part(NamedTuple):
     def derivatives(self, z: Array) -> tuple[Array, Array, Array]:
         if directions := self.terms.directions:
             value, gradient, hessian = directions.derivatives(z, self.inputs, self._weigh)
-            in_range = self._run(z)[1] if self.terms.has_indices else True
-            return value + jnp.where(in_range, 0, np.nan), gradient, hessian
+            return self._checked(value), gradient, hessian
         if len(z) * self.terms.largest <= WORKING_SIZE:  # One trace, where `linearize` takes two.
             hessian, (value, gradient) = jax.jacfwd(lambda z: ((both := self.slope(z))[1], both), has_aux=True)(z)
         else:
@@ -117,8 +114,10 @@ class Part(NamedTuple):
             hessian = map_within(lambda vector: change(vector)[1], jnp.eye(len(z), dtype=z.dtype), self.terms.largest)
         return value, gradient, (hessian + hessian.T) / 2
 
-    def _run(self, z: Array) -> tuple[list[Array], Array]:
-        return run_checked(self.terms.program, len(self.terms.spans), [*self.terms.pieces(z), *self.inputs], apply)
+    def _checked(self, value: Array) -> Array:
+        """NaN if a bad index reaches it."""
+        is_valid = in_range(self.terms.program, self.inputs)
+        return value if is_valid is True else value + jnp.where(is_valid, 0, np.nan)
 
     def _weigh(self, output: Array) -> Array:
         axis = self.terms.program.slots[self.terms.program.outputs[0]].row_axis
@@ -137,24 +136,3 @@ def map_within(function: Callable[[Array], Array], items: Array, size_of_each: i
     turns = -(-count // width)
     padded = jax.tree.map(lambda leaf: leaf[np.arange(turns * width).reshape(turns, width) % count], items)
     return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:])[:count], jax.lax.map(jax.vmap(function), padded))
-
-
-def _has_kink(program: Program, sources: Sequence[int]) -> bool:
-    """Whether a parameter reaches a choice or a corner. A custom derivative vouches for smoothness, except relu's."""
-    moving = program.downstream(sources, blocked_by=["stop_gradient"])
-    matters = program.needs(
-        program.outputs, [k for op in program.ops if op.name == "stop_gradient" for k in op.outputs]
-    )[1]
-    for op in program.ops:
-        if moving.isdisjoint(op.inputs) or matters.isdisjoint(op.outputs):
-            continue
-        if op.name == "custom_jvp_call":
-            if len(op.bodies[0].ops) <= 2 and _has_kink(op.bodies[0], range(op.bodies[0].arity)):
-                return True
-        elif op.is_corner or any(_has_kink(body, _floats(body)) for body in op.bodies):
-            return True
-    return False
-
-
-def _floats(body: Program) -> list[int]:
-    return [k for k in range(body.arity) if jax.dtypes.issubdtype(body.slots[k].dtype, np.floating)]

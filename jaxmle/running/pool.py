@@ -22,11 +22,6 @@ from jaxmle.tracing.program import Program
 from jaxmle.tracing.tuning import apart, final_program, run_tuned
 from jaxmle.tracing.xla import MOST_PROGRAMS, jitted
 
-# Cheaper to redo at each step than to store for each dataset.
-_VIEWS = frozenset(
-    {"broadcast_in_dim", "convert_element_type", "iota", "reshape", "squeeze", "stop_gradient", "transpose"}
-)
-
 
 class Staged(NamedTuple):
     """An objective split into what the parameters leave alone and what they move."""
@@ -89,7 +84,7 @@ def _stage(
     late = program.downstream(range(count))
     needed = set(program.outputs)
     for op in reversed(program.ops):
-        if op.outputs[0] in late or (op.name in _VIEWS and op.outputs[0] in needed):
+        if op.outputs[0] in late or (op.facts.is_view and op.outputs[0] in needed):
             late.update(op.outputs)
             needed.update(op.inputs)
     prepared = sorted(needed - late - program.literals.keys())

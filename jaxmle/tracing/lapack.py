@@ -12,6 +12,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr
 
 from jaxmle.numerics.linalg import LARGEST_UNROLLED
 from jaxmle.tracing.backend import on_cpu
+from jaxmle.tracing.effects import CALLBACKS, in_double_precision
 
 FEWEST_TO_UNROLL = 32
 # JAX 0.10 hands a batch of matrices with this much arithmetic to its thread pool, and waits for it on that same pool.
@@ -40,6 +41,8 @@ def _rewritten(value: Any) -> Any:
 
 def _rewritten_equation(equation: Any) -> Any:
     name, params = equation.primitive.name, equation.params
+    if name in CALLBACKS:
+        return in_double_precision(equation)
     if name not in _LAPACK_WORK:
         own = {key: _rewritten(value) for key, value in params.items()}
         return equation if _are_same(own.values(), params.values()) else equation.replace(params=own)

@@ -15,7 +15,6 @@ from jaxmle.numerics.arrays import Array, Tree
 from jaxmle.tracing.backend import on_cpu
 from jaxmle.tracing.program import Op, Program, flatten
 
-_COSTLY = frozenset({"erf", "erfc", "exp", "expm1", "log", "log1p", "logistic", "pow", "tanh"})
 _VECTORIZED = {"log": logarithm.log, "log1p": logarithm.log1p}
 FEWEST_TO_KEEP_APART = 8
 
@@ -44,7 +43,7 @@ def run_tuned(program: Program, inputs: Sequence[Array], opaque_true: Array) -> 
         if op.name == "reduce_sum" and len(op.params["axes"]) == np.ndim(values[0]) > 0 and values[0].dtype == float:
             return [values[0].ravel() @ jnp.ones(values[0].size)]  # XLA vectorizes a product, but not a reduction.
         if (
-            op.name not in _COSTLY
+            not op.facts.is_costly
             or jnp.result_type(values[0]) != np.float64
             or np.size(values[0]) < FEWEST_TO_KEEP_APART
         ):
