@@ -10,14 +10,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 from jax.scipy.stats import norm
 from likelihoods import NORMAL_INIT, SIX, close, compilations, normal
 
 import jaxmle
-from jaxmle.tracing.compiled import MOST_PROGRAMS, compiled
+from jaxmle.tracing.compiled import compiled
+from jaxmle.tracing.xla import MOST_PROGRAMS
 
 
-def test_new_data_lambdas_numbers_and_optimizers_do_not_recompile():
+@pytest.mark.parametrize("tier", ["xla"], indirect=True)
+def test_new_data_lambdas_numbers_and_optimizers_do_not_recompile(tier):
     def fit(k):
         offsets = np.full(6, k)
         loglik = lambda p, x: normal(p, x + jax.jit(lambda: jnp.sqrt(offsets))())
@@ -31,7 +34,8 @@ def test_new_data_lambdas_numbers_and_optimizers_do_not_recompile():
     assert first and not later
 
 
-def test_a_verdict_compiles_nothing_more():
+@pytest.mark.parametrize("tier", ["xla"], indirect=True)
+def test_a_verdict_compiles_nothing_more(tier):
     init = {"mu": jaxmle.positive(1.0), "sigma": jaxmle.positive(1.0)}
     jaxmle.fit(normal, init, SIX)
     with compilations() as later:

@@ -65,7 +65,7 @@ def fit_many(
             return stand_in_params(read_init(init(dataset) if callable(init) else init, reml, np.float64)[0])
 
         datasets = read_datasets(data, by, in_axes, trial_call(loglik, params_for))
-        cohorts = form_cohorts(loglik, init, reml, datasets, freq_weights is not None, optimizer is None)
+        cohorts = form_cohorts(loglik, init, reml, datasets, freq_weights is not None)
         layout, count = cohorts[0].start.layout, sum(len(cohort.members) for cohort in cohorts)
         require_small_enough(layout, "fit_many")
         weights = None

@@ -1,8 +1,9 @@
 """Split many datasets into blocks of one shape, and run the blocks on all cores and devices."""
 
 import math
+import threading
 from collections.abc import Callable, Hashable, Iterable
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any
 
 import jax
@@ -13,9 +14,10 @@ from jaxmle.objective.model import Arguments, Model
 from jaxmle.progress import progress
 from jaxmle.running import workers
 from jaxmle.running.pool import run_pooled
-from jaxmle.running.tiles import BlockSums
+from jaxmle.running.sums import BlockSums
+from jaxmle.running.tiles import Tiled, Tiles, cut
 from jaxmle.running.whole import evaluation, optax_loop
-from jaxmle.solver.climbing import climb_each
+from jaxmle.solver.climbing import EvaluateEach, climb_each
 from jaxmle.solver.first_order import Optimizer
 from jaxmle.solver.newton import Climb, Objective, Run, Task
 from jaxmle.tracing.backend import on_cpu
@@ -27,13 +29,15 @@ from jaxmle.tracing.xla import MOST_PROGRAMS
 
 # A block's data, and its arithmetic per Newton step. The second keeps a block short, so that Ctrl-C is prompt.
 CPU_BLOCK_BYTES, CPU_BLOCK_WORK = 2**24, 2**29
+# A worker with less than this would spend its time waiting for Python's lock.
+LEAST_SHARE = 2**25
 # Numbers in the widest array of all lanes together: within a core's cache.
 CPU_LANE_WORK, CPU_MOST_LANES = 2**14, 256
 # An accelerator wants this many times more of each, in one wide step.
 ACCELERATOR_FACTOR = 64
 # What compiling Newton's loop costs, in the work of `tracing.host.plan`. A job that has been repeated is expected to
 # come this many times as often again.
-COMPILING_LOOP, REPEATS_FORESEEN = 6_000_000_000, 4
+COMPILING_LOOP, REPEATS_FORESEEN = 6_000_000_000, 3
 
 
 def block_capacity(count: int, bytes_each: int, work_each: float, batch_size: int | None = None) -> int:
@@ -43,8 +47,7 @@ def block_capacity(count: int, bytes_each: int, work_each: float, batch_size: in
     factor = 1 if on_cpu() else ACCELERATOR_FACTOR
     most = batch_size or max(1, int(factor * min(CPU_BLOCK_BYTES / bytes_each, CPU_BLOCK_WORK / work_each)))
     blocks = -(-count // most)
-    if count * work_each > CPU_BLOCK_WORK / 256:
-        blocks += -blocks % workers.worker_count()
+    blocks += -blocks % int(np.clip(count * work_each // LEAST_SHARE, 1, workers.worker_count()))
     size = -(-count // blocks)
     grain = max(min(most, 16), 2 ** (size.bit_length() - 4))
     return int(min(most, -(-size // grain) * grain))
@@ -73,43 +76,46 @@ def in_blocks(jobs: Iterable[tuple[slice | np.ndarray, Callable[[Any], Tree]]], 
 
 
 def run_block(
-    objective: Objective, arguments: Any, mapped: Any, lanes: int, device: Any, sums: BlockSums | None = None
+    objective: Objective, arguments: Any, mapped: Any, lanes: int, device: Any, on_host: EvaluateEach | None = None
 ) -> Run:
     """Run tasks on a block of datasets, as in `run_pooled`; but with steps on the host until that loop would pay."""
     arrays, flags = jax.tree.leaves(arguments), jax.tree.leaves(mapped)
     account = _account(objective, *map(np.shape, arrays))
     numbers = sum(math.prod(array.shape[1:]) for array, flag in zip(arrays, flags, strict=True) if flag)
-    chosen: list[Run] = []
-
-    def choose(task: Task) -> Run:
-        each = 1500 + 100 * len(task.z) ** 2 + 3 * numbers
-        saving = USUAL_EVALUATIONS * (1000 * CALL + each * int((task.budget >= 0).sum()))
-        foreseen = REPEATS_FORESEEN * account.settled + saving * block_count()
-        if foreseen >= COMPILING_LOOP and (sums is None or sums.tiles == 1):
-            account.spent += COMPILING_LOOP
-            return run_pooled(objective, arguments, mapped, lanes, device)
-        account.spent += saving
-        if sums is not None:
-            return partial(climb_each, lambda members, z, aux: sums.model.evaluate(sums.among(members), z, aux))
-        return partial(climb_each, Batch(compiled(evaluation, objective), arguments, mapped, device))
+    evaluate = on_host or Batch(compiled(evaluation, objective), arguments, mapped, device)
+    pooled, is_pooled = run_pooled(objective, arguments, mapped, lanes, device), list[bool]()
 
     def run(task: Task) -> Climb:
-        chosen[:] = chosen or [choose(task)]
-        return chosen[0](task)
+        def saving(steps: np.ndarray) -> int:
+            """Each round of steps takes many calls, and each step some arithmetic and a copy of its data."""
+            return int(1000 * CALL * steps.max(initial=0) + (1000 + 250 * len(task.z) ** 2 + 3 * numbers) * steps.sum())
+
+        if not is_pooled:
+            foreseen = saving(USUAL_EVALUATIONS * (task.budget > 0)) * block_count()
+            is_pooled.append(REPEATS_FORESEEN * account.settled + foreseen >= COMPILING_LOOP)
+        fit = pooled(task) if is_pooled[0] else climb_each(evaluate, task)
+        account.spent += saving((fit.steps + 1) * (task.budget >= 0))
+        return fit
 
     return run
 
 
-@lru_cache(MOST_PROGRAMS)
 def _account(*program: Hashable) -> Account:
-    return Account()
+    with _opening:
+        return _accounts(program)
+
+
+_opening, _accounts = threading.Lock(), lru_cache(MOST_PROGRAMS)(lambda _: Account())
 
 
 class BlockEngine:
-    """The engine for one block of datasets. `mapped` marks the arguments that have a row per dataset."""
+    """The engine for one block of datasets. `mapped` marks the arguments that have a row per dataset.
 
-    def __init__(self, arguments: Arguments, mapped: Arguments, device: Any, tiles: int = 1) -> None:
-        self._arguments, self._mapped, self._device, self._tiles = arguments, mapped, device, tiles
+    Padded groups may be longer than the terms, which then take a `tile` of that many rows at a time.
+    """
+
+    def __init__(self, arguments: Arguments, mapped: Arguments, device: Any, tile: int | None = None) -> None:
+        self._arguments, self._mapped, self._device, self._tile = arguments, mapped, device, tile
 
     def runner(self, model: Model) -> Run:
         # In lanes, an inner maximization would take its careful step for every dataset.
@@ -117,13 +123,18 @@ class BlockEngine:
         # A scan's steps are tiny whatever its length, and only lanes give each enough work.
         size = model.terms.largest // (64 if "scan" in model.terms.uses else 1)
         size *= 2 if "dot_general" in model.terms.uses else 1  # A design takes its share of the cache too.
+        size *= 8 if self._tile else 1  # Lanes wait for the one with most tiles.
         lanes = 1 if has_costly_branch else lane_count(max(size, model.outer**2, 1))
-        data = self._arguments, self._mapped
-        sums = None if self._arguments.structure else BlockSums.of(model, *data, self._tiles, self._device)
-        return run_block(model, *data, lanes, self._device, sums)
+        objective, data, mapped = self._objective(model)
+        on_host = None if self._arguments.structure else BlockSums(model, data, mapped, self._device).evaluate
+        return run_block(objective, data, mapped, lanes, self._device, on_host)
 
     def head_start(self, model: Model, task: Task, optimizer: Optimizer | None) -> Array | None:
         if optimizer is None:
             return None
-        loop = Batch(compiled(optax_loop, model, optimizer), self._arguments, self._mapped, self._device, calls=1)
-        return loop(task.dataset, task)
+        objective, data, mapped = self._objective(model)
+        return Batch(compiled(optax_loop, objective, optimizer), data, mapped, self._device, 1)(task.dataset, task)
+
+    def _objective(self, model: Model) -> tuple[Objective, Arguments | Tiles, Arguments | Tiles]:
+        data = self._arguments, self._mapped
+        return (Tiled(model), *cut(model, *data, self._tile)) if self._tile else (model, *data)

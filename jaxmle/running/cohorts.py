@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -20,6 +19,8 @@ from jaxmle.tracing.rows import InteractionError
 MOST_EXACT_SIZES = 8
 # Rows in a tile. Fewer cost less than the step that follows them.
 TILE = 32
+# A cohort's groups are read at one length, up to this many times their own. Only their real rows are evaluated.
+MOST_PADDING = 16
 _SHAPE_ERRORS = (IndexError, TypeError, ValueError)
 
 
@@ -37,30 +38,27 @@ class Cohort:
         return sorted({*self.traced.data_used, *self.start.data_used})
 
     @property
-    def tiles(self) -> int:
-        """How many times a padded group is as long as its program."""
-        return self.length // self.traced.rows if self.is_padded and self.length and self.traced.rows else 1
+    def tiles(self) -> int | None:
+        """The rows in a tile, if the members are cut into any."""
+        return self.traced.rows if self.is_padded else None
 
     def cost(self, mapped: Sequence[bool]) -> tuple[int, float]:
         """For one dataset: the bytes of its data and its Newton state, and the arithmetic of one step."""
         layout, terms = self.start.layout, self.traced.terms
-        numbers = (
-            sum(self.traced.types[k].size for k in self.data_used if mapped[k]) * self.tiles + 4 * layout.size**2 + 16
-        )
+        tiles = self.length // TILE if self.is_padded and self.length else 1
+        numbers = sum(self.traced.types[k].size for k in self.data_used if mapped[k]) * tiles + 4 * layout.size**2 + 16
         varying = terms.program.downstream(
             len(terms.spans) + self.traced.position(k) for k in self.traced.data_used if mapped[k]
         )
         numbers = max(numbers, max((math.prod(terms.program.slots[k].shape) for k in varying), default=0) // 4)
-        value = (sum(math.prod(terms.program.slots[k].shape) for k in terms.moving) + terms.largest) * self.tiles
+        value = (sum(math.prod(terms.program.slots[k].shape) for k in terms.moving) + terms.largest) * tiles
         inner = layout.size - layout.outer
         return 8 * numbers, (value + 100) * (layout.size + 1) * (4 + inner * (layout.outer + 1) ** 2) + layout.size**3
 
 
 def form_cohorts(
-    loglik: Callable[[Any, Any], Array], init: Any, reml: Any, datasets: Datasets, is_weighted: bool, is_tiled: bool
+    loglik: Callable[[Any, Any], Array], init: Any, reml: Any, datasets: Datasets, is_weighted: bool
 ) -> list[Cohort]:
-    """Without `is_tiled`, a padded group is traced whole, as an optax optimizer needs it."""
-
     def read(length: int | None) -> tuple[Start, Likelihood, Traced]:
         start = read_start_for(init, reml, datasets, length)
         likelihood = Likelihood(loglik, start.layout, datasets.data.build)
@@ -87,11 +85,13 @@ def form_cohorts(
         shortest = int(sizes[sizes > 1].min())
         if shared_rows or longest.rows != sizes.max() or not _if_separate(likelihood, longest, shortest):
             return []
-        at_length, cohorts = cache(partial(_if_separate, likelihood, longest)), []
-        several = np.flatnonzero(sizes > 1)
-        for length, which in _split(2 ** np.ceil(np.log2(np.maximum(sizes[several], TILE))).astype(int)):
-            if (traced := at_length(TILE if is_tiled else length)) is None:
-                return []
+        if (traced := _if_separate(likelihood, longest, TILE)) is None:
+            return []
+        several, cohorts = np.flatnonzero(sizes > 1), []
+        lengths = np.full(len(several), 2 ** math.ceil(math.log2(max(sizes.max(), TILE))))
+        while (is_short := lengths >= MOST_PADDING * np.maximum(sizes[several], TILE)).any():
+            lengths[is_short] //= MOST_PADDING
+        for length, which in _split(lengths):
             start = read_start_for(init, reml, datasets, length)
             if start.sets_the_model or (start.snapshot and len(np.unique(sizes)) <= MOST_EXACT_SIZES):
                 own = np.unique(sizes[several[which]]).tolist()

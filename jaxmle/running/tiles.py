@@ -1,71 +1,93 @@
-"""The sums of a block of datasets, for Newton's method on the host."""
+"""Groups of any sizes as runs of tiles, each of as many rows as the terms were traced at. One program serves all."""
 
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field, replace
-from typing import Any
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jaxmle.numerics.arrays import Array, take
-from jaxmle.objective.model import Arguments, Model
-from jaxmle.objective.terms import Terms
-from jaxmle.running.whole import on_part
-from jaxmle.tracing.batch import Batch
-from jaxmle.tracing.compiled import compiled
+from jaxmle.numerics.arrays import Array
+from jaxmle.objective.model import Arguments, Extras, Model, Whole
+from jaxmle.objective.terms import Part
+from jaxmle.solver.newton import Point
+
+
+class Tiles(NamedTuple):
+    """The weights and the inputs with rows have a row per tile. A dataset has `count` tiles from its `first` on."""
+
+    arguments: Arguments
+    first: Array
+    count: Array
+
+
+def cut(model: Model, arguments: Arguments, mapped: Arguments, size: int) -> tuple[Tiles, Tiles]:
+    """The tiles of padded groups, without their rows of weight zero; and which arrays have a row per dataset."""
+    weights, has_rows = np.asarray(arguments.weights), _has_rows(model)
+    rows, lengths = np.flatnonzero(weights), np.count_nonzero(weights, axis=1)
+    starts, count = np.cumsum(lengths) - lengths, -(-lengths // size)
+    first, owner = np.cumsum(count) - count, np.arange(len(count)).repeat(count)
+    within = (np.arange(len(owner)) - first[owner])[:, None] * size + np.arange(size)
+    source = rows[starts[owner, None] + np.minimum(within, lengths[owner, None] - 1)]
+    # The number of tiles is part of a compiled loop, so it is rounded up.
+    spare = (0, -len(owner) % 2 ** max(0, len(owner).bit_length() - 2)), (0, 0)
+    source, is_real = np.pad(source, spare, "edge"), np.pad(within < lengths[owner, None], spare)
+
+    pairs = zip(arguments.inputs, has_rows, strict=True)
+    inputs = [x.reshape(-1, *x.shape[2:])[source] if flag else x for x, flag in pairs]
+    flags = [flag and not own for flag, own in zip(mapped.inputs, has_rows, strict=True)]
+    tiled = arguments._replace(inputs=inputs, weights=np.where(is_real, weights.ravel()[source], 0))
+    return Tiles(tiled, first, count), Tiles(mapped._replace(inputs=flags, weights=False), True, True)
+
+
+def by_tile(model: Model, tiles: Tiles, mapped: Tiles) -> tuple[Any, Any]:
+    """The inputs and weights with a row per tile in all that differ, and which those are."""
+    total, has_rows = tiles.count.sum(), _has_rows(model)
+    triples = list(zip(tiles.arguments.inputs, has_rows, mapped.arguments.inputs, strict=True))
+    inputs = [x[:total] if own else x.repeat(tiles.count, 0) if flag else x for x, own, flag in triples]
+    return (inputs, tiles.arguments.weights[:total]), ([own or flag for _, own, flag in triples], True)
 
 
 @dataclass(frozen=True)
-class BlockSums:
-    """Arguments and results have a last axis that runs over `members`. A point that is NaN gives NaN, for free.
-
-    Each dataset is a number of `tiles`: stretches of as many rows as the terms were traced at. So groups of all
-    sizes share one program.
-    """
+class Tiled:
+    """A model that takes one dataset's `Tiles` as its arguments, under a trace."""
 
     model: Model
-    arguments: Arguments  # the mapped inputs and weights have a row per tile
-    mapped: Arguments
-    tiles: int
-    device: Any
-    members: Any = None
-    _batches: dict[Hashable, Batch] = field(default_factory=dict)
 
-    @classmethod
-    def of(cls, model: Model, arguments: Arguments, mapped: Arguments, tiles: int, device: Any) -> "BlockSums":
-        def by_tile(array: np.ndarray, has_rows: bool) -> np.ndarray:
-            return array.reshape(len(array) * tiles, -1, *array.shape[2:]) if has_rows else array.repeat(tiles, 0)
+    def __call__(self, z: Array, extras: Extras, tiles: Tiles) -> Point:
+        return self.model.evaluate(_Loop(self.model, tiles), z, extras)
 
-        if tiles > 1:
-            slots = model.terms.program.slots[len(model.terms.spans) :]
-            triples = zip(arguments.inputs, mapped.inputs, slots, strict=False)
-            inputs = [by_tile(x, slot.row_axis is not None) if flag else x for x, flag, slot in triples]
-            arguments = arguments._replace(inputs=inputs, weights=by_tile(arguments.weights, True))
-        return cls(model, arguments, mapped, tiles, device)
+    def slope(self, z: Array, extras: Extras, tiles: Tiles) -> tuple[Array, Array]:
+        model = self.model
+        return self(z, extras, tiles)[:2] if model.inner else model.total(_Loop(model, tiles), Part.slope, z)
 
-    def among(self, members: np.ndarray) -> "BlockSums":
-        return replace(self, members=members)
+
+class _Loop(NamedTuple):
+    model: Model
+    tiles: Tiles
 
     def rows(self, function: Callable[..., Any], *arguments: Array) -> Any:
-        return self._sum(self.model.terms, self.arguments[:2], self.mapped[:2], self.tiles, function, arguments)
+        (inputs, weights, *_), first, count = self.tiles
+
+        @jax.jit
+        def of_tile(k: Array) -> Any:
+            def pick(array: Array) -> Array:
+                return jax.lax.dynamic_index_in_dim(array, k, keepdims=False, allow_negative_indices=False)
+
+            own = [pick(x) if flag else x for x, flag in zip(inputs, _has_rows(self.model), strict=True)]
+            return function(Part(self.model.terms, own, pick(weights)), *arguments)
+
+        zeros = jax.tree.map(lambda kind: jnp.zeros(kind.shape, kind.dtype), of_tile.eval_shape(first))
+        return jax.lax.fori_loop(
+            first, first + count, lambda k, total: jax.tree.map(operator.add, total, of_tile(k)), zeros
+        )
 
     def penalty(self, function: Callable[..., Any], *arguments: Array) -> Any:
-        data, mapped = ((each.penalty_inputs, None) for each in (self.arguments, self.mapped))
-        return self._sum(self.model.penalty, data, mapped, 1, function, arguments)
+        return Whole(self.model, self.tiles.arguments).penalty(function, *arguments)
 
-    def _sum(
-        self, terms: Terms | None, data: Any, mapped: Any, tiles: int, function: Callable[..., Any], arguments: Any
-    ) -> Any:
-        if (key := (id(data[0]), function, *(x.shape[:-1] for x in arguments))) not in self._batches:
-            self._batches[key] = Batch(compiled(on_part, terms, function), data, mapped, self.device)
-        wanted = np.flatnonzero(~np.isnan(arguments[0]).any(0))
-        if tiles == 1 and len(wanted) == len(self.members):
-            return self._batches[key](self.members, arguments)
 
-        def added(by_tile: np.ndarray) -> np.ndarray:
-            sums = np.full((*by_tile.shape[:-1], len(self.members)), np.nan)
-            sums[..., wanted] = np.einsum("...k->...", by_tile.reshape(*by_tile.shape[:-1], len(wanted), tiles))
-            return sums
-
-        lanes = (self.members[wanted, None] * tiles + np.arange(tiles)).ravel()
-        return jax.tree.map(added, self._batches[key](lanes, take(arguments, wanted.repeat(tiles))))
+def _has_rows(model: Model) -> list[bool]:
+    program = model.terms.program
+    return [slot.row_axis is not None for slot in program.slots[len(model.terms.spans) : program.arity]]

@@ -11,6 +11,8 @@ from jaxmle.progress import checkpoint
 from jaxmle.solver.newton import Climb, Evaluate, Point, Task, advance, begin, finish
 from jaxmle.solver.status import INVALID, RUNNING
 
+EvaluateEach = Callable[[Array, Array, Any], Point]
+
 _advance_traced_once = jax.jit(advance, static_argnums=2)  # for all objectives with as many coordinates
 
 
@@ -27,7 +29,7 @@ def climb(evaluate: Evaluate, task: Task, exacting: bool = False) -> Climb:
         return to_host(finish(state))
 
 
-def climb_each(evaluate: Callable[[Array, Array, Any], Point], tasks: Task, exacting: bool = False) -> Climb:
+def climb_each(evaluate: EvaluateEach, tasks: Task, exacting: bool = False) -> Climb:
     """Run a batch of tasks on the host. `evaluate(datasets, z, aux)` sees only those that are still running."""
     state, places = begin(tasks), np.flatnonzero(tasks.budget >= 0)
     results = jax.tree.map(np.array, finish(state._replace(outcome=np.full_like(state.outcome, INVALID))))

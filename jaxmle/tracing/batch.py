@@ -21,6 +21,7 @@ FEWEST_ACROSS = 24
 CPU_NUMBERS, ACCELERATOR_NUMBERS = 2**16, 2**24
 
 _choosing = threading.Lock()
+_numpy_threads = threading.Semaphore(2)  # More would only compete for Python's lock.
 
 
 class Batch:
@@ -49,7 +50,8 @@ class Batch:
         kernel, results = self._kernel, None
         if self._allowance.is_left:
             plan = kernel.split(range(len(moving)))[1]
-            results = self._allowance.run(plan, count, partial(self._in_numpy, kernel, members, moving))
+            with _numpy_threads:
+                results = self._allowance.run(plan, count, partial(self._in_numpy, kernel, members, moving))
         return kernel.structure.unflatten(self._in_xla(kernel, members, moving) if results is None else results)
 
     def _in_numpy(self, kernel: Kernel, members: np.ndarray, moving: list[np.ndarray]) -> list[np.ndarray]:

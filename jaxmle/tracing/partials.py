@@ -62,7 +62,8 @@ class Partials:
             elif op.name in ("clamp", "select_n"):
                 shape = np.broadcast_shapes(*map(np.shape, operands))
                 operands = [_stretch(x, shape) for x in operands]
-            values.update(zip(op.outputs, apply(op, *operands), strict=True))
+            results = [jax.lax.add(*operands)] if op.name == "add_any" else apply(op, *operands)  # `add` broadcasts.
+            values.update(zip(op.outputs, results, strict=True))
 
         def read(value: int | None) -> Array:
             return None if value is None else _stretch(values[value], self._result.shape)
