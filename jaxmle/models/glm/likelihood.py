@@ -15,6 +15,7 @@ from jaxmle.models.glm.limits import barrier
 from jaxmle.models.glm.response import Named, Response
 from jaxmle.numerics.arrays import namespace
 from jaxmle.problem.constraints import positive
+from jaxmle.tracing.program import smooth
 
 
 @dataclass(frozen=True)
@@ -28,12 +29,16 @@ class Likelihood:
     response: Response
     constants: frozenset[str]
 
+    @smooth
     def __call__(self, params: Named, data: Named) -> Array:
         etas = self.etas(params, data)
-        rows = self.response.logpdf(data["y"], etas, params, data)
+        rows = self.logpdf(etas, params, data)
         for name, weights in data["barrier"].items():
             rows -= weights * barrier(self.depth(name, etas[name], params)[0])
         return rows
+
+    def logpdf(self, etas: Named, params: Named, data: Named) -> Array:
+        return self.response.logpdf(data["y"], etas, params, data)
 
     def has_limit(self, name: str) -> bool:
         """Whether the likelihood can stay finite while this predictor runs to infinity in some rows."""
@@ -48,6 +53,7 @@ class Likelihood:
         etas |= {name: X @ params[name] for name, X in data["X"].items()}
         return {name: eta + data["offset"][name] if name in data["offset"] else eta for name, eta in etas.items()}
 
+    @smooth
     def firth_penalty(self, data: Named, weights: Any, params: Named) -> Array:
         """Minus the logarithm of Jeffreys' prior."""
         X, eta = data["X"]["mean"], self.etas(params, data)["mean"]

@@ -20,6 +20,8 @@ from jaxmle.models.glm.reporting import Report
 from jaxmle.models.glm.response import Response
 from jaxmle.models.glm.results import GlmFit, GlmFits
 from jaxmle.results.errors import FitError
+from jaxmle.results.fit import Fit
+from jaxmle.results.fits import Fits
 from jaxmle.running.problem import require_steps
 from jaxmle.tracing.compiled import compiled, double_precision
 
@@ -118,11 +120,10 @@ class Glm:
         """
         if self.frame.response is None:
             raise ValueError(f"The formula {self.frame.formula!r} has no response. Add one, or call fit_many(Y).")
-        likelihood, data = self.likelihood, self.data | {"y": self.frame.response}
-        options = self._options(reml, firth, max_steps)
+        data, options = self.data | {"y": self.frame.response}, self._options(reml, firth, max_steps)
         start = self._start(data)
         try:
-            inner = fit(likelihood, likelihood.init(start), data, **options)
+            inner = self._maximize(start, data, options)
         except FitError as error:
             raise error.explain(self.fit_type.of(self, error.fit), *self._blame(error)) from None
         except ValueError as error:
@@ -161,10 +162,8 @@ class Glm:
         data["y"] = Y if is_valid.all() else np.where(is_valid, Y, np.nan)
         if own is not None:
             data["offset"]["mean"], axes["offset"]["mean"] = own + data["offset"].get("mean", 0.0), 0
-        likelihood, options = self.likelihood, model._options(reml, firth, max_steps)
-        init = lambda dataset: likelihood.init(likelihood.start(dataset))
-        inner = fit_many(likelihood, init, data, in_axes=axes, batch_size=batch_size, **options)
-        return self.fits_type.of_many(model, inner, labels, Y, own)
+        options = model._options(reml, firth, max_steps) | {"in_axes": axes, "batch_size": batch_size}
+        return self.fits_type.of_many(model, model._maximize_many(data, options), labels, Y, own)
 
     @property
     def likelihood(self) -> Likelihood:
@@ -196,6 +195,13 @@ class Glm:
         family = self.response.family
         kind = type(self).__name__.lower()
         return f"<{kind} {self.frame.formula!r}: {family.name}, {family.link.name} link, {self.frame.nrows:,} rows>"
+
+    def _maximize(self, start: dict[str, Any], data: dict[str, Any], options: dict[str, Any]) -> Fit:
+        return fit(self.likelihood, self.likelihood.init(start), data, **options)
+
+    def _maximize_many(self, data: dict[str, Any], options: dict[str, Any]) -> Fits:
+        likelihood = self.likelihood
+        return fit_many(likelihood, lambda dataset: likelihood.init(likelihood.start(dataset)), data, **options)
 
     def _start(self, data: dict[str, Any]) -> dict[str, Any]:
         size = max(_START_ROWS, 20 * self.frame.mean.fixed.rank)

@@ -19,6 +19,9 @@ from jaxmle.models.glm.response import Named
 from jaxmle.numerics.arrays import namespace
 from jaxmle.problem.constraints import latent
 
+# Where a wall keeps the predictor from zero: a share of the one that fits the response.
+_WALL = 1e-4
+
 
 @dataclass(frozen=True)
 class MixedLikelihood(Likelihood):
@@ -40,6 +43,20 @@ class MixedLikelihood(Likelihood):
     def __call__(self, params: Named, data: Named) -> Array:
         rows = super().__call__(params, data) * data.get("freq_weights", 1.0)
         return rows.sum() - sum((u**2).sum() + u.size * np.log(2 * np.pi) for u in params["effects"]) / 2
+
+    def logpdf(self, etas: Named, params: Named, data: Named) -> Array:
+        """Effects can push a predictor past a link's range, at a node of quadrature or on the way to their mode.
+
+        A positive response has next to no density well before that. From there on a steep wall takes its place.
+        """
+        family, y = self.response.family, data["y"]
+        if not self.response.restricts_predictor or family.in_support(-np.ones(1)).all():
+            return super().logpdf(etas, params, data)
+        wall = _WALL * family.link.apply(y.max() if family.link.name == "inverse" else jnp.minimum(y, y.mean()))
+        is_past = (y > 0) & (etas["mean"] < wall)
+        excess = jnp.where(is_past, 1 - etas["mean"] / jnp.where(y > 0, wall, 1.0), 0.0)
+        inside = {**etas, "mean": jnp.where(is_past, wall, etas["mean"])}
+        return super().logpdf(inside, params, data) - excess * (1 + excess)
 
     def has_limit(self, name: str) -> bool:
         """The effects can take the place of any family's noise, in rows that have effects of their own."""
@@ -70,14 +87,18 @@ class MixedLikelihood(Likelihood):
         return super().init(start) | {"effects": effects}
 
     def start(self, data: Named) -> dict[str, Any]:
-        """The regression's start, with half the working residuals' variance shared out among the effects."""
+        """The regression's start, with half the working residuals' variance shared out among the effects.
+
+        Any `data["root_factors"]` then scale the entries of the roots.
+        """
         start, weights = super().start(data), data["start_weights"]
         target = self.response.family.start_eta(
             self.response.without_extra_zeros(data["y"]), weights, data.get("trials")
         )
         eta = Likelihood.etas(self, start, data)["mean"]
         variance = positive_or(average((target - eta) ** 2, weights), 1.0)
-        return start | {"root": self.is_diagonal * jnp.sqrt(variance / 2 / self.is_diagonal.sum())}
+        root = self.is_diagonal * jnp.sqrt(variance / 2 / self.is_diagonal.sum())
+        return start | {"root": root * data.get("root_factors", 1.0)}
 
 
 def lower_triangle(entries: Any, width: int) -> Any:

@@ -1,20 +1,25 @@
 """`glmm`: a regression whose mean has random effects, which the estimator integrates out as latents."""
 
+import warnings
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import jax
+import numpy as np
 
 from jaxmle.families.regression import regression
 from jaxmle.models.glm.model import Glm, read_regression
 from jaxmle.models.glmm.likelihood import MixedLikelihood
 from jaxmle.models.glmm.reporting import MixedReport
 from jaxmle.models.glmm.results import GlmmFit, GlmmFits
+from jaxmle.models.glmm.search import conclude, endless_terms, is_better, other_starts, with_best
 from jaxmle.models.glmm.start import refine
 from jaxmle.models.mixed.factors import Factor, group_terms
-from jaxmle.results.errors import FitError
-from jaxmle.solver.status import Status
+from jaxmle.results.errors import Diagnosis, FitError
+from jaxmle.results.fit import Fit
+from jaxmle.results.fits import Fits, warn_of_failures
+from jaxmle.solver.status import INNER, Status
 from jaxmle.tracing.compiled import compiled, double_precision
 
 _FEWEST_ROWS_TO_REFINE = 20_000
@@ -96,6 +101,48 @@ class Glmm(Glm):
         random = {"Z": [term.design.matrix for term in terms], "codes": [term.codes for term in terms]}
         return super().data | dict(self.frame.columns) | random
 
+    def _maximize(self, start: dict[str, Any], data: dict[str, Any], options: dict[str, Any]) -> Fit:
+        def attempt(factors: Any) -> tuple[Fit, FitError | None]:
+            try:
+                return Glm._maximize(self, start | {"root": start["root"] * factors}, data, options), None
+            except FitError as error:
+                return error.fit, error
+
+        best, error = attempt(1.0)
+        endless = endless_terms(report := MixedReport(self, best), data["y"], "mean" in data["offset"])
+        factors, needs = other_starts(report)
+        for own in factors[needs & ~endless.any()]:
+            if is_better((other := attempt(own)[0])._estimates, best._estimates, self):
+                best, error = other, None
+        if not error and not endless.any():
+            return best
+        found = conclude(report, best._estimates, endless.any())
+        direction, names = jax.tree.map(np.zeros_like, best.params), []
+        if endless.any():
+            direction["root"] = np.repeat(endless, [s.stop - s.start for s in self.likelihood.spans]) * 1.0
+            names = [f"root[{k}]" for k in np.flatnonzero(direction["root"])]
+        elif error and found.status == best._estimates.status:
+            raise error
+        diagnosis = Diagnosis(int(found.status), int(found.cause), int(found.steps), direction)
+        raise FitError(replace(best, _estimates=found), names, diagnosis)
+
+    def _maximize_many(self, data: dict[str, Any], options: dict[str, Any]) -> Fits:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".* have no verified maximum")  # They are counted once, at the end.
+            first, axes = super()._maximize_many(data, options), options["in_axes"]
+            found, report = first._findings, MixedReport(self, first)
+            is_endless = endless_terms(report, data["y"], "mean" in data["offset"]).any(-1)
+            factors, needs = other_starts(report)
+            responses, starts = np.nonzero(needs & ~is_endless[:, None])
+            if len(responses):
+                again = jax.tree.map(lambda own, axis: own if axis is None else own[responses], data, axes)
+                again["root_factors"] = factors[starts]
+                others = super()._maximize_many(again, options | {"in_axes": axes | {"root_factors": 0}})._findings
+                found = with_best(found, others, responses, starts, self)
+        found = conclude(report, found, is_endless)
+        warn_of_failures(found.status)
+        return replace(Fits.of(first._layout, found, False, None), _record=first._record)
+
     def _start(self, data: dict[str, Any]) -> dict[str, Any]:
         start, mean, response = super()._start(data), self.frame.mean, self.response
         is_plain = not (response.family.extra or response.inflates_zeros or response.restricts_predictor)
@@ -109,12 +156,17 @@ class Glmm(Glm):
 
     def _blame(self, error: FitError) -> tuple[list[str], str]:
         names, advice = super()._blame(error)
-        terms = zip(MixedReport(self, error.fit).terms, self.likelihood.spans, strict=True)
+        report, family = MixedReport(self, error.fit), self.response.family
+        terms = zip(report.terms, self.likelihood.spans, strict=True)
         blamed = [
             own for own, span in terms if any(f"root[{k}]" in error.parameters for k in range(span.start, span.stop))
         ]
         advice = "Drop those terms or merge their levels." if "firth" in advice else advice
-        if blamed and error.fit.status != Status.MAX_STEPS:
+        if endless_terms(report, np.asarray(self.frame.response), self.frame.mean.offset is not None).any():
+            advice = "Here each group has only successes or only failures. Fit one row for each group, with glm."
+        elif error.fit._estimates.cause == INNER and family.name == "gamma" and family.link.name != "log":
+            advice = "Under this link, Laplace's method breaks down for effects of this size. Try the log link."
+        elif blamed and error.fit.status != Status.MAX_STEPS:
             advice = f"{advice} " * bool(names) + (
                 "Remove a random term that repeats a fixed one, another's groups or the residual, a random slope of a "
                 "variable that does not vary within its groups, or one whose groups each have a constant response."

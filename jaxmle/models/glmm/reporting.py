@@ -62,6 +62,11 @@ class MixedReport(Report):
             shapes[kind] = OrderedDict((group, np.zeros(len(own.names))) for group, own in groups.items())
         return read_init(shapes, None, float)[0]
 
+    @property
+    def root_cov(self) -> np.ndarray:
+        count, entries = self.estimate.shape[-1], len(self.model.likelihood.is_diagonal)
+        return self._cov_of({**self.spans, "root": slice(count, count + entries)})[..., count:, count:]
+
     def covariance(self) -> np.ndarray:
         count, batch = self.estimate.shape[-1], self.estimate.shape[:-1]
         entries = len(self.model.likelihood.is_diagonal)
