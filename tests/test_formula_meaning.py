@@ -222,3 +222,10 @@ def test_a_natural_spline_goes_on_straight_and_a_cyclic_one_repeats():
 def test_a_sum_may_have_many_terms():
     columns = {f"v{k}": np.arange(4.0) for k in range(1200)}
     assert model_frame("~ " + " + ".join(columns) + " - (. - v7)", columns).mean.fixed.names == ("Intercept", "v7")
+
+
+def test_a_dot_in_another_predictor_is_the_means_terms_as_in_glmmtmb():
+    frame = model_frame("y ~ 0 + x * b + offset(z) + (1 | a)", table(), predictors={"zero_inflation": "~ . + w"})
+    other = frame.predictors["zero_inflation"]
+    assert list(other.fixed.terms) == ["x", "b", "w", "x:b"] and other.offset is None
+    assert [term.group for term in other.random] == ["a"]

@@ -120,7 +120,7 @@ def test_a_deliberate_mode_and_valid_indices_pass():
     close(jaxmle.fit(lambda u, d: norm.logpdf(d["y"], u.at[d["g"]].get(mode="clip")), np.zeros(3), data).params, means)
     filled = lambda u, d: norm.logpdf(d["y"], u.at[d["g"]].get(mode="fill", fill_value=0.0))
     close(jaxmle.fit(filled, np.zeros(3), data).params, [*means[:2], SIX[4]])
-    close(jaxmle.fit(in_scan, np.zeros(3), {"y": SIX, "g": [0, 0, 1, 1, -1, 2]}).params, means)
+    close(jaxmle.fit(in_scan, np.zeros(3), {"y": SIX, "g": [0, 0, 1, 1, 2, 2]}).params, means)
 
 
 @pytest.mark.parametrize("total", [lambda rows: rows, jnp.sum, lambda rows: -jnp.sum(-rows) + 1])

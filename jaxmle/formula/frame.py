@@ -136,7 +136,7 @@ def _side_column(option: str, values: Any, nrows: int, index: pd.Index | None) -
 def _rows_to_keep(
     variables: list[Expression], read: dict[str, Column], sides: dict[str, Column], nrows: int
 ) -> tuple[np.ndarray, list[str]]:
-    kept, missing = complete_rows(sides.values(), nrows, variables, read)
+    kept, missing = complete_rows(variables, read, nrows, sides.values())
     counts = ", ".join(f"{name}: {count}" for name, count in missing.items())
     notes = [f"Dropped {nrows - kept.sum()} of {nrows} rows with missing values ({counts})."] if missing else []
     for option, column in sides.items() if kept.any() else ():

@@ -51,7 +51,7 @@ class Variables(dict[Expression, Levels | dict[str, np.ndarray]]):
 
 
 def complete_rows(
-    sides: Iterable[Column], nrows: int, variables: Iterable[Expression] = (), columns: Mapping[str, Column] = {}
+    variables: Iterable[Expression], columns: Mapping[str, Column], nrows: int, sides: Iterable[Column] = ()
 ) -> tuple[np.ndarray, dict[str, int]]:
     """A mask of the rows in which every variable and side column has a value, and how many each column costs."""
     if nrows > _MANY_ROWS:
@@ -69,7 +69,7 @@ def complete_rows(
 def read_new_rows(data: Any, variables: Sequence[Expression]) -> Variables:
     """The variables of a fitted model on the complete rows of other data."""
     columns, nrows = Table(data).read(dict.fromkeys(name for variable in variables for name in variable.columns))
-    return Variables(columns, complete_rows((), nrows, variables, columns)[0], learning=False)
+    return Variables(columns, complete_rows(variables, columns, nrows)[0], learning=False)
 
 
 @dataclass(frozen=True)

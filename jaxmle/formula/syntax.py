@@ -41,6 +41,7 @@ class FormulaReader:
     def __init__(self, table: Table) -> None:
         self.table = table
         self.response: Expression | None = None
+        self.mean: PredictorSyntax | None = None
         self._variables: dict[Expression, Expression] = {}
 
     def read(self, formula: str, option: str | None = None) -> PredictorSyntax:
@@ -63,7 +64,9 @@ class FormulaReader:
             raise ValueError("The formula is nested too deeply. Compute its longest expression beforehand.") from None
         if not option and self.response and (self.response,) in terms:
             raise ValueError(f"The response {self.response.name!r} is also among the terms of {formula!r}.")
-        return PredictorSyntax(terms, tuple(dict.fromkeys(expansion.offsets)), tuple(expansion.random))
+        syntax = PredictorSyntax(terms, tuple(dict.fromkeys(expansion.offsets)), tuple(expansion.random))
+        self.mean = self.mean or syntax
+        return syntax
 
     def variable(self, node: Node) -> Expression:
         variable = read_expression(node, self.table)
@@ -105,7 +108,7 @@ class _Expansion:
             self.has_intercept = bool(node.value) == is_added
             return []
         if node.kind in ("name", "call"):
-            return self.reader.other_columns() if node.source.strip("( )") == "." else [(self.reader.variable(node),)]
+            return self._dot(is_added) if node.source.strip("( )") == "." else [(self.reader.variable(node),)]
         if node.operator in _BARS:
             raise ValueError(
                 f"Misplaced {node.value!r} in {node.source!r}: a random term is (effects | group), with one bar."
@@ -114,6 +117,14 @@ class _Expansion:
             f"Unexpected {node.operator or node.source!r} among the terms of the formula. "
             "Arithmetic and tests belong inside I(...), and an unusual column name between back-ticks."
         )
+
+    def _dot(self, is_added: bool) -> list[Product]:
+        """The other columns; or in another predictor's formula, as in glmmTMB, all the mean's terms but its offset."""
+        if (mean := self.reader.mean) is None:
+            return self.reader.other_columns()
+        self.has_intercept &= () in mean.terms or not is_added
+        self.random += mean.random
+        return [term for term in mean.terms if term]
 
     def _sum(self, node: Node, is_added: bool, is_outermost: bool) -> list[Product]:
         parts = []
