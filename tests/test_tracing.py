@@ -119,6 +119,11 @@ def jitted(x):
     return x + STATE["shift"]
 
 
+def added(_, x):
+    return x + STATE["shift"]
+
+
+CHECKPOINTED = jax.checkpoint(lambda x: x + STATE["shift"])
 BOUND = jax.jit(functools.partial(shifted, None))
 
 
@@ -127,6 +132,8 @@ BOUND = jax.jit(functools.partial(shifted, None))
     [
         (jitted, True),
         (lambda x: jax.lax.scan(shifted, None, x)[1], True),
+        (lambda x: jax.lax.fori_loop(0, 1, added, x), True),
+        (CHECKPOINTED, True),
         (lambda x: BOUND(x)[1], True),
         (lambda x: globals()["jitted"](x), False),
     ],

@@ -14,7 +14,8 @@ from jaxmle.objective.terms import Part, Terms
 from jaxmle.running.problem import Problem
 from jaxmle.running.whole import apply_to
 from jaxmle.tracing.compiled import compiled
-from jaxmle.tracing.indexing import Index, in_range, indices
+from jaxmle.tracing.indexing import in_range
+from jaxmle.tracing.lookups import Index, indices
 from jaxmle.tracing.operations import Kind
 from jaxmle.tracing.substitutes import apply
 

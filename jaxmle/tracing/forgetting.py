@@ -2,6 +2,7 @@
 
 import gc
 import os
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -17,6 +18,7 @@ from jaxmle.tracing.program import OWN_FOLDER
 MOST_OBJECTS = 2000
 _JITTED = type(jax.jit(lambda: None))
 _LIBRARIES = os.path.dirname(jax.__file__) + os.sep, os.path.dirname(np.__file__) + os.sep, OWN_FOLDER
+_lock = threading.Lock()
 
 
 def is_users(filename: str | None) -> bool:
@@ -24,24 +26,29 @@ def is_users(filename: str | None) -> bool:
 
 
 def forget_traces(function: Callable[..., Any]) -> None:
-    """Drop the traces of the user's functions that this one refers to, as far as a short search finds them."""
+    with suppress(TypeError):  # What JAX cannot hash, it has not cached.
+        # Traces are shared by all the jits of a function, and compiled code only by those with like options.
+        jax.jit(function, keep_unused=True, inline=True).clear_cache()  # type: ignore[attr-defined]
+
+
+def forget_as_if_freed(value: Any) -> None:
+    """For the caches that JAX gives no way to clear. They hold a weak reference, whose callback drops the entry."""
+    with _lock:
+        for reference in weakref.getweakrefs(value):
+            if type(reference) is weakref.ref and type(reference.__callback__).__module__ == "nanobind":
+                reference.__callback__(reference)
+
+
+def functions_used_by(function: Callable[..., Any]) -> Iterator[Callable[..., Any]]:
+    """The user's functions that this one refers to, as far as a short search finds them."""
     found, seen = [function], {id(function)}
     for value in found:
         if isinstance(value, partial | MethodType) or (isinstance(value, FunctionType) and _wraps_users(value)):
-            with suppress(TypeError):  # What JAX cannot hash, it has not cached.
-                # Traces are shared by all the jits of a function, and compiled code only by those with like options.
-                jax.jit(value, keep_unused=True, inline=True).clear_cache()  # type: ignore[attr-defined]
+            yield value
         for other in _referents(value):
             if len(found) < MOST_OBJECTS and gc.is_tracked(other) and id(other) not in seen:
                 seen.add(id(other))
                 found.append(other)
-
-
-def forget_conversion(copy: np.ndarray) -> None:
-    """JAX converts an array once, whatever the precision, and holds a weak reference to the copy. Let it lapse."""
-    for reference in weakref.getweakrefs(copy):
-        if reference.__callback__ is not None:
-            reference.__callback__(reference)
 
 
 def _wraps_users(function: FunctionType) -> bool:

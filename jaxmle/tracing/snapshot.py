@@ -3,7 +3,7 @@
 import itertools
 import re
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -13,8 +13,10 @@ from jax.extend.core import ClosedJaxpr, jaxprs_in_params
 
 from jaxmle.numerics.arrays import Array, is_traced
 from jaxmle.tracing.effects import require_pure
-from jaxmle.tracing.forgetting import forget_conversion, forget_traces, is_users
+from jaxmle.tracing.forgetting import forget_as_if_freed, forget_traces, functions_used_by, is_users
 from jaxmle.tracing.program import Program, fingerprint, flatten
+
+Users = list[tuple[str, list[Any]]]
 
 _RULES = {"custom_jvp_call": "jvp_jaxpr_fun", "custom_vjp_call": "bwd"}
 _NARROW = (np.float32, np.complex64)
@@ -44,14 +46,10 @@ def take_snapshot(function: Callable[..., Array], arguments: Sequence[Any], kept
     require_pure(closed.jaxpr, name)
     if suspects := _maybe_rounded(closed):
         for array in suspects:
-            forget_conversion(array)
+            forget_as_if_freed(array)  # JAX converts an array once, whatever the precision.
         closed = trace()
     if users := list(_users_functions(closed.jaxpr)):
-        forget_traces(function)
-        closed = trace()
-        if not _is_afresh(list(_users_functions(closed.jaxpr)), users):
-            with _trace_number(next(_trace_numbers)):  # JAX has traced nothing here, but keeps what it does.
-                closed = trace()
+        closed = _traced_afresh(trace, function, users)
         if any(name in _RULES for name, _ in users):
             rules = _fingerprint_of_derivatives(closed, kept)
     if suspects:
@@ -118,13 +116,21 @@ def _is_users(traced: Any) -> bool:
     return is_users(traced.debug_info.func_filename)
 
 
-def _is_afresh(now: list[tuple[str, list[Any]]], before: list[tuple[str, list[Any]]]) -> bool:
-    """Whether the same functions were traced, and each anew."""
-    names = [[body.debug_info.func_src_info for _, bodies in each for body in bodies] for each in (now, before)]
-    return names[0] == names[1] and _origins(now).keys().isdisjoint(_origins(before))
+def _traced_afresh(trace: Callable[[], ClosedJaxpr], function: Callable[..., Any], users: Users) -> ClosedJaxpr:
+    """Try ever stronger means, until a trace goes through the same functions as the last, and each anew."""
+    functions = list(functions_used_by(function))
+    for forget in (forget_traces, forget_as_if_freed):
+        for each in functions:
+            forget(each)
+        before, users = users, list(_users_functions((closed := trace()).jaxpr))
+        names = [[body.debug_info.func_src_info for _, bodies in own for body in bodies] for own in (before, users)]
+        if names[0] == names[1] and _origins(users).keys().isdisjoint(_origins(before)):
+            return closed
+    with _trace_number(next(_trace_numbers)):  # JAX has traced nothing in this context, but keeps what it does.
+        return trace()
 
 
-def _origins(functions: Iterable[tuple[str, list[Any]]]) -> dict[int, Any]:
+def _origins(functions: Users) -> dict[int, Any]:
     """Where each equation was made, by identity. Two traces share one only if JAX reused it, globals and all."""
     tracebacks = (
         equation.source_info.traceback for _, bodies in functions for body in bodies for equation in body.eqns
