@@ -152,3 +152,23 @@ def test_globals_are_fresh_and_the_callers_code_stays_compiled(shift, is_found, 
     with compilations() as later:
         jitted(SIX), single(1.0)
     assert not later
+
+
+def test_callbacks_get_double_precision_on_any_thread():
+    kinds = set()
+
+    def on_host(x):
+        kinds.add(x.dtype.name)
+        return np.exp(x)
+
+    exp = jax.custom_jvp(lambda x: jax.pure_callback(on_host, x, x, vmap_method="expand_dims"))
+    exp.defjvps(lambda change, result, _: change * result)
+
+    def loglik(mu, y):
+        jax.debug.callback(lambda x: kinds.add(x.dtype.name), mu)
+        return y * mu - exp(mu + 0 * y)
+
+    y = np.random.default_rng(0).poisson(3.0, 100_000)
+    close(jaxmle.fit(loglik, 0.0, y).params, np.log(y.mean()), rtol=1e-10)
+    jax.effects_barrier()
+    assert kinds == {"float64"}

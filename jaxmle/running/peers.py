@@ -57,7 +57,7 @@ class Peers:
 
 @contextmanager
 def together(is_local: bool) -> Iterator[Peers]:
-    peers = Peers(1 if is_local else jax.process_count())
+    peers = Peers(jax.process_count() if jax.distributed.is_initialized() and not is_local else 1)
     try:
         yield peers
     except PeerError:

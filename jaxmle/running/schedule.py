@@ -134,7 +134,7 @@ def _unless_replicated(peers: Peers, own_hash: bytes) -> Peers:
 
 def _without_replicas(problem: Problem, peers: Peers) -> tuple[Problem, bool]:
     """Bring to the host each global array that every process holds in full. Also, whether any rows stay global."""
-    if jax.process_count() == 1:
+    if not jax.distributed.is_initialized():
         return problem, False
     arrays, used = [*problem.data.arrays, problem.weights], [*problem.traced.data_used, -1]
     is_whole = dict(zip(used, peers.gather(np.array([_is_whole(arrays[k]) for k in used])).all(0), strict=True))

@@ -4,7 +4,7 @@ A label of -1 marks a missing value, so one from the data is at fault too. The f
 program beside its values, as masks: a `where` or a factor of zero that does not depend on the parameters stops them.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import reduce
 from itertools import compress
 from typing import Any
@@ -15,11 +15,9 @@ import numpy as np
 
 from jaxmle.numerics.arrays import Array
 from jaxmle.tracing.lookups import Index, Labels, find_indices, has_indices, has_indices_inside, labels_of, spread
-from jaxmle.tracing.lookups import indices as indices
 from jaxmle.tracing.operations import Kind
 from jaxmle.tracing.program import Op, Program, body_of, flatten
 
-Apply = Callable[..., list[Array]]
 Mask = Any  # of a value's faulty elements, in a shape that broadcasts to it; None where it has none
 
 
@@ -34,11 +32,6 @@ def in_range(program: Program, inputs: Sequence[Array], only: tuple[int, Array] 
     masks = _Faults(program, values, {}, labels_of(program, parameters), only).outputs
     is_faulty = _either(*(jnp.any(mask) for mask in masks if mask is not None))
     return True if is_faulty is None else ~is_faulty
-
-
-def run_checked(program: Program, parameters: int, inputs: Sequence[Array], apply: Apply) -> tuple[list[Array], Array]:
-    """The outputs, and whether they are `in_range`."""
-    return program.run(inputs, apply), in_range(program, inputs[parameters:])
 
 
 class _Faults:
