@@ -3,6 +3,7 @@
 import math
 import threading
 from collections.abc import Callable, Hashable, Iterable
+from contextlib import nullcontext
 from functools import lru_cache
 from typing import Any
 
@@ -73,6 +74,15 @@ def in_blocks(jobs: Iterable[tuple[slice | np.ndarray, Callable[[Any], Tree]]], 
                 whole[members] = leaf
             advance_bar(len(leaves[0]))
     return jax.tree.unflatten(structure, gathered or [])
+
+
+def one_of(blocks: int, work: float, job: Callable[[Any], Tree], device: Any) -> Tree:
+    """Run a job that shares its programs with so many blocks. Those with little `work` take turns."""
+    with shared_among(blocks), _light_work if work < LEAST_SHARE else nullcontext():
+        return job(device)
+
+
+_light_work = threading.RLock()
 
 
 def run_block(

@@ -14,7 +14,7 @@ from jaxmle.problem.constraints import Setting
 from jaxmle.problem.data import widen
 from jaxmle.problem.datasets import Datasets
 from jaxmle.problem.weights import is_weight, replace_weightless
-from jaxmle.running.blocks import BlockEngine, block_capacity
+from jaxmle.running.blocks import BlockEngine, block_capacity, one_of
 from jaxmle.running.cohorts import Cohort
 from jaxmle.running.problem import find_structure, read_starts, require_quadrature, seeks_structure
 from jaxmle.running.slabs import padded
@@ -58,12 +58,14 @@ class BlockFitter:
         """A job stages a block on a device and fits it, or does other `work` on it."""
         arrays, mapped = self.datasets.data.arrays, self.datasets.mapped
         require_quadrature(self.quadrature, cohort.start.layout)
-        capacity = block_capacity(len(cohort.members), *self._cost(cohort), batch_size)
+        count, (bytes_each, work_each) = len(cohort.members), self._cost(cohort)
+        capacity = block_capacity(count, bytes_each, work_each, batch_size)
         shared = {k: widen(arrays[k]) for k in cohort.data_used if not mapped[k]}
-        for first in range(0, len(cohort.members), capacity):
+        for first in range(0, count, capacity):
             members = cohort.members[first : first + capacity]
             which = slice(members.start, members.stop) if isinstance(members, range) else members
-            yield which, partial(self._on_block, work or self._fit, cohort, which, capacity, shared)
+            job = partial(self._on_block, work or self._fit, cohort, which, capacity, shared)
+            yield which, partial(one_of, -(-count // capacity), count * work_each, job)
 
     def _cost(self, cohort: Cohort) -> tuple[int, float]:
         """As `Cohort.cost`, which takes the latents to be dense."""

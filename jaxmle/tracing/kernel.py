@@ -7,7 +7,7 @@ script gives the same digits on every run.
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -41,7 +41,7 @@ class Account:
 @dataclass
 class _Job:
     blocks: int
-    spent_before: dict[Account, int] = field(default_factory=dict)
+    spent_before: dict[Account, int]
 
 
 _job: ContextVar[_Job | None] = ContextVar("job", default=None)
@@ -50,7 +50,7 @@ _job: ContextVar[_Job | None] = ContextVar("job", default=None)
 @contextmanager
 def shared_among(blocks: int) -> Iterator[None]:
     """The work inside comes in so many similar blocks, and a program compiled for one serves all."""
-    token = _job.set(_Job(blocks))
+    token = _job.set(_Job(blocks, outer.spent_before if (outer := _job.get()) else {}))
     try:
         yield
     finally:
