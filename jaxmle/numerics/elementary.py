@@ -65,10 +65,9 @@ def softplus(order: int, x: Array) -> Array:
     small = xp.exp(-abs(x))
     if order == 0:
         return xp.maximum(x, 0) + xp.log1p(small)
-    larger = 1 / (1 + small)
     if order == 1:
-        return xp.maximum(small, x >= 0) * larger
-    value = small * larger**order * _eulerian(order - 1, -small)
+        return xp.maximum(small, x >= 0) / (1 + small)
+    value = (small if order == 2 else small * _eulerian(order - 1, -small)) / (1 + small) ** order
     return xp.where(x < 0, value, -value) if order % 2 else value
 
 

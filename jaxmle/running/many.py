@@ -89,7 +89,7 @@ class BlockFitter:
         count = len(next(iter(own.values())))
 
         def fill(array: np.ndarray, dtype: Any = np.float64) -> Array:
-            return padded(array, dtype, capacity, capacity)
+            return np.asarray(array, dtype) if count == capacity else padded(array, dtype, capacity, capacity)
 
         arrays = shared | {k: fill(array, traced.types[k].dtype) for k, array in own.items()}
         settings = start.for_block(arrays, self.datasets, members, capacity)

@@ -15,8 +15,8 @@ from jaxmle.tracing.kernel import Allowance, Kernel
 from jaxmle.tracing.tuning import run_tuned, without_wrappers
 from jaxmle.tracing.xla import MOST_PROGRAMS, Executable
 
-# From this many lanes on, they lie side by side in memory, and NumPy's inner loops run across them.
-FEWEST_ACROSS = 24
+# NumPy's inner loops run along a dataset's longest axis if that has this length, and otherwise across the lanes.
+LONG_AXIS = 128
 # Numbers in the widest array of one compiled call.
 CPU_NUMBERS, ACCELERATOR_NUMBERS = 2**16, 2**24
 
@@ -58,15 +58,10 @@ class Batch:
         prepare, evaluate = kernel.split(range(len(moving)))
         if self._prepared is None:
             arrays = zip(self._arrays, self._mapped, kernel.inputs[len(moving) :], strict=True)
-            order = "C" if evaluate.lanes >= FEWEST_ACROSS else "K"
-            self._prepared = prepare(
-                *(
-                    np.asarray(np.moveaxis(x, 0, -1), kind.dtype, order)
-                    if flag
-                    else np.asarray(x, kind.dtype)[..., None]
-                    for x, flag, kind in arrays
-                )
-            )
+            own = [(np.asarray(x, kind.dtype), flag) for x, flag, kind in arrays]
+            longest = max((n for x, flag in own if flag for n in x.shape[1:]), default=1)
+            is_across = longest < min(LONG_AXIS, evaluate.lanes)
+            self._prepared = prepare(*(_laid_out(x, is_across) if flag else x[..., None] for x, flag in own))
         (start, rest), results = evaluate.narrow_start, _room(kernel, len(members))
         prepared = dict(zip(prepare.outputs, self._prepared, strict=True))
         # A wide array stays where it is until its lanes' turn.
@@ -119,10 +114,19 @@ def _stretches(count: int, width: int) -> Any:
         yield slice(first, min(first + width, count))
 
 
+def _laid_out(x: np.ndarray, is_across: bool) -> np.ndarray:
+    """From a row per member to a last axis of lanes, in the order in memory that suits NumPy."""
+    x, lanes = np.moveaxis(x, 0, -1), x.ndim - 1
+    order = sorted(range(lanes), key=lambda axis: x.shape[axis] if x.shape[axis] < 16 else np.inf)
+    order = [*order, lanes] if is_across else [lanes, *order]
+    return np.ascontiguousarray(x.transpose(order)).transpose(np.argsort(order))
+
+
 def _of_members(x: np.ndarray, members: np.ndarray) -> np.ndarray:
     """Some lanes, laid out in memory as they were."""
     if x.shape[-1] == 1:
         return x
     if len(members) and members[-1] - members[0] == len(members) - 1 and (np.diff(members) == 1).all():
         return x[..., members[0] : members[-1] + 1]
-    return x.take(members, -1) if x.flags.c_contiguous else x[..., members]
+    order = sorted(range(x.ndim), key=lambda axis: -x.strides[axis])
+    return x.transpose(order).take(members, order.index(x.ndim - 1)).transpose(np.argsort(order))

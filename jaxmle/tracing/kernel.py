@@ -20,9 +20,9 @@ from jaxmle.tracing.host.translation import UnknownOperation, translate
 from jaxmle.tracing.xla import Executable, tracer
 
 # What compiling costs, for a program and for each of its operations, in the work of `host.plan`.
-COMPILING, COMPILING_EACH = 300_000_000, 2_500_000
+COMPILING, COMPILING_EACH = 600_000_000, 6_000_000
 # What a call of a compiled program costs. It then saves this share of the work.
-DISPATCH, SAVED_SHARE = 30 * CALL, 0.75
+DISPATCH, SAVED_SHARE = 30 * CALL, 0.7
 
 
 @dataclass(eq=False)

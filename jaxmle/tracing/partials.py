@@ -6,7 +6,7 @@ program again for each pair of directions, which takes longer than a small model
 
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import cache, lru_cache, partial
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import jax
@@ -108,7 +108,7 @@ class Partials:
             node = Node(op._replace(inputs=tuple(numbers[k] for k in op.inputs)), given, results)
             if op.name in ("broadcast_in_dim", "convert_element_type") and given[0][:2] == results[0][:2]:
                 outputs: Sequence[int] = node.op.inputs
-            elif op.name == "custom_jvp_call" and (substitute := _substitute(_Case.of(node, ()))):
+            elif op.name == "custom_jvp_call" and (substitute := _substitute(self._with_zeros(node))):
                 outputs = self._splice(substitute, node.op.inputs)
             elif op.outputs[0] in linear and op.name in ("add", "add_any", "mul", "neg", "sub"):
                 outputs = [self._factored(node)]
@@ -116,6 +116,10 @@ class Partials:
                 outputs = self._add(node)
             numbers.update(zip(op.outputs, outputs, strict=True))
         return [numbers[k] for k in program.outputs]
+
+    def _with_zeros(self, node: Node) -> "_Case":
+        pairs = zip(node.op.inputs, node.given, strict=True)
+        return _Case.of(node, tuple(k != self._known.get(_key(np.zeros((), slot.dtype))) for k, slot in pairs))
 
     def _add(self, node: Node) -> tuple[int, ...]:
         """The outputs of an operation, which is added unless it is here already."""
@@ -202,9 +206,15 @@ def _multiplication(dtype: Any) -> Node:
 @lru_cache(256)
 def _substitute(case: _Case) -> Program | None:
     """What is run in place of one of JAX's functions, if anything. Its rules then serve at all shapes."""
-    closed = jax.make_jaxpr(partial(apply, case.op))(*(jax.ShapeDtypeStruct(*kind) for kind in case.types))
+
+    def run(*values: Array) -> list[Array]:
+        pairs = zip(values, case.moving, strict=True)
+        return apply(case.op, *(x if is_variable else np.zeros((), x.dtype) for x, is_variable in pairs))
+
+    closed = jax.make_jaxpr(run)(*(jax.ShapeDtypeStruct(*kind) for kind in case.types))
     program, constants = flatten(closed, ("jit", "custom_jvp_call"))
-    return program if len(closed.eqns) > 1 and not constants else None
+    is_same = [equation.primitive for equation in closed.eqns] == [case.op.primitive]
+    return None if is_same or constants else program
 
 
 @lru_cache(1024)

@@ -65,6 +65,9 @@ def _xlog1py(x: Array, y: Array) -> Array:
 
 def _logaddexp(a: Array, b: Array) -> Array:
     """With one exponential for the value and all its derivatives, where JAX's rule takes three."""
+    for zero, other in ((a, b), (b, a)):
+        if not isinstance(zero, jax.Array) and not np.ndim(zero) and zero == 0:
+            return softplus(other)
     gap = jnp.where((a == b) & jnp.isinf(a), 0.0, a - b)
     return jnp.where(gap > 0, a, b) + softplus(jnp.where(gap > 0, -gap, gap))
 

@@ -7,11 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from jaxmle.numerics.linalg import cholesky_on_host
+from jaxmle.numerics.linalg import LARGEST_UNROLLED, cholesky_on_host
 from jaxmle.tracing.host.shapes import Shape
 
 # Past this size, a triangular system is solved in halves, so that most of the work is a product.
-LARGEST_SUBSTITUTED = 8
+LARGEST_SOLVED = 48
+# Up to this many long sums, each is quicker alone than as part of a product of matrices.
+FEW_SUMS = 36
 
 
 @lru_cache(1024)
@@ -43,7 +45,12 @@ def _dot(a: np.ndarray, b: np.ndarray, dimension_numbers: Any) -> np.ndarray:
     if lanes > 1 and len(a) == 1 and b.strides[0] == b.itemsize:
         product = a[0, ..., None, :, :] @ np.moveaxis(b, 0, -1)
         return product.swapaxes(-3, -2).reshape(*shared, *rows, *columns, lanes)
-    return _lanes_last((a @ b.mT).reshape(lanes, *shared, *rows, *columns))
+    is_few = min(a.shape[-2], b.shape[-2]) > 1 and a.shape[-2] * b.shape[-2] <= FEW_SUMS < length
+    if is_few and a.strides[-1] == b.strides[-1] == a.itemsize:
+        product = np.vecdot(a[..., None, :], b[..., None, :, :])
+    else:
+        product = a @ b.mT
+    return _lanes_last(product.reshape(lanes, *shared, *rows, *columns))
 
 
 def _lanes_first(x: np.ndarray) -> np.ndarray:
@@ -67,11 +74,17 @@ def _triangular_solve(
 def _substitute(a: np.ndarray, b: np.ndarray, lower: bool, unit_diagonal: bool) -> None:
     """Overwrite `b` with the solution."""
     size = a.shape[-1]
-    if size > LARGEST_SUBSTITUTED:
+    if size > LARGEST_SOLVED:
         first, second = (slice(size // 2), slice(size // 2, size))[:: 1 if lower else -1]
         _substitute(a[..., first, first], b[..., first, :], lower, unit_diagonal)
         b[..., second, :] -= a[..., second, first] @ b[..., first, :]
         _substitute(a[..., second, second], b[..., second, :], lower, unit_diagonal)
+        return
+    if size > LARGEST_UNROLLED and not unit_diagonal and a.diagonal(0, -2, -1).all() and np.isfinite(a).all():
+        turn = slice(
+            None, None, -1 if lower else 1
+        )  # An upper triangle needs no pivoting, so `solve` only substitutes.
+        b[..., turn, :] = np.linalg.solve(np.triu(a[..., turn, turn]), b[..., turn, :])
         return
     for k in range(size)[:: 1 if lower else -1]:
         row, rest = b[..., k : k + 1, :], slice(k + 1, size) if lower else slice(k)

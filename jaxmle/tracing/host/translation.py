@@ -25,9 +25,14 @@ TYPES = frozenset(map(np.dtype, "? i1 i2 i4 i8 u1 u2 u4 u8 f4 f8".split()))  # n
 _FORMULAS = "digamma", "lgamma", "polygamma", "special"
 # The work for each number, where it is not 1, and the calls from Python, where they are not 1.
 _WORK = dict.fromkeys(["exp", "expm1", "log", "log1p", "logistic", "polynomial", "sqrt", "tanh"], 3)
-_WORK |= dict.fromkeys(["cos", "erf", "erfc", "sin", "sort", *_FORMULAS], 30) | dict.fromkeys(["pow", *INDEXING], 6)
+_WORK |= (
+    dict.fromkeys(["cos", "erf", "erfc", "sin", "sort"], 30)
+    | dict.fromkeys(_FORMULAS, 12)
+    | dict.fromkeys(["pow", *INDEXING], 6)
+)
 _WORK |= dict.fromkeys(["reshape", "slice", "split", "squeeze", "transpose", "unstack"], 0)
 _CALLS = dict.fromkeys([*INDEXING, *_FORMULAS], 25) | dict.fromkeys([*ALGEBRA, "pad", "polynomial", "stack"], 5)
+_CALLS_A_ROW = {"lu": 15, "triangular_solve": 1}
 _LARGEST_FOLDED = 2**12
 
 
@@ -99,7 +104,9 @@ class _Translation:
             work = size if op.name in ("dynamic_slice", "gather") else max(map(math.prod, shapes))
             work += arithmetic(op.name, shapes, op.params) if op.name in ALGEBRA else 0
             step = _step(op, inputs, size, work)
-            self.steps.append(step._replace(calls=4 * shapes[0][-1]) if op.name in ("lu", "triangular_solve") else step)
+            self.steps.append(
+                step._replace(calls=_CALLS_A_ROW[op.name] * shapes[0][-1]) if op.name in _CALLS_A_ROW else step
+            )
 
     def _broadcast(self, op: Op) -> None:
         (value,), (output,), axes = op.inputs, op.outputs, op.params["broadcast_dimensions"]
