@@ -12,7 +12,8 @@ import numpy as np
 
 from jaxmle.numerics.arrays import Array, namespace
 
-NO_EDGE, LOWER_EDGE, BOTH_EDGES = 0, 1, 2
+# A coordinate AROUND_ZERO has both edges, and is proportional to its value near zero.
+NO_EDGE, LOWER_EDGE, BOTH_EDGES, AROUND_ZERO = range(4)
 
 
 class Setting(NamedTuple):
@@ -76,35 +77,68 @@ class Positive(Constraint):
 
 
 class Bounded(Constraint):
+    """A logit, or the logarithm of the distance from one bound.
+
+    Where the bounds enclose zero, the coordinate is zero there too, so that distant bounds cost no digits.
+    """
+
     requirement = "lie strictly between its bounds"
 
     def constrain(self, z: Array, setting: Setting) -> Array:
-        xp = namespace(z, setting)
-        has_lower, has_upper = xp.isfinite(setting.lower), xp.isfinite(setting.upper)
-        lower, upper = xp.where(has_lower, setting.lower, 0), xp.where(has_upper, setting.upper, 0)
+        xp, (lower, upper, is_centred) = namespace(z, setting), _reachable(setting)
+        has_lower, has_upper = xp.isfinite(lower), xp.isfinite(upper)
+        low, high = xp.where(has_lower, lower, 0), xp.where(has_upper, upper, 0)
         distance = xp.exp(xp.where(has_lower ^ has_upper, z, 0))
-        between = lower * _logistic(-z) + upper * _logistic(z)
-        return xp.where(
-            has_lower, xp.where(has_upper, between, lower + distance), xp.where(has_upper, upper - distance, z)
+        between = low * _logistic(-z) + high * _logistic(z)
+        value = xp.where(
+            has_lower, xp.where(has_upper, between, low + distance), xp.where(has_upper, high - distance, z)
         )
+        centred = _from_zero(
+            xp.where(is_centred, z, 0), xp.where(is_centred, lower, -1), xp.where(is_centred, upper, 1)
+        )
+        value = xp.where(is_centred, centred, value)
+        return np.clip(value, setting.lower, setting.upper) if xp is np else value
 
     def unconstrain(self, setting: Setting) -> Array:
-        xp = namespace(setting)
-        start, lower, upper, _ = setting
+        xp, start, (lower, upper, is_centred) = namespace(setting), setting.start, _reachable(setting)
         above = xp.log(xp.where(lower == -np.inf, 1, start - lower))
         below = xp.log(xp.where(upper == np.inf, 1, upper - start))
-        return xp.where(lower == -np.inf, xp.where(upper == np.inf, start, below), above - below)
+        z = xp.where(lower == -np.inf, xp.where(upper == np.inf, start, below), above - below)
+        z = xp.where(is_centred, xp.log1p(-start / lower) - xp.log1p(-start / upper), z)
+        return xp.where((setting.lower < start) & (start < setting.upper), z, np.nan)
 
     def push(self, z: Array, dz: Array, setting: Setting) -> Array:
-        xp = namespace(z, setting)
-        has_lower, has_upper = xp.isfinite(setting.lower), xp.isfinite(setting.upper)
-        between = xp.where(has_lower & has_upper, setting.upper - setting.lower, 0) * _logistic(z) * _logistic(-z)
-        distance = xp.exp(xp.where(has_lower ^ has_upper, z, 0))
-        return dz * xp.where(has_upper, xp.where(has_lower, between, -distance), distance)
+        xp, (lower, upper, is_centred) = namespace(z, setting), _reachable(setting)
+        has_lower, has_upper = xp.isfinite(lower), xp.isfinite(upper)
+        has_both, has_one = has_lower & has_upper, has_lower ^ has_upper
+        size = xp.where(is_centred, xp.where(has_lower, -lower, -upper), xp.where(has_upper, -1, 1))
+        flip = xp.where(is_centred & has_upper, -1, 1)
+        odds = z + xp.log(xp.where(is_centred & has_both, -lower / upper, 1))
+        between = xp.where(has_both, upper - lower, 0) * _logistic(odds) * _logistic(-odds)
+        return dz * xp.where(has_both, between, flip * size * xp.exp(xp.where(has_one, flip * z, 0)))
 
     def edges(self, setting: Setting) -> Array:
-        xp = namespace(setting)
-        return xp.where(xp.isfinite(setting.lower) | xp.isfinite(setting.upper), BOTH_EDGES, NO_EDGE)
+        xp, (lower, upper, is_centred) = namespace(setting), _reachable(setting)
+        return xp.where(is_centred, AROUND_ZERO, xp.where(xp.isfinite(lower) | xp.isfinite(upper), BOTH_EDGES, NO_EDGE))
+
+
+def _reachable(setting: Setting) -> tuple[Array, Array, Array]:
+    """The bounds, without those so distant that a curvature would overflow; and whether any are left around zero."""
+    xp, farthest = namespace(setting), float(np.finfo(setting.start.dtype).max) ** 0.25
+    lower = xp.where(setting.lower < -farthest, -np.inf, setting.lower)
+    upper = xp.where(setting.upper > farthest, np.inf, setting.upper)
+    return lower, upper, (lower < 0) & (upper > 0) & (xp.isfinite(lower) | xp.isfinite(upper))
+
+
+def _from_zero(z: Array, lower: Array, upper: Array) -> Array:
+    """The value at which log(1 - value / lower) - log(1 - value / upper) is z."""
+    xp = namespace(z, lower, upper)
+    plain = z if xp is np else jax.lax.stop_gradient(z)  # The formulas join smoothly, so choosing one is no kink.
+    depth = xp.where(plain > 0, z, -z)
+    ahead, behind = xp.where(plain > 0, upper, lower), xp.where(plain > 0, lower, upper)
+    left, size = xp.exp(-depth), xp.where(xp.isfinite(ahead), ahead, -behind)
+    gone = xp.where(abs(plain) < 1, -xp.expm1(-depth), 1 - left)
+    return size * gone / (xp.isfinite(ahead) - left * (size / behind))
 
 
 class Simplex(Constraint):

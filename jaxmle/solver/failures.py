@@ -33,7 +33,7 @@ def classify(run: Run, task: Task, fit: Climb, held: Array, kinked: bool, active
     # change as large as the coordinate costs nothing, whatever the units.
     size = xp.maximum(xp.maximum(abs(travel), abs(fit.z)), xp.where(fit.peak > 0, 1 / fit.peak, 1))
     unit = xp.where(
-        held, 1, 1 / xp.sqrt(abs(diagonal(information)) + xp.where(task.constrained, xp.maximum(size, 1), size) ** -2)
+        held, 1, 1 / xp.sqrt(abs(diagonal(information)) + xp.where(task.logarithmic, xp.maximum(size, 1), size) ** -2)
     )
     scaled = information * unit * unit[:, None]
     values, vectors = eigh(scaled)
@@ -70,7 +70,7 @@ def classify(run: Run, task: Task, fit: Climb, held: Array, kinked: bool, active
     ran_away = has_run_away(3 * fit.z, task.constrained) & (abs(travel) > 14)
     # Rounding can hide the gain before any estimate is at its last digit: in a gamma's shape and scale, which
     # collapse as a pair, or in a covariance matrix that the likelihood factors again.
-    is_sharp = (xp.where(task.constrained, 1, fit.z**2) * abs(diagonal(information)) > eps**-0.65).any(0)
+    is_sharp = (xp.where(task.logarithmic, 1, fit.z**2) * abs(diagonal(information)) > eps**-0.65).any(0)
     is_rising = (pull > 0.03) & (fit.outcome == status.STALLED) & (not kinked)
     is_paired = (abs(diagonal(information)) > eps**-0.6) & is_flat.any(0)
     needle = task.constrained & (abs(travel) > 14) & ((is_sharp & is_rising) | is_paired)

@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxmle.numerics.arrays import Array, namespace, select
 from jaxmle.numerics.linalg import diagonal, identity, matmul, matvec, transpose
+from jaxmle.problem.constraints import AROUND_ZERO, NO_EDGE
 from jaxmle.solver.status import INTERIOR, INVALID, MAX_STEPS, RUNNING, STALLED
 from jaxmle.solver.trust_region import Step, propose
 
@@ -40,13 +41,18 @@ class Task(NamedTuple):
     z: Array
     aux: Any
     held: Array
-    edges: Array  # of each coordinate: NO_EDGE, LOWER_EDGE or BOTH_EDGES
+    edges: Array  # of each coordinate: NO_EDGE, LOWER_EDGE, BOTH_EDGES or AROUND_ZERO
     budget: Array  # of steps; 0 only evaluates, and a negative one marks a member of a batch to skip
     dataset: Array  # which member of a batch of datasets this task is for
 
     @property
     def constrained(self) -> Array:
-        return self.edges > 0
+        return self.edges > NO_EDGE
+
+    @property
+    def logarithmic(self) -> Array:
+        """The coordinates whose natural unit is 1, however close to zero they are."""
+        return self.constrained & (self.edges != AROUND_ZERO)
 
 
 def new_task(z: Array, budget: int, edges: Array = 0, aux: Any = (), held: Array = False) -> Task:
@@ -203,7 +209,7 @@ def curvature_change(root: Array, information: Array, is_finished: bool = False)
 def rounding_floor(task: Task, point: Point) -> Array:
     """What each coordinate adds to the decrement by being stored in finitely many digits."""
     xp = namespace(task, point)
-    spacing = np.finfo(task.z.dtype).eps * xp.where(task.constrained, 1 + abs(task.z), task.z)
+    spacing = np.finfo(task.z.dtype).eps * xp.where(task.logarithmic, 1 + abs(task.z), task.z)
     return xp.where(task.held, 0, spacing**2 * abs(diagonal(point.hessian)))
 
 

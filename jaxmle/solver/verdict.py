@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxmle.numerics.arrays import Array, is_traced, namespace, put, repeat, select, take
 from jaxmle.numerics.linalg import matvec, transpose, uneven
+from jaxmle.problem.constraints import LOWER_EDGE
 from jaxmle.solver import status
 from jaxmle.solver.edges import back_from_noise, falls_outward, look_inward, next_to_pin, remaining_gain
 from jaxmle.solver.failures import Failure, classify, failure, hidden_kinks
@@ -82,7 +83,8 @@ def _is_suspect(task: Task, fit: Climb) -> Array:
     The gradient of a saturated term, for one, cancels to zero before its curvature does.
     """
     xp = namespace(fit)
-    is_vague = (fit.root**2).sum(1) > xp.where(task.constrained, 1e3, 1e6 * fit.z**2)
+    variance = (fit.root**2).sum(1)
+    is_vague = (task.constrained & (variance > 1e3)) | (~task.logarithmic & (variance > 1e6 * fit.z**2))
     is_collinear = inflation(fit) > np.finfo(fit.z.dtype).eps ** -0.4
     return is_vague.any(0) | is_collinear | ~fit.confirmed | ~is_resolved(task, fit)
 
@@ -163,7 +165,7 @@ def search_edges(run: Run, task: Task, fit: Climb, has_hessian: bool = True) -> 
 def conclude(task: Task, search: Search, if_unverified: Failure, kinked: bool) -> Verdict:
     fit, pinned, side, verified, _, _ = search
     xp = namespace(search)
-    loose, endless, zero = pinned & (side == 0), (side > 0) & (task.edges == 1), xp.zeros_like(side)
+    loose, endless, zero = pinned & (side == 0), (side > 0) & (task.edges == LOWER_EDGE), xp.zeros_like(side)
     result = failure(xp.where(pinned.any(0), status.BOUNDARY, status.INTERIOR), status.UNKNOWN, zero != 0, zero)
     for applies, case in [
         (loose.any(0), failure(status.UNIDENTIFIED, status.KINK if kinked else status.UNKNOWN, loose, zero + loose)),
