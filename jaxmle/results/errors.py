@@ -49,6 +49,16 @@ _MESSAGES = {
         "Check that the log-likelihood includes the density of each latent(), and under quadrature that it stays "
         "finite far from their mode. Or try another start.",
     ),
+    (status.STALLED, status.FLAT): (
+        "The likelihood has no curvature in {names} at the highest point found, though it falls on either side, so "
+        "there are no standard errors.",
+        "Try another start, or parameters in which the likelihood is quadratic at its top.",
+    ),
+    (status.STALLED, status.ROUNDING): (
+        "No maximum was verified: {names} are so nearly interchangeable that rounding hides the likelihood's "
+        "curvature.",
+        "Centre covariates that lie far from zero, remove a nearly redundant term, or try another start.",
+    ),
     (status.STALLED, status.UNKNOWN): (
         "No step improves the likelihood, though its gradient in {names} is not zero.",
         "It may have a kink (sqrt or norm at zero), be noisy (float32 arithmetic, cancellation) or have a wrong "

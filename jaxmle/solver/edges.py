@@ -22,6 +22,7 @@ class Look(NamedTuple):
     heading: Array
     has_turned: Array
     distance: Array
+    longest: Array  # stride
     level: Array  # the size of the last slope seen
     side: Array  # -1 or 1 where the likelihood falls on moving away from that edge; 0 where it is flat both ways
     rises: Array  # whether some point away from the edges is better
@@ -87,8 +88,8 @@ def look_inward(run: Run, task: Task, fit: Climb, pinned: Array, active: Array) 
     readable_gain = xp.where(pinned, readable, 0).max(0) + eps**0.5 + 100 * eps * abs(fit.point.value)
 
     def move(look: Look) -> Look:
-        # A slope grows at most as the square of the distance from the edge, so this stride skips no peak.
-        stride = xp.clip(xp.log(10 * readable / look.level) / 2, 1, 3)
+        # This stride skips no peak if the slope grows at most as the square of the distance from the edge.
+        stride = xp.minimum(xp.clip(xp.log(10 * readable / look.level) / 2, 1, 3), look.longest)
         distance = xp.where(look.searching, look.distance + stride, 0)
         z = fit.z + look.heading * distance
         is_open = look.searching.any(0)
@@ -96,15 +97,18 @@ def look_inward(run: Run, task: Task, fit: Climb, pinned: Array, active: Array) 
         slope, usable = look.heading * profile.point.gradient, profile.outcome != INVALID
         is_higher = profile.point.value - fit.point.value > readable_gain
         rises = is_open & usable & (is_higher | (look.searching & (slope > readable)).any(0))
-        drops = look.searching & (slope < -readable)
+        # One that grew faster, as a Gaussian kernel's does, is approached again in shorter strides.
+        is_hasty = (slope < -1e3 * xp.maximum(readable, look.level * xp.exp(2 * stride))) & (stride > 0.1)
+        drops = look.searching & (slope < -readable) & ~is_hasty
         falls = drops & (profile.outcome == INTERIOR)
         ends = look.searching & ~falls & (drops | ~usable | has_run_away(z, pinned))
         return Look(
             searching=look.searching & ~falls & ~rises & ~(ends & look.has_turned),
             heading=xp.where(ends, -look.heading, look.heading),
             has_turned=look.has_turned | ends,
-            distance=xp.where(ends, 0, distance),
-            level=xp.where(ends | ~xp.isfinite(slope), flatness(fit), abs(slope)),
+            distance=xp.where(ends, 0, xp.where(is_hasty, look.distance, distance)),
+            longest=xp.where(ends, 3, xp.where(is_hasty, stride / 3, xp.minimum(1.3 * look.longest, 3))),
+            level=xp.where(ends | ~xp.isfinite(slope), flatness(fit), xp.where(is_hasty, look.level, abs(slope))),
             side=xp.where(falls, -look.heading, look.side),
             rises=look.rises | rises,
             z=xp.where(rises, profile.z, look.z),
@@ -112,7 +116,7 @@ def look_inward(run: Run, task: Task, fit: Climb, pinned: Array, active: Array) 
 
     zero = xp.zeros_like(fit.z)
     heading = _way_back(task, fit)
-    first = Look(pinned & active, heading, xp.zeros_like(pinned), zero, flatness(fit), zero, active & False, fit.z)
+    first = Look(pinned & active, heading, pinned & False, zero, zero + 3, flatness(fit), zero, active & False, fit.z)
     return repeat(lambda look: look.searching.any(), move, first)
 
 

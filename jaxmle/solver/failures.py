@@ -114,6 +114,8 @@ def first_escape(
         end = rerun(run, task, fit, fit.z + xp.where(is_behind, -ray, ray), held, active, 0)
         loss = fit.point.value - end.point.value
         found = active & is_behind & ~(loss <= 1e-6) & (loss_ahead < xp.fmin(0.1 * loss, 1e-2))
+        # Unless it overflows on the way, a likelihood that still gains much has yet to show that it has no top.
+        found &= fit.blocked | (-loss_ahead < xp.fmin(0.1 * loss, 1e-2))
         return turn + 1, escapes | found, xp.where(found, ray, best), loss
 
     start = xp.int32(0), worth_trying[0] & False, rays[0], fit.point.value

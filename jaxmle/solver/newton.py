@@ -24,6 +24,8 @@ STEADY = 0.1
 RESOLUTION = 1e-2
 # The share of its trust-region scale that a coordinate keeps from one step to the next.
 SCALE_MEMORY = 0.5
+# The steps after which a climb stops if its Hessian is singular to rounding.
+PATIENCE = 50
 
 
 class Point(NamedTuple):
@@ -159,6 +161,9 @@ def advance(state: State, new: Point, exacting: bool = False) -> State:
     settled = ~first & finite & last.is_newton & (change < STEADY) & (converged | at_noise | nearly_quadratic)
     drifting = ~first & (last.decrement <= 500 * eps + floor) & ~last.leaves_saddle & ~step.leaves_saddle
     stuck = ~accepted & ~(last.predicted > xp.maximum(1e-12, noise))
+    # Where rounding hides a curvature, steps along it are too short to get anywhere.
+    if xp is not np or (state.steps >= PATIENCE).any():
+        stuck |= (state.steps >= PATIENCE) & (_inflation(step.root, xp.where(task.held, 0, point.hessian)) > 0.02 / eps)
     outcome = _first_of(
         (first & ~finite, INVALID),
         (settled, INTERIOR),
@@ -215,7 +220,11 @@ def rounding_floor(task: Task, point: Point) -> Array:
 
 def inflation(fit: Climb) -> Array:
     """The largest factor by which correlation with the others inflates the variance of a coordinate."""
-    return ((fit.root**2).sum(1) * abs(diagonal(fit.point.hessian))).max(0, initial=0)
+    return _inflation(fit.root, fit.point.hessian)
+
+
+def _inflation(root: Array, hessian: Array) -> Array:
+    return ((root**2).sum(1) * abs(diagonal(hessian))).max(0, initial=0)
 
 
 def is_resolved(task: Task, fit: Climb) -> Array:

@@ -6,7 +6,7 @@ INTERIOR, BOUNDARY, UNBOUNDED, UNIDENTIFIED, MAX_STEPS, STALLED, INVALID = range
 RUNNING = -1
 
 # What lies behind a failure, where the solver can tell.
-UNKNOWN, KINK, SUPPORT, COLLAPSE, INNER = range(5)
+UNKNOWN, KINK, SUPPORT, COLLAPSE, INNER, FLAT, ROUNDING = range(7)
 
 
 class Status(StrEnum):

@@ -5,6 +5,7 @@ therefore examined by further climbs. The same code runs on the host, where only
 under a trace.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -14,22 +15,28 @@ from jaxmle.numerics.arrays import Array, is_traced, namespace, put, repeat, sel
 from jaxmle.numerics.linalg import matvec, transpose, uneven
 from jaxmle.problem.constraints import LOWER_EDGE
 from jaxmle.solver import status
-from jaxmle.solver.edges import back_from_noise, falls_outward, look_inward, next_to_pin, remaining_gain
+from jaxmle.solver.edges import NOISY_EDGE, back_from_noise, falls_outward, flatness, look_inward, next_to_pin, remaining_gain
 from jaxmle.solver.failures import Failure, classify, failure, hidden_kinks
 from jaxmle.solver.newton import (
     STEADY,
     Climb,
     Run,
     Task,
+    begin,
     curvature_change,
+    finish,
     inflation,
     is_resolved,
     rerun,
     restrict,
     rounding_floor,
 )
+from jaxmle.solver.restarts import Restart, plan
+from jaxmle.solver.ridges import whole_root
+from jaxmle.solver.walks import noise
 
 MOST_ROUNDS = 12
+MOST_ATTEMPTS = 6
 
 
 class Verdict(NamedTuple):
@@ -43,6 +50,10 @@ class Verdict(NamedTuple):
     @property
     def converged(self) -> Array:
         return self.status <= status.BOUNDARY
+
+    @property
+    def has_failed(self) -> Array:
+        return ~self.converged & (self.status != status.INVALID)
 
 
 class Search(NamedTuple):
@@ -60,21 +71,69 @@ def judge(run: Run, task: Task, kinked: bool = False, head_start: Array | None =
     `kinked` says that the objective may have kinks, which costs two more evaluations. The climb begins at
     `head_start` if one is given; `task.z` still says which way the coordinates came.
     """
-    fit = run(task if head_start is None else task._replace(z=head_start))
-    xp = namespace(fit)
+    z = task.z if head_start is None else head_start
     with np.errstate(all="ignore"):
-        is_sure = (fit.outcome == status.INTERIOR) & ~_is_suspect(task, fit) & (not kinked)
-        doubtful = ~is_sure & (fit.outcome != status.INVALID) & (len(task.z) > 0)
-        zero = xp.zeros_like(fit.z)
-        plain = Verdict(fit, zero, *failure(fit.outcome, status.UNKNOWN, zero != 0, zero))
-        if is_traced(fit) and len(task.z):
-            return jax.lax.cond(doubtful, lambda: _examine(run, task, fit, kinked), lambda: plain)
-        if not len(task.z) or not doubtful.any():
-            return plain
-        if doubtful.all():
-            return _examine(run, task, fit, kinked)
-        which = np.flatnonzero(doubtful)
-        return put(plain, which, _examine(run, *take((task, fit), which), kinked))
+        if is_traced(task, z) and len(z):  # One loop holds every attempt, so that each part is compiled once.
+            nothing = finish(begin(task))
+            first = Restart(np.True_, z, np.zeros(z.shape, bool), nothing.root, np.False_)
+            return _persist(run, task, kinked, _as_it_ended(nothing), first, 0)
+        verdict = _judge_once(run, task, z, kinked)
+        if not len(z) or not verdict.has_failed.any():
+            return verdict
+
+        def go_on(task: Task, verdict: Verdict) -> Verdict:
+            return _persist(run, task, kinked, *_look_around(run, task, verdict, verdict.has_failed, np.True_), 1)
+
+        return _on_some(verdict.has_failed, verdict, (task, verdict), go_on)
+
+
+def _on_some(chosen: Array, verdict: Verdict, inputs: tuple, function: Callable[..., Verdict]) -> Verdict:
+    """On the host, replace the verdicts of the chosen members of a batch."""
+    if chosen.all():
+        return function(*inputs)
+    which = np.flatnonzero(chosen)
+    return put(verdict, which, function(*take(inputs, which)))
+
+
+def _judge_once(run: Run, task: Task, z: Array, kinked: bool) -> Verdict:
+    fit = run(task._replace(z=z))
+    is_sure = (fit.outcome == status.INTERIOR) & ~_is_suspect(task, fit) & (not kinked)
+    doubtful = ~is_sure & (fit.outcome != status.INVALID)
+    if is_traced(fit) and len(z):
+        return jax.lax.cond(doubtful, lambda: _examine(run, task, fit, kinked), lambda: _as_it_ended(fit))
+    if not len(z) or not doubtful.any():
+        return _as_it_ended(fit)
+    return _on_some(doubtful, _as_it_ended(fit), (task, fit), lambda task, fit: _examine(run, task, fit, kinked))
+
+
+def _as_it_ended(fit: Climb) -> Verdict:
+    zero = namespace(fit).zeros_like(fit.z)
+    return Verdict(fit, zero, *failure(fit.outcome, status.UNKNOWN, zero != 0, zero))
+
+
+def _persist(run: Run, task: Task, kinked: bool, verdict: Verdict, restart: Restart, count: int) -> Verdict:
+    """Climb from each restart in turn, for as long as a failure gives way to something higher."""
+
+    def attempt(state: tuple[Verdict, Restart, Array]) -> tuple[Verdict, Restart, Array]:
+        old, (is_open, z, weak, root, is_fresh), count = state
+        xp, held = namespace(state), task.held | weak
+        new = _judge_once(run, task._replace(held=held, budget=xp.where(is_open, task.budget, -1)), z, kinked)
+        root = xp.where(weak.any(0), whole_root(new.fit, held | (new.side != 0), root), new.fit.root)
+        fit = new.fit._replace(root=root, steps=new.fit.steps + xp.maximum(old.fit.steps, 0))
+        gain, tie = fit.point.value - old.fit.point.value, noise(task, old.fit)
+        is_better = (new.status != status.INVALID) & (gain > xp.where(new.converged, -tie, tie))
+        is_better = is_open & (is_better | (count == 0))
+        verdict = select(is_better, new._replace(fit=fit), old)
+        return *_look_around(run, task, verdict, is_better | is_fresh, count == 0), count + 1
+
+    first = verdict, restart, np.int32(count)
+    return repeat(lambda state: state[1].is_open.any() & (state[2] < MOST_ATTEMPTS), attempt, first)[0]
+
+
+def _look_around(run: Run, task: Task, verdict: Verdict, active: Array, is_first: Array) -> tuple[Verdict, Restart]:
+    fit, side, *claim = verdict
+    restart, revised = plan(run, task, fit, Failure(*claim), active & verdict.has_failed, is_first)
+    return Verdict(fit, side, *revised), restart
 
 
 def _is_suspect(task: Task, fit: Climb) -> Array:
@@ -94,16 +153,16 @@ def _verify(run: Run, task: Task, fit: Climb, held: Array, active: Array) -> Arr
     xp, task = namespace(fit), task._replace(z=fit.z, held=held)
     plausible = active & is_resolved(task, fit)
     suspect = plausible & _is_suspect(task, fit)
-    noise = xp.sqrt(fit.decrement + rounding_floor(task, fit.point).sum(0))
-    reach = xp.maximum(np.finfo(fit.z.dtype).eps ** (1 / 3), xp.minimum(100 * noise, 1e-3))
+    error = xp.sqrt(fit.decrement + rounding_floor(task, fit.point).sum(0))
+    reach = xp.maximum(np.finfo(fit.z.dtype).eps ** (1 / 3), xp.minimum(100 * error, 1e-3))
     # On a log scale, a maximum close to an edge is very broad, and noise could pass for one: move by 1% and allow none.
     broadest = xp.sqrt(xp.where(task.constrained, (fit.root**2).sum(1), 0).max(0))
-    reach, noise = xp.where(broadest > 30, 0.01 / broadest, reach), xp.where(broadest > 30, 0, noise)
+    reach, error = xp.where(broadest > 30, 0.01 / broadest, reach), xp.where(broadest > 30, 0, error)
     nudged = rerun(run, task, fit, fit.z + reach * _in_every_coordinate(fit), held, suspect, 0)
     gradient, information = restrict(nudged.point, held)
     is_steady = curvature_change(fit.root, information, is_finished=True) < STEADY
     surprise = matvec(transpose(fit.root), gradient + matvec(information, nudged.z - fit.z))
-    return plausible & (~suspect | (is_steady & (abs(surprise) < STEADY * reach + 10 * noise).all(0)))
+    return plausible & (~suspect | (is_steady & (abs(surprise) < STEADY * reach + 10 * error).all(0)))
 
 
 def _in_every_coordinate(fit: Climb) -> Array:
@@ -152,10 +211,13 @@ def search_edges(run: Run, task: Task, fit: Climb, has_hessian: bool = True) -> 
         fit = rerun(run, task, fit, fit.z, pinned | task.held, is_open, task.budget)
         if has_hessian:
             fit = back_from_noise(run, task, fit, pinned, is_open & (fit.outcome != status.MAX_STEPS))
-        look = look_inward(run, task, fit, pinned, is_open & (fit.outcome == status.INTERIOR))
-        fit = rerun(run, task, fit, look.z, task.held, look.rises, task.budget)
-        side = xp.where(look.rises, 0, xp.where(is_open, look.side, search.side))
-        return Search(fit, pinned & ~look.rises, side, verified, is_open, search.rounds + 1)
+        # The others may have left the saddle or the plateau that made a pinned coordinate flat.
+        has_woken = is_open & (pinned & (flatness(fit) > 10 * NOISY_EDGE)).any(0)
+        look = look_inward(run, task, fit, pinned, is_open & ~has_woken & (fit.outcome == status.INTERIOR))
+        resumes = look.rises | has_woken
+        fit = rerun(run, task, fit, look.z, task.held, resumes, task.budget)
+        side = xp.where(resumes, 0, xp.where(is_open, look.side, search.side))
+        return Search(fit, pinned & ~resumes, side, verified, is_open, search.rounds + 1)
 
     everyone, zero = xp.ones(fit.outcome.shape, bool), xp.zeros_like(fit.z)
     first = Search(fit, zero != 0, zero, ~everyone, everyone, xp.int32(0))
