@@ -67,8 +67,8 @@ class Family:
         return {f.name: get_args(f.type)[1:] for f in fields(cls) if get_args(f.type)}
 
     @classmethod
-    def start(cls, x: Array, weights: Any = 1.0) -> Self:
-        """A member of the family near the maximum likelihood fit to the values `x`."""
+    def start(cls, x: Array, weights: Any = 1.0, **given: Any) -> Self:
+        """A member of the family near the maximum likelihood fit to the values `x`, with any `given` parameters."""
         raise NotImplementedError
 
     @classmethod

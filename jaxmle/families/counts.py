@@ -23,8 +23,8 @@ class Poisson(Family):
     support = COUNTS
 
     @classmethod
-    def start(cls, x: Array, weights: Any = 1.0) -> Self:
-        return cls(positive_or(average(x, weights), 1.0))
+    def start(cls, x: Array, weights: Any = 1.0, **given: Any) -> Self:
+        return cls(given.get("mu", positive_or(average(x, weights), 1.0)))
 
     def _centre(self) -> Array:
         return jnp.zeros_like(self.mu)
@@ -53,9 +53,9 @@ class NegativeBinomial(Family):
     support = COUNTS
 
     @classmethod
-    def start(cls, x: Array, weights: Any = 1.0) -> Self:
-        mean = Poisson.start(x, weights).mu
-        return cls(mean, negative_binomial_size(x, mean, weights))
+    def start(cls, x: Array, weights: Any = 1.0, **given: Any) -> Self:
+        mean = Poisson.start(x, weights, **given).mu
+        return cls(mean, given.get("size", negative_binomial_size(x, mean, weights)))
 
     def _centre(self) -> Array:
         return jnp.zeros_like(self.mu)
@@ -86,9 +86,9 @@ class Binomial(Family):
     support = SUCCESSES
 
     @classmethod
-    def start(cls, x: Array, weights: Any = 1.0, trials: Any = 1.0) -> Self:
+    def start(cls, x: Array, weights: Any = 1.0, trials: Any = 1.0, **given: Any) -> Self:
         share = average(x, weights) / average(jnp.broadcast_to(trials, x.shape), weights)
-        return cls(jnp.where((share > 0) & (share < 1), share, 0.5), trials)
+        return cls(given.get("p", jnp.where((share > 0) & (share < 1), share, 0.5)), trials)
 
     def _centre(self) -> Array:
         return jnp.zeros_like(self.p)

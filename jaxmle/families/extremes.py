@@ -28,12 +28,12 @@ class Gumbel(Family):
     scale: Positive
 
     @classmethod
-    def start(cls, x: Array, weights: Any = 1.0) -> Self:
-        mean, sd = mean_and_sd(x, weights)
-        scale = sd * (math.sqrt(6) / math.pi)
+    def start(cls, x: Array, weights: Any = 1.0, **given: Any) -> Self:
+        mean, sd = mean_and_sd(x, weights, given.get("mu"))
+        scale = given.get("scale", sd * (math.sqrt(6) / math.pi))
         # The best mu for that scale, so that no low outlier overflows.
         weights = jnp.broadcast_to(weights, x.shape)
-        return cls(mean - scale * logsumexp((mean - x) / scale, b=weights / weights.sum()), scale)
+        return cls(given.get("mu", mean - scale * logsumexp((mean - x) / scale, b=weights / weights.sum())), scale)
 
     def _centre(self) -> Array:
         return self.mu
@@ -57,12 +57,18 @@ class GEV(Family):
     shape: Real
 
     @classmethod
-    def start(cls, x: Array, weights: Any = 1.0) -> Self:
-        median, iqr = median_and_iqr(x, weights)
-        low, middle, high = GEV(0.0, 1.0, _SHAPES).quantile(np.array([[0.25], [0.5], [0.75]]))
-        scale, gumbel = iqr / (high - low), Gumbel.start(x, weights)
-        mu, scale = jnp.append(median - scale * middle, gumbel.mu), jnp.append(scale, gumbel.scale)
-        return cls(*_likeliest(cls, (mu, scale, np.append(_SHAPES, 0.0)), x, weights))
+    def start(cls, x: Array, weights: Any = 1.0, **given: Any) -> Self:
+        (median, iqr), gumbel = median_and_iqr(x, weights), Gumbel.start(x, weights, **given)
+        shape = _choices(given, "shape", _SHAPES)
+        low, middle, high = GEV(0.0, 1.0, shape).quantile(np.array([[0.25], [0.5], [0.75]]))
+        scale = _choices(given, "scale", iqr / (high - low))
+        mu = _choices(given, "mu", median - scale * middle)
+        mu, scale, shape = jnp.append(mu, gumbel.mu), jnp.append(scale, gumbel.scale), jnp.append(shape, shape[0])
+        if "shape" in given:
+            least = _least_scale(shape, x - mu[:, None], weights)
+            scale = _choices(given, "scale", jnp.maximum(scale, least))
+            mu = _choices(given, "mu", mu - jnp.where(least > scale, (least - scale) / shape, 0))
+        return cls(*_likeliest(cls, (mu, scale, shape), x, weights))
 
     @classmethod
     def caveats(cls, params: Mapping[str, float]) -> list[str]:
@@ -98,9 +104,13 @@ class GeneralizedPareto(Family):
     support = NONNEGATIVE
 
     @classmethod
-    def start(cls, x: Array, weights: Any = 1.0) -> Self:
+    def start(cls, x: Array, weights: Any = 1.0, **given: Any) -> Self:
         median = positive_or(quantiles(x, weights, [0.5])[0], positive_or(average(x, weights), 1.0))
-        return cls(*_likeliest(cls, (median / GeneralizedPareto(1.0, _SHAPES).quantile(0.5), _SHAPES), x, weights))
+        shape = _choices(given, "shape", _SHAPES)
+        scale = median / GeneralizedPareto(1.0, shape).quantile(0.5)
+        if "shape" in given:
+            scale = jnp.maximum(scale, _least_scale(shape, x, weights))
+        return cls(*_likeliest(cls, (_choices(given, "scale", scale), shape), x, weights))
 
     @classmethod
     def caveats(cls, params: Mapping[str, float]) -> list[str]:
@@ -138,6 +148,15 @@ def _expand(shape: Array, reduced: Array) -> Array:
 
 def _gumbel_tails(z: Array) -> tuple[Array, Array]:
     return -jnp.exp(-z), log_cloglog(-z)
+
+
+def _choices(given: Mapping[str, Any], name: str, candidates: Any) -> Array:
+    return jnp.broadcast_to(given.get(name, candidates), candidates.shape)
+
+
+def _least_scale(shape: Array, excess: Array, weights: Any) -> Array:
+    """For each shape, a scale at which the support holds every value with room to spare."""
+    return 1.25 * jnp.where(jnp.asarray(weights) > 0, -shape[:, None] * excess, 0).max(-1)
 
 
 def _likeliest(family: type[Family], candidates: tuple[Any, ...], x: Array, weights: Any) -> list[Array]:

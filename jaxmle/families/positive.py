@@ -27,8 +27,8 @@ class LogNormal(Family):
     support = POSITIVE
 
     @classmethod
-    def start(cls, x: Array, weights: Any = 1.0) -> Self:
-        return cls(**vars(Normal.start(jnp.log(x), weights)))
+    def start(cls, x: Array, weights: Any = 1.0, **given: Any) -> Self:
+        return cls(**vars(Normal.start(jnp.log(x), weights, **given)))
 
     def _centre(self) -> Array:
         return jnp.ones_like(self.mu)
@@ -51,8 +51,8 @@ class Exponential(Family):
     support = NONNEGATIVE
 
     @classmethod
-    def start(cls, x: Array, weights: Any = 1.0) -> Self:
-        return cls(positive_or(average(x, weights), 1.0))
+    def start(cls, x: Array, weights: Any = 1.0, **given: Any) -> Self:
+        return cls(given.get("scale", positive_or(average(x, weights), 1.0)))
 
     def _centre(self) -> Array:
         return self.scale
@@ -76,10 +76,12 @@ class Gamma(Family):
     support = POSITIVE
 
     @classmethod
-    def start(cls, x: Array, weights: Any = 1.0) -> Self:
+    def start(cls, x: Array, weights: Any = 1.0, **given: Any) -> Self:
         mean = average(x, weights)
-        shape = gamma_shape(jnp.log(x / mean), weights)
-        return cls(shape, mean / shape)
+        shape = given.get(
+            "shape", mean / given["scale"] if "scale" in given else gamma_shape(jnp.log(x / mean), weights)
+        )
+        return cls(shape, given.get("scale", mean / shape))
 
     def _centre(self) -> Array:
         return self.scale * (1 + self.shape)
@@ -106,8 +108,10 @@ class Weibull(Family):
     support = POSITIVE
 
     @classmethod
-    def start(cls, x: Array, weights: Any = 1.0) -> Self:
-        gumbel = Gumbel.start(-jnp.log(x), weights)
+    def start(cls, x: Array, weights: Any = 1.0, **given: Any) -> Self:
+        known = {"scale": 1 / given["shape"]} if "shape" in given else {}
+        known |= {"mu": -jnp.log(given["scale"])} if "scale" in given else {}
+        gumbel = Gumbel.start(-jnp.log(x), weights, **known)
         return cls(1 / gumbel.scale, jnp.exp(-gumbel.mu))
 
     def _centre(self) -> Array:
@@ -139,10 +143,11 @@ class Beta(Family):
     support = PROPORTIONS
 
     @classmethod
-    def start(cls, x: Array, weights: Any = 1.0) -> Self:
+    def start(cls, x: Array, weights: Any = 1.0, **given: Any) -> Self:
         mean = average(x, weights)
-        precision = beta_precision(x, mean, weights)
-        return cls(mean * precision, (1 - mean) * precision)
+        precision = given["beta"] / (1 - mean) if "beta" in given else beta_precision(x, mean, weights)
+        alpha = given.get("alpha", mean * precision)
+        return cls(alpha, given.get("beta", alpha * (1 - mean) / mean))
 
     def _centre(self) -> Array:
         return jnp.full_like(self.alpha, 0.5)

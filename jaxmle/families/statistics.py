@@ -20,8 +20,8 @@ def spread(residuals: Array, weights: Any) -> Array:
     return positive_or(jnp.sqrt(average(residuals**2, weights)), 1.0)
 
 
-def mean_and_sd(x: Array, weights: Any) -> tuple[Array, Array]:
-    mean = average(x, weights)
+def mean_and_sd(x: Array, weights: Any, mean: Any = None) -> tuple[Array, Array]:
+    mean = average(x, weights) if mean is None else jnp.asarray(mean)
     return mean, spread(x - mean[..., None], weights)
 
 

@@ -24,8 +24,9 @@ class Normal(Family):
     sigma: Positive
 
     @classmethod
-    def start(cls, x: Array, weights: Any = 1.0) -> Self:
-        return cls(*mean_and_sd(x, weights))
+    def start(cls, x: Array, weights: Any = 1.0, **given: Any) -> Self:
+        mean, sd = mean_and_sd(x, weights, given.get("mu"))
+        return cls(mean, given.get("sigma", sd))
 
     def _centre(self) -> Array:
         return self.mu
@@ -49,9 +50,9 @@ class Logistic(Family):
     scale: Positive
 
     @classmethod
-    def start(cls, x: Array, weights: Any = 1.0) -> Self:
-        mean, sd = mean_and_sd(x, weights)
-        return cls(mean, sd * (math.sqrt(3) / math.pi))
+    def start(cls, x: Array, weights: Any = 1.0, **given: Any) -> Self:
+        mean, sd = mean_and_sd(x, weights, given.get("mu"))
+        return cls(mean, given.get("scale", sd * (math.sqrt(3) / math.pi)))
 
     def _centre(self) -> Array:
         return self.mu
@@ -77,9 +78,10 @@ class StudentT(Family):
     df: Positive
 
     @classmethod
-    def start(cls, x: Array, weights: Any = 1.0) -> Self:
+    def start(cls, x: Array, weights: Any = 1.0, **given: Any) -> Self:
         median, iqr = median_and_iqr(x, weights)
-        return cls(median, iqr / 1.45, 5.0)
+        mu = given.get("mu", median)
+        return cls(mu, given.get("sigma", jnp.hypot(iqr / 1.45, median - mu)), given.get("df", 5.0))
 
     def _centre(self) -> Array:
         return self.mu

@@ -70,8 +70,16 @@ class Distribution:
             require_weights(sample.weights, shape[0])
         sample.check(self.family)
         columns = sample.columns()
-        with double_precision():
-            start = to_host(compiled(_start, self.family)(_start_rows(columns)))
+        rows, given = _start_rows(columns), _given(kind, init)
+
+        def start_with(given: Columns) -> dict[str, Array]:
+            with double_precision():
+                return to_host(compiled(_start, self.family)(rows, given))
+
+        if isinstance(further := options.get("starts"), list | tuple) and all(isinstance(s, dict) for s in further):
+            held = {k: v for k, v in given.items() if getattr((init or {})[k], "where_fixed", False)}
+            options["starts"] = [start_with(given | _given(kind, each) | held) | each for each in further]
+        start = start_with(given)
         try:
             result = fit(_LogLikelihood(kind), _init(kind, start, init), columns, **self._options(reml), **options)
         except FitError as error:
@@ -94,7 +102,8 @@ class Distribution:
                 f"fit_many takes a column of values with by=, or a row per dataset without it, but x has shape {shape}."
             )
         require_same_order("by", by, self._sample.index)
-        start = lambda columns: _init(kind, _start(self.family, columns), init)
+        given = _given(kind, init)
+        start = lambda columns: _init(kind, _start(self.family, columns, given), init)
         results = fit_many(_LogLikelihood(kind), start, self._sample.columns(), by=by, **self._options(reml), **options)
         labels: dict[str, Any] = {"_labels": self._sample.index} if by is None else {}
         return DistributionFits(**vars(results) | labels, _origin=self._origin(with_counts=False))
@@ -152,11 +161,22 @@ def _known(columns: Columns) -> dict[str, Array]:
     return {"trials": columns["trials"]} if "trials" in columns else {}
 
 
-def _start(family: str, columns: Columns) -> dict[str, Array]:
+def _given(family: type[Family], chosen: Mapping[str, Any] | None) -> dict[str, np.ndarray]:
+    """The user's values that the other starts must suit. The fit itself refuses those that are unusable."""
+    values = {name: np.asarray(getattr(value, "value", value)) for name, value in (chosen or {}).items()}
+    return {
+        name: value.astype(float)
+        for name, (lower, upper) in family.ranges().items()
+        if (value := values.get(name)) is not None and value.dtype.kind in "iuf" and not value.ndim
+        if lower < value < upper
+    }
+
+
+def _start(family: str, columns: Columns, given: Columns) -> dict[str, Array]:
     x, weights = columns["x"], columns.get("weights", 1.0)
     if "weights" in columns:  # A row that does not count may hold anything.
         x = jnp.where(weights > 0, x, x[jnp.argmax(weights)])
-    member = FAMILIES[family].start(x, weights, **_known(columns))
+    member = FAMILIES[family].start(x, weights, **_known(columns), **given)
     return {name: getattr(member, name) for name in member.ranges()}
 
 

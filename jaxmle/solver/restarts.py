@@ -9,7 +9,7 @@ from jaxmle.solver import status
 from jaxmle.solver.failures import Failure, failure
 from jaxmle.solver.newton import Climb, Run, Task, rerun
 from jaxmle.solver.ridges import blurred, climb_ridge
-from jaxmle.solver.walks import STEPS_PER_PROBE, idle, survey
+from jaxmle.solver.walks import STEPS_PER_PROBE, idle, is_unfelt, survey
 
 
 class Restart(NamedTuple):
@@ -32,8 +32,9 @@ def plan(run: Run, task: Task, fit: Climb, claim: Failure, active: Array, is_fir
     # From a plateau a climb goes anywhere, so its end says little.
     start, asleep_at_start = _settle_start(run, task, fit, active & is_first)
     is_fresh = asleep_at_start.any(0)
+    active &= ~is_fresh & (claim.status > status.BOUNDARY)
     base, asleep = select(is_fresh, (start, asleep_at_start), (fit, asleep & active))
-    is_flat &= active & ~is_fresh
+    is_flat &= active
     look = survey(run, task, base, asleep, xp.where(is_flat, claim.direction, 0))
     is_level = look.is_level | asleep.any(0)
     weak = blurred(task, fit) & active & ~is_level
@@ -58,8 +59,8 @@ def _settle_start(run: Run, task: Task, fit: Climb, active: Array) -> tuple[Clim
         turn, start, asleep = state
         is_open = active & ((turn == 0) | asleep.any(0))
         start = rerun(run, task, start, task.z, task.held | asleep, is_open, turn * STEPS_PER_PROBE)
-        return turn + 1, start, xp.where(turn == 0, idle(task, start) & active, asleep)
+        return turn + 1, start, xp.where(turn == 0, is_unfelt(task, start) & active, asleep)
 
-    unseen = fit._replace(peak=0 * fit.peak, point=fit.point._replace(aux=task.aux))
+    unseen = fit._replace(point=fit.point._replace(aux=task.aux))
     first = xp.int32(0), unseen, np.zeros(fit.z.shape, bool)
     return repeat(lambda state: active.any() & (state[0] < 2), evaluate_then_climb, first)[1:]

@@ -15,7 +15,15 @@ from jaxmle.numerics.arrays import Array, is_traced, namespace, put, repeat, sel
 from jaxmle.numerics.linalg import matvec, transpose, uneven
 from jaxmle.problem.constraints import LOWER_EDGE
 from jaxmle.solver import status
-from jaxmle.solver.edges import NOISY_EDGE, back_from_noise, falls_outward, flatness, look_inward, next_to_pin, remaining_gain
+from jaxmle.solver.edges import (
+    NOISY_EDGE,
+    back_from_noise,
+    falls_outward,
+    flatness,
+    look_inward,
+    next_to_pin,
+    remaining_gain,
+)
 from jaxmle.solver.failures import Failure, classify, failure, hidden_kinks
 from jaxmle.solver.newton import (
     STEADY,
@@ -33,7 +41,7 @@ from jaxmle.solver.newton import (
 )
 from jaxmle.solver.restarts import Restart, plan
 from jaxmle.solver.ridges import whole_root
-from jaxmle.solver.walks import noise
+from jaxmle.solver.walks import FELT, noise
 
 MOST_ROUNDS = 12
 MOST_ATTEMPTS = 6
@@ -52,8 +60,10 @@ class Verdict(NamedTuple):
         return self.status <= status.BOUNDARY
 
     @property
-    def has_failed(self) -> Array:
-        return ~self.converged & (self.status != status.INVALID)
+    def is_unsettled(self) -> Array:
+        """A failure, or an edge that the climb reached without ever leaving a plateau."""
+        is_stranded = ((self.side != 0) & (self.fit.peak**2 < FELT)).any(0)
+        return is_stranded | (~self.converged & (self.status != status.INVALID))
 
 
 class Search(NamedTuple):
@@ -78,13 +88,13 @@ def judge(run: Run, task: Task, kinked: bool = False, head_start: Array | None =
             first = Restart(np.True_, z, np.zeros(z.shape, bool), nothing.root, np.False_)
             return _persist(run, task, kinked, _as_it_ended(nothing), first, 0)
         verdict = _judge_once(run, task, z, kinked)
-        if not len(z) or not verdict.has_failed.any():
+        if not len(z) or not verdict.is_unsettled.any():
             return verdict
 
         def go_on(task: Task, verdict: Verdict) -> Verdict:
-            return _persist(run, task, kinked, *_look_around(run, task, verdict, verdict.has_failed, np.True_), 1)
+            return _persist(run, task, kinked, *_look_around(run, task, verdict, verdict.is_unsettled, np.True_), 1)
 
-        return _on_some(verdict.has_failed, verdict, (task, verdict), go_on)
+        return _on_some(verdict.is_unsettled, verdict, (task, verdict), go_on)
 
 
 def _on_some(chosen: Array, verdict: Verdict, inputs: tuple, function: Callable[..., Verdict]) -> Verdict:
@@ -121,7 +131,8 @@ def _persist(run: Run, task: Task, kinked: bool, verdict: Verdict, restart: Rest
         root = xp.where(weak.any(0), whole_root(new.fit, held | (new.side != 0), root), new.fit.root)
         fit = new.fit._replace(root=root, steps=new.fit.steps + xp.maximum(old.fit.steps, 0))
         gain, tie = fit.point.value - old.fit.point.value, noise(task, old.fit)
-        is_better = (new.status != status.INVALID) & (gain > xp.where(new.converged, -tie, tie))
+        is_better = (new.converged >= old.converged) & (gain > xp.where(new.converged > old.converged, -tie, tie))
+        is_better &= new.status != status.INVALID
         is_better = is_open & (is_better | (count == 0))
         verdict = select(is_better, new._replace(fit=fit), old)
         return *_look_around(run, task, verdict, is_better | is_fresh, count == 0), count + 1
@@ -132,7 +143,7 @@ def _persist(run: Run, task: Task, kinked: bool, verdict: Verdict, restart: Rest
 
 def _look_around(run: Run, task: Task, verdict: Verdict, active: Array, is_first: Array) -> tuple[Verdict, Restart]:
     fit, side, *claim = verdict
-    restart, revised = plan(run, task, fit, Failure(*claim), active & verdict.has_failed, is_first)
+    restart, revised = plan(run, task, fit, Failure(*claim), active & verdict.is_unsettled, is_first)
     return Verdict(fit, side, *revised), restart
 
 

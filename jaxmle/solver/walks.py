@@ -98,14 +98,17 @@ def walk(run: Run, task: Task, fit: Climb, lead: Array, direction: Array, refits
     return repeat(lambda now: (now.heading != 0).any(), probe, first).found
 
 
+def is_unfelt(task: Task, fit: Climb) -> Array:
+    """The coordinates that could double, or change by their natural unit, with little effect."""
+    size = namespace(task, fit).where(task.logarithmic | (fit.z == 0), 1, abs(fit.z))
+    return ~task.held & (size * abs(fit.point.gradient) + size**2 * abs(diagonal(fit.point.hessian)) < FELT / 4)
+
+
 def idle(task: Task, fit: Climb) -> Array:
-    """The coordinates that could double, or change by their natural unit, unnoticed."""
-    xp = namespace(task, fit)
-    size = xp.where(task.logarithmic | (fit.z == 0), 1, abs(fit.z))
-    effect = size * abs(fit.point.gradient) + size**2 * abs(diagonal(fit.point.hessian))
-    # One that merely happens to be near zero still has the curvature that it had on the way.
-    has_faded = ~(abs(diagonal(fit.point.hessian)) > 1e-4 * fit.peak**2) | (fit.peak * size < 1e-3)
-    return ~task.held & (effect < 1e-4) & has_faded
+    """Those of them that have no curvature to speak of, and do not merely happen to be near zero."""
+    curvature = abs(diagonal(fit.point.hessian))
+    has_faded = ~(curvature > 1e-4 * fit.peak**2) | (fit.peak * namespace(fit).maximum(abs(fit.z), 1) < 1e-3)
+    return is_unfelt(task, fit) & has_faded
 
 
 class Survey(NamedTuple):
