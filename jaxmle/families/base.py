@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 
 from jaxmle.families.support import REALS, Support
 from jaxmle.numerics.elementary import log1mexp
+from jaxmle.tracing.program import smooth
 
 # A field with one of these types is a parameter that a fit estimates, within that range.
 Real = Annotated[Any, -math.inf, math.inf]
@@ -31,7 +32,7 @@ def as_float(x: Any) -> Array:
 
 def _compiled(method: Callable[..., Result]) -> Callable[..., Result]:
     """Accept any numbers, and compile the method as a whole rather than operation by operation."""
-    jitted = jax.jit(method)
+    jitted = jax.jit(smooth(method))
 
     @wraps(method)
     def call(self: "Family", *values: Any, **named: Any) -> Result:

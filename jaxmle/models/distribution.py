@@ -22,6 +22,7 @@ from jaxmle.problem.weights import require_weights
 from jaxmle.results.errors import FitError
 from jaxmle.solver.status import Status
 from jaxmle.tracing.compiled import compiled, double_precision
+from jaxmle.tracing.program import smooth
 
 Columns = Mapping[str, Array]
 START_ROWS = 1024  # One fit starts from this many rows, so one small program serves samples of every size.
@@ -136,6 +137,7 @@ class Distribution:
 class _LogLikelihood:
     family: type[Family]
 
+    @smooth
     def __call__(self, params: Mapping[str, Array], columns: Columns) -> Array:
         member, x = self.family(**params, **_known(columns)), columns["x"]
         if "exact" in columns:
