@@ -179,3 +179,32 @@ def test_constant_data():
 def test_bad_input_names_the_cause(family, x, options, message):
     with pytest.raises(ValueError, match=message):
         distribution(family, x, **options).fit()
+
+
+@pytest.mark.parametrize(
+    ("name", "law", "held"),
+    [
+        ("gev", lambda mu, scale, shape: stats.genextreme(-shape, mu, scale), {"shape": -0.45}),
+        ("gev", lambda mu, scale, shape: stats.genextreme(-shape, mu, scale), {"shape": 0.9, "scale": 0.3}),
+        ("gev", lambda mu, scale, shape: stats.genextreme(-shape, mu, scale), {"shape": 0.5, "mu": 8.0}),
+        ("gpd", lambda scale, shape: stats.genpareto(shape, 0, scale), {"shape": -0.9}),
+        ("gumbel", lambda mu, scale: stats.gumbel_r(mu, scale), {"scale": 1e-3}),
+        ("weibull", lambda shape, scale: stats.weibull_min(shape, 0, scale), {"shape": 900.0}),
+    ],
+)
+def test_the_other_starts_suit_a_fixed_value(name, law, held):
+    x = 5 + np.random.default_rng(0).standard_t(5, (2, 60)) * 0.7
+    x[:, 0] = 25
+    init = {key: fixed(value) for key, value in held.items()}
+    fit, fits = distribution(name, x[0]).fit(init=init), distribution(name, x).fit_many(init=init)
+    free = [key for key in fit.params if key not in held]
+    loss = lambda values: -law(**held, **dict(zip(free, values, strict=True))).logpdf(x[0]).sum()
+    best = optimize.minimize(loss, [fit.params[key] for key in free], method="Nelder-Mead", options={"maxfev": 40})
+    assert fits.converged.all()
+    assert_allclose([fit.loglik, fits.loglik[0]], -best.fun, rtol=1e-9)
+
+
+def test_the_other_starts_suit_a_started_shape():
+    model = distribution("gev", np.random.default_rng(0).gumbel(size=80))
+    for shape in (-0.8, 1.5):
+        assert_allclose(model.fit(init={"shape": shape}, starts=[{"shape": -shape}]).loglik, model.fit().loglik)

@@ -12,7 +12,7 @@ _MESSAGES = {
     (status.UNBOUNDED, status.UNKNOWN): (
         "The likelihood has no finite maximum: it keeps rising with ever more extreme values of {names}. In a "
         "regression this is separation: some outcomes are predicted perfectly.",
-        "Try a penalty, or drop or merge those terms.",
+        "Try a penalty, or drop or merge those terms. A curve may have a maximum elsewhere: try another start.",
     ),
     (status.UNBOUNDED, status.COLLAPSE): (
         "The likelihood has no finite maximum: it grows without limit with ever more extreme values of {names}. This "
@@ -21,7 +21,7 @@ _MESSAGES = {
     ),
     (status.UNIDENTIFIED, status.UNKNOWN): (
         "The data do not identify {names}: the likelihood is flat in that direction, to the precision at hand.",
-        "Try fixed() or a penalty, remove a redundant term, or centre covariates that lie far from zero.",
+        "Try fixed(), a penalty or another start, remove a redundant term, or centre covariates far from zero.",
     ),
     (status.UNIDENTIFIED, status.KINK): (
         "The likelihood is flat in {names}. Either the data say nothing about {them}, or the log-likelihood is not "
@@ -55,8 +55,7 @@ _MESSAGES = {
         "Try another start, or parameters in which the likelihood is quadratic at its top.",
     ),
     (status.STALLED, status.ROUNDING): (
-        "No maximum was verified: {names} are so nearly interchangeable that rounding hides the likelihood's "
-        "curvature.",
+        "No maximum was verified: rounding hides the likelihood's curvature in {names}.",
         "Centre covariates that lie far from zero, remove a nearly redundant term, or try another start.",
     ),
     (status.STALLED, status.UNKNOWN): (

@@ -13,7 +13,7 @@ from jaxmle.solver import status
 from jaxmle.solver.edges import NOISY_EDGE, flatness
 from jaxmle.solver.first_order import Optimizer
 from jaxmle.solver.matrix_free import MatrixFree
-from jaxmle.solver.newton import MOST_DENSE, RESOLUTION, Point, Run, Task, new_task, rerun
+from jaxmle.solver.newton import MOST_DENSE, RESOLUTION, Point, Run, Task, is_resolved, new_task, rerun
 from jaxmle.solver.verdict import Verdict, judge
 
 # Up to this many coordinates, a dense climb in the integrated ones names those that have no maximum.
@@ -182,7 +182,9 @@ def _blame_inner(
         z=joint.fit.z,
         side=0 * solution.side,
         status=np.where(joint.converged, status.STALLED, joint.status),
-        cause=np.where(joint.converged, status.INNER, joint.cause),
+        cause=np.where(
+            joint.converged, np.where(is_resolved(task, joint.fit), status.INNER, status.ROUNDING), joint.cause
+        ),
         blamed=joint.blamed,
         direction=joint.direction,
     )

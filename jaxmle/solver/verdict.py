@@ -152,7 +152,6 @@ def _is_suspect(task: Task, fit: Climb) -> Array:
 
     The gradient of a saturated term, for one, cancels to zero before its curvature does.
     """
-    xp = namespace(fit)
     variance = (fit.root**2).sum(1)
     is_vague = (task.constrained & (variance > 1e3)) | (~task.logarithmic & (variance > 1e6 * fit.z**2))
     is_collinear = inflation(fit) > np.finfo(fit.z.dtype).eps ** -0.4

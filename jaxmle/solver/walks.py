@@ -32,7 +32,7 @@ class Walk(NamedTuple):
 
 class _Position(NamedTuple):
     here: Climb
-    heading: Array  # 1, then -1, then 0 when done
+    heading: Array  # 1 toward zero, then -1, then 0 when done
     stride: Array
     probes: Array
     level_reach: Array
@@ -64,9 +64,13 @@ def walk(run: Run, task: Task, fit: Climb, lead: Array, direction: Array, refits
     def probe(now: _Position) -> _Position:
         here, heading, stride, probes, level_reach, found = now
         is_open, x = heading != 0, of_lead(here.z)
-        move = xp.where(is_log, heading * stride, tiny * xp.sinh(xp.arcsinh(x / tiny) + heading * stride) - x)
+        move = xp.where(origin > 0, -heading, heading) * stride
+        move = xp.where(is_log, move, tiny * xp.sinh(xp.arcsinh(x / tiny) + move) - x)
         z = here.z + move * direction
         is_out = has_run_away(z, task.constrained & lead).any(0)
+        # A sign changes only as a last resort, and never by scaling several coordinates.
+        has_risen = found.best.point.value > base + FELT
+        is_out |= ~is_log & ~refits & ((x + move) * origin < 0) & (has_risen | ((direction != 0).sum(0) > 1))
         # Along a ridge, the coordinates grow until their last digits show.
         is_out |= refits & (rounding_floor(task._replace(z=z), here.point).sum(0) > 1e-5)
         there = rerun(run, task, here, z, held, is_open & ~is_out, xp.where(refits, STEPS_PER_PROBE, 0))
@@ -86,7 +90,9 @@ def walk(run: Run, task: Task, fit: Climb, lead: Array, direction: Array, refits
         stride = xp.where(is_hasty, stride / 4, xp.where(jump < FELT / 4, 2 * stride, xp.minimum(2 * stride, 0.5)))
         return _Position(
             select(ends, fit, select(is_seen, there, here)),
-            xp.where(ends, xp.where(heading > 0, -1, 0), heading).astype(fit.z.dtype),
+            xp.where(ends, xp.where((heading > 0) & ~(best.point.value > base + DEEP), -1, 0), heading).astype(
+                fit.z.dtype
+            ),
             xp.where(ends, 2, stride),
             xp.where(ends, 0, probes + 1),
             xp.where(ends, 0, level_reach),
@@ -136,7 +142,7 @@ def survey(run: Run, task: Task, fit: Climb, asleep: Array, flat: Array) -> Surv
         direction, refits = xp.where(is_joint, together, lead), is_joint & is_ridge
         found = walk(run, task, here, lead, direction, refits, is_joint | alone.any(0))
         rises = found.best.point.value > here.point.value
-        moves = rises | (~is_joint & (found.shore.point.value < here.point.value))
+        moves = rises | (~is_joint & found.is_level & (found.shore.point.value < here.point.value))
         here = select(moves, select(rises, found.best, found.shore), here)
         waiting, unfelt = (waiting & ~alone) | (unfelt & moves), (unfelt | alone) & ~moves
         so_far = Survey(here, has_moved | moves, is_level | (refits & found.is_level & ~rises))
