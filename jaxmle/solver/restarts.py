@@ -36,14 +36,13 @@ def plan(run: Run, task: Task, fit: Climb, claim: Failure, active: Array, is_fir
     base, asleep = select(is_fresh, (start, asleep_at_start), (fit, asleep & active))
     is_flat &= active
     look = survey(run, task, base, asleep, xp.where(is_flat, claim.direction, 0))
-    is_level = look.is_level | asleep.any(0)
-    weak = blurred(task, fit) & active & ~is_level
+    weak = blurred(task, fit) & active & ~look.is_level
     ridge = climb_ridge(run, task, look.end, weak, weak.any(0))
 
     is_moving = ~weak.any(0) & (look.has_moved | (fit.outcome == status.MAX_STEPS))
     code = xp.where(is_moving, status.MAX_STEPS, status.STALLED)
     cause = xp.where(is_moving, status.UNKNOWN, xp.where(weak.any(0), status.ROUNDING, status.FLAT))
-    is_withdrawn = (is_flat | weak.any(0)) & ~is_level & (claim.cause != status.KINK)
+    is_withdrawn = (is_flat | weak.any(0)) & ~look.is_level & (claim.cause != status.KINK)
     is_withdrawn &= claim.cause != status.COLLAPSE
     claim = select(is_withdrawn, failure(code, cause, claim.blamed, claim.direction), claim)
     weak &= ridge.is_top

@@ -120,7 +120,7 @@ def idle(task: Task, fit: Climb) -> Array:
 class Survey(NamedTuple):
     end: Climb
     has_moved: Array
-    is_level: Array  # whether the flat direction stays flat, which is the evidence that it is not identified
+    is_level: Array  # whether the flat direction or an idle coordinate stays flat, as one not identified does
 
 
 def survey(run: Run, task: Task, fit: Climb, asleep: Array, flat: Array) -> Survey:
@@ -145,7 +145,7 @@ def survey(run: Run, task: Task, fit: Climb, asleep: Array, flat: Array) -> Surv
         moves = rises | (~is_joint & found.is_level & (found.shore.point.value < here.point.value))
         here = select(moves, select(rises, found.best, found.shore), here)
         waiting, unfelt = (waiting & ~alone) | (unfelt & moves), (unfelt | alone) & ~moves
-        so_far = Survey(here, has_moved | moves, is_level | (refits & found.is_level & ~rises))
+        so_far = Survey(here, has_moved | moves, is_level | (found.is_level & (alone.any(0) | (refits & ~rises))))
         return count + 1, so_far, is_joint & False, waiting, unfelt
 
     no = is_ridge & False
