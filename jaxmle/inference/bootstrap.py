@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxmle.inference.record import CHANGED
-from jaxmle.inference.sandwich import read_clusters
+from jaxmle.inference.sandwich import clusters_of, row_axis
 from jaxmle.inference.source import Source
 from jaxmle.objective.likelihood import Traced
 from jaxmle.problem.datasets import Datasets
@@ -70,15 +70,17 @@ def resample(source: Source, count: int, entropy: int, cluster: Any, report: Cal
             "The bootstrap needs rows that do not interact, but these share a latent(). "
             "Simulate datasets from the fit and pass them to fit_many."
         )
-    traced = _separate_rows(problem)
-    assert traced.rows is not None
     weights = None if problem.weights is None else np.asarray(problem.weights, float)
-    clusters = None if cluster is None else read_clusters(cluster, traced.rows, weights)
+    if cluster is None:
+        traced, clusters = _separate_rows(problem), None
+    else:
+        traced, clusters = _separate_clusters(source, cluster)
     if clusters is None and weights is not None and (weights % 1).any():
         raise ValueError("The bootstrap draws each repeat of a row, so freq_weights must be whole.")
 
-    views = {k: np.broadcast_to(array := problem.data.arrays[k], (count, *array.shape)) for k in traced.row_arrays}
-    draws = Resampling(entropy, traced.rows, weights, clusters)
+    arrays = problem.data.arrays
+    views = {k: np.broadcast_to(arrays[k], (count, *arrays[k].shape)) for k in traced.row_arrays or traced.data_used}
+    draws = Resampling(entropy, traced.rows or 0, weights, clusters)
     return fit_replicates(source, traced, views, Lazy(draws.counts), count, report)
 
 
@@ -104,6 +106,23 @@ def _separate_rows(problem: Problem) -> Traced:
     if now[:3] != then[:3]:
         raise ValueError(CHANGED)
     return with_separate_rows(problem.likelihood, now, now.rows, "The bootstrap needs")._replace(captured=then.captured)
+
+
+def _separate_clusters(source: Source, cluster: Any) -> tuple[Traced, np.ndarray]:
+    """Rows that interact within their cluster are never altered: the weights fall on the log-likelihood's values."""
+    problem, traced = source.problem, source.problem.traced
+    try:
+        traced = _separate_rows(problem)
+    except ValueError:
+        if traced.is_total or not traced.data_used:
+            raise
+    program = traced.terms.program
+    if (axis := program.slots[output := program.outputs[0]].row_axis) is not None:
+        return traced, clusters_of(replace(problem, traced=traced), source.solution.z, cluster, axis)
+    axis = row_axis(source) % len(program.slots[output].shape)
+    codes = clusters_of(problem, source.solution.z, cluster, axis)
+    marked = program.with_row_axes([axis if k == output else None for k in range(len(program.slots))])
+    return traced._replace(terms=replace(traced.terms, program=marked), has_rows=(False,) * len(traced.types)), codes
 
 
 @dataclass(frozen=True)

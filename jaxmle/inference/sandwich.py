@@ -3,15 +3,15 @@
 from functools import cache, partial
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
+from jaxmle.inference.clusters import by_row, require_apart, slope
 from jaxmle.inference.source import Source
 from jaxmle.numerics.arrays import Array
 from jaxmle.numerics.linalg import qr_triangle
 from jaxmle.objective.terms import Part, map_within
-from jaxmle.problem.labels import as_labels, require_distinct_spellings
+from jaxmle.problem.labels import as_labels, index_of, require_distinct_spellings, require_same_order
+from jaxmle.running.problem import Problem
 from jaxmle.running.whole import WholeEngine
 from jaxmle.tracing.substitutes import apply
 
@@ -36,6 +36,18 @@ def read_clusters(cluster: Any, rows: int, weights: Array = None) -> np.ndarray:
     return codes
 
 
+def clusters_of(problem: Problem, z: np.ndarray, cluster: Any, axis: int) -> np.ndarray:
+    """The code of each of the log-likelihood's values along `axis`."""
+    program = problem.traced.terms.program
+    output = program.slots[program.outputs[0]]
+    if (own := index_of(cluster)) is not None and (index := problem.data.index) is not None:
+        require_same_order("cluster", cluster, index[index.isin(own)])
+    codes = read_clusters(cluster, output.shape[axis], problem.weights)
+    if output.row_axis is None:  # Or else its rows are proved apart.
+        require_apart(problem, z, axis, codes)
+    return codes
+
+
 def cluster_root(influence: np.ndarray) -> np.ndarray:
     """A square root of the covariance, given each cluster's influence on the estimates in a row."""
     return qr_triangle(influence).T * np.sqrt(len(influence) / (len(influence) - 1))
@@ -43,8 +55,6 @@ def cluster_root(influence: np.ndarray) -> np.ndarray:
 
 def sandwich_root(source: Source, cluster: Any) -> tuple[np.ndarray, int | None]:
     """A square root of the covariance of all coordinates, and the number of clusters if there are any."""
-    from scipy.linalg import block_diag
-
     problem, solution = source.problem, source.solution
     if problem.layout.count(integrated=True, latent=True):
         raise ValueError(
@@ -53,39 +63,33 @@ def sandwich_root(source: Source, cluster: Any) -> tuple[np.ndarray, int | None]
     if problem.traced.is_total:
         raise ValueError("robust needs a log-likelihood that returns one value per row, but it returns a total.")
     # Scores are taken along the columns of this root, where units and collinearity are gone.
-    root = block_diag(solution.root, np.linalg.cholesky(solution.fixed_effects_covariance))
-    axis, rows = _row_axis(source)
+    outer, root = problem.layout.outer, np.zeros((len(solution.z),) * 2)
+    root[:outer, :outer], root[outer:, outer:] = solution.root, np.linalg.cholesky(solution.fixed_effects_covariance)
+    axis = row_axis(source)
     if cluster is None:
         values, vectors = np.linalg.eigh(source.engine.rows(_on_axis(_meat, axis), solution.z, root))
         return root @ vectors * np.sqrt(np.maximum(values, 0)), None
     if source.stream:
         raise ValueError("Clusters need a label for each row at once, which a stream cannot give.")
-    codes = read_clusters(cluster, rows, problem.weights)
+    codes = clusters_of(problem, solution.z, cluster, axis)
     count, engine = codes.max() + 1, WholeEngine(problem.model, problem.arguments())
     return root @ cluster_root(engine.rows(_on_axis(_totals, axis), solution.z, root, codes, np.zeros(count)).T), count
 
 
-def _row_axis(source: Source) -> tuple[int, int]:
-    """The first or else the last axis of the log-likelihood's value, and its length. Lags may have shortened it."""
+def row_axis(source: Source) -> int:
+    """The first or else the last axis of the log-likelihood's value. Lags may have shortened it."""
     program, rows = source.problem.traced.terms.program, source.problem.traced.rows
     shape = program.slots[program.outputs[0]].shape
     axis = -1 if shape[0] != rows == shape[-1] else 0
     if shape[axis] == 1 and not source.nobs > 1 == rows:
-        raise ValueError("robust needs a log-likelihood with a value for each of several rows, but it returns one.")
-    return axis, shape[axis]
+        raise ValueError("This needs a log-likelihood with a value for each of several rows, but it returns one.")
+    return axis
 
 
 def _scores(axis: int, part: Part, z: Array, direction: Array) -> Array:
     """The slope of each row along a direction, before any weights."""
-
-    def rows(z: Array) -> Array:
-        values = jnp.moveaxis(part.terms.program.run([*part.terms.pieces(z), *part.inputs], apply)[0], axis, 0)
-        return values.reshape(len(values), -1).sum(1)
-
-    if "custom_vjp_call" not in part.terms.uses:
-        return jax.jvp(rows, (z,), (direction,))[1]
-    values, pull_back = jax.vjp(rows, z)
-    return jax.grad(lambda weights: pull_back(weights)[0] @ direction)(values)
+    rows = lambda z: by_row(part.terms.program.run([*part.terms.pieces(z), *part.inputs], apply)[0], axis)
+    return slope(part.terms, rows, z, direction)
 
 
 def _meat(axis: int, part: Part, z: Array, root: Array) -> Array:

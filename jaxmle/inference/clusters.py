@@ -1,0 +1,98 @@
+"""Whether a log-likelihood whose rows interact keeps clusters of them apart."""
+
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmle.numerics.arrays import Array, to_host
+from jaxmle.objective.terms import Terms
+from jaxmle.running.problem import Problem
+from jaxmle.tracing.compiled import compiled
+from jaxmle.tracing.program import Op
+from jaxmle.tracing.substitutes import apply
+
+
+def require_apart(problem: Problem, z: np.ndarray, axis: int, codes: np.ndarray) -> None:
+    """No value of the log-likelihood, along `axis`, may rest on the rows of another cluster."""
+    rows, data_rows = len(codes), problem.traced.rows
+    lost = data_rows - rows if data_rows and rows < data_rows < 2 * rows else 0
+    # Values that are fewer than the rows have lost the first rows to lags, or the last to leads.
+    alignments = [np.pad(codes, ends, "edge") for ends in dict.fromkeys([(lost, 0), (0, lost)])]
+    if not any(_keeps_apart(problem, z, axis, {rows: codes, rows + lost: labels}) for labels in alignments):
+        raise ValueError(
+            "Clusters must be independent, but the log-likelihood's value for a row depends on rows of other "
+            "clusters, as with the risk sets of a Cox model or a recursion over one long series. Pass clusters that "
+            "hold such rows together. For one series, use robust() without a cluster."
+        )
+
+
+def slope(terms: Terms, function: Callable[[Any], Array], point: Any, direction: Any) -> Array:
+    """The derivative along a direction of a function that runs `terms`, whose own rules may only work in reverse."""
+    if "custom_vjp_call" not in terms.uses:
+        return jax.jvp(function, (point,), (direction,))[1]
+    values, pull_back = jax.vjp(function, point)
+    return jax.vjp(pull_back, values)[1]((direction,))[0]
+
+
+def by_row(values: Array, axis: int) -> Array:
+    values = jnp.moveaxis(values, axis, 0)
+    return values.reshape(len(values), -1).sum(1)
+
+
+def _keeps_apart(problem: Problem, z: np.ndarray, axis: int, codes: dict[int, np.ndarray]) -> bool:
+    """Disturb the rows at random, then again with a factor for each cluster. Each value must change by its own."""
+    terms, rng = problem.traced.terms, np.random.default_rng(0)
+    if not (entries := _row_entries(terms, tuple(codes))):
+        return True
+    factors, plain, scaled = rng.uniform(1, 2, max(own.max() for own in codes.values()) + 1), [], []
+    for shape in (terms.program.slots[k].shape for k in entries):
+        along = [length if length in codes else 1 for length in shape]
+        plain.append(rng.standard_normal(shape))
+        scaled.append(plain[-1] * factors[codes[max(along)]].reshape(along))
+    changes, inputs = compiled(_changes, terms, entries, axis), problem.arguments().inputs
+    first, second = (to_host(changes(z, inputs, noise)) for noise in (plain, scaled))
+    return not (abs(second - factors[codes[len(first)]] * first) > 1e-7 * np.nanmax(abs(first))).any()
+
+
+@lru_cache(64)
+def _row_entries(terms: Terms, lengths: tuple[int, ...]) -> tuple[int, ...]:
+    """The values in which rows first meet the parameters. How the data alone are lagged or centred does not matter."""
+    program, count = terms.program, len(terms.spans)
+    moving, data = program.downstream(range(count)), program.downstream(range(count, program.arity))
+    entries, reached = {}, set[int]()
+
+    def has_rows(value: int) -> bool:
+        shape, dtype, _ = program.slots[value]
+        return sum(length in lengths for length in shape) == 1 and jax.dtypes.issubdtype(dtype, np.floating)
+
+    for op in (op for op in program.ops if not moving.isdisjoint(op.inputs)):
+        own = [k for k in op.inputs if op.name in ("scan", "while") and k in data - moving and has_rows(k)]
+        is_first = not own and reached.isdisjoint(op.inputs)
+        own += [k for k in op.outputs if is_first and has_rows(k)]
+        entries |= dict.fromkeys(own)
+        if own or not is_first:
+            reached.update(op.outputs)
+    return tuple(entries)
+
+
+def _changes(terms: Terms, entries: tuple[int, ...], axis: int, z: Array, inputs: Any, noise: list[Array]) -> Array:
+    moving = terms.program.downstream(range(len(terms.spans)))
+
+    def rows(shifts: list[Array]) -> Array:
+        shift = dict(zip(entries, shifts, strict=True))
+
+        def disturbed(op: Op, *values: Array) -> list[Array]:
+            if moving.isdisjoint(op.inputs):
+                return apply(op, *values)
+            # Flags of 0 and 1 stay, since they are what tells a loop where a series ends.
+            pairs = zip(op.inputs, values, strict=True)
+            own = [v + shift[k] * jnp.tanh(v * (v - 1)) if k in shift.keys() - moving else v for k, v in pairs]
+            return [v + shift[k] if k in shift else v for k, v in zip(op.outputs, apply(op, *own), strict=True)]
+
+        return by_row(terms.program.run([*terms.pieces(z), *inputs], disturbed)[0], axis)
+
+    return slope(terms, rows, [jnp.zeros_like(own) for own in noise], noise)
