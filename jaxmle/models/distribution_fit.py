@@ -65,6 +65,14 @@ class _Fitted(Estimated):
         return f"{super()._method} ({self._origin.family})"
 
     @property
+    def _family(self) -> str:
+        return self._origin.family
+
+    def _why_not_within(self, full: Estimated) -> str | None:
+        own, theirs = (any(name.startswith("window_") for name in fit._identity.arrays) for fit in (self, full))
+        return "only one is truncated" if own != theirs else None
+
+    @property
     def _identity(self) -> Identity:
         identity, sample = super()._identity, self._origin.sample
         is_censored = "exact" in identity.arrays

@@ -1,4 +1,4 @@
-"""Wald inference on the coefficients of a formula: tables, contrasts, type II tests and intervals.
+"""Wald inference on the coefficients of a formula: tables, contrasts, tests of terms and intervals.
 
 Everything is computed in the designs' orthonormal bases, where nothing cancels, and named in the user's.
 """
@@ -15,6 +15,7 @@ from scipy import linalg, special
 from jaxmle.formula.design import Design
 from jaxmle.formula.frame import coefficient_name
 from jaxmle.formula.hypotheses import read_hypotheses
+from jaxmle.models.anova import type_three, type_two
 from jaxmle.numerics.linalg import qr_triangle
 from jaxmle.results.wald import normal_quantile
 
@@ -95,28 +96,17 @@ class Coefficients:
         independent = _independent(weights, null)
         return self._frame(self._joint_tests([(weights[independent] @ self.transform, null[independent])]), ["joint"])
 
-    def anova(self) -> pd.DataFrame:
-        """Each term given all the others, except those that contain it."""
-        names, hypotheses, first, first_basis = [], [], 0, 0
+    def anova(self, type: int = 2) -> pd.DataFrame:
+        """A test of each term, given the others that do not contain it (type 2), or given all the others (type 3)."""
+        if type not in (2, 3):
+            raise ValueError(f"type must be 2 or 3, not {type!r}.")
+        names, hypotheses, first = [], [], 0
         for predictor, design in self.designs.items():
-            rows = {
-                name: self.transform[first + term.columns[~design.aliased[term.columns]]]
-                for name, term in design.terms.items()
-            }
-            metric = self.cov
-            if self.ddf is not None:  # As lmerTest, whose hypotheses depend on the design alone.
-                metric, own = np.eye(self.transform.shape[1]), slice(first_basis, first_basis + design.rank)
-                metric[own, own] = np.linalg.inv(design.matrix.T @ design.matrix)
-            for name, term in design.terms.items():
-                containing = [
-                    rows[other]
-                    for other, wider in design.terms.items()
-                    if term.factors < wider.factors and (self.ddf is None or term.numeric == wider.numeric)
-                ]
-                if term.factors:
-                    names.append(coefficient_name(predictor, name))
-                    hypotheses.append((_adjusted(rows[name], containing, metric), 0.0))
-            first, first_basis = first + len(design.names), first_basis + design.rank
+            place = np.eye(design.rank, self.estimate.shape[-1], first)
+            for name, own, containing in (type_two if type == 2 else type_three)(design):
+                names.append(coefficient_name(predictor, name))
+                hypotheses.append((_adjusted(own @ place, [rows @ place for rows in containing], self.cov), 0.0))
+            first += design.rank
         return self._frame(self._joint_tests(hypotheses), names)
 
     def _joint_tests(self, hypotheses: list[tuple[np.ndarray, Any]]) -> dict[str, np.ndarray]:
@@ -177,14 +167,16 @@ def _cholesky(cov: np.ndarray) -> np.ndarray:
     return np.linalg.cholesky(cov * (1 + 1e-14 * identity) + identity * (cov == 0))
 
 
-def _adjusted(rows: np.ndarray, containing: list[np.ndarray], metric: np.ndarray) -> np.ndarray:
-    """Each row less its regression, under `metric`, on the later rows and the containing terms' rows."""
-    if not (len(rows) and containing):  # As lmerTest, whose joint df depend on the rows and not only on their span.
-        return rows
-    root = _cholesky(metric)
-    directions, triangle = np.linalg.qr((np.vstack([*containing, rows[::-1]]) @ root).mT)
-    residuals = directions * np.diagonal(triangle, axis1=-2, axis2=-1)[..., None, :]
-    return np.linalg.solve(root.mT, residuals[..., ::-1][..., : len(rows)]).mT
+def _adjusted(rows: np.ndarray, containing: list[np.ndarray], cov: np.ndarray) -> np.ndarray:
+    """The combinations of all these rows whose estimates are uncorrelated with those of the containing terms.
+
+    They are orthonormal, since Satterthwaite's joint degrees of freedom would otherwise depend on the contrasts.
+    """
+    if len(rows) and containing:
+        root = _cholesky(cov)
+        directions = np.linalg.qr((np.vstack([*containing, rows]) @ root).mT)[0]
+        rows = np.linalg.solve(root.mT, directions[..., -len(rows) :]).mT
+    return np.linalg.qr(rows.mT)[0].mT
 
 
 def _independent(weights: np.ndarray, null: np.ndarray) -> np.ndarray:

@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxmle.inference.bootstrap import Simulations
 from jaxmle.inference.record import Identity, mark
+from jaxmle.models.nesting import why_not_nested
 from jaxmle.numerics.arrays import Array
 from jaxmle.problem.labels import as_labels, require_same_order
 from jaxmle.problem.messages import choose
@@ -42,6 +43,23 @@ class FormulaResult(Estimated):
     @property
     def _is_discrete(self) -> bool:
         return False
+
+    @property
+    def _family(self) -> str:
+        return "gaussian"
+
+    @property
+    def _link(self) -> str:
+        return "identity"
+
+    def _why_not_within(self, full: Estimated) -> str | None:
+        if not isinstance(full, FormulaResult):
+            return None
+        own, theirs = (getattr(fit, "_offsets", None) for fit in (self, full))
+        gaps = np.atleast_2d((0.0 if own is None else own) - (0.0 if theirs is None else theirs))
+        offsets = gaps[abs(gaps).max(1) > 1e-12][:10]
+        power = 1.0 if self._family == "gamma" else -0.5
+        return why_not_nested(self.model.frame, full.model.frame, self._link == full._link, offsets, power)
 
     @property
     def _identity(self) -> Identity:

@@ -8,12 +8,16 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
+from jaxmle.inference.nesting import family_nests, reads_all, same_fixed_design
 from jaxmle.inference.record import Identity
 from jaxmle.problem.messages import listing, warn
+from jaxmle.results.errors import FitError
 from jaxmle.results.estimated import Estimated
 from jaxmle.results.fit import Fit
 from jaxmle.results.fits import Fits
+from jaxmle.running.problem import Problem
 from jaxmle.solver.status import BOUNDARY, UNBOUNDED, UNKNOWN
+from jaxmle.tracing.compiled import double_precision
 
 # Log-likelihoods this close are equal.
 _TIE = 1e-6
@@ -22,9 +26,10 @@ _TIE = 1e-6
 def compare(*fits: Any) -> pd.DataFrame:
     """A table of several fits to the same data, each tested against the one before by the likelihood ratio.
 
-    The test assumes that the fit with fewer parameters is a special case of the other. `boundary` marks a null that
-    lies on the edge of a constraint, such as a zero variance, where `pvalue` is too large. Formula models that were
-    fitted by REML are refitted by ML unless they all have the same fixed effects. `note` says what happened.
+    The fit with fewer parameters must be a special case of the other; where it is known not to be, there is no
+    `pvalue`. `boundary` marks a null that lies on the edge of a constraint, such as a zero variance, where `pvalue`
+    is too large. Formula models that were fitted by REML are refitted by ML unless they all have the same fixed
+    effects. `note` says what happened.
 
     Two `Fits` give a row for each dataset.
 
@@ -44,9 +49,10 @@ def compare(*fits: Any) -> pd.DataFrame:
         if reason := _difference(fits[first], fits[second], identities[first], identities[second]):
             raise ValueError(f"Fits {first} and {second} are to different data: {reason}.")
 
-    compared = _with_one_method(fits, identities)
     rules = [{one.nodes, other.nodes} - {None} for one, other in pairwise(identities)]
-    tests = [_test(*pair, len(nodes) > 1) for pair, nodes in zip(pairwise(compared), rules, strict=True)]
+    with double_precision():
+        compared = _with_one_method(fits, identities)
+        tests = [_test(*pair, len(nodes) > 1) for pair, nodes in zip(pairwise(compared), rules, strict=True)]
     refitted = ["" if new is old else "refitted by ML" for new, old in zip(compared, fits, strict=True)]
     if is_many:
         (test,) = tests
@@ -85,7 +91,9 @@ def _difference(first: Estimated, second: Estimated, one: Identity, other: Ident
 
 def _with_one_method(fits: Sequence[Estimated], identities: Sequence[Identity]) -> Sequence[Estimated]:
     """REML's likelihood is that of the residuals from the fixed effects, so other fixed effects make other data."""
-    if len({identity.fixed_effects for identity in identities}) == 1:
+    if len(kinds := {identity.fixed_effects for identity in identities}) == 1 and (
+        kinds == {None} or all(same_fixed_design(*own) for pair in pairwise(fits) if (own := _problems(*pair)))
+    ):
         return fits
     by_ml = [fit._by_ml() for fit in fits]
     if any(fit._identity.fixed_effects is not None for fit in by_ml):
@@ -93,6 +101,54 @@ def _with_one_method(fits: Sequence[Estimated], identities: Sequence[Identity]) 
             "A REML fit can be compared only with REML fits that have the same fixed effects. Fit without reml."
         )
     return by_ml
+
+
+def _problems(one: Estimated, other: Estimated) -> list[Problem]:
+    """Of two hand-written fits, or of one of their datasets. Empty if either has not kept its own."""
+    if one._family or other._family:
+        return []
+    fits: list[Any] = [one, other]
+    try:
+        if isinstance(one, Fits):
+            fits = [fit[np.argmax(fits[0].converged & fits[1].converged)] for fit in fits]
+        return [fit._kept_record.source.problem for fit in fits]
+    except (ValueError, FitError):
+        return []
+
+
+def _why_not_nested(null: Estimated, full: Estimated) -> str | None:
+    if null._family and full._family:
+        if not family_nests(null._family, full._family):
+            return f"the {full._family} family does not hold the {null._family}"
+        if reason := null._why_not_within(full):
+            return reason
+    elif not (null._family or full._family) and not _reads_all(full, null):
+        return "the larger model does not read all the data that the smaller does"
+    own, held = _fixed_values(null), _fixed_values(full)
+    for name in held.keys() & null._names() if null._family == full._family else ():
+        if name not in own or not np.allclose(own[name], held[name], 1e-12, 0, equal_nan=True):
+            return f"the larger model fixes {name} where the smaller does not"
+    return None
+
+
+def _reads_all(full: Estimated, null: Estimated) -> bool:
+    own, theirs = null._identity.arrays.values(), {mark[:2] for mark in full._identity.arrays.values()}
+    lacking = [mark for mark in own if mark[:2] not in theirs]
+    if (lacking or isinstance(null, Fit)) and (problems := _problems(full, null)):
+        return reads_all(*problems)
+    # Without the values, a matrix may hold the columns of any other array.
+    return all(len(mark.shape) > 1 for mark in lacking) or any(
+        mark.is_design for mark in full._identity.arrays.values()
+    )
+
+
+def _fixed_values(fit: Estimated) -> dict[str, np.ndarray]:
+    pairs = zip(fit._layout.entries, fit._last.params if isinstance(fit, Fits) else fit._estimates.values, strict=True)
+    return {
+        entry.label(int(k)): values.reshape(-1, entry.fixed.size)[:, k]
+        for entry, values in pairs
+        for k in np.flatnonzero(entry.fixed)
+    }
 
 
 def _loglik(fit: Estimated) -> np.ndarray:
@@ -115,17 +171,20 @@ def _test(before: Estimated, after: Estimated, mixes_rules: bool) -> dict[str, A
     df, gain = full._parameter_count - null._parameter_count, _loglik(full) - _loglik(null)
     is_worse = gain < -(_TIE + 1e-12 * np.abs(_loglik(null)))
     statistic = (np.nan if mixes_rules else 2) * np.where(is_worse, gain, np.maximum(gain, 0))
-    edges, dropped = _edges(null, full) if df else ([], [])
+    reason = _why_not_nested(null, full) if df else None
+    is_nested = bool(df) and reason is None
+    edges, dropped = _edges(null, full) if is_nested else ([], [])
     failed = (before._estimates.status > BOUNDARY) | (after._estimates.status > BOUNDARY)
     note = _joined(
         "no test: fit both with the same quadrature" if mixes_rules else "" if df else "not nested",
-        np.where(is_worse & (df > 0), "the larger model is worse: not nested, or at a local maximum", ""),
+        f"not nested: {reason}" if reason else "",
+        np.where(is_worse & is_nested, "the larger model is worse: not nested, or at a local maximum", ""),
         np.where(np.isnan(gain), "no maximum", np.where(failed, "unbounded: the likelihood's limit is used", "")),
         f"null on a boundary ({listing(edges)}): pvalue is conservative" if edges else "",
         f"null on a boundary if it puts {listing(dropped)} at a limit" if dropped else "",
         "ignores the sandwich" if any(getattr(fit, "_sandwich_note", "") for fit in (null, full)) else "",
     )
-    pvalue = np.where(is_worse | (df == 0), np.nan, special.chdtrc(max(df, 1), np.abs(statistic)))
+    pvalue = np.where(is_worse | (not is_nested), np.nan, special.chdtrc(max(df, 1), np.abs(statistic)))
     return {"statistic": statistic, "df": df, "pvalue": pvalue, "boundary": bool(edges), "note": note}
 
 

@@ -165,6 +165,15 @@ class Estimated:
         return self
 
     @property
+    def _family(self) -> str | None:
+        """The name of a ready-made model's family."""
+        return None
+
+    def _why_not_within(self, full: "Estimated") -> str | None:
+        """What shows that a larger ready-made model does not hold this one, though its family does."""
+        return None
+
+    @property
     def _identity(self) -> Identity:
         return self._kept_record.identity
 

@@ -44,9 +44,9 @@ class RegressionResult(FormulaResult):
         """Wald tests of linear hypotheses, such as `"a - b = 0"` or a list of them, singly or jointly."""
         return self._coefficients.contrast(hypotheses, joint, level)
 
-    def anova(self) -> pd.DataFrame:
-        """A Wald chi-square test of each term, given all the others that do not contain it (type II)."""
-        return self._coefficients.anova()
+    def anova(self, type: int = 2) -> pd.DataFrame:
+        """A Wald chi-square test of each term, given the others that do not contain it, or all (`type=3`)."""
+        return self._coefficients.anova(type)
 
     @cached_property
     def _report(self) -> Report:
@@ -71,6 +71,14 @@ class RegressionResult(FormulaResult):
     @property
     def _is_discrete(self) -> bool:
         return self.model.response.family.discrete
+
+    @property
+    def _family(self) -> str:
+        return self.model.response.family.name
+
+    @property
+    def _link(self) -> str:
+        return self.model.response.family.link.name
 
     def _names(self) -> list[str]:
         return beside(self._coefficients.names, self.model.response.scalars)

@@ -6,15 +6,18 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 from scipy import linalg
 
 from jaxmle.models.glm.prediction import linear_predictors
 from jaxmle.models.glm.response import Named, Response
+from jaxmle.models.linear import combine_errors
 from jaxmle.models.mixed.effects import Conditional
 from jaxmle.models.mixed.factors import Factor
 from jaxmle.models.mixed.groups import Groups
+from jaxmle.numerics.arrays import to_host
 from jaxmle.tracing.compiled import compiled, double_precision
 
 if TYPE_CHECKING:
@@ -42,14 +45,47 @@ class Effects(Groups):
 
     @cached_property
     def conditional(self) -> Conditional:
+        return Conditional(list(self.model.factors.values()), self.roots, -self._scores[1]["mean"])
+
+    def error_variance(self, fixed: np.ndarray, factors: Mapping[str, Factor], cov: np.ndarray) -> np.ndarray:
+        """A fitted group's modes move with every parameter, and so carry the errors of the variances too."""
+        if not any((factor.codes >= 0).any() for factor in factors.values()):
+            return super().error_variance(fixed, factors, cov)
+        report, count = self.report, len(self.report.estimate)
+        slopes = self.conditional.design(factors).T @ self._mode_slopes
+        slopes[:, report.spans["mean"]] += fixed
+        joint = report._cov_of({**report.spans, "root": slice(count, slopes.shape[1])})
+        return super().error_variance(fixed, factors, 0 * cov) + combine_errors(slopes, joint) ** 2
+
+    @cached_property
+    def _scores(self) -> tuple[np.ndarray, dict[str, np.ndarray]]:
         frame, response = self.model.frame, self.model.response
         scalars = {name: self.report.inner.params[name] for name in response.scalars}
         point = jax.tree.map(
             lambda x: np.clip(x, -_HUGE, _HUGE), (linear_predictors(self.report, frame.predictors), scalars)
         )
         with double_precision():
-            precision = np.asarray(compiled(_curvature, response)(frame.response, *point, dict(frame.columns)))
-        return Conditional(list(self.model.factors.values()), self.roots, precision)
+            return to_host(compiled(_scores, response)(frame.response, *point, dict(frame.columns)))
+
+    @cached_property
+    def _mode_slopes(self) -> np.ndarray:
+        """In the coefficients, the scalars and the entries of the roots, from b = Psi Z' score at the modes b."""
+        conditional, designs, (scores, slopes) = self.conditional, self.report.designs, self._scores
+        working = [
+            np.divide(slopes[name], conditional.precision, np.zeros(len(scores)), where=conditional.precision != 0)
+            for name in self.report.spans
+        ]
+        columns = (designs[name].matrix if name in designs else 1.0 for name in self.report.spans)
+        of_rows = np.hstack([own[:, None] * design for own, design in zip(working, columns, strict=True)])
+        pushes = []
+        for entry in np.eye(len(self.model.likelihood.is_diagonal)):
+            changes = self._by_factor(self.report._triangles(entry))
+            half = {name: linalg.block_diag(*changes[name]) @ root.T for name, root in self.roots.items()}
+            pushes.append(conditional.per_level({k: v + v.T for k, v in half.items()}) @ (conditional.rows @ scores))
+        push = np.transpose(pushes)
+        # A parameter at its limit has no error, and may have no finite slope.
+        of_rows = np.nan_to_num(of_rows, posinf=0.0, neginf=0.0)
+        return np.hstack([conditional.modes(of_rows), push - conditional.modes(conditional.rows.T @ push)])
 
     def tables(self) -> dict[str, pd.DataFrame]:
         tables = {}
@@ -74,10 +110,12 @@ class Effects(Groups):
         return {name: [own for term, own in pairs if term.group == name] for name in self.model.factors}
 
 
-def _curvature(response: Response, y: jax.Array, etas: Named, scalars: Named, columns: Named) -> jax.Array:
-    """The observed information that each row has about its mean's predictor."""
+def _scores(response: Response, y: jax.Array, etas: Named, scalars: Named, columns: Named) -> tuple[jax.Array, Named]:
+    """Each row's score for its mean's predictor, and the slopes of that score in each predictor and scalar."""
 
-    def loglik(eta: jax.Array) -> jax.Array:
-        return (response.logpdf(y, {**etas, "mean": eta}, scalars, columns) * columns.get("freq_weights", 1.0)).sum()
+    def scores(point: Named) -> jax.Array:
+        loglik = lambda eta: response.logpdf(y, {**point, "mean": eta}, point, columns)
+        return jax.jvp(loglik, (point["mean"],), (jnp.ones_like(point["mean"]),))[1] * columns.get("freq_weights", 1.0)
 
-    return -jax.grad(lambda eta: jax.grad(loglik)(eta).sum())(etas["mean"])
+    values, pull_back = jax.vjp(scores, {k: jnp.broadcast_to(v, y.shape) for k, v in {**etas, **scalars}.items()})
+    return values, pull_back(jnp.ones_like(values))[0]

@@ -81,9 +81,9 @@ class _Mixed(FormulaResult):
         """t tests of linear hypotheses, such as `"a - b = 0"` or a list of them, or their joint F test."""
         return self._coefficients(ddf).contrast(hypotheses, joint, level)
 
-    def anova(self, *, ddf: str = SATTERTHWAITE) -> pd.DataFrame:
-        """An F test of each term, given all the others that do not contain it (type II)."""
-        return self._coefficients(ddf).anova()
+    def anova(self, type: int = 2, *, ddf: str = SATTERTHWAITE) -> pd.DataFrame:
+        """An F test of each term, given the others that do not contain it, or given all (`type=3`)."""
+        return self._coefficients(ddf).anova(type)
 
     def _coefficients(self, ddf: str) -> Coefficients:
         maximum, method = self._report.maximum, str(ddf).lower().replace("_", "-")

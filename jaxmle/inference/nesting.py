@@ -1,0 +1,113 @@
+"""Evidence that one model is not a special case of another. Passing these checks proves nothing."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxmle.numerics.arrays import Array, to_host
+from jaxmle.objective.terms import Terms
+from jaxmle.running.problem import Problem
+from jaxmle.tracing.compiled import compiled
+from jaxmle.tracing.program import Program
+
+MOST_ROWS = 20_000
+# Each family, and those that hold it at some value or limit of a further parameter.
+_WIDER_FAMILIES = {
+    "normal": ("student_t",),
+    "exponential": ("gamma", "weibull", "generalized_pareto"),
+    "gumbel": ("gev",),
+    "poisson": ("negative_binomial",),
+}
+_SYNONYMS = {"gaussian": "normal", "gpd": "generalized_pareto"}
+_SUMS = frozenset({"add", "add_any", "sub"})
+_PRODUCTS = frozenset({"div", "dot_general", "gather", "mul"})
+_VIEWS = frozenset(
+    {"broadcast_in_dim", "concatenate", "convert_element_type", "dynamic_slice", "neg", "reshape", "slice", "split"}
+    | {"squeeze", "stack", "transpose", "unstack"}
+)
+
+
+def family_nests(null: str, full: str) -> bool:
+    null, full = (_SYNONYMS.get(name, name) for name in (null, full))
+    return null == full or full in _WIDER_FAMILIES.get(null, ())
+
+
+def spans(columns: Sequence[np.ndarray], targets: Sequence[np.ndarray]) -> bool:
+    """Whether every column of `targets` is a combination of `columns`. Each is a vector or a matrix of them."""
+    rows = len(targets[0])
+    basis, wanted = (np.column_stack([np.zeros((rows, 1)), *each]) for each in (columns, targets))
+    if rows > MOST_ROWS:  # A sketch keeps every linear relation, and the mark of a rare level.
+        signs = np.random.default_rng(0).standard_normal((rows, 1))
+        starts = np.linspace(0, rows, MOST_ROWS, endpoint=False, dtype=int)
+        basis, wanted = (np.add.reduceat(signs * each, starts) for each in (basis, wanted))
+    basis = basis / np.maximum(abs(basis).max(0), np.finfo(float).tiny)
+    residuals = wanted - basis @ np.linalg.lstsq(basis, wanted, 1e-13)[0]
+    return bool((np.linalg.norm(residuals, axis=0) <= 1e-6 * np.linalg.norm(wanted, axis=0)).all())
+
+
+def reads_all(full: Problem, null: Problem) -> bool:
+    """Whether each column that `null` reads is among those of `full`, or a combination of them as in a wider design."""
+    theirs, own = _arrays(full), _arrays(null)
+    rows = null.traced.rows or max(map(len, own), default=0)
+    columns, targets = ([_centred(a) for a in each if len(a) == rows] for each in (theirs, own))
+    return not targets or spans(columns, targets)
+
+
+def _arrays(problem: Problem) -> list[np.ndarray]:
+    """What the log-likelihood reads, as data or from its closure."""
+    arrays = [*(problem.data.arrays[k] for k in problem.traced.data_used), *problem.traced.captured]
+    return [np.asarray(a) for a in arrays if np.ndim(a) and not jax.dtypes.issubdtype(a.dtype, jax.dtypes.extended)]
+
+
+def _centred(array: np.ndarray) -> np.ndarray:
+    columns = np.nan_to_num(array.real.reshape(len(array), -1).astype(float), posinf=0.0, neginf=0.0)
+    return columns - columns[:1]
+
+
+def same_fixed_design(one: Problem, other: Problem) -> bool:
+    """Whether REML's fixed effects multiply the same columns, however the log-likelihoods compute those."""
+    first, second = _design_totals(one), _design_totals(other)
+    is_close = np.isclose(first[:, None], second, 1e-8, 0)
+    return bool(is_close.any(0).all() and is_close.any(1).all())
+
+
+def _design_totals(problem: Problem) -> np.ndarray:
+    """The size of a fixed random contrast of each column of the design that is not constant."""
+    layout, terms = problem.layout, problem.traced.terms
+    effects = range(layout.outer, layout.outer + layout.count(integrated=True))
+    predictors = tuple(_predictors(terms.program, len(terms.spans), [s.start in effects for s in terms.spans]))
+    rng = np.random.default_rng
+    weights = [rng(0).standard_normal(terms.program.slots[k].shape) for k in predictors]
+    contrasts = [(own - own.mean(), abs(own)) for own in weights]
+    totals = compiled(_pulled_back, terms, predictors)(np.zeros(layout.size), problem.arguments().inputs, contrasts)
+    sizes, scales = abs(np.reshape(to_host(totals), (-1, 2, layout.size)))[..., effects].transpose(1, 0, 2)
+    return sizes[sizes > 1e-10 * scales]
+
+
+def _predictors(program: Program, count: int, are_effects: Sequence[bool]) -> Iterator[int]:
+    """The last values that are linear in the fixed effects. With data added they are residuals, and stay unscaled."""
+    moving, residuals, ends = program.downstream(range(count)), set[int](), {}
+    linear = {k for k in range(count) if are_effects[k]}
+    for op in program.ops:
+        if not (own := [k for k in op.inputs if k in linear]):
+            continue
+        is_residual = not residuals.isdisjoint(own)
+        is_scaled = op.name in _PRODUCTS and sum(k in moving for k in op.inputs) == 1 and not is_residual
+        if op.name in _SUMS | _VIEWS or (is_scaled and (op.name != "div" or op.inputs[0] in linear)):
+            linear.update(op.outputs)
+            if is_residual or (op.name in _SUMS and any(k not in moving and program.slots[k].shape for k in op.inputs)):
+                residuals.update(op.outputs)
+        else:
+            ends |= dict.fromkeys(own)
+    return (k for k in ends if k >= count and program.slots[k].dtype.kind == "f")
+
+
+def _pulled_back(terms: Terms, predictors: Sequence[int], z: Array, inputs: Any, contrasts: Any) -> list[Array]:
+    totals = []
+    for value, weights in zip(predictors, contrasts, strict=True):
+        part = terms.program.part(range(terms.program.arity), [value])
+        pull_back = jax.vjp(lambda z, part=part: part.run([*terms.pieces(z), *inputs])[0], z)[1]
+        totals += [pull_back(own)[0] for own in weights]
+    return totals
