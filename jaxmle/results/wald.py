@@ -16,7 +16,7 @@ def wald_columns(
     estimate: np.ndarray, stderr: np.ndarray, lower: np.ndarray, upper: np.ndarray, level: float
 ) -> dict[str, np.ndarray]:
     """The columns of `table()` for estimates confined between `lower` and `upper`."""
-    from scipy.special import expit, ndtr
+    from scipy.special import expit, exprel, ndtr
 
     reach = normal_quantile(level) * stderr * np.array([-1, 1]).reshape(2, *[1] * estimate.ndim)
     with np.errstate(all="ignore"):
@@ -29,6 +29,10 @@ def wald_columns(
             [estimate, between, lower + above * np.exp(reach / above), upper - below * np.exp(-reach / below)],
             estimate + reach,
         )
+        # The same ends, measured from the estimate where a distant limit would swamp it.
+        odds = reach / above + reach / below
+        near = estimate + reach * exprel(odds) / (1 + np.expm1(odds) / (1 + below / above))
+        ends = np.where((abs(odds) < 0.5) & (odds != 0), near, ends)
     pvalue = 2 * ndtr(-abs(statistic))
     return {
         "estimate": estimate,
