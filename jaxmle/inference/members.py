@@ -1,12 +1,14 @@
 """The way back from many fits to the problem of one of their datasets."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
+from jaxmle.inference.ends import Surfaces, Work
 from jaxmle.inference.record import (
     Identity,
     Kept,
@@ -19,8 +21,12 @@ from jaxmle.inference.record import (
 )
 from jaxmle.inference.source import Source
 from jaxmle.numerics.arrays import Array
+from jaxmle.objective.likelihood import Traced
+from jaxmle.problem.constraints import Setting
+from jaxmle.running.blocks import in_blocks
 from jaxmle.running.cohorts import Cohort
-from jaxmle.running.many import BlockFitter
+from jaxmle.running.many import Block, BlockFitter
+from jaxmle.running.solution import first_task
 
 
 class Members:
@@ -38,9 +44,43 @@ class Members:
         blanks = [np.broadcast_to(0.0, array.shape) for array in arrays]
         own = [self._kept[k].array if k in self._kept else blank for k, blank in enumerate(blanks)]
         self._datasets = replace(datasets, data=replace(datasets.data, arrays=own))
+        self._closures: list[Kept] = []
+        self._cohorts = [replace(each, traced=self._keep_closure(each.traced)) for each in cohorts]
+        penalty = fitter.penalty and self._keep_closure(fitter.penalty)
+        self._fitter = replace(fitter, datasets=self._datasets, weights=self._weights.array, penalty=penalty)
 
     def record(self, count: int) -> Record:
-        return Record(self._identify, self._recall, np.arange(count))
+        return RecordOfMany(self._identify, self._recall, np.arange(count), keeper=self)
+
+    def on_surfaces(
+        self, members: np.ndarray, z: np.ndarray, top: np.ndarray, quantities: Callable[..., Array], work: Work
+    ) -> np.ndarray:
+        """What `work` gives for some datasets, whose maxima are `top` at `z`. `quantities` takes the parameters."""
+        require_unchanged(self._everything())
+        distinct, firsts, places = np.unique(members, return_index=True, return_inverse=True)
+
+        def on_block(cohort: Cohort, block: Block) -> np.ndarray:
+            layout, model, settings = cohort.start.layout, block.model, block.settings
+            own = firsts[np.searchsorted(distinct, block.members)]
+            start = np.where(np.isfinite(z[own]), z[own], layout.start(settings))
+            task = first_task(model, start.T, np.broadcast_to(layout.edges(settings), start.shape).T, 0)
+            pairs = zip(layout.entries, settings, strict=True)
+            arrays = [np.broadcast_to(a, (len(own), *entry.shape)) for entry, setting in pairs for a in setting[:3]]
+
+            def of_one(outer: Array, inner: Array, *arrays: Array) -> Array:
+                own = [Setting._make([*arrays[3 * k : 3 * k + 3], e.fixed]) for k, e in enumerate(layout.entries)]
+                return quantities(layout.values(jnp.concatenate([outer, inner]), own))
+
+            run, inner = block.engine.runner(model), start[:, layout.outer :]
+            return work(Surfaces(own, lambda task: run(task).point, task, top[own], of_one, [inner, *arrays]))
+
+        cohorts = [replace(each, members=np.intersect1d(each.members, distinct)) for each in self._cohorts]
+        jobs = (job for each in cohorts if len(each.members) for job in self._fitter.jobs(each, None, on_block))
+        return in_blocks(((np.searchsorted(distinct, own), job) for own, job in jobs), len(distinct))[places]
+
+    def _keep_closure(self, traced: Traced) -> Traced:
+        self._closures += (kept := [Kept.of(array) for array in traced.captured])
+        return traced._replace(captured=[each.array for each in kept])
 
     def _identify(self, member: int | None) -> Identity:
         read, weights, groups = self._read, self._weights, self._datasets.groups
@@ -58,13 +98,20 @@ class Members:
         return self._refit(member, replace(self._datasets.data, arrays=arrays), weights)
 
     def _everything(self) -> Iterable[Kept]:
-        return [*self._kept.values(), self._weights]
+        return [*self._kept.values(), *self._closures, self._weights]
 
     def _dataset(self, member: int) -> tuple[list[Array], Array]:
         datasets, groups, weights = self._datasets, self._datasets.groups, self._weights.array
         rows = member if groups is None else groups.order[groups.firsts[member] :][: groups.sizes[member]]
         pairs = zip(datasets.data.arrays, datasets.mapped, strict=True)
         return [array[rows] if own else array for array, own in pairs], None if weights is None else weights[rows]
+
+
+@dataclass(frozen=True)
+class RecordOfMany(Record):
+    """Also leads to all the datasets at once."""
+
+    keeper: Members = field(kw_only=True)
 
 
 def _placing(groups: Any) -> Sequence[np.ndarray]:

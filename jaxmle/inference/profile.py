@@ -68,7 +68,7 @@ class Profiler:
 
     def expand(self, index: int, z: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """A quantity's value, gradient and Hessian."""
-        return to_host(compiled(_expand, self._program)(np.int32(index), z, self._captured))
+        return to_host(compiled(expand, self._program)(np.int32(index), z, self._captured))
 
     def read(self, indices: Sequence[int], targets: Array, widths: Array, start: Reading) -> Reading:
         """The point of the profile to which tethers on some quantities pull, climbing from `start`."""
@@ -111,7 +111,9 @@ class Profiler:
         return drops
 
 
-def _expand(program: Program, index: Array, z: Array, captured: list[Array]) -> tuple[Array, Array, Array]:
+def expand(program: Program, index: Array, z: Array, captured: list[Array]) -> tuple[Array, Array, Array]:
+    """The value, gradient and Hessian of one entry of a program's result."""
+
     def with_slope(z: Array) -> tuple[Array, tuple[Array, Array]]:
         value, slope = jax.value_and_grad(lambda z: jnp.asarray(program.run([z, *captured])[0])[index])(z)
         return slope, (value, slope)

@@ -1,5 +1,6 @@
 """Fitted distributions, and their quantiles and survival probabilities with standard errors."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -19,7 +20,7 @@ from jaxmle.results import estimates
 from jaxmle.results.estimated import Estimated
 from jaxmle.results.fit import Fit
 from jaxmle.results.fits import Fits
-from jaxmle.results.wald import wald_columns
+from jaxmle.results.wald import wald_ends
 from jaxmle.tracing.compiled import compiled, double_precision
 
 
@@ -42,23 +43,30 @@ class _Fitted(Estimated):
         """The family's class: `fit.family(**fit.params)` is the fitted distribution."""
         return FAMILIES[self._origin.family]
 
-    def quantile(self, p: Any, level: float = 0.95) -> pd.DataFrame:
-        """Quantiles of the fitted distribution, before any truncation, with delta-method errors and intervals."""
+    def quantile(self, p: Any, level: float = 0.95, method: str | None = None) -> pd.DataFrame:
+        """Quantiles of the fitted distribution, before any truncation, with delta-method errors.
+
+        The intervals hold the values that a likelihood-ratio test accepts, unless `method="wald"`.
+        """
         p = read_numbers("p", p).ravel()
         if not (is_valid := (p > 0) & (p < 1)).all():
             raise ValueError(f"p must lie strictly between 0 and 1, as 0.99 does, but is {p[is_valid.argmin()]}.")
         support = self.family.support
         estimate, stderr = self._delta_method("quantile", p)
         stderr = np.full_like(stderr, np.nan) if support.discrete else stderr
-        return self._derived_table(pd.Index(p, name="p"), estimate, stderr, support.lower, support.upper, level)
+        columns = np.stack(np.broadcast_arrays(estimate, stderr, support.lower, support.upper))
+        ends = self._profiled("quantile", p, columns, level, method)
+        return self._derived_table(pd.Index(p, name="p"), columns, ends, level)
 
-    def survival(self, x: Any, level: float = 0.95) -> pd.DataFrame:
-        """P(X > x) under the fitted distribution, before any truncation, with delta-method errors and intervals."""
+    def survival(self, x: Any, level: float = 0.95, method: str | None = None) -> pd.DataFrame:
+        """P(X > x) under the fitted distribution, before any truncation, with errors and intervals as in `quantile`."""
         x = read_numbers("x", x).ravel()
         log_estimate, relative_error = self._delta_method("logsf", x)
         estimate = np.exp(log_estimate)
         stderr = np.where((estimate == 0) | (estimate == 1), 0.0, estimate * relative_error)
-        return self._derived_table(pd.Index(x, name="x"), estimate, stderr, 0.0, 1.0, level)
+        columns = np.stack(np.broadcast_arrays(estimate, stderr, 0.0, 1.0))
+        ends = self._profiled("survival", x, columns, level, method)
+        return self._derived_table(pd.Index(x, name="x"), columns, ends, level)
 
     @property
     def _method(self) -> str:
@@ -80,29 +88,46 @@ class _Fitted(Estimated):
             identity = identity._replace(arrays={"lower": mark(sample.bounds[0]), "upper": mark(sample.bounds[1])})
         return identity._replace(is_discrete=self.family.support.discrete, is_censored=is_censored)
 
-    def _delta_method(self, method: str, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    @property
+    def _known(self) -> dict[str, Any]:
         trials = self._origin.trials
         if trials is not None and len(trials) > 1:
             raise ValueError("The rows differ in their trials. Use fit.family(**fit.params, trials=n) for one number.")
+        return {} if trials is None else {"trials": trials[0]}
+
+    def _delta_method(self, what: str, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         params = {name: np.asarray(value)[..., None] for name, value in self.params.items()}
         with double_precision():
-            known = {} if trials is None else {"trials": trials[0]}
-            value, slopes = to_host(compiled(_with_slopes, self._origin.family, method)(params, known, points))
+            value, slopes = to_host(compiled(_with_slopes, self._origin.family, what)(params, self._known, points))
             return value, propagate(np.stack([slopes[name] for name in self._names()], -1), self._covariance())
 
-    def _derived_table(
-        self, points: pd.Index, estimate: np.ndarray, stderr: np.ndarray, lower: float, upper: float, level: float
-    ) -> pd.DataFrame:
-        columns = wald_columns(estimate, stderr, np.array(lower), np.array(upper), level)
-        table = {name: columns[name].ravel() for name in ("estimate", "stderr", "lower", "upper")}
-        return pd.DataFrame(table, self._index(points))
+    def _profiled(self, what: str, points: np.ndarray, columns: np.ndarray, level: float, method: Any) -> np.ndarray:
+        if method not in (None, "profile", "wald"):
+            raise ValueError(f"method must be 'profile' or 'wald', not {method!r}.")
+
+        def quantities(leaves: list[Array]) -> Array:
+            member = self.family(**self._layout.structure.unflatten(leaves), **self._known)
+            return member.quantile(points) if what == "quantile" else jnp.exp(member.logsf(points))
+
+        # The likelihood of REML says nothing of the location.
+        wanted = (columns[1] > 0) & (method != "wald") & (not self._layout.count(integrated=True))
+        return self._likelihood_ends(columns, wanted, level, quantities)
+
+    def _derived_table(self, points: pd.Index, columns: np.ndarray, ends: np.ndarray, level: float) -> pd.DataFrame:
+        ends = np.where(np.isnan(ends), wald_ends(columns, level), ends)
+        table = {"estimate": columns[0], "stderr": columns[1], "lower": ends[..., 0], "upper": ends[..., 1]}
+        return pd.DataFrame({name: column.ravel() for name, column in table.items()}, self._index(points))
+
+
+def _method_of(family: str, method: str, params: Any, points: Array) -> Array:
+    return getattr(FAMILIES[family](**params), method)(points)
 
 
 def _with_slopes(family: str, method: str, params: Any, known: Any, points: Array) -> tuple[Array, Any]:
     """A method of the family at each point, and its derivative in each parameter."""
 
     def evaluate(steps: Any) -> tuple[Array, Array]:
-        value = getattr(FAMILIES[family](**jax.tree.map(jnp.add, params, steps), **known), method)(points)
+        value = _method_of(family, method, jax.tree.map(jnp.add, params, steps) | known, points)
         return value, value
 
     slopes, value = jax.jacfwd(evaluate, has_aux=True)(dict.fromkeys(params, 0.0))
@@ -132,7 +157,7 @@ class DistributionFit(_Fitted, Fit):
 
         def draw(replicate: int) -> np.ndarray:
             shares = np.random.default_rng([entropy, replicate]).uniform(below, above, len(columns["x"]))
-            return np.asarray(member.quantile(shares))
+            return member("quantile", shares)
 
         arrays = {problem.data.names.index("x"): Lazy(draw)}
         found = fit_replicates(source, problem.traced, arrays, None, count, estimates.estimate)
@@ -144,12 +169,16 @@ class DistributionFit(_Fitted, Fit):
             raise ValueError("This needs the sample, which one of many fits does not keep. Fit that dataset alone.")
         return self._origin.sample
 
-    def _within_window(self) -> tuple[Family, np.ndarray, np.ndarray]:
-        """The fitted distribution, and its cumulative probability at the ends of the range that gets recorded."""
+    def _within_window(self) -> tuple[Callable[[str, Any], np.ndarray], np.ndarray, np.ndarray]:
+        """The fitted distribution's methods by name, and its probability up to each end of the recorded range."""
         (lower, upper), trials = self._sample.window, self._sample.trials
-        member = self.family(**self.params, **({} if trials is None else {"trials": trials}))
-        lower = np.ceil(lower) - 1 if member.support.discrete else lower
-        return member, np.exp(member.logcdf(lower)), np.exp(member.logcdf(upper))
+        params = self.params | ({} if trials is None else {"trials": trials if np.ptp(trials) else np.ravel(trials)[0]})
+
+        def member(method: str, points: Any) -> np.ndarray:
+            return np.asarray(compiled(_method_of, self._origin.family, method)(params, points))
+
+        lower = np.ceil(lower) - 1 if self.family.support.discrete else lower
+        return member, np.exp(member("logcdf", lower)), np.exp(member("logcdf", upper))
 
     def _as_many(self, fits: Fits) -> "DistributionFits":
         return DistributionFits(**vars(fits), _origin=self._origin._replace(sample=None))

@@ -79,12 +79,19 @@ class FormulaResult(Estimated):
 
     def _by_ml(self) -> Self:
         self._require_own_data()
-        if not self._options["reml"]:
-            return self
-        options = self._options | {"reml": False}
+        return self._refitted(self._options | {"reml": False}) if self._options["reml"] else self
+
+    def _refitted(self, options: dict[str, Any]) -> Self:
         if not isinstance(self, Fits):
             return self.model.fit(**options)
         return replace(self.model.fit_many(self._responses, offset=self._offsets, **options), _labels=self._labels)
+
+    def _scales_of(self, index: int) -> list[int]:
+        if not (names := self._names())[index].startswith("cor("):
+            return []
+        sds = {k: name[3:] for k, name in enumerate(names) if name.startswith("sd(")}
+        pairs = ((a, b) for a in sds for b in sds if sds[a].rpartition("|")[2] == sds[b].rpartition("|")[2])
+        return next(([a, b] for a, b in pairs if names[index] == f"cor({sds[a].rpartition('|')[0]},{sds[b]}"), [])
 
     def _params_at(self, vector: Array) -> Any:
         """A parameter also goes by its name in tables."""

@@ -17,7 +17,12 @@ MOST_LABELS = 40
 
 
 def coefficients(
-    fit: Fit, names: Sequence[str] | None = None, level: float = 0.95, method: str = "wald", *, ax: Axes | None = None
+    fit: Fit,
+    names: Sequence[str] | None = None,
+    level: float = 0.95,
+    method: str | None = None,
+    *,
+    ax: Axes | None = None,
 ) -> Axes:
     """Estimates with the intervals of `confint`. By default, those of `table()` without a formula's intercept."""
     require_fit(fit)

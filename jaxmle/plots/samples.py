@@ -86,7 +86,7 @@ def qq(fit: Fit, level: float = 0.95, *, ax: Axes | None = None) -> Axes:
         elif isinstance(fit, DistributionFit):
             name, lower, upper, weights, *_ = _of_family(fit)
             member, below, above = fit._within_window()
-            quantile = lambda p: np.asarray(member.quantile(below.flat[0] + p * (above - below).flat[0]))
+            quantile = lambda p: member("quantile", below.flat[0] + p * (above - below).flat[0])
         else:
             raise ValueError("qq needs quantiles, which a log-likelihood alone does not give. Use distribution().")
         if ((lower < upper) & (upper < np.inf)).any():
@@ -123,11 +123,10 @@ def _of_family(fit: DistributionFit) -> Curve:
     first, last = (end.flat[0] for end in sample.window)
 
     def density(x: np.ndarray) -> np.ndarray:
-        return np.where((first <= x) & (x <= last), np.exp(member.logpdf(x)) / (above - below).flat[0], 0.0)
+        return np.where((first <= x) & (x <= last), np.exp(member("logpdf", x)) / (above - below).flat[0], 0.0)
 
-    member = jax.tree.map(lambda leaf: leaf.ravel()[0], member)
     lower, upper = (bound[weights > 0] for bound in sample.bounds)
-    return Curve(sample.name, lower, upper, weights[weights > 0], density, member.support.discrete)
+    return Curve(sample.name, lower, upper, weights[weights > 0], density, fit.family.support.discrete)
 
 
 def _of_function(fit: Fit) -> Curve:

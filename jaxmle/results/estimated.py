@@ -2,27 +2,34 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 
 from jaxmle.inference import delta
+from jaxmle.inference.ends import Surfaces, Work, likelihood_ends
+from jaxmle.inference.members import RecordOfMany
 from jaxmle.inference.record import Identity, Record
 from jaxmle.numerics.arrays import Array, namespace
 from jaxmle.problem.constraints import Covariance
 from jaxmle.problem.data import Unreadable
-from jaxmle.problem.messages import listing
+from jaxmle.problem.messages import listing, warn
 from jaxmle.problem.parameters import Entry, Layout
 from jaxmle.problem.trees import is_within
 from jaxmle.results.estimates import Estimates
-from jaxmle.results.wald import normal_quantile, wald_columns
+from jaxmle.results.wald import cautious_ends, is_weak, normal_quantile, wald_columns, wald_ends
 from jaxmle.solver.newton import MOST_DENSE
+from jaxmle.solver.status import BOUNDARY
 from jaxmle.tracing.compiled import double_precision
 
 if TYPE_CHECKING:
     import pandas as pd
 
 _NO_DATA = "This needs the data, which a bootstrap's replicates do not keep. Use the original fit."
+_USUAL_LEVEL = 0.95
+# The most for the number of likelihood intervals times the square of the number of parameters.
+_MOST_WORK = 10**6
 _LATENT = "{} is latent, and has no covariance with the parameters, so derive cannot use it."
 
 
@@ -42,6 +49,7 @@ class Estimated:
     _is_penalized: bool
     _record: Record | None = field(default=None, kw_only=True)
     _replicate_of: str = field(default="", kw_only=True)  # the method of the bootstrap that made the data, if any
+    _pickled_ends: np.ndarray | None = field(default=None, kw_only=True)  # the default intervals at the usual level
     # How the names begin of parameters that a smaller model leaves out by putting them at a limit.
     _vanishing: ClassVar[tuple[str, ...]] = ()
 
@@ -82,32 +90,31 @@ class Estimated:
         return frozen(self._estimates.steps)
 
     def table(self, level: float = 0.95) -> "pd.DataFrame":
-        """Estimates, standard errors, Wald tests of zero and Wald intervals, by parameter name."""
-        import pandas as pd
-
-        found = self._estimates
-        values, stderr, lower, upper = map(self._tabled, (found.values, found.stderr, found.lower, found.upper))
-        columns = wald_columns(values, stderr, lower, upper, level)
-        return pd.DataFrame({name: column.ravel() for name, column in columns.items()}, self._index())
+        """Estimates, standard errors, Wald tests of zero and the default intervals of `confint`, by name."""
+        return self._table(level, self._chosen(None))
 
     def confint(
         self, level: float = 0.95, method: str | None = None, *, names: str | Sequence[str] | None = None
     ) -> "pd.DataFrame":
         """Confidence intervals for all the parameters, or for those in `names`.
 
-        `"wald"` intervals, the default, are formed on the unconstrained scale. `"profile"` intervals hold the values
-        that a likelihood-ratio test accepts, and end at a constraint's limit or at infinity if it rejects none.
+        `"wald"` intervals are formed on the unconstrained scale. `"profile"` intervals hold the values that a
+        likelihood-ratio test accepts, and end at a constraint's limit or at infinity if it rejects none. By default,
+        an estimate on a limit or near one gets the test's interval, and the others get Wald's.
 
         Raises:
             HigherMaximumError: A profile rose above the fit. The error carries the better fit.
         """
         import pandas as pd
 
-        if (method := method or self._usual_intervals) not in ("wald", "profile"):
+        if method not in (None, "wald", "profile"):
             raise ValueError(f"method must be 'wald' or 'profile', or for a bootstrap 'percentile', not {method!r}.")
         normal_quantile(level)
         chosen = self._chosen(names)
-        ends = self._profile_ends(level, chosen) if method == "profile" else self._wald_ends(level)[..., chosen, :]
+        if method == "wald":
+            ends = wald_ends(self._columns()[..., chosen], level)
+        else:
+            ends = self._profile_ends(level, chosen) if method else self._default_ends(level, chosen)
         return pd.DataFrame(ends.reshape(-1, 2), self._index([self._names()[k] for k in chosen]), ["lower", "upper"])
 
     def derive(self, function: Callable[[Any], Any], level: float = 0.95) -> "pd.DataFrame":
@@ -126,6 +133,21 @@ class Estimated:
         columns = wald_columns(values, stderr, np.array(-np.inf), np.array(np.inf), level)
         return pd.DataFrame({name: column.ravel() for name, column in columns.items()}, self._index(names))
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle cannot hold the log-likelihood, so it holds the intervals that need it."""
+        if self._record is None or self._pickled_ends is not None or not self._weak(_USUAL_LEVEL).any():
+            return vars(self)
+        return vars(self) | {"_pickled_ends": self._default_ends(_USUAL_LEVEL, self._chosen(None))}
+
+    def _table(self, level: float, chosen: list[int]) -> "pd.DataFrame":
+        import pandas as pd
+
+        values, stderr, lower, upper = self._columns()[..., chosen]
+        columns = wald_columns(values, stderr, lower, upper, level)
+        columns["lower"], columns["upper"] = np.moveaxis(self._default_ends(level, chosen), -1, 0)
+        index = self._index(np.array(self._names(), object)[chosen].tolist())
+        return pd.DataFrame({name: column.ravel() for name, column in columns.items()}, index)
+
     def _chosen(self, names: str | Sequence[str] | None) -> list[int]:
         """Where some parameters stand in tables. The name of an array stands for its entries."""
         listed = self._names()
@@ -138,14 +160,66 @@ class Estimated:
             chosen += [listed.index(name)] if name in listed else own
         return chosen
 
-    @property
-    def _usual_intervals(self) -> str:
-        return "wald"
+    def _columns(self) -> np.ndarray:
+        """The estimates, standard errors, lower limits and upper limits of the entries that tables list."""
+        return np.stack([self._tabled(leaves) for leaves in self._estimates[:4]])
 
-    def _wald_ends(self, level: float) -> np.ndarray:
-        values, stderr, lower, upper = map(self._tabled, self._estimates[:4])
-        columns = wald_columns(values, stderr, lower, upper, level)
-        return np.stack([columns["lower"], columns["upper"]], -1)
+    def _weak(self, level: float) -> np.ndarray:
+        estimate, stderr, lower, upper = self._columns()
+        has_errors = (self._estimates.status <= BOUNDARY)[..., None] & (self._layout.outer <= MOST_DENSE)
+        return is_weak(estimate, stderr, lower, upper, level) & has_errors
+
+    def _default_ends(self, level: float, chosen: list[int]) -> np.ndarray:
+        if self._pickled_ends is not None and level == _USUAL_LEVEL:
+            return self._pickled_ends[..., chosen, :]
+        columns, weak = self._columns(), self._weak(level)
+        ends, scales = wald_ends(columns, level), {k: own for k in chosen if (own := self._scales_of(k))}
+
+        def profile(indices: list[int]) -> None:
+            if (wanted := weak & np.isin(np.arange(weak.shape[-1]), indices)).any():
+                found = self._likelihood_ends(columns, wanted, level)
+                ends[wanted] = np.where(np.isnan(found), cautious_ends(columns, level), found)[wanted]
+
+        profile([own for k in chosen for own in scales.get(k, [k])])
+        for k, own in scales.items():  # Where a standard deviation can be zero, its correlations can be anything.
+            is_free = (ends[..., own, 0] == 0).any(-1)
+            ends[..., k, :] = np.where(is_free[..., None], [-1.0, 1.0], ends[..., k, :])
+            weak[..., k] &= ~is_free
+        profile(list(scales))
+        return ends[..., chosen, :]
+
+    def _likelihood_ends(
+        self, columns: np.ndarray, wanted: np.ndarray, level: float, quantities: Callable[..., Array] | None = None
+    ) -> np.ndarray:
+        """Of the tables' entries, or of other functions of the leaves of `params`. NaN where they are not to be had."""
+        shape, wanted = (*wanted.shape, 2), wanted.reshape(-1, wanted.shape[-1])
+        ends, which = np.full((*wanted.shape, 2), np.nan), np.flatnonzero(wanted.any(1))
+        if not len(which) or self._replicate_of or getattr(self, "_sandwich_note", ""):
+            return ends.reshape(shape)
+        columns, reach = columns.reshape(4, *wanted.shape)[:, which], normal_quantile(level)
+        if wanted.sum(1).max() * self._layout.outer**2 > _MOST_WORK:
+            warn("Too many estimates lie near a limit to profile them all, so their intervals are rough. Pass names=.")
+            return ends.reshape(shape)
+        try:
+            with double_precision():
+                work = partial(likelihood_ends, columns=columns, wanted=wanted[which], reach=reach)
+                ends[which] = self._on_surfaces(which, work, quantities)
+        except ValueError as error:
+            warn(f"These intervals come from the standard errors alone, and are rough. {error}")
+        return ends.reshape(shape)
+
+    def _on_surfaces(self, which: np.ndarray, work: Work, quantities: Callable[..., Array] | None) -> np.ndarray:
+        """What `work` gives for some of the datasets, on the objective that was maximized."""
+        record, found = self._kept_record, self._estimates
+        quantities = quantities or partial(self._tabled, batch=())
+        if not isinstance(record, RecordOfMany):
+            return work(Surfaces.of(record.source.surface(quantities, lambda _: None), found.objective))
+        members, z, top = np.atleast_1d(record.members), np.atleast_2d(found.z), np.atleast_1d(found.objective)
+        return record.keeper.on_surfaces(members[which], z[which], top[which], quantities, work)
+
+    def _scales_of(self, index: int) -> list[int]:
+        """Where the standard deviations of the two effects stand, if this is a mixed model's correlation."""
+        return []
 
     def _profile_ends(self, level: float, chosen: list[int]) -> np.ndarray:
         raise NotImplementedError
@@ -210,9 +284,10 @@ class Estimated:
 
         return pd.Index(self._names() if names is None else names)
 
-    def _tabled(self, leaves: list[Array]) -> np.ndarray:
+    def _tabled(self, leaves: list[Array], batch: tuple[int, ...] | None = None) -> np.ndarray:
         """The entries that tables list, along the last axis."""
-        batch, pairs = self._estimates.status.shape, zip(self._layout.entries, leaves, strict=True)
+        batch = self._estimates.status.shape if batch is None else batch
+        pairs = zip(self._layout.entries, leaves, strict=True)
         parts = [leaf.reshape(*batch, e.fixed.size)[..., self._positions(e)] for e, leaf in pairs]
         return namespace(parts).concatenate(parts, -1)
 

@@ -25,6 +25,8 @@ class Estimates(NamedTuple):
     status: Array
     steps: Array
     cause: Array | None = None  # of a failure, where the model tells
+    z: Array | None = None  # the estimator's coordinates, infinite on an edge
+    objective: Array | None = None
 
 
 def estimate(
@@ -79,6 +81,8 @@ def estimate(
         solution.status,
         solution.steps,
         solution.cause,
+        at_edge,
+        solution.objective,
     )
 
 

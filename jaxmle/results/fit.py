@@ -155,6 +155,8 @@ class Fit(Estimated):
         return {"observations": nobs, "log-likelihood": self.loglik, "AIC": self.aic, "BIC": self.bic}
 
     def _interval_notes(self) -> list[str]:
+        if self._weak(0.95).any() and not self._sandwich_note:
+            return ["lower and upper are the ends of 95% intervals: Wald's, or near a limit the likelihood's."]
         if self.converged:
             return ["lower and upper are the ends of 95% Wald intervals."]
         return ["Without a maximum there are no standard errors. Fitting these data alone raises the reason."]

@@ -96,20 +96,17 @@ class Fits(Estimated):
         """A `Fit` for a position; `Fits` for a slice, a mask or an array of positions."""
         if isinstance(which, str):
             raise TypeError(f"Fits are indexed by position. For a label, use fits.loc[{which!r}].")
-        found, last = jax.tree.map(lambda leaf: leaf[which], (self._estimates, self._last))
-        record = self._record and self._record[which]
+        found, last, ends = jax.tree.map(lambda leaf: leaf[which], (self._estimates, self._last, self._pickled_ends))
+        own: dict[str, Any] = {"_record": self._record and self._record[which], "_pickled_ends": ends}
         if not found.status.ndim:
-            return Fit(self._layout, found, self._is_penalized, _record=record, _replicate_of=self._replicate_of)
-        return replace(self, _estimates=found, _last=last, _labels=self.labels[which], _record=record)
+            return Fit(self._layout, found, self._is_penalized, _replicate_of=self._replicate_of, **own)
+        return replace(self, _estimates=found, _last=last, _labels=self.labels[which], **own)
 
     def confint(
         self, level: float = 0.95, method: str | None = None, *, names: str | Sequence[str] | None = None
     ) -> "pd.DataFrame":
-        """Each dataset's `"wald"` or `"profile"` intervals, or the `"percentile"` intervals of them all.
-
-        The default is `"percentile"` for a bootstrap, and otherwise `"wald"`.
-        """
-        if (method or self._usual_intervals) != "percentile":
+        """Each dataset's intervals, as for one fit; or the `"percentile"` intervals of all, a bootstrap's default."""
+        if method != "percentile" and (method or not self._replicate_of):
             return super().confint(level, method, names=names)
         normal_quantile(level)
         if failed := (~self.converged).sum():
@@ -140,10 +137,6 @@ class Fits(Estimated):
     def _findings(self) -> Any:
         """What these results are built from, as a pytree whose arrays have a row per dataset."""
         return self._estimates._replace(values=self._last.params, loglik=self._last.loglik)
-
-    @property
-    def _usual_intervals(self) -> str:
-        return "percentile" if self._replicate_of else "wald"
 
     def _of_converged(self, leaves: list[Array]) -> "pd.DataFrame":
         import pandas as pd

@@ -48,7 +48,7 @@ class Profiles:
             return estimate, estimate
         if self.is_integrated[index] or not self.moves(index):
             return np.nan, np.nan
-        if any(self.interval(scale, level)[0] == 0 for scale in self._scales_of(index)):
+        if any(self.interval(scale, level)[0] == 0 for scale in self.fit._scales_of(index)):
             return lower, upper  # Where a standard deviation can be zero, its correlations can be anything.
         if (index, level) not in self._known:
             reach = normal_quantile(level)
@@ -59,19 +59,13 @@ class Profiles:
         """The profile along a grid. Any correlation fits as well as a zero for either of its standard deviations."""
         estimates, profiler = self.columns[0], self.profiler
         drops = profiler.drops([index], grid[:, None], np.clip(estimates[index], grid[0], grid[-1]))
-        for scale in self._scales_of(index):
+        for scale in self.fit._scales_of(index):
             width = 1e-4 * estimates[[scale]]
             if not width.all():
                 return np.zeros_like(drops)
             at_zero = profiler.read([scale], np.zeros(1), width, profiler.maximum)
             drops = np.minimum(drops, at_zero.drop) if at_zero.is_sound and at_zero.values < width else drops
         return drops
-
-    def _scales_of(self, index: int) -> list[int]:
-        """The standard deviations of the two effects, if this is a mixed model's `cor(a,b|group)`."""
-        sds = {k: name[3:] for k, name in enumerate(self.names) if name.startswith("sd(")}
-        pairs = ((a, b) for a in sds for b in sds if sds[a].rpartition("|")[2] == sds[b].rpartition("|")[2])
-        return next(([a, b] for a, b in pairs if self.names[index] == f"cor({sds[a].rpartition('|')[0]},{sds[b]}"), [])
 
     def intervals(self, indices: Sequence[int], level: float) -> np.ndarray:
         ends = np.array([self.interval(index, level) for index in indices]).reshape(-1, 2)

@@ -4,12 +4,37 @@ from statistics import NormalDist
 
 import numpy as np
 
+# In half-widths of the interval. From here on, a log-scale interval misses on one side at most 4 times in 100.
+NEAR = 4
+
 
 def normal_quantile(level: float) -> float:
     """The half-width, in standard errors, of a two-sided interval."""
     if not 0 < level < 1:
         raise ValueError(f"level must lie between 0 and 1, as 0.95 does, but is {level}.")
     return -NormalDist().inv_cdf((1 - level) / 2)
+
+
+def is_weak(estimate: np.ndarray, stderr: np.ndarray, lower: np.ndarray, upper: np.ndarray, level: float) -> np.ndarray:
+    """Whether an estimate is on a limit, or so near one that a Wald interval on any scale misses too often."""
+    with np.errstate(invalid="ignore"):
+        is_near = np.minimum(estimate - lower, upper - estimate) < NEAR * normal_quantile(level) * stderr
+    return is_near | (np.isnan(stderr) & (~np.isnan(estimate) | np.isfinite(lower)))
+
+
+def wald_ends(columns: np.ndarray, level: float) -> np.ndarray:
+    """From the estimates, standard errors and limits, in shape (..., 2)."""
+    table = wald_columns(columns[0], columns[1], columns[2], columns[3], level)
+    return np.stack([table["lower"], table["upper"]], -1)
+
+
+def cautious_ends(columns: np.ndarray, level: float) -> np.ndarray:
+    """Without the likelihood: on each side the wider of two Wald intervals, one of which can reach a limit."""
+    estimate, stderr, lower, upper = columns[..., None]
+    reach = normal_quantile(level) * stderr
+    with np.errstate(invalid="ignore"):
+        widths = np.clip(abs(wald_ends(columns, level) - estimate), reach, 2 * reach)
+        return np.clip(estimate + np.array([-1, 1]) * widths, lower, upper)
 
 
 def wald_columns(

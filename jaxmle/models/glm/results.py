@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 import pandas as pd
 
+from jaxmle.inference.ends import Work
 from jaxmle.inference.profile import Surface
 from jaxmle.models.glm import prediction
 from jaxmle.models.glm.reporting import Report
@@ -47,6 +48,19 @@ class RegressionResult(FormulaResult):
     def anova(self, type: int = 2) -> pd.DataFrame:
         """A Wald chi-square test of each term, given the others that do not contain it, or all (`type=3`)."""
         return self._coefficients.anova(type)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_inner": replace(self._inner, _record=None)}
+
+    @property
+    def _with_problem(self) -> Any:
+        """The estimator's result, made again if a pickle or a bootstrap has left it without its problem."""
+        self._require_own_data()
+        return self._refitted(self._options)._inner if self._inner._record is None else self._inner
+
+    def _on_surfaces(self, which: np.ndarray, work: Work, quantities: Any) -> np.ndarray:
+        one = self[which[0]] if isinstance(self, Fits) else self
+        return self._with_problem._on_surfaces(which, work, one._report.reported)
 
     @cached_property
     def _report(self) -> Report:
@@ -149,7 +163,7 @@ class GlmFit(RegressionResult, FormulaFit):
     def _tables(self) -> dict[str, pd.DataFrame]:
         tables = {"": self.table().rename(columns={"statistic": "z"})}
         if scalars := list(self.model.response.scalars):
-            own = Fit.table(self)[len(self._coefficients.names) :][: len(scalars)]
+            own = self._table(0.95, [len(self._coefficients.names) + k for k in range(len(scalars))])
             tables["Family parameters"] = own.drop(columns=["statistic", "pvalue"])
         return tables
 
@@ -169,16 +183,6 @@ class GlmFit(RegressionResult, FormulaFit):
     @property
     def _usual_bootstrap(self) -> str:
         return "parametric" if self._is_penalized else "resample"
-
-    @property
-    def _with_problem(self) -> Fit:
-        """The estimator's fit, made again if a pickle or a bootstrap has left it without its problem."""
-        self._require_own_data()
-        try:
-            self._inner._source  # noqa: B018
-        except ValueError:
-            return self.model.fit(**self._options)._inner
-        return self._inner
 
     def _surface(self) -> Surface:
         inner = self._with_problem

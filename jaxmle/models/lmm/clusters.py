@@ -13,7 +13,7 @@ from jaxmle.models.lmm.maximum import Maximum
 from jaxmle.models.lmm.reduction import Reduction
 from jaxmle.models.lmm.solve import Solved, solve_one
 from jaxmle.models.mixed.factors import Factor
-from jaxmle.running.workers import progress
+from jaxmle.progress import progress
 from jaxmle.solver.status import INVALID
 
 if TYPE_CHECKING:

@@ -5,10 +5,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
+import jax
 import numpy as np
 import pandas as pd
 
 from jaxmle.inference.bootstrap import generator
+from jaxmle.inference.ends import Work
 from jaxmle.inference.profile import Surface
 from jaxmle.models.linear import Coefficients
 from jaxmle.models.lmm import clusters
@@ -17,7 +19,7 @@ from jaxmle.models.lmm.prediction import Predictions
 from jaxmle.models.lmm.reporting import Report
 from jaxmle.models.lmm.solve import Solved, rows_of, solve_one
 from jaxmle.models.lmm.summary import summary
-from jaxmle.models.lmm.surface import surface
+from jaxmle.models.lmm.surface import on_surfaces, surface
 from jaxmle.models.mixed.groups import independent_clusters
 from jaxmle.models.requests import check_simulation
 from jaxmle.models.results import FormulaFit, FormulaResult, beside
@@ -64,11 +66,11 @@ class _Mixed(FormulaResult):
     ) -> pd.DataFrame:
         """Intervals for the coefficients, sigma, the standard deviations and the correlations.
 
-        By `"wald"` those of the coefficients are `table()`'s. A `"profile"` is of the likelihood, even after REML.
+        By default and by `"wald"`, those of the coefficients are `table()`'s. The default for a variance parameter
+        near its limit comes from the criterion that was maximized. A `"profile"` is of the likelihood, even after REML.
         """
-        method = method or self._usual_intervals
         ends = super().confint(level, method, names=names)
-        if method == "wald":
+        if method == "wald" or not (method or (isinstance(self, Fits) and self._replicate_of)):
             own = self.table(level, ddf=ddf)[["lower", "upper"]].to_numpy()
             chosen, count = np.array(self._chosen(names)), len(self.model.frame.mean.fixed.names)
             own = own.reshape(self.loglik.size, count, 2)[:, chosen[chosen < count]]
@@ -84,6 +86,16 @@ class _Mixed(FormulaResult):
     def anova(self, type: int = 2, *, ddf: str = SATTERTHWAITE) -> pd.DataFrame:
         """An F test of each term, given the others that do not contain it, or given all (`type=3`)."""
         return self._coefficients(ddf).anova(type)
+
+    def _on_surfaces(self, which: np.ndarray, work: Work, quantities: Any) -> np.ndarray:
+        maximum, offset = self._report.maximum, self.model.frame.mean.offset
+        if not isinstance(self, Fits):
+            maximum, Y = rows_of(jax.tree.map(np.asarray, maximum), None), np.asarray(self.model.frame.response)[None]
+        else:
+            Y = self._responses if self._offsets is None else self._responses - self._offsets
+        return on_surfaces(
+            self.model, Y[which] - (0.0 if offset is None else offset), rows_of(maximum, which), self.reml, work
+        )
 
     def _coefficients(self, ddf: str) -> Coefficients:
         maximum, method = self._report.maximum, str(ddf).lower().replace("_", "-")

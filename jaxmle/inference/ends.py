@@ -1,0 +1,214 @@
+"""The ends of likelihood intervals for many datasets at once, in about five evaluations each.
+
+Venzon and Moolgavkar's idea: the log-likelihood's quadratic model gives the best values of the other coordinates and
+the slope and curvature of the profile, so one Newton step moves toward the profile and along it.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxmle.inference.profile import Surface, expand
+from jaxmle.numerics.arrays import Array
+from jaxmle.solver.newton import Point, Task
+from jaxmle.tracing.batch import Batch
+from jaxmle.tracing.compiled import compiled
+from jaxmle.tracing.snapshot import take_snapshot
+
+MOST_STEPS = 150
+# A step changes a distance from a limit by at most this factor.
+GROWTH = 20.0
+
+
+class Surfaces(NamedTuple):
+    """The log-likelihoods of some datasets. Batch axes come last in tasks and points, and first in the rest."""
+
+    members: np.ndarray  # the positions of the datasets among those that were asked for
+    evaluate: Callable[[Task], Point]
+    task: Task  # from the maxima, or near them where they lie on an edge
+    top: np.ndarray | None  # the maxima, unless `task` is at them
+    quantities: Callable[..., Array]  # a JAX function of one dataset's coordinates and its rows of `own`
+    own: list[np.ndarray]
+
+    @classmethod
+    def of(cls, surface: Surface, top: Array) -> "Surfaces":
+        """A batch of one."""
+        batch = partial(jax.tree.map, lambda leaf: np.asarray(leaf)[..., None])
+
+        def evaluate(task: Task) -> Point:
+            return batch(surface.evaluate(*jax.tree.map(lambda leaf: leaf[..., 0], (task.z, task.aux))))
+
+        return cls(np.zeros(1, int), evaluate, batch(surface.task), batch(top), surface.quantities, [])
+
+
+Work = Callable[[Surfaces], np.ndarray]  # gives a row for each dataset
+
+
+class _Place(NamedTuple):
+    """The drop of the log-likelihood from its maximum and a quantity, each with two derivatives, for each search."""
+
+    z: np.ndarray
+    drop: np.ndarray
+    gradient: np.ndarray
+    hessian: np.ndarray
+    value: np.ndarray
+    normal: np.ndarray
+    bend: np.ndarray
+    aux: Any
+
+
+class _Model(NamedTuple):
+    """What the derivatives at a place predict."""
+
+    correction: np.ndarray  # the step to the profile, at the same value of the quantity
+    gain: np.ndarray  # of that step
+    is_saddle: np.ndarray
+    tangent: np.ndarray  # the step along the profile that adds 1 to the quantity
+    turn: np.ndarray  # the quantity's second derivative along it
+    slope: np.ndarray  # of the profile's drop
+    curvature: np.ndarray
+
+
+def likelihood_ends(surfaces: Surfaces, columns: np.ndarray, wanted: np.ndarray, reach: float) -> np.ndarray:
+    """Where the root of twice the drop is `reach`: a limit if it stays below that, and NaN where the search is lost.
+
+    `columns` has the estimates, standard errors and lower and upper limits, each in shape (datasets, quantities).
+    """
+    columns, wanted = columns[:, surfaces.members], wanted[surfaces.members]
+    task, everyone = surfaces.task, np.arange(len(wanted))
+    arguments = [task.z[:, 0], *(array[0] for array in surfaces.own)]
+    program, _, captured, _ = take_snapshot(surfaces.quantities, arguments, len(arguments), "quantities")
+    mapped = [True] * len(surfaces.own) + [False] * len(captured)
+    expansions = Batch(compiled(expand, program), [*surfaces.own, *captured], mapped)
+
+    def evaluate(which: np.ndarray, z: np.ndarray, aux: Any) -> Point:
+        own = jax.tree.map(lambda leaf: leaf[..., which], task._replace(aux=()))
+        z, aux = jax.tree.map(lambda leaf: np.moveaxis(leaf, 0, -1), (z, aux))
+        return _batch_first(surfaces.evaluate(own._replace(z=z, aux=aux)))
+
+    def place(index: int, sign: int, which: np.ndarray, z: np.ndarray, point: Point) -> _Place:
+        quantity = _batch_first(expansions(which, np.full(len(which), index), z.T))
+        return _Place(
+            z, top[which] - point.value, -point.gradient, -point.hessian, *(sign * q for q in quantity), point.aux
+        )
+
+    z, aux, is_constrained = _batch_first((task.z, task.aux, task.constrained))
+    point = evaluate(everyone, z, aux)
+    top = point.value if surfaces.top is None else surfaces.top
+    # Where a coordinate is the root of a variance, zero is stationary whatever the data.
+    floor = _units(point.hessian, is_constrained) / 20
+    if (is_zero := (abs(z) < floor) & ~is_constrained).any():
+        point = evaluate(everyone, z := np.where(is_zero, floor, z), point.aux)
+
+    ends = np.full((*wanted.shape, 2), np.nan)
+    for index in np.flatnonzero(wanted.any(0)):
+        for side, sign in enumerate((-1, 1)):
+            estimate, stderr, limit = columns[[0, 1, 2 + side], :, index]
+            ends[wanted[:, index] & (estimate == limit), index, side] = limit[wanted[:, index] & (estimate == limit)]
+            if len(which := np.flatnonzero(wanted[:, index] & (estimate != limit))):
+                at = partial(place, index, sign)
+                start = at(which, *_rows((z, point), which))
+                move = lambda on, z, aux, at=at, which=which: at(which[on], z, evaluate(which[on], z, aux))
+                known = _rows((sign * estimate, stderr, sign * limit, is_constrained), which)
+                ends[which, index, side] = sign * _search(move, start, *known, reach**2 / 2)
+    return ends
+
+
+def _search(
+    move: Callable[..., _Place],
+    here: _Place,
+    estimate: np.ndarray,
+    stderr: np.ndarray,
+    limit: np.ndarray,
+    is_constrained: np.ndarray,
+    cutoff: float,
+) -> np.ndarray:
+    """The upper ends. A step that does much worse than its model is shortened."""
+    ends, on, share, origin = np.full(len(limit), np.nan), np.arange(len(limit)), np.ones(len(limit)), here.value
+    unit = np.where(stderr > 0, stderr, np.linalg.norm(here.normal * _units(here.hessian, is_constrained), axis=1))
+    is_open = _is_finite(here)
+    for _ in range(MOST_STEPS):
+        if not is_open.any():
+            break
+        here, on, share = _rows((here, on, share), is_open)
+        model = _model(here, is_constrained[on])
+        ahead, behind, covered = limit[on] - here.value, here.value - estimate[on], abs(here.value - origin[on])
+        left = cutoff - here.drop + model.gain
+        stride = _stride(model, left, ahead, behind, 10 * (covered + unit[on]))
+
+        is_found = (abs(left) < 5e-3) & (model.gain < 1e-4) & (model.slope > 0) & (behind > 0) & ~model.is_saddle
+        is_found &= abs(left - stride * (model.slope + stride * model.curvature / 2)) < 1e-6
+        # What the profile may still drop: before a limit that is near, or in each doubling of a long way.
+        rest = ahead * (abs(model.slope) + ahead * abs(model.curvature))
+        rest = np.fmin(rest, np.where(covered > 10 * unit[on], covered * abs(model.slope), np.inf))
+        is_level = (model.gain < 0.1) & (rest < (cutoff - here.drop) / 50)
+        ends[on] = np.where(is_found, here.value + stride, np.where(is_level, limit[on], np.nan))
+
+        length = np.where(model.turn == 0, share * stride, np.log1p(model.turn * share * stride) / model.turn)
+        step = share[:, None] * model.correction + length[:, None] * model.tangent
+        scale = 1 / np.maximum(1, abs(step * is_constrained[on]).max(1) / np.log(2 * GROWTH))
+        is_open = ~is_found & ~is_level & np.isfinite(step).all(1) & (share > 1e-8)
+        if not is_open.any():
+            break
+        here, on, share, model, step, scale = _rows((here, on, share, model, step, scale), is_open)
+        there = move(on, here.z + scale[:, None] * step, here.aux)
+        change, taken = there.value - here.value, share * scale
+        along, gain = change * (model.slope + change * model.curvature / 2), taken * (2 - taken) * model.gain
+        is_kept = _is_finite(there) & (there.drop - here.drop < along + abs(along) - gain / 4 + 1e-7)
+        here = jax.tree.map(lambda new, old, mask=is_kept: np.where(mask, new.T, old.T).T, there, here)
+        share, is_open = np.where(is_kept, np.minimum(1, 2 * share), taken / 3), np.ones(len(on), bool)
+    return ends
+
+
+def _model(here: _Place, is_constrained: np.ndarray) -> _Model:
+    """Newton's method across the quantity's level set, with the Hessian of the Lagrangian."""
+    units = _units(here.hessian, is_constrained)
+    gradient, normal, square = units * here.gradient, units * here.normal, units[:, None] * units[..., None]
+    across = np.nan_to_num(normal / np.vecdot(normal, normal)[:, None])
+    hessian = square * (here.hessian - np.vecdot(gradient, across)[:, None, None] * here.bend)
+    outer = across[:, None] * normal[..., None]
+    within = np.eye(units.shape[1]) - outer
+    values, vectors = np.linalg.eigh(np.nan_to_num(within @ hessian @ within + outer))
+    vectors, sizes, is_convex = within @ vectors, np.maximum(abs(values), 1e-9), values < -1e-7
+    pull = -_times(vectors.mT, gradient)
+    moves = np.copysign(np.maximum(abs(pull) / sizes, is_convex / 2), pull)
+    tangent = units * (across - _times(vectors, _times(vectors.mT, _times(hessian, across)) / sizes))
+    slope, turn = np.vecdot(here.gradient, tangent), np.vecdot(tangent, _times(here.bend, tangent))
+    curvature = np.vecdot(tangent, _times(here.hessian, tangent)) - slope * turn
+    gain = np.vecdot(moves, pull - values * moves / 2)
+    return _Model(units * _times(vectors, moves), gain, is_convex.any(1), tangent, turn, slope, curvature)
+
+
+def _stride(model: _Model, left: np.ndarray, ahead: np.ndarray, behind: np.ndarray, most: np.ndarray) -> np.ndarray:
+    """How far to move the quantity for a further drop of `left`; not at all while the profile is far off."""
+    mean_slope = (model.slope + np.sqrt(np.maximum(0, model.slope**2 + 2 * model.curvature * left))) / 2
+    stride = np.where(mean_slope > 0, left / mean_slope, np.inf)
+    stride = np.where((left < 0) & (model.slope <= 0) & (behind > 0), -behind / 2, stride)
+    nearly = 1 - 1 / GROWTH
+    stride = np.clip(np.maximum(stride, -nearly * behind), -most, np.minimum(most, nearly * ahead))
+    bent = model.turn * stride
+    return np.where(model.gain > 2, 0, stride / np.maximum(1, np.maximum(bent / GROWTH, -bent / nearly)))
+
+
+def _units(hessian: np.ndarray, is_constrained: np.ndarray) -> np.ndarray:
+    """The standard error of each coordinate given the others, which near an edge says nothing."""
+    return np.maximum(abs(np.diagonal(hessian, 0, 1, 2)), np.where(is_constrained, 0.25, 1e-200)) ** -0.5
+
+
+def _is_finite(place: _Place) -> np.ndarray:
+    return np.isfinite(sum(part.reshape(len(part), -1).sum(1) for part in place[:-1]))
+
+
+def _times(matrices: np.ndarray, vectors: np.ndarray) -> np.ndarray:
+    return np.einsum("mij,mj->mi", matrices, vectors)
+
+
+def _batch_first(tree: Any) -> Any:
+    return jax.tree.map(lambda leaf: np.moveaxis(np.asarray(leaf), -1, 0), tree)
+
+
+def _rows(tree: Any, which: np.ndarray) -> Any:
+    return jax.tree.map(lambda leaf: leaf[which], tree)
