@@ -21,6 +21,8 @@ from jaxmle.tracing.snapshot import take_snapshot
 MOST_STEPS = 150
 # A step changes a distance from a limit by at most this factor.
 GROWTH = 20.0
+# How often the cut-off is corrected at the end that it gives. The correction changes slowly along a profile.
+CORRECTIONS = 2
 
 
 class Surfaces(NamedTuple):
@@ -45,6 +47,8 @@ class Surfaces(NamedTuple):
 
 
 Work = Callable[[Surfaces], np.ndarray]  # gives a row for each dataset
+# From datasets and their coordinates to a local canonical parameter and its Jacobian. Batch axes come last.
+Canonical = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
 
 
 class _Place(NamedTuple):
@@ -72,10 +76,13 @@ class _Model(NamedTuple):
     curvature: np.ndarray
 
 
-def likelihood_ends(surfaces: Surfaces, columns: np.ndarray, wanted: np.ndarray, reach: float) -> np.ndarray:
+def likelihood_ends(
+    surfaces: Surfaces, columns: np.ndarray, wanted: np.ndarray, reach: float, canonical: Canonical | None = None
+) -> np.ndarray:
     """Where the root of twice the drop is `reach`: a limit if it stays below that, and NaN where the search is lost.
 
     `columns` has the estimates, standard errors and lower and upper limits, each in shape (datasets, quantities).
+    With a `canonical` parameter the root is Barndorff-Nielsen's r*, which is much nearer to normal.
     """
     columns, wanted = columns[:, surfaces.members], wanted[surfaces.members]
     task, everyone = surfaces.task, np.arange(len(wanted))
@@ -98,6 +105,7 @@ def likelihood_ends(surfaces: Surfaces, columns: np.ndarray, wanted: np.ndarray,
     z, aux, is_constrained = _batch_first((task.z, task.aux, task.constrained))
     point = evaluate(everyone, z, aux)
     top = point.value if surfaces.top is None else surfaces.top
+    departure = canonical and _departure(canonical, z, point, top)
     # Where a coordinate is the root of a variance, zero is stationary whatever the data.
     floor = _units(point.hessian, is_constrained) / 20
     if (is_zero := (abs(z) < floor) & ~is_constrained).any():
@@ -107,44 +115,53 @@ def likelihood_ends(surfaces: Surfaces, columns: np.ndarray, wanted: np.ndarray,
     for index in np.flatnonzero(wanted.any(0)):
         for side, sign in enumerate((-1, 1)):
             estimate, stderr, limit = columns[[0, 1, 2 + side], :, index]
-            ends[wanted[:, index] & (estimate == limit), index, side] = limit[wanted[:, index] & (estimate == limit)]
+            ends[:, index, side] = np.where(wanted[:, index], limit, np.nan)
             if len(which := np.flatnonzero(wanted[:, index] & (estimate != limit))):
                 at = partial(place, index, sign)
                 start = at(which, *_rows((z, point), which))
                 move = lambda on, z, aux, at=at, which=which: at(which[on], z, evaluate(which[on], z, aux))
                 known = _rows((sign * estimate, stderr, sign * limit, is_constrained), which)
-                ends[which, index, side] = sign * _search(move, start, *known, reach**2 / 2)
+                wald = departure and (lambda on, here, which=which: departure(which[on], here))
+                ends[which, index, side] = sign * _search(move, wald, start, *known, reach)
     return ends
 
 
 def _search(
     move: Callable[..., _Place],
+    departure: Callable[..., np.ndarray] | None,
     here: _Place,
     estimate: np.ndarray,
     stderr: np.ndarray,
     limit: np.ndarray,
     is_constrained: np.ndarray,
-    cutoff: float,
+    reach: float,
 ) -> np.ndarray:
     """The upper ends. A step that does much worse than its model is shortened."""
     ends, on, share, origin = np.full(len(limit), np.nan), np.arange(len(limit)), np.ones(len(limit)), here.value
     unit = np.where(stderr > 0, stderr, np.linalg.norm(here.normal * _units(here.hessian, is_constrained), axis=1))
-    is_open = _is_finite(here)
+    is_open, cutoff = _is_usable(here), np.full(len(on), reach**2 / 2)
+    corrections = np.full(len(on), CORRECTIONS if departure else 0)
     for _ in range(MOST_STEPS):
         if not is_open.any():
             break
         here, on, share = _rows((here, on, share), is_open)
         model = _model(here, is_constrained[on])
         ahead, behind, covered = limit[on] - here.value, here.value - estimate[on], abs(here.value - origin[on])
-        left = cutoff - here.drop + model.gain
+        is_on_profile = (model.gain < 1e-4) & (model.slope > 0) & (behind > 0) & ~model.is_saddle
+        is_due = is_on_profile & (abs(cutoff[on] - here.drop) < 0.05) & (corrections[on] > 0)
+        if departure and len(due := on[is_due]):
+            root = np.sqrt(2 * here.drop[is_due])
+            shift = np.nan_to_num(np.log(departure(due, _rows(here, is_due)) / root) / root, posinf=0, neginf=0)
+            cutoff[due], corrections[due] = np.clip(reach - shift, reach / 4, reach + 2) ** 2 / 2, corrections[due] - 1
+        left = cutoff[on] - here.drop + model.gain
         stride = _stride(model, left, ahead, behind, 10 * (covered + unit[on]))
 
-        is_found = (abs(left) < 5e-3) & (model.gain < 1e-4) & (model.slope > 0) & (behind > 0) & ~model.is_saddle
+        is_found = is_on_profile & (abs(left) < 5e-3)
         is_found &= abs(left - stride * (model.slope + stride * model.curvature / 2)) < 1e-6
         # What the profile may still drop: before a limit that is near, or in each doubling of a long way.
         rest = ahead * (abs(model.slope) + ahead * abs(model.curvature))
         rest = np.fmin(rest, np.where(covered > 10 * unit[on], covered * abs(model.slope), np.inf))
-        is_level = (model.gain < 0.1) & (rest < (cutoff - here.drop) / 50)
+        is_level = (model.gain < 0.1) & (rest < (cutoff[on] - here.drop) / 50)
         ends[on] = np.where(is_found, here.value + stride, np.where(is_level, limit[on], np.nan))
 
         length = np.where(model.turn == 0, share * stride, np.log1p(model.turn * share * stride) / model.turn)
@@ -157,10 +174,28 @@ def _search(
         there = move(on, here.z + scale[:, None] * step, here.aux)
         change, taken = there.value - here.value, share * scale
         along, gain = change * (model.slope + change * model.curvature / 2), taken * (2 - taken) * model.gain
-        is_kept = _is_finite(there) & (there.drop - here.drop < along + abs(along) - gain / 4 + 1e-7)
+        is_kept = _is_usable(there) & (there.drop - here.drop < along + abs(along) - gain / 4 + 1e-7)
         here = jax.tree.map(lambda new, old, mask=is_kept: np.where(mask, new.T, old.T).T, there, here)
         share, is_open = np.where(is_kept, np.minimum(1, 2 * share), taken / 3), np.ones(len(on), bool)
     return ends
+
+
+def _departure(canonical: Canonical, z: np.ndarray, point: Point, top: np.ndarray) -> Callable[..., np.ndarray]:
+    """Fraser, Reid and Wu's Wald statistic for a place on a profile; NaN unless the maximum is at `z`."""
+    centre, slopes = _batch_first(canonical(np.arange(len(z)), z.T))
+    volume = np.linalg.slogdet(point.hessian)[1] / 2 - np.linalg.slogdet(slopes)[1]
+    volume = np.where(abs(point.value - top) < 1e-5, volume, np.nan)
+
+    def at(which: np.ndarray, here: _Place) -> np.ndarray:
+        value, slopes = _batch_first(canonical(which, here.z.T))
+        units = _units(here.hessian, np.zeros(1, bool))
+        basis = units[..., None] * np.linalg.qr((units * here.normal)[..., None], "complete")[0]
+        multiplier = np.vecdot(here.gradient, basis[..., 0]) / np.vecdot(here.normal, basis[..., 0])
+        nuisance = basis[..., 1:].mT @ (here.hessian - multiplier[:, None, None] * here.bend) @ basis[..., 1:]
+        moved = np.concatenate([(value - centre[which])[..., None], slopes @ basis[..., 1:]], -1)
+        return np.exp(volume[which] + np.linalg.slogdet(moved)[1] - np.linalg.slogdet(nuisance)[1] / 2)
+
+    return at
 
 
 def _model(here: _Place, is_constrained: np.ndarray) -> _Model:
@@ -198,8 +233,8 @@ def _units(hessian: np.ndarray, is_constrained: np.ndarray) -> np.ndarray:
     return np.maximum(abs(np.diagonal(hessian, 0, 1, 2)), np.where(is_constrained, 0.25, 1e-200)) ** -0.5
 
 
-def _is_finite(place: _Place) -> np.ndarray:
-    return np.isfinite(sum(part.reshape(len(part), -1).sum(1) for part in place[:-1]))
+def _is_usable(place: _Place) -> np.ndarray:
+    return place.normal.any(1) & np.isfinite(sum(part.reshape(len(part), -1).sum(1) for part in place[:-1]))
 
 
 def _times(matrices: np.ndarray, vectors: np.ndarray) -> np.ndarray:

@@ -78,6 +78,13 @@ class Members:
         jobs = (job for each in cohorts if len(each.members) for job in self._fitter.jobs(each, None, on_block))
         return in_blocks(((np.searchsorted(distinct, own), job) for own, job in jobs), len(distinct))[places]
 
+    def column(self, name: str, members: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """An array of some datasets, a row for each, and its weights. Short groups are padded without weight."""
+        data, groups, weights = self._datasets.data, self._datasets.groups, self._weights.array
+        rows, counts = (members, True) if groups is None else groups.rows(members, groups.sizes[members].max())
+        values = data.arrays[data.names.index(name)][rows]
+        return values, np.broadcast_to(counts * (1.0 if weights is None else weights[rows]), values.shape)
+
     def _keep_closure(self, traced: Traced) -> Traced:
         self._closures += (kept := [Kept.of(array) for array in traced.captured])
         return traced._replace(captured=[each.array for each in kept])

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -10,18 +11,25 @@ import numpy as np
 import pandas as pd
 
 from jaxmle.families.base import Family
+from jaxmle.families.extremes import GEV, GeneralizedPareto
 from jaxmle.families.names import FAMILIES
 from jaxmle.inference.bootstrap import Lazy, fit_replicates
 from jaxmle.inference.delta import propagate
+from jaxmle.inference.ends import Surfaces, likelihood_ends
+from jaxmle.inference.members import RecordOfMany
 from jaxmle.inference.record import Identity, mark
 from jaxmle.models.censoring import Sample, read_numbers
+from jaxmle.models.quantiles import canonical, of_points
 from jaxmle.numerics.arrays import Array, to_host
+from jaxmle.problem.weights import replace_weightless
 from jaxmle.results import estimates
 from jaxmle.results.estimated import Estimated
 from jaxmle.results.fit import Fit
 from jaxmle.results.fits import Fits
 from jaxmle.results.wald import wald_ends
 from jaxmle.tracing.compiled import compiled, double_precision
+
+_MOST_CORRECTED = 10**6  # values in a sample
 
 
 class Origin(NamedTuple):
@@ -46,7 +54,8 @@ class _Fitted(Estimated):
     def quantile(self, p: Any, level: float = 0.95, method: str | None = None) -> pd.DataFrame:
         """Quantiles of the fitted distribution, before any truncation, with delta-method errors.
 
-        The intervals hold the values that a likelihood-ratio test accepts, unless `method="wald"`.
+        The intervals hold the values that a likelihood-ratio test accepts, after a small-sample correction.
+        `method="profile"` leaves that out, and `"wald"` uses the standard error.
         """
         p = read_numbers("p", p).ravel()
         if not (is_valid := (p > 0) & (p < 1)).all():
@@ -89,6 +98,10 @@ class _Fitted(Estimated):
         return identity._replace(is_discrete=self.family.support.discrete, is_censored=is_censored)
 
     @property
+    def _is_plain(self) -> bool:
+        return self._kept_record.identity.arrays.keys() == {"x"}
+
+    @property
     def _known(self) -> dict[str, Any]:
         trials = self._origin.trials
         if trials is not None and len(trials) > 1:
@@ -105,13 +118,39 @@ class _Fitted(Estimated):
         if method not in (None, "profile", "wald"):
             raise ValueError(f"method must be 'profile' or 'wald', not {method!r}.")
 
-        def quantities(leaves: list[Array]) -> Array:
-            member = self.family(**self._layout.structure.unflatten(leaves), **self._known)
-            return member.quantile(points) if what == "quantile" else jnp.exp(member.logsf(points))
+        def find(from_gumbel: bool, which: np.ndarray, surfaces: Surfaces, **options: Any) -> np.ndarray:
+            correction = None
+            if from_gumbel:
+                z = np.where(np.arange(self._layout.outer)[:, None] == shape[0], 0.0, surfaces.task.z)
+                surfaces = surfaces._replace(task=surfaces.task._replace(z=z))
+            elif method is None and (sample := self._plain_values(which[surfaces.members])):
+                correction = canonical(surfaces, self.family, self._names(), *sample)
+            own = of_points(surfaces, self.family, self._names(), self._known, what, points)
+            return likelihood_ends(own, canonical=correction, **options)
 
-        # The likelihood of REML says nothing of the location.
-        wanted = (columns[1] > 0) & (method != "wald") & (not self._layout.count(integrated=True))
-        return self._likelihood_ends(columns, wanted, level, quantities)
+        entries = zip(self._layout.entries, self._layout.spans, strict=True)
+        shape = [span.start for entry, span in entries if entry.name == "shape" and len(entry.free)]
+        if method == "wald" or self._layout.count(integrated=True):  # REML's likelihood says nothing of the location.
+            return np.full((*columns.shape[1:], 2), np.nan)
+        ends = self._likelihood_ends(columns, columns[1] > 0, level, partial(find, False))
+        # A value beyond the fitted range may lie within that of another shape. Shape 0 has no end.
+        if self.family in (GEV, GeneralizedPareto) and shape:
+            is_beyond = (columns[1] == 0) & np.isfinite(points) & (points > self.family.support.lower)
+            ends = np.fmin(ends, self._likelihood_ends(columns, is_beyond, level, partial(find, True)))
+        return ends
+
+    def _plain_values(self, which: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
+        """The values and weights of some datasets, if they are continuous, exact, untruncated and not very many."""
+        record, sample = self._kept_record, self._origin.sample
+        if self._is_penalized or self.family.support.discrete or not self._is_plain:
+            return None
+        if isinstance(record, RecordOfMany):
+            x, weights = record.keeper.column("x", np.atleast_1d(record.members)[which])
+        else:
+            assert sample is not None
+            x = sample.bounds[0][None]
+            weights = np.ones(x.shape) if sample.weights is None else np.asarray(sample.weights)[None]
+        return (replace_weightless([x], weights)[0], weights) if x.shape[1] <= _MOST_CORRECTED else None
 
     def _derived_table(self, points: pd.Index, columns: np.ndarray, ends: np.ndarray, level: float) -> pd.DataFrame:
         ends = np.where(np.isnan(ends), wald_ends(columns, level), ends)

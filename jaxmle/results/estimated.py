@@ -189,9 +189,9 @@ class Estimated:
         return ends[..., chosen, :]
 
     def _likelihood_ends(
-        self, columns: np.ndarray, wanted: np.ndarray, level: float, quantities: Callable[..., Array] | None = None
+        self, columns: np.ndarray, wanted: np.ndarray, level: float, find: Callable[..., np.ndarray] | None = None
     ) -> np.ndarray:
-        """Of the tables' entries, or of other functions of the leaves of `params`. NaN where they are not to be had."""
+        """NaN where they are not to be had. `find` replaces `likelihood_ends`, and is first told the datasets."""
         shape, wanted = (*wanted.shape, 2), wanted.reshape(-1, wanted.shape[-1])
         ends, which = np.full((*wanted.shape, 2), np.nan), np.flatnonzero(wanted.any(1))
         if not len(which) or self._replicate_of or getattr(self, "_sandwich_note", ""):
@@ -202,13 +202,18 @@ class Estimated:
             return ends.reshape(shape)
         try:
             with double_precision():
-                work = partial(likelihood_ends, columns=columns, wanted=wanted[which], reach=reach)
-                ends[which] = self._on_surfaces(which, work, quantities)
+                work = partial(
+                    partial(find, which) if find else likelihood_ends,
+                    columns=columns,
+                    wanted=wanted[which],
+                    reach=reach,
+                )
+                ends[which] = self._on_surfaces(which, work)
         except ValueError as error:
             warn(f"These intervals come from the standard errors alone, and are rough. {error}")
         return ends.reshape(shape)
 
-    def _on_surfaces(self, which: np.ndarray, work: Work, quantities: Callable[..., Array] | None) -> np.ndarray:
+    def _on_surfaces(self, which: np.ndarray, work: Work, quantities: Callable[..., Array] | None = None) -> np.ndarray:
         """What `work` gives for some of the datasets, on the objective that was maximized."""
         record, found = self._kept_record, self._estimates
         quantities = quantities or partial(self._tabled, batch=())

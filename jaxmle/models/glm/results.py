@@ -58,7 +58,7 @@ class RegressionResult(FormulaResult):
         self._require_own_data()
         return self._refitted(self._options)._inner if self._inner._record is None else self._inner
 
-    def _on_surfaces(self, which: np.ndarray, work: Work, quantities: Any) -> np.ndarray:
+    def _on_surfaces(self, which: np.ndarray, work: Work, quantities: Any = None) -> np.ndarray:
         one = self[which[0]] if isinstance(self, Fits) else self
         return self._with_problem._on_surfaces(which, work, one._report.reported)
 

@@ -87,7 +87,7 @@ class _Mixed(FormulaResult):
         """An F test of each term, given the others that do not contain it, or given all (`type=3`)."""
         return self._coefficients(ddf).anova(type)
 
-    def _on_surfaces(self, which: np.ndarray, work: Work, quantities: Any) -> np.ndarray:
+    def _on_surfaces(self, which: np.ndarray, work: Work, quantities: Any = None) -> np.ndarray:
         maximum, offset = self._report.maximum, self.model.frame.mean.offset
         if not isinstance(self, Fits):
             maximum, Y = rows_of(jax.tree.map(np.asarray, maximum), None), np.asarray(self.model.frame.response)[None]

@@ -1,0 +1,61 @@
+"""Likelihood intervals for the quantiles and tail probabilities of a fitted distribution."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmle.families.base import Family
+from jaxmle.inference.ends import Canonical, Surfaces
+from jaxmle.numerics.arrays import Array
+from jaxmle.tracing.batch import Batch
+from jaxmle.tracing.compiled import compiled
+from jaxmle.tracing.program import Program
+from jaxmle.tracing.snapshot import take_snapshot
+
+
+def of_points(
+    surfaces: Surfaces, family: type[Family], names: list[str], known: Any, what: str, points: Array
+) -> Surfaces:
+    """From the family's parameters to its `"quantile"` or `"survival"` at some points."""
+
+    def quantities(*own: Array) -> Array:
+        member = family(**dict(zip(names, surfaces.quantities(*own), strict=True)), **known)
+        return member.quantile(points) if what == "quantile" else jnp.exp(member.logsf(points))
+
+    return surfaces._replace(quantities=quantities)
+
+
+def canonical(surfaces: Surfaces, family: type[Family], names: list[str], x: Array, weights: Array) -> Canonical:
+    """Fraser and Reid's: the log-likelihood's slopes in the data, as those would move with each fitted coordinate.
+
+    `x` and `weights` have a row per dataset.
+    """
+    arguments = [surfaces.task.z[:, 0], *(array[0] for array in surfaces.own)]
+    program, _, captured, _ = take_snapshot(surfaces.quantities, arguments, len(arguments), "quantities")
+    static, inputs = (program, family, tuple(names)), [*surfaces.own, *captured]
+    flags = [True] * len(surfaces.own) + [False] * len(captured)
+    directions = Batch(compiled(_directions, *static), (x, inputs), (True, flags), calls=1)(
+        np.arange(len(x)), surfaces.task.z
+    )
+    return Batch(compiled(_slopes, *static), (x, directions.T * weights[:, None], inputs), (True, True, flags))
+
+
+def _members(program: Program, family: type[Family], names: tuple[str, ...], inputs: Any) -> Callable[[Array], Family]:
+    return lambda z: family(**dict(zip(names, program.run([z, *inputs])[0], strict=True)))
+
+
+def _directions(program: Program, family: type[Family], names: tuple[str, ...], z: Array, data: Any) -> Array:
+    """How each value moves with each coordinate if it keeps its probability, read from its smaller tail."""
+    x, member = data[0], _members(program, family, names, data[1])
+    (below, above), (of_below, of_above) = member(z).log_tails(x), jax.jacfwd(lambda z: member(z).log_tails(x))(z)
+    ratio = jnp.exp(jnp.minimum(below, above) - member(z).logpdf(x))
+    return jnp.where((below < above)[:, None], -of_below, of_above) * ratio[:, None]
+
+
+def _slopes(program: Program, family: type[Family], names: tuple[str, ...], z: Array, data: Any) -> tuple[Array, Array]:
+    (x, directions, _), member = data, _members(program, family, names, data[2])
+    slopes = lambda z: (directions @ jax.jvp(member(z).logpdf, (x,), (jnp.ones_like(x),))[1],) * 2
+    return jax.jacfwd(slopes, has_aux=True)(z)[::-1]
