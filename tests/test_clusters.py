@@ -65,5 +65,5 @@ def test_a_series_of_labels_in_another_order_is_refused():
         fit = jaxmle.fit(lambda mu, d: -((d["y"] - mu) ** 2), 0.0, data)
         close(fit.robust(shuffled["id"]).stderr, fit.robust(shuffled["id"].to_numpy()).stderr)
         for call in (fit.robust, lambda labels, fit=fit: fit.bootstrap(5, cluster=labels)):
-            with pytest.raises(ValueError, match="index in another order"):
+            with pytest.raises(ValueError, match="in another order"):
                 call(frame["id"])

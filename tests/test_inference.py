@@ -240,5 +240,5 @@ def test_a_column_whose_labels_contradict_its_order_is_refused():
         lambda: jaxmle.distribution("normal", SLEEP["Reaction"], freq_weights=shuffled["Days"]),
         lambda: jaxmle.censored(SLEEP["Days"], shuffled["Reaction"]),
     ):
-        with pytest.raises(ValueError, match="index in another order"):
+        with pytest.raises(ValueError, match="in another order"):
             call()

@@ -66,7 +66,7 @@ def _row_entries(terms: Terms, lengths: tuple[int, ...]) -> tuple[int, ...]:
     entries, reached = {}, set[int]()
 
     def has_rows(value: int) -> bool:
-        shape, dtype, _ = program.slots[value]
+        shape, dtype = program.slots[value][:2]
         return sum(length in lengths for length in shape) == 1 and jax.dtypes.issubdtype(dtype, np.floating)
 
     for op in (op for op in program.ops if not moving.isdisjoint(op.inputs)):
