@@ -1,4 +1,4 @@
-"""How often 95% intervals hold the true value: python benchmarks/interval_coverage.py [DATASETS]."""
+"""How often 95% intervals hold the true value: python benchmarks/interval_coverage.py [DATASETS [WORD ...]]."""
 
 import sys
 import warnings
@@ -6,10 +6,13 @@ import warnings
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
+from jax.scipy.stats import poisson
+from scipy import special, stats
 
 import jaxmle
 
 CHECKED_PROFILES = 100
+WALD_AND_DEFAULT = {"Wald": "wald", "default": None}
 
 
 def holds(ends, truth):
@@ -24,7 +27,7 @@ def wald_and_profile(fits, at_truth, name, truth):
     accepted = np.where(fits.converged, pvalues > 0.05, np.nan)
     checked = np.argsort(abs(pvalues - 0.05))[:CHECKED_PROFILES]  # The closest calls.
     np.testing.assert_array_equal(holds(fits[checked].confint(method="profile", names=name), truth), accepted[checked])
-    return {"Wald": holds(fits.confint(names=name), truth), "profile": accepted}
+    return {"Wald": holds(fits.confint(method="wald", names=name), truth), "profile": accepted}
 
 
 def weibull_shape(rng, count, rows):
@@ -71,24 +74,76 @@ def group_effect(rng, count):
     }
 
 
+def group_spread(rng, count):
+    g = np.repeat(np.arange(8), 5)
+    Y = 0.4 * rng.normal(size=(count, 8))[:, g] + rng.normal(size=(count, len(g)))
+    fits = jaxmle.lmm("~ 1 + (1 | g)", {"g": g}).fit_many(Y)
+    return {label: holds(fits.confint(method=m, names="sd(Intercept|g)"), 0.4) for label, m in WALD_AND_DEFAULT.items()}
+
+
+def weak_signal(rng, count):
+    """Counts in ten bins, with a bump below one standard error. A lower end alone should hold 97.5% of the time."""
+    bins, init = np.arange(10), {"mu": jaxmle.positive(1.0), "b": jaxmle.positive(1.0)}
+    background, signal = 100 * np.exp(-bins / 4), 10 * np.exp(-0.5 * (bins - 5) ** 2)
+    counts = rng.poisson(background + 0.25 * signal, (count, 10))
+    fits = jaxmle.fit_many(lambda p, n: poisson.logpmf(n, p["mu"] * signal + p["b"] * background), init, counts)
+    ends = {label: fits.confint(method=method, names="mu") for label, method in WALD_AND_DEFAULT.items()}
+    lower_ends = {f"{label}, lower end alone": ~(own["lower"] > 0.25).to_numpy() for label, own in ends.items()}
+    return {label: holds(own, 0.25) for label, own in ends.items()} | lower_ends
+
+
+def return_level(rng, count, shape):
+    gev = stats.genextreme(-shape)
+    fits = jaxmle.distribution("gev", gev.rvs((count, 200), random_state=rng)).fit_many()
+    tables = {label: fits.quantile(0.99, method=m) for label, m in (WALD_AND_DEFAULT | {"profile": "profile"}).items()}
+    return {label: holds(table[["lower", "upper"]], gev.ppf(0.99)) for label, table in tables.items()}
+
+
+def new_response(rng, count, family):
+    """Three covariates. Each dataset predicts a ninth row."""
+    rows = pd.DataFrame(rng.normal(size=(9, 3)), columns=["a", "b", "c"])
+    eta, shape = rows.sum(axis=1).to_numpy() / 4, (count, 9)
+    Y = eta + rng.normal(size=shape) if family == "gaussian" else np.exp(eta) * rng.gamma(5, 0.2, shape)
+    fits = jaxmle.glm("~ a + b + c", rows[:8], family).fit_many(Y[:, :8])
+    ends = [fit.predict(rows[8:], interval="prediction").to_numpy()[0, 1:] for fit in fits]
+    return {"prediction": holds(ends, Y[:, 8])}
+
+
+def group_probability(rng, count):
+    """The first of 15 groups, each with 20 trials."""
+    chances = special.expit(rng.normal(-0.5, 0.8, (count, 15)))
+    fits = jaxmle.glmm("~ 1 + (1 | g)", {"g": np.arange(15)}, "binomial", trials=20).fit_many(rng.binomial(20, chances))
+    ends = [fit.predict({"g": [0]}, interval="confidence").to_numpy()[0, 1:] for fit in fits]
+    return {"confidence": holds(ends, chances[:, 0])}
+
+
+# Settings that work through the datasets one at a time take a fifth as many.
 SETTINGS = {
     "Weibull shape, 15 values": lambda rng, count: weibull_shape(rng, count, 15),
     "logistic slope, 200 rows": lambda rng, count: logistic_slope(rng, count, 200),
     "lmm, effect between 8 uneven groups": group_effect,
     "slope, 500 rows of unequal variance": lambda rng, count: wrong_variance(rng, count, 500, 1),
     "slope, 100 clusters of 5 such rows": lambda rng, count: wrong_variance(rng, count, 100, 5),
+    "lmm, small sd of 8 groups": group_spread,
+    "weak positive signal": weak_signal,
+    "GEV 0.99 quantile, shape -0.2, 200 values": lambda rng, count: return_level(rng, count, -0.2),
+    "GEV 0.99 quantile, shape -0.7, 200 values": lambda rng, count: return_level(rng, count, -0.7),
+    "gaussian glm, new response, 8 rows": lambda rng, count: new_response(rng, count // 5, "gaussian"),
+    "gamma glm, new response, 8 rows": lambda rng, count: new_response(rng, count // 5, "gamma"),
+    "glmm, one group's probability": lambda rng, count: group_probability(rng, count // 5),
 }
 
 
 def main():
     count, rows = int(sys.argv[1]) if sys.argv[1:] else 10_000, []
     warnings.filterwarnings("ignore", r"\d+ of \d+ datasets")  # The table counts them.
-    for setting, simulate in SETTINGS.items():
-        for method, hits in simulate(np.random.default_rng(0), count).items():
+    for setting in (name for name in SETTINGS if any(word in name for word in sys.argv[2:] or [""])):
+        for method, hits in SETTINGS[setting](np.random.default_rng(0), count).items():
             share, known = np.nanmean(hits), np.isfinite(hits).sum()
-            rows.append([setting, method, 100 * share, 100 * np.sqrt(share * (1 - share) / known), count - known])
-    table = pd.DataFrame(rows, columns=["setting", "interval", "coverage, %", "Monte Carlo error", "no interval"])
-    print(f"{count:,} datasets each\n{table.round(2).to_string(index=False)}")
+            error = np.sqrt(share * (1 - share) / known)
+            rows.append([setting, method, len(hits), 100 * share, 100 * error, len(hits) - known])
+    columns = ["setting", "interval", "datasets", "coverage, %", "Monte Carlo error", "no interval"]
+    print(pd.DataFrame(rows, columns=columns).round(2).to_string(index=False))
 
 
 if __name__ == "__main__":
