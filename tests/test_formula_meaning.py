@@ -229,3 +229,8 @@ def test_a_dot_in_another_predictor_is_the_means_terms_as_in_glmmtmb():
     other = frame.predictors["zero_inflation"]
     assert list(other.fixed.terms) == ["x", "b", "w", "x:b"] and other.offset is None
     assert [term.group for term in other.random] == ["a"]
+
+
+def test_a_factor_takes_levels_or_contrasts():
+    names = model_frame("y ~ as.factor(b,['q','p']) + factor(a, contr.sum)", table()).mean.fixed.names
+    assert names[1:] == ("as.factor(b, ['q', 'p'])[T.p]", "factor(a, contr.sum)[S.u]", "factor(a, contr.sum)[S.v]")

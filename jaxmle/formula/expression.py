@@ -166,7 +166,8 @@ def _spelling(tree: Node, columns: tuple[str, ...]) -> str:
     source = tree.source[1:-1] if is_braced else tree.source
     words = [token.group() for token in TOKEN.finditer(source)]
     code = " ".join(
-        f"_{words.index(word)}_" if word.strip("`") in columns or word in FUNCTIONS else word for word in words
+        f"_{words.index(word)}_" if word.strip("`") in columns or word.startswith(("as.", "is.")) else word
+        for word in words
     )
     with contextlib.suppress(SyntaxError, ValueError):
         spaced = re.sub(r"\b_(\d+)_\b", lambda match: words[int(match[1])], ast.unparse(ast.parse(code, mode="eval")))

@@ -183,10 +183,9 @@ def _factor(x: Any, contrasts: Any = None, *, levels: Any = None) -> Levels:
     return Levels(values, getattr(x, "contrasts", None) if contrasts is None else contrasts)
 
 
-def _r_factor(x: Any, levels: Any = None) -> Levels:
-    if not isinstance(levels, list | None):
-        raise ValueError("factor takes a list of levels. For contrasts, write C(x, contr.sum).")
-    return _factor(x, levels=levels)
+def _r_factor(x: Any, levels: Any = None, contrasts: Any = None) -> Levels:
+    """R's `factor` takes the levels second, where `C` takes the contrasts."""
+    return _factor(x, contrasts, levels=levels) if isinstance(levels, list | None) else _factor(x, levels)
 
 
 def _relevel(state: curves.State, x: Any, ref: Any) -> Levels:

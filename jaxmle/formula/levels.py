@@ -58,11 +58,14 @@ def locate(values: pd.Series, levels: pd.Index, name: str | None = None) -> np.n
 
 def _respelled(name: str, unseen: pd.Index, levels: pd.Index) -> list[int]:
     """A number cannot keep the zeros of "007", so it is that level. Whether other text is, only the user knows."""
-    has_cases = len({str(level).casefold() for level in levels}) < len(levels)
+    known, new = _spelled(levels), _spelled(unseen)
+    has_cases = not known.str.lower().is_unique
+    digits = lambda labels: labels.str.replace("[^1-9]", "", regex=True)  # A quick sieve, which no respelling changes.
     alike: dict[str, list[int]] = {}
-    for k, level in enumerate(_spelled(levels)):
+    places = np.flatnonzero(digits(known).isin(digits(new)))
+    for k, level in zip(places, known[places].tolist(), strict=True):
         alike.setdefault(loosely(level, has_cases), []).append(k)
-    twins = [alike.get(loosely(label, has_cases), []) for label in _spelled(unseen)]
+    twins = [alike.get(loosely(label, has_cases), []) for label in new.tolist()]
     for label, own in zip(unseen.tolist(), twins, strict=True):
         if len(own) > 1 or (own and isinstance(label, str) and isinstance(levels[own[0]], str)):
             raise ValueError(

@@ -143,7 +143,9 @@ def _from_narwhals(series: Any) -> "pd.Series":
         return pd.Series(np.full(len(series), np.nan))
     if series.dtype in (nw.String, nw.Categorical, nw.Enum):
         text = series.cast(nw.String)
-        levels = list(series.dtype.categories) if series.dtype == nw.Enum else sorted(text.unique().drop_nulls())
+        levels = (
+            list(series.dtype.categories) if series.dtype == nw.Enum else text.unique().drop_nulls().sort().to_list()
+        )
         codes = text.replace_strict(levels, range(len(levels)), return_dtype=nw.Int32).fill_null(-1).to_numpy()
         values = pd.Series(pd.Categorical.from_codes(codes, levels))
         values.attrs[UNDECLARED] = series.dtype == nw.String
