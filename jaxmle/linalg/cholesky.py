@@ -5,15 +5,17 @@ A matrix being eliminated is stored as T, where it equals T + T', so that a term
 """
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxmle.linalg.callback import on_host
+from jaxmle.linalg.indexing import add_at, gather, set_from
 from jaxmle.linalg.plan import NARROW, Batch, Plan
+from jaxmle.linalg.threads import one_blas_thread
 from jaxmle.numerics import linalg
 from jaxmle.numerics.arrays import Array, is_traced, namespace
 
@@ -21,6 +23,8 @@ from jaxmle.numerics.arrays import Array, is_traced, namespace
 MOST_COMPILED = 16
 # Above this size a triangle is inverted by halves, as matrix products.
 LARGEST_INVERTED = 32
+# Narrower products gain little from BLAS's threads, and on a busy machine take many times longer with them.
+WIDEST_ON_ONE_THREAD = 700
 
 
 @dataclass(frozen=True)
@@ -41,7 +45,7 @@ class Factor:
 
     def selected_inverse(self) -> Array:
         """The inverse at the planned entries, which is the gradient of `logdet` in their values."""
-        return self._inverse[self.plan.places]
+        return gather(self._inverse, self.plan.places)
 
     def inverse_change(self, changes: Array) -> Array:
         """The derivative of `selected_inverse` along each change of the values, which run along the last axis."""
@@ -62,14 +66,21 @@ def factorize(plan: Plan, values: Array) -> Factor:
 
 def _sweep(function: Callable[..., Array], shape: tuple[int, ...], plan: Plan, *arrays: Array) -> Array:
     if not is_traced(plan, arrays):
-        with np.errstate(all="ignore"):
-            return function(plan, *map(np.asarray, arrays))
-    return function(plan, *arrays) if len(plan.batches) <= MOST_COMPILED else on_host(function, shape, plan, *arrays)
+        return _in_numpy(function, plan, *map(np.asarray, arrays))
+    if len(plan.batches) <= MOST_COMPILED:
+        return function(plan, *arrays)
+    return on_host(_in_numpy, shape, jax.tree_util.Partial(function), plan, *arrays)
+
+
+def _in_numpy(function: Callable[..., Array], plan: Plan, *arrays: Array) -> Array:
+    is_wide = any(batch.width > WIDEST_ON_ONE_THREAD for batch in plan.batches)
+    with np.errstate(all="ignore"), nullcontext() if is_wide else one_blas_thread():
+        return function(plan, *arrays)
 
 
 def _factorize(plan: Plan, values: Array) -> Array:
     xp, logdet = namespace(plan, values), 0.0
-    work = _add_at(_add_at(xp.zeros(plan.storage + 1), plan.places, values / 2), plan.padding, xp.array(0.5))
+    work = add_at(add_at(xp.zeros(plan.storage + 1), plan.places, values / 2), plan.padding, xp.array(0.5))
     for batch in plan.batches:
         square, below = batch.blocks(work)
         if plan.negative and batch is plan.batches[-1]:
@@ -83,11 +94,11 @@ def _factorize(plan: Plan, values: Array) -> Array:
         logdet += own
         if xp is np and np.isnan(logdet):
             return np.full_like(work, np.nan)
-    return _set(work, plan.storage, xp.reshape(logdet, 1))
+    return set_from(work, plan.storage, xp.reshape(logdet, 1))
 
 
 def _solve(plan: Plan, factor: Array, sides: Array) -> Array:
-    x = _add_at(namespace(plan, factor, sides).zeros((*sides.shape[:-1], plan.length)), plan.slots, sides)
+    x = add_at(namespace(plan, factor, sides).zeros((*sides.shape[:-1], plan.length)), plan.slots, sides)
 
     def parts(batch: Batch) -> tuple[Array, ...]:
         rows = plan.rows[batch.first_row : batch.first_row + batch.fronts * (batch.reach + batch.border)]
@@ -96,14 +107,14 @@ def _solve(plan: Plan, factor: Array, sides: Array) -> Array:
     for batch in plan.batches:
         own, rows, _, multipliers = parts(batch)
         if len(rows):
-            x = _add_at(x, rows, batch.flat(_product(batch, multipliers, -own)))
+            x = add_at(x, rows, batch.flat(_product(batch, multipliers, -own)))
     for batch in reversed(plan.batches):
         own, rows, inverse, multipliers = parts(batch)
         own = _product(batch, inverse, own)
         if len(rows):
-            own -= _product(batch, multipliers.mT, batch.view(_take(x, rows), 0, multipliers.shape[-2], 1))
+            own -= _product(batch, multipliers.mT, batch.view(gather(x, rows), 0, multipliers.shape[-2], 1))
         x = _write(batch, x, batch.first_pivot, own)
-    return _take(x, plan.slots)
+    return gather(x, plan.slots)
 
 
 def _invert(plan: Plan, factor: Array) -> Array:
@@ -119,9 +130,7 @@ def _invert(plan: Plan, factor: Array) -> Array:
 
 def _inverse_change(plan: Plan, factor: Array, inverse: Array, changes: Array) -> Array:
     """`_factorize` and `_invert`, differentiated."""
-    work = _add_at(
-        namespace(plan, factor, changes).zeros((*changes.shape[:-1], plan.storage)), plan.places, changes / 2
-    )
+    work = add_at(namespace(plan, factor, changes).zeros((*changes.shape[:-1], plan.storage)), plan.places, changes / 2)
     for batch in plan.batches:
         (pivot, multipliers), (square, below) = batch.blocks(factor), batch.blocks(work)
         square = square + square.mT
@@ -130,14 +139,15 @@ def _inverse_change(plan: Plan, factor: Array, inverse: Array, changes: Array) -
         blocks = -_product(batch, _product(batch, pivot, square), pivot), _product(batch, excess, pivot)
         work = _write(batch, work, batch.first_entry, *blocks)
     for batch in reversed(plan.batches):
+        multipliers, (square, moved) = batch.blocks(factor)[1], batch.blocks(work)
+        below = moved
         if batch.reach + batch.border:
-            multipliers, (square, moved) = batch.blocks(factor)[1], batch.blocks(work)
             below = -_times_later(plan, batch, work, multipliers) - _times_later(plan, batch, inverse, moved)
-            square = (
-                square - _product(batch, moved.mT, batch.blocks(inverse)[1]) - _product(batch, multipliers.mT, below)
-            )
-            work = _write(batch, work, batch.first_entry, square, below)
-    return _take(work, plan.places)
+            square = square - _product(batch, moved.mT, batch.blocks(inverse)[1])
+            square = square - _product(batch, multipliers.mT, below)
+        # Read from one triangle alone, the rounding errors would grow as the condition number squared.
+        work = _write(batch, work, batch.first_entry, (square + square.mT) / 2, below)
+    return gather(work, plan.places)
 
 
 def _subtract(plan: Plan, batch: Batch, work: Array, left: Array, right: Array) -> Array:
@@ -145,10 +155,10 @@ def _subtract(plan: Plan, batch: Batch, work: Array, left: Array, right: Array) 
     r, left = batch.reach, left * -0.5
     among, across = _updates(plan, batch)
     if r:
-        work = _add_at(work, among, batch.flat(_product(batch, left[..., :r, :], right[..., :r, :].mT)))
+        work = add_at(work, among, batch.flat(_product(batch, left[..., :r, :], right[..., :r, :].mT)))
     if r and batch.border:
         both = _product(batch, left[..., r:, :], right[..., :r, :].mT)
-        work = _add_at(work, across, batch.flat(both + _product(batch, right[..., r:, :], left[..., :r, :].mT)))
+        work = add_at(work, across, batch.flat(both + _product(batch, right[..., r:, :], left[..., :r, :].mT)))
     if batch.border:
         last = plan.batches[-1]
         corner = _side_by_side(left[..., r:, :]) @ _side_by_side(right[..., r:, :]).mT
@@ -160,14 +170,14 @@ def _times_later(plan: Plan, batch: Batch, inverse: Array, columns: Array) -> Ar
     """The block of `inverse` on each front's later rows, times `columns`."""
     r, b, xp = batch.reach, batch.border, namespace(plan, inverse, columns)
     among, across = _updates(plan, batch)
-    top = _product(batch, batch.view(_take(inverse, among), 0, r, r), columns[..., :r, :]) if r else None
+    top = _product(batch, batch.view(gather(inverse, among), 0, r, r), columns[..., :r, :]) if r else None
     if not b:
         return top
     bottom = plan.batches[-1].blocks(inverse)[0][..., 0, :, :] @ _side_by_side(columns[..., r:, :])
     bottom = xp.moveaxis(bottom.reshape(*bottom.shape[:-1], batch.width, batch.fronts), -1, -3)
     if not r:
         return bottom
-    side = batch.view(_take(inverse, across), 0, b, r)
+    side = batch.view(gather(inverse, across), 0, b, r)
     top = top + _product(batch, side.mT, columns[..., r:, :])
     return xp.concatenate([top, bottom + _product(batch, side, columns[..., :r, :])], -2)
 
@@ -228,30 +238,8 @@ def _indefinite_inverse(matrix: Array, negative: int) -> tuple[Array, Array]:
 def _write(batch: Batch, flat: Array, start: int, *blocks: Array) -> Array:
     for block in blocks:
         if block.size and is_traced(flat, block):
-            flat = _set(flat, start, batch.flat(block))
+            flat = set_from(flat, start, batch.flat(block))
         elif block.size:
             batch.view(flat, start, *block.shape[-2:])[:] = block
         start += batch.fronts * block.shape[-2] * block.shape[-1]
-    return flat
-
-
-def _set(flat: Array, start: int, values: Array) -> Array:
-    if is_traced(flat, values):
-        return jax.lax.dynamic_update_slice_in_dim(flat, values, start, -1)
-    flat[..., start : start + values.shape[-1]] = values
-    return flat
-
-
-def _take(flat: Array, index: Array) -> Array:
-    if is_traced(flat, index):
-        return jnp.asarray(flat).at[..., index].get(mode="promise_in_bounds", wrap_negative_indices=False)
-    return flat.take(index, -1, mode="clip")
-
-
-def _add_at(flat: Array, index: Array, values: Array) -> Array:
-    if is_traced(flat, index, values):
-        return jnp.asarray(flat).at[..., index].add(values, mode="promise_in_bounds", wrap_negative_indices=False)
-    index = index.astype(np.intp)
-    for row in np.ndindex(flat.shape[:-1]):  # NumPy's quick loop takes one axis.
-        np.add.at(flat[row], index, values[row])
     return flat

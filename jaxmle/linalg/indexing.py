@@ -1,0 +1,29 @@
+"""Indexing along the last axis, by indices known to be in range: in place in NumPy, and by a copy under a trace."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmle.numerics.arrays import Array, is_traced
+
+
+def set_from(flat: Array, start: int, values: Array) -> Array:
+    if is_traced(flat, values):
+        return jax.lax.dynamic_update_slice_in_dim(flat, values, start, -1)
+    flat[..., start : start + values.shape[-1]] = values
+    return flat
+
+
+def gather(flat: Array, index: Array) -> Array:
+    if is_traced(flat, index):
+        return jnp.asarray(flat).at[..., index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    return flat.take(index, -1, mode="clip")
+
+
+def add_at(flat: Array, index: Array, values: Array) -> Array:
+    if is_traced(flat, index, values):
+        return jnp.asarray(flat).at[..., index].add(values, mode="promise_in_bounds", wrap_negative_indices=False)
+    index = index.astype(np.intp)
+    for row in np.ndindex(flat.shape[:-1]):  # NumPy's quick loop takes one axis.
+        np.add.at(flat[row], index, values[row])
+    return flat
