@@ -10,8 +10,9 @@ import pytest
 from numpy.testing import assert_allclose
 
 from jaxmle.numerics import lapack
-from jaxmle.tracing.compiled import compiled, double_precision
+from jaxmle.tracing.compiled import compiled
 from jaxmle.tracing.program import flatten
+from jaxmle.tracing.settings import double_precision
 
 A, B = np.random.default_rng(0).normal(size=(2, 5, 21, 3, 3))
 POSITIVE = A @ A.mT + np.eye(3)

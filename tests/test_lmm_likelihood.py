@@ -9,7 +9,7 @@ import jaxmle
 from jaxmle.models.lmm.likelihood import profiled_loglik
 from jaxmle.numerics import blocked
 from jaxmle.numerics.inverse import invert
-from jaxmle.tracing.compiled import double_precision
+from jaxmle.tracing.settings import double_precision
 
 DATA = oracle.messy_data()
 

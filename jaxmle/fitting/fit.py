@@ -17,7 +17,7 @@ from jaxmle.running.solution import solve
 from jaxmle.running.streams import Stream
 from jaxmle.solver.first_order import read_optimizer
 from jaxmle.solver.status import INVALID
-from jaxmle.tracing.compiled import double_precision
+from jaxmle.tracing.settings import double_precision
 
 
 def fit(

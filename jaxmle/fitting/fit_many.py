@@ -24,7 +24,7 @@ from jaxmle.running.cohorts import form_cohorts
 from jaxmle.running.many import BlockFitter, shaped_weights
 from jaxmle.running.problem import require_function, require_small_enough, require_steps
 from jaxmle.solver.first_order import read_optimizer
-from jaxmle.tracing.compiled import double_precision
+from jaxmle.tracing.settings import double_precision
 
 
 def fit_many(

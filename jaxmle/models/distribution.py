@@ -21,8 +21,9 @@ from jaxmle.problem.messages import choose
 from jaxmle.problem.weights import require_weights
 from jaxmle.results.errors import FitError
 from jaxmle.solver.status import Status
-from jaxmle.tracing.compiled import compiled, double_precision
+from jaxmle.tracing.compiled import compiled
 from jaxmle.tracing.program import smooth
+from jaxmle.tracing.settings import double_precision
 
 Columns = Mapping[str, Array]
 START_ROWS = 1024  # One fit starts from this many rows, so one small program serves samples of every size.

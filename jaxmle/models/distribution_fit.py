@@ -27,7 +27,8 @@ from jaxmle.results.estimated import Estimated
 from jaxmle.results.fit import Fit
 from jaxmle.results.fits import Fits
 from jaxmle.results.wald import wald_ends
-from jaxmle.tracing.compiled import compiled, double_precision
+from jaxmle.tracing.compiled import compiled
+from jaxmle.tracing.settings import double_precision
 
 _MOST_CORRECTED = 10**6  # values in a sample
 

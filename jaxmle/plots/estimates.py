@@ -11,7 +11,7 @@ from jaxmle.plots.axes import DATA, GUIDE, MODEL, dots, labelled, plain, require
 from jaxmle.problem.messages import choose
 from jaxmle.results.fit import Fit
 from jaxmle.results.wald import normal_quantile
-from jaxmle.tracing.compiled import double_precision
+from jaxmle.tracing.settings import double_precision
 
 MOST_LABELS = 40
 

@@ -15,7 +15,7 @@ from jaxmle.objective.terms import Part
 from jaxmle.plots.axes import DATA, GUIDE, MODEL, dots, labelled, require_fit
 from jaxmle.results.fit import Fit
 from jaxmle.results.wald import normal_quantile
-from jaxmle.tracing.compiled import double_precision
+from jaxmle.tracing.settings import double_precision
 
 MOST_STEMS = 30
 

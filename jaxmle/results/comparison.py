@@ -17,7 +17,7 @@ from jaxmle.results.fit import Fit
 from jaxmle.results.fits import Fits
 from jaxmle.running.problem import Problem
 from jaxmle.solver.status import BOUNDARY, UNBOUNDED, UNKNOWN
-from jaxmle.tracing.compiled import double_precision
+from jaxmle.tracing.settings import double_precision
 
 # Log-likelihoods this close are equal.
 _TIE = 1e-6

@@ -21,7 +21,7 @@ from jaxmle.results.estimates import Estimates
 from jaxmle.results.wald import cautious_ends, is_weak, normal_quantile, wald_columns, wald_ends
 from jaxmle.solver.newton import MOST_DENSE
 from jaxmle.solver.status import BOUNDARY
-from jaxmle.tracing.compiled import double_precision
+from jaxmle.tracing.settings import double_precision
 
 if TYPE_CHECKING:
     import pandas as pd

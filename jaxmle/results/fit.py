@@ -15,7 +15,7 @@ from jaxmle.results.estimates import estimate, with_root
 from jaxmle.results.summary import Summary, summarize
 from jaxmle.solver.newton import MOST_DENSE
 from jaxmle.solver.status import BOUNDARY, Status
-from jaxmle.tracing.compiled import double_precision
+from jaxmle.tracing.settings import double_precision
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -12,7 +12,7 @@ from jaxmle.problem.messages import choose, listing, warn
 from jaxmle.results.errors import HigherMaximumError
 from jaxmle.results.fit import Fit
 from jaxmle.results.wald import normal_quantile
-from jaxmle.tracing.compiled import double_precision
+from jaxmle.tracing.settings import double_precision
 
 
 class Profiles:

@@ -9,7 +9,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
 from typing import Any, TypeVar
 
-from jaxmle.progress import progress as progress
 from jaxmle.progress import result_of
 from jaxmle.tracing.backend import devices, on_cpu
 from jaxmle.tracing.settings import for_other_thread

@@ -10,7 +10,6 @@ import numpy as np
 
 from jaxmle.numerics.arrays import is_traced
 from jaxmle.tracing.kernel import Allowance, Kernel
-from jaxmle.tracing.settings import double_precision as double_precision
 from jaxmle.tracing.xla import MOST_PROGRAMS, MOST_SHAPES
 
 # How many evaluations a maximization usually takes.

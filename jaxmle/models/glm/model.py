@@ -23,7 +23,8 @@ from jaxmle.results.errors import FitError
 from jaxmle.results.fit import Fit
 from jaxmle.results.fits import Fits
 from jaxmle.running.problem import require_steps
-from jaxmle.tracing.compiled import compiled, double_precision
+from jaxmle.tracing.compiled import compiled
+from jaxmle.tracing.settings import double_precision
 
 # The start is taken from at most this many rows, or 20 per coefficient.
 _START_ROWS = 4_000

@@ -17,7 +17,8 @@ from jaxmle.models.glm.response import Named, Response
 from jaxmle.models.linear import combine_errors
 from jaxmle.models.requests import check_interval, check_simulation, interval_table, side_column
 from jaxmle.results.wald import normal_quantile
-from jaxmle.tracing.compiled import compiled, double_precision
+from jaxmle.tracing.compiled import compiled
+from jaxmle.tracing.settings import double_precision
 
 
 def predict(

@@ -18,7 +18,8 @@ from jaxmle.models.mixed.effects import Conditional
 from jaxmle.models.mixed.factors import Factor
 from jaxmle.models.mixed.groups import Groups
 from jaxmle.numerics.arrays import to_host
-from jaxmle.tracing.compiled import compiled, double_precision
+from jaxmle.tracing.compiled import compiled
+from jaxmle.tracing.settings import double_precision
 
 if TYPE_CHECKING:
     from jaxmle.models.glmm.model import Glmm

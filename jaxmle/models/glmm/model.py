@@ -20,7 +20,8 @@ from jaxmle.results.errors import Diagnosis, FitError
 from jaxmle.results.fit import Fit
 from jaxmle.results.fits import Fits, warn_of_failures
 from jaxmle.solver.status import INNER, Status
-from jaxmle.tracing.compiled import compiled, double_precision
+from jaxmle.tracing.compiled import compiled
+from jaxmle.tracing.settings import double_precision
 
 _FEWEST_ROWS_TO_REFINE = 20_000
 

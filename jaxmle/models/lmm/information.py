@@ -19,7 +19,8 @@ from jaxmle.models.lmm.reduction import Reduction
 from jaxmle.models.lmm.start import principal_axes
 from jaxmle.numerics.arrays import to_host
 from jaxmle.numerics.inverse import invert
-from jaxmle.tracing.compiled import compiled, double_precision
+from jaxmle.tracing.compiled import compiled
+from jaxmle.tracing.settings import double_precision
 
 # The share of its own information below which a direction has none.
 _FLAT = 1e-10

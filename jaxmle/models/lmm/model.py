@@ -16,7 +16,7 @@ from jaxmle.models.mixed.factors import Factor, check_identifiable, group_terms
 from jaxmle.results.fits import warn_of_failures
 from jaxmle.running.problem import require_steps
 from jaxmle.solver.status import INVALID
-from jaxmle.tracing.compiled import double_precision
+from jaxmle.tracing.settings import double_precision
 
 
 def lmm(formula: str, data: Any, *, var_weights: Any = None) -> "Lmm":
