@@ -56,8 +56,10 @@ def test_either_variance_of_a_series_may_vanish():
     close(white.params["noise"], noise.std(ddof=1), rtol=1e-5)
 
 
-def test_nested_crossed_and_reml_match_a_dense_oracle_away_from_the_maximum():
+@pytest.mark.parametrize(("is_traced", "turn"), [(False, 2**18), (False, 300), (True, 300)])
+def test_nested_crossed_and_reml_match_a_dense_oracle_away_from_the_maximum(is_traced, turn, monkeypatch):
     """The terms are not concave at the start, and every derivative of the mode matters."""
+    monkeypatch.setattr("jaxmle.objective.joint.SIDE_BY_SIDE", turn)
     rng = np.random.default_rng(1)
     g, h, y = rng.permutation(96) // 4, rng.integers(3, size=96), rng.normal(0, 2, 96)
     Z = np.column_stack([np.ones(96), np.eye(24)[g], np.eye(6)[g // 4], np.eye(3)[h]])
@@ -80,8 +82,10 @@ def test_nested_crossed_and_reml_match_a_dense_oracle_away_from_the_maximum():
     with jax.enable_x64():
         problem = pose(joint, init, None, "mu", 1, None, None, None)
         task = first_task(problem.model, problem.starts[0], np.zeros(36), 0)
-        point = jax.device_get(jax.jit(problem.model)(task.z, task.aux, problem.arguments()))
-    assert (len(problem.structure.pattern.members), len(problem.structure.pattern.border)) == (2, 4)
+        if is_traced:
+            point = jax.device_get(jax.jit(problem.model)(task.z, task.aux, problem.arguments()))
+        else:
+            point = WholeEngine(problem.model, problem.arguments()).runner(problem.model)(task).point
     value, mode, variance = laplace(task.z)
     gradient, hessian = differences(lambda at: laplace(at)[0], task.z)
     close([point.value, *point.gradient, *point.hessian.flat], [value, *gradient, *hessian.flat], rtol=2e-5)

@@ -4,12 +4,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental import sparse
+from jax.scipy.signal import convolve2d
 from jax.scipy.stats import multivariate_normal
 
 import jaxmle
 from jaxmle import latent
-from jaxmle.numerics.structured import factor, solve
+from jaxmle.linalg import symbolic
+from jaxmle.linalg.cholesky import factorize
+from jaxmle.objective.mode import padded
 from jaxmle.running.problem import pose
+from jaxmle.tracing.compiled import compiled
 
 RNG = np.random.default_rng(0)
 N = 60
@@ -23,6 +28,9 @@ DATA = {
     "Z": np.eye(N)[RNG.integers(N, size=100)],
     "Q": np.eye(N) + 0.3 * (np.eye(N, k=2) + np.eye(N, k=-2)),
 }
+EDGES = RNG.integers(200, size=(2, 200))
+with jax.enable_x64():
+    BAND = sparse.BCOO.fromdense(np.triu(DATA["Q"]))
 
 
 def curve(x):
@@ -70,21 +78,39 @@ CASES = {
     "loadings": (lambda p, d: curve(p["u"] @ (p["a"] + d["Q"][:3, :7])), {"u": (N, 3)}, 3),
     "indicators": (lambda p, d: curve(d["Z"] @ p["u"]), {"u": N}, 1),
     "segment sum": (lambda p, d: curve(jax.ops.segment_sum(p["u"], np.arange(N) // 3, N // 3)), {"u": N}, 3),
-    "nested": (nested, {"u": N, "v": 12, "w": 4}, 3),
+    "nested": (nested, {"u": N, "v": 12, "w": 4}, 4),
     "centred": (lambda p, d: curve(p["u"] - p["v"][d["parent"]]), {"u": N, "v": 12}, 2),
     "centred twice": (centred_twice, {"u": N, "v": 12, "w": 4}, 3),
     "crossed": (lambda p, d: curve(p["u"][d["g"]] + p["v"][d["h"]]), {"u": N, "v": 5}, 6),
     "crossed in one leaf": (lambda p, d: curve(p["u"][d["g"]] + p["u"][N + d["h"]]), {"u": N + 5}, 6),
     "walk": (lambda p, d: curve(jnp.diff(p["u"])), {"u": N}, 3),
-    "shuffled walk": (lambda p, d: curve(jnp.diff(p["u"][d["order"]])), {"u": N}, 3),
+    "shuffled walk": (lambda p, d: curve(jnp.diff(p["u"][d["order"]])), {"u": N}, 4),
     "walk and level": (lambda p, d: curve(jnp.diff(p["u"]) - p["v"]), {"u": N, "v": 1}, 4),
     "ring": (lambda p, d: curve(p["u"] - jnp.roll(p["u"], 1)), {"u": N}, 6),
-    "vector state": (lambda p, d: curve(p["u"][1:] - p["u"][:-1] @ (p["a"] + jnp.eye(2))), {"u": (N, 2)}, 6),
+    "vector state": (lambda p, d: curve(p["u"][1:] - p["u"][:-1] @ (p["a"] + jnp.eye(2))), {"u": (N, 2)}, 8),
     "trend": (trend, {"u": N, "v": N}, 9),
     "panel": (lambda p, d: curve(jnp.diff(p["u"], axis=0)), {"u": (N, 3)}, 3),
     "precision": (lambda p, d: -p["u"] @ d["Q"] @ p["u"], {"u": N}, 6),
     "scan": (by_scan, {"u": N}, 3),
     "counter": (by_counter, {"u": N}, 3),
+    "lattice": (lambda p, d: curve(jnp.diff(p["u"], axis=0)) + curve(jnp.diff(p["u"], axis=1)), {"u": (15, 15)}, 8),
+    "neighbours": (lambda p, d: curve(p["u"][EDGES[0]] - p["u"][EDGES[1]]), {"u": 200}, 10),
+    "wide crossing": (lambda p, d: curve(p["u"][EDGES[0]] * p["v"][EDGES[1] // 2]), {"u": 200, "v": 100}, 12),
+    "BCOO": (lambda p, d: -p["u"] @ (BAND @ p["u"]), {"u": N}, 5),
+    "BCOO on the right": (lambda p, d: curve(p["u"].T @ BAND), {"u": (N, 2)}, 9),
+    "BCSR": (lambda p, d: curve(sparse.BCSR.from_bcoo(BAND) @ p["u"]), {"u": N}, 9),
+    "scaled and transposed": (lambda p, d: curve((p["a"] * BAND[:50]).T @ p["u"]), {"u": 50}, 9),
+    "convolution": (lambda p, d: curve(jnp.convolve(p["u"], p["a"] + d["x"][:3])), {"u": N}, 5),
+    "latent filter": (lambda p, d: curve(jnp.convolve(p["u"], p["v"], "valid")), {"u": N, "v": 2}, 5),
+    "stencil": (lambda p, d: curve(convolve2d(p["u"], np.array([[0, 1.0], [1, -2]]), "same")), {"u": (15, 15)}, 12),
+    "norms of rows": (lambda p, d: curve(jnp.linalg.norm(p["u"] + 3, axis=1)), {"u": (N, 2)}, 2),
+    "squared norm": (lambda p, d: -(jnp.linalg.norm(jnp.diff(p["u"])) ** 2), {"u": 200}, 3),
+    "norm": (lambda p, d: -jnp.linalg.norm(jnp.diff(p["u"])), {"u": 200}, 7),
+    "sum": (lambda p, d: curve(jnp.diff(p["u"])) - p["u"].sum() ** 2, {"u": 200}, 7),
+    "standardized": (lambda p, d: curve((p["u"] - p["u"].mean()) / (9 + p["u"].std())), {"u": 200}, 10),
+    "softmax": (lambda p, d: d["x"][:200] ** 2 @ jax.nn.log_softmax(p["u"]), {"u": 200}, 4),
+    "contrasts": (lambda p, d: curve(p["u"] @ d["Z"].reshape(200, -1)[:, :2] + d["x"][:200] @ p["u"]), {"u": 200}, 10),
+    "sums by group": (lambda p, d: curve(jax.ops.segment_sum(p["u"], d["h"], 5)), {"u": 4 * N}, 16),
 }
 
 
@@ -95,33 +121,29 @@ def test_the_pattern_reproduces_the_dense_hessian(name):
     init = {"a": 0.0} | {k: latent(np.zeros(shape)) for k, shape in shapes.items()}
     with jax.enable_x64():
         problem = pose(joint, init, DATA, None, 1, None, None, None)
-        pattern, z = problem.structure.pattern, np.random.default_rng(1).uniform(0.1, 0.6, problem.layout.size)
-        assert pattern.colours <= colours
-        information = -np.asarray(
-            jax.jit(jax.hessian(lambda z: joint(problem.layout.shaped(z), jax.tree.map(jnp.asarray, DATA))))(z)
-        )[1:, 1:]
-        products = (pattern.colour == np.arange(pattern.colours)[:, None]) @ information
-        solved, logdet = jax.jit(solve)(pattern, products, z[None, 1:])
-    np.testing.assert_allclose(logdet, np.linalg.slogdet(information)[1], rtol=1e-11)
-    np.testing.assert_allclose(solved[0], np.linalg.solve(information, z[1:]), atol=1e-11)
-
-
-def test_an_indefinite_matrix_has_no_determinant():
-    with jax.enable_x64():
-        problem = pose(lambda p, _: curve(p), latent(np.zeros(N)), None, None, 1, None, None, None)
-        assert np.isnan(jax.jit(factor)(problem.structure.pattern, np.r_[-1.0, -1.0, np.ones(N - 2)][None]).logdet)
+        z, laplace = (
+            np.random.default_rng(1).uniform(0.1, 0.6, problem.layout.size),
+            problem.model.laplace(problem.arguments()),
+        )
+        hessian = jax.hessian(lambda z: joint(problem.layout.shaped(z), jax.tree.map(jnp.asarray, DATA)))
+        information, pattern = -np.asarray(compiled(hessian)(z))[1:, 1:], problem.structure.pattern
+        factor = factorize(pattern.plan, laplace._joint.expand(z[:1], laplace._completed(z[:1], z[1:]))[2])
+    assert pattern.colours <= colours
+    np.testing.assert_allclose(factor.logdet, np.linalg.slogdet(information)[1], rtol=1e-11)
+    solved = factor.solve(padded(z[1:], pattern.size))[: len(information)]
+    np.testing.assert_allclose(solved, np.linalg.solve(information, z[1:]), atol=1e-11)
 
 
 @pytest.mark.parametrize(
     ("terms", "reason"),
     [
-        (lambda u: curve(u - u.mean()), "many latents"),
         (lambda u: curve(jnp.cumsum(u)), "many latents"),
         (lambda u: curve(jnp.sort(u)[1:]), "`sort`"),
         (lambda u: curve(jax.lax.scan(lambda x, e: (x / 2 + e, x), 0.0, u)[1]), "a loop carries"),
-        (lambda u: curve(u[RNG.integers(len(u), size=(2, 3 * len(u)))].sum(0)), "neither blocks|entries"),
+        (lambda u: curve(u[RNG.integers(len(u), size=(2, 3 * len(u)))].sum(0)), "would need over .* GB"),
     ],
 )
-def test_many_entangled_latents_are_refused(terms, reason):
+def test_many_entangled_latents_are_refused(terms, reason, monkeypatch):
+    monkeypatch.setattr(symbolic, "MOST_BYTES", 1e8)
     with pytest.raises(ValueError, match=f"20,000 latent values is too dense.*({reason})"):
         jaxmle.fit(lambda u, _: terms(u), latent(np.zeros(20_000)))

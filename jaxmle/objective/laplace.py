@@ -1,110 +1,126 @@
-"""The marginal objective of many latents, in time linear in their number.
+"""The marginal objective of many latents, at the cost of a few sparse factorizations.
 
 With F the joint log-likelihood, N = -F_uu, and G = F - log det N / 2 (plus any quadrature), L(t) = G(t, u(t)) at the
 mode u(t). With P the derivative of (t, u(t)) and v = N⁻¹ G_u, the implicit function theorem gives exactly
 
     L' = P' G'    and    L'' = P' (G + v' F_u)'' P.
+
+The slope of log det N in N's entries is the selected inverse. On the host, the steps are NumPy's and only the
+derivatives of F are programs. Under a trace the same code makes one program.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxmle.linalg.cholesky import Factor
+from jaxmle.linalg.indexing import gather
 from jaxmle.numerics.arrays import Array
-from jaxmle.numerics.structured import Pattern, factor, solve
-from jaxmle.objective.marginal import Mode, Total, map_sparing
-from jaxmle.objective.mode import find_mode, scrambled
-from jaxmle.objective.quadrature import Summands
-from jaxmle.objective.terms import WORKING_SIZE, Part
+from jaxmle.objective.hessian import Pattern, each, turns
+from jaxmle.objective.joint import Joint, kernel
+from jaxmle.objective.marginal import Mode
+from jaxmle.objective.mode import find_mode, padded, scrambled
+from jaxmle.objective.quadrature import Blocks, Quadrature, correction_change, correction_slope
 from jaxmle.solver.newton import Point
 from jaxmle.solver.status import INTERIOR, INVALID
+from jaxmle.tracing.program import Program
 
 
-class Structure(NamedTuple):
-    """The arrays that describe a model's latents."""
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Structure:
+    """A joint log-likelihood and the pattern of its Hessian in the inner coordinates.
 
+    The programs take t, u, the model's arguments and `constants`. Where `completion` is given, it appends to u the
+    sums and multipliers of `structure.sums`, which `joint` then takes.
+    """
+
+    joint: Program = field(metadata={"static": True})
+    completion: Program | None = field(metadata={"static": True})
+    constants: Sequence[Array]
     pattern: Pattern
-    summands: Summands | None
+    covariance: Array  # the entry of each pair of fixed effects
+    blocks: Blocks | None = None  # for quadrature
 
     def mapped(self) -> "Structure":
         """For each array, whether it has an axis of datasets."""
         flags = jax.tree.map(lambda _: False, self)
-        owners = self.summands and [own.ndim > 1 for own in self.summands.owners]
-        return flags._replace(summands=flags.summands and flags.summands._replace(owners=owners))
+        owners = self.blocks and [own.ndim > 1 for own in self.blocks.owners]
+        return replace(flags, blocks=flags.blocks and flags.blocks._replace(owners=owners))
 
 
-@dataclass(frozen=True)
-class Split:
-    """Stands for the vector of all coordinates. Joined, the outer ones would be differentiated with the inner."""
+class Laplace:
+    """The marginal objective on one dataset, NaN where the mode is not found."""
 
-    outer: Array
-    inner: Array
+    def __init__(
+        self, structure: Structure, arrays: Sequence[Array], largest: int, rule: Quadrature | None, traced: bool
+    ) -> None:
+        self._structure, self._pattern, self._xp = structure, structure.pattern, jnp if traced else np
+        self._joint = Joint(structure.joint, [*arrays, *structure.constants], structure.pattern, largest, traced)
+        self._complete = structure.completion and kernel(_run, structure.completion, self._joint.inputs, traced, 30)
+        given = structure.blocks, self._joint.inputs
+        self._quadrature = rule and [kernel(f, rule, given, traced) for f in (correction_slope, correction_change)]
 
-    def __getitem__(self, span: slice) -> Array:
-        size = len(self.outer)
-        return self.outer[span] if span.start < size else self.inner[span.start - size : span.stop - size]
+    def __call__(self, t: Array, previous: Mode) -> Point:
+        xp, joint, count, size = self._xp, self._joint, len(previous.z), len(t)
+        search = find_mode(lambda u: joint.expand(t, self._completed(t, u)), self._pattern, previous.z, xp)
+        unfound = xp.where(search.outcome == INVALID, np.nan, np.inf)
+        if xp is np and search.outcome != INTERIOR:
+            mode = Mode(search.place.u, np.full(count, unfound), np.nan * previous.covariance)
+            return Point(np.float64(np.nan), np.full(size, np.nan), np.full((size, size), np.nan), mode)
+
+        u, entries, factor = (
+            self._completed(t, search.place.u),
+            search.entries,
+            Factor(self._pattern.plan, search.factor),
+        )
+        inverse = factor.selected_inverse()
+        value, weights = search.place.value - factor.logdet / 2 + count * np.log(2 * np.pi) / 2, inverse / -2
+        if self._quadrature:
+            gain, (more_t, more_u, more_weights) = self._quadrature[0](t, u, entries)
+            value, weights = value + gain, weights + more_weights
+        in_t, in_u = joint.slope(t, u, weights)
+        if self._quadrature:
+            in_t, in_u = in_t + more_t, in_u + more_u
+
+        # The function's own Hessian must undo the sparse solve, or the pattern has missed an entry.
+        unit = xp.sqrt(abs(entries[:count]))
+        probe = unit * scrambled(count, xp)
+        adjoint, solved = factor.solve(xp.stack([in_u, padded(probe, len(u))]))
+        residual = (joint.times(t, u, solved)[:count] + probe) / unit
+        is_found = (search.outcome == INTERIOR) & (abs(residual).max() < 1e-7 * abs(solved[:count] * unit).max())
+
+        def hessian_rows(dt: Array, du: Array) -> Array:
+            moved = joint.change(t, u, dt, du)
+            extra = self._quadrature[1](t, u, entries, dt, du, moved) if self._quadrature else (0, 0, 0)
+            of_t, of_u = joint.bend(t, u, adjoint, weights, dt, du, factor.inverse_change(moved) / -2 + extra[2])
+            return of_t + extra[0] + xp.einsum("in,jn->ij", of_u + extra[1], path)
+
+        axes = np.eye(size)
+        path = factor.solve(self._in_turns(partial(joint.pull, t, u), axes)) if size else xp.zeros((0, len(u)))
+        hessian = self._in_turns(hessian_rows, axes, path) if size else axes
+        covariance = gather(inverse, self._structure.covariance)
+        mode = Mode(u[:count], xp.where(is_found, inverse[:count], unfound), covariance)
+        gradient = in_t + xp.einsum("in,n->i", path, in_u)
+        return Point(xp.where(is_found, value, np.nan), gradient, (hessian + hessian.T) / 2, mode)
+
+    def _completed(self, t: Array, u: Array) -> Array:
+        return self._complete(t, u) if self._complete else u
+
+    def _in_turns(self, function: Any, *items: Array) -> Array:
+        count = len(items[0])
+        order = turns(count, self._joint.most_directions)
+        grouped = (
+            item[order % count] if order.size > count else item.reshape(*order.shape, *item.shape[1:]) for item in items
+        )
+        results = each(function, *grouped, traced=self._joint.traced)
+        return results.reshape(order.size, results.shape[-1])[:count]
 
 
-def integrate(
-    total: Total, largest: int, pattern: Pattern, correction: Callable[..., Array] | None, outer: Array, previous: Mode
-) -> Point:
-    """The marginal objective, NaN where the mode is not found. `correction(t, u, products)` is the quadrature's."""
-    size, count = len(outer), len(previous.z)
-    slope = jax.value_and_grad(lambda t, u: total(Part.value, Split(t, u)), 1)
-
-    def expand(t: Array, u: Array) -> tuple[Array, Array, Array]:
-        """F, F_u and the products of N."""
-
-        def along(colour: Array) -> tuple[Array, Array, Array]:
-            (value, gradient), (_, product) = jax.jvp(lambda u: slope(t, u), (u,), (-pattern.seed(colour),))
-            return value, gradient, product
-
-        values, gradients, products = map_sparing(along, np.arange(pattern.colours), largest)
-        return values[0], gradients[0], products
-
-    @jax.jit
-    def lagrangian(t: Array, u: Array, adjoint: Array, ridge: Array) -> tuple[Array, Array]:
-        """G + v' F_u. Its slope in a `ridge` on N's diagonal gives the variances."""
-        value, gradient, products = expand(t, u)
-        logdet, covariance, _ = factor(pattern, pattern.add_diagonal(products, ridge))
-        extra = correction(t, u, products) if correction else 0
-        return value - logdet / 2 + extra + adjoint @ gradient, covariance
-
-    search = find_mode(lambda u: expand(outer, u), pattern, previous.z)
-    u, products, zero = search.u, search.products, jnp.zeros(count)
-    (value, covariance), (in_t, in_u, in_ridge) = jax.value_and_grad(lagrangian, (0, 1, 3), has_aux=True)(
-        outer, u, zero, zero
-    )
-    unit = jnp.sqrt(pattern.diagonal(products))
-    probe, axes = unit * scrambled(count), np.eye(size)
-    pulls = jax.lax.map(jax.linearize(lambda t: slope(t, u)[1], outer)[1], axes)
-    solved = solve(pattern, products, jnp.concatenate([probe[None], in_u[None], pulls]))[0]
-    path = solved[2:]
-
-    steepest = jax.grad(lambda t, u: lagrangian(t, u, solved[1], zero)[0], (0, 1))
-
-    def afresh(dt: Array, du: Array) -> tuple[Array, Array]:
-        """The terms' stored derivatives would take some thirty arrays. The zero keeps XLA from storing them anyway."""
-        return jax.jvp(steepest, (outer + 0 * dt, u + 0 * du), (dt, du))[1]
-
-    change = afresh if largest * min(pattern.colours, 4) > WORKING_SIZE // 2 else jax.linearize(steepest, outer, u)[1]
-
-    def hessian_row(direction: tuple[Array, Array]) -> Array:
-        of_t, of_u = change(*direction)
-        return of_t + path @ of_u
-
-    hessian = jax.lax.map(hessian_row, (axes, path))
-
-    # The function's own Hessian must undo the structured solve, or the pattern has missed an entry.
-    residual = (jax.jvp(lambda u: slope(outer, u)[1], (u,), (solved[0],))[1] + probe) / unit
-    is_found = (search.outcome == INTERIOR) & (abs(residual).max() < 1e-7 * abs(solved[0] * unit).max())
-    variance = jnp.where(is_found, -2 * in_ridge, jnp.where(search.outcome == INVALID, np.nan, np.inf))
-    effects = len(previous.covariance)
-    value = jnp.where(is_found, value + count * np.log(2 * np.pi) / 2, np.nan)
-    return Point(
-        value, in_t + path @ in_u, (hessian + hessian.T) / 2, Mode(u, variance, covariance[:effects, :effects])
-    )
+def _run(program: Program, t: Array, u: Array, inputs: Sequence[Array]) -> Array:
+    return program.run([t, u, *inputs])[0]

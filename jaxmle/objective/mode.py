@@ -1,14 +1,15 @@
-"""Newton's method for the conditional mode of many latents, whose information is a structured matrix."""
+"""Newton's method for the conditional mode of many latents, whose information is sparse."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxmle.numerics.arrays import Array, select
-from jaxmle.numerics.structured import Pattern, solve
+from jaxmle.linalg.cholesky import factorize
+from jaxmle.linalg.indexing import add_at, gather
+from jaxmle.numerics.arrays import Array, is_traced, namespace, repeat, select
+from jaxmle.objective.hessian import Pattern
 from jaxmle.solver.newton import RESOLUTION, STEADY
 from jaxmle.solver.status import INTERIOR, INVALID, RUNNING, STALLED
 
@@ -24,74 +25,104 @@ class Step(NamedTuple):
     damping: Array  # 0 where the information is positive definite
 
 
-class Search(NamedTuple):
+class Place(NamedTuple):
     u: Array
     value: Array
-    products: Array
     step: Step
     decrement: Array
     fraction: Array  # of the step, to try next
+
+
+class Search(NamedTuple):
+    place: Place
+    # At the last point tried, which is the mode if one is found.
+    entries: Array
+    factor: Array
     count: Array
     outcome: Array
 
 
-def find_mode(evaluate: Callable[[Array], tuple[Array, ...]], pattern: Pattern, start: Array) -> Search:
-    """`evaluate` gives the value, the gradient and the information's products."""
+def find_mode(evaluate: Callable[[Array], tuple[Array, ...]], pattern: Pattern, start: Array, xp: Any) -> Search:
+    """`evaluate` gives the value, the gradient and the information's entries."""
     eps = np.finfo(float).eps
 
-    def iterate(old: Search) -> Search:
-        first, u = old.count == 0, old.u + old.fraction * old.step.step
-        value, gradient, products = evaluate(u)
-        diagonal, noise = abs(pattern.diagonal(products)), UNREADABLE + 100 * eps * abs(old.value)
-        is_finite = jnp.isfinite(value + 0 * (gradient + diagonal).sum())
+    def iterate(search: Search) -> Search:
+        first, old = search.count == 0, search.place
+        u = old.u + old.fraction * old.step.step
+        value, gradient, entries = evaluate(u)
+        gradient, diagonal = gradient[: len(u)], abs(entries[: len(u)])
+        noise, is_finite = UNREADABLE + 100 * eps * abs(old.value), xp.isfinite(value + gradient.sum() + entries.sum())
         rises = (value - old.value > 0.1 * old.fraction * old.decrement - noise) | (old.decrement < UNREADABLE)
         accepted = is_finite & (first | rises)
 
-        step = _damped_step(pattern, products, gradient, old.step, accepted)
-        decrement, floor = gradient @ step.step, (eps * u) ** 2 @ diagonal
+        step, factor = damped_step(pattern, entries, gradient, (old.step, search.factor), accepted)
+        decrement, floor = _dot(gradient, step.step), eps**2 * _dot(u * u, diagonal)
         at_noise = (old.decrement < UNREADABLE) & (decrement > old.decrement / 2)
         is_still = ~first & accepted & (step.damping == 0) & ((decrement < CONVERGED + floor) | at_noise)
         # On a drift to infinity the decrement vanishes too, but the curvature does not settle.
         is_flat = (old.decrement < UNREADABLE) & ~(abs(step.logdet - old.step.logdet) < STEADY)
         is_found = is_still & ~is_flat & (floor < RESOLUTION)
 
-        new = Search(u, value, products, step, decrement, jnp.fmin(1, 4 * old.fraction), old.count, old.outcome)
-        new = select(accepted, new, old._replace(fraction=old.fraction / jnp.where(is_finite, 4, 16)))
-        ends = is_still | (old.count >= MOST_EVALUATIONS) | (new.fraction < 1e-30) | jnp.isnan(new.decrement)
-        outcome = jnp.select([first & ~is_finite, is_found, ends], [INVALID, INTERIOR, STALLED], RUNNING)
-        return new._replace(count=old.count + 1, outcome=outcome.astype(np.int32))
+        new = Place(u, value, step, decrement, xp.fmin(1, 4 * old.fraction))
+        back = old._replace(fraction=old.fraction / xp.where(is_finite, 4, 16))
+        new = select(accepted, new, back) if xp is not np else new if accepted else back
+        ends = is_still | (search.count >= MOST_EVALUATIONS) | (new.fraction < 1e-30) | xp.isnan(new.decrement)
+        outcome = xp.where(first & ~is_finite, INVALID, xp.where(is_found, INTERIOR, xp.where(ends, STALLED, RUNNING)))
+        return Search(new, entries, factor, search.count + 1, outcome.astype(np.int32))
 
-    zero, products = np.zeros(()), jnp.zeros((pattern.colours, len(start)))
-    step = Step(jnp.zeros_like(start), zero, zero)
-    first = Search(start, zero, products, step, zero, zero + 1, np.int32(0), np.int32(RUNNING))
-    return jax.lax.while_loop(lambda search: search.outcome == RUNNING, iterate, first)
+    zero, blank = xp.zeros(()), (xp.zeros(len(pattern.sources)), xp.zeros(pattern.plan.storage + 1))
+    place = Place(start, zero, Step(xp.zeros(len(start)), zero, zero), zero, zero + 1)
+    return repeat(
+        lambda search: search.outcome == RUNNING, iterate, Search(place, *blank, np.int32(0), np.int32(RUNNING))
+    )
 
 
-def scrambled(size: int) -> Array:
+def scrambled(size: int, xp: Any = np) -> Array:
     """Fixed numbers between -1/2 and 1/2, with no pattern that a model could share."""
-    index = jnp.arange(1.0, size + 1)
+    index = xp.arange(1.0, size + 1)
     turns = index * (index * 0.6180339887498949 + 0.4142135623730951)
-    return turns - jnp.floor(turns) - 0.5
+    return turns - xp.floor(turns) - 0.5
 
 
-def _damped_step(pattern: Pattern, products: Array, gradient: Array, last: Step, active: Array) -> Step:
-    """Newton's step, or else one with a few times the least damping that makes the information definite."""
+def padded(vector: Array, size: int) -> Array:
+    xp = namespace(vector)
+    return vector if len(vector) == size else xp.concatenate([vector, xp.zeros(size - len(vector))])
 
-    def scale() -> Array:
+
+def damped_step(
+    pattern: Pattern, entries: Array, gradient: Array, last: tuple[Step, Array], active: Array
+) -> tuple[Step, Array]:
+    """Newton's step, or else one with a few times the least damping that makes the information definite; its factor."""
+    xp, count = namespace(entries), len(gradient)
+
+    def damped(damping: Array) -> tuple[Array, Array]:
         """A latent's own curvature may be passing through zero, so that of its colour counts too."""
-        own = abs(pattern.diagonal(products))
-        sums = jax.ops.segment_sum(jnp.stack([own, jnp.ones_like(own)], 1), pattern.colour, pattern.colours)
-        both = own + (sums[:, 0] / sums[:, 1])[pattern.colour]
-        return jnp.where(both > 0, both, jnp.where(gradient == 0, 1, gradient**2))
-
-    def attempt(state: tuple[Array, Array, Step]) -> tuple[Array, Array, Step]:
-        _, damping, before = state
-        ridge = jax.lax.cond(damping > 0, lambda: damping * scale(), lambda: jnp.zeros_like(gradient))
+        own, colour = abs(entries[:count]), pattern.colour[:count]
+        sums = add_at(xp.zeros((2, pattern.colours)), colour, xp.stack([own, xp.ones(count)]))
+        both = own + gather(sums[0] / sums[1], colour)
+        ridge = damping * xp.where(both > 0, both, xp.where(gradient == 0, 1, gradient**2))
         # Symmetry can hold the gradient at zero on a saddle.
-        pull = gradient + jnp.sqrt(UNREADABLE * ridge) * scrambled(len(ridge))
-        step, logdet = solve(pattern, pattern.add_diagonal(products, ridge), pull[None])
-        is_done = jnp.isfinite(logdet) & ((damping == 0) | jnp.isfinite(before.logdet)) | (damping > MOST_DAMPING)
-        more = jnp.where(damping == 0, jnp.maximum(LEAST_DAMPING, last.damping / 64), 2 * damping)
-        return ~is_done, more, Step(step[0], logdet, damping)
+        return entries + padded(ridge, len(entries)), gradient + xp.sqrt(UNREADABLE * ridge) * scrambled(count, xp)
 
-    return jax.lax.while_loop(lambda state: state[0], attempt, (active, np.zeros(()), last))[2]
+    def attempt(state: tuple[Any, ...]) -> tuple[Any, ...]:
+        _, damping, before, _ = state
+        values, pull = _branch(damping > 0, lambda: damped(damping), lambda: (entries, gradient))
+        factor = factorize(pattern.plan, values)
+        is_definite = xp.isfinite(factor.logdet)
+        is_done = is_definite & ((damping == 0) | xp.isfinite(before.logdet)) | (damping > MOST_DAMPING)
+        more = xp.where(damping == 0, xp.maximum(LEAST_DAMPING, last[0].damping / 64), 2 * damping)
+        step = factor.solve(padded(pull, pattern.size))[:count] + 0 * factor.logdet
+        return ~is_done, more, Step(step, factor.logdet, damping), factor.numbers
+
+    return repeat(lambda state: state[0], attempt, (active, np.zeros(()), *last))[2:]
+
+
+def _branch(condition: Array, chosen: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+    return (
+        jax.lax.cond(condition, chosen, otherwise) if is_traced(condition) else chosen() if condition else otherwise()
+    )
+
+
+def _dot(a: Array, b: Array) -> Array:
+    """Without BLAS, whose threads would spin on and take the cores from XLA's."""
+    return (a * b).sum() if is_traced(a, b) else np.einsum("i,i", a, b)

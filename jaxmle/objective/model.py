@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from jaxmle.numerics.arrays import Array, namespace
-from jaxmle.objective.laplace import Structure, integrate
+from jaxmle.objective.laplace import Laplace, Structure
 from jaxmle.objective.marginal import Mode, marginalize
 from jaxmle.objective.quadrature import Quadrature
 from jaxmle.objective.terms import Part, Terms
@@ -80,27 +80,27 @@ class Model:
             result if self.penalty is None else jax.tree.map(operator.add, result, sums.penalty(function, *arguments))
         )
 
-    def evaluate(self, sums: Sums, z: Array, extras: Extras, differentiable: bool = False) -> Point:
+    def evaluate(
+        self, sums: Sums, z: Array, extras: Extras, differentiable: bool = False, laplace: Laplace | None = None
+    ) -> Point:
+        """Without `laplace`, the inner coordinates are integrated densely."""
         if extras.mode is None:
             point = Point(*self.total(sums, Part.derivatives, z))._replace(aux=None)
         else:
-            point = self._marginal(sums, z, extras.mode, differentiable)
-            z = namespace(z).concatenate([z, point.aux.z])
+            dense = partial(marginalize, partial(self.total, sums), differentiable=differentiable)
+            point = (laplace or dense)(z, extras.mode)
+            z = namespace(z, point).concatenate([z, point.aux.z])
         return point._replace(aux=Extras(None if self.penalty is None else -sums.penalty(Part.value, z), point.aux))
 
-    def _marginal(self, sums: Sums, z: Array, mode: Mode, differentiable: bool) -> Point:
-        total = partial(self.total, sums)
-        if not isinstance(sums, Whole) or sums.arguments.structure is None:
-            return marginalize(total, z, mode, differentiable)
-        pattern, summands = sums.arguments.structure
-        arrays = jax.tree.leaves(sums.arguments._replace(structure=None))
-        correction = (
-            partial(self.quadrature.correction, pattern, summands, arrays) if self.quadrature and summands else None
-        )
-        return integrate(total, self.terms.largest, pattern, correction, z, mode)
+    def laplace(self, arguments: Arguments, traced: bool = False) -> Laplace | None:
+        """The marginal objective on these data, if the inner coordinates have a structure."""
+        if arguments.structure is None or not self.inner:
+            return None
+        arrays = jax.tree.leaves(arguments._replace(structure=None))
+        return Laplace(arguments.structure, arrays, self.terms.largest, self.quadrature, traced)
 
     def __call__(self, z: Array, extras: Extras, arguments: Arguments) -> Point:
-        return self.evaluate(Whole(self, arguments), z, extras)
+        return self.evaluate(Whole(self, arguments), z, extras, laplace=self.laplace(arguments, traced=True))
 
     def slope(self, z: Array, extras: Extras, arguments: Arguments) -> tuple[Array, Array]:
         """The value and the gradient, without a Hessian where none is needed on the way."""

@@ -2,9 +2,10 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,16 +13,19 @@ import numpy as np
 
 from jaxmle.numerics.arrays import Array
 from jaxmle.numerics.linalg import inverse_root
-from jaxmle.numerics.structured import Pattern, tier_rows
-from jaxmle.objective.marginal import map_sparing
+from jaxmle.objective.joint import changes
+from jaxmle.objective.terms import WORKING_SIZE, map_within
 from jaxmle.tracing.program import Program
 
 MOST_NODES, MOST_POINTS = 100, 10_000
 
 
-class Summands(NamedTuple):
+class Blocks(NamedTuple):
+    """An index past the end is padding."""
+
+    members: Array  # the latents (width, blocks)
+    entries: Array  # the information's entry for each pair of them (width, width, blocks)
     owners: Sequence[Array]  # the block of each element of each summand
-    constants: Sequence[Array]  # the last inputs of the programs
 
 
 @dataclass(frozen=True)
@@ -35,13 +39,12 @@ class Quadrature:
     head: Program
     tail: Program
 
-    def correction(
-        self, pattern: Pattern, summands: Summands, arrays: list[Array], t: Array, u: Array, products: Array
-    ) -> Array:
-        """The logarithm of the integral over that of the Gaussian with the curvature `products` at the mode `u`."""
-        (members,), latents = pattern.members, len(pattern.colour)
-        (width, count), inputs = members.shape, [*arrays, *summands.constants]
-        root, at_mode = inverse_root(tier_rows(members, products)), self.head.run([t, u, *inputs])
+    def correction(self, blocks: Blocks, inputs: Sequence[Array], t: Array, u: Array, entries: Array) -> Array:
+        """The logarithm of the integral over that of the Gaussian with the information `entries` at the mode `u`."""
+        members, (width, count), latents = blocks.members, blocks.members.shape, len(u)
+        eye, own = np.eye(width)[..., None], jnp.asarray(entries).at[blocks.entries].get(mode="fill", fill_value=0)
+        root = inverse_root(jnp.where(members < latents, own * (1 + eye) / 2, eye))
+        at_mode = self.head.run([t, u, *inputs])
         place = (
             jnp.zeros(latents, np.int32).at[members.ravel()].set(jnp.arange(members.size, dtype=np.int32), mode="drop")
         )
@@ -53,7 +56,7 @@ class Quadrature:
             midpoint = [(a + b) / 2 for a, b in zip(moved, at_mode, strict=True)]
             slopes = jax.grad(lambda values: self.tail.run([t, *inputs, *values])[0])(midpoint)
             gain = jnp.where(members < latents, point[:, None] ** 2 / 2, 0).sum(0)
-            for new, old, slope, owner in zip(moved, at_mode, slopes, summands.owners, strict=True):
+            for new, old, slope, owner in zip(moved, at_mode, slopes, blocks.owners, strict=True):
                 gain = gain.at[owner].add(((new - old) * slope).ravel(), wrap_negative_indices=False)
             return gain
 
@@ -61,5 +64,22 @@ class Quadrature:
         grid = np.array(list(itertools.product(range(self.nodes), repeat=width)))
         log_weights = np.log(weights / weights.sum())[grid].sum(1)
         largest = max(count, *(math.prod(value.shape) for value in at_mode))
-        ratios = map_sparing(log_ratio, nodes[grid], largest)
+        ratios = _map_sparing(log_ratio, nodes[grid], largest)
         return jax.nn.logsumexp(ratios + log_weights[:, None], axis=0).sum()
+
+
+def correction_slope(rule: Quadrature, t: Array, u: Array, entries: Array, given: tuple[Blocks, Any]) -> Any:
+    """The correction, and its gradient in t, u and the entries."""
+    return jax.value_and_grad(partial(rule.correction, *given), (0, 1, 2))(t, u, entries)
+
+
+def correction_change(rule: Quadrature, *arguments: Any) -> Any:
+    """The changes of that gradient, along directions that follow t, u and the entries."""
+    return changes(lambda *at: correction_slope(rule, *at, arguments[6])[1], arguments[:3], arguments[3:6], True)
+
+
+def _map_sparing(function: Callable[[Array], Any], items: Array, size_of_each: int) -> Any:
+    """`map_within`, whose reverse pass repeats each turn rather than store them all."""
+    size_of_each *= int(np.clip(len(items) // 4, 1, 16))  # Many items go in narrower turns, which stay in the cache.
+    is_large = len(items) > 1 and len(items) * size_of_each > WORKING_SIZE
+    return map_within(jax.checkpoint(function, prevent_cse=False) if is_large else function, items, size_of_each)

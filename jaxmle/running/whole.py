@@ -23,8 +23,8 @@ class WholeEngine:
         self._sums: dict[Hashable, Callable[..., Any]] = {}
 
     def runner(self, model: Model) -> Run:
-        if model.inner and self._arguments.structure is None:  # The inner climb, too, steps on the host.
-            return partial(climb, partial(model.evaluate, self))
+        if model.inner:  # The inner climb, too, steps on the host.
+            return partial(climb, partial(model.evaluate, self, laplace=model.laplace(self._arguments)))
         return run_compiled(model, self._arguments)
 
     def head_start(self, model: Model, task: Task, optimizer: Optimizer | None) -> Array | None:

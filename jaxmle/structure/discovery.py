@@ -2,27 +2,45 @@
 
 import math
 from collections.abc import Container, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
 import jax
 import numpy as np
 from scipy import sparse
+from scipy.sparse import csgraph
 
+from jaxmle.linalg.ordering import incidence
+from jaxmle.linalg.symbolic import TooLargeError
 from jaxmle.numerics.arrays import Array
-from jaxmle.objective.laplace import Split, Structure
+from jaxmle.objective.laplace import Structure
 from jaxmle.objective.model import Arguments, Model, Whole
-from jaxmle.objective.quadrature import MOST_POINTS, Quadrature, Summands
+from jaxmle.objective.quadrature import MOST_POINTS, Blocks, Quadrature
 from jaxmle.objective.terms import Part
 from jaxmle.solver.newton import MOST_DENSE
-from jaxmle.structure import ordering
+from jaxmle.structure.colouring import compress, numbered
+from jaxmle.structure.rewriting import plain
+from jaxmle.structure.sums import Lagrangian, lagrangian
 from jaxmle.tracing.compiled import MOST_PROGRAMS
 from jaxmle.tracing.dependence import Reading
 from jaxmle.tracing.links import EntangledError, Links, couplings
 from jaxmle.tracing.program import Program, flatten
 
 # Each colour costs a pass over the terms, for each parameter and Newton step. This many take several minutes.
-MOST_WORK = 2**28
+MOST_WORK, FEW_COLOURS = 2**29, 64
+
+
+@dataclass(frozen=True)
+class Split:
+    """Stands for the vector of all coordinates. Joined, the outer ones would be differentiated with the inner."""
+
+    outer: Array
+    inner: Array
+
+    def __getitem__(self, span: slice) -> Array:
+        size = len(self.outer)
+        return self.outer[span] if span.start < size else self.inner[span.start - size : span.stop - size]
 
 
 def discover(
@@ -32,7 +50,7 @@ def discover(
     size = model.outer + model.inner
     try:
         return _discover(model, arguments, nodes, mapped)
-    except EntangledError as error:
+    except (EntangledError, TooLargeError) as error:
         if nodes > 1:
             raise ValueError(
                 f"quadrature={nodes} needs latents that fall into small independent blocks, but in this model {error}. "
@@ -56,8 +74,36 @@ def _discover(
     flags = [False] * len(arrays) if mapped is None else jax.tree.leaves(mapped)
     types = tuple(jax.ShapeDtypeStruct(a.shape[flag:], a.dtype) for a, flag in zip(arrays, flags, strict=True))
     program, constants = _joint(model, tree, types)
-    first = model.outer + model.fixed_effects
-    seed = sparse.eye_array(model.inner, model.latents, k=-model.fixed_effects, dtype=bool, format="csr")
+    effects = np.arange(model.fixed_effects)
+    joint, completion, sums = lagrangian(program) if nodes == 1 else Lagrangian(program, None, 0)
+    size = model.inner + 2 * sums
+    readings, which = _read(joint if nodes > 1 else _differentiated(joint), len(effects), arrays, constants, flags)
+    graph = couplings([pair for reading in readings for pair in reading.pairs.values()], size)
+    if nodes > 1:
+        return _by_blocks(nodes, program, constants, graph, readings, which)
+
+    # Without its sums, an intrinsic field's information is singular. One latent of each waits for them.
+    summed = [own[own < model.inner][-1:] for own in (graph[[k]].indices for k in range(size - sums, size))]
+    last = np.concatenate([effects, np.arange(model.inner, size), *summed])
+    if len(effects):
+        dense = incidence(*np.indices((len(effects), size)).reshape(2, -1), graph.shape)
+        graph = graph + dense + dense.T
+    pattern, i, j = compress(graph, last, sums)
+    if pattern.colours > FEW_COLOURS and pattern.colours * model.terms.largest > MOST_WORK:
+        raise EntangledError(
+            f"finding its entries takes {pattern.colours:,} passes over {model.terms.largest:,} terms, and the "
+            f"limit for their product is {MOST_WORK:,}"
+        )
+    return None, Structure(joint, completion, constants, pattern, numbered(i, j, effects[:, None], effects))
+
+
+def _read(
+    program: Program, fixed_effects: int, arrays: list[Array], constants: list[Array], flags: Sequence[bool]
+) -> tuple[list[Reading], np.ndarray | None]:
+    """A reading for each distinct dataset, and which one each dataset has. Fixed effects are not followed."""
+    (size,) = program.slots[1].shape
+    latents = np.arange(fixed_effects, size, dtype=np.int32)
+    seed = incidence(latents, latents, (size, size))
     arrays = [np.asarray(array) if flag else array for array, flag in zip(arrays, flags, strict=True)]
 
     def read(dataset: int) -> Reading:
@@ -70,29 +116,35 @@ def _discover(
         twins = [seen.setdefault(b"".join(a[k].tobytes() for a in varying), k) for k in range(len(varying[0]))]
         distinct, which = np.unique(twins, return_inverse=True)
         readings += map(read, distinct[1:])
-    graph = couplings([links for reading in readings for links in reading.cliques.values()], model.latents)
-    if nodes == 1:
-        leaves = [range(span.start - first, span.stop - first) for span in model.terms.spans if span.start >= first]
-        pattern = ordering.arrange(graph, leaves, model.fixed_effects).pattern(model.fixed_effects, model.latents)
-        if pattern.colours > ordering.WIDEST and pattern.colours * model.terms.largest > MOST_WORK:
-            raise EntangledError(
-                f"finding its entries takes {pattern.colours:,} passes over {model.terms.largest:,} terms, and the "
-                f"limit for their product is {MOST_WORK:,}"
-            )
-        return None, Structure(pattern, None)
+    return readings, which
 
-    pattern = ordering.blocks(graph).pattern(0, model.latents)
-    width, count = pattern.members[0].shape
-    if nodes**width > MOST_POINTS:
-        raise EntangledError(f"a block of {width} would take {nodes}^{width} points, and the limit is {MOST_POINTS:,}")
-    block = np.zeros(model.latents + 1, np.int32)
-    block[pattern.members[0]] = np.arange(count)
+
+def _differentiated(program: Program) -> Program:
+    """What derivatives pass through. The rest, such as the shift inside a logsumexp, becomes unknown inputs."""
+    moving = program.downstream([1])
+    frozen = [op.outputs[0] for op in program.ops if op.name == "stop_gradient" and op.outputs[0] in moving]
+    return program.part([*range(program.arity), *frozen], program.outputs)
+
+
+def _by_blocks(
+    nodes: int, program: Program, constants: list[Array], graph: Links, readings: list[Reading], which: Array
+) -> tuple[Quadrature, Structure]:
+    size, (count, block) = graph.shape[0], csgraph.connected_components(graph, directed=False)
+    sizes, order = np.bincount(block), np.argsort(block, kind="stable")
+    if nodes ** (width := int(sizes.max())) > MOST_POINTS:
+        raise EntangledError(
+            f"{width:,} of them depend on one another, which would take {nodes}^{width} points; the limit is {MOST_POINTS:,}"
+        )
+    members = np.full((width, count), size, np.int32)
+    members[np.arange(size) - np.repeat(np.cumsum(sizes) - sizes, sizes), block[order]] = order
+    pattern, i, j = compress(graph, np.arange(0), 0)
     values, by_reading = _summands(readings, block)
     owners = [own[0] if which is None else np.stack(own)[which] for own in by_reading]
     inputs = list(range(program.arity))
     others = [k for k in inputs if k != 1]  # The tail sees the latents only as a summand.
     rule = Quadrature(nodes, program.part(inputs, values), program.part([*others, *values], program.outputs))
-    return rule, Structure(pattern, Summands(owners, constants))
+    blocks = Blocks(members, numbered(i, j, members[:, None], members), owners)
+    return rule, Structure(program, None, constants, pattern, np.zeros((0, 0), np.int32), blocks)
 
 
 def _loops_freely(program: Program, moving: Container[int]) -> bool:
@@ -110,7 +162,8 @@ def _joint(model: Model, tree: Any, types: tuple[Any, ...]) -> tuple[Program, li
             return model.total(Whole(model, tree.unflatten(arrays)), Part.value, Split(t, u))
 
     coordinates = (jax.ShapeDtypeStruct((size,), float) for size in (model.outer, model.inner))
-    return flatten(jax.make_jaxpr(total)(*coordinates, *types))
+    program, constants = flatten(jax.make_jaxpr(total)(*coordinates, *types))
+    return plain(program), constants
 
 
 def _summands(readings: Sequence[Reading], block: np.ndarray) -> tuple[list[int], list[list[np.ndarray]]]:

@@ -18,27 +18,12 @@ from jaxmle.numerics.arrays import Array
 from jaxmle.tracing import links as sets
 from jaxmle.tracing.compiled import compiled
 from jaxmle.tracing.links import EntangledError, Links
+from jaxmle.tracing.operations import Kind
+from jaxmle.tracing.products import PRODUCTS
 from jaxmle.tracing.program import Op, Program, flatten
-from jaxmle.tracing.rows import ELEMENTWISE
 
 # How many steps back a loop's carry may remember.
 LONGEST_MEMORY = 16
-
-_SUMS = frozenset({"add", "add_any", "convert_element_type", "copy", "neg", "sub"})
-_ON_HOST: dict[str, Callable[..., Array]] = {
-    "slice": lambda x, start_indices, limit_indices, strides, **_: x[
-        tuple(map(slice, start_indices, limit_indices, strides or [1] * x.ndim))
-    ],
-    "broadcast_in_dim": lambda x, shape, broadcast_dimensions, **_: np.broadcast_to(
-        np.expand_dims(x, [axis for axis in range(len(shape)) if axis not in broadcast_dimensions]), shape
-    ),
-    "transpose": lambda x, permutation: x.transpose(permutation),
-}
-# Operations that only move elements, with the number of their inputs that are not indices.
-_MOVES: dict[str, int | None] = dict.fromkeys(
-    [*_ON_HOST, "concatenate", "pad", "reshape", "rev", "split", "squeeze", "stack", "tile", "unstack"]
-)
-_MOVES |= {"gather": 1, "dynamic_slice": 1, "dynamic_update_slice": 2}
 
 
 class Reading:
@@ -50,7 +35,7 @@ class Reading:
     def __init__(self, program: Program, links: Sequence[Links | None], values: dict[int, Array]) -> None:
         self.program, self.values = program, values
         self.links = {k: own for k, own in enumerate(links) if own is not None}
-        self.cliques: dict[int, Links] = {}
+        self.pairs: dict[Any, tuple[Links, Links]] = {}  # in each element, the first's latents meet the second's
         self.curved: set[int] = set()  # the first outputs of the operations that are not linear in the latents
         self.consulted: set[int] = set()  # the inputs whose values the reading rests on
         self._unknown = program.downstream(k for k in range(program.arity) if k not in values)
@@ -75,41 +60,47 @@ class Reading:
         )
 
     def _read(self, op: Op, links: list[Links | None]) -> list[Links | None]:
+        if op.is_effect or op.name == "after_effects":
+            return [None if op.is_effect else links[0]]
         if op.name == "scan":
             return self._scan(op, links)
+        if op.facts.kind is Kind.CALL:
+            return self._call(op, links)
         if op.name in _CALLS:
             return _CALLS[op.name](self, op, links)
+        linear = op.facts.is_linear([k for k, own in enumerate(links) if own is not None])
         try:
             if errors := [own for own in links if isinstance(own, EntangledError)]:
                 raise errors[0]
             results = self._follow(op, links)
         except EntangledError as error:
-            if not _is_linear(op, links):
+            if not linear:
                 raise
             return [error] * len(op.outputs)
-        if not _is_linear(op, links) and op.name != "dot_general":
-            self._curve(op, results)
+        if not linear and op.name != "mul" and op.name not in PRODUCTS:
+            self._curve(op, [(own, own) for own in results])
         return results
 
-    def _curve(self, op: Op, cliques: Sequence[Links]) -> None:
-        if cliques:
+    def _curve(self, op: Op, pairs: Sequence[tuple[Links, Links]]) -> None:
+        if pairs:
             self.curved.add(op.outputs[0])
-            self.cliques |= {id(own): own for own in cliques}
+            self.pairs |= {(id(left), id(right)): (left, right) for left, right in pairs}
 
     def _follow(self, op: Op, links: list[Links | None]) -> list[Links | None]:
         shapes, result = [self.program.slots[k].shape for k in op.inputs], self.program.slots[op.outputs[0]].shape
-        if op.name in ELEMENTWISE:
+        if op.facts.kind is Kind.ELEMENTWISE:
             pairs = zip(links, shapes, strict=True)
-            return [sets.union([sets.stretch(own, shape, result) for own, shape in pairs if own is not None])]
-        if op.name in _MOVES:
+            parts = [sets.stretch(own, shape, result) for own, shape in pairs if own is not None]
+            return [self._multiply(op, parts) if op.name == "mul" else sets.union(parts)]
+        if op.facts.kind is Kind.MOVE:
             return self._move(op, links, shapes)
-        if op.name.startswith(("reduce_", "arg")) and "axes" in op.params:
+        if op.facts.kind is Kind.REDUCTION:
             return [sets.collapse(links[0], shapes[0], op.params["axes"])[0]]
-        if op.name.startswith("cum"):
+        if op.facts.kind is Kind.ALONG_AXIS:
             return [sets.mix(links[0], shapes[0], [op.params["axis"]])]
-        if op.name == "dot_general":
-            return [self._dot(op, links, shapes)]
-        if op.name.startswith("scatter") and (index := self.known(op.inputs[1])) is not None:
+        if op.name in PRODUCTS:
+            return [self._sum_products(op, links, *PRODUCTS[op.name](op, shapes, result))]
+        if op.facts.kind is Kind.SCATTER and (index := self.known(op.inputs[1])) is not None:
             return [sets.union([links[0], _scattered(op, links[2], index, shapes)])]
         if op.name in ("triangular_solve", "cholesky"):
             batch = (*result[:-2], 1, 1)
@@ -123,7 +114,7 @@ class Reading:
         """Run the operation on the elements' numbers."""
         if op.name in ("reshape", "squeeze") and not (op.name == "reshape" and op.params["dimensions"]):
             return links
-        count = _MOVES[op.name] or len(links)
+        count = op.facts.operands or len(links)
         indices = [self.known(k) for k in op.inputs[count:]]
         if any(index is None for index in indices):
             if op.name != "gather" or links[1] is not None:
@@ -134,40 +125,37 @@ class Reading:
         for own, shape in zip(links[:count], shapes, strict=False):
             numbers.append(np.zeros(shape) if own is None else sets.positions(shape) + first)
             first += 0 if own is None else math.prod(shape)
-        moved = [_ON_HOST[op.name](*numbers, **op.params)] if op.name in _ON_HOST else op.bind(*numbers, *indices)
+        moved = compiled(Program.run, _alone(op))([*numbers, *indices])
         present = [own for own in links if own is not None]
         stacked = sparse.vstack(present, "csr") if len(present) > 1 else present[0]
-        rows = [np.where((x >= 1) & (x < first), x, 0).astype(np.int32) - 1 for x in map(np.asarray, moved)]
+        rows = [np.where((x >= 1) & (x < first), x, 0).astype(np.int32) - 1 for x in moved]
         return [sets.pick(stacked, own) for own in rows]
 
-    def _dot(self, op: Op, links: list[Links | None], shapes: list[sets.Shape]) -> Links:
+    def _multiply(self, op: Op, factors: list[Links]) -> Links:
+        """The latents of one factor meet those of the other, but not one another."""
+        self._curve(op, [(factors[0], factors[1])] if len(factors) > 1 else [])
+        return sets.union(factors)
+
+    def _sum_products(self, op: Op, links: list[Links | None], *numbers: np.ndarray) -> Links:
         """Product by product, less those with a zero of the data."""
-        sides = []
-        for shape, summed, batch in zip(shapes, *op.params["dimension_numbers"], strict=True):
-            groups = batch, [axis for axis in range(len(shape)) if axis not in (*summed, *batch)], summed
-            ordered = sets.positions(shape).transpose([axis for group in groups for axis in group])
-            sides.append(ordered.reshape([math.prod(shape[axis] for axis in group) for group in groups]))
-        sums = sets.positions((*sides[0].shape[:2], sides[1].shape[1], 1))
-        sets.require_few(sums.size * sides[0].shape[2] / 4, sums.size + sides[0].size + sides[1].size)
-        *sides, destinations = np.broadcast_arrays(sides[0][:, :, None], sides[1][:, None], sums)
-        is_kept = np.ones(destinations.shape, bool)
+        *sides, destinations = numbers
+        is_kept = (sides[0] >= 0) & (sides[1] >= 0)
         for k, side in zip(op.inputs, sides, strict=True):
             if (value := self.known(k)) is not None:
                 is_kept &= (value != 0).ravel()[side]
-        pairs = zip(links, sides, strict=True)
-        products = sets.union([sets.pick(own, side[is_kept]) for own, side in pairs if own is not None])
-        self._curve(op, [] if _is_linear(op, links) else [products])
-        return sets.merge(products, destinations[is_kept], sums.size)
+        factors = [sets.pick(own, side[is_kept]) for own, side in zip(links, sides, strict=True) if own is not None]
+        size = math.prod(self.program.slots[op.outputs[0]].shape)
+        return sets.merge(self._multiply(op, factors), destinations[is_kept], size)
 
     def _enter(self, op: Op, body: ClosedJaxpr, links: Sequence[Links | None], values: Sequence[Array]) -> "Reading":
         program, captured = flatten(body)
         inner = Reading(program, links, {k: v for k, v in enumerate([*values, *captured]) if v is not None})
-        self._curve(op, list(inner.cliques.values()))
+        self._curve(op, list(inner.pairs.values()))
         return inner
 
     def _arguments(self, body: Program, inputs: Sequence[int]) -> list[Array]:
         """The values of a body's inputs, where it may index with them."""
-        is_indexing = any(_MOVES.get(op.name) or op.name.startswith("scatter") for op in body.walk())
+        is_indexing = any(op.facts.operands or op.facts.kind is Kind.SCATTER for op in body.walk())
         is_whole = [not jnp.issubdtype(self.program.slots[k].dtype, np.floating) for k in inputs]
         return [self.known(k) if is_indexing and whole else None for k, whole in zip(inputs, is_whole, strict=True)]
 
@@ -223,27 +211,27 @@ class Reading:
         return [*(_guarded(at_end, own) for own in _settle(advance, [None] * count)), *outputs[count:]]
 
 
-_CALLS = dict.fromkeys(["checkpoint", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2"], Reading._call)
-_CALLS |= {"cond": Reading._cond, "custom_linear_solve": Reading._linear_solve, "while": Reading._while}
+_CALLS = {"cond": Reading._cond, "custom_linear_solve": Reading._linear_solve, "while": Reading._while}
 
 
-def _is_linear(op: Op, links: Sequence[Links | None]) -> bool:
-    moving = [k for k, own in enumerate(links) if own is not None]
-    if op.name in ("mul", "dot_general"):
-        return len(moving) == 1
-    if op.name in ("select_n", "triangular_solve"):
-        return 0 not in moving
-    if op.name == "div":
-        return moving == [0]
-    return op.name in _SUMS or op.name in _MOVES or op.name in ("cumsum", "reduce_sum", "scatter", "scatter-add")
+def _alone(op: Op) -> Program:
+    """The program of one operation, for inputs of any type."""
+    arity, end = len(op.inputs), len(op.inputs) + len(op.outputs)
+    outputs = tuple(range(arity, end))
+    return Program(arity, (), (op._replace(inputs=tuple(range(arity)), outputs=outputs),), outputs)
 
 
 def _scattered(op: Op, updates: Links | None, index: np.ndarray, shapes: list[sets.Shape]) -> Links | None:
     if updates is None:
         return None
-    add = lambda values: jax.lax.scatter_add(jnp.zeros(shapes[0]), index, values, op.params["dimension_numbers"])
-    (numbers,) = jax.vjp(add, np.zeros(shapes[2]))[1](sets.positions(shapes[0]) + 1.0)
-    return sets.merge(updates, np.asarray(numbers).astype(np.int32) - 1, math.prod(shapes[0]))
+    numbers = compiled(_destinations, op.params["dimension_numbers"], op.params["mode"], shapes[0], shapes[2])(index)
+    return sets.merge(updates, numbers.astype(np.int32) - 1, math.prod(shapes[0]))
+
+
+def _destinations(layout: Any, mode: Any, target: sets.Shape, updates: sets.Shape, index: Array) -> Array:
+    """Where a scatter puts each update, counted from 1."""
+    add = lambda values: jax.lax.scatter_add(jnp.zeros(target), index, values, layout, mode=mode)
+    return jax.vjp(add, jnp.zeros(updates))[1](jnp.arange(1.0, math.prod(target) + 1).reshape(target))[0]
 
 
 def _size(links: Links | None) -> int:

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
+from jaxmle.linalg.ordering import incidence
+
 Links = Any
 Shape = tuple[int, ...]
 
@@ -21,11 +23,7 @@ class EntangledError(ValueError):
 
 def require_few(count: float, elements: int, each: int = MOST_LINKS_EACH) -> None:
     if count > max(MOST_LINKS, each * elements):
-        raise EntangledError("its terms each depend on many latents, as through their sum, mean or a dense matrix")
-
-
-def incidence(rows: np.ndarray, columns: np.ndarray, shape: tuple[int, int]) -> Links:
-    return sparse.csr_array((np.ones(len(rows), bool), (rows.astype(np.int32), columns.astype(np.int32))), shape)
+        raise EntangledError("its terms each depend on many latents, as through a running total or a dense matrix")
 
 
 def positions(shape: Shape) -> np.ndarray:
@@ -72,12 +70,13 @@ def union(parts: Sequence[Links | None]) -> Links | None:
     return reduce(lambda a, b: a + b, distinct) if distinct else None
 
 
-def couplings(cliques: Sequence[Links], latents: int) -> Links:
-    """The pairs of latents that share an element of some clique, each latent with itself included."""
+def couplings(pairs: Sequence[tuple[Links, Links]], latents: int) -> Links:
+    """The symmetric graph of the latents that meet in some element of a pair, each latent with itself included."""
     graph = sparse.eye_array(latents, dtype=bool, format="csr")
-    for links in cliques:
-        counts = np.diff(links.indptr)
-        if counts.max(initial=0) > 1:
-            require_few(np.square(counts, dtype=float).sum(), len(counts), MOST_LINKS_EACH**2)
-            graph += links.T.tocsr() @ links
+    for left, right in pairs:
+        counts = np.diff(left.indptr)
+        if left is not right or counts.max(initial=0) > 1:
+            require_few((counts * np.diff(right.indptr).astype(float)).sum(), len(counts), MOST_LINKS_EACH**2)
+            met = left.T.tocsr() @ right
+            graph += met if left is right else met + met.T
     return graph

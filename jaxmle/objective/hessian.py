@@ -1,0 +1,63 @@
+"""A sparse Hessian, known through its products with a few vectors of zeros and ones.
+
+Unknowns of one colour share a vector. They are chosen so that each entry stands alone in some product.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxmle.linalg.indexing import add_at, gather
+from jaxmle.linalg.plan import Plan
+from jaxmle.numerics.arrays import Array, is_traced, namespace
+from jaxmle.progress import checkpoint
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Pattern:
+    """The entries are the diagonal, in order, and then one of each symmetric pair."""
+
+    colours: int = field(metadata={"static": True})
+    colour: Array  # of each unknown
+    sources: Array  # of each entry, in the flattened products (colours, unknowns)
+    plan: Plan
+
+    @property
+    def size(self) -> int:
+        return len(self.colour)
+
+    def entries(self, products: Array) -> Array:
+        """Of the information, which is minus the Hessian, with those off the diagonal doubled for `factorize`."""
+        return self._signed(gather(products, self.sources))
+
+    def to_products(self, slopes: Array, length: int) -> Array:
+        """The transpose of `entries`."""
+        return add_at(namespace(slopes, self).zeros((*slopes.shape[:-1], length)), self.sources, self._signed(slopes))
+
+    def _signed(self, entries: Array) -> Array:
+        if entries.shape[-1] == self.size:
+            return -entries
+        return namespace(entries).concatenate([-entries[..., : self.size], -2 * entries[..., self.size :]], -1)
+
+
+def turns(count: int, most: int) -> np.ndarray:
+    """The numbers up to `count` in rows of one length, at most `most`. The last row may run past the end."""
+    rows = -(-count // max(1, most))
+    return np.arange(rows * -(-count // rows), dtype=np.int32).reshape(rows, -1)
+
+
+def each(function: Callable[..., Any], *items: Array, traced: bool) -> Any:
+    """The stacked results of `function` along the first axis of `items`."""
+    if len(items[0]) == 1:
+        return jax.tree.map(lambda leaf: leaf[None], function(*(item[0] for item in items)))
+    if traced or is_traced(items):
+        return jax.lax.map(lambda own: function(*own), items)
+    results = []
+    for own in zip(*items, strict=True):
+        checkpoint()
+        results.append(function(*own))
+    return jax.tree.map(lambda *leaves: np.stack(leaves), *results)
