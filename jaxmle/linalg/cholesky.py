@@ -4,7 +4,7 @@ With A a front's square block and B the rows below, the factor holds A⁻¹ and 
 A matrix being eliminated is stored as T, where it equals T + T', so that a term may be added on either side.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
@@ -24,7 +24,7 @@ MOST_COMPILED = 16
 # Above this size a triangle is inverted by halves, as matrix products.
 LARGEST_INVERTED = 32
 # Narrower products gain little from BLAS's threads, and on a busy machine take many times longer with them.
-WIDEST_ON_ONE_THREAD = 700
+WIDEST_ON_ONE_THREAD = 2000
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ def _sweep(function: Callable[..., Array], shape: tuple[int, ...], plan: Plan, *
 
 
 def _in_numpy(function: Callable[..., Array], plan: Plan, *arrays: Array) -> Array:
-    is_wide = any(batch.width > WIDEST_ON_ONE_THREAD for batch in plan.batches)
+    is_wide = any(batch.is_panel and batch.width + batch.reach > WIDEST_ON_ONE_THREAD for batch in plan.batches)
     with np.errstate(all="ignore"), nullcontext() if is_wide else one_blas_thread():
         return function(plan, *arrays)
 
@@ -152,6 +152,14 @@ def _inverse_change(plan: Plan, factor: Array, inverse: Array, changes: Array) -
 
 def _subtract(plan: Plan, batch: Batch, work: Array, left: Array, right: Array) -> Array:
     """Take the symmetric part of left right' from the later rows."""
+    if batch.is_panel:
+        for panel, own, after in _later_panels(plan, batch):
+            (square, below), rows = panel.blocks(work), right[..., own, :].mT
+            lost = left[..., own.start :, :] @ rows
+            square, lost = square - lost[..., : panel.width, :] / 2, lost[..., panel.width :, :]
+            lost = lost if left is right else (lost + right[..., after, :] @ left[..., own, :].mT) / 2
+            work = _write(panel, work, panel.first_entry, square, below - lost)
+        return work
     r, left = batch.reach, left * -0.5
     among, across = _updates(plan, batch)
     if r:
@@ -169,6 +177,14 @@ def _subtract(plan: Plan, batch: Batch, work: Array, left: Array, right: Array) 
 def _times_later(plan: Plan, batch: Batch, inverse: Array, columns: Array) -> Array:
     """The block of `inverse` on each front's later rows, times `columns`."""
     r, b, xp = batch.reach, batch.border, namespace(plan, inverse, columns)
+    if batch.is_panel:
+        parts, carried = [], 0
+        for panel, own, after in _later_panels(plan, batch):
+            square, below = panel.blocks(inverse)
+            top = square @ columns[..., own, :] + below.mT @ columns[..., after, :]
+            carried = xp.concatenate([top, below @ columns[..., own, :]], -2) + carried
+            parts, carried = [*parts, carried[..., : panel.width, :].copy()], carried[..., panel.width :, :]
+        return xp.concatenate(parts, -2)
     among, across = _updates(plan, batch)
     top = _product(batch, batch.view(gather(inverse, among), 0, r, r), columns[..., :r, :]) if r else None
     if not b:
@@ -180,6 +196,13 @@ def _times_later(plan: Plan, batch: Batch, inverse: Array, columns: Array) -> Ar
     side = batch.view(gather(inverse, across), 0, b, r)
     top = top + _product(batch, side.mT, columns[..., r:, :])
     return xp.concatenate([top, bottom + _product(batch, side, columns[..., :r, :])], -2)
+
+
+def _later_panels(plan: Plan, batch: Batch) -> Iterator[tuple[Batch, slice, slice]]:
+    """Each with its own rows and those after them, among the rows below a panel."""
+    for panel in plan.batches:
+        if (start := panel.first_pivot - batch.first_pivot - batch.width) >= 0:
+            yield panel, slice(start, start + panel.width), slice(start + panel.width, None)
 
 
 def _updates(plan: Plan, batch: Batch) -> tuple[Array, Array]:

@@ -13,13 +13,15 @@ from scipy import sparse
 Graph = Any  # a boolean CSR array
 
 # An entry scattered into the factor costs as much as this many multiplications in a dense product.
-SCATTER_COST = 40
+SCATTER_COST = 320
+# A node of up to this degree is never left to the dense front on its own account.
+SMALL = 80
 # A degree may exceed the least by this factor, which saves a third of the rounds for a tenth more arithmetic.
 SLACK = 1.2
 # So few unknowns are quicker as one dense front than in further rounds.
 FEW = 24
-# Wider fronts are cut, so that no dense product is too long to interrupt.
-WIDEST = 768
+# Wider fronts are cut into panels, which saves arithmetic and keeps each product short enough to interrupt.
+WIDEST = 160
 
 
 class Round(NamedTuple):
@@ -39,10 +41,10 @@ def rounds(graph: Graph) -> Iterator[Round]:
             yield from _cut(members, sparse.csr_array(members.shape, dtype=bool))
             return
         degree, left = _over_neighbours(np.add, graph, weight) - weight, int(weight.sum())
-        is_chosen = _independent_set(graph, degree)
+        is_open = (SCATTER_COST * (np.square(degree, dtype=float) - SMALL**2) < weight * float(left) ** 2) & (left > FEW)
+        is_chosen = _independent_set(graph, degree, is_open) if is_open.any() else is_open
         chosen, rest = np.flatnonzero(is_chosen), np.flatnonzero(~is_chosen)
-        scattered = np.square(degree[chosen], dtype=float).sum()
-        if left <= FEW or SCATTER_COST * scattered > weight[chosen].sum() * float(left) ** 2:
+        if SCATTER_COST / 8 * np.square(degree[chosen] / left).sum() >= weight[chosen].sum():
             whole = sparse.csr_array((members.data, members.indices, [0, left]), (1, members.shape[1]))
             yield from _cut(whole, sparse.csr_array(whole.shape, dtype=bool))
             return
@@ -80,11 +82,16 @@ def _merge_twins(graph: Graph, members: Graph) -> tuple[Graph, Graph]:
     return graph[kept][:, kept], incidence(number[first], np.arange(size), (len(kept), size)) @ members
 
 
-def _independent_set(graph: Graph, degree: np.ndarray) -> np.ndarray:
-    """Nodes that share no edge, each with about the least degree in its neighbourhood and in the whole graph."""
-    index = np.arange(len(degree))
-    is_open = degree <= SLACK * _over_neighbours(np.minimum, graph, degree)
-    is_open &= degree <= SLACK * np.median(degree[is_open]) + 1
+def _independent_set(graph: Graph, degree: np.ndarray, is_open: np.ndarray) -> np.ndarray:
+    """Open nodes that share no edge, each with about the least degree in its neighbourhood and in the whole graph.
+
+    A node whose neighbours all have many more neighbours need not wait for the rest of the graph.
+    """
+    index, others = np.arange(len(degree)), np.where(is_open, degree, np.inf).take(graph.indices)
+    others[graph.indices == owners(graph)] = np.inf
+    least = np.minimum.reduceat(others, graph.indptr[:-1])
+    is_open = is_open & (degree <= SLACK * least)
+    is_open &= (degree <= SLACK * np.median(degree[is_open]) + 1) | (2 * degree <= least)
     # Ties go to even nodes, which halves a band exactly, and then at random.
     priority = degree + (index % 2 + index * 0.6180339887498949 % 1) / 2
     is_chosen = np.zeros(len(degree), bool)

@@ -20,6 +20,7 @@ class Batch(NamedTuple):
     width: int  # the pivots of each front
     reach: int  # its later rows, but for the border
     border: int
+    is_panel: bool  # a single front that reaches all later unknowns, as do those after it; it needs no `Plan.updates`
     # Where the batch starts in a vector, in the factor, in `Plan.rows` and in `Plan.updates`.
     first_pivot: int
     first_entry: int

@@ -46,7 +46,7 @@ def analyse(rows: np.ndarray, columns: np.ndarray, size: int, last: Sequence[int
     _require_room(needed, 0)
     for each in ordering.rounds(graph[inner][:, inner] if len(border) else graph):
         width, reach = (np.diff(own.indptr).astype(float) for own in each)
-        needed += 8 * COPIES * width @ (width + reach) + 4 * reach @ (reach + 2 * len(border))
+        needed += 8 * COPIES * width @ (width + reach) + 4 * reach @ (reach + 2 * len(border)) * (len(reach) > 1)
         _require_room(needed, reach.max())
         groups += (_Fronts(*(_padded(own, chosen, inner) for own in each)) for chosen in _alike(width, reach, border))
     if len(border):
@@ -96,10 +96,15 @@ def _laid_out(
     groups: list[_Fronts], border: np.ndarray, rows: np.ndarray, columns: np.ndarray, size: int, negative: int
 ) -> Plan:
     batches, ends = [], np.zeros(4, int)
+    first_panel, later = len(groups), 0
+    for pivots, reach in groups[::-1]:
+        if len(pivots) > 1 or (later and reach.size + len(border) < later):
+            break
+        first_panel, later = first_panel - 1, later + pivots.size
     for k, (pivots, reach) in enumerate(groups):
         (count, width), r, b = pivots.shape, reach.shape[1], len(border) * (k < len(groups) - 1)
-        batches.append(Batch(count, width, r, b, *ends.tolist()))
-        ends += count * np.array([width, width * (width + r + b), r + b, r * (r + b)])
+        batches.append(Batch(count, width, r, b, k >= first_panel, *ends.tolist()))
+        ends += count * np.array([width, width * (width + r + b), r + b, r * (r + b) * (k < first_panel)])
     length, storage = (int(end) + 1 for end in ends[:2])
     slots = np.full(size + 1, length - 1, np.int32)
     for batch, group in zip(batches, groups, strict=True):
@@ -113,7 +118,7 @@ def _laid_out(
         r, b = batch.reach, batch.border
         view = batch.view(below, batch.first_row, r + b, 1)[..., 0]
         view[:, :r], view[:, r:] = own, slots[border[:b]]
-        if r:
+        if r and not batch.is_panel:
             batch.view(updates, batch.first_update, r, r)[:] = table.pairs(own, storage - 1)
             batch.view(updates, batch.first_update + own.size * r, b, r)[:] = np.where(
                 own[:, None] < length - 1, table.in_border(np.arange(b)[:, None], own[:, None]), storage - 1

@@ -10,7 +10,7 @@ from jaxmle.tracing.links import EntangledError
 
 # The numbers in all products together.
 MOST_PRODUCTS = 2**27
-# Runs of this many unknowns are coloured side by side. A band's colours repeat, and these runs then agree at their ends.
+# Runs of this many unknowns are coloured side by side. A band's colours repeat, so its runs agree at their ends.
 RUN = 60
 
 
@@ -36,7 +36,8 @@ def compress(graph: Graph, last: np.ndarray, negative: int) -> tuple[Pattern, np
     colours = int(colour.max()) + 1
     if colours * size > max(MOST_PRODUCTS, 16 * size):
         raise EntangledError(
-            f"finding its entries takes {colours:,} products of {size:,} numbers, and the limit is {MOST_PRODUCTS:,} in all"
+            f"finding its entries takes {colours:,} products of {size:,} numbers, "
+            f"and the limit is {MOST_PRODUCTS:,} in all"
         )
     return Pattern(colours, colour, colour[j] * size + i, plan), i, j
 
@@ -53,7 +54,7 @@ def numbered(i: np.ndarray, j: np.ndarray, rows: np.ndarray, columns: np.ndarray
 
 
 def _greedy(rivals: Graph) -> np.ndarray:
-    """Give each node in turn the first colour that no rival has. Of two rivals that take one at once, the later waits."""
+    """Give each node in turn the first colour that no rival has. Of two that take one at once, the later waits."""
     colour = np.full(rivals.shape[0], -1, np.int32)
     nodes, count = np.arange(0, len(colour), RUN), 0
     while len(nodes):

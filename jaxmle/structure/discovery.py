@@ -133,7 +133,8 @@ def _by_blocks(
     sizes, order = np.bincount(block), np.argsort(block, kind="stable")
     if nodes ** (width := int(sizes.max())) > MOST_POINTS:
         raise EntangledError(
-            f"{width:,} of them depend on one another, which would take {nodes}^{width} points; the limit is {MOST_POINTS:,}"
+            f"{width:,} of them depend on one another, which would take {nodes}^{width} points; "
+            f"the limit is {MOST_POINTS:,}"
         )
     members = np.full((width, count), size, np.int32)
     members[np.arange(size) - np.repeat(np.cumsum(sizes) - sizes, sizes), block[order]] = order
