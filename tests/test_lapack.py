@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from jaxmle.numerics import lapack
+from jaxmle.tracing import lapack
 from jaxmle.tracing.compiled import compiled
 from jaxmle.tracing.program import flatten
 from jaxmle.tracing.settings import double_precision

@@ -41,7 +41,9 @@ def rounds(graph: Graph) -> Iterator[Round]:
             yield from _cut(members, sparse.csr_array(members.shape, dtype=bool))
             return
         degree, left = _over_neighbours(np.add, graph, weight) - weight, int(weight.sum())
-        is_open = (SCATTER_COST * (np.square(degree, dtype=float) - SMALL**2) < weight * float(left) ** 2) & (left > FEW)
+        is_open = (SCATTER_COST * (np.square(degree, dtype=float) - SMALL**2) < weight * float(left) ** 2) & (
+            left > FEW
+        )
         is_chosen = _independent_set(graph, degree, is_open) if is_open.any() else is_open
         chosen, rest = np.flatnonzero(is_chosen), np.flatnonzero(~is_chosen)
         if SCATTER_COST / 8 * np.square(degree[chosen] / left).sum() >= weight[chosen].sum():
