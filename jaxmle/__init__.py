@@ -16,6 +16,7 @@ from jaxmle.solver.status import Status
 if TYPE_CHECKING:
     from jaxmle import families
     from jaxmle import plots as plots
+    from jaxmle.covariance.gmrf import gmrf
     from jaxmle.models.censoring import censored
     from jaxmle.models.distribution import distribution
     from jaxmle.models.glm.model import glm
@@ -41,6 +42,7 @@ __all__ = [
     "fixed",
     "glm",
     "glmm",
+    "gmrf",
     "latent",
     "lmm",
     "maximize",
@@ -58,6 +60,7 @@ _LAZY = {
     "families": "jaxmle.families",
     "glm": "jaxmle.models.glm.model",
     "glmm": "jaxmle.models.glmm.model",
+    "gmrf": "jaxmle.covariance.gmrf",
     "lmm": "jaxmle.models.lmm.model",
     "plots": "jaxmle.plots",
 }

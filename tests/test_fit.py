@@ -121,12 +121,12 @@ def test_nothing_to_maximize():
 def test_intervals_respect_constraints_and_zero_is_tested_only_inside_them():
     init = {"free": 0.0, "up": positive(1.0), "share": bounded(0.5, 0, 1), "down": bounded(-1.0, -np.inf, 0)}
     x = np.array([[0.3, 0.3, 0.3, -0.3]])
-    table = jaxmle.fit(lambda p, x: norm.logpdf(x, jnp.stack(list(p.values())), 0.5), init, x).table(level=0.9)
+    fit = jaxmle.fit(lambda p, x: norm.logpdf(x, jnp.stack(list(p.values())), 0.5), init, x)
     reach = scipy_norm.ppf([0.05, 0.95]) * 0.5
     logit = np.log(0.3 / 0.7) + reach / 0.21
     expected = [0.3 + reach, 0.3 * np.exp(reach / 0.3), 1 / (1 + np.exp(-logit)), -0.3 * np.exp(-reach / 0.3)]
-    close(table[["lower", "upper"]], expected, rtol=1e-6)
-    close(table["pvalue"].fillna(-1), [2 * scipy_norm.sf(0.6), -1, -1, -1], rtol=1e-6)
+    close(fit.confint(0.9, "wald"), expected, rtol=1e-6)
+    close(fit.table()["pvalue"].fillna(-1), [2 * scipy_norm.sf(0.6), -1, -1, -1], rtol=1e-6)
 
 
 def test_a_mixed_model_matches_lme4():

@@ -10,9 +10,9 @@ import pytest
 from numpy.testing import assert_allclose
 
 from jaxmle.tracing import lapack
-from jaxmle.tracing.compiled import compiled
 from jaxmle.tracing.program import flatten
 from jaxmle.tracing.settings import double_precision
+from jaxmle.tracing.xla import jitted, nested
 
 A, B = np.random.default_rng(0).normal(size=(2, 5, 21, 3, 3))
 POSITIVE = A @ A.mT + np.eye(3)
@@ -27,7 +27,7 @@ def test_triangular_systems(unit_diagonal):
         return [jax.lax.linalg.triangular_solve(a, b, unit_diagonal=unit_diagonal, **case) for case in cases]
 
     with double_precision():
-        solutions = compiled(solve_all)(POSITIVE, B)
+        solutions = jitted(solve_all)(POSITIVE, B)
     for case, x in zip(cases, map(np.asarray, solutions), strict=True):
         a = (np.tril if case["lower"] else np.triu)(POSITIVE)
         a = np.where(np.eye(3) * unit_diagonal, 1, a.mT if case["transpose_a"] else a)
@@ -42,7 +42,7 @@ def test_wide_batches_are_cut_wherever_they_are(monkeypatch):
         return jax.lax.scan(both, None, length=1)[1]
 
     with double_precision():
-        results, closed = compiled(factor)(POSITIVE), jax.make_jaxpr(compiled(factor, is_nested=True))(POSITIVE)
+        results, closed = jitted(factor)(POSITIVE), jax.make_jaxpr(nested(factor))(POSITIVE)
     expected = np.linalg.cholesky(POSITIVE), np.linalg.solve(POSITIVE, B), np.linalg.eigvalsh(POSITIVE)
     for ours, theirs in zip(results, expected, strict=True):
         assert_allclose(ours[0], theirs, atol=1e-12)

@@ -201,3 +201,28 @@ def test_text_in_a_batch_is_ignored_or_refused_but_never_frozen():
     close(jaxmle.fit(lambda p, d: normal(p, d["x"]), NORMAL_INIT, batches).params["mu"], X.mean())
     with pytest.raises(ValueError, match="'unit'"):
         jaxmle.fit(lambda p, d: normal(p, d["x"] * (1000 if d["unit"] == "km" else 1)), NORMAL_INIT, batches)
+
+
+def test_many_parameters_with_a_sparse_hessian_keep_their_errors():
+    """Group means with one sigma, a mean at its bound, and shares: each has a closed form."""
+    rng, groups = np.random.default_rng(0), 2500
+    y = rng.normal(size=(groups, 4)) + rng.normal(size=(groups, 1))
+    counts = np.array([10.0, 30, 60])
+
+    def loglik(p, d):
+        shares = counts @ jnp.log(p["w"])
+        return norm.logpdf(d["y"], p["m"][:, None], p["s"]).sum() + shares - (p["edge"] + 1) ** 2
+
+    init = {
+        "m": np.zeros(groups),
+        "s": jaxmle.positive(1.0),
+        "w": jaxmle.simplex(np.ones(3) / 3),
+        "edge": jaxmle.positive(1.0),
+    }
+    fit, sigma = jaxmle.fit(loglik, init, {"y": y}), np.sqrt(y.var(1).mean())
+    assert fit.status == "boundary" and fit.params["edge"] == 0 and np.isnan(fit.stderr["edge"])
+    close(fit.params["m"], y.mean(1), atol=1e-8)
+    close(fit.stderr["m"], sigma / 2)
+    close(fit.stderr["s"], sigma / np.sqrt(2 * y.size))
+    close(fit.stderr["w"], np.sqrt(counts * (100 - counts)) / 1000)
+    close(fit.cov.loc["w[0]", "w[1]"], -0.1 * 0.3 / 100)

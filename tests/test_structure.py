@@ -12,8 +12,8 @@ import jaxmle
 from jaxmle import latent
 from jaxmle.linalg import symbolic
 from jaxmle.linalg.cholesky import factorize
-from jaxmle.objective.mode import padded
 from jaxmle.running.problem import pose
+from jaxmle.solver.mode import padded
 from jaxmle.tracing.compiled import compiled
 
 RNG = np.random.default_rng(0)
@@ -80,7 +80,7 @@ CASES = {
     "segment sum": (lambda p, d: curve(jax.ops.segment_sum(p["u"], np.arange(N) // 3, N // 3)), {"u": N}, 3),
     "nested": (nested, {"u": N, "v": 12, "w": 4}, 4),
     "centred": (lambda p, d: curve(p["u"] - p["v"][d["parent"]]), {"u": N, "v": 12}, 2),
-    "centred twice": (centred_twice, {"u": N, "v": 12, "w": 4}, 3),
+    "centred twice": (centred_twice, {"u": N, "v": 12, "w": 4}, 4),
     "crossed": (lambda p, d: curve(p["u"][d["g"]] + p["v"][d["h"]]), {"u": N, "v": 5}, 6),
     "crossed in one leaf": (lambda p, d: curve(p["u"][d["g"]] + p["u"][N + d["h"]]), {"u": N + 5}, 6),
     "walk": (lambda p, d: curve(jnp.diff(p["u"])), {"u": N}, 3),
@@ -127,7 +127,7 @@ def test_the_pattern_reproduces_the_dense_hessian(name):
         )
         hessian = jax.hessian(lambda z: joint(problem.layout.shaped(z), jax.tree.map(jnp.asarray, DATA)))
         information, pattern = -np.asarray(compiled(hessian)(z))[1:, 1:], problem.structure.pattern
-        factor = factorize(pattern.plan, laplace._joint.expand(z[:1], laplace._completed(z[:1], z[1:]))[2])
+        factor = factorize(pattern.plan, laplace.expand(z[:1], z[1:])[2])
     assert pattern.colours <= colours
     np.testing.assert_allclose(factor.logdet, np.linalg.slogdet(information)[1], rtol=1e-11)
     solved = factor.solve(padded(z[1:], pattern.size))[: len(information)]

@@ -213,7 +213,8 @@ def _updates(plan: Plan, batch: Batch) -> tuple[Array, Array]:
 
 
 def _side_by_side(matrices: Array) -> Array:
-    return namespace(matrices).moveaxis(matrices, -3, -1).reshape(*matrices.shape[:-3], matrices.shape[-2], -1)
+    size = matrices.shape[-3] * matrices.shape[-1]
+    return namespace(matrices).moveaxis(matrices, -3, -1).reshape(*matrices.shape[:-3], matrices.shape[-2], size)
 
 
 def _product(batch: Batch, left: Array, right: Array) -> Array:

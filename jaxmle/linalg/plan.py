@@ -4,6 +4,7 @@ A front is a run of consecutive pivots with the later rows that they reach. The 
 which every front reaches. Fronts that do not depend on one another are padded to one shape, and form a batch.
 """
 
+import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -41,7 +42,7 @@ class Batch(NamedTuple):
     def flat(self, matrices: Array) -> Array:
         """The inverse of `view`."""
         ordered = matrices.swapaxes(-2, -3).swapaxes(-1, -2) if self.is_narrow else matrices
-        return ordered.reshape(*matrices.shape[:-3], -1)
+        return ordered.reshape(*matrices.shape[:-3], math.prod(matrices.shape[-3:]))
 
     def blocks(self, storage: Array) -> tuple[Array, Array]:
         """The pivots' square blocks, and the rows below them."""

@@ -14,6 +14,7 @@ from jaxmle.linalg.indexing import add_at, gather
 from jaxmle.linalg.plan import Plan
 from jaxmle.numerics.arrays import Array, is_traced, namespace
 from jaxmle.progress import checkpoint
+from jaxmle.solver.mode import padded
 
 
 @jax.tree_util.register_dataclass
@@ -24,11 +25,17 @@ class Pattern:
     colours: int = field(metadata={"static": True})
     colour: Array  # of each unknown
     sources: Array  # of each entry, in the flattened products (colours, unknowns)
+    columns: Array  # of each entry
     plan: Plan
 
     @property
     def size(self) -> int:
         return len(self.colour)
+
+    def touching(self, unknowns: np.ndarray) -> np.ndarray:
+        """Which entries lie in the row or the column of an unknown that is marked."""
+        marks = padded(unknowns.astype(float), self.size) > 0
+        return marks[self.sources % self.size] | marks[self.columns]
 
     def entries(self, products: Array) -> Array:
         """Of the information, which is minus the Hessian, with those off the diagonal doubled for `factorize`."""

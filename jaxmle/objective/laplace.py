@@ -24,8 +24,8 @@ from jaxmle.numerics.arrays import Array
 from jaxmle.objective.hessian import Pattern, each, turns
 from jaxmle.objective.joint import Joint, kernel
 from jaxmle.objective.marginal import Mode
-from jaxmle.objective.mode import find_mode, padded, scrambled
 from jaxmle.objective.quadrature import Blocks, Quadrature, correction_change, correction_slope
+from jaxmle.solver.mode import find_mode, padded, scrambled
 from jaxmle.solver.newton import Point
 from jaxmle.solver.status import INTERIOR, INVALID
 from jaxmle.tracing.program import Program
@@ -68,7 +68,7 @@ class Laplace:
 
     def __call__(self, t: Array, previous: Mode) -> Point:
         xp, joint, count, size = self._xp, self._joint, len(previous.z), len(t)
-        search = find_mode(lambda u: joint.expand(t, self._completed(t, u)), self._pattern, previous.z, xp)
+        search = find_mode(partial(self.expand, t), self._pattern.plan, self._pattern.colour, previous.z, xp)
         unfound = xp.where(search.outcome == INVALID, np.nan, np.inf)
         if xp is np and search.outcome != INTERIOR:
             mode = Mode(search.place.u, np.full(count, unfound), np.nan * previous.covariance)
@@ -108,6 +108,11 @@ class Laplace:
         mode = Mode(u[:count], xp.where(is_found, inverse[:count], unfound), covariance)
         gradient = in_t + xp.einsum("in,n->i", path, in_u)
         return Point(xp.where(is_found, value, np.nan), gradient, (hessian + hessian.T) / 2, mode)
+
+    def expand(self, t: Array, u: Array) -> tuple[Array, ...]:
+        """The joint log-likelihood, its gradient, the entries of its information, and their diagonal."""
+        value, gradient, entries = self._joint.expand(t, self._completed(t, u))
+        return value, gradient, entries, entries[: len(u)]
 
     def _completed(self, t: Array, u: Array) -> Array:
         return self._complete(t, u) if self._complete else u

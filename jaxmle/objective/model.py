@@ -64,6 +64,11 @@ class Model:
         return replace(self, outer=self.outer + self.inner, fixed_effects=0, latents=0, quadrature=None)
 
     @property
+    def all_inner(self) -> "Model":
+        """The same sum with every coordinate taken for a latent, so that its sparse Hessian can be found."""
+        return replace(self, outer=0, fixed_effects=0, latents=self.outer + self.inner)
+
+    @property
     def is_kinked(self) -> bool:
         return self.terms.is_kinked or (self.penalty is not None and self.penalty.is_kinked)
 

@@ -17,7 +17,7 @@ from jaxmle.problem.data import Unreadable
 from jaxmle.problem.messages import listing, warn
 from jaxmle.problem.parameters import Entry, Layout
 from jaxmle.problem.trees import is_within
-from jaxmle.results.estimates import Estimates
+from jaxmle.results.estimates import Estimates, estimate, inverse_block
 from jaxmle.results.wald import cautious_ends, is_weak, normal_quantile, wald_columns, wald_ends
 from jaxmle.solver.newton import MOST_DENSE
 from jaxmle.solver.status import BOUNDARY
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 
 _NO_DATA = "This needs the data, which a bootstrap's replicates do not keep. Use the original fit."
 _USUAL_LEVEL = 0.95
+MOST_IN_COV = 10_000
 # The most for the number of likelihood intervals times the square of the number of parameters.
 _MOST_WORK = 10**6
 _LATENT = "{} is latent, and has no covariance with the parameters, so derive cannot use it."
@@ -300,9 +301,17 @@ class Estimated:
         """The covariance of the entries that tables list."""
         layout, cov = self._layout, self._estimates.cov
         if cov is None:
-            raise ValueError(
-                f"This fit has {layout.outer:,} parameters, too many for a full covariance (at most {MOST_DENSE:,})."
-            )
+            most = MOST_IN_COV if self._estimates.is_sparse else MOST_DENSE
+            if layout.outer > most:
+                size = f"{8e-9 * layout.outer**2:,.1f} GB"
+                raise ValueError(
+                    f"This fit has {layout.outer:,} parameters, too many for a full covariance (at most {most:,})."
+                    + f" It would take {size}. Use stderr, or derive." * bool(self._estimates.is_sparse)
+                )
+            source = self._kept_record.source
+            root = np.linalg.cholesky(inverse_block(source.solution.factor, np.arange(layout.outer)))
+            dense = source.solution._replace(root=root * (source.solution.side == 0)[:, None])
+            cov = estimate(layout, source.problem.settings, dense, source.nobs).cov
         # Fixed entries take their zeros from one more row and column.
         pairs = zip(layout.entries, layout.spans, strict=True)
         source = [e.scatter(np.arange(s.start, s.stop), -1).ravel()[self._positions(e)] for e, s in pairs]

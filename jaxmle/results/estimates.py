@@ -6,6 +6,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from jaxmle.linalg.cholesky import Factor
 from jaxmle.numerics.arrays import Array, Tree, namespace
 from jaxmle.problem.constraints import Setting
 from jaxmle.problem.parameters import Layout
@@ -27,6 +28,7 @@ class Estimates(NamedTuple):
     cause: Array | None = None  # of a failure, where the model tells
     z: Array | None = None  # the estimator's coordinates, infinite on an edge
     objective: Array | None = None
+    is_sparse: bool | None = None  # whether `cov` is left to be computed from the solution's factor
 
 
 def estimate(
@@ -45,7 +47,7 @@ def estimate(
     at_edge = xp.concatenate([xp.where(side == 0, z[..., :outer], side * np.inf), z[..., outer:]], -1)
     values = layout.values(at_edge, settings)
     # One change of the coordinates for each independent source of error.
-    changes = xp.full((1, *batch, outer), np.nan) if solution.root is None else xp.moveaxis(solution.root, -1, 0)
+    changes = _marginal_changes(layout, solution) if solution.root is None else xp.moveaxis(solution.root, -1, 0)
     stderr, roots = [], {}
     for k, (entry, span, setting) in enumerate(zip(layout.entries, layout.spans, settings, strict=True)):
         if entry.is_integrated or not len(entry.free):
@@ -83,7 +85,30 @@ def estimate(
         solution.cause,
         at_edge,
         solution.objective,
+        solution.factor and True,
     )
+
+
+def _marginal_changes(layout: Layout, solution: Solution) -> np.ndarray:
+    """Without a root: changes that give each value its variance, though not its covariance with other leaves'."""
+    if (factor := solution.factor) is None:
+        return np.full((1, layout.outer), np.nan)
+    spans = [span for entry, span in zip(layout.entries, layout.spans, strict=True) if entry.constraint.min_ndim]
+    few = np.concatenate([np.zeros(0, int), *(np.arange(s.start, s.stop) for s in spans if s.stop - s.start <= 200)])
+    changes = np.zeros((1 + len(few), layout.outer))
+    changes[0] = np.sqrt(factor.selected_inverse()[: layout.outer]) * (solution.side == 0)
+    for span in spans:  # A simplex, say, mixes its coordinates.
+        changes[0, span] = np.where(span.start in few, 0, np.nan)
+    changes[1:, few] = np.linalg.cholesky(inverse_block(factor, few)).T * (solution.side[few] == 0)
+    return changes
+
+
+def inverse_block(factor: Factor, chosen: np.ndarray) -> np.ndarray:
+    """The covariance of some coordinates, by a few solves at a time."""
+    size, block = len(factor.plan.slots), np.empty((len(chosen), len(chosen)))
+    for rows in np.array_split(np.arange(len(chosen)), 1 + len(chosen) * size // 2**22):
+        block[rows] = factor.solve(1.0 * (chosen[rows, None] == np.arange(size)))[:, chosen]
+    return block
 
 
 def with_root(layout: Layout, settings: Sequence[Setting], solution: Solution, nobs: Array, root: Array) -> Estimates:

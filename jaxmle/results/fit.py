@@ -127,8 +127,11 @@ class Fit(Estimated):
 
     @property
     def _source(self) -> Source:
-        if self._estimates.cov is None:
-            self._covariance()  # Raises for a fit that is too wide to have one.
+        if self._layout.outer > MOST_DENSE:
+            raise ValueError(
+                f"This needs a dense Hessian, and so at most {MOST_DENSE:,} parameters; the fit has "
+                f"{self._layout.outer:,}. For the levels of a factor, use predictor()."
+            )
         return self._kept_record.source
 
     def _solved_as(self, source: Source) -> Self:
@@ -164,8 +167,8 @@ class Fit(Estimated):
     def _notes(self) -> list[str]:
         entries, names = self._layout.entries, np.array(self._names(), object)
         notes = self._interval_notes()
-        if self._estimates.cov is None:
-            notes = [f"With more than {MOST_DENSE:,} parameters, standard errors are not computed."]
+        if self._layout.outer > MOST_DENSE and not self._estimates.is_sparse:
+            notes = [f"With more than {MOST_DENSE:,} parameters and no sparse Hessian, there are no standard errors."]
         elif self.status == Status.BOUNDARY:
             on_edge = listing(list(names[np.isnan(self._tabled(self._estimates.stderr))]))
             notes.append(f"On the edge of a constraint: {on_edge}. The other standard errors are conditional on that.")

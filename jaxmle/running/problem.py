@@ -119,7 +119,7 @@ def pose(
     if (
         is_batch
         or is_dense
-        or not seeks_structure(layout, quadrature)
+        or not (seeks_structure(layout, quadrature) or layout.outer > MOST_DENSE)
         or is_traced(problem.starts, read.arrays, traced.captured, weights)
     ):
         return problem

@@ -57,10 +57,12 @@ def schedule_arrays(problem: Problem, peers: Peers, uses_optimizer: bool) -> Sch
             peers, content_hash(([problem.data.arrays[k] for k in traced.data_used], problem.weights))
         )
     if peers.count > 1 and not is_global:
-        if problem.structure:
+        if problem.structure and problem.model.inner:
             raise ValueError("A fit across processes takes no latent(): their density belongs to no row.")
         chunked = with_separate_rows(problem.likelihood, traced, chunk_rows(traced), "A fit across processes needs")
-    elif problem.structure is None and (is_global or is_sharded or _is_large(problem, uses_optimizer)):
+    elif (problem.structure is None and _is_large(problem, uses_optimizer)) or (
+        (is_global or is_sharded) and not (problem.structure and problem.model.inner)
+    ):
         try:
             chunked = problem.likelihood.resize(traced, chunk_rows(traced))
         except InteractionError as error:

@@ -6,9 +6,11 @@ from typing import NamedTuple, Protocol, cast
 
 import numpy as np
 
+from jaxmle.linalg.cholesky import Factor
 from jaxmle.numerics.arrays import Array, namespace, select
 from jaxmle.objective.model import Model, Sums
 from jaxmle.objective.terms import Part
+from jaxmle.running.whole import WholeEngine
 from jaxmle.solver import status
 from jaxmle.solver.edges import NOISY_EDGE, flatness
 from jaxmle.solver.first_order import Optimizer
@@ -46,6 +48,7 @@ class Solution(NamedTuple):
     blamed: Array
     direction: Array
     steps: Array
+    factor: Factor | None = None  # of the sparse information, in place of `root`
 
     @property
     def converged(self) -> Array:
@@ -63,9 +66,8 @@ def best_of(solutions: Sequence[Solution]) -> Solution:
     best = solutions[0]
     for other in solutions[1:]:
         is_higher = (other.objective > best.objective) | (best.status == status.INVALID)
-        best = select(
-            (other.converged > best.converged) | ((other.converged == best.converged) & is_higher), other, best
-        )
+        is_better = (other.converged > best.converged) | ((other.converged == best.converged) & is_higher)
+        best = select(is_better, other, best) if best.root is not None else other if is_better else best
     return best
 
 
@@ -112,10 +114,12 @@ def _retreat(run: Run, task: Task, verdict: Verdict, kinked: bool) -> Verdict | 
 
 
 def _solve_wide(sums: Sums, model: Model, task: Task, head_start: Array | None) -> Solution:
-    solver = MatrixFree(partial(model.total, sums, Part.slope), partial(model.total, sums, Part.curvature))
+    sparse = sums.sparse(model) if isinstance(sums, WholeEngine) else None
+    solver = MatrixFree(partial(model.total, sums, Part.slope), partial(model.total, sums, Part.curvature), sparse)
     solution = as_solution(solver.judge(task, model.is_kinked, head_start))
     penalty = -sums.penalty(Part.value, solution.z) if model.penalty else 0
-    return solution._replace(root=None, loglik=solution.objective + penalty)
+    factor = sparse.factor(solution.z, solution.side != 0) if sparse and solution.converged else None
+    return solution._replace(root=None, loglik=solution.objective + penalty, factor=factor)
 
 
 def at_point(z: Array, point: Point) -> dict[str, Array]:

@@ -12,6 +12,7 @@ from jaxmle.objective.terms import Part, Terms
 from jaxmle.solver.climbing import climb
 from jaxmle.solver.first_order import Optimizer, ascend
 from jaxmle.solver.newton import Objective, Run, Task
+from jaxmle.solver.sparse import Sparse
 from jaxmle.tracing.compiled import compiled
 
 
@@ -29,6 +30,15 @@ class WholeEngine:
 
     def head_start(self, model: Model, task: Task, optimizer: Optimizer | None) -> Array | None:
         return optimizer and np.asarray(compiled(optax_loop, model, optimizer)(task, self._arguments))
+
+    def sparse(self, model: Model) -> Sparse | None:
+        """The objective with its sparse Hessian, if that was found for many ordinary parameters."""
+        if (structure := self._arguments.structure) is None or not (
+            laplace := model.all_inner.laplace(self._arguments)
+        ):
+            return None
+        pattern = structure.pattern
+        return Sparse(partial(laplace.expand, np.zeros(0)), pattern.plan, pattern.colour, pattern.touching)
 
     def rows(self, function: Callable[..., Any], *arguments: Array) -> Any:
         key = function, *map(np.shape, arguments)

@@ -13,6 +13,7 @@ import numpy as np
 from jaxmle.solver import status
 from jaxmle.solver.failures import Failure, failure, first_escape
 from jaxmle.solver.newton import STEADY, Climb, Point, Task, has_run_away
+from jaxmle.solver.sparse import Sparse
 from jaxmle.solver.trust_region import LONGEST_LOG_STEP
 from jaxmle.solver.verdict import Verdict, conclude, search_edges
 
@@ -64,6 +65,7 @@ def conjugate_gradients(
 class MatrixFree:
     slope: Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
     curvature: Callable[[np.ndarray, np.ndarray], np.ndarray]
+    sparse: Sparse | None = None
 
     def judge(self, task: Task, kinked: bool, head_start: np.ndarray | None) -> Verdict:
         fit = self.run(task if head_start is None else task._replace(z=head_start))
@@ -71,6 +73,15 @@ class MatrixFree:
         return conclude(task, search, self._classify(task, search.fit, search.pinned, kinked, ~search.verified), kinked)
 
     def run(self, task: Task) -> Climb:
+        """A sparse Hessian finds and verifies a maximum. Where it shows none, products find the direction at fault."""
+        if self.sparse is None or task.budget < 1:
+            return self._by_products(task)
+        if (fit := self.sparse.climb(task)).outcome != status.STALLED:
+            return fit
+        rest = self._by_products(task._replace(z=fit.z, budget=task.budget - fit.steps))
+        return rest._replace(peak=np.maximum(rest.peak, fit.peak), steps=rest.steps + fit.steps)
+
+    def _by_products(self, task: Task) -> Climb:
         rng, z, free = np.random.default_rng(0), task.z, ~task.held
         value, gradient = self.slope(z)
         scale, peak, weak = np.ones_like(z), np.zeros_like(z), np.zeros_like(z)

@@ -43,7 +43,7 @@ def plan(run: Run, task: Task, fit: Climb, claim: Failure, active: Array, is_fir
     code = xp.where(is_moving, status.MAX_STEPS, status.STALLED)
     cause = xp.where(is_moving, status.UNKNOWN, xp.where(weak.any(0), status.ROUNDING, status.FLAT))
     is_withdrawn = (is_flat | weak.any(0)) & ~look.is_level & (claim.cause != status.KINK)
-    is_withdrawn &= claim.cause != status.COLLAPSE
+    is_withdrawn &= (claim.cause != status.COLLAPSE) & (claim.cause != status.SUPPORT)
     claim = select(is_withdrawn, failure(code, cause, claim.blamed, claim.direction), claim)
     weak &= ridge.is_top
     z, root = xp.where(ridge.is_top, ridge.z, look.end.z), xp.where(weak, ridge.root, 0)

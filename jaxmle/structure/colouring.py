@@ -39,7 +39,7 @@ def compress(graph: Graph, last: np.ndarray, negative: int) -> tuple[Pattern, np
             f"finding its entries takes {colours:,} products of {size:,} numbers, "
             f"and the limit is {MOST_PRODUCTS:,} in all"
         )
-    return Pattern(colours, colour, colour[j] * size + i, plan), i, j
+    return Pattern(colours, colour, colour[j] * size + i, j, plan), i, j
 
 
 def numbered(i: np.ndarray, j: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:

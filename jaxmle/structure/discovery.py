@@ -49,14 +49,14 @@ def discover(
     """No structure means dense. With `mapped`, one structure serves every dataset along the marked first axes."""
     size = model.outer + model.inner
     try:
-        return _discover(model, arguments, nodes, mapped)
+        return _discover(model if model.inner else model.all_inner, arguments, nodes, mapped)
     except (EntangledError, TooLargeError) as error:
         if nodes > 1:
             raise ValueError(
                 f"quadrature={nodes} needs latents that fall into small independent blocks, but in this model {error}. "
                 "Use quadrature=1, Laplace's approximation."
             ) from None
-        if size > MOST_DENSE:
+        if size > MOST_DENSE and model.inner:
             raise ValueError(
                 f"The Hessian of the {model.latents:,} latent values is too dense: {error}. A model without structure "
                 f"may have at most {MOST_DENSE:,} parameters and latent values. Write it so that each term holds a few "

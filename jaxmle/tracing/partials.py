@@ -124,7 +124,9 @@ class Partials:
     def _add(self, node: Node) -> tuple[int, ...]:
         """The outputs of an operation, which is added unless it is here already."""
         op = node.op
-        if (key := (op.primitive, op.inputs, tuple(op.signature.items()))) not in self._known:
+        # One scalar may stand for arrays of several shapes, whose sums differ.
+        shapes = () if op.facts.kind is Kind.ELEMENTWISE else tuple(slot.shape for slot in node.given)
+        if (key := (op.primitive, op.inputs, tuple(op.signature.items()), shapes)) not in self._known:
             outputs = self._known[key] = tuple(range(self._count, self._count + len(node.results)))
             self._count += len(outputs)
             self._nodes.append(node._replace(op=op._replace(outputs=outputs)))

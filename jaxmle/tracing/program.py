@@ -273,13 +273,7 @@ def digest(value: Array) -> bytes:
 
 
 def _is_marked(equation: Any) -> bool:
-    if _SMOOTH in str(equation.source_info.name_stack):
-        return True
-    stack = equation.source_info.traceback.raw_frames()[0] if equation.source_info.traceback else ()
-    files = (
-        code.co_filename for code in stack if not code.co_filename.startswith(os.path.dirname(jax.__file__) + os.sep)
-    )
-    return next(files, "").startswith(tuple(OWN_FOLDER + package for package in ("families", "models", "numerics")))
+    return _SMOOTH in str(equation.source_info.name_stack)
 
 
 def _closed(jaxpr: Any) -> ClosedJaxpr:

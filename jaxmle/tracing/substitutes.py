@@ -16,32 +16,32 @@ from jaxmle.numerics.elementary import softplus
 from jaxmle.tracing.program import Op, flatten
 
 # JAX's rules square a denominator. Past 1e154 that silently drops a term: log(1 + exp(x)) gets a curvature of 1
-# from x = 355 on. These rules never form the square.
+# from x = 355 on. These rules never form the square, nor 1 / x, which XLA flushes to zero for the largest numbers.
 
 
 @jax.custom_jvp
-def _reciprocal(x: Array) -> Array:
-    return 1 / x
+def _four_over(x: Array) -> Array:
+    return 4 / x
 
 
-@_reciprocal.defjvp
+@_four_over.defjvp
 def _(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    result = _reciprocal(*primals)
-    return result, -(tangents[0] * result) * result
+    result = _four_over(*primals)
+    return result, (tangents[0] * -0.25 * result) * result
 
 
 _divide = jax.custom_jvp(lambda a, b: jax.lax.div(a, b))
 _log = jax.custom_jvp(lambda x: jax.lax.log(x))
 _log1p = jax.custom_jvp(lambda x: jax.lax.log1p(x))
-_log.defjvp(lambda primals, tangents: (_log(*primals), tangents[0] * _reciprocal(*primals)))
-_log1p.defjvp(lambda primals, tangents: (_log1p(*primals), tangents[0] * _reciprocal(1 + primals[0])))
+_log.defjvp(lambda primals, tangents: (_log(*primals), tangents[0] * 0.25 * _four_over(*primals)))
+_log1p.defjvp(lambda primals, tangents: (_log1p(*primals), tangents[0] * 0.25 * _four_over(1 + primals[0])))
 
 
 @partial(_divide.defjvp, symbolic_zeros=True)
 def _(primals: tuple[Array, Array], tangents: tuple[Any, Any]) -> tuple[Array, Array]:
     result, (da, db) = _divide(*primals), tangents
     change = da if isinstance(db, SymbolicZero) else -result * db if isinstance(da, SymbolicZero) else da - result * db
-    return result, change * _reciprocal(primals[1])
+    return result, change * 0.25 * _four_over(primals[1])
 
 
 def _is_void(x: Array, y: Array) -> Array:

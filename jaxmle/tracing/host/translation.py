@@ -197,4 +197,12 @@ def _linear_solve(op: Op, _: Program) -> tuple[Callable[..., Any], int, int]:
     return lambda *given: solve(*given[first : first + lengths.solve], *given[sum(lengths) :]), solve.work, solve.calls
 
 
-_CONTROL = {"cond": _cond, "custom_linear_solve": _linear_solve, "scan": _scan, "while": _while}
+def _hosted(op: Op, program: Program) -> tuple[Callable[..., Any], int, int]:
+    def each_lane(*leaves: np.ndarray) -> np.ndarray:
+        lanes = ([x[..., k % x.shape[-1]] for x in leaves] for k in range(max(x.shape[-1] for x in leaves)))
+        return np.stack([op.params["function"](*op.params["structure"].unflatten(own)) for own in lanes], -1)
+
+    return each_lane, 0, 100  # Compiling would save none of it.
+
+
+_CONTROL = {"on_host": _hosted, "cond": _cond, "custom_linear_solve": _linear_solve, "scan": _scan, "while": _while}

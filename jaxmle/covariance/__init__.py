@@ -1,0 +1,1 @@
+"""Covariances of random effects and of residuals."""

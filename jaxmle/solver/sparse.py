@@ -1,0 +1,56 @@
+"""Newton's method for many ordinary parameters whose Hessian is sparse. It runs on the host."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxmle.linalg.cholesky import Factor, factorize
+from jaxmle.linalg.plan import Plan
+from jaxmle.solver import status
+from jaxmle.solver.mode import UNREADABLE, find_mode
+from jaxmle.solver.newton import Climb, Point, Task
+
+# A variance that correlation inflates by more than this may be a zero curvature and its rounding error.
+MOST_INFLATION = 1e11
+
+
+class Sparse(NamedTuple):
+    """The first three are as in `find_mode`. `touching` gives the entries in the rows of some coordinates."""
+
+    expand: Callable[[np.ndarray], tuple[np.ndarray, ...]]
+    plan: Plan
+    kinds: np.ndarray
+    touching: Callable[[np.ndarray], np.ndarray]
+
+    def climb(self, task: Task) -> Climb:
+        size, peak = len(task.z), np.zeros(len(task.z))
+
+        def evaluate(z: np.ndarray) -> tuple[np.ndarray, ...]:
+            results = self._holding(task.held, z)
+            np.fmax(peak, np.sqrt(abs(results[3])), out=peak, where=np.isfinite(results[3]))
+            return results
+
+        search = find_mode(evaluate, self.plan, self.kinds, task.z, np, int(task.budget))
+        z, outcome, steps = search.place.u, search.outcome, search.count - 1
+        value, gradient, _, diagonal = self.expand(z)
+        if outcome == status.INTERIOR:
+            variances = Factor(self.plan, search.factor).selected_inverse()[:size] * ~task.held
+            is_clear = (variances * diagonal < MOST_INFLATION) & ~(task.constrained & (variances > 1 / UNREADABLE))
+            outcome = status.INTERIOR if is_clear.all() else status.STALLED
+        elif steps >= task.budget:
+            outcome = status.MAX_STEPS
+        point = Point(np.asarray(value), gradient[:size], -diagonal, task.aux)
+        return Climb(z, point, 0 * z, np.zeros(()), peak, np.False_, np.True_, np.int32(steps), np.int32(outcome))
+
+    def factor(self, z: np.ndarray, held: np.ndarray) -> Factor:
+        return factorize(self.plan, self._holding(held, z)[2])
+
+    def _holding(self, held: np.ndarray, z: np.ndarray) -> tuple[np.ndarray, ...]:
+        value, gradient, entries, diagonal = self.expand(z)
+        if held.any():
+            hold = partial(np.where, held)
+            gradient, diagonal = hold(0, gradient[: len(z)]), hold(1, diagonal)
+            entries = np.r_[diagonal, np.where(self.touching(held), 0, entries)[len(z) :]]
+        return value, gradient, entries, diagonal
