@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from jaxmle.fitting.fit import fit
 from jaxmle.fitting.fit_many import fit_many
 from jaxmle.fitting.maximize import maximize
-from jaxmle.problem.constraints import bounded, covariance, fixed, latent, ordered, positive, simplex
+from jaxmle.problem.constraints import bounded, covariance, fixed, latent, ordered, positive, predictor, simplex
 from jaxmle.results.errors import FitError, HigherMaximumError
 from jaxmle.results.fit import Fit
 from jaxmle.results.fits import Fits
@@ -17,11 +17,10 @@ if TYPE_CHECKING:
     from jaxmle import families
     from jaxmle import plots as plots
     from jaxmle.covariance.gmrf import gmrf
-    from jaxmle.models.censoring import censored
+    from jaxmle.covariance.kinds import kind
+    from jaxmle.families.censoring import censored
+    from jaxmle.models.builders import glm, glmm, lmm
     from jaxmle.models.distribution import distribution
-    from jaxmle.models.glm.model import glm
-    from jaxmle.models.glmm.model import glmm
-    from jaxmle.models.lmm.model import lmm
     from jaxmle.results.comparison import compare
 
 # `plots` is left out, so that a star import needs no matplotlib.
@@ -43,25 +42,28 @@ __all__ = [
     "glm",
     "glmm",
     "gmrf",
+    "kind",
     "latent",
     "lmm",
     "maximize",
     "ordered",
     "positive",
+    "predictor",
     "simplex",
     "stream",
 ]
 
 # The ready-made models need pandas and formulaic, which a hand-written fit should not wait for.
 _LAZY = {
-    "censored": "jaxmle.models.censoring",
+    "censored": "jaxmle.families.censoring",
     "compare": "jaxmle.results.comparison",
     "distribution": "jaxmle.models.distribution",
     "families": "jaxmle.families",
-    "glm": "jaxmle.models.glm.model",
-    "glmm": "jaxmle.models.glmm.model",
+    "glm": "jaxmle.models.builders",
+    "glmm": "jaxmle.models.builders",
     "gmrf": "jaxmle.covariance.gmrf",
-    "lmm": "jaxmle.models.lmm.model",
+    "kind": "jaxmle.covariance.kinds",
+    "lmm": "jaxmle.models.builders",
     "plots": "jaxmle.plots",
 }
 

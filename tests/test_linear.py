@@ -3,11 +3,11 @@
 import numpy as np
 import pandas as pd
 import pytest
+from jaxmle.models.linear import Coefficients
 from numpy.testing import assert_allclose
 from scipy import stats
 
 from jaxmle.formula.frame import model_frame
-from jaxmle.models.linear import Coefficients
 
 rng = np.random.default_rng(0)
 DATA = pd.DataFrame({"a": rng.choice(["u", "v-1", "w"], 80), "b": rng.choice(["p", "q"], 80), "x": rng.normal(size=80)})

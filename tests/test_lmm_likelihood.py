@@ -4,11 +4,11 @@ import jax
 import lmm_oracle as oracle
 import numpy as np
 import pytest
+from jaxmle.models.lmm.likelihood import profiled_loglik
+from jaxmle.numerics.inverse import invert
 
 import jaxmle
-from jaxmle.models.lmm.likelihood import profiled_loglik
 from jaxmle.numerics import blocked
-from jaxmle.numerics.inverse import invert
 from jaxmle.tracing.settings import double_precision
 
 DATA = oracle.messy_data()

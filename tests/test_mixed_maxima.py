@@ -3,11 +3,11 @@
 import numpy as np
 import pandas as pd
 import pytest
+from jaxmle.models.lmm import search
 from numpy.testing import assert_allclose
 from scipy import optimize, special, stats
 
 from jaxmle import FitError, glmm, lmm
-from jaxmle.models.lmm import search
 
 UNEVEN = np.repeat(np.arange(60), [40] * 30 + [1] * 30)
 

@@ -4,25 +4,30 @@
 """
 
 from jaxmle.families.base import Family
-from jaxmle.families.counts import Binomial, NegativeBinomial, Poisson
+from jaxmle.families.counts import BetaBinomial, Binomial, NegativeBinomial, NegativeBinomial1, Poisson
 from jaxmle.families.extremes import GEV, GeneralizedPareto, Gumbel
-from jaxmle.families.positive import Beta, Exponential, Gamma, LogNormal, Weibull
+from jaxmle.families.positive import Beta, Exponential, Gamma, LogLogistic, LogNormal, Weibull
 from jaxmle.families.symmetric import Logistic, Normal, StudentT
+from jaxmle.families.tweedie import Tweedie
 
 __all__ = [
     "GEV",
     "Beta",
+    "BetaBinomial",
     "Binomial",
     "Exponential",
     "Family",
     "Gamma",
     "GeneralizedPareto",
     "Gumbel",
+    "LogLogistic",
     "LogNormal",
     "Logistic",
     "NegativeBinomial",
+    "NegativeBinomial1",
     "Normal",
     "Poisson",
     "StudentT",
+    "Tweedie",
     "Weibull",
 ]

@@ -9,9 +9,9 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxmle.families.base import Family, Positive, Probability
-from jaxmle.families.statistics import average, negative_binomial_size, positive_or
+from jaxmle.families.statistics import average, beta_binomial_precision, negative_binomial_size, positive_or
 from jaxmle.families.support import COUNTS, SUCCESSES
-from jaxmle.numerics.elementary import log1p_ratio
+from jaxmle.numerics.elementary import both_tails, log1p_ratio
 from jaxmle.numerics.incomplete import capped, log_beta_tails, log_gamma_tails, log_negative_binomial, log_poisson
 
 
@@ -78,6 +78,35 @@ class NegativeBinomial(Family):
 
 
 @dataclass(eq=False)
+class NegativeBinomial1(Family):
+    """Mean `mu` and variance `mu * (1 + phi)`. A `phi` of zero gives the Poisson."""
+
+    mu: Positive
+    phi: Positive
+    support = COUNTS
+
+    @classmethod
+    def start(cls, x: Array, weights: Any = 1.0, **given: Any) -> Self:
+        mean = Poisson.start(x, weights, **given).mu
+        return cls(mean, given.get("phi", mean / negative_binomial_size(x, mean, weights)))
+
+    def _centre(self) -> Array:
+        return jnp.zeros_like(self.mu)
+
+    def _logpdf(self, x: Array) -> Array:
+        return self._by_size()._logpdf(x)
+
+    def _log_tails(self, x: Array) -> tuple[Array, Array]:
+        return self._by_size()._log_tails(x)
+
+    def _sample(self, key: Array, shape: tuple[int, ...]) -> Array:
+        return self._by_size()._sample(key, shape)
+
+    def _by_size(self) -> NegativeBinomial:
+        return NegativeBinomial(self.mu, jnp.where(self.mu == 0, 1.0, self.mu) / self.phi)
+
+
+@dataclass(eq=False)
 class Binomial(Family):
     """The number of successes in a known number of `trials`, each with probability `p`."""
 
@@ -115,6 +144,62 @@ class Binomial(Family):
 
     def _sample(self, key: Array, shape: tuple[int, ...]) -> Array:
         return jax.random.binomial(key, self.trials, self.p, shape)
+
+
+@dataclass(eq=False)
+class BetaBinomial(Family):
+    """Successes whose chance is beta, with mean `p` and alpha + beta = `precision`. At infinity it is the binomial."""
+
+    p: Probability
+    precision: Positive
+    trials: Any = 1.0
+    support = SUCCESSES
+
+    @classmethod
+    def start(cls, x: Array, weights: Any = 1.0, trials: Any = 1.0, **given: Any) -> Self:
+        p = Binomial.start(x, weights, trials, **given).p
+        return cls(p, given.get("precision", beta_binomial_precision(x, p, trials, weights)), trials)
+
+    def _centre(self) -> Array:
+        return jnp.zeros_like(self.p)
+
+    def _ends(self) -> tuple[ArrayLike, ArrayLike]:
+        return 0.0, self.trials
+
+    def _inside(self, x: Array) -> Array:
+        return self.support.contains(x, self.trials)
+
+    def _splits(self, x: Array) -> Array:
+        return self._inside(x) & (x < self.trials)
+
+    def _logpdf(self, x: Array) -> Array:
+        return log_beta_binomial(x, self.trials, jnp.log(self.p), jnp.log1p(-self.p), self.precision)
+
+    def _log_tails(self, x: Array) -> tuple[Array, Array]:
+        """The sum over all counts, a few at a time."""
+        x, *parameters = (own[..., None] for own in jnp.broadcast_arrays(x, self.p, self.precision, self.trials))
+
+        def add(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            counts, member = state[0] + jnp.arange(32), BetaBinomial(*parameters)
+            terms = jnp.exp(member._logpdf(jnp.minimum(counts, member.trials))) * (counts <= member.trials)
+            return state[0] + 32, state[1] + (terms * (counts <= x)).sum(-1), state[2] + (terms * (counts > x)).sum(-1)
+
+        first = jnp.zeros((), x.dtype), 0 * x[..., 0], 0 * x[..., 0]
+        _, below, above = jax.lax.while_loop(lambda state: state[0] <= self.trials.max(), add, first)
+        return both_tails(above < below, jnp.log(jnp.minimum(below, above)))
+
+    def _sample(self, key: Array, shape: tuple[int, ...]) -> Array:
+        (beta_key, own_key), precision = jax.random.split(key), jnp.minimum(self.precision, 1e15)
+        chance = jax.random.beta(beta_key, self.p * precision, (1 - self.p) * precision, shape)
+        return jax.random.binomial(own_key, self.trials, chance, shape)
+
+
+def log_beta_binomial(x: Array, trials: Array, log_p: Array, log_q: Array, precision: Array) -> Array:
+    """Two negative binomial counts, given their sum."""
+    log_trials, precision = jnp.log(jnp.maximum(trials, 1)), capped(precision)
+    successes = log_negative_binomial(x, log_trials + log_p, precision * jnp.exp(log_p))
+    failures = log_negative_binomial(trials - x, log_trials + log_q, precision * jnp.exp(log_q))
+    return successes + failures - log_negative_binomial(trials, log_trials, precision)
 
 
 def _log_or_zero(mean: Array) -> Array:

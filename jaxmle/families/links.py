@@ -3,15 +3,16 @@
 from dataclasses import dataclass
 
 import jax.numpy as jnp
-from jax import Array
-from jax.scipy.special import logit, ndtri
+import numpy as np
+from scipy.special import logit, ndtri
 
+from jaxmle.numerics.arrays import Array
 from jaxmle.numerics.elementary import log1mexp, log_cloglog, log_ndtr, log_sigmoid, softplus
 
 
 @dataclass(frozen=True)
 class Link:
-    """A subclass defines `apply` and at least one of `mean` and `log_mean`."""
+    """A subclass defines `apply`, which is NumPy's, and at least one of `mean` and `log_mean`, which are JAX's."""
 
     name = ""
     symmetric = False  # whether the mean at -eta is one minus the mean at eta
@@ -44,7 +45,7 @@ class Log(Link):
     name = "log"
 
     def apply(self, mean: Array) -> Array:
-        return jnp.log(mean)
+        return np.log(mean)
 
     def log_mean(self, eta: Array) -> Array:
         return eta
@@ -64,7 +65,7 @@ class Sqrt(Link):
     name = "sqrt"
 
     def apply(self, mean: Array) -> Array:
-        return jnp.sqrt(mean)
+        return np.sqrt(mean)
 
     def log_mean(self, eta: Array) -> Array:
         return 2 * jnp.log(eta)  # NaN for negative eta, which would mirror every maximum
@@ -99,7 +100,7 @@ class Cloglog(Link):
     name = "cloglog"
 
     def apply(self, mean: Array) -> Array:
-        return jnp.log(-jnp.log1p(-mean))
+        return np.log(-np.log1p(-mean))
 
     def log_mean(self, eta: Array) -> Array:
         return log_cloglog(eta)

@@ -1,10 +1,11 @@
 """Families by their lower-case names."""
 
 from jaxmle.families.base import Family
-from jaxmle.families.counts import Binomial, NegativeBinomial, Poisson
+from jaxmle.families.counts import BetaBinomial, Binomial, NegativeBinomial, NegativeBinomial1, Poisson
 from jaxmle.families.extremes import GEV, GeneralizedPareto, Gumbel
-from jaxmle.families.positive import Beta, Exponential, Gamma, LogNormal, Weibull
+from jaxmle.families.positive import Beta, Exponential, Gamma, LogLogistic, LogNormal, Weibull
 from jaxmle.families.symmetric import Logistic, Normal, StudentT
+from jaxmle.families.tweedie import Tweedie
 
 FAMILIES: dict[str, type[Family]] = {
     "normal": Normal,
@@ -23,6 +24,10 @@ FAMILIES: dict[str, type[Family]] = {
     "poisson": Poisson,
     "binomial": Binomial,
     "negative_binomial": NegativeBinomial,
+    "negative_binomial_1": NegativeBinomial1,
+    "beta_binomial": BetaBinomial,
+    "tweedie": Tweedie,
+    "loglogistic": LogLogistic,
 }
 
 # SciPy's and R's names, where spelling alone would suggest the wrong family or none.
@@ -31,6 +36,14 @@ KNOWN_AS = {
     "nb": "negative_binomial",
     "nbinom": "negative_binomial",
     "nbinom2": "negative_binomial",
+    "nbinom1": "negative_binomial_1",
+    "betabinomial": "beta_binomial",
+    "quasipoisson": "quasi_poisson",
+    "quasibinomial": "quasi_binomial",
+    "Gamma": "gamma",
+    "cumulative": "ordinal",
+    "categorical": "multinomial",
+    "fisk": "loglogistic",
     "negbin": "negative_binomial",
     "bernoulli": "binomial",
     "genextreme": "gev",

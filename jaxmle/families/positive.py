@@ -13,7 +13,7 @@ from jaxmle.families.base import Family, Positive, Real
 from jaxmle.families.extremes import Gumbel
 from jaxmle.families.statistics import average, beta_precision, gamma_shape, positive_or
 from jaxmle.families.support import NONNEGATIVE, POSITIVE, PROPORTIONS
-from jaxmle.families.symmetric import Normal
+from jaxmle.families.symmetric import Logistic, Normal
 from jaxmle.numerics.elementary import exp_remainder, log1mexp, log_cloglog
 from jaxmle.numerics.incomplete import log_beta_kernel, log_beta_tails, log_gamma_kernel, log_gamma_tails
 
@@ -132,6 +132,35 @@ class Weibull(Family):
     def _log_hazard(self, x: Array) -> Array:
         """The log of the cumulative hazard."""
         return self.shape * (jnp.log(x) - jnp.log(self.scale))
+
+
+@dataclass(eq=False)
+class LogLogistic(Family):
+    """The survival function is 1 / (1 + (x / scale) ** shape), so `scale` is the median."""
+
+    shape: Positive
+    scale: Positive
+    support = POSITIVE
+
+    @classmethod
+    def start(cls, x: Array, weights: Any = 1.0, **given: Any) -> Self:
+        logistic = Logistic.start(jnp.log(x), weights, **({"mu": jnp.log(given["scale"])} if "scale" in given else {}))
+        return cls(given.get("shape", 1 / logistic.scale), jnp.exp(logistic.mu))
+
+    def _centre(self) -> Array:
+        return self.scale
+
+    def _logpdf(self, x: Array) -> Array:
+        return self._of_logarithm()._logpdf(jnp.log(x)) - jnp.log(x)
+
+    def _log_tails(self, x: Array) -> tuple[Array, Array]:
+        return self._of_logarithm()._log_tails(jnp.log(x))
+
+    def _quantile(self, p: Array) -> Array:
+        return jnp.exp(self._of_logarithm()._quantile(p))
+
+    def _of_logarithm(self) -> Logistic:
+        return Logistic(jnp.log(self.scale), 1 / self.shape)
 
 
 @dataclass(eq=False)

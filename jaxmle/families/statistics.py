@@ -4,20 +4,20 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
 
-from jaxmle.numerics.elementary import exp_remainder
+from jaxmle.numerics.arrays import Array, namespace
 
 
 def average(x: Array, weights: Any) -> Array:
     """The weighted mean. A row of weight zero may hold anything."""
-    weights = jnp.broadcast_to(weights, x.shape)
-    return jnp.where(weights > 0, weights * x, 0.0).sum(-1) / weights.sum(-1)
+    xp = namespace(x, weights)
+    weights = xp.broadcast_to(weights, x.shape)
+    return xp.where(weights > 0, weights * x, 0.0).sum(-1) / weights.sum(-1)
 
 
 def spread(residuals: Array, weights: Any) -> Array:
     """The root mean square, or 1 where that is zero: a fit to constant data must start in order to be diagnosed."""
-    return positive_or(jnp.sqrt(average(residuals**2, weights)), 1.0)
+    return positive_or(average(residuals**2, weights) ** 0.5, 1.0)
 
 
 def mean_and_sd(x: Array, weights: Any, mean: Any = None) -> tuple[Array, Array]:
@@ -40,22 +40,33 @@ def median_and_iqr(x: Array, weights: Any) -> tuple[Array, Array]:
 
 def gamma_shape(log_ratio: Array, weights: Any) -> Array:
     """Thom's estimate of a gamma shape, from the logs of the values over their means."""
-    deviance = positive_or(average(exp_remainder(log_ratio), weights), 1.0)
-    return (1 + jnp.sqrt(1 + 4 * deviance / 3)) / (4 * deviance)
+    deviance = positive_or(average(namespace(log_ratio).expm1(log_ratio) - log_ratio, weights), 1.0)
+    return (1 + (1 + 4 * deviance / 3) ** 0.5) / (4 * deviance)
 
 
 def beta_precision(x: Array, mean: Array, weights: Any) -> Array:
     """The moment estimate of a + b."""
-    mean = jnp.broadcast_to(mean, x.shape)
-    return jnp.maximum(average(mean * (1 - mean), weights) / spread(x - mean, weights) ** 2 - 1, 0.1)
+    mean = mean + 0 * x
+    return namespace(mean, weights).maximum(
+        average(mean * (1 - mean), weights) / spread(x - mean, weights) ** 2 - 1, 0.1
+    )
+
+
+def beta_binomial_precision(x: Array, p: Array, trials: Array, weights: Any) -> Array:
+    """The moment estimate, kept finite where the counts show little or no overdispersion."""
+    variance = trials * p * (1 - p) + 0 * x
+    share = average((x - trials * p) ** 2 - variance, weights) / positive_or(
+        average(variance * (trials - 1), weights), 1.0
+    )
+    return 1 / namespace(share).clip(share, 0.02, 0.8) - 1
 
 
 def negative_binomial_size(x: Array, mean: Array, weights: Any) -> Array:
     """The moment estimate of the size, kept finite where the counts show little or no overdispersion."""
     excess = average((x - mean) ** 2 - mean, weights)
-    mean = jnp.broadcast_to(mean, x.shape)
-    return positive_or(average(mean**2, weights) / jnp.maximum(excess, 0.05 * average(mean, weights)), 1.0)
+    mean, xp = mean + 0 * x, namespace(excess)
+    return positive_or(average(mean**2, weights) / xp.maximum(excess, 0.05 * average(mean, weights)), 1.0)
 
 
 def positive_or(value: Array, fallback: Any) -> Array:
-    return jnp.where(value > 0, value, fallback)
+    return namespace(value, fallback).where(value > 0, value, fallback)

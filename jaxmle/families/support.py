@@ -46,3 +46,4 @@ COUNTS = Support("whole numbers from 0", 0.0, includes_lower=True, discrete=True
 SUCCESSES = Support(
     "whole numbers from 0 to `trials`, which is 1 unless given", 0.0, includes_lower=True, discrete=True
 )
+FRACTIONS = Support("numbers from 0 to 1", 0.0, math.nextafter(1.0, 2.0), includes_lower=True)

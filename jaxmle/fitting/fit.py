@@ -7,6 +7,7 @@ from typing import Any
 from jaxmle.inference.record import Identity, Record
 from jaxmle.inference.source import Source
 from jaxmle.numerics.arrays import Array, is_traced
+from jaxmle.problem.constraints import has_predictors
 from jaxmle.results.errors import fit_error
 from jaxmle.results.estimates import estimate
 from jaxmle.results.fit import Fit
@@ -39,7 +40,7 @@ def fit(
     Args:
         loglik: A pure JAX function that returns a scalar, one value per row, or an array shaped like the data.
         init: A pytree of starting values, which may be wrapped in `positive`, `bounded`, `simplex`, `ordered`,
-            `covariance`, `fixed` or `latent`.
+            `covariance`, `fixed` or `latent`, or be a `predictor`.
         data: An array, a pytree of arrays, a pandas, polars or Arrow table, or a `stream`.
         reml: The names in `init` of the fixed effects to integrate out under a flat prior.
         quadrature: Gauss-Hermite nodes for each latent, where they fall into small independent blocks. 1 is Laplace.
@@ -54,6 +55,11 @@ def fit(
         FitError: No maximum was verified. The message names the parameters at fault.
         ValueError: The data or the start cannot be used.
     """
+    if has_predictors(init):
+        from jaxmle.models.handwritten import fit_predictors  # A fit without formulas should not wait for pandas.
+
+        options = {"reml": reml, "quadrature": quadrature, "penalty": penalty, "optimizer": optimizer}
+        return fit_predictors(loglik, init, data, starts, freq_weights=freq_weights, max_steps=max_steps, **options)
 
     def posed(data: Any, is_batch: bool = False) -> Problem:
         problem = pose(loglik, init, data, reml, quadrature, freq_weights, penalty, starts, is_batch)

@@ -13,6 +13,7 @@ from jaxmle.inference.members import Members
 from jaxmle.inference.source import Source, require_same_value
 from jaxmle.numerics.arrays import Array
 from jaxmle.objective.likelihood import stand_in_params, trace_penalty, trial_call
+from jaxmle.problem.constraints import has_predictors
 from jaxmle.problem.data import Data
 from jaxmle.problem.datasets import read_axes, read_datasets
 from jaxmle.problem.parameters import read_init
@@ -58,6 +59,11 @@ def fit_many(
 
     The other options are those of `fit`.
     """
+    if has_predictors(init):
+        from jaxmle.models.handwritten import fit_groups  # A fit without formulas should not wait for pandas.
+
+        options = {"reml": reml, "quadrature": quadrature, "penalty": penalty, "optimizer": optimizer}
+        return fit_groups(loglik, init, data, by, starts, freq_weights=freq_weights, max_steps=max_steps, **options)
     with double_precision():
         require_function(loglik)
 

@@ -30,6 +30,13 @@ class Basis:
     relations: np.ndarray
     slack: np.ndarray
 
+    @property
+    def transform(self) -> np.ndarray:
+        """Takes coefficients of the basis to those of X."""
+        transform = self.rotation.copy()
+        transform[:1] -= self.centre @ self.rotation
+        return transform
+
     def apply(self, fill: Fill, nrows: int, check_relations: bool = False) -> tuple[np.ndarray, float]:
         """The rows in this basis, and their mean square. A row that breaks a checked relation is NaN."""
         matrix = aligned_empty((nrows, self.rotation.shape[1]), np.float64)

@@ -3,13 +3,20 @@
 from typing import Any
 
 import numpy as np
-from formulaic.transforms import TRANSFORMS
 
 MAX_COLUMNS = 2_000
 MAX_BYTES = 4e9
 _MAX_DEGREE = 50
 
 State = dict[str, Any]
+
+
+def from_formulaic(name: str) -> Any:
+    """Importing it takes many times as long as a small fit, so that waits until a formula needs it."""
+    from formulaic.transforms import TRANSFORMS
+
+    module, _, member = name.partition(".")
+    return getattr(TRANSFORMS[module], member) if member else TRANSFORMS[name]
 
 
 def scale(state: State, x: np.ndarray, center: Any = True, scale: Any = True, *, ddof: float = 1) -> np.ndarray:
@@ -28,7 +35,7 @@ def poly(state: State, x: np.ndarray, degree: int = 1, raw: bool = False) -> dic
         return {k: x ** (k + 1) for k in range(degree)}
     if not state and (distinct := len(np.unique(x))) <= degree:
         raise ValueError(f"the degree must be less than the number of distinct values, which is {distinct}.")
-    return dict(enumerate(np.asarray(TRANSFORMS["poly"](x, degree, _state=state)).T, 1))
+    return dict(enumerate(np.asarray(from_formulaic("poly")(x, degree, _state=state)).T, 1))
 
 
 def b_spline(
@@ -60,7 +67,32 @@ def b_spline(
             raise ValueError(f"its knots {knots[:8].tolist()} must lie strictly between {low:g} and {high:g}.")
         state.update(knots=np.pad(np.r_[low, knots, high], degree, "edge").tolist(), lower_bound=low, upper_bound=high)
     options = {"degree": degree, "include_intercept": intercept, "extrapolation": extrapolation}
-    return dict(TRANSFORMS["bs"](x, **options, _state=state))
+    return dict(from_formulaic("bs")(x, **options, _state=state))
+
+
+def natural_spline(
+    state: State, x: np.ndarray, df: Any = None, knots: Any = None, intercept: bool = False, Boundary_knots: Any = None
+) -> dict[int, np.ndarray]:
+    """R's `ns`: the cubic B-splines' combinations that are straight at the boundary, and go on straight beyond it."""
+    from scipy.interpolate import BSpline
+
+    if df is not None and knots is not None:
+        raise ValueError("give df or knots, not both.")
+    least = 1 + bool(intercept)
+    _require_room(
+        df := least + np.size(knots) if knots is not None else _count("df", df or least, least, MAX_COLUMNS), x
+    )
+    if not state:
+        low, high = (np.nanmin(x), np.nanmax(x)) if Boundary_knots is None else sorted(Boundary_knots)
+        knots = np.sort(np.ravel(_quantile_knots(x, df - least, low, high) if knots is None else knots))
+        if not ((low < knots) & (knots < high)).all() or not low < high:
+            raise ValueError(f"its knots {knots[:8].tolist()} must lie strictly between {low:g} and {high:g}.")
+        state["knots"] = np.pad(np.r_[low, knots, high], 3, "edge")
+    knots = state["knots"]
+    plain = np.eye(len(knots) - 4)[:, 2 - least :]
+    straight = np.linalg.qr(BSpline(knots, plain, 3)(knots[[0, -1]], 2).T, "complete")[0][:, 2:]
+    curve, inside = BSpline(knots, plain @ straight, 3), np.clip(x, knots[0], knots[-1])
+    return dict(enumerate((curve(inside) + (x - inside)[:, None] * curve(inside, 1)).T, 1))
 
 
 def _quantile_knots(x: np.ndarray, count: int, low: float, high: float) -> np.ndarray:
@@ -74,7 +106,7 @@ def _quantile_knots(x: np.ndarray, count: int, low: float, high: float) -> np.nd
 
 def cubic_spline(name: str, state: State, x: np.ndarray, df: Any = None, knots: Any = None, **options: Any) -> Any:
     _require_room(np.size(knots) + 2 if df is None else (df := _count("df", df, 1, MAX_COLUMNS)), x)
-    return dict(TRANSFORMS[name](x, df, knots, **options, _state=state))
+    return dict(from_formulaic(name)(x, df, knots, **options, _state=state))
 
 
 def _count(name: str, value: Any, least: int, most: int) -> int:

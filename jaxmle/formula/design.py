@@ -1,21 +1,30 @@
 """A design matrix in a well-conditioned basis, with the way back to the user's coefficients."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
 
 import numpy as np
+from scipy import sparse
 
 from jaxmle.formula.basis import Basis, orthonormalize
 from jaxmle.formula.encoding import Encoding, Fill, Rows, Term, Values
+from jaxmle.formula.wide import Indicator, Wide, find_aliases
 
 
 @dataclass(frozen=True)
 class Design:
-    """`matrix` is the user's design times `transform`; `matrix.T @ matrix / n` is near the identity."""
+    """`matrix` is the user's dense columns in a basis where `matrix.T @ matrix / n` is near the identity.
+
+    The basis coefficients are those of `matrix`, and then those of any `wide` columns as they stand.
+    """
 
     matrix: np.ndarray
     encoding: Encoding
     basis: Basis
     column: int | None = None  # The one column of the encoding that is meant, in a term such as (x || g).
+    wide: Wide | None = None
+    indicators: tuple[Indicator, ...] = ()
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -27,42 +36,79 @@ class Design:
 
     @property
     def aliased(self) -> np.ndarray:
-        return self.basis.aliased
+        return self.wide.aliased if self.wide else self.basis.aliased
 
     @property
-    def rank(self) -> int:
+    def width(self) -> int:
+        """Of `matrix`."""
         return self.basis.rotation.shape[1]
 
     @property
-    def transform(self) -> np.ndarray:
-        """Takes coefficients of `matrix` to the user's. The rows of aliased columns are zero."""
-        transform = self.basis.rotation.copy()
-        transform[:1] -= self.basis.centre @ self.basis.rotation
-        return transform
+    def rank(self) -> int:
+        return self.width + sum(own.count for own in self.indicators)
+
+    @cached_property
+    def transform(self) -> Any:
+        """Takes basis coefficients to the user's; sparse for a wide design. The rows of aliased columns are zero."""
+        if not self.wide:
+            return self.basis.transform
+        is_dense, dense = self.encoding.is_dense, sparse.coo_array(self.basis.transform)
+        own = np.flatnonzero(~is_dense & ~self.aliased)
+        rows, columns = np.r_[np.flatnonzero(is_dense)[dense.row], own], np.r_[dense.col, self.width : self.rank]
+        return sparse.csr_array((np.r_[dense.data, np.ones(len(own))], (rows, columns)), (len(is_dense), self.rank))
 
     @property
     def log_det(self) -> float:
         """What a flat prior on the user's coefficients adds to a log-likelihood integrated over the basis."""
-        return float(np.log(np.abs(np.diag(self.basis.rotation[~self.aliased]))).sum())
+        return float(np.log(np.abs(np.diag(self.basis.rotation[~self.basis.aliased]))).sum())
 
     def moved_by(self, direction: np.ndarray) -> list[str]:
-        """The user's coefficients that take part in a direction of the basis, judged by their effect on the rows."""
-        effect = np.abs(self.transform @ direction) * self.basis.spread
-        involved = effect > 1e-3 * np.linalg.norm(direction)
-        return [name for name, flag in zip(self.names, involved, strict=True) if flag]
+        """The user's coefficients that take part in a direction of `matrix`, judged by their effect on the rows."""
+        involved = np.abs(self.basis.transform @ direction) * self.basis.spread > 1e-3 * np.linalg.norm(direction)
+        places = np.flatnonzero(self.encoding.is_dense)[involved] if self.wide else np.flatnonzero(involved)
+        return [self.names[k] for k in places]
 
     def at(self, values: Values, complete: np.ndarray) -> "Design":
         """The same basis on new rows. Incomplete rows are NaN, and so are those that the fit cannot determine."""
-        fill = _filler(self.encoding, values, self.column)
-        matrix, _ = self.basis.apply(fill, int(complete.sum()), check_relations=bool(self.aliased.any()))
-        return replace(self, matrix=spread_rows(matrix, complete, np.nan))
+        fill, count = _filler(self.encoding, values, self.column), int(complete.sum())
+        matrix, _ = self.basis.apply(fill, count, check_relations=not self.wide and bool(self.aliased.any()))
+        indicators = []
+        if self.wide:
+            raw = [self.encoding.indicator(self.encoding.blocks[k], values) for k in self.encoding.wide]
+            matrix[self.wide.breaks_relation(self.encoding, fill, raw)] = np.nan
+            for own in self.wide.indicators(self.encoding, raw):
+                indicators.append(Indicator(*(spread_rows(part, complete, 0) for part in own[:2]), own.count))
+        return replace(self, matrix=spread_rows(matrix, complete, np.nan), indicators=tuple(indicators))
+
+    def of_columns(self, rows: np.ndarray) -> np.ndarray:
+        """Rows of the user's columns, as weights on the basis coefficients. NaN where the fit cannot determine one."""
+        if self.wide:
+            return np.where(self.wide.is_estimable(rows)[:, None], rows @ self.transform, np.nan)
+        centred = rows - rows[:, :1] * self.basis.centre
+        is_open = (abs(centred @ self.basis.relations) > self.basis.slack).any(1, keepdims=True)
+        return np.where(is_open, np.nan, centred @ self.basis.rotation)
+
+    def take(self, rows: np.ndarray) -> "Design":
+        indicators = tuple(Indicator(own.codes[rows], own.values[rows], own.count) for own in self.indicators)
+        return replace(self, matrix=self.matrix[rows], indicators=indicators)
 
 
 def build_design(encoding: Encoding, values: Values, nrows: int, column: int | None = None) -> Design:
-    width = len(encoding.names) if column is None else 1
-    has_intercept = encoding.has_intercept and not column
-    basis, matrix = orthonormalize(_filler(encoding, values, column), nrows, width, has_intercept)
-    return Design(matrix, encoding, basis, column)
+    width = int(encoding.is_dense.sum()) if column is None else 1
+    has_intercept, fill = encoding.has_intercept and not column, _filler(encoding, values, column)
+    basis, matrix = orthonormalize(fill, nrows, width, has_intercept)
+    if not encoding.wide:
+        return Design(matrix, encoding, basis, column)
+    raw = [encoding.indicator(encoding.blocks[k], values) for k in encoding.wide]
+    wide = find_aliases(encoding, basis, matrix, raw)
+    if ((dropped := wide.aliased[encoding.is_dense]) != basis.aliased).any():
+
+        def without_dropped(rows: Rows, out: np.ndarray) -> None:
+            fill(rows, out)
+            out[dropped] = 0
+
+        basis, matrix = orthonormalize(without_dropped, nrows, width, has_intercept)
+    return Design(matrix, encoding, basis, None, wide, tuple(wide.indicators(encoding, raw)))
 
 
 def spread_rows(values: np.ndarray, present: np.ndarray, absent: float) -> np.ndarray:

@@ -1,23 +1,23 @@
 """The columns that a formula's terms stand for, produced a block of rows at a time."""
 
-import functools
-import inspect
 import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
-import formulaic
 import numpy as np
 import pandas as pd
-from formulaic.transforms.contrasts import Contrasts, CustomContrasts, TreatmentContrasts
 
-from jaxmle.formula.curves import MAX_BYTES, MAX_COLUMNS
+from jaxmle.formula.curves import MAX_BYTES, MAX_COLUMNS, from_formulaic
 from jaxmle.formula.expression import Expression, Indicator
-from jaxmle.formula.functions import Levels
+from jaxmle.formula.functions import Coding, Levels
 from jaxmle.formula.levels import factorize, locate
 from jaxmle.formula.syntax import Product
+
+# A block of more columns than this is kept sparse, where a dense design would be too large or take this much work.
+WIDE, DENSE_WORK, MAX_SPARSE_COLUMNS = 100, 1e10, 5_000_000
 
 Values = Mapping[Expression, Levels | dict[str, np.ndarray]]
 Rows = slice | np.ndarray
@@ -34,38 +34,84 @@ class Term:
 
 
 @dataclass(frozen=True)
-class _Part:
-    """A variable within a term. `coding` has a row per column and an entry per level; it is None for numbers."""
+class Part:
+    """A variable within a term. A factor has a column for each level but the `skipped` first, or else `contrasts`."""
 
     variable: Expression
     names: tuple[str, ...]
-    coding: np.ndarray | None = None
+    skipped: int | None = None
+    contrasts: np.ndarray | None = None
     has_complement: bool = False  # whether an indicator follows a column for its false rows
+
+    @cached_property
+    def coding(self) -> np.ndarray | None:
+        """A row per column and an entry per level; None for numbers."""
+        if self.skipped is None:
+            return self.contrasts
+        return np.eye(len(self.names), len(self.names) + self.skipped, self.skipped)
+
+
+Block = tuple[Part, ...]  # The first part's columns change fastest.
+
+
+def width(block: Block) -> int:
+    return math.prod(len(part.names) for part in block)
 
 
 @dataclass(frozen=True)
 class Encoding:
+    """The blocks at the positions `wide` have one entry in each row at most, and are never formed densely."""
+
     names: tuple[str, ...]
     terms: dict[str, Term]
     levels: dict[Expression, pd.Index]
-    blocks: tuple[tuple[_Part, ...], ...]
+    blocks: tuple[Block, ...]
+    wide: tuple[int, ...] = ()
 
     @property
     def has_intercept(self) -> bool:
         return self.blocks[:1] == ((),)
 
+    @cached_property
+    def spans(self) -> list[slice]:
+        ends = itertools.accumulate(map(width, self.blocks), initial=0)
+        return [slice(*pair) for pair in itertools.pairwise(ends)]
+
+    @cached_property
+    def is_dense(self) -> np.ndarray:
+        """For each column."""
+        flags = np.array([k not in self.wide for k in range(len(self.blocks))], bool)
+        return np.repeat(flags, np.array(list(map(width, self.blocks)), int))
+
+    def only(self, block: Block) -> "Encoding":
+        return replace(self, blocks=(block,), wide=())
+
+    def indicator(self, block: Block, values: Values) -> tuple[np.ndarray, np.ndarray]:
+        """For a block that may be wide, each row's column and its value there, which is 0 if it has none."""
+        column, value, stride = 0, np.ones(1), 1
+        for part in block:
+            (own,) = self._source(part.variable, values[part.variable])
+            if part.skipped is None:
+                value = value * own
+            else:
+                column, value = column + stride * (own - np.intp(part.skipped)), value * (own >= part.skipped)
+                stride *= len(part.names)
+        return np.where(value != 0, column, 0), value
+
     def filler(self, values: Values) -> Fill:
-        variables = dict.fromkeys(part.variable for block in self.blocks for part in block)
+        """Of the dense columns."""
+        blocks = [block for k, block in enumerate(self.blocks) if k not in self.wide]
+        variables = dict.fromkeys(part.variable for block in blocks for part in block)
         sources = {variable: self._source(variable, values[variable]) for variable in variables}
 
-        def columns(part: _Part, rows: Rows) -> Sequence[np.ndarray] | np.ndarray:
+        def columns(part: Part, rows: Rows) -> Sequence[np.ndarray] | np.ndarray:
             if part.coding is None:
                 own = [column[rows] for column in sources[part.variable]]
                 return [1 - own[0], *own] if part.has_complement else own
             return part.coding.take(sources[part.variable][0][rows], axis=1)
 
         def fill(rows: Rows, out: np.ndarray) -> None:
-            products = (itertools.product(*(columns(part, rows) for part in block[::-1])) for block in self.blocks)
+            products = (itertools.product(*(columns(part, rows) for part in block[::-1])) for block in blocks)
             for target, factors in zip(out, itertools.chain.from_iterable(products), strict=True):
                 target[:] = factors[0] if factors else 1.0
                 for factor in factors[1:]:
@@ -86,30 +132,36 @@ class Encoding:
         return [codes]
 
 
-def encode(terms: Sequence[Product], values: Values, nrows: int) -> Encoding:
+def encode(terms: Sequence[Product], values: Values, nrows: int, may_be_wide: bool = False) -> Encoding:
     """Choose levels, codings and names from the data to be fitted."""
     variables = list(dict.fromkeys(variable for term in terms for variable in term))
     levels = {v: _used_levels(v, value) for v in variables if isinstance(value := values[v], Levels)}
     counts = {v: len(own) for v, own in levels.items()} | {v: 2 for v in variables if isinstance(values[v], Indicator)}
     widths = {v: len(value) for v in variables if isinstance(value := values[v], dict)} | counts
+    plain = {v for v in variables if (getattr(values[v], "contrasts", 0) is None or widths[v] == 1) and may_be_wide}
     # Each term spans all its cells, so this bounds the width before the slower search for a coding.
-    _refuse_too_wide(terms, [math.prod(widths[v] for v in term) for term in terms], levels, nrows, max)
-    _refuse_missing_margin(terms, set(counts))
-    positions = {variable: k for k, variable in enumerate(variables)}
-    numbered = tuple(tuple(positions[variable] for variable in term) for term in terms)
-    structure = _full_rank_structure(numbered, tuple(variable in counts for variable in variables))
-    sizes = [
-        sum(math.prod(widths[variables[k]] - reduced for k, reduced in block) for block in blocks)
-        for blocks in structure
+    cells = [math.prod(widths[v] for v in term) for term in terms]
+    dense = [
+        size * (size > MAX_SPARSE_COLUMNS or not plain.issuperset(t)) for t, size in zip(terms, cells, strict=True)
     ]
-    _refuse_too_wide(terms, sizes, levels, nrows, sum)
+    _refuse_too_wide(terms, dense, levels, nrows, max)
+    _refuse_missing_margin(terms, set(counts))
+    structure = full_rank_structure(terms, set(counts))
+    sizes = [[math.prod(widths[v] - reduced for v, reduced in block) for block in blocks] for blocks in structure]
+    total = sum(map(sum, sizes))
+    is_costly = total > MAX_COLUMNS or nrows * total**2 > DENSE_WORK
+    is_wide = [
+        [is_costly and plain.issuperset(t) and n > WIDE for n in own] for t, own in zip(terms, sizes, strict=True)
+    ]
+    dense = [int(np.dot(own, np.logical_not(flags))) for own, flags in zip(sizes, is_wide, strict=True)]
+    _refuse_too_wide(terms, dense, levels, nrows, sum)
 
     names: list[str] = []
     described, all_blocks = {}, []
     for term, blocks in zip(terms, structure, strict=True):
         first = len(names)
         for block in blocks:
-            parts = tuple(_part(variables[k], values, levels, reduced) for k, reduced in block)
+            parts = tuple(_part(variable, values, levels, reduced) for variable, reduced in block)
             products = itertools.product(*(part.names for part in parts[::-1]))
             names += [":".join(product[::-1]) or "Intercept" for product in products]
             all_blocks.append(parts)
@@ -117,7 +169,8 @@ def encode(terms: Sequence[Product], values: Values, nrows: int) -> Encoding:
         described[term_name(term)] = Term(np.arange(first, len(names)), factors, numeric)
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
         raise ValueError(f"Two coefficients would both be named {repeated[0]!r}. Rename the column.")
-    return Encoding(tuple(names), described, levels, tuple(all_blocks))
+    wide = tuple(k for k, flag in enumerate(itertools.chain(*is_wide)) if flag)
+    return Encoding(tuple(names), described, levels, tuple(all_blocks), wide)
 
 
 def term_name(term: Product) -> str:
@@ -133,18 +186,33 @@ def _used_levels(variable: Expression, value: Levels) -> pd.Index:
     return levels
 
 
-@functools.lru_cache(maxsize=256)
-def _full_rank_structure(
-    terms: tuple[tuple[int, ...], ...], categorical: tuple[bool, ...]
-) -> list[list[list[tuple[int, bool]]]]:
-    """For each term, its blocks of (variable, whether a level is left out), as formulaic decides on a toy table."""
-    toy = {f"v{k}": pd.Categorical(["a", "b"]) if flag else [0.0, 1.0] for k, flag in enumerate(categorical)}
-    formula = formulaic.Formula([":".join(f"v{k}" for k in term) or "1" for term in terms], _ordering="none")
-    spec = formula.get_model_matrix(pd.DataFrame(toy, index=[0, 1]), output="numpy").model_spec
-    return [
-        [[(int(part.factor.expr[1:]), part.reduced) for part in block.factors] for block in term.scoped_terms]
-        for term in spec.structure
-    ]
+def full_rank_structure(
+    terms: Sequence[Product], factors: set[Expression]
+) -> list[list[list[tuple[Expression, bool]]]]:
+    """For each term, its blocks of (variable, whether a level is left out).
+
+    A term spans one contrast for each subset of its factors. Those that earlier terms lack are kept, and joined
+    wherever a contrast and its margin make up all the levels of a factor.
+    """
+    spanned: set[frozenset[Expression]] = set()
+    structure = []
+    for term in terms:
+        choices = itertools.product(*([(v,), ()] if v in factors else [(v,)] for v in term))
+        fresh = [own for choice in choices if frozenset(own := sum(choice, ())) not in spanned]
+        spanned.update(map(frozenset, fresh))
+        structure.append([list(block.items()) for block in _joined([{v: v in factors for v in own} for own in fresh])])
+    return structure
+
+
+def _joined(blocks: list[dict[Expression, bool]]) -> list[dict[Expression, bool]]:
+    done: list[dict[Expression, bool]] = []
+    for block in sorted(blocks, key=len):
+        margins = [({v: flag for v, flag in block.items() if v != factor}, factor) for factor in block if block[factor]]
+        if found := next(((margin, f) for other in done for margin, f in margins if margin == other), None):
+            done = _joined([*(other for other in done if other != found[0]), block | {found[1]: False}])
+        else:
+            done.append(block)
+    return done
 
 
 def _refuse_missing_margin(terms: Sequence[Product], factors: set[Expression]) -> None:
@@ -174,28 +242,31 @@ def _refuse_too_wide(
         return
     widest = terms[int(np.argmax(sizes))]
     causes = [f"{variable.name!r} has {len(levels[variable]):,} levels" for variable in widest if variable in levels]
-    advice = f" {' and '.join(causes)}: pool them, or make it the group of a random term." if causes else ""
+    advice = f" {' and '.join(causes)}: pool them, or use the default contrasts, which stay sparse." if causes else ""
     raise ValueError(
         f"The design would have {sum(sizes):,} columns and take {8e-9 * nrows * sum(sizes):,.1f} GB; the limits are "
         f"{MAX_COLUMNS:,} columns, and {MAX_BYTES / 1e9:g} GB for those of categorical terms and curves.{advice}"
     )
 
 
-def _part(variable: Expression, values: Values, levels: Mapping[Expression, pd.Index], reduced: bool) -> _Part:
+def _part(variable: Expression, values: Values, levels: Mapping[Expression, pd.Index], reduced: bool) -> Part:
     value = values[variable]
     if isinstance(value, Indicator) and not reduced:
-        return _Part(variable, (f"{variable.name}[False]", f"{variable.name}[True]"), has_complement=True)
+        return Part(variable, (f"{variable.name}[False]", f"{variable.name}[True]"), has_complement=True)
     if not isinstance(value, Levels):
-        return _Part(variable, tuple(value))
-    contrasts = TreatmentContrasts if value.contrasts is None else value.contrasts
-    labels = levels[variable].tolist()
+        return Part(variable, tuple(value))
+    labels, contrasts = levels[variable].tolist(), value.contrasts
+    if contrasts is None:
+        return Part(
+            variable, tuple(f"{variable.name}[{'T.' * reduced}{own}]" for own in labels[reduced:]), int(reduced)
+        )
     try:
-        contrasts = contrasts() if inspect.isclass(contrasts) else contrasts
-        contrasts = contrasts if isinstance(contrasts, Contrasts) else CustomContrasts(contrasts)
+        contrasts = contrasts() if isinstance(contrasts, Coding) else contrasts
+        contrasts = contrasts if hasattr(contrasts, "get_coding_matrix") else from_formulaic("contr.custom")(contrasts)
         coding = contrasts.get_coding_matrix(labels, reduced_rank=reduced)
     except (ValueError, TypeError, IndexError) as error:
         raise ValueError(f"Cannot code {variable.name}, whose levels are {labels[:12]}: {error}") from error
     pattern = contrasts.get_factor_format(labels, reduced_rank=reduced)
     fields = contrasts.get_coding_column_names(labels, reduced_rank=reduced)
     names = tuple(pattern.format(name=variable.name, field=field) for field in fields)
-    return _Part(variable, names, np.ascontiguousarray(coding.to_numpy(np.float64).T))
+    return Part(variable, names, contrasts=np.ascontiguousarray(coding.to_numpy(np.float64).T))

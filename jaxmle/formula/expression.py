@@ -33,13 +33,19 @@ class Expression:
     columns: tuple[str, ...]
     tree: Node = field(compare=False, repr=False)
     memory: dict[Node, Any] = field(default_factory=dict, compare=False, repr=False)
+    is_factor: bool = False  # whether it goes by the name of numbers that it takes as levels
 
     @property
     def is_column(self) -> bool:
         return self.tree.kind == "name"
 
-    def evaluate(self, columns: Mapping[str, Column], rows: pd.Index, learning: bool) -> Levels | dict[str, np.ndarray]:
-        """Levels, or finite float64 columns by name. `rows` are the positions of the rows in the user's table."""
+    def evaluate(
+        self, columns: Mapping[str, Column], rows: pd.Index, learning: bool, is_bound: bool = False
+    ) -> Levels | dict[str, np.ndarray]:
+        """Levels, or finite float64 columns by name. `rows` are the positions of the rows in the user's table.
+
+        A bound may be infinite.
+        """
         with self._naming_errors():
             value = self._value(self.tree, columns, self.memory)
         if learning and isinstance(value, Column):
@@ -60,7 +66,9 @@ class Expression:
                     (self.name + f"[{label}]" * (label is not None), np.broadcast_to(functions.numbers(v), len(rows)))
                     for label, v in named.items()
                 )
-                usable = functools.reduce(np.logical_and, map(np.isfinite, result.values()))
+                usable = functools.reduce(
+                    np.logical_and, (x == x if is_bound else np.isfinite(x) for x in result.values())
+                )
         if len(usable) != len(rows):
             raise ValueError(f"{self.name} has {len(usable)} values for {len(rows)} rows.")
         if not usable.all():
@@ -178,7 +186,9 @@ def _spelling(tree: Node, columns: tuple[str, ...]) -> str:
 
 def _refuse_function(node: Node) -> None:
     if any(arg.operator in ("|", "||") for arg in node.args):
-        raise ValueError(f"Malformed random term {node.source!r}: add it to the other terms as + (effects | group).")
+        raise ValueError(
+            f"Malformed random term {node.source!r}: add it to the other terms as + (effects | group), or with a covariance kind as + ar1(time | group)."
+        )
     if node.value.startswith("np.") and hasattr(np, node.value[3:]):
         raise ValueError(
             f"A formula takes NumPy's elementwise functions and summaries, which {node.value} is not among. "

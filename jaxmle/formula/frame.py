@@ -1,20 +1,40 @@
 """Everything that a model reads from its data, on the rows that are complete in all of it."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from jaxmle.formula.expression import Expression
-from jaxmle.formula.functions import Levels
-from jaxmle.formula.levels import factorize
-from jaxmle.formula.predictor import Predictor, Variables, build_predictor, complete_rows, read_new_rows
-from jaxmle.formula.syntax import FormulaReader
+from jaxmle.formula.functions import FACTORS
+from jaxmle.formula.grammar import Node
+from jaxmle.formula.outcome import read_response, require_both_bounds
+from jaxmle.formula.predictor import (
+    Predictor,
+    StructuredTerm,
+    Variables,
+    build_predictor,
+    build_structured,
+    complete_rows,
+    read_new_rows,
+    regrouped,
+)
+from jaxmle.formula.syntax import FormulaReader, PredictorSyntax
 from jaxmle.formula.table import Column, Table, read_column
 from jaxmle.problem.labels import require_same_order
 from jaxmle.problem.messages import listing, nearest, warn
+
+# Beyond this many rows, only the mean of a numeric column is kept beside the design.
+_MOST_KEPT = 200_000
+
+
+class Covariate(NamedTuple):
+    """A column as the formula read it. `mean` is None if it is taken as a factor."""
+
+    column: Column | None
+    mean: Column | None
 
 
 @dataclass(frozen=True)
@@ -24,105 +44,183 @@ class ModelFrame:
     formula: str
     response_name: str
     response: np.ndarray | None
-    response_levels: tuple[Any, Any] | None
+    response_levels: tuple[Any, ...] | None
     predictors: dict[str, Predictor]
     columns: dict[str, np.ndarray]
     kept: np.ndarray
     index: pd.Index | None
     notes: tuple[str, ...]
+    covariates: dict[str, Covariate]
+    residual: StructuredTerm | None = None
 
     @property
     def mean(self) -> Predictor:
-        return self.predictors["mean"]
+        """The first predictor."""
+        return next(iter(self.predictors.values()))
 
     @property
     def nrows(self) -> int:
         return len(self.mean.fixed.matrix)
 
-    def at(self, data: Any, random: bool = True, only: tuple[str, ...] | None = None) -> dict[str, Predictor]:
-        """The predictors, or `only` some, on new data in the fitted bases. Incomplete rows are NaN."""
+    @property
+    def nobs(self) -> float:
+        return float(self.columns["freq_weights"].sum()) if "freq_weights" in self.columns else float(self.nrows)
+
+    @property
+    def is_mixed(self) -> bool:
+        return any(predictor.is_mixed for predictor in self.predictors.values())
+
+    def at(
+        self, data: Any, random: bool = True, only: Collection[str] | None = None, grouped: bool = True
+    ) -> tuple[dict[str, Predictor], StructuredTerm | None]:
+        """The predictors, or `only` some and perhaps the `"residual"`, on new data. Incomplete rows are NaN."""
         predictors = {name: p for name, p in self.predictors.items() if only is None or name in only}
-        table = Table(data)
-        for term in self.mean.random if random else ():
-            if lacking := [name for factor in term.factors for name in factor.columns if name not in table]:
-                raise ValueError(
-                    f"The data have no column {lacking[0]!r}, which groups the rows. "
-                    f"{nearest(lacking[0], table.names)} To predict without random effects, pass random=False."
-                )
-        variables = read_new_rows(data, [v for p in predictors.values() for v in p.syntax.variables(random)])
-        result = {name: predictor.at(variables, random) for name, predictor in predictors.items()}
+        residual, table = self.residual if random and (only is None or "residual" in only) else None, Table(data)
+        structures = [t.syntax for p in predictors.values() for t in (*p.structured, residual) if random and t]
+        terms = [term for p in predictors.values() for term in p.syntax.random if random]
+        groups = [factor for term in (*terms, *structures) for factor in term.group if grouped]
+        if lacking := [name for factor in groups for name in factor.columns if name not in table]:
+            raise ValueError(
+                f"The data have no column {lacking[0]!r}, which groups the rows. "
+                f"{nearest(lacking[0], table.names)} To predict without random effects, pass random=False."
+            )
+        needed = [v for p in predictors.values() for v in p.syntax.variables(False)] + groups
+        needed += [v for term in terms for part in term.terms for v in part] + [v for t in structures for v in t.places]
+        variables = read_new_rows(data, needed)
+        result = {name: predictor.at(variables, random, grouped) for name, predictor in predictors.items()}
         for design in (predictor.fixed for predictor in result.values() if predictor.fixed.aliased.any()):
             if count := np.isnan(design.matrix[variables.kept]).any(axis=1).sum():
                 names = listing(list(np.array(design.names)[design.aliased]))
                 warn(f"{count} rows are NaN: they need the aliased coefficients ({names}).")
-        return result
+        return result, residual and residual.at(variables, grouped)
 
     def with_response(self, response: np.ndarray | None, offset: np.ndarray | None) -> "ModelFrame":
         """The same rows with another response, and with `offset` added to the mean's."""
-        mean = self.mean
+        (name, mean), *_ = self.predictors.items()
         if offset is not None:
             mean = replace(mean, offset=offset if mean.offset is None else mean.offset + offset, has_extra_offset=True)
-        return replace(self, response=response, predictors=self.predictors | {"mean": mean})
+        return replace(self, response=response, predictors=self.predictors | {name: mean})
+
+    def with_columns(self, **columns: np.ndarray) -> "ModelFrame":
+        return replace(self, columns=self.columns | columns)
+
+    def take(self, rows: np.ndarray, copies: np.ndarray | None = None) -> "ModelFrame":
+        """Some of the kept rows, in the same bases. In each of its `copies`, a row belongs to other groups."""
+        copies, kept = 0 * rows if copies is None else copies, np.zeros_like(self.kept)
+        kept[np.flatnonzero(self.kept)[rows]] = True
+        return replace(
+            self,
+            response=None if self.response is None else self.response[rows],
+            predictors={name: predictor.take(rows, copies) for name, predictor in self.predictors.items()},
+            columns={name: values[rows] for name, values in self.columns.items()},
+            kept=kept,
+            residual=self.residual and regrouped(self.residual, rows, copies),
+        )
 
 
 def model_frame(
-    formula: str,
+    formula: str | None,
     data: Any,
     *,
     predictors: Mapping[str, str | None] | None = None,
     columns: Mapping[str, Any] | None = None,
-    binary: bool = False,
+    response: str = "numbers",
+    residual: str | None = None,
+    kinds: Collection[str] = (),
+    taken: Sequence[str] = (),
 ) -> ModelFrame:
     """Build the arrays of `formula`, of further one-sided `predictors`, and of side `columns` such as weights.
 
     A side column is a name, an array or one number. A row in which one is zero carries no information, and leaves
-    with the incomplete rows. `binary` admits a two-level response, and `cbind(successes, failures)`.
+    with the incomplete rows. `response` is as in `read_response`. Without a `formula`, a likelihood reads the
+    columns `taken` itself.
     """
     table = Table(data)
-    reader = FormulaReader(table)
-    syntaxes = {"mean": reader.read(formula)}
+    reader = FormulaReader(table, kinds, taken)
+    syntaxes = {} if formula is None else {"mean": reader.read(formula)}
     syntaxes |= {name: reader.read(text, name) for name, text in (predictors or {}).items() if text is not None}
-    response = reader.response
+    structure = None if residual is None else reader.read_residual(residual)
     given = {option: value for option, value in (columns or {}).items() if value is not None}
-    expressions = ([response] if response else []) + [v for syntax in syntaxes.values() for v in syntax.variables()]
-    used = dict.fromkeys(name for expression in expressions for name in expression.columns)
+    of_response = reader.bounds or ([reader.response] if reader.response else [])
+    expressions = [v for syntax in syntaxes.values() for v in syntax.variables()]
+    expressions += [*structure.places, *structure.group] if structure else []
+    used = dict.fromkeys(name for expression in (*of_response, *expressions) for name in expression.columns)
     read, nrows = table.read([*used, *(value for value in given.values() if isinstance(value, str))])
     sides = {
         option: read[value] if isinstance(value, str) else _side_column(option, value, nrows, table.index)
         for option, value in given.items()
     }
 
-    kept, notes = _rows_to_keep(expressions, read, sides, nrows)
+    require_both_bounds(reader, read)
+    kept, notes = _rows_to_keep([*of_response, *expressions], read, sides, nrows)
     if kept[-1] and (totals := [repr(name) for name in used if read[name].ends_in_total()]):
         raise ValueError(
             f"The last row looks like a row of totals: in {listing(totals)} it is the sum of the others. "
             "Drop it, or move it up if it is an observation."
         )
-    variables = Variables({name: read[name] for name in used}, kept, learning=True)
-    values, levels, trials = _response(response, variables, binary) if response else (None, None, None)
-    side_values = {option: column.take(kept).numbers().copy() for option, column in sides.items()}
-    if trials is not None:
-        if "trials" in side_values:
-            raise ValueError("Give either cbind(successes, failures) or trials=, not both.")
-        side_values["trials"] = trials
-    built = {name: build_predictor(syntax, variables) for name, syntax in syntaxes.items()}
+    bounds = [name for bound in reader.bounds for name in bound.columns]
+    variables = Variables({name: read[name] for name in used}, kept, True, bounds)
+    values, levels, side_values = read_response(reader, variables, response)
+    if side_values.keys() & sides:
+        raise ValueError("Give either cbind(successes, failures) or trials=, not both.")
+    side_values |= {option: column.take(kept).numbers().copy() for option, column in sides.items()}
+    built = {}
+    for name, syntax in syntaxes.items():
+        is_mean = formula is not None and name == "mean"
+        built[name] = build_predictor(syntax, variables, "" if is_mean else f"{name}:", is_mean or formula is None)
 
-    if levels:
+    if levels and response == "binary":
         notes.append(f"A success is {levels[1]!r}, against {levels[0]!r}.")
     numeric = {n for p in built.values() for term in p.fixed.terms.values() for n in term.numeric}
     notes += [
         f"{name} is counted in days." for name in used if name in numeric and read[name].values.dtype.kind in "mM"
     ]
-    for name, predictor in built.items():
-        if aliased := [n for n, flag in zip(predictor.fixed.names, predictor.fixed.aliased, strict=True) if flag]:
-            listed = ", ".join(coefficient_name(name, column) for column in aliased)
-            notes.append(f"Aliased with earlier columns, so not estimated: {listed}.")
-    name = response.name if response else "the response"
-    return ModelFrame(formula, name, values, levels, built, side_values, kept, table.index, tuple(notes))
+    for predictor in built.values():
+        if aliased := [predictor.prefix + predictor.fixed.names[k] for k in np.flatnonzero(predictor.fixed.aliased)]:
+            notes.append(f"Aliased with earlier columns, so not estimated: {listing(aliased, 40)}.")
+    return ModelFrame(
+        formula or ", ".join(f"{name} {text}" for name, text in (predictors or {}).items()),
+        reader.response.name if reader.response else "the response",
+        values,
+        levels,
+        built,
+        side_values,
+        kept,
+        table.index,
+        tuple(notes),
+        _covariates(syntaxes.values(), variables, side_values.get("freq_weights")),
+        structure and build_structured(structure, variables),
+    )
 
 
-def coefficient_name(predictor: str, column: str) -> str:
-    return column if predictor == "mean" else f"{predictor}:{column}"
+def _covariates(syntaxes: Iterable[PredictorSyntax], variables: Variables, weights: Any) -> dict[str, Covariate]:
+    """As in emmeans, numbers are a factor where the formula wraps them in one."""
+    used = [v for syntax in syntaxes for v in replace(syntax, structured=()).variables(False)]
+    used += [v for syntax in syntaxes for term in syntax.random for part in term.terms for v in part]
+    wrapped = {
+        name
+        for v in used
+        if v.tree.value in FACTORS and not (v.is_column or v.is_factor)
+        for name in _plain_arguments(v.tree)
+    }
+    covariates = {}
+    for name in dict.fromkeys(name for variable in used for name in variable.columns):
+        column = variables.columns[name]
+        is_factor, mean = column.categorical or column.values.dtype.kind == "b" or name in wrapped, None
+        if not is_factor:
+            numbers = column.numbers()
+            present = slice(None) if column.missing is None else ~column.missing
+            mean = Column(
+                name, pd.Series([np.average(numbers[present], None, None if weights is None else weights[present])])
+            )
+        is_kept = is_factor or len(variables.rows) <= _MOST_KEPT
+        covariates[name] = Covariate(replace(column, values=column.values.copy()) if is_kept else None, mean)
+    return covariates
+
+
+def _plain_arguments(node: Node) -> list[str]:
+    inner = (_plain_arguments(arg) for arg in node.args if arg.kind == "call" and arg.value in FACTORS)
+    return [arg.value for arg in node.args if arg.kind == "name"] + [name for names in inner for name in names]
 
 
 def _side_column(option: str, values: Any, nrows: int, index: pd.Index | None) -> Column:
@@ -152,20 +250,3 @@ def _rows_to_keep(
     if not kept.any():
         raise ValueError(" ".join(["The data have no rows to fit.", *notes]))
     return kept, notes
-
-
-def _response(
-    response: Expression, variables: Variables, binary: bool
-) -> tuple[np.ndarray, tuple[Any, Any] | None, np.ndarray | None]:
-    """Its values, its two levels if it has levels, and the trials if it counts successes and failures."""
-    plain = response.is_column
-    if binary and (variables.columns[response.name].categorical if plain else isinstance(variables[response], Levels)):
-        codes, levels = factorize(variables.labels(response))
-        if len(levels) != 2:
-            variables.columns[response.columns[0]].refuse_disguised_numbers()
-            raise ValueError(f"The response {response.name!r} needs two levels, but has {levels[:6].tolist()}.")
-        return codes.astype(np.float64), tuple(levels.tolist()), None
-    if binary and not plain and isinstance(pair := variables[response], dict) and len(pair) == 2:
-        successes, failures = pair.values()
-        return successes.copy(), None, successes + failures
-    return variables.numbers(response).copy(), None, None

@@ -5,17 +5,17 @@ An undefined number or truth value is NaN.
 """
 
 import functools
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from formulaic.transforms import TRANSFORMS
 from scipy import special
 
 from jaxmle.formula import curves
-from jaxmle.formula.levels import factorize, locate
+from jaxmle.formula.levels import factorize, group_rows, locate, spelled
 from jaxmle.formula.table import Column, read_column
 
 _LONGEST_RANGE = 100_000
@@ -238,16 +238,66 @@ def _curve(function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def _contrast(kind: Any) -> Callable[..., Any]:
-    return lambda *args, **options: kind(*map(plain, args), **{name: plain(value) for name, value in options.items()})
+class Coding(NamedTuple):
+    """One of formulaic's contrasts, by name."""
+
+    name: str
+
+    def __call__(self, *args: Any, **options: Any) -> Any:
+        return curves.from_formulaic(self.name)(*map(plain, args), **{k: plain(v) for k, v in options.items()})
+
+
+def _cut(
+    state: curves.State,
+    x: np.ndarray,
+    breaks: Any,
+    labels: Any = None,
+    include_lowest: bool = False,
+    right: bool = True,
+) -> Levels:
+    """R's `cut`. A value outside the breaks is refused, where R would drop its row."""
+    if not state:
+        if np.ndim(breaks) == 0:
+            low, high = np.nanmin(x), np.nanmax(x)
+            if breaks < 2 or breaks % 1 or breaks > curves.MAX_COLUMNS or not low < high:
+                raise ValueError("it takes the breaks, or a number of intervals from 2 for a column that varies.")
+            breaks = np.linspace(low, high, int(breaks) + 1)
+            breaks[[0, -1]] += (high - low) / 1000 * np.array([-1, 1])
+        if (np.diff(breaks := np.sort(breaks)) <= 0).any() or len(breaks) < 2:
+            raise ValueError("its breaks must be two or more distinct numbers.")
+        state["breaks"] = breaks
+    breaks = state["breaks"]
+    codes = np.searchsorted(breaks, x, "left" if right else "right") - 1
+    if include_lowest:
+        codes[x == breaks[0 if right else -1]] = 0 if right else len(breaks) - 2
+    codes[(codes >= len(breaks) - 1) | np.isnan(x)] = -1
+    if labels is None:
+        spellings = ([f"{end:.{digits}g}".replace("inf", "Inf") for end in breaks] for digits in range(3, 18))
+        ends = next(own for own in spellings if len(set(own)) == len(own))
+        labels = [f"({a},{b}]" if right else f"[{a},{b})" for a, b in itertools.pairwise(ends)]
+        if include_lowest:
+            labels[0 if right else -1] = f"[{labels[0 if right else -1][1:-1]}]"
+    if not isinstance(labels, list) or len(labels) != len(breaks) - 1:
+        raise ValueError(f"it needs a label for each of its {len(breaks) - 1} intervals.")
+    return Levels(pd.Series(pd.Categorical.from_codes(codes, labels, ordered=True)))
+
+
+def _interaction(*factors: Any, sep: str = ".", drop: bool = True) -> Levels:
+    """The combinations that occur. As in R, the first factor changes fastest."""
+    codes, grouping = group_rows([labels(factor) for factor in factors[::-1]])
+    parts = (spelled(part)[own] for part, own in zip(grouping.parts, grouping.members.T, strict=True))
+    names = functools.reduce(lambda later, earlier: earlier + sep + later, parts)
+    if not names.is_unique:
+        raise ValueError(f"two combinations would both be named {names[names.duplicated()][0]!r}. Pass another sep=.")
+    return Levels(pd.Series(pd.Categorical.from_codes(codes, names)))
 
 
 _ARITHMETIC = {"*": np.multiply, "/": np.divide, "^": np.power, "%%": np.mod, "%/%": np.floor_divide}
 _ORDERINGS = {"<": np.less, "<=": np.less_equal, ">": np.greater, ">=": np.greater_equal}
 _SAME_IN_NUMPY = "abs sqrt exp expm1 log1p log2 log10 sin cos tan tanh floor sign"
 _CODINGS = ("treatment", "SAS", "sum", "helmert", "diff", "poly", "custom")
-_CONTRASTS = {f"contr.{name}": getattr(TRANSFORMS["contr"], name) for name in _CODINGS}
-_CONTRASTS |= {name: TRANSFORMS[name] for name in ("Treatment", "Poly", "Sum", "Helmert", "Diff")}
+_CONTRASTS = {name: Coding(name) for name in ("Treatment", "Poly", "Sum", "Helmert", "Diff")}
+_CONTRASTS |= {f"contr.{name}": Coding(f"contr.{name}") for name in _CODINGS}
 
 CONSTANTS: dict[str, Any] = {
     **dict.fromkeys(("TRUE", "T", "True"), True),
@@ -290,6 +340,8 @@ LEARNERS: dict[str, Callable[..., Any]] = {
     "poly": _curve(curves.poly),
     "bs": _curve(curves.b_spline),
     **{name: _curve(functools.partial(curves.cubic_spline, name)) for name in ("cr", "cc")},
+    "ns": _curve(curves.natural_spline),
+    "cut": _curve(_cut),
     "relevel": _relevel,
 }
 FUNCTIONS: dict[str, Callable[..., Any]] = {
@@ -300,7 +352,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
         if isinstance(function, np.ufunc) and function.nout == 1 and not function.signature
     },
     **{f"np.{name}": _of_numpy(getattr(np, name), 1) for name in ("clip", "round", "around", "sinc", "interp")},
-    **{name: _contrast(kind) for name, kind in _CONTRASTS.items()},
+    **_CONTRASTS,
     **SUMMARIES,
     **LEARNERS,
     "I": lambda x: x,
@@ -319,7 +371,9 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "{": lambda **columns: columns,
     "cbind": lambda *columns: dict(enumerate(np.broadcast_arrays(*map(numbers, columns)))),
     "C": _factor,
+    "interaction": _interaction,
     **dict.fromkeys(("factor", "as.factor"), _r_factor),
 }
+FACTORS = ("C", "factor", "as.factor", "relevel", "interaction")
 # These can have a value in a row where an argument has none.
 TOLERATE_MISSING = ("&", "|", "^", "%in%", "np.isin", "ifelse", "np.where", "is.na", "np.isnan")

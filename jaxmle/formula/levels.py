@@ -17,10 +17,10 @@ def factorize(values: pd.Series) -> tuple[np.ndarray, pd.Index]:
         codes[is_present], levels = factorize(values[is_present])
         return codes, levels
     if isinstance(values.dtype, pd.CategoricalDtype):
-        codes, used = _compress(values.cat.codes.to_numpy())
+        codes, used = compress(values.cat.codes.to_numpy())
         return codes, values.cat.categories[used]
     array = values.to_numpy()
-    codes, levels = _compress(array) if array.dtype.kind == "i" else pd.factorize(array, sort=True)
+    codes, levels = compress(array) if array.dtype.kind == "i" else pd.factorize(array, sort=True)
     if array.dtype.kind == "f" and (np.diff(levels) < 1e-14 * np.abs(levels[1:])).any():
         merged, levels = pd.factorize(_rounded(levels))
         codes = merged[codes]
@@ -32,7 +32,7 @@ def _rounded(numbers: np.ndarray | pd.Index) -> np.ndarray:
     return np.array([float(f"{number:.15g}") if number % 1 else number for number in numbers.tolist()])
 
 
-def _compress(integers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def compress(integers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     if not len(integers) or integers.min() < 0 or integers.max() > 4 * len(integers):
         codes, levels = pd.factorize(integers, sort=True)
         return codes.astype(np.int32), levels
@@ -49,8 +49,8 @@ def locate(values: pd.Series, levels: pd.Index, name: str | None = None) -> np.n
     codes, found = factorize(values)
     positions = levels.get_indexer(found)
     is_comparable = levels.dtype.kind in "iu" and found.dtype.kind in "iu"
-    if (positions < 0).any() and not is_comparable and (spelled := _spelled(levels)).is_unique:
-        positions = np.where(positions < 0, spelled.get_indexer(_spelled(found)), positions)
+    if (positions < 0).any() and not is_comparable and (texts := spelled(levels)).is_unique:
+        positions = np.where(positions < 0, texts.get_indexer(spelled(found)), positions)
     if name and (positions < 0).any() and not is_comparable:
         positions[positions < 0] = _respelled(name, found[positions < 0], levels)
     return np.append(positions, -1).astype(np.int32)[codes]
@@ -58,7 +58,7 @@ def locate(values: pd.Series, levels: pd.Index, name: str | None = None) -> np.n
 
 def _respelled(name: str, unseen: pd.Index, levels: pd.Index) -> list[int]:
     """A number cannot keep the zeros of "007", so it is that level. Whether other text is, only the user knows."""
-    known, new = _spelled(levels), _spelled(unseen)
+    known, new = spelled(levels), spelled(unseen)
     has_cases = not known.str.lower().is_unique
     digits = lambda labels: labels.str.replace("[^1-9]", "", regex=True)  # A quick sieve, which no respelling changes.
     alike: dict[str, list[int]] = {}
@@ -75,7 +75,7 @@ def _respelled(name: str, unseen: pd.Index, levels: pd.Index) -> list[int]:
     return [own[0] if own else -1 for own in twins]
 
 
-def _spelled(labels: pd.Index) -> pd.Index:
+def spelled(labels: pd.Index) -> pd.Index:
     if labels.dtype.kind != "f":
         return labels.astype(str)
     return pd.Index(_rounded(labels)).astype(str).str.removesuffix(".0")
@@ -90,10 +90,16 @@ class Grouping:
 
     @functools.cached_property
     def labels(self) -> pd.Index:
+        if len(self.parts) < 2:
+            return self.parts[0] if self.parts else pd.Index([1])
+        texts = [spelled(part)[codes] for part, codes in zip(self.parts, self.members.T, strict=True)]
+        return functools.reduce(lambda left, right: left + ":" + right, texts)
+
+    def take(self, groups: np.ndarray) -> "Grouping":
+        """Some of the groups."""
         if len(self.parts) == 1:
-            return self.parts[0]
-        spelled = [_spelled(part)[codes] for part, codes in zip(self.parts, self.members.T, strict=True)]
-        return functools.reduce(lambda left, right: left + ":" + right, spelled)
+            return Grouping((self.parts[0][groups],), np.arange(len(groups))[:, None])
+        return Grouping(self.parts, self.members[groups])
 
     def locate(self, columns: Mapping[str, pd.Series]) -> np.ndarray:
         """The group of each new row, or -1."""
@@ -110,7 +116,7 @@ def group_rows(columns: Sequence[pd.Series]) -> tuple[np.ndarray, Grouping]:
     parts, members = [levels], np.arange(len(levels))[:, None]
     for column in columns[1:]:
         inner, levels = factorize(column)
-        codes, pairs = _compress(codes.astype(np.int64) * len(levels) + inner)
+        codes, pairs = compress(codes.astype(np.int64) * len(levels) + inner)
         parts.append(levels)
         members = np.column_stack([members[pairs // len(levels)], pairs % len(levels)])
     return codes, Grouping(tuple(parts), members)

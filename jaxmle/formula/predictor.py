@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -11,25 +11,32 @@ from jaxmle.formula.design import Design, build_design, spread_rows
 from jaxmle.formula.encoding import encode, term_name
 from jaxmle.formula.expression import Expression
 from jaxmle.formula.functions import Levels
-from jaxmle.formula.levels import Grouping, group_rows
-from jaxmle.formula.syntax import PredictorSyntax, Product
+from jaxmle.formula.levels import Grouping, compress, group_rows
+from jaxmle.formula.places import Places, read_places
+from jaxmle.formula.syntax import PredictorSyntax, Product, StructureSyntax
 from jaxmle.formula.table import Column, Table
 from jaxmle.running.workers import in_threads
 
 MAX_EFFECTS = 20
 _MANY_ROWS = 200_000
 
+Grouped = TypeVar("Grouped", "RandomTerm", "StructuredTerm")
+
 
 class Variables(dict[Expression, Levels | dict[str, np.ndarray]]):
     """The values of a formula's variables on the kept rows, each computed when first needed."""
 
-    def __init__(self, columns: Mapping[str, Column], kept: np.ndarray, learning: bool) -> None:
+    def __init__(
+        self, columns: Mapping[str, Column], kept: np.ndarray, learning: bool, bounds: Sequence[str] = ()
+    ) -> None:
+        """The columns `bounds` may be infinite."""
         everything = kept.all()
         self.kept, self.learning = kept, learning
         self.rows = pd.RangeIndex(len(kept)) if everything else pd.Index(np.flatnonzero(kept))
         self.columns = {name: column if everything else column.take(kept) for name, column in columns.items()}
-        for column in self.columns.values():
-            column.refuse_infinite()
+        for name, column in self.columns.items():
+            if name not in bounds:
+                column.refuse_infinite()
 
     def __missing__(self, variable: Expression) -> Levels | dict[str, np.ndarray]:
         self[variable] = variable.evaluate(self.columns, self.rows, self.learning)
@@ -91,31 +98,110 @@ class RandomTerm:
 
 
 @dataclass(frozen=True)
+class StructuredTerm:
+    """`kind(t | g)`. Row i belongs to the group `codes[i]`, and lies at the value `slots[i]` of t."""
+
+    syntax: StructureSyntax
+    codes: np.ndarray
+    grouping: Grouping
+    slots: np.ndarray
+    places: Places
+
+    @property
+    def group(self) -> str:
+        return term_name(self.syntax.group) if self.syntax.group else "1"
+
+    @property
+    def time(self) -> str:
+        return " + ".join(variable.name for variable in self.syntax.places)
+
+    def at(self, variables: Variables, grouped: bool = True) -> "StructuredTerm":
+        """New values of t follow the fitted ones. A code of -1 is an unseen group."""
+        codes = np.full(len(variables.rows), 0 if grouped else -1)
+        if grouped and self.syntax.group:
+            codes = self.grouping.locate({factor.name: variables.labels(factor) for factor in self.syntax.group})
+        slots, places = self.places.locate(self.time, [variables.labels(own) for own in self.syntax.places])
+        kept = variables.kept
+        return replace(self, codes=spread_rows(codes, kept, -1), slots=spread_rows(slots, kept, 0), places=places)
+
+
+@dataclass(frozen=True)
 class Predictor:
     fixed: Design
     offset: np.ndarray | None
     random: tuple[RandomTerm, ...]
+    structured: tuple[StructuredTerm, ...]
     syntax: PredictorSyntax
+    prefix: str = ""  # of its coefficients' names
     has_extra_offset: bool = False  # from fit_many, beyond the formula's
 
-    def at(self, variables: Variables, random: bool) -> "Predictor":
-        """The predictor on new rows, with NaN in the incomplete ones."""
+    @property
+    def is_mixed(self) -> bool:
+        return bool(self.random or self.structured)
+
+    def at(self, variables: Variables, random: bool, grouped: bool = True) -> "Predictor":
+        """The predictor on new rows, with NaN in the incomplete ones. Unless `grouped`, all are of unseen groups."""
         if self.has_extra_offset:
             raise ValueError("The offset= of fit_many is unknown for new data. To predict, put it in the formula.")
         kept, offset = variables.kept, _offset(self.syntax, variables)
         terms = []
         for term in self.random if random else ():
-            codes = term.grouping.locate({factor.name: variables.labels(factor) for factor in term.factors})
-            terms.append(replace(term, design=term.design.at(variables, kept), codes=spread_rows(codes, kept, -1)))
-        offset = None if offset is None else spread_rows(offset, kept, np.nan)
-        return Predictor(self.fixed.at(variables, kept), offset, tuple(terms), self.syntax)
+            codes = np.full(len(kept), -1)
+            if grouped:
+                codes[kept] = term.grouping.locate({factor.name: variables.labels(factor) for factor in term.factors})
+            terms.append(replace(term, design=term.design.at(variables, kept), codes=codes))
+        return replace(
+            self,
+            fixed=self.fixed.at(variables, kept),
+            offset=None if offset is None else spread_rows(offset, kept, np.nan),
+            random=tuple(terms),
+            structured=tuple(term.at(variables, grouped) for term in self.structured if random),
+        )
+
+    def ungrouped(self) -> "Predictor":
+        """As if each row were of unseen groups."""
+        random, structured = (
+            tuple(replace(t, codes=np.full_like(t.codes, -1)) for t in own) for own in (self.random, self.structured)
+        )
+        return replace(self, random=random, structured=structured)  # type: ignore[arg-type]
+
+    def take(self, rows: np.ndarray, copies: np.ndarray) -> "Predictor":
+        return replace(
+            self,
+            fixed=self.fixed.take(rows),
+            offset=None if self.offset is None else self.offset[rows],
+            random=tuple(replace(regrouped(t, rows, copies), design=t.design.take(rows)) for t in self.random),
+            structured=tuple(regrouped(term, rows, copies) for term in self.structured),
+        )
 
 
-def build_predictor(syntax: PredictorSyntax, variables: Variables) -> Predictor:
+def regrouped(term: Grouped, rows: np.ndarray, copies: np.ndarray) -> Grouped:
+    """On some rows. In each of its `copies`, a row belongs to other groups."""
+    count = len(term.grouping.members)
+    codes, used = compress(copies.astype(np.int64) * count + term.codes[rows])
+    term = replace(term, codes=codes, grouping=term.grouping.take(used % count))
+    return replace(term, slots=term.slots[rows]) if isinstance(term, StructuredTerm) else term
+
+
+def build_predictor(syntax: PredictorSyntax, variables: Variables, prefix: str, may_be_wide: bool) -> Predictor:
     nrows = len(variables.rows)
-    fixed = encode(syntax.terms, variables, nrows)
-    random = _random_terms(syntax, variables)
-    return Predictor(build_design(fixed, variables, nrows), _offset(syntax, variables), random, syntax)
+    fixed = build_design(encode(syntax.terms, variables, nrows, may_be_wide), variables, nrows)
+    structured = tuple(build_structured(term, variables) for term in syntax.structured)
+    return Predictor(fixed, _offset(syntax, variables), _random_terms(syntax, variables), structured, syntax, prefix)
+
+
+def build_structured(syntax: StructureSyntax, variables: Variables) -> StructuredTerm:
+    codes, grouping = np.zeros(len(variables.rows), np.int32), Grouping((), np.zeros((1, 0), int))
+    if syntax.group:
+        codes, grouping = group_rows([variables.labels(factor) for factor in syntax.group])
+    is_text = any(variables.columns[name].text for own in syntax.places for name in own.columns if _sorts(own))
+    places = read_places(syntax.source, [variables.labels(own) for own in syntax.places], is_text)
+    return StructuredTerm(syntax, codes, grouping, *places)
+
+
+def _sorts(variable: Expression) -> bool:
+    """Whether text in this variable would be put in alphabetical order: no levels are listed."""
+    return variable.is_column or len(variable.tree.args) == 1
 
 
 def _offset(syntax: PredictorSyntax, variables: Variables) -> np.ndarray | None:
@@ -128,6 +214,8 @@ def _random_terms(syntax: PredictorSyntax, variables: Variables) -> tuple[Random
     terms: list[RandomTerm] = []
     for term in syntax.random:
         key, name = frozenset(term.group), term_name(term.group)
+        if not term.group:
+            raise ValueError(f"{term.source} has one effect for each variance. Name the groups after the bar.")
         if key not in groups:
             groups[key] = (*group_rows([variables.labels(factor) for factor in term.group]), term.group)
         codes, grouping, factors = groups[key]

@@ -1,16 +1,21 @@
 """Expands a formula in lme4's syntax into its response, fixed terms, offsets and random terms, by R's algebra."""
 
 import itertools
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
 
 from jaxmle.formula.curves import MAX_COLUMNS
 from jaxmle.formula.expression import Expression, read_expression
 from jaxmle.formula.grammar import Node, parse
 from jaxmle.formula.table import Table
+from jaxmle.problem.messages import choose
 
 Product = tuple[Expression, ...]  # A term: the intercept is the empty product.
 _BARS = ("|", "||")
+_CENSORED = {"Surv": (2, 3), "censored": (2,)}
+# Other packages' names for covariance structures.
+KNOWN_AS = {"un": "us", "corSymm": "us", "corAR1": "ar1", "corCAR1": "exp", "corExp": "exp", "sp_exp": "exp"}
+KNOWN_AS |= {"ou": "exp", "corCompSymm": "cs", "homcs": "cs", "mat": "matern32"}
 _MAX_TERMS = 10 * MAX_COLUMNS  # A formula may go on to remove some.
 
 
@@ -23,24 +28,38 @@ class RandomSyntax:
 
 
 @dataclass(frozen=True)
+class StructureSyntax:
+    """`kind(places | group)`. A single series or field has no group."""
+
+    source: str
+    kind: str
+    places: Product
+    group: Product
+
+
+@dataclass(frozen=True)
 class PredictorSyntax:
     terms: tuple[Product, ...]
     offsets: tuple[Expression, ...]
     random: tuple[RandomSyntax, ...]
+    structured: tuple[StructureSyntax, ...] = ()
 
     def variables(self, random: bool = True) -> list[Expression]:
         products = [*self.terms, self.offsets]
         if random:
             products += [product for term in self.random for product in (*term.terms, term.group)]
+            products += [product for term in self.structured for product in (term.places, term.group)]
         return list(dict.fromkeys(variable for product in products for variable in product))
 
 
 class FormulaReader:
     """Reads the formulas of one model. They share their variables, and so what each learns from the fitted rows."""
 
-    def __init__(self, table: Table) -> None:
-        self.table = table
+    def __init__(self, table: Table, kinds: Collection[str] = (), taken: Sequence[str] = ()) -> None:
+        """`kinds` name the covariance structures, and `taken` the columns that a dot must not stand for."""
+        self.table, self.kinds, self.taken = table, kinds, taken
         self.response: Expression | None = None
+        self.bounds: list[Expression] = []  # the arguments of a censored response
         self.mean: PredictorSyntax | None = None
         self._variables: dict[Expression, Expression] = {}
 
@@ -57,7 +76,7 @@ class FormulaReader:
                     raise ValueError(
                         f"{option} takes a formula with nothing before the '~', such as '~ x', not {formula!r}."
                     )
-                self.response = self.variable(tree.args[0])
+                self._read_response(tree.args[0])
             expansion = _Expansion(self)
             terms = expansion.ordered(tree.args[-1], is_outermost=True)
         except RecursionError:
@@ -65,15 +84,47 @@ class FormulaReader:
         if not option and self.response and (self.response,) in terms:
             raise ValueError(f"The response {self.response.name!r} is also among the terms of {formula!r}.")
         syntax = PredictorSyntax(terms, tuple(dict.fromkeys(expansion.offsets)), tuple(expansion.random))
-        self.mean = self.mean or syntax
+        syntax = replace(syntax, structured=tuple(expansion.structured))
+        self.mean = self.mean if option else syntax
         return syntax
+
+    def read_residual(self, text: str) -> StructureSyntax:
+        node = parse(text.strip().removeprefix("~")) if isinstance(text, str) else None
+        if node is None or node.kind != "call" or [arg.operator for arg in node.args] != ["|"]:
+            raise ValueError(f"residual is written kind(time | group), as in 'us(visit | id)', not {text!r}.")
+        return self.structure(node)
+
+    def structure(self, node: Node) -> StructureSyntax:
+        choose("covariance kind", node.value, dict.fromkeys(self.kinds), KNOWN_AS)
+        before, after = node.args[0].args
+        places, groups = _Expansion(self, False).ordered(before), _Expansion(self, False).ordered(after)
+        if not places or any(len(term) != 1 for term in places):
+            raise ValueError(
+                f"In {node.source}, the time or place comes before the bar, as in {node.value}(visit | id). "
+                "For random slopes, write (1 + x | g)."
+            )
+        if len(groups) != 1:
+            raise ValueError(f"In {node.source}, one grouping follows the bar: g, a:b, or 1 for a single series.")
+        return StructureSyntax(node.source, node.value, tuple(term[0] for term in places), groups[0])
+
+    def _read_response(self, node: Node) -> None:
+        if node.kind != "call" or node.value not in _CENSORED:
+            self.response = self.variable(node)
+            return
+        if len(node.args) not in _CENSORED[node.value] or any(arg.kind == "keyword" for arg in node.args):
+            raise ValueError(
+                f"Cannot read {node.source}. Write Surv(time, event), Surv(entry, time, event) or censored(lower, upper)."
+            )
+        self.bounds = [self.variable(arg) for arg in node.args]
+        columns = dict.fromkeys(name for bound in self.bounds for name in bound.columns)
+        self.response = Expression(node.source, tuple(columns), node)
 
     def variable(self, node: Node) -> Expression:
         variable = read_expression(node, self.table)
         return self._variables.setdefault(variable, variable)
 
     def other_columns(self) -> list[Product]:
-        taken = self.response.columns if self.response else ()
+        taken = self.response.columns if self.response else self.taken
         return [(self.variable(Node("name", name)),) for name in self.table.names if name not in taken]
 
 
@@ -84,6 +135,7 @@ class _Expansion:
         self.reader, self.has_intercept = reader, has_intercept
         self.offsets: list[Expression] = []
         self.random: list[RandomSyntax] = []
+        self.structured: list[StructureSyntax] = []
 
     def ordered(self, node: Node, is_outermost: bool = False) -> tuple[Product, ...]:
         terms = sorted(self._terms(node, True, is_outermost), key=len)
@@ -94,10 +146,18 @@ class _Expansion:
             return self._sum(node, is_added, is_outermost)
         if node.operator in (":", "*", "/", "%in%", "^"):
             return self._product(node, is_added)
-        if (node.operator in _BARS and node.is_bracketed) or (node.kind, node.value) == ("call", "offset"):
+        has_bar = node.kind == "call" and [arg.operator for arg in node.args] == ["|"]
+        is_structure = has_bar and (node.value in self.reader.kinds or node.value in KNOWN_AS)
+        if (
+            is_structure
+            or (node.operator in _BARS and node.is_bracketed)
+            or (node.kind, node.value) == ("call", "offset")
+        ):
             if not is_outermost:
                 raise ValueError(f"{node.source} must be added to the other terms with '+', and nothing else.")
-            if node.operator:
+            if is_structure:
+                self._add_structure(node)
+            elif node.operator:
                 self.random += self._random_terms(node)
             elif len(node.args) != 1 or node.args[0].kind == "keyword":
                 raise ValueError(f"{node.source} must hold one expression, as in offset(log(t)).")
@@ -124,6 +184,7 @@ class _Expansion:
             return self.reader.other_columns()
         self.has_intercept &= () in mean.terms or not is_added
         self.random += mean.random
+        self.structured += mean.structured
         return [term for term in mean.terms if term]
 
     def _sum(self, node: Node, is_added: bool, is_outermost: bool) -> list[Product]:
@@ -161,6 +222,16 @@ class _Expansion:
             right = [sum(right, ())]
         pairs = (a + b for a in ([sum(left, ())] if node.value == "/" else left) for b in right)
         return _distinct(itertools.chain({"*": left + right, "/": left}.get(node.value, []), pairs), node)
+
+    def _add_structure(self, node: Node) -> None:
+        """Two kinds are ordinary random terms, whose covariance may then be singular."""
+        own = self.reader.structure(node)
+        if own.kind not in ("us", "diag") or len(own.places) > 1:
+            self.structured.append(own)
+            return
+        place = own.places[0]
+        factor = Expression(place.name, place.columns, Node("call", "C", (place.tree,)))
+        self.random.append(RandomSyntax(own.source, ((replace(factor, is_factor=True),),), own.group, own.kind == "us"))
 
     def _random_terms(self, node: Node) -> list[RandomSyntax]:
         try:

@@ -18,7 +18,9 @@ _WIDER_FAMILIES = {
     "normal": ("student_t",),
     "exponential": ("gamma", "weibull", "generalized_pareto"),
     "gumbel": ("gev",),
-    "poisson": ("negative_binomial",),
+    "poisson": ("negative_binomial", "negative_binomial_1"),
+    "binomial": ("beta_binomial", "ordinal", "multinomial"),
+    "gamma": ("tweedie",),
 }
 _SYNONYMS = {"gaussian": "normal", "gpd": "generalized_pareto"}
 _SUMS = frozenset({"add", "add_any", "sub"})

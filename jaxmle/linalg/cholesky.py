@@ -43,6 +43,10 @@ class Factor:
         """The inverse times each vector along the last axis."""
         return _sweep(_solve, sides.shape, self.plan, self.numbers, sides)
 
+    def correlate(self, noise: np.ndarray) -> np.ndarray:
+        """Turn each vector of standard normals, of the plan's `length`, into one whose covariance is the inverse."""
+        return _in_numpy(_correlate, self.plan, self.numbers, noise)
+
     def selected_inverse(self) -> Array:
         """The inverse at the planned entries, which is the gradient of `logdet` in their values."""
         return gather(self._inverse, self.plan.places)
@@ -87,7 +91,7 @@ def _factorize(plan: Plan, values: Array) -> Array:
             own, inverse = _indefinite_inverse((square + square.mT)[0], plan.negative)
             work = _write(batch, work, batch.first_entry, inverse[None])
         else:
-            root = _inverse_root(square + square.mT)
+            root = inverse_root(square + square.mT)
             own, whitened = -2 * xp.log(root.diagonal(0, -2, -1)).sum(), _product(batch, below, root)
             blocks = _product(batch, root, root.mT), _product(batch, whitened, root.mT)
             work = _subtract(plan, batch, _write(batch, work, batch.first_entry, *blocks), whitened, whitened)
@@ -113,6 +117,18 @@ def _solve(plan: Plan, factor: Array, sides: Array) -> Array:
         own = _product(batch, inverse, own)
         if len(rows):
             own -= _product(batch, multipliers.mT, batch.view(gather(x, rows), 0, multipliers.shape[-2], 1))
+        x = _write(batch, x, batch.first_pivot, own)
+    return gather(x, plan.slots)
+
+
+def _correlate(plan: Plan, factor: np.ndarray, noise: np.ndarray) -> np.ndarray:
+    """Each front given the later ones."""
+    x = np.zeros_like(noise)
+    for batch in reversed(plan.batches):
+        inverse, multipliers = batch.blocks(factor)
+        own = np.linalg.cholesky(inverse) @ batch.view(noise, batch.first_pivot, batch.width, 1)
+        rows = plan.rows[batch.first_row : batch.first_row + batch.fronts * multipliers.shape[-2]]
+        own -= multipliers.mT @ batch.view(gather(x, rows), 0, multipliers.shape[-2], 1)
         x = _write(batch, x, batch.first_pivot, own)
     return gather(x, plan.slots)
 
@@ -227,7 +243,7 @@ def _product(batch: Batch, left: Array, right: Array) -> Array:
     return np.einsum("...ij,...jk->...ik", left, right)
 
 
-def _inverse_root(matrices: Array) -> Array:
+def inverse_root(matrices: Array) -> Array:
     """The upper triangular W with W W' the inverse of each matrix, or NaN."""
     xp, size = namespace(matrices), matrices.shape[-1]
     if size == 1:
@@ -240,9 +256,9 @@ def _inverse_root(matrices: Array) -> Array:
         except np.linalg.LinAlgError:
             return np.full_like(matrices, np.nan)
     half, root = size // 2, np.zeros_like(matrices)
-    root[:, :half, :half] = head = _inverse_root(matrices[:, :half, :half])
+    root[:, :half, :half] = head = inverse_root(matrices[:, :half, :half])
     whitened = matrices[:, half:, :half] @ head
-    root[:, half:, half:] = tail = _inverse_root(matrices[:, half:, half:] - whitened @ whitened.mT)
+    root[:, half:, half:] = tail = inverse_root(matrices[:, half:, half:] - whitened @ whitened.mT)
     root[:, :half, half:] = -head @ (whitened.mT @ tail)
     return root
 

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmle.families.base import Family
-from jaxmle.families.counts import Binomial
+from jaxmle.families.censoring import Sample, observed_loglik, read_sample
 from jaxmle.families.names import FAMILIES, KNOWN_AS
+from jaxmle.families.support import SUCCESSES
 from jaxmle.fitting.fit import fit
 from jaxmle.fitting.fit_many import fit_many
-from jaxmle.models.censoring import Sample, read_sample
 from jaxmle.models.distribution_fit import DistributionFit, DistributionFits, Origin
 from jaxmle.numerics.arrays import Array, to_host
 from jaxmle.problem.constraints import Constraint, Parameter, bounded, positive
@@ -43,10 +43,10 @@ def distribution(
         trials: For the binomial, the number of trials: one number or one per value. The default is 1.
     """
     kind = choose("family", family, FAMILIES, KNOWN_AS)
-    if kind is Binomial:
+    if kind.support is SUCCESSES:
         trials = 1.0 if trials is None else trials
     elif trials is not None:
-        raise ValueError(f"trials applies to the binomial family, not to {family}.")
+        raise ValueError(f"trials applies to the binomial and beta_binomial families, not to {family}.")
     return Distribution(family, read_sample(x, kind.support, truncate, trials, freq_weights))
 
 
@@ -140,24 +140,8 @@ class _LogLikelihood:
 
     @smooth
     def __call__(self, params: Mapping[str, Array], columns: Columns) -> Array:
-        member, x = self.family(**params, **_known(columns)), columns["x"]
-        if "exact" in columns:
-            exact = columns["exact"] | jnp.isnan(x)
-            value = jnp.where(exact, member.logpdf(jnp.where(exact, x, jnp.inf)), _log_mass(member, columns, ""))
-        else:
-            value = member.logpdf(x)
-        return value - _log_mass(member, columns, "window_")
-
-
-def _log_mass(member: Family, columns: Columns, prefix: str) -> Array:
-    """The log-probability of the intervals that `Sample.columns` lays out under this prefix."""
-    if prefix + "lower" in columns:
-        return member.log_between(columns[prefix + "lower"], columns[prefix + "upper"])
-    if prefix + "end" not in columns:
-        return 0.0
-    end, is_above = columns[prefix + "end"], columns[prefix + "is_above"]
-    below, above = member.log_tails(jnp.where(is_above, jnp.ceil(end) - 1, end) if member.support.discrete else end)
-    return jnp.where(is_above, above, below)
+        member = self.family(**params, **_known(columns))
+        return observed_loglik(member, member.logpdf, columns["x"], columns)
 
 
 def _known(columns: Columns) -> dict[str, Array]:
@@ -207,6 +191,6 @@ def _init(family: type[Family], start: Columns, chosen: Mapping[str, Any] | None
         value = init[name]
         if isinstance(value, Parameter) and (value.constraint != Constraint() or value.where_fixed is True):
             continue
-        if lower == 0:
+        if lower > -np.inf:
             init[name] = positive(value) if upper == np.inf else bounded(value, lower, upper)
     return {name: init[name] for name in ranges}

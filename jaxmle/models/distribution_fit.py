@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 
 from jaxmle.families.base import Family
+from jaxmle.families.censoring import Sample, read_numbers
 from jaxmle.families.extremes import GEV, GeneralizedPareto
 from jaxmle.families.names import FAMILIES
 from jaxmle.inference.bootstrap import Lazy, fit_replicates
@@ -18,7 +19,6 @@ from jaxmle.inference.delta import propagate
 from jaxmle.inference.ends import Surfaces, likelihood_ends
 from jaxmle.inference.members import RecordOfMany
 from jaxmle.inference.record import Identity, mark
-from jaxmle.models.censoring import Sample, read_numbers
 from jaxmle.models.quantiles import canonical, of_points
 from jaxmle.numerics.arrays import Array, to_host
 from jaxmle.problem.weights import replace_weightless
@@ -45,7 +45,10 @@ class Origin(NamedTuple):
 @dataclass(frozen=True, eq=False, repr=False)
 class _Fitted(Estimated):
     _origin: Origin = field(kw_only=True)
-    _vanishing = ("df", "size")
+
+    @property
+    def _vanishing(self) -> tuple[str, ...]:
+        return ("df", "size", "precision", *["phi"] * self.family.support.discrete)
 
     @property
     def family(self) -> type[Family]:

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar
+from dataclasses import dataclass, fields
+from typing import Any, TypeVar, dataclass_transform
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,17 @@ Tree = TypeVar("Tree")
 
 ALIGNMENT = 64  # JAX takes a host array that starts on this boundary without copying it.
 _HOST_TYPES = frozenset({np.ndarray, np.float64, np.bool_, np.int32, bool, int, float})
+
+
+@dataclass_transform(frozen_default=True)
+def pytree(*static: str) -> Callable[[type[Tree]], type[Tree]]:
+    """Make a frozen dataclass that can pass through a trace. The `static` fields are structure, and key the caches."""
+
+    def register(cls: type[Tree]) -> type[Tree]:
+        made: Any = dataclass(frozen=True, eq=False)(cls)
+        return jax.tree_util.register_dataclass(made, [f.name for f in fields(made) if f.name not in static], static)
+
+    return register
 
 
 def is_traced(*trees: Any) -> bool:

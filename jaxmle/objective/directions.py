@@ -14,7 +14,7 @@ from jax import lax
 
 from jaxmle.numerics.arrays import Array
 from jaxmle.tracing.operations import Kind
-from jaxmle.tracing.partials import Partials
+from jaxmle.tracing.partials import Partials, up_to_second
 from jaxmle.tracing.program import Op, Program
 from jaxmle.tracing.substitutes import apply
 
@@ -66,7 +66,8 @@ class Directions:
         windows = [
             lax.reshape(_window(z, w), slot.shape) for w, slot in zip(self.windows, self.rows.slots, strict=False)
         ]
-        value, first, second = self.partials.run([*windows, *etas, *inputs])
+        found = self.partials.run([*windows, *etas, *inputs], up_to_second(len(self.scalars) + len(etas)))
+        value, second = found[()], {index: rows for index, rows in found.items() if len(index) == 2}
 
         def cross(left: Array | None, rows: Array | None, right: Array | None) -> Array:
             if rows is None:
@@ -76,7 +77,7 @@ class Directions:
         bases = [None] * len(self.scalars) + designs
         spans = [*(range(k, k + 1) for k in self.scalars), *(predictor.coordinates for predictor in self.predictors)]
         order = sorted(range(len(bases)), key=lambda a: spans[a].start)
-        gradient = lax.concatenate([cross(bases[a], first[a], None) for a in order], 0)
+        gradient = lax.concatenate([cross(bases[a], found[a,], None) for a in order], 0)
         blocks = {(a, b): cross(bases[a], rows, bases[b]) for (a, b), rows in second.items()}
         blocks |= {(b, a): x if x.size == 1 else lax.transpose(x, (1, 0)) for (a, b), x in blocks.items() if a < b}
         hessian = lax.concatenate([lax.concatenate([blocks[a, b] for b in order], 1) for a in order], 0)

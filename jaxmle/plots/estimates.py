@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
-from jaxmle.models.results import FormulaFit
+from jaxmle.models.diagnostics import standard_residuals
+from jaxmle.models.fit import RegressionFit
 from jaxmle.plots.axes import DATA, GUIDE, MODEL, dots, labelled, plain, require_fit
 from jaxmle.problem.messages import choose
 from jaxmle.results.fit import Fit
@@ -67,10 +68,10 @@ def random_effects(
 def residuals(fit: Fit, *, ax: Axes | None = None) -> Axes:
     """A formula model's standardized residuals against its fitted values, with their mean in stretches of those."""
     require_fit(fit)
-    if not isinstance(fit, FormulaFit):
+    if not isinstance(fit, RegressionFit):
         raise ValueError("residuals needs fitted values, which only a formula model has.")
     with double_precision():
-        (name, values), fitted = fit._standard_residuals(), fit.fitted
+        (name, values), fitted = standard_residuals(fit._fitted), fit.fitted
     ax = labelled(ax, "fitted value", name)
     ax.axhline(0, color=GUIDE, linewidth=1)
     ax.plot(fitted, values, color=DATA, alpha=0.7, markeredgewidth=0, **dots(len(values)))

@@ -9,8 +9,9 @@ import numpy as np
 from matplotlib.axes import Axes
 from scipy import special
 
+from jaxmle.models.diagnostics import standard_residuals
 from jaxmle.models.distribution_fit import DistributionFit
-from jaxmle.models.results import FormulaFit
+from jaxmle.models.fit import RegressionFit
 from jaxmle.objective.terms import Part
 from jaxmle.plots.axes import DATA, GUIDE, MODEL, dots, labelled, require_fit
 from jaxmle.results.fit import Fit
@@ -79,8 +80,8 @@ def qq(fit: Fit, level: float = 0.95, *, ax: Axes | None = None) -> Axes:
     require_fit(fit)
     normal_quantile(level)
     with double_precision():
-        if isinstance(fit, FormulaFit):
-            name, lower = fit._standard_residuals()
+        if isinstance(fit, RegressionFit):
+            name, lower = standard_residuals(fit._fitted)
             upper, weights = lower, fit.model.frame.columns.get("freq_weights", np.ones(len(lower)))
             quantile: Callable[[np.ndarray], np.ndarray] = special.ndtri
         elif isinstance(fit, DistributionFit):
@@ -99,7 +100,7 @@ def qq(fit: Fit, level: float = 0.95, *, ax: Axes | None = None) -> Axes:
         ranks, tails = count * grid + 0.5, np.array([[1 - level], [1 + level]]) / 2
         line, *band = quantile(np.vstack([grid, special.betaincinv(ranks, count + 1 - ranks, tails)]))
 
-    ax = labelled(ax, "normal quantile" if isinstance(fit, FormulaFit) else "fitted quantile", name)
+    ax = labelled(ax, "normal quantile" if isinstance(fit, RegressionFit) else "fitted quantile", name)
     if is_exact.all():
         ax.fill_between(line, *band, color=MODEL, alpha=0.15, linewidth=0)
     ax.plot(line, line, color=MODEL)
@@ -132,7 +133,7 @@ def _of_family(fit: DistributionFit) -> Curve:
 def _of_function(fit: Fit) -> Curve:
     """The user's function, called on the data and further values at once. It must leave the data's sum as it was."""
     refusal = "density needs a log-likelihood that returns one value for each value of a single column"
-    if isinstance(fit, FormulaFit):
+    if isinstance(fit, RegressionFit):
         raise ValueError("Each row of a regression has its own density. Use qq or residuals.")
     source = fit._source
     problem, columns = source.problem, source.problem.traced.row_arrays

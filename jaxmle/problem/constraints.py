@@ -141,6 +141,27 @@ def _from_zero(z: Array, lower: Array, upper: Array) -> Array:
     return size * gone / (xp.isfinite(ahead) - left * (size / behind))
 
 
+@dataclass(frozen=True)
+class Interval(Constraint):
+    """A plain logit, for a ready-made model's parameter between known limits of moderate size."""
+
+    lower: float
+    upper: float
+    requirement = "lie strictly between its bounds"
+
+    def constrain(self, z: Array, setting: Setting) -> Array:
+        return self.lower + (self.upper - self.lower) * _logistic(z)
+
+    def unconstrain(self, setting: Setting) -> Array:
+        return np.log((setting.start - self.lower) / (self.upper - setting.start))
+
+    def push(self, z: Array, dz: Array, setting: Setting) -> Array:
+        return (self.upper - self.lower) * _logistic(z) * _logistic(-z) * dz
+
+    def edges(self, setting: Setting) -> Array:
+        return BOTH_EDGES
+
+
 class Simplex(Constraint):
     """A softmax, whose spare direction `gauge` ties down, so that any entry can reach zero alone."""
 
@@ -269,7 +290,37 @@ class Parameter:
     is_latent: bool = field(default=False, metadata={"static": True})
 
 
+@dataclass(frozen=True, eq=False)
+class Predictor:
+    """See `predictor`."""
+
+    formula: str
+    start: float
+    known_cov: Any
+    known_precision: Any
+    kinds: Any
+
+
+def predictor(
+    formula: str, start: float = 0.0, *, known_cov: Any = None, known_precision: Any = None, kinds: Any = None
+) -> Predictor:
+    """A parameter with a value for each row, given by a one-sided formula such as `"~ soil + (1 | tree)"`.
+
+    It has no link: the log-likelihood applies one. `start` is its starting value in every row. The other options are
+    those of `lmm`.
+    """
+    if np.ndim(start) or not np.isfinite(start):
+        raise ValueError(f"A predictor's start is one finite number, its value in every row, not {start!r}.")
+    return Predictor(formula, float(start), known_cov, known_precision, kinds)
+
+
+def has_predictors(init: Any) -> bool:
+    return any(isinstance(leaf, Predictor) for leaf in jax.tree.leaves(init))
+
+
 def _wrap(value: Any) -> Parameter:
+    if isinstance(value, Predictor):
+        raise ValueError("A predictor takes no constraint. Apply a link, such as jax.numpy.exp, in the log-likelihood.")
     return value if isinstance(value, Parameter) else Parameter(value)
 
 
@@ -291,6 +342,10 @@ def positive(value: Any) -> Parameter:
 def bounded(value: Any, lower: Any, upper: Any) -> Parameter:
     """A parameter whose entries lie between `lower` and `upper`, which may be arrays and may be infinite."""
     return _constrain(value, Bounded(), -np.inf if lower is None else lower, np.inf if upper is None else upper)
+
+
+def within(value: Any, lower: float, upper: float) -> Parameter:
+    return _constrain(value, Interval(lower, upper), lower, upper)
 
 
 def simplex(value: Any) -> Parameter:

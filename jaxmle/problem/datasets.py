@@ -71,7 +71,7 @@ class Datasets:
 
 
 def read_datasets(data: Any, by: Any, in_axes: Any, use: Use) -> Datasets:
-    groups, axis_of = None if by is None else _read_groups(by, data), read_axes(in_axes, data)
+    groups, axis_of = None if by is None else read_groups(by, data), read_axes(in_axes, data)
 
     def is_mapped(name: str, shape: Shape) -> bool:
         return axis_of(name) is not None and bool(shape)
@@ -113,7 +113,7 @@ def read_axes(in_axes: Any, data: Any) -> Callable[[str], int | None]:
     return axis_of
 
 
-def _read_groups(by: Any, data: Any) -> Groups:
+def read_groups(by: Any, data: Any) -> Groups:
     import pandas as pd
 
     parts = list(by) if _lists_columns(by, data) else [by]

@@ -1,7 +1,7 @@
 """Lay `init` out as one vector of unconstrained coordinates, and read values back from it."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -10,7 +10,8 @@ import numpy as np
 
 from jaxmle.numerics.arrays import Array, is_traced, namespace
 from jaxmle.problem import trees
-from jaxmle.problem.constraints import Constraint, Covariance, Parameter, Setting, Simplex
+from jaxmle.problem.constraints import Constraint, Covariance, Parameter, Predictor, Setting, Simplex, fixed
+from jaxmle.problem.messages import choose
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +32,11 @@ class Entry:
     def free(self) -> np.ndarray:
         """The flat positions of the entries that have a coordinate."""
         return np.flatnonzero(self.constraint.has_coordinate(self.shape) & ~self.fixed)
+
+    @cached_property
+    def tabled(self) -> np.ndarray:
+        """The flat positions of the entries that tables list."""
+        return np.flatnonzero(self.constraint.has_coordinate(self.shape) & (not self.is_latent))
 
     @property
     def piece_shape(self) -> tuple[int, ...]:
@@ -65,6 +71,14 @@ class Entry:
         if not len(self.free):
             return self.scatter(piece, setting.start)
         return self.constrain(self.coordinates(piece, setting), setting)
+
+    def spread(self, piece: Array, changes: Array, is_pinned: Array, values: Array, setting: Setting) -> Array:
+        """The changes of the values for some of the coordinates; NaN on an edge, and 0 where they are fixed."""
+        if not len(self.free):
+            return self.scatter(changes, 0.0)
+        change = self.constraint.push(self.coordinates(piece, setting), self.scatter(changes, 0.0), setting)
+        on_edge, xp = self.constraint.on_edge(self.scatter(is_pinned, False), values), namespace(change)
+        return xp.where(self.fixed, 0, xp.where(on_edge, np.nan, change))
 
     def constrain(self, z: Array, setting: Setting) -> Array:
         value = self.constraint.constrain(z, setting)
@@ -141,6 +155,10 @@ def read_init(init: Any, reml: str | Iterable[str] | None, dtype: Any) -> tuple[
     integrated = _reml_names(reml, names)
     entries, settings = [], []
     for name, leaf in zip(names, leaves, strict=True):
+        if isinstance(leaf, Predictor):
+            raise ValueError(
+                f"{name} is a predictor(), which only fit and fit_many take, in an init that is no function."
+            )
         parameter = leaf if isinstance(leaf, Parameter) else Parameter(leaf)
         setting = _setting(name, parameter, dtype)
         is_integrated = parameter.is_latent or name in integrated
@@ -168,6 +186,37 @@ def read_start(start: Any, layout: Layout, settings: Sequence[Setting]) -> list[
         if value.shape != entry.shape:
             raise ValueError(f"In starts, {entry.name} has shape {value.shape}, but in init it has {entry.shape}.")
         moved.append(setting._replace(start=namespace(value, setting).where(entry.fixed, setting.start, value)))
+    return moved
+
+
+def moved_to(leaves: Mapping[str, Any], values: Mapping[str, Array], fix: Mapping[str, Any] | None) -> dict[str, Any]:
+    """The leaves of `init` by name, in their wrappers, started at `values` and held where `fix` names an entry."""
+    if not isinstance(fix, Mapping | None):
+        raise ValueError("fix takes a dict from names, as tables give them, to values.")
+    moved, unknown = {}, dict(fix or {})
+    layout, settings = read_init(dict(leaves), None, np.float64) if leaves else (Layout(None, ()), [])
+    for (name, leaf), entry, setting in zip(leaves.items(), layout.entries, settings, strict=True):
+        start, held = np.array(values[name], float), np.array(entry.fixed)
+        with np.errstate(all="ignore"):  # An estimate on an edge is no start.
+            is_outside = ~np.isfinite(entry.constraint.unconstrain(setting._replace(start=start))) & ~held
+        start = np.where(is_outside.any() if entry.constraint.min_ndim else is_outside, setting.start, start)
+        if name in unknown:
+            start[...], held[...] = unknown.pop(name), True
+        for position in entry.tabled if any(trees.is_within(own, name) for own in unknown) else ():
+            if (label := entry.label(position)) in unknown:
+                start.flat[position], held.flat[position] = unknown.pop(label), True
+        if isinstance(entry.constraint, Covariance):
+            start = np.tril(start) + np.tril(start, -1).mT
+        if isinstance(entry.constraint, Simplex):
+            start = np.where(
+                held,
+                start,
+                start * (1 - (start * held).sum(-1, keepdims=True)) / (start * ~held + 1e-300).sum(-1, keepdims=True),
+            )
+        own = replace(leaf if isinstance(leaf, Parameter) else Parameter(leaf), value=start)
+        moved[name] = fixed(own, held) if held.any() else own
+    for name in unknown:
+        choose("parameter", name, {entry.label(k): None for entry in layout.entries for k in entry.tabled[:1000]})
     return moved
 
 
@@ -202,7 +251,7 @@ def _numbers(name: str, value: Any, dtype: Any) -> Array:
 def _setting(name: str, parameter: Parameter, dtype: Any) -> Setting:
     start, lower, upper = (_numbers(name, v, dtype) for v in (parameter.value, parameter.lower, parameter.upper))
     try:
-        lower, upper, fixed = (
+        lower, upper, held = (
             namespace(v).broadcast_to(v, start.shape) for v in (lower, upper, np.array(parameter.where_fixed))
         )
     except (TypeError, ValueError):
@@ -210,10 +259,10 @@ def _setting(name: str, parameter: Parameter, dtype: Any) -> Setting:
     if isinstance(parameter.constraint, Covariance):
         if start.ndim < 2 or start.shape[-1] != start.shape[-2]:
             raise ValueError(f"In init, the covariance {name} must be a square matrix, but has shape {start.shape}.")
-        fixed = fixed | fixed.mT
+        held = held | held.mT
     if start.ndim < parameter.constraint.min_ndim:
         raise ValueError(f"In init, {name} must be an array, since its entries {parameter.constraint.requirement}.")
-    return Setting(start, lower, upper, fixed)
+    return Setting(start, lower, upper, held)
 
 
 def _reml_names(reml: str | Iterable[str] | None, names: list[str]) -> set[str]:

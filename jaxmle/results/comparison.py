@@ -105,7 +105,7 @@ def _with_one_method(fits: Sequence[Estimated], identities: Sequence[Identity]) 
 
 def _problems(one: Estimated, other: Estimated) -> list[Problem]:
     """Of two hand-written fits, or of one of their datasets. Empty if either has not kept its own."""
-    if one._family or other._family:
+    if one._family or other._family or one._record is None or other._record is None:
         return []
     fits: list[Any] = [one, other]
     try:
@@ -117,8 +117,8 @@ def _problems(one: Estimated, other: Estimated) -> list[Problem]:
 
 
 def _why_not_nested(null: Estimated, full: Estimated) -> str | None:
-    if null._family and full._family:
-        if not family_nests(null._family, full._family):
+    if null._label and full._label:
+        if null._family and full._family and not family_nests(null._family, full._family):
             return f"the {full._family} family does not hold the {null._family}"
         if reason := null._why_not_within(full):
             return reason
@@ -198,9 +198,9 @@ def _edges(null: Estimated, full: Estimated) -> tuple[list[str], list[str]]:
             continue
         if name in fixed:
             edges += [name] * any(np.all(values[name] == limit) for limit in limits)
-        elif name not in values and (np.isfinite(limits).any() or name == "zero_inflation:Intercept"):
-            edges += [name] * name.startswith(full._vanishing)
-            dropped += [name] * (not full._vanishing)
+        elif name not in values and (np.isfinite(limits).any() or name in full._vanishing):
+            edges += [name] * (name in full._vanishing)
+            dropped += [name] * (not full._family)
     own, fewer = (fit._layout.count(integrated=True, latent=True) for fit in (full, null))
     return (edges, []) if edges else (["a variance of the latents"], []) if own > fewer else ([], dropped)
 

@@ -1,9 +1,9 @@
 """What the result of one fit shares with the result of many."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -15,10 +15,11 @@ from jaxmle.numerics.arrays import Array, namespace
 from jaxmle.problem.constraints import Covariance
 from jaxmle.problem.data import Unreadable
 from jaxmle.problem.messages import listing, warn
-from jaxmle.problem.parameters import Entry, Layout
+from jaxmle.problem.parameters import Layout
 from jaxmle.problem.trees import is_within
+from jaxmle.results.adjustment import adjusted
 from jaxmle.results.estimates import Estimates, estimate, inverse_block
-from jaxmle.results.wald import cautious_ends, is_weak, normal_quantile, wald_columns, wald_ends
+from jaxmle.results.wald import cautious_ends, exponentiated, is_weak, normal_quantile, wald_columns, wald_ends
 from jaxmle.solver.newton import MOST_DENSE
 from jaxmle.solver.status import BOUNDARY
 from jaxmle.tracing.settings import double_precision
@@ -51,8 +52,6 @@ class Estimated:
     _record: Record | None = field(default=None, kw_only=True)
     _replicate_of: str = field(default="", kw_only=True)  # the method of the bootstrap that made the data, if any
     _pickled_ends: np.ndarray | None = field(default=None, kw_only=True)  # the default intervals at the usual level
-    # How the names begin of parameters that a smaller model leaves out by putting them at a limit.
-    _vanishing: ClassVar[tuple[str, ...]] = ()
 
     @property
     def params(self) -> Any:
@@ -90,9 +89,15 @@ class Estimated:
         """The number of Newton steps tried."""
         return frozen(self._estimates.steps)
 
-    def table(self, level: float = 0.95) -> "pd.DataFrame":
-        """Estimates, standard errors, Wald tests of zero and the default intervals of `confint`, by name."""
-        return self._table(level, self._chosen(None))
+    def table(self, level: float = 0.95, *, exponentiate: bool = False, adjust: str | None = None) -> "pd.DataFrame":
+        """Estimates, standard errors, Wald tests of zero and the default intervals of `confint`, by name.
+
+        Args:
+            exponentiate: Give the exponentials, such as odds ratios, with their errors and intervals.
+            adjust: Correct the p-values by `"fdr"`, `"holm"` or `"bonferroni"`: of many fits, across the datasets.
+        """
+        table = self._table(level, self._chosen(None))
+        return adjusted(exponentiated(table) if exponentiate else table, adjust, getattr(self, "labels", None))
 
     def confint(
         self, level: float = 0.95, method: str | None = None, *, names: str | Sequence[str] | None = None
@@ -167,7 +172,7 @@ class Estimated:
 
     def _weak(self, level: float) -> np.ndarray:
         estimate, stderr, lower, upper = self._columns()
-        has_errors = (self._estimates.status <= BOUNDARY)[..., None] & (self._layout.outer <= MOST_DENSE)
+        has_errors = (self._estimates.status <= BOUNDARY)[..., None] & (self._dimension <= MOST_DENSE)
         return is_weak(estimate, stderr, lower, upper, level) & has_errors
 
     def _default_ends(self, level: float, chosen: list[int]) -> np.ndarray:
@@ -184,7 +189,7 @@ class Estimated:
         profile([own for k in chosen for own in scales.get(k, [k])])
         for k, own in scales.items():  # Where a standard deviation can be zero, its correlations can be anything.
             is_free = (ends[..., own, 0] == 0).any(-1)
-            ends[..., k, :] = np.where(is_free[..., None], [-1.0, 1.0], ends[..., k, :])
+            ends[..., k, :] = np.where(is_free[..., None], np.moveaxis(columns[2:, ..., k], 0, -1), ends[..., k, :])
             weak[..., k] &= ~is_free
         profile(list(scales))
         return ends[..., chosen, :]
@@ -198,7 +203,7 @@ class Estimated:
         if not len(which) or self._replicate_of or getattr(self, "_sandwich_note", ""):
             return ends.reshape(shape)
         columns, reach = columns.reshape(4, *wanted.shape)[:, which], normal_quantile(level)
-        if wanted.sum(1).max() * self._layout.outer**2 > _MOST_WORK:
+        if wanted.sum(1).max() * self._dimension**2 > _MOST_WORK:
             warn("Too many estimates lie near a limit to profile them all, so their intervals are rough. Pass names=.")
             return ends.reshape(shape)
         try:
@@ -234,15 +239,37 @@ class Estimated:
         """`params` with the values that tables list taken from a vector."""
         leaves, first = [], 0
         for entry in self._layout.entries:
-            places, positions = np.full(entry.shape, -1), self._positions(entry)
+            places, positions = np.full(entry.shape, -1), entry.tabled
             places.flat[positions] = np.arange(first, first := first + len(positions))
             places = np.maximum(places, places.mT) if isinstance(entry.constraint, Covariance) else places
             leaves.append(Unreadable(_LATENT.format(entry.name)) if entry.is_latent else vector[places])
-        return self._layout.structure.unflatten(leaves)
+        return self._tree(leaves)
 
     def _by_ml(self) -> Self:
         """The fit to compare across fixed effects, if the model can be refitted without REML."""
         return self
+
+    @property
+    def _vanishing(self) -> Collection[str]:
+        """The names of the parameters that a smaller ready-made model leaves out by putting them at a limit."""
+        return ()
+
+    @property
+    def _dimension(self) -> int:
+        """Of the objective."""
+        return self._layout.outer
+
+    @property
+    def _label(self) -> str | None:
+        """What to call the model in a comparison."""
+        return self._family
+
+    def _unprofiled(self) -> np.ndarray:
+        """Which entries of the tables are no coordinates of the objective."""
+        return self._tabled([np.full(entry.shape, entry.is_integrated) for entry in self._layout.entries], ())
+
+    def _tree(self, leaves: Sequence[Any]) -> Any:
+        return self._layout.structure.unflatten(leaves)
 
     @property
     def _family(self) -> str | None:
@@ -277,13 +304,10 @@ class Estimated:
         return f"penalized {name}" if self._is_penalized else name
 
     def _shaped(self, leaves: list[Array]) -> Any:
-        return self._layout.structure.unflatten(map(frozen, leaves))
-
-    def _positions(self, entry: Entry) -> np.ndarray:
-        return np.flatnonzero(entry.constraint.has_coordinate(entry.shape) & (not entry.is_latent))
+        return self._tree(list(map(frozen, leaves)))
 
     def _names(self) -> list[str]:
-        return [entry.label(position) for entry in self._layout.entries for position in self._positions(entry)]
+        return [entry.label(position) for entry in self._layout.entries for position in entry.tabled]
 
     def _index(self, names: "list[str] | pd.Index | None" = None) -> "pd.Index":
         import pandas as pd
@@ -294,7 +318,7 @@ class Estimated:
         """The entries that tables list, along the last axis."""
         batch = self._estimates.status.shape if batch is None else batch
         pairs = zip(self._layout.entries, leaves, strict=True)
-        parts = [leaf.reshape(*batch, e.fixed.size)[..., self._positions(e)] for e, leaf in pairs]
+        parts = [leaf.reshape(*batch, e.fixed.size)[..., e.tabled] for e, leaf in pairs]
         return namespace(parts).concatenate(parts, -1)
 
     def _covariance(self) -> np.ndarray:
@@ -314,6 +338,6 @@ class Estimated:
             cov = estimate(layout, source.problem.settings, dense, source.nobs).cov
         # Fixed entries take their zeros from one more row and column.
         pairs = zip(layout.entries, layout.spans, strict=True)
-        source = [e.scatter(np.arange(s.start, s.stop), -1).ravel()[self._positions(e)] for e, s in pairs]
+        source = [e.scatter(np.arange(s.start, s.stop), -1).ravel()[e.tabled] for e, s in pairs]
         rows = np.concatenate(source)
         return np.pad(cov, [(0, 0)] * (cov.ndim - 2) + [(0, 1)] * 2)[..., rows[:, None], rows]

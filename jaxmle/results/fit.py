@@ -55,7 +55,7 @@ class Fit(Estimated):
         """
         self._require_maximum("have a sandwich covariance")
         with double_precision():
-            robust, clusters = self._sandwich(self._on_fitted_rows(cluster))
+            robust, clusters = self._sandwich(cluster)
         source = "the rows' scores (HC0)" if clusters is None else f"the scores of {clusters:,} clusters"
         return replace(robust, _sandwich_note=f"Standard errors are robust: a sandwich from {source}.")
 
@@ -78,7 +78,7 @@ class Fit(Estimated):
         if method not in ("resample", "parametric") or (method == "parametric" and cluster is not None):
             raise ValueError(f"method must be 'resample', or 'parametric' without a cluster, not {method!r}.")
         self._require_maximum("be bootstrapped")
-        entropy, cluster = int(generator(seed).integers(2**62)), self._on_fitted_rows(cluster)
+        entropy = int(generator(seed).integers(2**62))
         with double_precision():
             fits = self._resampled(n, entropy, cluster) if method == "resample" else self._simulated(n, entropy)
         warn_of_failures(fits._estimates.status, what="replicates")
@@ -95,9 +95,6 @@ class Fit(Estimated):
         return f"<Fit by {self._method}: {self.status}, loglik {self.loglik:.8g}, params {self.params}>"
 
     # What a ready-made model overrides to report its inference in its own terms.
-
-    def _on_fitted_rows(self, cluster: Any) -> Any:
-        return cluster
 
     def _surface(self) -> Surface:
         return self._source.surface(self._tabled, self._solved_as)

@@ -26,7 +26,7 @@ class Profiles:
             )
         self.fit = fit = fit._by_ml()
         self.names, self.columns = fit._names(), [fit._tabled(leaves) for leaves in fit._estimates[:4]]
-        self.is_integrated = fit._tabled([np.full(e.shape, e.is_integrated) for e in fit._layout.entries])
+        self.is_integrated = fit._unprofiled()
         self.profiler = Profiler(fit._surface())
         self._known: dict[tuple[int, float], tuple[float, float]] = {}
 
@@ -80,7 +80,7 @@ class Profiles:
         return ends
 
 
-_INTEGRATED = "REML integrates {} out, which leaves no profile. Use the Wald interval, or fit without reml."
+_INTEGRATED = "REML integrates {} out, or it is one of very many levels, so it has no profile. Use the Wald interval."
 
 
 @contextmanager

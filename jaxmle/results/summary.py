@@ -33,7 +33,7 @@ def summarize(
 ) -> Summary:
     """A title, a line of facts, tables under their headings (which may be empty), and notes."""
     shown = {name: number(value, 7) for name, value in facts.items() if value == value}
-    text = [f"{title}\n" + "   ".join(f"{name} {value}" for name, value in shown.items())]
+    text = [(f"{title}\n" + "   ".join(f"{name} {value}" for name, value in shown.items())).rstrip()]
     html = [
         f"<p><b>{escape(title)}</b><br>",
         " &emsp; ".join(f"{escape(k)} <b>{escape(v)}</b>" for k, v in shown.items()),

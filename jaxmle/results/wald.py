@@ -1,6 +1,7 @@
 """Wald tests and intervals, as arrays."""
 
 from statistics import NormalDist
+from typing import Any
 
 import numpy as np
 
@@ -35,6 +36,12 @@ def cautious_ends(columns: np.ndarray, level: float) -> np.ndarray:
     with np.errstate(invalid="ignore"):
         widths = np.clip(abs(wald_ends(columns, level) - estimate), reach, 2 * reach)
         return np.clip(estimate + np.array([-1, 1]) * widths, lower, upper)
+
+
+def exponentiated(table: Any) -> Any:
+    """The errors follow by the delta method, and the tests stay as they are."""
+    ends = {name: np.exp(table[name]) for name in ("estimate", "lower", "upper")}
+    return table.assign(**ends, stderr=table["stderr"] * ends["estimate"])
 
 
 def wald_columns(

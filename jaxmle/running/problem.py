@@ -139,13 +139,18 @@ def find_structure(
     return discover(model, arguments, quadrature, mapped)
 
 
-def require_quadrature(quadrature: int, layout: Layout) -> None:
+def require_nodes(quadrature: int) -> int:
     if (
         isinstance(quadrature, bool)
         or not isinstance(quadrature, int | np.integer)
         or not 1 <= quadrature <= MOST_NODES
     ):
         raise ValueError(f"quadrature must be a whole number of nodes from 1 to {MOST_NODES}, not {quadrature!r}.")
+    return quadrature
+
+
+def require_quadrature(quadrature: int, layout: Layout) -> None:
+    require_nodes(quadrature)
     if quadrature > 1 and not layout.count(integrated=True, latent=True):
         raise ValueError(f"quadrature={quadrature} integrates over latent() values, and init has none.")
     if quadrature > 1 and layout.count(integrated=True):

@@ -88,12 +88,12 @@ def _solve_from(
         return solution
     if head_start is not None and optimizer is None and verdict.status >= status.UNIDENTIFIED:
         solution = as_solution(verdict := judge(run, task, model.is_kinked))  # A subsample must not decide the answer.
-    if model.latents and (retreated := _retreat(run, task, verdict, model.is_kinked)):
+    if model.latents and (retreated := retreat(run, task, verdict, model.is_kinked)):
         solution = as_solution(verdict := retreated)
     return _blame_inner(engine, model, verdict, solution, start, edges) if model.inner else solution
 
 
-def _retreat(run: Run, task: Task, verdict: Verdict, kinked: bool) -> Verdict | None:
+def retreat(run: Run, task: Task, verdict: Verdict, kinked: bool) -> Verdict | None:
     """Judge a fit that stalled close to an edge again, from further inside.
 
     As the latents' covariance turns singular, the Hessian's rounding error grows as its condition number squared.

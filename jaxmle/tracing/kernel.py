@@ -96,11 +96,11 @@ class Kernel:
 class Allowance:
     """How long one user of a kernel goes on in NumPy."""
 
-    def __init__(self, kernel: Kernel) -> None:
-        self._account, self._budget = kernel.account, Budget(-1)
+    def __init__(self, kernel: Kernel, account: Account | None = None) -> None:
+        self._account, self._budget = account or kernel.account, Budget(-1)
         if kernel.plan is not None:
             self._price = COMPILING + COMPILING_EACH * kernel.plan.operations
-            self._budget.left = (self._price - kernel.account.settled) / block_count()
+            self._budget.left = (self._price - self._account.settled) / block_count()
 
     @property
     def is_left(self) -> bool:

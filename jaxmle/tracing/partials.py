@@ -1,9 +1,10 @@
-"""First and second derivatives of a program in a few directions, in forward mode.
+"""Derivatives of any order of a program in a few directions, in forward mode.
 
 Every rule is JAX's own, traced once for each kind of operation and then reused. Nesting `jax.jvp` would trace the whole
 program again for each pair of directions, which takes longer than a small model takes to fit.
 """
 
+import threading
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cache, lru_cache
@@ -17,8 +18,15 @@ from jaxmle.tracing.operations import Kind
 from jaxmle.tracing.program import Op, Program, Slot, digest, flatten
 from jaxmle.tracing.substitutes import apply
 
+Index = tuple[int, ...]
+
 # These leave an array whose elements are all equal just that.
 _REARRANGES = frozenset({"broadcast_in_dim", "reshape", "slice", "squeeze", "transpose"})
+
+
+def up_to_second(count: int) -> list[Index]:
+    """The value, and the first and second derivatives in so many directions."""
+    return [(), *(index for b in range(count) for index in [(b,), *((a, b) for a in range(b + 1))])]
 
 
 class Node(NamedTuple):
@@ -42,20 +50,17 @@ class Partials:
         self._count, self._scalars = program.arity, {k for k in range(program.arity) if not program.slots[k].shape}
 
         (self._value,) = self._splice(program, range(program.arity))
-        self._result, self._first, self._second = program.slots[program.outputs[0]], [], {}
-        for b, seed in enumerate(seeds):
-            tangents = {k: self._seed(array) for k, array in seed.items()}
-            done = self._needs([self._value])
-            self._sweep(done, tangents)
-            self._first.append(tangents.get(self._value))
-            seen = set(map(id, done))
-            self._sweep([node for node in self._needs(self._first) if id(node) not in seen], tangents)
-            self._second |= {(a, b): tangents.get(first) for a, first in enumerate(self._first)}
+        self._result = program.slots[program.outputs[0]]
+        self._tangents = [{k: self._seed(array) for k, array in seed.items()} for seed in seeds]
+        self._swept: list[set[int]] = [set() for _ in seeds]
+        self._lock = threading.Lock()
 
-    def run(self, inputs: Sequence[Array]) -> tuple[Array, list[Array], dict[tuple[int, int], Array]]:
-        """The value, the first derivatives, and the second for each ordered pair. None stands for zeros."""
-        values = dict(enumerate(inputs)) | self._constants
-        for op, given, _ in self._needs([self._value, *self._first, *self._second.values()]):
+    def run(self, inputs: Sequence[Array], wanted: Iterable[Index]) -> dict[Index, Array]:
+        """The derivative along each tuple of directions; the empty one gives the value. None stands for zeros."""
+        with self._lock:
+            places = {index: self._derivative(index) for index in wanted}
+            values, nodes = dict(enumerate(inputs)) | self._constants, self._needs(places.values())
+        for op, given, _ in nodes:
             operands = [values[k] for k in op.inputs]
             if op.facts.kind is not Kind.ELEMENTWISE:
                 operands = [_stretch(x, slot.shape) for x, slot in zip(operands, given, strict=True)]
@@ -64,11 +69,17 @@ class Partials:
                 operands = [_stretch(x, shape) for x in operands]
             results = [jax.lax.add(*operands)] if op.name == "add_any" else apply(op, *operands)  # `add` broadcasts.
             values.update(zip(op.outputs, results, strict=True))
+        return {index: None if k is None else _stretch(values[k], self._result.shape) for index, k in places.items()}
 
-        def read(value: int | None) -> Array:
-            return None if value is None else _stretch(values[value], self._result.shape)
-
-        return read(self._value), list(map(read, self._first)), {pair: read(k) for pair, k in self._second.items()}
+    def _derivative(self, index: Index) -> int | None:
+        if not index:
+            return self._value
+        lower, tangents, swept = self._derivative(index[:-1]), self._tangents[index[-1]], self._swept[index[-1]]
+        if lower is not None and lower not in tangents:
+            nodes = [node for node in self._needs([lower]) if id(node) not in swept]
+            swept.update(map(id, nodes))
+            self._sweep(nodes, tangents)
+        return None if lower is None else tangents.get(lower)
 
     def _needs(self, values: Iterable[int | None]) -> list[Node]:
         needed, nodes = set(values), []

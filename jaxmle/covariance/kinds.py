@@ -1,0 +1,124 @@
+"""The kinds of covariance. Each is one JAX function: the correlation between two distinct times or places."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmle.numerics.arrays import Array
+from jaxmle.problem.constraints import Parameter, positive, within
+from jaxmle.tracing.program import smooth
+
+
+class Extent(NamedTuple):
+    """What the parameters' starts and limits may depend on."""
+
+    count: int  # of the values of t
+    spacing: float  # the usual distance between neighbours
+
+
+@dataclass(frozen=True)
+class Kind:
+    """`correlation(params, s, t)`, and the parameters for some values of t.
+
+    `reads` is what s and t must be: any "levels", whole "lags", or "distances". A parameter may have an entry `per`
+    "lag" or "pair", of which the function sees the one for s and t.
+    """
+
+    correlation: Callable[[Mapping[str, Array], Array, Array], Array] | None
+    init: Callable[[Extent], Mapping[str, Parameter]]
+    reads: str
+    per: str | None = None
+    has_variances: bool = False  # one for each value of t
+    is_markov: bool = False  # along a line
+    is_stationary: bool = True
+
+
+def kind(correlation: Callable[[Mapping[str, Array], Array, Array], Array], init: Mapping[str, Any]) -> Kind:
+    """A covariance structure of your own, to be named in the `kinds=` of `lmm`, `glmm` or `predictor`.
+
+    Args:
+        correlation: A JAX function of the parameters and two times `s` and `t`, or two vectors of coordinates. It is
+            multiplied by a fitted variance, and need not be 1 where they are equal.
+        init: A starting number for each parameter, which may be wrapped in `positive`, `bounded` or `fixed`.
+    """
+    if not callable(correlation) or not isinstance(init, Mapping):
+        raise TypeError("kind takes a function of (params, s, t), and a dict of starting values.")
+    own = {name: value if isinstance(value, Parameter) else Parameter(value) for name, value in init.items()}
+    if wrong := [name for name, p in own.items() if np.ndim(p.value) or p.is_latent or name in ("sd", "cor", "sigma")]:
+        raise ValueError(
+            f"Each parameter of a kind is one number, named other than sd, cor or sigma; not {wrong[0]!r}."
+        )
+    return Kind(correlation, _Given(tuple(own.items())), "distances", is_stationary=False)
+
+
+class _Given(NamedTuple):
+    parameters: tuple[tuple[str, Parameter], ...]
+
+    def __call__(self, _: Extent) -> dict[str, Parameter]:
+        return dict(self.parameters)
+
+
+def _equal(p: Mapping[str, Array], s: Array, t: Array) -> Array:
+    return p["rho"]
+
+
+def _autoregressive(p: Mapping[str, Array], s: Array, t: Array) -> Array:
+    return p["rho"] ** jnp.maximum(abs(s - t), 1)
+
+
+def _exponential(p: Mapping[str, Array], s: Array, t: Array) -> Array:
+    return jnp.exp(-_distance(s, t) / p["range"])
+
+
+@smooth
+def _matern32(p: Mapping[str, Array], s: Array, t: Array) -> Array:
+    r = _distance(s, t) / p["range"]
+    return (1 + r) * jnp.exp(-r)
+
+
+@smooth
+def _matern52(p: Mapping[str, Array], s: Array, t: Array) -> Array:
+    r = _distance(s, t) / p["range"]
+    return (1 + r + r * r / 3) * jnp.exp(-r)
+
+
+def _distance(s: Array, t: Array) -> Array:
+    return jnp.sqrt(((s - t) ** 2).sum()) if s.ndim else abs(s - t)
+
+
+def _nothing(_: Extent) -> dict[str, Parameter]:
+    return {}
+
+
+def _correlation(_: Extent) -> dict[str, Parameter]:
+    return {"rho": within(0.3, -1.0, 1.0)}
+
+
+def _common_correlation(extent: Extent) -> dict[str, Parameter]:
+    return {"rho": within(0.3, -1 / max(1, extent.count - 1), 1.0)}
+
+
+def _range(extent: Extent) -> dict[str, Parameter]:
+    return {"range": positive(extent.spacing)}
+
+
+KINDS = {
+    "us": Kind(_equal, _correlation, "levels", "pair", has_variances=True),
+    "diag": Kind(None, _nothing, "levels", has_variances=True),
+    "cs": Kind(_equal, _common_correlation, "levels"),
+    "ar1": Kind(_autoregressive, _correlation, "lags", is_markov=True),
+    "toep": Kind(_equal, _correlation, "lags", "lag"),
+    "exp": Kind(_exponential, _range, "distances", is_markov=True),
+    "matern32": Kind(_matern32, _range, "distances"),
+    "matern52": Kind(_matern52, _range, "distances"),
+}
+KINDS |= {f"{name}h": replace(KINDS[name], has_variances=True) for name in ("cs", "ar1", "toep")}
+
+
+def read_kinds(own: Mapping[str, Kind] | None) -> dict[str, Kind]:
+    if wrong := [name for name, value in (own or {}).items() if not isinstance(value, Kind)]:
+        raise TypeError(f"kinds[{wrong[0]!r}] must be made by jaxmle.kind(correlation, init).")
+    return KINDS | dict(own or {})

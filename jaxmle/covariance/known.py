@@ -1,0 +1,131 @@
+"""A covariance among the levels of a factor that is known up to its scale: a kinship, a pedigree's or a map's."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+from scipy.linalg import lapack
+
+from jaxmle.covariance.matrices import ROUNDING, read_symmetric, symmetrized
+from jaxmle.covariance.precision import KnownPrecision
+from jaxmle.formula.levels import Grouping, locate, spelled
+from jaxmle.formula.predictor import RandomTerm
+from jaxmle.formula.table import read_column
+from jaxmle.linalg.cholesky import factorize
+from jaxmle.linalg.symbolic import TooLargeError, analyse
+from jaxmle.problem.messages import listing
+
+MOST_DENSE, MOST_INTRINSIC = 12_000, 3000
+
+
+@dataclass(frozen=True)
+class Known:
+    """Either a dense `matrix` and its `root`, or a `precision`. `typical` is about a level's variance."""
+
+    option: str
+    labels: pd.Index
+    typical: float
+    matrix: np.ndarray | None = None
+    root: np.ndarray | None = None
+    precision: KnownPrecision | None = None
+
+    def matched(self, term: RandomTerm) -> RandomTerm:
+        """The term with these levels for its own."""
+        places = locate(pd.Series(term.levels), self.labels, term.group)
+        if len(lacking := term.levels[np.unique(term.codes[places[term.codes] < 0])]):
+            names = listing([repr(label) for label in lacking.tolist()])
+            raise ValueError(f"{self.option} has no row and column for {names}, which the data have.")
+        return replace(
+            term, codes=places[term.codes], grouping=Grouping((self.labels,), np.arange(len(self.labels))[:, None])
+        )
+
+
+def read_known(known_cov: Any, known_precision: Any) -> dict[str, Known]:
+    for option, given in (("known_cov", known_cov), ("known_precision", known_precision)):
+        if not isinstance(given, Mapping | None):
+            raise TypeError(f"{option} is a dict by grouping factor, as in {option}={{'animal': ...}}.")
+    if both := (known_cov or {}).keys() & (known_precision or {}).keys():
+        raise ValueError(f"{min(both)!r} is in both known_cov and known_precision. Give one.")
+    dense = {group: _read_table(f"known_cov[{group!r}]", own) for group, own in (known_cov or {}).items()}
+    return dense | {
+        group: _read_precision(f"known_precision[{group!r}]", own) for group, own in (known_precision or {}).items()
+    }
+
+
+def _labels(option: str, given: Any, count: int) -> pd.Index:
+    labels = pd.Index(np.asarray(read_column(option, given).values))
+    if len(labels) != count:
+        raise ValueError(f"{option} has {count:,} rows, but {len(labels):,} labels.")
+    if not labels.is_unique or labels.hasnans:
+        raise ValueError(
+            f"{option} needs distinct labels, but has {labels[labels.duplicated() | labels.isna()].tolist()[0]!r} again or missing."
+        )
+    return labels
+
+
+def _read_table(option: str, table: Any) -> Known:
+    if not isinstance(table, pd.DataFrame):
+        raise TypeError(f"{option} must be labelled by level: pass pandas.DataFrame(K, index=levels, columns=levels).")
+    if table.shape[0] != table.shape[1]:
+        raise ValueError(f"{option} must be square, but has shape {table.shape}. Its labels belong in the index.")
+    if len(table) > MOST_DENSE:
+        raise ValueError(f"{option} has {len(table):,} levels, and the limit is {MOST_DENSE:,}. Use known_precision.")
+    labels, columns = (_labels(option, own, len(table)) for own in (table.index, table.columns))
+    if ((order := spelled(columns).get_indexer(spelled(labels))) < 0).any():
+        raise ValueError(f"{option} has a row {labels[order < 0].tolist()[0]!r}, but no such column.")
+    return _from_matrix(option, labels, symmetrized(table.to_numpy(float).take(order, 1), option, labels))
+
+
+def _from_matrix(option: str, labels: pd.Index, matrix: np.ndarray) -> Known:
+    """A pivoted Cholesky factor shows the rank, and where the matrix is not semidefinite."""
+    largest = matrix.diagonal().max()
+    factor, pivots, rank, _ = lapack.dpstrf(matrix, tol=1e-10 * largest, lower=1)
+    root, rest = np.tril(factor[:, :rank])[np.argsort(pivots)], pivots[rank:] - 1
+    left = abs(matrix[np.ix_(rest, rest)] - root[rest] @ root[rest].T)
+    if (
+        left.max(initial=0) > 1e-9 * largest or not rank
+    ):  # Rounding may have made a singular matrix slightly indefinite.
+        values, vectors = np.linalg.eigh(matrix)
+        if values[0] < -ROUNDING * largest * np.sqrt(len(matrix)) or not rank:
+            names = listing([repr(label) for label in labels[np.argsort(-abs(vectors[:, 0]))[:3]].tolist()])
+            raise ValueError(
+                f"{option} is not positive semidefinite: it gives a variance of {values[0]:.3g} to a combination "
+                f"mostly of {names}."
+            )
+        root = vectors[:, values > 1e-10 * largest] * np.sqrt(values[values > 1e-10 * largest])
+    return Known(option, labels, matrix.diagonal().mean(), matrix, root)
+
+
+def _read_precision(option: str, given: Any) -> Known:
+    if not isinstance(given, tuple | list) or len(given) != 2:
+        raise TypeError(f"{option} must be a pair (matrix, labels).")
+    labels = _labels(option, given[1], np.shape(given[0])[0])
+    matrix = sparse.coo_array(read_symmetric(given[0], option, labels))
+    try:
+        plan = analyse(matrix.row, matrix.col, len(labels))
+    except TooLargeError as error:
+        raise ValueError(f"{option} is too dense: {error}.") from None
+    factor, diagonal = factorize(plan, matrix.data), matrix.row == matrix.col
+    if (
+        np.isfinite(factor.logdet)
+        and ((variances := factor.selected_inverse()[diagonal]) * matrix.data[diagonal]).max() < 1e11
+    ):
+        entries = np.r_[matrix.data, -factor.logdet], matrix.row.astype(np.intp), matrix.col.astype(np.intp)
+        return Known(option, labels, variances.mean(), precision=KnownPrecision(*entries, np.arange(matrix.nnz)))
+    if len(labels) > MOST_INTRINSIC:
+        weakest = labels[(2 * matrix.diagonal() - abs(matrix).sum(1)).argmin()]
+        raise ValueError(
+            f"{option} is not positive definite; its diagonal is weakest at {weakest!r}. A singular one may have at "
+            f"most {MOST_INTRINSIC:,} levels. For a larger map, add a little to the diagonal."
+        )
+    values, vectors = np.linalg.eigh(matrix.toarray())  # An intrinsic field is held to zero in its free directions.
+    if values[0] < -1e-9 * values[-1]:
+        names = listing([repr(label) for label in labels[np.argsort(-abs(vectors[:, 0]))[:3]].tolist()])
+        raise ValueError(
+            f"{option} is not positive semidefinite: it has an eigenvalue of {values[0]:.3g}, mostly of {names}."
+        )
+    root = vectors[:, values > 1e-9 * values[-1]] / np.sqrt(values[values > 1e-9 * values[-1]])
+    return Known(option, labels, (root**2).sum(1).mean(), root @ root.T, root)

@@ -1,0 +1,410 @@
+"""A kind of covariance on the times or places of some data: its parameters, its entries, and what it predicts."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from jaxmle.covariance.kinds import Extent, Kind
+from jaxmle.covariance.precision import Precision
+from jaxmle.formula.places import Places
+from jaxmle.formula.predictor import StructuredTerm
+from jaxmle.numerics.arrays import Array
+from jaxmle.objective.rows import Rows, consecutive
+from jaxmle.problem.constraints import Parameter, Setting, positive
+from jaxmle.problem.parameters import Layout, read_init, require_feasible
+from jaxmle.tracing.program import Program, smooth
+from jaxmle.tracing.snapshot import take_snapshot
+
+# The most values in one dense matrix, and the most work for the derivatives of all that differ.
+MOST_DENSE, MOST_ENTRIES = 3000, 2e8
+MOST_PARAMETERS = 500
+# A Markov chain of more values than this is cheaper by pairs.
+SHORT = 6
+
+
+class Cells(NamedTuple):
+    """The values that a structure covers: residuals, or effects. Each has a group, and a place among `places`.
+
+    The logarithm of its standard deviation gains `scales` times some further coefficients, and `offset`.
+    """
+
+    codes: np.ndarray
+    slots: np.ndarray
+    places: Places
+    scales: np.ndarray | None = None
+    offset: np.ndarray | None = None
+
+
+@dataclass(frozen=True)
+class Structure:
+    """Its coordinates are those further coefficients, and then those of `parameters`.
+
+    With `has_scale` these begin with a standard deviation, or one for each place.
+    """
+
+    kind: Kind
+    term: StructuredTerm
+    cells: Cells
+    has_scale: bool = True
+
+    def __post_init__(self) -> None:
+        kind, places, source = self.kind, self.cells.places, self.term.syntax.source
+        if kind.reads != "levels" and places.is_text:
+            raise ValueError(
+                f"In {source}, {self.term.time!r} is text, and sorted text is not an order in time. Give it as "
+                "numbers, or as a categorical with its levels in order."
+            )
+        if kind.reads != "distances" and places.points.shape[1] > 1:
+            raise ValueError(f"{source} takes one time. For places in the plane, use exp, matern32 or matern52.")
+        if kind.reads == "lags" and (fractions := places.labels[places.points[:, 0] % 1 != 0]).size:
+            raise ValueError(
+                f"{source} counts whole lags, but {self.term.time!r} is {fractions[0]}. For continuous time, use "
+                f"exp({self.term.time} | {self.term.group})."
+            )
+        if kind.reads == "distances" and places.declared is not None:
+            raise ValueError(f"{source} needs distances, but {self.term.time!r} holds levels. Give it as numbers.")
+        count = len(places.points)
+        if (count if kind.per or kind.has_variances else 0) ** (2 if kind.per == "pair" else 1) > 2 * MOST_PARAMETERS:
+            raise ValueError(
+                f"{source} has {count:,} values of {self.term.time!r}, and so over {MOST_PARAMETERS} parameters. "
+                "Number the visits, or use a kind with few parameters, such as ar1 or exp."
+            )
+
+    @cached_property
+    def parameters(self) -> dict[str, Parameter]:
+        count, kind = len(self.cells.places.points), self.kind
+        own = dict(kind.init(Extent(count if kind.has_variances else self._sizes.max(), self.distances[0])))
+        if kind.per:
+            own = {name: replace(p, value=np.full(len(self.entry_labels), p.value)) for name, p in own.items()}
+        sd = np.ones(count - (not self.has_scale)) if kind.has_variances else 1.0
+        return ({"sd": positive(sd)} if self.has_scale or kind.has_variances else {}) | own
+
+    @cached_property
+    def layout(self) -> tuple[Layout, list[Setting]]:
+        if not self.parameters:
+            return Layout(jax.tree.structure({}), ()), []
+        require_feasible(
+            *(read := read_init(self.parameters, None, np.float64)), f"the kind of {self.term.syntax.source}"
+        )
+        return read
+
+    @property
+    def scale_count(self) -> int:
+        return (0 if self.cells.scales is None else self.cells.scales.shape[1]) + np.size(
+            self.parameters["sd"].value if "sd" in self.parameters else []
+        )
+
+    @property
+    def size(self) -> int:
+        return self.layout[0].size + (0 if self.cells.scales is None else self.cells.scales.shape[1])
+
+    @cached_property
+    def entry_labels(self) -> list[str]:
+        """Of the entries of a parameter that has one for each lag or pair."""
+        if self.kind.per == "lag":
+            return [f"lag {lag:g}" for lag in self._lags]
+        labels = self.cells.places.labels
+        return [f"{labels[a]},{labels[b]}" for b, a in zip(*np.tril_indices(len(labels), -1), strict=True)]
+
+    @cached_property
+    def distances(self) -> tuple[float, float]:
+        """Between neighbours, and across a group."""
+        points, codes = self.cells.places.points[self.cells.slots[self._order]], self.cells.codes[self._order]
+        steps = np.linalg.norm(np.diff(points, axis=0), axis=1)[np.diff(codes) == 0]
+        if points.shape[1] > 1:
+            across = np.linalg.norm(np.ptp(points, axis=0))
+            return across / self._sizes.mean() ** (1 / points.shape[1]), across
+        return (float(np.median(steps)), steps.sum() / (self._sizes > 1).sum()) if len(steps) else (1.0, 1.0)
+
+    @cached_property
+    def precision(self) -> Precision:
+        sizes, counts, pairs, first = [], [], [], 0
+        distinct: list[np.ndarray] = []
+        blocks = [(members, sign, *self._alike(members, sign)) for members, sign in self._blocks()]
+        if self.kind.per == "pair" and self._sizes.max() < len(self.cells.places.points):
+            blocks += self._whole_matrix()
+        if (work := sum(len(one) * own.shape[1] ** 2 for own, _, one, _ in blocks) * (1 + self.size)) > MOST_ENTRIES:
+            raise ValueError(
+                f"{self.term.syntax.source} has too many large groups that differ in their places: its derivatives would "
+                f"hold {work:.1e} numbers, and the limit is {MOST_ENTRIES:.0e}. On a line, ar1 and exp have no limit."
+            )
+        for members, sign, examples, which in blocks:
+            size = members.shape[1]
+            sizes.append(size)
+            counts.append(np.bincount(which, sign * np.ones(len(which)), len(examples)).astype(float))
+            distinct.append(members[examples])
+            source = first + which[:, None] * size**2 + np.arange(size**2)
+            pairs.append((*_pairs(members[: len(which)]), source.ravel()))
+            first += len(examples) * size**2
+        left, right = (np.concatenate(side) for side in zip(*map(_pairs, distinct), strict=True))
+        entries = self.entries(self.cells, left, self.cells, right)
+        return Precision(entries, tuple(sizes), counts, *(np.concatenate(own) for own in zip(*pairs, strict=True)))
+
+    @cached_property
+    def every_place(self) -> Cells:
+        """One group with each place once, and no further scale."""
+        count, scales = len(self.cells.places.points), self.cells.scales
+        self._require_dense(count)
+        typical = None if scales is None else np.tile(scales.mean(0), (count, 1))
+        return Cells(np.zeros(count, int), np.arange(count), self.cells.places, typical)
+
+    @cached_property
+    def matrix(self) -> Rows:
+        """The covariance among all places, row by row."""
+        left, right = _pairs(self.every_place.slots[None])
+        return self.entries(self.every_place, left, self.every_place, right)
+
+    def entries(self, first: Cells, left: np.ndarray, second: Cells, right: np.ndarray) -> Rows:
+        """The covariances between pairs of cells, as if each pair were of one group."""
+        i, j, count = first.slots[left], second.slots[right], len(self.cells.places.points)
+        s, t = first.places.points[i], second.places.points[j]
+        if (self.kind.per == "pair" or self.kind.has_variances) and (new := np.r_[i, j] >= count).any():
+            label = (first if new.argmax() < len(i) else second).places.labels[np.r_[i, j][new.argmax()]]
+            raise ValueError(
+                f"{self.term.syntax.source} has no variance for {self.term.time} = {label}, which was not fitted."
+            )
+        halves = [self._scale_design(*side) for side in ((first, left), (second, right))]
+        designs = [None if halves[0] is None else (halves[0] + halves[1]) / 2]  # type: ignore[operator]
+        offsets = [0.5 * sum(c.offset[k] for c, k in ((first, left), (second, right)) if c.offset is not None)]
+        shapes = [entry for entry in self.layout[0].entries if entry.name != "sd" and len(entry.free)]
+        designs += [self._picks(i, j, s, t) for _ in shapes]
+        program, shared = self._program
+        return Rows(
+            program,
+            consecutive([self.scale_count, *(len(entry.free) for entry in shapes)]),
+            len(i),
+            designs,
+            [own if np.ndim(own) else None for own in offsets] + [None] * len(shapes),
+            [own if own.shape[1] > 1 else own[:, 0] for own in (s, t)],
+            shared,
+        )
+
+    def covariance(self, z: np.ndarray, first: Cells, left: np.ndarray, second: Cells, right: np.ndarray) -> np.ndarray:
+        return values(self.entries(first, left, second, right), z)
+
+    def table(self, z: np.ndarray) -> np.ndarray:
+        return values(self.matrix, z).reshape(2 * [len(self.every_place.slots)])
+
+    def start(self, residuals: np.ndarray | None, variance: np.ndarray) -> np.ndarray:
+        """A row of coordinates for each `variance`. Where there are `residuals`, their moments improve on it."""
+        layout, settings = self.layout
+        shape = np.tile(layout.start(settings) if settings else np.zeros(0), (len(variance), 1))
+        shape = shape[:, shape.shape[1] - (self.size - self.scale_count) :]
+        everyone = np.arange(len(self.cells.slots))
+        design = self._scale_design(self.cells, everyone)
+        design = np.ones((len(everyone), 1)) if design is None else design
+        offset = np.zeros(len(everyone)) if self.cells.offset is None else self.cells.offset
+        fit = np.linalg.pinv(design.T @ design, hermitian=True) @ design.T
+        scales = (np.log(variance)[:, None] / 2 - offset) @ fit.T
+        if residuals is None:
+            return np.hstack([scales, shape])
+        for _ in range(4):  # Fisher scoring
+            excess = (residuals * np.exp(-offset - scales @ design.T)) ** 2 - 1
+            step = excess @ fit.T / 2
+            scales += step / np.maximum(1, abs(step @ design.T).max(1, keepdims=True))
+        if self.kind.per:
+            standard = residuals * np.exp(-offset - scales @ design.T)
+            return np.array([self._by_moments(*own) for own in zip(standard, scales, strict=True)])
+        return np.hstack([scales, shape])
+
+    def krige(self, z: np.ndarray, new: Cells, is_residual: bool) -> tuple[Any, np.ndarray]:
+        """For each new cell, the weights on the fitted cells that predict it best, and the variance that is left.
+
+        A residual at a place that was fitted is taken for another draw, of which the fitted ones say nothing.
+        """
+        everyone, cells = np.arange(len(new.codes)), self.cells
+        variance, count = self.covariance(z, new, everyone, new, everyone).copy(), len(new.places.points)
+        known = pd.Index(cells.codes.astype(np.int64) * count + cells.slots)
+        same = known.get_indexer(np.where(new.codes < 0, -1, new.codes.astype(np.int64) * count + new.slots))
+        found = np.flatnonzero((same >= 0) & (not is_residual))
+        variance[found], parts = 0.0, [(found, same[found], np.ones(len(found)))]
+        for rows, members in self._neighbours(new, np.flatnonzero((same < 0) & (new.codes >= 0))):
+            size, sets = members.shape[1], np.broadcast_to(members, (len(rows), members.shape[1]))
+            left, right = _pairs(members)
+            among = self.covariance(z, cells, left, cells, right).reshape(-1, size, size)
+            across = self.covariance(z, new, rows.repeat(size), cells, sets.ravel()).reshape(len(among), -1, size)
+            weights = np.linalg.solve(among * (1 + 1e-12 * np.eye(size)), across.mT).mT
+            variance[rows] -= (weights * across).sum(-1).ravel()
+            parts.append((rows.repeat(size), sets.ravel(), weights.ravel()))
+        rows, columns, weights = map(np.concatenate, zip(*parts, strict=True))
+        return sparse.csr_array((weights, (rows, columns)), (len(everyone), len(cells.codes))), variance.clip(0)
+
+    def never_together(self) -> list[str]:
+        """The pairs of places that no group holds, of those that have a correlation of their own."""
+        if self.kind.per != "pair":
+            return []
+        seen = sparse.csr_array((np.ones(len(self.cells.codes)), (self.cells.codes, self.cells.slots)))
+        together = (seen.T @ seen).toarray()[np.tril_indices(seen.shape[1], -1)]
+        return [label for label, count in zip(self.entry_labels, together, strict=True) if not count]
+
+    @cached_property
+    def _order(self) -> np.ndarray:
+        return np.argsort(self.cells.codes.astype(np.int64) * len(self.cells.places.points) + self.cells.slots)
+
+    @cached_property
+    def _sizes(self) -> np.ndarray:
+        return np.bincount(self.cells.codes)
+
+    @property
+    def _is_chain(self) -> bool:
+        return self.kind.is_markov and self.cells.places.points.shape[1] == 1 and self._sizes.max() > SHORT
+
+    @cached_property
+    def _lags(self) -> np.ndarray:
+        """Those between any two places."""
+        points = self.cells.places.points[:, 0]
+        return np.unique(abs(points - points[:, None]))[1:]
+
+    @cached_property
+    def _program(self) -> tuple[Program, list[Array]]:
+        layout, settings = self.layout
+        shapes = tuple(
+            (entry.name, entry.constraint, bool(len(entry.free)), tuple(float(own.flat[0]) for own in setting[:3]))
+            for entry, setting in zip(layout.entries, settings, strict=True)
+            if entry.name != "sd"
+        )
+        dimensions = self.cells.places.points.shape[1]
+        if not self.kind.is_stationary:  # The user's function may read globals that have changed.
+            return _trace.__wrapped__(self.kind.correlation, False, shapes, dimensions)
+        unstarted = tuple((*own[:3], (0.0, 0.0, 0.0)) for own in shapes)
+        return _trace(self.kind.correlation, True, unstarted, dimensions)
+
+    def _blocks(self) -> Iterator[tuple[np.ndarray, Any]]:
+        """The cells of each matrix in a row, for each size, with the matrices' signs."""
+        order, sizes = self._order, self._sizes
+        if self.kind.correlation is None:
+            yield order[:, None], 1.0
+        elif self._is_chain:
+            is_linked = np.diff(self.cells.codes[order]) == 0
+            yield np.column_stack([order[:-1][is_linked], order[1:][is_linked]]), 1.0
+            signs = 1.0 - np.r_[is_linked, 0] - np.r_[0, is_linked]
+            yield order[signs != 0, None], signs[signs != 0]
+        else:
+            self._require_dense(sizes.max())
+            for size in np.unique(sizes[sizes > 0]):
+                yield order[(np.cumsum(sizes) - sizes)[sizes == size, None] + np.arange(size)], 1.0
+
+    def _whole_matrix(self) -> list[tuple[np.ndarray, Any, np.ndarray, np.ndarray]]:
+        """Though no group has every place, their matrix must be definite. It is computed, and never added."""
+        return [(np.unique(self.cells.slots, return_index=True)[1][None], 1.0, np.zeros(1, int), np.zeros(0, int))]
+
+    def _alike(self, members: np.ndarray, sign: Any) -> tuple[np.ndarray, np.ndarray]:
+        """One example of each distinct matrix, and which one each is. They are told by a 64-bit hash."""
+        cells, rng = self.cells, np.random.default_rng(0)
+        points = cells.places.points[cells.slots[members]]
+        if self.kind.is_stationary and not self.kind.has_variances:
+            points = (points - points[:, :1]) * (self.kind.reads != "levels")
+        parts = [points, *(own[members] for own in (cells.scales, cells.offset) if own is not None)]
+        features = np.hstack(
+            [*(own.reshape(len(members), -1) for own in parts), (sign * np.ones(len(members)))[:, None]]
+        )
+        bits = (features + 0.0).view(np.uint64)
+        bits = (bits ^ (bits >> np.uint64(32))) * (rng.bit_generator.random_raw(bits.shape[1]) | np.uint64(1))
+        which = pd.factorize((bits ^ (bits >> np.uint64(29))).sum(1))[0]
+        examples = np.zeros(which.max(initial=-1) + 1, int)
+        examples[which] = np.arange(len(which))
+        return examples, which
+
+    def _scale_design(self, cells: Cells, rows: np.ndarray) -> np.ndarray | None:
+        """None if one standard deviation serves all."""
+        if self.has_scale and not self.kind.has_variances:
+            return None
+        parts = [np.zeros((len(rows), 0)) if cells.scales is None else cells.scales[rows]]
+        if self.kind.has_variances:
+            parts.append(cells.slots[rows, None] == np.arange(not self.has_scale, len(self.cells.places.points)))
+        return np.hstack(parts, dtype=float)
+
+    def _picks(self, i: np.ndarray, j: np.ndarray, s: np.ndarray, t: np.ndarray) -> np.ndarray | None:
+        if self.kind.per is None:
+            return None
+        if self.kind.per == "pair":
+            later = np.maximum(i, j)
+            return 1.0 * (
+                np.where(i == j, -1, later * (later - 1) // 2 + np.minimum(i, j))[:, None]
+                == np.arange(len(self.entry_labels))
+            )
+        picks = abs(s - t) == self._lags
+        if (is_new := (s != t)[:, 0] & ~picks.any(1)).any():
+            lag = abs(s - t)[is_new.argmax(), 0]
+            raise ValueError(
+                f"{self.term.syntax.source} has no correlation for a lag of {lag:g}, which was not fitted."
+            )
+        return 1.0 * picks
+
+    def _by_moments(self, standard: np.ndarray, scales: np.ndarray) -> np.ndarray:
+        """The mean products of standardized residuals, shrunk until they are the correlations of something."""
+        cells, count = self.cells, len(self.cells.places.points)
+        table = sparse.csr_array((standard, (cells.codes, cells.slots)), (len(self._sizes), count)).toarray()
+        seen, picks = 1.0 * (table != 0), self.matrix.designs[1]
+        products, squares = (table.T @ table).ravel() @ picks, ((table**2).T @ seen).ravel() @ picks
+        rho = np.clip(products / np.maximum(squares, 1e-300), -0.99, 0.99)
+        while np.linalg.eigvalsh((picks @ rho).reshape(count, count))[0] < 1e-3 - 1:
+            rho *= 0.9
+        return np.r_[scales, 2 * np.arctanh(rho)]
+
+    def _neighbours(self, new: Cells, rows: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """New cells with the fitted ones that bear on them: a row of those for each, or one for all."""
+        order, sizes, codes = self._order, self._sizes, new.codes[rows]
+        firsts = np.cumsum(sizes) - sizes
+        if self.kind.correlation is None or not len(rows):
+            return
+        if not self._is_chain:
+            by_group = np.split(
+                rows[np.argsort(codes, kind="stable")], np.cumsum(np.unique(codes, return_counts=True)[1])[:-1]
+            )
+            for own in by_group:
+                members = order[firsts[new.codes[own[0]]] :][: sizes[new.codes[own[0]]]]
+                for part in np.array_split(own, 1 + len(own) * len(members) // 2**22):
+                    yield part, members[None]
+            return
+        fitted = self.cells.codes[order] + 1j * self.cells.places.points[self.cells.slots[order], 0]
+        after = np.searchsorted(fitted, codes + 1j * new.places.points[new.slots[rows], 0])
+        is_first, is_last = after == firsts[codes], after == firsts[codes] + sizes[codes]
+        if (is_end := is_first | is_last).any():
+            yield rows[is_end], order[(after - is_last)[is_end], None]
+        if not is_end.all():
+            yield rows[~is_end], order[after[~is_end, None] + np.array([-1, 0])]
+
+    def _require_dense(self, count: int) -> None:
+        if count > MOST_DENSE:
+            raise ValueError(
+                f"{self.term.syntax.source} would need a dense matrix of {count:,} places, and the limit is "
+                f"{MOST_DENSE:,}. On a line, ar1 and exp are fitted without one. For a large map, use known_precision."
+            )
+
+
+def values(entries: Rows, z: np.ndarray) -> np.ndarray:
+    return entries.derivatives(entries.predictors(z), [()])[()]
+
+
+def _pairs(members: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    size = members.shape[1]
+    return members.repeat(size, 1).ravel(), np.tile(members, size).ravel()
+
+
+@lru_cache(64)
+def _trace(correlation: Any, is_own: bool, shapes: tuple[Any, ...], dimensions: int) -> tuple[Program, list[Array]]:
+    """One entry, from the logarithm of the standard deviation, the free coordinates, and two places."""
+    free = sum(is_free for _, _, is_free, _ in shapes)
+
+    def entry(log_sd: Array, *rest: Array) -> Array:
+        (*coordinates, s, t), params = rest, {}
+        for name, constraint, is_free, numbers in shapes:
+            setting = Setting(*map(np.float64, numbers), np.False_)  # type: ignore[call-arg]
+            params[name] = constraint.constrain(coordinates.pop(0), setting) if is_free else numbers[0]
+        own = jnp.asarray(correlation(params, s, t) if correlation else 0.0, float)
+        if own.size != 1:
+            raise ValueError(f"A kind's function must return one correlation, but returned shape {own.shape}.")
+        return jnp.exp(2 * log_sd) * (jnp.where((s == t).all(), 1.0, own) if is_own else own.reshape(()))
+
+    arguments = [np.zeros(())] * (1 + free) + [np.zeros((dimensions,) * (dimensions > 1))] * 2
+    with jax.enable_x64():
+        program, _, captured, _ = take_snapshot(smooth(entry), arguments, len(arguments), "A kind's function")
+    return program, captured

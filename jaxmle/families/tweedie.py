@@ -1,0 +1,93 @@
+"""Tweedie's compound Poisson: a Poisson number of gamma amounts, so zero or positive."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxmle.families.base import Family, Positive
+from jaxmle.families.counts import Poisson
+from jaxmle.families.statistics import average, positive_or
+from jaxmle.families.support import NONNEGATIVE
+from jaxmle.numerics.elementary import HALF_LOG_2PI, both_tails, exp_remainder
+from jaxmle.numerics.incomplete import log_gamma_tails, log_poisson
+from jaxmle.numerics.special import stirling_error
+
+_TERMS = 96
+
+
+@dataclass(eq=False)
+class Tweedie(Family):
+    """Mean `mu` and variance `phi * mu**power`, for a `power` between 1 and 2."""
+
+    mu: Positive
+    phi: Positive
+    power: Annotated[Any, 1.0, 2.0]
+    support = NONNEGATIVE
+
+    @classmethod
+    def start(cls, x: Array, weights: Any = 1.0, **given: Any) -> Self:
+        mean, power = given.get("mu", positive_or(average(x, weights), 1.0)), given.get("power", 1.5)
+        return cls(mean, given.get("phi", positive_or(average((x - mean) ** 2, weights) / mean**power, 1.0)), power)
+
+    def _centre(self) -> Array:
+        return self.mu
+
+    def _splits(self, x: Array) -> Array:
+        return self._inside(x)
+
+    def _logpdf(self, x: Array) -> Array:
+        return log_tweedie(x, jnp.log(self.mu), self.phi, self.power)
+
+    def _log_tails(self, x: Array) -> tuple[Array, Array]:
+        """The smaller tail comes from about as many amounts as make up x."""
+        x, mu, phi, power = jnp.broadcast_arrays(x, self.mu, self.phi, self.power)
+        log_y, log_rate = jnp.log(jnp.where(x == 0, mu, x)), _log_rate(jnp.log(mu), phi, power)
+        counts, stride = _window(_log_rate(log_y, phi, power), 1.0)
+        log_x = log_y - jnp.log(phi * (power - 1)) - (power - 1) * jnp.log(mu)
+        below, above = log_gamma_tails(counts * ((2 - power) / (power - 1))[..., None], log_x[..., None] + 0 * counts)
+        is_upper, at_zero = x > mu, -jnp.exp(log_rate)
+        tail = _log_sum(log_poisson(counts, log_rate[..., None]) + jnp.where(is_upper[..., None], above, below), stride)
+        return both_tails(is_upper, jnp.where(x == 0, at_zero, jnp.where(is_upper, tail, jnp.logaddexp(tail, at_zero))))
+
+    def _sample(self, key: Array, shape: tuple[int, ...]) -> Array:
+        (count_key, own_key), power = jax.random.split(key), jnp.clip(self.power, 1 + 1e-9, 2 - 1e-9)
+        counts = Poisson(jnp.exp(_log_rate(jnp.log(self.mu), self.phi, power)))._sample(count_key, shape)
+        amounts = jax.random.gamma(own_key, jnp.maximum(counts, 1) * (2 - power) / (power - 1), shape)
+        return jnp.where(counts > 0, amounts * self.phi * (power - 1) * self.mu ** (power - 1), 0.0)
+
+
+def log_tweedie(y: Array, log_mean: Array, phi: Array, power: Array) -> Array:
+    """The series at a mean of y, where its terms are all moderate, less the deviance."""
+    y, log_mean, phi, power = jnp.broadcast_arrays(y, log_mean, phi, power)
+    log_y = jnp.where(y == 0, lax.stop_gradient(log_mean), jnp.log(jnp.where(y == 0, 1.0, y)))
+    log_rate, shape = _log_rate(log_y, phi, power), (2 - power) / (power - 1)
+    counts, stride = _window(log_rate, power - 1)
+    spread = counts * exp_remainder(log_rate[..., None] - jnp.log(counts)) * (1 + shape)[..., None]
+    series = _log_sum(-stirling_error(counts) - stirling_error(counts * shape[..., None]) - spread, stride)
+    gap = log_mean - log_y
+    deviance = jnp.exp(log_rate) * (exp_remainder((2 - power) * gap) + shape * exp_remainder((1 - power) * gap))
+    positive = series + jnp.log(shape) / 2 - 2 * HALF_LOG_2PI - log_y - deviance
+    return jnp.where(y == 0, -jnp.exp(_log_rate(log_mean, phi, power)), positive)
+
+
+def _log_rate(log_mean: Array, phi: Array, power: Array) -> Array:
+    """Of the expected number of amounts."""
+    return (2 - power) * log_mean - jnp.log(phi * (2 - power))
+
+
+def _window(log_rate: Array, share: Array | float) -> tuple[Array, Array]:
+    """The counts that matter to terms of variance `share` times the rate. A wide bell is summed exactly by strides."""
+    rate, share = lax.stop_gradient((jnp.exp(log_rate), share))
+    reach = 9 * jnp.sqrt(rate * share)
+    first = jnp.maximum(1, jnp.floor(rate - reach - 2))
+    stride = jnp.maximum(1, (rate + reach + 14 - first) / (_TERMS - 1))
+    return first[..., None] + stride[..., None] * np.arange(_TERMS, dtype=rate.dtype), stride
+
+
+def _log_sum(terms: Array, stride: Array) -> Array:
+    top = lax.stop_gradient(terms).max(-1)
+    return top + jnp.log(stride * jnp.exp(terms - top[..., None]).sum(-1))

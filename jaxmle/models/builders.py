@@ -1,0 +1,294 @@
+"""`lmm`, `glm` and `glmm`: read a formula and its options into the one regression."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from jaxmle.covariance.kinds import Kind, read_kinds
+from jaxmle.covariance.known import read_known
+from jaxmle.families.links import Cloglog, Logit, Probit
+from jaxmle.families.names import KNOWN_AS
+from jaxmle.families.regression import FORMS, choose_link, regression
+from jaxmle.formula.frame import ModelFrame, model_frame
+from jaxmle.formula.responses import read_responses
+from jaxmle.models.fit import RegressionFit, RegressionFits, fit_one, fit_responses
+from jaxmle.models.requirements import require_estimable, require_usable_response
+from jaxmle.problem.messages import choose
+from jaxmle.regression.categories import MOST_ORDERED, MOST_UNORDERED, Categorical, Multinomial, Ordinal
+from jaxmle.regression.maximum import Method, Responses
+from jaxmle.regression.response import FamilyResponse, Response
+from jaxmle.regression.specification import Specification
+from jaxmle.running.problem import require_nodes, require_steps
+from jaxmle.tracing.settings import double_precision
+
+# Other packages' names for the options.
+_INSTEAD = {
+    "weights": "var_weights= divides each row's variance, freq_weights= repeats rows, and trials= counts binomial trials",
+    "offset": "write offset(...) in the formula",
+    "ziformula": "use zero_inflation=",
+    "dispformula": "use dispersion=",
+    "correlation": "use residual=, as in residual='ar1(time | id)'",
+    "REML": "pass reml= to fit()",
+    "reml": "pass it to fit()",
+    "nAGQ": "pass quadrature= to fit()",
+    "vi": "use known_variance=",
+}
+
+
+def lmm(
+    formula: str,
+    data: Any,
+    *,
+    var_weights: Any = None,
+    residual: str | None = None,
+    dispersion: str | None = None,
+    known_variance: Any = None,
+    known_cov: Mapping[str, Any] | None = None,
+    known_precision: Mapping[str, Any] | None = None,
+    kinds: Mapping[str, Kind] | None = None,
+    **unknown: Any,
+) -> "Model":
+    """A linear mixed model, to be fitted with `.fit()` or `.fit_many(Y)`.
+
+    Args:
+        formula: Such as `"y ~ x + (1 + x | g) + ar1(week | g)"`. Random terms are optional.
+        data: A pandas, polars or Arrow table, or a dict of columns. Incomplete rows are dropped.
+        var_weights: What each row's residual variance is divided by: a column's name or an array.
+        residual: The residuals' covariance, such as `"us(visit | id)"` or `"ar1(time | 1)"`.
+        dispersion: A formula `"~ ..."` for the logarithm of `sigma`.
+        known_variance: Each row's residual variance, as in a meta-analysis.
+        known_cov: For a grouping factor, a DataFrame by level to which its effects' covariance is proportional.
+        known_precision: The same from a pair: a SciPy sparse inverse, and its labels.
+        kinds: Covariance structures of your own by name, from `kind`.
+    """
+    options, own = _options(lmm, locals()), read_kinds(kinds)
+    columns = {"var_weights": var_weights, "known_variance": known_variance}
+    frame = model_frame(
+        formula, data, predictors={"dispersion": dispersion}, columns=columns, residual=residual, kinds=own
+    )
+    response = FamilyResponse(regression("gaussian"), dispersion is not None)
+    return _built(Model(frame, response, True, own, read_known(known_cov, known_precision), options))
+
+
+def glm(
+    formula: str,
+    data: Any,
+    family: str = "gaussian",
+    *,
+    link: str | None = None,
+    trials: Any = None,
+    freq_weights: Any = None,
+    var_weights: Any = None,
+    dispersion: str | None = None,
+    zero_inflation: str | None = None,
+    hurdle: str | None = None,
+    **unknown: Any,
+) -> "Model":
+    """A regression of independent rows, to be fitted with `.fit()` or `.fit_many(Y)`.
+
+    Args:
+        formula: Such as `"y ~ x * group + offset(log(exposure))"` or `"Surv(time, event) ~ x"`.
+        data: A pandas, polars or Arrow table, a dict of columns, or a `stream` of them. Incomplete rows are dropped.
+        family: Such as `gaussian`, `binomial`, `poisson`, `negative_binomial`, `gamma`, `ordinal` or `weibull`.
+        link: The name of a link other than the family's default.
+        trials: The number of trials behind each binomial count: a column's name or an array, as are the weights.
+        freq_weights: How often each row counts.
+        var_weights: What each row's variance is divided by.
+        dispersion: A formula `"~ ..."` for the logarithm of the family's first parameter, such as `sigma` or `size`.
+        zero_inflation: A formula `"~ ..."` for the log odds of an extra zero.
+        hurdle: A formula `"~ ..."` for the log odds of any zero. The other rows follow the family truncated at zero.
+    """
+    model = _generalized(formula, data, _options(glm, locals()))
+    for predictor in model.frame.predictors.values():
+        if predictor.is_mixed:
+            source = (predictor.syntax.random or predictor.syntax.structured)[0].source
+            raise ValueError(f"glm takes no random term such as {source}. Use lmm or glmm.")
+    return _built(model)
+
+
+def glmm(
+    formula: str,
+    data: Any,
+    family: str = "gaussian",
+    *,
+    link: str | None = None,
+    trials: Any = None,
+    freq_weights: Any = None,
+    var_weights: Any = None,
+    dispersion: str | None = None,
+    zero_inflation: str | None = None,
+    hurdle: str | None = None,
+    known_cov: Mapping[str, Any] | None = None,
+    known_precision: Mapping[str, Any] | None = None,
+    kinds: Mapping[str, Kind] | None = None,
+    **unknown: Any,
+) -> "Model":
+    """A generalized linear mixed model, to be fitted with `.fit()` or `.fit_many(Y)`.
+
+    Any of its formulas may have random terms as in `lmm`, such as `"y ~ x + (1 + x | subject) + (1 | item)"`. The
+    other arguments are those of `glm` and `lmm`. A row that `freq_weights` repeat stays in its groups.
+    """
+    model = _generalized(formula, data, _options(glmm, locals()))
+    if not model.frame.is_mixed:
+        raise ValueError(f"The formula {formula!r} has no random term, such as (1 | group). Add one, or use glm.")
+    if getattr(getattr(model.response, "family", None), "is_quasi", False):
+        raise ValueError(f"{family} has no likelihood to integrate. Use negative_binomial_1 or beta_binomial.")
+    return _built(model)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Model(Specification):
+    """A regression and its own copy of the data."""
+
+    options: Mapping[str, Any] = field(default_factory=dict)  # the builder, and its arguments but for the data
+
+    def fit(
+        self, *, reml: bool | None = None, firth: bool = False, quadrature: int = 1, max_steps: int = 1000
+    ) -> RegressionFit:
+        """Maximize the likelihood, and verify the maximum.
+
+        Args:
+            reml: Integrate the mean's coefficients out, which removes their bias from the variances. It is `lmm`'s default.
+            firth: Penalize a `glm` by Jeffreys' prior, which keeps binomial and Poisson estimates finite under separation.
+            quadrature: In a `glmm` of one grouping factor, the Gauss-Hermite nodes for each effect. 1 is Laplace.
+            max_steps: The most steps that Newton's method may take.
+        """
+        if self.frame.response is None:
+            raise ValueError(f"The formula {self.frame.formula!r} has no response. Add one, or call fit_many(Y).")
+        return fit_one(self, self._method(reml, firth, quadrature, max_steps))
+
+    def fit_many(
+        self,
+        Y: Any,
+        *,
+        offset: Any = None,
+        reml: bool | None = None,
+        firth: bool = False,
+        quadrature: int = 1,
+        max_steps: int = 1000,
+        batch_size: int | None = None,
+    ) -> RegressionFits:
+        """Fit each row of `Y` as the response. One that fails gets its status and NaN estimates.
+
+        Args:
+            Y: A row per response, and a column per row of the data or per row kept. A table's index gives the labels.
+            offset: Added to the formula's offset: one row for all responses, or shaped like `Y`.
+            batch_size: The most responses in one block of work.
+
+        The other options are those of `fit`.
+        """
+        if "upper" in self.frame.columns:
+            raise ValueError("fit_many takes one number for each row, so it cannot censor. Fit each response alone.")
+        frame, Y, labels, own = read_responses(self.frame, Y, offset)
+        if firth and own is not None:
+            raise ValueError("firth=True needs the same offset for every response.")
+        model = self.with_frame(frame)
+        if self.response.name in ("ordinal", "multinomial"):
+            model, Y = model._with_levels_of(Y)
+        return fit_responses(
+            model, self._method(reml, firth, quadrature, max_steps), Responses(Y, own), labels, batch_size
+        )
+
+    def rebuild(self, fit: RegressionFit, data: Any, fix: Any) -> RegressionFit:
+        if fix:
+            raise ValueError("A formula's coefficient is held by an offset, as in y ~ x + offset(0.5 * z).")
+        (builder, *_), options = self.options.values(), dict(list(self.options.items())[1:])
+        return fit_one(self if data is None else builder(data=data, **options), fit._options)
+
+    def __repr__(self) -> str:
+        family = "" if self.is_linear else f"{self.response.name}, {self.response.link.name} link, "
+        return f"<{self.options['builder'].__name__} {self.frame.formula!r}: {family}{self.frame.nrows:,} rows>"
+
+    def _method(self, reml: Any, firth: bool, quadrature: int, max_steps: int) -> Method:
+        if not isinstance(reml, bool | np.bool_ | None):
+            raise ValueError(f"In {self.options['builder'].__name__}, reml is True or False, not {reml!r}.")
+        reml, family = self.is_linear if reml is None else reml, getattr(self.response, "family", None)
+        if firth and (reml or self.blocks or not getattr(self.response, "takes_firth", False)):
+            raise ValueError(
+                "firth=True is for a glm of the binomial or poisson family, without zero_inflation, hurdle or reml."
+            )
+        if require_nodes(quadrature) > 1 and (self.is_linear or not self.effects):
+            raise ValueError(f"quadrature={quadrature} integrates over the random effects of a glmm.")
+        if reml and family and family.is_quasi:
+            raise ValueError("A quasi family has no likelihood for reml to integrate.")
+        integrated = tuple(self.frame.predictors)[: 1 if family else None]
+        is_empty = not self.is_linear and not self.frame.mean.fixed.rank
+        return Method(integrated if reml and not is_empty else (), int(quadrature), firth, require_steps(max_steps))
+
+    def _with_levels_of(self, Y: np.ndarray) -> tuple["Model", np.ndarray]:
+        """`Y` holds the levels if they are numbers, or else their positions."""
+        frame = self.frame
+        if frame.response_levels is None:
+            frame = replace(frame, response_levels=tuple(np.unique(Y[np.isfinite(Y)]).tolist()))
+        levels = np.array(frame.response_levels)
+        if levels.dtype.kind in "biuf":
+            Y = pd.Index(levels * 1.0).get_indexer(Y.ravel()).reshape(Y.shape) * 1.0
+        if self.frame.response_levels is not None:
+            return self, Y
+        frame, response = _categorical(frame, self.options["family"], self.options["link"])
+        return replace(self, frame=frame, response=response), Y
+
+
+def _options(builder: Any, given: dict[str, Any]) -> dict[str, Any]:
+    for name in given["unknown"]:
+        advice = _INSTEAD.get(name) or ("use lmm" if name in ("residual", "known_variance") else None)
+        raise TypeError(f"{builder.__name__} has no option {name}={f': {advice}' if advice else ''}.")
+    return {"builder": builder} | {name: value for name, value in given.items() if name not in ("data", "unknown")}
+
+
+def _generalized(formula: str, data: Any, options: dict[str, Any]) -> Model:
+    family, link, kinds = options["family"], options["link"], read_kinds(options.get("kinds"))
+    choose("regression family", family, dict.fromkeys([*FORMS, "ordinal", "multinomial"]), KNOWN_AS)
+    form = regression(family, link) if family in FORMS else None
+    formulas = {name: options[name] for name in ("dispersion", "zero_inflation", "hurdle")}
+    columns = {name: options[name] for name in ("trials", "freq_weights", "var_weights")}
+    reads = {"ordinal": "ordered", "multinomial": "levels"}.get(
+        family, "binary" if form and form.takes_trials else "numbers"
+    )
+    frame = model_frame(formula, data, predictors=formulas, columns=columns, response=reads, kinds=kinds)
+    empty = {name for name, p in frame.predictors.items() if not (p.fixed.names or p.is_mixed) and p.offset is None}
+    frame = replace(
+        frame,
+        predictors={
+            name: p for name, p in frame.predictors.items() if name not in empty & {"zero_inflation", "hurdle"}
+        },
+    )
+    zeros = [name for name in ("zero_inflation", "hurdle") if name in frame.predictors]
+    if len(zeros) > 1:
+        raise ValueError("A hurdle explains every zero, which leaves none for zero_inflation. Give one of them.")
+    response: Response
+    if form:
+        response = FamilyResponse(form, options["dispersion"] is not None, *zeros)
+    elif unused := [name for name in (*formulas, "trials", "var_weights") if options[name] is not None]:
+        raise ValueError(f"The {family} family takes no {unused[0]}. For counts of equal rows, use freq_weights.")
+    else:
+        frame, response = _categorical(frame, family, link)
+    return Model(
+        frame, response, False, kinds, read_known(options.get("known_cov"), options.get("known_precision")), options
+    )
+
+
+def _categorical(frame: ModelFrame, family: str, link: str | None) -> tuple[ModelFrame, Categorical]:
+    levels, most = frame.response_levels or (0, 1), MOST_ORDERED if family == "ordinal" else MOST_UNORDERED
+    if "upper" in frame.columns or len(levels) > most:
+        raise ValueError(
+            f"The {family} family takes a response of at most {most} levels, which {frame.response_name!r} is not."
+        )
+    if family == "ordinal":
+        if not frame.mean.fixed.encoding.has_intercept:
+            raise ValueError("The thresholds of an ordinal model are its intercepts, so its formula cannot remove one.")
+        return frame, Ordinal(len(levels), choose_link(family, link, (Logit(), Probit(), Cloglog())))
+    choose_link(family, link, (Logit(),))
+    predictors = {str(level): replace(frame.mean, prefix=f"{level}:") for level in levels[1:]}
+    return replace(frame, predictors=predictors), Multinomial(tuple(predictors))
+
+
+def _built(model: Model) -> Model:
+    model = model.with_frame(require_usable_response(model))
+    model = model.with_known_levels() if model.known else model
+    with double_precision():
+        require_estimable(model)
+    return model

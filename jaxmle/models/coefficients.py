@@ -1,0 +1,210 @@
+"""Wald inference on the coefficients of a formula: tables, contrasts and tests of terms.
+
+Everything is computed in the designs' orthonormal bases, where nothing cancels, and named in the user's.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import linalg, sparse, special
+
+from jaxmle.formula.hypotheses import read_hypotheses
+from jaxmle.models.errors import Errors, WideErrors
+from jaxmle.models.terms import type_three, type_two
+from jaxmle.numerics.linalg import qr_triangle
+from jaxmle.regression.limits import Limits
+from jaxmle.regression.parameters import Parameters
+from jaxmle.results.tables import Table
+from jaxmle.results.wald import normal_quantile
+
+# A term of more columns than this, with those that contain it, is not tested.
+MOST_TESTED = 2500
+
+
+@dataclass(frozen=True)
+class Coefficients:
+    """The basis coefficients. With `labels`, arrays have a leading axis of responses."""
+
+    parameters: Parameters
+    estimate: np.ndarray
+    errors: Errors | WideErrors
+    limits: Limits | None = None
+    labels: pd.Index | None = None
+
+    @property
+    def names(self) -> list[str]:
+        return self.parameters.coefficient_names
+
+    def table(self, level: float = 0.95) -> pd.DataFrame:
+        tests, aliased = self.tests(self.parameters.transform, level), self.parameters.aliased
+        return self.frame({name: np.where(aliased, np.nan, values) for name, values in tests.items()}, self.names)
+
+    def values(self, rows: Any) -> np.ndarray:
+        """`rows @ estimate`, where an entry at a limit matters only to the rows that use it."""
+        at_limit = np.isinf(self.estimate)
+        values = (rows @ np.where(at_limit, 0.0, self.estimate).T).T
+        if at_limit.any():
+            pull = (rows @ (np.sign(self.estimate) * at_limit).T).T
+            values = np.where((abs(rows) @ at_limit.T).T > 0, np.copysign(np.inf, pull), values)
+        return self._marked(rows, values)
+
+    def tests(self, rows: Any, level: float = 0.95, null: Any = 0.0) -> dict[str, np.ndarray]:
+        """The columns of a table for `rows @ estimate`, each tested against `null`."""
+        normal_quantile(level)
+        estimate = self.values(rows)
+        with np.errstate(divide="ignore", invalid="ignore"):
+            stderr = np.where(np.isfinite(estimate), self.errors.stderr(rows), np.nan)
+            statistic, df = (estimate - null) / stderr, np.inf
+            if self.errors.has_degrees:
+                df = np.where(np.isnan(stderr), np.nan, self.errors.degrees(rows))
+        reach = t_quantile(df, (1 + level) / 2) * stderr
+        columns = {
+            "estimate": estimate,
+            "stderr": stderr,
+            **({"df": df} if self.errors.has_degrees else {}),
+            "statistic": statistic,
+        }
+        return columns | {
+            "pvalue": 2 * t_tail(df, abs(statistic)),
+            "lower": estimate - reach,
+            "upper": estimate + reach,
+        }
+
+    def contrast(self, hypotheses: Any, joint: bool = False, level: float = 0.95) -> pd.DataFrame:
+        labels, weights, null = read_hypotheses(hypotheses, self.names)
+        if (needed := self.parameters.aliased & weights.any(axis=0)).any():
+            raise ValueError(f"The coefficient {self.names[needed.argmax()]!r} is aliased, so it cannot be tested.")
+        if not joint:
+            found = self.frame(self.tests(weights @ self.parameters.transform, level, null), labels)
+            return Table.of(
+                found, f"Wald {'t' if self.errors.has_degrees else 'z'} tests, with {100 * level:g}% intervals"
+            )
+        independent = _independent(weights, null)
+        test = self._joint_test(weights[independent] @ self.parameters.transform, null[independent])
+        return Table.of(self.frame(test, ["joint"]), f"Joint Wald {self._joint_name} test")
+
+    def anova(self, type: int = 2) -> pd.DataFrame:
+        """A test of each term, given the others that do not contain it (type 2), or given all the others (type 3)."""
+        if type not in (2, 3):
+            raise ValueError(f"type must be 2 or 3, not {type!r}.")
+        model, terms = self.parameters.model, dict[str, list[Any]]()
+        for name, predictor in model.frame.predictors.items():
+            for term, own, containing in (type_two if type == 2 else type_three)(predictor.fixed):
+                # A term of a multinomial has no effect if it has none on any level.
+                label = term if model.response.name == "multinomial" else predictor.prefix + term
+                terms.setdefault(label, []).append([self.parameters.placed(name, rows) for rows in (own, *containing)])
+        tests = [
+            self._test_of_term([own[0] for own in parts], [rows for own in parts for rows in own[1:]])
+            for parts in terms.values()
+        ]
+        names = ["statistic", "df", *["den_df"] * self.errors.has_degrees, "pvalue"]
+        columns = {
+            name: np.stack([np.broadcast_to(test[name], self.estimate.shape[:-1]) for test in tests], -1)
+            if tests
+            else []
+            for name in names
+        }
+        return Table.of(self.frame(columns, list(terms)), f"Type {'I' * type} Wald {self._joint_name} tests")
+
+    def frame(self, columns: Mapping[str, Any], names: Any) -> pd.DataFrame:
+        index = names if isinstance(names, pd.Index) else pd.Index(names, name="name")
+        if self.labels is not None:
+            outer, inner = (
+                self.labels.to_flat_index().repeat(len(index)),
+                index[np.tile(np.arange(len(index)), len(self.labels))],
+            )
+            index = pd.MultiIndex.from_arrays([outer, *(inner.get_level_values(k) for k in range(inner.nlevels))])
+        return pd.DataFrame({name: np.ravel(values) for name, values in columns.items()}, index)
+
+    @property
+    def _joint_name(self) -> str:
+        return "F" if self.errors.has_degrees else "chi-square"
+
+    def _marked(self, rows: Any, values: Any) -> Any:
+        if self.limits is None:
+            return values
+        dense = rows[..., : self.parameters.dense]
+        root = self.errors.root if isinstance(self.errors, Errors) else self.errors.fitted.maximum.root
+        return self.limits.mark(dense.toarray() if sparse.issparse(dense) else dense, values, root)
+
+    def _test_of_term(self, own: list[Any], containing: list[Any]) -> dict[str, Any]:
+        """Of the combinations of all these rows whose estimates are uncorrelated with those of the containing terms.
+
+        They are orthonormal, since Satterthwaite's joint degrees of freedom would otherwise depend on the contrasts.
+        """
+        count, others = sum(rows.shape[0] for rows in own), sum(rows.shape[0] for rows in containing)
+        if not count or count + others > MOST_TESTED:
+            return {"statistic": np.nan, "df": float(count), "den_df": np.nan, "pvalue": np.nan}
+        stack = np.vstack([rows.toarray() if sparse.issparse(rows) else rows for rows in (*containing, *own)])
+        stack = np.linalg.qr(stack.T)[0].T
+        estimate, errors = self._finite @ stack.T, self.errors.restricted(stack)
+        rows = np.eye(len(stack))[others:]
+        if others:
+            root = np.nan_to_num(errors.root)
+            rows = rows - root[..., others:, :] @ np.linalg.pinv(root[..., :others, :]) @ np.eye(len(stack))[:others]
+            rows = np.linalg.qr(rows.mT)[0].mT
+        return self._tested((rows @ estimate[..., None])[..., 0], errors.restricted(rows), rows @ stack)
+
+    def _joint_test(self, rows: np.ndarray, null: np.ndarray) -> dict[str, Any]:
+        directions, mixing = np.linalg.qr(rows.T)
+        gap = np.linalg.solve(mixing.T, (self._finite @ rows.T - null)[..., None])[..., 0]
+        test = self._tested(gap, self.errors.restricted(directions.T), rows)
+        if self.errors.has_degrees and isinstance(self.errors, Errors) and self.errors.plain is None:
+            # As in lmerTest, these degrees of freedom depend on how the hypotheses are written.
+            test["den_df"] = self.errors.restricted(rows / abs(rows).max()).joint_degrees()[0]
+            test["pvalue"] = f_tail(len(rows), test["den_df"], test["statistic"])
+        return {name: np.broadcast_to(values, self.estimate.shape[:-1]) for name, values in test.items()}
+
+    @property
+    def _finite(self) -> np.ndarray:
+        return np.where(np.isinf(self.estimate), 0.0, self.estimate)
+
+    def _tested(self, gap: np.ndarray, errors: Errors, rows: np.ndarray) -> dict[str, Any]:
+        count, root = gap.shape[-1], np.nan_to_num(errors.root)
+        triangle = qr_triangle(np.concatenate([root.mT, np.zeros((*gap.shape[:-1], count, count))], -2))
+        # A sandwich from few clusters is singular, and cannot test as many hypotheses as it has coefficients.
+        is_lost = (abs(np.diagonal(triangle, 0, -2, -1)) <= 1e-6 * np.linalg.norm(triangle, axis=-2)).any(-1)
+        triangle = np.where(is_lost[..., None, None], np.eye(count), triangle)
+        is_lost = (
+            is_lost
+            | (np.isinf(self.estimate) & (abs(rows) > 1e-12).any(-2)).any(-1)
+            | np.any(self._marked(rows, 0.0) != 0, -1 if self.limits else None)
+        )
+        statistic = np.where(is_lost, np.nan, np.square(np.linalg.solve(triangle.mT, gap[..., None])).sum((-2, -1)))
+        if not errors.has_degrees:
+            return {"statistic": statistic, "df": float(count), "pvalue": special.chdtrc(count, statistic)}
+        den_df, scale = errors.joint_degrees()
+        statistic = statistic * scale / count
+        return {
+            "statistic": statistic,
+            "df": float(count),
+            "den_df": den_df,
+            "pvalue": f_tail(count, den_df, statistic),
+        }
+
+
+def t_quantile(df: Any, chance: Any) -> Any:
+    return np.where(df > 1e10, special.ndtri(chance), special.stdtrit(np.minimum(df, 1e10), chance))
+
+
+def t_tail(df: Any, statistic: Any) -> Any:
+    return np.where(df > 1e10, special.ndtr(-statistic), special.stdtr(np.minimum(df, 1e10), -statistic))
+
+
+def f_tail(df: Any, den_df: Any, statistic: Any) -> Any:
+    return np.where(
+        den_df > 1e10, special.chdtrc(df, df * statistic), special.fdtrc(df, np.minimum(den_df, 1e10), statistic)
+    )
+
+
+def _independent(weights: np.ndarray, null: np.ndarray) -> np.ndarray:
+    """Which hypotheses to keep so that none follows from the others."""
+    scale = np.abs(weights).max(axis=1, keepdims=True)
+    rank = np.linalg.matrix_rank(weights / scale)
+    values = null[:, None] / scale
+    if np.linalg.matrix_rank(np.hstack([weights / scale, values / (np.abs(values).max() or 1.0)])) > rank:
+        raise ValueError("The hypotheses contradict each other.")
+    return np.sort(linalg.qr((weights / scale).T, mode="r", pivoting=True)[1][:rank])

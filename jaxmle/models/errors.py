@@ -1,0 +1,181 @@
+"""How well linear combinations of the basis coefficients are known, and on how many degrees of freedom."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from jaxmle.regression.maximum import Maximum
+from jaxmle.regression.posterior import Posterior
+from jaxmle.regression.solve import Estimator, wide_effects
+
+# The step, in standard errors, of the differences that give degrees of freedom.
+STEP = 1e-5
+
+
+@dataclass(frozen=True)
+class Errors:
+    """The covariance is `root @ root.T`. Any axis of responses is first.
+
+    Tests are t and F given a fixed `df`, or a `spread` (..., k, p, p): to first order, the error of the covariance of
+    the first p coefficients is the sum of these k matrices, each times an independent standard normal. Kenward and
+    Roger's `root` is an adjusted one, and `plain` is that to which their spread belongs.
+    """
+
+    root: np.ndarray
+    spread: np.ndarray | None = None
+    df: float | None = None
+    plain: np.ndarray | None = None
+
+    @property
+    def has_degrees(self) -> bool:
+        return self.spread is not None or self.df is not None
+
+    def stderr(self, rows: Any) -> np.ndarray:
+        if sparse.issparse(rows):
+            return np.linalg.norm(rows @ self.root, axis=-1)
+        scale = largest(rows)  # Keeps the variance finite in extreme units.
+        return scale * np.linalg.norm(rows / scale[..., None] @ self.root, axis=-1)
+
+    def restricted(self, rows: Any) -> "Errors":
+        """Of some combinations, as if they were the coefficients."""
+        if self.spread is None:
+            return Errors(rows @ self.root, None, self.df)
+        own = rows[..., None, :, : self.spread.shape[-1]]
+        return Errors(
+            rows @ self.root, own @ self.spread @ own.mT, None, None if self.plain is None else rows @ self.plain
+        )
+
+    def degrees(self, rows: Any) -> Any:
+        """Satterthwaite's."""
+        if self.spread is None:
+            return self.df
+        rows = rows / largest(rows)[..., None]
+        variance, own = np.square(rows @ self._plain).sum(-1), rows[..., None, :, : self.spread.shape[-1]]
+        with np.errstate(invalid="ignore", divide="ignore"):
+            return 2 / np.square(((own @ self.spread) * own).sum(axis=-1) / variance[..., None, :]).sum(axis=-2)
+
+    def joint_degrees(self) -> tuple[Any, Any]:
+        """For the F test of all the coefficients, the denominator's degrees of freedom and a factor for F."""
+        if self.spread is None:
+            return self.df, 1.0
+        # The singular vectors of a root stay accurate where the units differ greatly.
+        directions, lengths, _ = np.linalg.svd(np.nan_to_num(self._plain), full_matrices=False)
+        df, q = self.degrees(directions.mT), lengths.shape[-1]
+        with np.errstate(divide="ignore", invalid="ignore"):
+            if self.plain is not None and q > 1:
+                whitener = (directions / lengths[..., None, :])[..., None, :, :]
+                return _kenward_roger(whitener.mT @ self.spread @ whitener, q)
+            # Fai and Cornelius: match the mean of F to that of its independent components' t².
+            matched, smallest = 2 + q / (1 / (df - 2)).sum(axis=-1), df.min(axis=-1)
+            return np.where(df.max(axis=-1) - smallest < 1e-6, smallest, np.where(smallest <= 2, 2.0, matched)), 1.0
+
+    @property
+    def _plain(self) -> np.ndarray:
+        return self.root if self.plain is None else self.plain
+
+
+def _kenward_roger(errors: np.ndarray, q: int) -> tuple[Any, Any]:
+    a1, a2 = np.square(np.linalg.trace(errors)).sum(axis=-1), np.square(errors).sum(axis=(-3, -2, -1))
+    g = ((q + 1) * a1 - (q + 4) * a2) / ((q + 2) * a2)
+    b = (a1 + 6 * a2) / (2 * q) / (3 * q + 2 * (1 - g))
+    inverse_mean, rest = 1 - a2 / q, 1 - (q + 2 - g) * b
+    ratio = (1 + g * b) * (inverse_mean / (1 - (q - g) * b)) ** 2
+    df = 4 + (q + 2) * rest / (ratio - rest)
+    # An exact F on 2 or 4 degrees of freedom has no mean or variance to match: the formulas are 0 / 0.
+    is_exact = np.abs(a1 - q * a2) <= 1e-6 * a1
+    return np.where(is_exact, 2 * q / a2, df), np.where(is_exact, 1.0, df * inverse_mean / (df - 2))
+
+
+def largest(rows: np.ndarray) -> np.ndarray:
+    return np.abs(rows).max(axis=-1, initial=np.finfo(float).tiny)
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """One fit, with the distribution of its effects when that is needed."""
+
+    estimator: Estimator
+    maximum: Maximum
+
+    @cached_property
+    def posterior(self) -> Posterior:
+        posterior = self.estimator.posterior(self.maximum)
+        assert posterior is not None
+        return posterior
+
+    @cached_property
+    def moved(self) -> list["Fitted"]:
+        """After a small step along each error of a linear model's variances."""
+        maximum, found = self.maximum, []
+        assert maximum.moves is not None and maximum.cov_spread is not None
+        p = maximum.cov_spread.shape[-1]
+        cov = maximum.root[:p] @ maximum.root[:p].T
+        for move, spread in zip(maximum.moves, maximum.cov_spread, strict=True):
+            root = maximum.root.copy()
+            root[:p] += STEP * spread @ np.linalg.pinv(cov, hermitian=True) @ root[:p] / 2
+            found.append(Fitted(self.estimator, maximum._replace(z=maximum.z + STEP * move, root=root)))
+        return found
+
+    def loadings(self, coordinates: np.ndarray, effects: Any) -> np.ndarray:
+        """Of combinations of the coordinates and the effects, on the errors of the coordinates."""
+        return (coordinates if effects is None else coordinates + effects @ self.posterior.slopes.T) @ self.maximum.root
+
+    def variances(self, coordinates: np.ndarray, effects: Any) -> np.ndarray:
+        own = 0.0 if effects is None else self.posterior.variances(effects) * self._dispersion
+        return np.square(self.loadings(coordinates, effects)).sum(-1) + own
+
+    def degrees(self, variances: Callable[["Fitted"], np.ndarray], here: np.ndarray) -> np.ndarray:
+        """Satterthwaite's, for any variances, which are `here` at this fit."""
+        with np.errstate(invalid="ignore", divide="ignore"):
+            return 2 / sum((np.square((variances(other) / here - 1) / STEP) for other in self.moved), 0 * here)
+
+    @property
+    def _dispersion(self) -> Any:
+        return 1.0 if self.maximum.dispersion is None else self.maximum.dispersion
+
+
+class WideErrors(NamedTuple):
+    """As `Errors`, where the covariance of the last coefficients is known only through the factorization."""
+
+    fitted: Fitted
+    dense: int
+    df: float | None
+
+    @property
+    def has_degrees(self) -> bool:
+        return self.fitted.maximum.moves is not None or self.df is not None
+
+    def stderr(self, rows: Any) -> np.ndarray:
+        return np.sqrt(self.fitted.variances(*self._split(rows)))
+
+    def degrees(self, rows: Any) -> Any:
+        if self.fitted.maximum.moves is None:
+            return self.df
+        parts = self._split(rows)
+        return self.fitted.degrees(lambda own: own.variances(*parts), self.fitted.variances(*parts))
+
+    def restricted(self, rows: Any) -> Errors:
+        cov = self.among(rows, self.fitted)
+        others: Sequence[Fitted] = () if self.fitted.maximum.moves is None else self.fitted.moved
+        spread = np.array([(self.among(rows, own) - cov) / STEP for own in others]) if others else None
+        values, vectors = np.linalg.eigh(cov)
+        return Errors(vectors * np.sqrt(values.clip(0)), spread, self.df)
+
+    def among(self, rows: Any, fitted: Fitted) -> np.ndarray:
+        coordinates, effects = self._split(rows)
+        loadings, turns = fitted.loadings(coordinates, effects), 1 + effects.shape[0] * effects.shape[1] // 2**22
+        parts = (
+            effects @ fitted.posterior.times(effects[own].toarray()).T
+            for own in np.array_split(np.arange(len(loadings)), turns)
+        )
+        return loadings @ loadings.T + np.hstack(list(parts)) * fitted._dispersion
+
+    def _split(self, rows: Any) -> tuple[np.ndarray, Any]:
+        rows, posterior = sparse.csr_array(rows), self.fitted.posterior
+        first = wide_effects(self.fitted.estimator.model, posterior)[0]
+        coordinates = np.pad(rows[:, : self.dense].toarray(), ((0, 0), (0, len(self.fitted.maximum.z) - self.dense)))
+        return coordinates, sparse.hstack([sparse.csr_array((rows.shape[0], first)), rows[:, self.dense :]], "csr")

@@ -1,0 +1,161 @@
+"""Why a regression has no maximum, in the user's parameters and with the remedies that a regression has."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxmle.models.errors import Fitted
+from jaxmle.regression.endless import endless_entries
+from jaxmle.regression.general import GeneralEstimator
+from jaxmle.regression.maximum import Maximum
+from jaxmle.regression.parameters import Component, Parameters
+from jaxmle.regression.response import FamilyResponse
+from jaxmle.regression.solve import own_response, solve_one
+from jaxmle.regression.specification import Specification
+from jaxmle.results.errors import Diagnosis
+from jaxmle.solver import status
+
+_REDUNDANT = (
+    "Remove a random term that repeats a fixed one, another's groups or the residual, or a random slope of a variable "
+    "that does not vary within its groups."
+)
+_OF_LINEAR = {
+    status.UNBOUNDED: "Here the terms leave {!r} no residual. If it is constant within groups, keep one row for each.",
+    status.UNIDENTIFIED: _REDUNDANT,
+    status.MAX_STEPS: "Try a larger max_steps, or fewer random effects.",
+    status.STALLED: "Try fewer random effects, or uncorrelated ones as in (x || g).",
+}
+_TOO_FAR_APART = (
+    "The groups of {!r} differ by some {:.0e} residual standard deviations, which leaves too few digits. "
+    "Make that factor a fixed effect, or fit the groups' means."
+)
+# Groups this many residual standard deviations apart can be why a climb stalls.
+_FAR = 1e4
+
+
+def diagnosed(fitted: Fitted) -> tuple[Maximum, list[str]]:
+    """A failure among the effects is a failure of some fixed ones, which it names, or else a start that is no use."""
+    estimator, maximum = fitted.estimator, fitted.maximum
+    if not isinstance(estimator, GeneralEstimator) or maximum.status != status.INVALID:
+        return maximum, []
+    if estimator.method.reml and not estimator.model.wide_blocks:
+        other = solve_one(GeneralEstimator(estimator.model, estimator.method._replace(reml=())))
+        if other.status[0] in (status.UNBOUNDED, status.UNIDENTIFIED):
+            return maximum._replace(
+                **{name: getattr(other, name)[0] for name in ("z", "status", "cause", "blamed", "direction")}
+            ), []
+    if estimator.model.blocks and np.isfinite((place := estimator.at_mode(maximum).search.place).value) and place.value:
+        parameters, moving = Parameters(estimator.model), abs(place.step.step) > 0.1
+        count = parameters.count - parameters.dense
+        if count and (drifts := np.r_[np.zeros(parameters.dense), moving[-count:]]).any():
+            names = [parameters.coefficient_names[k] for k in np.flatnonzero(abs(parameters.transform) @ drifts)]
+            return maximum._replace(status=np.array(status.UNBOUNDED), cause=np.array(status.UNKNOWN)), names
+        return maximum._replace(status=np.array(status.STALLED), cause=np.array(status.INNER)), []
+    raise ValueError(_bad_start(estimator.model))
+
+
+def explain(
+    model: Specification, maximum: Maximum, components: list[Component]
+) -> tuple[list[str], Diagnosis, str | None]:
+    """The names at fault, what happened, and what to try."""
+    blamed, direction, code = maximum.blamed, maximum.direction, int(maximum.status)
+    names, predictors = [], set()
+    for name, span in model.spans.coefficients.items():
+        if blamed[span].any():
+            own = model.frame.predictors[name]
+            names += [own.prefix + column for column in own.fixed.moved_by(direction[span])]
+            predictors.add(name)
+    if blamed[model.spans.thresholds].any():
+        names += [name for own in components if own.path == ("thresholds",) for name in own.names]
+    names = [name for name in names if any(name in own.names for own in components)] or names
+    others = [
+        (own, name)
+        for own in components
+        for name, places in zip(own.names, own.coordinates or (), strict=False)
+        if blamed[list(places)].any()
+    ]
+    has_variances = any(len(own.path) > 1 for own, _ in others)
+    if model.is_linear:
+        names, advice = _of_linear(model, maximum, names + [name for _, name in others], components)
+    else:
+        names, advice = (
+            names + [name for _, name in others],
+            _advice(model, maximum, predictors, bool(names), has_variances),
+        )
+    return names, Diagnosis(code, int(maximum.cause), int(maximum.steps), None), advice
+
+
+def _of_linear(
+    model: Specification, maximum: Maximum, names: list[str], components: list[Component]
+) -> tuple[list[str], str]:
+    code, response, structure = int(maximum.status), model.frame.response_name, model.residual
+    sigma = [name for own in components if own.path == ("sigma",) for name in own.names]
+    if structure and structure.kind.correlation and code != status.MAX_STEPS:
+        if apart := structure.never_together():
+            return (
+                [f"residual:cor({pair})" for pair in apart],
+                f"No {structure.term.group} has both of {apart[0]}. Use a kind with fewer parameters, such as toep or ar1h.",
+            )
+        return names or sigma, "Try a residual structure with fewer parameters, or drop a random term that it repeats."
+    ratio = abs(maximum.z[model.spans.theta]).max(initial=0)
+    advice = (
+        _TOO_FAR_APART.format(response, ratio)
+        if code == status.STALLED and ratio > _FAR
+        else _OF_LINEAR[code].format(response)
+    )
+    return (sigma if code == status.UNBOUNDED else names) or names or sigma, advice
+
+
+def _advice(
+    model: Specification, maximum: Maximum, predictors: set[str], has_fixed: bool, has_variances: bool
+) -> str | None:
+    response: Any = model.response
+    code, has_family = maximum.status, isinstance(response, FamilyResponse)
+    if (
+        model.effects
+        and endless_entries(
+            model, Maximum(*(None if own is None else own[None] for own in maximum[:11])), own_response(model)
+        ).any()
+    ):  # type: ignore[arg-type]
+        return "Here each group has only successes or only failures. Fit one row for each group, with glm."
+    if response.name is None:
+        return _REDUNDANT if has_variances and code == status.UNIDENTIFIED else None
+    if code == status.MAX_STEPS:
+        return "Try a larger max_steps."
+    if maximum.cause == status.INNER and response.name == "gamma" and response.link.name != "log":
+        return "Under this link, Laplace's method breaks down for effects of this size. Try the log link."
+    if code == status.STALLED and has_family and response.restricts_predictor:
+        if response.link.name == "log":
+            return (
+                "The log link drives the probability of some rows to 1: try the logit link, or poisson with robust()."
+            )
+        return f"The {response.link.name} link drives the predictor of some rows to zero: try the log link."
+    advice = "Check the response for constant or repeated values, and try fewer terms or merged levels."
+    if zeros := predictors & {"zero_inflation", "hurdle"}:
+        advice = f"Some rows may not tell extra zeros from a low mean. Try fewer terms in {zeros.pop()}, or '~ 1'."
+    elif "dispersion" in predictors:
+        advice = "The mean may reproduce some rows exactly. Try fewer terms in dispersion, or none."
+    elif code == status.UNBOUNDED and maximum.cause == status.UNKNOWN:
+        takes_firth = has_family and response.takes_firth and not model.blocks
+        advice = (
+            "Try fit(firth=True), or drop those terms or merge their levels."
+            if takes_firth
+            else "Drop those terms or merge their levels."
+        )
+    return f"{advice} " * has_fixed + _REDUNDANT if has_variances else advice
+
+
+def _bad_start(model: Specification) -> str:
+    """In a ready-made model, only an offset or a link that restricts the predictor can make the start unusable."""
+    link, offsets = (
+        model.response.link.name,
+        [own.offset for own in model.frame.predictors.values() if own.offset is not None],
+    )
+    if model.response.name is None:
+        return "The log-likelihood or its derivatives are not finite at the start. Choose another start in init."
+    if offsets:
+        return (
+            f"The log-likelihood is not finite at the start, with an offset from {np.min(offsets):g} to {np.max(offsets):g}. "
+            f"An offset is on the scale of the link ({link}); under a log link an exposure is offset(log(exposure))."
+        )
+    return f"No start gives every row a valid mean under the {link} link. Try an intercept, or the log link."

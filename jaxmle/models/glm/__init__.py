@@ -1,1 +1,0 @@
-"""Regression from a formula, with independent rows."""

@@ -1,1 +1,0 @@
-"""Generalized linear mixed models."""

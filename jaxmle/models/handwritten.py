@@ -1,0 +1,292 @@
+"""A hand-written likelihood whose `init` holds predictors, as a response of the one regression."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+
+from jaxmle.covariance.kinds import read_kinds
+from jaxmle.covariance.known import read_known
+from jaxmle.formula.frame import ModelFrame, model_frame
+from jaxmle.models.fit import RegressionFit, RegressionFits, fit_one, solve_each
+from jaxmle.numerics.arrays import Array
+from jaxmle.objective.likelihood import trial_call
+from jaxmle.problem import trees
+from jaxmle.problem.constraints import Parameter, Predictor, Simplex
+from jaxmle.problem.data import is_table, read_data
+from jaxmle.problem.datasets import read_groups
+from jaxmle.problem.messages import choose
+from jaxmle.problem.parameters import Layout, moved_to, read_start, require_feasible
+from jaxmle.regression.general import GeneralEstimator
+from jaxmle.regression.maximum import Method, Responses
+from jaxmle.regression.response import Density, Named, Project, Response
+from jaxmle.regression.specification import Specification
+from jaxmle.results.fits import warn_of_failures
+from jaxmle.running.invalid import explain_invalid
+from jaxmle.running.problem import pose, require_nodes, require_steps, with_separate_rows
+from jaxmle.tracing.settings import double_precision
+from jaxmle.tracing.snapshot import take_snapshot
+
+# Each has its own derivatives in every row, and so does each pair.
+MOST_DIRECTIONS = 30
+
+
+@dataclass(frozen=True, eq=False)
+class Handwritten(Response):
+    """`order` names the leaves of `init`. The frame's columns hold what the likelihood reads, and `read` has them by name."""
+
+    order: list[str]
+    structure: Any
+    starts: dict[str, float]
+    own_layout: tuple[Layout, list[Any]]
+    own_density: Density | None
+    read: dict[str, np.ndarray]
+    is_kinked: bool = False
+
+    @property
+    def layout(self) -> tuple[Layout, list[Any]]:
+        return self.own_layout
+
+    def tree(self, leaves: Sequence[Any]) -> Any:
+        return self.structure.unflatten(leaves[: len(self.order)])
+
+    def density(self, predictors: tuple[str, ...], columns: tuple[str, ...]) -> Density:
+        if self.own_density is None:
+            raise ValueError("This needs the log-likelihood, which a pickle of a fit does not hold. Fit again.")
+        return self.own_density
+
+    def columns(self, frame: ModelFrame, y: np.ndarray) -> dict[str, np.ndarray]:
+        return {"freq_weights": np.ones(frame.nrows)} | dict(frame.columns)
+
+    def start(self, d: Named, weights: np.ndarray, project: Project) -> dict[str, np.ndarray]:
+        for name, value in self.starts.items():
+            project(name, value)
+        return {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"own_density": None}
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class HandwrittenModel(Specification):
+    arguments: Any = field(default=None)  # the likelihood, `init`, the data and the name of any weights
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"arguments": None}
+
+    def rebuild(self, fit: RegressionFit, data: Any, fix: Any) -> RegressionFit:
+        if self.arguments is None:
+            raise ValueError("This needs the log-likelihood, which a pickle of a fit does not hold. Fit again.")
+        loglik, init, own, weights = self.arguments
+        names, leaves, structure = _flatten(init)
+        values = dict(zip(names, fit._estimates.values, strict=False))
+        others = moved_to(
+            {n: leaf for n, leaf in zip(names, leaves, strict=True) if not isinstance(leaf, Predictor)}, values, fix
+        )
+        init = structure.unflatten([others.get(name, leaf) for name, leaf in zip(names, leaves, strict=True)])
+        with double_precision():
+            model = _specify(loglik, init, own if data is None else data, weights)
+            starts = [_start_from(model, {name: fit.coef for name in model.frame.predictors}, {}), None]
+        return fit_one(model, fit._options, starts)
+
+
+def fit_predictors(
+    loglik: Callable[..., Array], init: Any, data: Any, starts: Iterable[Any] | None, **options: Any
+) -> RegressionFit:
+    with double_precision():
+        model = _specify(loglik, init, data, options.pop("freq_weights"))
+        if isinstance(starts, dict) or not isinstance(starts, Iterable | None):
+            raise ValueError("starts must be a list of further starting values, each shaped like init.")
+        further = [_start_from(model, *_split(model, start)) for start in starts or ()]
+    return fit_one(model, _method(model, **options), [None, *further])
+
+
+def fit_groups(
+    loglik: Callable[..., Array], init: Any, data: Any, by: Any, starts: Any, **options: Any
+) -> RegressionFits:
+    """The formulas learn their levels and scales from all the rows."""
+    if by is None or starts is not None:
+        raise ValueError("With predictor(), fit_many takes one long table with by=, and no starts.")
+    with double_precision():
+        groups, model = read_groups(by, data), _specify(loglik, init, data, options.pop("freq_weights"), False)
+        method, places = _method(model, **options), np.where(model.frame.kept, np.cumsum(model.frame.kept) - 1, -1)
+        members = np.empty(len(groups.labels), object)
+        for k, rows in enumerate(np.split(places[groups.order], groups.firsts[1:])):
+            members[k] = rows[rows >= 0]
+            if not len(members[k]):
+                raise ValueError(f"The dataset {groups.labels[k]!r} has no complete row. Drop it.")
+        maxima = solve_each(map(model.take, members), len(members), method)
+    warn_of_failures(maxima.status)
+    return RegressionFits.of_many(model, method, maxima, groups.labels, Responses(np.zeros((len(members), 0))), members)
+
+
+def _flatten(init: Any) -> tuple[list[str], list[Any], Any]:
+    return trees.flatten(init, "params", lambda node: isinstance(node, Parameter | Predictor))
+
+
+def _specify(
+    loglik: Callable[..., Array], init: Any, data: Any, weights: Any, checks_start: bool = True
+) -> HandwrittenModel:
+    names, leaves, structure = _flatten(init)
+    predictors = {name: leaf for name, leaf in zip(names, leaves, strict=True) if isinstance(leaf, Predictor)}
+    others = {name: leaf for name, leaf in zip(names, leaves, strict=True) if name not in predictors}
+    if not is_table(data) and not isinstance(data, Mapping):
+        raise TypeError(f"With predictor(), data must be a table or a dict of columns, not a {type(data).__name__}.")
+    if any(getattr(leaf, "is_latent", False) for leaf in others.values()):
+        raise ValueError("predictor() does not go with latent(). Write the latents as a random term, such as (1 | g).")
+    table = data if is_table(data) else pd.DataFrame({name: own for name, own in data.items() if np.ndim(own) == 1})
+    beside = {} if is_table(data) else {name: own for name, own in data.items() if np.ndim(own) != 1}
+
+    def on_rows(params: Mapping[str, Array], rows: tuple[Mapping[str, Array], Any, Any]) -> Array:
+        etas, columns, more = rows
+        merged = {**params, **etas}
+        return loglik(
+            structure.unflatten([merged[name] for name in names]), _Joined(columns, more) if more else columns
+        )
+
+    # The trial finds the columns that the likelihood reads, which a dot in a formula must leave out.
+    scalars = others or {"nothing": Parameter(0.0, where_fixed=True)}
+    stand_ins = {name: jnp.zeros(np.shape(getattr(leaf, "value", leaf))) for name, leaf in scalars.items()}
+    etas = {name: np.broadcast_to(float(own.start), table.shape[0]) for name, own in predictors.items()}
+    read = read_data((etas, table, beside), trial_call(on_rows, lambda _: stand_ins))
+    kinds = read_kinds({name: kind for own in predictors.values() for name, kind in (own.kinds or {}).items()})
+    taken = [str(column) for _, column in read.origins if column is not None]
+    formulas = {name: own.formula for name, own in predictors.items()}
+    frame = model_frame(
+        None,
+        data if not beside else table,
+        predictors=formulas,
+        columns={"freq_weights": weights},
+        kinds=kinds,
+        taken=taken,
+    )
+
+    kept, count = np.flatnonzero(frame.kept), len(frame.kept)
+    arrays = {
+        str(k): np.asarray(own)[kept] if np.shape(own)[:1] == (count,) else own for k, own in enumerate(read.arrays)
+    }
+    problem = pose(
+        lambda params, arrays: on_rows(params, read.build(list(arrays.values()))),
+        scalars,
+        arrays,
+        None,
+        1,
+        None,
+        None,
+        None,
+        is_dense=True,
+    )
+    problem = replace(problem, data=replace(problem.data, origins=read.origins))
+    layout, settings = problem.layout, problem.settings
+    if len(predictors) + layout.size > MOST_DIRECTIONS or any(
+        isinstance(own.constraint, Simplex) for own in layout.entries
+    ):
+        raise ValueError(
+            f"Beside predictor(), init may hold at most {MOST_DIRECTIONS} numbers and no simplex. Give an array that is "
+            "indexed by a factor as predictor('~ 0 + g'), and shares as their log odds."
+        )
+    traced = with_separate_rows(problem.likelihood, problem.traced, 1, "predictor() needs")
+    if checks_start and (message := explain_invalid(problem, lambda row: f"row {kept[row]}")):
+        raise ValueError(message)
+
+    places = {k: list(predictors).index(name) for k, name in enumerate(etas)}
+    columns = [k for k in traced.row_arrays if k not in places]
+
+    def row(*numbers: Array) -> Array:
+        directions, (*own, weight) = numbers[: len(predictors) + layout.size], numbers[len(predictors) + layout.size :]
+        given = dict(enumerate(problem.data.arrays)) | {k: directions[place][None] for k, place in places.items()}
+        given |= {k: values[None] for k, values in zip(columns, own, strict=True)}
+        z = directions[len(predictors) :]
+        pairs = zip(traced.terms.spans, traced.terms.program.slots, strict=False)
+        pieces = [
+            jnp.stack(z[span.start : span.stop]).reshape(slot.shape) if slot.shape else z[span.start]
+            for span, slot in pairs
+        ]
+        return weight * traced.terms.program.run([*pieces, *traced.inputs(settings, given)])[0].sum()
+
+    values = {f"read {k}": np.array(problem.data.arrays[k], traced.types[k].dtype) for k in columns}
+    types = [np.zeros(())] * (len(predictors) + layout.size) + [own[0] for own in values.values()] + [np.zeros(())]
+    program, _, captured, _ = take_snapshot(row, types, len(types), "loglik")
+    named = {problem.data.names[k]: own for k, own in zip(columns, values.values(), strict=True)}
+    layout, settings = (layout, settings) if others else (Layout(jax.tree.structure({}), ()), [])
+    density, starts = (
+        Density(program, (*values, "freq_weights"), captured),
+        {name: own.start for name, own in predictors.items()},
+    )
+    response = Handwritten(names, structure, starts, (layout, settings), density, named, problem.traced.terms.is_kinked)
+    known = {
+        group: own
+        for each in predictors.values()
+        for group, own in read_known(each.known_cov, each.known_precision).items()
+    }
+    model = HandwrittenModel(frame.with_columns(**values), response, False, kinds, known, (loglik, init, data, weights))
+    return model.with_known_levels()
+
+
+class _Joined(Mapping[Any, Any]):
+    """A dict's columns, and its other entries."""
+
+    def __init__(self, columns: Mapping[Any, Any], others: Mapping[Any, Any]) -> None:
+        self._columns, self._others = columns, others
+
+    def __getitem__(self, name: Any) -> Any:
+        return self._others[name] if name in self._others else self._columns[name]
+
+    def __iter__(self) -> Any:
+        return iter([*self._columns, *self._others])
+
+    def __len__(self) -> int:
+        return len(self._columns) + len(self._others)
+
+
+def _method(model: Specification, reml: Any, quadrature: int, penalty: Any, optimizer: Any, max_steps: int) -> Method:
+    if optimizer is not None:
+        raise ValueError("With predictor(), Newton's method does all the work. Leave optimizer out, and try starts.")
+    if isinstance(reml, bool) and reml:
+        raise ValueError(
+            f"reml names the predictors to integrate out, among {', '.join(model.frame.predictors)}; it is not a switch."
+        )
+    names = [reml] if isinstance(reml, str) else list(reml or ())
+    for name in names:
+        choose("predictor for reml", name, model.frame.predictors)
+    if penalty is not None and (names or model.wide_blocks):
+        raise ValueError("A penalty on predictors does not go with reml, or with a factor of very many levels.")
+    if require_nodes(quadrature) > 1 and not model.effects:
+        raise ValueError(f"quadrature={quadrature} integrates over random terms, and the predictors have none.")
+    return Method(
+        tuple(own for own in model.frame.predictors if own in names),
+        int(quadrature),
+        False,
+        require_steps(max_steps),
+        penalty,
+    )
+
+
+def _split(model: Specification, start: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    given = dict(zip(*_flatten(start)[:2], strict=True))
+    levels = {name: getattr(own, "start", own) for name, own in given.items() if name in model.frame.predictors}
+    return levels, {name: own for name, own in given.items() if name not in levels}
+
+
+def _start_from(model: Specification, levels: Mapping[str, Any], others: Mapping[str, Any]) -> tuple[np.ndarray, None]:
+    """A predictor starts from one value in every row, or from its coefficients."""
+    response: Any = model.response
+    layout, settings = response.layout
+    require_feasible(layout, settings := read_start(others, layout, settings) if others else settings, "starts")
+    starts = response.starts | {name: own for name, own in levels.items() if not np.ndim(own)}
+    moved = replace(model, response=replace(response, starts=starts, own_layout=(layout, settings)))
+    z = GeneralEstimator(moved, Method()).own_start()
+    for name, coef in levels.items():
+        predictor, design = model.frame.predictors[name], model.frame.predictors[name].fixed
+        if np.ndim(coef) and not design.wide:
+            coef = (
+                coef.reindex([predictor.prefix + own for own in design.names]) if isinstance(coef, pd.Series) else coef
+            )
+            z[0, model.spans.coefficients[name]] = np.linalg.lstsq(
+                design.transform, np.nan_to_num(np.asarray(coef, float))
+            )[0]
+    return z, None

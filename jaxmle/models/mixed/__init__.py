@@ -1,1 +1,0 @@
-"""What `lmm` and `glmm` share: grouping factors, their effects given the data, and variance components."""

@@ -1,0 +1,318 @@
+"""Expected responses, quantiles and survival curves of a regression, with their intervals."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+from jax.scipy.special import ndtr
+from scipy import sparse
+
+from jaxmle.families.regression import Regression
+from jaxmle.formula.frame import ModelFrame
+from jaxmle.models.coefficients import t_quantile
+from jaxmle.models.errors import Fitted
+from jaxmle.models.rows import Combination, Request
+from jaxmle.numerics.arrays import Array
+from jaxmle.problem.messages import choose
+from jaxmle.regression.categories import Categorical
+from jaxmle.regression.response import FamilyResponse, Named
+from jaxmle.results.wald import normal_quantile, wald_ends
+from jaxmle.tracing.rowwise import rowwise
+
+AVERAGE = "average"
+_NODES, _WEIGHTS = np.polynomial.hermite_e.hermegauss(60)
+
+
+def predict(
+    fitted: Fitted,
+    data: Any,
+    random: Any,
+    interval: str | None,
+    level: float,
+    scale: str,
+    name: str | None,
+    sides: Named,
+) -> Any:
+    model = fitted.estimator.model
+    frame, response = model.frame, model.response
+    if interval not in (None, "confidence", "prediction"):
+        raise ValueError(f"interval must be None, 'confidence' or 'prediction', not {interval!r}.")
+    if scale not in ("response", "link") or (scale, interval) == ("link", "prediction"):
+        raise ValueError("scale must be 'response', or 'link' without a prediction interval.")
+    if random not in (True, False, AVERAGE):
+        raise ValueError(f"random must be True, False or 'average', not {random!r}.")
+    normal_quantile(level)
+    has_no_response = name is not None or response.name is None or (scale == "link" and not model.is_linear)
+    if interval == "prediction" and (
+        has_no_response or isinstance(response, Categorical) or fitted.maximum.dispersion is not None
+    ):
+        raise ValueError(
+            "A prediction interval needs the distribution of a numeric response. Use interval='confidence'."
+        )
+    if has_no_response:
+        names = [name] if name is not None else list(frame.predictors)[: None if not hasattr(response, "family") else 1]
+        found = {own: _of_predictor(fitted, data, random, interval, level, scale, own) for own in names}
+        if len(found) == 1:
+            return found[names[0]]
+        return pd.concat(found, axis=1) if interval else pd.DataFrame(found, row_index(frame, data))
+    if model.is_linear:
+        estimate, ends = _linear(fitted, data, bool(random) and random != AVERAGE, interval, level, sides)
+    elif isinstance(response, Categorical):
+        return _probabilities(fitted, data, random, interval, level)
+    else:
+        estimate, ends = _general(fitted, data, random, interval, level, sides)
+    return estimate if interval is None else interval_table(frame, data, estimate, ends)
+
+
+def curve(fitted: Fitted, what: str, points: Any, data: Any, random: bool, level: float, sides: Named) -> pd.DataFrame:
+    """Each row's `"quantile"` or `"survival"` at some points, by the delta method."""
+    model, points = fitted.estimator.model, np.atleast_1d(np.asarray(points, float)).ravel()
+    response = model.response
+    if not isinstance(response, FamilyResponse) or model.is_linear or response.family.is_quasi:
+        raise ValueError(f"{what} needs the distribution of a numeric response, from glm or glmm.")
+    if what == "quantile" and not ((points > 0) & (points < 1)).all():
+        raise ValueError(f"p must lie strictly between 0 and 1, as 0.5 does, but is {points.tolist()}.")
+    request = Request.of(fitted, data, random)
+    d = side_columns(model.frame, sides, data, request.count)
+    each = rowwise(FamilyResponse.quantile if what == "quantile" else _log_hazard, response)
+    estimate, stderr = request.delta(lambda p: each(points[:, None], p, d).T)
+    if what == "quantile":
+        support, stderr = response.family.support, stderr * (np.nan if response.discrete else 1)
+        ends = wald_ends(np.array(np.broadcast_arrays(estimate, stderr, support.lower, support.upper)), level)
+    else:  # Symmetric in the logarithm of the cumulative hazard.
+        ends = np.exp(
+            -np.exp(estimate[..., None] + normal_quantile(level) * np.nan_to_num(stderr)[..., None] * [1, -1])
+        )
+        stderr, estimate = np.nan_to_num(stderr * np.exp(estimate - np.exp(estimate))), np.exp(-np.exp(estimate))
+    rows = row_index(model.frame, data)
+    index = pd.MultiIndex.from_product(
+        [range(request.count) if rows is None else rows.to_flat_index(), points],
+        names=["row", "p" if what == "quantile" else "time"],
+    )
+    return pd.DataFrame(
+        {
+            "estimate": estimate.ravel(),
+            "stderr": stderr.ravel(),
+            "lower": ends[..., 0].ravel(),
+            "upper": ends[..., 1].ravel(),
+        },
+        index,
+    )
+
+
+def _log_hazard(response: FamilyResponse, time: Array, p: Named, d: Named) -> Array:
+    return jnp.log(-response.log_tails(time, p, d)[1])
+
+
+def side_columns(frame: ModelFrame, given: Named, data: Any, count: int) -> dict[str, np.ndarray]:
+    """The weights, trials or known variances of the rows to predict: those given, or else those of the fitted rows."""
+    found = {}
+    for name, values in given.items():
+        if values is None and name in frame.columns and data is not None:
+            raise ValueError(f"A prediction interval depends on the new rows' {name}. Pass {name}= to predict.")
+        if values is not None or name in frame.columns:
+            values = np.asarray(frame.columns[name] if values is None else values, np.float64)
+            if values.shape not in ((), (count,)) or (values <= 0).any():
+                raise ValueError(f"{name} must be a positive number, or one for each of the {count} rows.")
+            found[name] = np.broadcast_to(values, count)
+    return found
+
+
+def row_index(frame: ModelFrame, data: Any) -> pd.Index | None:
+    if data is None:
+        return None if frame.index is None else frame.index[frame.kept]
+    return data.index if isinstance(data, pd.DataFrame) else None
+
+
+def interval_table(frame: ModelFrame, data: Any, estimate: np.ndarray, ends: Any) -> pd.DataFrame:
+    return pd.DataFrame({"estimate": estimate, "lower": ends[0], "upper": ends[1]}, row_index(frame, data))
+
+
+def inverse_link(fitted: Fitted, name: str) -> Any:
+    """Of one predictor, as a function of arrays."""
+    response = fitted.estimator.model.response
+    if not isinstance(response, FamilyResponse):
+        return lambda eta: eta
+    return {"mean": rowwise(response.link.mean), "dispersion": np.exp}.get(name, lambda eta: 1 / (1 + np.exp(-eta)))
+
+
+def _of_predictor(
+    fitted: Fitted, data: Any, random: Any, interval: str | None, level: float, scale: str, name: str
+) -> Any:
+    model = fitted.estimator.model
+    choose("predictor", name, model.frame.predictors)
+    if random == AVERAGE and scale != "link" and model.response.name:
+        raise ValueError("random='average' is for the expected response. Leave predictor out, or use scale='link'.")
+    request, undo = (
+        Request.of(fitted, data, random is True, [name]),
+        inverse_link(fitted, name) if scale == "response" else lambda x: x,
+    )
+    value, origin = request.value(name), np.zeros(len(fitted.maximum.z))
+    if model.response.name == "ordinal":  # The thresholds hold the intercept.
+        origin[model.spans.coefficients[name]] = model.frame.mean.fixed.basis.transform[0]
+    value = value - origin @ fitted.maximum.z
+    if interval is None:
+        return undo(value)
+    own = request.combination(name)
+    reach = normal_quantile(level) * np.sqrt(own._replace(coordinates=own.coordinates - origin).variance(fitted))
+    reach *= small_sample_factor(fitted, request, level, False) if name == "mean" else 1.0
+    return interval_table(model.frame, data, undo(value), np.sort(undo(value + reach * np.array([[-1], [1]])), 0))
+
+
+def _linear(
+    fitted: Fitted, data: Any, random: bool, interval: str | None, level: float, sides: Named
+) -> tuple[np.ndarray, Any]:
+    model, is_new = fitted.estimator.model, interval == "prediction"
+    uses_residuals = model.frame.residual is not None and random and data is not None
+    request = Request.of(
+        fitted, data, random, ["mean", *["dispersion", "residual"] * (is_new or uses_residuals)], is_new
+    )
+    if is_new or uses_residuals:
+        request = replace(request, columns=side_columns(model.frame, sides, data, request.count))
+
+    def combination(at: Fitted) -> Combination:
+        own = replace(request, fitted=at)
+        found = own.combination("mean", is_new) if interval else Combination(own.value("mean"), np.zeros(()))
+        weights, variance = own.residual_variance() if is_new or uses_residuals else (None, 0.0)
+        if weights is not None:
+            fitted_rows = Request.of(at, None, True, ["mean"]).combination("mean")
+            effects = None if found.effects is None else sparse.csr_array(found.effects - weights @ fitted_rows.effects)
+            value = found.value + weights @ (model.frame.response - fitted_rows.value)
+            found = Combination(value, found.coordinates - weights @ fitted_rows.coordinates, effects, found.noise)
+        return found._replace(noise=found.noise + variance * is_new)
+
+    if not fitted.maximum.converged:
+        return request.value("mean"), np.full((2, request.count), np.nan)
+    found = combination(fitted)
+    if interval is None:
+        return found.value, None
+    variance = found.variance(fitted)
+    df = fitted.degrees(lambda at: combination(at).variance(at), variance)
+    reach = np.where(variance == 0, 0.0, t_quantile(df, (1 + level) / 2) * np.sqrt(variance))
+    return found.value, found.value + reach * np.array([[-1.0], [1.0]])
+
+
+def averaged(request: Request, function: Any, name: str = "mean") -> tuple[Any, dict[str, Combination]]:
+    """A function of the predictors, averaged over new groups; and what that depends on beside them."""
+    fitted, model = request.fitted, request.model
+    mixed = [own for own, predictor in request.predictors.items() if predictor.is_mixed]
+    if len(mixed) > 2 or (not mixed):
+        if mixed:
+            raise ValueError("random='average' takes random terms in at most two predictors.")
+        return function, {}
+    extra, z = {}, fitted.maximum.z
+    for own in mixed:
+        at = lambda z, own=own: replace(
+            request, fitted=Fitted(fitted.estimator, fitted.maximum._replace(z=z))
+        ).group_variance(own)
+        slopes = np.zeros((request.count, len(z)))
+        for k in range(model.spans.scalars.stop, len(z)):
+            step = 1e-6 * max(1, abs(z[k])) * np.eye(len(z))[k]
+            slopes[:, k] = (at(z + step) - at(z - step)) / (2 * step[k])
+        extra[f"variance of {own}"] = Combination(at(z), slopes)
+
+    def average(values: dict[str, Any], names: tuple[str, ...] = tuple(mixed)) -> np.ndarray:
+        if not names:
+            return function({key: own for key, own in values.items() if key not in extra})
+        sd = np.sqrt(values[f"variance of {names[0]}"].clip(0))
+        terms = (
+            weight * average(values | {names[0]: values[names[0]] + sd * node}, names[1:])
+            for node, weight in zip(_NODES, _WEIGHTS / _WEIGHTS.sum(), strict=True)
+            if weight > 1e-30
+        )
+        return sum(terms)  # type: ignore[return-value]
+
+    return average, extra
+
+
+def _probabilities(fitted: Fitted, data: Any, random: Any, interval: str | None, level: float) -> pd.DataFrame:
+    model, request = fitted.estimator.model, Request.of(fitted, data, random is True, None, random == AVERAGE)
+    each = rowwise(type(model.response).probabilities, model.response)  # type: ignore[attr-defined]
+    function, extra = averaged(request, lambda p: each(p, {})) if random == AVERAGE else (lambda p: each(p, {}), {})
+    table = partial(pd.DataFrame, index=row_index(model.frame, data), columns=list(model.frame.response_levels or ()))
+    if interval is None:
+        return table(function(request.values() | {name: own.value for name, own in extra.items()}))
+    estimate, stderr = request.delta(function, extra)
+    ends = wald_ends(np.array(np.broadcast_arrays(estimate, stderr, 0.0, 1.0)), level)
+    return pd.concat({"estimate": table(estimate), "lower": table(ends[..., 0]), "upper": table(ends[..., 1])}, axis=1)
+
+
+def _general(
+    fitted: Fitted, data: Any, random: Any, interval: str | None, level: float, sides: Named
+) -> tuple[np.ndarray, Any]:
+    model, is_new = fitted.estimator.model, interval == "prediction"
+    response: Any = model.response
+    request = Request.of(
+        fitted, data, random is True, None if is_new else response.mean_reads, is_new or random == AVERAGE
+    )
+    needs_sides = is_new or (response.zeros == "hurdle" and response.has_own_zeros)
+    d = side_columns(model.frame, sides, data, request.count) if needs_sides else {}
+    function: Any = lambda p: rowwise(FamilyResponse.mean, response)(p, d)
+    function, extra = averaged(request, function) if random == AVERAGE else (function, {})
+    values = request.values()
+    estimate = function(values | {name: own.value for name, own in extra.items()})
+    if interval is None or not fitted.maximum.converged:
+        return estimate, np.full((2, request.count), np.nan)
+    reach, factor = (
+        normal_quantile(level) * np.array([[-1.0], [1.0]]),
+        small_sample_factor(fitted, request, level, is_new),
+    )
+    if not is_new and (response.mean_reads != ("mean",) or extra):
+        support, stderr = response.family.support, factor * request.delta(function, extra)[1]
+        upper = 1.0 if response.family.takes_trials else support.upper
+        return estimate, wald_ends(np.array(np.broadcast_arrays(estimate, stderr, support.lower, upper)), level).T
+    stderr = factor * np.sqrt(request.combination("mean", is_new).variance(fitted))
+    if not is_new:
+        return estimate, np.sort(rowwise(_moved_mean, response)(values["mean"], reach * stderr), axis=0)
+    family: Regression = response.family
+    if family.extra:
+        first = "dispersion" if response.models_dispersion else family.extra[0]
+        values[first] = (
+            values[first] + family.power * np.log(factor)
+            if response.models_dispersion
+            else values[first] * factor**family.power
+        )
+    return estimate, rowwise(_new_response, response)(reach, stderr, values, d)
+
+
+def small_sample_factor(fitted: Fitted, request: Request, level: float, for_response: bool) -> Any:
+    """How much wider an interval is for the bias and the error of an estimated dispersion. Exact for least squares."""
+    model, family = fitted.estimator.model, getattr(fitted.estimator.model.response, "family", None)
+    if not family or not (family.extra or family.is_quasi) or model.is_linear or "upper" in model.frame.columns:
+        return 1.0
+    if not for_response and (family.discrete or model.frame.mean.is_mixed):
+        return 1.0
+    rows = model.frame.nobs
+    df: Any = max(rows - model.frame.mean.fixed.rank, 1)
+    bias = 1.0 if fitted.estimator.method.reml or family.is_quasi else df / rows
+    if (
+        "dispersion" in request.predictors and not family.discrete
+    ):  # Satterthwaite's, since a row's may rest on few others.
+        df = np.clip(bias * family.power**2 / (2 * request.combination("dispersion").variance(fitted)), 1, df)
+    return t_quantile(df, (1 + level) / 2) / normal_quantile(level) / np.sqrt(bias)
+
+
+def _moved(response: FamilyResponse, eta: Array, shift: Array) -> Array:
+    """`eta + shift`, stopped short of zero where the link would fold back or leave the mean's range."""
+    moved = eta + shift
+    return jnp.where(moved * eta <= 0, 1e-100 * eta, moved) if response.restricts_predictor else moved
+
+
+def _moved_mean(response: FamilyResponse, eta: Array, shift: Array) -> Array:
+    return response.link.mean(_moved(response, eta, shift))
+
+
+def _new_response(response: FamilyResponse, reach: Array, stderr: Array, p: Named, d: Named) -> Array:
+    """Quantiles of the fitted distribution, moved outward for the error of the mean's predictor.
+
+    One response measures its predictor with a variance of one over the information. The move adds the estimate's
+    variance to that, which is exact for a normal response of known variance.
+    """
+    noise = response.family.information(p["mean"], *response.extra(p, d), trials=d.get("trials")) ** -0.5
+    shift = reach * stderr**2 / (jnp.sqrt(noise**2 + stderr**2) + noise)
+    moved = {**p, "mean": _moved(response, p["mean"], -shift if response.link.name == "inverse" else shift)}
+    ends = response.quantile(ndtr(reach), moved, d) / d.get("trials", 1.0)
+    return jnp.where(jnp.isnan(sum(moved.values())), jnp.nan, ends)

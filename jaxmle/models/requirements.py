@@ -1,0 +1,121 @@
+"""What a ready-made regression asks of its response and its terms, with errors that name the cause."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from jaxmle.formula.frame import ModelFrame
+from jaxmle.regression.response import FamilyResponse
+from jaxmle.regression.specification import Specification
+
+
+def require_usable_response(model: Specification) -> ModelFrame:
+    """The frame, with proportions of `trials` turned into counts."""
+    frame, response = model.frame, model.response
+    if not isinstance(response, FamilyResponse):
+        return frame
+    family, y, trials, rows = response.family, frame.response, frame.columns.get("trials"), np.flatnonzero(frame.kept)
+    if "var_weights" in frame.columns:
+        family.weighted(np.ones(1), *[1.0] * len(family.extra))  # Raises for a family that has no variance to divide.
+    if (own := frame.predictors.get("dispersion")) and not (own.fixed.names or own.is_mixed) and own.offset is None:
+        raise ValueError(
+            f"dispersion='~ 0' asks for no residual variation, which jaxmle does not fit. For one {family.extra[0]} in "
+            "all rows, leave dispersion out; for correlated residuals alone, use residual= in lmm; for a known one, "
+            "write '~ 0 + offset(log(known))'."
+        )
+    if trials is not None and not family.takes_trials:
+        raise ValueError(f"trials are for the binomial family, not {family.name}. For exposure, use an offset.")
+    if trials is not None and not family.is_quasi and (trials % 1).any():
+        row = np.flatnonzero(trials % 1)[0]
+        raise ValueError(f"trials must be whole, but are {trials[row]:g} in row {rows[row]}.")
+    if "upper" in frame.columns:
+        if model.is_linear or family.discrete or family.is_quasi or family.name == "tweedie" or response.zeros:
+            raise ValueError(f"{frame.response_name} needs glm or glmm with a continuous family, and no extra zeros.")
+        response.sample_of(frame).check(family.name, rows)
+    elif y is not None:
+        if (
+            trials is not None
+            and (y % 1).any()
+            and y.min() >= 0
+            and y.max() <= 1
+            and "cbind" not in frame.response_name
+        ):
+            # Fractions can only be proportions, which a table may have rounded.
+            counts = y * trials if family.is_quasi else np.round(y * trials)
+            if (is_off := abs(counts - y * trials) > np.minimum(0.005 * trials, 0.2) + 1e-9).any():
+                row = is_off.argmax()
+                raise ValueError(
+                    f"The response {frame.response_name!r} is {y[row]:g} in row {rows[row]}, which is neither a count nor "
+                    f"a proportion of {trials[row]:g} trials. For any fraction, use quasi_binomial."
+                )
+            frame, y = (
+                replace(
+                    frame, response=counts, notes=(*frame.notes, "The response is read as a proportion of the trials.")
+                ),
+                counts,
+            )
+        family.check(response.without_extra_zeros(y), frame.response_name, trials, None if frame.kept.all() else rows)
+    return frame
+
+
+def require_estimable(model: Specification) -> None:
+    """Builds the structures too, so that what they refuse is refused at once."""
+    frame, is_known = model.frame, "known_variance" in model.frame.columns
+    if model.is_linear and frame.predictors.get("dispersion", frame.mean).is_mixed and "dispersion" in frame.predictors:
+        raise ValueError("Random terms in dispersion need Laplace's method. Use glmm with the gaussian family.")
+    if model.spans and not model.is_linear:
+        return
+    if (residual := frame.residual) is not None:
+        keys = residual.codes.astype(np.int64) * len(residual.places.points) + residual.slots
+        if len(again := np.flatnonzero(np.diff(keys[order := np.argsort(keys, kind="stable")]) == 0)):
+            first, second = np.flatnonzero(frame.kept)[order[again[0] : again[0] + 2]]
+            group = (
+                f" for {residual.group} {residual.grouping.labels.tolist()[residual.codes[order[again[0]]]]!r}"
+                * bool(residual.syntax.group)
+            )
+            raise ValueError(
+                f"{residual.syntax.source} needs one row for each time or place, but rows {first} and {second} both have "
+                f"{residual.time} = {residual.places.labels.tolist()[residual.slots[order[again[0]]]]}{group}. Remove the "
+                "repeat, or add the structure to the formula as a random term."
+            )
+        if is_known and model.kinds[residual.syntax.kind].has_variances:
+            raise ValueError(
+                f"{residual.syntax.source} fits variances, which known_variance gives. Use cs, ar1 or exp."
+            )
+        _ = model.residual and model.residual.precision
+    if not is_known:
+        for factor in model.factors:
+            if not factor.known:
+                _require_replicates(factor.name, factor.count, max(factor.widths), frame.nrows)
+        for field in model.fields:
+            if field.term.syntax.kind in ("cs", "toep") and len(field.cells[1]) == frame.nrows:
+                raise ValueError(
+                    f"{field.term.syntax.source} has an effect for each row, so it cannot be told from the residuals. "
+                    f"Pass residual='{field.term.syntax.source}' instead."
+                )
+        if (rank := frame.mean.fixed.rank) >= frame.nrows:
+            raise ValueError(f"{rank:,} coefficients for {frame.nrows:,} rows leave nothing to estimate sigma from.")
+        y = (
+            frame.response
+            if frame.response is None or frame.mean.offset is None
+            else frame.response - frame.mean.offset
+        )
+        if y is not None and (y == y[0]).all():
+            less = "" if frame.mean.offset is None else ", less the offset,"
+            raise ValueError(
+                f"The response {frame.response_name!r}{less} is constant, so it has no variance to explain."
+            )
+
+
+def _require_replicates(name: str, count: int, width: int, nrows: int) -> None:
+    if count == nrows:
+        raise ValueError(
+            f"The grouping factor {name!r} has one row per level, so its variance cannot be told from the residual "
+            "variance. If that is known, as in a meta-analysis, pass known_variance=."
+        )
+    if count * width >= nrows:
+        raise ValueError(
+            f"The grouping factor {name!r} has {count * width:,} random effects for {nrows:,} rows, so their covariance "
+            f"cannot be told from the residual variance. For repeated measures, pass residual='us(visit | {name})' "
+            "instead; or else drop a random slope."
+        )

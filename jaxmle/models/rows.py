@@ -1,0 +1,183 @@
+"""A fit's linear predictors on any rows, as combinations of its coordinates and its effects."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from jaxmle.formula.predictor import Predictor, StructuredTerm
+from jaxmle.models.errors import Fitted
+from jaxmle.regression.parameters import Parameters, Point
+from jaxmle.regression.specification import Specification, log_scale, residual_cells
+
+# The step of the differences that give a function's slopes, in standard errors of its argument.
+_STEP = 1e-4
+
+
+class Combination(NamedTuple):
+    """`value` errs by `coordinates` and `effects` times their errors, and by independent noise of some variance."""
+
+    value: np.ndarray
+    coordinates: np.ndarray
+    effects: Any = None
+    noise: Any = 0.0
+
+    def variance(self, fitted: Fitted) -> np.ndarray:
+        return fitted.variances(self.coordinates, self.effects) + self.noise
+
+
+@dataclass(frozen=True)
+class Request:
+    """Some rows. `columns` are their trials and weights. Unless `uses_groups`, the fitted effects are left out."""
+
+    fitted: Fitted
+    predictors: Mapping[str, Predictor]
+    residual: StructuredTerm | None
+    columns: Mapping[str, Any]
+    uses_groups: bool = True
+
+    @classmethod
+    def of(
+        cls, fitted: Fitted, data: Any, random: bool, only: Collection[str] | None = None, new_groups: bool = False
+    ) -> "Request":
+        """With `new_groups` and without `random`, the random terms are read for the variance that they add."""
+        frame = fitted.estimator.model.frame
+        if data is None:
+            predictors = {name: own for name, own in frame.predictors.items() if only is None or name in only}
+            return cls(fitted, predictors, frame.residual, frame.columns, random)
+        return cls(fitted, *frame.at(data, random or new_groups, only, random), {}, random)
+
+    @property
+    def model(self) -> Specification:
+        return self.fitted.estimator.model
+
+    @property
+    def count(self) -> int:
+        return len(next(iter(self.predictors.values())).fixed.matrix)
+
+    def value(self, name: str) -> np.ndarray:
+        """Of one predictor, with any limit that it has reached."""
+        predictor, maximum = self.predictors[name], self.fitted.maximum
+        value = predictor.fixed.matrix @ maximum.at_edges[self.model.spans.coefficients[name]]
+        if (effects := self._effects(name, False)[0]) is not None:
+            value = value + (effects @ self.fitted.posterior.modes if maximum.converged else np.nan)
+        return value if predictor.offset is None else value + predictor.offset
+
+    def values(self) -> dict[str, Any]:
+        """All the predictors and the scalars, as a response's methods take them."""
+        model, z = self.model, self.fitted.maximum.at_edges
+        layout, settings = model.response.layout
+        scalars = (
+            dict(
+                zip(
+                    (entry.name for entry in layout.entries),
+                    layout.values(z[model.spans.scalars], settings),
+                    strict=True,
+                )
+            )
+            if not model.is_linear
+            else {}
+        )
+        thresholds = {f"threshold {k}": z[place] for k, place in enumerate(model.spans.thresholds)}
+        return {name: self.value(name) for name in self.predictors} | scalars | thresholds
+
+    def combination(self, name: str, adds_groups: bool = False) -> Combination:
+        """With `adds_groups`, rows that use no fitted effects get the variance of new ones."""
+        coordinates = np.zeros((self.count, len(self.fitted.maximum.z)))
+        span = self.model.spans.coefficients[name]
+        coordinates[:, span.start : span.stop] = self.predictors[name].fixed.matrix
+        return Combination(self.value(name), coordinates, *self._effects(name, adds_groups))
+
+    def group_variance(self, name: str) -> Any:
+        """What new groups would add to a predictor."""
+        return Request(self.fitted, self.predictors, None, {}, False)._effects(name, True)[1]
+
+    def residual_variance(self) -> tuple[Any, np.ndarray]:
+        """In a linear model, the weights on the fitted residuals that predict each row's, and the variance left."""
+        model, z, offset = self.model, self.fitted.maximum.z, log_scale(self.columns)
+        if (structure := model.residual) is None:
+            return None, self.fitted.estimator.variance(self.fitted.maximum) * np.exp(
+                2 * (0.0 if offset is None else offset)
+            ) + np.zeros(self.count)  # type: ignore[union-attr]
+        term = self.residual or structure.term
+        cells = residual_cells(term, self.predictors.get("dispersion"), offset)
+        if not self.residual:
+            cells = cells._replace(codes=np.zeros(self.count, int), slots=np.zeros(self.count, int))
+        cells = cells if self.uses_groups and self.residual else cells._replace(codes=np.full(self.count, -1))
+        weights, variance = structure.krige(
+            z[model.spans.scalars.stop - structure.size :][: structure.size], cells, True
+        )
+        return weights if weights.nnz else None, variance
+
+    def delta(
+        self, function: Callable[[dict[str, Any]], np.ndarray], extra: Mapping[str, Combination] = {}
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """A function of `values()` and of `extra`, with the rows first, and its standard errors."""
+        model, fitted, values = self.model, self.fitted, self.values()
+        parts = {name: self.combination(name) for name in self.predictors} | dict(extra)
+        values |= {name: own.value for name, own in extra.items()}
+        layout, settings = model.response.layout
+        places = {f"threshold {k}": (place, 1.0) for k, place in enumerate(model.spans.thresholds)}
+        for entry, setting, place in zip(layout.entries, settings, model.spans.scalars, strict=False):
+            places[entry.name] = place, entry.constraint.push(fitted.maximum.z[place], 1.0, setting)
+        for name, (place, slope) in places.items():
+            parts[name] = Combination(values[name], slope * np.eye(1, len(fitted.maximum.z), place))
+        estimate, slopes = function(values), {}
+        for name, own in parts.items():
+            step = _STEP * np.sqrt(own.variance(fitted))
+            step = np.where((step > 0) & np.isfinite(own.value), np.minimum(step, 1e-3), 0.0)
+            change = function(values | {name: own.value + step}) - function(values | {name: own.value - step})
+            slopes[name] = np.where(step > 0, change.T / (2 * step), 0.0).reshape(-1, self.count)
+        errors = []
+        for k in range(estimate.size // self.count):
+            terms = [(slopes[name][k], own) for name, own in parts.items()]
+            effects = [sparse.diags_array(slope) @ own.effects for slope, own in terms if own.effects is not None]
+            coordinates, noise = (
+                sum(s[:, None] * own.coordinates for s, own in terms),
+                sum(s**2 * own.noise for s, own in terms),
+            )
+            errors.append(
+                np.sqrt(
+                    Combination(
+                        estimate, coordinates, sum(effects[1:], effects[0]) if effects else None, noise
+                    ).variance(fitted)
+                )
+            )
+        return estimate, np.transpose(errors).reshape(estimate.shape)
+
+    @cached_property
+    def _known_effects(self) -> dict[tuple[str, bool], tuple[Any, Any]]:
+        return {}
+
+    def _effects(self, name: str, adds_groups: bool) -> tuple[Any, Any]:
+        if (name, adds_groups) not in self._known_effects:
+            self._known_effects[name, adds_groups] = self._loadings(name, adds_groups)
+        return self._known_effects[name, adds_groups]
+
+    def _loadings(self, name: str, adds_groups: bool) -> tuple[Any, Any]:
+        """The rows' weights on all the effects, or None; and the variance of those that no fitted row shares."""
+        model, predictor, maximum, noise = self.model, self.predictors[name], self.fitted.maximum, 0.0
+        parts = [sparse.csr_array((self.count, block.width * block.count)) for block in model.blocks]
+        if predictor.is_mixed and (self.uses_groups or adds_groups):
+            root = Parameters(model).roots(Point(maximum.z, maximum.axes))[0]
+            places = [
+                *(root[span, span] for span in model.triangles.spans),
+                *(maximum.z[span] for span in model.spans.fields),
+            ]
+            predictor = predictor if self.uses_groups else predictor.ungrouped()
+            for k, (own, at) in enumerate(zip(model.effects, places, strict=True)):
+                if own.predictor == name:
+                    parts[k], more = own.loadings(predictor, at)
+                    noise = noise + more
+        wide = [
+            k
+            for k, block in enumerate(model.blocks)
+            if block.is_flat and block.direction == list(model.frame.predictors).index(name)
+        ]
+        for k, own in zip(wide, predictor.fixed.indicators, strict=True):
+            parts[k] = sparse.csr_array((own.values, own.codes, np.arange(self.count + 1)), (self.count, own.count))
+        is_used = bool(wide) or (predictor.is_mixed and self.uses_groups)
+        return sparse.hstack(parts, "csr") if is_used else None, noise

@@ -1,0 +1,149 @@
+"""A regression's independent clusters, and the sandwich from their scores."""
+
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from jaxmle.inference.sandwich import cluster_root, read_clusters
+from jaxmle.linalg.indexing import gather
+from jaxmle.models.errors import Fitted
+from jaxmle.numerics.dual import Dual
+from jaxmle.objective.rows import summed
+from jaxmle.problem.labels import as_labels, require_same_order
+from jaxmle.regression.effects import Field, nests
+from jaxmle.regression.equations import prior_factor
+from jaxmle.regression.general import GeneralEstimator
+from jaxmle.regression.maximum import Maximum
+from jaxmle.regression.quadrature import Quadrature
+from jaxmle.regression.solve import wide_effects
+from jaxmle.regression.specification import Specification
+
+# The most numbers for the influence of every cluster on every wide coefficient.
+MOST_INFLUENCES = 6e7
+
+
+def independent_clusters(model: Specification, cluster: Any) -> np.ndarray | None:
+    """The codes of the given clusters, or of the outermost factor. None if the rows are independent."""
+    frame = model.frame
+    groups = {own.name: own.codes for own in model.effects} | (
+        {frame.residual.group: frame.residual.codes} if frame.residual else {}
+    )
+    groups |= {own.name: np.zeros(frame.nrows, int) for own in model.factors if own.known}
+    if cluster is None and not groups:
+        return None
+    if cluster is None or (isinstance(cluster, str) and cluster in groups):
+        outer = min(groups, key=lambda name: groups[name].max()) if cluster is None else cluster
+        if not (codes := groups[outer]).any():
+            raise ValueError(
+                f"The covariance of {outer!r} ties all the rows together, so they have no independent clusters."
+            )
+    else:
+        outer, codes = "cluster", read_clusters(_on_fitted_rows(model, cluster), frame.nrows)
+    for name, own in groups.items():
+        if nests(own, codes) is None:
+            raise ValueError(
+                f"Clusters must be independent, but levels of {name!r} span several levels of {outer!r}. "
+                "Pass clusters that hold whole levels of every grouping factor, or use a parametric bootstrap."
+            )
+    return codes
+
+
+def _on_fitted_rows(model: Specification, cluster: Any) -> Any:
+    frame = model.frame
+    for index in () if frame.index is None else (frame.index, frame.index[frame.kept]):
+        require_same_order("cluster", cluster, index)
+    if np.shape(cluster) != frame.kept.shape:
+        return cluster
+    labels = as_labels("cluster", cluster)
+    if (is_missing := labels.isna().to_numpy() & frame.kept).any():
+        raise ValueError(f"cluster has a missing label in row {is_missing.argmax()}.")
+    return labels[frame.kept]
+
+
+def with_sandwich(fitted: Fitted, codes: np.ndarray | None) -> Maximum:
+    """In a linear model the variances keep their errors, and the coefficients have G - 1 degrees of freedom."""
+    estimator, maximum = fitted.estimator, fitted.maximum
+    model, frame, size = estimator.model, estimator.model.frame, len(maximum.z)
+    if isinstance(estimator, GeneralEstimator) and model.effects and (estimator.method.reml or model.wide_blocks):
+        cause = "REML ties" if estimator.method.reml else "A fixed factor of many levels ties"
+        raise ValueError(
+            f"{cause} a glmm's clusters together, so they have no scores. Fit with reml=False, or bootstrap."
+        )
+    weights = frame.columns.get("freq_weights", np.ones(frame.nrows)) ** -0.5 if codes is None else np.ones(frame.nrows)
+    adds = sparse.csr_array((weights, (np.arange(frame.nrows) if codes is None else codes, np.arange(frame.nrows))))
+    unit = 1.0 if maximum.dispersion is None else maximum.dispersion
+    if estimator.method.quadrature > 1 and isinstance(estimator, GeneralEstimator):
+        rule = Quadrature(estimator.at_mode(maximum).objective, model.effects[0].codes, estimator.method.quadrature)
+        levels = rule.scores(maximum.z, rule.first_aux(maximum.z, maximum.axes))
+        scores, of_rows = summed(nests(rule.codes, codes), levels.T, adds.shape[0]).T, {}  # type: ignore[arg-type]
+    else:
+        scores, of_rows = np.zeros((adds.shape[0], size)), estimator.row_scores(maximum)
+        rows = estimator.own_rows if isinstance(estimator, GeneralEstimator) else None
+        for k, own in of_rows.items():
+            span, X = (
+                (rows.spans[k], rows.designs[k])
+                if rows
+                else (model.spans.coefficients["mean"], frame.mean.fixed.matrix)
+            )
+            scores[:, span.start : span.stop] += (adds * own) @ (np.ones((frame.nrows, 1)) if X is None else X)
+        if isinstance(estimator, GeneralEstimator) and model.effects and codes is not None:
+            scores += _of_variances(estimator, maximum, codes)
+
+    of_wide = None
+    if model.wide_blocks:
+        places = wide_effects(model, fitted.posterior)
+        parts = [
+            sparse.csr_array(
+                (of_rows[own.direction] * own.values[0], (np.arange(frame.nrows), own.codes)), (frame.nrows, own.count)
+            )
+            for own in model.wide_blocks
+        ]  # type: ignore[index]
+        of_wide = adds @ sparse.hstack(parts, "csr")
+        scores += of_wide @ fitted.posterior.slopes[:, places].T
+    influence = scores @ maximum.root @ maximum.root.T / unit
+    correction = 1.0 if codes is None else np.sqrt(len(scores) / (len(scores) - 1))
+    root, wide = cluster_root(influence) * correction * np.sqrt(1 - 1 / len(scores)), {}
+    if of_wide is not None:
+        wide = {"wide_root": np.full((len(places), root.shape[1]), np.nan), "wide_variance": np.zeros(len(places))}
+        if len(scores) * (posterior := fitted.posterior).system.size <= MOST_INFLUENCES:
+            own = posterior.times(np.pad(of_wide.toarray(), ((0, 0), (places[0], 0))))[:, places]
+            root, wide["wide_root"] = (
+                influence.T * correction,
+                (own + influence @ posterior.slopes[:, places]).T * correction,
+            )
+    if maximum.moves is None or maximum.cov_spread is None:
+        return maximum._replace(root=root, **wide)
+    p, df = frame.mean.fixed.width, frame.nrows - frame.mean.fixed.rank if codes is None else codes.max()
+    if wide:
+        wide["wide_root"] = np.pad(wide["wide_root"], ((0, 0), (0, size - p)))
+    return maximum._replace(
+        root=np.hstack([root, maximum.root[:, p:]]),
+        moves=np.vstack([maximum.moves, np.zeros(size)]),
+        cov_spread=np.concatenate([0 * maximum.cov_spread, (root[:p] @ root[:p].T)[None] * np.sqrt(2 / df)]),
+        **wide,
+    )
+
+
+def _of_variances(estimator: GeneralEstimator, maximum: Maximum, codes: np.ndarray) -> np.ndarray:
+    """Each term of the gradient in the covariances' coordinates belongs to one cluster's effects."""
+    at, model, count = estimator.at_mode(maximum), estimator.model, codes.max() + 1
+    system, slopes, (roots, links) = at.objective.system, at.slopes(None), at.prior.duals(np.eye(len(at.z)))
+    owners = []
+    for own, (_, width, _) in zip(model.effects, system.shapes, strict=True):
+        parent: Any = nests(own.codes, codes)
+        owners.append(parent[own.structure.cells.codes] if isinstance(own, Field) else np.tile(parent, width))
+    owner, zeros, u, v = np.concatenate(owners), np.zeros(estimator.model.frame.nrows), at.u, slopes.adjoint
+    scores = system.from_rows({k: Dual(at.found.get((k,), zeros)) for k in at.objective.random}).value
+    pulled, total = system.from_rows(dict(enumerate(slopes.of_rows))).value, np.zeros((len(at.z), count))
+    for rows, effects in ((pulled, u), (scores, v)):
+        if (change := system.scale(roots, Dual(effects)).change) is not None:
+            total += summed(owner, rows * change, count)
+    gram = system.gram({pair: Dual(-at.found.get(pair, zeros)) for pair in at.objective.inner if len(pair) == 2})  # type: ignore[misc]
+    weights = -at.factor.selected_inverse() / 2
+    if links is not None:
+        (left, right), span = system.links, slice(system.size, system.pair_spans[0].start)
+        weights[span] += (
+            prior_factor(system, at.prior).selected_inverse()[span] - gather(u, left) * gather(u + 2 * v, right)
+        ) / 2
+    return (total + summed(owner[system.left], weights * system.information(gram, roots, links).change, count)).T

@@ -1,0 +1,75 @@
+"""New responses from a fitted regression, with new random effects."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxmle.models.errors import Fitted
+from jaxmle.models.rows import Request
+from jaxmle.numerics.arrays import Array
+from jaxmle.regression.categories import Categorical
+from jaxmle.regression.equations import factor_of
+from jaxmle.regression.prior import Prior
+from jaxmle.regression.response import FamilyResponse, Named
+from jaxmle.regression.system import rows_map
+from jaxmle.tracing.compiled import compiled
+from jaxmle.tracing.rowwise import rowwise
+
+
+def simulate(fitted: Fitted, count: int, rng: np.random.Generator, keeps_effects: bool = False) -> np.ndarray:
+    """In shape (count, rows). A categorical response is drawn as positions among its levels."""
+    model, z = fitted.estimator.model, fitted.maximum.z
+    frame, response = model.frame, model.response
+    if response.name is None or fitted.maximum.dispersion is not None:
+        raise ValueError(
+            "Simulating needs a distribution, which a log-likelihood alone or a quasi family does not give."
+        )
+    request = Request.of(fitted, None, keeps_effects)
+    p, d = request.values(), {name: frame.columns[name] for name in ("trials", "var_weights") if name in frame.columns}
+    for name, added in () if keeps_effects else _new_effects(fitted, count, rng):
+        p[name] = p[name] + added
+    if model.is_linear and (structure := model.residual):
+        precision = structure.precision
+        entries = precision.expand(z[model.spans.scalars.stop - structure.size :][: structure.size]).value[
+            precision.source
+        ]
+        factor = factor_of(precision.left, precision.right, entries)
+        return p["mean"] + factor.correlate(rng.standard_normal((count, factor.plan.length)))
+    if model.is_linear:
+        return p["mean"] + np.sqrt(request.residual_variance()[1]) * rng.standard_normal((count, frame.nrows))
+
+    p = {
+        name: np.broadcast_to(values, (count, frame.nrows)) if name in frame.predictors else values
+        for name, values in p.items()
+    }
+    if (weights := frame.columns.get("freq_weights")) is not None:
+        if (weights % 1).any():
+            raise ValueError("simulate draws a response for each repeat of a row, so freq_weights must be whole.")
+        p, d = jax.tree.map(lambda own: np.repeat(own, weights.astype(int), -1) if np.ndim(own) else own, (p, d))
+    if isinstance(response, Categorical):
+        below = np.cumsum(rowwise(type(response).probabilities, response)(p, d), -1)[..., :-1]
+        return (below < rng.random((*below.shape[:-1], 1))).sum(-1).astype(float)
+    return np.array(compiled(_sample, response)(rng.integers(2**62), p, d))
+
+
+def _sample(response: FamilyResponse, seed: Array, p: Named, d: Named) -> Array:
+    return response.sample(jax.random.key(seed), p, d)
+
+
+def _new_effects(fitted: Fitted, count: int, rng: np.random.Generator) -> Any:
+    """What each block adds to its predictor."""
+    model, maximum = fitted.estimator.model, fitted.maximum
+    prior = Prior.at(model.covariances, maximum.z, maximum.axes)
+    sigma, precisions = (
+        np.exp(maximum.z[model.spans.scalars.start]) if model.is_relative else 1.0,
+        iter(prior.precisions),
+    )
+    for own, root in zip(model.effects, prior.duals()[0], strict=False):
+        block = own.block
+        if block.links:
+            factor = factor_of(*block.links, next(precisions).dual(None).value)
+            u = factor.correlate(rng.standard_normal((count, factor.plan.length)))[:, None]
+        else:
+            u = rng.standard_normal((count, block.width, block.count))
+        yield own.predictor, sigma * rows_map(block).gather((root.value @ u).reshape(count, -1))

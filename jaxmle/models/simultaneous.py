@@ -1,0 +1,87 @@
+"""Tukey's and Dunnett's distributions: of the largest of several correlated t statistics."""
+
+from collections.abc import Callable
+
+import numpy as np
+from scipy import special
+
+_Z, _STEP = np.linspace(-9, 9, 145, retstep=True)
+_WIDTHS = np.linspace(0, 38, 761)
+
+Tail = Callable[[np.ndarray], np.ndarray]
+
+
+def tukey(count: int) -> Tail:
+    """The chance that the largest of the pairwise z statistics among `count` means exceeds some widths."""
+
+    def tail(widths: np.ndarray) -> np.ndarray:
+        z = _Z - widths[:, None] / 2**0.5  # the smallest of the means
+        above, beyond = special.log_ndtr(-z), special.log_ndtr(-z - 2**0.5 * widths[:, None])
+        outside = -np.expm1((count - 1) * np.log1p(-np.exp(beyond - above)))
+        return count * _STEP * (np.exp((count - 1) * above - z**2 / 2) * outside).sum(1) / np.sqrt(2 * np.pi)
+
+    return tail
+
+
+def dunnett(correlation: np.ndarray) -> Tail:
+    """The same for z statistics that share one control: exact where it is all that they share."""
+    off, loadings = correlation - np.diag(correlation.diagonal()), np.full(len(correlation), 0.7)
+    for _ in range(200):
+        loadings = (
+            loadings + np.clip(off @ loadings / np.maximum(loadings @ loadings - loadings**2, 1e-12), -0.98, 0.98)
+        ) / 2
+    shared = np.linspace(-40, 40, 801)
+
+    def tail(widths: np.ndarray) -> np.ndarray:
+        inside = 0.0
+        for own, count in zip(*np.unique(loadings.round(4), return_counts=True), strict=True):
+            outside = sum(
+                special.ndtr((sign * own * shared - widths[:, None]) / np.sqrt(1 - own**2)) for sign in (-1, 1)
+            )
+            inside += count * np.log1p(-np.minimum(outside, 1))
+        return -np.expm1(inside) @ np.exp(-(shared**2) / 2) * (shared[1] - shared[0]) / np.sqrt(2 * np.pi)
+
+    return tail
+
+
+def studentized(tail: Tail, statistic: np.ndarray, df: np.ndarray, level: float) -> tuple[np.ndarray, np.ndarray]:
+    """The p-values, and the statistics at which they would be 1 - `level`."""
+    from scipy.interpolate import CubicSpline
+
+    with np.errstate(all="ignore"):
+        ratio = CubicSpline(_WIDTHS[:-30], np.log(tail(_WIDTHS[:-30])) - special.log_ndtr(-_WIDTHS[:-30]))
+    df, nodes = np.minimum(df, 1e9), np.linspace(-1, 1, 161)
+
+    def chance(t: np.ndarray, df: np.ndarray) -> np.ndarray:
+        """The mean over the logarithm of the estimated standard deviation, around where the integrand peaks."""
+        t, df = t[..., None], df[..., None]
+        log_sd = -np.log1p(t**2 / df) / 2 + np.sinh(4 * nodes) / np.sqrt(2 * df) * (1 + 2 / df)
+        weights = np.exp(
+            df * (log_sd - np.expm1(2 * log_sd) / 2)
+            + special.log_ndtr(-(width := t * np.exp(log_sd)))
+            + df / 2 * np.log1p(t**2 / df)
+        ) * np.cosh(4 * nodes)
+        return (
+            special.stdtr(df, -t)[..., 0]
+            * (weights * np.exp(ratio(np.minimum(width, _WIDTHS[-31])))).sum(-1)
+            / weights.sum(-1)
+        )
+
+    with np.errstate(all="ignore"):
+        # The quantile is smooth in 1 / df, so a few serve any number of tests.
+        known = np.unique(df[np.isfinite(df)])
+        grid = known if len(known) <= 40 else np.geomspace(known[0], known[-1], 40)
+        low, high = (
+            special.stdtrit(grid, (1 + level) / 2),
+            special.stdtrit(grid, 1 - (1 - level) / 2 / np.exp(ratio(36.0))),
+        )
+        for _ in range(34):
+            is_short = chance(middle := (low + high) / 2, grid) > 1 - level
+            low, high = np.where(is_short, middle, low), np.where(is_short, high, middle)
+        reach = (
+            CubicSpline(np.log(grid), np.log(high))(np.log(df))
+            if len(grid) > 1
+            else np.log(np.r_[high, np.nan][0]) + 0 * df
+        )
+        parts = zip(*(np.array_split(own.ravel(), 1 + own.size // 5000) for own in (abs(statistic), df)), strict=True)
+        return np.minimum(1, np.concatenate([chance(*own) for own in parts]).reshape(df.shape)), np.exp(reach)

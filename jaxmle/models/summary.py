@@ -1,0 +1,151 @@
+"""What a regression's fit says in words."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from jaxmle.problem.messages import listing
+from jaxmle.regression.parameters import Component, Parameters, Point
+from jaxmle.regression.response import FamilyResponse
+from jaxmle.regression.specification import Specification
+from jaxmle.results.summary import Summary, summarize
+from jaxmle.solver.status import Status
+
+
+def summary(fit: Any, ddf: str) -> Summary:
+    model, components = fit.model, fit._components
+    frame, response, is_mixed = model.frame, model.response, bool(model.effects)
+    kind = "Mixed regression" if is_mixed else "Regression"
+    kind += (
+        f" ({response.name}, {response.link.name} link)"
+        if response.link.name != "identity" or isinstance(response, FamilyResponse)
+        else f" ({response.name})" * bool(response.name)
+    )
+    kind = f"Linear {'mixed ' * is_mixed}model" if model.is_linear else kind
+    facts = fit._facts() | ({"REML criterion": -2 * fit.loglik} if model.is_linear and fit.reml else {})
+    facts |= {} if fit._maximum.dispersion is None else {"dispersion": float(fit._maximum.dispersion)}
+
+    fixed = fit._coefficients(ddf).table()
+    fixed = fixed.rename(columns={"statistic": "t" if "df" in fixed else "z"})
+    thresholds = [name for own in components if own.path == ("thresholds",) for name in own.names]
+    is_plain = model.is_linear and not model.frame.residual and "sigma" in fit.params
+    listed = [
+        name
+        for own in components
+        if own.coordinates is not None and not _is_tabulated(model, own, is_plain)
+        for name in own.names
+    ]
+    heading = (
+        "Covariance parameters"
+        if model.is_linear
+        else "Parameters"
+        if model.fields or not response.name
+        else "Family parameters"
+    )
+    tables = {
+        "Random effects" if model.factors else "": _variances(model, components, fit.sigma if is_plain else None),
+        **(
+            {
+                heading: fit._table(0.95, [fit._names().index(name) for name in listed]).drop(
+                    columns=["statistic", "pvalue"]
+                )
+            }
+            if listed and model.is_linear
+            else {}
+        ),
+    }
+    tables = {name: table for name, table in tables.items() if len(table)}
+    tables["Fixed effects" if is_mixed or model.is_linear else ""] = fixed.iloc[: len(fixed) - len(thresholds)]
+    tables["Thresholds"] = fixed.iloc[len(fixed) - len(thresholds) :].drop(columns=["z", "pvalue"], errors="ignore")
+    if listed and not model.is_linear:
+        tables[heading] = fit._table(0.95, [fit._names().index(name) for name in listed]).drop(
+            columns=["statistic", "pvalue"]
+        )
+    if "known_variance" in frame.columns and len(model.factors) == 1 and fit.converged and not model.residual:
+        found = fit.heterogeneity()
+        facts |= {"tau": found["tau"], "Q": found["Q"], "I²": f"{100 * found['I2']:.1f}%"}
+    title = f"{frame.formula}\n{kind} by {fit._method}: {fit._verdict()}"
+    notes = [*_notes(fit, ddf, listed), *frame.notes]
+    return summarize(title, facts, {name: table for name, table in tables.items() if len(table)}, notes)
+
+
+def _is_tabulated(model: Specification, own: Component, is_plain: bool) -> bool:
+    """Whether the table of random effects shows it."""
+    return any(own.path[1:] == (factor.name,) for factor in model.factors) or (is_plain and own.path == ("sigma",))
+
+
+def _variances(model: Specification, components: list[Component], sigma: float | None) -> pd.DataFrame:
+    """As lme4 prints them: a row per effect, with its correlations with the term's earlier effects."""
+    values, labels, rows = {own.path: own.values for own in components}, [], []
+    for factor in model.factors:
+        sds, cors = iter(values["sd", factor.name]), iter(values.get(("cor", factor.name), ()))
+        for number, (k, effect) in enumerate(pair for term in factor.terms for pair in enumerate(term.design.names)):
+            sd, earlier = next(sds), [next(cors) for _ in range(k)]
+            labels.append("" if number else factor.name)
+            shown = " ".join(f"{value:5.2f}" if np.isfinite(value) else "    ." for value in earlier)
+            rows.append(["" if number else factor.count, effect, sd**2, sd, shown])
+    if sigma is not None:
+        labels.append("Residual")
+        rows.append(["", "", sigma**2, sigma, ""])
+    table = pd.DataFrame(rows, labels, ["levels", "effect", "variance", "sd", "correlation"])
+    if not rows:
+        return table
+    table["correlation"] = table["correlation"].str.ljust(table["correlation"].str.len().max())
+    return table.loc[:, (table != "").any()]
+
+
+def _notes(fit: Any, ddf: str, listed: list[str]) -> Iterator[str]:
+    model, response = fit.model, fit.model.response
+    if fit.status == Status.BOUNDARY:
+        yield from _singularities(fit)
+    if not model.is_linear:
+        is_weak = fit._weak(0.95)[[fit._names().index(name) for name in listed]].any() and not fit._sandwich_note
+        if fit._maximum.dispersion is not None:
+            yield "The dispersion is Pearson's, and the tests and 95% intervals are t on the residual degrees of freedom."
+        else:
+            yield from (
+                fit._interval_notes()
+                if is_weak or not fit.converged
+                else ["lower and upper are the ends of 95% Wald intervals."]
+            )
+    elif fit._sandwich_note:
+        yield fit._sandwich_note + " Those of sigma, sd and cor are the model's own."
+    elif fit.converged:
+        method = "Satterthwaite's" if ddf.lower().startswith("s") else "Kenward and Roger's"
+        yield f"t tests and 95% intervals use {method} degrees of freedom."
+    if model.frame.residual:
+        yield f"The residuals are correlated by {model.frame.residual.syntax.source}."
+    if "dispersion" in model.frame.predictors and isinstance(response, FamilyResponse):
+        yield f"The dispersion coefficients predict log({response.family.extra[0]})."
+    if zeros := getattr(response, "zeros", None):
+        yield f"The {zeros} coefficients predict the log odds of {'a' if zeros == 'hurdle' else 'an extra'} zero."
+    if response.name == "multinomial":
+        yield f"The coefficients predict the log odds of each level against {model.frame.response_levels[0]!r}."
+    if "upper" in model.frame.columns:
+        yield from response.sample_of(model.frame).notes(True)
+    if fit.status == Status.BOUNDARY:
+        names, stderr = np.array(fit._names(), object), fit._columns()[1]
+        aliased = np.array(fit._parameters.coefficient_names, object)[fit._parameters.aliased]
+        shown = {name for own in fit._components if _is_tabulated(model, own, model.is_relative) for name in own.names}
+        if at_limit := [name for name in names[np.isnan(stderr)] if name not in shown and name not in aliased]:
+            yield f"At its limit: {listing(at_limit)}. The other standard errors are conditional on that."
+    if not model.is_linear and fit._sandwich_note:
+        yield fit._sandwich_note
+
+
+def _singularities(fit: Any) -> Iterator[str]:
+    model, known = fit.model, dict(zip(fit._names(), fit._columns()[0], strict=True))
+    for factor in model.factors:
+        ranks = [
+            ((root != 0).any(0).sum(), len(root))
+            for root, _, _ in Parameters(model).term_roots(Point.of(fit._maximum), factor)
+        ]
+        if (rank := sum(own for own, _ in ranks)) < (width := sum(own for _, own in ranks)):
+            own = [(name, c.path[0]) for c in fit._components if c.path[1:] == (factor.name,) for name in c.names]
+            edges = listing([f"{name} = {known[name]:g}" for name, kind in own if abs(known[name]) == (kind == "cor")])
+            what = edges or f"the covariance for {factor.name} has rank {rank} of {width}"
+            yield f"Singular fit: {what}. The standard errors are conditional on that."
+    if model.is_relative and fit.sigma == 0:
+        yield "Singular fit: sigma = 0. The standard errors are conditional on that."

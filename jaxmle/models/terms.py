@@ -1,0 +1,69 @@
+"""What it means for a term of a formula to have no effect, as rows of weights on the design's coefficients."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import reduce
+from itertools import product
+from typing import Any
+
+import numpy as np
+from scipy import linalg
+
+from jaxmle.formula.design import Design
+
+Effect = tuple[str, ...]  # the names of the variables that interact, sorted
+
+
+def type_two(design: Design) -> Iterator[tuple[str, np.ndarray, list[np.ndarray]]]:
+    """Each term's own coefficients, and those of the terms that contain it, which its test must ignore."""
+    transform, terms = design.transform, design.terms
+    rows = {name: transform[term.columns[~design.aliased[term.columns]]] for name, term in terms.items()}
+    for name, term in terms.items():
+        if term.factors:
+            yield name, rows[name], [rows[other] for other, wider in terms.items() if term.factors < wider.factors]
+
+
+def type_three(design: Design) -> Iterator[tuple[str, np.ndarray, list[np.ndarray]]]:
+    """The coefficients that each term would have if every factor's contrasts summed to zero."""
+    if design.aliased.any():
+        raise ValueError(
+            f"Type III tests average over every cell, but {design.names[design.aliased.argmax()]!r} is aliased, as "
+            "when a cell is empty. Use type=2."
+        )
+    if design.wide:
+        raise ValueError("Type III tests are not computed beside a factor of very many levels. Use type=2.")
+    numeric = {name for term in design.terms.values() for name in term.numeric}
+    weights: dict[Effect, Any] = defaultdict(float)
+    owners: dict[Effect, int] = {}  # the first column that brings in each effect
+    transform, first = design.transform, 0
+    for block in design.encoding.blocks:
+        width = int(np.prod([len(part.names) for part in block]))
+        for effect, own, is_spanned in _effects(block, numeric):
+            weights[effect] += own @ transform[first : first + width]
+            if is_spanned:
+                owners.setdefault(effect, first)
+        first += width
+    for name, term in design.terms.items():
+        if term.factors:
+            rows = [weights[effect] for effect, column in owners.items() if column in term.columns]
+            yield name, np.vstack([transform[:0], *rows]), []
+
+
+def _effects(block: Any, numeric: set[str]) -> Iterator[tuple[Effect, np.ndarray, bool]]:
+    """Split a block's columns into effects: each of its factors is either averaged over or contrasted."""
+    choices = []
+    for part in block[::-1]:  # The first variable's columns change fastest.
+        name, count = part.variable.name, len(part.names)
+        if name in numeric:
+            choices.append([(name, np.eye(count), True)])
+            continue
+        coding = np.eye(2)[-count:] if part.coding is None else part.coding
+        mean = coding.mean(1)
+        contrasts = linalg.orth(coding.T - mean, 1e-9).T @ (coding.T - mean)
+        contrasts = (coding.T - mean)[:-1] if len(contrasts) == coding.shape[1] - 1 else contrasts
+        choices.append([(name, contrasts, True), ("", mean[None], len(contrasts) < count)])
+    for choice in product(*choices):
+        names, matrices = [name for name, _, _ in choice], [matrix for _, matrix, _ in choice]
+        own = reduce(np.kron, matrices, np.ones((1, 1)))
+        order = np.arange(len(own)).reshape([len(matrix) for matrix in matrices]).transpose(np.argsort(names).tolist())
+        yield tuple(sorted(filter(None, names))), own[order.ravel()], all(spans for _, _, spans in choice)

@@ -1,0 +1,136 @@
+"""A function of a few linear predictors in each row: its derivatives by JAX, and the chain rule through the designs."""
+
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from itertools import accumulate, pairwise
+
+import jax
+import numpy as np
+
+from jaxmle.linalg.indexing import add_at
+from jaxmle.numerics.arrays import Array, namespace, pytree
+from jaxmle.tracing.compiled import compiled
+from jaxmle.tracing.partials import Index, Partials, up_to_second
+from jaxmle.tracing.program import Program
+from jaxmle.tracing.rowwise import Rowwise
+
+Derivatives = dict[Index, Array]  # without those that are zero
+
+
+@pytree("program", "spans", "count", "higher")
+class Rows:
+    """`program` takes a number for each direction, one row of the `columns`, and the `shared` arrays.
+
+    A direction is its design times the coordinates in its span, plus its offset. With no design, it is one coordinate.
+    Beside the first two derivatives, the `higher` ones can be had.
+    """
+
+    program: Program
+    spans: tuple[range, ...]
+    count: int
+    designs: Sequence[Array | None]
+    offsets: Sequence[Array | None]
+    columns: Sequence[Array]
+    shared: Sequence[Array] = ()
+    higher: tuple[Index, ...] = ()
+
+    def predictors(self, z: Array) -> list[Array]:
+        pairs = zip(self.changes(z), self.offsets, strict=True)
+        return [eta if offset is None else eta + offset for eta, offset in pairs]
+
+    def changes(self, dz: Array) -> list[Array]:
+        """Of the predictors, for changes of the coordinates along the last axis."""
+        own = (dz[..., span.start : span.stop] for span in self.spans)
+        return [part if X is None else part @ X.T for part, X in zip(own, self.designs, strict=True)]
+
+    def derivatives(self, etas: Sequence[Array], wanted: Iterable[Index] | None = None) -> Derivatives:
+        evaluate, places = self._kernel
+        wanted = [index for index in (places if wanted is None else wanted) if index in places]
+        return dict(zip(wanted, evaluate(etas, [places[index] for index in wanted]), strict=True))
+
+    def pull(self, direction: int, rows: Array, size: int) -> Array:
+        """The transpose of `changes`, for one direction."""
+        span, X = self.spans[direction], self.designs[direction]
+        return placed(rows.sum(-1, keepdims=True) if X is None else rows @ X, span, size)
+
+    def slopes(self, found: Derivatives, size: int) -> Array:
+        """Of each row, in shape (coordinates, rows)."""
+        xp, parts = namespace(found), enumerate(zip(self.spans, self.designs, strict=True))
+        total = xp.zeros((size, self.count))
+        for k, (span, X) in parts:
+            if (k,) in found:
+                own = found[k,][None] if X is None else found[k,] * X.T
+                if xp is np:
+                    total[span.start : span.stop] += own
+                else:
+                    total = total.at[span.start : span.stop].add(own)
+        return total
+
+    def totals(self, found: Derivatives, size: int) -> tuple[Array, Array, Array]:
+        """The sum over the rows, its gradient and its Hessian."""
+        xp, directions = namespace(found), range(len(self.spans))
+        zeros = lambda *own: np.zeros([len(self.spans[k]) for k in own])
+
+        def block(a: int, b: int) -> Array:
+            left, right = self.designs[a], self.designs[b]
+            if (weights := found.get((a, b))) is None:
+                return zeros(a, b)
+            if left is None:
+                return weights.sum().reshape(1, 1) if right is None else (weights @ right)[None]
+            return (weights @ left)[:, None] if right is None else (left.T * weights) @ right
+
+        upper = {(a, b): block(a, b) for b in directions for a in range(b + 1)}
+        rows = [xp.concatenate([upper[a, b] if a <= b else upper[b, a].T for b in directions], 1) for a in directions]
+        firsts = [(found.get((k,)), X) for k, X in enumerate(self.designs)]
+        parts = [zeros(k) if d is None else d.sum()[None] if X is None else d @ X for k, (d, X) in enumerate(firsts)]
+        gradient, hessian = xp.concatenate(parts), xp.concatenate(rows)
+        if (order := [k for span in self.spans for k in span]) != list(range(size)):  # Some are unread, or read twice.
+            adds = 1.0 * (np.arange(size)[:, None] == order)
+            gradient, hessian = adds @ gradient, adds @ hessian @ adds.T
+        return found[()].sum(), gradient, hessian
+
+    def split(self, length: int) -> list["Rows"]:
+        """Into runs of rows."""
+        ends = [*range(0, self.count, length), self.count]
+        return [self.take(slice(*pair), pair[1] - pair[0]) for pair in pairwise(ends)]
+
+    def take(self, rows: slice | np.ndarray, count: int) -> "Rows":
+        own = jax.tree.map(lambda array: array[rows], (self.designs, self.offsets, self.columns))
+        return Rows(self.program, self.spans, count, *own, self.shared, self.higher)
+
+    @cached_property
+    def _kernel(self) -> tuple[Rowwise, dict[Index, int]]:
+        types = [jax.ShapeDtypeStruct(slot.shape, slot.dtype) for slot in self.program.slots[: self.program.arity]]
+        kernel = compiled(_derivatives, self.program, len(self.spans), self.higher).kernel(*types)
+        places = kernel.structure.unflatten(range(len(kernel.outputs)))
+        evaluate = Rowwise(kernel, len(self.spans), self.columns, self.shared, self.count)
+        return evaluate, {index: k for index, k in places.items() if k is not None}
+
+
+def placed(values: Array, span: range, size: int) -> Array:
+    """Vectors of `size` zeros, with `values` in a span."""
+    if len(span) == size:
+        return values
+    xp, batch = namespace(values), values.shape[:-1]
+    return xp.concatenate([xp.zeros((*batch, span.start)), values, xp.zeros((*batch, size - span.stop))], -1)
+
+
+def consecutive(sizes: Iterable[int], first: int = 0) -> tuple[range, ...]:
+    return tuple(range(*pair) for pair in pairwise(accumulate(sizes, initial=first)))
+
+
+def summed(index: Array, values: Array, size: int) -> Array:
+    """The sums of `values`, along the last axis, that `index` sends to each of `size` places."""
+    if namespace(index, values) is not np:
+        return add_at(jax.numpy.zeros((*values.shape[:-1], size)), index, values)
+    if values.ndim == 1:
+        return np.bincount(index, values, size)
+    totals = np.empty((*values.shape[:-1], size))
+    for row in np.ndindex(values.shape[:-1]):
+        totals[row] = np.bincount(index, values[row], size)
+    return totals
+
+
+def _derivatives(program: Program, directions: int, higher: tuple[Index, ...], *inputs: Array) -> Derivatives:
+    partials = Partials(program, [{k: np.ones(())} for k in range(directions)])
+    return partials.run(inputs, [*up_to_second(directions), *higher])

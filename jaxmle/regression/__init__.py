@@ -1,0 +1,1 @@
+"""The one regression: a row density of linear predictors, with normal random effects under covariances."""

@@ -1,0 +1,77 @@
+"""Where Laplace's method shows a maximum that the data deny, or a collapse that is only its own."""
+
+import numpy as np
+
+from jaxmle.formula.predictor import RandomTerm
+from jaxmle.regression.maximum import Maximum, Responses
+from jaxmle.regression.specification import Specification
+from jaxmle.solver.status import COLLAPSE, INNER, INVALID, STALLED, UNBOUNDED, UNKNOWN
+
+# On a link's scale, a standard deviation that drowns the rows' own noise.
+_DROWNING = 4.0
+# The logarithm of a gamma's shape on the way to infinity.
+_NOISELESS = 14.0
+
+
+def without_false_maxima(model: Specification, maximum: Maximum, responses: Responses) -> Maximum:
+    """An endless fit's approximate likelihood says nothing of the limit, so it is withheld."""
+    if not model.effects:
+        return maximum
+    code, cause = maximum.status, maximum.cause
+    if model.response.discrete or (model.response.name == "gamma" and model.spans.scalars):
+        # Only a vanishing noise lets the likelihood itself grow without limit.
+        is_false = (code == UNBOUNDED) & (cause == COLLAPSE)
+        is_false &= model.response.discrete or maximum.z[:, model.spans.scalars.start] < _NOISELESS
+        code, cause = np.where(is_false, STALLED, code), np.where(is_false, INNER, cause)
+    blamed = np.zeros_like(maximum.blamed)
+    blamed[:, model.spans.theta] = endless_entries(model, maximum, responses)
+    is_endless = blamed.any(1) & (code != INVALID)
+    return maximum._replace(
+        status=np.where(is_endless, UNBOUNDED, code),
+        cause=np.where(is_endless, UNKNOWN, cause),
+        loglik=np.where(is_endless, np.nan, maximum.loglik),
+        root=np.where(is_endless[:, None, None], np.nan, maximum.root),
+        blamed=np.where(is_endless[:, None], blamed, maximum.blamed),
+        direction=np.where(is_endless[:, None], blamed, maximum.direction),
+    )
+
+
+def endless_entries(model: Specification, maximum: Maximum, responses: Responses) -> np.ndarray:
+    """The entries of theta whose term has groups that each hold only successes or only failures, or one level.
+
+    Variance moved from the rows to such groups makes their agreement likelier and changes nothing else, so the
+    likelihood rises all the way to an infinite variance. Laplace's method and quadrature both fail out there, and
+    show a false maximum. An offset does fix the rows' scale, so with one the climb must have gone far as well.
+    """
+    frame, triangles, y = model.frame, model.triangles, np.asarray(responses.values)
+    endless = np.zeros((len(y), triangles.count), bool)
+    if model.response.name not in ("binomial", "beta_binomial", "ordinal", "multinomial"):
+        return endless
+    trials = frame.columns.get("trials", 1.0)
+    counts, outcome = np.broadcast_to(trials * frame.columns.get("freq_weights", 1.0), frame.nrows), y / trials
+    is_open = (outcome % 1 == 0).all(-1) & (outcome != outcome[:, :1]).any(-1)
+    root = np.nan_to_num(triangles.root(maximum.z[:, model.spans.theta], maximum.axes), nan=np.inf)
+    terms = [(term, factor) for factor in model.factors for term in factor.terms]
+    for (term, factor), span in zip(terms, triangles.term_spans, strict=True):
+        has_offset = frame.mean.offset is not None or responses.offsets is not None
+        is_far = is_open & (not has_offset or np.linalg.norm(root[:, span, span], axis=(1, 2)) > _DROWNING)
+        if (
+            is_far.any()
+            and not factor.direction * (model.response.name != "multinomial")
+            and (cells := _cells(term)) is not None
+        ):
+            some_row = np.zeros(cells.max() + 1, np.intp)
+            some_row[cells] = np.arange(frame.nrows)
+            agrees = (outcome == outcome[:, some_row[cells]]).all(-1) & (np.bincount(cells, counts).max() > 1)
+            endless[:, (span.start <= triangles.entries[0]) & (triangles.entries[0] < span.stop)] = (is_far & agrees)[
+                :, None
+            ]
+    return endless
+
+
+def _cells(term: RandomTerm) -> np.ndarray | None:
+    """Codes for the smallest sets of rows that the term can shift as one, and apart from all others."""
+    Z = term.design.matrix
+    if Z.shape[1] > 1 and len(kinds := np.unique(key := (Z @ np.cos(np.arange(Z.shape[1]))).round(9))) == Z.shape[1]:
+        return term.codes.astype(np.intp) * len(kinds) + np.searchsorted(kinds, key)  # An effect per level of a factor.
+    return term.codes if np.allclose(Z @ Z.mean(0), 1) else None

@@ -1,0 +1,271 @@
+"""Henderson's equations on the sparse factorization: the expansion of any linear mixed model.
+
+With P the residuals' precision and D = [X y], the modes M = H⁻¹Λ'Z'PD leave E = D - ZΛM. The Gram matrix is then
+E'PE + M'QM, in which nothing cancels, and it is stationary in M.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from scipy import sparse
+
+from jaxmle.covariance.precision import Precision
+from jaxmle.linalg.cholesky import Factor, factorize
+from jaxmle.linalg.indexing import gather
+from jaxmle.linalg.symbolic import analyse
+from jaxmle.numerics.arrays import Array, is_traced, namespace, pytree
+from jaxmle.numerics.dual import Dual
+from jaxmle.regression.gaussian import Expansion
+from jaxmle.regression.prior import Prior, Varying, in_turns
+from jaxmle.regression.system import System, times
+
+# The most numbers in the cross-products of D for all distinct entries of P.
+MOST_PRODUCTS = 2**25
+
+
+@pytree("residual_size")
+class Equations:
+    """`columns` is D'. The first `residual_size` coordinates are P's; with no P, Z'Z is `gram`."""
+
+    columns: Array
+    system: System | None
+    gram: Sequence[Array]
+    residual: Precision | None
+    residual_size: int
+
+    def solve(self, z: Array, prior: Prior) -> "Solved":
+        own = None if self.residual is None else self.residual.expand(z[: self.residual_size])
+        return Solved(self, prior, own and Varying(range(self.residual_size), own, self.residual.source))  # type: ignore[union-attr]
+
+    def expand(self, z: Array, prior: Prior) -> Expansion:
+        solved = self.solve(z, prior)
+        if self.system is None and solved.residual and not is_traced(z, self) and self._products is not None:
+            return _from_products(solved.residual, self._products, len(self.columns))
+        return solved.expansion()
+
+    @cached_property
+    def _products(self) -> np.ndarray | None:
+        """Subjects with the same visits share the entries of P, so a step need not go through the rows."""
+        assert self.residual is not None
+        source, (width, count) = self.residual.source, self.columns.shape
+        if (distinct := self.residual.entries.count) * width**2 > MOST_PRODUCTS or 2 * distinct > len(source):
+            return None
+        order = np.argsort(source, kind="stable")
+        starts, rows = np.r_[0, np.cumsum(np.bincount(source, minlength=distinct))], self.columns.T.copy()
+        left, right = self.residual.left[order], self.residual.right[order]
+        parts = [sparse.csr_array((own[left], right, starts), (distinct, count)) @ rows for own in self.columns]
+        return np.hstack(parts)
+
+
+def _from_products(residual: Varying, products: np.ndarray, width: int) -> Expansion:
+    value, slopes, curvature = residual.jet
+    assert curvature is not None
+    return Expansion(
+        value[-1],
+        (value[:-1] @ products).reshape(width, width),
+        slopes[:, -1],
+        (slopes[:, :-1] @ products).reshape(-1, width, width),
+        lambda weights: curvature(np.r_[products @ weights.ravel(), 1.0]),
+    )
+
+
+@dataclass(frozen=True)
+class Solved:
+    equations: Equations
+    prior: Prior
+    residual: Varying | None
+
+    @property
+    def system(self) -> System:
+        assert self.equations.system is not None
+        return self.equations.system
+
+    def precise(self, x: Array, entries: Array | None = None) -> Array:
+        """P times vectors, or a matrix of the same pattern."""
+        if (own := self.equations.residual) is None or self.residual is None:
+            return x
+        return times(own.left, own.right, self.residual.dual(None).value if entries is None else entries, x)
+
+    @cached_property
+    def gram(self) -> list[Dual]:
+        return self._gram(None)
+
+    @cached_property
+    def entries(self) -> Array:
+        return self.system.information(self.gram, *self.prior.duals()).value
+
+    @cached_property
+    def factor(self) -> Factor:
+        return factorize(self.system.plan, self.entries)
+
+    @cached_property
+    def volume(self) -> Factor | None:
+        return self.equations.system and self.system.volume_of(self.entries, self.factor)
+
+    @cached_property
+    def modes(self) -> Array:
+        return self.factor.solve(self.scaled(self.to_effects(self.precise(self.equations.columns)), True))
+
+    @cached_property
+    def errors(self) -> Array:
+        if self.equations.system is None:
+            return self.equations.columns
+        return self.equations.columns - self.system.to_rows(Dual(self.scaled(self.modes)))[0].value
+
+    @cached_property
+    def weighted(self) -> Array:
+        """V⁻¹ D."""
+        return self.precise(self.errors)
+
+    @cached_property
+    def scores(self) -> Array:
+        return self.to_effects(self.weighted)
+
+    def scaled(self, effects: Array, is_transposed: bool = False) -> Array:
+        return self.system.scale(self.prior.duals()[0], Dual(effects), is_transposed).value
+
+    def to_effects(self, rows: Array) -> Array:
+        return self.system.from_rows({0: Dual(rows)}).value
+
+    def expansion(self) -> Expansion:
+        xp, size, has_effects = (
+            namespace(self.equations, self.prior.roots, self.residual),
+            self.prior.size,
+            bool(self.equations.system),
+        )
+        logdet, gram = 0.0 if self.residual is None else self.residual.jet.value[-1], self.errors @ self.weighted.T
+        if has_effects:
+            gram = gram + self.modes @ self.system.prior_times(self.prior.duals()[1], Dual(self.modes)).value.T
+            logdet = (
+                logdet + self.prior.logdet + (0 * self.factor.logdet if self.volume is None else self.volume.logdet)
+            )
+        if not size:
+            return Expansion(logdet, gram, np.zeros(0), np.zeros((0, *gram.shape)), lambda _: np.zeros((0, 0)))
+        slopes, across = self._of_residual
+        if has_effects:
+            moved, _, shrunk = self._of_prior
+            slopes = slopes + shrunk @ self.modes.T - 2 * moved @ self.scores.T
+
+        def curvature(weights: Array) -> Array:
+            total = xp.concatenate([self._slopes(dz, weights).change for dz in self._turns])
+            if has_effects:
+                moved, turned, shrunk = self._of_prior
+                stiff = self.system.gram_times(self.gram, moved)
+                pulls = turned + self.scaled(across - stiff, True) - shrunk
+                inner = lambda a, b: (weights @ a).reshape(size, -1) @ b.reshape(size, -1).T
+                total += 2 * (inner(moved, stiff - 2 * across) - inner(pulls, self.factor.solve(pulls)))
+            return (total + total.T) / 2
+
+        is_plain = has_effects and self.residual is None and not self.prior.precisions
+        guess = (
+            (lambda residual: self.products(residual @ self.covariance_times(np.eye(size)), None)) if is_plain else None
+        )
+        return Expansion(logdet, gram, self._slopes(None, None).value, (slopes + slopes.mT) / 2, curvature, guess)
+
+    def covariance_times(self, dz: np.ndarray) -> Array:
+        """The changes of the effects' covariance, times Z'V⁻¹D."""
+        moved, turned, shrunk = (namespace(own).tensordot(dz, own, 1) for own in self._of_prior)
+        if self.prior.precisions:
+            turned = self._prior_factor.solve(turned - shrunk)
+        return moved + self.scaled(turned)
+
+    def products(self, effects: Array | None, rows: Array | None) -> Array:
+        """The inner products under V⁻¹ of the vectors Z effects - P⁻¹ rows. It runs on the host."""
+        total, pulled = 0.0, 0.0
+        if rows is not None:
+            total = rows @ self._residual_factor.solve(rows).T
+        if effects is not None:
+            across = 0 * effects if rows is None else self.to_effects(rows)
+            pulled = self.system.gram_times(self.gram, effects) - across
+            scaled = self.scaled(pulled, True)
+            total = total + effects @ pulled.T - across @ effects.T - scaled @ self.factor.solve(scaled).T
+        return total
+
+    @cached_property
+    def _prior_factor(self) -> Factor:
+        return prior_factor(self.system, self.prior)
+
+    @cached_property
+    def _residual_factor(self) -> Factor:
+        assert self.equations.residual is not None and self.residual is not None
+        return factor_of(self.equations.residual.left, self.equations.residual.right, self.residual.dual(None).value)
+
+    @property
+    def _turns(self) -> list[np.ndarray]:
+        residual, system = self.equations.residual, self.equations.system
+        return in_turns(
+            self.prior.size, (0 if residual is None else len(residual.left)) + (system.work if system else 0)
+        )
+
+    @cached_property
+    def _of_residual(self) -> tuple[Array, Array]:
+        """E' dP E, and Z' dP E."""
+        width, has_effects, parts = len(self.errors), bool(self.equations.system), []
+        for dz in in_turns(self.prior.size, self.errors.size * bool(self.residual)):
+            if self.residual is None or (change := self.residual.dual(dz).change) is None:
+                parts.append(
+                    (
+                        np.zeros((len(dz), width, width)),
+                        np.zeros((len(dz), 1, 1)) + (0 * self.scores if has_effects else 0),
+                    )
+                )
+            else:
+                moved = self.precise(self.errors, change[:, None])
+                parts.append(
+                    (moved @ self.errors.T, self.to_effects(moved) if has_effects else np.zeros((len(dz), 1, 1)))
+                )
+        slopes, across = (namespace(parts).concatenate(own) for own in zip(*parts, strict=True))
+        return slopes, across
+
+    @cached_property
+    def _of_prior(self) -> list[Array]:
+        """dΛ M, dΛ' Z'V⁻¹D and dQ M."""
+        roots, links = self.prior.duals(np.eye(self.prior.size))
+        widened = lambda own: Dual(own.value, None if own.change is None else own.change[:, None])
+        roots, modes = list(map(widened, roots)), Dual(self.modes)
+        parts = [
+            self.system.scale(roots, modes),
+            self.system.scale(roots, Dual(self.scores), True),
+            self.system.prior_times(links and widened(links), modes),
+        ]
+        return [np.zeros((self.prior.size, *self.modes.shape)) if own.change is None else own.change for own in parts]
+
+    def _gram(self, dz: np.ndarray | None) -> list[Dual]:
+        if self.residual is None:
+            return list(map(Dual, self.equations.gram))
+        return self.system.gram({(0, 0): self.residual.dual(dz)})
+
+    def _slopes(self, dz: np.ndarray | None, weights: Array | None) -> Dual:
+        """The log-determinant's gradient. Its change also has what the second derivatives of Λ, Q and P do to the Gram."""
+        size = self.prior.size
+        total, of_rows = Dual(np.zeros(size), None if dz is None else 0 * dz), None
+        pairs = lambda x, left, right: Dual((gather(weights @ x, left) * gather(x, right)).sum(0))
+        if self.volume is not None:
+            (roots, links), gram = self.prior.duals(dz), self.gram if dz is None else self._gram(dz)
+            information = Dual(self.entries) if dz is None else self.system.information(gram, roots, links)
+            inverse, of_roots, of_links = self.system.logdet_slopes(self.volume, information, gram, roots)
+            if weights is not None and any(own.jet.curvature for own in (*self.prior.roots, *self.prior.precisions)):
+                outer = self.system.outer(Dual(weights @ self.scores), Dual(self.modes))
+                of_roots = [own + Dual(-2 * more.value.sum(0)) for own, more in zip(of_roots, outer, strict=True)]
+                of_links = of_links + pairs(self.modes, *self.system.links)
+            total += self.prior.pull(of_roots, of_links, 1.0, dz)
+            of_rows = self.residual and self.system.gram_slopes(inverse)[0, 0]
+        if (own := self.equations.residual) is not None and self.residual is not None:
+            plain = Dual(np.zeros(len(own.left))) if weights is None else pairs(self.errors, own.left, own.right)
+            total += self.residual.pull(plain + (of_rows or 0), 1.0, dz, size)
+        return total
+
+
+def factor_of(left: np.ndarray, right: np.ndarray, values: np.ndarray) -> Factor:
+    return factorize(analyse(left, right, left.max() + 1), values)
+
+
+def prior_factor(system: System, prior: Prior) -> Factor:
+    """Of Q, with 1 for a flat effect."""
+    links, count = prior.duals()[1], system.pair_spans[0].start
+    has_links = np.bincount(system.links[0], minlength=system.size) > 0
+    return factor_of(
+        system.left[:count], system.right[:count], np.r_[1.0 * ~has_links, [] if links is None else links.value]
+    )

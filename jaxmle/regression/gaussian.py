@@ -1,0 +1,115 @@
+"""The likelihood of a linear mixed model, from log det V and the Gram matrix [X y]' V⁻¹ [X y] with their derivatives."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from jaxmle.linalg.cholesky import inverse_root
+from jaxmle.numerics.arrays import Array, namespace, pytree
+from jaxmle.regression.prior import Aux, Covariance, Prior
+from jaxmle.solver.newton import Point
+
+
+class Expansion(NamedTuple):
+    """`curvature(weights)` is the Hessian of log det + sum(weights * Gram)."""
+
+    logdet: Array
+    gram: Array
+    logdet_slopes: Array
+    gram_slopes: Array
+    curvature: Callable[[Array], Array]
+    # For a residual's weights on [X y], the average information; a guess that costs no change of the inverse.
+    guess: Callable[[Array], Array] | None = None
+
+
+class Source(Protocol):
+    def expand(self, z: Array, prior: Prior) -> Expansion: ...
+
+
+class Profile(NamedTuple):
+    """The coefficients and the variance that are best at some coordinates, and what their covariance needs."""
+
+    coef: Array
+    variance: Array
+    inverse: Array  # (X' V⁻¹ X)⁻¹
+    gram_slopes: Array
+
+
+@pytree("width", "is_relative", "is_full")
+class Gaussian:
+    """The source holds the response as `(y - X @ shift) / scale`, and X has `width` columns.
+
+    The coordinates are those of the covariances. If `is_relative`, V is their matrix times sigma², which is profiled
+    out as the coefficients are. If `is_full`, nothing is: the coordinates begin with the coefficients and log sigma.
+    The method is a number, so that REML and ML share a program.
+    """
+
+    source: Source
+    covariances: Sequence[Covariance]
+    shift: Array
+    scale: Array
+    dof: Array
+    reml: Array
+    width: int
+    is_relative: bool
+    is_full: bool = False
+
+    def first_aux(self, z: Array, axes: Array) -> Aux:
+        p, zeros = self.width, lambda *shape: np.zeros((*shape, *z.shape[1:]))
+        return Aux(
+            axes, 0 * z, () if self.is_full else Profile(zeros(p), zeros(), zeros(p, p), zeros(len(z), p + 1, p + 1))
+        )
+
+    def evaluate(self, z: Array, aux: Aux, is_exact: bool = True) -> Point:
+        xp, p, dof = namespace(z, aux, self.shift), self.width, self.dof
+        own = z[(p + self.is_relative) * self.is_full :]
+        logdet, gram, logdet_slopes, slopes, curvature, guess = self.source.expand(
+            own, Prior.at(self.covariances, own, aux.axes)
+        )
+        fixed_logdet, inverse = invert(gram[:p, :p])
+        coef = (z[:p] - self.shift) / self.scale if self.is_full else inverse @ gram[:p, p]
+        residual = xp.concatenate([-coef, xp.ones(1)])
+        variance = residual @ gram @ residual / dof if self.is_relative else xp.ones(())
+        if self.is_full and self.is_relative:
+            variance = xp.exp(2 * z[p]) / self.scale**2
+        pull, pulls = gram @ residual / variance, slopes @ residual / variance
+        squares, growth, moved = pull @ residual, pulls @ residual, inverse @ slopes[:, :p, :p]
+        deviance = logdet + self.reml * fixed_logdet + dof * xp.log(2 * np.pi * variance * self.scale**2) + squares
+        of_fixed = np.eye(p + 1, p) @ inverse @ np.eye(p, p + 1) * self.reml
+        weights = of_fixed + residual[:, None] * residual / variance
+        gradient = -(logdet_slopes + (slopes * weights).sum((1, 2))) / 2
+        if is_exact or guess is None:
+            flat = (len(own), p * p)
+            information = (curvature(weights) - self.reml * moved.reshape(flat) @ moved.mT.reshape(flat).T) / 2
+            information = information - (not self.is_full) * variance * pulls[:, :p] @ inverse @ pulls[:, :p].T
+        else:
+            information = guess(residual) / variance / 2
+        if not self.is_full:
+            information = information - self.is_relative * growth[:, None] * growth / dof / 2
+            return Point(
+                -deviance / 2,
+                gradient,
+                -information,
+                Aux(aux.axes, -growth / 2, Profile(coef, variance, inverse, slopes)),
+            )
+
+        pull, pulls, kept = (
+            pull[:p] / self.scale,
+            pulls[:, :p] / self.scale,
+            np.r_[: p + self.is_relative, p + 1 : p + 1 + len(own)],
+        )
+        rows: list[Any] = [
+            [gram[:p, :p] / variance / self.scale**2, 2 * pull[:, None], -pulls.T],
+            [2 * pull[None], 2 * squares[None, None], -growth[None]],
+            [-pulls, -growth[:, None], information],
+        ]
+        return Point(
+            -deviance / 2, xp.hstack([pull, squares - dof, gradient])[kept], -xp.block(rows)[kept][:, kept], aux
+        )
+
+
+def invert(matrix: Array) -> tuple[Array, Array]:
+    """The log-determinant and the inverse, or NaN."""
+    root = inverse_root(matrix[None])[0] if len(matrix) else matrix
+    return -2 * namespace(root).log(root.diagonal()).sum(), root @ root.T

@@ -1,0 +1,443 @@
+"""Fit a regression of any density: directly, by Laplace's method, or by quadrature."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from jaxmle.numerics.dual import Dual
+from jaxmle.objective.quadrature import MOST_POINTS
+from jaxmle.objective.rows import Rows, summed
+from jaxmle.regression.endless import without_false_maxima
+from jaxmle.regression.independent import Independent
+from jaxmle.regression.laplace import AtMode, Laplace, higher_derivatives
+from jaxmle.regression.limits import Limits, barrier_weights
+from jaxmle.regression.maximum import Maximum, Method, Responses, from_search
+from jaxmle.regression.penalty import penalized
+from jaxmle.regression.posterior import Posterior
+from jaxmle.regression.prior import Covariance
+from jaxmle.regression.quadrature import Quadrature
+from jaxmle.regression.running import Objectives, Runner
+from jaxmle.regression.search import Found, Search, Variances, other_ranges
+from jaxmle.regression.specification import Specification
+from jaxmle.regression.start import FLOOR
+from jaxmle.regression.system import Block, System, build_system
+from jaxmle.solver import status
+from jaxmle.solver.newton import new_task
+from jaxmle.solver.verdict import judge
+from jaxmle.tracing.rowwise import rowwise
+
+# The start is taken from at most this many rows, or 20 per coefficient, and then improved on a sixteenth of them all.
+START_ROWS, SHARE = 4_000, 16
+# A model is cheap to climb again if a step goes through at most this many numbers.
+CHEAP = 40_000
+# On the scale of a log or a logit, the largest standard deviation to start from.
+LARGEST_START = 1.2
+
+
+@dataclass(frozen=True, eq=False)
+class GeneralEstimator:
+    model: Specification
+    method: Method
+
+    def solve(self, responses: Responses, capacity: int, device: Any, start: Any = None) -> Maximum:
+        """`start` has the coordinates, and the axes unless the variances are to be found as usual."""
+        model, first = self.model, self._integrated
+        rows, own, is_valid = self._rows(responses)
+        z = self._start(rows, responses) if start is None else start[0]
+        budget = np.where(is_valid, self.method.max_steps, 0).astype(np.int32)
+        if start is None or (axes := start[1]) is None:
+            z = self._without_effects(rows, own, z, budget, capacity, device) if self.system else z
+            z, axes = self._with_variances(rows, own, z)
+        objectives = self._objectives(rows, own, z[:, self._order[:first]])
+        run, free = Runner(objectives, capacity, device), z[:, self._order[first:]].T
+        task = new_task(
+            free,
+            0,
+            model.edges[self._order[first:], None],
+            objectives.objective.first_aux(free, np.moveaxis(axes, 0, -1)),
+        )
+        found = self._search(run, task._replace(budget=budget), rows, own)
+
+        lead, cov = z[:, self._order[:first]], np.zeros((len(z), first, first))
+        if first:
+            modes, is_found = found.verdict.fit.point.aux.inner, found.verdict.converged[:, None, None]
+            lead, cov = lead + modes.u[-first:].T, np.where(is_found, modes.covariance.T, np.eye(first))
+        maximum = self._in_order(from_search(model, found, free.T, lead, np.linalg.cholesky(cov)))
+        code = np.where(is_valid, maximum.status, status.INVALID)
+        maximum = maximum._replace(status=code, loglik=np.where(is_valid, maximum.loglik + self._constant, np.nan))
+        if self._is_penalized:
+            maximum = maximum._replace(loglik=maximum.loglik + [objectives.objective.penalty(own) for own in maximum.z])
+        return without_false_maxima(model, self._with_limits(maximum, responses), responses)
+
+    def surface(self, responses: Responses) -> tuple[Objectives, np.ndarray]:
+        """The objective in the `free` coordinates, and the usual start of all."""
+        rows, own, _ = self._rows(responses)
+        z = self._with_variances(rows, own, self._start(rows, responses))[0]
+        return self._objectives(rows, own, z[:, self._order[: self._integrated]]), z
+
+    def own_start(self) -> np.ndarray:
+        return self._start(self.own_rows, Responses(np.zeros((1, 0))))
+
+    def pearson(self, maximum: Maximum, posterior: Posterior | None) -> float:
+        """The dispersion of a quasi-likelihood."""
+        frame, rows, family = self.model.frame, self.own_rows, self.model.response.family  # type: ignore[attr-defined]
+        eta = rows.predictors(maximum.z)[0] + (
+            posterior.system.to_rows(Dual(posterior.modes))[0].value if posterior else 0
+        )
+        scores, counts = rows.derivatives([eta], [(0,)])[0,], frame.columns.get("freq_weights", 1.0)
+        information = rowwise(_information, family)(eta, frame.columns.get("trials", 1.0))
+        return float((scores**2 / information / counts).sum() / (frame.nobs - frame.mean.fixed.rank or np.nan))
+
+    def posterior(self, maximum: Maximum) -> Posterior | None:
+        if not self.model.blocks:
+            return None
+        at = self.at_mode(maximum)
+        system, u = at.objective.system, Dual(at.u, at.path)
+        effects = system.scale(at.prior.duals(np.eye(len(at.z)))[0], u)
+        return Posterior(system, at.factor, at.prior.duals()[0], effects.value, np.nan_to_num(effects.change))
+
+    def row_scores(self, maximum: Maximum) -> dict[int, np.ndarray]:
+        """The slope of the objective in each direction of each row."""
+        if self.model.blocks:
+            return {k: own.value for k, own in enumerate(self.at_mode(maximum).slopes(None).of_rows)}
+        found = self.own_rows.derivatives(self.own_rows.predictors(maximum.z))
+        return {index[0]: values for index, values in found.items() if len(index) == 1}
+
+    def at_mode(self, maximum: Maximum) -> AtMode:
+        """For the model's own response, with all the dense coefficients given."""
+        laplace = Laplace(self.own_rows, self._plain_system, self.model.covariances, 0, self._tilts)
+        return laplace.at_mode(maximum.z, laplace.first_aux(maximum.z, maximum.axes))
+
+    @cached_property
+    def own_rows(self) -> Rows:
+        y = self.model.frame.response
+        rows, own, _ = self._rows(Responses(np.zeros((1, 0)) if y is None else y[None]))
+        return Objectives(rows, own, 0).member(0)
+
+    @cached_property
+    def system(self) -> System | None:
+        model = self.model
+        names = [name for name in self.method.reml if model.spans.coefficients[name]]
+        directions = {name: k for k, name in enumerate(model.frame.predictors)}
+        matrices = {directions[name]: model.frame.predictors[name].fixed.matrix.T for name in names}
+        blocks = model.blocks + [Block(k, len(X), 1, None, X, is_flat=True) for k, X in matrices.items()]
+        return build_system(blocks, bool(self.method.reml)) if blocks else None
+
+    @cached_property
+    def work(self) -> int:
+        """The numbers that one step goes through."""
+        return self.model.frame.nrows + (self.system.work if self.system else 0)
+
+    @property
+    def free(self) -> np.ndarray:
+        """The coordinates of the objective."""
+        return self._order[self._integrated :]
+
+    @cached_property
+    def _plain_system(self) -> System:
+        return build_system(self.model.blocks, False) if self.method.reml or not self.system else self.system
+
+    @property
+    def _tilts(self) -> bool:
+        return bool(self.model.wide_blocks and self.model.effects and not self.method.reml)
+
+    @property
+    def _is_penalized(self) -> bool:
+        return self.method.firth or self.method.penalty is not None
+
+    @cached_property
+    def _order(self) -> np.ndarray:
+        """The coordinates, with those first that REML integrates out."""
+        lead = [k for name in self.method.reml for k in self.model.spans.coefficients[name]]
+        return np.r_[lead, np.setdiff1d(np.arange(self.model.spans.size), lead)].astype(int)
+
+    @property
+    def _integrated(self) -> int:
+        return sum(len(self.model.spans.coefficients[name]) for name in self.method.reml)
+
+    @property
+    def _constant(self) -> float:
+        """REML's prior is flat in the user's coefficients."""
+        designs = [self.model.frame.predictors[name].fixed for name in self.method.reml]
+        return sum(own.log_det + own.rank * np.log(2 * np.pi) / 2 for own in designs)
+
+    def _in_order(self, maximum: Maximum) -> Maximum:
+        back = np.argsort(self._order)
+        return maximum._replace(
+            **{name: getattr(maximum, name)[:, back] for name in ("z", "side", "root", "blamed", "direction")}
+        )
+
+    @cached_property
+    def _barriers(self) -> dict[str, np.ndarray]:
+        """The rows' weights, for each predictor that can reach a limit in some of them."""
+        model, frame = self.model, self.model.frame
+        return {
+            name: barrier_weights(predictor.fixed.matrix, frame.columns.get("freq_weights", 1.0))
+            for name, predictor in frame.predictors.items()
+            if model.response.has_limit(name, frame.is_mixed) and name not in model.constants and predictor.fixed.width
+        }
+
+    def _unit(self, y: np.ndarray) -> np.ndarray:
+        """What a barrier measures sigma against."""
+        spread = np.where(np.isfinite(y), y, 0).std(-1, keepdims=True)
+        return np.where((spread > 0) & (self.model.response.name != "lognormal"), spread, 1.0)
+
+    def _rows(self, responses: Responses) -> tuple[Rows, list[np.ndarray], np.ndarray]:
+        """In all the coordinates; which of their arrays have a row per response; and which responses are valid."""
+        model, frame, y = self.model, self.model.frame, np.asarray(responses.values)
+        is_valid = model.response.is_valid(frame, y).all(-1)
+        y = y if is_valid.all() else np.where(is_valid[:, None], y, np.nan)
+        columns = model.response.columns(frame, y) | self._barriers
+        if self._barriers:
+            columns["unit"] = self._unit(y) + np.zeros(frame.nrows)
+        if (
+            weights := frame.columns.get("freq_weights") if responses.weights is None else responses.weights
+        ) is not None:
+            columns["freq_weights"] = weights
+        designs, offsets = (
+            [own[k] for own in ((p.fixed.matrix, p.offset) for p in frame.predictors.values())] for k in (0, 1)
+        )
+        own = [
+            values
+            for name, values in columns.items()
+            if values.ndim > 1 and name not in frame.columns.keys() - {"freq_weights"}
+        ]
+        if responses.offsets is not None:
+            own.append(responses.offsets + (0.0 if offsets[0] is None else offsets[0]))
+            offsets[0] = own[-1]
+        names, spans = tuple(frame.predictors), tuple(model.spans.coefficients.values())
+        if count := model.response.thresholds:
+            picks = [1.0 * (y[..., None] == np.arange(first, first + count)) for first in (2, 1)]
+            names, spans, designs, own = (
+                (*names, "lower", "upper"),
+                (*spans, *[model.spans.thresholds] * 2),
+                designs + picks,
+                own + picks,
+            )
+        spans += tuple(range(k, k + 1) for k in model.spans.scalars)
+        designs, offsets = (each + [None] * (len(spans) - len(each)) for each in (designs, offsets))
+        program, read, shared = model.response.density(names, tuple(columns))
+        random = sorted(
+            {own.direction for own in model.effects} | {k for k, name in enumerate(names) if name in self.method.reml}
+        )
+        random = random and sorted({*random, *(own.direction for own in model.wide_blocks)})
+        higher = higher_derivatives(len(spans), random) if self.method.quadrature == 1 else ()
+        return (
+            Rows(program, spans, frame.nrows, designs, offsets, [columns[name] for name in read], shared, higher),
+            own,
+            is_valid,
+        )
+
+    def _objectives(self, rows: Rows, own: list[np.ndarray], lead: np.ndarray) -> Objectives:
+        """The coefficients that REML integrates out become effects, measured from `lead`."""
+        model, nodes = self.model, self.method.quadrature
+        if self._integrated:
+            places, spans, offsets, first = (
+                np.argsort(self._order) - self._integrated,
+                list(rows.spans),
+                list(rows.offsets),
+                0,
+            )
+            designs = list(rows.designs)
+            for name in self.method.reml:
+                k, X = list(model.frame.predictors).index(name), model.frame.predictors[name].fixed.matrix
+                offsets[k] = lead[:, first : (first := first + X.shape[1])] @ X.T + (
+                    0.0 if offsets[k] is None else offsets[k]
+                )
+                spans[k], designs[k], own = range(0), X[:, :0], [*own, offsets[k]]
+            spans = [range(places[span.start], places[span.start] + len(span)) if span else range(0) for span in spans]
+            rows = replace(rows, spans=tuple(spans), designs=designs, offsets=offsets)
+        objective: Any = Independent(rows)
+        if self.system:
+            covariances = model.covariances + [Covariance()] * (len(self.system.shapes) - len(model.covariances))
+            objective = Laplace(rows, self.system, covariances, self._integrated, self._tilts)
+        if nodes > 1:
+            self._require_one_factor()
+            objective = Quadrature(objective, model.effects[0].codes.astype(np.intp), nodes)
+        objective = penalized(objective, model, self.method) if self._is_penalized else objective
+        numbers = self.work * (1 + (model.spans.size if self.system else 1))
+        return Objectives(objective, own, numbers, not model.wide_blocks and (self.work < CHEAP or not self.system))
+
+    def _require_one_factor(self) -> None:
+        effects, nodes = self.model.effects, self.method.quadrature
+        if self.method.reml:
+            raise ValueError(
+                f"quadrature={nodes} needs effects that fall into small independent blocks, but the fixed effects that "
+                "reml integrates out tie them together. Drop reml, or use quadrature=1."
+            )
+        is_plain = all(own.block.codes is own.codes and own.block.links is None for own in effects)
+        if (
+            self.model.wide_blocks
+            or not is_plain
+            or any(not np.array_equal(own.codes, effects[0].codes) for own in effects)
+        ):
+            raise ValueError(
+                f"quadrature={nodes} needs effects that fall into small independent blocks: one grouping factor, with no "
+                "known covariance and no fixed factor of many levels. Use quadrature=1, Laplace's approximation."
+            )
+        if nodes ** (width := sum(own.block.width for own in effects)) > MOST_POINTS:
+            raise ValueError(
+                f"quadrature={nodes} would take {nodes}^{width} points for each group; the limit is {MOST_POINTS:,}."
+            )
+
+    def _start(self, rows: Rows, responses: Responses) -> np.ndarray:
+        model, frame, count = self.model, self.model.frame, len(responses.values)
+        size = max(START_ROWS, 20 * frame.mean.fixed.width)
+        some = np.random.default_rng(0).integers(frame.nrows, size=size) if frame.nrows > 2 * size else slice(None)
+        columns = model.response.columns(frame, np.asarray(responses.values))
+        d, z = (
+            {name: values[..., some] for name, values in columns.items() if name in ("y", "trials")},
+            np.zeros((count, model.spans.size)),
+        )
+        weights = np.prod(
+            [
+                np.ones(frame.nrows)[some],
+                *(frame.columns[k][some] for k in frame.columns.keys() & {"trials", "freq_weights", "var_weights"}),
+            ],
+            0,
+        )
+
+        def project(name: str, target: Any) -> np.ndarray:
+            """By the normal equations, since the design is near orthonormal. A column that these rows lack gets zero."""
+            k = list(frame.predictors).index(name)
+            X, offset = (
+                frame.predictors[name].fixed.matrix[some],
+                0.0 if rows.offsets[k] is None else rows.offsets[k][..., some],
+            )  # type: ignore[index]
+            weighted = X.T * (weights / weights.sum())
+            coef = (target - offset + 0 * weights) @ np.linalg.solve(
+                weighted @ X + 1e-13 * np.eye(X.shape[1]), weighted
+            ).T
+            z[:, model.spans.coefficients[name]] = coef
+            return coef @ X.T + offset
+
+        found, (layout, settings) = model.response.start(d, weights, project), model.response.layout
+        z[:, model.spans.thresholds] = found.get("thresholds", 0.0)
+        if model.spans.scalars:
+            pairs = zip(layout.entries, settings, strict=True)
+            z[:, model.spans.scalars] = layout.start([s._replace(start=found.get(e.name, s.start)) for e, s in pairs])
+        return z
+
+    def _without_effects(
+        self, rows: Rows, own: list[np.ndarray], z: np.ndarray, budget: np.ndarray, capacity: int, device: Any
+    ) -> np.ndarray:
+        """The start, moved to the maximum of the dense fixed part on some of the rows, where that has one."""
+        size, count = self.model.spans.scalars.stop, max(4 * START_ROWS, 100 * z.shape[1], rows.count // SHARE)
+        if rows.count > 2 * count and len(z) == 1:
+            rows = (
+                Objectives(rows, own, 0)
+                .member(0)
+                .take(np.sort(np.random.default_rng(0).integers(rows.count, size=count)), count)
+            )
+        task = new_task(z[:, :size].T, 0, self.model.edges[:size, None])._replace(budget=np.minimum(budget, 30))
+        fit = Runner(Objectives(Independent(rows), own, rows.count), capacity, device)(task)
+        is_sure = (fit.outcome == status.INTERIOR) & (
+            np.where(task.constrained, (fit.root**2).sum(1), 0).max(0, initial=0) < 4
+        )
+        return np.hstack([np.where(is_sure, fit.z, task.z).T, z[:, size:]])
+
+    def _with_variances(self, rows: Rows, own: list[np.ndarray], z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """From the spread of each level's score. The axes' unit is the error with which one row measures a predictor."""
+        model, z, shape = self.model, z.copy(), (len(z), rows.count)
+        if not model.effects:
+            return z, np.zeros((len(z), 0, 0))
+        is_own = lambda array: any(array is each for each in own)
+        parts = ((z[:, span], X) for span, X in zip(rows.spans, rows.designs, strict=True))
+        etas = [
+            part if X is None else np.einsum("mk,mnk->mn", part, X) if is_own(X) else part @ X.T for part, X in parts
+        ]
+        etas = [eta if offset is None else eta + offset for eta, offset in zip(etas, rows.offsets, strict=True)]
+        columns = [c.ravel() if is_own(c) else np.concatenate([c] * len(z)) for c in rows.columns]
+        wanted = [(own.direction,) * order for own in model.effects for order in (1, 2)]
+        found = replace(rows, count=len(z) * rows.count, columns=columns).derivatives(
+            [np.broadcast_to(eta, shape).ravel() for eta in etas], wanted
+        )
+        is_bounded = model.response.name and model.response.link.name in ("log", "logit", "probit", "cloglog")
+        units, variances = [], []
+        for effects in model.effects:
+            scores, bends = (
+                np.nan_to_num(found.get((effects.direction,) * k, np.zeros(shape)).reshape(shape)) for k in (1, 2)
+            )
+            weights = np.where(bends.mean(1, keepdims=True) < 0, abs(bends), scores**2)
+            unit = np.where(weights.any(1), weights.mean(1), 1.0) ** -0.5
+            loadings = getattr(effects, "columns", np.ones((1, 1)))[:, None]
+            codes = effects.codes if hasattr(effects, "columns") else effects.cells[0]  # type: ignore[union-attr]
+            total, information = (
+                summed(codes, each, codes.max() + 1) for each in (loadings * scores, loadings**2 * weights)
+            )
+            damped = (information + information.mean(-1, keepdims=True) / 2 + 1e-300) ** -2
+            variance = ((total**2 - information) * damped).sum(-1) / (information**2 * damped).sum(-1)
+            siblings = sum(other.direction == effects.direction for other in model.effects)
+            variance = np.fmax(variance / siblings**0.5, 10 * FLOOR * unit**2 * min(1, (codes.max() + 1) / rows.count))
+            variances.append(
+                np.minimum(variance, LARGEST_START**2 / len(variance))
+                if is_bounded or (effects.direction and model.response.name)
+                else variance
+            )
+            units.append(np.broadcast_to(unit, variance.shape))
+        count = len(model.factors)
+        for field, span, variance in zip(model.fields, model.spans.fields, variances[count:], strict=True):
+            z[:, span] = field.structure.start(None, variance[0])
+        unit, variance = (np.concatenate([np.zeros((0, len(z))), *each[:count]]).T for each in (units, variances))
+        z[:, model.spans.theta] = (np.sqrt(variance) / unit)[:, model.triangles.entries[0]] * np.equal(
+            *model.triangles.entries
+        )
+        return z, model.axes(np.tile(np.eye(model.triangles.size), (len(z), 1, 1)), unit)
+
+    def _search(self, run: Runner, task: Any, rows: Rows, own: list[np.ndarray]) -> Found:
+        model, is_kinked, no = self.model, self.model.response.is_kinked, np.zeros(len(task.budget), bool)
+        if not model.effects:
+            near = None
+            if not self.system and rows.count > 16 * START_ROWS and len(no) == 1:
+                near = self._without_effects(rows, own, task.z.T, task.budget, 1, None).T
+            verdict = judge(run, task, is_kinked, near)
+            if near is not None and verdict.status[0] >= status.UNIDENTIFIED:  # A subsample must not decide the answer.
+                verdict = judge(run, task, is_kinked)
+            return Found(verdict, np.zeros((0, len(no)), bool), no, no, no)
+        first, counts = self._integrated, np.array([own.count for own in model.factors for _ in own.effects], float)
+        structures = [(own.structure, span) for own, span in zip(model.fields, model.spans.fields, strict=True)]
+        variances = Variances(
+            model.triangles,
+            counts,
+            np.minimum(1, counts / rows.count),
+            [range(span.start - first, span.stop - first) for span in model.spans.fields],
+            [own[first:] for own in other_ranges(structures, model.spans.size)],
+            self.work <= CHEAP,
+            False,
+            lambda: False,
+            is_kinked=is_kinked,
+        )
+        is_plain = self.method.quadrature == 1 and not self._is_penalized and not model.fields
+        near = run.head_start(task) if is_plain and self.work > CHEAP else None
+        return Search(run, task if near is None else task._replace(aux=near.aux), variances, near and near.z).finish()
+
+    def _with_limits(self, maximum: Maximum, responses: Responses) -> Maximum:
+        if not self._barriers:
+            return maximum
+        model, found, unit = self.model, [], self._unit(np.asarray(responses.values))
+        for name, weights in self._barriers.items():
+            predictor, span = model.frame.predictors[name], model.spans.coefficients[name]
+            eta = maximum.z[:, span] @ predictor.fixed.matrix.T + (
+                0.0 if predictor.offset is None else predictor.offset
+            )
+            depths = rowwise(type(model.response).depth, model.response, name)(eta, unit)
+            found.append(
+                (
+                    slice(span.start, span.stop),
+                    predictor.fixed.matrix,
+                    weights * model.frame.columns.get("freq_weights", 1.0),
+                    *depths,
+                )
+            )
+        limits = Limits.find(maximum.root @ maximum.root.mT, found)
+        is_held = limits.axes.any((1, 2)) & (maximum.status == status.INTERIOR)
+        code = np.where(is_held, status.BOUNDARY, maximum.status)
+        return maximum._replace(
+            root=limits.others @ maximum.root, loglik=maximum.loglik + limits.gain, status=code, limits=limits
+        )
+
+
+def _information(family: Any, eta: Any, trials: Any) -> Any:
+    return family.information(eta, trials=trials)

@@ -1,0 +1,107 @@
+"""A QR decomposition of a factor's design within each of its levels, for all levels at once."""
+
+import numpy as np
+from scipy import sparse
+
+# Within a level, a column is aliased if the earlier ones leave this small a share of its squared length.
+_ALIASED = 1e-24
+# If they leave this share in every level, R is accurate from Z'Z, and Q need not be formed.
+_INDEPENDENT = 5e-3
+
+
+def by_level(spread: sparse.csc_array, count: int, others: np.ndarray) -> np.ndarray:
+    """Each level's products of some spread columns with `others` (rows, m), in shape (columns, levels, m)."""
+    return (spread @ others).reshape(spread.shape[0] // count, count, others.shape[1])
+
+
+class LevelQR:
+    """`triangle` (width, levels, width) is R, with a zero row where a level lacks rank.
+
+    `columns` (width, rows) is Q if `explicit`. Otherwise it is the design itself, which saves most passes over it.
+    """
+
+    def __init__(self, codes: np.ndarray, count: int, columns: np.ndarray) -> None:
+        self.codes, self.count, self.columns = codes, count, columns
+        self.explicit = not self._from_cross_products()
+        if self.explicit:
+            self._by_gram_schmidt()
+        self.rank = np.count_nonzero(np.einsum("aja->aj", self.triangle))
+
+    def coordinates(self, others: np.ndarray) -> np.ndarray:
+        """Q' times `others` (rows, m), in shape (width, levels, m)."""
+        products = by_level(self.spread, self.count, others)
+        for j in () if self.explicit else range(len(products)):
+            for i in range(j):
+                products[j] -= self.triangle[i, :, j, None] * products[i]
+            products[j] /= self.triangle[j, :, j, None]
+        return products
+
+    def split(self, others: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Their coordinates, and what is left of them."""
+        explained = self.explained(coordinates := self.coordinates(others))
+        return coordinates, np.subtract(others, explained, out=explained)
+
+    def explained(self, coordinates: np.ndarray) -> np.ndarray:
+        """Q times them."""
+        slopes = coordinates.copy()
+        for j in () if self.explicit else reversed(range(len(slopes))):
+            slopes[j] /= self.triangle[j, :, j, None]
+            slopes[:j] -= self.triangle[:j, :, j, None] * slopes[j]
+        return self.spread.T @ slopes.reshape(self.spread.shape[0], slopes.shape[-1])
+
+    def _spread(self) -> sparse.csc_array:
+        """Z': each column split into a row for each level."""
+        width, nrows = self.columns.shape
+        rows = np.empty((nrows, width), np.int32)
+        for j in range(width):
+            np.add(self.codes, j * self.count, out=rows[:, j])
+        starts = np.arange(nrows + 1, dtype=np.int32) * width
+        return sparse.csc_array((self.columns.T.ravel(), rows.ravel(), starts), shape=(width * self.count, nrows))
+
+    def _from_cross_products(self) -> bool:
+        self.spread = self._spread()
+        self.triangle = rows = by_level(self.spread, self.count, self.columns.T)
+        for j, row in enumerate(rows):
+            least = _INDEPENDENT * row[:, j]
+            for earlier in rows[:j]:
+                row -= earlier[:, j, None] * earlier
+            if not (row[:, j] > least).all():
+                return False
+            row /= np.sqrt(row[:, j, None])
+            row[:, :j] = 0.0
+        return True
+
+    def _by_gram_schmidt(self) -> None:
+        width, codes, self.columns = len(self.columns), self.codes.astype(np.intp), self.columns.copy()
+        self.triangle = np.zeros((width, self.count, width))
+        for j, column in enumerate(self.columns):
+            for i in [*range(j)] * 2:  # What is left is orthogonal to rounding only the second time.
+                overlap = np.bincount(codes, self.columns[i] * column, self.count)
+                column -= overlap[codes] * self.columns[i]
+                self.triangle[i, :, j] += overlap
+            square = np.bincount(codes, column * column, self.count)
+            independent = square > _ALIASED * np.square(self.triangle[:, :, j]).sum(axis=0)
+            self.triangle[j, :, j] = length = np.sqrt(square) * independent
+            column *= np.divide(1.0, length, out=np.zeros_like(length), where=independent)[codes]
+        self.spread = self._spread()
+
+
+class Rotation:
+    """The same for effects of covariance K, turned by its eigenvectors into independent ones of one level each."""
+
+    def __init__(self, levels: LevelQR, known: np.ndarray) -> None:
+        lengths = levels.triangle[0, :, 0]
+        seen = np.flatnonzero(lengths)
+        values, vectors = np.linalg.eigh(known[np.ix_(seen, seen)] * lengths[seen] * lengths[seen, None])
+        is_kept = values > 1e-13 * values[-1]
+        self._levels, self._seen, self._vectors = levels, seen, vectors[:, is_kept]
+        self.count = self.rank = int(is_kept.sum())
+        self.triangle = np.sqrt(values[is_kept])[None, :, None]
+
+    def coordinates(self, others: np.ndarray) -> np.ndarray:
+        return (self._vectors.T @ self._levels.coordinates(others)[0, self._seen])[None]
+
+    def split(self, others: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        coordinates, kept = self.coordinates(others), np.zeros((1, self._levels.count, others.shape[1]))
+        kept[0, self._seen] = self._vectors @ coordinates[0]
+        return coordinates, others - self._levels.explained(kept)

@@ -1,0 +1,300 @@
+"""Fit a linear mixed model: by cross-products if it has one grouping factor, and otherwise by Henderson's equations."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from jaxmle.numerics.dual import Dual
+from jaxmle.regression.equations import Equations, Solved
+from jaxmle.regression.gaussian import Gaussian
+from jaxmle.regression.information import unidentified
+from jaxmle.regression.levels import LevelQR, Rotation
+from jaxmle.regression.maximum import Maximum, Method, Responses, from_search
+from jaxmle.regression.posterior import Posterior
+from jaxmle.regression.prior import Prior
+from jaxmle.regression.reduction import Reduction
+from jaxmle.regression.running import Objectives, Runner
+from jaxmle.regression.search import Search, Variances, other_ranges
+from jaxmle.regression.specification import Specification
+from jaxmle.regression.start import moment_start
+from jaxmle.regression.system import System, build_system
+from jaxmle.solver import status
+from jaxmle.solver.newton import new_task
+
+# A model is cheap to climb again if a step goes through at most this many numbers, and dear past the second.
+CHEAP, DEAR = 200_000, 1_000_000
+# Past these ratios of a variance to sigma², with one factor and with more, rounding errors show.
+_RESOLVED = 2e14, 3e10
+
+
+@dataclass(frozen=True, eq=False)
+class LinearEstimator:
+    model: Specification
+    method: Method
+
+    def solve(self, responses: Responses, capacity: int, device: Any, start: Any = None) -> Maximum:
+        """`start` has all the coordinates, and the axes."""
+        model, p, y = self.model, self._width, self._centred(responses)
+        is_invalid = ~np.isfinite(y).all(0) | (y == y[:1]).all(0) * ("known_variance" not in model.frame.columns)
+        objectives, z, axes, is_exact = self._posed(np.where(is_invalid, 0.0, y) if is_invalid.any() else y)
+        objective, run, first = (
+            objectives.objective,
+            Runner(objectives, capacity, device),
+            model.spans.size - z.shape[1],
+        )
+        z, axes = (z, axes) if start is None else (start[0][:, first:], start[1])
+        task = new_task(
+            z.T, self.method.max_steps, model.edges[first:, None], objective.first_aux(z.T, np.moveaxis(axes, 0, -1))
+        )
+        task = task._replace(budget=np.where(is_exact | is_invalid, 0, task.budget).astype(np.int32))
+        near = run.head_start(task) if self.work > DEAR and not self._is_reduced and model.is_relative else None
+        found = Search(run, task, self._variances(first), near and near.z).finish()
+
+        profile = [np.moveaxis(own, -1, 0) for own in found.verdict.fit.point.aux.inner]
+        (coef, variance, inverse, gram_slopes), scale = profile, objective.scale[:, None]
+        variance = np.maximum(variance, 0)[:, None] * scale**2
+        lead = np.hstack([objective.shift + scale * coef, np.log(variance) / 2])[:, :first]
+        cov = np.where(found.verdict.converged[:, None, None], variance[..., None] * inverse, np.eye(p))
+        lead_root = np.zeros((len(z), first, first))
+        lead_root[:, :p, :p], lead_root[:, p:, p:] = np.linalg.cholesky(cov), np.sqrt(0.5 / objective.dof)
+        maximum = from_search(model, found, z, lead, lead_root)
+
+        # sigma² follows theta, and has an error of its own.
+        root, residual = maximum.root, np.pad(-coef, ((0, 0), (0, 1)), constant_values=1.0)
+        gram_spread = np.einsum("mik,miab->mkab", root[:, first:, p:], gram_slopes)
+        cov_spread = -cov[:, None] @ gram_spread[..., :p, :p] @ inverse[:, None]
+        if model.is_relative:
+            root[:, p, p:] += (
+                np.einsum("mkab,ma,mb->mk", gram_spread, residual, residual) * scale**2 / variance / objective.dof / 2
+            )
+            cov_spread += 2 * root[:, p, p:, None, None] * cov[:, None]
+            maximum.side[:, p], maximum.blamed[:, p] = -1.0 * found.is_noiseless, found.blames_sigma
+        code = np.where(is_invalid, status.INVALID, np.where(is_exact, status.UNBOUNDED, maximum.status))
+        root[code > status.BOUNDARY] = np.nan
+        loglik = np.where(is_invalid, np.nan, np.where(is_exact, np.inf, maximum.loglik + self._constant))
+        cause = np.where(code == status.UNBOUNDED, status.COLLAPSE, maximum.cause)
+        return maximum._replace(loglik=loglik, status=code, cause=cause, moves=root[:, :, p:].mT, cov_spread=cov_spread)
+
+    def surface(self, responses: Responses) -> tuple[Objectives, np.ndarray]:
+        """The likelihood in all the coordinates, and the usual start of those that have edges."""
+        objectives, z, _, _ = self._posed(self._centred(responses))
+        z = np.pad(z, ((0, 0), (self.model.spans.size - z.shape[1], 0)))
+        return objectives._replace(objective=replace(objectives.objective, is_full=True)), z
+
+    def posterior(self, maximum: Maximum) -> Posterior | None:
+        if self.system is None:
+            return None
+        solved, p = self.solved(maximum), self._width
+        modes, slopes = solved.scaled(solved.modes), np.zeros((len(maximum.z), self.system.size))
+        slopes[:p] = -modes[:p]
+        return Posterior(self.system, solved.factor, solved.prior.duals()[0], modes[p], slopes, self.variance(maximum))
+
+    def row_scores(self, maximum: Maximum) -> dict[int, np.ndarray]:
+        """V⁻¹ times the marginal residuals."""
+        return {0: self._weighted(self.solved(maximum).weighted[-1]) / self.variance(maximum)}
+
+    def variance(self, maximum: Maximum) -> float:
+        """What V has been divided by."""
+        return float(np.exp(2 * maximum.z[self._width])) if self.model.is_relative else 1.0
+
+    def solved(self, maximum: Maximum) -> Solved:
+        """The equations at one fit, with its marginal residuals for the response."""
+        frame, z = self.model.frame, maximum.z[self._width + self.model.is_relative :]
+        y = np.zeros(frame.nrows) if frame.response is None else self._centred(Responses(frame.response[None]))[:, 0]
+        y = y - frame.mean.fixed.matrix @ maximum.z[: self._width]
+        equations = self._equations(np.vstack([self._fixed.T, self._weighted(y)]))
+        return equations.solve(z, Prior.at(self.model.covariances, z, maximum.axes))
+
+    def without_response(self) -> Any:
+        if self._is_reduced:
+            reduced = self._reduction.reduced(
+                self._reduction.responses(np.zeros((self.model.frame.nrows, 1))), np.ones(1)
+            )
+            return replace(reduced, fronts=reduced.fronts[0, :, :-1], corner=reduced.corner[0, :-1, :-1])
+        return self._equations(self._fixed.T)
+
+    @cached_property
+    def system(self) -> System | None:
+        model, scale, residual = self.model, self._row_scale, self.model.residual
+        blocks = [
+            own
+            if scale is None
+            else own._replace(values=scale * (np.ones((1, 1)) if own.values is None else own.values))
+            for own in model.blocks
+        ]
+        pairs = (residual.precision.left, residual.precision.right) if residual else (None, None)
+        return build_system(blocks, bool(self.method.reml), pairs) if blocks else None
+
+    @cached_property
+    def work(self) -> int:
+        """The numbers that one step goes through."""
+        if self._is_reduced:
+            return self._reduction.fronts.size + self._width**2
+        residual = self.model.residual
+        return (
+            (self.system.work if self.system else 0)
+            + (len(residual.precision.left) if residual else 0)
+            + self._fixed.size // 4
+        )
+
+    @cached_property
+    def sampling(self) -> np.ndarray:
+        return np.minimum(1, self._counts / self.model.frame.nrows)
+
+    @property
+    def dof(self) -> float:
+        return self.model.frame.nrows - bool(self.method.reml) * self.model.frame.mean.fixed.rank
+
+    @property
+    def _width(self) -> int:
+        return self.model.frame.mean.fixed.width
+
+    @property
+    def _counts(self) -> np.ndarray:
+        return np.array([own.count for own in self.model.factors for _ in own.effects], float)
+
+    @cached_property
+    def _is_reduced(self) -> bool:
+        model = self.model
+        is_sparse = any(own.known and own.known.precision for own in model.factors)
+        return len(model.factors) <= 1 and not (model.fields or model.wide_blocks or model.residual or is_sparse)
+
+    @cached_property
+    def _row_scale(self) -> np.ndarray | None:
+        """What makes the residuals' variances equal, where no structure does."""
+        log_scale = self.model.log_scale
+        return None if log_scale is None or self.model.residual else np.exp(-log_scale)
+
+    @cached_property
+    def _unit(self) -> float:
+        """A typical row's standard deviation over sigma."""
+        return 1.0 if self._row_scale is None else float(np.mean(self._row_scale**2) ** -0.5)
+
+    @cached_property
+    def _fixed(self) -> np.ndarray:
+        return self._weighted(self.model.frame.mean.fixed.matrix.T).T
+
+    @cached_property
+    def _levels(self) -> list[LevelQR | Rotation]:
+        """In units in which a typical row has a weight of 1, and a known covariance a typical variance of 1."""
+        levels: list[Any] = [
+            LevelQR(own.codes, own.count, self._weighted(own.columns, self._unit)) for own in self.model.factors
+        ]
+        if self._is_reduced and levels and (known := self.model.factors[0].known):
+            return [Rotation(levels[0], known.matrix / known.typical)]  # type: ignore[operator]
+        return levels
+
+    @cached_property
+    def _reduction(self) -> Reduction:
+        """By the factor with the most effects."""
+        nothing = LevelQR(np.zeros(self.model.frame.nrows, np.int32), 1, np.zeros((0, self.model.frame.nrows)))
+        reduction = Reduction(self._fixed, max(self._levels, key=lambda own: own.rank, default=nothing))
+        factors = self.model.factors
+        reduction.fronts[:, : len(reduction.fronts)] *= (
+            np.sqrt(factors[0].known.typical if factors and factors[0].known else 1) / self._unit
+        )
+        return reduction
+
+    @cached_property
+    def _gram(self) -> list[np.ndarray]:
+        if self.system is None or self.model.residual:
+            return []
+        return [own.value for own in self.system.gram({(0, 0): Dual(np.ones(self.model.frame.nrows))})]
+
+    @property
+    def _constant(self) -> float:
+        """The density is of the unweighted rows, and REML's prior is flat in the user's coefficients."""
+        weights = 0.0 if self._row_scale is None else np.log(self._row_scale).sum()
+        return bool(self.method.reml) * self.model.frame.mean.fixed.log_det + weights
+
+    def _weighted(self, rows: np.ndarray, factor: float = 1.0) -> np.ndarray:
+        return rows if self._row_scale is None else rows * (factor * self._row_scale)
+
+    def _centred(self, responses: Responses) -> np.ndarray:
+        """Less the offsets, with the rows first."""
+        y = np.asarray(responses.values)
+        for offset in (self.model.frame.mean.offset, responses.offsets):
+            y = y if offset is None else y - offset
+        return y.T
+
+    def _equations(self, columns: np.ndarray) -> Equations:
+        residual = self.model.residual
+        return Equations(
+            columns, self.system, self._gram, residual and residual.precision, residual.size if residual else 0
+        )
+
+    def _posed(self, y: np.ndarray) -> tuple[Objectives, np.ndarray, np.ndarray, np.ndarray]:
+        """The objectives, their starts and axes, and which have no maximum."""
+        model, reduction = self.model, self._reduction
+        reduced, count = reduction.responses(self._weighted(y.T).T), y.shape[1]
+        swept = [LevelQR(own.codes, own.count, self._weighted(own.values)) for own in model.wide_blocks]  # type: ignore[arg-type]
+        variance, rotation, theta, left = moment_start(
+            model.triangles, self._levels, reduced, swept, len(reduction.within_values)
+        )
+        is_known = "known_variance" in model.frame.columns and not model.frame.predictors.get("dispersion")
+        scale = np.sqrt(variance) if model.is_relative else np.ones(count)
+        units = self._unit * (
+            np.ones(count) if model.is_relative or (is_known and not model.residual) else np.sqrt(variance)
+        )
+        if is_known and not model.residual:
+            theta = np.where(
+                theta > 0, np.maximum(theta * np.sqrt(variance)[:, None], np.sqrt(self.sampling.min(initial=1)) / 5), 0
+            )
+        shared = variance * self._unit**2 / (len(model.fields) + 1)
+        parts = [own.structure.start(None, shared) for own in model.fields]
+        if model.residual:
+            if len(self._levels) + len(swept) == 1 and self._levels and self._levels[0].rank < len(y) / 2:
+                left = self._levels[0].split(left)[1]
+            parts.insert(0, model.residual.start(left.T / np.sqrt(len(model.fields) + 1), shared))
+
+        if self._is_reduced:
+            source: Any = reduction.reduced(reduced, scale)
+            own = [source.fronts, source.corner]
+        else:
+            columns = np.empty((count, self._width + 1, len(y)))
+            columns[:, :-1], columns[:, -1] = self._fixed.T, (reduced.residuals / scale).T
+            source, own = self._equations(columns), [columns]
+        numbers = np.float64(self.dof), np.float64(bool(self.method.reml))
+        objective = Gaussian(source, model.covariances, reduced.shift, scale, *numbers, self._width, model.is_relative)
+        objectives = Objectives(
+            objective, [*own, objective.shift, scale], self.work, self._is_reduced or self.work < CHEAP
+        )
+        is_exact = reduced.is_exact & ("known_variance" not in model.frame.columns or not is_known)
+        return objectives, np.hstack([*parts, theta]), model.axes(rotation, units[:, None]), is_exact
+
+    def _variances(self, first: int) -> Variances:
+        model, size = self.model, self.model.triangles.size
+        structures = [(own.structure, span) for own, span in zip(model.fields, model.spans.fields, strict=True)]
+        structures += [(model.residual, range(first, first + model.residual.size))] if model.residual else []
+        effects = sum(own.rank for own in self._levels) + model.frame.mean.fixed.rank
+        has_hidden = model.is_relative and size > 0
+
+        def is_even() -> bool:
+            triangles = (np.moveaxis(level.triangle, 1, 0) for level in self._levels)
+            return not model.residual and all(
+                own.max() < 3 * own.min() for own in (np.linalg.eigvalsh(R.mT @ R) for R in triangles)
+            )
+
+        return Variances(
+            model.triangles,
+            self._counts,
+            self.sampling,
+            [range(span.start - first, span.stop - first) for span in model.spans.fields],
+            [own[first:] for own in other_ranges(structures, model.spans.size)],
+            self.work <= CHEAP,
+            True,
+            is_even,
+            model.is_relative and effects >= model.frame.nrows,
+            _RESOLVED[not self._is_reduced],
+            (lambda: self._hidden) if has_hidden else None,
+        )
+
+    @cached_property
+    def _hidden(self) -> np.ndarray:
+        model = self.model
+        psi = (
+            model.axes(np.diag(np.sqrt(self.sampling)), self._unit)[: model.triangles.size, : model.triangles.size] ** 2
+        )
+        return unidentified(self.without_response(), model.covariances, psi, self.dof, bool(self.method.reml))

@@ -1,0 +1,96 @@
+"""What a fit of a regression asks for, and what it finds, in the coordinates of its specification."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxmle.numerics.arrays import Tree
+from jaxmle.regression.search import Found
+from jaxmle.regression.specification import Specification
+from jaxmle.solver.status import BOUNDARY
+
+# The logarithm of a standard deviation, less that of its start, that stands for zero.
+_VANISHED = -25.0
+
+
+class Method(NamedTuple):
+    reml: tuple[str, ...] = ()  # the predictors whose coefficients are integrated out
+    quadrature: int = 1
+    firth: bool = False
+    max_steps: int = 1000
+    penalty: Callable[[Any], Any] | None = None
+
+
+class Responses(NamedTuple):
+    """Each has a row per response. The offsets add to the first predictor's, and the weights replace `freq_weights`."""
+
+    values: Any
+    offsets: np.ndarray | None = None
+    weights: Any = None
+
+
+class Maximum(NamedTuple):
+    """Any axis of responses comes first. Errors are given by roots: a column for each independent standard normal."""
+
+    z: np.ndarray
+    side: np.ndarray  # -1 or 1 for a coordinate that belongs at that infinite end, and NaN for one that means nothing
+    axes: np.ndarray
+    root: np.ndarray
+    loglik: np.ndarray
+    objective: np.ndarray
+    status: np.ndarray
+    cause: np.ndarray
+    steps: np.ndarray
+    blamed: np.ndarray
+    direction: np.ndarray
+    # The coefficients of wide columns. Beside their share of the errors of z, they have a variance given z.
+    wide: np.ndarray | None = None
+    wide_root: np.ndarray | None = None
+    wide_variance: np.ndarray | None = None
+    # For t tests: what each independent error of the variances does to z, and to the covariance of the mean's coefficients.
+    moves: np.ndarray | None = None
+    cov_spread: np.ndarray | None = None
+    dispersion: np.ndarray | None = None  # Pearson's, by which a quasi-likelihood's covariance has been multiplied
+    limits: Any = None
+
+    @property
+    def converged(self) -> np.ndarray:
+        return self.status <= BOUNDARY
+
+    @property
+    def at_edges(self) -> np.ndarray:
+        with np.errstate(invalid="ignore"):
+            return np.where(self.side == 0, self.z, self.side * np.inf)
+
+
+def rows_of(tree: Tree, which: Any) -> Tree:
+    return jax.tree.map(lambda leaf: leaf[which], tree)
+
+
+def stacked(members: list[Tree]) -> Tree:
+    return jax.tree.map(lambda *parts: np.concatenate(parts), *members)
+
+
+def from_search(
+    model: Specification, found: Found, start: np.ndarray, lead: np.ndarray, lead_root: np.ndarray
+) -> Maximum:
+    """The search ran in the last coordinates, from `start`. Those before, `lead`, have errors of their own."""
+    verdict, pinned = jax.tree.map(lambda leaf: np.moveaxis(leaf, -1, 0), found[:2])
+    fit, (count, first), size = verdict.fit, lead.shape, model.spans.size
+    padded = lambda own: np.pad(own, ((0, 0), (first, 0)))
+    z, side, root = np.hstack([lead, fit.z]), padded(verdict.side), np.zeros((count, size, size))
+    root[:, :first, :first], root[:, first:, first:] = lead_root, fit.root
+    axes = fit.point.aux.axes.copy() if fit.point.aux else np.zeros((count, 0, 0))
+    z[:, model.spans.theta] *= ~pinned[:, model.triangles.entries[1]]
+    for place, (own, span) in enumerate(zip(model.fields, model.spans.fields, strict=True), model.triangles.size):
+        is_off, is_scale = axes[:, place, place, None] == 0, np.arange(len(span)) < own.structure.scale_count
+        z[:, span] = np.where(is_off, padded(start)[:, span] + _VANISHED * is_scale, z[:, span])
+        side[:, span], axes[:, place, place] = np.where(is_off, np.where(is_scale, -1, np.nan), side[:, span]), 1.0
+    root[verdict.status > BOUNDARY] = np.nan
+    value, failure = (
+        fit.point.value,
+        (verdict.status, verdict.cause, fit.steps, padded(verdict.blamed), padded(verdict.direction)),
+    )
+    return Maximum(z, side, axes, root, value, value, *failure)

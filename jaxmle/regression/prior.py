@@ -1,0 +1,122 @@
+"""The effects' roots and precisions at some coordinates, and the chain rule back to those."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxmle.covariance.precision import Jet, KnownPrecision, Precision, expand, root_of
+from jaxmle.covariance.unstructured import Triangles
+from jaxmle.linalg.indexing import gather
+from jaxmle.numerics.arrays import Array, namespace, pytree
+from jaxmle.numerics.dual import Dual, joined, linear
+from jaxmle.objective.rows import Rows, consecutive, placed, summed
+
+# Keeps a smooth kind's matrix definite: a nugget far too small to matter.
+JITTER = 1e-13
+
+
+class Aux(NamedTuple):
+    """What travels with a climb.
+
+    `axes` are those of the unstructured terms, and then on its diagonal 1 or 0 for each structured term that is in
+    the model or out of it. `pull` is the gradient of the log-likelihood without its determinants.
+    """
+
+    axes: Array
+    pull: Array
+    inner: Any
+
+
+class Varying(NamedTuple):
+    """A function of some coordinates. With a `source`, it is a precision, and ends in its covariance's log det."""
+
+    span: range
+    jet: Jet
+    source: Array | None = None
+
+    def dual(self, dz: np.ndarray | None) -> Dual:
+        own = np.zeros(0) if dz is None else dz[:, self.span.start : self.span.stop]
+        entries = Dual(self.jet.value, own @ self.jet.slopes if own.any() else None)
+        if self.source is None:
+            width = int(np.sqrt(len(self.jet.value)))
+            return linear(lambda flat: flat.reshape(*flat.shape[:-1], width, width), entries)
+        return linear(lambda flat: gather(flat, self.source), entries)
+
+    def pull(self, slopes: Dual, logdet: float, dz: np.ndarray | None, size: int) -> Dual:
+        """The gradient in all coordinates, from `slopes` in the entries and the weight of the log-determinant."""
+        if self.source is None:
+            return self.pull_distinct(linear(lambda own: own.reshape(*own.shape[:-2], -1), slopes), dz, size)
+        distinct = linear(lambda own: summed(self.source, own, len(self.jet.value) - 1), slopes)
+        return self.pull_distinct(joined([distinct, Dual(np.array([logdet]))]), dz, size)
+
+    def pull_distinct(self, weights: Dual, dz: np.ndarray | None, size: int) -> Dual:
+        total = linear(lambda own: own @ self.jet.slopes.T, weights)
+        if dz is not None and self.jet.curvature and (own := dz[:, self.span.start : self.span.stop]).any():
+            total += Dual(0.0, own @ self.jet.curvature(weights.value))
+        return linear(lambda own: placed(own, self.span, size), total)
+
+
+@pytree("back", "axis", "triangles")
+class Covariance:
+    """Of one block. Its coordinates are `back`, counted from the end, and its axes start at `axis`.
+
+    Its root comes from `triangles`, or else from the entries of a `matrix`, or else is 1.
+    """
+
+    back: range = range(0)
+    axis: int | None = None
+    triangles: Triangles | None = None
+    matrix: Rows | None = None
+    precision: Precision | KnownPrecision | None = None
+
+    def at(self, z: Array, axes: Array) -> tuple[Varying, Varying | None]:
+        span = range(len(z) + self.back.start, len(z) + self.back.stop)
+        own, xp, first = z[span.start : span.stop], namespace(z, axes), self.axis
+        if self.triangles and first is not None:
+            axes = axes[first : first + self.triangles.size, first : first + self.triangles.size]
+            slopes = self.triangles.root(np.eye(len(span)), axes).reshape(len(span), -1)
+            root, span = Varying(span, Jet(own @ slopes, slopes)), range(0)
+        elif self.matrix is not None:
+            jet, switch = root_of(expand(self.matrix, own), int(np.sqrt(self.matrix.count)), JITTER), axes[first, first]
+            root = Varying(span, Jet(switch * jet.value, switch * jet.slopes, lambda w: jet.curvature(switch * w)))  # type: ignore[misc]
+        else:
+            root = Varying(range(0), Jet(xp.reshape(1.0 if first is None else axes[first, first], 1), np.zeros((0, 1))))
+        return root, None if self.precision is None else Varying(
+            span, self.precision.expand(own), self.precision.source
+        )
+
+
+class Prior(NamedTuple):
+    roots: Sequence[Varying]
+    precisions: Sequence[Varying]
+    size: int  # of the coordinates
+
+    @classmethod
+    def at(cls, covariances: Sequence[Covariance], z: Array, axes: Array) -> "Prior":
+        both = [own.at(z, axes) for own in covariances]
+        return cls([root for root, _ in both], [own for _, own in both if own is not None], len(z))
+
+    @property
+    def logdet(self) -> Array:
+        """Of the covariance of u."""
+        return sum(own.jet.value[-1] for own in self.precisions)
+
+    def duals(self, dz: np.ndarray | None = None) -> tuple[list[Dual], Dual | None]:
+        """The roots, and the further entries of Q."""
+        links = [own.dual(dz) for own in self.precisions]
+        return [own.dual(dz) for own in self.roots], joined(links) if links else None
+
+    def pull(self, of_roots: Sequence[Dual], of_links: Dual | None, logdet: float, dz: np.ndarray | None) -> Dual:
+        total = Dual(np.zeros(self.size))
+        for own, slopes in zip(self.roots, of_roots, strict=True):
+            total += own.pull(slopes, 0.0, dz, self.size) if own.span else 0
+        for own, span in zip(self.precisions, consecutive(len(p.source) for p in self.precisions), strict=True):  # type: ignore[arg-type]
+            if own.span and of_links is not None:
+                total += own.pull(of_links[span.start : span.stop], logdet, dz, self.size)
+        return total
+
+
+def in_turns(size: int, numbers: int) -> list[np.ndarray]:
+    """The directions of all coordinates, as many at a time as keep arrays of so many numbers for each small."""
+    return np.array_split(np.eye(size), min(size, 1 + size * numbers // 2**20)) if size else []

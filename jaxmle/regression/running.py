@@ -1,0 +1,123 @@
+"""Run tasks on a regression's objective: on the host for one response, and traced for a block of many."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxmle.numerics.arrays import Array, take, to_host
+from jaxmle.progress import checkpoint
+from jaxmle.running.blocks import lane_count, run_block
+from jaxmle.running.slabs import padded
+from jaxmle.solver.climbing import climb
+from jaxmle.solver.newton import Climb, Point, Task, advance, begin, finish
+from jaxmle.solver.status import INVALID, RUNNING
+
+# Fewer responses than this are done in less time than tracing their objective would take.
+FEWEST_TRACED = 12
+# A guessed Hessian leads to within this decrement. Over a step so short, the exact one does not change.
+NEAR, SHORT_STEP = 1e-10, 1e-5
+
+
+class Objectives(NamedTuple):
+    """An objective for some responses. The arrays `own` among its leaves have a row for each."""
+
+    objective: Any
+    own: list[np.ndarray]
+    numbers: int  # in the widest array of one evaluation
+    can_be_traced: bool = True
+
+    @property
+    def mapped(self) -> Any:
+        return jax.tree.map(lambda leaf: any(leaf is own for own in self.own), self.objective)
+
+    def member(self, which: int) -> Any:
+        return jax.tree.map(lambda leaf, is_own: leaf[which] if is_own else leaf, self.objective, self.mapped)
+
+
+class Runner:
+    """A `Run` for a batch. Blocks of one `capacity` share their programs."""
+
+    def __init__(self, objectives: Objectives, capacity: int, device: Any = None) -> None:
+        self._member, self._traced = cache(objectives.member), None
+        self._near: dict[int, list[Any]] = {}
+        if capacity >= FEWEST_TRACED and objectives.can_be_traced:
+            pad = lambda leaf, is_own: padded(leaf, leaf.dtype, capacity, capacity) if is_own else leaf
+            data = jax.tree.map(pad, objectives.objective, objectives.mapped)
+            self._traced = run_block(_evaluate, data, objectives.mapped, lane_count(objectives.numbers), device)
+
+    def __call__(self, tasks: Task) -> Climb:
+        if self._traced:
+            return self._traced(tasks)
+        return _stacked([self._climb(take(tasks, k)) for k in range(len(tasks.budget))])
+
+    def head_start(self, tasks: Task) -> Task | None:
+        """Where exact Hessians are dear, approach the maximum by guessed ones that secants correct."""
+        if self._traced:
+            return None
+        ends = []
+        for task in (take(tasks, k) for k in range(len(tasks.budget))):
+            state, evaluate = begin(task), _with_secants(self._member(int(task.dataset)).evaluate)
+            while task.budget > 0 and state.outcome == RUNNING and (state.steps < 0 or state.step.decrement > NEAR):
+                checkpoint(steps=1)
+                state = advance(state, to_host(evaluate(state.trial, state.point.aux)))
+            ends.append(state.task._replace(aux=state.point.aux))
+            self._near[int(task.dataset)] = []
+        return _stacked(ends)
+
+    def _climb(self, task: Task) -> Climb:
+        if task.budget < 0:
+            return finish(begin(task))._replace(outcome=np.int32(INVALID))
+        objective = self._member(int(task.dataset))
+        if (seen := self._near.pop(int(task.dataset), None)) is None:
+            return climb(objective.evaluate, task)
+
+        def evaluate(z: Array, aux: Any) -> Point:
+            if len(seen) == 1:
+                then, hessian = seen[0]
+                if (
+                    abs(z - then)
+                    <= SHORT_STEP * np.maximum(abs(z), abs(hessian.diagonal()) ** -0.5).clip(0, 1 + abs(z))
+                ).all():
+                    seen.append(None)
+                    return objective.evaluate(z, aux, False)._replace(hessian=hessian)
+            seen.append((z, (point := objective.evaluate(z, aux)).hessian))
+            return point
+
+        return climb(evaluate, task)
+
+
+def _evaluate(z: Array, aux: Any, objective: Any) -> Point:
+    return objective.evaluate(z, aux)
+
+
+def _stacked(members: list[Any]) -> Any:
+    if len(members) == 1:
+        return jax.tree.map(lambda leaf: np.asarray(leaf)[..., None], members[0])
+    return jax.tree.map(lambda *leaves: np.stack(leaves, -1), *members)
+
+
+def _with_secants(evaluate: Callable[..., Point]) -> Callable[[Array, Any], Point]:
+    """BFGS, on what the guess lacks."""
+    last: list[Any] = []
+
+    def corrected(z: Array, aux: Any) -> Point:
+        point = evaluate(z, aux, False)
+        if not np.isfinite(point.value):
+            return point
+        information = -point.hessian
+        if last:
+            step, change, information = z - last[0], last[1] - point.gradient, information + last[2]
+            if np.linalg.eigvalsh(information)[0] <= 0:
+                information = -point.hessian
+            # A long step says little of the curvature at its end.
+            if 0.25 < (step @ change) / (step @ (moved := information @ step)) < 4 and abs(step).max() < 0.1:
+                information = (
+                    information + np.outer(change, change) / (step @ change) - np.outer(moved, moved) / (step @ moved)
+                )
+        last[:] = z, point.gradient, information + point.hessian
+        return point._replace(hessian=-information)
+
+    return corrected

@@ -1,0 +1,301 @@
+"""What random effects add to the solver's verdict: the highest maximum, and exact zeros.
+
+Every step is another climb. As in the solver, the axis of responses comes last.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxmle.covariance.structure import Structure
+from jaxmle.covariance.unstructured import Triangles
+from jaxmle.numerics.arrays import put, take
+from jaxmle.regression.rivals import CLEAR, margin
+from jaxmle.running.solution import retreat
+from jaxmle.solver import status
+from jaxmle.solver.newton import Climb, Run, Task
+from jaxmle.solver.status import BOUNDARY, INTERIOR, INVALID, MAX_STEPS, STALLED, UNBOUNDED, UNIDENTIFIED
+from jaxmle.solver.verdict import Verdict, judge
+
+# Log-likelihoods closer than the first are equal, and further apart than the second belong to different maxima.
+_TIE, _HIGHER = 1e-7, 1e-4
+# Starting variances: a share of a level's sampling variance, and a multiple of a row's.
+_SMALL, _LARGE = 0.02, 10.0
+# The information about a log variance whose standard deviation is five standard errors from zero.
+_SHARP = 6.0
+# The most that a climb is taken to gain, in multiples of its first decrement.
+_REACH = 10.0
+# A variance below this share of a level's sampling variance is tried at zero.
+_SUSPECT = 1e-4
+# At zero, the likelihood is level if it changes by less than this over such a sampling variance.
+_LEVEL = 1e-7
+# The ratio of the largest variance to sigma² that stands for sigma = 0.
+_NOISELESS = 1e8
+
+
+class Variances(NamedTuple):
+    """What the search must know of a model. theta is the last of its coordinates."""
+
+    triangles: Triangles
+    counts: np.ndarray  # for each effect, its levels
+    sampling: np.ndarray  # and the variance with which an average level measures it, along its axis
+    structured: Sequence[range]  # the coordinates of each structured term
+    other_starts: Sequence[np.ndarray]  # changes of the start that may lead to another maximum
+    is_cheap: bool  # to climb again
+    is_exact: bool  # whether the objective is the likelihood itself, and no approximation
+    is_even: Callable[[], bool]  # whether all levels of each factor measure their effects about equally well
+    can_be_noiseless: bool = False
+    resolved: Any = np.inf  # for each entry of theta, the square past which rounding errors show
+    hidden: Callable[[], np.ndarray] | None = None  # which entries, and lastly whether sigma, no response identifies
+    is_kinked: bool = False
+
+
+def other_ranges(structures: Sequence[tuple[Structure, range]], size: int) -> Iterator[np.ndarray]:
+    """A likelihood often has one maximum at a short range and another at a long one."""
+    for structure, span in structures:
+        near, far = structure.distances
+        if "range" in structure.parameters and structure.kind.is_stationary and far > 6 * near:
+            yield np.log(far / near / 3) * (np.arange(size) == span.stop - 1)
+
+
+class Found(NamedTuple):
+    verdict: Verdict
+    pinned: np.ndarray  # which columns of L are zero
+    is_level: np.ndarray  # whether the likelihood fails to fall from such a zero
+    is_noiseless: np.ndarray
+    blames_sigma: np.ndarray
+
+
+class Search:
+    def __init__(self, run: Run, task: Task, variances: Variances, head_start: np.ndarray | None) -> None:
+        self.run, self.task, self.variances, self.triangles = run, task, variances, variances.triangles
+        self.rows, self.columns = self.triangles.entries
+        self.theta = slice(len(task.z) - len(self.rows), None)
+        self.sampling, effects = variances.sampling[:, None], np.arange(self.triangles.size)
+        terms = [(span.start <= effects) & (effects < span.stop) for span in self.triangles.term_spans]
+        self.terms = np.array(terms, bool).reshape(len(terms), len(effects))
+        no, verdict = np.zeros(len(task.budget), bool), self._judge(task, task.z if head_start is None else head_start)
+        self.found = Found(verdict, np.zeros((len(effects), len(no)), bool), no, no, no)
+        # Separation is there for any start. A collapse may be that of Laplace's method, at a mode that loses its curvature.
+        is_settled = np.isin(verdict.status, (MAX_STEPS, INVALID)) | (
+            (verdict.status == UNBOUNDED) & (verdict.cause == status.UNKNOWN)
+        )
+        self.is_open = (task.budget > 0) & (variances.is_exact | ~is_settled)
+
+    def finish(self) -> Found:
+        self._try_other_starts()
+        self._try_without_structures()
+        if self.triangles.size:
+            self._find_highest()
+            self._pin_sigma()
+            self._pin_variances()
+
+        verdict, pinned, is_level, is_noiseless, _ = self.found
+        code = np.where((verdict.status == INVALID) & self.variances.is_exact, STALLED, verdict.status)
+        is_off = np.any([self._switch(verdict.fit, k) == 0 for k in range(len(self.variances.structured))], axis=0)
+        code = np.where((code == INTERIOR) & (pinned.any(axis=0) | is_noiseless | is_off), BOUNDARY, code)
+        too_large, blamed = (
+            verdict.fit.z[self.theta] ** 2 > np.reshape(self.variances.resolved, (-1, 1)),
+            verdict.blamed.copy(),
+        )
+        code = np.where(too_large.any(axis=0) & (code <= BOUNDARY), STALLED, code)
+        blamed[self.theta] = np.where(too_large.any(axis=0), too_large, blamed[self.theta])
+
+        # On a ridge, rounding errors decide where a climb ends and why. The design alone tells if there is one.
+        is_doubtful = self.is_open & (is_level | (code > BOUNDARY))
+        if is_doubtful.any() and self.variances.hidden and (hidden := self.variances.hidden()).any():
+            code, blamed = np.where(is_doubtful, UNIDENTIFIED, code), np.where(is_doubtful, hidden[:-1, None], blamed)
+            self.found = self.found._replace(blames_sigma=is_doubtful & hidden[-1])
+        return self.found._replace(verdict=verdict._replace(status=code, blamed=blamed))
+
+    def _try_other_starts(self) -> None:
+        which = np.flatnonzero(self.is_open & (self.variances.is_cheap | ~self.found.verdict.converged))
+        for change in self.variances.other_starts:
+            task = take(self.task, which)
+            self._try(which, task._replace(z=task.z + change[:, None]))
+
+    def _try_without_structures(self) -> None:
+        """With its variance at zero a term's other parameters mean nothing, so it is switched off and they are held."""
+        for k, span in enumerate(self.variances.structured):
+            if not len(which := np.flatnonzero(self.is_open)):
+                return
+            old, place = take(self.found, which), self.triangles.size + k
+            task = self._restart(which, is_fresh=True)[0]
+            task.aux.axes[place, place], task.held[span] = 0.0, True
+            task.z[self.theta] = self.task.z[self.theta, which]
+            if not self.variances.is_cheap and old.verdict.converged.all() and not self._may_reach(which, task).any():
+                continue
+            new = self._judge(task, task.z)
+            gain = new.fit.point.value - old.verdict.fit.point.value
+            self._keep(which, old._replace(verdict=new), new.converged & (gain > -10 * _TIE))
+            # The first climb may have passed a maximum close to zero.
+            task = take(self.task, again := which[new.converged & (gain > _HIGHER)])
+            task.z[span.start] -= 2
+            self._try(again, task)
+
+    def _find_highest(self) -> None:
+        """With uneven groups the likelihood can have several maxima, one of them often at a zero variance."""
+        which, is_cheap = np.flatnonzero(self.is_open), self.variances.is_cheap
+        while len(which):
+            before = take(self.found.verdict, which)
+            margins, information = self._margins(before.fit)
+            is_doubtful = (self.terms @ margins < CLEAR) | ~before.converged
+            is_wide = is_doubtful.any(axis=0)
+            if (is_unclear := (margins < CLEAR).any(axis=0)).any() and not self.variances.is_even():
+                is_wide |= is_unclear
+            if is_cheap:
+                is_doubtful |= is_wide
+            if not (is_cheap and self.variances.is_exact):  # Try more only where the groups contradict a sharp maximum.
+                is_wide &= ((margins < CLEAR) & (information > _SHARP)).any(axis=0) | ~before.converged
+            for term, own in zip(self.terms, is_doubtful, strict=True):
+                self._try_without(which[own], term[:, None])
+            self._try_starts(which[is_wide])
+            which = which[self.found.verdict.fit.point.value[which] > before.fit.point.value + _HIGHER]
+
+    def _margins(self, fit: Climb) -> tuple[np.ndarray, np.ndarray]:
+        """Each column of L is one variance: its margin over any rival, and the information about its logarithm."""
+        theta, own = fit.z[self.theta], self.columns == np.arange(self.triangles.size)[:, None]
+        variances, explained = own @ theta**2, own @ (fit.point.aux.pull[self.theta] * theta)
+        information = (
+            variances**2 / 4 / np.square(np.tensordot(own, theta[:, None] * fit.root[self.theta], 1)).sum(axis=1)
+        )
+        return margin(explained, information, self.variances.counts[:, None], variances / self.sampling), information
+
+    def _try_without(self, which: np.ndarray, term: np.ndarray) -> None:
+        """Fit the model that lacks one term. A large one gives up if the others are far from making up for it."""
+        if not len(which):
+            return
+        task, variances = self._restart(which, is_fresh=True)
+        task.z[self.theta] = self._diagonal(np.where(term, 0.0, np.maximum(variances, 5 * _SMALL * self.sampling)))
+        task.held[self.theta] = term[self.columns]
+        if not self.variances.is_cheap:
+            which, task = take((which, task), np.flatnonzero(self._may_reach(which, task)))
+        self._try(which, task)
+
+    def _may_reach(self, which: np.ndarray, task: Task) -> np.ndarray:
+        probe = self.run(task._replace(budget=0 * task.budget))
+        return ~(self.found.verdict.fit.point.value[which] - probe.point.value > _REACH * probe.decrement)
+
+    def _try_starts(self, which: np.ndarray) -> None:
+        """All variances small, middling and large; each small in turn; and where maxima differ, each large in turn."""
+        if not len(which):
+            return
+        (task, variances), small, is_cheap = (
+            self._restart(which, is_fresh=True),
+            _SMALL * self.sampling,
+            self.variances.is_cheap,
+        )
+        kept, differs = np.maximum(variances, 5 * small), np.zeros(len(which), bool)
+
+        def start(variances: Any, where: Any = True) -> None:
+            own = np.flatnonzero(where & np.ones(len(which), bool))
+            task.z[self.theta] = self._diagonal(variances + 0 * small)
+            differs[own] |= self._try(*take((which, task), own))
+
+        for each in (small, self.sampling, _LARGE if self.variances.is_exact else 1.0) if is_cheap else (small,):
+            start(each)
+        size = self.triangles.size
+        axes = np.eye(size, dtype=bool)[..., None] if is_cheap and size > 1 else ()
+        for axis in axes:
+            start(np.where(axis, small, kept), (axis & (variances > small)).any(axis=0))
+        for axis in axes if self.variances.is_exact else ():
+            start(np.where(axis, _LARGE, kept), differs)
+            start(np.where(axis, _LARGE, small), differs)
+
+    def _try(self, which: np.ndarray, task: Task) -> np.ndarray:
+        """Climb, and keep what ends higher, free of any hold. Says which climbs ended at another height."""
+        if not len(which):
+            return np.zeros(0, bool)
+        old, new = take(self.found, which), self.run(task)
+        gain = new.point.value - old.verdict.fit.point.value
+        is_higher = (gain > np.where(old.verdict.converged, _TIE, -_TIE)) & (new.outcome != MAX_STEPS)
+        # Where an approximation has broken down, its height means nothing.
+        is_broken = ~old.verdict.converged & (old.verdict.status != UNIDENTIFIED) & (not self.variances.is_exact)
+        if len(better := np.flatnonzero(is_higher | (is_broken & (new.outcome == INTERIOR)))):
+            task = self._restart(which[better], take(new, better))[0]
+            judged = self._judge(task, task.z)
+            is_kept = np.where(is_higher[better], judged.status != INVALID, judged.converged)
+            is_kept &= judged.converged | ~old.verdict.converged[better] | self.variances.is_exact
+            self._keep(which[better], take(old, better)._replace(verdict=judged), is_kept)
+        return abs(gain) > _HIGHER
+
+    def _pin_sigma(self) -> None:
+        """With as many effects as rows, sigma can belong at zero, which is at infinity in a relative theta."""
+        which = np.flatnonzero(self.is_open & ~self.found.verdict.converged & self.variances.can_be_noiseless)
+        if not len(which):
+            return
+        trial, variances = self._restart(which)
+        z = trial.z * np.sqrt(_NOISELESS / variances.max(axis=0))
+        old, new = take(self.found, which), judge(self.run, trial._replace(z=z, held=z == z.max(axis=0)))
+        # Toward a finite limit the slope in log theta dies out; toward none it counts the exact rows.
+        slope = (new.fit.point.gradient * new.fit.z).sum(axis=0)
+        is_limit = (np.abs(slope) < 1e-4) & (new.fit.point.value > old.verdict.fit.point.value - 1e-4)
+        new = new._replace(status=np.where(is_limit, new.status, UNBOUNDED))
+        self._keep(which, old._replace(verdict=new, is_noiseless=is_limit), is_limit | (slope > 0.5))
+
+    def _pin_variances(self) -> None:
+        """Newton's method stops near a zero, not on it. Pin the smallest variance there, refit, compare, and repeat."""
+        which, size = np.flatnonzero(self.is_open), self.triangles.size
+        old = take(self.found, which)
+        while len(which):
+            trial, variances = self._restart(which, old.verdict.fit)
+            unit = self.sampling + _SUSPECT * variances.max(axis=0)
+            share = np.where(old.pinned, np.inf, variances / unit)
+            # Of equal variances the last goes first, so that the zero columns of each L are its last.
+            pinned = old.pinned | (np.arange(size)[:, None] == size - 1 - share[::-1].argmin(axis=0))
+            if not len(tried := np.flatnonzero(share.min(axis=0) < _SUSPECT)):
+                return
+            which, old, trial, pinned, unit = take((which, old, trial, pinned, unit), tried)
+
+            zeros, theta = pinned[self.columns], trial.z[self.theta]
+            trial.held[self.theta] = zeros | (old.is_noiseless & (theta == theta.max(axis=0)))
+            theta[zeros] = 0.0
+            new = self._judge(trial, trial.z)
+            # In the pinned entries the Hessian is twice the slope in the variances themselves.
+            scale = np.where(zeros, np.sqrt(unit[self.columns]), 0.0)
+            slopes = (
+                new.fit.point.hessian[self.theta, self.theta] * scale * scale[:, None]
+                - np.eye(len(theta))[..., None] * ~zeros
+            )
+            steepest = np.linalg.eigvalsh(np.nan_to_num(slopes, nan=1.0, posinf=1.0, neginf=1.0).T)[:, -1]
+            is_zero = (steepest < _LEVEL) & (new.fit.point.value > old.verdict.fit.point.value - 10 * _TIE)
+            old = old._replace(verdict=new, pinned=pinned, is_level=steepest > -_LEVEL)
+            # A refit that fails replaces no verified maximum, but the next zero may be all that it lacks.
+            self._keep(which, old, is_zero & (new.converged | ~self.found.verdict.converged[which]))
+            which, old = take((which, old), np.flatnonzero(is_zero))
+
+    def _judge(self, task: Task, z: np.ndarray) -> Verdict:
+        """From `z`. The first start still says which way the other coordinates came."""
+        origin = task.z.copy()
+        origin[: self.theta.start] = self.task.z[: self.theta.start, task.dataset]
+        task = task._replace(z=origin)
+        verdict = judge(self.run, task, self.variances.is_kinked, z)
+        return retreat(self.run, task, verdict, self.variances.is_kinked) or verdict
+
+    def _diagonal(self, variances: np.ndarray) -> np.ndarray:
+        return np.sqrt(variances)[self.rows] * (self.rows == self.columns)[:, None]
+
+    def _switch(self, fit: Climb, term: int) -> np.ndarray:
+        return fit.point.aux.axes[self.triangles.size + term, self.triangles.size + term]
+
+    def _restart(self, which: np.ndarray, fit: Climb | None = None, is_fresh: bool = False) -> tuple[Task, np.ndarray]:
+        """New tasks from where some ended, in their principal axes there; and the variance along each axis.
+
+        If `is_fresh`, coordinates on an edge or after a failure go back to their start.
+        """
+        task, verdict = take(self.task, which), take(self.found.verdict, which)
+        fit, held = fit or verdict.fit, np.array(task.held)
+        z = np.where(is_fresh & ((verdict.side != 0) | ~verdict.converged), task.z, fit.z)
+        axes, theta = self.triangles.turned(fit.z[self.theta].T, np.moveaxis(fit.point.aux.axes, -1, 0))
+        z[self.theta] = theta.T
+        for k, span in enumerate(self.variances.structured):
+            held[span] = self._switch(fit, k) == 0
+        task = task._replace(z=z, held=held, aux=task.aux._replace(axes=np.moveaxis(axes, 0, -1)))
+        return task, theta.T[self.rows == self.columns] ** 2
+
+    def _keep(self, which: np.ndarray, new: Found, is_kept: np.ndarray) -> None:
+        fit = new.verdict.fit
+        fit = fit._replace(steps=fit.steps + self.found.verdict.fit.steps[which])
+        new = new._replace(verdict=new.verdict._replace(fit=fit))
+        self.found = put(self.found, which[is_kept], take(new, np.flatnonzero(is_kept)))

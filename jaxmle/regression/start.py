@@ -1,0 +1,60 @@
+"""Starting variances by the method of moments: a one-way analysis of variance for each factor, coarsest first."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from jaxmle.covariance.unstructured import Triangles
+from jaxmle.regression.levels import LevelQR, Rotation
+from jaxmle.regression.reduction import Responses
+
+# Zero is a stationary point, so a start stays this share of a level's sampling variance away from it.
+FLOOR = 0.03
+
+
+def moment_start(
+    triangles: Triangles,
+    levels: Sequence[LevelQR | Rotation],
+    responses: Responses,
+    swept: Sequence[LevelQR],
+    lost: float,
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """For each response: sigma², the axes and theta over it, and in a column what the factors leave.
+
+    The factors `swept` are fixed. The dense fixed effects have taken `lost` degrees of freedom from within the levels.
+    """
+    y, (nrows, count) = responses.residuals, responses.residuals.shape
+    cov, floor = np.zeros((count, triangles.size, triangles.size)), np.zeros(triangles.size)
+    coordinates, squares = responses.coordinates, responses.squares
+    for own in swept:
+        y, lost = own.split(y)[1], lost + own.rank
+        squares = np.einsum("nm,nm->m", y, y)
+    variance = squares / max(nrows - lost, 1)
+    for k in sorted(range(len(levels)), key=lambda k: levels[k].count):
+        if len(levels) + len(swept) > 1:
+            coordinates, y = levels[k].split(y)
+            squares = np.einsum("nm,nm->m", y, y)
+        span, free = triangles.spans[k], nrows - levels[k].rank - lost
+        if free < max(1, nrows / 50):  # With about an effect for each row, half the variance is a fair guess for each.
+            variance = (squares + np.square(coordinates).sum((0, 1))) / nrows / 2
+            cov[:, span, span] = variance[:, None, None] * np.eye(len(coordinates)) / len(coordinates)
+            y = responses.residuals / 2**0.5
+        else:
+            variance = squares / free
+            cov[:, span, span] = _one_way(levels[k].triangle, coordinates, variance)
+        floor[span] = FLOOR * min(1, levels[k].count / nrows)
+    variance = np.maximum(variance, np.finfo(float).tiny)
+    return variance, *triangles.principal_axes(np.nan_to_num(cov / variance[:, None, None]), floor), y
+
+
+def _one_way(triangle: np.ndarray, coordinates: np.ndarray, variance: np.ndarray) -> np.ndarray:
+    """Solves sum w (u u' - variance A - A cov A) = 0 over the levels, where A = Z'Z and u = Z'y."""
+    width, count, _ = triangle.shape
+    triangle = np.ascontiguousarray(triangle.mT)
+    gram = np.einsum("kaj,kbj->abj", triangle, triangle)
+    weight = 1 / (2 + np.trace(gram) / width)
+    totals = np.einsum("kaj,kmj->maj", triangle * weight, coordinates.mT)
+    moments = totals @ totals.mT * (count / max(1, count - 1)) - variance[:, None, None] * (gram @ weight**2)
+    weighted = (gram * weight).reshape(width**2, count)
+    system = (weighted @ weighted.T).reshape((width,) * 4).transpose(0, 2, 1, 3).reshape(width**2, -1)
+    return (moments.reshape(-1, width**2) @ np.linalg.pinv(system, 1e-6, hermitian=True)).reshape(moments.shape)

@@ -1,0 +1,97 @@
+"""Apply a JAX function of single numbers to every row. It is traced once, whatever the number of rows."""
+
+from collections.abc import Callable, Hashable, Sequence
+from functools import lru_cache, partial
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxmle.numerics.arrays import Array, is_traced, namespace
+from jaxmle.progress import checkpoint
+from jaxmle.tracing.compiled import compiled
+from jaxmle.tracing.host.plan import Plan
+from jaxmle.tracing.kernel import Account, Allowance, Kernel
+from jaxmle.tracing.program import flatten
+from jaxmle.tracing.xla import MOST_PROGRAMS, Executable
+
+
+def rowwise(function: Callable[..., Any], *static: Hashable) -> Callable[..., Any]:
+    """`function` with its first arguments bound. The others are pytrees of arrays, which broadcast together."""
+
+    def call(*arguments: Any) -> Any:
+        leaves, structure = jax.tree.flatten(arguments)
+        leaves = [np.asarray(leaf, float) for leaf in leaves]
+        shape = np.broadcast_shapes(*(leaf.shape for leaf in leaves))
+        kernel = compiled(function, *static).kernel(*structure.unflatten([np.zeros(())] * len(leaves)))
+        flat = [leaf.ravel() if leaf.size == 1 else np.broadcast_to(leaf, shape).ravel() for leaf in leaves]
+        results = Rowwise(kernel, len(flat), [], [], int(np.prod(shape)))(flat, range(len(kernel.outputs)))
+        return kernel.structure.unflatten([result.T.reshape(shape + result.shape[:-1]) for result in results])
+
+    return call
+
+
+class Rowwise:
+    """A kernel on `count` rows. It takes `moving` numbers, then `columns`, then arrays that all rows share."""
+
+    def __init__(
+        self, kernel: Kernel, moving: int, columns: Sequence[Array], shared: Sequence[Array], count: int
+    ) -> None:
+        self._kernel, self._moving, self._count = kernel, range(moving), count
+        self._columns, self._shared = columns, shared
+        self._allowance: Allowance | None = None
+        self._prepared: dict[int, list[np.ndarray]] = {}
+
+    def __call__(self, moving: Sequence[Array], outputs: Sequence[int]) -> list[Array]:
+        """Some of the results, with the rows last. Each of `moving` has a number for each row, or one for all."""
+        if is_traced(moving, self._columns, self._shared):
+            return self._stretched(_across_rows(self._kernel, self._axes, tuple(outputs)), moving)
+        # Compiled code would serve this number of rows alone, so only this user's work counts toward it.
+        self._allowance = self._allowance or Allowance(self._kernel, Account())
+        if self._allowance.is_left:
+            plan = _part(self._kernel, self._moving, tuple(outputs))
+            if (results := self._allowance.run(plan, self._count, partial(self._in_numpy, plan, moving))) is not None:
+                return results
+        return list(map(np.asarray, self._stretched(_executable(self._kernel, self._axes, tuple(outputs)), moving)))
+
+    @property
+    def _axes(self) -> tuple[int | None, ...]:
+        return (0,) * (len(self._moving) + len(self._columns)) + (None,) * len(self._shared)
+
+    def _stretched(self, each: Callable[..., Any], moving: Sequence[Array]) -> list[Array]:
+        return each(*(namespace(x).broadcast_to(x, self._count) for x in moving), *self._columns, *self._shared)
+
+    def _in_numpy(self, plan: Plan, moving: Sequence[np.ndarray]) -> list[np.ndarray]:
+        prepare, step = self._kernel.split(self._moving)[0], min(2**14, 8 * self._kernel.split(self._moving)[1].lanes)
+        results: list[np.ndarray] = []
+        for first in range(0, max(1, self._count), step):
+            rows = slice(first, first + step)
+            if first not in self._prepared:
+                columns = (np.moveaxis(column[rows], 0, -1) for column in self._columns)
+                self._prepared[first] = prepare(*columns, *(np.asarray(x)[..., None] for x in self._shared))
+            parts = plan(*(x if len(x) == 1 else x[rows] for x in moving), *self._prepared[first])
+            if self._count <= step:
+                return [x if x.shape[-1] == self._count else x.repeat(self._count, -1) for x in parts]
+            results = results or [np.empty((*x.shape[:-1], self._count), x.dtype) for x in parts]
+            for whole, part in zip(results, parts, strict=True):
+                whole[..., rows] = part
+            checkpoint()
+        return results
+
+
+@lru_cache(4 * MOST_PROGRAMS)
+def _part(kernel: Kernel, moving: range, outputs: tuple[int, ...]) -> Plan:
+    plan = kernel.split(moving)[1]
+    return plan.part(plan.inputs, [plan.outputs[k] for k in outputs])
+
+
+@lru_cache(MOST_PROGRAMS)
+def _across_rows(kernel: Kernel, axes: tuple[int | None, ...], outputs: tuple[int, ...]) -> Callable[..., Any]:
+    program, constants = flatten(kernel.closed)
+    program = program.part(range(program.arity), [program.outputs[k] for k in outputs])
+    return jax.vmap(lambda *inputs: program.run([*inputs, *constants]), axes, -1)
+
+
+@lru_cache(MOST_PROGRAMS)
+def _executable(kernel: Kernel, axes: tuple[int | None, ...], outputs: tuple[int, ...]) -> Executable:
+    return Executable(_across_rows(kernel, axes, outputs), kernel.name, is_hot=True)
