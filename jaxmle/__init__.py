@@ -16,8 +16,8 @@ from jaxmle.solver.status import Status
 if TYPE_CHECKING:
     from jaxmle import families
     from jaxmle import plots as plots
-    from jaxmle.covariance.gmrf import gmrf
-    from jaxmle.covariance.kinds import kind
+    from jaxmle.covariances.gmrf import gmrf
+    from jaxmle.covariances.kinds import kind
     from jaxmle.families.censoring import censored
     from jaxmle.models.builders import glm, glmm, lmm
     from jaxmle.models.distribution import distribution
@@ -61,8 +61,8 @@ _LAZY = {
     "families": "jaxmle.families",
     "glm": "jaxmle.models.builders",
     "glmm": "jaxmle.models.builders",
-    "gmrf": "jaxmle.covariance.gmrf",
-    "kind": "jaxmle.covariance.kinds",
+    "gmrf": "jaxmle.covariances.gmrf",
+    "kind": "jaxmle.covariances.kinds",
     "lmm": "jaxmle.models.builders",
     "plots": "jaxmle.plots",
 }

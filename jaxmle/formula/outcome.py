@@ -91,4 +91,6 @@ def _censored(response: Expression, arguments: list[Expression], variables: Vari
     refuse(np.isinf(first), "the time is {}.", first)
     for start in entry:
         refuse(start >= first, "the entry at {} is not before the time {}.", start, first)
-    return Outcome(first, None, {"upper": np.where(second == 1, first, np.inf)} | dict(zip(["entry"], entry, strict=False)))
+    return Outcome(
+        first, None, {"upper": np.where(second == 1, first, np.inf)} | dict(zip(["entry"], entry, strict=False))
+    )

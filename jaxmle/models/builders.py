@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxmle.covariance.kinds import Kind, read_kinds
-from jaxmle.covariance.known import read_known
+from jaxmle.covariances.kinds import Kind, read_kinds
+from jaxmle.covariances.known import read_known
 from jaxmle.families.links import Cloglog, Logit, Probit
 from jaxmle.families.names import KNOWN_AS
 from jaxmle.families.regression import FORMS, choose_link, regression

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 
-from jaxmle.covariance.kinds import read_kinds
-from jaxmle.covariance.known import read_known
+from jaxmle.covariances.kinds import read_kinds
+from jaxmle.covariances.known import read_known
 from jaxmle.formula.frame import ModelFrame, model_frame
 from jaxmle.models.fit import RegressionFit, RegressionFits, fit_one, solve_each
 from jaxmle.numerics.arrays import Array

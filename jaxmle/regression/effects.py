@@ -9,9 +9,9 @@ import numpy as np
 import pandas as pd
 from scipy import linalg, sparse
 
-from jaxmle.covariance.kinds import Kind
-from jaxmle.covariance.known import Known
-from jaxmle.covariance.structure import Cells, Structure
+from jaxmle.covariances.kinds import Kind
+from jaxmle.covariances.known import Known
+from jaxmle.covariances.structure import Cells, Structure
 from jaxmle.formula.levels import compress
 from jaxmle.formula.predictor import Predictor, RandomTerm, StructuredTerm
 from jaxmle.regression.system import Block

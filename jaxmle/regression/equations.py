@@ -11,7 +11,7 @@ from functools import cached_property
 import numpy as np
 from scipy import sparse
 
-from jaxmle.covariance.precision import Precision
+from jaxmle.covariances.precision import Precision
 from jaxmle.linalg.cholesky import Factor, factorize
 from jaxmle.linalg.indexing import gather
 from jaxmle.linalg.symbolic import analyse

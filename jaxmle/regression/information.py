@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxmle.covariance.precision import Jet, root_of
+from jaxmle.covariances.precision import Jet, root_of
 from jaxmle.regression.gaussian import Expansion, Source, invert
 from jaxmle.regression.prior import Covariance, Prior, Varying
 

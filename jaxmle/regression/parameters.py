@@ -14,7 +14,7 @@ import jax
 import numpy as np
 from scipy import sparse
 
-from jaxmle.covariance.structure import Structure
+from jaxmle.covariances.structure import Structure
 from jaxmle.numerics.arrays import Array, namespace
 from jaxmle.objective.rows import consecutive
 from jaxmle.problem.constraints import Constraint, Setting, positive

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxmle.covariance.precision import Jet, KnownPrecision, Precision, expand, root_of
-from jaxmle.covariance.unstructured import Triangles
+from jaxmle.covariances.precision import Jet, KnownPrecision, Precision, expand, root_of
+from jaxmle.covariances.unstructured import Triangles
 from jaxmle.linalg.indexing import gather
 from jaxmle.numerics.arrays import Array, namespace, pytree
 from jaxmle.numerics.dual import Dual, joined, linear

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxmle.covariance.structure import Structure
-from jaxmle.covariance.unstructured import Triangles
+from jaxmle.covariances.structure import Structure
+from jaxmle.covariances.unstructured import Triangles
 from jaxmle.numerics.arrays import put, take
 from jaxmle.regression.rivals import CLEAR, margin
 from jaxmle.running.solution import retreat

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from jaxmle.covariance.kinds import KINDS, Kind
-from jaxmle.covariance.known import Known
-from jaxmle.covariance.structure import Cells, Structure
-from jaxmle.covariance.unstructured import Triangles
+from jaxmle.covariances.kinds import KINDS, Kind
+from jaxmle.covariances.known import Known
+from jaxmle.covariances.structure import Cells, Structure
+from jaxmle.covariances.unstructured import Triangles
 from jaxmle.formula.frame import ModelFrame
 from jaxmle.formula.levels import Grouping
 from jaxmle.formula.places import Places

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxmle.covariance.unstructured import Triangles
+from jaxmle.covariances.unstructured import Triangles
 from jaxmle.regression.levels import LevelQR, Rotation
 from jaxmle.regression.reduction import Responses
 

@@ -9,8 +9,8 @@ import pandas as pd
 from scipy import sparse
 from scipy.linalg import lapack
 
-from jaxmle.covariance.matrices import ROUNDING, read_symmetric, symmetrized
-from jaxmle.covariance.precision import KnownPrecision
+from jaxmle.covariances.matrices import ROUNDING, read_symmetric, symmetrized
+from jaxmle.covariances.precision import KnownPrecision
 from jaxmle.formula.levels import Grouping, locate, spelled
 from jaxmle.formula.predictor import RandomTerm
 from jaxmle.formula.table import read_column

@@ -11,8 +11,8 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from jaxmle.covariance.kinds import Extent, Kind
-from jaxmle.covariance.precision import Precision
+from jaxmle.covariances.kinds import Extent, Kind
+from jaxmle.covariances.precision import Precision
 from jaxmle.formula.places import Places
 from jaxmle.formula.predictor import StructuredTerm
 from jaxmle.numerics.arrays import Array

@@ -10,7 +10,7 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse import csgraph
 
-from jaxmle.covariance.matrices import read_symmetric
+from jaxmle.covariances.matrices import read_symmetric
 from jaxmle.linalg.callback import on_host
 from jaxmle.linalg.cholesky import Factor, factorize
 from jaxmle.linalg.symbolic import TooLargeError, analyse
