@@ -213,13 +213,12 @@ def test_regression_forms(name, link, extra, trials, theirs):
         expected = theirs.logpdf(y)
 
     @jax.jit
-    def evaluate(mean):
-        eta = family.link.apply(mean)
+    def evaluate(eta):
         logpdf, score = jax.jvp(lambda eta: family.logpdf(y, eta, *extra, trials=trials), (eta,), (1.0,))
         whole = family.at(eta, *extra, trials=trials).logpdf(y)
         return logpdf, whole, weights @ score**2, family.information(eta, *extra, trials=trials)
 
-    logpdf, whole, score_variance, information = evaluate(MEAN)
+    logpdf, whole, score_variance, information = evaluate(family.link.apply(MEAN))
     assert_allclose([logpdf, whole], [expected, expected], rtol=1e-11, atol=1e-13)
     assert_allclose(information, score_variance, rtol=1e-3)
 

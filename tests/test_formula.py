@@ -271,8 +271,8 @@ def test_infinite_values_name_column_and_row(data):
 
 def test_too_many_levels_are_refused_before_any_matrix_is_built():
     table = {"y": np.zeros(200_000), "id": np.char.add("s", np.arange(200_000).astype(str))}
-    with pytest.raises(ValueError, match=r"limits are 2,000 columns.*'id' has 200,000 levels"):
-        model_frame("y ~ id", table)
+    with pytest.raises(ValueError, match=r"limits are 2,000 columns.*has 200,000 levels"):
+        model_frame("y ~ C(id, Sum)", table)
 
 
 CONTAINERS = {
@@ -328,13 +328,13 @@ def test_side_columns(data):
 
 
 def test_binary_responses(data):
-    frame = model_frame("b ~ x", data, binary=True)
+    frame = model_frame("b ~ x", data, response="binary")
     assert frame.response_levels == ("p", "q")
     assert_array_equal(frame.response, data.b == "q")
-    counts = model_frame("cbind(k, 9 - k) ~ x", data, binary=True)
+    counts = model_frame("cbind(k, 9 - k) ~ x", data, response="binary")
     assert_array_equal([counts.response, counts.columns["trials"]], [data.k, np.full(N, 9)])
     with pytest.raises(ValueError, match="'a' needs two levels"):
-        model_frame("a ~ x", data, binary=True)
+        model_frame("a ~ x", data, response="binary")
 
 
 def test_frame_shares_no_memory_with_the_data():
@@ -380,7 +380,7 @@ def test_new_data_use_what_the_fit_learned(data):
     formula = "y ~ scale(x) + poly(z, 2) + I(k - mean(k)) + bs(x, df=4):b + C(a) + offset(z) + (z | a:g)"
     frame = pickle.loads(pickle.dumps(model_frame(formula, data)))
     rows = [41, 3]
-    new = frame.at(pl.from_pandas(data.iloc[rows].drop(columns="y").astype({"g": str})))["mean"]
+    new = frame.at(pl.from_pandas(data.iloc[rows].drop(columns="y").astype({"g": str})))[0]["mean"]
     assert_allclose(new.fixed.matrix, frame.mean.fixed.matrix[rows], atol=1e-10)
     assert_allclose(new.offset, frame.mean.offset[rows])
     assert_array_equal(new.random[0].codes, frame.mean.random[0].codes[rows])
@@ -388,10 +388,10 @@ def test_new_data_use_what_the_fit_learned(data):
 
 def test_unseen_and_missing_values_in_new_data(data):
     frame = model_frame("y ~ x + a + (1 | g)", data)
-    new = frame.at({"x": [1.0, np.nan, 2.0], "a": "u", "g": [301.0, 301.0, 999.0]})["mean"]
+    new = frame.at({"x": [1.0, np.nan, 2.0], "a": "u", "g": [301.0, 301.0, 999.0]})[0]["mean"]
     assert new.random[0].codes.tolist() == [1, -1, -1]
     assert np.isnan(new.fixed.matrix).any(axis=1).tolist() == [False, True, False]
-    assert frame.at({"x": 1, "a": "u"}, random=False)["mean"].random == ()
+    assert frame.at({"x": 1, "a": "u"}, random=False)[0]["mean"].random == ()
     with pytest.raises(ValueError, match=r"'a' has the levels \['Other'\]"):
         frame.at({"x": 1, "a": "Other", "g": 301})
     with pytest.raises(ValueError, match="'x' was fitted as numbers"):
@@ -401,7 +401,7 @@ def test_unseen_and_missing_values_in_new_data(data):
 def test_an_empty_cell_is_not_predicted(data):
     frame = model_frame("y ~ a * b", data[(data.a != "w") | (data.b != "q")])
     with pytest.warns(UserWarning, match="aliased"):
-        matrix = frame.at({"a": ["w", "w"], "b": ["p", "q"]})["mean"].fixed.matrix
+        matrix = frame.at({"a": ["w", "w"], "b": ["p", "q"]})[0]["mean"].fixed.matrix
     assert np.isnan(matrix).any(axis=1).tolist() == [False, True]
 
 

@@ -126,7 +126,7 @@ def test_fits_are_rs(terms):
 @pytest.mark.parametrize("terms", PREDICTIONS)
 def test_predictions_are_rs(terms):
     frame, coefficients, _ = least_squares(f"y ~ {terms}")
-    assert_allclose(frame.at(NEW)["mean"].fixed.matrix @ coefficients, PREDICTIONS[terms], rtol=1e-7)
+    assert_allclose(frame.at(NEW)[0]["mean"].fixed.matrix @ coefficients, PREDICTIONS[terms], rtol=1e-7)
 
 
 @pytest.mark.parametrize(
@@ -203,19 +203,19 @@ def test_names_keep_the_brackets_that_matter():
 
 
 def test_relevel_turns_a_binary_response():
-    assert model_frame("relevel(b, 'q') ~ x", table(), binary=True).response_levels == ("q", "p")
+    assert model_frame("relevel(b, 'q') ~ x", table(), response="binary").response_levels == ("q", "p")
 
 
 def test_every_predictor_remembers_the_fitted_rows():
     frame = model_frame("y ~ scale(x) + I(z - mean(z))", table(), predictors={"other": "~ scale(x) + I(z - mean(z))"})
-    new = frame.at(table()[:3], only=("other",))["other"]
+    new = frame.at(table()[:3], only=("other",))[0]["other"]
     assert_allclose(new.fixed.matrix, frame.predictors["other"].fixed.matrix[:3], atol=1e-12)
 
 
 def test_a_natural_spline_goes_on_straight_and_a_cyclic_one_repeats():
-    natural = model_frame("y ~ cr(x, df=4, constraints='center')", table()).at({"x": [5, 6, 7]})["mean"].fixed.matrix
+    natural = model_frame("y ~ cr(x, df=4, constraints='center')", table()).at({"x": [5, 6, 7]})[0]["mean"].fixed.matrix
     assert_allclose(np.diff(natural, 2, axis=0), 0, atol=1e-9)
-    cyclic = model_frame("y ~ 0 + cc(x, df=4, lower_bound=0, upper_bound=5)", table()).at({"x": [1, 6]})["mean"]
+    cyclic = model_frame("y ~ 0 + cc(x, df=4, lower_bound=0, upper_bound=5)", table()).at({"x": [1, 6]})[0]["mean"]
     assert_allclose(*cyclic.fixed.matrix, atol=1e-9)
 
 

@@ -244,7 +244,7 @@ def test_bad_input_names_the_cause(formula, options, message):
 
 
 def test_firth_is_refused_where_it_has_no_meaning():
-    with pytest.raises(ValueError, match="binomial and poisson"):
+    with pytest.raises(ValueError, match="binomial or poisson"):
         glm("real ~ x", DATA).fit(firth=True)
 
 

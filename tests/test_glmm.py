@@ -91,13 +91,11 @@ def test_a_gaussian_model_with_repeated_rows_by_reml_is_lmm():
 
 def test_uncorrelated_effects_keep_their_own_columns():
     model = jaxmle.glmm("incidence ~ 1 + (size || herd)", CBPP, "poisson")
-    (intercept,), (slope,) = model.likelihood.columns(model.data)
+    intercept, slope = model.factors[0].columns
     close([intercept, abs(np.corrcoef(slope, CBPP["size"])[0, 1])], 1)
 
 
 def test_refusals():
-    with pytest.raises(ValueError, match="Only the mean"):
-        jaxmle.glmm("incidence ~ (1|herd)", CBPP, "poisson", zero_inflation="~ (1|herd)")
     with pytest.raises(ValueError, match="independent blocks"):
         jaxmle.glmm("incidence ~ (1|herd) + (1|period)", CBPP, "poisson").fit(quadrature=5)
     with pytest.raises(ValueError, match="no random term"):

@@ -3,30 +3,20 @@
 import numpy as np
 import pandas as pd
 import pytest
-from jaxmle.models.linear import Coefficients
 from numpy.testing import assert_allclose
 from scipy import stats
 
-from jaxmle.formula.frame import model_frame
+from jaxmle import glm, lmm
 
 rng = np.random.default_rng(0)
 DATA = pd.DataFrame({"a": rng.choice(["u", "v-1", "w"], 80), "b": rng.choice(["p", "q"], 80), "x": rng.normal(size=80)})
 DATA["y"] = DATA.x + (DATA.a == "w") + rng.normal(size=80)
 
 
-class ResidualDf:
-    def each(self, rows):
-        return np.full(len(rows), 70.0)
-
-    def joint(self, rows):
-        return 70.0, 1.0
-
-
-def least_squares(terms, data=DATA, ddf=None):
-    """Coefficients under a unit variance, so that a chi-square is a drop in the residual sum of squares."""
-    frame = model_frame(f"y ~ {terms}", data)
-    estimate, squares, rank, _ = np.linalg.lstsq(frame.mean.fixed.matrix, frame.response)
-    return Coefficients({"mean": frame.mean.fixed}, estimate, np.eye(rank) / len(data), ddf), squares[0]
+def least_squares(terms, data=DATA):
+    """A fit with a unit variance, so that a chi-square is a drop in the residual sum of squares."""
+    fit = glm(f"y ~ {terms}", data.assign(zero=0.0), dispersion="~ 0 + offset(zero)").fit()
+    return fit, np.square(fit.residuals).sum()
 
 
 def drop(smaller, larger):
@@ -43,10 +33,10 @@ def test_type_two_tests_respect_marginality(origin):
 
 
 def test_denominator_df_give_t_and_f():
-    coefficients = least_squares("a * b", ddf=ResidualDf())[0]
+    coefficients = lmm("y ~ a * b", DATA).fit()
     row, table = coefficients.anova().loc["a"], coefficients.table(0.9)
-    assert_allclose(row, [drop("b", "a + b") / 2, 2, 70, stats.f.sf(row["statistic"], 2, 70)])
-    assert_allclose(table["upper"] - table["estimate"], stats.t.ppf(0.95, 70) * table["stderr"])
+    assert_allclose(row, [drop("b", "a + b") / 2 / coefficients.sigma**2, 2, 74, stats.f.sf(row["statistic"], 2, 74)])
+    assert_allclose(table["upper"] - table["estimate"], stats.t.ppf(0.95, 74) * table["stderr"])
 
 
 def test_every_spelling_of_a_contrast_agrees():
@@ -64,7 +54,7 @@ def test_every_spelling_of_a_contrast_agrees():
     ]:
         assert_allclose(coefficients.contrast(spelling).iloc[0], expected)
     shifted = coefficients.contrast("x = 1").iloc[0]
-    assert_allclose(shifted["statistic"], (coefficients.series()["x"] - 1) / shifted["stderr"])
+    assert_allclose(shifted["statistic"], (coefficients.coef["x"] - 1) / shifted["stderr"])
 
 
 def test_joint_contrast_counts_independent_hypotheses():
@@ -90,13 +80,14 @@ def test_bad_hypotheses(hypotheses, message):
 
 
 def test_many_responses_equal_one_at_a_time():
-    one = least_squares("a * b + x + I(2 * x)")[0]
-    stack = lambda values: np.stack([values * np.nan, values])
-    many = Coefficients(one.designs, stack(one.estimate), stack(one.cov), labels=pd.Index(["failed", "fine"]))
-    for method in (Coefficients.table, Coefficients.anova, lambda c: c.contrast(["x", "b[T.q]"], joint=True)):
+    model = glm("y ~ a * b + x + I(2 * x)", DATA)
+    with pytest.warns(UserWarning, match="1 of 2"):
+        many = model.fit_many(pd.DataFrame([DATA.y * np.nan, DATA.y], ["failed", "fine"]))
+    one = model.fit()
+    for method in (lambda c: c.table(), lambda c: c.anova(), lambda c: c.contrast(["x", "b[T.q]"], joint=True)):
         assert_allclose(method(many).loc["fine"], method(one))
         assert method(many).loc["failed", "pvalue"].isna().all()
-    assert np.isnan(one.series()["I(2 * x)"]) and one.anova().loc["I(2 * x)", "df"] == 0
+    assert np.isnan(one.coef["I(2 * x)"]) and one.anova().loc["I(2 * x)", "df"] == 0
 
 
 def test_an_interaction_may_be_spelled_in_either_order():

@@ -3,11 +3,11 @@
 import numpy as np
 import pandas as pd
 import pytest
-from jaxmle.models.lmm import search
 from numpy.testing import assert_allclose
 from scipy import optimize, special, stats
 
 from jaxmle import FitError, glmm, lmm
+from jaxmle.regression import linear
 
 UNEVEN = np.repeat(np.arange(60), [40] * 30 + [1] * 30)
 
@@ -39,9 +39,9 @@ def test_singular_covariances_of_three_effects_are_answers():
     assert (fits.status == np.where(ranks < 3, "boundary", "interior")).all() and (ranks == 1).sum() > 5
 
 
-@pytest.mark.parametrize(("copies", "count", "cheap"), [(1, 200, search._CHEAP), (30, 3, 0)])
+@pytest.mark.parametrize(("copies", "count", "cheap"), [(1, 200, linear.CHEAP), (30, 3, 0)])
 def test_the_higher_of_two_sharp_maxima_wins(copies, count, cheap, monkeypatch):
-    monkeypatch.setattr(search, "_CHEAP", cheap)
+    monkeypatch.setattr(linear, "CHEAP", cheap)
     rng, groups = np.random.default_rng(1), np.repeat(np.arange(60 * copies), np.tile([40] * 30 + [1] * 30, copies))
     Y = rng.normal(size=(count, len(groups))) + uneven_effects(rng, count, 0.15, 2.4, groups)
     grid = one_way_profile(Y, groups, [0, *np.geomspace(1e-3, 10, 60)])

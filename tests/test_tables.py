@@ -99,7 +99,7 @@ def test_long_identifiers_stay_apart(kind, first):
     whole, holed = LONG_IDENTIFIERS[kind](ids), LONG_IDENTIFIERS[kind]([*ids, None])
     frame = model_frame("y ~ C(id) + (1 | id)", {"y": Y, "id": holed})
     assert frame.mean.random[0].levels.tolist() == ids[:3] and frame.mean.fixed.rank == 3
-    assert frame.at({"id": [first + 2, None, first]})["mean"].random[0].codes.tolist() == [2, -1, 0]
+    assert frame.at({"id": [first + 2, None, first]})[0]["mean"].random[0].codes.tolist() == [2, -1, 0]
     assert read_clusters(holed, 12, np.arange(12) < 11)[:11].tolist() == [k % 3 for k in range(11)]
     assert read_datasets(np.zeros(11), whole, 0, None).groups.sizes.tolist() == [4, 4, 3]
 
@@ -141,7 +141,7 @@ def test_respelled_identifiers_are_not_new_groups(fitted, new, codes):
             with pytest.raises(ValueError, match=r"'id' has the label .* where the fitted data had"):
                 frame.at({"id": new} | data)
         else:
-            assert frame.at({"id": new} | data)["mean"].random[0].codes.tolist() == codes
+            assert frame.at({"id": new} | data)[0]["mean"].random[0].codes.tolist() == codes
 
 
 def test_an_identifier_padded_in_some_rows_is_refused():
@@ -193,7 +193,9 @@ def test_labels_with_digits_are_still_levels(levels):
 def test_a_record_batch_is_a_table():
     batch = pa.record_batch({"y": Y, "a": list("uv") * 6})
     frame = model_frame("y ~ .", batch)
-    assert_array_equal(frame.at(batch)["mean"].fixed.matrix, model_frame("y ~ a", batch.to_pandas()).mean.fixed.matrix)
+    assert_array_equal(
+        frame.at(batch)[0]["mean"].fixed.matrix, model_frame("y ~ a", batch.to_pandas()).mean.fixed.matrix
+    )
     responses = pa.record_batch({str(k): [y, 0.0] for k, y in Y.items()})
     assert_array_equal(read_responses(frame, responses, None).values, [Y, 0 * Y])
 

@@ -57,7 +57,7 @@ class Grid:
                     label = wanted.tolist()[chosen.argmin()]
                     raise ValueError(f"{name!r} has no level {label!r}. {nearest(label, levels.tolist())}")
                 found[name] = Column(
-                    name, column.values.iloc[np.unique(codes, return_index=True)[1][codes.min() < 0 :][chosen]]
+                    name, column.values.iloc[np.unique(codes, return_index=True)[1][int(codes.min() < 0) :][chosen]]
                 )
         return found  # type: ignore[return-value]
 

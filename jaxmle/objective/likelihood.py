@@ -114,6 +114,7 @@ class Likelihood:
         several = self.resize(self._at(traced, 3), max(rows, 2), any_length=True)
         if rows > 1:
             return several
+        traced = traced if traced.rows == 1 else self._at(traced, 1)
         program = traced.terms.program
         axis = several.terms.program.slots[several.terms.program.outputs[0]].row_axis
         axes = [axis if k in program.outputs else None for k in range(len(program.slots))]
