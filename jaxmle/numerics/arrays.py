@@ -28,6 +28,8 @@ def pytree(*static: str) -> Callable[[type[Tree]], type[Tree]]:
 
 
 def is_traced(*trees: Any) -> bool:
+    if _HOST_TYPES.issuperset(map(type, trees)):
+        return False
     return not _HOST_TYPES.issuperset(map(type, leaves := jax.tree_util.tree_leaves(trees))) and any(
         isinstance(leaf, jax.core.Tracer) for leaf in leaves
     )

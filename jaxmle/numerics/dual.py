@@ -37,6 +37,8 @@ def linear(function: Callable[..., Array], *arguments: Dual) -> Dual:
     """Apply a function that is linear in each argument, and that broadcasts over leading axes."""
     values = [argument.value for argument in arguments]
     moving = [(k, argument.change) for k, argument in enumerate(arguments) if argument.change is not None]
+    if not moving:
+        return Dual(function(*values))
     return Dual(function(*values), _sum([function(*values[:k], change, *values[k + 1 :]) for k, change in moving]))
 
 

@@ -9,10 +9,11 @@ import numpy as np
 
 from jaxmle.linalg.indexing import add_at
 from jaxmle.numerics.arrays import Array, namespace, pytree
-from jaxmle.tracing.compiled import compiled
+from jaxmle.tracing.compiled import USUAL_EVALUATIONS, compiled
 from jaxmle.tracing.partials import Index, Partials, up_to_second
 from jaxmle.tracing.program import Program
 from jaxmle.tracing.rowwise import Rowwise
+from jaxmle.tracing.settings import double_precision
 
 Derivatives = dict[Index, Array]  # without those that are zero
 
@@ -47,6 +48,11 @@ class Rows:
         evaluate, places = self._kernel
         wanted = [index for index in (places if wanted is None else wanted) if index in places]
         return dict(zip(wanted, evaluate(etas, [places[index] for index in wanted]), strict=True))
+
+    @property
+    def indices(self) -> list[Index]:
+        """Of the derivatives that are not zero."""
+        return list(self._kernel[1])
 
     def pull(self, direction: int, rows: Array, size: int) -> Array:
         """The transpose of `changes`, for one direction."""
@@ -99,11 +105,12 @@ class Rows:
         return Rows(self.program, self.spans, count, *own, self.shared, self.higher)
 
     @cached_property
+    @double_precision()
     def _kernel(self) -> tuple[Rowwise, dict[Index, int]]:
         types = [jax.ShapeDtypeStruct(slot.shape, slot.dtype) for slot in self.program.slots[: self.program.arity]]
         kernel = compiled(_derivatives, self.program, len(self.spans), self.higher).kernel(*types)
         places = kernel.structure.unflatten(range(len(kernel.outputs)))
-        evaluate = Rowwise(kernel, len(self.spans), self.columns, self.shared, self.count)
+        evaluate = Rowwise(kernel, len(self.spans), self.columns, self.shared, self.count, 4 * USUAL_EVALUATIONS)
         return evaluate, {index: k for index, k in places.items() if k is not None}
 
 

@@ -61,7 +61,7 @@ class Gaussian:
             axes, 0 * z, () if self.is_full else Profile(zeros(p), zeros(), zeros(p, p), zeros(len(z), p + 1, p + 1))
         )
 
-    def evaluate(self, z: Array, aux: Aux, is_exact: bool = True) -> Point:
+    def evaluate(self, z: Array, aux: Aux, is_exact: bool = True, is_rough: bool = False) -> Point:
         xp, p, dof = namespace(z, aux, self.shift), self.width, self.dof
         own = z[(p + self.is_relative) * self.is_full :]
         logdet, gram, logdet_slopes, slopes, curvature, guess = self.source.expand(

@@ -18,7 +18,7 @@ from jaxmle.regression.penalty import penalized
 from jaxmle.regression.posterior import Posterior
 from jaxmle.regression.prior import Covariance
 from jaxmle.regression.quadrature import Quadrature
-from jaxmle.regression.running import Objectives, Runner
+from jaxmle.regression.running import NEAR, Objectives, Runner
 from jaxmle.regression.search import Found, Search, Variances, other_ranges
 from jaxmle.regression.specification import Specification
 from jaxmle.regression.start import FLOOR
@@ -67,6 +67,9 @@ class GeneralEstimator:
         maximum = self._in_order(from_search(model, found, free.T, lead, np.linalg.cholesky(cov)))
         code = np.where(is_valid, maximum.status, status.INVALID)
         maximum = maximum._replace(status=code, loglik=np.where(is_valid, maximum.loglik + self._constant, np.nan))
+        if model.wide_blocks:
+            last, count = len(modes_found := found.verdict.fit.point.aux.inner.u) - first, sum(own.count for own in model.wide_blocks)
+            maximum = maximum._replace(wide=modes_found[last - count : last].T)
         if self._is_penalized:
             maximum = maximum._replace(loglik=maximum.loglik + [objectives.objective.penalty(own) for own in maximum.z])
         return without_false_maxima(model, self._with_limits(maximum, responses), responses)
@@ -108,7 +111,10 @@ class GeneralEstimator:
     def at_mode(self, maximum: Maximum) -> AtMode:
         """For the model's own response, with all the dense coefficients given."""
         laplace = Laplace(self.own_rows, self._plain_system, self.model.covariances, 0, self._tilts)
-        return laplace.at_mode(maximum.z, laplace.first_aux(maximum.z, maximum.axes))
+        aux = laplace.first_aux(maximum.z, maximum.axes)
+        if maximum.wide is not None:
+            aux.inner.u[-len(maximum.wide) :] = maximum.wide
+        return laplace.at_mode(maximum.z, aux)
 
     @cached_property
     def own_rows(self) -> Rows:
@@ -392,6 +398,8 @@ class GeneralEstimator:
             near = None
             if not self.system and rows.count > 16 * START_ROWS and len(no) == 1:
                 near = self._without_effects(rows, own, task.z.T, task.budget, 1, None).T
+            elif self.system and self.work > CHEAP and not self._is_penalized and (ahead := self._head_start(run, task)):
+                task, near = task._replace(aux=ahead.aux), ahead.z
             verdict = judge(run, task, is_kinked, near)
             if near is not None and verdict.status[0] >= status.UNIDENTIFIED:  # A subsample must not decide the answer.
                 verdict = judge(run, task, is_kinked)
@@ -410,8 +418,12 @@ class GeneralEstimator:
             is_kinked=is_kinked,
         )
         is_plain = self.method.quadrature == 1 and not self._is_penalized and not model.fields
-        near = run.head_start(task) if is_plain and self.work > CHEAP else None
+        near = self._head_start(run, task) if is_plain and self.work > CHEAP else None
         return Search(run, task if near is None else task._replace(aux=near.aux), variances, near and near.z).finish()
+
+    def _head_start(self, run: Runner, task: Any) -> Any:
+        """Where the rows cost more than the factorization, exact Hessians are cheap enough to take over early."""
+        return run.head_start(task, 0.1 if self.work < 2 * self.model.frame.nrows else NEAR)
 
     def _with_limits(self, maximum: Maximum, responses: Responses) -> Maximum:
         if not self._barriers:

@@ -23,7 +23,7 @@ from jaxmle.numerics.dual import Dual, linear
 from jaxmle.objective.rows import Derivatives, Rows
 from jaxmle.regression.prior import Aux, Covariance, Prior, in_turns
 from jaxmle.regression.system import System
-from jaxmle.solver.mode import Search, find_mode, padded
+from jaxmle.solver.mode import CONVERGED, Search, find_mode, padded
 from jaxmle.solver.newton import Point
 from jaxmle.solver.status import INTERIOR
 from jaxmle.tracing.partials import Index
@@ -62,9 +62,9 @@ class Laplace:
         size = self.system.size
         return Aux(axes, 0 * z, Modes(zeros(size), z, zeros(len(z), size), zeros(self.dense, self.dense)))
 
-    def evaluate(self, z: Array, aux: Aux, is_exact: bool = True) -> Point:
-        """Unless `is_exact`, the Hessian is Gauss and Newton's guess."""
-        xp, at = namespace(z, aux, self.rows), self.at_mode(z, aux)
+    def evaluate(self, z: Array, aux: Aux, is_exact: bool = True, is_rough: bool = False) -> Point:
+        """Unless `is_exact`, the Hessian is Gauss and Newton's guess. If `is_rough`, so is the mode's last digits."""
+        xp, at = namespace(z, aux, self.rows), self.at_mode(z, aux, is_rough)
         if xp is np and at.search.outcome != INTERIOR:
             return Point(np.float64(np.nan), np.full(len(z), np.nan), np.full((len(z), len(z)), np.nan), aux)
         slopes, path = at.slopes(None), at.path
@@ -78,10 +78,14 @@ class Laplace:
         new = Aux(aux.axes, slopes.pull, Modes(at.u, z, path, covariance))
         return Point(value, slopes.of_z.value, (hessian + hessian.T) / 2, new)
 
-    def at_mode(self, z: Array, aux: Aux) -> "AtMode":
+    def at_mode(self, z: Array, aux: Aux, is_rough: bool = False) -> "AtMode":
         xp, last = namespace(z, aux, self.rows), aux.inner
         prior, etas = Prior.at(self.covariances, z, aux.axes), self.rows.predictors(z)
-        at = self._search(z, prior, etas, last.u + xp.clip((z - last.z) @ last.path, -2, 2), None)
+        shift = xp.clip((z - last.z) @ last.path, -2, 2)
+        # On the way to the maximum, the mode need only be close beside how far it has moved.
+        tolerance = np.clip(1e-4 * (shift @ shift) ** 2, CONVERGED, 1e-3) if is_rough else CONVERGED
+        tolerance = 1e-3 if is_rough and not last.path.any() else tolerance
+        at = self._search(z, prior, etas, last.u + shift, None, tolerance)
         for _ in range(MOST_TILTS * self.tilts):
             if at.search.outcome != INTERIOR or at.gap @ at.factor.solve(at.gap) < 1e-18 * len(at.u):
                 break
@@ -100,11 +104,13 @@ class Laplace:
         added = self.system.to_rows(self.system.scale(roots, Dual(u)))
         return [eta + added[k].value if k in added else eta for k, eta in enumerate(etas)]
 
-    def _search(self, z: Array, prior: Prior, etas: Sequence[Array], start: Array, tilt: Array | None) -> "AtMode":
+    def _search(self, z: Array, prior: Prior, etas: Sequence[Array], start: Array, tilt: Array | None, tolerance: float = CONVERGED) -> "AtMode":
         system, (roots, links), zeros = self.system, prior.duals(), np.zeros(self.rows.count)
+        last: list[Any] = []
 
         def expand(u: Array) -> tuple[Array, ...]:
-            found = self.rows.derivatives(self.with_effects(etas, roots, u), self.inner)
+            found = self.rows.derivatives(whole := self.with_effects(etas, roots, u), self.inner)
+            last[:] = whole, found
             shrinkage = system.prior_times(links, Dual(u)).value
             scores = system.from_rows({k: Dual(found.get((k,), zeros)) for k in self.random})
             value, gradient = (
@@ -117,8 +123,11 @@ class Laplace:
                 value, gradient = value + tilt @ u, gradient + tilt
             return value, gradient, entries, system.diagonal_of(entries)
 
-        search = find_mode(expand, system.plan, system.kinds, start, namespace(z, start, self.rows))
-        return AtMode(self, z, prior, etas, search, tilt)
+        xp = namespace(z, start, self.rows)
+        search = find_mode(expand, system.plan, system.kinds, start, xp, converged=tolerance)
+        if xp is not np:
+            last[:] = self.with_effects(etas, roots, search.place.u), {}
+        return AtMode(self, z, prior, last[0], last[1], search, tilt)
 
 
 class Slopes(NamedTuple):
@@ -136,7 +145,8 @@ class AtMode:
     objective: Laplace
     z: Array
     prior: Prior
-    etas: Sequence[Array]  # without the effects
+    etas: Sequence[Array]
+    known: Derivatives  # from the search
     search: Search
     tilt: Array | None
 
@@ -154,7 +164,9 @@ class AtMode:
 
     @cached_property
     def found(self) -> Derivatives:
-        return self.objective.rows.derivatives(self.objective.with_effects(self.etas, self.prior.duals()[0], self.u))
+        rows = self.objective.rows
+        lacking = [index for index in rows.indices if index not in self.known]
+        return self.known | (rows.derivatives(self.etas, lacking) if lacking else {})
 
     @property
     def value(self) -> Array:

@@ -20,11 +20,13 @@ def margin(explained: Any, information: Any, count: Any, ratio: Any) -> np.ndarr
     their squared standardized modes, and `information` is about its logarithm, with the other parameters unknown.
 
     With u the modes and w their shrinkage factors, the cut adds sum u^2 d / (1 - d w) to the sum of squares and takes
-    sum -log(1 - d w) from the log-determinant. Jensen's inequality bounds both, and at a maximum the two derivatives
-    give the means that it needs: sum w = sum u^2, and sum u^2 w = information + sum w^2 / 2.
+    sum -log(1 - d w) from the log-determinant. At a maximum the two derivatives give sum w = sum u^2, and
+    sum u^2 w = information + sum w^2 / 2. Jensen's inequality then bounds the first sum. The second is largest, for
+    given means of w and of w / (1 - w), if the groups that have any information all have the same.
     """
     cuts = _CUTS.reshape(-1, *[1] * np.ndim(explained))
     with np.errstate(all="ignore"):
         shrinkage = np.minimum(information / explained + explained / count / 2, 1 - 1e-9)
-        cost = explained * cuts / (1 - cuts * shrinkage) - count * np.log((1 + ratio) / (1 + ratio * (1 - cuts)))
+        common = np.maximum(1 - explained / count / ratio, explained / count)
+        cost = explained * (cuts / (1 - cuts * shrinkage) + np.log1p(-cuts * common) / common)
     return np.nan_to_num((cost / cuts**2).min(axis=0))

@@ -1,7 +1,7 @@
 """Run tasks on a regression's objective: on the host for one response, and traced for a block of many."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -41,7 +41,7 @@ class Runner:
     """A `Run` for a batch. Blocks of one `capacity` share their programs."""
 
     def __init__(self, objectives: Objectives, capacity: int, device: Any = None) -> None:
-        self._member, self._traced = cache(objectives.member), None
+        self._member, self._traced, self._guesses = cache(objectives.member), None, False
         self._near: dict[int, list[Any]] = {}
         if capacity >= FEWEST_TRACED and objectives.can_be_traced:
             pad = lambda leaf, is_own: padded(leaf, leaf.dtype, capacity, capacity) if is_own else leaf
@@ -53,19 +53,27 @@ class Runner:
             return self._traced(tasks)
         return _stacked([self._climb(take(tasks, k)) for k in range(len(tasks.budget))])
 
-    def head_start(self, tasks: Task) -> Task | None:
+    def head_start(self, tasks: Task, near: float = NEAR) -> Task | None:
         """Where exact Hessians are dear, approach the maximum by guessed ones that secants correct."""
         if self._traced:
             return None
-        ends = []
+        ends, self._guesses = [], True
         for task in (take(tasks, k) for k in range(len(tasks.budget))):
             state, evaluate = begin(task), _with_secants(self._member(int(task.dataset)).evaluate)
-            while task.budget > 0 and state.outcome == RUNNING and (state.steps < 0 or state.step.decrement > NEAR):
+            while task.budget > 0 and state.outcome == RUNNING and (state.steps < 0 or state.step.decrement > near):
                 checkpoint(steps=1)
                 state = advance(state, to_host(evaluate(state.trial, state.point.aux)))
             ends.append(state.task._replace(aux=state.point.aux))
             self._near[int(task.dataset)] = []
         return _stacked(ends)
+
+    def probe(self, tasks: Task) -> Climb:
+        """Evaluate, with a guessed Hessian where a head start was worth taking."""
+        tasks = tasks._replace(budget=0 * tasks.budget)
+        if not self._guesses:
+            return self(tasks)
+        each = (take(tasks, k) for k in range(len(tasks.budget)))
+        return _stacked([climb(partial(self._member(int(t.dataset)).evaluate, is_exact=False, is_rough=True), t) for t in each])
 
     def _climb(self, task: Task) -> Climb:
         if task.budget < 0:
@@ -104,7 +112,7 @@ def _with_secants(evaluate: Callable[..., Point]) -> Callable[[Array, Any], Poin
     last: list[Any] = []
 
     def corrected(z: Array, aux: Any) -> Point:
-        point = evaluate(z, aux, False)
+        point = evaluate(z, aux, False, True)
         if not np.isfinite(point.value):
             return point
         information = -point.hessian

@@ -12,6 +12,7 @@ from jaxmle.covariances.structure import Structure
 from jaxmle.covariances.unstructured import Triangles
 from jaxmle.numerics.arrays import put, take
 from jaxmle.regression.rivals import CLEAR, margin
+from jaxmle.regression.running import Runner
 from jaxmle.running.solution import retreat
 from jaxmle.solver import status
 from jaxmle.solver.newton import Climb, Run, Task
@@ -68,7 +69,7 @@ class Found(NamedTuple):
 
 
 class Search:
-    def __init__(self, run: Run, task: Task, variances: Variances, head_start: np.ndarray | None) -> None:
+    def __init__(self, run: Runner, task: Task, variances: Variances, head_start: np.ndarray | None) -> None:
         self.run, self.task, self.variances, self.triangles = run, task, variances, variances.triangles
         self.rows, self.columns = self.triangles.entries
         self.theta = slice(len(task.z) - len(self.rows), None)
@@ -174,7 +175,7 @@ class Search:
         self._try(which, task)
 
     def _may_reach(self, which: np.ndarray, task: Task) -> np.ndarray:
-        probe = self.run(task._replace(budget=0 * task.budget))
+        probe = self.run.probe(task)
         return ~(self.found.verdict.fit.point.value[which] - probe.point.value > _REACH * probe.decrement)
 
     def _try_starts(self, which: np.ndarray) -> None:

@@ -43,7 +43,7 @@ class Search(NamedTuple):
 
 
 def find_mode(
-    evaluate: Callable[[Array], tuple[Array, ...]], plan: Plan, kinds: Array, start: Array, xp: Any, most: int = 400
+    evaluate: Callable[[Array], tuple[Array, ...]], plan: Plan, kinds: Array, start: Array, xp: Any, most: int = 400, converged: float = CONVERGED
 ) -> Search:
     """`evaluate` gives the value, the gradient, the information's entries and its diagonal, at most `most` times.
 
@@ -63,7 +63,7 @@ def find_mode(
         step, factor = _damped_step(plan, kinds, entries, diagonal, gradient, (old.step, search.factor), accepted)
         decrement, floor = _dot(gradient, step.step), eps**2 * _dot(u * u, diagonal)
         at_noise = (old.decrement < UNREADABLE) & (decrement > old.decrement / 2)
-        is_still = ~first & accepted & (step.damping == 0) & ((decrement < CONVERGED + floor) | at_noise)
+        is_still = ~first & accepted & (step.damping == 0) & ((decrement < converged + floor) | at_noise)
         # On a drift to infinity the decrement vanishes too, but the curvature does not settle.
         is_flat = (old.decrement < UNREADABLE) & ~(abs(step.logdet - old.step.logdet) < STEADY)
         is_found = is_still & ~is_flat & (floor < RESOLUTION)

@@ -13,12 +13,14 @@ from jaxmle.tracing.compiled import compiled
 from jaxmle.tracing.host.plan import Plan
 from jaxmle.tracing.kernel import Account, Allowance, Kernel
 from jaxmle.tracing.program import flatten
+from jaxmle.tracing.settings import double_precision
 from jaxmle.tracing.xla import MOST_PROGRAMS, Executable
 
 
 def rowwise(function: Callable[..., Any], *static: Hashable) -> Callable[..., Any]:
     """`function` with its first arguments bound. The others are pytrees of arrays, which broadcast together."""
 
+    @double_precision()
     def call(*arguments: Any) -> Any:
         leaves, structure = jax.tree.flatten(arguments)
         leaves = [np.asarray(leaf, float) for leaf in leaves]
@@ -32,13 +34,16 @@ def rowwise(function: Callable[..., Any], *static: Hashable) -> Callable[..., An
 
 
 class Rowwise:
-    """A kernel on `count` rows. It takes `moving` numbers, then `columns`, then arrays that all rows share."""
+    """A kernel on `count` rows. It takes `moving` numbers, then `columns`, then arrays that all rows share.
+
+    It is to be called about `calls` times.
+    """
 
     def __init__(
-        self, kernel: Kernel, moving: int, columns: Sequence[Array], shared: Sequence[Array], count: int
+        self, kernel: Kernel, moving: int, columns: Sequence[Array], shared: Sequence[Array], count: int, calls: int = 1
     ) -> None:
         self._kernel, self._moving, self._count = kernel, range(moving), count
-        self._columns, self._shared = columns, shared
+        self._columns, self._shared, self._calls = columns, shared, calls
         self._allowance: Allowance | None = None
         self._prepared: dict[int, list[np.ndarray]] = {}
 
@@ -46,13 +51,16 @@ class Rowwise:
         """Some of the results, with the rows last. Each of `moving` has a number for each row, or one for all."""
         if is_traced(moving, self._columns, self._shared):
             return self._stretched(_across_rows(self._kernel, self._axes, tuple(outputs)), moving)
-        # Compiled code would serve this number of rows alone, so only this user's work counts toward it.
-        self._allowance = self._allowance or Allowance(self._kernel, Account())
+        if self._allowance is None:
+            self._allowance = Allowance(self._kernel, _account(self._kernel, self._count))
+            if self._allowance.is_left:
+                self._allowance.covers(_part(self._kernel, self._moving, tuple(outputs)), self._count, self._calls)
         if self._allowance.is_left:
             plan = _part(self._kernel, self._moving, tuple(outputs))
             if (results := self._allowance.run(plan, self._count, partial(self._in_numpy, plan, moving))) is not None:
                 return results
-        return list(map(np.asarray, self._stretched(_executable(self._kernel, self._axes, tuple(outputs)), moving)))
+        with double_precision():
+            return list(map(np.asarray, self._stretched(_executable(self._kernel, self._axes, tuple(outputs)), moving)))
 
     @property
     def _axes(self) -> tuple[int | None, ...]:
@@ -77,6 +85,12 @@ class Rowwise:
                 whole[..., rows] = part
             checkpoint()
         return results
+
+
+@lru_cache(MOST_PROGRAMS)
+def _account(kernel: Kernel, count: int) -> Account:
+    """Compiled code would serve one number of rows alone."""
+    return Account()
 
 
 @lru_cache(4 * MOST_PROGRAMS)

@@ -27,7 +27,7 @@ _FORMULAS = "digamma", "lgamma", "polygamma", "special"
 _WORK = dict.fromkeys(["exp", "expm1", "log", "log1p", "logistic", "polynomial", "sqrt", "tanh"], 3)
 _WORK |= (
     dict.fromkeys(["cos", "erf", "erfc", "sin", "sort"], 30)
-    | dict.fromkeys(_FORMULAS, 12)
+    | dict.fromkeys(_FORMULAS, 30)
     | dict.fromkeys(["pow", *INDEXING], 6)
 )
 _WORK |= dict.fromkeys(["reshape", "slice", "split", "squeeze", "transpose", "unstack"], 0)
