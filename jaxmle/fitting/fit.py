@@ -1,9 +1,10 @@
 """Fit one dataset, of any size."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from typing import Any
 
+from jaxmle.fitting.call import Call, met_singular_slope, naming_the_operation
 from jaxmle.inference.record import Identity, Record
 from jaxmle.inference.source import Source
 from jaxmle.numerics.arrays import Array, is_traced
@@ -19,6 +20,7 @@ from jaxmle.running.streams import Stream
 from jaxmle.solver.first_order import read_optimizer
 from jaxmle.solver.status import INVALID
 from jaxmle.tracing.settings import double_precision
+from jaxmle.tracing.singular import without_singular_slopes
 
 
 def fit(
@@ -55,11 +57,34 @@ def fit(
         FitError: No maximum was verified. The message names the parameters at fault.
         ValueError: The data or the start cannot be used.
     """
+    options = {"reml": reml, "quadrature": quadrature, "penalty": penalty, "optimizer": optimizer}
     if has_predictors(init):
         from jaxmle.models.handwritten import fit_predictors  # A fit without formulas should not wait for pandas.
 
-        options = {"reml": reml, "quadrature": quadrature, "penalty": penalty, "optimizer": optimizer}
         return fit_predictors(loglik, init, data, starts, freq_weights=freq_weights, max_steps=max_steps, **options)
+    weights = freq_weights if isinstance(freq_weights, str) else freq_weights is not None
+    options |= {
+        "starts": list(starts) if isinstance(starts, Iterator) else starts,
+        "max_steps": max_steps,
+        "local": local,
+    }
+    call = Call(fit_call, loglik, init, weights, data if isinstance(data, Stream) else None, options)
+    return fit_call(call, loglik, data, freq_weights)
+
+
+def fit_call(
+    call: Call,
+    loglik: Callable[[Any, Any], Array],
+    data: Any,
+    freq_weights: Any,
+    levels: Any = None,
+    is_guarded: bool = False,
+) -> Fit:
+    """`loglik` may be the call's own on its data in another form, which has lost the `levels` of its categoricals."""
+    init, options = call.init, call.options
+    reml, quadrature, penalty, optimizer, starts = (
+        options[name] for name in ("reml", "quadrature", "penalty", "optimizer", "starts")
+    )
 
     def posed(data: Any, is_batch: bool = False) -> Problem:
         problem = pose(loglik, init, data, reml, quadrature, freq_weights, penalty, starts, is_batch)
@@ -69,8 +94,8 @@ def fit(
             )
         return problem
 
-    with double_precision(), together(local) as peers, ExitStack() as stack:
-        max_steps = require_steps(max_steps)
+    with double_precision(), together(options["local"]) as peers, ExitStack() as stack:
+        max_steps = require_steps(options["max_steps"])
         if isinstance(data, Stream):
             schedule = schedule_stream(data, lambda batch: posed(batch, True), freq_weights, peers, stack)
         else:
@@ -79,7 +104,10 @@ def fit(
         if nobs == 0:
             raise ValueError("The data are empty: all freq_weights are zero.")
         layout, edges = problem.layout, problem.layout.edges(problem.settings)
-        solution = solve(engine, problem.model, problem.starts, edges, read_optimizer(optimizer, layout), max_steps)
+        with naming_the_operation(terms := problem.traced.terms):
+            solution = solve(engine, problem.model, problem.starts, edges, read_optimizer(optimizer, layout), max_steps)
+        if not is_guarded and met_singular_slope(terms, solution.status, solution.cause, solution.objective):
+            return fit_call(call, without_singular_slopes(loglik), data, freq_weights, levels, True)
         if solution.status == INVALID:
             if (message := schedule.explain_invalid()) is None:
                 peers.roll_call()
@@ -89,10 +117,17 @@ def fit(
         if peers.count > 1:
             record = Record.without_source(Identity({}), "This needs the data, which are spread over processes.")
         elif isinstance(data, Stream):
-            record = Source.of_stream(schedule, solution, max_steps).record
+            record = Source.of_stream(schedule, solution, max_steps, call).record
         else:
-            record = Source.of_arrays(whole, solution, nobs, max_steps).record
-        result = Fit(layout, estimate(layout, problem.settings, solution, nobs), penalty is not None, _record=record)
+            record = Source.of_arrays(whole, solution, nobs, max_steps, call).record
+        levels = problem.data.named_levels if levels is None else levels
+        result = Fit(
+            layout,
+            estimate(layout, problem.settings, solution, nobs),
+            penalty is not None,
+            _record=record,
+            _levels=levels,
+        )
         if not result.converged:
             names, direction = layout.labels(solution.blamed), layout.shaped(solution.direction)
             raise fit_error(result, solution.status, solution.cause, names, solution.steps, direction)

@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmle.fitting.fit import fit
+from jaxmle.fitting.call import Call, met_singular_slope, naming_the_operation
+from jaxmle.fitting.fit import fit_call
 from jaxmle.inference.members import Members
 from jaxmle.inference.source import Source, require_same_value
 from jaxmle.numerics.arrays import Array
@@ -24,8 +25,10 @@ from jaxmle.running.blocks import in_blocks
 from jaxmle.running.cohorts import form_cohorts
 from jaxmle.running.many import BlockFitter, shaped_weights
 from jaxmle.running.problem import require_function, require_small_enough, require_steps
+from jaxmle.running.starts import require_one_start_each, starts_of
 from jaxmle.solver.first_order import read_optimizer
 from jaxmle.tracing.settings import double_precision
+from jaxmle.tracing.singular import without_singular_slopes
 
 
 def fit_many(
@@ -56,13 +59,14 @@ def fit_many(
         in_axes: As in `jax.vmap`: `None` marks the arrays that all datasets share.
         batch_size: The most datasets in one block of work. It changes memory and speed, not results.
         freq_weights: One weight per row of long data; for stacked data, of each dataset or common to all.
+        starts: As in `fit`. A value may have a further first axis, with an entry for each dataset.
 
     The other options are those of `fit`.
     """
+    options = {"reml": reml, "quadrature": quadrature, "penalty": penalty, "optimizer": optimizer}
     if has_predictors(init):
         from jaxmle.models.handwritten import fit_groups  # A fit without formulas should not wait for pandas.
 
-        options = {"reml": reml, "quadrature": quadrature, "penalty": penalty, "optimizer": optimizer}
         return fit_groups(loglik, init, data, by, starts, freq_weights=freq_weights, max_steps=max_steps, **options)
     with double_precision():
         require_function(loglik)
@@ -80,6 +84,7 @@ def fit_many(
             stacked = np.moveaxis(np.atleast_1d(read_weights(freq_weights, data)), axis or 0, 0)
             weights = shaped_weights(stacked, datasets, cohorts[0])
         further = list(starts) if isinstance(starts, Iterator) else starts
+        require_one_start_each(further, layout, count)
         fitter = BlockFitter(
             datasets,
             weights,
@@ -90,26 +95,21 @@ def fit_many(
             quadrature,
             estimate,
         )
-        found = in_blocks((job for cohort in cohorts for job in fitter.jobs(cohort, batch_size)), count)
+        with naming_the_operation(terms := cohorts[0].traced.terms):
+            found = in_blocks((job for cohort in cohorts for job in fitter.jobs(cohort, batch_size)), count)
+        if met_singular_slope(terms, found.status, found.cause, found.objective):
+            cohorts = form_cohorts(without_singular_slopes(loglik), init, reml, datasets, freq_weights is not None)
+            found = in_blocks((job for cohort in cohorts for job in fitter.jobs(cohort, batch_size)), count)
     warn_of_failures(found.status)
 
     def refit(member: int, own: Data, own_weights: Array) -> Source:
         """One dataset's problem. The functions are traced anew, so they must prove that they give the same answer."""
-        arrays = dict(zip(own.paths, own.arrays, strict=True))
-        alone = fit(
-            lambda params, arrays: loglik(params, own.build(list(arrays.values()))),
-            init(own.build(jax.tree.map(jnp.asarray, own.arrays))) if callable(init) else init,
-            arrays,
-            reml=reml,
-            quadrature=quadrature,
-            freq_weights=own_weights,
-            penalty=penalty,
-            starts=further,
-            optimizer=optimizer,
-            max_steps=max_steps,
-        )
+        start = init(own.build(jax.tree.map(jnp.asarray, own.arrays))) if callable(init) else init
+        more = {"starts": starts_of(further, layout, member), "max_steps": max_steps, "local": True}
+        weights = freq_weights if isinstance(freq_weights, str) else freq_weights is not None
+        alone = Call(fit_call, loglik, start, weights, None, options | more).on_arrays(loglik, own, own_weights)
         require_same_value(alone.loglik, found.loglik[member])
         return alone._source
 
     fits = Fits.of(layout, found, penalty is not None, datasets.groups and datasets.groups.labels)
-    return replace(fits, _record=Members(fitter, cohorts, refit).record(count))
+    return replace(fits, _record=Members(fitter, cohorts, refit).record(count), _levels=datasets.data.named_levels)

@@ -56,7 +56,8 @@ def maximize(
         arguments = arguments._replace(weights=jnp.where(is_weight(arguments.weights), arguments.weights, np.nan))
     options = read_optimizer(optimizer, layout), require_steps(max_steps)
     kernel = nested(_differentiable_solution, model, *options)
-    solution = kernel(arguments, problem.starts, layout.edges(problem.settings))
+    with jax.default_matmul_precision("highest"):  # An accelerator's default has ten bits.
+        solution = kernel(arguments, problem.starts, layout.edges(problem.settings))
     with np.errstate(all="ignore"):
         found = estimate(layout, problem.settings, solution, problem.nobs)
     # A product, unlike a choice, makes the derivatives NaN as well.

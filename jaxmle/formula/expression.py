@@ -39,6 +39,21 @@ class Expression:
     def is_column(self) -> bool:
         return self.tree.kind == "name"
 
+    @property
+    def is_plain_scale(self) -> bool:
+        return (
+            self.tree.kind == "call"
+            and self.tree.value in ("center", "scale", "standardize")
+            and len(self.tree.args) == 1
+        )
+
+    def rescale(self, count: float, total: float, squares: float) -> None:
+        """Make a plain scale that of more rows, given the moments of its values on those."""
+        state, mean = self.memory[self.tree], total / count
+        state["origin"] += mean * state["unit"]
+        if self.tree.value != "center":
+            state["unit"] *= np.sqrt((squares - count * mean**2) / (count - (self.tree.value == "scale")))
+
     def evaluate(
         self, columns: Mapping[str, Column], rows: pd.Index, learning: bool, is_bound: bool = False
     ) -> Levels | dict[str, np.ndarray]:

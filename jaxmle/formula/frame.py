@@ -10,7 +10,7 @@ import pandas as pd
 from jaxmle.formula.expression import Expression
 from jaxmle.formula.functions import FACTORS
 from jaxmle.formula.grammar import Node
-from jaxmle.formula.outcome import read_response, require_both_bounds
+from jaxmle.formula.outcome import OutcomeSyntax, read_response, require_both_bounds
 from jaxmle.formula.predictor import (
     Predictor,
     StructuredTerm,
@@ -51,7 +51,10 @@ class ModelFrame:
     index: pd.Index | None
     notes: tuple[str, ...]
     covariates: dict[str, Covariate]
-    residual: StructuredTerm | None = None
+    residual: StructuredTerm | None
+    outcome: OutcomeSyntax
+    side_names: dict[str, str]  # of those `columns` that were given by name
+    batches: Any = None  # all the rows, where these are only a sample of a stream's
 
     @property
     def mean(self) -> Predictor:
@@ -64,6 +67,8 @@ class ModelFrame:
 
     @property
     def nobs(self) -> float:
+        if self.batches:
+            return self.batches.nobs
         return float(self.columns["freq_weights"].sum()) if "freq_weights" in self.columns else float(self.nrows)
 
     @property
@@ -93,6 +98,35 @@ class ModelFrame:
                 names = listing(list(np.array(design.names)[design.aliased]))
                 warn(f"{count} rows are NaN: they need the aliased coefficients ({names}).")
         return result, residual and residual.at(variables, grouped)
+
+    def like(self, data: Any) -> "tuple[ModelFrame, Variables] | None":
+        """The fixed part and the response on the usable rows of other data, if they have any."""
+        expressions = [*self.outcome.variables, *(v for p in self.predictors.values() for v in p.syntax.variables())]
+        used = dict.fromkeys(name for expression in expressions for name in expression.columns)
+        read, nrows = Table(data).read([*used, *self.side_names.values()])
+        sides = {option: read[name] for option, name in self.side_names.items()}
+        require_both_bounds(self.outcome, read)
+        if not (kept := _rows_to_keep(expressions, read, sides, nrows)[0]).any():
+            return None
+        variables = Variables(
+            {name: read[name] for name in used},
+            kept,
+            False,
+            [name for own in self.outcome.bounds for name in own.columns],
+        )
+        response, _, columns = read_response(self.outcome, variables, self.response_levels)
+        columns |= {option: column.take(kept).numbers() for option, column in sides.items()}
+        variables.kept = kept[kept]
+        predictors = {name: own.at(variables, False) for name, own in self.predictors.items()}
+        return replace(
+            self, response=response, predictors=predictors, columns=columns, kept=kept, batches=None
+        ), variables
+
+    def require_rows(self) -> None:
+        if self.batches:
+            raise ValueError(
+                "This needs every row at once, which a fit to a stream does not keep. Predict for a table of rows instead."
+            )
 
     def with_response(self, response: np.ndarray | None, offset: np.ndarray | None) -> "ModelFrame":
         """The same rows with another response, and with `offset` added to the mean's."""
@@ -132,7 +166,7 @@ def model_frame(
     """Build the arrays of `formula`, of further one-sided `predictors`, and of side `columns` such as weights.
 
     A side column is a name, an array or one number. A row in which one is zero carries no information, and leaves
-    with the incomplete rows. `response` is as in `read_response`. Without a `formula`, a likelihood reads the
+    with the incomplete rows. `response` is as in `OutcomeSyntax`. Without a `formula`, a likelihood reads the
     columns `taken` itself.
     """
     table = Table(data)
@@ -141,7 +175,7 @@ def model_frame(
     syntaxes |= {name: reader.read(text, name) for name, text in (predictors or {}).items() if text is not None}
     structure = None if residual is None else reader.read_residual(residual)
     given = {option: value for option, value in (columns or {}).items() if value is not None}
-    of_response = reader.bounds or ([reader.response] if reader.response else [])
+    of_response = (outcome := OutcomeSyntax(reader.response, reader.bounds, response)).variables
     expressions = [v for syntax in syntaxes.values() for v in syntax.variables()]
     expressions += [*structure.places, *structure.group] if structure else []
     used = dict.fromkeys(name for expression in (*of_response, *expressions) for name in expression.columns)
@@ -151,8 +185,10 @@ def model_frame(
         for option, value in given.items()
     }
 
-    require_both_bounds(reader, read)
+    require_both_bounds(outcome, read)
     kept, notes = _rows_to_keep([*of_response, *expressions], read, sides, nrows)
+    if not kept.any():
+        raise ValueError(" ".join(["The data have no rows to fit.", *notes]))
     if kept[-1] and (totals := [repr(name) for name in used if read[name].ends_in_total()]):
         raise ValueError(
             f"The last row looks like a row of totals: in {listing(totals)} it is the sum of the others. "
@@ -160,7 +196,7 @@ def model_frame(
         )
     bounds = [name for bound in reader.bounds for name in bound.columns]
     variables = Variables({name: read[name] for name in used}, kept, True, bounds)
-    values, levels, side_values = read_response(reader, variables, response)
+    values, levels, side_values = read_response(outcome, variables)
     if side_values.keys() & sides:
         raise ValueError("Give either cbind(successes, failures) or trials=, not both.")
     side_values |= {option: column.take(kept).numbers().copy() for option, column in sides.items()}
@@ -190,6 +226,8 @@ def model_frame(
         tuple(notes),
         _covariates(syntaxes.values(), variables, side_values.get("freq_weights")),
         structure and build_structured(structure, variables),
+        outcome,
+        {option: value for option, value in given.items() if isinstance(value, str)},
     )
 
 
@@ -247,6 +285,4 @@ def _rows_to_keep(
         if not values.all():
             kept[column.values.index[values == 0]] = False
             notes.append(f"Dropped {(values == 0).sum()} of {nrows} rows in which {column.name} is zero.")
-    if not kept.any():
-        raise ValueError(" ".join(["The data have no rows to fit.", *notes]))
     return kept, notes

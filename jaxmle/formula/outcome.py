@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from jaxmle.formula.expression import Expression
 from jaxmle.formula.functions import Levels
-from jaxmle.formula.levels import factorize
+from jaxmle.formula.levels import factorize, locate
 from jaxmle.formula.predictor import Variables
-from jaxmle.formula.syntax import FormulaReader
 from jaxmle.formula.table import Column
 
 
@@ -21,13 +21,27 @@ class Outcome(NamedTuple):
     columns: dict[str, np.ndarray]
 
 
-def read_response(reader: FormulaReader, variables: Variables, kind: str) -> Outcome:
+class OutcomeSyntax(NamedTuple):
     """`kind` is "numbers", "levels", "ordered", or "binary", which admits two levels and `cbind`."""
+
+    response: Expression | None
+    bounds: list[Expression]
+    kind: str
+
+    @property
+    def variables(self) -> list[Expression]:
+        return self.bounds or ([self.response] if self.response else [])
+
+
+def read_response(reader: OutcomeSyntax, variables: Variables, levels: tuple[Any, ...] | None = None) -> Outcome:
+    """In the `levels` that other rows have given, if any."""
     if (response := reader.response) is None:
         return Outcome(None, None, {})
     if reader.bounds:
         return _censored(response, reader.bounds, variables)
-    plain = response.is_column
+    if levels:
+        return Outcome(1.0 * locate(variables.labels(response), pd.Index(levels)), levels, {})
+    plain, kind = response.is_column, reader.kind
     has_levels = variables.columns[response.name].categorical if plain else isinstance(variables[response], Levels)
     if kind in ("levels", "ordered") or (kind == "binary" and has_levels):
         return _levels(response, variables, kind)
@@ -37,7 +51,7 @@ def read_response(reader: FormulaReader, variables: Variables, kind: str) -> Out
     return Outcome(variables.numbers(response).copy(), None, {})
 
 
-def require_both_bounds(reader: FormulaReader, columns: Mapping[str, Column]) -> None:
+def require_both_bounds(reader: OutcomeSyntax, columns: Mapping[str, Column]) -> None:
     """R writes an open end as missing. Dropping such rows would bias the fit."""
     if reader.response and reader.response.tree.value == "censored" and reader.bounds:
         lower, upper = (np.any([*bound.missing(columns).values()], axis=0) for bound in reader.bounds)

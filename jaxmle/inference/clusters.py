@@ -30,6 +30,19 @@ def require_apart(problem: Problem, z: np.ndarray, axis: int, codes: np.ndarray)
         )
 
 
+def clusters_of_terms(problem: Problem, z: np.ndarray, axis: int, codes: np.ndarray) -> np.ndarray:
+    """The cluster of each value of a log-likelihood that sums its rows by group, given the cluster of each row."""
+    factors = np.linspace(1, 2, codes.max() + 1)
+    first, second = _responses(problem, z, axis, {len(codes): codes}, factors)
+    found = np.round((np.where(first != 0, second / first, 1) - 1) * codes.max()).clip(0, codes.max()).astype(np.intp)
+    if not first.any() or (abs(second - factors[found] * first) > 1e-7 * abs(first).max()).any():
+        raise ValueError(
+            "Clusters must be independent, but some value of the log-likelihood depends on rows of several clusters. "
+            "Pass clusters that hold such rows together."
+        )
+    return found
+
+
 def slope(terms: Terms, function: Callable[[Any], Array], point: Any, direction: Any) -> Array:
     """The derivative along a direction of a function that runs `terms`, whose own rules may only work in reverse."""
     if "custom_vjp_call" not in terms.uses:
@@ -44,18 +57,27 @@ def by_row(values: Array, axis: int) -> Array:
 
 
 def _keeps_apart(problem: Problem, z: np.ndarray, axis: int, codes: dict[int, np.ndarray]) -> bool:
-    """Disturb the rows at random, then again with a factor for each cluster. Each value must change by its own."""
-    terms, rng = problem.traced.terms, np.random.default_rng(0)
+    """Each value must change by its own cluster's factor."""
+    factors = np.random.default_rng(1).uniform(1, 2, max(own.max() for own in codes.values()) + 1)
+    first, second = _responses(problem, z, axis, codes, factors)
+    return (
+        not first.any() or not (abs(second - factors[codes[len(first)]] * first) > 1e-7 * np.nanmax(abs(first))).any()
+    )
+
+
+def _responses(
+    problem: Problem, z: np.ndarray, axis: int, codes: dict[int, np.ndarray], factors: np.ndarray
+) -> list[np.ndarray]:
+    """The changes of the values when the rows are disturbed at random, and then with a factor for each cluster."""
+    terms, rng, plain, scaled = problem.traced.terms, np.random.default_rng(0), [], []
     if not (entries := _row_entries(terms, tuple(codes))):
-        return True
-    factors, plain, scaled = rng.uniform(1, 2, max(own.max() for own in codes.values()) + 1), [], []
+        return [np.zeros(1)] * 2
     for shape in (terms.program.slots[k].shape for k in entries):
         along = [length if length in codes else 1 for length in shape]
         plain.append(rng.standard_normal(shape))
         scaled.append(plain[-1] * factors[codes[max(along)]].reshape(along))
     changes, inputs = compiled(_changes, terms, entries, axis), problem.arguments().inputs
-    first, second = (to_host(changes(z, inputs, noise)) for noise in (plain, scaled))
-    return not (abs(second - factors[codes[len(first)]] * first) > 1e-7 * np.nanmax(abs(first))).any()
+    return [to_host(changes(z, inputs, noise)) for noise in (plain, scaled)]
 
 
 @lru_cache(64)

@@ -10,17 +10,28 @@ import numpy as np
 from jaxmle.numerics.arrays import Array, to_host
 from jaxmle.problem import trees
 from jaxmle.tracing.compiled import compiled
-from jaxmle.tracing.snapshot import take_snapshot
+from jaxmle.tracing.snapshot import Snapshot, take_snapshot
 
 
 def derive(
-    function: Callable[[Array], Any], estimate: np.ndarray, cov: np.ndarray
+    function: Callable[[Array], Any], estimate: np.ndarray, cov: np.ndarray, is_on_kink: Any = False
 ) -> tuple[list[str], np.ndarray, np.ndarray]:
     """The names, values and standard errors of the entries of `function(estimate)`, a pytree of arrays."""
+    size = estimate.shape[-1]
+    names, (program, _, captured, rules) = trace_named(function, [np.zeros(size)])
+    values, slopes = to_host(compiled(_with_slopes, program, rules)(estimate.reshape(-1, size), captured))
+    batch = estimate.shape[:-1]
+    values, slopes = values.reshape(*batch, -1), slopes.reshape(*batch, -1, size)
+    is_pinned = np.isnan(np.diagonal(cov, 0, -2, -1)) & np.asarray(is_on_kink)[..., None]
+    return names, values, np.where(((slopes != 0) & is_pinned[..., None, :]).any(-1), np.nan, propagate(slopes, cov))
+
+
+def trace_named(function: Callable[..., Any], arguments: list[np.ndarray]) -> tuple[list[str], Snapshot]:
+    """The program for one vector of all the results, and their names."""
     names: list[str] = []
 
-    def flat(vector: Array) -> Array:
-        labels, leaves, _ = trees.flatten(function(vector), "value", lambda _: False)
+    def flat(*arrays: Array) -> Array:
+        labels, leaves, _ = trees.flatten(function(*arrays), "value", lambda _: False)
         if not leaves:
             raise ValueError("The function given to derive must return a number, an array, or a dict of them.")
         leaves = [jnp.asarray(leaf, float) for leaf in leaves]
@@ -31,12 +42,7 @@ def derive(
         ]
         return jnp.concatenate([leaf.ravel() for leaf in leaves])
 
-    size = estimate.shape[-1]
-    program, _, captured, rules = take_snapshot(flat, [np.zeros(size)], 1, "The function given to derive")
-    values, slopes = to_host(compiled(_with_slopes, program, rules)(estimate.reshape(-1, size), captured))
-    batch = estimate.shape[:-1]
-    values, slopes = values.reshape(*batch, -1), slopes.reshape(*batch, -1, size)
-    return names, values, propagate(slopes, cov)
+    return names, take_snapshot(flat, arguments, 1, "The function given to derive")
 
 
 def propagate(slopes: np.ndarray, cov: np.ndarray) -> np.ndarray:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxmle.inference.profile import Surface, expand
+from jaxmle.inference.profile import HIGHER, Surface, expand
 from jaxmle.numerics.arrays import Array
 from jaxmle.solver.newton import Point, Task
 from jaxmle.tracing.batch import Batch
@@ -175,8 +175,9 @@ def _search(
         change, taken = there.value - here.value, share * scale
         along, gain = change * (model.slope + change * model.curvature / 2), taken * (2 - taken) * model.gain
         is_kept = _is_usable(there) & (there.drop - here.drop < along + abs(along) - gain / 4 + 1e-7)
+        share = np.where(there.drop < -HIGHER, 0, share)  # The fit is not the highest maximum, so the search is lost.
         here = jax.tree.map(lambda new, old, mask=is_kept: np.where(mask, new.T, old.T).T, there, here)
-        share, is_open = np.where(is_kept, np.minimum(1, 2 * share), taken / 3), np.ones(len(on), bool)
+        share, is_open = np.where(is_kept, np.minimum(1, 2 * share), taken / 3 * (share > 0)), np.ones(len(on), bool)
     return ends
 
 

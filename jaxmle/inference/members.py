@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -19,14 +20,22 @@ from jaxmle.inference.record import (
     nodes_of,
     require_unchanged,
 )
+from jaxmle.inference.sandwich import meat
 from jaxmle.inference.source import Source
 from jaxmle.numerics.arrays import Array
+from jaxmle.numerics.linalg import matmul
 from jaxmle.objective.likelihood import Traced
 from jaxmle.problem.constraints import Setting
 from jaxmle.running.blocks import in_blocks
 from jaxmle.running.cohorts import Cohort
 from jaxmle.running.many import Block, BlockFitter
-from jaxmle.running.solution import first_task
+from jaxmle.running.solution import as_solution, first_task
+from jaxmle.solver.failures import failure
+from jaxmle.solver.status import INTERIOR, UNKNOWN
+from jaxmle.solver.verdict import Verdict
+
+# A coordinate that stands for an edge.
+FAR = 25.0
 
 
 class Members:
@@ -74,9 +83,43 @@ class Members:
             run, inner = block.engine.runner(model), start[:, layout.outer :]
             return work(Surfaces(own, lambda task: run(task).point, task, top[own], of_one, [inner, *arrays]))
 
+        return self._on_blocks(distinct, places, on_block)
+
+    def sandwiches(self, members: np.ndarray, z: np.ndarray, report: Callable[..., Any]) -> Any:
+        """What `report(layout, settings, solution, nobs)` gives with HC0 errors at `z`, which is infinite on an edge."""
+        require_unchanged(self._everything())
+        distinct, firsts, places = np.unique(members, return_index=True, return_inverse=True)
+
+        def on_block(cohort: Cohort, block: Block) -> Any:
+            layout, model, own = cohort.start.layout, block.model, z[firsts[np.searchsorted(distinct, block.members)]].T
+            program, side = model.terms.program, np.where(np.isinf(own), np.sign(own), 0)
+            if cohort.traced.is_total:
+                raise ValueError(
+                    "robust needs a log-likelihood that returns one value per row, but it returns a total."
+                )
+            shape, at = program.slots[program.outputs[0]].shape, np.where(side == 0, own, FAR * side)
+            task = first_task(model, at, np.broadcast_to(layout.edges(block.settings), at.T.shape).T, 0)
+            fit = block.engine.runner(model)(task._replace(held=side != 0))
+            products = block.engine.sums(model, at.shape[1]).rows(
+                meat(-(shape[0] != cohort.traced.rows == shape[-1])), at, fit.root
+            )
+            values, vectors = np.linalg.eigh(np.nan_to_num(products).T)
+            root = matmul(fit.root, np.moveaxis(vectors * np.sqrt(values.clip(0))[:, None], 0, -1))
+            verdict = Verdict(fit._replace(root=root), side, *failure(INTERIOR, UNKNOWN, side != side, side))
+            return report(layout, block.settings, as_solution(verdict), block.nobs)
+
+        return self._on_blocks(distinct, places, on_block)
+
+    def rows_of(self, member: int) -> np.ndarray | None:
+        """Where a group's rows stand in long data."""
+        groups = self._datasets.groups
+        return groups and groups.order[groups.firsts[member] :][: groups.sizes[member]]
+
+    def _on_blocks(self, distinct: np.ndarray, places: np.ndarray, on_block: Callable[[Cohort, Block], Any]) -> Any:
         cohorts = [replace(each, members=np.intersect1d(each.members, distinct)) for each in self._cohorts]
         jobs = (job for each in cohorts if len(each.members) for job in self._fitter.jobs(each, None, on_block))
-        return in_blocks(((np.searchsorted(distinct, own), job) for own, job in jobs), len(distinct))[places]
+        found = in_blocks(((np.searchsorted(distinct, own), job) for own, job in jobs), len(distinct))
+        return jax.tree.map(lambda leaf: leaf[places], found)
 
     def column(self, name: str, members: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """An array of some datasets, a row for each, and its weights. Short groups are padded without weight."""
@@ -109,7 +152,7 @@ class Members:
 
     def _dataset(self, member: int) -> tuple[list[Array], Array]:
         datasets, groups, weights = self._datasets, self._datasets.groups, self._weights.array
-        rows = member if groups is None else groups.order[groups.firsts[member] :][: groups.sizes[member]]
+        rows = member if groups is None else self.rows_of(member)
         pairs = zip(datasets.data.arrays, datasets.mapped, strict=True)
         return [array[rows] if own else array for array, own in pairs], None if weights is None else weights[rows]
 

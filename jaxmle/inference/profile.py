@@ -6,6 +6,7 @@ solver and verdict as in a fit therefore serve every constraint, and free a nuis
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -24,6 +25,7 @@ from jaxmle.tracing.snapshot import take_snapshot
 MOST_STEPS = 200
 # A gain in the log-likelihood that rounding cannot explain.
 HIGHER = 1e-4
+ROUNDINGS = (1e-2, 1e-3, 1e-4, 1e-5, 1e-6)
 
 
 class Surface(NamedTuple):
@@ -35,6 +37,7 @@ class Surface(NamedTuple):
     quantities: Callable[[Array], Array]  # a JAX function from coordinates to the vector of reported parameters
     refit: Callable[[np.ndarray], Any]  # the fit that is reached from other coordinates
     floor: Array = 0.0  # the least size of each coordinate in a start, where zero is always stationary
+    rounded: Callable[[float], Evaluate] | None = None  # with any corners rounded by some share of their units
 
 
 class Reading(NamedTuple):
@@ -73,8 +76,8 @@ class Profiler:
     def read(self, indices: Sequence[int], targets: Array, widths: Array, start: Reading) -> Reading:
         """The point of the profile to which tethers on some quantities pull, climbing from `start`."""
 
-        def tethered(z: np.ndarray, aux: Any) -> Point:
-            value, gradient, hessian, aux = self.surface.evaluate(z, aux)
+        def tethered(evaluate: Evaluate, z: np.ndarray, aux: Any) -> Point:
+            value, gradient, hessian, aux = evaluate(z, aux)
             for index, target, width in zip(indices, targets, widths, strict=True):
                 quantity, slope, curvature = self.expand(index, z)
                 stretch, slope = (quantity - target) / width, slope / width
@@ -83,11 +86,17 @@ class Profiler:
             return Point(value, gradient, hessian, aux)
 
         def run(task: Task) -> Climb:
-            return climb(tethered, task)
+            return climb(partial(tethered, self.surface.evaluate), task)
 
         floor, task = self.surface.floor, self.surface.task._replace(aux=start.aux, budget=np.int32(MOST_STEPS))
-        verdict = judge(run, task, head_start=np.where(abs(start.z) < floor, np.copysign(floor, start.z), start.z))
+        z, rounded = np.where(abs(start.z) < floor, np.copysign(floor, start.z), start.z), self.surface.rounded
+        verdict = judge(run, task, head_start=z)
         fit = verdict.fit
+        if rounded and not verdict.converged:  # The others may have their maximum on a kink.
+            for share in ROUNDINGS:
+                z = (fit := climb(partial(tethered, rounded(share)), task._replace(z=z))).z
+            fit = fit._replace(point=tethered(self.surface.evaluate, z, fit.point.aux))
+            verdict = verdict._replace(status=fit.outcome)
         values = np.array([self.expand(index, fit.z)[0] for index in indices])
         stretches = (values - targets) / widths
         drop = float(self._top - fit.point.value - stretches @ stretches / 2)

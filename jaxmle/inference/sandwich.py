@@ -1,11 +1,12 @@
 """Sandwich covariances, from the scores of rows or of clusters of rows."""
 
+from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
-from jaxmle.inference.clusters import by_row, require_apart, slope
+from jaxmle.inference.clusters import by_row, clusters_of_terms, require_apart, slope
 from jaxmle.inference.source import Source
 from jaxmle.numerics.arrays import Array
 from jaxmle.numerics.linalg import qr_triangle
@@ -42,6 +43,8 @@ def clusters_of(problem: Problem, z: np.ndarray, cluster: Any, axis: int) -> np.
     output = program.slots[program.outputs[0]]
     if (own := index_of(cluster)) is not None and (index := problem.data.index) is not None:
         require_same_order("cluster", cluster, index[index.isin(own)])
+    if (rows := problem.traced.rows) and np.shape(cluster) == (rows,) and 2 * output.shape[axis] <= rows:
+        return clusters_of_terms(problem, z, axis, read_clusters(cluster, rows))
     codes = read_clusters(cluster, output.shape[axis], problem.weights)
     if output.row_axis is None:  # Or else its rows are proved apart.
         require_apart(problem, z, axis, codes)
@@ -67,7 +70,7 @@ def sandwich_root(source: Source, cluster: Any) -> tuple[np.ndarray, int | None]
     root[:outer, :outer], root[outer:, outer:] = solution.root, np.linalg.cholesky(solution.fixed_effects_covariance)
     axis = row_axis(source)
     if cluster is None:
-        values, vectors = np.linalg.eigh(source.engine.rows(_on_axis(_meat, axis), solution.z, root))
+        values, vectors = np.linalg.eigh(source.engine.rows(meat(axis), solution.z, root))
         return root @ vectors * np.sqrt(np.maximum(values, 0)), None
     if source.stream:
         raise ValueError("Clusters need a label for each row at once, which a stream cannot give.")
@@ -90,6 +93,11 @@ def _scores(axis: int, part: Part, z: Array, direction: Array) -> Array:
     """The slope of each row along a direction, before any weights."""
     rows = lambda z: by_row(part.terms.program.run([*part.terms.pieces(z), *part.inputs], apply)[0], axis)
     return slope(part.terms, rows, z, direction)
+
+
+def meat(axis: int) -> Callable[..., Array]:
+    """A function of a part, the coordinates and a root: the sum of the products of the rows' scores along its columns."""
+    return _on_axis(_meat, axis)
 
 
 def _meat(axis: int, part: Part, z: Array, root: Array) -> Array:

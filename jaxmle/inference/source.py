@@ -23,7 +23,8 @@ from jaxmle.running.peers import Peers
 from jaxmle.running.problem import Problem
 from jaxmle.running.schedule import Schedule, schedule_arrays
 from jaxmle.running.solution import Solution, first_task, solve
-from jaxmle.solver.newton import Point
+from jaxmle.solver.kinks import rounded_objective
+from jaxmle.solver.newton import Evaluate, Point
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,9 +38,10 @@ class Source:
     identify: Callable[[], Identity]
     kept: list[Kept]
     stream: Schedule | None = None  # for a stream, of which `problem` holds only the first batch
+    call: Any = None  # how to fit again
 
     @classmethod
-    def of_arrays(cls, problem: Problem, solution: Solution, nobs: Array, max_steps: int) -> "Source":
+    def of_arrays(cls, problem: Problem, solution: Solution, nobs: Array, max_steps: int, call: Any) -> "Source":
         traced, penalty = problem.traced, problem.penalty
         data, captured = keep_inputs(traced, problem.data.arrays)
         of_penalty = [] if penalty is None else keep_inputs(penalty, [])[1]
@@ -58,13 +60,15 @@ class Source:
             rows = () if weights.array is None else (weights.mark,)
             return Identity(arrays, rows, fixed_effects, nodes=nodes_of(own.layout, own.quadrature))
 
-        return cls(own, solution, nobs, max_steps, identify, [*data.values(), *captured, *of_penalty, weights])
+        return cls(
+            own, solution, nobs, max_steps, identify, [*data.values(), *captured, *of_penalty, weights], None, call
+        )
 
     @classmethod
-    def of_stream(cls, schedule: Schedule, solution: Solution, max_steps: int) -> "Source":
+    def of_stream(cls, schedule: Schedule, solution: Solution, max_steps: int, call: Any) -> "Source":
         """A stream checks each of its passes against the first."""
         checksum = cast(Any, schedule.engine)._source.checksum
-        source = cls.of_arrays(schedule.problem, solution, schedule.nobs, max_steps)
+        source = cls.of_arrays(schedule.problem, solution, schedule.nobs, max_steps, call)
         identity = source.identify()._replace(stream=checksum)
         return replace(source, identify=lambda: identity, kept=[], stream=schedule)
 
@@ -111,6 +115,7 @@ class Source:
             solution.z[: layout.outer],
             lambda z: quantities(layout.values(with_inner(z), settings)),
             lambda z: refit(self._solved_from(with_inner(z))),
+            rounded=self._rounded if self.problem.model.is_kinked and not self.problem.model.inner else None,
         )
 
     @cached_property
@@ -125,6 +130,9 @@ class Source:
     def _evaluate(self, z: Array, aux: Any) -> Point:
         """By the fit's own program, given no steps to take."""
         return self._run(self._task._replace(z=z, aux=aux)).point
+
+    def _rounded(self, share: float) -> Evaluate:
+        return rounded_objective(self.engine.runner(self._schedule.problem.model.rounded), self._task, share)
 
     def _solved_from(self, start: np.ndarray) -> "Source":
         problem = self._schedule.problem

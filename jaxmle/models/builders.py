@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from jaxmle.covariances.known import read_known
 from jaxmle.families.links import Cloglog, Logit, Probit
 from jaxmle.families.names import KNOWN_AS
 from jaxmle.families.regression import FORMS, choose_link, regression
+from jaxmle.formula.batches import streamed_frame
 from jaxmle.formula.frame import ModelFrame, model_frame
 from jaxmle.formula.responses import read_responses
 from jaxmle.models.fit import RegressionFit, RegressionFits, fit_one, fit_responses
@@ -22,6 +24,7 @@ from jaxmle.regression.maximum import Method, Responses
 from jaxmle.regression.response import FamilyResponse, Response
 from jaxmle.regression.specification import Specification
 from jaxmle.running.problem import require_nodes, require_steps
+from jaxmle.running.streams import Stream
 from jaxmle.tracing.settings import double_precision
 
 # Other packages' names for the options.
@@ -134,7 +137,7 @@ def glmm(
     model = _generalized(formula, data, _options(glmm, locals()))
     if not model.frame.is_mixed:
         raise ValueError(f"The formula {formula!r} has no random term, such as (1 | group). Add one, or use glm.")
-    if getattr(getattr(model.response, "family", None), "is_quasi", False):
+    if model.response.is_quasi:
         raise ValueError(f"{family} has no likelihood to integrate. Use negative_binomial_1 or beta_binomial.")
     return _built(model)
 
@@ -180,6 +183,7 @@ class Model(Specification):
 
         The other options are those of `fit`.
         """
+        self.frame.require_rows()
         if "upper" in self.frame.columns:
             raise ValueError("fit_many takes one number for each row, so it cannot censor. Fit each response alone.")
         frame, Y, labels, own = read_responses(self.frame, Y, offset)
@@ -248,7 +252,18 @@ def _generalized(formula: str, data: Any, options: dict[str, Any]) -> Model:
     reads = {"ordinal": "ordered", "multinomial": "levels"}.get(
         family, "binary" if form and form.takes_trials else "numbers"
     )
-    frame = model_frame(formula, data, predictors=formulas, columns=columns, response=reads, kinds=kinds)
+    build = partial(model_frame, formula, predictors=formulas, columns=columns, response=reads, kinds=kinds)
+
+    def check(batch: ModelFrame) -> None:
+        zeros = [name for name in ("zero_inflation", "hurdle") if options[name]]
+        if form and require_usable_response(Specification(batch, FamilyResponse(form, False, *zeros[:1]))) is not batch:
+            raise ValueError("The response is a proportion, but a stream takes counts of successes.")
+
+    frame = (
+        streamed_frame(data.batches, {"mean": formula} | formulas, columns, build, check)
+        if isinstance(data, Stream)
+        else build(data)
+    )
     empty = {name for name, p in frame.predictors.items() if not (p.fixed.names or p.is_mixed) and p.offset is None}
     frame = replace(
         frame,

@@ -1,7 +1,8 @@
 """Fit a named distribution to a sample."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
@@ -47,7 +48,11 @@ def distribution(
         trials = 1.0 if trials is None else trials
     elif trials is not None:
         raise ValueError(f"trials applies to the binomial and beta_binomial families, not to {family}.")
-    return Distribution(family, read_sample(x, kind.support, truncate, trials, freq_weights))
+    sample = read_sample(x, kind.support, truncate, trials, freq_weights)
+    is_by_row = freq_weights is not None or any(map(np.ndim, [trials, *(() if truncate is None else truncate)]))
+    return Distribution(
+        family, sample, None if is_by_row else partial(distribution, family, truncate=truncate, trials=trials)
+    )
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -56,6 +61,7 @@ class Distribution:
 
     family: str
     _sample: Sample
+    _on_other: Callable[[Any], "Distribution"] | None = None
 
     def fit(self, *, reml: Any = None, init: Mapping[str, Any] | None = None, **options: Any) -> DistributionFit:
         """Fit the whole sample, or raise `FitError`.
@@ -131,7 +137,7 @@ class Distribution:
     def _origin(self, with_counts: bool = True) -> Origin:
         sample = self._sample
         trials = None if sample.trials is None else np.unique(sample.trials)
-        return Origin(self.family, trials, sample.notes(with_counts), sample if with_counts else None)
+        return Origin(self.family, trials, sample.notes(with_counts), sample if with_counts else None, self._on_other)
 
 
 @dataclass(frozen=True)

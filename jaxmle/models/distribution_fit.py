@@ -1,6 +1,6 @@
 """Fitted distributions, and their quantiles and survival probabilities with standard errors."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -40,6 +40,7 @@ class Origin(NamedTuple):
     trials: np.ndarray | None  # the distinct values
     notes: list[str]
     sample: Sample | None  # None for many datasets
+    on_other: Callable[[Any], Any] | None = None  # the model of other values, unless its options are by row
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -180,6 +181,20 @@ def _with_slopes(family: str, method: str, params: Any, known: Any, points: Arra
 @dataclass(frozen=True, eq=False, repr=False)
 class DistributionFit(_Fitted, Fit):
     """A `Fit` with `quantile`, `survival` and `family`."""
+
+    def refit(self, data: Any = None, fix: Mapping[str, Any] | None = None) -> "DistributionFit":
+        """Fit again from these estimates: to other values, or with some parameters held by `fix`."""
+        origin = self._origin
+        if data is not None:
+            if origin.on_other is None:
+                raise ValueError(
+                    "The weights, trials or truncation belong to the old values. Call distribution() anew."
+                )
+            origin = origin.on_other(data)._origin()
+            assert origin.sample is not None
+            origin.sample.check(origin.family)
+            data = origin.sample.columns()
+        return DistributionFit(**vars(super().refit(data, fix)), _origin=origin)
 
     def _notes(self) -> list[str]:
         return [*super()._notes(), *self._origin.notes, *self.family.caveats(self.params)]

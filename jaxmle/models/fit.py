@@ -25,6 +25,7 @@ from jaxmle.regression.maximum import Maximum, Method, Responses, rows_of, stack
 from jaxmle.regression.parameters import Point
 from jaxmle.regression.solve import Estimator, estimator_of, solve_many, solve_one
 from jaxmle.regression.specification import Specification
+from jaxmle.regression.streamed import StreamedEstimator
 from jaxmle.results.errors import FitError
 from jaxmle.results.estimated import frozen
 from jaxmle.results.estimates import unless_failed
@@ -274,8 +275,10 @@ class RegressionFit(RegressionResult, Fit):
 
     def _sandwich(self, cluster: Any) -> tuple[Self, int | None]:
         self._require_own_data()
-        codes, frame = independent_clusters(self.model, cluster), self.model.frame
         plain = self._refitted(self._options) if self._sandwich_note else self
+        if isinstance(self._estimator, StreamedEstimator) and cluster is None:
+            return self.of(self.model, self._options, self._estimator.sandwich(plain._maximum)), None
+        codes, frame = independent_clusters(self.model, cluster), self.model.frame
         robust = self.of(self.model, self._options, with_sandwich(plain._fitted, codes))
         robust = replace(robust, _sandwich_df=frame.nrows - frame.mean.fixed.rank if codes is None else codes.max())
         return robust, None if codes is None else codes.max() + 1
@@ -415,7 +418,7 @@ class RegressionFits(RegressionResult, Fits):
             if not maxima.converged:
                 maxima = maxima._replace(z=maxima.z * np.nan, loglik=maxima.loglik * np.nan)
             result = RegressionFit.of(model, self._options, maxima)
-        return replace(result, _replicate_of=self._replicate_of)
+        return replace(result, _replicate_of=self._replicate_of, _sandwich_note=self._sandwich_note)
 
     @property
     def _batch_labels(self) -> pd.Index:
@@ -427,6 +430,28 @@ class RegressionFits(RegressionResult, Fits):
 
     def _members(self) -> Sequence[Any]:
         return list(self)
+
+    def _sandwiches(self, which: np.ndarray, cluster: Any) -> Self:
+        if self.model.wide_blocks:
+            raise ValueError("Beside a fixed factor of very many levels, use fits[k].robust().")
+        plain = self._refitted(self._options) if self._sandwich_note else self
+        found = {k: replace(plain, _sandwich_note="")[k]._sandwich(cluster)[0]._maximum for k in which}
+        if not found:
+            return self
+        # With few clusters a root has few columns, and the number may differ by group.
+        width, lost = max(own.root.shape[1] for own in found.values()), next(iter(found.values()))
+        roots = np.full((len(self), lost.root.shape[0], width), np.nan)
+        parts = {
+            name: np.full((len(self), *own.shape), np.nan)
+            for name in ("moves", "cov_spread")
+            if (own := getattr(lost, name)) is not None
+        }
+        for k, own in found.items():
+            roots[k] = np.pad(own.root, ((0, 0), (0, width - own.root.shape[1])))
+            for name, whole in parts.items():
+                whole[k] = getattr(own, name)
+        maxima = self._maximum._replace(root=roots, **parts)
+        return self.of_many(self.model, self._options, maxima, self.labels, self._responses, self._groups)
 
     def _on_surfaces(self, which: np.ndarray, work: Any, quantities: Any = None) -> np.ndarray:
         if self._groups is None:

@@ -140,6 +140,7 @@ class Grid:
 
     def _shares(self, names: Sequence[str]) -> np.ndarray:
         """How many rows have each combination of some columns' values, of those within the grid."""
+        self.frame.require_rows()
         frame, cell = self.frame, np.zeros(self.frame.nrows, np.int64)
         weights, shape = frame.columns.get("freq_weights", np.ones(frame.nrows)), []
         for name, (column, mean) in frame.covariates.items():

@@ -28,7 +28,9 @@ from jaxmle.regression.specification import Specification
 from jaxmle.results.fits import warn_of_failures
 from jaxmle.running.invalid import explain_invalid
 from jaxmle.running.problem import pose, require_nodes, require_steps, with_separate_rows
+from jaxmle.tracing.kinks import has_kink
 from jaxmle.tracing.settings import double_precision
+from jaxmle.tracing.singular import has_powers, may_be_singular, without_singular_slopes
 from jaxmle.tracing.snapshot import take_snapshot
 
 # Each has its own derivatives in every row, and so does each pair.
@@ -129,7 +131,12 @@ def _flatten(init: Any) -> tuple[list[str], list[Any], Any]:
 
 
 def _specify(
-    loglik: Callable[..., Array], init: Any, data: Any, weights: Any, checks_start: bool = True
+    loglik: Callable[..., Array],
+    init: Any,
+    data: Any,
+    weights: Any,
+    checks_start: bool = True,
+    is_guarded: bool = False,
 ) -> HandwrittenModel:
     names, leaves, structure = _flatten(init)
     predictors = {name: leaf for name, leaf in zip(names, leaves, strict=True) if isinstance(leaf, Predictor)}
@@ -190,8 +197,6 @@ def _specify(
             "indexed by a factor as predictor('~ 0 + g'), and shares as their log odds."
         )
     traced = with_separate_rows(problem.likelihood, problem.traced, 1, "predictor() needs")
-    if checks_start and (message := explain_invalid(problem, lambda row: f"row {kept[row]}")):
-        raise ValueError(message)
 
     places = {k: list(predictors).index(name) for k, name in enumerate(etas)}
     columns = [k for k in traced.row_arrays if k not in places]
@@ -210,21 +215,49 @@ def _specify(
 
     values = {f"read {k}": np.array(problem.data.arrays[k], traced.types[k].dtype) for k in columns}
     types = [np.zeros(())] * (len(predictors) + layout.size) + [own[0] for own in values.values()] + [np.zeros(())]
-    program, _, captured, _ = take_snapshot(row, types, len(types), "loglik")
+    program, used, captured, _ = take_snapshot(row, types, len(predictors) + layout.size, "loglik", True)
     named = {problem.data.names[k]: own for k, own in zip(columns, values.values(), strict=True)}
     layout, settings = (layout, settings) if others else (Layout(jax.tree.structure({}), ()), [])
     density, starts = (
-        Density(program, (*values, "freq_weights"), captured),
+        Density(
+            program,
+            tuple(name for k, name in enumerate([*values, "freq_weights"], len(predictors) + layout.size) if k in used),
+            captured,
+        ),
         {name: own.start for name, own in predictors.items()},
     )
-    response = Handwritten(names, structure, starts, (layout, settings), density, named, problem.traced.terms.is_kinked)
+    first = len(traced.terms.spans)
+    moving = [*range(first), *(first + traced.position(k) for k in places if k in traced.data_used)]
+    response = Handwritten(
+        names, structure, starts, (layout, settings), density, named, has_kink(traced.terms.program, moving)
+    )
     known = {
         group: own
         for each in predictors.values()
         for group, own in read_known(each.known_cov, each.known_precision).items()
     }
     model = HandwrittenModel(frame.with_columns(**values), response, False, kinds, known, (loglik, init, data, weights))
-    return model.with_known_levels()
+    model = model.with_known_levels()
+    if (
+        not is_guarded
+        and may_be_singular(program)
+        and (has_powers(program, range(len(predictors) + layout.size)) or _has_singular_slope(model))
+    ):
+        return replace(
+            _specify(without_singular_slopes(loglik, False), init, data, weights, checks_start, True),
+            arguments=model.arguments,
+        )
+    if checks_start and (message := explain_invalid(problem, lambda row: f"row {kept[row]}")):
+        raise ValueError(message)
+    return model
+
+
+def _has_singular_slope(model: Specification) -> bool:
+    """Near the start, off any round number that would hide it."""
+    estimator = GeneralEstimator(model, Method())
+    rows = estimator.own_rows
+    found = rows.derivatives([1.001 * eta for eta in rows.predictors(estimator.own_start()[0])])
+    return bool((np.isfinite(found[()]) & ~np.isfinite(sum(found.values()))).any())
 
 
 class _Joined(Mapping[Any, Any]):

@@ -118,6 +118,7 @@ class RegressionResult(Estimated):
     @property
     def kept(self) -> np.ndarray:
         """Which rows of the data were fitted."""
+        self.model.frame.require_rows()
         return frozen(self.model.frame.kept)
 
     def table(
@@ -291,7 +292,7 @@ class RegressionResult(Estimated):
             raise ValueError("Kenward and Roger's method is for lmm, without a fixed factor of very many levels.")
         if not self.reml:
             raise ValueError("Kenward and Roger's method is for REML fits. Refit with reml=True.")
-        if getattr(self, "_sandwich_note", ""):
+        if self._sandwich_note:
             raise ValueError("Kenward and Roger's method takes the model at its word, which robust() does not.")
         batch, estimator = self._maximum.status.shape, self._estimator
         with double_precision():
@@ -307,7 +308,7 @@ class RegressionResult(Estimated):
         own = self.model.response.tree(tree[0])  # type: ignore[attr-defined]
         return own | {name: more for name, more in tree[1].items() if name not in own} if isinstance(own, dict) else own
 
-    def _params_at(self, vector: Array) -> Any:
+    def _params_at(self, vector: Array, latents: Sequence[Array] = ()) -> Any:
         """A parameter also goes by its name in tables."""
         params = super()._params_at(vector)
         return _WithNames(params, self._names(), vector) if isinstance(params, dict) else params
@@ -397,6 +398,12 @@ class RegressionResult(Estimated):
     def _why_not_within(self, full: Estimated) -> str | None:
         if not isinstance(full, RegressionResult):
             return None
+        if frames := [fit.model.frame for fit in (self, full) if fit.model.frame.batches]:
+            return (
+                None
+                if len(frames) == 2 and set(self.coef.index) <= set(full.coef.index)
+                else "fits to a stream are tested only where the larger has every coefficient of the smaller"
+            )
         own, theirs = (fit._own_responses.offsets for fit in (self, full))
         gaps = np.atleast_2d((0.0 if own is None else own) - (0.0 if theirs is None else theirs))
         return why_not_nested(self.model, full.model, gaps[abs(gaps).max(1) > 1e-12][:10])
@@ -407,6 +414,8 @@ class RegressionResult(Estimated):
         if self._maximum.dispersion is not None:
             raise ValueError("A quasi family has no likelihood to compare. Test its terms with anova() or contrast().")
         frame, options = self.model.frame, self._options
+        if frame.batches:
+            return Identity({}, is_discrete=self.model.response.discrete, stream=frame.batches.response_hash)
         arrays = getattr(self.model.response, "read", None) or {
             "the response": np.squeeze(np.asarray(self._own_responses.values))
         }

@@ -46,6 +46,7 @@ class Request:
         """With `new_groups` and without `random`, the random terms are read for the variance that they add."""
         frame = fitted.estimator.model.frame
         if data is None:
+            frame.require_rows()
             predictors = {name: own for name, own in frame.predictors.items() if only is None or name in only}
             return cls(fitted, predictors, frame.residual, frame.columns, random)
         return cls(fitted, *frame.at(data, random or new_groups, only, random), {}, random)

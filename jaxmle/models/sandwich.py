@@ -25,7 +25,7 @@ MOST_INFLUENCES = 6e7
 
 def independent_clusters(model: Specification, cluster: Any) -> np.ndarray | None:
     """The codes of the given clusters, or of the outermost factor. None if the rows are independent."""
-    frame = model.frame
+    (frame := model.frame).require_rows()
     groups = {own.name: own.codes for own in model.effects} | (
         {frame.residual.group: frame.residual.codes} if frame.residual else {}
     )

@@ -9,7 +9,7 @@ The slope of log det N in N's entries is the selected inverse. On the host, the 
 derivatives of F are programs. Under a trace the same code makes one program.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -18,7 +18,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmle.linalg.cholesky import Factor
+from jaxmle.linalg.cholesky import Factor, factorize
 from jaxmle.linalg.indexing import gather
 from jaxmle.numerics.arrays import Array
 from jaxmle.objective.hessian import Pattern, each, turns
@@ -108,6 +108,13 @@ class Laplace:
         mode = Mode(u[:count], xp.where(is_found, inverse[:count], unfound), covariance)
         gradient = in_t + xp.einsum("in,n->i", path, in_u)
         return Point(xp.where(is_found, value, np.nan), gradient, (hessian + hessian.T) / 2, mode)
+
+    def conditional(self, t: Array, mode: Array) -> tuple[Callable[[Array], Array], Array]:
+        """A product with the inner coordinates' conditional covariance, and the slopes of their mode."""
+        u, factor = self._completed(t, mode), factorize(self._pattern.plan, self.expand(t, mode)[2])
+        pulls = self._in_turns(partial(self._joint.pull, t, u), np.eye(len(t))) if len(t) else np.zeros((0, len(u)))
+        solve = lambda rows: factor.solve(np.pad(rows, ((0, 0), (0, len(u) - rows.shape[1]))))[:, : len(mode)]
+        return solve, solve(pulls)
 
     def expand(self, t: Array, u: Array) -> tuple[Array, ...]:
         """The joint log-likelihood, its gradient, the entries of its information, and their diagonal."""

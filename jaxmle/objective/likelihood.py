@@ -43,6 +43,12 @@ class Traced(NamedTuple):
     def row_arrays(self) -> list[int]:
         return [k for k in self.data_used if self.has_rows[k]]
 
+    @property
+    def nobs(self) -> float:
+        """The length of a vector of terms, or else the number of rows."""
+        shape = self.terms.program.slots[self.terms.program.outputs[0]].shape
+        return float(shape[0] if len(shape) == 1 and not self.is_total else self.rows or np.nan)
+
     def position(self, array: int) -> int:
         """Where an array of the data stands among the inputs."""
         return len(self.settings_used) + self.data_used.index(array)

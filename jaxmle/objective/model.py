@@ -72,6 +72,12 @@ class Model:
     def is_kinked(self) -> bool:
         return self.terms.is_kinked or (self.penalty is not None and self.penalty.is_kinked)
 
+    @property
+    def rounded(self) -> "Model":
+        """The same model with its corners rounded, as `solver.kinks` takes it."""
+        terms, penalty = (own and replace(own, is_rounded=True) for own in (self.terms, self.penalty))
+        return replace(self, terms=terms, penalty=penalty, outer=2 * self.outer + 1)
+
     def first_extras(self, inner: Array) -> Extras:
         """The `aux` to start from, given the inner coordinates' start with any batch axes last."""
         xp, batch = namespace(inner), inner.shape[1:]

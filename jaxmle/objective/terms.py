@@ -15,6 +15,7 @@ from jaxmle.objective.directions import Directions, find_directions
 from jaxmle.tracing.indexing import in_range
 from jaxmle.tracing.kinks import has_kink
 from jaxmle.tracing.program import Program
+from jaxmle.tracing.rounding import run_rounded
 from jaxmle.tracing.substitutes import apply
 
 # How many numbers an intermediate array may hold while it carries derivatives in several directions at once.
@@ -25,11 +26,15 @@ MOST_FORWARD_IN_SCANS = 8
 
 @dataclass(frozen=True)
 class Terms:
-    """A program to be summed. Its first inputs hold the coordinates in `spans`; `rules` keys users' derivatives."""
+    """A program to be summed. Its first inputs hold the coordinates in `spans`; `rules` keys users' derivatives.
+
+    If it `is_rounded`, the coordinates are followed by a reference point and a share, as `run_rounded` takes them.
+    """
 
     program: Program
     spans: tuple[range, ...]
     rules: Hashable = None
+    is_rounded: bool = False
 
     @cached_property
     def moving(self) -> set[int]:
@@ -55,7 +60,7 @@ class Terms:
     def directions(self) -> Directions | None:
         has_control_flow = any(op.name in ("cond", "scan", "while") for op in self.program.ops)
         is_opaque = has_control_flow or self.program.has_effects or "custom_vjp_call" in self.uses
-        return None if is_opaque else find_directions(self.program, self.spans)
+        return None if is_opaque or self.is_rounded else find_directions(self.program, self.spans)
 
     def given(self, count: int) -> "Terms":
         """As a function of the coordinates from `count` on. The pieces of the earlier ones lead the other inputs."""
@@ -85,7 +90,14 @@ class Part(NamedTuple):
         return Part(self.terms.given(len(first)), [*pieces, *self.inputs], self.weights)
 
     def value(self, z: Array) -> Array:
-        (output,) = self.terms.program.run([*self.terms.pieces(z), *self.inputs], apply)
+        terms, inputs = self.terms, [*self.terms.pieces(z), *self.inputs]
+        if terms.is_rounded:
+            tail = jax.lax.stop_gradient(z[len(z) // 2 :])
+            (output,) = run_rounded(
+                terms.program, inputs, [*terms.pieces(tail), *self.inputs], len(terms.spans), tail[-1]
+            )
+        else:
+            (output,) = terms.program.run(inputs, apply)
         return self._checked(self._weigh(output).sum())
 
     def slope(self, z: Array) -> tuple[Array, Array]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Number
 from typing import Any, NoReturn
 
@@ -27,10 +27,17 @@ class Data:
     arrays: list[Array]
     build: Callable[[Sequence[Array]], Any]
     index: Any = None  # of pandas data, which a column of labels given later must not contradict
+    levels: Mapping[tuple[str, Any], Any] = field(default_factory=dict)  # of the arrays that hold a categorical's codes
 
     @property
     def names(self) -> list[str]:
         return [leaf if column is None else str(column) for leaf, column in self.origins]
+
+    @property
+    def named_levels(self) -> dict[str, Any]:
+        return {
+            name: self.levels[own] for name, own in zip(self.names, self.origins, strict=True) if own in self.levels
+        }
 
     @property
     def paths(self) -> list[str]:
@@ -131,13 +138,14 @@ def read_data(
     headers = {name: column_names(table) for name, table in tables.items()}
     arrays: dict[tuple[str, Any], Array] = {}
     others: dict[str, Any] = {}
+    levels: dict[tuple[str, Any], Any] = {}
     is_bare = jax.tree_util.treedef_is_leaf(structure)
     for name, leaf in zip(names, leaves, strict=True):
         if name in tables:
             continue
         if is_bare or is_batch or not (isinstance(leaf, str | int) or callable(leaf)):
             try:
-                arrays[name, None] = as_numbers(name, leaf)
+                arrays[name, None] = _numbers_or_codes((name, None), leaf, levels)
             except (ValueError, OverflowError) as error:
                 if is_bare:
                     raise
@@ -157,7 +165,7 @@ def read_data(
         if column is not None and not tables[name].shape[0]:
             raise ValueError("The data are empty: the table has no rows.")
         if (name, column) not in arrays:
-            arrays[name, column] = as_numbers(str(column), tables[name][column])
+            arrays[name, column] = _numbers_or_codes((name, column), tables[name][column], levels)
         array = arrays[name, column]
         return jnp.zeros(
             shape_of(_path(name, column), array.shape) if shape_of else array.shape, working_type(array.dtype)
@@ -168,7 +176,7 @@ def read_data(
             use(lambda: assemble(stand_in))
     positions = {origin: k for k, origin in enumerate(arrays)}
     build = lambda values: assemble(lambda *origin: values[positions[origin]])
-    return Data(list(arrays), list(arrays.values()), build, index_of(tuple(leaves)))
+    return Data(list(arrays), list(arrays.values()), build, index_of(tuple(leaves)), levels)
 
 
 @contextmanager
@@ -196,19 +204,40 @@ def all_paths(data: Any) -> list[str]:
     ]
 
 
-def read_like(data: Any, origins: Sequence[tuple[str, Any]]) -> list[Array]:
-    """The arrays of further data with the same structure."""
-    leaves = dict(zip(*_flatten(data)[:2], strict=True))
+def read_like(data: Any, first: Data, which: Sequence[int]) -> list[Array]:
+    """Some of the arrays of further data with the same structure."""
+    leaves, arrays = dict(zip(*_flatten(data)[:2], strict=True)), []
+    levels: dict[tuple[str, Any], Any] = {}
     require_aligned(leaves.items())
-    arrays = []
-    for name, column in origins:
+    for k in which:
+        name, column = origin = first.origins[k]
         require_column(name, list(leaves))
         arrays.append(
-            as_numbers(name, leaves[name])
-            if column is None
-            else as_numbers(str(column), column_of(leaves[name], column))
+            _numbers_or_codes(origin, leaves[name] if column is None else column_of(leaves[name], column), levels)
         )
+        if list(levels.get(origin, ())) != list(first.levels.get(origin, ())):
+            raise ValueError(
+                f"{first.names[k]!r} must declare the same categories in every batch, or its codes would differ."
+            )
     return arrays
+
+
+def _numbers_or_codes(origin: tuple[str, Any], values: Any, levels: dict[tuple[str, Any], Any]) -> Array:
+    """A categorical of labels gives its codes, and adds to `levels`. One of numbers, such as doses, gives those."""
+    name, kind = (
+        origin[0] if origin[1] is None else str(origin[1]),
+        getattr(values, "dtype", getattr(values, "type", "")),
+    )
+    if str(kind).lower().startswith(("categor", "dictionary", "enum")):
+        labels = as_labels(name, values).astype("category").cat
+        if labels.categories.dtype.kind not in "biuf" and not all(map(_is_number, labels.categories)):
+            levels[origin] = labels.categories
+            return labels.codes.to_numpy(np.int64)
+    return as_numbers(name, values)
+
+
+def _is_number(label: Any) -> bool:
+    return isinstance(label, Number)
 
 
 def _flatten(data: Any) -> tuple[list[str], list[Any], Any]:
@@ -272,5 +301,5 @@ def _why_not_numbers(name: str, array: np.ndarray, missing: np.ndarray) -> str:
     row = np.unravel_index(unparsed[0], array.shape)[0]
     return (
         f"{name!r} holds {flat[unparsed[0]]!r} in row {row}, which is not a number. Read the column as numbers (mind "
-        "decimal commas, units and marks for missing values), or turn labels into codes with pandas.factorize."
+        "decimal commas, units and marks for missing values), or make it categorical, to get its codes."
     )

@@ -169,7 +169,7 @@ def read_init(init: Any, reml: str | Iterable[str] | None, dtype: Any) -> tuple[
     return Layout(structure, tuple(entries)), settings
 
 
-def read_start(start: Any, layout: Layout, settings: Sequence[Setting]) -> list[Setting]:
+def read_start(start: Any, layout: Layout, settings: Sequence[Setting], count: int | None = None) -> list[Setting]:
     """The settings with the free entries moved to a further start, which is shaped like `params`."""
     names, leaves, _ = trees.flatten(start, "params", lambda node: isinstance(node, Parameter))
     given = {
@@ -183,10 +183,13 @@ def read_start(start: Any, layout: Layout, settings: Sequence[Setting]) -> list[
             moved.append(setting)
             continue
         value = _numbers(entry.name, given[entry.name], setting.start.dtype)
-        if value.shape != entry.shape:
+        if value.shape not in (entry.shape, (count, *entry.shape)):
             raise ValueError(f"In starts, {entry.name} has shape {value.shape}, but in init it has {entry.shape}.")
         moved.append(setting._replace(start=namespace(value, setting).where(entry.fixed, setting.start, value)))
-    return moved
+    pairs = list(zip(layout.entries, moved, strict=True))
+    if count is None or all(own.start.shape == entry.shape for entry, own in pairs):
+        return moved
+    return [own._replace(start=np.broadcast_to(own.start, (count, *entry.shape))) for entry, own in pairs]
 
 
 def moved_to(leaves: Mapping[str, Any], values: Mapping[str, Array], fix: Mapping[str, Any] | None) -> dict[str, Any]:

@@ -11,8 +11,9 @@ from jaxmle.objective.quadrature import MOST_POINTS
 from jaxmle.objective.rows import Rows, summed
 from jaxmle.regression.endless import without_false_maxima
 from jaxmle.regression.independent import Independent
+from jaxmle.regression.kinked import on_kinks
 from jaxmle.regression.laplace import AtMode, Laplace, higher_derivatives
-from jaxmle.regression.limits import Limits, barrier_weights
+from jaxmle.regression.limits import Limits, barrier_weights, limit_gap
 from jaxmle.regression.maximum import Maximum, Method, Responses, from_search
 from jaxmle.regression.penalty import penalized
 from jaxmle.regression.posterior import Posterior
@@ -40,6 +41,7 @@ LARGEST_START = 1.2
 class GeneralEstimator:
     model: Specification
     method: Method
+    own_gap: float | None = None  # for rows that are only a part of those fitted
 
     def solve(self, responses: Responses, capacity: int, device: Any, start: Any = None) -> Maximum:
         """`start` has the coordinates, and the axes unless the variances are to be found as usual."""
@@ -68,7 +70,10 @@ class GeneralEstimator:
         code = np.where(is_valid, maximum.status, status.INVALID)
         maximum = maximum._replace(status=code, loglik=np.where(is_valid, maximum.loglik + self._constant, np.nan))
         if model.wide_blocks:
-            last, count = len(modes_found := found.verdict.fit.point.aux.inner.u) - first, sum(own.count for own in model.wide_blocks)
+            last, count = (
+                len(modes_found := found.verdict.fit.point.aux.inner.u) - first,
+                sum(own.count for own in model.wide_blocks),
+            )
             maximum = maximum._replace(wide=modes_found[last - count : last].T)
         if self._is_penalized:
             maximum = maximum._replace(loglik=maximum.loglik + [objectives.objective.penalty(own) for own in maximum.z])
@@ -83,15 +88,15 @@ class GeneralEstimator:
     def own_start(self) -> np.ndarray:
         return self._start(self.own_rows, Responses(np.zeros((1, 0))))
 
-    def pearson(self, maximum: Maximum, posterior: Posterior | None) -> float:
-        """The dispersion of a quasi-likelihood."""
+    def pearson_squares(self, maximum: Maximum, posterior: Posterior | None) -> float:
+        """Of a quasi-likelihood's residuals."""
         frame, rows, family = self.model.frame, self.own_rows, self.model.response.family  # type: ignore[attr-defined]
         eta = rows.predictors(maximum.z)[0] + (
             posterior.system.to_rows(Dual(posterior.modes))[0].value if posterior else 0
         )
         scores, counts = rows.derivatives([eta], [(0,)])[0,], frame.columns.get("freq_weights", 1.0)
         information = rowwise(_information, family)(eta, frame.columns.get("trials", 1.0))
-        return float((scores**2 / information / counts).sum() / (frame.nobs - frame.mean.fixed.rank or np.nan))
+        return float((scores**2 / information / counts).sum())
 
     def posterior(self, maximum: Maximum) -> Posterior | None:
         if not self.model.blocks:
@@ -137,6 +142,11 @@ class GeneralEstimator:
         return self.model.frame.nrows + (self.system.work if self.system else 0)
 
     @property
+    def gap(self) -> float:
+        """The log-likelihood by which these rows stop short of a limit."""
+        return self.own_gap or limit_gap(self.model.frame.nobs)
+
+    @property
     def free(self) -> np.ndarray:
         """The coordinates of the objective."""
         return self._order[self._integrated :]
@@ -180,7 +190,7 @@ class GeneralEstimator:
         """The rows' weights, for each predictor that can reach a limit in some of them."""
         model, frame = self.model, self.model.frame
         return {
-            name: barrier_weights(predictor.fixed.matrix, frame.columns.get("freq_weights", 1.0))
+            name: barrier_weights(predictor.fixed.matrix, frame.columns.get("freq_weights", 1.0), self.gap)
             for name, predictor in frame.predictors.items()
             if model.response.has_limit(name, frame.is_mixed) and name not in model.constants and predictor.fixed.width
         }
@@ -398,11 +408,15 @@ class GeneralEstimator:
             near = None
             if not self.system and rows.count > 16 * START_ROWS and len(no) == 1:
                 near = self._without_effects(rows, own, task.z.T, task.budget, 1, None).T
-            elif self.system and self.work > CHEAP and not self._is_penalized and (ahead := self._head_start(run, task)):
+            elif (
+                self.system and self.work > CHEAP and not self._is_penalized and (ahead := self._head_start(run, task))
+            ):
                 task, near = task._replace(aux=ahead.aux), ahead.z
             verdict = judge(run, task, is_kinked, near)
             if near is not None and verdict.status[0] >= status.UNIDENTIFIED:  # A subsample must not decide the answer.
                 verdict = judge(run, task, is_kinked)
+            if is_kinked and len(no) == 1 and not (verdict.converged[0] or self.system or self._is_penalized):
+                verdict = on_kinks(Objectives(rows, own, 0).member(0), task, verdict)
             return Found(verdict, np.zeros((0, len(no)), bool), no, no, no)
         first, counts = self._integrated, np.array([own.count for own in model.factors for _ in own.effects], float)
         structures = [(own.structure, span) for own, span in zip(model.fields, model.spans.fields, strict=True)]

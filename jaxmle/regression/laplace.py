@@ -104,7 +104,15 @@ class Laplace:
         added = self.system.to_rows(self.system.scale(roots, Dual(u)))
         return [eta + added[k].value if k in added else eta for k, eta in enumerate(etas)]
 
-    def _search(self, z: Array, prior: Prior, etas: Sequence[Array], start: Array, tilt: Array | None, tolerance: float = CONVERGED) -> "AtMode":
+    def _search(
+        self,
+        z: Array,
+        prior: Prior,
+        etas: Sequence[Array],
+        start: Array,
+        tilt: Array | None,
+        tolerance: float = CONVERGED,
+    ) -> "AtMode":
         system, (roots, links), zeros = self.system, prior.duals(), np.zeros(self.rows.count)
         last: list[Any] = []
 

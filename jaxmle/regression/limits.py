@@ -17,10 +17,13 @@ _GAP, _GAP_OF_A_ROW = 1e-5, 1e-10
 _ONSET, _POWER = 12.0, 8
 
 
-def barrier_weights(X: np.ndarray, counts: Any) -> np.ndarray:
+def limit_gap(nobs: float) -> float:
+    return _GAP + _GAP_OF_A_ROW * nobs
+
+
+def barrier_weights(X: np.ndarray, counts: Any, gap: float) -> np.ndarray:
     """By leverage, so that a rare level is held as firmly as a common one."""
-    total = np.broadcast_to(counts, len(X)).sum()
-    return (_GAP + _GAP_OF_A_ROW * total) * np.einsum("nk,nk->n", X, X) / (len(X) * counts)
+    return gap * np.einsum("nk,nk->n", X, X) / (len(X) * counts)
 
 
 def barrier(depth: Array) -> Array:

@@ -47,6 +47,7 @@ class Response:
     link: Link = Identity()
     thresholds: int = 0  # free ones, which the directions "lower" and "upper" pick from
     discrete: bool = False
+    is_quasi: bool = False
     is_kinked: bool = False
 
     @property
@@ -93,7 +94,7 @@ class FamilyResponse(Response):
 
     def __post_init__(self) -> None:
         family = self.family
-        vars(self).update(name=family.name, link=family.link, discrete=family.discrete)
+        vars(self).update(name=family.name, link=family.link, discrete=family.discrete, is_quasi=family.is_quasi)
         if self.models_dispersion and not family.extra:
             other = " The negative_binomial family has one." if family.name == "poisson" else ""
             raise ValueError(f"The {family.name} family has no dispersion to model.{other}")

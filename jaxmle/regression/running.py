@@ -73,7 +73,9 @@ class Runner:
         if not self._guesses:
             return self(tasks)
         each = (take(tasks, k) for k in range(len(tasks.budget)))
-        return _stacked([climb(partial(self._member(int(t.dataset)).evaluate, is_exact=False, is_rough=True), t) for t in each])
+        return _stacked(
+            [climb(partial(self._member(int(t.dataset)).evaluate, is_exact=False, is_rough=True), t) for t in each]
+        )
 
     def _climb(self, task: Task) -> Climb:
         if task.budget < 0:

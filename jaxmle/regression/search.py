@@ -15,7 +15,7 @@ from jaxmle.regression.rivals import CLEAR, margin
 from jaxmle.regression.running import Runner
 from jaxmle.running.solution import retreat
 from jaxmle.solver import status
-from jaxmle.solver.newton import Climb, Run, Task
+from jaxmle.solver.newton import Climb, Task
 from jaxmle.solver.status import BOUNDARY, INTERIOR, INVALID, MAX_STEPS, STALLED, UNBOUNDED, UNIDENTIFIED
 from jaxmle.solver.verdict import Verdict, judge
 

@@ -13,13 +13,15 @@ from jaxmle.regression.maximum import Maximum, Method, Responses, rows_of, stack
 from jaxmle.regression.posterior import Posterior
 from jaxmle.regression.running import FEWEST_TRACED
 from jaxmle.regression.specification import Specification
+from jaxmle.regression.streamed import StreamedEstimator
 from jaxmle.running.blocks import block_capacity, in_blocks
-from jaxmle.solver import status
 
 Estimator = GeneralEstimator | LinearEstimator
 
 
 def estimator_of(model: Specification, method: Method) -> Estimator:
+    if model.frame.batches:
+        return StreamedEstimator(model, method)
     return (LinearEstimator if model.is_linear else GeneralEstimator)(model, method)
 
 
@@ -60,7 +62,7 @@ def wide_effects(model: Specification, posterior: Posterior) -> np.ndarray:
 def _finished(estimator: Estimator, maximum: Maximum, responses: Responses | None) -> Maximum:
     """Add what each response needs its own rows for: wide coefficients, and Pearson's dispersion."""
     model, parts = estimator.model, []
-    if not model.wide_blocks and not getattr(getattr(model.response, "family", None), "is_quasi", False):
+    if not model.wide_blocks and not model.response.is_quasi:
         return maximum
     for k in range(len(maximum.z)):
         own, alone = rows_of(maximum, k), estimator
@@ -79,12 +81,11 @@ def _finished(estimator: Estimator, maximum: Maximum, responses: Responses | Non
                 variances = posterior.variances(sparse.eye_array(posterior.system.size, format="csr")[places])
                 found = [posterior.modes[places], posterior.slopes[:, places].T @ own.root, variances]
             own = own._replace(wide=found[0], wide_root=found[1], wide_variance=found[2])
-        if (
-            isinstance(alone, GeneralEstimator)
-            and getattr(model.response, "family", None)
-            and model.response.family.is_quasi
-        ):  # type: ignore[attr-defined]
-            own = _with_dispersion(own, alone.pearson(own, posterior) if own.status <= status.BOUNDARY else np.nan)
+        if isinstance(alone, GeneralEstimator) and model.response.is_quasi:
+            free = alone.model.frame.nobs - model.frame.mean.fixed.rank
+            own = _with_dispersion(
+                own, alone.pearson_squares(own, posterior) / free if own.converged and free else np.nan
+            )
         parts.append(rows_of(own, None))
     return stacked(parts)
 

@@ -182,7 +182,7 @@ def _test(before: Estimated, after: Estimated, mixes_rules: bool) -> dict[str, A
         np.where(np.isnan(gain), "no maximum", np.where(failed, "unbounded: the likelihood's limit is used", "")),
         f"null on a boundary ({listing(edges)}): pvalue is conservative" if edges else "",
         f"null on a boundary if it puts {listing(dropped)} at a limit" if dropped else "",
-        "ignores the sandwich" if any(getattr(fit, "_sandwich_note", "") for fit in (null, full)) else "",
+        "ignores the sandwich" if any(fit._sandwich_note for fit in (null, full)) else "",
     )
     pvalue = np.where(is_worse | (not is_nested), np.nan, special.chdtrc(max(df, 1), np.abs(statistic)))
     return {"statistic": statistic, "df": df, "pvalue": pvalue, "boundary": bool(edges), "note": note}

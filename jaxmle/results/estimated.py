@@ -1,6 +1,6 @@
 """What the result of one fit shares with the result of many."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
@@ -13,7 +13,6 @@ from jaxmle.inference.members import RecordOfMany
 from jaxmle.inference.record import Identity, Record
 from jaxmle.numerics.arrays import Array, namespace
 from jaxmle.problem.constraints import Covariance
-from jaxmle.problem.data import Unreadable
 from jaxmle.problem.messages import listing, warn
 from jaxmle.problem.parameters import Layout
 from jaxmle.problem.trees import is_within
@@ -32,7 +31,6 @@ _USUAL_LEVEL = 0.95
 MOST_IN_COV = 10_000
 # The most for the number of likelihood intervals times the square of the number of parameters.
 _MOST_WORK = 10**6
-_LATENT = "{} is latent, and has no covariance with the parameters, so derive cannot use it."
 
 
 def frozen(array: Array) -> Array:
@@ -52,6 +50,8 @@ class Estimated:
     _record: Record | None = field(default=None, kw_only=True)
     _replicate_of: str = field(default="", kw_only=True)  # the method of the bootstrap that made the data, if any
     _pickled_ends: np.ndarray | None = field(default=None, kw_only=True)  # the default intervals at the usual level
+    _sandwich_note: str = field(default="", kw_only=True)
+    _levels: Mapping[str, "pd.Index"] = field(default_factory=dict, kw_only=True)  # of the categorical columns
 
     @property
     def params(self) -> Any:
@@ -70,7 +70,7 @@ class Estimated:
 
     @property
     def nobs(self) -> Array:
-        """The number of rows, or the sum of `freq_weights`; NaN where the data have no one number of rows."""
+        """The number of values that `loglik` returns, or of rows if it returns a total; or the sum of `freq_weights`."""
         return frozen(self._estimates.nobs)
 
     @property
@@ -126,16 +126,13 @@ class Estimated:
     def derive(self, function: Callable[[Any], Any], level: float = 0.95) -> "pd.DataFrame":
         """A `table()` of `function(params)`, by the delta method.
 
-        `function` is written with `jax.numpy`, and returns a number, an array, or a dict of them.
+        `function` is written with `jax.numpy`, and returns a number, an array, or a dict of them. It may read
+        latents, and then counts both their conditional errors and those of the parameters.
         """
         import pandas as pd
 
         with double_precision():
-            names, values, stderr = delta.derive(
-                lambda vector: function(self._params_at(vector)),
-                self._tabled(self._estimates.values),
-                self._covariance(),
-            )
+            names, values, stderr = self._derived(function)
         columns = wald_columns(values, stderr, np.array(-np.inf), np.array(np.inf), level)
         return pd.DataFrame({name: column.ravel() for name, column in columns.items()}, self._index(names))
 
@@ -144,6 +141,17 @@ class Estimated:
         if self._record is None or self._pickled_ends is not None or not self._weak(_USUAL_LEVEL).any():
             return vars(self)
         return vars(self) | {"_pickled_ends": self._default_ends(_USUAL_LEVEL, self._chosen(None))}
+
+    def _derived(self, function: Callable[[Any], Any]) -> tuple[list[str], np.ndarray, np.ndarray]:
+        estimate, entries = self._tabled(self._estimates.values), self._layout.entries
+        latents = [np.zeros(entry.shape) for entry in entries if entry.is_latent]
+        at = lambda vector, *own: function(self._params_at(vector, own or latents))
+        if latents and len(delta.trace_named(at, [np.zeros(estimate.shape[-1]), *latents])[1].used) > 1:
+            return self._derived_with_latents(function)
+        return delta.derive(at, estimate, self._covariance(), self._estimates.is_on_kink)
+
+    def _derived_with_latents(self, function: Callable[[Any], Any]) -> tuple[list[str], np.ndarray, np.ndarray]:
+        raise NotImplementedError
 
     def _table(self, level: float, chosen: list[int]) -> "pd.DataFrame":
         import pandas as pd
@@ -172,19 +180,25 @@ class Estimated:
 
     def _weak(self, level: float) -> np.ndarray:
         estimate, stderr, lower, upper = self._columns()
-        has_errors = (self._estimates.status <= BOUNDARY)[..., None] & (self._dimension <= MOST_DENSE)
+        has_errors = ((self._estimates.status <= BOUNDARY) & ~self._estimates.is_on_kink)[..., None] & (
+            self._dimension <= MOST_DENSE
+        )
         return is_weak(estimate, stderr, lower, upper, level) & has_errors
 
     def _default_ends(self, level: float, chosen: list[int]) -> np.ndarray:
         if self._pickled_ends is not None and level == _USUAL_LEVEL:
             return self._pickled_ends[..., chosen, :]
-        columns, weak = self._columns(), self._weak(level)
-        ends, scales = wald_ends(columns, level), {k: own for k in chosen if (own := self._scales_of(k))}
+        return self._profiled_ends(level, chosen, self._weak(level), True)
+
+    def _profiled_ends(self, level: float, chosen: list[int], weak: np.ndarray, is_default: bool = False) -> np.ndarray:
+        """The likelihood's intervals where `weak`. Any other, or one that is lost, is NaN unless `is_default`."""
+        columns, scales = self._columns(), {k: own for k in chosen if (own := self._scales_of(k))}
+        ends, fallback = (own(columns, level) * (1 if is_default else np.nan) for own in (wald_ends, cautious_ends))
 
         def profile(indices: list[int]) -> None:
             if (wanted := weak & np.isin(np.arange(weak.shape[-1]), indices)).any():
                 found = self._likelihood_ends(columns, wanted, level)
-                ends[wanted] = np.where(np.isnan(found), cautious_ends(columns, level), found)[wanted]
+                ends[wanted] = np.where(np.isnan(found), fallback, found)[wanted]
 
         profile([own for k in chosen for own in scales.get(k, [k])])
         for k, own in scales.items():  # Where a standard deviation can be zero, its correlations can be anything.
@@ -200,7 +214,7 @@ class Estimated:
         """NaN where they are not to be had. `find` replaces `likelihood_ends`, and is first told the datasets."""
         shape, wanted = (*wanted.shape, 2), wanted.reshape(-1, wanted.shape[-1])
         ends, which = np.full((*wanted.shape, 2), np.nan), np.flatnonzero(wanted.any(1))
-        if not len(which) or self._replicate_of or getattr(self, "_sandwich_note", ""):
+        if not len(which) or self._replicate_of or self._sandwich_note:
             return ends.reshape(shape)
         columns, reach = columns.reshape(4, *wanted.shape)[:, which], normal_quantile(level)
         if wanted.sum(1).max() * self._dimension**2 > _MOST_WORK:
@@ -235,14 +249,14 @@ class Estimated:
     def _profile_ends(self, level: float, chosen: list[int]) -> np.ndarray:
         raise NotImplementedError
 
-    def _params_at(self, vector: Array) -> Any:
+    def _params_at(self, vector: Array, latents: Sequence[Array] = ()) -> Any:
         """`params` with the values that tables list taken from a vector."""
-        leaves, first = [], 0
+        leaves, first, remaining = [], 0, iter(latents)
         for entry in self._layout.entries:
             places, positions = np.full(entry.shape, -1), entry.tabled
             places.flat[positions] = np.arange(first, first := first + len(positions))
             places = np.maximum(places, places.mT) if isinstance(entry.constraint, Covariance) else places
-            leaves.append(Unreadable(_LATENT.format(entry.name)) if entry.is_latent else vector[places])
+            leaves.append(next(remaining, None) if entry.is_latent else vector[places])
         return self._tree(leaves)
 
     def _by_ml(self) -> Self:

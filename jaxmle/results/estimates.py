@@ -11,6 +11,7 @@ from jaxmle.numerics.arrays import Array, Tree, namespace
 from jaxmle.problem.constraints import Setting
 from jaxmle.problem.parameters import Layout
 from jaxmle.running.solution import Solution
+from jaxmle.solver.status import BOUNDARY, KINK
 
 
 class Estimates(NamedTuple):
@@ -30,6 +31,10 @@ class Estimates(NamedTuple):
     objective: Array | None = None
     is_sparse: bool | None = None  # whether `cov` is left to be computed from the solution's factor
 
+    @property
+    def is_on_kink(self) -> Array:
+        return (self.status == BOUNDARY) & (self.cause == KINK)
+
 
 def estimate(
     layout: Layout, settings: Sequence[Setting], solution: Solution, nobs: Array, inner_root: Array | None = None
@@ -44,7 +49,7 @@ def estimate(
             **{name: unless_failed(getattr(solution, name), solution.converged) for name in errors}
         )
     z, side, batch = solution.z, solution.side, solution.status.shape
-    at_edge = xp.concatenate([xp.where(side == 0, z[..., :outer], side * np.inf), z[..., outer:]], -1)
+    at_edge = xp.concatenate([xp.where(side == 0, z[..., :outer], xp.copysign(np.inf, side)), z[..., outer:]], -1)
     values = layout.values(at_edge, settings)
     # One change of the coordinates for each independent source of error.
     changes = _marginal_changes(layout, solution) if solution.root is None else xp.moveaxis(solution.root, -1, 0)

@@ -1,20 +1,22 @@
 """The result of one fit."""
 
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from jaxmle.inference.bootstrap import generator, resample
+from jaxmle.inference.latents import derive_with_latents
 from jaxmle.inference.profile import Surface
 from jaxmle.inference.sandwich import sandwich_root
 from jaxmle.inference.source import Source
-from jaxmle.problem.messages import listing
+from jaxmle.problem.messages import choose, listing
 from jaxmle.results.estimated import Estimated
 from jaxmle.results.estimates import estimate, with_root
 from jaxmle.results.summary import Summary, summarize
 from jaxmle.solver.newton import MOST_DENSE
-from jaxmle.solver.status import BOUNDARY, Status
+from jaxmle.solver.status import BOUNDARY, Status, reported
 from jaxmle.tracing.settings import double_precision
 
 if TYPE_CHECKING:
@@ -27,12 +29,10 @@ if TYPE_CHECKING:
 class Fit(Estimated):
     """An immutable fit. A pickle of it is transport within one version of jaxmle, not a storage format."""
 
-    _sandwich_note: str = field(default="", kw_only=True)
-
     @property
     def status(self) -> Status:
-        """`interior` or `boundary`; on the fit that a `FitError` carries, why there is no maximum."""
-        return list(Status)[self._estimates.status]
+        """`interior`, `boundary` or `kink`; on the fit that a `FitError` carries, why there is no maximum."""
+        return list(Status)[reported(self._estimates.status, self._estimates.cause)]
 
     @property
     def converged(self) -> bool:
@@ -54,6 +54,8 @@ class Fit(Estimated):
                 G / (G - 1) for G clusters. A mixed model clusters by its outermost grouping factor unless told.
         """
         self._require_maximum("have a sandwich covariance")
+        if self.status == Status.KINK:
+            raise ValueError("A sandwich needs the likelihood's curvature, which a kink hides. Use bootstrap().")
         with double_precision():
             robust, clusters = self._sandwich(cluster)
         source = "the rows' scores (HC0)" if clusters is None else f"the scores of {clusters:,} clusters"
@@ -83,6 +85,28 @@ class Fit(Estimated):
             fits = self._resampled(n, entropy, cluster) if method == "resample" else self._simulated(n, entropy)
         warn_of_failures(fits._estimates.status, what="replicates")
         return replace(fits, _replicate_of=method)
+
+    def refit(self, data: Any = None, fix: Mapping[str, Any] | None = None) -> Self:
+        """Fit again from these estimates, with every wrapper and option as it was.
+
+        Args:
+            data: Other data, in place of those fitted.
+            fix: Values at which to hold some parameters, by their names in tables.
+        """
+        with double_precision():
+            source = self._kept_record.source
+        return source.call.again(source, self._estimates.values, data, fix)
+
+    def by_level(self, name: str, column: Any) -> "pd.DataFrame":
+        """The estimates and errors of a parameter or latent that the codes of a categorical `column` index, by label."""
+        import pandas as pd
+
+        leaves = zip(self._layout.entries, *self._estimates[:2], strict=True)
+        values, stderr = choose("parameter", name, {entry.name: own for entry, *own in leaves})
+        labels = choose("categorical column", column, self._levels)
+        if np.shape(values) != labels.shape:
+            raise ValueError(f"{name} has shape {np.shape(values)}, but {column!r} has {len(labels):,} levels.")
+        return pd.DataFrame({"estimate": values, "stderr": stderr}, labels.rename(column))
 
     def summary(self) -> Summary:
         """A report: text in a terminal, HTML in a notebook."""
@@ -131,6 +155,10 @@ class Fit(Estimated):
             )
         return self._kept_record.source
 
+    def _derived_with_latents(self, function: Callable[[Any], Any]) -> tuple[list[str], np.ndarray, np.ndarray]:
+        self._require_maximum("have errors for its latents")
+        return derive_with_latents(self._source, function)
+
     def _solved_as(self, source: Source) -> Self:
         found = estimate(self._layout, source.problem.settings, source.solution, source.nobs)
         return replace(self, _estimates=found, _record=source.record)
@@ -147,7 +175,7 @@ class Fit(Estimated):
 
     def _verdict(self) -> str:
         if self.converged:
-            return "interior maximum" if self.status == Status.INTERIOR else "maximum on a boundary"
+            return "interior maximum" if self.status == Status.INTERIOR else f"maximum on a {self.status}"
         return f"NO MAXIMUM ({self.status})"
 
     def _facts(self) -> dict[str, Any]:
@@ -166,6 +194,9 @@ class Fit(Estimated):
         notes = self._interval_notes()
         if self._layout.outer > MOST_DENSE and not self._estimates.is_sparse:
             notes = [f"With more than {MOST_DENSE:,} parameters and no sparse Hessian, there are no standard errors."]
+        elif self.status == Status.KINK:
+            pinned = listing(list(names[np.isnan(self._tabled(self._estimates.stderr))]))
+            notes.append(f"The curvature gives no standard error for {pinned}. Use a profile or the bootstrap.")
         elif self.status == Status.BOUNDARY:
             on_edge = listing(list(names[np.isnan(self._tabled(self._estimates.stderr))]))
             notes.append(f"On the edge of a constraint: {on_edge}. The other standard errors are conditional on that.")

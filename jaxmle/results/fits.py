@@ -1,27 +1,31 @@
 """The results of fits to many datasets."""
 
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, cast
 
 import jax
 import numpy as np
 
+from jaxmle.inference.members import RecordOfMany
 from jaxmle.numerics.arrays import Array
+from jaxmle.problem.labels import as_labels
 from jaxmle.problem.messages import listing, warn
 from jaxmle.problem.parameters import Layout
 from jaxmle.results.errors import HigherMaximumError
 from jaxmle.results.estimated import Estimated, frozen
-from jaxmle.results.estimates import Estimates, unless_failed
+from jaxmle.results.estimates import Estimates, estimate, unless_failed
 from jaxmle.results.fit import Fit
 from jaxmle.results.summary import Summary, summarize
 from jaxmle.results.wald import normal_quantile
-from jaxmle.solver.status import BOUNDARY, Status
+from jaxmle.solver.status import BOUNDARY, Status, reported
+from jaxmle.tracing.settings import double_precision
 
 if TYPE_CHECKING:
     import pandas as pd
 
-MOST_LISTED = 8
+MOST_LISTED, FEWEST_IN_BATCH = 8, 8
 
 
 class Last(NamedTuple):
@@ -57,7 +61,7 @@ class Fits(Estimated):
     @property
     def status(self) -> np.ndarray:
         """Each dataset's `Status`."""
-        return np.array(list(Status), object)[self._estimates.status]
+        return np.array(list(Status), object)[self._codes]
 
     @property
     def converged(self) -> np.ndarray:
@@ -98,6 +102,7 @@ class Fits(Estimated):
             raise TypeError(f"Fits are indexed by position. For a label, use fits.loc[{which!r}].")
         found, last, ends = jax.tree.map(lambda leaf: leaf[which], (self._estimates, self._last, self._pickled_ends))
         own: dict[str, Any] = {"_record": self._record and self._record[which], "_pickled_ends": ends}
+        own |= {"_sandwich_note": self._sandwich_note, "_levels": self._levels}
         if not found.status.ndim:
             return Fit(self._layout, found, self._is_penalized, _replicate_of=self._replicate_of, **own)
         return replace(self, _estimates=found, _last=last, _labels=self.labels[which], **own)
@@ -114,13 +119,29 @@ class Fits(Estimated):
         ends = self._quantiles({"lower": (1 - level) / 2, "upper": (1 + level) / 2})
         return ends.iloc[self._chosen(names)]
 
+    def robust(self, cluster: Any = None) -> Self:
+        """The same fits, each with the sandwich covariance of `Fit.robust`. Those on a kink have none.
+
+        Args:
+            cluster: A label for each row of a dataset, or with `by` for each row of the long data.
+        """
+        with double_precision():
+            robust = self._sandwiches(np.flatnonzero(self.converged & ~self._estimates.is_on_kink), cluster)
+        source = "the rows' scores (HC0)" if cluster is None else "the scores of the clusters"
+        return replace(robust, _sandwich_note=f"Standard errors are robust: a sandwich from {source}.")
+
     def summary(self) -> Summary:
         """The count of each status, and the estimates of a few datasets or the spread of many."""
         import pandas as pd
 
-        title, counts = f"{len(self):,} fits by {self._method}", count_statuses(self._estimates.status)
+        title, counts = f"{len(self):,} fits by {self._method}", count_statuses(self._codes)
         if len(self) <= MOST_LISTED and not self._replicate_of:
-            return summarize(title, counts, {"": self.table()}, ["lower and upper are the ends of 95% intervals."])
+            return summarize(
+                title,
+                counts,
+                {"": self.table()},
+                ["lower and upper are the ends of 95% intervals.", *filter(None, [self._sandwich_note])],
+            )
         values, stderr = map(self._of_converged, self._estimates[:2])
         quantiles = self._quantiles({"2.5%": 0.025, "median": 0.5, "97.5%": 0.975})
         with np.errstate(invalid="ignore"):
@@ -131,7 +152,36 @@ class Fits(Estimated):
         return summarize(title, counts, {"": table}, [note])
 
     def __repr__(self) -> str:
-        return f"<Fits of {len(self):,} datasets by {self._method}: {_spell(count_statuses(self._estimates.status))}>"
+        return f"<Fits of {len(self):,} datasets by {self._method}: {_spell(count_statuses(self._codes))}>"
+
+    def _sandwiches(self, which: np.ndarray, cluster: Any) -> Self:
+        found, record = self._estimates, cast(RecordOfMany, self._kept_record)
+        stderr, cov = jax.tree.map(lambda leaf: np.where(leaf == 0, 0, np.nan), (found.stderr, found.cov))
+
+        def store(places: Any, own: Estimates) -> None:
+            for whole, part in zip([*stderr, cov], [*own.stderr, own.cov], strict=True):
+                whole[places] = part
+
+        if cluster is None and self._layout.size == self._layout.outer and len(which):
+            store(which, record.keeper.sandwiches(record.members[which], found.z[which], estimate))
+        else:
+            for k in which:
+                rows = record.keeper.rows_of(record.members[k])
+                own = cluster if cluster is None or rows is None else as_labels("cluster", cluster).to_numpy()[rows]
+                store(k, self[k].robust(own)._estimates)
+        return replace(self, _estimates=found._replace(stderr=stderr, cov=cov), _pickled_ends=None)
+
+    def _derived_with_latents(self, function: Callable[[Any], Any]) -> tuple[list[str], np.ndarray, np.ndarray]:
+        found = {k: self[k]._derived_with_latents(function) for k in np.flatnonzero(self.converged)}
+        names = next(iter(found.values()))[0] if found else []
+        columns = np.full((2, len(self), len(names)), np.nan)
+        for k, (_, *own) in found.items():
+            columns[:, k] = own
+        return names, columns[0], columns[1]
+
+    @property
+    def _codes(self) -> np.ndarray:
+        return reported(self._estimates.status, self._estimates.cause)
 
     @property
     def _findings(self) -> Any:
@@ -151,10 +201,22 @@ class Fits(Estimated):
 
     def _profile_ends(self, level: float, chosen: list[int]) -> np.ndarray:
         ends, outdone = np.full((len(self), len(chosen), 2), np.nan), []
-        for k in np.flatnonzero(self.converged):
+        if self._sandwich_note:
+            raise ValueError(
+                "A profile takes the model at its word, which robust() does not. Profile the original fits."
+            )
+        fits = self._by_ml()
+        columns = fits._columns()
+        wanted = (fits.converged & ~fits._estimates.is_on_kink)[:, None] & np.isin(np.arange(columns.shape[-1]), chosen)
+        if len(self) >= FEWEST_IN_BATCH and not fits._unprofiled()[chosen].any():
+            with warnings.catch_warnings(action="ignore"):  # What the batch loses is tried again alone.
+                ends = fits._profiled_ends(level, chosen, wanted & (columns[1] != 0) & ~np.isnan(columns[0]))
+            ends = np.where(columns[1][:, chosen, None] == 0, columns[0][:, chosen, None], ends)
+        for k in np.flatnonzero(self.converged & np.isnan(ends).any((1, 2))):
             try:
                 ends[k] = self[k]._profile_ends(level, chosen)
             except HigherMaximumError:
+                ends[k] = np.nan
                 outdone.append(str(self.labels[k]))
         if outdone:
             warn(

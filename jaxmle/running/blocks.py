@@ -139,6 +139,10 @@ class BlockEngine:
         on_host = None if self._arguments.structure else BlockSums(model, data, mapped, self._device).evaluate
         return run_block(objective, data, mapped, lanes, self._device, on_host)
 
+    def sums(self, model: Model, count: int) -> BlockSums:
+        """Over the rows of each of the first `count` datasets."""
+        return BlockSums(model, *self._objective(model)[1:], self._device, np.arange(count))
+
     def head_start(self, model: Model, task: Task, optimizer: Optimizer | None) -> Array | None:
         if optimizer is None:
             return None

@@ -25,10 +25,13 @@ from jaxmle.tracing.tuning import run_tuned, without_wrappers
 CPU_CHUNK, ACCELERATOR_CHUNK = 2**13, 2**24
 
 
-def chunk_rows(traced: Traced) -> int:
+def chunk_rows(traced: Traced, count: int | None = None) -> int:
+    """For `count` rows in all, or else for those of the trace."""
     sizes = (math.prod(slot.shape) for slot in traced.terms.program.slots if traced.rows in slot.shape)
     width = max(4, max(sizes, default=0) // (traced.rows or 1))
-    return 2 ** int(np.log2(max(256, (CPU_CHUNK if on_cpu() else ACCELERATOR_CHUNK) // width)))
+    # Padding a last chunk wastes a quarter at most.
+    numbers = CPU_CHUNK if on_cpu() else min(ACCELERATOR_CHUNK, width * (count or traced.rows or 1) // 4)
+    return 2 ** int(np.log2(max(256, numbers // width)))
 
 
 def _filled(inputs: Sequence[Array], rows: Sequence[Array]) -> list[Array]:

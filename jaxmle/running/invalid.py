@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from jaxmle.numerics.arrays import Array, to_host
+from jaxmle.numerics.linalg import uneven
 from jaxmle.objective.model import Arguments
 from jaxmle.objective.terms import Part, Terms
 from jaxmle.running.problem import Problem
@@ -17,6 +18,7 @@ from jaxmle.tracing.compiled import compiled
 from jaxmle.tracing.indexing import in_range
 from jaxmle.tracing.lookups import Index, indices
 from jaxmle.tracing.operations import Kind
+from jaxmle.tracing.program import Op
 from jaxmle.tracing.substitutes import apply
 
 _KEEPING_ORDER = frozenset({"broadcast_in_dim", "concatenate", "iota", "reshape", "squeeze"})
@@ -133,7 +135,7 @@ def _bad_start(problem: Problem, z: Array, arguments: Arguments, place: Callable
         has_rows = output.shape[:1] == (problem.traced.rows,)
         where = f", in {place(int(first[0]))}" if has_rows else ""
         return f"The log-likelihood is {output[first]} at the start{where}. {advice}, or check the data's range."
-    return _bad_derivative(problem, "log-likelihood", terms, arguments.inputs, arguments.weights)
+    return _bad_derivative(problem, "log-likelihood", terms, arguments.inputs, arguments.weights, place)
 
 
 def explain_penalty(problem: Problem) -> str | None:
@@ -145,17 +147,49 @@ def explain_penalty(problem: Problem) -> str | None:
     return _bad_derivative(problem, "penalty", terms, inputs, None)
 
 
-def _bad_derivative(problem: Problem, name: str, terms: Terms, inputs: Sequence[Array], weights: Array) -> str | None:
+def _bad_derivative(
+    problem: Problem,
+    name: str,
+    terms: Terms,
+    inputs: Sequence[Array],
+    weights: Array,
+    place: Callable[[int], str] = str,
+) -> str | None:
     z = problem.starts[0]
     is_bad = ~np.isfinite(apply_to(terms, inputs, weights, Part.slope, z)[1])
     if not is_bad.any():
         is_bad = ~np.isfinite(apply_to(terms, inputs, weights, Part.curvature, z, np.ones_like(z)))
     if not (bad := problem.layout.labels(is_bad)):
         return None
+    source = ""
+    for op, (value, change) in zip(_steps(terms), compiled(_with_changes, terms)(z, inputs), strict=True):
+        if len(spoiled := np.argwhere(np.atleast_1d(~np.isfinite(change)))):
+            has_rows = value.shape[:1] == (problem.traced.rows,)
+            source = f" The first is that of `{op.name}`{f' in {place(int(spoiled[0, 0]))}' * has_rows}, whose value is {np.atleast_1d(value)[tuple(spoiled[0])]:g}."
+            break
     return (
-        f"The {name} is finite at the start, but its derivatives in {', '.join(bad[:8])} are not. Choose another "
-        "start in init. If where() hides a branch that is not finite, guard that branch's input too."
+        f"The {name} is finite at the start, but its derivatives in {', '.join(bad[:8])} are not.{source} If where() "
+        "hides a branch that is not finite, guard that branch's input too. Or choose another start in init."
     )
+
+
+def _steps(terms: Terms) -> list[Op]:
+    """The operations that compute numbers from the parameters."""
+    program = terms.program
+    is_real = lambda value: jax.dtypes.issubdtype(program.slots[value].dtype, np.floating)
+    return [
+        op
+        for op in program.ops
+        if op.outputs[0] in terms.moving and is_real(op.outputs[0]) and "custom_vjp_call" not in terms.uses
+    ]
+
+
+def _with_changes(terms: Terms, z: Array, inputs: Sequence[Array]) -> list[tuple[Array, Array]]:
+    """Each step's value, and the sum of its first two derivatives in one direction."""
+    program = terms.program.part(range(terms.program.arity), [op.outputs[0] for op in _steps(terms)])
+    along = lambda function, z: jax.jvp(function, (z,), (uneven(np.ones(len(z))),))
+    (values, first), (_, second) = along(partial(along, lambda z: program.run([*terms.pieces(z), *inputs], apply)), z)
+    return [(value, a + b) for value, a, b in zip(values, first, second, strict=True)]
 
 
 def _value_of(terms: Terms, value: int, z: Array, inputs: Sequence[Array]) -> Any:

@@ -19,6 +19,7 @@ from jaxmle.running.cohorts import Cohort
 from jaxmle.running.problem import find_structure, read_starts, require_quadrature, seeks_structure
 from jaxmle.running.slabs import padded
 from jaxmle.running.solution import solve
+from jaxmle.running.starts import starts_of
 from jaxmle.solver.first_order import Optimizer
 
 
@@ -120,7 +121,9 @@ class BlockFitter:
         *starts, edges = (
             np.broadcast_to(z, (count, layout.size)).T
             for z in [
-                *read_starts(self.starts, layout, settings, cohort.start.snapshot is None),
+                *read_starts(
+                    starts_of(self.starts, layout, members), layout, settings, cohort.start.snapshot is None, count
+                ),
                 layout.edges(settings),
             ]
         )
@@ -150,7 +153,7 @@ class BlockFitter:
             rows, counts = datasets.groups.rows(members, cohort.length)
         own = {k: datasets.data.arrays[k][rows] for k in cohort.data_used if datasets.mapped[k]}
         if self.weights is None and not cohort.is_padded:
-            return own, None, float(cohort.traced.rows or np.nan) if cohort.is_usable else np.nan
+            return own, None, cohort.traced.nobs if cohort.is_usable else np.nan
         weights = np.where(counts, 1.0 if self.weights is None else self.weights[rows].astype(float), 0)
         nobs = weights.sum(1)
         is_valid = is_weight(weights).all(1) & (nobs > 0)

@@ -1,8 +1,10 @@
 """The engine for large data: each evaluation is a pass that adds up sums over slabs of rows, on all cores."""
 
+import copy
 import itertools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol
 
@@ -33,6 +35,7 @@ SLAB_BYTES = 2**22
 # Each slab costs a call, so data in memory that fill this many for every worker take slabs this many times longer.
 LONG_SLABS = 4
 USUAL_PASSES = 3
+MOST_IN_MINIBATCH = 2**13
 # Slabs are kept between passes up to this many bytes on the host, or this share of an accelerator's memory.
 KEPT_BYTES, KEPT_SHARE = 2**25, 0.5
 SUBSAMPLE_SHARE, SUBSAMPLE_BYTES, SUBSAMPLE_STEPS = 1 / 16, 2**25, 100
@@ -93,7 +96,12 @@ class PassEngine:
         self._chunks_foreseen = -(-source.count // self._chunk)
 
     def runner(self, model: Model) -> Run:
-        return partial(climb, partial(model.evaluate, self))
+        engine = self
+        if model.terms.is_rounded:
+            engine, problem = copy.copy(self), self._problem
+            penalty = problem.penalty and problem.penalty._replace(terms=model.penalty)
+            engine._problem = replace(problem, traced=problem.traced._replace(terms=model.terms), penalty=penalty)
+        return partial(climb, partial(model.evaluate, engine))
 
     def rows(self, function: Callable[..., Any], *arguments: Array) -> Any:
         total = None
@@ -183,17 +191,21 @@ class PassEngine:
 
     def _by_minibatches(self, model: Model, task: Task, optimizer: Optimizer) -> Array | None:
         """Where the optimizer ends, if that is better than the start."""
-        size, rng = min(self._chunk, self._source.count), np.random.default_rng(0)
+        size, rng = min(self._chunk, self._source.count, MOST_IN_MINIBATCH), np.random.default_rng(0)
         scale = self._peers.add(np.float64(self._source.count)) / size
+
+        if (length := min(self._chunk, MOST_IN_MINIBATCH)) < self._chunk:
+            model = replace(model, terms=self._problem.likelihood.resize(self._problem.traced, length).terms)
+        types = tuple(kind.update(shape=(length, *kind.shape[1:])) for kind in self._types)
 
         def minibatches() -> Iterator[Slab]:
             while True:
                 for block in self._source.blocks():
                     for _ in range(-(-block.size // size)):
                         drawn = block.rows(rng.integers(block.size, size=size))
-                        yield stage(drawn, slice(0, size), self._types, self._chunk)
+                        yield stage(drawn, slice(0, size), types, length)
 
-        step = compiled(minibatch_step, model, optimizer, self._types)
+        step = compiled(minibatch_step, model, optimizer, types)
         inputs = jax.device_put((self._inputs, self._problem.penalty_inputs))
         z, state = task.z, compiled(Optimizer.init, optimizer)(task.z)
         for slab in itertools.islice(minibatches(), int(task.budget)):
@@ -209,4 +221,4 @@ class PassEngine:
 def _room_for_slabs() -> float:
     if on_cpu():
         return KEPT_BYTES
-    return KEPT_SHARE * sum(device.memory_stats()["bytes_limit"] for device in devices())
+    return KEPT_SHARE * sum((device.memory_stats() or {}).get("bytes_limit", KEPT_BYTES) for device in devices())

@@ -52,11 +52,7 @@ class Problem:
 
     @property
     def nobs(self) -> Array:
-        return (
-            float(self.traced.rows or np.nan)
-            if self.weights is None
-            else self.weights.sum(dtype=jnp.result_type(float))
-        )
+        return self.traced.nobs if self.weights is None else self.weights.sum(dtype=jnp.result_type(float))
 
     def arguments(self) -> Arguments:
         """The model's arguments for all the rows at once."""
@@ -161,14 +157,15 @@ def require_quadrature(quadrature: int, layout: Layout) -> None:
 
 
 def read_starts(
-    starts: Iterable[Any] | None, layout: Layout, settings: list[Setting], check: bool = True
+    starts: Iterable[Any] | None, layout: Layout, settings: list[Setting], check: bool = True, count: int | None = None
 ) -> list[Array]:
-    """The coordinates of `init` and of each further start."""
+    """The coordinates of `init` and of each further start, which may have an axis of `count` datasets."""
     if isinstance(starts, dict) or not isinstance(starts, Iterable | None):
         raise ValueError("starts must be a list of further starting values, each shaped like init.")
-    further = [read_start(start, layout, settings) for start in (() if starts is None else starts)]
+    further = [read_start(start, layout, settings, count) for start in (() if starts is None else starts)]
     for number, moved in enumerate(further if check else ()):
-        require_feasible(layout, moved, f"starts[{number}]")
+        if all(own.start.shape == entry.shape for own, entry in zip(moved, layout.entries, strict=True)):
+            require_feasible(layout, moved, f"starts[{number}]")
     return [layout.start(each) for each in (settings, *further)]
 
 

@@ -112,7 +112,12 @@ def schedule_stream(
     except TypeError as error:
         raise ValueError(f"{source.first_floats}, where loglik needs integers. Is a value missing there?") from error
     problem = _agreed(
-        replace(problem, traced=with_separate_rows(problem.likelihood, traced, chunk_rows(traced), "A stream needs")),
+        replace(
+            problem,
+            traced=with_separate_rows(
+                problem.likelihood, traced, chunk_rows(traced, 4 * traced.rows), "A stream needs"
+            ),
+        ),
         peers,
     )
     return Schedule(problem, PassEngine(problem, source, peers, advance_bar), peers.add(np.float64(source.nobs)))

@@ -14,6 +14,7 @@ from jaxmle.running.whole import WholeEngine
 from jaxmle.solver import status
 from jaxmle.solver.edges import NOISY_EDGE, flatness
 from jaxmle.solver.first_order import Optimizer
+from jaxmle.solver.kinks import settle_kinks
 from jaxmle.solver.matrix_free import MatrixFree
 from jaxmle.solver.newton import MOST_DENSE, RESOLUTION, Point, Run, Task, is_resolved, new_task, rerun
 from jaxmle.solver.verdict import Verdict, judge
@@ -88,6 +89,8 @@ def _solve_from(
         return solution
     if head_start is not None and optimizer is None and verdict.status >= status.UNIDENTIFIED:
         solution = as_solution(verdict := judge(run, task, model.is_kinked))  # A subsample must not decide the answer.
+    if model.is_kinked and not model.inner and not verdict.converged.all():
+        solution = as_solution(verdict := settle_kinks(run, engine.runner(model.rounded), task, verdict))
     if model.latents and (retreated := retreat(run, task, verdict, model.is_kinked)):
         solution = as_solution(verdict := retreated)
     return _blame_inner(engine, model, verdict, solution, start, edges) if model.inner else solution

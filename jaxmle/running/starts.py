@@ -1,13 +1,14 @@
 """The `init` of many datasets, which may be a function of each."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxmle.numerics.arrays import Array, select, to_host
-from jaxmle.problem.constraints import Setting
+from jaxmle.problem import trees
+from jaxmle.problem.constraints import Parameter, Setting
 from jaxmle.problem.data import working_type
 from jaxmle.problem.datasets import Datasets, without_padding
 from jaxmle.problem.parameters import Layout, read_init, require_feasible
@@ -91,3 +92,27 @@ def read_start_for(init: Any, reml: Any, datasets: Datasets, length: int | None)
     types = [jax.ShapeDtypeStruct(kind.shape, working_type(kind.dtype)) for kind in datasets.types(length)]
     snapshot = take_snapshot(settings_of, types, 0, "init")
     return Start(layouts[-1], None, snapshot)
+
+
+def starts_of(starts: Any, layout: Layout, members: Any) -> Any:
+    """Further starts, in which a value that has an axis of datasets is cut to some members."""
+    if not isinstance(starts, list | tuple):
+        return starts
+    return [
+        structure.unflatten([np.asarray(leaf)[members] if differs else leaf for leaf, differs in own])
+        for structure, own in _by_dataset(starts, layout)
+    ]
+
+
+def require_one_start_each(starts: Any, layout: Layout, count: int) -> None:
+    for _, own in _by_dataset(starts, layout) if isinstance(starts, list | tuple) else ():
+        if lengths := {len(leaf) for leaf, differs in own if differs} - {count}:
+            raise ValueError(f"In starts, an array has {lengths.pop():,} rows, but there are {count:,} datasets.")
+
+
+def _by_dataset(starts: Sequence[Any], layout: Layout) -> Iterator[tuple[Any, list[tuple[Any, bool]]]]:
+    ranks = {entry.name: len(entry.shape) for entry in layout.entries}
+    for start in starts:
+        names, leaves, structure = trees.flatten(start, "params", lambda node: isinstance(node, Parameter))
+        values = [leaf.value if isinstance(leaf, Parameter) else leaf for leaf in leaves]
+        yield structure, [(own, np.ndim(own) - 1 == ranks.get(name)) for name, own in zip(names, values, strict=True)]

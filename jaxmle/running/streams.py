@@ -113,7 +113,7 @@ class StreamSource:
             read = dict(
                 zip(
                     traced.data_used,
-                    map(np.asarray, read_like(batch, [data.origins[k] for k in traced.data_used])),
+                    map(np.asarray, read_like(batch, data, traced.data_used)),
                     strict=True,
                 )
             )

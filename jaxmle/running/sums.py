@@ -49,6 +49,7 @@ class BlockSums:
 
     def _sum(self, batch: Batch, arguments: Any, first: Array = None, count: Array = 1) -> Any:
         count = count * ~np.isnan(arguments[0]).any(0)
+        count[0] += not count.any()  # Even a result that is all NaN needs its shapes.
         if first is None and count.all():
             return batch(self.members, arguments)
         owner, starts, wanted = np.arange(len(count)).repeat(count), np.cumsum(count) - count, np.flatnonzero(count)

@@ -43,7 +43,13 @@ class Search(NamedTuple):
 
 
 def find_mode(
-    evaluate: Callable[[Array], tuple[Array, ...]], plan: Plan, kinds: Array, start: Array, xp: Any, most: int = 400, converged: float = CONVERGED
+    evaluate: Callable[[Array], tuple[Array, ...]],
+    plan: Plan,
+    kinds: Array,
+    start: Array,
+    xp: Any,
+    most: int = 400,
+    converged: float = CONVERGED,
 ) -> Search:
     """`evaluate` gives the value, the gradient, the information's entries and its diagonal, at most `most` times.
 

@@ -1,11 +1,12 @@
 """The verdict on a fit, as an integer inside JAX and as a string outside."""
 
 from enum import StrEnum
+from typing import Any
 
 INTERIOR, BOUNDARY, UNBOUNDED, UNIDENTIFIED, MAX_STEPS, STALLED, INVALID = range(7)
 RUNNING = -1
 
-# What lies behind a failure, where the solver can tell.
+# What lies behind a failure, where the solver can tell. A BOUNDARY whose cause is KINK is reported as `Status.KINK`.
 UNKNOWN, KINK, SUPPORT, COLLAPSE, INNER, FLAT, ROUNDING = range(7)
 
 
@@ -19,6 +20,12 @@ class Status(StrEnum):
     MAX_STEPS = "max_steps"
     STALLED = "stalled"
     INVALID = "invalid"
+    KINK = "kink"
 
     def __repr__(self) -> str:
         return repr(self.value)
+
+
+def reported(code: Any, cause: Any) -> Any:
+    """The position in `Status`."""
+    return code + ((code == BOUNDARY) & (cause == KINK)) * (len(Status) - 1 - BOUNDARY)

@@ -24,21 +24,37 @@ _SMOOTH_IN_JAX: tuple[tuple[str, Callable[[Array], Array]], ...] = (
 
 def has_kink(program: Program, sources: Iterable[int]) -> bool:
     """Whether a source reaches a choice or a corner. A custom derivative vouches for smoothness, except relu's."""
+    ops = _moving(program, sources := list(sources))
+    nested = (body for op in ops if op.name != "custom_jvp_call" for body in op.bodies)
+    return (
+        any(map(wraps_corner, ops))
+        or any(has_kink(body, _floats(body)) for body in nested)
+        or bool(corners(program, sources))
+    )
+
+
+def wraps_corner(op: Op) -> bool:
+    return (
+        op.name == "custom_jvp_call"
+        and len(op.bodies[0].ops) <= 2
+        and has_kink(op.bodies[0], range(op.bodies[0].arity))
+    )
+
+
+def corners(program: Program, sources: Iterable[int]) -> set[tuple[int, ...]]:
+    """The outputs of the operations, outside any loop, that put a corner between a source and the result."""
+    found = {op.outputs for op in _moving(program, sources) if op.is_corner}
+    for name, function in _SMOOTH_IN_JAX:
+        if found and any(op.name == name for op in program.ops):
+            found -= _made_by(function, program)
+    return found
+
+
+def _moving(program: Program, sources: Iterable[int]) -> list[Op]:
     moving = program.downstream(sources, blocked_by=["stop_gradient"])
     ignored = [op.outputs[0] for op in program.ops if op.name == "stop_gradient" or op.is_effect]
     matters = program.needs(program.outputs, ignored)[1]
-    ops = [op for op in program.ops if not moving.isdisjoint(op.inputs) and not matters.isdisjoint(op.outputs)]
-    for op in ops:
-        if op.name == "custom_jvp_call":
-            if len(op.bodies[0].ops) <= 2 and has_kink(op.bodies[0], range(op.bodies[0].arity)):
-                return True
-        elif any(has_kink(body, _floats(body)) for body in op.bodies):
-            return True
-    corners = {op.outputs for op in ops if op.is_corner}
-    for name, function in _SMOOTH_IN_JAX:
-        if corners and any(op.name == name for op in program.ops):
-            corners -= _made_by(function, program)
-    return bool(corners)
+    return [op for op in program.ops if not moving.isdisjoint(op.inputs) and not matters.isdisjoint(op.outputs)]
 
 
 def _made_by(function: Callable[[Array], Array], program: Program) -> set[tuple[int, ...]]:

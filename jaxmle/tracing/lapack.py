@@ -1,18 +1,18 @@
 """Rewrite the batches of factorizations in a finished program, so that the CPU's LAPACK neither crawls nor hangs."""
 
 import math
-import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import ClosedJaxpr, Jaxpr
+from jax.extend.core import Jaxpr
 
 from jaxmle.numerics.linalg import LARGEST_UNROLLED
 from jaxmle.tracing.backend import on_cpu
 from jaxmle.tracing.effects import CALLBACKS, in_double_precision
+from jaxmle.tracing.equations import as_call, rewritten
 
 FEWEST_TO_UNROLL = 32
 # JAX 0.10 hands a batch of matrices with this much arithmetic to its thread pool, and waits for it on that same pool.
@@ -24,28 +24,15 @@ _LAPACK_WORK |= dict.fromkeys(["eig", "eigh", "svd"], 32)
 
 
 def with_safe_batches(jaxpr: Jaxpr) -> Jaxpr:
-    return _rewritten(jaxpr) if on_cpu() else jaxpr
+    return rewritten(jaxpr, _in_safe_batches) if on_cpu() else jaxpr
 
 
-def _rewritten(value: Any) -> Any:
-    """A jaxpr or an operation's parameter. What needs no change stays the same object, which JAX lowers once."""
-    if isinstance(value, Jaxpr):
-        equations = list(map(_rewritten_equation, value.eqns))
-        return value if _are_same(equations, value.eqns) else value.replace(eqns=equations)
-    if isinstance(value, ClosedJaxpr):
-        return value if (jaxpr := _rewritten(value.jaxpr)) is value.jaxpr else value.replace(jaxpr=jaxpr)
-    if isinstance(value, tuple) and not _are_same(parts := list(map(_rewritten, value)), value):
-        return getattr(value, "_make", tuple)(parts)
-    return value
-
-
-def _rewritten_equation(equation: Any) -> Any:
-    name, params = equation.primitive.name, equation.params
-    if name in CALLBACKS:
+def _in_safe_batches(equation: Any) -> Any:
+    if (name := equation.primitive.name) in CALLBACKS:
         return in_double_precision(equation)
     if name not in _LAPACK_WORK:
-        own = {key: _rewritten(value) for key, value in params.items()}
-        return equation if _are_same(own.values(), params.values()) else equation.replace(params=own)
+        return None
+    params = equation.params
     types = [atom.aval for atom in equation.invars]
     (*batch, rows, columns), is_real = types[-1].shape, types[0].dtype.kind == "f"
     size = max(types[0].shape[len(batch) :])
@@ -61,8 +48,7 @@ def _rewritten_equation(equation: Any) -> Any:
         replacement = partial(_substitute, **params)
     elif math.prod(batch) <= most:
         return equation
-    (call,) = jax.make_jaxpr(jax.jit(replacement))(*types).eqns
-    return call.replace(invars=equation.invars, outvars=equation.outvars)
+    return as_call(equation, replacement)
 
 
 def _substitute(
@@ -75,7 +61,3 @@ def _substitute(
         rest = rows[..., k, :] - sum(a[..., k, j, None] * known for j, known in solved.items())
         solved[k] = rest if unit_diagonal else rest / a[..., k, k, None]
     return jnp.stack([solved[k] for k in sorted(solved)], -2 if left_side else -1)
-
-
-def _are_same(ours: Iterable[Any], theirs: Iterable[Any]) -> bool:
-    return all(map(operator.is_, ours, theirs))

@@ -30,6 +30,11 @@ class Operation(NamedTuple):
     operands: int | None = None  # how many inputs come before its indices
     is_view: bool = False  # it is cheaper to redo than to store
     is_costly: bool = False  # it takes many times as long as a multiplication
+    integrates: bool = False  # what is run in its place sums over an axis of its own
+
+    @property
+    def runs_at_any_shape(self) -> bool:
+        return self.kind is Kind.ELEMENTWISE and not self.integrates
 
     def is_linear(self, moving: Sequence[int]) -> bool:
         """Whether it is linear in the inputs at these positions together."""
@@ -99,6 +104,9 @@ _add("cond custom_linear_solve scan while", Kind.CONTROL)
 _add("after_effects", Kind.OTHER, linear_in=(_ALL,))  # see `flatten`
 _add("check debug_callback debug_print", Kind.EFFECT)
 
+_add("optimization_barrier", Kind.OTHER, shows_mixing=True)
+
+_add("igamma igammac regularized_incomplete_beta", integrates=True)
 _add("broadcast_in_dim convert_element_type iota reshape squeeze stop_gradient transpose", is_view=True)
 
 ELEMENTWISE = frozenset(name for name, facts in _TABLE.items() if facts.kind is Kind.ELEMENTWISE)

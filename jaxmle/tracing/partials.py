@@ -14,7 +14,6 @@ import jax
 import numpy as np
 
 from jaxmle.numerics.arrays import Array
-from jaxmle.tracing.operations import Kind
 from jaxmle.tracing.program import Op, Program, Slot, digest, flatten
 from jaxmle.tracing.substitutes import apply
 
@@ -62,7 +61,7 @@ class Partials:
             values, nodes = dict(enumerate(inputs)) | self._constants, self._needs(places.values())
         for op, given, _ in nodes:
             operands = [values[k] for k in op.inputs]
-            if op.facts.kind is not Kind.ELEMENTWISE:
+            if not op.facts.runs_at_any_shape:
                 operands = [_stretch(x, slot.shape) for x, slot in zip(operands, given, strict=True)]
             elif op.name in ("clamp", "select_n"):
                 shape = np.broadcast_shapes(*map(np.shape, operands))
@@ -106,7 +105,7 @@ class Partials:
             rule, constants, which = _rule(_Case.of(node, moving))
             results = self._splice(rule, [*op.inputs, *changes, *map(self._constant, constants)], len(op.inputs))
             tangents.update((op.outputs[k], result) for k, result in zip(which, results, strict=True))
-            if results and op.facts.kind is Kind.ELEMENTWISE and all(each is not None for each in supports):
+            if results and op.facts.runs_at_any_shape and all(each is not None for each in supports):
                 self._support.setdefault(results[0], np.any(np.broadcast_arrays(*supports), 0))
 
     def _splice(self, program: Program, inputs: Iterable[int], first_tangent: int | None = None) -> list[int]:
@@ -136,12 +135,12 @@ class Partials:
         """The outputs of an operation, which is added unless it is here already."""
         op = node.op
         # One scalar may stand for arrays of several shapes, whose sums differ.
-        shapes = () if op.facts.kind is Kind.ELEMENTWISE else tuple(slot.shape for slot in node.given)
+        shapes = () if op.facts.runs_at_any_shape else tuple(slot.shape for slot in node.given)
         if (key := (op.primitive, op.inputs, tuple(op.signature.items()), shapes)) not in self._known:
             outputs = self._known[key] = tuple(range(self._count, self._count + len(node.results)))
             self._count += len(outputs)
             self._nodes.append(node._replace(op=op._replace(outputs=outputs)))
-            if op.facts.kind is Kind.ELEMENTWISE:
+            if op.facts.runs_at_any_shape:
                 self._scalars.update(outputs * self._scalars.issuperset(op.inputs))
             else:
                 self._scalars.update(k for k, slot in zip(outputs, node.results, strict=True) if not slot.shape)
@@ -203,7 +202,7 @@ class _Case:
 
     @classmethod
     def of(cls, node: Node, moving: tuple[bool, ...]) -> "_Case":
-        op, is_scalar = node.op, node.op.facts.kind is Kind.ELEMENTWISE
+        op, is_scalar = node.op, node.op.facts.runs_at_any_shape
         types = tuple((() if is_scalar else slot.shape, slot.dtype) for slot in node.given)
         # A rule of the user's may read globals, so its trace serves only as long as the function's own.
         rules = tuple(value for value in op.params.values() if hasattr(value, "call_wrapped"))
@@ -246,7 +245,7 @@ def _rule(case: _Case) -> tuple[Program, list[Array], list[int]]:
     types = [jax.ShapeDtypeStruct(*kind) for kind in case.types]
     closed = jax.make_jaxpr(tangents)(*types, *(kind for kind, flag in zip(types, case.moving, strict=True) if flag))
     # What a substitute wraps is substituted again when it is differentiated in turn.
-    rule, constants = flatten(closed, ("jit", "custom_jvp_call") if op.facts.kind is Kind.ELEMENTWISE else ("jit",))
+    rule, constants = flatten(closed, ("jit", "custom_jvp_call") if op.facts.runs_at_any_shape else ("jit",))
     moved = rule.downstream(range(count, len(closed.in_avals)), blocked_by=["stop_gradient"])
     which = [k for k, output in enumerate(rule.outputs) if output in moved]
     return rule.part(range(rule.arity), [rule.outputs[k] for k in which]), constants, which

@@ -4,6 +4,7 @@ import itertools
 import re
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import jax
@@ -14,6 +15,7 @@ from jax.extend.core import ClosedJaxpr, jaxprs_in_params
 from jaxmle.numerics.arrays import Array, is_traced
 from jaxmle.tracing.effects import require_pure
 from jaxmle.tracing.forgetting import forget_as_if_freed, forget_traces, functions_used_by, is_users
+from jaxmle.tracing.forward import has_reverse_rules, with_forward_odeint, with_forward_rules
 from jaxmle.tracing.program import Program, fingerprint, flatten
 
 Users = list[tuple[str, list[Any]]]
@@ -35,8 +37,13 @@ class Snapshot(NamedTuple):
     rules: Hashable
 
 
-def take_snapshot(function: Callable[..., Array], arguments: Sequence[Any], kept: int, name: str) -> Snapshot:
-    """Trace a function of arrays. Its first `kept` arguments stay even if unread; `name` goes into errors."""
+def take_snapshot(
+    function: Callable[..., Array], arguments: Sequence[Any], kept: int, name: str, is_forward: bool = False
+) -> Snapshot:
+    """Trace a function of arrays. Its first `kept` arguments stay even if unread; `name` goes into errors.
+
+    `is_forward` says that it will be differentiated in forward mode alone.
+    """
     types = [jax.ShapeDtypeStruct(argument.shape, argument.dtype) for argument in arguments]
 
     def trace() -> ClosedJaxpr:
@@ -50,8 +57,9 @@ def take_snapshot(function: Callable[..., Array], arguments: Sequence[Any], kept
         closed = trace()
     if users := list(_users_functions(closed.jaxpr)):
         closed = _traced_afresh(trace, function, users)
-        if any(name in _RULES for name, _ in users):
-            rules = _fingerprint_of_derivatives(closed, kept)
+    closed = with_forward_odeint(closed)
+    if any(name in _RULES for name, _ in users) or has_reverse_rules(closed.jaxpr):
+        closed, rules = _twice_differentiable(closed, kept, is_forward)
     if suspects:
         _truly_single.update({id(array.base): array.base for array in _maybe_rounded(closed)})
     program, captured = flatten(closed, lift=True)
@@ -138,16 +146,29 @@ def _origins(functions: Users) -> dict[int, Any]:
     return {id(traceback): traceback for traceback in tracebacks}
 
 
-def _fingerprint_of_derivatives(closed: ClosedJaxpr, count: int) -> Hashable:
-    """Derivative rules run only when used, so use them: to second order, as Newton's method will."""
+def _twice_differentiable(closed: ClosedJaxpr, count: int, is_forward: bool) -> tuple[ClosedJaxpr, Hashable]:
+    """With a key for its derivative rules. They run only when used, so use them: to second order, as Newton will."""
 
-    def curvature(captured: list[Array], *arguments: Array) -> Any:
-        def value(moving: tuple[Array, ...]) -> Array:
-            return jax.core.eval_jaxpr(closed.jaxpr, captured, *moving, *arguments[count:])[0].sum()
+    def curvature(closed: ClosedJaxpr, is_forward: bool) -> ClosedJaxpr:
+        def of_arguments(captured: list[Array], *arguments: Array) -> Any:
+            def value(*moving: Array) -> Array:
+                return jax.core.eval_jaxpr(closed.jaxpr, captured, *moving, *arguments[count:])[0].sum()
 
-        return jax.jvp(jax.grad(value), (arguments[:count],), (arguments[:count],))
+            slope = (lambda *at: jax.jvp(value, at, at)[1]) if is_forward else jax.grad(value, range(count))
+            return jax.jvp(slope, arguments[:count], arguments[:count])[1]
 
-    return fingerprint_now(curvature, closed.consts, *closed.in_avals)
+        return jax.make_jaxpr(of_arguments)(closed.consts, *closed.in_avals)
+
+    if has_reverse_rules(closed.jaxpr) and not is_forward:
+        with suppress(TypeError, ValueError, NotImplementedError):  # Forward over reverse is quicker, where it works.
+            traced = curvature(closed, False)
+            if not any(op.name == "custom_lin" for op in flatten(traced)[0].walk()):
+                return closed, fingerprint(traced)
+    closed = with_forward_rules(closed)
+    try:
+        return closed, fingerprint(curvature(closed, True))
+    except (TypeError, ValueError, NotImplementedError):  # The fit will name the operation.
+        return closed, object()
 
 
 def _maybe_rounded(closed: ClosedJaxpr) -> list[Any]:

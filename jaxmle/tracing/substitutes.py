@@ -13,6 +13,7 @@ from jax.scipy.special import xlog1py, xlogy
 from jaxmle.numerics import special
 from jaxmle.numerics.arrays import Array
 from jaxmle.numerics.elementary import softplus
+from jaxmle.numerics.incomplete import log_beta_tails, log_gamma_tails
 from jaxmle.tracing.program import Op, flatten
 
 # JAX's rules square a denominator. Past 1e154 that silently drops a term: log(1 + exp(x)) gets a curvature of 1
@@ -72,12 +73,31 @@ def _logaddexp(a: Array, b: Array) -> Array:
     return jnp.where(gap > 0, a, b) + softplus(jnp.where(gap > 0, -gap, gap))
 
 
+def _gamma_tail(side: int, shape: Array, x: Array) -> Array:
+    """JAX has no second derivative in the shape."""
+    shape, x = jnp.broadcast_arrays(shape, x)
+    is_inside = (x > 0) & (x < np.inf)
+    tail = jnp.exp(log_gamma_tails(shape, jnp.log(jnp.where(is_inside, x, 1.0)))[side])
+    return jnp.where(is_inside, tail, jnp.where(x >= 0, (x > 0) ^ bool(side), np.nan))
+
+
+def _beta_tail(a: Array, b: Array, x: Array) -> Array:
+    """JAX has no derivative in the shapes."""
+    a, b, x = jnp.broadcast_arrays(a, b, x)
+    inside = jnp.where(is_inside := (x > 0) & (x < 1), x, 0.5)
+    tail = jnp.exp(log_beta_tails(a, b, jnp.log(inside) - jnp.log1p(-inside))[0])
+    return jnp.where(is_inside, tail, jnp.where((x == 0) | (x == 1), jax.lax.stop_gradient(x), np.nan))
+
+
 _SUBSTITUTES: dict[str, Callable[..., Array]] = {
     "div": _divide,
     "log": _log,
     "log1p": _log1p,
     "lgamma": special.lgamma,
     "digamma": special.digamma,
+    "igamma": partial(_gamma_tail, 0),
+    "igammac": partial(_gamma_tail, 1),
+    "regularized_incomplete_beta": _beta_tail,
 }
 
 

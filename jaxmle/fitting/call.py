@@ -1,0 +1,72 @@
+"""What `fit` and `fit_many` share: the call itself, to be made again, and what to do when derivatives fail."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxmle.inference.source import Source
+from jaxmle.numerics.arrays import Array
+from jaxmle.objective.terms import Terms
+from jaxmle.problem import trees
+from jaxmle.problem.constraints import Parameter
+from jaxmle.problem.data import Data
+from jaxmle.problem.parameters import moved_to
+from jaxmle.running.streams import Stream
+from jaxmle.solver.status import INVALID, STALLED, SUPPORT
+from jaxmle.tracing.forward import undifferentiable
+from jaxmle.tracing.singular import may_be_singular
+
+
+class Call(NamedTuple):
+    """`weights` is the name of their column, or True for an array. Only a stream is kept as it was given."""
+
+    fit: Callable[..., Any]
+    loglik: Callable[[Any, Any], Array]
+    init: Any
+    weights: str | bool
+    stream: Any
+    options: Mapping[str, Any]
+
+    def again(self, source: Source, values: Sequence[Array], data: Any, fix: Any) -> Any:
+        names, leaves, structure = trees.flatten(self.init, "params", lambda node: isinstance(node, Parameter))
+        moved = moved_to(dict(zip(names, leaves, strict=True)), dict(zip(names, values, strict=True)), fix)
+        init, problem, options = structure.unflatten(moved.values()), source.problem, dict(self.options)
+        held = {entry.name for entry in problem.layout.entries if entry.is_integrated and not entry.is_latent}
+        options["reml"] = [name for name in held if not np.all(getattr(moved[name], "where_fixed", False))] or None
+        if data is not None and self.weights is True:
+            raise ValueError("These freq_weights belong to the old rows. To refit to other data, name their column.")
+        own = self._replace(init=init, options=options)
+        if data is None and not self.stream:
+            return own.on_arrays(problem.likelihood.loglik, problem.data, problem.weights)
+        data = self.stream if data is None else data
+        return self.fit(
+            own._replace(stream=data if isinstance(data, Stream) else None), self.loglik, data, self.weights or None
+        )
+
+    def on_arrays(self, loglik: Callable[[Any, Any], Array], data: Data, weights: Any) -> Any:
+        """Fit data that have been read already."""
+        arrays = dict(zip(data.paths, data.arrays, strict=True))
+        return self.fit(
+            self, lambda params, own: loglik(params, data.build(list(own.values()))), arrays, weights, data.named_levels
+        )
+
+
+def met_singular_slope(terms: Terms, status: Array, cause: Array, loglik: Array) -> bool:
+    """Whether some fit failed where its value was finite, as it does if the chain rule meets 0 times infinity."""
+    has_failed = (status == INVALID) | ((status == STALLED) & (cause == SUPPORT))
+    return bool((has_failed & np.isfinite(loglik)).any()) and may_be_singular(terms.program)
+
+
+@contextmanager
+def naming_the_operation(terms: Terms) -> Iterator[None]:
+    try:
+        yield
+    except (NotImplementedError, TypeError, ValueError) as error:
+        if not (fault := undifferentiable(terms.program, range(len(terms.spans)))):
+            raise
+        raise TypeError(
+            f"loglik has no second derivative in the parameters, because of the operation {fault}. Write that step "
+            "with other functions of JAX, or give it a rule with jax.custom_jvp."
+        ) from error

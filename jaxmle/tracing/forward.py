@@ -1,0 +1,115 @@
+"""Give forward derivatives of any order to functions that JAX differentiates in reverse only."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import ode
+from jax.extend.core import ClosedJaxpr, jaxprs_in_params
+
+from jaxmle.numerics.arrays import Array
+from jaxmle.tracing.equations import as_call, inside, rewritten
+from jaxmle.tracing.program import Program, body_of
+from jaxmle.tracing.substitutes import apply
+
+# Counted from the end of what odeint's loop carries. The loop is known by its shape, and tested on each JAX.
+_STEP_SIZE = -3
+
+
+def with_forward_odeint(closed: ClosedJaxpr) -> ClosedJaxpr:
+    """Differentiate odeint's own steps, at the sizes that it chose. Its adjoint would nest a solver for each order."""
+
+    def rule(equation: Any) -> Any:
+        if (
+            equation.primitive.name == "custom_vjp_call"
+            and equation.params["bwd"].debug_info.func_filename == ode.__file__
+        ):
+            return as_call(equation, _as_function(rewritten(body_of(equation.params), _with_steps_held)))
+        return None
+
+    return rewritten(closed, rule)
+
+
+def with_forward_rules(closed: ClosedJaxpr) -> ClosedJaxpr:
+    """Each `custom_vjp` becomes a `custom_jvp`, whose rule is the reverse derivative of the user's."""
+
+    def rule(equation: Any) -> Any:
+        return (
+            as_call(equation, _forward(inside(equation, rule)))
+            if equation.primitive.name == "custom_vjp_call"
+            else None
+        )
+
+    return rewritten(closed, rule)
+
+
+def has_reverse_rules(jaxpr: Any) -> bool:
+    bodies = (body for own in jaxpr.eqns for body in jaxprs_in_params(own.params))
+    return any(own.primitive.name == "custom_vjp_call" for own in jaxpr.eqns) or any(map(has_reverse_rules, bodies))
+
+
+def undifferentiable(program: Program, sources: Sequence[int]) -> str | None:
+    """The first operation that has no second derivative, with JAX's reason."""
+    moving = program.downstream(sources, blocked_by=["stop_gradient"])
+    for op in program.ops:
+        types = [jax.ShapeDtypeStruct(*program.slots[k][:2]) for k in op.inputs]
+        which = [n for n, k in enumerate(op.inputs) if k in moving and jnp.issubdtype(types[n].dtype, np.inexact)]
+        try:
+            if which:
+                jax.eval_shape(partial(_along, partial(_along, partial(apply, op), which), which), *types)
+        except Exception as error:
+            inner = (
+                undifferentiable(body, range(body.arity)) for body in op.bodies if op.name in ("cond", "scan", "while")
+            )
+            return next(filter(None, inner), f"`{op.name}` ({str(error).splitlines()[0].rstrip('.')})")
+    return None
+
+
+def _along(function: Callable[..., Any], which: Sequence[int], *values: Array) -> list[Array]:
+    at = tuple(values[k] for k in which)
+    changes = jax.jvp(_of_some(function, which, values), at, at)[1]
+    return [own for own in changes if own.dtype != jax.dtypes.float0]
+
+
+def _of_some(function: Callable[..., Any], which: Sequence[int], values: Sequence[Array]) -> Callable[..., Any]:
+    return lambda *own: function(*(dict(enumerate(values)) | dict(zip(which, own, strict=True))).values())
+
+
+def _as_function(closed: ClosedJaxpr) -> Callable[..., list[Array]]:
+    return partial(jax.core.eval_jaxpr, closed.jaxpr, closed.consts)
+
+
+def _with_steps_held(equation: Any) -> Any:
+    if equation.primitive.name != "while":
+        return None
+    body = equation.params["body_jaxpr"]
+
+    def step(*values: Array) -> list[Array]:
+        held = [*values[:_STEP_SIZE], jax.lax.stop_gradient(values[_STEP_SIZE]), *values[_STEP_SIZE + 1 :]]
+        return _as_function(body)(*held)
+
+    return equation.replace(params=equation.params | {"body_jaxpr": jax.make_jaxpr(step)(*body.in_avals)})
+
+
+def _forward(equation: Any) -> Callable[..., list[Array]]:
+    function = jax.custom_jvp(lambda *values: _as_function(body_of(equation.params))(*values))
+    bind = lambda *values: equation.primitive.bind(*values, **equation.primitive.get_bind_params(equation.params))
+
+    def rule(primals: Sequence[Array], tangents: Sequence[Any]) -> Any:
+        which = [k for k, own in enumerate(tangents) if not isinstance(own, jax.custom_derivatives.SymbolicZero)]
+
+        def both(primals: Sequence[Array], changes: tuple[Array, ...]) -> Any:
+            results, pull_back = jax.vjp(_of_some(bind, which, primals), *(primals[k] for k in which))
+            return results, jax.vjp(pull_back, jax.tree.map(jnp.zeros_like, results))[1](changes)[0]
+
+        arguments = primals, tuple(tangents[k] for k in which)
+        closed, shapes = jax.make_jaxpr(both, return_shape=True)(*arguments)
+        return jax.tree.unflatten(
+            jax.tree.structure(shapes), _as_function(with_forward_rules(closed))(*jax.tree.leaves(arguments))
+        )
+
+    function.defjvp(rule, symbolic_zeros=True)
+    return function

@@ -1,0 +1,77 @@
+"""Run a program with its corners rounded, so that Newton's method can find a maximum that lies on one.
+
+Every corner is a choice by the sign of some value s. Here that sign is s / (sqrt(s² + w²) + w), for a width w. Then
+|s| becomes sqrt(s² + w²) - w, which is convex, however the program spells it.
+"""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+
+from jaxmle.numerics.arrays import Array
+from jaxmle.tracing.kinks import corners, wraps_corner
+from jaxmle.tracing.operations import Kind
+from jaxmle.tracing.program import Op, Program
+from jaxmle.tracing.substitutes import apply
+
+
+def run_rounded(
+    program: Program, inputs: Sequence[Array], reference: Sequence[Array], moving: int, share: Array
+) -> list[Array]:
+    """The first `moving` inputs vary. A corner's width is `share` of the typical size of its s at `reference`.
+
+    If `share` is negative, derivatives take the signs as constant.
+    """
+    values, plain = (dict(enumerate(own)) | program.literals for own in (inputs, reference))
+    truths: dict[int, Array] = {}  # of the booleans, between 0 and 1
+    chosen, reached = corners(program, range(moving)), program.downstream(range(moving))
+    for op in program.ops:
+        own, others = [values[k] for k in op.inputs], [plain[k] for k in op.inputs]
+        plain.update(zip(op.outputs, apply(op, *others), strict=True))
+        results = apply(op, *own)
+
+        def step(s: Array, at_reference: Array) -> Array:
+            size = jnp.sqrt(jnp.mean(jnp.where(jnp.isfinite(at_reference), at_reference, 0) ** 2))
+            width, bounded = abs(share) * jnp.where(size > 0, size, 1), jnp.where(jnp.isinf(s), 0, s)
+            sign = jnp.where(jnp.isinf(s), jnp.sign(s), bounded / (jnp.sqrt(bounded**2 + width**2) + width))
+            return (1 + jnp.where(share < 0, jax.lax.stop_gradient(sign), sign)) / 2
+
+        is_real = jnp.issubdtype(program.slots[op.inputs[0]].dtype, jnp.floating) if op.inputs else False
+        if wraps_corner(op) and not reached.isdisjoint(op.inputs):
+            results = run_rounded(op.bodies[0], own, others, len(own), share)
+        elif op.outputs in chosen and is_real and op.name in ("abs", "sign"):
+            results = [(2 * step(own[0], others[0]) - 1) * (own[0] if op.name == "abs" else 1)]
+        elif op.outputs in chosen and is_real and op.name in ("ge", "gt", "le", "lt", "max", "min"):
+            above = step(own[0] - own[1], others[0] - others[1])
+            first = above if op.name in ("ge", "gt", "max") else 1 - above
+            if op.name in ("max", "min"):
+                results = [_blend(first, own[0], own[1], results[0])]
+            else:
+                truths[op.outputs[0]] = first
+        elif not truths.keys().isdisjoint(op.inputs):
+            results = _with_truths(op, own, truths, results)
+        values.update(zip(op.outputs, results, strict=True))
+    return [values[k] for k in program.outputs]
+
+
+def _with_truths(op: Op, own: Sequence[Array], truths: dict[int, Array], results: list[Array]) -> list[Array]:
+    soft = [truths.get(k, x) for k, x in zip(op.inputs, own, strict=True)]
+    is_real = jnp.issubdtype(results[0].dtype, jnp.floating)
+    if op.name == "select_n" and len(own) == 3 and is_real:
+        return [_blend(soft[0], own[2], own[1], results[0])]
+    if op.name == "convert_element_type" and is_real:
+        return [soft[0].astype(results[0].dtype)]
+    if op.name in ("and", "mul", "or", "not"):
+        both = soft[0] * soft[-1]
+        truths[op.outputs[0]] = 1 - soft[0] if op.name == "not" else sum(soft) - both if op.name == "or" else both
+    elif op.name == "convert_element_type" or (op.facts.kind is Kind.MOVE and len(own) == len(results) == 1):
+        truths[op.outputs[0]] = soft[0] if op.name == "convert_element_type" else op.bind(*soft)[0]
+    return results
+
+
+def _blend(weight: Array, first: Array, second: Array, exact: Array) -> Array:
+    """A choice that guards against an infinite value stays as it is."""
+    are_finite = jnp.isfinite(first) & jnp.isfinite(second)
+    first, second = (jnp.where(are_finite, own, 0) for own in (first, second))
+    return jnp.where(are_finite, second + weight * (first - second), exact)

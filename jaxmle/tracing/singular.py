@@ -1,0 +1,78 @@
+"""Values that are singular whatever the parameters, such as a power of a zero dose, where the chain rule gives NaN."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmle.numerics.arrays import Array
+from jaxmle.tracing.operations import Kind
+from jaxmle.tracing.program import Op, Program, flatten, smooth
+
+_STEEP_AT_ZERO = frozenset({"cbrt", "pow", "sqrt"})
+_SINGULAR = _STEEP_AT_ZERO | {"div", "log", "log1p", "rsqrt"}
+
+
+def may_be_singular(program: Program) -> bool:
+    return any(op.name in _SINGULAR for op in program.ops)
+
+
+def has_powers(program: Program, sources: Iterable[int]) -> bool:
+    """A power of zero has finite derivatives for some exponents, so one point may not show that it is singular."""
+    moving = program.downstream(sources)
+    return any(op.name == "pow" and op.inputs[0] in moving for op in program.ops)
+
+
+def without_singular_slopes(loglik: Callable[[Any, Any], Array], by_entry: bool = True) -> Callable[[Any, Any], Array]:
+    """The same function, in which a singular value is a constant if it stays the same when all the parameters move.
+
+    Unless `by_entry`, the entries of an array move alike, as those that stand for rows must.
+    """
+
+    def guarded(params: Any, data: Any) -> Array:
+        leaves, structure = jax.tree.flatten(params)
+        program, captured = flatten(jax.make_jaxpr(lambda own: loglik(structure.unflatten(own), data))(leaves))
+        moving = program.downstream(range(len(leaves)))
+        values = dict(enumerate([*leaves, *captured])) | program.literals
+        nearby = values | {k: _nudged(k, leaf, by_entry) for k, leaf in enumerate(leaves)}
+        for op in program.ops:
+            bind, own = op.bind if op.is_corner or op.bodies else smooth(op.bind), [values[k] for k in op.inputs]
+            if moving.isdisjoint(op.inputs) or op.is_effect:
+                results = others = bind(*own)
+            else:
+                others = bind(*(inputs := [nearby[k] for k in op.inputs]))
+                is_real = all(jnp.issubdtype(program.slots[k].dtype, np.floating) for k in (*op.inputs, *op.outputs))
+                results = [_guard(op, bind, own, inputs, *others)] if is_real and _is_elementwise(op) else bind(*own)
+            values.update(zip(op.outputs, results, strict=True))
+            nearby.update(zip(op.outputs, others, strict=True))
+        return values[program.outputs[0]]
+
+    return guarded
+
+
+def _nudged(number: int, leaf: Array, by_entry: bool) -> Array:
+    shifts = 1e-7 * (
+        1.5 + np.cos(number + 0.7 * (np.arange(leaf.size).reshape(leaf.shape) if by_entry else np.zeros(())))
+    )
+    shifts = (shifts + shifts.mT) / 2 if shifts.ndim > 1 and leaf.shape[-1] == leaf.shape[-2] else shifts
+    return jax.lax.stop_gradient(leaf) * (1 + shifts) + 1e-5 * shifts
+
+
+def _is_elementwise(op: Op) -> bool:
+    if op.name == "custom_jvp_call":
+        return len(op.outputs) == 1 and all(
+            own.facts.kind is Kind.ELEMENTWISE or own.facts.is_view for own in op.bodies[0].ops
+        )
+    return op.facts.kind is Kind.ELEMENTWISE and not op.facts.is_corner
+
+
+def _guard(op: Op, bind: Callable[..., list[Array]], own: list[Array], nearby: list[Array], other: Array) -> Array:
+    is_singular = jnp.isinf(other) | ((nearby[0] == 0) & (op.name in _STEEP_AT_ZERO))
+    for values in nearby:
+        is_singular |= jnp.isinf(values)
+    is_constant = is_singular & (bind(*map(jax.lax.stop_gradient, own))[0] == other)
+    if op.name == "custom_jvp_call" and any(np.shape(values) != other.shape for values in own):
+        return bind(*own)[0]
+    return jnp.where(is_constant, other, bind(*(jnp.where(is_constant, 0.5, values) for values in own))[0])
