@@ -63,10 +63,11 @@ def met_singular_slope(terms: Terms, status: Array, cause: Array, loglik: Array)
 def naming_the_operation(terms: Terms) -> Iterator[None]:
     try:
         yield
-    except (NotImplementedError, TypeError, ValueError) as error:
+    except (RuntimeError, TypeError, ValueError) as error:
         if not (fault := undifferentiable(terms.program, range(len(terms.spans)))):
             raise
         raise TypeError(
             f"loglik has no second derivative in the parameters, because of the operation {fault}. Write that step "
-            "with other functions of JAX, or give it a rule with jax.custom_jvp."
+            "with other functions of JAX, or give it a rule with jax.custom_jvp. In diffrax, pass "
+            "adjoint=diffrax.ForwardMode()."
         ) from error

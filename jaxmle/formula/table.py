@@ -153,7 +153,7 @@ def read_column(name: str, values: Any) -> Column:
     dtype = series.dtype
     if isinstance(dtype, pd.CategoricalDtype):
         is_text = series.attrs.get(UNDECLARED, False)
-        return Column(name, _stripped(series.cat.codes.to_numpy(), dtype.categories, sort=is_text), is_text)
+        return Column(name, _stripped(series.cat.codes.to_numpy(), dtype.categories, is_text, dtype.ordered), is_text)
     if isinstance(dtype, pd.PeriodDtype):
         return Column(name, series.dt.to_timestamp())
     if dtype.kind in "iub" or dtype == np.float64:
@@ -181,13 +181,13 @@ def read_column(name: str, values: Any) -> Column:
     return Column(name, _stripped(codes, levels.astype(str), sort=True), text=True)
 
 
-def _stripped(codes: np.ndarray, levels: pd.Index, sort: bool) -> pd.Series:
+def _stripped(codes: np.ndarray, levels: pd.Index, sort: bool, is_ordered: bool = False) -> pd.Series:
     """Surrounding space and the encoding of accents do not tell levels apart, and a blank is missing."""
     if pd.api.types.is_string_dtype(levels):
         levels = levels.str.normalize("NFC").str.strip(_INVISIBLE)
         merged, levels = pd.factorize(levels.where(levels != ""), sort=sort)
         codes = np.append(merged, -1)[codes]
-    return pd.Series(pd.Categorical.from_codes(codes, levels, validate=False))
+    return pd.Series(pd.Categorical.from_codes(codes, levels, is_ordered, validate=False))
 
 
 def _tidy(header: str) -> str:

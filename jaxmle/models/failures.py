@@ -44,7 +44,11 @@ def diagnosed(fitted: Fitted) -> tuple[Maximum, list[str]]:
             return maximum._replace(
                 **{name: getattr(other, name)[0] for name in ("z", "status", "cause", "blamed", "direction")}
             ), []
-    if estimator.model.blocks and np.isfinite((place := estimator.at_mode(maximum).search.place).value) and place.value:
+    if (
+        estimator.model.blocks
+        and np.isfinite((place := estimator.at_mode(maximum._replace(wide=None)).search.place).value)
+        and place.value
+    ):
         parameters, moving = Parameters(estimator.model), abs(place.step.step) > 0.1
         count = parameters.count - parameters.dense
         if count and (drifts := np.r_[np.zeros(parameters.dense), moving[-count:]]).any():

@@ -392,8 +392,10 @@ class RegressionResult(Estimated):
         return self.model.response.name
 
     @property
-    def _label(self) -> str:
-        return self.model.frame.formula
+    def _description(self) -> dict[str, str]:
+        options = getattr(self.model, "options", {}).items()
+        written = {name: f"{name} {text}" for name, text in options if isinstance(text, str) and name != "formula"}
+        return {"formula": self.model.frame.formula} | written | super()._description
 
     def _why_not_within(self, full: Estimated) -> str | None:
         if not isinstance(full, RegressionResult):

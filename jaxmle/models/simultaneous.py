@@ -69,7 +69,7 @@ def studentized(tail: Tail, statistic: np.ndarray, df: np.ndarray, level: float)
 
     with np.errstate(all="ignore"):
         # The quantile is smooth in 1 / df, so a few serve any number of tests.
-        known = np.unique(df[np.isfinite(df)])
+        known = np.exp(np.unique(np.log(df[np.isfinite(df)]).round(8)))
         grid = known if len(known) <= 40 else np.geomspace(known[0], known[-1], 40)
         low, high = (
             special.stdtrit(grid, (1 + level) / 2),

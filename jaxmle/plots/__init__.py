@@ -1,7 +1,24 @@
 """Pictures of a fit, through matplotlib. Each function draws on `ax`, or on a new figure, and returns the Axes."""
 
-from jaxmle.plots.estimates import coefficients, random_effects, residuals
+from jaxmle.plots.diagnostics import autocorrelation, residuals, variogram
+from jaxmle.plots.estimates import all_random_effects, coefficients, random_effects
 from jaxmle.plots.likelihood import contour, profile
+from jaxmle.plots.reports import covariance, forest, means, survival
 from jaxmle.plots.samples import density, qq
 
-__all__ = ["coefficients", "contour", "density", "profile", "qq", "random_effects", "residuals"]
+__all__ = [
+    "all_random_effects",
+    "autocorrelation",
+    "coefficients",
+    "contour",
+    "covariance",
+    "density",
+    "forest",
+    "means",
+    "profile",
+    "qq",
+    "random_effects",
+    "residuals",
+    "survival",
+    "variogram",
+]

@@ -3,11 +3,17 @@
 from typing import Any
 
 import matplotlib.pyplot as plt
+import numpy as np
+import pandas as pd
 from matplotlib.axes import Axes
 
+from jaxmle.models.fit import RegressionFit
+from jaxmle.problem.labels import as_labels, require_same_order
+from jaxmle.problem.messages import choose
 from jaxmle.results.fit import Fit
 
 MODEL, DATA, GUIDE = "C0", "C1", "0.55"
+MOST_LABELS = 40
 
 
 def plain(text: Any) -> str:
@@ -30,3 +36,41 @@ def require_fit(fit: Any) -> None:
     if not isinstance(fit, Fit):
         raise TypeError(f"A plot takes one Fit, such as model.fit() or fits[0], not a {type(fit).__name__}.")
     fit._require_maximum("be plotted")
+
+
+def require_regression(fit: Any, plot: str) -> RegressionFit:
+    require_fit(fit)
+    if not isinstance(fit, RegressionFit):
+        raise ValueError(f"{plot} needs fitted values, which only a formula model has.")
+    fit.model.frame.require_rows()
+    return fit
+
+
+def on_rows(fit: RegressionFit, values: Any, option: str) -> pd.Series:
+    """For the fitted rows: a column that the formula reads, by name, or else values for all the rows or for those."""
+    frame = fit.model.frame
+    if isinstance(values, str):
+        groups = {t.group: t.levels[t.codes] for own in frame.predictors.values() for t in own.random}
+        columns = {name: own.column.values for name, own in frame.covariates.items() if own.column}
+        return pd.Series(choose(f"column that the fit keeps for {option}", values, groups | columns)).rename(values)
+    column = as_labels(option, values).rename(getattr(values, "name", None) or "")
+    if len(column) not in (len(frame.kept), frame.nrows):
+        raise ValueError(f"{option} has {len(column):,} values, but the data have {len(frame.kept):,} rows.")
+    if frame.index is not None:
+        require_same_order(option, values, frame.index if len(column) == len(frame.kept) else frame.index[frame.kept])
+    return column[frame.kept] if len(column) == len(frame.kept) else column
+
+
+def intervals(ax: Axes, labels: Any, estimates: np.ndarray, lower: np.ndarray, upper: np.ndarray) -> Axes:
+    """A row for each, from the top down. An endless interval runs to the side of the plot."""
+    rows, values = np.arange(len(estimates)), np.concatenate([[0], estimates, lower, upper])
+    finite = values[np.isfinite(values)]
+    margin = 0.05 * (np.ptp(finite) or 1.0)
+    limits = finite.min() - margin, finite.max() + margin
+    ax.axvline(0, color=GUIDE, linewidth=1)
+    ax.hlines(rows, *np.clip([lower, upper], *limits), color=MODEL, linewidth=1.5 if len(labels) else 0.5)
+    ax.plot(estimates, rows, color=MODEL, **dots(len(rows)))
+    shown = len(labels) if len(labels) <= MOST_LABELS else 0
+    ax.set_yticks(rows[:shown], [plain(label) for label in labels[:shown]])
+    ax.set(xlim=limits, ylim=(len(rows) - 0.5, -0.5))
+    return ax

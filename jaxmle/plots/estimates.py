@@ -1,20 +1,18 @@
-"""Coefficients, random effects and residuals."""
+"""Coefficients and random effects."""
 
 from collections.abc import Sequence
 from typing import Any
 
+import matplotlib.pyplot as plt
 import numpy as np
 from matplotlib.axes import Axes
 
-from jaxmle.models.diagnostics import standard_residuals
-from jaxmle.models.fit import RegressionFit
-from jaxmle.plots.axes import DATA, GUIDE, MODEL, dots, labelled, plain, require_fit
+from jaxmle.plots.axes import MOST_LABELS, intervals, labelled, require_fit, require_regression
 from jaxmle.problem.messages import choose
 from jaxmle.results.fit import Fit
 from jaxmle.results.wald import normal_quantile
-from jaxmle.tracing.settings import double_precision
 
-MOST_LABELS = 40
+MOST_PANELS = 8
 
 
 def coefficients(
@@ -33,9 +31,7 @@ def coefficients(
     fit = fit._by_ml() if method == "profile" and not fit._sandwich_note else fit
     ends = fit.confint(level, method, names=names)
     estimates = fit._tabled(fit._estimates.values)[fit._chosen(names)]
-    return _intervals(
-        labelled(ax, f"estimate and {100 * level:g}% interval", ""), ends.index, estimates, *ends.T.values
-    )
+    return intervals(labelled(ax, f"estimate and {100 * level:g}% interval", ""), ends.index, estimates, *ends.T.values)
 
 
 def random_effects(
@@ -62,35 +58,21 @@ def random_effects(
         labels, titles = [entry.label(k) for k in range(min(modes.size, MOST_LABELS + 1))], (entry.name, "")
     order, reach = np.argsort(-modes.ravel()), normal_quantile(level) * np.ravel(errors)
     modes, shown = modes.ravel()[order], [labels[k] for k in order] if len(order) <= MOST_LABELS else []
-    return _intervals(labelled(ax, *titles), shown, modes, modes - reach[order], modes + reach[order])
+    return intervals(labelled(ax, *titles), shown, modes, modes - reach[order], modes + reach[order])
 
 
-def residuals(fit: Fit, *, ax: Axes | None = None) -> Axes:
-    """A formula model's standardized residuals against its fitted values, with their mean in stretches of those."""
-    require_fit(fit)
-    if not isinstance(fit, RegressionFit):
-        raise ValueError("residuals needs fitted values, which only a formula model has.")
-    with double_precision():
-        (name, values), fitted = standard_residuals(fit._fitted), fit.fitted
-    ax = labelled(ax, "fitted value", name)
-    ax.axhline(0, color=GUIDE, linewidth=1)
-    ax.plot(fitted, values, color=DATA, alpha=0.7, markeredgewidth=0, **dots(len(values)))
-    cuts = np.quantile(fitted, np.linspace(0, 1, int(np.clip(len(values) // 25, 2, 20)) + 1)[1:-1])
-    stretch = np.unique(np.searchsorted(cuts, fitted), return_inverse=True)[1]
-    ax.plot(*(np.bincount(stretch, each) / np.bincount(stretch) for each in (fitted, values)), color=MODEL)
-    return ax
-
-
-def _intervals(ax: Axes, labels: Any, estimates: np.ndarray, lower: np.ndarray, upper: np.ndarray) -> Axes:
-    """A row for each, from the top down. An endless interval runs to the side of the plot."""
-    rows, values = np.arange(len(estimates)), np.concatenate([[0], estimates, lower, upper])
-    finite = values[np.isfinite(values)]
-    margin = 0.05 * (np.ptp(finite) or 1.0)
-    limits = finite.min() - margin, finite.max() + margin
-    ax.axvline(0, color=GUIDE, linewidth=1)
-    ax.hlines(rows, *np.clip([lower, upper], *limits), color=MODEL, linewidth=1.5 if len(labels) else 0.5)
-    ax.plot(estimates, rows, color=MODEL, **dots(len(rows)))
-    shown = len(labels) if len(labels) <= MOST_LABELS else 0
-    ax.set_yticks(rows[:shown], [plain(label) for label in labels[:shown]])
-    ax.set(xlim=limits, ylim=(len(rows) - 0.5, -0.5))
-    return ax
+def all_random_effects(fit: Any, group: str | None = None, level: float = 0.95) -> np.ndarray:
+    """A new figure with a panel for each effect of a factor, all in the order of the first. Returns their Axes."""
+    fit = require_regression(fit, "all_random_effects")
+    group = group or next(iter(fit.random_effects), "")
+    modes = choose("grouping factor", group, fit.random_effects)
+    if (count := modes.shape[1]) > MOST_PANELS:
+        raise ValueError(
+            f"{group!r} has {count} effects, and a figure shows at most {MOST_PANELS}. Use random_effects."
+        )
+    order, reach = np.argsort(-modes.iloc[:, 0].to_numpy()), normal_quantile(level) * fit.random_stderr[group]
+    axes = plt.subplots(1, count, figsize=(1 + 2.6 * count, 4), sharey=True, squeeze=False, layout="constrained")[1][0]
+    for ax, effect in zip(axes, modes, strict=True):
+        own, half = (table[effect].to_numpy()[order] for table in (modes, reach))
+        intervals(labelled(ax, effect, group * (ax is axes[0])), modes.index[order], own, own - half, own + half)
+    return axes

@@ -130,7 +130,7 @@ def _from_arrow(array: Any) -> "pd.Series":
     merged, levels = pd.factorize(pd.concat([_from_arrow(chunk.dictionary) for chunk in chunks]))
     own = np.split(merged, np.cumsum([len(chunk.dictionary) for chunk in chunks]))
     codes = [np.append(own[k], -1)[c.indices.cast("int64").fill_null(-1).to_numpy()] for k, c in enumerate(chunks)]
-    return pd.Series(pd.Categorical.from_codes(np.concatenate(codes), levels.infer_objects()))
+    return pd.Series(pd.Categorical.from_codes(np.concatenate(codes), levels.infer_objects(), array.type.ordered))
 
 
 def _from_narwhals(series: Any) -> "pd.Series":
@@ -147,7 +147,7 @@ def _from_narwhals(series: Any) -> "pd.Series":
             list(series.dtype.categories) if series.dtype == nw.Enum else text.unique().drop_nulls().sort().to_list()
         )
         codes = text.replace_strict(levels, range(len(levels)), return_dtype=nw.Int32).fill_null(-1).to_numpy()
-        values = pd.Series(pd.Categorical.from_codes(codes, levels))
+        values = pd.Series(pd.Categorical.from_codes(codes, levels, series.dtype == nw.Enum))
         values.attrs[UNDECLARED] = series.dtype == nw.String
         return values
     if series.dtype in (nw.Int128, nw.UInt128):

@@ -15,6 +15,7 @@ from jaxmle.results.errors import FitError
 from jaxmle.results.estimated import Estimated
 from jaxmle.results.fit import Fit
 from jaxmle.results.fits import Fits
+from jaxmle.results.tables import Table
 from jaxmle.running.problem import Problem
 from jaxmle.solver.status import BOUNDARY, UNBOUNDED, UNKNOWN
 from jaxmle.tracing.settings import double_precision
@@ -23,7 +24,7 @@ from jaxmle.tracing.settings import double_precision
 _TIE = 1e-6
 
 
-def compare(*fits: Any) -> pd.DataFrame:
+def compare(*fits: Any, names: Sequence[str] | None = None) -> pd.DataFrame:
     """A table of several fits to the same data, each tested against the one before by the likelihood ratio.
 
     The fit with fewer parameters must be a special case of the other; where it is known not to be, there is no
@@ -31,7 +32,7 @@ def compare(*fits: Any) -> pd.DataFrame:
     is too large. Formula models that were fitted by REML are refitted by ML unless they all have the same fixed
     effects. `note` says what happened.
 
-    Two `Fits` give a row for each dataset.
+    Rows are numbered and show each `model`'s formula or family, or else go by `names`. Two `Fits` give a row for each dataset.
 
     Raises:
         ValueError: The fits are to different data, or their likelihoods cannot be compared.
@@ -44,6 +45,8 @@ def compare(*fits: Any) -> pd.DataFrame:
         raise ValueError("A penalized fit does not maximize the likelihood, so it has no likelihood-ratio test or AIC.")
     if is_many and not fits[0].labels.equals(fits[1].labels):
         raise ValueError("These Fits are to different data: their datasets' labels differ.")
+    if names is not None and (isinstance(names, str) or len(names) != len(fits)):
+        raise ValueError(f"names must be a list with a name for each of the {len(fits)} fits.")
     identities = [fit._identity for fit in fits]
     for first, second in combinations(range(len(fits)), 2):
         if reason := _difference(fits[first], fits[second], identities[first], identities[second]):
@@ -59,13 +62,24 @@ def compare(*fits: Any) -> pd.DataFrame:
         if failed := np.isnan(test["statistic"]).sum():
             warn(f"{failed} of {len(fits[0])} datasets have no likelihood-ratio test. See the column note.")
         test["note"] = _joined(max(refitted), test["note"])
-        return pd.DataFrame(_describe(compared[1]) | test, fits[0].labels)
+        return Table.of(pd.DataFrame(_describe(compared[1]) | test, fits[0].labels), "Likelihood-ratio tests")
     tests.insert(0, {"statistic": np.nan, "df": np.nan, "pvalue": np.nan, "boundary": False, "note": ""})
     rows = [
         _describe(fit) | test | {"note": _joined(note, test["note"])}
         for fit, test, note in zip(compared, tests, refitted, strict=True)
     ]
-    return pd.DataFrame([{name: np.asarray(value).item() for name, value in row.items()} for row in rows])
+    table = pd.DataFrame([{name: np.asarray(value).item() for name, value in row.items()} for row in rows], names)
+    table.insert(3, "delta_aic", table["aic"] - table["aic"].min())
+    table["model"] = _labels(fits) if names is None else list(names)
+    return Table.of(table, "Likelihood-ratio tests, each against the row above")
+
+
+def _labels(fits: Sequence[Estimated]) -> list[str]:
+    """What the fits share is left out, but for a formula."""
+    parts = [fit._description for fit in fits]
+    differing = {key for own in parts for key in own if any(other.get(key) != own[key] for other in parts)}
+    labels = [", ".join(text for key, text in own.items() if key in differing | {"formula"}) for own in parts]
+    return [label or f"fit {k}" for k, label in enumerate(labels)]
 
 
 def _difference(first: Estimated, second: Estimated, one: Identity, other: Identity) -> str | None:
@@ -117,7 +131,7 @@ def _problems(one: Estimated, other: Estimated) -> list[Problem]:
 
 
 def _why_not_nested(null: Estimated, full: Estimated) -> str | None:
-    if null._label and full._label:
+    if null._description and full._description:
         if null._family and full._family and not family_nests(null._family, full._family):
             return f"the {full._family} family does not hold the {null._family}"
         if reason := null._why_not_within(full):

@@ -274,9 +274,9 @@ class Estimated:
         return self._layout.outer
 
     @property
-    def _label(self) -> str | None:
-        """What to call the model in a comparison."""
-        return self._family
+    def _description(self) -> dict[str, str]:
+        """What may tell a ready-made model from others in a comparison."""
+        return {"family": self._family} if self._family else {}
 
     def _unprofiled(self) -> np.ndarray:
         """Which entries of the tables are no coordinates of the objective."""

@@ -13,7 +13,9 @@ if TYPE_CHECKING:
 MOST_ROWS = 60
 WIDTH = 88
 DIGITS, MOST_DECIMALS, WIDEST_CELL = 4, 7, 15
-DECIMALS = {"z": 2, "t": 2, "statistic": 2, "df": 1}
+DECIMALS = {"z": 2, "t": 2, "statistic": 2, "df": 1, "den_df": 1} | dict.fromkeys(
+    ["loglik", "aic", "delta_aic", "bic"], 2
+)
 
 
 class Summary(str):

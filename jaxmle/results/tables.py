@@ -26,4 +26,11 @@ class Table(pd.DataFrame):
     def _summary(self) -> Summary:
         shown: Any = pd.DataFrame(self)
         shown = shown.drop(columns=[name for name in ("note", "boundary") if name in shown and not shown[name].any()])
-        return summarize(self.attrs.get("title", ""), {}, {"": shown}, self.attrs.get("notes", ()))
+        notes = list(self.attrs.get("notes", ()))
+        if "model" in shown:  # Long texts go beneath, so that the rows fit a screen.
+            is_long = shown["model"].str.len().max() > 20
+            notes += [f"{k}: {text}" for k, text in shown["model"].items() if is_long and k != text]
+            notes += [f"Row {k}: {text}." for k, text in shown.pop("note").items() if text] if "note" in shown else []
+            shown = shown.drop(columns="model") if is_long else shown.set_index("model")
+            shown = shown.drop(columns="boundary", errors="ignore")
+        return summarize(self.attrs.get("title", ""), {}, {"": shown}, notes)

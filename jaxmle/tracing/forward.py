@@ -64,7 +64,9 @@ def undifferentiable(program: Program, sources: Sequence[int]) -> str | None:
             inner = (
                 undifferentiable(body, range(body.arity)) for body in op.bodies if op.name in ("cond", "scan", "while")
             )
-            return next(filter(None, inner), f"`{op.name}` ({str(error).splitlines()[0].rstrip('.')})")
+            return next(
+                filter(None, inner), f"`{op.name}` ({str(error).splitlines()[0].partition('. ')[0].rstrip('.')})"
+            )
     return None
 
 

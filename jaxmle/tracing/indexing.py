@@ -222,7 +222,8 @@ class _Faults:
             known = {k: value for k, value in enumerate([*given, *carry[0], *constants]) if value is not None}
             return _Faults(test, known, {}, {}, (-1, 0)).value(test.outputs[0])
 
-        if goes_on(start) is None:  # The parameters decide how long it runs, so only its first step is certain.
+        # Where the parameters or a row decide how long it runs, only its first step is certain.
+        if (answer := goes_on(start)) is None or np.ndim(answer):
             return list(map(_either, start[1], step(start)[0][1]))
         return jax.lax.while_loop(goes_on, lambda carry: step(carry)[0], start)[1]
 

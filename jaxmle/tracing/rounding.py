@@ -21,7 +21,7 @@ def run_rounded(
 ) -> list[Array]:
     """The first `moving` inputs vary. A corner's width is `share` of the typical size of its s at `reference`.
 
-    If `share` is negative, derivatives take the signs as constant.
+    If `share` is negative, each sign is a constant: the slope of the rounded |s|, which is the kink's multiplier.
     """
     values, plain = (dict(enumerate(own)) | program.literals for own in (inputs, reference))
     truths: dict[int, Array] = {}  # of the booleans, between 0 and 1
@@ -34,7 +34,9 @@ def run_rounded(
         def step(s: Array, at_reference: Array) -> Array:
             size = jnp.sqrt(jnp.mean(jnp.where(jnp.isfinite(at_reference), at_reference, 0) ** 2))
             width, bounded = abs(share) * jnp.where(size > 0, size, 1), jnp.where(jnp.isinf(s), 0, s)
-            sign = jnp.where(jnp.isinf(s), jnp.sign(s), bounded / (jnp.sqrt(bounded**2 + width**2) + width))
+            sign = jnp.where(
+                jnp.isinf(s), jnp.sign(s), bounded / (jnp.sqrt(bounded**2 + width**2) + width * (share > 0))
+            )
             return (1 + jnp.where(share < 0, jax.lax.stop_gradient(sign), sign)) / 2
 
         is_real = jnp.issubdtype(program.slots[op.inputs[0]].dtype, jnp.floating) if op.inputs else False

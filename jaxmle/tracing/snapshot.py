@@ -160,14 +160,14 @@ def _twice_differentiable(closed: ClosedJaxpr, count: int, is_forward: bool) -> 
         return jax.make_jaxpr(of_arguments)(closed.consts, *closed.in_avals)
 
     if has_reverse_rules(closed.jaxpr) and not is_forward:
-        with suppress(TypeError, ValueError, NotImplementedError):  # Forward over reverse is quicker, where it works.
+        with suppress(RuntimeError, TypeError, ValueError):  # Forward over reverse is quicker, where it works.
             traced = curvature(closed, False)
             if not any(op.name == "custom_lin" for op in flatten(traced)[0].walk()):
                 return closed, fingerprint(traced)
     closed = with_forward_rules(closed)
     try:
         return closed, fingerprint(curvature(closed, True))
-    except (TypeError, ValueError, NotImplementedError):  # The fit will name the operation.
+    except (RuntimeError, TypeError, ValueError):  # The fit will name the operation.
         return closed, object()
 
 
