@@ -14,13 +14,12 @@ LOOPED_FITS = 50  # A peer that fits one dataset at a time is timed on this many
 
 @dataclass
 class Result:
-    """Seconds for our first and warm calls and for the peer; `target` is the least ratio of the peer's to ours."""
+    """Seconds for our first and warm calls and for the peer."""
 
     first: float
     warm: float
     peer: str = ""
     peer_seconds: float = np.nan
-    target: float = np.nan
     note: str = ""
     holds: bool = True  # whether the workload's other conditions, such as on memory, are met
 

@@ -65,4 +65,4 @@ def custom():
     fit, first, warm = timed(ours)
     minuit, _, seconds = timed(theirs)
     agree(fit.table()["estimate"], minuit.values, minuit.errors)
-    return Result(first, warm, "iminuit", seconds, 5)
+    return Result(first, warm, "iminuit", seconds)

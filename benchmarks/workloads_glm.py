@@ -3,14 +3,14 @@
 import warnings
 
 import numpy as np
-from harness import LOOPED_FITS, Result, agree, timed, workload
+import pandas as pd
+from harness import LOOPED_FITS, Result, agree, megabytes, timed, workload
 from workloads_large import fit_logistic, logistic_data
 
 
 @workload
 def many_negbin():
     """5,000 negative binomial responses on one design of 100 rows and 4 columns."""
-    import pandas as pd
     from statsmodels.api import NegativeBinomial
 
     import jaxmle
@@ -33,13 +33,12 @@ def many_negbin():
     done = np.flatnonzero(np.isfinite(theirs).all(1))
     agree(fits.coef.iloc[done], theirs[done], fits.stderr["mean"][done])
     note = f"the peer converged on {len(done)} of {LOOPED_FITS}"
-    return Result(first, warm, "statsmodels", seconds * len(Y) / LOOPED_FITS, 40, note)
+    return Result(first, warm, "statsmodels", seconds * len(Y) / LOOPED_FITS, note)
 
 
 @workload
 def glm_large_20():
     """The logistic regression of large-20 from a data frame: by a formula, and by our hand-written likelihood."""
-    import pandas as pd
 
     import jaxmle
 
@@ -54,4 +53,38 @@ def glm_large_20():
     agree(fit.coef, theirs.params, theirs.stderr)
     ready = timed(fit.model.fit)[2], timed(lambda: fit_logistic(data, 20))[2]
     note = "with the design at hand: glm {:.3f} s, hand-written {:.3f} s".format(*ready)
-    return Result(first, warm, "hand-written", seconds, 1, note)
+    return Result(first, warm, "hand-written", seconds, note)
+
+
+@workload
+def wide_factor():
+    """A Poisson regression of 500,000 rows, with a fixed factor of 5,000 levels."""
+    import pyfixest
+
+    import jaxmle
+
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame(rng.normal(size=(500_000, 4)), columns=list("abcd")).assign(g=rng.integers(5000, size=500_000))
+    frame["y"] = rng.poisson(np.exp(frame.eval("0.4 * a - 0.2 * b + 0.1 * c") + rng.normal(0, 0.5, 5000)[frame["g"]]))
+    table, first, warm = timed(
+        lambda: jaxmle.glm("y ~ a + b + c + d + C(g)", frame, "poisson").fit().table().loc[list("abcd")]
+    )
+    theirs, _, seconds = timed(lambda: pyfixest.fepois("y ~ a + b + c + d | g", frame, vcov="iid").coef(), repeats=3)
+    agree(table["estimate"], theirs, table["stderr"])
+    return Result(first, warm, "pyfixest", seconds)
+
+
+@workload
+def glm_stream():
+    """A Poisson regression on a stream of 1e8 rows."""
+    import jaxmle
+
+    def batches():
+        for seed in range(500):
+            rng = np.random.default_rng(seed)
+            x, arm = rng.normal(size=200_000), rng.integers(3, size=200_000)
+            yield {"x": x, "arm": pd.Categorical.from_codes(arm, list("abc")), "y": rng.poisson(np.exp(0.3 * x))}
+
+    fit, first, _ = timed(lambda: jaxmle.glm("y ~ x + arm", jaxmle.stream(batches), "poisson").fit(), repeats=0)
+    agree(fit.coef, [0, 0.3, 0, 0], fit.table()["stderr"], within=4)
+    return Result(first, np.nan, note=f"peak {megabytes():,.0f} MB", holds=megabytes() < 1000)

@@ -30,7 +30,7 @@ def fit_logistic(data, columns):
     return jaxmle.fit(loglik, np.zeros(columns), data)
 
 
-def against_fastest_peer(columns, target):
+def against_fastest_peer(columns):
     from glum import GeneralizedLinearRegressor
     from sklearn.linear_model import LogisticRegression
 
@@ -46,19 +46,19 @@ def against_fastest_peer(columns, target):
             seconds[name] = timed(lambda peer=peer: peer.fit(data["X"], data["y"]), 3)[2]
         agree(fit.params, peer.coef_.ravel(), fit.stderr)
     fastest = min(seconds, key=seconds.get)
-    return Result(first, warm, fastest, seconds[fastest], target)
+    return Result(first, warm, fastest, seconds[fastest])
 
 
 @workload
 def large_20():
     """A hand-written logistic regression, 1e6 × 20."""
-    return against_fastest_peer(20, 3)
+    return against_fastest_peer(20)
 
 
 @workload
 def large_100():
     """The same, 1e6 × 100."""
-    return against_fastest_peer(100, 1.5)
+    return against_fastest_peer(100)
 
 
 @workload

@@ -27,14 +27,14 @@ def fit_weibulls(x):
     return jaxmle.fit_many(lambda p, x: weibull(jnp, **p, x=x), init, x)
 
 
-def against_loop(ours, one_by_peer, peer, target):
+def against_loop(ours, one_by_peer, peer):
     """Time `ours` on all datasets, and the peer, which returns a dataset's estimates, on the first few."""
     fits, first, warm = timed(ours)
     theirs, _, seconds = timed(lambda: [one_by_peer(k) for k in range(LOOPED_FITS)])
     assert fits.converged.all()
     table = fits[:LOOPED_FITS].table()
     agree(table["estimate"], np.ravel(theirs), table["stderr"])
-    return Result(first, warm, peer, seconds * len(fits) / LOOPED_FITS, target)
+    return Result(first, warm, peer, seconds * len(fits) / LOOPED_FITS)
 
 
 @workload
@@ -49,7 +49,7 @@ def many_weibull():
         minuit.errordef, minuit.limits = Minuit.LIKELIHOOD, (1e-6, None)
         return list(minuit.migrad().hesse().values)
 
-    return against_loop(lambda: fit_weibulls(x), by_minuit, "iminuit", 200)
+    return against_loop(lambda: fit_weibulls(x), by_minuit, "iminuit")
 
 
 @workload
@@ -64,7 +64,7 @@ def many_gamma():
     x = rng.gamma(rng.uniform(0.8, 5, (20_000, 1)), rng.uniform(0.5, 3, (20_000, 1)), (20_000, 100))
     init = {"shape": jaxmle.positive(1.0), "scale": jaxmle.positive(1.0)}
     ours = lambda: jaxmle.fit_many(lambda p, x: gamma.logpdf(x, p["shape"], scale=p["scale"]), init, x)
-    return against_loop(ours, lambda k: stats.gamma.fit(x[k], floc=0)[::2], "scipy.stats", 5)
+    return against_loop(ours, lambda k: stats.gamma.fit(x[k], floc=0)[::2], "scipy.stats")
 
 
 @workload
@@ -89,7 +89,7 @@ def many_logistic():
         return result.params + 0 * result.bse
 
     ours = lambda: jaxmle.fit_many(loglik, np.zeros(5), {"X": X, "y": y})
-    return against_loop(ours, by_statsmodels, "statsmodels", 30)
+    return against_loop(ours, by_statsmodels, "statsmodels")
 
 
 @workload
@@ -124,3 +124,25 @@ def many_hard():
     seconds = timed(lambda: jaxmle.fit_many(loglik, init, easy))[2]
     shares = f"{np.mean(fits.status == 'boundary'):.0%} on a boundary, {np.mean(~fits.converged):.0%} failed"
     return Result(first, warm, note=f"{shares}; {warm / seconds:.1f} times the time of interior fits")
+
+
+@workload
+def many_ragged():
+    """1,000 decay curves of 8 to 200 rows, in one long table."""
+    import jax.numpy as jnp
+    import pandas as pd
+    from jax.scipy.stats import norm
+    from scipy.optimize import curve_fit
+
+    import jaxmle
+
+    rng = np.random.default_rng(0)
+    curve = np.repeat(np.arange(1000), rng.integers(8, 201, 1000))
+    t = rng.uniform(0, 4, len(curve))
+    frame = pd.DataFrame({"curve": curve, "t": t, "y": 2 * np.exp(-0.8 * t) + rng.normal(0, 0.1, len(t))})
+    loglik = lambda p, d: norm.logpdf(d["y"], p[0] * jnp.exp(-p[1] * d["t"]), p[2])
+    one = lambda d: curve_fit(lambda t, a, k: a * np.exp(-k * t), d["t"].to_numpy(), d["y"].to_numpy())[0]
+    fits, first, warm = timed(lambda: jaxmle.fit_many(loglik, jaxmle.positive(np.ones(3)), frame, by="curve"))
+    theirs, _, seconds = timed(lambda: [one(rows) for _, rows in frame.groupby("curve")])
+    agree(fits.params[:, :2], theirs, fits.stderr[:, :2])
+    return Result(first, warm, "curve_fit", seconds)

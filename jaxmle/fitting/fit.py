@@ -47,7 +47,7 @@ def fit(
         reml: The names in `init` of the fixed effects to integrate out under a flat prior.
         quadrature: Gauss-Hermite nodes for each latent, where they fall into small independent blocks. 1 is Laplace.
         freq_weights: How often each row counts: an array or the name of a column.
-        penalty: A smooth scalar function of the parameters, subtracted once.
+        penalty: A scalar function of the parameters, subtracted once.
         starts: Further starting values, each shaped like `init`. The best verified maximum wins.
         optimizer: An optax optimizer to run first. Newton's method finishes from its best point.
         max_steps: The most steps that the optimizer, and then Newton's method, may take.
