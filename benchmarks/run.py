@@ -51,9 +51,7 @@ def main():
     if unknown := set(names) - set(WORKLOADS):
         parser.error(f"no workload is named {', '.join(unknown)}; choose from {', '.join(WORKLOADS)}")
     print(f"Python {platform.python_version()}, JAX {jax.__version__}, {multiprocessing.cpu_count()} cores")
-    print(
-        f"{'workload':<18} {'first, s':>8} {'warm, s':>8}  {'peer':<14} {'peer, s':>8}    first and warm ratios (targets)"
-    )
+    print(f"{'workload':<18} {'first, s':>8} {'warm, s':>8}  {'peer':<14} {'peer, s':>8}    ratios (targets)")
     for name in names:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
             print(row(name, fresh.submit(WORKLOADS[name]).result()), flush=True)

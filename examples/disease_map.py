@@ -1,4 +1,4 @@
-"""Smooth the rates of a disease over 900 irregular areas by Leroux's model, and draw the map. The data are simulated."""
+"""Smooth the rates of a disease over 900 areas by Leroux's model, and draw the map. The data are simulated."""
 
 import jax.numpy as jnp
 import matplotlib.pyplot as plt

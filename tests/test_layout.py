@@ -10,5 +10,7 @@ def test_no_files_import_each_other_in_a_circle():
     for path in root.rglob("[a-z]*.py"):
         nodes = [node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.ImportFrom)]
         own = ".".join(["jaxmle", *path.relative_to(root).with_suffix("").parts])
-        imports[own] = {node.module for node in nodes} | {f"{n.module}.{alias.name}" for n in nodes for alias in n.names}
+        imports[own] = {node.module for node in nodes} | {
+            f"{n.module}.{alias.name}" for n in nodes for alias in n.names
+        }
     assert set(graphlib.TopologicalSorter(imports).static_order()) >= set(imports)

@@ -15,7 +15,7 @@ from jaxmle.tracing.program import smooth
 class Extent(NamedTuple):
     """What the parameters' starts and limits may depend on."""
 
-    count: int  # of the values of t
+    places: int  # of the values of t
     spacing: float  # the usual distance between neighbours
 
 
@@ -54,10 +54,11 @@ def kind(correlation: Callable[[Mapping[str, Array], Array, Array], Array], init
     return Kind(correlation, _Given(tuple(own.items())), "distances", is_stationary=False)
 
 
-class _Given(NamedTuple):
+@dataclass(frozen=True)
+class _Given:
     parameters: tuple[tuple[str, Parameter], ...]
 
-    def __call__(self, _: Extent) -> dict[str, Parameter]:
+    def __call__(self, _: Extent, /) -> dict[str, Parameter]:
         return dict(self.parameters)
 
 
@@ -98,7 +99,7 @@ def _correlation(_: Extent) -> dict[str, Parameter]:
 
 
 def _common_correlation(extent: Extent) -> dict[str, Parameter]:
-    return {"rho": within(0.3, -1 / max(1, extent.count - 1), 1.0)}
+    return {"rho": within(0.3, -1 / max(1, extent.places - 1), 1.0)}
 
 
 def _range(extent: Extent) -> dict[str, Parameter]:

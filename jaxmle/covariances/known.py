@@ -61,7 +61,8 @@ def _labels(option: str, given: Any, count: int) -> pd.Index:
         raise ValueError(f"{option} has {count:,} rows, but {len(labels):,} labels.")
     if not labels.is_unique or labels.hasnans:
         raise ValueError(
-            f"{option} needs distinct labels, but has {labels[labels.duplicated() | labels.isna()].tolist()[0]!r} again or missing."
+            f"{option} needs distinct labels, but has "
+            f"{labels[labels.duplicated() | labels.isna()].tolist()[0]!r} again or missing."
         )
     return labels
 

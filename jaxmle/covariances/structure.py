@@ -132,7 +132,7 @@ class Structure:
             blocks += self._whole_matrix()
         if (work := sum(len(one) * own.shape[1] ** 2 for own, _, one, _ in blocks) * (1 + self.size)) > MOST_ENTRIES:
             raise ValueError(
-                f"{self.term.syntax.source} has too many large groups that differ in their places: its derivatives would "
+                f"{self.term.syntax.source} has too many large groups of differing places: its derivatives would "
                 f"hold {work:.1e} numbers, and the limit is {MOST_ENTRIES:.0e}. On a line, ar1 and exp have no limit."
             )
         for members, sign, examples, which in blocks:

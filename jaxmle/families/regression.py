@@ -34,7 +34,7 @@ from jaxmle.problem.messages import choose
 class Regression:
     """A family with a link. Methods are elementwise, and take the `extra` parameters after the linear predictor.
 
-    Only the binomials read `trials`, for which None means one trial per row. The starts are NumPy's, with the rows last.
+    Only the binomials read `trials`, where None means one trial a row. The starts are NumPy's, with the rows last.
     """
 
     link: Link
@@ -309,7 +309,7 @@ class LifetimeRegression(Regression):
     spread: ClassVar[float] = 1.0
 
     def at(self, eta: Array, *extra: Any, trials: Any = None) -> Family:
-        return self.family(*extra, jnp.exp(eta))
+        return self.family(*extra, jnp.exp(eta))  # type: ignore[call-arg]
 
     def moment(self, order: int, *extra: Any) -> Array:
         """At a scale of 1."""

@@ -31,7 +31,7 @@ class Tweedie(Family):
     @classmethod
     def start(cls, x: Array, weights: Any = 1.0, **given: Any) -> Self:
         mean, power = given.get("mu", positive_or(average(x, weights), 1.0)), given.get("power", 1.5)
-        return cls(mean, given.get("phi", positive_or(average((x - mean) ** 2, weights) / mean**power, 1.0)), power)
+        return cls(mean, given.get("phi", positive_or(average((x - mean) ** 2, weights) / mean**power, 1.0)), power)  # type: ignore[operator]
 
     def _centre(self) -> Array:
         return self.mu

@@ -20,6 +20,7 @@ from jaxmle.problem.datasets import read_axes, read_datasets
 from jaxmle.problem.parameters import read_init
 from jaxmle.problem.weights import read_weights
 from jaxmle.results.estimates import estimate
+from jaxmle.results.fit import Fit
 from jaxmle.results.fits import Fits, warn_of_failures
 from jaxmle.running.blocks import in_blocks
 from jaxmle.running.cohorts import form_cohorts
@@ -111,5 +112,5 @@ def fit_many(
         require_same_value(alone.loglik, found.loglik[member])
         return alone._source
 
-    fits = Fits.of(layout, found, penalty is not None, datasets.groups and datasets.groups.labels)
+    fits = Fits.of(layout, found, penalty is not None, datasets.groups and datasets.groups.labels, Fit)
     return replace(fits, _record=Members(fitter, cohorts, refit).record(count), _levels=datasets.data.named_levels)

@@ -60,7 +60,7 @@ def streamed_frame(
     if is_whole:
         return build(sample)
     while True:
-        frame, lacking, nrows, nobs, responses = build(sample), [], 0, 0.0, []
+        frame, lacking, nrows, nobs, responses = build(sample), list[pd.DataFrame](), 0, 0.0, 0.0
         scales = {
             v: np.zeros(3) for p in frame.predictors.values() for v in p.syntax.variables(False) if v.is_plain_scale
         }
@@ -71,7 +71,11 @@ def streamed_frame(
             if own := _like(frame, place, table, scales, sums):
                 with _naming(place):
                     check(own)
-                nrows, nobs, responses = nrows + own.nrows, nobs + own.nobs, [*responses, own.response.sum()]
+                nrows, nobs, responses = (
+                    nrows + own.nrows,
+                    nobs + own.nobs,
+                    responses + np.asarray(own.response, float).sum(),
+                )
                 is_open = np.any([np.isnan(p.fixed.matrix).any(1) for p in own.predictors.values()], 0)
                 lacking += [table[own.kept][is_open].head(100)] * bool(is_open.any() and len(lacking) < 100)
         if not lacking:  # Or else the sample missed a rare cell, and took its column for aliased.
@@ -84,7 +88,7 @@ def streamed_frame(
     means = {name: Covariate(None, Column(name, pd.Series([total / nobs]))) for name, total in sums.items()}
     notes = [note for note in frame.notes if not note.startswith("Dropped")]
     notes += [f"Dropped {count - nrows:,} of {count:,} rows that are incomplete or have no weight."] * (nrows < count)
-    batches = Batches(make, names, nrows, nobs, hashes, content_hash(np.array([nrows, round(sum(responses), 3)])))
+    batches = Batches(make, names, nrows, nobs, hashes, content_hash(np.array([nrows, np.float32(responses)])))
     return replace(frame, covariates=frame.covariates | means, notes=tuple(notes), index=None, batches=batches)
 
 

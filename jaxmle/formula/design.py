@@ -77,7 +77,9 @@ class Design:
             raw = [self.encoding.indicator(self.encoding.blocks[k], values) for k in self.encoding.wide]
             matrix[self.wide.breaks_relation(self.encoding, fill, raw)] = np.nan
             for own in self.wide.indicators(self.encoding, raw):
-                indicators.append(Indicator(*(spread_rows(part, complete, 0) for part in own[:2]), own.count))
+                indicators.append(
+                    Indicator(spread_rows(own.codes, complete, 0), spread_rows(own.values, complete, 0), own.count)
+                )
         return replace(self, matrix=spread_rows(matrix, complete, np.nan), indicators=tuple(indicators))
 
     def of_columns(self, rows: np.ndarray) -> np.ndarray:

@@ -202,7 +202,8 @@ def _spelling(tree: Node, columns: tuple[str, ...]) -> str:
 def _refuse_function(node: Node) -> None:
     if any(arg.operator in ("|", "||") for arg in node.args):
         raise ValueError(
-            f"Malformed random term {node.source!r}: add it to the other terms as + (effects | group), or with a covariance kind as + ar1(time | group)."
+            f"Malformed random term {node.source!r}: add it to the other terms as + (effects | group), or with a "
+            "covariance kind as + ar1(time | group)."
         )
     if node.value.startswith("np.") and hasattr(np, node.value[3:]):
         raise ValueError(

@@ -72,6 +72,11 @@ class ModelFrame:
         return float(self.columns["freq_weights"].sum()) if "freq_weights" in self.columns else float(self.nrows)
 
     @property
+    def row_settings(self) -> dict[str, np.ndarray]:
+        """The columns that set each row's distribution, beside the predictors."""
+        return {name: self.columns[name] for name in ("trials", "var_weights") if name in self.columns}
+
+    @property
     def is_mixed(self) -> bool:
         return any(predictor.is_mixed for predictor in self.predictors.values())
 
@@ -83,7 +88,9 @@ class ModelFrame:
         residual, table = self.residual if random and (only is None or "residual" in only) else None, Table(data)
         structures = [t.syntax for p in predictors.values() for t in (*p.structured, residual) if random and t]
         terms = [term for p in predictors.values() for term in p.syntax.random if random]
-        groups = [factor for term in (*terms, *structures) for factor in term.group if grouped]
+        groups = [
+            factor for own in [t.group for t in terms] + [t.group for t in structures] for factor in own if grouped
+        ]
         if lacking := [name for factor in groups for name in factor.columns if name not in table]:
             raise ValueError(
                 f"The data have no column {lacking[0]!r}, which groups the rows. "
@@ -125,7 +132,7 @@ class ModelFrame:
     def require_rows(self) -> None:
         if self.batches:
             raise ValueError(
-                "This needs every row at once, which a fit to a stream does not keep. Predict for a table of rows instead."
+                "This needs every row at once, which a fit to a stream does not keep. Pass a table of rows."
             )
 
     def with_response(self, response: np.ndarray | None, offset: np.ndarray | None) -> "ModelFrame":
@@ -225,7 +232,7 @@ def model_frame(
         table.index,
         tuple(notes),
         _covariates(syntaxes.values(), variables, side_values.get("freq_weights")),
-        structure and build_structured(structure, variables),
+        build_structured(structure, variables) if structure else None,
         outcome,
         {option: value for option, value in given.items() if isinstance(value, str)},
     )

@@ -304,7 +304,7 @@ CONSTANTS: dict[str, Any] = {
     **dict.fromkeys(("FALSE", "F", "False"), False),
     **{"NULL": None, "None": None, "pi": np.pi, "Inf": np.inf},
     **{f"np.{name}": getattr(np, name) for name in ("pi", "e", "inf", "nan", "euler_gamma")},
-    **_CONTRASTS,
+    **_CONTRASTS,  # type: ignore[dict-item]
 }
 OPERATORS: dict[str, Callable[..., Any]] = {
     **{name: _binary(function) for name, function in (_ARITHMETIC | _ORDERINGS).items()},

@@ -64,7 +64,7 @@ def _respelled(name: str, unseen: pd.Index, levels: pd.Index) -> list[int]:
     alike: dict[str, list[int]] = {}
     places = np.flatnonzero(digits(known).isin(digits(new)))
     for k, level in zip(places, known[places].tolist(), strict=True):
-        alike.setdefault(loosely(level, has_cases), []).append(k)
+        alike.setdefault(loosely(level, has_cases), []).append(int(k))
     twins = [alike.get(loosely(label, has_cases), []) for label in new.tolist()]
     for label, own in zip(unseen.tolist(), twins, strict=True):
         if len(own) > 1 or (own and isinstance(label, str) and isinstance(levels[own[0]], str)):

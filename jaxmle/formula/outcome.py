@@ -84,7 +84,7 @@ def _censored(response: Expression, arguments: list[Expression], variables: Vari
         if isinstance(value, Levels) or len(value) != 1:
             first = variables.labels(argument).tolist()[0]
             raise ValueError(
-                f"In {response.name}, {argument.name!r} must hold numbers, but is {first!r} in row {variables.rows[0]}. "
+                f"In {response.name}, {argument.name!r} needs numbers, but is {first!r} in row {variables.rows[0]}. "
                 "For events, write a comparison such as status == 'dead'."
             )
         return next(iter(value.values())).copy()

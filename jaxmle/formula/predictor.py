@@ -180,7 +180,7 @@ def regrouped(term: Grouped, rows: np.ndarray, copies: np.ndarray) -> Grouped:
     count = len(term.grouping.members)
     codes, used = compress(copies.astype(np.int64) * count + term.codes[rows])
     term = replace(term, codes=codes, grouping=term.grouping.take(used % count))
-    return replace(term, slots=term.slots[rows]) if isinstance(term, StructuredTerm) else term
+    return replace(term, slots=term.slots[rows]) if isinstance(term, StructuredTerm) else term  # type: ignore[call-arg]
 
 
 def build_predictor(syntax: PredictorSyntax, variables: Variables, prefix: str, may_be_wide: bool) -> Predictor:

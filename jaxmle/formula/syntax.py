@@ -113,7 +113,7 @@ class FormulaReader:
             return
         if len(node.args) not in _CENSORED[node.value] or any(arg.kind == "keyword" for arg in node.args):
             raise ValueError(
-                f"Cannot read {node.source}. Write Surv(time, event), Surv(entry, time, event) or censored(lower, upper)."
+                f"For {node.source}, write Surv(time, event), Surv(entry, time, event) or censored(lower, upper)."
             )
         self.bounds = [self.variable(arg) for arg in node.args]
         columns = dict.fromkeys(name for bound in self.bounds for name in bound.columns)

@@ -23,7 +23,7 @@ class Indicator(NamedTuple):
 
     codes: np.ndarray
     values: np.ndarray
-    count: int
+    count: int  # type: ignore[assignment]
 
 
 class Wide(NamedTuple):

@@ -85,7 +85,7 @@ def _row_entries(terms: Terms, lengths: tuple[int, ...]) -> tuple[int, ...]:
     """The values in which rows first meet the parameters. How the data alone are lagged or centred does not matter."""
     program, count = terms.program, len(terms.spans)
     moving, data = program.downstream(range(count)), program.downstream(range(count, program.arity))
-    entries, reached = {}, set[int]()
+    entries, reached = dict[int, None](), set[int]()
 
     def has_rows(value: int) -> bool:
         shape, dtype = program.slots[value][:2]

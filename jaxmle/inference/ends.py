@@ -98,7 +98,7 @@ def likelihood_ends(
 
     def place(index: int, sign: int, which: np.ndarray, z: np.ndarray, point: Point) -> _Place:
         quantity = _batch_first(expansions(which, np.full(len(which), index), z.T))
-        return _Place(
+        return _Place(  # type: ignore[call-arg]
             z, top[which] - point.value, -point.gradient, -point.hessian, *(sign * q for q in quantity), point.aux
         )
 
@@ -117,12 +117,12 @@ def likelihood_ends(
             estimate, stderr, limit = columns[[0, 1, 2 + side], :, index]
             ends[:, index, side] = np.where(wanted[:, index], limit, np.nan)
             if len(which := np.flatnonzero(wanted[:, index] & (estimate != limit))):
-                at = partial(place, index, sign)
+                at = partial(place, int(index), sign)
                 start = at(which, *_rows((z, point), which))
                 move = lambda on, z, aux, at=at, which=which: at(which[on], z, evaluate(which[on], z, aux))
                 known = _rows((sign * estimate, stderr, sign * limit, is_constrained), which)
                 wald = departure and (lambda on, here, which=which: departure(which[on], here))
-                ends[which, index, side] = sign * _search(move, wald, start, *known, reach)
+                ends[which, index, side] = sign * _search(move, wald, start, *known, reach)  # type: ignore[call-arg]
     return ends
 
 

@@ -70,7 +70,7 @@ class Members:
 
         def on_block(cohort: Cohort, block: Block) -> np.ndarray:
             layout, model, settings = cohort.start.layout, block.model, block.settings
-            own = firsts[np.searchsorted(distinct, block.members)]
+            own = firsts[np.searchsorted(distinct, np.r_[block.members])]
             start = np.where(np.isfinite(z[own]), z[own], layout.start(settings))
             task = first_task(model, start.T, np.broadcast_to(layout.edges(settings), start.shape).T, 0)
             pairs = zip(layout.entries, settings, strict=True)
@@ -86,12 +86,16 @@ class Members:
         return self._on_blocks(distinct, places, on_block)
 
     def sandwiches(self, members: np.ndarray, z: np.ndarray, report: Callable[..., Any]) -> Any:
-        """What `report(layout, settings, solution, nobs)` gives with HC0 errors at `z`, which is infinite on an edge."""
+        """What `report(layout, settings, solution, nobs)` gives with HC0 errors at `z`, infinite on an edge."""
         require_unchanged(self._everything())
         distinct, firsts, places = np.unique(members, return_index=True, return_inverse=True)
 
         def on_block(cohort: Cohort, block: Block) -> Any:
-            layout, model, own = cohort.start.layout, block.model, z[firsts[np.searchsorted(distinct, block.members)]].T
+            layout, model, own = (
+                cohort.start.layout,
+                block.model,
+                z[firsts[np.searchsorted(distinct, np.r_[block.members])]].T,
+            )
             program, side = model.terms.program, np.where(np.isinf(own), np.sign(own), 0)
             if cohort.traced.is_total:
                 raise ValueError(
@@ -113,12 +117,12 @@ class Members:
     def rows_of(self, member: int) -> np.ndarray | None:
         """Where a group's rows stand in long data."""
         groups = self._datasets.groups
-        return groups and groups.order[groups.firsts[member] :][: groups.sizes[member]]
+        return groups.order[groups.firsts[member] :][: groups.sizes[member]] if groups else None
 
     def _on_blocks(self, distinct: np.ndarray, places: np.ndarray, on_block: Callable[[Cohort, Block], Any]) -> Any:
         cohorts = [replace(each, members=np.intersect1d(each.members, distinct)) for each in self._cohorts]
         jobs = (job for each in cohorts if len(each.members) for job in self._fitter.jobs(each, None, on_block))
-        found = in_blocks(((np.searchsorted(distinct, own), job) for own, job in jobs), len(distinct))
+        found = in_blocks(((np.searchsorted(distinct, np.r_[own]), job) for own, job in jobs), len(distinct))
         return jax.tree.map(lambda leaf: leaf[places], found)
 
     def column(self, name: str, members: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

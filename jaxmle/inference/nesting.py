@@ -90,7 +90,7 @@ def _design_totals(problem: Problem) -> np.ndarray:
 
 def _predictors(program: Program, count: int, are_effects: Sequence[bool]) -> Iterator[int]:
     """The last values that are linear in the fixed effects. With data added they are residuals, and stay unscaled."""
-    moving, residuals, ends = program.downstream(range(count)), set[int](), {}
+    moving, residuals, ends = program.downstream(range(count)), set[int](), dict[Any, Any]()
     linear = {k for k in range(count) if are_effects[k]}
     for op in program.ops:
         if not (own := [k for k in op.inputs if k in linear]):

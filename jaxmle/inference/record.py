@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,9 +10,6 @@ from jaxmle.numerics.arrays import Array
 from jaxmle.numerics.hashing import checksum, content_hash
 from jaxmle.objective.likelihood import Traced
 from jaxmle.problem.parameters import Layout
-
-if TYPE_CHECKING:
-    from jaxmle.inference.source import Source
 
 COPIED_BYTES, SAMPLED_VALUES = 2**17, 512
 
@@ -124,12 +121,12 @@ class Record:
     """
 
     identify: Callable[[Any], Identity]
-    recall: Callable[[Any], "Source"]
+    recall: Callable[[Any], Any]
     members: Any = None
 
     @classmethod
     def without_source(cls, identity: Identity, reason: str) -> "Record":
-        def refuse(_: Any) -> "Source":
+        def refuse(_: Any) -> Any:
             raise ValueError(reason)
 
         return cls(lambda _: identity, refuse)
@@ -139,7 +136,8 @@ class Record:
         return self.identify(self.members if np.ndim(self.members) == 0 else None)
 
     @property
-    def source(self) -> "Source":
+    def source(self) -> Any:
+        """A `Source`."""
         return self.recall(self.members)
 
     def __getitem__(self, which: Any) -> "Record":

@@ -96,7 +96,7 @@ def _scores(axis: int, part: Part, z: Array, direction: Array) -> Array:
 
 
 def meat(axis: int) -> Callable[..., Array]:
-    """A function of a part, the coordinates and a root: the sum of the products of the rows' scores along its columns."""
+    """A function of a part, the coordinates and a root: the cross-product of the rows' scores along its columns."""
     return _on_axis(_meat, axis)
 
 

@@ -194,7 +194,7 @@ def _times_later(plan: Plan, batch: Batch, inverse: Array, columns: Array) -> Ar
     """The block of `inverse` on each front's later rows, times `columns`."""
     r, b, xp = batch.reach, batch.border, namespace(plan, inverse, columns)
     if batch.is_panel:
-        parts, carried = [], 0
+        parts, carried = list[Array](), xp.zeros(())
         for panel, own, after in _later_panels(plan, batch):
             square, below = panel.blocks(inverse)
             top = square @ columns[..., own, :] + below.mT @ columns[..., after, :]

@@ -30,7 +30,9 @@ class _Fronts(NamedTuple):
     reach: np.ndarray
 
 
-def analyse(rows: np.ndarray, columns: np.ndarray, size: int, last: Sequence[int] = (), negative: int = 0) -> Plan:
+def analyse(
+    rows: np.ndarray, columns: np.ndarray, size: int, last: Sequence[int] | np.ndarray = (), negative: int = 0
+) -> Plan:
     """The plan for symmetric matrices with entries at (`rows`, `columns`), or else `TooLargeError`.
 
     The unknowns in `last` are eliminated last, and together. The rest of the matrix must be positive definite, and the

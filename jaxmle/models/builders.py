@@ -29,7 +29,7 @@ from jaxmle.tracing.settings import double_precision
 
 # Other packages' names for the options.
 _INSTEAD = {
-    "weights": "var_weights= divides each row's variance, freq_weights= repeats rows, and trials= counts binomial trials",
+    "weights": "var_weights= divides each row's variance, freq_weights= repeats rows, and trials= is for counts",
     "offset": "write offset(...) in the formula",
     "ziformula": "use zero_inflation=",
     "dispformula": "use dispersion=",
@@ -154,8 +154,8 @@ class Model(Specification):
         """Maximize the likelihood, and verify the maximum.
 
         Args:
-            reml: Integrate the mean's coefficients out, which removes their bias from the variances. It is `lmm`'s default.
-            firth: Penalize a `glm` by Jeffreys' prior, which keeps binomial and Poisson estimates finite under separation.
+            reml: Integrate the mean's coefficients out, so that they do not bias the variances. `lmm`'s default.
+            firth: Penalize a `glm` by Jeffreys' prior, which keeps the estimates finite under separation.
             quadrature: In a `glmm` of one grouping factor, the Gauss-Hermite nodes for each effect. 1 is Laplace.
             max_steps: The most steps that Newton's method may take.
         """

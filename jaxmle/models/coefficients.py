@@ -101,7 +101,7 @@ class Coefficients:
             for parts in terms.values()
         ]
         names = ["statistic", "df", *["den_df"] * self.errors.has_degrees, "pvalue"]
-        columns = {
+        columns: dict[str, Any] = {
             name: np.stack([np.broadcast_to(test[name], self.estimate.shape[:-1]) for test in tests], -1)
             if tests
             else []

@@ -27,7 +27,7 @@ def residual_table(fitted: Fitted, rng: np.random.Generator) -> pd.DataFrame:
     frame, response, y = model.frame, model.response, np.asarray(model.frame.response)
     if response.name is None:
         raise ValueError("Residuals need the response's distribution, which a log-likelihood alone does not give.")
-    p, d = request.values(), {name: frame.columns[name] for name in ("trials", "var_weights") if name in frame.columns}
+    p, d = request.values(), frame.row_settings
     found = dict.fromkeys(("response", "pearson", "deviance", "quantile"), np.full(len(y), np.nan))
     if model.is_linear:
         standard = (y - p["mean"]) / np.sqrt(request.residual_variance()[1])
@@ -96,7 +96,7 @@ def check(fitted: Fitted, count: int, rng: np.random.Generator) -> pd.DataFrame:
         raise ValueError(f"check needs at least 20 simulations, not {count!r}.")
     if not isinstance(response, FamilyResponse) or "upper" in frame.columns:
         raise ValueError("check needs a numeric response that is not censored.")
-    p, d = request.values(), {name: frame.columns[name] for name in ("trials", "var_weights") if name in frame.columns}
+    p, d = request.values(), frame.row_settings
     mean = p["mean"] if model.is_linear else d.get("trials", 1.0) * rowwise(FamilyResponse.mean, response)(p, d)
     variance = request.residual_variance()[1] if model.is_linear else rowwise(FamilyResponse.variance, response)(p, d)
     repeats = frame.columns.get("freq_weights", np.ones(len(y))).astype(int)
@@ -134,7 +134,7 @@ def _information(response: FamilyResponse, p: Named, d: Named) -> Array:
 
 
 def explained_shares(fitted: Fitted) -> pd.Series:
-    """On the link's scale, where the rows' own variance is that of a latent variable, or of a lognormal under the log."""
+    """On the link's scale. The rows' own variance is that of a latent variable, or of a lognormal under the log."""
     model, request = fitted.estimator.model, Request.of(fitted, None, False)
     frame, response, link = model.frame, model.response, model.response.link.name
     if (
@@ -154,7 +154,7 @@ def explained_shares(fitted: Fitted) -> pd.Series:
     elif link in _LATENT_VARIANCES and response.name != "beta":
         own = _LATENT_VARIANCES[link]
     else:
-        d = {name: frame.columns[name] for name in ("trials", "var_weights") if name in frame.columns}
+        d = frame.row_settings
         p["mean"] = (
             response.link.apply(np.average(np.asarray(frame.response) / d.get("trials", 1.0), weights=weights))
             + 0 * eta

@@ -219,7 +219,7 @@ class DistributionFit(_Fitted, Fit):
 
         arrays = {problem.data.names.index("x"): Lazy(draw)}
         found = fit_replicates(source, problem.traced, arrays, None, count, estimates.estimate)
-        return self._as_many(Fits.of(self._layout, found, self._is_penalized, None))
+        return self._as_many(Fits.of(self._layout, found, self._is_penalized, None, Fit))
 
     @property
     def _sample(self) -> Sample:

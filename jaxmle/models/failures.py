@@ -78,6 +78,7 @@ def explain(
         for name, places in zip(own.names, own.coordinates or (), strict=False)
         if blamed[list(places)].any()
     ]
+    advice: str | None
     has_variances = any(len(own.path) > 1 for own, _ in others)
     if model.is_linear:
         names, advice = _of_linear(model, maximum, names + [name for _, name in others], components)
@@ -98,7 +99,7 @@ def _of_linear(
         if apart := structure.never_together():
             return (
                 [f"residual:cor({pair})" for pair in apart],
-                f"No {structure.term.group} has both of {apart[0]}. Use a kind with fewer parameters, such as toep or ar1h.",
+                f"No {structure.term.group} has both of {apart[0]}. Use a smaller kind, such as toep or ar1h.",
             )
         return names or sigma, "Try a residual structure with fewer parameters, or drop a random term that it repeats."
     ratio = abs(maximum.z[model.spans.theta]).max(initial=0)
@@ -159,7 +160,8 @@ def _bad_start(model: Specification) -> str:
         return "The log-likelihood or its derivatives are not finite at the start. Choose another start in init."
     if offsets:
         return (
-            f"The log-likelihood is not finite at the start, with an offset from {np.min(offsets):g} to {np.max(offsets):g}. "
+            f"The log-likelihood is not finite at the start, "
+            f"with an offset from {np.min(offsets):g} to {np.max(offsets):g}. "
             f"An offset is on the scale of the link ({link}); under a log link an exposure is offset(log(exposure))."
         )
     return f"No start gives every row a valid mean under the {link} link. Try an intercept, or the log link."

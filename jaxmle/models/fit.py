@@ -146,7 +146,7 @@ class RegressionFit(RegressionResult, Fit):
         var_weights: Any = None,
         known_variance: Any = None,
     ) -> Any:
-        """The expected response for each row of `data`, or for the fitted rows. A categorical one has a column per level.
+        """The expected response for each row of `data`, or for the fitted rows; if categorical, by level.
 
         Args:
             random: Whether to use the effects of each row's groups, and what its neighbours say of its residual. Those
@@ -196,7 +196,7 @@ class RegressionFit(RegressionResult, Fit):
         )
 
     def residual_table(self, seed: Any = 0) -> pd.DataFrame:
-        """Each row's `response`, `pearson`, `deviance` and `quantile` residuals. A step of the last is spread at random."""
+        """Each row's `response`, `pearson`, `deviance` and `quantile` residuals. The last are random at a step."""
         with double_precision():
             return diagnostics.residual_table(self._fitted, generator(seed))
 
@@ -207,13 +207,13 @@ class RegressionFit(RegressionResult, Fit):
             return diagnostics.check(self._fitted, n, generator(seed))
 
     def r2(self) -> pd.Series:
-        """Nakagawa's `marginal` and `conditional` R², and the `icc`: the groups' share of what the fixed effects leave."""
+        """Nakagawa's `marginal` and `conditional` R², and the `icc`: the groups' share of the unexplained."""
         self._require_maximum("have an R²")
         with double_precision():
             return diagnostics.explained_shares(self._fitted)
 
     def heterogeneity(self, level: float = 0.95) -> pd.Series:
-        """A meta-analysis's `tau`, Cochran's `Q` with its test, `I2`, and the interval for a new study's true effect."""
+        """A meta-analysis's `tau`, Cochran's `Q` with its test, `I2`, and the interval for a new study."""
         self._require_maximum("report its heterogeneity")
         with double_precision():
             return diagnostics.heterogeneity(self._fitted, level)
@@ -377,6 +377,7 @@ class RegressionFits(RegressionResult, Fits):
             is_penalized,
             last,
             labels,
+            RegressionFit,
             model=model,
             _options=options,
             _maximum=maxima,

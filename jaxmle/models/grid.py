@@ -33,7 +33,7 @@ class Grid:
     @cached_property
     def values(self) -> dict[str, Column]:
         """Of each column."""
-        covariates, found = self.frame.covariates, {}
+        covariates, found = self.frame.covariates, dict[str, Any]()
         for name in (*self.keys, *self.at):
             choose("column of the formula's fixed terms", name, covariates)
         for name, (column, mean) in covariates.items():
@@ -42,7 +42,7 @@ class Grid:
                 found[name] = Column(name, pd.Series(found[name].numbers()))
             elif mean is not None and name in self.keys and (column is None or column.values.nunique() > 2):
                 raise ValueError(
-                    f"{name!r} holds numbers, not levels. Choose its values, as in at={{{name!r}: [1, 2]}}, or make it a factor."
+                    f"{name!r} holds numbers. Choose its values, as in at={{{name!r}: [1, 2]}}, or make it a factor."
                 )
             elif column is None or (mean is not None and name not in self.keys):
                 found[name] = mean
@@ -59,7 +59,7 @@ class Grid:
                 found[name] = Column(
                     name, column.values.iloc[np.unique(codes, return_index=True)[1][int(codes.min() < 0) :][chosen]]
                 )
-        return found  # type: ignore[return-value]
+        return found
 
     @cached_property
     def index(self) -> pd.Index:

@@ -39,7 +39,7 @@ MOST_DIRECTIONS = 30
 
 @dataclass(frozen=True, eq=False)
 class Handwritten(Response):
-    """`order` names the leaves of `init`. The frame's columns hold what the likelihood reads, and `read` has them by name."""
+    """`order` names the leaves of `init`. `read` has by name the frame's columns that the likelihood reads."""
 
     order: list[str]
     structure: Any
@@ -193,7 +193,7 @@ def _specify(
         isinstance(own.constraint, Simplex) for own in layout.entries
     ):
         raise ValueError(
-            f"Beside predictor(), init may hold at most {MOST_DIRECTIONS} numbers and no simplex. Give an array that is "
+            f"Beside predictor(), init may hold at most {MOST_DIRECTIONS} numbers and no simplex. Give an array "
             "indexed by a factor as predictor('~ 0 + g'), and shares as their log odds."
         )
     traced = with_separate_rows(problem.likelihood, problem.traced, 1, "predictor() needs")
@@ -281,7 +281,7 @@ def _method(model: Specification, reml: Any, quadrature: int, penalty: Any, opti
         raise ValueError("With predictor(), Newton's method does all the work. Leave optimizer out, and try starts.")
     if isinstance(reml, bool) and reml:
         raise ValueError(
-            f"reml names the predictors to integrate out, among {', '.join(model.frame.predictors)}; it is not a switch."
+            f"reml is no switch: it names the predictors to integrate out, of {', '.join(model.frame.predictors)}."
         )
     names = [reml] if isinstance(reml, str) else list(reml or ())
     for name in names:

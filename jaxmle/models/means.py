@@ -223,7 +223,7 @@ def _averaged(
     request = Request.of(fitted, grid.table(), False, [name], True)
     function, extra = averaged(request, lambda p: undo(p[name]))
     ((key, variance),), eta = extra.items(), coefficients.values(np.nan_to_num(rows)) + offset
-    apply = {"mean": link.apply, "dispersion": np.log}.get(name, special.logit)
+    apply: Any = {"mean": link.apply, "dispersion": np.log}.get(name, special.logit)
     at = lambda eta, more=0.0: apply(function({name: eta, key: variance.value + more}))
     slopes = (
         (at(eta + 1e-5) - at(eta - 1e-5))[:, None]

@@ -46,7 +46,7 @@ def why_not_nested(smaller: Specification, larger: Specification, offsets: Any) 
         gap = np.where(np.isclose(own_offset, wider_offset, 1e-12, 1e-12), 0.0, own_offset - wider_offset)
         gap = gap[:, None] + np.transpose(offsets) if name == "mean" and len(offsets) else gap
         if any(frame.predictors[name].fixed.wide for frame in (null, full) if name in frame.predictors):
-            terms = [
+            terms: list[Any] = [
                 {term.factors for term in frame.predictors[name].fixed.terms.values()}
                 if name in frame.predictors
                 else {frozenset()}

@@ -35,7 +35,8 @@ def canonical(surfaces: Surfaces, family: type[Family], names: list[str], x: Arr
     """
     arguments = [surfaces.task.z[:, 0], *(array[0] for array in surfaces.own)]
     program, _, captured, _ = take_snapshot(surfaces.quantities, arguments, len(arguments), "quantities")
-    static, inputs = (program, family, tuple(names)), [*surfaces.own, *captured]
+    static: tuple[Any, ...] = program, family, tuple(names)
+    inputs = [*surfaces.own, *captured]
     flags = [True] * len(surfaces.own) + [False] * len(captured)
     directions = Batch(compiled(_directions, *static), (x, inputs), (True, flags), calls=1)(
         np.arange(len(x)), surfaces.task.z

@@ -45,8 +45,8 @@ def require_usable_response(model: Specification) -> ModelFrame:
             if (is_off := abs(counts - y * trials) > np.minimum(0.005 * trials, 0.2) + 1e-9).any():
                 row = is_off.argmax()
                 raise ValueError(
-                    f"The response {frame.response_name!r} is {y[row]:g} in row {rows[row]}, which is neither a count nor "
-                    f"a proportion of {trials[row]:g} trials. For any fraction, use quasi_binomial."
+                    f"The response {frame.response_name!r} is {y[row]:g} in row {rows[row]}, which is neither a "
+                    f"count nor a proportion of {trials[row]:g} trials. For any fraction, use quasi_binomial."
                 )
             frame, y = (
                 replace(
@@ -74,9 +74,9 @@ def require_estimable(model: Specification) -> None:
                 * bool(residual.syntax.group)
             )
             raise ValueError(
-                f"{residual.syntax.source} needs one row for each time or place, but rows {first} and {second} both have "
-                f"{residual.time} = {residual.places.labels.tolist()[residual.slots[order[again[0]]]]}{group}. Remove the "
-                "repeat, or add the structure to the formula as a random term."
+                f"{residual.syntax.source} needs one row per time or place, but rows {first} and {second} both have "
+                f"{residual.time} = {residual.places.labels.tolist()[residual.slots[order[again[0]]]]}{group}. "
+                "Remove the repeat, or add the structure to the formula as a random term."
             )
         if is_known and model.kinds[residual.syntax.kind].has_variances:
             raise ValueError(
@@ -115,7 +115,7 @@ def _require_replicates(name: str, count: int, width: int, nrows: int) -> None:
         )
     if count * width >= nrows:
         raise ValueError(
-            f"The grouping factor {name!r} has {count * width:,} random effects for {nrows:,} rows, so their covariance "
-            f"cannot be told from the residual variance. For repeated measures, pass residual='us(visit | {name})' "
-            "instead; or else drop a random slope."
+            f"The grouping factor {name!r} has {count * width:,} random effects for {nrows:,} rows, so their "
+            f"covariance cannot be told from the residual variance. For repeated measures, pass "
+            f"residual='us(visit | {name})' instead; or else drop a random slope."
         )

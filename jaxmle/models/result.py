@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, fields
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import jax
 import numpy as np
@@ -20,6 +20,7 @@ from jaxmle.models.nesting import why_not_nested
 from jaxmle.models.surfaces import on_surfaces
 from jaxmle.numerics.arrays import Array
 from jaxmle.problem.messages import choose
+from jaxmle.regression.linear import LinearEstimator
 from jaxmle.regression.maximum import Maximum, Method, Responses, rows_of
 from jaxmle.regression.parameters import Component, Parameters, Point
 from jaxmle.regression.solve import Estimator, estimator_of, own_response
@@ -71,9 +72,11 @@ def estimates_of(
     for path, (names, _) in parameters.coefficients.items() if maximum.wide is not None else ():
         k = [own.path for own in components].index((path,))
         stderr[k] = np.sqrt(stderr[k] ** 2 + more[..., first : (first := first + len(names))])
-    limits = ([np.broadcast_to(own.limits[end], own.values.shape) for own in components] for end in (0, 1))
+    lower, upper = ([np.broadcast_to(own.limits[end], own.values.shape) for own in components] for end in (0, 1))
     nobs, values = np.broadcast_to(nobs, maximum.status.shape), [own.values for own in components]
-    return Estimates(values, stderr, *limits, None, maximum.loglik, nobs, maximum.status, maximum.steps, maximum.cause)  # type: ignore[call-arg]
+    return Estimates(
+        values, stderr, lower, upper, None, maximum.loglik, nobs, maximum.status, maximum.steps, maximum.cause
+    )
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -294,7 +297,7 @@ class RegressionResult(Estimated):
             raise ValueError("Kenward and Roger's method is for REML fits. Refit with reml=True.")
         if self._sandwich_note:
             raise ValueError("Kenward and Roger's method takes the model at its word, which robust() does not.")
-        batch, estimator = self._maximum.status.shape, self._estimator
+        batch, estimator = self._maximum.status.shape, cast(LinearEstimator, self._estimator)
         with double_precision():
             found = [
                 kenward_roger(estimator, rows_of(self._maximum, k if batch else ())) for k in range(self.loglik.size)
@@ -433,7 +436,7 @@ class RegressionResult(Estimated):
             (mark(frame.columns["freq_weights"]),) if "freq_weights" in frame.columns else (),
             integrated or None,
             self.model.response.discrete if self._family else None,
-            bool((frame.columns.get("upper", frame.response) != frame.response).any())
+            bool((frame.columns["upper"] != frame.response).any())
             if "upper" in frame.columns
             else False
             if self._family

@@ -100,7 +100,7 @@ class Request:
         """In a linear model, the weights on the fitted residuals that predict each row's, and the variance left."""
         model, z, offset = self.model, self.fitted.maximum.z, log_scale(self.columns)
         if (structure := model.residual) is None:
-            return None, self.fitted.estimator.variance(self.fitted.maximum) * np.exp(
+            return None, self.fitted.estimator.variance(self.fitted.maximum) * np.exp(  # type: ignore[union-attr]
                 2 * (0.0 if offset is None else offset)
             ) + np.zeros(self.count)  # type: ignore[union-attr]
         term = self.residual or structure.term
@@ -136,6 +136,7 @@ class Request:
         for k in range(estimate.size // self.count):
             terms = [(slopes[name][k], own) for name, own in parts.items()]
             effects = [sparse.diags_array(slope) @ own.effects for slope, own in terms if own.effects is not None]
+            coordinates: Any
             coordinates, noise = (
                 sum(s[:, None] * own.coordinates for s, own in terms),
                 sum(s**2 * own.noise for s, own in terms),
@@ -160,7 +161,8 @@ class Request:
 
     def _loadings(self, name: str, adds_groups: bool) -> tuple[Any, Any]:
         """The rows' weights on all the effects, or None; and the variance of those that no fitted row shares."""
-        model, predictor, maximum, noise = self.model, self.predictors[name], self.fitted.maximum, 0.0
+        model, predictor, maximum = self.model, self.predictors[name], self.fitted.maximum
+        noise: Any = 0.0
         parts = [sparse.csr_array((self.count, block.width * block.count)) for block in model.blocks]
         if predictor.is_mixed and (self.uses_groups or adds_groups):
             root = Parameters(model).roots(Point(maximum.z, maximum.axes))[0]
@@ -178,7 +180,7 @@ class Request:
             for k, block in enumerate(model.blocks)
             if block.is_flat and block.direction == list(model.frame.predictors).index(name)
         ]
-        for k, own in zip(wide, predictor.fixed.indicators, strict=True):
-            parts[k] = sparse.csr_array((own.values, own.codes, np.arange(self.count + 1)), (self.count, own.count))
+        for k, (codes, values, count) in zip(wide, predictor.fixed.indicators, strict=True):
+            parts[k] = sparse.csr_array((values, codes, np.arange(self.count + 1)), (self.count, count))
         is_used = bool(wide) or (predictor.is_mixed and self.uses_groups)
         return sparse.hstack(parts, "csr") if is_used else None, noise

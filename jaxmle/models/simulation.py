@@ -26,7 +26,7 @@ def simulate(fitted: Fitted, count: int, rng: np.random.Generator, keeps_effects
             "Simulating needs a distribution, which a log-likelihood alone or a quasi family does not give."
         )
     request = Request.of(fitted, None, keeps_effects)
-    p, d = request.values(), {name: frame.columns[name] for name in ("trials", "var_weights") if name in frame.columns}
+    p, d = request.values(), frame.row_settings
     for name, added in () if keeps_effects else _new_effects(fitted, count, rng):
         p[name] = p[name] + added
     if model.is_linear and (structure := model.residual):

@@ -103,7 +103,7 @@ def _notes(fit: Any, ddf: str, listed: list[str]) -> Iterator[str]:
     if not model.is_linear:
         is_weak = fit._weak(0.95)[[fit._names().index(name) for name in listed]].any() and not fit._sandwich_note
         if fit._maximum.dispersion is not None:
-            yield "The dispersion is Pearson's, and the tests and 95% intervals are t on the residual degrees of freedom."
+            yield "The dispersion is Pearson's. The tests and 95% intervals are t on the residual degrees of freedom."
         else:
             yield from (
                 fit._interval_notes()

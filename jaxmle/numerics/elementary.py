@@ -25,7 +25,7 @@ _special.def_abstract_eval(lambda x, **_: x.update(weak_type=False))
 ad.defjvp(_special, lambda dx, x, formula, order: lax.mul(dx, _special.bind(x, formula=formula, order=order + 1)))
 batching.defvectorized(_special)
 mlir.register_lowering(_special, mlir.lower_fun(lambda x, formula, order: formula(order, x), multiple_results=False))
-_eager = cache(partial(jax.jit, static_argnums=0))
+_eager: Callable[..., Array] = cache(partial(jax.jit, static_argnums=0))
 
 
 def with_derivatives(formula: Callable[[int, Array], Array]) -> Callable[..., Array]:

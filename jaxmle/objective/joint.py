@@ -34,9 +34,10 @@ class Joint:
         self.most_directions = min(MOST_CHANGES // self._length, 16 * MOST_STORED // size) * (size <= MOST_STORED)
         self.inputs = jax.device_put(inputs) if largest > MOST_STORED and not traced else inputs
         static = _Kernels(program, 1 / len(self._colours), is_looped)
+        calls_of: dict[Callable[..., Any], int] = {_expand: 30, _pull: 6, _change: 6, _slope: 6, _bend: 6}
         self._expand, self._pull, self._change, self._slope, self._bend = (
             kernel(function, static, self.inputs, traced, calls * len(self._colours))
-            for function, calls in [(_expand, 30), (_pull, 6), (_change, 6), (_slope, 6), (_bend, 6)]
+            for function, calls in calls_of.items()
         )
 
     def expand(self, t: Array, u: Array) -> tuple[Array, Array, Array]:

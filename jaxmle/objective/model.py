@@ -75,7 +75,7 @@ class Model:
     @property
     def rounded(self) -> "Model":
         """The same model with its corners rounded, as `solver.kinks` takes it."""
-        terms, penalty = (own and replace(own, is_rounded=True) for own in (self.terms, self.penalty))
+        terms, penalty = replace(self.terms, is_rounded=True), self.penalty and replace(self.penalty, is_rounded=True)
         return replace(self, terms=terms, penalty=penalty, outer=2 * self.outer + 1)
 
     def first_extras(self, inner: Array) -> Extras:

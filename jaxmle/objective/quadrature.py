@@ -75,7 +75,7 @@ def correction_slope(rule: Quadrature, t: Array, u: Array, entries: Array, given
 
 def correction_change(rule: Quadrature, *arguments: Any) -> Any:
     """The changes of that gradient, along directions that follow t, u and the entries."""
-    return changes(lambda *at: correction_slope(rule, *at, arguments[6])[1], arguments[:3], arguments[3:6], True)
+    return changes(lambda *at: correction_slope(rule, *at, arguments[6])[1], arguments[:3], arguments[3:6], True)  # type: ignore[call-arg]
 
 
 def _map_sparing(function: Callable[[Array], Any], items: Array, size_of_each: int) -> Any:

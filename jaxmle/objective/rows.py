@@ -101,8 +101,8 @@ class Rows:
         return [self.take(slice(*pair), pair[1] - pair[0]) for pair in pairwise(ends)]
 
     def take(self, rows: slice | np.ndarray, count: int) -> "Rows":
-        own = jax.tree.map(lambda array: array[rows], (self.designs, self.offsets, self.columns))
-        return Rows(self.program, self.spans, count, *own, self.shared, self.higher)
+        designs, offsets, columns = jax.tree.map(lambda array: array[rows], (self.designs, self.offsets, self.columns))
+        return Rows(self.program, self.spans, count, designs, offsets, columns, self.shared, self.higher)
 
     @cached_property
     @double_precision()

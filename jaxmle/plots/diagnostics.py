@@ -80,7 +80,7 @@ def variogram(fit: Fit, places: Any = None, group: Any = None, *, ax: Axes | Non
 
 
 class _Pairs:
-    """Pairs of rows of one group: each with its next `neighbours`, or else all, or a sample where those are too many."""
+    """Pairs of rows of one group: each with its next `neighbours`, or else all, thinned if too many."""
 
     def __init__(self, fit: RegressionFit, places: Any, group: Any, neighbours: int | None) -> None:
         structure, values = fit.model.frame.residual and fit.model.residual, _standardized(fit)[1]

@@ -21,7 +21,7 @@ MOST_CURVES, MOST_AVERAGED = 10, 500
 
 
 def means(found: Means, level: float = 0.95, *, ax: Axes | None = None) -> Axes:
-    """The result of `fit.means` or `fit.slopes`, with intervals. The levels of `by` run across, with a line per mean."""
+    """The result of `fit.means` or `fit.slopes`, with intervals. The levels of any `by` run across."""
     if not isinstance(found, Means) or found._coefficients.labels is not None:
         raise TypeError("means takes the result of one fit's .means(...) or .slopes(...).")
     table = found.table(level)
@@ -84,7 +84,7 @@ def forest(fit: Fit, labels: Any = None, level: float = 0.95, *, ax: Axes | None
         labelled(ax, frame.response_name, ""), names, np.r_[y, pooled["estimate"], found["estimate"]], *ends.T
     )
     weights, row = 1 / (variances + found["tau2"]), len(y)
-    ax.scatter(y, range(row), 70 * weights / weights.max(), MODEL, "s", zorder=3)
+    ax.scatter(y, range(row), 70 * weights / weights.max(), MODEL, marker="s", zorder=3)
     corners = pooled[["lower", "estimate", "upper", "estimate"]]
     ax.fill(corners, [row, row - 0.4, row, row + 0.4], color=DATA, zorder=3)
     ax.axhline(row - 0.5, color=GUIDE, linewidth=0.5)
@@ -128,7 +128,7 @@ def _survival(fit: RegressionFit, rows: np.ndarray, times: np.ndarray) -> np.nda
     with double_precision():
         named = (
             Request.of(fit._fitted, None, True).values(),
-            {k: frame.columns[k] for k in frame.columns.keys() & {"trials", "var_weights"}},
+            frame.row_settings,
         )
         p, d = ({name: own[rows, None] if np.ndim(own) else own for name, own in each.items()} for each in named)
         return np.exp(rowwise(FamilyResponse.log_tails, response)(times, p, d)[1])

@@ -53,13 +53,14 @@ class Factor:
             return Block(
                 self.direction, self.known.root.shape[1], 1, None, self.known.root[self.codes].T * self.columns
             )
-        links = self.known and self.known.precision and (self.known.precision.left, self.known.precision.right)
+        precision = self.known.precision if self.known else None
+        links = (precision.left, precision.right) if precision else None
         is_intercept = len(self.columns) == 1 and (self.columns == 1).all()
         values = None if is_intercept else np.ascontiguousarray(self.columns)
         return Block(self.direction, self.count, len(self.columns), self.codes, values, links=links)
 
     def loadings(self, predictor: Predictor, root: np.ndarray) -> tuple[Any, np.ndarray]:
-        """Some rows' weights on the effects, and the variance that an unseen level adds, given the covariance's root."""
+        """Some rows' weights on the effects, and the variance that an unseen level adds under this root."""
         terms = [term for term in predictor.random if term.group == self.terms[0].group]
         columns, codes = _columns(terms).T, terms[0].codes
         index = np.arange(columns.shape[1]) * self.count + codes.clip(0)[:, None]

@@ -102,7 +102,7 @@ class Solved:
 
     @cached_property
     def volume(self) -> Factor | None:
-        return self.equations.system and self.system.volume_of(self.entries, self.factor)
+        return self.system.volume_of(self.entries, self.factor) if self.equations.system else None
 
     @cached_property
     def modes(self) -> Array:
@@ -238,7 +238,7 @@ class Solved:
         return self.system.gram({(0, 0): self.residual.dual(dz)})
 
     def _slopes(self, dz: np.ndarray | None, weights: Array | None) -> Dual:
-        """The log-determinant's gradient. Its change also has what the second derivatives of Λ, Q and P do to the Gram."""
+        """The log-determinant's gradient. Its change also has what the curvature of Λ, Q and P does to the Gram."""
         size = self.prior.size
         total, of_rows = Dual(np.zeros(size), None if dz is None else 0 * dz), None
         pairs = lambda x, left, right: Dual((gather(weights @ x, left) * gather(x, right)).sum(0))

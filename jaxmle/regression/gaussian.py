@@ -1,4 +1,4 @@
-"""The likelihood of a linear mixed model, from log det V and the Gram matrix [X y]' V⁻¹ [X y] with their derivatives."""
+"""The likelihood of a linear mixed model, from log det V and the Gram matrix [X y]' V⁻¹ [X y]."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol

@@ -104,7 +104,9 @@ class GeneralEstimator:
         at = self.at_mode(maximum)
         system, u = at.objective.system, Dual(at.u, at.path)
         effects = system.scale(at.prior.duals(np.eye(len(at.z)))[0], u)
-        return Posterior(system, at.factor, at.prior.duals()[0], effects.value, np.nan_to_num(effects.change))
+        return Posterior(
+            system, at.factor, at.prior.duals()[0], effects.value, np.nan_to_num(np.asarray(effects.change))
+        )
 
     def row_scores(self, maximum: Maximum) -> dict[int, np.ndarray]:
         """The slope of the objective in each direction of each row."""
@@ -262,7 +264,7 @@ class GeneralEstimator:
                 offsets[k] = lead[:, first : (first := first + X.shape[1])] @ X.T + (
                     0.0 if offsets[k] is None else offsets[k]
                 )
-                spans[k], designs[k], own = range(0), X[:, :0], [*own, offsets[k]]
+                spans[k], designs[k], own = range(0), X[:, :0], [*own, np.asarray(offsets[k])]
             spans = [range(places[span.start], places[span.start] + len(span)) if span else range(0) for span in spans]
             rows = replace(rows, spans=tuple(spans), designs=designs, offsets=offsets)
         objective: Any = Independent(rows)
@@ -290,8 +292,8 @@ class GeneralEstimator:
             or any(not np.array_equal(own.codes, effects[0].codes) for own in effects)
         ):
             raise ValueError(
-                f"quadrature={nodes} needs effects that fall into small independent blocks: one grouping factor, with no "
-                "known covariance and no fixed factor of many levels. Use quadrature=1, Laplace's approximation."
+                f"quadrature={nodes} needs effects that fall into small independent blocks: one grouping factor, "
+                "with no known covariance and no fixed factor of many levels. Use quadrature=1."
             )
         if nodes ** (width := sum(own.block.width for own in effects)) > MOST_POINTS:
             raise ValueError(
@@ -316,11 +318,11 @@ class GeneralEstimator:
         )
 
         def project(name: str, target: Any) -> np.ndarray:
-            """By the normal equations, since the design is near orthonormal. A column that these rows lack gets zero."""
+            """By the normal equations, since the design is near orthonormal. A column these rows lack gets 0."""
             k = list(frame.predictors).index(name)
             X, offset = (
                 frame.predictors[name].fixed.matrix[some],
-                0.0 if rows.offsets[k] is None else rows.offsets[k][..., some],
+                0.0 if rows.offsets[k] is None else np.asarray(rows.offsets[k])[..., some],
             )  # type: ignore[index]
             weighted = X.T * (weights / weights.sum())
             coef = (target - offset + 0 * weights) @ np.linalg.solve(
@@ -355,7 +357,7 @@ class GeneralEstimator:
         return np.hstack([np.where(is_sure, fit.z, task.z).T, z[:, size:]])
 
     def _with_variances(self, rows: Rows, own: list[np.ndarray], z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """From the spread of each level's score. The axes' unit is the error with which one row measures a predictor."""
+        """From the spread of each level's score. The axes' unit is one row's error in measuring a predictor."""
         model, z, shape = self.model, z.copy(), (len(z), rows.count)
         if not model.effects:
             return z, np.zeros((len(z), 0, 0))
@@ -442,7 +444,7 @@ class GeneralEstimator:
     def _with_limits(self, maximum: Maximum, responses: Responses) -> Maximum:
         if not self._barriers:
             return maximum
-        model, found, unit = self.model, [], self._unit(np.asarray(responses.values))
+        model, found, unit = self.model, list[Any](), self._unit(np.asarray(responses.values))
         for name, weights in self._barriers.items():
             predictor, span = model.frame.predictors[name], model.spans.coefficients[name]
             eta = maximum.z[:, span] @ predictor.fixed.matrix.T + (

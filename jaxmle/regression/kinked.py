@@ -32,5 +32,5 @@ def on_kinks(rows: Rows, task: Task, verdict: Verdict) -> Verdict:
         [run_compiled(own, Arguments(captured, None, [])) for own in (model, model.rounded)],
         model.first_extras(np.zeros(0)),
     )
-    found = settle_kinks(*runs, take(task, 0)._replace(aux=aux), with_aux(take(verdict, 0), aux))
+    found = settle_kinks(runs[0], runs[1], take(task, 0)._replace(aux=aux), with_aux(take(verdict, 0), aux))
     return jax.tree.map(lambda leaf: np.asarray(leaf)[..., None], with_aux(found, ()))

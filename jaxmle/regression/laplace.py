@@ -42,8 +42,11 @@ class Modes(NamedTuple):
 
 def higher_derivatives(directions: int, random: Sequence[int]) -> tuple[Index, ...]:
     """Those of third and fourth order that Laplace's method needs, where some directions have effects."""
-    others = [own for order in (1, 2) for own in combinations_with_replacement(range(directions), order)]
-    return tuple(sorted({_index(*pair, *own) for pair in combinations_with_replacement(random, 2) for own in others}))
+    others = list(combinations_with_replacement(range(directions), 2))
+    third = {_index(one, *pair) for one in random for pair in others}
+    return tuple(
+        sorted(third | {_index(*pair, *own) for pair in combinations_with_replacement(random, 2) for own in others})
+    )
 
 
 @pytree("dense", "tilts")

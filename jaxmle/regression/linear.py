@@ -183,7 +183,7 @@ class LinearEstimator:
             LevelQR(own.codes, own.count, self._weighted(own.columns, self._unit)) for own in self.model.factors
         ]
         if self._is_reduced and levels and (known := self.model.factors[0].known):
-            return [Rotation(levels[0], known.matrix / known.typical)]  # type: ignore[operator]
+            return [Rotation(levels[0], np.asarray(known.matrix) / known.typical)]
         return levels
 
     @cached_property
@@ -222,7 +222,7 @@ class LinearEstimator:
     def _equations(self, columns: np.ndarray) -> Equations:
         residual = self.model.residual
         return Equations(
-            columns, self.system, self._gram, residual and residual.precision, residual.size if residual else 0
+            columns, self.system, self._gram, residual.precision if residual else None, residual.size if residual else 0
         )
 
     def _posed(self, y: np.ndarray) -> tuple[Objectives, np.ndarray, np.ndarray, np.ndarray]:
@@ -286,7 +286,7 @@ class LinearEstimator:
             self.work <= CHEAP,
             True,
             is_even,
-            model.is_relative and effects >= model.frame.nrows,
+            bool(model.is_relative and effects >= model.frame.nrows),
             _RESOLVED[not self._is_reduced],
             (lambda: self._hidden) if has_hidden else None,
         )

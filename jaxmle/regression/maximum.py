@@ -49,7 +49,7 @@ class Maximum(NamedTuple):
     wide: np.ndarray | None = None
     wide_root: np.ndarray | None = None
     wide_variance: np.ndarray | None = None
-    # For t tests: what each independent error of the variances does to z, and to the covariance of the mean's coefficients.
+    # For t tests: what each independent error of the variances does to z, and to the coefficients' covariance.
     moves: np.ndarray | None = None
     cov_spread: np.ndarray | None = None
     dispersion: np.ndarray | None = None  # Pearson's, by which a quasi-likelihood's covariance has been multiplied

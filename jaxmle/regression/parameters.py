@@ -124,8 +124,10 @@ class Parameters:
         for (path, (names, _)), span in zip(
             self.coefficients.items(), consecutive(len(own[0]) for own in self.coefficients.values()), strict=True
         ):
-            own = (None if whole is None else whole[..., span.start : span.stop] for whole in (values, spread))
-            found.append(Component((path,), _entry(path, len(names)), names, *own, vanishes=path == "zero_inflation"))  # type: ignore[arg-type]
+            part, change = (None if whole is None else whole[..., span.start : span.stop] for whole in (values, spread))
+            found.append(
+                Component((path,), _entry(path, len(names)), names, part, change, vanishes=path == "zero_inflation")
+            )
         if model.residual:
             found += self._of_structure(point, model.residual, model.spans.scalars, None)
         elif model.is_relative or not model.is_linear:
@@ -133,7 +135,7 @@ class Parameters:
                 read_init({"sigma": positive(1.0)}, None, np.float64) if model.is_relative else model.response.layout
             )
             vanishing = getattr(getattr(model.response, "family", None), "vanishing", ())
-            for own in _of_layout(point, *layout, model.spans.scalars):
+            for own in _of_layout(point, layout[0], layout[1], model.spans.scalars):
                 names = [f"family:{name}" if name in self.coefficient_names else name for name in own.names]
                 found.append(own._replace(names=names, vanishes=own.entry.name in vanishing))
         if order := getattr(model.response, "order", None):
@@ -250,7 +252,8 @@ class Parameters:
 
     def _of_structure(self, point: Point, structure: Structure, span: range, group: str | None) -> Iterator[Component]:
         """Of a random term, or with no `group` of the residuals."""
-        term, scales = structure.term, []
+        term, scales = structure.term, list[str]()
+        path: tuple[str, ...]
         for own in _of_layout(point, *structure.layout, span):
             name, labels = (
                 own.entry.name,

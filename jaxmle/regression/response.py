@@ -128,7 +128,8 @@ class FamilyResponse(Response):
         def plain(y: Array) -> Array:
             return self.family.logpdf(y, eta, *self.extra(p, d), trials=d.get("trials"))
 
-        y, eta, excess = d["y"], p["mean"], 0.0
+        y, eta = d["y"], p["mean"]
+        excess: Array = 0.0
         if "wall" in d:
             # Effects can push a predictor past a link's range, at a node of quadrature or on the way to their mode. A
             # positive response has next to no density well before that. From there on a steep wall takes its place.

@@ -78,7 +78,7 @@ class Search:
         self.terms = np.array(terms, bool).reshape(len(terms), len(effects))
         no, verdict = np.zeros(len(task.budget), bool), self._judge(task, task.z if head_start is None else head_start)
         self.found = Found(verdict, np.zeros((len(effects), len(no)), bool), no, no, no)
-        # Separation is there for any start. A collapse may be that of Laplace's method, at a mode that loses its curvature.
+        # Separation is there for any start. A collapse may be Laplace's, at a mode that loses its curvature.
         is_settled = np.isin(verdict.status, (MAX_STEPS, INVALID)) | (
             (verdict.status == UNBOUNDED) & (verdict.cause == status.UNKNOWN)
         )

@@ -90,7 +90,9 @@ class Specification:
         found: list[Field] = []
         for direction, (name, predictor) in enumerate(self.frame.predictors.items()):
             for number, term in enumerate(predictor.structured):
-                is_taken = any(own.name == predictor.prefix + term.group for own in (*self.factors, *found))
+                is_taken = predictor.prefix + term.group in [own.name for own in self.factors] + [
+                    own.name for own in found
+                ]
                 label = predictor.prefix + (term.syntax.source if is_taken else term.group)
                 found.append(Field(label, name, direction, term, number, self.kinds[term.syntax.kind]))
         return found
@@ -144,7 +146,7 @@ class Specification:
         spans = consecutive([*widths.values(), self.response.thresholds, scalars, *fields, self.triangles.count])
         count = len(widths)
         return Spans(
-            dict(zip(widths, spans, strict=False)), *spans[count : count + 2], spans[count + 2 : -1], spans[-1]
+            dict(zip(widths, spans, strict=False)), spans[count], spans[count + 1], spans[count + 2 : -1], spans[-1]
         )
 
     @cached_property
@@ -173,7 +175,7 @@ class Specification:
         size, found = self.spans.size, []
         entries = consecutive((Triangles((own.widths,)).count for own in self.factors), self.spans.theta.start - size)
         for factor, back, axes in zip(self.factors, entries, self.triangles.spans, strict=True):
-            precision = factor.known and factor.known.precision
+            precision = factor.known.precision if factor.known else None
             found.append(Covariance(back, axes.start, Triangles((factor.widths,)), None, precision))
         for axis, (own, span) in enumerate(zip(self.fields, self.spans.fields, strict=True), self.triangles.size):
             parts = (own.structure.matrix, None) if own.has_root else (None, own.structure.precision)
@@ -199,7 +201,7 @@ def log_scale(columns: Mapping[str, Any]) -> np.ndarray | None:
         for name, sign in (("known_variance", 1), ("var_weights", -1))
         if name in columns
     ]
-    return sum(parts) if parts else None
+    return np.sum(parts, 0) if parts else None
 
 
 def independent(count: int) -> StructuredTerm:

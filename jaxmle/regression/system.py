@@ -30,7 +30,7 @@ class Block(NamedTuple):
     """
 
     direction: int
-    count: int
+    count: int  # type: ignore[assignment]
     width: int
     codes: np.ndarray | None
     values: np.ndarray | None = None

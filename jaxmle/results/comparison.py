@@ -32,7 +32,8 @@ def compare(*fits: Any, names: Sequence[str] | None = None) -> pd.DataFrame:
     is too large. Formula models that were fitted by REML are refitted by ML unless they all have the same fixed
     effects. `note` says what happened.
 
-    Rows are numbered and show each `model`'s formula or family, or else go by `names`. Two `Fits` give a row for each dataset.
+    Rows are numbered and show each `model`'s formula or family, or else go by `names`.
+    Two `Fits` give a row for each dataset.
 
     Raises:
         ValueError: The fits are to different data, or their likelihoods cannot be compared.

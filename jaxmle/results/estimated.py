@@ -70,7 +70,7 @@ class Estimated:
 
     @property
     def nobs(self) -> Array:
-        """The number of values that `loglik` returns, or of rows if it returns a total; or the sum of `freq_weights`."""
+        """The length of the vector that `loglik` returns, or else the number of rows; or the sum of the weights."""
         return frozen(self._estimates.nobs)
 
     @property
@@ -347,11 +347,13 @@ class Estimated:
                     + f" It would take {size}. Use stderr, or derive." * bool(self._estimates.is_sparse)
                 )
             source = self._kept_record.source
+            assert source.solution.factor is not None
             root = np.linalg.cholesky(inverse_block(source.solution.factor, np.arange(layout.outer)))
             dense = source.solution._replace(root=root * (source.solution.side == 0)[:, None])
             cov = estimate(layout, source.problem.settings, dense, source.nobs).cov
         # Fixed entries take their zeros from one more row and column.
         pairs = zip(layout.entries, layout.spans, strict=True)
-        source = [e.scatter(np.arange(s.start, s.stop), -1).ravel()[e.tabled] for e, s in pairs]
-        rows = np.concatenate(source)
+        places = [e.scatter(np.arange(s.start, s.stop), -1).ravel()[e.tabled] for e, s in pairs]
+        rows = np.concatenate(places)
+        assert cov is not None
         return np.pad(cov, [(0, 0)] * (cov.ndim - 2) + [(0, 1)] * 2)[..., rows[:, None], rows]

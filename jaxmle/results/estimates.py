@@ -90,7 +90,7 @@ def estimate(
         solution.cause,
         at_edge,
         solution.objective,
-        solution.factor and True,
+        True if solution.factor else None,
     )
 
 

@@ -14,6 +14,8 @@ from jaxmle.inference.source import Source
 from jaxmle.problem.messages import choose, listing
 from jaxmle.results.estimated import Estimated
 from jaxmle.results.estimates import estimate, with_root
+from jaxmle.results.fits import Fits, warn_of_failures
+from jaxmle.results.profiles import profiling
 from jaxmle.results.summary import Summary, summarize
 from jaxmle.solver.newton import MOST_DENSE
 from jaxmle.solver.status import BOUNDARY, Status, reported
@@ -21,8 +23,6 @@ from jaxmle.tracing.settings import double_precision
 
 if TYPE_CHECKING:
     import pandas as pd
-
-    from jaxmle.results.fits import Fits
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -61,7 +61,7 @@ class Fit(Estimated):
         source = "the rows' scores (HC0)" if clusters is None else f"the scores of {clusters:,} clusters"
         return replace(robust, _sandwich_note=f"Standard errors are robust: a sandwich from {source}.")
 
-    def bootstrap(self, n: int, seed: Any = None, *, method: str | None = None, cluster: Any = None) -> "Fits":
+    def bootstrap(self, n: int, seed: Any = None, *, method: str | None = None, cluster: Any = None) -> Fits:
         """Fit `n` replicates of the data. The result's `confint()` gives percentile intervals.
 
         A replicate without a verified maximum gets its status and NaN estimates, and one warning counts them.
@@ -72,8 +72,6 @@ class Fit(Estimated):
                 model's fit, and is the default for mixed models.
             cluster: A label for each row, to draw whole clusters.
         """
-        from jaxmle.results.fits import warn_of_failures
-
         if not isinstance(n, int | np.integer) or n < 1:
             raise ValueError(f"The number of replicates must be a positive whole number, not {n!r}.")
         method = method or ("resample" if cluster is not None else self._usual_bootstrap)
@@ -98,7 +96,7 @@ class Fit(Estimated):
         return source.call.again(source, self._estimates.values, data, fix)
 
     def by_level(self, name: str, column: Any) -> "pd.DataFrame":
-        """The estimates and errors of a parameter or latent that the codes of a categorical `column` index, by label."""
+        """The estimates and errors of an array that the codes of a categorical `column` index, by label."""
         import pandas as pd
 
         leaves = zip(self._layout.entries, *self._estimates[:2], strict=True)
@@ -130,13 +128,11 @@ class Fit(Estimated):
         found = with_root(self._layout, source.problem.settings, source.solution, source.nobs, root)
         return replace(self, _estimates=self._estimates._replace(stderr=found.stderr, cov=found.cov)), clusters
 
-    def _resampled(self, count: int, entropy: int, cluster: Any) -> "Fits":
-        from jaxmle.results.fits import Fits
-
+    def _resampled(self, count: int, entropy: int, cluster: Any) -> Fits:
         found = resample(self._source, count, entropy, cluster, estimate)
-        return Fits.of(self._layout, found, self._is_penalized, None)
+        return Fits.of(self._layout, found, self._is_penalized, None, Fit)
 
-    def _simulated(self, count: int, entropy: int) -> "Fits":
+    def _simulated(self, count: int, entropy: int) -> Fits:
         raise ValueError(
             "A parametric bootstrap needs a model that can simulate, which a log-likelihood alone cannot. "
             "Simulate datasets from fit.params and pass them to fit_many."
@@ -164,8 +160,6 @@ class Fit(Estimated):
         return replace(self, _estimates=found, _record=source.record)
 
     def _profile_ends(self, level: float, chosen: list[int]) -> np.ndarray:
-        from jaxmle.results.profiles import profiling
-
         with profiling(self) as profiles:
             return profiles.intervals(chosen, level)
 

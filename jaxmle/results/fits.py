@@ -16,7 +16,6 @@ from jaxmle.problem.parameters import Layout
 from jaxmle.results.errors import HigherMaximumError
 from jaxmle.results.estimated import Estimated, frozen
 from jaxmle.results.estimates import Estimates, estimate, unless_failed
-from jaxmle.results.fit import Fit
 from jaxmle.results.summary import Summary, summarize
 from jaxmle.results.wald import normal_quantile
 from jaxmle.solver.status import BOUNDARY, Status, reported
@@ -49,14 +48,15 @@ class Fits(Estimated):
 
     _last: Last
     _labels: "pd.Index | None"
+    _kind: type  # of one fit
 
     @classmethod
-    def of(cls, layout: Layout, found: Estimates, is_penalized: bool, labels: "pd.Index | None") -> Self:
+    def of(cls, layout: Layout, found: Estimates, is_penalized: bool, labels: "pd.Index | None", kind: type) -> Self:
         last, converged = Last(found.values, found.loglik), found.status <= BOUNDARY
         if not converged.all():
             values, loglik = unless_failed(last, converged)
             found = found._replace(values=values, loglik=loglik)
-        return cls(layout, found, is_penalized, last, labels)
+        return cls(layout, found, is_penalized, last, labels, kind)
 
     @property
     def status(self) -> np.ndarray:
@@ -93,7 +93,7 @@ class Fits(Estimated):
     def __len__(self) -> int:
         return len(self._estimates.status)
 
-    def __iter__(self) -> Iterator[Fit]:
+    def __iter__(self) -> Iterator[Any]:
         return (self[k] for k in range(len(self)))
 
     def __getitem__(self, which: Any) -> Any:
@@ -104,7 +104,7 @@ class Fits(Estimated):
         own: dict[str, Any] = {"_record": self._record and self._record[which], "_pickled_ends": ends}
         own |= {"_sandwich_note": self._sandwich_note, "_levels": self._levels}
         if not found.status.ndim:
-            return Fit(self._layout, found, self._is_penalized, _replicate_of=self._replicate_of, **own)
+            return self._kind(self._layout, found, self._is_penalized, _replicate_of=self._replicate_of, **own)
         return replace(self, _estimates=found, _last=last, _labels=self.labels[which], **own)
 
     def confint(
@@ -163,7 +163,7 @@ class Fits(Estimated):
                 whole[places] = part
 
         if cluster is None and self._layout.size == self._layout.outer and len(which):
-            store(which, record.keeper.sandwiches(record.members[which], found.z[which], estimate))
+            store(which, record.keeper.sandwiches(record.members[which], np.asarray(found.z)[which], estimate))
         else:
             for k in which:
                 rows = record.keeper.rows_of(record.members[k])

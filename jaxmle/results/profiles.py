@@ -10,15 +10,14 @@ from jaxmle.inference.intervals import interval
 from jaxmle.inference.profile import HigherPoint, Profiler
 from jaxmle.problem.messages import choose, listing, warn
 from jaxmle.results.errors import HigherMaximumError
-from jaxmle.results.fit import Fit
 from jaxmle.results.wald import normal_quantile
 from jaxmle.tracing.settings import double_precision
 
 
 class Profiles:
-    """`fit` is the one whose likelihood is profiled: for a formula model fitted by REML, its refit by ML."""
+    """`fit` is the `Fit` whose likelihood is profiled: for a formula model fitted by REML, its refit by ML."""
 
-    def __init__(self, fit: Fit) -> None:
+    def __init__(self, fit: Any) -> None:
         fit._require_maximum("be profiled")
         if fit._sandwich_note:
             raise ValueError(
@@ -84,7 +83,7 @@ _INTEGRATED = "REML integrates {} out, or it is one of very many levels, so it h
 
 
 @contextmanager
-def profiling(fit: Fit) -> Iterator[Profiles]:
+def profiling(fit: Any) -> Iterator[Profiles]:
     """A fit's profiles, in float64. One that rises above the fit raises `HigherMaximumError`."""
     with double_precision():
         profiles = Profiles(fit)

@@ -165,7 +165,8 @@ def _bad_derivative(
     for op, (value, change) in zip(_steps(terms), compiled(_with_changes, terms)(z, inputs), strict=True):
         if len(spoiled := np.argwhere(np.atleast_1d(~np.isfinite(change)))):
             has_rows = value.shape[:1] == (problem.traced.rows,)
-            source = f" The first is that of `{op.name}`{f' in {place(int(spoiled[0, 0]))}' * has_rows}, whose value is {np.atleast_1d(value)[tuple(spoiled[0])]:g}."
+            where, own = f" in {place(int(spoiled[0, 0]))}" * has_rows, np.atleast_1d(value)[tuple(spoiled[0])]
+            source = f" The first is that of `{op.name}`{where}, whose value is {own:g}."
             break
     return (
         f"The {name} is finite at the start, but its derivatives in {', '.join(bad[:8])} are not.{source} If where() "

@@ -99,7 +99,7 @@ class PassEngine:
         engine = self
         if model.terms.is_rounded:
             engine, problem = copy.copy(self), self._problem
-            penalty = problem.penalty and problem.penalty._replace(terms=model.penalty)
+            penalty = problem.penalty and problem.penalty._replace(terms=model.penalty or problem.penalty.terms)
             engine._problem = replace(problem, traced=problem.traced._replace(terms=model.terms), penalty=penalty)
         return partial(climb, partial(model.evaluate, engine))
 

@@ -115,7 +115,7 @@ def schedule_stream(
         replace(
             problem,
             traced=with_separate_rows(
-                problem.likelihood, traced, chunk_rows(traced, 4 * traced.rows), "A stream needs"
+                problem.likelihood, traced, chunk_rows(traced, 4 * (traced.rows or 1)), "A stream needs"
             ),
         ),
         peers,
@@ -143,8 +143,9 @@ def _without_replicas(problem: Problem, peers: Peers) -> tuple[Problem, bool]:
     """Bring to the host each global array that every process holds in full. Also, whether any rows stay global."""
     if not jax.distributed.is_initialized():
         return problem, False
-    arrays, used = [*problem.data.arrays, problem.weights], [*problem.traced.data_used, -1]
-    is_whole = dict(zip(used, peers.gather(np.array([_is_whole(arrays[k]) for k in used])).all(0), strict=True))
+    arrays: list[Any] = [*problem.data.arrays, problem.weights]
+    used = [*problem.traced.data_used, -1]
+    is_whole = dict(zip(used, peers.gather(np.array([_is_whole(arrays[k]) for k in used])).all(0), strict=True))  # type: ignore[call-overload]
     for k in used:
         if is_whole[k] and isinstance(spread := arrays[k], jax.Array) and not spread.is_fully_addressable:
             arrays[k] = np.empty(spread.shape, spread.dtype)

@@ -39,12 +39,16 @@ class BlockSums:
         return self._sum(self._batch(model.terms, function, arguments, lambda: (data[:2], mapped[:2])), arguments)
 
     def penalty(self, function: Callable[..., Any], *arguments: Array) -> Any:
-        pair = [(getattr(each, "arguments", each).penalty_inputs, None) for each in (self.data, self.mapped)]
+        pair = [
+            ((each.arguments if isinstance(each, Tiles) else each).penalty_inputs, None)
+            for each in (self.data, self.mapped)
+        ]
         return self._sum(self._batch(self.model.penalty, function, arguments, lambda: pair), arguments)
 
     def _batch(self, terms: Terms | None, function: Callable[..., Any], arguments: Any, data: Any) -> Batch:
         if (key := (terms, function, *(x.shape[:-1] for x in arguments))) not in self._batches:
-            self._batches[key] = Batch(compiled(on_part, terms, function), *data(), self.device)
+            arrays, mapped = data()
+            self._batches[key] = Batch(compiled(on_part, terms, function), arrays, mapped, self.device)
         return self._batches[key]
 
     def _sum(self, batch: Batch, arguments: Any, first: Array = None, count: Array = 1) -> Any:

@@ -47,7 +47,7 @@ def by_tile(model: Model, tiles: Tiles, mapped: Tiles) -> tuple[Any, Any]:
     total, has_rows = tiles.count.sum(), _has_rows(model)
     triples = list(zip(tiles.arguments.inputs, has_rows, mapped.arguments.inputs, strict=True))
     inputs = [x[:total] if own else x.repeat(tiles.count, 0) if flag else x for x, own, flag in triples]
-    return (inputs, tiles.arguments.weights[:total]), ([own or flag for _, own, flag in triples], True)
+    return (inputs, np.asarray(tiles.arguments.weights)[:total]), ([own or flag for _, own, flag in triples], True)
 
 
 @dataclass(frozen=True)

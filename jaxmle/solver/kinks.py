@@ -56,7 +56,7 @@ def without_rounding(point: Point, size: int) -> Point:
 
 def _follow(run: Run, rounded: Run, task: Task, failed: Verdict, active: Array, share: float, resumes: bool) -> Verdict:
     size, steps = len(task.z), failed.fit.steps
-    z = np.where(resumes & np.isin(failed.status, (status.STALLED, status.MAX_STEPS)), failed.fit.z, task.z)
+    z: Array = np.where(resumes & np.isin(failed.status, (status.STALLED, status.MAX_STEPS)), failed.fit.z, task.z)
     aside = 0.1 * uneven(z) * np.where(z == 0, 1, np.maximum(abs(z), abs(z - task.z)))
 
     def stage(z: Array, share: Array, active: Array, held: Array = False, budget: Array = task.budget) -> Task:

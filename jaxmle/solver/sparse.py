@@ -51,6 +51,6 @@ class Sparse(NamedTuple):
         value, gradient, entries, diagonal = self.expand(z)
         if held.any():
             hold = partial(np.where, held)
-            gradient, diagonal = hold(0, gradient[: len(z)]), hold(1, diagonal)
+            gradient, diagonal = hold(0, gradient[: len(z)]), hold(1, diagonal)  # type: ignore[assignment]
             entries = np.r_[diagonal, np.where(self.touching(held), 0, entries)[len(z) :]]
         return value, gradient, entries, diagonal

@@ -66,7 +66,7 @@ def _greedy(rivals: Graph) -> np.ndarray:
         colour[nodes] = own = is_taken.argmin(1)
         waits = np.zeros(len(nodes), bool)
         waits[run[(colour[others] == own[run]) & (others < nodes[run])]] = True
-        colour[nodes[waits]], count = -1, max(count, own.max() + 1)
+        colour[nodes[waits]], count = -1, max(count, int(own.max()) + 1)
         nodes = nodes + ~waits
         nodes = nodes[waits | ((nodes % RUN > 0) & (nodes < len(colour)))]
     return colour

@@ -86,7 +86,7 @@ def _discover(
     summed = [own[own < model.inner][-1:] for own in (graph[[k]].indices for k in range(size - sums, size))]
     last = np.concatenate([effects, np.arange(model.inner, size), *summed])
     if len(effects):
-        dense = incidence(*np.indices((len(effects), size)).reshape(2, -1), graph.shape)
+        dense = incidence(effects.repeat(size), np.tile(np.arange(size), len(effects)), graph.shape)
         graph = graph + dense + dense.T
     pattern, i, j = compress(graph, last, sums)
     if pattern.colours > FEW_COLOURS and pattern.colours * model.terms.largest > MOST_WORK:

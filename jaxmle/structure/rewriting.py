@@ -32,10 +32,14 @@ def retraced(function: Callable[..., Array], *types: jax.ShapeDtypeStruct) -> Pr
 
 def _without_roots(program: Program) -> Program:
     """The square of a square root is its argument, and so a squared norm has derivatives at zero."""
-    roots, same, ops = {op.outputs[0]: op.inputs[0] for op in program.ops if op.name == "sqrt"}, {}, []
+    roots, same, ops = {op.outputs[0]: op.inputs[0] for op in program.ops if op.name == "sqrt"}, dict[int, int](), []
     for op in program.ops:
         power = program.literals.get(op.inputs[1]) if op.name == "pow" else op.params.get("y")
-        is_square = op.name == "square" or (op.name == "mul" and len(set(op.inputs)) == 1) or np.array_equal(power, 2)
+        is_square = (
+            op.name == "square"
+            or (op.name == "mul" and len(set(op.inputs)) == 1)
+            or (power is not None and np.array_equal(power, 2))
+        )
         if is_square and op.inputs[0] in roots:
             same[op.outputs[0]] = same.get(roots[op.inputs[0]], roots[op.inputs[0]])
         ops.append(op._replace(inputs=tuple(same.get(k, k) for k in op.inputs)))

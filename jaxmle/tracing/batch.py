@@ -69,11 +69,11 @@ class Batch:
         values = dict(zip(start.outputs, start(*moving, *(narrow.get(k, x) for k, x in prepared.items())), strict=True))
         turns = -(-len(members) // rest.lanes)
         for lanes in _stretches(len(members), -(-len(members) // max(1, turns))):
-            own = [
+            parts = [
                 _of_members(prepared[k], members[lanes]) if k in prepared else x[..., lanes] if x.shape[-1] > 1 else x
                 for k, x in values.items()
             ]
-            for whole, part in zip(results, rest(*own), strict=True):
+            for whole, part in zip(results, rest(*parts), strict=True):
                 whole[..., lanes] = part
         return results
 
@@ -119,7 +119,7 @@ def _laid_out(x: np.ndarray, is_across: bool) -> np.ndarray:
     x, lanes = np.moveaxis(x, 0, -1), x.ndim - 1
     order = sorted(range(lanes), key=lambda axis: x.shape[axis] if x.shape[axis] < 16 else np.inf)
     order = [*order, lanes] if is_across else [lanes, *order]
-    return np.ascontiguousarray(x.transpose(order)).transpose(np.argsort(order))
+    return np.ascontiguousarray(x.transpose(order)).transpose(np.argsort(order).tolist())
 
 
 def _of_members(x: np.ndarray, members: np.ndarray) -> np.ndarray:
@@ -129,4 +129,4 @@ def _of_members(x: np.ndarray, members: np.ndarray) -> np.ndarray:
     if len(members) and members[-1] - members[0] == len(members) - 1 and (np.diff(members) == 1).all():
         return x[..., members[0] : members[-1] + 1]
     order = sorted(range(x.ndim), key=lambda axis: -x.strides[axis])
-    return x.transpose(order).take(members, order.index(x.ndim - 1)).transpose(np.argsort(order))
+    return x.transpose(order).take(members, order.index(x.ndim - 1)).transpose(np.argsort(order).tolist())

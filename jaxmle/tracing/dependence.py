@@ -107,7 +107,7 @@ class Reading:
             parts = [] if links[0] is None else [sets.collapse(links[0], shapes[0], [len(batch) - 2, len(batch) - 1])]
             if len(links) > 1 and links[1] is not None:
                 parts.append(sets.collapse(links[1], result, [len(result) - 1 - op.params["left_side"]]))
-            return [sets.union([sets.stretch(*part, result) for part in parts])]
+            return [sets.union([sets.stretch(own, shape, result) for own, shape in parts])]
         raise EntangledError(f"it passes them through `{op.name}`, which may couple any of them")
 
     def _move(self, op: Op, links: list[Links | None], shapes: list[sets.Shape]) -> list[Links | None]:

@@ -1,4 +1,4 @@
-"""Replace some equations of a jaxpr, at any depth. What needs no change stays the same object, which JAX lowers once."""
+"""Replace some equations of a jaxpr, at any depth. What does not change stays the object that JAX knows."""
 
 from collections.abc import Callable, Iterable
 from typing import Any

@@ -67,6 +67,7 @@ class Kernel:
     def __init__(self, function: Callable[..., Any], name: str, types: Sequence[Any]) -> None:
         self.closed, results = tracer(function)(*types)
         self.name, self.account = name, Account()
+        self.structure: Any
         self.inputs, (self.outputs, self.structure) = self.closed.in_avals, jax.tree.flatten(results)
         self.executable = Executable(self.traced, name)
         self._splits: dict[Sequence[int], tuple[Plan, Plan]] = {}

@@ -44,7 +44,7 @@ class Partials:
         self._nodes: list[Node] = []
         self._constants: dict[int, Array] = {}
         self._known: dict[Hashable, Any] = {}
-        self._support: dict[int, np.ndarray] = {}  # of a small tangent: where it may be other than zero
+        self._support: dict[int, Array] = {}  # of a small tangent: where it may be other than zero
         self._factors: dict[int, tuple[int, int]] = {}  # of a tangent that is an array times a scalar
         self._count, self._scalars = program.arity, {k for k in range(program.arity) if not program.slots[k].shape}
 

@@ -25,7 +25,7 @@ def rowwise(function: Callable[..., Any], *static: Hashable) -> Callable[..., An
         leaves, structure = jax.tree.flatten(arguments)
         leaves = [np.asarray(leaf, float) for leaf in leaves]
         shape = np.broadcast_shapes(*(leaf.shape for leaf in leaves))
-        kernel = compiled(function, *static).kernel(*structure.unflatten([np.zeros(())] * len(leaves)))
+        kernel = compiled(function, *static).kernel(*jax.tree.unflatten(structure, [np.zeros(())] * len(leaves)))
         flat = [leaf.ravel() if leaf.size == 1 else np.broadcast_to(leaf, shape).ravel() for leaf in leaves]
         results = Rowwise(kernel, len(flat), [], [], int(np.prod(shape)))(flat, range(len(kernel.outputs)))
         return kernel.structure.unflatten([result.T.reshape(shape + result.shape[:-1]) for result in results])

@@ -33,7 +33,9 @@ def without_singular_slopes(loglik: Callable[[Any, Any], Array], by_entry: bool 
 
     def guarded(params: Any, data: Any) -> Array:
         leaves, structure = jax.tree.flatten(params)
-        program, captured = flatten(jax.make_jaxpr(lambda own: loglik(structure.unflatten(own), data))(leaves))
+        program, captured = flatten(
+            jax.make_jaxpr(lambda own: loglik(jax.tree.unflatten(structure, own), data))(leaves)
+        )
         moving = program.downstream(range(len(leaves)))
         values = dict(enumerate([*leaves, *captured])) | program.literals
         nearby = values | {k: _nudged(k, leaf, by_entry) for k, leaf in enumerate(leaves)}

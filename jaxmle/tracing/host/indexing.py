@@ -17,7 +17,7 @@ class Windows(NamedTuple):
     indexed: list[int]  # the operand's axes that the index runs over; the lanes are the last, if the indices have any
     others: list[int]
     wide: list[int]  # the indexed axes along which a window has several elements, or none
-    index: np.ndarray  # (*batch, lanes, *wide)
+    index: np.ndarray  # type: ignore[assignment]  # (*batch, lanes, *wide)
     is_inside: np.ndarray  # (*batch, lanes), or True
 
 
@@ -111,7 +111,7 @@ def _scatter(
         result.reshape(-1)[places.ravel()] = updates.ravel()
     else:
         combine.at(result.reshape(-1), places.ravel(), updates.ravel())
-    return result.transpose(np.argsort(arranged))
+    return result.transpose(np.argsort(arranged).tolist())
 
 
 def _shared_window(x: np.ndarray, starts: Sequence[np.ndarray], sizes: Shape) -> tuple[slice, ...] | None:

@@ -66,7 +66,7 @@ def _sum(x: np.ndarray, axes: Shape) -> np.ndarray:
     """NumPy crawls along a short last axis, such as the components of a mixture, where `einsum` does not."""
     if x.shape[-1] == 1 and x.ndim > 2 and 1 < x.shape[-2] < 16 and x.size > 256:
         return np.einsum(x, list(range(x.ndim)), [k for k in range(x.ndim) if k not in axes])
-    return np.add.reduce(x, axes, x.dtype)
+    return np.add.reduce(x, tuple(axes), x.dtype)
 
 
 def _running(ufunc: np.ufunc) -> Callable[..., np.ndarray]:

@@ -102,7 +102,7 @@ class _Translation:
                 self.steps.append(Step(_unpacked(function, op), inputs, op.outputs, size, work, calls, operations))
                 return
             work = size if op.name in ("dynamic_slice", "gather") else max(map(math.prod, shapes))
-            work += arithmetic(op.name, shapes, op.params) if op.name in ALGEBRA else 0
+            work += arithmetic(op.name, [*shapes], op.params) if op.name in ALGEBRA else 0
             step = _step(op, inputs, size, work)
             self.steps.append(
                 step._replace(calls=_CALLS_A_ROW[op.name] * shapes[0][-1]) if op.name in _CALLS_A_ROW else step
