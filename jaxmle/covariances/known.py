@@ -35,7 +35,9 @@ class Known:
     def matched(self, term: RandomTerm) -> RandomTerm:
         """The term with these levels for its own."""
         places = locate(pd.Series(term.levels), self.labels, term.group)
-        if len(lacking := term.levels[np.unique(term.codes[places[term.codes] < 0])]):
+        used = np.unique(term.codes)
+        absent = used[places[used] < 0]
+        if len(lacking := term.levels[absent]):
             names = listing([repr(label) for label in lacking.tolist()])
             raise ValueError(f"{self.option} has no row and column for {names}, which the data have.")
         return replace(

@@ -260,7 +260,8 @@ class Structure:
     def _lags(self) -> np.ndarray:
         """Those between any two places."""
         points = self.cells.places.points[:, 0]
-        return np.unique(abs(points - points[:, None]))[1:]
+        lags = abs(points - points[:, None])
+        return np.unique(lags)[1:]
 
     @cached_property
     def _program(self) -> tuple[Program, list[Array]]:
@@ -360,7 +361,9 @@ class Structure:
                 rows[np.argsort(codes, kind="stable")], np.cumsum(np.unique(codes, return_counts=True)[1])[:-1]
             )
             for own in by_group:
-                members = order[firsts[new.codes[own[0]]] :][: sizes[new.codes[own[0]]]]
+                group = int(new.codes[own[0]])
+                first, size = int(firsts[group]), int(sizes[group])
+                members = order[first : first + size]
                 for part in np.array_split(own, 1 + len(own) * len(members) // 2**22):
                     yield part, members[None]
             return

@@ -12,6 +12,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxmle.families.support import REALS, Support
+from jaxmle.families.variates import KeyVariates, Variates
 from jaxmle.numerics.elementary import log1mexp
 from jaxmle.tracing.program import smooth
 
@@ -133,7 +134,7 @@ class Family:
         """Random draws, as floats. `shape` defaults to that of the parameters."""
         if shape is None:
             shape = jnp.broadcast_shapes(*map(jnp.shape, jax.tree.leaves(self)))
-        return self._sample(key, (shape,) if isinstance(shape, int) else shape)
+        return self._sample(KeyVariates(key, (shape,) if isinstance(shape, int) else shape))
 
     def _logpdf(self, x: Array) -> Array:
         raise NotImplementedError
@@ -161,8 +162,8 @@ class Family:
     def _quantile(self, p: Array) -> Array:
         return _bisect(*lax.stop_gradient((self, p))) if self.support.discrete else _continuous_quantile(self, p)
 
-    def _sample(self, key: Array, shape: tuple[int, ...]) -> Array:
-        return self._quantile(jax.random.uniform(key, shape, minval=jnp.finfo(jnp.result_type(float)).eps / 2))
+    def _sample(self, draw: Variates) -> Array:
+        return draw.by_quantile(self)
 
     def _unless_invalid(self, x: Array, value: Array) -> Array:
         valid = ~jnp.isnan(x)

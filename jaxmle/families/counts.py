@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 from jaxmle.families.base import Family, Positive, Probability
 from jaxmle.families.statistics import average, beta_binomial_precision, negative_binomial_size, positive_or
 from jaxmle.families.support import COUNTS, SUCCESSES
+from jaxmle.families.variates import Variates
 from jaxmle.numerics.elementary import both_tails, log1p_ratio
 from jaxmle.numerics.incomplete import capped, log_beta_tails, log_gamma_tails, log_negative_binomial, log_poisson
 
@@ -36,12 +37,8 @@ class Poisson(Family):
         above, below = log_gamma_tails(x + 1, _log_or_zero(self.mu))
         return _tails_unless_zero(x, self.mu, -self.mu, below, above)
 
-    def _sample(self, key: Array, shape: tuple[int, ...]) -> Array:
-        # JAX samples in single precision, which distorts large means. There a Cornish-Fisher expansion is closer.
-        large = self.mu > 1000
-        root, z = jnp.sqrt(self.mu), jax.random.normal(key, shape)
-        expansion = jnp.floor(self.mu + root * z + (2 + z**2) / 6 - z * (2 + z**2) / (72 * root))
-        return jnp.where(large, expansion, jax.random.poisson(key, jnp.where(large, 0.0, self.mu), shape))
+    def _sample(self, draw: Variates) -> Array:
+        return draw.poisson(self.mu)
 
 
 @dataclass(eq=False)
@@ -68,10 +65,8 @@ class NegativeBinomial(Family):
         above, below = log_beta_tails(x + 1, size, _log_or_zero(self.mu) - jnp.log(size))
         return _tails_unless_zero(x, self.mu, -self.mu, below, above)
 
-    def _sample(self, key: Array, shape: tuple[int, ...]) -> Array:
-        gamma_key, poisson_key = jax.random.split(key)
-        size = jnp.minimum(self.size, 1e15)
-        return Poisson(self.mu * jax.random.gamma(gamma_key, size, shape) / size)._sample(poisson_key, shape)
+    def _sample(self, draw: Variates) -> Array:
+        return _gamma_poisson(draw, self.mu, self.size)
 
     def _log_zero(self) -> Array:
         return -self.mu * log1p_ratio(self.mu / capped(self.size))
@@ -99,8 +94,8 @@ class NegativeBinomial1(Family):
     def _log_tails(self, x: Array) -> tuple[Array, Array]:
         return self._by_size()._log_tails(x)
 
-    def _sample(self, key: Array, shape: tuple[int, ...]) -> Array:
-        return self._by_size()._sample(key, shape)
+    def _sample(self, draw: Variates) -> Array:
+        return _gamma_poisson(draw, self.mu, (self.mu + (self.mu == 0)) / self.phi)
 
     def _by_size(self) -> NegativeBinomial:
         return NegativeBinomial(self.mu, jnp.where(self.mu == 0, 1.0, self.mu) / self.phi)
@@ -142,8 +137,8 @@ class Binomial(Family):
         below, above = jnp.where(certain, -jnp.inf, below), jnp.where(certain, 0.0, above)
         return _tails_unless_zero(x, self.p, -self.trials * self.p, below, above)
 
-    def _sample(self, key: Array, shape: tuple[int, ...]) -> Array:
-        return jax.random.binomial(key, self.trials, self.p, shape)
+    def _sample(self, draw: Variates) -> Array:
+        return draw.binomial(self.trials, self.p)
 
 
 @dataclass(eq=False)
@@ -188,10 +183,9 @@ class BetaBinomial(Family):
         _, below, above = jax.lax.while_loop(lambda state: state[0] <= self.trials.max(), add, first)
         return both_tails(above < below, jnp.log(jnp.minimum(below, above)))
 
-    def _sample(self, key: Array, shape: tuple[int, ...]) -> Array:
-        (beta_key, own_key), precision = jax.random.split(key), jnp.minimum(self.precision, 1e15)
-        chance = jax.random.beta(beta_key, self.p * precision, (1 - self.p) * precision, shape)
-        return jax.random.binomial(own_key, self.trials, chance, shape)
+    def _sample(self, draw: Variates) -> Array:
+        precision = self.precision.clip(max=1e15)
+        return draw.binomial(self.trials, draw.beta(self.p * precision, (1 - self.p) * precision))
 
 
 def log_beta_binomial(x: Array, trials: Array, log_p: Array, log_q: Array, precision: Array) -> Array:
@@ -200,6 +194,11 @@ def log_beta_binomial(x: Array, trials: Array, log_p: Array, log_q: Array, preci
     successes = log_negative_binomial(x, log_trials + log_p, precision * jnp.exp(log_p))
     failures = log_negative_binomial(trials - x, log_trials + log_q, precision * jnp.exp(log_q))
     return successes + failures - log_negative_binomial(trials, log_trials, precision)
+
+
+def _gamma_poisson(draw: Variates, mean: Array, size: Array) -> Array:
+    size = size.clip(max=1e15)
+    return draw.poisson(mean * draw.gamma(size) / size)
 
 
 def _log_or_zero(mean: Array) -> Array:

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Any, Self
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.scipy.special import logit
@@ -14,6 +13,7 @@ from jaxmle.families.extremes import Gumbel
 from jaxmle.families.statistics import average, beta_precision, gamma_shape, positive_or
 from jaxmle.families.support import NONNEGATIVE, POSITIVE, PROPORTIONS
 from jaxmle.families.symmetric import Logistic, Normal
+from jaxmle.families.variates import Variates
 from jaxmle.numerics.elementary import exp_remainder, log1mexp, log_cloglog
 from jaxmle.numerics.incomplete import log_beta_kernel, log_beta_tails, log_gamma_kernel, log_gamma_tails
 
@@ -95,8 +95,8 @@ class Gamma(Family):
     def _log_tails(self, x: Array) -> tuple[Array, Array]:
         return log_gamma_tails(self.shape, jnp.log(x) - jnp.log(self.scale))
 
-    def _sample(self, key: Array, shape: tuple[int, ...]) -> Array:
-        return self.scale * jax.random.gamma(key, self.shape, shape)
+    def _sample(self, draw: Variates) -> Array:
+        return self.scale * draw.gamma(self.shape)
 
 
 @dataclass(eq=False)
@@ -191,8 +191,8 @@ class Beta(Family):
     def _log_tails(self, x: Array) -> tuple[Array, Array]:
         return log_beta_tails(self.alpha, self.beta, logit(x))
 
-    def _sample(self, key: Array, shape: tuple[int, ...]) -> Array:
-        return jax.random.beta(key, self.alpha, self.beta, shape)
+    def _sample(self, draw: Variates) -> Array:
+        return draw.beta(self.alpha, self.beta)
 
 
 def _power_law_limit(at_edge: Array, power: Array, log_constant: Array) -> Array:

@@ -4,13 +4,13 @@ import math
 from dataclasses import dataclass
 from typing import Any, Self
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.scipy.special import logit, ndtri
 
 from jaxmle.families.base import Family, Positive, Real
 from jaxmle.families.statistics import mean_and_sd, median_and_iqr
+from jaxmle.families.variates import Variates
 from jaxmle.numerics.elementary import HALF_LOG_2PI, both_tails, log1p_ratio, log_ndtr, log_sigmoid
 from jaxmle.numerics.incomplete import capped, log_beta_tails
 from jaxmle.numerics.special import stirling_error
@@ -100,8 +100,8 @@ class StudentT(Family):
         _, beyond = log_beta_tails(jnp.asarray(0.5, df.dtype), df / 2, 2 * jnp.log(jnp.abs(far)) - jnp.log(df))
         return both_tails(~central & (z > 0), jnp.where(central, jnp.log1p(within), beyond) - math.log(2))
 
-    def _sample(self, key: Array, shape: tuple[int, ...]) -> Array:
-        return self.mu + self.sigma * jax.random.t(key, jnp.minimum(self.df, 1e12), shape)
+    def _sample(self, draw: Variates) -> Array:
+        return self.mu + self.sigma * draw.t(self.df.clip(max=1e12))
 
 
 def _log_peak(df: Array) -> Array:

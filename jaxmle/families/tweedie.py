@@ -3,15 +3,14 @@
 from dataclasses import dataclass
 from typing import Annotated, Any, Self
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from jaxmle.families.base import Family, Positive
-from jaxmle.families.counts import Poisson
 from jaxmle.families.statistics import average, positive_or
 from jaxmle.families.support import NONNEGATIVE
+from jaxmle.families.variates import Variates
 from jaxmle.numerics.elementary import HALF_LOG_2PI, both_tails, exp_remainder
 from jaxmle.numerics.incomplete import log_gamma_tails, log_poisson
 from jaxmle.numerics.special import stirling_error
@@ -53,11 +52,11 @@ class Tweedie(Family):
         tail = _log_sum(log_poisson(counts, log_rate[..., None]) + jnp.where(is_upper[..., None], above, below), stride)
         return both_tails(is_upper, jnp.where(x == 0, at_zero, jnp.where(is_upper, tail, jnp.logaddexp(tail, at_zero))))
 
-    def _sample(self, key: Array, shape: tuple[int, ...]) -> Array:
-        (count_key, own_key), power = jax.random.split(key), jnp.clip(self.power, 1 + 1e-9, 2 - 1e-9)
-        counts = Poisson(jnp.exp(_log_rate(jnp.log(self.mu), self.phi, power)))._sample(count_key, shape)
-        amounts = jax.random.gamma(own_key, jnp.maximum(counts, 1) * (2 - power) / (power - 1), shape)
-        return jnp.where(counts > 0, amounts * self.phi * (power - 1) * self.mu ** (power - 1), 0.0)
+    def _sample(self, draw: Variates) -> Array:
+        power = self.power.clip(1 + 1e-9, 2 - 1e-9)
+        counts = draw.poisson(self.mu ** (2 - power) / (self.phi * (2 - power)))
+        amounts = draw.gamma(counts.clip(min=1) * (2 - power) / (power - 1))
+        return (counts > 0) * amounts * self.phi * (power - 1) * self.mu ** (power - 1)
 
 
 def log_tweedie(y: Array, log_mean: Array, phi: Array, power: Array) -> Array:

@@ -60,7 +60,8 @@ class Design:
     @property
     def log_det(self) -> float:
         """What a flat prior on the user's coefficients adds to a log-likelihood integrated over the basis."""
-        return float(np.log(np.abs(np.diag(self.basis.rotation[~self.basis.aliased]))).sum())
+        pivots = self.basis.rotation[~self.basis.aliased].diagonal()
+        return float(np.log(abs(pivots)).sum())
 
     def moved_by(self, direction: np.ndarray) -> list[str]:
         """The user's coefficients that take part in a direction of `matrix`, judged by their effect on the rows."""

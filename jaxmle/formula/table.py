@@ -141,10 +141,10 @@ class Column:
             return False
         values = self.numbers()
         with np.errstate(over="ignore", invalid="ignore"):
-            least = max(
-                4 * np.nanmax(np.abs(values[:-1])), 0 if values[-1] % 1 else 50
-            )  # Small counts add up by chance.
-            return bool(abs(values[-1]) > least and abs(np.nansum(values[:-1]) / values[-1] - 1) < 1e-9)
+            above, last = values[:-1], float(values[-1])
+            largest, total = float(np.nanmax(abs(above))), float(np.nansum(above))
+            # Small counts add up by chance.
+            return abs(last) > max(4 * largest, 0 if last % 1 else 50) and abs(total / last - 1) < 1e-9
 
 
 def read_column(name: str, values: Any) -> Column:

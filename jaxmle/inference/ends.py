@@ -162,7 +162,8 @@ def _search(
         rest = ahead * (abs(model.slope) + ahead * abs(model.curvature))
         rest = np.fmin(rest, np.where(covered > 10 * unit[on], covered * abs(model.slope), np.inf))
         is_level = (model.gain < 0.1) & (rest < (cutoff[on] - here.drop) / 50)
-        ends[on] = np.where(is_found, here.value + stride, np.where(is_level, limit[on], np.nan))
+        otherwise = np.where(is_level, limit[on], np.nan)
+        ends[on] = np.where(is_found, here.value + stride, otherwise)
 
         length = np.where(model.turn == 0, share * stride, np.log1p(model.turn * share * stride) / model.turn)
         step = share[:, None] * model.correction + length[:, None] * model.tangent
@@ -210,7 +211,8 @@ def _model(here: _Place, is_constrained: np.ndarray) -> _Model:
     values, vectors = np.linalg.eigh(np.nan_to_num(within @ hessian @ within + outer))
     vectors, sizes, is_convex = within @ vectors, np.maximum(abs(values), 1e-9), values < -1e-7
     pull = -_times(vectors.mT, gradient)
-    moves = np.copysign(np.maximum(abs(pull) / sizes, is_convex / 2), pull)
+    lengths = np.maximum(abs(pull) / sizes, is_convex / 2)
+    moves = np.copysign(lengths, pull)
     tangent = units * (across - _times(vectors, _times(vectors.mT, _times(hessian, across)) / sizes))
     slope, turn = np.vecdot(here.gradient, tangent), np.vecdot(tangent, _times(here.bend, tangent))
     curvature = np.vecdot(tangent, _times(here.hessian, tangent)) - slope * turn

@@ -71,7 +71,8 @@ class Members:
         def on_block(cohort: Cohort, block: Block) -> np.ndarray:
             layout, model, settings = cohort.start.layout, block.model, block.settings
             own = firsts[np.searchsorted(distinct, np.r_[block.members])]
-            start = np.where(np.isfinite(z[own]), z[own], layout.start(settings))
+            start = z[own]
+            start = np.where(np.isfinite(start), start, layout.start(settings))
             task = first_task(model, start.T, np.broadcast_to(layout.edges(settings), start.shape).T, 0)
             pairs = zip(layout.entries, settings, strict=True)
             arrays = [np.broadcast_to(a, (len(own), *entry.shape)) for entry, setting in pairs for a in setting[:3]]

@@ -173,7 +173,8 @@ class Coefficients:
             | (np.isinf(self.estimate) & (abs(rows) > 1e-12).any(-2)).any(-1)
             | np.any(self._marked(rows, 0.0) != 0, -1 if self.limits else None)
         )
-        statistic = np.where(is_lost, np.nan, np.square(np.linalg.solve(triangle.mT, gap[..., None])).sum((-2, -1)))
+        whitened = np.linalg.solve(triangle.mT, gap[..., None])
+        statistic = np.where(is_lost, np.nan, (whitened**2).sum((-2, -1)))
         if not errors.has_degrees:
             return {"statistic": statistic, "df": float(count), "pvalue": special.chdtrc(count, statistic)}
         den_df, scale = errors.joint_degrees()

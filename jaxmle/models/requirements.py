@@ -68,14 +68,13 @@ def require_estimable(model: Specification) -> None:
     if (residual := frame.residual) is not None:
         keys = residual.codes.astype(np.int64) * len(residual.places.points) + residual.slots
         if len(again := np.flatnonzero(np.diff(keys[order := np.argsort(keys, kind="stable")]) == 0)):
-            first, second = np.flatnonzero(frame.kept)[order[again[0] : again[0] + 2]]
-            group = (
-                f" for {residual.group} {residual.grouping.labels.tolist()[residual.codes[order[again[0]]]]!r}"
-                * bool(residual.syntax.group)
-            )
+            pair = order[again[0] : again[0] + 2]
+            (first, second), row = np.flatnonzero(frame.kept)[pair], int(pair[0])
+            level, slot = int(residual.codes[row]), int(residual.slots[row])
+            group = f" for {residual.group} {residual.grouping.labels.tolist()[level]!r}" * bool(residual.syntax.group)
             raise ValueError(
                 f"{residual.syntax.source} needs one row per time or place, but rows {first} and {second} both have "
-                f"{residual.time} = {residual.places.labels.tolist()[residual.slots[order[again[0]]]]}{group}. "
+                f"{residual.time} = {residual.places.labels.tolist()[slot]}{group}. "
                 "Remove the repeat, or add the structure to the formula as a random term."
             )
         if is_known and model.kinds[residual.syntax.kind].has_variances:

@@ -1,10 +1,14 @@
 """New responses from a fitted regression, with new random effects."""
 
+from operator import itemgetter
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from jaxmle.families.base import Family
+from jaxmle.families.variates import SeedVariates
 from jaxmle.models.errors import Fitted
 from jaxmle.models.rows import Request
 from jaxmle.numerics.arrays import Array
@@ -13,8 +17,9 @@ from jaxmle.regression.equations import factor_of
 from jaxmle.regression.prior import Prior
 from jaxmle.regression.response import FamilyResponse, Named
 from jaxmle.regression.system import rows_map
-from jaxmle.tracing.compiled import compiled
 from jaxmle.tracing.rowwise import rowwise
+
+_MOST_REDRAWS = 1000
 
 
 def simulate(fitted: Fitted, count: int, rng: np.random.Generator, keeps_effects: bool = False) -> np.ndarray:
@@ -50,11 +55,39 @@ def simulate(fitted: Fitted, count: int, rng: np.random.Generator, keeps_effects
     if isinstance(response, Categorical):
         below = np.cumsum(rowwise(type(response).probabilities, response)(p, d), -1)[..., :-1]
         return (below < rng.random((*below.shape[:-1], 1))).sum(-1).astype(float)
-    return np.array(compiled(_sample, response)(rng.integers(2**62), p, d))
+    assert isinstance(response, FamilyResponse)
+    with np.errstate(all="ignore"):
+        return _from_family(response, p, d, rng)
 
 
-def _sample(response: FamilyResponse, seed: Array, p: Named, d: Named) -> Array:
-    return response.sample(jax.random.key(seed), p, d)
+def _from_family(response: FamilyResponse, p: Named, d: Named, rng: np.random.Generator) -> np.ndarray:
+    shape, member = p["mean"].shape, rowwise(FamilyResponse.member, response)(p, d)
+    draws = np.array(member._sample(SeedVariates(rng, shape)))
+    if not response.zeros:
+        return draws
+    is_zero = rng.logistic(size=shape) < p[response.zeros]
+    if response.zeros == "hurdle" and response.has_own_zeros:
+        again = (draws == 0) & ~is_zero
+        draws[again] = _positive(jax.tree.map(lambda own: own[again], member), int(again.sum()), rng)
+    return np.where(is_zero, 0.0, draws)
+
+
+def _positive(member: Family, count: int, rng: np.random.Generator) -> np.ndarray:
+    """Draws given that they are not zero: by drawing again, and from the quantiles where zeros go on."""
+    draws, left = np.zeros(count), np.arange(count)
+    for _ in range(_MOST_REDRAWS):
+        if not len(left):
+            return draws
+        draws[left] = new = member._sample(SeedVariates(rng, left.shape))
+        member, left = jax.tree.map(itemgetter(new == 0), member), left[new == 0]
+    if len(left):
+        draws[left] = rowwise(_quantile_past_zero)(member, rng.random(len(left)))
+    return draws
+
+
+def _quantile_past_zero(member: Family, share: Array) -> Array:
+    past = member.quantile(1 - (1 - share) * jnp.exp(member.logsf(0.0)))
+    return jnp.maximum(past, 1.0) if member.support.discrete else past
 
 
 def _new_effects(fitted: Fitted, count: int, rng: np.random.Generator) -> Any:

@@ -17,7 +17,8 @@ Effect = tuple[str, ...]  # the names of the variables that interact, sorted
 def type_two(design: Design) -> Iterator[tuple[str, np.ndarray, list[np.ndarray]]]:
     """Each term's own coefficients, and those of the terms that contain it, which its test must ignore."""
     transform, terms = design.transform, design.terms
-    rows = {name: transform[term.columns[~design.aliased[term.columns]]] for name, term in terms.items()}
+    estimable = {name: term.columns[~design.aliased[term.columns]] for name, term in terms.items()}
+    rows = {name: transform[columns] for name, columns in estimable.items()}
     for name, term in terms.items():
         if term.factors:
             yield name, rows[name], [rows[other] for other, wider in terms.items() if term.factors < wider.factors]

@@ -84,7 +84,7 @@ def forest(fit: Fit, labels: Any = None, level: float = 0.95, *, ax: Axes | None
         labelled(ax, frame.response_name, ""), names, np.r_[y, pooled["estimate"], found["estimate"]], *ends.T
     )
     weights, row = 1 / (variances + found["tau2"]), len(y)
-    ax.scatter(y, range(row), 70 * weights / weights.max(), MODEL, marker="s", zorder=3)
+    ax.scatter(y, range(row), 70 * weights / weights.max(), color=MODEL, marker="s", zorder=3)
     corners = pooled[["lower", "estimate", "upper", "estimate"]]
     ax.fill(corners, [row, row - 0.4, row, row + 0.4], color=DATA, zorder=3)
     ax.axhline(row - 0.5, color=GUIDE, linewidth=0.5)
@@ -114,7 +114,8 @@ def survival(fit: Fit, by: Any = None, *, ax: Axes | None = None) -> Axes:
         ax.step(np.r_[first, times], np.r_[1, steps], where="post", color=f"C{k}", linewidth=1, alpha=0.6)
         grid, some = np.linspace(first, times[-1], 100), own[:: 1 + len(own) // MOST_AVERAGED]
         curves = _survival(fit, some, grid)
-        ax.plot(grid, np.average(curves / curves[:, :1], 0, weights[some]), color=f"C{k}", label=plain(f" {level}"))
+        curves, shares = curves / curves[:, :1], weights[some] / weights[some].sum()
+        ax.plot(grid, shares @ curves, color=f"C{k}", label=plain(f" {level}"))
     ax.set_ylim(0, 1.02)
     if by is not None:
         ax.legend(title=plain(column.name), frameon=False, fontsize="small")

@@ -149,9 +149,11 @@ def _of_function(fit: Fit) -> Curve:
         values = np.asarray(
             problem.likelihood.loglik(jax.tree.map(jnp.asarray, fit.params), problem.data.build(arrays))
         )
-        if values.shape != both.shape or not np.isclose(weights @ values[: len(x)], total, 1e-8, 1e-6):
+        own, added = np.split(values.ravel(), [len(x)])
+        if values.shape != both.shape or not np.isclose(weights @ own, total, 1e-8, 1e-6):
             raise ValueError(f"{refusal}, whatever the other rows hold, and that has not changed since the fit.")
-        return np.nan_to_num(np.exp(values[len(x) :]))
+        densities = np.exp(added)
+        return np.nan_to_num(densities)
 
     name, is_discrete = problem.data.names[columns[0]], not (x % 1).any() and not density(x[:1] + 0.5).any()
     return Curve("value" if name == "data" else name, x, x, weights, density, is_discrete)

@@ -92,6 +92,8 @@ class Multinomial(Categorical):
 
     def start(self, d: Named, weights: np.ndarray, project: Project) -> dict[str, np.ndarray]:
         shares = self._shares(d["y"], weights)
+        odds = shares / shares[..., :1]
+        log_odds = np.log(odds)
         for k, name in enumerate(self.predictors, 1):
-            project(name, np.log(shares[..., k, None] / shares[..., :1]))
+            project(name, log_odds[..., k, None])
         return {}

@@ -309,13 +309,9 @@ class GeneralEstimator:
             {name: values[..., some] for name, values in columns.items() if name in ("y", "trials")},
             np.zeros((count, model.spans.size)),
         )
-        weights = np.prod(
-            [
-                np.ones(frame.nrows)[some],
-                *(frame.columns[k][some] for k in frame.columns.keys() & {"trials", "freq_weights", "var_weights"}),
-            ],
-            0,
-        )
+        weights = np.ones(frame.nrows)[some]
+        for name in sorted(frame.columns.keys() & {"trials", "freq_weights", "var_weights"}):
+            weights = weights * frame.columns[name][some]
 
         def project(name: str, target: Any) -> np.ndarray:
             """By the normal equations, since the design is near orthonormal. A column these rows lack gets 0."""

@@ -87,7 +87,9 @@ def from_search(
     for place, (own, span) in enumerate(zip(model.fields, model.spans.fields, strict=True), model.triangles.size):
         is_off, is_scale = axes[:, place, place, None] == 0, np.arange(len(span)) < own.structure.scale_count
         z[:, span] = np.where(is_off, padded(start)[:, span] + _VANISHED * is_scale, z[:, span])
-        side[:, span], axes[:, place, place] = np.where(is_off, np.where(is_scale, -1, np.nan), side[:, span]), 1.0
+        when_off, when_on = np.where(is_scale, -1, np.nan), side[:, span]
+        side[:, span] = np.where(is_off, when_off, when_on)
+        axes[:, place, place] = 1.0
     root[verdict.status > BOUNDARY] = np.nan
     value, failure = (
         fit.point.value,

@@ -259,14 +259,6 @@ class FamilyResponse(Response):
         chance = 1 - (1 - chance) / self.share(p, d)
         return jnp.where(chance > 0, self.member(p, d).quantile(jnp.where(chance > 0, chance, 0.5)), 0.0)
 
-    def sample(self, key: Array, p: Named, d: Named) -> Array:
-        """Unlike the other methods, for arrays: a draw for each entry of `p["mean"]`."""
-        (own, inflating), shape = jax.random.split(key), p["mean"].shape
-        if self.zeros == "hurdle" and self.has_own_zeros:
-            return self.quantile(jax.random.uniform(own, shape), p, d)
-        draws = self.member(p, d).sample(own, shape)
-        return jnp.where(jax.random.logistic(inflating, shape) < p[self.zeros], 0.0, draws) if self.zeros else draws
-
 
 @lru_cache(64)
 def _layout(response: Response) -> tuple[Layout, list[Any]]:

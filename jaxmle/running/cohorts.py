@@ -89,7 +89,8 @@ def form_cohorts(
             return []
         several, cohorts = np.flatnonzero(sizes > 1), []
         lengths = np.full(len(several), 2 ** math.ceil(math.log2(max(sizes.max(), TILE))))
-        while (is_short := lengths >= MOST_PADDING * np.maximum(sizes[several], TILE)).any():
+        too_long = MOST_PADDING * np.maximum(sizes[several], TILE)
+        while (is_short := lengths >= too_long).any():
             lengths[is_short] //= MOST_PADDING
         for length, which in _split(lengths):
             start = read_start_for(init, reml, datasets, length)

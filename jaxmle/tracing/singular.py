@@ -55,9 +55,8 @@ def without_singular_slopes(loglik: Callable[[Any, Any], Array], by_entry: bool 
 
 
 def _nudged(number: int, leaf: Array, by_entry: bool) -> Array:
-    shifts = 1e-7 * (
-        1.5 + np.cos(number + 0.7 * (np.arange(leaf.size).reshape(leaf.shape) if by_entry else np.zeros(())))
-    )
+    entries = np.arange(leaf.size).reshape(leaf.shape) if by_entry else np.zeros(())
+    shifts = 1e-7 * (1.5 + np.cos(number + 0.7 * entries))
     shifts = (shifts + shifts.mT) / 2 if shifts.ndim > 1 and leaf.shape[-1] == leaf.shape[-2] else shifts
     return jax.lax.stop_gradient(leaf) * (1 + shifts) + 1e-5 * shifts
 

@@ -81,10 +81,11 @@ def _substitute(a: np.ndarray, b: np.ndarray, lower: bool, unit_diagonal: bool) 
         _substitute(a[..., second, second], b[..., second, :], lower, unit_diagonal)
         return
     if size > LARGEST_UNROLLED and not unit_diagonal and a.diagonal(0, -2, -1).all() and np.isfinite(a).all():
-        turn = slice(
-            None, None, -1 if lower else 1
-        )  # An upper triangle needs no pivoting, so `solve` only substitutes.
-        b[..., turn, :] = np.linalg.solve(np.triu(a[..., turn, turn]), b[..., turn, :])
+        # An upper triangle needs no pivoting, so `solve` only substitutes.
+        turn = slice(None, None, -1 if lower else 1)
+        upper, right = np.triu(a[..., turn, turn]), b[..., turn, :]
+        solution = np.linalg.solve(upper, right)
+        right[...] = solution
         return
     for k in range(size)[:: 1 if lower else -1]:
         row, rest = b[..., k : k + 1, :], slice(k + 1, size) if lower else slice(k)
@@ -103,8 +104,9 @@ def _lu(x: np.ndarray) -> list[np.ndarray]:
         swaps[:, k] = pivot = k + abs(work[:, k:, k]).argmax(1)
         for array in (work, order):
             array[each, k], array[each, pivot] = array[each, pivot], array[each, k]
-        work[:, k + 1 :, k] /= np.where(work[:, k, k] == 0, 1, work[:, k, k])[:, None]
-        work[:, k + 1 :, k + 1 :] -= work[:, k + 1 :, k, None] * work[:, None, k, k + 1 :]
+        divisor, below, beside = work[:, k, k, None], work[:, k + 1 :, k], work[:, None, k, k + 1 :]
+        below /= np.where(divisor == 0, 1, divisor)
+        work[:, k + 1 :, k + 1 :] -= below[..., None] * beside
     return [_lanes_last(array.reshape(lanes, *batch, *array.shape[1:])) for array in (work, swaps, order)]
 
 
