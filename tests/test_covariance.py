@@ -177,3 +177,17 @@ def test_refusals():
         lmm("y ~ x", DATA[DATA.t != np.where(DATA.id % 2, 1, 5)], residual="us(t | id)").fit()
     with pytest.raises(ValueError, match="limit is 3,000"):
         lmm("y ~ 1", {name: rng.normal(size=5000) for name in "yab"}, residual="exp(a + b | 1)")
+
+
+@pytest.mark.parametrize("kind", ["exp", "ar1"])
+def test_a_random_walk_is_a_boundary_that_equals_the_fit_of_the_differences(kind):
+    rng = np.random.default_rng(1)
+    x = rng.normal(size=80)
+    walk = pd.DataFrame({"t": np.arange(80), "x": x, "y": x + np.cumsum(0.5 + rng.normal(size=80))})
+    fit = jaxmle.lmm("y ~ x", walk, residual=f"{kind}(t | 1)").fit()
+    steps = jaxmle.lmm("y ~ 0 + x", walk.diff().dropna()).fit()
+    assert fit.status == "boundary" and fit.params["sigma"] == np.inf
+    assert_allclose(fit.loglik, steps.loglik, atol=1e-4)
+    assert_allclose(fit.table().loc["x"][:3], steps.table().loc["x"][:3], rtol=1e-3)
+    last, ahead = walk.iloc[-1], pd.DataFrame({"t": [80], "x": [0.0]})
+    assert_allclose(fit.predict(ahead), last.y - last.x * steps.params["mean"], rtol=1e-3)

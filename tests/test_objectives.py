@@ -21,13 +21,11 @@ KNOWN = pd.DataFrame(np.linalg.inv(CHAIN.toarray()))
 
 
 def nonlinear():
-    loglik = lambda p, d: norm.logpdf(
-        d["y"], p["a"] * jnp.exp(p["b"] * p["rate"] * d["x"] / 9) + p["rate"] ** 2, p["s"]
-    )
+    loglik = lambda p, d: norm.logpdf(d["y"], p["a"] + p["rate"] * jnp.exp(p["b"] / 4) * d["x"], p["s"])
     init = {
         "a": predictor("~ (1 | cls)", 3.0),
         "b": predictor("~ 0 + (1 | item)"),
-        "rate": jaxmle.bounded(1.0, 0, 2),
+        "rate": jaxmle.bounded(1.0, 0, 3),
         "s": positive(1.0),
     }
     return jaxmle.fit(loglik, init, DATA)
@@ -37,7 +35,9 @@ FITS = {
     "one factor": lambda: lmm("y ~ x + (1 + z | cls)", DATA, var_weights="w").fit(),
     "crossed": lambda: lmm("y ~ x + (1 + z | cls) + (1 + z || rater) + (1 | school)", DATA).fit(reml=False),
     "residuals": lambda: lmm("y ~ x + (1 | rater)", DATA, residual="ar1(t | cls)", dispersion="~ z").fit(),
-    "field": lambda: lmm("y ~ x + exp(z | 1) + (1 | cls)", DATA, known_precision={"cls": (CHAIN, range(30))}).fit(),
+    "field": lambda: lmm("y ~ x + exp(t | 1) + (1 | cls)", DATA, known_precision={"cls": (CHAIN, range(30))}).fit(
+        reml=False
+    ),
     "size": lambda: glmm("count ~ x + (1 + z | cls)", DATA, "negative_binomial", zero_inflation="~ 1").fit(),
     "two predictors": lambda: glmm("y ~ x + (1 | cls)", DATA, "student_t", dispersion="~ z + (1 | item)").fit(
         reml=True

@@ -344,7 +344,7 @@ LEARNERS: dict[str, Callable[..., Any]] = {
     "cut": _curve(_cut),
     "relevel": _relevel,
 }
-FUNCTIONS: dict[str, Callable[..., Any]] = {
+FUNCTIONS: dict[str, Any] = {
     **{name: _unary(getattr(np, name)) for name in _SAME_IN_NUMPY.split()},
     **{
         f"np.{name}": _of_numpy(function, function.nin)

@@ -25,6 +25,7 @@ _OF_LINEAR = {
     status.MAX_STEPS: "Try a larger max_steps, or fewer random effects.",
     status.STALLED: "Try fewer random effects, or uncorrelated ones as in (x || g).",
 }
+_TREND = "The term may be standing in for a trend: add its time or coordinates to the fixed effects, or try exp."
 _TOO_FAR_APART = (
     "The groups of {!r} differ by some {:.0e} residual standard deviations, which leaves too few digits. "
     "Make that factor a fixed effect, or fit the groups' means."
@@ -102,6 +103,8 @@ def _of_linear(
                 f"No {structure.term.group} has both of {apart[0]}. Use a smaller kind, such as toep or ar1h.",
             )
         return names or sigma, "Try a residual structure with fewer parameters, or drop a random term that it repeats."
+    if code == status.STALLED and any(maximum.blamed[span].any() for span in model.spans.fields):
+        return names, _TREND
     ratio = abs(maximum.z[model.spans.theta]).max(initial=0)
     advice = (
         _TOO_FAR_APART.format(response, ratio)

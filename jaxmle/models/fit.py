@@ -236,7 +236,7 @@ class RegressionFit(RegressionResult, Fit):
     def _table_of(self, structure: Any, span: range) -> pd.DataFrame:
         with double_precision():
             table = (
-                structure.table(self._maximum.z[span]) * (self._maximum.side[span][: structure.scale_count] == 0).any()
+                structure.table(self._maximum.z[span]) * (self._maximum.side[span][: structure.scale_count] >= 0).any()
                 if structure.scale_count
                 else structure.table(self._maximum.z[span])
             )

@@ -20,7 +20,7 @@ from jaxmle.regression.posterior import Posterior
 from jaxmle.regression.prior import Covariance
 from jaxmle.regression.quadrature import Quadrature
 from jaxmle.regression.running import NEAR, Objectives, Runner
-from jaxmle.regression.search import Found, Search, Variances, other_ranges
+from jaxmle.regression.search import Found, Search, Variances, ranges_of
 from jaxmle.regression.specification import Specification
 from jaxmle.regression.start import FLOOR
 from jaxmle.regression.system import Block, System, build_system
@@ -423,7 +423,7 @@ class GeneralEstimator:
             counts,
             np.minimum(1, counts / rows.count),
             [range(span.start - first, span.stop - first) for span in model.spans.fields],
-            [own[first:] for own in other_ranges(structures, model.spans.size)],
+            list(ranges_of(structures, first)),
             self.work <= CHEAP,
             False,
             lambda: False,

@@ -16,7 +16,7 @@ from jaxmle.regression.posterior import Posterior
 from jaxmle.regression.prior import Prior
 from jaxmle.regression.reduction import Reduction
 from jaxmle.regression.running import Objectives, Runner
-from jaxmle.regression.search import Search, Variances, other_ranges
+from jaxmle.regression.search import Search, Variances, ranges_of
 from jaxmle.regression.specification import Specification
 from jaxmle.regression.start import moment_start
 from jaxmle.regression.system import System, build_system
@@ -282,7 +282,7 @@ class LinearEstimator:
             self._counts,
             self.sampling,
             [range(span.start - first, span.stop - first) for span in model.spans.fields],
-            [own[first:] for own in other_ranges(structures, model.spans.size)],
+            list(ranges_of(structures, first)),
             self.work <= CHEAP,
             True,
             is_even,

@@ -33,6 +33,8 @@ _SUSPECT = 1e-4
 _LEVEL = 1e-7
 # The ratio of the largest variance to sigma² that stands for sigma = 0.
 _NOISELESS = 1e8
+# An endless range is followed in such strides of its logarithm, and is at its limit with less than this left to gain.
+_RANGE_STRIDE, _MOST_RANGES, _NEAR_LIMIT = 1.5, 10, 0.05
 
 
 class Variances(NamedTuple):
@@ -42,7 +44,7 @@ class Variances(NamedTuple):
     counts: np.ndarray  # for each effect, its levels
     sampling: np.ndarray  # and the variance with which an average level measures it, along its axis
     structured: Sequence[range]  # the coordinates of each structured term
-    other_starts: Sequence[np.ndarray]  # changes of the start that may lead to another maximum
+    ranges: Sequence["Range"]
     is_cheap: bool  # to climb again
     is_exact: bool  # whether the objective is the likelihood itself, and no approximation
     is_even: Callable[[], bool]  # whether all levels of each factor measure their effects about equally well
@@ -52,12 +54,23 @@ class Variances(NamedTuple):
     is_kinked: bool = False
 
 
-def other_ranges(structures: Sequence[tuple[Structure, range]], size: int) -> Iterator[np.ndarray]:
-    """A likelihood often has one maximum at a short range and another at a long one."""
+class Range(NamedTuple):
+    """The one coordinate of a structure that says how far its correlation reaches."""
+
+    place: int
+    scales: range  # the coordinates of the structure's standard deviations
+    across: float  # what moves it from its start to the extent of a group
+    other_starts: tuple[float, ...]  # changes of its start, the likeliest to lead to another maximum first
+
+
+def ranges_of(structures: Sequence[tuple[Structure, range]], first: int) -> Iterator[Range]:
+    """A likelihood often has one maximum at a short range and another at a long one, or at a negative correlation."""
     for structure, span in structures:
-        near, far = structure.distances
-        if "range" in structure.parameters and structure.kind.is_stationary and far > 6 * near:
-            yield np.log(far / near / 3) * (np.arange(size) == span.stop - 1)
+        kind, (near, far), start = structure.kind, structure.distances, span.start - first
+        if kind.correlation and kind.is_stationary and kind.reads != "levels" and not kind.per:
+            across = np.log(far / near)
+            others = (across - np.log(3), -3.0 if kind.reads == "lags" else -1.0, 1.0)
+            yield Range(span.stop - 1 - first, range(start, start + structure.scale_count), across, others)
 
 
 class Found(NamedTuple):
@@ -87,6 +100,7 @@ class Search:
     def finish(self) -> Found:
         self._try_other_starts()
         self._try_without_structures()
+        self._pin_ranges()
         if self.triangles.size:
             self._find_highest()
             self._pin_sigma()
@@ -111,10 +125,41 @@ class Search:
         return self.found._replace(verdict=verdict._replace(status=code, blamed=blamed))
 
     def _try_other_starts(self) -> None:
-        which = np.flatnonzero(self.is_open & (self.variances.is_cheap | ~self.found.verdict.converged))
-        for change in self.variances.other_starts:
-            task = take(self.task, which)
-            self._try(which, task._replace(z=task.z + change[:, None]))
+        """A verified interior maximum is challenged by the long range alone, where that is far from the start."""
+        is_failure = ~self.found.verdict.converged
+        is_doubtful = is_failure | ((self.found.verdict.status == BOUNDARY) & self.variances.is_cheap)
+        for own in self.variances.ranges:
+            for k, change in enumerate(own.other_starts):
+                is_due = self.variances.is_cheap and k == 0 and own.across > np.log(6)
+                task = take(self.task, which := np.flatnonzero(self.is_open & (is_doubtful | is_due)))
+                task.z[own.place] += change
+                self._try(which, task)
+
+    def _pin_ranges(self) -> None:
+        """REML ignores a field's level, so its range and its variance can grow together, toward a random walk.
+
+        The range is held ever further out, until it has nothing left to gain or rounding errors show.
+        """
+        for own in self.variances.ranges:
+            verdict, extent = self.found.verdict, self.task.z[own.place] + own.across
+            which = np.flatnonzero(self.is_open & ~verdict.converged & (verdict.fit.z[own.place] > extent))
+            task, last = self._restart(which, is_fresh=True)[0], np.zeros(len(which))
+            task.held[own.place] = True
+            for step in range(1, _MOST_RANGES):
+                if not len(which):
+                    break
+                task.z[own.place] = extent[which] + step * _RANGE_STRIDE
+                new = self._judge(task, task.z)
+                # The slope dies away as the inverse of the range, and so it is what remains to be gained.
+                slope, side = new.fit.point.gradient[own.place], new.side.copy()
+                side[own.place], side[own.scales] = 1, 1
+                point = new.fit.point._replace(value=new.fit.point.value + slope)
+                at_limit = new._replace(fit=new.fit._replace(point=point), side=side, status=0 * new.status + BOUNDARY)
+                rises = new.converged & (slope > 0)
+                is_limit = rises & (slope < last / 2) & (slope < _NEAR_LIMIT)
+                self._keep(which, take(self.found, which)._replace(verdict=at_limit), is_limit)
+                goes_on = rises & ~(is_limit & (slope < _HIGHER)) & (is_limit | ~self.found.verdict.converged[which])
+                which, task, last = take((which, task._replace(z=new.fit.z.copy()), slope), np.flatnonzero(goes_on))
 
     def _try_without_structures(self) -> None:
         """With its variance at zero a term's other parameters mean nothing, so it is switched off and they are held."""

@@ -43,7 +43,7 @@ class Batch:
             pairs = zip(self._arrays, self._mapped, strict=True)
             last = [jax.ShapeDtypeStruct(x.shape[1:], x.dtype) if flag else x for x, flag in pairs]
             types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[:-1], x.dtype), first)
-            self._kernel = self._function.kernel(*types, self._structure.unflatten(last))
+            self._kernel = self._function.kernel(*types, jax.tree.unflatten(self._structure, last))
             self._allowance = Allowance(self._kernel)
             if self._allowance.is_left:
                 self._allowance.covers(self._kernel.split(range(len(moving)))[1], count, self._calls)
