@@ -17,11 +17,11 @@ def rates(amounts, _, p):
 
 
 def log_levels(p):
-    return jax.vmap(lambda dose: jnp.log(odeint(rates, jnp.array([dose, 0.0]), HOURS, p)[1:, 1]))(DOSES)
+    return jax.vmap(lambda dose: jnp.log(odeint(rates, jnp.array([dose, 0.0]), HOURS, p)[1:, 1]))(DOSES).ravel()
 
 
 truth = {"absorption": 1.2, "most": 4.0, "half": 12.0}
-levels = np.exp(log_levels(truth) + np.random.default_rng(0).normal(0, 0.08, (3, 7)))
+levels = np.exp(log_levels(truth) + np.random.default_rng(0).normal(0, 0.08, 21))
 
 init = {
     name: jaxmle.positive(start) for name, start in {"absorption": 1.0, "most": 2.0, "half": 5.0, "sigma": 0.3}.items()

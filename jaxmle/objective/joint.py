@@ -5,7 +5,7 @@ which none is long or wide.
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -32,7 +32,8 @@ class Joint:
         self._length, size = self._colours.size * pattern.size, largest * self._colours.shape[1]
         is_looped = size * program.slots[0].shape[0] > SIDE_BY_SIDE
         self.most_directions = min(MOST_CHANGES // self._length, 16 * MOST_STORED // size) * (size <= MOST_STORED)
-        self.inputs = jax.device_put(inputs) if largest > MOST_STORED and not traced else inputs
+        self._is_large = largest > MOST_STORED and not traced
+        self.inputs = jax.device_put(inputs) if self._is_large else inputs
         static = _Kernels(program, 1 / len(self._colours), is_looped)
         calls_of: dict[Callable[..., Any], int] = {_expand: 30, _pull: 6, _change: 6, _slope: 6, _bend: 6}
         self._expand, self._pull, self._change, self._slope, self._bend = (
@@ -73,10 +74,17 @@ class Joint:
         return products.reshape(*weights.shape[:-1], *self._colours.shape, -1)
 
     def _each(self, function: Callable[..., Any], *items: Array) -> Any:
-        def turn(colours: Array, *own: Array) -> Any:
-            return function((self.pattern.colour == colours[:, None]).astype(float), *own)
+        if self.traced or self._length > MOST_CHANGES:
+            return each(lambda own, *rest: function(self._seeds(own), *rest), self._colours, *items, traced=self.traced)
+        return each(function, self._all_seeds, *items, traced=False)
 
-        return each(turn, self._colours, *items, traced=self.traced)
+    def _seeds(self, colours: Array) -> Array:
+        return (self.pattern.colour == colours[..., None]).astype(float)
+
+    @cached_property
+    def _all_seeds(self) -> list[Array]:
+        seeds = list(self._seeds(self._colours))
+        return jax.device_put(seeds) if self._is_large else seeds
 
     def _sum(self, results: Any) -> Any:
         return jax.tree.map(lambda leaf: leaf.sum(0) if len(leaf) > 1 else leaf[0], results)

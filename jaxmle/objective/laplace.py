@@ -25,7 +25,7 @@ from jaxmle.objective.hessian import Pattern, each, turns
 from jaxmle.objective.joint import Joint, kernel
 from jaxmle.objective.marginal import Mode
 from jaxmle.objective.quadrature import Blocks, Quadrature, correction_change, correction_slope
-from jaxmle.solver.mode import find_mode, padded, scrambled
+from jaxmle.solver.mode import Search, find_mode, padded, scrambled
 from jaxmle.solver.newton import Point
 from jaxmle.solver.status import INTERIOR, INVALID
 from jaxmle.tracing.program import Program
@@ -63,12 +63,13 @@ class Laplace:
         self._structure, self._pattern, self._xp = structure, structure.pattern, jnp if traced else np
         self._joint = Joint(structure.joint, [*arrays, *structure.constants], structure.pattern, largest, traced)
         self._complete = structure.completion and kernel(_run, structure.completion, self._joint.inputs, traced, 30)
+        self._tangent: tuple[Array, Array, Array] | None = None  # the last t, its mode, and the mode's slopes
         given = structure.blocks, self._joint.inputs
         self._quadrature = rule and [kernel(f, rule, given, traced) for f in (correction_slope, correction_change)]
 
     def __call__(self, t: Array, previous: Mode) -> Point:
         xp, joint, count, size = self._xp, self._joint, len(previous.z), len(t)
-        search = find_mode(partial(self.expand, t), self._pattern.plan, self._pattern.colour, previous.z, xp)
+        search = self._find_mode(t, previous.z)
         unfound = xp.where(search.outcome == INVALID, np.nan, np.inf)
         if xp is np and search.outcome != INTERIOR:
             mode = Mode(search.place.u, np.full(count, unfound), np.nan * previous.covariance)
@@ -106,6 +107,7 @@ class Laplace:
         hessian = self._in_turns(hessian_rows, axes, path) if size else axes
         covariance = gather(inverse, self._structure.covariance)
         mode = Mode(u[:count], xp.where(is_found, inverse[:count], unfound), covariance)
+        self._tangent = (t, mode.z, path[:, :count]) if xp is np else None
         gradient = in_t + xp.einsum("in,n->i", path, in_u)
         return Point(xp.where(is_found, value, np.nan), gradient, (hessian + hessian.T) / 2, mode)
 
@@ -120,6 +122,15 @@ class Laplace:
         """The joint log-likelihood, its gradient, the entries of its information, and their diagonal."""
         value, gradient, entries = self._joint.expand(t, self._completed(t, u))
         return value, gradient, entries, entries[: len(u)]
+
+    def _find_mode(self, t: Array, last: Array) -> Search:
+        """On the host, from where the tangent at the last mode points, if the step is short enough to trust it."""
+        search_from = partial(find_mode, partial(self.expand, t), self._pattern.plan, self._pattern.colour, xp=self._xp)
+        if self._tangent and abs(t - self._tangent[0]).max(initial=0) < 1 and np.array_equal(self._tangent[1], last):
+            search = search_from(last + np.einsum("i,in->n", t - self._tangent[0], self._tangent[2]))
+            if search.outcome == INTERIOR:
+                return search
+        return search_from(last)
 
     def _completed(self, t: Array, u: Array) -> Array:
         return self._complete(t, u) if self._complete else u

@@ -23,6 +23,8 @@ IDENTITIES = frozenset({"copy", "name", "optimization_barrier", "stage", "stop_g
 WRAPPERS = ("checkpoint", "closed_call", "custom_jvp_call", "custom_vjp_call", "jit", "remat2")
 TYPES = frozenset(map(np.dtype, "? i1 i2 i4 i8 u1 u2 u4 u8 f4 f8".split()))  # noqa: SIM905
 _FORMULAS = "digamma", "lgamma", "polygamma", "special"
+# Arrays of more numbers than this leave the cache between steps, which multiplies the work.
+MOST_CACHED, OUT_OF_CACHE = 2**16, 4
 # The work for each number, where it is not 1, and the calls from Python, where they are not 1.
 _WORK = dict.fromkeys(["exp", "expm1", "log", "log1p", "logistic", "polynomial", "sqrt", "tanh"], 3)
 _WORK |= (
@@ -102,6 +104,7 @@ class _Translation:
                 self.steps.append(Step(_unpacked(function, op), inputs, op.outputs, size, work, calls, operations))
                 return
             work = size if op.name in ("dynamic_slice", "gather") else max(map(math.prod, shapes))
+            work *= OUT_OF_CACHE if work > MOST_CACHED else 1
             work += arithmetic(op.name, [*shapes], op.params) if op.name in ALGEBRA else 0
             step = _step(op, inputs, size, work)
             self.steps.append(
