@@ -37,8 +37,8 @@ CPU_LANE_WORK, CPU_MOST_LANES = 2**14, 256
 # An accelerator wants this many times more of each, in one wide step.
 ACCELERATOR_FACTOR = 64
 # What compiling Newton's loop costs, in the work of `tracing.host.plan`. A job that has been repeated is expected to
-# come this many times as often again.
-COMPILING_LOOP, REPEATS_FORESEEN = 6_000_000_000, 3
+# come this many times as often again: a large one is more likely to be part of a simulation.
+COMPILING_LOOP, REPEATS_OF_SMALL, REPEATS_OF_LARGE = 6_000_000_000, 3, 12
 
 
 def block_capacity(count: int, bytes_each: int, work_each: float, batch_size: int | None = None) -> int:
@@ -96,15 +96,16 @@ def run_block(
     pooled, is_pooled = run_pooled(objective, arguments, mapped, lanes, device), list[bool]()
 
     def run(task: Task) -> Climb:
-        def saving(steps: np.ndarray) -> int:
+        def saving(steps: np.ndarray, repeats: int) -> int:
             """Each round of steps takes many calls, and each step some arithmetic and a copy of its data."""
-            return int(1000 * CALL * steps.max(initial=0) + (1000 + 250 * len(task.z) ** 2 + 3 * numbers) * steps.sum())
+            arithmetic = (1000 + 250 * len(task.z) ** 2 + 3 * numbers) * steps.sum()
+            return int(min(repeats, REPEATS_OF_SMALL) * 1000 * CALL * steps.max(initial=0) + repeats * arithmetic)
 
         if not is_pooled:
-            foreseen = saving(USUAL_EVALUATIONS * (task.budget > 0)) * block_count()
-            is_pooled.append(REPEATS_FORESEEN * account.settled + foreseen >= COMPILING_LOOP)
+            foreseen = saving(USUAL_EVALUATIONS * (task.budget > 0), 1) * block_count()
+            is_pooled.append(account.settled + foreseen >= COMPILING_LOOP)
         fit = pooled(task) if is_pooled[0] else climb_each(evaluate, task)
-        account.spent += saving((fit.steps + 1) * (task.budget >= 0))
+        account.spent += saving((fit.steps + 1) * (task.budget >= 0), REPEATS_OF_LARGE)
         return fit
 
     return run
