@@ -61,8 +61,9 @@ class Directions:
     ) -> tuple[Array, Array, Array]:
         """The value, gradient and Hessian. `weigh` turns the program's output into one weighted value per row."""
         pairs = zip(self.designs.run(inputs, apply), self.predictors, strict=True)
-        designs = [lax.transpose(x, (1, 0)) if predictor.is_transposed else x for x, predictor in pairs]
-        etas = [_dot(x, _window(z, p.coordinates), 1) for x, p in zip(designs, self.predictors, strict=True)]
+        # With a row for each coefficient, the long sums run along memory wherever the schedule lays them out so.
+        designs = [x if predictor.is_transposed else lax.transpose(x, (1, 0)) for x, predictor in pairs]
+        etas = [_dot(x, _window(z, p.coordinates), 0) for x, p in zip(designs, self.predictors, strict=True)]
         windows = [
             lax.reshape(_window(z, w), slot.shape) for w, slot in zip(self.windows, self.rows.slots, strict=False)
         ]
@@ -71,7 +72,7 @@ class Directions:
 
         def cross(left: Array | None, rows: Array | None, right: Array | None) -> Array:
             if rows is None:
-                return np.zeros([1 if x is None else x.shape[1] for x in (left, right)], z.dtype)
+                return np.zeros([1 if x is None else len(x) for x in (left, right)], z.dtype)
             return _cross(left, weigh(rows), right)
 
         bases = [None] * len(self.scalars) + designs
@@ -156,20 +157,19 @@ def _window(z: Array, coordinates: range) -> Array:
     return lax.slice(z, (coordinates.start,), (coordinates.stop,))
 
 
-def _dot(left: Array, right: Array, axis: int = 0) -> Array:
-    """The sum over an axis of `left` and the first of `right`."""
-    return lax.dot_general(left, right, (((axis,), (0,)), ((), ())))
+def _dot(left: Array, right: Array, axis: int = 1) -> Array:
+    """The sum over an axis of `left` and the last of `right`."""
+    return lax.dot_general(left, right, (((axis,), (right.ndim - 1,)), ((), ())))
 
 
 def _cross(left: Array | None, weights: Array, right: Array | None) -> Array:
-    """left' diag(weights) right, where None is a column of ones."""
+    """left diag(weights) right', where None is a row of ones."""
     if left is None:
-        sums = _sum(weights) if right is None else _dot(weights, right)
+        sums = _sum(weights) if right is None else _dot(right, weights)
         return lax.reshape(sums, (1, sums.size))
     if right is None:
-        return lax.reshape(_dot(weights, left), (left.shape[1], 1))
-    weighted = lax.mul(lax.transpose(left, (1, 0)), lax.broadcast_in_dim(weights, (1, len(weights)), (1,)))
-    return _dot(weighted, right, 1)
+        return lax.reshape(_dot(left, weights), (len(left), 1))
+    return _dot(lax.mul(left, lax.broadcast_in_dim(weights, (1, len(weights)), (1,))), right)
 
 
 def _sum(values: Array) -> Array:

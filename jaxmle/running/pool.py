@@ -27,9 +27,11 @@ class Staged(NamedTuple):
     """An objective split into what the parameters leave alone and what they move."""
 
     prepare: Program  # from the arguments and the constants to the prepared values
-    evaluate: Program  # from z, aux and the prepared values to the point
+    lay_out: Program  # from one dataset's prepared values to its own, in the order in which they are read
+    evaluate: Program  # from z, aux and those to the point
     arguments_mapped: tuple[bool, ...]
     prepared_mapped: tuple[bool, ...]
+    own_mapped: tuple[bool, ...]
     point_structure: Any
 
 
@@ -88,12 +90,16 @@ def _stage(
             late.update(op.outputs)
             needed.update(op.inputs)
     prepared = sorted(needed - late - program.literals.keys())
+    turned = [op.outputs[0] for op in program.ops if op.name == "transpose" and op.inputs[0] in prepared]
+    own = sorted(program.needs(program.outputs, [*prepared, *turned])[1] & {*prepared, *turned})
     varies = program.downstream(count + k for k, flag in enumerate(flags) if flag)
     staged = Staged(
         prepare=program.part(range(count, program.arity), prepared),
-        evaluate=program.part([*range(count), *prepared], program.outputs),
+        lay_out=program.part(prepared, own),
+        evaluate=program.part([*range(count), *own], program.outputs),
         arguments_mapped=flags + (False,) * len(constants),
         prepared_mapped=tuple(value in varies for value in prepared),
+        own_mapped=tuple(value in varies for value in own),
         point_structure=jax.tree.structure(shapes),
     )
     return staged, constants
@@ -132,10 +138,15 @@ def _evaluate(staged: Staged, opaque_true: Array, z: Array, aux: Any, prepared: 
 
 def _of_dataset(staged: Staged, prepared: Sequence[Array], dataset: Array) -> list[Array]:
     pairs = zip(prepared, staged.prepared_mapped, strict=True)
-    return [
+    own = [
         array.at[dataset].get(mode="promise_in_bounds", wrap_negative_indices=False) if flag else array
         for array, flag in pairs
     ]
+    if not dataset.ndim:
+        return staged.lay_out.run(own)
+    return jax.vmap(
+        staged.lay_out.run, (_axes(staged.prepared_mapped),), _axes(staged.own_mapped), axis_size=len(dataset)
+    )(own)
 
 
 def _each_in_turn(
@@ -151,9 +162,7 @@ def _each_in_turn(
 
 
 def _in_lanes(staged: Staged, lanes: int, capacity: int, tasks: Task, count: Array, prepared: Sequence[Array]) -> Climb:
-    evaluate = jax.vmap(
-        lambda *values: _evaluate(staged, count > 0, *values), (-1, -1, _axes(staged.prepared_mapped)), -1
-    )
+    evaluate = jax.vmap(lambda *values: _evaluate(staged, count > 0, *values), (-1, -1, _axes(staged.own_mapped)), -1)
     queue, unpack_tasks = _pack(tasks)
     results, unpack_results = _pack(finish(begin(tasks)))
 
@@ -168,8 +177,8 @@ def _in_lanes(staged: Staged, lanes: int, capacity: int, tasks: Task, count: Arr
             point = evaluate(state.trial, state.point.aux, own)
             return apart(count > 0, lambda: select(state.outcome == RUNNING, advance(state, point), state), state)
 
-        # Refilling costs about as much as a step, so it waits until half the lanes are done.
-        few = jnp.where(drawn < count, lanes // 2, 0)
+        # Refilling costs about as much as a step, so it waits until most lanes are done.
+        few = jnp.where(drawn < count, lanes // 4, 0)
         state = jax.lax.while_loop(lambda state: (is_real & (state.outcome == RUNNING)).sum() > few, step, state)
         done = state.outcome != RUNNING
         results = results.at[jnp.where(done & is_real, places, capacity)].set(_pack(finish(state))[0], mode="drop")

@@ -17,6 +17,8 @@ from jaxmle.tracing.program import Op, Program, flatten
 
 _VECTORIZED = {"log": logarithm.log, "log1p": logarithm.log1p}
 FEWEST_TO_KEEP_APART = 8
+# A product of matrices with up to this many long rows is quicker a row at a time.
+NARROW = 8
 
 
 def final_program(function: Callable[..., Any], *types: Any) -> tuple[Program, list[Array], Any]:
@@ -42,6 +44,8 @@ def run_tuned(program: Program, inputs: Sequence[Array], opaque_true: Array) -> 
     def apply(op: Op, *values: Array) -> list[Array]:
         if op.name == "reduce_sum" and len(op.params["axes"]) == np.ndim(values[0]) > 0 and values[0].dtype == float:
             return [values[0].ravel() @ jnp.ones(values[0].size)]  # XLA vectorizes a product, but not a reduction.
+        if op.name == "dot_general" and _is_narrow_product(op, *values):  # XLA's own takes four times as long.
+            return [jnp.stack([values[1] @ row for row in values[0]])]
         if (
             not op.facts.is_costly
             or jnp.result_type(values[0]) != np.float64
@@ -52,6 +56,13 @@ def run_tuned(program: Program, inputs: Sequence[Array], opaque_true: Array) -> 
         return [apart(opaque_true, lambda: function(*values), jnp.broadcast_arrays(*values)[0])]
 
     return program.run(inputs, apply if on_cpu() else Op.bind)
+
+
+def _is_narrow_product(op: Op, left: Array, right: Array) -> bool:
+    is_by_rows = op.params["dimension_numbers"] == (((1,), (1,)), ((), ())) and left.ndim == right.ndim == 2
+    return (
+        is_by_rows and left.dtype == right.dtype == np.float64 and max(len(left), len(right)) <= NARROW < left.shape[1]
+    )
 
 
 def apart(opaque_true: Array, compute: Callable[[], Tree], like: Tree) -> Tree:
