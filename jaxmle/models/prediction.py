@@ -12,6 +12,7 @@ from scipy import sparse
 
 from jaxmle.families.regression import Regression
 from jaxmle.formula.frame import ModelFrame
+from jaxmle.formula.table import Table
 from jaxmle.models.coefficients import t_quantile
 from jaxmle.models.errors import Fitted
 from jaxmle.models.rows import Combination, Request
@@ -108,11 +109,13 @@ def _log_hazard(response: FamilyResponse, time: Array, p: Named, d: Named) -> Ar
 
 
 def side_columns(frame: ModelFrame, given: Named, data: Any, count: int) -> dict[str, np.ndarray]:
-    """The weights, trials or known variances of the rows to predict: those given, or else those of the fitted rows."""
+    """The weights, trials or known variances of the rows to predict: those given, or else their own column."""
     found = {}
     for name, values in given.items():
         if values is None and name in frame.columns and data is not None:
-            raise ValueError(f"A prediction interval depends on the new rows' {name}. Pass {name}= to predict.")
+            if (column := frame.side_names.get(name)) is None or column not in (table := Table(data)):
+                raise ValueError(f"This prediction depends on the new rows' {name}. Pass {name}= to predict.")
+            values = table.read([column])[0][column].numbers()
         if values is not None or name in frame.columns:
             values = np.asarray(frame.columns[name] if values is None else values, np.float64)
             if values.shape not in ((), (count,)) or (values <= 0).any():

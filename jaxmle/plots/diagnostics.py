@@ -22,7 +22,7 @@ def residuals(fit: Fit, against: Any = None, *, ax: Axes | None = None) -> Axes:
         against: The name of a column that the formula reads, or a value for each row.
     """
     name, values = _standardized(fit := require_regression(fit, "residuals"))
-    x = pd.Series(fit.fitted, name="fitted value") if against is None else on_rows(fit, against, "against")
+    x = _fitted(fit) if against is None else on_rows(fit, against, "against")
     ax = labelled(ax, x.name, name)
     ax.axhline(0, color=GUIDE, linewidth=1)
     if x.dtype.kind in "iuf":
@@ -115,6 +115,12 @@ class _Pairs:
             with double_precision():
                 sd = np.sqrt(structure.covariance(z, cells, order, cells, order))[np.argsort(order)]
                 self.table["fitted"] = structure.covariance(z, cells, left, cells, right) / sd[left] / sd[right]
+
+
+def _fitted(fit: RegressionFit) -> pd.Series:
+    if np.ndim(fitted := np.asarray(fit.fitted)) == 1:
+        return pd.Series(fitted, name="fitted value")
+    return pd.Series(fitted @ np.arange(1, fitted.shape[1] + 1), name="expected position among the levels")
 
 
 def _standardized(fit: RegressionFit) -> tuple[str, np.ndarray]:

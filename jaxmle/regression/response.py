@@ -155,7 +155,7 @@ class FamilyResponse(Response):
         own = {name: values for name, values in frame.columns.items() if name in ("trials", "var_weights")} | {"y": y}
         if "upper" in frame.columns:
             laid_out = self.sample_of(frame).columns()
-            own |= {"y": laid_out.pop("x")[None]} | {
+            own |= {"y": np.broadcast_to(laid_out.pop("x"), y.shape)} | {
                 k: np.broadcast_to(1.0 * v, frame.nrows) for k, v in laid_out.items()
             }
         if frame.is_mixed and self.restricts_predictor and self.family.support.lower == 0 and self.link.name != "log":
