@@ -25,6 +25,8 @@ MOST_COMPILED = 16
 LARGEST_INVERTED = 32
 # Narrower products gain little from BLAS's threads, and on a busy machine take many times longer with them.
 WIDEST_ON_ONE_THREAD = 2000
+# BLAS keeps the products of so small a factor on one thread by itself.
+NEVER_THREADED = 2**13
 
 
 @dataclass(frozen=True)
@@ -77,8 +79,9 @@ def _sweep(function: Callable[..., Array], shape: tuple[int, ...], plan: Plan, *
 
 
 def _in_numpy(function: Callable[..., Array], plan: Plan, *arrays: Array) -> Array:
-    is_wide = any(batch.is_panel and batch.width + batch.reach > WIDEST_ON_ONE_THREAD for batch in plan.batches)
-    with np.errstate(all="ignore"), nullcontext() if is_wide else one_blas_thread():
+    widest = max(batch.width + batch.reach * batch.is_panel for batch in plan.batches)
+    is_limited = plan.storage > NEVER_THREADED and widest <= WIDEST_ON_ONE_THREAD
+    with np.errstate(all="ignore"), one_blas_thread() if is_limited else nullcontext():
         return function(plan, *arrays)
 
 

@@ -9,11 +9,11 @@ import numpy as np
 
 from jaxmle.linalg.indexing import add_at
 from jaxmle.numerics.arrays import Array, namespace, pytree
-from jaxmle.tracing.compiled import USUAL_EVALUATIONS, compiled
-from jaxmle.tracing.partials import Index, Partials, up_to_second
+from jaxmle.tracing.compiled import USUAL_EVALUATIONS
+from jaxmle.tracing.densities import derivatives_of
+from jaxmle.tracing.partials import Index
 from jaxmle.tracing.program import Program
 from jaxmle.tracing.rowwise import Rowwise
-from jaxmle.tracing.settings import double_precision
 
 Derivatives = dict[Index, Array]  # without those that are zero
 
@@ -105,13 +105,9 @@ class Rows:
         return Rows(self.program, self.spans, count, designs, offsets, columns, self.shared, self.higher)
 
     @cached_property
-    @double_precision()
     def _kernel(self) -> tuple[Rowwise, dict[Index, int]]:
-        types = [jax.ShapeDtypeStruct(slot.shape, slot.dtype) for slot in self.program.slots[: self.program.arity]]
-        kernel = compiled(_derivatives, self.program, len(self.spans), self.higher).kernel(*types)
-        places = kernel.structure.unflatten(range(len(kernel.outputs)))
-        evaluate = Rowwise(kernel, len(self.spans), self.columns, self.shared, self.count, 4 * USUAL_EVALUATIONS)
-        return evaluate, {index: k for index, k in places.items() if k is not None}
+        kernel, calls = derivatives_of(self.program, len(self.spans), self.higher), 4 * USUAL_EVALUATIONS
+        return Rowwise(kernel, len(self.spans), self.columns, self.shared, self.count, calls), kernel.places
 
 
 def placed(values: Array, span: range, size: int) -> Array:
@@ -136,8 +132,3 @@ def summed(index: Array, values: Array, size: int) -> Array:
     for row in np.ndindex(values.shape[:-1]):
         totals[row] = np.bincount(index, values[row], size)
     return totals
-
-
-def _derivatives(program: Program, directions: int, higher: tuple[Index, ...], *inputs: Array) -> Derivatives:
-    partials = Partials(program, [{k: np.ones(())} for k in range(directions)])
-    return partials.run(inputs, [*up_to_second(directions), *higher])

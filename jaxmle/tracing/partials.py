@@ -57,7 +57,7 @@ class Partials:
     def run(self, inputs: Sequence[Array], wanted: Iterable[Index]) -> dict[Index, Array]:
         """The derivative along each tuple of directions; the empty one gives the value. None stands for zeros."""
         with self._lock:
-            places = {index: self._derivative(index) for index in wanted}
+            places = {index: self.place(index) for index in wanted}
             values, nodes = dict(enumerate(inputs)) | self._constants, self._needs(places.values())
         for op, given, _ in nodes:
             operands = [values[k] for k in op.inputs]
@@ -70,10 +70,24 @@ class Partials:
             values.update(zip(op.outputs, results, strict=True))
         return {index: None if k is None else _stretch(values[k], self._result.shape) for index, k in places.items()}
 
-    def _derivative(self, index: Index) -> int | None:
+    def scalar_program(self, inputs: Sequence[Slot], wanted: Iterable[Index]) -> Program | None:
+        """What `run` would trace for derivatives that are not zero, if every value in it is a scalar."""
+        outputs = [self.place(index) for index in wanted]
+        nodes, slots = self._needs(outputs), [Slot((), np.dtype(bool))] * self._count
+        slots[: len(inputs)] = inputs
+        for k, value in self._constants.items():
+            slots[k] = Slot(value.shape, value.dtype)
+        for node in nodes:
+            slots[node.op.outputs[0] : node.op.outputs[-1] + 1] = node.results
+        if any(slot.shape for slot in slots):
+            return None
+        return Program(len(inputs), tuple(slots), tuple(node.op for node in nodes), tuple(outputs), self._constants)
+
+    def place(self, index: Index) -> Any:
+        """The number of a derivative's value, or None where it is zero."""
         if not index:
             return self._value
-        lower, tangents, swept = self._derivative(index[:-1]), self._tangents[index[-1]], self._swept[index[-1]]
+        lower, tangents, swept = self.place(index[:-1]), self._tangents[index[-1]], self._swept[index[-1]]
         if lower is not None and lower not in tangents:
             nodes = [node for node in self._needs([lower]) if id(node) not in swept]
             swept.update(map(id, nodes))
@@ -110,12 +124,12 @@ class Partials:
 
     def _splice(self, program: Program, inputs: Iterable[int], first_tangent: int | None = None) -> list[int]:
         """Add a program's operations. Only those on tangents may be rearranged."""
-        numbers = dict(enumerate(inputs))
+        numbers, slots = dict(enumerate(inputs)), program.slots
         linear = program.downstream(() if first_tangent is None else range(first_tangent, program.arity))
         numbers |= {k: self._constant(np.asarray(x, program.slots[k].dtype)) for k, x in program.literals.items()}
         for op in program.ops:
-            given, results = (tuple(program.slots[k] for k in each) for each in (op.inputs, op.outputs))
-            node = Node(op._replace(inputs=tuple(numbers[k] for k in op.inputs)), given, results)
+            given, results = tuple([slots[k] for k in op.inputs]), tuple([slots[k] for k in op.outputs])
+            node = Node(Op(*op[:2], tuple([numbers[k] for k in op.inputs]), *op[3:]), given, results)
             if op.name in ("broadcast_in_dim", "convert_element_type") and given[0][:2] == results[0][:2]:
                 outputs: Sequence[int] = node.op.inputs
             elif op.name == "custom_jvp_call" and (substitute := _substitute(self._with_zeros(node))):
@@ -139,7 +153,7 @@ class Partials:
         if (key := (op.primitive, op.inputs, tuple(op.signature.items()), shapes)) not in self._known:
             outputs = self._known[key] = tuple(range(self._count, self._count + len(node.results)))
             self._count += len(outputs)
-            self._nodes.append(node._replace(op=op._replace(outputs=outputs)))
+            self._nodes.append(Node(Op(*op[:3], outputs, *op[4:]), *node[1:]))
             if op.facts.runs_at_any_shape:
                 self._scalars.update(outputs * self._scalars.issuperset(op.inputs))
             else:
@@ -156,7 +170,7 @@ class Partials:
             return a if b == one else b if a == one else on(product, *sorted((a, b)))
 
         def on(other: Node, *inputs: int) -> int:
-            return self._add(other._replace(op=other.op._replace(inputs=inputs)))[0]
+            return self._add(Node(Op(*other.op[:2], inputs, *other.op[3:]), *other[1:]))[0]
 
         parts = (self._factors.get(k, (one, k) if k in self._scalars else (k, one)) for k in op.inputs)
         arrays, scalars = zip(*parts, strict=True)

@@ -15,7 +15,7 @@ from jaxmle.tracing.host.indexing import INDEXING
 from jaxmle.tracing.host.loops import Scan, run_cond, run_while
 from jaxmle.tracing.host.plan import Plan, Step
 from jaxmle.tracing.host.shapes import SHAPES, stretch
-from jaxmle.tracing.program import Op, Program, flatten
+from jaxmle.tracing.program import Op, Program, body_of, flatten
 
 FUNCTIONS = ELEMENTWISE | SHAPES | INDEXING | ALGEBRA
 IDENTITIES = frozenset({"copy", "name", "optimization_barrier", "stage", "stop_gradient"})
@@ -44,9 +44,15 @@ class UnknownOperation(Exception):
 
 def translate(closed: Any) -> Plan:
     program, captured = flatten(closed if isinstance(closed, ClosedJaxpr) else ClosedJaxpr(closed, ()), WRAPPERS)
-    if closed.effects or any(slot.dtype not in TYPES for slot in program.slots):
+    if closed.effects:
         raise UnknownOperation
-    return _Translation(program.without_repeats(), range(program.arity - len(captured)), captured).plan()
+    return translate_program(program.without_repeats(), captured)
+
+
+def translate_program(program: Program, captured: Sequence[Any] = ()) -> Plan:
+    if any(slot.dtype not in TYPES for slot in program.slots):
+        raise UnknownOperation
+    return _Translation(program, range(program.arity - len(captured)), captured).plan()
 
 
 class _Translation:
@@ -62,7 +68,8 @@ class _Translation:
 
     def plan(self) -> Plan:
         for op in self.program.ops:
-            self._add(op._replace(inputs=tuple(self.same.get(k, k) for k in op.inputs)))
+            is_plain = self.same.keys().isdisjoint(op.inputs)
+            self._add(op if is_plain else op._replace(inputs=tuple(self.same.get(k, k) for k in op.inputs)))
         outputs = [self._full(self.same.get(k, k)) for k in self.program.outputs]
         return Plan(self.steps, self.inputs, outputs, self.constants).folded(_LARGEST_FOLDED)
 
@@ -208,4 +215,10 @@ def _hosted(op: Op, program: Program) -> tuple[Callable[..., Any], int, int]:
     return each_lane, 0, 100  # Compiling would save none of it.
 
 
+def _call(op: Op, _: Program) -> tuple[Callable[..., Any], int, int]:
+    body = translate(body_of(op.params))
+    return body, body.work, body.calls
+
+
 _CONTROL = {"on_host": _hosted, "cond": _cond, "custom_linear_solve": _linear_solve, "scan": _scan, "while": _while}
+_CONTROL["custom_jvp_call"] = _call
