@@ -11,7 +11,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxmle
-from jaxmle.running import passes
+from jaxmle.running import passes, schedule
 
 rng = np.random.default_rng(0)
 X = np.column_stack([np.ones(40_000), rng.normal(size=(40_000, 2))])
@@ -64,13 +64,13 @@ def test_chunks_follow_the_rows_and_minibatches_stay_small(monkeypatch):
     as_accelerator(monkeypatch)
     monkeypatch.setattr("jaxmle.running.chunks.ACCELERATOR_CHUNK", 2**24)
     monkeypatch.setattr(passes, "MOST_IN_MINIBATCH", 512)
-    chunks, minibatches, chunk_rows, step = [], set(), passes.chunk_rows, passes.minibatch_step
+    chunks, minibatches, chunk_rows, step = [], set(), schedule.chunk_rows, passes.minibatch_step
 
     def counted_step(model, optimizer, types, *rest):
         minibatches.add(types[0].shape[0])
         return step(model, optimizer, types, *rest)
 
-    monkeypatch.setattr(passes, "chunk_rows", lambda *given: chunks.append(chunk_rows(*given)) or chunks[-1])
+    monkeypatch.setattr(schedule, "chunk_rows", lambda *given: chunks.append(chunk_rows(*given)) or chunks[-1])
     monkeypatch.setattr(passes, "minibatch_step", counted_step)
     data = jaxmle.stream(lambda: iter(BATCHES))
     assert jaxmle.fit(lambda p, d: logistic(p, d), np.zeros(3), data, optimizer=optax.adam(0.1), max_steps=20).converged

@@ -211,16 +211,20 @@ def test_ill_conditioning_is_not_unidentified():
 def test_a_kink_is_named(rows, mu):
     x = np.random.default_rng(rows).laplace(5, 1, rows)
     loglik = lambda p, x: stats.laplace.logpdf(x, p["mu"], p["b"])
-    _, names, message = failure(loglik, {"mu": mu, "b": positive(1.0)}, x)
-    assert "mu" in names and "kink" in message
+    fit = jaxmle.fit(loglik, {"mu": mu, "b": positive(1.0)}, x)
+    assert fit.status == "kink" and np.isnan(fit.stderr["mu"])
+    close(fit.params["b"], abs(x - np.median(x)).mean(), rtol=1e-5)
 
 
 def test_a_kink_behind_a_weak_curvature_gives_no_standard_error():
-    assert "kink" in failure(lambda mu, x: -abs(x - mu), 0.0, SIX, penalty=lambda mu: 0.01 * mu**2)[2]
+    fit = jaxmle.fit(lambda mu, x: -abs(x - mu), 0.0, SIX, penalty=lambda mu: 0.01 * mu**2)
+    assert fit.status == "kink" and np.isnan(fit.stderr)
+    close(fit.params, np.sort(SIX)[2])
 
 
 def test_a_lasso_at_zero_is_named():
-    assert "kink" in failure(lambda mu, x: norm.logpdf(x, mu), 1.0, SIX, penalty=lambda mu: 50 * abs(mu))[2]
+    fit = jaxmle.fit(lambda mu, x: norm.logpdf(x, mu), 1.0, SIX, penalty=lambda mu: 50 * abs(mu))
+    assert fit.status == "kink" and np.isnan(fit.stderr) and abs(fit.params) < 1e-8
 
 
 def test_kinks_that_do_no_harm():
@@ -310,5 +314,5 @@ def test_every_small_two_by_two_table(coding):
 @pytest.mark.parametrize("start", [0.0, 4.69, 5.3])
 def test_a_plateau_between_kinks_is_not_separation(start):
     loglik = lambda p, x: jax.scipy.stats.laplace.logpdf(x, p["mu"], p["sigma"])
-    with pytest.raises(jaxmle.FitError, match="kink"):
-        jaxmle.fit(loglik, {"mu": start, "sigma": jaxmle.positive(1.0)}, SIX)
+    fit = jaxmle.fit(loglik, {"mu": start, "sigma": jaxmle.positive(1.0)}, SIX)
+    assert fit.status == "kink" and np.sort(SIX)[2] <= fit.params["mu"] <= np.sort(SIX)[3]

@@ -107,16 +107,25 @@ class Profiler:
         is_on_edge = bool(verdict.status == BOUNDARY)
         return Reading(values, max(drop, 0.0), -stretches / widths, bool(is_sound), is_on_edge, fit.z, fit.point.aux)
 
-    def drops(self, indices: Sequence[int], targets: np.ndarray, centre: Array) -> np.ndarray:
-        """The profile at each row of `targets`, working outward from `centre`; NaN where it is lost."""
+    def drops(self, indices: Sequence[int], targets: np.ndarray, centre: Array, ceilings: np.ndarray) -> np.ndarray:
+        """The profile at each row of `targets`, working outward from `centre`; NaN where it is lost.
+
+        It is known to be no deeper than `ceilings`, and is not followed once it has reached them.
+        """
         ranges = np.ptp(targets, axis=0)
-        places, drops = (targets - centre) / ranges, np.full(len(targets), np.nan)
-        found, readings = [0 * ranges], [self.maximum._replace(z=self.surface.task.z)]
+        places, drops = (targets - centre) / ranges, np.where(np.isfinite(ceilings), ceilings, np.nan)
+        found, readings = [0 * ranges], [self.maximum._replace(z=self.surface.task.z, values=centre, slopes=0 * ranges)]
+        reached = set()
         for k in np.argsort((places**2).sum(1)):
             nearest = readings[((np.array(found) - places[k]) ** 2).sum(1).argmin()]
+            ray = (ceilings[k], *np.sign(places[k]))
+            if ray in reached or nearest.drop + nearest.slopes @ (targets[k] - nearest.values) > ceilings[k] - 1e-3:
+                reached.add(ray)
+                continue
             point = self.read(indices, targets[k], ranges / 1000, nearest)
             if point.is_sound and (abs(gap := targets[k] - point.values) < ranges / 100).all():
-                drops[k], found, readings = point.drop + point.slopes @ gap, [*found, places[k]], [*readings, point]
+                drops[k] = min(point.drop + point.slopes @ gap, ceilings[k])
+                found, readings = [*found, places[k]], [*readings, point]
         return drops
 
 

@@ -24,7 +24,7 @@ def profile(fit: Fit, name: str, level: float = 0.95, *, ax: Axes | None = None)
         index = profiles.index(name)
         ends, (estimate, stderr, *_) = profiles.intervals([index], level)[0], (c[index] for c in profiles.columns)
         grid = _grid(profiles, index, special.chdtr(1, 2 * 1.8 * cut), CURVE_POINTS)
-        drops = profiles.drops(index, grid)
+        drops = profiles.drops([index], grid[:, None])
 
     ax = labelled(ax, name, "relative log-likelihood")
     ax.plot(grid, -drops, color=MODEL, label="profile", zorder=3)
@@ -54,8 +54,7 @@ def contour(
         indices = [profiles.index(x), profiles.index(y)]
         grids = [_grid(profiles, index, special.chdtr(1, 2.5 * cuts[-1]), GRID_POINTS) for index in indices]
         estimates, targets = profiles.columns[0][indices], np.stack(np.meshgrid(*grids, indexing="ij"), -1)
-        nearest = [np.clip(estimate, grid[0], grid[-1]) for estimate, grid in zip(estimates, grids, strict=True)]
-        drops = profiles.profiler.drops(indices, targets.reshape(-1, 2), np.array(nearest)).reshape(targets.shape[:2])
+        drops = profiles.drops(indices, targets.reshape(-1, 2)).reshape(targets.shape[:2])
     if np.isfinite(drops).all():
         spline = interpolate.RectBivariateSpline(*grids, drops)
         grids = [np.linspace(grid[0], grid[-1], 200) for grid in grids]

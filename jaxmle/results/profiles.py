@@ -54,17 +54,27 @@ class Profiles:
             self._known[index, level] = interval(self.profiler, index, estimate, stderr, lower, upper, reach)
         return self._known[index, level]
 
-    def drops(self, index: int, grid: np.ndarray) -> np.ndarray:
-        """The profile along a grid. Any correlation fits as well as a zero for either of its standard deviations."""
-        estimates, profiler = self.columns[0], self.profiler
-        drops = profiler.drops([index], grid[:, None], np.clip(estimates[index], grid[0], grid[-1]))
-        for scale in self.fit._scales_of(index):
-            width = 1e-4 * estimates[[scale]]
-            if not width.all():
-                return np.zeros_like(drops)
-            at_zero = profiler.read([scale], np.zeros(1), width, profiler.maximum)
-            drops = np.minimum(drops, at_zero.drop) if at_zero.is_sound and at_zero.values < width else drops
-        return drops
+    def drops(self, indices: Sequence[int], targets: np.ndarray) -> np.ndarray:
+        """The joint profile of some parameters at each row of `targets`."""
+        ceilings = np.full(len(targets), np.inf)
+        for scale in {scale for index in indices for scale in self.fit._scales_of(index)} - set(indices):
+            # Any correlation fits as well as a zero for either of its standard deviations.
+            others = [k for k, index in enumerate(indices) if scale not in self.fit._scales_of(index)]
+            rows, places = np.unique(targets[:, others], axis=0, return_inverse=True)
+            widths = np.ptp(rows, axis=0) / 1000
+            at_zero = [self._without(scale, [indices[k] for k in others], row, widths) for row in rows]
+            ceilings = np.minimum(ceilings, np.array(at_zero)[places])
+        centre = np.clip(self.columns[0][list(indices)], targets.min(0), targets.max(0))
+        return self.profiler.drops(indices, targets, centre, ceilings)
+
+    def _without(self, scale: int, indices: list[int], targets: np.ndarray, widths: np.ndarray) -> float:
+        """The drop where a standard deviation is zero, or infinity if that cannot be found."""
+        width = 1e-4 * self.columns[0][scale]
+        if not width:
+            return np.inf if indices else 0.0
+        point = self.profiler.read([scale, *indices], np.r_[0, targets], np.r_[width, widths], self.profiler.maximum)
+        is_found = point.is_sound and point.values[0] < width
+        return point.drop + point.slopes[1:] @ (targets - point.values[1:]) if is_found else np.inf
 
     def intervals(self, indices: Sequence[int], level: float) -> np.ndarray:
         ends = np.array([self.interval(index, level) for index in indices]).reshape(-1, 2)

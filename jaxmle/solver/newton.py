@@ -73,7 +73,7 @@ class Climb(NamedTuple):
     root: Array  # W with W W' the covariance of the free coordinates
     decrement: Array
     peak: Array  # the largest curvature scale that each coordinate has had
-    blocked: Array  # whether the objective was not finite at the last point tried
+    blocked: Array  # whether the objective was not finite at the last point tried that made a difference
     confirmed: Array  # whether the gradient there was what the Hessian foretold
     steps: Array
     outcome: Array
@@ -171,7 +171,8 @@ def advance(state: State, new: Point, exacting: bool = False) -> State:
         (state.steps + 1 >= task.budget, MAX_STEPS),
     )
     peak = xp.maximum(state.peak, xp.sqrt(abs(diagonal(point.hessian))))
-    return State(task, point, step, radius, peak, ~finite, confirmed, state.steps + 1, outcome)
+    blocked = ~finite | (state.blocked & (abs(gain) < 1e-9))
+    return State(task, point, step, radius, peak, blocked, confirmed, state.steps + 1, outcome)
 
 
 def finish(state: State) -> Climb:
