@@ -257,7 +257,7 @@ def test_bad_options():
     with pytest.raises(ValueError, match="ddf"):
         sleep_fit().table(ddf="between-within")
     with pytest.raises(ValueError, match="var_weights"):
-        crossed_fit("w").predict(MESSY, interval="prediction")
+        crossed_fit("w").predict(MESSY.drop(columns="w"), interval="prediction")
 
 
 def test_failures_name_their_cause():

@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxmle.numerics.arrays import Array, namespace, repeat, select
 from jaxmle.numerics.linalg import diagonal
-from jaxmle.solver.newton import STEADY, Climb, Run, Task, curvature_change, has_run_away, rerun, restrict
+from jaxmle.solver.newton import Climb, Run, Task, curvature_change, has_run_away, rerun, restrict
 from jaxmle.solver.status import INTERIOR, INVALID
 
 # A loop that stops with a slope and a curvature below this, per unit of logarithm, may have met rounding error on
@@ -61,7 +61,7 @@ def back_from_noise(run: Run, task: Task, fit: Climb, pinned: Array, active: Arr
         foretold = slope * xp.exp(-abs(stride) * flatness(there) / xp.where(slope == 0, 1, abs(slope)))
         change = xp.maximum(change, xp.where(pinned, abs(here.point.gradient - foretold), 0).max(0))
         best, new_least = select(is_open & (change < least), (here, change), (best, least))
-        is_past_best = (change > least) & (least < STEADY / 10)
+        is_past_best = (change > least) & (least < 1e-5)
         is_near_edge = (xp.where(pinned, flatness(there), 0) < NOISY_EDGE).all(0)
         return count + 1, is_open & ~(change < settled) & ~is_past_best & is_near_edge, there, best, new_least
 

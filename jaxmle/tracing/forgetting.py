@@ -28,7 +28,7 @@ def is_users(filename: str | None) -> bool:
 def forget_traces(function: Callable[..., Any]) -> None:
     with suppress(TypeError):  # What JAX cannot hash, it has not cached.
         # Traces are shared by all the jits of a function, and compiled code only by those with like options.
-        jax.jit(function, keep_unused=True, inline=True).clear_cache()  # type: ignore[attr-defined]
+        jax.jit(function, out_shardings=None).clear_cache()  # type: ignore[attr-defined]
 
 
 def forget_as_if_freed(value: Any) -> None:

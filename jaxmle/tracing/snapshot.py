@@ -62,6 +62,8 @@ def take_snapshot(
         closed, rules = _twice_differentiable(closed, kept, is_forward)
     if suspects:
         _truly_single.update({id(array.base): array.base for array in _maybe_rounded(closed)})
+    for array in _constants(closed):
+        forget_as_if_freed(array)  # Nor may the caller's code in single precision meet these conversions.
     program, captured = flatten(closed, lift=True)
     needed = program.needs(program.outputs)[1]
     inputs = [k for k in range(program.arity) if k < kept or k in needed]
