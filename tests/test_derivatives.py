@@ -31,16 +31,15 @@ def solved(k, t):
     return odeint(lambda y, _, k: -k * y, 1.0, jnp.stack([0.0, t]), k)[1]
 
 
-@pytest.mark.parametrize("kind", ["plain", "latent"])
+@pytest.mark.parametrize("kind", ["plain", "latent", "predictor"])
 def test_odeint(kind):
-    """The pharmacokinetic example has it under `predictor`."""
-
     def loglik(curve, p, d):
         rate = jnp.exp(p["k"] + (p["sd"] * p["u"][d["g"]] if kind == "latent" else 0 * d["t"]))
         rows = norm.logpdf(d["y"], curve(rate, d["t"]), 0.02)
         return rows.sum() + norm.logpdf(p["u"]).sum() if kind == "latent" else rows
 
-    init = {"k": 0.0} | ({"sd": positive(0.5), "u": latent(np.zeros(4))} if kind == "latent" else {})
+    init = {"k": predictor("~ (1 | g)") if kind == "predictor" else 0.0}
+    init |= {"sd": positive(0.5), "u": latent(np.zeros(4))} if kind == "latent" else {}
     same(*(jaxmle.fit(partial(loglik, own), init, DECAY) for own in (jax.vmap(solved), lambda k, t: jnp.exp(-k * t))))
 
 

@@ -119,7 +119,7 @@ class Structure:
         points, codes = self.cells.places.points[self.cells.slots[self._order]], self.cells.codes[self._order]
         steps = np.linalg.norm(np.diff(points, axis=0), axis=1)[np.diff(codes) == 0]
         if points.shape[1] > 1:
-            across = np.linalg.norm(np.ptp(points, axis=0))
+            across = float(np.linalg.norm(np.ptp(points, axis=0)))
             return across / self._sizes.mean() ** (1 / points.shape[1]), across
         return (float(np.median(steps)), steps.sum() / (self._sizes > 1).sum()) if len(steps) else (1.0, 1.0)
 

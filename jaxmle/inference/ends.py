@@ -217,7 +217,7 @@ def _model(here: _Place, is_constrained: np.ndarray) -> _Model:
     slope, turn = np.vecdot(here.gradient, tangent), np.vecdot(tangent, _times(here.bend, tangent))
     curvature = np.vecdot(tangent, _times(here.hessian, tangent)) - slope * turn
     gain = np.vecdot(moves, pull - values * moves / 2)
-    return _Model(units * _times(vectors, moves), gain, is_convex.any(1), tangent, turn, slope, curvature)
+    return _Model(units * _times(vectors, moves), gain, np.asarray(is_convex.any(1)), tangent, turn, slope, curvature)
 
 
 def _stride(model: _Model, left: np.ndarray, ahead: np.ndarray, behind: np.ndarray, most: np.ndarray) -> np.ndarray:

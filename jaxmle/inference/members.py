@@ -123,7 +123,9 @@ class Members:
     def _on_blocks(self, distinct: np.ndarray, places: np.ndarray, on_block: Callable[[Cohort, Block], Any]) -> Any:
         cohorts = [replace(each, members=np.intersect1d(each.members, distinct)) for each in self._cohorts]
         jobs = (job for each in cohorts if len(each.members) for job in self._fitter.jobs(each, None, on_block))
-        found = in_blocks(((np.searchsorted(distinct, np.r_[own]), job) for own, job in jobs), len(distinct))
+        found = in_blocks(
+            ((np.asarray(np.searchsorted(distinct, np.r_[own])), job) for own, job in jobs), len(distinct)
+        )
         return jax.tree.map(lambda leaf: leaf[places], found)
 
     def column(self, name: str, members: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -57,9 +57,8 @@ class Coefficients:
         estimate = self.values(rows)
         with np.errstate(divide="ignore", invalid="ignore"):
             stderr = np.where(np.isfinite(estimate), self.errors.stderr(rows), np.nan)
-            statistic, df = (estimate - null) / stderr, np.inf
-            if self.errors.has_degrees:
-                df = np.where(np.isnan(stderr), np.nan, self.errors.degrees(rows))
+            statistic = (estimate - null) / stderr
+            df = np.where(np.isnan(stderr), np.nan, self.errors.degrees(rows)) if self.errors.has_degrees else np.inf
         reach = t_quantile(df, (1 + level) / 2) * stderr
         columns = {
             "estimate": estimate,

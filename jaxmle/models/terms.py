@@ -65,6 +65,6 @@ def _effects(block: Any, numeric: set[str]) -> Iterator[tuple[Effect, np.ndarray
         choices.append([(name, contrasts, True), ("", mean[None], len(contrasts) < count)])
     for choice in product(*choices):
         names, matrices = [name for name, _, _ in choice], [matrix for _, matrix, _ in choice]
-        own = reduce(np.kron, matrices, np.ones((1, 1)))
+        own: Any = reduce(np.kron, [np.ones((1, 1)), *matrices])
         order = np.arange(len(own)).reshape([len(matrix) for matrix in matrices]).transpose(np.argsort(names).tolist())
         yield tuple(sorted(filter(None, names))), own[order.ravel()], all(spans for _, _, spans in choice)

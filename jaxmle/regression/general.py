@@ -205,7 +205,7 @@ class GeneralEstimator:
     def _rows(self, responses: Responses) -> tuple[Rows, list[np.ndarray], np.ndarray]:
         """In all the coordinates; which of their arrays have a row per response; and which responses are valid."""
         model, frame, y = self.model, self.model.frame, np.asarray(responses.values)
-        is_valid = model.response.is_valid(frame, y).all(-1)
+        is_valid = np.asarray(model.response.is_valid(frame, y).all(-1))
         y = y if is_valid.all() else np.where(is_valid[:, None], y, np.nan)
         columns = model.response.columns(frame, y) | self._barriers
         if self._barriers:
@@ -350,7 +350,7 @@ class GeneralEstimator:
         is_sure = (fit.outcome == status.INTERIOR) & (
             np.where(task.constrained, (fit.root**2).sum(1), 0).max(0, initial=0) < 4
         )
-        return np.hstack([np.where(is_sure, fit.z, task.z).T, z[:, size:]])
+        return np.hstack([np.where(is_sure[:, None], fit.z.T, task.z.T), z[:, size:]])
 
     def _with_variances(self, rows: Rows, own: list[np.ndarray], z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """From the spread of each level's score. The axes' unit is one row's error in measuring a predictor."""

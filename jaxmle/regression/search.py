@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxmle.covariances.structure import Structure
 from jaxmle.covariances.unstructured import Triangles
-from jaxmle.numerics.arrays import put, take
+from jaxmle.numerics.arrays import Array, put, take
 from jaxmle.regression.rivals import CLEAR, margin
 from jaxmle.regression.running import Runner
 from jaxmle.running.solution import retreat
@@ -332,7 +332,7 @@ class Search:
         """
         task, verdict = take(self.task, which), take(self.found.verdict, which)
         fit, held = fit or verdict.fit, np.array(task.held)
-        z = np.where(is_fresh & ((verdict.side != 0) | ~verdict.converged), task.z, fit.z)
+        z: Array = np.where(is_fresh & ((verdict.side != 0) | ~verdict.converged), task.z, fit.z)
         axes, theta = self.triangles.turned(fit.z[self.theta].T, np.moveaxis(fit.point.aux.axes, -1, 0))
         z[self.theta] = theta.T
         for k, span in enumerate(self.variances.structured):

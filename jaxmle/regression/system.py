@@ -283,7 +283,8 @@ def build_system(blocks: Sequence[Block], integrates_flat: bool, rows: tuple[Any
         pair_maps.append(own)
         left = spans[a].start + np.arange(first.width)[:, None, None] * first.count + left
         right = spans[b].start + np.arange(second.width)[:, None] * second.count + right
-        entries.append(tuple(side.ravel() for side in np.broadcast_arrays(left, right)))
+        left, right = np.broadcast_arrays(left, right)
+        entries.append((left.ravel(), right.ravel()))
     left, right = (np.concatenate(side) for side in zip(*entries, strict=True))
     random = sum(len(span) for block, span in zip(blocks, spans, strict=True) if not block.is_flat)
     try:

@@ -239,6 +239,7 @@ class Estimated:
         quantities = quantities or partial(self._tabled, batch=())
         if not isinstance(record, RecordOfMany):
             return work(Surfaces.of(record.source.surface(quantities, lambda _: None), found.objective))
+        assert found.z is not None and found.objective is not None
         members, z, top = np.atleast_1d(record.members), np.atleast_2d(found.z), np.atleast_1d(found.objective)
         return record.keeper.on_surfaces(members[which], z[which], top[which], quantities, work)
 

@@ -145,7 +145,8 @@ def _without_replicas(problem: Problem, peers: Peers) -> tuple[Problem, bool]:
         return problem, False
     arrays: list[Any] = [*problem.data.arrays, problem.weights]
     used = [*problem.traced.data_used, -1]
-    is_whole = dict(zip(used, peers.gather(np.array([_is_whole(arrays[k]) for k in used])).all(0), strict=True))  # type: ignore[call-overload]
+    everywhere: Array = peers.gather(np.array([_is_whole(arrays[k]) for k in used])).all(0)
+    is_whole = dict(zip(used, everywhere, strict=True))
     for k in used:
         if is_whole[k] and isinstance(spread := arrays[k], jax.Array) and not spread.is_fully_addressable:
             arrays[k] = np.empty(spread.shape, spread.dtype)

@@ -108,7 +108,7 @@ class Partials:
             if not any(moving):
                 continue
             changes = [tangents[k] for k in op.inputs if k in tangents]
-            supports = [self._support.get(k) for k in changes]
+            supports: list[Array] = [self._support.get(k) for k in changes]
             if op.name in _REARRANGES and changes[0] in self._constants and not np.ndim(self._constants[changes[0]]):
                 tangents[op.outputs[0]] = changes[0]
                 continue
@@ -129,7 +129,7 @@ class Partials:
         numbers |= {k: self._constant(np.asarray(x, program.slots[k].dtype)) for k, x in program.literals.items()}
         for op in program.ops:
             given, results = tuple([slots[k] for k in op.inputs]), tuple([slots[k] for k in op.outputs])
-            node = Node(Op(*op[:2], tuple([numbers[k] for k in op.inputs]), *op[3:]), given, results)
+            node = Node(op._replace(inputs=tuple([numbers[k] for k in op.inputs])), given, results)
             if op.name in ("broadcast_in_dim", "convert_element_type") and given[0][:2] == results[0][:2]:
                 outputs: Sequence[int] = node.op.inputs
             elif op.name == "custom_jvp_call" and (substitute := _substitute(self._with_zeros(node))):
@@ -170,7 +170,7 @@ class Partials:
             return a if b == one else b if a == one else on(product, *sorted((a, b)))
 
         def on(other: Node, *inputs: int) -> int:
-            return self._add(Node(Op(*other.op[:2], inputs, *other.op[3:]), *other[1:]))[0]
+            return self._add(Node(other.op._replace(inputs=inputs), *other[1:]))[0]
 
         parts = (self._factors.get(k, (one, k) if k in self._scalars else (k, one)) for k in op.inputs)
         arrays, scalars = zip(*parts, strict=True)
