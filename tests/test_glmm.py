@@ -91,8 +91,8 @@ def test_a_gaussian_model_with_repeated_rows_by_reml_is_lmm():
 
 def test_uncorrelated_effects_keep_their_own_columns():
     model = jaxmle.glmm("incidence ~ 1 + (size || herd)", CBPP, "poisson")
-    (intercept,), (slope,) = (factor.columns for factor in model.factors)
-    close([intercept, abs(np.corrcoef(slope, CBPP["size"])[0, 1])], 1)
+    intercept, slope = model.factors[0].columns
+    close([*intercept, abs(np.corrcoef(slope, CBPP["size"])[0, 1])], 1)
 
 
 def test_refusals():

@@ -23,7 +23,7 @@ def gather(flat: Array, index: Array) -> Array:
 def add_at(flat: Array, index: Array, values: Array) -> Array:
     if is_traced(flat, index, values):
         return jnp.asarray(flat).at[..., index].add(values, mode="promise_in_bounds", wrap_negative_indices=False)
-    index = index.astype(np.intp)
+    index = index.astype(np.intp, copy=False)
     for row in np.ndindex(flat.shape[:-1]):  # NumPy's quick loop takes one axis.
         np.add.at(flat[row], index, values[row])
     return flat

@@ -13,7 +13,7 @@ from scipy import sparse
 Graph = Any  # a boolean CSR array
 
 # An entry scattered into the factor costs as much as this many multiplications in a dense product.
-SCATTER_COST = 320
+SCATTER_COST = 1000
 # A node of up to this degree is never left to the dense front on its own account.
 SMALL = 80
 # A degree may exceed the least by this factor, which saves a third of the rounds for a tenth more arithmetic.
@@ -31,8 +31,11 @@ class Round(NamedTuple):
     reach: Graph  # the later unknowns in the pivots' columns of the factor
 
 
-def rounds(graph: Graph) -> Iterator[Round]:
-    """`graph` is symmetric and has its diagonal. A round is yielded before its fill is formed, so it can be refused."""
+def rounds(graph: Graph, is_first: np.ndarray) -> Iterator[Round]:
+    """`graph` is symmetric and has its diagonal. A round is yielded before its fill is formed, so it can be refused.
+
+    The first round takes the nodes that `is_first` marks, as far as they are independent and have few neighbours.
+    """
     members = sparse.eye_array(graph.shape[0], dtype=bool, format="csr")
     while graph.shape[0]:
         graph, members = _merge_twins(graph, members)
@@ -44,7 +47,10 @@ def rounds(graph: Graph) -> Iterator[Round]:
         is_open = (SCATTER_COST * (np.square(degree, dtype=float) - SMALL**2) < weight * float(left) ** 2) & (
             left > FEW
         )
-        is_chosen = _independent_set(graph, degree, is_open) if is_open.any() else is_open
+        is_chosen = is_open & (members @ is_first)
+        is_chosen, is_first = is_chosen & (graph @ is_chosen.astype(np.int32) == 1), is_first & False
+        if is_open.any() and not is_chosen.any():
+            is_chosen = _independent_set(graph, degree, is_open)
         chosen, rest = np.flatnonzero(is_chosen), np.flatnonzero(~is_chosen)
         if SCATTER_COST / 8 * np.square(degree[chosen] / left).sum() >= weight[chosen].sum():
             whole = sparse.csr_array((members.data, members.indices, [0, left]), (1, members.shape[1]))

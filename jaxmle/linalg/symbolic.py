@@ -17,6 +17,8 @@ COPIES = 4
 BATCH_COST = 8000
 # A batch of more numbers than this is cut, so that its temporaries stay in the cache.
 BATCH_SIZE = 2**18
+# Fewer updates than this are stored in the type that NumPy indexes by. More are stored in half the memory.
+WIDE_INDICES = 2**22
 
 
 class TooLargeError(ValueError):
@@ -31,12 +33,17 @@ class _Fronts(NamedTuple):
 
 
 def analyse(
-    rows: np.ndarray, columns: np.ndarray, size: int, last: Sequence[int] | np.ndarray = (), negative: int = 0
+    rows: np.ndarray,
+    columns: np.ndarray,
+    size: int,
+    last: Sequence[int] | np.ndarray = (),
+    negative: int = 0,
+    first: range = range(0),
 ) -> Plan:
     """The plan for symmetric matrices with entries at (`rows`, `columns`), or else `TooLargeError`.
 
     The unknowns in `last` are eliminated last, and together. The rest of the matrix must be positive definite, and the
-    whole must have exactly `negative` negative eigenvalues.
+    whole must have exactly `negative` negative eigenvalues. Those in `first` are suggested for the first round.
     """
     graph = incidence(rows, columns, (size, size))
     graph = graph + graph.T + sparse.eye_array(size, dtype=bool, format="csr")
@@ -46,7 +53,8 @@ def analyse(
     groups: list[_Fronts] = []
     needed = 8.0 * COPIES * len(border) * size
     _require_room(needed, 0)
-    for each in ordering.rounds(graph[inner][:, inner] if len(border) else graph):
+    is_first = (first.start <= inner) & (inner < first.stop)
+    for each in ordering.rounds(graph[inner][:, inner] if len(border) else graph, is_first):
         width, reach = (np.diff(own.indptr).astype(float) for own in each)
         needed += 8 * COPIES * width @ (width + reach) + 4 * reach @ (reach + 2 * len(border)) * (len(reach) > 1)
         _require_room(needed, reach.max())
@@ -115,7 +123,7 @@ def _laid_out(
     reached = [np.sort(slots[group.reach], 1) for group in groups]
     table = _Table(batches, reached, length, len(border))
 
-    below, updates = np.empty(ends[2], np.int32), np.empty(ends[3], np.int32)
+    below, updates = np.empty(ends[2], np.int32), np.empty(ends[3], np.intp if ends[3] < WIDE_INDICES else np.int32)
     for batch, own in zip(batches, reached, strict=True):
         r, b = batch.reach, batch.border
         view = batch.view(below, batch.first_row, r + b, 1)[..., 0]

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from functools import reduce
 from itertools import product
 from typing import Any
 
@@ -65,6 +64,8 @@ def _effects(block: Any, numeric: set[str]) -> Iterator[tuple[Effect, np.ndarray
         choices.append([(name, contrasts, True), ("", mean[None], len(contrasts) < count)])
     for choice in product(*choices):
         names, matrices = [name for name, _, _ in choice], [matrix for _, matrix, _ in choice]
-        own: Any = reduce(np.kron, [np.ones((1, 1)), *matrices])
+        own: Any = np.ones((1, 1))
+        for matrix in matrices:
+            own = np.kron(own, matrix)
         order = np.arange(len(own)).reshape([len(matrix) for matrix in matrices]).transpose(np.argsort(names).tolist())
         yield tuple(sorted(filter(None, names))), own[order.ravel()], all(spans for _, _, spans in choice)

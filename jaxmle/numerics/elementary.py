@@ -52,6 +52,16 @@ def horner(coefficients: Sequence[float], x: Array) -> Array:
     return total
 
 
+def power(x: Array, y: int) -> Array:
+    """By products. Past a square NumPy would call `pow`, which takes twenty times as long."""
+    if y < 0:
+        return 1 / power(x, -y)
+    if y < 2:
+        return x if y else namespace(x).ones_like(x)
+    half = power(x, y // 2)
+    return half * half * x if y % 2 else half * half
+
+
 def _eulerian(degree: int, x: Array) -> Array:
     """The Eulerian polynomial A, for which the sum of k^degree x^k over k from 1 is x A(x) / (1 - x)^(degree + 1)."""
     count = lambda k: sum((-1) ** j * math.comb(degree + 1, j) * (k + 1 - j) ** degree for j in range(k + 1))
@@ -67,7 +77,7 @@ def softplus(order: int, x: Array) -> Array:
         return xp.maximum(x, 0) + xp.log1p(small)
     if order == 1:
         return xp.maximum(small, x >= 0) / (1 + small)
-    value = (small if order == 2 else small * _eulerian(order - 1, -small)) / (1 + small) ** order
+    value = (small if order == 2 else small * _eulerian(order - 1, -small)) / power(1 + small, order)
     return xp.where(x < 0, value, -value) if order % 2 else value
 
 
@@ -94,7 +104,7 @@ def log1p_ratio(order: int, x: Array) -> Array:
     if order == 0:
         return xp.where(x == 0, 1.0, value)
     for k in range(1, order + 1):
-        value = (math.factorial(k - 1) * (-1) ** (k - 1) / (1 + x) ** k - k * value) / x
+        value = (math.factorial(k - 1) * (-1) ** (k - 1) / power(1 + x, k) - k * value) / x
     series = [(-1) ** k * math.perm(k, order) / (k + 1) for k in range(order, order + _TERMS)]
     return xp.where(abs(x) < _NEAR_ZERO, horner(series, x), value)
 
@@ -114,11 +124,11 @@ def expm1_ratio(order: int, x: Array) -> Array:
 def log1mexp(order: int, x: Array) -> Array:
     """log(1 - exp(x)), for x that is not positive."""
     xp = namespace(x)
-    power, rest = xp.exp(x), -xp.expm1(x)
+    part, rest = xp.exp(x), -xp.expm1(x)
     if order == 0:
-        return xp.where(x > -math.log(2), xp.log(rest), xp.log1p(-power))
+        return xp.where(x > -math.log(2), xp.log(rest), xp.log1p(-part))
     # Where the value is -inf, a finite derivative lets a caller select it away.
-    return xp.where(x == 0, 0.0, -power * _eulerian(order - 1, power) / rest**order)
+    return xp.where(x == 0, 0.0, -part * _eulerian(order - 1, part) / power(rest, order))
 
 
 def both_tails(is_upper: Array, log_tail: Array) -> tuple[Array, Array]:

@@ -10,7 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxmle.numerics.arrays import Array, namespace
-from jaxmle.numerics.elementary import HALF_LOG_2PI, horner, with_derivatives
+from jaxmle.numerics.elementary import HALF_LOG_2PI, horner, power, with_derivatives
 
 _SHIFT = 8
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510)  # B2, B4, ...
@@ -53,7 +53,7 @@ def stirling_error(order: int, x: Array) -> Array:
     small, z, u = _shifted(x)
     inverse = 1 / z
     if order == 0:
-        ratio = inverse**7 * (x + 7) * (u + 6) * (u + 10) * (u + 12)
+        ratio = power(inverse, 7) * (x + 7) * (u + 6) * (u + 10) * (u + 12)
         shift = -(x + 0.5) * xp.log(x * inverse) - xp.log(ratio) - _SHIFT
     elif order == 1:
         shift = 0.5 * (1 / x - inverse) - xp.log(x * inverse) - _skipped(order, x, u)
@@ -79,18 +79,18 @@ def _series(order: int, inverse: Array) -> Array:
         (-1) ** order * bernoulli * math.factorial(2 * k + order) / math.factorial(2 * k + 2)
         for k, bernoulli in enumerate(_BERNOULLI)
     ]
-    return inverse ** (order + 1) * horner(coefficients, inverse * inverse)
+    return power(inverse, order + 1) * horner(coefficients, inverse * inverse)
 
 
 def _leading(order: int, inverse: Array) -> Array:
     """The second or a later derivative of (x - 1/2) log x, at x = 1 / inverse."""
-    return (-1) ** order * math.factorial(order - 1) * inverse ** (order - 1) * (1 / (order - 1) + 0.5 * inverse)
+    return (-1) ** order * math.factorial(order - 1) * power(inverse, order - 1) * (1 / (order - 1) + 0.5 * inverse)
 
 
 def _skipped(order: int, x: Array, u: Array) -> Array:
     """The sum of (x + k)^-order for k below 8. The first two orders take one division."""
     if order > 2:
-        return sum(((x + k) ** -order for k in range(1, _SHIFT)), x**-order)
+        return sum((power(x + k, -order) for k in range(1, _SHIFT)), power(x, -order))
     outer, inner, slope = u * (u + 12), (u + 6) * (u + 10), 2 * x + 7
     if order == 1:
         return 2 * slope * ((u + 6) * inner + (u + 8) * outer) / (outer * inner)

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxmle.linalg.cholesky import MOST_COMPILED
 from jaxmle.numerics.dual import Dual
 from jaxmle.objective.quadrature import MOST_POINTS
 from jaxmle.objective.rows import Rows, summed
@@ -101,12 +102,14 @@ class GeneralEstimator:
     def posterior(self, maximum: Maximum) -> Posterior | None:
         if not self.model.blocks:
             return None
-        at = self.at_mode(maximum)
-        system, u = at.objective.system, Dual(at.u, at.path)
-        effects = system.scale(at.prior.duals(np.eye(len(at.z)))[0], u)
-        return Posterior(
-            system, at.factor, at.prior.duals()[0], effects.value, np.nan_to_num(np.asarray(effects.change))
-        )
+        if (found := self._last_posterior.get(key := maximum.z.tobytes() + maximum.axes.tobytes())) is None:
+            at = self.at_mode(maximum)
+            system, u = at.objective.system, Dual(at.u, at.path)
+            effects = system.scale(at.prior.duals(np.eye(len(at.z)))[0], u)
+            slopes = np.nan_to_num(np.asarray(effects.change))
+            self._last_posterior.clear()
+            self._last_posterior[key] = found = Posterior(system, at.factor, at.prior.duals()[0], effects.value, slopes)
+        return found
 
     def row_scores(self, maximum: Maximum) -> dict[int, np.ndarray]:
         """The slope of the objective in each direction of each row."""
@@ -152,6 +155,11 @@ class GeneralEstimator:
     def free(self) -> np.ndarray:
         """The coordinates of the objective."""
         return self._order[self._integrated :]
+
+    @cached_property
+    def _last_posterior(self) -> dict[bytes, Posterior]:
+        """Wide coefficients need it to be fitted, and again to be tested."""
+        return {}
 
     @cached_property
     def _plain_system(self) -> System:
@@ -276,7 +284,9 @@ class GeneralEstimator:
             objective = Quadrature(objective, model.effects[0].codes.astype(np.intp), nodes)
         objective = penalized(objective, model, self.method) if self._is_penalized else objective
         numbers = self.work * (1 + (model.spans.size if self.system else 1))
-        return Objectives(objective, own, numbers, not model.wide_blocks and (self.work < CHEAP or not self.system))
+        can_be_traced = not model.wide_blocks and (self.work < CHEAP or not self.system)
+        is_simple = self.system is not None and len(self.system.plan.batches) <= MOST_COMPILED and not model.wide_blocks
+        return Objectives(objective, own, numbers, can_be_traced, is_simple)
 
     def _require_one_factor(self) -> None:
         effects, nodes = self.model.effects, self.method.quadrature
@@ -435,7 +445,7 @@ class GeneralEstimator:
 
     def _head_start(self, run: Runner, task: Any) -> Any:
         """Where the rows cost more than the factorization, exact Hessians are cheap enough to take over early."""
-        return run.head_start(task, 0.1 if self.work < 2 * self.model.frame.nrows else NEAR)
+        return run.head_start(task, 1.0 if self.work < 2 * self.model.frame.nrows else NEAR)
 
     def _with_limits(self, maximum: Maximum, responses: Responses) -> Maximum:
         if not self._barriers:

@@ -71,7 +71,7 @@ class Laplace:
         if xp is np and at.search.outcome != INTERIOR:
             return Point(np.float64(np.nan), np.full(len(z), np.nan), np.full((len(z), len(z)), np.nan), aux)
         slopes, path = at.slopes(None), at.path
-        if is_exact and len(z):
+        if is_exact and len(z) and at.volume is not None:  # With nothing integrated out, the guess is exact.
             hessian = xp.concatenate([at.hessian_rows(dz) for dz in at.turns])
         else:
             hessian = at.guess() if len(z) else np.zeros((0, 0))
@@ -197,6 +197,8 @@ class AtMode:
     @cached_property
     def path(self) -> Array:
         """The slopes of the mode, with a row for each coordinate."""
+        if self.volume is None and len(self.z):
+            return self.factor.solve(self._coupling[1])
         system, parts = self.objective.system, [np.zeros((0, len(self.u)))]
         for dz in self.turns:
             roots, links = self.prior.duals(dz)
@@ -211,6 +213,12 @@ class AtMode:
         return slopes.of_z.change + slopes.of_u.change @ self.path.T
 
     def guess(self) -> Array:
+        direct, pulls = self._coupling
+        return direct + pulls @ self.factor.solve(pulls).T
+
+    @cached_property
+    def _coupling(self) -> tuple[Array, Array]:
+        """Through the predictors alone, the joint's second derivatives in z, and across z and u."""
         system, roots = self.objective.system, self.prior.duals(eye := np.eye(len(self.z)))[0]
         changes = self._changes(eye, roots, Dual(self.u))
         moved = [
@@ -218,7 +226,7 @@ class AtMode:
         ]
         pulls = system.scale(self.prior.duals()[0], system.from_rows(dict(enumerate(map(Dual, moved)))), True).value
         direct = sum(np.broadcast_to(change, own.shape) @ own.T for change, own in zip(changes, moved, strict=True))
-        return direct + pulls @ self.factor.solve(pulls).T
+        return direct, pulls
 
     def slopes(self, dz: np.ndarray | None) -> Slopes:
         """With their changes along the path, for changes `dz` of the coordinates."""

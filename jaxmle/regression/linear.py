@@ -259,7 +259,11 @@ class LinearEstimator:
         numbers = np.float64(self.dof), np.float64(bool(self.method.reml))
         objective = Gaussian(source, model.covariances, reduced.shift, scale, *numbers, self._width, model.is_relative)
         objectives = Objectives(
-            objective, [*own, objective.shift, scale], self.work, self._is_reduced or self.work < CHEAP
+            objective,
+            [*own, objective.shift, scale],
+            self.work,
+            self._is_reduced or self.work < CHEAP,
+            self._is_reduced,
         )
         is_exact = reduced.is_exact & ("known_variance" not in model.frame.columns or not is_known)
         return objectives, np.hstack([*parts, theta]), model.axes(rotation, units[:, None]), is_exact

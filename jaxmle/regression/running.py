@@ -9,16 +9,21 @@ import numpy as np
 
 from jaxmle.numerics.arrays import Array, take, to_host
 from jaxmle.progress import checkpoint
-from jaxmle.running.blocks import lane_count, run_block
+from jaxmle.running.blocks import account_of, lane_count, run_block
 from jaxmle.running.slabs import padded
 from jaxmle.solver.climbing import climb
 from jaxmle.solver.newton import Climb, Point, Task, advance, begin, finish
 from jaxmle.solver.status import INVALID, RUNNING
+from jaxmle.tracing.kernel import Account
+from jaxmle.tracing.xla import jitted
 
 # Fewer responses than this are done in less time than tracing their objective would take.
 FEWEST_TRACED = 12
 # A guessed Hessian leads to within this decrement. Over a step so short, the exact one does not change.
-NEAR, SHORT_STEP = 1e-10, 1e-5
+NEAR, SHORT_STEP = 1e-6, 1e-5
+# What compiling one response's objective costs, and what it saves on each of its numbers, in the work of
+# `tracing.host.plan`. Past the third, XLA loses as much in paging its temporaries.
+COMPILING_OBJECTIVE, SAVED_EACH, MOST_COMPILED_NUMBERS = 2_000_000_000, 100, 2**21
 
 
 class Objectives(NamedTuple):
@@ -28,6 +33,7 @@ class Objectives(NamedTuple):
     own: list[np.ndarray]
     numbers: int  # in the widest array of one evaluation
     can_be_traced: bool = True
+    suits_compiler: bool = False  # for a single response
 
     @property
     def mapped(self) -> Any:
@@ -42,7 +48,14 @@ class Runner:
 
     def __init__(self, objectives: Objectives, capacity: int, device: Any = None) -> None:
         self._member, self._traced, self._guesses = cache(objectives.member), None, False
-        self._near: dict[int, list[Any]] = {}
+        self._near: dict[int, Array] = {}  # the last point that each head start evaluated
+        self._account, self._saving, self._is_compiled = Account(), SAVED_EACH * objectives.numbers, False
+        if objectives.suits_compiler and objectives.numbers <= MOST_COMPILED_NUMBERS and capacity < FEWEST_TRACED:
+            leaves, structure = jax.tree.flatten(self._member(0))
+            self._account = account_of(structure, *map(np.shape, leaves))
+            self._is_compiled = self._account.settled >= COMPILING_OBJECTIVE  # as in a loop of simulations
+            if self._is_compiled:
+                self._member = cache(lambda which: jax.device_put(objectives.member(which), device))
         if capacity >= FEWEST_TRACED and objectives.can_be_traced:
             pad = lambda leaf, is_own: padded(leaf, leaf.dtype, capacity, capacity) if is_own else leaf
             data = jax.tree.map(pad, objectives.objective, objectives.mapped)
@@ -55,7 +68,7 @@ class Runner:
 
     def head_start(self, tasks: Task, near: float = NEAR) -> Task | None:
         """Where exact Hessians are dear, approach the maximum by guessed ones that secants correct."""
-        if self._traced:
+        if self._traced or self._is_compiled:
             return None
         ends, self._guesses = [], True
         for task in (take(tasks, k) for k in range(len(tasks.budget))):
@@ -63,8 +76,10 @@ class Runner:
             while task.budget > 0 and state.outcome == RUNNING and (state.steps < 0 or state.step.decrement > near):
                 checkpoint(steps=1)
                 state = advance(state, to_host(evaluate(state.trial, state.point.aux)))
-            ends.append(state.task._replace(aux=state.point.aux))
-            self._near[int(task.dataset)] = []
+            is_near = state.outcome == RUNNING and state.step.is_newton and state.steps > 0
+            ends.append(state.task._replace(z=state.trial if is_near else state.task.z, aux=state.point.aux))
+            self._near[int(task.dataset)] = state.task.z
+            self._account.spent += self._saving * int(state.steps + 1)
         return _stacked(ends)
 
     def probe(self, tasks: Task) -> Climb:
@@ -81,22 +96,14 @@ class Runner:
         if task.budget < 0:
             return finish(begin(task))._replace(outcome=np.int32(INVALID))
         objective = self._member(int(task.dataset))
-        if (seen := self._near.pop(int(task.dataset), None)) is None:
-            return climb(objective.evaluate, task)
-
-        def evaluate(z: Array, aux: Any) -> Point:
-            if len(seen) == 1:
-                then, hessian = seen[0]
-                if (
-                    abs(z - then)
-                    <= SHORT_STEP * np.maximum(abs(z), abs(hessian.diagonal()) ** -0.5).clip(0, 1 + abs(z))
-                ).all():
-                    seen.append(None)
-                    return objective.evaluate(z, aux, False)._replace(hessian=hessian)
-            seen.append((z, (point := objective.evaluate(z, aux)).hessian))
-            return point
-
-        return climb(evaluate, task)
+        if self._is_compiled:
+            return climb(lambda z, aux: to_host(jitted(_evaluate, is_hot=True)(z, aux, objective)), task)
+        known = self._near.pop(int(task.dataset), None)
+        fit = climb(objective.evaluate if known is None else _sparing_hessians(objective.evaluate), task)
+        if known is not None and fit.outcome == INVALID:
+            fit = climb(objective.evaluate, task._replace(z=known))
+        self._account.spent += self._saving * int(fit.steps + 1)
+        return fit
 
 
 def _evaluate(z: Array, aux: Any, objective: Any) -> Point:
@@ -107,6 +114,22 @@ def _stacked(members: list[Any]) -> Any:
     if len(members) == 1:
         return jax.tree.map(lambda leaf: np.asarray(leaf)[..., None], members[0])
     return jax.tree.map(lambda *leaves: np.stack(leaves, -1), *members)
+
+
+def _sparing_hessians(evaluate: Callable[..., Point]) -> Callable[[Array, Any], Point]:
+    """An exact Hessian also serves the next point, if that is a short step away."""
+    last: list[Any] = []
+
+    def sparing(z: Array, aux: Any) -> Point:
+        if last:
+            then, hessian = last.pop()
+            scale = np.maximum(abs(z), abs(hessian.diagonal()) ** -0.5).clip(0, 1 + abs(z))
+            if (abs(z - then) <= SHORT_STEP * scale).all():
+                return evaluate(z, aux, False)._replace(hessian=hessian)
+        last.append((z, (point := evaluate(z, aux)).hessian))
+        return point
+
+    return sparing
 
 
 def _with_secants(evaluate: Callable[..., Point]) -> Callable[[Array, Any], Point]:

@@ -287,11 +287,13 @@ def build_system(blocks: Sequence[Block], integrates_flat: bool, rows: tuple[Any
         entries.append((left.ravel(), right.ravel()))
     left, right = (np.concatenate(side) for side in zip(*entries, strict=True))
     random = sum(len(span) for block, span in zip(blocks, spans, strict=True) if not block.is_flat)
+    # Minimum degree would take the small levels of each crossed factor in turn, in many rounds with much fill.
+    largest = max(spans, key=len)
     try:
-        plan, volume = analyse(left, right, size), None
+        plan, volume = analyse(left, right, size, first=largest), None
         if 0 < random < size and not integrates_flat:
             inside = np.flatnonzero((left < random) & (right < random))
-            volume = analyse(left[inside], right[inside], random), inside
+            volume = analyse(left[inside], right[inside], random, first=largest), inside
     except TooLargeError as error:
         raise ValueError(f"The model's {size:,} effects cross too densely: {error}. Drop or pool a factor.") from None
     return System(

@@ -90,7 +90,7 @@ def run_block(
 ) -> Run:
     """Run tasks on a block of datasets, as in `run_pooled`; but with steps on the host until that loop would pay."""
     arrays, flags = jax.tree.leaves(arguments), jax.tree.leaves(mapped)
-    account = _account(objective, *map(np.shape, arrays))
+    account = account_of(objective, *map(np.shape, arrays))
     numbers = sum(math.prod(array.shape[1:]) for array, flag in zip(arrays, flags, strict=True) if flag)
     evaluate = on_host or Batch(compiled(evaluation, objective), arguments, mapped, device)
     pooled, is_pooled = run_pooled(objective, arguments, mapped, lanes, device), list[bool]()
@@ -111,7 +111,7 @@ def run_block(
     return run
 
 
-def _account(*program: Hashable) -> Account:
+def account_of(*program: Hashable) -> Account:
     with _opening:
         return _accounts(program)
 

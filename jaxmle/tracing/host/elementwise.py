@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxmle.numerics.elementary import power
 from jaxmle.numerics.special import log_gamma
 
 
@@ -28,15 +29,6 @@ def _remainder(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 def _power(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """NumPy takes a shared exponent of 1/2 for a square root, which differs at minus infinity."""
     return np.power(np.where(a == -np.inf, np.inf, a) if (b == 0.5).all() else a, b, dtype=a.dtype)
-
-
-def _integer_power(x: np.ndarray, y: int) -> np.ndarray:
-    if y < 0:
-        return 1 / _integer_power(x, -y)
-    if y < 2:
-        return x if y else np.ones_like(x)
-    square = np.square(_integer_power(x, y // 2))
-    return square * x if y % 2 else square
 
 
 def _convert(x: np.ndarray, new_dtype: np.dtype) -> np.ndarray:
@@ -119,7 +111,7 @@ ELEMENTWISE: dict[str, Callable[..., np.ndarray]] = {name: getattr(np, name) for
     "fmuladd": lambda a, b, c: a * b + c,
     "ge": np.greater_equal,
     "gt": np.greater,
-    "integer_pow": _integer_power,
+    "integer_pow": power,
     "is_finite": np.isfinite,
     "le": np.less_equal,
     "lgamma": partial(log_gamma, 0),
