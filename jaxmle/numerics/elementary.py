@@ -6,6 +6,7 @@ from functools import cache, partial
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
@@ -15,7 +16,7 @@ from jaxmle.numerics.arrays import Array, namespace
 
 HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
 _NEAR_ZERO, _TERMS = 0.125, 18  # where power series take over from formulas that cancel, and how many terms that needs
-_FAR = -12.0  # where the asymptotic series of the normal tail reaches rounding error
+_FAR = -10.0  # where the asymptotic series of the normal tail reaches rounding error
 
 
 # One operation stands for each derivative of a special function, so that tracing never enters its formula.
@@ -145,24 +146,44 @@ def log_cloglog(x: Array) -> Array:
     return jnp.where(rare, x + series, log1mexp(-jnp.where(rare, 1.0, hazard)))
 
 
-@jax.custom_jvp
-def log_ndtr(x: Array) -> Array:
+@with_derivatives
+def log_ndtr(order: int, x: Array) -> Array:
     """The log of the standard normal distribution function."""
-    tail = 0.5 * jax.lax.erfc(jnp.abs(x) / math.sqrt(2))
-    far = -0.5 * x * x - HALF_LOG_2PI - jnp.log(_far_normal_slope(jnp.where(x < _FAR, x, _FAR)))
-    return jnp.where(x < _FAR, far, jnp.where(x < 0, jnp.log(tail), jnp.log1p(-tail)))
+    xp = namespace(x)
+    near, far = xp.clip(x, _FAR, 40.0), _far_log_ndtr(order, xp.minimum(x, _FAR))  # Past 40 the density underflows.
+    tail = 0.5 * _erfc(abs(near) / math.sqrt(2))
+    if order == 0:
+        return xp.where(x < _FAR, far, xp.where(x < 0, xp.log(tail), xp.log1p(-tail)))
+    # The slope r has r' = -r (x + r), and Leibniz's rule gives the rest.
+    slopes = [xp.exp(-0.5 * near * near - HALF_LOG_2PI) / xp.where(x < 0, tail, 1 - tail)]
+    for n in range(order - 1):
+        sums = [own + (near if k == 0 else k == 1) for k, own in enumerate(slopes)]
+        slopes.append(-sum(math.comb(n, k) * slopes[k] * sums[n - k] for k in range(n + 1)))
+    return xp.where(x < _FAR, far, slopes[-1])
 
 
-def _log_ndtr_slope(x: Array, value: Array) -> Array:
-    far = x < _FAR
-    near = jnp.minimum(x, 40.0)  # beyond that the density underflows
-    ratio = jnp.exp(jnp.where(far, 0.0, -0.5 * near * near - HALF_LOG_2PI - value))
-    return jnp.where(far, _far_normal_slope(jnp.where(far, x, _FAR)), ratio)
+def _erfc(x: Array) -> Array:
+    if namespace(x) is not np:
+        return lax.erfc(x)
+    from scipy import special  # It takes longer to import than a small model takes to fit.
+
+    return special.erfc(x)
 
 
-def _far_normal_slope(x: Array) -> Array:
-    """The normal density over the distribution function, by the asymptotic series of Mills' ratio."""
-    return -x / horner([(-1) ** k * float(math.prod(range(1, 2 * k, 2))) for k in range(16)], (1 / x) ** 2)
+def _far_log_ndtr(order: int, x: Array) -> Array:
+    """By the asymptotic series of the log of Mills' ratio, differentiated term by term."""
+    inverse = 1 / x
+    terms = [own * math.prod(range(-2 * k, -2 * k - order, -1)) for k, own in enumerate(_log_mills_series())]
+    if order == 0:
+        return -0.5 * x * x - HALF_LOG_2PI - namespace(x).log(-x) + horner(terms, inverse * inverse)
+    terms[0] = (-1) ** order * math.factorial(order - 1)
+    return power(inverse, order) * horner(terms, inverse * inverse) - (x if order == 1 else order == 2)
 
 
-log_ndtr.defjvps(lambda tangent, value, x: tangent * _log_ndtr_slope(x, value))
+@cache
+def _log_mills_series() -> list[float]:
+    """In powers of 1 / x², the log of 1 - 1 / x² + 3 / x⁴ - ..."""
+    mills, logs = [(-1) ** k * math.prod(range(1, 2 * k, 2)) for k in range(_TERMS)], [0.0]
+    for n in range(1, _TERMS):
+        logs.append(mills[n] - sum(k * logs[k] * mills[n - k] for k in range(n)) / n)
+    return logs

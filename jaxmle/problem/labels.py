@@ -97,7 +97,6 @@ def as_labels(name: str, column: Any) -> "pd.Series":
 
 def as_series(name: str, column: Any) -> "pd.Series":
     """As `as_labels`, but text may come as categories, which saves a string per row; `attrs` then says so."""
-    import narwhals as nw
     import pandas as pd
 
     if isinstance(column, pd.Series | pd.Index | pd.api.extensions.ExtensionArray):
@@ -105,6 +104,8 @@ def as_series(name: str, column: Any) -> "pd.Series":
         return _from_arrow(pd.array(column).__arrow_array__()) if is_arrow else pd.Series(column, copy=False)
     if is_arrow_array(column):
         return _from_arrow(column)
+    import narwhals as nw
+
     if nw.dependencies.is_into_series(column):
         return _from_narwhals(nw.from_native(column, series_only=True))
     if isinstance(column, list | tuple) and not any(np.ndim(k) and not isinstance(k, tuple) for k in column[:1]):

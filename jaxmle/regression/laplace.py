@@ -214,7 +214,9 @@ class AtMode:
 
     def guess(self) -> Array:
         direct, pulls = self._coupling
-        return direct + pulls @ self.factor.solve(pulls).T
+        # A variance also acts through the determinant, which on average doubles its information.
+        is_variance = ~np.isin(np.arange(len(self.z)), [k for span in self.objective.rows.spans for k in span])
+        return (direct + pulls @ self.factor.solve(pulls).T) * (1 + np.outer(is_variance, is_variance))
 
     @cached_property
     def _coupling(self) -> tuple[Array, Array]:

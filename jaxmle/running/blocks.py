@@ -92,7 +92,7 @@ def run_block(
     arrays, flags = jax.tree.leaves(arguments), jax.tree.leaves(mapped)
     account = account_of(objective, *map(np.shape, arrays))
     numbers = sum(math.prod(array.shape[1:]) for array, flag in zip(arrays, flags, strict=True) if flag)
-    evaluate = on_host or Batch(compiled(evaluation, objective), arguments, mapped, device)
+    batch = Batch(compiled(evaluation, objective), arguments, mapped, device)
     pooled, is_pooled = run_pooled(objective, arguments, mapped, lanes, device), list[bool]()
 
     def run(task: Task) -> Climb:
@@ -104,8 +104,10 @@ def run_block(
         if not is_pooled:
             foreseen = saving(USUAL_EVALUATIONS * (task.budget > 0), 1) * block_count()
             is_pooled.append(account.settled + foreseen >= COMPILING_LOOP)
-        fit = pooled(task) if is_pooled[0] else climb_each(evaluate, task)
+        fit = pooled(task) if is_pooled[0] else climb_each(on_host or batch, task)
         account.spent += saving((fit.steps + 1) * (task.budget >= 0), REPEATS_OF_LARGE)
+        # The loop spares compiling the evaluations on their own.
+        account.spent, batch.work_in_numpy = account.spent + REPEATS_OF_SMALL * batch.work_in_numpy, 0
         return fit
 
     return run

@@ -35,6 +35,7 @@ class Batch:
         self._arrays = [np.asarray(x) if flag else x for x, flag in zip(self._arrays, self._mapped, strict=True)]
         self._kernel: Kernel | None = None
         self._prepared: list[np.ndarray] | None = None
+        self.work_in_numpy = 0
 
     def __call__(self, members: np.ndarray, *first: Any) -> Any:
         """`first` and the results have a last axis that runs over `members`."""
@@ -50,6 +51,7 @@ class Batch:
         kernel, results = self._kernel, None
         if self._allowance.is_left:
             plan = kernel.split(range(len(moving)))[1]
+            self.work_in_numpy += plan.cost(count)
             with _numpy_threads:
                 results = self._allowance.run(plan, count, partial(self._in_numpy, kernel, members, moving))
         return kernel.structure.unflatten(self._in_xla(kernel, members, moving) if results is None else results)
