@@ -2,7 +2,7 @@
 
 import pytest
 
-# The prices of compiling an evaluation, and Newton's whole loop.
+# The prices of compiling an evaluation, and Newton's whole loop or a regression's whole objective.
 TIERS = {"numpy": (10**18, 10**18), "xla": (-1, 10**18), "loop": (-1, 0)}
 
 
@@ -16,6 +16,7 @@ def tier(request, monkeypatch):
         monkeypatch.setattr("jaxmle.tracing.kernel.COMPILING", TIERS[name][0])
         monkeypatch.setattr("jaxmle.tracing.kernel.COMPILING_EACH", 0)
         monkeypatch.setattr("jaxmle.running.blocks.COMPILING_LOOP", TIERS[name][1])
+        monkeypatch.setattr("jaxmle.regression.running.COMPILING_OBJECTIVE", TIERS[name][1])
     return name
 
 

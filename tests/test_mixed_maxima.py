@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+from likelihoods import compilations
 from numpy.testing import assert_allclose
 from scipy import optimize, special, stats
 
@@ -110,3 +111,17 @@ def test_quadrature_nodes_may_leave_the_range_of_a_link():
     rows = stats.gamma.logpdf(y.reshape(20, 6, 1), shape, scale=means / shape).sum(1)
     prior = stats.norm.logpdf(means, fit.coef.iloc[0], fit.params["sd"]["g"][0])
     assert_allclose(fit.loglik, (special.logsumexp(rows + prior, axis=1) + np.log(0.005)).sum(), atol=1e-3)
+
+
+@pytest.mark.parametrize("family", [None, "poisson"])
+def test_a_repeated_fit_is_compiled_and_ends_alike(family, monkeypatch):
+    rng, g = np.random.default_rng(0), np.repeat(np.arange(30), 6)
+    data = pd.DataFrame({"g": g, "x": rng.normal(size=180), "y": rng.poisson(np.exp(rng.normal(1, 0.5, 30))[g])})
+    model = glmm("y ~ x + (1 | g)", data, family) if family else lmm("y ~ x + (1 | g)", data)
+    with compilations() as at_first:
+        first = model.fit()
+    monkeypatch.setattr("jaxmle.regression.running.COMPILING_OBJECTIVE", 1)
+    with compilations() as later:
+        again = model.fit()
+    assert later and not at_first
+    np.testing.assert_allclose(again.table(), first.table(), rtol=1e-6)

@@ -121,7 +121,7 @@ class GaussianRegression(Regression):
         return (jax.jvp(self.link.mean, (eta,), (jnp.ones_like(eta),))[1] / extra[0]) ** 2
 
     def weighted(self, var_weights: Array, *extra: Any) -> tuple[Any, ...]:
-        return extra[0] / jnp.sqrt(var_weights), *extra[1:]
+        return extra[0] * var_weights**-0.5, *extra[1:]
 
     def start_eta(self, y: Array, weights: Any, trials: Any) -> Array:
         if self.link == Identity():

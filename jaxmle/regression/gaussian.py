@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxmle.linalg.cholesky import inverse_root
 from jaxmle.numerics.arrays import Array, namespace, pytree
-from jaxmle.regression.prior import Aux, Covariance, Prior
+from jaxmle.regression.prior import Aux, Covariance, Prior, blas_threads
 from jaxmle.solver.newton import Point
 
 
@@ -62,6 +62,10 @@ class Gaussian:
         )
 
     def evaluate(self, z: Array, aux: Aux, is_exact: bool = True, is_rough: bool = False) -> Point:
+        with blas_threads(self.covariances):
+            return self._evaluate(z, aux, is_exact)
+
+    def _evaluate(self, z: Array, aux: Aux, is_exact: bool) -> Point:
         xp, p, dof = namespace(z, aux, self.shift), self.width, self.dof
         own = z[(p + self.is_relative) * self.is_full :]
         logdet, gram, logdet_slopes, slopes, curvature, guess = self.source.expand(

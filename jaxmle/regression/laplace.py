@@ -21,7 +21,7 @@ from jaxmle.linalg.indexing import gather
 from jaxmle.numerics.arrays import Array, namespace, pytree
 from jaxmle.numerics.dual import Dual, linear
 from jaxmle.objective.rows import Derivatives, Rows
-from jaxmle.regression.prior import Aux, Covariance, Prior, in_turns
+from jaxmle.regression.prior import Aux, Covariance, Prior, blas_threads, in_turns
 from jaxmle.regression.system import System
 from jaxmle.solver.mode import CONVERGED, Search, find_mode, padded
 from jaxmle.solver.newton import Point
@@ -67,6 +67,10 @@ class Laplace:
 
     def evaluate(self, z: Array, aux: Aux, is_exact: bool = True, is_rough: bool = False) -> Point:
         """Unless `is_exact`, the Hessian is Gauss and Newton's guess. If `is_rough`, so is the mode's last digits."""
+        with blas_threads(self.covariances):
+            return self._evaluate(z, aux, is_exact, is_rough)
+
+    def _evaluate(self, z: Array, aux: Aux, is_exact: bool, is_rough: bool) -> Point:
         xp, at = namespace(z, aux, self.rows), self.at_mode(z, aux, is_rough)
         if xp is np and at.search.outcome != INTERIOR:
             return Point(np.float64(np.nan), np.full(len(z), np.nan), np.full((len(z), len(z)), np.nan), aux)

@@ -13,7 +13,7 @@ from jaxmle.running.blocks import account_of, lane_count, run_block
 from jaxmle.running.slabs import padded
 from jaxmle.solver.climbing import climb
 from jaxmle.solver.newton import Climb, Point, Task, advance, begin, finish
-from jaxmle.solver.status import INVALID, RUNNING
+from jaxmle.solver.status import INTERIOR, INVALID, RUNNING
 from jaxmle.tracing.kernel import Account
 from jaxmle.tracing.xla import jitted
 
@@ -21,6 +21,8 @@ from jaxmle.tracing.xla import jitted
 FEWEST_TRACED = 12
 # A guessed Hessian leads to within this decrement. Over a step so short, the exact one does not change.
 NEAR, SHORT_STEP = 1e-6, 1e-5
+# A climb that converges quadratically knows its height from this decrement on; or from 1, if that is so far too low.
+CLOSE, FAR_BELOW = 1e-3, 10.0
 # What compiling one response's objective costs, and what it saves on each of its numbers, in the work of
 # `tracing.host.plan`. Past the third, XLA loses as much in paging its temporaries.
 COMPILING_OBJECTIVE, SAVED_EACH, MOST_COMPILED_NUMBERS = 2_000_000_000, 100, 2**21
@@ -66,20 +68,25 @@ class Runner:
             return self._traced(tasks)
         return _stacked([self._climb(take(tasks, k)) for k in range(len(tasks.budget))])
 
+    def challenge(self, tasks: Task, heights: np.ndarray) -> Climb:
+        """Climb, but spare the last steps toward a maximum that is no higher than one already known."""
+        if self._traced:
+            return self._traced(tasks)
+        return _stacked([self._challenge(take(tasks, k), height) for k, height in enumerate(heights)])
+
     def head_start(self, tasks: Task, near: float = NEAR) -> Task | None:
         """Where exact Hessians are dear, approach the maximum by guessed ones that secants correct."""
         if self._traced or self._is_compiled:
             return None
         ends, self._guesses = [], True
         for task in (take(tasks, k) for k in range(len(tasks.budget))):
-            state, evaluate = begin(task), _with_secants(self._member(int(task.dataset)).evaluate)
+            state, evaluate = begin(task), _with_secants(partial(self._evaluate, int(task.dataset)))
             while task.budget > 0 and state.outcome == RUNNING and (state.steps < 0 or state.step.decrement > near):
                 checkpoint(steps=1)
                 state = advance(state, to_host(evaluate(state.trial, state.point.aux)))
             is_near = state.outcome == RUNNING and state.step.is_newton and state.steps > 0
             ends.append(state.task._replace(z=state.trial if is_near else state.task.z, aux=state.point.aux))
             self._near[int(task.dataset)] = state.task.z
-            self._account.spent += self._saving * int(state.steps + 1)
         return _stacked(ends)
 
     def probe(self, tasks: Task) -> Climb:
@@ -95,15 +102,32 @@ class Runner:
     def _climb(self, task: Task) -> Climb:
         if task.budget < 0:
             return finish(begin(task))._replace(outcome=np.int32(INVALID))
-        objective = self._member(int(task.dataset))
+        evaluate, known = partial(self._evaluate, int(task.dataset)), self._near.pop(int(task.dataset), None)
+        fit = climb(evaluate if known is None else _sparing_hessians(evaluate), task)
+        return climb(evaluate, task._replace(z=known)) if known is not None and fit.outcome == INVALID else fit
+
+    def _challenge(self, task: Task, height: float) -> Climb:
+        state = begin(task)
+        while state.outcome == RUNNING:
+            checkpoint(steps=1)
+            with np.errstate(all="ignore"):
+                last, state = (
+                    state.step,
+                    advance(state, to_host(self._evaluate(int(task.dataset), state.trial, state.point.aux))),
+                )
+            step, gap = state.step, height - state.point.value - state.step.predicted
+            is_closing_in = last.is_newton and step.is_newton and step.decrement < last.decrement / 10
+            if is_closing_in and gap > -step.decrement / 10 and step.decrement < (1.0 if gap > FAR_BELOW else CLOSE):
+                fit = to_host(finish(state._replace(outcome=np.int32(INTERIOR))))
+                value = height if gap < step.decrement / 10 else fit.point.value
+                return fit._replace(point=fit.point._replace(value=np.float64(value)))
+        return to_host(finish(state))
+
+    def _evaluate(self, member: int, z: Array, aux: Any, *shortcuts: bool) -> Point:
         if self._is_compiled:
-            return climb(lambda z, aux: to_host(jitted(_evaluate, is_hot=True)(z, aux, objective)), task)
-        known = self._near.pop(int(task.dataset), None)
-        fit = climb(objective.evaluate if known is None else _sparing_hessians(objective.evaluate), task)
-        if known is not None and fit.outcome == INVALID:
-            fit = climb(objective.evaluate, task._replace(z=known))
-        self._account.spent += self._saving * int(fit.steps + 1)
-        return fit
+            return jitted(_evaluate, is_hot=True)(z, aux, self._member(member))
+        self._account.spent += self._saving
+        return self._member(member).evaluate(z, aux, *shortcuts)
 
 
 def _evaluate(z: Array, aux: Any, objective: Any) -> Point:

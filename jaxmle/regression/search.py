@@ -170,7 +170,7 @@ class Search:
             task = self._restart(which, is_fresh=True)[0]
             task.aux.axes[place, place], task.held[span] = 0.0, True
             task.z[self.theta] = self.task.z[self.theta, which]
-            if not self.variances.is_cheap and old.verdict.converged.all() and not self._may_reach(which, task).any():
+            if old.verdict.converged.all() and not self._may_beat(which, task):
                 continue
             new = self._judge(task, task.z)
             gain = new.fit.point.value - old.verdict.fit.point.value
@@ -219,6 +219,13 @@ class Search:
             which, task = take((which, task), np.flatnonzero(self._may_reach(which, task)))
         self._try(which, task)
 
+    def _may_beat(self, which: np.ndarray, task: Task) -> bool:
+        if not self.variances.is_cheap or len(which) > 1:
+            return self.variances.is_cheap or bool(self._may_reach(which, task).any())
+        height = self.found.verdict.fit.point.value[which] - 0.1
+        end = self.run.challenge(task, height)
+        return bool(end.outcome[0] != INTERIOR or end.point.value[0] >= height[0])
+
     def _may_reach(self, which: np.ndarray, task: Task) -> np.ndarray:
         probe = self.run.probe(task)
         return ~(self.found.verdict.fit.point.value[which] - probe.point.value > _REACH * probe.decrement)
@@ -253,7 +260,8 @@ class Search:
         """Climb, and keep what ends higher, free of any hold. Says which climbs ended at another height."""
         if not len(which):
             return np.zeros(0, bool)
-        old, new = take(self.found, which), self.run(task)
+        old = take(self.found, which)
+        new = self.run.challenge(task, np.where(old.verdict.converged, old.verdict.fit.point.value, -np.inf))
         gain = new.point.value - old.verdict.fit.point.value
         is_higher = (gain > np.where(old.verdict.converged, _TIE, -_TIE)) & (new.outcome != MAX_STEPS)
         # Where an approximation has broken down, its height means nothing.
