@@ -251,3 +251,21 @@ def test_firth_is_refused_where_it_has_no_meaning():
 def test_a_covariate_may_be_named_like_a_parameter():
     fit = glm("count ~ size", DATA.assign(size=DATA["x"]), "negative_binomial").fit()
     assert list(fit.confint().index) == ["Intercept", "size", "family:size"] and "family:size" in fit.summary()
+
+
+@pytest.mark.parametrize("is_separated", [False, True])
+def test_many_rows_and_columns_end_at_the_exact_maximum(is_separated):
+    """Their first steps take the Hessian of a sample."""
+    rng = np.random.default_rng(0)
+    X = np.column_stack([np.ones(70_000), rng.normal(size=(70_000, 12)), np.arange(70_000) < 40])
+    y = (rng.logistic(size=len(X)) < X[:, 1:6].sum(1) / 3) | (is_separated & (X[:, -1] == 1))
+    model = jaxmle.glm("y ~ . - x0", pd.DataFrame(X).add_prefix("x").assign(y=1 * y), "binomial")
+    if is_separated:
+        with pytest.raises(jaxmle.FitError, match="x13"):
+            model.fit()
+        return
+    table = model.fit().table()
+    chance = 1 / (1 + np.exp(-X @ table["estimate"].to_numpy()))
+    cov = np.linalg.inv(X.T * chance * (1 - chance) @ X)
+    assert abs(cov @ X.T @ (y - chance) / table["stderr"]).max() < 1e-7
+    np.testing.assert_allclose(table["stderr"], cov.diagonal() ** 0.5, rtol=2e-5)

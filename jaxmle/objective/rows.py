@@ -100,6 +100,9 @@ class Rows:
         ends = [*range(0, self.count, length), self.count]
         return [self.take(slice(*pair), pair[1] - pair[0]) for pair in pairwise(ends)]
 
+    def sample(self, count: int) -> "Rows":
+        return self.take(np.sort(np.random.default_rng(0).integers(self.count, size=count)), count)
+
     def take(self, rows: slice | np.ndarray, count: int) -> "Rows":
         designs, offsets, columns = jax.tree.map(lambda array: array[rows], (self.designs, self.offsets, self.columns))
         return Rows(self.program, self.spans, count, designs, offsets, columns, self.shared, self.higher)

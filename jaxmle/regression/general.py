@@ -30,8 +30,10 @@ from jaxmle.solver.newton import new_task
 from jaxmle.solver.verdict import judge
 from jaxmle.tracing.rowwise import rowwise
 
-# The start is taken from at most this many rows, or 20 per coefficient, and then improved on a sixteenth of them all.
-START_ROWS, SHARE = 4_000, 16
+# The start is taken from at most this many rows, or 20 per coefficient, and then improved on a sample.
+START_ROWS = 4_000
+# From this many coefficients on, a pass over the rows is mostly spent on the Hessian.
+FEWEST_GUESSED = 12
 # A model is cheap to climb again if a step goes through at most this many numbers.
 CHEAP = 40_000
 # On the scale of a log or a logit, the largest standard deviation to start from.
@@ -348,13 +350,9 @@ class GeneralEstimator:
         self, rows: Rows, own: list[np.ndarray], z: np.ndarray, budget: np.ndarray, capacity: int, device: Any
     ) -> np.ndarray:
         """The start, moved to the maximum of the dense fixed part on some of the rows, where that has one."""
-        size, count = self.model.spans.scalars.stop, max(4 * START_ROWS, 100 * z.shape[1], rows.count // SHARE)
-        if rows.count > 2 * count and len(z) == 1:
-            rows = (
-                Objectives(rows, own, 0)
-                .member(0)
-                .take(np.sort(np.random.default_rng(0).integers(rows.count, size=count)), count)
-            )
+        size = self.model.spans.scalars.stop
+        if capacity == 1:
+            rows = Independent(Objectives(rows, own, 0).member(0)).sample.rows
         task = new_task(z[:, :size].T, 0, self.model.edges[:size, None])._replace(budget=np.minimum(budget, 30))
         fit = Runner(Objectives(Independent(rows), own, rows.count), capacity, device)(task)
         is_sure = (fit.outcome == status.INTERIOR) & (
@@ -416,6 +414,9 @@ class GeneralEstimator:
             near = None
             if not self.system and rows.count > 16 * START_ROWS and len(no) == 1:
                 near = self._without_effects(rows, own, task.z.T, task.budget, 1, None).T
+                is_plain = not (is_kinked or self._barriers or self._is_penalized or model.frame.batches)
+                if is_plain and len(near) >= FEWEST_GUESSED and (near != task.z).any():  # The sample has a maximum.
+                    near = (run.head_start(task._replace(z=near)) or task).z
             elif (
                 self.system and self.work > CHEAP and not self._is_penalized and (ahead := self._head_start(run, task))
             ):

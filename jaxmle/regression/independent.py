@@ -16,6 +16,8 @@ from jaxmle.tracing.compiled import compiled
 
 # The numbers in the designs of one run, and the fewest in all that are worth sending to an accelerator.
 RUN_NUMBERS, ACCELERATED_NUMBERS = 2**18, 2**22
+# A sample has a sixteenth of the rows, and at least this many.
+SHARE, FEWEST_SAMPLED = 16, 16_000
 
 
 @pytree()
@@ -25,27 +27,44 @@ class Independent:
     def first_aux(self, z: Array, axes: Array) -> Any:
         return ()
 
-    def evaluate(self, z: Array, aux: Any) -> Point:
-        return Point(*(totals(z, self.rows) if is_traced(z, self.rows) else self._on_host(z)))
+    def evaluate(self, z: Array, aux: Any, is_exact: bool = True, is_rough: bool = False) -> Point:
+        """Unless `is_exact`, the Hessian may be that of a sample of the rows."""
+        if is_traced(z, self.rows):
+            return Point(*totals(z, self.rows))
+        if self._on_accelerator:
+            return Point(*self._on_accelerator(z))
+        if is_exact:
+            return Point(*(over_runs(z, self._runs) if len(self._runs) > 1 else totals(z, self.rows)))
+        value, gradient, _ = over_runs(z, self._runs, False)
+        return Point(value, gradient, self.sample.evaluate(z, aux).hessian * self.rows.count / self.sample.rows.count)
 
     @cached_property
-    def _on_host(self) -> Callable[[np.ndarray], Any]:
-        rows = self.rows
-        width = sum(map(len, rows.spans))
-        if not on_cpu() and rows.count * width > ACCELERATED_NUMBERS:
-            return compiled(totals).given(rows, calls=1000)
-        if len(runs := rows.split(min(2**15, max(RUN_NUMBERS // max(1, width), 4 * width)))) == 1:
-            return lambda z: totals(z, rows)
-        return lambda z: over_runs(z, runs)
+    def sample(self) -> "Independent":
+        count = max(FEWEST_SAMPLED, 100 * self._width, self.rows.count // SHARE)
+        return Independent(self.rows.sample(count)) if self.rows.count > 2 * count else self
+
+    @property
+    def _width(self) -> int:
+        return sum(map(len, self.rows.spans))
+
+    @cached_property
+    def _runs(self) -> list[Rows]:
+        return self.rows.split(min(2**15, max(RUN_NUMBERS // max(1, self._width), 4 * self._width)))
+
+    @cached_property
+    def _on_accelerator(self) -> Callable[[np.ndarray], Any] | None:
+        is_worth_it = not on_cpu() and self.rows.count * self._width > ACCELERATED_NUMBERS
+        return compiled(totals).given(self.rows, calls=1000) if is_worth_it else None
 
 
-def totals(z: Array, rows: Rows) -> tuple[Array, Array, Array]:
-    return rows.totals(rows.derivatives(rows.predictors(z)), len(z))
+def totals(z: Array, rows: Rows, has_hessian: bool = True) -> tuple[Array, Array, Array]:
+    found = rows.derivatives(rows.predictors(z))
+    return rows.totals({index: own for index, own in found.items() if has_hessian or len(index) < 2}, len(z))
 
 
-def over_runs(z: np.ndarray, runs: Iterable[Rows]) -> list[np.ndarray]:
+def over_runs(z: np.ndarray, runs: Iterable[Rows], has_hessian: bool = True) -> list[np.ndarray]:
     sums: list[Any] = [0.0] * 3
     with one_blas_thread():
-        for parts in in_threads(lambda run: totals(z, run), runs):
+        for parts in in_threads(lambda run: totals(z, run, has_hessian), runs):
             sums = [total + part for total, part in zip(sums, parts, strict=True)]
     return sums

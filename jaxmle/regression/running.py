@@ -23,6 +23,8 @@ FEWEST_TRACED = 12
 NEAR, SHORT_STEP = 1e-6, 1e-5
 # A climb that converges quadratically knows its height from this decrement on; or from 1, if that is so far too low.
 CLOSE, FAR_BELOW = 1e-3, 10.0
+# A logarithm of this variance may lie on a plateau, from which a climb can yet rise.
+PLATEAU = 4.0
 # What compiling one response's objective costs, and what it saves on each of its numbers, in the work of
 # `tracing.host.plan`. Past the third, XLA loses as much in paging its temporaries.
 COMPILING_OBJECTIVE, SAVED_EACH, MOST_COMPILED_NUMBERS = 2_000_000_000, 100, 2**21
@@ -117,6 +119,7 @@ class Runner:
                 )
             step, gap = state.step, height - state.point.value - state.step.predicted
             is_closing_in = last.is_newton and step.is_newton and step.decrement < last.decrement / 10
+            is_closing_in &= (np.square(step.root[task.constrained]).sum(1) < PLATEAU).all()
             if is_closing_in and gap > -step.decrement / 10 and step.decrement < (1.0 if gap > FAR_BELOW else CLOSE):
                 fit = to_host(finish(state._replace(outcome=np.int32(INTERIOR))))
                 value = height if gap < step.decrement / 10 else fit.point.value
