@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 WORKLOADS = {}
-PATIENCE = 3.0
+PATIENCE = 6.0
 LOOPED_FITS = 50  # A peer that fits one dataset at a time is timed on this many, and scaled.
 
 

@@ -101,18 +101,12 @@ class NegativeBinomial1(Family):
         return NegativeBinomial(self.mu, jnp.where(self.mu == 0, 1.0, self.mu) / self.phi)
 
 
-@dataclass(eq=False)
-class Binomial(Family):
-    """The number of successes in a known number of `trials`, each with probability `p`."""
+class _Successes:
+    """What families share that count successes in `trials`."""
 
-    p: Probability
-    trials: Any = 1.0
+    p: Any
+    trials: Any
     support = SUCCESSES
-
-    @classmethod
-    def start(cls, x: Array, weights: Any = 1.0, trials: Any = 1.0, **given: Any) -> Self:
-        share = average(x, weights) / average(jnp.broadcast_to(trials, x.shape), weights)
-        return cls(given.get("p", jnp.where((share > 0) & (share < 1), share, 0.5)), trials)
 
     def _centre(self) -> Array:
         return jnp.zeros_like(self.p)
@@ -125,6 +119,19 @@ class Binomial(Family):
 
     def _splits(self, x: Array) -> Array:
         return self._inside(x) & (x < self.trials)
+
+
+@dataclass(eq=False)
+class Binomial(_Successes, Family):
+    """The number of successes in a known number of `trials`, each with probability `p`."""
+
+    p: Probability
+    trials: Any = 1.0
+
+    @classmethod
+    def start(cls, x: Array, weights: Any = 1.0, trials: Any = 1.0, **given: Any) -> Self:
+        share = average(x, weights) / average(jnp.broadcast_to(trials, x.shape), weights)
+        return cls(given.get("p", jnp.where((share > 0) & (share < 1), share, 0.5)), trials)
 
     def _logpdf(self, x: Array) -> Array:
         n = self.trials
@@ -142,30 +149,17 @@ class Binomial(Family):
 
 
 @dataclass(eq=False)
-class BetaBinomial(Family):
+class BetaBinomial(_Successes, Family):
     """Successes whose chance is beta, with mean `p` and alpha + beta = `precision`. At infinity it is the binomial."""
 
     p: Probability
     precision: Positive
     trials: Any = 1.0
-    support = SUCCESSES
 
     @classmethod
     def start(cls, x: Array, weights: Any = 1.0, trials: Any = 1.0, **given: Any) -> Self:
         p = Binomial.start(x, weights, trials, **given).p
         return cls(p, given.get("precision", beta_binomial_precision(x, p, trials, weights)), trials)
-
-    def _centre(self) -> Array:
-        return jnp.zeros_like(self.p)
-
-    def _ends(self) -> tuple[ArrayLike, ArrayLike]:
-        return 0.0, self.trials
-
-    def _inside(self, x: Array) -> Array:
-        return self.support.contains(x, self.trials)
-
-    def _splits(self, x: Array) -> Array:
-        return self._inside(x) & (x < self.trials)
 
     def _logpdf(self, x: Array) -> Array:
         return log_beta_binomial(x, self.trials, jnp.log(self.p), jnp.log1p(-self.p), self.precision)
