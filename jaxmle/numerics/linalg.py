@@ -48,8 +48,10 @@ def matvec(matrix: Array, vector: Array) -> Array:
 
 
 def matmul(left: Array, right: Array) -> Array:
-    if _is_tiny(left) and (left.ndim > 2 or namespace(left, right) is not np):
+    if _is_tiny(left) and namespace(left, right) is not np:
         return sum(left[:, k, None] * right[k] for k in range(left.shape[1]))
+    if _is_tiny(left) and left.ndim > 2:
+        return np.einsum("ik...,kj...->ij...", left, right)
     return _batch_last(_batch_first(left) @ _batch_first(right))
 
 
