@@ -69,7 +69,7 @@ MODELS = {
     ),
 }
 IN_R = """
-for (name in c("nlme", "survival", "lmerTest", "glmmTMB", "mmrm")) suppressMessages(library(name, character.only = TRUE))
+suppressMessages({library(nlme); library(survival); library(lmerTest); library(glmmTMB); library(mmrm)})
 setwd(commandArgs(TRUE)); calls <- readLines("calls.txt")
 one <- function(k) {
   d <- read.csv(paste0(k - 1, ".csv"), stringsAsFactors = TRUE); start <- Sys.time()

@@ -113,19 +113,21 @@ class Profiler:
         It is known to be no deeper than `ceilings`, and is not followed once it has reached them.
         """
         ranges = np.ptp(targets, axis=0)
-        places, drops = (targets - centre) / ranges, np.where(np.isfinite(ceilings), ceilings, np.nan)
+        places, drops = (targets - centre) / ranges, np.full(len(targets), np.nan)
         found, readings = [0 * ranges], [self.maximum._replace(z=self.surface.task.z, values=centre, slopes=0 * ranges)]
-        reached = set()
+        reached = set[tuple[float, ...]]()
         for k in np.argsort((places**2).sum(1)):
             nearest = readings[((np.array(found) - places[k]) ** 2).sum(1).argmin()]
             ray = (ceilings[k], *np.sign(places[k]))
             if ray in reached or nearest.drop + nearest.slopes @ (targets[k] - nearest.values) > ceilings[k] - 1e-3:
-                reached.add(ray)
+                drops[k], reached = ceilings[k], reached | {ray}
                 continue
             point = self.read(indices, targets[k], ranges / 1000, nearest)
             if point.is_sound and (abs(gap := targets[k] - point.values) < ranges / 100).all():
                 drops[k] = min(point.drop + point.slopes @ gap, ceilings[k])
                 found, readings = [*found, places[k]], [*readings, point]
+            elif abs(point.drop - ceilings[k]) < 1e-2:
+                drops[k], reached = ceilings[k], reached | {ray}
         return drops
 
 

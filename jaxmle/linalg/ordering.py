@@ -47,8 +47,7 @@ def rounds(graph: Graph, is_first: np.ndarray) -> Iterator[Round]:
         is_open = (SCATTER_COST * (np.square(degree, dtype=float) - SMALL**2) < weight * float(left) ** 2) & (
             left > FEW
         )
-        is_chosen = is_open & (members @ is_first)
-        is_chosen, is_first = is_chosen & (graph @ is_chosen.astype(np.int32) == 1), is_first & False
+        is_chosen, is_first = _suggested(graph, degree, is_open & (members @ is_first)), is_first & False
         if is_open.any() and not is_chosen.any():
             is_chosen = _independent_set(graph, degree, is_open)
         chosen, rest = np.flatnonzero(is_chosen), np.flatnonzero(~is_chosen)
@@ -88,6 +87,14 @@ def _merge_twins(graph: Graph, members: Graph) -> tuple[Graph, Graph]:
     is_kept = first == np.arange(size)
     kept, number = np.flatnonzero(is_kept), np.cumsum(is_kept) - 1
     return graph[kept][:, kept], incidence(number[first], np.arange(size), (len(kept), size)) @ members
+
+
+def _suggested(graph: Graph, degree: np.ndarray, is_marked: np.ndarray) -> np.ndarray:
+    """The marked nodes that touch no other, but for hubs, whose neighbours may be cheaper to take first."""
+    if not is_marked.any():
+        return is_marked
+    is_marked = is_marked & (degree <= 4 * np.median(degree[is_marked]))
+    return is_marked & (graph @ is_marked.astype(np.int32) == 1)
 
 
 def _independent_set(graph: Graph, degree: np.ndarray, is_open: np.ndarray) -> np.ndarray:
