@@ -104,7 +104,9 @@ def test_a_rule_named_like_one_of_jax_is_left_alone():
     ],
 )
 def test_kinks(function, is_kinked):
-    assert has_kink(program_of(function, 1.0, SIX)[0], [0]) == is_kinked
+    for is_double in (True, False):
+        with jax.enable_x64(is_double):
+            assert has_kink(program_of(function, 1.0, SIX)[0], [0]) == is_kinked
 
 
 STATE = {"shift": 0.0}

@@ -59,14 +59,15 @@ def _moving(program: Program, sources: Iterable[int]) -> list[Op]:
 
 def _made_by(function: Callable[[Array], Array], program: Program) -> set[tuple[int, ...]]:
     """The outputs of each run of operations that spells out `function`."""
-    ops, spelling = _arithmetic(program), _spelling(function)
+    ops, spelling = _arithmetic(program), _spelling(function, jax.enable_x64.value)
     names = [op.name for op in ops]
     starts = [k for k, name in enumerate(names) if name == spelling[0] and names[k : k + len(spelling)] == spelling]
     return {op.outputs for start in starts for op in ops[start : start + len(spelling)]}
 
 
 @cache
-def _spelling(function: Callable[[Array], Array]) -> list[str]:
+def _spelling(function: Callable[[Array], Array], is_double: bool) -> list[str]:
+    """A series may have more terms in double precision."""
     return [op.name for op in _arithmetic(flatten(jax.make_jaxpr(function)(np.ones(2)))[0])]
 
 
