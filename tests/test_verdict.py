@@ -292,7 +292,7 @@ def test_rounding_noise_near_an_edge_is_no_maximum():
     kurtosis = ((x - x.mean(1, keepdims=True)) ** 4).mean(1) / x.var(1) ** 2
     is_light = kurtosis < 3
     assert (fits.status[is_light] == "boundary").all() and (fits.status[kurtosis > 3.01] == "interior").all()
-    close(fits.loglik[is_light], -20 * np.log(2 * np.pi * np.e * x.var(1))[is_light], atol=1e-3)
+    close(fits.loglik[is_light], -20 * np.log(2 * np.pi * np.e * x.var(1))[is_light], atol=1e-4)
 
 
 @pytest.mark.filterwarnings("ignore:.*no verified maximum")
