@@ -8,11 +8,10 @@ import jax
 import numpy as np
 
 from jaxmle.numerics.arrays import Array, take, to_host
-from jaxmle.progress import checkpoint
 from jaxmle.running.blocks import account_of, lane_count, run_block
 from jaxmle.running.slabs import padded
-from jaxmle.solver.climbing import climb
-from jaxmle.solver.newton import Climb, Point, Task, advance, begin, finish
+from jaxmle.solver.climbing import climb, step_on_host
+from jaxmle.solver.newton import Climb, Point, Task, begin, finish
 from jaxmle.solver.status import INTERIOR, INVALID, RUNNING
 from jaxmle.tracing.kernel import Account
 from jaxmle.tracing.xla import jitted
@@ -84,8 +83,7 @@ class Runner:
         for task in (take(tasks, k) for k in range(len(tasks.budget))):
             state, evaluate = begin(task), _with_secants(partial(self._evaluate, int(task.dataset)))
             while task.budget > 0 and state.outcome == RUNNING and (state.steps < 0 or state.step.decrement > near):
-                checkpoint(steps=1)
-                state = advance(state, to_host(evaluate(state.trial, state.point.aux)))
+                state = step_on_host(evaluate, state)
             is_near = state.outcome == RUNNING and state.step.is_newton and state.steps > 0
             ends.append(state.task._replace(z=state.trial if is_near else state.task.z, aux=state.point.aux))
             self._near[int(task.dataset)] = state.task.z
@@ -109,14 +107,10 @@ class Runner:
         return climb(evaluate, task._replace(z=known)) if known is not None and fit.outcome == INVALID else fit
 
     def _challenge(self, task: Task, height: float) -> Climb:
-        state = begin(task)
+        state, evaluate = begin(task), partial(self._evaluate, int(task.dataset))
         while state.outcome == RUNNING:
-            checkpoint(steps=1)
             with np.errstate(all="ignore"):
-                last, state = (
-                    state.step,
-                    advance(state, to_host(self._evaluate(int(task.dataset), state.trial, state.point.aux))),
-                )
+                last, state = state.step, step_on_host(evaluate, state)
             step, gap = state.step, height - state.point.value - state.step.predicted
             is_closing_in = last.is_newton and step.is_newton and step.decrement < last.decrement / 10
             is_closing_in &= (np.square(step.root[task.constrained]).sum(1) < PLATEAU).all()

@@ -220,8 +220,10 @@ class Search:
         self._try(which, task)
 
     def _may_beat(self, which: np.ndarray, task: Task) -> bool:
-        if not self.variances.is_cheap or len(which) > 1:
-            return self.variances.is_cheap or bool(self._may_reach(which, task).any())
+        if not self.variances.is_cheap:
+            return bool(self._may_reach(which, task).any())
+        if len(which) > 1:
+            return True
         height = self.found.verdict.fit.point.value[which] - 0.1
         end = self.run.challenge(task, height)
         return bool(end.outcome[0] != INTERIOR or end.point.value[0] >= height[0])

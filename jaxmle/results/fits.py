@@ -183,11 +183,6 @@ class Fits(Estimated):
     def _codes(self) -> np.ndarray:
         return reported(self._estimates.status, self._estimates.cause)
 
-    @property
-    def _findings(self) -> Any:
-        """What these results are built from, as a pytree whose arrays have a row per dataset."""
-        return self._estimates._replace(values=self._last.params, loglik=self._last.loglik)
-
     def _of_converged(self, leaves: list[Array]) -> "pd.DataFrame":
         import pandas as pd
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxmle.numerics.arrays import Array, is_traced, take, to_host
 from jaxmle.progress import checkpoint
-from jaxmle.solver.newton import Climb, Evaluate, Point, Task, advance, begin, finish
+from jaxmle.solver.newton import Climb, Evaluate, Point, State, Task, advance, begin, finish
 from jaxmle.solver.status import INVALID, RUNNING
 
 EvaluateEach = Callable[[Array, Array, Any], Point]
@@ -24,9 +24,13 @@ def climb(evaluate: Evaluate, task: Task, exacting: bool = False) -> Climb:
         return finish(jax.lax.while_loop(lambda state: state.outcome == RUNNING, step, state))
     with np.errstate(all="ignore"):
         while state.outcome == RUNNING:
-            checkpoint(steps=1)
-            state = advance(state, to_host(evaluate(state.trial, state.point.aux)), exacting)
+            state = step_on_host(evaluate, state, exacting)
         return to_host(finish(state))
+
+
+def step_on_host(evaluate: Evaluate, state: State, exacting: bool = False) -> State:
+    checkpoint(steps=1)
+    return advance(state, to_host(evaluate(state.trial, state.point.aux)), exacting)
 
 
 def climb_each(evaluate: EvaluateEach, tasks: Task, exacting: bool = False) -> Climb:

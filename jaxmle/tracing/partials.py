@@ -153,7 +153,7 @@ class Partials:
         if (key := (op.primitive, op.inputs, tuple(op.signature.items()), shapes)) not in self._known:
             outputs = self._known[key] = tuple(range(self._count, self._count + len(node.results)))
             self._count += len(outputs)
-            self._nodes.append(Node(Op(*op[:3], outputs, *op[4:]), *node[1:]))
+            self._nodes.append(node._replace(op=op._replace(outputs=outputs)))
             if op.facts.runs_at_any_shape:
                 self._scalars.update(outputs * self._scalars.issuperset(op.inputs))
             else:
@@ -170,7 +170,7 @@ class Partials:
             return a if b == one else b if a == one else on(product, *sorted((a, b)))
 
         def on(other: Node, *inputs: int) -> int:
-            return self._add(Node(other.op._replace(inputs=inputs), *other[1:]))[0]
+            return self._add(other._replace(op=other.op._replace(inputs=inputs)))[0]
 
         parts = (self._factors.get(k, (one, k) if k in self._scalars else (k, one)) for k in op.inputs)
         arrays, scalars = zip(*parts, strict=True)
