@@ -180,3 +180,10 @@ def test_refusals():
     ]:
         with pytest.raises(ValueError, match=message):
             glm(formula, DATA, family)
+
+
+def test_small_blocks_of_long_responses_share_the_threads():
+    """Each block would itself hand its rows to the threads that the blocks occupy."""
+    Y = np.random.default_rng(0).poisson(3.0, (40, 40_000))
+    fits = jaxmle.glm("y ~ 1", pd.DataFrame({"y": Y[0]}), "poisson").fit_many(Y, batch_size=2)
+    np.testing.assert_allclose(fits.coef.iloc[:, 0], np.log(Y.mean(1)))

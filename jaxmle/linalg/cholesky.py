@@ -5,7 +5,6 @@ A matrix being eliminated is stored as T, where it equals T + T', so that a term
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -15,7 +14,7 @@ import numpy as np
 from jaxmle.linalg.callback import on_host
 from jaxmle.linalg.indexing import add_at, gather, set_from
 from jaxmle.linalg.plan import NARROW, Batch, Plan
-from jaxmle.linalg.threads import one_blas_thread
+from jaxmle.linalg.threads import blas_threads
 from jaxmle.numerics import linalg
 from jaxmle.numerics.arrays import Array, is_traced, namespace
 
@@ -23,8 +22,6 @@ from jaxmle.numerics.arrays import Array, is_traced, namespace
 MOST_COMPILED = 16
 # Above this size a triangle is inverted by halves, as matrix products.
 LARGEST_INVERTED = 32
-# Narrower products gain little from BLAS's threads, and on a busy machine take many times longer with them.
-WIDEST_ON_ONE_THREAD = 2000
 # BLAS keeps the products of so small a factor on one thread by itself.
 NEVER_THREADED = 2**13
 
@@ -80,8 +77,7 @@ def _sweep(function: Callable[..., Array], shape: tuple[int, ...], plan: Plan, *
 
 def _in_numpy(function: Callable[..., Array], plan: Plan, *arrays: Array) -> Array:
     widest = max(batch.width + batch.reach * batch.is_panel for batch in plan.batches)
-    is_limited = plan.storage > NEVER_THREADED and widest <= WIDEST_ON_ONE_THREAD
-    with np.errstate(all="ignore"), one_blas_thread() if is_limited else nullcontext():
+    with np.errstate(all="ignore"), blas_threads(widest, plan.storage <= NEVER_THREADED):
         return function(plan, *arrays)
 
 

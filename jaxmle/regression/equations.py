@@ -15,10 +15,11 @@ from jaxmle.covariances.precision import Precision
 from jaxmle.linalg.cholesky import Factor, factorize
 from jaxmle.linalg.indexing import gather
 from jaxmle.linalg.symbolic import analyse
-from jaxmle.numerics.arrays import Array, is_traced, namespace, pytree
+from jaxmle.numerics.arrays import Array, is_traced, namespace, pytree, repeat
 from jaxmle.numerics.dual import Dual
 from jaxmle.regression.gaussian import Expansion
 from jaxmle.regression.prior import Prior, Varying, in_turns
+from jaxmle.regression.stiffness import STIFF
 from jaxmle.regression.system import System, times
 
 # The most numbers in the cross-products of D for all distinct entries of P.
@@ -104,15 +105,29 @@ class Solved:
     def volume(self) -> Factor | None:
         return self.system.volume_of(self.entries, self.factor) if self.equations.system else None
 
-    @cached_property
+    @property
     def modes(self) -> Array:
-        return self.factor.solve(self.scaled(self.to_effects(self.precise(self.equations.columns)), True))
+        return self._split[0]
+
+    @property
+    def errors(self) -> Array:
+        return self.equations.columns if self.equations.system is None else self._split[1]
 
     @cached_property
-    def errors(self) -> Array:
-        if self.equations.system is None:
-            return self.equations.columns
-        return self.equations.columns - self.system.to_rows(Dual(self.scaled(self.modes)))[0].value
+    def _split(self) -> tuple[Array, ...]:
+        """M and E. Where the effects dwarf the residuals, what rounding left of M in E is solved for again."""
+        system, links, largest = self.system, self.prior.duals()[1], self.entries.max()
+
+        def moved(errors: Array, shrinkage: Array) -> tuple[Array, Array]:
+            step = self.factor.solve(self.scaled(self.to_effects(self.precise(errors)), True) - shrinkage)
+            return step, errors - system.to_rows(Dual(self.scaled(step)))[0].value
+
+        def refined(state: tuple[Array, ...]) -> tuple[Array, ...]:
+            step, errors = moved(state[2], system.prior_times(links, Dual(state[1])).value)
+            return state[0] * STIFF, state[1] + step, errors
+
+        first = np.float64(STIFF), *moved(self.equations.columns, 0.0)
+        return repeat(lambda state: (state[0] < largest) & (state[0] <= STIFF**3), refined, first)[1:]
 
     @cached_property
     def weighted(self) -> Array:
@@ -152,10 +167,14 @@ class Solved:
             total = xp.concatenate([self._slopes(dz, weights).change for dz in self._turns])
             if has_effects:
                 moved, turned, shrunk = self._of_prior
-                stiff = self.system.gram_times(self.gram, moved)
-                pulls = turned + self.scaled(across - stiff, True) - shrunk
+                # The changes of M and ΛM. The curvature is stationary in the first, so its errors count only squared.
+                of_modes = turned + self.scaled(across - self.system.gram_times(self.gram, moved), True) - shrunk
+                of_modes = self.factor.solve(of_modes)
+                of_effects = moved + self.scaled(of_modes)
+                shrinkage = self.system.prior_times(self.prior.duals()[1], Dual(of_modes)).value
                 inner = lambda a, b: (weights @ a).reshape(size, -1) @ b.reshape(size, -1).T
-                total += 2 * (inner(moved, stiff - 2 * across) - inner(pulls, self.factor.solve(pulls)))
+                total += 2 * inner(of_effects, self.system.gram_times(self.gram, of_effects) - 2 * across)
+                total += 2 * inner(of_modes, shrinkage + 2 * (shrunk - turned))
             return (total + total.T) / 2
 
         is_plain = has_effects and self.residual is None and not self.prior.precisions
@@ -244,8 +263,7 @@ class Solved:
         pairs = lambda x, left, right: Dual((gather(weights @ x, left) * gather(x, right)).sum(0))
         if self.volume is not None:
             (roots, links), gram = self.prior.duals(dz), self.gram if dz is None else self._gram(dz)
-            information = Dual(self.entries) if dz is None else self.system.information(gram, roots, links)
-            inverse, of_roots, of_links = self.system.logdet_slopes(self.volume, information, gram, roots)
+            inverse, of_roots, of_links = self.system.logdet_slopes(self.volume, self.entries, gram, roots, links)
             if weights is not None and any(own.jet.curvature for own in (*self.prior.roots, *self.prior.precisions)):
                 outer = self.system.outer(Dual(weights @ self.scores), Dual(self.modes))
                 of_roots = [own + Dual(-2 * more.value.sum(0)) for own, more in zip(of_roots, outer, strict=True)]

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from jaxmle.linalg.cholesky import inverse_root
+from jaxmle.linalg.threads import blas_threads
 from jaxmle.numerics.arrays import Array, namespace, pytree
-from jaxmle.regression.prior import Aux, Covariance, Prior, blas_threads
+from jaxmle.regression.prior import Aux, Covariance, Prior, widest_root
 from jaxmle.solver.newton import Point
 
 
@@ -36,7 +37,7 @@ class Profile(NamedTuple):
     gram_slopes: Array
 
 
-@pytree("width", "is_relative", "is_full")
+@pytree("width", "is_relative", "dense_size", "is_full")
 class Gaussian:
     """The source holds the response as `(y - X @ shift) / scale`, and X has `width` columns.
 
@@ -53,6 +54,7 @@ class Gaussian:
     reml: Array
     width: int
     is_relative: bool
+    dense_size: int = 0  # of a matrix that the source inverts
     is_full: bool = False
 
     def first_aux(self, z: Array, axes: Array) -> Aux:
@@ -62,7 +64,7 @@ class Gaussian:
         )
 
     def evaluate(self, z: Array, aux: Aux, is_exact: bool = True, is_rough: bool = False) -> Point:
-        with blas_threads(self.covariances):
+        with blas_threads(max(self.dense_size, widest_root(self.covariances))):
             return self._evaluate(z, aux, is_exact)
 
     def _evaluate(self, z: Array, aux: Aux, is_exact: bool) -> Point:

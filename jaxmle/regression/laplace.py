@@ -18,10 +18,11 @@ import numpy as np
 
 from jaxmle.linalg.cholesky import Factor
 from jaxmle.linalg.indexing import gather
+from jaxmle.linalg.threads import blas_threads
 from jaxmle.numerics.arrays import Array, namespace, pytree
 from jaxmle.numerics.dual import Dual, linear
 from jaxmle.objective.rows import Derivatives, Rows
-from jaxmle.regression.prior import Aux, Covariance, Prior, blas_threads, in_turns
+from jaxmle.regression.prior import Aux, Covariance, Prior, in_turns, widest_root
 from jaxmle.regression.system import System
 from jaxmle.solver.mode import CONVERGED, Search, find_mode, padded
 from jaxmle.solver.newton import Point
@@ -67,7 +68,7 @@ class Laplace:
 
     def evaluate(self, z: Array, aux: Aux, is_exact: bool = True, is_rough: bool = False) -> Point:
         """Unless `is_exact`, the Hessian is Gauss and Newton's guess. If `is_rough`, so is the mode's last digits."""
-        with blas_threads(self.covariances):
+        with blas_threads(widest_root(self.covariances)):
             return self._evaluate(z, aux, is_exact, is_rough)
 
     def _evaluate(self, z: Array, aux: Aux, is_exact: bool, is_rough: bool) -> Point:
@@ -255,8 +256,7 @@ class AtMode:
             gram = [
                 own * -1.0 for own in system.gram({own: row(*own) for own in self.objective.inner if len(own) == 2})
             ]  # type: ignore[misc]
-            information = Dual(self.search.entries) if dz is None else system.information(gram, roots, links)
-            inverse, of_roots, of_links = system.logdet_slopes(self.volume, information, gram, roots)
+            inverse, of_roots, of_links = system.logdet_slopes(self.volume, self.search.entries, gram, roots, links)
             variances = system.gram_slopes([own * 0.5 for own in inverse])
             bends: list[Any] = [sum(own * row(*pair, k) for pair, own in variances.items()) for k in directions]
             scores = system.from_rows(dict(enumerate(totals)))

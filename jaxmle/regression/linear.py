@@ -1,4 +1,4 @@
-"""Fit a linear mixed model: by cross-products if it has one grouping factor, and otherwise by Henderson's equations."""
+"""Fit a linear mixed model: by cross-products for one factor or a dense crossing, or by Henderson's equations."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxmle.numerics.dual import Dual
+from jaxmle.regression.crossed import Crossed, Crossing
 from jaxmle.regression.equations import Equations, Solved
 from jaxmle.regression.gaussian import Gaussian
 from jaxmle.regression.information import unidentified
@@ -19,7 +20,7 @@ from jaxmle.regression.running import Objectives, Runner
 from jaxmle.regression.search import Search, Variances, ranges_of
 from jaxmle.regression.specification import Specification
 from jaxmle.regression.start import moment_start
-from jaxmle.regression.system import System, build_system
+from jaxmle.regression.system import Block, System, build_system
 from jaxmle.solver import status
 from jaxmle.solver.newton import new_task
 
@@ -117,21 +118,17 @@ class LinearEstimator:
 
     @cached_property
     def system(self) -> System | None:
-        model, scale, residual = self.model, self._row_scale, self.model.residual
-        blocks = [
-            own
-            if scale is None
-            else own._replace(values=scale * (np.ones((1, 1)) if own.values is None else own.values))
-            for own in model.blocks
-        ]
+        residual = self.model.residual
         pairs = (residual.precision.left, residual.precision.right) if residual else (None, None)
-        return build_system(blocks, bool(self.method.reml), pairs) if blocks else None
+        return build_system(self._blocks, bool(self.method.reml), pairs) if self._blocks else None
 
     @cached_property
     def work(self) -> int:
         """The numbers that one step goes through."""
         if self._is_reduced:
             return self._reduction.fronts.size + self._width**2
+        if self._crossing:
+            return self._crossing.work + self._fixed.size // 4
         residual = self.model.residual
         return (
             (self.system.work if self.system else 0)
@@ -160,6 +157,18 @@ class LinearEstimator:
         model = self.model
         is_sparse = any(own.known and own.known.precision for own in model.factors)
         return len(model.factors) <= 1 and not (model.fields or model.wide_blocks or model.residual or is_sparse)
+
+    @cached_property
+    def _crossing(self) -> Crossing | None:
+        return None if self.model.fields or self.model.residual else Crossing.of(self._blocks)
+
+    @cached_property
+    def _blocks(self) -> list[Block]:
+        if (scale := self._row_scale) is None:
+            return self.model.blocks
+        return [
+            own._replace(values=scale[None] if own.values is None else scale * own.values) for own in self.model.blocks
+        ]
 
     @cached_property
     def _row_scale(self) -> np.ndarray | None:
@@ -255,14 +264,15 @@ class LinearEstimator:
         else:
             columns = np.empty((count, self._width + 1, len(y)))
             columns[:, :-1], columns[:, -1] = self._fixed.T, (reduced.residuals / scale).T
-            source, own = self._equations(columns), [columns]
+            source, own = Crossed(columns, self._crossing) if self._crossing else self._equations(columns), [columns]
         numbers = np.float64(self.dof), np.float64(bool(self.method.reml))
-        objective = Gaussian(source, model.covariances, reduced.shift, scale, *numbers, self._width, model.is_relative)
+        shape = self._width, model.is_relative, self._crossing.size if self._crossing else 0
+        objective = Gaussian(source, model.covariances, reduced.shift, scale, *numbers, *shape)
         objectives = Objectives(
             objective,
             [*own, objective.shift, scale],
             self.work,
-            self._is_reduced or self.work < CHEAP,
+            self._is_reduced or (self.work < CHEAP and not self._crossing),
             self._is_reduced,
         )
         is_exact = reduced.is_exact & ("known_variance" not in model.frame.columns or not is_known)

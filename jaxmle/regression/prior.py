@@ -1,7 +1,6 @@
 """The effects' roots and precisions at some coordinates, and the chain rule back to those."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +8,6 @@ import numpy as np
 from jaxmle.covariances.precision import Jet, KnownPrecision, Precision, expand, root_of
 from jaxmle.covariances.unstructured import Triangles
 from jaxmle.linalg.indexing import gather
-from jaxmle.linalg.threads import one_blas_thread
 from jaxmle.numerics.arrays import Array, namespace, pytree
 from jaxmle.numerics.dual import Dual, joined, linear
 from jaxmle.objective.rows import Rows, consecutive, placed, summed
@@ -119,10 +117,8 @@ class Prior(NamedTuple):
         return total
 
 
-def blas_threads(covariances: Sequence[Covariance]) -> AbstractContextManager[None]:
-    """Products of dense roots of middling size are slower on several threads, and on a busy machine far slower."""
-    widest = max((own.matrix.count**0.5 for own in covariances if own.matrix is not None), default=0)
-    return one_blas_thread() if 64 < widest <= 1000 else nullcontext()
+def widest_root(covariances: Sequence[Covariance]) -> float:
+    return max((own.matrix.count**0.5 for own in covariances if own.matrix is not None), default=0)
 
 
 def in_turns(size: int, numbers: int) -> list[np.ndarray]:

@@ -18,6 +18,7 @@ from jaxmle.linalg.symbolic import TooLargeError, analyse
 from jaxmle.numerics.arrays import Array, is_traced, namespace, pytree
 from jaxmle.numerics.dual import Dual, joined, linear
 from jaxmle.objective.rows import consecutive, summed
+from jaxmle.regression.stiffness import STIFF, LongAxes
 
 Pair = tuple[int, int]
 
@@ -207,23 +208,46 @@ class System:
         return factorize(self.volume[0], gather(entries, self.volume[1]))
 
     def logdet_slopes(
-        self, volume: Factor, information: Dual, gram: Sequence[Dual], roots: Sequence[Dual]
+        self, volume: Factor, entries: Array, gram: Sequence[Dual], roots: Sequence[Dual], links: Dual | None
     ) -> tuple[list[Dual], list[Dual], Dual]:
         """The gradient of log det H in the entries of Z'WZ, in each root, and in Q's further entries."""
-        own = information if self.volume is None else information[self.volume[1]]
-        inverse = Dual(volume.selected_inverse(), None if own.change is None else volume.inverse_change(own.change))
+        may_cancel = len(self.shapes) > 1 and (is_traced(entries) or entries.max() > STIFF)
+        axes = self._long_axes(gram, roots) if may_cancel else []
+        inverse = Dual(volume.selected_inverse())
+        if any(own and own.change is not None for own in (*gram, *roots, links)):
+            moved = self.information(gram, [own.remaining for own in axes] or roots, links)
+            if axes:
+                prior = (
+                    axes[a].prior if a == b else Dual(0 * own.value)
+                    for (a, b), own in zip(self.pairs, gram, strict=True)
+                )
+                moved += joined([Dual(np.zeros(self.pair_spans[0].start)), *prior])
+            inverse.change = volume.inverse_change((moved if self.volume is None else moved[self.volume[1]]).change)
         if self.volume is not None:
             inverse = linear(lambda part: summed(self.volume[1], part, len(self.left)), inverse)  # type: ignore[index]
         parts = [inverse[span] for span in self.pair_spans]
+        parts = self.congruent(parts, [own.turn for own in axes], True) if axes else parts
         of_roots: list[Any] = [0] * len(self.shapes)
-        for (a, b), entries, part in zip(self.pairs, gram, parts, strict=True):
+        for (a, b), own, part in zip(self.pairs, gram, parts, strict=True):
             rows, columns = self.shapes[a][1], self.shapes[b][1]
-            first = linear(self._contracted(rows, 1), linear(self._right(a), entries, roots[b]), part)
+            first = linear(self._contracted(rows, 1), linear(self._right(a), own, roots[b]), part)
             of_roots[a] = first * (1.0 + (a == b)) + of_roots[a]
             if a != b:
-                second = linear(self._contracted(columns, rows), linear(_left, roots[a], entries), part)
+                second = linear(self._contracted(columns, rows), linear(_left, roots[a], own), part)
                 of_roots[b] = second + of_roots[b]
+        for a, long in enumerate(axes):
+            of_roots[a] = long.refined(of_roots[a], parts[self.pairs.index((a, a))])
         return self.congruent(parts, roots, True), of_roots, inverse[self.size : self.pair_spans[0].start]
+
+    def _long_axes(self, gram: Sequence[Dual], roots: Sequence[Dual]) -> list[LongAxes]:
+        """Only a block whose prior precision is the identity has any."""
+        axes = []
+        for (a, b), span, own in zip(self.pairs, self.pair_spans, gram, strict=True):
+            if a == b:
+                cells = slice(span.start, span.start + (span.stop - span.start) // self.shapes[a][1] ** 2)
+                weight = abs(own.value).max() * self.diagonal[self.spans[a].start]
+                axes.append(LongAxes.of(roots[a], weight, 1.0 * (self.left[cells] == self.right[cells])))
+        return axes
 
     def _right(self, a: int) -> Any:
         def product(flat: Array, root: Array) -> Array:

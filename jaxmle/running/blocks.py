@@ -66,7 +66,7 @@ def in_blocks(jobs: Iterable[tuple[slice | np.ndarray, Callable[[Any], Tree]]], 
     gathered, jobs = None, list(jobs)
     with progress(count, " fits") as advance_bar, shared_among(len(jobs)):
         for members, result in workers.in_threads(
-            lambda job: (job[0][0], job[0][1](job[1])), workers.with_devices(jobs)
+            lambda job: (job[0][0], job[0][1](job[1])), workers.with_devices(jobs), workers.worker_count()
         ):
             leaves, structure = jax.tree.flatten(result)
             gathered = gathered or [np.empty((count, *leaf.shape[1:]), leaf.dtype) for leaf in leaves]

@@ -135,7 +135,7 @@ class PassEngine:
 
         sizes = self._capacity, self._chunk, workers.worker_count()
         stretches = (span for block in self._source.blocks() for span in spans(block, *sizes))
-        for block, rows, result in workers.in_threads(compute, enumerate(workers.with_devices(stretches))):
+        for block, rows, result in workers.in_threads(compute, enumerate(workers.with_devices(stretches)), sizes[-1]):
             if self._advance_bar:
                 self._advance_bar(rows.stop - rows.start)
             checkpoint()

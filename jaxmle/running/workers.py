@@ -3,6 +3,7 @@
 import itertools
 import os
 import sys
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -16,16 +17,27 @@ from jaxmle.tracing.settings import for_other_thread
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
+_thread = threading.local()
+
+
+def core_count() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
 
 def worker_count() -> int:
     """One per core; or two per accelerator, so that one prepares a block while the other's runs."""
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    return max(cores, len(devices())) if on_cpu() else 2 * len(devices())
+    return max(core_count(), len(devices())) if on_cpu() else 2 * len(devices())
 
 
-def in_threads(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
-    """Map in float64 and in order. Items are drawn only a little ahead, and an interrupt waits for no queued one."""
-    work, items, count = for_other_thread(function), iter(items), worker_count()
+def in_threads(function: Callable[[Item], Result], items: Iterable[Item], count: int = 0) -> Iterator[Result]:
+    """Map in float64 and in order. Items are drawn only a little ahead, and an interrupt waits for no queued one.
+
+    There are `count` threads, or else one for each core.
+    """
+    if getattr(_thread, "is_worker", False):  # The cores are taken, and workers that waited for workers would hang.
+        yield from map(function, items)
+        return
+    work, items, count = for_other_thread(function), iter(items), count or core_count()
     first = deque(itertools.islice(items, count + 1))
     pending: deque[Future[Result]] = deque()
     try:
@@ -48,7 +60,7 @@ def in_threads(function: Callable[[Item], Result], items: Iterable[Item]) -> Ite
 
 @cache
 def _threads(count: int) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(count, "jaxmle")
+    return ThreadPoolExecutor(count, "jaxmle", setattr, (_thread, "is_worker", True))
 
 
 def with_devices(items: Iterable[Item]) -> Iterator[tuple[Item, Any]]:
