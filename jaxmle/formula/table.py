@@ -25,16 +25,16 @@ from jaxmle.problem.messages import nearest
 MISSING_MARKERS: tuple[str, ...] = ("NA", "N/A", "n/a", "n.a.", "<NA>", "NaN", "nan", "NaT", "NULL", "null", ".")
 MISSING_MARKERS += ("#N/A", "#NA", "#DIV/0!", "#VALUE!", "#REF!", "#NUM!", "#NAME?")
 _DIGITS = r"[-+−(']?[$€£¥]?\s?[-−]?(\d+([.,'’\s]\d+)*\.?|[.,]\d+)([eE][-+]?\d+)?"
-_NUMBER = re.compile(_DIGITS + r"\s?[%$€£¥)-]?")
-_MEASUREMENT = re.compile(r"[<>≤≥~]?\s?" + _DIGITS + r"(\s\S+|[%$€£¥)])?|\d+[.,]\d+\S+")
-_BOUND = re.compile(r"[<>≤≥~]=?\s?" + _DIGITS)
+_NUMBER = _DIGITS + r"\s?[%$€£¥)-]?"
+_MEASUREMENT = r"[<>≤≥~]?\s?" + _DIGITS + r"(\s\S+|[%$€£¥)])?|\d+[.,]\d+\S+"
+_BOUND = r"[<>≤≥~]=?\s?" + _DIGITS
 _MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 _DAY, _YEAR, _CLOCK = r"\d\d?(st|nd|rd|th)?", r"(\d\d){1,2}", r"[012]?\d:[0-5]\d(:\d\d([.,]\d+)?)?"
-_DATE = re.compile(
+_DATE = (
+    r"(?i)"
     rf"([a-z]+,? )?(\d{{4}}[-/.] ?\d\d?[-/.] ?\d\d?|\d\d?[-/.] ?\d\d?[-/.] ?{_YEAR}|{_DAY}[-/. ]*{_MONTH}[-/, ]*{_YEAR}"
     rf"|{_MONTH}[- ]*({_DAY},? )?{_YEAR}|\d{{4}}[-/ ]{_MONTH}[-/ ]{_DAY})([T, ].*)?"
-    rf"|(19|20)\d\d[-/](0[1-9]|1[0-2])|\d\d?/(19|20)\d\d|\d{{8}}T\d+Z?|{_CLOCK}( ?[ap]m)?",
-    re.IGNORECASE,
+    rf"|(19|20)\d\d[-/](0[1-9]|1[0-2])|\d\d?/(19|20)\d\d|\d{{8}}T\d+Z?|{_CLOCK}( ?[ap]m)?"
 )
 _PLACEHOLDER = re.compile(r"\W+|na|n\.a\.?|none|missing|[-+]?inf", re.IGNORECASE)
 _INVISIBLE = " \t\r\n\0\u00a0\u2009\u200b\u202f\u3000\ufeff"
@@ -118,12 +118,14 @@ class Column:
         rows = {
             level: n for level, n in counts if n and not (level in MISSING_MARKERS or _PLACEHOLDER.fullmatch(level))
         }
-        others = [level for level in rows if not (_NUMBER.fullmatch(level) or _DATE.fullmatch(level))]
+        others = [level for level in rows if not (re.fullmatch(_NUMBER, level) or re.fullmatch(_DATE, level))]
         readable = len(rows) - len(others)
         # A score with a stray entry is mostly numbers by its rows; "0", "1-2" and "3+" are levels.
         has_strays = readable > len(others) and 10 * sum(rows[level] for level in others) <= sum(rows.values())
-        has_bounds = readable > 2 and all(map(_BOUND.fullmatch, others))
-        has_units = len(rows) > _MANY_LEVELS and sum(bool(_MEASUREMENT.fullmatch(k)) for k in rows) > 0.8 * len(rows)
+        has_bounds = readable > 2 and all(re.fullmatch(_BOUND, level) for level in others)
+        has_units = len(rows) > _MANY_LEVELS and sum(bool(re.fullmatch(_MEASUREMENT, k)) for k in rows) > 0.8 * len(
+            rows
+        )
         if rows and (len(others) <= len(rows) // 8 or has_strays or has_bounds or has_units):
             unreadable = others or list(levels[np.isnan(pd.to_numeric(levels, "coerce"))])
             advice = "decimal commas, thousands separators, units, the order of day and month, and marks for no value"

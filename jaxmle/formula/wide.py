@@ -10,6 +10,7 @@ from jaxmle.formula.basis import Basis
 from jaxmle.formula.encoding import Encoding, Fill
 from jaxmle.linalg.cholesky import factorize
 from jaxmle.linalg.symbolic import TooLargeError, analyse
+from jaxmle.numerics.linalg import gram_of
 
 MOST_RELATIONS = 512
 # Of the columns' correlation matrix, an eigenvalue below this is zero.
@@ -58,7 +59,9 @@ def find_aliases(encoding: Encoding, basis: Basis, matrix: np.ndarray, raw: Raw)
     """Inverse iteration finds the null space. As in a dense design, of two aliased columns the later one goes."""
     wide, is_dense, (nrows, width) = _matrix(encoding, raw), encoding.is_dense, matrix.shape
     across = wide.T @ matrix
-    gram = sparse.block_array([[wide.T @ wide, across], [across.T, matrix.T @ matrix]] if width else [[wide.T @ wide]])
+    # The levels of a single factor share no row.
+    among = wide.T @ wide if len(raw) > 1 else sparse.diags_array(wide.T @ wide.data)
+    gram = sparse.block_array([[among, across], [across.T, gram_of(matrix)]] if width else [[among]])
     gram, count = sparse.coo_array(gram), wide.shape[1]
     is_empty, size = gram.diagonal() == 0, gram.shape[0]
     scale, diagonal = np.sqrt(np.where(is_empty, 1, gram.diagonal())), np.arange(size)

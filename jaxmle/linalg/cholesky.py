@@ -76,8 +76,7 @@ def _sweep(function: Callable[..., Array], shape: tuple[int, ...], plan: Plan, *
 
 
 def _in_numpy(function: Callable[..., Array], plan: Plan, *arrays: Array) -> Array:
-    widest = max(batch.width + batch.reach * batch.is_panel for batch in plan.batches)
-    with np.errstate(all="ignore"), blas_threads(widest, plan.storage <= NEVER_THREADED):
+    with np.errstate(all="ignore"), blas_threads(plan.widest, plan.storage <= NEVER_THREADED):
         return function(plan, *arrays)
 
 

@@ -68,3 +68,8 @@ class Plan:
     padding: Array  # the places of the padded pivots' diagonal
     rows: Array  # for each front, the slots of the rows below its pivots
     updates: Array  # for each front, the places of the pairs of those rows, but for pairs within the border
+
+    @property
+    def widest(self) -> int:
+        """Of the dense matrices that a sweep multiplies."""
+        return max(batch.width + batch.reach * batch.is_panel for batch in self.batches)

@@ -83,7 +83,8 @@ class RegressionFit(RegressionResult, Fit):
     @classmethod
     def of(cls, model: Specification, options: Method, maximum: Maximum, estimator: Estimator | None = None) -> Self:
         fit = cls(*cls._parts(model, options, maximum), model=model, _options=options, _maximum=maximum)
-        vars(fit).update({"_estimator": estimator} if estimator and estimator.work < 1e5 else {})
+        # A large estimator is not worth its memory, unless the table will need its factorization.
+        vars(fit).update({"_estimator": estimator} if estimator and (estimator.work < 1e5 or model.wide_blocks) else {})
         return fit
 
     @property

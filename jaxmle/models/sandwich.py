@@ -95,7 +95,10 @@ def with_sandwich(fitted: Fitted, codes: np.ndarray | None) -> Maximum:
         places = wide_effects(model, fitted.posterior)
         parts = [
             sparse.csr_array(
-                (of_rows[own.direction] * np.asarray(own.values)[0], (np.arange(frame.nrows), own.codes)),
+                (
+                    of_rows[own.direction] * (1.0 if own.values is None else own.values[0]),
+                    (np.arange(frame.nrows), own.codes),
+                ),
                 (frame.nrows, own.count),
             )
             for own in model.wide_blocks

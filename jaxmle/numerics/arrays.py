@@ -78,6 +78,7 @@ def put(tree: Tree, which: Array, part: Tree) -> Tree:
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    memory = np.empty(size + ALIGNMENT, np.uint8)
-    return memory[-memory.ctypes.data % ALIGNMENT :][:size].view(dtype).reshape(shape)
+    """A view of memory of its own type: SciPy would copy a view of one with many more elements."""
+    size, itemsize = math.prod(shape), np.dtype(dtype).itemsize
+    memory = np.empty(size + ALIGNMENT // itemsize, dtype)
+    return memory[-memory.ctypes.data % ALIGNMENT // itemsize :][:size].reshape(shape)

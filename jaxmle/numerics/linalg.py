@@ -106,6 +106,12 @@ def eigh(matrix: Array) -> tuple[Array, Array]:
     return xp.moveaxis(values, -1, 0), _batch_last(vectors)
 
 
+def gram_of(columns: np.ndarray) -> np.ndarray:
+    """On the host. BLAS is slow at the symmetric product of a few long columns, and quick at a general one in cache."""
+    blocks = np.array_split(columns, 1 + len(columns) // 4096)
+    return sum((block.T @ block.copy() for block in blocks), np.zeros(()))
+
+
 def qr_triangle(matrix: np.ndarray) -> np.ndarray:
     """The R of a QR decomposition, on the host and with any batch axes first."""
     return np.asarray(np.linalg.qr(matrix, mode="r"))

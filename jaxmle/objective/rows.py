@@ -17,6 +17,9 @@ from jaxmle.tracing.rowwise import Rowwise
 
 Derivatives = dict[Index, Array]  # without those that are zero
 
+# The numbers in the designs of one run of rows.
+RUN_NUMBERS = 2**18
+
 
 @pytree("program", "spans", "count", "higher")
 class Rows:
@@ -94,6 +97,13 @@ class Rows:
             adds = 1.0 * (np.arange(size)[:, None] == order)
             gradient, hessian = adds @ gradient, adds @ hessian @ adds.T
         return found[()].sum(), gradient, hessian
+
+    def hessian(self, found: Derivatives, size: int) -> np.ndarray:
+        """That of `totals`, on the host and in runs that stay in the cache."""
+        length = max(4 * size, RUN_NUMBERS // max(1, size))
+        bends = {index: own for index, own in found.items() if len(index) in (0, 2)}
+        runs = ({index: own[k : k + length] for index, own in bends.items()} for k in range(0, self.count, length))
+        return sum(rows.totals(own, size)[2] for rows, own in zip(self.split(length), runs, strict=True))
 
     def split(self, length: int) -> list["Rows"]:
         """Into runs of rows."""

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxmle.linalg.cholesky import MOST_COMPILED
+from jaxmle.linalg.cholesky import MOST_COMPILED, NEVER_THREADED
+from jaxmle.linalg.threads import blas_threads
 from jaxmle.numerics.dual import Dual
 from jaxmle.objective.quadrature import MOST_POINTS
 from jaxmle.objective.rows import Rows, summed
@@ -18,7 +19,7 @@ from jaxmle.regression.limits import Limits, barrier_weights, limit_gap
 from jaxmle.regression.maximum import Maximum, Method, Responses, from_search
 from jaxmle.regression.penalty import penalized
 from jaxmle.regression.posterior import Posterior
-from jaxmle.regression.prior import Covariance
+from jaxmle.regression.prior import Covariance, widest_root
 from jaxmle.regression.quadrature import Quadrature
 from jaxmle.regression.running import NEAR, Objectives, Runner
 from jaxmle.regression.search import Found, Search, Variances, ranges_of
@@ -48,6 +49,15 @@ class GeneralEstimator:
 
     def solve(self, responses: Responses, capacity: int, device: Any, start: Any = None) -> Maximum:
         """`start` has the coordinates, and the axes unless the variances are to be found as usual."""
+        widest = max(
+            self.model.spans.size, widest_root(self.model.covariances), self.system.plan.widest if self.system else 0
+        )
+        with blas_threads(
+            widest, self.work < NEVER_THREADED
+        ):  # Its idle threads would spin, on the cores that XLA needs.
+            return self._solve(responses, capacity, device, start)
+
+    def _solve(self, responses: Responses, capacity: int, device: Any, start: Any) -> Maximum:
         model, first = self.model, self._integrated
         rows, own, is_valid = self._rows(responses)
         z = self._start(rows, responses) if start is None else start[0]

@@ -8,14 +8,14 @@ import numpy as np
 
 from jaxmle.linalg.threads import one_blas_thread
 from jaxmle.numerics.arrays import Array, is_traced, pytree
-from jaxmle.objective.rows import Rows
+from jaxmle.objective.rows import RUN_NUMBERS, Rows
 from jaxmle.running.workers import in_threads
 from jaxmle.solver.newton import Point
 from jaxmle.tracing.backend import on_cpu
 from jaxmle.tracing.compiled import compiled
 
-# The numbers in the designs of one run, and the fewest in all that are worth sending to an accelerator.
-RUN_NUMBERS, ACCELERATED_NUMBERS = 2**18, 2**22
+# The fewest numbers in the designs that are worth sending to an accelerator.
+ACCELERATED_NUMBERS = 2**22
 # A sample has a sixteenth of the rows, and at least this many.
 SHARE, FEWEST_SAMPLED = 16, 16_000
 

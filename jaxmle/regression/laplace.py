@@ -21,7 +21,7 @@ from jaxmle.linalg.indexing import gather
 from jaxmle.linalg.threads import blas_threads
 from jaxmle.numerics.arrays import Array, namespace, pytree
 from jaxmle.numerics.dual import Dual, linear
-from jaxmle.objective.rows import Derivatives, Rows
+from jaxmle.objective.rows import Derivatives, Rows, placed
 from jaxmle.regression.prior import Aux, Covariance, Prior, in_turns, widest_root
 from jaxmle.regression.system import System
 from jaxmle.solver.mode import CONVERGED, Search, find_mode, padded
@@ -202,38 +202,54 @@ class AtMode:
     @cached_property
     def path(self) -> Array:
         """The slopes of the mode, with a row for each coordinate."""
-        if self.volume is None and len(self.z):
-            return self.factor.solve(self._coupling[1])
-        system, parts = self.objective.system, [np.zeros((0, len(self.u)))]
-        for dz in self.turns:
-            roots, links = self.prior.duals(dz)
-            row = self._rows(self._changes(dz, roots, Dual(self.u)))
-            scores = system.from_rows({k: row(k) for k in self.objective.random})
-            moved = (system.scale(roots, scores, True) - system.prior_times(links, Dual(self.u))).change
-            parts.append(np.zeros((len(dz), len(self.u))) if moved is None else moved)
-        return self.factor.solve(namespace(parts).concatenate(parts))
+        if not len(self.z):
+            return np.zeros((0, len(self.u)))
+        system, (roots, links) = self.objective.system, self.prior.duals(np.eye(len(self.z)))
+        scores = Dual(self._scores.value, self._coupling[0] + self._coupling[2])
+        return self.factor.solve((system.scale(roots, scores, True) - system.prior_times(links, Dual(self.u))).change)
 
     def hessian_rows(self, dz: np.ndarray) -> Array:
         slopes = self.slopes(dz)
         return slopes.of_z.change + slopes.of_u.change @ self.path.T
 
     def guess(self) -> Array:
-        direct, pulls = self._coupling
+        """From the joint's second derivatives through the predictors alone."""
+        across, moved, stiff = self._coupling
+        direct = self.objective.rows.hessian(self.found, len(self.z)) + across @ moved.T + moved @ (across + stiff).T
+        pulls = self.objective.system.scale(self.prior.duals()[0], Dual(across + stiff), True).value
         # A variance also acts through the determinant, which on average doubles its information.
-        is_variance = ~np.isin(np.arange(len(self.z)), [k for span in self.objective.rows.spans for k in span])
-        return (direct + pulls @ self.factor.solve(pulls).T) * (1 + np.outer(is_variance, is_variance))
+        return (direct + pulls @ self.factor.solve(pulls).T) * (1 + np.outer(self._is_variance, self._is_variance))
 
     @cached_property
-    def _coupling(self) -> tuple[Array, Array]:
-        """Through the predictors alone, the joint's second derivatives in z, and across z and u."""
-        system, roots = self.objective.system, self.prior.duals(eye := np.eye(len(self.z)))[0]
-        changes = self._changes(eye, roots, Dual(self.u))
-        moved = [
-            own if (own := self._rows(changes)(k).change) is not None else 0 * changes[k] for k in range(len(changes))
-        ]
-        pulls = system.scale(self.prior.duals()[0], system.from_rows(dict(enumerate(map(Dual, moved)))), True).value
-        direct = sum(np.broadcast_to(change, own.shape) @ own.T for change, own in zip(changes, moved, strict=True))
-        return direct, pulls
+    def _is_variance(self) -> np.ndarray:
+        return ~np.isin(np.arange(len(self.z)), [k for span in self.objective.rows.spans for k in span])
+
+    @cached_property
+    def _scores(self) -> Dual:
+        row = self._rows([])
+        return self.objective.system.from_rows({k: row(k) for k in self.objective.random})
+
+    @cached_property
+    def _weights(self) -> list[Dual]:
+        return self._gram(self._rows([]))
+
+    def _gram(self, row: Any) -> list[Dual]:
+        """Z'WZ, where W is the density's second derivative."""
+        return self.objective.system.gram({own: row(*own) for own in self.objective.inner if len(own) == 2})  # type: ignore[misc]
+
+    @cached_property
+    def _coupling(self) -> tuple[Array, Array, Array]:
+        """With a row for each coordinate: Z'WX, the change of Λu with u held, and Z'WZ times that."""
+        system, rows, size = self.objective.system, self.objective.rows, len(self.z)
+        zeros = across = np.zeros((size, len(self.u)))
+        for k, (span, X) in enumerate(zip(rows.spans, rows.designs, strict=True)):
+            if span:
+                weights = {a: self.found.get(_index(a, k)) for a in self.objective.random}
+                across = across + placed(system.from_design(weights, X), span, size).T
+        dz = np.eye(size)[self._is_variance]
+        if (moved := system.scale(self.prior.duals(dz)[0], Dual(self.u)).change) is None:
+            return across, zeros, zeros
+        return across, dz.T @ moved, dz.T @ system.gram_times(self._weights, moved)
 
     def slopes(self, dz: np.ndarray | None) -> Slopes:
         """With their changes along the path, for changes `dz` of the coordinates."""
@@ -250,16 +266,14 @@ class AtMode:
         roots, links = self.prior.duals(dz)
         row, directions = self._rows([] if dz is None else self._changes(dz, roots, u)), range(len(rows.spans))
         totals, pull = [row(k) for k in directions], np.zeros(len(self.z))
+        scores = self._scores if dz is None else system.from_rows(dict(enumerate(totals)))
         if self.volume is None:
-            of_z, of_u, adjoint = Dual(pull), system.from_rows(dict(enumerate(totals))), 0 * self.u
+            of_z, of_u, adjoint = Dual(pull), scores, 0 * self.u
         else:
-            gram = [
-                own * -1.0 for own in system.gram({own: row(*own) for own in self.objective.inner if len(own) == 2})
-            ]  # type: ignore[misc]
+            gram = [own * -1.0 for own in (self._weights if dz is None else self._gram(row))]
             inverse, of_roots, of_links = system.logdet_slopes(self.volume, self.search.entries, gram, roots, links)
             variances = system.gram_slopes([own * 0.5 for own in inverse])
             bends: list[Any] = [sum(own * row(*pair, k) for pair, own in variances.items()) for k in directions]
-            scores = system.from_rows(dict(enumerate(totals)))
             if adjoint is None:
                 moved = system.scale(roots, system.from_rows(dict(enumerate(bends))), True).value
                 adjoint = padded(self.volume.solve(moved[: system.integrated]), system.size)

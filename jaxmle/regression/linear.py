@@ -160,7 +160,7 @@ class LinearEstimator:
 
     @cached_property
     def _crossing(self) -> Crossing | None:
-        return None if self.model.fields or self.model.residual else Crossing.of(self._blocks)
+        return None if self._is_reduced or self.model.fields or self.model.residual else Crossing.of(self._blocks)
 
     @cached_property
     def _blocks(self) -> list[Block]:
@@ -198,8 +198,9 @@ class LinearEstimator:
     @cached_property
     def _reduction(self) -> Reduction:
         """By the factor with the most effects."""
-        nothing = LevelQR(np.zeros(self.model.frame.nrows, np.int32), 1, np.zeros((0, self.model.frame.nrows)))
-        reduction = Reduction(self._fixed, max(self._levels, key=lambda own: own.rank, default=nothing))
+        count = self.model.frame.nrows
+        levels = self._levels or [LevelQR(np.zeros(count, np.int32), 1, np.zeros((0, count)))]
+        reduction = Reduction(self._fixed, max(levels, key=lambda own: own.rank))
         factors = self.model.factors
         reduction.fronts[:, : len(reduction.fronts)] *= (
             np.sqrt(factors[0].known.typical if factors and factors[0].known else 1) / self._unit
@@ -238,7 +239,8 @@ class LinearEstimator:
         """The objectives, their starts and axes, and which have no maximum."""
         model, reduction = self.model, self._reduction
         reduced, count = reduction.responses(self._weighted(y.T).T), y.shape[1]
-        swept = [LevelQR(own.codes, own.count, self._weighted(own.values)) for own in model.wide_blocks]  # type: ignore[arg-type]
+        indicators = model.frame.mean.fixed.indicators
+        swept = [LevelQR(own.codes, own.count, self._weighted(own.values[None])) for own in indicators]
         variance, rotation, theta, left = moment_start(
             model.triangles, self._levels, reduced, swept, len(reduction.within_values)
         )
@@ -273,7 +275,7 @@ class LinearEstimator:
             [*own, objective.shift, scale],
             self.work,
             self._is_reduced or (self.work < CHEAP and not self._crossing),
-            self._is_reduced,
+            self._is_reduced and self.work < CHEAP,
         )
         is_exact = reduced.is_exact & ("known_variance" not in model.frame.columns or not is_known)
         return objectives, np.hstack([*parts, theta]), model.axes(rotation, units[:, None]), is_exact

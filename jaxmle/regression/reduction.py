@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxmle.numerics.arrays import Array, namespace, pytree
-from jaxmle.numerics.linalg import diagonal, identity, inverse_root, matmul, transpose
+from jaxmle.numerics.linalg import diagonal, gram_of, identity, inverse_root, matmul, transpose
 from jaxmle.regression.gaussian import Expansion
 from jaxmle.regression.levels import LevelQR, Rotation
 from jaxmle.regression.prior import Prior
@@ -40,9 +40,9 @@ class Reduced:
         whitener = inverse_root(identity(scaled) + matmul(scaled, transpose(scaled)))
         whitened = matmul(transpose(whitener), self.fronts)
         gram = self.corner + sum(own[q:] @ own[q:].T for own in whitened)
-        both = matmul(transpose(whitened[:, :q]), whitened)
-        T, U = both[:, :q].reshape(q * q, -1), both[:, q:]
-        trace, outer = T.sum(-1), U.reshape(q * width, -1) @ U.reshape(q * width, -1).T
+        T, U = (matmul(transpose(whitened[:, :q]), own) for own in (whitened[:, :q], whitened[:, q:]))
+        T, flat = T.reshape(q * q, -1), U.reshape(q * width, -1)
+        trace, outer = T.sum(-1), flat @ flat.T
         outer = outer.reshape(q, width, q, width).swapaxes(1, 2).reshape(q * q, width * width)
         half = moves @ root.T
         changes = (half + half.mT).reshape(-1, q * q)
@@ -73,7 +73,7 @@ class Reduction:
     """The design's part. The rows are weighted already."""
 
     def __init__(self, fixed: np.ndarray, levels: LevelQR | Rotation) -> None:
-        self.fixed, self.levels, self.gram = fixed, levels, _gram(fixed)
+        self.fixed, self.levels, self.gram = fixed, levels, gram_of(fixed)
         explained = levels.coordinates(fixed)
         self.fronts = np.concatenate([levels.triangle.mT, explained.mT], 1)
         explained = explained.reshape(len(explained) * levels.count, fixed.shape[1])
@@ -110,12 +110,6 @@ class Reduction:
         return own, self.within_vectors @ (self.within_vectors.T @ (self.fixed.T @ residual)), _squares(residual)
 
 
-def _gram(columns: np.ndarray) -> np.ndarray:
-    """BLAS is slow at the symmetric product of a few long columns, and quick at a general one in cache."""
-    blocks = np.array_split(columns, 1 + len(columns) // 4096)
-    return sum((block.T @ block.copy() for block in blocks), np.zeros(()))
-
-
 def _squares(columns: np.ndarray) -> np.ndarray:
     return np.einsum("nm,nm->m", columns, columns)
 
@@ -123,4 +117,5 @@ def _squares(columns: np.ndarray) -> np.ndarray:
 def _append(design: np.ndarray, column: np.ndarray, axis: int) -> np.ndarray:
     """A copy of `design` for each response, with that response's `column` last along `axis`."""
     column = np.expand_dims(np.moveaxis(column, -1, 0), axis)
-    return np.concatenate([np.broadcast_to(design, (len(column), *design.shape)), column], axis)
+    shape = np.add((len(column), *design.shape), np.eye(column.ndim, dtype=int)[axis])
+    return np.concatenate([np.broadcast_to(design, (len(column), *design.shape)), column], axis, np.empty(shape))

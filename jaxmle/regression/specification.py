@@ -108,7 +108,9 @@ class Specification:
     @cached_property
     def wide_blocks(self) -> list[Block]:
         return [
-            Block(direction, own.count, 1, own.codes, own.values[None], is_flat=True)
+            Block(
+                direction, own.count, 1, own.codes, None if (own.values == 1).all() else own.values[None], is_flat=True
+            )
             for direction, predictor in enumerate(self.frame.predictors.values())
             for own in predictor.fixed.indicators
         ]

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+from scipy import sparse
 
 from jaxmle.linalg.cholesky import Factor, factorize
 from jaxmle.linalg.indexing import gather
@@ -73,6 +74,14 @@ class Indexed:
             return np.stack([self.scatter(own) for own in rows])
         return summed(self.index.ravel(), (rows[..., None, :] * self.values).reshape(*rows.shape[:-1], -1), self.size)
 
+    def scatter_design(self, weights: Array, design: Array) -> Array:
+        """Of the weights times each column, in shape (entries, columns)."""
+        if self.index.size <= 10_000 or is_traced(weights, design, self):
+            return self.scatter(weights * design.T).T
+        values = weights if self.values is None else (weights * self.values).T.ravel()
+        starts = np.arange(0, self.index.size + 1, len(self.index))
+        return sparse.csc_array((values, self.index.T.ravel(), starts), (self.size, len(design))) @ design
+
 
 @pytree()
 class Dense:
@@ -90,6 +99,9 @@ class Dense:
         if self.right is None:
             return rows @ self.left.T
         return (self.left * rows[..., None, :] @ self.right.T).reshape(*rows.shape[:-1], -1)
+
+    def scatter_design(self, weights: Array, design: Array) -> Array:
+        return self.left @ (weights[:, None] * design)
 
 
 @pytree("shapes", "pairs", "integrated")
@@ -144,6 +156,18 @@ class System:
 
     def from_rows(self, rows: Mapping[int, Dual]) -> Dual:
         return joined([linear(own.scatter, rows[shape[0]]) for shape, own in zip(self.shapes, self.maps, strict=True)])
+
+    def from_design(self, weights: Mapping[int, Array | None], design: Array | None) -> Array:
+        """Z'WX, with the weights of each direction, or None for zeros. No design is a column of ones."""
+
+        def of_block(own: Indexed | Dense, rows: Array | None, size: int) -> Array:
+            if rows is None:
+                return np.zeros((size, 1 if design is None else design.shape[1]))
+            return own.scatter(rows)[:, None] if design is None else own.scatter_design(rows, design)
+
+        both = zip(self.maps, self.shapes, strict=True)
+        parts = [of_block(own, weights[direction], width * count) for own, (direction, width, count) in both]
+        return namespace(parts).concatenate(parts)
 
     def scale(self, roots: Sequence[Dual], effects: Dual, is_transposed: bool = False) -> Dual:
         """Λ or Λ' times the effects."""
