@@ -93,7 +93,7 @@ class Laplace:
         # On the way to the maximum, the mode need only be close beside how far it has moved.
         tolerance = np.clip(1e-4 * (shift @ shift) ** 2, CONVERGED, 1e-3) if is_rough else CONVERGED
         tolerance = 1e-3 if is_rough and not last.path.any() else tolerance
-        at = self._search(z, prior, etas, last.u + shift, None, tolerance)
+        at = self._search(z, prior, etas, last.u + shift, None, tolerance, last.path.any())
         for _ in range(MOST_TILTS * self.tilts):
             if at.search.outcome != INTERIOR or at.gap @ at.factor.solve(at.gap) < 1e-18 * len(at.u):
                 break
@@ -120,6 +120,7 @@ class Laplace:
         start: Array,
         tilt: Array | None,
         tolerance: float = CONVERGED,
+        is_warm: Array = False,
     ) -> "AtMode":
         system, (roots, links), zeros = self.system, prior.duals(), np.zeros(self.rows.count)
         last: list[Any] = []
@@ -140,7 +141,7 @@ class Laplace:
             return value, gradient, entries, system.diagonal_of(entries)
 
         xp = namespace(z, start, self.rows)
-        search = find_mode(expand, system.plan, system.kinds, start, xp, converged=tolerance)
+        search = find_mode(expand, system.plan, system.kinds, start, xp, converged=tolerance, is_warm=is_warm)
         if xp is not np:
             last[:] = self.with_effects(etas, roots, search.place.u), {}
         return AtMode(self, z, prior, last[0], last[1], search, tilt)

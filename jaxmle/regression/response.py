@@ -1,5 +1,6 @@
 """The distribution of one row's response, given its predictors: a family, and what wraps it."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
@@ -30,6 +31,8 @@ Project = Callable[[str, Any], np.ndarray]
 
 # Where a wall keeps the predictor from zero: a share of the one that fits the response.
 _WALL = 1e-4
+# For counts this small the Poisson's short formula cancels too little to matter, and it is five times as quick.
+_LOG_FACTORIALS = np.array([math.lgamma(count + 1) for count in range(1024)])
 
 
 class Density(NamedTuple):
@@ -139,7 +142,12 @@ class FamilyResponse(Response):
                 jnp.where(is_past, d["wall"], eta),
             )
         is_censored = any(name.startswith(("exact", "window_")) for name in d)
-        value = observed_loglik(self.member(p, d), plain, y, d) if is_censored else plain(self.without_extra_zeros(y))
+        if is_censored:
+            value = observed_loglik(self.member(p, d), plain, y, d)
+        elif "log_factorial" in d:
+            value = y * eta - jnp.exp(eta) - d["log_factorial"]
+        else:
+            value = plain(self.without_extra_zeros(y))
         value -= excess * (1 + excess)
         if not self.zeros:
             return value
@@ -158,6 +166,8 @@ class FamilyResponse(Response):
             own |= {"y": np.broadcast_to(laid_out.pop("x"), y.shape)} | {
                 k: np.broadcast_to(1.0 * v, frame.nrows) for k, v in laid_out.items()
             }
+        elif (self.name, self.link.name) == ("poisson", "log") and not (y >= len(_LOG_FACTORIALS)).any():
+            own["log_factorial"] = _LOG_FACTORIALS.take(y.astype(np.intp), mode="clip")
         if frame.is_mixed and self.restricts_predictor and self.family.support.lower == 0 and self.link.name != "log":
             typical = (
                 y.max(-1, keepdims=True) if self.link.name == "inverse" else np.minimum(y, y.mean(-1, keepdims=True))

@@ -50,10 +50,12 @@ def find_mode(
     xp: Any,
     most: int = 400,
     converged: float = CONVERGED,
+    is_warm: Array = False,
 ) -> Search:
     """`evaluate` gives the value, the gradient, the information's entries and its diagonal, at most `most` times.
 
-    The first entries lie on the diagonal, in order. Unknowns of one of the `kinds` are of similar units.
+    The first entries lie on the diagonal, in order. Unknowns of one of the `kinds` are of similar units. A start
+    `is_warm` if it comes from a mode nearby, and may then be accepted as it is.
     """
     eps = np.finfo(float).eps
 
@@ -68,10 +70,10 @@ def find_mode(
 
         step, factor = _damped_step(plan, kinds, entries, diagonal, gradient, (old.step, search.factor), accepted)
         decrement, floor = _dot(gradient, step.step), eps**2 * _dot(u * u, diagonal)
-        at_noise = (old.decrement < UNREADABLE) & (decrement > old.decrement / 2)
-        is_still = ~first & accepted & (step.damping == 0) & ((decrement < converged + floor) | at_noise)
+        at_noise = ~first & (old.decrement < UNREADABLE) & (decrement > old.decrement / 2)
+        is_still = (~first | is_warm) & accepted & (step.damping == 0) & ((decrement < converged + floor) | at_noise)
         # On a drift to infinity the decrement vanishes too, but the curvature does not settle.
-        is_flat = (old.decrement < UNREADABLE) & ~(abs(step.logdet - old.step.logdet) < STEADY)
+        is_flat = ~first & (old.decrement < UNREADABLE) & ~(abs(step.logdet - old.step.logdet) < STEADY)
         is_found = is_still & ~is_flat & (floor < RESOLUTION)
 
         new = Place(u, value, step, decrement, xp.fmin(1, 4 * old.fraction))
