@@ -127,7 +127,7 @@ class Laplace:
         """On the host, from where the tangent at the last mode points, if the step is short enough to trust it."""
         search_from = partial(find_mode, partial(self.expand, t), self._pattern.plan, self._pattern.colour, xp=self._xp)
         if self._tangent and abs(t - self._tangent[0]).max(initial=0) < 1 and np.array_equal(self._tangent[1], last):
-            search = search_from(last + np.einsum("i,in->n", t - self._tangent[0], self._tangent[2]))
+            search = search_from(last + np.einsum("i,in->n", t - self._tangent[0], self._tangent[2]), is_warm=True)
             if search.outcome == INTERIOR:
                 return search
         return search_from(last)

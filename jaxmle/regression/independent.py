@@ -53,7 +53,7 @@ class Independent:
 
     @cached_property
     def _on_accelerator(self) -> Callable[[np.ndarray], Any] | None:
-        is_worth_it = not on_cpu() and self.rows.count * self._width > ACCELERATED_NUMBERS
+        is_worth_it = self.rows.count * self._width > ACCELERATED_NUMBERS and not on_cpu()
         return compiled(totals).given(self.rows, calls=1000) if is_worth_it else None
 
 

@@ -304,6 +304,9 @@ def times(left: Array, right: Array, values: Array, x: Array) -> Array:
     batch, size = np.broadcast_shapes(values.shape[:-1], x.shape[:-1]), x.shape[-1]
     if len(left) < 10_000 or namespace(left, values, x) is not np:
         return summed(left, values * gather(x, right), size)
+    if values.ndim == 1:
+        matrix = sparse.coo_array((values, (left, right)), (size, size))
+        return (matrix @ x.reshape(-1, size).T).T.reshape(x.shape)
     values, x, result = (
         np.broadcast_to(values, (*batch, len(left))),
         np.broadcast_to(x, (*batch, size)),
