@@ -35,10 +35,8 @@ class Crossing:
         order = np.argsort([-block.count for block in blocks], kind="stable")
         counts, rows = [blocks[k].count for k in order], len(blocks[0].codes)  # type: ignore[arg-type]
         self.factors, self.first = np.repeat(order, counts), counts[0]
-        self.size, self.members = (
-            len(self.factors) - self.first,
-            1.0 * (self.factors == np.arange(len(blocks))[:, None]),
-        )
+        self.size = len(self.factors) - self.first  # of the dense matrix
+        self.members = 1.0 * (self.factors == np.arange(len(blocks))[:, None])  # the effects of each factor
         columns = np.column_stack([blocks[k].codes for k in order]) + np.cumsum([0, *counts[:-1]])
         values = np.column_stack([np.ones(rows) if (own := blocks[k].values) is None else own[0] for k in order])
         starts = np.arange(rows + 1) * len(blocks)

@@ -153,9 +153,7 @@ class Solved:
         logdet, gram = 0.0 if self.residual is None else self.residual.jet.value[-1], self.errors @ self.weighted.T
         if has_effects:
             gram = gram + self.modes @ self.system.prior_times(self.prior.duals()[1], Dual(self.modes)).value.T
-            logdet = (
-                logdet + self.prior.logdet + (0 * self.factor.logdet if self.volume is None else self.volume.logdet)
-            )
+            logdet = logdet + self.prior.logdet + self._logdet
         if not size:
             return Expansion(logdet, gram, np.zeros(0), np.zeros((0, *gram.shape)), lambda _: np.zeros((0, 0)))
         slopes, across = self._of_residual
@@ -201,6 +199,14 @@ class Solved:
             scaled = self.scaled(pulled, True)
             total = total + effects @ pulled.T - across @ effects.T - scaled @ self.factor.solve(scaled).T
         return total
+
+    @property
+    def _logdet(self) -> Array:
+        """Of H, rounded up by its likely error. Far toward an edge, noise would otherwise pass for a higher maximum."""
+        if self.volume is None:
+            return 0 * self.factor.logdet
+        entries = self.entries if self.system.volume is None else gather(self.entries, self.system.volume[1])
+        return self.volume.logdet + np.finfo(float).eps * abs(entries * self.volume.selected_inverse()).sum()
 
     @cached_property
     def _prior_factor(self) -> Factor:
