@@ -185,5 +185,15 @@ def test_refusals():
 def test_small_blocks_of_long_responses_share_the_threads():
     """Each block would itself hand its rows to the threads that the blocks occupy."""
     Y = np.random.default_rng(0).poisson(3.0, (40, 40_000))
-    fits = jaxmle.glm("y ~ 1", pd.DataFrame({"y": Y[0]}), "poisson").fit_many(Y, batch_size=2)
-    np.testing.assert_allclose(fits.coef.iloc[:, 0], np.log(Y.mean(1)))
+    fits = glm("y ~ 1", pd.DataFrame({"y": Y[0]}), "poisson").fit_many(Y, batch_size=2)
+    assert_allclose(fits.coef.iloc[:, 0], np.log(Y.mean(1)))
+
+
+@pytest.mark.parametrize("largest", [1023, 1024, 10**9])
+def test_poisson_counts_on_either_side_of_the_short_formula(largest):
+    y = largest - np.array([0, 3, 40, 11, 25])
+    fit = glm("y ~ 1", pd.DataFrame({"y": y}), "poisson").fit()
+    mean = mp.mpf(int(y.sum())) / len(y)
+    with mp.workdps(40):
+        expected = sum(int(k) * mp.log(mean) - mean - mp.loggamma(int(k) + 1) for k in y)
+    assert_allclose([fit.loglik, fit.coef.iloc[0]], [float(expected), np.log(y.mean())], rtol=1e-11)

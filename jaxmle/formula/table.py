@@ -123,9 +123,8 @@ class Column:
         # A score with a stray entry is mostly numbers by its rows; "0", "1-2" and "3+" are levels.
         has_strays = readable > len(others) and 10 * sum(rows[level] for level in others) <= sum(rows.values())
         has_bounds = readable > 2 and all(re.fullmatch(_BOUND, level) for level in others)
-        has_units = len(rows) > _MANY_LEVELS and sum(bool(re.fullmatch(_MEASUREMENT, k)) for k in rows) > 0.8 * len(
-            rows
-        )
+        measurements = (level for level in rows if re.fullmatch(_MEASUREMENT, level))
+        has_units = len(rows) > _MANY_LEVELS and len(list(measurements)) > 0.8 * len(rows)
         if rows and (len(others) <= len(rows) // 8 or has_strays or has_bounds or has_units):
             unreadable = others or list(levels[np.isnan(pd.to_numeric(levels, "coerce"))])
             advice = "decimal commas, thousands separators, units, the order of day and month, and marks for no value"

@@ -98,7 +98,7 @@ class Rows:
             gradient, hessian = adds @ gradient, adds @ hessian @ adds.T
         return found[()].sum(), gradient, hessian
 
-    def hessian(self, found: Derivatives, size: int) -> np.ndarray:
+    def hessian(self, found: Derivatives, size: int) -> Array:
         """That of `totals`, on the host and in runs that stay in the cache."""
         length = max(4 * size, RUN_NUMBERS // max(1, size))
         bends = {index: own for index, own in found.items() if len(index) in (0, 2)}

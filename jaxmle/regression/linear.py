@@ -267,9 +267,9 @@ class LinearEstimator:
             columns = np.empty((count, self._width + 1, len(y)))
             columns[:, :-1], columns[:, -1] = self._fixed.T, (reduced.residuals / scale).T
             source, own = Crossed(columns, self._crossing) if self._crossing else self._equations(columns), [columns]
-        numbers = np.float64(self.dof), np.float64(bool(self.method.reml))
+        dof, reml = np.float64(self.dof), np.float64(bool(self.method.reml))
         shape = self._width, model.is_relative, self._crossing.size if self._crossing else 0
-        objective = Gaussian(source, model.covariances, reduced.shift, scale, *numbers, *shape)
+        objective = Gaussian(source, model.covariances, reduced.shift, scale, dof, reml, *shape)
         objectives = Objectives(
             objective,
             [*own, objective.shift, scale],
