@@ -33,12 +33,12 @@ def _rounded(numbers: np.ndarray | pd.Index) -> np.ndarray:
 
 
 def compress(integers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    if not len(integers) or integers.min() < 0 or integers.max() > 4 * len(integers):
+    if not len(integers) or integers.min() < 0 or (largest := int(integers.max())) > 4 * len(integers):
         codes, levels = pd.factorize(integers, sort=True)
         return codes.astype(np.int32), levels
-    used = np.zeros(int(integers.max()) + 1, bool)  # A lookup table is several times faster than hashing.
+    used = np.zeros(largest + 1, bool)  # A lookup table is several times faster than hashing.
     used[integers] = True
-    return (np.cumsum(used, dtype=np.int32) - 1).take(integers), np.flatnonzero(used)
+    return (np.cumsum(used, dtype=np.int32) - 1).take(integers, mode="clip"), np.flatnonzero(used)
 
 
 def locate(values: pd.Series, levels: pd.Index, name: str | None = None) -> np.ndarray:
