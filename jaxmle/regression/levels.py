@@ -55,7 +55,7 @@ class LevelQR:
         rows = np.empty((nrows, width), np.int32)
         for j in range(width):
             np.add(self.codes, j * self.count, out=rows[:, j])
-        starts = np.arange(0, rows.size + 1, width, np.int32) if width else np.zeros(nrows + 1, np.int32)
+        starts = np.arange(0, rows.size + 1, width, dtype=np.int32) if width else np.zeros(nrows + 1, np.int32)
         return sparse.csc_array((self.columns.T.ravel(), rows.ravel(), starts), shape=(width * self.count, nrows))
 
     def _from_cross_products(self) -> bool:
