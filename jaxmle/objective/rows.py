@@ -57,6 +57,16 @@ class Rows:
         """Of the derivatives that are not zero."""
         return list(self._kernel[1])
 
+    @property
+    def width(self) -> int:
+        """Of all the designs together."""
+        return sum(map(len, self.spans))
+
+    @property
+    def run_length(self) -> int:
+        """So many rows stay in the cache."""
+        return min(2**15, max(RUN_NUMBERS // max(1, self.width), 4 * self.width))
+
     def pull(self, direction: int, rows: Array, size: int) -> Array:
         """The transpose of `changes`, for one direction."""
         span, X = self.spans[direction], self.designs[direction]
@@ -100,7 +110,7 @@ class Rows:
 
     def hessian(self, found: Derivatives, size: int) -> Array:
         """That of `totals`, on the host and in runs that stay in the cache."""
-        length = max(4 * size, RUN_NUMBERS // max(1, size))
+        length = self.run_length
         bends = {index: own for index, own in found.items() if len(index) in (0, 2)}
         runs = ({index: own[k : k + length] for index, own in bends.items()} for k in range(0, self.count, length))
         return sum(rows.totals(own, size)[2] for rows, own in zip(self.split(length), runs, strict=True))

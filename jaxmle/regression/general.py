@@ -49,12 +49,10 @@ class GeneralEstimator:
 
     def solve(self, responses: Responses, capacity: int, device: Any, start: Any = None) -> Maximum:
         """`start` has the coordinates, and the axes unless the variances are to be found as usual."""
-        widest = max(
-            self.model.spans.size, widest_root(self.model.covariances), self.system.plan.widest if self.system else 0
-        )
-        with blas_threads(
-            widest, self.work < NEVER_THREADED
-        ):  # Its idle threads would spin, on the cores that XLA needs.
+        plan_width = self.system.plan.widest if self.system else 0
+        widest = max(self.model.spans.size, widest_root(self.model.covariances), plan_width)
+        # BLAS's idle threads would spin, on the cores that XLA needs.
+        with blas_threads(widest, self.work < NEVER_THREADED):
             return self._solve(responses, capacity, device, start)
 
     def _solve(self, responses: Responses, capacity: int, device: Any, start: Any) -> Maximum:

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxmle.linalg.threads import one_blas_thread
 from jaxmle.numerics.arrays import Array, is_traced, pytree
-from jaxmle.objective.rows import RUN_NUMBERS, Rows
+from jaxmle.objective.rows import Rows
 from jaxmle.running.workers import in_threads
 from jaxmle.solver.newton import Point
 from jaxmle.tracing.backend import on_cpu
@@ -40,20 +40,16 @@ class Independent:
 
     @cached_property
     def sample(self) -> "Independent":
-        count = max(FEWEST_SAMPLED, 100 * self._width, self.rows.count // SHARE)
+        count = max(FEWEST_SAMPLED, 100 * self.rows.width, self.rows.count // SHARE)
         return Independent(self.rows.sample(count)) if self.rows.count > 2 * count else self
-
-    @property
-    def _width(self) -> int:
-        return sum(map(len, self.rows.spans))
 
     @cached_property
     def _runs(self) -> list[Rows]:
-        return self.rows.split(min(2**15, max(RUN_NUMBERS // max(1, self._width), 4 * self._width)))
+        return self.rows.split(self.rows.run_length)
 
     @cached_property
     def _on_accelerator(self) -> Callable[[np.ndarray], Any] | None:
-        is_worth_it = self.rows.count * self._width > ACCELERATED_NUMBERS and not on_cpu()
+        is_worth_it = self.rows.count * self.rows.width > ACCELERATED_NUMBERS and not on_cpu()
         return compiled(totals).given(self.rows, calls=1000) if is_worth_it else None
 
 
