@@ -79,7 +79,7 @@ def beside_lme4(rscript, count):
         (table := pd.DataFrame([case for case, _ in jobs])).to_csv(Path(folder, "cases.csv"))
         for seed, (_, data) in enumerate(jobs):
             data.to_csv(Path(folder, f"{seed}.csv"))
-        Path(folder, "fit.R").write_text(IN_R)
+        Path(folder, "fit.R").write_text(IN_R, encoding="utf-8")
         with subprocess.Popen([rscript, Path(folder, "fit.R"), folder]):
             table[["status", "loglik"]] = [ours(*job) for job in jobs]
         table["gain"] = table["loglik"] - pd.read_csv(Path(folder, "lme4.csv"))["x"]

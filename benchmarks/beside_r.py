@@ -100,8 +100,8 @@ def main(rscript):
     with tempfile.TemporaryDirectory() as folder:
         for k, data in enumerate(tables):
             data.to_csv(Path(folder, f"{k}.csv"))
-        Path(folder, "calls.txt").write_text("\n".join(calls) + "\n")
-        Path(folder, "fit.R").write_text(IN_R)
+        Path(folder, "calls.txt").write_text("\n".join(calls) + "\n", encoding="utf-8")
+        Path(folder, "fit.R").write_text(IN_R, encoding="utf-8")
         subprocess.run([rscript, Path(folder, "fit.R"), folder], check=True)
         found = pd.read_csv(Path(folder, "found.csv")).set_axis(list(MODELS))
     found["jaxmle"], loglik = np.transpose(list(map(ours, builders, tables)))

@@ -52,10 +52,10 @@ def agree(ours, theirs, stderr, within=0.05):
 
 def megabytes(field="VmHWM"):
     """This process's peak memory, or with "VmRSS" its present memory. Linux only."""
-    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text(encoding="utf-8"))[1]) / 1024
 
 
 def reset_peak_memory():
     """Forget the peak so far, such as that of making the data, and return the present memory."""
-    Path("/proc/self/clear_refs").write_text("5")
+    Path("/proc/self/clear_refs").write_text("5", encoding="utf-8")
     return megabytes("VmRSS")

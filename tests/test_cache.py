@@ -110,4 +110,4 @@ import sys, jax.numpy as jnp, jaxmle
 fit = jaxmle.fit(lambda mu, x: -(x - mu) ** 2, 0.0, [1.0, 2.0])
 print(jnp.ones(1).dtype, fit.params.dtype, *{"pandas", "optax", "formulaic", "scipy.stats"} & set(sys.modules))
 """
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == ["float32", "float64"]
+    assert subprocess.check_output([sys.executable, "-c", code], encoding="utf-8").split() == ["float32", "float64"]

@@ -174,7 +174,7 @@ def test_two_processes_of_two_devices(tmp_path):
     finally:
         for process in processes:
             process.kill()
-    first, second = (json.loads(report.read_text()) for report in reports)
+    first, second = (json.loads(report.read_text(encoding="utf-8")) for report in reports)
     assert first["fits"] == second["fits"]
     for found in first["fits"].values():
         close(found, [X[:3000].mean(), X[:3000].std(), 3000])

@@ -60,4 +60,6 @@ coins = np.zeros(3000)  # with the same total in both, and the same in evenly sp
 coins[1 + process] = 1
 coins = jaxmle.fit(lambda mu, x: -((x - mu) ** 2), 0.0, coins)
 found = {name: [*fit.params.values(), float(fit.nobs)] for name, fit in fits.items()}
-Path(sys.argv[3]).write_text(json.dumps({"fits": found, "errors": errors, "coins": float(coins.nobs)}))
+Path(sys.argv[3]).write_text(
+    json.dumps({"fits": found, "errors": errors, "coins": float(coins.nobs)}), encoding="utf-8"
+)

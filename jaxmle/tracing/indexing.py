@@ -202,7 +202,7 @@ class _Faults:
             if n >= carried.start
         ]
 
-        def step(carry: Any, row: Any = ([], [])) -> tuple[Any, list[Mask]]:
+        def step(carry: Any, row: Any = ((), ())) -> tuple[Any, list[Mask]]:
             now = ([*whole[: carried.start], *a, *b] for whole, a, b in zip((values, masks), carry, row, strict=True))
             inner = self._enter(closed, labels, *now)
             kept = [None if n in unknown else inner.value(k) for n, k in zip(carried, body.outputs, strict=False)]
