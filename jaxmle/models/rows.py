@@ -117,6 +117,14 @@ class Request:
         self, function: Callable[[dict[str, Any]], np.ndarray], extra: Mapping[str, Combination] = {}
     ) -> tuple[np.ndarray, np.ndarray]:
         """A function of `values()` and of `extra`, with the rows first, and its standard errors."""
+        estimate, columns = self.linearized(function, extra)
+        errors = [np.sqrt(column.variance(self.fitted)) for column in columns]
+        return estimate, np.transpose(errors).reshape(estimate.shape)
+
+    def linearized(
+        self, function: Callable[[dict[str, Any]], np.ndarray], extra: Mapping[str, Combination] = {}
+    ) -> tuple[np.ndarray, list[Combination]]:
+        """A function of `values()` and of `extra`, with the rows first, and how each of its columns errs."""
         model, fitted, values = self.model, self.fitted, self.values()
         parts = {name: self.combination(name) for name in self.predictors} | dict(extra)
         values |= {name: own.value for name, own in extra.items()}
@@ -132,7 +140,7 @@ class Request:
             step = np.where((step > 0) & np.isfinite(own.value), np.minimum(step, 1e-3), 0.0)
             change = function(values | {name: own.value + step}) - function(values | {name: own.value - step})
             slopes[name] = np.where(step > 0, change.T / (2 * step), 0.0).reshape(-1, self.count)
-        errors = []
+        columns = []
         for k in range(estimate.size // self.count):
             terms = [(slopes[name][k], own) for name, own in parts.items()]
             effects = [sparse.diags_array(slope) @ own.effects for slope, own in terms if own.effects is not None]
@@ -141,14 +149,8 @@ class Request:
                 sum(s[:, None] * own.coordinates for s, own in terms),
                 sum(s**2 * own.noise for s, own in terms),
             )
-            errors.append(
-                np.sqrt(
-                    Combination(
-                        estimate, coordinates, sum(effects[1:], effects[0]) if effects else None, noise
-                    ).variance(fitted)
-                )
-            )
-        return estimate, np.transpose(errors).reshape(estimate.shape)
+            columns.append(Combination(estimate, coordinates, sum(effects[1:], effects[0]) if effects else None, noise))
+        return estimate, columns
 
     @cached_property
     def _known_effects(self) -> dict[tuple[str, bool], tuple[Any, Any]]:

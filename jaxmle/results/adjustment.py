@@ -30,6 +30,7 @@ def adjusted(table: Any, method: str | None, labels: Any) -> Any:
         pvalues = table["pvalue"].to_numpy().reshape(-1 if labels is None else len(labels), 1 if labels is None else -1)
         table["pvalue"] = adjust(pvalues.T, method).T.ravel()
         table.attrs["notes"] = [
-            f"The p-values are adjusted by {method}{'' if labels is None else ', across the datasets'}."
+            *table.attrs.get("notes", ()),
+            f"The p-values are adjusted by {method}{'' if labels is None else ', across the datasets'}.",
         ]
     return table
