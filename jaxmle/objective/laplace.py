@@ -115,7 +115,7 @@ class Laplace:
         """A product with the inner coordinates' conditional covariance, and the slopes of their mode."""
         u, factor = self._completed(t, mode), factorize(self._pattern.plan, self.expand(t, mode)[2])
         pulls = self._in_turns(partial(self._joint.pull, t, u), np.eye(len(t))) if len(t) else np.zeros((0, len(u)))
-        solve = lambda rows: factor.solve(np.pad(rows, ((0, 0), (0, len(u) - rows.shape[1]))))[:, : len(mode)]
+        solve = partial(_leading_solve, factor, len(u), len(mode))
         return solve, solve(pulls)
 
     def expand(self, t: Array, u: Array) -> tuple[Array, ...]:
@@ -143,6 +143,11 @@ class Laplace:
         )
         results = each(function, *grouped, traced=self._joint.traced)
         return results.reshape(order.size, results.shape[-1])[:count]
+
+
+def _leading_solve(factor: Factor, size: int, count: int, rows: Array) -> Array:
+    """Rows times the leading `count` columns of the inverse, which has `size`."""
+    return factor.solve(np.pad(rows, ((0, 0), (0, size - rows.shape[1]))))[:, :count]
 
 
 def _run(program: Program, t: Array, u: Array, inputs: Sequence[Array]) -> Array:

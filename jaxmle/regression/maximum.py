@@ -54,6 +54,7 @@ class Maximum(NamedTuple):
     cov_spread: np.ndarray | None = None
     dispersion: np.ndarray | None = None  # Pearson's, by which a quasi-likelihood's covariance has been multiplied
     limits: Any = None
+    residual_squares: np.ndarray | None = None  # of a linear model: r'V⁻¹r, for Knapp and Hartung's factor
 
     @property
     def converged(self) -> np.ndarray:
