@@ -14,6 +14,7 @@ from jax.typing import ArrayLike
 from jaxmle.families.support import REALS, Support
 from jaxmle.families.variates import KeyVariates, Variates
 from jaxmle.numerics.elementary import log1mexp
+from jaxmle.numerics.promotion import standard_promotion
 from jaxmle.tracing.program import smooth
 
 # A field with one of these types is a parameter that a fit estimates, within that range.
@@ -36,6 +37,7 @@ def _compiled(method: Callable[..., Result]) -> Callable[..., Result]:
     jitted = jax.jit(smooth(method))
 
     @wraps(method)
+    @standard_promotion()
     def call(self: "Family", *values: Any, **named: Any) -> Result:
         return jitted(self, *map(as_float, values), **{name: as_float(value) for name, value in named.items()})
 

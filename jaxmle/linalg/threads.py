@@ -1,19 +1,19 @@
-"""Keep BLAS to one thread for a while. Its setting is the whole process's, so callers on several threads share it."""
+"""Keep BLAS to one thread for a while, and then leave it as it was."""
 
+import os
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
-
-from threadpoolctl import ThreadpoolController
+from typing import Any
 
 # Narrower products gain little from BLAS's threads, and on a busy machine take many times longer with them.
 WIDEST_ON_ONE_THREAD = 1500
+# Importing threadpoolctl sets this, for programs that load two OpenMP libraries.
+_SET_BY_THREADPOOLCTL = "KMP_DUPLICATE_LIB_OK"
 
-_lock, _limit, _users = threading.Lock(), ExitStack(), set[object]()
-# SciPy brings a second BLAS, which only a controller made after its import finds.
-_controller = cache(lambda has_scipy: ThreadpoolController())
+_limiting = threading.Lock()
 
 
 def blas_threads(width: float, is_small: bool | None = None) -> AbstractContextManager[None]:
@@ -24,15 +24,23 @@ def blas_threads(width: float, is_small: bool | None = None) -> AbstractContextM
 
 @contextmanager
 def one_blas_thread() -> Iterator[None]:
-    token = object()
-    try:
-        with _lock:
-            if not _users:
-                _limit.enter_context(_controller("scipy.linalg" in sys.modules).limit(limits=1, user_api="blas"))
-            _users.add(token)
+    """Only the thread that set a limit can lift it, so the first to ask does both, and the others share its limit."""
+    if not _limiting.acquire(blocking=False):
         yield
+        return
+    try:
+        with _controller("scipy.linalg" in sys.modules).limit(limits=1, user_api="blas"):
+            yield
     finally:
-        with _lock:
-            _users.discard(token)
-            if not _users:
-                _limit.close()
+        _limiting.release()
+
+
+@cache
+def _controller(has_scipy: bool) -> Any:
+    """SciPy brings a second BLAS, which only a controller made after its import finds."""
+    was_set = _SET_BY_THREADPOOLCTL in os.environ
+    from threadpoolctl import ThreadpoolController
+
+    if not was_set:
+        os.environ.pop(_SET_BY_THREADPOOLCTL, None)
+    return ThreadpoolController().select(user_api="blas")

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import cache
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ from jax.interpreters import ad, batching, mlir
 from jax.typing import ArrayLike
 
 from jaxmle.numerics.arrays import Array, namespace
+from jaxmle.numerics.promotion import standard_promotion
 
 HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
 _NEAR_ZERO, _TERMS = 0.125, 18  # where power series take over from formulas that cancel, and how many terms that needs
@@ -21,12 +22,13 @@ _FAR = -10.0  # where the asymptotic series of the normal tail reaches rounding 
 
 # One operation stands for each derivative of a special function, so that tracing never enters its formula.
 _special = Primitive("special")
-_special.def_impl(lambda x, formula, order: _eager(formula)(order, x))
+_special.def_impl(lambda x, formula, order: _eager(x, formula, order))
 _special.def_abstract_eval(lambda x, **_: x.update(weak_type=False))
 ad.defjvp(_special, lambda dx, x, formula, order: lax.mul(dx, _special.bind(x, formula=formula, order=order + 1)))
 batching.defvectorized(_special)
-mlir.register_lowering(_special, mlir.lower_fun(lambda x, formula, order: formula(order, x), multiple_results=False))
-_eager: Callable[..., Array] = cache(partial(jax.jit, static_argnums=0))
+_spelled_out = standard_promotion()(lambda x, formula, order: formula(order, x))
+mlir.register_lowering(_special, mlir.lower_fun(_spelled_out, multiple_results=False))
+_eager = jax.jit(_spelled_out, static_argnums=(1, 2))
 
 
 def with_derivatives(formula: Callable[[int, Array], Array]) -> Callable[..., Array]:

@@ -15,11 +15,16 @@ def content_hash(tree: Any, dtype: Any = None) -> bytes:
     """SHA-256 of the arrays' shapes and values, whatever their layout in memory. `dtype` converts them first."""
     state = hashlib.sha256()
     for array in map(_on_host, jax.tree.leaves(tree)):
-        state.update(f"{array.shape}{np.dtype(dtype or array.dtype)}".encode())
+        state.update(_header(array.shape, dtype or array.dtype))
         rows = max(1, BLOCK_VALUES * len(array) // max(1, array.size))
         for start in range(0, len(array), rows):
             state.update(np.ascontiguousarray(array[start : start + rows], dtype).view(np.uint8).data)
     return state.digest()
+
+
+def running_hash(shape: tuple[int, ...], dtype: Any) -> "hashlib._Hash":
+    """Updated with the bytes of an array's rows in turn, its digest is that array's `content_hash`."""
+    return hashlib.sha256(_header(shape, dtype))
 
 
 def checksum(array: Array) -> bytes:
@@ -34,6 +39,10 @@ def checksum(array: Array) -> bytes:
     table = bits[:whole].reshape(STRETCHES, length, *bits.shape[1:])
     along = table.sum(tuple(range(1, table.ndim)), np.uint64)
     return content_hash([along, table.sum(0, np.uint64), bits[whole:]])
+
+
+def _header(shape: tuple[int, ...], dtype: Any) -> bytes:
+    return f"{shape}{np.dtype(dtype)}".encode()
 
 
 def _on_host(array: Array) -> np.ndarray:

@@ -6,16 +6,32 @@ import itertools
 import re
 import traceback
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 from jaxmle.tracing.program import OWN_FOLDER
 
 Choice = TypeVar("Choice")
 
+_is_quiet = ContextVar("is_quiet", default=False)
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Silence `warn` for this work alone. `warnings.catch_warnings` would change the filters of every thread."""
+    token = _is_quiet.set(True)
+    try:
+        yield
+    finally:
+        _is_quiet.reset(token)
+
 
 def warn(message: str) -> None:
     """A warning that points at the user's line, however deep in the package it arises."""
+    if _is_quiet.get():
+        return
     frames = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(inspect.currentframe()))
     warnings.warn(message, stacklevel=1 + len(list(itertools.takewhile(lambda f: f.startswith(OWN_FOLDER), frames))))
 

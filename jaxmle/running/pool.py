@@ -77,9 +77,8 @@ def _stage(
     flags: tuple[bool, ...],
 ) -> tuple[Staged, list[Array]]:
     def flat_objective(point: Sequence[Array], arrays: Sequence[Array]) -> Point:
-        with jax.numpy_rank_promotion("allow"):
-            z, aux = point_structure.unflatten(point)
-            return objective(z, aux, structure.unflatten(arrays))
+        z, aux = point_structure.unflatten(point)
+        return objective(z, aux, structure.unflatten(arrays))
 
     program, constants, shapes = final_program(flat_objective, point_types, types)
     count = len(point_types)

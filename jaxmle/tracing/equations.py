@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
-from jax.extend.core import ClosedJaxpr, Jaxpr
+from jax.extend.core import ClosedJaxpr, Jaxpr, jaxprs_in_params
 
 
 def rewritten(value: Any, rule: Callable[[Any], Any]) -> Any:
@@ -30,6 +30,14 @@ def as_call(equation: Any, function: Callable[..., Any]) -> Any:
         *(atom.aval for atom in equation.invars)
     ).eqns
     return call.replace(invars=equation.invars, outvars=equation.outvars)
+
+
+def has_operation(jaxpr: Jaxpr, name: str) -> bool:
+    """Whether an operation of this name occurs, at any depth."""
+    return any(
+        equation.primitive.name == name or any(has_operation(body, name) for body in jaxprs_in_params(equation.params))
+        for equation in jaxpr.eqns
+    )
 
 
 def _are_same(new: Iterable[Any], old: Iterable[Any]) -> bool:

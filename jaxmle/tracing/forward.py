@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental import ode
-from jax.extend.core import ClosedJaxpr, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr
 
 from jaxmle.numerics.arrays import Array
-from jaxmle.tracing.equations import as_call, inside, rewritten
+from jaxmle.tracing.equations import as_call, has_operation, inside, rewritten
 from jaxmle.tracing.program import Program, body_of
 from jaxmle.tracing.substitutes import apply
 
@@ -47,8 +47,7 @@ def with_forward_rules(closed: ClosedJaxpr) -> ClosedJaxpr:
 
 
 def has_reverse_rules(jaxpr: Any) -> bool:
-    bodies = (body for own in jaxpr.eqns for body in jaxprs_in_params(own.params))
-    return any(own.primitive.name == "custom_vjp_call" for own in jaxpr.eqns) or any(map(has_reverse_rules, bodies))
+    return has_operation(jaxpr, "custom_vjp_call")
 
 
 def undifferentiable(program: Program, sources: Sequence[int]) -> str | None:

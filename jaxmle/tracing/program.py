@@ -94,18 +94,23 @@ class Op(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Program:
-    """Values are numbered, the inputs first."""
+    """Values are numbered, the inputs first.
+
+    `rules` keys the derivative rules that a user wrote, which the operations know only by their place in the source.
+    """
 
     arity: int
     slots: tuple[Slot, ...]
     ops: tuple[Op, ...]
     outputs: tuple[int, ...]
     literals: dict[int, Array] = field(default_factory=dict)
+    rules: Hashable = None
 
     @cached_property
     def key(self) -> Hashable:
         ops = tuple((op.primitive, op.inputs, op.outputs, op.is_corner, tuple(op.signature.items())) for op in self.ops)
-        return self.arity, self.slots, ops, self.outputs, tuple((k, digest(v)) for k, v in self.literals.items())
+        literals = tuple((k, digest(value)) for k, value in self.literals.items())
+        return self.arity, self.slots, ops, self.outputs, literals, self.rules
 
     @cached_property
     def _hash(self) -> int:
@@ -167,7 +172,7 @@ class Program:
         literals = {
             new: self.literals[old] for old, new in numbers.items() if old in self.literals and new >= len(inputs)
         }
-        return Program(len(inputs), tuple(self.slots[k] for k in numbers), tuple(ops), results, literals)
+        return Program(len(inputs), tuple(self.slots[k] for k in numbers), tuple(ops), results, literals, self.rules)
 
     def without_repeats(self) -> "Program":
         """The same function with each value computed once."""

@@ -5,6 +5,7 @@ import re
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -14,6 +15,7 @@ from jax.extend.core import ClosedJaxpr, jaxprs_in_params
 
 from jaxmle.numerics.arrays import Array, is_traced
 from jaxmle.tracing.effects import require_pure
+from jaxmle.tracing.equations import has_operation
 from jaxmle.tracing.forgetting import forget_as_if_freed, forget_traces, functions_used_by, is_users
 from jaxmle.tracing.forward import has_reverse_rules, with_forward_odeint, with_forward_rules
 from jaxmle.tracing.program import Program, fingerprint, flatten
@@ -69,7 +71,7 @@ def take_snapshot(
     inputs = [k for k in range(program.arity) if k < kept or k in needed]
     used = tuple(k for k in inputs if k < len(types))
     captured = [_fresh(captured[k - len(types)]) for k in inputs[len(used) :]]
-    return Snapshot(program.part(inputs, program.outputs), used, captured, rules)
+    return Snapshot(replace(program, rules=rules).part(inputs, program.outputs), used, captured, rules)
 
 
 def fingerprint_now(function: Callable[..., Any], *types: Any) -> Hashable:
@@ -161,7 +163,8 @@ def _twice_differentiable(closed: ClosedJaxpr, count: int, is_forward: bool) -> 
 
         return jax.make_jaxpr(of_arguments)(closed.consts, *closed.in_avals)
 
-    if has_reverse_rules(closed.jaxpr) and not is_forward:
+    # A function with a `while_loop` anywhere is differentiated in forward mode, even if a rule covers the loop.
+    if has_reverse_rules(closed.jaxpr) and not is_forward and not has_operation(closed.jaxpr, "while"):
         with suppress(RuntimeError, TypeError, ValueError):  # Forward over reverse is quicker, where it works.
             traced = curvature(closed, False)
             if not any(op.name == "custom_lin" for op in flatten(traced)[0].walk()):

@@ -45,6 +45,21 @@ def _(primals: tuple[Array, Array], tangents: tuple[Any, Any]) -> tuple[Array, A
     return result, change * 0.25 * _four_over(primals[1])
 
 
+_power = jax.custom_jvp(lambda x, y: jax.lax.pow(x, y))
+
+
+@partial(_power.defjvp, symbolic_zeros=True)
+def _(primals: tuple[Array, Array], tangents: tuple[Any, Any]) -> tuple[Array, Array]:
+    """The slope of x ** 0 is 0 at x = 0 too, so a whole power has all its derivatives there, and not 0 times inf."""
+    (x, y), (dx, dy), result, changes = primals, tangents, _power(*primals), []
+    if not isinstance(dx, SymbolicZero):
+        exponent = jnp.asarray(y, result.dtype)
+        changes.append(dx * (exponent * _power(jnp.where((x == 0) & (y == 0), 1, x), exponent - 1)))
+    if not isinstance(dy, SymbolicZero):
+        changes.append(dy * (_log(jnp.where(x == 0, 1, x)) * result))
+    return result, sum(changes[1:], changes[0])
+
+
 def _is_void(x: Array, y: Array) -> Array:
     """Where x log(y) is 0 although the logarithm is not finite. Its derivative is then 0 too, and not 0 / 0."""
     return (x == 0) & ((y <= 0) | (y == np.inf) if _keeps_nan() else ~((y > 0) & (y < np.inf)))
@@ -76,23 +91,34 @@ def _logaddexp(a: Array, b: Array) -> Array:
 def _gamma_tail(side: int, shape: Array, x: Array) -> Array:
     """JAX has no second derivative in the shape."""
     shape, x = jnp.broadcast_arrays(shape, x)
-    is_inside = (x > 0) & (x < np.inf)
-    tail = jnp.exp(log_gamma_tails(shape, jnp.log(jnp.where(is_inside, x, 1.0)))[side])
-    return jnp.where(is_inside, tail, jnp.where(x >= 0, (x > 0) ^ bool(side), np.nan))
+    is_inside = _is_positive(shape) & _is_positive(x)
+    tail = jnp.exp(log_gamma_tails(jnp.where(is_inside, shape, 1.0), jnp.log(jnp.where(is_inside, x, 1.0)))[side])
+    # Elsewhere all the mass lies on one side of x, unless both are 0 or both infinite.
+    is_defined = (shape >= 0) & (x >= 0) & (shape != x)
+    return jnp.where(is_inside, tail, jnp.where(is_defined, (x > shape) ^ bool(side), np.nan))
 
 
 def _beta_tail(a: Array, b: Array, x: Array) -> Array:
     """JAX has no derivative in the shapes."""
     a, b, x = jnp.broadcast_arrays(a, b, x)
-    inside = jnp.where(is_inside := (x > 0) & (x < 1), x, 0.5)
-    tail = jnp.exp(log_beta_tails(a, b, jnp.log(inside) - jnp.log1p(-inside))[0])
-    return jnp.where(is_inside, tail, jnp.where((x == 0) | (x == 1), jax.lax.stop_gradient(x), np.nan))
+    is_inside = _is_positive(a) & _is_positive(b) & (x > 0) & (x < 1)
+    *shapes, inside = (jnp.where(is_inside, value, 0.5) for value in (a, b, x))
+    tail = jnp.exp(log_beta_tails(*shapes, jnp.log(inside) - jnp.log1p(-inside))[0])
+    # A shape of 0 or infinity puts all the mass at one end, unless both shapes are such.
+    is_defined = (a >= 0) & (b >= 0) & ((a != b) | _is_positive(a)) & (x >= 0) & (x <= 1)
+    is_below = (x == 1) | ((x > 0) & (a < b))
+    return jnp.where(is_inside, tail, jnp.where(is_defined, is_below, np.nan))
+
+
+def _is_positive(x: Array) -> Array:
+    return (x > 0) & (x < np.inf)
 
 
 _SUBSTITUTES: dict[str, Callable[..., Array]] = {
     "div": _divide,
     "log": _log,
     "log1p": _log1p,
+    "pow": _power,
     "lgamma": special.lgamma,
     "digamma": special.digamma,
     "igamma": partial(_gamma_tail, 0),

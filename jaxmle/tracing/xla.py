@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxmle.numerics.promotion import standard_promotion
 from jaxmle.progress import result_of
 from jaxmle.tracing.backend import cpu_options, on_cpu
 from jaxmle.tracing.lapack import with_safe_batches
@@ -71,12 +72,7 @@ class Executable:
 
 def tracer(function: Callable[..., Any]) -> Callable[..., Any]:
     """A function that gives the jaxpr and the types of the results. JAX remembers them, so a second use is free."""
-
-    def lenient(*arguments: Any) -> Any:
-        with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-            return function(*arguments)
-
-    return jax.make_jaxpr(lenient, return_shape=True)
+    return jax.make_jaxpr(standard_promotion()(lambda *arguments: function(*arguments)), return_shape=True)
 
 
 def _rewritten(trace: Callable[..., Any], name: str) -> Callable[..., Any]:

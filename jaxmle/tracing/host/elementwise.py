@@ -1,7 +1,7 @@
 """Operations that act on each element alone. Each takes its operands, and then its parameters by name."""
 
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -9,6 +9,8 @@ import numpy as np
 
 from jaxmle.numerics.elementary import power
 from jaxmle.numerics.special import log_gamma
+
+MOST_CASES = 63
 
 
 def _special(name: str) -> Callable[..., np.ndarray]:
@@ -42,10 +44,18 @@ def _convert(x: np.ndarray, new_dtype: np.dtype) -> np.ndarray:
 def choose(which: np.ndarray, *cases: np.ndarray) -> np.ndarray:
     """The result may have a smaller shape than `which`, as long as it broadcasts to it."""
     if which.dtype != bool or len(cases) != 2:
-        return np.choose(which, cases, mode="clip")
+        return _choose_by_number(which, cases)
     # Most choices guard a range that no value leaves.
     count = np.count_nonzero(which)
     return cases[0] if not count else cases[1] if count == which.size else np.where(which, cases[1], cases[0])
+
+
+def _choose_by_number(which: np.ndarray, cases: Sequence[np.ndarray]) -> np.ndarray:
+    """In halves, if there are more cases than `np.choose` takes."""
+    if len(cases) <= MOST_CASES:
+        return np.choose(which, cases, mode="clip")
+    half, which = len(cases) // 2, which.astype(np.intp)
+    return np.where(which < half, _choose_by_number(which, cases[:half]), _choose_by_number(which - half, cases[half:]))
 
 
 def _round(x: np.ndarray, rounding_method: Any) -> np.ndarray:
