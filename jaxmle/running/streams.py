@@ -62,12 +62,14 @@ class StreamSource:
         self._hashes: list[bytes] = []
         self._sample: list[Block] = []
         self.count, self.nobs = 0, 0.0
+        self.lengths: set[int] = set()  # of the batches
         self.dtypes = [problem.data.arrays[k].dtype for k in problem.traced.row_arrays]
         self.first_floats = ""  # where a column of integers stops being one
         share, rng = 1.0, np.random.default_rng(0)
         for number, batch in batches:
             block = self._read(number, batch)
             self._hashes.append(content_hash(block[:2]))
+            self.lengths.add(block.size)
             self.count += block.size
             self.nobs += block.size if block.weights is None else block.weights.sum(dtype=float)
             # A reader of CSV files may see integers in one batch and fractions in the next.
