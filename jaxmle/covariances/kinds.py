@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxmle.numerics.arrays import Array
 from jaxmle.problem.constraints import Parameter, positive, within
+from jaxmle.problem.pickling import picklable
 from jaxmle.tracing.program import smooth
 
 
@@ -34,6 +35,9 @@ class Kind:
     has_variances: bool = False  # one for each value of t
     is_markov: bool = False  # along a line
     is_stationary: bool = True
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"correlation": picklable(self.correlation, "the function of a covariance's kind")}
 
 
 def kind(correlation: Callable[[Mapping[str, Array], Array, Array], Array], init: Mapping[str, Any]) -> Kind:

@@ -9,8 +9,9 @@ import pandas as pd
 from scipy import sparse
 from scipy.linalg import lapack
 
-from jaxmle.covariances.matrices import ROUNDING, read_symmetric, symmetrized
+from jaxmle.covariances.matrices import read_symmetric, symmetrized
 from jaxmle.covariances.precision import KnownPrecision
+from jaxmle.covariances.rounding import beyond_rounding
 from jaxmle.formula.levels import Grouping, locate, spelled
 from jaxmle.formula.predictor import RandomTerm
 from jaxmle.formula.table import read_column
@@ -31,6 +32,7 @@ class Known:
     matrix: np.ndarray | None = None
     root: np.ndarray | None = None
     precision: KnownPrecision | None = None
+    note: str | None = None  # for the summary, if the matrix had to be mended
 
     def matched(self, term: RandomTerm) -> RandomTerm:
         """The term with these levels for its own."""
@@ -88,18 +90,31 @@ def _from_matrix(option: str, labels: pd.Index, matrix: np.ndarray) -> Known:
     factor, pivots, rank, _ = lapack.dpstrf(matrix, tol=1e-10 * largest, lower=1)
     root, rest = np.tril(factor[:, :rank])[np.argsort(pivots)], pivots[rank:] - 1
     left = abs(matrix[np.ix_(rest, rest)] - root[rest] @ root[rest].T)
-    if (
-        left.max(initial=0) > 1e-9 * largest or not rank
-    ):  # Rounding may have made a singular matrix slightly indefinite.
-        values, vectors = np.linalg.eigh(matrix)
-        if values[0] < -ROUNDING * largest * np.sqrt(len(matrix)) or not rank:
-            names = listing([repr(label) for label in labels[np.argsort(-abs(vectors[:, 0]))[:3]].tolist()])
-            raise ValueError(
-                f"{option} is not positive semidefinite: it gives a variance of {values[0]:.3g} to a combination "
-                f"mostly of {names}."
-            )
-        root = vectors[:, values > 1e-10 * largest] * np.sqrt(values[values > 1e-10 * largest])
-    return Known(option, labels, matrix.diagonal().mean(), matrix, root)
+    if rank and left.max(initial=0) <= 1e-9 * largest:
+        return Known(option, labels, matrix.diagonal().mean(), matrix, root)
+    values, vectors, note = _spectrum(option, labels, matrix)
+    root = vectors[:, values > 1e-10 * largest] * np.sqrt(values[values > 1e-10 * largest])
+    return Known(option, labels, matrix.diagonal().mean(), root @ root.T if note else matrix, root, note=note)
+
+
+def _spectrum(option: str, labels: pd.Index, matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray, str | None]:
+    """The eigenvalues with their vectors, and a note if rounding has made some negative."""
+    values, vectors = np.linalg.eigh(matrix)
+    if (wrong := beyond_rounding(matrix, values, vectors)) is not None:
+        names = listing([repr(label) for label in labels[np.argsort(-abs(vectors[:, wrong]))[:3]].tolist()])
+        raise ValueError(
+            f"{option} is not positive semidefinite: it has an eigenvalue of {values[wrong]:.3g}, mostly of {names}, "
+            "which is more than rounding of its entries explains."
+        )
+    if values[-1] <= 0:
+        raise ValueError(f"{option} is zero.")
+    note = None
+    if count := (values < -1e-10 * values[-1]).sum():
+        note = (
+            f"Eigenvalues of {option} that are negative by rounding count as zero: {count:,} of {len(values):,}, "
+            f"down to {values[0]:.2g}."
+        )
+    return values, vectors, note
 
 
 def _read_precision(option: str, given: Any) -> Known:
@@ -124,11 +139,17 @@ def _read_precision(option: str, given: Any) -> Known:
             f"{option} is not positive definite; its diagonal is weakest at {weakest!r}. A singular one may have at "
             f"most {MOST_INTRINSIC:,} levels. For a larger map, add a little to the diagonal."
         )
-    values, vectors = np.linalg.eigh(matrix.toarray())  # An intrinsic field is held to zero in its free directions.
-    if values[0] < -1e-9 * values[-1]:
-        names = listing([repr(label) for label in labels[np.argsort(-abs(vectors[:, 0]))[:3]].tolist()])
-        raise ValueError(
-            f"{option} is not positive semidefinite: it has an eigenvalue of {values[0]:.3g}, mostly of {names}."
-        )
-    root = vectors[:, values > 1e-9 * values[-1]] / np.sqrt(values[values > 1e-9 * values[-1]])
-    return Known(option, labels, (root**2).sum(1).mean(), root @ root.T, root)
+    values, vectors, note = _spectrum(option, labels, matrix.toarray())
+    free = _nullity(values)  # An intrinsic field is held to zero in its free directions.
+    root = vectors[:, free:] / np.sqrt(values[free:])
+    return Known(option, labels, (root**2).sum(1).mean(), root @ root.T, root, note=note)
+
+
+def _nullity(values: np.ndarray) -> int:
+    """How many ascending eigenvalues stand for zero: of the tiny ones, those below the widest gap.
+
+    No fixed cut would do, since the smoothest true ones of a second-order field fall as the length to the power -4.
+    """
+    noise = max(np.finfo(float).eps * values[-1], -values[0])
+    tiny = min(int((values <= max(1e-9 * values[-1], 3 * noise)).sum()), len(values) - 1)
+    return int(np.diff(np.log(np.r_[noise, values[: tiny + 1].clip(noise)])).argmax())

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from jaxmle.covariances.kinds import Extent, Kind
+from jaxmle.covariances.kinds import KINDS, Extent, Kind
 from jaxmle.covariances.precision import Precision
 from jaxmle.formula.places import Places
 from jaxmle.formula.predictor import StructuredTerm
@@ -27,6 +27,8 @@ MOST_DENSE, MOST_ENTRIES = 3000, 2e8
 MOST_PARAMETERS = 500
 # A Markov chain of more values than this is cheaper by pairs.
 SHORT = 6
+# Enough steps to start standard deviations that differ by ten orders of magnitude.
+MOST_SCORING = 50
 
 
 class Cells(NamedTuple):
@@ -71,6 +73,8 @@ class Structure:
         if kind.reads == "distances" and places.declared is not None:
             raise ValueError(f"{source} needs distances, but {self.term.time!r} holds levels. Give it as numbers.")
         count = len(places.points)
+        if kind.per and count == 1:  # One place has no pair and no lag.
+            object.__setattr__(self, "kind", replace(KINDS["diag"], has_variances=kind.has_variances))
         if (count if kind.per or kind.has_variances else 0) ** (2 if kind.per == "pair" else 1) > 2 * MOST_PARAMETERS:
             raise ValueError(
                 f"{source} has {count:,} values of {self.term.time!r}, and so over {MOST_PARAMETERS} parameters. "
@@ -205,10 +209,16 @@ class Structure:
         scales = (np.log(variance)[:, None] / 2 - offset) @ fit.T
         if residuals is None:
             return np.hstack([scales, shape])
-        for _ in range(4):  # Fisher scoring
+        # A row that the mean reproduces says nothing of its variance.
+        is_informative = abs(residuals) > 1e-12 * abs(residuals).max(1, keepdims=True)
+        is_moving = np.ones((len(scales), 1), bool)
+        for _ in range(MOST_SCORING):  # Fisher scoring, which lowers a log scale by at most 1/2 in a step
             excess = (residuals * np.exp(-offset - scales @ design.T)) ** 2 - 1
-            step = excess @ fit.T / 2
-            scales += step / np.maximum(1, abs(step @ design.T).max(1, keepdims=True))
+            step = (excess * is_informative) @ fit.T / 2
+            longest = abs(step @ design.T).max(1, keepdims=True)
+            scales += is_moving * step / np.maximum(1, longest)
+            if not (is_moving := is_moving & (longest > 0.02)).any():
+                break
         if self.kind.per:
             standard = residuals * np.exp(-offset - scales @ design.T)
             return np.array([self._by_moments(*own) for own in zip(standard, scales, strict=True)])

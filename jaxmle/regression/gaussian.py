@@ -35,6 +35,7 @@ class Profile(NamedTuple):
     variance: Array
     inverse: Array  # (X' V⁻¹ X)⁻¹
     gram_slopes: Array
+    squares: Array  # r' V⁻¹ r
 
 
 @pytree("width", "is_relative", "dense_size", "is_full")
@@ -60,7 +61,9 @@ class Gaussian:
     def first_aux(self, z: Array, axes: Array) -> Aux:
         p, zeros = self.width, lambda *shape: np.zeros((*shape, *z.shape[1:]))
         return Aux(
-            axes, 0 * z, () if self.is_full else Profile(zeros(p), zeros(), zeros(p, p), zeros(len(z), p + 1, p + 1))
+            axes,
+            0 * z,
+            () if self.is_full else Profile(zeros(p), zeros(), zeros(p, p), zeros(len(z), p + 1, p + 1), zeros()),
         )
 
     def evaluate(self, z: Array, aux: Aux, is_exact: bool = True, is_rough: bool = False) -> Point:
@@ -97,7 +100,7 @@ class Gaussian:
                 -deviance / 2,
                 gradient,
                 -information,
-                Aux(aux.axes, -growth / 2, Profile(coef, variance, inverse, slopes)),
+                Aux(aux.axes, -growth / 2, Profile(coef, variance, inverse, slopes, squares)),
             )
 
         pull, pulls, kept = (

@@ -54,7 +54,7 @@ class LinearEstimator:
         found = Search(run, task, self._variances(first), near and near.z).finish()
 
         profile = [np.moveaxis(own, -1, 0) for own in found.verdict.fit.point.aux.inner]
-        (coef, variance, inverse, gram_slopes), scale = profile, objective.scale[:, None]
+        (coef, variance, inverse, gram_slopes, _), scale = profile, objective.scale[:, None]
         variance = np.maximum(variance, 0)[:, None] * scale**2
         lead = np.hstack([objective.shift + scale * coef, np.log(variance) / 2])[:, :first]
         cov = np.where(found.verdict.converged[:, None, None], variance[..., None] * inverse, np.eye(p))
@@ -76,7 +76,13 @@ class LinearEstimator:
         root[code > status.BOUNDARY] = np.nan
         loglik = np.where(is_invalid, np.nan, np.where(is_exact, np.inf, maximum.loglik + self._constant))
         cause = np.where(code == status.UNBOUNDED, status.COLLAPSE, maximum.cause)
-        return maximum._replace(loglik=loglik, status=code, cause=cause, moves=root[:, :, p:].mT, cov_spread=cov_spread)
+        return maximum._replace(
+            loglik=loglik,
+            status=code,
+            cause=cause,
+            moves=root[:, :, p:].mT,
+            cov_spread=cov_spread,
+        )
 
     def surface(self, responses: Responses) -> tuple[Objectives, np.ndarray]:
         """The likelihood in all the coordinates, and the usual start of those that have edges."""

@@ -155,11 +155,12 @@ def advance(state: State, new: Point, exacting: bool = False) -> State:
     # An objective's own outputs are those of its last evaluation, so the final correction must be negligible.
     exacting = exacting or bool(jax.tree.leaves(task.aux))
     converged = step.decrement <= (eps if exacting else 50 * eps) + floor
-    at_noise = ~accepted & (step.decrement <= eps**0.5 + floor)
+    is_spent = last.decrement <= 500 * eps + floor
+    at_noise = (~accepted | is_spent) & (step.decrement <= eps**0.5 + floor)
     confirmed = remaining < STEADY**2 * last.decrement
     nearly_quadratic = confirmed & (change < 1e-4) & (step.decrement <= 1e-8) & (not exacting)
     settled = ~first & finite & last.is_newton & (change < STEADY) & (converged | at_noise | nearly_quadratic)
-    drifting = ~first & (last.decrement <= 500 * eps + floor) & ~last.leaves_saddle & ~step.leaves_saddle
+    drifting = ~first & is_spent & ~last.leaves_saddle & ~step.leaves_saddle
     stuck = ~accepted & ~(last.predicted > xp.maximum(1e-12, noise))
     # Where rounding hides a curvature, steps along it are too short to get anywhere.
     if xp is not np or (state.steps >= PATIENCE).any():
