@@ -61,7 +61,7 @@ def has_indices_inside(op: Op) -> bool:
 
 
 def _is_indexing(op: Op) -> bool:
-    return op.facts.kind is Kind.SCATTER or op.facts.operands is not None
+    return (op.facts.kind is Kind.SCATTER and not op.drops) or op.facts.operands is not None
 
 
 def find_indices(program: Program, labels: Labels) -> list[Index]:

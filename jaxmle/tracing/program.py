@@ -8,8 +8,10 @@ import hashlib
 import operator
 import os
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property, wraps
+from itertools import takewhile
 from typing import Any, NamedTuple, TypeVar, cast
 
 import jax
@@ -31,7 +33,10 @@ _INDEX_ARITHMETIC: dict[str, Callable[..., int]] = {
 }
 
 OWN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_SMOOTH = "jaxmle.smooth"
+_JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
+_SMOOTH, _DROPS = "jaxmle.smooth", "jaxmle.drops"
+# These functions of JAX leave values out by scattering them past the end of an array. Others call them.
+_DROPPING = frozenset({"histogram", "insert", "nonzero", "place", "repeat", "_repeat", "_unique"})
 
 
 def smooth(function: Function) -> Function:
@@ -72,6 +77,7 @@ class Op(NamedTuple):
     bodies: tuple["Program", ...]
     signature: dict[str, Hashable]
     is_corner: bool  # whether it can put a kink or a jump into a function of its inputs
+    drops: bool = False  # whether it is a scatter whose indices JAX itself puts out of range on purpose
 
     @property
     def name(self) -> str:
@@ -88,7 +94,8 @@ class Op(NamedTuple):
 
     def bind(self, *values: Array) -> list[Array]:
         """An operation that has only an effect gives a placeholder, so that every operation has an output."""
-        result = self.primitive.bind(*values, **self.primitive.get_bind_params(self.params))
+        with jax.named_scope(_DROPS) if self.drops else nullcontext():  # A trace of this call keeps the mark.
+            result = self.primitive.bind(*values, **self.primitive.get_bind_params(self.params))
         return (result or [np.False_]) if self.primitive.multiple_results else [result]
 
 
@@ -108,7 +115,10 @@ class Program:
 
     @cached_property
     def key(self) -> Hashable:
-        ops = tuple((op.primitive, op.inputs, op.outputs, op.is_corner, tuple(op.signature.items())) for op in self.ops)
+        ops = tuple(
+            (op.primitive, op.inputs, op.outputs, op.is_corner, op.drops, tuple(op.signature.items()))
+            for op in self.ops
+        )
         literals = tuple((k, digest(value)) for k, value in self.literals.items())
         return self.arity, self.slots, ops, self.outputs, literals, self.rules
 
@@ -238,9 +248,9 @@ def flatten(
                 is_vouched = may_kink and (is_smooth or _is_marked(equation))
                 signature = {key: _signature(value, bodies, is_vouched) for key, value in equation.params.items()}
                 is_corner = facts.is_corner and not is_vouched
-                ops.append(
-                    Op(equation.primitive, equation.params, inputs, tuple(outputs), tuple(bodies), signature, is_corner)
-                )
+                drops = facts.kind is Kind.SCATTER and _drops_on_purpose(equation)
+                parts = inputs, tuple(outputs), tuple(bodies), signature, is_corner, drops
+                ops.append(Op(equation.primitive, equation.params, *parts))
                 if equation.effects:
                     effects.append(outputs[0])
             known.update(zip(equation.outvars, outputs, strict=False))
@@ -279,6 +289,14 @@ def digest(value: Array) -> bytes:
 
 def _is_marked(equation: Any) -> bool:
     return _SMOOTH in str(equation.source_info.name_stack)
+
+
+def _drops_on_purpose(equation: Any) -> bool:
+    """Only the calls that led to a scatter tell JAX's own from a user's `.at[labels].add`."""
+    source = equation.source_info
+    frames = source.traceback.frames if source.traceback else []
+    within_jax = takewhile(lambda frame: frame.file_name.startswith(_JAX_FOLDER), frames)
+    return _DROPS in str(source.name_stack) or any(frame.function_name in _DROPPING for frame in within_jax)
 
 
 def _closed(jaxpr: Any) -> ClosedJaxpr:

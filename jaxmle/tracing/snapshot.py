@@ -19,6 +19,7 @@ from jaxmle.tracing.equations import has_operation
 from jaxmle.tracing.forgetting import forget_as_if_freed, forget_traces, functions_used_by, is_users
 from jaxmle.tracing.forward import has_reverse_rules, with_forward_odeint, with_forward_rules
 from jaxmle.tracing.program import Program, fingerprint, flatten
+from jaxmle.tracing.substitutes import with_substitutes_inside
 
 Users = list[tuple[str, list[Any]]]
 
@@ -59,7 +60,7 @@ def take_snapshot(
         closed = trace()
     if users := list(_users_functions(closed.jaxpr)):
         closed = _traced_afresh(trace, function, users)
-    closed = with_forward_odeint(closed)
+    closed = with_substitutes_inside(with_forward_odeint(closed))
     if any(name in _RULES for name, _ in users) or has_reverse_rules(closed.jaxpr):
         closed, rules = _twice_differentiable(closed, kept, is_forward)
     if suspects:

@@ -8,13 +8,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
+from jax.extend.core import ClosedJaxpr
 from jax.scipy.special import xlog1py, xlogy
 
 from jaxmle.numerics import special
 from jaxmle.numerics.arrays import Array
 from jaxmle.numerics.elementary import softplus
 from jaxmle.numerics.incomplete import log_beta_tails, log_gamma_tails
-from jaxmle.tracing.program import Op, flatten
+from jaxmle.tracing.equations import as_call, inside, rewritten
+from jaxmle.tracing.program import Op, flatten, smooth
 
 # JAX's rules square a denominator. Past 1e154 that silently drops a term: log(1 + exp(x)) gets a curvature of 1
 # from x = 355 on. These rules never form the square, nor 1 / x, which XLA flushes to zero for the largest numbers.
@@ -102,8 +104,8 @@ def _beta_tail(a: Array, b: Array, x: Array) -> Array:
     """JAX has no derivative in the shapes."""
     a, b, x = jnp.broadcast_arrays(a, b, x)
     is_inside = _is_positive(a) & _is_positive(b) & (x > 0) & (x < 1)
-    *shapes, inside = (jnp.where(is_inside, value, 0.5) for value in (a, b, x))
-    tail = jnp.exp(log_beta_tails(*shapes, jnp.log(inside) - jnp.log1p(-inside))[0])
+    *shapes, point = (jnp.where(is_inside, value, 0.5) for value in (a, b, x))
+    tail = jnp.exp(log_beta_tails(*shapes, jnp.log(point) - jnp.log1p(-point))[0])
     # A shape of 0 or infinity puts all the mass at one end, unless both shapes are such.
     is_defined = (a >= 0) & (b >= 0) & ((a != b) | _is_positive(a)) & (x >= 0) & (x <= 1)
     is_below = (x == 1) | ((x > 0) & (a < b))
@@ -125,6 +127,27 @@ _SUBSTITUTES: dict[str, Callable[..., Array]] = {
     "igammac": partial(_gamma_tail, 1),
     "regularized_incomplete_beta": _beta_tail,
 }
+
+
+# Those for which JAX's own derivative is missing or NaN, and not only slower or less exact.
+_NEEDED = frozenset({"igamma", "igammac", "pow", "regularized_incomplete_beta"})
+
+
+def with_substitutes_inside(closed: ClosedJaxpr) -> ClosedJaxpr:
+    """Put the substitutes that derivatives need into loops, branches and checkpoints, which `apply` does not enter."""
+
+    def substituted(equation: Any) -> Any:
+        name = equation.primitive.name
+        if name == "custom_jvp_call":  # Its body is never differentiated.
+            return equation
+        return as_call(equation, smooth(_SUBSTITUTES[name])) if name in _NEEDED else None
+
+    def entered(equation: Any) -> Any:
+        if equation.primitive.name in ("checkpoint", "cond", "remat2", "scan", "while"):
+            return inside(equation, substituted)
+        return None if equation.primitive.name == "jit" else equation
+
+    return rewritten(closed, entered)
 
 
 @cache
