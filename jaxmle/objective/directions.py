@@ -60,7 +60,8 @@ class Directions:
         self, z: Array, inputs: Sequence[Array], weigh: Callable[[Array], Array]
     ) -> tuple[Array, Array, Array]:
         """The value, gradient and Hessian. `weigh` turns the program's output into one weighted value per row."""
-        pairs = zip(self.designs.run(inputs, apply), self.predictors, strict=True)
+        converted = (lax.convert_element_type(x, z.dtype) for x in self.designs.run(inputs, apply))
+        pairs = zip(converted, self.predictors, strict=True)
         # With a row for each coefficient, the long sums run along memory wherever the schedule lays them out so.
         designs = [x if predictor.is_transposed else lax.transpose(x, (1, 0)) for x, predictor in pairs]
         etas = [_dot(x, _window(z, p.coordinates), 0) for x, p in zip(designs, self.predictors, strict=True)]
@@ -127,6 +128,7 @@ def _as_product(op: Op, program: Program, windows: dict[int, range], moving: set
             vector in windows
             and design not in moving
             and shapes == [2, 1, 1]
+            and program.slots[op.outputs[0]].dtype == program.slots[vector].dtype
             and not op.params["dimension_numbers"][1][0]
             and (program.slots[op.outputs[0]].row_axis is not None or _stays_apart(program, op.outputs[0]))
         ):

@@ -1,6 +1,8 @@
 """Turn a user's functions into terms, at whatever number of rows a schedule needs."""
 
-from collections.abc import Callable, Hashable, Sequence
+import math
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -10,17 +12,22 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmle.numerics.arrays import Array, is_traced
+from jaxmle.numerics.promotion import callers_promotion
 from jaxmle.objective.model import Model
 from jaxmle.objective.terms import Terms
 from jaxmle.problem.constraints import Setting, Simplex
 from jaxmle.problem.data import working_type
 from jaxmle.problem.parameters import Layout
 from jaxmle.tracing.broadcasts import accidental_square
+from jaxmle.tracing.lengths import may_read_lengths
 from jaxmle.tracing.program import digest
 from jaxmle.tracing.rows import InteractionError, mark_rows
+from jaxmle.tracing.single_row import is_same_on_one_row
 from jaxmle.tracing.snapshot import take_snapshot, trace_explaining
 
 _SETTING_ARRAYS = 3
+# Up to this many lengths are traced without asking whether the function reads any.
+FEW_LENGTHS = 3
 
 
 class Traced(NamedTuple):
@@ -49,6 +56,17 @@ class Traced(NamedTuple):
         shape = self.terms.program.slots[self.terms.program.outputs[0]].shape
         return float(shape[0] if len(shape) == 1 and not self.is_total else self.rows or np.nan)
 
+    @property
+    def row_width(self) -> int:
+        """How many numbers a row takes in the widest array, counted as four at least."""
+        sizes = (math.prod(slot.shape) for slot in self.terms.program.slots if self.rows in slot.shape)
+        return max(4, max(sizes, default=0) // (self.rows or 1))
+
+    @property
+    def output_axis(self) -> int | None:
+        """The axis of the terms that runs over rows, once that is proved."""
+        return self.terms.program.slots[self.terms.program.outputs[0]].row_axis
+
     def position(self, array: int) -> int:
         """Where an array of the data stands among the inputs."""
         return len(self.settings_used) + self.data_used.index(array)
@@ -67,13 +85,9 @@ class Likelihood:
         types = [jax.ShapeDtypeStruct(array.shape, working_type(array.dtype)) for array in arrays]
         if any(kind.shape for kind in types) and not any(kind.size for kind in types if kind.shape):
             raise ValueError("The data are empty: they have no rows.")
-
-        def rows(params: Any, _: Array, data: Sequence[Array]) -> Array:
-            return _as_result(self.loglik(params, self.build_data(data)), "loglik")
-
-        traced = _trace(rows, self.layout, types, "loglik")
+        traced = self._trace_at(types)
         program = traced.terms.program
-        shape = program.slots[program.outputs[0]].shape
+        shape = () if traced.is_total else program.slots[program.outputs[0]].shape
         lengths = {types[k].shape[0] for k in traced.data_used if types[k].shape}
         count = next(iter(lengths if len(lengths) == 1 else lengths & set(shape[:1])), None)
         if count == 0:
@@ -85,13 +99,7 @@ class Likelihood:
                 f"loglik sums an array of shape {square}, which pairs every row with every other. A column of shape "
                 f"({square[0]}, 1) was probably broadcast against a vector: flatten it with .ravel()."
             )
-        last = program.ops[-1] if program.ops else None
-        if not shape and last and last.name == "reduce_sum" and last.outputs == program.outputs:
-            program = program.part(range(program.arity), last.inputs)  # The sum is ours to take, by chunks if we can.
-        has_rows = tuple(kind.shape[:1] == (count,) for kind in types)
-        return traced._replace(
-            terms=replace(traced.terms, program=program), rows=count, is_total=not shape, has_rows=has_rows
-        )
+        return traced._replace(rows=count, has_rows=tuple(kind.shape[:1] == (count,) for kind in types))
 
     def resize(self, traced: Traced, rows: int, any_length: bool = False) -> Traced:
         """The same terms for another number of rows, with row axes marked, or else `InteractionError`.
@@ -100,39 +108,67 @@ class Likelihood:
         """
         if traced.rows is None:
             raise InteractionError("the data that it reads have no one number of rows")
-        if traced.rows == 1 or rows == 1:  # JAX drops some operations on a single row, so the traces would not pair up.
-            return self._resize_single_row(traced, rows)
-        known = _known_resizings(traced.terms, traced.rows, tuple(traced.row_arrays), traced.data_used)
-        if rows in known and not any_length:
+        if traced.rows == 1:  # JAX drops some operations on a single row, so its trace pairs up with no other.
+            several = self.resize(self._at(traced, 3), max(rows, 2), any_length=True)
+            return several if rows > 1 else _with_output_axis(traced, several.output_axis)
+        if rows == 1:
+            return self._for_single_row(traced)
+        if rows in (known := _known_resizings(traced)) and not any_length:
             return traced._replace(terms=known[rows], types=_with_rows(traced, rows), rows=rows)
         other = self._at(traced, rows + (rows == traced.rows))
-        if (other.settings_used, other.data_used) != (traced.settings_used, traced.data_used):
-            raise InteractionError("what it reads depends on the number of rows")
-        resized, reference = (traced, other) if rows == traced.rows else (other, traced)
-        terms = _marked(resized.terms, reference.terms, resized.rows, reference.rows)
-        pairs = zip(traced.captured, other.captured, strict=True)
-        if any(a.shape != b.shape or (any_length and not is_traced(a) and digest(a) != digest(b)) for a, b in pairs):
-            raise InteractionError("it uses the number or the positions of the rows")
-        known[rows] = terms
-        return resized._replace(terms=terms, captured=traced.captured)
+        _remember(traced, other, any_length)
+        return (traced if rows == traced.rows else other)._replace(terms=known[rows], captured=traced.captured)
 
-    def _resize_single_row(self, traced: Traced, rows: int) -> Traced:
-        several = self.resize(self._at(traced, 3), max(rows, 2), any_length=True)
-        if rows > 1:
-            return several
-        traced = traced if traced.rows == 1 else self._at(traced, 1)
-        program = traced.terms.program
-        axis = several.terms.program.slots[several.terms.program.outputs[0]].row_axis
-        axes = [axis if k in program.outputs else None for k in range(len(program.slots))]
-        return traced._replace(terms=replace(traced.terms, program=program.with_row_axes(axes)))
+    def require_same_at(self, traced: Traced, lengths: Iterable[int]) -> None:
+        """Raise `InteractionError` unless `traced`, of several rows that do not interact, holds at these lengths too.
+
+        A trace may take longer than a fit, so a function that reads no length is traced at the two extremes alone.
+        """
+        others = sorted({length for length in lengths if length > 1})
+        if len(others) > FEW_LENGTHS and not may_read_lengths(lambda: self._at(traced, traced.rows or 2)):
+            others = [others[0], others[-1]]
+        for length in others:
+            if length != traced.rows:
+                _proved(self._at(traced, length), traced, any_length=True)
+
+    def _for_single_row(self, traced: Traced) -> Traced:
+        """The function's trace at one row if that is provably the same, and otherwise its trace at a row and a copy."""
+        rows = traced.rows or 2
+        other = self._at(traced, other_rows := 2 + (rows == 2))
+        _remember(traced, other, any_length=True)
+        axis = self.resize(traced, rows).output_axis
+        with suppress(InteractionError):
+            single = self._at(traced, 1)
+            programs = single.terms.program, traced.terms.program, other.terms.program
+            if _has_same_inputs(single, traced, True) and is_same_on_one_row(*programs, rows, other_rows):
+                return _with_output_axis(single, axis)
+
+        def on_two_copies(params: Any, arrays: Sequence[Array]) -> Array:
+            copies = [jnp.concatenate([x, x]) if flag else x for x, flag in zip(arrays, traced.has_rows, strict=True)]
+            return (jnp.sum(self.loglik(params, self.build_data(copies))) / 2)[None]
+
+        return _with_output_axis(Likelihood(on_two_copies, self.layout, tuple)._at(traced, 1), 0)
 
     def _at(self, traced: Traced, rows: int) -> Traced:
         try:
-            return self.trace(_with_rows(traced, rows))._replace(rows=rows, has_rows=traced.has_rows)
+            return self._trace_at(_with_rows(traced, rows))._replace(rows=rows, has_rows=traced.has_rows)
         except Exception as error:  # The function worked on the real data, so any failure is about the new length.
             raise InteractionError(
                 "it works for one number of rows only, as when it captures an array that belongs in the data"
             ) from error
+
+    def _trace_at(self, types: Sequence[jax.ShapeDtypeStruct]) -> Traced:
+        def rows(params: Any, _: Array, data: Sequence[Array]) -> Array:
+            with callers_promotion():
+                value = self.loglik(params, self.build_data(data))
+            return _as_result(value, "loglik")
+
+        traced = _trace(rows, self.layout, types, "loglik")
+        program = traced.terms.program
+        is_total, last = not program.slots[program.outputs[0]].shape, program.ops[-1] if program.ops else None
+        if is_total and last and last.name == "reduce_sum" and last.outputs == program.outputs:
+            program = program.part(range(program.arity), last.inputs)  # The sum is ours to take, by chunks if we can.
+        return traced._replace(terms=replace(traced.terms, program=program), is_total=is_total)
 
 
 def trace_penalty(penalty: Callable[[Any], Array] | None, layout: Layout) -> Traced | None:
@@ -141,8 +177,9 @@ def trace_penalty(penalty: Callable[[Any], Array] | None, layout: Layout) -> Tra
         return None
 
     def negated(params: Any, gauge: Array, _: Sequence[Array]) -> Array:
-        value = _as_result(0.0 if penalty is None else penalty(params), "penalty")
-        if value.size != 1:
+        with callers_promotion():
+            value = 0.0 if penalty is None else penalty(params)
+        if (value := _as_result(value, "penalty")).size != 1:
             raise ValueError(f"penalty must return a scalar, but returned shape {value.shape}. Sum it.")
         return -value.sum() - gauge
 
@@ -175,10 +212,49 @@ def _with_rows(traced: Traced, rows: int) -> list[jax.ShapeDtypeStruct]:
     ]
 
 
-@lru_cache(64)
-def _known_resizings(*program: Hashable) -> dict[int, Terms]:
+def _known_resizings(traced: Traced) -> dict[int | None, Terms]:
     """A program that is known at another number of rows needs no second trace, whatever function gave it."""
+    return _resizings(traced.terms, traced.rows, tuple(traced.row_arrays), traced.data_used)
+
+
+@lru_cache(128)
+def _resizings(*program: Hashable) -> dict[int | None, Terms]:
     return {}
+
+
+def _remember(traced: Traced, other: Traced, any_length: bool) -> None:
+    """Prove that two traces differ in their number of rows alone, and let each be found from the other."""
+    both = {traced.rows: _proved(traced, other, any_length), other.rows: _proved(other, traced, False)}
+    for each in (traced, other._replace(terms=both[other.rows])):
+        _known_resizings(each).update(both)
+
+
+def _proved(traced: Traced, other: Traced, any_length: bool) -> Terms:
+    """The terms of `traced` with row axes marked, given the same function at another number of rows."""
+    if (other.settings_used, other.data_used) != (traced.settings_used, traced.data_used):
+        raise InteractionError("what it reads depends on the number of rows")
+    terms = _marked(traced.terms, other.terms, traced.rows, other.rows)
+    if not _has_same_inputs(traced, other, any_length):
+        raise InteractionError("it uses the number or the positions of the rows")
+    return terms
+
+
+def _has_same_inputs(traced: Traced, other: Traced, by_value: bool) -> bool:
+    """Whether two traces read the same arrays, and captured values of the same shapes, or even the same values."""
+
+    def outline(each: Traced) -> tuple[Any, ...]:
+        return each.settings_used, each.data_used, [value.shape for value in each.captured]
+
+    pairs = zip(traced.captured, other.captured, strict=True) if by_value else ()
+    return outline(traced) == outline(other) and all(
+        a is b or is_traced(a, b) or digest(a) == digest(b) for a, b in pairs
+    )
+
+
+def _with_output_axis(traced: Traced, axis: int | None) -> Traced:
+    program = traced.terms.program
+    axes = [axis if k in program.outputs else None for k in range(len(program.slots))]
+    return traced._replace(terms=replace(traced.terms, program=program.with_row_axes(axes)))
 
 
 @lru_cache(64)
@@ -217,8 +293,8 @@ def _trace(function: Callable[..., Array], layout: Layout, types: Sequence[jax.S
                 gauge += entry.constraint.gauge(z, setting)
         return function(layout.structure.unflatten(values), gauge, arrays[first_data:])
 
-    program, used, captured, rules = take_snapshot(from_coordinates, [*pieces, *settings, *types], len(pieces), name)
-    terms = Terms(program, tuple(range(layout.spans[k].start, layout.spans[k].stop) for k in free), rules)
+    program, used, captured = take_snapshot(from_coordinates, [*pieces, *settings, *types], len(pieces), name)[:3]
+    terms = Terms(program, tuple(range(layout.spans[k].start, layout.spans[k].stop) for k in free))
     settings_used = tuple(k - len(pieces) for k in used if len(pieces) <= k < first_data)
     return Traced(
         terms, settings_used, tuple(k - first_data for k in used if k >= first_data), captured, types, None, True

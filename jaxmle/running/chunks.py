@@ -1,6 +1,5 @@
 """Work through one slab, a chunk of rows at a time."""
 
-import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -27,8 +26,7 @@ CPU_CHUNK, ACCELERATOR_CHUNK = 2**13, 2**24
 
 def chunk_rows(traced: Traced, count: int | None = None) -> int:
     """For `count` rows in all, or else for those of the trace."""
-    sizes = (math.prod(slot.shape) for slot in traced.terms.program.slots if traced.rows in slot.shape)
-    width = max(4, max(sizes, default=0) // (traced.rows or 1))
+    width = traced.row_width
     # Padding a last chunk wastes a quarter at most.
     numbers = CPU_CHUNK if on_cpu() else min(ACCELERATOR_CHUNK, width * (count or traced.rows or 1) // 4)
     return 2 ** int(np.log2(max(256, numbers // width)))

@@ -10,10 +10,13 @@ import numpy as np
 
 from jaxmle.numerics.arrays import Array
 from jaxmle.objective.likelihood import Likelihood, Traced
+from jaxmle.problem.constraints import Setting
 from jaxmle.problem.datasets import Datasets
+from jaxmle.running.crosscheck import checked_values, is_total_of, unsplit_length
 from jaxmle.running.problem import with_separate_rows
+from jaxmle.running.solution import Solution
 from jaxmle.running.starts import Start, read_start_for
-from jaxmle.tracing.rows import InteractionError
+from jaxmle.tracing.rows import CHANGES_WHEN_SPLIT, InteractionError
 
 # With at most this many group sizes, a function `init` sees each group as it is. Each size lengthens its compilation.
 MOST_EXACT_SIZES = 8
@@ -32,6 +35,7 @@ class Cohort:
     start: Start
     traced: Traced
     is_usable: bool = True  # False for groups at whose size `loglik` or `init` fails; they borrow another's program
+    unsplit: Traced | None = None  # for `check_tiles`, in the cohort of the longest group if that is cut into tiles
 
     @property
     def data_used(self) -> list[int]:
@@ -41,6 +45,29 @@ class Cohort:
     def tiles(self) -> int | None:
         """The rows in a tile, if the members are cut into any."""
         return self.traced.rows if self.is_padded else None
+
+    def check_tiles(
+        self, datasets: Datasets, weights: Array, members: Any, settings: Sequence[Setting], solution: Solution
+    ) -> None:
+        """Raise `InteractionError` if tiles changed a log-likelihood at its maximum. One block is checked for all.
+
+        `members` are those of a block, with their `settings` and `solution`. `weights` are of the long data, or None.
+        """
+        if self.unsplit is None or (groups := datasets.groups) is None or groups.sizes.argmax() not in members:
+            return
+        place = int(np.argmax(groups.sizes[members] * solution.converged))
+        if not solution.converged[place]:
+            return
+        (rows,), _ = groups.rows(members[place : place + 1], self.unsplit.rows or 1)
+        everything = datasets.data.arrays
+        arrays = {k: everything[k][rows] if datasets.mapped[k] else everything[k] for k in self.traced.data_used}
+        if self.start.snapshot is not None:
+            settings = [Setting(s.start[place], s.lower[place], s.upper[place], s.fixed) for s in settings]
+        values = checked_values(self.unsplit, self.traced, settings, arrays, solution.z[:, place])
+        layout = self.start.layout
+        is_sum = len(rows) == groups.sizes[members[place]] and layout.size == layout.outer
+        if is_sum and not is_total_of(values, None if weights is None else weights[rows], solution.loglik[place]):
+            raise InteractionError(CHANGES_WHEN_SPLIT)
 
     def cost(self, mapped: Sequence[bool]) -> tuple[int, float]:
         """For one dataset: the bytes of its data and its Newton state, and the arithmetic of one step."""
@@ -82,10 +109,13 @@ def form_cohorts(
             kind.shape[:1] == (longest.rows,) and not flag
             for kind, flag in zip(longest.types, datasets.mapped, strict=True)
         )
-        shortest = int(sizes[sizes > 1].min())
-        if shared_rows or longest.rows != sizes.max() or not _if_separate(likelihood, longest, shortest):
+        if shared_rows or longest.rows != sizes.max():
             return []
-        if (traced := _if_separate(likelihood, longest, TILE)) is None:
+        try:
+            traced = likelihood.resize(longest, TILE, any_length=True)
+            likelihood.require_same_at(longest, np.unique(sizes).tolist())
+            unsplit = likelihood.resize(longest, unsplit_length(longest, int(sizes.max())))
+        except InteractionError:
             return []
         several, cohorts = np.flatnonzero(sizes > 1), []
         lengths = np.full(len(several), 2 ** math.ceil(math.log2(max(sizes.max(), TILE))))
@@ -97,7 +127,10 @@ def form_cohorts(
             if start.sets_the_model or (start.snapshot and len(np.unique(sizes)) <= MOST_EXACT_SIZES):
                 own = np.unique(sizes[several[which]]).tolist()
                 start = start._replace(by_size={size: read_start_for(init, reml, datasets, size) for size in own})
-            cohorts.append(Cohort(several[which], length, True, start, traced))
+            has_longest = sizes[several[which]].max() == sizes.max()
+            cohorts.append(
+                Cohort(several[which], length, True, start, traced, unsplit=unsplit if has_longest else None)
+            )
         return cohorts
 
     if datasets.groups is None:

@@ -17,9 +17,11 @@ from jaxmle.objective.terms import Part
 from jaxmle.progress import checkpoint
 from jaxmle.running import workers
 from jaxmle.running.chunks import chunk_kernel, minibatch_step, sum_in_numpy, sum_over_chunks
+from jaxmle.running.crosscheck import checked_values, is_total_of, spread_rows, unsplit_length
 from jaxmle.running.peers import Peers
 from jaxmle.running.problem import Problem
 from jaxmle.running.slabs import Block, Slab, spans, stage
+from jaxmle.running.solution import Solution
 from jaxmle.running.whole import apply_to
 from jaxmle.solver.climbing import climb
 from jaxmle.solver.first_order import Optimizer
@@ -29,6 +31,7 @@ from jaxmle.solver.verdict import judge
 from jaxmle.tracing.backend import devices, on_cpu
 from jaxmle.tracing.compiled import compiled
 from jaxmle.tracing.kernel import Allowance, Kernel
+from jaxmle.tracing.rows import InteractionError
 from jaxmle.tracing.xla import jitted
 
 SLAB_BYTES = 2**22
@@ -96,12 +99,16 @@ class PassEngine:
         self._chunks_foreseen = -(-source.count // self._chunk)
 
     def runner(self, model: Model) -> Run:
+        return partial(climb, partial(model.evaluate, self.sums(model)))
+
+    def sums(self, model: Model) -> "PassEngine":
+        """This engine, for its own model or for that with rounded corners."""
         engine = self
         if model.terms.is_rounded:
             engine, problem = copy.copy(self), self._problem
             penalty = problem.penalty and problem.penalty._replace(terms=model.penalty or problem.penalty.terms)
             engine._problem = replace(problem, traced=problem.traced._replace(terms=model.terms), penalty=penalty)
-        return partial(climb, partial(model.evaluate, engine))
+        return engine
 
     def rows(self, function: Callable[..., Any], *arguments: Array) -> Any:
         total = None
@@ -123,7 +130,7 @@ class PassEngine:
                 block.device or device,
             )
             if is_small and block.device is None:
-                results = sum_in_numpy(kernel, self._types, self._inputs, slab, arguments)
+                results = sum_in_numpy(kernel, self._types, self._inputs, to_host(slab), arguments)
             else:
                 if device not in self._inputs_on:
                     self._inputs_on[device] = jax.device_put(self._inputs, device)
@@ -140,6 +147,33 @@ class PassEngine:
                 self._advance_bar(rows.stop - rows.start)
             checkpoint()
             yield block, rows, result
+
+    def agrees_unsplit(self, solution: Solution) -> bool:
+        """Whether chunks give each row the value that it has in one piece, and add up to the same total."""
+        problem, count = self._problem, self._source.count
+        traced, resize = problem.traced, problem.likelihood.resize
+        length = unsplit_length(traced, count)
+        block = self._rows_at_hand(wants_all=length == count)
+        is_everything = block.size == length == count and self._peers.count == 1
+        block = block.rows(spread_rows(block.size, length))
+        arrays = dict(enumerate(problem.data.arrays)) | dict(zip(traced.row_arrays, block.arrays, strict=True))
+        try:
+            chunk = traced if self._chunk <= MOST_IN_MINIBATCH else resize(traced, MOST_IN_MINIBATCH)
+            values = checked_values(resize(traced, length), chunk, problem.settings, arrays, solution.z)
+        except InteractionError:
+            return self._peers.all(False)
+        is_total = partial(is_total_of, values, block.weights)
+        # With REML, the solution's log-likelihood is more than the sum over the rows.
+        return self._peers.all(
+            not is_everything or is_total(solution.loglik) or is_total(self.rows(Part.value, solution.z))
+        )
+
+    def _rows_at_hand(self, wants_all: bool) -> Block:
+        """Rows that take no pass to read. The sample of a short stream is all of it."""
+        if self._source.is_stable:
+            return next(iter(self._source.blocks()))
+        first_batch = Block([self._problem.data.arrays[k] for k in self._problem.traced.row_arrays], None)
+        return (self._source.sample(0) if wants_all else None) or first_batch
 
     def _is_for_numpy(self, kernel: Kernel) -> bool:
         """Whether this pass is. The work of a loop of unknown length cannot be foreseen."""
@@ -195,7 +229,10 @@ class PassEngine:
         scale = self._peers.add(np.float64(self._source.count)) / size
 
         if (length := min(self._chunk, MOST_IN_MINIBATCH)) < self._chunk:
-            model = replace(model, terms=self._problem.likelihood.resize(self._problem.traced, length).terms)
+            try:
+                model = replace(model, terms=self._problem.likelihood.resize(self._problem.traced, length).terms)
+            except InteractionError:  # It is another function at that length. Newton's method needs no head start.
+                return None
         types = tuple(kind.update(shape=(length, *kind.shape[1:])) for kind in self._types)
 
         def minibatches() -> Iterator[Slab]:

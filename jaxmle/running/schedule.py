@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxmle.numerics.arrays import Array
 from jaxmle.numerics.hashing import content_hash
+from jaxmle.objective.likelihood import Likelihood, Traced
 from jaxmle.objective.terms import Part
 from jaxmle.progress import progress
 from jaxmle.running.chunks import chunk_rows
@@ -20,6 +21,7 @@ from jaxmle.running.passes import InMemory, PassEngine
 from jaxmle.running.peers import Peers
 from jaxmle.running.problem import Problem, with_separate_rows
 from jaxmle.running.slabs import Block, shards
+from jaxmle.running.solution import Solution
 from jaxmle.running.streams import Stream, StreamSource
 from jaxmle.running.whole import WholeEngine
 from jaxmle.solver.newton import MOST_DENSE
@@ -46,6 +48,10 @@ class Schedule(NamedTuple):
                 return explain_invalid(self.problem.on_rows(bad.arrays, bad.weights), bad.place)
         return explain_penalty(self.problem)
 
+    def agrees_unsplit(self, solution: Solution) -> bool:
+        """Whether splitting the rows left the log-likelihood as it is, at a maximum. All processes answer alike."""
+        return isinstance(self.engine, WholeEngine) or not solution.converged or self.engine.agrees_unsplit(solution)
+
 
 def schedule_arrays(problem: Problem, peers: Peers, uses_optimizer: bool) -> Schedule:
     problem, is_global = _without_replicas(problem, peers)
@@ -60,6 +66,8 @@ def schedule_arrays(problem: Problem, peers: Peers, uses_optimizer: bool) -> Sch
         if problem.structure and problem.model.inner:
             raise ValueError("A fit across processes takes no latent(): their density belongs to no row.")
         chunked = with_separate_rows(problem.likelihood, traced, chunk_rows(traced), "A fit across processes needs")
+        total = int(peers.add(np.int64(traced.rows or 0)))
+        _require_same_at(problem.likelihood, chunked, [total], "A fit across processes needs")
     elif (problem.structure is None and _is_large(problem, uses_optimizer)) or (
         (is_global or is_sharded) and not (problem.structure and problem.model.inner)
     ):
@@ -111,16 +119,20 @@ def schedule_stream(
         )
     except TypeError as error:
         raise ValueError(f"{source.first_floats}, where loglik needs integers. Is a value missing there?") from error
-    problem = _agreed(
-        replace(
-            problem,
-            traced=with_separate_rows(
-                problem.likelihood, traced, chunk_rows(traced, 4 * (traced.rows or 1)), "A stream needs"
-            ),
-        ),
-        peers,
+    chunked = with_separate_rows(
+        problem.likelihood, traced, chunk_rows(traced, 4 * (traced.rows or 1)), "A stream needs"
     )
+    total = int(peers.add(np.int64(source.count)))
+    _require_same_at(problem.likelihood, chunked, {*source.lengths, source.count, total}, "A stream needs")
+    problem = _agreed(replace(problem, traced=chunked), peers)
     return Schedule(problem, PassEngine(problem, source, peers, advance_bar), peers.add(np.float64(source.nobs)))
+
+
+def _require_same_at(likelihood: Likelihood, traced: Traced, lengths: Iterable[int], who_needs: str) -> None:
+    try:
+        likelihood.require_same_at(traced, lengths)
+    except InteractionError as error:
+        raise ValueError(f"{who_needs} a log-likelihood that is the same at any number of rows, but {error}.") from None
 
 
 def _is_large(problem: Problem, uses_optimizer: bool) -> bool:

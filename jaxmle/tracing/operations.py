@@ -25,7 +25,7 @@ class Operation(NamedTuple):
     kind: Kind = Kind.OTHER
     is_corner: bool = False  # it can put a kink or a jump into a function of its inputs
     linear_in: tuple[slice, ...] = ()  # the sets of inputs in which it is jointly linear
-    shows_mixing: bool = False  # it can mix rows only by changing or removing their axis, which the shapes show
+    shows_mixing: bool = False  # its inputs' shapes set its result's, and it can mix rows only by removing their axis
     axes: str | None = None  # the parameter that names the axes along which it works
     operands: int | None = None  # how many inputs come before its indices
     is_view: bool = False  # it is cheaper to redo than to store
@@ -64,7 +64,7 @@ _add(
     Kind.ELEMENTWISE,
 )
 _add("erf erfc exp expm1 log log1p logistic pow tanh", Kind.ELEMENTWISE, is_costly=True)
-_add("abs ceil clamp floor ge gt le lt max min rem round sign", Kind.ELEMENTWISE, is_corner=True)
+_add("abs ceil clamp floor ge gt le le_to lt lt_to max min rem round sign", Kind.ELEMENTWISE, is_corner=True)
 _add("add add_any convert_element_type copy neg sub", Kind.ELEMENTWISE, linear_in=(_ALL,))
 _add("mul", Kind.ELEMENTWISE, linear_in=(_FIRST, _SECOND))
 _add("div", Kind.ELEMENTWISE, linear_in=(_FIRST,))
@@ -74,13 +74,9 @@ _add("pad reshape tile", Kind.MOVE, linear_in=(_ALL,))
 _add("rev", Kind.MOVE, linear_in=(_ALL,), axes="dimensions")
 _add("gather", Kind.MOVE, linear_in=(_ALL,), operands=1)
 _add("dynamic_update_slice", Kind.MOVE, linear_in=(_ALL,), operands=2)
-_add("dynamic_slice", Kind.MOVE, linear_in=(_ALL,), operands=1, shows_mixing=True)
-_add(
-    "broadcast_in_dim concatenate slice split squeeze stack transpose unstack",
-    Kind.MOVE,
-    linear_in=(_ALL,),
-    shows_mixing=True,
-)
+_add("dynamic_slice", Kind.MOVE, linear_in=(_ALL,), operands=1)
+_add("broadcast_in_dim concatenate slice split", Kind.MOVE, linear_in=(_ALL,))
+_add("squeeze stack transpose unstack", Kind.MOVE, linear_in=(_ALL,), shows_mixing=True)
 _add("scatter scatter-add", Kind.SCATTER, linear_in=(_ALL,))
 _add("scatter-max scatter-min scatter-mul scatter-sub", Kind.SCATTER)
 
@@ -91,7 +87,7 @@ _add("cumlogsumexp cumprod", Kind.ALONG_AXIS, axes="axis")
 _add("cumsum", Kind.ALONG_AXIS, axes="axis", linear_in=(_ALL,))
 _add("cummax cummin", Kind.ALONG_AXIS, axes="axis", is_corner=True)
 _add("sort", Kind.OTHER, axes="dimension", is_corner=True)
-_add("top_k", Kind.OTHER, is_corner=True)
+_add("top_k", Kind.OTHER, is_corner=True, shows_mixing=True)
 _add("iota", Kind.OTHER)
 _add("conv_general_dilated", Kind.OTHER, linear_in=(_FIRST, _SECOND))
 
