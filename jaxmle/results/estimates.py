@@ -30,6 +30,7 @@ class Estimates(NamedTuple):
     z: Array | None = None  # the estimator's coordinates, infinite on an edge
     objective: Array | None = None
     is_sparse: bool | None = None  # whether `cov` is left to be computed from the solution's factor
+    nodes: Array | None = None  # of the quadrature, where latents are integrated out approximately. 1 is Laplace
 
     @property
     def is_on_kink(self) -> Array:
