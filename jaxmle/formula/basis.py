@@ -14,6 +14,8 @@ from jaxmle.running.workers import in_threads
 _DEPENDENT = 1e-10
 # or beside the uncentred columns that cancel to give it, whose rounding errors it then is.
 _ROUNDING = 3e-14
+# New rows may break a relation by this many times its tolerance.
+_SLACK = 1e4
 _BLOCK_ENTRIES = 200_000
 # Past these sizes BLAS starts threads, which would go on spinning while the fit runs.
 _SERIAL_PRODUCT, _SERIAL_DOT = 2**18, 2**12
@@ -36,6 +38,12 @@ class Basis:
         transform = self.rotation.copy()
         transform[:1] -= self.centre @ self.rotation
         return transform
+
+    @property
+    def takes_part(self) -> np.ndarray:
+        """For each column and relation, whether the other columns could not meet the relation without it."""
+        inverse_residual = np.hypot.reduce(self.rotation, 1, initial=0.0)  # of each column, given the others
+        return abs(self.relations) > inverse_residual[:, None] * self.slack / _SLACK
 
     def apply(self, fill: Fill, nrows: int, check_relations: bool = False) -> tuple[np.ndarray, float]:
         """The rows in this basis, and their mean square. A row that breaks a checked relation is NaN."""
@@ -93,7 +101,7 @@ def _basis_of(fill: Fill, rows: int | np.ndarray, width: int, has_intercept: boo
             directions[j], recipes[j] = rest / length, recipes[j] / length
     if has_intercept:
         recipes[0, 0] = 1.0
-    return Basis(centre, spread, recipes[~aliased].T.copy(), aliased, recipes[aliased].T, 1e4 * tolerance[aliased])
+    return Basis(centre, spread, recipes[~aliased].T.copy(), aliased, recipes[aliased].T, _SLACK * tolerance[aliased])
 
 
 def _spans(count: int, width: int) -> list[slice]:

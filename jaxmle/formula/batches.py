@@ -1,150 +1,180 @@
 """A formula over tables that come in batches. A sample of their rows stands for them, with all their levels."""
 
 import itertools
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from jaxmle.formula.frame import Covariate, ModelFrame
+from jaxmle.formula.expression import Expression
+from jaxmle.formula.frame import ModelFrame, rows_to_keep
+from jaxmle.formula.learning import Learning
+from jaxmle.formula.levels import UnseenLevelsError
+from jaxmle.formula.parts import DeclaredLevels, MakeBatches, Part, naming, read_parts, reread_parts
+from jaxmle.formula.sketch import Sketch
 from jaxmle.formula.syntax import FormulaReader
 from jaxmle.formula.table import Column, Table
-from jaxmle.numerics.hashing import content_hash
-from jaxmle.progress import checkpoint, progress
+from jaxmle.numerics.hashing import running_hash
+from jaxmle.progress import progress
 
 # The most values that are kept at once, and the most distinct ones that a column of levels may have.
 MOST_SAMPLED, MOST_LEVELS = 2**21, 2000
-# A longer batch is read in parts, so that its design stays small.
-MOST_ROWS = 2**17
-
-MakeBatches = Callable[[], Iterable[tuple[int, Any]]]
+_MOST_ADDED = 100  # rows from one part, and parts, that a pass adds to the sample
 
 
 @dataclass(frozen=True)
 class Batches:
-    """All the rows behind a frame that holds a sample. `hashes` has one for each part."""
+    """All the rows behind a frame that holds a sample.
+
+    `digests` has a hash of each part, and `column_hashes` the `content_hash` of the whole `"response"` and of each
+    of the frame's `columns`.
+    """
 
     make: MakeBatches | None
     names: Sequence[str]
+    digests: Sequence[bytes]
     nrows: int
     nobs: float
-    hashes: Sequence[bytes]
-    response_hash: bytes
+    column_hashes: Mapping[str, bytes]
+    is_censored: bool
+    sketch: Sketch
 
-    def frames(self, sample: ModelFrame) -> Iterator[ModelFrame]:
+    @property
+    def response_hash(self) -> bytes:
+        return self.column_hashes["response"]
+
+    def parts(self) -> Iterator[Part]:
         if self.make is None:
             raise ValueError("This needs the stream, which a pickle of a fit does not hold. Fit again.")
-        for part, known in itertools.zip_longest(_parts(self.make, self.names), self.hashes):
-            if part is None or _hash(part[1]) != known:
-                raise ValueError("The stream changed between passes. make_batches() must yield the same batches.")
-            if frame := _like(sample, *part):
+        return reread_parts(self.make, self.names, self.digests)
+
+    def frames(self, sample: ModelFrame) -> Iterator[ModelFrame]:
+        for part in self.parts():
+            with naming(part.place):
+                frame = sample.like(part.columns, part.nrows)
+            if frame:
                 yield frame
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"make": None}
 
 
+class _Reading(NamedTuple):
+    """What a model reads: its expressions, and the name of the column for each option such as `trials`."""
+
+    expressions: list[Expression]
+    sides: dict[str, str]
+
+    @property
+    def names(self) -> list[str]:
+        return list(dict.fromkeys([*(name for v in self.expressions for name in v.columns), *self.sides.values()]))
+
+    def usable(self, columns: Mapping[str, Column], nrows: int) -> np.ndarray:
+        sides = {option: columns[name] for option, name in self.sides.items()}
+        return rows_to_keep(self.expressions, columns, sides, nrows)[0]
+
+
+class _Survey(NamedTuple):
+    """What the first pass found. `count` is of all the rows, and `nrows` of the usable ones."""
+
+    tables: list[pd.DataFrame]
+    levels: DeclaredLevels
+    digests: list[bytes]
+    count: int
+    nrows: int
+    is_whole: bool
+
+
 def streamed_frame(
     make: MakeBatches,
     formulas: Mapping[str, str | None],
     sides: Mapping[str, Any],
-    build: Callable[[Any], ModelFrame],
+    build: Callable[..., ModelFrame],
     check: Callable[[ModelFrame], Any],
 ) -> ModelFrame:
     """What `build` makes of all the rows, if they are few, or else of a sample. `check` sees each batch."""
-    names = _columns_read(make, formulas, sides)
-    sample, hashes, count, is_whole = _survey(make, names)
-    if is_whole:
-        return build(sample)
-    while True:
-        frame, lacking, nrows, nobs, responses = build(sample), list[pd.DataFrame](), 0, 0.0, 0.0
-        scales = {
-            v: np.zeros(3) for p in frame.predictors.values() for v in p.syntax.variables(False) if v.is_plain_scale
-        }
-        sums = {name: 0.0 for name, own in frame.covariates.items() if own.mean is not None}
-        if any(own.is_mixed or own.fixed.wide for own in frame.predictors.values()):
-            raise ValueError("A stream takes no random term, and no factor of very many levels. Pass one table.")
-        for place, table in _parts(make, names):
-            if own := _like(frame, place, table, scales, sums):
-                with _naming(place):
-                    check(own)
-                nrows, nobs, responses = (
-                    nrows + own.nrows,
-                    nobs + own.nobs,
-                    responses + np.asarray(own.response, float).sum(),
-                )
-                is_open = np.any([np.isnan(p.fixed.matrix).any(1) for p in own.predictors.values()], 0)
-                lacking += [table[own.kept][is_open].head(100)] * bool(is_open.any() and len(lacking) < 100)
-        if not lacking:  # Or else the sample missed a rare cell, and took its column for aliased.
-            break
-        sample = pd.concat([*lacking, sample], ignore_index=True)
-    for variable, moments in scales.items():
-        variable.rescale(*moments)
-    if scales and (found := frame.like(sample)):
-        frame = replace(frame, predictors=found[0].predictors)
-    means = {name: Covariate(None, Column(name, pd.Series([total / nobs]))) for name, total in sums.items()}
-    notes = [note for note in frame.notes if not note.startswith("Dropped")]
-    notes += [f"Dropped {count - nrows:,} of {count:,} rows that are incomplete or have no weight."] * (nrows < count)
-    batches = Batches(make, names, nrows, nobs, hashes, content_hash(np.array([nrows, np.float32(responses)])))
-    return replace(frame, covariates=frame.covariates | means, notes=tuple(notes), index=None, batches=batches)
-
-
-def _columns_read(make: MakeBatches, formulas: Mapping[str, str | None], sides: Mapping[str, Any]) -> list[str]:
     if arrays := [option for option, value in sides.items() if not isinstance(value, str | None)]:
         raise ValueError(f"With a stream, {arrays[0]} must name a column of the batches.")
-    if (first := next(iter(make()), None)) is None:
-        raise ValueError("The stream is empty: make_batches() yielded no rows.")
-    reader = FormulaReader(Table(first[1]), (), ())
+    if (first := next(batches := iter(make()), None)) is None:
+        raise ValueError("The stream is empty: make_batches() yielded no rows. It must start afresh on every call.")
+    reading = _Reading(_expressions(first[1], formulas), {key: name for key, name in sides.items() if name})
+    learning = Learning(reading.expressions)
+    survey = _survey(read_parts(itertools.chain([first], batches), reading.names), reading, learning)
+    parts, tables = lambda: reread_parts(make, reading.names, survey.digests), survey.tables
+    if survey.is_whole or not survey.nrows:
+        next(parts())  # A reader that cannot restart may have lost rows before this pass began.
+        return build(survey.levels.joined(tables))
+    if not learning.is_done:
+        _finish_learning(learning, reading, survey.levels.joined(tables), parts)
+    while True:
+        frame = build(survey.levels.joined(tables), learned=reading.expressions)
+        if any(each.is_mixed or each.fixed.wide for each in frame.predictors.values()):
+            raise ValueError("A stream takes no random term, and no factor of very many levels. Pass one table.")
+        totals = _Totals(frame, survey.nrows)
+        if not (lacking := _count(frame, parts(), check, totals)):
+            break
+        tables = [*lacking, *tables]
+    if (nrows := totals.sketch.nrows) != survey.nrows:
+        raise ValueError(
+            "Which rows of this long stream are complete depends on a summary in the formula. Write its value instead."
+        )
+    notes = [note for note in frame.notes if not note.startswith("Dropped")]
+    if nrows < survey.count:
+        notes.append(
+            f"Dropped {survey.count - nrows:,} of {survey.count:,} rows that are incomplete or have no weight."
+        )
+    hashes = {name: state.digest() for name, state in totals.hashes.items()}
+    rest = Batches(make, reading.names, survey.digests, nrows, totals.nobs, hashes, totals.is_censored, totals.sketch)
+    means = {
+        name: frame.covariates[name]._replace(mean=total / weight) for name, (total, weight) in totals.sums.items()
+    }
+    return replace(frame, covariates=frame.covariates | means, notes=tuple(notes), index=None, batches=rest)
+
+
+def _expressions(batch: Any, formulas: Mapping[str, str | None]) -> list[Expression]:
+    reader = FormulaReader(Table(batch), (), ())
     syntaxes = [reader.read(text, *[name] * (name != "mean")) for name, text in formulas.items() if text is not None]
-    used = [*filter(None, [reader.response]), *reader.bounds, *(v for own in syntaxes for v in own.variables())]
-    return list(dict.fromkeys([*(name for v in used for name in v.columns), *filter(None, sides.values())]))
+    of_response = reader.bounds or filter(None, [reader.response])
+    return list(dict.fromkeys([*of_response, *(v for syntax in syntaxes for v in syntax.variables())]))
 
 
-def _parts(make: MakeBatches, names: Sequence[str]) -> Iterator[tuple[str, pd.DataFrame]]:
-    for number, batch in make():
-        with _naming(f"batch {number} of the stream"):
-            columns, count = Table(batch).read(names)
-        table = pd.DataFrame({name: own.values for name, own in columns.items()}, copy=False)
-        table.attrs = {"text": [name for name, own in columns.items() if own.text]}
-        for first in range(0, count, MOST_ROWS):
-            checkpoint()
-            yield (
-                f"batch {number} of the stream" + f", counting from its row {first}" * bool(first),
-                table.iloc[first : first + MOST_ROWS],
-            )
-
-
-def _hash(table: pd.DataFrame) -> bytes:
-    return content_hash(
-        [np.asarray(own) if own.dtype in (float, int) else pd.util.hash_array(own.array) for _, own in table.items()]
-    )
-
-
-def _survey(make: MakeBatches, names: Sequence[str]) -> tuple[pd.DataFrame, list[bytes], int, bool]:
-    """Rows at random, and those that bring a new level or a new extreme. Also the parts' hashes and their rows."""
-    rng, most, share, hashes, count = np.random.default_rng(0), MOST_SAMPLED // len(names), 1.0, [], 0
+def _survey(parts: Iterable[Part], reading: _Reading, learning: Learning) -> _Survey:
+    """Keep rows at random, and those that bring a new level or a new extreme."""
+    rng, most, share = np.random.default_rng(0), MOST_SAMPLED // len(reading.names), 1.0
+    levels, digests, count, nrows = DeclaredLevels(), [], 0, 0
     sampled: list[pd.DataFrame] = []
-    rare = None
+    rare: list[pd.DataFrame] = []
     with progress(None, " rows", "Reading the stream") as advance_bar:
-        for _, table in _parts(make, names):
-            hashes.append(_hash(table))
-            if share * (count := count + len(table)) > most:
+        for part in parts:
+            digests.append(part.digest)
+            levels.see(part)
+            if share * (count := count + part.nrows) > most:
                 thinning = 0.7 * most / (share * count)
-                sampled, share = [own[rng.random(len(own)) < thinning] for own in sampled], share * thinning
-            as_text = dict.fromkeys(table.attrs["text"], object)
-            sampled.append(table[rng.random(len(table)) < share].astype(as_text).copy())
-            rare = _telling_rows(pd.concat([rare, _telling_rows(table).astype(as_text)], ignore_index=True))
-            advance_bar(len(table))
-    return pd.concat([None if share == 1 else rare, *sampled], ignore_index=True), hashes, count, share == 1
+                sampled, share = [table[rng.random(len(table)) < thinning] for table in sampled], share * thinning
+            sampled.append(part.table(np.flatnonzero(rng.random(part.nrows) < share)))
+            with naming(part.place):
+                usable = reading.usable(part.columns, part.nrows)
+                if usable.any():
+                    learning.see(columns := _taken(part.columns, usable))
+                    telling = _telling_rows(column.values for column in columns.values())
+                    table = pd.concat([*rare, part.table(np.flatnonzero(usable)[telling])], ignore_index=True)
+                    rare = [table.iloc[_telling_rows(values for _, values in table.items())]]
+            nrows += int(usable.sum())
+            advance_bar(part.nrows)
+    return _Survey(sampled if share == 1 else rare + sampled, levels, digests, count, nrows, share == 1)
 
 
-def _telling_rows(table: pd.DataFrame) -> pd.DataFrame:
-    """Of the complete rows, one for each value of a column that has few, and those at the ends of the others."""
-    table, rows = table.dropna(), [np.zeros(0, int)]
-    for _, column in table.items() if len(table) else ():
+def _taken(columns: Mapping[str, Column], rows: np.ndarray) -> Mapping[str, Column]:
+    return columns if rows.all() else {name: column.take(rows) for name, column in columns.items()}
+
+
+def _telling_rows(columns: Iterable[pd.Series]) -> np.ndarray:
+    """A row for each value of a column that has few, and those at the ends of the others."""
+    rows = [np.zeros(1, int)]
+    for column in columns:
         if (
             column.head(2 * MOST_LEVELS).nunique() <= MOST_LEVELS
             and len(firsts := np.flatnonzero(~column.duplicated())) <= MOST_LEVELS
@@ -152,28 +182,62 @@ def _telling_rows(table: pd.DataFrame) -> pd.DataFrame:
             rows.append(firsts)
         elif column.dtype.kind in "iufmM":
             rows.append(np.array([column.argmin(), column.argmax()]))
-    return table.iloc[np.unique(np.concatenate(rows))]
+    return np.unique(np.concatenate(rows))
 
 
-def _like(
-    sample: ModelFrame, place: str, table: pd.DataFrame, scales: Any = None, sums: Any = None
-) -> ModelFrame | None:
-    """Adds the rows' moments to any `scales`, and their weighted totals to any `sums`."""
-    with _naming(place):
-        if (found := sample.like(table)) is None:
-            return None
-    frame, variables = found
-    for variable in scales or ():
-        values = variables.numbers(variable)
-        scales[variable] += len(values), values.sum(), values @ values
-    for name in sums or ():
-        sums[name] += np.nansum(variables.columns[name].numbers() * frame.columns.get("freq_weights", 1.0))
-    return frame
+def _finish_learning(
+    learning: Learning, reading: _Reading, table: pd.DataFrame, parts: Callable[[], Iterable[Part]]
+) -> None:
+    columns, nrows = Table(table).read(reading.names)
+    learning.end_pass(sample := _taken(columns, reading.usable(columns, nrows)))
+    while not learning.is_done:
+        for part in parts():
+            with naming(part.place):
+                if (usable := reading.usable(part.columns, part.nrows)).any():
+                    learning.see(_taken(part.columns, usable))
+        learning.end_pass(sample)
 
 
-@contextmanager
-def _naming(place: str) -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        raise ValueError(f"In {place}: {error}") from None
+class _Totals:
+    """What a frame must know of all its rows. `sums` has each numeric covariate's weighted total, and its weight."""
+
+    def __init__(self, sample: ModelFrame, nrows: int) -> None:
+        self.nobs, self.is_censored, self.sketch = 0.0, False, Sketch()
+        self.sums = {name: np.zeros(2) for name, each in sample.covariates.items() if each.mean is not None}
+        self.hashes: dict[str, Any] = defaultdict(lambda: running_hash((nrows,), float))
+
+    def add(self, frame: ModelFrame, part: Part) -> None:
+        self.nobs += frame.nobs
+        self.is_censored |= "upper" in frame.columns and bool((frame.columns["upper"] != frame.response).any())
+        self.sketch.add(frame)
+        for name, values in ({"response": frame.response} | frame.columns).items():
+            self.hashes[name].update(np.ascontiguousarray(values, float).data)
+        weights = frame.columns.get("freq_weights", 1.0)
+        for name, column in _taken({name: part.columns[name] for name in self.sums}, frame.kept).items():
+            values = column.numbers()
+            self.sums[name] += np.nansum(weights * values), np.sum(weights * ~np.isnan(values))
+
+
+def _count(
+    sample: ModelFrame, parts: Iterable[Part], check: Callable[[ModelFrame], Any], totals: _Totals
+) -> list[pd.DataFrame]:
+    """Add up the parts. Return any rows that the sample cannot describe, since it missed a rare level or cell."""
+    lacking = []
+    for part in parts:
+        with naming(part.place):
+            try:
+                frame = sample.like(part.columns, part.nrows)
+            except UnseenLevelsError as error:
+                rows = np.flatnonzero(sample.usable_rows(part.columns, part.nrows))[error.rows]
+            else:
+                if frame is None:
+                    continue
+                check(frame)
+                totals.add(frame, part)
+                is_open = np.any([np.isnan(p.fixed.matrix).any(1) for p in frame.predictors.values()], 0)
+                rows = np.flatnonzero(frame.kept)[is_open][:_MOST_ADDED]
+        if len(rows):
+            lacking.append(part.table(rows))
+            if len(lacking) == _MOST_ADDED:
+                break
+    return lacking

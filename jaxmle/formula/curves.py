@@ -4,11 +4,21 @@ from typing import Any
 
 import numpy as np
 
+from jaxmle.formula.statistics import MOST_DISTINCT, Statistics, StreamStatistics, recurrence
+
 MAX_COLUMNS = 2_000
 MAX_BYTES = 4e9
 _MAX_DEGREE = 50
 
-State = dict[str, Any]
+
+class State(dict[str, Any]):
+    """What one call has learned. It is empty until then, and learns from any `stream` in place of its argument."""
+
+    def __init__(self, stream: StreamStatistics | None = None) -> None:
+        self.stream = stream
+
+    def statistics(self, x: np.ndarray) -> Statistics:
+        return self.stream or Statistics(x)
 
 
 def from_formulaic(name: str) -> Any:
@@ -20,10 +30,11 @@ def from_formulaic(name: str) -> Any:
 
 
 def scale(state: State, x: np.ndarray, center: Any = True, scale: Any = True, *, ddof: float = 1) -> np.ndarray:
-    present = x[~np.isnan(x)]
     if not state:
-        origin = present.mean() if center is True else float(center)
-        root_mean_square = np.sqrt(np.square(present - origin).sum() / (len(present) - ddof))
+        moments = state.statistics(x).moments()
+        origin = moments.mean if center is True else float(center)
+        squares = moments.squares + moments.size * np.square(moments.mean - origin)
+        root_mean_square = np.sqrt(squares / (moments.size - ddof))
         state.update(origin=origin, unit=root_mean_square if scale is True else 1.0 if scale is False else float(scale))
     return (x - state["origin"]) / state["unit"]
 
@@ -33,9 +44,16 @@ def poly(state: State, x: np.ndarray, degree: int = 1, raw: bool = False) -> dic
     _require_room(degree, x)
     if raw:
         return {k: x ** (k + 1) for k in range(degree)}
-    if not state and (distinct := len(np.unique(x))) <= degree:
-        raise ValueError(f"the degree must be less than the number of distinct values, which is {distinct}.")
-    return dict(enumerate(np.asarray(from_formulaic("poly")(x, degree, _state=state)).T, 1))
+    if not state:
+        nodes, weights = state.statistics(x).nodes(degree)
+        if len(nodes) <= degree:
+            raise ValueError(f"the degree must be less than the number of distinct values, which is {len(nodes)}.")
+        state["recurrence"] = recurrence(nodes, weights, degree)
+    a, b = state["recurrence"]
+    columns = [0.0, 1 / b[0]]
+    for k in range(degree):
+        columns.append(((x - a[k]) * columns[-1] - b[k] * columns[-2]) / b[k + 1])
+    return dict(enumerate(columns[2:], 1))
 
 
 def b_spline(
@@ -60,9 +78,10 @@ def b_spline(
     _require_room(width if df is None else (df := _count("df", df, width, MAX_COLUMNS)), x)
     if not state:
         low, high = (lower_bound, upper_bound) if Boundary_knots is None else sorted(Boundary_knots)
-        low, high = np.nanmin(x) if low is None else low, np.nanmax(x) if high is None else high
+        moments = state.statistics(x).moments()
+        low, high = moments.low if low is None else low, moments.high if high is None else high
         if knots is None:
-            knots = _quantile_knots(x, (df or width) - width, low, high)
+            knots = _quantile_knots(state.statistics(x), (df or width) - width, low, high)
         if not ((low < (knots := np.sort(np.ravel(knots)))) & (knots < high)).all():
             raise ValueError(f"its knots {knots[:8].tolist()} must lie strictly between {low:g} and {high:g}.")
         state.update(knots=np.pad(np.r_[low, knots, high], degree, "edge").tolist(), lower_bound=low, upper_bound=high)
@@ -83,21 +102,22 @@ def natural_spline(
         df := least + np.size(knots) if knots is not None else _count("df", df or least, least, MAX_COLUMNS), x
     )
     if not state:
-        low, high = (np.nanmin(x), np.nanmax(x)) if Boundary_knots is None else sorted(Boundary_knots)
-        knots = np.sort(np.ravel(_quantile_knots(x, df - least, low, high) if knots is None else knots))
+        moments = (statistics := state.statistics(x)).moments()
+        low, high = (moments.low, moments.high) if Boundary_knots is None else sorted(Boundary_knots)
+        knots = np.sort(np.ravel(_quantile_knots(statistics, df - least, low, high) if knots is None else knots))
         if not ((low < knots) & (knots < high)).all() or not low < high:
             raise ValueError(f"its knots {knots[:8].tolist()} must lie strictly between {low:g} and {high:g}.")
-        state["knots"] = np.pad(np.r_[low, knots, high], 3, "edge")
-    knots = state["knots"]
-    plain = np.eye(len(knots) - 4)[:, 2 - least :]
-    straight = np.linalg.qr(BSpline(knots, plain, 3)(knots[[0, -1]], 2).T, "complete")[0][:, 2:]
-    curve, inside = BSpline(knots, plain @ straight, 3), np.clip(x, knots[0], knots[-1])
+        knots = np.pad(np.r_[low, knots, high], 3, "edge")
+        plain = np.eye(len(knots) - 4)[:, 2 - least :]
+        straight = np.linalg.qr(BSpline(knots, plain, 3)(knots[[0, -1]], 2).T, "complete")[0][:, 2:]
+        state.update(knots=knots, coefficients=plain @ straight)
+    curve, inside = BSpline(state["knots"], state["coefficients"], 3), np.clip(x, *state["knots"][[0, -1]])
     return dict(enumerate((curve(inside) + (x - inside)[:, None] * curve(inside, 1)).T, 1))
 
 
-def _quantile_knots(x: np.ndarray, count: int, low: float, high: float) -> np.ndarray:
+def _quantile_knots(statistics: Statistics, count: int, low: float, high: float) -> np.ndarray:
     """Where ties put a knot on a boundary, R moves it an eighth of the way to the next."""
-    knots = np.quantile(x[(low <= x) & (x <= high)], np.linspace(0, 1, count + 2)[1:-1])
+    knots = statistics.quantiles(np.linspace(0, 1, count + 2)[1:-1], low, high)
     for end in (low, high):
         if len(gaps := knots[knots != end] - end):
             knots[knots == end] += gaps[np.abs(gaps).argmin()] / 8
@@ -106,7 +126,20 @@ def _quantile_knots(x: np.ndarray, count: int, low: float, high: float) -> np.nd
 
 def cubic_spline(name: str, state: State, x: np.ndarray, df: Any = None, knots: Any = None, **options: Any) -> Any:
     _require_room(np.size(knots) + 2 if df is None else (df := _count("df", df, 1, MAX_COLUMNS)), x)
-    return dict(from_formulaic(name)(x, df, knots, **options, _state=state))
+    spline = from_formulaic(name)
+    if not state and (stream := state.stream):
+        # The knots are quantiles of the distinct values, and a centring constraint is the mean of the free basis.
+        moments, learned = stream.moments(), dict[str, Any]()
+        values = np.array([moments.low, moments.high]) if df is None else stream.distinct()
+        if values is None:
+            raise ValueError(f"its knots need all of over {MOST_DISTINCT:,} distinct values. Give knots=, or use ns.")
+        spline(values, df, knots, **options, _state=learned)
+        if isinstance(options.get("constraints"), str):
+            outside = {"extrapolation": "clip" if options.get("extrapolation") == "clip" else "extend"}
+            free = lambda x: np.array([*dict(spline(x, **outside, _state=learned | {"constraints": None})).values()])
+            learned["constraints"] = stream.mean_of(free)[None]
+        state.update(learned)
+    return dict(spline(x, df, knots, **options, _state=state))
 
 
 def _count(name: str, value: Any, least: int, most: int) -> int:

@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from scipy import sparse
+from scipy import linalg, sparse
 
 from jaxmle.formula.basis import Basis, orthonormalize
 from jaxmle.formula.encoding import Encoding, Fill, Rows, Term, Values
@@ -90,6 +90,29 @@ class Design:
         centred = rows - rows[:, :1] * self.basis.centre
         is_open = (abs(centred @ self.basis.relations) > self.basis.slack).any(1, keepdims=True)
         return np.where(is_open, np.nan, centred @ self.basis.rotation)
+
+    def original(self, name: str) -> np.ndarray:
+        """One of the user's dense columns that is not aliased, to within rounding."""
+        place, kept = self.encoding.is_dense[: self.names.index(name)].sum(), ~self.basis.aliased
+        unit = (np.arange(len(kept)) == place)[kept]
+        return self.basis.centre[place] + self.matrix @ linalg.solve_triangular(self.basis.rotation[kept], 1.0 * unit)
+
+    def null_space(self) -> tuple[np.ndarray, np.ndarray]:
+        """Combinations of the user's columns that are constant, or without an intercept zero; and each column's spread.
+
+        A combination is a column of weights, each in units of that spread. One that is only rounding error is zero.
+        Columns of a wide block that are empty are left out.
+        """
+        if self.wide:
+            spread = np.where(self.wide.spread > 0, self.wide.spread, 1.0)
+            weights = self.wide.relations * spread[:, None]
+            weights[: int(self.encoding.has_intercept)] = 0
+            weights[abs(weights) < 1e-6 * abs(weights).max(0)] = 0
+        else:
+            spread = np.where(self.basis.spread > 0, self.basis.spread, 1.0)
+            weights = self.basis.relations * self.basis.takes_part * spread[:, None]
+            weights[: int(self.encoding.has_intercept)] = 0
+        return weights / abs(weights).max(0, initial=np.finfo(float).tiny), spread
 
     def take(self, rows: np.ndarray) -> "Design":
         indicators = tuple(Indicator(own.codes[rows], own.values[rows], own.count) for own in self.indicators)

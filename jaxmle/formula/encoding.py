@@ -13,7 +13,7 @@ import pandas as pd
 from jaxmle.formula.curves import MAX_BYTES, MAX_COLUMNS, from_formulaic
 from jaxmle.formula.expression import Expression, Indicator
 from jaxmle.formula.functions import Coding, Levels
-from jaxmle.formula.levels import factorize, locate
+from jaxmle.formula.levels import factorize, locate, require_known
 from jaxmle.formula.syntax import Product
 
 # A block of more columns than this is kept sparse, where a dense design would be too large or take this much work.
@@ -125,11 +125,8 @@ class Encoding:
                 raise ValueError(f"{variable.name!r} was fitted as numbers, but now holds text or categories.")
             return list(value.values())
         labels = value.values if isinstance(value, Levels) else pd.Series(next(iter(value.values())))
-        codes = locate(labels, self.levels[variable], variable.name)
-        if codes.min(initial=0) < 0:
-            unseen, known = labels[codes < 0].unique().tolist()[:5], self.levels[variable][:12].tolist()
-            raise ValueError(f"{variable.name!r} has the levels {unseen}, which are not among those fitted: {known}.")
-        return [codes]
+        levels = self.levels[variable]
+        return [require_known(variable.name, labels, locate(labels, levels, variable.name), levels)]
 
 
 def encode(terms: Sequence[Product], values: Values, nrows: int, may_be_wide: bool = False) -> Encoding:

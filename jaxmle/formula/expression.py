@@ -13,12 +13,18 @@ import numpy as np
 import pandas as pd
 
 from jaxmle.formula import functions
+from jaxmle.formula.curves import State
 from jaxmle.formula.functions import CONSTANTS, FUNCTIONS, OPERATORS, Levels
 from jaxmle.formula.grammar import TOKEN, Node, parse
 from jaxmle.formula.table import Column, Table
 from jaxmle.problem.messages import nearest
 
 _INSTEAD = {"&&": "'&'", "||": "'|'", "~": "'!'"}
+_COLUMN_ARGUMENTS = {
+    "log": ("x", "base"),
+    "np.clip": ("a",),
+    **dict.fromkeys(("ifelse", "np.where"), ("test", "yes", "no")),
+}
 
 
 class Indicator(dict[str, np.ndarray]):
@@ -39,20 +45,11 @@ class Expression:
     def is_column(self) -> bool:
         return self.tree.kind == "name"
 
-    @property
-    def is_plain_scale(self) -> bool:
-        return (
-            self.tree.kind == "call"
-            and self.tree.value in ("center", "scale", "standardize")
-            and len(self.tree.args) == 1
-        )
-
-    def rescale(self, count: float, total: float, squares: float) -> None:
-        """Make a plain scale that of more rows, given the moments of its values on those."""
-        state, mean = self.memory[self.tree], total / count
-        state["origin"] += mean * state["unit"]
-        if self.tree.value != "center":
-            state["unit"] *= np.sqrt((squares - count * mean**2) / (count - (self.tree.value == "scale")))
+    def learning_calls(self, within: Node | None = None) -> list[Node]:
+        """The summaries, scales and curves that numbers decide, each after those in its arguments."""
+        learners = (functions.SUMMARIES.keys() | functions.LEARNERS.keys()) - {"relevel"}
+        nodes = reversed(list(_walk(within or self.tree)))
+        return list(dict.fromkeys(node for node in nodes if node.kind == "call" and node.value in learners))
 
     def evaluate(
         self, columns: Mapping[str, Column], rows: pd.Index, learning: bool, is_bound: bool = False
@@ -61,8 +58,8 @@ class Expression:
 
         A bound may be infinite.
         """
-        with self._naming_errors():
-            value = self._value(self.tree, columns, self.memory)
+        with self.naming_errors():
+            value = self.value(self.tree, columns)
         if learning and isinstance(value, Column):
             value.refuse_disguised_numbers()
         for name in self.columns if learning else ():
@@ -75,7 +72,7 @@ class Expression:
         elif self.is_column:
             return (Indicator if functions.is_truth(value) else dict)({self.name: value.numbers()})
         else:
-            with self._naming_errors():
+            with self.naming_errors():
                 named = value if isinstance(value, dict) else {None: value}
                 result = (Indicator if functions.is_truth(value) else dict)(
                     (self.name + f"[{label}]" * (label is not None), np.broadcast_to(functions.numbers(v), len(rows)))
@@ -106,53 +103,73 @@ class Expression:
             for name, mask in (item for arg in node.args for item in visit(arg).items()):
                 masks[name] = masks.get(name, False) | mask
             if masks and node.value in functions.TOLERATE_MISSING:
-                with self._naming_errors():
-                    value = self._value(node, columns, dict(self.memory))
+                with self.naming_errors():
+                    value = self.value(node, columns, dict(self.memory))
                 is_unknown = FUNCTIONS["is.na"](value).values > 0
                 return {name: mask & is_unknown for name, mask in masks.items()}
             return masks
 
         return visit(self.tree)
 
-    def _value(self, node: Node, columns: Mapping[str, Column], memory: dict[Node, Any]) -> Any:
+    def value(self, node: Node, columns: Mapping[str, Column], memory: dict[Node, Any] | None = None) -> Any:
+        """Of any part of the tree, as `functions` describes values."""
+        memory = self.memory if memory is None else memory
         if node.kind == "constant":
             return node.value
         if node.kind == "name":
             return columns[node.value] if node.value in self.columns else CONSTANTS[node.value]
         if node.value in functions.SUMMARIES and node in memory:
             return memory[node]
-        args, options = [], {}
-        for arg in node.args:
-            if arg.kind == "keyword":
-                name = arg.value if node.value == "{" else arg.value.replace(".", "_")
-                options[name] = self._value(arg.args[0], columns, memory)
-            else:
-                args.append(self._value(arg, columns, memory))
+        args, options = self.arguments(node, columns, memory)
         if node.operator:
             return OPERATORS[node.value](*args)
         if node.value in functions.LEARNERS:
-            args.insert(0, memory.setdefault(node, {}))
-        try:
-            inspect.signature(FUNCTIONS[node.value]).bind(*args, **options)
-        except TypeError as error:
-            raise ValueError(f"{node.value} cannot take these arguments ({error}).") from None
-        if node.value not in functions.SUMMARIES:
-            return FUNCTIONS[node.value](*args, **options)
-        # A column that the expression may do without is summarized over the rows that have it.
-        lacking = [columns[name].missing for name in self.columns if name in _names(node)]
-        if lacking := [mask for mask in lacking if mask is not None]:
-            present = {name: columns[name].take(~np.any(lacking, axis=0)) for name in self.columns}
-            return self._value(node, present, memory)
-        summary = FUNCTIONS[node.value](*args, **options)
-        return memory.setdefault(node, summary.tolist() if np.ndim(summary) else summary)
+            return FUNCTIONS[node.value](memory.setdefault(node, State()), *args, **options)
+        value = FUNCTIONS[node.value](*args, **options)
+        if node.value in functions.SUMMARIES:
+            value = memory[node] = value.tolist() if np.ndim(value) else value
+        return value
+
+    def arguments(
+        self, node: Node, columns: Mapping[str, Column], memory: dict[Node, Any] | None = None
+    ) -> tuple[list[Any], dict[str, Any]]:
+        """The values that an operator or a call is given, by position and by keyword."""
+        if node.value in functions.SUMMARIES:
+            # A column that the expression may do without is summarized over the rows that have it.
+            lacking = [columns[name].missing for name in self.columns if name in _names(node)]
+            if lacking := [mask for mask in lacking if mask is not None]:
+                columns = {name: columns[name].take(~np.any(lacking, axis=0)) for name in self.columns}
+        positional, named = split_arguments(node)
+        args = [self.value(arg, columns, memory) for arg in positional]
+        options = {name: self.value(arg, columns, memory) for name, arg in named.items()}
+        if not node.operator:
+            try:
+                state = [None] * (node.value in functions.LEARNERS)
+                inspect.signature(FUNCTIONS[node.value]).bind(*state, *args, **options)
+            except TypeError as error:
+                raise ValueError(f"{node.value} cannot take these arguments ({error}).") from None
+        return args, options
 
     @contextlib.contextmanager
-    def _naming_errors(self) -> Iterator[None]:
+    def naming_errors(self) -> Iterator[None]:
         try:
             with np.errstate(all="ignore"):
                 yield
         except (ValueError, TypeError, ArithmeticError, LookupError) as error:
             raise ValueError(f"Cannot compute {self.name}: {error}") from error
+
+
+def split_arguments(call: Node) -> tuple[list[Node], dict[str, Node]]:
+    """Those by position, which include any column passed by name, and the options. R's `na.rm` becomes `na_rm`."""
+    positional = [arg for arg in call.args if arg.kind != "keyword"]
+    named = {arg.value: arg.args[0] for arg in call.args if arg.kind == "keyword"}
+    if call.value == "{":
+        return positional, named
+    for name in _COLUMN_ARGUMENTS.get(call.value, ("x",))[len(positional) :]:
+        if name not in named:
+            break
+        positional.append(named.pop(name))
+    return positional, {name.replace(".", "_"): arg for name, arg in named.items()}
 
 
 def _walk(node: Node) -> Iterator[Node]:

@@ -1,15 +1,14 @@
 """Everything that a model reads from its data, on the rows that are complete in all of it."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from jaxmle.formula.covariates import Covariate, read_covariates
 from jaxmle.formula.expression import Expression
-from jaxmle.formula.functions import FACTORS
-from jaxmle.formula.grammar import Node
 from jaxmle.formula.outcome import OutcomeSyntax, read_response, require_both_bounds
 from jaxmle.formula.predictor import (
     Predictor,
@@ -21,20 +20,10 @@ from jaxmle.formula.predictor import (
     read_new_rows,
     regrouped,
 )
-from jaxmle.formula.syntax import FormulaReader, PredictorSyntax
+from jaxmle.formula.syntax import FormulaReader
 from jaxmle.formula.table import Column, Table, read_column
 from jaxmle.problem.labels import require_same_order
 from jaxmle.problem.messages import listing, nearest, warn
-
-# Beyond this many rows, only the mean of a numeric column is kept beside the design.
-_MOST_KEPT = 200_000
-
-
-class Covariate(NamedTuple):
-    """A column as the formula read it. `mean` is None if it is taken as a factor."""
-
-    column: Column | None
-    mean: Column | None
 
 
 @dataclass(frozen=True)
@@ -106,28 +95,36 @@ class ModelFrame:
                 warn(f"{count} rows are NaN: they need the aliased coefficients ({names}).")
         return result, residual and residual.at(variables, grouped)
 
-    def like(self, data: Any) -> "tuple[ModelFrame, Variables] | None":
-        """The fixed part and the response on the usable rows of other data, if they have any."""
-        expressions = [*self.outcome.variables, *(v for p in self.predictors.values() for v in p.syntax.variables())]
-        used = dict.fromkeys(name for expression in expressions for name in expression.columns)
-        read, nrows = Table(data).read([*used, *self.side_names.values()])
+    def usable_rows(self, read: Mapping[str, Column], nrows: int) -> np.ndarray:
+        """Which rows of other columns the fixed part and the response would keep."""
         sides = {option: read[name] for option, name in self.side_names.items()}
+        return rows_to_keep(self._expressions, read, sides, nrows)[0]
+
+    def like(self, read: Mapping[str, Column], nrows: int) -> "ModelFrame | None":
+        """The fixed part and the response on the usable rows of other columns, if they have any."""
         require_both_bounds(self.outcome, read)
-        if not (kept := _rows_to_keep(expressions, read, sides, nrows)[0]).any():
+        if not (kept := self.usable_rows(read, nrows)).any():
             return None
-        variables = Variables(
-            {name: read[name] for name in used},
-            kept,
-            False,
-            [name for own in self.outcome.bounds for name in own.columns],
-        )
+        used = {name: read[name] for expression in self._expressions for name in expression.columns}
+        variables = Variables(used, kept, False, [name for bound in self.outcome.bounds for name in bound.columns])
         response, _, columns = read_response(self.outcome, variables, self.response_levels)
-        columns |= {option: column.take(kept).numbers() for option, column in sides.items()}
+        columns |= {option: read[name].take(kept).numbers() for option, name in self.side_names.items()}
         variables.kept = kept[kept]
-        predictors = {name: own.at(variables, False) for name, own in self.predictors.items()}
-        return replace(
-            self, response=response, predictors=predictors, columns=columns, kept=kept, batches=None
-        ), variables
+        predictors = {name: predictor.at(variables, False) for name, predictor in self.predictors.items()}
+        return replace(self, response=response, predictors=predictors, columns=columns, kept=kept, batches=None)
+
+    @property
+    def _expressions(self) -> list[Expression]:
+        return [*self.outcome.variables, *(v for p in self.predictors.values() for v in p.syntax.variables())]
+
+    def covariate_rows(self, names: Sequence[str]) -> Iterator[tuple[dict[str, Column], Any]]:
+        """Some covariates and the frequency weights, on all the fitted rows: at once, or of a stream part by part."""
+        if not self.batches:
+            yield {name: self.covariates[name].column for name in names}, self.columns.get("freq_weights", 1.0)
+            return
+        for _, read, nrows in self.batches.parts():
+            kept, weights = self.usable_rows(read, nrows), self.side_names.get("freq_weights")
+            yield {name: read[name].take(kept) for name in names}, read[weights].numbers()[kept] if weights else 1.0
 
     def require_rows(self) -> None:
         if self.batches:
@@ -169,15 +166,16 @@ def model_frame(
     residual: str | None = None,
     kinds: Collection[str] = (),
     taken: Sequence[str] = (),
+    learned: Iterable[Expression] = (),
 ) -> ModelFrame:
     """Build the arrays of `formula`, of further one-sided `predictors`, and of side `columns` such as weights.
 
     A side column is a name, an array or one number. A row in which one is zero carries no information, and leaves
     with the incomplete rows. `response` is as in `OutcomeSyntax`. Without a `formula`, a likelihood reads the
-    columns `taken` itself.
+    columns `taken` itself. The `learned` expressions bring their summaries and knots from other rows.
     """
     table = Table(data)
-    reader = FormulaReader(table, kinds, taken)
+    reader = FormulaReader(table, kinds, taken, learned)
     syntaxes = {} if formula is None else {"mean": reader.read(formula)}
     syntaxes |= {name: reader.read(text, name) for name, text in (predictors or {}).items() if text is not None}
     structure = None if residual is None else reader.read_residual(residual)
@@ -193,7 +191,7 @@ def model_frame(
     }
 
     require_both_bounds(outcome, read)
-    kept, notes = _rows_to_keep([*of_response, *expressions], read, sides, nrows)
+    kept, notes = rows_to_keep([*of_response, *expressions], read, sides, nrows)
     if not kept.any():
         raise ValueError(" ".join(["The data have no rows to fit.", *notes]))
     if kept[-1] and (totals := [repr(name) for name in used if read[name].ends_in_total()]):
@@ -231,41 +229,11 @@ def model_frame(
         kept,
         table.index,
         tuple(notes),
-        _covariates(syntaxes.values(), variables, side_values.get("freq_weights")),
+        read_covariates(built.values(), variables, side_values.get("freq_weights")),
         build_structured(structure, variables) if structure else None,
         outcome,
         {option: value for option, value in given.items() if isinstance(value, str)},
     )
-
-
-def _covariates(syntaxes: Iterable[PredictorSyntax], variables: Variables, weights: Any) -> dict[str, Covariate]:
-    """As in emmeans, numbers are a factor where the formula wraps them in one."""
-    used = [v for syntax in syntaxes for v in replace(syntax, structured=()).variables(False)]
-    used += [v for syntax in syntaxes for term in syntax.random for part in term.terms for v in part]
-    wrapped = {
-        name
-        for v in used
-        if v.tree.value in FACTORS and not (v.is_column or v.is_factor)
-        for name in _plain_arguments(v.tree)
-    }
-    covariates = {}
-    for name in dict.fromkeys(name for variable in used for name in variable.columns):
-        column = variables.columns[name]
-        is_factor, mean = column.categorical or column.values.dtype.kind == "b" or name in wrapped, None
-        if not is_factor:
-            numbers = column.numbers()
-            present = slice(None) if column.missing is None else ~column.missing
-            mean = Column(
-                name, pd.Series([np.average(numbers[present], None, None if weights is None else weights[present])])
-            )
-        is_kept = is_factor or len(variables.rows) <= _MOST_KEPT
-        covariates[name] = Covariate(replace(column, values=column.values.copy()) if is_kept else None, mean)
-    return covariates
-
-
-def _plain_arguments(node: Node) -> list[str]:
-    inner = (_plain_arguments(arg) for arg in node.args if arg.kind == "call" and arg.value in FACTORS)
-    return [arg.value for arg in node.args if arg.kind == "name"] + [name for names in inner for name in names]
 
 
 def _side_column(option: str, values: Any, nrows: int, index: pd.Index | None) -> Column:
@@ -276,9 +244,10 @@ def _side_column(option: str, values: Any, nrows: int, index: pd.Index | None) -
     return column
 
 
-def _rows_to_keep(
-    variables: list[Expression], read: dict[str, Column], sides: dict[str, Column], nrows: int
+def rows_to_keep(
+    variables: list[Expression], read: Mapping[str, Column], sides: dict[str, Column], nrows: int
 ) -> tuple[np.ndarray, list[str]]:
+    """A mask of the rows that are complete and have weight, and notes on the others."""
     kept, missing = complete_rows(variables, read, nrows, sides.values())
     counts = ", ".join(f"{name}: {count}" for name, count in missing.items())
     notes = [f"Dropped {nrows - kept.sum()} of {nrows} rows with missing values ({counts})."] if missing else []

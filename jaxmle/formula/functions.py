@@ -258,7 +258,7 @@ def _cut(
     """R's `cut`. A value outside the breaks is refused, where R would drop its row."""
     if not state:
         if np.ndim(breaks) == 0:
-            low, high = np.nanmin(x), np.nanmax(x)
+            *_, low, high = state.statistics(x).moments()
             if breaks < 2 or breaks % 1 or breaks > curves.MAX_COLUMNS or not low < high:
                 raise ValueError("it takes the breaks, or a number of intervals from 2 for a column that varies.")
             breaks = np.linspace(low, high, int(breaks) + 1)

@@ -10,6 +10,24 @@ import pandas as pd
 from jaxmle.problem.labels import loosely
 
 
+class UnseenLevelsError(ValueError):
+    """New rows have levels that were not fitted. `rows` has the position of one row for each."""
+
+    def __init__(self, message: str, rows: Sequence[int] = ()) -> None:
+        super().__init__(message)
+        self.rows = list(rows)
+
+
+def require_known(name: str, values: pd.Series, codes: np.ndarray, levels: pd.Index) -> np.ndarray:
+    """The `codes` that `locate` gave, unless some value is not among the levels."""
+    if codes.min(initial=0) < 0:
+        rows = np.flatnonzero(codes < 0)[~values[codes < 0].duplicated().to_numpy()]
+        unseen, known = values.iloc[rows[:5]].tolist(), levels[:12].tolist()
+        message = f"{name!r} has the levels {unseen}, which are not among those fitted: {known}."
+        raise UnseenLevelsError(message, rows.tolist())
+    return codes
+
+
 def factorize(values: pd.Series) -> tuple[np.ndarray, pd.Index]:
     """Codes and the levels in use, in the order of the categories or else sorted. A missing value has the code -1."""
     if values.hasnans:

@@ -8,7 +8,7 @@ import pandas as pd
 
 from jaxmle.formula.expression import Expression
 from jaxmle.formula.functions import Levels
-from jaxmle.formula.levels import factorize, locate
+from jaxmle.formula.levels import factorize, locate, require_known
 from jaxmle.formula.predictor import Variables
 from jaxmle.formula.table import Column
 
@@ -40,7 +40,8 @@ def read_response(reader: OutcomeSyntax, variables: Variables, levels: tuple[Any
     if reader.bounds:
         return _censored(response, reader.bounds, variables)
     if levels:
-        return Outcome(1.0 * locate(variables.labels(response), pd.Index(levels)), levels, {})
+        labels, known = variables.labels(response), pd.Index(levels)
+        return Outcome(1.0 * require_known(response.name, labels, locate(labels, known), known), levels, {})
     plain, kind = response.is_column, reader.kind
     has_levels = variables.columns[response.name].categorical if plain else isinstance(variables[response], Levels)
     if kind in ("levels", "ordered") or (kind == "binary" and has_levels):
@@ -80,7 +81,7 @@ def _levels(response: Expression, variables: Variables, kind: str) -> Outcome:
 
 def _censored(response: Expression, arguments: list[Expression], variables: Variables) -> Outcome:
     def numbers(argument: Expression) -> np.ndarray:
-        value = argument.evaluate(variables.columns, variables.rows, True, is_bound=True)
+        value = argument.evaluate(variables.columns, variables.rows, variables.learning, is_bound=True)
         if isinstance(value, Levels) or len(value) != 1:
             first = variables.labels(argument).tolist()[0]
             raise ValueError(

@@ -55,13 +55,18 @@ class PredictorSyntax:
 class FormulaReader:
     """Reads the formulas of one model. They share their variables, and so what each learns from the fitted rows."""
 
-    def __init__(self, table: Table, kinds: Collection[str] = (), taken: Sequence[str] = ()) -> None:
-        """`kinds` name the covariance structures, and `taken` the columns that a dot must not stand for."""
+    def __init__(
+        self, table: Table, kinds: Collection[str] = (), taken: Sequence[str] = (), learned: Iterable[Expression] = ()
+    ) -> None:
+        """`kinds` name the covariance structures, and `taken` the columns that a dot must not stand for.
+
+        Where a formula has one of the `learned` variables, it takes that one with its memory.
+        """
         self.table, self.kinds, self.taken = table, kinds, taken
         self.response: Expression | None = None
         self.bounds: list[Expression] = []  # the arguments of a censored response
         self.mean: PredictorSyntax | None = None
-        self._variables: dict[Expression, Expression] = {}
+        self._variables = {variable: variable for variable in learned}
 
     def read(self, formula: str, option: str | None = None) -> PredictorSyntax:
         """The right-hand side. The formula of an `option` has no response."""

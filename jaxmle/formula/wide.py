@@ -33,6 +33,7 @@ class Wide(NamedTuple):
     aliased: np.ndarray
     empty: np.ndarray
     relations: np.ndarray
+    spread: np.ndarray
 
     def indicators(self, encoding: Encoding, raw: Raw) -> Iterator[Indicator]:
         """Without the aliased columns."""
@@ -96,7 +97,7 @@ def find_aliases(encoding: Encoding, basis: Basis, matrix: np.ndarray, raw: Raw)
     among_dense = np.zeros((len(is_dense), basis.relations.shape[1]))
     among_dense[is_dense] = basis.relations
     among_dense[:1] -= basis.centre @ basis.relations
-    return Wide(aliased, empty, np.hstack([relations * np.sqrt(nrows), among_dense]))
+    return Wide(aliased, empty, np.hstack([relations * np.sqrt(nrows), among_dense]), sizes / np.sqrt(nrows))
 
 
 def _matrix(encoding: Encoding, raw: Raw) -> Any:

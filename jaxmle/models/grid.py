@@ -1,24 +1,41 @@
-"""The reference grid of marginal means. Each term is averaged over its own factors, so the whole is never built."""
+"""The reference grid of marginal means. Each term is averaged over its own factors, so the whole is seldom built."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from functools import cached_property, reduce
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from jaxmle.formula.encoding import width
+from jaxmle.formula.encoding import Block, Encoding, Values, width
 from jaxmle.formula.expression import Expression
 from jaxmle.formula.frame import ModelFrame
 from jaxmle.formula.levels import factorize, locate
 from jaxmle.formula.predictor import Predictor, Variables
+from jaxmle.formula.slopes import slopes_of
 from jaxmle.formula.table import Column, read_column
+from jaxmle.models.nested_factors import find_nests, linked
 from jaxmle.objective.rows import summed
 from jaxmle.problem.messages import choose, nearest
 
 MOST_CELLS, MOST_MEANS = 5_000_000, 20_000
+_WEIGHT = 0  # the label of the weights in a table of places, which no column of the data has
+
+
+class Cells(NamedTuple):
+    """Combinations of some columns' values. Each adds with its weight to one of `count` groups, which are the means."""
+
+    columns: dict[str, Column]
+    weights: np.ndarray
+    groups: np.ndarray
+    count: int
+    group_of_mean: np.ndarray
+
+    def average(self, values: np.ndarray) -> np.ndarray:
+        """For each mean, of values that have the cells last."""
+        return summed(self.groups, self.weights * values, self.count).T[self.group_of_mean]
 
 
 @dataclass(frozen=True)
@@ -32,33 +49,26 @@ class Grid:
 
     @cached_property
     def values(self) -> dict[str, Column]:
-        """Of each column."""
-        covariates, found = self.frame.covariates, dict[str, Any]()
+        """Of each column. Times are counted in days."""
+        covariates, found = self.frame.covariates, {}
         for name in (*self.keys, *self.at):
             choose("column of the formula's fixed terms", name, covariates)
-        for name, (column, mean) in covariates.items():
-            if mean is not None and name in self.at:
-                found[name] = read_column(name, np.atleast_1d(self.at[name]))
-                found[name] = Column(name, pd.Series(found[name].numbers()))
-            elif mean is not None and name in self.keys and (column is None or column.values.nunique() > 2):
+        for name, covariate in covariates.items():
+            if covariate.mean is None:
+                found[name] = self._levels(covariate.column)
+                continue
+            if name in self.at:
+                numbers = read_column(name, np.atleast_1d(self.at[name])).numbers()
+            elif name not in self.keys:
+                numbers = np.array([covariate.mean])
+            elif covariate.column.values.nunique() <= 2:
+                found[name] = self._levels(covariate.column)
+                continue
+            else:
                 raise ValueError(
                     f"{name!r} holds numbers. Choose its values, as in at={{{name!r}: [1, 2]}}, or make it a factor."
                 )
-            elif column is None or (mean is not None and name not in self.keys):
-                found[name] = mean
-            else:
-                codes, levels = factorize(column.values)
-                chosen = (
-                    locate(wanted := pd.Series(np.atleast_1d(self.at[name])), levels)
-                    if name in self.at
-                    else np.arange(len(levels))
-                )
-                if (chosen < 0).any():
-                    label = wanted.tolist()[chosen.argmin()]
-                    raise ValueError(f"{name!r} has no level {label!r}. {nearest(label, levels.tolist())}")
-                found[name] = Column(
-                    name, column.values.iloc[np.unique(codes, return_index=True)[1][int(codes.min() < 0) :][chosen]]
-                )
+            found[name] = Column(name, pd.Series(numbers))
         return found
 
     @cached_property
@@ -72,85 +82,165 @@ class Grid:
             return pd.Index(levels[0], name=self.keys[0])
         return pd.MultiIndex.from_product(levels, names=self.keys) if levels else pd.Index(["overall"], name="mean")
 
-    def rows(self, predictor: Predictor, shift: tuple[str, float] | None = None) -> tuple[np.ndarray, np.ndarray]:
-        """The means of the design's columns, and of the offset. `shift` moves a numeric column first."""
+    @cached_property
+    def exists(self) -> np.ndarray:
+        """For each mean, whether its levels of nested factors go together."""
+        cells = self.cells([name for name in self.keys if any(name in names for names in self._nested_cells)])
+        return cells.average(np.ones(len(cells.weights))) > 0
+
+    @cached_property
+    def nests(self) -> dict[str, list[str]]:
+        """For each nested factor, those that it is nested in."""
+        factors = [each.column for each in self.frame.covariates.values() if each.mean is None]
+        codes = {column.name: factorize(column.values)[0] for column in factors if column.missing is None}
+        return find_nests(self.frame, codes)
+
+    def rows(self, predictor: Predictor, slope_of: str | None = None) -> tuple[np.ndarray, np.ndarray]:
+        """The means of the design's columns and of the offset, or those of their slopes in a numeric column."""
         encoding, parts, offset = predictor.fixed.encoding, [np.zeros((len(self.index), 0))], np.zeros(len(self.index))
         for k, block in enumerate(encoding.blocks):
-            variables, cell, weights, of_mean = self._cells([part.variable for part in block], shift)
-            if k in encoding.wide:
-                column, values = encoding.indicator(block, variables)
-                means = summed(cell * width(block) + column, weights * values, (cell.max() + 1) * width(block)).reshape(
-                    -1, width(block)
-                )
-            else:
-                encoding.only(block).filler(variables)(
-                    slice(0, len(cell)), columns := np.empty((width(block), len(cell)))
-                )
-                means = summed(cell, weights * columns, cell.max() + 1).T
-            parts.append(means[of_mean])
+            parts.append(np.zeros((len(self.index), width(block))))
+            for cells, values in self._evaluated([part.variable for part in block], slope_of):
+                parts[-1] += _block_means(encoding, block, k in encoding.wide, cells, values)
         for expression in predictor.syntax.offsets:
-            variables, cell, weights, of_mean = self._cells([expression], shift)
-            offset += summed(cell, weights * variables.numbers(expression), cell.max() + 1)[of_mean]
+            for cells, values in self._evaluated([expression], slope_of):
+                (column,) = values[expression].values()  # type: ignore[operator]
+                offset += cells.average(column)
         return np.hstack(parts), offset
 
     def table(self) -> pd.DataFrame:
         """One row for each mean, with any other factor at its first value."""
-        shape = [len(self.values[name].values) for name in self.keys]
-        places = dict(zip(self.keys, np.indices(shape).reshape(len(shape), -1), strict=True)) if shape else {}
+        first = np.zeros(len(self.index), int)
         return pd.DataFrame(
-            {
-                name: own.values.iloc[places.get(name, np.zeros(len(self.index), int))].array
-                for name, own in self.values.items()
-            }
+            {name: column.values.iloc[self._places.get(name, first)].array for name, column in self.values.items()}
         )
 
-    def _cells(
-        self, expressions: Sequence[Expression], shift: tuple[str, float] | None
-    ) -> tuple[Variables, np.ndarray, np.ndarray, np.ndarray]:
-        """All combinations of the columns that some expressions read. Each adds with a weight to one combination of the
-        keys among those; and each mean has one such combination.
-        """
-        read = dict.fromkeys(name for expression in expressions for name in expression.columns)
-        keys, others = [name for name in self.keys if name in read], [name for name in read if name not in self.keys]
-        sizes = {name: len(self.values[name].values) for name in (*keys, *others)}
-        if (count := math.prod(sizes.values())) > MOST_CELLS:
-            raise ValueError(f"A term of {', '.join(read)} has {count:,} cells to average over. Narrow it with at=.")
-        places = dict(zip(sizes, np.indices(list(sizes.values())).reshape(len(sizes), count), strict=True))
+    def cells(self, read: Collection[str]) -> Cells:
+        """The combinations of some columns, and of any factors that nesting ties to them."""
+        nested = [table for table in self._nested_cells if not set(table).isdisjoint(read)]
+        axes = nested + [
+            pd.DataFrame({name: np.arange(len(self.values[name].values)), _WEIGHT: 1.0})
+            for name in read
+            if not any(name in table for table in nested)
+        ]
+        if self.is_proportional:
+            axes = self._by_shares(axes)
+        if (count := math.prod(map(len, axes))) > MOST_CELLS:
+            raise ValueError(f"{', '.join(read)} have {count:,} cells to average over. Narrow them with at=.")
+        places, weights = {}, np.ones(count)
+        for axis, rows in zip(axes, np.indices(list(map(len, axes))).reshape(len(axes), count), strict=True):
+            places |= {name: axis[name].to_numpy()[rows] for name in axis if name != _WEIGHT}
+            weights *= axis[_WEIGHT].to_numpy()[rows]
+        groups, of_mean, size = np.zeros(count, int), np.zeros(len(self.index), int), 1
+        for name in (name for name in self.keys if name in places):
+            groups, of_mean = groups + size * places[name], of_mean + size * self._places[name]
+            size *= len(self.values[name].values)
         columns = {
-            name: Column(name, self.values[name].values.iloc[own].reset_index(drop=True))
-            for name, own in places.items()
+            name: Column(name, self.values[name].values.iloc[rows].reset_index(drop=True), self.values[name].text)
+            for name, rows in places.items()
         }
-        if shift and shift[0] in columns:
-            columns[shift[0]] = Column(shift[0], columns[shift[0]].values + shift[1])
-        each = math.prod(sizes[name] for name in others)
-        shares = self._shares(others) if self.is_proportional else np.ones(each)
-        shape = [len(self.values[name].values) for name in self.keys]
-        of_means = dict(zip(self.keys, np.indices(shape).reshape(len(shape), len(self.index)), strict=True))
-        of_mean = (
-            np.ravel_multi_index([of_means[name] for name in keys], [sizes[name] for name in keys])
-            if keys
-            else np.zeros(len(self.index), int)
-        )
-        return (
-            Variables(columns, np.ones(count, bool), False),
-            np.arange(count) // each,
-            np.tile(shares / shares.sum(), count // each),
-            of_mean,
-        )
+        return Cells(columns, weights / np.bincount(groups, weights)[groups], groups, size, of_mean)
 
-    def _shares(self, names: Sequence[str]) -> np.ndarray:
-        """How many rows have each combination of some columns' values, of those within the grid."""
-        self.frame.require_rows()
-        frame, cell = self.frame, np.zeros(self.frame.nrows, np.int64)
-        weights, shape = frame.columns.get("freq_weights", np.ones(frame.nrows)), []
-        for name, (column, mean) in frame.covariates.items():
-            if column is not None and mean is None:
-                codes = locate(column.values, pd.Index(np.asarray(self.values[name].values)))
-                weights = weights * (codes >= 0)
-        for name in names:
-            column, mean = frame.covariates[name]
-            shape.append(len(self.values[name].values) if mean is None else 1)
-            if column is not None and mean is None:
-                cell = cell * shape[-1] + locate(column.values, pd.Index(np.asarray(self.values[name].values))).clip(0)
-        counts = np.bincount(cell, weights, math.prod(shape)).reshape(shape)
-        return np.broadcast_to(counts, [len(self.values[name].values) for name in names]).ravel()
+    def _evaluated(self, expressions: Sequence[Expression], slope_of: str | None) -> Iterator[tuple[Cells, Values]]:
+        """The values of a product of expressions; or for its slope, each of the product rule's terms."""
+        read = dict.fromkeys(name for expression in expressions for name in expression.columns)
+        if slope_of is not None and slope_of not in read:
+            return
+        cells = self.cells(read)
+        variables = Variables(cells.columns, np.ones(len(cells.weights), bool), False)
+        values = {expression: variables[expression] for expression in expressions}
+        if slope_of is None:
+            yield cells, values
+            return
+        for expression in expressions:
+            if (slopes := slopes_of(expression, cells.columns, slope_of)) is not None:
+                yield cells, values | {expression: slopes}
+
+    def _levels(self, column: Column) -> Column:
+        name, (codes, levels) = column.name, factorize(column.values)
+        chosen = np.arange(len(levels))
+        if name in self.at and (chosen := locate(wanted := pd.Series(np.atleast_1d(self.at[name])), levels)).min() < 0:
+            label = wanted.tolist()[chosen.argmin()]
+            raise ValueError(f"{name!r} has no level {label!r}. {nearest(label, levels.tolist())}")
+        rows = np.zeros(len(levels) + 1, int)  # A row of each level, and a spare place for a missing value.
+        rows[codes] = np.arange(len(codes))
+        return Column(name, column.values.iloc[rows[chosen]], column.text)
+
+    @cached_property
+    def _places(self) -> dict[str, np.ndarray]:
+        """Of each mean, among each key's values."""
+        shape = [len(self.values[name].values) for name in self.keys]
+        return dict(zip(self.keys, np.indices(shape).reshape(len(shape), len(self.index)), strict=True))
+
+    def _row_places(self, column: Column) -> np.ndarray:
+        """Of each row's level among the grid's, or -1."""
+        return locate(column.values, pd.Index(np.asarray(self.values[column.name].values)))
+
+    @cached_property
+    def _nested_cells(self) -> list[pd.DataFrame]:
+        """For each set of linked factors, the places that occur. The levels within one outer cell share its weight."""
+        tables = []
+        for tied in linked(self.nests):
+            table = reduce(_joined, (self._levels_within(name) for name in self.nests if name in tied))
+            if table.empty:
+                raise ValueError(
+                    f"{' and '.join(sorted(tied))} are nested, and no row has the levels that at= chooses."
+                )
+            tables.append(table)
+        return tables
+
+    def _levels_within(self, inner: str) -> pd.DataFrame:
+        names = [*self.nests[inner], inner]
+        table = pd.DataFrame({name: self._row_places(self.frame.covariates[name].column) for name in names})
+        table = table[(table >= 0).all(axis=1)].drop_duplicates()
+        table[_WEIGHT] = 1 / table.groupby(self.nests[inner])[inner].transform("size")
+        return table
+
+    def _by_shares(self, axes: list[pd.DataFrame]) -> list[pd.DataFrame]:
+        """The factors that are averaged over get their joint shares of the rows: within a key only if nested in it."""
+        kept, pooled = [], []
+        for axis in axes:
+            factors = [name for name in axis if name != _WEIGHT and self.frame.covariates[name].mean is None]
+            if set(factors) <= set(self.keys):
+                kept.append(axis)
+            elif set(factors).isdisjoint(self.keys):
+                pooled += factors
+            else:
+                kept.append(self._shares(factors))
+        return kept + ([self._shares(pooled)] if pooled else [])
+
+    def _shares(self, names: list[str]) -> pd.DataFrame:
+        return self._counts.groupby(names, as_index=False)[[_WEIGHT]].sum()
+
+    @cached_property
+    def _counts(self) -> pd.DataFrame:
+        """How many rows have each combination of the factors' levels, of those within the grid."""
+        factors, found = [name for name, each in self.frame.covariates.items() if each.mean is None], pd.DataFrame()
+        for columns, weights in self.frame.covariate_rows(factors):
+            table = pd.DataFrame({name: self._row_places(columns[name]) for name in factors} | {_WEIGHT: weights})
+            table = table[(table[factors] >= 0).all(axis=1)]
+            found = pd.concat([found, table]).groupby(factors, as_index=False).sum()
+        if found.empty:
+            raise ValueError("No row has the levels that at= chooses, so they have no shares. Use weights='equal'.")
+        return found
+
+
+def _joined(one: pd.DataFrame, other: pd.DataFrame) -> pd.DataFrame:
+    """The combinations of two tables of places that agree wherever they share a factor."""
+    shared = [name for name in one if name in other and name != _WEIGHT]
+    count = (one.value_counts(shared) * other.value_counts(shared)).sum() if shared else len(one) * len(other)
+    if count > MOST_CELLS:
+        raise ValueError(f"The nested factors have {count:,.0f} cells to average over. Narrow them with at=.")
+    table = one.merge(other.rename(columns={_WEIGHT: 1}), "inner" if shared else "cross", shared or None)
+    table[_WEIGHT] *= table.pop(1)
+    return table
+
+
+def _block_means(encoding: Encoding, block: Block, is_wide: bool, cells: Cells, values: Values) -> np.ndarray:
+    count = width(block)
+    if is_wide:
+        column, entries = encoding.indicator(block, values)
+        sums = summed(cells.groups * count + column, cells.weights * entries, cells.count * count)
+        return sums.reshape(-1, count)[cells.group_of_mean]
+    encoding.only(block).filler(values)(slice(0, len(cells.weights)), columns := np.empty((count, len(cells.weights))))
+    return cells.average(columns)

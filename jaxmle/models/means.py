@@ -1,34 +1,38 @@
 """Marginal means and slopes, and their adjusted comparisons."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import combinations
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import special
 
+from jaxmle.families.links import Identity, Link, Log, Logit
 from jaxmle.formula.levels import locate
 from jaxmle.models.coefficients import Coefficients, t_quantile, t_tail
-from jaxmle.models.errors import Errors, Fitted
+from jaxmle.models.errors import Errors
 from jaxmle.models.grid import Grid
-from jaxmle.models.prediction import AVERAGE, averaged, inverse_link
-from jaxmle.models.rows import Request
+from jaxmle.models.prediction import AVERAGE
+from jaxmle.models.response_means import inverse_slope, over_groups, whole_response
 from jaxmle.models.simultaneous import dunnett, studentized, tukey
 from jaxmle.problem.messages import choose, nearest
 from jaxmle.results.adjustment import METHODS, adjust
 from jaxmle.results.tables import Table
 from jaxmle.results.wald import normal_quantile
+from jaxmle.tracing.rowwise import rowwise
 from jaxmle.tracing.settings import double_precision
 
 MOST_COMPARISONS = 50_000
+_NOT_ESTIMABLE = "A blank row needs a coefficient that is aliased, as when a combination of levels never occurs."
 
 
 @dataclass(frozen=True, repr=False)
 class Means:
-    """Marginal means or slopes: `rows @ coefficients + offset` on the scale of a link, which `undo` undoes.
+    """Marginal means or slopes: `rows @ coefficients + offset` on the scale of a link.
 
-    The first `by` levels of the index part them into families.
+    The first `by` levels of the index part them into families. Tables show only the means that exist, which under
+    nested factors are not all.
     """
 
     _coefficients: Coefficients
@@ -36,26 +40,22 @@ class Means:
     _offset: np.ndarray
     _index: pd.Index
     _by: int
-    _link: str
-    _undo: Any
+    _exists: np.ndarray
+    _link: Link
     _title: str
+    _notes: Sequence[str]
 
     def table(self, level: float = 0.95) -> pd.DataFrame:
         """The estimates with their errors and intervals. What the design cannot estimate is NaN."""
         found = self._tests(self._rows, self._offset, level)
         del found["statistic"], found["pvalue"]
-        with double_precision():
-            step = 1e-4 * np.minimum(1, found["stderr"])
-            slope = abs(self._undo(found["estimate"] + step) - self._undo(found["estimate"] - step)) / (2 * step)
-            ends = np.sort([self._undo(found["lower"]), self._undo(found["upper"])], 0)
-            if self._link != "identity":
-                found |= {
-                    "estimate": self._undo(found["estimate"]),
-                    "stderr": slope * found["stderr"],
-                    "lower": ends[0],
-                    "upper": ends[1],
-                }
-        return Table.of(self._coefficients.frame(found, self._index), f"{self._title}, with {100 * level:g}% intervals")
+        if self._link.name != "identity":
+            with double_precision():
+                undo, slope = rowwise(self._link.mean), abs(inverse_slope(self._link, found["estimate"]))
+                lower, upper = np.sort([undo(found["lower"]), undo(found["upper"])], 0)
+                found |= {"estimate": undo(found["estimate"]), "stderr": slope * found["stderr"]}
+                found |= {"lower": lower, "upper": upper}
+        return self._table(found, self._index, self._exists, f"{self._title}, with {100 * level:g}% intervals")
 
     def pairs(self, adjust: str | None = "tukey", level: float = 0.95) -> pd.DataFrame:
         """Every pair within each level of `by`, as a difference, or under a log or logit link as a ratio.
@@ -90,6 +90,11 @@ class Means:
         return (
             self._index.droplevel(list(range(self._by))) if self._by < self._index.nlevels else self._index[:1]
         ).unique()
+
+    def _table(self, columns: dict[str, np.ndarray], index: pd.Index, exists: np.ndarray, title: str) -> pd.DataFrame:
+        columns = {name: np.reshape(values, (-1, len(index)))[:, exists] for name, values in columns.items()}
+        notes = [*self._notes, *[_NOT_ESTIMABLE] * bool(np.isnan(self._rows[self._exists]).any())]
+        return Table.of(self._coefficients.frame(columns, index[exists]), title, notes)
 
     def _tests(self, rows: np.ndarray, offset: np.ndarray, level: float) -> dict[str, np.ndarray]:
         is_open = np.isnan(rows).any(1)
@@ -132,7 +137,7 @@ class Means:
             "lower": found["estimate"] - reach * found["stderr"],
             "upper": found["estimate"] + reach * found["stderr"],
         }
-        if is_ratio := self._link in ("log", "logit"):
+        if is_ratio := self._link.name in ("log", "logit"):
             found |= {name: np.exp(found[name]) for name in ("estimate", "lower", "upper")}
             found["stderr"] = found["stderr"] * found["estimate"]
         spelled = [" ".join(map(str, own)) if isinstance(own, tuple) else str(own) for own in levels.tolist()]
@@ -144,10 +149,10 @@ class Means:
                 [*(self._index.get_level_values(k)[first.ravel()] for k in range(self._by)), labels]
             )
         what = {"log": "Ratios", "logit": "Odds ratios", "identity": "Differences"}.get(
-            self._link, f"Differences on the {self._link} scale"
+            self._link.name, f"Differences on the {self._link.name} scale"
         )
         title = f"{what}, with {100 * level:g}% intervals" + f", adjusted by {method}" * bool(method)
-        return Table.of(self._coefficients.frame(found, labels), title)
+        return self._table(found, labels, (self._exists[first] & self._exists[second]).ravel(), title)
 
     def _correlation(self, rows: np.ndarray) -> np.ndarray:
         """Of many fits, the mean."""
@@ -178,58 +183,62 @@ def marginal_means(
         raise ValueError(f"Say which predictor, as in predictor={next(iter(frame.predictors))!r}.")
     if fit._batch_labels is not None and (model.wide_blocks or (random and not model.is_linear)):
         raise ValueError("These means are computed for one fit at a time. Use fits[k].")
+    counts_zeros = name is None and scale == "response" and bool(getattr(model.response, "zeros", None))
     name = next(iter(frame.predictors)) if name is None else name
-    predictor, (factors, by) = (
-        choose("predictor", name, frame.predictors),
-        ([own] if isinstance(own, str) else list(own or ()) for own in (factors, by)),
-    )
+    predictor = choose("predictor", name, frame.predictors)
+    factors, by = ([given] if isinstance(given, str) else list(given or ()) for given in (factors, by))
     if len({*factors, *by}) < len(factors) + len(by):
         raise ValueError("A column can be named only once among the factors and by.")
+    if slope_of is not None and choose("column of the formula's fixed terms", slope_of, frame.covariates).mean is None:
+        raise ValueError(f"{slope_of!r} is a factor, which has no slope. Use means({slope_of!r}).")
     grid, coefficients = Grid(frame, [*by, *factors], dict(at or {}), weights == "proportional"), fit._coefficients(ddf)
-    columns, offset = grid.rows(predictor)
-    if slope_of is not None:
-        column, mean = choose("column of the formula's fixed terms", slope_of, frame.covariates)
-        if mean is None:
-            raise ValueError(f"{slope_of!r} is a factor, which has no slope. Use means({slope_of!r}).")
-        step = 1e-4 * (np.nanstd(column.numbers()) if column else abs(mean.numbers()[0]) + 1)
-        (above, high), (below, low) = (grid.rows(predictor, (slope_of, sign * step)) for sign in (1, -1))
-        columns, offset = (above - below) / (2 * step), (high - low) / (2 * step)
-    own = predictor.fixed.of_columns(columns)
-    rows = fit._parameters.placed(name, np.nan_to_num(own))
-    rows = np.where(
-        np.isnan(own).any(1, keepdims=True), np.nan, rows if isinstance(rows, np.ndarray) else rows.toarray()
-    )
+    link: Link = Identity()
+    if scale == "response" and hasattr(model.response, "family"):
+        link = {"mean": model.response.link, "dispersion": Log()}.get(name, Logit())
+    title = "Marginal means" if slope_of is None else f"Slopes in {slope_of}"
+    notes = [f"{inner} is nested in {' and '.join(outers)}." for inner, outers in grid.nests.items()]
+    if counts_zeros:
+        with double_precision():
+            coefficients, rows, offset = _as_coefficients(coefficients, *_with_zeros(fit, grid, bool(random)))
+        title += " of the whole response"
+        is_averaged = random and frame.is_mixed
+    else:
+        rows, offset = _weights(fit, grid, name, slope_of)
+        if is_averaged := random and link.name != "identity" and predictor.is_mixed:
+            eta = coefficients.values(np.nan_to_num(rows)) + offset
+            with double_precision():
+                found = over_groups(fit._fitted, grid, name, link, eta, rows)
+            coefficients, rows, offset = _as_coefficients(coefficients, *found)
+    title += ", averaged over the random effects" * bool(is_averaged)
+    return Means(coefficients, rows, offset, grid.index, len(by), grid.exists, link, title, notes)
+
+
+def _weights(fit: Any, grid: Grid, name: str, slope_of: str | None) -> tuple[np.ndarray, np.ndarray]:
+    """Of each mean or slope of a predictor on the basis coefficients, NaN if it is not estimable; and its offset."""
+    model, predictor = fit.model, fit.model.frame.predictors[name]
+    columns, offset = grid.rows(predictor, slope_of)
+    weights = predictor.fixed.of_columns(columns)
+    rows = fit._parameters.placed(name, np.nan_to_num(weights))
+    rows = rows if isinstance(rows, np.ndarray) else rows.toarray()
     if model.response.name == "ordinal" and slope_of is None:  # The latent scale, from the mean of the thresholds.
         rows[:, model.spans.thresholds] = -1 / (model.response.thresholds + 1)
-
-    has_link = scale == "response" and hasattr(model.response, "family")
-    link = {"mean": model.response.link.name, "dispersion": "log"}.get(name, "logit") if has_link else "identity"
-    title = "Marginal means" if slope_of is None else f"Slopes in {slope_of}"
-    undo = inverse_link(fit._fitted, name) if link != "identity" else lambda own: own
-    if random and link != "identity" and predictor.is_mixed:
-        with double_precision():
-            coefficients, rows, offset = _averaged(fit._fitted, coefficients, grid, name, rows, offset, undo)
-        title += ", averaged over the random effects"
-    return Means(coefficients, rows, offset, grid.index, len(by), link, undo, title)
+    rows[np.isnan(weights).any(1) | ~grid.exists] = np.nan
+    return rows, offset
 
 
-def _averaged(
-    fitted: Fitted, coefficients: Coefficients, grid: Grid, name: str, rows: np.ndarray, offset: np.ndarray, undo: Any
+def _with_zeros(fit: Any, grid: Grid, is_averaged: bool) -> tuple[np.ndarray, np.ndarray]:
+    if fit._batch_labels is None:
+        return whole_response(fit._fitted, grid, is_averaged)
+    eta, roots = zip(*(whole_response(member._fitted, grid, is_averaged) for member in fit._members()), strict=True)
+    return np.array(eta), np.array(roots)
+
+
+def _as_coefficients(
+    plain: Coefficients, estimate: np.ndarray, root: np.ndarray
 ) -> tuple[Coefficients, np.ndarray, np.ndarray]:
-    """The links of the means over new groups, as coefficients of their own."""
-    link, model = fitted.estimator.model.response.link, fitted.estimator.model
-    if model.wide_blocks:
-        raise ValueError("random='average' is not computed beside a fixed factor of very many levels.")
-    request = Request.of(fitted, grid.table(), False, [name], True)
-    function, extra = averaged(request, lambda p: undo(p[name]))
-    ((key, variance),), eta = extra.items(), coefficients.values(np.nan_to_num(rows)) + offset
-    apply: Any = {"mean": link.apply, "dispersion": np.log}.get(name, special.logit)
-    at = lambda eta, more=0.0: apply(function({name: eta, key: variance.value + more}))
-    slopes = (
-        (at(eta + 1e-5) - at(eta - 1e-5))[:, None]
-        / 2e-5
-        * np.pad(rows, ((0, 0), (0, len(fitted.maximum.z) - rows.shape[1])))
-    )
-    slopes += (at(eta, 2e-6) - at(eta))[:, None] / 2e-6 * variance.coordinates
-    own = Coefficients(coefficients.parameters, at(eta), Errors(np.nan_to_num(slopes) @ fitted.maximum.root))
-    return own, np.where(np.isnan(rows).any(1, keepdims=True), np.nan, np.eye(len(eta))), np.zeros(len(eta))
+    """Estimates with the covariance `root @ root.T`, and the rows and offsets that pick each of them."""
+    count = estimate.shape[-1]
+    is_open = np.isnan(estimate).reshape(-1, count).all(0)
+    errors = Errors(root, None, plain.errors.df)
+    coefficients = Coefficients(plain.parameters, np.where(is_open, 0.0, estimate), errors, None, plain.labels)
+    return coefficients, np.where(is_open[:, None], np.nan, np.eye(count)), np.zeros(count)

@@ -1,17 +1,23 @@
 """Why one formula model is not a special case of another, where their frames show it."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from jaxmle.covariances.known import Known
 from jaxmle.formula.frame import ModelFrame
 from jaxmle.formula.predictor import RandomTerm, StructuredTerm
+from jaxmle.formula.sketch import Sketch, row_arrays
 from jaxmle.inference.nesting import MOST_ROWS, spans
+from jaxmle.linalg.cholesky import factorize
+from jaxmle.linalg.symbolic import analyse
 from jaxmle.regression.effects import nests
 from jaxmle.regression.specification import Specification
 
 _PAIRS = 4_000
+# Columns that say what the response is, and the value that their absence stands for.
+_DEFINING_COLUMNS = {"trials": ("trials", 1), "entry": ("times of entry", -np.inf)}
 # Each covariance kind, and those that hold it.
 _WIDER_KINDS = {
     "diag": ("csh", "ar1h", "toeph", "us"),
@@ -41,8 +47,16 @@ def why_not_nested(smaller: Specification, larger: Specification, offsets: Any) 
             if "hurdle" not in full.predictors
             else "only one model has a hurdle"
         )
+    for name, (meaning, neutral) in _DEFINING_COLUMNS.items():
+        given = [frame.columns[name] for frame in (null, full) if name in frame.columns]
+        if len(given) == 1 and (given[0] != neutral).any():
+            return f"only one model has {meaning}"
+    # A stream keeps only a sketch of its rows, so the other model's are sketched in the same way.
+    arrays = [Sketch.of(frame).sums if null.batches or full.batches else row_arrays(frame) for frame in (null, full)]
+    if (null.batches or full.batches) and len(offsets):
+        return "a fit to a stream is not tested against one with the offsets of fit_many"
     for name in dict.fromkeys([*null.predictors, *full.predictors, "dispersion"]):
-        (own, own_offset), (wider, wider_offset) = (_parts(frame, name, power) for frame in (null, full))
+        (own, own_offset), (wider, wider_offset) = (_parts(each, name, power) for each in arrays)
         gap = np.where(np.isclose(own_offset, wider_offset, 1e-12, 1e-12), 0.0, own_offset - wider_offset)
         gap = gap[:, None] + np.transpose(offsets) if name == "mean" and len(offsets) else gap
         if any(frame.predictors[name].fixed.wide for frame in (null, full) if name in frame.predictors):
@@ -60,7 +74,7 @@ def why_not_nested(smaller: Specification, larger: Specification, offsets: Any) 
         elif not spans([wider], [own]):
             return f"the larger model's {name} terms do not span the smaller's"
         elif not spans([wider], [gap]):
-            return "the offsets or variance weights differ"
+            return "the offsets, variance weights or known variances differ"
         if name in null.predictors and not _holds(smaller, larger, name):
             return "the larger model's random terms do not hold the smaller's"
     if null.residual and not _holds_structure(null.residual, [full.residual] if full.residual else []):
@@ -86,12 +100,32 @@ def _holds(smaller: Specification, larger: Specification, name: str) -> bool:
         )
     )
     rest = [term for term in own.random if not any(takes(term, other) for other in structures)]
-    is_known = lambda model: {group for group in model.known if any(term.group == group for term in own.random)}
-    if is_known(smaller) != is_known(larger) and len(own.random) >= len(wider.random):
-        return False
+    for term in (term for term in own.random if term.group in smaller.known):
+        alike = (
+            other for other in wider.random if other.group in larger.known and other.design.names == term.design.names
+        )
+        if not any(
+            _is_same_known(term, smaller.known[term.group], other, larger.known[other.group]) for other in alike
+        ):
+            return False
+    independent = lambda terms, model: [term for term in terms if term.group not in model.known]
     return all(_holds_structure(term, structures, wider.random) for term in own.structured) and _covariance_nests(
-        rest, wider.random
+        independent(rest, smaller), independent(wider.random, larger)
     )
+
+
+def _is_same_known(term: RandomTerm, known: Known, other: RandomTerm, other_known: Known) -> bool:
+    """Whether two known matrices give the rows proportional covariances, judged by their product with one vector."""
+    probe = np.random.default_rng(0).standard_normal(len(term.codes))
+    products = []
+    for codes, each in ((term.codes, known), (other.codes, other_known)):
+        totals = np.bincount(codes, probe, len(each.labels))
+        if (precision := each.precision) is None:
+            products.append((each.root @ (totals @ each.root))[codes])  # type: ignore[operator]
+        else:
+            plan = analyse(precision.left, precision.right, len(totals))
+            products.append(factorize(plan, precision.values[precision.source]).solve(totals)[codes])
+    return spans(products[:1], products[1:])
 
 
 def _holds_structure(own: StructuredTerm, others: Sequence[StructuredTerm], random: Sequence[RandomTerm] = ()) -> bool:
@@ -108,14 +142,14 @@ def _has_free_means(frame: ModelFrame) -> bool:
     return mean.offset is None and not mean.random and (np.diff(values) > 1e-9).sum() + 1 == mean.fixed.rank
 
 
-def _parts(frame: ModelFrame, name: str, power: float) -> tuple[np.ndarray, np.ndarray]:
-    """A predictor's design and offset. One that a model leaves out is a constant."""
-    offset = np.zeros(frame.nrows)
+def _parts(arrays: Mapping[Hashable, np.ndarray], name: str, power: float) -> tuple[np.ndarray, np.ndarray]:
+    """A predictor's design and offset, from `row_arrays`. One that a model leaves out is a constant, unless known."""
+    constant = arrays["ones"]
+    offset = 0 * constant + arrays.get((name, "offset"), 0.0)
     if name == "dispersion":
-        offset += power * np.log(frame.columns.get("var_weights", 1.0))
-    if (predictor := frame.predictors.get(name)) is None:
-        return np.ones(frame.nrows), offset
-    return predictor.fixed.matrix, offset + (0.0 if predictor.offset is None else predictor.offset)
+        offset += power * arrays.get("log var_weights", 0.0) + arrays.get("log known_variance", 0.0) / 2
+        constant = constant * ("log known_variance" not in arrays)
+    return arrays.get((name, "design"), constant), offset
 
 
 def _covariance_nests(null: Sequence[RandomTerm], full: Sequence[RandomTerm]) -> bool:

@@ -6,21 +6,53 @@ from itertools import product
 from typing import Any
 
 import numpy as np
-from scipy import linalg
+from scipy import linalg, sparse
 
 from jaxmle.formula.design import Design
 
 Effect = tuple[str, ...]  # the names of the variables that interact, sorted
 
 
-def type_two(design: Design) -> Iterator[tuple[str, np.ndarray, list[np.ndarray]]]:
-    """Each term's own coefficients, and those of the terms that contain it, which its test must ignore."""
-    transform, terms = design.transform, design.terms
-    estimable = {name: term.columns[~design.aliased[term.columns]] for name, term in terms.items()}
-    rows = {name: transform[columns] for name, columns in estimable.items()}
-    for name, term in terms.items():
+def type_two(design: Design) -> Iterator[tuple[str, Any, list[Any]]]:
+    """What each term adds to those that do not contain it, and what those that do add after it.
+
+    Without aliasing, these are the terms' coefficients. With it, they are the combinations of those that can be
+    estimated, so a term that the others span has none.
+    """
+    null, spread = design.null_space()
+    is_empty = design.wide.empty if design.wide else np.zeros(len(null), bool)
+    for name, term in design.terms.items():
         if term.factors:
-            yield name, rows[name], [rows[other] for other, wider in terms.items() if term.factors < wider.factors]
+            wider = [other.columns for other in design.terms.values() if term.factors < other.factors]
+            groups = [
+                columns[~is_empty[columns]] for columns in (np.concatenate([term.columns[:0], *wider]), term.columns)
+            ]
+            containing, tested = (weights @ design.transform for weights in _estimable(groups, null, spread))
+            yield name, tested, [containing]
+
+
+def _estimable(groups: list[np.ndarray], null: np.ndarray, spread: np.ndarray) -> Iterator[Any]:
+    """For each group of columns, the further estimable combinations of its coefficients and the earlier groups'.
+
+    A combination is estimable if it is orthogonal to the null space. So as many columns as that has dimensions among
+    them serve as pivots, and each other column gives one combination: itself, less its share of the pivots.
+    """
+    pivots = np.zeros(0, int)
+    for columns in groups:
+        if len(involved := columns[null[columns].any(1)]):
+            spanned = np.linalg.qr(null[pivots].T)[0]
+            triangle, order = linalg.qr(
+                null[involved].T - spanned @ (spanned.T @ null[involved].T), mode="r", pivoting=True
+            )
+            lengths = np.linalg.norm(null[involved], axis=1)[order]
+            is_new = abs(triangle.diagonal()) > 1e-7 * lengths[: min(triangle.shape)]
+            pivots = np.r_[pivots, involved[order[: len(is_new)][is_new]]]
+        free = np.setdiff1d(columns, pivots)
+        scale = np.linalg.norm(null[pivots], axis=1, keepdims=True)
+        shares = np.linalg.lstsq((null[pivots] / scale).T, null[free].T)[0] / scale
+        shares = sparse.csr_array(np.where(abs(shares) > 1e-12, shares, 0.0).T * spread[pivots] / spread[free, None])
+        unit = sparse.eye_array(len(null), format="csr")
+        yield unit[free] - shares @ unit[pivots]
 
 
 def type_three(design: Design) -> Iterator[tuple[str, np.ndarray, list[np.ndarray]]]:

@@ -1,0 +1,137 @@
+"""A stream of tables, read as parts of one table: their columns, their hashes, and one type for each column."""
+
+import graphlib
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from jaxmle.formula.table import Column, Table
+from jaxmle.numerics.hashing import content_hash
+from jaxmle.progress import checkpoint
+
+# A longer batch is read in parts, so that its design stays small.
+MOST_ROWS = 2**17
+
+MakeBatches = Callable[[], Iterable[tuple[int, Any]]]
+
+
+class Part(NamedTuple):
+    """Some consecutive rows. `place` names them in a message."""
+
+    place: str
+    columns: dict[str, Column]
+    nrows: int
+
+    @property
+    def digest(self) -> bytes:
+        series = [column.values for column in self.columns.values()]
+        return content_hash(
+            [
+                np.asarray(values if _is_plain(values.dtype) else pd.util.hash_pandas_object(values, index=False))
+                for values in series
+            ]
+        )
+
+    def table(self, rows: np.ndarray) -> pd.DataFrame:
+        """A copy of some rows, in which levels are plain values, whatever the batch declared."""
+        taken = {name: column.values.iloc[rows] for name, column in self.columns.items()}
+        return pd.DataFrame(
+            {name: values.astype(object) if values.dtype == "category" else values for name, values in taken.items()}
+        )
+
+
+def _is_plain(dtype: Any) -> bool:
+    return isinstance(dtype, np.dtype) and dtype.kind in "biuf"
+
+
+@contextmanager
+def naming(place: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"In {place}: {error}") from None
+
+
+def read_parts(batches: Iterable[tuple[int, Any]], names: Sequence[str]) -> Iterator[Part]:
+    for number, batch in batches:
+        with naming(place := f"batch {number} of the stream"):
+            columns, count = Table(batch).read(names)
+        for first in range(0, count, MOST_ROWS):
+            checkpoint()
+            rows = slice(first, first + MOST_ROWS)
+            yield Part(
+                place + f", counting from its row {first}" * bool(first),
+                {
+                    name: Column(name, column.values.iloc[rows].reset_index(drop=True), column.text)
+                    for name, column in columns.items()
+                }
+                if count > MOST_ROWS
+                else columns,
+                min(MOST_ROWS, count - first),
+            )
+
+
+def reread_parts(make: MakeBatches, names: Sequence[str], digests: Sequence[bytes]) -> Iterator[Part]:
+    """A later pass, which must repeat the first."""
+    for part, digest in itertools.zip_longest(read_parts(make(), names), digests):
+        if part is None or part.digest != digest:
+            raise ValueError(
+                f"The stream {'ran dry' if part is None else f'changed between passes, at {part.place}'}. "
+                "make_batches() must start afresh and yield the same batches on every call, so open any reader in it."
+            )
+        yield part
+
+
+class DeclaredLevels:
+    """The categories that the batches declare, which may differ from one batch to the next."""
+
+    def __init__(self) -> None:
+        self._types: dict[str, dict[Any, pd.CategoricalDtype]] = {}
+        self._numeric: dict[str, str] = {}  # a place where each column holds numbers
+
+    def see(self, part: Part) -> None:
+        for name, column in part.columns.items():
+            if column.categorical and not column.text:
+                types, dtype = self._types.setdefault(name, {}), column.values.dtype
+                types.setdefault(pd.util.hash_pandas_object(dtype.categories).to_numpy().tobytes(), dtype)
+            elif not column.categorical and name not in self._numeric and column.values.notna().any():
+                self._numeric[name] = part.place
+            if name in self._types and name in self._numeric:
+                raise ValueError(
+                    f"Column {name!r} is categorical in some batches, but not in {self._numeric[name]}. "
+                    f"Give it one type in all, or write C({name})."
+                )
+
+    def joined(self, tables: Iterable[pd.DataFrame]) -> pd.DataFrame:
+        """Tables from `Part.table` as one, with its categories restored."""
+        table = pd.concat(list(tables), ignore_index=True)
+        for name, types in self._types.items():
+            dtype = _united(name, list(types.values()))
+            as_text = pd.Index(table[name].dropna().unique()).difference(dtype.categories)
+            levels = dtype.categories.append(as_text) if len(as_text) else dtype.categories
+            table[name] = pd.Categorical(table[name], levels, dtype.ordered)
+        return table
+
+
+def _united(name: str, types: Sequence[pd.CategoricalDtype]) -> pd.CategoricalDtype:
+    """Sorted if every batch's levels are, or else in an order that suits them all, or else as they first appear."""
+    if len(declared := [dtype.categories for dtype in types if len(dtype.categories)]) < 2:
+        return max(types, key=lambda dtype: len(dtype.categories))
+    levels, is_ordered = declared[0].append(declared[1:]).unique(), any(dtype.ordered for dtype in types)
+    if all(each.is_monotonic_increasing for each in declared) and (not is_ordered or levels.dtype.kind in "biuf"):
+        return pd.CategoricalDtype(levels.sort_values(), is_ordered)
+    earlier: Mapping[int, set[int]] = {k: set() for k in range(len(levels))}
+    for each in declared:
+        for first, second in itertools.pairwise(levels.get_indexer(each).tolist()):
+            earlier[second].add(first)
+    try:
+        order = list(graphlib.TopologicalSorter(earlier).static_order())
+    except graphlib.CycleError:
+        order = None
+    if is_ordered and not (order and all(a in earlier[b] for a, b in itertools.pairwise(order))):
+        raise ValueError(f"The batches do not settle the order of the levels of {name!r}. Declare them all in each.")
+    return pd.CategoricalDtype(levels if order is None else levels[order], is_ordered)

@@ -1,0 +1,54 @@
+"""A few random sums of a model's rows, which keep every linear relation among its columns and almost surely add none.
+
+The weight of a row depends only on its position, so the sketches of two models can be compared however their rows
+were cut into batches.
+"""
+
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from jaxmle.formula.curves import MAX_COLUMNS
+from jaxmle.formula.frame import ModelFrame
+
+_SUMS = MAX_COLUMNS + 48  # More than a design has columns, or it would span everything.
+
+
+class Sketch:
+    """`sums` has the sketch of each of a frame's `row_arrays`."""
+
+    def __init__(self) -> None:
+        self.nrows = 0
+        self.sums: dict[Hashable, Any] = {}
+        self._rng = np.random.default_rng(0)
+
+    @classmethod
+    def of(cls, frame: ModelFrame) -> "Sketch":
+        if frame.batches:
+            return frame.batches.sketch
+        sketch = cls()
+        sketch.add(frame)
+        return sketch
+
+    def add(self, frame: ModelFrame) -> None:
+        """The next rows."""
+        rows = np.arange(frame.nrows + 1)
+        weights = self._rng.uniform(-1, 1, frame.nrows), (self.nrows + rows[:-1]) % _SUMS, rows
+        mixing = sparse.csc_array(weights, (_SUMS, frame.nrows))
+        for key, values in row_arrays(frame).items():
+            self.sums[key] = self.sums.get(key, 0.0) + mixing @ values
+        self.nrows += frame.nrows
+
+
+def row_arrays(frame: ModelFrame) -> dict[Hashable, np.ndarray]:
+    """The arrays that decide which distributions a model can give its rows: designs, offsets and variances."""
+    arrays: dict[Hashable, np.ndarray] = {"ones": np.ones(frame.nrows)}
+    for name in frame.columns.keys() & {"var_weights", "known_variance"}:
+        arrays[f"log {name}"] = np.log(frame.columns[name])
+    for name, predictor in frame.predictors.items():
+        arrays[name, "design"] = predictor.fixed.matrix
+        if predictor.offset is not None:
+            arrays[name, "offset"] = predictor.offset
+    return arrays

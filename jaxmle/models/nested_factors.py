@@ -1,0 +1,52 @@
+"""Fixed factors that are nested in others, whose marginal means average only over the cells that exist."""
+
+import itertools
+from collections.abc import Mapping
+
+import numpy as np
+
+from jaxmle.formula.frame import ModelFrame
+
+_FIRST_ROWS = 1000
+
+
+def find_nests(frame: ModelFrame, codes: Mapping[str, np.ndarray]) -> dict[str, list[str]]:
+    """For each nested factor, those that it is nested in. `codes` has each factor's level in each row.
+
+    As in emmeans, b is nested in a if each of its levels occurs with one level of a, or if the formula has it only
+    in terms with a, as in `a / b`.
+    """
+    terms = [
+        {name for variable in term for name in variable.columns}
+        for predictor in frame.predictors.values()
+        for term in predictor.syntax.terms
+    ]
+    names = [name for name in codes if any(name in term for term in terms)]
+    only_with = lambda inner, outer: all(outer in term for term in terms if inner in term)
+    outers: dict[str, list[str]] = {name: [] for name in names}
+    for first, second in itertools.combinations(names, 2):
+        pairs = (second, first), (first, second)
+        by_rows = [(inner, outer) for inner, outer in pairs if _decides(codes[inner], codes[outer])]
+        by_terms = [(inner, outer) for inner, outer in pairs if only_with(inner, outer) > only_with(outer, inner)]
+        for inner, outer in (by_rows + by_terms)[:1]:
+            outers[inner].append(outer)
+    return {name: found for name, found in outers.items() if found}
+
+
+def _decides(inner: np.ndarray, outer: np.ndarray) -> bool:
+    """Whether each level of `inner` occurs with one level of `outer`. The first rows usually settle it."""
+    for rows in (slice(_FIRST_ROWS), slice(None)):
+        outer_of = np.zeros(inner[rows].max() + 1, outer.dtype)
+        outer_of[inner[rows]] = outer[rows]
+        if (outer_of[inner[rows]] != outer[rows]).any():
+            return False
+    return True
+
+
+def linked(nests: Mapping[str, list[str]]) -> list[set[str]]:
+    """The sets of factors that nesting ties together."""
+    found: list[set[str]] = []
+    for inner, outers in nests.items():
+        names = {inner, *outers}
+        found = [each for each in found if not each & names] + [names.union(*(each for each in found if each & names))]
+    return found
