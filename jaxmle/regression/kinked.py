@@ -1,6 +1,6 @@
-"""A maximum on a kink, for a hand-written density of predictors without effects."""
+"""Kinks in a hand-written density of predictors, or in a penalty on them."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -9,11 +9,50 @@ from jaxmle.numerics.arrays import Array, take
 from jaxmle.objective.model import Arguments, Model
 from jaxmle.objective.rows import Rows
 from jaxmle.objective.terms import Terms
+from jaxmle.regression.system import System
 from jaxmle.running.whole import run_compiled
+from jaxmle.solver import status
+from jaxmle.solver.bundle import settle_by_bundle
 from jaxmle.solver.kinks import settle_kinks
-from jaxmle.solver.newton import Task
+from jaxmle.solver.newton import Run, Task
 from jaxmle.solver.verdict import Verdict
+from jaxmle.tracing.kinks import has_kink
+from jaxmle.tracing.program import Program
+from jaxmle.tracing.rounding import is_roundable
 from jaxmle.tracing.snapshot import take_snapshot
+
+
+class Kinks(NamedTuple):
+    """Where a regression's objective may have kinks, and so how to look for a maximum on one."""
+
+    anywhere: bool = False
+    in_effects: bool = False  # Laplace's approximation does not see these, so no maximum on a kink is sought
+    rows: Rows | None = None  # where the objective is their plain sum, whose corners can be rounded
+
+    @classmethod
+    def of(cls, is_kinked: bool, rows: Rows, system: System | None, penalty: Program | None) -> "Kinks":
+        """`is_kinked` speaks of the density of the `rows`. `system` holds any effects, and `penalty` takes z."""
+        if not (is_kinked or (penalty and has_kink(penalty, [0]))):
+            return cls()
+        return cls(True, is_kinked and bool(kinked_effects(rows, system)), None if system or penalty else rows)
+
+    def settle(self, run: Run, task: Task, verdict: Verdict) -> Verdict:
+        """Replace the failures of a batch by verified maxima on kinks, where there are any."""
+        if not self.anywhere or verdict.converged.all():
+            return verdict
+        if self.in_effects:  # The objective is not finite wherever the effects' mode lies on a kink.
+            return verdict._replace(cause=np.where(verdict.cause == status.SUPPORT, status.KINK, verdict.cause))
+        if self.rows is not None and len(task.budget) == 1:
+            verdict = on_kinks(self.rows, task, verdict)
+            if is_roundable(self.rows.program, range(len(self.rows.spans))):
+                return verdict
+        return settle_by_bundle(run, task, verdict)
+
+
+def kinked_effects(rows: Rows, system: System | None) -> list[int]:
+    """The predictors, by position, that have effects and reach a corner of the density."""
+    directions = {direction for direction, _, _ in system.shapes} if system else ()
+    return [k for k in sorted(directions) if has_kink(rows.program, [k])]
 
 
 def on_kinks(rows: Rows, task: Task, verdict: Verdict) -> Verdict:
@@ -26,8 +65,8 @@ def on_kinks(rows: Rows, task: Task, verdict: Verdict) -> Verdict:
     def with_aux(verdict: Verdict, aux: Any) -> Verdict:
         return verdict._replace(fit=verdict.fit._replace(point=verdict.fit.point._replace(aux=aux)))
 
-    program, _, captured, rules = take_snapshot(terms, [task.z[:, 0]], 1, "loglik")
-    model = Model(Terms(program, (range(len(task.z)),), rules), None, len(task.z), 0, 0)
+    program, _, captured, _ = take_snapshot(terms, [task.z[:, 0]], 1, "loglik")
+    model = Model(Terms(program, (range(len(task.z)),)), None, len(task.z), 0, 0)
     runs, aux = (
         [run_compiled(own, Arguments(captured, None, [])) for own in (model, model.rounded)],
         model.first_extras(np.zeros(0)),

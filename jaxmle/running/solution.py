@@ -12,12 +12,15 @@ from jaxmle.objective.model import Model, Sums
 from jaxmle.objective.terms import Part
 from jaxmle.running.whole import WholeEngine
 from jaxmle.solver import status
+from jaxmle.solver.bundle import settle_by_bundle
 from jaxmle.solver.edges import NOISY_EDGE, flatness
 from jaxmle.solver.first_order import Optimizer
 from jaxmle.solver.kinks import settle_kinks
 from jaxmle.solver.matrix_free import MatrixFree
 from jaxmle.solver.newton import MOST_DENSE, RESOLUTION, Point, Run, Task, is_resolved, new_task, rerun
+from jaxmle.solver.noise import settle_noise
 from jaxmle.solver.verdict import Verdict, judge
+from jaxmle.tracing.rounding import is_roundable
 
 # Up to this many coordinates, a dense climb in the integrated ones names those that have no maximum.
 MOST_TO_DIAGNOSE = 400
@@ -89,11 +92,29 @@ def _solve_from(
         return solution
     if head_start is not None and optimizer is None and verdict.status >= status.UNIDENTIFIED:
         solution = as_solution(verdict := judge(run, task, model.is_kinked))  # A subsample must not decide the answer.
-    if model.is_kinked and not model.inner and not verdict.converged.all():
-        solution = as_solution(verdict := settle_kinks(run, engine.runner(model.rounded), task, verdict))
-    if model.latents and (retreated := retreat(run, task, verdict, model.is_kinked)):
-        solution = as_solution(verdict := retreated)
+    if not verdict.converged.all():
+        solution = as_solution(verdict := _reconsider(engine, model, run, task, verdict))
     return _blame_inner(engine, model, verdict, solution, start, edges) if model.inner else solution
+
+
+def _reconsider(engine: Engine, model: Model, run: Run, task: Task, verdict: Verdict) -> Verdict:
+    """Look for a maximum that Newton's method cannot verify: on a kink, or under the latents' rounding errors."""
+    if model.is_kinked and not model.inner:
+        verdict = settle_kinks(run, engine.runner(model.rounded), task, verdict)
+    if model.latents:
+        verdict = retreat(run, task, verdict, model.is_kinked) or verdict
+    if model.is_kinked and not (_has_inner_kink(model) if model.inner else _is_roundable(model)):
+        verdict = settle_by_bundle(run, task, verdict)
+    return settle_noise(run, task, verdict) if model.latents else verdict
+
+
+def _is_roundable(model: Model) -> bool:
+    return all(is_roundable(terms.program, range(len(terms.spans))) for terms in (model.terms, model.penalty) if terms)
+
+
+def _has_inner_kink(model: Model) -> bool:
+    """Whether an integrated coordinate reaches a corner, which Laplace's approximation does not see."""
+    return any(terms.given(model.outer).is_kinked for terms in (model.terms, model.penalty) if terms)
 
 
 def retreat(run: Run, task: Task, verdict: Verdict, kinked: bool) -> Verdict | None:

@@ -57,7 +57,9 @@ def without_rounding(point: Point, size: int) -> Point:
 def _follow(run: Run, rounded: Run, task: Task, failed: Verdict, active: Array, share: float, resumes: bool) -> Verdict:
     size, steps = len(task.z), failed.fit.steps
     z: Array = np.where(resumes & np.isin(failed.status, (status.STALLED, status.MAX_STEPS)), failed.fit.z, task.z)
-    aside = 0.1 * uneven(z) * np.where(z == 0, 1, np.maximum(abs(z), abs(z - task.z)))
+    # A climb that began and ended near zero shows its units by its curvature alone.
+    extent = np.maximum(np.maximum(abs(z), abs(z - task.z)), np.where(failed.fit.peak > 0, 1 / failed.fit.peak, 0))
+    aside = 0.1 * uneven(z) * np.where(extent == 0, 1, extent)
 
     def stage(z: Array, share: Array, active: Array, held: Array = False, budget: Array = task.budget) -> Task:
         own = task._replace(held=task.held | held, budget=np.where(active, budget, -1).astype(np.int32))
@@ -92,19 +94,19 @@ def _follow(run: Run, rounded: Run, task: Task, failed: Verdict, active: Array, 
     top = rerun(run, task, failed.fit, z, held, active, 0)
     frozen = rounded(stage(last.z[:size], -share / 10**reached, active, side != 0, 0 * task.budget))
     early, late, smooth = (restrict(without_rounding(own.point, size), held)[1] for own in (first.fit, last, frozen))
-    active &= _falls_on_every_side(run, task, top, held, last.root[:size], early, active)
+    active &= falls_on_every_side(run, task, top, held, last.root[:size], early, active)
 
     pinned = (diagonal(late) > 100 * abs(diagonal(smooth))) | (diagonal(smooth) < 1e-3 * diagonal(early))
-    given = _root(restrict(Point(0, z, -smooth), held | pinned)[1], held | pinned, pinned & False, early)
+    given = root_between_kinks(restrict(Point(0, z, -smooth), held | pinned)[1], held | pinned, pinned & False, early)
     pinned |= hidden_kinks(run, task, top._replace(root=np.nan_to_num(given)), held | pinned, active)
-    root = np.where(pinned[:, None], np.nan, _root(smooth, held, pinned, early))
+    root = np.where(pinned[:, None], np.nan, root_between_kinks(smooth, held, pinned, early))
     is_kink = np.isnan(root).any((0, 1))
     code = np.where(active, np.where(is_kink | side.any(0), status.BOUNDARY, status.INTERIOR), status.STALLED)
     claim = failure(code, np.where(is_kink, status.KINK, status.UNKNOWN), pinned & False, 0 * z)
     return Verdict(top._replace(root=root, steps=steps), side, *claim)
 
 
-def _falls_on_every_side(
+def falls_on_every_side(
     run: Run, task: Task, top: Climb, held: Array, root: Array, early: Array, active: Array
 ) -> Array:
     """The objective itself must fall both ways along each column of `root`, and by its slope, not by a jump.
@@ -122,7 +124,7 @@ def _falls_on_every_side(
     return active
 
 
-def _root(information: Array, held: Array, pinned: Array, early: Array) -> Array:
+def root_between_kinks(information: Array, held: Array, pinned: Array, early: Array) -> Array:
     """Of the covariance from the curvature between the kinks, in which the pinned coordinates are unknown too.
 
     Those may have no curvature, and then must be orthogonal to the rest. Otherwise the root is NaN.

@@ -25,12 +25,13 @@ _SMOOTH_IN_JAX: tuple[tuple[str, Callable[[Array], Array]], ...] = (
 def has_kink(program: Program, sources: Iterable[int]) -> bool:
     """Whether a source reaches a choice or a corner. A custom derivative vouches for smoothness, except relu's."""
     ops = _moving(program, sources := list(sources))
-    nested = (body for op in ops if op.name != "custom_jvp_call" for body in op.bodies)
-    return (
-        any(map(wraps_corner, ops))
-        or any(has_kink(body, _floats(body)) for body in nested)
-        or bool(corners(program, sources))
-    )
+    return any(map(wraps_corner, ops)) or has_nested_kink(program, sources) or bool(corners(program, sources))
+
+
+def has_nested_kink(program: Program, sources: Iterable[int]) -> bool:
+    """Whether a source reaches a loop or a branch with a corner inside."""
+    nested = (body for op in _moving(program, sources) if op.name != "custom_jvp_call" for body in op.bodies)
+    return any(has_kink(body, _floats(body)) for body in nested)
 
 
 def wraps_corner(op: Op) -> bool:

@@ -10,10 +10,12 @@ import jax
 import jax.numpy as jnp
 
 from jaxmle.numerics.arrays import Array
-from jaxmle.tracing.kinks import corners, wraps_corner
+from jaxmle.tracing.kinks import corners, has_nested_kink, wraps_corner
 from jaxmle.tracing.operations import Kind
 from jaxmle.tracing.program import Op, Program
 from jaxmle.tracing.substitutes import apply
+
+_ROUNDED = frozenset({"abs", "sign", "ge", "gt", "le", "lt", "max", "min"})
 
 
 def run_rounded(
@@ -44,7 +46,7 @@ def run_rounded(
             results = run_rounded(op.bodies[0], own, others, len(own), share)
         elif op.outputs in chosen and is_real and op.name in ("abs", "sign"):
             results = [(2 * step(own[0], others[0]) - 1) * (own[0] if op.name == "abs" else 1)]
-        elif op.outputs in chosen and is_real and op.name in ("ge", "gt", "le", "lt", "max", "min"):
+        elif op.outputs in chosen and is_real and op.name in _ROUNDED:
             above = step(own[0] - own[1], others[0] - others[1])
             first = above if op.name in ("ge", "gt", "max") else 1 - above
             if op.name in ("max", "min"):
@@ -55,6 +57,16 @@ def run_rounded(
             results = _with_truths(op, own, truths, results)
         values.update(zip(op.outputs, results, strict=True))
     return [values[k] for k in program.outputs]
+
+
+def is_roundable(program: Program, sources: Sequence[int]) -> bool:
+    """Whether `run_rounded` reaches every corner that the sources do. It cannot follow a choice through an index."""
+    chosen, reached = corners(program, sources), program.downstream(sources, blocked_by=["stop_gradient"])
+    return (
+        all(op.name in _ROUNDED for op in program.ops if op.outputs in chosen)
+        and not any(jnp.issubdtype(program.slots[k].dtype, jnp.integer) for k in reached)
+        and not has_nested_kink(program, sources)
+    )
 
 
 def _with_truths(op: Op, own: Sequence[Array], truths: dict[int, Array], results: list[Array]) -> list[Array]:

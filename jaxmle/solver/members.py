@@ -1,0 +1,27 @@
+"""Revise the verdicts of some members of a batch with code that handles one dataset. Batch axes come last."""
+
+from collections.abc import Callable
+
+import jax
+import numpy as np
+
+from jaxmle.numerics.arrays import Array, Tree, put, take
+from jaxmle.solver.newton import Run, Task
+from jaxmle.solver.verdict import Verdict
+
+
+def each_member(
+    revise: Callable[[Run, Task, Verdict], Verdict], run: Run, task: Task, verdict: Verdict, chosen: Array
+) -> Verdict:
+    """The verdicts, with those that are `chosen` replaced by what `revise` makes of each. It runs on the host."""
+    if not chosen.any():
+        return verdict
+    with np.errstate(all="ignore"):
+        if not np.ndim(chosen):
+            return revise(run, task, verdict)
+        which, run_one = np.flatnonzero(chosen), lambda one: take(run(_stacked([one])), 0)
+        return put(verdict, which, _stacked([revise(run_one, take(task, k), take(verdict, k)) for k in which]))
+
+
+def _stacked(members: list[Tree]) -> Tree:
+    return jax.tree.map(lambda *leaves: np.stack(leaves, -1), *members)
