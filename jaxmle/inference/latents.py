@@ -1,6 +1,8 @@
 """The delta method for functions of latents, which err by their own conditional error and by the parameters'."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -10,6 +12,8 @@ from jaxmle.inference.delta import trace_named
 from jaxmle.inference.source import Source
 from jaxmle.numerics.arrays import Array
 from jaxmle.objective.terms import Part
+from jaxmle.problem.constraints import Setting
+from jaxmle.problem.parameters import Layout
 from jaxmle.progress import checkpoint
 from jaxmle.tracing.compiled import compiled
 from jaxmle.tracing.program import Program
@@ -18,34 +22,49 @@ from jaxmle.tracing.program import Program
 MOST_SLOPES, SLOPES_AT_ONCE = 4e9, 2**21
 
 
-def derive_with_latents(source: Source, function: Callable[[Any], Any]) -> tuple[list[str], np.ndarray, np.ndarray]:
-    """The names, values and standard errors. Parameters on an edge are taken as known."""
-    layout, settings, solution = source.problem.layout, source.problem.settings, source.solution
-    z, outer = np.asarray(solution.z), layout.outer
-    names, (program, _, captured, rules) = trace_named(
-        lambda z: function(layout.structure.unflatten(layout.values(z, settings))), [z]
-    )
-    if len(names) * len(z) > MOST_SLOPES:
-        raise ValueError(f"{len(names):,} functions of {len(z):,} unknowns are too many. Derive fewer at a time.")
-    (solve, path), turn = _conditional(source), min(len(names), max(1, SLOPES_AT_ONCE // len(z)))
-    slopes_of, variances = compiled(_slopes, program, rules).given(z, captured, calls=1), []
-    for first in range(0, len(names), turn):
-        checkpoint()
-        values, slopes = slopes_of(np.arange(first, first + turn))
-        passed_on = (slopes[:, :outer] + slopes[:, outer:] @ path.T) @ solution.root
-        variances.append((solve(slopes[:, outer:]) * slopes[:, outer:]).sum(1) + np.square(passed_on).sum(1))
-    return names, np.array(values), np.sqrt(np.concatenate(variances)[: len(names)])
+@dataclass(frozen=True)
+class Conditional:
+    """The normal approximation of a fit's parameters and latents together. It holds numbers only, and so pickles."""
+
+    layout: Layout
+    settings: Sequence[Setting]
+    z: np.ndarray
+    root: np.ndarray  # of the parameters' covariance
+    solve: Callable[[np.ndarray], np.ndarray]  # rows, times the latents' covariance given the parameters
+    path: np.ndarray  # the slopes of the latents' mode, with a row for each parameter
+
+    @classmethod
+    def of(cls, source: Source) -> "Conditional":
+        problem, z = source.problem, np.asarray(source.solution.z)
+        model, parts = problem.model, (problem.layout, problem.settings, z, source.solution.root)
+        t, u = z[: model.outer], z[model.outer :]
+        if laplace := model.laplace(problem.arguments()):
+            return cls(*parts, *laplace.conditional(t, u))
+        information = -model.total(source.engine, Part.derivatives, z)[2][len(t) :]
+        cov = np.linalg.inv(information[:, len(t) :])
+        return cls(*parts, partial(_times, cov), -information[:, : len(t)].T @ cov)
+
+    def derive(self, function: Callable[[Any], Any]) -> tuple[list[str], np.ndarray, np.ndarray]:
+        """The names, values and standard errors of `function(params)`. Parameters on an edge are taken as known."""
+        layout, z, outer = self.layout, self.z, self.layout.outer
+        names, (program, _, captured, rules) = trace_named(
+            lambda z: function(layout.structure.unflatten(layout.values(z, self.settings))), [z]
+        )
+        if len(names) * len(z) > MOST_SLOPES:
+            raise ValueError(f"{len(names):,} functions of {len(z):,} unknowns are too many. Derive fewer at a time.")
+        turn = min(len(names), max(1, SLOPES_AT_ONCE // len(z)))
+        slopes_of, variances = compiled(_slopes, program, rules).given(z, captured, calls=1), []
+        for first in range(0, len(names), turn):
+            checkpoint()
+            values, slopes = slopes_of(np.arange(first, first + turn))
+            of_latents = slopes[:, outer:]
+            passed_on = (slopes[:, :outer] + of_latents @ self.path.T) @ self.root
+            variances.append((self.solve(of_latents) * of_latents).sum(1) + np.square(passed_on).sum(1))
+        return names, np.array(values), np.sqrt(np.concatenate(variances)[: len(names)])
 
 
-def _conditional(source: Source) -> tuple[Callable[[np.ndarray], np.ndarray], np.ndarray]:
-    """A product with the inner coordinates' conditional covariance, and the slopes of their mode."""
-    model, z = source.problem.model, source.solution.z
-    t, u = z[: model.outer], z[model.outer :]
-    if laplace := model.laplace(source.problem.arguments()):
-        return laplace.conditional(t, u)
-    information = -model.total(source.engine, Part.derivatives, z)[2][len(t) :]
-    cov = np.linalg.inv(information[:, len(t) :])
-    return lambda rows: rows @ cov, -information[:, : len(t)].T @ cov
+def _times(cov: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    return rows @ cov
 
 
 def _slopes(program: Program, _: Any, which: Array, z: Array, captured: list[Array]) -> tuple[Array, Array]:

@@ -7,7 +7,9 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from jaxmle.models.coefficients import t_quantile
+from jaxmle.families.regression import LifetimeRegression
+from jaxmle.formula.frame import ModelFrame
+from jaxmle.models.draws import conditional_draws
 from jaxmle.models.errors import Fitted
 from jaxmle.models.prediction import row_index
 from jaxmle.models.rows import Request
@@ -18,6 +20,10 @@ from jaxmle.regression.response import FamilyResponse, Named
 from jaxmle.results.tables import Table
 from jaxmle.tracing.rowwise import rowwise
 
+# The draws of the effects that a check averages over.
+DRAWS = 40
+# A misfit widens the draws too, so the simulations keep at least this share of their variance.
+_LEAST_KEPT = 0.2
 _LATENT_VARIANCES = {"logit": np.pi**2 / 3, "probit": 1.0, "cloglog": np.pi**2 / 6}
 
 
@@ -28,14 +34,21 @@ def residual_table(fitted: Fitted, rng: np.random.Generator) -> pd.DataFrame:
     if response.name is None:
         raise ValueError("Residuals need the response's distribution, which a log-likelihood alone does not give.")
     p, d = request.values(), frame.row_settings
+    is_drawn = model.effects and not model.is_linear and fitted.maximum.converged
+    drawn = next(conditional_draws(fitted, rng)) if is_drawn else p
     found = dict.fromkeys(("response", "pearson", "deviance", "quantile"), np.full(len(y), np.nan))
     if model.is_linear:
         standard = (y - p["mean"]) / np.sqrt(request.residual_variance()[1])
         found = {"response": y - p["mean"], "pearson": standard, "deviance": standard, "quantile": standard}
+        if model.effects:  # A residual lacks the variance by which its fitted value errs.
+            variance = request.residual_variance()[1]
+            left = variance - request.combination("mean").variance(fitted)
+            found["quantile"] = (y - p["mean"]) / np.sqrt(np.where(left > 1e-8 * variance, left, np.inf))
     elif isinstance(response, Categorical):
-        chances, level = rowwise(type(response).probabilities, response)(p, d), y.astype(int)[:, None]
-        own, below = np.take_along_axis(chances, level, 1)[:, 0], (chances * (np.arange(response.count) < level)).sum(1)
-        found |= {"deviance": np.sqrt(-2 * np.log(own)), "quantile": special.ndtri(below + own * rng.random(len(y)))}
+        probabilities, level = rowwise(type(response).probabilities, response), y.astype(int)[:, None]
+        shares = (level - np.arange(response.count) + rng.random(level.shape)).clip(0, 1)
+        found["deviance"] = np.sqrt(-2 * np.log(np.take_along_axis(probabilities(p, d), level, 1)[:, 0]))
+        found["quantile"] = special.ndtri((probabilities(drawn, d) * shares).sum(1))
     elif isinstance(response, FamilyResponse):
         trials, upper = d.get("trials", 1.0), frame.columns.get("upper", y)
         gap = np.where(upper == y, y - trials * rowwise(FamilyResponse.mean, response)(p, d), np.nan)
@@ -46,7 +59,7 @@ def residual_table(fitted: Fitted, rng: np.random.Generator) -> pd.DataFrame:
             )
             found["deviance"] = np.sign(gap) * np.sqrt(_deviance(response, y, best, p, d).clip(0))
         if not response.family.is_quasi:
-            found["quantile"] = _quantile_residuals(response, y, upper, frame.columns.get("entry"), p, d, rng)
+            found["quantile"] = _quantile_residuals(response, y, upper, frame.columns.get("entry"), drawn, d, rng)
     return pd.DataFrame(found, row_index(frame, None))
 
 
@@ -55,7 +68,9 @@ def standard_residuals(fitted: Fitted) -> tuple[str, np.ndarray]:
     table, dispersion = residual_table(fitted, np.random.default_rng(0)), fitted.maximum.dispersion
     if dispersion is not None:
         return "Pearson residual / sigma", table["pearson"].to_numpy() / np.sqrt(dispersion)
-    return "residual / sigma" if fitted.estimator.model.is_linear else "quantile residual", table["quantile"].to_numpy()
+    if fitted.estimator.model.is_linear:
+        return "residual / sigma", table["pearson"].to_numpy()
+    return "quantile residual", table["quantile"].to_numpy()
 
 
 def _logpdf(response: FamilyResponse, y: Array, eta: Array, p: Named, d: Named) -> Array:
@@ -89,42 +104,77 @@ def _quantile_residuals(
 
 
 def check(fitted: Fitted, count: int, rng: np.random.Generator) -> pd.DataFrame:
-    """The simulations keep the fitted effects, since the variation of new ones would hide that of the rows."""
-    model, request = fitted.estimator.model, Request.of(fitted, None, True)
-    frame, response, y = model.frame, model.response, np.asarray(model.frame.response)
+    """The mean squared Pearson residual and the number of zeros, each against `count` simulations."""
+    model = fitted.estimator.model
+    frame, response = model.frame, model.response
     if not isinstance(count, int | np.integer) or count < 20:
         raise ValueError(f"check needs at least 20 simulations, not {count!r}.")
     if not isinstance(response, FamilyResponse) or "upper" in frame.columns:
         raise ValueError("check needs a numeric response that is not censored.")
-    p, d = request.values(), frame.row_settings
-    mean = p["mean"] if model.is_linear else d.get("trials", 1.0) * rowwise(FamilyResponse.mean, response)(p, d)
-    variance = request.residual_variance()[1] if model.is_linear else rowwise(FamilyResponse.variance, response)(p, d)
-    repeats = frame.columns.get("freq_weights", np.ones(len(y))).astype(int)
-    y, mean, variance = (np.repeat(own, repeats) for own in (y, mean, variance))
-
-    def statistics(Y: np.ndarray) -> np.ndarray:
-        return np.stack([((Y - mean) ** 2 / variance).mean(-1), (Y == 0).sum(-1)], -1)
-
-    turn = max(1, min(count, 2**22 // len(y)))
-    simulated = np.concatenate([statistics(simulate(fitted, turn, rng, True)) for _ in range(-(-count // turn))])[
-        :count
-    ]
-    # The fit has taken its share of the rows' own variation: each row's leverage.
-    leverage = request.combination("mean").variance(fitted) * (
-        1 / variance[np.cumsum(repeats) - 1] if model.is_linear else rowwise(_information, response)(p, d)
-    )
-    observed = statistics(y) / [1 - min(0.9, leverage @ repeats / len(y)), 1]
+    observed, simulated = (_given_draws if model.effects else _given_estimates)(fitted, count, rng)
     pvalue = 2 * (1 + np.minimum((simulated >= observed).sum(0), (simulated <= observed).sum(0))) / (count + 1)
-    columns = {
-        "observed": observed,
-        "expected": simulated.mean(0),
-        "ratio": observed / simulated.mean(0),
-        "pvalue": np.minimum(pvalue, 1),
-    }
+    with np.errstate(invalid="ignore", divide="ignore"):
+        ratio = np.where(observed == simulated.mean(0), 1.0, observed / simulated.mean(0))
+    columns = {"observed": observed, "expected": simulated.mean(0), "ratio": ratio, "pvalue": np.minimum(pvalue, 1)}
     table = pd.DataFrame(columns, ["dispersion", "zeros"]).iloc[: 1 + (response.has_own_zeros or bool(response.zeros))]
     return Table.of(
         table, f"Checks against {count:,} simulations", ["A ratio above 1 is overdispersion, or an excess of zeros."]
     )
+
+
+def _given_estimates(fitted: Fitted, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    """The observed statistics, and a row of them for each simulation, where there are no random effects."""
+    model, request = fitted.estimator.model, Request.of(fitted, None, True)
+    frame, p = model.frame, request.values()
+    observed, simulated = _statistics(request, p, count, rng)
+    # The fit has taken its share of the rows' own variation: each row's leverage.
+    leverage = request.combination("mean").variance(fitted) * (
+        1 / request.residual_variance()[1]
+        if model.is_linear
+        else rowwise(_information, model.response)(p, frame.row_settings)
+    )
+    share = np.average(leverage, weights=frame.columns.get("freq_weights"))
+    return observed / [1 - min(0.9, share), 1], simulated
+
+
+def _given_draws(fitted: Fitted, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    """The same for a mixed model, averaged over draws of the effects given the data.
+
+    New effects would hide the rows' variation under their own. Given one draw, a true model's statistic is distributed
+    as the simulated ones are. Its average over the draws lacks their variance, so the simulations are shrunk by that.
+    """
+    request, response = Request.of(fitted, None, True), fitted.estimator.model.response
+    sizes, frame = list(map(len, np.array_split(np.arange(count), min(count, DRAWS)))), fitted.estimator.model.frame
+    observed, simulated, expected = [], [], np.tile([1.0, 0.0], (len(sizes), 1))
+    for k, (size, p) in enumerate(zip(sizes, conditional_draws(fitted, rng), strict=False)):
+        found = _statistics(request, p, size, rng)
+        if response.has_own_zeros or response.zeros:  # type: ignore[attr-defined]
+            chances = np.exp(rowwise(FamilyResponse.logpdf, response)(p, frame.row_settings | {"y": 0.0}))
+            expected[k, 1] = (chances * frame.columns.get("freq_weights", 1.0)).sum()
+        observed.append(found[0] - expected[k])
+        simulated.append(found[1] - expected[k])
+    gaps, among_draws = np.concatenate(simulated), np.var(observed, 0, ddof=1) * (1 - 1 / len(sizes))
+    kept = np.maximum(1 - among_draws / np.maximum(gaps.var(0, ddof=1), np.finfo(float).tiny), _LEAST_KEPT)
+    return expected.mean(0) + np.mean(observed, 0), expected.mean(0) + gaps * np.sqrt(kept)
+
+
+def _statistics(request: Request, p: Named, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    """Given the predictors: the mean squared Pearson residual and the zeros of the data, and of each simulation."""
+    model = request.model
+    frame, response, d = model.frame, model.response, model.frame.row_settings
+    mean = p["mean"] if model.is_linear else d.get("trials", 1.0) * rowwise(FamilyResponse.mean, response)(p, d)
+    variance = request.residual_variance()[1] if model.is_linear else rowwise(FamilyResponse.variance, response)(p, d)
+    if not np.isfinite(variance).all():
+        raise ValueError("check needs the response's variance, which this fit's tails make infinite. Use plots.qq.")
+    repeats = frame.columns.get("freq_weights", np.ones(frame.nrows)).astype(int)
+    y, mean, variance = (np.repeat(values, repeats) for values in (np.asarray(frame.response), mean, variance))
+
+    def of_responses(Y: np.ndarray) -> np.ndarray:
+        return np.stack([((Y - mean) ** 2 / np.maximum(variance, np.finfo(float).tiny)).mean(-1), (Y == 0).sum(-1)], -1)
+
+    turn = max(1, min(count, 2**22 // max(1, len(y))))
+    simulated = [of_responses(simulate(request.fitted, turn, rng, p)) for _ in range(-(-count // turn))]
+    return of_responses(y), np.concatenate(simulated)[:count]
 
 
 def _information(response: FamilyResponse, p: Named, d: Named) -> Array:
@@ -147,18 +197,22 @@ def explained_shares(fitted: Fitted) -> pd.Series:
         )
     weights, p = frame.columns.get("freq_weights", np.ones(frame.nrows)), request.values()
     eta = p["mean"] - (0.0 if frame.mean.offset is None else frame.mean.offset)
+    if model.is_relative and not model.effects:
+        share = _least_squares_r2(frame, eta, np.asarray(frame.response) - p["mean"])
+        return pd.Series({"marginal": share, "conditional": share, "icc": 0.0})
     fixed = np.cov(eta, aweights=weights, ddof=0) * frame.nobs / (frame.nobs - 1)
     random = np.average(request.group_variance("mean") + 0 * eta, weights=weights)
     if model.is_linear:
         own = np.average(request.residual_variance()[1], weights=weights)
     elif link in _LATENT_VARIANCES and response.name != "beta":
         own = _LATENT_VARIANCES[link]
+    elif isinstance(getattr(response, "family", None), LifetimeRegression) and not getattr(response, "zeros", None):
+        own = np.average(rowwise(_variance_of_log, response)(p, frame.row_settings), weights=weights)
     else:
         d = frame.row_settings
-        p["mean"] = (
-            response.link.apply(np.average(np.asarray(frame.response) / d.get("trials", 1.0), weights=weights))
-            + 0 * eta
-        )
+        if "upper" not in frame.columns:  # The bounds of a censored response say little of its mean.
+            typical = np.average(np.asarray(frame.response) / d.get("trials", 1.0), weights=weights)
+            p["mean"] = response.link.apply(typical) + 0 * eta
         variance, mean = (
             rowwise(function, response)(p, d) for function in (FamilyResponse.variance, FamilyResponse.mean)
         )
@@ -171,34 +225,23 @@ def explained_shares(fitted: Fitted) -> pd.Series:
             else 1 / rowwise(_information, response)(p, d),
             weights=weights,
         )
-    total = fixed + random + own
+    if not np.isfinite(total := fixed + random + own):
+        raise ValueError("r2 needs finite variances, but this fit's response has too heavy a tail, or no finite mean.")
     return pd.Series(
         {"marginal": fixed / total, "conditional": (fixed + random) / total, "icc": random / (random + own)}
     )
 
 
-def heterogeneity(fitted: Fitted, level: float) -> pd.Series:
-    """I² is tau² over itself and Higgins and Thompson's typical sampling variance, as in metafor."""
-    model, request = fitted.estimator.model, Request.of(fitted, None, False)
-    frame = model.frame
-    if "known_variance" not in frame.columns or model.residual or model.wide_blocks:
-        raise ValueError("heterogeneity is for a meta-analysis: an lmm with known_variance= and independent residuals.")
-    scale, X = request.residual_variance()[1] ** -0.5, frame.mean.fixed.matrix
-    basis = np.linalg.qr(X * scale[:, None])[0]
-    y = (np.asarray(frame.response) - (0.0 if frame.mean.offset is None else frame.mean.offset)) * scale
-    q, df = np.square(y - basis @ (basis.T @ y)).sum(), len(y) - X.shape[1]
-    variance, typical = float(np.mean(request.group_variance("mean"))), df / (scale**2 @ (1 - (basis**2).sum(1)))
-    row = request.combination("mean").coordinates.mean(0, keepdims=True)
-    centre, reach = (
-        request.value("mean").mean(),
-        t_quantile(max(1, df - 1), (1 + level) / 2) * np.sqrt(variance + fitted.variances(row, None)[0]),
-    )
-    found = {
-        "tau": variance**0.5,
-        "tau2": variance,
-        "Q": q,
-        "df": df,
-        "pvalue": special.chdtrc(df, q),
-        "I2": variance / (variance + typical),
-    }
-    return pd.Series(found | {"estimate": centre, "lower": centre - reach, "upper": centre + reach})
+def _least_squares_r2(frame: ModelFrame, fitted: np.ndarray, residuals: np.ndarray) -> float:
+    """The explained share of the weighted sum of squares: about the mean, or without an intercept about zero."""
+    weights = frame.columns.get("var_weights", np.ones(frame.nrows))
+    centre = np.average(fitted, weights=weights) if frame.mean.fixed.encoding.has_intercept else 0.0
+    explained = weights @ np.square(fitted - centre)
+    return explained / (explained + weights @ np.square(residuals))
+
+
+def _variance_of_log(response: FamilyResponse, p: Named, d: Named) -> Array:
+    """A lifetime's logarithm is its predictor plus an error, whose variance is finite whatever the shape."""
+    family, extra = response.family, response.extra(p, d)
+    at_shape_one = {"lognormal": 1.0, "loglogistic": np.pi**2 / 3}.get(family.name, np.pi**2 / 6)
+    return at_shape_one * (extra[0] if extra else 1.0) ** (2 * family.power) + 0 * p["mean"]

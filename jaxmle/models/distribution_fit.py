@@ -158,7 +158,7 @@ class _Fitted(Estimated):
         return (replace_weightless([x], weights)[0], weights) if x.shape[1] <= _MOST_CORRECTED else None
 
     def _derived_table(self, points: pd.Index, columns: np.ndarray, ends: np.ndarray, level: float) -> pd.DataFrame:
-        ends = np.where(np.isnan(ends), wald_ends(columns, level), ends)
+        ends = np.where(np.isnan(ends), wald_ends(columns, level, self._derived_df), ends)
         table = {"estimate": columns[0], "stderr": columns[1], "lower": ends[..., 0], "upper": ends[..., 1]}
         return pd.DataFrame({name: column.ravel() for name, column in table.items()}, self._index(points))
 

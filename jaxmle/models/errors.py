@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
+from jaxmle.progress import checkpoint
 from jaxmle.regression.maximum import Maximum
 from jaxmle.regression.posterior import Posterior
-from jaxmle.regression.solve import Estimator, wide_effects
+from jaxmle.regression.solve import Estimator, estimator_of, wide_effects
+from jaxmle.regression.specification import Specification
 
 # The step, in standard errors, of the differences that give degrees of freedom.
 STEP = 1e-5
@@ -20,14 +22,14 @@ STEP = 1e-5
 class Errors:
     """The covariance is `root @ root.T`. Any axis of responses is first.
 
-    Tests are t and F given a fixed `df`, or a `spread` (..., k, p, p): to first order, the error of the covariance of
-    the first p coefficients is the sum of these k matrices, each times an independent standard normal. Kenward and
-    Roger's `root` is an adjusted one, and `plain` is that to which their spread belongs.
+    Tests are t and F given a fixed `df` for each response, or a `spread` (..., k, p, p): to first order, the error of
+    the covariance of the first p coefficients is the sum of these k matrices, each times an independent standard
+    normal. Kenward and Roger's `root` is an adjusted one, and `plain` is that to which their spread belongs.
     """
 
     root: np.ndarray
     spread: np.ndarray | None = None
-    df: float | None = None
+    df: Any = None
     plain: np.ndarray | None = None
 
     @property
@@ -52,7 +54,7 @@ class Errors:
     def degrees(self, rows: Any) -> Any:
         """Satterthwaite's."""
         if self.spread is None:
-            return self.df
+            return np.asarray(self.df, float)[..., None]
         rows = rows / largest(rows)[..., None]
         variance, own = np.square(rows @ self._plain).sum(-1), rows[..., None, :, : self.spread.shape[-1]]
         with np.errstate(invalid="ignore", divide="ignore"):
@@ -94,12 +96,29 @@ def largest(rows: np.ndarray) -> np.ndarray:
     return np.abs(rows).max(axis=-1, initial=np.finfo(float).tiny)
 
 
+class WideScores(NamedTuple):
+    """What a sandwich needs beside a fixed factor of many levels, whose covariance is never formed.
+
+    The clusters' influence on the coordinates is Q times the transpose of the fit's `root`, for an orthonormal Q.
+    """
+
+    scores: Any  # sparse: each cluster's score for each effect, which is zero for a random one
+    projected: np.ndarray  # Q' times those
+
+
 @dataclass(frozen=True)
 class Fitted:
-    """One fit, with the distribution of its effects when that is needed."""
+    """One fit, with the distribution of its effects when that is needed.
+
+    `df` are the degrees of freedom of every test, where those are one number. `scale` multiplies the effects'
+    covariance, as a dispersion has multiplied that of the coordinates.
+    """
 
     estimator: Estimator
     maximum: Maximum
+    df: float | None = None
+    scale: Any = 1.0
+    wide_scores: WideScores | None = None
 
     @cached_property
     def posterior(self) -> Posterior:
@@ -122,20 +141,74 @@ class Fitted:
 
     def loadings(self, coordinates: np.ndarray, effects: Any) -> np.ndarray:
         """Of combinations of the coordinates and the effects, on the errors of the coordinates."""
-        return (coordinates if effects is None else coordinates + effects @ self.posterior.slopes.T) @ self.maximum.root
+        if effects is None:
+            return coordinates @ self.maximum.root
+        return coordinates @ self.maximum.root + effects @ self.effects_root
+
+    @cached_property
+    def effects_root(self) -> np.ndarray:
+        """The effects' share of the errors of the coordinates, with a row for each effect."""
+        root = self.posterior.slopes.T @ self.maximum.root
+        if self.wide_scores is not None:
+            root[:, : len(self.wide_scores.projected)] += self._projected_influence.T
+        return root
 
     def variances(self, coordinates: np.ndarray, effects: Any) -> np.ndarray:
-        own = 0.0 if effects is None else self.posterior.variances(effects) * self._dispersion
-        return np.square(self.loadings(coordinates, effects)).sum(-1) + own
+        """Of combinations of the coordinates and the effects, a row for each."""
+        given = 0.0 if effects is None else self.variances_given(effects)
+        return np.square(self.loadings(coordinates, effects)).sum(-1) + given
 
-    def degrees(self, variances: Callable[["Fitted"], np.ndarray], here: np.ndarray) -> np.ndarray:
-        """Satterthwaite's, for any variances, which are `here` at this fit."""
+    def variances_given(self, effects: Any) -> np.ndarray:
+        """The part of the variance of combinations of the effects that the coordinates' errors do not explain."""
+        if self.wide_scores is None:
+            return self.posterior.variances(effects) * self.scale
+        scores, size = self.wide_scores.scores, self.posterior.system.size
+        total, turn = np.zeros(effects.shape[0]), max(1, 2**22 // max(size, scores.shape[0]))
+        if len(self.posterior.system.shapes) == 1:  # The information is diagonal, so the products stay sparse.
+            influence = sparse.csr_array((scores * self.posterior.times(np.ones(size))).T)
+            turn = max(1, 2**22 // np.diff(influence.indptr).max())
+            squares = lambda rows: (rows @ influence).power(2).sum(1)
+        else:
+            squares = lambda rows: np.square(scores @ self.posterior.times(rows.toarray()).T).sum(0)
+        for first in range(0, len(total), turn):
+            checkpoint()
+            total[first : first + turn] = squares(effects[first : first + turn])
+        total = (total - np.square(effects @ self._projected_influence.T).sum(1)).clip(0)
+        random = effects[:, : wide_effects(self.estimator.model, self.posterior)[0]]
+        return total + (self._given_wide.variances(random) if random.nnz else 0.0)
+
+    def times_given(self, effects: np.ndarray) -> np.ndarray:
+        """Dense rows of weights on the wide coefficients, times the covariance whose diagonal is `variances_given`."""
+        if self.wide_scores is None:
+            return self.posterior.times(effects) * self.scale
+        scores, influence = self.wide_scores.scores, self._projected_influence
+        meat = (scores.T @ (scores @ self.posterior.times(effects).T)).T
+        return self.posterior.times(meat) - effects @ influence.T @ influence
+
+    def degrees(self, variances: Callable[["Fitted"], np.ndarray], here: np.ndarray) -> Any:
+        """`df`, or else Satterthwaite's for any variances, which are `here` at this fit."""
+        if self.df is not None:
+            return self.df
         with np.errstate(invalid="ignore", divide="ignore"):
             return 2 / sum((np.square((variances(other) / here - 1) / STEP) for other in self.moved), 0 * here)
 
-    @property
-    def _dispersion(self) -> Any:
-        return 1.0 if self.maximum.dispersion is None else self.maximum.dispersion
+    @cached_property
+    def _projected_influence(self) -> np.ndarray:
+        assert self.wide_scores is not None
+        return self.posterior.times(self.wide_scores.projected)
+
+    @cached_property
+    def _given_wide(self) -> Posterior:
+        """Of the random effects with the wide coefficients known. A sandwich leaves this part as the model has it."""
+        model = self.estimator.model
+        narrow = _WithoutWide(model.frame, model.response, model.is_linear, model.kinds, model.known)
+        return Fitted(estimator_of(narrow, self.estimator.method), self.maximum).posterior
+
+
+class _WithoutWide(Specification):
+    @cached_property
+    def wide_blocks(self) -> list[Any]:
+        return []
 
 
 class WideErrors(NamedTuple):
@@ -144,35 +217,37 @@ class WideErrors(NamedTuple):
     fitted: Fitted
     dense: int
     df: float | None
+    is_satterthwaite: bool
 
     @property
     def has_degrees(self) -> bool:
-        return self.fitted.maximum.moves is not None or self.df is not None
+        return self.is_satterthwaite or self.df is not None
 
     def stderr(self, rows: Any) -> np.ndarray:
         return np.sqrt(self.fitted.variances(*self._split(rows)))
 
     def degrees(self, rows: Any) -> Any:
-        if self.fitted.maximum.moves is None:
+        if not self.is_satterthwaite:
             return self.df
         parts = self._split(rows)
         return self.fitted.degrees(lambda own: own.variances(*parts), self.fitted.variances(*parts))
 
     def restricted(self, rows: Any) -> Errors:
         cov = self.among(rows, self.fitted)
-        others: Sequence[Fitted] = () if self.fitted.maximum.moves is None else self.fitted.moved
+        others: Sequence[Fitted] = self.fitted.moved if self.is_satterthwaite else ()
         spread = np.array([(self.among(rows, own) - cov) / STEP for own in others]) if others else None
         values, vectors = np.linalg.eigh(cov)
         return Errors(vectors * np.sqrt(values.clip(0)), spread, self.df)
 
     def among(self, rows: Any, fitted: Fitted) -> np.ndarray:
         coordinates, effects = self._split(rows)
-        loadings, turns = fitted.loadings(coordinates, effects), 1 + effects.shape[0] * effects.shape[1] // 2**22
+        width = max(effects.shape[1], fitted.wide_scores.scores.shape[0] if fitted.wide_scores else 0)
+        loadings, turns = fitted.loadings(coordinates, effects), 1 + effects.shape[0] * width // 2**22
         parts = (
-            effects @ fitted.posterior.times(effects[own].toarray()).T
+            effects @ fitted.times_given(effects[own].toarray()).T
             for own in np.array_split(np.arange(len(loadings)), turns)
         )
-        return loadings @ loadings.T + np.hstack(list(parts)) * fitted._dispersion
+        return loadings @ loadings.T + np.hstack(list(parts))
 
     def _split(self, rows: Any) -> tuple[np.ndarray, Any]:
         rows, posterior = sparse.csr_array(rows), self.fitted.posterior

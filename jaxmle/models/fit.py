@@ -1,24 +1,27 @@
 """A regression's fit to one response, and its fits to many."""
 
-import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Self
 
+import jax
 import numpy as np
 import pandas as pd
 from scipy import linalg
 
 from jaxmle.inference.bootstrap import Lazy, Resampling, Simulations, generator
 from jaxmle.inference.profile import Surface
-from jaxmle.models import diagnostics, prediction
+from jaxmle.models import curves, diagnostics, meta, prediction
+from jaxmle.models.degrees import Z
+from jaxmle.models.errors import Fitted
 from jaxmle.models.failures import diagnosed, explain
-from jaxmle.models.result import SATTERTHWAITE, RegressionResult
+from jaxmle.models.result import RegressionResult
 from jaxmle.models.sandwich import independent_clusters, with_sandwich
 from jaxmle.models.simulation import simulate
 from jaxmle.models.summary import summary
 from jaxmle.models.surfaces import surface
+from jaxmle.problem.messages import listing, quietly
 from jaxmle.progress import progress
 from jaxmle.regression.categories import Categorical
 from jaxmle.regression.maximum import Maximum, Method, Responses, rows_of, stacked
@@ -78,8 +81,6 @@ def solve_each(models: Any, count: int, options: Method, like: Maximum | None = 
 class RegressionFit(RegressionResult, Fit):
     """`params` has a vector per predictor, such as `mean`; the scalars; and `sd` and `cor` by grouping factor."""
 
-    _sandwich_df: float = field(default=np.nan, kw_only=True)
-
     @classmethod
     def of(cls, model: Specification, options: Method, maximum: Maximum, estimator: Estimator | None = None) -> Self:
         fit = cls(*cls._parts(model, options, maximum), model=model, _options=options, _maximum=maximum)
@@ -88,7 +89,7 @@ class RegressionFit(RegressionResult, Fit):
         return fit
 
     @property
-    def random_cov(self) -> dict[str, pd.DataFrame]:
+    def random_cov(self) -> Mapping[str, pd.DataFrame]:
         """The covariance of a level's random effects, for each grouping factor or structured term."""
         model, found = self.model, {}
         for own in model.factors:
@@ -97,9 +98,8 @@ class RegressionFit(RegressionResult, Fit):
             )
             found[own.name] = pd.DataFrame(cov, own.effects, own.effects)
         pairs = zip(model.fields, model.spans.fields, strict=True)
-        return _Lazily(
-            found | {own.name: lambda own=own, span=span: self._table_of(own.structure, span) for own, span in pairs}
-        )
+        structured = {term.name: partial(self._table_of, term.structure, span) for term, span in pairs}
+        return _LazyTables(found | structured) if structured else found
 
     @property
     def residual_cov(self) -> pd.DataFrame:
@@ -160,26 +160,40 @@ class RegressionFit(RegressionResult, Fit):
         """
         sides = {"trials": trials, "var_weights": var_weights, "known_variance": known_variance}
         with double_precision():
-            random = random if isinstance(random, str) else bool(random)
             return prediction.predict(self._fitted, data, random, interval, level, scale, predictor, sides)
 
     def quantile(
-        self, p: Any, data: Any = None, random: bool = True, *, level: float = 0.95, **sides: Any
+        self,
+        p: Any,
+        data: Any = None,
+        random: bool | str = True,
+        *,
+        level: float = 0.95,
+        trials: Any = None,
+        var_weights: Any = None,
     ) -> pd.DataFrame:
-        """Quantiles of the response for each row, such as the median lifetime, with errors and intervals."""
+        """Quantiles of the response for each row, such as the median lifetime, with errors and intervals.
+
+        The options are those of `predict`. With `random="average"` they are quantiles of all new groups together.
+        """
+        sides = {"trials": trials, "var_weights": var_weights}
         with double_precision():
-            return prediction.curve(
-                self._fitted, "quantile", p, data, random, level, {"trials": None, "var_weights": None} | sides
-            )
+            return curves.quantiles(self._fitted, p, data, random, level, sides)
 
     def survival(
-        self, time: Any, data: Any = None, random: bool = True, *, level: float = 0.95, **sides: Any
+        self,
+        time: Any,
+        data: Any = None,
+        random: bool | str = True,
+        *,
+        level: float = 0.95,
+        trials: Any = None,
+        var_weights: Any = None,
     ) -> pd.DataFrame:
-        """The chance that the response exceeds each `time`, for each row, with errors and intervals."""
+        """The chance that the response exceeds each `time`, for each row, with errors and intervals. See `predict`."""
+        sides = {"trials": trials, "var_weights": var_weights}
         with double_precision():
-            return prediction.curve(
-                self._fitted, "survival", time, data, random, level, {"trials": None, "var_weights": None} | sides
-            )
+            return curves.survival(self._fitted, time, data, random, level, sides)
 
     def simulate(self, n: int = 1, seed: Any = None) -> np.ndarray:
         """New responses with new random effects, in shape `(n, nobs)`. A seed is an integer or a JAX key.
@@ -197,18 +211,24 @@ class RegressionFit(RegressionResult, Fit):
         )
 
     def residual_table(self, seed: Any = 0) -> pd.DataFrame:
-        """Each row's `response`, `pearson`, `deviance` and `quantile` residuals. The last are random at a step."""
+        """Each row's `response`, `pearson`, `deviance` and `quantile` residuals.
+
+        The last are standard normal if the model holds. They are random at a step, and in a `glmm`.
+        """
         with double_precision():
-            return diagnostics.residual_table(self._fitted, generator(seed))
+            return diagnostics.residual_table(self._fitted_as_modelled, generator(seed))
 
     def check(self, n: int = 1000, seed: Any = 0) -> pd.DataFrame:
         """Tests for overdispersion and for excess zeros, against `n` responses simulated from the fit."""
         self._require_maximum("be checked")
         with double_precision():
-            return diagnostics.check(self._fitted, n, generator(seed))
+            return diagnostics.check(self._fitted_as_modelled, n, generator(seed))
 
     def r2(self) -> pd.Series:
-        """Nakagawa's `marginal` and `conditional` R², and the `icc`: the groups' share of the unexplained."""
+        """Nakagawa's `marginal` and `conditional` R², and the `icc`: the groups' share of the unexplained.
+
+        An `lmm` that is ordinary or weighted least squares has the usual R² for both.
+        """
         self._require_maximum("have an R²")
         with double_precision():
             return diagnostics.explained_shares(self._fitted)
@@ -217,9 +237,9 @@ class RegressionFit(RegressionResult, Fit):
         """A meta-analysis's `tau`, Cochran's `Q` with its test, `I2`, and the interval for a new study."""
         self._require_maximum("report its heterogeneity")
         with double_precision():
-            return diagnostics.heterogeneity(self._fitted, level)
+            return meta.heterogeneity(self._fitted, level)
 
-    def summary(self, *, ddf: str = SATTERTHWAITE) -> Summary:
+    def summary(self, *, ddf: str | None = None) -> Summary:
         """A report: text in a terminal, HTML in a notebook."""
         return summary(self, ddf)
 
@@ -229,6 +249,11 @@ class RegressionFit(RegressionResult, Fit):
 
     def __repr__(self) -> str:
         return f"<Fit of {self.model.frame.formula!r} by {self._method}: {self.status}, loglik {self.loglik:.8g}>"
+
+    @property
+    def _fitted_as_modelled(self) -> Fitted:
+        """With the errors that the model itself implies, which is what a check of the model takes."""
+        return (self._refitted(self._options) if self._sandwich_note else self)._fitted_by(Z)
 
     def _draw(self, count: int, seed: Any) -> np.ndarray:
         with double_precision():
@@ -276,12 +301,12 @@ class RegressionFit(RegressionResult, Fit):
 
     def _sandwich(self, cluster: Any) -> tuple[Self, int | None]:
         self._require_own_data()
-        plain = self._refitted(self._options) if self._sandwich_note else self
+        plain = self._fitted_as_modelled
         if isinstance(self._estimator, StreamedEstimator) and cluster is None:
-            return self.of(self.model, self._options, self._estimator.sandwich(plain._maximum)), None
-        codes, frame = independent_clusters(self.model, cluster), self.model.frame
-        robust = self.of(self.model, self._options, with_sandwich(plain._fitted, codes))
-        robust = replace(robust, _sandwich_df=frame.nrows - frame.mean.fixed.rank if codes is None else codes.max())
+            return self.of(self.model, self._options, self._estimator.sandwich(plain.maximum)), None
+        codes = independent_clusters(self.model, cluster)
+        maximum, wide_scores = with_sandwich(plain, codes)
+        robust = replace(self.of(self.model, self._options, maximum, plain.estimator), _wide_scores=wide_scores)
         return robust, None if codes is None else codes.max() + 1
 
     def _resampled(self, count: int, entropy: int, cluster: Any) -> Fits:
@@ -332,17 +357,29 @@ def _drawn(model: Specification, counts: np.ndarray) -> Specification:
     return model.take(rows, np.arange(len(rows)) - (np.cumsum(counts) - counts)[rows])
 
 
-class _Lazily(dict[str, Any]):
-    """A value that is a function is called when it is read, since a long series has no room for its covariance."""
+class _LazyTables(Mapping[str, pd.DataFrame]):
+    """Tables by name, some of which are computed only when read, since a long series has no room for its covariance."""
 
-    def __getitem__(self, name: str) -> Any:
-        return own() if callable(own := super().__getitem__(name)) else own
+    def __init__(self, tables: Mapping[str, pd.DataFrame | Callable[[], pd.DataFrame]]) -> None:
+        self._tables = tables
 
-    def values(self) -> Any:
-        return [self[name] for name in self]
+    def __getitem__(self, name: str) -> pd.DataFrame:
+        return table() if callable(table := self._tables[name]) else table
 
-    def items(self) -> Any:
-        return [(name, self[name]) for name in self]
+    def __contains__(self, name: object) -> bool:
+        return name in self._tables
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tables)
+
+    def __len__(self) -> int:
+        return len(self._tables)
+
+    def __repr__(self) -> str:
+        return f"<Covariance tables for {listing(list(map(repr, self)))}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -420,7 +457,9 @@ class RegressionFits(RegressionResult, Fits):
             if not maxima.converged:
                 maxima = maxima._replace(z=maxima.z * np.nan, loglik=maxima.loglik * np.nan)
             result = RegressionFit.of(model, self._options, maxima)
-        return replace(result, _replicate_of=self._replicate_of, _sandwich_note=self._sandwich_note)
+        df, ends = jax.tree.map(lambda leaf: leaf[which], (self._cluster_df, self._pickled_ends))
+        notes = {"_replicate_of": self._replicate_of, "_sandwich_note": self._sandwich_note}
+        return replace(result, **notes, _cluster_df=df, _pickled_ends=ends)
 
     @property
     def _batch_labels(self) -> pd.Index:
@@ -437,23 +476,18 @@ class RegressionFits(RegressionResult, Fits):
         if self.model.wide_blocks:
             raise ValueError("Beside a fixed factor of very many levels, use fits[k].robust().")
         plain = self._refitted(self._options) if self._sandwich_note else self
-        found = {k: replace(plain, _sandwich_note="")[k]._sandwich(cluster)[0]._maximum for k in which}
+        found = {k: replace(plain, _sandwich_note="", _cluster_df=None)[k]._sandwich(cluster) for k in which}
         if not found:
             return self
         # With few clusters a root has few columns, and the number may differ by group.
-        width, lost = max(own.root.shape[1] for own in found.values()), next(iter(found.values()))
-        roots = np.full((len(self), lost.root.shape[0], width), np.nan)
-        parts = {
-            name: np.full((len(self), *own.shape), np.nan)
-            for name in ("moves", "cov_spread")
-            if (own := getattr(lost, name)) is not None
-        }
-        for k, own in found.items():
-            roots[k] = np.pad(own.root, ((0, 0), (0, width - own.root.shape[1])))
-            for name, whole in parts.items():
-                whole[k] = getattr(own, name)
-        maxima = self._maximum._replace(root=roots, **parts)
-        return self.of_many(self.model, self._options, maxima, self.labels, self._responses, self._groups)
+        width = max(fit._maximum.root.shape[1] for fit, _ in found.values())
+        roots, df = np.full((*self._maximum.z.shape, width), np.nan), np.full(len(self), np.nan)
+        for k, (fit, clusters) in found.items():
+            roots[k] = np.pad(root := fit._maximum.root, ((0, 0), (0, width - root.shape[1])))
+            df[k] = np.nan if clusters is None else clusters - 1
+        maxima = self._maximum._replace(root=roots, moves=None, cov_spread=None, residual_squares=None)
+        robust = self.of_many(self.model, self._options, maxima, self.labels, self._responses, self._groups)
+        return replace(robust, _cluster_df=None if np.isnan(df).all() else df)
 
     def _on_surfaces(self, which: np.ndarray, work: Any, quantities: Any = None) -> np.ndarray:
         if self._groups is None:
@@ -462,7 +496,7 @@ class RegressionFits(RegressionResult, Fits):
         return np.concatenate([self[k]._on_surfaces(np.zeros(1, int), alone(place)) for place, k in enumerate(which)])
 
     def _refitted(self, options: Method) -> Self:
-        with double_precision(), warnings.catch_warnings(action="ignore"):
+        with double_precision(), quietly():
             if self._groups is None:
                 maxima = solve_many(
                     estimator_of(self.model, options),

@@ -1,5 +1,6 @@
-"""Expected responses, quantiles and survival curves of a regression, with their intervals."""
+"""The expected responses of a regression, with intervals for them and for new responses."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -20,10 +21,12 @@ from jaxmle.numerics.arrays import Array
 from jaxmle.problem.messages import choose
 from jaxmle.regression.categories import Categorical
 from jaxmle.regression.response import FamilyResponse, Named
-from jaxmle.results.wald import normal_quantile, wald_ends
+from jaxmle.regression.specification import Specification
+from jaxmle.results.wald import half_width, normal_quantile, wald_ends
 from jaxmle.tracing.rowwise import rowwise
 
 AVERAGE = "average"
+_VARIANCE_OF = "variance of "
 _NODES, _WEIGHTS = np.polynomial.hermite_e.hermegauss(60)
 
 
@@ -43,9 +46,9 @@ def predict(
         raise ValueError(f"interval must be None, 'confidence' or 'prediction', not {interval!r}.")
     if scale not in ("response", "link") or (scale, interval) == ("link", "prediction"):
         raise ValueError("scale must be 'response', or 'link' without a prediction interval.")
-    if random not in (True, False, AVERAGE):
-        raise ValueError(f"random must be True, False or 'average', not {random!r}.")
+    random = read_random(random)
     normal_quantile(level)
+    require_known_sides(model, sides)
     has_no_response = name is not None or response.name is None or (scale == "link" and not model.is_linear)
     if interval == "prediction" and (
         has_no_response or isinstance(response, Categorical) or fitted.maximum.dispersion is not None
@@ -68,44 +71,24 @@ def predict(
     return estimate if interval is None else interval_table(frame, data, estimate, ends)
 
 
-def curve(fitted: Fitted, what: str, points: Any, data: Any, random: bool, level: float, sides: Named) -> pd.DataFrame:
-    """Each row's `"quantile"` or `"survival"` at some points, by the delta method."""
-    model, points = fitted.estimator.model, np.atleast_1d(np.asarray(points, float)).ravel()
-    response = model.response
-    if not isinstance(response, FamilyResponse) or model.is_linear or response.family.is_quasi:
-        raise ValueError(f"{what} needs the distribution of a numeric response, from glm or glmm.")
-    if what == "quantile" and not ((points > 0) & (points < 1)).all():
-        raise ValueError(f"p must lie strictly between 0 and 1, as 0.5 does, but is {points.tolist()}.")
-    request = Request.of(fitted, data, random)
-    d = side_columns(model.frame, sides, data, request.count)
-    each = rowwise(FamilyResponse.quantile if what == "quantile" else _log_hazard, response)
-    estimate, stderr = request.delta(lambda p: each(points[:, None], p, d).T)
-    if what == "quantile":
-        support, stderr = response.family.support, stderr * (np.nan if response.discrete else 1)
-        ends = wald_ends(np.array(np.broadcast_arrays(estimate, stderr, support.lower, support.upper)), level)
-    else:  # Symmetric in the logarithm of the cumulative hazard.
-        ends = np.exp(
-            -np.exp(estimate[..., None] + normal_quantile(level) * np.nan_to_num(stderr)[..., None] * [1, -1])
-        )
-        stderr, estimate = np.nan_to_num(stderr * np.exp(estimate - np.exp(estimate))), np.exp(-np.exp(estimate))
-    rows = row_index(model.frame, data)
-    index = pd.MultiIndex.from_product(
-        [range(request.count) if rows is None else rows.to_flat_index(), points],
-        names=["row", "p" if what == "quantile" else "time"],
-    )
-    return pd.DataFrame(
-        {
-            "estimate": estimate.ravel(),
-            "stderr": stderr.ravel(),
-            "lower": ends[..., 0].ravel(),
-            "upper": ends[..., 1].ravel(),
-        },
-        index,
-    )
+def read_random(random: Any) -> bool | str:
+    """The option `random`, as True, False or `AVERAGE`."""
+    if not isinstance(random, str | int | np.integer | np.bool_) or random not in (True, False, AVERAGE):
+        raise ValueError(f"random must be True, False or 'average', not {random!r}.")
+    return random if isinstance(random, str) else bool(random)
 
 
-def _log_hazard(response: FamilyResponse, time: Array, p: Named, d: Named) -> Array:
-    return jnp.log(-response.log_tails(time, p, d)[1])
+def require_known_sides(model: Specification, sides: Named) -> None:
+    """Refuse trials, weights or known variances for the rows of a model that has no use for them."""
+    family = getattr(model.response, "family", None)
+    is_used = {
+        "trials": family and family.takes_trials,
+        "var_weights": family and type(family).weighted is not Regression.weighted,
+        "known_variance": "known_variance" in model.frame.columns,
+    }
+    for name, values in sides.items():
+        if values is not None and not is_used[name]:
+            raise ValueError(f"This model's rows have no {name}, so leave {name}= out.")
 
 
 def side_columns(frame: ModelFrame, given: Named, data: Any, count: int) -> dict[str, np.ndarray]:
@@ -160,8 +143,11 @@ def _of_predictor(
     if interval is None:
         return undo(value)
     own = request.combination(name)
-    reach = normal_quantile(level) * np.sqrt(own._replace(coordinates=own.coordinates - origin).variance(fitted))
-    reach *= small_sample_factor(fitted, request, level, False) if name == "mean" else 1.0
+    reach = np.sqrt(own._replace(coordinates=own.coordinates - origin).variance(fitted))
+    if name == "mean" and not model.is_linear:
+        reach *= normal_quantile(level) * small_sample_factor(fitted, request, level, False)
+    else:
+        reach *= half_width(level, fitted.df)
     return interval_table(model.frame, data, undo(value), np.sort(undo(value + reach * np.array([[-1], [1]])), 0))
 
 
@@ -198,37 +184,44 @@ def _linear(
     return found.value, found.value + reach * np.array([[-1.0], [1.0]])
 
 
-def averaged(request: Request, function: Any, name: str = "mean") -> tuple[Any, dict[str, Combination]]:
+def averaged(request: Request, function: Callable[[Named], np.ndarray]) -> tuple[Any, dict[str, Combination]]:
     """A function of the predictors, averaged over new groups; and what that depends on beside them."""
-    fitted, model = request.fitted, request.model
-    mixed = [own for own, predictor in request.predictors.items() if predictor.is_mixed]
-    if len(mixed) > 2 or (not mixed):
-        if mixed:
-            raise ValueError("random='average' takes random terms in at most two predictors.")
-        return function, {}
-    extra, z = {}, fitted.maximum.z
-    for own in mixed:
-        at = lambda z, own=own: replace(
-            request, fitted=Fitted(fitted.estimator, fitted.maximum._replace(z=z))
-        ).group_variance(own)
+    return partial(over_groups, function), group_variances(request)
+
+
+def group_variances(request: Request) -> dict[str, Combination]:
+    """What new groups add to the variance of each predictor that has random terms, and how that errs."""
+    fitted, model, z = request.fitted, request.model, request.fitted.maximum.z
+    mixed = [name for name, predictor in request.predictors.items() if predictor.is_mixed]
+    if len(mixed) > 2:
+        raise ValueError("random='average' takes random terms in at most two predictors.")
+
+    def variance(name: str, z: np.ndarray) -> np.ndarray:
+        return replace(request, fitted=Fitted(fitted.estimator, fitted.maximum._replace(z=z))).group_variance(name)
+
+    found = {}
+    for name in mixed:
         slopes = np.zeros((request.count, len(z)))
         for k in range(model.spans.scalars.stop, len(z)):
             step = 1e-6 * max(1, abs(z[k])) * np.eye(len(z))[k]
-            slopes[:, k] = (at(z + step) - at(z - step)) / (2 * step[k])
-        extra[f"variance of {own}"] = Combination(at(z), slopes)
+            slopes[:, k] = (variance(name, z + step) - variance(name, z - step)) / (2 * step[k])
+        found[_VARIANCE_OF + name] = Combination(variance(name, z), slopes)
+    return found
 
-    def average(values: dict[str, Any], names: tuple[str, ...] = tuple(mixed)) -> np.ndarray:
-        if not names:
-            return function({key: own for key, own in values.items() if key not in extra})
-        sd = np.sqrt(values[f"variance of {names[0]}"].clip(0))
-        terms = (
-            weight * average(values | {names[0]: values[names[0]] + sd * node}, names[1:])
-            for node, weight in zip(_NODES, _WEIGHTS / _WEIGHTS.sum(), strict=True)
-            if weight > 1e-30
-        )
-        return sum(terms)  # type: ignore[return-value]
 
-    return average, extra
+def over_groups(function: Callable[[Named], np.ndarray], values: Named) -> np.ndarray:
+    """The mean of `function(predictors)` by quadrature. `values` has the predictors and their `group_variances`."""
+    key = next((key for key in values if key.startswith(_VARIANCE_OF)), None)
+    if key is None:
+        return function(values)
+    others, name = dict(values), key.removeprefix(_VARIANCE_OF)
+    sd = np.sqrt(others.pop(key).clip(0))
+    terms = (
+        weight * over_groups(function, others | {name: values[name] + sd * node})
+        for node, weight in zip(_NODES, _WEIGHTS / _WEIGHTS.sum(), strict=True)
+        if weight > 1e-30
+    )
+    return sum(terms)  # type: ignore[return-value]
 
 
 def _probabilities(fitted: Fitted, data: Any, random: Any, interval: str | None, level: float) -> pd.DataFrame:
@@ -239,7 +232,7 @@ def _probabilities(fitted: Fitted, data: Any, random: Any, interval: str | None,
     if interval is None:
         return table(function(request.values() | {name: own.value for name, own in extra.items()}))
     estimate, stderr = request.delta(function, extra)
-    ends = wald_ends(np.array(np.broadcast_arrays(estimate, stderr, 0.0, 1.0)), level)
+    ends = wald_ends(np.array(np.broadcast_arrays(estimate, stderr, 0.0, 1.0)), level, fitted.df)
     return pd.concat({"estimate": table(estimate), "lower": table(ends[..., 0]), "upper": table(ends[..., 1])}, axis=1)
 
 
@@ -282,8 +275,10 @@ def _general(
 
 
 def small_sample_factor(fitted: Fitted, request: Request, level: float, for_response: bool) -> Any:
-    """How much wider an interval is for the bias and the error of an estimated dispersion. Exact for least squares."""
+    """How much wider an interval is for few clusters, or for the bias and the error of an estimated dispersion."""
     model, family = fitted.estimator.model, getattr(fitted.estimator.model.response, "family", None)
+    if fitted.df is not None and not for_response:
+        return half_width(level, fitted.df) / normal_quantile(level)
     if not family or not (family.extra or family.is_quasi) or model.is_linear or "upper" in model.frame.columns:
         return 1.0
     if not for_response and (family.discrete or model.frame.mean.is_mixed):

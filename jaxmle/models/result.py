@@ -1,7 +1,7 @@
 """What one fit of a regression shares with many: its coefficients, their tests, and its variances."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any, Self, cast
 
@@ -13,13 +13,15 @@ from scipy import sparse
 from jaxmle.inference.ends import Work
 from jaxmle.inference.record import Identity, mark
 from jaxmle.models.coefficients import Coefficients
-from jaxmle.models.errors import Errors, Fitted, WideErrors
+from jaxmle.models.degrees import KENWARD_ROGER, KNAPP_HARTUNG, SATTERTHWAITE, Z, read_ddf, with_errors
+from jaxmle.models.errors import Errors, Fitted, WideErrors, WideScores
 from jaxmle.models.kenward_roger import as_errors, kenward_roger
 from jaxmle.models.means import Means, marginal_means
 from jaxmle.models.nesting import why_not_nested
 from jaxmle.models.surfaces import on_surfaces
 from jaxmle.numerics.arrays import Array
 from jaxmle.problem.messages import choose
+from jaxmle.problem.pickling import picklable
 from jaxmle.regression.linear import LinearEstimator
 from jaxmle.regression.maximum import Maximum, Method, Responses, rows_of
 from jaxmle.regression.parameters import Component, Parameters, Point
@@ -28,10 +30,8 @@ from jaxmle.regression.specification import Specification
 from jaxmle.results.adjustment import adjusted
 from jaxmle.results.estimated import MOST_IN_COV, Estimated, frozen
 from jaxmle.results.estimates import Estimates
-from jaxmle.results.wald import exponentiated
+from jaxmle.results.wald import exponentiated, require_flag
 from jaxmle.tracing.settings import double_precision
-
-SATTERTHWAITE = "satterthwaite"
 
 
 def basis_coefficients(parameters: Parameters, maximum: Maximum) -> tuple[np.ndarray, np.ndarray]:
@@ -83,12 +83,14 @@ def estimates_of(
 class RegressionResult(Estimated):
     """It holds its model and so its data, and can always fit them again.
 
-    In a linear model, `ddf` is `"satterthwaite"` or `"kenward-roger"`.
+    `ddf` is `"z"`; in a linear model `"satterthwaite"`, the default, or `"kenward-roger"`; or in a meta-analysis with
+    a random term `"knapp-hartung"`, its default.
     """
 
     model: Specification = field(kw_only=True)
     _options: Method = field(kw_only=True)
-    _maximum: Maximum = field(kw_only=True)
+    _maximum: Maximum = field(kw_only=True)  # its errors are without Knapp and Hartung's factor
+    _wide_scores: WideScores | None = field(default=None, kw_only=True)
 
     @property
     def coef(self) -> Any:
@@ -125,7 +127,7 @@ class RegressionResult(Estimated):
         return frozen(self.model.frame.kept)
 
     def table(
-        self, level: float = 0.95, *, ddf: str = SATTERTHWAITE, exponentiate: bool = False, adjust: str | None = None
+        self, level: float = 0.95, *, ddf: str | None = None, exponentiate: bool = False, adjust: str | None = None
     ) -> pd.DataFrame:
         """The coefficients, with standard errors, Wald tests of zero and Wald intervals: t where the model allows.
 
@@ -136,11 +138,11 @@ class RegressionResult(Estimated):
             adjust: Correct the p-values by `"fdr"`, `"holm"` or `"bonferroni"`: of many fits, across the responses.
         """
         table = (
-            super().table(level)
+            Estimated.table(self._tested_by(ddf), level)
             if self._family is None
             else self._each(lambda own: own._coefficients(ddf).table(level))
         )
-        return adjusted(exponentiated(table) if exponentiate else table, adjust, self._batch_labels)
+        return adjusted(exponentiated(table, exponentiate), adjust, self._batch_labels)
 
     def confint(
         self,
@@ -148,14 +150,17 @@ class RegressionResult(Estimated):
         method: str | None = None,
         *,
         names: str | Sequence[str] | None = None,
-        ddf: str = SATTERTHWAITE,
+        ddf: str | None = None,
     ) -> pd.DataFrame:
         """Intervals for the coefficients, the family's parameters, the standard deviations and the correlations.
 
         By default and by `"wald"`, those of the coefficients are `table()`'s. The default for a parameter near its
         limit comes from the criterion that was maximized. A `"profile"` is of the likelihood, even after REML.
         """
-        ends = super().confint(level, method, names=names)
+        fit = self._tested_by(ddf)
+        ends = super(RegressionResult, fit).confint(level, method, names=names)
+        if ddf is not None and method in ("profile", "percentile"):
+            raise ValueError(f"ddf is for Wald intervals, so it does not go with method={method!r}.")
         has_degrees = self.model.is_linear or self._maximum.dispersion is not None
         if has_degrees and (
             method == "wald" or not (method or (self._replicate_of and self._batch_labels is not None))
@@ -174,17 +179,18 @@ class RegressionResult(Estimated):
         *,
         joint: bool = False,
         level: float = 0.95,
-        ddf: str = SATTERTHWAITE,
+        ddf: str | None = None,
         adjust: str | None = None,
     ) -> pd.DataFrame:
         """Wald tests of linear hypotheses, such as `"a - b = 0"` or a list of them, singly or jointly."""
+        require_flag("joint", joint)
         return adjusted(
             self._each(lambda own: own._coefficients(ddf).contrast(hypotheses, joint, level)),
             adjust,
             self._batch_labels,
         )
 
-    def anova(self, type: int = 2, *, ddf: str = SATTERTHWAITE, adjust: str | None = None) -> pd.DataFrame:
+    def anova(self, type: int = 2, *, ddf: str | None = None, adjust: str | None = None) -> pd.DataFrame:
         """A Wald test of each term, given the others that do not contain it, or given all (`type=3`)."""
         return adjusted(self._each(lambda own: own._coefficients(ddf).anova(type)), adjust, self._batch_labels)
 
@@ -198,7 +204,7 @@ class RegressionResult(Estimated):
         scale: str = "response",
         random: Any = False,
         predictor: str | None = None,
-        ddf: str = SATTERTHWAITE,
+        ddf: str | None = None,
     ) -> Means:
         """Marginal means for the levels of one factor or several, within each level of `by`.
 
@@ -220,20 +226,25 @@ class RegressionResult(Estimated):
         at: Any = None,
         weights: str = "equal",
         predictor: str | None = None,
-        ddf: str = SATTERTHWAITE,
+        ddf: str | None = None,
     ) -> Means:
         """The slopes of a predictor in a numeric `variable`, averaged as in `means`."""
         return marginal_means(self, ddf, factors, by, at, weights, "link", False, predictor, variable)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {own.name: getattr(self, own.name) for own in fields(self)}
+        """A likelihood, a kind or a penalty of the user's may be lost, and then the default intervals are kept."""
+        state, penalty = {own.name: getattr(self, own.name) for own in fields(self)}, self._options.penalty
+        functions = [penalty, *(kind.correlation for kind in self.model.kinds.values())]
+        if self._family is None or any(picklable(function, "") is not function for function in functions):
+            state |= self._intervals_to_pickle()
+        return state | {"_options": self._options._replace(penalty=picklable(penalty, "the penalty"))}
 
     @classmethod
     def _parts(
         cls, model: Specification, options: Method, maximum: Maximum, nobs: Any = None
     ) -> tuple[Any, Estimates, bool]:
         """The layout, the estimates, and whether they are penalized."""
-        parameters = Parameters(model)
+        parameters, maximum = Parameters(model), with_errors(model, maximum)[0]
         components, more = components_of(parameters, maximum)
         with np.errstate(all="ignore"):
             found = estimates_of(parameters, components, more, maximum, model.frame.nobs if nobs is None else nobs)
@@ -245,7 +256,7 @@ class RegressionResult(Estimated):
 
     @cached_property
     def _components(self) -> list[Component]:
-        return components_of(self._parameters, self._maximum)[0]
+        return components_of(self._parameters, with_errors(self.model, self._maximum)[0])[0]
 
     @cached_property
     def _estimator(self) -> Estimator:
@@ -269,25 +280,63 @@ class RegressionResult(Estimated):
             return table(self)
         return pd.concat(list(map(table, self._members())), keys=self._batch_labels.to_flat_index())
 
-    def _coefficients(self, ddf: str = SATTERTHWAITE) -> Coefficients:
-        maximum, model, method = self._maximum, self.model, str(ddf).lower().replace("_", "-")
-        if method not in (SATTERTHWAITE, "kenward-roger"):
-            raise ValueError(f"ddf must be 'satterthwaite' or 'kenward-roger', not {ddf!r}.")
+    def _coefficients(self, ddf: str | None = None) -> Coefficients:
+        method = read_ddf(self.model, ddf, bool(self._sandwich_note))
+        maximum, df = with_errors(self.model, self._maximum, method)[0], self._fixed_df(method)
         estimate, root = basis_coefficients(self._parameters, maximum)
         estimate = np.where(maximum.converged[..., None] | (self._batch_labels is None), estimate, np.nan)
-        df = None if maximum.dispersion is None else model.frame.nobs - model.frame.mean.fixed.rank
-        errors: Errors | WideErrors = Errors(root, maximum.cov_spread, df)
-        if maximum.wide_variance is not None and maximum.wide_variance.any() and maximum.converged:
-            errors = WideErrors(self._fitted, self._parameters.dense, df)
-        elif maximum.wide is not None and maximum.cov_spread is not None:
-            errors = Errors(root, None, getattr(self, "_sandwich_df", np.nan))
-        if method != SATTERTHWAITE:
+        is_satterthwaite = method == SATTERTHWAITE and df is None
+        errors: Errors | WideErrors = Errors(root, maximum.cov_spread if is_satterthwaite else None, df)
+        if maximum.wide_variance is not None and maximum.converged:
+            errors = WideErrors(self._fitted_by(method), self._parameters.dense, df, is_satterthwaite)
+        if method == KENWARD_ROGER:
             errors = as_errors(Errors(root), *self._kenward_roger)
         return Coefficients(self._parameters, estimate, errors, maximum.limits, self._batch_labels)
 
-    @cached_property
+    def _fixed_df(self, method: str | None) -> Any:
+        """The degrees of freedom that all tests of the coefficients share, if they do; None for z tests too."""
+        if method == Z:
+            return None
+        if self._cluster_df is not None:
+            return self._cluster_df
+        is_robust_linear = self.model.is_linear and self._sandwich_note
+        if method == KNAPP_HARTUNG or is_robust_linear or self._maximum.dispersion is not None:
+            return self.model.frame.nobs - self.model.frame.mean.fixed.rank
+        return None
+
+    def _tested_by(self, ddf: str | None) -> Self:
+        """Under `ddf="z"`, the fit without its clusters' degrees of freedom."""
+        is_normal = read_ddf(self.model, ddf, bool(self._sandwich_note)) == Z and self._cluster_df is not None
+        return replace(self, _cluster_df=None) if is_normal else self
+
+    @property
+    def _derived_df(self) -> np.ndarray | None:
+        if read_ddf(self.model, None, bool(self._sandwich_note)) == KNAPP_HARTUNG:
+            return np.full(1, self._fixed_df(KNAPP_HARTUNG))
+        return super()._derived_df
+
+    @property
+    def _parameter_df(self) -> np.ndarray | None:
+        """A linear model's variances keep their own errors beside a sandwich."""
+        return None if self.model.is_linear else self._derived_df
+
+    @property
     def _fitted(self) -> Fitted:
-        return Fitted(self._estimator, self._maximum)
+        return self._fitted_by(read_ddf(self.model, None, bool(self._sandwich_note)))
+
+    def _fitted_by(self, method: str | None) -> Fitted:
+        if method not in self._known_fitted:
+            maximum, factor = with_errors(self.model, self._maximum, method)
+            # Without a wide factor the effects are all random, and their conditional variance takes no factor.
+            scale = factor if self.model.wide_blocks else 1.0
+            scale, df = scale if maximum.dispersion is None else maximum.dispersion, self._fixed_df(method)
+            df = np.inf if method == Z and self.model.is_linear else df
+            self._known_fitted[method] = Fitted(self._estimator, maximum, df, scale, self._wide_scores)
+        return self._known_fitted[method]
+
+    @cached_property
+    def _known_fitted(self) -> dict[str | None, Fitted]:
+        return {}
 
     @cached_property
     def _kenward_roger(self) -> list[np.ndarray]:
@@ -375,6 +424,20 @@ class RegressionResult(Estimated):
         count = model.spans.size + sum(block.count for block in model.wide_blocks)
         gauges = model.response.layout[0].size - model.response.layout[0].degrees_of_freedom
         return np.nan if self._is_penalized else count - gauges
+
+    @property
+    def _is_least_squares(self) -> bool:
+        return self.model.is_relative and not self.model.effects
+
+    @property
+    def _criterion_loglik(self) -> Array:
+        """Least squares has the likelihood's own maximum in closed form. REML's would depend on the columns' units."""
+        if not (self._is_least_squares and self.reml):
+            return self.loglik
+        frame, log_scale = self.model.frame, self.model.log_scale
+        with np.errstate(divide="ignore"):
+            log_variance = 2 * np.log(self.sigma) + np.log1p(-frame.mean.fixed.rank / frame.nrows)
+        return -frame.nrows * (np.log(2 * np.pi) + log_variance + 1) / 2 - (0 if log_scale is None else log_scale.sum())
 
     @property
     def _method(self) -> str:

@@ -5,10 +5,11 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from jaxmle.inference.sandwich import cluster_root, read_clusters
+from jaxmle.inference.sandwich import read_clusters
 from jaxmle.linalg.indexing import gather
-from jaxmle.models.errors import Fitted
+from jaxmle.models.errors import Fitted, WideScores
 from jaxmle.numerics.dual import Dual
+from jaxmle.numerics.linalg import qr_triangle
 from jaxmle.objective.rows import summed
 from jaxmle.problem.labels import as_labels, require_same_order
 from jaxmle.regression.effects import Field, nests
@@ -19,8 +20,8 @@ from jaxmle.regression.quadrature import Quadrature
 from jaxmle.regression.solve import wide_effects
 from jaxmle.regression.specification import Specification
 
-# The most numbers for the influence of every cluster on every wide coefficient.
-MOST_INFLUENCES = 6e7
+# Where the levels of a wide factor cross other effects, each takes a pass over the rows: the most levels times rows.
+MOST_INFLUENCES = 2e10
 
 
 def independent_clusters(model: Specification, cluster: Any) -> np.ndarray | None:
@@ -61,8 +62,8 @@ def _on_fitted_rows(model: Specification, cluster: Any) -> Any:
     return labels[frame.kept]
 
 
-def with_sandwich(fitted: Fitted, codes: np.ndarray | None) -> Maximum:
-    """In a linear model the variances keep their errors, and the coefficients have G - 1 degrees of freedom."""
+def with_sandwich(fitted: Fitted, codes: np.ndarray | None) -> tuple[Maximum, WideScores | None]:
+    """The fit with a sandwich for its errors, from clusters or else rows. A linear model's variances keep theirs."""
     estimator, maximum = fitted.estimator, fitted.maximum
     model, frame, size = estimator.model, estimator.model.frame, len(maximum.z)
     if isinstance(estimator, GeneralEstimator) and model.effects and (estimator.method.reml or model.wide_blocks):
@@ -70,13 +71,19 @@ def with_sandwich(fitted: Fitted, codes: np.ndarray | None) -> Maximum:
         raise ValueError(
             f"{cause} a glmm's clusters together, so they have no scores. Fit with reml=False, or bootstrap."
         )
+    levels = sum(block.count for block in model.wide_blocks)
+    if len(model.blocks) > 1 and levels * frame.nrows > MOST_INFLUENCES:
+        raise ValueError(
+            f"A sandwich for {levels:,} fixed levels beside other groups takes a pass over the {frame.nrows:,} rows "
+            f"for each; the limit is {MOST_INFLUENCES:.0e} levels times rows. Bootstrap, or make the factor random."
+        )
     weights = frame.columns.get("freq_weights", np.ones(frame.nrows)) ** -0.5 if codes is None else np.ones(frame.nrows)
     adds = sparse.csr_array((weights, (np.arange(frame.nrows) if codes is None else codes, np.arange(frame.nrows))))
     unit = 1.0 if maximum.dispersion is None else maximum.dispersion
     if estimator.method.quadrature > 1 and isinstance(estimator, GeneralEstimator):
         rule = Quadrature(estimator.at_mode(maximum).objective, model.effects[0].codes, estimator.method.quadrature)
-        levels = rule.scores(maximum.z, rule.first_aux(maximum.z, maximum.axes))
-        scores, of_rows = summed(nests(rule.codes, codes), levels.T, adds.shape[0]).T, {}  # type: ignore[arg-type]
+        of_groups = rule.scores(maximum.z, rule.first_aux(maximum.z, maximum.axes))
+        scores, of_rows = summed(nests(rule.codes, codes), of_groups.T, adds.shape[0]).T, {}  # type: ignore[arg-type]
     else:
         scores, of_rows = np.zeros((adds.shape[0], size)), estimator.row_scores(maximum)
         rows = estimator.own_rows if isinstance(estimator, GeneralEstimator) else None
@@ -90,7 +97,7 @@ def with_sandwich(fitted: Fitted, codes: np.ndarray | None) -> Maximum:
         if isinstance(estimator, GeneralEstimator) and model.effects and codes is not None:
             scores += _of_variances(estimator, maximum, codes)
 
-    of_wide = None
+    of_wide: Any = None
     if model.wide_blocks:
         places = wide_effects(model, fitted.posterior)
         parts = [
@@ -103,30 +110,23 @@ def with_sandwich(fitted: Fitted, codes: np.ndarray | None) -> Maximum:
             )
             for own in model.wide_blocks
         ]  # type: ignore[index]
-        of_wide = adds @ sparse.hstack(parts, "csr")
-        scores += of_wide @ fitted.posterior.slopes[:, places].T
-    influence = scores @ maximum.root @ maximum.root.T / unit
+        of_wide = adds @ sparse.hstack([sparse.csr_array((frame.nrows, places[0])), *parts], "csr")
+        scores += of_wide @ fitted.posterior.slopes.T
     correction = 1.0 if codes is None else np.sqrt(len(scores) / (len(scores) - 1))
-    root, wide = cluster_root(influence) * correction * np.sqrt(1 - 1 / len(scores)), {}
-    if of_wide is not None:
-        wide = {"wide_root": np.full((len(places), root.shape[1]), np.nan), "wide_variance": np.zeros(len(places))}
-        if len(scores) * (posterior := fitted.posterior).system.size <= MOST_INFLUENCES:
-            own = posterior.times(np.pad(of_wide.toarray(), ((0, 0), (places[0], 0))))[:, places]
-            root, wide["wide_root"] = (
-                influence.T * correction,
-                (own + influence @ posterior.slopes[:, places]).T * correction,
-            )
-    if maximum.moves is None or maximum.cov_spread is None:
-        return maximum._replace(root=root, **wide)
-    p, df = frame.mean.fixed.width, frame.nrows - frame.mean.fixed.rank if codes is None else codes.max()
-    if wide:
-        wide["wide_root"] = np.pad(wide["wide_root"], ((0, 0), (0, size - p)))
-    return maximum._replace(
-        root=np.hstack([root, maximum.root[:, p:]]),
-        moves=np.vstack([maximum.moves, np.zeros(size)]),
-        cov_spread=np.concatenate([0 * maximum.cov_spread, (root[:p] @ root[:p].T)[None] * np.sqrt(2 / df)]),
-        **wide,
-    )
+    influence, wide_scores = scores @ maximum.root @ maximum.root.T * (correction / unit), None
+    if of_wide is None:
+        root = qr_triangle(influence).T
+    else:
+        basis, triangle = np.linalg.qr(influence)
+        root, wide_scores = triangle.T, WideScores(of_wide * correction, basis.T @ of_wide * correction)
+    if model.is_linear:
+        root = np.hstack([root, maximum.root[:, frame.mean.fixed.width :]])
+    robust = maximum._replace(root=root, moves=None, cov_spread=None, residual_squares=None)
+    if wide_scores is None:
+        return robust, None
+    errors = Fitted(estimator, robust, wide_scores=wide_scores)
+    variances = errors.variances_given(sparse.eye_array(of_wide.shape[1], format="csr")[places])
+    return robust._replace(wide_root=errors.effects_root[places], wide_variance=variances), wide_scores
 
 
 def _of_variances(estimator: GeneralEstimator, maximum: Maximum, codes: np.ndarray) -> np.ndarray:

@@ -22,17 +22,17 @@ from jaxmle.tracing.rowwise import rowwise
 _MOST_REDRAWS = 1000
 
 
-def simulate(fitted: Fitted, count: int, rng: np.random.Generator, keeps_effects: bool = False) -> np.ndarray:
-    """In shape (count, rows). A categorical response is drawn as positions among its levels."""
+def simulate(fitted: Fitted, count: int, rng: np.random.Generator, given: Named | None = None) -> np.ndarray:
+    """In shape (count, rows), with new effects unless the predictors are `given`. Levels are drawn as positions."""
     model, z = fitted.estimator.model, fitted.maximum.z
     frame, response = model.frame, model.response
     if response.name is None or fitted.maximum.dispersion is not None:
         raise ValueError(
             "Simulating needs a distribution, which a log-likelihood alone or a quasi family does not give."
         )
-    request = Request.of(fitted, None, keeps_effects)
-    p, d = request.values(), frame.row_settings
-    for name, added in () if keeps_effects else _new_effects(fitted, count, rng):
+    request = Request.of(fitted, None, False)
+    p, d = dict(given or request.values()), frame.row_settings
+    for name, added in () if given else _new_effects(fitted, count, rng):
         p[name] = p[name] + added
     if model.is_linear and (structure := model.residual):
         precision = structure.precision

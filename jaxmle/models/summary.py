@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from jaxmle.models.degrees import KENWARD_ROGER, KNAPP_HARTUNG, SATTERTHWAITE, Z, read_ddf
+from jaxmle.models.meta import is_meta_analysis
 from jaxmle.problem.messages import listing
 from jaxmle.regression.parameters import Component, Parameters, Point
 from jaxmle.regression.response import FamilyResponse
@@ -13,8 +15,16 @@ from jaxmle.regression.specification import Specification
 from jaxmle.results.summary import Summary, summarize
 from jaxmle.solver.status import Status
 
+_TESTS = {
+    SATTERTHWAITE: "t tests and 95% intervals use Satterthwaite's degrees of freedom.",
+    KENWARD_ROGER: "t tests and 95% intervals use Kenward and Roger's degrees of freedom.",
+    KNAPP_HARTUNG: "t tests and 95% intervals are Knapp and Hartung's, with errors no smaller than those of ddf='z'.",
+    Z: "The tests and 95% intervals are z: they take the variances as known.",
+}
 
-def summary(fit: Any, ddf: str) -> Summary:
+
+def summary(fit: Any, ddf: str | None) -> Summary:
+    fit = fit._tested_by(ddf)
     model, components = fit.model, fit._components
     frame, response, is_mixed = model.frame, model.response, bool(model.effects)
     kind = "Mixed regression" if is_mixed else "Regression"
@@ -58,14 +68,15 @@ def summary(fit: Any, ddf: str) -> Summary:
     }
     tables = {name: table for name, table in tables.items() if len(table)}
     tables["Fixed effects" if is_mixed or model.is_linear else ""] = fixed.iloc[: len(fixed) - len(thresholds)]
-    tables["Thresholds"] = fixed.iloc[len(fixed) - len(thresholds) :].drop(columns=["z", "pvalue"], errors="ignore")
+    tables["Thresholds"] = fixed.tail(len(thresholds)).drop(columns=["z", "t", "pvalue"], errors="ignore")
     if listed and not model.is_linear:
         tables[heading] = fit._table(0.95, [fit._names().index(name) for name in listed]).drop(
             columns=["statistic", "pvalue"]
         )
-    if "known_variance" in frame.columns and len(model.factors) == 1 and fit.converged and not model.residual:
+    is_simple = (len(model.factors) == 1 or not is_mixed) and not model.residual
+    if is_meta_analysis(model) and is_simple and fit.converged and frame.nrows > frame.mean.fixed.rank:
         found = fit.heterogeneity()
-        facts |= {"tau": found["tau"], "Q": found["Q"], "I²": f"{100 * found['I2']:.1f}%"}
+        facts |= ({"tau": found["tau"]} if is_mixed else {}) | {"Q": found["Q"], "I²": f"{100 * found['I2']:.1f}%"}
     title = f"{frame.formula}\n{kind} by {fit._method}: {fit._verdict()}"
     notes = [*_notes(fit, ddf, listed), *frame.notes]
     return summarize(title, facts, {name: table for name, table in tables.items() if len(table)}, notes)
@@ -96,14 +107,18 @@ def _variances(model: Specification, components: list[Component], sigma: float |
     return table.loc[:, (table != "").any()]
 
 
-def _notes(fit: Any, ddf: str, listed: list[str]) -> Iterator[str]:
-    model, response = fit.model, fit.model.response
+def _notes(fit: Any, ddf: str | None, listed: list[str]) -> Iterator[str]:
+    model, response, method = fit.model, fit.model.response, read_ddf(fit.model, ddf, bool(fit._sandwich_note))
+    yield from (known.note for known in model.known.values() if known.note)
     if fit.status == Status.BOUNDARY:
         yield from _singularities(fit)
     if not model.is_linear:
         is_weak = fit._weak(0.95)[[fit._names().index(name) for name in listed]].any() and not fit._sandwich_note
         if fit._maximum.dispersion is not None:
-            yield "The dispersion is Pearson's. The tests and 95% intervals are t on the residual degrees of freedom."
+            yield "The dispersion is Pearson's." + (
+                " The tests and 95% intervals are t on the residual degrees of freedom."
+                * (method != Z and fit._cluster_df is None)
+            )
         else:
             yield from (
                 fit._interval_notes()
@@ -113,8 +128,9 @@ def _notes(fit: Any, ddf: str, listed: list[str]) -> Iterator[str]:
     elif fit._sandwich_note:
         yield fit._sandwich_note + " Those of sigma, sd and cor are the model's own."
     elif fit.converged:
-        method = "Satterthwaite's" if ddf.lower().startswith("s") else "Kenward and Roger's"
-        yield f"t tests and 95% intervals use {method} degrees of freedom."
+        yield _TESTS[str(method)]
+    if fit._is_least_squares and fit.reml and fit.converged:
+        yield "AIC and BIC are those of least squares, from the unrestricted likelihood."
     if model.frame.residual:
         yield f"The residuals are correlated by {model.frame.residual.syntax.source}."
     if "dispersion" in model.frame.predictors and isinstance(response, FamilyResponse):

@@ -1,6 +1,6 @@
 """Likelihood-ratio tests and information criteria, with the checks that make them mean something."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from itertools import combinations, pairwise
 from typing import Any
 
@@ -46,7 +46,9 @@ def compare(*fits: Any, names: Sequence[str] | None = None) -> pd.DataFrame:
         raise ValueError("A penalized fit does not maximize the likelihood, so it has no likelihood-ratio test or AIC.")
     if is_many and not fits[0].labels.equals(fits[1].labels):
         raise ValueError("These Fits are to different data: their datasets' labels differ.")
-    if names is not None and (isinstance(names, str) or len(names) != len(fits)):
+    if is_many and names is not None:
+        raise ValueError("Two Fits give a row for each dataset, which goes by its label. Leave names out.")
+    if names is not None and (isinstance(names, str) or not isinstance(names, Sized) or len(names) != len(fits)):
         raise ValueError(f"names must be a list with a name for each of the {len(fits)} fits.")
     identities = [fit._identity for fit in fits]
     for first, second in combinations(range(len(fits)), 2):
@@ -106,6 +108,8 @@ def _difference(first: Estimated, second: Estimated, one: Identity, other: Ident
 
 def _with_one_method(fits: Sequence[Estimated], identities: Sequence[Identity]) -> Sequence[Estimated]:
     """REML's likelihood is that of the residuals from the fixed effects, so other fixed effects make other data."""
+    if all(fit._is_least_squares for fit in fits):  # Their own AIC is of the unrestricted likelihood.
+        return [fit._by_ml() for fit in fits]
     if len(kinds := {identity.fixed_effects for identity in identities}) == 1 and (
         kinds == {None} or all(same_fixed_design(*own) for pair in pairwise(fits) if (own := _problems(*pair)))
     ):

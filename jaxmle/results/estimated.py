@@ -1,6 +1,6 @@
 """What the result of one fit shares with the result of many."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
@@ -40,6 +40,15 @@ def frozen(array: Array) -> Array:
     return view[()]
 
 
+def require_level_first(level: Any) -> None:
+    """R's `confint` takes the parameters' names where this one takes the level."""
+    if isinstance(level, str | list | tuple):
+        raise ValueError(
+            f"confint's first argument is the level, such as 0.95, not {level!r}. Pass names= or method= by keyword."
+        )
+    normal_quantile(level)
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Estimated:
     """The members of `Fit` and `Fits`; in `Fits` each has a leading dataset axis."""
@@ -51,6 +60,7 @@ class Estimated:
     _replicate_of: str = field(default="", kw_only=True)  # the method of the bootstrap that made the data, if any
     _pickled_ends: np.ndarray | None = field(default=None, kw_only=True)  # the default intervals at the usual level
     _sandwich_note: str = field(default="", kw_only=True)
+    _cluster_df: Any = field(default=None, kw_only=True)  # G - 1 for each dataset, after a sandwich of G clusters
     _levels: Mapping[str, "pd.Index"] = field(default_factory=dict, kw_only=True)  # of the categorical columns
 
     @property
@@ -76,13 +86,13 @@ class Estimated:
     @property
     def aic(self) -> Array:
         """Akaike's criterion; NaN with a penalty."""
-        return 2 * self._parameter_count - 2 * self.loglik
+        return 2 * self._parameter_count - 2 * self._criterion_loglik
 
     @property
     def bic(self) -> Array:
         """Schwarz's criterion; NaN with a penalty."""
         with np.errstate(divide="ignore"):
-            return np.log(self.nobs) * self._parameter_count - 2 * self.loglik
+            return np.log(self.nobs) * self._parameter_count - 2 * self._criterion_loglik
 
     @property
     def steps(self) -> Array:
@@ -97,7 +107,7 @@ class Estimated:
             adjust: Correct the p-values by `"fdr"`, `"holm"` or `"bonferroni"`: of many fits, across the datasets.
         """
         table = self._table(level, self._chosen(None))
-        return adjusted(exponentiated(table) if exponentiate else table, adjust, getattr(self, "labels", None))
+        return adjusted(exponentiated(table, exponentiate), adjust, getattr(self, "labels", None))
 
     def confint(
         self, level: float = 0.95, method: str | None = None, *, names: str | Sequence[str] | None = None
@@ -113,12 +123,12 @@ class Estimated:
         """
         import pandas as pd
 
+        require_level_first(level)
         if method not in (None, "wald", "profile"):
             raise ValueError(f"method must be 'wald' or 'profile', or for a bootstrap 'percentile', not {method!r}.")
-        normal_quantile(level)
         chosen = self._chosen(names)
         if method == "wald":
-            ends = wald_ends(self._columns()[..., chosen], level)
+            ends = wald_ends(self._columns()[..., chosen], level, self._parameter_df)
         else:
             ends = self._profile_ends(level, chosen) if method else self._default_ends(level, chosen)
         return pd.DataFrame(ends.reshape(-1, 2), self._index([self._names()[k] for k in chosen]), ["lower", "upper"])
@@ -131,16 +141,31 @@ class Estimated:
         """
         import pandas as pd
 
+        if not callable(function):
+            raise TypeError(f"derive takes a function of the parameters, such as lambda p: p['mu'], not {function!r}.")
         with double_precision():
             names, values, stderr = self._derived(function)
-        columns = wald_columns(values, stderr, np.array(-np.inf), np.array(np.inf), level)
+        columns = wald_columns(values, stderr, np.array(-np.inf), np.array(np.inf), level, self._derived_df)
         return pd.DataFrame({name: column.ravel() for name, column in columns.items()}, self._index(names))
 
     def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | ({} if self._record is None else self._intervals_to_pickle())
+
+    def _intervals_to_pickle(self) -> dict[str, np.ndarray]:
         """A pickle cannot hold the log-likelihood, so it holds the intervals that need it."""
-        if self._record is None or self._pickled_ends is not None or not self._weak(_USUAL_LEVEL).any():
-            return vars(self)
-        return vars(self) | {"_pickled_ends": self._default_ends(_USUAL_LEVEL, self._chosen(None))}
+        if self._pickled_ends is not None or not self._weak(_USUAL_LEVEL).any():
+            return {}
+        return {"_pickled_ends": self._default_ends(_USUAL_LEVEL, self._chosen(None))}
+
+    @property
+    def _derived_df(self) -> np.ndarray | None:
+        """The degrees of freedom of any function of the parameters, along a last axis; None for z tests."""
+        return None if self._cluster_df is None else np.asarray(self._cluster_df, float)[..., None]
+
+    @property
+    def _parameter_df(self) -> np.ndarray | None:
+        """Those of the parameters themselves."""
+        return self._derived_df
 
     def _derived(self, function: Callable[[Any], Any]) -> tuple[list[str], np.ndarray, np.ndarray]:
         estimate, entries = self._tabled(self._estimates.values), self._layout.entries
@@ -157,7 +182,7 @@ class Estimated:
         import pandas as pd
 
         values, stderr, lower, upper = self._columns()[..., chosen]
-        columns = wald_columns(values, stderr, lower, upper, level)
+        columns = wald_columns(values, stderr, lower, upper, level, self._parameter_df)
         columns["lower"], columns["upper"] = np.moveaxis(self._default_ends(level, chosen), -1, 0)
         index = self._index(np.array(self._names(), object)[chosen].tolist())
         return pd.DataFrame({name: column.ravel() for name, column in columns.items()}, index)
@@ -168,8 +193,8 @@ class Estimated:
         if names is None:
             return list(range(len(listed)))
         chosen = []
-        for name in [names] if isinstance(names, str) else names:
-            if not (own := [k for k, each in enumerate(listed) if is_within(each, name)]):
+        for name in [names] if isinstance(names, str) or not isinstance(names, Iterable) else names:
+            if not (own := [k for k, each in enumerate(listed) if isinstance(name, str) and is_within(each, name)]):
                 raise ValueError(f"There is no parameter {name!r}. The parameters are {listing(listed)}.")
             chosen += [listed.index(name)] if name in listed else own
         return chosen
@@ -193,7 +218,10 @@ class Estimated:
     def _profiled_ends(self, level: float, chosen: list[int], weak: np.ndarray, is_default: bool = False) -> np.ndarray:
         """The likelihood's intervals where `weak`. Any other, or one that is lost, is NaN unless `is_default`."""
         columns, scales = self._columns(), {k: own for k in chosen if (own := self._scales_of(k))}
-        ends, fallback = (own(columns, level) * (1 if is_default else np.nan) for own in (wald_ends, cautious_ends))
+        ends, fallback = (
+            find(columns, level, self._parameter_df) * (1 if is_default else np.nan)
+            for find in (wald_ends, cautious_ends)
+        )
 
         def profile(indices: list[int]) -> None:
             if (wanted := weak & np.isin(np.arange(weak.shape[-1]), indices)).any():
@@ -308,6 +336,15 @@ class Estimated:
     def _require_own_data(self) -> None:
         if self._replicate_of == "resample":
             raise ValueError(_NO_DATA)
+
+    @property
+    def _criterion_loglik(self) -> Array:
+        """The log-likelihood that AIC and BIC are of."""
+        return self.loglik
+
+    @property
+    def _is_least_squares(self) -> bool:
+        return False
 
     @property
     def _parameter_count(self) -> float:

@@ -1,13 +1,14 @@
 """The result of one fit."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from jaxmle.inference.bootstrap import generator, resample
-from jaxmle.inference.latents import derive_with_latents
+from jaxmle.inference.latents import Conditional
 from jaxmle.inference.profile import Surface
 from jaxmle.inference.sandwich import sandwich_root
 from jaxmle.inference.source import Source
@@ -28,6 +29,8 @@ if TYPE_CHECKING:
 @dataclass(frozen=True, eq=False, repr=False)
 class Fit(Estimated):
     """An immutable fit. A pickle of it is transport within one version of jaxmle, not a storage format."""
+
+    _pickled_latents: Conditional | None = field(default=None, kw_only=True)
 
     @property
     def status(self) -> Status:
@@ -51,7 +54,8 @@ class Fit(Estimated):
 
         Args:
             cluster: A label for each row. Rows with one label may be correlated. The covariance is HC0, times
-                G / (G - 1) for G clusters. A mixed model clusters by its outermost grouping factor unless told.
+                G / (G - 1) for G clusters, and tests are t on G - 1 degrees of freedom. A mixed model clusters by its
+                outermost grouping factor unless told.
         """
         self._require_maximum("have a sandwich covariance")
         if self.status == Status.KINK:
@@ -59,7 +63,9 @@ class Fit(Estimated):
         with double_precision():
             robust, clusters = self._sandwich(cluster)
         source = "the rows' scores (HC0)" if clusters is None else f"the scores of {clusters:,} clusters"
-        return replace(robust, _sandwich_note=f"Standard errors are robust: a sandwich from {source}.")
+        note = f"Standard errors are robust: a sandwich from {source}."
+        df = None if clusters is None else np.float64(clusters - 1)
+        return replace(robust, _sandwich_note=note, _cluster_df=df, _pickled_ends=None)
 
     def bootstrap(self, n: int, seed: Any = None, *, method: str | None = None, cluster: Any = None) -> Fits:
         """Fit `n` replicates of the data. The result's `confint()` gives percentile intervals.
@@ -74,7 +80,8 @@ class Fit(Estimated):
         """
         if not isinstance(n, int | np.integer) or n < 1:
             raise ValueError(f"The number of replicates must be a positive whole number, not {n!r}.")
-        method = method or ("resample" if cluster is not None else self._usual_bootstrap)
+        if method is None:
+            method = "resample" if cluster is not None else self._usual_bootstrap
         if method not in ("resample", "parametric") or (method == "parametric" and cluster is not None):
             raise ValueError(f"method must be 'resample', or 'parametric' without a cluster, not {method!r}.")
         self._require_maximum("be bootstrapped")
@@ -108,13 +115,23 @@ class Fit(Estimated):
 
     def summary(self) -> Summary:
         """A report: text in a terminal, HTML in a notebook."""
-        table = self.table().rename(columns={"statistic": "z"})
-        if table["z"].isna().all():
-            table = table.drop(columns=["z", "pvalue"])
+        table = self.table()
+        if table["statistic"].isna().all():
+            table = table.drop(columns=["statistic", "pvalue"])
+        table = table.rename(columns={"statistic": "t" if "df" in table else "z"})
         return summarize(f"Fit by {self._method}: {self._verdict()}", self._facts(), {"": table}, self._notes())
 
     def __repr__(self) -> str:
         return f"<Fit by {self._method}: {self.status}, loglik {self.loglik:.8g}, params {self.params}>"
+
+    def __getstate__(self) -> dict[str, Any]:
+        """With the latents' conditional distribution, which `derive` would otherwise take from the log-likelihood."""
+        state = super().__getstate__()
+        if self._pickled_latents is None and self.converged and any(entry.is_latent for entry in self._layout.entries):
+            # If the data have changed, or are in other processes, the copy's `derive` refuses as this one's does.
+            with suppress(ValueError), double_precision():
+                return state | {"_pickled_latents": Conditional.of(self._source)}
+        return state
 
     # What a ready-made model overrides to report its inference in its own terms.
 
@@ -153,7 +170,7 @@ class Fit(Estimated):
 
     def _derived_with_latents(self, function: Callable[[Any], Any]) -> tuple[list[str], np.ndarray, np.ndarray]:
         self._require_maximum("have errors for its latents")
-        return derive_with_latents(self._source, function)
+        return (self._pickled_latents or Conditional.of(self._source)).derive(function)
 
     def _solved_as(self, source: Source) -> Self:
         found = estimate(self._layout, source.problem.settings, source.solution, source.nobs)

@@ -1,6 +1,5 @@
 """The results of fits to many datasets."""
 
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, cast
@@ -11,13 +10,12 @@ import numpy as np
 from jaxmle.inference.members import RecordOfMany
 from jaxmle.numerics.arrays import Array
 from jaxmle.problem.labels import as_labels
-from jaxmle.problem.messages import listing, warn
+from jaxmle.problem.messages import listing, quietly, warn
 from jaxmle.problem.parameters import Layout
 from jaxmle.results.errors import HigherMaximumError
-from jaxmle.results.estimated import Estimated, frozen
+from jaxmle.results.estimated import Estimated, frozen, require_level_first
 from jaxmle.results.estimates import Estimates, estimate, unless_failed
 from jaxmle.results.summary import Summary, summarize
-from jaxmle.results.wald import normal_quantile
 from jaxmle.solver.status import BOUNDARY, Status, reported
 from jaxmle.tracing.settings import double_precision
 
@@ -100,9 +98,10 @@ class Fits(Estimated):
         """A `Fit` for a position; `Fits` for a slice, a mask or an array of positions."""
         if isinstance(which, str):
             raise TypeError(f"Fits are indexed by position. For a label, use fits.loc[{which!r}].")
-        found, last, ends = jax.tree.map(lambda leaf: leaf[which], (self._estimates, self._last, self._pickled_ends))
+        parts = self._estimates, self._last, self._pickled_ends, self._cluster_df
+        found, last, ends, df = jax.tree.map(lambda leaf: leaf[which], parts)
         own: dict[str, Any] = {"_record": self._record and self._record[which], "_pickled_ends": ends}
-        own |= {"_sandwich_note": self._sandwich_note, "_levels": self._levels}
+        own |= {"_sandwich_note": self._sandwich_note, "_cluster_df": df, "_levels": self._levels}
         if not found.status.ndim:
             return self._kind(self._layout, found, self._is_penalized, _replicate_of=self._replicate_of, **own)
         return replace(self, _estimates=found, _last=last, _labels=self.labels[which], **own)
@@ -113,7 +112,7 @@ class Fits(Estimated):
         """Each dataset's intervals, as for one fit; or the `"percentile"` intervals of all, a bootstrap's default."""
         if method != "percentile" and (method or not self._replicate_of):
             return super().confint(level, method, names=names)
-        normal_quantile(level)
+        require_level_first(level)
         if failed := (~self.converged).sum():
             warn(f"These intervals leave out the {failed} of {len(self)} replicates that have no verified maximum.")
         ends = self._quantiles({"lower": (1 - level) / 2, "upper": (1 + level) / 2})
@@ -127,7 +126,7 @@ class Fits(Estimated):
         """
         with double_precision():
             robust = self._sandwiches(np.flatnonzero(self.converged & ~self._estimates.is_on_kink), cluster)
-        source = "the rows' scores (HC0)" if cluster is None else "the scores of the clusters"
+        source = "the rows' scores (HC0)" if robust._cluster_df is None else "the scores of the clusters"
         return replace(robust, _sandwich_note=f"Standard errors are robust: a sandwich from {source}.")
 
     def summary(self) -> Summary:
@@ -157,6 +156,7 @@ class Fits(Estimated):
     def _sandwiches(self, which: np.ndarray, cluster: Any) -> Self:
         found, record = self._estimates, cast(RecordOfMany, self._kept_record)
         stderr, cov = jax.tree.map(lambda leaf: np.where(leaf == 0, 0, np.nan), (found.stderr, found.cov))
+        df = None if cluster is None else np.full(len(self), np.nan)
 
         def store(places: Any, own: Estimates) -> None:
             for whole, part in zip([*stderr, cov], [*own.stderr, own.cov], strict=True):
@@ -168,8 +168,10 @@ class Fits(Estimated):
             for k in which:
                 rows = record.keeper.rows_of(record.members[k])
                 own = cluster if cluster is None or rows is None else as_labels("cluster", cluster).to_numpy()[rows]
-                store(k, self[k].robust(own)._estimates)
-        return replace(self, _estimates=found._replace(stderr=stderr, cov=cov), _pickled_ends=None)
+                store(k, (robust := self[k].robust(own))._estimates)
+                if df is not None:
+                    df[k] = robust._cluster_df
+        return replace(self, _estimates=found._replace(stderr=stderr, cov=cov), _pickled_ends=None, _cluster_df=df)
 
     def _derived_with_latents(self, function: Callable[[Any], Any]) -> tuple[list[str], np.ndarray, np.ndarray]:
         found = {k: self[k]._derived_with_latents(function) for k in np.flatnonzero(self.converged)}
@@ -204,7 +206,7 @@ class Fits(Estimated):
         columns = fits._columns()
         wanted = (fits.converged & ~fits._estimates.is_on_kink)[:, None] & np.isin(np.arange(columns.shape[-1]), chosen)
         if len(self) >= FEWEST_IN_BATCH and not fits._unprofiled()[chosen].any():
-            with warnings.catch_warnings(action="ignore"):  # What the batch loses is tried again alone.
+            with quietly():  # What the batch loses is tried again alone.
                 ends = fits._profiled_ends(level, chosen, wanted & (columns[1] != 0) & ~np.isnan(columns[0]))
             ends = np.where(columns[1][:, chosen, None] == 0, columns[0][:, chosen, None], ends)
         for k in np.flatnonzero(self.converged & np.isnan(ends).any((1, 2))):

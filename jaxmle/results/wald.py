@@ -1,5 +1,6 @@
 """Wald tests and intervals, as arrays."""
 
+from numbers import Real
 from statistics import NormalDist
 from typing import Any
 
@@ -11,9 +12,18 @@ NEAR = 4
 
 def normal_quantile(level: float) -> float:
     """The half-width, in standard errors, of a two-sided interval."""
-    if not 0 < level < 1:
-        raise ValueError(f"level must lie between 0 and 1, as 0.95 does, but is {level}.")
-    return -NormalDist().inv_cdf((1 - level) / 2)
+    is_number = isinstance(level, Real) or (getattr(level, "shape", None) == () and np.isrealobj(level))
+    if not is_number or not 0 < level < 1:
+        raise ValueError(f"level must lie between 0 and 1, as 0.95 does, but is {level!r}.")
+    return -NormalDist().inv_cdf((1 - float(level)) / 2)
+
+
+def half_width(level: float, df: Any = None) -> Any:
+    """The same for a t interval on `df` degrees of freedom, or with None for a normal one."""
+    from scipy.special import stdtrit
+
+    normal = normal_quantile(level)
+    return normal if df is None else np.where(df > 1e10, normal, stdtrit(np.minimum(df, 1e10), (1 + level) / 2))
 
 
 def is_weak(estimate: np.ndarray, stderr: np.ndarray, lower: np.ndarray, upper: np.ndarray, level: float) -> np.ndarray:
@@ -23,34 +33,43 @@ def is_weak(estimate: np.ndarray, stderr: np.ndarray, lower: np.ndarray, upper: 
     return is_near | (np.isnan(stderr) & (~np.isnan(estimate) | np.isfinite(lower)))
 
 
-def wald_ends(columns: np.ndarray, level: float) -> np.ndarray:
+def wald_ends(columns: np.ndarray, level: float, df: Any = None) -> np.ndarray:
     """From the estimates, standard errors and limits, in shape (..., 2)."""
-    table = wald_columns(columns[0], columns[1], columns[2], columns[3], level)
+    table = wald_columns(columns[0], columns[1], columns[2], columns[3], level, df)
     return np.stack([table["lower"], table["upper"]], -1)
 
 
-def cautious_ends(columns: np.ndarray, level: float) -> np.ndarray:
+def cautious_ends(columns: np.ndarray, level: float, df: Any = None) -> np.ndarray:
     """Without the likelihood: on each side the wider of two Wald intervals, one of which can reach a limit."""
-    estimate, stderr, lower, upper = columns[..., None]
-    reach = normal_quantile(level) * stderr
+    estimate, _, lower, upper = columns[..., None]
+    reach = (half_width(level, df) * columns[1])[..., None]
     with np.errstate(invalid="ignore"):
-        widths = np.clip(abs(wald_ends(columns, level) - estimate), reach, 2 * reach)
+        widths = np.clip(abs(wald_ends(columns, level, df) - estimate), reach, 2 * reach)
         return np.clip(estimate + np.array([-1, 1]) * widths, lower, upper)
 
 
-def exponentiated(table: Any) -> Any:
-    """The errors follow by the delta method, and the tests stay as they are."""
+def require_flag(name: str, value: Any) -> bool:
+    """Any text is true to Python, so "no" would switch an option on."""
+    if not isinstance(value, int | np.integer | np.bool_) or value not in (0, 1):
+        raise ValueError(f"{name} must be True or False, not {value!r}.")
+    return bool(value)
+
+
+def exponentiated(table: Any, exponentiate: bool) -> Any:
+    """The table of the exponentials, if asked for. The errors follow by the delta method, and the tests stay."""
+    if not require_flag("exponentiate", exponentiate):
+        return table
     ends = {name: np.exp(table[name]) for name in ("estimate", "lower", "upper")}
     return table.assign(**ends, stderr=table["stderr"] * ends["estimate"])
 
 
 def wald_columns(
-    estimate: np.ndarray, stderr: np.ndarray, lower: np.ndarray, upper: np.ndarray, level: float
+    estimate: np.ndarray, stderr: np.ndarray, lower: np.ndarray, upper: np.ndarray, level: float, df: Any = None
 ) -> dict[str, np.ndarray]:
-    """The columns of `table()` for estimates confined between `lower` and `upper`."""
-    from scipy.special import expit, exprel, ndtr
+    """The columns of `table()` for estimates confined between `lower` and `upper`: t tests, given `df`."""
+    from scipy.special import expit, exprel, ndtr, stdtr
 
-    reach = normal_quantile(level) * stderr * np.array([-1, 1]).reshape(2, *[1] * estimate.ndim)
+    reach = half_width(level, df) * stderr * np.array([-1, 1]).reshape(2, *[1] * estimate.ndim)
     with np.errstate(all="ignore"):
         statistic = np.where((lower < 0) & (upper > 0) & (stderr > 0), estimate / stderr, np.nan)
         above, below = estimate - lower, upper - estimate
@@ -65,10 +84,11 @@ def wald_columns(
         odds = reach / above + reach / below
         near = estimate + reach * exprel(odds) / (1 + np.expm1(odds) / (1 + below / above))
         ends = np.where((abs(odds) < 0.5) & (odds != 0), near, ends)
-    pvalue = 2 * ndtr(-abs(statistic))
+    pvalue = 2 * (ndtr(-abs(statistic)) if df is None else stdtr(df, -abs(statistic)))
     return {
         "estimate": estimate,
         "stderr": stderr,
+        **({} if df is None else {"df": np.where(np.isnan(stderr), np.nan, df)}),
         "statistic": statistic,
         "pvalue": pvalue,
         "lower": ends[0],

@@ -1,0 +1,111 @@
+"""Draws of a mixed model's predictors from their distribution given the data.
+
+The fitted effects have absorbed part of each row's noise, so residuals from them are too small. A true model's
+residuals from a draw of the effects are distributed as those from the true effects are.
+"""
+
+from collections.abc import Iterator
+from itertools import count
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+from scipy.sparse.csgraph import connected_components
+
+from jaxmle.models.errors import Fitted
+from jaxmle.models.rows import Request
+from jaxmle.numerics.dual import Dual
+from jaxmle.progress import checkpoint
+from jaxmle.regression.general import GeneralEstimator
+from jaxmle.regression.system import Indexed
+
+# The trajectories that take a draw from Laplace's normal approximation to the exact, skewed distribution.
+WARM_UP = 4
+
+
+def conditional_draws(fitted: Fitted, rng: np.random.Generator) -> Iterator[dict[str, Any]]:
+    """An endless series, each shaped like `Request.values`. The mean's coefficients vary too, by their errors."""
+    request, posterior = Request.of(fitted, None, True), fitted.posterior
+    values, mean, system = request.values(), request.combination("mean"), posterior.system
+    effects = {name: request.combination(name).effects for name in request.predictors}
+    root = np.nan_to_num(fitted.maximum.root, posinf=0.0, neginf=0.0)
+    if isinstance(fitted.estimator, GeneralEstimator):
+        draws = _Chain(fitted.estimator, fitted).departures(rng)
+    else:
+        draw = lambda: posterior.factor.correlate(rng.standard_normal(posterior.factor.plan.length))
+        draws = (np.sqrt(posterior.variance) * draw() for _ in count())
+    for departure in draws:
+        checkpoint()
+        moved, dz = system.scale(posterior.roots, Dual(departure)).value, root @ rng.standard_normal(root.shape[1])
+        p = values | {name: values[name] + rows @ moved for name, rows in effects.items() if rows is not None}
+        p["mean"] = p["mean"] + mean.coordinates @ dz
+        if mean.effects is not None:
+            p["mean"] += mean.effects @ (dz @ posterior.slopes)
+        yield p
+
+
+class _Chain:
+    """Hamiltonian Monte Carlo on the standardized effects, with their information at the mode for its mass.
+
+    Each cluster of effects that shares no row with the others accepts or rejects a move by itself.
+    """
+
+    def __init__(self, estimator: GeneralEstimator, fitted: Fitted) -> None:
+        at = estimator.at_mode(fitted.maximum)
+        self._system, self._rows, self._factor, self._mode = at.objective.system, at.objective.rows, at.factor, at.u
+        self._etas, (self._roots, self._links) = at.etas, at.prior.duals()
+        system, first = self._system, self._system.maps[0]
+        graph = sparse.coo_array((np.ones(len(system.left)), (system.left, system.right)), (system.size,) * 2)
+        self._count, self._cluster = connected_components(graph, directed=False)
+        self._row_cluster = self._cluster[
+            first.index[0] if isinstance(first, Indexed) else np.zeros(self._rows.count, int)
+        ]
+        # The error in the energy stays bounded if the steps grow as the fourth root of the dimension.
+        self._steps = max(5, int(2 * np.bincount(self._cluster).max() ** 0.25))
+
+    def departures(self, rng: np.random.Generator) -> Iterator[np.ndarray]:
+        """From the mode. A quarter of a period apart, they are nearly independent."""
+        x = self._normal(rng)
+        x = np.where(np.isfinite(self._expand(x)[0])[self._cluster], x, 0.0)
+        state = x, *self._expand(x)
+        for turn in count():
+            state = self._moved(*state, rng)
+            if turn >= WARM_UP:
+                yield state[0]
+
+    def _moved(
+        self, start: np.ndarray, density: np.ndarray, gradient: np.ndarray, rng: np.random.Generator
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """After one trajectory: the departure, each cluster's log-density, and the gradient."""
+        step, x, velocity, slope = np.pi / 2 / self._steps, start, self._normal(rng), gradient
+        work = np.zeros(self._count)  # the gain in kinetic energy
+        for k in range(self._steps + 1):
+            if k:
+                x = x + step * velocity
+                reached, slope = self._expand(x)
+                work[~np.isfinite(reached)] = np.inf
+            kick = step * slope / (1 if 0 < k < self._steps else 2)
+            before, velocity = velocity, velocity + self._factor.solve(kick)
+            work += np.bincount(self._cluster, kick * (before + velocity) / 2, self._count)
+        with np.errstate(invalid="ignore"):
+            accepts = reached - density - work > -rng.exponential(size=self._count)
+        moves = accepts[self._cluster]
+        return np.where(moves, x, start), np.where(accepts, reached, density), np.where(moves, slope, gradient)
+
+    def _expand(self, departure: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each cluster's joint log-density, and the gradient. A cluster that has run away gets NaN and no gradient."""
+        system, u = self._system, self._mode + departure
+        added = system.to_rows(system.scale(self._roots, Dual(departure)))
+        etas = [eta + added[k].value if k in added else eta for k, eta in enumerate(self._etas)]
+        with np.errstate(all="ignore"):
+            found = self._rows.derivatives(etas, [(), *((k,) for k in added)])
+            scores = system.from_rows({k: Dual(found.get((k,), 0 * found[()])) for k in added})
+            of_prior = system.prior_times(self._links, Dual(u)).value
+            gradient = system.scale(self._roots, scores, True).value - of_prior
+            density = np.bincount(self._row_cluster, found[()], self._count)
+            density = density - np.bincount(self._cluster, u * of_prior / 2, self._count)
+        is_lost = np.bincount(self._cluster, ~(abs(gradient) < 1e50), self._count) > 0
+        return np.where(is_lost, np.nan, density), np.where(is_lost[self._cluster], 0.0, gradient)
+
+    def _normal(self, rng: np.random.Generator) -> np.ndarray:
+        return self._factor.correlate(rng.standard_normal(self._factor.plan.length))

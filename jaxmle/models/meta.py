@@ -1,0 +1,58 @@
+"""What is particular to a meta-analysis: Knapp and Hartung's errors, and the heterogeneity of the studies."""
+
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+from scipy import sparse, special
+
+from jaxmle.models.errors import Fitted
+from jaxmle.models.rows import Request
+from jaxmle.regression.maximum import Maximum, Method, rows_of
+from jaxmle.regression.solve import estimator_of, solve_one
+from jaxmle.regression.specification import Specification
+from jaxmle.results.wald import half_width
+
+
+def is_meta_analysis(model: Specification) -> bool:
+    return "known_variance" in model.frame.columns
+
+
+def knapp_hartung(model: Specification, maximum: Maximum) -> tuple[Maximum, np.ndarray]:
+    """The maximum with its coefficients' covariance multiplied by max(1, r'V⁻¹r / (rows - coefficients)); and that."""
+    assert maximum.residual_squares is not None
+    fixed = model.frame.mean.fixed
+    factor = np.fmax(1.0, maximum.residual_squares / max(1, model.frame.nrows - fixed.rank))
+    root = maximum.root.copy()
+    root[..., : fixed.width, :] *= np.sqrt(factor)[..., None, None]
+    if maximum.wide_root is None or maximum.wide_variance is None:
+        return maximum._replace(root=root), factor
+    wide_root, wide_variance = maximum.wide_root * np.sqrt(factor)[..., None, None], maximum.wide_variance
+    return maximum._replace(root=root, wide_root=wide_root, wide_variance=wide_variance * factor[..., None]), factor
+
+
+def heterogeneity(fitted: Fitted, level: float) -> pd.Series:
+    """I² is tau² over itself and Higgins and Thompson's typical sampling variance; with no tau, it is 1 - df / Q."""
+    model, request = fitted.estimator.model, Request.of(fitted, None, False)
+    if not is_meta_analysis(model) or model.residual:
+        raise ValueError("heterogeneity is for a meta-analysis: an lmm with known_variance= and independent residuals.")
+    if not (df := model.frame.nrows - model.frame.mean.fixed.rank):
+        raise ValueError("heterogeneity needs more rows than coefficients.")
+    (q, information), tau2 = _common_effect(model), float(np.mean(request.group_variance("mean")))
+    rows, shares = request.combination("mean"), np.full((1, request.count), 1 / request.count)
+    effects = None if rows.effects is None else sparse.csr_array(shares) @ rows.effects
+    variance, centre = tau2 + fitted.variances(shares @ rows.coordinates, effects)[0], rows.value.mean()
+    reach = half_width(level, max(1, df - 1) if model.effects else None) * np.sqrt(variance)
+    i2 = tau2 / (tau2 + df / information) if model.effects else 1 - df / max(q, df)
+    found = {"tau": tau2**0.5, "tau2": tau2, "Q": q, "df": df, "pvalue": special.chdtrc(df, q), "I2": i2}
+    return pd.Series(found | {"estimate": centre, "lower": centre - reach, "upper": centre + reach})
+
+
+def _common_effect(model: Specification) -> tuple[float, float]:
+    """Without the random terms: Cochran's Q, and the sum of the rows' weights, each times 1 less its leverage."""
+    mean = replace(model.frame.mean, random=(), structured=())
+    estimator = estimator_of(replace(model, frame=replace(model.frame, predictors={"mean": mean})), Method())
+    fitted = Fitted(estimator, rows_of(solve_one(estimator), 0))
+    request = Request.of(fitted, None, False)
+    rows, weights = request.combination("mean"), 1 / request.residual_variance()[1]
+    return weights @ np.square(model.frame.response - rows.value), weights @ (1 - weights * rows.variance(fitted))
