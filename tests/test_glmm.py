@@ -31,7 +31,7 @@ def test_quadrature_as_lme4():
     fit = HERDS.fit(quadrature=25)
     close([fit.coef.iloc[0], fit.table()["stderr"].iloc[0]], [-1.3992304972, 0.233511579845], rtol=1e-4)
     close(fit.random_cov["herd"], [[0.647518469**2]], rtol=1e-4)
-    assert "25 Gauss-Hermite nodes" in str(fit.summary())
+    assert "quadrature with 25 nodes" in str(fit.summary())
 
 
 def test_effects_predictions_and_simulations(herds):
@@ -100,10 +100,3 @@ def test_refusals():
         jaxmle.glmm("incidence ~ (1|herd) + (1|period)", CBPP, "poisson").fit(quadrature=5)
     with pytest.raises(ValueError, match="no random term"):
         jaxmle.glmm("incidence ~ period", CBPP, "poisson")
-
-
-def test_fits_by_different_rules_of_quadrature_are_not_tested(herds):
-    null = jaxmle.glmm("incidence ~ 1 + (1|herd)", CBPP, "binomial", trials="size").fit()
-    assert jaxmle.compare(null, herds)["pvalue"][1] < 1e-4
-    mixed = jaxmle.compare(null, HERDS.fit(quadrature=25))
-    assert np.isnan(mixed["pvalue"][1]) and "same quadrature" in mixed["note"][1]

@@ -2,7 +2,10 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
+from functools import cache, partial
 from typing import Any
+
+import numpy as np
 
 from jaxmle.fitting.call import Call, met_singular_slope, naming_the_operation
 from jaxmle.inference.record import Identity, Record
@@ -12,13 +15,16 @@ from jaxmle.problem.constraints import has_predictors
 from jaxmle.results.errors import fit_error
 from jaxmle.results.estimates import estimate
 from jaxmle.results.fit import Fit
+from jaxmle.running.checked import Rule, checked, marginal_slope, may_be_checked
 from jaxmle.running.peers import together
-from jaxmle.running.problem import Problem, pose, require_steps
+from jaxmle.running.problem import Problem, pose, require_nodes, require_steps, seeks_structure
 from jaxmle.running.schedule import schedule_arrays, schedule_stream
-from jaxmle.running.solution import solve
+from jaxmle.running.solution import Solution, solve
 from jaxmle.running.streams import Stream
+from jaxmle.running.whole import WholeEngine
 from jaxmle.solver.first_order import read_optimizer
 from jaxmle.solver.status import INVALID
+from jaxmle.tracing.rows import unsplittable
 from jaxmle.tracing.settings import double_precision
 from jaxmle.tracing.singular import without_singular_slopes
 
@@ -29,7 +35,7 @@ def fit(
     data: Any = None,
     *,
     reml: str | Iterable[str] | None = None,
-    quadrature: int = 1,
+    quadrature: int | None = None,
     freq_weights: Any = None,
     penalty: Callable[[Any], Array] | None = None,
     starts: Iterable[Any] | None = None,
@@ -45,7 +51,8 @@ def fit(
             `covariance`, `fixed` or `latent`, or be a `predictor`.
         data: An array, a pytree of arrays, a pandas, polars or Arrow table, or a `stream`.
         reml: The names in `init` of the fixed effects to integrate out under a flat prior.
-        quadrature: Gauss-Hermite nodes for each latent, where they fall into small independent blocks. 1 is Laplace.
+        quadrature: Gauss-Hermite nodes for each latent, where they fall into small independent blocks. 1 is Laplace's
+            method. By default that is checked, and gives way to quadrature if an estimate depends on it.
         freq_weights: How often each row counts: an array or the name of a column.
         penalty: A scalar function of the parameters, subtracted once.
         starts: Further starting values, each shaped like `init`. The best verified maximum wins.
@@ -87,7 +94,7 @@ def fit_call(
     )
 
     def posed(data: Any, is_batch: bool = False) -> Problem:
-        problem = pose(loglik, init, data, reml, quadrature, freq_weights, penalty, starts, is_batch)
+        problem = pose(loglik, init, data, reml, require_nodes(quadrature), freq_weights, penalty, starts, is_batch)
         if is_traced(problem.starts, problem.data.arrays, problem.traced.captured, problem.weights):
             raise TypeError(
                 "fit cannot run under jit, vmap or grad. Use jaxmle.maximize there, or fit_many for many datasets."
@@ -104,16 +111,22 @@ def fit_call(
         if nobs == 0:
             raise ValueError("The data are empty: all freq_weights are zero.")
         layout, edges = problem.layout, problem.layout.edges(problem.settings)
+        maximize = partial(solve, starts=problem.starts, edges=edges, optimizer=read_optimizer(optimizer, layout))
         with naming_the_operation(terms := problem.traced.terms):
-            solution = solve(engine, problem.model, problem.starts, edges, read_optimizer(optimizer, layout), max_steps)
+            solution = maximize(engine, problem.model, max_steps=max_steps)
         if not is_guarded and met_singular_slope(terms, solution.status, solution.cause, solution.objective):
             return fit_call(call, without_singular_slopes(loglik), data, freq_weights, levels, True)
+        if not schedule.agrees_unsplit(solution):
+            return fit_call(call, unsplittable(loglik), data, freq_weights, levels, is_guarded)
         if solution.status == INVALID:
             if (message := schedule.explain_invalid()) is None:
                 peers.roll_call()
             raise ValueError(
                 message or "The log-likelihood's Hessian is not finite at the start. Choose another start in init."
             )
+        if quadrature is None and peers.count == 1 and not isinstance(data, Stream):
+            whole, solution = checked_alone(whole, solution, partial(maximize, max_steps=max_steps), nobs)
+            problem = whole
         if peers.count > 1:
             record = Record.without_source(Identity({}), "This needs the data, which are spread over processes.")
         elif isinstance(data, Stream):
@@ -123,7 +136,9 @@ def fit_call(
         levels = problem.data.named_levels if levels is None else levels
         result = Fit(
             layout,
-            estimate(layout, problem.settings, solution, nobs),
+            estimate(layout, problem.settings, solution, nobs)._replace(
+                nodes=np.array(problem.quadrature) if problem.model.latents else None
+            ),
             penalty is not None,
             _record=record,
             _levels=levels,
@@ -132,3 +147,24 @@ def fit_call(
             names, direction = layout.labels(solution.blamed), layout.shaped(solution.direction)
             raise fit_error(result, solution.status, solution.cause, names, solution.steps, direction)
         return result
+
+
+def checked_alone(
+    problem: Problem, laplace: Solution, maximize: Callable[..., Solution], nobs: Array
+) -> tuple[Problem, Solution]:
+    """The problem and its solution, by quadrature if the estimates depend on Laplace's approximation."""
+    layout, by_rule = problem.layout, cache(problem.by_rule)
+    if not problem.model.latents or not may_be_checked(problem.model, problem.arguments(), seeks_structure(layout, 1)):
+        return problem, laplace
+
+    def rule_with(nodes: int) -> Rule:
+        model, arguments = by_rule(nodes).model, by_rule(nodes).arguments()
+        return Rule(model, arguments, WholeEngine(model, arguments), lambda z, _: marginal_slope(model, z, arguments))
+
+    solution, nodes = checked(
+        laplace,
+        rule_with,
+        lambda rule, _: maximize(rule.engine, rule.model),
+        lambda solution: estimate(layout, problem.settings, solution, nobs),
+    )
+    return (problem, laplace) if nodes == 1 else (by_rule(int(nodes)), solution)

@@ -28,6 +28,7 @@ from jaxmle.running.many import BlockFitter, shaped_weights
 from jaxmle.running.problem import require_function, require_small_enough, require_steps
 from jaxmle.running.starts import require_one_start_each, starts_of
 from jaxmle.solver.first_order import read_optimizer
+from jaxmle.tracing.rows import InteractionError, unsplittable
 from jaxmle.tracing.settings import double_precision
 from jaxmle.tracing.singular import without_singular_slopes
 
@@ -41,7 +42,7 @@ def fit_many(
     in_axes: Any = 0,
     batch_size: int | None = None,
     reml: str | Iterable[str] | None = None,
-    quadrature: int = 1,
+    quadrature: int | None = None,
     freq_weights: Any = None,
     penalty: Callable[[Any], Array] | None = None,
     starts: Iterable[Any] | None = None,
@@ -96,11 +97,18 @@ def fit_many(
             quadrature,
             estimate,
         )
+
+        def fit_all(function: Callable[[Any, Any], Array], cohorts: Any = None) -> tuple[Any, Any]:
+            cohorts = cohorts or form_cohorts(function, init, reml, datasets, freq_weights is not None)
+            try:
+                return cohorts, in_blocks((job for each in cohorts for job in fitter.jobs(each, batch_size)), count)
+            except InteractionError:  # Tiles failed their check, so each size gets its own program.
+                return fit_all(unsplittable(function))
+
         with naming_the_operation(terms := cohorts[0].traced.terms):
-            found = in_blocks((job for cohort in cohorts for job in fitter.jobs(cohort, batch_size)), count)
+            cohorts, found = fit_all(loglik, cohorts)
         if met_singular_slope(terms, found.status, found.cause, found.objective):
-            cohorts = form_cohorts(without_singular_slopes(loglik), init, reml, datasets, freq_weights is not None)
-            found = in_blocks((job for cohort in cohorts for job in fitter.jobs(cohort, batch_size)), count)
+            cohorts, found = fit_all(without_singular_slopes(loglik))
     warn_of_failures(found.status)
 
     def refit(member: int, own: Data, own_weights: Array) -> Source:
@@ -113,4 +121,6 @@ def fit_many(
         return alone._source
 
     fits = Fits.of(layout, found, penalty is not None, datasets.groups and datasets.groups.labels, Fit)
-    return replace(fits, _record=Members(fitter, cohorts, refit).record(count), _levels=datasets.data.named_levels)
+    return replace(
+        fits, _record=Members(fitter, cohorts, refit, found.nodes).record(count), _levels=datasets.data.named_levels
+    )

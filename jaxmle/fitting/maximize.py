@@ -19,6 +19,7 @@ from jaxmle.solver.climbing import climb
 from jaxmle.solver.first_order import Optimizer, read_optimizer
 from jaxmle.solver.implicit import follow_maximum
 from jaxmle.solver.newton import Point, Run, Task, restrict
+from jaxmle.tracing.settings import standard_settings
 from jaxmle.tracing.xla import nested
 
 
@@ -31,6 +32,7 @@ class Maximum(NamedTuple):
     status: Array
 
 
+@standard_settings()
 def maximize(
     loglik: Callable[[Any, Any], Array],
     init: Any,
@@ -58,8 +60,7 @@ def maximize(
     kernel = nested(_differentiable_solution, model, *options)
     with jax.default_matmul_precision("highest"):  # An accelerator's default has ten bits.
         solution = kernel(arguments, problem.starts, layout.edges(problem.settings))
-    with np.errstate(all="ignore"):
-        found = estimate(layout, problem.settings, solution, problem.nobs)
+    found = estimate(layout, problem.settings, solution, problem.nobs)
     # A product, unlike a choice, makes the derivatives NaN as well.
     unless_failed = jnp.where(solution.converged, 1, np.nan)
     params, stderr = (
@@ -85,6 +86,7 @@ def _differentiable_solution(model: Model, optimizer: Optimizer | None, max_step
         return solve(_TracedEngine(arguments), model, starts, edges, optimizer, max_steps)
 
     @solved.defjvp
+    @standard_settings()
     def _(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Solution, Solution]:
         found = solved(*jax.lax.stop_gradient(primals))
         return jax.jvp(lambda arguments: _follow(model, found, arguments), primals[:1], tangents[:1])

@@ -1,5 +1,6 @@
 """The way back from many fits to the problem of one of their datasets."""
 
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -17,7 +18,6 @@ from jaxmle.inference.record import (
     fixed_effects_of,
     keep_inputs,
     mark,
-    nodes_of,
     require_unchanged,
 )
 from jaxmle.inference.sandwich import meat
@@ -41,14 +41,17 @@ FAR = 25.0
 class Members:
     """Keeps what `fit_many` read. `refit(member, data, weights)` fits one dataset alone."""
 
-    def __init__(self, fitter: BlockFitter, cohorts: Sequence[Cohort], refit: Callable[..., Source]) -> None:
-        datasets, cohort, weights, quadrature = fitter.datasets, cohorts[0], fitter.weights, fitter.quadrature
+    def __init__(
+        self, fitter: BlockFitter, cohorts: Sequence[Cohort], refit: Callable[..., Source], nodes: np.ndarray | None
+    ) -> None:
+        """`nodes` are those of each dataset's rule of quadrature, if there are latents."""
+        datasets, cohort, weights = fitter.datasets, cohorts[0], fitter.weights
         arrays, self._refit = datasets.data.arrays, refit
         self._read, captured = keep_inputs(cohort.traced, arrays)
         self._kept = {k: self._read.get(k) or Kept.of(arrays[k]) for k in cohort.data_used}
         self._weights = Kept.of(weights)
         self._fixed_effects = partial(fixed_effects_of, cohort.start.layout, cohort.traced._replace(captured=[]))
-        self._captured, self._nodes = captured, nodes_of(cohort.start.layout, quadrature)
+        self._captured, self._nodes = captured, nodes
         # What is not read keeps its shape alone.
         blanks = [np.broadcast_to(0.0, array.shape) for array in arrays]
         own = [self._kept[k].array if k in self._kept else blank for k, blank in enumerate(blanks)]
@@ -121,8 +124,13 @@ class Members:
         return groups.order[groups.firsts[member] :][: groups.sizes[member]] if groups else None
 
     def _on_blocks(self, distinct: np.ndarray, places: np.ndarray, on_block: Callable[[Cohort, Block], Any]) -> Any:
-        cohorts = [replace(each, members=np.intersect1d(each.members, distinct)) for each in self._cohorts]
-        jobs = (job for each in cohorts if len(each.members) for job in self._fitter.jobs(each, None, on_block))
+        nodes = np.ones(len(distinct), int) if self._nodes is None else self._nodes[distinct]
+        jobs = (
+            job
+            for rule, cohort in itertools.product(np.unique(nodes).tolist(), self._cohorts)
+            if len(members := np.intersect1d(cohort.members, distinct[nodes == rule]))
+            for job in replace(self._fitter, quadrature=rule).jobs(replace(cohort, members=members), None, on_block)
+        )
         found = in_blocks(
             ((np.asarray(np.searchsorted(distinct, np.r_[own])), job) for own, job in jobs), len(distinct)
         )
@@ -147,7 +155,7 @@ class Members:
             weights, groups = Kept(own_weights, None, False), None
         marks = {self._datasets.data.names[k]: kept.mark for k, kept in read.items() if kept.array.ndim}
         rows = [*([] if weights.array is None else [weights.mark]), *(map(mark, _placing(groups)))]
-        return Identity(marks, tuple(rows), self._fixed_effects(read, self._captured), nodes=self._nodes)
+        return Identity(marks, tuple(rows), self._fixed_effects(read, self._captured))
 
     def _recall(self, member: int) -> Source:
         require_unchanged(self._everything())

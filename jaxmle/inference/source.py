@@ -15,7 +15,6 @@ from jaxmle.inference.record import (
     Record,
     fixed_effects_of,
     keep_inputs,
-    nodes_of,
     require_unchanged,
 )
 from jaxmle.numerics.arrays import Array, namespace
@@ -58,7 +57,7 @@ class Source:
             arrays = {own.data.names[k]: each.mark for k, each in data.items() if each.array.ndim}
             fixed_effects = fixed_effects_of(own.layout, own.traced, data, captured)
             rows = () if weights.array is None else (weights.mark,)
-            return Identity(arrays, rows, fixed_effects, nodes=nodes_of(own.layout, own.quadrature))
+            return Identity(arrays, rows, fixed_effects)
 
         return cls(
             own, solution, nobs, max_steps, identify, [*data.values(), *captured, *of_penalty, weights], None, call

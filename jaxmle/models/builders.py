@@ -149,14 +149,15 @@ class Model(Specification):
     options: Mapping[str, Any] = field(default_factory=dict)  # the builder, and its arguments but for the data
 
     def fit(
-        self, *, reml: bool | None = None, firth: bool = False, quadrature: int = 1, max_steps: int = 1000
+        self, *, reml: bool | None = None, firth: bool = False, quadrature: int | None = None, max_steps: int = 1000
     ) -> RegressionFit:
         """Maximize the likelihood, and verify the maximum.
 
         Args:
             reml: Integrate the mean's coefficients out, so that they do not bias the variances. `lmm`'s default.
             firth: Penalize a `glm` by Jeffreys' prior, which keeps the estimates finite under separation.
-            quadrature: In a `glmm` of one grouping factor, the Gauss-Hermite nodes for each effect. 1 is Laplace.
+            quadrature: In a `glmm` whose effects fall into small independent blocks, the Gauss-Hermite nodes for each.
+                1 is Laplace's method. By default that is checked, and replaced if an estimate depends on it.
             max_steps: The most steps that Newton's method may take.
         """
         if self.frame.response is None:
@@ -170,7 +171,7 @@ class Model(Specification):
         offset: Any = None,
         reml: bool | None = None,
         firth: bool = False,
-        quadrature: int = 1,
+        quadrature: int | None = None,
         max_steps: int = 1000,
         batch_size: int | None = None,
     ) -> RegressionFits:
@@ -206,7 +207,7 @@ class Model(Specification):
         family = "" if self.is_linear else f"{self.response.name}, {self.response.link.name} link, "
         return f"<{self.options['builder'].__name__} {self.frame.formula!r}: {family}{self.frame.nrows:,} rows>"
 
-    def _method(self, reml: Any, firth: bool, quadrature: int, max_steps: int) -> Method:
+    def _method(self, reml: Any, firth: bool, quadrature: int | None, max_steps: int) -> Method:
         if not isinstance(reml, bool | np.bool_ | None):
             raise ValueError(f"In {self.options['builder'].__name__}, reml is True or False, not {reml!r}.")
         reml, family = self.is_linear if reml is None else reml, getattr(self.response, "family", None)
@@ -214,13 +215,14 @@ class Model(Specification):
             raise ValueError(
                 "firth=True is for a glm of the binomial or poisson family, without zero_inflation, hurdle or reml."
             )
-        if require_nodes(quadrature) > 1 and (self.is_linear or not self.effects):
+        if (nodes := require_nodes(quadrature)) > 1 and (self.is_linear or not self.effects):
             raise ValueError(f"quadrature={quadrature} integrates over the random effects of a glmm.")
         if reml and family and family.is_quasi:
             raise ValueError("A quasi family has no likelihood for reml to integrate.")
         integrated = tuple(self.frame.predictors)[: 1 if family else None]
         is_empty = not self.is_linear and not self.frame.mean.fixed.rank
-        return Method(integrated if reml and not is_empty else (), int(quadrature), firth, require_steps(max_steps))
+        integrated = integrated if reml and not is_empty else ()
+        return Method(integrated, nodes, firth, require_steps(max_steps), checks_laplace=quadrature is None)
 
     def _with_levels_of(self, Y: np.ndarray) -> tuple["Model", np.ndarray]:
         """`Y` holds the levels if they are numbers, or else their positions."""

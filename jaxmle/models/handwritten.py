@@ -26,6 +26,7 @@ from jaxmle.regression.maximum import Method, Responses
 from jaxmle.regression.response import Density, Named, Project, Response
 from jaxmle.regression.specification import Specification
 from jaxmle.results.fits import warn_of_failures
+from jaxmle.running.crosscheck import require_same_by_row
 from jaxmle.running.invalid import explain_invalid
 from jaxmle.running.problem import pose, require_nodes, require_steps, with_separate_rows
 from jaxmle.tracing.kinks import has_kink
@@ -199,6 +200,7 @@ def _specify(
     traced = with_separate_rows(problem.likelihood, problem.traced, 1, "predictor() needs")
 
     places = {k: list(predictors).index(name) for k, name in enumerate(etas)}
+    require_same_by_row(problem, traced, list(places))
     columns = [k for k in traced.row_arrays if k not in places]
 
     def row(*numbers: Array) -> Array:
@@ -276,7 +278,9 @@ class _Joined(Mapping[Any, Any]):
         return len(self._columns) + len(self._others)
 
 
-def _method(model: Specification, reml: Any, quadrature: int, penalty: Any, optimizer: Any, max_steps: int) -> Method:
+def _method(
+    model: Specification, reml: Any, quadrature: int | None, penalty: Any, optimizer: Any, max_steps: int
+) -> Method:
     if optimizer is not None:
         raise ValueError("With predictor(), Newton's method does all the work. Leave optimizer out, and try starts.")
     if isinstance(reml, bool) and reml:
@@ -288,14 +292,15 @@ def _method(model: Specification, reml: Any, quadrature: int, penalty: Any, opti
         choose("predictor for reml", name, model.frame.predictors)
     if penalty is not None and (names or model.wide_blocks):
         raise ValueError("A penalty on predictors does not go with reml, or with a factor of very many levels.")
-    if require_nodes(quadrature) > 1 and not model.effects:
+    if (nodes := require_nodes(quadrature)) > 1 and not model.effects:
         raise ValueError(f"quadrature={quadrature} integrates over random terms, and the predictors have none.")
     return Method(
         tuple(own for own in model.frame.predictors if own in names),
-        int(quadrature),
+        nodes,
         False,
         require_steps(max_steps),
         penalty,
+        checks_laplace=quadrature is None,
     )
 
 

@@ -1,7 +1,7 @@
 """A regression's objective around its maximum, for profiles and likelihood intervals."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import jax
@@ -14,7 +14,7 @@ from jaxmle.regression.general import GeneralEstimator
 from jaxmle.regression.maximum import Maximum, Responses, rows_of
 from jaxmle.regression.parameters import Parameters
 from jaxmle.regression.running import Runner
-from jaxmle.regression.solve import Estimator, own_response
+from jaxmle.regression.solve import Estimator, estimator_of, own_response
 from jaxmle.running.blocks import in_blocks
 from jaxmle.solver.newton import Point, Task, new_task
 
@@ -51,7 +51,8 @@ def on_surfaces(estimator: Estimator, responses: Responses, maxima: Maximum, wor
             Responses(*(None if part is None else np.asarray(part[members]) for part in responses)),
             rows_of(maxima, members),
         )
-        objectives, task, z, axes, free = _around(estimator, own, found)
+        rule = estimator if found.nodes is None else by_rule(int(found.nodes[0]))
+        objectives, task, z, axes, free = _around(rule, own, found)
         run = Runner(objectives, len(members), device)
         top = run(task._replace(z=z[:, free].T)).point.value
 
@@ -61,9 +62,19 @@ def on_surfaces(estimator: Estimator, responses: Responses, maxima: Maximum, wor
         quantities = lambda own, z, axes: parameters.tabled(_whole(free, z, own), axes)
         return work(Surfaces(members, evaluate, task, top, quantities, [z, axes]))
 
-    blocks = np.array_split(
-        np.arange(count), min(count, 1 + count * (estimator.work + maxima.root[0].size) // _BLOCK_NUMBERS)
-    )
+    @cache
+    def by_rule(nodes: int) -> Estimator:
+        is_same = nodes == estimator.method.quadrature
+        return estimator if is_same else estimator_of(estimator.model, estimator.method.by_rule(nodes))
+
+    # The responses of a block share their rule of quadrature.
+    nodes, numbers = np.ones(count) if maxima.nodes is None else maxima.nodes, estimator.work + maxima.root[0].size
+    alike = (np.flatnonzero(nodes == each) for each in np.unique(nodes))
+    blocks = [
+        part
+        for each in alike
+        for part in np.array_split(each, min(len(each), 1 + len(each) * numbers // _BLOCK_NUMBERS))
+    ]
     return in_blocks(((members, partial(block, members)) for members in blocks), count)
 
 

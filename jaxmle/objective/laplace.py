@@ -81,13 +81,8 @@ class Laplace:
             Factor(self._pattern.plan, search.factor),
         )
         inverse = factor.selected_inverse()
-        value, weights = search.place.value - factor.logdet / 2 + count * np.log(2 * np.pi) / 2, inverse / -2
-        if self._quadrature:
-            gain, (more_t, more_u, more_weights) = self._quadrature[0](t, u, entries)
-            value, weights = value + gain, weights + more_weights
-        in_t, in_u = joint.slope(t, u, weights)
-        if self._quadrature:
-            in_t, in_u = in_t + more_t, in_u + more_u
+        correction, weights, in_t, in_u = self._partial_slopes(t, u, entries, inverse)
+        value = search.place.value - factor.logdet / 2 + count * np.log(2 * np.pi) / 2 + correction
 
         # The function's own Hessian must undo the sparse solve, or the pattern has missed an entry.
         unit = xp.sqrt(abs(entries[:count]))
@@ -103,13 +98,20 @@ class Laplace:
             return of_t + extra[0] + xp.einsum("in,jn->ij", of_u + extra[1], path)
 
         axes = np.eye(size)
-        path = factor.solve(self._in_turns(partial(joint.pull, t, u), axes)) if size else xp.zeros((0, len(u)))
+        path = self._path(t, u, factor)
         hessian = self._in_turns(hessian_rows, axes, path) if size else axes
         covariance = gather(inverse, self._structure.covariance)
         mode = Mode(u[:count], xp.where(is_found, inverse[:count], unfound), covariance)
         self._tangent = (t, mode.z, path[:, :count]) if xp is np else None
         gradient = in_t + xp.einsum("in,n->i", path, in_u)
         return Point(xp.where(is_found, value, np.nan), gradient, (hessian + hessian.T) / 2, mode)
+
+    def slope(self, t: Array, u: Array) -> tuple[Array, Array]:
+        """The gradient alone, given the mode `u`; and what quadrature adds to Laplace's value."""
+        entries = self._joint.expand(t, u)[2]
+        factor = factorize(self._pattern.plan, entries)
+        correction, _, in_t, in_u = self._partial_slopes(t, u, entries, factor.selected_inverse())
+        return in_t + self._xp.einsum("in,n->i", self._path(t, u, factor), in_u), correction
 
     def conditional(self, t: Array, mode: Array) -> tuple[Callable[[Array], Array], Array]:
         """A product with the inner coordinates' conditional covariance, and the slopes of their mode."""
@@ -122,6 +124,20 @@ class Laplace:
         """The joint log-likelihood, its gradient, the entries of its information, and their diagonal."""
         value, gradient, entries = self._joint.expand(t, self._completed(t, u))
         return value, gradient, entries, entries[: len(u)]
+
+    def _partial_slopes(self, t: Array, u: Array, entries: Array, inverse: Array) -> tuple[Array, ...]:
+        """Quadrature's correction, and the slopes of G in N's entries, in t and in u."""
+        if not self._quadrature:
+            return 0.0, inverse / -2, *self._joint.slope(t, u, inverse / -2)
+        correction, (more_t, more_u, more_weights) = self._quadrature[0](t, u, entries)
+        in_t, in_u = self._joint.slope(t, u, weights := more_weights - inverse / 2)
+        return correction, weights, in_t + more_t, in_u + more_u
+
+    def _path(self, t: Array, u: Array, factor: Factor) -> Array:
+        """The slopes of the mode, with a row for each outer coordinate."""
+        if not len(t):
+            return self._xp.zeros((0, len(u)))
+        return factor.solve(self._in_turns(partial(self._joint.pull, t, u), np.eye(len(t))))
 
     def _find_mode(self, t: Array, last: Array) -> Search:
         """On the host, from where the tangent at the last mode points, if the step is short enough to trust it."""

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,7 +14,7 @@ import numpy as np
 from jaxmle.numerics.arrays import Array
 from jaxmle.numerics.linalg import inverse_root
 from jaxmle.objective.joint import changes
-from jaxmle.objective.terms import WORKING_SIZE, map_within
+from jaxmle.objective.marginal import map_sparing
 from jaxmle.tracing.program import Program
 
 MOST_NODES, MOST_POINTS = 100, 10_000
@@ -60,12 +60,17 @@ class Quadrature:
                 gain = gain.at[owner].add(((new - old) * slope).ravel(), wrap_negative_indices=False)
             return gain
 
-        nodes, weights = np.polynomial.hermite_e.hermegauss(self.nodes)
-        grid = np.array(list(itertools.product(range(self.nodes), repeat=width)))
-        log_weights = np.log(weights / weights.sum())[grid].sum(1)
+        points, log_weights = hermite_grid(self.nodes, width)
         largest = max(count, *(math.prod(value.shape) for value in at_mode))
-        ratios = _map_sparing(log_ratio, nodes[grid], largest)
+        ratios = map_sparing(log_ratio, points, largest)
         return jax.nn.logsumexp(ratios + log_weights[:, None], axis=0).sum()
+
+
+def hermite_grid(nodes: int, width: int) -> tuple[np.ndarray, np.ndarray]:
+    """The points of the product rule for a standard normal of `width` dimensions, a row each, and their log weights."""
+    points, weights = np.polynomial.hermite_e.hermegauss(nodes)
+    grid = np.array(list(itertools.product(range(nodes), repeat=width)))
+    return points[grid], np.log(weights / weights.sum())[grid].sum(1)
 
 
 def correction_slope(rule: Quadrature, t: Array, u: Array, entries: Array, given: tuple[Blocks, Any]) -> Any:
@@ -76,10 +81,3 @@ def correction_slope(rule: Quadrature, t: Array, u: Array, entries: Array, given
 def correction_change(rule: Quadrature, *arguments: Any) -> Any:
     """The changes of that gradient, along directions that follow t, u and the entries."""
     return changes(lambda *at: correction_slope(rule, *at, arguments[6])[1], arguments[:3], arguments[3:6], True)  # type: ignore[call-arg]
-
-
-def _map_sparing(function: Callable[[Array], Any], items: Array, size_of_each: int) -> Any:
-    """`map_within`, whose reverse pass repeats each turn rather than store them all."""
-    size_of_each *= int(np.clip(len(items) // 4, 1, 16))  # Many items go in narrower turns, which stay in the cache.
-    is_large = len(items) > 1 and len(items) * size_of_each > WORKING_SIZE
-    return map_within(jax.checkpoint(function, prevent_cse=False) if is_large else function, items, size_of_each)

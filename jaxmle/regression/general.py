@@ -11,6 +11,7 @@ from jaxmle.linalg.threads import blas_threads
 from jaxmle.numerics.dual import Dual
 from jaxmle.objective.quadrature import MOST_POINTS
 from jaxmle.objective.rows import Rows, summed
+from jaxmle.regression.blocks import EffectBlocks
 from jaxmle.regression.endless import without_false_maxima
 from jaxmle.regression.independent import Independent
 from jaxmle.regression.kinked import on_kinks
@@ -24,6 +25,7 @@ from jaxmle.regression.quadrature import Quadrature
 from jaxmle.regression.running import NEAR, Objectives, Runner
 from jaxmle.regression.search import Found, Search, Variances, ranges_of
 from jaxmle.regression.specification import Specification
+from jaxmle.regression.stacking import StackedRows
 from jaxmle.regression.start import FLOOR
 from jaxmle.regression.system import Block, System, build_system
 from jaxmle.solver import status
@@ -56,8 +58,12 @@ class GeneralEstimator:
             return self._solve(responses, capacity, device, start)
 
     def _solve(self, responses: Responses, capacity: int, device: Any, start: Any) -> Maximum:
+        return self.maximize(responses, capacity, device, start)[0]
+
+    def maximize(self, responses: Responses, capacity: int, device: Any, start: Any) -> tuple[Maximum, Any]:
+        """The maxima by the method's own rule, and the `Modes` of any effects there."""
         model, first = self.model, self._integrated
-        rows, own, is_valid = self._rows(responses)
+        rows, own, is_valid = self.rows_for(responses)
         z = self._start(rows, responses) if start is None else start[0]
         budget = np.where(is_valid, self.method.max_steps, 0).astype(np.int32)
         if start is None or (axes := start[1]) is None:
@@ -88,11 +94,14 @@ class GeneralEstimator:
             maximum = maximum._replace(wide=modes_found[last - count : last].T)
         if self._is_penalized:
             maximum = maximum._replace(loglik=maximum.loglik + [objectives.objective.penalty(own) for own in maximum.z])
-        return without_false_maxima(model, self._with_limits(maximum, responses), responses)
+        maximum = without_false_maxima(model, self._with_limits(maximum, responses), responses)
+        if not model.effects:
+            return maximum, None
+        return maximum._replace(nodes=np.full(len(z), self.method.quadrature)), found.verdict.fit.point.aux.inner
 
     def surface(self, responses: Responses) -> tuple[Objectives, np.ndarray]:
         """The objective in the `free` coordinates, and the usual start of all."""
-        rows, own, _ = self._rows(responses)
+        rows, own, _ = self.rows_for(responses)
         z = self._with_variances(rows, own, self._start(rows, responses))[0]
         return self._objectives(rows, own, z[:, self._order[: self._integrated]]), z
 
@@ -128,6 +137,11 @@ class GeneralEstimator:
         found = self.own_rows.derivatives(self.own_rows.predictors(maximum.z))
         return {index[0]: values for index, values in found.items() if len(index) == 1}
 
+    def block_scores(self, maximum: Maximum) -> np.ndarray:
+        """By quadrature, the gradient of each of the `blocks`' terms: (blocks, coordinates)."""
+        rule = Quadrature(self.at_mode(maximum).objective, self.blocks, self.method.quadrature)
+        return rule.scores(maximum.z, rule.first_aux(maximum.z, maximum.axes))
+
     def at_mode(self, maximum: Maximum) -> AtMode:
         """For the model's own response, with all the dense coefficients given."""
         laplace = Laplace(self.own_rows, self._plain_system, self.model.covariances, 0, self._tilts)
@@ -139,7 +153,7 @@ class GeneralEstimator:
     @cached_property
     def own_rows(self) -> Rows:
         y = self.model.frame.response
-        rows, own, _ = self._rows(Responses(np.zeros((1, 0)) if y is None else y[None]))
+        rows, own, _ = self.rows_for(Responses(np.zeros((1, 0)) if y is None else y[None]))
         return Objectives(rows, own, 0).member(0)
 
     @cached_property
@@ -220,7 +234,7 @@ class GeneralEstimator:
         spread = np.where(np.isfinite(y), y, 0).std(-1, keepdims=True)
         return np.where((spread > 0) & (self.model.response.name != "lognormal"), spread, 1.0)
 
-    def _rows(self, responses: Responses) -> tuple[Rows, list[np.ndarray], np.ndarray]:
+    def rows_for(self, responses: Responses) -> tuple[Rows, list[np.ndarray], np.ndarray]:
         """In all the coordinates; which of their arrays have a row per response; and which responses are valid."""
         model, frame, y = self.model, self.model.frame, np.asarray(responses.values)
         is_valid = np.asarray(model.response.is_valid(frame, y).all(-1))
@@ -290,35 +304,30 @@ class GeneralEstimator:
             covariances = model.covariances + [Covariance()] * (len(self.system.shapes) - len(model.covariances))
             objective = Laplace(rows, self.system, covariances, self._integrated, self._tilts)
         if nodes > 1:
-            self._require_one_factor()
-            objective = Quadrature(objective, model.effects[0].codes.astype(np.intp), nodes)
+            objective = Quadrature(objective, self.blocks, nodes)
         objective = penalized(objective, model, self.method) if self._is_penalized else objective
         numbers = self.work * (1 + (model.spans.size if self.system else 1))
         can_be_traced = not model.wide_blocks and (self.work < CHEAP or not self.system)
         is_simple = self.system is not None and len(self.system.plan.batches) <= MOST_COMPILED and not model.wide_blocks
         return Objectives(objective, own, numbers, can_be_traced, is_simple)
 
-    def _require_one_factor(self) -> None:
-        effects, nodes = self.model.effects, self.method.quadrature
+    @cached_property
+    def blocks(self) -> EffectBlocks:
+        """For the method's rule of quadrature."""
+        nodes = self.method.quadrature
         if self.method.reml:
             raise ValueError(
                 f"quadrature={nodes} needs effects that fall into small independent blocks, but the fixed effects that "
                 "reml integrates out tie them together. Drop reml, or use quadrature=1."
             )
-        is_plain = all(own.block.codes is own.codes and own.block.links is None for own in effects)
-        if (
-            self.model.wide_blocks
-            or not is_plain
-            or any(not np.array_equal(own.codes, effects[0].codes) for own in effects)
-        ):
+        widest = int(np.log(MOST_POINTS + 0.5) / np.log(nodes))
+        if (blocks := EffectBlocks.of(self.system, widest)) is None:
             raise ValueError(
-                f"quadrature={nodes} needs effects that fall into small independent blocks: one grouping factor, "
-                "with no known covariance and no fixed factor of many levels. Use quadrature=1."
+                f"quadrature={nodes} needs effects that fall into small independent blocks, of at most {widest} for "
+                f"the limit of {MOST_POINTS:,} points: one grouping factor or nested ones, with no known covariance "
+                "and no fixed factor of many levels. Use fewer nodes, or quadrature=1."
             )
-        if nodes ** (width := sum(own.block.width for own in effects)) > MOST_POINTS:
-            raise ValueError(
-                f"quadrature={nodes} would take {nodes}^{width} points for each group; the limit is {MOST_POINTS:,}."
-            )
+        return blocks
 
     def _start(self, rows: Rows, responses: Responses) -> np.ndarray:
         model, frame, count = self.model, self.model.frame, len(responses.values)
@@ -373,23 +382,13 @@ class GeneralEstimator:
         model, z, shape = self.model, z.copy(), (len(z), rows.count)
         if not model.effects:
             return z, np.zeros((len(z), 0, 0))
-        is_own = lambda array: any(array is each for each in own)
-        parts = ((z[:, span], X) for span, X in zip(rows.spans, rows.designs, strict=True))
-        etas = [
-            part if X is None else np.einsum("mk,mnk->mn", part, X) if is_own(X) else part @ X.T for part, X in parts
-        ]
-        etas = [eta if offset is None else eta + offset for eta, offset in zip(etas, rows.offsets, strict=True)]
-        columns = [c.ravel() if is_own(c) else np.concatenate([c] * len(z)) for c in rows.columns]
         wanted = [(own.direction,) * order for own in model.effects for order in (1, 2)]
-        found = replace(rows, count=len(z) * rows.count, columns=columns).derivatives(
-            [np.broadcast_to(eta, shape).ravel() for eta in etas], wanted
-        )
+        stacked = StackedRows(rows, own, len(z))
+        found = stacked.derivatives(stacked.predictors(z), wanted)
         is_bounded = model.response.name and model.response.link.name in ("log", "logit", "probit", "cloglog")
         units, variances = [], []
         for effects in model.effects:
-            scores, bends = (
-                np.nan_to_num(found.get((effects.direction,) * k, np.zeros(shape)).reshape(shape)) for k in (1, 2)
-            )
+            scores, bends = (np.nan_to_num(found.get((effects.direction,) * k, np.zeros(shape))) for k in (1, 2))
             weights = np.where(bends.mean(1, keepdims=True) < 0, abs(bends), scores**2)
             unit = np.where(weights.any(1), weights.mean(1), 1.0) ** -0.5
             loadings = getattr(effects, "columns", np.ones((1, 1)))[:, None]

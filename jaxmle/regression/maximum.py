@@ -21,6 +21,11 @@ class Method(NamedTuple):
     firth: bool = False
     max_steps: int = 1000
     penalty: Callable[[Any], Any] | None = None
+    checks_laplace: bool = False  # whether quadrature takes over where the estimates depend on it
+
+    def by_rule(self, nodes: int) -> "Method":
+        """The same with the effects integrated over so many nodes, whatever the data."""
+        return self._replace(quadrature=nodes, checks_laplace=False)
 
 
 class Responses(NamedTuple):
@@ -55,6 +60,7 @@ class Maximum(NamedTuple):
     dispersion: np.ndarray | None = None  # Pearson's, by which a quasi-likelihood's covariance has been multiplied
     limits: Any = None
     residual_squares: np.ndarray | None = None  # of a linear model: r'V⁻¹r, for Knapp and Hartung's factor
+    nodes: np.ndarray | None = None  # of the rule of quadrature, where the effects' integral is approximate
 
     @property
     def converged(self) -> np.ndarray:

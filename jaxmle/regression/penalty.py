@@ -34,6 +34,10 @@ class Penalized:
         point, penalty = self.objective.evaluate(z, aux), compiled(_expand, self.function, self.static)(z, self.arrays)
         return Point(*(own - less for own, less in zip(point, penalty, strict=False)), point.aux)  # type: ignore[call-arg]
 
+    def slope(self, z: np.ndarray) -> np.ndarray:
+        """Of the penalty."""
+        return compiled(_expand, self.function, self.static)(z, self.arrays)[1]
+
     def penalty(self, z: np.ndarray) -> float:
         return float(compiled(_expand, self.function, self.static)(z, self.arrays)[0])
 

@@ -1,6 +1,5 @@
-"""Adaptive Gauss-Hermite quadrature over the effects of each level of one grouping factor."""
+"""Adaptive Gauss-Hermite quadrature over each independent block of a regression's effects."""
 
-import itertools
 from dataclasses import replace
 from typing import Any
 
@@ -12,7 +11,9 @@ from jaxmle.numerics.arrays import Array, namespace, pytree
 from jaxmle.numerics.dual import Dual
 from jaxmle.numerics.linalg import identity, inverse_root, matvec, transpose
 from jaxmle.objective.marginal import map_sparing
+from jaxmle.objective.quadrature import hermite_grid
 from jaxmle.objective.rows import summed
+from jaxmle.regression.blocks import EffectBlocks
 from jaxmle.regression.laplace import Laplace
 from jaxmle.regression.prior import Aux, Prior
 from jaxmle.solver.newton import Point
@@ -22,10 +23,10 @@ from jaxmle.tracing.compiled import compiled
 
 @pytree("nodes")
 class Quadrature:
-    """All the blocks of `laplace` have the levels `codes`."""
+    """The objective with so many `nodes` for each effect, centred and scaled by `laplace`."""
 
     laplace: Laplace
-    codes: Array
+    blocks: EffectBlocks
     nodes: int
 
     def first_aux(self, z: Array, axes: Array) -> Aux:
@@ -41,53 +42,44 @@ class Quadrature:
         return Point(value, gradient, hessian, Aux(aux.axes, pull, aux.inner._replace(u=at.u, z=z)))
 
     def scores(self, z: np.ndarray, aux: Aux) -> np.ndarray:
-        """The gradient of each level's term."""
+        """The gradient of each block's term."""
         return compiled(_scores)(z, self.laplace.at_mode(z, aux).u, aux.axes, self)
 
-    def by_level(self, z: Array, mode: Array, axes: Array) -> Array:
+    def by_block(self, z: Array, mode: Array, axes: Array) -> Array:
         """Two Newton steps from the mode give it its first three derivatives in z."""
-        laplace, count = self.laplace, self.laplace.system.shapes[0][2]
-        system, rows, width = laplace.system, replace(laplace.rows, higher=()), len(mode) // count
+        laplace, codes, (width, count) = self.laplace, self.blocks.codes, self.blocks.members.shape
+        rows = replace(laplace.rows, higher=())
         etas, roots = rows.predictors(z), Prior.at(laplace.covariances, z, axes).duals()[0]
-        loadings = {
-            k: own.value
-            for k, own in system.to_rows(system.scale(roots, Dual(jnp.eye(width).repeat(count, 1)))).items()
-        }
+        loadings = self.blocks.loadings(laplace.system, roots, self.blocks.indicators)
 
         def derivatives(u: Array, wanted: Any) -> Any:
-            own = [
-                eta + (loadings[k] * u[:, self.codes]).sum(0) if k in loadings else eta for k, eta in enumerate(etas)
-            ]
+            own = [eta + (loadings[k] * u[:, codes]).sum(0) if k in loadings else eta for k, eta in enumerate(etas)]
             return rows.derivatives(own, wanted)
 
         def newton(u: Array) -> tuple[Array, Array]:
             found = derivatives(u, laplace.inner[1:])
             pairs = [(a, b, found[key]) for a in loadings for b in loadings if (key := (min(a, b), max(a, b))) in found]
-            bend = summed(self.codes, sum(loadings[a][:, None] * loadings[b] * own for a, b, own in pairs), count)
+            bend = summed(codes, sum(loadings[a][:, None] * loadings[b] * own for a, b, own in pairs), count)
             root = inverse_root(identity(bend) - bend)
-            gradient = summed(self.codes, sum(own * found[k,] for k, own in loadings.items()), count) - u
+            gradient = summed(codes, sum(own * found[k,] for k, own in loadings.items()), count) - u
             return u + matvec(root, matvec(transpose(root), gradient)), root
 
-        centre = newton(newton(mode.reshape(width, count))[0])[0]
+        centre = newton(newton(jnp.append(mode, 0.0)[self.blocks.members])[0])[0]
         root = newton(centre)[1]
 
         def at_node(point: Array) -> Array:
             u = centre + (root * point[:, None]).sum(1)
-            return summed(self.codes, derivatives(u, [()])[()], count) + (point @ point - (u * u).sum(0)) / 2
+            return summed(codes, derivatives(u, [()])[()], count) + (point @ point - (u * u).sum(0)) / 2
 
-        nodes, weights = np.polynomial.hermite_e.hermegauss(self.nodes)
-        grid = np.array(list(itertools.product(range(self.nodes), repeat=width)))
-        terms = (
-            map_sparing(at_node, nodes[grid], rows.count * len(z))
-            + np.log(weights / weights.sum())[grid].sum(1)[:, None]
-        )
+        points, log_weights = hermite_grid(self.nodes, width)
+        terms = map_sparing(at_node, points, rows.count * len(z)) + log_weights[:, None]
         top = jax.lax.stop_gradient(terms.max(0))
         return top + jnp.log(jnp.exp(terms - top).sum(0)) + sum(jnp.log(root[k, k]) for k in range(width))
 
 
 def _expand(z: Array, mode: Array, axes: Array, rule: Quadrature) -> tuple[Array, Array, Array]:
     def slope(z: Array) -> tuple[Array, Any]:
-        both = jax.value_and_grad(lambda z: rule.by_level(z, mode, axes).sum())(z)
+        both = jax.value_and_grad(lambda z: rule.by_block(z, mode, axes).sum())(z)
         return both[1], both
 
     hessian, (value, gradient) = jax.jacfwd(slope, has_aux=True)(z)
@@ -95,4 +87,4 @@ def _expand(z: Array, mode: Array, axes: Array, rule: Quadrature) -> tuple[Array
 
 
 def _scores(z: Array, mode: Array, axes: Array, rule: Quadrature) -> Array:
-    return jax.jacfwd(rule.by_level)(z, mode, axes)
+    return jax.jacfwd(rule.by_block)(z, mode, axes)

@@ -7,6 +7,7 @@ import numpy as np
 from scipy import sparse
 
 from jaxmle.numerics.arrays import Array
+from jaxmle.regression.checked import CheckedEstimator
 from jaxmle.regression.general import GeneralEstimator
 from jaxmle.regression.linear import LinearEstimator
 from jaxmle.regression.maximum import Maximum, Method, Responses, rows_of, stacked
@@ -22,7 +23,9 @@ Estimator = GeneralEstimator | LinearEstimator
 def estimator_of(model: Specification, method: Method) -> Estimator:
     if model.frame.batches:
         return StreamedEstimator(model, method)
-    return (LinearEstimator if model.is_linear else GeneralEstimator)(model, method)
+    if model.is_linear:
+        return LinearEstimator(model, method)
+    return (CheckedEstimator if method.checks_laplace and model.effects else GeneralEstimator)(model, method)
 
 
 def own_response(model: Specification) -> Responses:

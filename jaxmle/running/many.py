@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxmle.numerics.arrays import Array
+from jaxmle.numerics.arrays import Array, take
 from jaxmle.objective.likelihood import Traced, build_model
 from jaxmle.objective.model import Arguments, Model
 from jaxmle.problem.constraints import Setting
@@ -15,12 +15,15 @@ from jaxmle.problem.data import widen
 from jaxmle.problem.datasets import Datasets
 from jaxmle.problem.weights import is_weight, replace_weightless
 from jaxmle.running.blocks import BlockEngine, block_capacity, one_of
+from jaxmle.running.checked import Rule, checked, marginal_slope, may_be_checked
 from jaxmle.running.cohorts import Cohort
-from jaxmle.running.problem import find_structure, read_starts, require_quadrature, seeks_structure
+from jaxmle.running.problem import find_structure, read_starts, require_nodes, require_quadrature, seeks_structure
 from jaxmle.running.slabs import padded
-from jaxmle.running.solution import solve
+from jaxmle.running.solution import Solution, solve
 from jaxmle.running.starts import starts_of
 from jaxmle.solver.first_order import Optimizer
+from jaxmle.tracing.batch import Batch
+from jaxmle.tracing.compiled import compiled
 
 
 def shaped_weights(weights: np.ndarray, datasets: Datasets, cohort: Cohort) -> np.ndarray:
@@ -38,6 +41,7 @@ class Block(NamedTuple):
     model: Model
     settings: list[Setting]
     nobs: Array
+    rule_with: Callable[[int], Rule] | None  # the model by quadrature, if Laplace's method is to be checked
 
 
 @dataclass(frozen=True)
@@ -50,7 +54,7 @@ class BlockFitter:
     starts: Iterable[Any] | None
     optimizer: Optimizer | None
     max_steps: int
-    quadrature: int
+    quadrature: int | None  # None checks Laplace's approximation
     report: Callable[..., Any]  # of (layout, settings, solution, nobs), with the dataset axis first
 
     def jobs(
@@ -58,7 +62,7 @@ class BlockFitter:
     ) -> Iterator[tuple[slice | np.ndarray, Callable[[Any], Any]]]:
         """A job stages a block on a device and fits it, or does other `work` on it."""
         arrays, mapped = self.datasets.data.arrays, self.datasets.mapped
-        require_quadrature(self.quadrature, cohort.start.layout)
+        require_quadrature(self._nodes, cohort.start.layout)
         count, (bytes_each, work_each) = len(cohort.members), self._cost(cohort)
         capacity = block_capacity(count, bytes_each, work_each, batch_size)
         shared = {k: widen(arrays[k]) for k in cohort.data_used if not mapped[k]}
@@ -68,13 +72,17 @@ class BlockFitter:
             job = partial(self._on_block, work or self._fit, cohort, which, capacity, shared)
             yield which, partial(one_of, -(-count // capacity), count * work_each, job)
 
+    @property
+    def _nodes(self) -> int:
+        return require_nodes(self.quadrature)
+
     def _cost(self, cohort: Cohort) -> tuple[int, float]:
         """As `Cohort.cost`, which takes the latents to be dense."""
         layout, traced, mapped = cohort.start.layout, cohort.traced, self.datasets.mapped
-        if not seeks_structure(layout, self.quadrature):
+        if not seeks_structure(layout, self._nodes):
             return cohort.cost(mapped)
         numbers = sum(traced.types[k].size for k in cohort.data_used if mapped[k]) + 8 * layout.size
-        return 8 * (numbers + 4 * layout.outer**2), 400 * traced.terms.largest * (layout.outer + 1) * self.quadrature
+        return 8 * (numbers + 4 * layout.outer**2), 400 * traced.terms.largest * (layout.outer + 1) * self._nodes
 
     def _on_block(
         self,
@@ -106,17 +114,31 @@ class BlockFitter:
             traced.inputs(settings, arrays), None if weights is None else fill(weights), self._penalty_inputs(settings)
         )
         flags = self._mapped(cohort, weights is not None)
-        if seeks_structure(layout, self.quadrature):
-            rule, structure = find_structure(model, arguments, self.quadrature, flags)
-            model, arguments = replace(model, quadrature=rule), arguments._replace(structure=structure)
-            flags = flags._replace(structure=structure and structure.mapped())
-        engine = BlockEngine(arguments, flags, device, cohort.tiles)
+
+        def rule_with(nodes: int) -> Rule:
+            rule, structure = None, None
+            if seeks_structure(layout, nodes):
+                rule, structure = find_structure(model, arguments, nodes, flags)
+            ruled, staged = replace(model, quadrature=rule), arguments._replace(structure=structure)
+            mapped = flags._replace(structure=structure and structure.mapped())
+
+            def slope(z: np.ndarray, active: np.ndarray) -> tuple[Array, Array]:
+                batch = Batch(compiled(marginal_slope, ruled), staged, mapped, device, 1)
+                return take(batch(np.flatnonzero(active), z[:, active]), np.cumsum(active) - 1)
+
+            return Rule(ruled, staged, BlockEngine(staged, mapped, device, cohort.tiles), slope)
+
+        first = rule_with(self._nodes)
+        is_checked = self.quadrature is None and not cohort.tiles
+        is_checked = is_checked and may_be_checked(first.model, first.arguments, seeks_structure(layout, 1))
         if start.snapshot is not None:
             settings = [Setting(s.start[:count], s.lower[:count], s.upper[:count], s.fixed) for s in settings]
-        return work(cohort, Block(members, engine, model, settings, nobs))
+        return work(
+            cohort, Block(members, first.engine, first.model, settings, nobs, rule_with if is_checked else None)
+        )
 
     def _fit(self, cohort: Cohort, block: Block) -> Any:
-        (members, engine, model, settings, nobs), layout = block, cohort.start.layout
+        (members, engine, model, settings, nobs, rule_with), layout = block, cohort.start.layout
         count = members.stop - members.start if isinstance(members, slice) else len(members)
         *starts, edges = (
             np.broadcast_to(z, (count, layout.size)).T
@@ -129,7 +151,16 @@ class BlockFitter:
         )
         starts = [np.where(np.isfinite(z) & cohort.is_usable, z, np.nan) for z in starts]
         solution = solve(engine, model, starts, edges, self.optimizer, self.max_steps)
-        return self.report(layout, settings, solution, nobs)
+        cohort.check_tiles(self.datasets, self.weights, members, settings, solution)
+        report, nodes = lambda solution: self.report(layout, settings, solution, nobs), np.full(count, self._nodes)
+
+        def solve_by(rule: Rule, active: np.ndarray) -> Solution:
+            of_active = [np.where(active, z, np.nan) for z in starts]  # A start that is NaN costs nothing.
+            return solve(rule.engine, rule.model, of_active, edges, self.optimizer, self.max_steps)
+
+        if rule_with:
+            solution, nodes = checked(solution, rule_with, solve_by, report)
+        return report(solution)._replace(nodes=nodes) if model.latents else report(solution)
 
     def _penalty_inputs(self, settings: list[Setting]) -> list[Array]:
         return self.penalty.inputs(settings, []) if self.penalty else []

@@ -63,6 +63,12 @@ class Problem:
         arrays.update(zip(rows, replace_weightless([arrays[k] for k in rows], weights), strict=True))
         return Arguments(self.traced.inputs(self.settings, arrays), weights, self.penalty_inputs, self.structure)
 
+    def by_rule(self, nodes: int) -> "Problem":
+        """The same problem, with its structure found, and its latents integrated over so many nodes. 1 is Laplace."""
+        plain = replace(self, quadrature=nodes, rule=None, structure=None)
+        rule, structure = find_structure(plain.model, plain.arguments(), nodes)
+        return replace(plain, rule=rule, structure=structure)
+
     def shared_inputs(self) -> list[Array | None]:
         """The model's inputs, with None for the arrays that have rows."""
         rows = self.traced.row_arrays
@@ -100,7 +106,15 @@ def pose(
         traced, weights = likelihood.trace(read.arrays), None
     if freq_weights is not None:
         weights = read_weights(freq_weights, data)
-        traced = with_separate_rows(likelihood, traced, traced.rows, "freq_weights need")
+        try:
+            traced = with_separate_rows(likelihood, traced, traced.rows, "freq_weights need")
+        except ValueError:
+            if not layout.count(integrated=True, latent=True):
+                raise
+            raise ValueError(
+                "freq_weights repeat rows, and cannot tell whether a repeat shares its latent() values or has its "
+                "own. Repeat the rows in the data, or write the model with predictor()."
+            ) from None
         require_weights(weights, traced.rows)
     problem = Problem(
         likelihood,
@@ -119,8 +133,7 @@ def pose(
         or is_traced(problem.starts, read.arrays, traced.captured, weights)
     ):
         return problem
-    rule, structure = find_structure(problem.model, problem.arguments(), quadrature)
-    return replace(problem, rule=rule, structure=structure)
+    return problem.by_rule(quadrature)
 
 
 def seeks_structure(layout: Layout, quadrature: int) -> bool:
@@ -135,14 +148,17 @@ def find_structure(
     return discover(model, arguments, quadrature, mapped)
 
 
-def require_nodes(quadrature: int) -> int:
+def require_nodes(quadrature: int | None) -> int:
+    """The nodes of the first fit. The default, None, starts from Laplace's method."""
+    if quadrature is None:
+        return 1
     if (
         isinstance(quadrature, bool)
         or not isinstance(quadrature, int | np.integer)
         or not 1 <= quadrature <= MOST_NODES
     ):
         raise ValueError(f"quadrature must be a whole number of nodes from 1 to {MOST_NODES}, not {quadrature!r}.")
-    return quadrature
+    return int(quadrature)
 
 
 def require_quadrature(quadrature: int, layout: Layout) -> None:

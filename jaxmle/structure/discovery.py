@@ -11,6 +11,7 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse import csgraph
 
+from jaxmle.linalg.blocks import Partition
 from jaxmle.linalg.ordering import incidence
 from jaxmle.linalg.symbolic import TooLargeError
 from jaxmle.numerics.arrays import Array
@@ -129,15 +130,14 @@ def _differentiated(program: Program) -> Program:
 def _by_blocks(
     nodes: int, program: Program, constants: list[Array], graph: Links, readings: list[Reading], which: Array
 ) -> tuple[Quadrature, Structure]:
-    size, (count, block) = graph.shape[0], csgraph.connected_components(graph, directed=False)
-    sizes, order = np.bincount(block), np.argsort(block, kind="stable")
-    if nodes ** (width := int(sizes.max())) > MOST_POINTS:
+    block = csgraph.connected_components(graph, directed=False)[1]
+    partition = Partition.of(block)
+    if nodes ** (width := partition.width) > MOST_POINTS:
         raise EntangledError(
             f"{width:,} of them depend on one another, which would take {nodes}^{width} points; "
             f"the limit is {MOST_POINTS:,}"
         )
-    members = np.full((width, count), size, np.int32)
-    members[np.arange(size) - np.repeat(np.cumsum(sizes) - sizes, sizes), block[order]] = order
+    members = partition.members
     pattern, i, j = compress(graph, np.arange(0), 0)
     values, by_reading = _summands(readings, block)
     owners = [own[0] if which is None else np.stack(own)[which] for own in by_reading]

@@ -1,0 +1,38 @@
+"""A regression's effects as small independent blocks, which quadrature can integrate one at a time."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from jaxmle.linalg.blocks import Partition, small_blocks
+from jaxmle.numerics.arrays import Array, pytree
+from jaxmle.numerics.dual import Dual
+from jaxmle.regression.system import Indexed, System
+
+
+@pytree()
+class EffectBlocks:
+    """The levels of one grouping factor are such blocks, and so are those of the outermost of nested ones."""
+
+    partition: Partition
+    members: Array  # the effects of each block, as in `Partition`
+    codes: Array  # the block of each row
+
+    @classmethod
+    def of(cls, system: System | None, widest: int) -> "EffectBlocks | None":
+        """None unless every effect is standard normal before its root, and no block has more than `widest`."""
+        if system is None or not system.diagonal.all() or not all(isinstance(each, Indexed) for each in system.maps):
+            return None
+        if (partition := small_blocks(system.left, system.right, system.size, widest)) is None:
+            return None
+        return cls(partition, partition.members, partition.block[system.maps[0].index[0]])  # type: ignore[union-attr]
+
+    @property
+    def indicators(self) -> Array:
+        """For each place in a block, ones at the effects that stand there: (width, effects)."""
+        return 1.0 * (self.partition.place == np.arange(len(self.members))[:, None])
+
+    @staticmethod
+    def loadings(system: System, roots: Sequence[Dual], indicators: Array) -> dict[int, Array]:
+        """For each predictor that has effects, its slopes in those of each row's block."""
+        return {k: slopes.value for k, slopes in system.to_rows(system.scale(roots, Dual(indicators))).items()}

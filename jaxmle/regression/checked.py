@@ -1,0 +1,251 @@
+"""The check of Laplace's approximation for a regression whose effects fall into small independent blocks.
+
+It runs on the host, for all the responses of a block at once, and needs no derivative that the fit did not. Arrays
+have the responses on their first axis, and the rows or the blocks on their last.
+"""
+
+import itertools
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxmle.numerics.dual import Dual
+from jaxmle.numerics.linalg import identity, inverse_root
+from jaxmle.objective.quadrature import hermite_grid
+from jaxmle.objective.rows import Rows, summed
+from jaxmle.regression.blocks import EffectBlocks
+from jaxmle.regression.general import GeneralEstimator
+from jaxmle.regression.laplace import Modes
+from jaxmle.regression.maximum import Maximum, Responses, rows_of
+from jaxmle.regression.parameters import Parameters, Point
+from jaxmle.regression.penalty import penalized
+from jaxmle.regression.prior import Prior
+from jaxmle.regression.stacking import StackedRows
+from jaxmle.running.refinement import TOLERATED_SHIFT, WIDEST_CHECKED, Report, refined, shift
+from jaxmle.solver.status import INVALID, KINK, UNBOUNDED, UNIDENTIFIED, UNKNOWN
+from jaxmle.tracing.partials import Index
+
+# The screen's unit is the size of the next term in Laplace's expansion, times the relative error of the variances.
+# In simulations, no estimate moves by this many standard errors for each unit.
+MOST_SHIFT = 10.0
+# The rules that then take a step, each with the most by which it misjudges the shift, for each unit.
+CHECKS = ((5, 0.2), (11, 0.04))
+# A step that changes the variances' roots by some share falls short by up to this multiple of that share.
+SHORTFALL = 3.0
+
+
+class WithModes(NamedTuple):
+    """Maxima, with the modes of their effects and the slopes of those in the coordinates."""
+
+    maximum: Maximum
+    mode: np.ndarray
+    path: np.ndarray
+
+    @classmethod
+    def of(cls, maximum: Maximum, modes: Modes) -> "WithModes":
+        return cls(maximum, modes.u.T, np.moveaxis(modes.path, -1, 0))
+
+
+@dataclass(frozen=True, eq=False)
+class CheckedEstimator(GeneralEstimator):
+    """Laplace's method, or quadrature for each response whose estimates depend on that."""
+
+    def _solve(self, responses: Responses, capacity: int, device: Any, start: Any) -> Maximum:
+        maximum, modes = self.maximize(responses, capacity, device, start)
+        if (blocks := EffectBlocks.of(self.system, WIDEST_CHECKED)) is None:
+            return maximum
+        integration, laplace = _Effects(self, blocks, responses, device, start), WithModes.of(maximum, modes)
+        return refined(integration, laplace, integration.is_due(laplace)).maximum
+
+
+@dataclass(frozen=True)
+class _Effects:
+    """An `Integration`."""
+
+    estimator: GeneralEstimator
+    blocks: EffectBlocks
+    responses: Responses
+    device: Any
+    start: Any
+
+    @property
+    def width(self) -> int:
+        return len(self.blocks.members)
+
+    def is_due(self, fit: WithModes) -> np.ndarray:
+        """Whether quadrature may move an estimate by its standard error, or find a maximum that Laplace's lacks."""
+        maximum, model = fit.maximum, self.estimator.model
+        # A family's separation, or a group's, is there by any rule.
+        is_final = np.isin(maximum.status, (INVALID, UNIDENTIFIED)) | (~maximum.converged & (maximum.cause == KINK))
+        is_final |= (maximum.status == UNBOUNDED) & (maximum.cause == UNKNOWN) & (model.response.name is not None)
+        if is_final.all():
+            return ~is_final
+        error, theta = self._posterior(fit, np.ones_like(is_final)).error_size().sum(-1), model.spans.theta
+        size = np.linalg.norm(maximum.z[:, theta], axis=1)
+        of_scales = np.linalg.norm(maximum.root[:, model.spans.scalars.start : theta.start], axis=2).max(1, initial=0)
+        units = error * np.fmin(1, np.fmax(np.linalg.norm(maximum.root[:, theta], axis=(1, 2)) / size, of_scales))
+        may_move = maximum.converged & (MOST_SHIFT * units > TOLERATED_SHIFT)
+        for nodes, misjudged in CHECKS:
+            if may_move.any():
+                stepped = self.step(fit, nodes, may_move)
+                change = np.nan_to_num(np.linalg.norm((stepped.maximum.z - maximum.z)[:, theta], axis=1) / size)
+                reach = shift(self.report(fit), self.report(stepped)) * (1 + SHORTFALL * change) + misjudged * units
+                may_move &= reach > TOLERATED_SHIFT
+        return may_move | (~maximum.converged & ~is_final & (error != 0))
+
+    def report(self, fit: WithModes) -> Report:
+        maximum, parameters = fit.maximum, Parameters(self.estimator.model)
+        point, dense = Point.of(maximum), slice(parameters.dense)
+        values, spread = (each[..., dense] @ parameters.transform.T for each in (point.z, point.changes))
+        components = parameters.components(point, values, spread)
+        estimates = [part.values.reshape(len(maximum.z), -1) for part in components]
+        errors = [np.linalg.norm(part.spread, axis=0).reshape(len(maximum.z), -1) for part in components]  # type: ignore[arg-type]
+        has_no_maximum = np.isin(maximum.status, (UNBOUNDED, UNIDENTIFIED))
+        return Report(np.hstack(estimates), np.hstack(errors), maximum.converged, has_no_maximum)
+
+    def step(self, fit: WithModes, nodes: int, active: np.ndarray) -> WithModes:
+        maximum, estimator = fit.maximum, self.estimator
+        z, root = maximum.z.copy(), maximum.root[active]
+        gradient = self._posterior(fit, active).marginal_slope(nodes)
+        if estimator.method.penalty is not None:
+            gradient -= list(map(penalized(None, estimator.model, estimator.method).slope, z[active]))
+        z[active] += (root @ (root.mT @ gradient[..., None]))[..., 0]
+        return fit._replace(maximum=maximum._replace(z=z))
+
+    def solve(self, nodes: int, active: np.ndarray) -> WithModes:
+        estimator = GeneralEstimator(self.estimator.model, self.estimator.method.by_rule(nodes))
+        responses, start = rows_of((self.responses, self.start), active)
+        found = WithModes.of(*estimator.maximize(responses, active.sum(), self.device, start))
+        return rows_of(found, np.cumsum(active) - 1)
+
+    def select(self, condition: np.ndarray, chosen: WithModes, otherwise: WithModes) -> WithModes:
+        return jax.tree.map(lambda a, b: np.where(condition, a.T, b.T).T, chosen, otherwise)
+
+    def _posterior(self, fit: WithModes, active: np.ndarray) -> "_Posterior":
+        rows, per_response, _ = self.estimator.rows_for(rows_of(self.responses, active))
+        return _Posterior(
+            self.estimator, self.blocks, rows, StackedRows(rows, per_response, active.sum()), rows_of(fit, active)
+        )
+
+
+@dataclass(frozen=True)
+class _Posterior:
+    """The effects given the data, block by block. In x, Laplace's approximation to a block's is standard normal."""
+
+    estimator: GeneralEstimator
+    blocks: EffectBlocks
+    rows: Rows
+    stacked: StackedRows
+    fit: WithModes
+
+    def error_size(self) -> np.ndarray:
+        """For each block, the sizes of the terms that follow Laplace's in the expansion of its log-likelihood.
+
+        With f the log-density's derivatives in x, those are f_iijj / 8, f_iik f_jjk / 8 and f_ijk f_ijk / 12, summed
+        over the indices (Shun and McCullagh, 1995). The last is counted like the second, as it is for one effect.
+        """
+        loadings, directions = self._whitened, list(self._loadings)
+        pairs = {(a, b): (loadings[a] * loadings[b]).sum(0) for a in directions for b in directions}
+        wanted = [index for order in (3, 4) for index in itertools.combinations_with_replacement(directions, order)]
+        found = self.stacked.derivatives(self._etas, wanted)
+        traced = lambda *index: sum(found.get(tuple(sorted((*pair, *index))), 0.0) * v for pair, v in pairs.items())
+        third = self._by_block(sum(traced(k) * loadings[k] for k in directions))
+        fourth = self._by_block(sum(traced(*pair) * variance for pair, variance in pairs.items()))
+        return abs(fourth) / 8 + 5 / 24 * (third**2).sum(0)
+
+    def marginal_slope(self, nodes: int) -> np.ndarray:
+        """The gradient of the marginal log-likelihood by quadrature.
+
+        By Fisher's identity the gradient is the posterior mean of the joint log-likelihood's. That of the effects'
+        own score is zero, and adding it along the mode's path cancels most of the rule's error.
+        """
+        system, codes, loadings = self.estimator.system, self.blocks.codes, self._whitened
+        assert system is not None
+        first = [index for index in self.rows.indices if len(index) == 1]
+        # Sums over the nodes, each with its weight: of 1, of x, of the rows' scores, and of those times x.
+        mass, mean, scores, moments = 0.0, 0.0, dict.fromkeys(first, 0.0), dict.fromkeys(loadings, 0.0)
+        height = self._by_block(self._at_mode[()])
+        for x, log_weight in zip(*hermite_grid(nodes, len(self._centre)), strict=True):
+            moved = [
+                eta + np.tensordot(x, loadings[k], 1) if k in loadings else eta for k, eta in enumerate(self._etas)
+            ]
+            found, shift = self.stacked.derivatives(moved, [(), *first]), np.tensordot(self._root, x, (1, 0))
+            prior = (x @ x - (shift * (2 * self._centre + shift)).sum(0)) / 2
+            weight = np.exp(self._by_block(found[()]) - height + prior + log_weight)
+            mass, mean, of_rows = mass + weight, mean + x[:, None, None] * weight, weight.take(codes, -1)
+            for index in first:
+                weighted = np.where(of_rows > 0, of_rows * found[index], 0.0)  # A node may lie outside the support.
+                scores[index] += weighted
+                if index[0] in loadings:
+                    moments[index[0]] += x[:, None, None] * weighted
+        total, size = np.take(mass, codes, -1), self.fit.maximum.z.shape[1]
+        means = {k: score / total for (k,), score in scores.items()}
+        root, centre = self._root.take(codes, -1), self._centre.take(codes, -1)
+        # The posterior mean of each row's score times each effect of its block.
+        products = {k: means[k] * centre + (root * (moments[k] / total)).sum(1) for k in loadings}
+
+        gradient = np.zeros(self.fit.maximum.z.shape)
+        for k, score in means.items():
+            span, X = self.rows.spans[k], self.rows.designs[k]
+            part = score.sum(-1)[:, None] if X is None else (score[:, None] @ X)[:, 0]
+            gradient[:, span.start : span.stop] += part
+        of_roots = system.outer(
+            system.from_rows({k: Dual(product) for k, product in products.items()}),
+            Dual(self.blocks.indicators[:, None]),
+        )
+        for member, prior in enumerate(self._priors):
+            slopes = [Dual(each.value[:, member].sum(0)) for each in of_roots]
+            gradient[member] += prior.pull(slopes, None, 0.0, None).value[:size]
+        in_effects = self._by_block(sum(means[k] * own for k, own in self._loadings.items()))
+        in_effects -= self._centre + (self._root * (mean / mass)).sum(1)
+        in_effects = in_effects[self.blocks.partition.place, :, self.blocks.partition.block]
+        return gradient + np.einsum("mpe,em->mp", self.fit.path, in_effects)
+
+    @cached_property
+    def _priors(self) -> list[Prior]:
+        maximum, covariances = self.fit.maximum, self.estimator.model.covariances
+        return [Prior.at(covariances, z, axes) for z, axes in zip(maximum.z, maximum.axes, strict=True)]
+
+    @cached_property
+    def _loadings(self) -> dict[int, np.ndarray]:
+        """The slopes of each predictor that has effects in those of the row's block: (width, responses, rows)."""
+        each = zip(*(prior.duals()[0] for prior in self._priors), strict=True)
+        roots = [Dual(np.stack([root.value for root in of_block])) for of_block in each]
+        return self.blocks.loadings(self.estimator.system, roots, self.blocks.indicators[:, None])  # type: ignore[arg-type]
+
+    @cached_property
+    def _centre(self) -> np.ndarray:
+        """The mode, in shape (width, responses, blocks)."""
+        return np.pad(self.fit.mode, ((0, 0), (0, 1))).take(self.blocks.members, -1).swapaxes(0, 1)
+
+    @cached_property
+    def _etas(self) -> list[np.ndarray]:
+        """The predictors at the mode."""
+        etas, centre = self.stacked.predictors(self.fit.maximum.z), self._centre.take(self.blocks.codes, -1)
+        return [eta + (self._loadings[k] * centre).sum(0) if k in self._loadings else eta for k, eta in enumerate(etas)]
+
+    @cached_property
+    def _at_mode(self) -> dict[Index, np.ndarray]:
+        return self.stacked.derivatives(self._etas, [(), *itertools.combinations_with_replacement(self._loadings, 2)])
+
+    @cached_property
+    def _root(self) -> np.ndarray:
+        """Takes x to the effects' change from their mode, in shape (width, width, responses, blocks)."""
+        loadings, bends = self._loadings, self._at_mode
+        pairs = itertools.product(loadings, repeat=2)
+        hessian = self._by_block(
+            sum(loadings[a][:, None] * (loadings[b] * bends.get((min(a, b), max(a, b)), 0.0)) for a, b in pairs)
+        )
+        return inverse_root(identity(hessian) - hessian)
+
+    @cached_property
+    def _whitened(self) -> dict[int, np.ndarray]:
+        """The slopes of the predictors in x."""
+        root = self._root.take(self.blocks.codes, -1)
+        return {k: np.einsum("imn,ijmn->jmn", slopes, root) for k, slopes in self._loadings.items()}
+
+    def _by_block(self, of_rows: Any) -> np.ndarray:
+        return summed(self.blocks.codes, of_rows, self.blocks.members.shape[1])

@@ -1,0 +1,139 @@
+"""The check of Laplace's approximation for hand-written latents, on one dataset or on a block of many."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxmle.linalg.blocks import small_blocks
+from jaxmle.numerics.arrays import Array, is_traced, select
+from jaxmle.numerics.linalg import matvec, transpose
+from jaxmle.objective.model import Arguments, Model
+from jaxmle.running.refinement import TOLERATED_SHIFT, WIDEST_CHECKED, Report, refined, shift
+from jaxmle.running.solution import Solution
+from jaxmle.solver.status import INVALID, KINK, UNBOUNDED, UNIDENTIFIED
+from jaxmle.tracing.degree import degree
+
+CHECKING_NODES = 7
+# In simulations the whole shift is at most the first multiple of one step's. Where Laplace's error e in a block's
+# log-likelihood is large, the step can miss more: up to the second multiple of e² √blocks.
+STEP_FACTOR, ROUGHNESS = 1.7, 50.0
+
+
+class Integrated(NamedTuple):
+    """A solution, and the nodes for each latent of the rule that it maximizes."""
+
+    solution: Solution
+    nodes: np.ndarray
+
+    @classmethod
+    def of(cls, solution: Solution, nodes: int) -> "Integrated":
+        return cls(solution, np.full(solution.status.shape, nodes))
+
+
+class Rule(NamedTuple):
+    """A model under one rule of quadrature, and the engine that holds its data.
+
+    `slope(z, active)` is `marginal_slope` for the datasets that are marked.
+    """
+
+    model: Model
+    arguments: Arguments
+    engine: Any
+    slope: Callable[[np.ndarray, np.ndarray], tuple[Array, Array]]
+
+
+def marginal_slope(model: Model, z: Array, arguments: Arguments) -> tuple[Array, Array]:
+    """`Laplace.slope`, at all the coordinates `z`."""
+    laplace = model.laplace(arguments, is_traced(z))
+    assert laplace is not None
+    return laplace.slope(z[: model.outer], z[model.outer :])
+
+
+def may_be_checked(model: Model, arguments: Arguments, is_searched: bool) -> bool:
+    """False where Laplace's method is exact, or the latents are known not to fall into small blocks.
+
+    `is_searched` says that their structure was looked for, so that having none means that they are dense.
+    """
+    if not model.latents or model.fixed_effects or not model.outer:
+        return False
+    if (structure := arguments.structure) is None:
+        return not is_searched and not _is_quadratic(model)
+    pattern = structure.pattern
+    if structure.completion or pattern.colours > WIDEST_CHECKED or degree(structure.joint, 1) <= 2:
+        return False
+    return small_blocks(pattern.sources % pattern.size, pattern.columns, pattern.size, WIDEST_CHECKED) is not None
+
+
+def _is_quadratic(model: Model) -> bool:
+    parts = [terms for terms in (model.terms, model.penalty) if terms]
+    latents = ([k for k, span in enumerate(terms.spans) if span.start >= model.outer] for terms in parts)
+    return all(degree(terms.program, *sources) <= 2 for terms, sources in zip(parts, latents, strict=True))
+
+
+def checked(
+    laplace: Solution,
+    rule_with: Callable[[int], Rule],
+    solve_by: Callable[[Rule, np.ndarray], Solution],
+    estimate: Callable[[Solution], Any],
+) -> Integrated:
+    """Laplace's solution, or one by quadrature for each dataset whose estimates depend on that.
+
+    Args:
+        rule_with: The rule with some number of nodes. It raises `ValueError` if the latents do not allow one.
+        solve_by: The solution by a rule, for the datasets that are marked.
+        estimate: A solution's `Estimates`.
+    """
+    first, rule_with = Integrated.of(laplace, 1), cache(rule_with)
+    try:
+        width, blocks = rule_with(CHECKING_NODES).arguments.structure.blocks.members.shape  # type: ignore[union-attr]
+    except ValueError:
+        return first
+    if width > WIDEST_CHECKED:
+        return first
+    latents = _Latents(width, rule_with, solve_by, estimate)
+    is_due = ~laplace.converged & ~np.isin(laplace.status, (INVALID, UNIDENTIFIED)) & (laplace.cause != KINK)
+    if laplace.converged.any():
+        gradient, correction = rule_with(CHECKING_NODES).slope(laplace.z, laplace.converged)
+        reach = STEP_FACTOR * shift(latents.report(first), latents.report(_stepped(first, gradient)))
+        reach += ROUGHNESS * (correction / blocks) ** 2 * np.sqrt(blocks)
+        is_due = is_due | laplace.converged & (reach > TOLERATED_SHIFT)
+    return refined(latents, first, is_due)
+
+
+@dataclass(frozen=True)
+class _Latents:
+    """An `Integration`."""
+
+    width: int
+    rule_with: Callable[[int], Rule]
+    solve_by: Callable[[Rule, np.ndarray], Solution]
+    estimate: Callable[[Solution], Any]
+
+    def report(self, fit: Integrated) -> Report:
+        code, outer = fit.solution.status, len(fit.solution.side)
+        with np.errstate(all="ignore"):  # The latents are no estimates, so they are left without errors.
+            found = self.estimate(fit.solution._replace(inner_variance=np.nan * fit.solution.z[outer:]))
+        values, stderr = (_side_by_side(leaves, code.shape) for leaves in found[:2])
+        return Report(values, stderr, fit.solution.converged, np.isin(code, (UNBOUNDED, UNIDENTIFIED)))
+
+    def step(self, fit: Integrated, nodes: int, active: np.ndarray) -> Integrated:
+        return _stepped(fit, self.rule_with(nodes).slope(fit.solution.z, active)[0])
+
+    def solve(self, nodes: int, active: np.ndarray) -> Integrated:
+        return Integrated.of(self.solve_by(self.rule_with(nodes), active), nodes)
+
+    def select(self, condition: np.ndarray, chosen: Integrated, otherwise: Integrated) -> Integrated:
+        return select(condition, chosen, otherwise)
+
+
+def _stepped(fit: Integrated, gradient: np.ndarray) -> Integrated:
+    z, root = fit.solution.z.copy(), np.asarray(fit.solution.root)
+    z[: len(root)] += matvec(root, matvec(transpose(root), gradient))
+    return fit._replace(solution=fit.solution._replace(z=z))
+
+
+def _side_by_side(leaves: Sequence[Array], batch: tuple[int, ...]) -> np.ndarray:
+    return np.concatenate([np.reshape(leaf, (*batch, -1)) for leaf in leaves], -1)
