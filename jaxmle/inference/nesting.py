@@ -23,9 +23,9 @@ _WIDER_FAMILIES = {
     "gamma": ("tweedie",),
 }
 _SYNONYMS = {"gaussian": "normal", "gpd": "generalized_pareto"}
-_SUMS = frozenset({"add", "add_any", "sub"})
+SUMS = frozenset({"add", "add_any", "sub"})
 _PRODUCTS = frozenset({"div", "dot_general", "gather", "mul"})
-_VIEWS = frozenset(
+VIEWS = frozenset(
     {"broadcast_in_dim", "concatenate", "convert_element_type", "dynamic_slice", "neg", "reshape", "slice", "split"}
     | {"squeeze", "stack", "transpose", "unstack"}
 )
@@ -47,25 +47,6 @@ def spans(columns: Sequence[np.ndarray], targets: Sequence[np.ndarray]) -> bool:
     basis = basis / np.maximum(abs(basis).max(0), np.finfo(float).tiny)
     residuals = wanted - basis @ np.linalg.lstsq(basis, wanted, 1e-13)[0]
     return bool((np.linalg.norm(residuals, axis=0) <= 1e-6 * np.linalg.norm(wanted, axis=0)).all())
-
-
-def reads_all(full: Problem, null: Problem) -> bool:
-    """Whether each column that `null` reads is among those of `full`, or a combination of them as in a wider design."""
-    theirs, own = _arrays(full), _arrays(null)
-    rows = null.traced.rows or max(map(len, own), default=0)
-    columns, targets = ([_centred(a) for a in each if len(a) == rows] for each in (theirs, own))
-    return not targets or spans(columns, targets)
-
-
-def _arrays(problem: Problem) -> list[np.ndarray]:
-    """What the log-likelihood reads, as data or from its closure."""
-    arrays = [*(problem.data.arrays[k] for k in problem.traced.data_used), *problem.traced.captured]
-    return [np.asarray(a) for a in arrays if np.ndim(a) and not jax.dtypes.issubdtype(a.dtype, jax.dtypes.extended)]
-
-
-def _centred(array: np.ndarray) -> np.ndarray:
-    columns = np.nan_to_num(array.real.reshape(len(array), -1).astype(float), posinf=0.0, neginf=0.0)
-    return columns - columns[:1]
 
 
 def same_fixed_design(one: Problem, other: Problem) -> bool:
@@ -97,9 +78,9 @@ def _predictors(program: Program, count: int, are_effects: Sequence[bool]) -> It
             continue
         is_residual = not residuals.isdisjoint(own)
         is_scaled = op.name in _PRODUCTS and sum(k in moving for k in op.inputs) == 1 and not is_residual
-        if op.name in _SUMS | _VIEWS or (is_scaled and (op.name != "div" or op.inputs[0] in linear)):
+        if op.name in SUMS | VIEWS or (is_scaled and (op.name != "div" or op.inputs[0] in linear)):
             linear.update(op.outputs)
-            if is_residual or (op.name in _SUMS and any(k not in moving and program.slots[k].shape for k in op.inputs)):
+            if is_residual or (op.name in SUMS and any(k not in moving and program.slots[k].shape for k in op.inputs)):
                 residuals.update(op.outputs)
         else:
             ends |= dict.fromkeys(own)

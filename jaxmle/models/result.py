@@ -10,8 +10,10 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
+from jaxmle.inference.columns import NOT_READ
 from jaxmle.inference.ends import Work
-from jaxmle.inference.record import Identity, mark
+from jaxmle.inference.nesting import spans
+from jaxmle.inference.record import Identity, Mark, mark
 from jaxmle.models.coefficients import Coefficients
 from jaxmle.models.degrees import KENWARD_ROGER, KNAPP_HARTUNG, SATTERTHWAITE, Z, read_ddf, with_errors
 from jaxmle.models.errors import Errors, Fitted, WideErrors, WideScores
@@ -466,12 +468,8 @@ class RegressionResult(Estimated):
     def _why_not_within(self, full: Estimated) -> str | None:
         if not isinstance(full, RegressionResult):
             return None
-        if frames := [fit.model.frame for fit in (self, full) if fit.model.frame.batches]:
-            return (
-                None
-                if len(frames) == 2 and set(self.coef.index) <= set(full.coef.index)
-                else "fits to a stream are tested only where the larger has every coefficient of the smaller"
-            )
+        if self._family is None and full._family is None and not _reads_all(full.model, self.model):
+            return NOT_READ
         own, theirs = (fit._own_responses.offsets for fit in (self, full))
         gaps = np.atleast_2d((0.0 if own is None else own) - (0.0 if theirs is None else theirs))
         return why_not_nested(self.model, full.model, gaps[abs(gaps).max(1) > 1e-12][:10])
@@ -482,12 +480,22 @@ class RegressionResult(Estimated):
         if self._maximum.dispersion is not None:
             raise ValueError("A quasi family has no likelihood to compare. Test its terms with anova() or contrast().")
         frame, options = self.model.frame, self._options
-        if frame.batches:
-            return Identity({}, is_discrete=self.model.response.discrete, stream=frame.batches.response_hash)
-        arrays = getattr(self.model.response, "read", None) or {
-            "the response": np.squeeze(np.asarray(self._own_responses.values))
+        batches, read = frame.batches, getattr(self.model.response, "read", None)
+
+        def marked(name: str, values: np.ndarray) -> Mark:
+            return Mark((batches.nrows,), batches.column_hashes[name]) if batches else mark(values)
+
+        arrays = (
+            {name: mark(values) for name, values in read.items()}
+            if read
+            else {"the response": marked("response", np.squeeze(np.asarray(self._own_responses.values)))}
+        )
+        arrays |= {
+            name: marked(name, frame.columns[name]) for name in ("trials", "upper", "entry") if name in frame.columns
         }
-        arrays |= {name: frame.columns[name] for name in ("trials", "upper", "entry") if name in frame.columns}
+        is_censored = False if self._family else None
+        if "upper" in frame.columns:
+            is_censored = batches.is_censored if batches else bool((frame.columns["upper"] != frame.response).any())
         designs = [frame.predictors[name].fixed for name in options.reml]
         integrated = tuple(
             (mark(own.matrix), own.log_det, *(mark(part.codes) for part in own.indicators))
@@ -495,15 +503,11 @@ class RegressionResult(Estimated):
             if own.rank
         )
         return Identity(
-            {name: mark(values) for name, values in arrays.items()},
-            (mark(frame.columns["freq_weights"]),) if "freq_weights" in frame.columns else (),
+            arrays,
+            (marked("freq_weights", frame.columns["freq_weights"]),) if "freq_weights" in frame.columns else (),
             integrated or None,
             self.model.response.discrete if self._family else None,
-            bool((frame.columns["upper"] != frame.response).any())
-            if "upper" in frame.columns
-            else False
-            if self._family
-            else None,
+            is_censored,
             options.quadrature if self.model.effects and not self.model.is_linear else None,
         )
 
@@ -513,6 +517,13 @@ class RegressionResult(Estimated):
 
     def _refitted(self, options: Method) -> Self:
         raise NotImplementedError
+
+
+def _reads_all(full: Any, null: Any) -> bool:
+    """With `predictor`: whether each column that the smaller `loglik` reads is in the larger, or in its formulas."""
+    known, designs = set(map(mark, full.response.read.values())), full.frame.predictors.values()
+    lacking = [values for values in null.response.read.values() if mark(values) not in known]
+    return not lacking or spans([predictor.fixed.matrix for predictor in designs], lacking)
 
 
 @jax.tree_util.register_pytree_with_keys_class

@@ -1,14 +1,15 @@
 """Likelihood-ratio tests and information criteria, with the checks that make them mean something."""
 
 from collections.abc import Sequence, Sized
-from itertools import combinations, pairwise
+from itertools import combinations, pairwise, permutations
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from scipy import special
 
-from jaxmle.inference.nesting import family_nests, reads_all, same_fixed_design
+from jaxmle.inference.columns import NOT_READ, why_columns_differ
+from jaxmle.inference.nesting import family_nests, same_fixed_design
 from jaxmle.inference.record import Identity
 from jaxmle.problem.messages import listing, warn
 from jaxmle.results.errors import FitError
@@ -141,8 +142,8 @@ def _why_not_nested(null: Estimated, full: Estimated) -> str | None:
             return f"the {full._family} family does not hold the {null._family}"
         if reason := null._why_not_within(full):
             return reason
-    elif not (null._family or full._family) and not _reads_all(full, null):
-        return "the larger model does not read all the data that the smaller does"
+    elif not (null._family or full._family) and (reason := _why_data_differ(null, full)):
+        return reason
     own, held = _fixed_values(null), _fixed_values(full)
     for name in held.keys() & null._names() if null._family == full._family else ():
         if name not in own or not np.allclose(own[name], held[name], 1e-12, 0, equal_nan=True):
@@ -150,15 +151,15 @@ def _why_not_nested(null: Estimated, full: Estimated) -> str | None:
     return None
 
 
-def _reads_all(full: Estimated, null: Estimated) -> bool:
-    own, theirs = null._identity.arrays.values(), {mark[:2] for mark in full._identity.arrays.values()}
-    lacking = [mark for mark in own if mark[:2] not in theirs]
-    if (lacking or isinstance(null, Fit)) and (problems := _problems(full, null)):
-        return reads_all(*problems)
-    # Without the values, a matrix may hold the columns of any other array.
-    return all(len(mark.shape) > 1 for mark in lacking) or any(
-        mark.is_design for mark in full._identity.arrays.values()
-    )
+def _why_data_differ(null: Estimated, full: Estimated) -> str | None:
+    """Of two hand-written fits."""
+    if problems := _problems(null, full):
+        return why_columns_differ(*problems)
+    # Without the values, a matrix may hold the columns of any other array, unless a new column may be the response.
+    smaller, larger = ({mark[:2] for mark in fit._identity.arrays.values()} for fit in (null, full))
+    lacks_column, adds_column = (any(len(shape) == 1 for shape, _ in a - b) for a, b in permutations((smaller, larger)))
+    has_design = any(mark.is_design for mark in full._identity.arrays.values())
+    return NOT_READ if lacks_column and (adds_column or not has_design) else None
 
 
 def _fixed_values(fit: Estimated) -> dict[str, np.ndarray]:

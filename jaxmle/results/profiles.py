@@ -63,7 +63,7 @@ class Profiles:
             rows, places = np.unique(targets[:, others], axis=0, return_inverse=True)
             widths = np.ptp(rows, axis=0) / 1000
             at_zero = [self._without(scale, [indices[k] for k in others], row, widths) for row in rows]
-            ceilings = np.minimum(ceilings, np.array(at_zero)[places])
+            ceilings = np.minimum(ceilings, np.array(at_zero)[places.ravel()])
         centre = np.clip(self.columns[0][list(indices)], targets.min(0), targets.max(0))
         return self.profiler.drops(indices, targets, centre, ceilings)
 
