@@ -42,7 +42,6 @@ class Identity(NamedTuple):
     fixed_effects: Any = None  # what REML integrated out
     is_discrete: bool | None = None
     is_censored: bool | None = None
-    nodes: int | None = None  # of the quadrature, where latents are integrated out approximately
     stream: bytes | None = None  # the hash of all its batches; `arrays` are those of the first
 
 
@@ -102,10 +101,6 @@ def fixed_effects_of(layout: Layout, traced: Traced, data: Mapping[int, Kept], c
     needed = program.needs([k for op in products for k in op.inputs if k not in mean], mean)[1]
     kept = {slot: each for slot, each in _data_slots(traced, data, captured).items() if slot in needed}
     return count, frozenset(mark(each.array) for each in kept.values() if np.ndim(each.array))
-
-
-def nodes_of(layout: Layout, quadrature: int) -> int | None:
-    return quadrature if layout.count(integrated=True, latent=True) else None
 
 
 def _data_slots(traced: Traced, data: Any, captured: Sequence[Any] | None = None) -> dict[int, Any]:

@@ -85,6 +85,9 @@ class RegressionFit(RegressionResult, Fit):
     def of(cls, model: Specification, options: Method, maximum: Maximum, estimator: Estimator | None = None) -> Self:
         fit = cls(*cls._parts(model, options, maximum), model=model, _options=options, _maximum=maximum)
         # A large estimator is not worth its memory, unless the table will need its factorization.
+        estimator = (
+            None if maximum.nodes is not None and options.checks_laplace and not model.wide_blocks else estimator
+        )
         vars(fit).update({"_estimator": estimator} if estimator and (estimator.work < 1e5 or model.wide_blocks) else {})
         return fit
 
@@ -311,7 +314,7 @@ class RegressionFit(RegressionResult, Fit):
 
     def _resampled(self, count: int, entropy: int, cluster: Any) -> Fits:
         self._require_own_data()
-        model, frame, options = self.model, self.model.frame, self._options
+        model, frame, options = self.model, self.model.frame, self._rule
         codes, weights = independent_clusters(model, cluster), frame.columns.get("freq_weights")
         if options.firth:
             raise ValueError("Firth's penalty belongs to the rows that were fitted. Use method='parametric'.")
@@ -347,7 +350,7 @@ class RegressionFit(RegressionResult, Fit):
         maxima = stacked([solve_many(self._estimator, Responses(Y)) for Y in responses.blocks()])
         labels = pd.RangeIndex(count, name="dataset")
         return RegressionFits.of_many(
-            self.model, self._options, rows_of(maxima, slice(count)), labels, Responses(responses)
+            self.model, self._rule, rows_of(maxima, slice(count)), labels, Responses(responses)
         )
 
 

@@ -78,7 +78,7 @@ def estimates_of(
     nobs, values = np.broadcast_to(nobs, maximum.status.shape), [own.values for own in components]
     return Estimates(
         values, stderr, lower, upper, None, maximum.loglik, nobs, maximum.status, maximum.steps, maximum.cause
-    )
+    )._replace(nodes=maximum.nodes)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -262,7 +262,13 @@ class RegressionResult(Estimated):
 
     @cached_property
     def _estimator(self) -> Estimator:
-        return estimator_of(self.model, self._options)
+        return estimator_of(self.model, self._rule)
+
+    @property
+    def _rule(self) -> Method:
+        """The options, with the quadrature that was used in place of the default. Of many fits, their finest."""
+        nodes = self._maximum.nodes
+        return self._options if nodes is None else self._options.by_rule(int(nodes.max(initial=1)))
 
     @property
     def _batch_labels(self) -> pd.Index | None:
@@ -443,7 +449,7 @@ class RegressionResult(Estimated):
 
     @property
     def _method(self) -> str:
-        options, model = self._options, self.model
+        options = self._options
         name = (
             "REML"
             if options.reml
@@ -452,8 +458,7 @@ class RegressionResult(Estimated):
             else "maximum likelihood"
         )
         name = "Firth's penalized likelihood" if options.firth else f"penalized {name}" if self._is_penalized else name
-        rule = f"{options.quadrature} Gauss-Hermite nodes" if options.quadrature > 1 else "Laplace"
-        return f"{name} ({rule})" if model.effects and not model.is_linear else name
+        return name + self._integration
 
     @property
     def _family(self) -> str | None:
@@ -508,12 +513,16 @@ class RegressionResult(Estimated):
             integrated or None,
             self.model.response.discrete if self._family else None,
             is_censored,
-            options.quadrature if self.model.effects and not self.model.is_linear else None,
         )
 
     def _by_ml(self) -> Self:
         self._require_own_data()
         return self._refitted(self._options._replace(reml=())) if self._options.reml else self
+
+    def _by_rule(self, nodes: int) -> Self:
+        self._require_own_data()
+        self.model.frame.require_rows()
+        return self._refitted(self._options.by_rule(nodes))
 
     def _refitted(self, options: Method) -> Self:
         raise NotImplementedError

@@ -16,7 +16,6 @@ from jaxmle.regression.effects import Field, nests
 from jaxmle.regression.equations import prior_factor
 from jaxmle.regression.general import GeneralEstimator
 from jaxmle.regression.maximum import Maximum
-from jaxmle.regression.quadrature import Quadrature
 from jaxmle.regression.solve import wide_effects
 from jaxmle.regression.specification import Specification
 
@@ -81,9 +80,8 @@ def with_sandwich(fitted: Fitted, codes: np.ndarray | None) -> tuple[Maximum, Wi
     adds = sparse.csr_array((weights, (np.arange(frame.nrows) if codes is None else codes, np.arange(frame.nrows))))
     unit = 1.0 if maximum.dispersion is None else maximum.dispersion
     if estimator.method.quadrature > 1 and isinstance(estimator, GeneralEstimator):
-        rule = Quadrature(estimator.at_mode(maximum).objective, model.effects[0].codes, estimator.method.quadrature)
-        of_groups = rule.scores(maximum.z, rule.first_aux(maximum.z, maximum.axes))
-        scores, of_rows = summed(nests(rule.codes, codes), of_groups.T, adds.shape[0]).T, {}  # type: ignore[arg-type]
+        clusters, of_blocks = nests(estimator.blocks.codes, codes), estimator.block_scores(maximum)
+        scores, of_rows = summed(clusters, of_blocks.T, adds.shape[0]).T, {}  # type: ignore[arg-type]
     else:
         scores, of_rows = np.zeros((adds.shape[0], size)), estimator.row_scores(maximum)
         rows = estimator.own_rows if isinstance(estimator, GeneralEstimator) else None

@@ -65,7 +65,7 @@ def _from_family(response: FamilyResponse, p: Named, d: Named, rng: np.random.Ge
     draws = np.array(member._sample(SeedVariates(rng, shape)))
     if not response.zeros:
         return draws
-    is_zero = rng.logistic(size=shape) < p[response.zeros]
+    is_zero = rng.logistic(size=shape) < p.get(response.zeros, -np.inf)
     if response.zeros == "hurdle" and response.has_own_zeros:
         again = (draws == 0) & ~is_zero
         draws[again] = _positive(jax.tree.map(lambda own: own[again], member), int(again.sum()), rng)

@@ -16,6 +16,7 @@ from jaxmle.results.errors import FitError
 from jaxmle.results.estimated import Estimated
 from jaxmle.results.fit import Fit
 from jaxmle.results.fits import Fits
+from jaxmle.results.rules import mixes_rules, on_one_rule
 from jaxmle.results.tables import Table
 from jaxmle.running.problem import Problem
 from jaxmle.solver.status import BOUNDARY, UNBOUNDED, UNKNOWN
@@ -56,11 +57,14 @@ def compare(*fits: Any, names: Sequence[str] | None = None) -> pd.DataFrame:
         if reason := _difference(fits[first], fits[second], identities[first], identities[second]):
             raise ValueError(f"Fits {first} and {second} are to different data: {reason}.")
 
-    rules = [{one.nodes, other.nodes} - {None} for one, other in pairwise(identities)]
     with double_precision():
-        compared = _with_one_method(fits, identities)
-        tests = [_test(*pair, len(nodes) > 1) for pair, nodes in zip(pairwise(compared), rules, strict=True)]
-    refitted = ["" if new is old else "refitted by ML" for new, old in zip(compared, fits, strict=True)]
+        by_ml = _with_one_method(fits, identities)
+        compared, rule_notes = on_one_rule(by_ml)
+        tests = [_test(*pair, mixes_rules(*pair)) for pair in pairwise(compared)]
+    refitted = [
+        _joined("" if new is old else "refitted by ML", note)
+        for new, old, note in zip(by_ml, fits, rule_notes, strict=True)
+    ]
     if is_many:
         (test,) = tests
         if failed := np.isnan(test["statistic"]).sum():
@@ -185,18 +189,18 @@ def _describe(fit: Estimated) -> dict[str, Any]:
     return {"parameters": count, "loglik": loglik, "aic": 2 * count - 2 * loglik, "bic": bic}
 
 
-def _test(before: Estimated, after: Estimated, mixes_rules: bool) -> dict[str, Any]:
+def _test(before: Estimated, after: Estimated, is_mixed: bool) -> dict[str, Any]:
     """The errors of two rules of quadrature do not cancel, and would pass for evidence."""
     null, full = sorted((before, after), key=lambda fit: fit._parameter_count)
     df, gain = full._parameter_count - null._parameter_count, _loglik(full) - _loglik(null)
     is_worse = gain < -(_TIE + 1e-12 * np.abs(_loglik(null)))
-    statistic = (np.nan if mixes_rules else 2) * np.where(is_worse, gain, np.maximum(gain, 0))
+    statistic = (np.nan if is_mixed else 2) * np.where(is_worse, gain, np.maximum(gain, 0))
     reason = _why_not_nested(null, full) if df else None
     is_nested = bool(df) and reason is None
     edges, dropped = _edges(null, full) if is_nested else ([], [])
     failed = (before._estimates.status > BOUNDARY) | (after._estimates.status > BOUNDARY)
     note = _joined(
-        "no test: fit both with the same quadrature" if mixes_rules else "" if df else "not nested",
+        "no test: fit both with the same quadrature" if is_mixed else "" if df else "not nested",
         f"not nested: {reason}" if reason else "",
         np.where(is_worse & is_nested, "the larger model is worse: not nested, or at a local maximum", ""),
         np.where(np.isnan(gain), "no maximum", np.where(failed, "unbounded: the likelihood's limit is used", "")),

@@ -353,7 +353,19 @@ class Estimated:
     @property
     def _method(self) -> str:
         name = "REML" if self._layout.count(integrated=True) else "maximum likelihood"
-        return f"penalized {name}" if self._is_penalized else name
+        return (f"penalized {name}" if self._is_penalized else name) + self._integration
+
+    @property
+    def _integration(self) -> str:
+        """How any latents were integrated out, to follow the name of the method."""
+        if self._estimates.nodes is None:
+            return ""
+        nodes = np.ravel(self._estimates.nodes)
+        rules = sorted(set(nodes.tolist()) - {1})
+        name = f"quadrature with {listing(list(map(str, rules)))} nodes"
+        if (nodes == 1).any():
+            name = f"Laplace, and for {(nodes > 1).sum():,} {name}" if rules else "Laplace"
+        return f" ({name})"
 
     def _shaped(self, leaves: list[Array]) -> Any:
         return self._tree(list(map(frozen, leaves)))

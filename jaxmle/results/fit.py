@@ -172,9 +172,15 @@ class Fit(Estimated):
         self._require_maximum("have errors for its latents")
         return (self._pickled_latents or Conditional.of(self._source)).derive(function)
 
+    def _by_rule(self, nodes: int) -> Self:
+        """The same fit with its latents integrated over so many nodes."""
+        source = self._kept_record.source
+        call = source.call._replace(options={**source.call.options, "quadrature": nodes})
+        return call.again(source, self._estimates.values, None, None)
+
     def _solved_as(self, source: Source) -> Self:
         found = estimate(self._layout, source.problem.settings, source.solution, source.nobs)
-        return replace(self, _estimates=found, _record=source.record)
+        return replace(self, _estimates=found._replace(nodes=self._estimates.nodes), _record=source.record)
 
     def _profile_ends(self, level: float, chosen: list[int]) -> np.ndarray:
         with profiling(self) as profiles:
