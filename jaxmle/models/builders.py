@@ -15,9 +15,10 @@ from jaxmle.families.names import KNOWN_AS
 from jaxmle.families.regression import FORMS, choose_link, regression
 from jaxmle.formula.batches import streamed_frame
 from jaxmle.formula.frame import ModelFrame, model_frame
+from jaxmle.formula.predictor import Predictor
 from jaxmle.formula.responses import read_responses
 from jaxmle.models.fit import RegressionFit, RegressionFits, fit_one, fit_responses
-from jaxmle.models.requirements import require_estimable, require_usable_response
+from jaxmle.models.requirements import require_estimable, require_named, require_usable_response
 from jaxmle.problem.messages import choose
 from jaxmle.regression.categories import MOST_ORDERED, MOST_UNORDERED, Categorical, Multinomial, Ordinal
 from jaxmle.regression.maximum import Method, Responses
@@ -102,7 +103,8 @@ def glm(
         var_weights: What each row's variance is divided by.
         dispersion: A formula `"~ ..."` for the logarithm of the family's first parameter, such as `sigma` or `size`.
         zero_inflation: A formula `"~ ..."` for the log odds of an extra zero.
-        hurdle: A formula `"~ ..."` for the log odds of any zero. The other rows follow the family truncated at zero.
+        hurdle: A formula `"~ ..."` for the log odds of any zero. The other rows follow the family truncated at zero,
+            and with `"~ 0"` all do.
     """
     model = _generalized(formula, data, _options(glm, locals()))
     for predictor in model.frame.predictors.values():
@@ -200,8 +202,19 @@ class Model(Specification):
     def rebuild(self, fit: RegressionFit, data: Any, fix: Any) -> RegressionFit:
         if fix:
             raise ValueError("A formula's coefficient is held by an offset, as in y ~ x + offset(0.5 * z).")
+        if data is None:
+            return fit_one(self, fit._options)
+        require_named(self.options)
+        if self.frame.mean.has_extra_offset:
+            raise ValueError("The offset= of fit_many belongs to the old rows. To refit, put it in the formula.")
         (builder, *_), options = self.options.values(), dict(list(self.options.items())[1:])
-        return fit_one(self if data is None else builder(data=data, **options), fit._options)
+        method = fit._options
+        return builder(data=data, **options).fit(
+            reml=bool(method.reml),
+            firth=method.firth,
+            quadrature=None if method.checks_laplace else method.quadrature,
+            max_steps=method.max_steps,
+        )
 
     def __repr__(self) -> str:
         family = "" if self.is_linear else f"{self.response.name}, {self.response.link.name} link, "
@@ -257,16 +270,18 @@ def _generalized(formula: str, data: Any, options: dict[str, Any]) -> Model:
     build = partial(model_frame, formula, predictors=formulas, columns=columns, response=reads, kinds=kinds)
 
     def check(batch: ModelFrame) -> None:
-        zeros = [name for name in ("zero_inflation", "hurdle") if options[name]]
-        if form and require_usable_response(Specification(batch, FamilyResponse(form, False, *zeros[:1]))) is not batch:
-            raise ValueError("The response is a proportion, but a stream takes counts of successes.")
+        if form:
+            zeros = [name for name in ("zero_inflation", "hurdle") if options[name]]
+            model = Specification(batch, _with_zeros(FamilyResponse(form), batch, *zeros[:1]))
+            if require_usable_response(model) is not batch:
+                raise ValueError("The response is a proportion, but a stream takes counts of successes.")
 
     frame = (
         streamed_frame(data.batches, {"mean": formula} | formulas, columns, build, check)
         if isinstance(data, Stream)
         else build(data)
     )
-    empty = {name for name, p in frame.predictors.items() if not (p.fixed.names or p.is_mixed) and p.offset is None}
+    empty = {name for name, predictor in frame.predictors.items() if _is_empty(predictor)}
     frame = replace(
         frame,
         predictors={
@@ -274,11 +289,12 @@ def _generalized(formula: str, data: Any, options: dict[str, Any]) -> Model:
         },
     )
     zeros = [name for name in ("zero_inflation", "hurdle") if name in frame.predictors]
+    zeros += ["hurdle"] * ("hurdle" in empty)
     if len(zeros) > 1:
         raise ValueError("A hurdle explains every zero, which leaves none for zero_inflation. Give one of them.")
     response: Response
     if form:
-        response = FamilyResponse(form, options["dispersion"] is not None, *zeros)
+        response = _with_zeros(FamilyResponse(form, options["dispersion"] is not None), frame, *zeros)
     elif unused := [name for name in (*formulas, "trials", "var_weights") if options[name] is not None]:
         raise ValueError(f"The {family} family takes no {unused[0]}. For counts of equal rows, use freq_weights.")
     else:
@@ -286,6 +302,18 @@ def _generalized(formula: str, data: Any, options: dict[str, Any]) -> Model:
     return Model(
         frame, response, False, kinds, read_known(options.get("known_cov"), options.get("known_precision")), options
     )
+
+
+def _is_empty(predictor: Predictor) -> bool:
+    return not (predictor.fixed.names or predictor.is_mixed) and predictor.offset is None
+
+
+def _with_zeros(response: FamilyResponse, frame: ModelFrame, zeros: str | None = None) -> FamilyResponse:
+    """A formula `~ 0` adds no zeros. Under a hurdle, the family then still loses its own."""
+    if zeros and (zeros not in frame.predictors or _is_empty(frame.predictors[zeros])):
+        is_truncated = zeros == "hurdle" and response.has_own_zeros
+        return replace(response, zeros=zeros, is_truncated=True) if is_truncated else response
+    return replace(response, zeros=zeros)
 
 
 def _categorical(frame: ModelFrame, family: str, link: str | None) -> tuple[ModelFrame, Categorical]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ from jaxmle.covariances.kinds import read_kinds
 from jaxmle.covariances.known import read_known
 from jaxmle.formula.frame import ModelFrame, model_frame
 from jaxmle.models.fit import RegressionFit, RegressionFits, fit_one, solve_each
+from jaxmle.models.requirements import require_named
 from jaxmle.numerics.arrays import Array
 from jaxmle.objective.likelihood import trial_call
 from jaxmle.problem import trees
@@ -81,10 +82,16 @@ class HandwrittenModel(Specification):
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"arguments": None}
 
+    def take(self, rows: np.ndarray, copies: np.ndarray | None = None) -> Self:
+        """Without `copies`, the rows are one dataset of `by=`."""
+        return replace(super().take(rows, copies), is_part=copies is None)
+
     def rebuild(self, fit: RegressionFit, data: Any, fix: Any) -> RegressionFit:
         if self.arguments is None:
             raise ValueError("This needs the log-likelihood, which a pickle of a fit does not hold. Fit again.")
         loglik, init, own, weights = self.arguments
+        if data is not None:
+            require_named({"freq_weights": weights})
         names, leaves, structure = _flatten(init)
         values = dict(zip(names, fit._estimates.values, strict=False))
         others = moved_to(

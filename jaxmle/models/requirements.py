@@ -1,12 +1,23 @@
 """What a ready-made regression asks of its response and its terms, with errors that name the cause."""
 
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from jaxmle.formula.frame import ModelFrame
 from jaxmle.regression.response import FamilyResponse
 from jaxmle.regression.specification import Specification
+
+
+def require_named(options: Mapping[str, Any]) -> None:
+    """For a refit to other data: what has a value for each row must be a column, which the new rows bring along."""
+    for name in ("trials", "freq_weights", "var_weights", "known_variance"):
+        if np.ndim(options.get(name)):
+            raise ValueError(
+                f"{name} was an array, which belongs to the old rows. To refit to other data, name a column."
+            )
 
 
 def require_usable_response(model: Specification) -> ModelFrame:
@@ -53,6 +64,11 @@ def require_usable_response(model: Specification) -> ModelFrame:
                     frame, response=counts, notes=(*frame.notes, "The response is read as a proportion of the trials.")
                 ),
                 counts,
+            )
+        if response.is_truncated and not y.all():
+            raise ValueError(
+                f"hurdle='~ 0' fits a response without zeros, but {frame.response_name!r} is 0 in row "
+                f"{rows[np.argmin(y != 0)]}. Drop those rows, or model them with hurdle='~ 1'."
             )
         family.check(response.without_extra_zeros(y), frame.response_name, trials, None if frame.kept.all() else rows)
     return frame

@@ -18,10 +18,12 @@ from jaxmle.regression.kinked import on_kinks
 from jaxmle.regression.laplace import AtMode, Laplace, higher_derivatives
 from jaxmle.regression.limits import Limits, barrier_weights, limit_gap
 from jaxmle.regression.maximum import Maximum, Method, Responses, from_search
-from jaxmle.regression.penalty import penalized
+from jaxmle.regression.penalty import penalized, with_standard_priors
 from jaxmle.regression.posterior import Posterior
 from jaxmle.regression.prior import Covariance, widest_root
 from jaxmle.regression.quadrature import Quadrature
+from jaxmle.regression.redundant import Redundant
+from jaxmle.regression.response import barrier_column
 from jaxmle.regression.running import NEAR, Objectives, Runner
 from jaxmle.regression.search import Found, Search, Variances, ranges_of
 from jaxmle.regression.specification import Specification
@@ -163,7 +165,12 @@ class GeneralEstimator:
         directions = {name: k for k, name in enumerate(model.frame.predictors)}
         matrices = {directions[name]: model.frame.predictors[name].fixed.matrix.T for name in names}
         blocks = model.blocks + [Block(k, len(X), 1, None, X, is_flat=True) for k, X in matrices.items()]
-        return build_system(blocks, bool(self.method.reml)) if blocks else None
+        if not blocks:
+            return None
+        system = build_system(blocks, bool(self.method.reml))
+        pinned = np.flatnonzero(np.isin(self._order[: self._integrated], self._redundant.coordinates))
+        system.diagonal[system.size - self._integrated + pinned] = 1.0
+        return system
 
     @cached_property
     def work(self) -> int:
@@ -210,8 +217,18 @@ class GeneralEstimator:
     @property
     def _constant(self) -> float:
         """REML's prior is flat in the user's coefficients."""
-        designs = [self.model.frame.predictors[name].fixed for name in self.method.reml]
-        return sum(own.log_det + own.rank * np.log(2 * np.pi) / 2 for own in designs)
+        total = 0.0
+        for name in self.method.reml:
+            design = self.model.frame.predictors[name].fixed
+            is_pinned = np.isin(self.model.spans.coefficients[name], self._redundant.coordinates)
+            pivots = design.basis.rotation[~design.basis.aliased].diagonal()[is_pinned]
+            total += design.log_det - np.log(abs(pivots)).sum() + (design.rank - len(pivots)) * np.log(2 * np.pi) / 2
+        return total
+
+    @cached_property
+    def _redundant(self) -> Redundant:
+        model = self.model
+        return Redundant.find(model) if model.is_part else Redundant(np.zeros(0, int), np.zeros((model.spans.size, 0)))
 
     def _in_order(self, maximum: Maximum) -> Maximum:
         back = np.argsort(self._order)
@@ -239,7 +256,7 @@ class GeneralEstimator:
         model, frame, y = self.model, self.model.frame, np.asarray(responses.values)
         is_valid = np.asarray(model.response.is_valid(frame, y).all(-1))
         y = y if is_valid.all() else np.where(is_valid[:, None], y, np.nan)
-        columns = model.response.columns(frame, y) | self._barriers
+        columns = model.response.columns(frame, y) | {barrier_column(k): v for k, v in self._barriers.items()}
         if self._barriers:
             columns["unit"] = self._unit(y) + np.zeros(frame.nrows)
         if (
@@ -305,6 +322,8 @@ class GeneralEstimator:
             objective = Laplace(rows, self.system, covariances, self._integrated, self._tilts)
         if nodes > 1:
             objective = Quadrature(objective, self.blocks, nodes)
+        if len(pinned := np.flatnonzero(np.isin(self.free, self._redundant.coordinates))):
+            objective = with_standard_priors(objective, pinned)
         objective = penalized(objective, model, self.method) if self._is_penalized else objective
         numbers = self.work * (1 + (model.spans.size if self.system else 1))
         can_be_traced = not model.wide_blocks and (self.work < CHEAP or not self.system)
@@ -456,6 +475,10 @@ class GeneralEstimator:
         return run.head_start(task, 1.0 if self.work < 2 * self.model.frame.nrows else NEAR)
 
     def _with_limits(self, maximum: Maximum, responses: Responses) -> Maximum:
+        if self.model.is_part:
+            limits = self._redundant.limits()
+            count = np.array([len(self._redundant.coordinates)])
+            return maximum._replace(root=limits.others @ maximum.root, limits=limits, redundant=count)
         if not self._barriers:
             return maximum
         model, found, unit = self.model, list[Any](), self._unit(np.asarray(responses.values))

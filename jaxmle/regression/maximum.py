@@ -60,6 +60,7 @@ class Maximum(NamedTuple):
     dispersion: np.ndarray | None = None  # Pearson's, by which a quasi-likelihood's covariance has been multiplied
     limits: Any = None
     residual_squares: np.ndarray | None = None  # of a linear model: r'V⁻¹r, for Knapp and Hartung's factor
+    redundant: np.ndarray | None = None  # how many coefficients one group of a table leaves undetermined
     nodes: np.ndarray | None = None  # of the rule of quadrature, where the effects' integral is approximate
 
     @property

@@ -165,8 +165,12 @@ class Parameters:
         """Of `params`. A hand-written model's are shaped like its `init`, and its variances stand beside them."""
         tree: Any = OrderedDict()
         count = len(getattr(self.model.response, "order", ()))
-        for own in components[count:]:
-            (tree.setdefault(own.path[0], OrderedDict()) if len(own.path) > 1 else tree)[own.path[-1]] = 0
+        kinds = {component.path[0] for component in components if len(component.path) > 1}
+        for name, *group in (component.path for component in components[count:]):
+            if group:
+                tree.setdefault(name, OrderedDict())[group[0]] = 0
+            else:  # A multinomial's level may be called "sd".
+                tree[f"{name}:" if name in kinds else name] = 0
         structure = jax.tree.structure((list(range(count)), tree) if count else tree)
         return Layout(structure, tuple(own.entry for own in components))
 

@@ -57,6 +57,14 @@ def penalized(objective: Any, model: Specification, method: Method) -> Penalized
     return Penalized(objective, _run, program, captured)
 
 
+def with_standard_priors(objective: Any, coordinates: np.ndarray) -> Penalized:
+    return Penalized(objective, _half_squares, None, [coordinates])
+
+
+def _half_squares(_: None, z: Array, coordinates: Array) -> Array:
+    return (z[coordinates] ** 2).sum() / 2
+
+
 def _run(program: Program, z: Array, *captured: Array) -> Array:
     return program.run([z, *captured])[0]
 

@@ -89,11 +89,15 @@ class Response:
 
 @dataclass(frozen=True)
 class FamilyResponse(Response):
-    """`zeros` names the predictor of the log odds of an extra zero, or under a hurdle of any zero."""
+    """`zeros` names the predictor of the log odds of an extra zero, or under a hurdle of any zero.
+
+    A hurdle that `is_truncated` has no predictor, and no zeros.
+    """
 
     family: Regression
     models_dispersion: bool = False
     zeros: str | None = None
+    is_truncated: bool = False
 
     def __post_init__(self) -> None:
         family = self.family
@@ -151,10 +155,13 @@ class FamilyResponse(Response):
         value -= excess * (1 + excess)
         if not self.zeros:
             return value
-        at_zero = log_odds = p[self.zeros]
         if self.has_own_zeros and self.zeros == "hurdle":
             value -= log1mexp(plain(jnp.zeros(())))
-        elif self.has_own_zeros:  # Factoring out the larger source of zeros keeps the other's derivatives exact.
+        if self.is_truncated:
+            return value
+        at_zero = log_odds = p[self.zeros]
+        if self.has_own_zeros and self.zeros != "hurdle":
+            # Factoring out the larger source of zeros keeps the other's derivatives exact.
             gap = log_odds - value
             at_zero = jnp.where(gap < 0, value, log_odds) + softplus(jnp.where(gap < 0, gap, -gap))
         return log_sigmoid(-log_odds) + jnp.where(y == 0, at_zero, value)
@@ -184,7 +191,8 @@ class FamilyResponse(Response):
     def is_valid(self, frame: ModelFrame, y: np.ndarray) -> np.ndarray:
         if "upper" in frame.columns:
             return np.ones(y.shape, bool)
-        return self.family.in_support(self.without_extra_zeros(y), frame.columns.get("trials"))
+        in_support = self.family.in_support(self.without_extra_zeros(y), frame.columns.get("trials"))
+        return in_support & (y != 0) if self.is_truncated else in_support
 
     def start(self, d: Named, weights: np.ndarray, project: Project) -> dict[str, np.ndarray]:
         """Least squares on the link's scale, and moments of what is left."""
@@ -204,7 +212,7 @@ class FamilyResponse(Response):
         )
         if self.models_dispersion:
             project("dispersion", np.log(start.pop(family.extra[0]))[..., None])
-        if self.zeros:
+        if self.zeros and not self.is_truncated:
             share = np.clip(average(is_zero, every) / (1 + (self.has_own_zeros and self.zeros != "hurdle")), 0.02, 0.9)
             project(self.zeros, np.log(share / (1 - share))[..., None])
         return start
@@ -228,7 +236,7 @@ class FamilyResponse(Response):
 
     def share(self, p: Named, d: Named) -> Array:
         """What the family's probabilities of anything but zero are multiplied by."""
-        kept = softplus(-p[self.zeros], 1) if self.zeros else 1.0
+        kept = softplus(-p[self.zeros], 1) if self.zeros and not self.is_truncated else 1.0
         if self.zeros != "hurdle" or not self.has_own_zeros:
             return kept
         return kept / -jnp.expm1(
@@ -241,7 +249,8 @@ class FamilyResponse(Response):
         is_plain = type(self.family).expected is Regression.expected and not (
             self.zeros == "hurdle" and self.has_own_zeros
         )
-        return ("mean", *filter(None, [self.zeros]), *(() if is_plain else ("dispersion",)))
+        zeros = (self.zeros,) if self.zeros and not self.is_truncated else ()
+        return ("mean", *zeros, *(() if is_plain else ("dispersion",)))
 
     def mean(self, p: Named, d: Named) -> Array:
         """The expected response, per trial."""
@@ -260,7 +269,7 @@ class FamilyResponse(Response):
         below, above = self.member(p, d).log_tails(y)
         if not self.zeros:
             return below, above
-        above = jnp.where(y < 0, 0.0, above + jnp.log(self.share(p, d)))
+        above = jnp.where((y < 0) | ((y == 0) & self.is_truncated), 0.0, above + jnp.log(self.share(p, d)))
         return log1mexp(above), above
 
     def quantile(self, chance: Array, p: Named, d: Named) -> Array:
@@ -268,6 +277,11 @@ class FamilyResponse(Response):
             return self.member(p, d).quantile(chance)
         chance = 1 - (1 - chance) / self.share(p, d)
         return jnp.where(chance > 0, self.member(p, d).quantile(jnp.where(chance > 0, chance, 0.5)), 0.0)
+
+
+def barrier_column(predictor: str) -> str:
+    """The name of the column that holds the rows' weights in a predictor's barrier."""
+    return f"barrier of {predictor}"
 
 
 @lru_cache(64)
@@ -279,7 +293,6 @@ def _layout(response: Response) -> tuple[Layout, list[Any]]:
 
 @lru_cache(64)
 def _density(response: Response, predictors: tuple[str, ...], columns: tuple[str, ...]) -> Density:
-    """A column named for a predictor holds the weights of its barrier."""
     constraints = {entry.name: entry.constraint for entry in response.layout[0].entries}
     directions = (*predictors, *constraints)
 
@@ -288,8 +301,9 @@ def _density(response: Response, predictors: tuple[str, ...], columns: tuple[str
         d, p = dict(zip(columns, numbers[len(directions) :], strict=True)), dict(zip(directions, numbers, strict=False))
         p |= {name: constraint.constrain(p[name], None) for name, constraint in constraints.items()}  # type: ignore[arg-type]
         value = response.logpdf(p, d)
-        for name in d.keys() & predictors:
-            value -= d[name] * barrier(response.depth(name, p[name], d["unit"])[0])
+        for name in predictors:
+            if (weight := d.get(barrier_column(name))) is not None:
+                value -= weight * barrier(response.depth(name, p[name], d["unit"])[0])
         return value * d["freq_weights"] if "freq_weights" in d else value
 
     count = len(directions) + len(columns)

@@ -48,6 +48,7 @@ class Specification:
     is_linear: bool = False
     kinds: Mapping[str, Kind] = field(default_factory=lambda: KINDS)
     known: Mapping[str, Known] = field(default_factory=dict)
+    is_part: bool = field(default=False, kw_only=True)  # of a table, so that some columns may be redundant in it
 
     def with_frame(self, frame: ModelFrame) -> Self:
         return self if frame is self.frame else replace(self, frame=frame)
