@@ -89,6 +89,8 @@ def require_known_sides(model: Specification, sides: Named) -> None:
     for name, values in sides.items():
         if values is not None and not is_used[name]:
             raise ValueError(f"This model's rows have no {name}, so leave {name}= out.")
+        if values is not None and np.asarray(values).dtype.kind in "SU":
+            raise ValueError(f"{name} must be a positive number, or one for each row, not {values!r}.")
 
 
 def side_columns(frame: ModelFrame, given: Named, data: Any, count: int) -> dict[str, np.ndarray]:

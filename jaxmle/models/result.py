@@ -23,6 +23,7 @@ from jaxmle.models.nesting import why_not_nested
 from jaxmle.models.surfaces import on_surfaces
 from jaxmle.numerics.arrays import Array
 from jaxmle.problem.messages import choose
+from jaxmle.problem.options import require_flag
 from jaxmle.problem.pickling import picklable
 from jaxmle.regression.linear import LinearEstimator
 from jaxmle.regression.maximum import Maximum, Method, Responses, rows_of
@@ -32,7 +33,7 @@ from jaxmle.regression.specification import Specification
 from jaxmle.results.adjustment import adjusted
 from jaxmle.results.estimated import MOST_IN_COV, Estimated, frozen
 from jaxmle.results.estimates import Estimates
-from jaxmle.results.wald import exponentiated, require_flag
+from jaxmle.results.wald import exponentiated
 from jaxmle.tracing.settings import double_precision
 
 

@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from jaxmle.problem.options import require_flag
+
 # In half-widths of the interval. From here on, a log-scale interval misses on one side at most 4 times in 100.
 NEAR = 4
 
@@ -46,13 +48,6 @@ def cautious_ends(columns: np.ndarray, level: float, df: Any = None) -> np.ndarr
     with np.errstate(invalid="ignore"):
         widths = np.clip(abs(wald_ends(columns, level, df) - estimate), reach, 2 * reach)
         return np.clip(estimate + np.array([-1, 1]) * widths, lower, upper)
-
-
-def require_flag(name: str, value: Any) -> bool:
-    """Any text is true to Python, so "no" would switch an option on."""
-    if not isinstance(value, int | np.integer | np.bool_) or value not in (0, 1):
-        raise ValueError(f"{name} must be True or False, not {value!r}.")
-    return bool(value)
 
 
 def exponentiated(table: Any, exponentiate: bool) -> Any:
