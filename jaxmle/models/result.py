@@ -428,11 +428,12 @@ class RegressionResult(Estimated):
         return set(own)
 
     @property
-    def _parameter_count(self) -> float:
+    def _parameter_count(self) -> Array:
         model = self.model
         count = model.spans.size + sum(block.count for block in model.wide_blocks)
         gauges = model.response.layout[0].size - model.response.layout[0].degrees_of_freedom
-        return np.nan if self._is_penalized else count - gauges
+        redundant = 0 if self._maximum.redundant is None else self._maximum.redundant[()]
+        return np.nan if self._is_penalized else count - gauges - redundant
 
     @property
     def _is_least_squares(self) -> bool:

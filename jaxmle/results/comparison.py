@@ -191,16 +191,16 @@ def _describe(fit: Estimated) -> dict[str, Any]:
 
 def _test(before: Estimated, after: Estimated, is_mixed: bool) -> dict[str, Any]:
     """The errors of two rules of quadrature do not cancel, and would pass for evidence."""
-    null, full = sorted((before, after), key=lambda fit: fit._parameter_count)
+    null, full = sorted((before, after), key=lambda fit: np.max(fit._parameter_count))
     df, gain = full._parameter_count - null._parameter_count, _loglik(full) - _loglik(null)
     is_worse = gain < -(_TIE + 1e-12 * np.abs(_loglik(null)))
     statistic = (np.nan if is_mixed else 2) * np.where(is_worse, gain, np.maximum(gain, 0))
-    reason = _why_not_nested(null, full) if df else None
-    is_nested = bool(df) and reason is None
+    reason = _why_not_nested(null, full) if np.any(df) else None
+    is_nested = bool(np.any(df)) and reason is None
     edges, dropped = _edges(null, full) if is_nested else ([], [])
     failed = (before._estimates.status > BOUNDARY) | (after._estimates.status > BOUNDARY)
     note = _joined(
-        "no test: fit both with the same quadrature" if is_mixed else "" if df else "not nested",
+        "no test: fit both with the same quadrature" if is_mixed else np.where(df > 0, "", "not nested"),
         f"not nested: {reason}" if reason else "",
         np.where(is_worse & is_nested, "the larger model is worse: not nested, or at a local maximum", ""),
         np.where(np.isnan(gain), "no maximum", np.where(failed, "unbounded: the likelihood's limit is used", "")),
@@ -208,7 +208,9 @@ def _test(before: Estimated, after: Estimated, is_mixed: bool) -> dict[str, Any]
         f"null on a boundary if it puts {listing(dropped)} at a limit" if dropped else "",
         "ignores the sandwich" if any(fit._sandwich_note for fit in (null, full)) else "",
     )
-    pvalue = np.where(is_worse | (not is_nested), np.nan, special.chdtrc(max(df, 1), np.abs(statistic)))
+    pvalue = np.where(
+        is_worse | (df < 1) | (not is_nested), np.nan, special.chdtrc(np.maximum(df, 1), np.abs(statistic))
+    )
     return {"statistic": statistic, "df": df, "pvalue": pvalue, "boundary": bool(edges), "note": note}
 
 

@@ -347,7 +347,7 @@ class Estimated:
         return False
 
     @property
-    def _parameter_count(self) -> float:
+    def _parameter_count(self) -> Array:
         return np.nan if self._is_penalized else self._layout.degrees_of_freedom
 
     @property
