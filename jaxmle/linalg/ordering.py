@@ -4,7 +4,7 @@ The fronts of one round do not touch, so they can be factorized as a batch. Inde
 groups one for each tier, and a band is halved in each, as by cyclic reduction.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +22,10 @@ SLACK = 1.2
 FEW = 24
 # Wider fronts are cut into panels, which saves arithmetic and keeps each product short enough to interrupt.
 WIDEST = 160
+# Before a graph of more unknowns and more entries than these is formed, its last front is foreseen.
+MANY_UNKNOWNS, MANY_ENTRIES = 20_000, 4_000_000
+# A random walk on an expander forgets its start at least this quickly, which this many steps show.
+SLOWEST_MIXING, MIXING_STEPS = 0.6, 20
 
 
 class Round(NamedTuple):
@@ -31,10 +35,11 @@ class Round(NamedTuple):
     reach: Graph  # the later unknowns in the pivots' columns of the factor
 
 
-def rounds(graph: Graph, is_first: np.ndarray) -> Iterator[Round]:
+def rounds(graph: Graph, is_first: np.ndarray, foresee: Callable[[float], None]) -> Iterator[Round]:
     """`graph` is symmetric and has its diagonal. A round is yielded before its fill is formed, so it can be refused.
 
     The first round takes the nodes that `is_first` marks, as far as they are independent and have few neighbours.
+    `foresee` is told of a dense front that is bound to come, and can refuse it before the rounds fill the memory.
     """
     members = sparse.eye_array(graph.shape[0], dtype=bool, format="csr")
     while graph.shape[0]:
@@ -58,7 +63,10 @@ def rounds(graph: Graph, is_first: np.ndarray) -> Iterator[Round]:
         to_rest = graph[:, rest]
         pivots, reach, members = members[chosen], to_rest[chosen], members[rest]
         yield from _cut(pivots, reach @ members)
-        graph = to_rest[rest] + reach.T.tocsr() @ reach
+        graph = to_rest[rest]
+        if left > MANY_UNKNOWNS and graph.nnz + np.square(np.diff(reach.indptr), dtype=float).sum() > MANY_ENTRIES:
+            foresee(_inseparable(graph, reach, weight[rest]))
+        graph = graph + reach.T.tocsr() @ reach
 
 
 def owners(graph: Graph) -> np.ndarray:
@@ -117,6 +125,31 @@ def _independent_set(graph: Graph, degree: np.ndarray, is_open: np.ndarray) -> n
         if not is_open.any():
             break
     return is_chosen
+
+
+def _inseparable(graph: Graph, cliques: Graph, weight: np.ndarray) -> float:
+    """A low estimate of the unknowns that end in one dense front, once each row of `cliques` has been joined up.
+
+    Randomly crossed factors give an expander, which no small set of nodes cuts in two: a separator holds a share of
+    the nodes that is about the spectral gap of the graph's random walk (Haemers' inequality). Meshes, bands and
+    separate blocks have no such gap, and give 0. The gap is found by the power method, without hubs and leaves.
+    """
+
+    def neighbours_sum(x: np.ndarray) -> np.ndarray:
+        return graph @ x + cliques.T @ (cliques @ x)
+
+    degree = neighbours_sum(np.ones(len(weight), np.float32))
+    is_typical = abs(np.log(degree / np.median(degree))) < np.log(5)
+    degree = is_typical * neighbours_sum(is_typical.astype(np.float32))
+    x, rate = np.random.default_rng(0).standard_normal(len(weight), np.float32) * is_typical, 1.0
+    for _ in range(MIXING_STEPS):
+        x = is_typical * (x - degree @ x / degree.sum())
+        x /= np.sqrt(degree @ x**2) + 1e-30
+        x = neighbours_sum(x) / degree.clip(1)
+        if (rate := np.sqrt(degree @ x**2)) > SLOWEST_MIXING:
+            return 0.0
+    shares = degree / degree.sum(dtype=float)
+    return float((1 - rate) / (shares**2 / weight).sum())
 
 
 def _cut(pivots: Graph, reach: Graph) -> Iterator[Round]:

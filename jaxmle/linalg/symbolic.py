@@ -54,7 +54,8 @@ def analyse(
     needed = 8.0 * COPIES * len(border) * size
     _require_room(needed, 0)
     is_first = (first.start <= inner) & (inner < first.stop)
-    for each in ordering.rounds(graph[inner][:, inner] if len(border) else graph, is_first):
+    graph = graph[inner][:, inner] if len(border) else graph
+    for each in ordering.rounds(graph, is_first, lambda clique: _require_room(needed, clique)):
         width, reach = (np.diff(own.indptr).astype(float) for own in each)
         needed += 8 * COPIES * width @ (width + reach) + 4 * reach @ (reach + 2 * len(border)) * (len(reach) > 1)
         _require_room(needed, reach.max())

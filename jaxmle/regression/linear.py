@@ -54,7 +54,7 @@ class LinearEstimator:
         found = Search(run, task, self._variances(first), near and near.z).finish()
 
         profile = [np.moveaxis(own, -1, 0) for own in found.verdict.fit.point.aux.inner]
-        (coef, variance, inverse, gram_slopes, _), scale = profile, objective.scale[:, None]
+        (coef, variance, inverse, gram_slopes, squares), scale = profile, objective.scale[:, None]
         variance = np.maximum(variance, 0)[:, None] * scale**2
         lead = np.hstack([objective.shift + scale * coef, np.log(variance) / 2])[:, :first]
         cov = np.where(found.verdict.converged[:, None, None], variance[..., None] * inverse, np.eye(p))
@@ -82,6 +82,7 @@ class LinearEstimator:
             cause=cause,
             moves=root[:, :, p:].mT,
             cov_spread=cov_spread,
+            residual_squares=squares,
         )
 
     def surface(self, responses: Responses) -> tuple[Objectives, np.ndarray]:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxmle.numerics.arrays import Array, namespace, repeat, select
-from jaxmle.numerics.linalg import diagonal, eigh, matvec, transpose, uneven
+from jaxmle.numerics.linalg import diagonal, eigh, identity, inverse_root, matmul, matvec, transpose, uneven
 from jaxmle.solver import status
 from jaxmle.solver.newton import RESOLUTION, Climb, Run, Task, has_run_away, rerun, restrict, rounding_floor
 
@@ -45,6 +45,13 @@ def classify(run: Run, task: Task, fit: Climb, held: Array, kinked: bool, active
     def project(vector: Array) -> Array:
         return unit * matvec(flat, matvec(transpose(flat), vector / unit))
 
+    def project_by_peaks(vector: Array) -> Array:
+        """In the units that the climb began with. Those at its end make light of a coordinate that has gone flat."""
+        basis = flat * (unit * fit.peak)[:, None]
+        gram = matmul(transpose(basis), basis)
+        root = inverse_root(gram + identity(gram) * (eps**0.5 * diagonal(gram) + (diagonal(gram) == 0)))
+        return unit * matvec(flat, matvec(root, matvec(transpose(root), matvec(transpose(basis), vector * fit.peak))))
+
     def stands_out(direction: Array) -> Array:
         share = abs(direction / unit)
         is_large = share > 1e-3 * share.max(0)
@@ -57,6 +64,8 @@ def classify(run: Run, task: Task, fit: Climb, held: Array, kinked: bool, active
     is_vague = ~held & (fit.z**2 * abs(diagonal(information)) < eps**0.45)
     rays.append(xp.where(is_vague, fit.z, 0))
     worth_trying.append(active & ~is_stationary & (pull.max(0) < 0.03) & is_vague.any(0))
+    rays.append(project_by_peaks(travel))
+    worth_trying.append(active & is_stationary)
     escapes, ray = first_escape(run, task, fit, held, xp.stack(rays), xp.stack(worth_trying))
 
     involved = (flat**2).sum(1) > 1e-5
