@@ -1,6 +1,7 @@
 """The symbolic analysis: order a pattern, batch its fronts and find the place of every entry and update."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -55,7 +56,7 @@ def analyse(
     _require_room(needed, 0)
     is_first = (first.start <= inner) & (inner < first.stop)
     graph = graph[inner][:, inner] if len(border) else graph
-    for each in ordering.rounds(graph, is_first, lambda clique: _require_room(needed, clique)):
+    for each in ordering.rounds(graph, is_first, partial(_require_room, needed)):
         width, reach = (np.diff(own.indptr).astype(float) for own in each)
         needed += 8 * COPIES * width @ (width + reach) + 4 * reach @ (reach + 2 * len(border)) * (len(reach) > 1)
         _require_room(needed, reach.max())

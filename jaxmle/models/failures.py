@@ -7,6 +7,7 @@ import numpy as np
 from jaxmle.models.errors import Fitted
 from jaxmle.regression.endless import endless_entries
 from jaxmle.regression.general import GeneralEstimator
+from jaxmle.regression.kinked import kinked_effects
 from jaxmle.regression.maximum import Maximum
 from jaxmle.regression.parameters import Component, Parameters
 from jaxmle.regression.response import FamilyResponse
@@ -55,7 +56,12 @@ def diagnosed(fitted: Fitted) -> tuple[Maximum, list[str]]:
         if count and (drifts := np.r_[np.zeros(parameters.dense), moving[-count:]]).any():
             names = [parameters.coefficient_names[k] for k in np.flatnonzero(abs(parameters.transform) @ drifts)]
             return maximum._replace(status=np.array(status.UNBOUNDED), cause=np.array(status.UNKNOWN)), names
-        return maximum._replace(status=np.array(status.STALLED), cause=np.array(status.INNER)), []
+        kinked = kinked_effects(estimator.own_rows, estimator.system) if estimator.model.response.is_kinked else []
+        names, cause = (
+            [list(estimator.model.frame.predictors)[k] for k in kinked],
+            status.KINK if kinked else status.INNER,
+        )
+        return maximum._replace(status=np.array(status.STALLED), cause=np.array(cause)), names
     raise ValueError(_bad_start(estimator.model))
 
 

@@ -52,6 +52,7 @@ class Variances(NamedTuple):
     resolved: Any = np.inf  # for each entry of theta, the square past which rounding errors show
     hidden: Callable[[], np.ndarray] | None = None  # which entries, and lastly whether sigma, no response identifies
     is_kinked: bool = False
+    settle_kinks: Callable[[Runner, Task, Verdict], Verdict] | None = None  # looks on the kinks after a failure
 
 
 class Range(NamedTuple):
@@ -327,7 +328,8 @@ class Search:
         origin[: self.theta.start] = self.task.z[: self.theta.start, task.dataset]
         task = task._replace(z=origin)
         verdict = judge(self.run, task, self.variances.is_kinked, z)
-        return retreat(self.run, task, verdict, self.variances.is_kinked) or verdict
+        verdict = retreat(self.run, task, verdict, self.variances.is_kinked) or verdict
+        return self.variances.settle_kinks(self.run, task, verdict) if self.variances.settle_kinks else verdict
 
     def _diagonal(self, variances: np.ndarray) -> np.ndarray:
         return np.sqrt(variances)[self.rows] * (self.rows == self.columns)[:, None]
