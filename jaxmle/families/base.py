@@ -14,8 +14,9 @@ from jax.typing import ArrayLike
 from jaxmle.families.support import REALS, Support
 from jaxmle.families.variates import KeyVariates, Variates
 from jaxmle.numerics.elementary import log1mexp
-from jaxmle.numerics.promotion import standard_promotion
+from jaxmle.problem.messages import choose
 from jaxmle.tracing.program import smooth
+from jaxmle.tracing.settings import standard_settings
 
 # A field with one of these types is a parameter that a fit estimates, within that range.
 Real = Annotated[Any, -math.inf, math.inf]
@@ -37,9 +38,22 @@ def _compiled(method: Callable[..., Result]) -> Callable[..., Result]:
     jitted = jax.jit(smooth(method))
 
     @wraps(method)
-    @standard_promotion()
+    @standard_settings()
     def call(self: "Family", *values: Any, **named: Any) -> Result:
         return jitted(self, *map(as_float, values), **{name: as_float(value) for name, value in named.items()})
+
+    return call
+
+
+def _checked(start: Callable[..., Result]) -> Callable[..., Result]:
+    """Refuse a given parameter that the family does not have."""
+
+    @wraps(start)
+    @standard_settings()
+    def call(cls: type["Family"], x: Array, weights: Any = 1.0, *known: Any, **given: Any) -> Result:
+        for name in given:
+            choose(f"parameter of {cls.__name__}", name, {field.name: field for field in fields(cls)})
+        return start(cls, x, weights, *known, **given)
 
     return call
 
@@ -61,6 +75,8 @@ class Family:
             return instance
 
         jax.tree_util.register_pytree_node(cls, lambda self: (tuple(vars(self).values()), tuple(vars(self))), unflatten)
+        if "start" in vars(cls):
+            cls.start = classmethod(_checked(vars(cls)["start"].__func__))  # type: ignore[method-assign, assignment]
 
     def __post_init__(self) -> None:
         vars(self).update({name: as_float(value) for name, value in vars(self).items()})
@@ -74,6 +90,11 @@ class Family:
     def start(cls, x: Array, weights: Any = 1.0, **given: Any) -> Self:
         """A member of the family near the maximum likelihood fit to the values `x`, with any `given` parameters."""
         raise NotImplementedError
+
+    @classmethod
+    def _among(cls, given: Mapping[str, Any]) -> dict[str, Any]:
+        """Those of another family's `given` parameters that this one has too."""
+        return {name: value for name, value in given.items() if name in cls.ranges()}
 
     @classmethod
     def caveats(cls, params: Mapping[str, float]) -> list[str]:
@@ -132,6 +153,7 @@ class Family:
         edge = jnp.where(p == 0, lowest, jnp.where(p == 1, highest, jnp.nan))
         return self._unless_invalid(p, jnp.where(inside, self._quantile(jnp.where(inside, p, 0.5)), edge))
 
+    @standard_settings()
     def sample(self, key: Array, shape: int | tuple[int, ...] | None = None) -> Array:
         """Random draws, as floats. `shape` defaults to that of the parameters."""
         if shape is None:
@@ -198,6 +220,7 @@ _continuous_quantile = jax.custom_jvp(_bisect)
 
 
 @_continuous_quantile.defjvp
+@standard_settings()
 def _quantile_tangent(primals: tuple[Family, Array], tangents: tuple[Family, Array]) -> tuple[Array, Array]:
     """By implicit differentiation of the smaller tail."""
     (family, p), (family_tangent, p_tangent) = primals, tangents

@@ -51,7 +51,7 @@ class NegativeBinomial(Family):
 
     @classmethod
     def start(cls, x: Array, weights: Any = 1.0, **given: Any) -> Self:
-        mean = Poisson.start(x, weights, **given).mu
+        mean = Poisson.start(x, weights, **Poisson._among(given)).mu
         return cls(mean, given.get("size", negative_binomial_size(x, mean, weights)))
 
     def _centre(self) -> Array:
@@ -82,7 +82,7 @@ class NegativeBinomial1(Family):
 
     @classmethod
     def start(cls, x: Array, weights: Any = 1.0, **given: Any) -> Self:
-        mean = Poisson.start(x, weights, **given).mu
+        mean = Poisson.start(x, weights, **Poisson._among(given)).mu
         return cls(mean, given.get("phi", mean / negative_binomial_size(x, mean, weights)))
 
     def _centre(self) -> Array:
@@ -158,7 +158,7 @@ class BetaBinomial(_Successes, Family):
 
     @classmethod
     def start(cls, x: Array, weights: Any = 1.0, trials: Any = 1.0, **given: Any) -> Self:
-        p = Binomial.start(x, weights, trials, **given).p
+        p = Binomial.start(x, weights, trials, **Binomial._among(given)).p
         return cls(p, given.get("precision", beta_binomial_precision(x, p, trials, weights)), trials)
 
     def _logpdf(self, x: Array) -> Array:

@@ -58,7 +58,7 @@ class GEV(Family):
 
     @classmethod
     def start(cls, x: Array, weights: Any = 1.0, **given: Any) -> Self:
-        (median, iqr), gumbel = median_and_iqr(x, weights), Gumbel.start(x, weights, **given)
+        (median, iqr), gumbel = median_and_iqr(x, weights), Gumbel.start(x, weights, **Gumbel._among(given))
         shape = _choices(given, "shape", _SHAPES)
         low, middle, high = GEV(0.0, 1.0, shape).quantile(np.array([[0.25], [0.5], [0.75]]))
         scale = _choices(given, "scale", iqr / (high - low))

@@ -45,6 +45,8 @@ def autocorrelation(fit: Fit, time: Any = None, group: Any = None, lags: int = 1
 
     `time` and `group` are those of `residual=` unless given, as in `residuals`.
     """
+    if isinstance(lags, bool) or not isinstance(lags, int | np.integer) or lags < 1:
+        raise ValueError(f"lags must be a positive whole number, not {lags!r}.")
     pairs = _Pairs(require_regression(fit, "autocorrelation"), time, group, lags)
     if pairs.points.shape[1] > 1 or (pairs.points % 1).any():
         raise ValueError("An autocorrelation needs times that are whole numbers. Use variogram.")

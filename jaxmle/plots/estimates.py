@@ -54,6 +54,8 @@ def random_effects(
         leaves = zip(fit._layout.entries, *fit._estimates[:2], strict=True)
         if not (latents := {entry.name: (entry, *own) for entry, *own in leaves if entry.is_latent}):
             raise ValueError("This fit has no random effects and no latent().")
+        if effect is not None:
+            raise ValueError("effect picks among a mixed model's effects. Name a latent() with group.")
         entry, modes, errors = choose("latent", group or next(iter(latents)), latents)
         labels, titles = [entry.label(k) for k in range(min(modes.size, MOST_LABELS + 1))], (entry.name, "")
     order, reach = np.argsort(-modes.ravel()), normal_quantile(level) * np.ravel(errors)

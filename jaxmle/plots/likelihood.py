@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.colors import to_rgba
 from scipy import interpolate, special
 
 from jaxmle.plots.axes import DATA, GUIDE, MODEL, labelled, require_fit
@@ -61,7 +62,7 @@ def contour(
         drops = spline(*grids)
 
     ax = labelled(ax, x, y)
-    shades = [(MODEL, alpha) for alpha in np.linspace(0.5, 0.08, len(cuts))]
+    shades = [to_rgba(MODEL, alpha) for alpha in np.linspace(0.5, 0.08, len(cuts))]
     ax.contourf(*grids, drops.T, [-np.inf, *cuts], colors=shades)
     lines = ax.contour(*grids, drops.T, cuts, colors=MODEL, linewidths=0.8)
     ax.clabel(lines, fmt={cut: f"{100 * p:g}%" for cut, p in zip(cuts, levels, strict=True)}, fontsize="small")

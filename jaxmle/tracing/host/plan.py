@@ -15,10 +15,6 @@ CALL = 3000
 LANE_NUMBERS = 2**15
 NARROW = 16
 
-# Until it has freed one large block, glibc gives the heap back after every evaluation and pages it in again for the
-# next, which takes three times as long as the arithmetic. This is the largest block that it heeds.
-np.empty(2**25 - 2**16, np.uint8)
-
 
 class Step(NamedTuple):
     function: Callable[..., Any]  # returns a list, unless there is one output
