@@ -14,6 +14,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxmle.numerics.workspace import reserve
 from jaxmle.tracing.host.loops import Budget, OverBudget, budget
 from jaxmle.tracing.host.plan import CALL, Plan
 from jaxmle.tracing.host.translation import UnknownOperation, translate
@@ -122,6 +123,7 @@ class Allowance:
         if not self.covers(plan, lanes):
             return None
         self.charge(plan, lanes)
+        reserve(plan.size * lanes)
         token, before = budget.set(self._budget), self._budget.left
         try:
             with np.errstate(all="ignore"):

@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from jaxmle.numerics.promotion import standard_promotion
+from jaxmle.numerics.workspace import workspace
 from jaxmle.progress import counting_steps
 
 Result = TypeVar("Result")
@@ -57,6 +58,7 @@ def double_precision() -> Iterator[None]:
         jax.default_matmul_precision(None),
         standard_settings(),
         counting_steps(),
+        workspace(),
     ):
         yield
 
