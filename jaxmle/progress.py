@@ -27,11 +27,20 @@ class _Progress:
         if threading.get_ident() != self.owner or time.monotonic() - self.began < QUIET_SECONDS:
             return
         if self.bar is None:
-            from tqdm.auto import tqdm  # The import takes as long as a small fit.
-
             disable = False if "ipykernel" in sys.modules else None
-            self.bar = tqdm(**self.options, initial=self.count, miniters=0, leave=False, disable=disable)
+            self.bar = _bar_class()(**self.options, initial=self.count, miniters=0, leave=False, disable=disable)
         self.bar.update(self.count - self.bar.n)
+
+
+def _bar_class() -> Any:
+    """A plain tqdm would leave a thread running, and its lock would fix how `multiprocessing` starts processes."""
+    from tqdm.auto import tqdm  # The import takes as long as a small fit.
+
+    class Bar(tqdm):
+        monitor_interval = 0
+
+    Bar.set_lock(threading.RLock())
+    return Bar
 
 
 _current: ContextVar[_Progress | None] = ContextVar("progress", default=None)

@@ -3,7 +3,6 @@
 import contextlib
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
@@ -24,7 +23,7 @@ def with_jvp(slope):
 
 
 def with_jvps(slope):
-    product = jax.custom_jvp(jnp.multiply)
+    product = jax.custom_jvp(lax.mul)
     product.defjvps(lambda change, *_: slope * change, None)
     return lambda b: product(b, 3.0)
 

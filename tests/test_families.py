@@ -235,3 +235,9 @@ def test_regression_errors_name_the_cause():
         regression("poisson", "probit")
     with pytest.raises(ValueError, match="'dead' is 4 out of 3 in row c"):
         regression("binomial").check(Y, "dead", trials=np.full(3, 3.0), rows=list("abc"))
+
+
+def test_a_start_refuses_a_parameter_that_its_family_lacks():
+    with pytest.raises(ValueError, match="Did you mean 'shape'"):
+        families.Gamma.start(np.arange(1.0, 5), shpae=2)
+    assert families.NegativeBinomial.start(np.arange(5.0), size=2).size == 2

@@ -131,3 +131,14 @@ def test_means_studies_and_effects_keep_users_text(ax):
         own.figure.savefig(io.BytesIO(), dpi=30)
     close(forest.lines[1].get_xdata()[:-1], [*studies["mean"], pooled.coef.iloc[0]])
     plt.close("all")
+
+
+def test_an_option_that_a_plot_cannot_use_is_refused(ax):
+    y = np.array([0.2, 3.1, -2.4, 1.9, -0.7, 4.0])
+    fit = jaxmle.lmm("y ~ 1", {"y": y}).fit()
+    for lags in (0, 2.5, "3"):
+        with pytest.raises(ValueError, match="lags must be"):
+            plots.autocorrelation(fit, np.arange(6), lags=lags, ax=ax)
+    joint = lambda p, y: -((y - p["mean"] - p["u"]) ** 2) - p["u"] ** 2
+    with pytest.raises(ValueError, match="effect picks"):
+        plots.random_effects(jaxmle.fit(joint, {"mean": 0.0, "u": jaxmle.latent(np.zeros(6))}, y), effect="u", ax=ax)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmle.numerics.arrays import Array
+from jaxmle.numerics.promotion import callers_promotion, standard_promotion
 from jaxmle.tracing.operations import Kind
 from jaxmle.tracing.program import Op, Program, flatten, smooth
 
@@ -31,11 +32,12 @@ def without_singular_slopes(loglik: Callable[[Any, Any], Array], by_entry: bool 
     Unless `by_entry`, the entries of an array move alike, as those that stand for rows must.
     """
 
+    @standard_promotion()
     def guarded(params: Any, data: Any) -> Array:
         leaves, structure = jax.tree.flatten(params)
-        program, captured = flatten(
-            jax.make_jaxpr(lambda own: loglik(jax.tree.unflatten(structure, own), data))(leaves)
-        )
+        with callers_promotion():
+            closed = jax.make_jaxpr(lambda values: loglik(jax.tree.unflatten(structure, values), data))(leaves)
+        program, captured = flatten(closed)
         moving = program.downstream(range(len(leaves)))
         values = dict(enumerate([*leaves, *captured])) | program.literals
         nearby = values | {k: _nudged(k, leaf, by_entry) for k, leaf in enumerate(leaves)}

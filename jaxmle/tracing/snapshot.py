@@ -1,5 +1,6 @@
 """Trace a user's function as it is now, past every cache that JAX keeps by function identity."""
 
+import inspect
 import itertools
 import re
 import weakref
@@ -11,7 +12,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import nn
 from jax.extend.core import ClosedJaxpr, jaxprs_in_params
+from jax.scipy import special
 
 from jaxmle.numerics.arrays import Array, is_traced
 from jaxmle.tracing.effects import require_pure
@@ -24,6 +27,11 @@ from jaxmle.tracing.substitutes import with_substitutes_inside
 Users = list[tuple[str, list[Any]]]
 
 _RULES = {"custom_jvp_call": "jvp_jaxpr_fun", "custom_vjp_call": "bwd"}
+# The files whose derivative rules call a user's.
+_RULE_MAKERS = [
+    inspect.getfile(inspect.unwrap(maker))
+    for maker in (jax.custom_jvp.defjvps, jax.lax.custom_root, with_forward_rules)
+]
 _NARROW = (np.float32, np.complex64)
 
 _trace_number = jax.make_user_context()
@@ -119,7 +127,7 @@ def _users_functions(jaxpr: Any) -> Iterator[tuple[str, list[Any]]]:
     for equation in jaxpr.eqns:
         name, bodies = equation.primitive.name, list(jaxprs_in_params(equation.params))
         rules = [equation.params[_RULES[name]]] if name in _RULES else []
-        if any(map(_is_users, bodies + rules)):
+        if any(map(_is_users, bodies + rules)) or any(_hides_users(rule, *bodies) for rule in rules):
             yield name, list(filter(_is_users, bodies))
         for body in bodies:
             yield from _users_functions(body)
@@ -127,6 +135,13 @@ def _users_functions(jaxpr: Any) -> Iterator[tuple[str, list[Any]]]:
 
 def _is_users(traced: Any) -> bool:
     return is_users(traced.debug_info.func_filename)
+
+
+def _hides_users(rule: Any, body: Any) -> bool:
+    """Whether a rule that JAX or jaxmle wrote calls a user's, as those of `defjvps` and `custom_root` do."""
+    if any(isinstance(getattr(module, body.debug_info.func_name, None), jax.custom_jvp) for module in (nn, special)):
+        return False  # JAX uses `defjvps` for its own `relu`, `logit` and a few more.
+    return rule.debug_info.func_filename in _RULE_MAKERS
 
 
 def _traced_afresh(trace: Callable[[], ClosedJaxpr], function: Callable[..., Any], users: Users) -> ClosedJaxpr:
