@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from scipy import sparse
-from scipy.sparse import csgraph
 
+from jaxmle.covariances.intrinsic import null_space, random_walk
 from jaxmle.covariances.matrices import read_symmetric
 from jaxmle.linalg.callback import on_host
 from jaxmle.linalg.cholesky import Factor, factorize
@@ -20,8 +20,9 @@ from jaxmle.numerics.arrays import Array, is_traced
 def gmrf(matrices: Sequence[Any]) -> "Gmrf":
     """A normal distribution of mean zero whose precision is a weighted sum of symmetric SciPy sparse `matrices`.
 
-    Make it outside the log-likelihood, since it orders the matrices for factorization. Where the rows of every matrix
-    sum to zero, the field is intrinsic: its density is that of its differences, and says nothing of its level.
+    Make it outside the log-likelihood, since it orders the matrices for factorization. Where all the matrices send
+    some vectors to zero, such as a level or a slope, the field is intrinsic: its density says nothing of those
+    directions, and is the normal one in the others.
     """
     given = [matrices] if sparse.issparse(matrices) or getattr(matrices, "ndim", 0) == 2 else list(matrices)
     read = [read_symmetric(matrix, f"matrices[{k}]") for k, matrix in enumerate(given)]
@@ -37,23 +38,26 @@ class Gmrf:
     """See `gmrf`."""
 
     def __init__(self, matrices: list[Any]) -> None:
-        self.size, pattern = matrices[0].shape[0], sum(map(abs, matrices))
-        lower = sparse.tril(pattern).tocoo()
-        self._rows, self._columns = lower.row, lower.col
-        doubled = np.where(lower.row == lower.col, 1, 2)
-        self._values = np.array([doubled * matrix[lower.row, lower.col] for matrix in matrices])
-
-        # An intrinsic part has the determinant of what is left without one node, times its number of nodes.
-        count, part = csgraph.connected_components(pattern, directed=False)
-        has_level = np.any([abs(m.sum(1)) > 1e-12 * abs(m).sum(1) for m in matrices], axis=0)
-        free = np.flatnonzero(np.bincount(part, has_level, count) == 0)
-        is_kept = np.ones(self.size, bool)
-        is_kept[np.unique(part, return_index=True)[1][free]] = False
-        if not is_kept.any():
+        self.size, lower = matrices[0].shape[0], sparse.tril(sum(map(abs, matrices))).tocoo()
+        if not lower.count_nonzero():
             raise ValueError("The matrices of gmrf are zero.")
-        number, self._kept = np.cumsum(is_kept) - 1, is_kept[lower.row] & is_kept[lower.col]
-        self._plan = analyse(number[lower.row[self._kept]], number[lower.col[self._kept]], int(is_kept.sum()))
-        self._constant = np.log(np.bincount(part)[free]).sum() - is_kept.sum() * np.log(2 * np.pi)
+        values, is_link = np.array([matrix[lower.row, lower.col] for matrix in matrices]), lower.row != lower.col
+        self._rows, self._columns, self._links = lower.row[is_link], lower.col[is_link], values[:, is_link]
+        sums, sizes = (np.array([own.sum(1) for own in each]) for each in (matrices, map(abs, matrices)))
+        self._row_sums = np.where(abs(sums) > 1e-14 * sizes, sums, 0.0)
+
+        # One matrix has its determinant once and for all, at a weight of this sign.
+        self._sign = np.sign(matrices[0].trace())
+        if len(matrices) == 1 and (walk := random_walk(matrices[0])):
+            self._rank, logdet = walk
+        else:
+            held, logdet = null_space(matrices)
+            is_free = np.isin(np.arange(self.size), held, invert=True)
+            number, kept = np.cumsum(is_free) - 1, is_free[lower.row] & is_free[lower.col]
+            self._rank, self._values = self.size - len(held), (values * (1 + is_link))[:, kept]
+            self._plan = analyse(number[lower.row[kept]], number[lower.col[kept]], self._rank)
+            logdet += self._factorized((self._sign,)).logdet if len(matrices) == 1 else 0.0
+        self._constant = logdet - self._rank * np.log(2 * np.pi)
         # The search for the latents' mode asks again and again at the same weights.
         self._factor, self._derivative = lru_cache(1)(self._factorized), lru_cache(6)(self._differentiated)
 
@@ -61,30 +65,34 @@ class Gmrf:
         """The log-density of the vector `u`, or of each along its last axis. NaN if the precision is not definite."""
         xp = jnp if is_traced(u, weights) else np
         u, weights = xp.asarray(u), xp.atleast_1d(xp.asarray(weights, float))
-        if u.shape[-1:] != (self.size,) or weights.shape != (len(self._values),):
+        if u.shape[-1:] != (self.size,) or weights.shape != (len(self._links),):
             raise ValueError(
-                f"This field takes {self.size:,} values and {len(self._values)} weights, but was given shapes "
+                f"This field takes {self.size:,} values and {len(self._links)} weights, but was given shapes "
                 f"{u.shape} and {weights.shape}. For a lattice, pass u.ravel()."
             )
-        quadratic = (weights @ self._values * u[..., self._rows] * u[..., self._columns]).sum(-1)
-        logdet = _logdet(self, 0, weights) if xp is jnp else self._at(0, weights)
+        # Written in differences, the sum does not cancel where the field is smooth or far from zero.
+        steps = u[..., self._rows] - u[..., self._columns]
+        quadratic = (weights @ self._row_sums * u**2).sum(-1) - (weights @ self._links * steps**2).sum(-1)
+        if len(weights) == 1:
+            logdet = self._rank * xp.log(xp.where(self._sign * weights[0] > 0, self._sign * weights[0], np.nan))
+        else:
+            logdet = _logdet(self, 0, weights) if xp is jnp else self._at(0, weights)
         return (logdet + self._constant - quadratic) / 2
 
     def __repr__(self) -> str:
-        return f"<gmrf of {self.size:,} values and {len(self._values)} weights>"
+        return f"<gmrf of {self.size:,} values and {len(self._links)} weights>"
 
     def _at(self, order: int, weights: np.ndarray) -> np.ndarray:
         return self._derivative(int(order), tuple(weights.tolist()))
 
     def _factorized(self, weights: tuple[float, ...]) -> Factor:
-        return factorize(self._plan, (weights @ self._values)[self._kept])
+        return factorize(self._plan, weights @ self._values)
 
     def _differentiated(self, order: int, weights: tuple[float, ...]) -> np.ndarray:
         factor = self._factor(weights)
         if not order:
             return np.asarray(factor.logdet)
-        values = self._values[:, self._kept]
-        return (factor.selected_inverse() if order == 1 else factor.inverse_change(values)) @ values.T
+        return (factor.selected_inverse() if order == 1 else factor.inverse_change(self._values)) @ self._values.T
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0, 1))
