@@ -2,6 +2,7 @@
 
 import pickle
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
@@ -11,7 +12,9 @@ from scipy import optimize, special
 
 import jaxmle
 from jaxmle import glmm, latent, positive, predictor
-from jaxmle.linalg.blocks import small_blocks
+from jaxmle.linalg.blocks import Partition, small_blocks
+from jaxmle.objective.expansion import next_term
+from jaxmle.running.refinement import shift
 
 close = np.testing.assert_allclose
 NODES, WEIGHTS = np.polynomial.hermite_e.hermegauss(60)
@@ -135,3 +138,28 @@ def test_small_blocks():
     assert found.members.T.tolist() == [[0, 2, 4], [1, 6, 6], [3, 5, 6]]
     assert small_blocks(rows, columns, 6, 2) is None
     assert small_blocks(np.arange(99), np.arange(1, 100), 100, 3) is None
+
+
+def test_the_screens_agree_with_quadrature(monkeypatch):
+    """Correlated slopes on few rows each. The steps are from a sample of the groups, and from all by two rules."""
+    rng, g = np.random.default_rng(4), np.repeat(np.arange(200), 8)
+    x, u = rng.normal(size=1600), rng.normal(size=(200, 2)) @ [[1.0, 0.3], [0, 0.8]]
+    data = {"y": 1.0 * (rng.logistic(size=1600) < u[g, 0] + u[g, 1] * x), "x": x, "g": g}
+    model, seen = glmm("y ~ x + (x | g)", data, "binomial"), []
+    monkeypatch.setattr("jaxmle.regression.checked.shift", lambda *pair: seen.append(shift(*pair)) or np.full(1, 9.0))
+    monkeypatch.setattr("jaxmle.regression.checked.refined", lambda _, laplace, __: laplace)
+    laplace, fine = model.fit(), model.fit(quadrature=9)
+    sds = abs(fine.params["sd"]["g"] - laplace.params["sd"]["g"]) / laplace.stderr["sd"]["g"]
+    assert len(seen) == 3
+    close(np.ravel(seen), max(sds), rtol=0.15)
+
+
+def test_the_next_term_of_the_expansion():
+    """A Poisson count under a flat prior on its logarithm integrates to a gamma function: Stirling's 1 / (12 y)."""
+    counts = np.arange(20.0, 30)
+    joint = lambda p, y: (y * p["u"] - jnp.exp(p["u"])).sum() - p["mu"] ** 2
+    problem = jaxmle.fit(joint, {"mu": 1.0, "u": latent(np.zeros(10))}, counts)._source.problem
+    pattern, laplace = problem.structure.pattern, problem.model.laplace(problem.arguments())
+    with jax.enable_x64():
+        terms = next_term(laplace, pattern, Partition.of(np.arange(10)), np.zeros(1), np.log(counts))
+    close(terms, 1 / (12 * counts), rtol=0.05)

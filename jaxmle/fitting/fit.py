@@ -12,10 +12,11 @@ from jaxmle.inference.record import Identity, Record
 from jaxmle.inference.source import Source
 from jaxmle.numerics.arrays import Array, is_traced
 from jaxmle.problem.constraints import has_predictors
+from jaxmle.problem.options import require_flag
 from jaxmle.results.errors import fit_error
 from jaxmle.results.estimates import estimate
 from jaxmle.results.fit import Fit
-from jaxmle.running.checked import Rule, checked, marginal_slope, may_be_checked
+from jaxmle.running.checked import Rule, checked, is_clearly_accurate, marginal_slope, may_be_checked
 from jaxmle.running.peers import together
 from jaxmle.running.problem import Problem, pose, require_nodes, require_steps, seeks_structure
 from jaxmle.running.schedule import schedule_arrays, schedule_stream
@@ -73,7 +74,7 @@ def fit(
     options |= {
         "starts": list(starts) if isinstance(starts, Iterator) else starts,
         "max_steps": max_steps,
-        "local": local,
+        "local": require_flag("local", local),
     }
     call = Call(fit_call, loglik, init, weights, data if isinstance(data, Stream) else None, options)
     return fit_call(call, loglik, data, freq_weights)
@@ -153,8 +154,10 @@ def checked_alone(
     problem: Problem, laplace: Solution, maximize: Callable[..., Solution], nobs: Array
 ) -> tuple[Problem, Solution]:
     """The problem and its solution, by quadrature if the estimates depend on Laplace's approximation."""
-    layout, by_rule = problem.layout, cache(problem.by_rule)
-    if not problem.model.latents or not may_be_checked(problem.model, problem.arguments(), seeks_structure(layout, 1)):
+    if not problem.model.latents:
+        return problem, laplace
+    layout, by_rule, posed = problem.layout, cache(problem.by_rule), (problem.model, problem.arguments())
+    if not may_be_checked(*posed, seeks_structure(layout, 1)) or is_clearly_accurate(*posed, laplace):
         return problem, laplace
 
     def rule_with(nodes: int) -> Rule:

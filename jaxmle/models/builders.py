@@ -20,6 +20,7 @@ from jaxmle.formula.responses import read_responses
 from jaxmle.models.fit import RegressionFit, RegressionFits, fit_one, fit_responses
 from jaxmle.models.requirements import require_estimable, require_named, require_usable_response
 from jaxmle.problem.messages import choose
+from jaxmle.problem.options import require_flag
 from jaxmle.regression.categories import MOST_ORDERED, MOST_UNORDERED, Categorical, Multinomial, Ordinal
 from jaxmle.regression.maximum import Method, Responses
 from jaxmle.regression.response import FamilyResponse, Response
@@ -224,7 +225,7 @@ class Model(Specification):
         if not isinstance(reml, bool | np.bool_ | None):
             raise ValueError(f"In {self.options['builder'].__name__}, reml is True or False, not {reml!r}.")
         reml, family = self.is_linear if reml is None else reml, getattr(self.response, "family", None)
-        if firth and (reml or self.blocks or not getattr(self.response, "takes_firth", False)):
+        if require_flag("firth", firth) and (reml or self.blocks or not getattr(self.response, "takes_firth", False)):
             raise ValueError(
                 "firth=True is for a glm of the binomial or poisson family, without zero_inflation, hurdle or reml."
             )

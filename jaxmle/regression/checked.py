@@ -6,7 +6,7 @@ have the responses on their first axis, and the rows or the blocks on their last
 
 import itertools
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -19,7 +19,7 @@ from jaxmle.objective.rows import Rows, summed
 from jaxmle.regression.blocks import EffectBlocks
 from jaxmle.regression.general import GeneralEstimator
 from jaxmle.regression.laplace import Modes
-from jaxmle.regression.maximum import Maximum, Responses, rows_of
+from jaxmle.regression.maximum import Maximum, Responses, own_response, rows_of, with_response
 from jaxmle.regression.parameters import Parameters, Point
 from jaxmle.regression.penalty import penalized
 from jaxmle.regression.prior import Prior
@@ -32,7 +32,10 @@ from jaxmle.tracing.partials import Index
 # In simulations, no estimate moves by this many standard errors for each unit.
 MOST_SHIFT = 10.0
 # The rules that then take a step, each with the most by which it misjudges the shift, for each unit.
-CHECKS = ((5, 0.2), (11, 0.04))
+CHECKS = ((5, 0.13), (11, 0.04))
+# A rule of many points is first tried on so few blocks that it takes this many passes over the rows, if that leaves
+# enough. Such a sample misjudges the shift by up to the last number, over the root of its size, for each unit.
+SAMPLED_PASSES, FEWEST_SAMPLED, SAMPLING_ERROR = 12, 50, 0.6
 # A step that changes the variances' roots by some share falls short by up to this multiple of that share.
 SHORTFALL = 3.0
 
@@ -47,6 +50,12 @@ class WithModes(NamedTuple):
     @classmethod
     def of(cls, maximum: Maximum, modes: Modes) -> "WithModes":
         return cls(maximum, modes.u.T, np.moveaxis(modes.path, -1, 0))
+
+    def stepped(self, active: np.ndarray, gradient: np.ndarray) -> "WithModes":
+        """After Newton's step for a gradient, which has a row for each active response."""
+        z, root = self.maximum.z.copy(), self.maximum.root[active]
+        z[active] += (root @ (root.mT @ gradient[..., None]))[..., 0]
+        return self._replace(maximum=self.maximum._replace(z=z))
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,9 +97,13 @@ class _Effects:
         of_scales = np.linalg.norm(maximum.root[:, model.spans.scalars.start : theta.start], axis=2).max(1, initial=0)
         units = error * np.fmin(1, np.fmax(np.linalg.norm(maximum.root[:, theta], axis=(1, 2)) / size, of_scales))
         may_move = maximum.converged & (MOST_SHIFT * units > TOLERATED_SHIFT)
-        for nodes, misjudged in CHECKS:
+        steps = [(partial(self.step, fit, nodes), misjudged) for nodes, misjudged in CHECKS]
+        (nodes, misjudged), blocks = CHECKS[0], self.blocks.members.shape[1]
+        if FEWEST_SAMPLED <= (count := blocks * SAMPLED_PASSES // nodes**self.width) < blocks // 2:
+            steps.insert(0, (partial(self._sampled_step, fit, nodes, count), misjudged + SAMPLING_ERROR / count**0.5))
+        for step, misjudged in steps:
             if may_move.any():
-                stepped = self.step(fit, nodes, may_move)
+                stepped = step(may_move)
                 change = np.nan_to_num(np.linalg.norm((stepped.maximum.z - maximum.z)[:, theta], axis=1) / size)
                 reach = shift(self.report(fit), self.report(stepped)) * (1 + SHORTFALL * change) + misjudged * units
                 may_move &= reach > TOLERATED_SHIFT
@@ -107,13 +120,10 @@ class _Effects:
         return Report(np.hstack(estimates), np.hstack(errors), maximum.converged, has_no_maximum)
 
     def step(self, fit: WithModes, nodes: int, active: np.ndarray) -> WithModes:
-        maximum, estimator = fit.maximum, self.estimator
-        z, root = maximum.z.copy(), maximum.root[active]
-        gradient = self._posterior(fit, active).marginal_slope(nodes)
+        estimator, gradient = self.estimator, self._posterior(fit, active).marginal_slope(nodes)
         if estimator.method.penalty is not None:
-            gradient -= list(map(penalized(None, estimator.model, estimator.method).slope, z[active]))
-        z[active] += (root @ (root.mT @ gradient[..., None]))[..., 0]
-        return fit._replace(maximum=maximum._replace(z=z))
+            gradient -= list(map(penalized(None, estimator.model, estimator.method).slope, fit.maximum.z[active]))
+        return fit.stepped(active, gradient)
 
     def solve(self, nodes: int, active: np.ndarray) -> WithModes:
         estimator = GeneralEstimator(self.estimator.model, self.estimator.method.by_rule(nodes))
@@ -123,6 +133,19 @@ class _Effects:
 
     def select(self, condition: np.ndarray, chosen: WithModes, otherwise: WithModes) -> WithModes:
         return jax.tree.map(lambda a, b: np.where(condition, a.T, b.T).T, chosen, otherwise)
+
+    def _sampled_step(self, fit: WithModes, nodes: int, count: int, active: np.ndarray) -> WithModes:
+        """`step`, from what the rule adds to Laplace's gradient in `count` blocks."""
+        model, blocks, gradients = self.estimator.model, self.blocks.members.shape[1], []
+        rows = np.flatnonzero((np.random.default_rng(0).permutation(blocks) < count)[self.blocks.codes])
+        for k in np.flatnonzero(active):
+            alone = with_response(model, rows_of(self.responses, k)).take(rows, 0 * rows)
+            part, maximum = GeneralEstimator(alone, self.estimator.method), rows_of(fit.maximum, k)
+            at, its_blocks = part.at_mode(maximum), EffectBlocks.of(part.system, WIDEST_CHECKED)
+            sample = _Effects(part, its_blocks, own_response(alone), None, None)  # type: ignore[arg-type]
+            posterior = sample._posterior(rows_of(WithModes(maximum, at.u, at.path), None), np.ones(1, bool))
+            gradients.append(posterior.marginal_slope(nodes)[0] - at.slopes(None).of_z.value)
+        return fit.stepped(active, np.array(gradients) * blocks / count)
 
     def _posterior(self, fit: WithModes, active: np.ndarray) -> "_Posterior":
         rows, per_response, _ = self.estimator.rows_for(rows_of(self.responses, active))

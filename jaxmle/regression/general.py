@@ -14,7 +14,7 @@ from jaxmle.objective.rows import Rows, summed
 from jaxmle.regression.blocks import EffectBlocks
 from jaxmle.regression.endless import without_false_maxima
 from jaxmle.regression.independent import Independent
-from jaxmle.regression.kinked import on_kinks
+from jaxmle.regression.kinked import Kinks
 from jaxmle.regression.laplace import AtMode, Laplace, higher_derivatives
 from jaxmle.regression.limits import Limits, barrier_weights, limit_gap
 from jaxmle.regression.maximum import Maximum, Method, Responses, from_search
@@ -79,7 +79,9 @@ class GeneralEstimator:
             model.edges[self._order[first:], None],
             objectives.objective.first_aux(free, np.moveaxis(axes, 0, -1)),
         )
-        found = self._search(run, task._replace(budget=budget), rows, own)
+        penalty = objectives.objective.static if self.method.penalty else None
+        kinks = Kinks.of(model.response.is_kinked, Objectives(rows, own, 0).member(0), self.system, penalty)
+        found = self._search(run, task._replace(budget=budget), rows, own, kinks)
 
         lead, cov = z[:, self._order[:first]], np.zeros((len(z), first, first))
         if first:
@@ -434,8 +436,8 @@ class GeneralEstimator:
         )
         return z, model.axes(np.tile(np.eye(model.triangles.size), (len(z), 1, 1)), unit)
 
-    def _search(self, run: Runner, task: Any, rows: Rows, own: list[np.ndarray]) -> Found:
-        model, is_kinked, no = self.model, self.model.response.is_kinked, np.zeros(len(task.budget), bool)
+    def _search(self, run: Runner, task: Any, rows: Rows, own: list[np.ndarray], kinks: Kinks) -> Found:
+        model, is_kinked, no = self.model, kinks.anywhere, np.zeros(len(task.budget), bool)
         if not model.effects:
             near = None
             if not self.system and rows.count > 16 * START_ROWS and len(no) == 1:
@@ -450,9 +452,7 @@ class GeneralEstimator:
             verdict = judge(run, task, is_kinked, near)
             if near is not None and verdict.status[0] >= status.UNIDENTIFIED:  # A subsample must not decide the answer.
                 verdict = judge(run, task, is_kinked)
-            if is_kinked and len(no) == 1 and not (verdict.converged[0] or self.system or self._is_penalized):
-                verdict = on_kinks(Objectives(rows, own, 0).member(0), task, verdict)
-            return Found(verdict, np.zeros((0, len(no)), bool), no, no, no)
+            return Found(kinks.settle(run, task, verdict), np.zeros((0, len(no)), bool), no, no, no)
         first, counts = self._integrated, np.array([own.count for own in model.factors for _ in own.effects], float)
         structures = [(own.structure, span) for own, span in zip(model.fields, model.spans.fields, strict=True)]
         variances = Variances(
@@ -465,6 +465,7 @@ class GeneralEstimator:
             False,
             lambda: False,
             is_kinked=is_kinked,
+            settle_kinks=kinks.settle,
         )
         is_plain = self.method.quadrature == 1 and not self._is_penalized and not model.fields
         near = self._head_start(run, task) if is_plain and self.work > CHEAP else None

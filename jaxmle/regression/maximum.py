@@ -73,6 +73,18 @@ class Maximum(NamedTuple):
             return np.where(self.side == 0, self.z, self.side * np.inf)
 
 
+def own_response(model: Specification) -> Responses:
+    """The response in the model's own data, as a batch of one."""
+    y = model.frame.response
+    return Responses(np.zeros((1, 0)) if y is None else y[None])
+
+
+def with_response(model: Specification, one: Responses) -> Specification:
+    """The model of one response out of many."""
+    frame = model.frame.with_response(one.values if one.values.size else None, one.offsets)
+    return model.with_frame(frame if one.weights is None else frame.with_columns(freq_weights=one.weights))
+
+
 def rows_of(tree: Tree, which: Any) -> Tree:
     return jax.tree.map(lambda leaf: leaf[which], tree)
 

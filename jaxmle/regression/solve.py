@@ -10,7 +10,7 @@ from jaxmle.numerics.arrays import Array
 from jaxmle.regression.checked import CheckedEstimator
 from jaxmle.regression.general import GeneralEstimator
 from jaxmle.regression.linear import LinearEstimator
-from jaxmle.regression.maximum import Maximum, Method, Responses, rows_of, stacked
+from jaxmle.regression.maximum import Maximum, Method, Responses, own_response, rows_of, stacked, with_response
 from jaxmle.regression.posterior import Posterior
 from jaxmle.regression.running import FEWEST_TRACED
 from jaxmle.regression.specification import Specification
@@ -26,11 +26,6 @@ def estimator_of(model: Specification, method: Method) -> Estimator:
     if model.is_linear:
         return LinearEstimator(model, method)
     return (CheckedEstimator if method.checks_laplace and model.effects else GeneralEstimator)(model, method)
-
-
-def own_response(model: Specification) -> Responses:
-    y = model.frame.response
-    return Responses(np.zeros((1, 0)) if y is None else y[None])
 
 
 def solve_one(estimator: Estimator, start: Any = None) -> Maximum:
@@ -70,11 +65,7 @@ def _finished(estimator: Estimator, maximum: Maximum, responses: Responses | Non
     for k in range(len(maximum.z)):
         own, alone = rows_of(maximum, k), estimator
         if responses is not None:
-            frame = model.frame.with_response(
-                responses.values[k], None if responses.offsets is None else responses.offsets[k]
-            )
-            frame = frame if responses.weights is None else frame.with_columns(freq_weights=responses.weights[k])
-            alone = estimator_of(model.with_frame(frame), estimator.method)
+            alone = estimator_of(with_response(model, rows_of(responses, k)), estimator.method)
         posterior = alone.posterior(own) if own.converged else None
         if model.wide_blocks:
             count = sum(block.count for block in model.wide_blocks)

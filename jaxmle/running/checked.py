@@ -7,9 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxmle.linalg.blocks import small_blocks
+from jaxmle.linalg.blocks import Partition, small_blocks
 from jaxmle.numerics.arrays import Array, is_traced, select
 from jaxmle.numerics.linalg import matvec, transpose
+from jaxmle.objective.expansion import next_term_slopes
+from jaxmle.objective.hessian import Pattern
 from jaxmle.objective.model import Arguments, Model
 from jaxmle.running.refinement import TOLERATED_SHIFT, WIDEST_CHECKED, Report, refined, shift
 from jaxmle.running.solution import Solution
@@ -64,7 +66,25 @@ def may_be_checked(model: Model, arguments: Arguments, is_searched: bool) -> boo
     pattern = structure.pattern
     if structure.completion or pattern.colours > WIDEST_CHECKED or degree(structure.joint, 1) <= 2:
         return False
-    return small_blocks(pattern.sources % pattern.size, pattern.columns, pattern.size, WIDEST_CHECKED) is not None
+    return _blocks_of(pattern) is not None
+
+
+def is_clearly_accurate(model: Model, arguments: Arguments, solution: Solution) -> bool:
+    """Whether the next term of Laplace's expansion moves one dataset's estimates too little to need the check."""
+    if (laplace := model.laplace(arguments)) is None or arguments.structure is None or not solution.converged:
+        return False
+    pattern, (t, u) = arguments.structure.pattern, np.split(solution.z, [model.outer])
+    terms, slopes = next_term_slopes(laplace, pattern, _blocks_of(pattern), t, u, solution.root)  # type: ignore[arg-type]
+    return _reach(np.linalg.norm(slopes), abs(terms).mean(), len(terms)) < TOLERATED_SHIFT
+
+
+def _reach(step: Array, error: Array, blocks: int) -> Array:
+    """The most that an estimate may move, from one `step`'s shift and Laplace's usual `error` in a block."""
+    return STEP_FACTOR * step + ROUGHNESS * error**2 * np.sqrt(blocks)
+
+
+def _blocks_of(pattern: Pattern) -> Partition | None:
+    return small_blocks(pattern.sources % pattern.size, pattern.columns, pattern.size, WIDEST_CHECKED)
 
 
 def _is_quadratic(model: Model) -> bool:
@@ -97,9 +117,8 @@ def checked(
     is_due = ~laplace.converged & ~np.isin(laplace.status, (INVALID, UNIDENTIFIED)) & (laplace.cause != KINK)
     if laplace.converged.any():
         gradient, correction = rule_with(CHECKING_NODES).slope(laplace.z, laplace.converged)
-        reach = STEP_FACTOR * shift(latents.report(first), latents.report(_stepped(first, gradient)))
-        reach += ROUGHNESS * (correction / blocks) ** 2 * np.sqrt(blocks)
-        is_due = is_due | laplace.converged & (reach > TOLERATED_SHIFT)
+        step = shift(latents.report(first), latents.report(_stepped(first, gradient)))
+        is_due = is_due | laplace.converged & (_reach(step, correction / blocks, blocks) > TOLERATED_SHIFT)
     return refined(latents, first, is_due)
 
 
