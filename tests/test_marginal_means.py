@@ -1,5 +1,7 @@
 """Marginal means against emmeans, adjusted tests against mmrm and car, and the diagnostics against closed forms."""
 
+import pickle
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -69,6 +71,10 @@ EMMEANS = {
         [100.938, 120.906, 5.76191, 7.98961, 89.3426, 104.814],
     ),
     "glmm": (lambda: herds().means("period").table(), [0.198049, 0.083872, 0.0369225, 0.0238361, 0.135384, 0.0474768]),
+    "nested by terms": (
+        lambda: cars("mpg ~ cyl / gear").means("cyl", at={"cyl": [8, 4]}).table(),
+        [15.225, 25.54167, 1.27878, 1.422895, 12.58573, 22.60496],
+    ),
     "ratios": (
         lambda: glm("Days ~ Age * Sex + Eth", QUINE, "negative_binomial").fit().means("Age").pairs(),
         [1.71929, 0.87225, 0.404128, 0.203941, 0.939924, 0.478382, 0.096746, 0.93677],
@@ -156,3 +162,46 @@ def test_tables_to_paste():
     many = lmm("mpg ~ wt + am", CARS).fit_many(pd.DataFrame(np.random.default_rng(0).normal(size=(20, 32))))
     plain, adjusted = (many.table(adjust=own)["pvalue"].xs("wt", level=1) for own in (None, "fdr"))
     assert_allclose(adjusted, stats.false_discovery_control(plain))
+
+
+@pytest.mark.parametrize(
+    ("family", "zeros", "weights", "expected"),
+    [
+        ("negative_binomial", "hurdle", "equal", [20.67254, 12.93378, 2.303749, 1.372116]),
+        ("poisson", "zero_inflation", "equal", [20.22148, 12.97216, 0.6955149, 0.5141647]),
+        ("poisson", "zero_inflation", "proportional", [20.00221, 12.83150, 0.6755564, 0.5008019]),
+    ],
+)
+def test_means_of_the_whole_response(family, zeros, weights, expected):
+    """emmeans(glmmTMB(Days ~ Eth + Age, zi = ~ Sex), "Eth", component = "response")"""
+    fit = glm("Days ~ Eth + Age", QUINE, family, **{zeros: "~ Sex"}).fit()
+    means = pickle.loads(pickle.dumps(fit.means("Eth", weights=weights)))
+    assert_allclose(means.table()[["estimate", "stderr"]].T.to_numpy().ravel(), expected, rtol=1e-5)
+    assert_allclose(means.pairs()["estimate"], expected[0] / expected[1], rtol=1e-5)
+    assert_allclose(fit.means("Eth", predictor="mean").pairs()["estimate"], np.exp(-fit.coef["Eth[T.N]"]))
+
+
+def test_means_with_zeros_agree_with_predictions_and_across_many_fits():
+    fit, rows = glmm("Days ~ Eth + (1 | Age)", QUINE, "poisson", zero_inflation="~ Eth").fit(), {"Eth": ["A", "N"]}
+    for random in (False, "average"):
+        columns, predicted = ["estimate", "lower", "upper"], fit.predict(rows, random, interval="confidence")
+        assert_allclose(fit.means("Eth", random=random).table()[columns], predicted[columns], rtol=1e-5)
+    fits = glm("~ Eth", QUINE, "poisson", hurdle="~ Eth").fit_many([QUINE["Days"], QUINE["Days"] // 3])
+    table = fits.means("Eth").table()
+    assert_allclose(table.loc[1, "estimate"], (QUINE["Days"] // 3).groupby(QUINE["Eth"]).mean(), rtol=1e-6)
+    assert_allclose(table.loc[1], fits[1].means("Eth").table())
+
+
+def test_means_under_nested_factors():
+    rng, sizes = np.random.default_rng(1), [3, 5, 4, 2, 6, 3]
+    data = pd.DataFrame({"ward": np.repeat(list("uvwxyz"), sizes), "site": np.repeat(list("AAAABB"), sizes)})
+    data["y"] = rng.normal(size=len(data))
+    fit, wards = lmm("y ~ site + ward", data).fit(), data.groupby(["site", "ward"])["y"].mean()
+    sites, by_site = wards.groupby("site").mean(), fit.means("ward", by="site")
+    assert_allclose(fit.means("site").table()["estimate"], sites)
+    assert_allclose(fit.means().table()["estimate"], sites.mean())
+    assert_allclose(fit.means("site", weights="proportional").table()["estimate"], data.groupby("site")["y"].mean())
+    assert_allclose(fit.means("ward").table()["estimate"], wards)
+    assert by_site.table().index.equals(wards.index) and len(by_site.pairs()) == 6 + 1
+    assert_allclose(by_site.pairs()["estimate"].iloc[-1], wards["B", "y"] - wards["B", "z"])
+    assert "ward is nested in site" in repr(by_site)

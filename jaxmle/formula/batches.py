@@ -42,10 +42,6 @@ class Batches:
     is_censored: bool
     sketch: Sketch
 
-    @property
-    def response_hash(self) -> bytes:
-        return self.column_hashes["response"]
-
     def parts(self) -> Iterator[Part]:
         if self.make is None:
             raise ValueError("This needs the stream, which a pickle of a fit does not hold. Fit again.")
@@ -78,12 +74,12 @@ class _Reading(NamedTuple):
 
 
 class _Survey(NamedTuple):
-    """What the first pass found. `count` is of all the rows, and `nrows` of the usable ones."""
+    """What the first pass found. `nrows` counts the usable rows among the `total`."""
 
     tables: list[pd.DataFrame]
     levels: DeclaredLevels
     digests: list[bytes]
-    count: int
+    total: int
     nrows: int
     is_whole: bool
 
@@ -122,9 +118,9 @@ def streamed_frame(
             "Which rows of this long stream are complete depends on a summary in the formula. Write its value instead."
         )
     notes = [note for note in frame.notes if not note.startswith("Dropped")]
-    if nrows < survey.count:
+    if nrows < survey.total:
         notes.append(
-            f"Dropped {survey.count - nrows:,} of {survey.count:,} rows that are incomplete or have no weight."
+            f"Dropped {survey.total - nrows:,} of {survey.total:,} rows that are incomplete or have no weight."
         )
     hashes = {name: state.digest() for name, state in totals.hashes.items()}
     rest = Batches(make, reading.names, survey.digests, nrows, totals.nobs, hashes, totals.is_censored, totals.sketch)

@@ -50,7 +50,7 @@ def poly(state: State, x: np.ndarray, degree: int = 1, raw: bool = False) -> dic
             raise ValueError(f"the degree must be less than the number of distinct values, which is {len(nodes)}.")
         state["recurrence"] = recurrence(nodes, weights, degree)
     a, b = state["recurrence"]
-    columns = [0.0, 1 / b[0]]
+    columns: list[Any] = [0.0, 1 / b[0]]
     for k in range(degree):
         columns.append(((x - a[k]) * columns[-1] - b[k] * columns[-2]) / b[k + 1])
     return dict(enumerate(columns[2:], 1))

@@ -3,6 +3,7 @@
 Everything is computed in the designs' orthonormal bases, where nothing cancels, and named in the user's.
 """
 
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -13,15 +14,21 @@ from scipy import linalg, sparse, special
 
 from jaxmle.formula.hypotheses import read_hypotheses
 from jaxmle.models.errors import Errors, WideErrors
+from jaxmle.models.large_terms import wald_statistic
 from jaxmle.models.terms import type_three, type_two
 from jaxmle.numerics.linalg import qr_triangle
+from jaxmle.problem.messages import listing
 from jaxmle.regression.limits import Limits
 from jaxmle.regression.parameters import Parameters
 from jaxmle.results.tables import Table
 from jaxmle.results.wald import normal_quantile
 
-# A term of more columns than this, with those that contain it, is not tested.
+# For a term of more columns than this, with those that contain it, their covariance is not formed.
 MOST_TESTED = 2500
+_SPANNED = "the other terms span its columns"
+_SINGULAR = "its covariance is singular, as when a sandwich has too few clusters"
+_AT_LIMIT = "a coefficient is infinite or undetermined"
+_FAILED = "there is no maximum"
 
 
 @dataclass(frozen=True)
@@ -83,7 +90,8 @@ class Coefficients:
             )
         independent = _independent(weights, null)
         test = self._joint_test(weights[independent] @ self.parameters.transform, null[independent])
-        return Table.of(self.frame(test, ["joint"]), f"Joint Wald {self._joint_name} test")
+        notes = _blank_notes({"the hypotheses": test.pop("why_blank")})
+        return Table.of(self.frame(test, ["joint"]), f"Joint Wald {self._joint_name} test", notes)
 
     def anova(self, type: int = 2) -> pd.DataFrame:
         """A test of each term, given the others that do not contain it (type 2), or given all the others (type 3)."""
@@ -106,7 +114,8 @@ class Coefficients:
             else []
             for name in names
         }
-        return Table.of(self.frame(columns, list(terms)), f"Type {'I' * type} Wald {self._joint_name} tests")
+        notes = _blank_notes({term: test["why_blank"] for term, test in zip(terms, tests, strict=True)})
+        return Table.of(self.frame(columns, list(terms)), f"Type {'I' * type} Wald {self._joint_name} tests", notes)
 
     def frame(self, columns: Mapping[str, Any], names: Any) -> pd.DataFrame:
         index = names if isinstance(names, pd.Index) else pd.Index(names, name="name")
@@ -135,10 +144,12 @@ class Coefficients:
         They are orthonormal, since Satterthwaite's joint degrees of freedom would otherwise depend on the contrasts.
         """
         count, others = sum(rows.shape[0] for rows in own), sum(rows.shape[0] for rows in containing)
-        if not count or count + others > MOST_TESTED:
-            return {"statistic": np.nan, "df": float(count), "den_df": np.nan, "pvalue": np.nan}
+        if not count:
+            return _blank(count, _SPANNED)
+        if count + others > MOST_TESTED and self.parameters.model.wide_blocks:
+            return self._test_of_large_term(*(sparse.vstack([own[0][:0], *rows], "csr") for rows in (own, containing)))
         stack = np.vstack([rows.toarray() if sparse.issparse(rows) else rows for rows in (*containing, *own)])
-        stack = np.linalg.qr(stack.T)[0].T
+        stack = self._orthonormal(stack)[0]
         estimate, errors = self._finite @ stack.T, self.errors.restricted(stack)
         rows = np.eye(len(stack))[others:]
         if others:
@@ -147,15 +158,47 @@ class Coefficients:
             rows = np.linalg.qr(rows.mT)[0].mT
         return self._tested((rows @ estimate[..., None])[..., 0], errors.restricted(rows), rows @ stack)
 
+    def _test_of_large_term(self, tested: Any, containing: Any) -> dict[str, Any]:
+        """The denominator's degrees of freedom are those of the term's most significant contrast."""
+        count, errors = tested.shape[0], self.errors
+        if not isinstance(errors, WideErrors):
+            return _blank(count, _FAILED)
+        if (sandwich := errors.fitted.wide_scores) and sandwich.scores.shape[0] <= count:
+            return _blank(count, _SINGULAR)
+        if not np.isfinite(self.values(tested)).all():
+            return _blank(count, _AT_LIMIT)
+        statistic, contrast = wald_statistic(errors, self._finite, tested, containing)
+        if np.isnan(statistic):
+            return _blank(count, "its covariance is singular or nearly so")
+        test = {"statistic": statistic, "df": float(count), "pvalue": special.chdtrc(count, statistic), "why_blank": ""}
+        if not errors.has_degrees:
+            return test
+        den_df = np.squeeze(errors.degrees(contrast[None] if contrast.any() else tested[[0]]))
+        return test | {
+            "statistic": statistic / count,
+            "den_df": den_df,
+            "pvalue": f_tail(count, den_df, statistic / count),
+        }
+
     def _joint_test(self, rows: np.ndarray, null: np.ndarray) -> dict[str, Any]:
-        directions, mixing = np.linalg.qr(rows.T)
+        directions, mixing = self._orthonormal(rows)
         gap = np.linalg.solve(mixing.T, (self._finite @ rows.T - null)[..., None])[..., 0]
-        test = self._tested(gap, self.errors.restricted(directions.T), rows)
+        test = self._tested(gap, self.errors.restricted(directions), rows)
         if self.errors.has_degrees and isinstance(self.errors, Errors) and self.errors.plain is None:
             # As in lmerTest, these degrees of freedom depend on how the hypotheses are written.
             test["den_df"] = self.errors.restricted(rows / abs(rows).max()).joint_degrees()[0]
             test["pvalue"] = f_tail(len(rows), test["den_df"], test["statistic"])
         return {name: np.broadcast_to(values, self.estimate.shape[:-1]) for name, values in test.items()}
+
+    def _orthonormal(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Q and R, where `rows` is R' Q. Q is orthonormal once the wide columns, in the user's units, are scaled."""
+        spread = np.ones(self.parameters.count)
+        for name, predictor in self.parameters.model.frame.predictors.items():
+            if wide := (design := predictor.fixed).wide:
+                is_estimated = ~design.encoding.is_dense & ~wide.aliased
+                spread[self.parameters.places[name][design.width :]] = wide.spread[is_estimated]
+        directions, mixing = np.linalg.qr((rows / spread).T)
+        return directions.T * spread, mixing
 
     @property
     def _finite(self) -> np.ndarray:
@@ -165,25 +208,33 @@ class Coefficients:
         count, root = gap.shape[-1], np.nan_to_num(errors.root)
         triangle = qr_triangle(np.concatenate([root.mT, np.zeros((*gap.shape[:-1], count, count))], -2))
         # A sandwich from few clusters is singular, and cannot test as many hypotheses as it has coefficients.
-        is_lost = (abs(np.diagonal(triangle, 0, -2, -1)) <= 1e-6 * np.linalg.norm(triangle, axis=-2)).any(-1)
-        triangle = np.where(is_lost[..., None, None], np.eye(count), triangle)
-        is_lost = (
-            is_lost
-            | (np.isinf(self.estimate) & (abs(rows) > 1e-12).any(-2)).any(-1)
-            | np.any(self._marked(rows, 0.0) != 0, -1 if self.limits else None)
-        )
+        is_singular = (abs(np.diagonal(triangle, 0, -2, -1)) <= 1e-6 * np.linalg.norm(triangle, axis=-2)).any(-1)
+        triangle = np.where(is_singular[..., None, None], np.eye(count), triangle)
+        at_limit = (np.isinf(self.estimate) & (abs(rows) > 1e-12).any(-2)).any(-1)
+        at_limit = at_limit | np.any(self._marked(rows, 0.0) != 0, -1 if self.limits else None)
+        has_failed = np.isnan(gap).any(-1) | np.isnan(errors.root).all((-2, -1))
+        why_blank = np.select([has_failed, at_limit, is_singular], [_FAILED, _AT_LIMIT, _SINGULAR], "")
         whitened = np.linalg.solve(triangle.mT, gap[..., None])
-        statistic = np.where(is_lost, np.nan, (whitened**2).sum((-2, -1)))
+        statistic = np.where(why_blank != "", np.nan, (whitened**2).sum((-2, -1)))
+        test = {"statistic": statistic, "df": float(count), "why_blank": why_blank}
         if not errors.has_degrees:
-            return {"statistic": statistic, "df": float(count), "pvalue": special.chdtrc(count, statistic)}
+            return test | {"pvalue": special.chdtrc(count, statistic)}
         den_df, scale = errors.joint_degrees()
         statistic = statistic * scale / count
-        return {
-            "statistic": statistic,
-            "df": float(count),
-            "den_df": den_df,
-            "pvalue": f_tail(count, den_df, statistic),
-        }
+        return test | {"statistic": statistic, "den_df": den_df, "pvalue": f_tail(count, den_df, statistic)}
+
+
+def _blank(count: int, reason: str) -> dict[str, Any]:
+    return {"statistic": np.nan, "df": float(count), "den_df": np.nan, "pvalue": np.nan, "why_blank": reason}
+
+
+def _blank_notes(reasons: Mapping[str, Any]) -> list[str]:
+    """From the reason that each test is blank, if it is: one for each response."""
+    names = defaultdict(list)
+    for name, each in reasons.items():
+        for reason in filter(None, np.unique(each).tolist()):
+            names[reason].append(name)
+    return [f"A test of {listing(blank)} is blank where {reason}." for reason, blank in names.items()]
 
 
 def t_quantile(df: Any, chance: Any) -> Any:

@@ -25,17 +25,17 @@ _WEIGHT = 0  # the label of the weights in a table of places, which no column of
 
 
 class Cells(NamedTuple):
-    """Combinations of some columns' values. Each adds with its weight to one of `count` groups, which are the means."""
+    """Combinations of some columns' values. Each adds with its weight to one of `size` groups, which are the means."""
 
     columns: dict[str, Column]
     weights: np.ndarray
     groups: np.ndarray
-    count: int
+    size: int
     group_of_mean: np.ndarray
 
     def average(self, values: np.ndarray) -> np.ndarray:
         """For each mean, of values that have the cells last."""
-        return summed(self.groups, self.weights * values, self.count).T[self.group_of_mean]
+        return summed(self.groups, self.weights * values, self.size).T[self.group_of_mean]
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,9 @@ class Grid:
                 found[name] = self._levels(covariate.column)
                 continue
             if name in self.at:
-                numbers = read_column(name, np.atleast_1d(self.at[name])).numbers()
+                given = np.atleast_1d(self.at[name])
+                is_date = given.dtype.kind == "U" and covariate.column.values.dtype.kind == "M"
+                numbers = read_column(name, pd.to_datetime(given, format="ISO8601") if is_date else given).numbers()
             elif name not in self.keys:
                 numbers = np.array([covariate.mean])
             elif covariate.column.values.nunique() <= 2:
@@ -127,7 +129,7 @@ class Grid:
             axes = self._by_shares(axes)
         if (count := math.prod(map(len, axes))) > MOST_CELLS:
             raise ValueError(f"{', '.join(read)} have {count:,} cells to average over. Narrow them with at=.")
-        places, weights = {}, np.ones(count)
+        places, weights = dict[str, np.ndarray](), np.ones(count)
         for axis, rows in zip(axes, np.indices(list(map(len, axes))).reshape(len(axes), count), strict=True):
             places |= {name: axis[name].to_numpy()[rows] for name in axis if name != _WEIGHT}
             weights *= axis[_WEIGHT].to_numpy()[rows]
@@ -240,7 +242,7 @@ def _block_means(encoding: Encoding, block: Block, is_wide: bool, cells: Cells, 
     count = width(block)
     if is_wide:
         column, entries = encoding.indicator(block, values)
-        sums = summed(cells.groups * count + column, cells.weights * entries, cells.count * count)
+        sums = summed(cells.groups * count + column, cells.weights * entries, cells.size * count)
         return sums.reshape(-1, count)[cells.group_of_mean]
     encoding.only(block).filler(values)(slice(0, len(cells.weights)), columns := np.empty((count, len(cells.weights))))
     return cells.average(columns)

@@ -11,12 +11,13 @@ import pandas as pd
 from jaxmle.families.links import Identity, Link, Log, Logit
 from jaxmle.formula.levels import locate
 from jaxmle.models.coefficients import Coefficients, t_quantile, t_tail
-from jaxmle.models.errors import Errors
+from jaxmle.models.errors import Errors, Fitted
 from jaxmle.models.grid import Grid
 from jaxmle.models.prediction import AVERAGE
 from jaxmle.models.response_means import inverse_slope, over_groups, whole_response
 from jaxmle.models.simultaneous import dunnett, studentized, tukey
 from jaxmle.problem.messages import choose, nearest
+from jaxmle.regression.maximum import rows_of
 from jaxmle.results.adjustment import METHODS, adjust
 from jaxmle.results.tables import Table
 from jaxmle.results.wald import normal_quantile
@@ -164,7 +165,7 @@ class Means:
 
 def marginal_means(
     fit: Any,
-    ddf: str,
+    ddf: str | None,
     factors: Any,
     by: Any,
     at: Any,
@@ -228,9 +229,11 @@ def _weights(fit: Any, grid: Grid, name: str, slope_of: str | None) -> tuple[np.
 
 def _with_zeros(fit: Any, grid: Grid, is_averaged: bool) -> tuple[np.ndarray, np.ndarray]:
     if fit._batch_labels is None:
-        return whole_response(fit._fitted, grid, is_averaged)
-    eta, roots = zip(*(whole_response(member._fitted, grid, is_averaged) for member in fit._members()), strict=True)
-    return np.array(eta), np.array(roots)
+        (eta,), (root,) = whole_response([fit._fitted], grid, is_averaged)
+        return eta, root
+    members = [Fitted(fit._estimator, rows_of(fit._maximum, k)) for k in range(len(fit))]
+    eta, root = whole_response(members, grid, is_averaged)
+    return np.where(fit.converged[:, None], eta, np.nan), root
 
 
 def _as_coefficients(

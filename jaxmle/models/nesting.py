@@ -39,6 +39,8 @@ def why_not_nested(smaller: Specification, larger: Specification, offsets: Any) 
         _has_free_means(null) and full.mean.offset is None and not len(offsets)
     ):
         return "the links differ"
+    if len({getattr(model.response, "is_truncated", False) for model in (smaller, larger)}) > 1:
+        return "only one model is truncated at zero"
     if {"zero_inflation", "hurdle"} & (
         null.predictors.keys() - full.predictors.keys()
     ) or "hurdle" in full.predictors.keys() - null.predictors.keys():

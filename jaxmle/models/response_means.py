@@ -1,6 +1,8 @@
 """Marginal means that are not linear in the coefficients, as coefficients of their own on the scale of a link."""
 
 import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -9,6 +11,7 @@ import pandas as pd
 from scipy import sparse
 
 from jaxmle.families.links import Link
+from jaxmle.formula.predictor import Predictor
 from jaxmle.models.errors import Fitted
 from jaxmle.models.grid import Cells, Grid
 from jaxmle.models.prediction import averaged
@@ -29,32 +32,44 @@ def inverse_slope(link: Link, eta: np.ndarray) -> np.ndarray:
     return rowwise(_inverse_slope, link)(eta)
 
 
-def whole_response(fitted: Fitted, grid: Grid, is_averaged: bool) -> tuple[np.ndarray, np.ndarray]:
-    """The links of the expected responses, zeros included, averaged over the cells; and a root of their covariance."""
-    model = fitted.estimator.model
+def whole_response(fits: Sequence[Fitted], grid: Grid, is_averaged: bool) -> tuple[np.ndarray, np.ndarray]:
+    """The expected responses, zeros included, averaged over the cells.
+
+    For each of some fits of one model, this gives their links and a root of the covariance of those.
+    """
+    model = fits[0].estimator.model
     response: Any = model.response
     syntaxes = [each.syntax for name, each in model.frame.predictors.items() if name in response.mean_reads]
     read = {name for syntax in syntaxes for variable in syntax.variables(is_averaged) for name in variable.columns}
     cells, settings = grid.cells([name for name in grid.values if name in read]), _settings(model)
     expected = lambda p: rowwise(FamilyResponse.mean, response)(p, settings)
-    means, coordinates, effects = 0.0, 0.0, None
-    for rows in np.array_split(np.arange(count := len(cells.weights)), 1 + count * model.spans.size // _MOST_ENTRIES):
+    means, coordinates = np.zeros((len(fits), cells.size)), np.zeros((len(fits), cells.size, model.spans.size))
+    effects = None
+    for weights, predictors in _in_turns(model, cells, is_averaged):
+        for k, fitted in enumerate(fits):
+            request = Request(fitted, predictors, None, {}, False)
+            values, (errors,) = request.linearized(*(averaged(request, expected) if is_averaged else (expected, {})))
+            means[k] += weights @ values
+            coordinates[k] += weights @ errors.coordinates
+            if errors.effects is not None:  # of a wide factor, and so of a single fit
+                effects = weights @ errors.effects + (0 if effects is None else effects)
+    eta = response.link.apply(np.where(grid.exists, means[:, cells.group_of_mean], np.nan))
+    roots = np.array([_root(fitted, np.nan_to_num(coordinates[k]), effects) for k, fitted in enumerate(fits)])
+    roots = roots[:, cells.group_of_mean] / inverse_slope(response.link, eta)[..., None]
+    return eta, np.nan_to_num(roots, posinf=0.0, neginf=0.0)
+
+
+def _in_turns(model: Any, cells: Cells, with_random: bool) -> Iterator[tuple[Any, dict[str, Predictor]]]:
+    """Some of the cells at a time: their weights in each group, and their predictors."""
+    # As in any mean, an offset that fit_many added is taken as zero.
+    plain = {name: replace(each, has_extra_offset=False) for name, each in model.frame.predictors.items()}
+    frame, count = replace(model.frame, predictors=plain), len(cells.weights)
+    for rows in np.array_split(np.arange(count), 1 + count * model.spans.size // _MOST_ENTRIES):
+        table = pd.DataFrame({name: column.values.iloc[rows] for name, column in cells.columns.items()}, rows)
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # The table says what is not estimable.
-            request = Request.of(fitted, _table(cells, rows), False, response.mean_reads, is_averaged)
-        values, (errors,) = request.linearized(*(averaged(request, expected) if is_averaged else (expected, {})))
-        weights = sparse.csr_array(
-            (cells.weights[rows], (cells.groups[rows], rows - rows[0])), (cells.count, len(rows))
-        )
-        means, coordinates = means + weights @ values, coordinates + weights @ errors.coordinates
-        if errors.effects is not None:
-            effects = weights @ errors.effects + (0 if effects is None else effects)
-    eta = response.link.apply(np.where(grid.exists, np.take(means, cells.group_of_mean), np.nan))
-    root = _root(fitted, np.nan_to_num(coordinates), effects)[cells.group_of_mean]
-    return eta, np.nan_to_num(root / inverse_slope(response.link, eta)[:, None], posinf=0.0, neginf=0.0)
-
-
-def _table(cells: Cells, rows: np.ndarray) -> pd.DataFrame:
-    return pd.DataFrame({name: column.values.iloc[rows] for name, column in cells.columns.items()}, rows)
+            predictors, _ = frame.at(table, with_random, model.response.mean_reads, False)
+        places = cells.groups[rows], rows - rows[0]
+        yield sparse.csr_array((cells.weights[rows], places), (cells.size, len(rows))), predictors
 
 
 def _settings(model: Any) -> dict[str, float]:
@@ -74,7 +89,7 @@ def _root(fitted: Fitted, coordinates: np.ndarray, effects: Any) -> np.ndarray:
     loadings = fitted.loadings(coordinates, effects)
     if effects is None:
         return loadings
-    values, vectors = np.linalg.eigh(effects @ fitted.posterior.times(effects.toarray()).T)
+    values, vectors = np.linalg.eigh(effects @ fitted.times_given(effects.toarray()).T)
     return np.hstack([loadings, vectors * np.sqrt(values.clip(0))])
 
 

@@ -1,0 +1,44 @@
+"""The Wald statistic of thousands of coefficients, from products with their covariance, which is never formed."""
+
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+from scipy.sparse.linalg import LinearOperator, cg
+
+from jaxmle.models.errors import WideErrors
+
+MOST_ITERATIONS = 2000
+
+
+def wald_statistic(errors: WideErrors, estimate: np.ndarray, tested: Any, containing: Any) -> tuple[float, np.ndarray]:
+    """Of the `tested` rows once the `containing` ones are ignored, and the contrast whose squared t equals it.
+
+    That is the statistic of both sets together, less that of the containing ones. It is NaN if not found.
+    """
+    together = _strongest_contrast(errors, estimate, sparse.vstack([containing, tested], "csr"))
+    contrast = together - _strongest_contrast(errors, estimate, containing)
+    return max(contrast @ estimate, 0.0), contrast
+
+
+def _strongest_contrast(errors: WideErrors, estimate: np.ndarray, rows: Any) -> np.ndarray:
+    """L' (L V L')⁻¹ L b, by conjugate gradients.
+
+    For the levels of a factor, L V L' is a diagonal plus a few large directions, so few iterations are needed.
+    """
+    if not (count := rows.shape[0]):
+        return np.zeros(len(estimate))
+    if not ((stderr := errors.stderr(rows)) > 0).all():
+        return np.full(len(estimate), np.nan)
+    rows, fitted = sparse.diags_array(1 / stderr) @ rows, errors.fitted
+    coordinates, effects = errors._split(rows)
+    loadings = fitted.loadings(coordinates, effects)
+
+    def times(weights: np.ndarray) -> np.ndarray:
+        return loadings @ (weights @ loadings) + effects @ fitted.times_given((weights @ effects)[None])[0]
+
+    correlation, statistics = LinearOperator((count, count), times, dtype=float), rows @ estimate
+    with np.errstate(all="ignore"):
+        weights, failure = cg(correlation, statistics, rtol=1e-9, maxiter=MOST_ITERATIONS)
+    is_singular = weights @ weights > 1e12 * (weights @ statistics)
+    return weights @ rows * (np.nan if failure or is_singular else 1.0)
