@@ -33,9 +33,9 @@ from jaxmle.tracing.partials import Index
 MOST_SHIFT = 10.0
 # The rules that then take a step, each with the most by which it misjudges the shift, for each unit.
 CHECKS = ((5, 0.13), (11, 0.04))
-# A rule of many points is first tried on so few blocks that it takes this many passes over the rows, if that leaves
-# enough. Such a sample misjudges the shift by up to the last number, over the root of its size, for each unit.
-SAMPLED_PASSES, FEWEST_SAMPLED, SAMPLING_ERROR = 12, 50, 0.6
+# A rule of many points is first tried on a sample of the blocks that costs this many passes over the rows, but holds
+# at least the second number. It misjudges the shift by up to the last, over the root of its size, for each unit.
+SAMPLED_PASSES, FEWEST_SAMPLED, SAMPLING_ERROR = 6, 50, 0.6
 # A step that changes the variances' roots by some share falls short by up to this multiple of that share.
 SHORTFALL = 3.0
 
@@ -99,7 +99,7 @@ class _Effects:
         may_move = maximum.converged & (MOST_SHIFT * units > TOLERATED_SHIFT)
         steps = [(partial(self.step, fit, nodes), misjudged) for nodes, misjudged in CHECKS]
         (nodes, misjudged), blocks = CHECKS[0], self.blocks.members.shape[1]
-        if FEWEST_SAMPLED <= (count := blocks * SAMPLED_PASSES // nodes**self.width) < blocks // 2:
+        if (count := max(FEWEST_SAMPLED, blocks * SAMPLED_PASSES // nodes**self.width)) < blocks // 2:
             steps.insert(0, (partial(self._sampled_step, fit, nodes, count), misjudged + SAMPLING_ERROR / count**0.5))
         for step, misjudged in steps:
             if may_move.any():
