@@ -17,6 +17,7 @@ from jaxmle.linalg.plan import NARROW, Batch, Plan
 from jaxmle.linalg.threads import blas_threads
 from jaxmle.numerics import linalg
 from jaxmle.numerics.arrays import Array, is_traced, namespace
+from jaxmle.numerics.workspace import reserve
 
 # More batches than this take longer to compile than to hand to NumPy.
 MOST_COMPILED = 16
@@ -76,6 +77,7 @@ def _sweep(function: Callable[..., Array], shape: tuple[int, ...], plan: Plan, *
 
 
 def _in_numpy(function: Callable[..., Array], plan: Plan, *arrays: Array) -> Array:
+    reserve(plan.storage)
     with np.errstate(all="ignore"), blas_threads(plan.widest, plan.storage <= NEVER_THREADED):
         return function(plan, *arrays)
 
