@@ -1,9 +1,10 @@
 """A regression's fit to one response, and its fits to many."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
-from typing import Any, Self
+from functools import cached_property, partial, wraps
+from typing import Any, Self, TypeVar
 
 import jax
 import numpy as np
@@ -37,6 +38,8 @@ from jaxmle.results.fits import Fits, Last, warn_of_failures
 from jaxmle.results.summary import Summary
 from jaxmle.solver.status import INVALID
 from jaxmle.tracing.settings import double_precision
+
+Report = TypeVar("Report")
 
 
 def fit_one(model: Specification, options: Method, starts: Sequence[Any] = (None,)) -> "RegressionFit":
@@ -77,9 +80,23 @@ def solve_each(models: Any, count: int, options: Method, like: Maximum | None = 
     return stacked(found)
 
 
+def _kept_in_pickles(report: Callable[["RegressionFit"], Report]) -> Callable[["RegressionFit"], Report]:
+    """A report that needs the function of a covariance's kind, and so is stored in a pickle that lacks that."""
+
+    @wraps(report)
+    def stored_or_computed(fit: "RegressionFit") -> Report:
+        return (
+            deepcopy(fit._pickled_reports[name]) if (name := report.__name__) in fit._pickled_reports else report(fit)
+        )
+
+    return stored_or_computed
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class RegressionFit(RegressionResult, Fit):
     """`params` has a vector per predictor, such as `mean`; the scalars; and `sd` and `cor` by grouping factor."""
+
+    _pickled_reports: Mapping[str, Any] = field(default_factory=dict, kw_only=True)
 
     @classmethod
     def of(cls, model: Specification, options: Method, maximum: Maximum, estimator: Estimator | None = None) -> Self:
@@ -92,6 +109,7 @@ class RegressionFit(RegressionResult, Fit):
         return fit
 
     @property
+    @_kept_in_pickles
     def random_cov(self) -> Mapping[str, pd.DataFrame]:
         """The covariance of a level's random effects, for each grouping factor or structured term."""
         model, found = self.model, {}
@@ -105,6 +123,7 @@ class RegressionFit(RegressionResult, Fit):
         return _LazyTables(found | structured) if structured else found
 
     @property
+    @_kept_in_pickles
     def residual_cov(self) -> pd.DataFrame:
         """The covariance of the residuals among the times or places of `residual=`, for a row of weight 1."""
         if not self.model.frame.residual or not (structure := self.model.residual):
@@ -114,11 +133,13 @@ class RegressionFit(RegressionResult, Fit):
         )
 
     @property
+    @_kept_in_pickles
     def random_effects(self) -> dict[str, pd.DataFrame]:
         """The conditional modes, for each grouping factor: a row per level and a column per effect."""
         return self._effect_tables(lambda posterior, rows: rows @ posterior.modes)
 
     @property
+    @_kept_in_pickles
     def random_stderr(self) -> dict[str, pd.DataFrame]:
         """The standard deviations of the random effects given the data and the parameters, shaped like them."""
         return self._effect_tables(lambda posterior, rows: np.sqrt(posterior.variances(rows)))
@@ -249,6 +270,13 @@ class RegressionFit(RegressionResult, Fit):
     def refit(self, data: Any = None, fix: Any = None) -> Self:
         """The same model and options, on other data. Only a fit with `predictor` has parameters to `fix`."""
         return self.model.rebuild(self, data, fix)  # type: ignore[attr-defined]
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = super().__getstate__()
+        if self._pickled_reports or not self.converged or not self._has_unpicklable_kind:
+            return state
+        names = ["random_cov", "random_effects", "random_stderr", *["residual_cov"] * bool(self.model.frame.residual)]
+        return state | {"_pickled_reports": {name: getattr(self, name) for name in names}}
 
     def __repr__(self) -> str:
         return f"<Fit of {self.model.frame.formula!r} by {self._method}: {self.status}, loglik {self.loglik:.8g}>"

@@ -24,7 +24,7 @@ from jaxmle.models.surfaces import on_surfaces
 from jaxmle.numerics.arrays import Array
 from jaxmle.problem.messages import choose
 from jaxmle.problem.options import require_flag
-from jaxmle.problem.pickling import picklable
+from jaxmle.problem.pickling import can_pickle, picklable
 from jaxmle.regression.linear import LinearEstimator
 from jaxmle.regression.maximum import Maximum, Method, Responses, rows_of
 from jaxmle.regression.parameters import Component, Parameters, Point
@@ -236,11 +236,14 @@ class RegressionResult(Estimated):
 
     def __getstate__(self) -> dict[str, Any]:
         """A likelihood, a kind or a penalty of the user's may be lost, and then the default intervals are kept."""
-        state, penalty = {own.name: getattr(self, own.name) for own in fields(self)}, self._options.penalty
-        functions = [penalty, *(kind.correlation for kind in self.model.kinds.values())]
-        if self._family is None or any(picklable(function, "") is not function for function in functions):
+        state = {own.name: getattr(self, own.name) for own in fields(self)}
+        if self._family is None or self._has_unpicklable_kind:
             state |= self._intervals_to_pickle()
-        return state | {"_options": self._options._replace(penalty=picklable(penalty, "the penalty"))}
+        return state | {"_options": self._options._replace(penalty=picklable(self._options.penalty, "the penalty"))}
+
+    @property
+    def _has_unpicklable_kind(self) -> bool:
+        return not all(can_pickle(kind.correlation) for kind in self.model.kinds.values())
 
     @classmethod
     def _parts(

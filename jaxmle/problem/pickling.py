@@ -20,8 +20,12 @@ class LeftOut:
 
 def picklable(function: Callable[..., Any] | None, what: str) -> Callable[..., Any] | None:
     """`function` if it can be pickled, or else a stand-in that refuses, naming it as `what`."""
+    return function if can_pickle(function) else LeftOut(what)
+
+
+def can_pickle(function: Callable[..., Any] | None) -> bool:
     try:
         pickle.dumps(function)
     except (pickle.PicklingError, AttributeError, TypeError):
-        return LeftOut(what)
-    return function
+        return False
+    return True
