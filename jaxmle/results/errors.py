@@ -56,7 +56,8 @@ _MESSAGES = {
     ),
     (status.STALLED, status.ROUNDING): (
         "No maximum was verified: rounding hides the likelihood's curvature in {names}.",
-        "Centre covariates that lie far from zero, remove a nearly redundant term, or try another start.",
+        "Centre covariates that lie far from zero, remove a nearly redundant term, or try another start. "
+        "A very stiff prior on latents, as for a long smooth trend, needs fewer of them: put them on a coarser grid.",
     ),
     (status.STALLED, status.UNKNOWN): (
         "No step improves the likelihood, though its gradient in {names} is not zero.",

@@ -399,6 +399,7 @@ class Estimated:
             source = self._kept_record.source
             assert source.solution.factor is not None
             root = np.linalg.cholesky(inverse_block(source.solution.factor, np.arange(layout.outer)))
+            root[source.solution.blamed] = np.nan  # A kink pins them.
             dense = source.solution._replace(root=root * (source.solution.side == 0)[:, None])
             cov = estimate(layout, source.problem.settings, dense, source.nobs).cov
         # Fixed entries take their zeros from one more row and column.

@@ -106,6 +106,7 @@ def _marginal_changes(layout: Layout, solution: Solution) -> np.ndarray:
     for span in spans:  # A simplex, say, mixes its coordinates.
         changes[0, span] = np.where(span.start in few, 0, np.nan)
     changes[1:, few] = np.linalg.cholesky(inverse_block(factor, few)).T * (solution.side[few] == 0)
+    changes[:, solution.blamed] = np.nan  # A kink pins them.
     return changes
 
 
