@@ -1,7 +1,7 @@
 """A traced log-likelihood as a function of one vector of coordinates, with its derivatives."""
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -26,14 +26,13 @@ MOST_FORWARD_IN_SCANS = 8
 
 @dataclass(frozen=True)
 class Terms:
-    """A program to be summed. Its first inputs hold the coordinates in `spans`; `rules` keys users' derivatives.
+    """A program to be summed. Its first inputs hold the coordinates in `spans`.
 
     If it `is_rounded`, the coordinates are followed by a reference point and a share, as `run_rounded` takes them.
     """
 
     program: Program
     spans: tuple[range, ...]
-    rules: Hashable = None
     is_rounded: bool = False
 
     @cached_property
@@ -67,7 +66,7 @@ class Terms:
         order = sorted(range(len(self.spans)), key=lambda k: self.spans[k].start < count)
         spans = tuple(range(span.start - count, span.stop - count) for span in self.spans if span.start >= count)
         program = self.program.part([*order, *range(len(order), self.program.arity)], self.program.outputs)
-        return Terms(program, spans, self.rules)
+        return Terms(program, spans)
 
     def pieces(self, z: Array) -> list[Array]:
         return [

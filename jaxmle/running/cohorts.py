@@ -12,7 +12,7 @@ from jaxmle.numerics.arrays import Array
 from jaxmle.objective.likelihood import Likelihood, Traced
 from jaxmle.problem.constraints import Setting
 from jaxmle.problem.datasets import Datasets
-from jaxmle.running.crosscheck import checked_values, is_total_of, unsplit_length
+from jaxmle.running.crosscheck import Unsplit, unsplit_length
 from jaxmle.running.problem import with_separate_rows
 from jaxmle.running.solution import Solution
 from jaxmle.running.starts import Start, read_start_for
@@ -63,10 +63,11 @@ class Cohort:
         arrays = {k: everything[k][rows] if datasets.mapped[k] else everything[k] for k in self.traced.data_used}
         if self.start.snapshot is not None:
             settings = [Setting(s.start[place], s.lower[place], s.upper[place], s.fixed) for s in settings]
-        values = checked_values(self.unsplit, self.traced, settings, arrays, solution.z[:, place])
-        layout = self.start.layout
+        unsplit, layout = Unsplit(self.unsplit, settings, arrays, solution.z[:, place]), self.start.layout
         is_sum = len(rows) == groups.sizes[members[place]] and layout.size == layout.outer
-        if is_sum and not is_total_of(values, None if weights is None else weights[rows], solution.loglik[place]):
+        if not unsplit.agrees_with(self.traced) or (
+            is_sum and not unsplit.adds_up_to(solution.loglik[place], None if weights is None else weights[rows])
+        ):
             raise InteractionError(CHANGES_WHEN_SPLIT)
 
     def cost(self, mapped: Sequence[bool]) -> tuple[int, float]:

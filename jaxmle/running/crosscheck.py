@@ -6,6 +6,8 @@ rows if they take little memory, and otherwise a sample from all over the data.
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache, partial
 
 import numpy as np
 
@@ -16,8 +18,13 @@ from jaxmle.problem.constraints import Setting
 from jaxmle.problem.data import widen
 from jaxmle.running.problem import Problem
 from jaxmle.tracing.compiled import compiled
-from jaxmle.tracing.rows import CHANGES_WHEN_SPLIT, InteractionError
+from jaxmle.tracing.host.plan import Plan
+from jaxmle.tracing.host.translation import UnknownOperation, translate_program
+from jaxmle.tracing.kernel import COMPILING
+from jaxmle.tracing.program import Program
+from jaxmle.tracing.rows import CHANGES_WHEN_SPLIT
 from jaxmle.tracing.substitutes import apply
+from jaxmle.tracing.xla import MOST_PROGRAMS
 
 # The most numbers in one array of an unsplit evaluation, and the rows that stand for data that would pass that.
 MOST_UNSPLIT, SAMPLED_ROWS = 2**18, 251
@@ -35,46 +42,73 @@ def spread_rows(count: int, length: int) -> np.ndarray:
     return np.arange(length) * count // length
 
 
-def _values(terms: Terms, z: Array, inputs: Sequence[Array]) -> Array:
+def _evaluated(terms: Terms, z: np.ndarray, inputs: Sequence[Array]) -> np.ndarray:
+    if (plan := _quick_plan(terms.program)) is None:
+        return compiled(_run, terms)(z, inputs)
+    pairs = zip([*terms.pieces(z), *inputs], terms.program.slots, strict=False)
+    return plan(*(np.asarray(value, slot.dtype)[..., None] for value, slot in pairs))[0][..., 0]
+
+
+@lru_cache(MOST_PROGRAMS)
+def _quick_plan(program: Program) -> Plan | None:
+    """Most programs can run in NumPy as they stand, which spares a first fit the time of tracing them again."""
+    try:
+        plan = translate_program(program)
+    except UnknownOperation:
+        return None
+    return plan if plan.cost() < COMPILING and all(op.name != "while" for op in program.walk()) else None
+
+
+def _run(terms: Terms, z: Array, inputs: Sequence[Array]) -> Array:
     return terms.program.run([*terms.pieces(z), *inputs], apply)[0]
 
 
-@np.errstate(all="ignore")
-def checked_values(
-    unsplit: Traced, split: Traced, settings: Sequence[Setting], arrays: dict[int, Array], z: np.ndarray
-) -> np.ndarray:
-    """The log-likelihood of each row at the coordinates `z`. Raises `InteractionError` unless both traces agree on it.
+@dataclass(frozen=True)
+class Unsplit:
+    """A log-likelihood at the coordinates `z`, on rows that `traced` takes in one piece.
 
-    `arrays` are the data's, by their numbers, with as many rows as `unsplit` has. `split` may have any other number.
+    `arrays` are the data's, by their numbers.
     """
 
-    def by_row(traced: Traced, z: np.ndarray, rows: np.ndarray | slice) -> np.ndarray:
-        data = {
-            k: np.asarray(arrays[k], traced.types[k].dtype)[rows] if traced.has_rows[k] else widen(arrays[k])
-            for k in traced.data_used
-        }
-        values = compiled(_values, traced.terms)(z, traced.inputs(settings, data))
-        values = np.moveaxis(values, traced.output_axis, 0)
+    traced: Traced
+    settings: Sequence[Setting]
+    arrays: dict[int, Array]
+    z: np.ndarray
+
+    @np.errstate(all="ignore")
+    def agrees_with(self, split: Traced) -> bool:
+        """Whether a trace at another number of rows gives the same values to rows in another order."""
+        length = split.rows or 1
+        drawn = np.random.default_rng(0).integers(len(self._values), size=(math.ceil(4 / length), length))
+        found = np.concatenate([self._by_row(split, self.z, rows) for rows in drawn])
+        is_within = partial(np.allclose, found, self._values[drawn.ravel()], TOLERANCE, equal_nan=True)
+        return is_within(TOLERANCE) or is_within(TOLERANCE + self._noise)
+
+    @np.errstate(all="ignore")
+    def adds_up_to(self, total: Array, weights: Array | None) -> bool:
+        """Whether `total` is the sum of the rows' values, in which a row of no weight counts for nothing."""
+        weights = np.ones(len(self._values)) if weights is None else weights
+        terms = (self._values * weights)[weights > 0]
+        gap, allowed = abs(terms.sum() - total), TOLERANCE * (1 + abs(terms).sum() / 10)
+        return bool(gap <= allowed or gap <= allowed + self._noise * weights.sum())
+
+    @cached_property
+    def _values(self) -> np.ndarray:
+        return self._by_row(self.traced, self.z, slice(None))
+
+    @cached_property
+    def _noise(self) -> float:
+        """A bound on a row's rounding error where a formula cancels, which moving the parameters' last digits shows."""
+        moved = (self._by_row(self.traced, self.z * (1 + step), slice(None)) for step in (1e-14, -1e-13))
+        return 100 * max(np.nan_to_num(abs(values - self._values), posinf=0).max() for values in moved)
+
+    def _by_row(self, traced: Traced, z: np.ndarray, rows: np.ndarray | slice) -> np.ndarray:
+        data = {k: widen(self.arrays[k][rows] if traced.has_rows[k] else self.arrays[k]) for k in traced.data_used}
+        # A stream's first batch may hold integers where later ones hold fractions.
+        data |= {k: np.asarray(data[k], traced.types[k].dtype) for k in traced.row_arrays}
+        values = _evaluated(traced.terms, z, traced.inputs(self.settings, data))
+        values = np.moveaxis(values, traced.output_axis or 0, 0)
         return values.reshape(len(values), -1).sum(1)
-
-    length, count = split.rows or 1, unsplit.rows or 1
-    drawn = np.random.default_rng(0).integers(count, size=(math.ceil(4 / length), length))
-    whole = by_row(unsplit, z, slice(None))
-    expected, found = whole[drawn.ravel()], np.concatenate([by_row(split, z, rows) for rows in drawn])
-    if not np.allclose(found, expected, TOLERANCE, TOLERANCE, equal_nan=True):
-        # A formula that cancels is noisy by itself, which a change in the parameters' last digits shows.
-        noise = np.nanmax(abs(by_row(unsplit, z * (1 + 1e-14), slice(None)) - whole), initial=0)
-        if not np.allclose(found, expected, TOLERANCE, TOLERANCE + 100 * noise, equal_nan=True):
-            raise InteractionError(CHANGES_WHEN_SPLIT)
-    return whole
-
-
-@np.errstate(all="ignore")
-def is_total_of(values: np.ndarray, weights: Array | None, total: Array) -> bool:
-    """Whether `total` is the sum of the rows' values, in which a row of no weight counts for nothing."""
-    if weights is not None:
-        values = (values * weights)[weights > 0]
-    return bool(abs(values.sum() - total) <= TOLERANCE * (1 + abs(values).sum() / math.sqrt(len(values))))
 
 
 def require_same_by_row(problem: Problem, single: Traced, predictors: Sequence[int]) -> None:
@@ -90,7 +124,5 @@ def require_same_by_row(problem: Problem, single: Traced, predictors: Sequence[i
     }
     arrays |= {k: arrays[k] + rng.uniform(0.05, 0.15, len(rows)) for k in predictors if k in arrays}
     z = problem.starts[0] + rng.uniform(0.05, 0.15, len(problem.starts[0]))
-    try:
-        checked_values(problem.likelihood.resize(traced, len(rows)), single, problem.settings, arrays, z)
-    except InteractionError as error:
-        raise ValueError(f"predictor() needs rows that do not interact, but in loglik {error}.") from None
+    if not Unsplit(problem.likelihood.resize(traced, len(rows)), problem.settings, arrays, z).agrees_with(single):
+        raise ValueError(f"predictor() needs rows that do not interact, but in loglik {CHANGES_WHEN_SPLIT}.")

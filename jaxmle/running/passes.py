@@ -17,7 +17,7 @@ from jaxmle.objective.terms import Part
 from jaxmle.progress import checkpoint
 from jaxmle.running import workers
 from jaxmle.running.chunks import chunk_kernel, minibatch_step, sum_in_numpy, sum_over_chunks
-from jaxmle.running.crosscheck import checked_values, is_total_of, spread_rows, unsplit_length
+from jaxmle.running.crosscheck import Unsplit, spread_rows, unsplit_length
 from jaxmle.running.peers import Peers
 from jaxmle.running.problem import Problem
 from jaxmle.running.slabs import Block, Slab, spans, stage
@@ -159,13 +159,16 @@ class PassEngine:
         arrays = dict(enumerate(problem.data.arrays)) | dict(zip(traced.row_arrays, block.arrays, strict=True))
         try:
             chunk = traced if self._chunk <= MOST_IN_MINIBATCH else resize(traced, MOST_IN_MINIBATCH)
-            values = checked_values(resize(traced, length), chunk, problem.settings, arrays, solution.z)
+            unsplit = Unsplit(resize(traced, length), problem.settings, arrays, solution.z)
         except InteractionError:
             return self._peers.all(False)
-        is_total = partial(is_total_of, values, block.weights)
+        if not self._peers.all(unsplit.agrees_with(chunk)):
+            return False
         # With REML, the solution's log-likelihood is more than the sum over the rows.
-        return self._peers.all(
-            not is_everything or is_total(solution.loglik) or is_total(self.rows(Part.value, solution.z))
+        return (
+            not is_everything
+            or unsplit.adds_up_to(solution.loglik, block.weights)
+            or unsplit.adds_up_to(self.rows(Part.value, solution.z), block.weights)
         )
 
     def _rows_at_hand(self, wants_all: bool) -> Block:

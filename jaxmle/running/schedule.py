@@ -31,6 +31,8 @@ from jaxmle.tracing.rows import InteractionError
 # all the rows at once up to the second.
 WHOLE_FOR_NEWTON, WHOLE_FOR_GRADIENTS = 2**17, 2**24
 FEWEST_ROWS_IN_PASSES = 1024
+# For many more rows than this, JAX writes its indices in a wider type.
+LONGEST_TRACE = 2**30
 
 
 class Schedule(NamedTuple):
@@ -130,7 +132,7 @@ def schedule_stream(
 
 def _require_same_at(likelihood: Likelihood, traced: Traced, lengths: Iterable[int], who_needs: str) -> None:
     try:
-        likelihood.require_same_at(traced, lengths)
+        likelihood.require_same_at(traced, (min(length, LONGEST_TRACE) for length in lengths))
     except InteractionError as error:
         raise ValueError(f"{who_needs} a log-likelihood that is the same at any number of rows, but {error}.") from None
 

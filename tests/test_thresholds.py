@@ -1,0 +1,202 @@
+"""A size threshold may change the route of a fit, and never its answer or the shape of its table."""
+
+import importlib
+import sys
+from functools import cache
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+from jax.scipy.stats import norm, poisson
+from numpy.testing import assert_allclose, assert_array_equal
+
+import jaxmle
+from jaxmle import glm, glmm, latent, lmm, positive
+
+NEVER = 10**15
+RNG, ROWS = np.random.default_rng(0), 1200
+DATA = pd.DataFrame({"x": RNG.normal(size=ROWS), "g": np.arange(ROWS) // 100, "h": RNG.integers(8, size=ROWS)})
+MEAN = 0.3 * DATA.x + 0.5 * RNG.normal(size=12)[DATA.g] + 0.4 * RNG.normal(size=8)[DATA.h]
+DATA = DATA.assign(y=MEAN + RNG.normal(size=ROWS), count=RNG.poisson(np.exp(MEAN)), t=np.arange(ROWS) % 5)
+DATA = DATA.assign(
+    series=np.arange(ROWS) // 5, site="s" + DATA.g.astype(str), size=np.sqrt(np.arange(ROWS)).astype(int) // 7
+)
+DESIGN = np.c_[np.ones(ROWS), DATA.x, RNG.normal(size=(ROWS, 2))]
+NORMAL = {"m": 0.0, "s": positive(1.0)}
+
+
+def regression(p, d):
+    return norm.logpdf(d["y"], d["X"] @ p["b"], 1.7 * p["s"])
+
+
+def by_design(data=None, **options):
+    data = data or {"X": DESIGN, "y": DATA.y.to_numpy()}
+    return jaxmle.fit(regression, {"b": np.zeros(4), "s": positive(1.0)}, data, **options)
+
+
+def in_batches():
+    parts = np.array_split(np.arange(ROWS), 3)
+    return by_design(jaxmle.stream(lambda: ({"X": DESIGN[rows], "y": DATA.y.to_numpy()[rows]} for rows in parts)))
+
+
+def group_means():
+    loglik = lambda p, d: norm.logpdf(d["y"], p["m"][d["g"]], p["s"])
+    return jaxmle.fit(loglik, NORMAL | {"m": np.zeros(12)}, DATA)
+
+
+def recursion():
+    def loglik(p, y):
+        level = jax.lax.scan(lambda last, now: (last + p["rate"] * (now - last), last), 0.0, y)[1]
+        return norm.logpdf(y, level, p["s"])
+
+    return jaxmle.fit(loglik, {"rate": jaxmle.bounded(0.2, 0, 1), "s": positive(1.0)}, DATA.y.to_numpy()[:300])
+
+
+def with_latents():
+    def loglik(p, d):
+        rows = poisson.logpmf(d["count"], jnp.exp(p["m"] + p["u"][d["g"]]))
+        return rows.sum() + norm.logpdf(p["u"], 0, p["s"]).sum()
+
+    return jaxmle.fit(loglik, NORMAL | {"u": latent(np.zeros(12))}, DATA, quadrature=1)
+
+
+def on_a_bound():
+    return jaxmle.fit(lambda p, y: norm.logpdf(y, p["m"], p["s"]), NORMAL | {"m": positive(1.0)}, DATA.y.to_numpy() - 2)
+
+
+def median():
+    return jaxmle.fit(lambda m, y: -abs(y - m), 0.0, DATA.y.to_numpy()[1:])
+
+
+def separated():
+    """One group has no events."""
+    loglik = lambda m, d: poisson.logpmf(d["count"] * (d["g"] != 3), jnp.exp(m[d["g"]]))
+    return jaxmle.fit(loglik, np.zeros(12), DATA)
+
+
+def latent_without_prior():
+    def loglik(p, d):
+        return norm.logpdf(d["y"], p["u"][d["g"]], p["s"]).sum() + norm.logpdf(p["u"][:12]).sum()
+
+    return jaxmle.fit(loglik, {"s": positive(1.0), "u": latent(np.zeros(13))}, DATA, quadrature=1)
+
+
+def groups():
+    init = lambda d: {"m": d["y"].mean() + 0.1, "s": positive(1.0)}
+    return jaxmle.fit_many(lambda p, d: norm.logpdf(d["y"], p["m"], p["s"]), init, DATA, by="size")
+
+
+MODELS = {
+    "design": by_design,
+    "restricted": lambda: by_design(reml="b"),
+    "stream": in_batches,
+    "means": group_means,
+    "recursion": recursion,
+    "latents": with_latents,
+    "bound": on_a_bound,
+    "median": median,
+    "separated": separated,
+    "flat latent": latent_without_prior,
+    "groups": groups,
+    "gamma": lambda: jaxmle.distribution("gamma", np.exp(DATA.y.to_numpy() / 3)).fit(),
+    "glm": lambda: glm("count ~ x + site", DATA, "poisson").fit(),
+    "clustered glm": lambda: glm("count ~ x + site", DATA, "poisson").fit().robust(cluster=DATA.series),
+    "streamed glm": lambda: glm("count ~ x + site", jaxmle.stream(lambda: (DATA[::2], DATA[1::2])), "poisson").fit(),
+    "aliased glm": lambda: glm("count ~ x + site + I(g > 5)", DATA, "poisson").fit(),
+    "separated glm": lambda: glm("I(count * (g != 3)) ~ x + site", DATA, "poisson").fit(),
+    "least squares": lambda: lmm("y ~ x + site", DATA).fit(),
+    "lmm": lambda: lmm("y ~ x + (1 | g) + (1 | h)", DATA).fit(),
+    "many lmm": lambda: lmm("y ~ x + (1 | g)", DATA).fit_many(DATA.y.to_numpy() + DESIGN.T[1:]),
+    "ar1": lambda: lmm("y ~ x", DATA, residual="ar1(t | series)").fit(),
+    "glmm": lambda: glmm("count ~ x + (1 | g) + (1 | h)", DATA, "poisson").fit(quadrature=1),
+}
+
+PASSES = {"running.schedule.WHOLE_FOR_NEWTON": 0, "running.chunks.CPU_CHUNK": 1}
+COMPILED = {"tracing.kernel.COMPILING": -1, "tracing.kernel.COMPILING_EACH": 0}
+WIDE = {"formula.encoding.WIDE": 5, "formula.encoding.DENSE_WORK": 0}
+# Each model, and the thresholds to move so that it falls on their other side. The last one names the case.
+CASES = [
+    ("design", PASSES),
+    ("design", PASSES | {"running.passes.KEPT_BYTES": 0, "running.passes.SLAB_BYTES": 1}),
+    ("design", PASSES | {"running.crosscheck.MOST_UNSPLIT": 0}),
+    ("design", PASSES | COMPILED),
+    ("design", {"objective.directions.MOST_DIRECTIONS": 0}),
+    ("design", {"tracing.program.MOST_LIFTED_NUMBERS": 0}),
+    *((model, PASSES) for model in ("restricted", "bound", "median", "separated")),
+    ("separated", {"solver.newton.MOST_DENSE": 5}),
+    ("flat latent", {"running.problem.MOST_WITHOUT_SEARCH": NEVER}),
+    ("stream", {"running.passes.FEWEST_FOR_CHEAP_STEPS": 0, "running.passes.SUBSAMPLE_BYTES": 8000}),
+    ("means", {"objective.terms.WORKING_SIZE": 5000}),
+    ("means", {"solver.newton.MOST_DENSE": 5}),
+    ("recursion", {"objective.terms.MOST_FORWARD_IN_SCANS": 0}),
+    ("latents", {"running.problem.MOST_WITHOUT_SEARCH": NEVER}),
+    ("latents", {"objective.joint.SIDE_BY_SIDE": 1, "objective.joint.MOST_STORED": 1}),
+    ("latents", {"objective.joint.MOST_CHANGES": 1}),
+    ("groups", {"running.cohorts.MOST_EXACT_SIZES": 0}),
+    ("groups", {"running.cohorts.MOST_PADDING": 2, "running.cohorts.TILE": 8}),
+    ("groups", {"running.blocks.CPU_BLOCK_BYTES": 1}),
+    ("gamma", {"models.distribution.START_ROWS": 2048}),
+    ("glm", WIDE),
+    ("glm", {"objective.rows.RUN_NUMBERS": 1000}),
+    ("glm", {"formula.predictor._MANY_ROWS": 0}),
+    ("glm", {"regression.general.FEWEST_GUESSED": 0, "regression.general.START_ROWS": 10}),
+    *((model, WIDE) for model in ("clustered glm", "aliased glm", "separated glm")),
+    ("streamed glm", {"formula.batches.MOST_SAMPLED": 900}),
+    ("least squares", WIDE),
+    ("lmm", {"regression.crossed.FEWEST_EFFECTS": 0}),
+    ("lmm", {"regression.linear.DEAR": 0, "regression.linear.CHEAP": 0}),
+    ("lmm", {"linalg.symbolic.WIDE_INDICES": 0, "linalg.cholesky.LARGEST_INVERTED": 1}),
+    ("many lmm", {"regression.running.FEWEST_TRACED": 1}),
+    ("ar1", {"covariances.structure.SHORT": 2}),
+    ("ar1", {"regression.equations.MOST_PRODUCTS": 0}),
+    ("glmm", {"regression.general.CHEAP": 0}),
+    ("glmm", {"regression.posterior._FEW": 0, "linalg.cholesky.MOST_COMPILED": 0}),
+]
+
+
+def modules():
+    return [module for name, module in sys.modules.items() if name.startswith("jaxmle.")]
+
+
+def move(monkeypatch, path, value):
+    """In the module that defines a threshold, and in those that import it."""
+    home, name = path.rsplit(".", 1)
+    before = getattr(importlib.import_module(f"jaxmle.{home}"), name)
+    for module in modules():
+        if vars(module).get(name) is before:
+            monkeypatch.setattr(module, name, value)
+
+
+def forget_programs():
+    """They were traced for one side of a threshold."""
+    for module in modules():
+        for value in list(vars(module).values()):
+            if hasattr(value, "cache_clear") and value.cache_parameters()["maxsize"]:
+                value.cache_clear()
+
+
+def report(model):
+    """Of a fit that fails, the status and the parameters at fault."""
+    try:
+        fit = MODELS[model]()
+    except jaxmle.FitError as error:
+        return [error.fit.status, *error.parameters], 0, pd.DataFrame()
+    return fit.status, fit.loglik, fit.table()
+
+
+usual_report = cache(report)
+
+
+@pytest.mark.parametrize(("model", "moved"), CASES, ids=[f"{model}-{[*moved][-1]}" for model, moved in CASES])
+def test_both_sides_of_a_threshold_agree(model, moved, monkeypatch, request):
+    status, loglik, table = usual_report(model)
+    for path, value in moved.items():
+        move(monkeypatch, path, value)
+    forget_programs()
+    request.addfinalizer(forget_programs)
+    other_status, other_loglik, other_table = report(model)
+    assert_array_equal(other_status, status)
+    assert_allclose(other_loglik, loglik, rtol=1e-9)
+    pd.testing.assert_frame_equal(other_table, table, rtol=1e-4, atol=1e-6)
