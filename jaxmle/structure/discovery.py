@@ -39,9 +39,12 @@ class Split:
     outer: Array
     inner: Array
 
+    def __len__(self) -> int:
+        return len(self.outer) + len(self.inner)
+
     def __getitem__(self, span: slice) -> Array:
-        size = len(self.outer)
-        return self.outer[span] if span.start < size else self.inner[span.start - size : span.stop - size]
+        size, (start, stop, _) = len(self.outer), span.indices(len(self))
+        return self.outer[span] if start < size else self.inner[start - size : stop - size]
 
 
 def discover(
