@@ -26,7 +26,7 @@ def read_ddf(model: Specification, ddf: Any, is_robust: bool) -> str | None:
 
 def with_errors(model: Specification, maximum: Maximum, method: str | None = None) -> tuple[Maximum, Any]:
     """The maximum with the errors that `method` or the default reports, and the factor in their covariance."""
-    is_robust = maximum.residual_squares is None
+    is_robust = maximum.residual_squares is None  # A sandwich drops them.
     if (method or _default(model)) != KNAPP_HARTUNG or is_robust:
         return maximum, 1.0
     return knapp_hartung(model, maximum)

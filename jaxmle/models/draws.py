@@ -29,6 +29,7 @@ def conditional_draws(fitted: Fitted, rng: np.random.Generator) -> Iterator[dict
     values, mean, system = request.values(), request.combination("mean"), posterior.system
     effects = {name: request.combination(name).effects for name in request.predictors}
     root = np.nan_to_num(fitted.maximum.root, posinf=0.0, neginf=0.0)
+    root[request.model.spans.scalars.start :] = 0  # Near zero, a variance moves the effects far from linearly.
     if isinstance(fitted.estimator, GeneralEstimator):
         draws = _Chain(fitted.estimator, fitted).departures(rng)
     else:

@@ -160,10 +160,9 @@ class RegressionResult(Estimated):
         By default and by `"wald"`, those of the coefficients are `table()`'s. The default for a parameter near its
         limit comes from the criterion that was maximized. A `"profile"` is of the likelihood, even after REML.
         """
-        fit = self._tested_by(ddf)
-        ends = super(RegressionResult, fit).confint(level, method, names=names)
         if ddf is not None and method in ("profile", "percentile"):
             raise ValueError(f"ddf is for Wald intervals, so it does not go with method={method!r}.")
+        ends = super(RegressionResult, self._tested_by(ddf)).confint(level, method, names=names)
         has_degrees = self.model.is_linear or self._maximum.dispersion is not None
         if has_degrees and (
             method == "wald" or not (method or (self._replicate_of and self._batch_labels is not None))
