@@ -67,7 +67,7 @@ def test_tails_at_the_edges_of_their_domains(name):
         is_limit = np.isin(grid[:2], [0, np.inf]).any(0)
         expected = np.where(is_limit, np.where(a == b, np.nan, a < b), scipy.special.betainc(a, b, x))
     else:
-        expected = getattr(scipy.special, name)(*grid)
+        expected = np.where((grid >= 0).all(0), getattr(scipy.special, name)(*grid), np.nan)
     with jax.enable_x64():
         program = flatten(jax.make_jaxpr(getattr(special, name))(*grid))[0]
         assert_allclose(jax.jit(lambda *grid: program.run(grid, apply)[0])(*grid), expected, rtol=1e-10)

@@ -45,8 +45,8 @@ def test_hand_written_fits_under_the_strictest_settings(strictest):
 
 
 def test_ready_made_models_under_the_strictest_settings(strictest):
-    fit = jaxmle.distribution("gamma", Y).fit()
-    assert_allclose(fit.params["shape"] * fit.params["scale"], Y.mean())
+    fit = jaxmle.distribution("exponential", jaxmle.censored(Y, np.where(Y > 4, np.inf, Y))).fit()
+    assert_allclose(fit.params["scale"], Y.sum() / (Y <= 4).sum())
     assert_allclose(jaxmle.glm("y ~ 1", {"y": Y}, "gamma").fit().predict(), Y.mean())
 
 

@@ -12,6 +12,7 @@ import pandas as pd
 from jaxmle.families.base import Family
 from jaxmle.families.support import Support
 from jaxmle.numerics.arrays import Array
+from jaxmle.numerics.promotion import standard_promotion
 from jaxmle.problem.data import as_numbers
 from jaxmle.problem.labels import index_of, require_same_order
 from jaxmle.problem.messages import listing
@@ -48,6 +49,7 @@ def censored(lower: Any, upper: Any) -> Censored:
     return Censored(lower, upper, index)
 
 
+@standard_promotion()
 def observed_loglik(member: Family, logpdf: Callable[[Array], Array], x: Array, columns: Mapping[str, Array]) -> Array:
     """Of rows as `Sample.columns` lays them out."""
     if "exact" not in columns:
