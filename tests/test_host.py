@@ -165,6 +165,7 @@ def products(a, b, v):
         v @ b,
         v @ v,
         lax.dot_general(v, a, (((), ()), ((), ()))),
+        *(jnp.dot(kind, v) for kind in (v > 0, (9 * v).astype(int), v.astype(np.float32))),
         lax.dot_general(a[:, :, :0], b[:, :0], (((2,), (1,)), ((0,), (0,)))),
         (3 * a).astype(int) @ (3 * v).astype(int),
     ]

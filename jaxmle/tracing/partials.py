@@ -238,7 +238,7 @@ def _substitute(case: _Case) -> Program | None:
         return apply(case.op, *(x if is_variable else np.zeros((), x.dtype) for x, is_variable in pairs))
 
     closed = jax.make_jaxpr(run)(*(jax.ShapeDtypeStruct(*kind) for kind in case.types))
-    program, constants = flatten(closed, ("jit", "custom_jvp_call"))
+    program, constants = flatten(closed, ("custom_jvp_call",))
     is_same = [equation.primitive for equation in closed.eqns] == [case.op.primitive]
     return None if is_same or constants else program
 
@@ -259,7 +259,7 @@ def _rule(case: _Case) -> tuple[Program, list[Array], list[int]]:
     types = [jax.ShapeDtypeStruct(*kind) for kind in case.types]
     closed = jax.make_jaxpr(tangents)(*types, *(kind for kind, flag in zip(types, case.moving, strict=True) if flag))
     # What a substitute wraps is substituted again when it is differentiated in turn.
-    rule, constants = flatten(closed, ("jit", "custom_jvp_call") if op.facts.runs_at_any_shape else ("jit",))
+    rule, constants = flatten(closed, ("custom_jvp_call",) if op.facts.runs_at_any_shape else ())
     moved = rule.downstream(range(count, len(closed.in_avals)), blocked_by=["stop_gradient"])
     which = [k for k, output in enumerate(rule.outputs) if output in moved]
     return rule.part(range(rule.arity), [rule.outputs[k] for k in which]), constants, which

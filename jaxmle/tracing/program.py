@@ -25,6 +25,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Beyond this many captured numbers, passing them on every call costs more than it saves in compilations.
 MOST_LIFTED_NUMBERS = 64
+# These only run their body. JAX has renamed the second as the third.
+PLAIN_CALLS = ("jit", "closed_call", "eval_jaxpr")
 # JAX wraps even a constant index by the axis's length. Folding that keeps the number of rows out of a program.
 _INDEX_ARITHMETIC: dict[str, Callable[..., int]] = {
     "lt": operator.lt,
@@ -203,9 +205,12 @@ class Program:
 
 
 def flatten(
-    closed: ClosedJaxpr, inline: Sequence[str] = ("jit",), lift: bool = False, is_smooth: bool = False
+    closed: ClosedJaxpr, inline: Sequence[str] = (), lift: bool = False, is_smooth: bool = False
 ) -> tuple[Program, list[Array]]:
-    """The program of a jaxpr, and the captured values that follow its arguments as further inputs."""
+    """The program of a jaxpr, and the captured values that follow its arguments as further inputs.
+
+    Plain calls, and the operations named in `inline`, are replaced by their bodies.
+    """
     slots: list[Slot] = []
     ops: list[Op] = []
     literals: dict[int, Array] = {}
@@ -236,7 +241,7 @@ def flatten(
 
         for equation in closed.jaxpr.eqns:
             inputs, name = tuple(map(read, equation.invars)), equation.primitive.name
-            if name in inline or (lift and _checkpoints_labels(equation)):
+            if name in inline or name in PLAIN_CALLS or (lift and _checkpoints_labels(equation)):
                 outputs = visit(body_of(equation.params), inputs, False, is_smooth or _is_marked(equation))
             elif (fold := _INDEX_ARITHMETIC.get(name)) and all(map(is_whole_number, inputs)):
                 outputs = [declare(equation.outvars[0].aval)]

@@ -16,7 +16,7 @@ from jaxmle.numerics.arrays import Array
 from jaxmle.numerics.elementary import softplus
 from jaxmle.numerics.incomplete import log_beta_tails, log_gamma_tails
 from jaxmle.tracing.equations import as_call, inside, rewritten
-from jaxmle.tracing.program import Op, flatten, smooth
+from jaxmle.tracing.program import PLAIN_CALLS, Op, flatten, smooth
 
 # JAX's rules square a denominator. Past 1e154 that silently drops a term: log(1 + exp(x)) gets a curvature of 1
 # from x = 355 on. These rules never form the square, nor 1 / x, which XLA flushes to zero for the largest numbers.
@@ -145,7 +145,7 @@ def with_substitutes_inside(closed: ClosedJaxpr) -> ClosedJaxpr:
     def entered(equation: Any) -> Any:
         if equation.primitive.name in ("checkpoint", "cond", "remat2", "scan", "while"):
             return inside(equation, substituted)
-        return None if equation.primitive.name == "jit" else equation
+        return None if equation.primitive.name in PLAIN_CALLS else equation
 
     return rewritten(closed, entered)
 

@@ -28,7 +28,7 @@ def final_program(function: Callable[..., Any], *types: Any) -> tuple[Program, l
 
 
 def without_wrappers(closed: Any) -> tuple[Program, list[Array]]:
-    program, constants = flatten(closed, inline=("jit", "custom_jvp_call"))
+    program, constants = flatten(closed, inline=("custom_jvp_call",))
     if not any(op.name == "special" for op in program.ops):
         return program.without_repeats(), constants
 

@@ -1,6 +1,7 @@
 """From a program to a plan of NumPy calls."""
 
 import inspect
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from functools import cache, partial
@@ -20,7 +21,7 @@ from jaxmle.tracing.program import Op, Program, body_of, flatten
 FUNCTIONS = ELEMENTWISE | SHAPES | INDEXING | ALGEBRA
 IDENTITIES = frozenset({"copy", "name", "optimization_barrier", "stage", "stop_gradient"})
 # What these wrap is all that remains of them once no derivative is to be taken.
-WRAPPERS = ("checkpoint", "closed_call", "custom_jvp_call", "custom_vjp_call", "jit", "remat2")
+WRAPPERS = ("checkpoint", "custom_jvp_call", "custom_vjp_call", "remat2")
 TYPES = frozenset(map(np.dtype, "? i1 i2 i4 i8 u1 u2 u4 u8 f4 f8".split()))  # noqa: SIM905
 _FORMULAS = "digamma", "lgamma", "polygamma", "special"
 # Arrays of more numbers than this leave the cache between steps, which multiplies the work.
@@ -65,6 +66,7 @@ class _Translation:
         self.same: dict[int, int] = {}
         self.small: dict[int, tuple[int, ...]] = {}  # the largest shape that each value of that kind can have
         self.stretched: dict[int, int] = {}
+        self.spare = itertools.count(len(program.slots))  # numbers for the values that the plan adds
 
     def plan(self) -> Plan:
         for op in self.program.ops:
@@ -81,9 +83,19 @@ class _Translation:
         if value not in self.small or not shape:
             return value
         if value not in self.stretched:
-            self.stretched[value] = len(self.program.slots) + len(self.stretched)
+            self.stretched[value] = next(self.spare)
             self.steps.append(Step(partial(stretch, shape=shape), (value,), (self.stretched[value],), calls=2))
         return self.stretched[value]
+
+    def _operands(self, op: Op) -> tuple[int, ...]:
+        """At their full shapes. Those of a product take its type in steps of their own, so data are converted once."""
+        slots, operands = self.program.slots, list(map(self._full, op.inputs))
+        for position, value in enumerate(op.inputs):
+            if op.name == "dot_general" and slots[value].dtype != (dtype := slots[op.outputs[0]].dtype):
+                convert, size = partial(np.asarray, dtype=dtype), math.prod(slots[value].shape)
+                self.steps.append(Step(convert, (operands[position],), (next(self.spare),), size, size))
+                operands[position] = self.steps[-1].outputs[0]
+        return tuple(operands)
 
     def _add(self, op: Op) -> None:
         slots, output = self.program.slots, op.outputs[0]
@@ -103,7 +115,7 @@ class _Translation:
                 self.small[output] = shape
             self.steps.append(_step(op, op.inputs, math.prod(shape), math.prod(shape)))
         else:
-            inputs, shapes = tuple(map(self._full, op.inputs)), [slots[k].shape for k in (*op.inputs, *op.outputs)]
+            inputs, shapes = self._operands(op), [slots[k].shape for k in (*op.inputs, *op.outputs)]
             size = max(map(math.prod, shapes[len(inputs) :]))
             if op.name in _CONTROL:
                 function, work, calls = _CONTROL[op.name](op, self.program)
@@ -145,6 +157,8 @@ def _with_axes(index: tuple[Any, ...], rank: int, x: np.ndarray) -> np.ndarray:
 def _is_usual(op: Op, program: Program) -> bool:
     """Whether the operation is known, with these parameters and types."""
     given, result = [program.slots[k] for k in op.inputs], program.slots[op.outputs[0]]
+    if op.name == "dot_general" and result.dtype == np.float64:
+        return True
     if op.name in ("dot_general", "mul"):
         return given[0].dtype == given[1].dtype == result.dtype
     if op.name == "bitcast_convert_type":
