@@ -93,3 +93,13 @@ def test_a_group_that_lacks_a_level(formula, reml, lacking):
     else:  # Without the reference level, only the differences between the others mean anything.
         ours = fits[1].contrast("mu:C(dose)[T.2] - mu:C(dose)[T.1]")[["estimate", "stderr"]].iloc[0]
         close(ours, alone[1].table().loc["mu:C(dose)[T.2]", ["estimate", "stderr"]], rtol=1e-4)
+
+
+@pytest.mark.parametrize("random", ["", "+ (1 | g)"])
+def test_a_start_from_a_sample_does_not_extrapolate(random):
+    """A few rows in the tail of x carry the polynomial's high powers. The score equations say where the maximum is."""
+    rng, n = np.random.default_rng(4), 40_000
+    data = {"x": rng.lognormal(0, 1.5, n), "y": rng.poisson(2, n), "g": np.arange(n) % 5}
+    fit = (glmm if random else glm)(f"y ~ poly(x, 6) {random}", data, "poisson").fit()
+    assert fit.steps < 30
+    close(fit.residuals @ fit.model.frame.mean.fixed.matrix, 0, atol=0.05)

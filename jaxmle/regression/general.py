@@ -17,7 +17,7 @@ from jaxmle.regression.independent import Independent
 from jaxmle.regression.kinked import Kinks
 from jaxmle.regression.laplace import AtMode, Laplace, higher_derivatives
 from jaxmle.regression.limits import Limits, barrier_weights, limit_gap
-from jaxmle.regression.maximum import Maximum, Method, Responses, from_search
+from jaxmle.regression.maximum import Maximum, Method, Responses, from_search, own_response
 from jaxmle.regression.penalty import penalized, with_standard_priors
 from jaxmle.regression.posterior import Posterior
 from jaxmle.regression.prior import Covariance, widest_root
@@ -25,6 +25,7 @@ from jaxmle.regression.quadrature import Quadrature
 from jaxmle.regression.redundant import Redundant
 from jaxmle.regression.response import barrier_column
 from jaxmle.regression.running import NEAR, Objectives, Runner
+from jaxmle.regression.sampling import is_representative, weighted_sample
 from jaxmle.regression.search import Found, Search, Variances, ranges_of
 from jaxmle.regression.specification import Specification
 from jaxmle.regression.stacking import StackedRows
@@ -110,7 +111,7 @@ class GeneralEstimator:
         return self._objectives(rows, own, z[:, self._order[: self._integrated]]), z
 
     def own_start(self) -> np.ndarray:
-        return self._start(self.own_rows, Responses(np.zeros((1, 0))))
+        return self._start(self.own_rows, own_response(self.model))
 
     def pearson_squares(self, maximum: Maximum, posterior: Posterior | None) -> float:
         """Of a quasi-likelihood's residuals."""
@@ -156,8 +157,7 @@ class GeneralEstimator:
 
     @cached_property
     def own_rows(self) -> Rows:
-        y = self.model.frame.response
-        rows, own, _ = self.rows_for(Responses(np.zeros((1, 0)) if y is None else y[None]))
+        rows, own, _ = self.rows_for(own_response(self.model))
         return Objectives(rows, own, 0).member(0)
 
     @cached_property
@@ -353,13 +353,12 @@ class GeneralEstimator:
     def _start(self, rows: Rows, responses: Responses) -> np.ndarray:
         model, frame, count = self.model, self.model.frame, len(responses.values)
         size = max(START_ROWS, 20 * frame.mean.fixed.width)
-        some = np.random.default_rng(0).integers(frame.nrows, size=size) if frame.nrows > 2 * size else slice(None)
+        some, weights = weighted_sample([predictor.fixed.matrix for predictor in frame.predictors.values()], size)
         columns = model.response.columns(frame, np.asarray(responses.values))
         d, z = (
             {name: values[..., some] for name, values in columns.items() if name in ("y", "trials")},
             np.zeros((count, model.spans.size)),
         )
-        weights = np.ones(frame.nrows)[some]
         for name in sorted(frame.columns.keys() & {"trials", "freq_weights", "var_weights"}):
             weights = weights * frame.columns[name][some]
 
@@ -391,6 +390,10 @@ class GeneralEstimator:
         size = self.model.spans.scalars.stop
         if capacity == 1:
             rows = Independent(Objectives(rows, own, 0).member(0)).sample.rows
+            if rows.count < self.model.frame.nrows and not is_representative(
+                rows.designs[: len(self.model.frame.predictors)]
+            ):
+                return z
         task = new_task(z[:, :size].T, 0, self.model.edges[:size, None])._replace(budget=np.minimum(budget, 30))
         fit = Runner(Objectives(Independent(rows), own, rows.count), capacity, device)(task)
         is_sure = (fit.outcome == status.INTERIOR) & (
