@@ -67,6 +67,8 @@ def test_what_follows_the_fit():
 def test_bad_batches_are_named():
     with pytest.raises(ValueError, match=r"batch 2 of the stream.*row 7"):
         jaxmle.glm("y ~ x", streamed(TABLE.assign(y=TABLE.y.mask(TABLE.index == 3007, -1))), "poisson")
+    with pytest.raises(ValueError, match="row of totals: in 'y'"):
+        jaxmle.glm("y ~ b", streamed(TABLE.assign(y=[*TABLE.y[:-1], TABLE.y[:-1].sum()])), "poisson")
     changing = jaxmle.stream(lambda: (TABLE.assign(x=rng.normal(size=N)) for _ in range(2)))
     with pytest.raises(ValueError, match="changed between passes"):
         jaxmle.glm("y ~ x", changing, "poisson").fit()

@@ -13,10 +13,10 @@ from jaxmle.formula.expression import Expression
 from jaxmle.formula.frame import ModelFrame, rows_to_keep
 from jaxmle.formula.learning import Learning
 from jaxmle.formula.levels import UnseenLevelsError
-from jaxmle.formula.parts import DeclaredLevels, MakeBatches, Part, naming, read_parts, reread_parts
+from jaxmle.formula.parts import DeclaredLevels, LastRows, MakeBatches, Part, naming, read_parts, reread_parts
 from jaxmle.formula.sketch import Sketch
 from jaxmle.formula.syntax import FormulaReader
-from jaxmle.formula.table import Column, Table
+from jaxmle.formula.table import Column, Table, refuse_totals
 from jaxmle.numerics.hashing import running_hash
 from jaxmle.progress import progress
 
@@ -100,7 +100,7 @@ def streamed_frame(
     learning = Learning(reading.expressions)
     survey = _survey(read_parts(itertools.chain([first], batches), reading.names), reading, learning)
     parts, tables = lambda: reread_parts(make, reading.names, survey.digests), survey.tables
-    if survey.is_whole or not survey.nrows:
+    if survey.is_whole:
         next(parts())  # A reader that cannot restart may have lost rows before this pass began.
         return build(survey.levels.joined(tables))
     if not learning.is_done:
@@ -141,12 +141,14 @@ def _survey(parts: Iterable[Part], reading: _Reading, learning: Learning) -> _Su
     """Keep rows at random, and those that bring a new level or a new extreme."""
     rng, most, share = np.random.default_rng(0), MOST_SAMPLED // len(reading.names), 1.0
     levels, digests, count, nrows = DeclaredLevels(), [], 0, 0
+    last_rows = LastRows(name for expression in reading.expressions for name in expression.columns)
     sampled: list[pd.DataFrame] = []
     rare: list[pd.DataFrame] = []
     with progress(None, " rows", "Reading the stream") as advance_bar:
         for part in parts:
             digests.append(part.digest)
             levels.see(part)
+            last_rows.see(part)
             if share * (count := count + part.nrows) > most:
                 thinning = 0.7 * most / (share * count)
                 sampled, share = [table[rng.random(len(table)) < thinning] for table in sampled], share * thinning
@@ -160,6 +162,9 @@ def _survey(parts: Iterable[Part], reading: _Reading, learning: Learning) -> _Su
                     rare = [table.iloc[_telling_rows(values for _, values in table.items())]]
             nrows += int(usable.sum())
             advance_bar(part.nrows)
+    if not nrows:
+        raise ValueError(f"The stream has no rows to fit: all {count:,} are incomplete or have no weight.")
+    refuse_totals(last_rows.totals() if usable[-1] else ())
     return _Survey(sampled if share == 1 else rare + sampled, levels, digests, count, nrows, share == 1)
 
 

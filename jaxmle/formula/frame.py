@@ -21,7 +21,7 @@ from jaxmle.formula.predictor import (
     regrouped,
 )
 from jaxmle.formula.syntax import FormulaReader
-from jaxmle.formula.table import Column, Table, read_column
+from jaxmle.formula.table import Column, Table, read_column, refuse_totals
 from jaxmle.problem.labels import require_same_order
 from jaxmle.problem.messages import listing, nearest, warn
 
@@ -194,11 +194,7 @@ def model_frame(
     kept, notes = rows_to_keep([*of_response, *expressions], read, sides, nrows)
     if not kept.any():
         raise ValueError(" ".join(["The data have no rows to fit.", *notes]))
-    if kept[-1] and (totals := [repr(name) for name in used if read[name].ends_in_total()]):
-        raise ValueError(
-            f"The last row looks like a row of totals: in {listing(totals)} it is the sum of the others. "
-            "Drop it, or move it up if it is an observation."
-        )
+    refuse_totals(name for name in used if kept[-1] and read[name].ends_in_total())
     bounds = [name for bound in reader.bounds for name in bound.columns]
     variables = Variables({name: read[name] for name in used}, kept, True, bounds)
     values, levels, side_values = read_response(outcome, variables)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from jaxmle.formula.table import Column, Table
+from jaxmle.formula.table import FEWEST_TOTALLED, Column, Table
 from jaxmle.numerics.hashing import content_hash
 from jaxmle.progress import checkpoint
 
@@ -84,6 +84,26 @@ def reread_parts(make: MakeBatches, names: Sequence[str], digests: Sequence[byte
                 "make_batches() must start afresh and yield the same batches on every call, so open any reader in it."
             )
         yield part
+
+
+class LastRows:
+    """The end of each numeric column, with enough about the rows before it to tell a row of totals."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self._ends = dict.fromkeys(names, (np.zeros(0), 0.0, 0.0))
+
+    def see(self, part: Part) -> None:
+        for name, (end, total, largest) in list(self._ends.items()):
+            if part.columns[name].values.dtype.kind not in "iuf":
+                del self._ends[name]
+                continue
+            earlier, end = np.split(np.r_[end, part.columns[name].numbers()], [-FEWEST_TOTALLED])
+            with np.errstate(over="ignore", invalid="ignore"):
+                self._ends[name] = end.copy(), total + np.nansum(earlier), np.nanmax(abs(earlier), initial=largest)
+
+    def totals(self) -> list[str]:
+        """The columns whose last value is the sum of the others."""
+        return [name for name, (end, *rest) in self._ends.items() if Column(name, pd.Series(end)).ends_in_total(*rest)]
 
 
 class DeclaredLevels:

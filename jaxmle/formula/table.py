@@ -19,7 +19,7 @@ from jaxmle.problem.labels import (
     require_all_digits,
     require_distinct_spellings,
 )
-from jaxmle.problem.messages import nearest
+from jaxmle.problem.messages import listing, nearest
 
 # What spreadsheets and other programs write for "no value". "None" is absent: it is a common level.
 MISSING_MARKERS: tuple[str, ...] = ("NA", "N/A", "n/a", "n.a.", "<NA>", "NaN", "nan", "NaT", "NULL", "null", ".")
@@ -39,6 +39,7 @@ _DATE = (
 _PLACEHOLDER = re.compile(r"\W+|na|n\.a\.?|none|missing|[-+]?inf", re.IGNORECASE)
 _INVISIBLE = " \t\r\n\0\u00a0\u2009\u200b\u202f\u3000\ufeff"
 _MANY_LEVELS = 20
+FEWEST_TOTALLED = 6  # rows, for the last to be taken as their total
 _BOXED_TYPES = {
     "boolean": "boolean",
     **dict.fromkeys(("timedelta", "timedelta64"), "timedelta64[us]"),
@@ -134,18 +135,30 @@ class Column:
                 "or if its values are levels, write C(...) around it or give it a categorical type."
             )
 
-    def ends_in_total(self) -> bool:
-        """Whether the last value is the sum of the others, and too far beyond them for that to be chance."""
-        if self.values.dtype.kind not in "iuf" or len(self.values) < 6 or self.values.iloc[-2:].hasnans:
+    def ends_in_total(self, earlier_total: float = 0.0, earlier_largest: float = 0.0) -> bool:
+        """Whether the last value is the sum of the others, and too far beyond them for that to be chance.
+
+        Of a stream, the rows before these are known by their total and their largest magnitude.
+        """
+        if self.values.dtype.kind not in "iuf" or len(self.values) < FEWEST_TOTALLED or self.values.iloc[-2:].hasnans:
             return False
         if not abs(float(self.values.iloc[-1])) > 4 * abs(float(self.values.iloc[-2])):
             return False
         values = self.numbers()
         with np.errstate(over="ignore", invalid="ignore"):
             above, last = values[:-1], float(values[-1])
-            largest, total = float(np.nanmax(abs(above))), float(np.nansum(above))
+            largest, total = max(float(np.nanmax(abs(above))), earlier_largest), float(np.nansum(above)) + earlier_total
             # Small counts add up by chance.
             return abs(last) > max(4 * largest, 0 if last % 1 else 50) and abs(total / last - 1) < 1e-9
+
+
+def refuse_totals(names: Iterable[str]) -> None:
+    """`names` are the columns that end in their total."""
+    if totals := list(map(repr, names)):
+        raise ValueError(
+            f"The last row looks like a row of totals: in {listing(totals)} it is the sum of the others. "
+            "Drop it, or move it up if it is an observation."
+        )
 
 
 def read_column(name: str, values: Any) -> Column:

@@ -53,6 +53,8 @@ class Grid:
         covariates, found = self.frame.covariates, {}
         for name in (*self.keys, *self.at):
             choose("column of the formula's fixed terms", name, covariates)
+        if empty := [name for name, given in self.at.items() if not np.size(given)]:
+            raise ValueError(f"at= gives {empty[0]!r} no value.")
         for name, covariate in covariates.items():
             if covariate.mean is None:
                 found[name] = self._levels(covariate.column)
@@ -95,7 +97,7 @@ class Grid:
         """For each nested factor, those that it is nested in."""
         factors = [each.column for each in self.frame.covariates.values() if each.mean is None]
         codes = {column.name: factorize(column.values)[0] for column in factors if column.missing is None}
-        return find_nests(self.frame, codes)
+        return find_nests(self.frame, codes, self.keys)
 
     def rows(self, predictor: Predictor, slope_of: str | None = None) -> tuple[np.ndarray, np.ndarray]:
         """The means of the design's columns and of the offset, or those of their slopes in a numeric column."""

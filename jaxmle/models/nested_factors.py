@@ -1,7 +1,7 @@
 """Fixed factors that are nested in others, whose marginal means average only over the cells that exist."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import numpy as np
 
@@ -10,11 +10,12 @@ from jaxmle.formula.frame import ModelFrame
 _FIRST_ROWS = 1000
 
 
-def find_nests(frame: ModelFrame, codes: Mapping[str, np.ndarray]) -> dict[str, list[str]]:
+def find_nests(frame: ModelFrame, codes: Mapping[str, np.ndarray], keys: Collection[str]) -> dict[str, list[str]]:
     """For each nested factor, those that it is nested in. `codes` has each factor's level in each row.
 
     As in emmeans, b is nested in a if each of its levels occurs with one level of a, or if the formula has it only
-    in terms with a, as in `a / b`.
+    in terms with a, as in `a / b`. In the second case, means by b and not by a (the `keys`) take b as crossed,
+    since its levels would otherwise be averaged over different levels of a.
     """
     terms = [
         {name for variable in term for name in variable.columns}
@@ -28,6 +29,7 @@ def find_nests(frame: ModelFrame, codes: Mapping[str, np.ndarray]) -> dict[str, 
         pairs = (second, first), (first, second)
         by_rows = [(inner, outer) for inner, outer in pairs if _decides(codes[inner], codes[outer])]
         by_terms = [(inner, outer) for inner, outer in pairs if only_with(inner, outer) > only_with(outer, inner)]
+        by_terms = [(inner, outer) for inner, outer in by_terms if inner not in keys or outer in keys]
         for inner, outer in (by_rows + by_terms)[:1]:
             outers[inner].append(outer)
     return {name: found for name, found in outers.items() if found}
