@@ -98,3 +98,10 @@ def test_a_power_whose_exponent_is_a_parameter_at_zero():
         program = flatten(jax.make_jaxpr(function)(at := np.array([2.0, 0])))[0]
         hessian = jax.jit(jax.hessian(lambda z: program.run([z], apply)[0]))(at)
     assert_allclose(hessian, [[0, 0.5], [0.5, np.log(2) ** 2]])
+
+
+@pytest.mark.parametrize("curve", [lambda b, dose: special.entr(b * dose), lambda b, dose: jnp.arctan2(b * dose, dose)])
+def test_a_function_with_no_slope_at_a_dose_of_zero(curve):
+    dose = np.arange(4.0)
+    fit = jaxmle.fit(lambda b, y: norm.logpdf(y, curve(b, dose)), jaxmle.positive(1.0), np.asarray(curve(1.2, dose)))
+    assert_allclose(fit.params, 1.2, rtol=1e-5)

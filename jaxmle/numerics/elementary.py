@@ -28,7 +28,7 @@ ad.defjvp(_special, lambda dx, x, formula, order: lax.mul(dx, _special.bind(x, f
 batching.defvectorized(_special)
 _spelled_out = standard_promotion()(lambda x, formula, order: formula(order, x))
 mlir.register_lowering(_special, mlir.lower_fun(_spelled_out, multiple_results=False))
-_eager = jax.jit(_spelled_out, static_argnums=(1, 2))
+_eager: Callable[..., Array] = jax.jit(_spelled_out, static_argnums=(1, 2))
 
 
 def with_derivatives(formula: Callable[[int, Array], Array]) -> Callable[..., Array]:

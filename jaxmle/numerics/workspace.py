@@ -28,7 +28,8 @@ def workspace() -> Iterator[None]:
     if _tops.get() is not None:
         yield
         return
-    token = _tops.set(tops := {})
+    tops: dict[int, tuple[int, np.ndarray]] = {}
+    token = _tops.set(tops)
     try:
         yield
     finally:

@@ -1,6 +1,7 @@
 """Values that are singular whatever the parameters, such as a power of a zero dose, where the chain rule gives NaN."""
 
 from collections.abc import Callable, Iterable
+from functools import reduce
 from typing import Any
 
 import jax
@@ -13,7 +14,9 @@ from jaxmle.tracing.operations import Kind
 from jaxmle.tracing.program import Op, Program, flatten, smooth
 
 _STEEP_AT_ZERO = frozenset({"cbrt", "pow", "sqrt"})
-_SINGULAR = _STEEP_AT_ZERO | {"div", "log", "log1p", "rsqrt"}
+# These may have no slope where all their inputs are zero, as an angle or an entropy has none.
+_SINGULAR_AT_ORIGIN = frozenset({"atan2", "custom_jvp_call"})
+_SINGULAR = _STEEP_AT_ZERO | {"atan2", "div", "log", "log1p", "rsqrt"}
 
 
 def may_be_singular(program: Program) -> bool:
@@ -73,6 +76,8 @@ def _is_elementwise(op: Op) -> bool:
 
 def _guard(op: Op, bind: Callable[..., list[Array]], own: list[Array], nearby: list[Array], other: Array) -> Array:
     is_singular = jnp.isinf(other) | ((nearby[0] == 0) & (op.name in _STEEP_AT_ZERO))
+    if op.name in _SINGULAR_AT_ORIGIN:
+        is_singular |= reduce(jnp.logical_and, (values == 0 for values in nearby))
     for values in nearby:
         is_singular |= jnp.isinf(values)
     is_constant = is_singular & (bind(*map(jax.lax.stop_gradient, own))[0] == other)
