@@ -132,7 +132,7 @@ class Likelihood:
                 _proved(self._at(traced, length), traced, any_length=True)
 
     def _for_single_row(self, traced: Traced) -> Traced:
-        """The function's trace at one row if that is provably the same, and otherwise its trace at a row and a copy."""
+        """The function's trace at one row if that is no special case, and otherwise its trace at a row and a copy."""
         rows = traced.rows or 2
         other = self._at(traced, other_rows := 2 + (rows == 2))
         _remember(traced, other, any_length=True)
@@ -140,7 +140,8 @@ class Likelihood:
         with suppress(InteractionError):
             single = self._at(traced, 1)
             programs = single.terms.program, traced.terms.program, other.terms.program
-            if _has_same_inputs(single, traced, True) and is_same_on_one_row(*programs, rows, other_rows):
+            is_same = _has_same_inputs(single, traced, True) and is_same_on_one_row(*programs, rows, other_rows)
+            if is_same or not may_read_lengths(lambda: self._at(traced, 1)):
                 return _with_output_axis(single, axis)
 
         def on_two_copies(params: Any, arrays: Sequence[Array]) -> Array:

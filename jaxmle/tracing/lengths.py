@@ -5,8 +5,8 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-# The names by which Python code can learn a length. `ndim` and `dtype` tell none.
-_NAMES = frozenset({"__len__", "aval", "len", "length_hint", "nbytes", "shape", "size"})
+# The names by which Python code can learn a length, or act on one: `squeeze` drops the axis of a single row.
+_NAMES = frozenset({"__len__", "aval", "len", "length_hint", "nbytes", "shape", "size", "squeeze"})
 # What these do with a length shows in any two traces.
 _TRUSTED = sys.stdlib_module_names | {"jax", "jaxlib", "jaxmle", "ml_dtypes", "numpy", "opt_einsum", "scipy"}
 
