@@ -95,7 +95,7 @@ _add("dot_general", Kind.PRODUCT, linear_in=(_FIRST, _SECOND), shows_mixing=True
 _add("cholesky eigh lu lu_pivots_to_permutation qr svd", Kind.MATRIX)
 _add("triangular_solve", Kind.MATRIX, linear_in=(_LATER,), shows_mixing=True)
 
-_add("checkpoint closed_call custom_jvp_call custom_vjp_call remat2", Kind.CALL)
+_add("checkpoint custom_jvp_call custom_vjp_call remat2", Kind.CALL)
 _add("cond custom_linear_solve scan while", Kind.CONTROL)
 _add("after_effects", Kind.OTHER, linear_in=(_ALL,))  # see `flatten`
 _add("check debug_callback debug_print", Kind.EFFECT)
