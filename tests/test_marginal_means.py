@@ -115,7 +115,7 @@ def test_type_three_whatever_the_contrasts():
 def test_what_cannot_be_estimated_or_found():
     fit = cars("mpg ~ cyl * gear")
     assert fit.means("cyl").table()["estimate"].isna().tolist() == [False, False, True]
-    assert "never occurs" in repr(fit.means("cyl"))
+    assert "is aliased" in repr(fit.means("cyl"))
     assert cars("mpg ~ cyl / gear").means("gear").table()["estimate"].isna().tolist() == [False, True, False]
     with pytest.raises(ValueError, match="mean 'gear'"):
         fit.means("gaer")
