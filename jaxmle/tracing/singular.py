@@ -69,7 +69,8 @@ def _nudged(number: int, leaf: Array, by_entry: bool) -> Array:
 def _is_elementwise(op: Op) -> bool:
     if op.name == "custom_jvp_call":
         return len(op.outputs) == 1 and all(
-            own.facts.kind is Kind.ELEMENTWISE or own.facts.is_view for own in op.bodies[0].ops
+            inner.facts.kind is Kind.ELEMENTWISE or inner.facts.is_view or inner.name == op.name
+            for inner in op.bodies[0].walk()
         )
     return op.facts.kind is Kind.ELEMENTWISE and not op.facts.is_corner
 
