@@ -43,7 +43,7 @@ class Kinks(NamedTuple):
         if self.in_effects:  # The objective is not finite wherever the effects' mode lies on a kink.
             return verdict._replace(cause=np.where(verdict.cause == status.SUPPORT, status.KINK, verdict.cause))
         if self.rows is not None and len(task.budget) == 1:
-            verdict = on_kinks(self.rows, task, verdict)
+            verdict = _by_rounding(self.rows, task, verdict)
             if is_roundable(self.rows.program, range(len(self.rows.spans))):
                 return verdict
         return settle_by_bundle(run, task, verdict)
@@ -55,7 +55,7 @@ def kinked_effects(rows: Rows, system: System | None) -> list[int]:
     return [k for k in sorted(directions) if has_kink(rows.program, [k])]
 
 
-def on_kinks(rows: Rows, task: Task, verdict: Verdict) -> Verdict:
+def _by_rounding(rows: Rows, task: Task, verdict: Verdict) -> Verdict:
     """For a batch of one. A corner's unit comes from all the rows, so they are traced as one function."""
 
     def terms(z: Array) -> Array:

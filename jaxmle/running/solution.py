@@ -20,10 +20,14 @@ from jaxmle.solver.matrix_free import MatrixFree
 from jaxmle.solver.newton import MOST_DENSE, RESOLUTION, Point, Run, Task, is_resolved, new_task, rerun
 from jaxmle.solver.noise import settle_noise
 from jaxmle.solver.verdict import Verdict, judge
+from jaxmle.solver.wide_kinks import settle_wide_kinks
 from jaxmle.tracing.rounding import is_roundable
 
-# Up to this many coordinates, a dense climb in the integrated ones names those that have no maximum.
-MOST_TO_DIAGNOSE = 400
+# A climb in the integrated coordinates names those that have no maximum. Up to this many coordinates it is dense,
+# and past them it takes so many steps by products with the Hessian.
+MOST_TO_DIAGNOSE, STEPS_TO_DIAGNOSE = 400, 30
+# Among very many coordinates, a climb zigzags on kinks for as long as it is let.
+STEPS_BEFORE_ROUNDING = 30
 # How far back from an edge to look, on a logarithmic scale.
 RETREATS = (3.0, 6.0)
 
@@ -35,6 +39,13 @@ class Engine(Protocol):
 
     def head_start(self, model: Model, task: Task, optimizer: Optimizer | None) -> Array | None:
         """A point nearer the maximum than `task.z`, where one is to be had."""
+
+
+class WideEngine(Sums, Protocol):
+    """An engine for one dataset, which can sum any derivative of its model."""
+
+    def sums(self, model: Model) -> Sums:
+        """Those of the same model with its corners rounded."""
 
 
 class Solution(NamedTuple):
@@ -49,7 +60,7 @@ class Solution(NamedTuple):
     fixed_effects_covariance: Array
     status: Array
     cause: Array
-    blamed: Array
+    blamed: Array  # for a failure; or, where there is no `root`, the coordinates that a kink pins
     direction: Array
     steps: Array
     factor: Factor | None = None  # of the sparse information, in place of `root`
@@ -85,7 +96,7 @@ def _solve_from(
     task, run = first_task(model, start, edges, max_steps), engine.runner(model)
     head_start = engine.head_start(model, task, optimizer) if model.outer else None
     if model.outer > MOST_DENSE:
-        return _solve_wide(cast(Sums, engine), model, task, head_start)
+        return _solve_wide(cast(WideEngine, engine), model, task, head_start)
     verdict = judge(run, task, model.is_kinked, head_start)
     solution = as_solution(verdict)
     if namespace(verdict) is not np:
@@ -137,13 +148,26 @@ def retreat(run: Run, task: Task, verdict: Verdict, kinked: bool) -> Verdict | N
     return verdict
 
 
-def _solve_wide(sums: Sums, model: Model, task: Task, head_start: Array | None) -> Solution:
-    sparse = sums.sparse(model) if isinstance(sums, WholeEngine) else None
-    solver = MatrixFree(partial(model.total, sums, Part.slope), partial(model.total, sums, Part.curvature), sparse)
-    solution = as_solution(solver.judge(task, model.is_kinked, head_start))
-    penalty = -sums.penalty(Part.value, solution.z) if model.penalty else 0
-    factor = sparse.factor(solution.z, solution.side != 0) if sparse and solution.converged else None
+def _solve_wide(engine: WideEngine, model: Model, task: Task, head_start: Array | None) -> Solution:
+    solver, on_kinks = _matrix_free(engine, model), None
+    may_round = model.is_kinked and _is_roundable(model)
+    budget = np.minimum(task.budget, STEPS_BEFORE_ROUNDING) if may_round else task.budget
+    verdict = solver.judge(task._replace(budget=budget), model.is_kinked, head_start)
+    if may_round and not verdict.converged and verdict.status != status.INVALID and task.budget > 0:
+        with np.errstate(all="ignore"):
+            on_kinks = settle_wide_kinks(solver, _matrix_free(engine.sums(model.rounded), model.rounded), task, verdict)
+    if not on_kinks and verdict.status == status.MAX_STEPS and budget < task.budget:
+        verdict = solver.judge(task, model.is_kinked, head_start)
+    factor = solver.sparse.factor(verdict.fit.z, verdict.side != 0) if solver.sparse and verdict.converged else None
+    verdict, factor = on_kinks or (verdict, factor)
+    solution = as_solution(verdict)
+    penalty = -engine.penalty(Part.value, solution.z) if model.penalty else 0
     return solution._replace(root=None, loglik=solution.objective + penalty, factor=factor)
+
+
+def _matrix_free(sums: Sums, model: Model) -> MatrixFree:
+    sparse = sums.sparse(model) if isinstance(sums, WholeEngine) else None
+    return MatrixFree(partial(model.total, sums, Part.slope), partial(model.total, sums, Part.curvature), sparse)
 
 
 def at_point(z: Array, point: Point) -> dict[str, Array]:
@@ -181,38 +205,40 @@ def _blame_inner(
 ) -> Solution:
     """Where the marginal objective could not be evaluated, find what stopped the inner maximization."""
     floor = (np.finfo(float).eps * solution.z[model.outer :]) ** 2 / solution.inner_variance
-    is_blocked = (solution.status == status.STALLED) & verdict.fit.blocked
+    is_blocked = (solution.status == status.STALLED) & verdict.fit.blocked & (solution.cause != status.ROUNDING)
+    has_kink = model.is_kinked and _has_inner_kink(model)
+    no_mode = status.KINK if has_kink else status.INNER
     collapsed = (solution.status == status.STALLED) & (floor.sum(0) > RESOLUTION / 1e4)
     solution = solution._replace(
         status=np.where(collapsed, status.UNBOUNDED, solution.status),
-        cause=np.where(collapsed, status.COLLAPSE, np.where(is_blocked, status.INNER, solution.cause)),
+        cause=np.where(collapsed, status.COLLAPSE, np.where(is_blocked, no_mode, solution.cause)),
     )
     at_start = solution.status == status.INVALID
     # The outer verdict cannot see a kink in an integrated coordinate.
-    may_hide_kink = solution.converged & model.is_kinked
-    if not (at_start | may_hide_kink).any():
+    may_hide_kink = solution.converged & has_kink
+    if not (active := at_start | may_hide_kink).any():
         return solution
-    if len(start) > MOST_TO_DIAGNOSE:
-        has_no_mode = at_start & np.isinf(solution.inner_variance).all(0)
-        return solution._replace(
-            status=np.where(has_no_mode, status.STALLED, solution.status),
-            cause=np.where(has_no_mode, status.INNER, solution.cause),
-        )
     task = first_task(model.joint, np.where(at_start, start, solution.z), edges, 1000)
     held = np.zeros(start.shape, bool)
     held[: model.outer] = True
-    joint = judge(
-        engine.runner(model.joint),
-        task._replace(held=held, budget=np.where(at_start | may_hide_kink, task.budget, -1)),
-        model.is_kinked,
-    )
+    task = task._replace(held=held, budget=np.where(active, task.budget, -1))
+    if len(start) <= MOST_TO_DIAGNOSE:
+        joint = judge(engine.runner(model.joint), task, has_kink)
+        is_rounding = ~is_resolved(task, joint.fit)
+    else:
+        has_no_mode = at_start & np.isinf(solution.inner_variance).all(0)
+        if not isinstance(engine, WholeEngine) or not (has_no_mode or may_hide_kink):
+            return select(has_no_mode, solution._replace(status=status.STALLED, cause=no_mode), solution)
+        # From where the search for the mode ended, so that a few steps tell why.
+        solver = MatrixFree(partial(model.total, engine, Part.slope), partial(model.total, engine, Part.curvature))
+        joint = solver.judge(task._replace(budget=np.int32(STEPS_TO_DIAGNOSE)), has_kink, solution.z)
+        is_rounding, is_moving = False, joint.status == status.MAX_STEPS
+        joint = select(is_moving, joint._replace(status=status.STALLED, cause=no_mode), joint)
     found = solution._replace(
         z=joint.fit.z,
         side=0 * solution.side,
         status=np.where(joint.converged, status.STALLED, joint.status),
-        cause=np.where(
-            joint.converged, np.where(is_resolved(task, joint.fit), status.INNER, status.ROUNDING), joint.cause
-        ),
+        cause=np.where(joint.converged, np.where(is_rounding, status.ROUNDING, status.INNER), joint.cause),
         blamed=joint.blamed,
         direction=joint.direction,
     )

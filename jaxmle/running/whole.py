@@ -31,6 +31,15 @@ class WholeEngine:
     def head_start(self, model: Model, task: Task, optimizer: Optimizer | None) -> Array | None:
         return optimizer and np.asarray(compiled(optax_loop, model, optimizer)(task, self._arguments))
 
+    def sums(self, model: Model) -> "WholeEngine":
+        """For the same model with its corners rounded, whose curvature may couple more of the parameters."""
+        arguments = self._arguments._replace(structure=None)
+        if self._arguments.structure is not None:
+            from jaxmle.structure.discovery import discover  # SciPy's sparse matrices are slow to import.
+
+            arguments = arguments._replace(structure=discover(model, arguments, 1, None)[1])
+        return WholeEngine(model, arguments)
+
     def sparse(self, model: Model) -> Sparse | None:
         """The objective with its sparse Hessian, if that was found for many ordinary parameters."""
         if (structure := self._arguments.structure) is None or not (

@@ -54,12 +54,21 @@ def without_rounding(point: Point, size: int) -> Point:
     return Point(point.value, point.gradient[:size], point.hessian[:size, :size], point.aux)
 
 
+def step_aside(z: Array, start: Array, peak: Array) -> Array:
+    """A move off every corner at `z`, in the units that a climb from `start` showed, if only by its curvature."""
+    extent = np.maximum(np.maximum(abs(z), abs(z - start)), 1 / np.where(peak > 0, peak, np.inf))
+    return 0.1 * uneven(z) * np.where(extent == 0, 1, extent)
+
+
+def is_pinned(early: Array, late: Array, smooth: Array) -> Array:
+    """Which coordinates owe their curvature to a kink: from that at the first stage, the last, and between kinks."""
+    return (late > 100 * abs(smooth)) | (smooth < 1e-3 * early)
+
+
 def _follow(run: Run, rounded: Run, task: Task, failed: Verdict, active: Array, share: float, resumes: bool) -> Verdict:
     size, steps = len(task.z), failed.fit.steps
     z: Array = np.where(resumes & np.isin(failed.status, (status.STALLED, status.MAX_STEPS)), failed.fit.z, task.z)
-    # A climb that began and ended near zero shows its units by its curvature alone.
-    extent = np.maximum(np.maximum(abs(z), abs(z - task.z)), np.where(failed.fit.peak > 0, 1 / failed.fit.peak, 0))
-    aside = 0.1 * uneven(z) * np.where(extent == 0, 1, extent)
+    aside = step_aside(z, task.z, failed.fit.peak)
 
     def stage(z: Array, share: Array, active: Array, held: Array = False, budget: Array = task.budget) -> Task:
         own = task._replace(held=task.held | held, budget=np.where(active, budget, -1).astype(np.int32))
@@ -96,7 +105,7 @@ def _follow(run: Run, rounded: Run, task: Task, failed: Verdict, active: Array, 
     early, late, smooth = (restrict(without_rounding(own.point, size), held)[1] for own in (first.fit, last, frozen))
     active &= falls_on_every_side(run, task, top, held, last.root[:size], early, active)
 
-    pinned = (diagonal(late) > 100 * abs(diagonal(smooth))) | (diagonal(smooth) < 1e-3 * diagonal(early))
+    pinned = is_pinned(*map(diagonal, (early, late, smooth)))
     given = root_between_kinks(restrict(Point(0, z, -smooth), held | pinned)[1], held | pinned, pinned & False, early)
     pinned |= hidden_kinks(run, task, top._replace(root=np.nan_to_num(given)), held | pinned, active)
     root = np.where(pinned[:, None], np.nan, root_between_kinks(smooth, held, pinned, early))
@@ -131,11 +140,11 @@ def root_between_kinks(information: Array, held: Array, pinned: Array, early: Ar
     """
     unit = np.moveaxis(np.sqrt(abs(diagonal(early))), 0, -1)
     scaled = np.nan_to_num(np.moveaxis(information, (0, 1), (-2, -1)) / unit[..., None] / unit[..., None, :])
-    is_pinned, eye = np.moveaxis(pinned, 0, -1), np.eye(len(held))
-    is_free = ~is_pinned[..., None] & ~is_pinned[..., None, :]
-    values, vectors = np.linalg.eigh(scaled * is_pinned[..., None] * is_pinned[..., None, :])
+    on_kink, eye = np.moveaxis(pinned, 0, -1), np.eye(len(held))
+    is_free = ~on_kink[..., None] & ~on_kink[..., None, :]
+    values, vectors = np.linalg.eigh(scaled * on_kink[..., None] * on_kink[..., None, :])
     shared = (
-        (scaled * ~is_pinned[..., None] * is_pinned[..., None, :]) @ vectors / np.sqrt(abs(values) + 1e-7)[..., None, :]
+        (scaled * ~on_kink[..., None] * on_kink[..., None, :]) @ vectors / np.sqrt(abs(values) + 1e-7)[..., None, :]
     )
     values, vectors = np.linalg.eigh(np.where(is_free, scaled - shared @ shared.mT, eye))
     root = vectors / np.sqrt(np.where(values[..., :1] > 1e-12, values, np.nan))[..., None, :] / unit[..., None]

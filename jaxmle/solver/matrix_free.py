@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxmle.numerics.linalg import uneven
 from jaxmle.solver import status
 from jaxmle.solver.failures import Failure, failure, first_escape
 from jaxmle.solver.newton import STEADY, Climb, Point, Task, has_run_away
@@ -70,7 +71,19 @@ class MatrixFree:
     def judge(self, task: Task, kinked: bool, head_start: np.ndarray | None) -> Verdict:
         fit = self.run(task if head_start is None else task._replace(z=head_start))
         search = search_edges(self.run, task, fit, has_hessian=False)
-        return conclude(task, search, self._classify(task, search.fit, search.pinned, kinked, ~search.verified), kinked)
+        fit, held = search.fit, search.pinned | task.held
+        verdict = conclude(task, search, self._classify(task, fit, held, kinked, ~search.verified), kinked)
+        if kinked and verdict.converged and (hidden := self.hidden_kinks(task, fit.z, -fit.point.hessian, held)).any():
+            return Verdict(fit, 0 * fit.z, *failure(status.STALLED, status.KINK, hidden, 1.0 * hidden))
+        return verdict
+
+    def hidden_kinks(self, task: Task, z: np.ndarray, curvatures: np.ndarray, held: np.ndarray) -> np.ndarray:
+        """The coordinates whose slope, over half a standard error, changes by twice what the Hessians there allow."""
+        scale = np.sqrt(np.maximum(abs(curvatures), task.constrained))
+        move = ~held * 0.6 * uneven(z) / np.where(scale > 0, scale, np.inf)
+        secant = abs(self.slope(z - move)[1] - self.slope(z + move)[1]) / 2
+        tangents = [abs(self.curvature(at, move)) for at in (z - move, z, z + move)]
+        return ~held & (secant > 2 * np.max([move * scale**2, *tangents], 0))
 
     def run(self, task: Task) -> Climb:
         """A sparse Hessian finds and verifies a maximum. Where it shows none, products find the direction at fault."""

@@ -15,6 +15,8 @@ from jaxmle.solver.status import INTERIOR, INVALID, RUNNING, STALLED
 
 # Decrements: below the first a gain is too small to read, and the second leaves the log-determinant right to rounding.
 UNREADABLE, CONVERGED = 1e-6, 1e-20
+# A loss along one whole step that no rounding of the gradient explains.
+OVERSHOOT = 1e-10
 LEAST_DAMPING, MOST_DAMPING = 1e-6, 1e12
 
 
@@ -66,7 +68,9 @@ def find_mode(
         gradient, diagonal = gradient[: len(u)], abs(diagonal[: len(u)])
         noise, is_finite = UNREADABLE + 100 * eps * abs(old.value), xp.isfinite(value + gradient.sum() + entries.sum())
         rises = (value - old.value > 0.1 * old.fraction * old.decrement - noise) | (old.decrement < UNREADABLE)
-        accepted = is_finite & (first | rises)
+        # Where the value shows nothing, the slope still tells a step that has gone far over a sharp ridge.
+        overshoots = (value - old.value < noise) & (_dot(gradient, old.step.step) < -10 * old.decrement - OVERSHOOT)
+        accepted = is_finite & (first | (rises & ~overshoots))
 
         step, factor = _damped_step(plan, kinds, entries, diagonal, gradient, (old.step, search.factor), accepted)
         decrement, floor = _dot(gradient, step.step), eps**2 * _dot(u * u, diagonal)

@@ -20,11 +20,14 @@ SHORTEST, LONGEST, MOST_ERROR = 0.01, 1.0, 0.03
 # The most that a reach changes a coordinate on a log scale.
 LONGEST_IN_LOGS = 0.5
 MOST_ROUNDS = 4
+# Noise in the log-likelihood above this is named as the cause of a failure.
+TO_BLAME = 1e-4
 
 
 def settle_noise(run: Run, task: Task, verdict: Verdict) -> Verdict:
     """Replace each stalled climb by a maximum that is verified above the noise, or blame noise that is too large."""
-    return each_member(_settle, run, task, verdict, (verdict.status == status.STALLED) & (task.budget > 0))
+    is_stalled = (verdict.status == status.STALLED) & (task.budget > 0) & ~task.held.all(0)
+    return each_member(_settle, run, task, verdict, is_stalled)
 
 
 def _settle(run: Run, task: Task, failed: Verdict) -> Verdict:
@@ -40,19 +43,16 @@ def _settle(run: Run, task: Task, failed: Verdict) -> Verdict:
         axes[np.ix_(free, free)] = vectors / np.sqrt(np.where(values > 1e-10, values, np.nan)) / unit[:, None]
         return axes
 
-    fit = failed.fit
-    axes = axes_of(restrict(fit.point, task.held)[1])
-    if not len(free) or not np.isfinite(axes).all():
-        return failed
+    fit, information = failed.fit, restrict(failed.fit.point, task.held)[1]
     # So close together, values differ from their expansion by rounding alone.
-    moves = np.outer([-2e-5, -1e-5, 1e-5, 2e-5], axes.sum(1) / max(1, abs(axes[task.constrained]).max(initial=0)))
+    moves = np.outer([-2e-5, -1e-5, 1e-5, 2e-5], ~task.held / np.sqrt(abs(information.diagonal()) + task.constrained))
     errors = [evaluate(fit, fit.z + move).point.value - fit.point.value - move @ fit.point.gradient for move in moves]
     noise = np.std([0.0, *errors], ddof=1)
     if not noise > 1e-13 * abs(fit.point.value):
         return failed
 
-    powers = np.vander(PLACES, 5, increasing=True)
-    for _ in range(MOST_ROUNDS):
+    powers, axes = np.vander(PLACES, 5, increasing=True), axes_of(information)
+    for _ in range(MOST_ROUNDS if np.isfinite(axes).all() else 0):
         longest = LONGEST_IN_LOGS / np.maximum(abs(axes[task.constrained][:, free]).max(0, initial=0), 1e-300)
         reach = np.minimum(np.clip(30 * np.sqrt(noise), SHORTEST, LONGEST), longest)
         points = [
@@ -79,4 +79,5 @@ def _settle(run: Run, task: Task, failed: Verdict) -> Verdict:
         if is_readable and agrees and (abs(step) < reach / 10).all() and fit.outcome != status.INVALID:
             fit = fit._replace(root=root, outcome=np.int32(status.INTERIOR))
             return Verdict(fit, 0 * fit.z, *failure(status.INTERIOR, status.UNKNOWN, task.held & False, 0 * fit.z))
-    return failed._replace(cause=np.int32(status.ROUNDING)) if noise > 1e-4 else failed
+    is_blurred = noise > TO_BLAME and failed.cause != status.KINK
+    return failed._replace(cause=np.int32(status.ROUNDING)) if is_blurred else failed

@@ -28,7 +28,7 @@ class Sparse(NamedTuple):
         size, peak = len(task.z), np.zeros(len(task.z))
 
         def evaluate(z: np.ndarray) -> tuple[np.ndarray, ...]:
-            results = self._holding(task.held, z)
+            results = self.holding(task.held, z)
             np.fmax(peak, np.sqrt(abs(results[3])), out=peak, where=np.isfinite(results[3]))
             return results
 
@@ -45,9 +45,10 @@ class Sparse(NamedTuple):
         return Climb(z, point, 0 * z, np.zeros(()), peak, np.False_, np.True_, np.int32(steps), np.int32(outcome))
 
     def factor(self, z: np.ndarray, held: np.ndarray) -> Factor:
-        return factorize(self.plan, self._holding(held, z)[2])
+        return factorize(self.plan, self.holding(held, z)[2])
 
-    def _holding(self, held: np.ndarray, z: np.ndarray) -> tuple[np.ndarray, ...]:
+    def holding(self, held: np.ndarray, z: np.ndarray) -> tuple[np.ndarray, ...]:
+        """As `expand`, for the problem in which the held coordinates cannot move."""
         value, gradient, entries, diagonal = self.expand(z)
         if held.any():
             hold = partial(np.where, held)

@@ -1,13 +1,14 @@
 """Give a smooth function its true derivatives where the pieces that spell it meet.
 
 At u = 0, JAX differentiates `abs(u)` from the right, `where(u > 0, u, 0)` from the left, and `maximum(u, 0)` halfway.
-So `maximum(u, 0) + log1p(exp(-abs(u)))` has the slope 0 there, for 1/2. Here all the operations that switch on the
-sign of one value take the same side of its zero. No value changes.
+So `maximum(u, 0) + log1p(exp(-abs(u)))` has the slope 0 there, for 1/2. Here the operations that switch on the sign
+of one value all take the same side of its zero. No value changes.
 """
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from dataclasses import replace
+from functools import lru_cache
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -16,38 +17,53 @@ from jax.extend.core import Primitive
 
 from jaxmle.numerics.arrays import Array
 from jaxmle.tracing.kinks import wraps_corner
-from jaxmle.tracing.program import Op, Program, digest
+from jaxmle.tracing.program import Op, Program
 
 # The side of a - b = 0 whose formula a comparison of a with b chooses there.
 _SIDE_OF_COMPARISON = {"ge": 1, "lt": 1, "gt": -1, "le": -1}
-_KEEPS_SIGN = frozenset({"broadcast_in_dim", "convert_element_type", "copy", "reshape", "squeeze"})
-_ZERO = -1
+_SAME_VALUES = frozenset({"broadcast_in_dim", "convert_element_type", "copy", "reshape", "squeeze"})
+# The expression of which every number is a multiple.
+_ONE = -1
+
+
+class _Multiple(NamedTuple):
+    """A value as a number times an expression. All multiples of one expression are zero together."""
+
+    expression: int
+    factor: float
 
 
 class _OneSided(Primitive):
-    """`abs`, `max` or `min`, differentiated at a tie as it is just above (side 1) or below (-1) a - b = 0."""
+    """An operation on a and b that is differentiated at a tie as it is just above a - b = 0, or below.
 
-    def __init__(self, name: str, side: int) -> None:
+    A product has a multiple of a sign as its operand number `place`, whose value on that side is `limit`.
+    """
+
+    def __init__(self, name: str, is_above: bool, place: int, limit: float) -> None:
         super().__init__(name)
-        self._side = side
+        self._is_above, self._place, self._limit = is_above, place, limit
 
     def bind(self, a: Array, b: Array = 0.0, **_: object) -> Array:  # type: ignore[override]
-        is_above = a >= b if self._side > 0 else a > b
+        if self.name == "mul":
+            sign, other = (b, a) if self._place else (a, b)
+            return jnp.where((sign == 0) & (other == 0), self._limit, sign) * other
+        is_greater, is_less = (a >= b, a < b) if self._is_above else (a > b, a <= b)
         if self.name == "abs":
-            return jnp.where(is_above, a, 0 - a)
-        # A NaN in either argument must reach the result.
-        takes_a = (is_above if self.name == "max" else a < b if self._side > 0 else a <= b) | jnp.isnan(a)
-        return jnp.where(takes_a, a, b)
+            return jnp.where(is_greater, a, 0 - a)
+        # The larger of the two, or relu's result, unless it is `min`. A NaN in either must reach the result.
+        return jnp.where((is_less if self.name == "min" else is_greater) | jnp.isnan(a), a, b)
 
 
-_ONE_SIDED = {(name, side): _OneSided(name, side) for name in ("abs", "max", "min") for side in (-1, 1)}
+# Programs compare their primitives by identity.
+_one_sided = lru_cache(256)(_OneSided)
 
 
-class _Signed(NamedTuple):
-    """A value as a sign times an expression. Two values of one `expression` are zero together."""
+class _Switch(NamedTuple):
+    """The value by whose sign an operation chooses. A product has the operand `place` that is `times` that sign."""
 
-    expression: int
-    sign: int
+    value: _Multiple
+    place: int = 0
+    times: float = 0.0
 
 
 def with_consistent_ties(program: Program, sources: Iterable[int]) -> Program:
@@ -55,68 +71,87 @@ def with_consistent_ties(program: Program, sources: Iterable[int]) -> Program:
     if sum(op.is_corner or wraps_corner(op) for op in program.ops) < 2:
         return program
     moving, ops = program.downstream(sources, blocked_by=["stop_gradient"]), list(program.ops)
-    sharing = defaultdict[int, dict[int, int]](dict)
-    for place, switch in _switches(program).items():
-        if not moving.isdisjoint(ops[place].inputs):
-            sharing[switch.expression][place] = switch.sign
-    for signs in sharing.values():
-        if len({(ops[place].name, sign) for place, sign in signs.items()}) < 2:
+    sharing = defaultdict[int, dict[int, _Switch]](dict)
+    for k, switch in _switches(program).items():
+        if not moving.isdisjoint(ops[k].inputs):
+            sharing[switch.value.expression][k] = switch
+    for switches in sharing.values():
+        signs = {k: 1 if switch.value.factor > 0 else -1 for k, switch in switches.items()}
+        if len({(ops[k].name, sign) for k, sign in signs.items()}) < 2:
             continue
         # A comparison cannot change its side without changing a value, so the others follow the first.
-        sides = [sign * side for place, sign in signs.items() if (side := _fixed_side(ops[place]))]
-        for place, sign in signs.items():
-            if primitive := _ONE_SIDED.get((ops[place].name, sign * (sides or [1])[0])):
-                ops[place] = ops[place]._replace(primitive=primitive)
+        sides = {k: sign * _SIDE_OF_COMPARISON[ops[k].name] for k, sign in signs.items() if _compares(ops[k])}
+        for k in switches.keys() - sides.keys():
+            side, (_, place, times) = signs[k] * next(iter(sides.values()), 1), switches[k]
+            ops[k] = ops[k]._replace(primitive=_one_sided(ops[k].name, side > 0, place, side * times))
     return program if all(a is b for a, b in zip(ops, program.ops, strict=True)) else replace(program, ops=tuple(ops))
 
 
-def _fixed_side(op: Op) -> int:
-    """0 for an operation that can take either. The one custom derivative among the switches is relu's."""
-    return -1 if op.name == "custom_jvp_call" else _SIDE_OF_COMPARISON.get(op.name, 0)
+def _compares(op: Op) -> bool:
+    return op.name in _SIDE_OF_COMPARISON
 
 
-def _switches(program: Program) -> dict[int, _Signed]:
-    """For the place of each operation that chooses by the sign of a real value, that value."""
+def _is_relu(op: Op) -> bool:
+    if not wraps_corner(op) or len(op.inputs) != 1 or [inner.name for inner in op.bodies[0].ops] != ["max"]:
+        return False
+    return [np.any(number) for number in op.bodies[0].literals.values()] == [False]
+
+
+def _switches(program: Program) -> dict[int, _Switch]:
+    """Those of the operations that choose by the sign of a real value, by their positions."""
     expressions: dict[Hashable, int] = {}
-    values: dict[int, _Signed] = {}
-    switches: dict[int, _Signed] = {}
+    values: dict[int, _Multiple] = {}
+    signs_of: dict[int, _Multiple] = {}  # for each expression that is a sign, its argument
+    switches: dict[int, _Switch] = {}
 
-    def numbered(*key: Hashable, sign: int = 1) -> _Signed:
-        return _Signed(expressions.setdefault(key, len(expressions)), sign)
+    def numbered(*key: Hashable, factor: float = 1.0) -> _Multiple:
+        return _Multiple(expressions.setdefault(key, len(expressions)), factor)
 
-    def read(k: int) -> _Signed:
-        if k in values:
-            return values[k]
-        if k not in program.literals or program.slots[k].shape or not np.isrealobj(program.literals[k]):
-            return numbered("input", k)
-        number = float(program.literals[k])
-        return numbered("number", digest(abs(number)), sign=-1 if number < 0 else 1) if number else _Signed(_ZERO, 1)
+    def is_real(k: int) -> bool:
+        return jnp.issubdtype(program.slots[k].dtype, np.floating)
 
-    def plus(a: _Signed, b: _Signed, sign: int) -> _Signed:
-        first, second = sorted([a, b._replace(sign=sign * b.sign)])
-        if first.expression == _ZERO:
-            return second
-        return numbered("sum", first.expression, second.expression, first.sign * second.sign, sign=first.sign)
+    def read(k: int) -> _Multiple:
+        if k in program.literals and not program.slots[k].shape and (is_real(k) or program.slots[k].dtype == int):
+            return _Multiple(_ONE, float(program.literals[k]))
+        return values[k] if k in values else numbered("input", k)
 
-    for place, op in enumerate(program.ops):
-        given = [read(k) for k in op.inputs]
-        is_real = bool(given) and jnp.issubdtype(program.slots[op.inputs[0]].dtype, np.floating)
-        if is_real and op.is_corner and (op.name in ("max", "min") or op.name in _SIDE_OF_COMPARISON):
-            switches[place] = plus(given[0], given[1], -1)
-        elif is_real and len(given) == 1 and ((op.is_corner and op.name == "abs") or wraps_corner(op)):
-            switches[place] = given[0]
+    def plus(a: _Multiple, b: _Multiple, sign: int) -> _Multiple:
+        a, b = sorted([a, b._replace(factor=sign * b.factor)])
+        if not (a.factor and b.factor):
+            return a if a.factor else b
+        if a.expression == b.expression:
+            return a._replace(factor=a.factor + b.factor)
+        return numbered("sum", a.expression, b.expression, b.factor / a.factor, factor=a.factor)
 
-        if op.name in _KEEPS_SIGN or op.name == "neg":
-            results = [given[0]._replace(sign=-given[0].sign if op.name == "neg" else given[0].sign)]
+    def times(a: _Multiple, b: _Multiple) -> _Multiple:
+        a, b = sorted([a, b])
+        product = b if a.expression == _ONE else numbered("product", a.expression, b.expression)
+        return product._replace(factor=a.factor * b.factor)
+
+    for k, op in enumerate(program.ops):
+        given = [read(value) for value in op.inputs]
+        if op.name in _SAME_VALUES or op.name == "neg":
+            results = [given[0]._replace(factor=-given[0].factor if op.name == "neg" else given[0].factor)]
         elif op.name in ("add", "sub"):
             results = [plus(given[0], given[1], 1 if op.name == "add" else -1)]
-        elif op.name in ("mul", "div"):
-            factors = [x.expression for k, x in zip(op.inputs, given, strict=True) if k not in program.literals]
-            sign = given[0].sign * given[1].sign
-            results = [
-                _Signed(factors[0], sign) if len(factors) == 1 else numbered("product", *sorted(factors), sign=sign)
-            ]
+        elif op.name == "mul":
+            results = [times(*given)]
+        elif op.name == "div" and is_real(op.inputs[0]) and given[1].factor:
+            divisor = given[1] if given[1].expression == _ONE else numbered("inverse", given[1].expression)
+            results = [times(given[0], divisor._replace(factor=1 / given[1].factor))]
         else:
-            results = [numbered(op.primitive, k, *op.signature.items(), *given) for k in range(len(op.outputs))]
+            results = [numbered(op.primitive, place, *op.signature.items(), *given) for place in range(len(op.outputs))]
         values.update(zip(op.outputs, results, strict=True))
+
+        if not (op.inputs and is_real(op.inputs[0])):
+            continue
+        if op.is_corner and (op.name in ("max", "min") or _compares(op)):
+            switches[k] = _Switch(plus(given[0], given[1], -1))
+        elif (op.is_corner and op.name == "abs") or _is_relu(op):
+            switches[k] = _Switch(given[0])
+        elif op.is_corner and op.name == "sign":
+            signs_of[results[0].expression] = given[0]
+        elif op.name == "mul" and all(value.expression != _ONE for value in given):
+            for place in (place for place, value in enumerate(given) if value.expression in signs_of):
+                switches[k] = _Switch(signs_of[given[place].expression], place, given[place].factor)
     return switches
