@@ -1,6 +1,5 @@
 """Marginal means that are not linear in the coefficients, as coefficients of their own on the scale of a link."""
 
-import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -17,6 +16,7 @@ from jaxmle.models.grid import Cells, Grid
 from jaxmle.models.prediction import averaged
 from jaxmle.models.rows import Request
 from jaxmle.numerics.arrays import Array
+from jaxmle.problem.messages import quietly
 from jaxmle.regression.response import FamilyResponse
 from jaxmle.tracing.rowwise import rowwise
 
@@ -66,7 +66,7 @@ def _in_turns(model: Any, cells: Cells, with_random: bool) -> Iterator[tuple[Any
     frame, count = replace(model.frame, predictors=plain), len(cells.weights)
     for rows in np.array_split(np.arange(count), 1 + count * model.spans.size // _MOST_ENTRIES):
         table = pd.DataFrame({name: column.values.iloc[rows] for name, column in cells.columns.items()}, rows)
-        with warnings.catch_warnings(action="ignore", category=UserWarning):  # The table says what is not estimable.
+        with quietly():  # The table says what is not estimable.
             predictors, _ = frame.at(table, with_random, model.response.mean_reads, False)
         places = cells.groups[rows], rows - rows[0]
         yield sparse.csr_array((cells.weights[rows], places), (cells.size, len(rows))), predictors
