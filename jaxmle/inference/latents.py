@@ -36,7 +36,7 @@ class Conditional:
     @classmethod
     def of(cls, source: Source) -> "Conditional":
         problem, z = source.problem, np.asarray(source.solution.z)
-        model, parts = problem.model, (problem.layout, problem.settings, z, source.solution.root)
+        model, parts = problem.model, (problem.layout, problem.settings, z, np.asarray(source.solution.root))
         t, u = z[: model.outer], z[model.outer :]
         if laplace := model.laplace(problem.arguments()):
             return cls(*parts, *laplace.conditional(t, u))

@@ -24,6 +24,9 @@ from jaxmle.regression.response import FamilyResponse, Named
 from jaxmle.results.wald import half_width, wald_ends
 from jaxmle.tracing.rowwise import rowwise
 
+# Up to this share of new groups may lie outside a link's range. They count as typical ones.
+_MOST_LOST = 1e-3
+
 
 def survival(fitted: Fitted, times: Any, data: Any, random: Any, level: float, sides: Named) -> pd.DataFrame:
     """By the delta method. The intervals are symmetric in the logarithm of the cumulative hazard."""
@@ -77,7 +80,18 @@ class _Rows:
     def average(self, function: Callable[..., Array], y: np.ndarray, p: Named) -> np.ndarray:
         """Of `function(response, y, predictors, settings)`, over new groups."""
         each = rowwise(function, self.response)
-        return over_groups(lambda predictors: each(y, predictors, self._settings), p)
+        if not self.response.restricts_predictor:
+            return over_groups(lambda predictors: each(y, predictors, self._settings), p)
+
+        # Normal effects put a few groups past the link's range, and those have no distribution.
+        is_past = lambda predictors: predictors["mean"] * p["mean"] <= 0
+        if ((lost := over_groups(is_past, p)) > _MOST_LOST).any():
+            raise ValueError(
+                f"{np.nanmax(lost):.1%} of new groups fall outside the range of the {self.response.link.name} link, "
+                "so random='average' has no meaning. Use another link, or random=False."
+            )
+        inside = lambda predictors: {**predictors, "mean": np.where(is_past(predictors), p["mean"], predictors["mean"])}
+        return over_groups(lambda predictors: each(y, inside(predictors), self._settings), p)
 
     def log_hazard(self, y: np.ndarray, p: Named) -> np.ndarray:
         """The logarithm of the cumulative hazard."""

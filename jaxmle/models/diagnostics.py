@@ -149,7 +149,7 @@ def _given_draws(fitted: Fitted, count: int, rng: np.random.Generator) -> tuple[
     for k, (size, p) in enumerate(zip(sizes, conditional_draws(fitted, rng), strict=False)):
         found = _statistics(request, p, size, rng)
         if response.has_own_zeros or response.zeros:  # type: ignore[attr-defined]
-            chances = np.exp(rowwise(FamilyResponse.logpdf, response)(p, frame.row_settings | {"y": 0.0}))
+            chances = rowwise(_chance_of_zero, response)(p, frame.row_settings)
             expected[k, 1] = (chances * frame.columns.get("freq_weights", 1.0)).sum()
         observed.append(found[0] - expected[k])
         simulated.append(found[1] - expected[k])
@@ -175,6 +175,12 @@ def _statistics(request: Request, p: Named, count: int, rng: np.random.Generator
     turn = max(1, min(count, 2**22 // max(1, len(y))))
     simulated = [of_responses(simulate(request.fitted, turn, rng, p)) for _ in range(-(-count // turn))]
     return of_responses(y), np.concatenate(simulated)[:count]
+
+
+def _chance_of_zero(response: FamilyResponse, p: Named, d: Named) -> Array:
+    positive = -jnp.expm1(_logpdf(response, jnp.zeros(()), p["mean"], p, d)) if response.has_own_zeros else 1.0
+    # Rounding must not leave a chance of zero where the family is truncated there.
+    return jnp.where(abs(chance := 1 - response.share(p, d) * positive) < 1e-14, 0.0, chance)
 
 
 def _information(response: FamilyResponse, p: Named, d: Named) -> Array:

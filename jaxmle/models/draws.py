@@ -26,8 +26,11 @@ WARM_UP = 4
 def conditional_draws(fitted: Fitted, rng: np.random.Generator) -> Iterator[dict[str, Any]]:
     """An endless series, each shaped like `Request.values`. The mean's coefficients vary too, by their errors."""
     request, posterior = Request.of(fitted, None, True), fitted.posterior
-    values, mean, system = request.values(), request.combination("mean"), posterior.system
-    effects = {name: request.combination(name).effects for name in request.predictors}
+    values, system = request.values(), posterior.system
+    rows = {name: request.combination(name) for name in request.predictors}
+    # The normal errors of the coefficients know nothing of a link's range, nor of a limit such as no extra zeros.
+    is_restricted = getattr(request.model.response, "restricts_predictor", False)
+    varied = [] if is_restricted else ["mean"] if hasattr(request.model.response, "family") else list(rows)
     root = np.nan_to_num(fitted.maximum.root, posinf=0.0, neginf=0.0)
     root[request.model.spans.scalars.start :] = 0  # Near zero, a variance moves the effects far from linearly.
     if isinstance(fitted.estimator, GeneralEstimator):
@@ -38,10 +41,13 @@ def conditional_draws(fitted: Fitted, rng: np.random.Generator) -> Iterator[dict
     for departure in draws:
         checkpoint()
         moved, dz = system.scale(posterior.roots, Dual(departure)).value, root @ rng.standard_normal(root.shape[1])
-        p = values | {name: values[name] + rows @ moved for name, rows in effects.items() if rows is not None}
-        p["mean"] = p["mean"] + mean.coordinates @ dz
-        if mean.effects is not None:
-            p["mean"] += mean.effects @ (dz @ posterior.slopes)
+        p = dict(values)
+        for name, (value, coordinates, effects, _) in rows.items():
+            change = dz * (name in varied)
+            of_effects = 0.0 if effects is None else effects @ (moved + change @ posterior.slopes)
+            p[name] = value + of_effects + coordinates @ change
+        if is_restricted:
+            p["mean"] = np.where(p["mean"] * values["mean"] > 0, p["mean"], values["mean"])
         yield p
 
 

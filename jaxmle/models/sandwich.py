@@ -79,7 +79,7 @@ def with_sandwich(fitted: Fitted, codes: np.ndarray | None) -> tuple[Maximum, Wi
     weights = frame.columns.get("freq_weights", np.ones(frame.nrows)) ** -0.5 if codes is None else np.ones(frame.nrows)
     adds = sparse.csr_array((weights, (np.arange(frame.nrows) if codes is None else codes, np.arange(frame.nrows))))
     unit = 1.0 if maximum.dispersion is None else maximum.dispersion
-    if estimator.method.quadrature > 1 and isinstance(estimator, GeneralEstimator):
+    if estimator.method.quadrature > 1 and isinstance(estimator, GeneralEstimator) and codes is not None:
         clusters, of_blocks = nests(estimator.blocks.codes, codes), estimator.block_scores(maximum)
         scores, of_rows = summed(clusters, of_blocks.T, adds.shape[0]).T, {}  # type: ignore[arg-type]
     else:
