@@ -40,12 +40,19 @@ def diagnosed(fitted: Fitted) -> tuple[Maximum, list[str]]:
     estimator, maximum = fitted.estimator, fitted.maximum
     if not isinstance(estimator, GeneralEstimator) or maximum.status != status.INVALID:
         return maximum, []
+    kinked = kinked_effects(estimator.own_rows, estimator.system) if estimator.model.response.is_kinked else []
+    no_mode = (
+        maximum._replace(status=np.array(status.STALLED), cause=np.array(status.KINK if kinked else status.INNER)),
+        [list(estimator.model.frame.predictors)[k] for k in kinked],
+    )
     if estimator.method.reml and not estimator.model.wide_blocks:
         other = solve_one(GeneralEstimator(estimator.model, estimator.method._replace(reml=())))
         if other.status[0] in (status.UNBOUNDED, status.UNIDENTIFIED):
             return maximum._replace(
                 **{name: getattr(other, name)[0] for name in ("z", "status", "cause", "blamed", "direction")}
             ), []
+        if kinked and other.status[0] != status.INVALID:
+            return no_mode
     if (
         estimator.model.blocks
         and np.isfinite((place := estimator.at_mode(maximum._replace(wide=None)).search.place).value)
@@ -56,12 +63,7 @@ def diagnosed(fitted: Fitted) -> tuple[Maximum, list[str]]:
         if count and (drifts := np.r_[np.zeros(parameters.dense), moving[-count:]]).any():
             names = [parameters.coefficient_names[k] for k in np.flatnonzero(abs(parameters.transform) @ drifts)]
             return maximum._replace(status=np.array(status.UNBOUNDED), cause=np.array(status.UNKNOWN)), names
-        kinked = kinked_effects(estimator.own_rows, estimator.system) if estimator.model.response.is_kinked else []
-        names, cause = (
-            [list(estimator.model.frame.predictors)[k] for k in kinked],
-            status.KINK if kinked else status.INNER,
-        )
-        return maximum._replace(status=np.array(status.STALLED), cause=np.array(cause)), names
+        return no_mode
     raise ValueError(_bad_start(estimator.model))
 
 
