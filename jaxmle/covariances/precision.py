@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxmle.linalg.cholesky import inverse_root
+from jaxmle.linalg.cholesky import inverse_root, root_and_inverse
 from jaxmle.numerics.arrays import Array, namespace, pytree
 from jaxmle.objective.rows import Rows, consecutive
 
@@ -29,8 +29,7 @@ def expand(entries: Rows, z: Array) -> Jet:
 
 def root_of(covariance: Jet, size: int, jitter: float = 0.0) -> Jet:
     """Some L with L L' the covariance. Any root serves, so its changes are the simplest and not triangular."""
-    matrix = covariance.value.reshape(size, size) * (1 + jitter * np.eye(size))
-    inverse, xp = inverse_root(matrix[None])[0], namespace(matrix)
+    root, inverse = root_and_inverse(covariance.value.reshape(size, size) * (1 + jitter * np.eye(size)))
     slopes = covariance.slopes.reshape(-1, size, size) @ inverse / 2
 
     def curvature(weights: Array) -> Array:
@@ -38,7 +37,6 @@ def root_of(covariance: Jet, size: int, jitter: float = 0.0) -> Jet:
         own = ((pulled + pulled.T) @ slopes).reshape(len(slopes), -1) @ slopes.reshape(len(slopes), -1).T
         return (covariance.curvature(pulled.ravel()) if covariance.curvature else 0) - own
 
-    root = xp.linalg.cholesky(matrix) if xp is not np or np.isfinite(inverse).all() else inverse
     return Jet(root.ravel(), slopes.reshape(len(slopes), -1), curvature)
 
 

@@ -263,6 +263,30 @@ def inverse_root(matrices: Array) -> Array:
     return root
 
 
+def root_and_inverse(matrix: Array) -> tuple[Array, Array]:
+    """The Cholesky factor L of one matrix and the inverse of L', or NaN.
+
+    `inverse_root` eliminates with explicit inverses, which fails on a matrix as near singular as a smooth field's.
+    """
+    if (xp := namespace(matrix)) is not np:
+        return xp.linalg.cholesky(matrix), inverse_root(matrix[None])[0]
+    try:
+        root = np.linalg.cholesky(matrix)
+        return root, _inverse_of_upper(root.T)
+    except np.linalg.LinAlgError:
+        return np.full_like(matrix, np.nan), np.full_like(matrix, np.nan)
+
+
+def _inverse_of_upper(upper: np.ndarray) -> np.ndarray:
+    if len(upper) <= LARGEST_INVERTED:
+        return np.linalg.inv(upper)
+    half, inverse = len(upper) // 2, np.zeros(upper.shape)
+    inverse[:half, :half] = head = _inverse_of_upper(upper[:half, :half])
+    inverse[half:, half:] = tail = _inverse_of_upper(upper[half:, half:])
+    inverse[:half, half:] = -(head @ upper[:half, half:]) @ tail
+    return inverse
+
+
 def _indefinite_inverse(matrix: Array, negative: int) -> tuple[Array, Array]:
     """The log-determinant and the inverse. Equilibration keeps the eigenvalues' signs, whatever the units."""
     xp, scale = namespace(matrix), np.ones(len(matrix))

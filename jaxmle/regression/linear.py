@@ -15,9 +15,10 @@ from jaxmle.regression.levels import LevelQR, Rotation
 from jaxmle.regression.maximum import Maximum, Method, Responses, from_search
 from jaxmle.regression.posterior import Posterior
 from jaxmle.regression.prior import Prior
+from jaxmle.regression.ranges import ranges_of
 from jaxmle.regression.reduction import Reduction
 from jaxmle.regression.running import Objectives, Runner
-from jaxmle.regression.search import Search, Variances, ranges_of
+from jaxmle.regression.search import Search, Variances
 from jaxmle.regression.specification import Specification
 from jaxmle.regression.start import moment_start
 from jaxmle.regression.system import Block, System, build_system
@@ -312,6 +313,7 @@ class LinearEstimator:
             bool(model.is_relative and effects >= model.frame.nrows),
             _RESOLVED[not self._is_reduced],
             (lambda: self._hidden) if has_hidden else None,
+            range(int(bool(model.residual and model.residual.has_scale and model.residual.scale_count == 1))),
         )
 
     @cached_property

@@ -3,14 +3,14 @@
 Every step is another climb. As in the solver, the axis of responses comes last.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxmle.covariances.structure import Structure
 from jaxmle.covariances.unstructured import Triangles
 from jaxmle.numerics.arrays import Array, put, take
+from jaxmle.regression.ranges import Range, other_peaks, ranges_of  # noqa: F401
 from jaxmle.regression.rivals import CLEAR, margin
 from jaxmle.regression.running import Runner
 from jaxmle.running.solution import retreat
@@ -33,6 +33,10 @@ _SUSPECT = 1e-4
 _LEVEL = 1e-7
 # The ratio of the largest variance to sigma² that stands for sigma = 0.
 _NOISELESS = 1e8
+# A field that gains less log-likelihood than this may well have another maximum.
+_WEAK = 6.0
+# How far below its start the logarithm of sigma stands for no nugget.
+_QUIET = 5.0
 # An endless range is followed in such strides of its logarithm, and is at its limit with less than this left to gain.
 _RANGE_STRIDE, _MOST_RANGES, _NEAR_LIMIT = 1.5, 10, 0.05
 
@@ -44,34 +48,16 @@ class Variances(NamedTuple):
     counts: np.ndarray  # for each effect, its levels
     sampling: np.ndarray  # and the variance with which an average level measures it, along its axis
     structured: Sequence[range]  # the coordinates of each structured term
-    ranges: Sequence["Range"]
+    ranges: Sequence[Range]
     is_cheap: bool  # to climb again
     is_exact: bool  # whether the objective is the likelihood itself, and no approximation
     is_even: Callable[[], bool]  # whether all levels of each factor measure their effects about equally well
     can_be_noiseless: bool = False
     resolved: Any = np.inf  # for each entry of theta, the square past which rounding errors show
     hidden: Callable[[], np.ndarray] | None = None  # which entries, and lastly whether sigma, no response identifies
+    noise: range = range(0)  # the coordinate of log sigma beside a field, if it has one
     is_kinked: bool = False
     settle_kinks: Callable[[Runner, Task, Verdict], Verdict] | None = None  # looks on the kinks after a failure
-
-
-class Range(NamedTuple):
-    """The one coordinate of a structure that says how far its correlation reaches."""
-
-    place: int
-    scales: range  # the coordinates of the structure's standard deviations
-    across: float  # what moves it from its start to the extent of a group
-    other_starts: tuple[float, ...]  # changes of its start, the likeliest to lead to another maximum first
-
-
-def ranges_of(structures: Sequence[tuple[Structure, range]], first: int) -> Iterator[Range]:
-    """A likelihood often has one maximum at a short range and another at a long one, or at a negative correlation."""
-    for structure, span in structures:
-        kind, (near, far), start = structure.kind, structure.distances, span.start - first
-        if kind.correlation and kind.is_stationary and kind.reads != "levels" and not kind.per:
-            across = np.log(far / near)
-            others = (across - np.log(3), -3.0 if kind.reads == "lags" else -1.0, 1.0)
-            yield Range(span.stop - 1 - first, range(start, start + structure.scale_count), across, others)
 
 
 class Found(NamedTuple):
@@ -100,7 +86,7 @@ class Search:
 
     def finish(self) -> Found:
         self._try_other_starts()
-        self._try_without_structures()
+        self._walk_ranges(self._try_without_structures())
         self._pin_ranges()
         if self.triangles.size:
             self._find_highest()
@@ -162,11 +148,15 @@ class Search:
                 goes_on = rises & ~(is_limit & (slope < _HIGHER)) & (is_limit | ~self.found.verdict.converged[which])
                 which, task, last = take((which, task._replace(z=new.fit.z.copy()), slope), np.flatnonzero(goes_on))
 
-    def _try_without_structures(self) -> None:
-        """With its variance at zero a term's other parameters mean nothing, so it is switched off and they are held."""
+    def _try_without_structures(self) -> np.ndarray:
+        """With its variance at zero a term's other parameters mean nothing, so it is switched off and they are held.
+
+        Returns the log-likelihood without each term, or -inf where that was seen to be lower and not found.
+        """
+        heights = np.full((len(self.variances.structured), len(self.is_open)), -np.inf)
         for k, span in enumerate(self.variances.structured):
             if not len(which := np.flatnonzero(self.is_open)):
-                return
+                break
             old, place = take(self.found, which), self.triangles.size + k
             task = self._restart(which, is_fresh=True)[0]
             task.aux.axes[place, place], task.held[span] = 0.0, True
@@ -175,11 +165,37 @@ class Search:
                 continue
             new = self._judge(task, task.z)
             gain = new.fit.point.value - old.verdict.fit.point.value
+            heights[k, which] = new.fit.point.value
             self._keep(which, old._replace(verdict=new), new.converged & (gain > -10 * _TIE))
             # The first climb may have passed a maximum close to zero.
             task = take(self.task, again := which[new.converged & (gain > _HIGHER)])
             task.z[span.start] -= 2
             self._try(again, task)
+        return heights
+
+    def _walk_ranges(self, without: np.ndarray) -> None:
+        """Of each small field, and of a large one that gains little over the log-likelihood `without` it."""
+        for k, span in enumerate(self.variances.structured):
+            for along in (own for own in self.variances.ranges if own.place in span):
+                is_weak = self.found.verdict.fit.point.value < without[k] + _WEAK
+                if not len(which := np.flatnonzero(self.is_open & (is_weak | self.variances.is_cheap))):
+                    continue
+                task, (fit, side, *_) = take(self.task, which), take(self.found.verdict, which)
+                is_peak = self.found.verdict.converged[which] & (side[along.place] == 0) & (self._switch(fit, k) != 0)
+                z = np.where(is_peak, fit.z, task.z)
+                z[self.theta] = task.z[self.theta]
+                heights, noise = (fit.point.value, without[k, which]), self.variances.noise
+                peaks = list(other_peaks(self.run, task, along, z, is_peak, *heights))
+                if noise:  # A field without a nugget has maxima of its own.
+                    quiet, z = task._replace(held=task.held.copy()), z.copy()
+                    quiet.held[noise], z[noise], z[along.scales] = (
+                        True,
+                        task.z[noise] - _QUIET,
+                        task.z[along.scales] + 0.3,
+                    )
+                    peaks += other_peaks(self.run, quiet, along, z, is_peak & (side[noise] < 0).all(0), *heights)
+                for members, start in peaks:
+                    self._try(which[members], take(task, members)._replace(z=start))
 
     def _find_highest(self) -> None:
         """With uneven groups the likelihood can have several maxima, one of them often at a zero variance."""

@@ -1,0 +1,78 @@
+"""Look along the range of a field for maxima other than the one found. The axis of responses comes last.
+
+A weak field's likelihood often has several: a smooth field under much noise, a rough one with no noise at all, and one
+that only a few close pairs support. A climb finds whichever is nearest, so the profile of the range is walked instead.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxmle.covariances.structure import Structure
+from jaxmle.numerics.arrays import take
+from jaxmle.solver.newton import Run, Task
+
+# In the logarithm of the range: a stride, how far the walk goes past the scales of the data, and how far it goes from
+# the start of a parameter whose meaning is unknown.
+STRIDE, MARGIN, BLIND_REACH = 0.6, 1.0, 4.0
+# In log-likelihood below the highest maximum: where a walk ends, and the lowest peak that is worth a climb.
+DEEP, PROMISING = 6.0, 0.5
+# A log standard deviation is kept within this of its start, since a climb from far below is slow to return.
+FADED = 1.5
+
+
+class Range(NamedTuple):
+    """A coordinate of a structure that says how far its correlation reaches."""
+
+    place: int
+    scales: range  # the coordinates of the structure's standard deviations
+    across: float  # what moves it from its start to the extent of a group; infinite if that is unknown
+    other_starts: tuple[float, ...]  # changes of its start, the likeliest to lead to another maximum first
+
+
+def ranges_of(structures: Sequence[tuple[Structure, range]], first: int) -> Iterator[Range]:
+    """For structures and their coordinates, counted from `first`. Any parameter of a user's kind may be a range."""
+    for structure, span in structures:
+        kind, (near, far), start = structure.kind, structure.distances, span.start - first
+        scales = range(start, start + structure.scale_count)
+        if not kind.is_stationary:
+            yield from (Range(place, scales, np.inf, ()) for place in range(scales.stop, span.stop - first))
+        elif kind.correlation and kind.reads != "levels" and not kind.per:
+            across = np.log(far / near)
+            others = (across - np.log(3), -3.0 if kind.reads == "lags" else -1.0, 1.0)
+            yield Range(span.stop - 1 - first, scales, across, others)
+
+
+def other_peaks(
+    run: Run, task: Task, along: Range, z: np.ndarray, is_peak: np.ndarray, height: np.ndarray, plateau: np.ndarray
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Walk both ways from `z`, and yield the members that have a promising peak with the points to climb from.
+
+    `task` has the usual start, and `is_peak` says whether `z` is the maximum found. Its log-likelihood is `height`, and
+    that without the field is `plateau`.
+    """
+    place, reach = along.place, BLIND_REACH if np.isinf(along.across) else along.across + MARGIN
+    is_scale = task.logarithmic & ~task.held & (np.arange(len(z)) != place)[:, None]
+    task = task._replace(held=task.held | (np.arange(len(z)) == place)[:, None], budget=0 * task.budget)
+    for heading in (-1, 1):
+        which, here = np.arange(len(height)), z.copy()
+        here[place] -= heading * STRIDE / 2 * ~is_peak
+        last, was_rising = np.where(is_peak, height, -np.inf), ~is_peak
+        while len(which):
+            own, behind = take(task, which), np.where(is_scale, np.maximum(here, task.z - FADED), here)[:, which]
+            own = own._replace(z=behind + heading * STRIDE * (np.arange(len(z)) == place)[:, None])
+            end = run(own)
+            # One evaluation a stride: the profile and its slope are foretold from a Newton step in the others.
+            step = np.einsum("ikm,jkm,jm->im", end.root, end.root, end.point.gradient)
+            step /= np.maximum(1, abs(step).max(0))
+            value = end.point.value + (step * end.point.gradient).sum(0) / 2
+            slope = heading * (end.point.gradient[place] + (end.point.hessian[place] * step).sum(0))
+            is_last = heading * (end.z[place] - task.z[place, which]) > reach
+            is_rising = slope > 0
+            is_passed = (was_rising[which] | (value > last[which])) & (~is_rising | is_last | (value < last[which]))
+            is_passed &= np.maximum(value, last[which]) > np.maximum(height - PROMISING, plateau + 1e-4)[which]
+            if is_passed.any():
+                yield which[is_passed], np.where(value > last[which], end.z, behind)[:, is_passed]
+            here[:, which], last[which], was_rising[which] = end.z + step, value, is_rising
+            which = which[~is_last & ((value > height[which] - DEEP) | is_rising)]
