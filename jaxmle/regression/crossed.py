@@ -119,7 +119,9 @@ class Crossed:
             moved = (scores @ residual).T * moves
             return moved.T @ at.times(moved)
 
-        return Expansion(at.logdet, gram, moves * traces, -moves[:, None, None] * squares, curvature, guess)
+        return Expansion(
+            at.logdet, gram, moves * traces, -moves[:, None, None] * squares, curvature, guess, at.rounding
+        )
 
 
 @dataclass(frozen=True)
@@ -133,6 +135,11 @@ class Eliminated:
     def logdet(self) -> float:
         """Of V."""
         return np.log(self._pivots).sum() + np.log(self._root.diagonal() ** 2 * self._variances).sum()
+
+    @property
+    def rounding(self) -> float:
+        """The likely error of `logdet`. G is a difference of cross-products, and has their rounding errors."""
+        return 4 * np.finfo(float).eps * self.crossing.rest.diagonal() @ self._inverse.diagonal()
 
     def solve(self, sides: np.ndarray) -> np.ndarray:
         links, weights, (head, tail) = (

@@ -4,9 +4,10 @@ With P the residuals' precision and D = [X y], the modes M = H⁻¹Λ'Z'PD leave
 E'PE + M'QM, in which nothing cancels, and it is stationary in M.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from scipy import sparse
@@ -24,6 +25,8 @@ from jaxmle.regression.system import System, times
 
 # The most numbers in the cross-products of D for all distinct entries of P.
 MOST_PRODUCTS = 2**25
+# The entries of H from which a solution needs each further refinement. The larger, the fewer digits one gains.
+REFINED_FROM = np.array([STIFF, 1e8, 1e10, 1e11, 1e12, 3e12, 1e13])
 
 
 @pytree("residual_size")
@@ -116,18 +119,22 @@ class Solved:
     @cached_property
     def _split(self) -> tuple[Array, ...]:
         """M and E. Where the effects dwarf the residuals, what rounding left of M in E is solved for again."""
-        system, links, largest = self.system, self.prior.duals()[1], self.entries.max()
+        system, links = self.system, self.prior.duals()[1]
 
         def moved(errors: Array, shrinkage: Array) -> tuple[Array, Array]:
             step = self.factor.solve(self.scaled(self.to_effects(self.precise(errors)), True) - shrinkage)
             return step, errors - system.to_rows(Dual(self.scaled(step)))[0].value
 
         def refined(state: tuple[Array, ...]) -> tuple[Array, ...]:
-            step, errors = moved(state[2], system.prior_times(links, Dual(state[1])).value)
-            return state[0] * STIFF, state[1] + step, errors
+            step, errors = moved(state[1], system.prior_times(links, Dual(state[0])).value)
+            return state[0] + step, errors
 
-        first = np.float64(STIFF), *moved(self.equations.columns, 0.0)
-        return repeat(lambda state: (state[0] < largest) & (state[0] <= STIFF**3), refined, first)[1:]
+        return self._refined(refined, moved(self.equations.columns, 0.0), REFINED_FROM)
+
+    def _refined(self, refine: Callable[[Any], Any], solution: Any, thresholds: np.ndarray) -> Any:
+        """Refine it once for each threshold that the largest entry of H exceeds."""
+        count = (self.entries.max() > thresholds).sum()
+        return repeat(lambda state: state[0] > 0, lambda state: (state[0] - 1, refine(state[1])), (count, solution))[1]
 
     @cached_property
     def weighted(self) -> Array:
@@ -166,8 +173,7 @@ class Solved:
             if has_effects:
                 moved, turned, shrunk = self._of_prior
                 # The changes of M and ΛM. The curvature is stationary in the first, so its errors count only squared.
-                of_modes = turned + self.scaled(across - self.system.gram_times(self.gram, moved), True) - shrunk
-                of_modes = self.factor.solve(of_modes)
+                of_modes = self._mode_changes
                 of_effects = moved + self.scaled(of_modes)
                 shrinkage = self.system.prior_times(self.prior.duals()[1], Dual(of_modes)).value
                 inner = lambda a, b: (weights @ a).reshape(size, -1) @ b.reshape(size, -1).T
@@ -179,7 +185,8 @@ class Solved:
         guess = (
             (lambda residual: self.products(residual @ self.covariance_times(np.eye(size)), None)) if is_plain else None
         )
-        return Expansion(logdet, gram, self._slopes(None, None).value, (slopes + slopes.mT) / 2, curvature, guess)
+        logdet_slopes = self._slopes(None, None).value
+        return Expansion(logdet, gram, logdet_slopes, (slopes + slopes.mT) / 2, curvature, guess, self._rounding)
 
     def covariance_times(self, dz: np.ndarray) -> Array:
         """The changes of the effects' covariance, times Z'V⁻¹D."""
@@ -203,10 +210,15 @@ class Solved:
     @property
     def _logdet(self) -> Array:
         """Of H, rounded up by its likely error. Far toward an edge, noise would otherwise pass for a higher maximum."""
+        return 0 * self.factor.logdet if self.volume is None else self.volume.logdet + self._rounding
+
+    @cached_property
+    def _rounding(self) -> Array:
+        """The likely error of log det H."""
         if self.volume is None:
-            return 0 * self.factor.logdet
+            return 0.0
         entries = self.entries if self.system.volume is None else gather(self.entries, self.system.volume[1])
-        return self.volume.logdet + np.finfo(float).eps * abs(entries * self.volume.selected_inverse()).sum()
+        return np.finfo(float).eps * abs(entries * self.volume.selected_inverse()).sum()
 
     @cached_property
     def _prior_factor(self) -> Factor:
@@ -256,6 +268,20 @@ class Solved:
             self.system.prior_times(links and widened(links), modes),
         ]
         return [np.zeros((self.prior.size, *self.modes.shape)) if own.change is None else own.change for own in parts]
+
+    @cached_property
+    def _mode_changes(self) -> Array:
+        """dM along each coordinate. It is refined as M is, though its errors show only much later."""
+        (moved, turned, shrunk), across, links = self._of_prior, self._of_residual[1], self.prior.duals()[1]
+
+        def step(of_effects: Array, shrinkage: Array) -> Array:
+            pulled = self.scaled(across - self.system.gram_times(self.gram, of_effects), True)
+            return self.factor.solve(turned + pulled - shrunk - shrinkage)
+
+        def refined(changes: Array) -> Array:
+            return changes + step(moved + self.scaled(changes), self.system.prior_times(links, Dual(changes)).value)
+
+        return self._refined(refined, step(moved, 0.0), REFINED_FROM[1:])
 
     def _gram(self, dz: np.ndarray | None) -> list[Dual]:
         if self.residual is None:

@@ -22,6 +22,7 @@ class Expansion(NamedTuple):
     curvature: Callable[[Array], Array]
     # For a residual's weights on [X y], the average information; a guess that costs no change of the inverse.
     guess: Callable[[Array], Array] | None = None
+    rounding: Array = 0.0  # the likely error of the log det
 
 
 class Source(Protocol):
@@ -60,11 +61,8 @@ class Gaussian:
 
     def first_aux(self, z: Array, axes: Array) -> Aux:
         p, zeros = self.width, lambda *shape: np.zeros((*shape, *z.shape[1:]))
-        return Aux(
-            axes,
-            0 * z,
-            () if self.is_full else Profile(zeros(p), zeros(), zeros(p, p), zeros(len(z), p + 1, p + 1), zeros()),
-        )
+        profile = Profile(zeros(p), zeros(), zeros(p, p), zeros(len(z), p + 1, p + 1), zeros())
+        return Aux(axes, 0 * z, () if self.is_full else profile, zeros())
 
     def evaluate(self, z: Array, aux: Aux, is_exact: bool = True, is_rough: bool = False) -> Point:
         with blas_threads(max(self.dense_size, widest_root(self.covariances))):
@@ -73,7 +71,7 @@ class Gaussian:
     def _evaluate(self, z: Array, aux: Aux, is_exact: bool) -> Point:
         xp, p, dof = namespace(z, aux, self.shift), self.width, self.dof
         own = z[(p + self.is_relative) * self.is_full :]
-        logdet, gram, logdet_slopes, slopes, curvature, guess = self.source.expand(
+        logdet, gram, logdet_slopes, slopes, curvature, guess, rounding = self.source.expand(
             own, Prior.at(self.covariances, own, aux.axes)
         )
         fixed_logdet, inverse = invert(gram[:p, :p])
@@ -82,6 +80,10 @@ class Gaussian:
         variance = residual @ gram @ residual / dof if self.is_relative else xp.ones(())
         if self.is_full and self.is_relative:
             variance = xp.exp(2 * z[p]) / self.scale**2
+        # Columns that V weighs very differently cancel in the Gram matrix.
+        sizes = xp.sqrt(abs(gram.diagonal()))
+        cancelled = self.reml * sizes[:p] ** 2 @ inverse.diagonal() + sizes**2 @ residual**2 / variance
+        rounding = rounding + np.finfo(float).eps * cancelled
         pull, pulls = gram @ residual / variance, slopes @ residual / variance
         squares, growth, moved = pull @ residual, pulls @ residual, inverse @ slopes[:, :p, :p]
         deviance = logdet + self.reml * fixed_logdet + dof * xp.log(2 * np.pi * variance * self.scale**2) + squares
@@ -100,7 +102,7 @@ class Gaussian:
                 -deviance / 2,
                 gradient,
                 -information,
-                Aux(aux.axes, -growth / 2, Profile(coef, variance, inverse, slopes, squares)),
+                Aux(aux.axes, -growth / 2, Profile(coef, variance, inverse, slopes, squares), rounding),
             )
 
         pull, pulls, kept = (
@@ -113,6 +115,7 @@ class Gaussian:
             [2 * pull[None], 2 * squares[None, None], -growth[None]],
             [-pulls, -growth[:, None], information],
         ]
+        aux = aux._replace(rounding=rounding)
         return Point(
             -deviance / 2, xp.hstack([pull, squares - dof, gradient])[kept], -xp.block(rows)[kept][:, kept], aux
         )

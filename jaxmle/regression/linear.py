@@ -28,7 +28,7 @@ from jaxmle.solver.newton import new_task
 # A model is cheap to climb again if a step goes through at most this many numbers, and dear past the second.
 CHEAP, DEAR = 200_000, 1_000_000
 # Past these ratios of a variance to sigma², with one factor and with more, rounding errors show.
-_RESOLVED = 2e14, 3e10
+_RESOLVED = 2e14, 4e12
 
 
 @dataclass(frozen=True, eq=False)

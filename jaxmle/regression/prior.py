@@ -26,6 +26,7 @@ class Aux(NamedTuple):
     axes: Array
     pull: Array
     inner: Any
+    rounding: Array = None  # the likely error of the log-likelihood, where that is known
 
 
 class Varying(NamedTuple):

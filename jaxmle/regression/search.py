@@ -15,7 +15,7 @@ from jaxmle.regression.rivals import CLEAR, margin
 from jaxmle.regression.running import Runner
 from jaxmle.running.solution import retreat
 from jaxmle.solver import status
-from jaxmle.solver.newton import Climb, Task
+from jaxmle.solver.newton import Climb, Task, rounding_error
 from jaxmle.solver.status import BOUNDARY, INTERIOR, INVALID, MAX_STEPS, STALLED, UNBOUNDED, UNIDENTIFIED
 from jaxmle.solver.verdict import Verdict, judge
 
@@ -85,8 +85,8 @@ class Search:
         self.is_open = (task.budget > 0) & (variances.is_exact | ~is_settled)
 
     def finish(self) -> Found:
-        self._try_other_starts()
         self._walk_ranges(self._try_without_structures())
+        self._try_other_starts()
         self._pin_ranges()
         if self.triangles.size:
             self._find_highest()
@@ -114,8 +114,10 @@ class Search:
     def _try_other_starts(self) -> None:
         """A verified interior maximum is challenged by the long range alone, where that is far from the start."""
         is_failure = ~self.found.verdict.converged
-        is_doubtful = is_failure | ((self.found.verdict.status == BOUNDARY) & self.variances.is_cheap)
+        is_boundary = (self.found.verdict.status == BOUNDARY) & self.variances.is_cheap
         for own in self.variances.ranges:
+            is_walked = any(own.place in span for span in self.variances.structured)
+            is_doubtful = is_failure | (is_boundary & (not is_walked))
             for k, change in enumerate(own.other_starts):
                 is_due = self.variances.is_cheap and k == 0 and own.across > np.log(6)
                 task = take(self.task, which := np.flatnonzero(self.is_open & (is_doubtful | is_due)))
@@ -282,6 +284,7 @@ class Search:
         old = take(self.found, which)
         new = self.run.challenge(task, np.where(old.verdict.converged, old.verdict.fit.point.value, -np.inf))
         gain = new.point.value - old.verdict.fit.point.value
+        gain = np.where(old.verdict.converged & (abs(gain) < rounding_error(old.verdict.fit.point)), 0.0, gain)
         is_higher = (gain > np.where(old.verdict.converged, _TIE, -_TIE)) & (new.outcome != MAX_STEPS)
         # Where an approximation has broken down, its height means nothing.
         is_broken = ~old.verdict.converged & (old.verdict.status != UNIDENTIFIED) & (not self.variances.is_exact)
@@ -332,7 +335,8 @@ class Search:
                 - np.eye(len(theta))[..., None] * ~zeros
             )
             steepest = np.linalg.eigvalsh(np.nan_to_num(slopes, nan=1.0, posinf=1.0, neginf=1.0).T)[:, -1]
-            is_zero = (steepest < _LEVEL) & (new.fit.point.value > old.verdict.fit.point.value - 10 * _TIE)
+            tie = 10 * _TIE + rounding_error(new.fit.point)
+            is_zero = (steepest < _LEVEL) & (new.fit.point.value > old.verdict.fit.point.value - tie)
             old = old._replace(verdict=new, pinned=pinned, is_level=steepest > -_LEVEL)
             # A refit that fails replaces no verified maximum, but the next zero may be all that it lacks.
             self._keep(which, old, is_zero & (new.converged | ~self.found.verdict.converged[which]))

@@ -22,6 +22,8 @@ MOST_DENSE = 2000
 STEADY = 0.1
 # The most that the spacing of floating-point numbers may add to the decrement: a tenth of a standard error.
 RESOLUTION = 1e-2
+# The largest rounding error in a log-likelihood that a climb allows for.
+MOST_ROUNDING = 0.02
 # The share of its trust-region scale that a coordinate keeps from one step to the next.
 SCALE_MEMORY = 0.5
 # The steps after which a climb stops if its Hessian is singular to rounding.
@@ -135,7 +137,7 @@ def advance(state: State, new: Point, exacting: bool = False) -> State:
     remaining = (matvec(transpose(last.root), gradient) ** 2).sum(0)
     change = curvature_change(last.root, information)
     # Once the gain is too small to read from the objective, a step must shrink the decrement instead.
-    unreadable = xp.maximum(1e-6, 100 * noise) + rounding_floor(task, old).sum(0)
+    unreadable = xp.maximum(1e-6, 100 * noise) + 10 * rounding_error(old) + rounding_floor(task, old).sum(0)
     closes_in = (
         (last.decrement < unreadable) & (remaining < last.decrement) & (gain > -unreadable) & ~last.leaves_saddle
     )
@@ -214,10 +216,17 @@ def curvature_change(root: Array, information: Array, is_finished: bool = False)
 
 
 def rounding_floor(task: Task, point: Point) -> Array:
-    """What each coordinate adds to the decrement by being stored in finitely many digits."""
+    """What each coordinate adds to the decrement by being stored in finitely many digits, or by a blurred slope."""
     xp = namespace(task, point)
     spacing = np.finfo(task.z.dtype).eps * xp.where(task.logarithmic, 1 + abs(task.z), task.z)
-    return xp.where(task.held, 0, spacing**2 * abs(diagonal(point.hessian)))
+    blur = (rounding_error(point) / 10) ** 2 / max(1, len(task.z))
+    return xp.where(task.held, 0, spacing**2 * abs(diagonal(point.hessian)) + blur)
+
+
+def rounding_error(point: Point) -> Array:
+    """The error that an objective declares for its own value, as `aux.rounding`, so far as a climb allows for it."""
+    declared = getattr(point.aux, "rounding", None)
+    return 0.0 if declared is None else namespace(declared).fmin(declared, MOST_ROUNDING)
 
 
 def inflation(fit: Climb) -> Array:
