@@ -67,6 +67,8 @@ class Family:
     """
 
     support: ClassVar[Support] = REALS
+    vanishing: ClassVar[tuple[str, ...]] = ()
+    has_moving_end: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
         def unflatten(names: tuple[str, ...], values: Any) -> "Family":

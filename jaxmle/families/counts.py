@@ -47,6 +47,7 @@ class NegativeBinomial(Family):
 
     mu: Positive
     size: Positive
+    vanishing = ("size",)
     support = COUNTS
 
     @classmethod
@@ -78,6 +79,7 @@ class NegativeBinomial1(Family):
 
     mu: Positive
     phi: Positive
+    vanishing = ("phi",)
     support = COUNTS
 
     @classmethod
@@ -154,6 +156,7 @@ class BetaBinomial(_Successes, Family):
 
     p: Probability
     precision: Positive
+    vanishing = ("precision",)
     trials: Any = 1.0
 
     @classmethod

@@ -55,6 +55,7 @@ class GEV(Family):
     mu: Real
     scale: Positive
     shape: Real
+    has_moving_end = True
 
     @classmethod
     def start(cls, x: Array, weights: Any = 1.0, **given: Any) -> Self:
@@ -101,6 +102,7 @@ class GeneralizedPareto(Family):
 
     scale: Positive
     shape: Real
+    has_moving_end = True
     support = NONNEGATIVE
 
     @classmethod

@@ -51,3 +51,17 @@ KNOWN_AS = {
     "exp": "exponential",
     "lnorm": "lognormal",
 }
+
+
+def family_nests(null: str, full: str) -> bool:
+    """Whether the family named `full` holds the one named `null`, at some value or limit of a further parameter."""
+    wider = {
+        "normal": ("student_t",),
+        "exponential": ("gamma", "weibull", "generalized_pareto"),
+        "gumbel": ("gev",),
+        "poisson": ("negative_binomial", "negative_binomial_1"),
+        "binomial": ("beta_binomial", "ordinal", "multinomial"),
+        "gamma": ("tweedie",),
+    }
+    null, full = ({"gaussian": "normal", "gpd": "generalized_pareto"}.get(name, name) for name in (null, full))
+    return null == full or full in wider.get(null, ())

@@ -76,6 +76,7 @@ class StudentT(Family):
     mu: Real
     sigma: Positive
     df: Positive
+    vanishing = ("df",)
 
     @classmethod
     def start(cls, x: Array, weights: Any = 1.0, **given: Any) -> Self:

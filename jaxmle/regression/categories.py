@@ -1,13 +1,14 @@
 """Responses that are one of several levels, in order or not. They are held as positions from 0."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmle.families.links import Link
+from jaxmle.families.links import Cloglog, Link, Logit, Probit
+from jaxmle.families.regression import choose_link
 from jaxmle.families.statistics import average
 from jaxmle.formula.frame import ModelFrame
 from jaxmle.numerics.arrays import Array
@@ -19,7 +20,25 @@ MOST_ORDERED, MOST_UNORDERED = 200, 25
 
 class Categorical(Response):
     count: int
-    discrete = True
+    discrete = is_ready_made = is_categorical = True
+
+    @classmethod
+    def of(cls, frame: ModelFrame, link: str | None) -> tuple[ModelFrame, "Categorical"]:
+        family = str(cls.name)
+        levels, most = frame.response_levels or (0, 1), MOST_ORDERED if cls.has_thresholds else MOST_UNORDERED
+        if "upper" in frame.columns or len(levels) > most:
+            raise ValueError(
+                f"The {family} family takes a response of at most {most} levels, which {frame.response_name!r} is not."
+            )
+        if cls.has_thresholds:
+            if not frame.mean.fixed.encoding.has_intercept:
+                raise ValueError(
+                    "The thresholds of an ordinal model are its intercepts, so its formula cannot remove one."
+                )
+            return frame, Ordinal(len(levels), choose_link(family, link, (Logit(), Probit(), Cloglog())))
+        choose_link(family, link, (Logit(),))
+        predictors = {str(level): replace(frame.mean, prefix=f"{level}:") for level in levels[1:]}
+        return replace(frame, predictors=predictors), Multinomial(tuple(predictors))
 
     def is_valid(self, frame: ModelFrame, y: np.ndarray) -> np.ndarray:
         return (y >= 0) & (y < self.count) & (y % 1 == 0)
@@ -39,7 +58,7 @@ class Ordinal(Categorical):
 
     count: int
     own_link: Link
-    name = "ordinal"
+    name, reads, has_thresholds = "ordinal", "ordered", True
 
     def __post_init__(self) -> None:
         vars(self).update(link=self.own_link, thresholds=self.count - 2)
@@ -74,7 +93,7 @@ class Multinomial(Categorical):
     """Each level but the first has a predictor: its log odds against the first."""
 
     predictors: tuple[str, ...]
-    name = "multinomial"
+    name, reads, has_predictor_per_level = "multinomial", "levels", True
 
     def __post_init__(self) -> None:
         vars(self).update(count=len(self.predictors) + 1)
@@ -97,3 +116,6 @@ class Multinomial(Categorical):
         for k, name in enumerate(self.predictors, 1):
             project(name, log_odds[..., k, None])
         return {}
+
+
+CATEGORICAL: dict[str, type[Categorical]] = {"ordinal": Ordinal, "multinomial": Multinomial}

@@ -18,7 +18,7 @@ def without_false_maxima(model: Specification, maximum: Maximum, responses: Resp
     if not model.effects:
         return maximum
     code, cause = maximum.status, maximum.cause
-    if model.response.discrete or (model.response.name == "gamma" and model.spans.scalars):
+    if model.response.discrete or (model.response.strains_laplace and model.spans.scalars):
         # Only a vanishing noise lets the likelihood itself grow without limit.
         is_false = (code == UNBOUNDED) & (cause == COLLAPSE)
         is_false &= model.response.discrete or maximum.z[:, model.spans.scalars.start] < _NOISELESS
@@ -45,7 +45,7 @@ def endless_entries(model: Specification, maximum: Maximum, responses: Responses
     """
     frame, triangles, y = model.frame, model.triangles, np.asarray(responses.values)
     endless = np.zeros((len(y), triangles.count), bool)
-    if model.response.name not in ("binomial", "beta_binomial", "ordinal", "multinomial"):
+    if not model.response.is_categorical:
         return endless
     trials = frame.columns.get("trials", 1.0)
     counts, outcome = np.broadcast_to(trials * frame.columns.get("freq_weights", 1.0), frame.nrows), y / trials
@@ -57,7 +57,7 @@ def endless_entries(model: Specification, maximum: Maximum, responses: Responses
         is_far = is_open & (not has_offset or np.linalg.norm(root[:, span, span], axis=(1, 2)) > _DROWNING)
         if (
             is_far.any()
-            and not factor.direction * (model.response.name != "multinomial")
+            and (model.response.has_predictor_per_level or not factor.direction)
             and (cells := _cells(term)) is not None
         ):
             some_row = np.zeros(cells.max() + 1, np.intp)

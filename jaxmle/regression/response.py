@@ -13,7 +13,7 @@ import numpy as np
 from jaxmle.families.base import Family
 from jaxmle.families.censoring import Sample, observed_loglik
 from jaxmle.families.links import Identity, Link
-from jaxmle.families.regression import Regression
+from jaxmle.families.regression import LifetimeRegression, Regression, regression
 from jaxmle.families.statistics import average
 from jaxmle.formula.frame import ModelFrame
 from jaxmle.numerics.arrays import Array
@@ -52,6 +52,29 @@ class Response:
     discrete: bool = False
     is_quasi: bool = False
     is_kinked: bool = False
+    is_ready_made: bool = False
+    is_numeric: bool = False
+    is_categorical: bool = False
+    has_thresholds: bool = False
+    has_predictor_per_level: bool = False
+    is_log_linear: bool = False
+    strains_laplace: bool = False
+    takes_trials: bool = False
+    takes_var_weights: bool = False
+    vanishing: tuple[str, ...] = ()
+    dispersion_name: str | None = None
+    dispersion_power: float = 0.0
+    sigma_power: float = 1.0
+    zeros: str | None = None
+    is_truncated: bool = False
+    reads: str = "numbers"
+
+    @property
+    def takes_firth(self) -> bool:
+        return False
+
+    def information(self, p: Named, d: Named) -> Array:
+        raise NotImplementedError
 
     @property
     def scalars(self) -> dict[str, Parameter]:
@@ -102,11 +125,41 @@ class FamilyResponse(Response):
     def __post_init__(self) -> None:
         family = self.family
         vars(self).update(name=family.name, link=family.link, discrete=family.discrete, is_quasi=family.is_quasi)
+        vars(self).update(
+            is_ready_made=True,
+            is_numeric=True,
+            is_categorical=family.takes_trials,
+            is_log_linear=isinstance(family, LifetimeRegression),
+            strains_laplace=family.name == "gamma",
+            takes_trials=family.takes_trials,
+            takes_var_weights=type(family).weighted is not Regression.weighted,
+            vanishing=family.vanishing,
+            dispersion_name=family.extra[0] if family.extra else None,
+            dispersion_power=family.power,
+            sigma_power=-0.5 if family.name == "gamma" else 1.0,
+            reads="binary" if family.takes_trials else "numbers",
+        )
         if self.models_dispersion and not family.extra:
             other = " The negative_binomial family has one." if family.name == "poisson" else ""
             raise ValueError(f"The {family.name} family has no dispersion to model.{other}")
         if self.zeros and (family.is_quasi or family.in_support(-np.ones(1)).all()):
             raise ValueError(f"{self.zeros} needs a family of counts or of positive values, not {family.name}.")
+
+    @classmethod
+    def of(cls, family: str, link: str | None = None, models_dispersion: bool = False) -> "FamilyResponse":
+        return cls(regression(family, link), models_dispersion)
+
+    @property
+    def peaks_at_response(self) -> bool:
+        return self.name not in ("negative_binomial_1", "beta_binomial", "beta")
+
+    def information(self, p: Named, d: Named) -> Array:
+        return self.family.information(p["mean"], *self.extra(p, d), trials=d.get("trials"))
+
+    def variance_of_log(self, p: Named, d: Named) -> Array:
+        family, extra = self.family, self.extra(p, d)
+        at_shape_one = {"lognormal": 1.0, "loglogistic": np.pi**2 / 3}.get(family.name, np.pi**2 / 6)
+        return at_shape_one * (extra[0] if extra else 1.0) ** (2 * family.power) + 0 * p["mean"]
 
     @property
     def scalars(self) -> dict[str, Parameter]:
