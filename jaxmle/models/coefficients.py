@@ -101,7 +101,7 @@ class Coefficients:
         for name, predictor in model.frame.predictors.items():
             for term, own, containing in (type_two if type == 2 else type_three)(predictor.fixed):
                 # A term of a multinomial has no effect if it has none on any level.
-                label = term if model.response.name == "multinomial" else predictor.prefix + term
+                label = term if model.response.has_predictor_per_level else predictor.prefix + term
                 terms.setdefault(label, []).append([self.parameters.placed(name, rows) for rows in (own, *containing)])
         tests = [
             self._test_of_term([own[0] for own in parts], [rows for own in parts for rows in own[1:]])

@@ -180,11 +180,11 @@ def marginal_means(
         raise ValueError(
             "weights is 'equal' or 'proportional', scale is 'response' or 'link', and random is False or 'average'."
         )
-    if name is None and len(frame.predictors) > 1 and not hasattr(model.response, "family"):
+    if name is None and len(frame.predictors) > 1 and not model.response.is_numeric:
         raise ValueError(f"Say which predictor, as in predictor={next(iter(frame.predictors))!r}.")
     if fit._batch_labels is not None and (model.wide_blocks or (random and not model.is_linear)):
         raise ValueError("These means are computed for one fit at a time. Use fits[k].")
-    counts_zeros = name is None and scale == "response" and bool(getattr(model.response, "zeros", None))
+    counts_zeros = name is None and scale == "response" and bool(model.response.zeros)
     name = next(iter(frame.predictors)) if name is None else name
     predictor = choose("predictor", name, frame.predictors)
     factors, by = ([given] if isinstance(given, str) else list(given or ()) for given in (factors, by))
@@ -194,7 +194,7 @@ def marginal_means(
         raise ValueError(f"{slope_of!r} is a factor, which has no slope. Use means({slope_of!r}).")
     grid, coefficients = Grid(frame, [*by, *factors], dict(at or {}), weights == "proportional"), fit._coefficients(ddf)
     link: Link = Identity()
-    if scale == "response" and hasattr(model.response, "family"):
+    if scale == "response" and model.response.is_numeric:
         link = {"mean": model.response.link, "dispersion": Log()}.get(name, Logit())
     title = "Marginal means" if slope_of is None else f"Slopes in {slope_of}"
     notes = [f"{inner} is nested in {' and '.join(outers)}." for inner, outers in grid.nests.items()]
@@ -221,7 +221,7 @@ def _weights(fit: Any, grid: Grid, name: str, slope_of: str | None) -> tuple[np.
     weights = predictor.fixed.of_columns(columns)
     rows = fit._parameters.placed(name, np.nan_to_num(weights))
     rows = rows if isinstance(rows, np.ndarray) else rows.toarray()
-    if model.response.name == "ordinal" and slope_of is None:  # The latent scale, from the mean of the thresholds.
+    if model.response.has_thresholds and slope_of is None:  # The latent scale, from the mean of the thresholds.
         rows[:, model.spans.thresholds] = -1 / (model.response.thresholds + 1)
     rows[np.isnan(weights).any(1) | ~grid.exists] = np.nan
     return rows, offset

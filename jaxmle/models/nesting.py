@@ -33,13 +33,13 @@ _WIDER_KINDS = {
 
 def why_not_nested(smaller: Specification, larger: Specification, offsets: Any) -> str | None:
     """`offsets` are further differences in the mean's."""
-    null, full, family = smaller.frame, larger.frame, getattr(smaller.response, "family", None)
-    power = -family.power / 2 if family else 0.0  # The dispersion goes as this power of `var_weights`.
+    null, full = smaller.frame, larger.frame
+    power = -smaller.response.dispersion_power / 2  # The dispersion goes as this power of `var_weights`.
     if smaller.response.link != larger.response.link and not (
         _has_free_means(null) and full.mean.offset is None and not len(offsets)
     ):
         return "the links differ"
-    if len({getattr(model.response, "is_truncated", False) for model in (smaller, larger)}) > 1:
+    if smaller.response.is_truncated != larger.response.is_truncated:
         return "only one model is truncated at zero"
     if {"zero_inflation", "hurdle"} & (
         null.predictors.keys() - full.predictors.keys()
