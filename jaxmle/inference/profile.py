@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmle.numerics.arrays import Array, to_host
+from jaxmle.solver.bundle import settle_by_bundle
 from jaxmle.solver.climbing import climb
 from jaxmle.solver.newton import Climb, Evaluate, Point, Task
 from jaxmle.solver.status import BOUNDARY, UNIDENTIFIED
@@ -25,6 +26,8 @@ from jaxmle.tracing.snapshot import take_snapshot
 MOST_STEPS = 200
 # A gain in the log-likelihood that rounding cannot explain.
 HIGHER = 1e-4
+# A climb with a decrement below this has reached the highest value, whatever its verdict.
+SETTLED = 1e-6
 ROUNDINGS = (1e-2, 1e-3, 1e-4, 1e-5, 1e-6)
 
 
@@ -91,8 +94,10 @@ class Profiler:
         floor, task = self.surface.floor, self.surface.task._replace(aux=start.aux, budget=np.int32(MOST_STEPS))
         z, rounded = np.where(abs(start.z) < floor, np.copysign(floor, start.z), start.z), self.surface.rounded
         verdict = judge(run, task, head_start=z)
+        if not rounded and not (verdict.converged or verdict.fit.blocked or verdict.fit.decrement < SETTLED):
+            verdict = settle_by_bundle(run, task, verdict)  # The others may have their maximum on a kink.
         fit = verdict.fit
-        if rounded and not verdict.converged:  # The others may have their maximum on a kink.
+        if rounded and not verdict.converged:
             for share in ROUNDINGS:
                 z = (fit := climb(partial(tethered, rounded(share)), task._replace(z=z))).z
             fit = fit._replace(point=tethered(self.surface.evaluate, z, fit.point.aux))
@@ -103,8 +108,8 @@ class Profiler:
         if drop < -self._noise:
             raise HigherPoint(fit.z)
         # A nuisance parameter that runs away or goes flat has still reached the highest value.
-        is_sound = np.isfinite(drop) and (verdict.status <= UNIDENTIFIED or fit.decrement < 1e-6)
-        is_on_edge = bool(verdict.status == BOUNDARY)
+        is_sound = np.isfinite(drop) and (verdict.status <= UNIDENTIFIED or fit.decrement < SETTLED)
+        is_on_edge = bool(verdict.status == BOUNDARY and verdict.side.any())
         return Reading(values, max(drop, 0.0), -stretches / widths, bool(is_sound), is_on_edge, fit.z, fit.point.aux)
 
     def drops(self, indices: Sequence[int], targets: np.ndarray, centre: Array, ceilings: np.ndarray) -> np.ndarray:

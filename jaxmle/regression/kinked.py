@@ -42,11 +42,10 @@ class Kinks(NamedTuple):
             return verdict
         if self.in_effects:  # The objective is not finite wherever the effects' mode lies on a kink.
             return verdict._replace(cause=np.where(verdict.cause == status.SUPPORT, status.KINK, verdict.cause))
-        if self.rows is not None and len(task.budget) == 1:
-            verdict = _by_rounding(self.rows, task, verdict)
-            if is_roundable(self.rows.program, range(len(self.rows.spans))):
-                return verdict
-        return settle_by_bundle(run, task, verdict)
+        rows = self.rows if len(task.budget) == 1 else None
+        if rows is None or not is_roundable(rows.program, range(len(rows.spans))):
+            verdict = settle_by_bundle(run, task, verdict)
+        return verdict if rows is None or verdict.converged[0] else _by_rounding(rows, task, verdict)
 
 
 def kinked_effects(rows: Rows, system: System | None) -> list[int]:

@@ -110,12 +110,12 @@ def _solve_from(
 
 def _reconsider(engine: Engine, model: Model, run: Run, task: Task, verdict: Verdict) -> Verdict:
     """Look for a maximum that Newton's method cannot verify: on a kink, or under the latents' rounding errors."""
-    if model.is_kinked and not model.inner:
-        verdict = settle_kinks(run, engine.runner(model.rounded), task, verdict)
     if model.latents:
         verdict = retreat(run, task, verdict, model.is_kinked) or verdict
     if model.is_kinked and not (_has_inner_kink(model) if model.inner else _is_roundable(model)):
         verdict = settle_by_bundle(run, task, verdict)
+    if model.is_kinked and not model.inner and not verdict.converged.all():
+        verdict = settle_kinks(run, engine.runner(model.rounded), task, verdict)
     return settle_noise(run, task, verdict) if model.latents else verdict
 
 

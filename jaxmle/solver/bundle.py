@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxmle.linalg.threads import blas_threads
 from jaxmle.solver import status
 from jaxmle.solver.failures import failure
 from jaxmle.solver.kinks import falls_on_every_side, root_between_kinks
@@ -48,7 +49,8 @@ class Top(NamedTuple):
 def settle_by_bundle(run: Run, task: Task, verdict: Verdict) -> Verdict:
     """Replace each failure that a kink may have caused by a verified maximum that is no lower, if there is one."""
     is_stuck = np.isin(verdict.status, (status.STALLED, status.MAX_STEPS)) | (verdict.cause == status.KINK)
-    return each_member(_settle, run, task, verdict, is_stuck & ~verdict.converged & (task.budget > 0))
+    with blas_threads(len(task.z), len(task.z) < 25):
+        return each_member(_settle, run, task, verdict, is_stuck & ~verdict.converged & (task.budget > 0))
 
 
 def _settle(run: Run, task: Task, failed: Verdict) -> Verdict:

@@ -23,6 +23,7 @@ from jaxmle.tracing.forgetting import forget_as_if_freed, forget_traces, functio
 from jaxmle.tracing.forward import has_reverse_rules, with_forward_odeint, with_forward_rules
 from jaxmle.tracing.program import Program, fingerprint, flatten
 from jaxmle.tracing.substitutes import with_substitutes_inside
+from jaxmle.tracing.ties import with_consistent_ties
 
 Users = list[tuple[str, list[Any]]]
 
@@ -80,7 +81,12 @@ def take_snapshot(
     inputs = [k for k in range(program.arity) if k < kept or k in needed]
     used = tuple(k for k in inputs if k < len(types))
     captured = [_fresh(captured[k - len(types)]) for k in inputs[len(used) :]]
-    return Snapshot(replace(program, rules=rules).part(inputs, program.outputs), used, captured, rules)
+    return Snapshot(
+        with_consistent_ties(replace(program, rules=rules).part(inputs, program.outputs), range(kept)),
+        used,
+        captured,
+        rules,
+    )
 
 
 def fingerprint_now(function: Callable[..., Any], *types: Any) -> Hashable:
