@@ -33,8 +33,8 @@ _SUSPECT = 1e-4
 _LEVEL = 1e-7
 # The ratio of the largest variance to sigma² that stands for sigma = 0.
 _NOISELESS = 1e8
-# A field that gains less log-likelihood than this may well have another maximum.
-_WEAK = 6.0
+# A field that gains less log-likelihood than the first may well have another maximum; past the second, hardly ever.
+_WEAK, _STRONG = 6.0, 15.0
 # How far below its start the logarithm of sigma stands for no nugget.
 _QUIET = 5.0
 # An endless range is followed in such strides of its logarithm, and is at its limit with less than this left to gain.
@@ -153,7 +153,7 @@ class Search:
     def _try_without_structures(self) -> np.ndarray:
         """With its variance at zero a term's other parameters mean nothing, so it is switched off and they are held.
 
-        Returns the log-likelihood without each term, or -inf where that was seen to be lower and not found.
+        Returns the log-likelihood without each term, or -inf where that is too low to be worth finding.
         """
         heights = np.full((len(self.variances.structured), len(self.is_open)), -np.inf)
         for k, span in enumerate(self.variances.structured):
@@ -163,7 +163,8 @@ class Search:
             task = self._restart(which, is_fresh=True)[0]
             task.aux.axes[place, place], task.held[span] = 0.0, True
             task.z[self.theta] = self.task.z[self.theta, which]
-            if old.verdict.converged.all() and not self._may_beat(which, task):
+            if old.verdict.converged.all() and (lower := self._lower_height(which, task)) is not None:
+                heights[k, which] = lower
                 continue
             new = self._judge(task, task.z)
             gain = new.fit.point.value - old.verdict.fit.point.value
@@ -176,11 +177,12 @@ class Search:
         return heights
 
     def _walk_ranges(self, without: np.ndarray) -> None:
-        """Of each small field, and of a large one that gains little over the log-likelihood `without` it."""
+        """Of each field that gains little over the log-likelihood `without` it."""
+        enough = _STRONG if self.variances.is_cheap else _WEAK
         for k, span in enumerate(self.variances.structured):
             for along in (own for own in self.variances.ranges if own.place in span):
-                is_weak = self.found.verdict.fit.point.value < without[k] + _WEAK
-                if not len(which := np.flatnonzero(self.is_open & (is_weak | self.variances.is_cheap))):
+                is_weak = self.found.verdict.fit.point.value < without[k] + enough
+                if not len(which := np.flatnonzero(self.is_open & is_weak)):
                     continue
                 task, (fit, side, *_) = take(self.task, which), take(self.found.verdict, which)
                 is_peak = self.found.verdict.converged[which] & (side[along.place] == 0) & (self._switch(fit, k) != 0)
@@ -238,14 +240,15 @@ class Search:
             which, task = take((which, task), np.flatnonzero(self._may_reach(which, task)))
         self._try(which, task)
 
-    def _may_beat(self, which: np.ndarray, task: Task) -> bool:
+    def _lower_height(self, which: np.ndarray, task: Task) -> float | None:
+        """Where the task would end, if that is clearly below the maximum found."""
         if not self.variances.is_cheap:
-            return bool(self._may_reach(which, task).any())
+            return None if self._may_reach(which, task).any() else -np.inf
         if len(which) > 1:
-            return True
+            return None
         height = self.found.verdict.fit.point.value[which] - 0.1
         end = self.run.challenge(task, height)
-        return bool(end.outcome[0] != INTERIOR or end.point.value[0] >= height[0])
+        return end.point.value[0] if end.outcome[0] == INTERIOR and end.point.value[0] < height[0] else None
 
     def _may_reach(self, which: np.ndarray, task: Task) -> np.ndarray:
         probe = self.run.probe(task)
