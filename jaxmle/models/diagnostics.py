@@ -7,7 +7,6 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from jaxmle.families.regression import LifetimeRegression
 from jaxmle.formula.frame import ModelFrame
 from jaxmle.models.draws import conditional_draws
 from jaxmle.models.errors import Fitted
@@ -31,7 +30,7 @@ def residual_table(fitted: Fitted, rng: np.random.Generator) -> pd.DataFrame:
     """What a response does not define is NaN: all but the quantile residual of a censored row, for one."""
     model, request = fitted.estimator.model, Request.of(fitted, None, True)
     frame, response, y = model.frame, model.response, np.asarray(model.frame.response)
-    if response.name is None:
+    if not response.is_ready_made:
         raise ValueError("Residuals need the response's distribution, which a log-likelihood alone does not give.")
     p, d = request.values(), frame.row_settings
     is_drawn = model.effects and not model.is_linear and fitted.maximum.converged
@@ -58,7 +57,7 @@ def residual_table(fitted: Fitted, rng: np.random.Generator) -> pd.DataFrame:
                 *(-700, 700) if response.link.name in ("log", *_LATENT_VARIANCES) else (None, None)
             )
             found["deviance"] = np.sign(gap) * np.sqrt(_deviance(response, y, best, p, d).clip(0))
-        if not response.family.is_quasi:
+        if not response.is_quasi:
             found["quantile"] = _quantile_residuals(response, y, upper, frame.columns.get("entry"), drawn, d, rng)
     return pd.DataFrame(found, row_index(frame, None))
 
@@ -74,18 +73,14 @@ def standard_residuals(fitted: Fitted) -> tuple[str, np.ndarray]:
 
 
 def _logpdf(response: FamilyResponse, y: Array, eta: Array, p: Named, d: Named) -> Array:
-    return response.family.logpdf(y, eta, *response.extra(p, d), trials=d.get("trials"))
+    return response.logpdf({**p, "mean": eta}, {**d, "y": y})
 
 
 def _deviance(response: FamilyResponse, y: np.ndarray, best: np.ndarray, p: Named, d: Named) -> np.ndarray:
     """Twice what each row's density gains at its own best mean, with the other parameters as they are."""
     logpdf = rowwise(_logpdf, response)
     top = logpdf(y, np.where(np.isfinite(best), best, p["mean"]), p, d)
-    if response.name in (
-        "negative_binomial_1",
-        "beta_binomial",
-        "beta",
-    ):  # Their best mean is near the response, not at it.
+    if not response.peaks_at_response:
         top = np.fmax.reduce([top, *(logpdf(y, best + shift, p, d) for shift in np.linspace(-1, 1, 81))])
     return 2 * (np.fmax(top, logpdf(y, p["mean"], p, d)) - logpdf(y, p["mean"], p, d))
 
@@ -178,26 +173,18 @@ def _statistics(request: Request, p: Named, count: int, rng: np.random.Generator
 
 
 def _chance_of_zero(response: FamilyResponse, p: Named, d: Named) -> Array:
-    positive = -jnp.expm1(_logpdf(response, jnp.zeros(()), p["mean"], p, d)) if response.has_own_zeros else 1.0
-    # Rounding must not leave a chance of zero where the family is truncated there.
-    return jnp.where(abs(chance := 1 - response.share(p, d) * positive) < 1e-14, 0.0, chance)
+    return jnp.zeros(()) if response.is_truncated else jnp.exp(_logpdf(response, jnp.zeros(()), p["mean"], p, d))
 
 
 def _information(response: FamilyResponse, p: Named, d: Named) -> Array:
-    return response.family.information(p["mean"], *response.extra(p, d), trials=d.get("trials")) * jnp.minimum(
-        response.share(p, d), 1
-    )
+    return response.information(p, d) * jnp.minimum(response.share(p, d), 1)
 
 
 def explained_shares(fitted: Fitted) -> pd.Series:
     """On the link's scale. The rows' own variance is that of a latent variable, or of a lognormal under the log."""
     model, request = fitted.estimator.model, Request.of(fitted, None, False)
     frame, response, link = model.frame, model.response, model.response.link.name
-    if (
-        not isinstance(response, FamilyResponse | Categorical)
-        or response.name == "multinomial"
-        or link in ("inverse", "sqrt")
-    ):
+    if not response.is_ready_made or response.has_predictor_per_level or link in ("inverse", "sqrt"):
         raise ValueError(
             "r2 needs a ready-made family with one mean, under an identity, log, logit, probit or cloglog link."
         )
@@ -210,10 +197,10 @@ def explained_shares(fitted: Fitted) -> pd.Series:
     random = np.average(request.group_variance("mean") + 0 * eta, weights=weights)
     if model.is_linear:
         own = np.average(request.residual_variance()[1], weights=weights)
-    elif link in _LATENT_VARIANCES and response.name != "beta":
+    elif link in _LATENT_VARIANCES and response.is_categorical:
         own = _LATENT_VARIANCES[link]
-    elif isinstance(getattr(response, "family", None), LifetimeRegression) and not getattr(response, "zeros", None):
-        own = np.average(rowwise(_variance_of_log, response)(p, frame.row_settings), weights=weights)
+    elif response.is_log_linear and not response.zeros:
+        own = np.average(rowwise(FamilyResponse.variance_of_log, response)(p, frame.row_settings), weights=weights)
     else:
         d = frame.row_settings
         if "upper" not in frame.columns:  # The bounds of a censored response say little of its mean.
@@ -244,10 +231,3 @@ def _least_squares_r2(frame: ModelFrame, fitted: np.ndarray, residuals: np.ndarr
     centre = np.average(fitted, weights=weights) if frame.mean.fixed.encoding.has_intercept else 0.0
     explained = weights @ np.square(fitted - centre)
     return explained / (explained + weights @ np.square(residuals))
-
-
-def _variance_of_log(response: FamilyResponse, p: Named, d: Named) -> Array:
-    """A lifetime's logarithm is its predictor plus an error, whose variance is finite whatever the shape."""
-    family, extra = response.family, response.extra(p, d)
-    at_shape_one = {"lognormal": 1.0, "loglogistic": np.pi**2 / 3}.get(family.name, np.pi**2 / 6)
-    return at_shape_one * (extra[0] if extra else 1.0) ** (2 * family.power) + 0 * p["mean"]

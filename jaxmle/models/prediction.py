@@ -11,7 +11,6 @@ import pandas as pd
 from jax.scipy.special import ndtr
 from scipy import sparse
 
-from jaxmle.families.regression import Regression
 from jaxmle.formula.frame import ModelFrame
 from jaxmle.formula.table import Table
 from jaxmle.models.coefficients import t_quantile
@@ -49,7 +48,7 @@ def predict(
     random = read_random(random)
     normal_quantile(level)
     require_known_sides(model, sides)
-    has_no_response = name is not None or response.name is None or (scale == "link" and not model.is_linear)
+    has_no_response = name is not None or not response.is_ready_made or (scale == "link" and not model.is_linear)
     if interval == "prediction" and (
         has_no_response or isinstance(response, Categorical) or fitted.maximum.dispersion is not None
     ):
@@ -57,7 +56,7 @@ def predict(
             "A prediction interval needs the distribution of a numeric response. Use interval='confidence'."
         )
     if has_no_response:
-        names = [name] if name is not None else list(frame.predictors)[: None if not hasattr(response, "family") else 1]
+        names = [name] if name is not None else list(frame.predictors)[: 1 if response.is_numeric else None]
         found = {own: _of_predictor(fitted, data, random, interval, level, scale, own) for own in names}
         if len(found) == 1:
             return found[names[0]]
@@ -80,10 +79,9 @@ def read_random(random: Any) -> bool | str:
 
 def require_known_sides(model: Specification, sides: Named) -> None:
     """Refuse trials, weights or known variances for the rows of a model that has no use for them."""
-    family = getattr(model.response, "family", None)
     is_used = {
-        "trials": family and family.takes_trials,
-        "var_weights": family and type(family).weighted is not Regression.weighted,
+        "trials": model.response.takes_trials,
+        "var_weights": model.response.takes_var_weights,
         "known_variance": "known_variance" in model.frame.columns,
     }
     for name, values in sides.items():
@@ -132,14 +130,14 @@ def _of_predictor(
 ) -> Any:
     model = fitted.estimator.model
     choose("predictor", name, model.frame.predictors)
-    if random == AVERAGE and scale != "link" and model.response.name:
+    if random == AVERAGE and scale != "link" and model.response.is_ready_made:
         raise ValueError("random='average' is for the expected response. Leave predictor out, or use scale='link'.")
     request, undo = (
         Request.of(fitted, data, random is True, [name]),
         inverse_link(fitted, name) if scale == "response" else lambda x: x,
     )
     value, origin = request.value(name), np.zeros(len(fitted.maximum.z))
-    if model.response.name == "ordinal":  # The thresholds hold the intercept.
+    if model.response.has_thresholds:  # The thresholds hold the intercept.
         origin[model.spans.coefficients[name]] = model.frame.mean.fixed.basis.transform[0]
     value = value - origin @ fitted.maximum.z
     if interval is None:
@@ -260,38 +258,39 @@ def _general(
     )
     if not is_new and (response.mean_reads != ("mean",) or extra):
         support, stderr = response.family.support, factor * request.delta(function, extra)[1]
-        upper = 1.0 if response.family.takes_trials else support.upper
+        upper = 1.0 if response.takes_trials else support.upper
         return estimate, wald_ends(np.array(np.broadcast_arrays(estimate, stderr, support.lower, upper)), level).T
     stderr = factor * np.sqrt(request.combination("mean", is_new).variance(fitted))
     if not is_new:
         return estimate, np.sort(rowwise(_moved_mean, response)(values["mean"], reach * stderr), axis=0)
-    family: Regression = response.family
-    if family.extra:
-        first = "dispersion" if response.models_dispersion else family.extra[0]
+    if response.dispersion_name:
+        first = "dispersion" if response.models_dispersion else response.dispersion_name
         values[first] = (
-            values[first] + family.power * np.log(factor)
+            values[first] + response.dispersion_power * np.log(factor)
             if response.models_dispersion
-            else values[first] * factor**family.power
+            else values[first] * factor**response.dispersion_power
         )
     return estimate, rowwise(_new_response, response)(reach, stderr, values, d)
 
 
 def small_sample_factor(fitted: Fitted, request: Request, level: float, for_response: bool) -> Any:
     """How much wider an interval is for few clusters, or for the bias and the error of an estimated dispersion."""
-    model, family = fitted.estimator.model, getattr(fitted.estimator.model.response, "family", None)
+    model, response = fitted.estimator.model, fitted.estimator.model.response
     if fitted.df is not None and not for_response:
         return half_width(level, fitted.df) / normal_quantile(level)
-    if not family or not (family.extra or family.is_quasi) or model.is_linear or "upper" in model.frame.columns:
+    if not (response.dispersion_name or response.is_quasi) or model.is_linear or "upper" in model.frame.columns:
         return 1.0
-    if not for_response and (family.discrete or model.frame.mean.is_mixed):
+    if not for_response and (response.discrete or model.frame.mean.is_mixed):
         return 1.0
     rows = model.frame.nobs
     df: Any = max(rows - model.frame.mean.fixed.rank, 1)
-    bias = 1.0 if fitted.estimator.method.reml or family.is_quasi else df / rows
+    bias = 1.0 if fitted.estimator.method.reml or response.is_quasi else df / rows
     if (
-        "dispersion" in request.predictors and not family.discrete
+        "dispersion" in request.predictors and not response.discrete
     ):  # Satterthwaite's, since a row's may rest on few others.
-        df = np.clip(bias * family.power**2 / (2 * request.combination("dispersion").variance(fitted)), 1, df)
+        df = np.clip(
+            bias * response.dispersion_power**2 / (2 * request.combination("dispersion").variance(fitted)), 1, df
+        )
     return t_quantile(df, (1 + level) / 2) / normal_quantile(level) / np.sqrt(bias)
 
 
@@ -311,7 +310,7 @@ def _new_response(response: FamilyResponse, reach: Array, stderr: Array, p: Name
     One response measures its predictor with a variance of one over the information. The move adds the estimate's
     variance to that, which is exact for a normal response of known variance.
     """
-    noise = response.family.information(p["mean"], *response.extra(p, d), trials=d.get("trials")) ** -0.5
+    noise = response.information(p, d) ** -0.5
     shift = reach * stderr**2 / (jnp.sqrt(noise**2 + stderr**2) + noise)
     moved = {**p, "mean": _moved(response, p["mean"], -shift if response.link.name == "inverse" else shift)}
     ends = response.quantile(ndtr(reach), moved, d) / d.get("trials", 1.0)

@@ -26,7 +26,7 @@ def simulate(fitted: Fitted, count: int, rng: np.random.Generator, given: Named 
     """In shape (count, rows), with new effects unless the predictors are `given`. Levels are drawn as positions."""
     model, z = fitted.estimator.model, fitted.maximum.z
     frame, response = model.frame, model.response
-    if response.name is None or fitted.maximum.dispersion is not None:
+    if not response.is_ready_made or fitted.maximum.dispersion is not None:
         raise ValueError(
             "Simulating needs a distribution, which a log-likelihood alone or a quasi family does not give."
         )

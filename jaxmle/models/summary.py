@@ -51,7 +51,7 @@ def summary(fit: Any, ddf: str | None) -> Summary:
         "Covariance parameters"
         if model.is_linear
         else "Parameters"
-        if model.fields or not response.name
+        if model.fields or not response.is_ready_made
         else "Family parameters"
     )
     tables = {
@@ -134,10 +134,12 @@ def _notes(fit: Any, ddf: str | None, listed: list[str]) -> Iterator[str]:
     if model.frame.residual:
         yield f"The residuals are correlated by {model.frame.residual.syntax.source}."
     if "dispersion" in model.frame.predictors and isinstance(response, FamilyResponse):
-        yield f"The dispersion coefficients predict log({response.family.extra[0]})."
-    if zeros := getattr(response, "zeros", None):
+        yield f"The dispersion coefficients predict log({response.dispersion_name})."
+    if isinstance(response, FamilyResponse) and response.is_truncated:
+        yield "The family is truncated at zero."
+    elif zeros := response.zeros:
         yield f"The {zeros} coefficients predict the log odds of {'a' if zeros == 'hurdle' else 'an extra'} zero."
-    if response.name == "multinomial":
+    if response.has_predictor_per_level:
         yield f"The coefficients predict the log odds of each level against {model.frame.response_levels[0]!r}."
     if "upper" in model.frame.columns:
         yield from response.sample_of(model.frame).notes(True)
