@@ -10,18 +10,14 @@ import pandas as pd
 
 from jaxmle.covariances.kinds import Kind, read_kinds
 from jaxmle.covariances.known import read_known
-from jaxmle.families.links import Cloglog, Logit, Probit
-from jaxmle.families.names import KNOWN_AS
-from jaxmle.families.regression import FORMS, choose_link, regression
 from jaxmle.formula.batches import streamed_frame
 from jaxmle.formula.frame import ModelFrame, model_frame
 from jaxmle.formula.predictor import Predictor
 from jaxmle.formula.responses import read_responses
 from jaxmle.models.fit import RegressionFit, RegressionFits, fit_one, fit_responses
 from jaxmle.models.requirements import require_estimable, require_named, require_usable_response
-from jaxmle.problem.messages import choose
 from jaxmle.problem.options import require_flag
-from jaxmle.regression.categories import MOST_ORDERED, MOST_UNORDERED, Categorical, Multinomial, Ordinal
+from jaxmle.regression.categories import CATEGORICAL, Categorical
 from jaxmle.regression.maximum import Method, Responses
 from jaxmle.regression.response import FamilyResponse, Response
 from jaxmle.regression.specification import Specification
@@ -74,7 +70,7 @@ def lmm(
     frame = model_frame(
         formula, data, predictors={"dispersion": dispersion}, columns=columns, residual=residual, kinds=own
     )
-    response = FamilyResponse(regression("gaussian"), dispersion is not None)
+    response = FamilyResponse.of("gaussian", None, dispersion is not None)
     return _built(Model(frame, response, True, own, read_known(known_cov, known_precision), options))
 
 
@@ -194,7 +190,7 @@ class Model(Specification):
         if firth and own is not None:
             raise ValueError("firth=True needs the same offset for every response.")
         model = self.with_frame(frame)
-        if self.response.name in ("ordinal", "multinomial"):
+        if isinstance(self.response, Categorical):
             model, Y = model._with_levels_of(Y)
         return fit_responses(
             model, self._method(reml, firth, quadrature, max_steps), Responses(Y, own), labels, batch_size
@@ -224,16 +220,16 @@ class Model(Specification):
     def _method(self, reml: Any, firth: bool, quadrature: int | None, max_steps: int) -> Method:
         if not isinstance(reml, bool | np.bool_ | None):
             raise ValueError(f"In {self.options['builder'].__name__}, reml is True or False, not {reml!r}.")
-        reml, family = self.is_linear if reml is None else reml, getattr(self.response, "family", None)
-        if require_flag("firth", firth) and (reml or self.blocks or not getattr(self.response, "takes_firth", False)):
+        reml = self.is_linear if reml is None else reml
+        if require_flag("firth", firth) and (reml or self.blocks or not self.response.takes_firth):
             raise ValueError(
                 "firth=True is for a glm of the binomial or poisson family, without zero_inflation, hurdle or reml."
             )
         if (nodes := require_nodes(quadrature)) > 1 and (self.is_linear or not self.effects):
             raise ValueError(f"quadrature={quadrature} integrates over the random effects of a glmm.")
-        if reml and family and family.is_quasi:
+        if reml and self.response.is_quasi:
             raise ValueError("A quasi family has no likelihood for reml to integrate.")
-        integrated = tuple(self.frame.predictors)[: 1 if family else None]
+        integrated = tuple(self.frame.predictors)[: 1 if self.response.is_numeric else None]
         is_empty = not self.is_linear and not self.frame.mean.fixed.rank
         integrated = integrated if reml and not is_empty else ()
         return Method(integrated, nodes, firth, require_steps(max_steps), checks_laplace=quadrature is None)
@@ -248,7 +244,7 @@ class Model(Specification):
             Y = pd.Index(levels * 1.0).get_indexer(Y.ravel()).reshape(Y.shape) * 1.0
         if self.frame.response_levels is not None:
             return self, Y
-        frame, response = _categorical(frame, self.options["family"], self.options["link"])
+        frame, response = CATEGORICAL[self.options["family"]].of(frame, self.options["link"])
         return replace(self, frame=frame, response=response), Y
 
 
@@ -261,19 +257,16 @@ def _options(builder: Any, given: dict[str, Any]) -> dict[str, Any]:
 
 def _generalized(formula: str, data: Any, options: dict[str, Any]) -> Model:
     family, link, kinds = options["family"], options["link"], read_kinds(options.get("kinds"))
-    choose("regression family", family, dict.fromkeys([*FORMS, "ordinal", "multinomial"]), KNOWN_AS)
-    form = regression(family, link) if family in FORMS else None
+    form = None if isinstance(family, str) and family in CATEGORICAL else FamilyResponse.of(family, link)
     formulas = {name: options[name] for name in ("dispersion", "zero_inflation", "hurdle")}
     columns = {name: options[name] for name in ("trials", "freq_weights", "var_weights")}
-    reads = {"ordinal": "ordered", "multinomial": "levels"}.get(
-        family, "binary" if form and form.takes_trials else "numbers"
-    )
+    reads = (form or CATEGORICAL[family]).reads
     build = partial(model_frame, formula, predictors=formulas, columns=columns, response=reads, kinds=kinds)
 
     def check(batch: ModelFrame) -> None:
         if form:
             zeros = [name for name in ("zero_inflation", "hurdle") if options[name]]
-            model = Specification(batch, _with_zeros(FamilyResponse(form), batch, *zeros[:1]))
+            model = Specification(batch, _with_zeros(form, batch, *zeros[:1]))
             if require_usable_response(model) is not batch:
                 raise ValueError("The response is a proportion, but a stream takes counts of successes.")
 
@@ -295,11 +288,11 @@ def _generalized(formula: str, data: Any, options: dict[str, Any]) -> Model:
         raise ValueError("A hurdle explains every zero, which leaves none for zero_inflation. Give one of them.")
     response: Response
     if form:
-        response = _with_zeros(FamilyResponse(form, options["dispersion"] is not None), frame, *zeros)
+        response = _with_zeros(replace(form, models_dispersion=options["dispersion"] is not None), frame, *zeros)
     elif unused := [name for name in (*formulas, "trials", "var_weights") if options[name] is not None]:
         raise ValueError(f"The {family} family takes no {unused[0]}. For counts of equal rows, use freq_weights.")
     else:
-        frame, response = _categorical(frame, family, link)
+        frame, response = CATEGORICAL[family].of(frame, link)
     return Model(
         frame, response, False, kinds, read_known(options.get("known_cov"), options.get("known_precision")), options
     )
@@ -315,21 +308,6 @@ def _with_zeros(response: FamilyResponse, frame: ModelFrame, zeros: str | None =
         is_truncated = zeros == "hurdle" and response.has_own_zeros
         return replace(response, zeros=zeros, is_truncated=True) if is_truncated else response
     return replace(response, zeros=zeros)
-
-
-def _categorical(frame: ModelFrame, family: str, link: str | None) -> tuple[ModelFrame, Categorical]:
-    levels, most = frame.response_levels or (0, 1), MOST_ORDERED if family == "ordinal" else MOST_UNORDERED
-    if "upper" in frame.columns or len(levels) > most:
-        raise ValueError(
-            f"The {family} family takes a response of at most {most} levels, which {frame.response_name!r} is not."
-        )
-    if family == "ordinal":
-        if not frame.mean.fixed.encoding.has_intercept:
-            raise ValueError("The thresholds of an ordinal model are its intercepts, so its formula cannot remove one.")
-        return frame, Ordinal(len(levels), choose_link(family, link, (Logit(), Probit(), Cloglog())))
-    choose_link(family, link, (Logit(),))
-    predictors = {str(level): replace(frame.mean, prefix=f"{level}:") for level in levels[1:]}
-    return replace(frame, predictors=predictors), Multinomial(tuple(predictors))
 
 
 def _built(model: Model) -> Model:

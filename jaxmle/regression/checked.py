@@ -89,7 +89,7 @@ class _Effects:
         maximum, model = fit.maximum, self.estimator.model
         # A family's separation, or a group's, is there by any rule.
         is_final = np.isin(maximum.status, (INVALID, UNIDENTIFIED)) | (~maximum.converged & (maximum.cause == KINK))
-        is_final |= (maximum.status == UNBOUNDED) & (maximum.cause == UNKNOWN) & (model.response.name is not None)
+        is_final |= (maximum.status == UNBOUNDED) & (maximum.cause == UNKNOWN) & model.response.is_ready_made
         if is_final.all():
             return ~is_final
         error, theta = self._posterior(fit, np.ones_like(is_final)).error_size().sum(-1), model.spans.theta

@@ -115,12 +115,12 @@ class GeneralEstimator:
 
     def pearson_squares(self, maximum: Maximum, posterior: Posterior | None) -> float:
         """Of a quasi-likelihood's residuals."""
-        frame, rows, family = self.model.frame, self.own_rows, self.model.response.family  # type: ignore[attr-defined]
+        frame, rows, response = self.model.frame, self.own_rows, self.model.response
         eta = rows.predictors(maximum.z)[0] + (
             posterior.system.to_rows(Dual(posterior.modes))[0].value if posterior else 0
         )
         scores, counts = rows.derivatives([eta], [(0,)])[0,], frame.columns.get("freq_weights", 1.0)
-        information = rowwise(_information, family)(eta, frame.columns.get("trials", 1.0))
+        information = rowwise(type(response).information, response)({"mean": eta}, frame.row_settings)
         return float((scores**2 / information / counts).sum())
 
     def posterior(self, maximum: Maximum) -> Posterior | None:
@@ -251,7 +251,7 @@ class GeneralEstimator:
     def _unit(self, y: np.ndarray) -> np.ndarray:
         """What a barrier measures sigma against."""
         spread = np.where(np.isfinite(y), y, 0).std(-1, keepdims=True)
-        return np.where((spread > 0) & (self.model.response.name != "lognormal"), spread, 1.0)
+        return np.where((spread > 0) & (not self.model.response.is_log_linear), spread, 1.0)
 
     def rows_for(self, responses: Responses) -> tuple[Rows, list[np.ndarray], np.ndarray]:
         """In all the coordinates; which of their arrays have a row per response; and which responses are valid."""
@@ -409,7 +409,7 @@ class GeneralEstimator:
         wanted = [(own.direction,) * order for own in model.effects for order in (1, 2)]
         stacked = StackedRows(rows, own, len(z))
         found = stacked.derivatives(stacked.predictors(z), wanted)
-        is_bounded = model.response.name and model.response.link.name in ("log", "logit", "probit", "cloglog")
+        is_bounded = model.response.is_ready_made and model.response.link.name in ("log", "logit", "probit", "cloglog")
         units, variances = [], []
         for effects in model.effects:
             scores, bends = (np.nan_to_num(found.get((effects.direction,) * k, np.zeros(shape))) for k in (1, 2))
@@ -426,7 +426,7 @@ class GeneralEstimator:
             variance = np.fmax(variance / siblings**0.5, 10 * FLOOR * unit**2 * min(1, (codes.max() + 1) / rows.count))
             variances.append(
                 np.minimum(variance, LARGEST_START**2 / len(variance))
-                if is_bounded or (effects.direction and model.response.name)
+                if is_bounded or (effects.direction and model.response.is_ready_made)
                 else variance
             )
             units.append(np.broadcast_to(unit, variance.shape))
@@ -506,7 +506,3 @@ class GeneralEstimator:
         return maximum._replace(
             root=limits.others @ maximum.root, loglik=maximum.loglik + limits.gain, status=code, limits=limits
         )
-
-
-def _information(family: Any, eta: Any, trials: Any) -> Any:
-    return family.information(eta, trials=trials)

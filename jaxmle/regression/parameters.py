@@ -94,7 +94,7 @@ class Parameters:
         frame, found = self.model.frame, {}
         for name, own in frame.predictors.items():
             found[name] = [own.prefix + column for column in own.fixed.names], self.placed(name, own.fixed.transform)
-        if self.model.response.name == "ordinal":
+        if self.model.response.has_thresholds:
             (names, rows), levels = found["mean"], frame.response_levels or ()
             cuts = (
                 np.eye(len(levels) - 1, self.count, self.model.spans.thresholds.start - 1)
@@ -134,10 +134,9 @@ class Parameters:
             layout = (
                 read_init({"sigma": positive(1.0)}, None, np.float64) if model.is_relative else model.response.layout
             )
-            vanishing = getattr(getattr(model.response, "family", None), "vanishing", ())
             for own in _of_layout(point, layout[0], layout[1], model.spans.scalars):
                 names = [f"family:{name}" if name in self.coefficient_names else name for name in own.names]
-                found.append(own._replace(names=names, vanishes=own.entry.name in vanishing))
+                found.append(own._replace(names=names, vanishes=own.entry.name in model.response.vanishing))
         if order := getattr(model.response, "order", None):
             found.sort(key=lambda own: order.index(own.path[0]))
         variances = [own for factor in model.factors for own in self._of_factor(point, factor)]

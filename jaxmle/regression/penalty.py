@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmle.families.regression import Regression
 from jaxmle.numerics.arrays import Array, pytree
 from jaxmle.regression.maximum import Method
 from jaxmle.regression.parameters import Parameters
+from jaxmle.regression.response import Response
 from jaxmle.regression.specification import Specification
 from jaxmle.solver.newton import Point
 from jaxmle.tracing.compiled import compiled
@@ -46,7 +46,7 @@ def penalized(objective: Any, model: Specification, method: Method) -> Penalized
     frame = model.frame
     if method.penalty is None:
         arrays = [frame.mean.fixed.matrix, frame.mean.offset, *map(frame.columns.get, ("trials", "freq_weights"))]
-        return Penalized(objective, _jeffreys, model.response.family, arrays)  # type: ignore[attr-defined]
+        return Penalized(objective, _jeffreys, model.response, arrays)
 
     def of_coordinates(z: Array) -> Array:
         if (value := jnp.asarray(method.penalty(Parameters(model).params_at(z)), float)).size != 1:  # type: ignore[misc]
@@ -69,9 +69,9 @@ def _run(program: Program, z: Array, *captured: Array) -> Array:
     return program.run([z, *captured])[0]
 
 
-def _jeffreys(family: Regression, z: Array, X: Array, offset: Any, trials: Any, counts: Any) -> Array:
+def _jeffreys(response: Response, z: Array, X: Array, offset: Any, trials: Any, counts: Any) -> Array:
     """Minus the logarithm of Jeffreys' prior."""
-    weights = family.information(X @ z + (0.0 if offset is None else offset), trials=trials) * (
+    weights = response.information({"mean": X @ z + (0.0 if offset is None else offset)}, {"trials": trials}) * (
         1.0 if counts is None else counts
     )
     return -jnp.log(jnp.diagonal(jnp.linalg.cholesky(X.T * weights @ X))).sum()
