@@ -134,11 +134,11 @@ def _advice(
         ).any()
     ):  # type: ignore[arg-type]
         return "Here each group has only successes or only failures. Fit one row for each group, with glm."
-    if response.name is None:
+    if not response.is_ready_made:
         return _REDUNDANT if has_variances and code == status.UNIDENTIFIED else None
     if code == status.MAX_STEPS:
         return "Try a larger max_steps."
-    if maximum.cause == status.INNER and response.name == "gamma" and response.link.name != "log":
+    if maximum.cause == status.INNER and response.strains_laplace and response.link.name != "log":
         return "Under this link, Laplace's method breaks down for effects of this size. Try the log link."
     if code == status.STALLED and has_family and response.restricts_predictor:
         if response.link.name == "log":
@@ -152,7 +152,7 @@ def _advice(
     elif "dispersion" in predictors:
         advice = "The mean may reproduce some rows exactly. Try fewer terms in dispersion, or none."
     elif code == status.UNBOUNDED and maximum.cause == status.UNKNOWN:
-        takes_firth = has_family and response.takes_firth and not model.blocks
+        takes_firth = response.takes_firth and not model.blocks
         advice = (
             "Try fit(firth=True), or drop those terms or merge their levels."
             if takes_firth
@@ -167,7 +167,7 @@ def _bad_start(model: Specification) -> str:
         model.response.link.name,
         [own.offset for own in model.frame.predictors.values() if own.offset is not None],
     )
-    if model.response.name is None:
+    if not model.response.is_ready_made:
         return "The log-likelihood or its derivatives are not finite at the start. Choose another start in init."
     if offsets:
         return (

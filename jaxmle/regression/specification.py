@@ -169,7 +169,7 @@ class Specification:
     @cached_property
     def constants(self) -> list[str]:
         designs = {name: predictor.fixed for name, predictor in self.frame.predictors.items()}
-        names = designs.keys() & {"dispersion", "zero_inflation", "hurdle"} if hasattr(self.response, "family") else ()
+        names = designs.keys() & {"dispersion", "zero_inflation", "hurdle"} if self.response.is_numeric else ()
         return [name for name in names if designs[name].encoding.has_intercept and designs[name].rank == 1]
 
     @cached_property
