@@ -109,3 +109,11 @@ def test_a_dense_front_is_foreseen_only_where_it_comes(monkeypatch):
     a, b = np.random.default_rng(0).integers(1500, size=(2, 15_000))
     assert 0.4 < foreseen(a, b) < 1
     assert foreseen(a, b % 300 + a // 300 * 300) == 0 and foreseen(a, (a + b % 40) % 1500) < 1
+
+
+def test_kenward_roger_keeps_its_digits_beside_vast_effects():
+    """The layout is balanced, so the adjustment is nil."""
+    rng, (a, b) = np.random.default_rng(0), np.indices((10, 8)).reshape(2, -1)
+    y = 2e5 * (rng.normal(size=10)[a] + rng.normal(size=8)[b]) + rng.normal(size=80)
+    fit = lmm("y ~ z + (1 | a) + (1 | b)", {"y": y, "a": a, "b": b, "z": a % 2}).fit()
+    assert_allclose(fit.table(ddf="kenward-roger")["stderr"], fit.table()["stderr"], rtol=1e-3)

@@ -173,7 +173,7 @@ class Solved:
             if has_effects:
                 moved, turned, shrunk = self._of_prior
                 # The changes of M and ΛM. The curvature is stationary in the first, so its errors count only squared.
-                of_modes = self._mode_changes
+                of_modes = self._modes_for(moved, across, turned - shrunk)
                 of_effects = moved + self.scaled(of_modes)
                 shrinkage = self.system.prior_times(self.prior.duals()[1], Dual(of_modes)).value
                 inner = lambda a, b: (weights @ a).reshape(size, -1) @ b.reshape(size, -1).T
@@ -186,7 +186,7 @@ class Solved:
             (lambda residual: self.products(residual @ self.covariance_times(np.eye(size)), None)) if is_plain else None
         )
         logdet_slopes = self._slopes(None, None).value
-        return Expansion(logdet, gram, logdet_slopes, (slopes + slopes.mT) / 2, curvature, guess, self._rounding)
+        return Expansion(logdet, gram, logdet_slopes, (slopes + slopes.mT) / 2, curvature, guess, self.rounding)
 
     def covariance_times(self, dz: np.ndarray) -> Array:
         """The changes of the effects' covariance, times Z'V⁻¹D."""
@@ -197,23 +197,23 @@ class Solved:
 
     def products(self, effects: Array | None, rows: Array | None) -> Array:
         """The inner products under V⁻¹ of the vectors Z effects - P⁻¹ rows. It runs on the host."""
-        total, pulled = 0.0, 0.0
-        if rows is not None:
-            total = rows @ self._residual_factor.solve(rows).T
-        if effects is not None:
-            across = 0 * effects if rows is None else self.to_effects(rows)
-            pulled = self.system.gram_times(self.gram, effects) - across
-            scaled = self.scaled(pulled, True)
-            total = total + effects @ pulled.T - across @ effects.T - scaled @ self.factor.solve(scaled).T
-        return total
+        total = 0.0 if rows is None else rows @ self._residual_factor.solve(rows).T
+        if effects is None:
+            return total
+        # As in the Gram matrix, what the modes leave is squared, so nothing cancels.
+        across = 0 * effects if rows is None else self.to_effects(rows)
+        modes = self._modes_for(-effects, -across, 0.0)
+        left, shrinkage = effects - self.scaled(modes), self.system.prior_times(self.prior.duals()[1], Dual(modes))
+        total = total + left @ (self.system.gram_times(self.gram, left) - across).T - across @ left.T
+        return total + modes @ shrinkage.value.T
 
     @property
     def _logdet(self) -> Array:
         """Of H, rounded up by its likely error. Far toward an edge, noise would otherwise pass for a higher maximum."""
-        return 0 * self.factor.logdet if self.volume is None else self.volume.logdet + self._rounding
+        return 0 * self.factor.logdet if self.volume is None else self.volume.logdet + self.rounding
 
     @cached_property
-    def _rounding(self) -> Array:
+    def rounding(self) -> Array:
         """The likely error of log det H."""
         if self.volume is None:
             return 0.0
@@ -269,19 +269,18 @@ class Solved:
         ]
         return [np.zeros((self.prior.size, *self.modes.shape)) if own.change is None else own.change for own in parts]
 
-    @cached_property
-    def _mode_changes(self) -> Array:
-        """dM along each coordinate. It is refined as M is, though its errors show only much later."""
-        (moved, turned, shrunk), across, links = self._of_prior, self._of_residual[1], self.prior.duals()[1]
+    def _modes_for(self, effects: Array, scores: Array, pull: Array) -> Array:
+        """H⁻¹ (pull + Λ'(scores - Z'PZ effects)). It is refined as M is, though its errors show only much later."""
+        links = self.prior.duals()[1]
 
-        def step(of_effects: Array, shrinkage: Array) -> Array:
-            pulled = self.scaled(across - self.system.gram_times(self.gram, of_effects), True)
-            return self.factor.solve(turned + pulled - shrunk - shrinkage)
+        def step(whole: Array, shrinkage: Array) -> Array:
+            pulled = self.scaled(scores - self.system.gram_times(self.gram, whole), True)
+            return self.factor.solve(pull + pulled - shrinkage)
 
-        def refined(changes: Array) -> Array:
-            return changes + step(moved + self.scaled(changes), self.system.prior_times(links, Dual(changes)).value)
+        def refined(modes: Array) -> Array:
+            return modes + step(effects + self.scaled(modes), self.system.prior_times(links, Dual(modes)).value)
 
-        return self._refined(refined, step(moved, 0.0), REFINED_FROM[1:])
+        return self._refined(refined, step(effects, 0.0), REFINED_FROM[1:])
 
     def _gram(self, dz: np.ndarray | None) -> list[Dual]:
         if self.residual is None:

@@ -21,6 +21,7 @@ from jaxmle.regression.running import Objectives, Runner
 from jaxmle.regression.search import Search, Variances
 from jaxmle.regression.specification import Specification
 from jaxmle.regression.start import moment_start
+from jaxmle.regression.stiffness import STIFF
 from jaxmle.regression.system import Block, System, build_system
 from jaxmle.solver import status
 from jaxmle.solver.newton import new_task
@@ -98,7 +99,9 @@ class LinearEstimator:
         solved, p = self.solved(maximum), self._width
         modes, slopes = solved.scaled(solved.modes), np.zeros((len(maximum.z), self.system.size))
         slopes[:p] = -modes[:p]
-        return Posterior(self.system, solved.factor, solved.prior.duals()[0], modes[p], slopes, self.variance(maximum))
+        rounding = float(solved.rounding) if solved.entries.max() > STIFF else 0.0
+        roots, variance = solved.prior.duals()[0], self.variance(maximum)
+        return Posterior(self.system, solved.factor, roots, modes[p], slopes, variance, rounding)
 
     def row_scores(self, maximum: Maximum) -> dict[int, np.ndarray]:
         """V⁻¹ times the marginal residuals."""

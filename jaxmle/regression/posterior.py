@@ -26,6 +26,7 @@ class Posterior:
     modes: np.ndarray
     slopes: np.ndarray  # of the modes, with a row for each coordinate
     variance: float = 1.0
+    rounding: float = 0.0  # the likely relative error of a variance, where the effects dwarf the residuals
 
     def times(self, rows: np.ndarray) -> np.ndarray:
         """Dense rows, times the covariance."""

@@ -50,7 +50,7 @@ def other_peaks(
     """Walk both ways from `z`, and yield the members that have a promising peak with the points to climb from.
 
     `task` has the usual start, and `is_peak` says whether `z` is the maximum found. Its log-likelihood is `height`, and
-    that without the field is `plateau`.
+    no peak below `plateau`, such as the fit without the field, is of interest.
     """
     place, reach = along.place, BLIND_REACH if np.isinf(along.across) else along.across + MARGIN
     is_scale = task.logarithmic & ~task.held & (np.arange(len(z)) != place)[:, None]
@@ -75,4 +75,5 @@ def other_peaks(
             if is_passed.any():
                 yield which[is_passed], np.where(value > last[which], end.z, behind)[:, is_passed]
             here[:, which], last[which], was_rising[which] = end.z + step, value, is_rising
-            which = which[~is_last & ((value > height[which] - DEEP) | is_rising)]
+            at_best = 2 * value - end.point.value  # The longer the step, the less sure its gain.
+            which = which[~is_last & ((at_best > height[which] - DEEP) | is_rising)]

@@ -131,7 +131,12 @@ class Search:
         """
         for own in self.variances.ranges:
             verdict, extent = self.found.verdict, self.task.z[own.place] + own.across
-            which = np.flatnonzero(self.is_open & ~verdict.converged & (verdict.fit.z[own.place] > extent))
+            is_growing = self.is_open & ~verdict.converged
+            if np.isinf(own.across):  # A parameter of the user's is taken for a range if the variance grew with it.
+                extent = self.task.z[own.place]
+                is_growing &= (verdict.fit.z - self.task.z)[own.scales].min(0, initial=np.inf) > _RANGE_STRIDE
+                is_growing &= self.task.logarithmic[own.place]
+            which = np.flatnonzero(is_growing & (verdict.fit.z[own.place] > extent))
             task, last = self._restart(which, is_fresh=True)[0], np.zeros(len(which))
             task.held[own.place] = True
             for step in range(1, _MOST_RANGES):
@@ -184,11 +189,13 @@ class Search:
                 is_weak = self.found.verdict.fit.point.value < without[k] + enough
                 if not len(which := np.flatnonzero(self.is_open & is_weak)):
                     continue
-                task, (fit, side, *_) = take(self.task, which), take(self.found.verdict, which)
+                task, (fit, side, code, *_) = take(self.task, which), take(self.found.verdict, which)
                 is_peak = self.found.verdict.converged[which] & (side[along.place] == 0) & (self._switch(fit, k) != 0)
                 z = np.where(is_peak, fit.z, task.z)
                 z[self.theta] = task.z[self.theta]
-                heights, noise = (fit.point.value, without[k, which]), self.variances.noise
+                # On a ridge, every point of it would pass for a peak.
+                plateau = np.where(code == UNIDENTIFIED, fit.point.value + 10 * _HIGHER, without[k, which])
+                heights, noise = (fit.point.value, plateau), self.variances.noise
                 peaks = list(other_peaks(self.run, task, along, z, is_peak, *heights))
                 if noise:  # A field without a nugget has maxima of its own.
                     quiet, z = task._replace(held=task.held.copy()), z.copy()
