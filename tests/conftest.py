@@ -1,22 +1,34 @@
-"""Force a way of running: `--tier NAME` for all the tests, and the fixture `tier` for some."""
+"""Force a route: `--tier NAME` for all the tests, and the fixtures `tier` and `set_policy` for some."""
+
+from contextlib import ExitStack
 
 import pytest
 
-# The prices of compiling an evaluation, and Newton's whole loop or a regression's whole objective.
-TIERS = {"numpy": (10**18, 10**18), "xla": (-1, 10**18), "loop": (-1, 0)}
+from jaxmle.policy import using_policy
+
+NEVER = 10**18
+TIERS = {
+    "numpy": {"program_cost": NEVER, "operation_cost": 0, "loop_cost": NEVER, "regression_cost": NEVER},
+    "xla": {"program_cost": -1, "operation_cost": 0, "loop_cost": NEVER, "regression_cost": NEVER},
+    "loop": {"program_cost": -1, "operation_cost": 0, "loop_cost": 0, "regression_cost": 0},
+}
 
 
 def pytest_addoption(parser):
     parser.addoption("--tier", choices=list(TIERS))
 
 
+@pytest.fixture
+def set_policy():
+    """`set_policy(field=value)` holds until the test ends."""
+    with ExitStack() as changes:
+        yield lambda **fields: changes.enter_context(using_policy(**fields))
+
+
 @pytest.fixture(autouse=True)
-def tier(request, monkeypatch):
+def tier(request, set_policy):
     if name := getattr(request, "param", request.config.getoption("--tier")):
-        monkeypatch.setattr("jaxmle.tracing.kernel.COMPILING", TIERS[name][0])
-        monkeypatch.setattr("jaxmle.tracing.kernel.COMPILING_EACH", 0)
-        monkeypatch.setattr("jaxmle.running.blocks.COMPILING_LOOP", TIERS[name][1])
-        monkeypatch.setattr("jaxmle.regression.running.COMPILING_OBJECTIVE", TIERS[name][1])
+        set_policy(**TIERS[name])
     return name
 
 

@@ -11,6 +11,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxmle
+from jaxmle.policy import Policy, using_policy
 from jaxmle.running import passes, schedule
 
 rng = np.random.default_rng(0)
@@ -28,8 +29,6 @@ def logistic(beta, d):
 def as_accelerator(patch):
     patch.setattr("jaxmle.tracing.backend.devices", lambda: [SimpleNamespace(platform="gpu")])
     patch.setattr("jaxmle.tracing.lapack.on_cpu", lambda: True)  # The CPU's own LAPACK still runs.
-    patch.setattr("jaxmle.regression.independent.ACCELERATED_NUMBERS", 1000)
-    patch.setattr("jaxmle.running.chunks.ACCELERATOR_CHUNK", 2**18)
 
 
 JOBS = {
@@ -48,11 +47,11 @@ JOBS = {
 @pytest.mark.parametrize("tier", ["loop"], indirect=True)
 @pytest.mark.parametrize("name", JOBS)
 def test_answers_equal_the_cpus(name, monkeypatch):
-    with monkeypatch.context() as patch:
+    with monkeypatch.context() as patch, using_policy(fewest_to_send=1000, accelerator_numbers=2**18):
         as_accelerator(patch)
         found = JOBS[name]()
-    monkeypatch.undo()
-    expected = JOBS[name]()
+    with using_policy(**vars(Policy())):
+        expected = JOBS[name]()
     assert np.all(found.converged)
     assert_allclose(found.loglik, expected.loglik, rtol=1e-9)
     for own, other in zip(*(jax.tree.leaves((fit.params, fit.stderr)) for fit in (found, expected)), strict=True):
@@ -60,10 +59,9 @@ def test_answers_equal_the_cpus(name, monkeypatch):
 
 
 @pytest.mark.parametrize("tier", ["xla"], indirect=True)
-def test_chunks_follow_the_rows_and_minibatches_stay_small(monkeypatch):
+def test_chunks_follow_the_rows_and_minibatches_stay_small(monkeypatch, set_policy):
     as_accelerator(monkeypatch)
-    monkeypatch.setattr("jaxmle.running.chunks.ACCELERATOR_CHUNK", 2**24)
-    monkeypatch.setattr(passes, "MOST_IN_MINIBATCH", 512)
+    set_policy(minibatch_rows=512)
     chunks, minibatches, chunk_rows, step = [], set(), schedule.chunk_rows, passes.minibatch_step
 
     def counted_step(model, optimizer, types, *rest):

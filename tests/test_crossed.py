@@ -7,14 +7,13 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxmle
-from jaxmle.regression import crossed
 
 MESSY = oracle.messy_data()
 
 
 @pytest.fixture(params=["dense", "sparse"])
-def route(request, monkeypatch):
-    monkeypatch.setattr(crossed, "FEWEST_EFFECTS", 1 if request.param == "dense" else 10**9)
+def route(request, set_policy):
+    set_policy(crossed_effects=(1, 6000 if request.param == "dense" else 0))
 
 
 @pytest.mark.parametrize("reml", [True, False])
@@ -63,10 +62,10 @@ def test_only_a_well_filled_crossing_is_dense():
     assert is_dense("(1 | a) + (1 | b)") and not is_dense("(1 | a) + (1 | parent)")
 
 
-def test_many_responses_and_profiles_agree_between_the_routes(monkeypatch):
+def test_many_responses_and_profiles_agree_between_the_routes(set_policy):
     model, found = jaxmle.lmm("y ~ x + (1 | cls) + (1 | rater)", MESSY), []
     for fewest in (1, 10**9):
-        monkeypatch.setattr(crossed, "FEWEST_EFFECTS", fewest)
+        set_policy(crossed_effects=(fewest, 6000))
         fit = jaxmle.lmm("y ~ x + (1 | cls) + (1 | rater)", MESSY).fit()
         fits = model.fit_many(MESSY["y"].to_numpy() + np.random.default_rng(0).normal(size=(14, len(MESSY))))
         found.append(np.r_[fits.loglik, fits.table().to_numpy().ravel(), np.ravel(fit.confint(method="profile"))])

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from scipy import sparse
 
-from jaxmle.linalg import cholesky, ordering, symbolic
+from jaxmle.linalg import ordering, symbolic
 from jaxmle.linalg.cholesky import factorize
 from jaxmle.linalg.symbolic import TooLargeError, analyse
 
@@ -84,8 +84,8 @@ def test_any_pattern_matches_dense_algebra(name, seed, monkeypatch):
 
 
 @pytest.mark.parametrize("most_compiled", [100, 0])
-def test_under_jit_whether_compiled_or_called_back(most_compiled, monkeypatch):
-    monkeypatch.setattr(cholesky, "MOST_COMPILED", most_compiled)
+def test_under_jit_whether_compiled_or_called_back(most_compiled, set_policy):
+    set_policy(most_compiled_batches=most_compiled)
     rng = np.random.default_rng(0)
     with jax.enable_x64():
         check(*definite(bordered(rng, (np.arange(1, 60), np.arange(59)), 2), rng), rng, jax.jit)

@@ -40,8 +40,8 @@ def test_sorted_rows_and_a_rare_category(arrange):
 
 
 @pytest.mark.parametrize("skipped", [0, 1, 5])
-def test_long_slabs_count_each_row_once_wherever_the_array_starts(skipped, monkeypatch):
-    monkeypatch.setattr("jaxmle.running.passes.SLAB_BYTES", 2**15)
+def test_long_slabs_count_each_row_once_wherever_the_array_starts(skipped, set_policy):
+    set_policy(slab_bytes=2**15)
     x = np.random.default_rng(0).normal(5, 2, 2**19)[skipped:]
     close(jaxmle.fit(normal, NORMAL_INIT, x).table()["estimate"], [x.mean(), x.std()], rtol=1e-10)
 

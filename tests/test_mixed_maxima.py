@@ -114,13 +114,13 @@ def test_quadrature_nodes_may_leave_the_range_of_a_link():
 
 
 @pytest.mark.parametrize("family", [None, "poisson"])
-def test_a_repeated_fit_is_compiled_and_ends_alike(family, monkeypatch):
+def test_a_repeated_fit_is_compiled_and_ends_alike(family, set_policy):
     rng, g = np.random.default_rng(0), np.repeat(np.arange(30), 6)
     data = pd.DataFrame({"g": g, "x": rng.normal(size=180), "y": rng.poisson(np.exp(rng.normal(1, 0.5, 30))[g])})
     model = glmm("y ~ x + (1 | g)", data, family) if family else lmm("y ~ x + (1 | g)", data)
     with compilations() as at_first:
         first = model.fit()
-    monkeypatch.setattr("jaxmle.regression.running.COMPILING_OBJECTIVE", 1)
+    set_policy(regression_cost=1)
     with compilations() as later:
         again = model.fit()
     assert later and not at_first

@@ -19,13 +19,12 @@ ROWS, SIZES = 300, [1, 2, 3, 32, 33, 69, 160]
 
 
 @pytest.fixture(autouse=True)
-def small_chunks(monkeypatch):
-    monkeypatch.setattr("jaxmle.running.schedule.FEWEST_ROWS_IN_PASSES", 1)
-    monkeypatch.setattr("jaxmle.running.chunks.CPU_CHUNK", 1)
+def small_chunks(set_policy):
+    set_policy(fewest_rows_in_passes=1, chunk_numbers=1)
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("SEEDS", 4))))
-def test_every_route_is_right_or_refuses(seed, monkeypatch):
+def test_every_route_is_right_or_refuses(seed, set_policy):
     names, rng = random_steps(seed, 2), np.random.default_rng(seed)
     data = {"x": rng.normal(size=ROWS), "g": rng.integers(3, size=ROWS), "y": rng.normal(size=ROWS)}
     counts, ends = rng.integers(3, size=ROWS), np.cumsum(SIZES)[:-1]
@@ -46,7 +45,7 @@ def test_every_route_is_right_or_refuses(seed, monkeypatch):
     close(found(jaxmle.fit(loglik, 0.0, data)), expected, 1e-6, 1e-9)
     fits = jaxmle.fit_many(loglik, 0.0, data, by=np.repeat(SIZES, SIZES))
     close(found(fits)[[0, 2, 4]], [least_squares(groups[k]) for k in (0, 2, 4)], 1e-6, 1e-9)
-    monkeypatch.setattr("jaxmle.running.schedule.WHOLE_FOR_NEWTON", 0)
+    set_policy(whole_for_newton=0)
     close(found(jaxmle.fit(loglik, 0.0, data)), expected, 1e-6, 1e-9)
 
     by_predictor = lambda p, d: loglik(p["b"], d)

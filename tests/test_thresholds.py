@@ -2,11 +2,13 @@
 
 import importlib
 import sys
+from dataclasses import fields
 from functools import cache
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pandas as pd
 import pytest
 from jax.scipy.stats import norm, poisson
@@ -14,6 +16,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxmle
 from jaxmle import glm, glmm, latent, lmm, positive
+from jaxmle.policy import Policy, policy, using_policy
+from jaxmle.running.workers import in_threads
 
 NEVER = 10**15
 RNG, ROWS = np.random.default_rng(0), 1200
@@ -24,6 +28,7 @@ DATA = DATA.assign(
     series=np.arange(ROWS) // 5, site="s" + DATA.g.astype(str), size=np.sqrt(np.arange(ROWS)).astype(int) // 7
 )
 DESIGN = np.c_[np.ones(ROWS), DATA.x, RNG.normal(size=(ROWS, 2))]
+COUNTS = RNG.poisson(np.exp(MEAN), (2, ROWS))
 NORMAL = {"m": 0.0, "s": positive(1.0)}
 
 
@@ -90,6 +95,7 @@ def groups():
 
 MODELS = {
     "design": by_design,
+    "optax": lambda: by_design(optimizer=optax.adam(0.1), max_steps=30),
     "restricted": lambda: by_design(reml="b"),
     "stream": in_batches,
     "means": group_means,
@@ -108,51 +114,70 @@ MODELS = {
     "separated glm": lambda: glm("I(count * (g != 3)) ~ x + site", DATA, "poisson").fit(),
     "least squares": lambda: lmm("y ~ x + site", DATA).fit(),
     "lmm": lambda: lmm("y ~ x + (1 | g) + (1 | h)", DATA).fit(),
+    "simple lmm": lambda: lmm("y ~ x + (1 | g)", DATA).fit(),
     "many lmm": lambda: lmm("y ~ x + (1 | g)", DATA).fit_many(DATA.y.to_numpy() + DESIGN.T[1:]),
+    "many glmm": lambda: glmm("~ x + (1 | g)", DATA, "poisson").fit_many(COUNTS, quadrature=1),
     "ar1": lambda: lmm("y ~ x", DATA, residual="ar1(t | series)").fit(),
+    "simple glmm": lambda: glmm("count ~ x + (1 | g)", DATA, "poisson").fit(quadrature=1),
     "glmm": lambda: glmm("count ~ x + (1 | g) + (1 | h)", DATA, "poisson").fit(quadrature=1),
 }
 
-PASSES = {"running.schedule.WHOLE_FOR_NEWTON": 0, "running.chunks.CPU_CHUNK": 1}
-COMPILED = {"tracing.kernel.COMPILING": -1, "tracing.kernel.COMPILING_EACH": 0}
-WIDE = {"formula.encoding.WIDE": 5, "formula.encoding.DENSE_WORK": 0}
-# Each model, and the thresholds to move so that it falls on their other side. The last one names the case.
+PASSES = {"whole_for_newton": 0, "chunk_numbers": 1}
+COMPILED = {"program_cost": -1, "operation_cost": 0}
+WIDE = {"wide_columns": 5, "dense_design_work": 0}
+ACCELERATED = {"accelerated": True}
+# Each model, and the thresholds to move so that it falls on their other side. The last one names the case. A plain
+# name is a field of the policy, and a path leads to a limit or a size that stays with its algorithm.
 CASES = [
     ("design", PASSES),
-    ("design", PASSES | {"running.passes.KEPT_BYTES": 0, "running.passes.SLAB_BYTES": 1}),
+    ("design", PASSES | {"kept_bytes": 0, "slab_bytes": 1}),
     ("design", PASSES | {"running.crosscheck.MOST_UNSPLIT": 0}),
     ("design", PASSES | COMPILED),
-    ("design", {"objective.directions.MOST_DIRECTIONS": 0}),
+    ("design", PASSES | {"sample_divisor": 1.1, "sample_bytes": NEVER, "fewest_for_cheap_curvature": 0}),
+    ("design", {"whole_for_newton": 0} | ACCELERATED | {"accelerator_numbers": 1, "kept_share": 0}),
+    ("design", {"most_row_directions": 0}),
     ("design", {"tracing.program.MOST_LIFTED_NUMBERS": 0}),
+    ("optax", {"whole_for_gradients": 0, "minibatch_rows": 256}),
     *((model, PASSES) for model in ("restricted", "bound", "median", "separated")),
     ("separated", {"solver.newton.MOST_DENSE": 5}),
-    ("flat latent", {"running.problem.MOST_WITHOUT_SEARCH": NEVER}),
-    ("stream", {"running.passes.FEWEST_FOR_CHEAP_STEPS": 0, "running.passes.SUBSAMPLE_BYTES": 8000}),
-    ("means", {"objective.terms.WORKING_SIZE": 5000}),
+    ("flat latent", {"most_dense_latents": NEVER}),
+    ("flat latent", {"running.solution.MOST_TO_DIAGNOSE": 0}),
+    ("median", {"solver.newton.MOST_DENSE": 1}),
+    ("stream", {"sample_bytes": 8000, "fewest_for_cheap_curvature": 0}),
+    ("means", {"working_numbers": 5000}),
     ("means", {"solver.newton.MOST_DENSE": 5}),
-    ("recursion", {"objective.terms.MOST_FORWARD_IN_SCANS": 0}),
-    ("latents", {"running.problem.MOST_WITHOUT_SEARCH": NEVER}),
-    ("latents", {"objective.joint.SIDE_BY_SIDE": 1, "objective.joint.MOST_STORED": 1}),
-    ("latents", {"objective.joint.MOST_CHANGES": 1}),
+    ("recursion", {"most_forward_in_scans": 0}),
+    ("latents", {"most_dense_latents": NEVER}),
+    ("latents", {"side_by_side": 1, "most_stored": 1}),
+    ("latents", {"most_changes": 1}),
     ("groups", {"running.cohorts.MOST_EXACT_SIZES": 0}),
-    ("groups", {"running.cohorts.MOST_PADDING": 2, "running.cohorts.TILE": 8}),
-    ("groups", {"running.blocks.CPU_BLOCK_BYTES": 1}),
+    ("groups", {"most_padding": 2, "tile_rows": 8}),
+    ("groups", {"block_bytes": 1, "block_work": 1, "least_share": 1}),
+    ("groups", COMPILED | {"call_numbers": 1}),
+    ("groups", ACCELERATED | {"accelerator_factor": 2}),
+    ("groups", {"loop_cost": 0, "lane_numbers": NEVER, "most_lanes": 8}),
     ("gamma", {"models.distribution.START_ROWS": 2048}),
+    ("gamma", {"fewest_rows_in_passes": 1, "whole_for_newton": 0}),
     ("glm", WIDE),
-    ("glm", {"objective.rows.RUN_NUMBERS": 1000}),
+    ("glm", {"run_numbers": 1000}),
+    ("glm", ACCELERATED | {"fewest_to_send": 0}),
     ("glm", {"formula.predictor._MANY_ROWS": 0}),
-    ("glm", {"regression.general.FEWEST_GUESSED": 0, "regression.general.START_ROWS": 10}),
+    ("glm", {"fewest_for_cheap_curvature": 0, "start_rows": 10}),
+    ("simple glmm", {"fewest_sampled": 0}),
     *((model, WIDE) for model in ("clustered glm", "aliased glm", "separated glm")),
     ("streamed glm", {"formula.batches.MOST_SAMPLED": 900}),
     ("least squares", WIDE),
-    ("lmm", {"regression.crossed.FEWEST_EFFECTS": 0}),
-    ("lmm", {"regression.linear.DEAR": 0, "regression.linear.CHEAP": 0}),
+    ("lmm", {"crossed_fill": 0, "crossed_pairs": NEVER, "crossed_effects": (0, NEVER)}),
+    ("lmm", {"linear_head_start": 0, "regression.linear.CHEAP": 0}),
     ("lmm", {"linalg.symbolic.WIDE_INDICES": 0, "linalg.cholesky.LARGEST_INVERTED": 1}),
-    ("many lmm", {"regression.running.FEWEST_TRACED": 1}),
+    ("simple lmm", {"most_compiled_numbers": NEVER, "regression_cost": 0}),
+    ("many lmm", {"fewest_traced": 1}),
     ("ar1", {"covariances.structure.SHORT": 2}),
-    ("ar1", {"regression.equations.MOST_PRODUCTS": 0}),
-    ("glmm", {"regression.general.CHEAP": 0}),
-    ("glmm", {"regression.posterior._FEW": 0, "linalg.cholesky.MOST_COMPILED": 0}),
+    ("ar1", {"residual_products": 0}),
+    ("glmm", {"laplace_head_start": 0, "regression.general.CHEAP": 0}),
+    ("glmm", {"regression.posterior._FEW": 0, "most_compiled_batches": 0}),
+    ("many glmm", {"fewest_traced": 1, "most_traced_laplace": 0}),
+    ("lmm", {"fewest_traced": 1, "most_traced_linear": 0}),
 ]
 
 
@@ -190,13 +215,29 @@ usual_report = cache(report)
 
 
 @pytest.mark.parametrize(("model", "moved"), CASES, ids=[f"{model}-{[*moved][-1]}" for model, moved in CASES])
-def test_both_sides_of_a_threshold_agree(model, moved, monkeypatch, request):
+def test_both_sides_of_a_threshold_agree(model, moved, monkeypatch, set_policy, request):
     status, loglik, table = usual_report(model)
-    for path, value in moved.items():
-        move(monkeypatch, path, value)
+    changes, read = {name: value for name, value in moved.items() if "." not in name}, set()
+    set_policy(**changes)
+    for path in moved.keys() - changes.keys():
+        move(monkeypatch, path, moved[path])
+    monkeypatch.setattr(
+        Policy, "__getattribute__", lambda *given: read.add(given[1]) or object.__getattribute__(*given)
+    )
     forget_programs()
     request.addfinalizer(forget_programs)
     other_status, other_loglik, other_table = report(model)
     assert_array_equal(other_status, status)
     assert_allclose(other_loglik, loglik, rtol=1e-9)
     pd.testing.assert_frame_equal(other_table, table, rtol=1e-4, atol=1e-6)
+
+
+def test_every_field_of_the_policy_has_a_case():
+    assert {field.name for field in fields(Policy)} == {name for _, moved in CASES for name in moved if "." not in name}
+
+
+def test_a_change_of_policy_reaches_the_workers_and_then_ends():
+    before = policy()
+    with using_policy(tile_rows=5):
+        assert list(in_threads(lambda _: policy().tile_rows, range(9), 2)) == [5] * 9
+    assert list(in_threads(lambda _: policy(), range(9), 2)) == [before] * 9

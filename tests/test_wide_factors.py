@@ -6,7 +6,6 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxmle
-from jaxmle.formula import encoding
 
 rng = np.random.default_rng(0)
 DATA = pd.DataFrame({"f": rng.integers(25, size=600), "h": rng.integers(14, size=600), "g": rng.integers(30, size=600)})
@@ -26,8 +25,8 @@ MODELS = {
 
 
 @pytest.fixture
-def go_sparse(monkeypatch):
-    return lambda: [monkeypatch.setattr(encoding, name, 10) for name in ("WIDE", "DENSE_WORK")]
+def go_sparse(set_policy):
+    return lambda: set_policy(wide_columns=10, dense_design_work=10)
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -15,9 +15,9 @@ from jaxmle.formula.expression import Expression, Indicator
 from jaxmle.formula.functions import Coding, Levels
 from jaxmle.formula.levels import factorize, locate, require_known
 from jaxmle.formula.syntax import Product
+from jaxmle.policy import policy
 
-# A block of more columns than this is kept sparse, where a dense design would be too large or take this much work.
-WIDE, DENSE_WORK, MAX_SPARSE_COLUMNS = 100, 1e10, 5_000_000
+MAX_SPARSE_COLUMNS = 5_000_000
 
 Values = Mapping[Expression, Levels | dict[str, np.ndarray]]
 Rows = slice | np.ndarray
@@ -146,9 +146,10 @@ def encode(terms: Sequence[Product], values: Values, nrows: int, may_be_wide: bo
     structure = full_rank_structure(terms, set(counts))
     sizes = [[math.prod(widths[v] - reduced for v, reduced in block) for block in blocks] for blocks in structure]
     total = sum(map(sum, sizes))
-    is_costly = total > MAX_COLUMNS or nrows * total**2 > DENSE_WORK
+    is_costly = total > MAX_COLUMNS or nrows * total**2 > policy().dense_design_work
+    narrow = policy().wide_columns
     is_wide = [
-        [is_costly and plain.issuperset(t) and n > WIDE for n in own] for t, own in zip(terms, sizes, strict=True)
+        [is_costly and plain.issuperset(t) and n > narrow for n in own] for t, own in zip(terms, sizes, strict=True)
     ]
     dense = [int(np.dot(own, np.logical_not(flags))) for own, flags in zip(sizes, is_wide, strict=True)]
     _refuse_too_wide(terms, dense, levels, nrows, sum)

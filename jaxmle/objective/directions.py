@@ -13,13 +13,11 @@ import numpy as np
 from jax import lax
 
 from jaxmle.numerics.arrays import Array
+from jaxmle.policy import policy
 from jaxmle.tracing.operations import Kind
 from jaxmle.tracing.partials import Partials, up_to_second
 from jaxmle.tracing.program import Op, Program
 from jaxmle.tracing.substitutes import apply
-
-# The program grows with the pairs of directions, so more are quicker in reverse mode.
-MOST_DIRECTIONS = 6
 
 
 class Predictor(NamedTuple):
@@ -116,7 +114,8 @@ def find_directions(program: Program, spans: Sequence[range]) -> Directions | No
         predictors=tuple(predictor for _, predictor in products.values()),
     )
     is_complete = all(len(windows[k]) for k in windows if k in needed)
-    return directions if is_complete and 0 < len(directions.scalars) + len(products) <= MOST_DIRECTIONS else None
+    is_few = 0 < len(directions.scalars) + len(products) <= policy().most_row_directions
+    return directions if is_complete and is_few else None
 
 
 def _as_product(op: Op, program: Program, windows: dict[int, range], moving: set[int]) -> tuple[int, Predictor] | None:

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxmle.linalg.indexing import add_at
 from jaxmle.numerics.arrays import Array, namespace, pytree
+from jaxmle.policy import policy
 from jaxmle.tracing.compiled import USUAL_EVALUATIONS
 from jaxmle.tracing.densities import derivatives_of
 from jaxmle.tracing.partials import Index
@@ -16,9 +17,6 @@ from jaxmle.tracing.program import Program
 from jaxmle.tracing.rowwise import Rowwise
 
 Derivatives = dict[Index, Array]  # without those that are zero
-
-# The numbers in the designs of one run of rows.
-RUN_NUMBERS = 2**18
 
 
 @pytree("program", "spans", "count", "higher")
@@ -65,7 +63,7 @@ class Rows:
     @property
     def run_length(self) -> int:
         """So many rows stay in the cache."""
-        return min(2**15, max(RUN_NUMBERS // max(1, self.width), 4 * self.width))
+        return policy().run_rows(self.width)
 
     def pull(self, direction: int, rows: Array, size: int) -> Array:
         """The transpose of `changes`, for one direction."""

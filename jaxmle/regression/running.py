@@ -8,7 +8,9 @@ import jax
 import numpy as np
 
 from jaxmle.numerics.arrays import Array, take, to_host
-from jaxmle.running.blocks import account_of, lane_count, run_block
+from jaxmle.policy import policy
+from jaxmle.running.runner import Runner as BlockRunner
+from jaxmle.running.runner import _account_of as account_of
 from jaxmle.running.slabs import padded
 from jaxmle.solver.climbing import climb, step_on_host
 from jaxmle.solver.newton import Climb, Point, Task, begin, finish
@@ -26,7 +28,7 @@ CLOSE, FAR_BELOW = 1e-3, 10.0
 PLATEAU = 4.0
 # What compiling one response's objective costs, and what it saves on each of its numbers, in the work of
 # `tracing.host.plan`. Past the third, XLA loses as much in paging its temporaries.
-COMPILING_OBJECTIVE, SAVED_EACH, MOST_COMPILED_NUMBERS = 2_000_000_000, 100, 2**21
+SAVED_EACH, MOST_COMPILED_NUMBERS = 100, 2**21
 
 
 class Objectives(NamedTuple):
@@ -45,6 +47,9 @@ class Objectives(NamedTuple):
     def member(self, which: int) -> Any:
         return jax.tree.map(lambda leaf, is_own: leaf[which] if is_own else leaf, self.objective, self.mapped)
 
+    def runner(self, capacity: int, device: Any = None) -> Any:
+        return Runner(self, capacity, device)
+
 
 class Runner:
     """A `Run` for a batch. Blocks of one `capacity` share their programs."""
@@ -56,13 +61,15 @@ class Runner:
         if objectives.suits_compiler and objectives.numbers <= MOST_COMPILED_NUMBERS and capacity < FEWEST_TRACED:
             leaves, structure = jax.tree.flatten(self._member(0))
             self._account = account_of(structure, *map(np.shape, leaves))
-            self._is_compiled = self._account.settled >= COMPILING_OBJECTIVE  # as in a loop of simulations
+            self._is_compiled = self._account.settled >= policy().regression_cost  # as in a loop of simulations
             if self._is_compiled:
                 self._member = cache(lambda which: jax.device_put(objectives.member(which), device))
         if capacity >= FEWEST_TRACED and objectives.can_be_traced:
             pad = lambda leaf, is_own: padded(leaf, leaf.dtype, capacity, capacity) if is_own else leaf
             data = jax.tree.map(pad, objectives.objective, objectives.mapped)
-            self._traced = run_block(_evaluate, data, objectives.mapped, lane_count(objectives.numbers), device)
+            self._traced = BlockRunner.of_block(
+                _evaluate, data, objectives.mapped, policy().loop_lanes(objectives.numbers), device, None
+            )
 
     def __call__(self, tasks: Task) -> Climb:
         if self._traced:
@@ -124,6 +131,8 @@ class Runner:
         if self._is_compiled:
             return jitted(_evaluate, is_hot=True)(z, aux, self._member(member))
         self._account.spent += self._saving
+        if shortcuts and hasattr(self._member(member), "approximate"):
+            return self._member(member).approximate(z, aux, any(shortcuts))
         return self._member(member).evaluate(z, aux, *shortcuts)
 
 

@@ -12,24 +12,18 @@ from jaxmle.numerics.arrays import Array, select
 from jaxmle.objective.likelihood import Traced
 from jaxmle.objective.model import Arguments, Model
 from jaxmle.objective.terms import Terms
+from jaxmle.policy import policy
 from jaxmle.running.slabs import Slab
 from jaxmle.running.whole import on_part
 from jaxmle.solver.first_order import Optimizer
-from jaxmle.tracing.backend import on_cpu
 from jaxmle.tracing.compiled import compiled
 from jaxmle.tracing.kernel import Kernel
 from jaxmle.tracing.tuning import run_tuned, without_wrappers
 
-# Numbers in a chunk's widest array: on a CPU it should stay in the cache, on an accelerator fill the device.
-CPU_CHUNK, ACCELERATOR_CHUNK = 2**13, 2**24
-
 
 def chunk_rows(traced: Traced, count: int | None = None) -> int:
     """For `count` rows in all, or else for those of the trace."""
-    width = traced.row_width
-    # Padding a last chunk wastes a quarter at most.
-    numbers = CPU_CHUNK if on_cpu() else min(ACCELERATOR_CHUNK, width * (count or traced.rows or 1) // 4)
-    return 2 ** int(np.log2(max(256, numbers // width)))
+    return policy().chunk_rows(traced.row_width, count or traced.rows or 1)
 
 
 def _filled(inputs: Sequence[Array], rows: Sequence[Array]) -> list[Array]:

@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxmle.numerics.arrays import Array
 from jaxmle.objective.likelihood import Likelihood, Traced
+from jaxmle.policy import policy
 from jaxmle.problem.constraints import Setting
 from jaxmle.problem.datasets import Datasets
 from jaxmle.running.crosscheck import Unsplit, unsplit_length
@@ -20,10 +21,6 @@ from jaxmle.tracing.rows import CHANGES_WHEN_SPLIT, InteractionError
 
 # With at most this many group sizes, a function `init` sees each group as it is. Each size lengthens its compilation.
 MOST_EXACT_SIZES = 8
-# Rows in a tile. Fewer cost less than the step that follows them.
-TILE = 32
-# A cohort's groups are read at one length, up to this many times their own. Only their real rows are evaluated.
-MOST_PADDING = 16
 _SHAPE_ERRORS = (IndexError, TypeError, ValueError)
 
 
@@ -73,7 +70,7 @@ class Cohort:
     def cost(self, mapped: Sequence[bool]) -> tuple[int, float]:
         """For one dataset: the bytes of its data and its Newton state, and the arithmetic of one step."""
         layout, terms = self.start.layout, self.traced.terms
-        tiles = self.length // TILE if self.is_padded and self.length else 1
+        tiles = self.length // self.tiles if self.tiles and self.length else 1
         numbers = sum(self.traced.types[k].size for k in self.data_used if mapped[k]) * tiles + 4 * layout.size**2 + 16
         varying = terms.program.downstream(
             len(terms.spans) + self.traced.position(k) for k in self.traced.data_used if mapped[k]
@@ -103,6 +100,7 @@ def form_cohorts(
 
     def padded(sizes: np.ndarray) -> list[Cohort]:
         """For the groups of several rows, if those rows do not interact."""
+        tile, most_padding = policy().tile_rows, policy().most_padding
         _, likelihood, longest = read(int(sizes.max()))
         if is_weighted:
             with_separate_rows(likelihood, longest, longest.rows, "freq_weights need")
@@ -113,16 +111,16 @@ def form_cohorts(
         if shared_rows or longest.rows != sizes.max():
             return []
         try:
-            traced = likelihood.resize(longest, TILE, any_length=True)
+            traced = likelihood.resize(longest, tile, any_length=True)
             likelihood.require_same_at(longest, np.unique(sizes).tolist())
             unsplit = likelihood.resize(longest, unsplit_length(longest, int(sizes.max())))
         except InteractionError:
             return []
         several, cohorts = np.flatnonzero(sizes > 1), []
-        lengths = np.full(len(several), 2 ** math.ceil(math.log2(max(sizes.max(), TILE))))
-        too_long = MOST_PADDING * np.maximum(sizes[several], TILE)
+        lengths = np.full(len(several), 2 ** math.ceil(math.log2(max(sizes.max(), tile))))
+        too_long = most_padding * np.maximum(sizes[several], tile)
         while (is_short := lengths >= too_long).any():
-            lengths[is_short] //= MOST_PADDING
+            lengths[is_short] //= most_padding
         for length, which in _split(lengths):
             start = read_start_for(init, reml, datasets, length)
             if start.sets_the_model or (start.snapshot and len(np.unique(sizes)) <= MOST_EXACT_SIZES):

@@ -14,13 +14,13 @@ import numpy as np
 from jaxmle.numerics.arrays import Array
 from jaxmle.objective.likelihood import Traced
 from jaxmle.objective.terms import Terms
+from jaxmle.policy import policy
 from jaxmle.problem.constraints import Setting
 from jaxmle.problem.data import widen
 from jaxmle.running.problem import Problem
 from jaxmle.tracing.compiled import compiled
 from jaxmle.tracing.host.plan import Plan
 from jaxmle.tracing.host.translation import UnknownOperation, translate_program
-from jaxmle.tracing.kernel import COMPILING
 from jaxmle.tracing.program import Program
 from jaxmle.tracing.rows import CHANGES_WHEN_SPLIT
 from jaxmle.tracing.substitutes import apply
@@ -56,7 +56,8 @@ def _quick_plan(program: Program) -> Plan | None:
         plan = translate_program(program)
     except UnknownOperation:
         return None
-    return plan if plan.cost() < COMPILING and all(op.name != "while" for op in program.walk()) else None
+    is_cheap = plan.cost() < policy().program_cost
+    return plan if is_cheap and all(op.name != "while" for op in program.walk()) else None
 
 
 def _run(terms: Terms, z: Array, inputs: Sequence[Array]) -> Array:

@@ -5,7 +5,6 @@ import itertools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any, Protocol
 
 import jax
@@ -14,35 +13,34 @@ import numpy as np
 from jaxmle.numerics.arrays import Array, to_host
 from jaxmle.objective.model import Model
 from jaxmle.objective.terms import Part
+from jaxmle.policy import policy
 from jaxmle.progress import checkpoint
 from jaxmle.running import workers
 from jaxmle.running.chunks import chunk_kernel, minibatch_step, sum_in_numpy, sum_over_chunks
 from jaxmle.running.crosscheck import Unsplit, spread_rows, unsplit_length
+from jaxmle.running.objective import ModelObjective
 from jaxmle.running.peers import Peers
 from jaxmle.running.problem import Problem
+from jaxmle.running.runner import Runner
 from jaxmle.running.slabs import Block, Slab, spans, stage
 from jaxmle.running.solution import Solution
 from jaxmle.running.whole import apply_to
-from jaxmle.solver.climbing import climb
 from jaxmle.solver.first_order import Optimizer
-from jaxmle.solver.newton import MOST_DENSE, Climb, Run, Task
+from jaxmle.solver.newton import MOST_DENSE, Climb, Task
 from jaxmle.solver.status import INTERIOR
 from jaxmle.solver.verdict import judge
-from jaxmle.tracing.backend import devices, on_cpu
 from jaxmle.tracing.compiled import compiled
 from jaxmle.tracing.kernel import Allowance, Kernel
 from jaxmle.tracing.rows import InteractionError
 from jaxmle.tracing.xla import jitted
 
-SLAB_BYTES = 2**22
-# Each slab costs a call, so data in memory that fill this many for every worker take slabs this many times longer.
-LONG_SLABS = 4
+# How many passes a fit usually takes, after its head start.
 USUAL_PASSES = 3
-MOST_IN_MINIBATCH = 2**13
-# Slabs are kept between passes up to this many bytes on the host, or this share of an accelerator's memory.
-KEPT_BYTES, KEPT_SHARE = 2**25, 0.5
-SUBSAMPLE_SHARE, SUBSAMPLE_BYTES, SUBSAMPLE_STEPS = 1 / 16, 2**25, 100
-FEWEST_FOR_CHEAP_STEPS, MOST_CHEAP_STEPS = 12, 6
+SUBSAMPLE_BYTES = policy().sample_bytes
+# Rows in a chunk, when that is checked against the rows in one piece.
+LONGEST_CHECKED = 2**13
+# The most steps toward the maximum of a sample, and then on all the rows with that sample's Hessian.
+SUBSAMPLE_STEPS, MOST_CHEAP_STEPS = 100, 6
 
 
 class Source(Protocol):
@@ -69,8 +67,7 @@ class InMemory:
     def sample(self, parameters: int) -> Block | None:
         if len(self.shards) != 1 or (block := self.shards[0]).device is not None:
             return None
-        size = int(min(SUBSAMPLE_SHARE * block.size, SUBSAMPLE_BYTES / block.row_bytes))
-        if size < max(1000, 20 * parameters):
+        if (size := policy().sample_rows(block.size, block.row_bytes, parameters)) is None:
             return None
         # One row at random from each stretch, so that neither sorted nor periodic data mislead.
         stride = block.size // size
@@ -88,18 +85,18 @@ class PassEngine:
         self._chunk = self._types[0].shape[0]
         chunk_bytes = sum(kind.size * kind.dtype.itemsize for kind in self._types)
         total_bytes = source.count / self._chunk * chunk_bytes
-        is_long = source.is_stable and total_bytes > LONG_SLABS**2 * SLAB_BYTES * workers.worker_count()
-        self._capacity = self._chunk * max(1, SLAB_BYTES * (LONG_SLABS if is_long else 1) // chunk_bytes)
+        chunks = policy().slab_chunks(chunk_bytes, source.is_stable * total_bytes, workers.worker_count())
+        self._capacity = self._chunk * chunks
         self._inputs = problem.shared_inputs()
         self._inputs_on: dict[Any, list[Array]] = {}
-        self._keeps = source.is_stable and total_bytes <= _room_for_slabs()
+        self._keeps = source.is_stable and policy().keeps_slabs(total_bytes)
         self._kept: dict[int, Slab] = {}
         self._scale = 1.0  # how many rows each row stands for
         self._allowances: dict[Kernel, Allowance] = {}
         self._chunks_foreseen = -(-source.count // self._chunk)
 
-    def runner(self, model: Model) -> Run:
-        return partial(climb, partial(model.evaluate, self.sums(model)))
+    def runner(self, model: Model) -> Runner:
+        return Runner.of(ModelObjective(model, self.sums(model)))
 
     def sums(self, model: Model) -> "PassEngine":
         """This engine, for its own model or for that with rounded corners."""
@@ -158,7 +155,7 @@ class PassEngine:
         block = block.rows(spread_rows(block.size, length))
         arrays = dict(enumerate(problem.data.arrays)) | dict(zip(traced.row_arrays, block.arrays, strict=True))
         try:
-            chunk = traced if self._chunk <= MOST_IN_MINIBATCH else resize(traced, MOST_IN_MINIBATCH)
+            chunk = traced if self._chunk <= LONGEST_CHECKED else resize(traced, LONGEST_CHECKED)
             unsplit = Unsplit(resize(traced, length), problem.settings, arrays, solution.z)
         except InteractionError:
             return self._peers.all(False)
@@ -207,7 +204,7 @@ class PassEngine:
         fit = verdict.fit
         if verdict.status != INTERIOR:
             return fit.z if verdict.converged else None
-        is_hessian_costly = not model.inner and model.outer >= FEWEST_FOR_CHEAP_STEPS
+        is_hessian_costly = not model.inner and policy().prefers_cheap_curvature(model.outer)
         return (
             self._by_gradients(model, fit) if self._peers.all(is_hessian_costly and self._source.is_stable) else fit.z
         )
@@ -228,10 +225,10 @@ class PassEngine:
 
     def _by_minibatches(self, model: Model, task: Task, optimizer: Optimizer) -> Array | None:
         """Where the optimizer ends, if that is better than the start."""
-        size, rng = min(self._chunk, self._source.count, MOST_IN_MINIBATCH), np.random.default_rng(0)
+        size, rng = min(self._chunk, self._source.count, policy().minibatch_rows), np.random.default_rng(0)
         scale = self._peers.add(np.float64(self._source.count)) / size
 
-        if (length := min(self._chunk, MOST_IN_MINIBATCH)) < self._chunk:
+        if (length := min(self._chunk, policy().minibatch_rows)) < self._chunk:
             try:
                 model = replace(model, terms=self._problem.likelihood.resize(self._problem.traced, length).terms)
             except InteractionError:  # It is another function at that length. Newton's method needs no head start.
@@ -256,9 +253,3 @@ class PassEngine:
             for at in (task.z, z)
         )
         return z if after > before else None
-
-
-def _room_for_slabs() -> float:
-    if on_cpu():
-        return KEPT_BYTES
-    return KEPT_SHARE * sum((device.memory_stats() or {}).get("bytes_limit", KEPT_BYTES) for device in devices())

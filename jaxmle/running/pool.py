@@ -16,7 +16,8 @@ import numpy as np
 
 from jaxmle.numerics.arrays import Array, select, take, to_host
 from jaxmle.solver.climbing import climb
-from jaxmle.solver.newton import Climb, Objective, Point, Run, State, Task, advance, begin, finish
+from jaxmle.solver.newton import Climb, Point, Run, State, Task, advance, begin, finish
+from jaxmle.solver.objective import PureObjective
 from jaxmle.solver.status import INVALID, RUNNING
 from jaxmle.tracing.program import Program
 from jaxmle.tracing.tuning import apart, final_program, run_tuned
@@ -35,7 +36,7 @@ class Staged(NamedTuple):
     point_structure: Any
 
 
-def run_pooled(objective: Objective, arguments: Any, mapped: Any, lanes: int, device: Any = None) -> Run:
+def run_pooled(objective: PureObjective, arguments: Any, mapped: Any, lanes: int, device: Any = None) -> Run:
     """Run tasks on a block of datasets; `task.dataset` says which.
 
     `mapped` is a pytree like `arguments`, true where an array has a leading dataset axis. The length of that axis
@@ -69,7 +70,7 @@ def run_pooled(objective: Objective, arguments: Any, mapped: Any, lanes: int, de
 
 @lru_cache(MOST_PROGRAMS)
 def _stage(
-    objective: Objective,
+    objective: PureObjective,
     point_structure: Any,
     point_types: tuple[Any, ...],
     structure: Any,

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxmle.policy import Policy, policy
 from jaxmle.progress import checkpoint
 from jaxmle.tracing.backend import on_cpu
 from jaxmle.tracing.compiled import USUAL_EVALUATIONS, Compiled
@@ -17,8 +18,6 @@ from jaxmle.tracing.xla import MOST_PROGRAMS, Executable
 
 # NumPy's inner loops run along a dataset's longest axis if that has this length, and otherwise across the lanes.
 LONG_AXIS = 128
-# Numbers in the widest array of one compiled call.
-CPU_NUMBERS, ACCELERATOR_NUMBERS = 2**16, 2**24
 
 _choosing = threading.Lock()
 _numpy_threads = threading.Semaphore(2)  # More would only compete for Python's lock.
@@ -83,7 +82,7 @@ class Batch:
         self._prepared, pairs = None, zip(self._arrays, self._mapped, strict=True)
         self._arrays = [x if flag else jax.device_put(x, self._device) for x, flag in pairs]
         with _choosing:  # Or each thread would compile its own.
-            width, executable = _across_lanes(kernel, len(moving), tuple(self._mapped), on_cpu())
+            width, executable = _across_lanes(kernel, len(moving), tuple(self._mapped), policy(), on_cpu())
         results = _room(kernel, len(members))
         for lanes in _stretches(len(members), width):
             places = np.minimum(np.arange(lanes.start, lanes.start + width), lanes.stop - 1)
@@ -97,10 +96,13 @@ class Batch:
 
 
 @lru_cache(MOST_PROGRAMS)
-def _across_lanes(kernel: Kernel, moving: int, mapped: Sequence[bool], is_cpu: bool) -> tuple[int, Executable]:
+def _across_lanes(
+    kernel: Kernel, moving: int, mapped: Sequence[bool], sizes: Policy, is_cpu: bool
+) -> tuple[int, Executable]:
+    """The lanes of one call, and its program, which is tuned for a CPU or not."""
     program, constants = without_wrappers(kernel.closed)
     largest = max(int(np.prod(slot.shape)) for slot in program.slots)
-    width = max(1, min(1024 if is_cpu else 2**16, (CPU_NUMBERS if is_cpu else ACCELERATOR_NUMBERS) // max(1, largest)))
+    width = sizes.call_lanes(largest)
     axes = None, *[-1] * moving, *(0 if flag else None for flag in mapped)
     each = jax.vmap(lambda opaque_true, *values: run_tuned(program, [*values, *constants], opaque_true), axes, -1)
     return width, Executable(each, kernel.name, is_hot=kernel.plan is not None)

@@ -15,15 +15,11 @@ import jax
 import numpy as np
 
 from jaxmle.numerics.workspace import reserve
+from jaxmle.policy import policy
 from jaxmle.tracing.host.loops import Budget, OverBudget, budget
-from jaxmle.tracing.host.plan import CALL, Plan
+from jaxmle.tracing.host.plan import Plan
 from jaxmle.tracing.host.translation import UnknownOperation, translate
 from jaxmle.tracing.xla import Executable, tracer
-
-# What compiling costs, for a program and for each of its operations, in the work of `host.plan`.
-COMPILING, COMPILING_EACH = 600_000_000, 6_000_000
-# What a call of a compiled program costs. It then saves this share of the work.
-DISPATCH, SAVED_SHARE = 30 * CALL, 0.7
 
 
 @dataclass(eq=False)
@@ -101,7 +97,7 @@ class Allowance:
     def __init__(self, kernel: Kernel, account: Account | None = None) -> None:
         self._account, self._budget = account or kernel.account, Budget(-1)
         if kernel.plan is not None:
-            self._price = COMPILING + COMPILING_EACH * kernel.plan.operations
+            self._price = policy().compiling_cost(kernel.plan.operations)
             self._budget.left = (self._price - self._account.settled) / block_count()
 
     @property
@@ -110,12 +106,12 @@ class Allowance:
 
     def covers(self, plan: Plan, lanes: int = 1, calls: int = 1) -> bool:
         """Whether so many calls are to run in NumPy. Once they are not, none is."""
-        if self.is_left and calls * _saving(plan, lanes) > self._budget.left:
+        if self.is_left and calls * policy().saving(plan.cost(lanes)) > self._budget.left:
             self._exhaust()
         return self.is_left
 
     def charge(self, plan: Plan, lanes: int = 1) -> None:
-        self._budget.left -= (saving := _saving(plan, lanes))
+        self._budget.left -= (saving := policy().saving(plan.cost(lanes)))
         self._account.spent += saving
 
     def run(self, plan: Plan, lanes: int, compute: Callable[[], Any]) -> Any:
@@ -138,7 +134,3 @@ class Allowance:
     def _exhaust(self) -> None:
         self._budget.left = -1
         self._account.spent += self._price
-
-
-def _saving(plan: Plan, lanes: int) -> int:
-    return max(0, int(plan.cost(lanes) * SAVED_SHARE) - DISPATCH)

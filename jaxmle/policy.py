@@ -1,0 +1,213 @@
+"""The choice of route: on the host or compiled, whole or in passes, in pieces of what size, and from what start.
+
+Every choice follows from counted work and from the kind of device. The clock plays no part, so a script gives the same
+digits on every run. A choice may change how long a fit takes, and never its answer; so tolerances and stated limits
+are not here, but beside their mathematics. Ask `policy()`, and change the answers with `using_policy`.
+
+Sizes are in *numbers*, the entries of an array. *Costs* are in the unit of `tracing.host.plan`, in which one call of
+NumPy costs `CALL`. A regression's *work* is the numbers that one Newton step goes through.
+"""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from jaxmle.tracing.backend import devices, on_cpu
+from jaxmle.tracing.host.plan import CALL
+
+# What a call of a compiled program costs. It then saves this share of the cost in NumPy.
+DISPATCH, SAVED_SHARE = 30 * CALL, 0.7
+# What a compiled regression saves on each number of an evaluation.
+SAVED_PER_NUMBER = 100
+# Each slab costs a call, so data in memory that fill this many for every worker take slabs this many times longer.
+LONG_SLABS = 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class Policy:
+    """The thresholds between routes, and the questions that they answer. The defaults were measured on CPUs."""
+
+    # The device.
+    accelerated: bool | None = None  # whether to plan for an accelerator; None asks JAX, when that first matters
+    accelerator_numbers: int = 2**24  # in the widest array of a chunk or a call that fills an accelerator
+    accelerator_factor: int = 64  # how many times larger than a CPU's its blocks are
+    fewest_to_send: int = 2**22  # numbers in a regression's designs, for an accelerator to evaluate it
+    kept_share: float = 0.5  # of an accelerator's memory, for the slabs kept between passes
+
+    # On the host or compiled.
+    program_cost: int = 600_000_000  # of compiling any program
+    operation_cost: int = 6_000_000  # of compiling each of its operations
+    loop_cost: int = 6_000_000_000  # of compiling Newton's whole loop over a block of datasets
+    regression_cost: int = 2_000_000_000  # of compiling the whole objective of one response
+    most_compiled_numbers: int = 2**21  # in its widest array; past this, XLA loses its gain in paging temporaries
+    most_compiled_batches: int = 16  # of a sparse factorization; more take longer to compile than to hand to NumPy
+    fewest_traced: int = 12  # responses; fewer are fitted in less time than tracing their objective would take
+    most_traced_linear: int = 200_000  # work of a linear mixed model that is traced
+    most_traced_laplace: int = 40_000  # work of any other model with effects that is traced for many responses
+
+    # One dataset: whole, or in passes over slabs of rows, each summed a chunk at a time.
+    fewest_rows_in_passes: int = 1024
+    whole_for_newton: int = 2**17  # numbers in a Hessian's temporaries, up to which the rows go in one piece
+    whole_for_gradients: int = 2**24  # the same for a method that forms no Hessian
+    chunk_numbers: int = 2**13  # in a chunk's widest array, which should stay in a core's cache
+    slab_bytes: int = 2**22
+    kept_bytes: int = 2**25  # of slabs that the host keeps between passes
+    run_numbers: int = 2**18  # in a regression's designs, for the rows that one core takes at a time
+
+    # Many datasets: in blocks, of which so many lanes are evaluated side by side.
+    block_bytes: int = 2**24
+    block_work: int = 2**29  # arithmetic per Newton step; a short block keeps Ctrl-C prompt
+    least_share: int = 2**25  # arithmetic per step; a worker with less would only wait for Python's lock
+    lane_numbers: int = 2**14  # in the widest array of all the lanes of a compiled loop: within a core's cache
+    most_lanes: int = 256
+    call_numbers: int = 2**16  # in the widest array of one compiled evaluation of many datasets
+    tile_rows: int = 32  # groups of uneven size are cut into tiles; fewer rows cost less than the step that follows
+    most_padding: int = 16  # such groups are read at one length, up to this many times their own
+
+    # Head starts: from a sample of the rows, or by cheap curvature.
+    start_rows: int = 4_000  # that a regression's starting values are taken from
+    sample_divisor: int = 16  # a sample has one in so many of the rows
+    sample_bytes: int = 2**25  # the most in a sample of a hand-written model's data
+    fewest_sampled: int = 16_000  # rows in a sample of a regression's
+    minibatch_rows: int = 2**13  # the most in one step of an optax optimizer over large data
+    fewest_for_cheap_curvature: int = 12  # coordinates, from which a pass over the rows is mostly spent on the Hessian
+    linear_head_start: int = 1_000_000  # work, past which a linear mixed model climbs by the average information
+    laplace_head_start: int = 40_000  # work, past which Laplace's approximation climbs by Gauss-Newton curvature
+
+    # The derivatives of a hand-written model.
+    working_numbers: int = 2**22  # in an array that carries derivatives in several directions at once
+    most_forward_in_scans: int = 8  # coordinates, up to which forward mode beats storing a scan's steps
+    most_row_directions: int = 6  # per row; the program grows with their pairs, so more are quicker in reverse mode
+    most_dense_latents: int = 8  # so few are integrated densely, with no search for their structure
+    side_by_side: int = 2**17  # numbers in an array of all the latents' colours and directions that go together
+    most_stored: int = 2**19  # numbers per array, up to which those directions share some thirty stored derivatives
+    most_changes: int = 2**23  # numbers in the changes of all Hessian products, for the directions that go together
+
+    # A regression's algebra.
+    wide_columns: int = 100  # a factor of more levels is kept as its codes, if a dense design would be costly
+    dense_design_work: float = 1e10  # rows times columns squared, past which it is
+    crossed_effects: tuple[int, int] = (200, 6000)  # the fewest and most in the dense matrix of crossed factors
+    crossed_pairs: int = 2**25  # the most pairs of them that the largest factor's levels link
+    crossed_fill: float = 0.1  # with a smaller share of the pairs linked, the sparse factorization is as quick
+    residual_products: int = 2**25  # numbers in the cross-products kept for each distinct entry of a residual precision
+
+    def is_accelerated(self) -> bool:
+        return not on_cpu() if self.accelerated is None else self.accelerated
+
+    def sends_to_accelerator(self, numbers: int) -> bool:
+        """Whether a regression without effects, with so many numbers in its designs, is evaluated on the device."""
+        return numbers > self.fewest_to_send and self.is_accelerated()
+
+    def compiling_cost(self, operations: int) -> int:
+        """Of a program. It runs in NumPy until `saving` adds up to this."""
+        return self.program_cost + self.operation_cost * operations
+
+    def saving(self, cost: int) -> int:
+        """What a compiled call saves, where NumPy's costs so much."""
+        return max(0, int(cost * SAVED_SHARE) - DISPATCH)
+
+    def regression_saving(self, numbers: int) -> int:
+        """What compiling saves on one evaluation of a regression whose widest array has so many numbers."""
+        return SAVED_PER_NUMBER * numbers if numbers <= self.most_compiled_numbers else 0
+
+    def traces(self, responses: int) -> bool:
+        """Whether so many responses are fitted as one block, and not one after another."""
+        return responses >= self.fewest_traced
+
+    def takes_passes(self, rows: int, largest: int, hessian: int | None) -> bool:
+        """Whether to split the rows of a log-likelihood whose largest array has `largest` numbers.
+
+        `hessian` counts those in the Hessian's largest temporary, and is None if no Hessian is formed.
+        """
+        if rows < self.fewest_rows_in_passes:
+            return False
+        if hessian is None:
+            return largest > self.whole_for_gradients
+        return max(largest, 4 * rows, hessian) > self.whole_for_newton
+
+    def chunk_rows(self, width: int, rows: int) -> int:
+        """Rows per chunk, a power of two, for `rows` in all, of which each adds `width` numbers to the widest array."""
+        # Padding a last chunk wastes a quarter at most.
+        numbers = min(self.accelerator_numbers, width * rows // 4) if self.is_accelerated() else self.chunk_numbers
+        return 2 ** int(math.log2(max(256, numbers // width)))
+
+    def slab_chunks(self, chunk_bytes: int, bytes_in_memory: float, workers: int) -> int:
+        """Chunks per slab. A stream has no `bytes_in_memory`."""
+        is_long = bytes_in_memory > LONG_SLABS**2 * self.slab_bytes * workers
+        return max(1, self.slab_bytes * (LONG_SLABS if is_long else 1) // chunk_bytes)
+
+    def keeps_slabs(self, total_bytes: float) -> bool:
+        """Whether the slabs of one pass are kept for the next."""
+        if not self.is_accelerated():
+            return total_bytes <= self.kept_bytes
+        memory = sum((device.memory_stats() or {}).get("bytes_limit", self.kept_bytes) for device in devices())
+        return total_bytes <= self.kept_share * memory
+
+    def run_rows(self, width: int) -> int:
+        """How many rows of a regression with `width` columns stay in the cache."""
+        return min(2**15, max(self.run_numbers // max(1, width), 4 * width))
+
+    def block_size(self, count: int, bytes_each: int, work_each: float, workers: int, most: int | None = None) -> int:
+        """Datasets per block: within the limits, even among the workers, and rounded so that few programs compile.
+
+        Each of `count` datasets has so many bytes and so much arithmetic in a step. `most` replaces the limits.
+        """
+        factor = self.accelerator_factor if self.is_accelerated() else 1
+        most = most or max(1, int(factor * min(self.block_bytes / bytes_each, self.block_work / work_each)))
+        blocks = -(-count // most)
+        blocks += -blocks % int(np.clip(count * work_each // self.least_share, 1, workers))
+        size = -(-count // blocks)
+        grain = max(min(most, 16), 2 ** (size.bit_length() - 4))
+        return int(min(most, -(-size // grain) * grain))
+
+    def loop_lanes(self, numbers: int) -> int:
+        """How many datasets a compiled loop vectorizes, given the widest array in one dataset's evaluation."""
+        factor = self.accelerator_factor**2 if self.is_accelerated() else 1
+        lanes = 2 ** int(math.log2(max(1, factor * min(self.lane_numbers / numbers, self.most_lanes))))
+        return lanes if lanes >= 8 else 1
+
+    def call_lanes(self, numbers: int) -> int:
+        """The same for one compiled evaluation, whose steps are taken on the host."""
+        most, room = (2**16, self.accelerator_numbers) if self.is_accelerated() else (1024, self.call_numbers)
+        return max(1, min(most, room // max(1, numbers)))
+
+    def sample_rows(self, rows: int, row_bytes: int, parameters: int) -> int | None:
+        """How many rows to fit a hand-written model to first, or None if that would not pay."""
+        size = int(min(rows / self.sample_divisor, self.sample_bytes / row_bytes))
+        return size if size >= max(1000, 20 * parameters) else None
+
+    def regression_sample_rows(self, rows: int, width: int) -> int | None:
+        """How many rows stand for all in a regression with `width` columns, or None if all are as quick."""
+        size = max(self.fewest_sampled, 100 * width, rows // self.sample_divisor)
+        return size if rows > 2 * size else None
+
+    def starts_from_sample(self, rows: int) -> bool:
+        """Whether a regression without effects is first fitted to a sample."""
+        return rows > self.sample_divisor * self.start_rows
+
+    def prefers_cheap_curvature(self, coordinates: int) -> bool:
+        """Whether a sum over rows is climbed without exact Hessians, until it is near its maximum."""
+        return coordinates >= self.fewest_for_cheap_curvature
+
+
+_current: ContextVar[Policy] = ContextVar("policy", default=Policy())  # noqa: B039 (it is frozen)
+
+
+def policy() -> Policy:
+    """The policy in force. jaxmle's worker threads take that of the thread that they work for."""
+    return _current.get()
+
+
+@contextmanager
+def using_policy(**changes: Any) -> Iterator[Policy]:
+    """Change some fields of the policy for the work inside. A program that was traced before keeps its shape."""
+    token = _current.set(replace(policy(), **changes))
+    try:
+        yield policy()
+    finally:
+        _current.reset(token)

@@ -1,0 +1,185 @@
+"""The one runner: it drives the solver on any `Objective`, for one dataset or a batch, on the host or compiled."""
+
+import math
+import threading
+from collections.abc import Callable, Hashable
+from functools import lru_cache, partial
+from typing import Any, Self
+
+import jax
+import numpy as np
+
+from jaxmle.numerics.arrays import Array, take
+from jaxmle.policy import policy
+from jaxmle.running.pool import run_pooled
+from jaxmle.solver.climbing import EvaluateEach, climb, climb_each
+from jaxmle.solver.newton import Climb, Point, Run, Task, begin, finish
+from jaxmle.solver.objective import Objective, PureObjective, has_cheap_curvature
+from jaxmle.solver.shortcuts import NEAR, approach, challenge, finish_approach
+from jaxmle.solver.status import INVALID
+from jaxmle.tracing.batch import Batch
+from jaxmle.tracing.compiled import USUAL_EVALUATIONS, compiled
+from jaxmle.tracing.host.plan import CALL
+from jaxmle.tracing.kernel import Account, block_count
+from jaxmle.tracing.xla import MOST_PROGRAMS, jitted
+
+# A job that has been repeated is expected to come this many times as often again: a large one is more likely to be
+# part of a simulation.
+REPEATS_OF_SMALL, REPEATS_OF_LARGE = 3, 12
+
+
+class Runner:
+    """A `Run`, with the shortcuts of `solver.shortcuts`. Tasks may have a batch axis, last, and results follow them.
+
+    Make one with `of`, `in_turn` or `of_block`. Either `member(k)` is the objective of dataset k, and the tasks climb
+    one after another; or `block` runs them all at once, and there are no shortcuts.
+    """
+
+    def __init__(self, member: Callable[[int], Objective] | None = None, block: Run | None = None) -> None:
+        self._member: Any = member
+        self._block, self._account, self._saving = block, Account(), 0
+        self._accepted: dict[int, np.ndarray] = {}  # the last point of each head start whose climb is yet to come
+        self._has_head_start = False
+
+    @classmethod
+    def of(cls, objective: Objective) -> Self:
+        """For one dataset."""
+        return cls(lambda _: objective)
+
+    @classmethod
+    def in_turn(cls, member: Callable[[int], Objective], saving: int = 0, device: Any = None) -> Self:
+        """For a few datasets, whose objectives `member(k)` are pytrees of one shape.
+
+        Compiling a whole evaluation would save the cost `saving` each time. Once earlier fits of that shape have
+        lost enough, as in a loop of simulations, it is compiled for the `device`.
+        """
+        runner = cls(member := lru_cache(None)(member))
+        if saving:
+            leaves, structure = jax.tree.flatten(member(0))
+            account = _account_of(structure, *map(np.shape, leaves))
+            if account.settled >= policy().regression_cost:
+                return cls(lru_cache(None)(lambda k: _Compiled(jax.device_put(member(k), device))))
+            runner._account, runner._saving = account, saving
+        return runner
+
+    @classmethod
+    def of_block(
+        cls, function: PureObjective, data: Any, mapped: Any, lanes: int, device: Any, on_host: EvaluateEach | None
+    ) -> Self:
+        """For a block of datasets. `mapped` is a pytree like `data`, true where an array has a row for each.
+
+        Steps are taken on the host for all at once, with evaluations by `on_host` or else by `function`, until
+        compiling Newton's whole loop would pay. That loop vectorizes so many `lanes`.
+        """
+        return cls(block=_on_block(function, data, mapped, lanes, device, on_host))
+
+    def __call__(self, tasks: Task) -> Climb:
+        return self._block(tasks) if self._block else _each(self._climb, tasks)
+
+    def head_start(self, tasks: Task, near: float = NEAR) -> Task | None:
+        """The tasks moved by cheap curvature to within a decrement `near` of their maxima; None if there is none."""
+        if self._block or not has_cheap_curvature(self._member(0)):
+            return None
+
+        def move(task: Task) -> Task:
+            k = int(task.dataset)
+            moved, self._accepted[k] = approach(partial(self._approximate, k), task, near)
+            return moved
+
+        self._has_head_start = True
+        return _each(move, tasks)
+
+    def probe(self, tasks: Task) -> Climb:
+        """Evaluate where the tasks start, with cheap curvature if a head start was worth taking."""
+        tasks = tasks._replace(budget=0 * tasks.budget)
+        if not self._has_head_start:
+            return self(tasks)
+        return _each(lambda t: climb(partial(self._member(int(t.dataset)).approximate, is_rough=True), t), tasks)
+
+    def challenge(self, tasks: Task, heights: np.ndarray) -> Climb:
+        """Climb, but spare the last steps toward a maximum that is no higher than the task's known height."""
+        if self._block:
+            return self._block(tasks)
+        return _each(lambda t, height: challenge(partial(self._evaluate, int(t.dataset)), t, height), tasks, heights)
+
+    def _climb(self, task: Task) -> Climb:
+        if task.budget < 0:
+            return finish(begin(task))._replace(outcome=np.int32(INVALID))
+        evaluate = partial(self._evaluate, k := int(task.dataset))
+        if k in self._accepted:
+            return finish_approach(evaluate, partial(self._approximate, k), task, self._accepted.pop(k))
+        return climb(evaluate, task)
+
+    def _evaluate(self, k: int, z: Array, aux: Any) -> Point:
+        self._account.spent += self._saving
+        return self._member(k).evaluate(z, aux)
+
+    def _approximate(self, k: int, z: Array, aux: Any, is_rough: bool) -> Point:
+        self._account.spent += self._saving
+        return self._member(k).approximate(z, aux, is_rough)
+
+
+class _Compiled:
+    """An objective that is a pytree, evaluated by one program."""
+
+    def __init__(self, objective: Objective) -> None:
+        self._objective = objective
+
+    def evaluate(self, z: Array, aux: Any) -> Point:
+        return jitted(evaluate_tree, is_hot=True)(z, aux, self._objective)
+
+
+def evaluate_tree(z: Array, aux: Any, objective: Objective) -> Point:
+    """The `PureObjective` of any objective that is a pytree, and so can be passed as its own data."""
+    return objective.evaluate(z, aux)
+
+
+def evaluation(function: PureObjective, z: Array, aux: Any, data: Any) -> Point:
+    """In the form that `compiled` takes, with the function as its key."""
+    return function(z, aux, data)
+
+
+def _each(function: Callable[..., Any], tasks: Task, *others: np.ndarray) -> Any:
+    """`function(task, *its others)` for one task, or for each of a batch with the results stacked along a last axis."""
+    if not np.ndim(tasks.budget):
+        return function(tasks, *others)
+    results = [function(take(tasks, k), *(each[k] for each in others)) for k in range(len(tasks.budget))]
+    if len(results) == 1:
+        return jax.tree.map(lambda leaf: np.asarray(leaf)[..., None], results[0])
+    return jax.tree.map(lambda *leaves: np.stack(leaves, -1), *results)
+
+
+def _on_block(
+    function: PureObjective, data: Any, mapped: Any, lanes: int, device: Any, on_host: EvaluateEach | None
+) -> Run:
+    arrays, flags = jax.tree.leaves(data), jax.tree.leaves(mapped)
+    account = _account_of(function, *map(np.shape, arrays))
+    numbers = sum(math.prod(array.shape[1:]) for array, flag in zip(arrays, flags, strict=True) if flag)
+    batch = Batch(compiled(evaluation, function), data, mapped, device)
+    pooled, is_pooled = run_pooled(function, data, mapped, lanes, device), list[bool]()
+
+    def run(task: Task) -> Climb:
+        def saving(steps: np.ndarray, repeats: int) -> int:
+            """Each round of steps takes many calls, and each step some arithmetic and a copy of its data."""
+            arithmetic = (1000 + 250 * len(task.z) ** 2 + 3 * numbers) * steps.sum()
+            return int(min(repeats, REPEATS_OF_SMALL) * 1000 * CALL * steps.max(initial=0) + repeats * arithmetic)
+
+        if not is_pooled:
+            foreseen = saving(USUAL_EVALUATIONS * (task.budget > 0), 1) * block_count()
+            is_pooled.append(account.settled + foreseen >= policy().loop_cost)
+        fit = pooled(task) if is_pooled[0] else climb_each(on_host or batch, task)
+        account.spent += saving((fit.steps + 1) * (task.budget >= 0), REPEATS_OF_LARGE)
+        # The loop spares compiling the evaluations on their own.
+        account.spent, batch.work_in_numpy = account.spent + REPEATS_OF_SMALL * batch.work_in_numpy, 0
+        return fit
+
+    return run
+
+
+def _account_of(*program: Hashable) -> Account:
+    """The one account of all fits that would share a compiled program."""
+    with _opening:
+        return _accounts(program)
+
+
+_opening, _accounts = threading.Lock(), lru_cache(MOST_PROGRAMS)(lambda _: Account())

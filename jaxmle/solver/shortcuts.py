@@ -1,0 +1,101 @@
+"""Climbs on the host that spare exact Hessians: a head start by cheap curvature, and a challenge to a known maximum.
+
+Each takes one task, without a batch axis. None of them verifies a maximum; the verdict does.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from jaxmle.numerics.arrays import Array, to_host
+from jaxmle.solver.climbing import climb, step_on_host
+from jaxmle.solver.newton import Climb, Evaluate, Point, Task, begin, finish
+from jaxmle.solver.status import INTERIOR, INVALID, RUNNING
+
+# Cheap curvature leads to within this decrement. Over a step so short, the exact Hessian does not change.
+NEAR, SHORT_STEP = 1e-6, 1e-5
+# A climb that converges quadratically knows its height from this decrement on; or from 1, if that is so far too low.
+CLOSE, FAR_BELOW = 1e-3, 10.0
+# A log-scale coordinate with a variance above this is poorly determined, so its climb is not cut short.
+PLATEAU = 4.0
+
+Approximate = Callable[[Array, Any, bool], Point]  # as `CheaplyCurved.approximate`
+
+
+def approach(approximate: Approximate, task: Task, near: float) -> tuple[Task, np.ndarray]:
+    """Climb by cheap curvature, corrected by secants, until the Newton decrement is below `near`.
+
+    Gives the task moved to where exact steps should take over, and the last point that was evaluated and accepted.
+    """
+    state, evaluate = begin(task), _with_secants(approximate)
+    while task.budget > 0 and state.outcome == RUNNING and (state.steps < 0 or state.step.decrement > near):
+        state = step_on_host(evaluate, state)
+    is_near = state.outcome == RUNNING and state.step.is_newton and state.steps > 0
+    return state.task._replace(z=state.trial if is_near else state.task.z, aux=state.point.aux), state.task.z
+
+
+def finish_approach(evaluate: Evaluate, approximate: Approximate, task: Task, accepted: np.ndarray) -> Climb:
+    """Climb exactly after `approach`, whose last step was not evaluated. If that is invalid, start from `accepted`."""
+    fit = climb(_sparing_hessians(evaluate, approximate), task)
+    return climb(evaluate, task._replace(z=accepted)) if fit.outcome == INVALID else fit
+
+
+def challenge(evaluate: Evaluate, task: Task, height: float) -> Climb:
+    """Climb, but spare the last steps toward a maximum that is no higher than the known `height`."""
+    state = begin(task)
+    while state.outcome == RUNNING:
+        with np.errstate(all="ignore"):
+            last, state = state.step, step_on_host(evaluate, state)
+        step, gap = state.step, height - state.point.value - state.step.predicted
+        is_closing_in = last.is_newton and step.is_newton and step.decrement < last.decrement / 10
+        is_closing_in &= (np.square(step.root[task.constrained]).sum(1) < PLATEAU).all()
+        if is_closing_in and gap > -step.decrement / 10 and step.decrement < (1.0 if gap > FAR_BELOW else CLOSE):
+            fit = to_host(finish(state._replace(outcome=np.int32(INTERIOR))))
+            value = height if gap < step.decrement / 10 else fit.point.value
+            return fit._replace(point=fit.point._replace(value=np.float64(value)))
+    return to_host(finish(state))
+
+
+def _sparing_hessians(evaluate: Evaluate, approximate: Approximate) -> Evaluate:
+    """An exact Hessian also serves the next point, if that is a short step away."""
+    last: list[Any] = []
+
+    def sparing(z: Array, aux: Any) -> Point:
+        if last:
+            then, hessian = last.pop()
+            scale = np.maximum(abs(z), abs(hessian.diagonal()) ** -0.5).clip(0, 1 + abs(z))
+            if (abs(z - then) <= SHORT_STEP * scale).all():
+                return approximate(z, aux, False)._replace(hessian=hessian)
+        last.append((z, (point := evaluate(z, aux)).hessian))
+        return point
+
+    return sparing
+
+
+def _with_secants(approximate: Approximate) -> Evaluate:
+    """Add to the cheap curvature what the gradients' changes show it to lack, by the update of BFGS.
+
+    With the information B, a step s and the gradient's fall y, B becomes B + yy'/(s'y) - Bss'B/(s'Bs). The difference
+    from the cheap curvature is carried to the next point, and dropped if the sum there is not positive definite.
+    """
+    last: list[Any] = []
+
+    def corrected(z: Array, aux: Any) -> Point:
+        point = approximate(z, aux, True)
+        if not np.isfinite(point.value):
+            return point
+        information = -point.hessian
+        if last:
+            step, change, information = z - last[0], last[1] - point.gradient, information + last[2]
+            if np.linalg.eigvalsh(information)[0] <= 0:
+                information = -point.hessian
+            # A long step says little of the curvature at its end.
+            if 0.25 < (step @ change) / (step @ (moved := information @ step)) < 4 and abs(step).max() < 0.1:
+                information = (
+                    information + np.outer(change, change) / (step @ change) - np.outer(moved, moved) / (step @ moved)
+                )
+        last[:] = z, point.gradient, information + point.hessian
+        return point._replace(hessian=-information)
+
+    return corrected
