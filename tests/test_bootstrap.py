@@ -79,7 +79,7 @@ def test_a_mixed_model_simulates_in_blocks_and_keeps_no_responses(monkeypatch):
     close(replicates.confint().loc["sigma"], fit.sigma * np.sqrt(stats.chi2.ppf([0.025, 0.975], 144) / 144), 0.03)
     one = pickle.loads(pickle.dumps(replicates))[300:][77]
     close(one.model.fit().loglik, replicates.loglik[377])
-    assert isinstance(replicates._responses.values, bootstrap.Simulations)
+    assert isinstance(replicates._estimator.responses.values, bootstrap.Simulations)
 
 
 def test_a_mixed_model_resamples_its_groups():

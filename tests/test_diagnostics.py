@@ -24,7 +24,7 @@ def test_the_draws_have_the_exact_conditional_distribution():
     data = counts(0, 1500, 2)
     fit = glmm("y ~ 1 + (1 | g)", data, "poisson").fit()
     with double_precision():
-        chain, posterior = _Chain(fit._estimator, fit._fitted), fit._fitted.posterior
+        chain, posterior = _Chain(fit._estimator.solver, fit._errors.fitted()), fit._errors.fitted().posterior
         departures = np.array(list(islice(chain.departures(np.random.default_rng(0)), 30)))
     is_empty, sd = np.bincount(data["g"], data["y"]) == 0, fit.params["sd"]["g"][0]
     draws = (posterior.modes + posterior.roots[0].value.item() * departures)[:, is_empty]

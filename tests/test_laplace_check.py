@@ -158,7 +158,7 @@ def test_the_next_term_of_the_expansion():
     """A Poisson count under a flat prior on its logarithm integrates to a gamma function: Stirling's 1 / (12 y)."""
     counts = np.arange(20.0, 30)
     joint = lambda p, y: (y * p["u"] - jnp.exp(p["u"])).sum() - p["mu"] ** 2
-    problem = jaxmle.fit(joint, {"mu": 1.0, "u": latent(np.zeros(10))}, counts)._source.problem
+    problem = jaxmle.fit(joint, {"mu": 1.0, "u": latent(np.zeros(10))}, counts)._estimator.source.problem
     with jax.enable_x64():
         pattern, laplace = problem.structure.pattern, problem.model.laplace(problem.arguments())
         terms = next_term(laplace, pattern, Partition.of(np.arange(10)), np.zeros(1), np.log(counts))

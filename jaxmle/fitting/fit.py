@@ -5,18 +5,17 @@ from contextlib import ExitStack
 from functools import cache, partial
 from typing import Any
 
-import numpy as np
-
 from jaxmle.fitting.call import Call, met_singular_slope, naming_the_operation
+from jaxmle.fitting.estimator import LikelihoodEstimator
 from jaxmle.inference.record import Identity, Record
 from jaxmle.inference.source import Source
 from jaxmle.numerics.arrays import Array, is_traced
 from jaxmle.problem.constraints import has_predictors
 from jaxmle.problem.options import require_flag
 from jaxmle.results.errors import fit_error
-from jaxmle.results.estimates import estimate
+from jaxmle.results.estimates import estimate, report
 from jaxmle.results.fit import Fit
-from jaxmle.running.checked import Rule, checked, is_clearly_accurate, marginal_slope, may_be_checked
+from jaxmle.running.checked import Rule, by_nodes, checked, is_clearly_accurate, marginal_slope, may_be_checked
 from jaxmle.running.peers import together
 from jaxmle.running.problem import Problem, pose, require_nodes, require_steps, seeks_structure
 from jaxmle.running.schedule import schedule_arrays, schedule_stream
@@ -125,9 +124,9 @@ def fit_call(
             raise ValueError(
                 message or "The log-likelihood's Hessian is not finite at the start. Choose another start in init."
             )
+        solution = by_nodes(solution, problem.quadrature) if problem.model.latents else solution
         if quadrature is None and peers.count == 1 and not isinstance(data, Stream):
             whole, solution = checked_alone(whole, solution, partial(maximize, max_steps=max_steps), nobs)
-            problem = whole
         if peers.count > 1:
             record = Record.without_source(Identity({}), "This needs the data, which are spread over processes.")
         elif isinstance(data, Stream):
@@ -135,15 +134,8 @@ def fit_call(
         else:
             record = Source.of_arrays(whole, solution, nobs, max_steps, call).record
         levels = problem.data.named_levels if levels is None else levels
-        result = Fit(
-            layout,
-            estimate(layout, problem.settings, solution, nobs)._replace(
-                nodes=np.array(problem.quadrature) if problem.model.latents else None
-            ),
-            penalty is not None,
-            _record=record,
-            _levels=levels,
-        )
+        estimator = LikelihoodEstimator(layout, penalty is not None, record, levels)
+        result = estimator.result(*report(layout, problem.settings, solution, nobs))
         if not result.converged:
             names, direction = layout.labels(solution.blamed), layout.shaped(solution.direction)
             raise fit_error(result, solution.status, solution.cause, names, solution.steps, direction)
@@ -164,10 +156,10 @@ def checked_alone(
         model, arguments = by_rule(nodes).model, by_rule(nodes).arguments()
         return Rule(model, arguments, WholeEngine(model, arguments), lambda z, _: marginal_slope(model, z, arguments))
 
-    solution, nodes = checked(
+    solution = checked(
         laplace,
         rule_with,
         lambda rule, _: maximize(rule.engine, rule.model),
         lambda solution: estimate(layout, problem.settings, solution, nobs),
     )
-    return (problem, laplace) if nodes == 1 else (by_rule(int(nodes)), solution)
+    return problem if solution.nodes == 1 else by_rule(int(solution.nodes)), solution

@@ -1,7 +1,6 @@
 """Fit many datasets in one call."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
 from typing import Any
 
 import jax
@@ -9,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmle.fitting.call import Call, met_singular_slope, naming_the_operation
+from jaxmle.fitting.estimator import LikelihoodEstimator
 from jaxmle.fitting.fit import fit_call
 from jaxmle.inference.members import Members
 from jaxmle.inference.source import Source, require_same_value
@@ -19,8 +19,7 @@ from jaxmle.problem.data import Data
 from jaxmle.problem.datasets import read_axes, read_datasets
 from jaxmle.problem.parameters import read_init
 from jaxmle.problem.weights import read_weights
-from jaxmle.results.estimates import estimate
-from jaxmle.results.fit import Fit
+from jaxmle.results.estimates import report
 from jaxmle.results.fits import Fits, warn_of_failures
 from jaxmle.running.blocks import in_blocks
 from jaxmle.running.cohorts import form_cohorts
@@ -95,7 +94,7 @@ def fit_many(
             read_optimizer(optimizer, layout),
             require_steps(max_steps),
             quadrature,
-            estimate,
+            report,
         )
 
         def fit_all(function: Callable[[Any, Any], Array], cohorts: Any = None) -> tuple[Any, Any]:
@@ -106,10 +105,10 @@ def fit_many(
                 return fit_all(unsplittable(function))
 
         with naming_the_operation(terms := cohorts[0].traced.terms):
-            cohorts, found = fit_all(loglik, cohorts)
-        if met_singular_slope(terms, found.status, found.cause, found.objective):
-            cohorts, found = fit_all(without_singular_slopes(loglik))
-    warn_of_failures(found.status)
+            cohorts, (solution, estimates) = fit_all(loglik, cohorts)
+        if met_singular_slope(terms, solution.status, solution.cause, solution.objective):
+            cohorts, (solution, estimates) = fit_all(without_singular_slopes(loglik))
+    warn_of_failures(solution.status)
 
     def refit(member: int, own: Data, own_weights: Array) -> Source:
         """One dataset's problem. The functions are traced anew, so they must prove that they give the same answer."""
@@ -117,10 +116,10 @@ def fit_many(
         more = {"starts": starts_of(further, layout, member), "max_steps": max_steps, "local": True}
         weights = freq_weights if isinstance(freq_weights, str) else freq_weights is not None
         alone = Call(fit_call, loglik, start, weights, None, options | more).on_arrays(loglik, own, own_weights)
-        require_same_value(alone.loglik, found.loglik[member])
-        return alone._source
+        require_same_value(alone.loglik, solution.loglik[member])
+        return alone._estimator.source
 
-    fits = Fits.of(layout, found, penalty is not None, datasets.groups and datasets.groups.labels, Fit)
-    return replace(
-        fits, _record=Members(fitter, cohorts, refit, found.nodes).record(count), _levels=datasets.data.named_levels
-    )
+    record = Members(fitter, cohorts, refit, solution.nodes).record(count)
+    labels = datasets.groups and datasets.groups.labels
+    estimator = LikelihoodEstimator(layout, penalty is not None, record, datasets.data.named_levels, labels)
+    return estimator.result(solution, estimates)

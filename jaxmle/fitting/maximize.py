@@ -66,7 +66,7 @@ def maximize(
     params, stderr = (
         layout.structure.unflatten([unless_failed * x for x in leaves]) for leaves in (found.values, found.stderr)
     )
-    return Maximum(params, stderr, unless_failed * found.loglik, solution.status)
+    return Maximum(params, stderr, unless_failed * solution.loglik, solution.status)
 
 
 class _TracedEngine(NamedTuple):

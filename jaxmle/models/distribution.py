@@ -14,7 +14,8 @@ from jaxmle.families.names import FAMILIES, KNOWN_AS
 from jaxmle.families.support import SUCCESSES
 from jaxmle.fitting.fit import fit
 from jaxmle.fitting.fit_many import fit_many
-from jaxmle.models.distribution_fit import DistributionFit, DistributionFits, Origin
+from jaxmle.models.distribution_estimator import Origin, as_distribution
+from jaxmle.models.distribution_fit import DistributionFit, DistributionFits
 from jaxmle.numerics.arrays import Array, to_host
 from jaxmle.problem.constraints import Constraint, Parameter, bounded, positive
 from jaxmle.problem.labels import require_same_order
@@ -91,9 +92,9 @@ class Distribution:
         try:
             result = fit(_LogLikelihood(kind), _init(kind, start, init), columns, **self._options(reml), **options)
         except FitError as error:
-            last = DistributionFit(**vars(error.fit), _origin=self._origin())
+            last = as_distribution(error.fit, self._origin())
             raise error.explain(last, error.parameters, self._advice(last)) from None
-        return DistributionFit(**vars(result), _origin=self._origin())
+        return as_distribution(result, self._origin())
 
     def fit_many(
         self, *, by: Any = None, reml: Any = None, init: Mapping[str, Any] | None = None, **options: Any
@@ -113,8 +114,8 @@ class Distribution:
         given = _given(kind, init)
         start = lambda columns: _init(kind, _start(self.family, columns, given), init)
         results = fit_many(_LogLikelihood(kind), start, self._sample.columns(), by=by, **self._options(reml), **options)
-        labels: dict[str, Any] = {"_labels": self._sample.index} if by is None else {}
-        return DistributionFits(**vars(results) | labels, _origin=self._origin(with_counts=False))
+        labels: dict[str, Any] = {"labels": self._sample.index} if by is None else {}
+        return as_distribution(results, self._origin(with_counts=False), **labels)
 
     def __repr__(self) -> str:
         return f"<Distribution: {self.family}, {self._sample.bounds[0].size:,} values>"

@@ -8,7 +8,7 @@ from jaxmle.models.errors import Fitted
 from jaxmle.regression.endless import endless_entries
 from jaxmle.regression.general import GeneralEstimator
 from jaxmle.regression.kinked import kinked_effects
-from jaxmle.regression.maximum import Maximum
+from jaxmle.regression.maximum import Maximum, rows_of
 from jaxmle.regression.parameters import Component, Parameters
 from jaxmle.regression.response import FamilyResponse
 from jaxmle.regression.solve import own_response, solve_one
@@ -127,12 +127,7 @@ def _advice(
 ) -> str | None:
     response: Any = model.response
     code, has_family = maximum.status, isinstance(response, FamilyResponse)
-    if (
-        model.effects
-        and endless_entries(
-            model, Maximum(*(None if own is None else own[None] for own in maximum[:11])), own_response(model)
-        ).any()
-    ):  # type: ignore[arg-type]
+    if model.effects and endless_entries(model, rows_of(maximum, None), own_response(model)).any():  # type: ignore[arg-type]
         return "Here each group has only successes or only failures. Fit one row for each group, with glm."
     if not response.is_ready_made:
         return _REDUNDANT if has_variances and code == status.UNIDENTIFIED else None

@@ -16,6 +16,7 @@ from jaxmle.models.grid import Grid
 from jaxmle.models.prediction import AVERAGE
 from jaxmle.models.response_means import inverse_slope, over_groups, whole_response
 from jaxmle.models.simultaneous import dunnett, studentized, tukey
+from jaxmle.models.uncertainty import RegressionUncertainty
 from jaxmle.problem.messages import choose, nearest
 from jaxmle.regression.maximum import rows_of
 from jaxmle.results.adjustment import METHODS, adjust
@@ -164,7 +165,7 @@ class Means:
 
 
 def marginal_means(
-    fit: Any,
+    errors: RegressionUncertainty,
     ddf: str | None,
     factors: Any,
     by: Any,
@@ -175,14 +176,14 @@ def marginal_means(
     name: str | None,
     slope_of: str | None,
 ) -> Means:
-    model, frame = fit.model, fit.model.frame
+    model, frame = errors.model, errors.model.frame
     if weights not in ("equal", "proportional") or scale not in ("response", "link") or random not in (False, AVERAGE):
         raise ValueError(
             "weights is 'equal' or 'proportional', scale is 'response' or 'link', and random is False or 'average'."
         )
     if name is None and len(frame.predictors) > 1 and not model.response.is_numeric:
         raise ValueError(f"Say which predictor, as in predictor={next(iter(frame.predictors))!r}.")
-    if fit._batch_labels is not None and (model.wide_blocks or (random and not model.is_linear)):
+    if errors.labels is not None and (model.wide_blocks or (random and not model.is_linear)):
         raise ValueError("These means are computed for one fit at a time. Use fits[k].")
     counts_zeros = name is None and scale == "response" and bool(model.response.zeros)
     name = next(iter(frame.predictors)) if name is None else name
@@ -192,7 +193,10 @@ def marginal_means(
         raise ValueError("A column can be named only once among the factors and by.")
     if slope_of is not None and choose("column of the formula's fixed terms", slope_of, frame.covariates).mean is None:
         raise ValueError(f"{slope_of!r} is a factor, which has no slope. Use means({slope_of!r}).")
-    grid, coefficients = Grid(frame, [*by, *factors], dict(at or {}), weights == "proportional"), fit._coefficients(ddf)
+    grid, coefficients = (
+        Grid(frame, [*by, *factors], dict(at or {}), weights == "proportional"),
+        errors.coefficients(ddf),
+    )
     link: Link = Identity()
     if scale == "response" and model.response.is_numeric:
         link = {"mean": model.response.link, "dispersion": Log()}.get(name, Logit())
@@ -200,26 +204,28 @@ def marginal_means(
     notes = [f"{inner} is nested in {' and '.join(outers)}." for inner, outers in grid.nests.items()]
     if counts_zeros:
         with double_precision():
-            coefficients, rows, offset = _as_coefficients(coefficients, *_with_zeros(fit, grid, bool(random)))
+            coefficients, rows, offset = _as_coefficients(coefficients, *_with_zeros(errors, grid, bool(random)))
         title += " of the whole response"
         is_averaged = random and frame.is_mixed
     else:
-        rows, offset = _weights(fit, grid, name, slope_of)
+        rows, offset = _weights(errors, grid, name, slope_of)
         if is_averaged := random and link.name != "identity" and predictor.is_mixed:
             eta = coefficients.values(np.nan_to_num(rows)) + offset
             with double_precision():
-                found = over_groups(fit._fitted, grid, name, link, eta, rows)
+                found = over_groups(errors.fitted(), grid, name, link, eta, rows)
             coefficients, rows, offset = _as_coefficients(coefficients, *found)
     title += ", averaged over the random effects" * bool(is_averaged)
     return Means(coefficients, rows, offset, grid.index, len(by), grid.exists, link, title, notes)
 
 
-def _weights(fit: Any, grid: Grid, name: str, slope_of: str | None) -> tuple[np.ndarray, np.ndarray]:
+def _weights(
+    errors: RegressionUncertainty, grid: Grid, name: str, slope_of: str | None
+) -> tuple[np.ndarray, np.ndarray]:
     """Of each mean or slope of a predictor on the basis coefficients, NaN if it is not estimable; and its offset."""
-    model, predictor = fit.model, fit.model.frame.predictors[name]
+    model, predictor = errors.model, errors.model.frame.predictors[name]
     columns, offset = grid.rows(predictor, slope_of)
     weights = predictor.fixed.of_columns(columns)
-    rows = fit._parameters.placed(name, np.nan_to_num(weights))
+    rows = errors.parameters.placed(name, np.nan_to_num(weights))
     rows = rows if isinstance(rows, np.ndarray) else rows.toarray()
     if model.response.has_thresholds and slope_of is None:  # The latent scale, from the mean of the thresholds.
         rows[:, model.spans.thresholds] = -1 / (model.response.thresholds + 1)
@@ -227,13 +233,13 @@ def _weights(fit: Any, grid: Grid, name: str, slope_of: str | None) -> tuple[np.
     return rows, offset
 
 
-def _with_zeros(fit: Any, grid: Grid, is_averaged: bool) -> tuple[np.ndarray, np.ndarray]:
-    if fit._batch_labels is None:
-        (eta,), (root,) = whole_response([fit._fitted], grid, is_averaged)
+def _with_zeros(errors: RegressionUncertainty, grid: Grid, is_averaged: bool) -> tuple[np.ndarray, np.ndarray]:
+    if errors.labels is None:
+        (eta,), (root,) = whole_response([errors.fitted()], grid, is_averaged)
         return eta, root
-    members = [Fitted(fit._estimator, rows_of(fit._maximum, k)) for k in range(len(fit))]
+    members = [Fitted(errors.solver(), rows_of(errors.solution, k)) for k in range(len(errors.labels))]
     eta, root = whole_response(members, grid, is_averaged)
-    return np.where(fit.converged[:, None], eta, np.nan), root
+    return np.where(errors.solution.converged[:, None], eta, np.nan), root
 
 
 def _as_coefficients(

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxmle.models.degrees import KENWARD_ROGER, KNAPP_HARTUNG, SATTERTHWAITE, Z, read_ddf
+from jaxmle.models.degrees import KENWARD_ROGER, KNAPP_HARTUNG, SATTERTHWAITE, Z
 from jaxmle.models.meta import is_meta_analysis
 from jaxmle.problem.messages import listing
 from jaxmle.regression.parameters import Component, Parameters, Point
@@ -25,7 +25,7 @@ _TESTS = {
 
 def summary(fit: Any, ddf: str | None) -> Summary:
     fit = fit._tested_by(ddf)
-    model, components = fit.model, fit._components
+    model, components = fit.model, fit._errors.components
     frame, response, is_mixed = model.frame, model.response, bool(model.effects)
     kind = "Mixed regression" if is_mixed else "Regression"
     kind += (
@@ -35,9 +35,9 @@ def summary(fit: Any, ddf: str | None) -> Summary:
     )
     kind = f"Linear {'mixed ' * is_mixed}model" if model.is_linear else kind
     facts = fit._facts() | ({"REML criterion": -2 * fit.loglik} if model.is_linear and fit.reml else {})
-    facts |= {} if fit._maximum.dispersion is None else {"dispersion": float(fit._maximum.dispersion)}
+    facts |= {} if fit._solution.dispersion is None else {"dispersion": float(fit._solution.dispersion)}
 
-    fixed = fit._coefficients(ddf).table()
+    fixed = fit._errors.coefficients(ddf).table()
     fixed = fixed.rename(columns={"statistic": "t" if "df" in fixed else "z"})
     thresholds = [name for own in components if own.path == ("thresholds",) for name in own.names]
     is_plain = model.is_linear and not model.frame.residual and "sigma" in fit.params
@@ -58,7 +58,7 @@ def summary(fit: Any, ddf: str | None) -> Summary:
         "Random effects" if model.factors else "": _variances(model, components, fit.sigma if is_plain else None),
         **(
             {
-                heading: fit._table(0.95, [fit._names().index(name) for name in listed]).drop(
+                heading: fit._table(0.95, [fit._parameters.names.index(name) for name in listed]).drop(
                     columns=["statistic", "pvalue"]
                 )
             }
@@ -70,7 +70,7 @@ def summary(fit: Any, ddf: str | None) -> Summary:
     tables["Fixed effects" if is_mixed or model.is_linear else ""] = fixed.iloc[: len(fixed) - len(thresholds)]
     tables["Thresholds"] = fixed.tail(len(thresholds)).drop(columns=["z", "t", "pvalue"], errors="ignore")
     if listed and not model.is_linear:
-        tables[heading] = fit._table(0.95, [fit._names().index(name) for name in listed]).drop(
+        tables[heading] = fit._table(0.95, [fit._parameters.names.index(name) for name in listed]).drop(
             columns=["statistic", "pvalue"]
         )
     is_simple = (len(model.factors) == 1 or not is_mixed) and not model.residual
@@ -108,16 +108,19 @@ def _variances(model: Specification, components: list[Component], sigma: float |
 
 
 def _notes(fit: Any, ddf: str | None, listed: list[str]) -> Iterator[str]:
-    model, response, method = fit.model, fit.model.response, read_ddf(fit.model, ddf, bool(fit._sandwich_note))
+    model, response, method = fit.model, fit.model.response, fit._errors.method(ddf)
     yield from (known.note for known in model.known.values() if known.note)
     if fit.status == Status.BOUNDARY:
         yield from _singularities(fit)
     if not model.is_linear:
-        is_weak = fit._weak(0.95)[[fit._names().index(name) for name in listed]].any() and not fit._sandwich_note
-        if fit._maximum.dispersion is not None:
+        is_weak = (
+            fit._intervals.weak(0.95)[[fit._parameters.names.index(name) for name in listed]].any()
+            and not fit._sandwich
+        )
+        if fit._solution.dispersion is not None:
             yield "The dispersion is Pearson's." + (
                 " The tests and 95% intervals are t on the residual degrees of freedom."
-                * (method != Z and fit._cluster_df is None)
+                * (method != Z and not (fit._sandwich and fit._sandwich.clusters))
             )
         else:
             yield from (
@@ -125,11 +128,11 @@ def _notes(fit: Any, ddf: str | None, listed: list[str]) -> Iterator[str]:
                 if is_weak or not fit.converged
                 else ["lower and upper are the ends of 95% Wald intervals."]
             )
-    elif fit._sandwich_note:
-        yield fit._sandwich_note + " Those of sigma, sd and cor are the model's own."
+    elif fit._sandwich:
+        yield fit._sandwich.note + " Those of sigma, sd and cor are the model's own."
     elif fit.converged:
         yield _TESTS[str(method)]
-    if fit._is_least_squares and fit.reml and fit.converged:
+    if fit._estimator.is_least_squares and fit.reml and fit.converged:
         yield "AIC and BIC are those of least squares, from the unrestricted likelihood."
     if model.frame.residual:
         yield f"The residuals are correlated by {model.frame.residual.syntax.source}."
@@ -144,24 +147,30 @@ def _notes(fit: Any, ddf: str | None, listed: list[str]) -> Iterator[str]:
     if "upper" in model.frame.columns:
         yield from response.sample_of(model.frame).notes(True)
     if fit.status == Status.BOUNDARY:
-        names, stderr = np.array(fit._names(), object), fit._columns()[1]
-        aliased = np.array(fit._parameters.coefficient_names, object)[fit._parameters.aliased]
-        shown = {name for own in fit._components if _is_tabulated(model, own, model.is_relative) for name in own.names}
+        names, stderr = np.array(fit._parameters.names, object), fit._columns[1]
+        aliased = np.array(fit._errors.parameters.coefficient_names, object)[fit._errors.parameters.aliased]
+        shown = {
+            name for own in fit._errors.components if _is_tabulated(model, own, model.is_relative) for name in own.names
+        }
         if at_limit := [name for name in names[np.isnan(stderr)] if name not in shown and name not in aliased]:
             yield f"At its limit: {listing(at_limit)}. The other standard errors are conditional on that."
-    if not model.is_linear and fit._sandwich_note:
-        yield fit._sandwich_note
+    if fit._parameters.is_fixed.any():
+        yield f"Fixed: {listing(list(np.array(fit._parameters.names, object)[fit._parameters.is_fixed]))}."
+    if not model.is_linear and fit._sandwich:
+        yield fit._sandwich.note
 
 
 def _singularities(fit: Any) -> Iterator[str]:
-    model, known = fit.model, dict(zip(fit._names(), fit._columns()[0], strict=True))
+    model, known = fit.model, dict(zip(fit._parameters.names, fit._columns[0], strict=True))
     for factor in model.factors:
         ranks = [
             ((root != 0).any(0).sum(), len(root))
-            for root, _, _ in Parameters(model).term_roots(Point.of(fit._maximum), factor)
+            for root, _, _ in Parameters(model).term_roots(Point.of(fit._solution), factor)
         ]
         if (rank := sum(own for own, _ in ranks)) < (width := sum(own for _, own in ranks)):
-            own = [(name, c.path[0]) for c in fit._components if c.path[1:] == (factor.name,) for name in c.names]
+            own = [
+                (name, c.path[0]) for c in fit._errors.components if c.path[1:] == (factor.name,) for name in c.names
+            ]
             edges = listing([f"{name} = {known[name]:g}" for name, kind in own if abs(known[name]) == (kind == "cor")])
             what = edges or f"the covariance for {factor.name} has rank {rank} of {width}"
             yield f"Singular fit: {what}. The standard errors are conditional on that."

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
-from jaxmle.models.fit import RegressionFit
+from jaxmle.models.one_fit import RegressionFit
 from jaxmle.problem.labels import as_labels, require_same_order
 from jaxmle.problem.messages import choose
 from jaxmle.results.fit import Fit

@@ -7,7 +7,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from jaxmle.models.diagnostics import standard_residuals
-from jaxmle.models.fit import RegressionFit
+from jaxmle.models.one_fit import RegressionFit
 from jaxmle.plots.axes import DATA, GUIDE, MODEL, MOST_LABELS, dots, labelled, on_rows, plain, require_regression
 from jaxmle.results.fit import Fit
 from jaxmle.tracing.settings import double_precision
@@ -113,7 +113,7 @@ class _Pairs:
             }
         )
         if structure and places is None and group is None:
-            z, cells = fit._maximum.z[: fit.model.spans.scalars.stop][-structure.size :], structure.cells
+            z, cells = fit._solution.z[: fit.model.spans.scalars.stop][-structure.size :], structure.cells
             with double_precision():
                 sd = np.sqrt(structure.covariance(z, cells, order, cells, order))[np.argsort(order)]
                 self.table["fitted"] = structure.covariance(z, cells, left, cells, right) / sd[left] / sd[right]
@@ -127,7 +127,7 @@ def _fitted(fit: RegressionFit) -> pd.Series:
 
 def _standardized(fit: RegressionFit) -> tuple[str, np.ndarray]:
     with double_precision():
-        return standard_residuals(fit._fitted)
+        return standard_residuals(fit._errors.fitted())
 
 
 def _smooth(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

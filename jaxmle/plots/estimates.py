@@ -28,9 +28,9 @@ def coefficients(
     if names is None:
         listed = list(fit.table().index)
         names = [name for name in listed if name != "Intercept"] or listed
-    fit = fit._by_ml() if method == "profile" and not fit._sandwich_note else fit
+    fit = fit._by_ml() if method == "profile" and not fit._sandwich else fit
     ends = fit.confint(level, method, names=names)
-    estimates = fit._tabled(fit._estimates.values)[fit._chosen(names)]
+    estimates = fit._columns[0][fit._parameters.chosen(names)]
     return intervals(labelled(ax, f"estimate and {100 * level:g}% interval", ""), ends.index, estimates, *ends.T.values)
 
 
@@ -51,7 +51,7 @@ def random_effects(
         modes, errors = choose("effect", effect, dict(table.items())).to_numpy(), fit.random_stderr[group][effect]
         labels, titles = table.index, (f"random effect: {effect}", group)
     else:
-        leaves = zip(fit._layout.entries, *fit._estimates[:2], strict=True)
+        leaves = zip(fit._parameters.layout.entries, *fit._estimates[:2], strict=True)
         if not (latents := {entry.name: (entry, *own) for entry, *own in leaves if entry.is_latent}):
             raise ValueError("This fit has no random effects and no latent().")
         if effect is not None:

@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
-from jaxmle.models.fit import RegressionFit
 from jaxmle.models.means import Means
+from jaxmle.models.one_fit import RegressionFit
 from jaxmle.models.rows import Request
 from jaxmle.plots.axes import DATA, GUIDE, MODEL, MOST_LABELS, intervals, labelled, on_rows, plain, require_regression
 from jaxmle.problem.messages import choose
@@ -128,7 +128,7 @@ def _survival(fit: RegressionFit, rows: np.ndarray, times: np.ndarray) -> np.nda
         raise ValueError("survival needs the distribution of a numeric response, from glm or glmm.")
     with double_precision():
         named = (
-            Request.of(fit._fitted, None, True).values(),
+            Request.of(fit._errors.fitted(), None, True).values(),
             frame.row_settings,
         )
         p, d = ({name: own[rows, None] if np.ndim(own) else own for name, own in each.items()} for each in named)

@@ -1,7 +1,7 @@
 """A sample beside the distribution that was fitted to it."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -9,9 +9,10 @@ import numpy as np
 from matplotlib.axes import Axes
 from scipy import special
 
+from jaxmle.fitting.estimator import LikelihoodEstimator
 from jaxmle.models.diagnostics import standard_residuals
 from jaxmle.models.distribution_fit import DistributionFit
-from jaxmle.models.fit import RegressionFit
+from jaxmle.models.one_fit import RegressionFit
 from jaxmle.objective.terms import Part
 from jaxmle.plots.axes import DATA, GUIDE, MODEL, dots, labelled, require_fit
 from jaxmle.results.fit import Fit
@@ -39,7 +40,9 @@ def density(fit: Fit, *, ax: Axes | None = None) -> Axes:
     """
     require_fit(fit)
     with double_precision():
-        curve = _of_family(fit) if isinstance(fit, DistributionFit) and fit._origin.sample else _of_function(fit)
+        curve = (
+            _of_family(fit) if isinstance(fit, DistributionFit) and fit._estimator.origin.sample else _of_function(fit)
+        )
         is_exact, ends = curve.lower == curve.upper, np.concatenate([curve.lower, curve.upper])
         x, weights, ends = curve.lower[is_exact], curve.weights[is_exact], ends[np.isfinite(ends)]
         has_stems = len(curve.lower) <= MOST_STEMS and (weights == 1).all()
@@ -81,12 +84,12 @@ def qq(fit: Fit, level: float = 0.95, *, ax: Axes | None = None) -> Axes:
     normal_quantile(level)
     with double_precision():
         if isinstance(fit, RegressionFit):
-            name, lower = standard_residuals(fit._fitted)
+            name, lower = standard_residuals(fit._errors.fitted())
             upper, weights = lower, fit.model.frame.columns.get("freq_weights", np.ones(len(lower)))
             quantile: Callable[[np.ndarray], np.ndarray] = special.ndtri
         elif isinstance(fit, DistributionFit):
             name, lower, upper, weights, *_ = _of_family(fit)
-            member, below, above = fit._within_window()
+            member, below, above = fit._estimator.within_window(fit.params)
             quantile = lambda p: member("quantile", below.flat[0] + p * (above - below).flat[0])
         else:
             raise ValueError("qq needs quantiles, which a log-likelihood alone does not give. Use distribution().")
@@ -117,7 +120,7 @@ def _bins(x: np.ndarray, weights: np.ndarray, is_discrete: bool) -> list[float]:
 
 
 def _of_family(fit: DistributionFit) -> Curve:
-    sample, (member, below, above) = fit._sample, fit._within_window()
+    sample, (member, below, above) = fit._estimator.sample, fit._estimator.within_window(fit.params)
     if any(np.ptp(side) for side in (below, above, 0 if sample.trials is None else sample.trials)):
         raise ValueError("The rows differ in their trials or their truncation, so they have no one distribution.")
     weights = np.ones(len(sample.bounds[0])) if sample.weights is None else sample.weights
@@ -135,7 +138,7 @@ def _of_function(fit: Fit) -> Curve:
     refusal = "density needs a log-likelihood that returns one value for each value of a single column"
     if isinstance(fit, RegressionFit):
         raise ValueError("Each row of a regression has its own density. Use qq or residuals.")
-    source = fit._source
+    source = cast(LikelihoodEstimator, fit._estimator).dense_source
     problem, columns = source.problem, source.problem.traced.row_arrays
     if source.stream or len(columns) != 1 or problem.data.arrays[columns[0]].ndim != 1:
         raise ValueError(f"{refusal}.")

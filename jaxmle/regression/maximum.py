@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxmle.numerics.arrays import Tree
 from jaxmle.regression.search import Found
 from jaxmle.regression.specification import Specification
+from jaxmle.solver.solution import Solution
+from jaxmle.solver.solution import rows_of as rows_of
+from jaxmle.solver.solution import stacked as stacked
 from jaxmle.solver.status import BOUNDARY
 
 # The logarithm of a standard deviation, less that of its start, that stands for zero.
@@ -22,6 +24,8 @@ class Method(NamedTuple):
     max_steps: int = 1000
     penalty: Callable[[Any], Any] | None = None
     checks_laplace: bool = False  # whether quadrature takes over where the estimates depend on it
+    starts: tuple[Any, ...] = ()  # further ones, each of which names some parameters
+    optimizer: Any = None  # of optax, to run before Newton's method
 
     def by_rule(self, nodes: int) -> "Method":
         """The same with the effects integrated over so many nodes, whatever the data."""
@@ -36,41 +40,7 @@ class Responses(NamedTuple):
     weights: Any = None
 
 
-class Maximum(NamedTuple):
-    """Any axis of responses comes first. Errors are given by roots: a column for each independent standard normal."""
-
-    z: np.ndarray
-    side: np.ndarray  # -1 or 1 for a coordinate that belongs at that infinite end, and NaN for one that means nothing
-    axes: np.ndarray
-    root: np.ndarray
-    loglik: np.ndarray
-    objective: np.ndarray
-    status: np.ndarray
-    cause: np.ndarray
-    steps: np.ndarray
-    blamed: np.ndarray
-    direction: np.ndarray
-    # The coefficients of wide columns. Beside their share of the errors of z, they have a variance given z.
-    wide: np.ndarray | None = None
-    wide_root: np.ndarray | None = None
-    wide_variance: np.ndarray | None = None
-    # For t tests: what each independent error of the variances does to z, and to the coefficients' covariance.
-    moves: np.ndarray | None = None
-    cov_spread: np.ndarray | None = None
-    dispersion: np.ndarray | None = None  # Pearson's, by which a quasi-likelihood's covariance has been multiplied
-    limits: Any = None
-    residual_squares: np.ndarray | None = None  # of a linear model: r'V⁻¹r, for Knapp and Hartung's factor
-    redundant: np.ndarray | None = None  # how many coefficients one group of a table leaves undetermined
-    nodes: np.ndarray | None = None  # of the rule of quadrature, where the effects' integral is approximate
-
-    @property
-    def converged(self) -> np.ndarray:
-        return self.status <= BOUNDARY
-
-    @property
-    def at_edges(self) -> np.ndarray:
-        with np.errstate(invalid="ignore"):
-            return np.where(self.side == 0, self.z, self.side * np.inf)
+Maximum = Solution
 
 
 def own_response(model: Specification) -> Responses:
@@ -83,14 +53,6 @@ def with_response(model: Specification, one: Responses) -> Specification:
     """The model of one response out of many."""
     frame = model.frame.with_response(one.values if one.values.size else None, one.offsets)
     return model.with_frame(frame if one.weights is None else frame.with_columns(freq_weights=one.weights))
-
-
-def rows_of(tree: Tree, which: Any) -> Tree:
-    return jax.tree.map(lambda leaf: leaf[which], tree)
-
-
-def stacked(members: list[Tree]) -> Tree:
-    return jax.tree.map(lambda *parts: np.concatenate(parts), *members)
 
 
 def from_search(
@@ -111,8 +73,5 @@ def from_search(
         side[:, span] = np.where(is_off, when_off, when_on)
         axes[:, place, place] = 1.0
     root[verdict.status > BOUNDARY] = np.nan
-    value, failure = (
-        fit.point.value,
-        (verdict.status, verdict.cause, fit.steps, padded(verdict.blamed), padded(verdict.direction)),
-    )
-    return Maximum(z, side, axes, root, value, value, *failure)
+    value, blame = fit.point.value, (padded(verdict.blamed), padded(verdict.direction))
+    return Solution(z, side, root, value, value, verdict.status, verdict.cause, fit.steps, *blame, axes=axes)

@@ -8,14 +8,14 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
+from jaxmle.families.names import family_nests
 from jaxmle.inference.columns import NOT_READ, why_columns_differ
-from jaxmle.inference.nesting import family_nests, same_fixed_design
+from jaxmle.inference.nesting import same_fixed_design
 from jaxmle.inference.record import Identity
 from jaxmle.problem.messages import listing, warn
-from jaxmle.results.errors import FitError
-from jaxmle.results.estimated import Estimated
 from jaxmle.results.fit import Fit
 from jaxmle.results.fits import Fits
+from jaxmle.results.result import Result
 from jaxmle.results.rules import mixes_rules, on_one_rule
 from jaxmle.results.tables import Table
 from jaxmle.running.problem import Problem
@@ -44,7 +44,7 @@ def compare(*fits: Any, names: Sequence[str] | None = None) -> pd.DataFrame:
     if not is_many and (len(fits) < 2 or not all(isinstance(fit, Fit) for fit in fits)):
         kinds = ", ".join(type(fit).__name__ for fit in fits)
         raise TypeError(f"compare takes two or more of Fit, or two Fits, as separate arguments, not ({kinds}).")
-    if any(fit._is_penalized for fit in fits):
+    if any(fit._estimator.is_penalized for fit in fits):
         raise ValueError("A penalized fit does not maximize the likelihood, so it has no likelihood-ratio test or AIC.")
     if is_many and not fits[0].labels.equals(fits[1].labels):
         raise ValueError("These Fits are to different data: their datasets' labels differ.")
@@ -52,7 +52,7 @@ def compare(*fits: Any, names: Sequence[str] | None = None) -> pd.DataFrame:
         raise ValueError("Two Fits give a row for each dataset, which goes by its label. Leave names out.")
     if names is not None and (isinstance(names, str) or not isinstance(names, Sized) or len(names) != len(fits)):
         raise ValueError(f"names must be a list with a name for each of the {len(fits)} fits.")
-    identities = [fit._identity for fit in fits]
+    identities = [fit._estimator.identity for fit in fits]
     for first, second in combinations(range(len(fits)), 2):
         if reason := _difference(fits[first], fits[second], identities[first], identities[second]):
             raise ValueError(f"Fits {first} and {second} are to different data: {reason}.")
@@ -82,15 +82,15 @@ def compare(*fits: Any, names: Sequence[str] | None = None) -> pd.DataFrame:
     return Table.of(table, "Likelihood-ratio tests, each against the row above")
 
 
-def _labels(fits: Sequence[Estimated]) -> list[str]:
+def _labels(fits: Sequence[Result]) -> list[str]:
     """What the fits share is left out, but for a formula."""
-    parts = [fit._description for fit in fits]
+    parts = [fit._estimator.description for fit in fits]
     differing = {key for own in parts for key in own if any(other.get(key) != own[key] for other in parts)}
     labels = [", ".join(text for key, text in own.items() if key in differing | {"formula"}) for own in parts]
     return [label or f"fit {k}" for k, label in enumerate(labels)]
 
 
-def _difference(first: Estimated, second: Estimated, one: Identity, other: Identity) -> str | None:
+def _difference(first: Result, second: Result, one: Identity, other: Identity) -> str | None:
     """Models may read different covariates, but must agree on what they both read, and must share a response."""
     if (np.abs(first.nobs - second.nobs) > 1e-9 * first.nobs).any():
         return f"they have {np.sum(first.nobs):,.12g} and {np.sum(second.nobs):,.12g} observations"
@@ -111,85 +111,80 @@ def _difference(first: Estimated, second: Estimated, one: Identity, other: Ident
     return "no array is read by both" if own and others and own.isdisjoint(others) else None
 
 
-def _with_one_method(fits: Sequence[Estimated], identities: Sequence[Identity]) -> Sequence[Estimated]:
+def _with_one_method(fits: Sequence[Result], identities: Sequence[Identity]) -> Sequence[Result]:
     """REML's likelihood is that of the residuals from the fixed effects, so other fixed effects make other data."""
-    if all(fit._is_least_squares for fit in fits):  # Their own AIC is of the unrestricted likelihood.
+    if all(fit._estimator.is_least_squares for fit in fits):  # Their own AIC is of the unrestricted likelihood.
         return [fit._by_ml() for fit in fits]
     if len(kinds := {identity.fixed_effects for identity in identities}) == 1 and (
         kinds == {None} or all(same_fixed_design(*own) for pair in pairwise(fits) if (own := _problems(*pair)))
     ):
         return fits
     by_ml = [fit._by_ml() for fit in fits]
-    if any(fit._identity.fixed_effects is not None for fit in by_ml):
+    if any(fit._estimator.identity.fixed_effects is not None for fit in by_ml):
         raise ValueError(
             "A REML fit can be compared only with REML fits that have the same fixed effects. Fit without reml."
         )
     return by_ml
 
 
-def _problems(one: Estimated, other: Estimated) -> list[Problem]:
+def _problems(one: Result, other: Result) -> list[Problem]:
     """Of two hand-written fits, or of one of their datasets. Empty if either has not kept its own."""
-    if one._family or other._family or one._record is None or other._record is None:
-        return []
-    fits: list[Any] = [one, other]
-    try:
-        if isinstance(one, Fits):
-            fits = [fit[np.argmax(fits[0].converged & fits[1].converged)] for fit in fits]
-        return [fit._kept_record.source.problem for fit in fits]
-    except (ValueError, FitError):
-        return []
+    member = int(np.argmax(one._solution.converged & other._solution.converged)) if isinstance(one, Fits) else None
+    problems = [fit._estimator.problem(member) for fit in (one, other)]
+    return problems if all(problems) else []
 
 
-def _why_not_nested(null: Estimated, full: Estimated) -> str | None:
-    if null._description and full._description:
-        if null._family and full._family and not family_nests(null._family, full._family):
-            return f"the {full._family} family does not hold the {null._family}"
-        if reason := null._why_not_within(full):
+def _why_not_nested(null: Result, full: Result) -> str | None:
+    if null._estimator.description and full._estimator.description:
+        if (
+            null._estimator.family
+            and full._estimator.family
+            and not family_nests(null._estimator.family, full._estimator.family)
+        ):
+            return f"the {full._estimator.family} family does not hold the {null._estimator.family}"
+        if reason := null._estimator.why_not_within(full._estimator):
             return reason
-    elif not (null._family or full._family) and (reason := _why_data_differ(null, full)):
+    elif not (null._estimator.family or full._estimator.family) and (reason := _why_data_differ(null, full)):
         return reason
     own, held = _fixed_values(null), _fixed_values(full)
-    for name in held.keys() & null._names() if null._family == full._family else ():
+    for name in held.keys() & null._parameters.names if null._estimator.family == full._estimator.family else ():
         if name not in own or not np.allclose(own[name], held[name], 1e-12, 0, equal_nan=True):
             return f"the larger model fixes {name} where the smaller does not"
     return None
 
 
-def _why_data_differ(null: Estimated, full: Estimated) -> str | None:
+def _why_data_differ(null: Result, full: Result) -> str | None:
     """Of two hand-written fits."""
     if problems := _problems(null, full):
         return why_columns_differ(*problems)
     # Without the values, a matrix may hold the columns of any other array, unless a new column may be the response.
-    smaller, larger = ({mark[:2] for mark in fit._identity.arrays.values()} for fit in (null, full))
+    smaller, larger = ({mark[:2] for mark in fit._estimator.identity.arrays.values()} for fit in (null, full))
     lacks_column, adds_column = (any(len(shape) == 1 for shape, _ in a - b) for a, b in permutations((smaller, larger)))
-    has_design = any(mark.is_design for mark in full._identity.arrays.values())
+    has_design = any(mark.is_design for mark in full._estimator.identity.arrays.values())
     return NOT_READ if lacks_column and (adds_column or not has_design) else None
 
 
-def _fixed_values(fit: Estimated) -> dict[str, np.ndarray]:
-    pairs = zip(fit._layout.entries, fit._last.params if isinstance(fit, Fits) else fit._estimates.values, strict=True)
-    return {
-        entry.label(int(k)): values.reshape(-1, entry.fixed.size)[:, k]
-        for entry, values in pairs
-        for k in np.flatnonzero(entry.fixed)
-    }
+def _fixed_values(fit: Result) -> dict[str, np.ndarray]:
+    parameters = fit._parameters
+    values = parameters.tabled(fit._estimates.values)
+    return {parameters.names[k]: values[..., k].ravel() for k in np.flatnonzero(parameters.is_fixed)}
 
 
-def _loglik(fit: Estimated) -> np.ndarray:
+def _loglik(fit: Result) -> np.ndarray:
     """The highest value, which separated data reach in the limit; NaN where that is unknown."""
-    found = fit._estimates
+    found = fit._solution
     is_known = (found.status <= BOUNDARY) | ((found.status == UNBOUNDED) & (found.cause == UNKNOWN))
-    return np.where(is_known, fit._last.loglik if isinstance(fit, Fits) else found.loglik, np.nan)
+    return np.where(is_known, found.loglik, np.nan)
 
 
-def _describe(fit: Estimated) -> dict[str, Any]:
+def _describe(fit: Result) -> dict[str, Any]:
     count, loglik = fit._parameter_count, _loglik(fit)
     with np.errstate(divide="ignore"):
         bic = np.log(fit.nobs) * count - 2 * loglik
     return {"parameters": count, "loglik": loglik, "aic": 2 * count - 2 * loglik, "bic": bic}
 
 
-def _test(before: Estimated, after: Estimated, is_mixed: bool) -> dict[str, Any]:
+def _test(before: Result, after: Result, is_mixed: bool) -> dict[str, Any]:
     """The errors of two rules of quadrature do not cancel, and would pass for evidence."""
     null, full = sorted((before, after), key=lambda fit: np.max(fit._parameter_count))
     df, gain = full._parameter_count - null._parameter_count, _loglik(full) - _loglik(null)
@@ -198,7 +193,7 @@ def _test(before: Estimated, after: Estimated, is_mixed: bool) -> dict[str, Any]
     reason = _why_not_nested(null, full) if np.any(df) else None
     is_nested = bool(np.any(df)) and reason is None
     edges, dropped = _edges(null, full) if is_nested else ([], [])
-    failed = (before._estimates.status > BOUNDARY) | (after._estimates.status > BOUNDARY)
+    failed = (before._solution.status > BOUNDARY) | (after._solution.status > BOUNDARY)
     note = _joined(
         "no test: fit both with the same quadrature" if is_mixed else np.where(df > 0, "", "not nested"),
         f"not nested: {reason}" if reason else "",
@@ -206,7 +201,7 @@ def _test(before: Estimated, after: Estimated, is_mixed: bool) -> dict[str, Any]
         np.where(np.isnan(gain), "no maximum", np.where(failed, "unbounded: the likelihood's limit is used", "")),
         f"null on a boundary ({listing(edges)}): pvalue is conservative" if edges else "",
         f"null on a boundary if it puts {listing(dropped)} at a limit" if dropped else "",
-        "ignores the sandwich" if any(fit._sandwich_note for fit in (null, full)) else "",
+        "ignores the sandwich" if any(fit._sandwich for fit in (null, full)) else "",
     )
     pvalue = np.where(
         is_worse | (df < 1) | (not is_nested), np.nan, special.chdtrc(np.maximum(df, 1), np.abs(statistic))
@@ -214,20 +209,19 @@ def _test(before: Estimated, after: Estimated, is_mixed: bool) -> dict[str, Any]
     return {"statistic": statistic, "df": df, "pvalue": pvalue, "boundary": bool(edges), "note": note}
 
 
-def _edges(null: Estimated, full: Estimated) -> tuple[list[str], list[str]]:
+def _edges(null: Result, full: Result) -> tuple[list[str], list[str]]:
     """What the null is known to put on the edge of a constraint, and the other constrained parameters that it lacks."""
-    values = dict(zip(null._names(), null._tabled(null._estimates.values).T, strict=True))
-    fixed = {entry.label(int(k)) for entry in null._layout.entries for k in np.flatnonzero(entry.fixed)}
+    values, fixed = dict(zip(null._parameters.names, null._columns[0].T, strict=True)), _fixed_values(null)
     edges, dropped = [], []
-    for name, stderr, *limits in zip(full._names(), *(full._tabled(x).T for x in full._estimates[1:4]), strict=True):
+    for name, stderr, *limits in zip(full._parameters.names, *(column.T for column in full._columns[1:]), strict=True):
         if np.all(stderr == 0):
             continue
         if name in fixed:
             edges += [name] * any(np.all(values[name] == limit) for limit in limits)
-        elif name not in values and (np.isfinite(limits).any() or name in full._vanishing):
-            edges += [name] * (name in full._vanishing)
-            dropped += [name] * (not full._family)
-    own, fewer = (fit._layout.count(integrated=True, latent=True) for fit in (full, null))
+        elif name not in values and (np.isfinite(limits).any() or name in full._parameters.vanishing):
+            edges += [name] * (name in full._parameters.vanishing)
+            dropped += [name] * (not full._estimator.family)
+    own, fewer = (fit._parameters.layout.count(integrated=True, latent=True) for fit in (full, null))
     return (edges, []) if edges else (["a variance of the latents"], []) if own > fewer else ([], dropped)
 
 

@@ -7,11 +7,12 @@ import jax
 import numpy as np
 
 from jaxmle.linalg.cholesky import Factor
-from jaxmle.numerics.arrays import Array, Tree, namespace
+from jaxmle.numerics.arrays import Array, namespace
 from jaxmle.problem.constraints import Setting
 from jaxmle.problem.parameters import Layout
-from jaxmle.running.solution import Solution
-from jaxmle.solver.status import BOUNDARY, KINK
+from jaxmle.solver.solution import Solution, unless_failed
+
+_ONLY_WHILE_SOLVING = "root", "inner_variance", "fixed_effects_covariance", "factor", "blamed", "direction"
 
 
 class Estimates(NamedTuple):
@@ -22,19 +23,18 @@ class Estimates(NamedTuple):
     lower: list[Array]  # the limits that the constraints set
     upper: list[Array]
     cov: Array | None  # of the entries that have a coordinate, latents aside, in the order of the coordinates
-    loglik: Array
     nobs: Array
-    status: Array
-    steps: Array
-    cause: Array | None = None  # of a failure, where the model tells
-    z: Array | None = None  # the estimator's coordinates, infinite on an edge
-    objective: Array | None = None
-    is_sparse: bool | None = None  # whether `cov` is left to be computed from the solution's factor
-    nodes: Array | None = None  # of the quadrature, where latents are integrated out approximately. 1 is Laplace
+    is_sparse: Array = None  # True if `cov` is left to be computed from the solution's factor
 
-    @property
-    def is_on_kink(self) -> Array:
-        return (self.status == BOUNDARY) & (self.cause == KINK)
+
+def report(layout: Layout, settings: Sequence[Setting], solution: Solution, nobs: Array) -> tuple[Solution, Estimates]:
+    """What a result holds of a hand-written model's solution, and the estimates there.
+
+    The errors are in the estimates, so that many fits need not keep them twice.
+    """
+    found = estimate(layout, settings, solution, nobs)
+    solution = solution._replace(**dict.fromkeys(_ONLY_WHILE_SOLVING))
+    return _datasets_first(solution), found
 
 
 def estimate(
@@ -42,16 +42,14 @@ def estimate(
 ) -> Estimates:
     """`inner_root` continues `solution.root`, where the errors of REML's fixed effects are tied to the others'."""
     xp, outer = namespace(solution, settings), layout.outer
-    if solution.status.ndim:
-        solution = jax.tree.map(lambda leaf: xp.moveaxis(leaf, -1, 0), solution)
+    solution = _datasets_first(solution)
     if xp is np and not solution.converged.all():  # Only a maximum has standard errors.
         errors = ("root", "inner_variance", "fixed_effects_covariance")
         solution = solution._replace(
             **{name: unless_failed(getattr(solution, name), solution.converged) for name in errors}
         )
     z, side, batch = solution.z, solution.side, solution.status.shape
-    at_edge = xp.concatenate([xp.where(side == 0, z[..., :outer], xp.copysign(np.inf, side)), z[..., outer:]], -1)
-    values = layout.values(at_edge, settings)
+    values = layout.values(solution.at_edges, settings)
     # One change of the coordinates for each independent source of error.
     changes = _marginal_changes(layout, solution) if solution.root is None else xp.moveaxis(solution.root, -1, 0)
     stderr, roots = [], {}
@@ -78,20 +76,12 @@ def estimate(
         if solution.root is None
         else _covariance([changes[..., :0], *roots.values()], solution.fixed_effects_covariance, inner_root)
     )
-    return Estimates(
-        values,
-        stderr,
-        lower,
-        upper,
-        cov,
-        solution.loglik,
-        xp.broadcast_to(nobs, batch),
-        solution.status,
-        solution.steps,
-        solution.cause,
-        at_edge,
-        solution.objective,
-        True if solution.factor else None,
+    return Estimates(values, stderr, lower, upper, cov, xp.broadcast_to(nobs, batch), True if solution.factor else None)
+
+
+def _datasets_first(solution: Solution) -> Solution:
+    return (
+        jax.tree.map(lambda leaf: namespace(leaf).moveaxis(leaf, -1, 0), solution) if solution.status.ndim else solution
     )
 
 
@@ -124,14 +114,6 @@ def with_root(layout: Layout, settings: Sequence[Setting], solution: Solution, n
     errors = {"root": root[: layout.outer], "inner_variance": (inner**2).sum(1)}
     return estimate(
         layout, settings, solution._replace(**errors, fixed_effects_covariance=inner @ inner.T), nobs, inner
-    )
-
-
-def unless_failed(tree: Tree, converged: np.ndarray) -> Tree:
-    """NaN for the datasets that have no verified maximum."""
-    return jax.tree.map(
-        lambda leaf: np.where(converged.reshape(converged.shape + (1,) * (leaf.ndim - converged.ndim)), leaf, np.nan),
-        tree,
     )
 
 

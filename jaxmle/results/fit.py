@@ -1,25 +1,18 @@
 """The result of one fit."""
 
-from collections.abc import Callable, Mapping
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from jaxmle.inference.bootstrap import generator, resample
-from jaxmle.inference.latents import Conditional
-from jaxmle.inference.profile import Surface
-from jaxmle.inference.sandwich import sandwich_root
-from jaxmle.inference.source import Source
+from jaxmle.inference.bootstrap import generator
 from jaxmle.problem.messages import choose, listing
-from jaxmle.results.estimated import Estimated
-from jaxmle.results.estimates import estimate, with_root
 from jaxmle.results.fits import Fits, warn_of_failures
-from jaxmle.results.profiles import profiling
+from jaxmle.results.result import Result
 from jaxmle.results.summary import Summary, summarize
 from jaxmle.solver.newton import MOST_DENSE
-from jaxmle.solver.status import BOUNDARY, Status, reported
+from jaxmle.solver.status import Status, reported
 from jaxmle.tracing.settings import double_precision
 
 if TYPE_CHECKING:
@@ -27,27 +20,26 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Fit(Estimated):
+class Fit(Result):
     """An immutable fit. A pickle of it is transport within one version of jaxmle, not a storage format."""
-
-    _pickled_latents: Conditional | None = field(default=None, kw_only=True)
 
     @property
     def status(self) -> Status:
         """`interior`, `boundary` or `kink`; on the fit that a `FitError` carries, why there is no maximum."""
-        return list(Status)[reported(self._estimates.status, self._estimates.cause)]
+        return list(Status)[reported(self._solution.status, self._solution.cause)]
 
     @property
     def converged(self) -> bool:
         """Whether a local maximum was verified."""
-        return bool(self._estimates.status <= BOUNDARY)
+        return bool(self._solution.converged)
 
     @property
     def cov(self) -> "pd.DataFrame":
         """The covariance of the estimates, labelled by parameter name."""
         import pandas as pd
 
-        return pd.DataFrame(self._covariance(), self._index(), self._index())
+        index = self._index(self._parameters.names)
+        return pd.DataFrame(self._uncertainty.covariance(), index, index)
 
     def robust(self, cluster: Any = None) -> Self:
         """The same fit with a sandwich covariance, which holds even if the model's variances are wrong.
@@ -60,12 +52,7 @@ class Fit(Estimated):
         self._require_maximum("have a sandwich covariance")
         if self.status == Status.KINK:
             raise ValueError("A sandwich needs the likelihood's curvature, which a kink hides. Use bootstrap().")
-        with double_precision():
-            robust, clusters = self._sandwich(cluster)
-        source = "the rows' scores (HC0)" if clusters is None else f"the scores of {clusters:,} clusters"
-        note = f"Standard errors are robust: a sandwich from {source}."
-        df = None if clusters is None else np.float64(clusters - 1)
-        return replace(robust, _sandwich_note=note, _cluster_df=df, _pickled_ends=None)
+        return self._with_sandwich(cluster)
 
     def bootstrap(self, n: int, seed: Any = None, *, method: str | None = None, cluster: Any = None) -> Fits:
         """Fit `n` replicates of the data. The result's `confint()` gives percentile intervals.
@@ -81,14 +68,17 @@ class Fit(Estimated):
         if not isinstance(n, int | np.integer) or n < 1:
             raise ValueError(f"The number of replicates must be a positive whole number, not {n!r}.")
         if method is None:
-            method = "resample" if cluster is not None else self._usual_bootstrap
+            method = "resample" if cluster is not None else self._estimator.usual_bootstrap()
         if method not in ("resample", "parametric") or (method == "parametric" and cluster is not None):
             raise ValueError(f"method must be 'resample', or 'parametric' without a cluster, not {method!r}.")
         self._require_maximum("be bootstrapped")
         entropy = int(generator(seed).integers(2**62))
         with double_precision():
-            fits = self._resampled(n, entropy, cluster) if method == "resample" else self._simulated(n, entropy)
-        warn_of_failures(fits._estimates.status, what="replicates")
+            if method == "resample":
+                fits = self._estimator.resampled(self._solution, n, entropy, cluster, bool(self._sandwich))
+            else:
+                fits = self._estimator.simulated(self._solution, self._estimates, n, entropy)
+        warn_of_failures(fits._solution.status, what="replicates")
         return replace(fits, _replicate_of=method)
 
     def refit(self, data: Any = None, fix: Mapping[str, Any] | None = None) -> Self:
@@ -98,17 +88,15 @@ class Fit(Estimated):
             data: Other data, in place of those fitted.
             fix: Values at which to hold some parameters, by their names in tables.
         """
-        with double_precision():
-            source = self._kept_record.source
-        return source.call.again(source, self._estimates.values, data, fix)
+        return self._estimator.refit(self._solution, self._estimates, data, fix)
 
     def by_level(self, name: str, column: Any) -> "pd.DataFrame":
         """The estimates and errors of an array that the codes of a categorical `column` index, by label."""
         import pandas as pd
 
-        leaves = zip(self._layout.entries, *self._estimates[:2], strict=True)
-        values, stderr = choose("parameter", name, {entry.name: own for entry, *own in leaves})
-        labels = choose("categorical column", column, self._levels)
+        leaves = zip(self._parameters.layout.entries, self._values, self._estimates.stderr, strict=True)
+        values, stderr = choose("parameter", name, {entry.name: pair for entry, *pair in leaves})
+        labels = choose("categorical column", column, self._estimator.levels or {})
         if np.shape(values) != labels.shape:
             raise ValueError(f"{name} has shape {np.shape(values)}, but {column!r} has {len(labels):,} levels.")
         return pd.DataFrame({"estimate": values, "stderr": stderr}, labels.rename(column))
@@ -124,68 +112,6 @@ class Fit(Estimated):
     def __repr__(self) -> str:
         return f"<Fit by {self._method}: {self.status}, loglik {self.loglik:.8g}, params {self.params}>"
 
-    def __getstate__(self) -> dict[str, Any]:
-        """With the latents' conditional distribution, which `derive` would otherwise take from the log-likelihood."""
-        state = super().__getstate__()
-        if self._pickled_latents is None and self.converged and any(entry.is_latent for entry in self._layout.entries):
-            # If the data have changed, or are in other processes, the copy's `derive` refuses as this one's does.
-            with suppress(ValueError), double_precision():
-                return state | {"_pickled_latents": Conditional.of(self._source)}
-        return state
-
-    # What a ready-made model overrides to report its inference in its own terms.
-
-    def _surface(self) -> Surface:
-        return self._source.surface(self._tabled, self._solved_as)
-
-    def _sandwich(self, cluster: Any) -> tuple[Self, int | None]:
-        """The fit with the new covariance, and the number of clusters."""
-        source = self._source
-        root, clusters = sandwich_root(source, cluster)
-        found = with_root(self._layout, source.problem.settings, source.solution, source.nobs, root)
-        return replace(self, _estimates=self._estimates._replace(stderr=found.stderr, cov=found.cov)), clusters
-
-    def _resampled(self, count: int, entropy: int, cluster: Any) -> Fits:
-        found = resample(self._source, count, entropy, cluster, estimate)
-        return Fits.of(self._layout, found, self._is_penalized, None, Fit)
-
-    def _simulated(self, count: int, entropy: int) -> Fits:
-        raise ValueError(
-            "A parametric bootstrap needs a model that can simulate, which a log-likelihood alone cannot. "
-            "Simulate datasets from fit.params and pass them to fit_many."
-        )
-
-    @property
-    def _usual_bootstrap(self) -> str:
-        return "resample"
-
-    @property
-    def _source(self) -> Source:
-        if self._layout.outer > MOST_DENSE:
-            raise ValueError(
-                f"This needs a dense Hessian, and so at most {MOST_DENSE:,} parameters; the fit has "
-                f"{self._layout.outer:,}. For the levels of a factor, use predictor()."
-            )
-        return self._kept_record.source
-
-    def _derived_with_latents(self, function: Callable[[Any], Any]) -> tuple[list[str], np.ndarray, np.ndarray]:
-        self._require_maximum("have errors for its latents")
-        return (self._pickled_latents or Conditional.of(self._source)).derive(function)
-
-    def _by_rule(self, nodes: int) -> Self:
-        """The same fit with its latents integrated over so many nodes."""
-        source = self._kept_record.source
-        call = source.call._replace(options={**source.call.options, "quadrature": nodes})
-        return call.again(source, self._estimates.values, None, None)
-
-    def _solved_as(self, source: Source) -> Self:
-        found = estimate(self._layout, source.problem.settings, source.solution, source.nobs)
-        return replace(self, _estimates=found._replace(nodes=self._estimates.nodes), _record=source.record)
-
-    def _profile_ends(self, level: float, chosen: list[int]) -> np.ndarray:
-        with profiling(self) as profiles:
-            return profiles.intervals(chosen, level)
-
     def _require_maximum(self, purpose: str) -> None:
         if not self.converged:
             raise ValueError(f"A fit with no maximum ({self.status}) cannot {purpose}.")
@@ -200,29 +126,30 @@ class Fit(Estimated):
         return {"observations": nobs, "log-likelihood": self.loglik, "AIC": self.aic, "BIC": self.bic}
 
     def _interval_notes(self) -> list[str]:
-        if self._weak(0.95).any() and not self._sandwich_note:
+        if self._intervals.weak(0.95).any() and not self._sandwich:
             return ["lower and upper are the ends of 95% intervals: Wald's, or near a limit the likelihood's."]
         if self.converged:
             return ["lower and upper are the ends of 95% Wald intervals."]
         return ["Without a maximum there are no standard errors. Fitting these data alone raises the reason."]
 
     def _notes(self) -> list[str]:
-        entries, names = self._layout.entries, np.array(self._names(), object)
-        notes = self._interval_notes()
-        if self._layout.outer > MOST_DENSE and not self._estimates.is_sparse:
+        parameters, notes = self._parameters, self._interval_notes()
+        entries, names = parameters.layout.entries, np.array(parameters.names, object)
+        without_errors = listing(list(names[np.isnan(self._columns[1])]))
+        if parameters.dimension > MOST_DENSE and not self._estimates.is_sparse:
             notes = [f"With more than {MOST_DENSE:,} parameters and no sparse Hessian, there are no standard errors."]
         elif self.status == Status.KINK:
-            pinned = listing(list(names[np.isnan(self._tabled(self._estimates.stderr))]))
-            notes.append(f"The curvature gives no standard error for {pinned}. Use a profile or the bootstrap.")
+            notes.append(f"The curvature gives no standard error for {without_errors}. Use a profile or the bootstrap.")
         elif self.status == Status.BOUNDARY:
-            on_edge = listing(list(names[np.isnan(self._tabled(self._estimates.stderr))]))
-            notes.append(f"On the edge of a constraint: {on_edge}. The other standard errors are conditional on that.")
-        notes += filter(None, [self._sandwich_note])
-        is_fixed = self._tabled([entry.fixed for entry in entries])
-        if is_fixed.any():
-            notes.append(f"Fixed: {listing(list(names[is_fixed]))}.")
+            notes.append(
+                f"On the edge of a constraint: {without_errors}. The other standard errors are conditional on that."
+            )
+        if self._sandwich:
+            notes.append(self._sandwich.note)
+        if parameters.is_fixed.any():
+            notes.append(f"Fixed: {listing(list(names[parameters.is_fixed]))}.")
         if effects := [entry.name for entry in entries if entry.is_integrated and not entry.is_latent]:
             notes.append(f"Integrated out by REML, and shown at the conditional mode: {listing(effects)}.")
         if latents := [f"{entry.name} ({entry.fixed.size:,})" for entry in entries if entry.is_latent]:
             notes.append(f"Latent, and integrated out: {listing(latents)}.")
-        return notes
+        return notes + self._estimator.notes(self.params)

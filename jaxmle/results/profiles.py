@@ -8,10 +8,13 @@ import numpy as np
 
 from jaxmle.inference.intervals import interval
 from jaxmle.inference.profile import HigherPoint, Profiler
-from jaxmle.problem.messages import choose, listing, warn
+from jaxmle.problem.messages import choose, listing, quietly, warn
 from jaxmle.results.errors import HigherMaximumError
 from jaxmle.results.wald import normal_quantile
 from jaxmle.tracing.settings import double_precision
+
+# So many datasets are profiled together.
+FEWEST_IN_BATCH = 8
 
 
 class Profiles:
@@ -19,14 +22,11 @@ class Profiles:
 
     def __init__(self, fit: Any) -> None:
         fit._require_maximum("be profiled")
-        if fit._sandwich_note:
-            raise ValueError(
-                "A profile takes the model at its word, which robust() does not. Profile the original fit."
-            )
+        _require_modelled_errors(fit)
         self.fit = fit = fit._by_ml()
-        self.names, self.columns = fit._names(), [fit._tabled(leaves) for leaves in fit._estimates[:4]]
-        self.is_integrated = fit._unprofiled()
-        self.profiler = Profiler(fit._surface())
+        self.parameters, self.columns = fit._parameters, fit._columns
+        self.names, self.is_integrated = self.parameters.names, self.parameters.is_unprofiled
+        self.profiler = Profiler(fit._estimator.surface(fit._solution))
         self._known: dict[tuple[int, float], tuple[float, float]] = {}
 
     def index(self, name: str) -> int:
@@ -47,7 +47,7 @@ class Profiles:
             return estimate, estimate
         if self.is_integrated[index] or not self.moves(index):
             return np.nan, np.nan
-        if any(self.interval(scale, level)[0] == 0 for scale in self.fit._scales_of(index)):
+        if any(self.interval(scale, level)[0] == 0 for scale in self.parameters.scales_of(index)):
             return lower, upper  # Where a standard deviation can be zero, its correlations can be anything.
         if (index, level) not in self._known:
             reach = normal_quantile(level)
@@ -57,9 +57,9 @@ class Profiles:
     def drops(self, indices: Sequence[int], targets: np.ndarray) -> np.ndarray:
         """The joint profile of some parameters at each row of `targets`."""
         ceilings = np.full(len(targets), np.inf)
-        for scale in {scale for index in indices for scale in self.fit._scales_of(index)} - set(indices):
+        for scale in {scale for index in indices for scale in self.parameters.scales_of(index)} - set(indices):
             # Any correlation fits as well as a zero for either of its standard deviations.
-            others = [k for k, index in enumerate(indices) if scale not in self.fit._scales_of(index)]
+            others = [k for k, index in enumerate(indices) if scale not in self.parameters.scales_of(index)]
             rows, places = np.unique(targets[:, others], axis=0, return_inverse=True)
             widths = np.ptp(rows, axis=0) / 1000
             at_zero = [self._without(scale, [indices[k] for k in others], row, widths) for row in rows]
@@ -102,3 +102,32 @@ def profiling(fit: Any) -> Iterator[Profiles]:
         except HigherPoint as higher:
             better: Any = profiles.profiler.surface.refit(higher.z)
             raise HigherMaximumError(better, profiles.fit.loglik) from None
+
+
+def profile_ends(result: Any, level: float, chosen: list[int]) -> np.ndarray:
+    """The likelihood's intervals for the parameters at `chosen`, of a `Fit` or of each of some `Fits`."""
+    if not result._solution.status.ndim:
+        with profiling(result) as profiles:
+            return profiles.intervals(chosen, level)
+    _require_modelled_errors(result)
+    fits, ends, outdone = result._by_ml(), np.full((len(result), len(chosen), 2), np.nan), []
+    if len(fits) >= FEWEST_IN_BATCH and not fits._parameters.is_unprofiled[chosen].any():
+        estimate, stderr = fits._columns[:2]
+        wanted = (fits.converged & ~fits._solution.is_on_kink)[:, None] & np.isin(np.arange(stderr.shape[-1]), chosen)
+        with quietly():  # What the batch loses is tried again alone.
+            ends = fits._intervals.profiled(level, chosen, wanted & (stderr != 0) & ~np.isnan(estimate))
+        ends = np.where(stderr[:, chosen, None] == 0, estimate[:, chosen, None], ends)
+    for k in np.flatnonzero(result.converged & np.isnan(ends).any((1, 2))):
+        try:
+            ends[k] = profile_ends(result[k], level, chosen)
+        except HigherMaximumError:
+            ends[k] = np.nan
+            outdone.append(str(result.labels[k]))
+    if outdone:
+        warn(f"Profiling found higher maxima for {listing(outdone)}, so those are NaN. Profile one alone to get it.")
+    return ends
+
+
+def _require_modelled_errors(result: Any) -> None:
+    if result._sandwich:
+        raise ValueError("A profile takes the model at its word, which robust() does not. Profile the original fit.")

@@ -14,7 +14,7 @@ from jaxmle.objective.expansion import next_term_slopes
 from jaxmle.objective.hessian import Pattern
 from jaxmle.objective.model import Arguments, Model
 from jaxmle.running.refinement import TOLERATED_SHIFT, WIDEST_CHECKED, Report, refined, shift
-from jaxmle.running.solution import Solution
+from jaxmle.solver.solution import Solution
 from jaxmle.solver.status import INVALID, KINK, UNBOUNDED, UNIDENTIFIED
 from jaxmle.tracing.degree import degree
 
@@ -22,17 +22,6 @@ CHECKING_NODES = 7
 # In simulations the whole shift is at most the first multiple of one step's. Where Laplace's error e in a block's
 # log-likelihood is large, the step can miss more: up to the second multiple of e² √blocks.
 STEP_FACTOR, ROUGHNESS = 1.7, 50.0
-
-
-class Integrated(NamedTuple):
-    """A solution, and the nodes for each latent of the rule that it maximizes."""
-
-    solution: Solution
-    nodes: np.ndarray
-
-    @classmethod
-    def of(cls, solution: Solution, nodes: int) -> "Integrated":
-        return cls(solution, np.full(solution.status.shape, nodes))
 
 
 class Rule(NamedTuple):
@@ -45,6 +34,11 @@ class Rule(NamedTuple):
     arguments: Arguments
     engine: Any
     slope: Callable[[np.ndarray, np.ndarray], tuple[Array, Array]]
+
+
+def by_nodes(solution: Solution, nodes: int) -> Solution:
+    """The solution, marked with the rule of quadrature that it maximizes."""
+    return solution._replace(nodes=np.full(solution.status.shape, nodes))
 
 
 def marginal_slope(model: Model, z: Array, arguments: Arguments) -> tuple[Array, Array]:
@@ -98,7 +92,7 @@ def checked(
     rule_with: Callable[[int], Rule],
     solve_by: Callable[[Rule, np.ndarray], Solution],
     estimate: Callable[[Solution], Any],
-) -> Integrated:
+) -> Solution:
     """Laplace's solution, or one by quadrature for each dataset whose estimates depend on that.
 
     Args:
@@ -106,20 +100,20 @@ def checked(
         solve_by: The solution by a rule, for the datasets that are marked.
         estimate: A solution's `Estimates`.
     """
-    first, rule_with = Integrated.of(laplace, 1), cache(rule_with)
+    rule_with = cache(rule_with)
     try:
         width, blocks = rule_with(CHECKING_NODES).arguments.structure.blocks.members.shape  # type: ignore[union-attr]
     except ValueError:
-        return first
+        return laplace
     if width > WIDEST_CHECKED:
-        return first
+        return laplace
     latents = _Latents(width, rule_with, solve_by, estimate)
     is_due = ~laplace.converged & ~np.isin(laplace.status, (INVALID, UNIDENTIFIED)) & (laplace.cause != KINK)
     if laplace.converged.any():
         gradient, correction = rule_with(CHECKING_NODES).slope(laplace.z, laplace.converged)
-        step = shift(latents.report(first), latents.report(_stepped(first, gradient)))
+        step = shift(latents.report(laplace), latents.report(_stepped(laplace, gradient)))
         is_due = is_due | laplace.converged & (_reach(step, correction / blocks, blocks) > TOLERATED_SHIFT)
-    return refined(latents, first, is_due)
+    return refined(latents, laplace, is_due)
 
 
 @dataclass(frozen=True)
@@ -131,27 +125,27 @@ class _Latents:
     solve_by: Callable[[Rule, np.ndarray], Solution]
     estimate: Callable[[Solution], Any]
 
-    def report(self, fit: Integrated) -> Report:
-        code, outer = fit.solution.status, len(fit.solution.side)
+    def report(self, fit: Solution) -> Report:
+        code, outer = fit.status, len(fit.side)
         with np.errstate(all="ignore"):  # The latents are no estimates, so they are left without errors.
-            found = self.estimate(fit.solution._replace(inner_variance=np.nan * fit.solution.z[outer:]))
+            found = self.estimate(fit._replace(inner_variance=np.nan * fit.z[outer:]))
         values, stderr = (_side_by_side(leaves, code.shape) for leaves in found[:2])
-        return Report(values, stderr, fit.solution.converged, np.isin(code, (UNBOUNDED, UNIDENTIFIED)))
+        return Report(values, stderr, fit.converged, np.isin(code, (UNBOUNDED, UNIDENTIFIED)))
 
-    def step(self, fit: Integrated, nodes: int, active: np.ndarray) -> Integrated:
-        return _stepped(fit, self.rule_with(nodes).slope(fit.solution.z, active)[0])
+    def step(self, fit: Solution, nodes: int, active: np.ndarray) -> Solution:
+        return _stepped(fit, self.rule_with(nodes).slope(fit.z, active)[0])
 
-    def solve(self, nodes: int, active: np.ndarray) -> Integrated:
-        return Integrated.of(self.solve_by(self.rule_with(nodes), active), nodes)
+    def solve(self, nodes: int, active: np.ndarray) -> Solution:
+        return by_nodes(self.solve_by(self.rule_with(nodes), active), nodes)
 
-    def select(self, condition: np.ndarray, chosen: Integrated, otherwise: Integrated) -> Integrated:
+    def select(self, condition: np.ndarray, chosen: Solution, otherwise: Solution) -> Solution:
         return select(condition, chosen, otherwise)
 
 
-def _stepped(fit: Integrated, gradient: np.ndarray) -> Integrated:
-    z, root = fit.solution.z.copy(), np.asarray(fit.solution.root)
+def _stepped(fit: Solution, gradient: np.ndarray) -> Solution:
+    z, root = fit.z.copy(), np.asarray(fit.root)
     z[: len(root)] += matvec(root, matvec(transpose(root), gradient))
-    return fit._replace(solution=fit.solution._replace(z=z))
+    return fit._replace(z=z)
 
 
 def _side_by_side(leaves: Sequence[Array], batch: tuple[int, ...]) -> np.ndarray:

@@ -15,7 +15,7 @@ from jaxmle.problem.data import widen
 from jaxmle.problem.datasets import Datasets
 from jaxmle.problem.weights import is_weight, replace_weightless
 from jaxmle.running.blocks import BlockEngine, block_capacity, one_of
-from jaxmle.running.checked import Rule, checked, marginal_slope, may_be_checked
+from jaxmle.running.checked import Rule, by_nodes, checked, marginal_slope, may_be_checked
 from jaxmle.running.cohorts import Cohort
 from jaxmle.running.problem import find_structure, read_starts, require_nodes, require_quadrature, seeks_structure
 from jaxmle.running.slabs import padded
@@ -55,7 +55,7 @@ class BlockFitter:
     optimizer: Optimizer | None
     max_steps: int
     quadrature: int | None  # None checks Laplace's approximation
-    report: Callable[..., Any]  # of (layout, settings, solution, nobs), with the dataset axis first
+    report: Callable[..., Any]  # `results.estimates.report`
 
     def jobs(
         self, cohort: Cohort, batch_size: int | None, work: Callable[[Cohort, Block], Any] | None = None
@@ -152,15 +152,15 @@ class BlockFitter:
         starts = [np.where(np.isfinite(z) & cohort.is_usable, z, np.nan) for z in starts]
         solution = solve(engine, model, starts, edges, self.optimizer, self.max_steps)
         cohort.check_tiles(self.datasets, self.weights, members, settings, solution)
-        report, nodes = lambda solution: self.report(layout, settings, solution, nobs), np.full(count, self._nodes)
+        solution = by_nodes(solution, self._nodes) if model.latents else solution
 
         def solve_by(rule: Rule, active: np.ndarray) -> Solution:
             of_active = [np.where(active, z, np.nan) for z in starts]  # A start that is NaN costs nothing.
             return solve(rule.engine, rule.model, of_active, edges, self.optimizer, self.max_steps)
 
         if rule_with:
-            solution, nodes = checked(solution, rule_with, solve_by, report)
-        return report(solution)._replace(nodes=nodes) if model.latents else report(solution)
+            solution = checked(solution, rule_with, solve_by, lambda each: self.report(layout, settings, each, nobs)[1])
+        return self.report(layout, settings, solution, nobs)
 
     def _penalty_inputs(self, settings: list[Setting]) -> list[Array]:
         return self.penalty.inputs(settings, []) if self.penalty else []

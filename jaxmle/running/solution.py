@@ -2,11 +2,10 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple, Protocol, cast
+from typing import Protocol, cast
 
 import numpy as np
 
-from jaxmle.linalg.cholesky import Factor
 from jaxmle.numerics.arrays import Array, namespace, select
 from jaxmle.objective.model import Model, Sums
 from jaxmle.objective.terms import Part
@@ -19,6 +18,7 @@ from jaxmle.solver.kinks import settle_kinks
 from jaxmle.solver.matrix_free import MatrixFree
 from jaxmle.solver.newton import MOST_DENSE, RESOLUTION, Point, Run, Task, is_resolved, new_task, rerun
 from jaxmle.solver.noise import settle_noise
+from jaxmle.solver.solution import Solution
 from jaxmle.solver.verdict import Verdict, judge
 from jaxmle.solver.wide_kinks import settle_wide_kinks
 from jaxmle.tracing.rounding import is_roundable
@@ -46,28 +46,6 @@ class WideEngine(Sums, Protocol):
 
     def sums(self, model: Model) -> Sums:
         """Those of the same model with its corners rounded."""
-
-
-class Solution(NamedTuple):
-    """A verdict in all coordinates, the integrated ones included."""
-
-    z: Array
-    objective: Array
-    loglik: Array  # the objective without the penalty
-    root: Array | None  # W with W W' the covariance of the outer coordinates; None where they are too many
-    side: Array  # of the outer coordinates
-    inner_variance: Array
-    fixed_effects_covariance: Array
-    status: Array
-    cause: Array
-    blamed: Array  # for a failure; or, where there is no `root`, the coordinates that a kink pins
-    direction: Array
-    steps: Array
-    factor: Factor | None = None  # of the sparse information, in place of `root`
-
-    @property
-    def converged(self) -> Array:
-        return self.status <= status.BOUNDARY
 
 
 def solve(

@@ -1,0 +1,221 @@
+"""The `Estimator` of a hand-written log-likelihood, on one dataset or on many."""
+
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Self, cast
+
+import jax
+import numpy as np
+
+from jaxmle.inference.bootstrap import resample
+from jaxmle.inference.ends import Surfaces, Work
+from jaxmle.inference.latents import Conditional
+from jaxmle.inference.members import RecordOfMany
+from jaxmle.inference.profile import Surface
+from jaxmle.inference.record import Identity, Record
+from jaxmle.inference.sandwich import sandwich_root
+from jaxmle.inference.source import Source
+from jaxmle.numerics.arrays import Array
+from jaxmle.problem.labels import as_labels
+from jaxmle.problem.parameter_map import ParameterMap
+from jaxmle.problem.parameters import Layout
+from jaxmle.results.errors import FitError
+from jaxmle.results.estimates import Estimates, estimate, inverse_block, report, with_root
+from jaxmle.results.estimator import NO_DATA, Estimator
+from jaxmle.results.fit import Fit
+from jaxmle.results.fits import Fits
+from jaxmle.results.uncertainty import MOST_IN_COV, Sandwich, Uncertainty
+from jaxmle.solver.newton import MOST_DENSE
+from jaxmle.solver.solution import Solution, rows_of
+from jaxmle.tracing.settings import double_precision
+
+
+@dataclass(frozen=True, eq=False)
+class LikelihoodEstimator(Estimator):
+    """`record` leads back to the traced likelihood and the data. A bootstrap's replicates have none."""
+
+    layout: Layout
+    is_penalized: bool = False
+    record: Record | None = None
+    levels: Mapping[str, Any] | None = None
+    labels: Any = None
+    latents: Conditional | None = None  # in a pickle, what `derive` would take from the likelihood
+
+    @cached_property
+    def parameters(self) -> ParameterMap:
+        return ParameterMap.of(self.layout)
+
+    @property
+    def method(self) -> str:
+        name = "REML" if self.layout.count(integrated=True) else "maximum likelihood"
+        return f"penalized {name}" if self.is_penalized else name
+
+    @property
+    def kept_record(self) -> Record:
+        if self.record is None:
+            raise ValueError(NO_DATA)
+        return self.record
+
+    @property
+    def source(self) -> Source:
+        """One dataset's problem and whole solution, once it is checked that the data have not changed."""
+        return self.kept_record.source
+
+    @property
+    def dense_source(self) -> Source:
+        if self.layout.outer > MOST_DENSE:
+            raise ValueError(
+                f"This needs a dense Hessian, and so at most {MOST_DENSE:,} parameters; the fit has "
+                f"{self.layout.outer:,}. For the levels of a factor, use predictor()."
+            )
+        return self.source
+
+    def result(self, solution: Solution, estimates: Estimates, **fields: Any) -> Any:
+        return (Fits if solution.status.ndim else Fit)(self, solution, estimates, **fields)
+
+    def take(self, solution: Solution, estimates: Estimates, which: Any) -> tuple[Self, Solution, Estimates]:
+        some, labels = rows_of((solution, estimates), which), None
+        if some[0].status.ndim:
+            labels = self.result(solution, estimates).labels[which]
+        return replace(self, record=self.record and self.record[which], labels=labels), *some
+
+    def uncertainty(self, solution: Solution, estimates: Estimates, sandwich: Sandwich | None) -> Uncertainty:
+        return _Observed(sandwich, self, estimates)
+
+    def for_pickle(self, solution: Solution) -> tuple[Self, bool]:
+        has_latents = any(entry.is_latent for entry in self.layout.entries)
+        if has_latents and self.latents is None and not solution.status.ndim and solution.converged:
+            # If the data have changed, or are in other processes, the copy's `derive` refuses as this one's does.
+            with suppress(ValueError), double_precision():
+                return replace(self, latents=Conditional.of(self.dense_source)), True
+        return replace(self), self.record is not None
+
+    @property
+    def identity(self) -> Identity:
+        return self.kept_record.identity
+
+    def problem(self, member: int | None) -> Any:
+        with suppress(ValueError, FitError):
+            return (self.kept_record if member is None else self.kept_record[member]).source.problem
+
+    def refit(self, solution: Solution, estimates: Estimates, data: Any, fix: Mapping[str, Any] | None) -> Any:
+        with double_precision():
+            source = self.source
+        return source.call.again(source, estimates.values, data, fix)
+
+    def by_rule(self, estimates: Estimates, nodes: int) -> Any:
+        source = self.source
+        call = source.call._replace(options={**source.call.options, "quadrature": nodes})
+        return call.again(source, estimates.values, None, None)
+
+    def resampled(self, solution: Solution, count: int, entropy: int, cluster: Any, is_robust: bool) -> Any:
+        return self.of_replicates().result(*resample(self.dense_source, count, entropy, cluster, report))
+
+    def simulated(self, solution: Solution, estimates: Estimates, count: int, entropy: int) -> Any:
+        raise ValueError(
+            "A parametric bootstrap needs a model that can simulate, which a log-likelihood alone cannot. "
+            "Simulate datasets from fit.params and pass them to fit_many."
+        )
+
+    def of_replicates(self) -> Self:
+        """The estimator of a bootstrap's fits, which keep no data."""
+        return replace(self, record=None, latents=None)
+
+    def surface(self, solution: Solution) -> Surface:
+        def refit(source: Source) -> Fit:
+            found = source.solution._replace(nodes=solution.nodes)
+            parts = report(self.layout, source.problem.settings, found, source.nobs)
+            return replace(self, record=source.record).result(*parts)
+
+        return self.dense_source.surface(self.parameters.tabled, refit)
+
+    def on_surfaces(self, solution: Solution, which: np.ndarray, work: Work) -> np.ndarray:
+        record, quantities = self.kept_record, self.parameters.tabled
+        if not isinstance(record, RecordOfMany):
+            return work(Surfaces.of(record.source.surface(quantities, lambda _: None), solution.objective))
+        members, top = np.atleast_1d(record.members), np.atleast_1d(solution.objective)
+        z = np.atleast_2d(solution.at_edges)
+        return record.keeper.on_surfaces(members[which], z[which], top[which], quantities, work)
+
+    def with_sandwich(
+        self, solution: Solution, estimates: Estimates, cluster: Any, is_robust: bool
+    ) -> tuple[Solution, Estimates, Sandwich]:
+        if solution.status.ndim:
+            return solution, *self._with_sandwiches(solution, estimates, cluster)
+        source = self.dense_source
+        root, clusters = sandwich_root(source, cluster)
+        found = with_root(self.layout, source.problem.settings, source.solution, source.nobs, root)
+        return solution, estimates._replace(stderr=found.stderr, cov=found.cov), Sandwich.of(clusters)
+
+    def derive_with_latents(
+        self, solution: Solution, function: Callable[[Any], Any]
+    ) -> tuple[list[str], np.ndarray, np.ndarray]:
+        if not solution.status.ndim:
+            if not solution.converged:
+                raise ValueError("A fit with no maximum cannot have errors for its latents.")
+            return (self.latents or Conditional.of(self.dense_source)).derive(function)
+        found = {
+            k: self._member(k).derive_with_latents(rows_of(solution, k), function)
+            for k in np.flatnonzero(solution.converged)
+        }
+        names = next(iter(found.values()))[0] if found else []
+        columns = np.full((2, len(solution.status), len(names)), np.nan)
+        for k, (_, *values_and_errors) in found.items():
+            columns[:, k] = values_and_errors
+        return names, columns[0], columns[1]
+
+    def _member(self, position: int | np.integer) -> Self:
+        return replace(self, record=self.kept_record[position], labels=None)
+
+    def _with_sandwiches(self, solution: Solution, estimates: Estimates, cluster: Any) -> tuple[Estimates, Sandwich]:
+        """Of many datasets: all at once where the units are rows, and otherwise in turn."""
+        record, which = cast(RecordOfMany, self.kept_record), np.flatnonzero(solution.converged & ~solution.is_on_kink)
+        stderr, cov = jax.tree.map(lambda leaf: np.where(leaf == 0, 0, np.nan), (estimates.stderr, estimates.cov))
+        clusters = np.full(len(solution.status), np.nan)
+
+        def store(places: Any, found: Estimates) -> None:
+            for whole, part in zip([*stderr, cov], [*found.stderr, found.cov], strict=True):
+                whole[places] = part
+
+        if cluster is None and self.layout.size == self.layout.outer and len(which):
+            store(which, record.keeper.sandwiches(record.members[which], solution.at_edges[which], estimate))
+        else:
+            for k in which:
+                rows = record.keeper.rows_of(record.members[k])
+                labels = cluster if cluster is None or rows is None else as_labels("cluster", cluster).to_numpy()[rows]
+                _, found, sandwich = self._member(k).with_sandwich(*rows_of((solution, estimates), k), labels, False)
+                store(k, found)
+                clusters[k] = np.nan if sandwich.clusters is None else sandwich.clusters
+        return estimates._replace(stderr=stderr, cov=cov), Sandwich.of(None if np.isnan(clusters).all() else clusters)
+
+
+@dataclass(frozen=True, eq=False)
+class _Observed(Uncertainty):
+    """From the covariance that the estimates hold, or for very many parameters from their sparse information."""
+
+    estimator: LikelihoodEstimator
+    estimates: Estimates
+
+    def covariance(self) -> np.ndarray:
+        layout = self.estimator.layout
+        cov = self._from_factor() if self.estimates.cov is None else self.estimates.cov
+        # Fixed entries take their zeros from one more row and column.
+        pairs = zip(layout.entries, layout.spans, strict=True)
+        rows = np.concatenate([e.scatter(np.arange(s.start, s.stop), -1).ravel()[e.tabled] for e, s in pairs])
+        return np.pad(cov, [(0, 0)] * (cov.ndim - 2) + [(0, 1)] * 2)[..., rows[:, None], rows]
+
+    def _from_factor(self) -> Array:
+        layout, is_sparse = self.estimator.layout, bool(self.estimates.is_sparse)
+        if layout.outer > (most := MOST_IN_COV if is_sparse else MOST_DENSE):
+            raise ValueError(
+                f"This fit has {layout.outer:,} parameters, too many for a full covariance (at most {most:,})."
+                + f" It would take {8e-9 * layout.outer**2:,.1f} GB. Use stderr, or derive." * is_sparse
+            )
+        source = self.estimator.source
+        assert source.solution.factor is not None
+        root = np.linalg.cholesky(inverse_block(source.solution.factor, np.arange(layout.outer)))
+        root[source.solution.blamed] = np.nan  # A kink pins them.
+        dense = source.solution._replace(root=root * (source.solution.side == 0)[:, None])
+        return estimate(layout, source.problem.settings, dense, source.nobs).cov

@@ -1,0 +1,89 @@
+"""From a regression's solution to the estimates and standard errors of the parameters that it reports."""
+
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from jaxmle.models.coefficients import Coefficients
+from jaxmle.models.degrees import with_errors
+from jaxmle.models.errors import Errors
+from jaxmle.problem.parameter_map import ParameterMap
+from jaxmle.regression.maximum import Maximum
+from jaxmle.regression.parameters import Component, Parameters, Point
+from jaxmle.results.estimates import Estimates
+
+
+def basis_coefficients(parameters: Parameters, maximum: Maximum) -> tuple[np.ndarray, np.ndarray]:
+    """Their estimates, and their share of the errors of the coordinates."""
+    estimate, root = maximum.at_edges[..., : parameters.dense], maximum.root[..., : parameters.dense, :]
+    if maximum.wide is None or maximum.wide_root is None:
+        return estimate, root
+    return np.concatenate([estimate, maximum.wide], -1), np.concatenate([root, maximum.wide_root], -2)
+
+
+def components_of(parameters: Parameters, maximum: Maximum) -> tuple[list[Component], np.ndarray]:
+    """With the variance that each coefficient has beside its spread."""
+    (estimate, root), transform = basis_coefficients(parameters, maximum), parameters.transform
+    with np.errstate(all="ignore"):
+        values = Coefficients(parameters, estimate, Errors(root), maximum.limits).values(transform)
+        values, spread = np.where(parameters.aliased, np.nan, values), np.moveaxis(root, -1, 0)
+        spread = (
+            (transform @ spread.reshape(-1, parameters.count).T).T.reshape(*spread.shape[:-1], -1)
+            if parameters.count
+            else spread[..., :0] @ transform.T
+        )
+        more = (
+            0 * values
+            if maximum.wide_variance is None
+            else (transform[:, parameters.dense :].power(2) @ maximum.wide_variance.T).T
+        )
+        return parameters.components(Point.of(maximum), values, np.where(np.isfinite(values), spread, np.nan)), more
+
+
+def estimates_of(parameters: Parameters, maximum: Maximum, nobs: Any) -> Estimates:
+    """With the errors that the model reports by default."""
+    components, more = components_of(parameters, with_errors(parameters.model, maximum)[0])
+    stderr, first = [], 0
+    for own in components:
+        assert own.spread is not None
+        scale = abs(own.spread).max(0, initial=np.finfo(float).tiny)  # Keeps the variance finite in extreme units.
+        stderr.append(scale * np.linalg.norm(own.spread / scale, axis=0))
+    for path, (names, _) in parameters.coefficients.items() if maximum.wide is not None else ():
+        k = [own.path for own in components].index((path,))
+        stderr[k] = np.sqrt(stderr[k] ** 2 + more[..., first : (first := first + len(names))])
+    lower, upper = ([np.broadcast_to(own.limits[end], own.values.shape) for own in components] for end in (0, 1))
+    nobs, values = np.broadcast_to(nobs, maximum.status.shape), [own.values for own in components]
+    return Estimates(values, stderr, lower, upper, None, nobs)
+
+
+def parameter_map(parameters: Parameters, reml: Collection[str]) -> ParameterMap:
+    """`reml` names the predictors whose coefficients are integrated out."""
+    model = parameters.model
+    anywhere = Point(np.ones(model.spans.size), np.eye(model.triangles.size + len(model.fields)))
+    with np.errstate(all="ignore"):
+        components = parameters.components(anywhere, np.zeros(len(parameters.coefficient_names)), None)
+    unprofiled = set[str]()  # The coefficients that are found with the effects.
+    for predictor, (names, rows) in parameters.coefficients.items():
+        if predictor in reml:
+            unprofiled.update(names)
+        elif model.wide_blocks:
+            unprofiled.update(np.array(names, object)[abs(sparse.csr_array(rows)[:, parameters.dense :]).sum(1) > 0])
+    scalars = model.response.layout[0]
+    return ParameterMap(
+        parameters.layout(components),
+        model.spans.size,
+        model.spans.size + sum(block.count for block in model.wide_blocks) - scalars.size + scalars.degrees_of_freedom,
+        [name for part in components for name in part.names],
+        unprofiled,
+        # Of a predictor for extra zeros, the intercept alone runs to a limit.
+        {
+            name
+            for part in components
+            if part.vanishes
+            for name in part.names[: 1 if part.coordinates is None else None]
+        },
+        {name: sds for part in components for name, sds in zip(part.names, part.scales or (), strict=False) if sds},
+        getattr(model.response, "structure", None),
+    )

@@ -1,0 +1,50 @@
+"""What tells whether two regressions are fits to the same data."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxmle.inference.nesting import spans
+from jaxmle.inference.record import Identity, Mark, mark
+from jaxmle.regression.maximum import Responses
+from jaxmle.regression.specification import Specification
+
+
+def identity_of(model: Specification, responses: Responses, reml: Sequence[str]) -> Identity:
+    """`reml` names the predictors whose coefficients are integrated out."""
+    frame = model.frame
+    batches, read = frame.batches, getattr(model.response, "read", None)
+
+    def marked(name: str, values: np.ndarray) -> Mark:
+        return Mark((batches.nrows,), batches.column_hashes[name]) if batches else mark(values)
+
+    arrays = (
+        {name: mark(values) for name, values in read.items()}
+        if read
+        else {"the response": marked("response", np.squeeze(np.asarray(responses.values)))}
+    )
+    arrays |= {
+        name: marked(name, frame.columns[name]) for name in ("trials", "upper", "entry") if name in frame.columns
+    }
+    is_censored = False if model.response.is_ready_made else None
+    if "upper" in frame.columns:
+        is_censored = batches.is_censored if batches else bool((frame.columns["upper"] != frame.response).any())
+    designs = [frame.predictors[name].fixed for name in reml]
+    integrated = tuple(
+        (mark(own.matrix), own.log_det, *(mark(part.codes) for part in own.indicators)) for own in designs if own.rank
+    )
+    return Identity(
+        arrays,
+        (marked("freq_weights", frame.columns["freq_weights"]),) if "freq_weights" in frame.columns else (),
+        integrated or None,
+        model.response.discrete if model.response.is_ready_made else None,
+        is_censored,
+    )
+
+
+def reads_all(full: Any, null: Any) -> bool:
+    """With `predictor`: whether each column that the smaller `loglik` reads is in the larger, or in its formulas."""
+    known, designs = set(map(mark, full.response.read.values())), full.frame.predictors.values()
+    lacking = [values for values in null.response.read.values() if mark(values) not in known]
+    return not lacking or spans([predictor.fixed.matrix for predictor in designs], lacking)

@@ -1,0 +1,271 @@
+"""A regression's fit to one response: its effects, predictions, simulations and diagnostics."""
+
+from collections.abc import Callable, Iterator, Mapping
+from copy import deepcopy
+from dataclasses import dataclass, field
+from functools import cached_property, partial, wraps
+from typing import Any, TypeVar
+
+import numpy as np
+import pandas as pd
+from scipy import linalg
+
+from jaxmle.inference.bootstrap import generator
+from jaxmle.models import curves, diagnostics, meta, prediction
+from jaxmle.models.errors import Fitted
+from jaxmle.models.result import RegressionResult
+from jaxmle.models.simulation import simulate
+from jaxmle.models.summary import summary
+from jaxmle.problem.messages import listing
+from jaxmle.regression.parameters import Point
+from jaxmle.results.fit import Fit
+from jaxmle.results.result import frozen
+from jaxmle.results.summary import Summary
+from jaxmle.tracing.settings import double_precision
+
+Report = TypeVar("Report")
+
+
+def _kept_in_pickles(report: Callable[["RegressionFit"], Report]) -> Callable[["RegressionFit"], Report]:
+    """A report that needs the function of a covariance's kind, and so is stored in a pickle that lacks that."""
+
+    @wraps(report)
+    def stored_or_computed(fit: "RegressionFit") -> Report:
+        return (
+            deepcopy(fit._pickled_reports[name]) if (name := report.__name__) in fit._pickled_reports else report(fit)
+        )
+
+    return stored_or_computed
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class RegressionFit(RegressionResult, Fit):
+    """`params` has a vector per predictor, such as `mean`; the scalars; and `sd` and `cor` by grouping factor."""
+
+    _pickled_reports: Mapping[str, Any] = field(default_factory=dict, kw_only=True)
+
+    @property
+    @_kept_in_pickles
+    def random_cov(self) -> Mapping[str, pd.DataFrame]:
+        """The covariance of a level's random effects, for each grouping factor or structured term."""
+        model, found = self.model, {}
+        for own in model.factors:
+            cov = linalg.block_diag(
+                *(root @ root.T for root, _, _ in self._errors.parameters.term_roots(Point.of(self._solution), own))
+            )
+            found[own.name] = pd.DataFrame(cov, own.effects, own.effects)
+        pairs = zip(model.fields, model.spans.fields, strict=True)
+        structured = {term.name: partial(self._table_of, term.structure, span) for term, span in pairs}
+        return _LazyTables(found | structured) if structured else found
+
+    @property
+    @_kept_in_pickles
+    def residual_cov(self) -> pd.DataFrame:
+        """The covariance of the residuals among the times or places of `residual=`, for a row of weight 1."""
+        if not self.model.frame.residual or not (structure := self.model.residual):
+            raise ValueError("residual_cov is for an lmm with residual=. Independent residuals have sigma.")
+        return self._table_of(
+            structure, range(self.model.spans.scalars.stop - structure.size, self.model.spans.scalars.stop)
+        )
+
+    @property
+    @_kept_in_pickles
+    def random_effects(self) -> dict[str, pd.DataFrame]:
+        """The conditional modes, for each grouping factor: a row per level and a column per effect."""
+        return self._effect_tables(lambda posterior, rows: rows @ posterior.modes)
+
+    @property
+    @_kept_in_pickles
+    def random_stderr(self) -> dict[str, pd.DataFrame]:
+        """The standard deviations of the random effects given the data and the parameters, shaped like them."""
+        return self._effect_tables(lambda posterior, rows: np.sqrt(posterior.variances(rows)))
+
+    @cached_property
+    def fitted(self) -> np.ndarray:
+        """The expected response of each row kept, with its random effects; with `trials`, the chance of a success."""
+        return frozen(np.asarray(self.predict()))
+
+    @property
+    def residuals(self) -> np.ndarray:
+        """The response minus `fitted`; with `trials`, as a proportion. See also `residual_table`."""
+        frame = self.model.frame
+        if not self.model.response.is_numeric:
+            raise ValueError("residuals needs a numeric response with an expected value. Try residual_table().")
+        with np.errstate(invalid="ignore"):
+            return np.asarray(frame.response) / frame.columns.get("trials", 1.0) - self.fitted
+
+    def predict(
+        self,
+        data: Any = None,
+        random: bool | str = True,
+        *,
+        interval: str | None = None,
+        level: float = 0.95,
+        scale: str = "response",
+        predictor: str | None = None,
+        trials: Any = None,
+        var_weights: Any = None,
+        known_variance: Any = None,
+    ) -> Any:
+        """The expected response for each row of `data`, or for the fitted rows; if categorical, by level.
+
+        Args:
+            random: Whether to use the effects of each row's groups, and what its neighbours say of its residual. Those
+                of an unseen group are zero. `"average"` averages over new groups.
+            interval: `"confidence"` for the expected response or `"prediction"` for a new one, which with
+                `random=False` comes from new groups. Either gives a table with `estimate`, `lower` and `upper`.
+            scale: `"link"` gives the linear predictor instead.
+            predictor: One predictor alone, such as `"zero_inflation"` for the chance of an extra zero.
+            trials: For a prediction interval, those of the new rows: a number or an array. So too the other two.
+        """
+        sides = {"trials": trials, "var_weights": var_weights, "known_variance": known_variance}
+        with double_precision():
+            return prediction.predict(self._errors.fitted(), data, random, interval, level, scale, predictor, sides)
+
+    def quantile(
+        self,
+        p: Any,
+        data: Any = None,
+        random: bool | str = True,
+        *,
+        level: float = 0.95,
+        trials: Any = None,
+        var_weights: Any = None,
+    ) -> pd.DataFrame:
+        """Quantiles of the response for each row, such as the median lifetime, with errors and intervals.
+
+        The options are those of `predict`. With `random="average"` they are quantiles of all new groups together.
+        """
+        sides = {"trials": trials, "var_weights": var_weights}
+        with double_precision():
+            return curves.quantiles(self._errors.fitted(), p, data, random, level, sides)
+
+    def survival(
+        self,
+        time: Any,
+        data: Any = None,
+        random: bool | str = True,
+        *,
+        level: float = 0.95,
+        trials: Any = None,
+        var_weights: Any = None,
+    ) -> pd.DataFrame:
+        """The chance that the response exceeds each `time`, for each row, with errors and intervals. See `predict`."""
+        sides = {"trials": trials, "var_weights": var_weights}
+        with double_precision():
+            return curves.survival(self._errors.fitted(), time, data, random, level, sides)
+
+    def simulate(self, n: int = 1, seed: Any = None) -> np.ndarray:
+        """New responses with new random effects, in shape `(n, nobs)`. A seed is an integer or a JAX key.
+
+        Nothing is censored. A categorical response is drawn as its levels if they are numbers, or else their positions.
+        """
+        if not isinstance(n, int | np.integer) or n < 1:
+            raise ValueError(f"The number of simulations must be a positive whole number, not {n!r}.")
+        self._require_maximum("simulate")
+        with double_precision():
+            drawn = simulate(self._errors.fitted(), int(n), generator(seed))
+        levels = np.array(self.model.frame.response_levels)
+        return (
+            levels[drawn.astype(int)] * 1.0
+            if not self.model.response.is_numeric and levels.dtype.kind in "biuf"
+            else drawn
+        )
+
+    def residual_table(self, seed: Any = 0) -> pd.DataFrame:
+        """Each row's `response`, `pearson`, `deviance` and `quantile` residuals.
+
+        The last are standard normal if the model holds. They are random at a step, and in a `glmm`.
+        """
+        with double_precision():
+            return diagnostics.residual_table(self._fitted_as_modelled, generator(seed))
+
+    def check(self, n: int = 1000, seed: Any = 0) -> pd.DataFrame:
+        """Tests for overdispersion and for excess zeros, against `n` responses simulated from the fit."""
+        self._require_maximum("be checked")
+        with double_precision():
+            return diagnostics.check(self._fitted_as_modelled, n, generator(seed))
+
+    def r2(self) -> pd.Series:
+        """Nakagawa's `marginal` and `conditional` R², and the `icc`: the groups' share of the unexplained.
+
+        An `lmm` that is ordinary or weighted least squares has the usual R² for both.
+        """
+        self._require_maximum("have an R²")
+        with double_precision():
+            return diagnostics.explained_shares(self._errors.fitted())
+
+    def heterogeneity(self, level: float = 0.95) -> pd.Series:
+        """A meta-analysis's `tau`, Cochran's `Q` with its test, `I2`, and the interval for a new study."""
+        self._require_maximum("report its heterogeneity")
+        with double_precision():
+            return meta.heterogeneity(self._errors.fitted(), level)
+
+    def summary(self, *, ddf: str | None = None) -> Summary:
+        """A report: text in a terminal, HTML in a notebook."""
+        return summary(self, ddf)
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = super().__getstate__()
+        if self._pickled_reports or not self.converged or not self._estimator.has_unpicklable_kind:
+            return state
+        names = ["random_cov", "random_effects", "random_stderr", *["residual_cov"] * bool(self.model.frame.residual)]
+        return state | {"_pickled_reports": {name: getattr(self, name) for name in names}}
+
+    def __repr__(self) -> str:
+        return f"<Fit of {self.model.frame.formula!r} by {self._method}: {self.status}, loglik {self.loglik:.8g}>"
+
+    @property
+    def _fitted_as_modelled(self) -> Fitted:
+        """With the errors that the model itself implies, which is what a check of the model takes."""
+        return self._estimator.as_modelled(self._solution, bool(self._sandwich))
+
+    def _table_of(self, structure: Any, span: range) -> pd.DataFrame:
+        with double_precision():
+            table = (
+                structure.table(self._solution.z[span])
+                * (self._solution.side[span][: structure.scale_count] >= 0).any()
+                if structure.scale_count
+                else structure.table(self._solution.z[span])
+            )
+        return pd.DataFrame(table, structure.cells.places.labels, structure.cells.places.labels)
+
+    def _effect_tables(self, compute: Any) -> dict[str, pd.DataFrame]:
+        tables = {}
+        for k, own in enumerate(self.model.effects):
+            rows, values = own.to_user, np.full(own.to_user.shape[0], np.nan)
+            if self.converged:
+                with double_precision():
+                    posterior = self._errors.fitted().posterior
+                    shape = rows.shape[0], posterior.system.size
+                    values = compute(
+                        posterior,
+                        type(rows)((rows.data, rows.indices + posterior.system.spans[k].start, rows.indptr), shape),
+                    )
+            tables[own.name] = own.table(values)
+        return tables
+
+
+class _LazyTables(Mapping[str, pd.DataFrame]):
+    """Tables by name, some of which are computed only when read, since a long series has no room for its covariance."""
+
+    def __init__(self, tables: Mapping[str, pd.DataFrame | Callable[[], pd.DataFrame]]) -> None:
+        self._tables = tables
+
+    def __getitem__(self, name: str) -> pd.DataFrame:
+        return table() if callable(table := self._tables[name]) else table
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._tables
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tables)
+
+    def __len__(self) -> int:
+        return len(self._tables)
+
+    def __repr__(self) -> str:
+        return f"<Covariance tables for {listing(list(map(repr, self)))}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)

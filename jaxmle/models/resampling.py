@@ -1,0 +1,87 @@
+"""The bootstrap of a regression: its fits to rows or clusters drawn with replacement, or to simulated responses."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from jaxmle.inference.bootstrap import Lazy, Resampling, Simulations, generator
+from jaxmle.models.errors import Fitted
+from jaxmle.models.sandwich import independent_clusters
+from jaxmle.models.simulation import simulate
+from jaxmle.progress import progress
+from jaxmle.regression.maximum import Maximum, Method, Responses, own_response, rows_of, stacked
+from jaxmle.regression.solve import Estimator, estimator_of, solve_many, solve_one
+from jaxmle.regression.specification import Specification
+from jaxmle.solver.status import INVALID
+from jaxmle.tracing.settings import double_precision
+
+
+def solve_each(models: Iterable[Specification], count: int, options: Method, like: Maximum | None = None) -> Maximum:
+    """Models that differ in their rows are fitted in turn. One whose rows lose a coefficient has no maximum."""
+    found = []
+    with progress(count, " fits") as advance_bar:
+        for model in models:
+            X = model.frame.mean.fixed.matrix
+            if like is not None and np.linalg.matrix_rank(X.T @ X, 1e-9 * len(X), hermitian=True) < X.shape[1]:
+                found.append(rows_of(like._replace(status=np.array(INVALID, like.status.dtype)), None))
+            else:
+                found.append(solve_one(estimator_of(model, options)))
+            advance_bar(1)
+    return stacked(found)
+
+
+def resampled(fitted: Fitted, count: int, entropy: int, cluster: Any) -> tuple[Maximum, Responses]:
+    """The replicates' solutions. They keep no rows of their own, and predict the original ones."""
+    solver: Estimator = fitted.estimator
+    model, frame, options = solver.model, solver.model.frame, solver.method
+    codes, weights = independent_clusters(model, cluster), frame.columns.get("freq_weights")
+    if options.firth:
+        raise ValueError("Firth's penalty belongs to the rows that were fitted. Use method='parametric'.")
+    if codes is None and weights is not None and (weights % 1).any():
+        raise ValueError("The bootstrap draws each repeat of a row, so freq_weights must be whole.")
+    responses = Responses(np.broadcast_to(y := own_response(model).values, (count, y.shape[1])))
+    if model.is_linear or model.blocks:
+        draws = Resampling(entropy, frame.nrows, None, codes)
+        if codes is None and weights is not None:
+            draws = Resampling(entropy, frame.nrows, weights, None)
+            model = model.with_frame(
+                replace(frame, columns={k: v for k, v in frame.columns.items() if k != "freq_weights"})
+            )
+        maxima = solve_each(
+            (_drawn(model, draws.counts(k)) for k in range(count)),
+            count,
+            options,
+            fitted.maximum,
+        )
+    else:
+        counts = Lazy(lambda k: Resampling(entropy, frame.nrows, weights, codes).counts(k) * 1.0)
+        maxima = solve_many(solver, responses._replace(weights=counts))
+    return maxima, responses
+
+
+def simulated(fitted: Fitted, count: int, entropy: int) -> tuple[Maximum, Responses]:
+    """The replicates' solutions, and their responses, which are drawn again when they are read."""
+    frame = fitted.estimator.model.frame
+    if frame.columns.keys() & {"freq_weights", "upper"}:
+        raise ValueError(
+            "A parametric bootstrap needs a row for each observation, and has no model of censoring. Repeat the "
+            "weighted rows, or use method='resample'."
+        )
+    solver = fitted.estimator
+    responses = Simulations.of(partial(_draw, solver.model, solver.method, fitted.maximum), count, frame.nrows, entropy)
+    maxima = stacked([solve_many(solver, Responses(Y)) for Y in responses.blocks()])
+    return rows_of(maxima, slice(count)), Responses(responses)
+
+
+def _draw(model: Specification, method: Method, solution: Maximum, count: int, seed: Any) -> np.ndarray:
+    with double_precision():
+        return simulate(Fitted(estimator_of(model, method), solution), count, generator(seed))
+
+
+def _drawn(model: Specification, counts: np.ndarray) -> Specification:
+    """Each copy of a cluster has groups of its own."""
+    rows = np.repeat(np.arange(len(counts)), counts)
+    return model.take(rows, np.arange(len(rows)) - (np.cumsum(counts) - counts)[rows])

@@ -1,0 +1,260 @@
+"""What the result of one fit shares with the result of many."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from jaxmle.inference import delta
+from jaxmle.numerics.arrays import Array
+from jaxmle.problem.messages import listing
+from jaxmle.problem.parameter_map import ParameterMap
+from jaxmle.results.adjustment import adjusted
+from jaxmle.results.estimates import Estimates
+from jaxmle.results.estimator import Estimator
+from jaxmle.results.intervals import Intervals
+from jaxmle.results.profiles import profile_ends
+from jaxmle.results.uncertainty import Sandwich, Uncertainty
+from jaxmle.results.wald import exponentiated, normal_quantile, wald_columns, wald_ends
+from jaxmle.solver.solution import Solution, unless_failed
+from jaxmle.tracing.settings import double_precision
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_USUAL_LEVEL = 0.95
+
+
+def frozen(array: Array) -> Array:
+    """A read-only view, or a NumPy scalar."""
+    view = np.asarray(array).view()
+    view.flags.writeable = False
+    return view[()]
+
+
+def require_level_first(level: Any) -> None:
+    """R's `confint` takes the parameters' names where this one takes the level."""
+    if isinstance(level, str | list | tuple):
+        raise ValueError(
+            f"confint's first argument is the level, such as 0.95, not {level!r}. Pass names= or method= by keyword."
+        )
+    normal_quantile(level)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Result:
+    """The members of `Fit` and `Fits`; in `Fits` each has a leading dataset axis.
+
+    A result is the `Solution` that an `Estimator` found, and the `Estimates` there. A model's own kind of result only
+    adds public methods: whatever else differs between models is asked of the estimator.
+    """
+
+    _estimator: Estimator
+    _solution: Solution
+    _estimates: Estimates
+    _sandwich: Sandwich | None = field(default=None, kw_only=True)
+    _replicate_of: str = field(default="", kw_only=True)  # the method of the bootstrap that made the data, if any
+    _is_member: bool = field(default=False, kw_only=True)  # of many fits, whose estimates are NaN after a failure
+    _pickled_ends: np.ndarray | None = field(default=None, kw_only=True)  # the default intervals at the usual level
+
+    @property
+    def params(self) -> Any:
+        """The estimates, shaped like `init`."""
+        return self._shaped(self._values)
+
+    @property
+    def stderr(self) -> Any:
+        """Standard errors from the observed information: 0 for a fixed entry, NaN for one on an edge."""
+        return self._shaped(self._estimates.stderr)
+
+    @property
+    def loglik(self) -> Array:
+        """The maximized log-likelihood, or REML or marginal log-likelihood, without any penalty."""
+        return frozen(self._unless_failed(self._solution.loglik))
+
+    @property
+    def nobs(self) -> Array:
+        """The length of the vector that `loglik` returns, or else the number of rows; or the sum of the weights."""
+        return frozen(self._estimates.nobs)
+
+    @property
+    def aic(self) -> Array:
+        """Akaike's criterion; NaN with a penalty."""
+        return 2 * self._parameter_count - 2 * self._criterion_loglik
+
+    @property
+    def bic(self) -> Array:
+        """Schwarz's criterion; NaN with a penalty."""
+        with np.errstate(divide="ignore"):
+            return np.log(self.nobs) * self._parameter_count - 2 * self._criterion_loglik
+
+    @property
+    def steps(self) -> Array:
+        """The number of Newton steps tried."""
+        return frozen(self._solution.steps)
+
+    def table(self, level: float = 0.95, *, exponentiate: bool = False, adjust: str | None = None) -> "pd.DataFrame":
+        """Estimates, standard errors, Wald tests of zero and the default intervals of `confint`, by name.
+
+        Args:
+            exponentiate: Give the exponentials, such as odds ratios, with their errors and intervals.
+            adjust: Correct the p-values by `"fdr"`, `"holm"` or `"bonferroni"`: of many fits, across the datasets.
+        """
+        table = self._table(level, self._parameters.chosen(None))
+        return adjusted(exponentiated(table, exponentiate), adjust, self._labels)
+
+    def confint(
+        self, level: float = 0.95, method: str | None = None, *, names: str | Sequence[str] | None = None
+    ) -> "pd.DataFrame":
+        """Confidence intervals for all the parameters, or for those in `names`.
+
+        `"wald"` intervals are formed on the unconstrained scale. `"profile"` intervals hold the values that a
+        likelihood-ratio test accepts, and end at a constraint's limit or at infinity if it rejects none. By default,
+        an estimate on a limit or near one gets the test's interval, and the others get Wald's.
+
+        Raises:
+            HigherMaximumError: A profile rose above the fit. The error carries the better fit.
+        """
+        import pandas as pd
+
+        require_level_first(level)
+        if method not in (None, "wald", "profile"):
+            raise ValueError(f"method must be 'wald' or 'profile', or for a bootstrap 'percentile', not {method!r}.")
+        chosen = self._parameters.chosen(names)
+        if method == "wald":
+            ends = wald_ends(self._columns[..., chosen], level, self._uncertainty.parameter_df)
+        else:
+            ends = profile_ends(self, level, chosen) if method else self._default_ends(level, chosen)
+        index = self._index([self._parameters.names[k] for k in chosen])
+        return pd.DataFrame(ends.reshape(-1, 2), index, ["lower", "upper"])
+
+    def derive(self, function: Callable[[Any], Any], level: float = 0.95) -> "pd.DataFrame":
+        """A `table()` of `function(params)`, by the delta method.
+
+        `function` is written with `jax.numpy`, and returns a number, an array, or a dict of them. It may read
+        latents, and then counts both their conditional errors and those of the parameters.
+        """
+        import pandas as pd
+
+        if not callable(function):
+            raise TypeError(f"derive takes a function of the parameters, such as lambda p: p['mu'], not {function!r}.")
+        with double_precision():
+            names, values, stderr = self._derived(function)
+        columns = wald_columns(values, stderr, np.array(-np.inf), np.array(np.inf), level, self._uncertainty.derived_df)
+        return pd.DataFrame({name: column.ravel() for name, column in columns.items()}, self._index(names))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Where a pickle cannot hold the log-likelihood, it holds the intervals that need it."""
+        state = {member.name: getattr(self, member.name) for member in fields(self)}
+        state["_estimator"], loses_likelihood = self._estimator.for_pickle(self._solution)
+        if loses_likelihood and self._pickled_ends is None and self._intervals.weak(_USUAL_LEVEL).any():
+            state["_pickled_ends"] = self._default_ends(_USUAL_LEVEL, self._parameters.chosen(None))
+        return state
+
+    @property
+    def _parameters(self) -> ParameterMap:
+        return self._estimator.parameters
+
+    @cached_property
+    def _uncertainty(self) -> Uncertainty:
+        return self._estimator.uncertainty(self._solution, self._estimates, self._sandwich)
+
+    @property
+    def _intervals(self) -> Intervals:
+        has_likelihood = not (self._replicate_of or self._sandwich)
+        return Intervals(self._estimator, self._solution, self._columns, self._uncertainty.parameter_df, has_likelihood)
+
+    @property
+    def _labels(self) -> "pd.Index | None":
+        """Of the datasets, if there are many."""
+        import pandas as pd
+
+        if not self._solution.status.ndim:
+            return None
+        labels = self._estimator.labels
+        return pd.RangeIndex(len(self._solution.status), name="dataset") if labels is None else labels
+
+    @property
+    def _values(self) -> list[Array]:
+        return self._unless_failed(self._estimates.values)
+
+    @property
+    def _columns(self) -> np.ndarray:
+        """The estimates, standard errors, lower limits and upper limits of the entries that tables list."""
+        return np.stack([self._parameters.tabled(leaves) for leaves in (self._values, *self._estimates[1:4])])
+
+    @property
+    def _parameter_count(self) -> Array:
+        redundant = 0 if self._solution.redundant is None else self._solution.redundant[()]
+        return np.nan if self._estimator.is_penalized else self._parameters.count - redundant
+
+    @property
+    def _criterion_loglik(self) -> Array:
+        return self._unless_failed(np.asarray(self._estimator.criterion_loglik(self._solution)))
+
+    @property
+    def _method(self) -> str:
+        """With the way in which any latents were integrated out."""
+        if self._solution.nodes is None:
+            return self._estimator.method
+        nodes = np.ravel(self._solution.nodes)
+        rules = sorted(set(nodes.tolist()) - {1})
+        name = f"quadrature with {listing(list(map(str, rules)))} nodes"
+        if (nodes == 1).any():
+            name = f"Laplace, and for {(nodes > 1).sum():,} {name}" if rules else "Laplace"
+        return f"{self._estimator.method} ({name})"
+
+    def _by_ml(self) -> Self:
+        """The fit to compare across fixed effects, and to profile: without REML, if the model can be fitted so."""
+        by_ml = self._estimator.by_ml()
+        return self if by_ml is None else by_ml
+
+    def _with_sandwich(self, cluster: Any) -> Self:
+        with double_precision():
+            found = self._estimator.with_sandwich(self._solution, self._estimates, cluster, bool(self._sandwich))
+        return replace(self, _solution=found[0], _estimates=found[1], _sandwich=found[2], _pickled_ends=None)
+
+    def _unless_failed(self, tree: Any) -> Any:
+        """The fit that a `FitError` carries shows where it ended, but one of many fits does not."""
+        is_alone = not (self._is_member or self._solution.status.ndim)
+        return tree if is_alone else unless_failed(tree, np.asarray(self._solution.converged))
+
+    def _shaped(self, leaves: Sequence[Array]) -> Any:
+        return self._parameters.tree(list(map(frozen, leaves)))
+
+    def _derived(self, function: Callable[[Any], Any]) -> tuple[list[str], np.ndarray, np.ndarray]:
+        """The names, values and standard errors of the entries of `function(params)`."""
+        parameters, solution = self._parameters, self._solution
+        estimate = parameters.tabled(self._values)
+        latents = [np.zeros(entry.shape) for entry in parameters.layout.entries if entry.is_latent]
+        at = lambda vector, *given: function(parameters.params_at(vector, given or latents))
+        if latents and len(delta.trace_named(at, [np.zeros(estimate.shape[-1]), *latents])[1].used) > 1:
+            return self._estimator.derive_with_latents(solution, function)
+        return delta.derive(at, estimate, self._uncertainty.covariance(), solution.is_on_kink)
+
+    def _table(self, level: float, chosen: list[int]) -> "pd.DataFrame":
+        import pandas as pd
+
+        values, stderr, lower, upper = self._columns[..., chosen]
+        columns = wald_columns(values, stderr, lower, upper, level, self._uncertainty.parameter_df)
+        columns["lower"], columns["upper"] = np.moveaxis(self._default_ends(level, chosen), -1, 0)
+        index = self._index([self._parameters.names[k] for k in chosen])
+        return pd.DataFrame({name: column.ravel() for name, column in columns.items()}, index)
+
+    def _default_ends(self, level: float, chosen: list[int]) -> np.ndarray:
+        if self._pickled_ends is not None and level == _USUAL_LEVEL:
+            return self._pickled_ends[..., chosen, :]
+        return self._intervals.default(level, chosen)
+
+    def _index(self, names: "Sequence[str] | pd.Index") -> "pd.Index":
+        """For a table with a row for each name; of many fits, for each dataset and name."""
+        import pandas as pd
+
+        inner = pd.Index(names)
+        if (labels := self._labels) is None:
+            return inner
+        outer = labels.repeat(len(inner))
+        levels = [*(outer.get_level_values(k) for k in range(outer.nlevels)), np.tile(inner, len(labels))]
+        return pd.MultiIndex.from_arrays(levels, names=[*labels.names, inner.name or "name"])
