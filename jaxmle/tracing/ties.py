@@ -6,7 +6,7 @@ of one value all take the same side of its zero. No value changes.
 """
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
@@ -16,7 +16,7 @@ import numpy as np
 from jax.extend.core import Primitive
 
 from jaxmle.numerics.arrays import Array
-from jaxmle.tracing.kinks import wraps_corner
+from jaxmle.tracing.kinks import corners, has_kink, wraps_corner
 from jaxmle.tracing.program import Op, Program
 
 # The side of a - b = 0 whose formula a comparison of a with b chooses there.
@@ -66,18 +66,19 @@ class _Switch(NamedTuple):
     times: float = 0.0
 
 
-def with_consistent_ties(program: Program, sources: Iterable[int]) -> Program:
+def with_consistent_ties(program: Program, sources: Sequence[int]) -> Program:
     """The same function, in which the corners that `sources` reach agree on their side of each tie."""
-    if sum(op.is_corner or wraps_corner(op) for op in program.ops) < 2:
+    if not any(op.is_corner or wraps_corner(op) for op in program.ops) or not has_kink(program, sources):
         return program
-    moving, ops = program.downstream(sources, blocked_by=["stop_gradient"]), list(program.ops)
+    moving, chosen, ops = program.downstream(sources), corners(program, sources), list(program.ops)
     sharing = defaultdict[int, dict[int, _Switch]](dict)
     for k, switch in _switches(program).items():
-        if not moving.isdisjoint(ops[k].inputs):
+        if ops[k].outputs in chosen if ops[k].is_corner else not moving.isdisjoint(ops[k].inputs):
             sharing[switch.value.expression][k] = switch
     for switches in sharing.values():
         signs = {k: 1 if switch.value.factor > 0 else -1 for k, switch in switches.items()}
-        if len({(ops[k].name, sign) for k, sign in signs.items()}) < 2:
+        (name, _), *others = {(ops[k].name, sign) for k, sign in signs.items()}
+        if not others and name not in ("max", "min", "mul"):  # JAX takes one side for these already.
             continue
         # A comparison cannot change its side without changing a value, so the others follow the first.
         sides = {k: sign * _SIDE_OF_COMPARISON[ops[k].name] for k, sign in signs.items() if _compares(ops[k])}
