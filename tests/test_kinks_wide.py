@@ -24,7 +24,8 @@ def test_a_lasso_is_a_soft_threshold():
 def test_a_fused_lasso_is_a_taut_string():
     fit = jaxmle.fit(NORMAL, np.zeros(len(Y)), Y, penalty=lambda means: 4 * abs(jnp.diff(means)).sum())
     sums, steps = np.cumsum(fit.params - Y), np.diff(fit.params)
-    assert abs(sums).max() < 4 + 1e-5 and abs(sums[-1]) < 1e-5 and (moves := abs(steps) > 1e-4).sum() > 50
+    moves = abs(steps) > 1e-4
+    assert abs(sums).max() < 4 + 1e-5 and abs(sums[-1]) < 1e-5 and moves.sum() > 50
     assert_allclose(sums[:-1][moves], 4 * np.sign(steps[moves]), atol=1e-4)
 
 

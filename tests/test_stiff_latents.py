@@ -48,3 +48,14 @@ def test_a_maximum_under_rounding_errors(size, order):
 def test_a_prior_too_stiff_for_double_precision_is_named():
     with pytest.raises(jaxmle.FitError, match="rounding hides"):
         fit_trend(wave(600), 4)
+
+
+def test_a_straight_line_is_on_the_edge():
+    """There the second differences are those of the noise alone, whose determinant is known."""
+    x = np.linspace(0, 1, size := 2500)
+    fit = fit_trend(y := x + np.random.default_rng(3).normal(size=size), 2)
+    variance = np.polyfit(x, y, 1, full=True)[1][0] / (size - 2)
+    limit = -((size - 2) * (np.log(2 * np.pi * variance) + 1) + np.log(size**2 * (size**2 - 1) / 12)) / 2
+    assert fit.status == "boundary" and fit.params["step"] == 0
+    assert_allclose(fit.params["noise"] ** 2, variance, rtol=1e-3)
+    assert_allclose(fit.loglik, limit, atol=0.01)

@@ -7,11 +7,12 @@ the host, one dataset at a time.
 
 import numpy as np
 
+from jaxmle.problem.constraints import LOWER_EDGE
 from jaxmle.solver import status
 from jaxmle.solver.failures import failure
 from jaxmle.solver.members import each_member
 from jaxmle.solver.newton import STEADY, Climb, Run, Task, rerun, restrict
-from jaxmle.solver.verdict import Verdict
+from jaxmle.solver.verdict import Verdict, judge
 
 # Where each axis is read, as shares of the reach. A quartic through them leaves two residuals.
 PLACES = np.array([-1, -2 / 3, -1 / 3, 0, 1 / 3, 2 / 3, 1])
@@ -22,6 +23,10 @@ LONGEST_IN_LOGS = 0.5
 MOST_ROUNDS = 4
 # Noise in the log-likelihood above this is named as the cause of a failure.
 TO_BLAME = 1e-4
+# A profile toward an edge is read at logarithms this far apart, each so many times, until it has dropped by so much.
+RUNG, MOST_RUNGS, READINGS, DEEPEST = 0.25, 32, 6, 1.0
+# In the log-likelihood: the most noise in a reading that counts, and the most doubt about the limit at an edge.
+MOST_NOISE, MOST_DOUBT = 0.02, 0.01
 
 
 def settle_noise(run: Run, task: Task, verdict: Verdict) -> Verdict:
@@ -31,6 +36,12 @@ def settle_noise(run: Run, task: Task, verdict: Verdict) -> Verdict:
 
 
 def _settle(run: Run, task: Task, failed: Verdict) -> Verdict:
+    verdict = _inside(run, task, failed)
+    return _on_edge(run, task, verdict) if verdict.cause == status.ROUNDING else verdict
+
+
+def _inside(run: Run, task: Task, failed: Verdict) -> Verdict:
+    """Newton's method with slopes from differences of the values, whose curvature must agree with the Hessian."""
     free = np.flatnonzero(~task.held)
 
     def evaluate(near: Climb, z: np.ndarray) -> Climb:
@@ -47,10 +58,11 @@ def _settle(run: Run, task: Task, failed: Verdict) -> Verdict:
     # So close together, values differ from their expansion by rounding alone.
     moves = np.outer([-2e-5, -1e-5, 1e-5, 2e-5], ~task.held / np.sqrt(abs(information.diagonal()) + task.constrained))
     errors = [evaluate(fit, fit.z + move).point.value - fit.point.value - move @ fit.point.gradient for move in moves]
-    noise = np.std([0.0, *errors], ddof=1)
+    noise = np.sqrt(np.nanmean(np.square([0.0, *errors])))
     if not noise > 1e-13 * abs(fit.point.value):
         return failed
 
+    is_blurred = noise > TO_BLAME and failed.cause != status.KINK
     powers, axes = np.vander(PLACES, 5, increasing=True), axes_of(information)
     for _ in range(MOST_ROUNDS if np.isfinite(axes).all() else 0):
         longest = LONGEST_IN_LOGS / np.maximum(abs(axes[task.constrained][:, free]).max(0, initial=0), 1e-300)
@@ -79,5 +91,59 @@ def _settle(run: Run, task: Task, failed: Verdict) -> Verdict:
         if is_readable and agrees and (abs(step) < reach / 10).all() and fit.outcome != status.INVALID:
             fit = fit._replace(root=root, outcome=np.int32(status.INTERIOR))
             return Verdict(fit, 0 * fit.z, *failure(status.INTERIOR, status.UNKNOWN, task.held & False, 0 * fit.z))
-    is_blurred = noise > TO_BLAME and failed.cause != status.KINK
     return failed._replace(cause=np.int32(status.ROUNDING)) if is_blurred else failed
+
+
+def _on_edge(run: Run, task: Task, failed: Verdict) -> Verdict:
+    """Noise grows as a variance falls to zero, so the profile is read further inside and extrapolated to the edge."""
+    travel = (failed.fit.z - task.z) * (task.logarithmic & ~task.held)
+    is_edge = np.arange(len(travel)) == abs(travel).argmax()
+    side, held = np.sign(travel) * is_edge, task.held | is_edge
+    if abs(travel).max() < 3 or ((side > 0) & (task.edges == LOWER_EDGE)).any():
+        return failed
+
+    fit, rungs = failed.fit, list[tuple[float, float, float]]()
+    for distance in RUNG * np.arange(MOST_RUNGS):
+        z = fit.z - distance * side
+        fits = [rerun(run, task, fit, z + 1e-5 * k * ~task.held, held, np.True_, 0) for k in range(READINGS)]
+        # Half the decrement is what the other coordinates would gain by climbing.
+        values = np.array([each.point.value + each.decrement / 2 for each in fits])
+        if not (noise := np.diff(values).std() / np.sqrt(2)) < MOST_NOISE or fits[0].decrement > 1:
+            rungs.clear()
+            continue
+        rungs.append((distance, values.mean(), noise))
+        if values.mean() < max(value for _, value, _ in rungs) - DEEPEST:
+            break
+    if (limit := _limit(*np.reshape(rungs, (-1, 3)).T)) is None:
+        return failed
+
+    z, rest = failed.fit.z - rungs[0][0] * side, task._replace(held=held, aux=fit.point.aux)
+    verdict = judge(run, rest, False, z)
+    verdict = _inside(run, rest, verdict) if verdict.status == status.STALLED and not held.all() else verdict
+    if not verdict.converged:
+        return failed
+    fit = verdict.fit._replace(point=verdict.fit.point._replace(value=limit), steps=fit.steps + verdict.fit.steps)
+    return verdict._replace(fit=fit, side=verdict.side + side, status=np.int32(status.BOUNDARY))
+
+
+def _limit(distances: np.ndarray, values: np.ndarray, noises: np.ndarray) -> np.float64 | None:
+    """The profile's limit at the edge, if it is clear and nothing further inside is higher.
+
+    The profile is smooth in the variance, which is the first or the second power of the parameter. A cubic in that is
+    fitted to as many of the readings nearest the edge as it explains.
+    """
+    if len(values) < 7:
+        return None
+    errors = np.exp(np.polyval(np.polyfit(distances, np.log(noises + 1e-12), 1), distances)) / np.sqrt(READINGS) + 5e-4
+    for count in range(len(values), 6, -1):
+        for power in (2, 1):
+            variances = np.exp(power * (distances[:count] - distances[count - 1]))
+            design = np.vander(variances, 4, increasing=True) / errors[:count, None]
+            inverse, scaled = np.linalg.pinv(design), (values - values[0])[:count] / errors[:count]
+            if np.square(scaled - design @ (terms := inverse @ scaled)).sum() > 3 * count:
+                continue
+            limit = values[0] + terms[0]
+            inside = values[0] + np.polyval(terms[::-1], np.linspace(0, 1, 100))
+            is_highest = np.r_[inside, values[count:]].max() < limit + MOST_DOUBT / 2 and values[-1] < limit - 0.1
+            return limit if is_highest and np.linalg.norm(inverse[0]) < MOST_DOUBT else None
+    return None
