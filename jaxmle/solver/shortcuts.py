@@ -23,6 +23,7 @@ PLATEAU = 4.0
 Approximate = Callable[[Array, Any, bool], Point]  # as `CheaplyCurved.approximate`
 
 
+@np.errstate(all="ignore")
 def approach(approximate: Approximate, task: Task, near: float) -> tuple[Task, np.ndarray]:
     """Climb by cheap curvature, corrected by secants, until the Newton decrement is below `near`.
 
@@ -41,12 +42,12 @@ def finish_approach(evaluate: Evaluate, approximate: Approximate, task: Task, ac
     return climb(evaluate, task._replace(z=accepted)) if fit.outcome == INVALID else fit
 
 
+@np.errstate(all="ignore")
 def challenge(evaluate: Evaluate, task: Task, height: float) -> Climb:
     """Climb, but spare the last steps toward a maximum that is no higher than the known `height`."""
     state = begin(task)
     while state.outcome == RUNNING:
-        with np.errstate(all="ignore"):
-            last, state = state.step, step_on_host(evaluate, state)
+        last, state = state.step, step_on_host(evaluate, state)
         step, gap = state.step, height - state.point.value - state.step.predicted
         is_closing_in = last.is_newton and step.is_newton and step.decrement < last.decrement / 10
         is_closing_in &= (np.square(step.root[task.constrained]).sum(1) < PLATEAU).all()
