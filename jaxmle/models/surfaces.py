@@ -13,7 +13,6 @@ from jaxmle.numerics.arrays import Array, namespace, take
 from jaxmle.regression.general import GeneralEstimator
 from jaxmle.regression.maximum import Maximum, Responses, rows_of
 from jaxmle.regression.parameters import Parameters
-from jaxmle.regression.running import Runner
 from jaxmle.regression.solve import Estimator, estimator_of, own_response
 from jaxmle.running.blocks import in_blocks
 from jaxmle.solver.newton import Point, Task, new_task
@@ -53,7 +52,7 @@ def on_surfaces(estimator: Estimator, responses: Responses, maxima: Maximum, wor
         )
         rule = estimator if found.nodes is None else by_rule(int(found.nodes[0]))
         objectives, task, z, axes, free = _around(rule, own, found)
-        run = Runner(objectives, len(members), device)
+        run = objectives.runner(len(members), device)
         top = run(task._replace(z=z[:, free].T)).point.value
 
         def evaluate(task: Task) -> Point:

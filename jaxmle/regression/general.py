@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from jaxmle.linalg.cholesky import MOST_COMPILED, NEVER_THREADED
+from jaxmle.linalg.cholesky import NEVER_THREADED
 from jaxmle.linalg.threads import blas_threads
 from jaxmle.numerics.dual import Dual
 from jaxmle.objective.quadrature import MOST_POINTS
 from jaxmle.objective.rows import Rows, summed
+from jaxmle.policy import policy
 from jaxmle.regression.blocks import EffectBlocks
 from jaxmle.regression.endless import without_false_maxima
 from jaxmle.regression.independent import Independent
@@ -24,22 +25,20 @@ from jaxmle.regression.prior import Covariance, widest_root
 from jaxmle.regression.quadrature import Quadrature
 from jaxmle.regression.redundant import Redundant
 from jaxmle.regression.response import barrier_column
-from jaxmle.regression.running import NEAR, Objectives, Runner
+from jaxmle.regression.running import Objectives
 from jaxmle.regression.sampling import is_representative, weighted_sample
 from jaxmle.regression.search import Found, Search, Variances, ranges_of
 from jaxmle.regression.specification import Specification
 from jaxmle.regression.stacking import StackedRows
 from jaxmle.regression.start import FLOOR
 from jaxmle.regression.system import Block, System, build_system
+from jaxmle.running.runner import Runner
 from jaxmle.solver import status
 from jaxmle.solver.newton import new_task
+from jaxmle.solver.shortcuts import NEAR
 from jaxmle.solver.verdict import judge
 from jaxmle.tracing.rowwise import rowwise
 
-# The start is taken from at most this many rows, or 20 per coefficient, and then improved on a sample.
-START_ROWS = 4_000
-# From this many coefficients on, a pass over the rows is mostly spent on the Hessian.
-FEWEST_GUESSED = 12
 # A model is cheap to climb again if a step goes through at most this many numbers.
 CHEAP = 40_000
 # On the scale of a log or a logit, the largest standard deviation to start from.
@@ -73,7 +72,7 @@ class GeneralEstimator:
             z = self._without_effects(rows, own, z, budget, capacity, device) if self.system else z
             z, axes = self._with_variances(rows, own, z)
         objectives = self._objectives(rows, own, z[:, self._order[:first]])
-        run, free = Runner(objectives, capacity, device), z[:, self._order[first:]].T
+        run, free = objectives.runner(capacity, device), z[:, self._order[first:]].T
         task = new_task(
             free,
             0,
@@ -328,8 +327,12 @@ class GeneralEstimator:
             objective = with_standard_priors(objective, pinned)
         objective = penalized(objective, model, self.method) if self._is_penalized else objective
         numbers = self.work * (1 + (model.spans.size if self.system else 1))
-        can_be_traced = not model.wide_blocks and (self.work < CHEAP or not self.system)
-        is_simple = self.system is not None and len(self.system.plan.batches) <= MOST_COMPILED and not model.wide_blocks
+        can_be_traced = not model.wide_blocks and (self.work < policy().most_traced_laplace or not self.system)
+        is_simple = (
+            self.system is not None
+            and len(self.system.plan.batches) <= policy().most_compiled_batches
+            and not model.wide_blocks
+        )
         return Objectives(objective, own, numbers, can_be_traced, is_simple)
 
     @cached_property
@@ -352,7 +355,7 @@ class GeneralEstimator:
 
     def _start(self, rows: Rows, responses: Responses) -> np.ndarray:
         model, frame, count = self.model, self.model.frame, len(responses.values)
-        size = max(START_ROWS, 20 * frame.mean.fixed.width)
+        size = max(policy().start_rows, 20 * frame.mean.fixed.width)
         some, weights = weighted_sample([predictor.fixed.matrix for predictor in frame.predictors.values()], size)
         columns = model.response.columns(frame, np.asarray(responses.values))
         d, z = (
@@ -395,7 +398,7 @@ class GeneralEstimator:
             ):
                 return z
         task = new_task(z[:, :size].T, 0, self.model.edges[:size, None])._replace(budget=np.minimum(budget, 30))
-        fit = Runner(Objectives(Independent(rows), own, rows.count), capacity, device)(task)
+        fit = Objectives(Independent(rows), own, rows.count).runner(capacity, device)(task)
         is_sure = (fit.outcome == status.INTERIOR) & (
             np.where(task.constrained, (fit.root**2).sum(1), 0).max(0, initial=0) < 4
         )
@@ -443,13 +446,17 @@ class GeneralEstimator:
         model, is_kinked, no = self.model, kinks.anywhere, np.zeros(len(task.budget), bool)
         if not model.effects:
             near = None
-            if not self.system and rows.count > 16 * START_ROWS and len(no) == 1:
+            if not self.system and policy().starts_from_sample(rows.count) and len(no) == 1:
                 near = self._without_effects(rows, own, task.z.T, task.budget, 1, None).T
+                has_maximum = (near != task.z).any()  # in the sample
                 is_plain = not (is_kinked or self._barriers or self._is_penalized or model.frame.batches)
-                if is_plain and len(near) >= FEWEST_GUESSED and (near != task.z).any():  # The sample has a maximum.
+                if is_plain and has_maximum and policy().prefers_cheap_curvature(len(near)):
                     near = (run.head_start(task._replace(z=near)) or task).z
             elif (
-                self.system and self.work > CHEAP and not self._is_penalized and (ahead := self._head_start(run, task))
+                self.system
+                and self.work > policy().laplace_head_start
+                and not self._is_penalized
+                and (ahead := self._head_start(run, task))
             ):
                 task, near = task._replace(aux=ahead.aux), ahead.z
             verdict = judge(run, task, is_kinked, near)
@@ -471,7 +478,7 @@ class GeneralEstimator:
             settle_kinks=kinks.settle,
         )
         is_plain = self.method.quadrature == 1 and not self._is_penalized and not model.fields
-        near = self._head_start(run, task) if is_plain and self.work > CHEAP else None
+        near = self._head_start(run, task) if is_plain and self.work > policy().laplace_head_start else None
         return Search(run, task if near is None else task._replace(aux=near.aux), variances, near and near.z).finish()
 
     def _head_start(self, run: Runner, task: Any) -> Any:

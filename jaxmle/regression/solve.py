@@ -7,12 +7,12 @@ import numpy as np
 from scipy import sparse
 
 from jaxmle.numerics.arrays import Array
+from jaxmle.policy import policy
 from jaxmle.regression.checked import CheckedEstimator
 from jaxmle.regression.general import GeneralEstimator
 from jaxmle.regression.linear import LinearEstimator
 from jaxmle.regression.maximum import Maximum, Method, Responses, own_response, rows_of, stacked, with_response
 from jaxmle.regression.posterior import Posterior
-from jaxmle.regression.running import FEWEST_TRACED
 from jaxmle.regression.specification import Specification
 from jaxmle.regression.streamed import StreamedEstimator
 from jaxmle.running.blocks import block_capacity, in_blocks
@@ -42,7 +42,7 @@ def solve_many(estimator: Estimator, responses: Responses, batch_size: int | Non
         50 * size * (work + size**2),
         batch_size,
     )
-    capacity = count if count < FEWEST_TRACED else capacity
+    capacity = capacity if policy().traces(count) else count
 
     def block(members: slice, device: Any) -> Maximum:
         own = Responses(*(None if part is None else np.asarray(part[members]) for part in responses))
