@@ -12,27 +12,22 @@ import jax
 
 from jaxmle.numerics.arrays import Array, namespace
 from jaxmle.objective.hessian import Pattern, each, turns
+from jaxmle.policy import policy
 from jaxmle.tracing.compiled import compiled
 from jaxmle.tracing.program import Program
-
-# The numbers that an array may hold for all the colours and directions that go side by side.
-SIDE_BY_SIDE = 2**17
-# Up to this size, the directions of a turn share the stored derivatives, which take some thirty arrays.
-MOST_STORED = 2**19
-# The numbers in the changes of all products, for the directions of one turn.
-MOST_CHANGES = 2**23
 
 
 class Joint:
     """`program` takes t, u and `inputs`, and its largest array has `largest` numbers."""
 
     def __init__(self, program: Program, inputs: Sequence[Array], pattern: Pattern, largest: int, traced: bool) -> None:
-        self.pattern, self.traced = pattern, traced
-        self._colours = turns(pattern.colours, SIDE_BY_SIDE // largest)
+        self.pattern, self.traced, sizes = pattern, traced, policy()
+        self._colours = turns(pattern.colours, sizes.side_by_side // largest)
         self._length, size = self._colours.size * pattern.size, largest * self._colours.shape[1]
-        is_looped = size * program.slots[0].shape[0] > SIDE_BY_SIDE
-        self.most_directions = min(MOST_CHANGES // self._length, 16 * MOST_STORED // size) * (size <= MOST_STORED)
-        self._is_large = largest > MOST_STORED and not traced
+        is_looped = size * program.slots[0].shape[0] > sizes.side_by_side
+        directions = min(sizes.most_changes // self._length, 16 * sizes.most_stored // size)
+        self.most_directions = directions * (size <= sizes.most_stored)
+        self._is_large = largest > sizes.most_stored and not traced
         self.inputs = jax.device_put(inputs) if self._is_large else inputs
         static = _Kernels(program, 1 / len(self._colours), is_looped)
         calls_of: dict[Callable[..., Any], int] = {_expand: 30, _pull: 6, _change: 6, _slope: 6, _bend: 6}
@@ -74,7 +69,7 @@ class Joint:
         return products.reshape(*weights.shape[:-1], *self._colours.shape, -1)
 
     def _each(self, function: Callable[..., Any], *items: Array) -> Any:
-        if self.traced or self._length > MOST_CHANGES:
+        if self.traced or self._length > policy().most_changes:
             return each(lambda own, *rest: function(self._seeds(own), *rest), self._colours, *items, traced=self.traced)
         return each(function, self._all_seeds, *items, traced=False)
 

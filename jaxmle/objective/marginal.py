@@ -24,7 +24,8 @@ import numpy as np
 
 from jaxmle.numerics.arrays import Array, namespace, take
 from jaxmle.numerics.linalg import diagonal, inverse_root, matmul, transpose
-from jaxmle.objective.terms import WORKING_SIZE, Part, map_within
+from jaxmle.objective.terms import Part, map_within
+from jaxmle.policy import policy
 from jaxmle.solver.climbing import climb, climb_each
 from jaxmle.solver.implicit import follow_maximum
 from jaxmle.solver.newton import Point, has_saturated, is_resolved, new_task
@@ -95,7 +96,7 @@ def _some(evaluate: Callable[[Array], Point], like: np.ndarray, members: np.ndar
 def map_sparing(function: Callable[[Array], Any], items: Array, size_of_each: int) -> Any:
     """`map_within`, whose reverse pass repeats each turn rather than store them all."""
     size_of_each *= int(np.clip(len(items) // 4, 1, 16))  # Many items go in narrower turns, which stay in the cache.
-    is_large = len(items) > 1 and len(items) * size_of_each > WORKING_SIZE
+    is_large = len(items) > 1 and len(items) * size_of_each > policy().working_numbers
     return map_within(jax.checkpoint(function, prevent_cse=False) if is_large else function, items, size_of_each)
 
 

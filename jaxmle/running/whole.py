@@ -9,9 +9,10 @@ import numpy as np
 from jaxmle.numerics.arrays import Array
 from jaxmle.objective.model import Arguments, Model
 from jaxmle.objective.terms import Part, Terms
-from jaxmle.solver.climbing import climb
+from jaxmle.running.objective import ModelObjective
+from jaxmle.running.runner import Runner, evaluation
 from jaxmle.solver.first_order import Optimizer, ascend
-from jaxmle.solver.newton import Objective, Run, Task
+from jaxmle.solver.newton import Task
 from jaxmle.solver.sparse import Sparse
 from jaxmle.tracing.compiled import compiled
 
@@ -23,9 +24,9 @@ class WholeEngine:
         self._model, self._arguments = model, arguments
         self._sums: dict[Hashable, Callable[..., Any]] = {}
 
-    def runner(self, model: Model) -> Run:
+    def runner(self, model: Model) -> Runner:
         if model.inner:  # The inner climb, too, steps on the host.
-            return partial(climb, partial(model.evaluate, self, laplace=model.laplace(self._arguments)))
+            return Runner.of(ModelObjective(model, self, model.laplace(self._arguments)))
         return run_compiled(model, self._arguments)
 
     def head_start(self, model: Model, task: Task, optimizer: Optimizer | None) -> Array | None:
@@ -74,10 +75,7 @@ def on_part(terms: Terms, function: Callable[..., Any], arguments: Sequence[Arra
     return function(Part(terms, *data), *arguments)
 
 
-def run_compiled(objective: Objective, arguments: Any) -> Run:
-    """Run tasks on one dataset."""
-    return partial(climb, compiled(evaluation, objective).given(arguments))
-
-
-def evaluation(objective: Objective, z: Array, aux: Any, arguments: Any) -> Any:
-    return objective(z, aux, arguments)
+def run_compiled(model: Model, arguments: Arguments) -> Runner:
+    """For a model that has no inner coordinates, so that its evaluation is one program."""
+    program = compiled(evaluation, model).given(arguments)
+    return Runner.of(ModelObjective(model, WholeEngine(model, arguments), as_one_program=program))
