@@ -104,7 +104,8 @@ class Bounded(Constraint):
         above = xp.log(xp.where(lower == -np.inf, 1, start - lower))
         below = xp.log(xp.where(upper == np.inf, 1, upper - start))
         z = xp.where(lower == -np.inf, xp.where(upper == np.inf, start, below), above - below)
-        z = xp.where(is_centred, xp.log1p(-start / lower) - xp.log1p(-start / upper), z)
+        low, high = xp.where(is_centred, lower, -np.inf), xp.where(is_centred, upper, np.inf)  # Keeps slopes finite.
+        z = xp.where(is_centred, xp.log1p(-start / low) - xp.log1p(-start / high), z)
         return xp.where((setting.lower < start) & (start < setting.upper), z, np.nan)
 
     def push(self, z: Array, dz: Array, setting: Setting) -> Array:
@@ -153,7 +154,7 @@ class Interval(Constraint):
         return self.lower + (self.upper - self.lower) * _logistic(z)
 
     def unconstrain(self, setting: Setting) -> Array:
-        return np.log((setting.start - self.lower) / (self.upper - setting.start))
+        return namespace(setting).log((setting.start - self.lower) / (self.upper - setting.start))
 
     def push(self, z: Array, dz: Array, setting: Setting) -> Array:
         return (self.upper - self.lower) * _logistic(z) * _logistic(-z) * dz

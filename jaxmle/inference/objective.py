@@ -1,0 +1,152 @@
+"""The log-likelihood of a hand-written fit, with its latents and REML's effects integrated out, in plain JAX."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmle.inference.source import Source
+from jaxmle.linalg.plan import Plan
+from jaxmle.numerics.arrays import Array, pytree
+from jaxmle.objective.integral import Integrand, laplace_integral
+from jaxmle.objective.joint import Joint
+from jaxmle.objective.model import Arguments, Model, Whole
+from jaxmle.objective.public import INTEGRATED, FitObjective, Leaf
+from jaxmle.objective.terms import Part
+from jaxmle.problem.constraints import Setting
+from jaxmle.problem.natural import coordinates_of, inside_constraint, interior_values
+from jaxmle.problem.parameters import Layout
+from jaxmle.tracing.settings import double_precision
+
+# Each leaf gives a traced program its start and its two bounds, in that order.
+_SETTING_ARRAYS = 3
+
+
+@double_precision()
+def likelihood_objective(source: Source, estimates: Sequence[np.ndarray]) -> FitObjective:
+    """The log-likelihood without any penalty, as a JAX function of named values. `estimates` are `params`' leaves."""
+    if source.stream:
+        raise ValueError("objective needs all the rows at once, which a stream does not hold. Fit the data in memory.")
+    problem, z = source.problem, source.solution.z
+    layout, model, arguments = problem.layout, problem.model, problem.arguments()
+    loglik = HandwrittenLoglik(
+        layout,
+        model,
+        problem.traced.settings_used,
+        problem.penalty.settings_used if problem.penalty else (),
+        arguments if model.inner else arguments._replace(structure=None),
+        problem.settings,
+        list(estimates),
+        interior_values(layout, problem.settings, z),
+        z[model.outer :],
+        _dense_plan(model.inner) if model.inner and arguments.structure is None else None,
+    )
+    leaves = [
+        Leaf(
+            entry.name,
+            entry,
+            list(map(entry.label, entry.tabled)),
+            estimate,
+            [INTEGRATED] * entry.fixed.size * entry.is_integrated,
+        )
+        for entry, estimate in zip(layout.entries, estimates, strict=True)
+    ]
+    return FitObjective(loglik, leaves)
+
+
+@pytree("layout", "model", "settings_used", "penalty_settings_used")
+class HandwrittenLoglik:
+    """A traced model on its data. The lists have an array for each leaf of `params`, and so has the argument."""
+
+    layout: Layout
+    model: Model
+    settings_used: tuple[int, ...]  # which of the settings' arrays lead the inputs of the log-likelihood
+    penalty_settings_used: tuple[int, ...]
+    arguments: Arguments
+    settings: list[Setting]
+    estimates: list[Array]
+    interior: list[Array]
+    mode: Array  # of the inner coordinates, at the estimates
+    dense_plan: Plan | None
+
+    def __call__(self, values: list[Array]) -> Array:
+        model, entries = self.model, self.layout.entries
+        values = list(map(inside_constraint, entries, values, self.estimates, self.interior))
+        outer = [k for k in self.layout.order if not entries[k].is_integrated]
+        pieces = (coordinates_of(entries[k], self.settings[k], values[k]) for k in outer)
+        t, arguments = jnp.concatenate([jnp.zeros(0), *pieces]), self._with_fixed(values)
+        if not model.inner:
+            return Whole(model, arguments).rows(Part.value, t)
+
+        structure, arrays = arguments.structure, arguments._replace(structure=None)
+        integral = laplace_integral(self._sparse() if structure else self._dense(), (t, arrays), self.mode)
+        value = integral.value + model.inner * np.log(2 * np.pi) / 2
+        if structure and model.quadrature:
+            inputs = [*jax.tree.leaves(arrays), *structure.constants]
+            value += model.quadrature.correction(structure.blocks, inputs, t, integral.mode, integral.entries)
+        if model.penalty:  # The integrand holds the negated penalty, as it did in the fit.
+            value -= Whole(model, arguments).penalty(Part.value, jnp.concatenate([t, integral.mode[: model.inner]]))
+        return value
+
+    def _with_fixed(self, values: list[Array]) -> Arguments:
+        """A program reads a fixed entry from its start, so that is where a value for one goes."""
+
+        def replaced(inputs: Sequence[Array], used: tuple[int, ...]) -> list[Array]:
+            inputs = list(inputs)
+            for position, number in enumerate(used):
+                k, array = divmod(number, _SETTING_ARRAYS)
+                if not array and not self.layout.entries[k].is_integrated:
+                    inputs[position] = values[k]
+            return inputs
+
+        return self.arguments._replace(
+            inputs=replaced(self.arguments.inputs, self.settings_used),
+            penalty_inputs=replaced(self.arguments.penalty_inputs, self.penalty_settings_used),
+        )
+
+    def _sparse(self) -> Integrand:
+        """The information's entries come from a few products with the Hessian, whose pattern the fit has found."""
+        structure = self.arguments.structure
+        assert structure is not None
+        pattern = structure.pattern
+
+        def inputs(arrays: Arguments) -> list[Array]:
+            return [*jax.tree.leaves(arrays), *structure.constants]
+
+        def slope(parameters: tuple[Array, Arguments], u: Array) -> tuple[Array, Array]:
+            return jax.value_and_grad(lambda u: structure.joint.run([parameters[0], u, *inputs(parameters[1])])[0])(u)
+
+        def information(parameters: tuple[Array, Arguments], u: Array) -> Array:
+            joint = Joint(structure.joint, inputs(parameters[1]), pattern, self.model.terms.largest, True)
+            return joint.expand(parameters[0], u)[2]
+
+        def complete(parameters: tuple[Array, Arguments], u: Array) -> Array:
+            program = structure.completion
+            return program.run([parameters[0], u, *inputs(parameters[1])])[0] if program else u
+
+        diagonal = lambda entries: entries[: pattern.size]
+        return Integrand(slope, information, diagonal, pattern.plan, pattern.colour, complete=complete)
+
+    def _dense(self) -> Integrand:
+        assert self.dense_plan is not None
+        model, size = self.model, self.model.inner
+
+        def slope(parameters: tuple[Array, Arguments], u: Array) -> tuple[Array, Array]:
+            t, arguments = parameters
+            return model.total(Whole(model, arguments), lambda part: part.given(t).slope(u))
+
+        def information(parameters: tuple[Array, Arguments], u: Array) -> Array:
+            hessian = jax.jacfwd(partial(slope, parameters))(u)[1]
+            return -jnp.concatenate([hessian.diagonal(), 2 * hessian[np.tril_indices(size, -1)]])
+
+        return Integrand(slope, information, lambda entries: entries[:size], self.dense_plan, jnp.arange(size))
+
+
+def _dense_plan(size: int) -> Plan:
+    """For the diagonal of a full matrix, and then its lower triangle."""
+    from jaxmle.linalg.symbolic import analyse  # SciPy's sparse matrices are slow to import.
+
+    rows, columns = np.hstack([np.diag_indices(size), np.tril_indices(size, -1)])
+    return analyse(rows, columns, size, np.arange(size))

@@ -1,0 +1,183 @@
+"""`fit.objective` for a regression: the plain log-likelihood of `loglik.py`, put together for one fit."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+from scipy import sparse
+
+from jaxmle.covariances.structure import Structure
+from jaxmle.objective.public import INTEGRATED, FitObjective, Leaf
+from jaxmle.problem.constraints import positive
+from jaxmle.problem.parameters import Layout, read_init
+from jaxmle.regression.blocks import EffectBlocks
+from jaxmle.regression.effects import Factor, Field
+from jaxmle.regression.general import GeneralEstimator
+from jaxmle.regression.loglik import (
+    IndependentRows,
+    NormalResiduals,
+    RegressionLoglik,
+    StructuredPrior,
+    UnstructuredPrior,
+)
+from jaxmle.regression.maximum import Maximum, Method
+from jaxmle.regression.natural import CoefficientMap, ConstrainedMap, RootMap
+from jaxmle.regression.parameters import Component, Parameters, Point
+from jaxmle.regression.redundant import Redundant
+from jaxmle.regression.specification import Specification
+from jaxmle.regression.system import Block, System, build_system, rows_map
+from jaxmle.tracing.settings import double_precision
+
+Leaves = dict[tuple[str, ...], int]  # the position of each array of `params`, by its path
+
+_ALIASED = "is aliased with other columns, so the objective does not depend on it"
+
+
+@double_precision()
+def regression_objective(
+    model: Specification, method: Method, maximum: Maximum, estimates: Sequence[np.ndarray]
+) -> FitObjective:
+    """The log-likelihood of one fit, without any penalty, as a JAX function of named values.
+
+    `estimates` are the leaves of its `params`. The rule of quadrature is the one that `maximum` was found by.
+    """
+    if model.frame.batches:
+        raise ValueError("objective needs all the rows at once, which a stream does not hold. Fit the data in memory.")
+    if model.response.is_quasi:
+        raise ValueError("A quasi family has a mean and a variance but no likelihood, and so no objective.")
+    parameters = Parameters(model)
+    components = parameters.components(Point(maximum.z, maximum.axes), np.zeros(len(parameters.aliased)), None)
+    leaves = {component.path: k for k, component in enumerate(components)}
+    of_coefficients = tuple(leaves[name,] for name in parameters.coefficients)
+    system, constant = _integrated(model, method)
+    nodes = 1 if maximum.nodes is None else int(maximum.nodes)
+    loglik = RegressionLoglik(
+        of_coefficients,
+        CoefficientMap.of(parameters, maximum, np.concatenate([estimates[k] for k in of_coefficients])),
+        _scalars(model, leaves, maximum, estimates),
+        _response(model),
+        tuple(block.direction for block in model.wide_blocks),
+        [rows_map(block) for block in model.wide_blocks],  # type: ignore[misc]
+        [
+            *(_unstructured(parameters, factor, leaves, maximum, estimates) for factor in model.factors),
+            *(
+                _structured(field, maximum.z[span], leaves, estimates)
+                for field, span in zip(model.fields, model.spans.fields, strict=True)
+            ),
+        ],
+        system,
+        np.float64(constant),
+        EffectBlocks.of(system, system.size) if system and nodes > 1 else None,
+        nodes,
+    )
+    return FitObjective(loglik, _leaves(parameters, method, components, estimates))
+
+
+def _leaves(
+    parameters: Parameters, method: Method, components: Sequence[Component], estimates: Sequence[np.ndarray]
+) -> list[Leaf]:
+    """The arrays of `params`, with the coefficients that are no arguments of the objective marked."""
+    unread = {}
+    for name, (_, rows) in parameters.coefficients.items():
+        sizes = abs(sparse.csr_array(rows))
+        is_integrated = (name in method.reml) | (bool(method.reml) & (sizes[:, parameters.dense :].sum(1) > 0))
+        reasons = np.where(sizes.sum(1) == 0, _ALIASED, np.where(is_integrated, INTEGRATED, ""))
+        unread[name,] = reasons.tolist()
+    branches = {component.path[0] for component in components if len(component.path) > 1}
+    return [
+        Leaf(
+            ".".join(path) + ":" * (len(path) == 1 and path[0] in branches),
+            entry,
+            names,
+            estimate,
+            unread.get(path, ()),
+        )
+        for (path, entry, names, *_), estimate in zip(components, estimates, strict=True)
+    ]
+
+
+def _response(model: Specification) -> IndependentRows | NormalResiduals:
+    if not model.is_linear:
+        # The barrier that keeps a climb short of a limit is no part of the likelihood.
+        return IndependentRows(replace(GeneralEstimator(model, Method(), 1e-300).own_rows, higher=()))
+    frame, residual, end = model.frame, model.residual, model.spans.scalars.stop
+    return NormalResiduals(
+        frame.response - (0.0 if frame.mean.offset is None else frame.mean.offset),
+        frame.mean.fixed.matrix,
+        np.zeros(frame.nrows) if model.log_scale is None else model.log_scale,
+        residual.precision if residual else None,
+        end - residual.size if residual else model.spans.scalars.start,
+    )
+
+
+def _scalars(model: Specification, leaves: Leaves, maximum: Maximum, estimates: Sequence[np.ndarray]) -> ConstrainedMap:
+    """The family's parameters, or those of a linear model's residuals."""
+    if residual := model.residual:
+        read = residual.layout
+        names = [_reported(residual, entry.name) for entry in read[0].entries]
+        paths = [("sigma",) if name == "sd" else ("residual", name) for name in names]
+    else:
+        read = read_init({"sigma": positive(1.0)}, None, np.float64) if model.is_relative else model.response.layout
+        read = read if model.is_relative or not model.is_linear else (Layout(None, ()), [])
+        paths = [(entry.name,) for entry in read[0].entries]
+    return ConstrainedMap.of(read, [leaves[path] for path in paths], estimates, maximum.z[model.spans.scalars])
+
+
+def _unstructured(
+    parameters: Parameters, factor: Factor, leaves: Leaves, maximum: Maximum, estimates: Sequence[np.ndarray]
+) -> UnstructuredPrior:
+    model, point = parameters.model, Point(maximum.z, maximum.axes)
+    sd, cor = leaves["sd", factor.name], leaves.get(("cor", factor.name))
+    sizes = [len(term.design.names) for term in factor.terms]
+    sds = np.split(estimates[sd], np.cumsum(sizes)[:-1])
+    cors = np.split(np.zeros(0) if cor is None else estimates[cor], np.cumsum([k * (k - 1) // 2 for k in sizes])[:-1])
+    root, axes = parameters.roots(point)[0], maximum.axes
+    if model.is_relative:
+        axes = axes * np.exp(maximum.z[model.spans.scalars.start])
+    terms = [
+        RootMap.of(term.design.transform, axes[span, span], root[span, span], *reported)
+        for term, (_, _, span), *reported in zip(
+            factor.terms, parameters.term_roots(point, factor), sds, cors, strict=True
+        )
+    ]
+    return UnstructuredPrior(sd, cor, terms, factor.known.precision if factor.known else None)
+
+
+def _structured(field: Field, z: np.ndarray, leaves: Leaves, estimates: Sequence[np.ndarray]) -> StructuredPrior:
+    structure = field.structure
+    places = [leaves[_reported(structure, entry.name), field.name] for entry in structure.layout[0].entries]
+    coordinates = ConstrainedMap.of(structure.layout, places, estimates, z)
+    if field.has_root:
+        return StructuredPrior(coordinates, structure.matrix, None)
+    return StructuredPrior(coordinates, None, structure.precision)
+
+
+def _reported(structure: Structure, name: str) -> str:
+    """What `params` calls one of a structure's parameters."""
+    return "cor" if structure.kind.per == "pair" and name != "sd" else name
+
+
+def _integrated(model: Specification, method: Method) -> tuple[System | None, float]:
+    """The system of all that is integrated out, and what makes REML's prior flat in the user's coefficients."""
+    blocks, constant, undetermined = [effects.block for effects in model.effects], 0.0, list[bool]()
+    if method.reml:
+        blocks += model.wide_blocks
+    redundant = Redundant.find(model).coordinates if model.is_part else ()
+    for name in method.reml:
+        design = model.frame.predictors[name].fixed
+        if design.width:
+            direction = list(model.frame.predictors).index(name)
+            blocks.append(Block(direction, design.width, 1, None, design.matrix.T, is_flat=True))
+        is_redundant = np.isin(model.spans.coefficients[name], redundant)
+        pivots = design.basis.rotation[~design.basis.aliased].diagonal()[~is_redundant]
+        constant += np.log(abs(pivots)).sum() + (design.rank - is_redundant.sum()) * np.log(2 * np.pi) / 2
+        undetermined += is_redundant.tolist()
+    if not blocks:
+        return None, 0.0
+    residual = model.residual
+    system = build_system(
+        blocks, True, (residual.precision.left, residual.precision.right) if residual else (None, None)
+    )
+    # A column that these rows leave undetermined has a standard normal prior, which integrates to 1.
+    system.diagonal[system.size - len(undetermined) + np.flatnonzero(undetermined)] = 1.0
+    return system, constant
