@@ -1,7 +1,6 @@
 """The log-likelihood of a hand-written fit, with its latents and REML's effects integrated out, in plain JAX."""
 
 from collections.abc import Sequence
-from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +11,7 @@ from jaxmle.linalg.plan import Plan
 from jaxmle.numerics.arrays import Array, pytree
 from jaxmle.objective.integral import Integrand, laplace_integral
 from jaxmle.objective.joint import Joint
+from jaxmle.objective.laplace import Structure
 from jaxmle.objective.model import Arguments, Model, Whole
 from jaxmle.objective.public import INTEGRATED, FitObjective, Leaf
 from jaxmle.objective.terms import Part
@@ -80,11 +80,16 @@ class HandwrittenLoglik:
         if not model.inner:
             return Whole(model, arguments).rows(Part.value, t)
 
-        structure, arrays = arguments.structure, arguments._replace(structure=None)
-        integral = laplace_integral(self._sparse() if structure else self._dense(), (t, arrays), self.mode)
+        integrand: Integrand
+        if structure := arguments.structure:
+            inputs = [*jax.tree.leaves(arguments._replace(structure=None)), *structure.constants]
+            integrand = SparseJoint(t, inputs, structure, model.terms.largest)
+        else:
+            assert self.dense_plan is not None
+            integrand = DenseJoint(t, model, arguments, self.dense_plan)
+        integral = laplace_integral(integrand, self.mode)
         value = integral.value + model.inner * np.log(2 * np.pi) / 2
         if structure and model.quadrature:
-            inputs = [*jax.tree.leaves(arrays), *structure.constants]
             value += model.quadrature.correction(structure.blocks, inputs, t, integral.mode, integral.entries)
         if model.penalty:  # The integrand holds the negated penalty, as it did in the fit.
             value -= Whole(model, arguments).penalty(Part.value, jnp.concatenate([t, integral.mode[: model.inner]]))
@@ -106,42 +111,48 @@ class HandwrittenLoglik:
             penalty_inputs=replaced(self.arguments.penalty_inputs, self.penalty_settings_used),
         )
 
-    def _sparse(self) -> Integrand:
-        """The information's entries come from a few products with the Hessian, whose pattern the fit has found."""
-        structure = self.arguments.structure
-        assert structure is not None
-        pattern = structure.pattern
 
-        def inputs(arrays: Arguments) -> list[Array]:
-            return [*jax.tree.leaves(arrays), *structure.constants]
+@pytree("largest")
+class SparseJoint(Integrand):
+    """At the outer coordinates `t`. H comes from a few products with the Hessian, whose pattern the fit has found."""
 
-        def slope(parameters: tuple[Array, Arguments], u: Array) -> tuple[Array, Array]:
-            return jax.value_and_grad(lambda u: structure.joint.run([parameters[0], u, *inputs(parameters[1])])[0])(u)
+    t: Array
+    inputs: list[Array]
+    structure: Structure
+    largest: int  # the size of the program's largest array
 
-        def information(parameters: tuple[Array, Arguments], u: Array) -> Array:
-            joint = Joint(structure.joint, inputs(parameters[1]), pattern, self.model.terms.largest, True)
-            return joint.expand(parameters[0], u)[2]
+    def slope(self, u: Array) -> tuple[Array, Array]:
+        return jax.value_and_grad(lambda u: self.structure.joint.run([self.t, u, *self.inputs])[0])(u)
 
-        def complete(parameters: tuple[Array, Arguments], u: Array) -> Array:
-            program = structure.completion
-            return program.run([parameters[0], u, *inputs(parameters[1])])[0] if program else u
+    def information(self, u: Array) -> Array:
+        return Joint(self.structure.joint, self.inputs, self.structure.pattern, self.largest, True).expand(self.t, u)[2]
 
-        diagonal = lambda entries: entries[: pattern.size]
-        return Integrand(slope, information, diagonal, pattern.plan, pattern.colour, complete=complete)
+    def pattern(self) -> tuple[Plan, Array]:
+        return self.structure.pattern.plan, self.structure.pattern.colour
 
-    def _dense(self) -> Integrand:
-        assert self.dense_plan is not None
-        model, size = self.model, self.model.inner
+    def complete(self, u: Array) -> Array:
+        program = self.structure.completion
+        return program.run([self.t, u, *self.inputs])[0] if program else u
 
-        def slope(parameters: tuple[Array, Arguments], u: Array) -> tuple[Array, Array]:
-            t, arguments = parameters
-            return model.total(Whole(model, arguments), lambda part: part.given(t).slope(u))
 
-        def information(parameters: tuple[Array, Arguments], u: Array) -> Array:
-            hessian = jax.jacfwd(partial(slope, parameters))(u)[1]
-            return -jnp.concatenate([hessian.diagonal(), 2 * hessian[np.tril_indices(size, -1)]])
+@pytree("model")
+class DenseJoint(Integrand):
+    """At the outer coordinates `t`, where the inner ones are few or have no structure."""
 
-        return Integrand(slope, information, lambda entries: entries[:size], self.dense_plan, jnp.arange(size))
+    t: Array
+    model: Model
+    arguments: Arguments
+    plan: Plan
+
+    def slope(self, u: Array) -> tuple[Array, Array]:
+        return self.model.total(Whole(self.model, self.arguments), lambda part: part.given(self.t).slope(u))
+
+    def information(self, u: Array) -> Array:
+        hessian = jax.jacfwd(self.slope)(u)[1]
+        return -jnp.concatenate([hessian.diagonal(), 2 * hessian[np.tril_indices(len(u), -1)]])
+
+    def pattern(self) -> tuple[Plan, Array]:
+        return self.plan, jnp.arange(self.model.inner)
 
 
 def _dense_plan(size: int) -> Plan:

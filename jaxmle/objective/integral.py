@@ -7,9 +7,7 @@ With F the joint log-likelihood, û(t) its mode and H = -F_uu there (Tierney and
 The search for û is not differentiated. The implicit function theorem gives its slope, H⁻¹ F_ut, from F_u(t, û) = 0.
 """
 
-from collections.abc import Callable
-from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,20 +21,30 @@ from jaxmle.solver.mode import find_mode
 from jaxmle.solver.status import INTERIOR
 
 
-class Integrand(NamedTuple):
-    """A joint log-likelihood F. Each function takes the parameters, which are any pytree, and the vector u.
+class Integrand:
+    """A joint log-likelihood F at some parameters, as a function of the vector u. A subclass is a pytree."""
 
-    `information` gives the entries of H that `plan` lists, starting with one on the diagonal for each unknown.
-    Unknowns of one of the `kinds` have similar units. If some unknowns follow from the others, `complete` appends them.
-    """
+    is_quadratic = False
 
-    slope: Callable[[Any, Array], tuple[Array, Array]]  # F and F_u
-    information: Callable[[Any, Array], Array]
-    diagonal: Callable[[Array], Array]  # of H, from its entries
-    plan: Plan
-    kinds: Array
-    is_quadratic: bool = False
-    complete: Callable[[Any, Array], Array] = lambda parameters, u: u
+    def slope(self, u: Array) -> tuple[Array, Array]:
+        """F and F_u."""
+        raise NotImplementedError
+
+    def information(self, u: Array) -> Array:
+        """The entries of H that `pattern` lists, which start with one on the diagonal for each unknown."""
+        raise NotImplementedError
+
+    def pattern(self) -> tuple[Plan, Array]:
+        """The plan for factorizing H, and a kind for each unknown. Those of one kind have similar units."""
+        raise NotImplementedError
+
+    def diagonal(self, entries: Array) -> Array:
+        """That of H, given its entries."""
+        return entries[: len(self.pattern()[1])]
+
+    def complete(self, u: Array) -> Array:
+        """`u` with any further unknowns that follow from it, as the other methods take it."""
+        return u
 
 
 class Integral(NamedTuple):
@@ -47,35 +55,29 @@ class Integral(NamedTuple):
     entries: Array
 
 
-def laplace_integral(integrand: Integrand, parameters: Any, start: Array) -> Integral:
-    """The approximation at some parameters, with the search for the mode begun at `start`."""
+def laplace_integral(integrand: Integrand, start: Array) -> Integral:
+    """The approximation, with the search for the mode begun at `start`."""
     # Under vmap the searches go in turn: each takes its own number of steps, and LAPACK gets no batch.
-    search = jax.custom_batching.sequential_vmap(partial(_search, integrand))
-    mode, numbers, is_found = search(jax.lax.stop_gradient(parameters), start)
-    factor = Factor(integrand.plan, numbers)
+    mode, numbers, is_found = jax.custom_batching.sequential_vmap(_search)(*jax.lax.stop_gradient((integrand, start)))
+    factor = Factor(integrand.pattern()[0], numbers)
     mode = jax.lax.custom_root(
-        lambda u: -integrand.slope(parameters, u)[1],
-        mode,
-        lambda _, found: found,
-        lambda times, side: solve(factor, times, side),
+        lambda u: -integrand.slope(u)[1], mode, lambda _, found: found, lambda times, side: solve(factor, times, side)
     )
-    entries = integrand.information(parameters, mode)
-    value = integrand.slope(parameters, mode)[0] - log_determinant(factor, entries) / 2
+    entries = integrand.information(mode)
+    value = integrand.slope(mode)[0] - log_determinant(factor, entries) / 2
     return Integral(value * jnp.where(is_found, 1.0, np.nan), mode, entries)
 
 
-def _search(integrand: Integrand, parameters: Any, start: Array) -> tuple[Array, Array, Array]:
+def _search(integrand: Integrand, start: Array) -> tuple[Array, Array, Array]:
     """The mode, the numbers in the factor of H there, and whether it is a mode."""
+    plan, kinds = integrand.pattern()
     if integrand.is_quadratic:
-        factor = factorize(integrand.plan, integrand.information(parameters, start))
-        mode = start + factor.solve(integrand.slope(parameters, start)[1])
-        return mode, factor.numbers, jnp.isfinite(factor.logdet)
+        factor = factorize(plan, integrand.information(start))
+        return start + factor.solve(integrand.slope(start)[1]), factor.numbers, jnp.isfinite(factor.logdet)
 
     def expand(u: Array) -> tuple[Array, ...]:
-        u = integrand.complete(parameters, u)
-        entries = integrand.information(parameters, u)
-        return *integrand.slope(parameters, u), entries, integrand.diagonal(entries)
+        entries = integrand.information(u := integrand.complete(u))
+        return *integrand.slope(u), entries, integrand.diagonal(entries)
 
-    search = find_mode(expand, integrand.plan, integrand.kinds, start, jnp)
-    mode = integrand.complete(parameters, search.place.u)
-    return mode, search.factor, search.outcome == INTERIOR
+    search = find_mode(expand, plan, kinds, start, jnp)
+    return integrand.complete(search.place.u), search.factor, search.outcome == INTERIOR

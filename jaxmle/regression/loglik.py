@@ -22,7 +22,7 @@ import numpy as np
 
 from jaxmle.covariances.precision import KnownPrecision, Precision
 from jaxmle.linalg.differentiable import cholesky_and_inverse
-from jaxmle.numerics import linalg
+from jaxmle.linalg.plan import Plan
 from jaxmle.numerics.arrays import Array, pytree
 from jaxmle.numerics.dual import Dual
 from jaxmle.objective.integral import Integral, Integrand, laplace_integral
@@ -142,13 +142,73 @@ class StructuredPrior:
         return sd[:, None] * cholesky_and_inverse((correlation * (1 + JITTER * np.eye(size)))[None])[0][0], None
 
 
-class Conditions(NamedTuple):
-    """What the joint log-likelihood needs of the parameters."""
+@pytree()
+class RegressionJoint(Integrand):
+    """F at some parameters, without the normal effects' 2π, which the integral cancels."""
 
+    response: Any  # `IndependentRows` or `NormalResiduals`
     etas: list[Array]  # without the effects
-    response: SparseNormal | None
-    roots: list[Array]
-    precisions: list[SparseNormal]
+    residuals: SparseNormal | None
+    system: System
+    roots: list[Array]  # of each block of effects
+    precisions: list[SparseNormal]  # of the blocks whose part of Q is not the identity
+
+    @property
+    def is_quadratic(self) -> bool:  # type: ignore[override]
+        return isinstance(self.response, NormalResiduals)
+
+    def value(self, u: Array) -> Array:
+        squares = (u * self.system.prior_times(self._links(), Dual(u)).value).sum()
+        return self._terms(u).sum() - (squares + sum(precision.logdet for precision in self.precisions)) / 2
+
+    def slope(self, u: Array) -> tuple[Array, Array]:
+        return jax.value_and_grad(self.value)(u)
+
+    def information(self, u: Array) -> Array:
+        directions = sorted({direction for direction, _, _ in self.system.shapes})
+        weights = self.response.weights(self._predictors(u), self.residuals, directions)
+        gram = self.system.gram({pair: Dual(rows) for pair, rows in weights.items()})
+        return self.system.information(gram, [Dual(root) for root in self.roots], self._links()).value
+
+    def pattern(self) -> tuple[Plan, Array]:
+        return self.system.plan, self.system.kinds
+
+    def diagonal(self, entries: Array) -> Array:
+        return self.system.diagonal_of(entries)
+
+    def quadrature(self, integral: Integral, blocks: EffectBlocks, nodes: int) -> Array:
+        """The log of the integral over Laplace's value, by Gauss-Hermite nodes about the mode (Liu and Pierce, 1994).
+
+        With S S' the inverse of a block's H, that is log E exp(F(û + Sx) - F(û) + x'x / 2) for a standard normal x.
+        """
+        left, right, mode = self.system.left, self.system.right, integral.mode
+        (width, count), (block, place) = blocks.members.shape, blocks.partition
+        matrices = jnp.zeros((width, width, count)).at[place[left], place[right], block[left]].add(integral.entries)
+        is_padding = blocks.members >= len(mode)
+        matrices = (matrices + matrices.swapaxes(0, 1)) / 2 + np.eye(width)[..., None] * is_padding
+        roots = cholesky_and_inverse(jnp.moveaxis(matrices, -1, 0))[1].mT
+
+        def by_block(u: Array) -> Array:
+            return summed(blocks.codes, self._terms(u), count) - summed(block, u * u, count) / 2
+
+        def at_node(x: Array) -> Array:
+            return by_block(mode + (roots @ x)[block, place]) + x**2 @ jnp.where(is_padding, 0.0, 0.5)
+
+        points, log_weights = hermite_grid(nodes, width)
+        terms = map_sparing(at_node, points, len(blocks.codes)) + log_weights[:, None]
+        return (jax.nn.logsumexp(terms, axis=0) - by_block(mode)).sum()
+
+    def _predictors(self, u: Array) -> list[Array]:
+        added = self.system.to_rows(self.system.scale([Dual(root) for root in self.roots], Dual(u)))
+        return [eta + added[k].value if k in added else eta for k, eta in enumerate(self.etas)]
+
+    def _terms(self, u: Array) -> Array:
+        """Those of log p(y | η)."""
+        return self.response.terms(self._predictors(u), self.residuals)
+
+    def _links(self) -> Dual | None:
+        """The entries of Q beside its constant diagonal."""
+        return Dual(jnp.concatenate([precision.entries for precision in self.precisions])) if self.precisions else None
 
 
 @pytree("coefficient_leaves", "wide_directions", "nodes")
@@ -168,76 +228,21 @@ class RegressionLoglik:
     nodes: int
 
     def __call__(self, values: list[Array]) -> Array:
-        given, system = self._conditions(values), self.system
-        if system is None:
-            return self.response.terms(given.etas, given.response).sum()  # type: ignore[arg-type]
-        integrand = Integrand(
-            jax.value_and_grad(self._joint, 1),
-            self._information,
-            system.diagonal_of,
-            system.plan,
-            system.kinds,
-            is_quadratic=isinstance(self.response, NormalResiduals),
-        )
-        integral = laplace_integral(integrand, given, jnp.zeros(system.size))
-        return integral.value + self.constant + (self._quadrature(given, integral) if self.nodes > 1 else 0.0)
-
-    def _conditions(self, values: list[Array]) -> Conditions:
         dense, wide = self.coefficients(jnp.concatenate([values[k] for k in self.coefficient_leaves]))
-        etas, response = self.response.at(jnp.concatenate([dense, self.scalars(values)]))
+        etas, residuals = self.response.at(jnp.concatenate([dense, self.scalars(values)]))
         spans = consecutive(columns.size for columns in self.wide_columns)
         for k, columns, span in zip(self.wide_directions, self.wide_columns, spans, strict=True):
             etas[k] = etas[k] + columns.gather(wide[span.start : span.stop])
+        if self.system is None:
+            return self.response.terms(etas, residuals).sum()  # type: ignore[arg-type]
+
         priors = [prior.at(values) for prior in self.priors]
-        flat = [jnp.ones((1, 1))] * (len(self.system.shapes) - len(priors) if self.system else 0)
+        roots = [root for root, _ in priors] + [jnp.ones((1, 1))] * (len(self.system.shapes) - len(priors))
         precisions = [precision for _, precision in priors if precision is not None]
-        return Conditions(etas, response, [root for root, _ in priors] + flat, precisions)
-
-    def _terms(self, given: Conditions, u: Array) -> Array:
-        """Those of log p(y | η)."""
-        return self.response.terms(self._predictors(given, u), given.response)  # type: ignore[arg-type]
-
-    def _predictors(self, given: Conditions, u: Array) -> list[Array]:
-        assert self.system is not None
-        added = self.system.to_rows(self.system.scale([Dual(root) for root in given.roots], Dual(u)))
-        return [eta + added[k].value if k in added else eta for k, eta in enumerate(given.etas)]
-
-    def _joint(self, given: Conditions, u: Array) -> Array:
-        """F, without the normal effects' 2π, which the integral cancels."""
-        assert self.system is not None
-        squares = (u * self.system.prior_times(_links(given), Dual(u)).value).sum()
-        return self._terms(given, u).sum() - (squares + sum(precision.logdet for precision in given.precisions)) / 2
-
-    def _information(self, given: Conditions, u: Array) -> Array:
-        """The entries of H."""
-        assert self.system is not None
-        directions = sorted({direction for direction, _, _ in self.system.shapes})
-        weights = self.response.weights(self._predictors(given, u), given.response, directions)  # type: ignore[arg-type]
-        gram = self.system.gram({pair: Dual(rows) for pair, rows in weights.items()})
-        return self.system.information(gram, [Dual(root) for root in given.roots], _links(given)).value
-
-    def _quadrature(self, given: Conditions, integral: Integral) -> Array:
-        """The log of the integral over Laplace's value, by Gauss-Hermite nodes about the mode (Liu and Pierce, 1994).
-
-        With S S' the inverse of a block's H, that is log E exp(F(û + Sx) - F(û) + x'x / 2) for a standard normal x.
-        """
-        assert self.system is not None and self.blocks is not None
-        left, right, blocks, mode = self.system.left, self.system.right, self.blocks, integral.mode
-        (width, count), block, place = blocks.members.shape, blocks.partition.block, blocks.partition.place
-        matrices = jnp.zeros((width, width, count)).at[place[left], place[right], block[left]].add(integral.entries)
-        is_padding = blocks.members >= len(mode)
-        roots = linalg.inverse_root((matrices + linalg.transpose(matrices)) / 2 + np.eye(width)[..., None] * is_padding)
-
-        def by_block(u: Array) -> Array:
-            return summed(blocks.codes, self._terms(given, u), count) - summed(block, u * u, count) / 2
-
-        def at_node(x: Array) -> Array:
-            shifts = (roots * x[:, None]).sum(1)
-            return by_block(mode + shifts[place, block]) + (x[:, None] ** 2 * ~is_padding).sum(0) / 2
-
-        points, log_weights = hermite_grid(self.nodes, width)
-        terms = map_sparing(at_node, points, len(blocks.codes)) + log_weights[:, None]
-        return (jax.nn.logsumexp(terms, axis=0) - by_block(mode)).sum()
+        joint = RegressionJoint(self.response, etas, residuals, self.system, roots, precisions)
+        integral = laplace_integral(joint, jnp.zeros(self.system.size))
+        correction = 0.0 if self.blocks is None else joint.quadrature(integral, self.blocks, self.nodes)
+        return integral.value + correction + self.constant
 
 
 def row_values(rows: Rows, etas: Sequence[Array]) -> Array:
@@ -256,8 +261,3 @@ def precision_at(precision: Precision, z: Array) -> SparseNormal:
         inverses.append((jnp.where(counts < 0, -1.0, 1.0)[:, None, None] * (root @ root.mT)).ravel())
         logdet -= 2 * counts @ jnp.log(root.diagonal(0, -2, -1)).sum(-1)
     return SparseNormal(jnp.concatenate(inverses)[precision.source], logdet)
-
-
-def _links(given: Conditions) -> Dual | None:
-    """The entries of Q beside its constant diagonal."""
-    return Dual(jnp.concatenate([precision.entries for precision in given.precisions])) if given.precisions else None
