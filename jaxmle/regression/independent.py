@@ -9,15 +9,10 @@ import numpy as np
 from jaxmle.linalg.threads import one_blas_thread
 from jaxmle.numerics.arrays import Array, is_traced, pytree
 from jaxmle.objective.rows import Rows
+from jaxmle.policy import policy
 from jaxmle.running.workers import in_threads
 from jaxmle.solver.newton import Point
-from jaxmle.tracing.backend import on_cpu
 from jaxmle.tracing.compiled import compiled
-
-# The fewest numbers in the designs that are worth sending to an accelerator.
-ACCELERATED_NUMBERS = 2**22
-# A sample has a sixteenth of the rows, and at least this many.
-SHARE, FEWEST_SAMPLED = 16, 16_000
 
 
 @pytree()
@@ -27,21 +22,24 @@ class Independent:
     def first_aux(self, z: Array, axes: Array) -> Any:
         return ()
 
-    def evaluate(self, z: Array, aux: Any, is_exact: bool = True, is_rough: bool = False) -> Point:
-        """Unless `is_exact`, the Hessian may be that of a sample of the rows."""
+    def evaluate(self, z: Array, aux: Any) -> Point:
         if is_traced(z, self.rows):
             return Point(*totals(z, self.rows))
         if self._on_accelerator:
             return Point(*self._on_accelerator(z))
-        if is_exact:
-            return Point(*(over_runs(z, self._runs) if len(self._runs) > 1 else totals(z, self.rows)))
+        return Point(*(over_runs(z, self._runs) if len(self._runs) > 1 else totals(z, self.rows)))
+
+    def approximate(self, z: Array, aux: Any, is_rough: bool) -> Point:
+        """With the Hessian of a sample of the rows, scaled up. An accelerator is as quick with all of them."""
+        if self._on_accelerator:
+            return self.evaluate(z, aux)
         value, gradient, _ = over_runs(z, self._runs, False)
         return Point(value, gradient, self.sample.evaluate(z, aux).hessian * self.rows.count / self.sample.rows.count)
 
     @cached_property
     def sample(self) -> "Independent":
-        count = max(FEWEST_SAMPLED, 100 * self.rows.width, self.rows.count // SHARE)
-        return Independent(self.rows.sample(count)) if self.rows.count > 2 * count else self
+        count = policy().regression_sample_rows(self.rows.count, self.rows.width)
+        return self if count is None else Independent(self.rows.sample(count))
 
     @cached_property
     def _runs(self) -> list[Rows]:
@@ -49,7 +47,7 @@ class Independent:
 
     @cached_property
     def _on_accelerator(self) -> Callable[[np.ndarray], Any] | None:
-        is_worth_it = self.rows.count * self.rows.width > ACCELERATED_NUMBERS and not on_cpu()
+        is_worth_it = policy().sends_to_accelerator(self.rows.count * self.rows.width)
         return compiled(totals).given(self.rows, calls=1000) if is_worth_it else None
 
 

@@ -71,6 +71,9 @@ class Laplace:
         with blas_threads(widest_root(self.covariances)):
             return self._evaluate(z, aux, is_exact, is_rough)
 
+    def approximate(self, z: Array, aux: Aux, is_rough: bool) -> Point:
+        return self.evaluate(z, aux, is_exact=False, is_rough=is_rough)
+
     def _evaluate(self, z: Array, aux: Aux, is_exact: bool, is_rough: bool) -> Point:
         xp, at = namespace(z, aux, self.rows), self.at_mode(z, aux, is_rough)
         if xp is np and at.search.outcome != INTERIOR:
