@@ -57,9 +57,9 @@ def test_either_variance_of_a_series_may_vanish():
 
 
 @pytest.mark.parametrize(("is_traced", "turn"), [(False, 2**18), (False, 300), (True, 300)])
-def test_nested_crossed_and_reml_match_a_dense_oracle_away_from_the_maximum(is_traced, turn, monkeypatch):
+def test_nested_crossed_and_reml_match_a_dense_oracle_away_from_the_maximum(is_traced, turn, set_policy):
     """The terms are not concave at the start, and every derivative of the mode matters."""
-    monkeypatch.setattr("jaxmle.objective.joint.SIDE_BY_SIDE", turn)
+    set_policy(side_by_side=turn)
     rng = np.random.default_rng(1)
     g, h, y = rng.permutation(96) // 4, rng.integers(3, size=96), rng.normal(0, 2, 96)
     Z = np.column_stack([np.ones(96), np.eye(24)[g], np.eye(6)[g // 4], np.eye(3)[h]])

@@ -9,10 +9,9 @@ import numpy as np
 from jaxmle.inference.source import Source
 from jaxmle.numerics.arrays import Array
 from jaxmle.objective.terms import Terms
-from jaxmle.problem import trees
-from jaxmle.problem.constraints import Parameter
 from jaxmle.problem.data import Data
-from jaxmle.problem.parameters import moved_to
+from jaxmle.problem.holding import with_held
+from jaxmle.problem.parameters import read_init
 from jaxmle.running.streams import Stream
 from jaxmle.solver.status import INVALID, STALLED, SUPPORT
 from jaxmle.tracing.forward import undifferentiable
@@ -30,11 +29,10 @@ class Call(NamedTuple):
     options: Mapping[str, Any]
 
     def again(self, source: Source, values: Sequence[Array], data: Any, fix: Any) -> Any:
-        names, leaves, structure = trees.flatten(self.init, "params", lambda node: isinstance(node, Parameter))
-        moved = moved_to(dict(zip(names, leaves, strict=True)), dict(zip(names, values, strict=True)), fix)
-        init, problem, options = structure.unflatten(moved.values()), source.problem, dict(self.options)
-        held = {entry.name for entry in problem.layout.entries if entry.is_integrated and not entry.is_latent}
-        options["reml"] = [name for name in held if not np.all(getattr(moved[name], "where_fixed", False))] or None
+        init, problem, options = with_held(self.init, fix, values), source.problem, dict(self.options)
+        pairs = zip(problem.layout.entries, read_init(init, None, np.float64)[0].entries, strict=True)
+        integrated = [old.name for old, new in pairs if old.is_integrated and not old.is_latent and len(new.free)]
+        options["reml"] = integrated or None
         if data is not None and self.weights is True:
             raise ValueError("These freq_weights belong to the old rows. To refit to other data, name their column.")
         own = self._replace(init=init, options=options)

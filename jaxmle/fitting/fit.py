@@ -1,6 +1,6 @@
 """Fit one dataset, of any size."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from functools import cache, partial
 from typing import Any
@@ -11,6 +11,7 @@ from jaxmle.inference.record import Identity, Record
 from jaxmle.inference.source import Source
 from jaxmle.numerics.arrays import Array, is_traced
 from jaxmle.problem.constraints import has_predictors
+from jaxmle.problem.holding import still_integrated, with_held
 from jaxmle.problem.options import require_flag
 from jaxmle.results.errors import fit_error
 from jaxmle.results.estimates import estimate, report
@@ -37,6 +38,7 @@ def fit(
     reml: str | Iterable[str] | None = None,
     quadrature: int | None = None,
     freq_weights: Any = None,
+    fix: Mapping[str, Any] | None = None,
     penalty: Callable[[Any], Array] | None = None,
     starts: Iterable[Any] | None = None,
     optimizer: Any = None,
@@ -54,6 +56,7 @@ def fit(
         quadrature: Gauss-Hermite nodes for each latent, where they fall into small independent blocks. 1 is Laplace's
             method. By default that is checked, and gives way to quadrature if an estimate depends on it.
         freq_weights: How often each row counts: an array or the name of a column.
+        fix: Values at which to hold some parameters, by their names in tables.
         penalty: A scalar function of the parameters, subtracted once.
         starts: Further starting values, each shaped like `init`. The best verified maximum wins.
         optimizer: An optax optimizer to run first. Newton's method finishes from its best point.
@@ -64,11 +67,13 @@ def fit(
         FitError: No maximum was verified. The message names the parameters at fault.
         ValueError: The data or the start cannot be used.
     """
-    options = {"reml": reml, "quadrature": quadrature, "penalty": penalty, "optimizer": optimizer}
+    options: dict[str, Any] = {"reml": reml, "quadrature": quadrature, "penalty": penalty, "optimizer": optimizer}
     if has_predictors(init):
         from jaxmle.models.handwritten import fit_predictors  # A fit without formulas should not wait for pandas.
 
-        return fit_predictors(loglik, init, data, starts, freq_weights=freq_weights, max_steps=max_steps, **options)
+        options |= {"freq_weights": freq_weights, "fix": fix, "max_steps": max_steps}
+        return fit_predictors(loglik, init, data, starts, **options)
+    init, options["reml"] = with_held(init, fix), still_integrated(reml, fix)
     weights = freq_weights if isinstance(freq_weights, str) else freq_weights is not None
     options |= {
         "starts": list(starts) if isinstance(starts, Iterator) else starts,

@@ -1,6 +1,6 @@
 """Fit many datasets in one call."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -17,6 +17,7 @@ from jaxmle.objective.likelihood import stand_in_params, trace_penalty, trial_ca
 from jaxmle.problem.constraints import has_predictors
 from jaxmle.problem.data import Data
 from jaxmle.problem.datasets import read_axes, read_datasets
+from jaxmle.problem.holding import still_integrated, with_held
 from jaxmle.problem.parameters import read_init
 from jaxmle.problem.weights import read_weights
 from jaxmle.results.estimates import report
@@ -43,6 +44,7 @@ def fit_many(
     reml: str | Iterable[str] | None = None,
     quadrature: int | None = None,
     freq_weights: Any = None,
+    fix: Mapping[str, Any] | None = None,
     penalty: Callable[[Any], Array] | None = None,
     starts: Iterable[Any] | None = None,
     optimizer: Any = None,
@@ -64,11 +66,15 @@ def fit_many(
 
     The other options are those of `fit`.
     """
-    options = {"reml": reml, "quadrature": quadrature, "penalty": penalty, "optimizer": optimizer}
+    options: dict[str, Any] = {"reml": reml, "quadrature": quadrature, "penalty": penalty, "optimizer": optimizer}
     if has_predictors(init):
         from jaxmle.models.handwritten import fit_groups  # A fit without formulas should not wait for pandas.
 
-        return fit_groups(loglik, init, data, by, starts, freq_weights=freq_weights, max_steps=max_steps, **options)
+        options |= {"freq_weights": freq_weights, "fix": fix, "max_steps": max_steps}
+        return fit_groups(loglik, init, data, by, starts, **options)
+    if fix is not None:
+        given, options["reml"] = init, (reml := still_integrated(reml, fix))
+        init = (lambda dataset: with_held(given(dataset), fix)) if callable(given) else with_held(given, fix)
     with double_precision():
         require_function(loglik)
 
