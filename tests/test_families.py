@@ -13,7 +13,7 @@ from scipy import stats
 
 from jaxmle import families
 from jaxmle.families.names import FAMILIES
-from jaxmle.families.regression import regression
+from jaxmle.regression.response import FamilyResponse
 
 INF = np.inf
 
@@ -200,11 +200,16 @@ MEAN, Y = 0.3, np.array([0.0, 1.0, 4.0])
         ("binomial", None, (), None, stats.bernoulli(MEAN)),
         ("binomial", "cloglog", (), None, stats.bernoulli(MEAN)),
         ("binomial", "probit", (), 4.0, stats.binom(4, MEAN)),
+        ("exponential", None, (), None, stats.expon(scale=MEAN)),
+        ("weibull", None, (2.0,), None, stats.weibull_min(2, scale=MEAN)),
+        ("lognormal", None, (0.5,), None, stats.lognorm(0.5, scale=MEAN)),
+        ("loglogistic", None, (4.0,), None, stats.fisk(4, scale=MEAN)),
     ],
 )
 def test_regression_forms(name, link, extra, trials, theirs):
-    family = pickle.loads(pickle.dumps(regression(name, link)))
-    if family.discrete:
+    response = pickle.loads(pickle.dumps(FamilyResponse.of(name, link)))
+    scalars, d = dict(zip(response.scalars, extra, strict=True)), {"trials": trials} if trials else {}
+    if response.discrete:
         y = np.arange(min(theirs.support()[1], 40) + 1.0)
         weights, expected = theirs.pmf(y), theirs.logpmf(y)
     else:
@@ -214,27 +219,29 @@ def test_regression_forms(name, link, extra, trials, theirs):
 
     @jax.jit
     def evaluate(eta):
-        logpdf, score = jax.jvp(lambda eta: family.logpdf(y, eta, *extra, trials=trials), (eta,), (1.0,))
-        whole = family.at(eta, *extra, trials=trials).logpdf(y)
-        return logpdf, whole, weights @ score**2, family.information(eta, *extra, trials=trials)
+        p = scalars | {"mean": eta}
+        logpdf, score = jax.jvp(lambda eta: response.logpdf(p | {"mean": eta}, d | {"y": y}), (eta,), (1.0,))
+        moments = response.mean(p, d) * (trials or 1), response.variance(p, d)
+        return logpdf, response.member(p, d).logpdf(y), moments, weights @ score**2, response.information(p, d)
 
-    logpdf, whole, score_variance, information = evaluate(family.link.apply(MEAN))
+    logpdf, whole, moments, score_variance, information = evaluate(response.link.apply(MEAN))
+    assert_allclose(moments, theirs.stats(), rtol=1e-11)
     assert_allclose([logpdf, whole], [expected, expected], rtol=1e-11, atol=1e-13)
     assert_allclose(information, score_variance, rtol=1e-3)
 
 
 def test_a_saturated_bernoulli_keeps_its_curvature():
-    logpdf = lambda eta: regression("binomial").logpdf(1.0, eta)
+    logpdf = lambda eta: FamilyResponse.of("binomial").logpdf({"mean": eta}, {"y": 1.0})
     assert_allclose([logpdf(50.0), jax.grad(logpdf)(50.0), jax.hessian(logpdf)(50.0)], np.exp(-50) * np.r_[-1, 1, -1])
 
 
 def test_regression_errors_name_the_cause():
     with pytest.raises(ValueError, match="Did you mean 'negative_binomial'"):
-        regression("nbinom2")
+        FamilyResponse.of("nbinom2")
     with pytest.raises(ValueError, match=r"link of the poisson family named 'probit'.*'log', 'identity' and 'sqrt'"):
-        regression("poisson", "probit")
+        FamilyResponse.of("poisson", "probit")
     with pytest.raises(ValueError, match="'dead' is 4 out of 3 in row c"):
-        regression("binomial").check(Y, "dead", trials=np.full(3, 3.0), rows=list("abc"))
+        families.Binomial.require_support(Y, "dead", "binomial", trials=np.full(3, 3.0), rows=list("abc"))
 
 
 def test_a_start_refuses_a_parameter_that_its_family_lacks():

@@ -4,9 +4,11 @@
 """
 
 from jaxmle.families.base import Family
-from jaxmle.families.counts import BetaBinomial, Binomial, NegativeBinomial, NegativeBinomial1, Poisson
+from jaxmle.families.counts import NegativeBinomial, NegativeBinomial1, Poisson
 from jaxmle.families.extremes import GEV, GeneralizedPareto, Gumbel
-from jaxmle.families.positive import Beta, Exponential, Gamma, LogLogistic, LogNormal, Weibull
+from jaxmle.families.lifetimes import Exponential, LogLogistic, LogNormal, Weibull
+from jaxmle.families.positive import Beta, Gamma
+from jaxmle.families.successes import BetaBinomial, Binomial
 from jaxmle.families.symmetric import Logistic, Normal, StudentT
 from jaxmle.families.tweedie import Tweedie
 

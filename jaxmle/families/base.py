@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxmle.families.support import REALS, Support
+from jaxmle.families.form import RegressionForm
 from jaxmle.families.variates import KeyVariates, Variates
 from jaxmle.numerics.elementary import log1mexp
 from jaxmle.problem.messages import choose
@@ -59,15 +59,22 @@ def _checked(start: Callable[..., Result]) -> Callable[..., Result]:
 
 
 @dataclass(eq=False)
-class Family:
+class Family(RegressionForm):
     """A distribution at given parameter values, which broadcast against each other and the argument.
 
-    A family is a dataclass derived from this one. It declares its parameters and `support`, and defines `start`,
-    `_centre`, and `_logpdf` and `_log_tails`, which are called only inside the support. Instances are pytrees.
+    A family is a dataclass derived from this one, and its instances are pytrees. Its fields are its parameters, typed
+    `Real`, `Positive` or `Probability`. It sets `names` and `support`, and defines `start`, `_centre`, `_logpdf` and
+    `_log_tails`. Quantiles and draws then follow by bisection, unless it defines `_quantile` or `_sample`.
+    `RegressionForm` says what it adds for `glm` and `glmm`, and `names.py` lists it.
+
+    Attributes:
+        names: What `family=` calls it. A regression's summary shows the first.
+        holds: The names of the families that are special cases or limits of it, for likelihood-ratio tests.
+        has_moving_end: Whether an end of the support moves with a parameter `shape`, and is infinite where that is 0.
     """
 
-    support: ClassVar[Support] = REALS
-    vanishing: ClassVar[tuple[str, ...]] = ()
+    names: ClassVar[tuple[str, ...]] = ()
+    holds: ClassVar[tuple[str, ...]] = ()
     has_moving_end: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
@@ -91,7 +98,7 @@ class Family:
     @classmethod
     def start(cls, x: Array, weights: Any = 1.0, **given: Any) -> Self:
         """A member of the family near the maximum likelihood fit to the values `x`, with any `given` parameters."""
-        raise NotImplementedError
+        raise NotImplementedError(f"{cls.__name__} must define start.")
 
     @classmethod
     def _among(cls, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -139,6 +146,7 @@ class Family:
         gap = jnp.where(smaller == -jnp.inf, -jnp.inf, jnp.minimum(smaller - larger, 0))
         if self.support.discrete:
             return larger + log1mexp(gap)
+        # A narrow interval's probability is the two-point Gauss-Legendre integral of the density.
         width = upper - lower
         room = jnp.minimum(lower - self.support.lower, self.support.upper - upper)
         narrow = (gap > -_NARROW) & (width > 0) & (width < _NARROW * room)
@@ -162,20 +170,20 @@ class Family:
             shape = jnp.broadcast_shapes(*map(jnp.shape, jax.tree.leaves(self)))
         return self._sample(KeyVariates(key, (shape,) if isinstance(shape, int) else shape))
 
-    def _logpdf(self, x: Array) -> Array:
-        raise NotImplementedError
-
     def _log_tails(self, x: Array) -> tuple[Array, Array]:
-        raise NotImplementedError
+        """log P(X ≤ x) and log P(X > x), at values that have probability on both sides."""
+        raise NotImplementedError(f"{type(self).__name__} must define _log_tails.")
 
     def _centre(self) -> Array:
         """An unremarkable value. It stands in for those outside the support, which would make derivatives NaN."""
-        raise NotImplementedError
+        raise NotImplementedError(f"{type(self).__name__} must define _centre.")
 
     def _ends(self) -> tuple[ArrayLike, ArrayLike]:
+        """The ends of this member's support, which are its quantiles at 0 and 1."""
         return self.support.lower, self.support.upper
 
     def _inside(self, x: Array) -> Array:
+        """Whether x is in this member's support."""
         return self.support.contains(x)
 
     def _splits(self, x: Array) -> Array:
@@ -183,15 +191,19 @@ class Family:
         return self._inside(x) & (self.support.discrete | (x > self.support.lower))
 
     def _logpdf_outside(self, x: Array) -> ArrayLike:
+        """The log-density outside the support. At an excluded end it may be a limit."""
         return -jnp.inf
 
     def _quantile(self, p: Array) -> Array:
+        """The quantile, for p strictly between 0 and 1."""
         return _bisect(*lax.stop_gradient((self, p))) if self.support.discrete else _continuous_quantile(self, p)
 
     def _sample(self, draw: Variates) -> Array:
+        """Draws. The parameters may be NumPy's or JAX's, so an override uses only arithmetic and `draw`."""
         return draw.by_quantile(self)
 
     def _unless_invalid(self, x: Array, value: Array) -> Array:
+        """`value`, or NaN where x is NaN or a parameter is outside its range."""
         valid = ~jnp.isnan(x)
         for name, (lower, upper) in self.ranges().items():
             valid = valid & (getattr(self, name) >= lower) & (getattr(self, name) <= upper)
@@ -224,7 +236,7 @@ _continuous_quantile = jax.custom_jvp(_bisect)
 @_continuous_quantile.defjvp
 @standard_settings()
 def _quantile_tangent(primals: tuple[Family, Array], tangents: tuple[Family, Array]) -> tuple[Array, Array]:
-    """By implicit differentiation of the smaller tail."""
+    """The quantile and its tangent: F(x) = p gives dx = (dp - dF) / f(x), with dF taken from the smaller tail."""
     (family, p), (family_tangent, p_tangent) = primals, tangents
     x = _continuous_quantile(family, p)
     log_tail, change = jax.jvp(lambda f: jnp.where(p < 0.5, *f.log_tails(x)), (family,), (family_tangent,))

@@ -1,18 +1,13 @@
 """Samples whose values may be censored or truncated: reading them, checking them, and laying them out for a fit."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 
-from jaxmle.families.base import Family
 from jaxmle.families.support import Support
-from jaxmle.numerics.arrays import Array
-from jaxmle.numerics.promotion import standard_promotion
 from jaxmle.problem.data import as_numbers
 from jaxmle.problem.labels import index_of, require_same_order
 from jaxmle.problem.messages import listing
@@ -49,27 +44,6 @@ def censored(lower: Any, upper: Any) -> Censored:
     return Censored(lower, upper, index)
 
 
-@standard_promotion()
-def observed_loglik(member: Family, logpdf: Callable[[Array], Array], x: Array, columns: Mapping[str, Array]) -> Array:
-    """Of rows as `Sample.columns` lays them out."""
-    if "exact" not in columns:
-        return logpdf(x) - _log_mass(member, columns, "window_")
-    is_exact = (columns["exact"] > 0) | jnp.isnan(x)
-    plain = logpdf(jnp.where(is_exact, x, jax.lax.stop_gradient(member._centre())))
-    value = jnp.where(is_exact, plain, _log_mass(member, columns, ""))
-    return value - _log_mass(member, columns, "window_")
-
-
-def _log_mass(member: Family, columns: Mapping[str, Array], prefix: str) -> Array:
-    if prefix + "lower" in columns:
-        return member.log_between(columns[prefix + "lower"], columns[prefix + "upper"])
-    if prefix + "end" not in columns:
-        return 0.0
-    end, is_above = columns[prefix + "end"], columns[prefix + "is_above"] > 0
-    below, above = member.log_tails(jnp.where(is_above, jnp.ceil(end) - 1, end) if member.support.discrete else end)
-    return jnp.where(is_above, above, below)
-
-
 def _name_of(values: Any, default: str) -> str:
     """A column's own name, if it has one."""
     name = getattr(values, "name", None)
@@ -91,6 +65,7 @@ def _as_column(numbers: np.ndarray) -> np.ndarray:
 
 
 def read_sample(x: Any, support: Support, truncate: Any, trials: Any, freq_weights: Any) -> "Sample":
+    """The arguments of `distribution` as arrays of matching shapes. `Sample.check` checks their values."""
     if isinstance(x, Censored):
         name, lower, upper = "x", x.lower, x.upper
     else:
@@ -134,7 +109,10 @@ def read_sample(x: Any, support: Support, truncate: Any, trials: Any, freq_weigh
 
 @dataclass(frozen=True, eq=False)
 class Sample:
-    """Each value lies within `bounds`, and would have gone unrecorded outside `window`."""
+    """Each value lies within `bounds`, and would have gone unrecorded outside `window`.
+
+    The bounds have shape (rows,) or (datasets, rows). The ends of the window and `trials` may also be single numbers.
+    """
 
     name: str
     support: Support
@@ -146,16 +124,17 @@ class Sample:
 
     @property
     def is_truncated(self) -> bool:
+        """Whether any row's window has a finite end."""
         return bool((self.window[0] > -np.inf).any() or (self.window[1] < np.inf).any())
 
     @property
     def fits_one_point(self) -> bool:
         """Whether one value lies within the bounds of every row, so that the rows show no spread."""
-        return bool(self.bounds[0][self._counts].max() <= self.bounds[1][self._counts].min())
+        return bool(self.bounds[0][self._has_weight].max() <= self.bounds[1][self._has_weight].min())
 
     def check(self, family: str, labels: np.ndarray | None = None) -> None:
         """Raise a `ValueError` for the first unusable row of one dataset. `labels` number the rows."""
-        counts = self._counts
+        counts = self._has_weight
         labels = np.arange(len(counts)) if labels is None else labels
         for rows, message in self._faults():
             if (rows := rows & counts).any():
@@ -203,7 +182,8 @@ class Sample:
         return notes
 
     @property
-    def _counts(self) -> np.ndarray:
+    def _has_weight(self) -> np.ndarray:
+        """Whether each row has any weight."""
         return np.full(self.bounds[0].shape, True) if self.weights is None else self.weights > 0
 
     @property
@@ -221,6 +201,7 @@ class Sample:
         return (np.ceil(lower), np.floor(upper)) if self.support.discrete else (lower, upper)
 
     def _opened(self, lower: np.ndarray, upper: np.ndarray, prefix: str) -> dict[str, np.ndarray]:
+        """The columns for a range in each row, in which an end that excludes nothing of the support is infinite."""
         lower = np.where(lower <= self.support.lower, -np.inf, lower)
         upper = np.where(upper >= self.support.upper, np.inf, upper)
         is_closed = (lower > -np.inf) | (upper < np.inf)

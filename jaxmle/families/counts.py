@@ -1,94 +1,168 @@
-"""Families of counts."""
+"""Families of counts that have no upper limit."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self
 
-import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
-from jax.typing import ArrayLike
 
-from jaxmle.families.base import Family, Positive, Probability
-from jaxmle.families.statistics import average, beta_binomial_precision, negative_binomial_size, positive_or
-from jaxmle.families.support import COUNTS, SUCCESSES
+from jaxmle.families.base import Family, Positive
+from jaxmle.families.form import Predicted
+from jaxmle.families.links import Identity, Link, Log, Sqrt
+from jaxmle.families.statistics import (
+    average,
+    negative_binomial_size,
+    positive_or,
+)
+from jaxmle.families.support import COUNTS, NONNEGATIVE
 from jaxmle.families.variates import Variates
-from jaxmle.numerics.elementary import both_tails, log1p_ratio
-from jaxmle.numerics.incomplete import capped, log_beta_tails, log_gamma_tails, log_negative_binomial, log_poisson
+from jaxmle.numerics.elementary import (
+    log1p_ratio,
+)
+from jaxmle.numerics.incomplete import (
+    capped,
+    log_beta_tails,
+    log_gamma_tails,
+    log_negative_binomial,
+    log_poisson,
+)
+
+# For counts this small the Poisson's short formula cancels too little to matter, and it is five times as quick.
+_LOG_FACTORIALS = np.array([math.lgamma(count + 1) for count in range(1024)])
+
+
+class _Count(Family):
+    """Counts with mean `mu`, which in a regression the predictor gives."""
+
+    mu: Array
+
+    support = COUNTS
+    links = Log(), Identity(), Sqrt()
+
+    def _centre(self) -> Array:
+        return jnp.zeros_like(self.mu)
+
+    @classmethod
+    def variance_at(cls, row: Predicted) -> Array:
+        return row.mean * cls._overdispersion(row)
+
+    @classmethod
+    def information_at(cls, row: Predicted) -> Array:
+        """The default, in a form that never squares the mean."""
+        return row.log_slope**2 * (row.mean / cls._overdispersion(row))
+
+    @classmethod
+    def start_predictor(cls, link: Link, y: np.ndarray, weights: np.ndarray, trials: Any) -> np.ndarray:
+        """Zeros are raised by a half, or by the average count if that is less."""
+        return link.apply(y + np.minimum(positive_or(average(y, weights), 1.0), 0.5)[..., None])
+
+    @classmethod
+    def _overdispersion(cls, row: Predicted) -> Array | float:
+        """The variance over the mean."""
+        return 1.0
 
 
 @dataclass(eq=False)
-class Poisson(Family):
+class Poisson(_Count):
     """Mean `mu`."""
 
     mu: Positive
-    support = COUNTS
+
+    names = ("poisson",)
+    takes_firth = True
 
     @classmethod
     def start(cls, x: Array, weights: Any = 1.0, **given: Any) -> Self:
         return cls(given.get("mu", positive_or(average(x, weights), 1.0)))
 
-    def _centre(self) -> Array:
-        return jnp.zeros_like(self.mu)
-
     def _logpdf(self, x: Array) -> Array:
         return _from_log_mean(x, self.mu, -self.mu, log_poisson)
 
     def _log_tails(self, x: Array) -> tuple[Array, Array]:
-        above, below = log_gamma_tails(x + 1, _log_or_zero(self.mu))
-        return _tails_unless_zero(x, self.mu, -self.mu, below, above)
+        above, below = log_gamma_tails(x + 1, log_or_zero(self.mu))
+        return tails_unless_zero(x, self.mu, -self.mu, below, above)
 
     def _sample(self, draw: Variates) -> Array:
         return draw.poisson(self.mu)
 
+    @classmethod
+    def logpdf_at(cls, y: Array, row: Predicted) -> Array:
+        if row.constant is None:
+            return log_poisson(y, row.log_mean)
+        return y * row.eta - jnp.exp(row.eta) - row.constant
+
+    @classmethod
+    def constant_term(cls, link: Link, y: np.ndarray) -> np.ndarray | None:
+        """log(y!), for small counts under the log link."""
+        if cls.is_quasi or link != Log() or (y >= len(_LOG_FACTORIALS)).any():
+            return None
+        return _LOG_FACTORIALS.take(y.astype(np.intp), mode="clip")
+
 
 @dataclass(eq=False)
-class NegativeBinomial(Family):
+class NegativeBinomial(_Count):
     """Mean `mu` and variance `mu + mu**2 / size`. Infinite `size` gives the Poisson."""
 
     mu: Positive
     size: Positive
-    vanishing = ("size",)
-    support = COUNTS
+
+    names = ("negative_binomial",)
+    holds = Poisson.names
+    extra = vanishing = ("size",)
 
     @classmethod
     def start(cls, x: Array, weights: Any = 1.0, **given: Any) -> Self:
         mean = Poisson.start(x, weights, **Poisson._among(given)).mu
         return cls(mean, given.get("size", negative_binomial_size(x, mean, weights)))
 
-    def _centre(self) -> Array:
-        return jnp.zeros_like(self.mu)
-
     def _logpdf(self, x: Array) -> Array:
         return _from_log_mean(x, self.mu, self._log_zero(), lambda x, eta: log_negative_binomial(x, eta, self.size))
 
     def _log_tails(self, x: Array) -> tuple[Array, Array]:
         size = capped(self.size)
-        above, below = log_beta_tails(x + 1, size, _log_or_zero(self.mu) - jnp.log(size))
-        return _tails_unless_zero(x, self.mu, -self.mu, below, above)
+        above, below = log_beta_tails(x + 1, size, log_or_zero(self.mu) - jnp.log(size))
+        return tails_unless_zero(x, self.mu, -self.mu, below, above)
 
     def _sample(self, draw: Variates) -> Array:
         return _gamma_poisson(draw, self.mu, self.size)
 
     def _log_zero(self) -> Array:
+        """log P(X = 0), in a form that holds at an infinite `size`."""
         return -self.mu * log1p_ratio(self.mu / capped(self.size))
+
+    @classmethod
+    def logpdf_at(cls, y: Array, row: Predicted) -> Array:
+        return log_negative_binomial(y, row.log_mean, row.extra[0])
+
+    @classmethod
+    def start_extra(cls, y: np.ndarray, mean: np.ndarray, weights: np.ndarray, trials: Any) -> tuple[np.ndarray, ...]:
+        return (negative_binomial_size(y, mean, weights),)
+
+    @classmethod
+    def _overdispersion(cls, row: Predicted) -> Array:
+        return 1 + row.mean / row.extra[0]
 
 
 @dataclass(eq=False)
-class NegativeBinomial1(Family):
+class NegativeBinomial1(_Count):
     """Mean `mu` and variance `mu * (1 + phi)`. A `phi` of zero gives the Poisson."""
 
     mu: Positive
     phi: Positive
-    vanishing = ("phi",)
-    support = COUNTS
+
+    names = ("negative_binomial_1",)
+    holds = Poisson.names
+    extra = vanishing = ("phi",)
+    dispersion_power = 2.0
+    peaks_at_response = False
 
     @classmethod
     def start(cls, x: Array, weights: Any = 1.0, **given: Any) -> Self:
         mean = Poisson.start(x, weights, **Poisson._among(given)).mu
         return cls(mean, given.get("phi", mean / negative_binomial_size(x, mean, weights)))
-
-    def _centre(self) -> Array:
-        return jnp.zeros_like(self.mu)
 
     def _logpdf(self, x: Array) -> Array:
         return self._by_size()._logpdf(x)
@@ -100,114 +174,47 @@ class NegativeBinomial1(Family):
         return _gamma_poisson(draw, self.mu, (self.mu + (self.mu == 0)) / self.phi)
 
     def _by_size(self) -> NegativeBinomial:
+        """The same distribution, by its size."""
         return NegativeBinomial(self.mu, jnp.where(self.mu == 0, 1.0, self.mu) / self.phi)
 
-
-class _Successes:
-    """What families share that count successes in `trials`."""
-
-    p: Any
-    trials: Any
-    support = SUCCESSES
-
-    def _centre(self) -> Array:
-        return jnp.zeros_like(self.p)
-
-    def _ends(self) -> tuple[ArrayLike, ArrayLike]:
-        return 0.0, self.trials
-
-    def _inside(self, x: Array) -> Array:
-        return self.support.contains(x, self.trials)
-
-    def _splits(self, x: Array) -> Array:
-        return self._inside(x) & (x < self.trials)
-
-
-@dataclass(eq=False)
-class Binomial(_Successes, Family):
-    """The number of successes in a known number of `trials`, each with probability `p`."""
-
-    p: Probability
-    trials: Any = 1.0
+    @classmethod
+    def logpdf_at(cls, y: Array, row: Predicted) -> Array:
+        return log_negative_binomial(y, row.log_mean, row.mean / row.extra[0])
 
     @classmethod
-    def start(cls, x: Array, weights: Any = 1.0, trials: Any = 1.0, **given: Any) -> Self:
-        share = average(x, weights) / average(jnp.broadcast_to(trials, x.shape), weights)
-        return cls(given.get("p", jnp.where((share > 0) & (share < 1), share, 0.5)), trials)
-
-    def _logpdf(self, x: Array) -> Array:
-        n = self.trials
-        return Poisson(n * self.p)._logpdf(x) + Poisson(n * (1 - self.p))._logpdf(n - x) - Poisson(n)._logpdf(n)
-
-    def _log_tails(self, x: Array) -> tuple[Array, Array]:
-        certain = self.p == 1
-        log_odds = _log_or_zero(self.p) - jnp.log1p(-jnp.where(certain, 0.0, self.p))
-        above, below = log_beta_tails(x + 1, jnp.maximum(self.trials - x, 1), log_odds)
-        below, above = jnp.where(certain, -jnp.inf, below), jnp.where(certain, 0.0, above)
-        return _tails_unless_zero(x, self.p, -self.trials * self.p, below, above)
-
-    def _sample(self, draw: Variates) -> Array:
-        return draw.binomial(self.trials, self.p)
-
-
-@dataclass(eq=False)
-class BetaBinomial(_Successes, Family):
-    """Successes whose chance is beta, with mean `p` and alpha + beta = `precision`. At infinity it is the binomial."""
-
-    p: Probability
-    precision: Positive
-    vanishing = ("precision",)
-    trials: Any = 1.0
+    def start_extra(cls, y: np.ndarray, mean: np.ndarray, weights: np.ndarray, trials: Any) -> tuple[np.ndarray, ...]:
+        return (np.maximum(average((y - mean) ** 2, weights) / average(mean, weights) - 1, 0.05),)
 
     @classmethod
-    def start(cls, x: Array, weights: Any = 1.0, trials: Any = 1.0, **given: Any) -> Self:
-        p = Binomial.start(x, weights, trials, **Binomial._among(given)).p
-        return cls(p, given.get("precision", beta_binomial_precision(x, p, trials, weights)), trials)
-
-    def _logpdf(self, x: Array) -> Array:
-        return log_beta_binomial(x, self.trials, jnp.log(self.p), jnp.log1p(-self.p), self.precision)
-
-    def _log_tails(self, x: Array) -> tuple[Array, Array]:
-        """The sum over all counts, a few at a time."""
-        x, *parameters = (own[..., None] for own in jnp.broadcast_arrays(x, self.p, self.precision, self.trials))
-
-        def add(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-            counts, member = state[0] + jnp.arange(32), BetaBinomial(*parameters)
-            terms = jnp.exp(member._logpdf(jnp.minimum(counts, member.trials))) * (counts <= member.trials)
-            return state[0] + 32, state[1] + (terms * (counts <= x)).sum(-1), state[2] + (terms * (counts > x)).sum(-1)
-
-        first = jnp.zeros((), x.dtype), 0 * x[..., 0], 0 * x[..., 0]
-        _, below, above = jax.lax.while_loop(lambda state: state[0] <= self.trials.max(), add, first)
-        return both_tails(above < below, jnp.log(jnp.minimum(below, above)))
-
-    def _sample(self, draw: Variates) -> Array:
-        precision = self.precision.clip(max=1e15)
-        return draw.binomial(self.trials, draw.beta(self.p * precision, (1 - self.p) * precision))
+    def _overdispersion(cls, row: Predicted) -> Array:
+        return 1 + row.extra[0]
 
 
-def log_beta_binomial(x: Array, trials: Array, log_p: Array, log_q: Array, precision: Array) -> Array:
-    """Two negative binomial counts, given their sum."""
-    log_trials, precision = jnp.log(jnp.maximum(trials, 1)), capped(precision)
-    successes = log_negative_binomial(x, log_trials + log_p, precision * jnp.exp(log_p))
-    failures = log_negative_binomial(trials - x, log_trials + log_q, precision * jnp.exp(log_q))
-    return successes + failures - log_negative_binomial(trials, log_trials, precision)
+class QuasiPoisson(Poisson):
+    """Any amount from zero, with a variance proportional to its mean (Wedderburn 1974)."""
+
+    names = ("quasi_poisson",)
+    support = NONNEGATIVE
+    is_quasi = True
+    takes_firth = False
 
 
 def _gamma_poisson(draw: Variates, mean: Array, size: Array) -> Array:
+    """Negative binomial draws: Poisson counts whose means are gamma."""
     size = size.clip(max=1e15)
     return draw.poisson(mean * draw.gamma(size) / size)
 
 
-def _log_or_zero(mean: Array) -> Array:
+def log_or_zero(mean: Array) -> Array:
     """A stand-in for the log of a mean of zero, whose results the caller replaces."""
     return jnp.log(jnp.where(mean == 0, 1.0, mean))
 
 
-def _from_log_mean(x: Array, mean: Array, log_zero: Array, log_probability: Any) -> Array:
+def _from_log_mean(x: Array, mean: Array, log_zero: Array, log_probability: Callable[[Array, Array], Array]) -> Array:
     """A log-probability written in the log of the mean, extended to a mean of zero."""
-    return jnp.where(x == 0, log_zero, jnp.where(mean == 0, -jnp.inf, log_probability(x, _log_or_zero(mean))))
+    return jnp.where(x == 0, log_zero, jnp.where(mean == 0, -jnp.inf, log_probability(x, log_or_zero(mean))))
 
 
-def _tails_unless_zero(x: Array, mean: Array, log_zero: Array, below: Array, above: Array) -> tuple[Array, Array]:
+def tails_unless_zero(x: Array, mean: Array, log_zero: Array, below: Array, above: Array) -> tuple[Array, Array]:
     """The tails, extended to a mean of zero; `log_zero` is log P(X = 0) to first order there."""
     return jnp.where(mean == 0, jnp.where(x == 0, log_zero, 0.0), below), jnp.where(mean == 0, -jnp.inf, above)

@@ -1,4 +1,7 @@
-"""Families for maxima and for excesses over a threshold. A positive `shape` means a heavy upper tail."""
+"""Families for maxima and for excesses over a threshold. A positive `shape` means a heavy upper tail.
+
+The parameters are those of Coles (2001), chapters 3 and 4.
+"""
 
 import math
 from collections.abc import Mapping
@@ -26,6 +29,8 @@ class Gumbel(Family):
 
     mu: Real
     scale: Positive
+
+    names = ("gumbel",)
 
     @classmethod
     def start(cls, x: Array, weights: Any = 1.0, **given: Any) -> Self:
@@ -55,10 +60,14 @@ class GEV(Family):
     mu: Real
     scale: Positive
     shape: Real
+
+    names = ("gev",)
+    holds = Gumbel.names
     has_moving_end = True
 
     @classmethod
     def start(cls, x: Array, weights: Any = 1.0, **given: Any) -> Self:
+        """The likeliest of a Gumbel start and, for each of a few shapes, the member with the data's quartiles."""
         (median, iqr), gumbel = median_and_iqr(x, weights), Gumbel.start(x, weights, **Gumbel._among(given))
         shape = _choices(given, "shape", _SHAPES)
         low, middle, high = GEV(0.0, 1.0, shape).quantile(np.array([[0.25], [0.5], [0.75]]))
@@ -102,11 +111,15 @@ class GeneralizedPareto(Family):
 
     scale: Positive
     shape: Real
-    has_moving_end = True
+
+    names = "generalized_pareto", "gpd"
+    holds = ("exponential",)
     support = NONNEGATIVE
+    has_moving_end = True
 
     @classmethod
     def start(cls, x: Array, weights: Any = 1.0, **given: Any) -> Self:
+        """Of the members that have the data's median and one of a few shapes, the likeliest."""
         median = positive_or(quantiles(x, weights, [0.5])[0], positive_or(average(x, weights), 1.0))
         shape = _choices(given, "shape", _SHAPES)
         scale = median / GeneralizedPareto(1.0, shape).quantile(0.5)
@@ -149,10 +162,12 @@ def _expand(shape: Array, reduced: Array) -> Array:
 
 
 def _gumbel_tails(z: Array) -> tuple[Array, Array]:
+    """log P(Z ≤ z) and log P(Z > z) for the standard Gumbel."""
     return -jnp.exp(-z), log_cloglog(-z)
 
 
 def _choices(given: Mapping[str, Any], name: str, candidates: Any) -> Array:
+    """The candidate values of a parameter, each replaced by the given one if there is one."""
     return jnp.broadcast_to(given.get(name, candidates), candidates.shape)
 
 
@@ -162,13 +177,15 @@ def _least_scale(shape: Array, excess: Array, weights: Any) -> Array:
 
 
 def _likeliest(family: type[Family], candidates: tuple[Any, ...], x: Array, weights: Any) -> list[Array]:
+    """The parameters of the likeliest candidate. `candidates` has a vector for each parameter."""
     logliks = average(family(*(values[:, None] for values in candidates)).logpdf(x), weights)
     return [jnp.asarray(values)[jnp.nanargmax(logliks)] for values in candidates]
 
 
 def _short_tail(shape: float, advice: str) -> list[str]:
+    """The caveat for a shape at which the usual asymptotics fail (Smith 1985), if this is one."""
     if shape < -0.99:
         return [f"From a shape of -1 down there is no maximum: the upper end closes in on the largest value.{advice}"]
-    return ["With a shape below -0.5, estimates are not asymptotically normal: distrust the errors."] * bool(
-        shape < -0.5
-    )
+    if shape < -0.5:
+        return ["With a shape below -0.5, estimates are not asymptotically normal: distrust the errors."]
+    return []

@@ -8,22 +8,29 @@ from scipy.special import logit, ndtri
 
 from jaxmle.numerics.arrays import Array
 from jaxmle.numerics.elementary import log1mexp, log_cloglog, log_ndtr, log_sigmoid, softplus
+from jaxmle.problem.messages import choose
 
 
 @dataclass(frozen=True)
 class Link:
-    """A subclass defines `apply`, which is NumPy's, and at least one of `mean` and `log_mean`, which are JAX's."""
+    """The function from a mean to the linear predictor `eta`, and its inverse.
+
+    A subclass defines `apply`, and at least one of `mean` and `log_mean`. All are elementwise.
+    """
 
     name = ""
     symmetric = False  # whether the mean at -eta is one minus the mean at eta
 
     def apply(self, mean: Array) -> Array:
+        """The predictor of a mean, in NumPy."""
         raise NotImplementedError
 
     def mean(self, eta: Array) -> Array:
+        """The mean at a predictor, in JAX, as are the methods below."""
         return jnp.exp(self.log_mean(eta))
 
     def log_mean(self, eta: Array) -> Array:
+        """log(mean)."""
         return jnp.log(self.mean(eta))
 
     def log_complement(self, eta: Array) -> Array:
@@ -79,7 +86,7 @@ class Logit(Link):
         return logit(mean)
 
     def mean(self, eta: Array) -> Array:
-        return softplus(eta, 1)
+        return softplus(eta, 1)  # its first derivative, which is the logistic function
 
     def log_mean(self, eta: Array) -> Array:
         return log_sigmoid(eta)
@@ -107,3 +114,10 @@ class Cloglog(Link):
 
     def log_complement(self, eta: Array) -> Array:
         return -jnp.exp(eta)
+
+
+def choose_link(family: str, link: str | None, links: tuple[Link, ...]) -> Link:
+    """The one of a family's `links` that is named, or else the first."""
+    if link is None:
+        return links[0]
+    return choose(f"link of the {family} family", link, {each.name: each for each in links})

@@ -1,34 +1,55 @@
-"""Families by their lower-case names."""
+"""The one list of the families, and their lookup by name."""
 
 from jaxmle.families.base import Family
-from jaxmle.families.counts import BetaBinomial, Binomial, NegativeBinomial, NegativeBinomial1, Poisson
+from jaxmle.families.counts import NegativeBinomial, NegativeBinomial1, Poisson, QuasiPoisson
 from jaxmle.families.extremes import GEV, GeneralizedPareto, Gumbel
-from jaxmle.families.positive import Beta, Exponential, Gamma, LogLogistic, LogNormal, Weibull
+from jaxmle.families.lifetimes import Exponential, LogLogistic, LogNormal, Weibull
+from jaxmle.families.positive import Beta, Gamma
+from jaxmle.families.successes import BetaBinomial, Binomial, QuasiBinomial
 from jaxmle.families.symmetric import Logistic, Normal, StudentT
 from jaxmle.families.tweedie import Tweedie
+from jaxmle.problem.messages import choose
 
-FAMILIES: dict[str, type[Family]] = {
-    "normal": Normal,
-    "gaussian": Normal,
-    "lognormal": LogNormal,
-    "exponential": Exponential,
-    "gamma": Gamma,
-    "weibull": Weibull,
-    "beta": Beta,
-    "student_t": StudentT,
-    "logistic": Logistic,
-    "gumbel": Gumbel,
-    "gev": GEV,
-    "generalized_pareto": GeneralizedPareto,
-    "gpd": GeneralizedPareto,
-    "poisson": Poisson,
-    "binomial": Binomial,
-    "negative_binomial": NegativeBinomial,
-    "negative_binomial_1": NegativeBinomial1,
-    "beta_binomial": BetaBinomial,
-    "tweedie": Tweedie,
-    "loglogistic": LogLogistic,
-}
+FAMILIES: dict[str, type[Family]] = {}  # those that `distribution` fits
+REGRESSION_FAMILIES: dict[str, type[Family]] = {}  # those that `glm` and `glmm` fit
+# `regression/categories.py` fits these. Their number of parameters depends on the data, so they are no `Family`.
+_CATEGORICAL = ("ordinal", "multinomial")
+
+
+def register(*families: type[Family]) -> None:
+    """Offer each family under its `names`: as a distribution unless it is quasi, and in regressions if it has links."""
+    for family in families:
+        if not family.names or not family.ranges():
+            raise TypeError(f"{family.__name__} needs `names`, and must be a dataclass with its parameters as fields.")
+        if not family.is_quasi:
+            FAMILIES.update(dict.fromkeys(family.names, family))
+        if family.links:
+            REGRESSION_FAMILIES.update(dict.fromkeys(family.names, family))
+
+
+# An error lists the first few, so the commonest come first.
+register(
+    Normal,
+    Binomial,
+    Poisson,
+    NegativeBinomial,
+    Gamma,
+    Weibull,
+    LogNormal,
+    Exponential,
+    Beta,
+    StudentT,
+    Logistic,
+    Gumbel,
+    GEV,
+    GeneralizedPareto,
+    QuasiPoisson,
+    QuasiBinomial,
+    NegativeBinomial1,
+    BetaBinomial,
+    Tweedie,
+    LogLogistic,
+)
 
 # SciPy's and R's names, where spelling alone would suggest the wrong family or none.
 KNOWN_AS = {
@@ -53,15 +74,15 @@ KNOWN_AS = {
 }
 
 
+def regression_family(name: str) -> type[Family]:
+    """The family of a numeric response in `glm` or `glmm`, or a `ValueError` that suggests the nearest name."""
+    choose("regression family", name, dict.fromkeys([*REGRESSION_FAMILIES, *_CATEGORICAL]), KNOWN_AS)
+    return REGRESSION_FAMILIES[name]
+
+
 def family_nests(null: str, full: str) -> bool:
     """Whether the family named `full` holds the one named `null`, at some value or limit of a further parameter."""
-    wider = {
-        "normal": ("student_t",),
-        "exponential": ("gamma", "weibull", "generalized_pareto"),
-        "gumbel": ("gev",),
-        "poisson": ("negative_binomial", "negative_binomial_1"),
-        "binomial": ("beta_binomial", "ordinal", "multinomial"),
-        "gamma": ("tweedie",),
-    }
-    null, full = ({"gaussian": "normal", "gpd": "generalized_pareto"}.get(name, name) for name in (null, full))
-    return null == full or full in wider.get(null, ())
+    if full in _CATEGORICAL:
+        return null in (full, *Binomial.names)
+    family = (FAMILIES | REGRESSION_FAMILIES)[full]
+    return null in (*family.names, *family.holds)

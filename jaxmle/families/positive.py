@@ -1,70 +1,27 @@
-"""Families of positive values and of proportions."""
+"""The gamma family of positive values, and the beta family of proportions."""
 
 from dataclasses import dataclass
 from typing import Any, Self
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.scipy.special import logit
 from jax.typing import ArrayLike
 
-from jaxmle.families.base import Family, Positive, Real
-from jaxmle.families.extremes import Gumbel
-from jaxmle.families.statistics import average, beta_precision, gamma_shape, positive_or
-from jaxmle.families.support import NONNEGATIVE, POSITIVE, PROPORTIONS
-from jaxmle.families.symmetric import Logistic, Normal
+from jaxmle.families.base import Family, Positive
+from jaxmle.families.form import Predicted
+from jaxmle.families.links import Cloglog, Identity, Inverse, Log, Logit, Probit
+from jaxmle.families.statistics import average, beta_precision, gamma_shape
+from jaxmle.families.support import POSITIVE, PROPORTIONS
 from jaxmle.families.variates import Variates
-from jaxmle.numerics.elementary import exp_remainder, log1mexp, log_cloglog
-from jaxmle.numerics.incomplete import log_beta_kernel, log_beta_tails, log_gamma_kernel, log_gamma_tails
-
-
-@dataclass(eq=False)
-class LogNormal(Family):
-    """log(x) is normal with mean `mu` and standard deviation `sigma`."""
-
-    mu: Real
-    sigma: Positive
-    support = POSITIVE
-
-    @classmethod
-    def start(cls, x: Array, weights: Any = 1.0, **given: Any) -> Self:
-        return cls(**vars(Normal.start(jnp.log(x), weights, **given)))
-
-    def _centre(self) -> Array:
-        return jnp.ones_like(self.mu)
-
-    def _logpdf(self, x: Array) -> Array:
-        return Normal(self.mu, self.sigma)._logpdf(jnp.log(x)) - jnp.log(x)
-
-    def _log_tails(self, x: Array) -> tuple[Array, Array]:
-        return Normal(self.mu, self.sigma)._log_tails(jnp.log(x))
-
-    def _quantile(self, p: Array) -> Array:
-        return jnp.exp(Normal(self.mu, self.sigma)._quantile(p))
-
-
-@dataclass(eq=False)
-class Exponential(Family):
-    """Mean `scale`, the reciprocal of the rate."""
-
-    scale: Positive
-    support = NONNEGATIVE
-
-    @classmethod
-    def start(cls, x: Array, weights: Any = 1.0, **given: Any) -> Self:
-        return cls(given.get("scale", positive_or(average(x, weights), 1.0)))
-
-    def _centre(self) -> Array:
-        return self.scale
-
-    def _logpdf(self, x: Array) -> Array:
-        return -x / self.scale - jnp.log(self.scale)
-
-    def _log_tails(self, x: Array) -> tuple[Array, Array]:
-        return log1mexp(-x / self.scale), -x / self.scale
-
-    def _quantile(self, p: Array) -> Array:
-        return -self.scale * jnp.log1p(-p)
+from jaxmle.numerics.incomplete import (
+    log_beta_kernel,
+    log_beta_tails,
+    log_gamma_kernel,
+    log_gamma_tails,
+)
+from jaxmle.numerics.special import trigamma
 
 
 @dataclass(eq=False)
@@ -73,7 +30,15 @@ class Gamma(Family):
 
     shape: Positive
     scale: Positive
+
+    names = ("gamma",)
+    holds = ("exponential",)
     support = POSITIVE
+    links = Log(), Inverse(), Identity()
+    extra = ("shape",)
+    sigma_power = -0.5  # the coefficient of variation
+    takes_var_weights = True
+    strains_laplace = True
 
     @classmethod
     def start(cls, x: Array, weights: Any = 1.0, **given: Any) -> Self:
@@ -90,7 +55,7 @@ class Gamma(Family):
         return log_gamma_kernel(self.shape, jnp.log(x / (self.shape * self.scale))) - jnp.log(x)
 
     def _logpdf_outside(self, x: Array) -> ArrayLike:
-        return _power_law_limit(x == 0, self.shape, -jnp.log(self.scale))
+        return power_law_limit(x == 0, self.shape, -jnp.log(self.scale))
 
     def _log_tails(self, x: Array) -> tuple[Array, Array]:
         return log_gamma_tails(self.shape, jnp.log(x) - jnp.log(self.scale))
@@ -98,69 +63,26 @@ class Gamma(Family):
     def _sample(self, draw: Variates) -> Array:
         return self.scale * draw.gamma(self.shape)
 
-
-@dataclass(eq=False)
-class Weibull(Family):
-    """The survival function is exp(-(x / scale) ** shape)."""
-
-    shape: Positive
-    scale: Positive
-    support = POSITIVE
+    @classmethod
+    def at(cls, row: Predicted) -> Self:
+        (shape,) = row.extra
+        return cls(shape, row.mean / shape)
 
     @classmethod
-    def start(cls, x: Array, weights: Any = 1.0, **given: Any) -> Self:
-        known = {"scale": 1 / given["shape"]} if "shape" in given else {}
-        known |= {"mu": -jnp.log(given["scale"])} if "scale" in given else {}
-        gumbel = Gumbel.start(-jnp.log(x), weights, **known)
-        return cls(1 / gumbel.scale, jnp.exp(-gumbel.mu))
-
-    def _centre(self) -> Array:
-        return self.scale
-
-    def _logpdf(self, x: Array) -> Array:
-        return (jnp.log(self.shape) - 1) - jnp.log(x) - exp_remainder(self._log_hazard(x))
-
-    def _logpdf_outside(self, x: Array) -> ArrayLike:
-        return _power_law_limit(x == 0, self.shape, -jnp.log(self.scale))
-
-    def _log_tails(self, x: Array) -> tuple[Array, Array]:
-        return log_cloglog(self._log_hazard(x)), -jnp.exp(self._log_hazard(x))
-
-    def _quantile(self, p: Array) -> Array:
-        return self.scale * (-jnp.log1p(-p)) ** (1 / self.shape)
-
-    def _log_hazard(self, x: Array) -> Array:
-        """The log of the cumulative hazard."""
-        return self.shape * (jnp.log(x) - jnp.log(self.scale))
-
-
-@dataclass(eq=False)
-class LogLogistic(Family):
-    """The survival function is 1 / (1 + (x / scale) ** shape), so `scale` is the median."""
-
-    shape: Positive
-    scale: Positive
-    support = POSITIVE
+    def logpdf_at(cls, y: Array, row: Predicted) -> Array:
+        return log_gamma_kernel(row.extra[0], jnp.log(y) - row.log_mean) - jnp.log(y)
 
     @classmethod
-    def start(cls, x: Array, weights: Any = 1.0, **given: Any) -> Self:
-        logistic = Logistic.start(jnp.log(x), weights, **({"mu": jnp.log(given["scale"])} if "scale" in given else {}))
-        return cls(given.get("shape", 1 / logistic.scale), jnp.exp(logistic.mu))
+    def variance_at(cls, row: Predicted) -> Array:
+        return row.mean**2 / row.extra[0]
 
-    def _centre(self) -> Array:
-        return self.scale
+    @classmethod
+    def information_at(cls, row: Predicted) -> Array:
+        return row.log_slope**2 * row.extra[0]
 
-    def _logpdf(self, x: Array) -> Array:
-        return self._of_logarithm()._logpdf(jnp.log(x)) - jnp.log(x)
-
-    def _log_tails(self, x: Array) -> tuple[Array, Array]:
-        return self._of_logarithm()._log_tails(jnp.log(x))
-
-    def _quantile(self, p: Array) -> Array:
-        return jnp.exp(self._of_logarithm()._quantile(p))
-
-    def _of_logarithm(self) -> Logistic:
-        return Logistic(jnp.log(self.scale), 1 / self.shape)
+    @classmethod
+    def start_extra(cls, y: np.ndarray, mean: np.ndarray, weights: np.ndarray, trials: Any) -> tuple[np.ndarray, ...]:
+        return (gamma_shape(np.log(y / mean), weights),)
 
 
 @dataclass(eq=False)
@@ -169,7 +91,12 @@ class Beta(Family):
 
     alpha: Positive
     beta: Positive
+
+    names = ("beta",)
     support = PROPORTIONS
+    links = Logit(), Probit(), Cloglog()
+    extra = ("precision",)  # alpha + beta
+    peaks_at_response = False
 
     @classmethod
     def start(cls, x: Array, weights: Any = 1.0, **given: Any) -> Self:
@@ -185,8 +112,8 @@ class Beta(Family):
         return log_beta_kernel(self.alpha, self.beta, logit(x)) - jnp.log(x * (1 - x))
 
     def _logpdf_outside(self, x: Array) -> ArrayLike:
-        at_zero = _power_law_limit(x == 0, self.alpha, jnp.log(self.beta))
-        return jnp.where(x == 0, at_zero, _power_law_limit(x == 1, self.beta, jnp.log(self.alpha)))
+        at_zero = power_law_limit(x == 0, self.alpha, jnp.log(self.beta))
+        return jnp.where(x == 0, at_zero, power_law_limit(x == 1, self.beta, jnp.log(self.alpha)))
 
     def _log_tails(self, x: Array) -> tuple[Array, Array]:
         return log_beta_tails(self.alpha, self.beta, logit(x))
@@ -194,7 +121,26 @@ class Beta(Family):
     def _sample(self, draw: Variates) -> Array:
         return draw.beta(self.alpha, self.beta)
 
+    @classmethod
+    def at(cls, row: Predicted) -> Self:
+        (precision,) = row.extra
+        return cls(precision * row.mean, precision * jnp.exp(row.log_complement))
 
-def _power_law_limit(at_edge: Array, power: Array, log_constant: Array) -> Array:
+    @classmethod
+    def variance_at(cls, row: Predicted) -> Array:
+        return row.mean * (1 - row.mean) / (1 + row.extra[0])
+
+    @classmethod
+    def information_at(cls, row: Predicted) -> Array:
+        """As in Ferrari and Cribari-Neto (2004)."""
+        member = cls.at(row)
+        return row.slope(cls.at).alpha ** 2 * (trigamma(member.alpha) + trigamma(member.beta))
+
+    @classmethod
+    def start_extra(cls, y: np.ndarray, mean: np.ndarray, weights: np.ndarray, trials: Any) -> tuple[np.ndarray, ...]:
+        return (beta_precision(y, mean, weights),)
+
+
+def power_law_limit(at_edge: Array, power: Array, log_constant: Array) -> Array:
     """The log of constant * distance ** (power - 1) at an edge of the support, and of zero elsewhere."""
     return jnp.where(at_edge & (power <= 1), jnp.where(power == 1, log_constant, jnp.inf), -jnp.inf)

@@ -9,16 +9,24 @@ import numpy as np
 
 @dataclass(frozen=True)
 class Support:
-    """The values that data may take, whatever the parameters."""
+    """The values that data may take, whatever the parameters.
+
+    Attributes:
+        description: Completes "the family takes ..." in an error.
+        lower, upper: The ends, which are excluded unless `includes_lower`.
+        discrete: Whether the values are whole numbers.
+        has_zeros: Whether zero has a probability, rather than a density or nothing.
+    """
 
     description: str
     lower: float = -math.inf
     upper: float = math.inf
     includes_lower: bool = False
     discrete: bool = False
+    has_zeros: bool = False
 
     def contains(self, x: Any, trials: Any = None) -> Any:
-        """Elementwise, for NumPy and JAX arrays alike. `trials` caps a count."""
+        """Whether each value is possible, for NumPy and JAX arrays alike. `trials` caps a count."""
         inside = (x >= self.lower if self.includes_lower else x > self.lower) & (x < self.upper)
         if trials is not None:
             inside = inside & (x <= trials) & (trials % 1 == 0)
@@ -41,9 +49,10 @@ class Support:
 REALS = Support("finite numbers")
 POSITIVE = Support("positive numbers", 0.0)
 NONNEGATIVE = Support("zero and positive numbers", 0.0, includes_lower=True)
+AMOUNTS = Support("zero and positive numbers", 0.0, includes_lower=True, has_zeros=True)
 PROPORTIONS = Support("numbers strictly between 0 and 1", 0.0, 1.0)
-COUNTS = Support("whole numbers from 0", 0.0, includes_lower=True, discrete=True)
+COUNTS = Support("whole numbers from 0", 0.0, includes_lower=True, discrete=True, has_zeros=True)
 SUCCESSES = Support(
-    "whole numbers from 0 to `trials`, which is 1 unless given", 0.0, includes_lower=True, discrete=True
+    "whole numbers from 0 to `trials`, which is 1 unless given", 0.0, includes_lower=True, discrete=True, has_zeros=True
 )
 FRACTIONS = Support("numbers from 0 to 1", 0.0, math.nextafter(1.0, 2.0), includes_lower=True)

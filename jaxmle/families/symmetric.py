@@ -5,23 +5,61 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.scipy.special import logit, ndtri
 
 from jaxmle.families.base import Family, Positive, Real
-from jaxmle.families.statistics import mean_and_sd, median_and_iqr
+from jaxmle.families.form import Predicted
+from jaxmle.families.links import Identity, Inverse, Link, Log
+from jaxmle.families.statistics import (
+    average,
+    mean_and_sd,
+    median_and_iqr,
+    positive_or,
+    spread,
+)
 from jaxmle.families.variates import Variates
-from jaxmle.numerics.elementary import HALF_LOG_2PI, both_tails, log1p_ratio, log_ndtr, log_sigmoid
-from jaxmle.numerics.incomplete import capped, log_beta_tails
+from jaxmle.numerics.elementary import (
+    HALF_LOG_2PI,
+    both_tails,
+    log1p_ratio,
+    log_ndtr,
+    log_sigmoid,
+)
+from jaxmle.numerics.incomplete import (
+    capped,
+    log_beta_tails,
+)
 from jaxmle.numerics.special import stirling_error
 
 
+class _NormalLike(Family):
+    """In a regression, the predictor gives `mu`, and `sigma` is the dispersion."""
+
+    links = Identity(), Log(), Inverse()
+    dispersion_power = 1.0
+    takes_var_weights = True
+
+    @classmethod
+    def start_predictor(cls, link: Link, y: np.ndarray, weights: np.ndarray, trials: Any) -> np.ndarray:
+        """The other links need values of one sign, away from zero."""
+        if link == Identity():
+            return y
+        typical = positive_or(average(abs(y), weights), 1.0)[..., None]
+        sign = np.where((link == Inverse()) & (average(y, weights)[..., None] < 0), -1.0, 1.0)
+        return link.apply(sign * np.maximum(sign * y, 0.1 * typical))
+
+
 @dataclass(eq=False)
-class Normal(Family):
+class Normal(_NormalLike):
     """Mean `mu` and standard deviation `sigma`."""
 
     mu: Real
     sigma: Positive
+
+    names = "gaussian", "normal"
+    extra = ("sigma",)
 
     @classmethod
     def start(cls, x: Array, weights: Any = 1.0, **given: Any) -> Self:
@@ -41,6 +79,14 @@ class Normal(Family):
     def _quantile(self, p: Array) -> Array:
         return self.mu + self.sigma * ndtri(p)
 
+    @classmethod
+    def variance_at(cls, row: Predicted) -> Array:
+        return row.extra[0] ** 2
+
+    @classmethod
+    def start_extra(cls, y: np.ndarray, mean: np.ndarray, weights: np.ndarray, trials: Any) -> tuple[np.ndarray, ...]:
+        return (spread(y - mean, weights),)
+
 
 @dataclass(eq=False)
 class Logistic(Family):
@@ -48,6 +94,8 @@ class Logistic(Family):
 
     mu: Real
     scale: Positive
+
+    names = ("logistic",)
 
     @classmethod
     def start(cls, x: Array, weights: Any = 1.0, **given: Any) -> Self:
@@ -70,12 +118,16 @@ class Logistic(Family):
 
 
 @dataclass(eq=False)
-class StudentT(Family):
+class StudentT(_NormalLike):
     """(x - mu) / sigma has Student's t distribution. Infinite `df` gives the normal."""
 
     mu: Real
     sigma: Positive
     df: Positive
+
+    names = ("student_t",)
+    holds = Normal.names
+    extra = "sigma", "df"
     vanishing = ("df",)
 
     @classmethod
@@ -103,6 +155,23 @@ class StudentT(Family):
 
     def _sample(self, draw: Variates) -> Array:
         return self.mu + self.sigma * draw.t(self.df.clip(max=1e12))
+
+    @classmethod
+    def variance_at(cls, row: Predicted) -> Array:
+        sigma, df = row.extra
+        return sigma**2 / jnp.maximum(1 - 2 / df, 0)
+
+    @classmethod
+    def information_at(cls, row: Predicted) -> Array:
+        """The normal's, times (df + 1) / (df + 3) (Lange, Little and Taylor 1989)."""
+        sigma, df = row.extra
+        return (row.slope(cls.mean_at) / sigma) ** 2 * (1 - 2 / (df + 3))
+
+    @classmethod
+    def start_extra(cls, y: np.ndarray, mean: np.ndarray, weights: np.ndarray, trials: Any) -> tuple[np.ndarray, ...]:
+        """From the median residual, which outliers leave alone. At 5 degrees of freedom it is 0.73 `sigma`."""
+        sigma = positive_or(np.median(abs(y - mean), -1) / 0.73, spread(y - mean, weights))
+        return sigma, np.full_like(sigma, 5.0)
 
 
 def _log_peak(df: Array) -> Array:

@@ -1,4 +1,8 @@
-"""Tweedie's compound Poisson: a Poisson number of gamma amounts, so zero or positive."""
+"""Tweedie's compound Poisson: a Poisson number of gamma amounts, so zero or positive.
+
+The density and the tails are series over the number of amounts, of which only the terms around the largest matter
+(Dunn and Smyth 2005).
+"""
 
 from dataclasses import dataclass
 from typing import Annotated, Any, Self
@@ -8,14 +12,16 @@ import numpy as np
 from jax import Array, lax
 
 from jaxmle.families.base import Family, Positive
-from jaxmle.families.statistics import average, positive_or
-from jaxmle.families.support import NONNEGATIVE
+from jaxmle.families.form import Predicted
+from jaxmle.families.links import Link, Log
+from jaxmle.families.statistics import average, positive_or, spread
+from jaxmle.families.support import AMOUNTS
 from jaxmle.families.variates import Variates
 from jaxmle.numerics.elementary import HALF_LOG_2PI, both_tails, exp_remainder
 from jaxmle.numerics.incomplete import log_gamma_tails, log_poisson
 from jaxmle.numerics.special import stirling_error
 
-_TERMS = 96
+_TERMS = 96  # of each series
 
 
 @dataclass(eq=False)
@@ -25,7 +31,14 @@ class Tweedie(Family):
     mu: Positive
     phi: Positive
     power: Annotated[Any, 1.0, 2.0]
-    support = NONNEGATIVE
+
+    names = ("tweedie",)
+    holds = ("gamma",)
+    support = AMOUNTS
+    links = (Log(),)
+    extra = "phi", "power"
+    dispersion_power = 2.0
+    takes_var_weights = True
 
     @classmethod
     def start(cls, x: Array, weights: Any = 1.0, **given: Any) -> Self:
@@ -39,7 +52,7 @@ class Tweedie(Family):
         return self._inside(x)
 
     def _logpdf(self, x: Array) -> Array:
-        return log_tweedie(x, jnp.log(self.mu), self.phi, self.power)
+        return _log_tweedie(x, jnp.log(self.mu), self.phi, self.power)
 
     def _log_tails(self, x: Array) -> tuple[Array, Array]:
         """The smaller tail comes from about as many amounts as make up x."""
@@ -58,15 +71,42 @@ class Tweedie(Family):
         amounts = draw.gamma(counts.clip(min=1) * (2 - power) / (power - 1))
         return (counts > 0) * amounts * self.phi * (power - 1) * self.mu ** (power - 1)
 
+    @classmethod
+    def logpdf_at(cls, y: Array, row: Predicted) -> Array:
+        return _log_tweedie(y, row.log_mean, *row.extra)
 
-def log_tweedie(y: Array, log_mean: Array, phi: Array, power: Array) -> Array:
-    """The series at a mean of y, where its terms are all moderate, less the deviance."""
+    @classmethod
+    def variance_at(cls, row: Predicted) -> Array:
+        phi, power = row.extra
+        return phi * row.mean**power
+
+    @classmethod
+    def information_at(cls, row: Predicted) -> Array:
+        phi, power = row.extra
+        return row.mean ** (2 - power) / phi
+
+    @classmethod
+    def start_predictor(cls, link: Link, y: np.ndarray, weights: np.ndarray, trials: Any) -> np.ndarray:
+        return link.apply((y + positive_or(average(y, weights), 1.0)[..., None]) / 2)
+
+    @classmethod
+    def start_extra(cls, y: np.ndarray, mean: np.ndarray, weights: np.ndarray, trials: Any) -> tuple[np.ndarray, ...]:
+        phi = spread((y - mean) / mean**0.75, weights) ** 2
+        return phi, np.full_like(phi, 1.5)
+
+
+def _log_tweedie(y: Array, log_mean: Array, phi: Array, power: Array) -> Array:
+    """The log-density.
+
+    In an exponential dispersion family it is the log-density at a mean of y, less the unit deviance over 2 `phi`.
+    The series is summed at that mean, where its terms are all moderate.
+    """
     y, log_mean, phi, power = jnp.broadcast_arrays(y, log_mean, phi, power)
     log_y = jnp.where(y == 0, lax.stop_gradient(log_mean), jnp.log(jnp.where(y == 0, 1.0, y)))
     log_rate, shape = _log_rate(log_y, phi, power), (2 - power) / (power - 1)
     counts, stride = _window(log_rate, power - 1)
-    spread = counts * exp_remainder(log_rate[..., None] - jnp.log(counts)) * (1 + shape)[..., None]
-    series = _log_sum(-stirling_error(counts) - stirling_error(counts * shape[..., None]) - spread, stride)
+    decline = counts * exp_remainder(log_rate[..., None] - jnp.log(counts)) * (1 + shape)[..., None]
+    series = _log_sum(-stirling_error(counts) - stirling_error(counts * shape[..., None]) - decline, stride)
     gap = log_mean - log_y
     deviance = jnp.exp(log_rate) * (exp_remainder((2 - power) * gap) + shape * exp_remainder((1 - power) * gap))
     positive = series + jnp.log(shape) / 2 - 2 * HALF_LOG_2PI - log_y - deviance
@@ -74,12 +114,16 @@ def log_tweedie(y: Array, log_mean: Array, phi: Array, power: Array) -> Array:
 
 
 def _log_rate(log_mean: Array, phi: Array, power: Array) -> Array:
-    """Of the expected number of amounts."""
+    """The logarithm of the expected number of amounts."""
     return (2 - power) * log_mean - jnp.log(phi * (2 - power))
 
 
 def _window(log_rate: Array, share: Array | float) -> tuple[Array, Array]:
-    """The counts that matter to terms of variance `share` times the rate. A wide bell is summed exactly by strides."""
+    """The numbers of amounts to sum over, on a new last axis of `_TERMS`, and the stride between them.
+
+    The terms form a bell around the rate, with a variance of `share` times the rate, and nine standard deviations
+    on each side are covered. A wide bell is so smooth that a stride above 1 loses nothing.
+    """
     rate, share = lax.stop_gradient((jnp.exp(log_rate), share))
     reach = 9 * jnp.sqrt(rate * share)
     first = jnp.maximum(1, jnp.floor(rate - reach - 2))
@@ -88,5 +132,6 @@ def _window(log_rate: Array, share: Array | float) -> tuple[Array, Array]:
 
 
 def _log_sum(terms: Array, stride: Array) -> Array:
+    """The logarithm of `stride` times the sum of exp(`terms`) over the last axis."""
     top = lax.stop_gradient(terms).max(-1)
     return top + jnp.log(stride * jnp.exp(terms - top[..., None]).sum(-1))

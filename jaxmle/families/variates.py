@@ -11,20 +11,22 @@ from jaxmle.tracing.rowwise import rowwise
 
 
 class KeyVariates:
-    """Each call gives new draws of the one `shape`."""
+    """JAX's variates. Each call gives new draws of the one `shape`, to which its parameters broadcast."""
 
     def __init__(self, key: Array, shape: tuple[int, ...]) -> None:
         self._key, self._shape = key, shape
 
     def _next(self) -> Array:
-        self._key, own = jax.random.split(self._key)
-        return own
+        self._key, key = jax.random.split(self._key)
+        return key
 
     def by_quantile(self, family: Any) -> Array:
+        """The family's quantiles of uniform draws."""
         least = jnp.finfo(jnp.result_type(float)).eps / 2
         return family._quantile(jax.random.uniform(self._next(), self._shape, minval=least))
 
     def gamma(self, shape: Array) -> Array:
+        """Of scale 1."""
         return jax.random.gamma(self._next(), shape, self._shape)
 
     def beta(self, alpha: Array, beta: Array) -> Array:

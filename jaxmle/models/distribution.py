@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmle.families.base import Family
-from jaxmle.families.censoring import Sample, observed_loglik, read_sample
+from jaxmle.families.censoring import Sample, read_sample
 from jaxmle.families.names import FAMILIES, KNOWN_AS
-from jaxmle.families.support import SUCCESSES
+from jaxmle.families.wrappers import as_recorded
 from jaxmle.fitting.fit import fit
 from jaxmle.fitting.fit_many import fit_many
 from jaxmle.models.distribution_estimator import Origin, as_distribution
@@ -45,7 +45,7 @@ def distribution(
         trials: For the binomial, the number of trials: one number or one per value. The default is 1.
     """
     kind = choose("family", family, FAMILIES, KNOWN_AS)
-    if kind.support is SUCCESSES:
+    if kind.takes_trials:
         trials = 1.0 if trials is None else trials
     elif trials is not None:
         raise ValueError(f"trials applies to the binomial and beta_binomial families, not to {family}.")
@@ -148,7 +148,7 @@ class _LogLikelihood:
     @smooth
     def __call__(self, params: Mapping[str, Array], columns: Columns) -> Array:
         member = self.family(**params, **_known(columns))
-        return observed_loglik(member, member.logpdf, columns["x"], columns)
+        return as_recorded(member, lambda: member, columns).logpdf(columns["x"])
 
 
 def _known(columns: Columns) -> dict[str, Array]:

@@ -26,23 +26,27 @@ def require_usable_response(model: Specification) -> ModelFrame:
     if not isinstance(response, FamilyResponse):
         return frame
     family, y, trials, rows = response.family, frame.response, frame.columns.get("trials"), np.flatnonzero(frame.kept)
-    if "var_weights" in frame.columns:
-        family.weighted(np.ones(1), *[1.0] * len(family.extra))  # Raises for a family that has no variance to divide.
-    if (own := frame.predictors.get("dispersion")) and not (own.fixed.names or own.is_mixed) and own.offset is None:
+    if "var_weights" in frame.columns and not family.takes_var_weights:
+        raise ValueError(
+            f"var_weights divide a free residual variance, which the {response.name} family lacks. "
+            "Use freq_weights for repeated rows, an offset for exposure, or trials for binomial counts."
+        )
+    dispersion = frame.predictors.get("dispersion")
+    if dispersion and not (dispersion.fixed.names or dispersion.is_mixed) and dispersion.offset is None:
         raise ValueError(
             f"dispersion='~ 0' asks for no residual variation, which jaxmle does not fit. For one {family.extra[0]} in "
             "all rows, leave dispersion out; for correlated residuals alone, use residual= in lmm; for a known one, "
             "write '~ 0 + offset(log(known))'."
         )
     if trials is not None and not family.takes_trials:
-        raise ValueError(f"trials are for the binomial family, not {family.name}. For exposure, use an offset.")
+        raise ValueError(f"trials are for the binomial family, not {response.name}. For exposure, use an offset.")
     if trials is not None and not family.is_quasi and (trials % 1).any():
         row = np.flatnonzero(trials % 1)[0]
         raise ValueError(f"trials must be whole, but are {trials[row]:g} in row {rows[row]}.")
     if "upper" in frame.columns:
-        if model.is_linear or family.discrete or family.is_quasi or family.name == "tweedie" or response.zeros:
+        if model.is_linear or family.support.has_zeros or family.is_quasi or response.zeros:
             raise ValueError(f"{frame.response_name} needs glm or glmm with a continuous family, and no extra zeros.")
-        response.sample_of(frame).check(family.name, rows)
+        response.sample_of(frame).check(response.name, rows)
     elif y is not None:
         if (
             trials is not None
@@ -70,7 +74,8 @@ def require_usable_response(model: Specification) -> ModelFrame:
                 f"hurdle='~ 0' fits a response without zeros, but {frame.response_name!r} is 0 in row "
                 f"{rows[np.argmin(y != 0)]}. Drop those rows, or model them with hurdle='~ 1'."
             )
-        family.check(response.without_extra_zeros(y), frame.response_name, trials, None if frame.kept.all() else rows)
+        labels = None if frame.kept.all() else rows
+        family.require_support(response.without_extra_zeros(y), frame.response_name, response.name, trials, labels)
     return frame
 
 

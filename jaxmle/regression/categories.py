@@ -2,68 +2,84 @@
 
 from dataclasses import dataclass, replace
 from functools import reduce
+from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmle.families.links import Cloglog, Link, Logit, Probit
-from jaxmle.families.regression import choose_link
+from jaxmle.families.links import Cloglog, Link, Logit, Probit, choose_link
 from jaxmle.families.statistics import average
 from jaxmle.formula.frame import ModelFrame
 from jaxmle.numerics.arrays import Array
 from jaxmle.numerics.elementary import log1mexp
 from jaxmle.regression.response import Named, Project, Response
 
-MOST_ORDERED, MOST_UNORDERED = 200, 25
-
 
 class Categorical(Response):
+    """A response that is one of `count` levels, of which there may be `most_levels`."""
+
     count: int
+    most_levels: ClassVar[int]
     discrete = is_ready_made = is_categorical = True
 
     @classmethod
-    def of(cls, frame: ModelFrame, link: str | None) -> tuple[ModelFrame, "Categorical"]:
-        family = str(cls.name)
-        levels, most = frame.response_levels or (0, 1), MOST_ORDERED if cls.has_thresholds else MOST_UNORDERED
-        if "upper" in frame.columns or len(levels) > most:
+    def of(cls, frame: ModelFrame, link: str | None) -> tuple[ModelFrame, Self]:
+        """The response for a frame's levels, with the link of this name; and the frame with its predictors."""
+        raise NotImplementedError
+
+    @classmethod
+    def _levels(cls, frame: ModelFrame) -> tuple[object, ...]:
+        """A formula without a response has two, until `fit_many` brings the real ones."""
+        levels = tuple(frame.response_levels or (0, 1))
+        if "upper" in frame.columns or len(levels) > cls.most_levels:
             raise ValueError(
-                f"The {family} family takes a response of at most {most} levels, which {frame.response_name!r} is not."
+                f"The {cls.name} family takes a response of at most {cls.most_levels} levels, "
+                f"which {frame.response_name!r} is not."
             )
-        if cls.has_thresholds:
-            if not frame.mean.fixed.encoding.has_intercept:
-                raise ValueError(
-                    "The thresholds of an ordinal model are its intercepts, so its formula cannot remove one."
-                )
-            return frame, Ordinal(len(levels), choose_link(family, link, (Logit(), Probit(), Cloglog())))
-        choose_link(family, link, (Logit(),))
-        predictors = {str(level): replace(frame.mean, prefix=f"{level}:") for level in levels[1:]}
-        return replace(frame, predictors=predictors), Multinomial(tuple(predictors))
+        return levels
 
     def is_valid(self, frame: ModelFrame, y: np.ndarray) -> np.ndarray:
         return (y >= 0) & (y < self.count) & (y % 1 == 0)
 
     def probabilities(self, p: Named, d: Named) -> Array:
-        """Of each level."""
+        """The probability of each level in one row, in shape (count,)."""
         raise NotImplementedError
 
     def _shares(self, y: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """Each level's share of each response, in shape (responses, count), kept above zero."""
         shares = np.stack([average(y == level, weights) for level in range(self.count)], -1) + 0.1 / y.shape[-1]
         return shares / shares.sum(-1, keepdims=True)
 
 
 @dataclass(frozen=True)
 class Ordinal(Categorical):
-    """P(y ≤ j) = F(threshold j - predictor). The predictor keeps its intercept, and the first threshold is 0."""
+    """The cumulative link model (McCullagh 1980): P(y ≤ j) = F(threshold j - predictor), for the inverse link F.
+
+    While fitting, the predictor keeps its intercept and the first threshold is 0, which leaves `count` - 2 free.
+    A row reads only the thresholds on each side of its level, as `p["lower"]` and `p["upper"]`.
+    """
 
     count: int
-    own_link: Link
-    name, reads, has_thresholds = "ordinal", "ordered", True
+    link: Link
+
+    name = "ordinal"
+    reads = "ordered"
+    most_levels = 200
+    has_thresholds = True
+
+    @classmethod
+    def of(cls, frame: ModelFrame, link: str | None) -> tuple[ModelFrame, Self]:
+        count = len(cls._levels(frame))
+        if not frame.mean.fixed.encoding.has_intercept:
+            raise ValueError("The thresholds of an ordinal model are its intercepts, so its formula cannot remove one.")
+        return frame, cls(count, choose_link("ordinal", link, (Logit(), Probit(), Cloglog())))
 
     def __post_init__(self) -> None:
-        vars(self).update(link=self.own_link, thresholds=self.count - 2)
+        vars(self).update(thresholds=self.count - 2)
 
     def logpdf(self, p: Named, d: Named) -> Array:
+        """log(F(upper) - F(lower)). The first and last levels have one threshold, and a stand-in for the other."""
         is_first, is_last = d["y"] == 0, d["y"] == self.count - 1
         lower, upper = p.get("lower", 0.0) - p["mean"], p.get("upper", 0.0) - p["mean"]
         lower, upper = jnp.where(is_first, upper - 1, lower), jnp.where(is_last, lower + 1, upper)
@@ -83,6 +99,7 @@ class Ordinal(Categorical):
         return jnp.exp(jax.vmap(level)(np.arange(self.count), jnp.roll(cuts, 1), cuts))
 
     def start(self, d: Named, weights: np.ndarray, project: Project) -> dict[str, np.ndarray]:
+        """The thresholds that reproduce the levels' shares, with no covariates."""
         cuts = self.link.apply(np.cumsum(self._shares(d["y"], weights), -1)[..., :-1])
         project("mean", -cuts[..., :1])
         return {"thresholds": cuts[..., 1:] - cuts[..., :1]}
@@ -93,17 +110,28 @@ class Multinomial(Categorical):
     """Each level but the first has a predictor: its log odds against the first."""
 
     predictors: tuple[str, ...]
-    name, reads, has_predictor_per_level = "multinomial", "levels", True
+
+    name = "multinomial"
+    reads = "levels"
+    most_levels = 25
+    has_predictor_per_level = True
+
+    @classmethod
+    def of(cls, frame: ModelFrame, link: str | None) -> tuple[ModelFrame, Self]:
+        levels = cls._levels(frame)
+        choose_link("multinomial", link, (Logit(),))
+        predictors = {str(level): replace(frame.mean, prefix=f"{level}:") for level in levels[1:]}
+        return replace(frame, predictors=predictors), cls(tuple(predictors))
 
     def __post_init__(self) -> None:
         vars(self).update(count=len(self.predictors) + 1)
 
     def logpdf(self, p: Named, d: Named) -> Array:
-        """Against the level observed, so that a near certainty keeps its digits."""
+        """-log(1 + the other levels' odds against the observed one), in which a near certainty keeps its digits."""
         etas = [0.0, *(p[name] for name in self.predictors)]
-        own = sum(jnp.where(d["y"] == k, eta, 0.0) for k, eta in enumerate(etas))
-        top = jax.lax.stop_gradient(reduce(jnp.maximum, etas) - own)
-        others = sum(jnp.exp(eta - own - top) * (d["y"] != k) for k, eta in enumerate(etas))
+        observed = sum(jnp.where(d["y"] == k, eta, 0.0) for k, eta in enumerate(etas))
+        top = jax.lax.stop_gradient(reduce(jnp.maximum, etas) - observed)
+        others = sum(jnp.exp(eta - observed - top) * (d["y"] != k) for k, eta in enumerate(etas))
         return -top - jnp.log1p(others + jnp.expm1(-top))
 
     def probabilities(self, p: Named, d: Named) -> Array:
@@ -111,8 +139,7 @@ class Multinomial(Categorical):
 
     def start(self, d: Named, weights: np.ndarray, project: Project) -> dict[str, np.ndarray]:
         shares = self._shares(d["y"], weights)
-        odds = shares / shares[..., :1]
-        log_odds = np.log(odds)
+        log_odds = np.log(shares / shares[..., :1])
         for k, name in enumerate(self.predictors, 1):
             project(name, log_odds[..., k, None])
         return {}

@@ -1,24 +1,30 @@
-"""The distribution of one row's response, given its predictors: a family, and what wraps it."""
+"""The distribution of one row's response, given its predictors: what a regression asks of it, and a family's answers.
 
-import math
+Throughout, `p` maps the name of each predictor and of each scalar parameter to its value in a row, and `d` maps the
+name of each column of data to the row's entry. A method that takes them is JAX code for single numbers, which
+`rowwise` applies to whole columns.
+"""
+
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxmle.families.base import Family
-from jaxmle.families.censoring import Sample, observed_loglik
-from jaxmle.families.links import Identity, Link
-from jaxmle.families.regression import LifetimeRegression, Regression, regression
+from jaxmle.families.censoring import Sample
+from jaxmle.families.form import Predicted, RegressionForm
+from jaxmle.families.links import Identity, Inverse, Link, Log, Sqrt, choose_link
+from jaxmle.families.names import REGRESSION_FAMILIES, regression_family
 from jaxmle.families.statistics import average
+from jaxmle.families.wrappers import Conditional, ExtraZeros, Law, ZeroTruncated, as_recorded, without_zeros
 from jaxmle.formula.frame import ModelFrame
 from jaxmle.numerics.arrays import Array
-from jaxmle.numerics.elementary import log1mexp, log_sigmoid, softplus
-from jaxmle.problem.constraints import Parameter
+from jaxmle.numerics.elementary import softplus
+from jaxmle.problem.constraints import Parameter, positive, within
 from jaxmle.problem.parameters import Layout, read_init
 from jaxmle.regression.limits import barrier
 from jaxmle.tracing.program import Program, smooth
@@ -31,8 +37,6 @@ Project = Callable[[str, Any], np.ndarray]
 
 # Where a wall keeps the predictor from zero: a share of the one that fits the response.
 _WALL = 1e-4
-# For counts this small the Poisson's short formula cancels too little to matter, and it is five times as quick.
-_LOG_FACTORIALS = np.array([math.lgamma(count + 1) for count in range(1024)])
 
 
 class Density(NamedTuple):
@@ -44,61 +48,91 @@ class Density(NamedTuple):
 
 
 class Response:
-    """In the JAX methods, which take single numbers, `p` has the predictors and scalars and `d` a row's columns."""
+    """The distribution of a row's response: a family's, a categorical one, or one that the user wrote.
 
-    name: str | None = None  # of a ready-made family
+    Other code asks these attributes and never tests the name, so that a new family needs no change elsewhere.
+
+    Attributes:
+        name: What summaries and errors call a ready-made family.
+        link: That of the predictor "mean".
+        reads: How the formula's response is read: as "numbers", "binary", "ordered" or "levels".
+        is_ready_made: Whether the distribution is known, rather than only a log-likelihood.
+        is_numeric: Whether it is a `FamilyResponse`: a number whose predictors are its "mean", and perhaps its
+            "dispersion" and the log odds of zeros.
+        discrete: Whether it has probabilities rather than a density.
+        is_categorical: Whether each trial ends in one of a few outcomes, so that a predictor can make one certain.
+        has_thresholds: Whether ordered levels are cut from one predictor, whose intercept the thresholds replace.
+        thresholds: The number of free thresholds, which the directions "lower" and "upper" pick from.
+        has_predictor_per_level: Whether each level but the first has a predictor, and there is no one mean.
+        is_kinked: Whether the log-density has a kink.
+        dispersion_name: The parameter that `dispersion=` would model, if there is one.
+        zeros: "zero_inflation" or "hurdle", for a model that changes the chance of zero.
+        is_truncated: Whether a hurdle has no predictor, and the response no zeros.
+
+    The attributes from `dispersion_power` on are those of the family, which `RegressionForm` describes.
+    """
+
+    name: str | None = None
     link: Link = Identity()
-    thresholds: int = 0  # free ones, which the directions "lower" and "upper" pick from
-    discrete: bool = False
-    is_quasi: bool = False
-    is_kinked: bool = False
+    reads: str = "numbers"
     is_ready_made: bool = False
     is_numeric: bool = False
+    discrete: bool = False
     is_categorical: bool = False
     has_thresholds: bool = False
+    thresholds: int = 0
     has_predictor_per_level: bool = False
-    is_log_linear: bool = False
-    strains_laplace: bool = False
-    takes_trials: bool = False
-    takes_var_weights: bool = False
-    vanishing: tuple[str, ...] = ()
+    is_kinked: bool = False
     dispersion_name: str | None = None
-    dispersion_power: float = 0.0
-    sigma_power: float = 1.0
     zeros: str | None = None
     is_truncated: bool = False
-    reads: str = "numbers"
+
+    dispersion_power: float = 0.0
+    sigma_power: float = 1.0
+    vanishing: tuple[str, ...] = ()
+    takes_trials: bool = False
+    takes_var_weights: bool = False
+    takes_firth: bool = False
+    is_quasi: bool = False
+    is_log_linear: bool = False
+    peaks_at_response: bool = True
+    strains_laplace: bool = False
 
     @property
-    def takes_firth(self) -> bool:
-        return False
-
-    def information(self, p: Named, d: Named) -> Array:
-        raise NotImplementedError
-
-    @property
-    def scalars(self) -> dict[str, Parameter]:
+    def scalars(self) -> dict[str, Parameter | float]:
+        """The parameters that all rows share, as in the `init` of a fit."""
         return {}
 
     @property
     def layout(self) -> tuple[Layout, list[Any]]:
+        """How the `scalars` lie among the coordinates, and their starts and bounds."""
         return _layout(self)
 
     def density(self, predictors: tuple[str, ...], columns: tuple[str, ...]) -> Density:
+        """`logpdf` as a program of these predictors, the scalars' coordinates, and these columns."""
         return _density(self, predictors, columns)
 
     def logpdf(self, p: Named, d: Named) -> Array:
+        """The log-likelihood of one row, with every constant."""
+        raise NotImplementedError
+
+    def information(self, p: Named, d: Named) -> Array:
+        """Fisher's information in one row about the predictor "mean", leaving aside zeros and censoring."""
         raise NotImplementedError
 
     def columns(self, frame: ModelFrame, y: np.ndarray) -> dict[str, np.ndarray]:
-        """What `logpdf` reads. `y` has a row per response, and so may these."""
+        """What `logpdf` reads. `y` has shape (responses, rows), and each column has that or (rows,)."""
         return {"y": y}
 
     def is_valid(self, frame: ModelFrame, y: np.ndarray) -> np.ndarray:
+        """Whether each entry of `y` is a possible response."""
         return np.isfinite(y)
 
     def start(self, d: Named, weights: np.ndarray, project: Project) -> dict[str, np.ndarray]:
-        """Project each predictor, and give each response's start for the scalars and any thresholds."""
+        """Project each predictor, and give each response's start for the scalars and any thresholds.
+
+        Here `d` has whole columns, in NumPy.
+        """
         raise NotImplementedError
 
     def has_limit(self, name: str, is_mixed: bool) -> bool:
@@ -106,137 +140,143 @@ class Response:
         return False
 
     def depth(self, name: str, eta: Array, unit: Array) -> tuple[Array, Array]:
-        """How far each row is on the way to that limit, and the slope of this in the predictor."""
+        """How far a row is on the way to that limit, and the slope of this in the predictor `eta`.
+
+        `unit` is the spread of the response, against which a standard deviation is measured.
+        """
         return abs(eta), jnp.sign(eta)
 
 
 @dataclass(frozen=True)
 class FamilyResponse(Response):
-    """`zeros` names the predictor of the log odds of an extra zero, or under a hurdle of any zero.
+    """A numeric response from a `family` under a `link`, in the wrappers that its fields and its columns ask for.
 
-    A hurdle that `is_truncated` has no predictor, and no zeros.
+    If it `models_dispersion`, the predictor "dispersion" is the logarithm of the family's first extra parameter.
+    `zeros` names the predictor of the log odds of an extra zero, or under a hurdle of any zero.
     """
 
-    family: Regression
+    family: type[Family]
+    link: Link
     models_dispersion: bool = False
     zeros: str | None = None
     is_truncated: bool = False
 
-    def __post_init__(self) -> None:
-        family = self.family
-        vars(self).update(name=family.name, link=family.link, discrete=family.discrete, is_quasi=family.is_quasi)
-        vars(self).update(
-            is_ready_made=True,
-            is_numeric=True,
-            is_categorical=family.takes_trials,
-            is_log_linear=isinstance(family, LifetimeRegression),
-            strains_laplace=family.name == "gamma",
-            takes_trials=family.takes_trials,
-            takes_var_weights=type(family).weighted is not Regression.weighted,
-            vanishing=family.vanishing,
-            dispersion_name=family.extra[0] if family.extra else None,
-            dispersion_power=family.power,
-            sigma_power=-0.5 if family.name == "gamma" else 1.0,
-            reads="binary" if family.takes_trials else "numbers",
-        )
-        if self.models_dispersion and not family.extra:
-            other = " The negative_binomial family has one." if family.name == "poisson" else ""
-            raise ValueError(f"The {family.name} family has no dispersion to model.{other}")
-        if self.zeros and (family.is_quasi or family.in_support(-np.ones(1)).all()):
-            raise ValueError(f"{self.zeros} needs a family of counts or of positive values, not {family.name}.")
+    is_ready_made = is_numeric = True
 
     @classmethod
-    def of(cls, family: str, link: str | None = None, models_dispersion: bool = False) -> "FamilyResponse":
-        return cls(regression(family, link), models_dispersion)
+    def of(cls, family: str, link: str | None = None, models_dispersion: bool = False) -> Self:
+        """From the names of a family and of one of its links, which is otherwise its first."""
+        chosen = regression_family(family)
+        return cls(chosen, choose_link(family, link, chosen.links), models_dispersion)
+
+    def __post_init__(self) -> None:
+        family, name = self.family, self.family.names[0]
+        shared = RegressionForm.__annotations__.keys() & Response.__annotations__.keys()
+        vars(self).update(
+            {trait: getattr(family, trait) for trait in shared},
+            name=name,
+            reads="binary" if family.takes_trials else "numbers",
+            discrete=family.support.discrete,
+            is_categorical=family.takes_trials,
+            dispersion_name=family.extra[0] if family.extra else None,
+            takes_firth=family.takes_firth and not self.zeros,
+        )
+        if self.models_dispersion and not family.extra:
+            wider = (other for other, each in REGRESSION_FAMILIES.items() if name in each.holds)
+            advice = next((f" The {other} family has one." for other in wider), "")
+            raise ValueError(f"The {name} family has no dispersion to model.{advice}")
+        if self.zeros and (family.is_quasi or family.support.lower < 0):
+            raise ValueError(f"{self.zeros} needs a family of counts or of positive values, not {name}.")
 
     @property
-    def peaks_at_response(self) -> bool:
-        return self.name not in ("negative_binomial_1", "beta_binomial", "beta")
-
-    def information(self, p: Named, d: Named) -> Array:
-        return self.family.information(p["mean"], *self.extra(p, d), trials=d.get("trials"))
-
-    def variance_of_log(self, p: Named, d: Named) -> Array:
-        family, extra = self.family, self.extra(p, d)
-        at_shape_one = {"lognormal": 1.0, "loglogistic": np.pi**2 / 3}.get(family.name, np.pi**2 / 6)
-        return at_shape_one * (extra[0] if extra else 1.0) ** (2 * family.power) + 0 * p["mean"]
-
-    @property
-    def scalars(self) -> dict[str, Parameter]:
-        return dict(list(self.family.parameters().items())[self.models_dispersion :])
+    def scalars(self) -> dict[str, Parameter | float]:
+        ranges, names = self.family.ranges(), self.family.extra[self.models_dispersion :]
+        return {name: _parameter(*ranges.get(name, (0.0, np.inf))) for name in names}
 
     @property
     def restricts_predictor(self) -> bool:
         """Whether the mean's predictor cannot cross zero."""
-        link, support = self.link.name, self.family.support
-        is_capped = link == "log" and self.family.takes_trials
-        return link in ("inverse", "sqrt") or (link == "identity" and support.lower > -np.inf) or is_capped
-
-    @property
-    def takes_firth(self) -> bool:
-        return self.name in ("binomial", "poisson") and not self.zeros
+        if self.link == Identity():
+            return self.family.support.lower > -np.inf
+        return self.link in (Inverse(), Sqrt()) or (self.link == Log() and self.takes_trials)
 
     @property
     def has_own_zeros(self) -> bool:
-        return self.discrete or self.name == "tweedie"
+        """Whether the family itself gives zero a probability."""
+        return self.family.support.has_zeros
 
-    def without_extra_zeros(self, y: Any) -> Any:
-        """`y`, with a harmless value for each zero that the family cannot explain."""
-        return y + 0.5 * (y == 0) if self.zeros and not self.has_own_zeros else y
+    @property
+    def mean_reads(self) -> tuple[str, ...]:
+        """The predictors that the expected response depends on."""
+        zeros = (self.zeros,) if self.zeros and not self.is_truncated else ()
+        reads_extra = self._loses_zeros or not self.family.predicts_mean()
+        return ("mean", *zeros, *(("dispersion",) if reads_extra else ()))
+
+    def without_extra_zeros(self, y: np.ndarray) -> np.ndarray:
+        """`y`, with a harmless value for each zero that only a wrapper can explain."""
+        return without_zeros(y) if self.zeros and not self.has_own_zeros else y
 
     def logpdf(self, p: Named, d: Named) -> Array:
-        def plain(y: Array) -> Array:
-            return self.family.logpdf(y, eta, *self.extra(p, d), trials=d.get("trials"))
-
-        y, eta = d["y"], p["mean"]
-        excess: Array = 0.0
+        y, excess = d["y"], None
         if "wall" in d:
             # Effects can push a predictor past a link's range, at a node of quadrature or on the way to their mode. A
             # positive response has next to no density well before that. From there on a steep wall takes its place.
-            is_past = (y > 0) & (eta < d["wall"])
-            excess, eta = (
-                jnp.where(is_past, 1 - eta / jnp.where(y > 0, d["wall"], 1.0), 0.0),
-                jnp.where(is_past, d["wall"], eta),
-            )
-        is_censored = any(name.startswith(("exact", "window_")) for name in d)
-        if is_censored:
-            value = observed_loglik(self.member(p, d), plain, y, d)
-        elif "log_factorial" in d:
-            value = y * eta - jnp.exp(eta) - d["log_factorial"]
-        else:
-            value = plain(self.without_extra_zeros(y))
-        value -= excess * (1 + excess)
-        if not self.zeros:
-            return value
-        if self.has_own_zeros and self.zeros == "hurdle":
-            value -= log1mexp(plain(jnp.zeros(())))
-        if self.is_truncated:
-            return value
-        at_zero = log_odds = p[self.zeros]
-        if self.has_own_zeros and self.zeros != "hurdle":
-            # Factoring out the larger source of zeros keeps the other's derivatives exact.
-            gap = log_odds - value
-            at_zero = jnp.where(gap < 0, value, log_odds) + softplus(jnp.where(gap < 0, gap, -gap))
-        return log_sigmoid(-log_odds) + jnp.where(y == 0, at_zero, value)
+            is_past = (y > 0) & (p["mean"] < d["wall"])
+            excess = jnp.where(is_past, 1 - p["mean"] / jnp.where(y > 0, d["wall"], 1.0), 0.0)
+            p = {**p, "mean": jnp.where(is_past, d["wall"], p["mean"])}
+        row = self._predicted(p, d)
+        value = as_recorded(self._law(row, p), lambda: self.family.at(row), d).logpdf(y)
+        return value if excess is None else value - excess * (1 + excess)
+
+    def information(self, p: Named, d: Named) -> Array:
+        return self.family.information_at(self._predicted(p, d))
+
+    def member(self, p: Named, d: Named) -> Family:
+        """The member of the family, without any wrapper."""
+        return self.family.at(self._predicted(p, d))
+
+    def share(self, p: Named, d: Named) -> Array:
+        """What the family's probabilities of anything but zero are multiplied by."""
+        return self._law(self._predicted(p, d), p).share()
+
+    def mean(self, p: Named, d: Named) -> Array:
+        """The expected response, per trial. `p` needs only the predictors in `mean_reads`."""
+        row = self._predicted(p, d) if "dispersion" in self.mean_reads else Predicted(self.link, p["mean"])
+        return self._law(row, p).mean()
+
+    def variance(self, p: Named, d: Named) -> Array:
+        """The variance of the response, over all its trials."""
+        return self._law(self._predicted(p, d), p).variance()
+
+    def variance_of_log(self, p: Named, d: Named) -> Array:
+        """The variance of log(y), if the family `is_log_linear`. It is finite however heavy the tail."""
+        return self.family.variance_of_log_at(self._predicted(p, d))
+
+    def log_tails(self, y: Array, p: Named, d: Named) -> tuple[Array, Array]:
+        """log P(Y ≤ y) and log P(Y > y)."""
+        return self._law(self._predicted(p, d), p).log_tails(y)
+
+    def quantile(self, chance: Array, p: Named, d: Named) -> Array:
+        """The smallest y with P(Y ≤ y) ≥ `chance`."""
+        return self._law(self._predicted(p, d), p).quantile(chance)
 
     def columns(self, frame: ModelFrame, y: np.ndarray) -> dict[str, np.ndarray]:
-        own = {name: values for name, values in frame.columns.items() if name in ("trials", "var_weights")} | {"y": y}
+        columns = {name: values for name, values in frame.columns.items() if name in ("trials", "var_weights")}
+        columns["y"] = y
         if "upper" in frame.columns:
-            laid_out = self.sample_of(frame).columns()
-            own |= {"y": np.broadcast_to(laid_out.pop("x"), y.shape)} | {
-                k: np.broadcast_to(1.0 * v, frame.nrows) for k, v in laid_out.items()
-            }
-        elif (self.name, self.link.name) == ("poisson", "log") and not (y >= len(_LOG_FACTORIALS)).any():
-            own["log_factorial"] = _LOG_FACTORIALS.take(y.astype(np.intp), mode="clip")
-        if frame.is_mixed and self.restricts_predictor and self.family.support.lower == 0 and self.link.name != "log":
-            typical = (
-                y.max(-1, keepdims=True) if self.link.name == "inverse" else np.minimum(y, y.mean(-1, keepdims=True))
-            )
-            own["wall"] = _WALL * self.link.apply(typical) + 0 * y
-        return own
+            bounds = self.sample_of(frame).columns()
+            columns["y"] = np.broadcast_to(bounds.pop("x"), y.shape)
+            columns |= {name: np.broadcast_to(1.0 * values, frame.nrows) for name, values in bounds.items()}
+        elif (constant := self.family.constant_term(self.link, y)) is not None:
+            columns["constant"] = constant
+        if frame.is_mixed and self.restricts_predictor and self.family.support.lower == 0 and self.link != Log():
+            # The response that has the smallest predictor: under the inverse link, that is the largest.
+            typical = y.max(-1, keepdims=True) if self.link == Inverse() else np.minimum(y, y.mean(-1, keepdims=True))
+            columns["wall"] = _WALL * self.link.apply(typical) + 0 * y
+        return columns
 
     def sample_of(self, frame: ModelFrame) -> Sample:
-        """A censored response."""
+        """The bounds and times of entry of a censored response."""
         window = frame.columns.get("entry", np.array(-np.inf)), np.array(np.inf)
         bounds = np.asarray(frame.response), frame.columns["upper"]
         return Sample(frame.response_name, self.family.support, bounds, window, None, None, None)
@@ -250,86 +290,57 @@ class FamilyResponse(Response):
     def start(self, d: Named, weights: np.ndarray, project: Project) -> dict[str, np.ndarray]:
         """Least squares on the link's scale, and moments of what is left."""
         family, trials, mean = self.family, d.get("trials"), rowwise(self.link.mean)
-        y, is_zero, every = self.without_extra_zeros(d["y"]), d["y"] == 0, weights
+        y, is_zero, row_weights = self.without_extra_zeros(d["y"]), d["y"] == 0, weights
+        shares_zeros = self.has_own_zeros and not self._loses_zeros  # Then half of them are taken to be the family's.
         if self.zeros:
-            weights = weights * np.where(is_zero, 0.5 * (self.has_own_zeros and self.zeros != "hurdle") + 1e-12, 1.0)
-        target = family.start_eta(y, weights, trials)
+            weights = weights * np.where(is_zero, 0.5 * shares_zeros + 1e-12, 1.0)
+        target = family.start_predictor(self.link, y, weights, trials)
         if self.restricts_predictor or self.zeros:  # Least squares could start outside the predictor's range.
             typical = self.link.apply(average(mean(target), weights))[..., None]
             target = np.where(is_zero | self.restricts_predictor, typical, target)
         eta = project("mean", target)
-        start = (
-            dict(zip(family.extra, family.start_extra(y, mean(eta), weights, trials), strict=True))
-            if family.extra
-            else {}
-        )
+        extra = family.start_extra(y, mean(eta), weights, trials) if family.extra else ()
+        start = dict(zip(family.extra, extra, strict=False))
         if self.models_dispersion:
-            project("dispersion", np.log(start.pop(family.extra[0]))[..., None])
+            project("dispersion", np.log(start.pop(family.extra[0], np.ones(1)))[..., None])
         if self.zeros and not self.is_truncated:
-            share = np.clip(average(is_zero, every) / (1 + (self.has_own_zeros and self.zeros != "hurdle")), 0.02, 0.9)
+            share = np.clip(average(is_zero, row_weights) / (1 + shares_zeros), 0.02, 0.9)
             project(self.zeros, np.log(share / (1 - share))[..., None])
         return start
 
     def has_limit(self, name: str, is_mixed: bool) -> bool:
-        """The effects can take the place of any family's noise, in rows that have effects of their own."""
+        """Extra zeros can vanish. So can the overdispersion of counts, and any noise whose place effects can take."""
         return name == "zero_inflation" or (name == "dispersion" and (self.discrete or is_mixed))
 
     def depth(self, name: str, eta: Array, unit: Array) -> tuple[Array, Array]:
-        if name != "dispersion" or self.family.extra[0] != "sigma":
+        if name != "dispersion" or self.dispersion_power != 1:
             return super().depth(name, eta, unit)
-        return softplus(2 * (jnp.log(unit) - eta)), jnp.full_like(eta, -2.0)  # sigma has units.
-
-    def extra(self, p: Named, d: Named) -> tuple[Any, ...]:
-        extra = (*([jnp.exp(p["dispersion"])] if self.models_dispersion else []), *(p[name] for name in self.scalars))
-        return self.family.weighted(d["var_weights"], *extra) if "var_weights" in d else extra
-
-    def member(self, p: Named, d: Named) -> Family:
-        """The family alone."""
-        return self.family.at(p["mean"], *self.extra(p, d), trials=d.get("trials"))
-
-    def share(self, p: Named, d: Named) -> Array:
-        """What the family's probabilities of anything but zero are multiplied by."""
-        kept = softplus(-p[self.zeros], 1) if self.zeros and not self.is_truncated else 1.0
-        if self.zeros != "hurdle" or not self.has_own_zeros:
-            return kept
-        return kept / -jnp.expm1(
-            self.family.logpdf(jnp.zeros(()), p["mean"], *self.extra(p, d), trials=d.get("trials"))
-        )
+        return softplus(2 * (jnp.log(unit) - eta)), jnp.full_like(eta, -2.0)  # A standard deviation has units.
 
     @property
-    def mean_reads(self) -> tuple[str, ...]:
-        """The predictors that the expected response depends on."""
-        is_plain = type(self.family).expected is Regression.expected and not (
-            self.zeros == "hurdle" and self.has_own_zeros
-        )
-        zeros = (self.zeros,) if self.zeros and not self.is_truncated else ()
-        return ("mean", *zeros, *(() if is_plain else ("dispersion",)))
+    def _loses_zeros(self) -> bool:
+        """Whether a hurdle truncates the family."""
+        return self.zeros == "hurdle" and self.has_own_zeros
 
-    def mean(self, p: Named, d: Named) -> Array:
-        """The expected response, per trial."""
-        extra = self.extra(p, d) if "dispersion" in self.mean_reads else ()
-        return self.family.expected(p["mean"], *extra) * self.share(p, d)
+    def _predicted(self, p: Named, d: Named) -> Predicted:
+        extra = [p[name] for name in self.family.extra[self.models_dispersion :]]
+        if self.models_dispersion:
+            extra.insert(0, jnp.exp(p["dispersion"]))
+        if "var_weights" in d:  # They divide the variance, and so the standard deviation by their root.
+            extra[0] = extra[0] * d["var_weights"] ** (-self.dispersion_power / 2)
+        return Predicted(self.link, p["mean"], tuple(extra), d.get("trials"), d.get("constant"))
 
-    def variance(self, p: Named, d: Named) -> Array:
-        extra, trials, share = self.extra(p, d), d.get("trials", 1.0), self.share(p, d)
-        own, mean = (
-            self.family.variance(p["mean"], *extra, trials=d.get("trials")),
-            self.family.expected(p["mean"], *extra),
-        )
-        return share * (own + (1 - share) * (trials * mean) ** 2)
+    def _law(self, row: Predicted, p: Named) -> Law:
+        conditional = Conditional(self.family, row)
+        law = ZeroTruncated(conditional) if self._loses_zeros else conditional
+        return ExtraZeros(law, p[self.zeros]) if self.zeros and not self.is_truncated else law
 
-    def log_tails(self, y: Array, p: Named, d: Named) -> tuple[Array, Array]:
-        below, above = self.member(p, d).log_tails(y)
-        if not self.zeros:
-            return below, above
-        above = jnp.where((y < 0) | ((y == 0) & self.is_truncated), 0.0, above + jnp.log(self.share(p, d)))
-        return log1mexp(above), above
 
-    def quantile(self, chance: Array, p: Named, d: Named) -> Array:
-        if not self.zeros:
-            return self.member(p, d).quantile(chance)
-        chance = 1 - (1 - chance) / self.share(p, d)
-        return jnp.where(chance > 0, self.member(p, d).quantile(jnp.where(chance > 0, chance, 0.5)), 0.0)
+def _parameter(lower: float, upper: float) -> Parameter | float:
+    """A scalar with this range, and a start for a family that gives none."""
+    if lower == -np.inf:
+        return 0.0
+    return positive(1.0) if upper == np.inf else within((lower + upper) / 2, lower, upper)
 
 
 def barrier_column(predictor: str) -> str:
@@ -346,6 +357,7 @@ def _layout(response: Response) -> tuple[Layout, list[Any]]:
 
 @lru_cache(64)
 def _density(response: Response, predictors: tuple[str, ...], columns: tuple[str, ...]) -> Density:
+    """The program takes single numbers. It includes the row's frequency, and the barriers that `limits.py` explains."""
     constraints = {entry.name: entry.constraint for entry in response.layout[0].entries}
     directions = (*predictors, *constraints)
 
