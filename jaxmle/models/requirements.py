@@ -14,7 +14,7 @@ from jaxmle.regression.specification import Specification
 def require_named(options: Mapping[str, Any]) -> None:
     """For a refit to other data: what has a value for each row must be a column, which the new rows bring along."""
     for name in ("trials", "freq_weights", "var_weights", "known_variance"):
-        if np.ndim(options.get(name)):
+        if np.ndim(options.get(name, 0)):
             raise ValueError(
                 f"{name} was an array, which belongs to the old rows. To refit to other data, name a column."
             )
@@ -46,7 +46,7 @@ def require_usable_response(model: Specification) -> ModelFrame:
     if "upper" in frame.columns:
         if model.is_linear or family.support.has_zeros or family.is_quasi or response.zeros:
             raise ValueError(f"{frame.response_name} needs glm or glmm with a continuous family, and no extra zeros.")
-        response.sample_of(frame).check(response.name, rows)
+        response.sample_of(frame).check(family.names[0], rows)
     elif y is not None:
         if (
             trials is not None
@@ -75,7 +75,7 @@ def require_usable_response(model: Specification) -> ModelFrame:
                 f"{rows[np.argmin(y != 0)]}. Drop those rows, or model them with hurdle='~ 1'."
             )
         labels = None if frame.kept.all() else rows
-        family.require_support(response.without_extra_zeros(y), frame.response_name, response.name, trials, labels)
+        family.require_support(response.without_extra_zeros(y), frame.response_name, family.names[0], trials, labels)
     return frame
 
 

@@ -108,6 +108,11 @@ class Response:
         """How the `scalars` lie among the coordinates, and their starts and bounds."""
         return _layout(self)
 
+    @property
+    def restricts_predictor(self) -> bool:
+        """Whether the mean's predictor cannot cross zero."""
+        return False
+
     def density(self, predictors: tuple[str, ...], columns: tuple[str, ...]) -> Density:
         """`logpdf` as a program of these predictors, the scalars' coordinates, and these columns."""
         return _density(self, predictors, columns)
@@ -195,7 +200,6 @@ class FamilyResponse(Response):
 
     @property
     def restricts_predictor(self) -> bool:
-        """Whether the mean's predictor cannot cross zero."""
         if self.link == Identity():
             return self.family.support.lower > -np.inf
         return self.link in (Inverse(), Sqrt()) or (self.link == Log() and self.takes_trials)
