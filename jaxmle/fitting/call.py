@@ -45,7 +45,7 @@ class Call(NamedTuple):
 
     def on_arrays(self, loglik: Callable[[Any, Any], Array], data: Data, weights: Any) -> Any:
         """Fit data that have been read already."""
-        arrays = dict(zip(data.paths, data.arrays, strict=True))
+        arrays = data.by_path()
         return self.fit(
             self, lambda params, own: loglik(params, data.build(list(own.values()))), arrays, weights, data.named_levels
         )

@@ -184,7 +184,8 @@ class LikelihoodEstimator(Estimator):
         else:
             for k in which:
                 rows = record.keeper.rows_of(record.members[k])
-                labels = cluster if cluster is None or rows is None else as_labels("cluster", cluster).to_numpy()[rows]
+                is_as_given = rows is None or isinstance(cluster, str | None)
+                labels = cluster if is_as_given else as_labels("cluster", cluster).to_numpy()[rows]
                 _, found, sandwich = self._member(k).with_sandwich(*rows_of((solution, estimates), k), labels, False)
                 store(k, found)
                 clusters[k] = np.nan if sandwich.clusters is None else sandwich.clusters

@@ -82,7 +82,7 @@ def fit_many(
             return stand_in_params(read_init(init(dataset) if callable(init) else init, reml, np.float64)[0])
 
         datasets = read_datasets(data, by, in_axes, trial_call(loglik, params_for))
-        cohorts = form_cohorts(loglik, init, reml, datasets, freq_weights is not None)
+        cohorts = form_cohorts(loglik, init, reml, datasets, freq_weights is not None, penalty)
         layout, count = cohorts[0].start.layout, sum(len(cohort.members) for cohort in cohorts)
         require_small_enough(layout, "fit_many")
         weights = None
@@ -104,7 +104,7 @@ def fit_many(
         )
 
         def fit_all(function: Callable[[Any, Any], Array], cohorts: Any = None) -> tuple[Any, Any]:
-            cohorts = cohorts or form_cohorts(function, init, reml, datasets, freq_weights is not None)
+            cohorts = cohorts or form_cohorts(function, init, reml, datasets, freq_weights is not None, penalty)
             try:
                 return cohorts, in_blocks((job for each in cohorts for job in fitter.jobs(each, batch_size)), count)
             except InteractionError:  # Tiles failed their check, so each size gets its own program.

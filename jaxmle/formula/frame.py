@@ -1,7 +1,7 @@
 """Everything that a model reads from its data, on the rows that are complete in all of it."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,7 @@ from jaxmle.formula.syntax import FormulaReader
 from jaxmle.formula.table import Column, Table, read_column, refuse_totals
 from jaxmle.problem.labels import require_same_order
 from jaxmle.problem.messages import listing, nearest, warn
+from jaxmle.problem.table_reference import TableReference
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ class ModelFrame:
     outcome: OutcomeSyntax
     side_names: dict[str, str]  # of those `columns` that were given by name
     batches: Any = None  # all the rows, where these are only a sample of a stream's
+    table: TableReference = field(default_factory=TableReference)  # all its columns, on all its rows
 
     @property
     def mean(self) -> Predictor:
@@ -125,6 +127,12 @@ class ModelFrame:
         for _, read, nrows in self.batches.parts():
             kept, weights = self.usable_rows(read, nrows), self.side_names.get("freq_weights")
             yield {name: read[name].take(kept) for name in names}, read[weights].numbers()[kept] if weights else 1.0
+
+    def column(self, name: str) -> Any:
+        """A column of the table, for all its rows; or in a pickle, a covariate on the kept rows."""
+        if self.table.is_pickled and name in self.covariates:
+            return self.covariates[name].column.values.to_numpy()
+        return self.table.column(name)
 
     def require_rows(self) -> None:
         if self.batches:
@@ -229,6 +237,7 @@ def model_frame(
         build_structured(structure, variables) if structure else None,
         outcome,
         {option: value for option, value in given.items() if isinstance(value, str)},
+        table=TableReference.of(data, lambda columns, name: Table(columns).values(name)),
     )
 
 

@@ -243,7 +243,7 @@ class Table:
 
     def read(self, names: Iterable[str]) -> tuple[dict[str, Column], int]:
         """The named columns and the number of rows. In a mapping, a single value stands for every row."""
-        raw = {name: self._values(name) for name in names}
+        raw = {name: self.values(name) for name in names}
         if not isinstance(self._data, Mapping):
             return {name: read_column(name, values) for name, values in raw.items()}, self._data.shape[0]
         lengths = {name: len(values) for name, values in (raw or self._data).items() if _is_sequence(values)}
@@ -254,7 +254,8 @@ class Table:
         nrows = next(iter(lengths.values()), 1)
         return {name: read_column(name, v if name in lengths else [v] * nrows) for name, v in raw.items()}, nrows
 
-    def _values(self, name: str) -> Any:
+    def values(self, name: str) -> Any:
+        """A column as the table holds it."""
         self.require(name)
         headers = self._headers[_tidy(name)]
         headers = [header for header in headers if header == name] or headers

@@ -2,20 +2,26 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
 
+from jaxmle.inference.clusters import clusters_of
 from jaxmle.inference.record import CHANGED
-from jaxmle.inference.sandwich import clusters_of, row_axis
+from jaxmle.inference.sandwich import row_axis
 from jaxmle.inference.source import Source
+from jaxmle.inference.units import Sample
 from jaxmle.objective.likelihood import Traced
 from jaxmle.problem.datasets import Datasets
-from jaxmle.running.blocks import in_blocks
+from jaxmle.running.blocks import BlockEngine, block_capacity, in_blocks, one_of
+from jaxmle.running.checked import by_nodes
 from jaxmle.running.cohorts import Cohort, Start
 from jaxmle.running.many import BlockFitter
-from jaxmle.running.problem import Problem, with_separate_rows
+from jaxmle.running.problem import Problem, sparse_cost, with_separate_rows
+from jaxmle.running.slabs import padded
+from jaxmle.running.solution import solve
 
 # The most simulated values that exist at once.
 SIMULATED_VALUES = 2**21
@@ -49,6 +55,10 @@ class Resampling:
     weights: np.ndarray | None
     clusters: np.ndarray | None
 
+    def __post_init__(self) -> None:
+        if self.clusters is None and self.weights is not None and (self.weights % 1).any():
+            raise ValueError("The bootstrap draws each repeat of a row, so freq_weights must be whole.")
+
     def counts(self, replicate: int) -> np.ndarray:
         rng = np.random.default_rng([self.entropy, replicate])
         if self.clusters is None and self.weights is not None:
@@ -62,26 +72,48 @@ class Resampling:
 
 def resample(source: Source, count: int, entropy: int, cluster: Any, report: Callable[..., Any]) -> Any:
     """What `report(layout, settings, solution, nobs)` gives for each replicate, which is a set of frequency weights."""
-    problem, layout = source.problem, source.problem.layout
+    problem = source.problem
     if source.stream:
         raise ValueError("The bootstrap draws from all the rows at once, which a stream cannot give. Use robust().")
-    if layout.count(integrated=True, latent=True):
-        raise ValueError(
-            "The bootstrap needs rows that do not interact, but these share a latent(). "
-            "Simulate datasets from the fit and pass them to fit_many."
-        )
+    if problem.model.latents:
+        return _resample_units(source, count, entropy, cluster, report)
     weights = None if problem.weights is None else np.asarray(problem.weights, float)
     if cluster is None:
         traced, clusters = _separate_rows(problem), None
     else:
         traced, clusters = _separate_clusters(source, cluster)
-    if clusters is None and weights is not None and (weights % 1).any():
-        raise ValueError("The bootstrap draws each repeat of a row, so freq_weights must be whole.")
 
     arrays = problem.data.arrays
     views = {k: np.broadcast_to(arrays[k], (count, *arrays[k].shape)) for k in traced.row_arrays or traced.data_used}
     draws = Resampling(entropy, traced.rows or 0, weights, clusters)
     return fit_replicates(source, traced, views, Lazy(draws.counts), count, report)
+
+
+def _resample_units(source: Source, count: int, entropy: int, cluster: Any, report: Callable[..., Any]) -> Any:
+    """With latents, all replicates share the data and their structure, and differ in the weights of the units."""
+    problem, layout = source.problem, source.problem.layout
+    try:
+        sample = Sample.of(problem, cluster, "The bootstrap needs")
+    except ValueError as error:
+        advice = " Simulate datasets from the fit and pass them to fit_many." * (cluster is None)
+        raise ValueError(f"{error}{advice}") from None
+    counts = Lazy(Resampling(entropy, len(sample.members), sample.weights, sample.clusters).counts)
+    model, arguments = problem.model, problem.arguments()._replace(structure=None)
+    bytes_each, work_each = sparse_cost(layout, model.terms, problem.quadrature)
+    capacity = block_capacity(count, bytes_each + 8 * len(sample.members), work_each)
+
+    def fit_block(replicates: slice, device: Any) -> Any:
+        drawn = counts[replicates]
+        structure = sample.structure(padded(drawn, np.float64, capacity, capacity))
+        mapped = jax.tree.map(lambda _: False, arguments)._replace(structure=structure.mapped())
+        engine = BlockEngine(arguments._replace(structure=structure), mapped, device)
+        start, edges = (np.tile(z, (len(drawn), 1)).T for z in (source.interior, layout.edges(problem.settings)))
+        solution = solve(engine, model, [start], edges, None, source.max_steps)
+        return report(layout, problem.settings, by_nodes(solution, problem.quadrature), drawn @ sample.nobs)
+
+    blocks = [slice(first, min(first + capacity, count)) for first in range(0, count, capacity)]
+    jobs = ((block, partial(one_of, len(blocks), count * work_each, partial(fit_block, block))) for block in blocks)
+    return in_blocks(jobs, count)
 
 
 def fit_replicates(

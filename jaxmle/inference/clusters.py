@@ -1,8 +1,8 @@
-"""Whether a log-likelihood whose rows interact keeps clusters of them apart."""
+"""Clusters of rows: reading their labels, and whether a log-likelihood whose rows interact keeps them apart."""
 
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -10,13 +10,75 @@ import numpy as np
 
 from jaxmle.numerics.arrays import Array, to_host
 from jaxmle.objective.terms import Terms
+from jaxmle.problem.labels import as_labels, index_of, require_distinct_spellings, require_same_order
 from jaxmle.running.problem import Problem
 from jaxmle.tracing.compiled import compiled
 from jaxmle.tracing.program import Op
 from jaxmle.tracing.substitutes import apply
 
 
-def require_apart(problem: Problem, z: np.ndarray, axis: int, codes: np.ndarray) -> None:
+class HasColumns(Protocol):
+    def column(self, name: str) -> Any: ...
+
+
+def labels_of(cluster: Any, table: HasColumns) -> Any:
+    """The `cluster=` option as a label for each row. It may name a column of the fit's table."""
+    labels = table.column(cluster) if isinstance(cluster, str) else cluster
+    if not hasattr(labels, "__len__") or isinstance(labels, str) or getattr(labels, "ndim", 1) == 0:
+        raise ValueError(f"cluster must be a column's name or have a label for each row, but is {labels!r}.")
+    return labels
+
+
+def read_clusters(
+    labels: Any, rows: int, index: Any = None, kept: np.ndarray | None = None, weights: Array = None
+) -> np.ndarray:
+    """Codes from 0 for the clusters of the `rows` rows that were fitted.
+
+    Args:
+        labels: One for each fitted row, or for each row of the table.
+        index: The table's pandas index, which that of the labels must not contradict.
+        kept: Which rows of the table were fitted, if not all were.
+        weights: Of the fitted rows. One of no weight needs no label, and gets the code 0.
+    """
+    import pandas as pd
+
+    if index is not None and (given := index_of(labels)) is not None:
+        for candidate in (index, index[index.isin(given)] if kept is None else index[kept]):
+            require_same_order("cluster", labels, candidate)
+    labels, places = as_labels("cluster", labels), np.arange(rows)
+    if kept is not None and labels.shape == kept.shape:
+        labels, places = labels[kept], np.flatnonzero(kept)
+    if labels.shape != (rows,):
+        raise ValueError(f"cluster must have one label for each of the {rows:,} rows, but has shape {labels.shape}.")
+    counts = np.ones(rows, bool) if weights is None else np.asarray(weights) > 0
+    codes = np.zeros(rows, np.intp)
+    codes[counts], levels = pd.factorize(labels[counts])
+    if codes.min() < 0:
+        raise ValueError(f"cluster has a missing label in row {places[codes.argmin()]}.")
+    require_distinct_spellings("cluster", pd.Index(levels))
+    if len(levels) < 2:
+        raise ValueError("cluster has one label for all rows, but it takes at least two clusters.")
+    return codes
+
+
+def clusters_of(problem: Problem, z: np.ndarray, cluster: Any, axis: int) -> np.ndarray:
+    """The code of each of the log-likelihood's values along `axis`."""
+    program, index = problem.traced.terms.program, problem.data.index
+    output, labels = program.slots[program.outputs[0]], labels_of(cluster, problem.data.table)
+    if (rows := problem.traced.rows) and len(labels) == rows and 2 * output.shape[axis] <= rows:
+        return _clusters_of_terms(problem, z, axis, read_clusters(labels, rows, index))
+    if isinstance(cluster, str) and len(labels) == rows != output.shape[axis]:
+        raise ValueError(
+            f"loglik returns {output.shape[axis]:,} values for {rows:,} rows, so cluster cannot name a column. "
+            f"Pass a label for each value, such as data[{cluster!r}][1:] after one lag."
+        )
+    codes = read_clusters(labels, output.shape[axis], index, weights=problem.weights)
+    if output.row_axis is None:  # Or else its rows are proved apart.
+        _require_apart(problem, z, axis, codes)
+    return codes
+
+
+def _require_apart(problem: Problem, z: np.ndarray, axis: int, codes: np.ndarray) -> None:
     """No value of the log-likelihood, along `axis`, may rest on the rows of another cluster."""
     rows, data_rows = len(codes), problem.traced.rows
     lost = data_rows - rows if data_rows and rows < data_rows < 2 * rows else 0
@@ -30,7 +92,7 @@ def require_apart(problem: Problem, z: np.ndarray, axis: int, codes: np.ndarray)
         )
 
 
-def clusters_of_terms(problem: Problem, z: np.ndarray, axis: int, codes: np.ndarray) -> np.ndarray:
+def _clusters_of_terms(problem: Problem, z: np.ndarray, axis: int, codes: np.ndarray) -> np.ndarray:
     """The cluster of each value of a log-likelihood that sums its rows by group, given the cluster of each row."""
     factors = np.linspace(1, 2, codes.max() + 1)
     first, second = _responses(problem, z, axis, {len(codes): codes}, factors)

@@ -160,7 +160,9 @@ class Members:
     def _recall(self, member: int) -> Source:
         require_unchanged(self._everything())
         arrays, weights = self._dataset(member)
-        return self._refit(member, replace(self._datasets.data, arrays=arrays), weights)
+        data, rows = self._datasets.data, self.rows_of(member)
+        table = data.table.of_dataset(member) if rows is None else data.table.of_rows(rows)
+        return self._refit(member, replace(data, arrays=arrays, table=table), weights)
 
     def _everything(self) -> Iterable[Kept]:
         return [*self._kept.values(), *self._closures, self._weights]

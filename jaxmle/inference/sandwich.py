@@ -1,4 +1,9 @@
-"""Sandwich covariances, from the scores of rows or of clusters of rows."""
+"""Sandwich covariances, from the scores of independent units: rows, clusters of rows, or blocks of latents.
+
+With V the model's own covariance and s the score of a unit, the sandwich is V (Σ s s') V (White, 1982; for clusters,
+Liang and Zeger, 1986). Scores are taken along the columns of a root of V, where units of measurement and collinearity
+are gone.
+"""
 
 from collections.abc import Callable
 from functools import cache, partial
@@ -6,77 +11,74 @@ from typing import Any
 
 import numpy as np
 
-from jaxmle.inference.clusters import by_row, clusters_of_terms, require_apart, slope
+from jaxmle.inference.clusters import by_row, clusters_of, slope
 from jaxmle.inference.source import Source
+from jaxmle.inference.units import Sample
 from jaxmle.numerics.arrays import Array
 from jaxmle.numerics.linalg import qr_triangle
+from jaxmle.objective.rows import summed
 from jaxmle.objective.terms import Part, map_within
-from jaxmle.problem.labels import as_labels, index_of, require_distinct_spellings, require_same_order
-from jaxmle.running.problem import Problem
 from jaxmle.running.whole import WholeEngine
 from jaxmle.tracing.substitutes import apply
 
 
-def read_clusters(cluster: Any, rows: int, weights: Array = None) -> np.ndarray:
-    """Codes from 0 for the labels of `rows` rows."""
-    import pandas as pd
+def sandwich(root: np.ndarray, scores: np.ndarray, clusters: float | None) -> np.ndarray:
+    """A square root of the sandwich, with a row for each coordinate.
 
-    if isinstance(cluster, str):
-        raise ValueError(f"A fit does not keep its table, so cluster takes the labels: pass data[{cluster!r}].")
-    labels = as_labels("cluster", cluster)
-    if labels.shape != (rows,):
-        raise ValueError(f"cluster must have one label for each of the {rows:,} rows, but has shape {labels.shape}.")
-    counts = np.ones(rows, bool) if weights is None else np.asarray(weights) > 0
-    codes = np.zeros(rows, np.intp)
-    codes[counts], levels = pd.factorize(labels[counts])
-    if codes.min() < 0:
-        raise ValueError(f"cluster has a missing label in row {codes.argmin()}.")
-    require_distinct_spellings("cluster", pd.Index(levels))
-    if len(levels) < 2:
-        raise ValueError("cluster has one label for all rows, but it takes at least two clusters.")
-    return codes
+    Args:
+        root: A square root of the model's own covariance, in shape (coordinates, columns).
+        scores: Of each unit along those columns, in shape (units, columns). `score_rows` gives their like.
+        clusters: How many clusters the units are, or None if they are rows.
+    """
+    return root @ qr_triangle(scores).T * cluster_factor(clusters)
 
 
-def clusters_of(problem: Problem, z: np.ndarray, cluster: Any, axis: int) -> np.ndarray:
-    """The code of each of the log-likelihood's values along `axis`."""
-    program = problem.traced.terms.program
-    output = program.slots[program.outputs[0]]
-    if (own := index_of(cluster)) is not None and (index := problem.data.index) is not None:
-        require_same_order("cluster", cluster, index[index.isin(own)])
-    if (rows := problem.traced.rows) and np.shape(cluster) == (rows,) and 2 * output.shape[axis] <= rows:
-        return clusters_of_terms(problem, z, axis, read_clusters(cluster, rows))
-    codes = read_clusters(cluster, output.shape[axis], problem.weights)
-    if output.row_axis is None:  # Or else its rows are proved apart.
-        require_apart(problem, z, axis, codes)
-    return codes
+def cluster_factor(clusters: float | None) -> float:
+    """What the standard errors from G clusters are multiplied by: the root of G / (G - 1)."""
+    return 1.0 if clusters is None else np.sqrt(clusters / (clusters - 1))
 
 
-def cluster_root(influence: np.ndarray) -> np.ndarray:
-    """A square root of the covariance, given each cluster's influence on the estimates in a row."""
-    return qr_triangle(influence).T * np.sqrt(len(influence) / (len(influence) - 1))
+def score_rows(products: np.ndarray) -> np.ndarray:
+    """Rows with the cross-product `products`, which stand for scores that were only ever summed."""
+    values, vectors = np.linalg.eigh(products)
+    return (vectors * np.sqrt(values.clip(0))).T
 
 
-def sandwich_root(source: Source, cluster: Any) -> tuple[np.ndarray, int | None]:
-    """A square root of the covariance of all coordinates, and the number of clusters if there are any."""
+def sandwich_root(source: Source, cluster: Any) -> tuple[np.ndarray, float | None]:
+    """A square root of a hand-written fit's covariance, and the number of clusters if there are any.
+
+    The root has a row for each coordinate but those of latents.
+    """
     problem, solution = source.problem, source.solution
-    if problem.layout.count(integrated=True, latent=True):
-        raise ValueError(
-            "robust needs the score of each row, but rows that share a latent() have only a joint likelihood."
-        )
+    if problem.model.latents:
+        scores, count = _scores_with_latents(source, cluster)
+        return sandwich(solution.root, scores, count), count
     if problem.traced.is_total:
         raise ValueError("robust needs a log-likelihood that returns one value per row, but it returns a total.")
-    # Scores are taken along the columns of this root, where units and collinearity are gone.
     outer, root = problem.layout.outer, np.zeros((len(solution.z),) * 2)
     root[:outer, :outer], root[outer:, outer:] = solution.root, np.linalg.cholesky(solution.fixed_effects_covariance)
     axis = row_axis(source)
     if cluster is None:
-        values, vectors = np.linalg.eigh(source.engine.rows(meat(axis), solution.z, root))
-        return root @ vectors * np.sqrt(np.maximum(values, 0)), None
+        return sandwich(root, score_rows(source.engine.rows(meat(axis), solution.z, root)), None), None
     if source.stream:
         raise ValueError("Clusters need a label for each row at once, which a stream cannot give.")
     codes = clusters_of(problem, solution.z, cluster, axis)
     count, engine = codes.max() + 1, WholeEngine(problem.model, problem.arguments())
-    return root @ cluster_root(engine.rows(_on_axis(_totals, axis), solution.z, root, codes, np.zeros(count)).T), count
+    scores = engine.rows(_on_axis(_totals, axis), solution.z, root, codes, np.zeros(count)).T
+    return sandwich(root, scores, count), count
+
+
+def _scores_with_latents(source: Source, cluster: Any) -> tuple[np.ndarray, float]:
+    """The scores of the clusters, and their number. Unless they are given, each repeat of each unit is one."""
+    sample = Sample.of(source.problem, cluster, "robust needs")
+    if not source.problem.model.outer:
+        raise ValueError("robust needs a parameter that is neither latent nor fixed.")
+    scores = sample.scores(source.solution.z, source.solution.root)
+    weights = np.ones(len(scores)) if sample.weights is None else sample.weights
+    if sample.clusters is None:
+        return scores * np.sqrt(weights)[:, None], total if (total := weights.sum()) % 1 else int(total)
+    count = sample.clusters.max() + 1
+    return summed(sample.clusters, scores.T * weights, count).T, count
 
 
 def row_axis(source: Source) -> int:

@@ -5,13 +5,12 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from jaxmle.inference.sandwich import read_clusters
+from jaxmle.inference.clusters import labels_of, read_clusters
+from jaxmle.inference.sandwich import cluster_factor, sandwich
 from jaxmle.linalg.indexing import gather
 from jaxmle.models.errors import Fitted, WideScores
 from jaxmle.numerics.dual import Dual
-from jaxmle.numerics.linalg import qr_triangle
 from jaxmle.objective.rows import summed
-from jaxmle.problem.labels import as_labels, require_same_order
 from jaxmle.regression.effects import Field, nests
 from jaxmle.regression.equations import prior_factor
 from jaxmle.regression.general import GeneralEstimator
@@ -39,7 +38,7 @@ def independent_clusters(model: Specification, cluster: Any) -> np.ndarray | Non
                 f"The covariance of {outer!r} ties all the rows together, so they have no independent clusters."
             )
     else:
-        outer, codes = "cluster", read_clusters(_on_fitted_rows(model, cluster), frame.nrows)
+        outer, codes = "cluster", read_clusters(labels_of(cluster, frame), frame.nrows, frame.index, frame.kept)
     for name, own in groups.items():
         if nests(own, codes) is None:
             raise ValueError(
@@ -47,18 +46,6 @@ def independent_clusters(model: Specification, cluster: Any) -> np.ndarray | Non
                 "Pass clusters that hold whole levels of every grouping factor, or use a parametric bootstrap."
             )
     return codes
-
-
-def _on_fitted_rows(model: Specification, cluster: Any) -> Any:
-    frame = model.frame
-    for index in () if frame.index is None else (frame.index, frame.index[frame.kept]):
-        require_same_order("cluster", cluster, index)
-    if np.shape(cluster) != frame.kept.shape:
-        return cluster
-    labels = as_labels("cluster", cluster)
-    if (is_missing := labels.isna().to_numpy() & frame.kept).any():
-        raise ValueError(f"cluster has a missing label in row {is_missing.argmax()}.")
-    return labels[frame.kept]
 
 
 def with_sandwich(fitted: Fitted, codes: np.ndarray | None) -> tuple[Maximum, WideScores | None]:
@@ -110,12 +97,12 @@ def with_sandwich(fitted: Fitted, codes: np.ndarray | None) -> tuple[Maximum, Wi
         ]  # type: ignore[index]
         of_wide = adds @ sparse.hstack([sparse.csr_array((frame.nrows, places[0])), *parts], "csr")
         scores += of_wide @ fitted.posterior.slopes.T
-    correction = 1.0 if codes is None else np.sqrt(len(scores) / (len(scores) - 1))
-    influence, wide_scores = scores @ maximum.root @ maximum.root.T * (correction / unit), None
+    count, scores, wide_scores = None if codes is None else len(scores), scores @ maximum.root / unit, None
     if of_wide is None:
-        root = qr_triangle(influence).T
-    else:
-        basis, triangle = np.linalg.qr(influence)
+        root = sandwich(maximum.root, scores, count)
+    else:  # The errors of the wide levels need each cluster's place in the root's columns.
+        correction = cluster_factor(count)
+        basis, triangle = np.linalg.qr(scores @ maximum.root.T * correction)
         root, wide_scores = triangle.T, WideScores(of_wide * correction, basis.T @ of_wide * correction)
     if model.is_linear:
         root = np.hstack([root, maximum.root[:, frame.mean.fixed.width :]])

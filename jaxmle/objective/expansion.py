@@ -37,7 +37,7 @@ def next_term(laplace: Laplace, pattern: Pattern, blocks: Partition, t: np.ndarr
 def next_term_slopes(
     laplace: Laplace, pattern: Pattern, blocks: Partition, t: np.ndarray, u: np.ndarray, root: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """`next_term`, and the slopes of its sum along the columns of `root`, with the mode following."""
+    """`next_term`, and its slopes along the columns of `root`, in shape (columns, blocks), with the mode following."""
     here, path = next_term(laplace, pattern, blocks, t, u), laplace.conditional(t, u)[1]
-    moved = [next_term(laplace, pattern, blocks, t + step, u + step @ path).sum() for step in _STEP * root.T]
-    return here, (np.array(moved) - here.sum()) / _STEP
+    moved = [next_term(laplace, pattern, blocks, t + step, u + step @ path) for step in _STEP * root.T]
+    return here, (np.array(moved) - here) / _STEP

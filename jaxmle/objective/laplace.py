@@ -5,6 +5,8 @@ mode u(t). With P the derivative of (t, u(t)) and v = N⁻¹ G_u, the implicit f
 
     L' = P' G'    and    L'' = P' (G + v' F_u)'' P.
 
+Where independent units have weights, so have their terms of G; see `units`. The mode stays that of F.
+
 The slope of log det N in N's entries is the selected inverse. On the host, the steps are NumPy's and only the
 derivatives of F are programs. Under a trace the same code makes one program.
 """
@@ -12,19 +14,20 @@ derivatives of F are programs. Under a trace the same code makes one program.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxmle.linalg.cholesky import Factor, factorize
-from jaxmle.linalg.indexing import gather
+from jaxmle.linalg.indexing import add_at, gather
 from jaxmle.numerics.arrays import Array
 from jaxmle.objective.hessian import Pattern, each, turns
-from jaxmle.objective.joint import Joint, kernel
+from jaxmle.objective.joint import Joint, changes, kernel
 from jaxmle.objective.marginal import Mode
-from jaxmle.objective.quadrature import Blocks, Quadrature, correction_change, correction_slope
+from jaxmle.objective.quadrature import Blocks, Quadrature
+from jaxmle.objective.units import Units, log_pivots
 from jaxmle.solver.mode import Search, find_mode, padded, scrambled
 from jaxmle.solver.newton import Point
 from jaxmle.solver.status import INTERIOR, INVALID
@@ -46,12 +49,14 @@ class Structure:
     pattern: Pattern
     covariance: Array  # the entry of each pair of fixed effects
     blocks: Blocks | None = None  # for quadrature
+    units: Units | None = None  # where independent units have weights
 
     def mapped(self) -> "Structure":
         """For each array, whether it has an axis of datasets."""
         flags = jax.tree.map(lambda _: False, self)
         owners = self.blocks and [own.ndim > 1 for own in self.blocks.owners]
-        return replace(flags, blocks=flags.blocks and flags.blocks._replace(owners=owners))
+        units = self.units and flags.units and flags.units.with_weights(self.units.weights.ndim > 1)
+        return replace(flags, blocks=flags.blocks and flags.blocks._replace(owners=owners), units=units)
 
 
 class Laplace:
@@ -64,8 +69,11 @@ class Laplace:
         self._joint = Joint(structure.joint, [*arrays, *structure.constants], structure.pattern, largest, traced)
         self._complete = structure.completion and kernel(_run, structure.completion, self._joint.inputs, traced, 30)
         self._tangent: tuple[Array, Array, Array] | None = None  # the last t, its mode, and the mode's slopes
-        given = structure.blocks, self._joint.inputs
-        self._quadrature = rule and [kernel(f, rule, given, traced) for f in (correction_slope, correction_change)]
+        self._rule, self._given = rule, _Given(structure.blocks, structure.units, self._joint.inputs)
+        self._correction = (rule or structure.units) and [
+            kernel(function, rule, self._given, traced) for function in (_correction_slope, _correction_change)
+        ]
+        self._latent_weights = structure.units and structure.units.latent_weights
 
     def __call__(self, t: Array, previous: Mode) -> Point:
         xp, joint, count, size = self._xp, self._joint, len(previous.z), len(t)
@@ -81,8 +89,8 @@ class Laplace:
             Factor(self._pattern.plan, search.factor),
         )
         inverse = factor.selected_inverse()
-        correction, weights, in_t, in_u = self._partial_slopes(t, u, entries, inverse)
-        value = search.place.value - factor.logdet / 2 + count * np.log(2 * np.pi) / 2 + correction
+        corrections, weights, in_t, in_u = self._partial_slopes(t, u, entries, inverse)
+        value = search.place.value + self._log_volume(factor, count) + sum(corrections)
 
         # The function's own Hessian must undo the sparse solve, or the pattern has missed an entry.
         unit = xp.sqrt(abs(entries[:count]))
@@ -93,8 +101,9 @@ class Laplace:
 
         def hessian_rows(dt: Array, du: Array) -> Array:
             moved = joint.change(t, u, dt, du)
-            extra = self._quadrature[1](t, u, entries, dt, du, moved) if self._quadrature else (0, 0, 0)
-            of_t, of_u = joint.bend(t, u, adjoint, weights, dt, du, factor.inverse_change(moved) / -2 + extra[2])
+            extra = self._correction[1](t, u, entries, dt, du, moved) if self._correction else (0, 0, 0)
+            of_weights = self._weighted(factor.inverse_change(moved)) / -2 + extra[2]
+            of_t, of_u = joint.bend(t, u, adjoint, weights, dt, du, of_weights)
             return of_t + extra[0] + xp.einsum("in,jn->ij", of_u + extra[1], path)
 
         axes = np.eye(size)
@@ -110,8 +119,26 @@ class Laplace:
         """The gradient alone, given the mode `u`; and what quadrature adds to Laplace's value."""
         entries = self._joint.expand(t, u)[2]
         factor = factorize(self._pattern.plan, entries)
-        correction, _, in_t, in_u = self._partial_slopes(t, u, entries, factor.selected_inverse())
+        (correction, _), _, in_t, in_u = self._partial_slopes(t, u, entries, factor.selected_inverse())
         return in_t + self._xp.einsum("in,n->i", self._path(t, u, factor), in_u), correction
+
+    def unit_scores(self, t: np.ndarray, u: np.ndarray, directions: np.ndarray) -> np.ndarray:
+        """The slope of each unit's marginal log-likelihood, before its weight, given the mode `u`.
+
+        `directions` has a row for each change of t, and the result is in shape (units, directions).
+        """
+        units, entries = self._structure.units, self._joint.expand(t, u)[2]
+        assert units is not None
+        factor = factorize(self._pattern.plan, entries)
+        inverse, of_entries = factor.selected_inverse(), units.of_latents[self._pattern.columns]
+        of_joint = kernel(_correction_scores, self._rule, self._given, False, 1)
+
+        def scores(dt: np.ndarray, du: np.ndarray) -> np.ndarray:
+            moved = self._joint.change(t, u, dt, du)
+            of_logdet = add_at(np.zeros((len(dt), len(units.weights))), of_entries, inverse * moved)
+            return of_joint(t, u, entries, dt, du, moved) - of_logdet / 2
+
+        return self._in_turns(scores, directions, directions @ self._path(t, u, factor)).T
 
     def conditional(self, t: Array, mode: Array) -> tuple[Callable[[Array], Array], Array]:
         """A product with the inner coordinates' conditional covariance, and the slopes of their mode."""
@@ -126,12 +153,23 @@ class Laplace:
         return value, gradient, entries, entries[: len(u)]
 
     def _partial_slopes(self, t: Array, u: Array, entries: Array, inverse: Array) -> tuple[Array, ...]:
-        """Quadrature's correction, and the slopes of G in N's entries, in t and in u."""
-        if not self._quadrature:
-            return 0.0, inverse / -2, *self._joint.slope(t, u, inverse / -2)
-        correction, (more_t, more_u, more_weights) = self._quadrature[0](t, u, entries)
-        in_t, in_u = self._joint.slope(t, u, weights := more_weights - inverse / 2)
-        return correction, weights, in_t + more_t, in_u + more_u
+        """The two `_corrections`, and the slopes of G in N's entries, in t and in u."""
+        if not self._correction:
+            return (0.0, 0.0), inverse / -2, *self._joint.slope(t, u, inverse / -2)
+        (more_t, more_u, more_weights), corrections = self._correction[0](t, u, entries)
+        in_t, in_u = self._joint.slope(t, u, weights := more_weights - self._weighted(inverse) / 2)
+        return corrections, weights, in_t + more_t, in_u + more_u
+
+    def _log_volume(self, factor: Factor, count: int) -> Array:
+        """The logarithm of the Gaussian integral over the `count` inner coordinates."""
+        if self._latent_weights is None:
+            return (count * np.log(2 * np.pi) - factor.logdet) / 2
+        return (self._latent_weights * (np.log(2 * np.pi) - log_pivots(factor))).sum() / 2
+
+    def _weighted(self, of_entries: Array) -> Array:
+        """Values for N's entries, along the last axis, each times the weight of its unit."""
+        weights = self._latent_weights
+        return of_entries if weights is None else of_entries * gather(weights, self._pattern.columns)
 
     def _path(self, t: Array, u: Array, factor: Factor) -> Array:
         """The slopes of the mode, with a row for each outer coordinate."""
@@ -159,6 +197,51 @@ class Laplace:
         )
         results = each(function, *grouped, traced=self._joint.traced)
         return results.reshape(order.size, results.shape[-1])[:count]
+
+
+class _Given(NamedTuple):
+    """What the corrections read beside t, u and N's entries. `inputs` follow t and u in the joint program."""
+
+    blocks: Blocks | None
+    units: Units | None
+    inputs: Sequence[Array]
+
+
+def _corrections(rule: Quadrature | None, given: _Given, t: Array, u: Array, entries: Array) -> tuple[Array, Array]:
+    """What quadrature adds to G, and what the units' weights add to F."""
+    (blocks, units, inputs), of_rule = given, 0.0
+    if rule and blocks:
+        weights = 1.0 if units is None else gather(units.latent_weights, blocks.members[0])
+        of_rule = rule.correction(blocks, inputs, t, u, entries, weights)
+    return of_rule, 0.0 if units is None else units.excess([t, u, *inputs])
+
+
+def _correction_slope(rule: Quadrature | None, t: Array, u: Array, entries: Array, given: _Given) -> Any:
+    """The gradient of both corrections together in t, u and the entries; and their values."""
+
+    def total(*point: Array) -> tuple[Array, tuple[Array, Array]]:
+        return sum(both := _corrections(rule, given, *point)), both
+
+    return jax.grad(total, (0, 1, 2), has_aux=True)(t, u, entries)
+
+
+def _correction_change(rule: Quadrature | None, *arguments: Any) -> Any:
+    """The changes of that gradient. The arguments are t, u and the entries, directions for each, and a `_Given`."""
+    slope = lambda t, u, entries: _correction_slope(rule, t, u, entries, arguments[6])[0]
+    return changes(slope, arguments[:3], arguments[3:6], True)
+
+
+def _correction_scores(rule: Quadrature | None, *arguments: Any) -> Array:
+    """Each unit's part in the changes of the corrections, in shape (directions, units), for the same arguments.
+
+    The corrections are linear in the weights, so a unit's part is the slope in its weight.
+    """
+    (t, u, entries, *directions), given = arguments[:6], arguments[6]
+
+    def gradient(weights: Array) -> Any:
+        return _correction_slope(rule, t, u, entries, given._replace(units=given.units.with_weights(weights)))[0]
+
+    return jax.vmap(jax.vjp(gradient, given.units.weights)[1])(tuple(directions))[0]
 
 
 def _leading_solve(factor: Factor, size: int, count: int, rows: Array) -> Array:

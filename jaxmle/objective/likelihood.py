@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from enum import Enum, auto
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -21,6 +22,7 @@ from jaxmle.problem.parameters import Layout
 from jaxmle.tracing.broadcasts import accidental_square
 from jaxmle.tracing.lengths import may_read_lengths
 from jaxmle.tracing.program import digest
+from jaxmle.tracing.repeats import weighted_sums
 from jaxmle.tracing.rows import InteractionError, mark_rows
 from jaxmle.tracing.single_row import is_same_on_one_row
 from jaxmle.tracing.snapshot import take_snapshot, trace_explaining
@@ -28,6 +30,14 @@ from jaxmle.tracing.snapshot import take_snapshot, trace_explaining
 _SETTING_ARRAYS = 3
 # Up to this many lengths are traced without asking whether the function reads any.
 FEW_LENGTHS = 3
+
+
+class Repeat(Enum):
+    """What a frequency weight repeats, and so where it is applied."""
+
+    ROW = auto()  # It multiplies the row's value.
+    ROW_IN_GROUP = auto()  # The terms take the weights as their last input, in place of a captured array.
+    UNIT = auto()  # It multiplies the marginal log-likelihood of a row that has latents of its own.
 
 
 class Traced(NamedTuple):
@@ -41,6 +51,7 @@ class Traced(NamedTuple):
     rows: int | None  # None where the data have no one number of rows
     is_total: bool  # whether the function returned a scalar
     has_rows: tuple[bool, ...] = ()  # for each of the data's arrays
+    repeats: Repeat = Repeat.ROW
 
     def inputs(self, settings: Sequence[Setting], data: Sequence[Any] | dict[int, Any]) -> list[Any]:
         arrays = [array for setting in settings for array in setting[:_SETTING_ARRAYS]]
@@ -49,6 +60,12 @@ class Traced(NamedTuple):
     @property
     def row_arrays(self) -> list[int]:
         return [k for k in self.data_used if self.has_rows[k]]
+
+    @property
+    def replaceable(self) -> list[int]:
+        """The arrays in which a row of no weight may be overwritten. One with its own latents must keep its indices."""
+        is_unit = self.repeats is Repeat.UNIT
+        return [k for k in self.row_arrays if not is_unit or self.types[k].dtype.kind == "f"]
 
     @property
     def nobs(self) -> float:
@@ -118,6 +135,24 @@ class Likelihood:
         other = self._at(traced, rows + (rows == traced.rows))
         _remember(traced, other, any_length)
         return (traced if rows == traced.rows else other)._replace(terms=known[rows], captured=traced.captured)
+
+    def with_latents_weighted(self, traced: Traced, penalty: Traced | None) -> Traced:
+        """The terms of a model with latents, ready for frequency weights.
+
+        A repeated row stays in its group if the function would take the repeated rows, and has the latents' density
+        apart from them. Otherwise each row must have latents of its own, which only the data can show.
+        """
+        first_latent = self.layout.outer + self.layout.count(integrated=True)
+        with suppress(InteractionError):
+            rows = traced.rows or 0
+            other = self._at(traced, rows + 1)
+            if rows > 1 and _has_same_inputs(traced, other, by_value=True):
+                program, with_prior = weighted_sums(traced.terms.program, other.terms.program, rows, rows + 1)
+                with_prior |= penalty.terms.reads_from(first_latent) if penalty else set()
+                if traced.terms.reads_from(first_latent) <= with_prior:
+                    terms, captured = replace(traced.terms, program=program), [*traced.captured, np.ones(rows)]
+                    return traced._replace(terms=terms, captured=captured, is_total=True, repeats=Repeat.ROW_IN_GROUP)
+        return traced._replace(repeats=Repeat.UNIT)
 
     def require_same_at(self, traced: Traced, lengths: Iterable[int]) -> None:
         """Raise `InteractionError` unless `traced`, of several rows that do not interact, holds at these lengths too.

@@ -4,8 +4,7 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +12,6 @@ import numpy as np
 
 from jaxmle.numerics.arrays import Array
 from jaxmle.numerics.linalg import inverse_root
-from jaxmle.objective.joint import changes
 from jaxmle.objective.marginal import map_sparing
 from jaxmle.tracing.program import Program
 
@@ -39,8 +37,13 @@ class Quadrature:
     head: Program
     tail: Program
 
-    def correction(self, blocks: Blocks, inputs: Sequence[Array], t: Array, u: Array, entries: Array) -> Array:
-        """The logarithm of the integral over that of the Gaussian with the information `entries` at the mode `u`."""
+    def correction(
+        self, blocks: Blocks, inputs: Sequence[Array], t: Array, u: Array, entries: Array, weights: Array = 1.0
+    ) -> Array:
+        """The logarithm of the integral over that of the Gaussian with the information `entries` at the mode `u`.
+
+        Each block counts as often as `weights` say.
+        """
         members, (width, count), latents = blocks.members, blocks.members.shape, len(u)
         eye, own = np.eye(width)[..., None], jnp.asarray(entries).at[blocks.entries].get(mode="fill", fill_value=0)
         root = inverse_root(jnp.where(members < latents, own * (1 + eye) / 2, eye))
@@ -63,7 +66,7 @@ class Quadrature:
         points, log_weights = hermite_grid(self.nodes, width)
         largest = max(count, *(math.prod(value.shape) for value in at_mode))
         ratios = map_sparing(log_ratio, points, largest)
-        return jax.nn.logsumexp(ratios + log_weights[:, None], axis=0).sum()
+        return (weights * jax.nn.logsumexp(ratios + log_weights[:, None], axis=0)).sum()
 
 
 def hermite_grid(nodes: int, width: int) -> tuple[np.ndarray, np.ndarray]:
@@ -71,13 +74,3 @@ def hermite_grid(nodes: int, width: int) -> tuple[np.ndarray, np.ndarray]:
     points, weights = np.polynomial.hermite_e.hermegauss(nodes)
     grid = np.array(list(itertools.product(range(nodes), repeat=width)))
     return points[grid], np.log(weights / weights.sum())[grid].sum(1)
-
-
-def correction_slope(rule: Quadrature, t: Array, u: Array, entries: Array, given: tuple[Blocks, Any]) -> Any:
-    """The correction, and its gradient in t, u and the entries."""
-    return jax.value_and_grad(partial(rule.correction, *given), (0, 1, 2))(t, u, entries)
-
-
-def correction_change(rule: Quadrature, *arguments: Any) -> Any:
-    """The changes of that gradient, along directions that follow t, u and the entries."""
-    return changes(lambda *at: correction_slope(rule, *at, arguments[6])[1], arguments[:3], arguments[3:6], True)  # type: ignore[call-arg]

@@ -61,6 +61,11 @@ class Terms:
         is_opaque = has_control_flow or self.program.has_effects or "custom_vjp_call" in self.uses
         return None if is_opaque or self.is_rounded else find_directions(self.program, self.spans)
 
+    def reads_from(self, first: int) -> set[int]:
+        """The pieces that the result depends on, among those of the coordinates from `first` on."""
+        needed = self.program.needs(self.program.outputs)[1]
+        return {k for k, span in enumerate(self.spans) if span.start >= first and k in needed}
+
     def given(self, count: int) -> "Terms":
         """As a function of the coordinates from `count` on. The pieces of the earlier ones lead the other inputs."""
         order = sorted(range(len(self.spans)), key=lambda k: self.spans[k].start < count)

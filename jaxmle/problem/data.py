@@ -14,6 +14,7 @@ from jaxmle.numerics.arrays import Array, is_traced
 from jaxmle.problem import trees
 from jaxmle.problem.labels import as_labels, index_of, is_arrow_array, require_aligned
 from jaxmle.problem.messages import nearest
+from jaxmle.problem.table_reference import TableReference
 
 Shape = tuple[int, ...]
 Use = Callable[[Callable[[], Any]], Any]
@@ -28,6 +29,13 @@ class Data:
     build: Callable[[Sequence[Array]], Any]
     index: Any = None  # of pandas data, which a column of labels given later must not contradict
     levels: Mapping[tuple[str, Any], Any] = field(default_factory=dict)  # of the arrays that hold a categorical's codes
+    table: TableReference = field(default_factory=TableReference)
+
+    def by_path(self) -> "ReadAlready":
+        """The arrays as data for another fit, which still refers to the same table."""
+        arrays = ReadAlready(zip(self.paths, self.arrays, strict=True))
+        arrays.table = self.table
+        return arrays
 
     @property
     def names(self) -> list[str]:
@@ -42,6 +50,12 @@ class Data:
     @property
     def paths(self) -> list[str]:
         return [_path(*origin) for origin in self.origins]
+
+
+class ReadAlready(dict[str, Array]):
+    """See `Data.by_path`."""
+
+    table: TableReference
 
 
 def _path(leaf: str, column: Any) -> str:
@@ -124,6 +138,10 @@ def column_of(data: Any, name: Any) -> Any:
     return data[name]
 
 
+def refer_to(data: Any) -> TableReference:
+    return TableReference.of(data, column_of) if is_table(data) or isinstance(data, Mapping) else TableReference()
+
+
 def read_data(
     data: Any, use: Use, shape_of: Callable[[str, Shape], Shape] | None = None, is_batch: bool = False
 ) -> Data:
@@ -132,6 +150,10 @@ def read_data(
     The stand-in's arrays have the shapes that `shape_of` gives. A lone Python integer or string stays as it is, so
     that it can size an array or choose a branch; but not in a batch, since the next one might differ.
     """
+    if isinstance(data, ReadAlready):
+        data, table = dict(data), data.table
+    else:
+        table = refer_to(data)
     names, leaves, structure = _flatten(data)
     require_aligned(zip(names, leaves, strict=True))
     tables = {name: leaf for name, leaf in zip(names, leaves, strict=True) if is_table(leaf)}
@@ -176,7 +198,7 @@ def read_data(
             use(lambda: assemble(stand_in))
     positions = {origin: k for k, origin in enumerate(arrays)}
     build = lambda values: assemble(lambda *origin: values[positions[origin]])
-    return Data(list(arrays), list(arrays.values()), build, index_of(tuple(leaves)), levels)
+    return Data(list(arrays), list(arrays.values()), build, index_of(tuple(leaves)), levels, table)
 
 
 @contextmanager

@@ -11,6 +11,7 @@ from jaxmle.numerics.arrays import Array
 from jaxmle.problem import trees
 from jaxmle.problem.data import Data, Shape, Use, all_paths, column_of, is_table, read_data
 from jaxmle.problem.labels import as_labels, index_of, require_distinct_spellings, require_same_order
+from jaxmle.problem.table_reference import TableReference
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -91,7 +92,13 @@ def read_datasets(data: Any, by: Any, in_axes: Any, use: Use) -> Datasets:
         np.moveaxis(np.asarray(a), axis_of(name) or 0, 0) if flag else a
         for (name, a), flag in zip(named, mapped, strict=True)
     ]
-    return Datasets(Data(read.origins, arrays, read.build), mapped, groups)
+
+    def datasets_first(name: str) -> Any:
+        column = read.table.column(name)
+        return np.moveaxis(column, axis_of(name) or 0, 0) if np.ndim(column) > 1 else column
+
+    table = TableReference(datasets_first)
+    return Datasets(Data(read.origins, arrays, read.build, table=table), mapped, groups)
 
 
 def read_axes(in_axes: Any, data: Any) -> Callable[[str], int | None]:

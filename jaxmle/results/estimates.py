@@ -109,9 +109,10 @@ def inverse_block(factor: Factor, chosen: np.ndarray) -> np.ndarray:
 
 
 def with_root(layout: Layout, settings: Sequence[Setting], solution: Solution, nobs: Array, root: Array) -> Estimates:
-    """The estimates of one fit if `root @ root.T` is the covariance of all its coordinates."""
+    """The estimates of one fit if `root @ root.T` is the covariance of its coordinates, but for latents."""
     inner = root[layout.outer :]
-    errors = {"root": root[: layout.outer], "inner_variance": (inner**2).sum(1)}
+    variance = np.concatenate([(inner**2).sum(1), solution.inner_variance[len(inner) :]])  # Latents keep theirs.
+    errors = {"root": root[: layout.outer], "inner_variance": variance}
     return estimate(
         layout, settings, solution._replace(**errors, fixed_effects_covariance=inner @ inner.T), nobs, inner
     )

@@ -12,6 +12,7 @@ from jaxmle.numerics.arrays import Array, is_traced, select
 from jaxmle.numerics.linalg import matvec, transpose
 from jaxmle.objective.expansion import next_term_slopes
 from jaxmle.objective.hessian import Pattern
+from jaxmle.objective.laplace import Structure
 from jaxmle.objective.model import Arguments, Model
 from jaxmle.running.refinement import TOLERATED_SHIFT, WIDEST_CHECKED, Report, refined, shift
 from jaxmle.solver.solution import Solution
@@ -68,11 +69,20 @@ def is_clearly_accurate(model: Model, arguments: Arguments, solution: Solution) 
     if (laplace := model.laplace(arguments)) is None or arguments.structure is None or not solution.converged:
         return False
     pattern, (t, u) = arguments.structure.pattern, np.split(solution.z, [model.outer])
-    terms, slopes = next_term_slopes(laplace, pattern, _blocks_of(pattern), t, u, solution.root)  # type: ignore[arg-type]
-    return _reach(np.linalg.norm(slopes), abs(terms).mean(), len(terms)) < TOLERATED_SHIFT
+    blocks = _blocks_of(pattern)
+    assert blocks is not None
+    weights = _block_weights(arguments.structure, blocks.members)
+    terms, slopes = next_term_slopes(laplace, pattern, blocks, t, u, solution.root)
+    error = np.average(abs(terms), weights=weights)
+    return _reach(np.linalg.norm(slopes @ weights), error, weights.sum()) < TOLERATED_SHIFT
 
 
-def _reach(step: Array, error: Array, blocks: int) -> Array:
+def _block_weights(structure: Structure, members: np.ndarray) -> np.ndarray:
+    """How often each block counts, along the last axis. `members` has the latents of a block in each column."""
+    return np.ones(members.shape[1]) if structure.units is None else structure.units.latent_weights[..., members[0]]
+
+
+def _reach(step: Array, error: Array, blocks: Array) -> Array:
     """The most that an estimate may move, from one `step`'s shift and Laplace's usual `error` in a block."""
     return STEP_FACTOR * step + ROUGHNESS * error**2 * np.sqrt(blocks)
 
@@ -102,11 +112,14 @@ def checked(
     """
     rule_with = cache(rule_with)
     try:
-        width, blocks = rule_with(CHECKING_NODES).arguments.structure.blocks.members.shape  # type: ignore[union-attr]
+        structure = rule_with(CHECKING_NODES).arguments.structure
     except ValueError:
         return laplace
-    if width > WIDEST_CHECKED:
+    assert structure is not None and structure.blocks is not None
+    if (width := len(structure.blocks.members)) > WIDEST_CHECKED:
         return laplace
+    blocks = _block_weights(structure, structure.blocks.members).sum(-1)
+    blocks = blocks[: laplace.status.size] if blocks.ndim else blocks  # A block of datasets may be padded.
     latents = _Latents(width, rule_with, solve_by, estimate)
     is_due = ~laplace.converged & ~np.isin(laplace.status, (INVALID, UNIDENTIFIED)) & (laplace.cause != KINK)
     if laplace.converged.any():

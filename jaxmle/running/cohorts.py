@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from jaxmle.numerics.arrays import Array
-from jaxmle.objective.likelihood import Likelihood, Traced
+from jaxmle.objective.likelihood import Likelihood, Traced, trace_penalty
 from jaxmle.policy import policy
 from jaxmle.problem.constraints import Setting
 from jaxmle.problem.datasets import Datasets
 from jaxmle.running.crosscheck import Unsplit, unsplit_length
-from jaxmle.running.problem import with_separate_rows
+from jaxmle.running.problem import for_weights, with_separate_rows
 from jaxmle.running.solution import Solution
 from jaxmle.running.starts import Start, read_start_for
 from jaxmle.tracing.rows import CHANGES_WHEN_SPLIT, InteractionError
@@ -82,7 +82,12 @@ class Cohort:
 
 
 def form_cohorts(
-    loglik: Callable[[Any, Any], Array], init: Any, reml: Any, datasets: Datasets, is_weighted: bool
+    loglik: Callable[[Any, Any], Array],
+    init: Any,
+    reml: Any,
+    datasets: Datasets,
+    is_weighted: bool,
+    penalty: Callable[[Any], Array] | None = None,
 ) -> list[Cohort]:
     def read(length: int | None) -> tuple[Start, Likelihood, Traced]:
         start = read_start_for(init, reml, datasets, length)
@@ -92,7 +97,7 @@ def form_cohorts(
     def exact(members: np.ndarray | None, length: int | None) -> Cohort:
         start, likelihood, traced = read(length)
         if is_weighted:
-            traced = with_separate_rows(likelihood, traced, traced.rows, "freq_weights need")
+            traced = for_weights(likelihood, traced, trace_penalty(penalty, start.layout))
         elif "dot_general" in traced.terms.uses:  # With rows marked, a linear predictor is cheaper to differentiate.
             traced = _if_separate(likelihood, traced, traced.rows) or traced
         everyone = range(datasets.count([*traced.data_used, *start.data_used]))
@@ -102,6 +107,8 @@ def form_cohorts(
         """For the groups of several rows, if those rows do not interact."""
         tile, most_padding = policy().tile_rows, policy().most_padding
         _, likelihood, longest = read(int(sizes.max()))
+        if is_weighted and likelihood.layout.count(integrated=True, latent=True):
+            return []
         if is_weighted:
             with_separate_rows(likelihood, longest, longest.rows, "freq_weights need")
         shared_rows = any(

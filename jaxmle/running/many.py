@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxmle.numerics.arrays import Array, take
-from jaxmle.objective.likelihood import Traced, build_model
+from jaxmle.objective.likelihood import Repeat, Traced, build_model
 from jaxmle.objective.model import Arguments, Model
 from jaxmle.problem.constraints import Setting
 from jaxmle.problem.data import widen
@@ -17,7 +17,16 @@ from jaxmle.problem.weights import is_weight, replace_weightless
 from jaxmle.running.blocks import BlockEngine, block_capacity, one_of
 from jaxmle.running.checked import Rule, by_nodes, checked, marginal_slope, may_be_checked
 from jaxmle.running.cohorts import Cohort
-from jaxmle.running.problem import find_structure, read_starts, require_nodes, require_quadrature, seeks_structure
+from jaxmle.running.problem import (
+    find_structure,
+    placed_weights,
+    read_starts,
+    require_nodes,
+    require_quadrature,
+    seeks_structure,
+    sparse_cost,
+    with_unit_weights,
+)
 from jaxmle.running.slabs import padded
 from jaxmle.running.solution import Solution, solve
 from jaxmle.running.starts import starts_of
@@ -81,8 +90,8 @@ class BlockFitter:
         layout, traced, mapped = cohort.start.layout, cohort.traced, self.datasets.mapped
         if not seeks_structure(layout, self._nodes):
             return cohort.cost(mapped)
-        numbers = sum(traced.types[k].size for k in cohort.data_used if mapped[k]) + 8 * layout.size
-        return 8 * (numbers + 4 * layout.outer**2), 400 * traced.terms.largest * (layout.outer + 1) * self._nodes
+        state, work = sparse_cost(layout, traced.terms, self._nodes)
+        return state + 8 * sum(traced.types[k].size for k in cohort.data_used if mapped[k]), work
 
     def _on_block(
         self,
@@ -103,22 +112,24 @@ class BlockFitter:
         arrays = shared | {k: fill(array, traced.types[k].dtype) for k, array in own.items()}
         settings = start.for_block(arrays, self.datasets, members, capacity)
         if weights is not None and self.weights is not None:
-            rows = [k for k in traced.row_arrays if mapped[k]]
+            rows = [k for k in traced.replaceable if mapped[k]]
             arrays |= {
                 k: fill(a, traced.types[k].dtype)
                 for k, a in zip(rows, replace_weightless([own[k] for k in rows], weights), strict=True)
             }
 
         layout, model = start.layout, build_model(start.layout, traced.terms, self.penalty)
-        arguments = Arguments(
-            traced.inputs(settings, arrays), None if weights is None else fill(weights), self._penalty_inputs(settings)
-        )
+        weights = None if weights is None else fill(weights)
+        placed = placed_weights(traced, traced.inputs(settings, arrays), weights)
+        arguments = Arguments(*placed, self._penalty_inputs(settings))
         flags = self._mapped(cohort, weights is not None)
 
         def rule_with(nodes: int) -> Rule:
             rule, structure = None, None
             if seeks_structure(layout, nodes):
                 rule, structure = find_structure(model, arguments, nodes, flags)
+            if weights is not None and traced.repeats is Repeat.UNIT:
+                structure = with_unit_weights(model, arguments._replace(structure=structure), traced, weights, flags)
             ruled, staged = replace(model, quadrature=rule), arguments._replace(structure=structure)
             mapped = flags._replace(structure=structure and structure.mapped())
 
@@ -172,7 +183,8 @@ class BlockFitter:
             of_settings = [cohort.start.snapshot is not None] * len(traced.settings_used)
             return of_settings + [self.datasets.mapped[k] for k in traced.data_used] + [False] * len(traced.captured)
 
-        return Arguments(flags(cohort.traced), is_weighted or None, flags(self.penalty) if self.penalty else [])
+        placed = placed_weights(cohort.traced, flags(cohort.traced), is_weighted or None)
+        return Arguments(*placed, flags(self.penalty) if self.penalty else [])
 
     def _read_block(
         self, cohort: Cohort, members: slice | np.ndarray

@@ -9,9 +9,18 @@ import numpy as np
 
 from jaxmle.numerics.arrays import Array, is_traced
 from jaxmle.objective.laplace import Structure
-from jaxmle.objective.likelihood import Likelihood, Traced, build_model, stand_in_params, trace_penalty, trial_call
+from jaxmle.objective.likelihood import (
+    Likelihood,
+    Repeat,
+    Traced,
+    build_model,
+    stand_in_params,
+    trace_penalty,
+    trial_call,
+)
 from jaxmle.objective.model import Arguments, Model
 from jaxmle.objective.quadrature import MOST_NODES, Quadrature
+from jaxmle.objective.terms import Terms
 from jaxmle.problem.constraints import Setting
 from jaxmle.problem.data import Data, locating_missing_labels, read_data, widen
 from jaxmle.problem.parameters import Layout, read_init, read_start, require_feasible
@@ -59,14 +68,18 @@ class Problem:
         arrays = {k: widen(self.data.arrays[k]) for k in self.traced.data_used}
         if self.weights is None:
             return Arguments(self.traced.inputs(self.settings, arrays), None, self.penalty_inputs, self.structure)
-        rows, weights = self.traced.row_arrays, widen(self.weights).astype(jnp.result_type(float))
+        rows, weights = self.traced.replaceable, widen(self.weights).astype(jnp.result_type(float))
         arrays.update(zip(rows, replace_weightless([arrays[k] for k in rows], weights), strict=True))
-        return Arguments(self.traced.inputs(self.settings, arrays), weights, self.penalty_inputs, self.structure)
+        placed = placed_weights(self.traced, self.traced.inputs(self.settings, arrays), weights)
+        return Arguments(*placed, self.penalty_inputs, self.structure)
 
     def by_rule(self, nodes: int) -> "Problem":
         """The same problem, with its structure found, and its latents integrated over so many nodes. 1 is Laplace."""
         plain = replace(self, quadrature=nodes, rule=None, structure=None)
         rule, structure = find_structure(plain.model, plain.arguments(), nodes)
+        if self.traced.repeats is Repeat.UNIT:
+            arguments = plain.arguments()._replace(structure=structure)
+            structure = with_unit_weights(plain.model, arguments, self.traced, np.asarray(self.weights, float))
         return replace(plain, rule=rule, structure=structure)
 
     def shared_inputs(self) -> list[Array | None]:
@@ -104,40 +117,69 @@ def pose(
     likelihood = Likelihood(loglik, layout, read.build)
     with locating_missing_labels(dict(zip(read.origins, read.arrays, strict=True))):
         traced, weights = likelihood.trace(read.arrays), None
+    of_penalty = trace_penalty(penalty, layout)
     if freq_weights is not None:
-        weights = read_weights(freq_weights, data)
-        try:
-            traced = with_separate_rows(likelihood, traced, traced.rows, "freq_weights need")
-        except ValueError:
-            if not layout.count(integrated=True, latent=True):
-                raise
-            raise ValueError(
-                "freq_weights repeat rows, and cannot tell whether a repeat shares its latent() values or has its "
-                "own. Repeat the rows in the data, or write the model with predictor()."
-            ) from None
+        weights, traced = read_weights(freq_weights, data), for_weights(likelihood, traced, of_penalty)
         require_weights(weights, traced.rows)
-    problem = Problem(
-        likelihood,
-        settings,
-        read_starts(starts, layout, settings),
-        read,
-        traced,
-        trace_penalty(penalty, layout),
-        weights,
-        quadrature,
-    )
-    if (
-        is_batch
-        or is_dense
-        or not (seeks_structure(layout, quadrature) or layout.outer > MOST_DENSE)
-        or is_traced(problem.starts, read.arrays, traced.captured, weights)
-    ):
+    starts = read_starts(starts, layout, settings)
+    problem = Problem(likelihood, settings, starts, read, traced, of_penalty, weights, quadrature)
+    if is_batch or is_dense or is_traced(starts, read.arrays, traced.captured, weights):
+        if traced.repeats is Repeat.UNIT and not is_batch:
+            raise ValueError("maximize takes no freq_weights that repeat a row's latent() values. Use fit or fit_many.")
         return problem
-    return problem.by_rule(quadrature)
+    has_structure = seeks_structure(layout, quadrature) or layout.outer > MOST_DENSE or traced.repeats is Repeat.UNIT
+    return problem.by_rule(quadrature) if has_structure else problem
+
+
+def for_weights(likelihood: Likelihood, traced: Traced, penalty: Traced | None) -> Traced:
+    """The terms in the form that frequency weights need, or an error that says why they have none."""
+    if not likelihood.layout.count(integrated=True, latent=True):
+        return with_separate_rows(likelihood, traced, traced.rows, "freq_weights need")
+    if traced.rows is None:
+        raise ValueError(
+            "With latent() values, freq_weights need data whose arrays all have a value for each row. Let loglik "
+            "capture any array with a value for each group."
+        )
+    return likelihood.with_latents_weighted(traced, penalty)
+
+
+def placed_weights(traced: Traced, inputs: list[Any], weights: Any) -> tuple[list[Any], Any]:
+    """The `inputs` and `weights` of a model's `Arguments`. Weights of whole units go into its structure instead."""
+    if traced.repeats is Repeat.ROW:
+        return inputs, weights
+    return [*inputs[:-1], weights] if traced.repeats is Repeat.ROW_IN_GROUP else inputs, None
+
+
+def with_unit_weights(
+    model: Model, arguments: Arguments, traced: Traced, weights: np.ndarray, mapped: Arguments | None = None
+) -> Structure:
+    """The structure in which each row counts with its own latents, as often as the last axis of `weights` says."""
+    from jaxmle.structure.units import EntangledError, divide  # SciPy's sparse matrices are slow to import.
+
+    try:
+        division = divide(model, arguments, len(traced.settings_used), traced.rows, mapped)
+        if division.of_rows is None or np.bincount(division.of_rows).max() > 1:
+            raise EntangledError("its rows share latents")
+        if division.has_loose_terms:
+            raise EntangledError("it has a term of the parameters alone, which may or may not be repeated")
+    except EntangledError as error:
+        raise ValueError(
+            "With latent() values, freq_weights repeat a row either with latents of its own, or within its group. The "
+            f"first does not fit this model: {error}. The second needs a loglik that works for any number of rows "
+            "without counting them, and adds the sum over its rows to that over the latents' density."
+        ) from None
+    of_units = np.ones((*weights.shape[:-1], len(division.units.weights)))
+    of_units[..., division.of_rows] = weights
+    return division.weighted(of_units)
 
 
 def seeks_structure(layout: Layout, quadrature: int) -> bool:
     return quadrature > 1 or layout.count(integrated=True, latent=True) > MOST_WITHOUT_SEARCH
+
+
+def sparse_cost(layout: Layout, terms: Terms, nodes: int) -> tuple[int, float]:
+    """For one dataset whose latents have a structure: the bytes of its Newton state, and the arithmetic of one step."""
+    return 8 * (8 * layout.size + 4 * layout.outer**2), 400 * terms.largest * (layout.outer + 1) * nodes
 
 
 def find_structure(

@@ -14,6 +14,7 @@ from jaxmle.numerics.arrays import Array
 from jaxmle.numerics.hashing import content_hash
 from jaxmle.objective.likelihood import Likelihood, Traced
 from jaxmle.objective.terms import Part
+from jaxmle.problem.table_reference import TableReference
 from jaxmle.progress import progress
 from jaxmle.running.chunks import chunk_rows
 from jaxmle.running.invalid import explain_invalid, explain_penalty
@@ -107,7 +108,7 @@ def schedule_stream(
         raise ValueError(f"In batch {first[0]} of the stream: {error}") from None
     # The first batch stands for all that has no rows, and must outlive a buffer that the reader reuses.
     copies = [np.array(a) if k in problem.traced.data_used else a for k, a in enumerate(problem.data.arrays)]
-    problem = replace(problem, data=replace(problem.data, arrays=copies))
+    problem = replace(problem, data=replace(problem.data, arrays=copies, table=TableReference()))
     if any(entry.is_latent for entry in problem.layout.entries):
         raise ValueError("A stream takes reml=, but no latent(): the density of the latents belongs to no row.")
     with_separate_rows(problem.likelihood, problem.traced, problem.traced.rows, "A stream needs")

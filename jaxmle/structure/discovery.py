@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Container, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
@@ -72,12 +72,7 @@ def discover(
 def _discover(
     model: Model, arguments: Arguments, nodes: int, mapped: Arguments | None
 ) -> tuple[Quadrature | None, Structure]:
-    if any(_loops_freely(t.program, t.moving) for t in (model.terms, model.penalty) if t):
-        raise EntangledError("it has a while_loop, which JAX cannot differentiate in reverse as it can a scan")
-    arrays, tree = jax.tree.flatten(arguments)
-    flags = [False] * len(arrays) if mapped is None else jax.tree.leaves(mapped)
-    types = tuple(jax.ShapeDtypeStruct(a.shape[flag:], a.dtype) for a, flag in zip(arrays, flags, strict=True))
-    program, constants = _joint(model, tree, types)
+    program, constants, arrays, flags = _traced_joint(model, arguments, mapped)
     effects = np.arange(model.fixed_effects)
     joint, completion, sums = lagrangian(program) if nodes == 1 else Lagrangian(program, None, 0)
     size = model.inner + 2 * sums
@@ -99,6 +94,27 @@ def _discover(
             f"limit for their product is {MOST_WORK:,}"
         )
     return None, Structure(joint, completion, constants, pattern, numbered(i, j, effects[:, None], effects))
+
+
+def read_joint(
+    model: Model, arguments: Arguments, mapped: Arguments | None
+) -> tuple[Program, list[Array], list[Reading]]:
+    """The joint objective as a program, its constants, and a reading of its latents for each distinct dataset."""
+    bare, flags = arguments._replace(structure=None), mapped and mapped._replace(structure=None)
+    program, constants, arrays, is_mapped = _traced_joint(replace(model, quadrature=None), bare, flags)
+    return program, constants, _read(program, 0, arrays, constants, is_mapped)[0]
+
+
+def _traced_joint(
+    model: Model, arguments: Arguments, mapped: Arguments | None
+) -> tuple[Program, list[Array], list[Array], list[bool]]:
+    """`_joint` for one dataset, then the arrays of the arguments, and whether each has an axis of datasets."""
+    if any(_loops_freely(t.program, t.moving) for t in (model.terms, model.penalty) if t):
+        raise EntangledError("it has a while_loop, which JAX cannot differentiate in reverse as it can a scan")
+    arrays, tree = jax.tree.flatten(arguments)
+    flags = [False] * len(arrays) if mapped is None else jax.tree.leaves(mapped)
+    types = tuple(jax.ShapeDtypeStruct(a.shape[flag:], a.dtype) for a, flag in zip(arrays, flags, strict=True))
+    return *_joint(model, tree, types), arrays, flags
 
 
 def _read(
@@ -177,7 +193,7 @@ def _summands(readings: Sequence[Reading], block: np.ndarray) -> tuple[list[int]
     def owners(value: int) -> list[Array]:
         for links in (each := [reading.links.get(value) for reading in readings]):
             if id(links) not in found:
-                found[id(links)] = _owners(links, block)
+                found[id(links)] = element_blocks(links, block)
         size = math.prod(program.slots[value].shape)
         return [np.zeros(size, np.int32) if links is None else found[id(links)] for links in each]
 
@@ -198,7 +214,7 @@ def _summands(readings: Sequence[Reading], block: np.ndarray) -> tuple[list[int]
     return values, [owners(k) for k in values]
 
 
-def _owners(links: Links, block: np.ndarray) -> np.ndarray | None:
+def element_blocks(links: Links, block: np.ndarray) -> np.ndarray | None:
     """The block of each element, unless some element has several."""
     if not sparse.issparse(links):
         return None

@@ -44,10 +44,11 @@ def unsplittable(loglik: Callable[[Any, Any], Array]) -> Callable[[Any, Any], Ar
     return wraps(loglik)(lambda params, data: checkpoint_name(loglik(params, data), _UNSPLITTABLE))
 
 
-def mark_rows(program: Program, other: Program, rows: int, other_rows: int) -> Program:
+def mark_rows(program: Program, other: Program, rows: int, other_rows: int, may_sum: bool = False) -> Program:
     """`program` with the row axis of each value marked. Raises `InteractionError` unless rows stay apart.
 
-    `other` is the same function traced at `other_rows`. The caller answers for which inputs have rows.
+    `other` is the same function traced at `other_rows`. The caller answers for which inputs have rows. With
+    `may_sum`, the rows may also meet in sums, outside any loop or call.
     """
     if _outline(program) != _outline(other):
         raise InteractionError("what it computes depends on the number of rows")
@@ -67,11 +68,21 @@ def mark_rows(program: Program, other: Program, rows: int, other_rows: int) -> P
         _require_same_params(op, twin, SHAPE_PARAMS | {"length"} if is_map else SHAPE_PARAMS)
         for body, twin_body in zip(op.bodies, twin.bodies, strict=True):
             mark_rows(body, twin_body, rows, other_rows)
-        _require_apart(op, marked, positions)
+        if not may_sum or summed_input(op, marked) is None:
+            _require_apart(op, marked, positions)
     if not positions.keys().isdisjoint(program.outputs):
         raise InteractionError("it uses the position of a row")
     _require_same_literals(program.outputs, program, other)
     return marked
+
+
+def summed_input(op: Op, marked: Program) -> int | None:
+    """If an operation adds up real numbers over the rows, the position of an input that holds them."""
+    inputs, output = [marked.slots[k] for k in op.inputs], marked.slots[op.outputs[0]]
+    if op.name not in ("reduce_sum", "dot_general", "scatter-add") or output.row_axis is not None:
+        return None
+    has_terms = [slot.row_axis is not None and slot.dtype == output.dtype for slot in inputs]
+    return has_terms.index(True) if any(has_terms) and output.dtype.kind == "f" else None
 
 
 def wraps_negatives(op: Op, program: Program) -> bool:
