@@ -218,5 +218,5 @@ def test_what_has_no_independent_blocks_is_refused():
         jaxmle.fit(joint, INIT, DATA, reml=["a", "x"]).robust()
     with pytest.raises(ValueError, match=r"rows \d+ and \d+ are tied by their latents"):
         jaxmle.fit(joint, INIT, DATA).robust("w")
-    with pytest.raises(ValueError, match="its rows share latents.*without counting them"):
+    with pytest.raises(ValueError, match=r"its rows share latents.*without counting them"):
         jaxmle.fit(SPELLINGS["by row"], INIT, DATA, freq_weights="w")

@@ -12,16 +12,12 @@ import numpy as np
 
 from jaxmle.numerics.arrays import Array
 from jaxmle.objective.directions import Directions, find_directions
+from jaxmle.policy import policy
 from jaxmle.tracing.indexing import in_range
 from jaxmle.tracing.kinks import has_kink
 from jaxmle.tracing.program import Program
 from jaxmle.tracing.rounding import run_rounded
 from jaxmle.tracing.substitutes import apply
-
-# How many numbers an intermediate array may hold while it carries derivatives in several directions at once.
-WORKING_SIZE = 2**22
-# Up to this many coordinates, forward mode beats storing a scan's steps for a reverse pass.
-MOST_FORWARD_IN_SCANS = 8
 
 
 @dataclass(frozen=True)
@@ -110,8 +106,8 @@ class Part(NamedTuple):
 
     def gradient(self, function: Callable[[Array], tuple[Array, Any]], z: Array) -> tuple[Array, Any]:
         """The gradient of a function of these terms, in the mode that suits them, and the function's second result."""
-        uses = self.terms.uses
-        if "while" in uses or ("scan" in uses and "custom_vjp_call" not in uses and len(z) <= MOST_FORWARD_IN_SCANS):
+        uses, is_few = self.terms.uses, len(z) <= policy().most_forward_in_scans
+        if "while" in uses or ("scan" in uses and "custom_vjp_call" not in uses and is_few):
             return jax.jacfwd(function, has_aux=True)(z)
         return jax.grad(function, has_aux=True)(z)
 
@@ -123,7 +119,7 @@ class Part(NamedTuple):
         if directions := self.terms.directions:
             value, gradient, hessian = directions.derivatives(z, self.inputs, self._weigh)
             return self._checked(value), gradient, hessian
-        if len(z) * self.terms.largest <= WORKING_SIZE:  # One trace, where `linearize` takes two.
+        if len(z) * self.terms.largest <= policy().working_numbers:  # One trace, where `linearize` takes two.
             hessian, (value, gradient) = jax.jacfwd(lambda z: ((both := self.slope(z))[1], both), has_aux=True)(z)
         else:
             (value, gradient), change = jax.linearize(self.slope, z)
@@ -145,7 +141,7 @@ class Part(NamedTuple):
 def map_within(function: Callable[[Array], Array], items: Array, size_of_each: int) -> Array:
     """`jax.vmap`, in as many turns as keep its intermediate arrays within the working size."""
     count = len(jax.tree.leaves(items)[0])
-    turns = min(count, -(-count * size_of_each // WORKING_SIZE))
+    turns = min(count, -(-count * size_of_each // policy().working_numbers))
     if turns <= 1:
         return jax.vmap(function)(items)
     width = -(-count // turns)

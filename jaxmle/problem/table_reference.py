@@ -37,7 +37,9 @@ class TableReference:
 
     def of_dataset(self, member: int) -> "TableReference":
         """For one of the datasets that are stacked along the first axis. A vector is common to all."""
-        return replace(self, read=lambda name: stacked[member] if np.ndim(stacked := self.column(name)) > 1 else stacked)
+        return replace(
+            self, read=lambda name: stacked[member] if np.ndim(stacked := self.column(name)) > 1 else stacked
+        )
 
     def __deepcopy__(self, _: Any) -> "TableReference":
         return self

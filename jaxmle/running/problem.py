@@ -21,15 +21,13 @@ from jaxmle.objective.likelihood import (
 from jaxmle.objective.model import Arguments, Model
 from jaxmle.objective.quadrature import MOST_NODES, Quadrature
 from jaxmle.objective.terms import Terms
+from jaxmle.policy import policy
 from jaxmle.problem.constraints import Setting
 from jaxmle.problem.data import Data, locating_missing_labels, read_data, widen
 from jaxmle.problem.parameters import Layout, read_init, read_start, require_feasible
 from jaxmle.problem.weights import read_weights, replace_weightless, require_weights
 from jaxmle.solver.newton import MOST_DENSE
 from jaxmle.tracing.rows import InteractionError
-
-# So few latents are integrated densely.
-MOST_WITHOUT_SEARCH = 8
 
 
 @dataclass(frozen=True)
@@ -174,7 +172,7 @@ def with_unit_weights(
 
 
 def seeks_structure(layout: Layout, quadrature: int) -> bool:
-    return quadrature > 1 or layout.count(integrated=True, latent=True) > MOST_WITHOUT_SEARCH
+    return quadrature > 1 or layout.count(integrated=True, latent=True) > policy().most_dense_latents
 
 
 def sparse_cost(layout: Layout, terms: Terms, nodes: int) -> tuple[int, float]:

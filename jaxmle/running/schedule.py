@@ -14,6 +14,7 @@ from jaxmle.numerics.arrays import Array
 from jaxmle.numerics.hashing import content_hash
 from jaxmle.objective.likelihood import Likelihood, Traced
 from jaxmle.objective.terms import Part
+from jaxmle.policy import policy
 from jaxmle.problem.table_reference import TableReference
 from jaxmle.progress import progress
 from jaxmle.running.chunks import chunk_rows
@@ -28,10 +29,6 @@ from jaxmle.running.whole import WholeEngine
 from jaxmle.solver.newton import MOST_DENSE
 from jaxmle.tracing.rows import InteractionError
 
-# Passes pay once a Hessian's temporaries pass the first count of numbers. Optimizers that use no Hessian see
-# all the rows at once up to the second.
-WHOLE_FOR_NEWTON, WHOLE_FOR_GRADIENTS = 2**17, 2**24
-FEWEST_ROWS_IN_PASSES = 1024
 # For many more rows than this, JAX writes its indices in a wider type.
 LONGEST_TRACE = 2**30
 
@@ -141,11 +138,8 @@ def _require_same_at(likelihood: Likelihood, traced: Traced, lengths: Iterable[i
 def _is_large(problem: Problem, uses_optimizer: bool) -> bool:
     rows, size = problem.traced.rows or 0, problem.layout.size
     largest = max(math.prod(slot.shape) for slot in problem.traced.terms.program.slots)
-    if uses_optimizer or size > MOST_DENSE:
-        return rows >= FEWEST_ROWS_IN_PASSES and largest > WHOLE_FOR_GRADIENTS
-    return (
-        rows >= FEWEST_ROWS_IN_PASSES and max(largest, 4 * rows, size * problem.traced.terms.largest) > WHOLE_FOR_NEWTON
-    )
+    hessian = None if uses_optimizer or size > MOST_DENSE else size * problem.traced.terms.largest
+    return policy().takes_passes(rows, largest, hessian)
 
 
 def _unless_replicated(peers: Peers, own_hash: bytes) -> Peers:

@@ -8,9 +8,9 @@ import jax
 import numpy as np
 
 from jaxmle.numerics.hashing import content_hash
+from jaxmle.policy import policy
 from jaxmle.problem.data import is_table, read_like
 from jaxmle.problem.weights import read_weights, require_weights
-from jaxmle.running.passes import SUBSAMPLE_BYTES
 from jaxmle.running.problem import Problem
 from jaxmle.running.slabs import Block
 
@@ -80,8 +80,8 @@ class StreamSource:
             self.dtypes = [
                 np.result_type(dtype, array.dtype) for dtype, array in zip(self.dtypes, block.arrays, strict=True)
             ]
-            if (sampled := share * self.count * block.row_bytes) > SUBSAMPLE_BYTES:
-                thinning = SUBSAMPLE_BYTES / (2 * sampled)
+            if (sampled := share * self.count * block.row_bytes) > policy().sample_bytes:
+                thinning = policy().sample_bytes / (2 * sampled)
                 self._sample, share = [_thinned(kept, thinning, rng) for kept in self._sample], share * thinning
             self._sample.append(_thinned(block, share, rng))
             advance_bar(block.size)

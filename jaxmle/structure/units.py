@@ -177,7 +177,9 @@ class _Terms:
             elif units is not None:
                 placed[value] = units.reshape(program.slots[value].shape)
             elif value in self._links:
-                raise EntangledError(f"their terms are added up inside `{op and op.name}`, rather than returned from it")
+                raise EntangledError(
+                    f"their terms are added up inside `{op and op.name}`, rather than returned from it"
+                )
             else:
                 loose.append(value)
         sources = {k: program.needs([k, *coefficients[k]])[1] for k in placed} if loose else {}
@@ -217,7 +219,9 @@ class _Terms:
 
     def _added(self, op: Op) -> tuple[int, ...]:
         """The positions of the inputs that an operation adds up, or of the factor of a product that holds the terms."""
-        if op.name == "custom_jvp_call" and [(each.name, each.inputs) for each in op.bodies[0].ops] == [("div", (0, 1))]:
+        if op.name == "custom_jvp_call" and [(each.name, each.inputs) for each in op.bodies[0].ops] == [
+            ("div", (0, 1))
+        ]:
             op = op._replace(primitive=op.bodies[0].ops[0].primitive)  # Division runs under a rule of jaxmle's own.
         if op.name != "reduce_sum" and self._program.slots[op.outputs[0]].dtype.kind != "f":
             return ()
