@@ -69,7 +69,7 @@ class Laplace:
         self._joint = Joint(structure.joint, [*arrays, *structure.constants], structure.pattern, largest, traced)
         self._complete = structure.completion and kernel(_run, structure.completion, self._joint.inputs, traced, 30)
         self._tangent: tuple[Array, Array, Array] | None = None  # the last t, its mode, and the mode's slopes
-        self._rule, self._given = rule, _Given(structure.blocks, structure.units, self._joint.inputs)
+        self._rule, self._given = rule, CorrectionInputs(structure.blocks, structure.units, self._joint.inputs)
         self._correction = (rule or structure.units) and [
             kernel(function, rule, self._given, traced) for function in (_correction_slope, _correction_change)
         ]
@@ -89,8 +89,8 @@ class Laplace:
             Factor(self._pattern.plan, search.factor),
         )
         inverse = factor.selected_inverse()
-        corrections, weights, in_t, in_u = self._partial_slopes(t, u, entries, inverse)
-        value = search.place.value + self._log_volume(factor, count) + sum(corrections)
+        added, weights, in_t, in_u = self._partial_slopes(t, u, entries, inverse)
+        value = search.place.value + self._log_volume(factor, count) + sum(added)
 
         # The function's own Hessian must undo the sparse solve, or the pattern has missed an entry.
         unit = xp.sqrt(abs(entries[:count]))
@@ -153,12 +153,12 @@ class Laplace:
         return value, gradient, entries, entries[: len(u)]
 
     def _partial_slopes(self, t: Array, u: Array, entries: Array, inverse: Array) -> tuple[Array, ...]:
-        """The two `_corrections`, and the slopes of G in N's entries, in t and in u."""
+        """The two `corrections`, and the slopes of G in N's entries, in t and in u."""
         if not self._correction:
             return (0.0, 0.0), inverse / -2, *self._joint.slope(t, u, inverse / -2)
-        (more_t, more_u, more_weights), corrections = self._correction[0](t, u, entries)
+        (more_t, more_u, more_weights), added = self._correction[0](t, u, entries)
         in_t, in_u = self._joint.slope(t, u, weights := more_weights - self._weighted(inverse) / 2)
-        return corrections, weights, in_t + more_t, in_u + more_u
+        return added, weights, in_t + more_t, in_u + more_u
 
     def _log_volume(self, factor: Factor, count: int) -> Array:
         """The logarithm of the Gaussian integral over the `count` inner coordinates."""
@@ -199,7 +199,7 @@ class Laplace:
         return results.reshape(order.size, results.shape[-1])[:count]
 
 
-class _Given(NamedTuple):
+class CorrectionInputs(NamedTuple):
     """What the corrections read beside t, u and N's entries. `inputs` follow t and u in the joint program."""
 
     blocks: Blocks | None
@@ -207,7 +207,9 @@ class _Given(NamedTuple):
     inputs: Sequence[Array]
 
 
-def _corrections(rule: Quadrature | None, given: _Given, t: Array, u: Array, entries: Array) -> tuple[Array, Array]:
+def corrections(
+    rule: Quadrature | None, given: CorrectionInputs, t: Array, u: Array, entries: Array
+) -> tuple[Array, Array]:
     """What quadrature adds to G, and what the units' weights add to F."""
     (blocks, units, inputs), of_rule = given, 0.0
     if rule and blocks:
@@ -216,17 +218,17 @@ def _corrections(rule: Quadrature | None, given: _Given, t: Array, u: Array, ent
     return of_rule, 0.0 if units is None else units.excess([t, u, *inputs])
 
 
-def _correction_slope(rule: Quadrature | None, t: Array, u: Array, entries: Array, given: _Given) -> Any:
+def _correction_slope(rule: Quadrature | None, t: Array, u: Array, entries: Array, given: CorrectionInputs) -> Any:
     """The gradient of both corrections together in t, u and the entries; and their values."""
 
     def total(*point: Array) -> tuple[Array, tuple[Array, Array]]:
-        return sum(both := _corrections(rule, given, *point)), both
+        return sum(both := corrections(rule, given, *point)), both
 
     return jax.grad(total, (0, 1, 2), has_aux=True)(t, u, entries)
 
 
 def _correction_change(rule: Quadrature | None, *arguments: Any) -> Any:
-    """The changes of that gradient. The arguments are t, u and the entries, directions for each, and a `_Given`."""
+    """The changes of that gradient. The arguments are t, u and the entries, directions for each, and the inputs."""
     slope = lambda t, u, entries: _correction_slope(rule, t, u, entries, arguments[6])[0]
     return changes(slope, arguments[:3], arguments[3:6], True)
 
