@@ -36,7 +36,6 @@ from jaxmle.tracing.xla import jitted
 
 # How many passes a fit usually takes, after its head start.
 USUAL_PASSES = 3
-SUBSAMPLE_BYTES = policy().sample_bytes
 # Rows in a chunk, when that is checked against the rows in one piece.
 LONGEST_CHECKED = 2**13
 # The most steps toward the maximum of a sample, and then on all the rows with that sample's Hessian.
