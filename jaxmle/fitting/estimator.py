@@ -72,6 +72,13 @@ class LikelihoodEstimator(Estimator):
             )
         return self.source
 
+    def objective(self, solution: Solution, estimates: Estimates) -> Callable[[Any], Array]:
+        from jaxmle.inference.objective import (
+            likelihood_objective,
+        )  # A fit should not wait for SciPy's sparse matrices.
+
+        return likelihood_objective(self.source, estimates.values)
+
     def result(self, solution: Solution, estimates: Estimates, **fields: Any) -> Any:
         return (Fits if solution.status.ndim else Fit)(self, solution, estimates, **fields)
 

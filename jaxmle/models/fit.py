@@ -1,6 +1,6 @@
 """The `Estimator` of a regression, for one response or many, and the calls that fit one."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
@@ -35,6 +35,7 @@ from jaxmle.regression.solve import Estimator as Solver
 from jaxmle.regression.solve import estimator_of, solve_many, solve_one
 from jaxmle.regression.specification import Specification
 from jaxmle.regression.streamed import StreamedEstimator
+from jaxmle.regression.textbook import regression_objective
 from jaxmle.results.errors import FitError
 from jaxmle.results.estimates import Estimates
 from jaxmle.results.estimator import NO_DATA, Estimator
@@ -149,6 +150,10 @@ class RegressionEstimator(Estimator):
         with np.errstate(divide="ignore"):
             log_variance = 2 * log_sigma + np.log1p(-frame.mean.fixed.rank / frame.nrows)
         return -frame.nrows * (np.log(2 * np.pi) + log_variance + 1) / 2 - (0 if log_scale is None else log_scale.sum())
+
+    def objective(self, solution: Solution, estimates: Estimates) -> Callable[[Any], Array]:
+        self._require_own_data()
+        return regression_objective(self.model, self.rule, solution, estimates.values)
 
     def result(self, solution: Solution, estimates: Estimates, **fields: Any) -> Any:
         return (RegressionFits if solution.status.ndim else RegressionFit)(self, solution, estimates, **fields)

@@ -73,6 +73,10 @@ class Estimator(ABC):
         """What a summary should say of the model at these estimates."""
         return []
 
+    @abstractmethod
+    def objective(self, solution: Solution, estimates: Estimates) -> Callable[[Any], Array]:
+        """One dataset's log-likelihood, as a JAX function of values for some of the parameters."""
+
     # Results.
 
     @abstractmethod

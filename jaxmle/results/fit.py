@@ -1,12 +1,15 @@
 """The result of one fit."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
+import jax
 import numpy as np
 
 from jaxmle.inference.bootstrap import generator
+from jaxmle.numerics.arrays import Array
 from jaxmle.problem.messages import choose, listing
 from jaxmle.results.fits import Fits, warn_of_failures
 from jaxmle.results.result import Result
@@ -41,11 +44,23 @@ class Fit(Result):
         index = self._index(self._parameters.names)
         return pd.DataFrame(self._uncertainty.covariance(), index, index)
 
+    def objective(self, values: Any = None) -> Array:
+        """The log-likelihood that was maximized, without any penalty, as a pure JAX function.
+
+        It is marginal where there are latents, and restricted after REML. It works under `jit`, `grad`, `hessian`
+        and `vmap`, in the caller's precision: enable `jax.enable_x64()` to get the fit's digits.
+
+        Args:
+            values: A dict from some of the names in `cov` to values, or a tree shaped like `params`. The other
+                parameters stay at their estimates.
+        """
+        return self._objective(values)
+
     def robust(self, cluster: Any = None) -> Self:
         """The same fit with a sandwich covariance, which holds even if the model's variances are wrong.
 
         Args:
-            cluster: A label for each row. Rows with one label may be correlated. The covariance is HC0, times
+            cluster: A label for each row, or a column's name. Rows with one label may be correlated. The covariance is HC0, times
                 G / (G - 1) for G clusters, and tests are t on G - 1 degrees of freedom. A mixed model clusters by its
                 outermost grouping factor unless told.
         """
@@ -63,7 +78,7 @@ class Fit(Result):
             seed: An integer or a JAX key.
             method: `"resample"` draws rows, or clusters, with replacement. `"parametric"` simulates from a ready-made
                 model's fit, and is the default for mixed models.
-            cluster: A label for each row, to draw whole clusters.
+            cluster: A label for each row or a column's name, to draw whole clusters.
         """
         if not isinstance(n, int | np.integer) or n < 1:
             raise ValueError(f"The number of replicates must be a positive whole number, not {n!r}.")
@@ -111,6 +126,12 @@ class Fit(Result):
 
     def __repr__(self) -> str:
         return f"<Fit by {self._method}: {self.status}, loglik {self.loglik:.8g}, params {self.params}>"
+
+    @cached_property
+    def _objective(self) -> Callable[[Any], Array]:
+        self._require_maximum("have an objective")
+        with jax.ensure_compile_time_eval(), double_precision():  # The first call may come from inside a trace.
+            return self._estimator.objective(self._solution, self._estimates)
 
     def _require_maximum(self, purpose: str) -> None:
         if not self.converged:

@@ -9,6 +9,8 @@ import numpy as np
 from jaxmle.numerics.arrays import Array, namespace, select
 from jaxmle.objective.model import Model, Sums
 from jaxmle.objective.terms import Part
+from jaxmle.policy import policy
+from jaxmle.running.runner import Runner
 from jaxmle.running.whole import WholeEngine
 from jaxmle.solver import status
 from jaxmle.solver.bundle import settle_by_bundle
@@ -75,12 +77,15 @@ def _solve_from(
     head_start = engine.head_start(model, task, optimizer) if model.outer else None
     if model.outer > MOST_DENSE:
         return _solve_wide(cast(WideEngine, engine), model, task, head_start)
+    if optimizer is None and isinstance(run, Runner) and policy().prefers_cheap_curvature(model.outer):
+        ahead = run.head_start(task if head_start is None else task._replace(z=head_start))
+        head_start = head_start if ahead is None else ahead.z
     verdict = judge(run, task, model.is_kinked, head_start)
     solution = as_solution(verdict)
     if namespace(verdict) is not np:
         return solution
     if head_start is not None and optimizer is None and verdict.status >= status.UNIDENTIFIED:
-        solution = as_solution(verdict := judge(run, task, model.is_kinked))  # A subsample must not decide the answer.
+        solution = as_solution(verdict := judge(run, task, model.is_kinked))  # A head start must not decide the answer.
     if not verdict.converged.all():
         solution = as_solution(verdict := _reconsider(engine, model, run, task, verdict))
     return _blame_inner(engine, model, verdict, solution, start, edges) if model.inner else solution
