@@ -13,6 +13,7 @@ from jaxmle.inference.bootstrap import resample
 from jaxmle.inference.ends import Surfaces, Work
 from jaxmle.inference.latents import Conditional
 from jaxmle.inference.members import RecordOfMany
+from jaxmle.inference.objective import likelihood_objective
 from jaxmle.inference.profile import Surface
 from jaxmle.inference.record import Identity, Record
 from jaxmle.inference.sandwich import sandwich_root
@@ -73,10 +74,6 @@ class LikelihoodEstimator(Estimator):
         return self.source
 
     def objective(self, solution: Solution, estimates: Estimates) -> Callable[[Any], Array]:
-        from jaxmle.inference.objective import (
-            likelihood_objective,
-        )  # A fit should not wait for SciPy's sparse matrices.
-
         return likelihood_objective(self.source, estimates.values)
 
     def result(self, solution: Solution, estimates: Estimates, **fields: Any) -> Any:

@@ -60,9 +60,9 @@ class Fit(Result):
         """The same fit with a sandwich covariance, which holds even if the model's variances are wrong.
 
         Args:
-            cluster: A label for each row, or a column's name. Rows with one label may be correlated. The covariance is HC0, times
-                G / (G - 1) for G clusters, and tests are t on G - 1 degrees of freedom. A mixed model clusters by its
-                outermost grouping factor unless told.
+            cluster: A label for each row, or a column's name. Rows with one label may be correlated. The covariance is
+                HC0, times G / (G - 1) for G clusters, and tests are t on G - 1 degrees of freedom. A mixed model
+                clusters by its outermost grouping factor unless told.
         """
         self._require_maximum("have a sandwich covariance")
         if self.status == Status.KINK:
