@@ -13,10 +13,11 @@ from jaxmle.objective.integral import Integrand, laplace_integral
 from jaxmle.objective.joint import Joint
 from jaxmle.objective.laplace import Structure
 from jaxmle.objective.model import Arguments, Model, Whole
-from jaxmle.objective.public import INTEGRATED, FitObjective, Leaf
+from jaxmle.objective.public import INTEGRATED, FitObjective
 from jaxmle.objective.terms import Part
 from jaxmle.problem.constraints import Setting
 from jaxmle.problem.natural import coordinates_of, inside_constraint, interior_values
+from jaxmle.problem.parameter_map import ParameterMap
 from jaxmle.problem.parameters import Layout
 from jaxmle.tracing.settings import double_precision
 
@@ -43,17 +44,8 @@ def likelihood_objective(source: Source, estimates: Sequence[np.ndarray]) -> Fit
         z[model.outer :],
         _dense_plan(model.inner) if model.inner and arguments.structure is None else None,
     )
-    leaves = [
-        Leaf(
-            entry.name,
-            entry,
-            list(map(entry.label, entry.tabled)),
-            estimate,
-            [INTEGRATED] * entry.fixed.size * entry.is_integrated,
-        )
-        for entry, estimate in zip(layout.entries, estimates, strict=True)
-    ]
-    return FitObjective(loglik, leaves)
+    unread = {k: [INTEGRATED] * entry.fixed.size for k, entry in enumerate(layout.entries) if entry.is_integrated}
+    return FitObjective(loglik, ParameterMap.of(layout), estimates, unread)
 
 
 @pytree("layout", "model", "settings_used", "penalty_settings_used")

@@ -72,6 +72,7 @@ def _selected_inverse(plan: Plan, numbers: Array, entries: Array) -> Array:
 def _selected_inverse_change(primals: tuple[Plan, Array, Array], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
     """A Hessian is symmetric. Posed as a symmetric solve, this one can be transposed even where NumPy computes it."""
     factor, entries = Factor(*primals[:2]), _without_derivative(primals[2])
+    factor.selected_inverse()  # The factor keeps it, so it must not first be computed in the solve's own trace.
     change = jax.lax.custom_linear_solve(
         lambda vector: entries * vector, tangents[2], lambda _, vector: factor.inverse_change(vector), symmetric=True
     )

@@ -1,8 +1,8 @@
 """A fit's log-likelihood as the user calls it: with some parameters by name, and the rest at their estimates."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property, lru_cache, partial
-from typing import Any, NamedTuple
+from functools import lru_cache, partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,29 +14,40 @@ from jaxmle.objective.rows import consecutive
 from jaxmle.problem import trees
 from jaxmle.problem.constraints import Covariance, Simplex
 from jaxmle.problem.messages import choose
+from jaxmle.problem.parameter_map import ParameterMap
 from jaxmle.problem.parameters import Entry
 from jaxmle.tracing.double import InFloat64
 
 INTEGRATED = "is integrated out, so the objective does not depend on it"
 
 
-class Leaf(NamedTuple):
-    """One array of `params`, under its dotted `name` there."""
-
-    name: str
-    entry: Entry
-    labels: Sequence[str]  # of the entries that tables list
-    estimate: np.ndarray
-    unread: Sequence[str] = ()  # for each entry, why it is no argument of the objective, or ""
-
-
 class FitObjective:
-    """A function of named values, around `loglik`: a callable pytree that takes an array for each of the `leaves`."""
+    """A function of named values, around a log-likelihood of the leaves of `params`.
 
-    def __init__(self, loglik: Callable[[list[Array]], Array], leaves: Sequence[Leaf]) -> None:
-        self._loglik, self._leaves = loglik, leaves
-        self._spans = consecutive(leaf.entry.fixed.size for leaf in leaves)
-        self._estimates = np.concatenate([np.ravel(leaf.estimate) for leaf in leaves], dtype=float)
+    Args:
+        loglik: A callable pytree, which takes a list with an array for each leaf.
+        estimates: Such a list, which supplies whatever the caller leaves out.
+        unread: For some leaves by position, why each entry is no argument of `loglik`, or "" if it is one.
+    """
+
+    def __init__(
+        self,
+        loglik: Callable[[list[Array]], Array],
+        parameters: ParameterMap,
+        estimates: Sequence[np.ndarray],
+        unread: Mapping[int, Sequence[str]],
+    ) -> None:
+        self._loglik, self._entries = loglik, parameters.layout.entries
+        # All is kept in one vector, with the entries of the leaves end to end.
+        self._estimates = np.concatenate([np.ravel(estimate) for estimate in estimates], dtype=float)
+        spans = consecutive(entry.fixed.size for entry in self._entries)
+        self._places = [np.reshape(np.array(span, int), e.shape) for span, e in zip(spans, self._entries, strict=True)]
+        names, leaves, _ = trees.flatten(parameters.tree(self._places), "params", lambda node: False)
+        self._in_params = dict(zip(names, leaves, strict=True))
+        self._in_tables = dict(zip(parameters.names, parameters.tabled(self._places), strict=True))
+        self._unread = np.full(len(self._estimates), "", object)
+        for k, reasons in unread.items():
+            self._unread[self._places[k].ravel()] = reasons
         self._compiled = jax.jit(self._evaluate)
         self._in_float64 = lru_cache(16)(lambda places: InFloat64(partial(self._run, np.array(places, int))))
 
@@ -62,61 +73,43 @@ class FitObjective:
         loglik = jax.lax.optimization_barrier(loglik)
         flat = jnp.asarray(self._estimates).at[places].set(vector)
         is_given = jnp.zeros(len(flat), bool).at[places].set(True)
-        values = []
-        for leaf, span in zip(self._leaves, self._spans, strict=True):
-            value, given = (whole[span.start : span.stop].reshape(leaf.entry.shape) for whole in (flat, is_given))
-            values.append(_completed(leaf.entry, value, given))
-        return loglik(values)
-
-    @cached_property
-    def _labelled(self) -> dict[str, int]:
-        """Where each parameter that tables list stands among the entries of all leaves."""
-        return {
-            label: span.start + position
-            for leaf, span in zip(self._leaves, self._spans, strict=True)
-            for label, position in zip(leaf.labels, leaf.entry.tabled, strict=True)
-        }
+        pairs = zip(self._entries, self._places, strict=True)
+        return loglik([_completed(entry, flat[leaf], is_given[leaf]) for entry, leaf in pairs])
 
     def _read(self, values: Any) -> tuple[np.ndarray, list[Array]]:
         """The places of the given values among the entries of all leaves, and those values."""
         if isinstance(values, Mapping) or hasattr(values, "to_dict"):
             values = dict(values.items())
         names, arrays, _ = trees.flatten(values, "params", lambda node: False)
-        spans = {leaf.name: (leaf, span) for leaf, span in zip(self._leaves, self._spans, strict=True)}
-        is_tree = spans.keys() == set(names)
-        is_whole = is_tree or self._labelled.keys() <= set(names)
+        is_tree = self._in_params.keys() == set(names)
+        is_whole = is_tree or self._in_tables.keys() <= set(names)
         places, given = [np.zeros(0, int)], []
         for name, array in zip(names, arrays, strict=True):
             value = _numbers(name, array)
             # A coefficient may share its name with a leaf, such as "mean" or "sigma".
-            if name in spans and (is_tree or value.ndim or name not in self._labelled):
-                shape, span = spans[name][0].entry.shape, np.array(spans[name][1], int)
+            if name in self._in_params and (is_tree or value.ndim or name not in self._in_tables):
+                place = self._in_params[name]
             elif name == "params":
                 raise ValueError("objective takes a dict from parameters' names to values, or a tree like params.")
             else:
-                shape, span = (), np.array([choose("parameter", name, self._labelled)])
-            if value.shape != shape:
-                raise ValueError(f"In the values for objective, {name} must have shape {shape}, not {value.shape}.")
-            if not is_whole and len(span) and (reasons := self._unread[span]).all():
+                place = choose("parameter", name, self._in_tables)
+            if value.shape != place.shape:
+                raise ValueError(f"For objective, {name} must have shape {place.shape}, not {value.shape}.")
+            if not is_whole and place.size and all(reasons := self._unread[place.ravel()]):
                 raise ValueError(f"{name} {reasons[0]}. Leave it out of the values.")
-            places.append(span)
+            places.append(place.ravel())
             given.append(value)
         if (repeated := np.bincount(every := np.concatenate(places)) > 1).any():
-            name = next(name for name, span in zip(names, places[1:], strict=True) if repeated[span].any())
-            raise ValueError(f"The values for objective give {name} twice: by its own name, and within an array.")
+            name = next(name for name, place in zip(names, places[1:], strict=True) if repeated[place].any())
+            raise ValueError(f"For objective, {name} has two values: one by its own name, and one within an array.")
         return every, given
-
-    @cached_property
-    def _unread(self) -> np.ndarray:
-        reasons = [reason for leaf in self._leaves for reason in leaf.unread or [""] * leaf.entry.fixed.size]
-        return np.array(reasons, object)
 
 
 def _numbers(name: str, value: Any) -> Array:
     if is_traced(value):
         return jnp.asarray(value)
     if np.asarray(value).dtype.kind not in "biuf":
-        raise ValueError(f"In the values for objective, {name} must be a real number or an array, not {value!r}.")
+        raise ValueError(f"For objective, {name} must be a real number or an array, not {value!r}.")
     return np.asarray(value, float)
 
 

@@ -7,8 +7,9 @@ import numpy as np
 from scipy import sparse
 
 from jaxmle.covariances.structure import Structure
-from jaxmle.objective.public import INTEGRATED, FitObjective, Leaf
+from jaxmle.objective.public import INTEGRATED, FitObjective
 from jaxmle.problem.constraints import positive
+from jaxmle.problem.parameter_map import ParameterMap
 from jaxmle.problem.parameters import Layout, read_init
 from jaxmle.regression.blocks import EffectBlocks
 from jaxmle.regression.effects import Factor, Field
@@ -22,7 +23,7 @@ from jaxmle.regression.loglik import (
 )
 from jaxmle.regression.maximum import Maximum, Method
 from jaxmle.regression.natural import CoefficientMap, ConstrainedMap, RootMap
-from jaxmle.regression.parameters import Component, Parameters, Point
+from jaxmle.regression.parameters import Parameters, Point
 from jaxmle.regression.redundant import Redundant
 from jaxmle.regression.specification import Specification
 from jaxmle.regression.system import Block, System, build_system, rows_map
@@ -35,11 +36,11 @@ _ALIASED = "is aliased with other columns, so the objective does not depend on i
 
 @double_precision()
 def regression_objective(
-    model: Specification, method: Method, maximum: Maximum, estimates: Sequence[np.ndarray]
+    model: Specification, method: Method, maximum: Maximum, reported: ParameterMap, estimates: Sequence[np.ndarray]
 ) -> FitObjective:
     """The log-likelihood of one fit, without any penalty, as a JAX function of named values.
 
-    `estimates` are the leaves of its `params`. The rule of quadrature is the one that `maximum` was found by.
+    `estimates` are the leaves of its `params`, which `reported` names. The rule of quadrature is that of `maximum`.
     """
     if model.frame.batches:
         raise ValueError("objective needs all the rows at once, which a stream does not hold. Fit the data in memory.")
@@ -70,30 +71,17 @@ def regression_objective(
         EffectBlocks.of(system, system.size) if system and nodes > 1 else None,
         nodes,
     )
-    return FitObjective(loglik, _leaves(parameters, method, components, estimates))
+    return FitObjective(loglik, reported, estimates, _unread(parameters, method, leaves))
 
 
-def _leaves(
-    parameters: Parameters, method: Method, components: Sequence[Component], estimates: Sequence[np.ndarray]
-) -> list[Leaf]:
-    """The arrays of `params`, with the coefficients that are no arguments of the objective marked."""
+def _unread(parameters: Parameters, method: Method, leaves: Leaves) -> dict[int, list[str]]:
+    """For each coefficient, why it is no argument of the objective, or "" if it is one."""
     unread = {}
     for name, (_, rows) in parameters.coefficients.items():
         sizes = abs(sparse.csr_array(rows))
         is_integrated = (name in method.reml) | (bool(method.reml) & (sizes[:, parameters.dense :].sum(1) > 0))
-        reasons = np.where(sizes.sum(1) == 0, _ALIASED, np.where(is_integrated, INTEGRATED, ""))
-        unread[name,] = reasons.tolist()
-    branches = {component.path[0] for component in components if len(component.path) > 1}
-    return [
-        Leaf(
-            ".".join(path) + ":" * (len(path) == 1 and path[0] in branches),
-            entry,
-            names,
-            estimate,
-            unread.get(path, ()),
-        )
-        for (path, entry, names, *_), estimate in zip(components, estimates, strict=True)
-    ]
+        unread[leaves[name,]] = np.where(sizes.sum(1) == 0, _ALIASED, np.where(is_integrated, INTEGRATED, "")).tolist()
+    return unread
 
 
 def _response(model: Specification) -> IndependentRows | NormalResiduals:
