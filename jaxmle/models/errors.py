@@ -126,6 +126,11 @@ class Fitted:
         assert posterior is not None
         return posterior
 
+    @property
+    def step(self) -> float:
+        """Of `moved`, in standard errors. It is longer where rounding errors would swamp a short one."""
+        return max(STEP, self.posterior.rounding**0.5) if self.posterior else STEP
+
     @cached_property
     def moved(self) -> list["Fitted"]:
         """After a small step along each error of a linear model's variances."""
@@ -135,8 +140,8 @@ class Fitted:
         cov = maximum.root[:p] @ maximum.root[:p].T
         for move, spread in zip(maximum.moves, maximum.cov_spread, strict=True):
             root = maximum.root.copy()
-            root[:p] += STEP * spread @ np.linalg.pinv(cov, hermitian=True) @ root[:p] / 2
-            found.append(Fitted(self.estimator, maximum._replace(z=maximum.z + STEP * move, root=root)))
+            root[:p] += self.step * spread @ np.linalg.pinv(cov, hermitian=True) @ root[:p] / 2
+            found.append(Fitted(self.estimator, maximum._replace(z=maximum.z + self.step * move, root=root)))
         return found
 
     def loadings(self, coordinates: np.ndarray, effects: Any) -> np.ndarray:
@@ -190,7 +195,7 @@ class Fitted:
         if self.df is not None:
             return self.df
         with np.errstate(invalid="ignore", divide="ignore"):
-            return 2 / sum((np.square((variances(other) / here - 1) / STEP) for other in self.moved), 0 * here)
+            return 2 / sum((np.square((variances(other) / here - 1) / self.step) for other in self.moved), 0 * here)
 
     @cached_property
     def _projected_influence(self) -> np.ndarray:
@@ -235,7 +240,7 @@ class WideErrors(NamedTuple):
     def restricted(self, rows: Any) -> Errors:
         cov = self.among(rows, self.fitted)
         others: Sequence[Fitted] = self.fitted.moved if self.is_satterthwaite else ()
-        spread = np.array([(self.among(rows, own) - cov) / STEP for own in others]) if others else None
+        spread = np.array([(self.among(rows, own) - cov) / self.fitted.step for own in others]) if others else None
         values, vectors = np.linalg.eigh(cov)
         return Errors(vectors * np.sqrt(values.clip(0)), spread, self.df)
 
