@@ -50,7 +50,7 @@ class Predicted(NamedTuple):
         return self.slope(lambda row: row.log_mean)
 
     @property
-    def size(self) -> Any:
+    def trial_count(self) -> Any:
         """The number of trials."""
         return 1.0 if self.trials is None else self.trials
 
@@ -133,7 +133,7 @@ class RegressionForm:
         The default is the squared slope of the mean over the variance. That is exact in an exponential family
         (McCullagh and Nelder 1989, section 2.5), and a lower bound in any other.
         """
-        return (row.size * row.slope(cls.mean_at)) ** 2 / cls.variance_at(row)
+        return (row.trial_count * row.slope(cls.mean_at)) ** 2 / cls.variance_at(row)
 
     @classmethod
     def predicts_mean(cls) -> bool:

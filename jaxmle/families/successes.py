@@ -44,17 +44,17 @@ class _Successes(Family):
 
     @classmethod
     def at(cls, row: Predicted) -> Self:
-        return cls(*(row.mean, *row.extra, row.size))
+        return cls(*(row.mean, *row.extra, row.trial_count))
 
     @classmethod
     def variance_at(cls, row: Predicted) -> Array:
-        return row.size * jnp.exp(row.log_mean + row.log_complement) * cls._overdispersion(row)
+        return row.trial_count * jnp.exp(row.log_mean + row.log_complement) * cls._overdispersion(row)
 
     @classmethod
     def information_at(cls, row: Predicted) -> Array:
         """The default, from the slopes of log(p) and log(1 - p), which stay finite where p rounds to 0 or 1."""
         success, failure = row.slope(lambda row: (row.log_mean, row.log_complement))
-        return -row.size * success * failure / cls._overdispersion(row)
+        return -row.trial_count * success * failure / cls._overdispersion(row)
 
     @classmethod
     def start_predictor(cls, link: Link, y: np.ndarray, weights: np.ndarray, trials: Any) -> np.ndarray:
@@ -148,7 +148,7 @@ class BetaBinomial(_Successes):
 
     @classmethod
     def logpdf_at(cls, y: Array, row: Predicted) -> Array:
-        return _log_beta_binomial(y, row.size, row.log_mean, row.log_complement, row.extra[0])
+        return _log_beta_binomial(y, row.trial_count, row.log_mean, row.log_complement, row.extra[0])
 
     @classmethod
     def start_extra(cls, y: np.ndarray, mean: np.ndarray, weights: np.ndarray, trials: Any) -> tuple[np.ndarray, ...]:
@@ -156,7 +156,7 @@ class BetaBinomial(_Successes):
 
     @classmethod
     def _overdispersion(cls, row: Predicted) -> Array:
-        return 1 + (row.size - 1) / (1 + row.extra[0])
+        return 1 + (row.trial_count - 1) / (1 + row.extra[0])
 
 
 class QuasiBinomial(Binomial):
@@ -170,7 +170,7 @@ class QuasiBinomial(Binomial):
     @classmethod
     def logpdf_at(cls, y: Array, row: Predicted) -> Array:
         """The quasi-likelihood."""
-        return y * row.log_mean + (row.size - y) * row.log_complement
+        return y * row.log_mean + (row.trial_count - y) * row.log_complement
 
     @classmethod
     def in_support(cls, y: np.ndarray, trials: ArrayLike | None = None) -> np.ndarray:

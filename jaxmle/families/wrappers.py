@@ -102,7 +102,7 @@ class _Rescaled:
 
     def variance(self) -> Array:
         factor = self._factor()
-        return factor * (self.inner.variance() + (1 - factor) * (self.row.size * self.inner.mean()) ** 2)
+        return factor * (self.inner.variance() + (1 - factor) * (self.row.trial_count * self.inner.mean()) ** 2)
 
     def log_tails(self, y: Array) -> tuple[Array, Array]:
         above = jnp.where(self._is_below_all(y), 0.0, self.inner.log_tails(y)[1] + jnp.log(self._factor()))

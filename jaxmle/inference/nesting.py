@@ -13,27 +13,12 @@ from jaxmle.tracing.compiled import compiled
 from jaxmle.tracing.program import Program
 
 MOST_ROWS = 20_000
-# Each family, and those that hold it at some value or limit of a further parameter.
-_WIDER_FAMILIES = {
-    "normal": ("student_t",),
-    "exponential": ("gamma", "weibull", "generalized_pareto"),
-    "gumbel": ("gev",),
-    "poisson": ("negative_binomial", "negative_binomial_1"),
-    "binomial": ("beta_binomial", "ordinal", "multinomial"),
-    "gamma": ("tweedie",),
-}
-_SYNONYMS = {"gaussian": "normal", "gpd": "generalized_pareto"}
 SUMS = frozenset({"add", "add_any", "sub"})
 _PRODUCTS = frozenset({"div", "dot_general", "gather", "mul"})
 VIEWS = frozenset(
     {"broadcast_in_dim", "concatenate", "convert_element_type", "dynamic_slice", "neg", "reshape", "slice", "split"}
     | {"squeeze", "stack", "transpose", "unstack"}
 )
-
-
-def family_nests(null: str, full: str) -> bool:
-    null, full = (_SYNONYMS.get(name, name) for name in (null, full))
-    return null == full or full in _WIDER_FAMILIES.get(null, ())
 
 
 def spans(columns: Sequence[np.ndarray], targets: Sequence[np.ndarray]) -> bool:

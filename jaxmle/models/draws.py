@@ -29,8 +29,8 @@ def conditional_draws(fitted: Fitted, rng: np.random.Generator) -> Iterator[dict
     values, system = request.values(), posterior.system
     rows = {name: request.combination(name) for name in request.predictors}
     # The normal errors of the coefficients know nothing of a link's range, nor of a limit such as no extra zeros.
-    is_restricted = getattr(request.model.response, "restricts_predictor", False)
-    varied = [] if is_restricted else ["mean"] if hasattr(request.model.response, "family") else list(rows)
+    is_restricted = request.model.response.restricts_predictor
+    varied = [] if is_restricted else ["mean"] if request.model.response.is_numeric else list(rows)
     root = np.nan_to_num(fitted.maximum.root, posinf=0.0, neginf=0.0)
     root[request.model.spans.scalars.start :] = 0  # Near zero, a variance moves the effects far from linearly.
     if isinstance(fitted.estimator, GeneralEstimator):
