@@ -105,7 +105,7 @@ def test_simulating_and_refitting_covers(family):
     model = glm(f"{response} ~ x", DATA, family, **options)
     fit = model.fit()
     fits = model.fit_many(Y := fit.simulate(200, 0))
-    ends, truth = fits.confint(method="wald"), np.tile(fit._columns()[0], 200)
+    ends, truth = fits.confint(method="wald"), np.tile(fit._columns[0], 200)
     covered = ((ends["lower"] < truth) & (truth < ends["upper"])).groupby(level=1).mean()
     assert fits.converged.all() and covered.between(0.89, 0.995).all()
     alone = glm(f"{response} ~ x", DATA.assign(**{response: Y[3]}), family, **options).fit()
