@@ -43,6 +43,7 @@ def highest_on_a_grid(kind, places, x, y, reml):
         pytest.param("gauss", 2, 6009, False, id="no nugget at a shorter range"),
         pytest.param("gauss", 2, 6035, True, id="no nugget at a like range"),
         pytest.param("gauss", 2, 6032, True, id="a long range beside an edge"),
+        pytest.param("gauss", 2, 6019, True, id="a first climb that runs away"),
         pytest.param("matern52", 1, 4029, False, id="a matrix that is singular to rounding"),
     ],
 )

@@ -85,9 +85,16 @@ class Search:
         self.is_open = (task.budget > 0) & (variances.is_exact | ~is_settled)
 
     def finish(self) -> Found:
-        self._walk_ranges(self._try_without_structures())
+        without = self._try_without_structures()
+        self._walk_ranges(without, self.is_open)
         self._try_other_starts()
+        has_failed = ~self.found.verdict.converged
         self._pin_ranges()
+        # The height of a climb that ran away was rounding error, and may have hidden a true maximum.
+        at_limit = self.found
+        self._walk_ranges(without, has_failed & at_limit.verdict.converged, is_short=True)
+        again = np.flatnonzero(at_limit.verdict.converged & ~self.found.verdict.converged)
+        self.found = put(self.found, again, take(at_limit, again))
         if self.triangles.size:
             self._find_highest()
             self._pin_sigma()
@@ -181,13 +188,13 @@ class Search:
             self._try(again, task)
         return heights
 
-    def _walk_ranges(self, without: np.ndarray) -> None:
-        """Of each field that gains little over the log-likelihood `without` it."""
+    def _walk_ranges(self, without: np.ndarray, is_due: np.ndarray, is_short: bool = False) -> None:
+        """Of each field that gains little over the log-likelihood `without` it. `is_short` skips the long peaks."""
         enough = _STRONG if self.variances.is_cheap else _WEAK
         for k, span in enumerate(self.variances.structured):
             for along in (own for own in self.variances.ranges if own.place in span):
                 is_weak = self.found.verdict.fit.point.value < without[k] + enough
-                if not len(which := np.flatnonzero(self.is_open & is_weak)):
+                if not len(which := np.flatnonzero(is_due & is_weak)):
                     continue
                 task, (fit, side, code, *_) = take(self.task, which), take(self.found.verdict, which)
                 is_peak = self.found.verdict.converged[which] & (side[along.place] == 0) & (self._switch(fit, k) != 0)
@@ -206,7 +213,9 @@ class Search:
                     )
                     peaks += other_peaks(self.run, quiet, along, z, is_peak & (side[noise] < 0).all(0), *heights)
                 for members, start in peaks:
-                    self._try(which[members], take(task, members)._replace(z=start))
+                    is_long = start[along.place] - task.z[along.place, members] > min(along.across, 3.0) - 1
+                    tried = np.flatnonzero(~(is_long & is_short))
+                    self._try(*take((which[members], take(task, members)._replace(z=start)), tried))
 
     def _find_highest(self) -> None:
         """With uneven groups the likelihood can have several maxima, one of them often at a zero variance."""
