@@ -18,9 +18,8 @@ from jaxmle.linalg.threads import blas_threads
 from jaxmle.numerics import linalg
 from jaxmle.numerics.arrays import Array, is_traced, namespace
 from jaxmle.numerics.workspace import reserve
+from jaxmle.policy import policy
 
-# More batches than this take longer to compile than to hand to NumPy.
-MOST_COMPILED = 16
 # Above this size a triangle is inverted by halves, as matrix products.
 LARGEST_INVERTED = 32
 # BLAS keeps the products of so small a factor on one thread by itself.
@@ -71,7 +70,7 @@ def factorize(plan: Plan, values: Array) -> Factor:
 def _sweep(function: Callable[..., Array], shape: tuple[int, ...], plan: Plan, *arrays: Array) -> Array:
     if not is_traced(plan, arrays):
         return _in_numpy(function, plan, *map(np.asarray, arrays))
-    if len(plan.batches) <= MOST_COMPILED:
+    if len(plan.batches) <= policy().most_compiled_batches:
         return function(plan, *arrays)
     return on_host(_in_numpy, shape, jax.tree_util.Partial(function), plan, *arrays)
 

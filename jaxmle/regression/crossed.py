@@ -14,14 +14,11 @@ from scipy import sparse
 from scipy.linalg import blas, lapack
 
 from jaxmle.numerics.arrays import pytree
+from jaxmle.policy import policy
 from jaxmle.regression.gaussian import Expansion
 from jaxmle.regression.prior import Prior
 from jaxmle.regression.system import Block
 
-# The most effects in the dense matrix, and the most pairs of them that the largest factor's levels link.
-MOST_EFFECTS, MOST_PAIRS = 6000, 2**25
-# With fewer effects or fewer of their pairs linked, the sparse factorization is about as quick, or quicker.
-FEWEST_EFFECTS, LEAST_FILLED = 200, 0.1
 # A standard deviation of zero is taken as this. All that is divided by it holds it as a factor, so no digit is lost.
 TINY = 1e-30
 # A difference from 1 that is below this has lost too many digits.
@@ -51,11 +48,12 @@ class Crossing:
         """Unless the blocks are of another kind, or the matrix would be mostly zeros."""
         counts = sorted(block.count for block in blocks)
         is_plain = all(own.width == 1 and own.codes is not None and not (own.is_flat or own.links) for own in blocks)
-        if not is_plain or not FEWEST_EFFECTS <= sum(counts[:-1]) <= MOST_EFFECTS:
+        fewest, most = policy().crossed_effects
+        if not is_plain or not fewest <= sum(counts[:-1]) <= most:
             return None
         crossing = cls(blocks)
-        least = LEAST_FILLED * crossing.size**2 / 2
-        if not least <= np.square(np.diff(crossing.links.indptr), dtype=float).sum() / 2 <= MOST_PAIRS:
+        least = policy().crossed_fill * crossing.size**2 / 2
+        if not least <= np.square(np.diff(crossing.links.indptr), dtype=float).sum() / 2 <= policy().crossed_pairs:
             return None
         is_linked = np.zeros(crossing.size**2, bool)
         is_linked[crossing.products[0].indices] = True

@@ -18,13 +18,12 @@ from jaxmle.linalg.indexing import gather
 from jaxmle.linalg.symbolic import analyse
 from jaxmle.numerics.arrays import Array, is_traced, namespace, pytree, repeat
 from jaxmle.numerics.dual import Dual
+from jaxmle.policy import policy
 from jaxmle.regression.gaussian import Expansion
 from jaxmle.regression.prior import Prior, Varying, in_turns
 from jaxmle.regression.stiffness import STIFF
 from jaxmle.regression.system import System, times
 
-# The most numbers in the cross-products of D for all distinct entries of P.
-MOST_PRODUCTS = 2**25
 # The entries of H from which a solution needs each further refinement. The larger, the fewer digits one gains.
 REFINED_FROM = np.array([STIFF, 1e8, 1e10, 1e11, 1e12, 3e12, 1e13])
 
@@ -54,7 +53,8 @@ class Equations:
         """Subjects with the same visits share the entries of P, so a step need not go through the rows."""
         assert self.residual is not None
         source, (width, count) = self.residual.source, self.columns.shape
-        if (distinct := self.residual.entries.count) * width**2 > MOST_PRODUCTS or 2 * distinct > len(source):
+        distinct = self.residual.entries.count
+        if distinct * width**2 > policy().residual_products or 2 * distinct > len(source):
             return None
         order = np.argsort(source, kind="stable")
         starts, rows = np.r_[0, np.cumsum(np.bincount(source, minlength=distinct))], self.columns.T.copy()

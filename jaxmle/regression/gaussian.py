@@ -68,6 +68,10 @@ class Gaussian:
         with blas_threads(max(self.dense_size, widest_root(self.covariances))):
             return self._evaluate(z, aux, is_exact)
 
+    def approximate(self, z: Array, aux: Aux, is_rough: bool) -> Point:
+        """With the average information, where the source offers it. There is no inner search to cut short."""
+        return self.evaluate(z, aux, is_exact=False)
+
     def _evaluate(self, z: Array, aux: Aux, is_exact: bool) -> Point:
         xp, p, dof = namespace(z, aux, self.shift), self.width, self.dof
         own = z[(p + self.is_relative) * self.is_full :]

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxmle.numerics.dual import Dual
+from jaxmle.policy import policy
 from jaxmle.regression.crossed import Crossed, Crossing
 from jaxmle.regression.equations import Equations, Solved
 from jaxmle.regression.gaussian import Gaussian
@@ -17,7 +18,7 @@ from jaxmle.regression.posterior import Posterior
 from jaxmle.regression.prior import Prior
 from jaxmle.regression.ranges import ranges_of
 from jaxmle.regression.reduction import Reduction
-from jaxmle.regression.running import Objectives, Runner
+from jaxmle.regression.running import Objectives
 from jaxmle.regression.search import Search, Variances
 from jaxmle.regression.specification import Specification
 from jaxmle.regression.start import moment_start
@@ -26,8 +27,8 @@ from jaxmle.regression.system import Block, System, build_system
 from jaxmle.solver import status
 from jaxmle.solver.newton import new_task
 
-# A model is cheap to climb again if a step goes through at most this many numbers, and dear past the second.
-CHEAP, DEAR = 200_000, 1_000_000
+# A model is cheap to climb again if a step goes through at most this many numbers.
+CHEAP = 200_000
 # Past these ratios of a variance to sigma², with one factor and with more, rounding errors show.
 _RESOLVED = 2e14, 4e12
 
@@ -44,7 +45,7 @@ class LinearEstimator:
         objectives, z, axes, is_exact = self._posed(np.where(is_invalid, 0.0, y) if is_invalid.any() else y)
         objective, run, first = (
             objectives.objective,
-            Runner(objectives, capacity, device),
+            objectives.runner(capacity, device),
             model.spans.size - z.shape[1],
         )
         z, axes = (z, axes) if start is None else (start[0][:, first:], start[1])
@@ -52,7 +53,8 @@ class LinearEstimator:
             z.T, self.method.max_steps, model.edges[first:, None], objective.first_aux(z.T, np.moveaxis(axes, 0, -1))
         )
         task = task._replace(budget=np.where(is_exact | is_invalid, 0, task.budget).astype(np.int32))
-        near = run.head_start(task) if self.work > DEAR and not self._is_reduced and model.is_relative else None
+        is_dear = self.work > policy().linear_head_start and not self._is_reduced and model.is_relative
+        near = run.head_start(task) if is_dear else None
         found = Search(run, task, self._variances(first), near and near.z).finish()
 
         profile = [np.moveaxis(own, -1, 0) for own in found.verdict.fit.point.aux.inner]
@@ -281,12 +283,13 @@ class LinearEstimator:
         dof, reml = np.float64(self.dof), np.float64(bool(self.method.reml))
         shape = self._width, model.is_relative, self._crossing.size if self._crossing else 0
         objective = Gaussian(source, model.covariances, reduced.shift, scale, dof, reml, *shape)
+        is_small = self.work < policy().most_traced_linear
         objectives = Objectives(
             objective,
             [*own, objective.shift, scale],
             self.work,
-            self._is_reduced or (self.work < CHEAP and not self._crossing),
-            self._is_reduced and self.work < CHEAP,
+            self._is_reduced or (is_small and not self._crossing),
+            self._is_reduced and is_small,
         )
         is_exact = reduced.is_exact & ("known_variance" not in model.frame.columns or not is_known)
         return objectives, np.hstack([*parts, theta]), model.axes(rotation, units[:, None]), is_exact

@@ -12,7 +12,7 @@ from jaxmle.covariances.unstructured import Triangles
 from jaxmle.numerics.arrays import Array, put, take
 from jaxmle.regression.ranges import Range, other_peaks, ranges_of  # noqa: F401
 from jaxmle.regression.rivals import CLEAR, margin
-from jaxmle.regression.running import Runner
+from jaxmle.running.runner import Runner
 from jaxmle.running.solution import retreat
 from jaxmle.solver import status
 from jaxmle.solver.newton import Climb, Task, rounding_error

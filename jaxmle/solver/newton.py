@@ -99,8 +99,6 @@ class State(NamedTuple):
 
 Evaluate = Callable[[Array, Any], Point]
 Run = Callable[[Task], Climb]
-# objective(z, aux, arguments) is pure JAX. It keys the cache, so it must be hashable and hold no data.
-Objective = Callable[[Array, Any, Any], Point]
 
 
 def begin(task: Task) -> State:
