@@ -41,3 +41,15 @@ def test_many_medians_and_their_common_scale():
 def test_jumps_are_no_kinks():
     with pytest.raises(jaxmle.FitError, match="smooth"):
         jaxmle.fit(NORMAL, np.full(len(Y), -9.0), Y, penalty=lambda means: (50.0 * (means > 0) + abs(means)).sum())
+
+
+def test_a_lasso_with_more_columns_than_rows():
+    rng = np.random.default_rng(1)
+    X = rng.normal(size=(80, 2050))
+    d = {"X": X, "y": 3 * X[:, :3].sum(1) + rng.normal(size=80)}
+    fit = jaxmle.fit(
+        lambda b, d: norm.logpdf(d["y"], d["X"] @ b), np.zeros(2050), d, penalty=lambda b: 25 * abs(b).sum()
+    )
+    scores, is_chosen = X.T @ (d["y"] - X @ fit.params), abs(fit.params) > 1e-5
+    assert is_chosen[:3].all() and abs(scores).max() < 25 + 1e-4
+    assert_allclose(scores[is_chosen], 25 * np.sign(fit.params[is_chosen]), rtol=1e-5)

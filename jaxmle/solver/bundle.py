@@ -107,7 +107,7 @@ def _ascend(evaluate: Callable[[Climb, np.ndarray], Climb], task: Task, start: C
     for count in range(1, int(task.budget)):
         value, noise = float(best.point.value), 1e-11 + 1e-14 * abs(float(best.point.value))
         gaps, gradients = _moved_to(best.z, value, pieces)
-        information = sum(weight * piece.information for weight, piece in zip(weights, pieces, strict=True) if weight)
+        information = np.sum([weights[k] * pieces[k].information for k in np.flatnonzero(weights)], 0)
         scale = abs(np.diagonal(information)) + np.square(gradients).max(0)
         whitener = _whitener(information, scale, damping) * ~task.held[:, None]
         step, weights = _highest_under(gaps, gradients, whitener, max(1.0, 10 * gain))
@@ -154,7 +154,7 @@ def _ascend(evaluate: Callable[[Climb, np.ndarray], Climb], task: Task, start: C
         if has_run_away(best.z, task.constrained & ~task.held).any():
             return None
         # The centre's own piece stays, then those that bear weight, then the latest.
-        is_centre = [piece.z is best.z for piece in pieces]
+        is_centre = np.array([piece.z is best.z for piece in pieces])
         kept = np.sort(np.lexsort((np.arange(len(pieces)), weights, is_centre))[1 - most :])
         pieces, weights = [*(pieces[k] for k in kept), piece_at(trial)], np.r_[weights[kept], 0.0]
         weights = weights / weights.sum()

@@ -3,6 +3,7 @@
 As in `solver.kinks`, it follows the maxima of an objective whose corners are ever less rounded. It runs on the host.
 """
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +20,8 @@ from jaxmle.solver.verdict import Verdict
 # No probe can visit each direction, so more of the stages must succeed than for a dense Hessian.
 FEWEST_STAGES = 5
 MOST_CLIMBS = 4
+# The stages take many short steps. Conjugate gradients are quicker than a Hessian that takes more products than this.
+MOST_COLOURS = 100
 
 
 class OnKinks(NamedTuple):
@@ -28,7 +31,9 @@ class OnKinks(NamedTuple):
 
 def settle_wide_kinks(exact: MatrixFree, rounded: MatrixFree, task: Task, failed: Verdict) -> OnKinks | None:
     """A verified maximum that is no lower than the failure, if there is one."""
-    size, share = len(task.z), ATTEMPTS[0][0]
+    size, share, sparse = len(task.z), ATTEMPTS[0][0], rounded.sparse
+    if sparse is not None and sparse.kinds.max() > MOST_COLOURS:
+        rounded = replace(rounded, sparse=None)
     z = failed.fit.z if failed.status in (status.STALLED, status.MAX_STEPS) else task.z
     reference = z + step_aside(z, task.z, failed.fit.peak)
 
@@ -78,7 +83,7 @@ def settle_wide_kinks(exact: MatrixFree, rounded: MatrixFree, task: Task, failed
     code = status.BOUNDARY if pinned.any() or side.any() else status.INTERIOR
     fit = failed.fit._replace(z=z, point=Point(np.asarray(value), gradient, -smooth, task.aux), steps=steps)
     verdict = Verdict(fit, side, *failure(code, status.KINK if pinned.any() else status.UNKNOWN, pinned, 0 * z))
-    if (sparse := rounded.sparse) is None:
+    if sparse is None:
         return OnKinks(verdict, None)
     # A pinned coordinate may have no curvature between the kinks.
     entries = sparse.holding(frozen.held, frozen.z)[2]
