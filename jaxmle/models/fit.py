@@ -153,7 +153,7 @@ class RegressionEstimator(Estimator):
 
     def objective(self, solution: Solution, estimates: Estimates) -> Callable[[Any], Array]:
         self._require_own_data()
-        return regression_objective(self.model, self.rule, solution, estimates.values)
+        return regression_objective(self.model, self.rule, solution, self.parameters, estimates.values)
 
     def result(self, solution: Solution, estimates: Estimates, **fields: Any) -> Any:
         return (RegressionFits if solution.status.ndim else RegressionFit)(self, solution, estimates, **fields)
