@@ -230,6 +230,7 @@ def test_both_sides_of_a_threshold_agree(model, moved, monkeypatch, set_policy, 
     assert_array_equal(other_status, status)
     assert_allclose(other_loglik, loglik, rtol=1e-9)
     pd.testing.assert_frame_equal(other_table, table, rtol=1e-4, atol=1e-6)
+    assert read >= changes.keys()  # Or the case would test nothing.
 
 
 def test_every_field_of_the_policy_has_a_case():
