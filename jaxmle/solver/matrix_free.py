@@ -67,6 +67,7 @@ class MatrixFree:
     slope: Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
     curvature: Callable[[np.ndarray, np.ndarray], np.ndarray]
     sparse: Sparse | None = None
+    nudge: float = EPS ** (1 / 3)  # the move, in standard errors, that the curvature of a maximum must survive
 
     def judge(self, task: Task, kinked: bool, head_start: np.ndarray | None) -> Verdict:
         fit = self.run(task if head_start is None else task._replace(z=head_start))
@@ -165,7 +166,7 @@ class MatrixFree:
         if not solve.is_done:
             return status.STALLED, solve.x / np.linalg.norm(solve.x) / scale
         # On a drift to infinity the curvature is positive too, but does not survive a tiny move.
-        nudge = EPS ** (1 / 3) * solve.x / np.sqrt(np.mean(solve.x * target))
+        nudge = self.nudge * solve.x / np.sqrt(np.mean(solve.x * target))
         change = self._scaled(z + nudge / scale, scale, free)(solve.x) - (target - solve.residual)
         is_unsteady = ~(abs(change) < STEADY * np.maximum(abs(target), 1))
         return (status.STALLED, is_unsteady / scale) if is_unsteady.any() else (status.INTERIOR, 0 * z)

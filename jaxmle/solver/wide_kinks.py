@@ -18,7 +18,7 @@ from jaxmle.solver.newton import Climb, Point, Task
 from jaxmle.solver.verdict import Verdict
 
 # No probe can visit each direction, so more of the stages must succeed than for a dense Hessian.
-FEWEST_STAGES = 5
+FEWEST_STAGES = 4
 MOST_CLIMBS = 4
 # The stages take many short steps. Conjugate gradients are quicker than a Hessian that takes more products than this.
 MOST_COLOURS = 100
@@ -42,8 +42,10 @@ def settle_wide_kinks(exact: MatrixFree, rounded: MatrixFree, task: Task, failed
 
     def climb(z: np.ndarray, share: float, held: np.ndarray) -> Climb:
         """A climb may stall while the curvature of a coordinate that barely touches its kink is still changing."""
+        # The curvature of a rounded corner holds only over its width.
+        solver = replace(rounded, nudge=rounded.nudge * np.sqrt(share / ATTEMPTS[0][0]))
         for _ in range(MOST_CLIMBS):
-            if (fit := rounded.run(stage(z, share, held))).outcome != status.STALLED:
+            if (fit := solver.run(stage(z, share, held))).outcome != status.STALLED:
                 break
             z = fit.z[:size]
         return fit
