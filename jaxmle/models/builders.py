@@ -1,6 +1,6 @@
 """`lmm`, `glm` and `glmm`: read a formula and its options into the one regression."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -14,11 +14,15 @@ from jaxmle.formula.batches import streamed_frame
 from jaxmle.formula.frame import ModelFrame, model_frame
 from jaxmle.formula.predictor import Predictor
 from jaxmle.formula.responses import read_responses
-from jaxmle.models.fit import RegressionFit, RegressionFits, fit_one, fit_responses
+from jaxmle.models.fit import fit_one, fit_responses
+from jaxmle.models.many_fits import RegressionFits
+from jaxmle.models.one_fit import RegressionFit
 from jaxmle.models.requirements import require_estimable, require_named, require_usable_response
 from jaxmle.problem.options import require_flag
 from jaxmle.regression.categories import CATEGORICAL, Categorical
+from jaxmle.regression.first_order import require_optimizer
 from jaxmle.regression.maximum import Method, Responses
+from jaxmle.regression.named import read_fix, read_starts
 from jaxmle.regression.response import FamilyResponse, Response
 from jaxmle.regression.specification import Specification
 from jaxmle.running.problem import require_nodes, require_steps
@@ -148,7 +152,16 @@ class Model(Specification):
     options: Mapping[str, Any] = field(default_factory=dict)  # the builder, and its arguments but for the data
 
     def fit(
-        self, *, reml: bool | None = None, firth: bool = False, quadrature: int | None = None, max_steps: int = 1000
+        self,
+        *,
+        reml: bool | None = None,
+        firth: bool = False,
+        quadrature: int | None = None,
+        fix: Mapping[str, Any] | None = None,
+        penalty: Callable[[Any], Any] | None = None,
+        starts: Iterable[Mapping[str, Any]] | None = None,
+        optimizer: Any = None,
+        max_steps: int = 1000,
     ) -> RegressionFit:
         """Maximize the likelihood, and verify the maximum.
 
@@ -157,11 +170,16 @@ class Model(Specification):
             firth: Penalize a `glm` by Jeffreys' prior, which keeps the estimates finite under separation.
             quadrature: In a `glmm` whose effects fall into small independent blocks, the Gauss-Hermite nodes for each.
                 1 is Laplace's method. By default that is checked, and replaced if an estimate depends on it.
-            max_steps: The most steps that Newton's method may take.
+            fix: Values at which to hold some parameters, by their names in `cov`, such as `{"sd(Intercept|g)": 0}`.
+            penalty: A scalar JAX function of the parameters, subtracted once. It reads them as in `derive`.
+            starts: Further starts, each of which names any of the parameters. The best verified maximum wins.
+            optimizer: An optax optimizer to run first. Newton's method finishes from its best point.
+            max_steps: The most steps that the optimizer, and then Newton's method, may take.
         """
         if self.frame.response is None:
             raise ValueError(f"The formula {self.frame.formula!r} has no response. Add one, or call fit_many(Y).")
-        return fit_one(self, self._method(reml, firth, quadrature, max_steps))
+        model = self._holding(fix)
+        return fit_one(model, model._method(reml, firth, quadrature, max_steps, penalty, starts, optimizer))
 
     def fit_many(
         self,
@@ -171,6 +189,10 @@ class Model(Specification):
         reml: bool | None = None,
         firth: bool = False,
         quadrature: int | None = None,
+        fix: Mapping[str, Any] | None = None,
+        penalty: Callable[[Any], Any] | None = None,
+        starts: Iterable[Mapping[str, Any]] | None = None,
+        optimizer: Any = None,
         max_steps: int = 1000,
         batch_size: int | None = None,
     ) -> RegressionFits:
@@ -192,24 +214,27 @@ class Model(Specification):
         model = self.with_frame(frame)
         if isinstance(self.response, Categorical):
             model, Y = model._with_levels_of(Y)
-        return fit_responses(
-            model, self._method(reml, firth, quadrature, max_steps), Responses(Y, own), labels, batch_size
-        )
+        model = model._holding(fix)
+        method = model._method(reml, firth, quadrature, max_steps, penalty, starts, optimizer)
+        return fit_responses(model, method, Responses(Y, own), labels, batch_size)
 
     def rebuild(self, fit: RegressionFit, data: Any, fix: Any) -> RegressionFit:
-        if fix:
-            raise ValueError("A formula's coefficient is held by an offset, as in y ~ x + offset(0.5 * z).")
-        if data is None:
-            return fit_one(self, fit._options)
-        require_named(self.options)
-        if self.frame.mean.has_extra_offset:
-            raise ValueError("The offset= of fit_many belongs to the old rows. To refit, put it in the formula.")
-        (builder, *_), options = self.options.values(), dict(list(self.options.items())[1:])
-        method = fit._options
-        return builder(data=data, **options).fit(
+        """What was held stays held, unless `fix` gives it another value."""
+        model, method = self, fit._estimator.options  # type: ignore[attr-defined]
+        if data is not None:
+            require_named(self.options)
+            if self.frame.mean.has_extra_offset:
+                raise ValueError("The offset= of fit_many belongs to the old rows. To refit, put it in the formula.")
+            (builder, *_), options = self.options.values(), dict(list(self.options.items())[1:])
+            model = builder(data=data, **options)
+        return model.fit(
             reml=bool(method.reml),
             firth=method.firth,
             quadrature=None if method.checks_laplace else method.quadrature,
+            fix={**self.fix, **read_fix(model, fix)},
+            penalty=method.penalty,
+            starts=[{name: value.item() for name, value in start.values.items()} for start in method.starts],
+            optimizer=method.optimizer,
             max_steps=method.max_steps,
         )
 
@@ -217,7 +242,13 @@ class Model(Specification):
         family = "" if self.is_linear else f"{self.response.name}, {self.response.link.name} link, "
         return f"<{self.options['builder'].__name__} {self.frame.formula!r}: {family}{self.frame.nrows:,} rows>"
 
-    def _method(self, reml: Any, firth: bool, quadrature: int | None, max_steps: int) -> Method:
+    def _holding(self, fix: Any) -> "Model":
+        held = read_fix(replace(self, fix={}) if self.fix else self, fix)
+        return self if held == self.fix else replace(self, fix=held)
+
+    def _method(
+        self, reml: Any, firth: bool, quadrature: int | None, max_steps: int, penalty: Any, starts: Any, optimizer: Any
+    ) -> Method:
         if not isinstance(reml, bool | np.bool_ | None):
             raise ValueError(f"In {self.options['builder'].__name__}, reml is True or False, not {reml!r}.")
         reml = self.is_linear if reml is None else reml
@@ -232,7 +263,9 @@ class Model(Specification):
         integrated = tuple(self.frame.predictors)[: 1 if self.response.is_numeric else None]
         is_empty = not self.is_linear and not self.frame.mean.fixed.rank
         integrated = integrated if reml and not is_empty else ()
-        return Method(integrated, nodes, firth, require_steps(max_steps), checks_laplace=quadrature is None)
+        require_optimizer(optimizer)
+        steps, further = require_steps(max_steps), read_starts(self, starts)
+        return Method(integrated, nodes, firth, steps, penalty, quadrature is None, further, optimizer)
 
     def _with_levels_of(self, Y: np.ndarray) -> tuple["Model", np.ndarray]:
         """`Y` holds the levels if they are numbers, or else their positions."""

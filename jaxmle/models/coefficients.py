@@ -6,6 +6,7 @@ Everything is computed in the designs' orthonormal bases, where nothing cancels,
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,9 @@ _SPANNED = "the other terms span its columns"
 _SINGULAR = "its covariance is singular, as when a sandwich has too few clusters"
 _AT_LIMIT = "a coefficient is infinite or undetermined"
 _FAILED = "there is no maximum"
+_HELD = "a coefficient is fixed"
+# The share of a combination that may lie outside the held directions by rounding alone.
+_ROUNDING = 1e-12
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,10 @@ class Coefficients:
 
     def table(self, level: float = 0.95) -> pd.DataFrame:
         tests, aliased = self.tests(self.parameters.transform, level), self.parameters.aliased
+        if (is_held := self.parameters.is_held).any():
+            held = np.array([self.parameters.model.fix.get(name, 0.0) for name in self.names])
+            exact = {"estimate": held, "stderr": 0.0, "lower": held, "upper": held}
+            tests = {name: np.where(is_held, exact.get(name, np.nan), values) for name, values in tests.items()}
         return self.frame({name: np.where(aliased, np.nan, values) for name, values in tests.items()}, self.names)
 
     def values(self, rows: Any) -> np.ndarray:
@@ -64,9 +72,14 @@ class Coefficients:
         estimate = self.values(rows)
         with np.errstate(divide="ignore", invalid="ignore"):
             stderr = np.where(np.isfinite(estimate), self.errors.stderr(rows), np.nan)
-            statistic = (estimate - null) / stderr
-            df = np.where(np.isnan(stderr), np.nan, self.errors.degrees(rows)) if self.errors.has_degrees else np.inf
-        reach = t_quantile(df, (1 + level) / 2) * stderr
+            is_held = self._is_held(rows)
+            statistic, stderr = np.where(is_held, np.nan, (estimate - null) / stderr), np.where(is_held, 0.0, stderr)
+            df = (
+                np.where(np.isnan(stderr) | is_held, np.nan, self.errors.degrees(rows))
+                if self.errors.has_degrees
+                else np.inf
+            )
+        reach = np.where(is_held, 0.0, t_quantile(df, (1 + level) / 2) * stderr)
         columns = {
             "estimate": estimate,
             "stderr": stderr,
@@ -131,6 +144,25 @@ class Coefficients:
     def _joint_name(self) -> str:
         return "F" if self.errors.has_degrees else "chi-square"
 
+    @cached_property
+    def _held(self) -> np.ndarray:
+        """Orthonormal columns that span the combinations of the dense basis coefficients that are held."""
+        return np.linalg.qr(self.parameters.dense_transform[self.parameters.is_held].T)[0]
+
+    def _estimated(self, rows: np.ndarray) -> np.ndarray:
+        """What some combinations have beside the held ones."""
+        dense = rows[..., : self.parameters.dense]
+        return np.concatenate([dense - dense @ self._held @ self._held.T, rows[..., self.parameters.dense :]], -1)
+
+    def _is_held(self, rows: Any) -> Any:
+        """Whether the held values alone settle each combination."""
+        if not self.parameters.is_held.any():
+            return False
+        if sparse.issparse(rows):
+            is_dense = abs(rows[:, self.parameters.dense :]).sum(1) == 0
+            return is_dense & self._is_held(rows[:, : self.parameters.dense].toarray())
+        return abs(self._estimated(rows)).max(-1) < _ROUNDING * abs(rows).max(-1)
+
     def _marked(self, rows: Any, values: Any) -> Any:
         if self.limits is None:
             return values
@@ -149,6 +181,14 @@ class Coefficients:
         if count + others > MOST_TESTED and self.parameters.model.wide_blocks:
             return self._test_of_large_term(*(sparse.vstack([own[0][:0], *rows], "csr") for rows in (own, containing)))
         stack = np.vstack([rows.toarray() if sparse.issparse(rows) else rows for rows in (*containing, *own)])
+        if self.parameters.is_held.any():  # A held column is an offset, so it is not tested, and not adjusted for.
+            spanned = [
+                linalg.svd(self._estimated(self._orthonormal(part)[0]), False) for part in (stack[:others], stack)
+            ]
+            adjusted_for, whole = (directions[lengths > 1e-9] for _, lengths, directions in spanned)
+            if len(whole) < len(adjusted_for) + count:
+                return _blank(count, _HELD)
+            stack, others = np.vstack([adjusted_for, stack[others:]]), len(adjusted_for)
         stack = self._orthonormal(stack)[0]
         estimate, errors = self._finite @ stack.T, self.errors.restricted(stack)
         rows = np.eye(len(stack))[others:]
@@ -182,6 +222,11 @@ class Coefficients:
 
     def _joint_test(self, rows: np.ndarray, null: np.ndarray) -> dict[str, Any]:
         directions, mixing = self._orthonormal(rows)
+        if self.parameters.is_held.any() and linalg.svdvals(self._estimated(directions)).min() < 1e-9:
+            return {
+                name: np.broadcast_to(value, self.estimate.shape[:-1])
+                for name, value in _blank(len(rows), _HELD).items()
+            }
         gap = np.linalg.solve(mixing.T, (self._finite @ rows.T - null)[..., None])[..., 0]
         test = self._tested(gap, self.errors.restricted(directions), rows)
         if self.errors.has_degrees and isinstance(self.errors, Errors) and self.errors.plain is None:

@@ -12,18 +12,24 @@ import pandas as pd
 from jaxmle.covariances.kinds import read_kinds
 from jaxmle.covariances.known import read_known
 from jaxmle.formula.frame import ModelFrame, model_frame
-from jaxmle.models.fit import RegressionFit, RegressionFits, fit_one, solve_each
+from jaxmle.models.fit import RegressionEstimator, fit_one
+from jaxmle.models.many_fits import RegressionFits
+from jaxmle.models.one_fit import RegressionFit
 from jaxmle.models.requirements import require_named
+from jaxmle.models.resampling import solve_each
 from jaxmle.numerics.arrays import Array
 from jaxmle.objective.likelihood import trial_call
 from jaxmle.problem import trees
 from jaxmle.problem.constraints import Parameter, Predictor, Simplex
 from jaxmle.problem.data import is_table, read_data
 from jaxmle.problem.datasets import read_groups
+from jaxmle.problem.holding import with_held
 from jaxmle.problem.messages import choose
-from jaxmle.problem.parameters import Layout, moved_to, read_start, require_feasible
+from jaxmle.problem.parameters import Layout, read_start, require_feasible
+from jaxmle.regression.first_order import require_optimizer
 from jaxmle.regression.general import GeneralEstimator
-from jaxmle.regression.maximum import Method, Responses
+from jaxmle.regression.maximum import Method, Responses, Start
+from jaxmle.regression.named import listed_starts, read_fix, read_named_start
 from jaxmle.regression.response import Density, Named, Project, Response
 from jaxmle.regression.specification import Specification
 from jaxmle.results.fits import warn_of_failures
@@ -92,38 +98,39 @@ class HandwrittenModel(Specification):
         loglik, init, own, weights = self.arguments
         if data is not None:
             require_named({"freq_weights": weights})
-        names, leaves, structure = _flatten(init)
-        values = dict(zip(names, fit._estimates.values, strict=False))
-        others = moved_to(
-            {n: leaf for n, leaf in zip(names, leaves, strict=True) if not isinstance(leaf, Predictor)}, values, fix
-        )
-        init = structure.unflatten([others.get(name, leaf) for name, leaf in zip(names, leaves, strict=True)])
+        method = fit._estimator.options  # type: ignore[attr-defined]
         with double_precision():
+            init, by_name = _with_fixed_leaves(init, fix, fit._estimates.values)
             model = _specify(loglik, init, own if data is None else data, weights)
-            starts = [_start_from(model, {name: fit.coef for name in model.frame.predictors}, {}), None]
-        return fit_one(model, fit._options, starts)
+            model = _holding(model, {**self.fix, **read_fix(model, by_name)})
+            starts = [Start(_start_from(model, {name: fit.coef for name in model.frame.predictors}, {})), None]
+        # The coordinates of the further starts belong to the old model.
+        further = tuple(Start(values=start.values) for start in method.starts if start.values)
+        return fit_one(model, method._replace(starts=further), starts)
 
 
 def fit_predictors(
     loglik: Callable[..., Array], init: Any, data: Any, starts: Iterable[Any] | None, **options: Any
 ) -> RegressionFit:
+    """`jaxmle.fit`, with its options, for an `init` that holds predictors."""
     with double_precision():
-        model = _specify(loglik, init, data, options.pop("freq_weights"))
-        if isinstance(starts, dict) or not isinstance(starts, Iterable | None):
-            raise ValueError("starts must be a list of further starting values, each shaped like init.")
-        further = [_start_from(model, *_split(model, start)) for start in starts or ()]
-    return fit_one(model, _method(model, **options), [None, *further])
+        init, by_name = _with_fixed_leaves(init, options.pop("fix"))
+        model = _holding(_specify(loglik, init, data, options.pop("freq_weights")), by_name)
+        method = _method(model, starts, **options)
+    return fit_one(model, method)
 
 
 def fit_groups(
     loglik: Callable[..., Array], init: Any, data: Any, by: Any, starts: Any, **options: Any
 ) -> RegressionFits:
     """The formulas learn their levels and scales from all the rows."""
-    if by is None or starts is not None:
-        raise ValueError("With predictor(), fit_many takes one long table with by=, and no starts.")
+    if by is None:
+        raise ValueError("With predictor(), fit_many takes one long table with by=.")
     with double_precision():
-        groups, model = read_groups(by, data), _specify(loglik, init, data, options.pop("freq_weights"), False)
-        method, places = _method(model, **options), np.where(model.frame.kept, np.cumsum(model.frame.kept) - 1, -1)
+        groups, (init, by_name) = read_groups(by, data), _with_fixed_leaves(init, options.pop("fix"))
+        model = _holding(_specify(loglik, init, data, options.pop("freq_weights"), False), by_name)
+        method = _method(model, starts, **options)
+        places = np.where(model.frame.kept, np.cumsum(model.frame.kept) - 1, -1)
         members = np.empty(len(groups.labels), object)
         for k, rows in enumerate(np.split(places[groups.order], groups.firsts[1:])):
             members[k] = rows[rows >= 0]
@@ -131,7 +138,26 @@ def fit_groups(
                 raise ValueError(f"The dataset {groups.labels[k]!r} has no complete row. Drop it.")
         maxima = solve_each(map(model.take, members), len(members), method)
     warn_of_failures(maxima.status)
-    return RegressionFits.of_many(model, method, maxima, groups.labels, Responses(np.zeros((len(members), 0))), members)
+    return RegressionEstimator(model, method, Responses(np.zeros((len(members), 0))), members, groups.labels).at(maxima)
+
+
+def _with_fixed_leaves(init: Any, fix: Any, values: Sequence[Array] | None = None) -> tuple[Any, Any]:
+    """`init` with the parameters beside its predictors held as `fix` says, and the rest of `fix`.
+
+    `values`, one for each leaf, replace their starts.
+    """
+    names, leaves, structure = _flatten(init)
+    others = {name: leaf for name, leaf in zip(names, leaves, strict=True) if not isinstance(leaf, Predictor)}
+    if not others or not isinstance(fix, Mapping | None):
+        return init, fix
+    held = {key: value for key, value in (fix or {}).items() if any(trees.is_within(str(key), name) for name in others)}
+    moved = with_held(others, held, values and [values[names.index(name)] for name in others])
+    init = structure.unflatten([moved.get(name, leaf) for name, leaf in zip(names, leaves, strict=True)])
+    return init, {key: value for key, value in (fix or {}).items() if key not in held}
+
+
+def _holding(model: HandwrittenModel, fix: Any) -> HandwrittenModel:
+    return replace(model, fix=held) if (held := read_fix(model, fix)) else model
 
 
 def _flatten(init: Any) -> tuple[list[str], list[Any], Any]:
@@ -286,10 +312,9 @@ class _Joined(Mapping[Any, Any]):
 
 
 def _method(
-    model: Specification, reml: Any, quadrature: int | None, penalty: Any, optimizer: Any, max_steps: int
+    model: Specification, starts: Any, reml: Any, quadrature: int | None, penalty: Any, optimizer: Any, max_steps: int
 ) -> Method:
-    if optimizer is not None:
-        raise ValueError("With predictor(), Newton's method does all the work. Leave optimizer out, and try starts.")
+    require_optimizer(optimizer)
     if isinstance(reml, bool) and reml:
         raise ValueError(
             f"reml is no switch: it names the predictors to integrate out, of {', '.join(model.frame.predictors)}."
@@ -297,8 +322,6 @@ def _method(
     names = [reml] if isinstance(reml, str) else list(reml or ())
     for name in names:
         choose("predictor for reml", name, model.frame.predictors)
-    if penalty is not None and (names or model.wide_blocks):
-        raise ValueError("A penalty on predictors does not go with reml, or with a factor of very many levels.")
     if (nodes := require_nodes(quadrature)) > 1 and not model.effects:
         raise ValueError(f"quadrature={quadrature} integrates over random terms, and the predictors have none.")
     return Method(
@@ -307,17 +330,27 @@ def _method(
         False,
         require_steps(max_steps),
         penalty,
-        checks_laplace=quadrature is None,
+        quadrature is None,
+        tuple(_read_start(model, start) for start in listed_starts(starts)),
+        optimizer,
     )
 
 
-def _split(model: Specification, start: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+def _read_start(model: Specification, start: Any) -> Start:
+    """A further start is shaped like `init`, and may also name any parameter as `cov` does."""
+    by_name, leaves = {}, model.response.order  # type: ignore[attr-defined]
+    if isinstance(start, Mapping | pd.Series):
+        by_name = {
+            key: value for key, value in start.items() if not any(trees.is_within(name, str(key)) for name in leaves)
+        }
+        start = {key: value for key, value in start.items() if key not in by_name}
     given = dict(zip(*_flatten(start)[:2], strict=True))
     levels = {name: getattr(own, "start", own) for name, own in given.items() if name in model.frame.predictors}
-    return levels, {name: own for name, own in given.items() if name not in levels}
+    z = _start_from(model, levels, {name: own for name, own in given.items() if name not in levels})
+    return Start(z, None, read_named_start(model, by_name))
 
 
-def _start_from(model: Specification, levels: Mapping[str, Any], others: Mapping[str, Any]) -> tuple[np.ndarray, None]:
+def _start_from(model: Specification, levels: Mapping[str, Any], others: Mapping[str, Any]) -> np.ndarray:
     """A predictor starts from one value in every row, or from its coefficients."""
     response: Any = model.response
     layout, settings = response.layout
@@ -334,4 +367,4 @@ def _start_from(model: Specification, levels: Mapping[str, Any], others: Mapping
             z[0, model.spans.coefficients[name]] = np.linalg.lstsq(
                 design.transform, np.nan_to_num(np.asarray(coef, float))
             )[0]
-    return z, None
+    return z

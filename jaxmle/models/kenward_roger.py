@@ -1,12 +1,14 @@
 """Kenward and Roger's covariance of the coefficients, in the variant that takes V as linear in its parameters."""
 
 import numpy as np
+from scipy import linalg
 
 from jaxmle.models.errors import Errors
 from jaxmle.regression.gaussian import invert
 from jaxmle.regression.information import FLAT, expected_information, linear_prior
 from jaxmle.regression.linear import LinearEstimator
 from jaxmle.regression.maximum import Maximum
+from jaxmle.regression.specification import Specification
 
 
 def kenward_roger(estimator: LinearEstimator, maximum: Maximum) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -20,31 +22,44 @@ def kenward_roger(estimator: LinearEstimator, maximum: Maximum) -> tuple[np.ndar
     if not maximum.converged:
         return np.full((p, p), np.nan), np.full((p, p), np.nan), np.full((count, p, p), np.nan)
     solved, variance = estimator.solved(maximum), estimator.variance(maximum)
-    if not model.is_relative or not model.factors:
+    k = model.estimated_rank
+    if not model.is_relative or not model.factors or estimator.penalties.terms:
         errors, expansion = maximum.root[p + model.is_relative :, p:].T, solved.expansion()
         growth = 2 * maximum.root[p, p:] * model.is_relative
     else:
         # A root has no derivative in a singular covariance. This shift moves the results by about 1e-8.
-        root, lengths = model.triangles.root(maximum.z[model.spans.theta], maximum.axes), np.square(maximum.axes).sum(1)
+        root, lengths = model.triangles.root(maximum.z[model.spans.theta], maximum.axes), np.square(maximum.axes).sum(0)
         psi = root @ root.T
-        prior = linear_prior(
-            model.covariances, psi + np.diag(1e-8 * estimator.sampling * lengths + 1e-10 * psi.diagonal())
-        )
+        psi = psi + np.diag(1e-8 * estimator.sampling * lengths + 1e-10 * psi.diagonal())
+        prior = linear_prior(model.covariances, psi)
         expansion = (solved := solved.equations.solve(np.zeros(prior.size), prior)).expansion()
-        information, scale = expected_information(expansion, p, estimator.dof, True)
-        values, vectors = np.linalg.eigh(information / scale / scale[:, None])
+        information, scale = expected_information(expansion, k, estimator.dof, True)
+        information = information / scale / scale[:, None]
+        if not estimator.restriction.is_empty:
+            estimated = linalg.orth(_changes(model, maximum, root, psi) * scale[:, None], 1e-9)
+            information = estimated @ estimated.T @ information @ estimated @ estimated.T
+        values, vectors = np.linalg.eigh(information)
         *errors, growth = vectors / scale[:, None] / np.sqrt(np.where(values > FLAT, values, np.inf))
         errors = np.transpose(errors)
 
-    cov, moved = invert(expansion.gram[:p, :p])[1], np.tensordot(errors, expansion.gram_slopes[:, :p, :p], 1)
-    bias = np.zeros((p, p))
+    cov, moved = invert(expansion.gram[:k, :k])[1], np.tensordot(errors, expansion.gram_slopes[:, :k, :k], 1)
+    bias = np.zeros((k, k))
     for dz, change in zip(errors, moved, strict=True):
-        effects = solved.covariance_times(dz)[:p] if solved.equations.system else None
+        effects = solved.covariance_times(dz)[:k] if solved.equations.system else None
         entries = solved.residual and solved.residual.dual(dz[None]).change
-        rows = None if entries is None else solved.precise(solved.errors[:p], entries)
+        rows = None if entries is None else solved.precise(solved.errors[:k], entries)
         bias += solved.products(effects, rows) - change @ cov @ change
     spread = growth[:, None, None] * cov - cov @ moved @ cov
-    return variance * (cov + 2 * cov @ bias @ cov), variance * cov, variance * spread
+    parts = cov + 2 * cov @ bias @ cov, cov, spread
+    adjusted, cov, spread = (variance * estimator.widened(estimator.widened(part).mT).mT for part in parts)
+    return adjusted, cov, spread
+
+
+def _changes(model: Specification, maximum: Maximum, root: np.ndarray, psi: np.ndarray) -> np.ndarray:
+    """In columns, what each error of a fit does to the parameters of `linear_prior` at `psi`, and to log sigma²."""
+    (rows, columns), sd = model.triangles.entries, np.sqrt(psi.diagonal())
+    half = model.triangles.root(maximum.root[model.spans.theta].T, maximum.axes) @ root.T
+    return np.vstack([((half + half.mT) / sd / sd[:, None])[:, rows, columns].T, 2 * maximum.root[model.spans.scalars]])
 
 
 def as_errors(plain: Errors, adjusted: np.ndarray, cov: np.ndarray, spread: np.ndarray) -> Errors:
@@ -52,7 +67,8 @@ def as_errors(plain: Errors, adjusted: np.ndarray, cov: np.ndarray, spread: np.n
 
     def with_block(block: np.ndarray) -> np.ndarray:
         root, p, is_lost = plain.root.copy(), cov.shape[-1], np.isnan(block).any((-2, -1), keepdims=True)
-        root[..., :p, :p] = np.where(is_lost, np.nan, np.linalg.cholesky(np.where(is_lost, np.eye(p), block)))
+        values, vectors = np.linalg.eigh(np.where(is_lost, np.eye(p), block))  # Held coefficients make it singular.
+        root[..., :p, :p] = np.where(is_lost, np.nan, vectors * np.sqrt(values.clip(0))[..., None, :])
         return root
 
     return Errors(with_block(adjusted), spread, None, with_block(cov))

@@ -10,34 +10,28 @@ import numpy as np
 from jaxmle.inference.ends import Surfaces, Work
 from jaxmle.inference.profile import Surface
 from jaxmle.numerics.arrays import Array, namespace, take
-from jaxmle.regression.general import GeneralEstimator
 from jaxmle.regression.maximum import Maximum, Responses, rows_of
 from jaxmle.regression.parameters import Parameters
+from jaxmle.regression.restriction import Anchor, Restriction
 from jaxmle.regression.solve import Estimator, estimator_of, own_response
 from jaxmle.running.blocks import in_blocks
-from jaxmle.solver.newton import Point, Task, new_task
+from jaxmle.solver.newton import Point, Task
 
 _BLOCK_NUMBERS = 2**21
 
 
 def surface(estimator: Estimator, maximum: Maximum, refit: Callable[[np.ndarray, np.ndarray], Any]) -> Surface:
     """`refit` takes the coordinates and the axes."""
-    maxima, model = rows_of(maximum, None), estimator.model
-    objectives, task, z, axes, free = _around(estimator, own_response(model), maxima)
-    objective, task, (z, axes) = objectives.member(0), take(task, 0), (z[0], axes[0])
-    floor = np.zeros(len(z))  # A zero in a root is always stationary, so no climb may start there.
-    counts = np.array([own.count for own in model.factors for _ in own.effects], float)[model.triangles.entries[0]]
-    floor[model.spans.theta] = (
-        0.05 * np.sqrt(np.minimum(1, counts / model.frame.nrows)) * np.equal(*model.triangles.entries)
-    )
-    whole = partial(_whole, free, z)
+    restriction, parameters = estimator.surface_restriction, Parameters(estimator.model)
+    objectives, task, top, given = _around(estimator, own_response(estimator.model), rows_of(maximum, None))
+    task, floor, given = take(task, 0), restriction.floor, rows_of(given, 0)
     return Surface(
-        partial(_scaled, objective.evaluate, _unit(maximum)),
-        task._replace(z=np.where(abs(task.z) < floor[free], 10 * floor[free], task.z)),
-        z[free],
-        lambda own: Parameters(model).tabled(whole(own), axes),
-        lambda own: refit(whole(own), axes),
-        floor[free],
+        partial(_scaled, objectives.member(0).evaluate, _unit(maximum)),
+        task._replace(z=np.where(abs(task.z) < floor, 10 * floor, task.z)),
+        top[:, 0],
+        lambda w: parameters.tabled(*_whole(restriction, w, *given)),
+        lambda w: refit(*_whole(restriction, w, *given)),
+        floor,
     )
 
 
@@ -51,15 +45,15 @@ def on_surfaces(estimator: Estimator, responses: Responses, maxima: Maximum, wor
             rows_of(maxima, members),
         )
         rule = estimator if found.nodes is None else by_rule(int(found.nodes[0]))
-        objectives, task, z, axes, free = _around(rule, own, found)
+        objectives, task, at_top, given = _around(rule, own, found)
         run = objectives.runner(len(members), device)
-        top = run(task._replace(z=z[:, free].T)).point.value
+        top = run(task._replace(z=at_top)).point.value
 
         def evaluate(task: Task) -> Point:
             return run(task).point
 
-        quantities = lambda own, z, axes: parameters.tabled(_whole(free, z, own), axes)
-        return work(Surfaces(members, evaluate, task, top, quantities, [z, axes]))
+        quantities = lambda *arrays: parameters.tabled(*_whole(rule.surface_restriction, *arrays))
+        return work(Surfaces(members, evaluate, task, top, quantities, given))
 
     @cache
     def by_rule(nodes: int) -> Estimator:
@@ -79,24 +73,35 @@ def on_surfaces(estimator: Estimator, responses: Responses, maxima: Maximum, wor
 
 def _around(
     estimator: Estimator, responses: Responses, maxima: Maximum
-) -> tuple[Any, Task, np.ndarray, np.ndarray, np.ndarray]:
-    """The objectives; tasks that lie on no edge; the maxima and their principal axes; and the free coordinates."""
-    model, z = estimator.model, maxima.z.copy()
-    axes, z[:, model.spans.theta] = model.triangles.turned(z[:, model.spans.theta], maxima.axes)
+) -> tuple[Any, Task, np.ndarray, list[np.ndarray]]:
+    """The objectives; tasks that lie on no edge; the maxima in their coordinates; and the rest that `_whole` takes."""
+    model, z, axes, restriction = estimator.model, maxima.z.copy(), maxima.axes, estimator.surface_restriction
+    if restriction.is_empty:
+        axes, z[:, model.spans.theta] = model.triangles.turned(z[:, model.spans.theta], axes)
     objectives, start = estimator.surface(responses)
-    free = estimator.free if isinstance(estimator, GeneralEstimator) else np.arange(z.shape[1])
-    inside = np.where((maxima.side != 0) & (model.edges != 0) & (not model.is_relative), start, z)[:, free].T
-    aux = objectives.objective.first_aux(inside, np.moveaxis(axes, 0, -1))
-    edges = model.edges[free, None] * (not model.is_relative)
-    return objectives, new_task(inside, 0, edges, aux), z, axes, free
+    has_edges = restriction.is_absolute or not model.is_relative
+    task = restriction.task(objectives.objective, z, axes, is_start=False)
+    inside = restriction.inside(task.z, np.where((maxima.side != 0) & (model.edges != 0) & has_edges, start, z))
+    given = [axes] if restriction.is_empty else [np.moveaxis(a, -1, 0) for a in (task.aux.axes, *task.aux.inner[1])]
+    return (
+        restriction.objectives(objectives),
+        task._replace(z=inside, edges=task.edges * has_edges),
+        task.z,
+        [z, *given],
+    )
 
 
-def _whole(free: np.ndarray, z: Array, own: Array) -> Array:
-    if len(free) == len(z):
-        return own
+def _whole(restriction: Restriction, w: Array, z: Array, axes: Array, *anchor: Array) -> tuple[Array, Array]:
+    """All the coordinates and the axes, for the surface's coordinates w. Any that it lacks are those of `z`."""
+    if anchor:
+        w, axes = restriction.chart.at(w, axes, Anchor(*anchor)), restriction.chart.axes(axes, Anchor(*anchor))
+    if len(free := restriction.free) == len(z):
+        return w, axes
+    if not len(free):
+        return z, axes
     places = np.zeros(len(z), int)
     places[free] = np.arange(len(free))
-    return namespace(z, own).where(np.isin(np.arange(len(z)), free), own[places], z)
+    return namespace(z, w).where(np.isin(np.arange(len(z)), free), w[places], z), axes
 
 
 def _unit(maximum: Maximum) -> Any:

@@ -19,9 +19,8 @@ from jaxmle.objective.rows import Rows, summed
 from jaxmle.regression.blocks import EffectBlocks
 from jaxmle.regression.general import GeneralEstimator
 from jaxmle.regression.laplace import Modes
-from jaxmle.regression.maximum import Maximum, Responses, own_response, rows_of, with_response
+from jaxmle.regression.maximum import Maximum, Responses, Start, own_response, rows_of, with_response
 from jaxmle.regression.parameters import Parameters, Point
-from jaxmle.regression.penalty import penalized
 from jaxmle.regression.prior import Prior
 from jaxmle.regression.stacking import StackedRows
 from jaxmle.running.refinement import TOLERATED_SHIFT, WIDEST_CHECKED, Report, refined, shift
@@ -62,7 +61,7 @@ class WithModes(NamedTuple):
 class CheckedEstimator(GeneralEstimator):
     """Laplace's method, or quadrature for each response whose estimates depend on that."""
 
-    def _solve(self, responses: Responses, capacity: int, device: Any, start: Any) -> Maximum:
+    def _solve(self, responses: Responses, capacity: int, device: Any, start: Start) -> Maximum:
         maximum, modes = self.maximize(responses, capacity, device, start)
         if (blocks := EffectBlocks.of(self.system, WIDEST_CHECKED)) is None:
             return maximum
@@ -78,7 +77,7 @@ class _Effects:
     blocks: EffectBlocks
     responses: Responses
     device: Any
-    start: Any
+    start: Start
 
     @property
     def width(self) -> int:
@@ -96,6 +95,8 @@ class _Effects:
         size = np.linalg.norm(maximum.z[:, theta], axis=1)
         of_scales = np.linalg.norm(maximum.root[:, model.spans.scalars.start : theta.start], axis=2).max(1, initial=0)
         units = error * np.fmin(1, np.fmax(np.linalg.norm(maximum.root[:, theta], axis=(1, 2)) / size, of_scales))
+        if any(name.startswith("sd(") and value for name, value in model.fix.items()):
+            units = error  # A held variance cannot absorb the error, and the coefficients take it.
         may_move = maximum.converged & (MOST_SHIFT * units > TOLERATED_SHIFT)
         steps = [(partial(self.step, fit, nodes), misjudged) for nodes, misjudged in CHECKS]
         (nodes, misjudged), blocks = CHECKS[0], self.blocks.members.shape[1]
@@ -120,10 +121,8 @@ class _Effects:
         return Report(np.hstack(estimates), np.hstack(errors), maximum.converged, has_no_maximum)
 
     def step(self, fit: WithModes, nodes: int, active: np.ndarray) -> WithModes:
-        estimator, gradient = self.estimator, self._posterior(fit, active).marginal_slope(nodes)
-        if estimator.method.penalty is not None:
-            gradient -= list(map(penalized(None, estimator.model, estimator.method).slope, fit.maximum.z[active]))
-        return fit.stepped(active, gradient)
+        maximum, gradient = rows_of(fit.maximum, active), self._posterior(fit, active).marginal_slope(nodes)
+        return fit.stepped(active, gradient - self.estimator.penalties.at(maximum.z, maximum.axes, order=1))
 
     def solve(self, nodes: int, active: np.ndarray) -> WithModes:
         estimator = GeneralEstimator(self.estimator.model, self.estimator.method.by_rule(nodes))
@@ -142,7 +141,7 @@ class _Effects:
             alone = with_response(model, rows_of(self.responses, k)).take(rows, 0 * rows)
             part, maximum = GeneralEstimator(alone, self.estimator.method), rows_of(fit.maximum, k)
             at, its_blocks = part.at_mode(maximum), EffectBlocks.of(part.system, WIDEST_CHECKED)
-            sample = _Effects(part, its_blocks, own_response(alone), None, None)  # type: ignore[arg-type]
+            sample = _Effects(part, its_blocks, own_response(alone), None, Start())  # type: ignore[arg-type]
             posterior = sample._posterior(rows_of(WithModes(maximum, at.u, at.path), None), np.ones(1, bool))
             gradients.append(posterior.marginal_slope(nodes)[0] - at.slopes(None).of_z.value)
         return fit.stepped(active, np.array(gradients) * blocks / count)

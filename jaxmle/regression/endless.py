@@ -41,7 +41,7 @@ def endless_entries(model: Specification, maximum: Maximum, responses: Responses
 
     Variance moved from the rows to such groups makes their agreement likelier and changes nothing else, so the
     likelihood rises all the way to an infinite variance. Laplace's method and quadrature both fail out there, and
-    show a false maximum. An offset does fix the rows' scale, so with one the climb must have gone far as well.
+    show a false maximum. An offset or a held value fixes the rows' scale, so then the climb must also have gone far.
     """
     frame, triangles, y = model.frame, model.triangles, np.asarray(responses.values)
     endless = np.zeros((len(y), triangles.count), bool)
@@ -53,7 +53,9 @@ def endless_entries(model: Specification, maximum: Maximum, responses: Responses
     root = np.nan_to_num(triangles.root(maximum.z[:, model.spans.theta], maximum.axes), nan=np.inf)
     terms = [(term, factor) for factor in model.factors for term in factor.terms]
     for (term, factor), span in zip(terms, triangles.term_spans, strict=True):
-        has_offset = frame.mean.offset is not None or responses.offsets is not None
+        has_offset = frame.mean.offset is not None or responses.offsets is not None or any(model.fix.values())
+        if any(f"sd({effect}|{factor.name})" in model.fix for effect in term.design.names):
+            continue
         is_far = is_open & (not has_offset or np.linalg.norm(root[:, span, span], axis=(1, 2)) > _DROWNING)
         if (
             is_far.any()

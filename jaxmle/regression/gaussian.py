@@ -39,12 +39,13 @@ class Profile(NamedTuple):
     squares: Array  # r' V⁻¹ r
 
 
-@pytree("width", "is_relative", "dense_size", "is_full")
+@pytree("width", "is_relative", "dense_size", "is_full", "has_sigma")
 class Gaussian:
     """The source holds the response as `(y - X @ shift) / scale`, and X has `width` columns.
 
     The coordinates are those of the covariances. If `is_relative`, V is their matrix times sigma², which is profiled
     out as the coefficients are. If `is_full`, nothing is: the coordinates begin with the coefficients and log sigma.
+    If only `has_sigma`, they begin with log sigma. A full objective returns a `Profile` only with that too.
     The method is a number, so that REML and ML share a program.
     """
 
@@ -58,11 +59,17 @@ class Gaussian:
     is_relative: bool
     dense_size: int = 0  # of a matrix that the source inverts
     is_full: bool = False
+    has_sigma: bool = False
+
+    @property
+    def leading(self) -> int:
+        """How many coordinates come before those of the covariances."""
+        return self.width * self.is_full + (self.is_relative and (self.is_full or self.has_sigma))
 
     def first_aux(self, z: Array, axes: Array) -> Aux:
         p, zeros = self.width, lambda *shape: np.zeros((*shape, *z.shape[1:]))
-        profile = Profile(zeros(p), zeros(), zeros(p, p), zeros(len(z), p + 1, p + 1), zeros())
-        return Aux(axes, 0 * z, () if self.is_full else profile, zeros())
+        profile = Profile(zeros(p), zeros(), zeros(p, p), zeros(len(z) - self.leading, p + 1, p + 1), zeros())
+        return Aux(axes, 0 * z, () if self.is_full and not self.has_sigma else profile, zeros())
 
     def evaluate(self, z: Array, aux: Aux, is_exact: bool = True, is_rough: bool = False) -> Point:
         with blas_threads(max(self.dense_size, widest_root(self.covariances))):
@@ -74,7 +81,7 @@ class Gaussian:
 
     def _evaluate(self, z: Array, aux: Aux, is_exact: bool) -> Point:
         xp, p, dof = namespace(z, aux, self.shift), self.width, self.dof
-        own = z[(p + self.is_relative) * self.is_full :]
+        own, is_profiled = z[self.leading :], not (self.is_full or self.has_sigma)
         logdet, gram, logdet_slopes, slopes, curvature, guess, rounding = self.source.expand(
             own, Prior.at(self.covariances, own, aux.axes)
         )
@@ -82,8 +89,8 @@ class Gaussian:
         coef = (z[:p] - self.shift) / self.scale if self.is_full else inverse @ gram[:p, p]
         residual = xp.concatenate([-coef, xp.ones(1)])
         variance = residual @ gram @ residual / dof if self.is_relative else xp.ones(())
-        if self.is_full and self.is_relative:
-            variance = xp.exp(2 * z[p]) / self.scale**2
+        if self.is_relative and not is_profiled:
+            variance = xp.exp(2 * z[self.leading - 1]) / self.scale**2
         # Columns that V weighs very differently cancel in the Gram matrix.
         sizes = xp.sqrt(abs(gram.diagonal()))
         cancelled = self.reml * sizes[:p] ** 2 @ inverse.diagonal() + sizes**2 @ residual**2 / variance
@@ -100,26 +107,22 @@ class Gaussian:
             information = information - (not self.is_full) * variance * pulls[:, :p] @ inverse @ pulls[:, :p].T
         else:
             information = guess(residual) / variance / 2
-        if not self.is_full:
+        profile = Profile(coef, variance, inverse, slopes, squares)
+        if is_profiled:
             information = information - self.is_relative * growth[:, None] * growth / dof / 2
-            return Point(
-                -deviance / 2,
-                gradient,
-                -information,
-                Aux(aux.axes, -growth / 2, Profile(coef, variance, inverse, slopes, squares), rounding),
-            )
+            return Point(-deviance / 2, gradient, -information, Aux(aux.axes, -growth / 2, profile, rounding))
 
-        pull, pulls, kept = (
-            pull[:p] / self.scale,
-            pulls[:, :p] / self.scale,
-            np.r_[: p + self.is_relative, p + 1 : p + 1 + len(own)],
-        )
+        # At their best values the coefficients share no curvature with sigma, so profiling them only drops their rows.
+        pull, pulls = pull[:p] / self.scale, pulls[:, :p] / self.scale
+        kept = np.r_[p * (not self.is_full) : p + self.is_relative, p + 1 : p + 1 + len(own)]
         rows: list[Any] = [
             [gram[:p, :p] / variance / self.scale**2, 2 * pull[:, None], -pulls.T],
             [2 * pull[None], 2 * squares[None, None], -growth[None]],
             [-pulls, -growth[:, None], information],
         ]
         aux = aux._replace(rounding=rounding)
+        if self.has_sigma:
+            aux = aux._replace(pull=xp.concatenate([xp.zeros(self.leading), -growth / 2]), inner=profile)
         return Point(
             -deviance / 2, xp.hstack([pull, squares - dof, gradient])[kept], -xp.block(rows)[kept][:, kept], aux
         )

@@ -5,32 +5,38 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from scipy import linalg
 
 from jaxmle.linalg.cholesky import NEVER_THREADED
 from jaxmle.linalg.threads import blas_threads
+from jaxmle.numerics.arrays import select
 from jaxmle.numerics.dual import Dual
 from jaxmle.objective.quadrature import MOST_POINTS
 from jaxmle.objective.rows import Rows, summed
 from jaxmle.policy import policy
 from jaxmle.regression.blocks import EffectBlocks
 from jaxmle.regression.endless import without_false_maxima
+from jaxmle.regression.first_order import optimized
 from jaxmle.regression.independent import Independent
 from jaxmle.regression.kinked import Kinks
 from jaxmle.regression.laplace import AtMode, Laplace, higher_derivatives
 from jaxmle.regression.limits import Limits, barrier_weights, limit_gap
-from jaxmle.regression.maximum import Maximum, Method, Responses, from_search, own_response
-from jaxmle.regression.penalty import penalized, with_standard_priors
+from jaxmle.regression.maximum import Maximum, Method, Responses, Start, from_search, own_response
+from jaxmle.regression.named import started
+from jaxmle.regression.penalty import Penalties
 from jaxmle.regression.posterior import Posterior
 from jaxmle.regression.prior import Covariance, widest_root
 from jaxmle.regression.quadrature import Quadrature
-from jaxmle.regression.redundant import Redundant
+from jaxmle.regression.ranges import ranges_of
 from jaxmle.regression.response import barrier_column
+from jaxmle.regression.restriction import Restriction
 from jaxmle.regression.running import Objectives
 from jaxmle.regression.sampling import is_representative, weighted_sample
-from jaxmle.regression.search import Found, Search, Variances, ranges_of
+from jaxmle.regression.search import Found, Search, Variances
 from jaxmle.regression.specification import Specification
 from jaxmle.regression.stacking import StackedRows
 from jaxmle.regression.start import FLOOR
+from jaxmle.regression.subspace import undetermined_limits
 from jaxmle.regression.system import Block, System, build_system
 from jaxmle.running.runner import Runner
 from jaxmle.solver import status
@@ -51,54 +57,59 @@ class GeneralEstimator:
     method: Method
     own_gap: float | None = None  # for rows that are only a part of those fitted
 
-    def solve(self, responses: Responses, capacity: int, device: Any, start: Any = None) -> Maximum:
-        """`start` has the coordinates, and the axes unless the variances are to be found as usual."""
+    def solve(self, responses: Responses, capacity: int, device: Any, start: Start) -> Maximum:
         plan_width = self.system.plan.widest if self.system else 0
         widest = max(self.model.spans.size, widest_root(self.model.covariances), plan_width)
         # BLAS's idle threads would spin, on the cores that XLA needs.
         with blas_threads(widest, self.work < NEVER_THREADED):
             return self._solve(responses, capacity, device, start)
 
-    def _solve(self, responses: Responses, capacity: int, device: Any, start: Any) -> Maximum:
+    def _solve(self, responses: Responses, capacity: int, device: Any, start: Start) -> Maximum:
         return self.maximize(responses, capacity, device, start)[0]
 
-    def maximize(self, responses: Responses, capacity: int, device: Any, start: Any) -> tuple[Maximum, Any]:
+    def maximize(self, responses: Responses, capacity: int, device: Any, start: Start) -> tuple[Maximum, Any]:
         """The maxima by the method's own rule, and the `Modes` of any effects there."""
-        model, first = self.model, self._integrated
+        model, first, restriction = self.model, self._integrated, self.restriction
         rows, own, is_valid = self.rows_for(responses)
-        z = self._start(rows, responses) if start is None else start[0]
+        z, axes = self._start(rows, responses) if start.z is None else start.z, start.axes
         budget = np.where(is_valid, self.method.max_steps, 0).astype(np.int32)
-        if start is None or (axes := start[1]) is None:
-            z = self._without_effects(rows, own, z, budget, capacity, device) if self.system else z
-            z, axes = self._with_variances(rows, own, z)
-        objectives = self._objectives(rows, own, z[:, self._order[:first]])
-        run, free = objectives.runner(capacity, device), z[:, self._order[first:]].T
-        task = new_task(
-            free,
-            0,
-            model.edges[self._order[first:], None],
-            objectives.objective.first_aux(free, np.moveaxis(axes, 0, -1)),
+        if axes is None and self.system:
+            z = self._without_effects(rows, own, started(model, z, None, start)[0], budget, capacity, device)
+        if axes is None:
+            z, axes = self._with_variances(rows, own, started(model, z, None, start)[0] if model.effects else z)
+        z, axes = started(model, z, axes, start)
+        objectives = self._penalized(rows, own, z)
+        run, task = (
+            restriction.objectives(objectives).runner(capacity, device),
+            restriction.task(objectives.objective, z, axes),
         )
-        penalty = objectives.objective.static if self.method.penalty else None
-        kinks = Kinks.of(model.response.is_kinked, Objectives(rows, own, 0).member(0), self.system, penalty)
-        found = self._search(run, task._replace(budget=budget), rows, own, kinks)
+        kinks = Kinks.of(
+            model.response.is_kinked, Objectives(rows, own, 0).member(0), self.system, self.penalties.program
+        )
+        kinks = kinks if restriction.is_empty else kinks._replace(rows=None)
+        found = restriction.lifted(self._search(run, task._replace(budget=budget), rows, own, kinks))
 
-        lead, cov = z[:, self._order[:first]], np.zeros((len(z), first, first))
-        if first:
+        directions = self._integrated_directions
+        lead, lead_root, dense = z[:, self._order[:first]], np.zeros((len(z), first, first)), directions.shape[1]
+        if dense:
             modes, is_found = found.verdict.fit.point.aux.inner, found.verdict.converged[:, None, None]
-            lead, cov = lead + modes.u[-first:].T, np.where(is_found, modes.covariance.T, np.eye(first))
-        maximum = self._in_order(from_search(model, found, free.T, lead, np.linalg.cholesky(cov)))
+            lead = lead + modes.u[-dense:].T @ directions.T
+            lead_root[..., :dense] = directions @ np.linalg.cholesky(
+                np.where(is_found, modes.covariance.T, np.eye(dense))
+            )
+        maximum = self._in_order(from_search(model, found, z[:, self.free], lead, lead_root))
         code = np.where(is_valid, maximum.status, status.INVALID)
         maximum = maximum._replace(status=code, loglik=np.where(is_valid, maximum.loglik + self._constant, np.nan))
         if model.wide_blocks:
             last, count = (
-                len(modes_found := found.verdict.fit.point.aux.inner.u) - first,
+                len(modes_found := found.verdict.fit.point.aux.inner.u) - dense,
                 sum(own.count for own in model.wide_blocks),
             )
             maximum = maximum._replace(wide=modes_found[last - count : last].T)
-        if self._is_penalized:
-            maximum = maximum._replace(loglik=maximum.loglik + [objectives.objective.penalty(own) for own in maximum.z])
-        maximum = without_false_maxima(model, self._with_limits(maximum, responses), responses)
+        maximum = maximum._replace(loglik=maximum.loglik + self.penalties.at(maximum.z, maximum.axes))
+        maximum = self._with_limits(maximum, responses)
+        # A penalty can give a variance the maximum that the likelihood alone denies it.
+        maximum = maximum if self._is_penalized else without_false_maxima(model, maximum, responses)
         if not model.effects:
             return maximum, None
         return maximum._replace(nodes=np.full(len(z), self.method.quadrature)), found.verdict.fit.point.aux.inner
@@ -106,8 +117,28 @@ class GeneralEstimator:
     def surface(self, responses: Responses) -> tuple[Objectives, np.ndarray]:
         """The objective in the `free` coordinates, and the usual start of all."""
         rows, own, _ = self.rows_for(responses)
-        z = self._with_variances(rows, own, self._start(rows, responses))[0]
-        return self._objectives(rows, own, z[:, self._order[: self._integrated]]), z
+        z = started(self.model, self._start(rows, responses), None, Start())[0]
+        z = self._with_variances(rows, own, z)[0]
+        return self._penalized(rows, own, z), z
+
+    @cached_property
+    def restriction(self) -> Restriction:
+        model = self.model
+        held = [name for name in model.threshold_names if name in model.fix]
+        if self.method.reml and held and held[0] != model.threshold_names[0]:
+            raise ValueError(
+                f"The threshold {held[0]} is measured from the first, which reml integrates out. Hold that too, or "
+                "drop reml."
+            )
+        return Restriction(model, self.free)
+
+    @property
+    def surface_restriction(self) -> Restriction:
+        return self.restriction
+
+    @cached_property
+    def penalties(self) -> Penalties:
+        return Penalties.of(self.model, self.method)
 
     def own_start(self) -> np.ndarray:
         return self._start(self.own_rows, own_response(self.model))
@@ -162,16 +193,12 @@ class GeneralEstimator:
     @cached_property
     def system(self) -> System | None:
         model = self.model
-        names = [name for name in self.method.reml if model.spans.coefficients[name]]
-        directions = {name: k for k, name in enumerate(model.frame.predictors)}
-        matrices = {directions[name]: model.frame.predictors[name].fixed.matrix.T for name in names}
-        blocks = model.blocks + [Block(k, len(X), 1, None, X, is_flat=True) for k, X in matrices.items()]
-        if not blocks:
-            return None
-        system = build_system(blocks, bool(self.method.reml))
-        pinned = np.flatnonzero(np.isin(self._order[: self._integrated], self._redundant.coordinates))
-        system.diagonal[system.size - self._integrated + pinned] = 1.0
-        return system
+        blocks = model.blocks
+        for k, (name, predictor) in enumerate(model.frame.predictors.items()):
+            X, space = predictor.fixed.matrix, model.subspaces.get(name)
+            if name in self.method.reml and (X := X @ space.directions if space else X).size:
+                blocks.append(Block(k, X.shape[1], 1, None, X.T, is_flat=True))
+        return build_system(blocks, bool(self.method.reml)) if blocks else None
 
     @cached_property
     def work(self) -> int:
@@ -220,16 +247,17 @@ class GeneralEstimator:
         """REML's prior is flat in the user's coefficients."""
         total = 0.0
         for name in self.method.reml:
-            design = self.model.frame.predictors[name].fixed
-            is_pinned = np.isin(self.model.spans.coefficients[name], self._redundant.coordinates)
-            pivots = design.basis.rotation[~design.basis.aliased].diagonal()[is_pinned]
-            total += design.log_det - np.log(abs(pivots)).sum() + (design.rank - len(pivots)) * np.log(2 * np.pi) / 2
+            design, space = self.model.frame.predictors[name].fixed, self.model.subspaces.get(name)
+            count = design.rank - (design.width - len(space.log_scales) if space else 0)
+            total += (space.log_scales.sum() if space else design.log_det) + count * np.log(2 * np.pi) / 2
         return total
 
     @cached_property
-    def _redundant(self) -> Redundant:
-        model = self.model
-        return Redundant.find(model) if model.is_part else Redundant(np.zeros(0, int), np.zeros((model.spans.size, 0)))
+    def _integrated_directions(self) -> np.ndarray:
+        """Those in which REML integrates, with a row for each coordinate that it takes from the objective."""
+        spaces, spans = self.model.subspaces, self.model.spans.coefficients
+        blocks = [spaces[name].directions if name in spaces else np.eye(len(spans[name])) for name in self.method.reml]
+        return linalg.block_diag(*blocks) if blocks else np.zeros((0, 0))
 
     def _in_order(self, maximum: Maximum) -> Maximum:
         back = np.argsort(self._order)
@@ -298,6 +326,11 @@ class GeneralEstimator:
             is_valid,
         )
 
+    def _penalized(self, rows: Rows, own: list[np.ndarray], z: np.ndarray) -> Objectives:
+        """The objectives in the `free` coordinates, less any penalties. `z` is a start of all the coordinates."""
+        objectives = self._objectives(rows, own, z[:, self._order[: self._integrated]])
+        return self.penalties.subtracted_from(objectives, self.model.spans.size, self.free)
+
     def _objectives(self, rows: Rows, own: list[np.ndarray], lead: np.ndarray) -> Objectives:
         """The coefficients that REML integrates out become effects, measured from `lead`."""
         model, nodes = self.model, self.method.quadrature
@@ -320,12 +353,9 @@ class GeneralEstimator:
         objective: Any = Independent(rows)
         if self.system:
             covariances = model.covariances + [Covariance()] * (len(self.system.shapes) - len(model.covariances))
-            objective = Laplace(rows, self.system, covariances, self._integrated, self._tilts)
+            objective = Laplace(rows, self.system, covariances, self._integrated_directions.shape[1], self._tilts)
         if nodes > 1:
             objective = Quadrature(objective, self.blocks, nodes)
-        if len(pinned := np.flatnonzero(np.isin(self.free, self._redundant.coordinates))):
-            objective = with_standard_priors(objective, pinned)
-        objective = penalized(objective, model, self.method) if self._is_penalized else objective
         numbers = self.work * (1 + (model.spans.size if self.system else 1))
         can_be_traced = not model.wide_blocks and (self.work < policy().most_traced_laplace or not self.system)
         is_simple = (
@@ -444,24 +474,27 @@ class GeneralEstimator:
 
     def _search(self, run: Runner, task: Any, rows: Rows, own: list[np.ndarray], kinks: Kinks) -> Found:
         model, is_kinked, no = self.model, kinks.anywhere, np.zeros(len(task.budget), bool)
+        near = optimized(self.method.optimizer, run, task)
         if not model.effects:
-            near = None
-            if not self.system and policy().starts_from_sample(rows.count) and len(no) == 1:
+            takes_sample = not self.system and policy().starts_from_sample(rows.count) and self.restriction.is_empty
+            if near is None and takes_sample and len(no) == 1:
                 near = self._without_effects(rows, own, task.z.T, task.budget, 1, None).T
                 has_maximum = (near != task.z).any()  # in the sample
                 is_plain = not (is_kinked or self._barriers or self._is_penalized or model.frame.batches)
                 if is_plain and has_maximum and policy().prefers_cheap_curvature(len(near)):
                     near = (run.head_start(task._replace(z=near)) or task).z
             elif (
-                self.system
+                near is None
+                and self.system
                 and self.work > policy().laplace_head_start
                 and not self._is_penalized
                 and (ahead := self._head_start(run, task))
             ):
                 task, near = task._replace(aux=ahead.aux), ahead.z
             verdict = judge(run, task, is_kinked, near)
-            if near is not None and verdict.status[0] >= status.UNIDENTIFIED:  # A subsample must not decide the answer.
-                verdict = judge(run, task, is_kinked)
+            # A subsample or an optimizer must not decide the answer.
+            if near is not None and (has_failed := verdict.status >= status.UNIDENTIFIED).any():
+                verdict = select(has_failed, judge(run, task, is_kinked), verdict)
             return Found(kinks.settle(run, task, verdict), np.zeros((0, len(no)), bool), no, no, no)
         first, counts = self._integrated, np.array([own.count for own in model.factors for _ in own.effects], float)
         structures = [(own.structure, span) for own, span in zip(model.fields, model.spans.fields, strict=True)]
@@ -478,8 +511,14 @@ class GeneralEstimator:
             settle_kinks=kinks.settle,
         )
         is_plain = self.method.quadrature == 1 and not self._is_penalized and not model.fields
-        near = self._head_start(run, task) if is_plain and self.work > policy().laplace_head_start else None
-        return Search(run, task if near is None else task._replace(aux=near.aux), variances, near and near.z).finish()
+        if (
+            near is None
+            and is_plain
+            and self.work > policy().laplace_head_start
+            and (ahead := self._head_start(run, task))
+        ):
+            task, near = task._replace(aux=ahead.aux), ahead.z
+        return Search(run, task, self.restriction.variances(variances), near).finish()
 
     def _head_start(self, run: Runner, task: Any) -> Any:
         """Where the rows cost more than the factorization, exact Hessians are cheap enough to take over early."""
@@ -487,9 +526,8 @@ class GeneralEstimator:
 
     def _with_limits(self, maximum: Maximum, responses: Responses) -> Maximum:
         if self.model.is_part:
-            limits = self._redundant.limits()
-            count = np.array([len(self._redundant.coordinates)])
-            return maximum._replace(root=limits.others @ maximum.root, limits=limits, redundant=count)
+            spaces = [(self.model.spans.coefficients[name], space) for name, space in self.model.subspaces.items()]
+            return maximum._replace(limits=undetermined_limits(self.model.spans.size, spaces))
         if not self._barriers:
             return maximum
         model, found, unit = self.model, list[Any](), self._unit(np.asarray(responses.values))

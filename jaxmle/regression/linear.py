@@ -10,22 +10,26 @@ from jaxmle.numerics.dual import Dual
 from jaxmle.policy import policy
 from jaxmle.regression.crossed import Crossed, Crossing
 from jaxmle.regression.equations import Equations, Solved
+from jaxmle.regression.first_order import optimized
 from jaxmle.regression.gaussian import Gaussian
 from jaxmle.regression.information import unidentified
 from jaxmle.regression.levels import LevelQR, Rotation
-from jaxmle.regression.maximum import Maximum, Method, Responses, from_search
+from jaxmle.regression.maximum import Maximum, Method, Responses, Start, from_search
+from jaxmle.regression.named import named_coordinates, started
+from jaxmle.regression.penalty import Penalties
 from jaxmle.regression.posterior import Posterior
 from jaxmle.regression.prior import Prior
 from jaxmle.regression.ranges import ranges_of
 from jaxmle.regression.reduction import Reduction
+from jaxmle.regression.restriction import Restriction, needs_sigma
 from jaxmle.regression.running import Objectives
-from jaxmle.regression.search import Search, Variances
+from jaxmle.regression.search import Found, Search, Variances
 from jaxmle.regression.specification import Specification
 from jaxmle.regression.start import moment_start
 from jaxmle.regression.stiffness import STIFF
+from jaxmle.regression.subspace import Subspace
 from jaxmle.regression.system import Block, System, build_system
 from jaxmle.solver import status
-from jaxmle.solver.newton import new_task
 
 # A model is cheap to climb again if a step goes through at most this many numbers.
 CHEAP = 200_000
@@ -35,75 +39,114 @@ _RESOLVED = 2e14, 4e12
 
 @dataclass(frozen=True, eq=False)
 class LinearEstimator:
+    """The coefficients and sigma are profiled out, unless a penalty or a held value needs them as coordinates.
+
+    Held coefficients are an offset beside a narrower design. Where the coefficients are coordinates, as `is_full` also
+    asks, the design is whole, and a `Restriction` holds them.
+    """
+
     model: Specification
     method: Method
+    is_full: bool = False
 
-    def solve(self, responses: Responses, capacity: int, device: Any, start: Any = None) -> Maximum:
-        """`start` has all the coordinates, and the axes."""
-        model, p, y = self.model, self._width, self._centred(responses)
-        is_invalid = ~np.isfinite(y).all(0) | (y == y[:1]).all(0) * ("known_variance" not in model.frame.columns)
+    def solve(self, responses: Responses, capacity: int, device: Any, start: Start) -> Maximum:
+        """A start has all the coordinates and the axes, or neither."""
+        model, restriction, y = self.model, self.restriction, self._centred(responses)
+        has_scale = "known_variance" not in model.frame.columns and not self._holds_sigma
+        is_invalid = ~np.isfinite(y).all(0) | (y == y[:1]).all(0) * has_scale
         objectives, z, axes, is_exact = self._posed(np.where(is_invalid, 0.0, y) if is_invalid.any() else y)
-        objective, run, first = (
-            objectives.objective,
-            objectives.runner(capacity, device),
-            model.spans.size - z.shape[1],
-        )
-        z, axes = (z, axes) if start is None else (start[0][:, first:], start[1])
-        task = new_task(
-            z.T, self.method.max_steps, model.edges[first:, None], objective.first_aux(z.T, np.moveaxis(axes, 0, -1))
-        )
-        task = task._replace(budget=np.where(is_exact | is_invalid, 0, task.budget).astype(np.int32))
+        z, axes = started(model, *((z, axes) if start.z is None else start[:2]), start)
+        objective, first = objectives.objective, model.spans.size - len(restriction.free)
+        run = restriction.objectives(self._penalized(objectives, restriction)).runner(capacity, device)
+        budget = np.where(is_exact | is_invalid, 0, self.method.max_steps).astype(np.int32)
+        task = restriction.task(objective, z, axes)._replace(budget=budget)
+        near = optimized(self.method.optimizer, run, task)
         is_dear = self.work > policy().linear_head_start and not self._is_reduced and model.is_relative
-        near = run.head_start(task) if is_dear else None
-        found = Search(run, task, self._variances(first), near and near.z).finish()
+        if near is None and is_dear and not objective.has_sigma and (ahead := run.head_start(task)):
+            near = ahead.z
+        found = restriction.lifted(Search(run, task, restriction.variances(self._variances(first)), near).finish())
 
+        maximum = self._with_errors(objective, found, z[:, first:])
+        code = np.where(is_invalid, status.INVALID, np.where(is_exact, status.UNBOUNDED, maximum.status))
+        maximum.root[code > status.BOUNDARY] = np.nan
+        loglik = maximum.loglik + self._constant + self.penalties.at(maximum.z, maximum.axes)
+        loglik = np.where(is_invalid, np.nan, np.where(is_exact, np.inf, loglik))
+        cause = np.where(code == status.UNBOUNDED, status.COLLAPSE, maximum.cause)
+        return maximum._replace(loglik=loglik, status=code, cause=cause, moves=maximum.root[:, :, self._width :].mT)
+
+    def _with_errors(self, objective: Gaussian, found: Found, start: np.ndarray) -> Maximum:
+        """With what was profiled out. The coefficients' errors are those given the variances, as tests take them."""
+        model, p, k, first = self.model, self._width, objective.width, self.model.spans.size - start.shape[1]
         profile = [np.moveaxis(own, -1, 0) for own in found.verdict.fit.point.aux.inner]
         (coef, variance, inverse, gram_slopes, squares), scale = profile, objective.scale[:, None]
-        variance = np.maximum(variance, 0)[:, None] * scale**2
-        lead = np.hstack([objective.shift + scale * coef, np.log(variance) / 2])[:, :first]
-        cov = np.where(found.verdict.converged[:, None, None], variance[..., None] * inverse, np.eye(p))
-        lead_root = np.zeros((len(z), first, first))
-        lead_root[:, :p, :p], lead_root[:, p:, p:] = np.linalg.cholesky(cov), np.sqrt(0.5 / objective.dof)
-        maximum = from_search(model, found, z, lead, lead_root)
+        variance, is_found = np.maximum(variance, 0)[:, None] * scale**2, found.verdict.converged[:, None, None]
+        lead = np.hstack([self._in_basis(objective.shift + scale * coef), np.log(variance) / 2])[:, :first]
+        cov, lead_root = (
+            np.where(is_found, variance[..., None] * inverse, np.eye(k)),
+            np.zeros((len(lead), first, first)),
+        )
+        if first:
+            lead_root[:, :p, :k] = self.widened(np.linalg.cholesky(cov))
+            lead_root[:, p:, p:] = np.sqrt(0.5 / objective.dof)
+        maximum = from_search(model, found, start, lead, lead_root)
 
-        # sigma² follows theta, and has an error of its own.
-        root, residual = maximum.root, np.pad(-coef, ((0, 0), (0, 1)), constant_values=1.0)
-        gram_spread = np.einsum("mik,miab->mkab", root[:, first:, p:], gram_slopes)
-        cov_spread = -cov[:, None] @ gram_spread[..., :p, :p] @ inverse[:, None]
-        if model.is_relative:
+        root, of_rows = maximum.root, cov  # The second is the part of the covariance that grows with sigma².
+        if objective.is_full:
+            root[...] = _apart(root, p)
+            cov = root[:, :p] @ root[:, :p].mT
+            of_rows = cov @ np.linalg.solve(
+                np.where(is_found, inverse, np.eye(p)), inverse := cov / variance[..., None]
+            )
+        gram_spread = np.einsum("mik,miab->mkab", root[:, p + model.is_relative :, p:], gram_slopes)
+        cov_spread = -cov[:, None] @ gram_spread[..., :k, :k] @ inverse[:, None]
+        if model.is_relative and not objective.has_sigma:  # sigma² follows theta, and has an error of its own.
+            residual = np.pad(-coef, ((0, 0), (0, 1)), constant_values=1.0)
             root[:, p, p:] += (
                 np.einsum("mkab,ma,mb->mk", gram_spread, residual, residual) * scale**2 / variance / objective.dof / 2
             )
-            cov_spread += 2 * root[:, p, p:, None, None] * cov[:, None]
             maximum.side[:, p], maximum.blamed[:, p] = -1.0 * found.is_noiseless, found.blames_sigma
-        code = np.where(is_invalid, status.INVALID, np.where(is_exact, status.UNBOUNDED, maximum.status))
-        root[code > status.BOUNDARY] = np.nan
-        loglik = np.where(is_invalid, np.nan, np.where(is_exact, np.inf, maximum.loglik + self._constant))
-        cause = np.where(code == status.UNBOUNDED, status.COLLAPSE, maximum.cause)
-        return maximum._replace(
-            loglik=loglik,
-            status=code,
-            cause=cause,
-            moves=root[:, :, p:].mT,
-            cov_spread=cov_spread,
-            residual_squares=squares,
-        )
+        if model.is_relative:
+            cov_spread += 2 * root[:, p, p:, None, None] * of_rows[:, None]
+        return maximum._replace(cov_spread=self.widened(self.widened(cov_spread).mT).mT, residual_squares=squares)
 
     def surface(self, responses: Responses) -> tuple[Objectives, np.ndarray]:
-        """The likelihood in all the coordinates, and the usual start of those that have edges."""
+        """The objective in the coordinates that `surface_restriction` calls free, and the usual start of all."""
+        if self._subspace and not self.method.reml:
+            return replace(self, is_full=True).surface(responses)
         objectives, z, _, _ = self._posed(self._centred(responses))
-        z = np.pad(z, ((0, 0), (self.model.spans.size - z.shape[1], 0)))
-        return objectives._replace(objective=replace(objectives.objective, is_full=True)), z
+        objective = replace(objectives.objective, is_full=not self._subspace, has_sigma=bool(self._subspace))
+        return self._penalized(objectives._replace(objective=objective), self.surface_restriction), z
+
+    @cached_property
+    def surface_restriction(self) -> Restriction:
+        """Sigma is a coordinate, and so are the coefficients, unless REML integrates out a part of them."""
+        first = self._width if self._subspace and self.method.reml else 0
+        return replace(self.restriction, free=np.arange(first, self.model.spans.size))
+
+    @cached_property
+    def restriction(self) -> Restriction:
+        model = self.model
+        has_sigma = model.is_relative and (bool(self.penalties.terms) or needs_sigma(model))
+        first = 0 if self._has_coefficients else self._width + (model.is_relative and not has_sigma)
+        return Restriction(model, np.arange(first, model.spans.size), has_sigma)
+
+    @cached_property
+    def penalties(self) -> Penalties:
+        return Penalties.of(self.model, self.method)
+
+    def widened(self, rows: np.ndarray) -> np.ndarray:
+        """From a row for each direction in which the coefficients are estimated, to one for each of the basis."""
+        return rows if self._subspace is None else self._subspace.directions @ rows
 
     def posterior(self, maximum: Maximum) -> Posterior | None:
         if self.system is None:
             return None
-        solved, p = self.solved(maximum), self._width
+        solved = self.solved(maximum)
         modes, slopes = solved.scaled(solved.modes), np.zeros((len(maximum.z), self.system.size))
-        slopes[:p] = -modes[:p]
+        slopes[: self._width] = -self.widened(modes[:-1])
         rounding = float(solved.rounding) if solved.entries.max() > STIFF else 0.0
         roots, variance = solved.prior.duals()[0], self.variance(maximum)
-        return Posterior(self.system, solved.factor, roots, modes[p], slopes, variance, rounding)
+        return Posterior(self.system, solved.factor, roots, modes[-1], slopes, variance, rounding)
 
     def row_scores(self, maximum: Maximum) -> dict[int, np.ndarray]:
         """V⁻¹ times the marginal residuals."""
@@ -117,7 +160,7 @@ class LinearEstimator:
         """The equations at one fit, with its marginal residuals for the response."""
         frame, z = self.model.frame, maximum.z[self._width + self.model.is_relative :]
         y = np.zeros(frame.nrows) if frame.response is None else self._centred(Responses(frame.response[None]))[:, 0]
-        y = y - frame.mean.fixed.matrix @ maximum.z[: self._width]
+        y = y - frame.mean.fixed.matrix @ (maximum.z[: self._width] - (self._subspace.origin if self._subspace else 0))
         equations = self._equations(np.vstack([self._fixed.T, self._weighted(y)]))
         return equations.solve(z, Prior.at(self.model.covariances, z, maximum.axes))
 
@@ -155,11 +198,26 @@ class LinearEstimator:
 
     @property
     def dof(self) -> float:
-        return self.model.frame.nrows - bool(self.method.reml) * self.model.frame.mean.fixed.rank
+        return self.model.frame.nrows - bool(self.method.reml) * self.model.estimated_rank
 
     @property
     def _width(self) -> int:
         return self.model.frame.mean.fixed.width
+
+    @property
+    def _has_coefficients(self) -> bool:
+        """Among the objective's coordinates."""
+        return self.is_full or "mean" in self.penalties.read
+
+    @property
+    def _subspace(self) -> Subspace | None:
+        return None if self._has_coefficients else self.model.subspaces.get("mean")
+
+    @cached_property
+    def _holds_sigma(self) -> bool:
+        scalars = self.model.spans.scalars
+        is_scale = self.model.is_relative or (self.model.residual is not None and self.model.residual.has_scale)
+        return is_scale and scalars.start in named_coordinates(self.model, self.model.fix)[0]
 
     @property
     def _counts(self) -> np.ndarray:
@@ -196,7 +254,8 @@ class LinearEstimator:
 
     @cached_property
     def _fixed(self) -> np.ndarray:
-        return self._weighted(self.model.frame.mean.fixed.matrix.T).T
+        matrix = self.model.frame.mean.fixed.matrix
+        return self._weighted((matrix @ self._subspace.directions if self._subspace else matrix).T).T
 
     @cached_property
     def _levels(self) -> list[LevelQR | Rotation]:
@@ -230,7 +289,15 @@ class LinearEstimator:
     def _constant(self) -> float:
         """The density is of the unweighted rows, and REML's prior is flat in the user's coefficients."""
         weights = 0.0 if self._row_scale is None else np.log(self._row_scale).sum()
-        return bool(self.method.reml) * self.model.frame.mean.fixed.log_det + weights
+        log_det = self._subspace.log_scales.sum() if self._subspace else self.model.frame.mean.fixed.log_det
+        return bool(self.method.reml) * log_det + weights
+
+    def _in_basis(self, coef: np.ndarray) -> np.ndarray:
+        """From the coefficients of the estimated directions, with a row for each response."""
+        return self._subspace.origin + coef @ self._subspace.directions.T if self._subspace else coef
+
+    def _penalized(self, objectives: Objectives, restriction: Restriction) -> Objectives:
+        return self.penalties.subtracted_from(objectives, self.model.spans.size, restriction.free)
 
     def _weighted(self, rows: np.ndarray, factor: float = 1.0) -> np.ndarray:
         return rows if self._row_scale is None else rows * (factor * self._row_scale)
@@ -238,7 +305,8 @@ class LinearEstimator:
     def _centred(self, responses: Responses) -> np.ndarray:
         """Less the offsets, with the rows first."""
         y = np.asarray(responses.values)
-        for offset in (self.model.frame.mean.offset, responses.offsets):
+        mean, space = self.model.frame.mean, self._subspace
+        for offset in (mean.offset, responses.offsets, space and mean.fixed.matrix @ space.origin):
             y = y if offset is None else y - offset
         return y.T
 
@@ -249,7 +317,7 @@ class LinearEstimator:
         )
 
     def _posed(self, y: np.ndarray) -> tuple[Objectives, np.ndarray, np.ndarray, np.ndarray]:
-        """The objectives, their starts and axes, and which have no maximum."""
+        """The objectives, the starts of all the coordinates, the axes, and which have no maximum."""
         model, reduction = self.model, self._reduction
         reduced, count = reduction.responses(self._weighted(y.T).T), y.shape[1]
         indicators = model.frame.mean.fixed.indicators
@@ -257,6 +325,9 @@ class LinearEstimator:
         variance, rotation, theta, left = moment_start(
             model.triangles, self._levels, reduced, swept, len(reduction.within_values)
         )
+        if self._holds_sigma and reduced.is_exact.any():  # Such a response still has a maximum, but suggests no start.
+            variance = np.where(reduced.is_exact, 1.0, variance)
+            theta = np.where(reduced.is_exact[:, None], np.equal(*model.triangles.entries), theta)
         is_known = "known_variance" in model.frame.columns and not model.frame.predictors.get("dispersion")
         scale = np.sqrt(variance) if model.is_relative else np.ones(count)
         units = self._unit * (
@@ -277,12 +348,13 @@ class LinearEstimator:
             source: Any = reduction.reduced(reduced, scale)
             own = [source.fronts, source.corner]
         else:
-            columns = np.empty((count, self._width + 1, len(y)))
+            columns = np.empty((count, self._fixed.shape[1] + 1, len(y)))
             columns[:, :-1], columns[:, -1] = self._fixed.T, (reduced.residuals / scale).T
             source, own = Crossed(columns, self._crossing) if self._crossing else self._equations(columns), [columns]
         dof, reml = np.float64(self.dof), np.float64(bool(self.method.reml))
-        shape = self._width, model.is_relative, self._crossing.size if self._crossing else 0
-        objective = Gaussian(source, model.covariances, reduced.shift, scale, dof, reml, *shape)
+        shape = self._fixed.shape[1], model.is_relative, self._crossing.size if self._crossing else 0
+        explicit = self._has_coefficients, self._has_coefficients or self.restriction.is_absolute
+        objective = Gaussian(source, model.covariances, reduced.shift, scale, dof, reml, *shape, *explicit)
         is_small = self.work < policy().most_traced_linear
         objectives = Objectives(
             objective,
@@ -292,14 +364,17 @@ class LinearEstimator:
             self._is_reduced and is_small,
         )
         is_exact = reduced.is_exact & ("known_variance" not in model.frame.columns or not is_known)
-        return objectives, np.hstack([*parts, theta]), model.axes(rotation, units[:, None]), is_exact
+        z = np.hstack([self._in_basis(reduced.shift), np.log(scale)[:, None][:, : model.is_relative], *parts, theta])
+        return objectives, z, model.axes(rotation, units[:, None]), is_exact & (not self._holds_sigma)
 
     def _variances(self, first: int) -> Variances:
-        model, size = self.model, self.model.triangles.size
+        """For an objective whose coordinates begin at the model's `first`."""
+        model, size, p = self.model, self.model.triangles.size, self._width
         structures = [(own.structure, span) for own, span in zip(model.fields, model.spans.fields, strict=True)]
-        structures += [(model.residual, range(first, first + model.residual.size))] if model.residual else []
-        effects = sum(own.rank for own in self._levels) + model.frame.mean.fixed.rank
+        structures += [(model.residual, range(p, p + model.residual.size))] if model.residual else []
+        effects = sum(own.rank for own in self._levels) + model.estimated_rank
         has_hidden = model.is_relative and size > 0
+        has_noise = bool(model.residual and model.residual.has_scale and model.residual.scale_count == 1)
 
         def is_even() -> bool:
             triangles = (np.moveaxis(level.triangle, 1, 0) for level in self._levels)
@@ -319,7 +394,7 @@ class LinearEstimator:
             bool(model.is_relative and effects >= model.frame.nrows),
             _RESOLVED[not self._is_reduced],
             (lambda: self._hidden) if has_hidden else None,
-            range(int(bool(model.residual and model.residual.has_scale and model.residual.scale_count == 1))),
+            range(p - first, p - first + has_noise),
         )
 
     @cached_property
@@ -329,3 +404,12 @@ class LinearEstimator:
             model.axes(np.diag(np.sqrt(self.sampling)), self._unit)[: model.triangles.size, : model.triangles.size] ** 2
         )
         return unidentified(self.without_response(), model.covariances, psi, self.dof, bool(self.method.reml))
+
+
+def _apart(root: np.ndarray, p: int) -> np.ndarray:
+    """Block-diagonal roots (responses, size, size): of the first p coordinates given the rest, and of the rest."""
+    is_lost, apart = np.isnan(root).any(-1, keepdims=True), np.zeros_like(root)
+    first, rest = np.split(np.where(is_lost, 0.0, root), [p], axis=1)
+    apart[:, :p, :p] = np.linalg.qr((first - first @ np.linalg.pinv(rest, 1e-12) @ rest).mT, mode="r").mT
+    apart[:, p:, p:] = np.linalg.qr(rest.mT, mode="r").mT
+    return np.where(is_lost, np.nan, apart)

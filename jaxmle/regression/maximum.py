@@ -1,6 +1,6 @@
 """What a fit of a regression asks for, and what it finds, in the coordinates of its specification."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -14,7 +14,15 @@ from jaxmle.solver.solution import stacked as stacked
 from jaxmle.solver.status import BOUNDARY
 
 # The logarithm of a standard deviation, less that of its start, that stands for zero.
-_VANISHED = -25.0
+VANISHED = -25.0
+
+
+class Start(NamedTuple):
+    """Where a climb begins, with a first axis of responses. What is left out starts as usual."""
+
+    z: np.ndarray | None = None
+    axes: np.ndarray | None = None  # without them, the variances in `z` are not used
+    values: Mapping[str, np.ndarray] | None = None  # by their names in `cov`; they come before `z`
 
 
 class Method(NamedTuple):
@@ -24,7 +32,7 @@ class Method(NamedTuple):
     max_steps: int = 1000
     penalty: Callable[[Any], Any] | None = None
     checks_laplace: bool = False  # whether quadrature takes over where the estimates depend on it
-    starts: tuple[Any, ...] = ()  # further ones, each of which names some parameters
+    starts: tuple[Start, ...] = ()  # further ones, each for a batch of one
     optimizer: Any = None  # of optax, to run before Newton's method
 
     def by_rule(self, nodes: int) -> "Method":
@@ -68,7 +76,7 @@ def from_search(
     z[:, model.spans.theta] *= ~pinned[:, model.triangles.entries[1]]
     for place, (own, span) in enumerate(zip(model.fields, model.spans.fields, strict=True), model.triangles.size):
         is_off, is_scale = axes[:, place, place, None] == 0, np.arange(len(span)) < own.structure.scale_count
-        z[:, span] = np.where(is_off, padded(start)[:, span] + _VANISHED * is_scale, z[:, span])
+        z[:, span] = np.where(is_off, padded(start)[:, span] + VANISHED * is_scale, z[:, span])
         when_off, when_on = np.where(is_scale, -1, np.nan), side[:, span]
         side[:, span] = np.where(is_off, when_off, when_on)
         axes[:, place, place] = 1.0

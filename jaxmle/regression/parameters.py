@@ -4,10 +4,9 @@ A `spread` has a further first axis: it is the change in the values that each in
 """
 
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import jax
@@ -18,6 +17,7 @@ from jaxmle.covariances.structure import Structure
 from jaxmle.numerics.arrays import Array, namespace
 from jaxmle.objective.rows import consecutive
 from jaxmle.problem.constraints import Constraint, Setting, positive
+from jaxmle.problem.parameter_map import ByName
 from jaxmle.problem.parameters import Entry, Layout, read_init
 from jaxmle.regression.effects import Factor
 from jaxmle.regression.maximum import Maximum
@@ -41,6 +41,7 @@ class Component(NamedTuple):
     coordinates: list[Any] | None = None  # for each name, those that move it
     vanishes: bool = False  # whether a smaller model leaves it out by putting it at a limit
     scales: list[list[str]] | None = None  # for each name, the standard deviations without which it means nothing
+    setting: Setting | None = None  # where each entry has a coordinate of its own
 
 
 class Point(NamedTuple):
@@ -100,7 +101,7 @@ class Parameters:
                 np.eye(len(levels) - 1, self.count, self.model.spans.thresholds.start - 1)
                 * (np.arange(len(levels) - 1) > 0)[:, None]
             )
-            labels = [f"{a}|{b}" for a, b in pairwise(levels)]
+            labels = self.model.threshold_names
             cuts = sparse.csr_array(cuts - rows[[0]].toarray()) if sparse.issparse(rows) else cuts - rows[0]
             found = {"mean": (names[1:], rows[1:]), "thresholds": (labels, cuts)}
         return found
@@ -117,6 +118,25 @@ class Parameters:
     @cached_property
     def aliased(self) -> np.ndarray:
         return abs(self.transform).sum(1) == 0
+
+    @cached_property
+    def dense_transform(self) -> np.ndarray:
+        """From the coordinates that are coefficients to the user's. A wide coefficient reads as 0."""
+        dense = self.transform[:, : self.dense]
+        return dense.toarray() if sparse.issparse(dense) else dense
+
+    @cached_property
+    def is_held(self) -> np.ndarray:
+        """Which of the user's coefficients are."""
+        return np.array([name in self.model.fix for name in self.coefficient_names], bool)
+
+    @cached_property
+    def catalogue(self) -> list[Component]:
+        """The components with arbitrary values, for their names, limits and coordinates."""
+        model = self.model
+        anywhere = Point(np.ones(model.spans.size), np.eye(model.triangles.size + len(model.fields)))
+        with np.errstate(all="ignore"):
+            return self.components(anywhere, np.zeros(len(self.coefficient_names)), None)
 
     def components(self, point: Point, values: Array, spread: Array | None) -> list[Component]:
         """In the order of `params`, given the user's coefficients and their spread."""
@@ -143,22 +163,28 @@ class Parameters:
         for field, span in zip(model.fields, model.spans.fields, strict=True):
             variances += self._of_structure(point, field.structure, span, field.name)
         kinds = ["sd", *(own.path[0] for own in variances)]
-        return found + sorted(variances, key=lambda own: kinds.index(own.path[0]))
+        found += sorted(variances, key=lambda own: kinds.index(own.path[0]))
+        return [_with_held(part, model.fix) for part in found] if model.fix else found
 
     def at(self, z: Array, axes: Array) -> list[Component]:
         """For one fit, as JAX functions. A wide coefficient reads as 0."""
-        dense = self.transform[:, : self.dense]
-        return self.components(
-            Point(z, axes), (dense.toarray() if sparse.issparse(dense) else dense) @ z[: self.dense], None
-        )
+        return self.components(Point(z, axes), self.dense_transform @ z[: self.dense], None)
 
     def tabled(self, z: Array, axes: Array) -> Array:
         return namespace(z).concatenate([own.values.ravel()[own.entry.tabled] for own in self.at(z, axes)])
 
-    def params_at(self, z: Array) -> Any:
-        """A hand-written model's, without its variances."""
-        size = self.model.triangles.size + len(self.model.fields)
-        return self.model.response.tree([own.values for own in self.at(z, np.eye(size))])  # type: ignore[attr-defined]
+    def named(self, components: list[Component]) -> Any:
+        """`params` for a penalty, where a parameter also goes by its name in `cov`. A hand-written model's tree is that
+        of its `init`, so a penalty on all its leaves leaves the variances alone.
+        """
+        tree, beside = self.layout(components).structure.unflatten([part.values for part in components]), {}
+        if not self.model.response.is_ready_made:
+            tree, beside = self.model.response.tree(tree[0]), tree[1]  # type: ignore[attr-defined]
+        readers = [(part.values, k) for part in components for k in part.entry.tabled] + [
+            (v, None) for v in beside.values()
+        ]
+        names = [name for part in components for name in part.names] + list(beside)
+        return ByName(tree, names, _Entries(readers)) if isinstance(tree, dict) else tree
 
     def layout(self, components: list[Component]) -> Layout:
         """Of `params`. A hand-written model's are shaped like its `init`, and its variances stand beside them."""
@@ -292,6 +318,31 @@ class Parameters:
             scales = names if name == "sd" and not labels and group is not None else scales
 
 
+@dataclass(frozen=True)
+class _Entries:
+    """Entries of arrays, or whole trees, by position. Each is read when asked for, so a trace has no others."""
+
+    readers: list[tuple[Any, int | None]]
+
+    def __getitem__(self, place: Any) -> Any:
+        values, position = self.readers[place]
+        return values if position is None else values.ravel()[position]
+
+
+def _with_held(part: Component, fix: Mapping[str, float]) -> Component:
+    """With the exact value, and no error, for each entry that is held."""
+    held = np.full(part.entry.shape, np.nan)
+    held.flat[part.entry.tabled] = [fix.get(name, np.nan) for name in part.names]
+    if not (is_held := ~np.isnan(held)).any():
+        return part
+    return part._replace(
+        entry=replace(part.entry, fixed=part.entry.fixed | is_held),
+        values=namespace(part.values).where(is_held, held, part.values),
+        spread=None if part.spread is None else np.where(is_held, 0.0, part.spread),
+        scales=part.scales and [[] if name in fix else sds for name, sds in zip(part.names, part.scales, strict=True)],
+    )
+
+
 def _entry(name: str, count: int) -> Entry:
     return Entry(name, Constraint(), np.zeros(count, bool), False, False)
 
@@ -315,4 +366,5 @@ def _of_layout(point: Point, layout: Layout, settings: list[Setting], span: rang
             spread,
             entry.constraint.limits(setting),
             coordinates,
+            setting=setting,
         )

@@ -1,75 +1,132 @@
 """An objective less a penalty on its coordinates: Firth's, or the user's own."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxmle.numerics.arrays import Array, pytree
-from jaxmle.regression.maximum import Method
-from jaxmle.regression.parameters import Parameters
+from jaxmle.regression.maximum import VANISHED, Method
+from jaxmle.regression.parameters import Parameters, Point
 from jaxmle.regression.response import Response
+from jaxmle.regression.running import Objectives
 from jaxmle.regression.specification import Specification
-from jaxmle.solver.newton import Point
+from jaxmle.solver import newton
 from jaxmle.tracing.compiled import compiled
 from jaxmle.tracing.program import Program
 from jaxmle.tracing.snapshot import take_snapshot
 
 
 @pytree("function", "static")
-class Penalized:
-    """The penalty is `function(static, z, *arrays)`."""
+class Penalty:
+    """`function(static, z, axes, *arrays)`, of all a model's coordinates and its axes."""
 
-    objective: Any
     function: Callable[..., Array]
     static: Any
     arrays: list[Any]
 
+    def expand(self, z: Array, axes: Array) -> tuple[Array, Array, Array]:
+        """The value, and the gradient and Hessian in z."""
+        return compiled(_expand, self.function, self.static)(z, axes, self.arrays)
+
+
+@pytree()
+class Penalized:
+    """`places` (the model's coordinates, the objective's) picks the latter. The penalty reads no others."""
+
+    objective: Any
+    penalty: Penalty
+    places: Array
+
     def first_aux(self, z: Array, axes: Array) -> Any:
         return self.objective.first_aux(z, axes)
 
-    def evaluate(self, z: Array, aux: Any) -> Point:
-        point, penalty = self.objective.evaluate(z, aux), compiled(_expand, self.function, self.static)(z, self.arrays)
-        return Point(*(own - less for own, less in zip(point, penalty, strict=False)), point.aux)  # type: ignore[call-arg]
-
-    def slope(self, z: np.ndarray) -> np.ndarray:
-        """Of the penalty."""
-        return compiled(_expand, self.function, self.static)(z, self.arrays)[1]
-
-    def penalty(self, z: np.ndarray) -> float:
-        return float(compiled(_expand, self.function, self.static)(z, self.arrays)[0])
-
-
-def penalized(objective: Any, model: Specification, method: Method) -> Penalized:
-    frame = model.frame
-    if method.penalty is None:
-        arrays = [frame.mean.fixed.matrix, frame.mean.offset, *map(frame.columns.get, ("trials", "freq_weights"))]
-        return Penalized(objective, _jeffreys, model.response, arrays)
-
-    def of_coordinates(z: Array) -> Array:
-        if (value := jnp.asarray(method.penalty(Parameters(model).params_at(z)), float)).size != 1:  # type: ignore[misc]
-            raise ValueError(f"penalty must return a scalar, but returned shape {value.shape}. Sum it.")
-        return value.sum()
-
-    program, _, captured, _ = take_snapshot(of_coordinates, [np.zeros(model.spans.size)], 1, "penalty")
-    return Penalized(objective, _run, program, captured)
+    def evaluate(self, z: Array, aux: Any) -> newton.Point:
+        point, places = self.objective.evaluate(z, aux), self.places
+        value, gradient, hessian = self.penalty.expand(places @ z, aux.axes if aux else np.zeros((0, 0)))
+        return newton.Point(
+            point.value - value,
+            point.gradient - gradient @ places,
+            point.hessian - places.T @ hessian @ places,
+            point.aux,
+        )
 
 
-def with_standard_priors(objective: Any, coordinates: np.ndarray) -> Penalized:
-    return Penalized(objective, _half_squares, None, [coordinates])
+class Penalties(NamedTuple):
+    """Those of one fit."""
+
+    terms: list[Penalty]
+    program: Program | None  # of the user's
+    read: frozenset[str]  # the predictors whose coefficients that reads
+
+    @classmethod
+    def of(cls, model: Specification, method: Method) -> "Penalties":
+        """The user's takes the parameters as `derive` gives them."""
+        frame, function, terms = model.frame, method.penalty, []
+        if method.firth:
+            arrays = [frame.mean.fixed.matrix, frame.mean.offset, *map(frame.columns.get, ("trials", "freq_weights"))]
+            terms.append(Penalty(_jeffreys, model.response, arrays))
+        if function is None:
+            return cls(terms, None, frozenset())
+        if not callable(function):
+            raise TypeError(f"penalty must be a function of the parameters, not {function!r}.")
+        parameters, count = Parameters(model), model.triangles.size + len(model.fields)
+        transform = parameters.dense_transform
+
+        def of_coordinates(z: Array, axes: Array, shifts: Array) -> Array:
+            for place, (field, span) in enumerate(zip(model.fields, model.spans.fields, strict=True)):
+                is_scale = np.isin(np.arange(len(z)), span[: field.structure.scale_count])
+                switch = axes[model.triangles.size + place, model.triangles.size + place]
+                z = z + is_scale * VANISHED * (1 - switch)
+            components = parameters.components(Point(z, axes), transform @ z[: parameters.dense] + shifts, None)
+            if (value := jnp.asarray(function(parameters.named(components)), float)).size != 1:
+                raise ValueError(f"penalty must return a scalar, but returned shape {value.shape}. Sum it.")
+            return value.sum()
+
+        point = [np.cos(np.arange(model.spans.size)) / 2, np.eye(count), shifts := np.zeros(len(transform))]
+        program, _, captured, _ = take_snapshot(of_coordinates, point, len(point), "penalty")
+
+        def reads(is_chosen: np.ndarray) -> bool:
+            """Whether NaN in some coefficients, or a change of them, reaches the value."""
+            values = [
+                compiled(_run, program)(*point[:2], np.where(is_chosen, change, 0.0), *captured)
+                for change in (0.0, np.nan, 1e3, -1e3)
+            ]
+            return not np.array_equal(values, values[:1] * 4, equal_nan=True)
+
+        if model.wide_blocks and reads(abs(parameters.transform[:, parameters.dense :]).sum(1) > 0):
+            raise ValueError(
+                "The penalty reads the coefficients of a factor of very many levels, which are solved for together. "
+                "Penalize the others by name, and shrink these with a random term such as (1 | g)."
+            )
+        spans = model.spans.coefficients
+        read = frozenset(name for name, span in spans.items() if reads(transform[:, span].any(1)))
+        if read.intersection(method.reml):
+            raise ValueError(
+                "The penalty reads coefficients that reml integrates out under a flat prior, which leaves no estimate "
+                "to penalize. Fit with reml=False, or penalize only the other parameters."
+            )
+        return cls([*terms, Penalty(_run, program, [shifts, *captured])], program, read)
+
+    def subtracted_from(self, objectives: Objectives, size: int, free: np.ndarray) -> Objectives:
+        """For objectives whose coordinates are `free` among the model's `size`."""
+        for term in self.terms:
+            objectives = objectives._replace(objective=Penalized(objectives.objective, term, np.eye(size)[:, free]))
+        return objectives
+
+    def at(self, z: np.ndarray, axes: np.ndarray, order: int = 0) -> Any:
+        """For each response along a first axis, their sum, or with an `order` of 1 its gradient."""
+        points = list(zip(z, axes, strict=True)) if self.terms else []
+        return sum(np.array([term.expand(*point)[order] for point in points]) for term in self.terms)
 
 
-def _half_squares(_: None, z: Array, coordinates: Array) -> Array:
-    return (z[coordinates] ** 2).sum() / 2
+def _run(program: Program, *arguments: Array) -> Array:
+    return program.run(list(arguments))[0]
 
 
-def _run(program: Program, z: Array, *captured: Array) -> Array:
-    return program.run([z, *captured])[0]
-
-
-def _jeffreys(response: Response, z: Array, X: Array, offset: Any, trials: Any, counts: Any) -> Array:
+def _jeffreys(response: Response, z: Array, axes: Array, X: Array, offset: Any, trials: Any, counts: Any) -> Array:
     """Minus the logarithm of Jeffreys' prior."""
     weights = response.information({"mean": X @ z + (0.0 if offset is None else offset)}, {"trials": trials}) * (
         1.0 if counts is None else counts
@@ -77,9 +134,9 @@ def _jeffreys(response: Response, z: Array, X: Array, offset: Any, trials: Any, 
     return -jnp.log(jnp.diagonal(jnp.linalg.cholesky(X.T * weights @ X))).sum()
 
 
-def _expand(function: Callable[..., Array], static: Any, z: Array, arrays: list[Any]) -> tuple[Array, Array, Array]:
+def _expand(function: Callable[..., Array], static: Any, z: Array, axes: Array, arrays: list[Any]) -> tuple[Array, ...]:
     def slope(z: Array) -> tuple[Array, Any]:
-        both = jax.value_and_grad(lambda z: function(static, z, *arrays))(z)
+        both = jax.value_and_grad(lambda z: function(static, z, axes, *arrays))(z)
         return both[1], both
 
     hessian, (value, gradient) = jax.jacfwd(slope, has_aux=True)(z)

@@ -1,8 +1,10 @@
 """Fit a specification to one response, or to blocks of many on all cores."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import jax
 import numpy as np
 from scipy import sparse
 
@@ -11,13 +13,21 @@ from jaxmle.policy import policy
 from jaxmle.regression.checked import CheckedEstimator
 from jaxmle.regression.general import GeneralEstimator
 from jaxmle.regression.linear import LinearEstimator
-from jaxmle.regression.maximum import Maximum, Method, Responses, own_response, rows_of, stacked, with_response
+from jaxmle.regression.maximum import Maximum, Method, Responses, Start, own_response, rows_of, stacked, with_response
+from jaxmle.regression.parameters import Parameters, Point
 from jaxmle.regression.posterior import Posterior
+from jaxmle.regression.restriction import held_terms, unestimated_count
 from jaxmle.regression.specification import Specification
 from jaxmle.regression.streamed import StreamedEstimator
 from jaxmle.running.blocks import block_capacity, in_blocks
+from jaxmle.solver.status import BOUNDARY, INVALID
 
 Estimator = GeneralEstimator | LinearEstimator
+
+# Log-likelihoods closer than this are equal.
+_TIE = 1e-6
+# A standard deviation within this many standard errors of zero is tried there.
+_DOUBTFUL = 4.0
 
 
 def estimator_of(model: Specification, method: Method) -> Estimator:
@@ -29,8 +39,9 @@ def estimator_of(model: Specification, method: Method) -> Estimator:
 
 
 def solve_one(estimator: Estimator, start: Any = None) -> Maximum:
-    """With a leading axis of 1. `start` replaces the usual one."""
-    return _finished(estimator, estimator.solve(own_response(estimator.model), 1, None, start), None)
+    """With a leading axis of 1. A `Start`, or its first fields, replaces all the others."""
+    found = _highest(estimator, own_response(estimator.model), 1, None, start and Start(*start))
+    return _finished(estimator, found, None)
 
 
 def solve_many(estimator: Estimator, responses: Responses, batch_size: int | None = None) -> Maximum:
@@ -46,7 +57,7 @@ def solve_many(estimator: Estimator, responses: Responses, batch_size: int | Non
 
     def block(members: slice, device: Any) -> Maximum:
         own = Responses(*(None if part is None else np.asarray(part[members]) for part in responses))
-        return _finished(estimator, estimator.solve(own, capacity, device), own)
+        return _finished(estimator, _highest(estimator, own, capacity, device, None), own)
 
     blocks = [slice(first, min(count, first + capacity)) for first in range(0, count, capacity)]
     return in_blocks(((members, partial(block, members)) for members in blocks), count)
@@ -55,6 +66,56 @@ def solve_many(estimator: Estimator, responses: Responses, batch_size: int | Non
 def wide_effects(model: Specification, posterior: Posterior) -> np.ndarray:
     """Where the wide coefficients stand among the effects."""
     return np.arange(posterior.system.spans[len(model.effects)].start, posterior.system.size)
+
+
+def _highest(estimator: Estimator, responses: Responses, capacity: int, device: Any, start: Start | None) -> Maximum:
+    """The highest verified maximum from all the starts, for each response of a block."""
+    count = len(responses.values)
+    further = jax.tree.map(lambda leaf: np.repeat(leaf, count, 0), () if start else estimator.method.starts)
+    best = estimator.solve(responses, capacity, device, start or Start())
+    for other in (estimator.solve(responses, capacity, device, each) for each in further):
+        best = _chosen(_is_better(other, best), other, best)
+    best = _with_tied_zeros(estimator, best, responses, capacity, device)
+    if estimator.model.fix or estimator.model.is_part:
+        best = best._replace(redundant=np.full(count, unestimated_count(estimator.model)))
+    return best
+
+
+def _with_tied_zeros(
+    estimator: Estimator, best: Maximum, responses: Responses, capacity: int, device: Any, after: str = ""
+) -> Maximum:
+    """Try at zero each standard deviation that a held correlation ties to another, where it is not clear of zero.
+
+    The search cannot, since the correlation loses its meaning there. Only names that sort `after` are tried, so that
+    each set of zeros is fitted once.
+    """
+    model = estimator.model
+    tied = [name for term in held_terms(model) for name in term.names] if model.fix else []
+    for name in sorted(name for name in tied if name not in model.fix and name > after):
+        parameters, point = Parameters(model), Point.of(best)
+        with np.errstate(all="ignore"):
+            parts = parameters.components(point, np.zeros((len(best.z), len(parameters.coefficient_names))), None)
+            part = next(part for part in parts if name in part.names)
+            sd, stderr = (
+                each[:, part.names.index(name)] for each in (part.values, np.linalg.norm(part.spread, axis=0))
+            )
+        if (best.converged & (sd > _DOUBTFUL * stderr) & (stderr > 0)).all():
+            continue
+        smaller = estimator_of(replace(model, fix={**model.fix, name: 0.0}), estimator.method)
+        other = smaller.solve(responses, capacity, device, Start())
+        other = _with_tied_zeros(smaller, other, responses, capacity, device, name)
+        is_zero = other.converged & ~(best.objective > other.objective + _TIE)
+        best = _chosen(is_zero, other._replace(status=np.full_like(other.status, BOUNDARY)), best)
+    return best
+
+
+def _is_better(new: Maximum, old: Maximum) -> np.ndarray:
+    is_higher = (new.objective > old.objective + _TIE) | (old.status == INVALID)
+    return np.where(new.converged == old.converged, is_higher, new.converged)
+
+
+def _chosen(condition: np.ndarray, new: Maximum, old: Maximum) -> Maximum:
+    return jax.tree.map(lambda a, b: np.where(condition, a.T, b.T).T, new, old)
 
 
 def _finished(estimator: Estimator, maximum: Maximum, responses: Responses | None) -> Maximum:
@@ -76,7 +137,7 @@ def _finished(estimator: Estimator, maximum: Maximum, responses: Responses | Non
                 found = [posterior.modes[places], posterior.slopes[:, places].T @ own.root, variances]
             own = own._replace(wide=found[0], wide_root=found[1], wide_variance=found[2])
         if isinstance(alone, GeneralEstimator) and model.response.is_quasi:
-            free = alone.model.frame.nobs - model.frame.mean.fixed.rank
+            free = alone.model.frame.nobs - model.estimated_rank
             own = _with_dispersion(
                 own, alone.pearson_squares(own, posterior) / free if own.converged and free else np.nan
             )

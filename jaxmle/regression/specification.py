@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -22,6 +23,7 @@ from jaxmle.problem.messages import choose
 from jaxmle.regression.effects import Effects, Factor, Field
 from jaxmle.regression.prior import Covariance
 from jaxmle.regression.response import Response
+from jaxmle.regression.subspace import Subspace
 from jaxmle.regression.system import Block
 
 
@@ -49,6 +51,7 @@ class Specification:
     kinds: Mapping[str, Kind] = field(default_factory=lambda: KINDS)
     known: Mapping[str, Known] = field(default_factory=dict)
     is_part: bool = field(default=False, kw_only=True)  # of a table, so that some columns may be redundant in it
+    fix: Mapping[str, float] = field(default_factory=dict, kw_only=True)  # held values, by their names in `cov`
 
     def with_frame(self, frame: ModelFrame) -> Self:
         return self if frame is self.frame else replace(self, frame=frame)
@@ -71,6 +74,36 @@ class Specification:
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.__dataclass_fields__}
+
+    @property
+    def threshold_names(self) -> list[str]:
+        """Of an ordinal model. The first threshold is minus the intercept of its design."""
+        levels = self.frame.response_levels or () if self.response.has_thresholds else ()
+        return [f"{low}|{high}" for low, high in pairwise(levels)]
+
+    def column_values(self, name: str, values: Mapping[str, float]) -> dict[int, float]:
+        """Of some `values` by their names in `cov`, those of one predictor's coefficients, by their columns."""
+        predictor = self.frame.predictors[name]
+        labels = (predictor.prefix + column for column in predictor.fixed.names) if values else ()
+        found = {k: values[label] for k, label in enumerate(labels) if label in values}
+        first = next(iter(self.threshold_names), None)
+        return found | {0: -values[first]} if first in values else found
+
+    @cached_property
+    def subspaces(self) -> dict[str, Subspace]:
+        """For each predictor whose coefficients are not all estimated, the directions that are."""
+        found = {}
+        for name, predictor in self.frame.predictors.items():
+            if (held := self.column_values(name, self.fix)) or self.is_part:
+                space = Subspace.holding(design := predictor.fixed, held)
+                space = space.determined_by(design.matrix) if self.is_part else space
+                found |= {name: space} if len(space.log_scales) < design.width else {}
+        return found
+
+    @property
+    def estimated_rank(self) -> int:
+        """How many coefficients of the first predictor are neither aliased nor held."""
+        return self.frame.mean.fixed.rank - len(self.column_values(next(iter(self.frame.predictors)), self.fix))
 
     @cached_property
     def factors(self) -> list[Factor]:

@@ -1,0 +1,242 @@
+"""Values that the user gives to parameters by name, as in `fix=` and `starts=`, and the coordinates that have them."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from jaxmle.covariances.structure import Structure
+from jaxmle.problem.messages import choose, listing
+from jaxmle.regression.maximum import VANISHED, Start
+from jaxmle.regression.parameters import Component, Parameters
+from jaxmle.regression.specification import Specification
+from jaxmle.regression.subspace import Subspace
+
+# The smallest eigenvalue of the correlation matrix of a start.
+_DEFINITE = 1e-2
+_MOST_PROJECTIONS = 500
+
+
+def read_fix(model: Specification, fix: Any) -> dict[str, float]:
+    """The option `fix` as a number for each name in `cov`, once it is known that the model can hold them."""
+    held = {}
+    for name, value, part in _by_name(model, {} if fix is None else fix, "fix"):
+        if not _is_inside(part, name, value) and not _may_rest_on_limit(part, value):
+            lower, upper = _limits(part, name)
+            raise ValueError(f"In fix, {name} must lie strictly between {lower:g} and {upper:g}, but it is {value:g}.")
+        if part.coordinates is not None and not len(part.coordinates[part.names.index(name)]):
+            raise ValueError(f"{name} is fixed already, by the model itself.")
+        held[name] = value
+    for name, predictor in model.frame.predictors.items() if held else ():
+        design = predictor.fixed
+        for column in model.column_values(name, held):
+            label = predictor.prefix + design.names[column]
+            if not design.encoding.is_dense[column]:
+                raise ValueError(
+                    f"{label} is one of very many levels, which are solved for together, so fix cannot hold it. Put it "
+                    "in an offset(), and give its rows the first level."
+                )
+            if design.aliased[column] or np.isnan(design.of_columns(np.eye(1, len(design.names), column))).any():
+                raise ValueError(
+                    f"{label} is aliased with other columns, so the data give it no value to hold. Drop the columns "
+                    "that repeat it, or hold it by an offset()."
+                )
+    if (np.diff([held[name] for name in model.threshold_names if name in held]) <= 0).any():
+        raise ValueError("In fix, the thresholds must increase.")
+    return held
+
+
+def read_starts(model: Specification, starts: Any) -> tuple[Start, ...]:
+    """The option `starts`: further starts, each of which names any of the parameters."""
+    return tuple(Start(values=read_named_start(model, start)) for start in listed_starts(starts))
+
+
+def listed_starts(starts: Any) -> list[Any]:
+    if isinstance(starts, Mapping | str | pd.Series) or not isinstance(starts, Iterable | None):
+        raise ValueError("starts must be a list of further starting values, each a dict by name or shaped like params.")
+    return [] if starts is None else list(starts)
+
+
+def read_named_start(model: Specification, start: Any) -> dict[str, np.ndarray]:
+    """One start, for a batch of one. A value on a limit, or NaN, as `params` may have, starts as usual."""
+    values = {}
+    for name, value, part in _by_name(model, start, "starts"):
+        lower, upper = _limits(part, name)
+        if value < lower or value > upper:
+            raise ValueError(f"In starts, {name} must lie between {lower:g} and {upper:g}, but it is {value:g}.")
+        if not part.entry.constraint.holds_entries:
+            raise ValueError(f"In starts, {name} depends on the rest of {part.entry.name}. Give the whole array.")
+        values |= {name: np.array([value])} if _is_inside(part, name, value) and name not in model.fix else {}
+    return values
+
+
+def started(model: Specification, z: np.ndarray, axes: np.ndarray | None, start: Start) -> tuple[np.ndarray, Any]:
+    """The coordinates (responses, size) and axes that have a start's named values, and those that are held.
+
+    The held values of unstructured terms are left to a `Restriction`. Without `axes`, such terms stay as they are.
+    """
+    named = {name: float(values[0]) for name, values in (start.values or {}).items()}
+    if not (values := named | dict(model.fix)):
+        return z, axes
+    moved = _with_coefficients(model, z, values)
+    for part in Parameters(model).catalogue:
+        for position, name, places in zip(part.entry.tabled, part.names, part.coordinates or (), strict=False):
+            if part.setting is not None and name in values and places:
+                is_zero = _may_rest_on_limit(part, values[name])
+                moved[:, places] = z[:, places] + VANISHED if is_zero else _coordinate(part, position, values[name])
+    if model.is_relative:  # The effects keep their size.
+        moved[:, model.spans.theta] *= np.exp((z - moved)[:, model.spans.scalars.start, None])
+    given, _ = named_coordinates(model, values)
+    structures = [(field.structure, span) for field, span in zip(model.fields, model.spans.fields, strict=True)]
+    for structure, span in [*structures, (model.residual, model.spans.scalars)]:
+        if structure and structure.kind.per:
+            _make_definite(structure, moved[:, span.stop - len(structure.entry_labels) : span.stop], span, given)
+    return (moved, axes) if axes is None or not named else _with_covariances(model, moved, axes, named)
+
+
+def named_coordinates(model: Specification, values: Mapping[str, float]) -> tuple[list[int], list[int]]:
+    """The coordinates of scalars and structures that some values settle, and of those, the ones that are zero sds."""
+    if not values:
+        return [], []
+    pairs = [
+        (places[0], _may_rest_on_limit(part, values[name]))
+        for part in Parameters(model).catalogue
+        for name, places in zip(part.names, part.coordinates or (), strict=False)
+        if part.setting is not None and name in values and places
+    ]
+    return [place for place, _ in pairs], [place for place, is_zero in pairs if is_zero]
+
+
+def term_values(group: str, effects: tuple[str, ...], values: Mapping[str, float]) -> tuple[np.ndarray, np.ndarray]:
+    """The standard deviations (k,) and correlations (k, k) of an unstructured term among `values`; NaN if absent."""
+    sd = np.array([values.get(f"sd({effect}|{group})", np.nan) for effect in effects])
+    cor = np.array([[values.get(f"cor({a},{b}|{group})", np.nan) for b in effects] for a in effects])
+    return sd, np.fmin(cor, cor.T)
+
+
+def _by_name(model: Specification, given: Any, option: str) -> Iterator[tuple[str, float, Component]]:
+    """Each number with its name in `cov` and its component. A key of `params` stands for all its entries."""
+    if not isinstance(given, Mapping | pd.Series):
+        what = "fix takes" if option == "fix" else "Each of starts is"
+        raise ValueError(f"{what} a dict from names, as tables give them, to values, not {given!r}.")
+    if not len(given):
+        return
+    catalogue = Parameters(model).catalogue
+    by_name, by_path = {name: part for part in catalogue for name in part.names}, {p.path: p for p in catalogue}
+    for key, value in given.items():
+        for path, numbers in (
+            [((key, k), v) for k, v in value.items()] if isinstance(value, Mapping) else [((key,), value)]
+        ):
+            if np.asarray(numbers).dtype.kind not in "iuf":
+                raise ValueError(f"In {option}, {key} must be a real number, not {numbers!r}.")
+            if path in by_path and (key not in by_name or np.ndim(numbers)):
+                part = by_path[path]
+                if np.shape(numbers) not in ((), part.entry.shape):
+                    raise ValueError(
+                        f"In {option}, {key} has shape {np.shape(numbers)}, but it stands for {listing(part.names)}."
+                    )
+                entries = np.broadcast_to(numbers, part.entry.shape).ravel()[part.entry.tabled]
+                yield from ((name, float(entry), part) for name, entry in zip(part.names, entries, strict=True))
+                continue
+            part = choose("parameter", ".".join(map(str, path)), by_name)
+            if np.ndim(numbers):
+                raise ValueError(f"In {option}, {key} must be one number, but has shape {np.shape(numbers)}.")
+            yield key, float(numbers), part
+
+
+def _limits(part: Component, name: str) -> tuple[float, float]:
+    position = part.entry.tabled[part.names.index(name)]
+    lower, upper = (float(np.broadcast_to(limit, part.entry.shape).flat[position]) for limit in part.limits)
+    return lower, upper
+
+
+def _is_inside(part: Component, name: str, value: float) -> bool:
+    lower, upper = _limits(part, name)
+    return lower < value < upper
+
+
+def _may_rest_on_limit(part: Component, value: float) -> bool:
+    """A random term's standard deviation may be zero, and an unstructured term's correlation 1 or -1."""
+    if len(part.path) > 1 and part.path[0] == "sd":
+        return value == 0
+    return part.path[0] == "cor" and len(part.path) > 1 and part.setting is None and abs(value) == 1
+
+
+def _coordinate(part: Component, position: int, value: float) -> float:
+    """Of one entry of a parameter whose constraint acts on each entry alone."""
+    assert part.setting is not None
+    with np.errstate(all="ignore"):
+        coordinates = part.entry.constraint.unconstrain(part.setting._replace(start=0 * part.setting.start + value))
+    return float(np.ravel(coordinates)[position])
+
+
+def _with_coefficients(model: Specification, z: np.ndarray, values: Mapping[str, float]) -> np.ndarray:
+    """The other coefficients change so that the predictors move least, and the thresholds keep their order."""
+    z, labels, spans = z.copy(), model.threshold_names, model.spans
+    if labels:  # The coordinates are the thresholds less the first.
+        gaps = np.pad(z[:, spans.thresholds], ((0, 0), (1, 0)))
+    for name, span in spans.coefficients.items():
+        if held := model.column_values(name, values):
+            z[:, span] = Subspace.holding(model.frame.predictors[name].fixed, held).nearest(z[:, span])
+    if is_given := [k for k, label in enumerate(labels) if label in values]:
+        design, span, targets = (
+            model.frame.mean.fixed,
+            spans.coefficients["mean"],
+            [values[labels[k]] for k in is_given],
+        )
+        for coordinates, gap in zip(z, gaps, strict=True):
+            cuts = gap + np.interp(gap, gap[is_given], targets - gap[is_given])
+            coordinates[span.start] -= design.basis.transform[0] @ coordinates[span] + cuts[0]
+            coordinates[spans.thresholds] = cuts[1:] - cuts[0]
+    return z
+
+
+def _make_definite(structure: Structure, coordinates: np.ndarray, span: range, given: list[int]) -> None:
+    """Move the other correlations of a structure, one for each lag or pair, until they agree with those `given`.
+
+    This alternates projections on the definite matrices and on those with the structure's pattern.
+    """
+    is_given = np.isin(np.arange(span.stop - coordinates.shape[1], span.stop), given)
+    if not is_given.any():
+        return
+    picks, count = structure.matrix.designs[1], len(structure.cells.places.points)
+    assert picks is not None
+    for row in coordinates:
+        rho = np.tanh(row / 2)
+        for _ in range(_MOST_PROJECTIONS):
+            values, vectors = np.linalg.eigh((picks @ rho).reshape(count, count) + np.eye(count))
+            if values[0] > _DEFINITE / 10:
+                break
+            nearest = (vectors * values.clip(_DEFINITE) @ vectors.T).ravel() @ picks / picks.sum(0)
+            rho = np.where(is_given, rho, nearest.clip(-0.9999, 0.9999))
+        if values[0] <= 0:
+            raise ValueError(f"No correlation matrix of {structure.term.syntax.source} has all the values given.")
+        row[~is_given] = 2 * np.arctanh(rho[~is_given])
+
+
+def _with_covariances(
+    model: Specification, z: np.ndarray, axes: np.ndarray, values: Mapping[str, float]
+) -> tuple[np.ndarray, np.ndarray]:
+    """With the standard deviations and correlations of unstructured terms among `values`, in principal axes."""
+    triangles, sigma = (
+        model.triangles,
+        np.exp(z[:, model.spans.scalars.start, None, None]) if model.is_relative else 1.0,
+    )
+    root = triangles.root(z[:, model.spans.theta], axes) * sigma
+    cov, terms = root @ root.mT, [(factor.name, term.design) for factor in model.factors for term in factor.terms]
+    for (group, design), span in zip(terms, triangles.term_spans, strict=True):
+        sd, cor = term_values(group, design.names, values)
+        if np.isnan(sd).all() and np.isnan(cor).all():
+            continue
+        of_user, inverse = design.transform @ cov[:, span, span] @ design.transform.T, np.linalg.inv(design.transform)
+        usual = np.sqrt(np.diagonal(of_user, 0, 1, 2))
+        cor = np.where(np.isnan(cor), of_user / usual[:, None] / usual[..., None], cor)
+        sd, (spectrum, vectors) = np.where(np.isnan(sd), usual, sd), np.linalg.eigh(np.nan_to_num(cor))
+        half = inverse @ (sd[..., None] * vectors * np.sqrt(spectrum.clip(_DEFINITE**2))[:, None])
+        cov[:, span, span] = half @ half.mT
+    axes, effects = axes.copy(), slice(triangles.size)
+    lengths = np.linalg.norm(axes[:, effects, effects], axis=1)[..., None]
+    unit, z[:, model.spans.theta] = triangles.principal_axes(cov / sigma**2 / lengths / lengths.mT)
+    axes[:, effects, effects] = unit * lengths
+    return z, axes
