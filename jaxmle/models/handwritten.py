@@ -114,7 +114,7 @@ def fit_predictors(
 ) -> RegressionFit:
     """`jaxmle.fit`, with its options, for an `init` that holds predictors."""
     with double_precision():
-        init, by_name = _with_fixed_leaves(init, options.pop("fix"))
+        init, by_name = _with_fixed_leaves(init, options.pop("fix", None))
         model = _holding(_specify(loglik, init, data, options.pop("freq_weights")), by_name)
         method = _method(model, starts, **options)
     return fit_one(model, method)
@@ -127,7 +127,7 @@ def fit_groups(
     if by is None:
         raise ValueError("With predictor(), fit_many takes one long table with by=.")
     with double_precision():
-        groups, (init, by_name) = read_groups(by, data), _with_fixed_leaves(init, options.pop("fix"))
+        groups, (init, by_name) = read_groups(by, data), _with_fixed_leaves(init, options.pop("fix", None))
         model = _holding(_specify(loglik, init, data, options.pop("freq_weights"), False), by_name)
         method = _method(model, starts, **options)
         places = np.where(model.frame.kept, np.cumsum(model.frame.kept) - 1, -1)
