@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxmle.covariances.unstructured import Triangles
 from jaxmle.numerics.arrays import Array, put, take
-from jaxmle.regression.ranges import Range, other_peaks, ranges_of  # noqa: F401
+from jaxmle.regression.ranges import Range, other_peaks
 from jaxmle.regression.rivals import CLEAR, margin
 from jaxmle.running.runner import Runner
 from jaxmle.running.solution import retreat
@@ -198,7 +198,7 @@ class Search:
                     continue
                 task, (fit, side, code, *_) = take(self.task, which), take(self.found.verdict, which)
                 is_peak = self.found.verdict.converged[which] & (side[along.place] == 0) & (self._switch(fit, k) != 0)
-                z = np.where(is_peak, fit.z, task.z)
+                z: Array = np.where(is_peak, fit.z, task.z)
                 z[self.theta] = task.z[self.theta]
                 # On a ridge, every point of it would pass for a peak.
                 plateau = np.where(code == UNIDENTIFIED, fit.point.value + 10 * _HIGHER, without[k, which])
