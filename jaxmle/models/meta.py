@@ -22,7 +22,7 @@ def knapp_hartung(model: Specification, maximum: Maximum) -> tuple[Maximum, np.n
     """The maximum with its coefficients' covariance multiplied by max(1, r'V⁻¹r / (rows - coefficients)); and that."""
     assert maximum.residual_squares is not None
     fixed = model.frame.mean.fixed
-    factor = np.fmax(1.0, maximum.residual_squares / max(1, model.frame.nrows - fixed.rank))
+    factor = np.fmax(1.0, maximum.residual_squares / max(1, model.frame.nrows - model.estimated_rank))
     root = maximum.root.copy()
     root[..., : fixed.width, :] *= np.sqrt(factor)[..., None, None]
     if maximum.wide_root is None or maximum.wide_variance is None:
@@ -36,7 +36,7 @@ def heterogeneity(fitted: Fitted, level: float) -> pd.Series:
     model, request = fitted.estimator.model, Request.of(fitted, None, False)
     if not is_meta_analysis(model) or model.residual:
         raise ValueError("heterogeneity is for a meta-analysis: an lmm with known_variance= and independent residuals.")
-    if not (df := model.frame.nrows - model.frame.mean.fixed.rank):
+    if not (df := model.frame.nrows - model.estimated_rank):
         raise ValueError("heterogeneity needs more rows than coefficients.")
     (q, information), tau2 = _common_effect(model), float(np.mean(request.group_variance("mean")))
     rows, shares = request.combination("mean"), np.full((1, request.count), 1 / request.count)

@@ -13,6 +13,7 @@ from jaxmle.inference.nesting import MOST_ROWS, spans
 from jaxmle.linalg.cholesky import factorize
 from jaxmle.linalg.symbolic import analyse
 from jaxmle.regression.effects import nests
+from jaxmle.regression.parameters import Parameters
 from jaxmle.regression.specification import Specification
 
 _PAIRS = 4_000
@@ -79,9 +80,20 @@ def why_not_nested(smaller: Specification, larger: Specification, offsets: Any) 
             return "the offsets, variance weights or known variances differ"
         if name in null.predictors and not _holds(smaller, larger, name):
             return "the larger model's random terms do not hold the smaller's"
+    if name := _held_beyond(smaller, larger):
+        return f"the larger model holds {name} away from zero, and the smaller lacks it"
     if null.residual and not _holds_structure(null.residual, [full.residual] if full.residual else []):
         return "the larger model's residual covariance does not hold the smaller's"
     return None
+
+
+def _held_beyond(smaller: Specification, larger: Specification) -> str | None:
+    """A coefficient or a standard deviation that the larger model cannot take to zero, and the smaller leaves out."""
+    if not any(larger.fix.values()):
+        return None
+    shared = {name for part in Parameters(smaller).catalogue for name in part.names}
+    parts = (part for part in Parameters(larger).catalogue if part.coordinates is None or part.vanishes)
+    return next((name for part in parts for name in part.names if larger.fix.get(name) and name not in shared), None)
 
 
 def _holds(smaller: Specification, larger: Specification, name: str) -> bool:

@@ -283,7 +283,7 @@ def small_sample_factor(fitted: Fitted, request: Request, level: float, for_resp
     if not for_response and (response.discrete or model.frame.mean.is_mixed):
         return 1.0
     rows = model.frame.nobs
-    df: Any = max(rows - model.frame.mean.fixed.rank, 1)
+    df: Any = max(rows - model.estimated_rank, 1)
     bias = 1.0 if fitted.estimator.method.reml or response.is_quasi else df / rows
     if (
         "dispersion" in request.predictors and not response.discrete
