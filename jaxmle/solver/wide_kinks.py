@@ -21,7 +21,7 @@ from jaxmle.solver.verdict import Verdict
 FEWEST_STAGES = 4
 MOST_CLIMBS = 4
 # The stages take many short steps. Conjugate gradients are quicker than a Hessian that takes more products than this.
-MOST_COLOURS = 100
+MOST_COLOURS = 20
 
 
 class OnKinks(NamedTuple):
