@@ -71,7 +71,7 @@ def fit(
     if has_predictors(init):
         from jaxmle.models.handwritten import fit_predictors  # A fit without formulas should not wait for pandas.
 
-        options |= {"freq_weights": freq_weights, "max_steps": max_steps} | ({"fix": fix} if fix else {})
+        options |= {"freq_weights": freq_weights, "fix": fix, "max_steps": max_steps}
         return fit_predictors(loglik, init, data, starts, **options)
     init, options["reml"] = with_held(init, fix), still_integrated(reml, fix)
     weights = freq_weights if isinstance(freq_weights, str) else freq_weights is not None

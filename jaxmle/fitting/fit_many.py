@@ -70,7 +70,7 @@ def fit_many(
     if has_predictors(init):
         from jaxmle.models.handwritten import fit_groups  # A fit without formulas should not wait for pandas.
 
-        options |= {"freq_weights": freq_weights, "max_steps": max_steps} | ({"fix": fix} if fix else {})
+        options |= {"freq_weights": freq_weights, "fix": fix, "max_steps": max_steps}
         return fit_groups(loglik, init, data, by, starts, **options)
     if fix is not None:
         given, options["reml"] = init, (reml := still_integrated(reml, fix))

@@ -129,7 +129,7 @@ class Fitted:
     @property
     def step(self) -> float:
         """Of `moved`, in standard errors. It is longer where rounding errors would swamp a short one."""
-        return max(STEP, self.posterior.rounding**0.5) if self.posterior else STEP
+        return max(STEP, self.posterior.rounding**0.5) if self.estimator.model.blocks else STEP
 
     @cached_property
     def moved(self) -> list["Fitted"]:

@@ -61,13 +61,11 @@ def estimates_of(parameters: Parameters, maximum: Maximum, nobs: Any) -> Estimat
 def parameter_map(parameters: Parameters, reml: Collection[str]) -> ParameterMap:
     """`reml` names the predictors whose coefficients are integrated out."""
     model = parameters.model
-    anywhere = Point(np.ones(model.spans.size), np.eye(model.triangles.size + len(model.fields)))
-    with np.errstate(all="ignore"):
-        components = parameters.components(anywhere, np.zeros(len(parameters.coefficient_names)), None)
+    components = parameters.catalogue
     unprofiled = set[str]()  # The coefficients that are found with the effects.
     for predictor, (names, rows) in parameters.coefficients.items():
         if predictor in reml:
-            unprofiled.update(names)
+            unprofiled.update(name for name in names if name not in model.fix)
         elif model.wide_blocks:
             unprofiled.update(np.array(names, object)[abs(sparse.csr_array(rows)[:, parameters.dense :]).sum(1) > 0])
     scalars = model.response.layout[0]

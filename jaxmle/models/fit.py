@@ -31,6 +31,7 @@ from jaxmle.problem.parameter_map import ParameterMap
 from jaxmle.problem.pickling import can_pickle, picklable
 from jaxmle.regression.maximum import Method, Responses, own_response
 from jaxmle.regression.parameters import Parameters
+from jaxmle.regression.restriction import needs_sigma
 from jaxmle.regression.solve import Estimator as Solver
 from jaxmle.regression.solve import estimator_of, solve_many, solve_one
 from jaxmle.regression.specification import Specification
@@ -139,7 +140,7 @@ class RegressionEstimator(Estimator):
 
     @property
     def is_least_squares(self) -> bool:
-        return self.model.is_relative and not self.model.effects
+        return self.model.is_relative and not self.model.effects and not needs_sigma(self.model)
 
     def criterion_loglik(self, solution: Solution) -> Array:
         """Least squares has the likelihood's own maximum in closed form. REML's would depend on the columns' units."""
@@ -148,7 +149,7 @@ class RegressionEstimator(Estimator):
         frame, log_scale = self.model.frame, self.model.log_scale
         log_sigma = solution.at_edges[..., self.model.spans.scalars.start]
         with np.errstate(divide="ignore"):
-            log_variance = 2 * log_sigma + np.log1p(-frame.mean.fixed.rank / frame.nrows)
+            log_variance = 2 * log_sigma + np.log1p(-self.model.estimated_rank / frame.nrows)
         return -frame.nrows * (np.log(2 * np.pi) + log_variance + 1) / 2 - (0 if log_scale is None else log_scale.sum())
 
     def objective(self, solution: Solution, estimates: Estimates) -> Callable[[Any], Array]:

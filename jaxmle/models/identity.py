@@ -30,9 +30,11 @@ def identity_of(model: Specification, responses: Responses, reml: Sequence[str])
     is_censored = False if model.response.is_ready_made else None
     if "upper" in frame.columns:
         is_censored = batches.is_censored if batches else bool((frame.columns["upper"] != frame.response).any())
-    designs = [frame.predictors[name].fixed for name in reml]
+    designs = [(frame.predictors[name].fixed, model.column_values(name, model.fix)) for name in reml]
     integrated = tuple(
-        (mark(own.matrix), own.log_det, *(mark(part.codes) for part in own.indicators)) for own in designs if own.rank
+        (mark(design.matrix), design.log_det, *(mark(part.codes) for part in design.indicators), *held)
+        for design, held in designs
+        if design.rank
     )
     return Identity(
         arrays,

@@ -30,13 +30,3 @@ class RegressionFits(RegressionResult, Fits):
     def residual_cov(self) -> np.ndarray:
         """Each response's covariance of the residuals."""
         return unless_failed(np.array([fit.residual_cov for fit in self]), self.converged)
-
-    @classmethod
-    def of_many(cls, model, options, maxima, labels, responses, groups):  # type: ignore  # noqa
-        import importlib
-
-        return (
-            importlib.import_module("jaxmle.models.fit")
-            .RegressionEstimator(model, options, responses, groups, labels)
-            .at(maxima)
-        )

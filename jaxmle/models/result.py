@@ -169,10 +169,6 @@ class RegressionResult(Result):
         return marginal_means(self._errors, ddf, factors, by, at, weights, "link", False, predictor, variable)
 
     @property
-    def _options(self) -> Any:
-        return self._estimator.options
-
-    @property
     def _errors(self) -> RegressionUncertainty:
         return cast(RegressionUncertainty, self._uncertainty)
 

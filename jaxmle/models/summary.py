@@ -74,7 +74,7 @@ def summary(fit: Any, ddf: str | None) -> Summary:
             columns=["statistic", "pvalue"]
         )
     is_simple = (len(model.factors) == 1 or not is_mixed) and not model.residual
-    if is_meta_analysis(model) and is_simple and fit.converged and frame.nrows > frame.mean.fixed.rank:
+    if is_meta_analysis(model) and is_simple and fit.converged and frame.nrows > model.estimated_rank:
         found = fit.heterogeneity()
         facts |= ({"tau": found["tau"]} if is_mixed else {}) | {"Q": found["Q"], "I²": f"{100 * found['I2']:.1f}%"}
     title = f"{frame.formula}\n{kind} by {fit._method}: {fit._verdict()}"

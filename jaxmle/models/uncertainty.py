@@ -93,7 +93,7 @@ class RegressionUncertainty(Uncertainty):
         if self.sandwich and self.sandwich.cluster_df is not None:
             return self.sandwich.cluster_df
         if method == KNAPP_HARTUNG or (self.model.is_linear and self.sandwich) or self.solution.dispersion is not None:
-            return self.model.frame.nobs - self.model.frame.mean.fixed.rank
+            return self.model.frame.nobs - self.model.estimated_rank
         return None
 
     def _fitted_by(self, method: str | None) -> Fitted:

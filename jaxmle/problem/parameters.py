@@ -1,7 +1,7 @@
 """Lay `init` out as one vector of unconstrained coordinates, and read values back from it."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -10,8 +10,7 @@ import numpy as np
 
 from jaxmle.numerics.arrays import Array, is_traced, namespace
 from jaxmle.problem import trees
-from jaxmle.problem.constraints import Constraint, Covariance, Parameter, Predictor, Setting, Simplex, fixed
-from jaxmle.problem.messages import choose
+from jaxmle.problem.constraints import Constraint, Covariance, Parameter, Predictor, Setting, Simplex
 
 
 @dataclass(frozen=True, eq=False)
@@ -190,37 +189,6 @@ def read_start(start: Any, layout: Layout, settings: Sequence[Setting], count: i
     if count is None or all(own.start.shape == entry.shape for entry, own in pairs):
         return moved
     return [own._replace(start=np.broadcast_to(own.start, (count, *entry.shape))) for entry, own in pairs]
-
-
-def moved_to(leaves: Mapping[str, Any], values: Mapping[str, Array], fix: Mapping[str, Any] | None) -> dict[str, Any]:
-    """The leaves of `init` by name, in their wrappers, started at `values` and held where `fix` names an entry."""
-    if not isinstance(fix, Mapping | None):
-        raise ValueError("fix takes a dict from names, as tables give them, to values.")
-    moved, unknown = {}, dict(fix or {})
-    layout, settings = read_init(dict(leaves), None, np.float64) if leaves else (Layout(None, ()), [])
-    for (name, leaf), entry, setting in zip(leaves.items(), layout.entries, settings, strict=True):
-        start, held = np.array(values[name], float), np.array(entry.fixed)
-        with np.errstate(all="ignore"):  # An estimate on an edge is no start.
-            is_outside = ~np.isfinite(entry.constraint.unconstrain(setting._replace(start=start))) & ~held
-        start = np.where(is_outside.any() if entry.constraint.min_ndim else is_outside, setting.start, start)
-        if name in unknown:
-            start[...], held[...] = unknown.pop(name), True
-        for position in entry.tabled if any(trees.is_within(own, name) for own in unknown) else ():
-            if (label := entry.label(position)) in unknown:
-                start.flat[position], held.flat[position] = unknown.pop(label), True
-        if isinstance(entry.constraint, Covariance):
-            start = np.tril(start) + np.tril(start, -1).mT
-        if isinstance(entry.constraint, Simplex):
-            start = np.where(
-                held,
-                start,
-                start * (1 - (start * held).sum(-1, keepdims=True)) / (start * ~held + 1e-300).sum(-1, keepdims=True),
-            )
-        own = replace(leaf if isinstance(leaf, Parameter) else Parameter(leaf), value=start)
-        moved[name] = fixed(own, held) if held.any() else own
-    for name in unknown:
-        choose("parameter", name, {entry.label(k): None for entry in layout.entries for k in entry.tabled[:1000]})
-    return moved
 
 
 def require_feasible(layout: Layout, settings: Sequence[Setting], source: str = "init") -> None:
