@@ -188,3 +188,20 @@ def test_streams_are_compared_as_tables_are():
         assert jaxmle.compare(fit(formula, other_batches), full)["pvalue"].isna().all()
     with pytest.raises(ValueError, match="other values"):
         jaxmle.compare(fit("moved ~ x", other_batches), full)
+
+
+@pytest.mark.parametrize(
+    ("formula", "family", "options"),
+    [
+        ("t ~ x + a", "gaussian", {"dispersion": "~ b", "freq_weights": "w"}),
+        ("y ~ x + a", "negative_binomial", {"zero_inflation": "~ b"}),
+        ("y ~ x", "poisson", {}),
+        ("grade ~ x + b", "ordinal", {}),
+        ("grade ~ b", "multinomial", {}),
+    ],
+)
+def test_reml_equals_that_in_memory(formula, family, options):
+    ours, whole = (jaxmle.glm(formula, data, family, **options).fit(reml=True) for data in (streamed(), TABLE))
+    assert ours.model.frame.batches
+    assert_allclose(ours.loglik, whole.loglik, rtol=1e-11)
+    assert_allclose(ours.table()[["estimate", "stderr"]], whole.table()[["estimate", "stderr"]], rtol=1e-6)

@@ -6,9 +6,11 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import pandas as pd
 from likelihoods import AR1_INIT, NORMAL_INIT, ar1, normal
 
 import jaxmle
+from jaxmle.formula import batches
 
 port, process = map(int, sys.argv[1:3])
 jax.config.update("jax_platforms", "cpu")
@@ -59,6 +61,33 @@ for loglik, init, data in [
 coins = np.zeros(3000)  # with the same total in both, and the same in evenly spaced rows
 coins[1 + process] = 1
 coins = jaxmle.fit(lambda mu, x: -((x - mu) ** 2), 0.0, coins)
+
+# Each process has levels, declared categories and a range of x that the other lacks.
+rng = np.random.default_rng(1)
+table = pd.DataFrame({"x": np.sort(x), "a": np.sort(rng.choice(list("pqrs"), 3000)), "w": rng.integers(0, 3, 3000)})
+table["y"] = rng.poisson(np.exp(table["x"] / 4)) + 0.0
+mine = table[:1100] if process == 0 else table[1100:]
+in_parts = jaxmle.stream(lambda: (mine[k : k + 500].astype({"a": "category"}) for k in range(0, len(mine), 500)))
+for most, data, family, reml in [
+    (10**6, in_parts, "poisson", False),
+    (1000, in_parts, "quasi_poisson", False),
+    (1000, in_parts, "gaussian", True),
+    (1000, jaxmle.stream(lambda: [table]), "poisson", False),
+]:
+    batches.MOST_SAMPLED = most
+    spread_fit, whole = (
+        jaxmle.glm("y ~ a + ns(x, 3) + I(scale(x) ** 3)", each, family, freq_weights="w").fit(reml=reml)
+        for each in (data, table)
+    )
+    np.testing.assert_allclose([spread_fit.loglik, spread_fit.nobs], [whole.loglik, whole.nobs], 1e-9)
+    np.testing.assert_allclose(spread_fit.robust().table(), whole.robust().table(), 1e-5, 1e-9)
+    if process == 0:  # A report waits for no other process.
+        assert "ns(x, 3)" in str(spread_fit.summary())
+try:
+    jaxmle.glm("y ~ x", jaxmle.stream(lambda: [mine.assign(y=mine["y"] - 100 * process)]), "poisson")
+except ValueError as error:
+    errors.append(str(error))
+assert len(errors) == 4
 found = {name: [*fit.params.values(), float(fit.nobs)] for name, fit in fits.items()}
 Path(sys.argv[3]).write_text(
     json.dumps({"fits": found, "errors": errors, "coins": float(coins.nobs)}), encoding="utf-8"

@@ -1,6 +1,5 @@
 """A formula over tables that come in batches. A sample of their rows stands for them, with all their levels."""
 
-import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -13,12 +12,15 @@ from jaxmle.formula.expression import Expression
 from jaxmle.formula.frame import ModelFrame, rows_to_keep
 from jaxmle.formula.learning import Learning
 from jaxmle.formula.levels import UnseenLevelsError
-from jaxmle.formula.parts import DeclaredLevels, LastRows, MakeBatches, Part, naming, read_parts, reread_parts
+from jaxmle.formula.parts import DeclaredLevels, LastRows, MakeBatches, Part, read_parts, reread_parts
 from jaxmle.formula.sketch import Sketch
 from jaxmle.formula.syntax import FormulaReader
 from jaxmle.formula.table import Column, Table, refuse_totals
-from jaxmle.numerics.hashing import running_hash
+from jaxmle.numerics.hashing import content_hash, running_hash
+from jaxmle.problem.table_reference import TableReference
 from jaxmle.progress import progress
+from jaxmle.running.peers import Peers, together
+from jaxmle.running.streams import RandomSample, first_pass, naming
 
 # The most values that are kept at once, and the most distinct ones that a column of levels may have.
 MOST_SAMPLED, MOST_LEVELS = 2**21, 2000
@@ -30,7 +32,8 @@ class Batches:
     """All the rows behind a frame that holds a sample.
 
     `digests` has a hash of each part, and `column_hashes` the `content_hash` of the whole `"response"` and of each
-    of the frame's `columns`.
+    of the frame's `columns`. If the rows are spread over processes, `make` and `digests` are of this one's, and the
+    rest are of all.
     """
 
     make: MakeBatches | None
@@ -41,6 +44,11 @@ class Batches:
     column_hashes: Mapping[str, bytes]
     is_censored: bool
     sketch: Sketch
+    is_spread: bool
+
+    def require_one_process(self) -> None:
+        if self.is_spread:
+            raise ValueError("This needs the data, which are spread over processes.")
 
     def parts(self) -> Iterator[Part]:
         if self.make is None:
@@ -91,28 +99,50 @@ def streamed_frame(
     build: Callable[..., ModelFrame],
     check: Callable[[ModelFrame], Any],
 ) -> ModelFrame:
-    """What `build` makes of all the rows, if they are few, or else of a sample. `check` sees each batch."""
-    if arrays := [option for option, value in sides.items() if not isinstance(value, str | None)]:
-        raise ValueError(f"With a stream, {arrays[0]} must name a column of the batches.")
-    if (first := next(batches := iter(make()), None)) is None:
-        raise ValueError("The stream is empty: make_batches() yielded no rows. It must start afresh on every call.")
-    reading = _Reading(_expressions(first[1], formulas), {key: name for key, name in sides.items() if name})
-    learning = Learning(reading.expressions)
-    survey = _survey(read_parts(itertools.chain([first], batches), reading.names), reading, learning)
+    """What `build` makes of all the rows, if they are few, or else of a sample. `check` sees each batch.
+
+    Under `jax.distributed` every process calls this with its own stream. All build the same frame, from the same
+    sample of all their rows, and so agree on levels and bases.
+    """
+    with together(is_local=False) as peers:
+        (_, first), batches = first_pass(make(), sides)
+        reading = _Reading(_expressions(first, formulas), {key: name for key, name in sides.items() if name})
+        if any(names != reading.names for names in peers.share(reading.names)):
+            raise ValueError("The processes of one fit must pass the same formula, and batches with the same columns.")
+        # Among several processes, a statistic must wait for the sample that they have in common.
+        learning = Learning(reading.expressions)
+        survey = _survey(read_parts(batches, reading.names), reading, learning if peers.count == 1 else Learning([]))
+        holders = peers.unless_replicated(content_hash(np.frombuffer(b"".join(survey.digests), np.uint8)))
+        return _surveyed_frame(make, reading, _pooled(survey, holders), learning, build, check, holders)
+
+
+def _surveyed_frame(
+    make: MakeBatches,
+    reading: _Reading,
+    survey: _Survey,
+    learning: Learning,
+    build: Callable[..., ModelFrame],
+    check: Callable[[ModelFrame], Any],
+    peers: Peers,
+) -> ModelFrame:
+    """The passes that follow the first."""
+    if not survey.nrows:
+        raise ValueError(f"The stream has no rows to fit: all {survey.total:,} are incomplete or have no weight.")
     parts, tables = lambda: reread_parts(make, reading.names, survey.digests), survey.tables
     if survey.is_whole:
         next(parts())  # A reader that cannot restart may have lost rows before this pass began.
         return build(survey.levels.joined(tables))
     if not learning.is_done:
-        _finish_learning(learning, reading, survey.levels.joined(tables), parts)
+        _finish_learning(learning, reading, survey.levels.joined(tables), parts, peers)
     while True:
         frame = build(survey.levels.joined(tables), learned=reading.expressions)
         if any(each.is_mixed or each.fixed.wide for each in frame.predictors.values()):
             raise ValueError("A stream takes no random term, and no factor of very many levels. Pass one table.")
-        totals = _Totals(frame, survey.nrows)
-        if not (lacking := _count(frame, parts(), check, totals)):
+        totals = _Totals(frame, survey.nrows, peers.position)
+        if not (lacking := [table for found in peers.share(_count(frame, parts(), check, totals)) for table in found]):
             break
         tables = [*lacking, *tables]
+    hashes = totals.pool(peers)
     if (nrows := totals.sketch.nrows) != survey.nrows:
         raise ValueError(
             "Which rows of this long stream are complete depends on a summary in the formula. Write its value instead."
@@ -122,12 +152,14 @@ def streamed_frame(
         notes.append(
             f"Dropped {survey.total - nrows:,} of {survey.total:,} rows that are incomplete or have no weight."
         )
-    hashes = {name: state.digest() for name, state in totals.hashes.items()}
-    rest = Batches(make, reading.names, survey.digests, nrows, totals.nobs, hashes, totals.is_censored, totals.sketch)
+    of_all = nrows, totals.nobs, hashes, totals.is_censored, totals.sketch
+    rest = Batches(make, reading.names, survey.digests, *of_all, is_spread=peers.count > 1)
     means = {
         name: frame.covariates[name]._replace(mean=total / weight) for name, (total, weight) in totals.sums.items()
     }
-    return replace(frame, covariates=frame.covariates | means, notes=tuple(notes), index=None, batches=rest)
+    return replace(
+        frame, covariates=frame.covariates | means, notes=tuple(notes), index=None, batches=rest, table=TableReference()
+    )
 
 
 def _expressions(batch: Any, formulas: Mapping[str, str | None]) -> list[Expression]:
@@ -139,20 +171,16 @@ def _expressions(batch: Any, formulas: Mapping[str, str | None]) -> list[Express
 
 def _survey(parts: Iterable[Part], reading: _Reading, learning: Learning) -> _Survey:
     """Keep rows at random, and those that bring a new level or a new extreme."""
-    rng, most, share = np.random.default_rng(0), MOST_SAMPLED // len(reading.names), 1.0
-    levels, digests, count, nrows = DeclaredLevels(), [], 0, 0
+    sample: RandomSample[Any] = RandomSample(_copied_rows, shrink_to=0.7)
+    levels, digests, nrows = DeclaredLevels(), [], 0
     last_rows = LastRows(name for expression in reading.expressions for name in expression.columns)
-    sampled: list[pd.DataFrame] = []
     rare: list[pd.DataFrame] = []
     with progress(None, " rows", "Reading the stream") as advance_bar:
         for part in parts:
             digests.append(part.digest)
             levels.see(part)
             last_rows.see(part)
-            if share * (count := count + part.nrows) > most:
-                thinning = 0.7 * most / (share * count)
-                sampled, share = [table[rng.random(len(table)) < thinning] for table in sampled], share * thinning
-            sampled.append(part.table(np.flatnonzero(rng.random(part.nrows) < share)))
+            sample.add(part, part.nrows, MOST_SAMPLED // len(reading.names))
             with naming(part.place):
                 usable = reading.usable(part.columns, part.nrows)
                 if usable.any():
@@ -162,10 +190,28 @@ def _survey(parts: Iterable[Part], reading: _Reading, learning: Learning) -> _Su
                     rare = [table.iloc[_telling_rows(values for _, values in table.items())]]
             nrows += int(usable.sum())
             advance_bar(part.nrows)
-    if not nrows:
-        raise ValueError(f"The stream has no rows to fit: all {count:,} are incomplete or have no weight.")
     refuse_totals(last_rows.totals() if usable[-1] else ())
-    return _Survey(sampled if share == 1 else rare + sampled, levels, digests, count, nrows, share == 1)
+    is_whole = sample.share == 1
+    return _Survey(sample.parts if is_whole else rare + sample.parts, levels, digests, sample.seen, nrows, is_whole)
+
+
+def _copied_rows(rows: Part | pd.DataFrame, positions: np.ndarray) -> pd.DataFrame:
+    return rows.table(positions) if isinstance(rows, Part) else rows.iloc[positions]
+
+
+def _pooled(survey: _Survey, peers: Peers) -> _Survey:
+    """The survey of the rows of all processes, but for its `digests`."""
+    if peers.count == 1:
+        return survey
+    surveys = peers.share(survey._replace(digests=[]))
+    return _Survey(
+        [table for each in surveys for table in each.tables],
+        DeclaredLevels.of_all([each.levels for each in surveys]),
+        survey.digests,
+        sum(each.total for each in surveys),
+        sum(each.nrows for each in surveys),
+        all(each.is_whole for each in surveys),
+    )
 
 
 def _taken(columns: Mapping[str, Column], rows: np.ndarray) -> Mapping[str, Column]:
@@ -187,25 +233,34 @@ def _telling_rows(columns: Iterable[pd.Series]) -> np.ndarray:
 
 
 def _finish_learning(
-    learning: Learning, reading: _Reading, table: pd.DataFrame, parts: Callable[[], Iterable[Part]]
+    learning: Learning, reading: _Reading, table: pd.DataFrame, parts: Callable[[], Iterable[Part]], peers: Peers
 ) -> None:
     columns, nrows = Table(table).read(reading.names)
-    learning.end_pass(sample := _taken(columns, reading.usable(columns, nrows)))
+    learning.end_pass(sample := _taken(columns, reading.usable(columns, nrows)), peers)
     while not learning.is_done:
         for part in parts():
             with naming(part.place):
                 if (usable := reading.usable(part.columns, part.nrows)).any():
                     learning.see(_taken(part.columns, usable))
-        learning.end_pass(sample)
+        learning.end_pass(sample, peers)
 
 
 class _Totals:
     """What a frame must know of all its rows. `sums` has each numeric covariate's weighted total, and its weight."""
 
-    def __init__(self, sample: ModelFrame, nrows: int) -> None:
-        self.nobs, self.is_censored, self.sketch = 0.0, False, Sketch()
+    def __init__(self, sample: ModelFrame, nrows: int, process: int) -> None:
+        self.nobs, self.is_censored, self.sketch = 0.0, False, Sketch(process)
         self.sums = {name: np.zeros(2) for name, each in sample.covariates.items() if each.mean is not None}
         self.hashes: dict[str, Any] = defaultdict(lambda: running_hash((nrows,), float))
+
+    def pool(self, peers: Peers) -> dict[str, bytes]:
+        """Take in the totals of the other processes, and return a hash of each whole column."""
+        digests = {name: state.digest() for name, state in self.hashes.items()}
+        shared = peers.share((self.nobs, self.is_censored, self.sketch, self.sums, digests))
+        nobs, is_censored, sketches, sums, by_process = zip(*shared, strict=True)
+        self.nobs, self.is_censored, self.sketch = sum(nobs), any(is_censored), Sketch.of_all(sketches)
+        self.sums = {name: sum(each[name] for each in sums) for name in self.sums}
+        return {name: b"".join(each.get(name, b"") for each in by_process) for name in set().union(*by_process)}
 
     def add(self, frame: ModelFrame, part: Part) -> None:
         self.nobs += frame.nobs

@@ -19,6 +19,7 @@ from jaxmle.formula.functions import LEARNERS, SUMMARIES, numbers, plain
 from jaxmle.formula.grammar import Node
 from jaxmle.formula.statistics import Moments, PassNeededError, Reduction, StreamStatistics
 from jaxmle.formula.table import Column
+from jaxmle.running.peers import Peers
 
 Columns = Mapping[str, Column]
 # The options that a summary takes on a stream, in NumPy's order after the column.
@@ -105,10 +106,12 @@ class Learning:
             if call.unfinished:
                 call.see(columns)
 
-    def end_pass(self, sample: Columns) -> None:
+    def end_pass(self, sample: Columns, peers: Peers) -> None:
+        """All the `peers` must have the same `sample`. What each has gathered from its own rows is merged."""
         for call in self._calls:
             for _, reduction in call.unfinished:
-                reduction.is_finished = True
+                found = [value for value in peers.share(reduction.value) if value is not None]
+                reduction.value, reduction.is_finished = reduce(reduction.merge, found), True
         self._attempt(sample)
 
     def _attempt(self, sample: Columns) -> None:

@@ -3,7 +3,6 @@
 import graphlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +11,7 @@ import pandas as pd
 from jaxmle.formula.table import FEWEST_TOTALLED, Column, Table
 from jaxmle.numerics.hashing import content_hash
 from jaxmle.progress import checkpoint
+from jaxmle.running.streams import batch_place, naming, repeating
 
 # A longer batch is read in parts, so that its design stays small.
 MOST_ROWS = 2**17
@@ -48,17 +48,9 @@ def _is_plain(dtype: Any) -> bool:
     return isinstance(dtype, np.dtype) and dtype.kind in "biuf"
 
 
-@contextmanager
-def naming(place: str) -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        raise ValueError(f"In {place}: {error}") from None
-
-
 def read_parts(batches: Iterable[tuple[int, Any]], names: Sequence[str]) -> Iterator[Part]:
     for number, batch in batches:
-        with naming(place := f"batch {number} of the stream"):
+        with naming(place := batch_place(number)):
             columns, count = Table(batch).read(names)
         for first in range(0, count, MOST_ROWS):
             checkpoint()
@@ -77,13 +69,7 @@ def read_parts(batches: Iterable[tuple[int, Any]], names: Sequence[str]) -> Iter
 
 def reread_parts(make: MakeBatches, names: Sequence[str], digests: Sequence[bytes]) -> Iterator[Part]:
     """A later pass, which must repeat the first."""
-    for part, digest in itertools.zip_longest(read_parts(make(), names), digests):
-        if part is None or part.digest != digest:
-            raise ValueError(
-                f"The stream {'ran dry' if part is None else f'changed between passes, at {part.place}'}. "
-                "make_batches() must start afresh and yield the same batches on every call, so open any reader in it."
-            )
-        yield part
+    return repeating(((part.place, part.digest, part) for part in read_parts(make(), names)), digests)
 
 
 class LastRows:
@@ -120,11 +106,26 @@ class DeclaredLevels:
                 types.setdefault(pd.util.hash_pandas_object(dtype.categories).to_numpy().tobytes(), dtype)
             elif not column.categorical and name not in self._numeric and column.values.notna().any():
                 self._numeric[name] = part.place
-            if name in self._types and name in self._numeric:
-                raise ValueError(
-                    f"Column {name!r} is categorical in some batches, but not in {self._numeric[name]}. "
-                    f"Give it one type in all, or write C({name})."
-                )
+        self._require_one_type()
+
+    @classmethod
+    def of_all(cls, by_process: Sequence["DeclaredLevels"]) -> "DeclaredLevels":
+        """As if one stream had the batches of each process in turn."""
+        levels = cls()
+        for process, each in enumerate(by_process):
+            for name, types in each._types.items():
+                levels._types.setdefault(name, {}).update(types)
+            for name, place in each._numeric.items():
+                levels._numeric.setdefault(name, f"{place} of process {process}")
+        levels._require_one_type()
+        return levels
+
+    def _require_one_type(self) -> None:
+        if mixed := [name for name in self._types if name in self._numeric]:
+            raise ValueError(
+                f"Column {mixed[0]!r} is categorical in some batches, but not in {self._numeric[mixed[0]]}. "
+                f"Give it one type in all, or write C({mixed[0]})."
+            )
 
     def joined(self, tables: Iterable[pd.DataFrame]) -> pd.DataFrame:
         """Tables from `Part.table` as one, with its categories restored."""

@@ -4,7 +4,7 @@ The weight of a row depends only on its position, so the sketches of two models 
 were cut into batches.
 """
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,10 +19,11 @@ _SUMS = MAX_COLUMNS + 48  # More than a design has columns, or it would span eve
 class Sketch:
     """`sums` has the sketch of each of a frame's `row_arrays`."""
 
-    def __init__(self) -> None:
+    def __init__(self, process: int = 0) -> None:
+        """Each `process` of a fit draws other weights, so that the sketches of their rows add up."""
         self.nrows = 0
         self.sums: dict[Hashable, Any] = {}
-        self._rng = np.random.default_rng(0)
+        self._rng = np.random.default_rng(process)
 
     @classmethod
     def of(cls, frame: ModelFrame) -> "Sketch":
@@ -31,6 +32,14 @@ class Sketch:
         sketch = cls()
         sketch.add(frame)
         return sketch
+
+    @classmethod
+    def of_all(cls, by_process: Sequence["Sketch"]) -> "Sketch":
+        whole = cls()
+        for sketch in by_process:
+            whole.nrows += sketch.nrows
+            whole.sums |= {key: whole.sums.get(key, 0.0) + sums for key, sums in sketch.sums.items()}
+        return whole
 
     def add(self, frame: ModelFrame) -> None:
         """The next rows."""

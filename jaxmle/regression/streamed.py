@@ -4,54 +4,88 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 import numpy as np
 
+from jaxmle.inference.sandwich import sandwich, score_rows
 from jaxmle.numerics.arrays import Array
 from jaxmle.objective.rows import Rows
 from jaxmle.regression.general import GeneralEstimator
 from jaxmle.regression.independent import Independent
-from jaxmle.regression.maximum import Maximum
+from jaxmle.regression.maximum import Maximum, Responses
 from jaxmle.regression.posterior import Posterior
 from jaxmle.regression.running import Objectives
+from jaxmle.regression.summed_reml import SummedReml
+from jaxmle.running.peers import together
 from jaxmle.solver.newton import Point
 
 
 @dataclass(frozen=True, eq=False)
 class StreamedEstimator(GeneralEstimator):
-    def parts(self) -> Iterator[GeneralEstimator]:
-        frame = self.model.frame
-        assert frame.batches is not None
-        for own in frame.batches.frames(frame):
-            yield GeneralEstimator(self.model.with_frame(own), self.method, self.gap * own.nrows / frame.batches.nrows)
+    def total(self, function: Callable[[GeneralEstimator], Any]) -> Any:
+        """The sum of some arrays over the parts of the stream, in every process that holds some of it.
+
+        `function` takes the estimator of one part.
+        """
+        batches, sums = self.model.frame.batches, None
+        with together(is_local=not batches.is_spread) as peers:
+            for part in self._parts():
+                found = function(part)
+                sums = found if sums is None else jax.tree.map(np.add, sums, found)
+            # A process may have no usable row.
+            first, *others = (each for each in peers.share(sums) if each is not None)
+        return jax.tree.map(lambda *terms: sum(terms), first, *others)
 
     def pearson_squares(self, maximum: Maximum, posterior: Posterior | None) -> float:
-        return sum(own.pearson_squares(maximum, None) for own in self.parts())
+        return float(self.total(lambda part: part.pearson_squares(maximum, None)))
 
     def sandwich(self, maximum: Maximum) -> Maximum:
-        """HC0."""
-        products, cov = 0.0, maximum.root @ maximum.root.T / (1.0 if maximum.dispersion is None else maximum.dispersion)
-        for own in self.parts():
-            rows = own.own_rows
-            scores = cov @ rows.slopes(rows.derivatives(rows.predictors(maximum.z)), len(cov))
-            products += scores / own.model.frame.columns.get("freq_weights", 1.0) @ scores.T
-        values, vectors = np.linalg.eigh(products)
-        return maximum._replace(root=vectors * np.sqrt(values.clip(0)))
+        """The fit with the errors HC0, from the scores of the rows."""
+        root, unit = maximum.root, 1.0 if maximum.dispersion is None else maximum.dispersion
+
+        def products(part: GeneralEstimator) -> np.ndarray:
+            rows = part.own_rows
+            scores = root.T @ rows.slopes(rows.derivatives(rows.predictors(maximum.z)), len(root)) / unit
+            return scores / part.model.frame.columns.get("freq_weights", 1.0) @ scores.T
+
+        return maximum._replace(root=sandwich(root, score_rows(self.total(products)), None))
+
+    def surface(self, responses: Responses) -> tuple[Objectives, np.ndarray]:
+        self.model.frame.batches.require_one_process()  # A table may ask for a profile, in just one process.
+        return super().surface(responses)
+
+    def _parts(self) -> Iterator[GeneralEstimator]:
+        frame = self.model.frame
+        for part in frame.batches.frames(frame):
+            gap = self.gap * part.nrows / frame.batches.nrows
+            yield GeneralEstimator(self.model.with_frame(part), self.method, gap)
 
     def _objectives(self, rows: Rows, own: list[np.ndarray], lead: np.ndarray) -> Objectives:
-        if self.method.reml or self.method.firth:
-            raise ValueError("A stream takes neither reml nor firth, whose effect fades with the number of rows.")
-        return Objectives(_OverBatches(self.parts), [], rows.count, False)
+        if self.method.firth:
+            raise ValueError("A stream takes no firth, whose effect fades with the number of rows.")
+
+        def over_rows(function: Callable[[Rows], Any]) -> Any:
+            return self.total(lambda part: function(part.own_rows))
+
+        objective: Any = _OverBatches(over_rows)
+        if self._integrated:
+            axes = np.eye(self.model.spans.size)[self._order]
+            integrated, outer = axes[: self._integrated], axes[self._integrated :]
+            objective = SummedReml(over_rows, lead[0] @ integrated, integrated, outer)
+        return Objectives(objective, [], rows.count, False)
+
+    def _head_start(self, run: Any, task: Any) -> None:
+        """A guessed Hessian would take as many passes as the exact one."""
 
 
 @dataclass(frozen=True)
 class _OverBatches:
-    parts: Callable[[], Iterator[GeneralEstimator]]
+    """The log-likelihood. `total(function)` adds `function(rows)` over the parts of the stream."""
+
+    total: Callable[[Callable[[Rows], Any]], Any]
 
     def first_aux(self, z: Array, axes: Array) -> Any:
         return ()
 
     def evaluate(self, z: Array, aux: Any) -> Point:
-        sums: list[Any] = [0.0] * 3
-        for own in self.parts():
-            sums = [total + part for total, part in zip(sums, Independent(own.own_rows).evaluate(z, ()), strict=False)]
-        return Point(*sums)
+        return Point(*self.total(lambda rows: Independent(rows).evaluate(z, ())[:3]))

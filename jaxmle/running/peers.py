@@ -3,6 +3,7 @@
 Every exchange begins with a roll call, at which a process that has failed reports its error. So none waits for ever.
 """
 
+import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -26,12 +27,32 @@ class Peers:
 
     count: int = 1
 
+    @property
+    def position(self) -> int:
+        """Of this process among them."""
+        return jax.process_index() if self.count > 1 else 0
+
     def gather(self, tree: Tree) -> Tree:
         """Every process's arrays, stacked along a new first axis."""
         if self.count == 1:
             return jax.tree.map(lambda leaf: np.asarray(leaf)[None], tree)
         self.roll_call()
         return _all_gather(tree)
+
+    def share(self, item: Any) -> list[Any]:
+        """Every process's item, which may be anything that pickles."""
+        if self.count == 1:
+            return [item]
+        raw = np.frombuffer(pickle.dumps(item), np.uint8)
+        lengths = self.gather(np.int32(len(raw)))
+        # Each new length would compile another exchange.
+        padded = self.gather(np.pad(raw, (0, 2 ** int(lengths.max()).bit_length() - len(raw))))
+        return [pickle.loads(row[:length].tobytes()) for row, length in zip(padded, lengths, strict=True)]
+
+    def unless_replicated(self, digest: bytes) -> "Peers":
+        """As elsewhere in JAX, data that every process holds alike count once. `digest` is the hash of this one's."""
+        digests = self.gather(np.frombuffer(digest, np.uint8))
+        return Peers() if (digests == digests[0]).all() else self
 
     def add(self, tree: Tree) -> Tree:
         return tree if self.count == 1 else jax.tree.map(lambda leaf: leaf.sum(0), self.gather(tree))

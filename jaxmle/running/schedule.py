@@ -1,6 +1,5 @@
 """Choose how one dataset is evaluated: whole in a compiled loop, or in passes over slabs."""
 
-import itertools
 import math
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
@@ -24,7 +23,8 @@ from jaxmle.running.peers import Peers
 from jaxmle.running.problem import Problem, with_separate_rows
 from jaxmle.running.slabs import Block, shards
 from jaxmle.running.solution import Solution
-from jaxmle.running.streams import Stream, StreamSource
+from jaxmle.running.stream_source import StreamSource
+from jaxmle.running.streams import Stream, batch_place, first_pass, naming
 from jaxmle.running.whole import WholeEngine
 from jaxmle.solver.newton import MOST_DENSE
 from jaxmle.tracing.rows import InteractionError
@@ -59,8 +59,8 @@ def schedule_arrays(problem: Problem, peers: Peers, uses_optimizer: bool) -> Sch
     arrays = [problem.data.arrays[k] for k in traced.row_arrays]
     is_sharded = any(isinstance(array, jax.Array) and len(array.devices()) > 1 for array in arrays)
     if peers.count > 1 and not is_global:
-        peers = _unless_replicated(
-            peers, content_hash(([problem.data.arrays[k] for k in traced.data_used], problem.weights))
+        peers = peers.unless_replicated(
+            content_hash(([problem.data.arrays[k] for k in traced.data_used], problem.weights))
         )
     if peers.count > 1 and not is_global:
         if problem.structure and problem.model.inner:
@@ -94,15 +94,9 @@ def schedule_arrays(problem: Problem, peers: Peers, uses_optimizer: bool) -> Sch
 def schedule_stream(
     stream: Stream, pose: Callable[[Any], Problem], weights: Any, peers: Peers, stack: ExitStack
 ) -> Schedule:
-    if not isinstance(weights, str | None):
-        raise ValueError("With a stream, freq_weights must name a column of the batches.")
-    batches = stream.batches()
-    if (first := next(batches, None)) is None:
-        raise ValueError("The stream is empty: make_batches() yielded no rows.")
-    try:
-        problem = pose(first[1])
-    except ValueError as error:
-        raise ValueError(f"In batch {first[0]} of the stream: {error}") from None
+    (number, first), batches = first_pass(stream.batches(), {"freq_weights": weights})
+    with naming(batch_place(number)):
+        problem = pose(first)
     # The first batch stands for all that has no rows, and must outlive a buffer that the reader reuses.
     copies = [np.array(a) if k in problem.traced.data_used else a for k, a in enumerate(problem.data.arrays)]
     problem = replace(problem, data=replace(problem.data, arrays=copies, table=TableReference()))
@@ -110,8 +104,8 @@ def schedule_stream(
         raise ValueError("A stream takes reml=, but no latent(): the density of the latents belongs to no row.")
     with_separate_rows(problem.likelihood, problem.traced, problem.traced.rows, "A stream needs")
     advance_bar = stack.enter_context(progress(None, " rows", "Reading the stream"))
-    source = StreamSource(itertools.chain([first], batches), stream, problem, weights, advance_bar)
-    peers = _unless_replicated(peers, source.checksum)
+    source = StreamSource(batches, stream, problem, weights, advance_bar)
+    peers = peers.unless_replicated(source.checksum)
     dtypes = dict(zip(problem.traced.row_arrays, source.dtypes, strict=True))
     try:
         traced = problem.likelihood.trace(
@@ -140,12 +134,6 @@ def _is_large(problem: Problem, uses_optimizer: bool) -> bool:
     largest = max(math.prod(slot.shape) for slot in problem.traced.terms.program.slots)
     hessian = None if uses_optimizer or size > MOST_DENSE else size * problem.traced.terms.largest
     return policy().takes_passes(rows, largest, hessian)
-
-
-def _unless_replicated(peers: Peers, own_hash: bytes) -> Peers:
-    """As elsewhere in JAX, data that every process holds alike count once."""
-    hashes = peers.gather(np.frombuffer(own_hash, np.uint8))
-    return Peers() if (hashes == hashes[0]).all() else peers
 
 
 def _without_replicas(problem: Problem, peers: Peers) -> tuple[Problem, bool]:

@@ -1,25 +1,24 @@
-"""Data that are read batch by batch on every pass, and never sit in memory at once."""
+"""Data that are read batch by batch on every pass, and what every reader of such a stream must do."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import jax
 import numpy as np
 
-from jaxmle.numerics.hashing import content_hash
-from jaxmle.policy import policy
-from jaxmle.problem.data import is_table, read_like
-from jaxmle.problem.weights import read_weights, require_weights
-from jaxmle.running.problem import Problem
-from jaxmle.running.slabs import Block
+from jaxmle.problem.data import is_table
 
-_SAME_BATCHES = "make_batches() must start afresh and yield the same batches on every call."
+Rows = TypeVar("Rows")
+
+_SAME_BATCHES = "make_batches() must start afresh and yield the same batches on every call, so open any reader in it."
 
 
 @dataclass(frozen=True)
 class Stream:
-    """Data for `fit` that come in batches; see `stream`."""
+    """Data that come in batches; see `stream`."""
 
     make_batches: Callable[[], Iterable[Any]]
 
@@ -32,7 +31,7 @@ class Stream:
 
 
 def stream(make_batches: Callable[[], Iterable[Any]]) -> Stream:
-    """Data for `fit` that never sit in memory at once.
+    """Data for `fit` or `glm` that never sit in memory at once.
 
     `make_batches()` must yield the same batches on every call: arrays, pytrees of arrays, or pandas, polars or
     Arrow tables, of any sizes. The fit is exact. It needs one value per row from rows that do not interact, and
@@ -45,99 +44,68 @@ def stream(make_batches: Callable[[], Iterable[Any]]) -> Stream:
     return Stream(make_batches)
 
 
-class StreamSource:
-    """Reads a stream's rows. Its first pass is a survey, against which every later pass is checked."""
+def first_pass(
+    batches: Iterable[tuple[int, Any]], options: Mapping[str, Any]
+) -> tuple[tuple[int, Any], Iterator[tuple[int, Any]]]:
+    """The first of the numbered batches, and all of them. The `options`, such as weights, may only name columns."""
+    if arrays := [option for option, value in options.items() if not isinstance(value, str | None)]:
+        raise ValueError(f"With a stream, {arrays[0]} must name a column of the batches.")
+    if (first := next(rest := iter(batches), None)) is None:
+        raise ValueError("The stream is empty: make_batches() yielded no rows. It must start afresh on every call.")
+    return first, itertools.chain([first], rest)
 
-    is_stable = False
 
-    def __init__(
-        self,
-        batches: Iterator[tuple[int, Any]],
-        stream: Stream,
-        problem: Problem,
-        weights: str | None,
-        advance_bar: Callable[[int], Any],
-    ) -> None:
-        self._stream, self._problem, self._weights = stream, problem, weights
-        self._hashes: list[bytes] = []
-        self._sample: list[Block] = []
-        self.count, self.nobs = 0, 0.0
-        self.lengths: set[int] = set()  # of the batches
-        self.dtypes = [problem.data.arrays[k].dtype for k in problem.traced.row_arrays]
-        self.first_floats = ""  # where a column of integers stops being one
-        share, rng = 1.0, np.random.default_rng(0)
-        for number, batch in batches:
-            block = self._read(number, batch)
-            self._hashes.append(content_hash(block[:2]))
-            self.lengths.add(block.size)
-            self.count += block.size
-            self.nobs += block.size if block.weights is None else block.weights.sum(dtype=float)
-            # A reader of CSV files may see integers in one batch and fractions in the next.
-            for k, dtype, array in zip(problem.traced.row_arrays, self.dtypes, block.arrays, strict=True):
-                if dtype.kind != array.dtype.kind == "f" and not self.first_floats:
-                    place = block.place(int(np.argwhere(array % 1 != 0)[:1, 0].sum()))
-                    self.first_floats = f"{problem.data.names[k]!r} holds floats from {place} of the stream"
-            self.dtypes = [
-                np.result_type(dtype, array.dtype) for dtype, array in zip(self.dtypes, block.arrays, strict=True)
-            ]
-            if (sampled := share * self.count * block.row_bytes) > policy().sample_bytes:
-                thinning = policy().sample_bytes / (2 * sampled)
-                self._sample, share = [_thinned(kept, thinning, rng) for kept in self._sample], share * thinning
-            self._sample.append(_thinned(block, share, rng))
-            advance_bar(block.size)
+def repeating(read: Iterable[tuple[str, bytes, Rows]], digests: Sequence[bytes]) -> Iterator[Rows]:
+    """The rows of a later pass, each with its place and its hash, checked against the `digests` of the first."""
+    for found, expected in itertools.zip_longest(read, digests):
+        if found is None:
+            raise ValueError(f"The stream ran dry: it gave fewer batches than on the first pass. {_SAME_BATCHES}")
+        place, digest, rows = found
+        if digest != expected:
+            raise ValueError(f"The stream changed between passes, at {place}. {_SAME_BATCHES}")
+        yield rows
+
+
+def batch_place(number: int) -> str:
+    return f"batch {number} of the stream"
+
+
+@contextmanager
+def naming(place: str) -> Iterator[None]:
+    """Say where in the stream an error in the data lies."""
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"In {place}: {error}") from None
+
+
+class RandomSample(Generic[Rows]):
+    """Each row of a stream with the same chance, `share`, which falls as the stream goes on.
+
+    `take(rows, positions)` must copy some of a batch's rows.
+    """
+
+    def __init__(self, take: Callable[[Rows, np.ndarray], Rows], shrink_to: float) -> None:
+        """A sample that outgrows its limit is thinned to the fraction `shrink_to` of it."""
+        self._take, self._shrink_to, self._rng = take, shrink_to, np.random.default_rng(0)
+        self._kept: list[tuple[Rows, int]] = []
+        self.share, self.seen = 1.0, 0
 
     @property
-    def checksum(self) -> bytes:
-        return content_hash(np.frombuffer(b"".join(self._hashes), np.uint8))
+    def parts(self) -> list[Rows]:
+        return [rows for rows, _ in self._kept]
 
-    def blocks(self) -> Iterator[Block]:
-        seen = 0
-        for seen, (number, batch) in enumerate(self._stream.batches(), 1):
-            # The workers may still need these rows when a reader that reuses its buffer has moved on. A read-only
-            # array is no safer: Arrow, polars and pandas give such views of memory that their owner can write to.
-            block = self._read(number, batch)
-            arrays, weights = jax.tree.map(np.ndarray.copy, (block.arrays, block.weights))
-            if seen > len(self._hashes) or content_hash((arrays, weights)) != self._hashes[seen - 1]:
-                raise ValueError(f"The stream changed between passes, at batch {number}. {_SAME_BATCHES}")
-            yield block._replace(arrays=arrays, weights=weights)
-        if seen < len(self._hashes):
-            raise ValueError(f"The stream ran dry: it gave {len(self._hashes)} batches, then {seen}. {_SAME_BATCHES}")
+    def add(self, rows: Rows, count: int, most: float) -> None:
+        """The next `count` rows. The sample should hold at most about `most`."""
+        self.seen += count
+        if self.share * self.seen > most:
+            thinning = self._shrink_to * most / (self.share * self.seen)
+            self._kept, self.share = [self._thinned(*kept, thinning) for kept in self._kept], self.share * thinning
+        self._kept.append(self._thinned(rows, count, self.share))
 
-    def sample(self, parameters: int) -> Block | None:
-        arrays, weights = jax.tree.map(
-            lambda *parts: np.concatenate(parts), *((block.arrays, block.weights) for block in self._sample)
-        )
-        return Block(arrays, weights)
-
-    def _read(self, number: int, batch: Any) -> Block:
-        data, traced = self._problem.data, self._problem.traced
-        try:
-            read = dict(
-                zip(
-                    traced.data_used,
-                    map(np.asarray, read_like(batch, data, traced.data_used)),
-                    strict=True,
-                )
-            )
-            rows = read[traced.row_arrays[0]].shape[:1]
-            for k, array in read.items():
-                first = data.arrays[k]
-                if k in traced.row_arrays and array.shape != (*rows, *first.shape[1:]):
-                    raise ValueError(
-                        f"{data.names[k]!r} has shape {array.shape}, where {(*rows, *first.shape[1:])} was expected."
-                    )
-                if k not in traced.row_arrays and not np.array_equal(array, first, equal_nan=True):
-                    raise ValueError(f"{data.names[k]!r} has no value per row, so it must be the same in every batch.")
-            weights = None if self._weights is None else np.asarray(read_weights(self._weights, batch))
-            if weights is not None:
-                require_weights(weights, rows[0])
-        except ValueError as error:
-            raise ValueError(f"In batch {number} of the stream: {error}") from None
-        return Block([read[k] for k in traced.row_arrays], weights, batch=number)
-
-
-def _thinned(block: Block, share: float, rng: np.random.Generator) -> Block:
-    return block.rows(np.sort(rng.choice(block.size, rng.binomial(block.size, share), replace=False, shuffle=False)))
+    def _thinned(self, rows: Rows, count: int, share: float) -> tuple[Rows, int]:
+        chosen = self._rng.choice(count, self._rng.binomial(count, share), replace=False, shuffle=False)
+        return self._take(rows, np.sort(chosen)), len(chosen)
 
 
 def _is_empty(batch: Any) -> bool:
