@@ -8,11 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from jaxmle.formula.encoding import SingleLevelError
 from jaxmle.formula.expression import Expression
 from jaxmle.formula.frame import ModelFrame, rows_to_keep
 from jaxmle.formula.learning import Learning
 from jaxmle.formula.levels import UnseenLevelsError
 from jaxmle.formula.parts import DeclaredLevels, LastRows, MakeBatches, Part, read_parts, reread_parts
+from jaxmle.formula.predictor import Variables
 from jaxmle.formula.sketch import Sketch
 from jaxmle.formula.syntax import FormulaReader
 from jaxmle.formula.table import Column, Table, refuse_totals
@@ -134,8 +136,16 @@ def _surveyed_frame(
         return build(survey.levels.joined(tables))
     if not learning.is_done:
         _finish_learning(learning, reading, survey.levels.joined(tables), parts, peers)
+    varied: list[Expression] = []
     while True:
-        frame = build(survey.levels.joined(tables), learned=reading.expressions)
+        try:
+            frame = build(survey.levels.joined(tables), learned=reading.expressions)
+        except SingleLevelError as error:
+            others = [table for found in peers.share(_other_level(error, reading, parts())) for table in found]
+            if not others or error.variable in varied:
+                raise
+            tables, varied = [*others, *tables], [*varied, error.variable]
+            continue
         if any(each.is_mixed or each.fixed.wide for each in frame.predictors.values()):
             raise ValueError("A stream takes no random term, and no factor of very many levels. Pass one table.")
         totals = _Totals(frame, survey.nrows, peers.position)
@@ -243,6 +253,19 @@ def _finish_learning(
                 if (usable := reading.usable(part.columns, part.nrows)).any():
                     learning.see(_taken(part.columns, usable))
         learning.end_pass(sample, peers)
+
+
+def _other_level(error: SingleLevelError, reading: _Reading, parts: Iterable[Part]) -> list[pd.DataFrame]:
+    """A row, if there is one, in which a factor that the formula computes has a level that the sample lacks."""
+    for part in parts:
+        with naming(part.place):
+            if (usable := reading.usable(part.columns, part.nrows)).any():
+                labels = Variables(
+                    {name: part.columns[name] for name in error.variable.columns}, usable, learning=False
+                ).labels(error.variable)
+                if len(rows := np.flatnonzero(usable)[labels.to_numpy(object) != error.level]):
+                    return [part.table(rows[:1])]
+    return []
 
 
 class _Totals:

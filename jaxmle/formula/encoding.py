@@ -175,12 +175,21 @@ def term_name(term: Product) -> str:
     return ":".join(variable.name for variable in term) or "Intercept"
 
 
+class SingleLevelError(ValueError):
+    """A factor that does not vary. The reader of a stream then looks beyond its sample."""
+
+    def __init__(self, variable: Expression, level: object) -> None:
+        super().__init__(variable, level)
+        self.variable, self.level = variable, level
+
+    def __str__(self) -> str:
+        return f"{self.variable.name!r} has only the level {self.level!r} in the complete rows. Leave it out."
+
+
 def _used_levels(variable: Expression, value: Levels) -> pd.Index:
     levels = factorize(value.values)[1]
     if len(levels) < 2:
-        raise ValueError(
-            f"{variable.name!r} has only the level {levels.tolist()[0]!r} in the complete rows. Leave it out."
-        )
+        raise SingleLevelError(variable, levels.tolist()[0])
     return levels
 
 
