@@ -64,7 +64,8 @@ def test_dropped_rows_and_groups():
 
 def test_a_pickle_keeps_only_the_columns_in_use():
     fit = jaxmle.glm("y ~ x + year", TABLE.assign(secret="confidential")).fit()
-    assert b"confidential" not in (stored := pickle.dumps(fit))
+    stored = pickle.dumps(fit)
+    assert b"confidential" not in stored
     assert_allclose(pickle.loads(stored).robust("year").cov, fit.robust("year").cov)
     with pytest.raises(ValueError, match="a pickle keeps only the columns in use"):
         pickle.loads(stored).robust("firm")

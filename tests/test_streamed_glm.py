@@ -205,3 +205,10 @@ def test_reml_equals_that_in_memory(formula, family, options):
     assert ours.model.frame.batches
     assert_allclose(ours.loglik, whole.loglik, rtol=1e-11)
     assert_allclose(ours.table()[["estimate", "stderr"]], whole.table()[["estimate", "stderr"]], rtol=1e-6)
+
+
+@pytest.mark.parametrize("fix", [{"x": 0.5}, {"x": 0.5, "Intercept": 1.0}, {"sigma": 7.0}])
+def test_reml_with_held_parameters(fix):
+    ours, whole = (jaxmle.glm("t ~ x", data).fit(reml=True, fix=fix) for data in (streamed(), TABLE))
+    assert_allclose(ours.loglik, whole.loglik, rtol=1e-11)
+    assert_allclose(ours.cov, whole.cov, rtol=1e-6, atol=1e-12)

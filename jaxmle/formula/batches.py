@@ -282,7 +282,7 @@ class _Totals:
         shared = peers.share((self.nobs, self.is_censored, self.sketch, self.sums, digests))
         nobs, is_censored, sketches, sums, by_process = zip(*shared, strict=True)
         self.nobs, self.is_censored, self.sketch = sum(nobs), any(is_censored), Sketch.of_all(sketches)
-        self.sums = {name: sum(each[name] for each in sums) for name in self.sums}
+        self.sums = {name: np.sum([each[name] for each in sums], 0) for name in self.sums}
         return {name: b"".join(each.get(name, b"") for each in by_process) for name in set().union(*by_process)}
 
     def add(self, frame: ModelFrame, part: Part) -> None:

@@ -69,9 +69,8 @@ class StreamedEstimator(GeneralEstimator):
 
         objective: Any = _OverBatches(over_rows)
         if self._integrated:
-            axes = np.eye(self.model.spans.size)[self._order]
-            integrated, outer = axes[: self._integrated], axes[self._integrated :]
-            objective = SummedReml(over_rows, lead[0] @ integrated, integrated, outer)
+            taken, outer = np.split(np.eye(self.model.spans.size)[self._order], [self._integrated])
+            objective = SummedReml(over_rows, lead[0] @ taken, self._integrated_directions.T @ taken, outer)
         return Objectives(objective, [], rows.count, False)
 
     def _head_start(self, run: Any, task: Any) -> None:

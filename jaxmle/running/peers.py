@@ -44,7 +44,7 @@ class Peers:
         if self.count == 1:
             return [item]
         raw = np.frombuffer(pickle.dumps(item), np.uint8)
-        lengths = self.gather(np.int32(len(raw)))
+        lengths = self.gather(np.array(len(raw), np.int32))
         # Each new length would compile another exchange.
         padded = self.gather(np.pad(raw, (0, 2 ** int(lengths.max()).bit_length() - len(raw))))
         return [pickle.loads(row[:length].tobytes()) for row, length in zip(padded, lengths, strict=True)]
