@@ -53,12 +53,18 @@ class Batches:
             raise ValueError("This needs the data, which are spread over processes.")
 
     def parts(self) -> Iterator[Part]:
+        """Of all the rows."""
+        self.require_one_process()
+        return self._local_parts()
+
+    def _local_parts(self) -> Iterator[Part]:
         if self.make is None:
             raise ValueError("This needs the stream, which a pickle of a fit does not hold. Fit again.")
         return reread_parts(self.make, self.names, self.digests)
 
     def frames(self, sample: ModelFrame) -> Iterator[ModelFrame]:
-        for part in self.parts():
+        """Of this process's rows."""
+        for part in self._local_parts():
             with naming(part.place):
                 frame = sample.like(part.columns, part.nrows)
             if frame:

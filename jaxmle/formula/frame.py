@@ -124,7 +124,6 @@ class ModelFrame:
         if not self.batches:
             yield {name: self.covariates[name].column for name in names}, self.columns.get("freq_weights", 1.0)
             return
-        self.batches.require_one_process()
         for _, read, nrows in self.batches.parts():
             kept, weights = self.usable_rows(read, nrows), self.side_names.get("freq_weights")
             yield {name: read[name].take(kept) for name in names}, read[weights].numbers()[kept] if weights else 1.0
