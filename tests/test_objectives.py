@@ -1,5 +1,8 @@
-"""The regression's gradients and Hessians, which are written by hand, against differences away from the maximum."""
+"""Every route's value, gradient and Hessian, which are written by hand, against JAX's derivatives of `fit.objective`."""
 
+from dataclasses import replace
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
@@ -10,14 +13,20 @@ from numpy.testing import assert_allclose
 from scipy import sparse
 
 import jaxmle
-from jaxmle import glmm, lmm, positive, predictor
-from jaxmle.regression.solve import own_response
+from jaxmle import glm, glmm, lmm, positive, predictor
+from jaxmle.objective.derivatives import MissingDerivativeError
+from jaxmle.regression.crossed import Crossing
+from jaxmle.regression.general import GeneralEstimator
+from jaxmle.regression.linear import LinearEstimator
+from jaxmle.regression.maximum import Method, own_response
+from jaxmle.regression.parameters import Parameters
 from jaxmle.tracing.settings import double_precision
 
 DATA = messy_data()
 DATA = DATA.assign(count=np.random.default_rng(0).poisson(np.exp(DATA.y / 4)), t=DATA.groupby("cls").cumcount())
 CHAIN = sparse.diags_array([-0.4, 1, -0.4], offsets=[-1, 0, 1], shape=(30, 30))
 KNOWN = pd.DataFrame(np.linalg.inv(CHAIN.toarray()))
+QUICK = {"xla_backend_optimization_level": 0}  # Each program runs once.
 
 
 def nonlinear():
@@ -31,36 +40,125 @@ def nonlinear():
     return jaxmle.fit(loglik, init, DATA)
 
 
-FITS = {
-    "one factor": lambda: lmm("y ~ x + (1 + z | cls)", DATA, var_weights="w").fit(),
-    "crossed": lambda: lmm("y ~ x + (1 + z | cls) + (1 + z || rater) + (1 | school)", DATA).fit(reml=False),
-    "residuals": lambda: lmm("y ~ x + (1 | rater)", DATA, residual="ar1(t | cls)", dispersion="~ z").fit(),
-    "field": lambda: lmm("y ~ x + exp(t | 1) + (1 | cls)", DATA, known_precision={"cls": (CHAIN, range(30))}).fit(
-        reml=False
+# Each model, with the routes that can fit it. A linear route goes by the class of its source.
+MODELS = {
+    "one factor": (lambda: lmm("y ~ x + (1 + z | cls)", DATA, var_weights="w").fit(), "Reduced Equations Laplace"),
+    "crossed": (lambda: lmm("y ~ x + (1 | cls) + (1 | rater)", DATA).fit(reml=False), "Crossed Equations Laplace"),
+    "residuals": (
+        lambda: lmm("y ~ x + (1 + z || rater)", DATA, residual="ar1(t | cls)", dispersion="~ z").fit(),
+        "Equations",
     ),
-    "size": lambda: glmm("count ~ x + (1 + z | cls)", DATA, "negative_binomial", zero_inflation="~ 1").fit(),
-    "two predictors": lambda: glmm("y ~ x + (1 | cls)", DATA, "student_t", dispersion="~ z + (1 | item)").fit(
-        reml=True
+    "field": (
+        lambda: lmm("y ~ x + exp(t | 1) + (1 | cls)", DATA, known_precision={"cls": (CHAIN, range(30))}).fit(reml=False),
+        "Equations Laplace",
     ),
-    "structured": lambda: glmm("count ~ x + ar1(t | cls) + (1 | cls)", DATA, "poisson", known_cov={"cls": KNOWN}).fit(),
-    "nodes": lambda: glmm("count ~ x + (1 | cls)", DATA, "negative_binomial_1").fit(quadrature=3),
-    "nonlinear": nonlinear,
+    "rows": (lambda: glm("count ~ x", DATA, "negative_binomial", zero_inflation="~ 1").fit(), "Independent"),
+    "two predictors": (
+        lambda: glmm("y ~ x + (1 | cls)", DATA, "student_t", dispersion="~ z + (1 | item)").fit(reml=True),
+        "Laplace",
+    ),
+    "structured": (
+        lambda: glmm("count ~ x + ar1(t | cls) + (1 | cls)", DATA, "poisson", known_cov={"cls": KNOWN}).fit(),
+        "Laplace",
+    ),
+    "nodes": (lambda: glmm("count ~ x + (1 + z | cls)", DATA, "negative_binomial_1").fit(quadrature=2), "Quadrature"),
+    "nonlinear": (nonlinear, "Laplace"),
 }
 
 
-@pytest.mark.parametrize("name", FITS)
-def test_derivatives_are_exact(name):
-    fit = FITS[name]()
+def linear_route(model, method, name):
+    """The objective of an `lmm` in all its coordinates, by a route that may not be the usual one."""
+    solver = LinearEstimator(model, method)
+    vars(solver).update(_is_reduced=name == "Reduced", _crossing=Crossing(solver._blocks) if name == "Crossed" else None)
+    objective = solver.surface(own_response(model))[0].member(0)
+    assert type(objective.source).__name__ == name
+    return objective, solver._constant
+
+
+def general_route(model, method, name):
+    solver = GeneralEstimator(model, method)
+    objective = solver.surface(own_response(model))[0].member(0)
+    assert type(objective).__name__ == name
+    return objective, solver._constant
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_each_route_has_the_derivatives_of_the_objective(name):
+    make, routes = MODELS[name]
+    fit = make()
+    model, maximum = fit.model, fit._solution
+    method = fit._estimator.options.by_rule(1 if maximum.nodes is None else int(maximum.nodes))
+    free = np.setdiff1d(np.arange(len(maximum.z)), [k for each in method.reml for k in model.spans.coefficients[each]])
+    z = np.where(maximum.side == 0, maximum.z, 0).clip(-3, 3) + 0.05 * np.cos(np.arange(len(maximum.z)))
+
+    def by_autodiff(coordinates, model, axes):
+        values = Parameters(model).tabled(jnp.asarray(z).at[free].set(coordinates), axes)
+        value = fit.objective(dict(zip(fit.cov.index, values, strict=True)))
+        return value
+
+    def slope(coordinates):
+        value, gradient = jax.value_and_grad(by_autodiff)(coordinates, model, maximum.axes)
+        return gradient, (value, gradient)
+
     with double_precision():
-        objectives, start = fit._estimator.surface(own_response(fit.model))
-        z = np.where(fit._maximum.side == 0, fit._maximum.z, start[0]).clip(-3, None)[
-            getattr(fit._estimator, "free", slice(None))
-        ]
-        objective, z = objectives.member(0), z + 0.05 * np.cos(np.arange(len(z)))
-        point = objective.evaluate(z, objective.first_aux(z, fit._maximum.axes))
-        above, below = (
-            [objective.evaluate(z + step, point.aux) for step in sign * 1e-5 * np.eye(len(z))] for sign in (1, -1)
-        )
-    for k, exact in enumerate((point.gradient, point.hessian)):
-        differences = [(high[k] - low[k]) / 2e-5 for high, low in zip(above, below, strict=True)]
-        assert_allclose(exact, differences, rtol=1e-5, atol=1e-6 * abs(exact).max())
+        hessian, (value, gradient) = jax.jit(jax.jacfwd(slope, has_aux=True), compiler_options=QUICK)(z[free])
+        assert abs(gradient).max() > 0.1
+        for route in routes.split():
+            if route in ("Reduced", "Crossed", "Equations"):
+                point, constant = _linear_point(model, method, route, z, free, maximum.axes)
+            else:
+                point, constant = _general_point(model, method, route, z, free, maximum.axes)
+            assert_allclose(point[0] + constant, value, rtol=1e-10, err_msg=route)
+            assert_allclose(point[1], gradient, atol=1e-8 * abs(gradient).max(), err_msg=route)
+            assert_allclose(point[2], hessian, atol=1e-8 * abs(hessian).max(), err_msg=route)
+
+
+def _linear_point(model, method, route, z, free, axes):
+    """REML does not depend on the coefficients once they are at their best, where they are profiled out."""
+    objective, constant = linear_route(model, method, route)
+    point = objective.evaluate(z, objective.first_aux(z, axes))
+    if not method.reml:
+        return point, constant
+    fixed = np.setdiff1d(np.arange(len(z)), free)
+    z = z.copy()
+    z[fixed] -= np.linalg.solve(point.hessian[np.ix_(fixed, fixed)], point.gradient[fixed])
+    value, gradient, hessian, _ = objective.evaluate(z, point.aux)
+    return (value, gradient[free], np.linalg.inv(np.linalg.inv(hessian)[np.ix_(free, free)])), constant
+
+
+def _general_point(model, method, route, z, free, axes):
+    """Laplace's method is exact for an `lmm`. Its roots are not relative to sigma, so those take the chain rule."""
+    objective, constant = general_route(replace(model, is_linear=False), method, route)
+    is_relative = np.isin(free, model.spans.theta) & model.is_relative
+    sigma = np.searchsorted(free, model.spans.scalars.start)
+    absolute = lambda z: jnp.where(is_relative, z * jnp.exp(z[sigma]), z) if is_relative.any() else z
+    at = np.asarray(absolute(z[free]))
+    value, gradient, hessian, _ = objective.evaluate(at, objective.first_aux(at, axes))
+    if not is_relative.any():
+        return (value, gradient, hessian), constant
+    first, second = jax.jit(lambda z: (jax.jacfwd(absolute)(z), jax.hessian(absolute)(z)))(z[free])
+    return (value, gradient @ first, first.T @ hessian @ first + np.tensordot(gradient, second, 1)), constant
+
+
+def test_a_derivative_that_was_not_computed_is_no_zero():
+    model = glmm("y ~ x + (1 | cls)", DATA, "normal")
+    with double_precision():
+        rows = GeneralEstimator(model, Method()).own_rows
+        etas = rows.predictors(np.ones(model.spans.size))
+        found = rows.derivatives(etas, [(0,), (0, 0, 0)])
+        assert found.get((0, 0, 0), "zero") == "zero"  # The normal density is quadratic in its mean.
+        assert found.get((0,)).shape == (len(DATA),)
+        for ask in (lambda: found.get((0, 0), 0.0), lambda: found[1,], lambda: rows.totals(found, model.spans.size)):
+            with pytest.raises(MissingDerivativeError):
+                ask()
+        with pytest.raises(MissingDerivativeError, match=r"\(1, 1, 1\)"):
+            rows.derivatives(etas, [(1, 1, 1)])
+
+
+def test_laplace_refuses_rows_without_their_higher_derivatives():
+    model = glmm("count ~ x + (1 | cls)", DATA, "poisson")
+    with double_precision():
+        objective, _ = general_route(model, Method(), "Laplace")
+        objective, z = replace(objective, rows=replace(objective.rows, higher=())), np.ones(3)
+        with pytest.raises(MissingDerivativeError):
+            objective.evaluate(z, objective.first_aux(z, np.eye(1)))

@@ -22,7 +22,7 @@ def expand(entries: Rows, z: Array) -> Jet:
     found = entries.derivatives(entries.predictors(z))
 
     def curvature(weights: Array) -> Array:
-        return entries.totals({index: weights * rows for index, rows in found.items()}, len(z))[2]
+        return entries.curvature(found.map(lambda rows: weights * rows), len(z))
 
     return Jet(found[()], entries.slopes(found, len(z)), curvature)
 

@@ -13,7 +13,7 @@ from jaxmle.objective.integral import Integrand, laplace_integral
 from jaxmle.objective.joint import Joint
 from jaxmle.objective.laplace import Structure
 from jaxmle.objective.model import Arguments, Model, Whole
-from jaxmle.objective.public import INTEGRATED, FitObjective
+from jaxmle.objective.public import INTEGRATED, Edge, FitObjective
 from jaxmle.objective.terms import Part
 from jaxmle.problem.constraints import Setting
 from jaxmle.problem.natural import coordinates_of, inside_constraint, interior_values
@@ -45,7 +45,10 @@ def likelihood_objective(source: Source, estimates: Sequence[np.ndarray]) -> Fit
         _dense_plan(model.inner) if model.inner and arguments.structure is None else None,
     )
     unread = {k: [INTEGRATED] * entry.fixed.size for k, entry in enumerate(layout.entries) if entry.is_integrated}
-    return FitObjective(loglik, ParameterMap.of(layout), estimates, unread)
+    on_edge = np.pad(source.solution.side != 0, (0, model.inner))
+    entries = [entry.scatter(on_edge[span], False) for entry, span in zip(layout.entries, layout.spans, strict=True)]
+    edge = Edge(entries, float(source.solution.loglik)) if on_edge.any() else None
+    return FitObjective(loglik, ParameterMap.of(layout), estimates, unread, edge)
 
 
 @pytree("layout", "model", "settings_used", "penalty_settings_used")

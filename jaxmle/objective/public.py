@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,15 @@ from jaxmle.problem.parameters import Entry
 from jaxmle.tracing.double import InFloat64
 
 INTEGRATED = "is integrated out, so the objective does not depend on it"
+# More than this cannot be what a verified climb left between its last point and an edge.
+_MOST_LEFT = 1e-3
+
+
+class Edge(NamedTuple):
+    """A maximum on an edge, where a fit reports the limit of its log-likelihood and not the value at its last point."""
+
+    entries: Sequence[np.ndarray]  # for each leaf, which entries lie on the edge
+    loglik: float
 
 
 class FitObjective:
@@ -36,6 +45,7 @@ class FitObjective:
         parameters: ParameterMap,
         estimates: Sequence[np.ndarray],
         unread: Mapping[int, Sequence[str]],
+        edge: Edge | None,
     ) -> None:
         self._loglik, self._entries = loglik, parameters.layout.entries
         # All is kept in one vector, with the entries of the leaves end to end.
@@ -50,6 +60,12 @@ class FitObjective:
             self._unread[self._places[k].ravel()] = reasons
         self._compiled = jax.jit(self._evaluate)
         self._in_float64 = lru_cache(16)(lambda places: InFloat64(partial(self._run, np.array(places, int))))
+        self._on_edge, self._left = np.zeros(0, int), 0.0
+        if edge:
+            self._on_edge = np.flatnonzero(np.concatenate([np.ravel(entries) for entries in edge.entries]))
+            with jax.core.eval_context():
+                left = edge.loglik - float(self())
+            self._left = left if abs(left) < _MOST_LEFT else 0.0
 
     def __call__(self, values: Any = None) -> Array:
         """The log-likelihood, where `values` maps names to values or is shaped like `params`, wholly or in part."""
@@ -66,15 +82,17 @@ class FitObjective:
 
     def _run(self, places: np.ndarray, vector: Array) -> Array:
         with standard_promotion():
-            return self._compiled(self._loglik, places, vector)
+            return self._compiled(self._loglik, places, vector, self._left)
 
-    def _evaluate(self, loglik: Callable[[list[Array]], Array], places: Array, vector: Array) -> Array:
+    def _evaluate(self, loglik: Callable[[list[Array]], Array], places: Array, vector: Array, left: Array) -> Array:
         # A caller's jit makes constants of the data, and XLA would spend long on folding them.
         loglik = jax.lax.optimization_barrier(loglik)
         flat = jnp.asarray(self._estimates).at[places].set(vector)
         is_given = jnp.zeros(len(flat), bool).at[places].set(True)
         pairs = zip(self._entries, self._places, strict=True)
-        return loglik([_completed(entry, flat[leaf], is_given[leaf]) for entry, leaf in pairs])
+        value = loglik([_completed(entry, flat[leaf], is_given[leaf]) for entry, leaf in pairs])
+        is_on_edge = jnp.array_equal(flat[self._on_edge], self._estimates[self._on_edge], equal_nan=True)
+        return value + jnp.where(is_on_edge, left, 0.0)
 
     def _read(self, values: Any) -> tuple[np.ndarray, list[Array]]:
         """The places of the given values among the entries of all leaves, and those values."""

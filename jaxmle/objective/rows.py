@@ -3,20 +3,20 @@
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from itertools import accumulate, pairwise
+from operator import itemgetter
 
 import jax
 import numpy as np
 
 from jaxmle.linalg.indexing import add_at
 from jaxmle.numerics.arrays import Array, namespace, pytree
+from jaxmle.objective.derivatives import Derivatives, MissingDerivativeError
 from jaxmle.policy import policy
 from jaxmle.tracing.compiled import USUAL_EVALUATIONS
 from jaxmle.tracing.densities import derivatives_of
 from jaxmle.tracing.partials import Index
 from jaxmle.tracing.program import Program
 from jaxmle.tracing.rowwise import Rowwise
-
-Derivatives = dict[Index, Array]  # without those that are zero
 
 
 @pytree("program", "spans", "count", "higher")
@@ -46,14 +46,23 @@ class Rows:
         return [part if X is None else part @ X.T for part, X in zip(own, self.designs, strict=True)]
 
     def derivatives(self, etas: Sequence[Array], wanted: Iterable[Index] | None = None) -> Derivatives:
-        evaluate, places = self._kernel
-        wanted = [index for index in (places if wanted is None else wanted) if index in places]
-        return dict(zip(wanted, evaluate(etas, [places[index] for index in wanted]), strict=True))
+        """The `wanted` ones in each row, or all that can be had. Asking for one that cannot be had is an error."""
+        evaluate, places, zeros = self._kernel
+        wanted = [index for index in (places if wanted is None else wanted) if index not in zeros]
+        if lacking := [index for index in wanted if index not in places]:
+            raise MissingDerivativeError(lacking[0])
+        computed = evaluate(etas, [places[index] for index in wanted])
+        return Derivatives(dict(zip(wanted, computed, strict=True)), zeros)
 
     @property
     def indices(self) -> list[Index]:
         """Of the derivatives that are not zero."""
         return list(self._kernel[1])
+
+    @property
+    def zeros(self) -> frozenset[Index]:
+        """Of the derivatives that can be had, those that vanish by the function's form."""
+        return self._kernel[2]
 
     @property
     def width(self) -> int:
@@ -72,11 +81,11 @@ class Rows:
 
     def slopes(self, found: Derivatives, size: int) -> Array:
         """Of each row, in shape (coordinates, rows)."""
-        xp, parts = namespace(found), enumerate(zip(self.spans, self.designs, strict=True))
+        xp, parts = namespace(*found.values()), enumerate(zip(self.spans, self.designs, strict=True))
         total = xp.zeros((size, self.count))
         for k, (span, X) in parts:
-            if (k,) in found:
-                own = found[k,][None] if X is None else found[k,] * X.T
+            if (first := found.get((k,))) is not None:
+                own = first[None] if X is None else first * X.T
                 if xp is np:
                     total[span.start : span.stop] += own
                 else:
@@ -85,33 +94,38 @@ class Rows:
 
     def totals(self, found: Derivatives, size: int) -> tuple[Array, Array, Array]:
         """The sum over the rows, its gradient and its Hessian."""
-        xp, directions = namespace(found), range(len(self.spans))
-        zeros = lambda *own: np.zeros([len(self.spans[k]) for k in own])
+        return found[()].sum(), self.gradient(found, size), self.curvature(found, size)
+
+    def gradient(self, found: Derivatives, size: int) -> Array:
+        """Of the sum over the rows, in all `size` coordinates."""
+        firsts = zip((found.get((k,)) for k in range(len(self.spans))), self.designs, self.spans, strict=True)
+        parts = [np.zeros(len(span)) if d is None else d.sum()[None] if X is None else d @ X for d, X, span in firsts]
+        gradient, adds = namespace(parts).concatenate(parts), self._to_coordinates(size)
+        return gradient if adds is None else adds @ gradient
+
+    def curvature(self, found: Derivatives, size: int) -> Array:
+        """The Hessian of the sum over the rows."""
 
         def block(a: int, b: int) -> Array:
             left, right = self.designs[a], self.designs[b]
             if (weights := found.get((a, b))) is None:
-                return zeros(a, b)
+                return np.zeros((len(self.spans[a]), len(self.spans[b])))
             if left is None:
                 return weights.sum().reshape(1, 1) if right is None else (weights @ right)[None]
             return (weights @ left)[:, None] if right is None else (left.T * weights) @ right
 
+        directions = range(len(self.spans))
         upper = {(a, b): block(a, b) for b in directions for a in range(b + 1)}
+        xp = namespace(*upper.values())
         rows = [xp.concatenate([upper[a, b] if a <= b else upper[b, a].T for b in directions], 1) for a in directions]
-        firsts = [(found.get((k,)), X) for k, X in enumerate(self.designs)]
-        parts = [zeros(k) if d is None else d.sum()[None] if X is None else d @ X for k, (d, X) in enumerate(firsts)]
-        gradient, hessian = xp.concatenate(parts), xp.concatenate(rows)
-        if (order := [k for span in self.spans for k in span]) != list(range(size)):  # Some are unread, or read twice.
-            adds = 1.0 * (np.arange(size)[:, None] == order)
-            gradient, hessian = adds @ gradient, adds @ hessian @ adds.T
-        return found[()].sum(), gradient, hessian
+        hessian, adds = xp.concatenate(rows), self._to_coordinates(size)
+        return hessian if adds is None else adds @ hessian @ adds.T
 
     def hessian(self, found: Derivatives, size: int) -> Array:
-        """That of `totals`, on the host and in runs that stay in the cache."""
+        """`curvature` on the host, in runs that stay in the cache."""
         length = self.run_length
-        bends = {index: own for index, own in found.items() if len(index) in (0, 2)}
-        runs = ({index: own[k : k + length] for index, own in bends.items()} for k in range(0, self.count, length))
-        return sum(rows.totals(own, size)[2] for rows, own in zip(self.split(length), runs, strict=True))
+        runs = (found.map(itemgetter(slice(k, k + length))) for k in range(0, self.count, length))
+        return sum(rows.curvature(run, size) for rows, run in zip(self.split(length), runs, strict=True))
 
     def split(self, length: int) -> list["Rows"]:
         """Into runs of rows."""
@@ -125,10 +139,19 @@ class Rows:
         designs, offsets, columns = jax.tree.map(lambda array: array[rows], (self.designs, self.offsets, self.columns))
         return Rows(self.program, self.spans, count, designs, offsets, columns, self.shared, self.higher)
 
+    def _to_coordinates(self, size: int) -> np.ndarray | None:
+        """The matrix that adds up the spans, laid end to end, unless they read each coordinate once and in order."""
+        order = [k for span in self.spans for k in span]
+        return None if order == list(range(size)) else 1.0 * (np.arange(size)[:, None] == order)
+
     @cached_property
-    def _kernel(self) -> tuple[Rowwise, dict[Index, int]]:
+    def _kernel(self) -> tuple[Rowwise, dict[Index, int], frozenset[Index]]:
         kernel, calls = derivatives_of(self.program, len(self.spans), self.higher), 4 * USUAL_EVALUATIONS
-        return Rowwise(kernel, len(self.spans), self.columns, self.shared, self.count, calls), kernel.places
+        return (
+            Rowwise(kernel, len(self.spans), self.columns, self.shared, self.count, calls),
+            kernel.places,
+            kernel.zeros,
+        )
 
 
 def placed(values: Array, span: range, size: int) -> Array:

@@ -33,7 +33,7 @@ class Independent:
         """With the Hessian of a sample of the rows, scaled up. An accelerator is as quick with all of them."""
         if self._on_accelerator:
             return self.evaluate(z, aux)
-        value, gradient, _ = over_runs(z, self._runs, False)
+        value, gradient = over_runs(z, self._runs, False)
         return Point(value, gradient, self.sample.evaluate(z, aux).hessian * self.rows.count / self.sample.rows.count)
 
     @cached_property
@@ -51,13 +51,14 @@ class Independent:
         return compiled(totals).given(self.rows, calls=1000) if is_worth_it else None
 
 
-def totals(z: Array, rows: Rows, has_hessian: bool = True) -> tuple[Array, Array, Array]:
+def totals(z: Array, rows: Rows, has_hessian: bool = True) -> tuple[Array, ...]:
+    """The sum over the rows, its gradient, and its Hessian if that is asked for."""
     found = rows.derivatives(rows.predictors(z))
-    return rows.totals({index: own for index, own in found.items() if has_hessian or len(index) < 2}, len(z))
+    return rows.totals(found, len(z)) if has_hessian else (found[()].sum(), rows.gradient(found, len(z)))
 
 
 def over_runs(z: np.ndarray, runs: Iterable[Rows], has_hessian: bool = True) -> list[np.ndarray]:
-    sums: list[Any] = [0.0] * 3
+    sums: list[Any] = [0.0] * (2 + has_hessian)
     with one_blas_thread():
         for parts in in_threads(lambda run: totals(z, run, has_hessian), runs):
             sums = [total + part for total, part in zip(sums, parts, strict=True)]

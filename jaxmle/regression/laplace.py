@@ -21,7 +21,8 @@ from jaxmle.linalg.indexing import gather
 from jaxmle.linalg.threads import blas_threads
 from jaxmle.numerics.arrays import Array, namespace, pytree
 from jaxmle.numerics.dual import Dual, linear
-from jaxmle.objective.rows import Derivatives, Rows, placed
+from jaxmle.objective.derivatives import Derivatives
+from jaxmle.objective.rows import Rows, placed
 from jaxmle.regression.prior import Aux, Covariance, Prior, in_turns, widest_root
 from jaxmle.regression.system import System
 from jaxmle.solver.mode import CONVERGED, Search, find_mode, padded
@@ -166,7 +167,7 @@ class AtMode:
     z: Array
     prior: Prior
     etas: Sequence[Array]
-    known: Derivatives  # from the search
+    known: dict[Index, Array]  # from the search
     search: Search
     tilt: Array | None
 
@@ -186,7 +187,7 @@ class AtMode:
     def found(self) -> Derivatives:
         rows = self.objective.rows
         lacking = [index for index in rows.indices if index not in self.known]
-        return self.known | (rows.derivatives(self.etas, lacking) if lacking else {})
+        return Derivatives(self.known | (rows.derivatives(self.etas, lacking) if lacking else {}), rows.zeros)
 
     @property
     def value(self) -> Array:

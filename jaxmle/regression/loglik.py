@@ -29,6 +29,7 @@ from jaxmle.objective.integral import Integral, Integrand, laplace_integral
 from jaxmle.objective.marginal import map_sparing
 from jaxmle.objective.quadrature import hermite_grid
 from jaxmle.objective.rows import Rows, consecutive, summed
+from jaxmle.problem.natural import off_the_edge
 from jaxmle.regression.blocks import EffectBlocks
 from jaxmle.regression.natural import CoefficientMap, ConstrainedMap, RootMap
 from jaxmle.regression.prior import JITTER
@@ -130,7 +131,9 @@ class StructuredPrior:
     def at(self, values: Sequence[Array]) -> tuple[Array, SparseNormal | None]:
         """Standard deviations go into Λ where they can, since there zero is an ordinary value."""
         leaf = self.coordinates.leaves[0]
-        sd = values[leaf] * jnp.where(values[leaf] >= 0, 1.0, np.nan)
+        # At an infinite estimate, as when ar1 tends to a random walk, it is where the climb stopped.
+        sd = off_the_edge(values[leaf], self.coordinates.estimates[0], self.coordinates.interior[0])
+        sd = jnp.where(jnp.isinf(values[leaf]), sd, values[leaf]) * jnp.where(values[leaf] >= 0, 1.0, np.nan)
         if self.precision is not None and len(sd) > 1:
             return jnp.ones((1, 1)), precision_at(self.precision, self.coordinates(values))
         z = self.coordinates([*values[:leaf], jnp.ones(sd.shape), *values[leaf + 1 :]]).at[: len(sd)].set(0.0)

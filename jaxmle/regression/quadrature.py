@@ -36,7 +36,9 @@ class Quadrature:
         at = self.laplace.at_mode(z, aux)
         value, gradient, hessian = compiled(_expand)(z, at.u, aux.axes, self)
         roots, system = at.prior.duals()[0], self.laplace.system
-        scores = system.from_rows({k: Dual(at.found[k,]) for k in self.laplace.random})
+        scores = system.from_rows(
+            {k: Dual(at.found.get((k,), np.zeros(self.laplace.rows.count))) for k in self.laplace.random}
+        )
         pull = at.prior.pull(system.outer(scores, Dual(at.u)), None, 0.0, None).value if roots else 0 * z
         value = namespace(value, at.u).where(at.search.outcome == INTERIOR, value, np.nan)
         return Point(value, gradient, hessian, Aux(aux.axes, pull, aux.inner._replace(u=at.u, z=z)))
@@ -51,6 +53,7 @@ class Quadrature:
         rows = replace(laplace.rows, higher=())
         etas, roots = rows.predictors(z), Prior.at(laplace.covariances, z, axes).duals()[0]
         loadings = self.blocks.loadings(laplace.system, roots, self.blocks.indicators)
+        zeros = np.zeros(rows.count)
 
         def derivatives(u: Array, wanted: Any) -> Any:
             own = [eta + (loadings[k] * u[:, codes]).sum(0) if k in loadings else eta for k, eta in enumerate(etas)]
@@ -58,10 +61,10 @@ class Quadrature:
 
         def newton(u: Array) -> tuple[Array, Array]:
             found = derivatives(u, laplace.inner[1:])
-            pairs = [(a, b, found[key]) for a in loadings for b in loadings if (key := (min(a, b), max(a, b))) in found]
+            pairs = [(a, b, found.get((min(a, b), max(a, b)), zeros)) for a in loadings for b in loadings]
             bend = summed(codes, sum(loadings[a][:, None] * loadings[b] * own for a, b, own in pairs), count)
             root = inverse_root(identity(bend) - bend)
-            gradient = summed(codes, sum(own * found[k,] for k, own in loadings.items()), count) - u
+            gradient = summed(codes, sum(own * found.get((k,), zeros) for k, own in loadings.items()), count) - u
             return u + matvec(root, matvec(transpose(root), gradient)), root
 
         centre = newton(newton(jnp.append(mode, 0.0)[self.blocks.members])[0])[0]

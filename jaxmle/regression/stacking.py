@@ -5,7 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from jaxmle.objective.rows import Derivatives, Rows
+from jaxmle.objective.derivatives import Derivatives
+from jaxmle.objective.rows import Rows
 from jaxmle.tracing.partials import Index
 
 
@@ -29,4 +30,4 @@ class StackedRows:
     def derivatives(self, etas: Sequence[np.ndarray], wanted: Sequence[Index]) -> Derivatives:
         """Each in shape (responses, rows)."""
         found = self._rows.derivatives([np.broadcast_to(eta, self._shape).ravel() for eta in etas], wanted)
-        return {index: values.reshape(self._shape) for index, values in found.items()}
+        return found.map(lambda values: values.reshape(self._shape))

@@ -7,7 +7,7 @@ import numpy as np
 from scipy import sparse
 
 from jaxmle.covariances.structure import Structure
-from jaxmle.objective.public import INTEGRATED, FitObjective
+from jaxmle.objective.public import INTEGRATED, Edge, FitObjective
 from jaxmle.problem.constraints import positive
 from jaxmle.problem.parameter_map import ParameterMap
 from jaxmle.problem.parameters import Layout, read_init
@@ -71,7 +71,12 @@ def regression_objective(
         EffectBlocks.of(system, system.size) if system and nodes > 1 else None,
         nodes,
     )
-    return FitObjective(loglik, reported, estimates, _unread(parameters, method, leaves))
+    on_edge = [
+        ~np.isfinite(values) | (values == component.limits[0]) | (values == component.limits[1])
+        for component, values in zip(components, estimates, strict=True)
+    ]
+    edge = Edge(on_edge, float(maximum.loglik)) if maximum.side.any() else None
+    return FitObjective(loglik, reported, estimates, _unread(parameters, method, leaves), edge)
 
 
 def _unread(parameters: Parameters, method: Method, leaves: Leaves) -> dict[int, list[str]]:

@@ -25,13 +25,14 @@ def derivatives_of(program: Program, directions: int, higher: tuple[Index, ...])
 
 
 class DensityKernel(Kernel):
-    """It has an output for each of the `places`, which leave out the derivatives that are zero."""
+    """It has an output for each of the `places`, which leave out the wanted derivatives that are `zeros`."""
 
     @double_precision()
     def __init__(self, program: Program, directions: int, wanted: Sequence[Index]) -> None:
         self._partials = Partials(program, [{k: np.ones(())} for k in range(directions)])
         self._slots, self.name, self.account, self._splits = program.slots[: program.arity], "density", Account(), {}
         self.places = {index: k for k, index in enumerate(sorted(filter(self._is_found, set(wanted))))}
+        self.zeros = frozenset(wanted) - self.places.keys()
 
     @cached_property
     @double_precision()
