@@ -1,4 +1,4 @@
-"""Every route's value, gradient and Hessian, which are written by hand, against JAX's derivatives of `fit.objective`."""
+"""Every route's value, gradient and Hessian, written by hand, against JAX's derivatives of `fit.objective`."""
 
 from dataclasses import replace
 
@@ -49,12 +49,14 @@ MODELS = {
         "Equations",
     ),
     "field": (
-        lambda: lmm("y ~ x + exp(t | 1) + (1 | cls)", DATA, known_precision={"cls": (CHAIN, range(30))}).fit(reml=False),
+        lambda: lmm("y ~ x + exp(t | 1) + (1 | cls)", DATA, known_precision={"cls": (CHAIN, range(30))}).fit(
+            reml=False
+        ),
         "Equations Laplace",
     ),
     "rows": (lambda: glm("count ~ x", DATA, "negative_binomial", zero_inflation="~ 1").fit(), "Independent"),
     "two predictors": (
-        lambda: glmm("y ~ x + (1 | cls)", DATA, "student_t", dispersion="~ z + (1 | item)").fit(reml=True),
+        lambda: glmm("y ~ x + (1 | cls)", DATA, "normal", dispersion="~ z + (1 | item)").fit(reml=True),
         "Laplace",
     ),
     "structured": (
@@ -69,7 +71,9 @@ MODELS = {
 def linear_route(model, method, name):
     """The objective of an `lmm` in all its coordinates, by a route that may not be the usual one."""
     solver = LinearEstimator(model, method)
-    vars(solver).update(_is_reduced=name == "Reduced", _crossing=Crossing(solver._blocks) if name == "Crossed" else None)
+    vars(solver).update(
+        _is_reduced=name == "Reduced", _crossing=Crossing(solver._blocks) if name == "Crossed" else None
+    )
     objective = solver.surface(own_response(model))[0].member(0)
     assert type(objective.source).__name__ == name
     return objective, solver._constant
@@ -91,13 +95,12 @@ def test_each_route_has_the_derivatives_of_the_objective(name):
     free = np.setdiff1d(np.arange(len(maximum.z)), [k for each in method.reml for k in model.spans.coefficients[each]])
     z = np.where(maximum.side == 0, maximum.z, 0).clip(-3, 3) + 0.05 * np.cos(np.arange(len(maximum.z)))
 
-    def by_autodiff(coordinates, model, axes):
-        values = Parameters(model).tabled(jnp.asarray(z).at[free].set(coordinates), axes)
-        value = fit.objective(dict(zip(fit.cov.index, values, strict=True)))
-        return value
+    def by_autodiff(coordinates):
+        values = Parameters(model).tabled(jnp.asarray(z).at[free].set(coordinates), maximum.axes)
+        return fit.objective(dict(zip(fit.cov.index, values, strict=True)))
 
     def slope(coordinates):
-        value, gradient = jax.value_and_grad(by_autodiff)(coordinates, model, maximum.axes)
+        value, gradient = jax.value_and_grad(by_autodiff)(coordinates)
         return gradient, (value, gradient)
 
     with double_precision():

@@ -1,7 +1,7 @@
 """A fit's log-likelihood as the user calls it: with some parameters by name, and the rest at their estimates."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -60,12 +60,8 @@ class FitObjective:
             self._unread[self._places[k].ravel()] = reasons
         self._compiled = jax.jit(self._evaluate)
         self._in_float64 = lru_cache(16)(lambda places: InFloat64(partial(self._run, np.array(places, int))))
-        self._on_edge, self._left = np.zeros(0, int), 0.0
-        if edge:
-            self._on_edge = np.flatnonzero(np.concatenate([np.ravel(entries) for entries in edge.entries]))
-            with jax.core.eval_context():
-                left = edge.loglik - float(self())
-            self._left = left if abs(left) < _MOST_LEFT else 0.0
+        self._edge = edge
+        self._on_edge = np.flatnonzero(np.concatenate([np.ravel(each) for each in edge.entries]) if edge else [])
 
     def __call__(self, values: Any = None) -> Array:
         """The log-likelihood, where `values` maps names to values or is shaped like `params`, wholly or in part."""
@@ -79,6 +75,15 @@ class FitObjective:
                 return np.asarray(self._run(places, vector))[()]
         vector = jnp.concatenate([jnp.asarray(value, float).ravel() for value in given])
         return self._run(places, vector) if jax.enable_x64.value else self._in_float64(tuple(places.tolist()))(vector)
+
+    @cached_property
+    def _left(self) -> float:
+        """What the log-likelihood gains between the climb's last point and its edge."""
+        if self._edge is None:
+            return 0.0
+        with jax.core.eval_context(), jax.enable_x64(), standard_promotion():
+            left = self._edge.loglik - float(self._compiled(self._loglik, np.zeros(0, int), np.zeros(0), 0.0))
+        return left if abs(left) < _MOST_LEFT else 0.0
 
     def _run(self, places: np.ndarray, vector: Array) -> Array:
         with standard_promotion():

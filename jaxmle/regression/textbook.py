@@ -24,7 +24,6 @@ from jaxmle.regression.loglik import (
 from jaxmle.regression.maximum import Maximum, Method
 from jaxmle.regression.natural import CoefficientMap, ConstrainedMap, RootMap
 from jaxmle.regression.parameters import Parameters, Point
-from jaxmle.regression.redundant import Redundant
 from jaxmle.regression.specification import Specification
 from jaxmle.regression.system import Block, System, build_system, rows_map
 from jaxmle.tracing.settings import double_precision
@@ -82,9 +81,10 @@ def regression_objective(
 def _unread(parameters: Parameters, method: Method, leaves: Leaves) -> dict[int, list[str]]:
     """For each coefficient, why it is no argument of the objective, or "" if it is one."""
     unread = {}
-    for name, (_, rows) in parameters.coefficients.items():
+    for name, (names, rows) in parameters.coefficients.items():
         sizes = abs(sparse.csr_array(rows))
         is_integrated = (name in method.reml) | (bool(method.reml) & (sizes[:, parameters.dense :].sum(1) > 0))
+        is_integrated &= np.array([each not in parameters.model.fix for each in names], bool)
         unread[leaves[name,]] = np.where(sizes.sum(1) == 0, _ALIASED, np.where(is_integrated, INTEGRATED, "")).tolist()
     return unread
 
@@ -152,25 +152,20 @@ def _reported(structure: Structure, name: str) -> str:
 
 def _integrated(model: Specification, method: Method) -> tuple[System | None, float]:
     """The system of all that is integrated out, and what makes REML's prior flat in the user's coefficients."""
-    blocks, constant, undetermined = [effects.block for effects in model.effects], 0.0, list[bool]()
+    blocks, constant = [effects.block for effects in model.effects], 0.0
     if method.reml:
         blocks += model.wide_blocks
-    redundant = Redundant.find(model).coordinates if model.is_part else ()
-    for name in method.reml:
-        design = model.frame.predictors[name].fixed
-        if design.width:
-            direction = list(model.frame.predictors).index(name)
-            blocks.append(Block(direction, design.width, 1, None, design.matrix.T, is_flat=True))
-        is_redundant = np.isin(model.spans.coefficients[name], redundant)
-        pivots = design.basis.rotation[~design.basis.aliased].diagonal()[~is_redundant]
-        constant += np.log(abs(pivots)).sum() + (design.rank - is_redundant.sum()) * np.log(2 * np.pi) / 2
-        undetermined += is_redundant.tolist()
+    for name in method.reml:  # The directions that are held, or that these rows leave undetermined, are left out.
+        design, space = model.frame.predictors[name].fixed, model.subspaces.get(name)
+        X = design.matrix @ space.directions if space else design.matrix
+        if X.size:
+            blocks.append(Block(list(model.frame.predictors).index(name), X.shape[1], 1, None, X.T, is_flat=True))
+        count = design.rank - design.width + X.shape[1]
+        constant += (space.log_scales.sum() if space else design.log_det) + count * np.log(2 * np.pi) / 2
     if not blocks:
         return None, 0.0
     residual = model.residual
     system = build_system(
         blocks, True, (residual.precision.left, residual.precision.right) if residual else (None, None)
     )
-    # A column that these rows leave undetermined has a standard normal prior, which integrates to 1.
-    system.diagonal[system.size - len(undetermined) + np.flatnonzero(undetermined)] = 1.0
     return system, constant
