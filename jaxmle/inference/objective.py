@@ -7,14 +7,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmle.inference.source import Source
+from jaxmle.linalg.differentiable import weighted_log_determinant
 from jaxmle.linalg.plan import Plan
 from jaxmle.numerics.arrays import Array, pytree
 from jaxmle.objective.integral import Integrand, laplace_integral
 from jaxmle.objective.joint import Joint
-from jaxmle.objective.laplace import Structure
+from jaxmle.objective.laplace import CorrectionInputs, Structure, corrections
 from jaxmle.objective.model import Arguments, Model, Whole
 from jaxmle.objective.public import INTEGRATED, Edge, FitObjective
 from jaxmle.objective.terms import Part
+from jaxmle.objective.units import log_pivots
 from jaxmle.problem.constraints import Setting
 from jaxmle.problem.natural import coordinates_of, inside_constraint, interior_values
 from jaxmle.problem.parameter_map import ParameterMap
@@ -84,8 +86,14 @@ class HandwrittenLoglik:
             integrand = DenseJoint(t, model, arguments, self.dense_plan)
         integral = laplace_integral(integrand, self.mode)
         value = integral.value + model.inner * np.log(2 * np.pi) / 2
-        if structure and model.quadrature:
-            value += model.quadrature.correction(structure.blocks, inputs, t, integral.mode, integral.entries)
+        if structure:
+            given = CorrectionInputs(structure.blocks, structure.units, inputs)
+            value += sum(corrections(model.quadrature, given, t, integral.mode, integral.entries))
+        if structure and structure.units:  # Each repeat of a unit has a Gaussian integral of its own.
+            repeats = structure.units.latent_weights - 1
+            logdet, of_entries = repeats @ log_pivots(integral.factor), repeats[structure.pattern.columns]
+            logdet = weighted_log_determinant(integral.factor, integral.entries, logdet, of_entries)
+            value += (repeats.sum() * np.log(2 * np.pi) - logdet) / 2
         if model.penalty:  # The integrand holds the negated penalty, as it did in the fit.
             value -= Whole(model, arguments).penalty(Part.value, jnp.concatenate([t, integral.mode[: model.inner]]))
         return value

@@ -5,6 +5,7 @@ Both cost about one factorization (Takahashi, Fagan and Chen, 1973), however man
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +20,14 @@ from jaxmle.numerics.linalg import LARGEST_UNROLLED, inverse_root
 def log_determinant(factor: Factor, entries: Array) -> Array:
     """`factor.logdet`, with two derivatives in the `entries` that were factorized. The factor itself is a constant."""
     return _log_determinant(factor.plan, factor.numbers, entries)
+
+
+def weighted_log_determinant(factor: Factor, entries: Array, value: Array, weights: Array) -> Array:
+    """`value`, a weighted sum of the log det of independent blocks, with two derivatives in the `entries`.
+
+    `weights` has the weight of each entry's block.
+    """
+    return _weighted_log_determinant(factor.plan, factor.numbers, entries, value, weights)
 
 
 def solve(factor: Factor, times: Callable[[Array], Array], side: Array) -> Array:
@@ -61,6 +70,16 @@ def _log_determinant(plan: Plan, numbers: Array, entries: Array) -> Array:
 @_log_determinant.defjvp
 def _log_determinant_change(primals: tuple[Plan, Array, Array], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
     return _log_determinant(*primals), (_selected_inverse(*primals) * tangents[2]).sum()
+
+
+@jax.custom_jvp
+def _weighted_log_determinant(plan: Plan, numbers: Array, entries: Array, value: Array, weights: Array) -> Array:
+    return value
+
+
+@_weighted_log_determinant.defjvp
+def _weighted_change(primals: tuple[Any, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
+    return _weighted_log_determinant(*primals), (primals[4] * _selected_inverse(*primals[:3]) * tangents[2]).sum()
 
 
 @jax.custom_jvp

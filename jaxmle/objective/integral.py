@@ -53,6 +53,7 @@ class Integral(NamedTuple):
     value: Array
     mode: Array
     entries: Array
+    factor: Factor
 
 
 def laplace_integral(integrand: Integrand, start: Array) -> Integral:
@@ -65,7 +66,7 @@ def laplace_integral(integrand: Integrand, start: Array) -> Integral:
     )
     entries = integrand.information(mode)
     value = integrand.slope(mode)[0] - log_determinant(factor, entries) / 2
-    return Integral(value * jnp.where(is_found, 1.0, np.nan), mode, entries)
+    return Integral(value * jnp.where(is_found, 1.0, np.nan), mode, entries, factor)
 
 
 def _search(integrand: Integrand, start: Array) -> tuple[Array, Array, Array]:
