@@ -220,3 +220,13 @@ def test_what_has_no_independent_blocks_is_refused():
         jaxmle.fit(joint, INIT, DATA).robust("w")
     with pytest.raises(ValueError, match=r"its rows share latents.*without counting them"):
         jaxmle.fit(SPELLINGS["by row"], INIT, DATA, freq_weights="w")
+
+
+def test_the_objective_has_the_weights():
+    answers, counts = patterns()
+    fit = jaxmle.fit(items, item_init(8), answers, freq_weights=counts, quadrature=1)
+    names, best = list(fit.cov.index), fit.table()["estimate"].to_numpy()
+    objective = lambda z: fit.objective(dict(zip(names, z, strict=True)))
+    with jax.enable_x64():
+        assert_allclose(objective(best), fit.loglik, 1e-10)
+        assert_allclose(np.linalg.inv(-jax.jit(jax.hessian(objective))(best)), fit.cov, 1e-4)
