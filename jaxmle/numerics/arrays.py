@@ -3,13 +3,16 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, fields
-from typing import Any, TypeVar, dataclass_transform
+from typing import Any, TypeAlias, TypeVar, dataclass_transform
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-Array = Any
+# An array on the host, or the JAX tracer that stands in for it. Code that runs on both keeps to what they share, and
+# is type-checked against NumPy's interface. A value that may also be a single number is `Numeric`.
+Array: TypeAlias = np.ndarray
+Numeric: TypeAlias = np.ndarray | np.generic | float
 Tree = TypeVar("Tree")
 
 ALIGNMENT = 64  # JAX takes a host array that starts on this boundary without copying it.
