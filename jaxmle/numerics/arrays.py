@@ -8,11 +8,14 @@ from typing import Any, TypeAlias, TypeVar, dataclass_transform
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import DTypeLike
 
 # An array on the host, or the JAX tracer that stands in for it. Code that runs on both keeps to what they share, and
 # is type-checked against NumPy's interface. A value that may also be a single number is `Numeric`.
 Array: TypeAlias = np.ndarray
 Numeric: TypeAlias = np.ndarray | np.generic | float
+Flag: TypeAlias = np.ndarray | np.bool_ | bool  # one truth value, or an array of them
+Integer: TypeAlias = np.ndarray | np.integer | int  # one count, index or code, or an array of them
 Tree = TypeVar("Tree")
 
 ALIGNMENT = 64  # JAX takes a host array that starts on this boundary without copying it.
@@ -24,27 +27,29 @@ def pytree(*static: str) -> Callable[[type[Tree]], type[Tree]]:
     """Make a frozen dataclass that can pass through a trace. The `static` fields are structure, and key the caches."""
 
     def register(cls: type[Tree]) -> type[Tree]:
-        made: Any = dataclass(frozen=True, eq=False)(cls)
-        return jax.tree_util.register_dataclass(made, [f.name for f in fields(made) if f.name not in static], static)
+        record: Any = dataclass(frozen=True, eq=False)(cls)
+        return jax.tree_util.register_dataclass(
+            record, [f.name for f in fields(record) if f.name not in static], static
+        )
 
     return register
 
 
-def is_traced(*trees: Any) -> bool:
-    if _HOST_TYPES.issuperset(map(type, trees)):
+def is_traced(*trees: object) -> bool:
+    """Whether any leaf of these pytrees is a JAX tracer, so that the code is being compiled or differentiated."""
+    if _HOST_TYPES.issuperset(map(type, trees)):  # This is called at every step, so plain arrays are not flattened.
         return False
-    return not _HOST_TYPES.issuperset(map(type, leaves := jax.tree_util.tree_leaves(trees))) and any(
-        isinstance(leaf, jax.core.Tracer) for leaf in leaves
-    )
+    leaves = jax.tree_util.tree_leaves(trees)
+    return not _HOST_TYPES.issuperset(map(type, leaves)) and any(isinstance(leaf, jax.core.Tracer) for leaf in leaves)
 
 
-def namespace(*trees: Any) -> Any:
+def namespace(*trees: object) -> Any:
     """`jax.numpy` under a trace and NumPy otherwise, since every eager JAX operation costs a compilation."""
     return jnp if is_traced(*trees) else np
 
 
-def repeat(condition: Callable[[Tree], Array], body: Callable[[Tree], Tree], state: Tree) -> Tree:
-    """A while loop: compiled under a trace, Python's otherwise."""
+def repeat(condition: Callable[[Tree], Flag], body: Callable[[Tree], Tree], state: Tree) -> Tree:
+    """Apply `body` to `state` while `condition` holds, in a compiled loop under a trace and in Python otherwise."""
     if is_traced(state):
         return jax.lax.while_loop(condition, body, state)
     while condition(state):
@@ -52,7 +57,7 @@ def repeat(condition: Callable[[Tree], Array], body: Callable[[Tree], Tree], sta
     return state
 
 
-def select(condition: Array, chosen: Tree, otherwise: Tree) -> Tree:
+def select(condition: Flag, chosen: Tree, otherwise: Tree) -> Tree:
     """Choose between two pytrees whose batch axes come last."""
     xp = namespace(condition, chosen, otherwise)
     return jax.tree.map(lambda a, b: xp.where(condition, a, b), chosen, otherwise)
@@ -62,8 +67,8 @@ def to_host(tree: Tree) -> Tree:
     return jax.tree.map(np.asarray, tree)
 
 
-def take(tree: Tree, which: Array) -> Tree:
-    """Some members of a batch whose axis comes last."""
+def take(tree: Tree, which: Integer | slice) -> Tree:
+    """Select some members of a batch from each array of `tree`, whose batch axis comes last."""
     if isinstance(which, np.ndarray) and which.dtype != bool:  # Indexing would put that axis first in memory.
         return jax.tree.map(lambda leaf: leaf.take(which, -1) if leaf.flags.c_contiguous else leaf[..., which], tree)
     return jax.tree.map(lambda leaf: leaf[..., which], tree)
@@ -80,8 +85,11 @@ def put(tree: Tree, which: Array, part: Tree) -> Tree:
     return jax.tree.map(merge, tree, part)
 
 
-def aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
-    """A view of memory of its own type: SciPy would copy a view of one with many more elements."""
+def aligned_empty(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+    """Allocate an array that JAX can take without copying it.
+
+    It is a view of memory of the same dtype, since SciPy would copy a view of an array with many more elements.
+    """
     size, itemsize = math.prod(shape), np.dtype(dtype).itemsize
     memory = np.empty(size + ALIGNMENT // itemsize, dtype)
     return memory[-memory.ctypes.data % ALIGNMENT // itemsize :][:size].reshape(shape)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxmle.numerics.arrays import Array, namespace, repeat, select
+from jaxmle.numerics.arrays import Array, Integer, namespace, repeat, select
 from jaxmle.numerics.linalg import diagonal, eigh, identity, inverse_root, matmul, matvec, transpose, uneven
 from jaxmle.solver import status
 from jaxmle.solver.newton import RESOLUTION, Climb, Run, Task, has_run_away, rerun, restrict, rounding_floor
@@ -17,10 +17,10 @@ class Failure(NamedTuple):
     direction: Array  # along which the likelihood rises without end, or is flat
 
 
-def failure(code: Array, cause: Array, blamed: Array, direction: Array) -> Failure:
+def failure(code: Integer, cause: Integer, blamed: Array, direction: Array) -> Failure:
     xp = namespace(code, cause, blamed, direction)
-    code, cause = (xp.broadcast_to(xp.asarray(value, np.int32), blamed.shape[1:]) for value in (code, cause))
-    return Failure(code, cause, blamed, direction)
+    codes, causes = (xp.broadcast_to(xp.asarray(value, np.int32), blamed.shape[1:]) for value in (code, cause))
+    return Failure(codes, causes, blamed, direction)
 
 
 def classify(run: Run, task: Task, fit: Climb, held: Array, kinked: bool, active: Array) -> Failure:

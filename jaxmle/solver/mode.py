@@ -9,7 +9,7 @@ import numpy as np
 from jaxmle.linalg.cholesky import factorize
 from jaxmle.linalg.indexing import add_at, gather
 from jaxmle.linalg.plan import Plan
-from jaxmle.numerics.arrays import Array, is_traced, namespace, repeat, select
+from jaxmle.numerics.arrays import Array, Flag, is_traced, namespace, repeat, select
 from jaxmle.solver.newton import RESOLUTION, STEADY
 from jaxmle.solver.status import INTERIOR, INVALID, RUNNING, STALLED
 
@@ -52,7 +52,7 @@ def find_mode(
     xp: Any,
     most: int = 400,
     converged: float = CONVERGED,
-    is_warm: Array = False,
+    is_warm: Flag = False,
 ) -> Search:
     """`evaluate` gives the value, the gradient, the information's entries and its diagonal, at most `most` times.
 

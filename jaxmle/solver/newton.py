@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxmle.numerics.arrays import Array, namespace, select
+from jaxmle.numerics.arrays import Array, Flag, Integer, Numeric, namespace, select
 from jaxmle.numerics.linalg import diagonal, identity, matmul, matvec, transpose
 from jaxmle.problem.constraints import AROUND_ZERO, NO_EDGE
 from jaxmle.solver.status import INTERIOR, INVALID, MAX_STEPS, RUNNING, STALLED
@@ -59,7 +59,7 @@ class Task(NamedTuple):
         return self.constrained & (self.edges != AROUND_ZERO)
 
 
-def new_task(z: Array, budget: int, edges: Array = 0, aux: Any = (), held: Array = False) -> Task:
+def new_task(z: Array, budget: Integer, edges: Integer = 0, aux: Any = (), held: Flag = False) -> Task:
     """A task for each column of `z`, or for the one vector."""
     xp, batch = namespace(z, edges, held), z.shape[1:]
     held, edges = xp.broadcast_to(held, z.shape), xp.broadcast_to(xp.asarray(edges, np.int8), z.shape)
@@ -186,10 +186,10 @@ def finish(state: State) -> Climb:
     return Climb(z, point, root, step.decrement, state.peak, state.blocked, state.confirmed, state.steps, state.outcome)
 
 
-def rerun(run: Run, task: Task, fit: Climb, z: Array, held: Array, active: Array, budget: Array) -> Climb:
+def rerun(run: Run, task: Task, fit: Climb, z: Array, held: Array, active: Flag, budget: Integer) -> Climb:
     """Climb again from `z` where `active`, and keep `fit` elsewhere."""
     xp = namespace(z, active)
-    if xp is np and not active.any():
+    if xp is np and not np.asarray(active).any():
         return fit
     budget = xp.where(active, budget, -1).astype(np.int32)
     new = run(task._replace(z=z.astype(task.z.dtype), aux=fit.point.aux, held=held, budget=budget))
@@ -221,7 +221,7 @@ def rounding_floor(task: Task, point: Point) -> Array:
     return xp.where(task.held, 0, spacing**2 * abs(diagonal(point.hessian)) + blur)
 
 
-def rounding_error(point: Point) -> Array:
+def rounding_error(point: Point) -> Numeric:
     """The error that an objective declares for its own value, as `aux.rounding`, so far as a climb allows for it."""
     declared = getattr(point.aux, "rounding", None)
     return 0.0 if declared is None else namespace(declared).fmin(declared, MOST_ROUNDING)
@@ -253,7 +253,7 @@ def has_run_away(z: Array, constrained: Array) -> Array:
     return (abs(z) > limit) | (constrained & (abs(z) > np.log(limit)))
 
 
-def _first_of(*cases: tuple[Array, int]) -> Array:
+def _first_of(*cases: tuple[Flag, int]) -> Array:
     xp = namespace(cases)
     outcome = xp.int32(RUNNING)
     for applies, code in reversed(cases):

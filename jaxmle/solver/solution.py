@@ -6,15 +6,16 @@ import jax
 import numpy as np
 
 from jaxmle.linalg.cholesky import Factor
-from jaxmle.numerics.arrays import Array, Tree, namespace
+from jaxmle.numerics.arrays import Array, Integer, Tree, namespace
 from jaxmle.solver.status import BOUNDARY, KINK
 
 
 class Solution(NamedTuple):
-    """In the model's unconstrained coordinates. Errors are roots, with a column for each independent standard normal.
+    """Where a fit ended, in the model's p unconstrained coordinates.
 
-    An axis of datasets comes last while the solver runs, and first in whatever a result holds. A field that a kind of
-    model has no use for is None.
+    A covariance is stored as a root: a matrix with a column for each independent standard normal error. Shapes are
+    those of one dataset. An axis of datasets comes last while the solver runs, and first in whatever a result holds. A
+    field that a kind of model has no use for is None.
     """
 
     z: Array  # the coordinates. A hand-written model's end with those that are integrated out, at their mode
@@ -22,32 +23,34 @@ class Solution(NamedTuple):
     root: Array  # W with W W' the covariance of the coordinates that are maximized; None where they are too many
     loglik: Array
     objective: Array  # what was maximized: the log-likelihood less any penalty, and without some constants
-    status: Array
-    cause: Array
-    steps: Array
-    blamed: Array  # for a failure; or, where there is no `root`, the coordinates that a kink pins
+    status: Array  # how the fit ended, as a code of `solver.status`
+    cause: Array  # what lies behind a failure, as a code of `solver.status`
+    steps: Array  # Newton steps taken
+    blamed: Array  # the coordinates at fault in a failure; or, where there is no `root`, those that a kink pins
     direction: Array  # in which the likelihood rises or is flat, after a failure
-    nodes: Array = None  # of the rule of quadrature, where latents are integrated out approximately. 1 is Laplace
+    nodes: Array | None = (
+        None  # of the rule of quadrature, where latents are integrated out approximately. 1 is Laplace
+    )
 
-    # Of a hand-written model.
-    inner_variance: Array = None  # of each integrated coordinate, given the others
-    fixed_effects_covariance: Array = None  # of those that REML integrates out
+    # Only a hand-written model has these.
+    inner_variance: Array | None = None  # of each integrated coordinate, given the others
+    fixed_effects_covariance: Array | None = None  # of those that REML integrates out
     factor: Factor | None = None  # of a sparse information, in place of `root`
 
-    # Of a regression.
-    axes: Array = None  # along which the roots of the random terms' covariances are laid out
+    # Only a regression has these.
+    axes: Array | None = None  # along which the roots of the random terms' covariances are laid out
     limits: Any = None  # the directions in which coefficients are infinite or undetermined
-    redundant: Array = None  # how many coefficients one group of a table leaves undetermined
-    dispersion: Array = None  # Pearson's, by which a quasi-likelihood's covariance has been multiplied
+    redundant: Array | None = None  # how many coefficients one group of a table leaves undetermined
+    dispersion: Array | None = None  # Pearson's, by which a quasi-likelihood's covariance has been multiplied
     # The coefficients of wide columns. Beside their share of the errors of z, they have a variance given z.
-    wide: Array = None
-    wide_root: Array = None
-    wide_variance: Array = None
+    wide: Array | None = None
+    wide_root: Array | None = None
+    wide_variance: Array | None = None
 
-    # Of a linear model, for t tests.
-    moves: Array = None  # what each independent error of the variances does to z
-    cov_spread: Array = None  # and to the coefficients' covariance
-    residual_squares: Array = None  # r'V⁻¹r, for Knapp and Hartung's factor
+    # Only a linear model has these, for its t tests.
+    moves: Array | None = None  # what each independent error of the variances does to z
+    cov_spread: Array | None = None  # and to the coefficients' covariance
+    residual_squares: Array | None = None  # r'V⁻¹r, for Knapp and Hartung's factor
 
     @property
     def converged(self) -> Array:
@@ -59,25 +62,25 @@ class Solution(NamedTuple):
 
     @property
     def at_edges(self) -> Array:
-        """`z`, infinite on an edge. Any axis of datasets is first."""
+        """`z`, with ±inf for each coordinate that lies on an edge of its constraint. Any axis of datasets is first."""
         xp, count = namespace(self.z, self.side), self.side.shape[-1]
         with np.errstate(invalid="ignore"):
             outer = xp.where(self.side == 0, self.z[..., :count], xp.where(self.side == 0, 1, self.side) * np.inf)
         return xp.concatenate([outer, self.z[..., count:]], -1)
 
 
-def rows_of(tree: Tree, which: Any) -> Tree:
-    """Some datasets of arrays whose axis of datasets is first. None adds that axis to one dataset's."""
+def rows_of(tree: Tree, which: Integer | slice | tuple[()] | None) -> Tree:
+    """Select some datasets from arrays whose axis of datasets is first. `which=None` adds that axis instead."""
     return jax.tree.map(lambda leaf: leaf[which], tree)
 
 
 def stacked(members: list[Tree]) -> Tree:
-    """Batches of datasets, one after another."""
+    """Join batches of datasets along their first axis."""
     return jax.tree.map(lambda *parts: np.concatenate(parts), *members)
 
 
 def unless_failed(tree: Tree, converged: np.ndarray) -> Tree:
-    """NaN for the datasets that have no verified maximum."""
+    """Put NaN in place of the datasets that have no verified maximum. The axis of datasets is first."""
     if converged.all():
         return tree
     return jax.tree.map(

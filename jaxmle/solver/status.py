@@ -1,7 +1,8 @@
 """The verdict on a fit, as an integer inside JAX and as a string outside."""
 
 from enum import StrEnum
-from typing import Any
+
+from jaxmle.numerics.arrays import Array
 
 INTERIOR, BOUNDARY, UNBOUNDED, UNIDENTIFIED, MAX_STEPS, STALLED, INVALID = range(7)
 RUNNING = -1
@@ -26,6 +27,6 @@ class Status(StrEnum):
         return repr(self.value)
 
 
-def reported(code: Any, cause: Any) -> Any:
-    """The position in `Status`."""
+def reported(code: Array, cause: Array) -> Array:
+    """Turn the solver's code and cause into the position in `Status` that a user sees."""
     return code + ((code == BOUNDARY) & (cause == KINK)) * (len(Status) - 1 - BOUNDARY)
