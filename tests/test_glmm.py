@@ -91,7 +91,7 @@ def test_a_gaussian_model_with_repeated_rows_by_reml_is_lmm():
 
 def test_uncorrelated_effects_keep_their_own_columns():
     model = jaxmle.glmm("incidence ~ 1 + (size || herd)", CBPP, "poisson")
-    intercept, slope = model.factors[0].columns
+    intercept, slope = model.effects[0].columns
     close([*intercept, abs(np.corrcoef(slope, CBPP["size"])[0, 1])], 1)
 
 

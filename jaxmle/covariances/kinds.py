@@ -121,9 +121,3 @@ KINDS = {
     "matern52": Kind(_matern52, _range, "distances"),
 }
 KINDS |= {f"{name}h": replace(KINDS[name], has_variances=True) for name in ("cs", "ar1", "toep")}
-
-
-def read_kinds(own: Mapping[str, Kind] | None) -> dict[str, Kind]:
-    if wrong := [name for name, value in (own or {}).items() if not isinstance(value, Kind)]:
-        raise TypeError(f"kinds[{wrong[0]!r}] must be made by jaxmle.kind(correlation, init).")
-    return KINDS | dict(own or {})

@@ -1,7 +1,8 @@
 """A covariance among the levels of a factor that is known up to its scale: a kinship, a pedigree's or a map's."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from jaxmle.covariances.matrices import read_symmetric, symmetrized
 from jaxmle.covariances.precision import KnownPrecision
 from jaxmle.covariances.rounding import beyond_rounding
 from jaxmle.formula.levels import Grouping, locate, spelled
-from jaxmle.formula.predictor import RandomTerm
+from jaxmle.formula.predictor import GroupedDesign
 from jaxmle.formula.table import read_column
 from jaxmle.linalg.cholesky import factorize
 from jaxmle.linalg.symbolic import TooLargeError, analyse
@@ -23,19 +24,20 @@ MOST_DENSE, MOST_INTRINSIC = 12_000, 3000
 
 
 @dataclass(frozen=True)
-class Known:
-    """Either a dense `matrix` and its `root`, or a `precision`. `typical` is about a level's variance."""
+class Known(ABC):
+    """A covariance K among the `labels` of a grouping factor."""
 
-    option: str
+    option: str  # as the user passed it, for messages
     labels: pd.Index
-    typical: float
-    matrix: np.ndarray | None = None
-    root: np.ndarray | None = None
-    precision: KnownPrecision | None = None
-    note: str | None = None  # for the summary, if the matrix had to be mended
+    typical: float  # the mean of K's diagonal
+    note: str | None = field(default=None, kw_only=True)  # for the summary, if the matrix had to be mended
 
-    def matched(self, term: RandomTerm) -> RandomTerm:
-        """The term with these levels for its own."""
+    @abstractmethod
+    def times(self, vector: np.ndarray) -> np.ndarray:
+        """K times a vector over the labels."""
+
+    def matched(self, term: GroupedDesign) -> GroupedDesign:
+        """The term with the labels for its levels, including those that have no row."""
         places = locate(pd.Series(term.levels), self.labels, term.group)
         used = np.unique(term.codes)
         absent = used[places[used] < 0]
@@ -47,19 +49,44 @@ class Known:
         )
 
 
+@dataclass(frozen=True)
+class KnownRoot(Known):
+    """K as a dense `matrix`, and a `root` (levels, rank) whose product with its transpose is that."""
+
+    matrix: np.ndarray
+    root: np.ndarray
+
+    def times(self, vector: np.ndarray) -> np.ndarray:
+        return self.root @ (vector @ self.root)
+
+
+@dataclass(frozen=True)
+class KnownSparse(Known):
+    """K by its sparse inverse."""
+
+    precision: KnownPrecision
+
+    def times(self, vector: np.ndarray) -> np.ndarray:
+        precision = self.precision
+        plan = analyse(precision.left, precision.right, len(vector))
+        return factorize(plan, precision.values[precision.source]).solve(vector)
+
+
 def read_known(known_cov: Any, known_precision: Any) -> dict[str, Known]:
+    """The two options of that name, checked and factorized, by grouping factor."""
     for option, given in (("known_cov", known_cov), ("known_precision", known_precision)):
         if not isinstance(given, Mapping | None):
             raise TypeError(f"{option} is a dict by grouping factor, as in {option}={{'animal': ...}}.")
     if both := (known_cov or {}).keys() & (known_precision or {}).keys():
         raise ValueError(f"{min(both)!r} is in both known_cov and known_precision. Give one.")
-    dense = {group: _read_table(f"known_cov[{group!r}]", own) for group, own in (known_cov or {}).items()}
+    dense = {group: _read_table(f"known_cov[{group!r}]", table) for group, table in (known_cov or {}).items()}
     return dense | {
-        group: _read_precision(f"known_precision[{group!r}]", own) for group, own in (known_precision or {}).items()
+        group: _read_precision(f"known_precision[{group!r}]", pair) for group, pair in (known_precision or {}).items()
     }
 
 
 def _labels(option: str, given: Any, count: int) -> pd.Index:
+    """The distinct labels of a matrix of `count` rows."""
     labels = pd.Index(np.asarray(read_column(option, given).values))
     if len(labels) != count:
         raise ValueError(f"{option} has {count:,} rows, but {len(labels):,} labels.")
@@ -72,13 +99,14 @@ def _labels(option: str, given: Any, count: int) -> pd.Index:
 
 
 def _read_table(option: str, table: Any) -> Known:
+    """From a square DataFrame, whose columns may be in another order than its rows."""
     if not isinstance(table, pd.DataFrame):
         raise TypeError(f"{option} must be labelled by level: pass pandas.DataFrame(K, index=levels, columns=levels).")
     if table.shape[0] != table.shape[1]:
         raise ValueError(f"{option} must be square, but has shape {table.shape}. Its labels belong in the index.")
     if len(table) > MOST_DENSE:
         raise ValueError(f"{option} has {len(table):,} levels, and the limit is {MOST_DENSE:,}. Use known_precision.")
-    labels, columns = (_labels(option, own, len(table)) for own in (table.index, table.columns))
+    labels, columns = (_labels(option, side, len(table)) for side in (table.index, table.columns))
     if ((order := spelled(columns).get_indexer(spelled(labels))) < 0).any():
         raise ValueError(f"{option} has a row {labels[order < 0].tolist()[0]!r}, but no such column.")
     return _from_matrix(option, labels, symmetrized(table.to_numpy(float).take(order, 1), option, labels))
@@ -91,10 +119,10 @@ def _from_matrix(option: str, labels: pd.Index, matrix: np.ndarray) -> Known:
     root, rest = np.tril(factor[:, :rank])[np.argsort(pivots)], pivots[rank:] - 1
     left = abs(matrix[np.ix_(rest, rest)] - root[rest] @ root[rest].T)
     if rank and left.max(initial=0) <= 1e-9 * largest:
-        return Known(option, labels, matrix.diagonal().mean(), matrix, root)
+        return KnownRoot(option, labels, matrix.diagonal().mean(), matrix, root)
     values, vectors, note = _spectrum(option, labels, matrix)
     root = vectors[:, values > 1e-10 * largest] * np.sqrt(values[values > 1e-10 * largest])
-    return Known(option, labels, matrix.diagonal().mean(), root @ root.T if note else matrix, root, note=note)
+    return KnownRoot(option, labels, matrix.diagonal().mean(), root @ root.T if note else matrix, root, note=note)
 
 
 def _spectrum(option: str, labels: pd.Index, matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray, str | None]:
@@ -118,6 +146,7 @@ def _spectrum(option: str, labels: pd.Index, matrix: np.ndarray) -> tuple[np.nda
 
 
 def _read_precision(option: str, given: Any) -> Known:
+    """From a pair (matrix, labels). A definite matrix stays sparse, and a singular one gives its pseudo-inverse."""
     if not isinstance(given, tuple | list) or len(given) != 2:
         raise TypeError(f"{option} must be a pair (matrix, labels).")
     labels = _labels(option, given[1], np.shape(given[0])[0])
@@ -132,7 +161,7 @@ def _read_precision(option: str, given: Any) -> Known:
         and ((variances := factor.selected_inverse()[diagonal]) * matrix.data[diagonal]).max() < 1e11
     ):
         entries = np.r_[matrix.data, -factor.logdet], matrix.row.astype(np.intp), matrix.col.astype(np.intp)
-        return Known(option, labels, variances.mean(), precision=KnownPrecision(*entries, np.arange(matrix.nnz)))
+        return KnownSparse(option, labels, variances.mean(), KnownPrecision(*entries, np.arange(matrix.nnz)))
     if len(labels) > MOST_INTRINSIC:
         weakest = labels[(2 * matrix.diagonal() - abs(matrix).sum(1)).argmin()]
         raise ValueError(
@@ -142,7 +171,7 @@ def _read_precision(option: str, given: Any) -> Known:
     values, vectors, note = _spectrum(option, labels, matrix.toarray())
     free = _nullity(values)  # An intrinsic field is held to zero in its free directions.
     root = vectors[:, free:] / np.sqrt(values[free:])
-    return Known(option, labels, (root**2).sum(1).mean(), root @ root.T, root, note=note)
+    return KnownRoot(option, labels, (root**2).sum(1).mean(), root @ root.T, root, note=note)
 
 
 def _nullity(values: np.ndarray) -> int:

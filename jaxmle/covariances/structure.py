@@ -14,11 +14,11 @@ from scipy import sparse
 from jaxmle.covariances.kinds import KINDS, Extent, Kind
 from jaxmle.covariances.precision import Precision
 from jaxmle.formula.places import Places
-from jaxmle.formula.predictor import StructuredTerm
+from jaxmle.formula.predictor import GroupedPlaces
 from jaxmle.numerics.arrays import Array
 from jaxmle.objective.rows import Rows, consecutive
 from jaxmle.problem.constraints import Parameter, Setting, positive
-from jaxmle.problem.parameters import Layout, read_init, require_feasible
+from jaxmle.problem.parameters import Entry, Layout, read_init, require_feasible
 from jaxmle.tracing.program import Program, smooth
 from jaxmle.tracing.snapshot import take_snapshot
 
@@ -29,6 +29,8 @@ MOST_PARAMETERS = 500
 SHORT = 6
 # Enough steps to start standard deviations that differ by ten orders of magnitude.
 MOST_SCORING = 50
+# For a start that has given correlations: the least eigenvalue to aim at, and the most projections toward it.
+_DEFINITE, _MOST_PROJECTIONS = 1e-2, 500
 
 
 class Cells(NamedTuple):
@@ -52,7 +54,7 @@ class Structure:
     """
 
     kind: Kind
-    term: StructuredTerm
+    term: GroupedPlaces
     cells: Cells
     has_scale: bool = True
 
@@ -193,8 +195,42 @@ class Structure:
     def covariance(self, z: np.ndarray, first: Cells, left: np.ndarray, second: Cells, right: np.ndarray) -> np.ndarray:
         return values(self.entries(first, left, second, right), z)
 
-    def table(self, z: np.ndarray) -> np.ndarray:
-        return values(self.matrix, z).reshape(2 * [len(self.every_place.slots)])
+    def fitted_matrix(self, z: np.ndarray, side: np.ndarray) -> np.ndarray:
+        """The covariance among all places. It is zero if every scale's `side` is negative, which means at its edge."""
+        is_zero = bool(self.scale_count) and not (side[: self.scale_count] >= 0).any()
+        return values(self.matrix, z).reshape(2 * [len(self.every_place.slots)]) * (not is_zero)
+
+    def reported_name(self, entry: Entry) -> str:
+        """What `params` calls one of its parameters."""
+        return "cor" if self.kind.per == "pair" and entry.name != "sd" else entry.name
+
+    def labels(self, entry: Entry) -> list[Any]:
+        """The places, lags or pairs that the numbers of one of its parameters belong to. A scalar has none."""
+        if not entry.shape:
+            return []
+        return self.cells.places.labels[not self.has_scale :].tolist() if entry.name == "sd" else self.entry_labels
+
+    def make_definite(self, z: np.ndarray, is_given: np.ndarray) -> None:
+        """Move the other correlations, one for each lag or pair, until they agree with those that are given.
+
+        They are the last columns of `z` (responses, coordinates), which is changed in place. This alternates
+        projections on the definite matrices and on those with the structure's pattern.
+        """
+        if not self.kind.per or not (is_given := is_given[-len(self.entry_labels) :]).any():
+            return
+        picks, count = self.matrix.designs[1], len(self.cells.places.points)
+        assert picks is not None
+        for row in z[:, -len(is_given) :]:
+            rho = np.tanh(row / 2)
+            for _ in range(_MOST_PROJECTIONS):
+                spectrum, vectors = np.linalg.eigh((picks @ rho).reshape(count, count) + np.eye(count))
+                if spectrum[0] > _DEFINITE / 10:
+                    break
+                nearest = (vectors * spectrum.clip(_DEFINITE) @ vectors.T).ravel() @ picks / picks.sum(0)
+                rho = np.where(is_given, rho, nearest.clip(-0.9999, 0.9999))
+            if spectrum[0] <= 0:
+                raise ValueError(f"No correlation matrix of {self.term.syntax.source} has all the values given.")
+            row[~is_given] = 2 * np.arctanh(rho[~is_given])
 
     def start(self, residuals: np.ndarray | None, variance: np.ndarray) -> np.ndarray:
         """A row of coordinates for each `variance`. Where there are `residuals`, their moments improve on it."""

@@ -11,8 +11,8 @@ from jaxmle.formula.covariates import Covariate, read_covariates
 from jaxmle.formula.expression import Expression
 from jaxmle.formula.outcome import OutcomeSyntax, read_response, require_both_bounds
 from jaxmle.formula.predictor import (
+    GroupedPlaces,
     Predictor,
-    StructuredTerm,
     Variables,
     build_predictor,
     build_structured,
@@ -41,7 +41,7 @@ class ModelFrame:
     index: pd.Index | None
     notes: tuple[str, ...]
     covariates: dict[str, Covariate]
-    residual: StructuredTerm | None
+    residual: GroupedPlaces | None
     outcome: OutcomeSyntax
     side_names: dict[str, str]  # of those `columns` that were given by name
     batches: Any = None  # all the rows, where these are only a sample of a stream's
@@ -73,7 +73,7 @@ class ModelFrame:
 
     def at(
         self, data: Any, random: bool = True, only: Collection[str] | None = None, grouped: bool = True
-    ) -> tuple[dict[str, Predictor], StructuredTerm | None]:
+    ) -> tuple[dict[str, Predictor], GroupedPlaces | None]:
         """The predictors, or `only` some and perhaps the `"residual"`, on new data. Incomplete rows are NaN."""
         predictors = {name: p for name, p in self.predictors.items() if only is None or name in only}
         residual, table = self.residual if random and (only is None or "residual" in only) else None, Table(data)

@@ -20,7 +20,7 @@ from jaxmle.running.workers import in_threads
 MAX_EFFECTS = 20
 _MANY_ROWS = 200_000
 
-Grouped = TypeVar("Grouped", "RandomTerm", "StructuredTerm")
+Grouped = TypeVar("Grouped", "GroupedDesign", "GroupedPlaces")
 
 
 class Variables(dict[Expression, Levels | dict[str, np.ndarray]]):
@@ -80,8 +80,8 @@ def read_new_rows(data: Any, variables: Sequence[Expression]) -> Variables:
 
 
 @dataclass(frozen=True)
-class RandomTerm:
-    """Effects with one covariance matrix. Row i belongs to `levels[codes[i]]`; a code of -1 is an unseen group."""
+class GroupedDesign:
+    """A bracket such as (1 + x | g) on some rows. Row i is of `levels[codes[i]]`; a code of -1 is an unseen group."""
 
     design: Design
     codes: np.ndarray
@@ -98,8 +98,8 @@ class RandomTerm:
 
 
 @dataclass(frozen=True)
-class StructuredTerm:
-    """`kind(t | g)`. Row i belongs to the group `codes[i]`, and lies at the value `slots[i]` of t."""
+class GroupedPlaces:
+    """`kind(t | g)` on some rows. Row i is of the group `codes[i]`, and its t is `places.points[slots[i]]`."""
 
     syntax: StructureSyntax
     codes: np.ndarray
@@ -115,7 +115,7 @@ class StructuredTerm:
     def time(self) -> str:
         return " + ".join(variable.name for variable in self.syntax.places)
 
-    def at(self, variables: Variables, grouped: bool = True) -> "StructuredTerm":
+    def at(self, variables: Variables, grouped: bool = True) -> "GroupedPlaces":
         """New values of t follow the fitted ones. A code of -1 is an unseen group."""
         codes = np.full(len(variables.rows), 0 if grouped else -1)
         if grouped and self.syntax.group:
@@ -129,8 +129,8 @@ class StructuredTerm:
 class Predictor:
     fixed: Design
     offset: np.ndarray | None
-    random: tuple[RandomTerm, ...]
-    structured: tuple[StructuredTerm, ...]
+    random: tuple[GroupedDesign, ...]
+    structured: tuple[GroupedPlaces, ...]
     syntax: PredictorSyntax
     prefix: str = ""  # of its coefficients' names
     has_extra_offset: bool = False  # from fit_many, beyond the formula's
@@ -180,7 +180,7 @@ def regrouped(term: Grouped, rows: np.ndarray, copies: np.ndarray) -> Grouped:
     count = len(term.grouping.members)
     codes, used = compress(copies.astype(np.int64) * count + term.codes[rows])
     term = replace(term, codes=codes, grouping=term.grouping.take(used % count))
-    return replace(term, slots=term.slots[rows]) if isinstance(term, StructuredTerm) else term  # type: ignore[call-arg]
+    return replace(term, slots=term.slots[rows]) if isinstance(term, GroupedPlaces) else term  # type: ignore[call-arg]
 
 
 def build_predictor(syntax: PredictorSyntax, variables: Variables, prefix: str, may_be_wide: bool) -> Predictor:
@@ -190,13 +190,13 @@ def build_predictor(syntax: PredictorSyntax, variables: Variables, prefix: str, 
     return Predictor(fixed, _offset(syntax, variables), _random_terms(syntax, variables), structured, syntax, prefix)
 
 
-def build_structured(syntax: StructureSyntax, variables: Variables) -> StructuredTerm:
+def build_structured(syntax: StructureSyntax, variables: Variables) -> GroupedPlaces:
     codes, grouping = np.zeros(len(variables.rows), np.int32), Grouping((), np.zeros((1, 0), int))
     if syntax.group:
         codes, grouping = group_rows([variables.labels(factor) for factor in syntax.group])
     is_text = any(variables.columns[name].text for own in syntax.places for name in own.columns if _sorts(own))
     places = read_places(syntax.source, [variables.labels(own) for own in syntax.places], is_text)
-    return StructuredTerm(syntax, codes, grouping, *places)
+    return GroupedPlaces(syntax, codes, grouping, *places)
 
 
 def _sorts(variable: Expression) -> bool:
@@ -208,10 +208,10 @@ def _offset(syntax: PredictorSyntax, variables: Variables) -> np.ndarray | None:
     return np.sum([variables.numbers(offset) for offset in syntax.offsets], axis=0) if syntax.offsets else None
 
 
-def _random_terms(syntax: PredictorSyntax, variables: Variables) -> tuple[RandomTerm, ...]:
+def _random_terms(syntax: PredictorSyntax, variables: Variables) -> tuple[GroupedDesign, ...]:
     nrows = len(variables.rows)
     groups: dict[frozenset[Expression], tuple[np.ndarray, Grouping, Product]] = {}
-    terms: list[RandomTerm] = []
+    terms: list[GroupedDesign] = []
     for term in syntax.random:
         key, name = frozenset(term.group), term_name(term.group)
         if not term.group:
@@ -239,5 +239,5 @@ def _random_terms(syntax: PredictorSyntax, variables: Variables) -> tuple[Random
             if design.aliased.any():
                 effect = design.names[design.aliased.argmax()]
                 raise ValueError(f"In the random term {term.source}, {effect!r} is zero or aliased with other effects.")
-            terms.append(RandomTerm(design, codes, grouping, factors))
+            terms.append(GroupedDesign(design, codes, grouping, factors))
     return tuple(terms)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxmle.covariances.kinds import Kind, read_kinds
+from jaxmle.covariances.kinds import Kind
 from jaxmle.covariances.known import read_known
 from jaxmle.formula.batches import streamed_frame
 from jaxmle.formula.frame import ModelFrame, model_frame
@@ -25,6 +25,7 @@ from jaxmle.regression.maximum import Method, Responses
 from jaxmle.regression.named import read_fix, read_starts
 from jaxmle.regression.response import FamilyResponse, Response
 from jaxmle.regression.specification import Specification
+from jaxmle.regression.terms.build import read_kinds
 from jaxmle.running.problem import require_nodes, require_steps
 from jaxmle.running.streams import Stream
 from jaxmle.tracing.settings import double_precision

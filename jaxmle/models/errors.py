@@ -13,6 +13,7 @@ from jaxmle.regression.maximum import Maximum
 from jaxmle.regression.posterior import Posterior
 from jaxmle.regression.solve import Estimator, estimator_of, wide_effects
 from jaxmle.regression.specification import Specification
+from jaxmle.regression.terms.base import RandomTerm
 
 # The step, in standard errors, of the differences that give degrees of freedom.
 STEP = 1e-5
@@ -212,8 +213,8 @@ class Fitted:
 
 class _WithoutWide(Specification):
     @cached_property
-    def wide_blocks(self) -> list[Any]:
-        return []
+    def terms(self) -> list[RandomTerm]:
+        return self.effects
 
 
 class WideErrors(NamedTuple):

@@ -10,8 +10,9 @@ from jaxmle.models.coefficients import Coefficients
 from jaxmle.models.degrees import with_errors
 from jaxmle.models.errors import Errors
 from jaxmle.problem.parameter_map import ParameterMap
+from jaxmle.regression.components import Component, Point
 from jaxmle.regression.maximum import Maximum
-from jaxmle.regression.parameters import Component, Parameters, Point
+from jaxmle.regression.parameters import Parameters
 from jaxmle.results.estimates import Estimates
 
 

@@ -5,11 +5,12 @@ from typing import Any
 import numpy as np
 
 from jaxmle.models.errors import Fitted
+from jaxmle.regression.components import Component
 from jaxmle.regression.endless import endless_entries
 from jaxmle.regression.general import GeneralEstimator
 from jaxmle.regression.kinked import kinked_effects
 from jaxmle.regression.maximum import Maximum, rows_of
-from jaxmle.regression.parameters import Component, Parameters
+from jaxmle.regression.parameters import Parameters
 from jaxmle.regression.response import FamilyResponse
 from jaxmle.regression.solve import own_response, solve_one
 from jaxmle.regression.specification import Specification
@@ -111,7 +112,7 @@ def _of_linear(
                 f"No {structure.term.group} has both of {apart[0]}. Use a smaller kind, such as toep or ar1h.",
             )
         return names or sigma, "Try a residual structure with fewer parameters, or drop a random term that it repeats."
-    if code == status.STALLED and any(maximum.blamed[span].any() for span in model.spans.fields):
+    if code == status.STALLED and maximum.blamed[model.spans.scaled].any():
         return names, _TREND
     ratio = abs(maximum.z[model.spans.theta]).max(initial=0)
     advice = (

@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
+from jaxmle.covariances.kinds import Kind
 from jaxmle.inference.columns import NOT_READ
 from jaxmle.inference.ends import Surfaces, Work
 from jaxmle.inference.profile import Surface
@@ -172,7 +173,8 @@ class RegressionEstimator(Estimator):
 
     @property
     def has_unpicklable_kind(self) -> bool:
-        return not all(can_pickle(kind.correlation) for kind in self.model.kinds.values())
+        kinds = self.model.kinds.values()
+        return not all(can_pickle(kind.correlation if isinstance(kind, Kind) else kind) for kind in kinds)
 
     def for_pickle(self, solution: Solution) -> tuple[Self, bool]:
         """A likelihood, a kind or a penalty of the user's may be lost."""

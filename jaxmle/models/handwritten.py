@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 
-from jaxmle.covariances.kinds import read_kinds
 from jaxmle.covariances.known import read_known
 from jaxmle.formula.frame import ModelFrame, model_frame
 from jaxmle.models.fit import RegressionEstimator, fit_one
@@ -32,6 +31,7 @@ from jaxmle.regression.maximum import Method, Responses, Start
 from jaxmle.regression.named import listed_starts, read_fix, read_named_start
 from jaxmle.regression.response import Density, Named, Project, Response
 from jaxmle.regression.specification import Specification
+from jaxmle.regression.terms.build import read_kinds
 from jaxmle.results.fits import warn_of_failures
 from jaxmle.running.crosscheck import require_same_by_row
 from jaxmle.running.invalid import explain_invalid

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from jaxmle.models.result import RegressionResult
-from jaxmle.regression.parameters import Point
+from jaxmle.regression.components import Point
 from jaxmle.results.fits import Fits
 from jaxmle.solver.solution import unless_failed
 
@@ -17,13 +17,13 @@ class RegressionFits(RegressionResult, Fits):
     @property
     def random_cov(self) -> dict[str, np.ndarray]:
         """For each grouping factor, each response's covariance of a level's random effects."""
-        found = {}
-        for own in self.model.factors:
-            found[own.name] = cov = np.zeros((len(self), len(own.effects), len(own.effects)))
-            for root, _, span in (terms := list(self._errors.parameters.term_roots(Point.of(self._solution), own))):
-                place = slice(span.start - terms[0][2].start, span.stop - terms[0][2].start)
-                cov[:, place, place] = root @ root.mT
-        found |= {own.name: np.array([fit.random_cov[own.name] for fit in self]) for own in self.model.fields}
+        found = {
+            term.name: term.covariance_matrix(Point.of(self._solution), placement)
+            if term.is_unstructured
+            else np.array([fit.random_cov[term.name] for fit in self])
+            for term, placement in self.model.placed
+            if not term.is_flat
+        }
         return unless_failed(found, self.converged)
 
     @property

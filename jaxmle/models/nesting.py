@@ -7,14 +7,12 @@ import numpy as np
 
 from jaxmle.covariances.known import Known
 from jaxmle.formula.frame import ModelFrame
-from jaxmle.formula.predictor import RandomTerm, StructuredTerm
+from jaxmle.formula.predictor import GroupedDesign, GroupedPlaces
 from jaxmle.formula.sketch import Sketch, row_arrays
 from jaxmle.inference.nesting import MOST_ROWS, spans
-from jaxmle.linalg.cholesky import factorize
-from jaxmle.linalg.symbolic import analyse
-from jaxmle.regression.effects import nests
 from jaxmle.regression.parameters import Parameters
 from jaxmle.regression.specification import Specification
+from jaxmle.regression.terms.groups import nests
 
 _PAIRS = 4_000
 # Columns that say what the response is, and the value that their absence stands for.
@@ -71,7 +69,7 @@ def why_not_nested(smaller: Specification, larger: Specification, offsets: Any) 
             ]
             if not all(any(term <= other for other in terms[1]) for term in terms[0]) or gap.any():
                 return f"the larger model's {name} terms do not include the smaller's"
-        elif name == "dispersion" and full.residual and larger.kinds[full.residual.syntax.kind].has_variances:
+        elif name == "dispersion" and full.residual and larger.residual_kind.has_variances:
             if not spans([wider, np.eye(len(full.residual.places.points))[full.residual.slots]], [own, gap]):
                 return "the larger model's variances do not hold the smaller's"
         elif not spans([wider], [own]):
@@ -128,21 +126,15 @@ def _holds(smaller: Specification, larger: Specification, name: str) -> bool:
     )
 
 
-def _is_same_known(term: RandomTerm, known: Known, other: RandomTerm, other_known: Known) -> bool:
+def _is_same_known(term: GroupedDesign, known: Known, other: GroupedDesign, other_known: Known) -> bool:
     """Whether two known matrices give the rows proportional covariances, judged by their product with one vector."""
     probe = np.random.default_rng(0).standard_normal(len(term.codes))
-    products = []
-    for codes, each in ((term.codes, known), (other.codes, other_known)):
-        totals = np.bincount(codes, probe, len(each.labels))
-        if (precision := each.precision) is None:
-            products.append((each.root @ (totals @ each.root))[codes])  # type: ignore[operator]
-        else:
-            plan = analyse(precision.left, precision.right, len(totals))
-            products.append(factorize(plan, precision.values[precision.source]).solve(totals)[codes])
+    pairs = (term.codes, known), (other.codes, other_known)
+    products = [matrix.times(np.bincount(codes, probe, len(matrix.labels)))[codes] for codes, matrix in pairs]
     return spans(products[:1], products[1:])
 
 
-def _holds_structure(own: StructuredTerm, others: Sequence[StructuredTerm], random: Sequence[RandomTerm] = ()) -> bool:
+def _holds_structure(own: GroupedPlaces, others: Sequence[GroupedPlaces], random: Sequence[GroupedDesign] = ()) -> bool:
     kinds = (own.syntax.kind, *_WIDER_KINDS.get(own.syntax.kind, ("us",)))
     alike = [other for other in others if other.syntax.kind in kinds and np.array_equal(other.slots, own.slots)]
     alike += [other for other in random if other.design.rank == len(own.places.points)]  # type: ignore[misc]
@@ -166,7 +158,7 @@ def _parts(arrays: Mapping[Hashable, np.ndarray], name: str, power: float) -> tu
     return arrays.get((name, "design"), constant), offset
 
 
-def _covariance_nests(null: Sequence[RandomTerm], full: Sequence[RandomTerm]) -> bool:
+def _covariance_nests(null: Sequence[GroupedDesign], full: Sequence[GroupedDesign]) -> bool:
     """Whether the covariance that `null` gives pairs of rows is a linear combination of those that `full` can."""
     if not null or not full:
         return not null
@@ -179,7 +171,7 @@ def _covariance_nests(null: Sequence[RandomTerm], full: Sequence[RandomTerm]) ->
         seconds += [order[chosen], order[chosen - 1]]
     first, second = np.concatenate(firsts), np.concatenate(seconds)
 
-    def components(term: RandomTerm) -> np.ndarray:
+    def components(term: GroupedDesign) -> np.ndarray:
         (a, b), Z = np.tril_indices(term.design.rank), term.design.matrix
         products = Z[first][:, a] * Z[second][:, b] + Z[first][:, b] * Z[second][:, a]
         return products * (term.codes[first] == term.codes[second])[:, None]

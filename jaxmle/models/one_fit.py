@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
-from scipy import linalg
 
 from jaxmle.inference.bootstrap import generator
 from jaxmle.models import curves, diagnostics, meta, prediction
@@ -17,7 +16,8 @@ from jaxmle.models.result import RegressionResult
 from jaxmle.models.simulation import simulate
 from jaxmle.models.summary import summary
 from jaxmle.problem.messages import listing
-from jaxmle.regression.parameters import Point
+from jaxmle.regression.components import Point
+from jaxmle.regression.terms.base import Placement, RandomTerm
 from jaxmle.results.fit import Fit
 from jaxmle.results.result import frozen
 from jaxmle.results.summary import Summary
@@ -48,15 +48,9 @@ class RegressionFit(RegressionResult, Fit):
     @_kept_in_pickles
     def random_cov(self) -> Mapping[str, pd.DataFrame]:
         """The covariance of a level's random effects, for each grouping factor or structured term."""
-        model, found = self.model, {}
-        for own in model.factors:
-            cov = linalg.block_diag(
-                *(root @ root.T for root, _, _ in self._errors.parameters.term_roots(Point.of(self._solution), own))
-            )
-            found[own.name] = pd.DataFrame(cov, own.effects, own.effects)
-        pairs = zip(model.fields, model.spans.fields, strict=True)
-        structured = {term.name: partial(self._table_of, term.structure, span) for term, span in pairs}
-        return _LazyTables(found | structured) if structured else found
+        placed = [(term, placement) for term, placement in self.model.placed if not term.is_flat]
+        tables = _LazyTables({term.name: partial(self._table_of, term, placement) for term, placement in placed})
+        return dict(tables) if self.model.is_unstructured else tables
 
     @property
     @_kept_in_pickles
@@ -64,9 +58,11 @@ class RegressionFit(RegressionResult, Fit):
         """The covariance of the residuals among the times or places of `residual=`, for a row of weight 1."""
         if not self.model.frame.residual or not (structure := self.model.residual):
             raise ValueError("residual_cov is for an lmm with residual=. Independent residuals have sigma.")
-        return self._table_of(
-            structure, range(self.model.spans.scalars.stop - structure.size, self.model.spans.scalars.stop)
-        )
+        span, labels = self.model.residual_span, structure.cells.places.labels
+        with double_precision():
+            return pd.DataFrame(
+                structure.fitted_matrix(self._solution.z[span], self._solution.side[span]), labels, labels
+            )
 
     @property
     @_kept_in_pickles
@@ -220,20 +216,15 @@ class RegressionFit(RegressionResult, Fit):
         """With the errors that the model itself implies, which is what a check of the model takes."""
         return self._estimator.as_modelled(self._solution, bool(self._sandwich))
 
-    def _table_of(self, structure: Any, span: range) -> pd.DataFrame:
+    def _table_of(self, term: RandomTerm, placement: Placement) -> pd.DataFrame:
         with double_precision():
-            table = (
-                structure.table(self._solution.z[span])
-                * (self._solution.side[span][: structure.scale_count] >= 0).any()
-                if structure.scale_count
-                else structure.table(self._solution.z[span])
-            )
-        return pd.DataFrame(table, structure.cells.places.labels, structure.cells.places.labels)
+            matrix = term.covariance_matrix(Point.of(self._solution), placement)
+        return pd.DataFrame(matrix, term.effect_names, term.effect_names)
 
     def _effect_tables(self, compute: Any) -> dict[str, pd.DataFrame]:
         tables = {}
-        for k, own in enumerate(self.model.effects):
-            rows, values = own.to_user, np.full(own.to_user.shape[0], np.nan)
+        for k, term in enumerate(self.model.effects):
+            rows, values = term.to_user, np.full(term.to_user.shape[0], np.nan)
             if self.converged:
                 with double_precision():
                     posterior = self._errors.fitted().posterior
@@ -242,18 +233,18 @@ class RegressionFit(RegressionResult, Fit):
                         posterior,
                         type(rows)((rows.data, rows.indices + posterior.system.spans[k].start, rows.indptr), shape),
                     )
-            tables[own.name] = own.table(values)
+            tables[term.name] = term.table(values)
         return tables
 
 
 class _LazyTables(Mapping[str, pd.DataFrame]):
-    """Tables by name, some of which are computed only when read, since a long series has no room for its covariance."""
+    """Tables by name, which are computed only when read, since a long series has no room for its covariance."""
 
-    def __init__(self, tables: Mapping[str, pd.DataFrame | Callable[[], pd.DataFrame]]) -> None:
+    def __init__(self, tables: Mapping[str, Callable[[], pd.DataFrame]]) -> None:
         self._tables = tables
 
     def __getitem__(self, name: str) -> pd.DataFrame:
-        return table() if callable(table := self._tables[name]) else table
+        return self._tables[name]()
 
     def __contains__(self, name: object) -> bool:
         return name in self._tables

@@ -98,21 +98,14 @@ def require_estimable(model: Specification) -> None:
                 f"{residual.time} = {residual.places.labels.tolist()[slot]}{group}. "
                 "Remove the repeat, or add the structure to the formula as a random term."
             )
-        if is_known and model.kinds[residual.syntax.kind].has_variances:
+        if is_known and model.residual_kind.has_variances:
             raise ValueError(
                 f"{residual.syntax.source} fits variances, which known_variance gives. Use cs, ar1 or exp."
             )
         _ = model.residual and model.residual.precision
     if not is_known:
-        for factor in model.factors:
-            if not factor.known:
-                _require_replicates(factor.name, factor.count, max(factor.widths), frame.nrows)
-        for field in model.fields:
-            if field.term.syntax.kind in ("cs", "toep") and len(field.cells[1]) == frame.nrows:
-                raise ValueError(
-                    f"{field.term.syntax.source} has an effect for each row, so it cannot be told from the residuals. "
-                    f"Pass residual='{field.term.syntax.source}' instead."
-                )
+        for term in model.terms:
+            term.require_replicates(frame.nrows)
         if (rank := frame.mean.fixed.rank) >= frame.nrows:
             raise ValueError(f"{rank:,} coefficients for {frame.nrows:,} rows leave nothing to estimate sigma from.")
         y = (
@@ -125,17 +118,3 @@ def require_estimable(model: Specification) -> None:
             raise ValueError(
                 f"The response {frame.response_name!r}{less} is constant, so it has no variance to explain."
             )
-
-
-def _require_replicates(name: str, count: int, width: int, nrows: int) -> None:
-    if count == nrows:
-        raise ValueError(
-            f"The grouping factor {name!r} has one row per level, so its variance cannot be told from the residual "
-            "variance. If that is known, as in a meta-analysis, pass known_variance=."
-        )
-    if count * width >= nrows:
-        raise ValueError(
-            f"The grouping factor {name!r} has {count * width:,} random effects for {nrows:,} rows, so their "
-            f"covariance cannot be told from the residual variance. For repeated measures, pass "
-            f"residual='us(visit | {name})' instead; or else drop a random slope."
-        )

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
-from jaxmle.formula.predictor import Predictor, StructuredTerm
+from jaxmle.formula.predictor import GroupedPlaces, Predictor
 from jaxmle.models.errors import Fitted
-from jaxmle.regression.parameters import Parameters, Point
+from jaxmle.regression.components import Point
 from jaxmle.regression.specification import Specification, log_scale, residual_cells
 
 # The step of the differences that give a function's slopes, in standard errors of its argument.
@@ -35,7 +35,7 @@ class Request:
 
     fitted: Fitted
     predictors: Mapping[str, Predictor]
-    residual: StructuredTerm | None
+    residual: GroupedPlaces | None
     columns: Mapping[str, Any]
     uses_groups: bool = True
 
@@ -166,23 +166,13 @@ class Request:
         model, predictor, maximum = self.model, self.predictors[name], self.fitted.maximum
         noise: Any = 0.0
         parts = [sparse.csr_array((self.count, block.width * block.count)) for block in model.blocks]
-        if predictor.is_mixed and (self.uses_groups or adds_groups):
-            root = Parameters(model).roots(Point(maximum.z, maximum.axes))[0]
-            places = [
-                *(root[span, span] for span in model.triangles.spans),
-                *(maximum.z[span] for span in model.spans.fields),
-            ]
-            predictor = predictor if self.uses_groups else predictor.ungrouped()
-            for k, (own, at) in enumerate(zip(model.effects, places, strict=True)):
-                if own.predictor == name:
-                    parts[k], more = own.loadings(predictor, at)
-                    noise = noise + more
-        wide = [
-            k
-            for k, block in enumerate(model.blocks)
-            if block.is_flat and block.direction == list(model.frame.predictors).index(name)
-        ]
-        for k, (codes, values, count) in zip(wide, predictor.fixed.indicators, strict=True):
-            parts[k] = sparse.csr_array((values, codes, np.arange(self.count + 1)), (self.count, count))
-        is_used = bool(wide) or (predictor.is_mixed and self.uses_groups)
+        reads_random = predictor.is_mixed and (self.uses_groups or adds_groups)
+        if reads_random and not self.uses_groups:
+            predictor = predictor.ungrouped()
+        is_used = False
+        for k, (term, placement) in enumerate(model.placed):
+            if term.predictor == name and (term.is_flat or reads_random):
+                parts[k], unshared = term.loadings(predictor, Point(maximum.z, maximum.axes), placement)
+                noise = noise if term.is_flat else noise + unshared
+                is_used |= term.is_flat or self.uses_groups
         return sparse.hstack(parts, "csr") if is_used else None, noise

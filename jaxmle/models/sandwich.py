@@ -11,12 +11,13 @@ from jaxmle.linalg.indexing import gather
 from jaxmle.models.errors import Fitted, WideScores
 from jaxmle.numerics.dual import Dual
 from jaxmle.objective.rows import summed
-from jaxmle.regression.effects import Field, nests
 from jaxmle.regression.equations import prior_factor
 from jaxmle.regression.general import GeneralEstimator
 from jaxmle.regression.maximum import Maximum
 from jaxmle.regression.solve import wide_effects
 from jaxmle.regression.specification import Specification
+from jaxmle.regression.terms.base import RandomTerm
+from jaxmle.regression.terms.groups import nests
 
 # Where the levels of a wide factor cross other effects, each takes a pass over the rows: the most levels times rows.
 MOST_INFLUENCES = 2e10
@@ -25,10 +26,9 @@ MOST_INFLUENCES = 2e10
 def independent_clusters(model: Specification, cluster: Any) -> np.ndarray | None:
     """The codes of the given clusters, or of the outermost factor. None if the rows are independent."""
     (frame := model.frame).require_rows()
-    groups = {own.name: own.codes for own in model.effects} | (
-        {frame.residual.group: frame.residual.codes} if frame.residual else {}
-    )
-    groups |= {own.name: np.zeros(frame.nrows, int) for own in model.factors if own.known}
+    groups = {term.name: _row_groups(term, frame.nrows) for term in model.effects}
+    if frame.residual:
+        groups.setdefault(frame.residual.group, frame.residual.codes)
     if cluster is None and not groups:
         return None
     if cluster is None or (isinstance(cluster, str) and cluster in groups):
@@ -114,14 +114,15 @@ def with_sandwich(fitted: Fitted, codes: np.ndarray | None) -> tuple[Maximum, Wi
     return robust._replace(wide_root=errors.effects_root[places], wide_variance=variances), wide_scores
 
 
+def _row_groups(term: RandomTerm, nrows: int) -> np.ndarray:
+    return np.zeros(nrows, int) if term.groups is None else term.groups
+
+
 def _of_variances(estimator: GeneralEstimator, maximum: Maximum, codes: np.ndarray) -> np.ndarray:
     """Each term of the gradient in the covariances' coordinates belongs to one cluster's effects."""
     at, model, count = estimator.at_mode(maximum), estimator.model, codes.max() + 1
     system, slopes, (roots, links) = at.objective.system, at.slopes(None), at.prior.duals(np.eye(len(at.z)))
-    owners = []
-    for own, (_, width, _) in zip(model.effects, system.shapes, strict=True):
-        parent: Any = nests(own.codes, codes)
-        owners.append(parent[own.structure.cells.codes] if isinstance(own, Field) else np.tile(parent, width))
+    owners = [nests(_row_groups(term, len(codes)), codes)[term.effect_groups] for term in model.effects]  # type: ignore[index]
     owner, zeros, u, v = np.concatenate(owners), np.zeros(estimator.model.frame.nrows), at.u, slopes.adjoint
     scores = system.from_rows({k: Dual(at.found.get((k,), zeros)) for k in at.objective.random}).value
     pulled, total = system.from_rows(dict(enumerate(slopes.of_rows))).value, np.zeros((len(at.z), count))

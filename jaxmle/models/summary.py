@@ -9,7 +9,7 @@ import pandas as pd
 from jaxmle.models.degrees import KENWARD_ROGER, KNAPP_HARTUNG, SATTERTHWAITE, Z
 from jaxmle.models.meta import is_meta_analysis
 from jaxmle.problem.messages import listing
-from jaxmle.regression.parameters import Component, Parameters, Point
+from jaxmle.regression.components import Component, Point
 from jaxmle.regression.response import FamilyResponse
 from jaxmle.regression.specification import Specification
 from jaxmle.results.summary import Summary, summarize
@@ -51,11 +51,11 @@ def summary(fit: Any, ddf: str | None) -> Summary:
         "Covariance parameters"
         if model.is_linear
         else "Parameters"
-        if model.fields or not response.is_ready_made
+        if not model.is_unstructured or not response.is_ready_made
         else "Family parameters"
     )
     tables = {
-        "Random effects" if model.factors else "": _variances(model, components, fit.sigma if is_plain else None),
+        "Random effects" if model.unstructured else "": _variances(model, components, fit.sigma if is_plain else None),
         **(
             {
                 heading: fit._table(0.95, [fit._parameters.names.index(name) for name in listed]).drop(
@@ -73,7 +73,7 @@ def summary(fit: Any, ddf: str | None) -> Summary:
         tables[heading] = fit._table(0.95, [fit._parameters.names.index(name) for name in listed]).drop(
             columns=["statistic", "pvalue"]
         )
-    is_simple = (len(model.factors) == 1 or not is_mixed) and not model.residual
+    is_simple = (len(model.unstructured) == 1 or not is_mixed) and not model.residual
     if is_meta_analysis(model) and is_simple and fit.converged and frame.nrows > model.estimated_rank:
         found = fit.heterogeneity()
         facts |= ({"tau": found["tau"]} if is_mixed else {}) | {"Q": found["Q"], "I²": f"{100 * found['I2']:.1f}%"}
@@ -84,15 +84,17 @@ def summary(fit: Any, ddf: str | None) -> Summary:
 
 def _is_tabulated(model: Specification, own: Component, is_plain: bool) -> bool:
     """Whether the table of random effects shows it."""
-    return any(own.path[1:] == (factor.name,) for factor in model.factors) or (is_plain and own.path == ("sigma",))
+    return any(own.path[1:] == (term.name,) for term, _ in model.unstructured) or (is_plain and own.path == ("sigma",))
 
 
 def _variances(model: Specification, components: list[Component], sigma: float | None) -> pd.DataFrame:
     """As lme4 prints them: a row per effect, with its correlations with the term's earlier effects."""
     values, labels, rows = {own.path: own.values for own in components}, [], []
-    for factor in model.factors:
+    for factor, _ in model.unstructured:
         sds, cors = iter(values["sd", factor.name]), iter(values.get(("cor", factor.name), ()))
-        for number, (k, effect) in enumerate(pair for term in factor.terms for pair in enumerate(term.design.names)):
+        for number, (k, effect) in enumerate(
+            pair for bracket in factor.parsed for pair in enumerate(bracket.design.names)
+        ):
             sd, earlier = next(sds), [next(cors) for _ in range(k)]
             labels.append("" if number else factor.name)
             shown = " ".join(f"{value:5.2f}" if np.isfinite(value) else "    ." for value in earlier)
@@ -162,10 +164,9 @@ def _notes(fit: Any, ddf: str | None, listed: list[str]) -> Iterator[str]:
 
 def _singularities(fit: Any) -> Iterator[str]:
     model, known = fit.model, dict(zip(fit._parameters.names, fit._columns[0], strict=True))
-    for factor in model.factors:
+    for factor, placement in model.unstructured:
         ranks = [
-            ((root != 0).any(0).sum(), len(root))
-            for root, _, _ in Parameters(model).term_roots(Point.of(fit._solution), factor)
+            ((root != 0).any(0).sum(), len(root)) for root, _ in factor.user_roots(Point.of(fit._solution), placement)
         ]
         if (rank := sum(own for own, _ in ranks)) < (width := sum(own for _, own in ranks)):
             own = [

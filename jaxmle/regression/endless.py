@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jaxmle.formula.predictor import RandomTerm
+from jaxmle.formula.predictor import GroupedDesign
 from jaxmle.regression.maximum import Maximum, Responses
 from jaxmle.regression.specification import Specification
 from jaxmle.solver.status import COLLAPSE, INNER, INVALID, STALLED, UNBOUNDED, UNKNOWN
@@ -51,8 +51,7 @@ def endless_entries(model: Specification, maximum: Maximum, responses: Responses
     counts, outcome = np.broadcast_to(trials * frame.columns.get("freq_weights", 1.0), frame.nrows), y / trials
     is_open = (outcome % 1 == 0).all(-1) & (outcome != outcome[:, :1]).any(-1)
     root = np.nan_to_num(triangles.root(maximum.z[:, model.spans.theta], maximum.axes), nan=np.inf)
-    terms = [(term, factor) for factor in model.factors for term in factor.terms]
-    for (term, factor), span in zip(terms, triangles.term_spans, strict=True):
+    for (factor, term), span in zip(model.brackets, triangles.term_spans, strict=True):
         has_offset = frame.mean.offset is not None or responses.offsets is not None or any(model.fix.values())
         if any(f"sd({effect}|{factor.name})" in model.fix for effect in term.design.names):
             continue
@@ -71,7 +70,7 @@ def endless_entries(model: Specification, maximum: Maximum, responses: Responses
     return endless
 
 
-def _cells(term: RandomTerm) -> np.ndarray | None:
+def _cells(term: GroupedDesign) -> np.ndarray | None:
     """Codes for the smallest sets of rows that the term can shift as one, and apart from all others."""
     Z = term.design.matrix
     if Z.shape[1] > 1 and len(kinds := np.unique(key := (Z @ np.cos(np.arange(Z.shape[1]))).round(9))) == Z.shape[1]:

@@ -12,7 +12,7 @@ from jaxmle.linalg.threads import blas_threads
 from jaxmle.numerics.arrays import select
 from jaxmle.numerics.dual import Dual
 from jaxmle.objective.quadrature import MOST_POINTS
-from jaxmle.objective.rows import Rows, summed
+from jaxmle.objective.rows import Rows
 from jaxmle.policy import policy
 from jaxmle.regression.blocks import EffectBlocks
 from jaxmle.regression.endless import without_false_maxima
@@ -27,7 +27,6 @@ from jaxmle.regression.penalty import Penalties
 from jaxmle.regression.posterior import Posterior
 from jaxmle.regression.prior import Covariance, widest_root
 from jaxmle.regression.quadrature import Quadrature
-from jaxmle.regression.ranges import ranges_of
 from jaxmle.regression.response import barrier_column
 from jaxmle.regression.restriction import Restriction
 from jaxmle.regression.running import Objectives
@@ -443,34 +442,21 @@ class GeneralEstimator:
         stacked = StackedRows(rows, own, len(z))
         found = stacked.derivatives(stacked.predictors(z), wanted)
         is_bounded = model.response.is_ready_made and model.response.link.name in ("log", "logit", "probit", "cloglog")
-        units, variances = [], []
-        for effects in model.effects:
-            scores, bends = (np.nan_to_num(found.get((effects.direction,) * k, np.zeros(shape))) for k in (1, 2))
+        units = [np.zeros((0, len(z)))]
+        for term, placement in model.placed[: len(model.effects)]:
+            scores, bends = (np.nan_to_num(found.get((term.direction,) * k, np.zeros(shape))) for k in (1, 2))
             weights = np.where(bends.mean(1, keepdims=True) < 0, abs(bends), scores**2)
             unit = np.where(weights.any(1), weights.mean(1), 1.0) ** -0.5
-            loadings = getattr(effects, "columns", np.ones((1, 1)))[:, None]
-            codes = effects.codes if hasattr(effects, "columns") else effects.cells[0]  # type: ignore[union-attr]
-            total, information = (
-                summed(codes, each, codes.max() + 1) for each in (loadings * scores, loadings**2 * weights)
-            )
+            total, information = term.level_scores(scores, weights)
             damped = (information + information.mean(-1, keepdims=True) / 2 + 1e-300) ** -2
             variance = ((total**2 - information) * damped).sum(-1) / (information**2 * damped).sum(-1)
-            siblings = sum(other.direction == effects.direction for other in model.effects)
-            variance = np.fmax(variance / siblings**0.5, 10 * FLOOR * unit**2 * min(1, (codes.max() + 1) / rows.count))
-            variances.append(
-                np.minimum(variance, LARGEST_START**2 / len(variance))
-                if is_bounded or (effects.direction and model.response.is_ready_made)
-                else variance
-            )
-            units.append(np.broadcast_to(unit, variance.shape))
-        count = len(model.factors)
-        for field, span, variance in zip(model.fields, model.spans.fields, variances[count:], strict=True):
-            z[:, span] = field.structure.start(None, variance[0])
-        unit, variance = (np.concatenate([np.zeros((0, len(z))), *each[:count]]).T for each in (units, variances))
-        z[:, model.spans.theta] = (np.sqrt(variance) / unit)[:, model.triangles.entries[0]] * np.equal(
-            *model.triangles.entries
-        )
-        return z, model.axes(np.tile(np.eye(model.triangles.size), (len(z), 1, 1)), unit)
+            siblings = sum(other.direction == term.direction for other in model.effects)
+            variance = np.fmax(variance / siblings**0.5, 10 * FLOOR * unit**2 * min(1, total.shape[-1] / rows.count))
+            if is_bounded or (term.direction and model.response.is_ready_made):
+                variance = np.minimum(variance, LARGEST_START**2 / len(variance))
+            z[:, placement.span] = term.start(variance, unit)
+            units += [np.broadcast_to(unit, variance.shape)] * term.is_unstructured
+        return z, model.axes(np.tile(np.eye(model.triangles.size), (len(z), 1, 1)), np.concatenate(units).T)
 
     def _search(self, run: Runner, task: Any, rows: Rows, own: list[np.ndarray], kinks: Kinks) -> Found:
         model, is_kinked, no = self.model, kinks.anywhere, np.zeros(len(task.budget), bool)
@@ -496,21 +482,19 @@ class GeneralEstimator:
             if near is not None and (has_failed := verdict.status >= status.UNIDENTIFIED).any():
                 verdict = select(has_failed, judge(run, task, is_kinked), verdict)
             return Found(kinks.settle(run, task, verdict), np.zeros((0, len(no)), bool), no, no, no)
-        first, counts = self._integrated, np.array([own.count for own in model.factors for _ in own.effects], float)
-        structures = [(own.structure, span) for own, span in zip(model.fields, model.spans.fields, strict=True)]
+        counts = model.level_counts
         variances = Variances(
             model.triangles,
             counts,
             np.minimum(1, counts / rows.count),
-            [range(span.start - first, span.stop - first) for span in model.spans.fields],
-            list(ranges_of(structures, first)),
+            *model.switches_and_ranges(self._integrated),
             self.work <= CHEAP,
             False,
             lambda: False,
             is_kinked=is_kinked,
             settle_kinks=kinks.settle,
         )
-        is_plain = self.method.quadrature == 1 and not self._is_penalized and not model.fields
+        is_plain = self.method.quadrature == 1 and not self._is_penalized and model.is_unstructured
         if (
             near is None
             and is_plain

@@ -18,7 +18,7 @@ FLAT = 1e-10
 
 def linear_prior(covariances: Sequence[Covariance], psi: np.ndarray) -> Prior:
     """At a covariance `psi` that is definite. A unit of each entry is the product of its two standard deviations."""
-    size = -min(own.back.start for own in covariances)
+    size = -min(own.from_end.start for own in covariances)
     prior = Prior.at(covariances, np.zeros(size), psi)
     roots = list(prior.roots)
     for k, own in enumerate(covariances):

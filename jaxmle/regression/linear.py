@@ -194,7 +194,7 @@ class LinearEstimator:
 
     @cached_property
     def sampling(self) -> np.ndarray:
-        return np.minimum(1, self._counts / self.model.frame.nrows)
+        return np.minimum(1, self.model.level_counts / self.model.frame.nrows)
 
     @property
     def dof(self) -> float:
@@ -219,19 +219,15 @@ class LinearEstimator:
         is_scale = self.model.is_relative or (self.model.residual is not None and self.model.residual.has_scale)
         return is_scale and scalars.start in named_coordinates(self.model, self.model.fix)[0]
 
-    @property
-    def _counts(self) -> np.ndarray:
-        return np.array([own.count for own in self.model.factors for _ in own.effects], float)
-
     @cached_property
     def _is_reduced(self) -> bool:
         model = self.model
-        is_sparse = any(own.known and own.known.precision for own in model.factors)
-        return len(model.factors) <= 1 and not (model.fields or model.wide_blocks or model.residual or is_sparse)
+        return len(model.terms) <= 1 and not model.residual and all(term.is_reducible for term in model.terms)
 
     @cached_property
     def _crossing(self) -> Crossing | None:
-        return None if self._is_reduced or self.model.fields or self.model.residual else Crossing.of(self._blocks)
+        is_plain = self.model.is_unstructured and not self.model.residual
+        return Crossing.of(self._blocks) if is_plain and not self._is_reduced else None
 
     @cached_property
     def _blocks(self) -> list[Block]:
@@ -260,11 +256,10 @@ class LinearEstimator:
     @cached_property
     def _levels(self) -> list[LevelQR | Rotation]:
         """In units in which a typical row has a weight of 1, and a known covariance a typical variance of 1."""
-        levels: list[Any] = [
-            LevelQR(own.codes, own.count, self._weighted(own.columns, self._unit)) for own in self.model.factors
-        ]
-        if self._is_reduced and levels and (known := self.model.factors[0].known):
-            return [Rotation(levels[0], np.asarray(known.matrix) / known.typical)]
+        levels = list[LevelQR | Rotation]()
+        for term, _ in self.model.unstructured:
+            by_level = LevelQR(term.codes, term.count, self._weighted(term.columns, self._unit))
+            levels.append(term.decoupled(by_level) if self._is_reduced else by_level)
         return levels
 
     @cached_property
@@ -273,10 +268,8 @@ class LinearEstimator:
         count = self.model.frame.nrows
         levels = self._levels or [LevelQR(np.zeros(count, np.int32), 1, np.zeros((0, count)))]
         reduction = Reduction(self._fixed, max(levels, key=lambda own: own.rank))
-        factors = self.model.factors
-        reduction.fronts[:, : len(reduction.fronts)] *= (
-            np.sqrt(factors[0].known.typical if factors and factors[0].known else 1) / self._unit
-        )
+        typical = next((term.typical_variance for term, _ in self.model.unstructured), 1.0)
+        reduction.fronts[:, : len(reduction.fronts)] *= np.sqrt(typical) / self._unit
         return reduction
 
     @cached_property
@@ -337,12 +330,12 @@ class LinearEstimator:
             theta = np.where(
                 theta > 0, np.maximum(theta * np.sqrt(variance)[:, None], np.sqrt(self.sampling.min(initial=1)) / 5), 0
             )
-        shared = variance * self._unit**2 / (len(model.fields) + 1)
-        parts = [own.structure.start(None, shared) for own in model.fields]
+        shared = variance * self._unit**2 / (len(model.switched) + 1)
+        parts = [term.start(shared[None], units) for term, _ in model.switched]
         if model.residual:
             if len(self._levels) + len(swept) == 1 and self._levels and self._levels[0].rank < len(y) / 2:
                 left = self._levels[0].split(left)[1]
-            parts.insert(0, model.residual.start(left.T / np.sqrt(len(model.fields) + 1), shared))
+            parts.insert(0, model.residual.start(left.T / np.sqrt(len(model.switched) + 1), shared))
 
         if self._is_reduced:
             source: Any = reduction.reduced(reduced, scale)
@@ -370,8 +363,9 @@ class LinearEstimator:
     def _variances(self, first: int) -> Variances:
         """For an objective whose coordinates begin at the model's `first`."""
         model, size, p = self.model, self.model.triangles.size, self._width
-        structures = [(own.structure, span) for own, span in zip(model.fields, model.spans.fields, strict=True)]
-        structures += [(model.residual, range(p, p + model.residual.size))] if model.residual else []
+        switches, ranges = model.switches_and_ranges(first)
+        if model.residual:
+            ranges += ranges_of(model.residual, range(p - first, p - first + model.residual.size))
         effects = sum(own.rank for own in self._levels) + model.estimated_rank
         has_hidden = model.is_relative and size > 0
         has_noise = bool(model.residual and model.residual.has_scale and model.residual.scale_count == 1)
@@ -384,10 +378,10 @@ class LinearEstimator:
 
         return Variances(
             model.triangles,
-            self._counts,
+            self.model.level_counts,
             self.sampling,
-            [range(span.start - first, span.stop - first) for span in model.spans.fields],
-            list(ranges_of(structures, first)),
+            switches,
+            ranges,
             self.work <= CHEAP,
             True,
             is_even,

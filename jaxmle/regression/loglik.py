@@ -14,13 +14,13 @@ tested against JAX's derivatives of this function.
 
 from collections.abc import Sequence
 from itertools import combinations_with_replacement
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmle.covariances.precision import KnownPrecision, Precision
+from jaxmle.covariances.precision import Precision
 from jaxmle.linalg.differentiable import cholesky_and_inverse
 from jaxmle.linalg.plan import Plan
 from jaxmle.numerics.arrays import Array, pytree
@@ -29,21 +29,13 @@ from jaxmle.objective.integral import Integral, Integrand, laplace_integral
 from jaxmle.objective.marginal import map_sparing
 from jaxmle.objective.quadrature import hermite_grid
 from jaxmle.objective.rows import Rows, consecutive, summed
-from jaxmle.problem.natural import off_the_edge
 from jaxmle.regression.blocks import EffectBlocks
-from jaxmle.regression.natural import CoefficientMap, ConstrainedMap, RootMap
-from jaxmle.regression.prior import JITTER
+from jaxmle.regression.coefficient_map import CoefficientMap
+from jaxmle.regression.natural import ConstrainedMap
+from jaxmle.regression.plain_priors import PlainPrior, SparseNormal, precision_at, row_values
 from jaxmle.regression.system import Indexed, System
-from jaxmle.tracing.substitutes import apply
 
 Pair = tuple[int, int]
-
-
-class SparseNormal(NamedTuple):
-    """The entries of a precision matrix, and the log-determinant of its inverse."""
-
-    entries: Array
-    logdet: Array
 
 
 @pytree()
@@ -97,52 +89,6 @@ class NormalResiduals:
 
     def weights(self, _: Sequence[Array], precision: SparseNormal, directions: Sequence[int]) -> dict[Pair, Array]:
         return {(0, 0): precision.entries}
-
-
-@pytree("sd", "cor")
-class UnstructuredPrior:
-    """Of one grouping factor's effects. `sd` and `cor` say which leaves of `params` hold its terms' parameters."""
-
-    sd: int
-    cor: int | None
-    terms: list[RootMap]
-    known: KnownPrecision | None
-
-    def at(self, values: Sequence[Array]) -> tuple[Array, SparseNormal | None]:
-        """The root in Λ, and the effects' part of Q unless that is the identity."""
-        sd, cor = values[self.sd], jnp.zeros(0) if self.cor is None else values[self.cor]
-        sds, cors = (
-            consecutive(len(getattr(term, name)) for term in self.terms) for name in ("reported", "correlations")
-        )
-        parts = zip(self.terms, sds, cors, strict=True)
-        root = jax.scipy.linalg.block_diag(*(term(sd[a.start : a.stop], cor[b.start : b.stop]) for term, a, b in parts))
-        known = self.known
-        return root, None if known is None else SparseNormal(known.values[known.source], known.values[-1])
-
-
-@pytree()
-class StructuredPrior:
-    """Of a term such as ar1(t | g): the `matrix` among a group's places, or else a sparse `precision`."""
-
-    coordinates: ConstrainedMap  # which start with the standard deviations
-    matrix: Rows | None
-    precision: Precision | None
-
-    def at(self, values: Sequence[Array]) -> tuple[Array, SparseNormal | None]:
-        """Standard deviations go into Λ where they can, since there zero is an ordinary value."""
-        leaf = self.coordinates.leaves[0]
-        # At an infinite estimate, as when ar1 tends to a random walk, it is where the climb stopped.
-        sd = off_the_edge(values[leaf], self.coordinates.estimates[0], self.coordinates.interior[0])
-        sd = jnp.where(jnp.isinf(values[leaf]), sd, values[leaf]) * jnp.where(values[leaf] >= 0, 1.0, np.nan)
-        if self.precision is not None and len(sd) > 1:
-            return jnp.ones((1, 1)), precision_at(self.precision, self.coordinates(values))
-        z = self.coordinates([*values[:leaf], jnp.ones(sd.shape), *values[leaf + 1 :]]).at[: len(sd)].set(0.0)
-        if self.precision is not None:
-            return sd[:, None], precision_at(self.precision, z)
-        assert self.matrix is not None
-        size = round(self.matrix.count**0.5)
-        correlation = row_values(self.matrix, self.matrix.predictors(z)).reshape(size, size)
-        return sd[:, None] * cholesky_and_inverse((correlation * (1 + JITTER * np.eye(size)))[None])[0][0], None
 
 
 @pytree()
@@ -224,7 +170,7 @@ class RegressionLoglik:
     response: IndependentRows | NormalResiduals
     wide_directions: tuple[int, ...]
     wide_columns: list[Indexed]
-    priors: list[UnstructuredPrior | StructuredPrior]
+    priors: list[PlainPrior]
     system: System | None
     constant: Array  # of REML's flat prior
     blocks: EffectBlocks | None
@@ -246,21 +192,3 @@ class RegressionLoglik:
         integral = laplace_integral(joint, jnp.zeros(self.system.size))
         correction = 0.0 if self.blocks is None else joint.quadrature(integral, self.blocks, self.nodes)
         return integral.value + correction + self.constant
-
-
-def row_values(rows: Rows, etas: Sequence[Array]) -> Array:
-    """The function of each row, at the values of its directions."""
-    etas = [jnp.broadcast_to(eta, rows.count) for eta in etas]
-    return jax.vmap(lambda *row: rows.program.run([*row, *rows.shared], apply)[0])(*etas, *rows.columns)
-
-
-def precision_at(precision: Precision, z: Array) -> SparseNormal:
-    """A structure's precision at its coordinates, as a signed sum of the inverses of small covariance matrices."""
-    covariances = row_values(precision.entries, precision.entries.predictors(z))
-    pairs = list(zip(precision.sizes, precision.counts, strict=True))
-    inverses, logdet = [], 0.0
-    for (size, counts), span in zip(pairs, consecutive(len(counts) * size**2 for size, counts in pairs), strict=True):
-        root = cholesky_and_inverse(covariances[span.start : span.stop].reshape(-1, size, size))[1].mT
-        inverses.append((jnp.where(counts < 0, -1.0, 1.0)[:, None, None] * (root @ root.mT)).ravel())
-        logdet -= 2 * counts @ jnp.log(root.diagonal(0, -2, -1)).sum(-1)
-    return SparseNormal(jnp.concatenate(inverses)[precision.source], logdet)

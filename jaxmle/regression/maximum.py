@@ -74,8 +74,9 @@ def from_search(
     root[:, :first, :first], root[:, first:, first:] = lead_root, fit.root
     axes = fit.point.aux.axes.copy() if fit.point.aux else np.zeros((count, 0, 0))
     z[:, model.spans.theta] *= ~pinned[:, model.triangles.entries[1]]
-    for place, (own, span) in enumerate(zip(model.fields, model.spans.fields, strict=True), model.triangles.size):
-        is_off, is_scale = axes[:, place, place, None] == 0, np.arange(len(span)) < own.structure.scale_count
+    for term, placement in model.switched:
+        span, place = placement.span, placement.axes.start
+        is_off, is_scale = axes[:, place, place, None] == 0, np.arange(len(span)) < term.scale_count
         z[:, span] = np.where(is_off, padded(start)[:, span] + VANISHED * is_scale, z[:, span])
         when_off, when_on = np.where(is_scale, -1, np.nan), side[:, span]
         side[:, span] = np.where(is_off, when_off, when_on)

@@ -6,16 +6,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxmle.covariances.structure import Structure
 from jaxmle.problem.messages import choose, listing
+from jaxmle.regression.components import Component
 from jaxmle.regression.maximum import VANISHED, Start
-from jaxmle.regression.parameters import Component, Parameters
+from jaxmle.regression.parameters import Parameters
 from jaxmle.regression.specification import Specification
 from jaxmle.regression.subspace import Subspace
 
-# The smallest eigenvalue of the correlation matrix of a start.
-_DEFINITE = 1e-2
-_MOST_PROJECTIONS = 500
+# The least eigenvalue of the correlations that an unstructured term starts from.
+_DEFINITE = 1e-4
 
 
 def read_fix(model: Specification, fix: Any) -> dict[str, float]:
@@ -87,11 +86,11 @@ def started(model: Specification, z: np.ndarray, axes: np.ndarray | None, start:
                 moved[:, places] = z[:, places] + VANISHED if is_zero else _coordinate(part, position, values[name])
     if model.is_relative:  # The effects keep their size.
         moved[:, model.spans.theta] *= np.exp((z - moved)[:, model.spans.scalars.start, None])
-    given, _ = named_coordinates(model, values)
-    structures = [(field.structure, span) for field, span in zip(model.fields, model.spans.fields, strict=True)]
-    for structure, span in [*structures, (model.residual, model.spans.scalars)]:
-        if structure and structure.kind.per:
-            _make_definite(structure, moved[:, span.stop - len(structure.entry_labels) : span.stop], span, given)
+    is_given = np.isin(np.arange(model.spans.size), named_coordinates(model, values)[0])
+    for term, placement in model.placed:
+        term.make_definite(moved[:, placement.span.start : placement.span.stop], is_given[placement.span])
+    if model.residual:
+        model.residual.make_definite(moved[:, : model.spans.scalars.stop], is_given[: model.spans.scalars.stop])
     return (moved, axes) if axes is None or not named else _with_covariances(model, moved, axes, named)
 
 
@@ -192,29 +191,6 @@ def _with_coefficients(model: Specification, z: np.ndarray, values: Mapping[str,
     return z
 
 
-def _make_definite(structure: Structure, coordinates: np.ndarray, span: range, given: list[int]) -> None:
-    """Move the other correlations of a structure, one for each lag or pair, until they agree with those `given`.
-
-    This alternates projections on the definite matrices and on those with the structure's pattern.
-    """
-    is_given = np.isin(np.arange(span.stop - coordinates.shape[1], span.stop), given)
-    if not is_given.any():
-        return
-    picks, count = structure.matrix.designs[1], len(structure.cells.places.points)
-    assert picks is not None
-    for row in coordinates:
-        rho = np.tanh(row / 2)
-        for _ in range(_MOST_PROJECTIONS):
-            values, vectors = np.linalg.eigh((picks @ rho).reshape(count, count) + np.eye(count))
-            if values[0] > _DEFINITE / 10:
-                break
-            nearest = (vectors * values.clip(_DEFINITE) @ vectors.T).ravel() @ picks / picks.sum(0)
-            rho = np.where(is_given, rho, nearest.clip(-0.9999, 0.9999))
-        if values[0] <= 0:
-            raise ValueError(f"No correlation matrix of {structure.term.syntax.source} has all the values given.")
-        row[~is_given] = 2 * np.arctanh(rho[~is_given])
-
-
 def _with_covariances(
     model: Specification, z: np.ndarray, axes: np.ndarray, values: Mapping[str, float]
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -224,16 +200,17 @@ def _with_covariances(
         np.exp(z[:, model.spans.scalars.start, None, None]) if model.is_relative else 1.0,
     )
     root = triangles.root(z[:, model.spans.theta], axes) * sigma
-    cov, terms = root @ root.mT, [(factor.name, term.design) for factor in model.factors for term in factor.terms]
-    for (group, design), span in zip(terms, triangles.term_spans, strict=True):
-        sd, cor = term_values(group, design.names, values)
+    cov = root @ root.mT
+    for (term, bracket), span in zip(model.brackets, triangles.term_spans, strict=True):
+        design = bracket.design
+        sd, cor = term_values(term.name, design.names, values)
         if np.isnan(sd).all() and np.isnan(cor).all():
             continue
         of_user, inverse = design.transform @ cov[:, span, span] @ design.transform.T, np.linalg.inv(design.transform)
         usual = np.sqrt(np.diagonal(of_user, 0, 1, 2))
         cor = np.where(np.isnan(cor), of_user / usual[:, None] / usual[..., None], cor)
         sd, (spectrum, vectors) = np.where(np.isnan(sd), usual, sd), np.linalg.eigh(np.nan_to_num(cor))
-        half = inverse @ (sd[..., None] * vectors * np.sqrt(spectrum.clip(_DEFINITE**2))[:, None])
+        half = inverse @ (sd[..., None] * vectors * np.sqrt(spectrum.clip(_DEFINITE))[:, None])
         cov[:, span, span] = half @ half.mT
     axes, effects = axes.copy(), slice(triangles.size)
     lengths = np.linalg.norm(axes[:, effects, effects], axis=1)[..., None]

@@ -1,4 +1,4 @@
-"""From the parameters that a regression reports back to what its likelihood reads. This inverts `parameters.py`.
+"""From the variances and other parameters that a regression reports, back to what its likelihood reads.
 
 Each map is measured from the estimates, so that those are reproduced to rounding however the columns are scaled.
 """
@@ -9,54 +9,17 @@ from typing import Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from scipy import sparse
 
 from jaxmle.numerics.arrays import Array, namespace, pytree
 from jaxmle.numerics.linalg import inverse_root
 from jaxmle.problem.constraints import Setting
-from jaxmle.problem.natural import coordinates_of, inside_constraint, interior_values, off_the_edge
+from jaxmle.problem.natural import coordinates_of, inside_constraint, interior_values
 from jaxmle.problem.parameters import Layout
-from jaxmle.regression.maximum import Maximum
-from jaxmle.regression.parameters import Parameters
 
-# A coefficient that runs to infinity is taken this many factors of e nearer its limit than the climb went.
-_TOWARDS_LIMIT = 12.0
 # The least pivot of a covariance's root, squared: beside its variance, its fitted variance, and one row's error.
 _LEAST_PIVOT = 1e-13, 1e-16, 1e-18
 # How far below zero rounding may take an eigenvalue of a matrix of correlations.
 _ROUNDING = 1e-9
-
-
-@pytree()
-class CoefficientMap:
-    """From the user's coefficients of all predictors, end to end, to those of the dense basis and the wide columns."""
-
-    estimates: Array  # infinite at a limit, and NaN where aliased or undetermined
-    finite: Array  # what stands for each of those
-    basis: Array  # the basis coefficients there
-    dense_places: Array  # of the user's coefficients that the dense basis determines
-    inverse: Array  # from those to the dense basis
-    wide_places: Array
-
-    @classmethod
-    def of(cls, parameters: Parameters, maximum: Maximum, estimates: np.ndarray) -> Self:
-        transform, dense = sparse.csr_array(parameters.transform), parameters.dense
-        basis = np.r_[maximum.z[:dense], () if maximum.wide is None else maximum.wide]
-        places = np.flatnonzero(abs(transform[:, :dense]).sum(1))
-        square, wide = transform[places][:, :dense].toarray(), transform[:, dense:].tocsc().indices
-        inverse = np.linalg.inv(square)
-        if maximum.limits is not None:
-            drift = np.where(np.isfinite(estimates[places]), 0.0, square @ maximum.limits.drift[:dense])
-            basis[:dense] += _TOWARDS_LIMIT * inverse @ drift
-        finite = np.where(np.isfinite(estimates), estimates, transform @ basis)
-        return cls(estimates, finite, basis, places, inverse, wide)
-
-    def __call__(self, values: Array) -> tuple[Array, Array]:
-        change, dense = off_the_edge(values, self.estimates, self.finite) - self.finite, len(self.inverse)
-        return (
-            self.basis[:dense] + self.inverse @ change[self.dense_places],
-            self.basis[dense:] + change[self.wide_places],
-        )
 
 
 @pytree("layout", "leaves")

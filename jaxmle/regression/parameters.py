@@ -7,7 +7,7 @@ from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -16,43 +16,11 @@ from scipy import sparse
 from jaxmle.covariances.structure import Structure
 from jaxmle.numerics.arrays import Array, namespace
 from jaxmle.objective.rows import consecutive
-from jaxmle.problem.constraints import Constraint, Setting, positive
+from jaxmle.problem.constraints import positive
 from jaxmle.problem.parameter_map import ByName
-from jaxmle.problem.parameters import Entry, Layout, read_init
-from jaxmle.regression.effects import Factor
-from jaxmle.regression.maximum import Maximum
+from jaxmle.problem.parameters import Layout, read_init
+from jaxmle.regression.components import Component, Point, of_layout, plain_entry
 from jaxmle.regression.specification import Specification
-
-# Of a singular covariance, a row of the root this small beside the rest is zero.
-_ZERO = 1e-7
-# Keeps the slope of a standard deviation finite at zero, as a share of its axis.
-_TINY = 1e-30
-
-
-class Component(NamedTuple):
-    """One leaf of `params`. `names` are those of its entries that tables list."""
-
-    path: tuple[str, ...]
-    entry: Entry
-    names: list[str]
-    values: Array
-    spread: Array | None
-    limits: tuple[Array, Array] = (-np.inf, np.inf)
-    coordinates: list[Any] | None = None  # for each name, those that move it
-    vanishes: bool = False  # whether a smaller model leaves it out by putting it at a limit
-    scales: list[list[str]] | None = None  # for each name, the standard deviations without which it means nothing
-    setting: Setting | None = None  # where each entry has a coordinate of its own
-
-
-class Point(NamedTuple):
-    z: Array
-    axes: Array
-    side: Array | None = None
-    changes: Array | None = None
-
-    @classmethod
-    def of(cls, maximum: Maximum) -> "Point":
-        return cls(maximum.z, maximum.axes, maximum.side, np.moveaxis(maximum.root, -1, 0))
 
 
 @dataclass(frozen=True)
@@ -134,7 +102,7 @@ class Parameters:
     def catalogue(self) -> list[Component]:
         """The components with arbitrary values, for their names, limits and coordinates."""
         model = self.model
-        anywhere = Point(np.ones(model.spans.size), np.eye(model.triangles.size + len(model.fields)))
+        anywhere = Point(np.ones(model.spans.size), np.eye(model.axis_count))
         with np.errstate(all="ignore"):
             return self.components(anywhere, np.zeros(len(self.coefficient_names)), None)
 
@@ -146,22 +114,22 @@ class Parameters:
         ):
             part, change = (None if whole is None else whole[..., span.start : span.stop] for whole in (values, spread))
             found.append(
-                Component((path,), _entry(path, len(names)), names, part, change, vanishes=path == "zero_inflation")
+                Component(
+                    (path,), plain_entry(path, len(names)), names, part, change, vanishes=path == "zero_inflation"
+                )
             )
         if model.residual:
-            found += self._of_structure(point, model.residual, model.spans.scalars, None)
+            found += self._of_residuals(point, model.residual)
         elif model.is_relative or not model.is_linear:
             layout = (
                 read_init({"sigma": positive(1.0)}, None, np.float64) if model.is_relative else model.response.layout
             )
-            for own in _of_layout(point, layout[0], layout[1], model.spans.scalars):
+            for own in of_layout(point, layout[0], layout[1], model.spans.scalars):
                 names = [f"family:{name}" if name in self.coefficient_names else name for name in own.names]
                 found.append(own._replace(names=names, vanishes=own.entry.name in model.response.vanishing))
         if order := getattr(model.response, "order", None):
             found.sort(key=lambda own: order.index(own.path[0]))
-        variances = [own for factor in model.factors for own in self._of_factor(point, factor)]
-        for field, span in zip(model.fields, model.spans.fields, strict=True):
-            variances += self._of_structure(point, field.structure, span, field.name)
+        variances = [part for term, placement in model.placed for part in term.components(point, placement)]
         kinds = ["sd", *(own.path[0] for own in variances)]
         found += sorted(variances, key=lambda own: kinds.index(own.path[0]))
         return [_with_held(part, model.fix) for part in found] if model.fix else found
@@ -199,123 +167,14 @@ class Parameters:
         structure = jax.tree.structure((list(range(count)), tree) if count else tree)
         return Layout(structure, tuple(own.entry for own in components))
 
-    def roots(self, point: Point) -> tuple[Array, Array | None]:
-        """The block-diagonal root of the unstructured terms' covariance in their bases, and its spread."""
-        model, theta = self.model, slice(self.model.spans.theta.start, None)
-        root = model.triangles.root(point.z[..., theta], point.axes)
-        spread = None if point.changes is None else model.triangles.root(point.changes[..., theta], point.axes)
-        if not model.is_relative:
-            return root, spread
-        sigma = namespace(point).exp(point.z[..., model.spans.scalars.start, None, None])
-        return sigma * root, None if point.changes is None else sigma * (
-            spread + root * point.changes[..., model.spans.scalars.start, None, None]
-        )
-
-    def term_roots(self, point: Point, factor: Factor) -> Iterator[tuple[Array, Array | None, slice]]:
-        """For each term, a root with a row for each of the user's effects; its spread; and its place among the axes."""
-        root, spread = self.roots(point)
-        first = self.model.triangles.spans[[own is factor for own in self.model.factors].index(True)].start
-        for term, own in zip(factor.terms, consecutive(factor.widths, first), strict=True):
-            span, transform = slice(own.start, own.stop), term.design.transform
-            mine = transform @ root[..., span, span]
-            if spread is not None:
-                floor = (
-                    _ZERO
-                    * np.linalg.norm(transform, axis=1)
-                    * np.linalg.norm(root[..., span, span], axis=(-2, -1))[..., None]
-                )
-                is_zero = (np.linalg.norm(mine, axis=-1) < floor) & (mine == 0).all(axis=-2).any(axis=-1, keepdims=True)
-                mine = np.where(is_zero[..., None], 0.0, mine)
-            yield mine, None if spread is None else transform @ spread[..., span, span], span
-
-    def _of_factor(self, point: Point, factor: Factor) -> Iterator[Component]:
-        """The standard deviations and any correlations."""
-        xp, kinds = namespace(point), {"sd": [], "cor": []}  # type: ignore[var-annotated]
-        for term, (root, spread, span) in zip(factor.terms, self.term_roots(point, factor), strict=True):
-            effects, rows = term.design.names, self.model.triangles.entries[0]
-            own = self.model.spans.theta.start + np.flatnonzero((span.start <= rows) & (rows < span.stop))
-            second, first = np.tril_indices(len(effects), -1)
-            tiny = (
-                0.0
-                if xp is np
-                else _TINY
-                * np.linalg.norm(term.design.transform, axis=1)
-                * abs(
-                    jax.lax.stop_gradient(self.roots(point._replace(z=point.z.at[own].set(1.0)))[0][span, span])
-                ).max()
-            )
-            sd = xp.sqrt((root**2).sum(-1) + tiny**2)
-            unit = root / sd[..., None]
-            cor, of_sd, of_cor = (unit[..., first, :] * unit[..., second, :]).sum(-1), None, None
-            if spread is not None:
-                growth = (spread * unit).sum(-1)
-                turn = (spread - growth[..., None] * unit) / sd[..., None] @ unit.mT
-                is_edge = ((root != 0).any(-2).sum(-1, keepdims=True) == 1) | (abs(cor) >= 1)
-                cor, of_sd, of_cor = (
-                    np.where(is_edge, np.sign(cor), cor),
-                    growth,
-                    np.where(is_edge, np.nan, (turn + turn.mT)[..., first, second]),
-                )
-            names = [f"sd({effect}|{factor.name})" for effect in effects]
-            pairs = list(zip(first, second, strict=True))
-            kinds["sd"].append((names, sd, of_sd, [own] * len(names), [[]] * len(names)))
-            labels = [f"cor({effects[a]},{effects[b]}|{factor.name})" for a, b in pairs]
-            kinds["cor"].append((labels, cor, of_cor, [own] * len(pairs), [[names[a], names[b]] for a, b in pairs]))
-        for (kind, parts), limits in zip(kinds.items(), ((0.0, np.inf), (-1.0, 1.0)), strict=True):
-            lists, values, spreads, *more = zip(*parts, strict=True)
-            if names := [name for own in lists for name in own]:
-                spread = None if point.changes is None else np.concatenate(spreads, -1)
-                coordinates, scales = ([each for own in group for each in own] for group in more)
-                entry = _entry(f"{kind}.{factor.name}", len(names))
-                yield Component(
-                    (kind, factor.name),
-                    entry,
-                    names,
-                    xp.concatenate(values, -1),
-                    spread,
-                    limits,
-                    coordinates,
-                    kind == "sd",
-                    scales,
-                )
-
-    def _of_structure(self, point: Point, structure: Structure, span: range, group: str | None) -> Iterator[Component]:
-        """Of a random term, or with no `group` of the residuals."""
-        term, scales = structure.term, list[str]()
-        path: tuple[str, ...]
-        for own in _of_layout(point, *structure.layout, span):
-            name, labels = (
-                own.entry.name,
-                []
-                if not own.entry.shape
-                else structure.entry_labels
-                if own.entry.name != "sd"
-                else structure.cells.places.labels[not structure.has_scale :].tolist(),
-            )
-            name = "cor" if structure.kind.per == "pair" and name != "sd" else name
-            if group is not None:
-                path, names = (name, group), [f"{name}({label}|{group})" for label in labels or [term.time]]
-                if not labels:  # Every kind of parameter has an array for each factor.
-                    own = own._replace(
-                        entry=replace(own.entry, fixed=own.entry.fixed[None]),
-                        values=own.values[..., None],
-                        spread=None if own.spread is None else own.spread[..., None],
-                    )
-            elif name == "sd":
-                path, names = (
-                    ("sigma",),
-                    [f"sigma({label})" for label in labels]
-                    or ["family:sigma" if "sigma" in self.coefficient_names else "sigma"],
-                )
-            else:
-                path, names = (
-                    ("residual", name),
-                    [f"residual:{name}({label})" for label in labels] or [f"residual:{name}"],
-                )
-            yield own._replace(
-                path=path, names=names, vanishes=name == "sd" and group is not None, scales=[scales] * len(names)
-            )
-            scales = names if name == "sd" and not labels and group is not None else scales
+    def _of_residuals(self, point: Point, structure: Structure) -> Iterator[Component]:
+        """Sigma, and the parameters of the residuals' structure."""
+        for part in of_layout(point, *structure.layout, self.model.spans.scalars):
+            key, labels = structure.reported_name(part.entry), structure.labels(part.entry)
+            path, stem = (("sigma",), "sigma") if key == "sd" else (("residual", key), f"residual:{key}")
+            alone = "family:sigma" if stem == "sigma" and stem in self.coefficient_names else stem
+            names = [f"{stem}({label})" for label in labels] or [alone]
+            yield part._replace(path=path, names=names, scales=[[]] * len(names))
 
 
 @dataclass(frozen=True)
@@ -341,30 +200,3 @@ def _with_held(part: Component, fix: Mapping[str, float]) -> Component:
         spread=None if part.spread is None else np.where(is_held, 0.0, part.spread),
         scales=part.scales and [[] if name in fix else sds for name, sds in zip(part.names, part.scales, strict=True)],
     )
-
-
-def _entry(name: str, count: int) -> Entry:
-    return Entry(name, Constraint(), np.zeros(count, bool), False, False)
-
-
-def _of_layout(point: Point, layout: Layout, settings: list[Setting], span: range) -> Iterator[Component]:
-    for entry, own, setting in zip(layout.entries, layout.spans, settings, strict=True):
-        own = slice(span.start + own.start, span.start + own.stop)
-        z, spread = point.z[..., own], None
-        values = entry.value(
-            z if point.side is None else np.where(point.side[..., own] == 0, z, point.side[..., own] * np.inf), setting
-        )
-        if point.changes is not None and point.side is not None:
-            spread = entry.spread(z, point.changes[..., own], point.side[..., own] != 0, values, setting)
-        places = dict(zip(entry.free, range(own.start, own.stop), strict=True))
-        coordinates = [[places[k]] if k in places else [] for k in entry.tabled]
-        yield Component(
-            (entry.name,),
-            entry,
-            list(map(entry.label, entry.tabled)),
-            values,
-            spread,
-            entry.constraint.limits(setting),
-            coordinates,
-            setting=setting,
-        )

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmle.numerics.arrays import Array, pytree
+from jaxmle.regression.components import Point
 from jaxmle.regression.maximum import VANISHED, Method
-from jaxmle.regression.parameters import Parameters, Point
+from jaxmle.regression.parameters import Parameters
 from jaxmle.regression.response import Response
 from jaxmle.regression.running import Objectives
 from jaxmle.regression.specification import Specification
@@ -72,13 +73,13 @@ class Penalties(NamedTuple):
             return cls(terms, None, frozenset())
         if not callable(function):
             raise TypeError(f"penalty must be a function of the parameters, not {function!r}.")
-        parameters, count = Parameters(model), model.triangles.size + len(model.fields)
+        parameters, count = Parameters(model), model.axis_count
         transform = parameters.dense_transform
 
         def of_coordinates(z: Array, axes: Array, shifts: Array) -> Array:
-            for place, (field, span) in enumerate(zip(model.fields, model.spans.fields, strict=True)):
-                is_scale = np.isin(np.arange(len(z)), span[: field.structure.scale_count])
-                switch = axes[model.triangles.size + place, model.triangles.size + place]
+            for term, placement in model.switched:
+                is_scale = np.isin(np.arange(len(z)), placement.span[: term.scale_count])
+                switch = axes[placement.axes.start, placement.axes.start]
                 z = z + is_scale * VANISHED * (1 - switch)
             components = parameters.components(Point(z, axes), transform @ z[: parameters.dense] + shifts, None)
             if (value := jnp.asarray(function(parameters.named(components)), float)).size != 1:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from jaxmle.covariances.precision import Jet, KnownPrecision, Precision, expand, root_of
@@ -11,6 +12,8 @@ from jaxmle.linalg.indexing import gather
 from jaxmle.numerics.arrays import Array, namespace, pytree
 from jaxmle.numerics.dual import Dual, joined, linear
 from jaxmle.objective.rows import Rows, consecutive, placed, summed
+from jaxmle.tracing.compiled import compiled
+from jaxmle.tracing.program import Program
 
 # Keeps a smooth kind's matrix definite: a nugget far too small to matter.
 JITTER = 1e-13
@@ -58,34 +61,57 @@ class Varying(NamedTuple):
         return linear(lambda own: placed(own, self.span, size), total)
 
 
-@pytree("back", "axis", "triangles")
-class Covariance:
-    """Of one block. Its coordinates are `back`, counted from the end, and its axes start at `axis`.
+@pytree("program")
+class TracedRoot:
+    """A root that a term gives as a JAX function of its coordinates, so that JAX supplies the derivatives."""
 
-    Its root comes from `triangles`, or else from the entries of a `matrix`, or else is 1.
+    program: Program
+    captured: Sequence[Array]
+
+    def value(self, z: Array) -> Array:
+        """In shape (width, width)."""
+        return compiled(_root, self.program)(z, self.captured)
+
+    def expand(self, z: Array) -> Jet:
+        """Its entries, row by row."""
+        value, slopes, bends = compiled(_root_derivatives, self.program)(z, self.captured)
+        return Jet(value, slopes.T, lambda weights: namespace(weights, bends).tensordot(weights, bends, 1))
+
+
+@pytree("from_end", "axis", "triangles")
+class Covariance:
+    """The root in Λ and the precision Q of one block's effects, as functions of the model's coordinates and axes.
+
+    At most one of `triangles`, `matrix` and `root` is given; with none the root is 1. Unless it comes from `triangles`,
+    it is multiplied by the term's switch, which stands on the diagonal of the axes.
     """
 
-    back: range = range(0)
-    axis: int | None = None
-    triangles: Triangles | None = None
-    matrix: Rows | None = None
-    precision: Precision | KnownPrecision | None = None
+    from_end: range = range(0)  # its coordinates, as negative indices
+    axis: int | None = None  # the first of its axes
+    triangles: Triangles | None = None  # whose entries the coordinates are
+    matrix: Rows | None = None  # the entries of a covariance, of which any root serves
+    root: TracedRoot | None = None
+    precision: Precision | KnownPrecision | None = None  # with none, Q is the identity
 
     def at(self, z: Array, axes: Array) -> tuple[Varying, Varying | None]:
-        span = range(len(z) + self.back.start, len(z) + self.back.stop)
-        own, xp, first = z[span.start : span.stop], namespace(z, axes), self.axis
+        """The root, and the precision if it has one, for one response."""
+        span = range(len(z) + self.from_end.start, len(z) + self.from_end.stop)
+        coordinates, first = z[span.start : span.stop], self.axis
         if self.triangles and first is not None:
             axes = axes[first : first + self.triangles.size, first : first + self.triangles.size]
             slopes = self.triangles.root(np.eye(len(span)), axes).reshape(len(span), -1)
-            root, span = Varying(span, Jet(own @ slopes, slopes)), range(0)
+            root, span = Varying(span, Jet(coordinates @ slopes, slopes)), range(0)
         elif self.matrix is not None:
-            jet, switch = root_of(expand(self.matrix, own), int(np.sqrt(self.matrix.count)), JITTER), axes[first, first]
-            root = Varying(span, Jet(switch * jet.value, switch * jet.slopes, lambda w: jet.curvature(switch * w)))  # type: ignore[misc]
+            jet = root_of(expand(self.matrix, coordinates), int(np.sqrt(self.matrix.count)), JITTER)
+            root = Varying(span, _times(axes[first, first], jet))
+        elif self.root is not None:
+            root = Varying(span, _times(axes[first, first], self.root.expand(coordinates)))
         else:
-            root = Varying(range(0), Jet(xp.reshape(1.0 if first is None else axes[first, first], 1), np.zeros((0, 1))))
-        return root, None if self.precision is None else Varying(
-            span, self.precision.expand(own), self.precision.source
-        )
+            switch = namespace(z, axes).reshape(1.0 if first is None else axes[first, first], 1)
+            root = Varying(range(0), Jet(switch, np.zeros((0, 1))))
+        if self.precision is None:
+            return root, None
+        return root, Varying(span, self.precision.expand(coordinates), self.precision.source)
 
 
 class Prior(NamedTuple):
@@ -125,3 +151,20 @@ def widest_root(covariances: Sequence[Covariance]) -> float:
 def in_turns(size: int, numbers: int) -> list[np.ndarray]:
     """The directions of all coordinates, as many at a time as keep arrays of so many numbers for each small."""
     return np.array_split(np.eye(size), min(size, 1 + size * numbers // 2**20)) if size else []
+
+
+def _times(factor: Array, jet: Jet) -> Jet:
+    return Jet(factor * jet.value, factor * jet.slopes, lambda weights: jet.curvature(factor * weights))  # type: ignore[misc]
+
+
+def _root(program: Program, z: Array, captured: Sequence[Array]) -> Array:
+    return program.run([z, *captured])[0]
+
+
+def _root_derivatives(program: Program, z: Array, captured: Sequence[Array]) -> tuple[Array, Array, Array]:
+    """In shapes (entries,), (entries, size) and (entries, size, size)."""
+
+    def entries(z: Array) -> Array:
+        return _root(program, z, captured).ravel()
+
+    return entries(z), jax.jacfwd(entries)(z), jax.jacfwd(jax.jacfwd(entries))(z)

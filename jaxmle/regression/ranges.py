@@ -4,7 +4,7 @@ A weak field's likelihood often has several: a smooth field under much noise, a 
 that only a few close pairs support. A climb finds whichever is nearest, so the profile of the range is walked instead.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -31,17 +31,15 @@ class Range(NamedTuple):
     other_starts: tuple[float, ...]  # changes of its start, the likeliest to lead to another maximum first
 
 
-def ranges_of(structures: Sequence[tuple[Structure, range]], first: int) -> Iterator[Range]:
-    """For structures and their coordinates, counted from `first`. Any parameter of a user's kind may be a range."""
-    for structure, span in structures:
-        kind, (near, far), start = structure.kind, structure.distances, span.start - first
-        scales = range(start, start + structure.scale_count)
-        if not kind.is_stationary:
-            yield from (Range(place, scales, np.inf, ()) for place in range(scales.stop, span.stop - first))
-        elif kind.correlation and kind.reads != "levels" and not kind.per:
-            across = np.log(far / near)
-            others = (across - np.log(3), -3.0 if kind.reads == "lags" else -1.0, 1.0)
-            yield Range(span.stop - 1 - first, scales, across, others)
+def ranges_of(structure: Structure, span: range) -> Iterator[Range]:
+    """For a structure whose coordinates are `span`. Any parameter of a user's kind may be a range."""
+    kind, (near, far), scales = structure.kind, structure.distances, span[: structure.scale_count]
+    if not kind.is_stationary:
+        yield from (Range(place, scales, np.inf, ()) for place in span[len(scales) :])
+    elif kind.correlation and kind.reads != "levels" and not kind.per:
+        across = np.log(far / near)
+        others = (across - np.log(3), -3.0 if kind.reads == "lags" else -1.0, 1.0)
+        yield Range(span[-1], scales, across, others)
 
 
 def other_peaks(

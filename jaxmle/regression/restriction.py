@@ -162,7 +162,7 @@ class Restriction:
         lengths = np.linalg.norm(axes, axis=1)
         lengths[:, model.triangles.size :] = 1.0
         root = model.triangles.root(z[:, model.spans.theta], axes / lengths[:, None])
-        counts = [factor.count for factor in model.factors for _ in factor.terms]
+        counts = [term.count for term, _ in model.brackets]
         floors = [is_start * FLOOR * min(1, each / model.frame.nrows) for each in counts]
         pairs = zip(self.terms, model.triangles.term_spans, floors, strict=True)
         nearest = [term.nearest(root[:, span, span], floor) for term, span, floor in pairs]
@@ -197,7 +197,7 @@ class Restriction:
     def floor(self) -> np.ndarray:
         """The least size of each of w in a start. A zero on the diagonal of a root is always stationary."""
         model, (rows, columns) = self.model, self._triangles.entries
-        counts = np.array([factor.count for factor in model.factors for _ in factor.effects], float)
+        counts = model.level_counts
         diagonal = 0.05 * np.sqrt(np.minimum(1, counts[self._free_axes[rows]] / model.frame.nrows)) * (rows == columns)
         return np.r_[np.zeros(len(self.edges) - len(rows)), diagonal]
 
@@ -217,7 +217,7 @@ class Restriction:
             triangles=self._triangles,
             counts=variances.counts[effects],
             sampling=variances.sampling[effects],
-            structured=[within(variances.structured[k]) for k in self._switched_fields],
+            structured=[within(variances.structured[k]) for k in self._switched_terms],
             ranges=ranges,
             can_be_noiseless=variances.can_be_noiseless and len(self.edges) == self._triangles.count > 0,
             hidden=variances.hidden if has_all_variances and not self.is_absolute else None,
@@ -256,8 +256,8 @@ class Restriction:
     @cached_property
     def chart(self) -> Chart:
         model, count = self.model, self._triangles.count
-        size, directions = model.triangles.size + len(model.fields), [term.directions for term in self.terms]
-        directions = linalg.block_diag(*directions, np.eye(len(model.fields))) if size else np.zeros((0, 0))
+        size, directions = model.axis_count, [term.directions for term in self.terms]
+        directions = linalg.block_diag(*directions, np.eye(len(model.switched))) if size else np.zeros((0, 0))
         back, is_constant = np.eye(size)[self._free_axes], ~np.isin(np.arange(size), self._free_axes)
         is_constant[model.triangles.size :] &= ~np.array(self._held[2], bool)
 
@@ -298,12 +298,10 @@ class Restriction:
         """The held coordinates of scalars and structures; their sides; and which structured terms are left out."""
         model, side, is_off = self.model, np.zeros(self.model.spans.size), []
         held, zeros = named_coordinates(model, model.fix)
-        for field, span in zip(model.fields, model.spans.fields, strict=True):
-            is_zero = np.isin(span[: field.structure.scale_count], zeros)
+        for term, placement in model.switched:
+            is_zero = np.isin(placement.span[: term.scale_count], zeros)
             is_off.append(bool(is_zero.all()))
-            idle = list(span[len(is_zero) :]) if is_zero.all() else []
-            if field.structure.kind.per == "pair" and not is_zero.all():
-                idle = list(np.array(span[len(is_zero) :])[is_zero[np.array(np.tril_indices(len(is_zero), -1))].any(0)])
+            idle = list(np.array(placement.span[term.scale_count :], int)[term.idle(is_zero)])
             held, side[idle] = held + idle, np.nan
         side[zeros] = -1
         return held, side, is_off
@@ -344,12 +342,10 @@ class Restriction:
         return [slice(span.start, span.stop) for span in consecutive(len(term.free) for term in self.terms)]
 
     @cached_property
-    def _switched_fields(self) -> list[int]:
+    def _switched_terms(self) -> list[int]:
         """The structured terms that the search may switch off: those with no standard deviation held above zero."""
         (held, side, is_off), model = self._held, self.model
-        scales = [
-            span[: field.structure.scale_count] for field, span in zip(model.fields, model.spans.fields, strict=True)
-        ]
+        scales = [placement.span[: term.scale_count] for term, placement in model.switched]
         return [
             k for k, span in enumerate(scales) if not is_off[k] and not any(i in held and not side[i] for i in span)
         ]
@@ -360,12 +356,12 @@ class Restriction:
         triangles = self.model.triangles
         pairs = zip(self.terms, triangles.term_spans, strict=True)
         effects = [k for term, span in pairs for k in range(span.start, span.stop)[term.within]]
-        return np.array(effects + [triangles.size + k for k in self._switched_fields], int)
+        return np.array(effects + [triangles.size + k for k in self._switched_terms], int)
 
 
 def held_terms(model: Specification) -> list[HeldTerm]:
     """Each unstructured term, with what the model holds of it."""
-    return [HeldTerm.of(factor.name, term.design, model.fix) for factor in model.factors for term in factor.terms]
+    return [HeldTerm.of(term.name, bracket.design, model.fix) for term, bracket in model.brackets]
 
 
 def needs_sigma(model: Specification) -> bool:

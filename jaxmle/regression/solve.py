@@ -11,10 +11,11 @@ from scipy import sparse
 from jaxmle.numerics.arrays import Array
 from jaxmle.policy import policy
 from jaxmle.regression.checked import CheckedEstimator
+from jaxmle.regression.components import Point
 from jaxmle.regression.general import GeneralEstimator
 from jaxmle.regression.linear import LinearEstimator
 from jaxmle.regression.maximum import Maximum, Method, Responses, Start, own_response, rows_of, stacked, with_response
-from jaxmle.regression.parameters import Parameters, Point
+from jaxmle.regression.parameters import Parameters
 from jaxmle.regression.posterior import Posterior
 from jaxmle.regression.restriction import held_terms, unestimated_count
 from jaxmle.regression.specification import Specification

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import pairwise
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
 
@@ -15,26 +15,29 @@ from jaxmle.covariances.unstructured import Triangles
 from jaxmle.formula.frame import ModelFrame
 from jaxmle.formula.levels import Grouping
 from jaxmle.formula.places import Places
-from jaxmle.formula.predictor import StructuredTerm
+from jaxmle.formula.predictor import GroupedDesign, GroupedPlaces, Predictor
 from jaxmle.formula.syntax import StructureSyntax
 from jaxmle.objective.rows import consecutive
 from jaxmle.problem.constraints import BOTH_EDGES, NO_EDGE
 from jaxmle.problem.messages import choose
-from jaxmle.regression.effects import Effects, Factor, Field
 from jaxmle.regression.prior import Covariance
+from jaxmle.regression.ranges import Range
 from jaxmle.regression.response import Response
 from jaxmle.regression.subspace import Subspace
 from jaxmle.regression.system import Block
+from jaxmle.regression.terms.base import Placement, RandomTerm
+from jaxmle.regression.terms.build import Kinds, random_terms, wide_factors
+from jaxmle.regression.terms.unstructured import UnstructuredTerm
 
 
 class Spans(NamedTuple):
     """The coordinates, in this order. The residuals' structure takes in the coefficients of any dispersion."""
 
     coefficients: dict[str, range]  # of each predictor's dense columns, in their basis
-    thresholds: range
-    scalars: range
-    fields: tuple[range, ...]
-    theta: range
+    thresholds: range  # of an ordinal response, after the first
+    scalars: range  # of the family, or of a linear model's residuals
+    scaled: range  # of the random terms that are not unstructured, each led by its log standard deviations
+    theta: range  # of the unstructured terms: the entries of their triangular roots
 
     @property
     def size(self) -> int:
@@ -43,13 +46,13 @@ class Spans(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Specification:
-    """If `is_linear`, the response is normal with the mean's predictor for its mean, and the likelihood is exact."""
+    """Everything that defines a regression's likelihood, and nothing of how it is maximized."""
 
-    frame: ModelFrame
-    response: Response
-    is_linear: bool = False
-    kinds: Mapping[str, Kind] = field(default_factory=lambda: KINDS)
-    known: Mapping[str, Known] = field(default_factory=dict)
+    frame: ModelFrame  # the rows: the response, and each predictor's designs
+    response: Response  # the density of a row, given its predictors
+    is_linear: bool = False  # whether that is normal about the mean's predictor, so that the likelihood is exact
+    kinds: Kinds = field(default_factory=lambda: KINDS)
+    known: Mapping[str, Known] = field(default_factory=dict)  # by grouping factor
     is_part: bool = field(default=False, kw_only=True)  # of a table, so that some columns may be redundant in it
     fix: Mapping[str, float] = field(default_factory=dict, kw_only=True)  # held values, by their names in `cov`
 
@@ -57,19 +60,22 @@ class Specification:
         return self if frame is self.frame else replace(self, frame=frame)
 
     def with_known_levels(self) -> Self:
-        """A factor of known covariance takes the levels of that matrix."""
-        groups = {term.group: None for predictor in self.frame.predictors.values() for term in predictor.random}
+        """The model in which each factor of known covariance has all the levels of that matrix."""
+        groups = {bracket.group: None for predictor in self.frame.predictors.values() for bracket in predictor.random}
         for group, known in self.known.items():
             choose(f"grouping factor for {known.option}", group, groups)
+
+        def matched(bracket: GroupedDesign) -> GroupedDesign:
+            return self.known[bracket.group].matched(bracket) if bracket.group in self.known else bracket
+
         predictors = {
-            name: replace(
-                own, random=tuple(self.known[t.group].matched(t) if t.group in self.known else t for t in own.random)
-            )
-            for name, own in self.frame.predictors.items()
+            name: replace(predictor, random=tuple(map(matched, predictor.random)))
+            for name, predictor in self.frame.predictors.items()
         }
         return replace(self, frame=replace(self.frame, predictors=predictors))
 
     def take(self, rows: np.ndarray, copies: np.ndarray | None = None) -> Self:
+        """The model of some rows. Those with different numbers in `copies` count as rows of different groups."""
         return replace(self, frame=self.frame.take(rows, copies)).with_known_levels()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -106,60 +112,97 @@ class Specification:
         return self.frame.mean.fixed.rank - len(self.column_values(next(iter(self.frame.predictors)), self.fix))
 
     @cached_property
-    def factors(self) -> list[Factor]:
-        found = []
-        for direction, (name, predictor) in enumerate(self.frame.predictors.items()):
-            for group in dict.fromkeys(term.group for term in predictor.random):
-                terms = tuple(term for term in predictor.random if term.group == group)
-                found.append(Factor(predictor.prefix + group, name, direction, terms, self.known.get(group)))
-                if group in self.known and sum(found[-1].widths) > 1:
-                    raise ValueError(
-                        f"{self.known[group].option} is for one effect at each level, as in (1 | {group})."
-                    )
-        return found
+    def effects(self) -> list[RandomTerm]:
+        """The random terms of all predictors, with the unstructured ones first."""
+        return random_terms(self.frame.predictors, self.kinds, self.known)
 
     @cached_property
-    def fields(self) -> list[Field]:
-        """One goes by the name of its groups, unless that is taken."""
-        found: list[Field] = []
-        for direction, (name, predictor) in enumerate(self.frame.predictors.items()):
-            for number, term in enumerate(predictor.structured):
-                is_taken = predictor.prefix + term.group in [own.name for own in self.factors] + [
-                    own.name for own in found
-                ]
-                label = predictor.prefix + (term.syntax.source if is_taken else term.group)
-                found.append(Field(label, name, direction, term, number, self.kinds[term.syntax.kind]))
-        return found
+    def terms(self) -> list[RandomTerm]:
+        """All that has a block in the sparse system, in its order: the `effects`, and then any wide fixed factors."""
+        return [*self.effects, *wide_factors(self.frame.predictors)]
+
+    @cached_property
+    def placed(self) -> list[tuple[RandomTerm, Placement]]:
+        """Each of the `terms`, with the place of its coordinates and its axes."""
+        spans, placed = self.spans, []
+        log_sigma = spans.scalars.start if self.is_relative else None
+        next_free = {True: spans.theta.start, False: spans.scaled.start}
+        for term, axes in zip(self.terms, consecutive(term.axis_count for term in self.terms), strict=True):
+            span = range(first := next_free[term.is_unstructured], first + term.size)
+            placed.append((term, Placement(span, slice(axes.start, axes.stop), spans.size, log_sigma)))
+            next_free[term.is_unstructured] = span.stop
+        return placed
 
     @property
-    def effects(self) -> list[Effects]:
-        return [*self.factors, *self.fields]
+    def blocks(self) -> list[Block]:
+        """The design of each of the `terms`."""
+        return [term.block for term in self.terms]
+
+    @property
+    def wide_blocks(self) -> list[Block]:
+        return [term.block for term in self.terms if term.is_flat]
+
+    @cached_property
+    def covariances(self) -> list[Covariance]:
+        """Of each of the `blocks`."""
+        return [term.covariance(placement) for term, placement in self.placed]
+
+    @property
+    def is_unstructured(self) -> bool:
+        """Whether every random term is."""
+        return all(term.is_unstructured for term in self.effects)
+
+    @property
+    def unstructured(self) -> list[tuple[UnstructuredTerm, Placement]]:
+        """The terms whose coordinates are theta."""
+        return [(cast(UnstructuredTerm, term), placement) for term, placement in self.placed if term.is_unstructured]
+
+    @property
+    def switched(self) -> list[tuple[RandomTerm, Placement]]:
+        """The other random terms, each of which the search can switch off."""
+        return [(term, placement) for term, placement in self.placed if term.scale_count]
 
     @cached_property
     def triangles(self) -> Triangles:
-        return Triangles(tuple(factor.widths for factor in self.factors))
-
-    @cached_property
-    def wide_blocks(self) -> list[Block]:
-        return [
-            Block(
-                direction, own.count, 1, own.codes, None if (own.values == 1).all() else own.values[None], is_flat=True
-            )
-            for direction, predictor in enumerate(self.frame.predictors.values())
-            for own in predictor.fixed.indicators
-        ]
+        """The map from theta to the roots of all the unstructured terms together."""
+        return Triangles(tuple(term.widths for term, _ in self.unstructured))
 
     @property
+    def brackets(self) -> list[tuple[UnstructuredTerm, GroupedDesign]]:
+        """For each of the `triangles`, its term and its bracket in the formula."""
+        return [(term, bracket) for term, _ in self.unstructured for bracket in term.parsed]
+
+    @property
+    def level_counts(self) -> np.ndarray:
+        """For each effect of the unstructured terms, the number of its levels."""
+        return np.array([term.count for term, _ in self.unstructured for _ in range(term.axis_count)], float)
+
+    def switches_and_ranges(self, first: int) -> tuple[list[range], list[Range]]:
+        """The coordinates of each `switched` term, and their ranges, for an objective that lacks the `first` few."""
+        spans = [range(placement.span.start - first, placement.span.stop - first) for _, placement in self.switched]
+        pairs = zip(self.switched, spans, strict=True)
+        return spans, [along for (term, _), span in pairs for along in term.ranges(span)]
+
+    @cached_property
     def is_relative(self) -> bool:
         """Whether the effects' covariance is held over sigma², which a fit then profiles out."""
         frame = self.frame
         is_plain = not frame.residual and len(frame.predictors) == 1 and "known_variance" not in frame.columns
-        return self.is_linear and is_plain and not self.fields
+        return self.is_linear and is_plain and self.is_unstructured
 
     @cached_property
     def log_scale(self) -> np.ndarray | None:
         """What each row's weight or known variance adds to the logarithm of its residual's standard deviation."""
         return log_scale(self.frame.columns)
+
+    @property
+    def residual_kind(self) -> Kind:
+        """The one that `residual=` names, or else that of independent rows."""
+        if self.frame.residual is None:
+            return replace(KINDS["diag"], has_variances=False)
+        if not isinstance(kind := self.kinds[self.frame.residual.syntax.kind], Kind):
+            raise ValueError(f"{self.frame.residual.syntax.source} is a random term. Put it in the formula.")
+        return kind
 
     @cached_property
     def residual(self) -> Structure | None:
@@ -169,8 +212,14 @@ class Specification:
         if not self.is_linear or self.is_relative or not (frame.residual or dispersion or has_scale):
             return None
         term = frame.residual or independent(frame.nrows)
-        kind = self.kinds[term.syntax.kind] if frame.residual else replace(KINDS["diag"], has_variances=False)
-        return Structure(kind, term, residual_cells(term, dispersion, self.log_scale), has_scale and not dispersion)
+        cells = residual_cells(term, dispersion, self.log_scale)
+        return Structure(self.residual_kind, term, cells, has_scale and not dispersion)
+
+    @property
+    def residual_span(self) -> range:
+        """The coordinates of `residual`: the coefficients of any dispersion, and the scalars."""
+        end = self.spans.scalars.stop
+        return range(end - (self.residual.size if self.residual else 0), end)
 
     @cached_property
     def spans(self) -> Spans:
@@ -178,60 +227,50 @@ class Specification:
         scalars = self.response.layout[0].size
         if self.is_linear:
             scalars = self.residual.layout[0].size if self.residual else int(self.is_relative)
-        fields = [own.structure.size for own in self.fields]
-        spans = consecutive([*widths.values(), self.response.thresholds, scalars, *fields, self.triangles.count])
-        count = len(widths)
-        return Spans(
-            dict(zip(widths, spans, strict=False)), spans[count], spans[count + 1], spans[count + 2 : -1], spans[-1]
-        )
+        theta = sum(term.size for term in self.effects if term.is_unstructured)
+        scaled = sum(term.size for term in self.effects) - theta
+        spans = consecutive([*widths.values(), self.response.thresholds, scalars, scaled, theta])
+        return Spans(dict(zip(widths, spans, strict=False)), *spans[len(widths) :])
 
     @cached_property
     def edges(self) -> np.ndarray:
-        """A predictor that is an intercept alone is the logarithm of a parameter. No extra zeros, say, is its edge."""
+        """For each coordinate, at which of its infinities a parameter reaches a limit, as the solver codes that."""
         edges, spans = np.full(self.spans.size, NO_EDGE, np.int8), self.spans
         for name in self.constants:
             edges[spans.coefficients[name]] = BOTH_EDGES
-        layouts = [
-            self.residual.layout if self.residual else self.response.layout,
-            *(own.structure.layout for own in self.fields),
-        ]
-        for (layout, settings), span in zip(layouts, (spans.scalars, *spans.fields), strict=True):
-            edges[span] = layout.edges(settings) if span else ()
+        if spans.scalars:
+            layout, settings = self.residual.layout if self.residual else self.response.layout
+            edges[spans.scalars] = layout.edges(settings)
+        for term, placement in self.placed:
+            edges[placement.span] = term.edges
         return edges
 
     @cached_property
     def constants(self) -> list[str]:
+        """The predictors that are an intercept alone, and so a parameter with limits, such as no extra zeros."""
         designs = {name: predictor.fixed for name, predictor in self.frame.predictors.items()}
         names = designs.keys() & {"dispersion", "zero_inflation", "hurdle"} if self.response.is_numeric else ()
         return [name for name in names if designs[name].encoding.has_intercept and designs[name].rank == 1]
 
-    @cached_property
-    def covariances(self) -> list[Covariance]:
-        """Of the random blocks, and then of the wide ones."""
-        size, found = self.spans.size, []
-        entries = consecutive((Triangles((own.widths,)).count for own in self.factors), self.spans.theta.start - size)
-        for factor, back, axes in zip(self.factors, entries, self.triangles.spans, strict=True):
-            precision = factor.known.precision if factor.known else None
-            found.append(Covariance(back, axes.start, Triangles((factor.widths,)), None, precision))
-        for axis, (own, span) in enumerate(zip(self.fields, self.spans.fields, strict=True), self.triangles.size):
-            parts = (own.structure.matrix, None) if own.has_root else (None, own.structure.precision)
-            found.append(Covariance(range(span.start - size, span.stop - size), axis, None, *parts))
-        return found + [Covariance()] * len(self.wide_blocks)
-
     @property
-    def blocks(self) -> list[Block]:
-        return [own.block for own in self.effects] + self.wide_blocks
+    def axis_count(self) -> int:
+        return sum(term.axis_count for term in self.effects)
 
     def axes(self, rotation: np.ndarray, units: np.ndarray | float) -> np.ndarray:
-        """With all structured terms switched on. `units` are those of each effect. Batch axes come first."""
-        size, count = self.triangles.size, len(self.fields)
-        known = [own.known.typical if own.known else 1.0 for own in self.factors for _ in range(sum(own.widths))]
-        axes = np.tile(np.eye(size + count), (*rotation.shape[:-2], 1, 1))
-        axes[..., :size, :size] = rotation * (units / np.sqrt(known))[..., None]
+        """The axes of a start, in shape (..., axis_count, axis_count), with every switch on.
+
+        The unstructured terms' effects come first: `rotation` (..., effects, effects) has their directions, and
+        `units` (..., effects) their lengths. The diagonal then has the switch of each other term.
+        """
+        size = self.triangles.size
+        typical = [term.typical_variance for term, _ in self.unstructured for _ in range(term.axis_count)]
+        axes = np.tile(np.eye(self.axis_count), (*rotation.shape[:-2], 1, 1))
+        axes[..., :size, :size] = rotation * (units / np.sqrt(typical))[..., None]
         return axes
 
 
-def log_scale(columns: Mapping[str, Any]) -> np.ndarray | None:
+def log_scale(columns: Mapping[str, np.ndarray]) -> np.ndarray | None:
+    """What the rows' `known_variance` and `var_weights` add to the logarithms of their standard deviations."""
     parts = [
         sign * np.log(columns[name]) / 2
         for name, sign in (("known_variance", 1), ("var_weights", -1))
@@ -240,14 +279,15 @@ def log_scale(columns: Mapping[str, Any]) -> np.ndarray | None:
     return np.sum(parts, 0) if parts else None
 
 
-def independent(count: int) -> StructuredTerm:
+def independent(count: int) -> GroupedPlaces:
     """Rows that are each a group of their own."""
     places = Places(np.zeros(1), np.zeros((1, 1)), None, False)
     syntax, grouping = StructureSyntax("the residuals", "", (), ()), Grouping((), np.zeros((count, 0), int))
-    return StructuredTerm(syntax, np.arange(count), grouping, np.zeros(count, int), places)
+    return GroupedPlaces(syntax, np.arange(count), grouping, np.zeros(count, int), places)
 
 
-def residual_cells(term: StructuredTerm, dispersion: Any, offset: np.ndarray | None) -> Cells:
+def residual_cells(term: GroupedPlaces, dispersion: Predictor | None, offset: np.ndarray | None) -> Cells:
+    """A cell for each row. The `dispersion` predicts its log standard deviation, to which `offset` adds."""
     if dispersion is not None and dispersion.offset is not None:
         offset = dispersion.offset + (0.0 if offset is None else offset)
-    return Cells(term.codes, term.slots, term.places, dispersion and dispersion.fixed.matrix, offset)
+    return Cells(term.codes, term.slots, term.places, None if dispersion is None else dispersion.fixed.matrix, offset)

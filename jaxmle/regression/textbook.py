@@ -6,29 +6,22 @@ from dataclasses import replace
 import numpy as np
 from scipy import sparse
 
-from jaxmle.covariances.structure import Structure
 from jaxmle.objective.public import INTEGRATED, Edge, FitObjective
 from jaxmle.problem.constraints import positive
 from jaxmle.problem.parameter_map import ParameterMap
 from jaxmle.problem.parameters import Layout, read_init
 from jaxmle.regression.blocks import EffectBlocks
-from jaxmle.regression.effects import Factor, Field
+from jaxmle.regression.coefficient_map import CoefficientMap
+from jaxmle.regression.components import Point
 from jaxmle.regression.general import GeneralEstimator
-from jaxmle.regression.loglik import (
-    IndependentRows,
-    NormalResiduals,
-    RegressionLoglik,
-    StructuredPrior,
-    UnstructuredPrior,
-)
+from jaxmle.regression.loglik import IndependentRows, NormalResiduals, RegressionLoglik
 from jaxmle.regression.maximum import Maximum, Method
-from jaxmle.regression.natural import CoefficientMap, ConstrainedMap, RootMap
-from jaxmle.regression.parameters import Parameters, Point
+from jaxmle.regression.natural import ConstrainedMap
+from jaxmle.regression.parameters import Parameters
+from jaxmle.regression.plain_priors import Leaves
 from jaxmle.regression.specification import Specification
 from jaxmle.regression.system import Block, System, build_system, rows_map
 from jaxmle.tracing.settings import double_precision
-
-Leaves = dict[tuple[str, ...], int]  # the position of each array of `params`, by its path
 
 _ALIASED = "is aliased with other columns, so the objective does not depend on it"
 
@@ -45,8 +38,8 @@ def regression_objective(
         raise ValueError("objective needs all the rows at once, which a stream does not hold. Fit the data in memory.")
     if model.response.is_quasi:
         raise ValueError("A quasi family has a mean and a variance but no likelihood, and so no objective.")
-    parameters = Parameters(model)
-    components = parameters.components(Point(maximum.z, maximum.axes), np.zeros(len(parameters.aliased)), None)
+    parameters, point = Parameters(model), Point(maximum.z, maximum.axes)
+    components = parameters.components(point, np.zeros(len(parameters.aliased)), None)
     leaves = {component.path: k for k, component in enumerate(components)}
     of_coefficients = tuple(leaves[name,] for name in parameters.coefficients)
     system, constant = _integrated(model, method)
@@ -58,13 +51,7 @@ def regression_objective(
         _response(model),
         tuple(block.direction for block in model.wide_blocks),
         [rows_map(block) for block in model.wide_blocks],  # type: ignore[misc]
-        [
-            *(_unstructured(parameters, factor, leaves, maximum, estimates) for factor in model.factors),
-            *(
-                _structured(field, maximum.z[span], leaves, estimates)
-                for field, span in zip(model.fields, model.spans.fields, strict=True)
-            ),
-        ],
+        [term.plain_prior(point, placement, leaves, estimates) for term, placement in model.placed if not term.is_flat],
         system,
         np.float64(constant),
         EffectBlocks.of(system, system.size) if system and nodes > 1 else None,
@@ -107,47 +94,13 @@ def _scalars(model: Specification, leaves: Leaves, maximum: Maximum, estimates: 
     """The family's parameters, or those of a linear model's residuals."""
     if residual := model.residual:
         read = residual.layout
-        names = [_reported(residual, entry.name) for entry in read[0].entries]
+        names = [residual.reported_name(entry) for entry in read[0].entries]
         paths = [("sigma",) if name == "sd" else ("residual", name) for name in names]
     else:
         read = read_init({"sigma": positive(1.0)}, None, np.float64) if model.is_relative else model.response.layout
         read = read if model.is_relative or not model.is_linear else (Layout(None, ()), [])
         paths = [(entry.name,) for entry in read[0].entries]
     return ConstrainedMap.of(read, [leaves[path] for path in paths], estimates, maximum.z[model.spans.scalars])
-
-
-def _unstructured(
-    parameters: Parameters, factor: Factor, leaves: Leaves, maximum: Maximum, estimates: Sequence[np.ndarray]
-) -> UnstructuredPrior:
-    model, point = parameters.model, Point(maximum.z, maximum.axes)
-    sd, cor = leaves["sd", factor.name], leaves.get(("cor", factor.name))
-    sizes = [len(term.design.names) for term in factor.terms]
-    sds = np.split(estimates[sd], np.cumsum(sizes)[:-1])
-    cors = np.split(np.zeros(0) if cor is None else estimates[cor], np.cumsum([k * (k - 1) // 2 for k in sizes])[:-1])
-    root, axes = parameters.roots(point)[0], maximum.axes
-    if model.is_relative:
-        axes = axes * np.exp(maximum.z[model.spans.scalars.start])
-    terms = [
-        RootMap.of(term.design.transform, axes[span, span], root[span, span], *reported)
-        for term, (_, _, span), *reported in zip(
-            factor.terms, parameters.term_roots(point, factor), sds, cors, strict=True
-        )
-    ]
-    return UnstructuredPrior(sd, cor, terms, factor.known.precision if factor.known else None)
-
-
-def _structured(field: Field, z: np.ndarray, leaves: Leaves, estimates: Sequence[np.ndarray]) -> StructuredPrior:
-    structure = field.structure
-    places = [leaves[_reported(structure, entry.name), field.name] for entry in structure.layout[0].entries]
-    coordinates = ConstrainedMap.of(structure.layout, places, estimates, z)
-    if field.has_root:
-        return StructuredPrior(coordinates, structure.matrix, None)
-    return StructuredPrior(coordinates, None, structure.precision)
-
-
-def _reported(structure: Structure, name: str) -> str:
-    """What `params` calls one of a structure's parameters."""
-    return "cor" if structure.kind.per == "pair" and name != "sd" else name
 
 
 def _integrated(model: Specification, method: Method) -> tuple[System | None, float]:

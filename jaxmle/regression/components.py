@@ -1,0 +1,73 @@
+"""The arrays of a regression's `params`, and the point among its coordinates at which they are read.
+
+Any axis of responses is first. A `spread` has a further first axis: it is the change in the values that each
+independent error makes.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxmle.numerics.arrays import Array
+from jaxmle.problem.constraints import Constraint, Setting
+from jaxmle.problem.parameters import Entry, Layout
+from jaxmle.solver.solution import Solution
+
+
+class Component(NamedTuple):
+    """One leaf of `params`. `names` are those of its entries that tables list."""
+
+    path: tuple[str, ...]
+    entry: Entry
+    names: list[str]
+    values: Array
+    spread: Array | None
+    limits: tuple[Array, Array] = (-np.inf, np.inf)
+    coordinates: list[Any] | None = None  # for each name, those that move it
+    vanishes: bool = False  # whether a smaller model leaves it out by putting it at a limit
+    scales: list[list[str]] | None = None  # for each name, the standard deviations without which it means nothing
+    setting: Setting | None = None  # where each entry has a coordinate of its own
+
+
+class Point(NamedTuple):
+    """A model's coordinates, and for a fit their edges and errors."""
+
+    z: Array  # (size,)
+    axes: Array  # of the random terms, as in `Specification.axes`
+    side: Array | None = None  # (size,): -1 or 1 for a coordinate at that infinity, NaN for one that means nothing
+    changes: Array | None = None  # (errors, size): the spread of z
+
+    @classmethod
+    def of(cls, maximum: Solution) -> "Point":
+        return cls(maximum.z, maximum.axes, maximum.side, np.moveaxis(maximum.root, -1, 0))
+
+
+def plain_entry(name: str, count: int) -> Entry:
+    """For a vector that has no coordinates of its own, and no entry held."""
+    return Entry(name, Constraint(), np.zeros(count, bool), False, False)
+
+
+def of_layout(point: Point, layout: Layout, settings: list[Setting], span: range) -> Iterator[Component]:
+    """A component for each parameter of a layout whose coordinates are in `span`."""
+    for entry, within, setting in zip(layout.entries, layout.spans, settings, strict=True):
+        part = slice(span.start + within.start, span.start + within.stop)
+        z, spread = point.z[..., part], None
+        values = entry.value(
+            z if point.side is None else np.where(point.side[..., part] == 0, z, point.side[..., part] * np.inf),
+            setting,
+        )
+        if point.changes is not None and point.side is not None:
+            spread = entry.spread(z, point.changes[..., part], point.side[..., part] != 0, values, setting)
+        places = dict(zip(entry.free, range(part.start, part.stop), strict=True))
+        coordinates = [[places[k]] if k in places else [] for k in entry.tabled]
+        yield Component(
+            (entry.name,),
+            entry,
+            list(map(entry.label, entry.tabled)),
+            values,
+            spread,
+            entry.constraint.limits(setting),
+            coordinates,
+            setting=setting,
+        )

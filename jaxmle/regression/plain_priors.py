@@ -1,0 +1,101 @@
+"""The normal density of a term's effects b = Λu as `loglik.py` takes it: in plain JAX, from the arrays of `params`."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmle.covariances.precision import KnownPrecision, Precision
+from jaxmle.linalg.differentiable import cholesky_and_inverse
+from jaxmle.numerics.arrays import Array, pytree
+from jaxmle.objective.rows import Rows, consecutive
+from jaxmle.problem.natural import off_the_edge
+from jaxmle.regression.natural import ConstrainedMap, RootMap
+from jaxmle.regression.prior import JITTER, Covariance
+from jaxmle.tracing.substitutes import apply
+
+Leaves = dict[tuple[str, ...], int]  # the position of each array of `params`, by its path
+
+
+class SparseNormal(NamedTuple):
+    """The entries of a precision matrix, and the log-determinant of its inverse."""
+
+    entries: Array
+    logdet: Array
+
+
+class PlainPrior(Protocol):
+    """A pytree, so that fits of one shape share a compiled objective."""
+
+    def at(self, values: Sequence[Array]) -> tuple[Array, SparseNormal | None]:
+        """From the arrays of `params`: the root in Λ, and the effects' part of Q unless that is the identity."""
+
+
+@pytree("sd", "cor")
+class UnstructuredPrior:
+    """Of one grouping factor's effects. `sd` and `cor` say which leaves of `params` hold its terms' parameters."""
+
+    sd: int
+    cor: int | None
+    terms: list[RootMap]
+    known: KnownPrecision | None
+
+    def at(self, values: Sequence[Array]) -> tuple[Array, SparseNormal | None]:
+        sd, cor = values[self.sd], jnp.zeros(0) if self.cor is None else values[self.cor]
+        sds, cors = (
+            consecutive(len(getattr(term, name)) for term in self.terms) for name in ("reported", "correlations")
+        )
+        parts = zip(self.terms, sds, cors, strict=True)
+        root = jax.scipy.linalg.block_diag(*(term(sd[a.start : a.stop], cor[b.start : b.stop]) for term, a, b in parts))
+        return root, _known(self.known)
+
+
+@pytree()
+class ScaledPrior:
+    """Of a term whose coordinates start with the logarithms of standard deviations, such as ar1(t | g)."""
+
+    coordinates: ConstrainedMap
+    covariance: Covariance
+
+    def at(self, values: Sequence[Array]) -> tuple[Array, SparseNormal | None]:
+        """Standard deviations go into Λ where they can, since there zero is an ordinary value."""
+        leaf, covariance = self.coordinates.leaves[0], self.covariance
+        # At an infinite estimate, as when ar1 tends to a random walk, it is where the climb stopped.
+        sd = off_the_edge(values[leaf], self.coordinates.estimates[0], self.coordinates.interior[0])
+        sd = jnp.where(jnp.isinf(values[leaf]), sd, values[leaf]) * jnp.where(values[leaf] >= 0, 1.0, np.nan)
+        precision = covariance.precision
+        if isinstance(precision, Precision) and len(sd) > 1:
+            return jnp.ones((1, 1)), precision_at(precision, self.coordinates(values))
+        z = self.coordinates([*values[:leaf], jnp.ones(sd.shape), *values[leaf + 1 :]]).at[: len(sd)].set(0.0)
+        root = jnp.ones((1, 1))
+        if covariance.root is not None:
+            root = covariance.root.value(z)
+        elif covariance.matrix is not None:
+            size = round(covariance.matrix.count**0.5)
+            correlation = row_values(covariance.matrix, covariance.matrix.predictors(z)).reshape(size, size)
+            root = cholesky_and_inverse((correlation * (1 + JITTER * np.eye(size)))[None])[0][0]
+        return sd[:, None] * root, precision_at(precision, z) if isinstance(precision, Precision) else _known(precision)
+
+
+def _known(precision: KnownPrecision | None) -> SparseNormal | None:
+    return None if precision is None else SparseNormal(precision.values[precision.source], precision.values[-1])
+
+
+def row_values(rows: Rows, etas: Sequence[Array]) -> Array:
+    """The function of each row, at the values of its directions."""
+    etas = [jnp.broadcast_to(eta, rows.count) for eta in etas]
+    return jax.vmap(lambda *row: rows.program.run([*row, *rows.shared], apply)[0])(*etas, *rows.columns)
+
+
+def precision_at(precision: Precision, z: Array) -> SparseNormal:
+    """A structure's precision at its coordinates, as a signed sum of the inverses of small covariance matrices."""
+    covariances = row_values(precision.entries, precision.entries.predictors(z))
+    pairs = list(zip(precision.sizes, precision.counts, strict=True))
+    inverses, logdet = [], 0.0
+    for (size, counts), span in zip(pairs, consecutive(len(counts) * size**2 for size, counts in pairs), strict=True):
+        root = cholesky_and_inverse(covariances[span.start : span.stop].reshape(-1, size, size))[1].mT
+        inverses.append((jnp.where(counts < 0, -1.0, 1.0)[:, None, None] * (root @ root.mT)).ravel())
+        logdet -= 2 * counts @ jnp.log(root.diagonal(0, -2, -1)).sum(-1)
+    return SparseNormal(jnp.concatenate(inverses)[precision.source], logdet)
