@@ -43,7 +43,7 @@ class Gmrf:
             raise ValueError("The matrices of gmrf are zero.")
         values, is_link = np.array([matrix[lower.row, lower.col] for matrix in matrices]), lower.row != lower.col
         self._rows, self._columns, self._links = lower.row[is_link], lower.col[is_link], values[:, is_link]
-        sums, sizes = (np.array([own.sum(1) for own in each]) for each in (matrices, map(abs, matrices)))
+        sums, sizes = (np.array([matrix.sum(1) for matrix in each]) for each in (matrices, map(abs, matrices)))
         self._row_sums = np.where(abs(sums) > 1e-14 * sizes, sums, 0.0)
 
         # One matrix has its determinant once and for all, at a weight of this sign.

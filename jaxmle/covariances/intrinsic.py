@@ -67,7 +67,7 @@ def random_walk(matrix: Any) -> tuple[int, float] | None:
 
 def _by_inverse_iteration(columns: list[Any], nodes: np.ndarray) -> NullSpace:
     """The vectors on these `nodes` that the matrices' `columns` send to zero."""
-    squares = [_semidefinite(own, nodes) for own in columns if own.count_nonzero()]
+    squares = [_semidefinite(matrix, nodes) for matrix in columns if matrix.count_nonzero()]
     total = sum(squares[1:], squares[0])
     scale = np.sqrt(np.where(total.diagonal() > 0, total.diagonal(), 1.0))
     factor, size = _shifted(total), len(nodes)
@@ -83,22 +83,22 @@ def _by_inverse_iteration(columns: list[Any], nodes: np.ndarray) -> NullSpace:
             f"of that product is {MOST_NUMBERS:,}. Add the identity as a further matrix, with a small weight."
         )
     members = np.split(np.argsort(part, kind="stable"), np.cumsum(np.bincount(part))[:-1])
-    parts = [(own, widths[k]) for k, own in enumerate(members) if nullities[k] >= NONZERO]
+    parts = [(piece, widths[k]) for k, piece in enumerate(members) if nullities[k] >= NONZERO]
     before = SHIFT * factor.solve(np.random.default_rng(0).standard_normal((widths.max(), size))).T
-    for own, width in parts:
-        before[own, :width] = np.linalg.qr(before[own, :width])[0]
+    for piece, width in parts:
+        before[piece, :width] = np.linalg.qr(before[piece, :width])[0]
     after, held, log_volume = SHIFT * factor.solve(before.T).T, [], 0.0
-    for own, width in parts:
-        values, vectors = np.linalg.eigh(before[own, :width].T @ after[own, :width])
+    for piece, width in parts:
+        values, vectors = np.linalg.eigh(before[piece, :width].T @ after[piece, :width])
         if ((values > NONZERO) & (values < ZERO)).any():
             raise ValueError(
                 "The matrices of gmrf have eigenvalues that rounding cannot tell from zero, so the field's rank is "
                 "unknown. Write its density in its differences, or use fewer nodes."
             )
         if (is_zero := values >= ZERO).any():
-            basis = np.linalg.qr(after[own, :width] @ vectors[:, is_zero] / scale[own, None])[0]
+            basis = np.linalg.qr(after[piece, :width] @ vectors[:, is_zero] / scale[piece, None])[0]
             places, _, upper = linalg.lu(basis, p_indices=True)  # Pivoting picks nodes that are far apart.
-            held.append(own[places < len(upper)])
+            held.append(piece[places < len(upper)])
             log_volume -= 2 * np.log(abs(upper.diagonal())).sum()
     return NullSpace(np.concatenate([np.zeros(0, int), *held]), log_volume)
 

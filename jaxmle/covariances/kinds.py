@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -20,27 +20,38 @@ class Extent(NamedTuple):
     spacing: float  # the usual distance between neighbours
 
 
+Correlation = Callable[[Mapping[str, Array], Array, Array], Array]
+
+
 @dataclass(frozen=True)
 class Kind:
-    """`correlation(params, s, t)`, and the parameters for some values of t.
+    """A family of correlation matrices. A `Structure` multiplies it by standard deviations and puts it on some data.
 
-    `reads` is what s and t must be: any "levels", whole "lags", or "distances". A parameter may have an entry `per`
-    "lag" or "pair", of which the function sees the one for s and t.
+    Attributes:
+        correlation: A JAX function of the parameters by name and two places s and t, which are numbers, or in the plane
+            vectors. It must be finite where they are equal. None stands for no correlation.
+        init: The parameters, each one number with its start and limits. The search walks along the one named `range`,
+            or else the last, for other maxima.
+        reads: What s and t must be: any "levels", whole "lags", or "distances".
+        per: "lag" or "pair" if the one parameter has an entry for each, of which the function sees that for s and t.
+        has_variances: Whether each place has a standard deviation of its own.
+        is_markov: Whether, along a line, a value depends on the others only through its two neighbours.
+        is_stationary: Whether it depends on s - t alone. It is then taken to be 1 where they are equal.
     """
 
-    correlation: Callable[[Mapping[str, Array], Array, Array], Array] | None
+    correlation: Correlation | None
     init: Callable[[Extent], Mapping[str, Parameter]]
-    reads: str
-    per: str | None = None
-    has_variances: bool = False  # one for each value of t
-    is_markov: bool = False  # along a line
+    reads: Literal["levels", "lags", "distances"]
+    per: Literal["lag", "pair"] | None = None
+    has_variances: bool = False
+    is_markov: bool = False
     is_stationary: bool = True
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"correlation": picklable(self.correlation, "the function of a covariance's kind")}
 
 
-def kind(correlation: Callable[[Mapping[str, Array], Array, Array], Array], init: Mapping[str, Any]) -> Kind:
+def kind(correlation: Correlation, init: Mapping[str, Any]) -> Kind:
     """A covariance structure of your own, to be named in the `kinds=` of `lmm`, `glmm` or `predictor`.
 
     Args:
@@ -50,16 +61,19 @@ def kind(correlation: Callable[[Mapping[str, Array], Array, Array], Array], init
     """
     if not callable(correlation) or not isinstance(init, Mapping):
         raise TypeError("kind takes a function of (params, s, t), and a dict of starting values.")
-    own = {name: value if isinstance(value, Parameter) else Parameter(value) for name, value in init.items()}
-    if wrong := [name for name, p in own.items() if np.ndim(p.value) or p.is_latent or name in ("sd", "cor", "sigma")]:
+    given = {name: value if isinstance(value, Parameter) else Parameter(value) for name, value in init.items()}
+    reserved = "sd", "cor", "sigma"
+    if wrong := [name for name, p in given.items() if np.ndim(p.value) or p.is_latent or name in reserved]:
         raise ValueError(
             f"Each parameter of a kind is one number, named other than sd, cor or sigma; not {wrong[0]!r}."
         )
-    return Kind(correlation, _Given(tuple(own.items())), "distances", is_stationary=False)
+    return Kind(correlation, _Given(tuple(given.items())), "distances", is_stationary=False)
 
 
 @dataclass(frozen=True)
 class _Given:
+    """An `init` that ignores the data, and unlike a closure can be pickled."""
+
     parameters: tuple[tuple[str, Parameter], ...]
 
     def __call__(self, _: Extent, /) -> dict[str, Parameter]:

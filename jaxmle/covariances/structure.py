@@ -11,13 +11,13 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from jaxmle.covariances.kinds import KINDS, Extent, Kind
+from jaxmle.covariances.kinds import KINDS, Correlation, Extent, Kind
 from jaxmle.covariances.precision import Precision
 from jaxmle.formula.places import Places
 from jaxmle.formula.predictor import GroupedPlaces
 from jaxmle.numerics.arrays import Array
 from jaxmle.objective.rows import Rows, consecutive
-from jaxmle.problem.constraints import Parameter, Setting, positive
+from jaxmle.problem.constraints import Constraint, Parameter, Setting, positive
 from jaxmle.problem.parameters import Entry, Layout, read_init, require_feasible
 from jaxmle.tracing.program import Program, smooth
 from jaxmle.tracing.snapshot import take_snapshot
@@ -48,9 +48,10 @@ class Cells(NamedTuple):
 
 @dataclass(frozen=True)
 class Structure:
-    """Its coordinates are those further coefficients, and then those of `parameters`.
+    """The covariance of some `cells`: zero between groups, and sd(s) sd(t) correlation(s, t) within one.
 
-    With `has_scale` these begin with a standard deviation, or one for each place.
+    Its coordinates are the coefficients of `cells.scales`, then those of `parameters`. With `has_scale` these begin
+    with a standard deviation, or one for each place. Without it, the first place's is 1.
     """
 
     kind: Kind
@@ -85,30 +86,33 @@ class Structure:
 
     @cached_property
     def parameters(self) -> dict[str, Parameter]:
+        """Any standard deviations, and then the kind's parameters, with their starts and limits."""
         count, kind = len(self.cells.places.points), self.kind
-        own = dict(kind.init(Extent(count if kind.has_variances else self._sizes.max(), self.distances[0])))
+        shapes = dict(kind.init(Extent(count if kind.has_variances else self._sizes.max(), self.distances[0])))
         if kind.per:
-            own = {name: replace(p, value=np.full(len(self.entry_labels), p.value)) for name, p in own.items()}
+            shapes = {name: replace(p, value=np.full(len(self.entry_labels), p.value)) for name, p in shapes.items()}
         sd = np.ones(count - (not self.has_scale)) if kind.has_variances else 1.0
-        return ({"sd": positive(sd)} if self.has_scale or kind.has_variances else {}) | own
+        return ({"sd": positive(sd)} if self.has_scale or kind.has_variances else {}) | shapes
 
     @cached_property
     def layout(self) -> tuple[Layout, list[Setting]]:
+        """The map from coordinates to `parameters`."""
         if not self.parameters:
             return Layout(jax.tree.structure({}), ()), []
-        require_feasible(
-            *(read := read_init(self.parameters, None, np.float64)), f"the kind of {self.term.syntax.source}"
-        )
+        read = read_init(self.parameters, None, np.float64)
+        require_feasible(*read, f"the kind of {self.term.syntax.source}")
         return read
 
     @property
     def scale_count(self) -> int:
+        """How many of the first coordinates add to the logarithm of a standard deviation."""
         return (0 if self.cells.scales is None else self.cells.scales.shape[1]) + np.size(
             self.parameters["sd"].value if "sd" in self.parameters else []
         )
 
     @property
     def size(self) -> int:
+        """The number of its coordinates."""
         return self.layout[0].size + (0 if self.cells.scales is None else self.cells.scales.shape[1])
 
     @cached_property
@@ -121,7 +125,7 @@ class Structure:
 
     @cached_property
     def distances(self) -> tuple[float, float]:
-        """Between neighbours, and across a group."""
+        """The typical distance between neighbours, and that across a group."""
         points, codes = self.cells.places.points[self.cells.slots[self._order]], self.cells.codes[self._order]
         steps = np.linalg.norm(np.diff(points, axis=0), axis=1)[np.diff(codes) == 0]
         if points.shape[1] > 1:
@@ -131,12 +135,14 @@ class Structure:
 
     @cached_property
     def precision(self) -> Precision:
+        """The sparse inverse of the cells' covariance. Groups at the same places share one small matrix."""
         sizes, counts, pairs, first = [], [], [], 0
         distinct: list[np.ndarray] = []
         blocks = [(members, sign, *self._alike(members, sign)) for members, sign in self._blocks()]
         if self.kind.per == "pair" and self._sizes.max() < len(self.cells.places.points):
             blocks += self._whole_matrix()
-        if (work := sum(len(one) * own.shape[1] ** 2 for own, _, one, _ in blocks) * (1 + self.size)) > MOST_ENTRIES:
+        entry_count = sum(len(examples) * members.shape[1] ** 2 for members, _, examples, _ in blocks)
+        if (work := entry_count * (1 + self.size)) > MOST_ENTRIES:
             raise ValueError(
                 f"{self.term.syntax.source} has too many large groups of differing places: its derivatives would "
                 f"hold {work:.1e} numbers, and the limit is {MOST_ENTRIES:.0e}. On a line, ar1 and exp have no limit."
@@ -151,7 +157,7 @@ class Structure:
             first += len(examples) * size**2
         left, right = (np.concatenate(side) for side in zip(*map(_pairs, distinct), strict=True))
         entries = self.entries(self.cells, left, self.cells, right)
-        return Precision(entries, tuple(sizes), counts, *(np.concatenate(own) for own in zip(*pairs, strict=True)))
+        return Precision(entries, tuple(sizes), counts, *(np.concatenate(part) for part in zip(*pairs, strict=True)))
 
     @cached_property
     def every_place(self) -> Cells:
@@ -168,7 +174,10 @@ class Structure:
         return self.entries(self.every_place, left, self.every_place, right)
 
     def entries(self, first: Cells, left: np.ndarray, second: Cells, right: np.ndarray) -> Rows:
-        """The covariances between pairs of cells, as if each pair were of one group."""
+        """The covariances of the cells `left` of `first` with the cells `right` of `second`, pair by pair.
+
+        Each pair counts as being of one group. The result is a function of the coordinates, with a row for each pair.
+        """
         i, j, count = first.slots[left], second.slots[right], len(self.cells.places.points)
         s, t = first.places.points[i], second.places.points[j]
         if (self.kind.per == "pair" or self.kind.has_variances) and (new := np.r_[i, j] >= count).any():
@@ -187,12 +196,13 @@ class Structure:
             consecutive([self.scale_count, *(len(entry.free) for entry in shapes)]),
             len(i),
             designs,
-            [own if np.ndim(own) else None for own in offsets] + [None] * len(shapes),
-            [own if own.shape[1] > 1 else own[:, 0] for own in (s, t)],
+            [offset if np.ndim(offset) else None for offset in offsets] + [None] * len(shapes),
+            [points if points.shape[1] > 1 else points[:, 0] for points in (s, t)],
             shared,
         )
 
     def covariance(self, z: np.ndarray, first: Cells, left: np.ndarray, second: Cells, right: np.ndarray) -> np.ndarray:
+        """The values of `entries` at the coordinates `z`."""
         return values(self.entries(first, left, second, right), z)
 
     def fitted_matrix(self, z: np.ndarray, side: np.ndarray) -> np.ndarray:
@@ -233,7 +243,10 @@ class Structure:
             row[~is_given] = 2 * np.arctanh(rho[~is_given])
 
     def start(self, residuals: np.ndarray | None, variance: np.ndarray) -> np.ndarray:
-        """A row of coordinates for each `variance`. Where there are `residuals`, their moments improve on it."""
+        """Coordinates (responses, size) at which a cell has about `variance` (responses,).
+
+        Where there are `residuals` (responses, cells), their moments improve on that.
+        """
         layout, settings = self.layout
         shape = np.tile(layout.start(settings) if settings else np.zeros(0), (len(variance), 1))
         shape = shape[:, shape.shape[1] - (self.size - self.scale_count) :]
@@ -257,11 +270,14 @@ class Structure:
                 break
         if self.kind.per:
             standard = residuals * np.exp(-offset - scales @ design.T)
-            return np.array([self._by_moments(*own) for own in zip(standard, scales, strict=True)])
+            return np.array([self._by_moments(*pair) for pair in zip(standard, scales, strict=True)])
         return np.hstack([scales, shape])
 
-    def krige(self, z: np.ndarray, new: Cells, is_residual: bool) -> tuple[Any, np.ndarray]:
+    def krige(self, z: np.ndarray, new: Cells, is_residual: bool) -> tuple[sparse.csr_array, np.ndarray]:
         """For each new cell, the weights on the fitted cells that predict it best, and the variance that is left.
+
+        This is simple kriging: with K among a group's fitted cells and k between those and a new one, the weights are
+        K⁻¹k, in shape (new, fitted), and k'K⁻¹k comes off the variance.
 
         A residual at a place that was fitted is taken for another draw, of which the fitted ones say nothing.
         """
@@ -292,39 +308,42 @@ class Structure:
 
     @cached_property
     def _order(self) -> np.ndarray:
+        """Sorts the cells by group, and then by place."""
         return np.argsort(self.cells.codes.astype(np.int64) * len(self.cells.places.points) + self.cells.slots)
 
     @cached_property
     def _sizes(self) -> np.ndarray:
+        """The number of cells in each group."""
         return np.bincount(self.cells.codes)
 
     @property
     def _is_chain(self) -> bool:
+        """Whether each cell need only be paired with its neighbours."""
         return self.kind.is_markov and self.cells.places.points.shape[1] == 1 and self._sizes.max() > SHORT
 
     @cached_property
     def _lags(self) -> np.ndarray:
-        """Those between any two places."""
+        """The distinct lags between any two places, ascending."""
         points = self.cells.places.points[:, 0]
         lags = abs(points - points[:, None])
         return np.unique(lags)[1:]
 
     @cached_property
     def _program(self) -> tuple[Program, list[Array]]:
+        """One entry of the covariance, traced; and the arrays that it captured."""
         layout, settings = self.layout
-        shapes = tuple(
-            (entry.name, entry.constraint, bool(len(entry.free)), tuple(float(own.flat[0]) for own in setting[:3]))
-            for entry, setting in zip(layout.entries, settings, strict=True)
-            if entry.name != "sd"
-        )
+        shapes = []
+        for entry, setting in zip(layout.entries, settings, strict=True):
+            start, lower, upper = (float(numbers.flat[0]) for numbers in setting[:3])
+            if entry.name != "sd":
+                shapes.append(_Shape(entry.name, entry.constraint, None if len(entry.free) else start, lower, upper))
         dimensions = self.cells.places.points.shape[1]
         if not self.kind.is_stationary:  # The user's function may read globals that have changed.
-            return _trace.__wrapped__(self.kind.correlation, False, shapes, dimensions)
-        unstarted = tuple((*own[:3], (0.0, 0.0, 0.0)) for own in shapes)
-        return _trace(self.kind.correlation, True, unstarted, dimensions)
+            return _trace.__wrapped__(self.kind.correlation, False, tuple(shapes), dimensions)
+        return _trace(self.kind.correlation, True, tuple(shapes), dimensions)
 
-    def _blocks(self) -> Iterator[tuple[np.ndarray, Any]]:
-        """The cells of each matrix in a row, for each size, with the matrices' signs."""
+    def _blocks(self) -> Iterator[tuple[np.ndarray, np.ndarray | float]]:
+        """For each size of matrix in `Precision`: the cells of each, (matrices, size), and the matrices' signs."""
         order, sizes = self._order, self._sizes
         if self.kind.correlation is None:
             yield order[:, None], 1.0
@@ -342,15 +361,15 @@ class Structure:
         """Though no group has every place, their matrix must be definite. It is computed, and never added."""
         return [(np.unique(self.cells.slots, return_index=True)[1][None], 1.0, np.zeros(1, int), np.zeros(0, int))]
 
-    def _alike(self, members: np.ndarray, sign: Any) -> tuple[np.ndarray, np.ndarray]:
+    def _alike(self, members: np.ndarray, sign: np.ndarray | float) -> tuple[np.ndarray, np.ndarray]:
         """One example of each distinct matrix, and which one each is. They are told by a 64-bit hash."""
         cells, rng = self.cells, np.random.default_rng(0)
         points = cells.places.points[cells.slots[members]]
         if self.kind.is_stationary and not self.kind.has_variances:
             points = (points - points[:, :1]) * (self.kind.reads != "levels")
-        parts = [points, *(own[members] for own in (cells.scales, cells.offset) if own is not None)]
+        parts = [points, *(array[members] for array in (cells.scales, cells.offset) if array is not None)]
         features = np.hstack(
-            [*(own.reshape(len(members), -1) for own in parts), (sign * np.ones(len(members)))[:, None]]
+            [*(part.reshape(len(members), -1) for part in parts), (sign * np.ones(len(members)))[:, None]]
         )
         bits = (features + 0.0).view(np.uint64)
         bits = (bits ^ (bits >> np.uint64(32))) * (rng.bit_generator.random_raw(bits.shape[1]) | np.uint64(1))
@@ -360,7 +379,7 @@ class Structure:
         return examples, which
 
     def _scale_design(self, cells: Cells, rows: np.ndarray) -> np.ndarray | None:
-        """None if one standard deviation serves all."""
+        """The design (rows, scale_count) of some cells' log standard deviations. None if one serves all."""
         if self.has_scale and not self.kind.has_variances:
             return None
         parts = [np.zeros((len(rows), 0)) if cells.scales is None else cells.scales[rows]]
@@ -369,6 +388,7 @@ class Structure:
         return np.hstack(parts, dtype=float)
 
     def _picks(self, i: np.ndarray, j: np.ndarray, s: np.ndarray, t: np.ndarray) -> np.ndarray | None:
+        """For pairs of places i and j, at s and t: a row with 1 for the entry of `entry_labels` that each reads."""
         if self.kind.per is None:
             return None
         if self.kind.per == "pair":
@@ -406,11 +426,11 @@ class Structure:
             by_group = np.split(
                 rows[np.argsort(codes, kind="stable")], np.cumsum(np.unique(codes, return_counts=True)[1])[:-1]
             )
-            for own in by_group:
-                group = int(new.codes[own[0]])
+            for of_group in by_group:
+                group = int(new.codes[of_group[0]])
                 first, size = int(firsts[group]), int(sizes[group])
                 members = order[first : first + size]
-                for part in np.array_split(own, 1 + len(own) * len(members) // 2**22):
+                for part in np.array_split(of_group, 1 + len(of_group) * len(members) // 2**22):
                     yield part, members[None]
             return
         fitted = self.cells.codes[order] + 1j * self.cells.places.points[self.cells.slots[order], 0]
@@ -430,29 +450,43 @@ class Structure:
 
 
 def values(entries: Rows, z: np.ndarray) -> np.ndarray:
+    """Of some entries at the coordinates `z`, without derivatives."""
     return entries.derivatives(entries.predictors(z), [()])[()]
 
 
 def _pairs(members: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For sets of cells (sets, size), the row and the column of every entry of each set's matrix, row by row."""
     size = members.shape[1]
     return members.repeat(size, 1).ravel(), np.tile(members, size).ravel()
 
 
+class _Shape(NamedTuple):
+    """What a trace must know of one of a kind's parameters. It lacks the start, so other data share the trace."""
+
+    name: str
+    constraint: Constraint
+    held: float | None
+    lower: float
+    upper: float
+
+
 @lru_cache(64)
-def _trace(correlation: Any, is_own: bool, shapes: tuple[Any, ...], dimensions: int) -> tuple[Program, list[Array]]:
+def _trace(
+    correlation: Correlation | None, has_unit_diagonal: bool, shapes: tuple[_Shape, ...], dimensions: int
+) -> tuple[Program, list[Array]]:
     """One entry, from the logarithm of the standard deviation, the free coordinates, and two places."""
-    free = sum(is_free for _, _, is_free, _ in shapes)
 
     def entry(log_sd: Array, *rest: Array) -> Array:
         (*coordinates, s, t), params = rest, {}
-        for name, constraint, is_free, numbers in shapes:
-            setting = Setting(*map(np.float64, numbers), np.False_)  # type: ignore[call-arg]
-            params[name] = constraint.constrain(coordinates.pop(0), setting) if is_free else numbers[0]
-        own = jnp.asarray(correlation(params, s, t) if correlation else 0.0, float)
-        if own.size != 1:
-            raise ValueError(f"A kind's function must return one correlation, but returned shape {own.shape}.")
-        return jnp.exp(2 * log_sd) * (jnp.where((s == t).all(), 1.0, own) if is_own else own.reshape(()))
+        for name, constraint, held, lower, upper in shapes:
+            setting = Setting(np.float64(0), np.float64(lower), np.float64(upper), np.False_)
+            params[name] = constraint.constrain(coordinates.pop(0), setting) if held is None else held
+        rho = jnp.asarray(correlation(params, s, t) if correlation else 0.0, float)
+        if rho.size != 1:
+            raise ValueError(f"A kind's function must return one correlation, but returned shape {rho.shape}.")
+        return jnp.exp(2 * log_sd) * (jnp.where((s == t).all(), 1.0, rho) if has_unit_diagonal else rho.reshape(()))
 
+    free = sum(shape.held is None for shape in shapes)
     arguments = [np.zeros(())] * (1 + free) + [np.zeros((dimensions,) * (dimensions > 1))] * 2
     with jax.enable_x64():
         program, _, captured, _ = take_snapshot(smooth(entry), arguments, len(arguments), "A kind's function")

@@ -7,6 +7,7 @@ entries of every L.
 
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 
 import numpy as np
 
@@ -16,25 +17,28 @@ from jaxmle.objective.rows import consecutive
 
 @dataclass(frozen=True)
 class Triangles:
-    """For each grouping factor, the widths of its terms."""
+    """The map from `theta` to a block-diagonal root. `widths` has the sides of the triangles, by grouping factor."""
 
     widths: tuple[tuple[int, ...], ...]
 
     @cached_property
     def spans(self) -> list[slice]:
         """Where each factor's effects stand among all factors'."""
-        return [slice(own.start, own.stop) for own in consecutive(map(sum, self.widths))]
+        return [slice(span.start, span.stop) for span in consecutive(map(sum, self.widths))]
 
     @cached_property
     def term_spans(self) -> list[slice]:
-        return [slice(own.start, own.stop) for own in consecutive(width for own in self.widths for width in own)]
+        """Where the effects of each triangle stand among all."""
+        return [slice(span.start, span.stop) for span in consecutive(chain.from_iterable(self.widths))]
 
     @property
     def size(self) -> int:
+        """The number of effects."""
         return sum(map(sum, self.widths))
 
     @property
     def count(self) -> int:
+        """The length of `theta`."""
         return len(self.entries[0])
 
     @cached_property
@@ -45,7 +49,7 @@ class Triangles:
         return rows, columns
 
     def root(self, theta: Array, axes: Array) -> Array:
-        """The block-diagonal square root of the covariance."""
+        """axes @ L, in shape (..., size, size), for `theta` of shape (..., count)."""
         rows, columns = self.entries
         return (axes[..., : self.size, rows] * theta[..., None, :]) @ np.eye(self.size)[columns]
 
@@ -63,9 +67,9 @@ class Triangles:
 
     def turned(self, theta: np.ndarray, axes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The same covariance in its principal axes, which keep their lengths. Batch axes come first."""
-        own, axes = slice(self.size), axes.copy()
-        lengths = np.linalg.norm(axes[..., own, own], axis=-1, keepdims=True)
+        effects, axes = slice(self.size), axes.copy()
+        lengths = np.linalg.norm(axes[..., effects, effects], axis=-1, keepdims=True)
         root = np.nan_to_num(self.root(theta, axes) / lengths)
         unit, theta = self.principal_axes(np.nan_to_num(root @ root.mT))
-        axes[..., own, own] = unit * lengths
+        axes[..., effects, effects] = unit * lengths
         return axes, theta

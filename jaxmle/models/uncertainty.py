@@ -13,10 +13,9 @@ from jaxmle.models.errors import Errors, Fitted, WideErrors
 from jaxmle.models.estimates import basis_coefficients, components_of
 from jaxmle.models.kenward_roger import as_errors, kenward_roger
 from jaxmle.problem.parameter_map import ParameterMap
-from jaxmle.regression.components import Component
 from jaxmle.regression.linear import LinearEstimator
 from jaxmle.regression.maximum import Maximum, rows_of
-from jaxmle.regression.parameters import Parameters
+from jaxmle.regression.parameters import Component, Parameters
 from jaxmle.regression.solve import Estimator
 from jaxmle.regression.specification import Specification
 from jaxmle.results.uncertainty import MOST_IN_COV, Uncertainty

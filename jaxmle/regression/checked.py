@@ -17,11 +17,10 @@ from jaxmle.numerics.linalg import identity, inverse_root
 from jaxmle.objective.quadrature import hermite_grid
 from jaxmle.objective.rows import Rows, summed
 from jaxmle.regression.blocks import EffectBlocks
-from jaxmle.regression.components import Point
 from jaxmle.regression.general import GeneralEstimator
 from jaxmle.regression.laplace import Modes
 from jaxmle.regression.maximum import Maximum, Responses, Start, own_response, rows_of, with_response
-from jaxmle.regression.parameters import Parameters
+from jaxmle.regression.parameters import Parameters, Point
 from jaxmle.regression.prior import Prior
 from jaxmle.regression.stacking import StackedRows
 from jaxmle.running.refinement import TOLERATED_SHIFT, WIDEST_CHECKED, Report, refined, shift

@@ -1,4 +1,10 @@
-"""The effects' roots and precisions at some coordinates, and the chain rule back to those."""
+"""The distribution of the effects at some coordinates, and the chain rule back to those.
+
+The effects are b = Λu, where u is normal with a sparse precision Q, and Λ repeats a small root for each level of a
+block (Bates, Mächler, Bolker and Walker, 2015). An objective finds its slopes in the entries of those roots and of Q,
+and `Prior.pull` turns them into a gradient. Each quantity is a `Dual`, which carries its changes along some directions
+`dz` (directions, coordinates), so the same code gives rows of the Hessian.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -33,32 +39,38 @@ class Aux(NamedTuple):
 
 
 class Varying(NamedTuple):
-    """A function of some coordinates. With a `source`, it is a precision, and ends in its covariance's log det."""
+    """A root or a precision, as a function of the coordinates in `span`.
+
+    A root's `jet` lists its entries row by row. A precision's lists its distinct entries, which `source` spreads over
+    its pattern, and lastly the log-determinant of its inverse.
+    """
 
     span: range
     jet: Jet
     source: Array | None = None
 
     def dual(self, dz: np.ndarray | None) -> Dual:
-        own = np.zeros(0) if dz is None else dz[:, self.span.start : self.span.stop]
-        entries = Dual(self.jet.value, own @ self.jet.slopes if own.any() else None)
+        """The root as a square matrix, or the entries of the precision, with their changes along `dz`."""
+        moves = np.zeros(0) if dz is None else dz[:, self.span.start : self.span.stop]
+        entries = Dual(self.jet.value, moves @ self.jet.slopes if moves.any() else None)
         if self.source is None:
             width = int(np.sqrt(len(self.jet.value)))
             return linear(lambda flat: flat.reshape(*flat.shape[:-1], width, width), entries)
         return linear(lambda flat: gather(flat, self.source), entries)
 
     def pull(self, slopes: Dual, logdet: float, dz: np.ndarray | None, size: int) -> Dual:
-        """The gradient in all coordinates, from `slopes` in the entries and the weight of the log-determinant."""
+        """The gradient in all `size` coordinates, from `slopes` shaped like `dual` and that in the log-determinant."""
         if self.source is None:
-            return self.pull_distinct(linear(lambda own: own.reshape(*own.shape[:-2], -1), slopes), dz, size)
-        distinct = linear(lambda own: summed(self.source, own, len(self.jet.value) - 1), slopes)
+            return self.pull_distinct(linear(lambda square: square.reshape(*square.shape[:-2], -1), slopes), dz, size)
+        distinct = linear(lambda entries: summed(self.source, entries, len(self.jet.value) - 1), slopes)
         return self.pull_distinct(joined([distinct, Dual(np.array([logdet]))]), dz, size)
 
     def pull_distinct(self, weights: Dual, dz: np.ndarray | None, size: int) -> Dual:
-        total = linear(lambda own: own @ self.jet.slopes.T, weights)
-        if dz is not None and self.jet.curvature and (own := dz[:, self.span.start : self.span.stop]).any():
-            total += Dual(0.0, own @ self.jet.curvature(weights.value))
-        return linear(lambda own: placed(own, self.span, size), total)
+        """The same from slopes in the entries of `jet`. The gradient changes with those, and by the jet's curvature."""
+        total = linear(lambda slopes: slopes @ self.jet.slopes.T, weights)
+        if dz is not None and self.jet.curvature and (moves := dz[:, self.span.start : self.span.stop]).any():
+            total += Dual(0.0, moves @ self.jet.curvature(weights.value))
+        return linear(lambda gradient: placed(gradient, self.span, size), total)
 
 
 @pytree("program")
@@ -115,41 +127,46 @@ class Covariance:
 
 
 class Prior(NamedTuple):
-    roots: Sequence[Varying]
-    precisions: Sequence[Varying]
+    """All the blocks' roots and precisions, for one response."""
+
+    roots: Sequence[Varying]  # of every block
+    precisions: Sequence[Varying]  # of the blocks whose part of Q is not the identity
     size: int  # of the coordinates
 
     @classmethod
     def at(cls, covariances: Sequence[Covariance], z: Array, axes: Array) -> "Prior":
-        both = [own.at(z, axes) for own in covariances]
-        return cls([root for root, _ in both], [own for _, own in both if own is not None], len(z))
+        pairs = [covariance.at(z, axes) for covariance in covariances]
+        return cls([root for root, _ in pairs], [precision for _, precision in pairs if precision is not None], len(z))
 
     @property
     def logdet(self) -> Array:
-        """Of the covariance of u."""
-        return sum(own.jet.value[-1] for own in self.precisions)
+        """The log-determinant of the covariance of u."""
+        return sum(precision.jet.value[-1] for precision in self.precisions)
 
     def duals(self, dz: np.ndarray | None = None) -> tuple[list[Dual], Dual | None]:
-        """The roots, and the further entries of Q."""
-        links = [own.dual(dz) for own in self.precisions]
-        return [own.dual(dz) for own in self.roots], joined(links) if links else None
+        """The roots, and the entries of all the `precisions` end to end, with their changes along `dz`."""
+        links = [precision.dual(dz) for precision in self.precisions]
+        return [root.dual(dz) for root in self.roots], joined(links) if links else None
 
     def pull(self, of_roots: Sequence[Dual], of_links: Dual | None, logdet: float, dz: np.ndarray | None) -> Dual:
+        """The gradient in the coordinates of a function with these slopes in the two `duals` and in `logdet`."""
         total = Dual(np.zeros(self.size))
-        for own, slopes in zip(self.roots, of_roots, strict=True):
-            total += own.pull(slopes, 0.0, dz, self.size) if own.span else 0
-        for own, span in zip(self.precisions, consecutive(len(p.source) for p in self.precisions), strict=True):  # type: ignore[arg-type]
-            if own.span and of_links is not None:
-                total += own.pull(of_links[span.start : span.stop], logdet, dz, self.size)
+        for root, slopes in zip(self.roots, of_roots, strict=True):
+            total += root.pull(slopes, 0.0, dz, self.size) if root.span else 0
+        spans = consecutive(len(precision.source) for precision in self.precisions)  # type: ignore[arg-type]
+        for precision, span in zip(self.precisions, spans, strict=True):
+            if precision.span and of_links is not None:
+                total += precision.pull(of_links[span.start : span.stop], logdet, dz, self.size)
         return total
 
 
 def widest_root(covariances: Sequence[Covariance]) -> float:
-    return max((own.matrix.count**0.5 for own in covariances if own.matrix is not None), default=0)
+    """The side of the largest dense matrix that is factorized for a root."""
+    return max((each.matrix.count**0.5 for each in covariances if each.matrix is not None), default=0)
 
 
 def in_turns(size: int, numbers: int) -> list[np.ndarray]:
-    """The directions of all coordinates, as many at a time as keep arrays of so many numbers for each small."""
+    """The unit vectors of `size` coordinates, in batches `dz` that keep arrays of so many `numbers` for each small."""
     return np.array_split(np.eye(size), min(size, 1 + size * numbers // 2**20)) if size else []
 
 

@@ -39,7 +39,9 @@ def ranges_of(structure: Structure, span: range) -> Iterator[Range]:
     elif kind.correlation and kind.reads != "levels" and not kind.per:
         across = np.log(far / near)
         others = (across - np.log(3), -3.0 if kind.reads == "lags" else -1.0, 1.0)
-        yield Range(span[-1], scales, across, others)
+        shapes = [entry.name for entry in structure.layout[0].entries if len(entry.free) and entry.name != "sd"]
+        if shapes and ("range" in shapes or "range" not in structure.parameters):
+            yield Range(span[shapes.index("range") - len(shapes) if "range" in shapes else -1], scales, across, others)
 
 
 def other_peaks(
