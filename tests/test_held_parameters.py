@@ -4,7 +4,6 @@ import pickle
 
 import jax.numpy as jnp
 import numpy as np
-import pandas as pd
 import pytest
 from fit_kinds import SIZE, batches, table
 from jax.scipy.stats import norm
@@ -201,10 +200,15 @@ def test_a_predictor_holds_coefficients_variances_and_scalars():
     assert_allclose([fits.loc["old"].loglik, fits.loc["old"].aic], [alone.loglik, alone.aic], 1e-9)
 
 
-def test_sigma_held_identifies_one_effect_for_each_row():
-    rows = pd.DataFrame({"y": FRAME["y"], "id": np.arange(ROWS), "v": 0.25})
-    held = lmm("y ~ 1 + (1 | id)", rows, known_variance="v").fit(fix={"Intercept": 0.0})
-    assert_allclose(held.params["sd"]["id"] ** 2, np.mean(rows["y"] ** 2) - 0.25, 1e-7)
+def test_a_held_sigma_gives_an_exact_response_a_maximum():
+    fit = lmm("y ~ x + (1 | g)", FRAME.assign(y=2 * FRAME["x"])).fit(reml=False, fix={"sigma": 0.5})
+    assert_allclose([*fit.coef, fit.loglik], [0, 2, -ROWS * np.log(np.pi / 2) / 2], atol=1e-9)
+
+
+def test_a_held_coefficient_that_the_smaller_model_lacks_is_not_nested():
+    null, model = glm("count ~ 1", FRAME, "poisson").fit(), glm("count ~ x + t", FRAME, "poisson")
+    assert jaxmle.compare(null, model.fit(fix={"t": 0}))["pvalue"].iloc[1] < 0.05
+    assert "not nested" in jaxmle.compare(null, model.fit(fix={"t": 0.01}))["note"].iloc[1]
 
 
 @pytest.mark.parametrize(

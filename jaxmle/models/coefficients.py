@@ -53,7 +53,7 @@ class Coefficients:
         tests, aliased = self.tests(self.parameters.transform, level), self.parameters.aliased
         if (is_held := self.parameters.is_held).any():
             held = np.array([self.parameters.model.fix.get(name, 0.0) for name in self.names])
-            exact = {"estimate": held, "stderr": 0.0, "lower": held, "upper": held}
+            exact: dict[str, Any] = {"estimate": held, "stderr": 0.0, "lower": held, "upper": held}
             tests = {name: np.where(is_held, exact.get(name, np.nan), values) for name, values in tests.items()}
         return self.frame({name: np.where(aliased, np.nan, values) for name, values in tests.items()}, self.names)
 
@@ -80,7 +80,7 @@ class Coefficients:
                 else np.inf
             )
         reach = np.where(is_held, 0.0, t_quantile(df, (1 + level) / 2) * stderr)
-        columns = {
+        columns: dict[str, Any] = {
             "estimate": estimate,
             "stderr": stderr,
             **({"df": df} if self.errors.has_degrees else {}),

@@ -30,11 +30,11 @@ class Kinks(NamedTuple):
     rows: Rows | None = None  # where the objective is their plain sum, whose corners can be rounded
 
     @classmethod
-    def of(cls, is_kinked: bool, rows: Rows, system: System | None, penalty: Program | None) -> "Kinks":
+    def of(cls, is_kinked: bool, rows: Rows | None, system: System | None, penalty: Program | None) -> "Kinks":
         """`is_kinked` speaks of the density of the `rows`. `system` holds any effects, and `penalty` takes z."""
         if not (is_kinked or (penalty and has_kink(penalty, [0]))):
             return cls()
-        return cls(True, is_kinked and bool(kinked_effects(rows, system)), None if system or penalty else rows)
+        return cls(True, bool(is_kinked and rows and kinked_effects(rows, system)), None if system or penalty else rows)
 
     def settle(self, run: Run, task: Task, verdict: Verdict) -> Verdict:
         """Replace the failures of a batch by verified maxima on kinks, where there are any."""
