@@ -23,7 +23,7 @@ def kenward_roger(estimator: LinearEstimator, maximum: Maximum) -> tuple[np.ndar
         return np.full((p, p), np.nan), np.full((p, p), np.nan), np.full((count, p, p), np.nan)
     solved, variance = estimator.solved(maximum), estimator.variance(maximum)
     k = model.estimated_rank
-    if not model.is_relative or not model.effects or estimator.penalties.terms:
+    if not model.is_relative or not model.effects or estimator.method.penalty is not None:
         errors, expansion = maximum.root[p + model.is_relative :, p:].T, solved.expansion()
         growth = 2 * maximum.root[p, p:] * model.is_relative
     else:

@@ -78,8 +78,8 @@ def why_not_nested(smaller: Specification, larger: Specification, offsets: Any) 
             return "the offsets, variance weights or known variances differ"
         if name in null.predictors and not _holds(smaller, larger, name):
             return "the larger model's random terms do not hold the smaller's"
-    if name := _held_beyond(smaller, larger):
-        return f"the larger model holds {name} away from zero, and the smaller lacks it"
+    if held := _held_beyond(smaller, larger):
+        return f"the larger model holds {held} away from zero, and the smaller lacks it"
     if null.residual and not _holds_structure(null.residual, [full.residual] if full.residual else []):
         return "the larger model's residual covariance does not hold the smaller's"
     return None

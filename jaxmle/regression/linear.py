@@ -13,6 +13,7 @@ from jaxmle.regression.equations import Equations, Solved
 from jaxmle.regression.first_order import optimized
 from jaxmle.regression.gaussian import Gaussian
 from jaxmle.regression.information import unidentified
+from jaxmle.regression.kinked import Kinks
 from jaxmle.regression.levels import LevelQR, Rotation
 from jaxmle.regression.maximum import Maximum, Method, Responses, Start, from_search
 from jaxmle.regression.named import named_coordinates, started
@@ -55,7 +56,7 @@ class LinearEstimator:
         has_scale = "known_variance" not in model.frame.columns and not self._holds_sigma
         is_invalid = ~np.isfinite(y).all(0) | (y == y[:1]).all(0) * has_scale
         objectives, z, axes, is_exact = self._posed(np.where(is_invalid, 0.0, y) if is_invalid.any() else y)
-        z, axes = started(model, *((z, axes) if start.z is None else start[:2]), start)
+        z, axes = started(model, z, axes, start) if start.z is None else started(model, start.z, start.axes, start)
         objective, first = objectives.objective, model.spans.size - len(restriction.free)
         run = restriction.objectives(self._penalized(objectives, restriction)).runner(capacity, device)
         budget = np.where(is_exact | is_invalid, 0, self.method.max_steps).astype(np.int32)
@@ -207,11 +208,14 @@ class LinearEstimator:
     @property
     def _has_coefficients(self) -> bool:
         """Among the objective's coordinates."""
-        return self.is_full or "mean" in self.penalties.read
+        if self.is_full or self.method.penalty is None or self.method.reml:
+            return self.is_full
+        # Beside held coefficients the penalty is not asked, since predictions need the design and a pickle may lack it.
+        return "mean" in self.model.subspaces or "mean" in self.penalties.read
 
     @property
     def _subspace(self) -> Subspace | None:
-        return None if self._has_coefficients else self.model.subspaces.get("mean")
+        return self.model.subspaces["mean"] if "mean" in self.model.subspaces and not self._has_coefficients else None
 
     @cached_property
     def _holds_sigma(self) -> bool:
@@ -367,7 +371,7 @@ class LinearEstimator:
         if model.residual:
             ranges += ranges_of(model.residual, range(p - first, p - first + model.residual.size))
         effects = sum(own.rank for own in self._levels) + model.estimated_rank
-        has_hidden = model.is_relative and size > 0
+        has_hidden, kinks = model.is_relative and size > 0, Kinks.of(False, None, None, self.penalties.program)
         has_noise = bool(model.residual and model.residual.has_scale and model.residual.scale_count == 1)
 
         def is_even() -> bool:
@@ -389,6 +393,8 @@ class LinearEstimator:
             _RESOLVED[not self._is_reduced],
             (lambda: self._hidden) if has_hidden else None,
             range(p - first, p - first + has_noise),
+            kinks.anywhere,
+            kinks.settle,
         )
 
     @cached_property
@@ -404,6 +410,6 @@ def _apart(root: np.ndarray, p: int) -> np.ndarray:
     """Block-diagonal roots (responses, size, size): of the first p coordinates given the rest, and of the rest."""
     is_lost, apart = np.isnan(root).any(-1, keepdims=True), np.zeros_like(root)
     first, rest = np.split(np.where(is_lost, 0.0, root), [p], axis=1)
-    apart[:, :p, :p] = np.linalg.qr((first - first @ np.linalg.pinv(rest, 1e-12) @ rest).mT, mode="r").mT
-    apart[:, p:, p:] = np.linalg.qr(rest.mT, mode="r").mT
+    apart[:, :p, :p] = np.linalg.qr((first - first @ np.linalg.pinv(rest, 1e-12) @ rest).mT).R.mT
+    apart[:, p:, p:] = np.linalg.qr(rest.mT).R.mT
     return np.where(is_lost, np.nan, apart)

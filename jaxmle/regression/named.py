@@ -59,7 +59,7 @@ def listed_starts(starts: Any) -> list[Any]:
 
 def read_named_start(model: Specification, start: Any) -> dict[str, np.ndarray]:
     """One start, for a batch of one. A value on a limit, or NaN, as `params` may have, starts as usual."""
-    values = {}
+    values: dict[str, np.ndarray] = {}
     for name, value, part in _by_name(model, start, "starts"):
         lower, upper = _limits(part, name)
         if value < lower or value > upper:

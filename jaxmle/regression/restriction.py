@@ -256,8 +256,8 @@ class Restriction:
     @cached_property
     def chart(self) -> Chart:
         model, count = self.model, self._triangles.count
-        size, directions = model.axis_count, [term.directions for term in self.terms]
-        directions = linalg.block_diag(*directions, np.eye(len(model.switched))) if size else np.zeros((0, 0))
+        size, of_terms = model.axis_count, [term.directions for term in self.terms]
+        directions = linalg.block_diag(*of_terms, np.eye(len(model.switched))) if size else np.zeros((0, 0))
         back, is_constant = np.eye(size)[self._free_axes], ~np.isin(np.arange(size), self._free_axes)
         is_constant[model.triangles.size :] &= ~np.array(self._held[2], bool)
 
@@ -269,8 +269,8 @@ class Restriction:
         if not model.triangles.size or not (self.is_absolute or any(term.tied for term in self.terms)):
             return Chart(*parts, [], None, 0)
         tail = len(self.edges) - int((self._linear.places < model.spans.scalars.start).sum())
-        shapes = tail, (len(back), len(back)), len(self.free), size, ()
-        program, _, captured, _ = take_snapshot(self._theta, list(map(np.zeros, shapes)), len(shapes), "fix")
+        shapes = [(tail,), (len(back), len(back)), (len(self.free),), (size,), ()]
+        program, _, captured, _ = take_snapshot(self._theta, [np.zeros(shape) for shape in shapes], len(shapes), "fix")
         return Chart(*parts, captured, program, tail)
 
     def _theta(self, tail: Array, axes: Array, origin: Array, lengths: Array, log_sigma: Array) -> Array:

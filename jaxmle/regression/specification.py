@@ -92,13 +92,13 @@ class Specification:
         predictor = self.frame.predictors[name]
         labels = (predictor.prefix + column for column in predictor.fixed.names) if values else ()
         found = {k: values[label] for k, label in enumerate(labels) if label in values}
-        first = next(iter(self.threshold_names), None)
-        return found | {0: -values[first]} if first in values else found
+        thresholds = self.threshold_names
+        return found | {0: -values[thresholds[0]]} if thresholds and thresholds[0] in values else found
 
     @cached_property
     def subspaces(self) -> dict[str, Subspace]:
         """For each predictor whose coefficients are not all estimated, the directions that are."""
-        found = {}
+        found: dict[str, Subspace] = {}
         for name, predictor in self.frame.predictors.items():
             if (held := self.column_values(name, self.fix)) or self.is_part:
                 space = Subspace.holding(design := predictor.fixed, held)
