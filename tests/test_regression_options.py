@@ -1,5 +1,7 @@
 """`penalty=`, `starts=` and `optimizer=` on formulas and predictors."""
 
+import pickle
+
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -30,8 +32,11 @@ def test_ridge_has_its_closed_form(model):
     assert np.isnan(fit.aic)
 
 
-def test_the_lasso_reaches_zero():
-    fit = glm("y ~ x + t", FRAME).fit(fix={"sigma": 1.0}, penalty=lambda p: 10 * abs(p["x"]) + 90 * abs(p["t"]))
+@pytest.mark.parametrize("builder", [glm, lmm])
+def test_the_lasso_reaches_zero(builder):
+    fit = builder("y ~ x + t", FRAME).fit(
+        reml=False, fix={"sigma": 1.0}, penalty=lambda p: 10 * abs(p["x"]) + 90 * abs(p["t"])
+    )
     x = X[:, 1] - X[:, 1].mean()
     assert_allclose(fit.coef[["x", "t"]], [(x @ Y - 10) / (x @ x), 0], atol=1e-4)
     assert fit.status == "kink"
@@ -63,6 +68,12 @@ def test_many_penalized_responses_equal_each_alone():
     assert_allclose(model.fit_many(responses, penalty=penalty)[2].table(), alone.table(), 1e-6)
 
 
+@pytest.mark.parametrize("fix", [None, {"t": 0.1}])
+def test_a_pickle_predicts_without_its_penalty(fix):
+    fit = lmm("y ~ x + t + (1 | g)", FRAME).fit(reml=False, fix=fix, penalty=lambda p: 20 * p["x"] ** 2)
+    assert_allclose(*(each.predict(interval="confidence") for each in (fit, pickle.loads(pickle.dumps(fit)))), 1e-9)
+
+
 def test_reml_leaves_no_coefficient_to_penalize():
     with pytest.raises(ValueError, match="reml=False"):
         lmm("y ~ x + (1 | g)", FRAME).fit(penalty=lambda p: p["x"] ** 2)
@@ -79,7 +90,7 @@ def test_a_start_by_name_finds_the_higher_maximum():
 
 
 def test_estimates_are_a_start():
-    model = lmm("y ~ x + (x | g) + ar1(t | h)", FRAME)
+    model = lmm("y ~ x + (x | g)", FRAME, residual="ar1(t | g)")
     fit = model.fit()
     assert_allclose(model.fit(starts=[fit.params, fit.coef]).loglik, fit.loglik, 1e-9)
     with pytest.raises(ValueError, match="sigma must lie between"):

@@ -89,7 +89,7 @@ class Penalties(NamedTuple):
         point = [np.cos(np.arange(model.spans.size)) / 2, np.eye(count), shifts := np.zeros(len(transform))]
         program, _, captured, _ = take_snapshot(of_coordinates, point, len(point), "penalty")
 
-        def reads(is_chosen: np.ndarray) -> bool:
+        def reads(is_chosen: Array) -> bool:
             """Whether NaN in some coefficients, or a change of them, reaches the value."""
             values = [
                 compiled(_run, program)(*point[:2], np.where(is_chosen, change, 0.0), *captured)

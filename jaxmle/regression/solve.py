@@ -97,6 +97,7 @@ def _with_tied_zeros(
         with np.errstate(all="ignore"):
             parts = parameters.components(point, np.zeros((len(best.z), len(parameters.coefficient_names))), None)
             part = next(part for part in parts if name in part.names)
+            assert part.spread is not None
             sd, stderr = (
                 each[:, part.names.index(name)] for each in (part.values, np.linalg.norm(part.spread, axis=0))
             )
