@@ -89,6 +89,7 @@ class Policy:
     most_changes: int = 2**23  # numbers in the changes of all Hessian products, for the directions that go together
 
     # A regression's algebra.
+    most_density_directions: int = 30  # predictors and other numbers; a row's density has derivatives for each pair
     wide_columns: int = 100  # a factor of more levels is kept as its codes, if a dense design would be costly
     dense_design_work: float = 1e10  # rows times columns squared, past which it is
     crossed_effects: tuple[int, int] = (200, 6000)  # the fewest and most in the dense matrix of crossed factors

@@ -94,6 +94,9 @@ def groups():
 
 
 MODELS = {
+    "predictor": lambda: jaxmle.fit(
+        lambda p, d: norm.logpdf(d["y"], p["m"], p["s"]), NORMAL | {"m": jaxmle.predictor("~ x + (1 | g)")}, DATA
+    ),
     "design": by_design,
     "optax": lambda: by_design(optimizer=optax.adam(0.1), max_steps=30),
     "restricted": lambda: by_design(reml="b"),
@@ -156,6 +159,7 @@ CASES = [
     ("groups", COMPILED | {"call_numbers": 1}),
     ("groups", ACCELERATED | {"accelerator_factor": 2}),
     ("groups", {"loop_cost": 0, "lane_numbers": NEVER, "most_lanes": 8}),
+    ("predictor", {"most_density_directions": 0}),
     ("gamma", {"models.distribution.START_ROWS": 2048}),
     ("gamma", {"fewest_rows_in_passes": 1, "whole_for_newton": 0}),
     ("glm", WIDE),

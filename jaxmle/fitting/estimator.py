@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxmle.inference.bootstrap import resample
 from jaxmle.inference.ends import Surfaces, Work
-from jaxmle.inference.latents import Conditional
+from jaxmle.inference.latents import Conditional, side_by_side
 from jaxmle.inference.members import RecordOfMany
 from jaxmle.inference.objective import likelihood_objective
 from jaxmle.inference.profile import Surface
@@ -164,11 +164,7 @@ class LikelihoodEstimator(Estimator):
             k: self._member(k).derive_with_latents(rows_of(solution, k), function)
             for k in np.flatnonzero(solution.converged)
         }
-        names = next(iter(found.values()))[0] if found else []
-        columns = np.full((2, len(solution.status), len(names)), np.nan)
-        for k, (_, *values_and_errors) in found.items():
-            columns[:, k] = values_and_errors
-        return names, columns[0], columns[1]
+        return side_by_side(found, len(solution.status))
 
     def _member(self, position: int | np.integer) -> Self:
         return replace(self, record=self.kept_record[position], labels=None)

@@ -1,6 +1,6 @@
 """The delta method for functions of latents, which err by their own conditional error and by the parameters'."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -11,6 +11,7 @@ import numpy as np
 from jaxmle.inference.delta import trace_named
 from jaxmle.inference.source import Source
 from jaxmle.numerics.arrays import Array
+from jaxmle.objective.model import Arguments, Model, Sums
 from jaxmle.objective.terms import Part
 from jaxmle.problem.constraints import Setting
 from jaxmle.problem.parameters import Layout
@@ -36,13 +37,8 @@ class Conditional:
     @classmethod
     def of(cls, source: Source) -> "Conditional":
         problem, z = source.problem, np.asarray(source.solution.z)
-        model, parts = problem.model, (problem.layout, problem.settings, z, np.asarray(source.solution.root))
-        t, u = z[: model.outer], z[model.outer :]
-        if laplace := model.laplace(problem.arguments()):
-            return cls(*parts, *laplace.conditional(t, u))
-        information = -model.total(source.engine, Part.derivatives, z)[2][len(t) :]
-        cov = np.linalg.inv(information[:, len(t) :])
-        return cls(*parts, partial(_times, cov), -information[:, : len(t)].T @ cov)
+        given = given_parameters(problem.model, problem.arguments(), source.engine, z)
+        return cls(problem.layout, problem.settings, z, np.asarray(source.solution.root), *given)
 
     def derive(self, function: Callable[[Any], Any]) -> tuple[list[str], np.ndarray, np.ndarray]:
         """The names, values and standard errors of `function(params)`. Parameters on an edge are taken as known."""
@@ -61,6 +57,27 @@ class Conditional:
             passed_on = (slopes[:, :outer] + of_latents @ self.path.T) @ self.root
             variances.append((self.solve(of_latents) * of_latents).sum(1) + np.square(passed_on).sum(1))
         return names, np.array(values), np.sqrt(np.concatenate(variances)[: len(names)])
+
+
+def given_parameters(
+    model: Model, arguments: Arguments, sums: Sums, z: np.ndarray
+) -> tuple[Callable[[np.ndarray], np.ndarray], np.ndarray]:
+    """The `solve` and `path` of a `Conditional`, at all the coordinates `z`, with the inner ones at their mode."""
+    t, u = z[: model.outer], z[model.outer :]
+    if laplace := model.laplace(arguments):
+        return laplace.conditional(t, u)
+    information = -model.total(sums, Part.derivatives, z)[2][len(t) :]
+    cov = np.linalg.inv(information[:, len(t) :])
+    return partial(_times, cov), -information[:, : len(t)].T @ cov
+
+
+def side_by_side(found: Mapping[Any, tuple[Any, ...]], count: int) -> tuple[list[str], np.ndarray, np.ndarray]:
+    """What `derive` has found for some of `count` datasets, by position, with a row for each; NaN for the others."""
+    names = next(iter(found.values()))[0] if found else []
+    columns = np.full((2, count, len(names)), np.nan)
+    for k, (_, *values_and_errors) in found.items():
+        columns[:, k] = values_and_errors
+    return names, columns[0], columns[1]
 
 
 def _times(cov: np.ndarray, rows: np.ndarray) -> np.ndarray:

@@ -44,7 +44,7 @@ def likelihood_objective(source: Source, estimates: Sequence[np.ndarray]) -> Fit
         list(estimates),
         interior_values(layout, problem.settings, z),
         z[model.outer :],
-        _dense_plan(model.inner) if model.inner and arguments.structure is None else None,
+        dense_plan(model, arguments),
     )
     unread = {k: [INTEGRATED] * entry.fixed.size for k, entry in enumerate(layout.entries) if entry.is_integrated}
     on_edge = np.pad(source.solution.side != 0, (0, model.inner))
@@ -74,29 +74,7 @@ class HandwrittenLoglik:
         outer = [k for k in self.layout.order if not entries[k].is_integrated]
         pieces = (coordinates_of(entries[k], self.settings[k], values[k]) for k in outer)
         t, arguments = jnp.concatenate([jnp.zeros(0), *pieces]), self._with_fixed(values)
-        if not model.inner:
-            return Whole(model, arguments).rows(Part.value, t)
-
-        integrand: Integrand
-        if structure := arguments.structure:
-            inputs = [*jax.tree.leaves(arguments._replace(structure=None)), *structure.constants]
-            integrand = SparseJoint(t, inputs, structure, model.terms.largest)
-        else:
-            assert self.dense_plan is not None
-            integrand = DenseJoint(t, model, arguments, self.dense_plan)
-        integral = laplace_integral(integrand, self.mode)
-        value = integral.value + model.inner * np.log(2 * np.pi) / 2
-        if structure:
-            given = CorrectionInputs(structure.blocks, structure.units, inputs)
-            value += sum(corrections(model.quadrature, given, t, integral.mode, integral.entries))
-        if structure and structure.units:  # Each repeat of a unit has a Gaussian integral of its own.
-            repeats = structure.units.latent_weights - 1
-            logdet, of_entries = repeats @ log_pivots(integral.factor), repeats[structure.pattern.columns]
-            logdet = weighted_log_determinant(integral.factor, integral.entries, logdet, of_entries)
-            value += (repeats.sum() * np.log(2 * np.pi) - logdet) / 2
-        if model.penalty:  # The integrand holds the negated penalty, as it did in the fit.
-            value -= Whole(model, arguments).penalty(Part.value, jnp.concatenate([t, integral.mode[: model.inner]]))
-        return value
+        return marginal_loglik(model, arguments, t, self.mode, self.dense_plan)
 
     def _with_fixed(self, values: list[Array]) -> Arguments:
         """A program reads a fixed entry from its start, so that is where a value for one goes."""
@@ -113,6 +91,33 @@ class HandwrittenLoglik:
             inputs=replaced(self.arguments.inputs, self.settings_used),
             penalty_inputs=replaced(self.arguments.penalty_inputs, self.penalty_settings_used),
         )
+
+
+def marginal_loglik(model: Model, arguments: Arguments, t: Array, mode: Array, plan: Plan | None) -> Array:
+    """At the outer coordinates `t`. The search for the inner ones starts from `mode`, and `plan` is `dense_plan`'s."""
+    if not model.inner:
+        return Whole(model, arguments).rows(Part.value, t)
+
+    integrand: Integrand
+    if structure := arguments.structure:
+        inputs = [*jax.tree.leaves(arguments._replace(structure=None)), *structure.constants]
+        integrand = SparseJoint(t, inputs, structure, model.terms.largest)
+    else:
+        assert plan is not None
+        integrand = DenseJoint(t, model, arguments, plan)
+    integral = laplace_integral(integrand, mode)
+    value = integral.value + model.inner * np.log(2 * np.pi) / 2
+    if structure:
+        given = CorrectionInputs(structure.blocks, structure.units, inputs)
+        value += sum(corrections(model.quadrature, given, t, integral.mode, integral.entries))
+    if structure and structure.units:  # Each repeat of a unit has a Gaussian integral of its own.
+        repeats = structure.units.latent_weights - 1
+        logdet, of_entries = repeats @ log_pivots(integral.factor), repeats[structure.pattern.columns]
+        logdet = weighted_log_determinant(integral.factor, integral.entries, logdet, of_entries)
+        value += (repeats.sum() * np.log(2 * np.pi) - logdet) / 2
+    if model.penalty:  # The integrand holds the negated penalty, as it did in the fit.
+        value -= Whole(model, arguments).penalty(Part.value, jnp.concatenate([t, integral.mode[: model.inner]]))
+    return value
 
 
 @pytree("largest")
@@ -158,8 +163,10 @@ class DenseJoint(Integrand):
         return self.plan, jnp.arange(self.model.inner)
 
 
-def _dense_plan(size: int) -> Plan:
-    """For the diagonal of a full matrix, and then its lower triangle."""
+def dense_plan(model: Model, arguments: Arguments) -> Plan | None:
+    """Where inner coordinates have no structure: for the diagonal of a full matrix, and then its lower triangle."""
+    if not (size := model.inner) or arguments.structure is not None:
+        return None
     from jaxmle.linalg.symbolic import analyse  # SciPy's sparse matrices are slow to import.
 
     rows, columns = np.hstack([np.diag_indices(size), np.tril_indices(size, -1)])

@@ -12,8 +12,9 @@ from jaxmle.regression.kinked import kinked_effects
 from jaxmle.regression.maximum import Maximum, rows_of
 from jaxmle.regression.parameters import Parameters
 from jaxmle.regression.response import FamilyResponse
-from jaxmle.regression.solve import own_response, solve_one
+from jaxmle.regression.solve import estimator_of, own_response, solve_one
 from jaxmle.regression.specification import Specification
+from jaxmle.regression.traced import TracedEstimator
 from jaxmle.results.errors import Diagnosis
 from jaxmle.solver import status
 
@@ -41,18 +42,17 @@ def diagnosed(fitted: Fitted) -> tuple[Maximum, list[str]]:
     estimator, maximum = fitted.estimator, fitted.maximum
     if not isinstance(estimator, GeneralEstimator) or maximum.status != status.INVALID:
         return maximum, []
+    if isinstance(estimator, TracedEstimator):
+        return _without_mode(estimator, maximum), []
     kinked = kinked_effects(estimator.own_rows, estimator.system) if estimator.model.response.is_kinked else []
     no_mode = (
         maximum._replace(status=np.array(status.STALLED), cause=np.array(status.KINK if kinked else status.INNER)),
         [list(estimator.model.frame.predictors)[k] for k in kinked],
     )
     if estimator.method.reml and not estimator.model.wide_blocks:
-        other = solve_one(GeneralEstimator(estimator.model, estimator.method._replace(reml=())))
-        if other.status[0] in (status.UNBOUNDED, status.UNIDENTIFIED):
-            return maximum._replace(
-                **{name: getattr(other, name)[0] for name in ("z", "status", "cause", "blamed", "direction")}
-            ), []
-        if kinked and other.status[0] != status.INVALID:
+        if (other := _without_reml(estimator, maximum)).status in (status.UNBOUNDED, status.UNIDENTIFIED):
+            return other, []
+        if kinked and other.status != status.INVALID:
             return no_mode
     if (
         estimator.model.blocks
@@ -66,6 +66,26 @@ def diagnosed(fitted: Fitted) -> tuple[Maximum, list[str]]:
             return maximum._replace(status=np.array(status.UNBOUNDED), cause=np.array(status.UNKNOWN)), names
         return no_mode
     raise ValueError(_bad_start(estimator.model))
+
+
+def _without_reml(estimator: GeneralEstimator, maximum: Maximum) -> Maximum:
+    """`maximum`, with the end and the verdict of a climb in all the coefficients."""
+    other = solve_one(estimator_of(estimator.model, estimator.method._replace(reml=(), checks_laplace=False)))
+    names = "z", "status", "cause", "blamed", "direction"
+    return maximum._replace(**{name: getattr(other, name)[0] for name in names})
+
+
+def _without_mode(estimator: TracedEstimator, maximum: Maximum) -> Maximum:
+    """The joint log-likelihood was found finite at the start, so it is what is integrated out that has no mode."""
+    if not estimator.expansion.model.inner:
+        raise ValueError(_bad_start(estimator.model))
+    if estimator.method.reml and (other := _without_reml(estimator, maximum)).status in (
+        status.UNBOUNDED,
+        status.UNIDENTIFIED,
+    ):
+        return other
+    cause = status.KINK if estimator.has_inner_kink else status.INNER
+    return maximum._replace(status=np.array(status.STALLED), cause=np.array(cause))
 
 
 def explain(

@@ -1,9 +1,10 @@
 """The `Estimator` of a regression, for one response or many, and the calls that fit one."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 import pandas as pd
@@ -11,6 +12,7 @@ import pandas as pd
 from jaxmle.covariances.kinds import Kind
 from jaxmle.inference.columns import NOT_READ
 from jaxmle.inference.ends import Surfaces, Work
+from jaxmle.inference.latents import Conditional, side_by_side
 from jaxmle.inference.profile import Surface
 from jaxmle.inference.record import Identity
 from jaxmle.models import resampling
@@ -38,6 +40,7 @@ from jaxmle.regression.solve import estimator_of, solve_many, solve_one
 from jaxmle.regression.specification import Specification
 from jaxmle.regression.streamed import StreamedEstimator
 from jaxmle.regression.textbook import regression_objective
+from jaxmle.regression.traced import TracedEstimator
 from jaxmle.results.errors import FitError
 from jaxmle.results.estimates import Estimates
 from jaxmle.results.estimator import NO_DATA, Estimator
@@ -85,6 +88,7 @@ class RegressionEstimator(Estimator):
     labels: Any = None
     nodes: int | None = None  # of the quadrature that was used; of many fits, their finest
     has_own_data: bool = True  # False for replicates of resampled rows
+    latents: Conditional | None = None  # in a pickle, what `derive` would take from the likelihood
 
     def at(self, solution: Solution, solver: Solver | None = None) -> Any:
         """The result for a solution, which `solver` may have just found."""
@@ -140,6 +144,10 @@ class RegressionEstimator(Estimator):
         return {"formula": self.model.frame.formula} | written | super().description
 
     @property
+    def levels(self) -> Mapping[str, Any] | None:
+        return getattr(self.model.response, "levels", None) if self.family is None else None
+
+    @property
     def is_least_squares(self) -> bool:
         return self.model.is_relative and not self.model.effects and not needs_sigma(self.model)
 
@@ -180,7 +188,11 @@ class RegressionEstimator(Estimator):
         """A likelihood, a kind or a penalty of the user's may be lost."""
         options = self.options._replace(penalty=picklable(self.options.penalty, "the penalty"), optimizer=None)
         is_lost = not self.model.response.is_ready_made or options.penalty is not self.options.penalty
-        return replace(self, options=options), is_lost or self.has_unpicklable_kind
+        latents = self.latents
+        if latents is None and solution.latents is not None and not solution.status.ndim and solution.converged:
+            with suppress(ValueError), double_precision():  # Then the copy's `derive` refuses as this one's does.
+                latents = self._conditional(solution)
+        return replace(self, options=options, latents=latents), is_lost or self.has_unpicklable_kind
 
     @property
     def identity(self) -> Identity:
@@ -249,6 +261,27 @@ class RegressionEstimator(Estimator):
         plain = self._solved(self.options) if is_robust else solution
         robust, sandwich = (self._sandwiches if plain.status.ndim else self._sandwich)(plain, cluster)
         return robust, self.estimates(robust), sandwich
+
+    def derive_with_latents(
+        self, solution: Solution, function: Callable[[Any], Any]
+    ) -> tuple[list[str], np.ndarray, np.ndarray]:
+        if solution.status.ndim:
+            members = {k: self._of_some(solution, k) for k in np.flatnonzero(solution.converged)}
+            found = {k: estimator.derive_with_latents(alone, function) for k, (estimator, alone) in members.items()}
+            return side_by_side(found, len(solution.status))
+        if not solution.converged:
+            raise ValueError("A fit with no maximum cannot have errors for its latents.")
+        layout, settings = self.model.response.latents
+
+        def of_coordinates(parts: list[Array]) -> Any:
+            tabled = self.named.tabled(parts[0], solution.axes)
+            return function(self.parameters.params_at(tabled, layout.values(parts[-1], settings)))
+
+        return (self.latents or self._conditional(solution)).derive(of_coordinates)
+
+    def _conditional(self, solution: Solution) -> Conditional:
+        self._require_own_data()
+        return cast(TracedEstimator, self.solver).conditional(solution)
 
     def _sandwich(self, solution: Solution, cluster: Any) -> tuple[Solution, Sandwich]:
         if isinstance(self.solver, StreamedEstimator) and cluster is None:

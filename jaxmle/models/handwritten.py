@@ -1,8 +1,10 @@
 """A hand-written likelihood whose `init` holds predictors, as a response of the one regression."""
 
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from functools import partial
+from typing import Any, Self, cast
 
 import jax
 import jax.numpy as jnp
@@ -17,9 +19,10 @@ from jaxmle.models.one_fit import RegressionFit
 from jaxmle.models.requirements import require_named
 from jaxmle.models.resampling import solve_each
 from jaxmle.numerics.arrays import Array
-from jaxmle.objective.likelihood import trial_call
+from jaxmle.objective.likelihood import Traced, trial_call
+from jaxmle.policy import policy, using_policy
 from jaxmle.problem import trees
-from jaxmle.problem.constraints import Parameter, Predictor, Simplex
+from jaxmle.problem.constraints import Parameter, Predictor, Setting
 from jaxmle.problem.data import is_table, read_data
 from jaxmle.problem.datasets import read_groups
 from jaxmle.problem.holding import with_held
@@ -30,19 +33,22 @@ from jaxmle.regression.general import GeneralEstimator
 from jaxmle.regression.maximum import Method, Responses, Start
 from jaxmle.regression.named import listed_starts, read_fix, read_named_start
 from jaxmle.regression.response import Density, Named, Project, Response
+from jaxmle.regression.solve import estimator_of
 from jaxmle.regression.specification import Specification
 from jaxmle.regression.terms.build import read_kinds
+from jaxmle.regression.traced import TracedEstimator
+from jaxmle.regression.whole_loglik import WholeLoglik, has_latents, simplex_gauge
 from jaxmle.results.fits import warn_of_failures
 from jaxmle.running.crosscheck import require_same_by_row
 from jaxmle.running.invalid import explain_invalid
-from jaxmle.running.problem import pose, require_nodes, require_steps, with_separate_rows
+from jaxmle.running.problem import Problem, pose, require_nodes, require_steps, with_separate_rows
+from jaxmle.solver.newton import MOST_DENSE
 from jaxmle.tracing.kinks import has_kink
 from jaxmle.tracing.settings import double_precision
 from jaxmle.tracing.singular import has_powers, may_be_singular, without_singular_slopes
 from jaxmle.tracing.snapshot import take_snapshot
 
-# Each has its own derivatives in every row, and so does each pair.
-MOST_DIRECTIONS = 30
+_NO_LOGLIK = "This needs the log-likelihood, which a pickle of a fit does not hold. Fit again."
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,21 +59,33 @@ class Handwritten(Response):
     structure: Any
     starts: dict[str, float]
     own_layout: tuple[Layout, list[Any]]
-    own_density: Density | None
+    latent_layout: tuple[Layout, list[Any]]
+    function: Density | WholeLoglik | None
     read: dict[str, np.ndarray]
+    levels: Mapping[str, Any]  # the labels of each categorical column that the likelihood reads as codes
     is_kinked: bool = False
+    is_traced_whole: bool = False
 
     @property
     def layout(self) -> tuple[Layout, list[Any]]:
         return self.own_layout
 
+    @property
+    def latents(self) -> tuple[Layout, list[Any]]:
+        return self.latent_layout
+
     def tree(self, leaves: Sequence[Any]) -> Any:
         return self.structure.unflatten(leaves[: len(self.order)])
 
     def density(self, predictors: tuple[str, ...], columns: tuple[str, ...]) -> Density:
-        if self.own_density is None:
-            raise ValueError("This needs the log-likelihood, which a pickle of a fit does not hold. Fit again.")
-        return self.own_density
+        if not isinstance(self.function, Density):
+            raise ValueError(_NO_LOGLIK)
+        return self.function
+
+    def whole_loglik(self) -> WholeLoglik:
+        if not isinstance(self.function, WholeLoglik):
+            raise ValueError(_NO_LOGLIK)
+        return self.function
 
     def columns(self, frame: ModelFrame, y: np.ndarray) -> dict[str, np.ndarray]:
         return {"freq_weights": np.ones(frame.nrows)} | dict(frame.columns)
@@ -78,30 +96,35 @@ class Handwritten(Response):
         return {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"own_density": None}
+        return vars(self) | {"function": None}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class HandwrittenModel(Specification):
     arguments: Any = field(default=None)  # the likelihood, `init`, the data and the name of any weights
+    rows: np.ndarray | None = None  # of one dataset of `by=`, among the complete rows of those data
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"arguments": None}
 
     def take(self, rows: np.ndarray, copies: np.ndarray | None = None) -> Self:
         """Without `copies`, the rows are one dataset of `by=`."""
-        return replace(super().take(rows, copies), is_part=copies is None)
+        among_all = rows if self.rows is None else self.rows[rows]
+        return replace(super().take(rows, copies), is_part=copies is None, rows=among_all if copies is None else None)
 
     def rebuild(self, fit: RegressionFit, data: Any, fix: Any) -> RegressionFit:
         if self.arguments is None:
-            raise ValueError("This needs the log-likelihood, which a pickle of a fit does not hold. Fit again.")
+            raise ValueError(_NO_LOGLIK)
         loglik, init, own, weights = self.arguments
         if data is not None:
             require_named({"freq_weights": weights})
         method = fit._estimator.options  # type: ignore[attr-defined]
         with double_precision():
             init, by_name = _with_fixed_leaves(init, fix, fit._estimates.values)
-            model = _specify(loglik, init, own if data is None else data, weights)
+            if data is None and self.rows is not None:
+                model = _specify(loglik, init, own, weights, checks_start=False).take(self.rows)
+            else:
+                model = _specify(loglik, init, own if data is None else data, weights)
             model = _holding(model, {**self.fix, **read_fix(model, by_name)})
             starts = [Start(_start_from(model, {name: fit.coef for name in model.frame.predictors}, {})), None]
         # The coordinates of the further starts belong to the old model.
@@ -177,10 +200,7 @@ def _specify(
     others = {name: leaf for name, leaf in zip(names, leaves, strict=True) if name not in predictors}
     if not is_table(data) and not isinstance(data, Mapping):
         raise TypeError(f"With predictor(), data must be a table or a dict of columns, not a {type(data).__name__}.")
-    if any(getattr(leaf, "is_latent", False) for leaf in others.values()):
-        raise ValueError("predictor() does not go with latent(). Write the latents as a random term, such as (1 | g).")
-    table = data if is_table(data) else pd.DataFrame({name: own for name, own in data.items() if np.ndim(own) == 1})
-    beside = {} if is_table(data) else {name: own for name, own in data.items() if np.ndim(own) != 1}
+    table, beside = (data, {}) if is_table(data) else _columns_and_rest(data)
 
     def on_rows(params: Mapping[str, Array], rows: tuple[Mapping[str, Array], Any, Any]) -> Array:
         etas, columns, more = rows
@@ -197,7 +217,8 @@ def _specify(
     kinds = read_kinds({name: kind for own in predictors.values() for name, kind in (own.kinds or {}).items()})
     taken = [str(column) for _, column in read.origins if column is not None]
     formulas = {name: own.formula for name, own in predictors.items()}
-    frame = model_frame(
+    read_frame = partial(
+        model_frame,
         None,
         data if not beside else table,
         predictors=formulas,
@@ -205,6 +226,7 @@ def _specify(
         kinds=kinds,
         taken=taken,
     )
+    frame = read_frame()
 
     kept, count = np.flatnonzero(frame.kept), len(frame.kept)
     arrays = {
@@ -222,49 +244,41 @@ def _specify(
         is_dense=True,
     )
     problem = replace(problem, data=replace(problem.data, origins=read.origins))
-    layout, settings = problem.layout, problem.settings
-    if len(predictors) + layout.size > MOST_DIRECTIONS or any(
-        isinstance(own.constraint, Simplex) for own in layout.entries
-    ):
-        raise ValueError(
-            f"Beside predictor(), init may hold at most {MOST_DIRECTIONS} numbers and no simplex. Give an array "
-            "indexed by a factor as predictor('~ 0 + g'), and shares as their log odds."
-        )
-    traced = with_separate_rows(problem.likelihood, problem.traced, 1, "predictor() needs")
-
     places = {k: list(predictors).index(name) for k, name in enumerate(etas)}
-    require_same_by_row(problem, traced, list(places))
-    columns = [k for k in traced.row_arrays if k not in places]
-
-    def row(*numbers: Array) -> Array:
-        directions, (*own, weight) = numbers[: len(predictors) + layout.size], numbers[len(predictors) + layout.size :]
-        given = dict(enumerate(problem.data.arrays)) | {k: directions[place][None] for k, place in places.items()}
-        given |= {k: values[None] for k, values in zip(columns, own, strict=True)}
-        z = directions[len(predictors) :]
-        pairs = zip(traced.terms.spans, traced.terms.program.slots, strict=False)
-        pieces = [
-            jnp.stack(z[span.start : span.stop]).reshape(slot.shape) if slot.shape else z[span.start]
-            for span, slot in pairs
-        ]
-        return weight * traced.terms.program.run([*pieces, *traced.inputs(settings, given)])[0].sum()
-
+    layout, traced = problem.layout, problem.traced
+    if has_latents(layout):
+        columns = [k for k in traced.data_used if k not in places and np.shape(read.arrays[k])[:1] == (count,)]
+    else:
+        traced = with_separate_rows(problem.likelihood, traced, 1, "predictor() needs")
+        require_same_by_row(problem, traced, list(places))
+        columns = [k for k in traced.row_arrays if k not in places]
     values = {f"read {k}": np.array(problem.data.arrays[k], traced.types[k].dtype) for k in columns}
-    types = [np.zeros(())] * (len(predictors) + layout.size) + [own[0] for own in values.values()] + [np.zeros(())]
-    program, used, captured, _ = take_snapshot(row, types, len(predictors) + layout.size, "loglik", True)
-    named = {problem.data.names[k]: own for k, own in zip(columns, values.values(), strict=True)}
-    layout, settings = (layout, settings) if others else (Layout(jax.tree.structure({}), ()), [])
-    density, starts = (
-        Density(
-            program,
-            tuple(name for k, name in enumerate([*values, "freq_weights"], len(predictors) + layout.size) if k in used),
-            captured,
-        ),
-        {name: own.start for name, own in predictors.items()},
-    )
     first = len(traced.terms.spans)
     moving = [*range(first), *(first + traced.position(k) for k in places if k in traced.data_used)]
+
+    is_whole = has_latents(layout) or len(predictors) + layout.size > policy().most_density_directions
+    if is_whole:
+        frame = _with_dense_designs(frame, read_frame, layout)
+        copies = [
+            np.array(a) if k in traced.data_used and k not in places else a for k, a in enumerate(arrays.values())
+        ]
+        copied = replace(problem, data=replace(problem.data, arrays=copies))
+        function: WholeLoglik | Density = WholeLoglik(copied, places, dict(zip(columns, values, strict=True)))
+        program, sources = traced.terms.program, moving
+    else:
+        function = _row_density(problem, traced, places, dict(zip(columns, values.items(), strict=True)), frame.nobs)
+        program, sources = function.program, [*range(len(predictors) + layout.size)]
     response = Handwritten(
-        names, structure, starts, (layout, settings), density, named, has_kink(traced.terms.program, moving)
+        names,
+        structure,
+        {name: own.start for name, own in predictors.items()},
+        _of_kind(problem, others, is_latent=False),
+        _of_kind(problem, others, is_latent=True),
+        function,
+        {problem.data.names[k]: own for k, own in zip(columns, values.values(), strict=True)},
+        read.named_levels,
+        has_kink(traced.terms.program, moving),
+        is_whole,
     )
     known = {
         group: own
@@ -273,11 +287,7 @@ def _specify(
     }
     model = HandwrittenModel(frame.with_columns(**values), response, False, kinds, known, (loglik, init, data, weights))
     model = model.with_known_levels()
-    if (
-        not is_guarded
-        and may_be_singular(program)
-        and (has_powers(program, range(len(predictors) + layout.size)) or _has_singular_slope(model))
-    ):
+    if not is_guarded and may_be_singular(program) and (has_powers(program, sources) or _has_singular_slope(model)):
         return replace(
             _specify(without_singular_slopes(loglik, False), init, data, weights, checks_start, True),
             arguments=model.arguments,
@@ -287,8 +297,69 @@ def _specify(
     return model
 
 
+def _columns_and_rest(data: Mapping[Any, Any]) -> tuple[pd.DataFrame, dict[Any, Any]]:
+    """A dict's longest vectors are its columns. The rest, such as a value for each group, are for loglik alone."""
+    length = max((len(values) for values in data.values() if np.ndim(values) == 1), default=0)
+    rest = {name: values for name, values in data.items() if np.shape(values) != (length,)}
+    return pd.DataFrame({name: values for name, values in data.items() if name not in rest}), rest
+
+
+def _of_kind(problem: Problem, leaves: Mapping[str, Any], is_latent: bool) -> tuple[Layout, list[Setting]]:
+    """The layout and settings of those `leaves` that are latent, or of those that are not."""
+    pairs = zip(problem.layout.entries, problem.settings, strict=True)
+    chosen = [(entry, setting) for entry, setting in pairs if leaves and entry.is_latent == is_latent]
+    entries = tuple(entry for entry, _ in chosen)
+    return Layout(jax.tree.structure([0] * len(entries)), entries), [setting for _, setting in chosen]
+
+
+def _with_dense_designs(frame: ModelFrame, read_frame: Callable[[], ModelFrame], layout: Layout) -> ModelFrame:
+    """The frame with a column for each level of every fixed factor, however many. `read_frame` reads it again."""
+    designs = [predictor.fixed for predictor in frame.predictors.values()]
+    if (count := layout.outer + sum(design.rank for design in designs)) > MOST_DENSE:
+        raise ValueError(
+            f"With latent() or more than {policy().most_density_directions} numbers beside predictor(), a model may "
+            f"have at most {MOST_DENSE:,} coefficients and other parameters, and this one has {count:,}. Write an "
+            "array indexed by a factor as predictor('~ 0 + g'), or make a factor of many levels random."
+        )
+    if not any(design.wide for design in designs):
+        return frame
+    with using_policy(wide_columns=sys.maxsize):
+        return read_frame()
+
+
+def _row_density(
+    problem: Problem, traced: Traced, places: Mapping[int, int], columns: Mapping[int, tuple[str, Array]], nobs: float
+) -> Density:
+    """The log-likelihood of one row, from its trace on one.
+
+    `places` says which predictor some of the data's arrays are, and `columns` has the name and values of the others.
+    """
+    layout, settings, count = problem.layout, problem.settings, len(places) + problem.layout.size
+
+    def row(*numbers: Array) -> Array:
+        directions, (*read, weight) = numbers[:count], numbers[count:]
+        given = dict(enumerate(problem.data.arrays)) | {k: directions[place][None] for k, place in places.items()}
+        given |= {k: values[None] for k, values in zip(columns, read, strict=True)}
+        z = directions[len(places) :]
+        pairs = zip(traced.terms.spans, traced.terms.program.slots, strict=False)
+        pieces = [
+            jnp.stack(z[span.start : span.stop]).reshape(slot.shape) if slot.shape else z[span.start]
+            for span, slot in pairs
+        ]
+        value = traced.terms.program.run([*pieces, *traced.inputs(settings, given)])[0].sum()
+        # Any multiple of the gauge does its work, so the rows can share it.
+        return weight * (value - simplex_gauge(layout, settings, z) / nobs if problem.penalty else value)
+
+    types = [np.zeros(())] * count + [values[0] for _, values in columns.values()] + [np.zeros(())]
+    program, used, captured, _ = take_snapshot(row, types, count, "loglik", True)
+    names = [*(name for name, _ in columns.values()), "freq_weights"]
+    return Density(program, tuple(name for k, name in enumerate(names, count) if k in used), captured)
+
+
 def _has_singular_slope(model: Specification) -> bool:
     """Near the start, off any round number that would hide it."""
+    if model.response.is_traced_whole:
+        return TracedEstimator(model, Method()).has_singular_slope()
     estimator = GeneralEstimator(model, Method())
     rows = estimator.own_rows
     found = rows.derivatives([1.001 * eta for eta in rows.predictors(estimator.own_start()[0])])
@@ -322,8 +393,8 @@ def _method(
     names = [reml] if isinstance(reml, str) else list(reml or ())
     for name in names:
         choose("predictor for reml", name, model.frame.predictors)
-    if (nodes := require_nodes(quadrature)) > 1 and not model.effects:
-        raise ValueError(f"quadrature={quadrature} integrates over random terms, and the predictors have none.")
+    if (nodes := require_nodes(quadrature)) > 1 and not (model.effects or model.response.latents[0].size):
+        raise ValueError(f"quadrature={quadrature} integrates over random terms or latent() values, and init has none.")
     return Method(
         tuple(own for own in model.frame.predictors if own in names),
         nodes,
@@ -354,10 +425,12 @@ def _start_from(model: Specification, levels: Mapping[str, Any], others: Mapping
     """A predictor starts from one value in every row, or from its coefficients."""
     response: Any = model.response
     layout, settings = response.layout
+    latents = {entry.name for entry in response.latents[0].entries}  # They always start as in init.
+    others = {name: values for name, values in others.items() if name not in latents}
     require_feasible(layout, settings := read_start(others, layout, settings) if others else settings, "starts")
     starts = response.starts | {name: own for name, own in levels.items() if not np.ndim(own)}
     moved = replace(model, response=replace(response, starts=starts, own_layout=(layout, settings)))
-    z = GeneralEstimator(moved, Method()).own_start()
+    z = cast(GeneralEstimator, estimator_of(moved, Method())).own_start()
     for name, coef in levels.items():
         predictor, design = model.frame.predictors[name], model.frame.predictors[name].fixed
         if np.ndim(coef) and not design.wide:

@@ -43,7 +43,12 @@ def resampled(fitted: Fitted, count: int, entropy: int, cluster: Any) -> tuple[M
     if codes is None and weights is not None and (weights % 1).any():
         raise ValueError("The bootstrap draws each repeat of a row, so freq_weights must be whole.")
     responses = Responses(np.broadcast_to(y := own_response(model).values, (count, y.shape[1])))
-    if model.is_linear or model.blocks:
+    if model.response.latents[0].entries:  # The user's latents cannot be copied, so their units are weighted instead.
+        if options.reml:
+            raise ValueError("REML ties the blocks of latents together, so they cannot be drawn. Fit without reml.")
+        draws = Resampling(entropy, frame.nrows, None, codes)
+        maxima = solve_many(solver, responses._replace(weights=Lazy(lambda k: draws.counts(k) * 1.0)))
+    elif model.is_linear or model.blocks:
         draws = Resampling(entropy, frame.nrows, None, codes)
         if codes is None and weights is not None:
             draws = Resampling(entropy, frame.nrows, weights, None)

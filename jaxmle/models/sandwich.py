@@ -13,11 +13,12 @@ from jaxmle.numerics.dual import Dual
 from jaxmle.objective.rows import summed
 from jaxmle.regression.equations import prior_factor
 from jaxmle.regression.general import GeneralEstimator
-from jaxmle.regression.maximum import Maximum
+from jaxmle.regression.maximum import Maximum, Method
 from jaxmle.regression.solve import wide_effects
 from jaxmle.regression.specification import Specification
 from jaxmle.regression.terms.base import RandomTerm
 from jaxmle.regression.terms.groups import nests
+from jaxmle.regression.traced import TracedEstimator
 
 # Where the levels of a wide factor cross other effects, each takes a pass over the rows: the most levels times rows.
 MOST_INFLUENCES = 2e10
@@ -29,6 +30,8 @@ def independent_clusters(model: Specification, cluster: Any) -> np.ndarray | Non
     groups = {term.name: _row_groups(term, frame.nrows) for term in model.effects}
     if frame.residual:
         groups.setdefault(frame.residual.group, frame.residual.codes)
+    if model.response.latents[0].entries:
+        groups["latent()"] = TracedEstimator(model, Method()).expansion.row_units
     if cluster is None and not groups:
         return None
     if cluster is None or (isinstance(cluster, str) and cluster in groups):
@@ -52,7 +55,8 @@ def with_sandwich(fitted: Fitted, codes: np.ndarray | None) -> tuple[Maximum, Wi
     """The fit with a sandwich for its errors, from clusters or else rows. A linear model's variances keep theirs."""
     estimator, maximum = fitted.estimator, fitted.maximum
     model, frame, size = estimator.model, estimator.model.frame, len(maximum.z)
-    if isinstance(estimator, GeneralEstimator) and model.effects and (estimator.method.reml or model.wide_blocks):
+    is_mixed = model.effects or model.response.latents[0].size
+    if isinstance(estimator, GeneralEstimator) and is_mixed and (estimator.method.reml or model.wide_blocks):
         cause = "REML ties" if estimator.method.reml else "A fixed factor of many levels ties"
         raise ValueError(
             f"{cause} a glmm's clusters together, so they have no scores. Fit with reml=False, or bootstrap."
@@ -66,7 +70,9 @@ def with_sandwich(fitted: Fitted, codes: np.ndarray | None) -> tuple[Maximum, Wi
     weights = frame.columns.get("freq_weights", np.ones(frame.nrows)) ** -0.5 if codes is None else np.ones(frame.nrows)
     adds = sparse.csr_array((weights, (np.arange(frame.nrows) if codes is None else codes, np.arange(frame.nrows))))
     unit = 1.0 if maximum.dispersion is None else maximum.dispersion
-    if estimator.method.quadrature > 1 and isinstance(estimator, GeneralEstimator) and codes is not None:
+    if isinstance(estimator, TracedEstimator):
+        scores, of_rows = adds @ estimator.scores(maximum), {}
+    elif estimator.method.quadrature > 1 and isinstance(estimator, GeneralEstimator) and codes is not None:
         clusters, of_blocks = nests(estimator.blocks.codes, codes), estimator.block_scores(maximum)
         scores, of_rows = summed(clusters, of_blocks.T, adds.shape[0]).T, {}  # type: ignore[arg-type]
     else:

@@ -111,6 +111,8 @@ def _variances(model: Specification, components: list[Component], sigma: float |
 
 def _notes(fit: Any, ddf: str | None, listed: list[str]) -> Iterator[str]:
     model, response, method = fit.model, fit.model.response, fit._errors.method(ddf)
+    if latents := [f"{entry.name} ({entry.fixed.size:,})" for entry in model.response.latents[0].entries]:
+        yield f"Latent, and integrated out: {', '.join(latents)}."
     yield from (known.note for known in model.known.values() if known.note)
     if fit.status == Status.BOUNDARY:
         yield from _singularities(fit)

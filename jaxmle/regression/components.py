@@ -37,15 +37,30 @@ class Point(NamedTuple):
     axes: Array  # of the random terms, as in `Specification.axes`
     side: Array | None = None  # (size,): -1 or 1 for a coordinate at that infinity, NaN for one that means nothing
     changes: Array | None = None  # (errors, size): the spread of z
+    latents: Array | None = None  # the modes of any latent() values beside predictors
+    latent_variance: Array | None = None  # of each of those, given z
 
     @classmethod
     def of(cls, maximum: Solution) -> "Point":
-        return cls(maximum.z, maximum.axes, maximum.side, np.moveaxis(maximum.root, -1, 0))
+        changes = np.moveaxis(maximum.root, -1, 0)
+        return cls(maximum.z, maximum.axes, maximum.side, changes, maximum.latents, maximum.inner_variance)
 
 
 def plain_entry(name: str, count: int) -> Entry:
     """For a vector that has no coordinates of its own, and no entry held."""
     return Entry(name, Constraint(), np.zeros(count, bool), False, False)
+
+
+def of_latents(point: Point, layout: Layout, settings: list[Setting]) -> Iterator[Component]:
+    """NaN where the point has none. Tables list no latent, so a spread only carries its conditional error."""
+    unknown = np.full((*point.z.shape[:-1], layout.size), np.nan)
+    modes, variance = (unknown if each is None else each for each in (point.latents, point.latent_variance))
+    for entry, span, setting in zip(layout.entries, layout.spans, settings, strict=True):
+        values, spread = entry.value(modes[..., span], setting), None
+        if point.changes is not None:
+            share = entry.scatter(np.sqrt(variance[..., span] / len(point.changes)), 0.0)
+            spread = np.broadcast_to(share, (len(point.changes), *values.shape))
+        yield Component((entry.name,), entry, [], values, spread, coordinates=[])
 
 
 def of_layout(point: Point, layout: Layout, settings: list[Setting], span: range) -> Iterator[Component]:

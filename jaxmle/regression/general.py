@@ -12,7 +12,7 @@ from jaxmle.linalg.threads import blas_threads
 from jaxmle.numerics.arrays import select
 from jaxmle.numerics.dual import Dual
 from jaxmle.objective.quadrature import MOST_POINTS
-from jaxmle.objective.rows import Rows
+from jaxmle.objective.rows import Derivatives, Rows
 from jaxmle.policy import policy
 from jaxmle.regression.blocks import EffectBlocks
 from jaxmle.regression.endless import without_false_maxima
@@ -42,6 +42,7 @@ from jaxmle.solver import status
 from jaxmle.solver.newton import new_task
 from jaxmle.solver.shortcuts import NEAR
 from jaxmle.solver.verdict import judge
+from jaxmle.tracing.partials import Index
 from jaxmle.tracing.rowwise import rowwise
 
 # A model is cheap to climb again if a step goes through at most this many numbers.
@@ -82,10 +83,7 @@ class GeneralEstimator:
             restriction.objectives(objectives).runner(capacity, device),
             restriction.task(objectives.objective, z, axes),
         )
-        kinks = Kinks.of(
-            model.response.is_kinked, Objectives(rows, own, 0).member(0), self.system, self.penalties.program
-        )
-        kinks = kinks if restriction.is_empty else kinks._replace(rows=None)
+        kinks = self._kinks(rows, own)
         found = restriction.lifted(self._search(run, task._replace(budget=budget), rows, own, kinks))
 
         directions = self._integrated_directions
@@ -98,7 +96,7 @@ class GeneralEstimator:
             )
         maximum = self._in_order(from_search(model, found, z[:, self.free], lead, lead_root))
         code = np.where(is_valid, maximum.status, status.INVALID)
-        maximum = maximum._replace(status=code, loglik=np.where(is_valid, maximum.loglik + self._constant, np.nan))
+        maximum = maximum._replace(status=code, loglik=np.where(is_valid, maximum.loglik + self.reml_constant, np.nan))
         if model.wide_blocks:
             last, count = (
                 len(modes_found := found.verdict.fit.point.aux.inner.u) - dense,
@@ -109,7 +107,7 @@ class GeneralEstimator:
         maximum = self._with_limits(maximum, responses)
         # A penalty can give a variance the maximum that the likelihood alone denies it.
         maximum = maximum if self._is_penalized else without_false_maxima(model, maximum, responses)
-        if not model.effects:
+        if not self._has_latents:
             return maximum, None
         return maximum._replace(nodes=np.full(len(z), self.method.quadrature)), found.verdict.fit.point.aux.inner
 
@@ -224,6 +222,11 @@ class GeneralEstimator:
         return build_system(self.model.blocks, False) if self.method.reml or not self.system else self.system
 
     @property
+    def _has_latents(self) -> bool:
+        """Whether anything but REML's coefficients is integrated out."""
+        return bool(self.model.effects)
+
+    @property
     def _tilts(self) -> bool:
         return bool(self.model.wide_blocks and self.model.effects and not self.method.reml)
 
@@ -242,7 +245,7 @@ class GeneralEstimator:
         return sum(len(self.model.spans.coefficients[name]) for name in self.method.reml)
 
     @property
-    def _constant(self) -> float:
+    def reml_constant(self) -> float:
         """REML's prior is flat in the user's coefficients."""
         total = 0.0
         for name in self.method.reml:
@@ -433,14 +436,23 @@ class GeneralEstimator:
         )
         return np.hstack([np.where(is_sure[:, None], fit.z.T, task.z.T), z[:, size:]])
 
+    def _row_derivatives(self, rows: Rows, own: list[np.ndarray], z: np.ndarray, wanted: list[Index]) -> Derivatives:
+        """Of each row's density in its predictors, without the effects: (responses, rows) each."""
+        stacked = StackedRows(rows, own, len(z))
+        return stacked.derivatives(stacked.predictors(z), wanted)
+
+    def _kinks(self, rows: Rows, own: list[np.ndarray]) -> Kinks:
+        of_first = Objectives(rows, own, 0).member(0)
+        kinks = Kinks.of(self.model.response.is_kinked, of_first, self.system, self.penalties.program)
+        return kinks if self.restriction.is_empty else kinks._replace(rows=None)
+
     def _with_variances(self, rows: Rows, own: list[np.ndarray], z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """From the spread of each level's score. The axes' unit is one row's error in measuring a predictor."""
         model, z, shape = self.model, z.copy(), (len(z), rows.count)
         if not model.effects:
             return z, np.zeros((len(z), 0, 0))
         wanted = [(own.direction,) * order for own in model.effects for order in (1, 2)]
-        stacked = StackedRows(rows, own, len(z))
-        found = stacked.derivatives(stacked.predictors(z), wanted)
+        found = self._row_derivatives(rows, own, z, wanted)
         is_bounded = model.response.is_ready_made and model.response.link.name in ("log", "logit", "probit", "cloglog")
         units = [np.zeros((0, len(z)))]
         for term, placement in model.placed[: len(model.effects)]:

@@ -28,6 +28,7 @@ class Kinks(NamedTuple):
     anywhere: bool = False
     in_effects: bool = False  # Laplace's approximation does not see these, so no maximum on a kink is sought
     rows: Rows | None = None  # where the objective is their plain sum, whose corners can be rounded
+    whole: tuple[Model, Arguments] | None = None  # the same, for an objective that is one program already
 
     @classmethod
     def of(cls, is_kinked: bool, rows: Rows | None, system: System | None, penalty: Program | None) -> "Kinks":
@@ -42,10 +43,12 @@ class Kinks(NamedTuple):
             return verdict
         if self.in_effects:  # The objective is not finite wherever the effects' mode lies on a kink.
             return verdict._replace(cause=np.where(verdict.cause == status.SUPPORT, status.KINK, verdict.cause))
-        rows = self.rows if len(task.budget) == 1 else None
-        if rows is None or not is_roundable(rows.program, range(len(rows.spans))):
+        summed = self.rows or (self.whole and self.whole[0].terms) if len(task.budget) == 1 else None
+        if not summed or not is_roundable(summed.program, range(len(summed.spans))):
             verdict = settle_by_bundle(run, task, verdict)
-        return verdict if rows is None or verdict.converged[0] else _by_rounding(rows, task, verdict)
+        if not summed or verdict.converged[0]:
+            return verdict
+        return _by_rounding(*(self.whole or _as_one_program(summed, task)), task, verdict)  # type: ignore[arg-type]
 
 
 def kinked_effects(rows: Rows, system: System | None) -> list[int]:
@@ -54,21 +57,23 @@ def kinked_effects(rows: Rows, system: System | None) -> list[int]:
     return [k for k in sorted(directions) if has_kink(rows.program, [k])]
 
 
-def _by_rounding(rows: Rows, task: Task, verdict: Verdict) -> Verdict:
-    """For a batch of one. A corner's unit comes from all the rows, so they are traced as one function."""
+def _as_one_program(rows: Rows, task: Task) -> tuple[Model, Arguments]:
+    """A corner's unit comes from all the rows, so they are traced as one function."""
 
     def terms(z: Array) -> Array:
         moving = [jax.numpy.broadcast_to(eta, rows.count) for eta in rows.predictors(z)]
         return jax.vmap(lambda *own: rows.program.run([*own, *rows.shared])[0])(*moving, *rows.columns)
 
+    program, _, captured, _ = take_snapshot(terms, [task.z[:, 0]], 1, "loglik")
+    return Model(Terms(program, (range(len(task.z)),)), None, len(task.z), 0, 0), Arguments(captured, None, [])
+
+
+def _by_rounding(model: Model, arguments: Arguments, task: Task, verdict: Verdict) -> Verdict:
+    """For a batch of one."""
+
     def with_aux(verdict: Verdict, aux: Any) -> Verdict:
         return verdict._replace(fit=verdict.fit._replace(point=verdict.fit.point._replace(aux=aux)))
 
-    program, _, captured, _ = take_snapshot(terms, [task.z[:, 0]], 1, "loglik")
-    model = Model(Terms(program, (range(len(task.z)),)), None, len(task.z), 0, 0)
-    runs, aux = (
-        [run_compiled(own, Arguments(captured, None, [])) for own in (model, model.rounded)],
-        model.first_extras(np.zeros(0)),
-    )
+    runs, aux = [run_compiled(each, arguments) for each in (model, model.rounded)], model.first_extras(np.zeros(0))
     found = settle_kinks(runs[0], runs[1], take(task, 0)._replace(aux=aux), with_aux(take(verdict, 0), aux))
-    return jax.tree.map(lambda leaf: np.asarray(leaf)[..., None], with_aux(found, ()))
+    return jax.tree.map(lambda leaf: np.asarray(leaf)[..., None], with_aux(found, take(verdict.fit.point.aux, 0)))

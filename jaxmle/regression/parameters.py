@@ -19,7 +19,7 @@ from jaxmle.objective.rows import consecutive
 from jaxmle.problem.constraints import positive
 from jaxmle.problem.parameter_map import ByName
 from jaxmle.problem.parameters import Layout, read_init
-from jaxmle.regression.components import Component, Point, of_layout, plain_entry
+from jaxmle.regression.components import Component, Point, of_latents, of_layout, plain_entry
 from jaxmle.regression.specification import Specification
 
 
@@ -127,6 +127,7 @@ class Parameters:
             for own in of_layout(point, layout[0], layout[1], model.spans.scalars):
                 names = [f"family:{name}" if name in self.coefficient_names else name for name in own.names]
                 found.append(own._replace(names=names, vanishes=own.entry.name in model.response.vanishing))
+        found += of_latents(point, *model.response.latents)
         if order := getattr(model.response, "order", None):
             found.sort(key=lambda own: order.index(own.path[0]))
         variances = [part for term, placement in model.placed for part in term.components(point, placement)]

@@ -76,18 +76,25 @@ class Penalties(NamedTuple):
         parameters, count = Parameters(model), model.axis_count
         transform = parameters.dense_transform
 
-        def of_coordinates(z: Array, axes: Array, shifts: Array) -> Array:
+        def of_coordinates(z: Array, axes: Array, shifts: Array, latents: Array) -> Array:
             for term, placement in model.switched:
                 is_scale = np.isin(np.arange(len(z)), placement.span[: term.scale_count])
                 switch = axes[placement.axes.start, placement.axes.start]
                 z = z + is_scale * VANISHED * (1 - switch)
-            components = parameters.components(Point(z, axes), transform @ z[: parameters.dense] + shifts, None)
+            point = Point(z, axes, latents=latents)
+            components = parameters.components(point, transform @ z[: parameters.dense] + shifts, None)
             if (value := jnp.asarray(function(parameters.named(components)), float)).size != 1:
                 raise ValueError(f"penalty must return a scalar, but returned shape {value.shape}. Sum it.")
             return value.sum()
 
         point = [np.cos(np.arange(model.spans.size)) / 2, np.eye(count), shifts := np.zeros(len(transform))]
-        program, _, captured, _ = take_snapshot(of_coordinates, point, len(point), "penalty")
+        latents = np.zeros(model.response.latents[0].size)
+        program, used, captured, _ = take_snapshot(of_coordinates, [*point, latents], len(point), "penalty")
+        if len(used) > len(point):
+            raise ValueError(
+                "The penalty reads latent() values, which are integrated out and so have no estimate to penalize. "
+                "Subtract that term in loglik, as a part of their density."
+            )
 
         def reads(is_chosen: Array) -> bool:
             """Whether NaN in some coefficients, or a change of them, reaches the value."""

@@ -49,7 +49,7 @@ class UnstructuredPrior:
         )
         parts = zip(self.terms, sds, cors, strict=True)
         root = jax.scipy.linalg.block_diag(*(term(sd[a.start : a.stop], cor[b.start : b.stop]) for term, a, b in parts))
-        return root, _known(self.known)
+        return root, None if self.known is None else plain_precision(self.known, np.zeros(0))
 
 
 @pytree()
@@ -61,26 +61,40 @@ class ScaledPrior:
 
     def at(self, values: Sequence[Array]) -> tuple[Array, SparseNormal | None]:
         """Standard deviations go into Λ where they can, since there zero is an ordinary value."""
-        leaf, covariance = self.coordinates.leaves[0], self.covariance
-        # At an infinite estimate, as when ar1 tends to a random walk, it is where the climb stopped.
-        sd = off_the_edge(values[leaf], self.coordinates.estimates[0], self.coordinates.interior[0])
-        sd = jnp.where(jnp.isinf(values[leaf]), sd, values[leaf]) * jnp.where(values[leaf] >= 0, 1.0, np.nan)
-        precision = covariance.precision
+        sd, covariance, precision = self.sd(values), self.covariance, self.covariance.precision
         if isinstance(precision, Precision) and len(sd) > 1:
             return jnp.ones((1, 1)), precision_at(precision, self.coordinates(values))
-        z = self.coordinates([*values[:leaf], jnp.ones(sd.shape), *values[leaf + 1 :]]).at[: len(sd)].set(0.0)
-        root = jnp.ones((1, 1))
-        if covariance.root is not None:
-            root = covariance.root.value(z)
-        elif covariance.matrix is not None:
-            size = round(covariance.matrix.count**0.5)
-            correlation = row_values(covariance.matrix, covariance.matrix.predictors(z)).reshape(size, size)
-            root = cholesky_and_inverse((correlation * (1 + JITTER * np.eye(size)))[None])[0][0]
-        return sd[:, None] * root, precision_at(precision, z) if isinstance(precision, Precision) else _known(precision)
+        z = self.at_unit_sd(values)
+        return sd[:, None] * plain_root(covariance, z), None if precision is None else plain_precision(precision, z)
+
+    def sd(self, values: Sequence[Array]) -> Array:
+        """NaN if negative. If infinite, as when ar1 tends to a random walk, it is where the climb stopped."""
+        given = values[self.coordinates.leaves[0]]
+        sd = off_the_edge(given, self.coordinates.estimates[0], self.coordinates.interior[0])
+        return jnp.where(jnp.isinf(given), sd, given) * jnp.where(given >= 0, 1.0, np.nan)
+
+    def at_unit_sd(self, values: Sequence[Array]) -> Array:
+        """The coordinates, with every standard deviation 1."""
+        count = len(values[leaf := self.coordinates.leaves[0]])
+        return self.coordinates([*values[:leaf], jnp.ones(count), *values[leaf + 1 :]]).at[:count].set(0.0)
 
 
-def _known(precision: KnownPrecision | None) -> SparseNormal | None:
-    return None if precision is None else SparseNormal(precision.values[precision.source], precision.values[-1])
+def plain_root(covariance: Covariance, z: Array) -> Array:
+    """The root in Λ of a term that is not unstructured, at its coordinates `z` and before its switch."""
+    if covariance.root is not None:
+        return covariance.root.value(z)
+    if covariance.matrix is None:
+        return jnp.ones((1, 1))
+    size = round(covariance.matrix.count**0.5)
+    matrix = row_values(covariance.matrix, covariance.matrix.predictors(z)).reshape(size, size)
+    return cholesky_and_inverse((matrix * (1 + JITTER * np.eye(size)))[None])[0][0]
+
+
+def plain_precision(precision: Precision | KnownPrecision, z: Array) -> SparseNormal:
+    """A term's part of Q, at its coordinates `z`."""
+    if isinstance(precision, Precision):
+        return precision_at(precision, z)
+    return SparseNormal(precision.values[precision.source], precision.values[-1])
 
 
 def row_values(rows: Rows, etas: Sequence[Array]) -> Array:

@@ -65,6 +65,7 @@ class Response:
         thresholds: The number of free thresholds, which the directions "lower" and "upper" pick from.
         has_predictor_per_level: Whether each level but the first has a predictor, and there is no one mean.
         is_kinked: Whether the log-density has a kink.
+        is_traced_whole: Whether it has a `whole_loglik` of all the rows, in place of a `density` of one.
         dispersion_name: The parameter that `dispersion=` would model, if there is one.
         zeros: "zero_inflation" or "hurdle", for a model that changes the chance of zero.
         is_truncated: Whether a hurdle has no predictor, and the response no zeros.
@@ -83,6 +84,7 @@ class Response:
     thresholds: int = 0
     has_predictor_per_level: bool = False
     is_kinked: bool = False
+    is_traced_whole: bool = False
     dispersion_name: str | None = None
     zeros: str | None = None
     is_truncated: bool = False
@@ -109,9 +111,18 @@ class Response:
         return _layout(self)
 
     @property
+    def latents(self) -> tuple[Layout, list[Any]]:
+        """The same for the latent() values that a user's log-likelihood takes beside its predictors."""
+        return Layout(None, ()), []
+
+    @property
     def restricts_predictor(self) -> bool:
         """Whether the mean's predictor cannot cross zero."""
         return False
+
+    def whole_loglik(self) -> Any:
+        """The `WholeLoglik` of a response that `is_traced_whole`."""
+        raise NotImplementedError
 
     def density(self, predictors: tuple[str, ...], columns: tuple[str, ...]) -> Density:
         """`logpdf` as a program of these predictors, the scalars' coordinates, and these columns."""

@@ -20,6 +20,7 @@ from jaxmle.regression.posterior import Posterior
 from jaxmle.regression.restriction import held_terms, unestimated_count
 from jaxmle.regression.specification import Specification
 from jaxmle.regression.streamed import StreamedEstimator
+from jaxmle.regression.traced import TracedEstimator
 from jaxmle.running.blocks import block_capacity, in_blocks
 from jaxmle.solver.status import BOUNDARY, INVALID
 
@@ -36,6 +37,8 @@ def estimator_of(model: Specification, method: Method) -> Estimator:
         return StreamedEstimator(model, method)
     if model.is_linear:
         return LinearEstimator(model, method)
+    if model.response.is_traced_whole:
+        return TracedEstimator(model, method)
     return (CheckedEstimator if method.checks_laplace and model.effects else GeneralEstimator)(model, method)
 
 

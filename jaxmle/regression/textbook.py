@@ -13,6 +13,7 @@ from jaxmle.problem.parameters import Layout, read_init
 from jaxmle.regression.blocks import EffectBlocks
 from jaxmle.regression.coefficient_map import CoefficientMap
 from jaxmle.regression.components import Point
+from jaxmle.regression.expanded_loglik import ExpandedLoglik
 from jaxmle.regression.general import GeneralEstimator
 from jaxmle.regression.loglik import IndependentRows, NormalResiduals, RegressionLoglik
 from jaxmle.regression.maximum import Maximum, Method
@@ -21,6 +22,7 @@ from jaxmle.regression.parameters import Parameters
 from jaxmle.regression.plain_priors import Leaves
 from jaxmle.regression.specification import Specification
 from jaxmle.regression.system import Block, System, build_system, rows_map
+from jaxmle.regression.traced import TracedEstimator
 from jaxmle.tracing.settings import double_precision
 
 _ALIASED = "is aliased with other columns, so the objective does not depend on it"
@@ -42,32 +44,38 @@ def regression_objective(
     components = parameters.components(point, np.zeros(len(parameters.aliased)), None)
     leaves = {component.path: k for k, component in enumerate(components)}
     of_coefficients = tuple(leaves[name,] for name in parameters.coefficients)
-    system, constant = _integrated(model, method)
     nodes = 1 if maximum.nodes is None else int(maximum.nodes)
-    loglik = RegressionLoglik(
-        of_coefficients,
-        CoefficientMap.of(parameters, maximum, np.concatenate([estimates[k] for k in of_coefficients])),
-        _scalars(model, leaves, maximum, estimates),
-        _response(model),
-        tuple(block.direction for block in model.wide_blocks),
-        [rows_map(block) for block in model.wide_blocks],  # type: ignore[misc]
-        [term.plain_prior(point, placement, leaves, estimates) for term, placement in model.placed if not term.is_flat],
-        system,
-        np.float64(constant),
-        EffectBlocks.of(system, system.size) if system and nodes > 1 else None,
-        nodes,
-    )
+    priors = [term.plain_prior(point, place, leaves, estimates) for term, place in model.placed if not term.is_flat]
+    coefficients = CoefficientMap.of(parameters, maximum, np.concatenate([estimates[k] for k in of_coefficients]))
+    scalars, unread = _scalars(model, leaves, maximum, estimates), _unread(parameters, method, leaves)
     on_edge = [
         ~np.isfinite(values) | (values == component.limits[0]) | (values == component.limits[1])
         for component, values in zip(components, estimates, strict=True)
     ]
     edge = Edge(on_edge, float(maximum.loglik)) if maximum.side.any() else None
-    return FitObjective(loglik, reported, estimates, _unread(parameters, method, leaves), edge)
+    if model.response.is_traced_whole:
+        solver, maps = TracedEstimator(model, method.by_rule(nodes)), (of_coefficients, coefficients, scalars, priors)
+        return FitObjective(ExpandedLoglik.of(solver, maximum, *maps), reported, estimates, unread, edge)
+    system, constant = _integrated(model, method)
+    loglik = RegressionLoglik(
+        of_coefficients,
+        coefficients,
+        scalars,
+        _response(model),
+        tuple(block.direction for block in model.wide_blocks),
+        [rows_map(block) for block in model.wide_blocks],  # type: ignore[misc]
+        priors,
+        system,
+        np.float64(constant),
+        EffectBlocks.of(system, system.size) if system and nodes > 1 else None,
+        nodes,
+    )
+    return FitObjective(loglik, reported, estimates, unread, edge)
 
 
 def _unread(parameters: Parameters, method: Method, leaves: Leaves) -> dict[int, list[str]]:
     """For each coefficient, why it is no argument of the objective, or "" if it is one."""
-    unread = {}
+    unread = {leaves[e.name,]: [INTEGRATED] * e.fixed.size for e in parameters.model.response.latents[0].entries}
     for name, (names, rows) in parameters.coefficients.items():
         sizes = abs(sparse.csr_array(rows))
         is_integrated = (name in method.reml) | (bool(method.reml) & (sizes[:, parameters.dense :].sum(1) > 0))
