@@ -23,7 +23,12 @@ _SERIAL_PRODUCT, _SERIAL_DOT = 2**18, 2**12
 
 @dataclass(frozen=True)
 class Basis:
-    """The basis is `(X - centre) @ rotation`. On the fitted rows, `|(X - centre) @ relations| <= slack`."""
+    """The map from a design's columns X to the near-orthonormal columns `(X - centre) @ rotation`.
+
+    For p columns of rank r, `rotation` has shape (p, r). `spread` is each column's root mean square about its `centre`,
+    and `aliased` marks those that earlier columns determine. Each of the p - r columns of `relations` is one such
+    dependence: on the fitted rows, `|(X - centre) @ relations| <= slack`.
+    """
 
     centre: np.ndarray
     spread: np.ndarray
@@ -34,7 +39,7 @@ class Basis:
 
     @property
     def transform(self) -> np.ndarray:
-        """Takes coefficients of the basis to those of X."""
+        """The (p, r) matrix that takes coefficients of the basis to those of X."""
         transform = self.rotation.copy()
         transform[:1] -= self.centre @ self.rotation
         return transform
@@ -62,7 +67,10 @@ class Basis:
 
 
 def orthonormalize(fill: Fill, nrows: int, width: int, has_intercept: bool) -> tuple[Basis, np.ndarray]:
-    """The basis and the rows in it. A sample of the rows decides the basis wherever that serves them all."""
+    """A basis for the `width` columns that `fill` writes, and their `nrows` rows in that basis.
+
+    A sample of the rows decides the basis, and grows if it finds aliases or leaves the other rows badly scaled.
+    """
     size = max(4_000, 50 * width)
     while True:
         sample = np.sort(np.random.default_rng(0).integers(nrows, size=size)) if 5 * size < nrows else None
@@ -75,6 +83,7 @@ def orthonormalize(fill: Fill, nrows: int, width: int, has_intercept: bool) -> t
 
 
 def _basis_of(fill: Fill, rows: int | np.ndarray, width: int, has_intercept: bool) -> Basis:
+    """The basis from a QR decomposition of some `rows`, which are given as their positions or as the count of all."""
     count = rows if isinstance(rows, int) else len(rows)
     spans = [span if isinstance(rows, int) else rows[span] for span in _spans(count, width)]
     centre, triangle = np.zeros(width), np.zeros((0, width))
@@ -86,22 +95,25 @@ def _basis_of(fill: Fill, rows: int | np.ndarray, width: int, has_intercept: boo
     spread = np.array([linalg.norm(column, check_finite=False) for column in columns])
     magnitude = np.hypot(spread, centre)
 
-    # Gram-Schmidt in the formula's order, so that of two aliased columns the later one goes.
-    directions, recipes = np.zeros_like(columns), np.eye(width)
+    # Gram-Schmidt in the formula's order, so that of two aliased columns the later one goes. A second pass restores
+    # the orthogonality that rounding loses. Row j of `combinations` gives direction j in terms of the columns.
+    directions, combinations = np.zeros_like(columns), np.eye(width)
     aliased, tolerance = np.zeros(width, bool), np.zeros(width)
     for j, rest in enumerate(columns):
         for _ in range(2):
             overlap = directions[:j] @ rest
             rest = rest - overlap @ directions[:j]
-            recipes[j, :j] -= overlap @ recipes[:j, :j]
+            combinations[j, :j] -= overlap @ combinations[:j, :j]
         length = linalg.norm(rest, check_finite=False)
-        tolerance[j] = max(_DEPENDENT * spread[j], _ROUNDING * (np.abs(recipes[j]) @ magnitude))
+        tolerance[j] = max(_DEPENDENT * spread[j], _ROUNDING * (np.abs(combinations[j]) @ magnitude))
         aliased[j] = length <= tolerance[j]
         if not aliased[j]:
-            directions[j], recipes[j] = rest / length, recipes[j] / length
+            directions[j], combinations[j] = rest / length, combinations[j] / length
     if has_intercept:
-        recipes[0, 0] = 1.0
-    return Basis(centre, spread, recipes[~aliased].T.copy(), aliased, recipes[aliased].T, _SLACK * tolerance[aliased])
+        combinations[0, 0] = 1.0
+    return Basis(
+        centre, spread, combinations[~aliased].T.copy(), aliased, combinations[aliased].T, _SLACK * tolerance[aliased]
+    )
 
 
 def _spans(count: int, width: int) -> list[slice]:
@@ -111,6 +123,7 @@ def _spans(count: int, width: int) -> list[slice]:
 
 
 def _centred(fill: Fill, rows: Rows, centre: np.ndarray) -> np.ndarray:
+    """Some rows of the design less its `centre`, transposed to shape (columns, rows)."""
     block = np.empty((len(centre), rows.stop - rows.start if isinstance(rows, slice) else len(rows)))
     fill(rows, block)
     block -= centre[:, None]
@@ -129,6 +142,7 @@ def _triangle(rows: np.ndarray) -> np.ndarray:
 
 
 def _multiply(rows: np.ndarray, matrix: np.ndarray, out: np.ndarray) -> None:
+    """Write `rows @ matrix` to `out`, in products small enough for BLAS to keep to one thread."""
     step = max(64, _SERIAL_PRODUCT // max(matrix.size, 1))
     count = len(rows) // step
     whole = count * step
@@ -139,5 +153,6 @@ def _multiply(rows: np.ndarray, matrix: np.ndarray, out: np.ndarray) -> None:
 
 
 def _sum_of_squares(values: np.ndarray) -> float:
+    """The sum of squares of a vector, in pieces small enough for BLAS to keep to one thread."""
     pieces = values[: len(values) // _SERIAL_DOT * _SERIAL_DOT].reshape(-1, _SERIAL_DOT)
     return np.vecdot(pieces, pieces).sum() + np.square(values[pieces.size :]).sum()

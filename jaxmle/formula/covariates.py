@@ -19,7 +19,7 @@ _FIRST_ROWS = 1000
 
 
 class Covariate(NamedTuple):
-    """A column on the fitted rows. `mean` is None if it is taken as a factor."""
+    """A column on the fitted rows, kept as a copy or recovered from a design. A factor's `mean` is None."""
 
     name: str
     source: Column | Design
@@ -35,14 +35,18 @@ class Covariate(NamedTuple):
 def read_covariates(
     predictors: Collection[Predictor], variables: Variables, weights: np.ndarray | None
 ) -> dict[str, Covariate]:
-    """As in emmeans, numbers are a factor where the formula wraps them in one."""
+    """The columns that the predictors' terms read, by name, with their weighted means.
+
+    As in emmeans, a column of numbers is a factor if the formula wraps it in one.
+    """
     used, designs = [], {}
     for predictor in predictors:
         used += predictor.syntax.variables(False)
         for term in predictor.syntax.terms:
             if len(term) == 1 and term[0].is_column:
                 designs[term[0].name] = predictor.fixed
-    used += [v for each in predictors for term in each.syntax.random for part in term.terms for v in part]
+    for predictor in predictors:
+        used += [variable for term in predictor.syntax.random for product in term.terms for variable in product]
     wrapped = {
         name
         for v in used
@@ -56,14 +60,13 @@ def read_covariates(
             present = slice(None) if column.missing is None else ~column.missing
             mean = float(np.average(column.numbers()[present], None, None if weights is None else weights[present]))
         is_held = mean is not None and name in designs and _can_recover(column, designs[name])
-        covariates[name] = Covariate(
-            name, designs[name] if is_held else replace(column, values=column.values.copy()), mean
-        )
+        source = designs[name] if is_held else replace(column, values=column.values.copy())
+        covariates[name] = Covariate(name, source, mean)
     return covariates
 
 
 def _can_recover(column: Column, design: Design) -> bool:
-    """A design gives a column back only to rounding, which would part its ties."""
+    """Whether to recover a long column from the design. That is exact only to rounding, so it must not have ties."""
     values = column.values
     if len(values) <= MOST_COPIED or values.dtype != np.float64 or column.name not in design.names:
         return False
@@ -71,5 +74,6 @@ def _can_recover(column: Column, design: Design) -> bool:
 
 
 def _plain_arguments(node: Node) -> list[str]:
+    """The columns that a call such as `factor` takes by their bare names, directly or through other such calls."""
     inner = (_plain_arguments(arg) for arg in node.args if arg.kind == "call" and arg.value in FACTORS)
     return [arg.value for arg in node.args if arg.kind == "name"] + [name for names in inner for name in names]

@@ -11,8 +11,11 @@ MAX_BYTES = 4e9
 _MAX_DEGREE = 50
 
 
-class State(dict[str, Any]):
-    """What one call has learned. It is empty until then, and learns from any `stream` in place of its argument."""
+class LearnedState(dict[str, Any]):
+    """What one call in a formula has learned from the fitted rows, such as its knots. It is empty until then.
+
+    With a `stream`, the call learns from that stream's statistics in place of its argument's.
+    """
 
     def __init__(self, stream: StreamStatistics | None = None) -> None:
         self.stream = stream
@@ -22,24 +25,29 @@ class State(dict[str, Any]):
 
 
 def from_formulaic(name: str) -> Any:
-    """Importing it takes many times as long as a small fit, so that waits until a formula needs it."""
+    """One of formulaic's transforms. The import takes longer than a small fit, so it waits until it is needed."""
     from formulaic.transforms import TRANSFORMS
 
     module, _, member = name.partition(".")
     return getattr(TRANSFORMS[module], member) if member else TRANSFORMS[name]
 
 
-def scale(state: State, x: np.ndarray, center: Any = True, scale: Any = True, *, ddof: float = 1) -> np.ndarray:
+def scale(state: LearnedState, x: np.ndarray, center: Any = True, scale: Any = True, *, ddof: float = 1) -> np.ndarray:
+    """R's `scale`. `center` and `scale` are each True to learn the value, False to leave it out, or a number."""
     if not state:
         moments = state.statistics(x).moments()
         origin = moments.mean if center is True else float(center)
         squares = moments.squares + moments.size * np.square(moments.mean - origin)
         root_mean_square = np.sqrt(squares / (moments.size - ddof))
-        state.update(origin=origin, unit=root_mean_square if scale is True else 1.0 if scale is False else float(scale))
+        if scale is True:
+            state.update(origin=origin, unit=root_mean_square)
+        else:
+            state.update(origin=origin, unit=1.0 if scale is False else float(scale))
     return (x - state["origin"]) / state["unit"]
 
 
-def poly(state: State, x: np.ndarray, degree: int = 1, raw: bool = False) -> dict[int, np.ndarray]:
+def poly(state: LearnedState, x: np.ndarray, degree: int = 1, raw: bool = False) -> dict[int, np.ndarray]:
+    """R's `poly`: polynomials of degree 1 to `degree` that are orthonormal on the fitted rows, or `raw` powers."""
     degree = _count("degree", degree, 1, _MAX_DEGREE)
     _require_room(degree, x)
     if raw:
@@ -57,7 +65,7 @@ def poly(state: State, x: np.ndarray, degree: int = 1, raw: bool = False) -> dic
 
 
 def b_spline(
-    state: State,
+    state: LearnedState,
     x: np.ndarray,
     df: int | None = None,
     knots: Any = None,
@@ -75,7 +83,9 @@ def b_spline(
     if df is not None and knots is not None:
         raise ValueError("give df or knots, not both.")
     width = degree + intercept + (0 if knots is None else np.size(knots))
-    _require_room(width if df is None else (df := _count("df", df, width, MAX_COLUMNS)), x)
+    if df is not None:
+        df = _count("df", df, width, MAX_COLUMNS)
+    _require_room(width if df is None else df, x)
     if not state:
         low, high = (lower_bound, upper_bound) if Boundary_knots is None else sorted(Boundary_knots)
         moments = state.statistics(x).moments()
@@ -90,7 +100,12 @@ def b_spline(
 
 
 def natural_spline(
-    state: State, x: np.ndarray, df: Any = None, knots: Any = None, intercept: bool = False, Boundary_knots: Any = None
+    state: LearnedState,
+    x: np.ndarray,
+    df: Any = None,
+    knots: Any = None,
+    intercept: bool = False,
+    Boundary_knots: Any = None,
 ) -> dict[int, np.ndarray]:
     """R's `ns`: the cubic B-splines' combinations that are straight at the boundary, and go on straight beyond it."""
     from scipy.interpolate import BSpline
@@ -98,17 +113,18 @@ def natural_spline(
     if df is not None and knots is not None:
         raise ValueError("give df or knots, not both.")
     least = 1 + bool(intercept)
-    _require_room(
-        df := least + np.size(knots) if knots is not None else _count("df", df or least, least, MAX_COLUMNS), x
-    )
+    df = least + np.size(knots) if knots is not None else _count("df", df or least, least, MAX_COLUMNS)
+    _require_room(df, x)
     if not state:
-        moments = (statistics := state.statistics(x)).moments()
+        statistics = state.statistics(x)
+        moments = statistics.moments()
         low, high = (moments.low, moments.high) if Boundary_knots is None else sorted(Boundary_knots)
         knots = np.sort(np.ravel(_quantile_knots(statistics, df - least, low, high) if knots is None else knots))
         if not ((low < knots) & (knots < high)).all() or not low < high:
             raise ValueError(f"its knots {knots[:8].tolist()} must lie strictly between {low:g} and {high:g}.")
         knots = np.pad(np.r_[low, knots, high], 3, "edge")
         plain = np.eye(len(knots) - 4)[:, 2 - least :]
+        # The null space of the second derivatives at the two ends.
         straight = np.linalg.qr(BSpline(knots, plain, 3)(knots[[0, -1]], 2).T, "complete")[0][:, 2:]
         state.update(knots=knots, coefficients=plain @ straight)
     curve, inside = BSpline(state["knots"], state["coefficients"], 3), np.clip(x, *state["knots"][[0, -1]])
@@ -116,7 +132,7 @@ def natural_spline(
 
 
 def _quantile_knots(statistics: Statistics, count: int, low: float, high: float) -> np.ndarray:
-    """Where ties put a knot on a boundary, R moves it an eighth of the way to the next."""
+    """Knots at `count` evenly spaced quantiles. As in R, one on a boundary moves an eighth of the way to the next."""
     knots = statistics.quantiles(np.linspace(0, 1, count + 2)[1:-1], low, high)
     for end in (low, high):
         if len(gaps := knots[knots != end] - end):
@@ -124,8 +140,13 @@ def _quantile_knots(statistics: Statistics, count: int, low: float, high: float)
     return knots
 
 
-def cubic_spline(name: str, state: State, x: np.ndarray, df: Any = None, knots: Any = None, **options: Any) -> Any:
-    _require_room(np.size(knots) + 2 if df is None else (df := _count("df", df, 1, MAX_COLUMNS)), x)
+def cubic_spline(
+    name: str, state: LearnedState, x: np.ndarray, df: Any = None, knots: Any = None, **options: Any
+) -> Any:
+    """Formulaic's natural ("cr") or cyclic ("cc") cubic regression spline, which may learn from a stream."""
+    if df is not None:
+        df = _count("df", df, 1, MAX_COLUMNS)
+    _require_room(np.size(knots) + 2 if df is None else df, x)
     spline = from_formulaic(name)
     if not state and (stream := state.stream):
         # The knots are quantiles of the distinct values, and a centring constraint is the mean of the free basis.

@@ -2,21 +2,21 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 from scipy import linalg, sparse
 
 from jaxmle.formula.basis import Basis, orthonormalize
 from jaxmle.formula.encoding import Encoding, Fill, Rows, Term, Values
-from jaxmle.formula.wide import Indicator, Wide, find_aliases
+from jaxmle.formula.wide import SparseColumns, Wide, find_aliases
 
 
 @dataclass(frozen=True)
 class Design:
-    """`matrix` is the user's dense columns in a basis where `matrix.T @ matrix / n` is near the identity.
+    """A design with its dense columns as `matrix`, in a basis where `matrix.T @ matrix / n` is near the identity.
 
-    The basis coefficients are those of `matrix`, and then those of any `wide` columns as they stand.
+    The columns of factors with many levels are `wide`, and stay sparse in `indicators`. The basis coefficients are
+    those of `matrix`, and then those of the wide columns as they stand.
     """
 
     matrix: np.ndarray
@@ -24,7 +24,7 @@ class Design:
     basis: Basis
     column: int | None = None  # The one column of the encoding that is meant, in a term such as (x || g).
     wide: Wide | None = None
-    indicators: tuple[Indicator, ...] = ()
+    indicators: tuple[SparseColumns, ...] = ()
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -40,22 +40,27 @@ class Design:
 
     @property
     def width(self) -> int:
-        """Of `matrix`."""
+        """The number of columns of `matrix`."""
         return self.basis.rotation.shape[1]
 
     @property
     def rank(self) -> int:
-        return self.width + sum(own.count for own in self.indicators)
+        return self.width + sum(block.count for block in self.indicators)
 
     @cached_property
-    def transform(self) -> Any:
-        """Takes basis coefficients to the user's; sparse for a wide design. The rows of aliased columns are zero."""
+    def transform(self) -> np.ndarray | sparse.csr_array:
+        """The matrix that takes basis coefficients to the user's, with a row of zeros for each aliased column.
+
+        It is sparse if the design is wide.
+        """
         if not self.wide:
             return self.basis.transform
         is_dense, dense = self.encoding.is_dense, sparse.coo_array(self.basis.transform)
-        own = np.flatnonzero(~is_dense & ~self.aliased)
-        rows, columns = np.r_[np.flatnonzero(is_dense)[dense.row], own], np.r_[dense.col, self.width : self.rank]
-        return sparse.csr_array((np.r_[dense.data, np.ones(len(own))], (rows, columns)), (len(is_dense), self.rank))
+        wide_kept = np.flatnonzero(~is_dense & ~self.aliased)
+        rows, columns = np.r_[np.flatnonzero(is_dense)[dense.row], wide_kept], np.r_[dense.col, self.width : self.rank]
+        return sparse.csr_array(
+            (np.r_[dense.data, np.ones(len(wide_kept))], (rows, columns)), (len(is_dense), self.rank)
+        )
 
     @property
     def log_det(self) -> float:
@@ -77,9 +82,11 @@ class Design:
         if self.wide:
             raw = [self.encoding.indicator(self.encoding.blocks[k], values) for k in self.encoding.wide]
             matrix[self.wide.breaks_relation(self.encoding, fill, raw)] = np.nan
-            for own in self.wide.indicators(self.encoding, raw):
+            for block in self.wide.indicators(self.encoding, raw):
                 indicators.append(
-                    Indicator(spread_rows(own.codes, complete, 0), spread_rows(own.values, complete, 0), own.count)
+                    SparseColumns(
+                        spread_rows(block.codes, complete, 0), spread_rows(block.values, complete, 0), block.count
+                    )
                 )
         return replace(self, matrix=spread_rows(matrix, complete, np.nan), indicators=tuple(indicators))
 
@@ -115,11 +122,15 @@ class Design:
         return weights / abs(weights).max(0, initial=np.finfo(float).tiny), spread
 
     def take(self, rows: np.ndarray) -> "Design":
-        indicators = tuple(Indicator(own.codes[rows], own.values[rows], own.count) for own in self.indicators)
+        """The same design on some of its rows."""
+        indicators = tuple(
+            SparseColumns(block.codes[rows], block.values[rows], block.count) for block in self.indicators
+        )
         return replace(self, matrix=self.matrix[rows], indicators=indicators)
 
 
 def build_design(encoding: Encoding, values: Values, nrows: int, column: int | None = None) -> Design:
+    """The design of `encoding` on the fitted rows, or that of its one `column`, with any aliased columns found."""
     width = int(encoding.is_dense.sum()) if column is None else 1
     has_intercept, fill = encoding.has_intercept and not column, _filler(encoding, values, column)
     basis, matrix = orthonormalize(fill, nrows, width, has_intercept)
@@ -138,6 +149,7 @@ def build_design(encoding: Encoding, values: Values, nrows: int, column: int | N
 
 
 def spread_rows(values: np.ndarray, present: np.ndarray, absent: float) -> np.ndarray:
+    """Put `values` in the rows that the mask `present` marks, and `absent` in the others."""
     if present.all():
         return values
     spread = np.full((len(present), *values.shape[1:]), absent, values.dtype)
@@ -146,6 +158,7 @@ def spread_rows(values: np.ndarray, present: np.ndarray, absent: float) -> np.nd
 
 
 def _filler(encoding: Encoding, values: Values, column: int | None) -> Fill:
+    """The function that writes the encoding's dense columns, or only its one `column`."""
     fill = encoding.filler(values)
 
     def fill_one(rows: Rows, out: np.ndarray) -> None:

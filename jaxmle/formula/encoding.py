@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from jaxmle.formula.curves import MAX_BYTES, MAX_COLUMNS, from_formulaic
-from jaxmle.formula.expression import Expression, Indicator
+from jaxmle.formula.expression import Expression, TruthColumn
 from jaxmle.formula.functions import Coding, Levels
 from jaxmle.formula.levels import factorize, locate, require_known
 from jaxmle.formula.syntax import Product
@@ -34,8 +34,11 @@ class Term:
 
 
 @dataclass(frozen=True)
-class Part:
-    """A variable within a term. A factor has a column for each level but the `skipped` first, or else `contrasts`."""
+class CodedVariable:
+    """A variable within a term, with the `names` of its columns.
+
+    A factor has a column for each level but the first `skipped`, or else the columns of its `contrasts`.
+    """
 
     variable: Expression
     names: tuple[str, ...]
@@ -45,13 +48,13 @@ class Part:
 
     @cached_property
     def coding(self) -> np.ndarray | None:
-        """A row per column and an entry per level; None for numbers."""
+        """A factor's coding matrix, of shape (columns, levels), or None for numbers."""
         if self.skipped is None:
             return self.contrasts
         return np.eye(len(self.names), len(self.names) + self.skipped, self.skipped)
 
 
-Block = tuple[Part, ...]  # The first part's columns change fastest.
+Block = tuple[CodedVariable, ...]  # All products of its parts' columns. The first part's columns change fastest.
 
 
 def width(block: Block) -> int:
@@ -60,7 +63,10 @@ def width(block: Block) -> int:
 
 @dataclass(frozen=True)
 class Encoding:
-    """The blocks at the positions `wide` have one entry in each row at most, and are never formed densely."""
+    """How a formula's terms become named columns, in consecutive `blocks`, with each factor's fitted `levels`.
+
+    The blocks at the positions `wide` have one entry in each row at most, and are never formed densely.
+    """
 
     names: tuple[str, ...]
     terms: dict[str, Term]
@@ -74,12 +80,13 @@ class Encoding:
 
     @cached_property
     def spans(self) -> list[slice]:
+        """For each block, its slice of the columns."""
         ends = itertools.accumulate(map(width, self.blocks), initial=0)
         return [slice(*pair) for pair in itertools.pairwise(ends)]
 
     @cached_property
     def is_dense(self) -> np.ndarray:
-        """For each column."""
+        """A mask of the columns that are not in a wide block."""
         flags = np.array([k not in self.wide for k in range(len(self.blocks))], bool)
         return np.repeat(flags, np.array(list(map(width, self.blocks)), int))
 
@@ -90,24 +97,24 @@ class Encoding:
         """For a block that may be wide, each row's column and its value there, which is 0 if it has none."""
         column, value, stride = 0, np.ones(1), 1
         for part in block:
-            (own,) = self._source(part.variable, values[part.variable])
+            (source,) = self._source(part.variable, values[part.variable])
             if part.skipped is None:
-                value = value * own
+                value = value * source
             else:
-                column, value = column + stride * (own - np.intp(part.skipped)), value * (own >= part.skipped)
+                column, value = column + stride * (source - np.intp(part.skipped)), value * (source >= part.skipped)
                 stride *= len(part.names)
         return np.where(value != 0, column, 0), value
 
     def filler(self, values: Values) -> Fill:
-        """Of the dense columns."""
+        """A function that writes any rows of the dense columns, given the variables' `values`."""
         blocks = [block for k, block in enumerate(self.blocks) if k not in self.wide]
         variables = dict.fromkeys(part.variable for block in blocks for part in block)
         sources = {variable: self._source(variable, values[variable]) for variable in variables}
 
-        def columns(part: Part, rows: Rows) -> Sequence[np.ndarray] | np.ndarray:
+        def columns(part: CodedVariable, rows: Rows) -> Sequence[np.ndarray] | np.ndarray:
             if part.coding is None:
-                own = [column[rows] for column in sources[part.variable]]
-                return [1 - own[0], *own] if part.has_complement else own
+                numeric = [column[rows] for column in sources[part.variable]]
+                return [1 - numeric[0], *numeric] if part.has_complement else numeric
             return part.coding.take(sources[part.variable][0][rows], axis=1)
 
         def fill(rows: Rows, out: np.ndarray) -> None:
@@ -120,6 +127,7 @@ class Encoding:
         return fill
 
     def _source(self, variable: Expression, value: Levels | dict[str, np.ndarray]) -> list[np.ndarray]:
+        """A variable's numeric columns, or a list with the codes of its rows among the fitted levels."""
         if variable not in self.levels:
             if isinstance(value, Levels):
                 raise ValueError(f"{variable.name!r} was fitted as numbers, but now holds text or categories.")
@@ -130,28 +138,36 @@ class Encoding:
 
 
 def encode(terms: Sequence[Product], values: Values, nrows: int, may_be_wide: bool = False) -> Encoding:
-    """Choose levels, codings and names from the data to be fitted."""
+    """Choose the levels, the codings and the names of the columns from the data to be fitted.
+
+    With `may_be_wide`, large blocks of plainly coded factors stay sparse where a dense design would cost too much.
+    """
     variables = list(dict.fromkeys(variable for term in terms for variable in term))
     levels = {v: _used_levels(v, value) for v in variables if isinstance(value := values[v], Levels)}
-    counts = {v: len(own) for v, own in levels.items()} | {v: 2 for v in variables if isinstance(values[v], Indicator)}
-    widths = {v: len(value) for v in variables if isinstance(value := values[v], dict)} | counts
+    level_counts = {v: len(labels) for v, labels in levels.items()}
+    level_counts |= {v: 2 for v in variables if isinstance(values[v], TruthColumn)}
+    widths = {v: len(value) for v in variables if isinstance(value := values[v], dict)} | level_counts
+    # The variables that a wide block may hold: factors with the default contrasts, and single columns of numbers.
     plain = {v for v in variables if (getattr(values[v], "contrasts", 0) is None or widths[v] == 1) and may_be_wide}
+
     # Each term spans all its cells, so this bounds the width before the slower search for a coding.
     cells = [math.prod(widths[v] for v in term) for term in terms]
     dense = [
         size * (size > MAX_SPARSE_COLUMNS or not plain.issuperset(t)) for t, size in zip(terms, cells, strict=True)
     ]
     _refuse_too_wide(terms, dense, levels, nrows, max)
-    _refuse_missing_margin(terms, set(counts))
-    structure = full_rank_structure(terms, set(counts))
+    _refuse_missing_margin(terms, set(level_counts))
+
+    structure = full_rank_structure(terms, set(level_counts))
     sizes = [[math.prod(widths[v] - reduced for v, reduced in block) for block in blocks] for blocks in structure]
     total = sum(map(sum, sizes))
     is_costly = total > MAX_COLUMNS or nrows * total**2 > policy().dense_design_work
     narrow = policy().wide_columns
     is_wide = [
-        [is_costly and plain.issuperset(t) and n > narrow for n in own] for t, own in zip(terms, sizes, strict=True)
+        [is_costly and plain.issuperset(t) and n > narrow for n in block_sizes]
+        for t, block_sizes in zip(terms, sizes, strict=True)
     ]
-    dense = [int(np.dot(own, np.logical_not(flags))) for own, flags in zip(sizes, is_wide, strict=True)]
+    dense = [int(np.dot(block_sizes, np.logical_not(flags))) for block_sizes, flags in zip(sizes, is_wide, strict=True)]
     _refuse_too_wide(terms, dense, levels, nrows, sum)
 
     names: list[str] = []
@@ -163,7 +179,7 @@ def encode(terms: Sequence[Product], values: Values, nrows: int, may_be_wide: bo
             products = itertools.product(*(part.names for part in parts[::-1]))
             names += [":".join(product[::-1]) or "Intercept" for product in products]
             all_blocks.append(parts)
-        factors, numeric = frozenset(v.name for v in term), frozenset(v.name for v in term if v not in counts)
+        factors, numeric = frozenset(v.name for v in term), frozenset(v.name for v in term if v not in level_counts)
         described[term_name(term)] = Term(np.arange(first, len(names)), factors, numeric)
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
         raise ValueError(f"Two coefficients would both be named {repeated[0]!r}. Rename the column.")
@@ -196,7 +212,7 @@ def _used_levels(variable: Expression, value: Levels) -> pd.Index:
 def full_rank_structure(
     terms: Sequence[Product], factors: set[Expression]
 ) -> list[list[list[tuple[Expression, bool]]]]:
-    """For each term, its blocks of (variable, whether a level is left out).
+    """For each term, the blocks that code it at full rank, as lists of (variable, whether a level is left out).
 
     A term spans one contrast for each subset of its factors. Those that earlier terms lack are kept, and joined
     wherever a contrast and its margin make up all the levels of a factor.
@@ -205,18 +221,22 @@ def full_rank_structure(
     structure = []
     for term in terms:
         choices = itertools.product(*([(v,), ()] if v in factors else [(v,)] for v in term))
-        fresh = [own for choice in choices if frozenset(own := sum(choice, ())) not in spanned]
+        subsets = (sum(choice, ()) for choice in choices)
+        fresh = [subset for subset in subsets if frozenset(subset) not in spanned]
         spanned.update(map(frozenset, fresh))
-        structure.append([list(block.items()) for block in _joined([{v: v in factors for v in own} for own in fresh])])
+        contrasts = [{v: v in factors for v in subset} for subset in fresh]
+        structure.append([list(block.items()) for block in _joined(contrasts)])
     return structure
 
 
 def _joined(blocks: list[dict[Expression, bool]]) -> list[dict[Expression, bool]]:
+    """Merge each block that leaves out a level of a factor with its margin, into a block with all the levels."""
     done: list[dict[Expression, bool]] = []
     for block in sorted(blocks, key=len):
         margins = [({v: flag for v, flag in block.items() if v != factor}, factor) for factor in block if block[factor]]
-        if found := next(((margin, f) for other in done for margin, f in margins if margin == other), None):
-            done = _joined([*(other for other in done if other != found[0]), block | {found[1]: False}])
+        if match := next(((margin, f) for other in done for margin, f in margins if margin == other), None):
+            margin, factor = match
+            done = _joined([*(other for other in done if other != margin), block | {factor: False}])
         else:
             done.append(block)
     return done
@@ -229,8 +249,8 @@ def _refuse_missing_margin(terms: Sequence[Product], factors: set[Expression]) -
     """
     spanned: set[frozenset[Expression]] = set()
     for k, term in enumerate(terms):
-        own = [variable for variable in term if variable in factors]
-        for factor in own:
+        term_factors = [variable for variable in term if variable in factors]
+        for factor in term_factors:
             rest = frozenset(term) - {factor}
             if rest and rest not in spanned and any(rest.issubset(earlier) for earlier in terms[:k]):
                 margin = term_name(tuple(variable for variable in term if variable != factor))
@@ -238,12 +258,18 @@ def _refuse_missing_margin(terms: Sequence[Product], factors: set[Expression]) -
                     f"In {term_name(term)}, R would give the first level of {factor.name!r} no effect, since the "
                     f"formula lacks the term {margin}. Add + {margin}."
                 )
-        spanned |= {frozenset(term) - set(some) for r in range(len(own) + 1) for some in itertools.combinations(own, r)}
+        for size in range(len(term_factors) + 1):
+            spanned |= {frozenset(term) - set(subset) for subset in itertools.combinations(term_factors, size)}
 
 
 def _refuse_too_wide(
-    terms: Sequence[Product], sizes: list[int], levels: Mapping[Expression, pd.Index], nrows: int, total: Callable
+    terms: Sequence[Product],
+    sizes: list[int],
+    levels: Mapping[Expression, pd.Index],
+    nrows: int,
+    total: Callable[[list[int]], int],
 ) -> None:
+    """Refuse terms whose dense `sizes`, combined by `total`, pass the limits on columns or memory."""
     width, expanded = total([0, *sizes]), total([0, *(size for size in sizes if size > 1)])
     if max(width, len(terms)) <= MAX_COLUMNS and 8 * nrows * expanded <= MAX_BYTES:
         return
@@ -256,17 +282,17 @@ def _refuse_too_wide(
     )
 
 
-def _part(variable: Expression, values: Values, levels: Mapping[Expression, pd.Index], reduced: bool) -> Part:
+def _part(variable: Expression, values: Values, levels: Mapping[Expression, pd.Index], reduced: bool) -> CodedVariable:
+    """Code one variable within a block. If `reduced`, a factor has one column fewer than it has levels."""
     value = values[variable]
-    if isinstance(value, Indicator) and not reduced:
-        return Part(variable, (f"{variable.name}[False]", f"{variable.name}[True]"), has_complement=True)
+    if isinstance(value, TruthColumn) and not reduced:
+        return CodedVariable(variable, (f"{variable.name}[False]", f"{variable.name}[True]"), has_complement=True)
     if not isinstance(value, Levels):
-        return Part(variable, tuple(value))
+        return CodedVariable(variable, tuple(value))
     labels, contrasts = levels[variable].tolist(), value.contrasts
     if contrasts is None:
-        return Part(
-            variable, tuple(f"{variable.name}[{'T.' * reduced}{own}]" for own in labels[reduced:]), int(reduced)
-        )
+        names = tuple(f"{variable.name}[{'T.' * reduced}{label}]" for label in labels[reduced:])
+        return CodedVariable(variable, names, skipped=int(reduced))
     try:
         contrasts = contrasts() if isinstance(contrasts, Coding) else contrasts
         contrasts = contrasts if hasattr(contrasts, "get_coding_matrix") else from_formulaic("contr.custom")(contrasts)
@@ -276,4 +302,4 @@ def _part(variable: Expression, values: Values, levels: Mapping[Expression, pd.I
     pattern = contrasts.get_factor_format(labels, reduced_rank=reduced)
     fields = contrasts.get_coding_column_names(labels, reduced_rank=reduced)
     names = tuple(pattern.format(name=variable.name, field=field) for field in fields)
-    return Part(variable, names, contrasts=np.ascontiguousarray(coding.to_numpy(np.float64).T))
+    return CodedVariable(variable, names, contrasts=np.ascontiguousarray(coding.to_numpy(np.float64).T))

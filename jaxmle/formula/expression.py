@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 
 from jaxmle.formula import functions
-from jaxmle.formula.curves import State
+from jaxmle.formula.curves import LearnedState
 from jaxmle.formula.functions import CONSTANTS, FUNCTIONS, OPERATORS, Levels
 from jaxmle.formula.grammar import TOKEN, Node, parse
 from jaxmle.formula.table import Column, Table
@@ -27,13 +27,16 @@ _COLUMN_ARGUMENTS = {
 }
 
 
-class Indicator(dict[str, np.ndarray]):
+class TruthColumn(dict[str, np.ndarray]):
     """One column of 0 and 1 from truth values. As in R, a term that needs both levels gets both."""
 
 
 @dataclass(frozen=True)
 class Expression:
-    """`memory` keeps what the fitted data decided, such as a mean, for new data."""
+    """A variable of a formula: its `name`, the `columns` of the table that it reads, and its parsed `tree`.
+
+    `memory` keeps what the fitted data decided for each call, such as a mean, so that new data get the same.
+    """
 
     name: str
     columns: tuple[str, ...]
@@ -54,9 +57,10 @@ class Expression:
     def evaluate(
         self, columns: Mapping[str, Column], rows: pd.Index, learning: bool, is_bound: bool = False
     ) -> Levels | dict[str, np.ndarray]:
-        """Levels, or finite float64 columns by name. `rows` are the positions of the rows in the user's table.
+        """The variable's levels, or its finite float64 columns by name.
 
-        A bound may be infinite.
+        `rows` are the positions of the rows in the user's table, for messages. `learning` is true for the data to be
+        fitted, whose text is checked for slips. With `is_bound`, the values may be infinite.
         """
         with self.naming_errors():
             value = self.value(self.tree, columns)
@@ -70,11 +74,11 @@ class Expression:
             result = value if isinstance(value, Levels) else Levels(functions.labels(value))
             usable = result.values.notna().to_numpy()
         elif self.is_column:
-            return (Indicator if functions.is_truth(value) else dict)({self.name: value.numbers()})
+            return (TruthColumn if functions.is_truth(value) else dict)({self.name: value.numbers()})
         else:
             with self.naming_errors():
                 named = value if isinstance(value, dict) else {None: value}
-                result = (Indicator if functions.is_truth(value) else dict)(
+                result = (TruthColumn if functions.is_truth(value) else dict)(
                     (self.name + f"[{label}]" * (label is not None), np.broadcast_to(functions.numbers(v), len(rows)))
                     for label, v in named.items()
                 )
@@ -112,7 +116,7 @@ class Expression:
         return visit(self.tree)
 
     def value(self, node: Node, columns: Mapping[str, Column], memory: dict[Node, Any] | None = None) -> Any:
-        """Of any part of the tree, as `functions` describes values."""
+        """The value of any `node` of the tree, of one of the types that the module `functions` lists."""
         memory = self.memory if memory is None else memory
         if node.kind == "constant":
             return node.value
@@ -124,7 +128,7 @@ class Expression:
         if node.operator:
             return OPERATORS[node.value](*args)
         if node.value in functions.LEARNERS:
-            return FUNCTIONS[node.value](memory.setdefault(node, State()), *args, **options)
+            return FUNCTIONS[node.value](memory.setdefault(node, LearnedState()), *args, **options)
         value = FUNCTIONS[node.value](*args, **options)
         if node.value in functions.SUMMARIES:
             value = memory[node] = value.tolist() if np.ndim(value) else value
@@ -152,6 +156,7 @@ class Expression:
 
     @contextlib.contextmanager
     def naming_errors(self) -> Iterator[None]:
+        """Silence NumPy's warnings, and report an error of the computation with the variable's name."""
         try:
             with np.errstate(all="ignore"):
                 yield
@@ -160,7 +165,10 @@ class Expression:
 
 
 def split_arguments(call: Node) -> tuple[list[Node], dict[str, Node]]:
-    """Those by position, which include any column passed by name, and the options. R's `na.rm` becomes `na_rm`."""
+    """A call's positional arguments, including any column passed by name, and its options by keyword.
+
+    A dot in a keyword becomes an underscore, so R's `na.rm` is `na_rm`.
+    """
     positional = [arg for arg in call.args if arg.kind != "keyword"]
     named = {arg.value: arg.args[0] for arg in call.args if arg.kind == "keyword"}
     if call.value == "{":

@@ -45,25 +45,31 @@ def has_levels(value: Any) -> bool:
 
 
 def numbers(value: Any) -> np.ndarray:
+    """A value as float64, or a `ValueError` whose text continues "Cannot compute <variable>: "."""
     if isinstance(value, Column):
         return value.numbers()
     if isinstance(value, Truth):
         return value.values
     if isinstance(value, int | float | np.ndarray | np.generic):
         return np.asarray(value, np.float64)
-    found = "text or levels" if has_levels(value) else "a list" if isinstance(value, list) else "several columns"
-    raise ValueError(f"it has {found} where one number for each row is needed.")
+    other = "a list" if isinstance(value, list) else "several columns"
+    raise ValueError(
+        f"it has {'text or levels' if has_levels(value) else other} where one number for each row is needed."
+    )
 
 
 def plain(value: Any) -> Any:
-    """An option or an entry of a list, as Python would have it."""
+    """An option or an entry of a list as an ordinary bool, float or array."""
     if isinstance(value, Truth | Column | np.ndarray | np.generic):
         array = numbers(value)
-        return array if array.ndim else bool(array) if is_truth(value) else float(array)
+        if array.ndim:
+            return array
+        return bool(array) if is_truth(value) else float(array)
     return value
 
 
 def labels(value: Any) -> pd.Series:
+    """A value as a Series of labels."""
     if isinstance(value, Column):
         return value.labels(learning=False)
     if isinstance(value, Levels):
@@ -75,6 +81,7 @@ def labels(value: Any) -> pd.Series:
 
 
 def _elementwise(function: Callable[..., Any], *values: Any) -> Any:
+    """Apply a NumPy function to the values. A test gives a `Truth`, which is NaN where an argument is."""
     arrays = [numbers(value) for value in values]
     result = np.asarray(function(*arrays))
     if result.dtype != bool:
@@ -91,12 +98,13 @@ def _binary(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _logic(decisive: bool, x: Any, y: Any) -> Truth:
-    """One true side decides `|`, and one false side `&`, even if the other is unknown."""
+    """R's `|` if `decisive` is True, or else `&`. One side equal to `decisive` settles it, even if the other is NaN."""
     x, y = (_elementwise(np.not_equal, side, 0).values for side in (x, y))
     return Truth(np.where((x == decisive) | (y == decisive), decisive, np.maximum(x, y)))
 
 
 def _equal(x: Any, y: Any) -> Truth:
+    """R's `==`, which compares levels by their labels."""
     if not has_levels(x) and not has_levels(y):
         return _elementwise(np.equal, x, y)
     x, y = (y, x) if isinstance(x, str) or not has_levels(x) else (x, y)
@@ -110,7 +118,7 @@ def _equal(x: Any, y: Any) -> Truth:
 
 
 def _among(x: Any, choices: Any) -> Truth:
-    """A missing value is among no choices, as in R."""
+    """R's `%in%`. A missing value is among no choices."""
     if not isinstance(choices, list) and not isinstance(choices := plain(choices), int | float | str):
         raise ValueError("%in% takes a list of constants, such as c(1, 2).")
     choices = choices if isinstance(choices, list) else [choices]
@@ -152,7 +160,7 @@ def _log(x: Any, base: Any = np.e) -> np.ndarray:
 
 
 def _round(x: Any, digits: Any = 0) -> np.ndarray:
-    """To the nearer neighbour as stored, so 0.15 goes down; NumPy scales first, which can make a tie of it."""
+    """R's `round`, to the nearer neighbour as stored, so 0.15 goes down. NumPy scales first, which can make a tie."""
     x, unit = numbers(x), 10 ** np.floor(numbers(digits) + 0.5)
     below, above = np.floor(x * unit), np.ceil(x * unit)
     down, up = x - below / unit, above / unit - x
@@ -172,6 +180,7 @@ def _list(*values: Any) -> list[Any]:
 
 
 def _factor(x: Any, contrasts: Any = None, *, levels: Any = None) -> Levels:
+    """The function `C`: `x` as a factor, with any `contrasts` and any order of its `levels`."""
     values = labels(x)
     if levels is not None:
         order = pd.Index(list(levels)).unique()
@@ -188,11 +197,12 @@ def _r_factor(x: Any, levels: Any = None, contrasts: Any = None) -> Levels:
     return _factor(x, contrasts, levels=levels) if isinstance(levels, list | None) else _factor(x, levels)
 
 
-def _relevel(state: curves.State, x: Any, ref: Any) -> Levels:
+def _relevel(state: curves.LearnedState, x: Any, ref: Any) -> Levels:
+    """R's `relevel`, which puts the level `ref` first."""
     codes, levels = factorize(labels(x))
-    if not (is_first_use := not state):
+    if state:
         return Levels(labels(x))  # New rows are coded by the fitted levels.
-    state["is_used"] = is_first_use
+    state["is_used"] = True
     # R reads a number as a position, except that it cannot relevel a column of numbers at all.
     is_position = not isinstance(ref, str) and has_levels(x)
     places = [int(k) for k in locate(labels(ref), levels) if k >= 0]
@@ -205,7 +215,7 @@ def _relevel(state: curves.State, x: Any, ref: Any) -> Levels:
 
 
 def _summary(function: Callable[..., Any], most: int | None = 1) -> Callable[..., Any]:
-    """R's min, max and sum pool their arguments; the others take one."""
+    """A NumPy summary as R's, with `na_rm`. It pools at most `most` columns, or any number if that is None."""
 
     def summarize(*values: Any, na_rm: bool = False) -> Any:
         if len(values) > (most or len(values)):
@@ -217,7 +227,7 @@ def _summary(function: Callable[..., Any], most: int | None = 1) -> Callable[...
 
 
 def _of_numpy(function: Callable[..., Any], arity: int) -> Callable[..., Any]:
-    """The first `arity` arguments are columns, and the rest are options."""
+    """A NumPy function for formulas. Its first `arity` arguments are columns, and the rest are options."""
 
     def call(*args: Any, **options: Any) -> Any:
         if isinstance(function, np.ufunc) and (len(args) != arity or options):
@@ -229,8 +239,10 @@ def _of_numpy(function: Callable[..., Any], arity: int) -> Callable[..., Any]:
 
 
 def _curve(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A function of `curves` for formulas. It receives its column as numbers and its options as plain values."""
+
     @functools.wraps(function)
-    def call(state: curves.State, x: Any, *args: Any, **options: Any) -> Any:
+    def call(state: curves.LearnedState, x: Any, *args: Any, **options: Any) -> Any:
         if not (x := numbers(x)).ndim:
             raise ValueError("it needs a column.")
         return function(state, x, *map(plain, args), **{name: plain(value) for name, value in options.items()})
@@ -248,7 +260,7 @@ class Coding(NamedTuple):
 
 
 def _cut(
-    state: curves.State,
+    state: curves.LearnedState,
     x: np.ndarray,
     breaks: Any,
     labels: Any = None,
@@ -273,7 +285,7 @@ def _cut(
     codes[(codes >= len(breaks) - 1) | np.isnan(x)] = -1
     if labels is None:
         spellings = ([f"{end:.{digits}g}".replace("inf", "Inf") for end in breaks] for digits in range(3, 18))
-        ends = next(own for own in spellings if len(set(own)) == len(own))
+        ends = next(spelling for spelling in spellings if len(set(spelling)) == len(spelling))
         labels = [f"({a},{b}]" if right else f"[{a},{b})" for a, b in itertools.pairwise(ends)]
         if include_lowest:
             labels[0 if right else -1] = f"[{labels[0 if right else -1][1:-1]}]"
@@ -283,9 +295,9 @@ def _cut(
 
 
 def _interaction(*factors: Any, sep: str = ".", drop: bool = True) -> Levels:
-    """The combinations that occur. As in R, the first factor changes fastest."""
+    """R's `interaction`, with a level for each combination that occurs. The first factor changes fastest."""
     codes, grouping = group_rows([labels(factor) for factor in factors[::-1]])
-    parts = (spelled(part)[own] for part, own in zip(grouping.parts, grouping.members.T, strict=True))
+    parts = (spelled(part)[members] for part, members in zip(grouping.parts, grouping.members.T, strict=True))
     names = functools.reduce(lambda later, earlier: earlier + sep + later, parts)
     if not names.is_unique:
         raise ValueError(f"two combinations would both be named {names[names.duplicated()][0]!r}. Pass another sep=.")
@@ -330,7 +342,7 @@ SUMMARIES: dict[str, Callable[..., Any]] = {
     },
     **{f"np.{name}": _of_numpy(getattr(np, name), 1) for name in ("amin", "amax", "ptp", "average")},
 }
-# These take a dict first, in which they keep what the fitted rows decided.
+# These take a `LearnedState` first, in which they keep what the fitted rows decided.
 LEARNERS: dict[str, Callable[..., Any]] = {
     "scale": _curve(curves.scale),
     "center": _curve(lambda state, x: curves.scale(state, x, scale=False)),

@@ -40,7 +40,10 @@ _ADVICE = {
 
 @dataclass(frozen=True)
 class Node:
-    """`kind` is "name", "constant", "operator", "call" or "keyword". `value` is the name, or the constant."""
+    """A node of a formula's tree. `kind` is "name", "constant", "operator", "call" or "keyword".
+
+    `value` is the name or the constant, `args` are the children, and `source` is the text that the node spans.
+    """
 
     kind: str
     value: Any
@@ -62,7 +65,7 @@ def parse(text: str) -> Node:
 
 
 class _Parser:
-    """Precedence climbing."""
+    """A parser by precedence climbing. `position` is the index of the next token."""
 
     def __init__(self, text: str) -> None:
         self.text, self.tokens, self.position = text, list(TOKEN.finditer(text)), 0
@@ -73,11 +76,13 @@ class _Parser:
         return self.words[self.position]
 
     def take(self, word: str) -> bool:
-        found = self.word == word
-        self.position += found
-        return found
+        """Step past `word` if it comes next, and say whether it did."""
+        is_next = self.word == word
+        self.position += is_next
+        return is_next
 
     def span(self, first: int) -> str:
+        """The text from the token `first` to the last one read."""
         return self.text[self.tokens[first].start() : self.tokens[self.position - 1].end()]
 
     def expression(self, floor: int = 0) -> Node:
@@ -92,6 +97,7 @@ class _Parser:
         return left
 
     def operand(self) -> Node:
+        """A name, a constant, a call, a bracketed expression, or a prefix operator with its argument."""
         first, word = self.position, self.word
         kind = self.tokens[first].lastgroup if word else "operator"
         if kind == "operator" and word not in _PREFIXES and word not in _CLOSERS:
@@ -118,6 +124,7 @@ class _Parser:
         return Node("constant", _unquoted(word), source=word)
 
     def arguments(self, opener: int) -> tuple[Node, ...]:
+        """The items that follow the bracket at the token `opener`, up to and past its closing bracket."""
         items = []
         while self.word not in _CLOSERS.values():
             name, following = self.words[self.position : self.position + 2]
@@ -139,6 +146,7 @@ class _Parser:
             self.refuse()
 
     def refuse(self, lacks_term: bool = False) -> NoReturn:
+        """Raise the error that best explains why the next token cannot stand here."""
         word, text = self.word, self.text
         before = text[: self.tokens[self.position].end()] if word else text
         if lacks_term and {word, self.words[self.position - 1]} & {"|", "||"}:

@@ -47,6 +47,7 @@ def _affine_form(item: Any, names: Sequence[str]) -> np.ndarray:
 
 
 def _equation(text: str, names: Sequence[str]) -> np.ndarray:
+    """The affine form of an equation such as "a - 2 * b = 1". A missing right side is zero."""
     if text in names:
         return np.eye(1, len(names) + 1, names.index(text))[0]
     # Names such as `a[T.x-y]` are not code. Find them, longest first and however they are spaced.
@@ -61,9 +62,9 @@ def _equation(text: str, names: Sequence[str]) -> np.ndarray:
         raise ValueError(f"There is no coefficient {unknown[0]!r} in {text!r}. {nearest(unknown[0], names)}")
     sides = re.split("==?", code)
     try:
-        left, right = (
-            _evaluate(ast.parse(side.strip(), mode="eval").body, len(names)) for side in sides + ["0"][len(sides) - 1 :]
-        )
+        if len(sides) == 1:
+            sides.append("0")
+        left, right = (_evaluate(ast.parse(side.strip(), mode="eval").body, len(names)) for side in sides)
     except (SyntaxError, ValueError):
         raise ValueError(f"{text!r} is not one linear equation in the coefficients, such as 'a - 2 * b = 1'.") from None
     return left - right
@@ -76,6 +77,7 @@ def _in_any_order(name: str) -> Iterator[str]:
 
 
 def _evaluate(node: ast.expr, size: int) -> np.ndarray:
+    """The affine form of an expression in which `_k` stands for coefficient k of `size`."""
     match node:
         case ast.Name(id=name):
             return np.eye(1, size + 1, int(name[1:]))[0]

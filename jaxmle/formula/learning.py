@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxmle.formula.curves import State
+from jaxmle.formula.curves import LearnedState
 from jaxmle.formula.expression import Expression
 from jaxmle.formula.functions import LEARNERS, SUMMARIES, numbers, plain
 from jaxmle.formula.grammar import Node
@@ -37,26 +37,35 @@ class _Call:
 
     @property
     def unfinished(self) -> list[tuple[int, Reduction]]:
-        return [(k, each) for k, asked in self.reductions.items() for each in asked.values() if not each.is_finished]
+        """The statistics that still need a pass, each with the position of its argument."""
+        return [
+            (k, reduction)
+            for k, asked in self.reductions.items()
+            for reduction in asked.values()
+            if not reduction.is_finished
+        ]
 
     def see(self, columns: Columns) -> None:
+        """Add one part of the stream to the unfinished statistics."""
         with self.expression.naming_errors():
             args, _ = self.expression.arguments(self.node, columns)
             for k, reduction in self.unfinished:
                 reduction.add(numbers(args[k]))
 
     def attempt(self, sample: Columns) -> None:
+        """Try the call on `sample`, and remember its result. It stops at the first statistic that needs a pass."""
         with self.expression.naming_errors(), suppress(PassNeededError):
             args, options = self.expression.arguments(self.node, sample)
             if self.node.value in SUMMARIES:
                 self.expression.memory[self.node] = np.asarray(self._summary(args, options)).tolist()
             else:
-                state = State(StreamStatistics(numbers(args[0]), self.reductions[0]))
+                state = LearnedState(StreamStatistics(numbers(args[0]), self.reductions[0]))
                 LEARNERS[self.node.value](state, *args, **options)
                 state.stream = None
                 self.expression.memory[self.node] = state
 
     def _summary(self, args: list[Any], options: dict[str, Any]) -> Any:
+        """The value that a summary such as `mean` or `np.quantile` has over the whole stream."""
         is_numpy, name = self.node.value.startswith("np."), self.node.value.removeprefix("np.")
         values = [numbers(arg) for arg in (args[:1] if is_numpy else args)]
         if not any(x.ndim for x in values) or (len(values) > 1 and name not in ("min", "max", "sum")):
@@ -107,14 +116,15 @@ class Learning:
                 call.see(columns)
 
     def end_pass(self, sample: Columns, peers: Peers) -> None:
-        """All the `peers` must have the same `sample`. What each has gathered from its own rows is merged."""
+        """Merge what the `peers` gathered from their rows, and try the calls again. All must pass the same `sample`."""
         for call in self._calls:
             for _, reduction in call.unfinished:
-                found = [value for value in peers.share(reduction.value) if value is not None]
-                reduction.value, reduction.is_finished = reduce(reduction.merge, found), True
+                gathered = [value for value in peers.share(reduction.value) if value is not None]
+                reduction.value, reduction.is_finished = reduce(reduction.merge, gathered), True
         self._attempt(sample)
 
     def _attempt(self, sample: Columns) -> None:
+        """Try each call whose inner calls have been learned, and forget those that succeed."""
         for call in self._calls:
             if all(inner in call.expression.memory for inner in call.expression.learning_calls(call.node)[:-1]):
                 call.attempt(sample)

@@ -51,6 +51,7 @@ def _rounded(numbers: np.ndarray | pd.Index) -> np.ndarray:
 
 
 def compress(integers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Renumber integers from 0 without gaps. Returns the int32 codes and the sorted distinct values."""
     if not len(integers) or integers.min() < 0 or (largest := int(integers.max())) > 4 * len(integers):
         codes, levels = pd.factorize(integers, sort=True)
         return codes.astype(np.int32), levels
@@ -64,18 +65,22 @@ def locate(values: pd.Series, levels: pd.Index, name: str | None = None) -> np.n
 
     With the `name` of the column, no label that only respells a level is left at -1.
     """
-    codes, found = factorize(values)
-    positions = levels.get_indexer(found)
-    is_comparable = levels.dtype.kind in "iu" and found.dtype.kind in "iu"
+    codes, distinct = factorize(values)
+    positions = levels.get_indexer(distinct)
+    is_comparable = levels.dtype.kind in "iu" and distinct.dtype.kind in "iu"
     if (positions < 0).any() and not is_comparable and (texts := spelled(levels)).is_unique:
-        positions = np.where(positions < 0, texts.get_indexer(spelled(found)), positions)
+        positions = np.where(positions < 0, texts.get_indexer(spelled(distinct)), positions)
     if name and (positions < 0).any() and not is_comparable:
-        positions[positions < 0] = _respelled(name, found[positions < 0], levels)
+        positions[positions < 0] = _respelled(name, distinct[positions < 0], levels)
     return np.append(positions, -1).astype(np.int32)[codes]
 
 
 def _respelled(name: str, unseen: pd.Index, levels: pd.Index) -> list[int]:
-    """A number cannot keep the zeros of "007", so it is that level. Whether other text is, only the user knows."""
+    """For each `unseen` label, the position of the level that it only respells, or -1.
+
+    A number cannot keep the zeros of "007", so it is that level. Text that respells text is refused, since only the
+    user knows whether it is the same.
+    """
     known, new = spelled(levels), spelled(unseen)
     has_cases = not known.str.lower().is_unique
     digits = lambda labels: labels.str.replace("[^1-9]", "", regex=True)  # A quick sieve, which no respelling changes.
@@ -84,16 +89,17 @@ def _respelled(name: str, unseen: pd.Index, levels: pd.Index) -> list[int]:
     for k, level in zip(places, known[places].tolist(), strict=True):
         alike.setdefault(loosely(level, has_cases), []).append(int(k))
     twins = [alike.get(loosely(label, has_cases), []) for label in new.tolist()]
-    for label, own in zip(unseen.tolist(), twins, strict=True):
-        if len(own) > 1 or (own and isinstance(label, str) and isinstance(levels[own[0]], str)):
+    for label, matches in zip(unseen.tolist(), twins, strict=True):
+        if len(matches) > 1 or (matches and isinstance(label, str) and isinstance(levels[matches[0]], str)):
             raise ValueError(
-                f"{name!r} has the label {label!r}, where the fitted data had {levels[own].tolist()[0]!r}. "
+                f"{name!r} has the label {label!r}, where the fitted data had {levels[matches].tolist()[0]!r}. "
                 "Spell it as it was fitted; or if it is a new level, give it a label unlike the others."
             )
-    return [own[0] if own else -1 for own in twins]
+    return [matches[0] if matches else -1 for matches in twins]
 
 
 def spelled(labels: pd.Index) -> pd.Index:
+    """The labels as text, with whole numbers written without a decimal point."""
     if labels.dtype.kind != "f":
         return labels.astype(str)
     return pd.Index(_rounded(labels)).astype(str).str.removesuffix(".0")
@@ -108,6 +114,7 @@ class Grouping:
 
     @functools.cached_property
     def labels(self) -> pd.Index:
+        """A label for each group, with the levels of several columns joined by colons."""
         if len(self.parts) < 2:
             return self.parts[0] if self.parts else pd.Index([1])
         texts = [spelled(part)[codes] for part, codes in zip(self.parts, self.members.T, strict=True)]

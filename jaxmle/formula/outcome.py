@@ -14,7 +14,11 @@ from jaxmle.formula.table import Column
 
 
 class Outcome(NamedTuple):
-    """A censored response lies from `values` to the column `upper`, and was seen only beyond any `entry`."""
+    """A response's `values`, its `levels` if those values are codes, and its further `columns`.
+
+    `cbind` gives the column `trials`. A censored response lies between `values` and the column `upper`, and was seen
+    only beyond any `entry`.
+    """
 
     values: np.ndarray | None
     levels: tuple[Any, ...] | None
@@ -22,7 +26,10 @@ class Outcome(NamedTuple):
 
 
 class OutcomeSyntax(NamedTuple):
-    """`kind` is "numbers", "levels", "ordered", or "binary", which admits two levels and `cbind`."""
+    """The left side as parsed, with the `bounds` of a censored response and the `kind` that the family expects.
+
+    `kind` is "numbers", "levels", "ordered", or "binary", which admits two levels and `cbind`.
+    """
 
     response: Expression | None
     bounds: list[Expression]
@@ -34,7 +41,7 @@ class OutcomeSyntax(NamedTuple):
 
 
 def read_response(reader: OutcomeSyntax, variables: Variables, levels: tuple[Any, ...] | None = None) -> Outcome:
-    """In the `levels` that other rows have given, if any."""
+    """Evaluate the response. It is coded by `levels` if other rows have already given those."""
     if (response := reader.response) is None:
         return Outcome(None, None, {})
     if reader.bounds:
@@ -42,18 +49,18 @@ def read_response(reader: OutcomeSyntax, variables: Variables, levels: tuple[Any
     if levels:
         labels, known = variables.labels(response), pd.Index(levels)
         return Outcome(1.0 * require_known(response.name, labels, locate(labels, known), known), levels, {})
-    plain, kind = response.is_column, reader.kind
-    has_levels = variables.columns[response.name].categorical if plain else isinstance(variables[response], Levels)
+    is_column, kind = response.is_column, reader.kind
+    has_levels = variables.columns[response.name].categorical if is_column else isinstance(variables[response], Levels)
     if kind in ("levels", "ordered") or (kind == "binary" and has_levels):
         return _levels(response, variables, kind)
-    if kind == "binary" and not plain and isinstance(pair := variables[response], dict) and len(pair) == 2:
+    if kind == "binary" and not is_column and isinstance(pair := variables[response], dict) and len(pair) == 2:
         successes, failures = pair.values()
         return Outcome(successes.copy(), None, {"trials": successes + failures})
     return Outcome(variables.numbers(response).copy(), None, {})
 
 
 def require_both_bounds(reader: OutcomeSyntax, columns: Mapping[str, Column]) -> None:
-    """R writes an open end as missing. Dropping such rows would bias the fit."""
+    """Refuse a censored row that lacks one bound. R writes an open end so, and dropping it would bias the fit."""
     if reader.response and reader.response.tree.value == "censored" and reader.bounds:
         lower, upper = (np.any([*bound.missing(columns).values()], axis=0) for bound in reader.bounds)
         if np.any(is_half := lower != upper):
@@ -64,13 +71,14 @@ def require_both_bounds(reader: OutcomeSyntax, columns: Mapping[str, Column]) ->
 
 
 def _levels(response: Expression, variables: Variables, kind: str) -> Outcome:
+    """A categorical response as codes from 0. For an ordinal model, the order of its levels must be known."""
     values, name = variables.labels(response), response.name
     codes, levels = factorize(values)
     if len(levels) < 2 or (kind == "binary" and len(levels) > 2):
         variables.columns[response.columns[0]].refuse_disguised_numbers()
         raise ValueError(f"The response {name!r} needs two levels, but has {levels[:6].tolist()}.")
     is_unordered = response.is_column and hasattr(values, "cat") and not values.cat.ordered
-    is_sorted_text = len(response.tree.args) < 2 and any(variables.columns[own].text for own in response.columns)
+    is_sorted_text = len(response.tree.args) < 2 and any(variables.columns[column].text for column in response.columns)
     if kind == "ordered" and levels.dtype.kind not in "biuf" and (is_unordered or is_sorted_text):
         raise ValueError(
             f"The response {name!r} holds text such as {values.iloc[0]!r} in row {variables.rows[0]}, whose order is "
@@ -80,6 +88,8 @@ def _levels(response: Expression, variables: Variables, kind: str) -> Outcome:
 
 
 def _censored(response: Expression, arguments: list[Expression], variables: Variables) -> Outcome:
+    """The bounds that `censored(lower, upper)` or `Surv([entry,] time, event)` stands for."""
+
     def numbers(argument: Expression) -> np.ndarray:
         value = argument.evaluate(variables.columns, variables.rows, variables.learning, is_bound=True)
         if isinstance(value, Levels) or len(value) != 1:
@@ -93,8 +103,8 @@ def _censored(response: Expression, arguments: list[Expression], variables: Vari
     def refuse(is_bad: np.ndarray, message: str, *columns: np.ndarray) -> None:
         if is_bad.any():
             row = is_bad.argmax()
-            found = message.format(*(f"{column[row]:.15g}" for column in columns))
-            raise ValueError(f"In row {variables.rows[row]} of {response.name}, {found}")
+            problem = message.format(*(f"{column[row]:.15g}" for column in columns))
+            raise ValueError(f"In row {variables.rows[row]} of {response.name}, {problem}")
 
     *entry, first, second = map(numbers, arguments)
     if response.tree.value == "censored":
@@ -106,6 +116,7 @@ def _censored(response: Expression, arguments: list[Expression], variables: Vari
     refuse(np.isinf(first), "the time is {}.", first)
     for start in entry:
         refuse(start >= first, "the entry at {} is not before the time {}.", start, first)
-    return Outcome(
-        first, None, {"upper": np.where(second == 1, first, np.inf)} | dict(zip(["entry"], entry, strict=False))
-    )
+    columns = {"upper": np.where(second == 1, first, np.inf)}
+    if entry:
+        columns["entry"] = entry[0]
+    return Outcome(first, None, columns)

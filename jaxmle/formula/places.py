@@ -12,7 +12,7 @@ from jaxmle.formula.table import Column
 
 @dataclass(frozen=True)
 class Places:
-    """The distinct values, in order, and a row of coordinates for each.
+    """The distinct times or places in order, with their `points` of shape (places, coordinates).
 
     A factor's coordinate is the position among its `declared` levels, so that a level with no row is still a gap.
     """
@@ -23,7 +23,7 @@ class Places:
     is_text: bool  # whether those levels are merely sorted
 
     def locate(self, name: str, columns: Sequence[pd.Series]) -> tuple[np.ndarray, "Places"]:
-        """The place of each new row, among these and any further ones."""
+        """The index of each new row's place, and these places extended by any that only the new rows have."""
         if self.declared is None:
             points = np.column_stack([Column(name, column).numbers() for column in columns])
         elif (points := locate(columns[0], self.declared, name)[:, None]).min(initial=0) < 0:
@@ -37,7 +37,7 @@ class Places:
 
 
 def read_places(source: str, columns: Sequence[pd.Series], is_text: bool) -> tuple[np.ndarray, Places]:
-    """The place of each row, and the places."""
+    """The index of each row's place, and the places. `source` is the term's text, for messages."""
     if not any(isinstance(column.dtype, pd.CategoricalDtype) for column in columns):
         slots, points = _distinct(np.column_stack([Column(source, column).numbers() for column in columns]))
         if len(columns) == 1 and columns[0].dtype.kind != "f":
@@ -50,12 +50,14 @@ def read_places(source: str, columns: Sequence[pd.Series], is_text: bool) -> tup
 
 
 def _distinct(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The index of each row among the distinct rows of `points`, and those rows in sorted order."""
     slots = np.zeros(len(points), np.int64)
     for column in points.T:
         codes, levels = factorize(pd.Series(column))
-        slots = (
-            np.unique(slots * len(levels) + codes, return_inverse=True)[1] if slots.any() else codes.astype(np.int64)
-        )
+        if slots.any():
+            slots = np.unique(slots * len(levels) + codes, return_inverse=True)[1]
+        else:
+            slots = codes.astype(np.int64)
     distinct = np.empty((slots.max(initial=-1) + 1, points.shape[1]))
     distinct[slots] = points
     return slots, distinct

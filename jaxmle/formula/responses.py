@@ -15,8 +15,8 @@ from jaxmle.problem.messages import listing
 _UNNAMED = "(position)"
 
 
-class Responses(NamedTuple):
-    """The arrays have a row per response and a column per kept row."""
+class ResponseMatrix(NamedTuple):
+    """Many responses to one `frame`. `values` and any `offsets` have shape (responses, kept rows)."""
 
     frame: ModelFrame  # with any offset that all responses share
     values: np.ndarray
@@ -24,38 +24,41 @@ class Responses(NamedTuple):
     offsets: np.ndarray | None
 
 
-def read_responses(frame: ModelFrame, Y: Any, offset: Any) -> Responses:
+def read_responses(frame: ModelFrame, Y: Any, offset: Any) -> ResponseMatrix:
+    """Read `Y`, which has a row per response. `offset` is None, a number, one row for all, or shaped like `Y`."""
     table = _as_table(Y, "Y")
     order = _order_by_name(frame, table.columns, "Y")
     values, labels = _kept_columns(frame, table, order, "Y"), table.index
     labels = labels.rename(None) if labels.name == _UNNAMED else labels
     if offset is None:
-        return Responses(frame.with_response(None, None), values, labels, None)
+        return ResponseMatrix(frame.with_response(None, None), values, labels, None)
 
     if np.ndim(offset) < 2:
         row = read_column("offset", np.full(frame.nrows, offset) if np.ndim(offset) == 0 else offset).numbers()
-        is_constant, names, offset = np.ndim(offset) == 0, index_of(offset), _as_table(row[None], "offset")
+        is_constant, names = np.ndim(offset) == 0, index_of(offset)
+        offset = _as_table(row[None], "offset")
         offset = offset if names is None else offset.set_axis(names, axis=1)
     else:
         is_constant, offset = False, _as_table(offset, "offset")
-    own_order = _order_by_name(frame, offset.columns, "offset")
-    if own_order is None and not is_constant and order is not None and (np.diff(order) < 0).any():
+    offset_order = _order_by_name(frame, offset.columns, "offset")
+    if offset_order is None and not is_constant and order is not None and (np.diff(order) < 0).any():
         raise ValueError(
             "The columns of Y name the data's rows in another order, so it is unclear which order offset follows. "
             "Give offset the same names, as a pandas Series or DataFrame."
         )
-    offsets = _kept_columns(frame, offset, own_order, "offset")
+    offsets = _kept_columns(frame, offset, offset_order, "offset")
     if len(offsets) == 1:
         if not (is_finite := np.isfinite(offsets[0])).all():
             raise ValueError(f"offset is not finite in row {np.flatnonzero(frame.kept)[is_finite.argmin()]}.")
-        return Responses(frame.with_response(None, offsets[0]), values, labels, None)
+        return ResponseMatrix(frame.with_response(None, offsets[0]), values, labels, None)
     if len(offsets) != len(labels):
         raise ValueError(f"offset has {len(offsets)} rows, but there are {len(labels)} responses.")
     rows = _matched(offset.index, labels, "The rows of offset", "responses")
-    return Responses(frame.with_response(None, None), values, labels, offsets if rows is None else offsets[rows])
+    return ResponseMatrix(frame.with_response(None, None), values, labels, offsets if rows is None else offsets[rows])
 
 
 def _as_table(values: Any, name: str) -> pd.DataFrame:
+    """A table or matrix of numbers as a DataFrame. The axes of an array are marked as having no names."""
     if not isinstance(values, pd.DataFrame) and is_table(values):
         values = pd.DataFrame({header: read_column(header, values[header]).values for header in column_names(values)})
     if not isinstance(values, pd.DataFrame):
@@ -71,6 +74,7 @@ def _as_table(values: Any, name: str) -> pd.DataFrame:
 
 
 def _order_by_name(frame: ModelFrame, headers: pd.Index, name: str) -> np.ndarray | None:
+    """For each of the data's rows, its position among `headers`, or None if they go by position."""
     if frame.index is None or len(headers) not in (len(frame.kept), frame.nrows):
         return None
     rows = frame.index if len(headers) == len(frame.kept) else frame.index[frame.kept]
@@ -97,7 +101,7 @@ def _matched(given: pd.Index, wanted: pd.Index, what: str, others: str) -> np.nd
 
 
 def _kept_columns(frame: ModelFrame, table: pd.DataFrame, order: np.ndarray | None, name: str) -> np.ndarray:
-    """A copy, which later changes to the caller's array cannot reach."""
+    """The table's columns for the kept rows, in the data's order, as a copy that the caller cannot change."""
     if table.shape[1] not in (len(frame.kept), frame.nrows) or not len(table):
         kept = f", or each of the {frame.nrows} kept" if frame.nrows < len(frame.kept) else ""
         raise ValueError(

@@ -78,7 +78,7 @@ def slopes_of(variable: Expression, columns: Mapping[str, Column], name: str) ->
         return None
     values = columns[name].values
     named = slope if isinstance(slope, dict) else {None: slope}
-    named = {label: np.broadcast_to(each, len(values)) for label, each in named.items()}
+    named = {label: np.broadcast_to(column, len(values)) for label, column in named.items()}
     if not (is_finite := np.isfinite(list(named.values())).all(0)).all():
         raise ValueError(
             f"{variable.name} has no finite slope where {name} = {values.iloc[is_finite.argmin()]:g}. "
@@ -88,33 +88,36 @@ def slopes_of(variable: Expression, columns: Mapping[str, Column], name: str) ->
 
 
 def _slope(variable: Expression, node: Node, columns: Mapping[str, Column], name: str) -> Slope:
+    """The derivative of the subtree at `node` in the column `name`."""
     if node.kind == "name":
         return 1.0 if node.value == name else None
     if node.kind == "constant" or node.value in SUMMARIES:
         return None
     positional, named = split_arguments(node)
-    moves = {key: _slope(variable, arg, columns, name) for key, arg in [*enumerate(positional), *named.items()]}
-    if all(move is None for move in moves.values()):
+    arg_slopes = {key: _slope(variable, arg, columns, name) for key, arg in [*enumerate(positional), *named.items()]}
+    if all(inner is None for inner in arg_slopes.values()):
         return None
     value, function = variable.value(node, columns), _numpy_name(node.value)
     if isinstance(value, Truth) or has_levels(value) or function in _STEPS:
         return None
     if function == "positive":
-        return moves[0]
+        return arg_slopes[0]
     args, options = variable.arguments(node, columns)
     if node.value in LEARNERS:
         slope = _curve_slope(node.value, variable.memory[node], value, *map(plain, args), **options)
-        return (
-            {label: each * moves[0] for label, each in slope.items()} if isinstance(slope, dict) else slope * moves[0]
-        )
-    moves = {key: np.asarray(0.0 if move is None else move) for key, move in moves.items()}
+        if isinstance(slope, dict):
+            return {label: column * arg_slopes[0] for label, column in slope.items()}
+        return slope * arg_slopes[0]
+    arg_slopes = {key: np.asarray(0.0 if inner is None else inner) for key, inner in arg_slopes.items()}
     if function in ("{", "cbind"):
-        return moves
+        return arg_slopes
     if function == "interp":
-        return _interp_slope(moves[0], *map(plain, args), **{key: plain(each) for key, each in options.items()})
+        return _interp_slope(
+            arg_slopes[0], *map(plain, args), **{key: plain(option) for key, option in options.items()}
+        )
     if function == "clip":
-        return _clip_slope(value, dict(enumerate(args)) | options, moves)
-    return _elementwise_slope(function, value, list(map(numbers, args)), list(moves.values()))
+        return _clip_slope(value, dict(enumerate(args)) | options, arg_slopes)
+    return _elementwise_slope(function, value, list(map(numbers, args)), list(arg_slopes.values()))
 
 
 def _numpy_name(function: str) -> str:
@@ -123,7 +126,7 @@ def _numpy_name(function: str) -> str:
 
 
 def _elementwise_slope(function: str, value: np.ndarray, x: list[np.ndarray], dx: list[np.ndarray]) -> Slope:
-    """`x` has the arguments, and `dx` their slopes."""
+    """The slope of an elementwise function that has this `value` at the arguments `x`, whose slopes are `dx`."""
     if function == "where":
         return np.where(x[0] != 0, dx[1], dx[2])
     if function in ("absolute", "copysign"):
@@ -132,12 +135,13 @@ def _elementwise_slope(function: str, value: np.ndarray, x: list[np.ndarray], dx
         return _extreme_slope(1 if "max" in function else -1, value, list(zip(x, dx, strict=True)))
     # An argument that stands still adds nothing, even where its partial derivative is undefined.
     partials = _PARTIALS[function](*x)
-    return sum(np.where(move == 0, 0.0, partial * move) for partial, move in zip(partials, dx, strict=False))
+    return sum(np.where(slope == 0, 0.0, partial * slope) for partial, slope in zip(partials, dx, strict=False))
 
 
-def _clip_slope(value: np.ndarray, given: Mapping[Any, Any], moves: Mapping[Any, np.ndarray]) -> np.ndarray:
+def _clip_slope(value: np.ndarray, given: Mapping[Any, Any], arg_slopes: Mapping[Any, np.ndarray]) -> np.ndarray:
+    """The slope of `np.clip`, as a maximum and then a minimum. Both mappings go by position or keyword."""
     lower, upper = (
-        [(numbers(given[key]), moves[key]) for key in keys if given.get(key) is not None]
+        [(numbers(given[key]), arg_slopes[key]) for key in keys if given.get(key) is not None]
         for keys in ((0, 1, "a_min", "min"), (2, "a_max", "max"))
     )
     raised = np.max(np.broadcast_arrays(*(x for x, _ in lower)), 0)
@@ -145,23 +149,29 @@ def _clip_slope(value: np.ndarray, given: Mapping[Any, Any], moves: Mapping[Any,
 
 
 def _extreme_slope(sign: int, value: np.ndarray, candidates: list[tuple[Any, Any]]) -> np.ndarray:
-    """Of a maximum, or with a `sign` of -1 a minimum. Among ties, the steepest in that direction decides."""
+    """The slope of the maximum of (value, slope) `candidates`, or with a `sign` of -1 of their minimum.
+
+    Among ties, the steepest in that direction decides.
+    """
     return sign * np.max([np.where(x == value, sign * slope, -np.inf) for x, slope in candidates], 0)
 
 
 def _interp_slope(
-    move: np.ndarray, x: np.ndarray, xp: Any, fp: Any, left: Any = None, right: Any = None, period: Any = None
+    dx: np.ndarray, x: np.ndarray, xp: Any, fp: Any, left: Any = None, right: Any = None, period: Any = None
 ) -> np.ndarray:
+    """The slope of `np.interp` at `x`, on the piece that `x` enters when it moves by `dx`."""
     if period is not None:
         x, xp = x % abs(period), np.mod(xp, abs(period))
         xp, fp = np.sort(xp), np.asarray(fp)[np.argsort(xp)]
         xp, fp = np.r_[xp[-1] - abs(period), xp, xp[0] + abs(period)], np.r_[fp[-1], fp, fp[0]]
-    piece = np.where(move < 0, np.searchsorted(xp, x, "left"), np.searchsorted(xp, x, "right"))
-    return np.r_[0.0, np.diff(fp) / np.diff(xp), 0.0][piece] * move
+    piece = np.where(dx < 0, np.searchsorted(xp, x, "left"), np.searchsorted(xp, x, "right"))
+    return np.r_[0.0, np.diff(fp) / np.diff(xp), 0.0][piece] * dx
 
 
-def _curve_slope(function: str, state: curves.State, value: Any, x: np.ndarray, *args: Any, **options: Any) -> Slope:
-    """In the curve's own argument, with the labels of its `value`."""
+def _curve_slope(
+    function: str, state: curves.LearnedState, value: Any, x: np.ndarray, *args: Any, **options: Any
+) -> Slope:
+    """The derivative of a scale, polynomial or spline in its argument `x`, with the labels of its `value`."""
     from scipy.interpolate import BSpline, CubicSpline
 
     if "unit" in state:
@@ -186,8 +196,8 @@ def _curve_slope(function: str, state: curves.State, value: Any, x: np.ndarray, 
     return dict(zip(value, slopes.T, strict=True))
 
 
-def _polynomial_slopes(state: curves.State, x: np.ndarray, value: Mapping[int, np.ndarray]) -> list[np.ndarray]:
-    """Raw powers, or else the derivative of the three-term recurrence."""
+def _polynomial_slopes(state: curves.LearnedState, x: np.ndarray, value: Mapping[int, np.ndarray]) -> list[np.ndarray]:
+    """The derivatives of `poly`'s columns: of raw powers, or else by differentiating the three-term recurrence."""
     if not state:
         return [(k + 1) * x**k for k in range(len(value))]
     a, b = state["recurrence"]

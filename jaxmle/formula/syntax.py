@@ -21,6 +21,8 @@ _MAX_TERMS = 10 * MAX_COLUMNS  # A formula may go on to remove some.
 
 @dataclass(frozen=True)
 class RandomSyntax:
+    """A random term `(terms | group)`. Its effects are not `correlated` if it is written with `||`."""
+
     source: str
     terms: tuple[Product, ...]
     group: Product
@@ -29,7 +31,7 @@ class RandomSyntax:
 
 @dataclass(frozen=True)
 class StructureSyntax:
-    """`kind(places | group)`. A single series or field has no group."""
+    """A covariance structure `kind(places | group)`. A single series or field has no group."""
 
     source: str
     kind: str
@@ -39,12 +41,15 @@ class StructureSyntax:
 
 @dataclass(frozen=True)
 class PredictorSyntax:
+    """The right side of a formula, expanded into its fixed terms, offsets, random terms and covariance structures."""
+
     terms: tuple[Product, ...]
     offsets: tuple[Expression, ...]
     random: tuple[RandomSyntax, ...]
     structured: tuple[StructureSyntax, ...] = ()
 
     def variables(self, random: bool = True) -> list[Expression]:
+        """The distinct variables in order of use. Without `random`, only those of the fixed terms and offsets."""
         products = [*self.terms, self.offsets]
         if random:
             products += [product for term in self.random for product in (*term.terms, term.group)]
@@ -69,7 +74,7 @@ class FormulaReader:
         self._variables = {variable: variable for variable in learned}
 
     def read(self, formula: str, option: str | None = None) -> PredictorSyntax:
-        """The right-hand side. The formula of an `option` has no response."""
+        """Expand the right side, and keep any left side as `response`. The formula of an `option` must have none."""
         if not isinstance(formula, str):
             raise TypeError(f"A formula is a string such as 'y ~ x', not {type(formula).__name__}.")
         try:
@@ -94,12 +99,14 @@ class FormulaReader:
         return syntax
 
     def read_residual(self, text: str) -> StructureSyntax:
+        """Read the option `residual`, such as "ar1(time | id)"."""
         node = parse(text.strip().removeprefix("~")) if isinstance(text, str) else None
         if node is None or node.kind != "call" or [arg.operator for arg in node.args] != ["|"]:
             raise ValueError(f"residual is written kind(time | group), as in 'us(visit | id)', not {text!r}.")
         return self.structure(node)
 
     def structure(self, node: Node) -> StructureSyntax:
+        """Read a call of the form `kind(places | group)`."""
         choose("covariance kind", node.value, dict.fromkeys(self.kinds), KNOWN_AS)
         before, after = node.args[0].args
         places, groups = _Expansion(self, False).ordered(before), _Expansion(self, False).ordered(after)
@@ -125,16 +132,21 @@ class FormulaReader:
         self.response = Expression(node.source, tuple(columns), node)
 
     def variable(self, node: Node) -> Expression:
+        """The variable that `node` stands for, which is one object however often the formulas name it."""
         variable = read_expression(node, self.table)
         return self._variables.setdefault(variable, variable)
 
     def other_columns(self) -> list[Product]:
+        """The terms that a dot stands for: each column that the response does not read, or that is not `taken`."""
         taken = self.response.columns if self.response else self.taken
         return [(self.variable(Node("name", name)),) for name in self.table.names if name not in taken]
 
 
 class _Expansion:
-    """As in R, 0 and 1 are not terms but switches, wherever they stand, and the last one decides the intercept."""
+    """Expands one side of a formula into terms, and collects the offsets and random terms that it meets.
+
+    As in R, 0 and 1 are not terms but switches, wherever they stand, and the last one decides the intercept.
+    """
 
     def __init__(self, reader: FormulaReader, has_intercept: bool = True) -> None:
         self.reader, self.has_intercept = reader, has_intercept
@@ -143,10 +155,15 @@ class _Expansion:
         self.structured: list[StructureSyntax] = []
 
     def ordered(self, node: Node, is_outermost: bool = False) -> tuple[Product, ...]:
+        """The terms of `node`: any intercept, then main effects, then interactions by their order."""
         terms = sorted(self._terms(node, True, is_outermost), key=len)
         return ((),) * self.has_intercept + tuple(terms)
 
     def _terms(self, node: Node, is_added: bool, is_outermost: bool = False) -> list[Product]:
+        """The terms of `node`, without an intercept. `is_added` is false beneath an odd number of minus signs.
+
+        Offsets and random terms may stand only where `is_outermost`, which means added at the top level.
+        """
         if node.operator in ("+", "-"):
             return self._sum(node, is_added, is_outermost)
         if node.operator in (":", "*", "/", "%in%", "^"):
@@ -208,6 +225,7 @@ class _Expansion:
         return list(terms.values())
 
     def _product(self, node: Node, is_added: bool) -> list[Product]:
+        """The terms of a crossing or nesting, by `:`, `*`, `/`, `%in%` or `^`."""
         first, second = node.args
         left = self._terms(first, is_added)
         if node.value == "^":
@@ -229,16 +247,21 @@ class _Expansion:
         return _distinct(itertools.chain({"*": left + right, "/": left}.get(node.value, []), pairs), node)
 
     def _add_structure(self, node: Node) -> None:
-        """Two kinds are ordinary random terms, whose covariance may then be singular."""
-        own = self.reader.structure(node)
-        if own.kind not in ("us", "diag") or len(own.places) > 1:
-            self.structured.append(own)
+        """Record a covariance structure. "us" and "diag" become ordinary random terms, which may be singular."""
+        structure = self.reader.structure(node)
+        if structure.kind not in ("us", "diag") or len(structure.places) > 1:
+            self.structured.append(structure)
             return
-        place = own.places[0]
+        place = structure.places[0]
         factor = Expression(place.name, place.columns, Node("call", "C", (place.tree,)))
-        self.random.append(RandomSyntax(own.source, ((replace(factor, is_factor=True),),), own.group, own.kind == "us"))
+        self.random.append(
+            RandomSyntax(
+                structure.source, ((replace(factor, is_factor=True),),), structure.group, structure.kind == "us"
+            )
+        )
 
     def _random_terms(self, node: Node) -> list[RandomSyntax]:
+        """The random terms of `(effects | group)`, one for each grouping that the group expands to, as `a/b` does."""
         try:
             terms = _Expansion(self.reader).ordered(node.args[0])
             groups = _Expansion(self.reader, has_intercept=False).ordered(node.args[1])

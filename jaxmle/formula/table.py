@@ -49,7 +49,10 @@ _BOXED_TYPES = {
 
 @dataclass(frozen=True)
 class Column:
-    """Numbers, times or levels. `text` marks levels that arrived as strings, not declared as categories."""
+    """One column of a table, which holds numbers, times or levels.
+
+    `text` marks levels that arrived as strings and were not declared as categories.
+    """
 
     name: str
     values: pd.Series
@@ -66,6 +69,7 @@ class Column:
 
     @cached_property
     def missing(self) -> np.ndarray | None:
+        """A mask of the rows that have no value, or None if all have one."""
         if self._all_finite:
             return None
         mask = self.values.isna().to_numpy()
@@ -97,10 +101,10 @@ class Column:
                 )
 
     def labels(self, learning: bool) -> pd.Series:
-        """The values as levels. A text "NA" may be a missing value or North America, and only the user knows which."""
-        if learning and self.text and len(found := self.values.cat.categories.intersection(MISSING_MARKERS)):
+        """The values as levels. When `learning`, a text such as "NA" is refused: it may be missing or North America."""
+        if learning and self.text and len(markers := self.values.cat.categories.intersection(MISSING_MARKERS)):
             raise ValueError(
-                f"Column {self.name!r} holds the text {found[0]!r}. If that marks a missing value, replace it with "
+                f"Column {self.name!r} holds the text {markers[0]!r}. If that marks a missing value, replace it with "
                 "NaN or None; if it is a level, give the column a categorical type."
             )
         if learning and self.text:
@@ -110,27 +114,30 @@ class Column:
         return self.values
 
     def refuse_disguised_numbers(self) -> None:
-        """Numbers read as text would silently become a level each."""
+        """Refuse text that is mostly numbers or dates, since each value would silently become a level."""
         if not self.text:
             return
         codes, levels = self.values.cat.codes.to_numpy(), self.values.cat.categories
         step = max(1, len(levels) // 1000)
         counts = zip(levels[::step], np.bincount(codes + np.intp(1), minlength=len(levels) + 1)[1::step], strict=True)
-        rows = {
+        row_counts = {
             level: n for level, n in counts if n and not (level in MISSING_MARKERS or _PLACEHOLDER.fullmatch(level))
         }
-        others = [level for level in rows if not (re.fullmatch(_NUMBER, level) or re.fullmatch(_DATE, level))]
-        readable = len(rows) - len(others)
+        others = [level for level in row_counts if not (re.fullmatch(_NUMBER, level) or re.fullmatch(_DATE, level))]
+        readable = len(row_counts) - len(others)
         # A score with a stray entry is mostly numbers by its rows; "0", "1-2" and "3+" are levels.
-        has_strays = readable > len(others) and 10 * sum(rows[level] for level in others) <= sum(rows.values())
+        has_strays = readable > len(others) and 10 * sum(row_counts[level] for level in others) <= sum(
+            row_counts.values()
+        )
         has_bounds = readable > 2 and all(re.fullmatch(_BOUND, level) for level in others)
-        measurements = (level for level in rows if re.fullmatch(_MEASUREMENT, level))
-        has_units = len(rows) > _MANY_LEVELS and len(list(measurements)) > 0.8 * len(rows)
-        if rows and (len(others) <= len(rows) // 8 or has_strays or has_bounds or has_units):
+        measurements = (level for level in row_counts if re.fullmatch(_MEASUREMENT, level))
+        has_units = len(row_counts) > _MANY_LEVELS and len(list(measurements)) > 0.8 * len(row_counts)
+        if row_counts and (len(others) <= len(row_counts) // 8 or has_strays or has_bounds or has_units):
             unreadable = others or list(levels[np.isnan(pd.to_numeric(levels, "coerce"))])
+            example = [*unreadable, *row_counts][0]
             advice = "decimal commas, thousands separators, units, the order of day and month, and marks for no value"
             raise ValueError(
-                f"Column {self.name!r} holds numbers or dates stored as text, such as {[*unreadable, *rows][0]!r}. "
+                f"Column {self.name!r} holds numbers or dates stored as text, such as {example!r}. "
                 f"Convert it, minding {advice if unreadable else 'spaces and quotes in the file'}; "
                 "or if its values are levels, write C(...) around it or give it a categorical type."
             )
@@ -153,7 +160,7 @@ class Column:
 
 
 def refuse_totals(names: Iterable[str]) -> None:
-    """`names` are the columns that end in their total."""
+    """Refuse a last row of totals. `names` are the columns that end in their total, if any do."""
     if totals := list(map(repr, names)):
         raise ValueError(
             f"The last row looks like a row of totals: in {listing(totals)} it is the sum of the others. "
@@ -196,7 +203,7 @@ def read_column(name: str, values: Any) -> Column:
 
 
 def _stripped(codes: np.ndarray, levels: pd.Index, sort: bool, is_ordered: bool = False) -> pd.Series:
-    """Surrounding space and the encoding of accents do not tell levels apart, and a blank is missing."""
+    """A categorical Series whose levels ignore surrounding space and the encoding of accents. A blank is missing."""
     if pd.api.types.is_string_dtype(levels):
         levels = levels.str.normalize("NFC").str.strip(_INVISIBLE)
         merged, levels = pd.factorize(levels.where(levels != ""), sort=sort)
@@ -228,12 +235,13 @@ class Table:
         return _tidy(name) in self._headers
 
     def require(self, name: str) -> None:
+        """Refuse a name that is not a column, with a hint at the likeliest cause."""
         if name in self:
             return
         hint = nearest(name, self.names)
         if len(self.names) == 1 and name in self.names[0]:
             hint = f"The only column is {self.names[0]!r}: was the file read with the wrong separator?"
-        elif any("\r" in str(own[0]).strip() for own in self._headers.values()):
+        elif any("\r" in str(originals[0]).strip() for originals in self._headers.values()):
             hint = "A header holds a carriage return: was the file read with the wrong line ends?"
         elif any(header.startswith(("Unnamed: ", "_duplicated_")) for header in self.names[1:]) or "```" in hint:
             hint += " Does the file have rows above its header?"

@@ -1,7 +1,7 @@
 """The columns of factors with many levels, which stay sparse: each row's entry, and which columns are aliased."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -19,8 +19,8 @@ _RIDGE = 1e-11
 Raw = Sequence[tuple[np.ndarray, np.ndarray]]  # for each wide block, each row's column and its value there
 
 
-class Indicator(NamedTuple):
-    """`count` columns, of which row i has `values[i]` in column `codes[i]`."""
+class SparseColumns(NamedTuple):
+    """A block of `count` columns, in which row i has `values[i]` in column `codes[i]` and zero elsewhere."""
 
     codes: np.ndarray
     values: np.ndarray
@@ -28,26 +28,34 @@ class Indicator(NamedTuple):
 
 
 class Wide(NamedTuple):
-    """Along all the design's columns. On the fitted rows, the `empty` columns and the `relations` are zero."""
+    """What is aliased in a design with wide blocks. Each array has a first axis over all its columns, dense or not.
+
+    On the fitted rows, the `empty` columns are zero, and so is the design times `relations`. `spread` is each column's
+    root mean square, about its centre if it is dense.
+    """
 
     aliased: np.ndarray
     empty: np.ndarray
     relations: np.ndarray
     spread: np.ndarray
 
-    def indicators(self, encoding: Encoding, raw: Raw) -> Iterator[Indicator]:
-        """Without the aliased columns."""
+    def indicators(self, encoding: Encoding, raw: Raw) -> Iterator[SparseColumns]:
+        """The wide blocks without their aliased columns."""
         for k, (codes, values) in zip(encoding.wide, raw, strict=True):
             if (is_kept := ~self.aliased[encoding.spans[k]]).all():
-                yield Indicator(codes, values, len(is_kept))
+                yield SparseColumns(codes, values, len(is_kept))
             elif is_kept.any():
-                yield Indicator((np.cumsum(is_kept) - 1).clip(0)[codes], values * is_kept[codes], int(is_kept.sum()))
+                yield SparseColumns(
+                    (np.cumsum(is_kept) - 1).clip(0)[codes], values * is_kept[codes], int(is_kept.sum())
+                )
 
-    def is_estimable(self, rows: Any) -> np.ndarray:
+    def is_estimable(self, rows: np.ndarray | sparse.sparray) -> np.ndarray:
+        """Whether the fit determines the linear predictor at each of these rows of the design."""
         is_off = abs(rows @ self.relations) > 1e-6 * (abs(rows) @ abs(self.relations)) + 1e-6
         return (abs(rows) @ self.empty == 0) & ~is_off.any(1)
 
     def breaks_relation(self, encoding: Encoding, fill: Fill, raw: Raw) -> np.ndarray:
+        """A mask of the new rows at which the fit does not determine the linear predictor."""
         count = len(raw[0][0])
         if not self.aliased.any():
             return np.zeros(count, bool)
@@ -57,8 +65,13 @@ class Wide(NamedTuple):
 
 
 def find_aliases(encoding: Encoding, basis: Basis, matrix: np.ndarray, raw: Raw) -> Wide:
-    """Inverse iteration finds the null space. As in a dense design, of two aliased columns the later one goes."""
-    wide, is_dense, (nrows, width) = _matrix(encoding, raw), encoding.is_dense, matrix.shape
+    """Find the aliased columns of a design with the dense columns `matrix`, in `basis`, and the wide ones `raw`.
+
+    Inverse iteration on the scaled Gram matrix, plus a small ridge, takes random vectors to its null space. As in a
+    dense design, of two aliased columns the later one goes.
+    """
+    wide, is_dense = _matrix(encoding, raw), encoding.is_dense
+    nrows, width = matrix.shape
     across = wide.T @ matrix
     # The levels of a single factor share no row.
     among = wide.T @ wide if len(raw) > 1 else sparse.diags_array(wide.T @ wide.data)
@@ -83,12 +96,16 @@ def find_aliases(encoding: Encoding, basis: Basis, matrix: np.ndarray, raw: Raw)
             f"Over {MOST_RELATIONS} columns of the formula are aliased, as when one factor of many levels is nested in "
             "another. Keep only the finer one."
         )
+
+    # Back from the Gram matrix's order and scale to the user's columns.
     relations, sizes = np.zeros((len(is_dense), len(null))), np.zeros(len(is_dense))
     relations[~is_dense], sizes[~is_dense] = (null / scale).T[:count], scale[:count]
     relations[is_dense], sizes[is_dense] = basis.transform @ (null / scale).T[count:], basis.spread * np.sqrt(nrows)
     empty, aliased = np.zeros((2, len(is_dense)), bool)
     empty[~is_dense] = aliased[~is_dense] = is_empty[:count]
     aliased[is_dense] = basis.aliased
+
+    # Each relation costs the last column that takes part in it, which is then eliminated from the others.
     rest = relations * sizes[:, None]
     for _ in null:
         last = np.flatnonzero(np.linalg.norm(rest, axis=1) > 1e-6)[-1]
@@ -100,7 +117,8 @@ def find_aliases(encoding: Encoding, basis: Basis, matrix: np.ndarray, raw: Raw)
     return Wide(aliased, empty, np.hstack([relations * np.sqrt(nrows), among_dense]), sizes / np.sqrt(nrows))
 
 
-def _matrix(encoding: Encoding, raw: Raw) -> Any:
+def _matrix(encoding: Encoding, raw: Raw) -> sparse.csr_array:
+    """The wide blocks side by side, as a sparse matrix of shape (rows, wide columns)."""
     ends = np.cumsum([0, *(encoding.spans[k].stop - encoding.spans[k].start for k in encoding.wide)])
     columns = np.column_stack([codes + first for (codes, _), first in zip(raw, ends, strict=False)])
     values, starts = np.column_stack([values for _, values in raw]), np.arange(0, columns.size + 1, len(raw))

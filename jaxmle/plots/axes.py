@@ -17,11 +17,12 @@ MOST_LABELS = 40
 
 
 def plain(text: Any) -> str:
-    """Users' text, which matplotlib must not read as mathematics."""
+    """Escape a user's text, so that matplotlib does not read it as mathematics."""
     return str(text).replace("$", r"\$")
 
 
 def labelled(ax: Axes | None, x: Any, y: Any) -> Axes:
+    """`ax`, or the Axes of a new figure, with these labels on its axes."""
     ax = plt.subplots(layout="constrained")[1] if ax is None else ax
     ax.set(xlabel=plain(x), ylabel=plain(y))
     return ax
@@ -39,6 +40,7 @@ def require_fit(fit: Any) -> None:
 
 
 def require_regression(fit: Any, plot: str) -> RegressionFit:
+    """`fit` itself, if it is a formula model's and still has its rows. `plot` names the caller in the message."""
     require_fit(fit)
     if not isinstance(fit, RegressionFit):
         raise ValueError(f"{plot} needs fitted values, which only a formula model has.")
@@ -47,11 +49,14 @@ def require_regression(fit: Any, plot: str) -> RegressionFit:
 
 
 def on_rows(fit: RegressionFit, values: Any, option: str) -> pd.Series:
-    """For the fitted rows: a column that the formula reads, by name, or else values for all the rows or for those."""
+    """A value for each fitted row, from the name of a column that the formula reads or from the values themselves.
+
+    Those may be given for all the data's rows or only for the fitted ones. `option` names the argument in messages.
+    """
     frame = fit.model.frame
     if isinstance(values, str):
-        groups = {t.group: t.levels[t.codes] for own in frame.predictors.values() for t in own.random}
-        columns = {name: own.column.values for name, own in frame.covariates.items() if own.column}
+        groups = {t.group: t.levels[t.codes] for predictor in frame.predictors.values() for t in predictor.random}
+        columns = {name: covariate.column.values for name, covariate in frame.covariates.items() if covariate.column}
         return pd.Series(choose(f"column that the fit keeps for {option}", values, groups | columns)).rename(values)
     column = as_labels(option, values).rename(getattr(values, "name", None) or "")
     if len(column) not in (len(frame.kept), frame.nrows):
@@ -62,7 +67,7 @@ def on_rows(fit: RegressionFit, values: Any, option: str) -> pd.Series:
 
 
 def intervals(ax: Axes, labels: Any, estimates: np.ndarray, lower: np.ndarray, upper: np.ndarray) -> Axes:
-    """A row for each, from the top down. An endless interval runs to the side of the plot."""
+    """Draw a row for each estimate and its interval, from the top down. An infinite end runs to the plot's side."""
     rows, values = np.arange(len(estimates)), np.concatenate([[0], estimates, lower, upper])
     finite = values[np.isfinite(values)]
     margin = 0.05 * (np.ptp(finite) or 1.0)

@@ -12,7 +12,7 @@ from jaxmle.plots.axes import DATA, GUIDE, MODEL, MOST_LABELS, dots, labelled, o
 from jaxmle.results.fit import Fit
 from jaxmle.tracing.settings import double_precision
 
-MOST_PAIRS, STRETCHES = 2_000_000, 15
+MOST_PAIRS, DISTANCE_BINS = 2_000_000, 15
 
 
 def residuals(fit: Fit, against: Any = None, *, ax: Axes | None = None) -> Axes:
@@ -21,7 +21,8 @@ def residuals(fit: Fit, against: Any = None, *, ax: Axes | None = None) -> Axes:
     Args:
         against: The name of a column that the formula reads, or a value for each row.
     """
-    name, values = _standardized(fit := require_regression(fit, "residuals"))
+    fit = require_regression(fit, "residuals")
+    name, values = _standardized(fit)
     x = _fitted(fit) if against is None else on_rows(fit, against, "against")
     ax = labelled(ax, x.name, name)
     ax.axhline(0, color=GUIDE, linewidth=1)
@@ -51,9 +52,9 @@ def autocorrelation(fit: Fit, time: Any = None, group: Any = None, lags: int = 1
     if pairs.points.shape[1] > 1 or (pairs.points % 1).any():
         raise ValueError("An autocorrelation needs times that are whole numbers. Use variogram.")
     table = pairs.table[pairs.table["distance"].between(1, lags)].groupby("distance")
-    means, reach = table.mean(), 1.96 / np.sqrt(table.size())
+    means, half_width = table.mean(), 1.96 / np.sqrt(table.size())
     ax = labelled(ax, "lag", "autocorrelation of residuals")
-    ax.fill_between(means.index, -reach, reach, color=GUIDE, alpha=0.2, linewidth=0, label="if independent")
+    ax.fill_between(means.index, -half_width, half_width, color=GUIDE, alpha=0.2, linewidth=0, label="if independent")
     ax.axhline(0, color=GUIDE, linewidth=1)
     ax.vlines(means.index, 0, means["product"], color=DATA)
     ax.plot(means.index, means["product"], "o", color=DATA, markersize=4, label="data")
@@ -70,8 +71,8 @@ def variogram(fit: Fit, places: Any = None, group: Any = None, *, ax: Axes | Non
     `places` and `group` are those of `residual=` unless given: a list of columns, each as in `residuals`.
     """
     table = _Pairs(require_regression(fit, "variogram"), places, group, None).table
-    stretch = np.ceil(table["distance"].rank(pct=True) * STRETCHES)
-    means, ax = table.groupby(stretch).mean(), labelled(ax, "distance", "semivariance of residuals")
+    bins = np.ceil(table["distance"].rank(pct=True) * DISTANCE_BINS)
+    means, ax = table.groupby(bins).mean(), labelled(ax, "distance", "semivariance of residuals")
     ax.axhline(1, color=GUIDE, linewidth=1)
     ax.plot(means["distance"], means["semivariance"], "o", color=DATA, markersize=4, label="data")
     if "fitted" in means:
@@ -82,7 +83,10 @@ def variogram(fit: Fit, places: Any = None, group: Any = None, *, ax: Axes | Non
 
 
 class _Pairs:
-    """Pairs of rows of one group: each with its next `neighbours`, or else all, thinned if too many."""
+    """Pairs of rows within a group: each row with its next `neighbours`, or else all pairs, thinned if too many.
+
+    `table` has each pair's distance, the product and the semivariance of its residuals, and any fitted correlation.
+    """
 
     def __init__(self, fit: RegressionFit, places: Any, group: Any, neighbours: int | None) -> None:
         structure, values = fit.model.frame.residual and fit.model.residual, _standardized(fit)[1]
@@ -92,16 +96,15 @@ class _Pairs:
             self.points, codes = structure.cells.places.points[structure.cells.slots], structure.cells.codes
         else:
             columns = places if isinstance(places, list) and len(places) <= 3 else [places]
-            self.points = np.column_stack([on_rows(fit, own, "the times or places").to_numpy(float) for own in columns])
+            coordinates = [on_rows(fit, column, "the times or places").to_numpy(float) for column in columns]
+            self.points = np.column_stack(coordinates)
             codes = np.zeros(len(values), int)
         codes = codes if group is None else pd.factorize(on_rows(fit, group, "group"))[0]
         order, size = np.lexsort((self.points[:, 0], codes)), int(np.bincount(codes + 1).max())
-        steps, most = np.arange(1, min(size, (neighbours or size) + 1)), max(STRETCHES, MOST_PAIRS // len(values))
+        steps, most = np.arange(1, min(size, (neighbours or size) + 1)), max(DISTANCE_BINS, MOST_PAIRS // len(values))
         steps = steps if len(steps) <= most else np.unique(np.geomspace(1, steps[-1], most).astype(int))
-        left, right = (
-            np.concatenate([order[:0], *(order[own(step)] for step in steps)])
-            for own in (lambda k: slice(-k), lambda k: slice(k, None))
-        )
+        left = np.concatenate([order[:0], *(order[:-step] for step in steps)])
+        right = np.concatenate([order[:0], *(order[step:] for step in steps)])
         if not (is_pair := codes[left] == codes[right]).any():
             raise ValueError("No group has two rows.")
         left, right = left[is_pair], right[is_pair]
@@ -120,6 +123,7 @@ class _Pairs:
 
 
 def _fitted(fit: RegressionFit) -> pd.Series:
+    """The fitted values, or for a categorical response the expected position of its level."""
     if np.ndim(fitted := np.asarray(fit.fitted)) == 1:
         return pd.Series(fitted, name="fitted value")
     return pd.Series(fitted @ np.arange(1, fitted.shape[1] + 1), name="expected position among the levels")
@@ -131,10 +135,11 @@ def _standardized(fit: RegressionFit) -> tuple[str, np.ndarray]:
 
 
 def _smooth(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Local lines under tricube weights, each over the nearer half of the rows."""
+    """A grid over `x` and a smooth of `y` on it, by local lines with tricube weights on the nearer half of the rows."""
     chosen = np.flatnonzero(np.isfinite(x + y))
-    x, y = (own[chosen[:: 1 + len(chosen) // 20_000]] for own in (x, y))
-    gaps = x - (grid := np.unique(np.quantile(x, np.linspace(0, 1, 50))))[:, None]
+    x, y = (values[chosen[:: 1 + len(chosen) // 20_000]] for values in (x, y))
+    grid = np.unique(np.quantile(x, np.linspace(0, 1, 50)))
+    gaps = x - grid[:, None]
     gaps /= np.maximum(np.quantile(abs(gaps), 0.5, 1, keepdims=True), np.ptp(x) / 20 or 1.0)
     weights = np.maximum(0, 1 - abs(gaps) ** 3) ** 3 + 1e-12
     weights /= weights.sum(1, keepdims=True)

@@ -52,15 +52,15 @@ def random_effects(
         labels, titles = table.index, (f"random effect: {effect}", group)
     else:
         leaves = zip(fit._parameters.layout.entries, *fit._estimates[:2], strict=True)
-        if not (latents := {entry.name: (entry, *own) for entry, *own in leaves if entry.is_latent}):
+        if not (latents := {entry.name: (entry, value, stderr) for entry, value, stderr in leaves if entry.is_latent}):
             raise ValueError("This fit has no random effects and no latent().")
         if effect is not None:
             raise ValueError("effect picks among a mixed model's effects. Name a latent() with group.")
         entry, modes, errors = choose("latent", group or next(iter(latents)), latents)
         labels, titles = [entry.label(k) for k in range(min(modes.size, MOST_LABELS + 1))], (entry.name, "")
-    order, reach = np.argsort(-modes.ravel()), normal_quantile(level) * np.ravel(errors)
+    order, half_width = np.argsort(-modes.ravel()), normal_quantile(level) * np.ravel(errors)
     modes, shown = modes.ravel()[order], [labels[k] for k in order] if len(order) <= MOST_LABELS else []
-    return intervals(labelled(ax, *titles), shown, modes, modes - reach[order], modes + reach[order])
+    return intervals(labelled(ax, *titles), shown, modes, modes - half_width[order], modes + half_width[order])
 
 
 def all_random_effects(fit: Any, group: str | None = None, level: float = 0.95) -> np.ndarray:
@@ -72,9 +72,15 @@ def all_random_effects(fit: Any, group: str | None = None, level: float = 0.95) 
         raise ValueError(
             f"{group!r} has {count} effects, and a figure shows at most {MOST_PANELS}. Use random_effects."
         )
-    order, reach = np.argsort(-modes.iloc[:, 0].to_numpy()), normal_quantile(level) * fit.random_stderr[group]
+    order, half_widths = np.argsort(-modes.iloc[:, 0].to_numpy()), normal_quantile(level) * fit.random_stderr[group]
     axes = plt.subplots(1, count, figsize=(1 + 2.6 * count, 4), sharey=True, squeeze=False, layout="constrained")[1][0]
     for ax, effect in zip(axes, modes, strict=True):
-        own, half = (table[effect].to_numpy()[order] for table in (modes, reach))
-        intervals(labelled(ax, effect, group * (ax is axes[0])), modes.index[order], own, own - half, own + half)
+        estimates, half = (table[effect].to_numpy()[order] for table in (modes, half_widths))
+        intervals(
+            labelled(ax, effect, group * (ax is axes[0])),
+            modes.index[order],
+            estimates,
+            estimates - half,
+            estimates + half,
+        )
     return axes

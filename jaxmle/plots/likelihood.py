@@ -23,7 +23,8 @@ def profile(fit: Fit, name: str, level: float = 0.95, *, ax: Axes | None = None)
     cut = normal_quantile(level) ** 2 / 2
     with profiling(fit) as profiles:
         index = profiles.index(name)
-        ends, (estimate, stderr, *_) = profiles.intervals([index], level)[0], (c[index] for c in profiles.columns)
+        ends = profiles.intervals([index], level)[0]
+        estimate, stderr, *_ = (column[index] for column in profiles.columns)
         grid = _grid(profiles, index, special.chdtr(1, 2 * 1.8 * cut), CURVE_POINTS)
         drops = profiles.drops([index], grid[:, None])
 
@@ -72,7 +73,7 @@ def contour(
 
 
 def _grid(profiles: Profiles, index: int, level: float, count: int) -> np.ndarray:
-    """Even steps across the interval at `level`, just inside any limit, and cut short where it is endless."""
+    """`count` even steps across the profile interval at `level`, just inside any limit, and cut short if infinite."""
     ends = np.array(profiles.interval(index, min(level, 1 - 1e-15)))
     estimate, stderr, lower, upper = (column[index] for column in profiles.columns)
     known = [value for value in (*ends, estimate) if np.isfinite(value)] or [0.0]

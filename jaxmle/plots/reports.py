@@ -1,5 +1,6 @@
 """What a regression estimates beside its coefficients: means, covariances, survival curves and pooled effects."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -27,16 +28,19 @@ def means(found: Means, level: float = 0.95, *, ax: Axes | None = None) -> Axes:
     table = found.table(level)
     across = list(range(found._by or 1))
     index, others = table.index, list(range(len(across), table.index.nlevels))
-    spelled = lambda levels: [" ".join(map(str, own)) for own in zip(*map(index.get_level_values, levels), strict=True)]
+
+    def spelled(levels: list[int]) -> list[str]:
+        return [" ".join(map(str, row)) for row in zip(*map(index.get_level_values, levels), strict=True)]
+
     places, labels = pd.factorize(pd.Index(spelled(across)))
     lines, names = pd.factorize(pd.Index(spelled(others) if others else [""] * len(index)))
     ax = labelled(ax, ", ".join(map(str, index.names[: len(across)])), found._title.lower())
     for k, name in enumerate(names):
-        own, x = table[lines == k], places[lines == k] + 0.3 * (k - (len(names) - 1) / 2) / len(names)
-        reach = abs(own[["lower", "upper"]].T - own["estimate"])
-        ax.errorbar(
-            x, own["estimate"], reach, fmt="o-" if others else "o", markersize=4, capsize=2, label=plain(f" {name}")
-        )
+        rows = table[lines == k]
+        x = places[lines == k] + 0.3 * (k - (len(names) - 1) / 2) / len(names)
+        errors = abs(rows[["lower", "upper"]].T - rows["estimate"])
+        style = "o-" if others else "o"
+        ax.errorbar(x, rows["estimate"], errors, fmt=style, markersize=4, capsize=2, label=plain(f" {name}"))
     shown = len(labels) * (len(labels) <= MOST_LABELS)
     ax.set_xticks(range(shown), list(map(plain, labels[:shown])), rotation=90 * (shown > 8))
     ax.set_xlim(-0.5, len(labels) - 0.5)
@@ -69,21 +73,21 @@ def covariance(fit: Fit, group: str | None = None, *, ax: Axes | None = None) ->
 def forest(fit: Fit, labels: Any = None, level: float = 0.95, *, ax: Axes | None = None) -> Axes:
     """A meta-analysis: each study with its interval, the pooled effect, and the interval for a new study's."""
     fit = require_regression(fit, "forest")
-    found, frame = fit.heterogeneity(level), fit.model.frame
-    y, variances, reach = np.asarray(frame.response), frame.columns["known_variance"], normal_quantile(level)
+    heterogeneity, frame = fit.heterogeneity(level), fit.model.frame
+    y, variances, quantile = np.asarray(frame.response), frame.columns["known_variance"], normal_quantile(level)
     names = frame.mean.random[0].levels[frame.mean.random[0].codes] if frame.mean.random else np.flatnonzero(frame.kept)
     names = [*(names if labels is None else on_rows(fit, labels, "labels")), "pooled", "new study"]
     pooled = fit.means().table(level).iloc[0] if frame.mean.fixed.rank > 1 else fit.table(level).iloc[0]
     ends = np.vstack(
         [
-            y[:, None] + reach * np.sqrt(variances)[:, None] * [-1, 1],
-            *(own[["lower", "upper"]] for own in (pooled, found)),
+            y[:, None] + quantile * np.sqrt(variances)[:, None] * [-1, 1],
+            *(summary[["lower", "upper"]] for summary in (pooled, heterogeneity)),
         ]
     )
     ax = intervals(
-        labelled(ax, frame.response_name, ""), names, np.r_[y, pooled["estimate"], found["estimate"]], *ends.T
+        labelled(ax, frame.response_name, ""), names, np.r_[y, pooled["estimate"], heterogeneity["estimate"]], *ends.T
     )
-    weights, row = 1 / (variances + found["tau2"]), len(y)
+    weights, row = 1 / (variances + heterogeneity["tau2"]), len(y)
     ax.scatter(y, range(row), 70 * weights / weights.max(), color=MODEL, marker="s", zorder=3)
     corners = pooled[["lower", "estimate", "upper", "estimate"]]
     ax.fill(corners, [row, row - 0.4, row, row + 0.4], color=DATA, zorder=3)
@@ -105,16 +109,18 @@ def survival(fit: Fit, by: Any = None, *, ax: Axes | None = None) -> Axes:
         raise ValueError(f"by has {len(levels):,} levels, and a plot shows at most {MOST_CURVES}. Group them.")
     weights, ax = frame.columns.get("freq_weights", np.ones(len(time))), labelled(ax, "time", "survival")
     for k, level in enumerate(levels):
-        own = np.flatnonzero(codes == k)
-        times, places = np.unique(time[own], return_inverse=True)
-        events, left = (np.bincount(places, weights[own] * flags) for flags in (upper[own] == time[own], 1))
-        entered = np.cumsum(np.bincount(np.searchsorted(times, entry[own], "right"), weights[own], len(times) + 1))[:-1]
-        steps = np.cumprod(1 - events / np.maximum(entered - np.cumsum(left) + left, 1e-300))
-        first = max(entry[own].min(), min(0.0, times[0]))
+        rows = np.flatnonzero(codes == k)
+        times, places = np.unique(time[rows], return_inverse=True)
+        events, leaving = (np.bincount(places, weights[rows] * flags) for flags in (upper[rows] == time[rows], 1))
+        entered = np.cumsum(np.bincount(np.searchsorted(times, entry[rows], "right"), weights[rows], len(times) + 1))[
+            :-1
+        ]
+        steps = np.cumprod(1 - events / np.maximum(entered - np.cumsum(leaving) + leaving, 1e-300))
+        first = max(entry[rows].min(), min(0.0, times[0]))
         ax.step(np.r_[first, times], np.r_[1, steps], where="post", color=f"C{k}", linewidth=1, alpha=0.6)
-        grid, some = np.linspace(first, times[-1], 100), own[:: 1 + len(own) // MOST_AVERAGED]
-        curves = _survival(fit, some, grid)
-        curves, shares = curves / curves[:, :1], weights[some] / weights[some].sum()
+        grid, averaged = np.linspace(first, times[-1], 100), rows[:: 1 + len(rows) // MOST_AVERAGED]
+        curves = _survival(fit, averaged, grid)
+        curves, shares = curves / curves[:, :1], weights[averaged] / weights[averaged].sum()
         ax.plot(grid, shares @ curves, color=f"C{k}", label=plain(f" {level}"))
     ax.set_ylim(0, 1.02)
     if by is not None:
@@ -123,13 +129,15 @@ def survival(fit: Fit, by: Any = None, *, ax: Axes | None = None) -> Axes:
 
 
 def _survival(fit: RegressionFit, rows: np.ndarray, times: np.ndarray) -> np.ndarray:
+    """The fitted probabilities that the responses of these `rows` exceed the `times`, with shape (rows, times)."""
     response, frame = fit.model.response, fit.model.frame
     if not isinstance(response, FamilyResponse) or fit.model.is_linear or response.is_quasi:
         raise ValueError("survival needs the distribution of a numeric response, from glm or glmm.")
+
+    def of_rows(named: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: value[rows, None] if np.ndim(value) else value for name, value in named.items()}
+
     with double_precision():
-        named = (
-            Request.of(fit._errors.fitted(), None, True).values(),
-            frame.row_settings,
-        )
-        p, d = ({name: own[rows, None] if np.ndim(own) else own for name, own in each.items()} for each in named)
-        return np.exp(rowwise(FamilyResponse.log_tails, response)(times, p, d)[1])
+        params = of_rows(Request.of(fit._errors.fitted(), None, True).values())
+        settings = of_rows(frame.row_settings)
+        return np.exp(rowwise(FamilyResponse.log_tails, response)(times, params, settings)[1])

@@ -112,6 +112,7 @@ def qq(fit: Fit, level: float = 0.95, *, ax: Axes | None = None) -> Axes:
 
 
 def _bins(x: np.ndarray, weights: np.ndarray, is_discrete: bool) -> list[float]:
+    """The edges of a histogram's bins. For whole numbers, they lie halfway between them."""
     count = int(np.clip(1.5 * weights.sum() ** 0.4, 8, 80))
     if not is_discrete:
         return np.histogram_bin_edges(x, count).tolist()
@@ -120,7 +121,9 @@ def _bins(x: np.ndarray, weights: np.ndarray, is_discrete: bool) -> list[float]:
 
 
 def _of_family(fit: DistributionFit) -> Curve:
-    sample, (member, below, above) = fit._estimator.sample, fit._estimator.within_window(fit.params)
+    """The sample of a `distribution` and its fitted density, within any window of truncation."""
+    sample = fit._estimator.sample
+    member, below, above = fit._estimator.within_window(fit.params)
     if any(np.ptp(side) for side in (below, above, 0 if sample.trials is None else sample.trials)):
         raise ValueError("The rows differ in their trials or their truncation, so they have no one distribution.")
     weights = np.ones(len(sample.bounds[0])) if sample.weights is None else sample.weights
@@ -134,7 +137,10 @@ def _of_family(fit: DistributionFit) -> Curve:
 
 
 def _of_function(fit: Fit) -> Curve:
-    """The user's function, called on the data and further values at once. It must leave the data's sum as it was."""
+    """The sample and the density of a hand-written log-likelihood of one column.
+
+    The function is called on the data and the further points at once, which must leave the data's sum as it was.
+    """
     refusal = "density needs a log-likelihood that returns one value for each value of a single column"
     if isinstance(fit, RegressionFit):
         raise ValueError("Each row of a regression has its own density. Use qq or residuals.")
@@ -152,11 +158,10 @@ def _of_function(fit: Fit) -> Curve:
         values = np.asarray(
             problem.likelihood.loglik(jax.tree.map(jnp.asarray, fit.params), problem.data.build(arrays))
         )
-        own, added = np.split(values.ravel(), [len(x)])
-        if values.shape != both.shape or not np.isclose(weights @ own, total, 1e-8, 1e-6):
+        at_data, at_points = np.split(values.ravel(), [len(x)])
+        if values.shape != both.shape or not np.isclose(weights @ at_data, total, 1e-8, 1e-6):
             raise ValueError(f"{refusal}, whatever the other rows hold, and that has not changed since the fit.")
-        densities = np.exp(added)
-        return np.nan_to_num(densities)
+        return np.nan_to_num(np.exp(at_points))
 
     name, is_discrete = problem.data.names[columns[0]], not (x % 1).any() and not density(x[:1] + 0.5).any()
     return Curve("value" if name == "data" else name, x, x, weights, density, is_discrete)

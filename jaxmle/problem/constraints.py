@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxmle.numerics.arrays import Array, namespace
+from jaxmle.numerics.arrays import Array, Numeric, namespace
 
-# A coordinate AROUND_ZERO has both edges, and is proportional to its value near zero.
+# Which infinite ends of a coordinate are edges. One AROUND_ZERO has both, and is proportional to its value near zero.
 NO_EDGE, LOWER_EDGE, BOTH_EDGES, AROUND_ZERO = range(4)
 
 
 class Setting(NamedTuple):
-    """What a map needs beside the coordinates; each field is shaped like the parameter."""
+    """The starting values, the bounds and the mask of fixed entries of one parameter, each shaped like it."""
 
     start: Array
     lower: Array
@@ -27,7 +27,10 @@ class Setting(NamedTuple):
 
 @dataclass(frozen=True)
 class Constraint:
-    """No constraint; the base of the others."""
+    """The identity map, for an unconstrained parameter, and the base of the other constraints.
+
+    The coordinates `z` are shaped like the parameter. `requirement` completes the error message "The start must ...".
+    """
 
     requirement = "be finite"
     min_ndim = 0
@@ -35,17 +38,19 @@ class Constraint:
     holds_entries = True
 
     def constrain(self, z: Array, setting: Setting) -> Array:
+        """The natural values at the coordinates `z`."""
         return z
 
     def unconstrain(self, setting: Setting) -> Array:
-        """The coordinates of the start; not finite where it is infeasible."""
+        """The coordinates of `setting.start`. They are not finite where the start breaks the constraint."""
         return setting.start
 
     def push(self, z: Array, dz: Array, setting: Setting) -> Array:
         """The change in the values for a small change `dz`, which may have further leading axes."""
         return dz
 
-    def edges(self, setting: Setting) -> Array:
+    def edges(self, setting: Setting) -> Numeric:
+        """Which of NO_EDGE, LOWER_EDGE, BOTH_EDGES and AROUND_ZERO each coordinate has, or one code for all."""
         return NO_EDGE
 
     def limits(self, setting: Setting) -> tuple[Array, Array]:
@@ -53,14 +58,17 @@ class Constraint:
         return setting.lower, setting.upper
 
     def on_edge(self, pinned: Array, values: Array) -> Array:
-        """The entries that have no standard error when these coordinates are pinned."""
+        """A mask of the entries that have no standard error when the coordinates `pinned` lie on an edge."""
         return pinned
 
     def has_coordinate(self, shape: tuple[int, ...]) -> np.ndarray:
+        """A mask of the entries that have a coordinate, which is all but those that symmetry determines."""
         return np.ones(shape, bool)
 
 
 class Positive(Constraint):
+    """Positive values, whose coordinates are their logarithms."""
+
     requirement = "be positive and finite"
 
     def constrain(self, z: Array, setting: Setting) -> Array:
@@ -72,12 +80,12 @@ class Positive(Constraint):
     def push(self, z: Array, dz: Array, setting: Setting) -> Array:
         return self.constrain(z, setting) * dz
 
-    def edges(self, setting: Setting) -> Array:
+    def edges(self, setting: Setting) -> Numeric:
         return BOTH_EDGES
 
 
 class Bounded(Constraint):
-    """A logit, or the logarithm of the distance from one bound.
+    """Values between bounds, whose coordinate is a logit, or the logarithm of the distance from a single bound.
 
     Where the bounds enclose zero, the coordinate is zero there too, so that distant bounds cost no digits.
     """
@@ -85,7 +93,8 @@ class Bounded(Constraint):
     requirement = "lie strictly between its bounds"
 
     def constrain(self, z: Array, setting: Setting) -> Array:
-        xp, (lower, upper, is_centred) = namespace(z, setting), _reachable(setting)
+        xp = namespace(z, setting)
+        lower, upper, is_centred = _reachable(setting)
         has_lower, has_upper = xp.isfinite(lower), xp.isfinite(upper)
         low, high = xp.where(has_lower, lower, 0), xp.where(has_upper, upper, 0)
         distance = xp.exp(xp.where(has_lower ^ has_upper, z, 0))
@@ -100,7 +109,8 @@ class Bounded(Constraint):
         return np.clip(value, setting.lower, setting.upper) if xp is np else value
 
     def unconstrain(self, setting: Setting) -> Array:
-        xp, start, (lower, upper, is_centred) = namespace(setting), setting.start, _reachable(setting)
+        xp, start = namespace(setting), setting.start
+        lower, upper, is_centred = _reachable(setting)
         above = xp.log(xp.where(lower == -np.inf, 1, start - lower))
         below = xp.log(xp.where(upper == np.inf, 1, upper - start))
         z = xp.where(lower == -np.inf, xp.where(upper == np.inf, start, below), above - below)
@@ -109,22 +119,27 @@ class Bounded(Constraint):
         return xp.where((setting.lower < start) & (start < setting.upper), z, np.nan)
 
     def push(self, z: Array, dz: Array, setting: Setting) -> Array:
-        xp, (lower, upper, is_centred) = namespace(z, setting), _reachable(setting)
+        xp = namespace(z, setting)
+        lower, upper, is_centred = _reachable(setting)
         has_lower, has_upper = xp.isfinite(lower), xp.isfinite(upper)
         has_both, has_one = has_lower & has_upper, has_lower ^ has_upper
         size = xp.where(is_centred, xp.where(has_lower, -lower, -upper), xp.where(has_upper, -1, 1))
-        flip = xp.where(is_centred & has_upper, -1, 1)
-        odds = z + xp.log(xp.where(is_centred & has_both, -lower / upper, 1))
-        between = xp.where(has_both, upper - lower, 0) * _logistic(odds) * _logistic(-odds)
-        return dz * xp.where(has_both, between, flip * size * xp.exp(xp.where(has_one, flip * z, 0)))
+        sign = xp.where(is_centred & has_upper, -1, 1)
+        log_odds = z + xp.log(xp.where(is_centred & has_both, -lower / upper, 1))
+        between = xp.where(has_both, upper - lower, 0) * _logistic(log_odds) * _logistic(-log_odds)
+        return dz * xp.where(has_both, between, sign * size * xp.exp(xp.where(has_one, sign * z, 0)))
 
-    def edges(self, setting: Setting) -> Array:
-        xp, (lower, upper, is_centred) = namespace(setting), _reachable(setting)
+    def edges(self, setting: Setting) -> Numeric:
+        xp = namespace(setting)
+        lower, upper, is_centred = _reachable(setting)
         return xp.where(is_centred, AROUND_ZERO, xp.where(xp.isfinite(lower) | xp.isfinite(upper), BOTH_EDGES, NO_EDGE))
 
 
 def _reachable(setting: Setting) -> tuple[Array, Array, Array]:
-    """The bounds, without those so distant that a curvature would overflow; and whether any are left around zero."""
+    """The lower and upper bounds in effect, and a mask of the entries whose bounds enclose zero.
+
+    A bound so distant that a curvature would overflow counts as infinite. An entry with no bound is not in the mask.
+    """
     xp, farthest = namespace(setting), float(np.finfo(setting.start.dtype).max) ** 0.25
     lower = xp.where(setting.lower < -farthest, -np.inf, setting.lower)
     upper = xp.where(setting.upper > farthest, np.inf, setting.upper)
@@ -134,12 +149,12 @@ def _reachable(setting: Setting) -> tuple[Array, Array, Array]:
 def _from_zero(z: Array, lower: Array, upper: Array) -> Array:
     """The value at which log(1 - value / lower) - log(1 - value / upper) is z."""
     xp = namespace(z, lower, upper)
-    plain = z if xp is np else jax.lax.stop_gradient(z)  # The formulas join smoothly, so choosing one is no kink.
-    depth = xp.where(plain > 0, z, -z)
-    ahead, behind = xp.where(plain > 0, upper, lower), xp.where(plain > 0, lower, upper)
-    left, size = xp.exp(-depth), xp.where(xp.isfinite(ahead), ahead, -behind)
-    gone = xp.where(abs(plain) < 1, -xp.expm1(-depth), 1 - left)
-    return size * gone / (xp.isfinite(ahead) - left * (size / behind))
+    selector = z if xp is np else jax.lax.stop_gradient(z)  # The formulas join smoothly, so choosing one is no kink.
+    depth = xp.where(selector > 0, z, -z)
+    ahead, behind = xp.where(selector > 0, upper, lower), xp.where(selector > 0, lower, upper)
+    decay, size = xp.exp(-depth), xp.where(xp.isfinite(ahead), ahead, -behind)
+    one_minus_decay = xp.where(abs(selector) < 1, -xp.expm1(-depth), 1 - decay)
+    return size * one_minus_decay / (xp.isfinite(ahead) - decay * (size / behind))
 
 
 @dataclass(frozen=True)
@@ -159,7 +174,7 @@ class Interval(Constraint):
     def push(self, z: Array, dz: Array, setting: Setting) -> Array:
         return (self.upper - self.lower) * _logistic(z) * _logistic(-z) * dz
 
-    def edges(self, setting: Setting) -> Array:
+    def edges(self, setting: Setting) -> Numeric:
         return BOTH_EDGES
 
 
@@ -184,27 +199,29 @@ class Simplex(Constraint):
         mass, total = self._mass(z, setting)
         return self.constrain(z, setting) * (dz - (mass * dz).sum(-1, keepdims=True) / total)
 
-    def edges(self, setting: Setting) -> Array:
+    def edges(self, setting: Setting) -> Numeric:
         return LOWER_EDGE
 
     def on_edge(self, pinned: Array, values: Array) -> Array:
         return pinned | (values == 1)
 
     def gauge(self, z: Array, setting: Setting) -> Array:
-        """A penalty that is zero at the maximum and leaves the values alone."""
+        """A penalty on the logarithm of the softmax's denominator. It is zero at the maximum and moves no value."""
         return (namespace(z).log(self._mass(z, setting)[1]) ** 2).sum() / 2
 
     def _mass(self, z: Array, setting: Setting) -> tuple[Array, Array]:
+        """The softmax's numerators, which are zero for fixed entries, and its denominator."""
         xp = namespace(z, setting)
         mass = xp.where(setting.fixed, 0, xp.exp(z))
         return mass, mass.sum(-1, keepdims=True) + setting.fixed.all(-1, keepdims=True)
 
     def _share(self, setting: Setting) -> Array:
+        """The probability that the fixed entries leave to the free ones."""
         return 1 - namespace(setting).where(setting.fixed, setting.start, 0).sum(-1, keepdims=True)
 
 
 class Ordered(Constraint):
-    """The first entry, then the logarithms of the gaps."""
+    """Increasing values, whose coordinates are the first entry and then the logarithms of the gaps."""
 
     requirement = "increase strictly along the last axis"
     min_ndim = 1
@@ -222,12 +239,12 @@ class Ordered(Constraint):
         xp = namespace(z, dz)
         return xp.cumsum(xp.concatenate([dz[..., :1], xp.exp(z[..., 1:]) * dz[..., 1:]], -1), -1)
 
-    def edges(self, setting: Setting) -> Array:
+    def edges(self, setting: Setting) -> Numeric:
         return np.where(np.arange(setting.start.shape[-1]) > 0, LOWER_EDGE, NO_EDGE)
 
 
 class Covariance(Constraint):
-    """The Cholesky factor, with the logarithm of its diagonal."""
+    """A positive definite matrix, whose coordinates are its Cholesky factor with the logarithm of the diagonal."""
 
     requirement = "be a symmetric positive definite matrix"
     min_ndim = 2
@@ -238,7 +255,8 @@ class Covariance(Constraint):
         return factor @ factor.mT
 
     def unconstrain(self, setting: Setting) -> Array:
-        xp, rest, columns = namespace(setting), setting.start, []
+        xp = namespace(setting)
+        rest, columns = setting.start, []  # `rest` is the Schur complement of the columns factored so far.
         scale = xp.sqrt(xp.diagonal(rest, axis1=-2, axis2=-1))
         symmetric = abs(rest - rest.mT) <= 1e-5 * scale[..., None] * scale[..., None, :]
         for k in range(rest.shape[-1]):  # NumPy's Cholesky raises for the whole batch; this gives NaN.
@@ -252,14 +270,14 @@ class Covariance(Constraint):
         half = xp.where(self._eye(z), factor * dz, dz) @ factor.mT
         return half + half.mT
 
-    def edges(self, setting: Setting) -> Array:
+    def edges(self, setting: Setting) -> Numeric:
         return np.where(self._eye(setting.start), LOWER_EDGE, NO_EDGE)
 
     def limits(self, setting: Setting) -> tuple[Array, Array]:
         return namespace(setting).where(self._eye(setting.start), 0, setting.lower), setting.upper
 
     def on_edge(self, pinned: Array, values: Array) -> Array:
-        singular = pinned.any(-1)
+        singular = namespace(pinned).any(pinned, -1)
         rows = singular[..., None] & self.has_coordinate(values.shape[-2:])
         return rows | rows.mT
 
@@ -293,7 +311,7 @@ class Parameter:
 
 @dataclass(frozen=True, eq=False)
 class Predictor:
-    """See `predictor`."""
+    """An entry of `init` that a formula gives for each row. `predictor` makes one, and describes the fields."""
 
     formula: str
     start: float
@@ -346,6 +364,7 @@ def bounded(value: Any, lower: Any, upper: Any) -> Parameter:
 
 
 def within(value: Any, lower: float, upper: float) -> Parameter:
+    """A parameter between the finite limits that a ready-made model knows, on a plain logit scale."""
     return _constrain(value, Interval(lower, upper), lower, upper)
 
 

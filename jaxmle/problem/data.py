@@ -17,18 +17,19 @@ from jaxmle.problem.messages import nearest
 from jaxmle.problem.table_reference import TableReference
 
 Shape = tuple[int, ...]
-Use = Callable[[Callable[[], Any]], Any]
+Origin = tuple[str, Any]  # The name of an array's leaf, and its column if that leaf is a table, or else None.
+Use = Callable[[Callable[[], Any]], Any]  # Runs the model on the stand-in for the data that its argument builds.
 
 
 @dataclass(frozen=True)
 class Data:
     """The arrays of the data, as stored, and how to put values back in the shape that the user gave."""
 
-    origins: list[tuple[str, Any]]  # the leaf of each array, and its column if the leaf is a table
+    origins: list[Origin]
     arrays: list[Array]
     build: Callable[[Sequence[Array]], Any]
     index: Any = None  # of pandas data, which a column of labels given later must not contradict
-    levels: Mapping[tuple[str, Any], Any] = field(default_factory=dict)  # of the arrays that hold a categorical's codes
+    levels: Mapping[Origin, Any] = field(default_factory=dict)  # of the arrays that hold a categorical's codes
     table: TableReference = field(default_factory=TableReference)
 
     def by_path(self) -> "ReadAlready":
@@ -43,9 +44,9 @@ class Data:
 
     @property
     def named_levels(self) -> dict[str, Any]:
-        return {
-            name: self.levels[own] for name, own in zip(self.names, self.origins, strict=True) if own in self.levels
-        }
+        """The categories of each array that holds codes, by its name."""
+        named = zip(self.names, self.origins, strict=True)
+        return {name: self.levels[origin] for name, origin in named if origin in self.levels}
 
     @property
     def paths(self) -> list[str]:
@@ -53,7 +54,7 @@ class Data:
 
 
 class ReadAlready(dict[str, Array]):
-    """See `Data.by_path`."""
+    """Arrays by their paths, with a reference to the table that they were read from. `Data.by_path` makes one."""
 
     table: TableReference
 
@@ -63,6 +64,8 @@ def _path(leaf: str, column: Any) -> str:
 
 
 class UnknownColumnError(KeyError, ValueError):
+    """A name that is not a column. It prints as a plain sentence, without the quotes that `KeyError` adds."""
+
     def __str__(self) -> str:
         return str(self.args[0])
 
@@ -75,7 +78,7 @@ class Columns(Mapping[Any, Array]):
 
     def __getitem__(self, name: Any) -> Array:
         if isinstance(name, list):
-            matrix = jnp.column_stack([self[each] for each in name])
+            matrix = jnp.column_stack([self[column] for column in name])
             # As a slice, a lone column is told apart from a deliberate `x[:, None]` when it meets a vector.
             return matrix if len(name) > 1 else jnp.tile(matrix, 2)[:, :1]
         if not isinstance(name, str | int | tuple):
@@ -139,6 +142,7 @@ def column_of(data: Any, name: Any) -> Any:
 
 
 def refer_to(data: Any) -> TableReference:
+    """A reference through which later options can name columns of `data`. It is empty unless `data` has columns."""
     return TableReference.of(data, column_of) if is_table(data) or isinstance(data, Mapping) else TableReference()
 
 
@@ -158,9 +162,9 @@ def read_data(
     require_aligned(zip(names, leaves, strict=True))
     tables = {name: leaf for name, leaf in zip(names, leaves, strict=True) if is_table(leaf)}
     headers = {name: column_names(table) for name, table in tables.items()}
-    arrays: dict[tuple[str, Any], Array] = {}
+    arrays: dict[Origin, Array] = {}
     others: dict[str, Any] = {}
-    levels: dict[tuple[str, Any], Any] = {}
+    levels: dict[Origin, Any] = {}
     is_bare = jax.tree_util.treedef_is_leaf(structure)
     for name, leaf in zip(names, leaves, strict=True):
         if name in tables:
@@ -202,8 +206,8 @@ def read_data(
 
 
 @contextmanager
-def locating_missing_labels(arrays: Mapping[tuple[str, Any], Array]) -> Iterator[None]:
-    """A missing value turns a column of labels into floats, of which JAX only says that they cannot index."""
+def locating_missing_labels(arrays: Mapping[Origin, Array]) -> Iterator[None]:
+    """Turn JAX's complaint about an index of floats into an error that names the missing label behind it."""
     try:
         yield
     except TypeError as error:
@@ -219,7 +223,7 @@ def locating_missing_labels(arrays: Mapping[tuple[str, Any], Array]) -> Iterator
 
 
 def all_paths(data: Any) -> list[str]:
-    """The paths of all leaves and columns, read or not."""
+    """The paths of all the leaves and columns of `data`, whether or not the model reads them."""
     named = zip(*_flatten(data)[:2], strict=True)
     return [
         _path(name, column) for name, leaf in named for column in (column_names(leaf) if is_table(leaf) else [None])
@@ -227,16 +231,16 @@ def all_paths(data: Any) -> list[str]:
 
 
 def read_like(data: Any, first: Data, which: Sequence[int]) -> list[Array]:
-    """Some of the arrays of further data with the same structure."""
-    leaves, arrays = dict(zip(*_flatten(data)[:2], strict=True)), []
-    levels: dict[tuple[str, Any], Any] = {}
+    """From further `data` with the structure of `first`, read the arrays at the positions `which`."""
+    names, values, _ = _flatten(data)
+    leaves, arrays = dict(zip(names, values, strict=True)), []
+    levels: dict[Origin, Any] = {}
     require_aligned(leaves.items())
     for k in which:
         name, column = origin = first.origins[k]
         require_column(name, list(leaves))
-        arrays.append(
-            _numbers_or_codes(origin, leaves[name] if column is None else column_of(leaves[name], column), levels)
-        )
+        stored = leaves[name] if column is None else column_of(leaves[name], column)
+        arrays.append(_numbers_or_codes(origin, stored, levels))
         if list(levels.get(origin, ())) != list(first.levels.get(origin, ())):
             raise ValueError(
                 f"{first.names[k]!r} must declare the same categories in every batch, or its codes would differ."
@@ -244,12 +248,14 @@ def read_like(data: Any, first: Data, which: Sequence[int]) -> list[Array]:
     return arrays
 
 
-def _numbers_or_codes(origin: tuple[str, Any], values: Any, levels: dict[tuple[str, Any], Any]) -> Array:
-    """A categorical of labels gives its codes, and adds to `levels`. One of numbers, such as doses, gives those."""
-    name, kind = (
-        origin[0] if origin[1] is None else str(origin[1]),
-        getattr(values, "dtype", getattr(values, "type", "")),
-    )
+def _numbers_or_codes(origin: Origin, values: Any, levels: dict[Origin, Any]) -> Array:
+    """The values as numbers. A categorical of labels gives its codes, and adds its categories to `levels`.
+
+    A categorical of numbers, such as doses, gives those numbers.
+    """
+    leaf, column = origin
+    name = leaf if column is None else str(column)
+    kind = getattr(values, "dtype", getattr(values, "type", ""))
     if str(kind).lower().startswith(("categor", "dictionary", "enum")):
         labels = as_labels(name, values).astype("category").cat
         if labels.categories.dtype.kind not in "biuf" and not all(map(_is_number, labels.categories)):
@@ -276,6 +282,7 @@ def working_type(dtype: Any) -> Any:
 
 
 def widen(array: Array) -> Array:
+    """The array in its `working_type`. One that is traced or on one device stays there; others come to the host."""
     dtype = working_type(array.dtype)
     if is_traced(array) or (isinstance(array, jax.Array) and len(array.devices()) == 1):
         return array if array.dtype == dtype else array.astype(dtype)
@@ -292,7 +299,9 @@ def as_numbers(name: str, values: Any) -> Array:
         return np.where(values.mask, np.nan, values.data)
     arrow_type = values.type if is_arrow_array(values) else getattr(getattr(values, "dtype", 0), "pyarrow_dtype", None)
     # NumPy would read a null in an Arrow dictionary as its last value.
-    array = np.asarray(values := as_labels(name, values) if hasattr(arrow_type, "index_type") else values)
+    if hasattr(arrow_type, "index_type"):
+        values = as_labels(name, values)
+    array = np.asarray(values)
     if array.dtype.kind in "biufc" or jax.dtypes.issubdtype(array.dtype, np.floating):
         return array
     if array.dtype.kind in "mM":
@@ -312,6 +321,7 @@ def as_numbers(name: str, values: Any) -> Array:
 
 
 def _why_not_numbers(name: str, array: np.ndarray, missing: np.ndarray) -> str:
+    """The error message for an array of objects, which quotes the first entry that is not a number."""
     import pandas as pd
 
     if not array.ndim:

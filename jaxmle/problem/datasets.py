@@ -19,7 +19,10 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Groups:
-    """The rows of dataset k are `order[firsts[k]:][:sizes[k]]`."""
+    """The datasets within long data, one for each label.
+
+    Dataset k has the rows `order[firsts[k]:][:sizes[k]]`.
+    """
 
     labels: "pd.Index"
     order: np.ndarray
@@ -27,7 +30,10 @@ class Groups:
     sizes: np.ndarray
 
     def rows(self, members: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
-        """`length` rows for each member, and which of them count. Shorter groups repeat rows evenly, in order."""
+        """The rows of the groups `members`, padded to one `length`, and a mask of those that are not padding.
+
+        Both have shape (members, length). A shorter group repeats its rows evenly, in order.
+        """
         within = np.arange(length) * self.sizes[members, None] // length
         return self.order[self.firsts[members, None] + within], np.diff(within, prepend=-1) > 0
 
@@ -39,14 +45,14 @@ def without_padding(rows: Array, size: int) -> Array:
 
 @dataclass(frozen=True)
 class Datasets:
-    """`mapped` says which arrays differ between datasets; stacked ones have the dataset axis first."""
+    """The data of `fit_many`. `mapped` says which arrays differ by dataset; stacked ones have that axis first."""
 
     data: Data
     mapped: list[bool]
     groups: Groups | None
 
     def types(self, length: int | None) -> list[jax.ShapeDtypeStruct]:
-        """The arrays of one dataset, which has `length` rows if it is a group."""
+        """The shapes and types of one dataset's arrays. It has `length` rows if it is a group."""
         rows = () if self.groups is None else (length,)
         pairs = zip(self.data.arrays, self.mapped, strict=True)
         return [
@@ -54,16 +60,17 @@ class Datasets:
         ]
 
     def count(self, used: Sequence[int]) -> int:
+        """The number of datasets, on which all the stacked arrays at the positions `used` must agree."""
         if self.groups is not None:
             return len(self.groups.sizes)
         lengths = {self.data.names[k]: len(self.data.arrays[k]) for k in used if self.mapped[k]}
         if len(set(lengths.values())) != 1:
-            found = (
+            reason = (
                 ", ".join(f"{name!r} has {length}" for name, length in lengths.items())
                 or "loglik reads no stacked array"
             )
             raise ValueError(
-                f"fit_many needs one number of datasets along axis 0, but {found}. "
+                f"fit_many needs one number of datasets along axis 0, but {reason}. "
                 "Mark shared arrays with None in in_axes."
             )
         if not (count := next(iter(lengths.values()))):
@@ -72,12 +79,18 @@ class Datasets:
 
 
 def read_datasets(data: Any, by: Any, in_axes: Any, use: Use) -> Datasets:
-    groups, axis_of = None if by is None else read_groups(by, data), read_axes(in_axes, data)
+    """Read the data of `fit_many` as the groups that `by` names, or else as arrays stacked along `in_axes`.
+
+    `use` finds the columns that the model reads, as in `read_data`.
+    """
+    groups = None if by is None else read_groups(by, data)
+    axis_of = read_axes(in_axes, data)
 
     def is_mapped(name: str, shape: Shape) -> bool:
         return axis_of(name) is not None and bool(shape)
 
     def shape_of(name: str, shape: Shape) -> Shape:
+        """The shape that an array has in one dataset, taking the largest if they are groups."""
         if groups is None:
             return tuple(np.delete(np.array(shape), axis_of(name) or 0).tolist()) if is_mapped(name, shape) else shape
         is_long = is_mapped(name, shape) and shape[0] == len(groups.order)
@@ -102,7 +115,10 @@ def read_datasets(data: Any, by: Any, in_axes: Any, use: Use) -> Datasets:
 
 
 def read_axes(in_axes: Any, data: Any) -> Callable[[str], int | None]:
-    """`in_axes` is a prefix of the data's structure; what it leaves out is stacked along axis 0."""
+    """A function from an array's path to its dataset axis, which is None if the datasets share the array.
+
+    `in_axes` is a prefix of the data's structure; what it leaves out is stacked along axis 0.
+    """
     names, axes, structure = trees.flatten(
         tuple(in_axes) if isinstance(in_axes, list) else in_axes, "data", lambda node: node is None
     )
@@ -121,6 +137,7 @@ def read_axes(in_axes: Any, data: Any) -> Callable[[str], int | None]:
 
 
 def read_groups(by: Any, data: Any) -> Groups:
+    """Group the rows by `by`, which is a column, the name of one, or a list of either. The groups are sorted."""
     import pandas as pd
 
     parts = list(by) if _lists_columns(by, data) else [by]
@@ -138,9 +155,8 @@ def read_groups(by: Any, data: Any) -> Groups:
         factors.append((codes, levels))
     codes, labels = factors[0][0], pd.Index(factors[0][1], name=names[0] or "dataset")
     if len(factors) > 1:
-        codes, labels = pd.MultiIndex([levels for _, levels in factors], [codes for codes, _ in factors]).factorize(
-            sort=True
-        )
+        combinations = pd.MultiIndex([levels for _, levels in factors], [codes for codes, _ in factors])
+        codes, labels = combinations.factorize(sort=True)
         labels = labels.set_names(names)
     sizes = np.bincount(codes)
     return Groups(labels, np.argsort(codes, kind="stable"), np.cumsum(sizes) - sizes, sizes)

@@ -1,4 +1,4 @@
-"""`fix=` for a hand-written model: the same `init`, with the entries that it names wrapped in `fixed`."""
+"""Apply `fix=` to a hand-written model, by wrapping the entries of `init` that it names in `fixed`."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -14,16 +14,18 @@ from jaxmle.problem.parameters import read_init
 
 
 def with_held(init: Any, fix: Mapping[str, Any] | None, values: Sequence[Array] | None = None) -> Any:
-    """`init` held where `fix` names a leaf or an entry. `values`, one for each leaf, replace its starts.
+    """A copy of `init` in which the leaves and entries that `fix` names are held at its values.
 
-    `init` may be traced, as it is where `fit_many` computes it from each dataset.
+    Any `values`, one for each leaf, replace the starts. `init` may be traced, as it is where `fit_many` computes it
+    from each dataset.
     """
     if not isinstance(fix, Mapping | None):
         raise ValueError("fix takes a dict from names, as tables give them, to values.")
     if not fix and values is None:
         return init
     _, leaves, structure = trees.flatten(init, "params", lambda node: isinstance(node, Parameter))
-    (layout, settings), unknown, moved = read_init(init, None, np.float64), dict(fix or {}), []
+    layout, settings = read_init(init, None, np.float64)
+    unmatched, parameters = dict(fix or {}), []
     for k, (leaf, entry, setting) in enumerate(zip(leaves, layout.entries, settings, strict=True)):
         start, is_held, given = setting.start, np.zeros(entry.shape, bool), np.zeros(entry.shape)
         if values is not None:
@@ -31,26 +33,25 @@ def with_held(init: Any, fix: Mapping[str, Any] | None, values: Sequence[Array] 
                 coordinates = entry.constraint.unconstrain(setting._replace(start=np.asarray(values[k], float)))
             is_outside = ~np.isfinite(coordinates) & ~entry.fixed
             start = np.where(is_outside.any() if entry.constraint.min_ndim else is_outside, start, values[k])
-        if entry.name in unknown:
-            given[...], is_held[...] = _numbers(entry.name, unknown.pop(entry.name), entry.shape), True
-        for position in entry.tabled if any(trees.is_within(str(name), entry.name) for name in unknown) else ():
-            if (label := entry.label(position)) in unknown:
-                given.flat[position], is_held.flat[position] = _numbers(label, unknown.pop(label), ()), True
+        if entry.name in unmatched:
+            given[...], is_held[...] = _numbers(entry.name, unmatched.pop(entry.name), entry.shape), True
+        for position in entry.tabled if any(trees.is_within(str(name), entry.name) for name in unmatched) else ():
+            if (label := entry.label(position)) in unmatched:
+                given.flat[position], is_held.flat[position] = _numbers(label, unmatched.pop(label), ()), True
         xp = namespace(start)
         start, is_held = xp.where(is_held, given, start), is_held | entry.fixed
         if isinstance(entry.constraint, Covariance):
             start = xp.tril(start) + xp.tril(start, -1).mT
         if isinstance(entry.constraint, Simplex):
-            left, free = (
-                1 - (start * is_held).sum(-1, keepdims=True),
-                (start * ~is_held + 1e-300).sum(-1, keepdims=True),
-            )
-            start = xp.where(is_held, start, start * left / free)
+            # The free entries are rescaled to the probability that the held ones leave.
+            remainder = 1 - (start * is_held).sum(-1, keepdims=True)
+            free_total = (start * ~is_held + 1e-300).sum(-1, keepdims=True)
+            start = xp.where(is_held, start, start * remainder / free_total)
         parameter = replace(leaf if isinstance(leaf, Parameter) else Parameter(leaf), value=start)
-        moved.append(fixed(parameter, is_held) if is_held.any() else parameter)
-    for name in unknown:
+        parameters.append(fixed(parameter, is_held) if is_held.any() else parameter)
+    for name in unmatched:
         choose("parameter", name, {entry.label(k): None for entry in layout.entries for k in entry.tabled[:1000]})
-    return structure.unflatten(moved)
+    return structure.unflatten(parameters)
 
 
 def still_integrated(reml: Any, fix: Mapping[str, Any] | None) -> Any:

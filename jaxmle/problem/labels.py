@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 # Case is part of a genotype such as "Aa", and of the letters that number many levels.
 _GENOTYPE = re.compile(r"(?:([a-z])\1)+")
 _SHORT_CODE, _MANY_LEVELS = 3, 20
-UNDECLARED = "jaxmle.undeclared"
+UNDECLARED = "jaxmle.undeclared"  # In a Series' `attrs`, marks categories that the user gave as plain text.
 _PADDING = re.compile(r"(?<![\d.,])0+(?=\d)|(\.\d*?)0+$")
 
 
@@ -25,6 +25,7 @@ def loosely(label: str, keep_case: bool = False) -> str:
 
 
 def require_all_digits(name: str, labels: np.ndarray) -> None:
+    """Refuse floating-point labels that are too large for their last digits to be exact."""
     if labels.dtype.kind == "f" and (is_long := np.abs(labels) >= 2.0 ** (np.finfo(labels.dtype).nmant + 1)).any():
         raise ValueError(
             f"{name} holds labels such as {labels[is_long][0]:.0f} in floating point, which has lost their last digits "
@@ -42,7 +43,9 @@ def require_distinct_spellings(name: str, levels: "pd.Index") -> None:
         text = str(label).strip()
         loose = " ".join(unicodedata.normalize("NFKC", text).split()).casefold().removesuffix(".")
         is_exact = is_declared or _GENOTYPE.fullmatch(loose) or (are_many and len(loose) <= _SHORT_CODE)
-        key = text.lstrip("0") or "0" if text.isdigit() and not is_declared else text if is_exact else loose
+        key = text if is_exact else loose
+        if text.isdigit() and not is_declared:
+            key = text.lstrip("0") or "0"
         if (twin := seen.setdefault(key, label)) is not label:
             raise ValueError(
                 f"{name} has the labels {twin!r} and {label!r}, which differ only in spaces, case, punctuation, "
@@ -51,15 +54,18 @@ def require_distinct_spellings(name: str, levels: "pd.Index") -> None:
 
 
 def require_same_order(name: str, values: Any, index: Any, other: str = "the data") -> None:
-    """A pandas column is read by position, which its labels must not contradict. `index` is the data's, or None."""
-    own = index_of(values)
-    if own is None or index is None or len(own) != len(index) or own.equals(index):
+    """Refuse pandas `values` whose index contradicts the `index` of the data, since columns are paired by position.
+
+    `index` is None if the data have none, and `other` names the data in the message.
+    """
+    labels = index_of(values)
+    if labels is None or index is None or len(labels) != len(index) or labels.equals(index):
         return
-    is_shared = own.isin(index)
+    is_shared = labels.isin(index)
     # A renumbered index overlaps any other by accident; and a lagged column keeps the order of the labels it shares.
-    if not is_shared.all() and (_counts_rows(own) or _counts_rows(index)):
+    if not is_shared.all() and (_counts_rows(labels) or _counts_rows(index)):
         return
-    if is_shared.all() or not own[is_shared].equals(index[index.isin(own)]):
+    if is_shared.all() or not labels[is_shared].equals(index[index.isin(labels)]):
         raise ValueError(
             f"{name} has the index of {other} in another order. Pass it reindexed to match by label, "
             "or as an array to match by position."
@@ -67,11 +73,12 @@ def require_same_order(name: str, values: Any, index: Any, other: str = "the dat
 
 
 def _counts_rows(index: Any) -> bool:
+    """Whether the index is 0, 1, 2 and so on."""
     return index.dtype.kind == "i" and np.array_equal(index, np.arange(len(index)))
 
 
 def require_aligned(columns: Iterable[tuple[Any, Any]]) -> None:
-    """Named columns that are to be paired by position."""
+    """Refuse (name, column) pairs whose pandas indexes hold the same labels in different orders."""
     distinct: dict[Any, Any] = {}
     for name, column in columns:
         index = index_of(column)
@@ -83,7 +90,9 @@ def require_aligned(columns: Iterable[tuple[Any, Any]]) -> None:
 
 def index_of(data: Any) -> Any:
     """The index of a pandas table or column, or of the first such column in a dict or tuple; or else None."""
-    for column in data.values() if isinstance(data, dict) else data if isinstance(data, tuple) else [data]:
+    if isinstance(data, dict):
+        data = tuple(data.values())
+    for column in data if isinstance(data, tuple) else [data]:
         if hasattr(index := getattr(column, "index", None), "isin"):
             return index
     return None
@@ -122,6 +131,7 @@ def is_arrow_array(values: Any) -> bool:
 
 
 def _from_arrow(array: Any) -> "pd.Series":
+    """An Arrow array as a Series, which is categorical if the array is dictionary-encoded."""
     import pandas as pd
 
     if not hasattr(array.type, "index_type") or not len(array):
@@ -129,12 +139,16 @@ def _from_arrow(array: Any) -> "pd.Series":
     # Each chunk has a dictionary of its own, and a null may stand in the dictionary or among the indices.
     chunks = getattr(array, "chunks", [array])
     merged, levels = pd.factorize(pd.concat([_from_arrow(chunk.dictionary) for chunk in chunks]))
-    own = np.split(merged, np.cumsum([len(chunk.dictionary) for chunk in chunks]))
-    codes = [np.append(own[k], -1)[c.indices.cast("int64").fill_null(-1).to_numpy()] for k, c in enumerate(chunks)]
+    recodings = np.split(merged, np.cumsum([len(chunk.dictionary) for chunk in chunks]))
+    codes = [
+        np.append(recodings[k], -1)[chunk.indices.cast("int64").fill_null(-1).to_numpy()]
+        for k, chunk in enumerate(chunks)
+    ]
     return pd.Series(pd.Categorical.from_codes(np.concatenate(codes), levels.infer_objects(), array.type.ordered))
 
 
 def _from_narwhals(series: Any) -> "pd.Series":
+    """A column of another library, such as polars, as a Series. Text comes as categories, and integers stay exact."""
     import narwhals as nw
     import pandas as pd
 

@@ -29,7 +29,7 @@ def quietly() -> Iterator[None]:
 
 
 def warn(message: str) -> None:
-    """A warning that points at the user's line, however deep in the package it arises."""
+    """Issue a warning that points at the user's line, however deep in the package it arises."""
     if _is_quiet.get():
         return
     frames = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(inspect.currentframe()))
@@ -37,6 +37,7 @@ def warn(message: str) -> None:
 
 
 def listing(names: list[str], most: int = 8) -> str:
+    """The names as a phrase such as "a, b and c". Those beyond the first `most` are only counted."""
     if len(names) > most:
         return f"{', '.join(names[:most])} and {len(names) - most:,} more"
     return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))

@@ -6,7 +6,7 @@ import numpy as np
 
 
 def require_flag(name: str, value: Any) -> bool:
-    """Any text is true to Python, so "no" would switch an option on."""
+    """The option as a bool. Text is refused, since Python takes "no" for true."""
     if not isinstance(value, int | np.integer | np.bool_) or value not in (0, 1):
         raise ValueError(f"{name} must be True or False, not {value!r}.")
     return bool(value)

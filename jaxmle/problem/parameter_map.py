@@ -17,11 +17,14 @@ from jaxmle.problem.trees import is_within
 
 @dataclass(frozen=True, eq=False)
 class ParameterMap:
-    """`params` has a leaf for each entry of `layout`. Tables list those leaves' entries in a row, without latents."""
+    """Relates `params`, which has a leaf for each entry of `layout`, to the flat list of parameters in tables.
+
+    Tables list the entries of the leaves one after another, without the latent ones.
+    """
 
     layout: Layout
-    dimension: int  # of the objective
-    count: int  # type: ignore[assignment]  # of the free parameters, for AIC
+    dimension: int  # the number of the objective's coordinates
+    count: int  # the number of free parameters, for AIC
     labels: Sequence[str] | None = None  # the names in tables, unless they are those of the leaves
     unprofiled: Collection[str] = ()  # those that are no coordinates of the objective, beside integrated leaves
     vanishing: Collection[str] = ()  # those that a smaller ready-made model leaves out by putting them at a limit
@@ -30,7 +33,7 @@ class ParameterMap:
 
     @classmethod
     def of(cls, layout: Layout, vanishing: Collection[str] = ()) -> "ParameterMap":
-        """For a model whose parameters are the leaves of `init`."""
+        """The map of a model whose parameters are the leaves of `init`."""
         return cls(layout, layout.outer, layout.degrees_of_freedom, vanishing=vanishing)
 
     @cached_property
@@ -45,6 +48,7 @@ class ParameterMap:
 
     @property
     def is_unprofiled(self) -> np.ndarray:
+        """A mask of the parameters that have no profile, since they are not coordinates of the objective."""
         integrated = self.tabled([np.full(entry.shape, entry.is_integrated) for entry in self.layout.entries])
         return integrated | np.array([name in self.unprofiled for name in self.names], bool)
 
@@ -53,12 +57,12 @@ class ParameterMap:
         return [self.names.index(name) for name in self.scales.get(self.names[index], ())] if self.scales else []
 
     def chosen(self, names: str | Sequence[str] | None) -> list[int]:
-        """Where some parameters stand in tables, or all. The name of an array stands for its entries."""
+        """The positions in tables of the parameters `names`, or of all. The name of an array stands for its entries."""
         if names is None:
             return list(range(len(self.names)))
         chosen = []
         for name in [names] if isinstance(names, str) or not isinstance(names, Iterable) else names:
-            within = [k for k, each in enumerate(self.names) if isinstance(name, str) and is_within(each, name)]
+            within = [k for k, label in enumerate(self.names) if isinstance(name, str) and is_within(label, name)]
             if not within:
                 raise ValueError(f"There is no parameter {name!r}. The parameters are {listing(self.names)}.")
             chosen += [self.names.index(name)] if name in self.names else within
@@ -73,7 +77,7 @@ class ParameterMap:
         return namespace(parts).concatenate(parts, -1)
 
     def tree(self, leaves: Sequence[Any]) -> Any:
-        """`params` from its leaves."""
+        """Assemble `params` from its leaves."""
         tree = self.layout.structure.unflatten(leaves)
         if self.init_structure is None:
             return tree
@@ -87,7 +91,8 @@ class ParameterMap:
         leaves, first, remaining = [], 0, iter(latents)
         for entry in self.layout.entries:
             places, positions = np.full(entry.shape, -1), entry.tabled
-            places.flat[positions] = np.arange(first, first := first + len(positions))
+            places.flat[positions] = np.arange(first, first + len(positions))
+            first += len(positions)
             places = np.maximum(places, places.mT) if isinstance(entry.constraint, Covariance) else places
             leaves.append(next(remaining, None) if entry.is_latent else vector[places])
         params = self.tree(leaves)
@@ -103,7 +108,7 @@ class ByName(dict[str, Any]):
         self._names, self._vector = names, vector
 
     def __missing__(self, name: str) -> Array:
-        return self._vector[choose("parameter", name, {each: k for k, each in enumerate(self._names)})]
+        return self._vector[choose("parameter", name, {label: k for k, label in enumerate(self._names)})]
 
     def tree_flatten_with_keys(self) -> tuple[Any, Any]:
         return [(jax.tree_util.DictKey(name), value) for name, value in self.items()], tuple(self)

@@ -8,14 +8,18 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmle.numerics.arrays import Array, is_traced, namespace
+from jaxmle.numerics.arrays import Array, Numeric, is_traced, namespace
 from jaxmle.problem import trees
 from jaxmle.problem.constraints import Constraint, Covariance, Parameter, Predictor, Setting, Simplex
 
 
 @dataclass(frozen=True, eq=False)
 class Entry:
-    """One leaf of `init`."""
+    """One leaf of `init`, with the maps between its values and its `piece` of the vector of coordinates.
+
+    A piece has shape (..., free coordinates). `fixed` is a mask shaped like the leaf. An integrated leaf is latent, or
+    else named by `reml`.
+    """
 
     name: str
     constraint: Constraint
@@ -43,14 +47,16 @@ class Entry:
         return self.shape if len(self.free) == self.fixed.size else (len(self.free),)
 
     def label(self, position: int) -> str:
+        """The name in tables of the entry at a flat position, such as "cov[1,0]"."""
         index = np.unravel_index(position, self.shape)
         return f"{self.name}[{','.join(map(str, index))}]" if self.shape else self.name
 
     def gather(self, full: Array) -> Array:
+        """The piece that holds the free entries of `full`, whose last axes are shaped like the leaf."""
         flat = full.reshape(*full.shape[: full.ndim - len(self.shape)], self.fixed.size)
         return flat if len(self.free) == self.fixed.size else flat[..., self.free]
 
-    def scatter(self, piece: Array, others: Array) -> Array:
+    def scatter(self, piece: Array, others: Numeric) -> Array:
         """Put flat coordinates in their places, and `others` in the rest."""
         batch = piece.shape[:-1]
         if len(self.free) == self.fixed.size:
@@ -63,16 +69,21 @@ class Entry:
         return xp.where(is_free, xp.take(piece, source, axis=-1, mode="clip"), others)
 
     def coordinates(self, piece: Array, setting: Setting) -> Array:
+        """The coordinates in the shape of the leaf, including those that fixed entries hold."""
         pinned_by_coordinate = self.fixed.any() and not self.constraint.holds_entries
         return self.scatter(piece, self.constraint.unconstrain(setting) if pinned_by_coordinate else 0.0)
 
     def value(self, piece: Array, setting: Setting) -> Array:
+        """The natural values of the leaf at a piece of the coordinates."""
         if not len(self.free):
             return self.scatter(piece, setting.start)
         return self.constrain(self.coordinates(piece, setting), setting)
 
     def spread(self, piece: Array, changes: Array, is_pinned: Array, values: Array, setting: Setting) -> Array:
-        """The changes of the values for some of the coordinates; NaN on an edge, and 0 where they are fixed."""
+        """The first-order changes of the `values` when the coordinates move from `piece` by `changes`.
+
+        They are NaN for entries on an edge, whose coordinates `is_pinned` marks, and 0 for fixed entries.
+        """
         if not len(self.free):
             return self.scatter(changes, 0.0)
         change = self.constraint.push(self.coordinates(piece, setting), self.scatter(changes, 0.0), setting)
@@ -80,6 +91,7 @@ class Entry:
         return xp.where(self.fixed, 0, xp.where(on_edge, np.nan, change))
 
     def constrain(self, z: Array, setting: Setting) -> Array:
+        """The natural values at coordinates `z` that are shaped like the leaf. Fixed entries keep their start."""
         value = self.constraint.constrain(z, setting)
         return namespace(value, setting).where(self.fixed, setting.start, value) if self.fixed.any() else value
 
@@ -93,16 +105,19 @@ class Layout:
 
     @cached_property
     def order(self) -> list[int]:
+        """The positions of the leaves in the vector's order: maximized, then integrated by REML, then latent."""
         return sorted(
             range(len(self.entries)), key=lambda k: (self.entries[k].is_integrated, self.entries[k].is_latent)
         )
 
     @cached_property
     def spans(self) -> list[slice]:
+        """For each leaf, in the order of `entries`, its slice of the vector."""
         ends = dict(zip(self.order, np.cumsum([len(self.entries[k].free) for k in self.order]).tolist(), strict=True))
         return [slice(ends[k] - len(entry.free), ends[k]) for k, entry in enumerate(self.entries)]
 
     def count(self, *, integrated: bool, latent: bool = False) -> int:
+        """The number of coordinates of one kind."""
         return sum(len(e.free) for e in self.entries if (e.is_integrated, e.is_latent) == (integrated, latent))
 
     @property
@@ -111,10 +126,12 @@ class Layout:
 
     @property
     def outer(self) -> int:
+        """The number of coordinates that are maximized, which the vector has first."""
         return self.count(integrated=False)
 
     @property
     def degrees_of_freedom(self) -> int:
+        """The number of free parameters, without the latent ones. Each simplex loses one to its sum."""
         sums = sum(int((~e.fixed).any(-1).sum()) for e in self.entries if isinstance(e.constraint, Simplex))
         return self.outer + self.count(integrated=True) - sums
 
@@ -133,21 +150,24 @@ class Layout:
         return self.structure.unflatten([entry.scatter(vector[span], 0.0) for entry, span in pairs])
 
     def start(self, settings: Sequence[Setting]) -> Array:
+        """The vector of coordinates at which the `settings` start."""
         with np.errstate(all="ignore"):
             return self.join([e.constraint.unconstrain(s) for e, s in zip(self.entries, settings, strict=True)])
 
     def edges(self, settings: Sequence[Setting]) -> Array:
+        """A vector with each coordinate's code from `Constraint.edges`."""
         xp = namespace(settings)
         pairs = zip(self.entries, settings, strict=True)
         return self.join([xp.broadcast_to(e.constraint.edges(s), s.start.shape) for e, s in pairs])
 
     def values(self, z: Array, settings: Sequence[Setting]) -> list[Array]:
+        """The natural values of each leaf at the vector `z`, which may have leading batch axes."""
         with np.errstate(all="ignore"):
             return [e.value(z[..., span], s) for e, span, s in zip(self.entries, self.spans, settings, strict=True)]
 
 
 def read_init(init: Any, reml: str | Iterable[str] | None, dtype: Any) -> tuple[Layout, list[Setting]]:
-    """Interpret `init`. Whether its values are feasible is left to `require_feasible`."""
+    """The layout of `init`, and a setting for each leaf. `require_feasible` checks the starts."""
     names, leaves, structure = trees.flatten(init, "params", lambda node: isinstance(node, Parameter))
     if not leaves:
         raise ValueError("init holds no parameters.")
@@ -186,12 +206,13 @@ def read_start(start: Any, layout: Layout, settings: Sequence[Setting], count: i
             raise ValueError(f"In starts, {entry.name} has shape {value.shape}, but in init it has {entry.shape}.")
         moved.append(setting._replace(start=namespace(value, setting).where(entry.fixed, setting.start, value)))
     pairs = list(zip(layout.entries, moved, strict=True))
-    if count is None or all(own.start.shape == entry.shape for entry, own in pairs):
+    if count is None or all(setting.start.shape == entry.shape for entry, setting in pairs):
         return moved
-    return [own._replace(start=np.broadcast_to(own.start, (count, *entry.shape))) for entry, own in pairs]
+    return [setting._replace(start=np.broadcast_to(setting.start, (count, *entry.shape))) for entry, setting in pairs]
 
 
 def require_feasible(layout: Layout, settings: Sequence[Setting], source: str = "init") -> None:
+    """Refuse a start that breaks its constraint, unless it is traced. `source` names the option that gave it."""
     for entry, setting in zip(layout.entries, settings, strict=True):
         if is_traced(setting):
             continue
@@ -220,6 +241,7 @@ def _numbers(name: str, value: Any, dtype: Any) -> Array:
 
 
 def _setting(name: str, parameter: Parameter, dtype: Any) -> Setting:
+    """The start, bounds and mask of one leaf, checked and brought to one shape."""
     start, lower, upper = (_numbers(name, v, dtype) for v in (parameter.value, parameter.lower, parameter.upper))
     try:
         lower, upper, held = (
@@ -237,6 +259,7 @@ def _setting(name: str, parameter: Parameter, dtype: Any) -> Setting:
 
 
 def _reml_names(reml: str | Iterable[str] | None, names: list[str]) -> set[str]:
+    """The names of the leaves that the option `reml` selects."""
     if reml is None or reml is False:
         return set()
     if not isinstance(reml, Iterable):
@@ -253,6 +276,7 @@ def _reml_names(reml: str | Iterable[str] | None, names: list[str]) -> set[str]:
 
 
 def _require_supported(entry: Entry, setting: Setting, in_reml: bool) -> None:
+    """Refuse a leaf whose wrappers cannot be combined, such as a constraint on what is integrated out."""
     if in_reml and (entry.is_latent or not len(entry.free)):
         raise ValueError(f"reml names {entry.name}, which is {'latent' if entry.is_latent else 'fixed'} already.")
     if entry.is_integrated and entry.constraint != Constraint():

@@ -18,7 +18,7 @@ class TableReference:
 
     @classmethod
     def of(cls, data: Any, column_of: Callable[[Any, str], Any]) -> "TableReference":
-        """A shallow copy shares the columns, but keeps their order if the caller later sorts the table in place."""
+        """Refer to a shallow copy of `data`, which keeps the rows' order if the caller later sorts them in place."""
         if isinstance(data, dict):
             data = dict(data)
         elif hasattr(data, "iloc"):
@@ -32,11 +32,11 @@ class TableReference:
         return self.read(name)
 
     def of_rows(self, rows: np.ndarray) -> "TableReference":
-        """For one group of long data."""
+        """The reference for one group of long data, which has these `rows`."""
         return replace(self, read=lambda name: as_labels(repr(name), self.column(name)).iloc[rows])
 
     def of_dataset(self, member: int) -> "TableReference":
-        """For one of the datasets that are stacked along the first axis. A vector is common to all."""
+        """The reference for one of the datasets stacked along the first axis. A vector is common to all."""
         return replace(
             self, read=lambda name: stacked[member] if np.ndim(stacked := self.column(name)) > 1 else stacked
         )

@@ -27,7 +27,10 @@ jax.tree_util.register_pytree_with_keys(_InOrder, _flatten_in_order, _unflatten_
 
 
 def flatten(tree: Any, root: str, is_leaf: Callable[[Any], bool]) -> tuple[list[str], list[Any], Any]:
-    """Names, leaves and structure. A list of numbers is one leaf; a path that starts with no key starts with `root`."""
+    """The names of a tree's leaves, the leaves, and its structure.
+
+    A list of numbers is one leaf. A name that would not begin with a key begins with `root`.
+    """
 
     def stops(node: Any) -> bool:
         return is_leaf(node) or (isinstance(node, list) and is_array_like(node))
@@ -44,6 +47,7 @@ def flatten(tree: Any, root: str, is_leaf: Callable[[Any], bool]) -> tuple[list[
 
 
 def is_within(name: str, ancestor: str) -> bool:
+    """Whether `name` is `ancestor` or lies inside it, as "beta[0]" and "beta.age" lie inside "beta"."""
     return name == ancestor or name.startswith((f"{ancestor}.", f"{ancestor}["))
 
 

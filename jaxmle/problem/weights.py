@@ -11,11 +11,13 @@ from jaxmle.problem.labels import index_of, require_same_order
 
 
 def read_weights(weights: Any, data: Any) -> Array:
+    """The option `freq_weights`, which is an array or the name of a column of `data`, as numbers."""
     require_same_order("freq_weights", weights, index_of(data))
     return as_numbers("freq_weights", column_of(data, weights) if isinstance(weights, str) else weights)
 
 
 def require_weights(weights: Array, rows: int | None) -> None:
+    """Refuse weights that are not one finite, non-negative number for each row. Traced ones need only the shape."""
     if weights.shape != (rows,):
         raise ValueError(
             f"freq_weights must have one value for each of the {rows} rows, but has shape {weights.shape}."
