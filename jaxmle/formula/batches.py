@@ -13,7 +13,7 @@ from jaxmle.formula.expression import Expression
 from jaxmle.formula.frame import ModelFrame, rows_to_keep
 from jaxmle.formula.learning import Learning
 from jaxmle.formula.levels import UnseenLevelsError
-from jaxmle.formula.parts import DeclaredLevels, LastRows, MakeBatches, Part, read_parts, reread_parts
+from jaxmle.formula.parts import DeclaredLevels, LastRows, MakeBatches, TablePart, read_parts, reread_parts
 from jaxmle.formula.predictor import Variables
 from jaxmle.formula.sketch import Sketch
 from jaxmle.formula.syntax import FormulaReader
@@ -52,18 +52,18 @@ class Batches:
         if self.is_spread:
             raise ValueError("This needs the data, which are spread over processes.")
 
-    def parts(self) -> Iterator[Part]:
-        """Of all the rows."""
+    def parts(self) -> Iterator[TablePart]:
+        """Read the stream again, part by part. It must not be spread over processes."""
         self.require_one_process()
         return self._local_parts()
 
-    def _local_parts(self) -> Iterator[Part]:
+    def _local_parts(self) -> Iterator[TablePart]:
         if self.make is None:
             raise ValueError("This needs the stream, which a pickle of a fit does not hold. Fit again.")
         return reread_parts(self.make, self.names, self.digests)
 
     def frames(self, sample: ModelFrame) -> Iterator[ModelFrame]:
-        """Of this process's rows."""
+        """A frame for each part of this process's rows, in the levels and bases of `sample`."""
         for part in self._local_parts():
             with naming(part.place):
                 frame = sample.like(part.columns, part.nrows)
@@ -74,7 +74,7 @@ class Batches:
         return vars(self) | {"make": None}
 
 
-class _Reading(NamedTuple):
+class _ModelInputs(NamedTuple):
     """What a model reads: its expressions, and the name of the column for each option such as `trials`."""
 
     expressions: list[Expression]
@@ -85,6 +85,7 @@ class _Reading(NamedTuple):
         return list(dict.fromkeys([*(name for v in self.expressions for name in v.columns), *self.sides.values()]))
 
     def usable(self, columns: Mapping[str, Column], nrows: int) -> np.ndarray:
+        """A mask of the rows that are complete and have weight."""
         sides = {option: columns[name] for option, name in self.sides.items()}
         return rows_to_keep(self.expressions, columns, sides, nrows)[0]
 
@@ -114,48 +115,54 @@ def streamed_frame(
     """
     with together(is_local=False) as peers:
         (_, first), batches = first_pass(make(), sides)
-        reading = _Reading(_expressions(first, formulas), {key: name for key, name in sides.items() if name})
-        if any(names != reading.names for names in peers.share(reading.names)):
+        inputs = _ModelInputs(_expressions(first, formulas), {key: name for key, name in sides.items() if name})
+        if any(names != inputs.names for names in peers.share(inputs.names)):
             raise ValueError("The processes of one fit must pass the same formula, and batches with the same columns.")
         # Among several processes, a statistic must wait for the sample that they have in common.
-        learning = Learning(reading.expressions)
-        survey = _survey(read_parts(batches, reading.names), reading, learning if peers.count == 1 else Learning([]))
+        learning = Learning(inputs.expressions)
+        survey = _survey(read_parts(batches, inputs.names), inputs, learning if peers.count == 1 else Learning([]))
         holders = peers.unless_replicated(content_hash(np.frombuffer(b"".join(survey.digests), np.uint8)))
-        return _surveyed_frame(make, reading, _pooled(survey, holders), learning, build, check, holders)
+        return _surveyed_frame(make, inputs, _pooled(survey, holders), learning, build, check, holders)
 
 
 def _surveyed_frame(
     make: MakeBatches,
-    reading: _Reading,
+    inputs: _ModelInputs,
     survey: _Survey,
     learning: Learning,
     build: Callable[..., ModelFrame],
     check: Callable[[ModelFrame], Any],
     peers: Peers,
 ) -> ModelFrame:
-    """The passes that follow the first."""
+    """Make the passes that follow the first: learn the formula's summaries, build the frame, and total the rows.
+
+    Where the sample turns out to lack a level or a cell, rows that have it are added and the frame is built again.
+    """
     if not survey.nrows:
         raise ValueError(f"The stream has no rows to fit: all {survey.total:,} are incomplete or have no weight.")
-    parts, tables = lambda: reread_parts(make, reading.names, survey.digests), survey.tables
+    parts = lambda: reread_parts(make, inputs.names, survey.digests)
+    tables = survey.tables
     if survey.is_whole:
         next(parts())  # A reader that cannot restart may have lost rows before this pass began.
         return build(survey.levels.joined(tables))
     if not learning.is_done:
-        _finish_learning(learning, reading, survey.levels.joined(tables), parts, peers)
+        _finish_learning(learning, inputs, survey.levels.joined(tables), parts, peers)
     varied: list[Expression] = []
     while True:
         try:
-            frame = build(survey.levels.joined(tables), learned=reading.expressions)
+            frame = build(survey.levels.joined(tables), learned=inputs.expressions)
         except SingleLevelError as error:
-            others = [table for found in peers.share(_other_level(error, reading, parts())) for table in found]
+            others = [table for shared in peers.share(_other_level(error, inputs, parts())) for table in shared]
             if not others or error.variable in varied:
                 raise
             tables, varied = [*others, *tables], [*varied, error.variable]
             continue
-        if any(each.is_mixed or each.fixed.wide for each in frame.predictors.values()):
+        if any(predictor.is_mixed or predictor.fixed.wide for predictor in frame.predictors.values()):
             raise ValueError("A stream takes no random term, and no factor of very many levels. Pass one table.")
         totals = _Totals(frame, survey.nrows, peers.position)
-        if not (lacking := [table for found in peers.share(_count(frame, parts(), check, totals)) for table in found]):
+        if not (
+            lacking := [table for shared in peers.share(_count(frame, parts(), check, totals)) for table in shared]
+        ):
             break
         tables = [*lacking, *tables]
     hashes = totals.pool(peers)
@@ -169,7 +176,7 @@ def _surveyed_frame(
             f"Dropped {survey.total - nrows:,} of {survey.total:,} rows that are incomplete or have no weight."
         )
     of_all = nrows, totals.nobs, hashes, totals.is_censored, totals.sketch
-    rest = Batches(make, reading.names, survey.digests, *of_all, is_spread=peers.count > 1)
+    rest = Batches(make, inputs.names, survey.digests, *of_all, is_spread=peers.count > 1)
     means = {
         name: frame.covariates[name]._replace(mean=total / weight) for name, (total, weight) in totals.sums.items()
     }
@@ -179,26 +186,29 @@ def _surveyed_frame(
 
 
 def _expressions(batch: Any, formulas: Mapping[str, str | None]) -> list[Expression]:
+    """The distinct variables of the formulas, the response's first, resolved against the columns of one batch."""
     reader = FormulaReader(Table(batch), (), ())
-    syntaxes = [reader.read(text, *[name] * (name != "mean")) for name, text in formulas.items() if text is not None]
+    syntaxes = [
+        reader.read(text, None if name == "mean" else name) for name, text in formulas.items() if text is not None
+    ]
     of_response = reader.bounds or filter(None, [reader.response])
     return list(dict.fromkeys([*of_response, *(v for syntax in syntaxes for v in syntax.variables())]))
 
 
-def _survey(parts: Iterable[Part], reading: _Reading, learning: Learning) -> _Survey:
-    """Keep rows at random, and those that bring a new level or a new extreme."""
+def _survey(parts: Iterable[TablePart], inputs: _ModelInputs, learning: Learning) -> _Survey:
+    """Make the first pass. It keeps rows at random, and also those that bring a new level or a new extreme."""
     sample: RandomSample[Any] = RandomSample(_copied_rows, shrink_to=0.7)
     levels, digests, nrows = DeclaredLevels(), [], 0
-    last_rows = LastRows(name for expression in reading.expressions for name in expression.columns)
+    last_rows = LastRows(name for expression in inputs.expressions for name in expression.columns)
     rare: list[pd.DataFrame] = []
     with progress(None, " rows", "Reading the stream") as advance_bar:
         for part in parts:
             digests.append(part.digest)
             levels.see(part)
             last_rows.see(part)
-            sample.add(part, part.nrows, MOST_SAMPLED // len(reading.names))
+            sample.add(part, part.nrows, MOST_SAMPLED // len(inputs.names))
             with naming(part.place):
-                usable = reading.usable(part.columns, part.nrows)
+                usable = inputs.usable(part.columns, part.nrows)
                 if usable.any():
                     learning.see(columns := _taken(part.columns, usable))
                     telling = _telling_rows(column.values for column in columns.values())
@@ -211,22 +221,22 @@ def _survey(parts: Iterable[Part], reading: _Reading, learning: Learning) -> _Su
     return _Survey(sample.parts if is_whole else rare + sample.parts, levels, digests, sample.seen, nrows, is_whole)
 
 
-def _copied_rows(rows: Part | pd.DataFrame, positions: np.ndarray) -> pd.DataFrame:
-    return rows.table(positions) if isinstance(rows, Part) else rows.iloc[positions]
+def _copied_rows(rows: TablePart | pd.DataFrame, positions: np.ndarray) -> pd.DataFrame:
+    return rows.table(positions) if isinstance(rows, TablePart) else rows.iloc[positions]
 
 
 def _pooled(survey: _Survey, peers: Peers) -> _Survey:
-    """The survey of the rows of all processes, but for its `digests`."""
+    """The survey of the rows of all processes, with the `digests` of this one."""
     if peers.count == 1:
         return survey
     surveys = peers.share(survey._replace(digests=[]))
     return _Survey(
-        [table for each in surveys for table in each.tables],
-        DeclaredLevels.of_all([each.levels for each in surveys]),
+        [table for part in surveys for table in part.tables],
+        DeclaredLevels.of_all([part.levels for part in surveys]),
         survey.digests,
-        sum(each.total for each in surveys),
-        sum(each.nrows for each in surveys),
-        all(each.is_whole for each in surveys),
+        sum(part.total for part in surveys),
+        sum(part.nrows for part in surveys),
+        all(part.is_whole for part in surveys),
     )
 
 
@@ -235,7 +245,7 @@ def _taken(columns: Mapping[str, Column], rows: np.ndarray) -> Mapping[str, Colu
 
 
 def _telling_rows(columns: Iterable[pd.Series]) -> np.ndarray:
-    """A row for each value of a column that has few, and those at the ends of the others."""
+    """The positions of a row for each value of a column that has few, and of the extremes of the other columns."""
     rows = [np.zeros(1, int)]
     for column in columns:
         if (
@@ -249,23 +259,28 @@ def _telling_rows(columns: Iterable[pd.Series]) -> np.ndarray:
 
 
 def _finish_learning(
-    learning: Learning, reading: _Reading, table: pd.DataFrame, parts: Callable[[], Iterable[Part]], peers: Peers
+    learning: Learning,
+    inputs: _ModelInputs,
+    table: pd.DataFrame,
+    parts: Callable[[], Iterable[TablePart]],
+    peers: Peers,
 ) -> None:
-    columns, nrows = Table(table).read(reading.names)
-    learning.end_pass(sample := _taken(columns, reading.usable(columns, nrows)), peers)
+    """Read the stream until every summary, scale and knot is learned. `table` is the sample."""
+    columns, nrows = Table(table).read(inputs.names)
+    learning.end_pass(sample := _taken(columns, inputs.usable(columns, nrows)), peers)
     while not learning.is_done:
         for part in parts():
             with naming(part.place):
-                if (usable := reading.usable(part.columns, part.nrows)).any():
+                if (usable := inputs.usable(part.columns, part.nrows)).any():
                     learning.see(_taken(part.columns, usable))
         learning.end_pass(sample, peers)
 
 
-def _other_level(error: SingleLevelError, reading: _Reading, parts: Iterable[Part]) -> list[pd.DataFrame]:
+def _other_level(error: SingleLevelError, inputs: _ModelInputs, parts: Iterable[TablePart]) -> list[pd.DataFrame]:
     """A row, if there is one, in which a factor that the formula computes has a level that the sample lacks."""
     for part in parts:
         with naming(part.place):
-            if (usable := reading.usable(part.columns, part.nrows)).any():
+            if (usable := inputs.usable(part.columns, part.nrows)).any():
                 labels = Variables(
                     {name: part.columns[name] for name in error.variable.columns}, usable, learning=False
                 ).labels(error.variable)
@@ -279,7 +294,7 @@ class _Totals:
 
     def __init__(self, sample: ModelFrame, nrows: int, process: int) -> None:
         self.nobs, self.is_censored, self.sketch = 0.0, False, Sketch(process)
-        self.sums = {name: np.zeros(2) for name, each in sample.covariates.items() if each.mean is not None}
+        self.sums = {name: np.zeros(2) for name, covariate in sample.covariates.items() if covariate.mean is not None}
         self.hashes: dict[str, Any] = defaultdict(lambda: running_hash((nrows,), float))
 
     def pool(self, peers: Peers) -> dict[str, bytes]:
@@ -288,10 +303,10 @@ class _Totals:
         shared = peers.share((self.nobs, self.is_censored, self.sketch, self.sums, digests))
         nobs, is_censored, sketches, sums, by_process = zip(*shared, strict=True)
         self.nobs, self.is_censored, self.sketch = sum(nobs), any(is_censored), Sketch.of_all(sketches)
-        self.sums = {name: np.sum([each[name] for each in sums], 0) for name in self.sums}
-        return {name: b"".join(each.get(name, b"") for each in by_process) for name in set().union(*by_process)}
+        self.sums = {name: np.sum([local[name] for local in sums], 0) for name in self.sums}
+        return {name: b"".join(local.get(name, b"") for local in by_process) for name in set().union(*by_process)}
 
-    def add(self, frame: ModelFrame, part: Part) -> None:
+    def add(self, frame: ModelFrame, part: TablePart) -> None:
         self.nobs += frame.nobs
         self.is_censored |= "upper" in frame.columns and bool((frame.columns["upper"] != frame.response).any())
         self.sketch.add(frame)
@@ -304,9 +319,9 @@ class _Totals:
 
 
 def _count(
-    sample: ModelFrame, parts: Iterable[Part], check: Callable[[ModelFrame], Any], totals: _Totals
+    sample: ModelFrame, parts: Iterable[TablePart], check: Callable[[ModelFrame], Any], totals: _Totals
 ) -> list[pd.DataFrame]:
-    """Add up the parts. Return any rows that the sample cannot describe, since it missed a rare level or cell."""
+    """Add the parts to `totals`. Returns any rows that the sample cannot describe, for want of a level or a cell."""
     lacking = []
     for part in parts:
         with naming(part.place):

@@ -8,7 +8,7 @@ from scipy import linalg, sparse
 
 from jaxmle.formula.basis import Basis, orthonormalize
 from jaxmle.formula.encoding import Encoding, Fill, Rows, Term, Values
-from jaxmle.formula.wide import SparseColumns, Wide, find_aliases
+from jaxmle.formula.wide import Indicator, Wide, find_aliases
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Design:
     basis: Basis
     column: int | None = None  # The one column of the encoding that is meant, in a term such as (x || g).
     wide: Wide | None = None
-    indicators: tuple[SparseColumns, ...] = ()
+    indicators: tuple[Indicator, ...] = ()
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -84,7 +84,7 @@ class Design:
             matrix[self.wide.breaks_relation(self.encoding, fill, raw)] = np.nan
             for block in self.wide.indicators(self.encoding, raw):
                 indicators.append(
-                    SparseColumns(
+                    Indicator(
                         spread_rows(block.codes, complete, 0), spread_rows(block.values, complete, 0), block.count
                     )
                 )
@@ -123,9 +123,7 @@ class Design:
 
     def take(self, rows: np.ndarray) -> "Design":
         """The same design on some of its rows."""
-        indicators = tuple(
-            SparseColumns(block.codes[rows], block.values[rows], block.count) for block in self.indicators
-        )
+        indicators = tuple(Indicator(block.codes[rows], block.values[rows], block.count) for block in self.indicators)
         return replace(self, matrix=self.matrix[rows], indicators=indicators)
 
 

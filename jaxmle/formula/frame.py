@@ -29,7 +29,10 @@ from jaxmle.problem.table_reference import TableReference
 
 @dataclass(frozen=True)
 class ModelFrame:
-    """Arrays with a row per kept row of the data. None of them shares memory with the data."""
+    """The arrays of a model, with a row for each row of the data that the mask `kept` marks.
+
+    None shares memory with the data. `columns` holds the side columns, such as weights and trials, by option.
+    """
 
     formula: str
     response_name: str
@@ -58,6 +61,7 @@ class ModelFrame:
 
     @property
     def nobs(self) -> float:
+        """The number of observations, with each row counted by its frequency weight."""
         if self.batches:
             return self.batches.nobs
         return float(self.columns["freq_weights"].sum()) if "freq_weights" in self.columns else float(self.nrows)
@@ -76,12 +80,12 @@ class ModelFrame:
     ) -> tuple[dict[str, Predictor], GroupedPlaces | None]:
         """The predictors, or `only` some and perhaps the `"residual"`, on new data. Incomplete rows are NaN."""
         predictors = {name: p for name, p in self.predictors.items() if only is None or name in only}
-        residual, table = self.residual if random and (only is None or "residual" in only) else None, Table(data)
+        residual = self.residual if random and (only is None or "residual" in only) else None
+        table = Table(data)
         structures = [t.syntax for p in predictors.values() for t in (*p.structured, residual) if random and t]
         terms = [term for p in predictors.values() for term in p.syntax.random if random]
-        groups = [
-            factor for own in [t.group for t in terms] + [t.group for t in structures] for factor in own if grouped
-        ]
+        groupings = [t.group for t in terms] + [t.group for t in structures]
+        groups = [factor for grouping in groupings for factor in grouping if grouped]
         if lacking := [name for factor in groups for name in factor.columns if name not in table]:
             raise ValueError(
                 f"The data have no column {lacking[0]!r}, which groups the rows. "
@@ -98,12 +102,12 @@ class ModelFrame:
         return result, residual and residual.at(variables, grouped)
 
     def usable_rows(self, read: Mapping[str, Column], nrows: int) -> np.ndarray:
-        """Which rows of other columns the fixed part and the response would keep."""
+        """A mask of the rows of other columns, such as a part of a stream, that this model would keep."""
         sides = {option: read[name] for option, name in self.side_names.items()}
         return rows_to_keep(self._expressions, read, sides, nrows)[0]
 
     def like(self, read: Mapping[str, Column], nrows: int) -> "ModelFrame | None":
-        """The fixed part and the response on the usable rows of other columns, if they have any."""
+        """The fixed part and the response on the usable rows of other columns, or None if no row is usable."""
         require_both_bounds(self.outcome, read)
         if not (kept := self.usable_rows(read, nrows)).any():
             return None
@@ -151,7 +155,7 @@ class ModelFrame:
         return replace(self, columns=self.columns | columns)
 
     def take(self, rows: np.ndarray, copies: np.ndarray | None = None) -> "ModelFrame":
-        """Some of the kept rows, in the same bases. In each of its `copies`, a row belongs to other groups."""
+        """Some of the kept rows, in the same bases. Rows with different values of `copies` are in different groups."""
         copies, kept = 0 * rows if copies is None else copies, np.zeros_like(self.kept)
         kept[np.flatnonzero(self.kept)[rows]] = True
         return replace(
@@ -188,7 +192,8 @@ def model_frame(
     syntaxes |= {name: reader.read(text, name) for name, text in (predictors or {}).items() if text is not None}
     structure = None if residual is None else reader.read_residual(residual)
     given = {option: value for option, value in (columns or {}).items() if value is not None}
-    of_response = (outcome := OutcomeSyntax(reader.response, reader.bounds, response)).variables
+    outcome = OutcomeSyntax(reader.response, reader.bounds, response)
+    of_response = outcome.variables
     expressions = [v for syntax in syntaxes.values() for v in syntax.variables()]
     expressions += [*structure.places, *structure.group] if structure else []
     used = dict.fromkeys(name for expression in (*of_response, *expressions) for name in expression.columns)
@@ -242,6 +247,7 @@ def model_frame(
 
 
 def _side_column(option: str, values: Any, nrows: int, index: pd.Index | None) -> Column:
+    """An option's array or single number as a column of `nrows` rows, in an order that agrees with `index`."""
     column = read_column(option, np.full(nrows, values) if np.ndim(values) == 0 else values)
     if len(column.values) != nrows:
         raise ValueError(f"{option} has {len(column.values)} values, but the data have {nrows} rows.")

@@ -17,7 +17,7 @@ from jaxmle.formula.curves import LearnedState
 from jaxmle.formula.expression import Expression
 from jaxmle.formula.functions import LEARNERS, SUMMARIES, numbers, plain
 from jaxmle.formula.grammar import Node
-from jaxmle.formula.statistics import Moments, PassNeededError, Reduction, StreamStatistics
+from jaxmle.formula.statistics import Moments, PassNeededError, RunningStatistic, StreamStatistics
 from jaxmle.formula.table import Column
 from jaxmle.running.peers import Peers
 
@@ -33,10 +33,10 @@ class _Call:
 
     expression: Expression
     node: Node
-    reductions: dict[int, dict[Hashable, Reduction]] = field(default_factory=lambda: defaultdict(dict))
+    reductions: dict[int, dict[Hashable, RunningStatistic]] = field(default_factory=lambda: defaultdict(dict))
 
     @property
-    def unfinished(self) -> list[tuple[int, Reduction]]:
+    def unfinished(self) -> list[tuple[int, RunningStatistic]]:
         """The statistics that still need a pass, each with the position of its argument."""
         return [
             (k, reduction)

@@ -19,8 +19,8 @@ MOST_ROWS = 2**17
 MakeBatches = Callable[[], Iterable[tuple[int, Any]]]
 
 
-class Part(NamedTuple):
-    """Some consecutive rows. `place` names them in a message."""
+class TablePart(NamedTuple):
+    """Some consecutive rows of a stream. `place` says where they stand, for messages."""
 
     place: str
     columns: dict[str, Column]
@@ -28,6 +28,7 @@ class Part(NamedTuple):
 
     @property
     def digest(self) -> bytes:
+        """A hash of the values, by which a later pass is known to repeat the first."""
         series = [column.values for column in self.columns.values()]
         return content_hash(
             [
@@ -48,27 +49,26 @@ def _is_plain(dtype: Any) -> bool:
     return isinstance(dtype, np.dtype) and dtype.kind in "biuf"
 
 
-def read_parts(batches: Iterable[tuple[int, Any]], names: Sequence[str]) -> Iterator[Part]:
+def read_parts(batches: Iterable[tuple[int, Any]], names: Sequence[str]) -> Iterator[TablePart]:
+    """Read the columns `names` from numbered batches, in parts of at most MOST_ROWS rows."""
     for number, batch in batches:
         with naming(place := batch_place(number)):
             columns, count = Table(batch).read(names)
         for first in range(0, count, MOST_ROWS):
             checkpoint()
             rows = slice(first, first + MOST_ROWS)
-            yield Part(
-                place + f", counting from its row {first}" * bool(first),
-                {
+            taken = columns
+            if count > MOST_ROWS:
+                taken = {
                     name: Column(name, column.values.iloc[rows].reset_index(drop=True), column.text)
                     for name, column in columns.items()
                 }
-                if count > MOST_ROWS
-                else columns,
-                min(MOST_ROWS, count - first),
-            )
+            suffix = f", counting from its row {first}" if first else ""
+            yield TablePart(place + suffix, taken, min(MOST_ROWS, count - first))
 
 
-def reread_parts(make: MakeBatches, names: Sequence[str], digests: Sequence[bytes]) -> Iterator[Part]:
-    """A later pass, which must repeat the first."""
+def reread_parts(make: MakeBatches, names: Sequence[str], digests: Sequence[bytes]) -> Iterator[TablePart]:
+    """Read the stream again, and refuse parts whose hashes differ from the `digests` of the first pass."""
     return repeating(((part.place, part.digest, part) for part in read_parts(make(), names)), digests)
 
 
@@ -78,7 +78,7 @@ class LastRows:
     def __init__(self, names: Iterable[str]) -> None:
         self._ends = dict.fromkeys(names, (np.zeros(0), 0.0, 0.0))
 
-    def see(self, part: Part) -> None:
+    def see(self, part: TablePart) -> None:
         for name, (end, total, largest) in list(self._ends.items()):
             if part.columns[name].values.dtype.kind not in "iuf":
                 del self._ends[name]
@@ -99,7 +99,7 @@ class DeclaredLevels:
         self._types: dict[str, dict[Any, pd.CategoricalDtype]] = {}
         self._numeric: dict[str, str] = {}  # a place where each column holds numbers
 
-    def see(self, part: Part) -> None:
+    def see(self, part: TablePart) -> None:
         for name, column in part.columns.items():
             if column.categorical and not column.text:
                 types, dtype = self._types.setdefault(name, {}), column.values.dtype
@@ -110,12 +110,12 @@ class DeclaredLevels:
 
     @classmethod
     def of_all(cls, by_process: Sequence["DeclaredLevels"]) -> "DeclaredLevels":
-        """As if one stream had the batches of each process in turn."""
+        """The levels of all processes, as if one stream had their batches one after another."""
         levels = cls()
-        for process, each in enumerate(by_process):
-            for name, types in each._types.items():
+        for process, declared in enumerate(by_process):
+            for name, types in declared._types.items():
                 levels._types.setdefault(name, {}).update(types)
-            for name, place in each._numeric.items():
+            for name, place in declared._numeric.items():
                 levels._numeric.setdefault(name, f"{place} of process {process}")
         levels._require_one_type()
         return levels
@@ -128,7 +128,7 @@ class DeclaredLevels:
             )
 
     def joined(self, tables: Iterable[pd.DataFrame]) -> pd.DataFrame:
-        """Tables from `Part.table` as one, with its categories restored."""
+        """Tables from `TablePart.table` as one, with its categories restored."""
         table = pd.concat(list(tables), ignore_index=True)
         for name, types in self._types.items():
             dtype = _united(name, list(types.values()))
@@ -139,15 +139,20 @@ class DeclaredLevels:
 
 
 def _united(name: str, types: Sequence[pd.CategoricalDtype]) -> pd.CategoricalDtype:
-    """Sorted if every batch's levels are, or else in an order that suits them all, or else as they first appear."""
+    """One categorical type with the levels of all the batches' `types`.
+
+    They are sorted if every batch's are, or else in an order that suits them all, or else as they first appear.
+    """
     if len(declared := [dtype.categories for dtype in types if len(dtype.categories)]) < 2:
         return max(types, key=lambda dtype: len(dtype.categories))
     levels, is_ordered = declared[0].append(declared[1:]).unique(), any(dtype.ordered for dtype in types)
-    if all(each.is_monotonic_increasing for each in declared) and (not is_ordered or levels.dtype.kind in "biuf"):
+    if all(categories.is_monotonic_increasing for categories in declared) and (
+        not is_ordered or levels.dtype.kind in "biuf"
+    ):
         return pd.CategoricalDtype(levels.sort_values(), is_ordered)
     earlier: Mapping[int, set[int]] = {k: set() for k in range(len(levels))}
-    for each in declared:
-        for first, second in itertools.pairwise(levels.get_indexer(each).tolist()):
+    for categories in declared:
+        for first, second in itertools.pairwise(levels.get_indexer(categories).tolist()):
             earlier[second].add(first)
     try:
         order = list(graphlib.TopologicalSorter(earlier).static_order())

@@ -29,7 +29,7 @@ class Variables(dict[Expression, Levels | dict[str, np.ndarray]]):
     def __init__(
         self, columns: Mapping[str, Column], kept: np.ndarray, learning: bool, bounds: Sequence[str] = ()
     ) -> None:
-        """The columns `bounds` may be infinite."""
+        """`kept` is a mask of the table's rows. The columns named in `bounds` may be infinite."""
         everything = kept.all()
         self.kept, self.learning = kept, learning
         self.rows = pd.RangeIndex(len(kept)) if everything else pd.Index(np.flatnonzero(kept))
@@ -64,8 +64,8 @@ def complete_rows(
     if nrows > _MANY_ROWS:
         list(in_threads(lambda column: column.missing, list(columns.values())))
     masks: dict[str, np.ndarray] = {}
-    found = [item for variable in variables for item in variable.missing(columns).items()]
-    for name, mask in found + [(side.name, side.missing) for side in sides if side.missing is not None]:
+    of_variables = [item for variable in variables for item in variable.missing(columns).items()]
+    for name, mask in of_variables + [(side.name, side.missing) for side in sides if side.missing is not None]:
         masks[name] = masks.get(name, False) | mask
     complete = np.ones(nrows, bool)
     for mask in masks.values():
@@ -116,17 +116,19 @@ class GroupedPlaces:
         return " + ".join(variable.name for variable in self.syntax.places)
 
     def at(self, variables: Variables, grouped: bool = True) -> "GroupedPlaces":
-        """New values of t follow the fitted ones. A code of -1 is an unseen group."""
+        """The term on new rows. New values of t follow the fitted ones, and a code of -1 is an unseen group."""
         codes = np.full(len(variables.rows), 0 if grouped else -1)
         if grouped and self.syntax.group:
             codes = self.grouping.locate({factor.name: variables.labels(factor) for factor in self.syntax.group})
-        slots, places = self.places.locate(self.time, [variables.labels(own) for own in self.syntax.places])
+        slots, places = self.places.locate(self.time, [variables.labels(variable) for variable in self.syntax.places])
         kept = variables.kept
         return replace(self, codes=spread_rows(codes, kept, -1), slots=spread_rows(slots, kept, 0), places=places)
 
 
 @dataclass(frozen=True)
 class Predictor:
+    """One linear predictor on some rows: its fixed design, its offset, and its random and structured terms."""
+
     fixed: Design
     offset: np.ndarray | None
     random: tuple[GroupedDesign, ...]
@@ -159,13 +161,11 @@ class Predictor:
         )
 
     def ungrouped(self) -> "Predictor":
-        """As if each row were of unseen groups."""
-        random, structured = (
-            tuple(replace(t, codes=np.full_like(t.codes, -1)) for t in own) for own in (self.random, self.structured)
-        )
-        return replace(self, random=random, structured=structured)  # type: ignore[arg-type]
+        """The same predictor with each row in unseen groups."""
+        return replace(self, random=tuple(map(_unseen, self.random)), structured=tuple(map(_unseen, self.structured)))
 
     def take(self, rows: np.ndarray, copies: np.ndarray) -> "Predictor":
+        """The predictor on some `rows`. Rows with different values of `copies` belong to different groups."""
         return replace(
             self,
             fixed=self.fixed.take(rows),
@@ -175,8 +175,12 @@ class Predictor:
         )
 
 
+def _unseen(term: Grouped) -> Grouped:
+    return replace(term, codes=np.full_like(term.codes, -1))
+
+
 def regrouped(term: Grouped, rows: np.ndarray, copies: np.ndarray) -> Grouped:
-    """On some rows. In each of its `copies`, a row belongs to other groups."""
+    """A term's groups on some `rows`. Rows with different values of `copies` belong to different groups."""
     count = len(term.grouping.members)
     codes, used = compress(copies.astype(np.int64) * count + term.codes[rows])
     term = replace(term, codes=codes, grouping=term.grouping.take(used % count))
@@ -184,6 +188,7 @@ def regrouped(term: Grouped, rows: np.ndarray, copies: np.ndarray) -> Grouped:
 
 
 def build_predictor(syntax: PredictorSyntax, variables: Variables, prefix: str, may_be_wide: bool) -> Predictor:
+    """The predictor on the rows to be fitted. With `may_be_wide`, factors of many levels may stay sparse."""
     nrows = len(variables.rows)
     fixed = build_design(encode(syntax.terms, variables, nrows, may_be_wide), variables, nrows)
     structured = tuple(build_structured(term, variables) for term in syntax.structured)
@@ -191,11 +196,13 @@ def build_predictor(syntax: PredictorSyntax, variables: Variables, prefix: str, 
 
 
 def build_structured(syntax: StructureSyntax, variables: Variables) -> GroupedPlaces:
+    """The groups and the places of a covariance structure on the rows to be fitted."""
     codes, grouping = np.zeros(len(variables.rows), np.int32), Grouping((), np.zeros((1, 0), int))
     if syntax.group:
         codes, grouping = group_rows([variables.labels(factor) for factor in syntax.group])
-    is_text = any(variables.columns[name].text for own in syntax.places for name in own.columns if _sorts(own))
-    places = read_places(syntax.source, [variables.labels(own) for own in syntax.places], is_text)
+    sorted_columns = [name for variable in syntax.places if _sorts(variable) for name in variable.columns]
+    is_text = any(variables.columns[name].text for name in sorted_columns)
+    places = read_places(syntax.source, [variables.labels(variable) for variable in syntax.places], is_text)
     return GroupedPlaces(syntax, codes, grouping, *places)
 
 
@@ -209,6 +216,7 @@ def _offset(syntax: PredictorSyntax, variables: Variables) -> np.ndarray | None:
 
 
 def _random_terms(syntax: PredictorSyntax, variables: Variables) -> tuple[GroupedDesign, ...]:
+    """A design for each random term, or with `||` for each of its effects. Terms of one factor share their codes."""
     nrows = len(variables.rows)
     groups: dict[frozenset[Expression], tuple[np.ndarray, Grouping, Product]] = {}
     terms: list[GroupedDesign] = []

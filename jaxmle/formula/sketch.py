@@ -17,7 +17,7 @@ _SUMS = MAX_COLUMNS + 48  # More than a design has columns, or it would span eve
 
 
 class Sketch:
-    """`sums` has the sketch of each of a frame's `row_arrays`."""
+    """Random weighted sums of the `nrows` rows seen so far. `sums` has them for each of a frame's `row_arrays`."""
 
     def __init__(self, process: int = 0) -> None:
         """Each `process` of a fit draws other weights, so that the sketches of their rows add up."""
@@ -27,6 +27,7 @@ class Sketch:
 
     @classmethod
     def of(cls, frame: ModelFrame) -> "Sketch":
+        """The sketch of all a frame's rows. That of a stream was made while it was read."""
         if frame.batches:
             return frame.batches.sketch
         sketch = cls()
@@ -35,6 +36,7 @@ class Sketch:
 
     @classmethod
     def of_all(cls, by_process: Sequence["Sketch"]) -> "Sketch":
+        """The sketch of the rows of all processes."""
         whole = cls()
         for sketch in by_process:
             whole.nrows += sketch.nrows
@@ -42,7 +44,7 @@ class Sketch:
         return whole
 
     def add(self, frame: ModelFrame) -> None:
-        """The next rows."""
+        """Add the next rows. Each goes into one of the sums, with a random weight."""
         rows = np.arange(frame.nrows + 1)
         weights = self._rng.uniform(-1, 1, frame.nrows), (self.nrows + rows[:-1]) % _SUMS, rows
         mixing = sparse.csc_array(weights, (_SUMS, frame.nrows))

@@ -17,7 +17,7 @@ Weighted = tuple[np.ndarray, np.ndarray]  # distinct values in increasing order,
 
 
 class Moments(NamedTuple):
-    """Of the values that are not NaN. `squares` is the sum of squares about their mean."""
+    """A summary of the `size` values that are not NaN. `squares` is their sum of squares about their mean."""
 
     size: int = 0
     missing: int = 0
@@ -39,19 +39,17 @@ class Moments(NamedTuple):
         return self.total / self.size if self.size else np.nan
 
     def pooled(self, other: "Moments") -> "Moments":
+        """The moments of the two sets of values together."""
         size = self.size + other.size
         between = (self.mean - other.mean) ** 2 * self.size * other.size / size if self.size and other.size else 0.0
-        squares, low, high = (
-            self.squares + other.squares + between,
-            min(self.low, other.low),
-            max(self.high, other.high),
-        )
+        squares = self.squares + other.squares + between
+        low, high = min(self.low, other.low), max(self.high, other.high)
         return Moments(size, self.missing + other.missing, self.total + other.total, squares, low, high)
 
 
 @dataclass(frozen=True)
 class Statistics:
-    """Of the values `x`, leaving out any NaN."""
+    """The statistics of the values `x` in memory, leaving out any NaN."""
 
     x: np.ndarray
 
@@ -59,7 +57,7 @@ class Statistics:
         return Moments.of(self.x)
 
     def quantiles(self, p: Any, low: float = -np.inf, high: float = np.inf) -> np.ndarray:
-        """Of the values from `low` to `high`, interpolated as R does by default."""
+        """The quantiles `p` of the values from `low` to `high`, interpolated as R does by default."""
         return np.quantile(self.x[(low <= self.x) & (self.x <= high)], p)
 
     def nodes(self, degree: int) -> Weighted:
@@ -68,8 +66,8 @@ class Statistics:
 
 
 @dataclass
-class Reduction:
-    """A statistic of a stream's column, gathered over one pass."""
+class RunningStatistic:
+    """A statistic of a stream's column, gathered over one pass: `of_part` gives a part's, and `merge` joins two."""
 
     of_part: Callable[[np.ndarray], Any]
     merge: Callable[[Any, Any], Any]
@@ -86,9 +84,9 @@ class PassNeededError(Exception):
 
 @dataclass(frozen=True)
 class StreamStatistics(Statistics):
-    """Exactly those of all a stream's values, of which `x` is a sample. They are kept in `reductions`."""
+    """The exact statistics of all a stream's values, of which `x` is a sample. They are kept in `reductions`."""
 
-    reductions: dict[Hashable, Reduction]
+    reductions: dict[Hashable, RunningStatistic]
 
     def moments(self) -> Moments:
         return self._reduced("moments", Moments.of, Moments.pooled)
@@ -124,16 +122,18 @@ class StreamStatistics(Statistics):
     def distinct(self) -> np.ndarray | None:
         """The distinct values, or None if they are too many to hold."""
         of_part = lambda x: np.unique(x[~np.isnan(x)])
-        merge = lambda found, more: found if len(found) > MOST_DISTINCT else np.union1d(found, more)
-        return found if len(found := self._reduced("distinct", of_part, merge)) <= MOST_DISTINCT else None
+        merge = lambda seen, new: seen if len(seen) > MOST_DISTINCT else np.union1d(seen, new)
+        values = self._reduced("distinct", of_part, merge)
+        return values if len(values) <= MOST_DISTINCT else None
 
     def mean_of(self, function: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
-        """Of each row of `function(x)`."""
+        """The mean over the stream of each row of `function(x)`, which has a column for each value."""
         total = self._reduced("total", partial(_total_of, function), operator.add)
         return total / self.moments().size
 
     def _reduced(self, name: str, of_part: Callable[[np.ndarray], Any], merge: Callable[[Any, Any], Any]) -> Any:
-        if not (reduction := self.reductions.setdefault(name, Reduction(of_part, merge))).is_finished:
+        """The statistic `name` if a pass has gathered it. If not, ask for it and raise `PassNeededError`."""
+        if not (reduction := self.reductions.setdefault(name, RunningStatistic(of_part, merge))).is_finished:
             raise PassNeededError
         return reduction.value
 
@@ -154,7 +154,10 @@ def recurrence(nodes: np.ndarray, weights: np.ndarray, degree: int) -> tuple[np.
 
 
 def _gauss_rule(points: Weighted, degree: int) -> Weighted:
-    """Many points give way to `degree + 1` with the same moments up to `2 degree + 1`, by Golub and Welsch's method."""
+    """Replace many points by `degree + 1` that have the same moments up to the order `2 degree + 1`.
+
+    This is the method of Golub and Welsch (1969), "Calculation of Gauss quadrature rules".
+    """
     if len(points[0]) <= _MOST_NODES or not np.isfinite(points[0]).all():
         return points
     a, b = recurrence(*points, degree)

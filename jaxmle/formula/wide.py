@@ -19,7 +19,7 @@ _RIDGE = 1e-11
 Raw = Sequence[tuple[np.ndarray, np.ndarray]]  # for each wide block, each row's column and its value there
 
 
-class SparseColumns(NamedTuple):
+class Indicator(NamedTuple):
     """A block of `count` columns, in which row i has `values[i]` in column `codes[i]` and zero elsewhere."""
 
     codes: np.ndarray
@@ -39,15 +39,13 @@ class Wide(NamedTuple):
     relations: np.ndarray
     spread: np.ndarray
 
-    def indicators(self, encoding: Encoding, raw: Raw) -> Iterator[SparseColumns]:
+    def indicators(self, encoding: Encoding, raw: Raw) -> Iterator[Indicator]:
         """The wide blocks without their aliased columns."""
         for k, (codes, values) in zip(encoding.wide, raw, strict=True):
             if (is_kept := ~self.aliased[encoding.spans[k]]).all():
-                yield SparseColumns(codes, values, len(is_kept))
+                yield Indicator(codes, values, len(is_kept))
             elif is_kept.any():
-                yield SparseColumns(
-                    (np.cumsum(is_kept) - 1).clip(0)[codes], values * is_kept[codes], int(is_kept.sum())
-                )
+                yield Indicator((np.cumsum(is_kept) - 1).clip(0)[codes], values * is_kept[codes], int(is_kept.sum()))
 
     def is_estimable(self, rows: np.ndarray | sparse.sparray) -> np.ndarray:
         """Whether the fit determines the linear predictor at each of these rows of the design."""

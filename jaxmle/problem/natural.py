@@ -16,15 +16,15 @@ _REACHES = (np.inf, 34.0, 30.0, 25.0, 20.0, 15.0, 10.0)
 
 def interior_values(layout: Layout, settings: Sequence[Setting], z: np.ndarray) -> list[np.ndarray]:
     """The value of each leaf at the coordinates `z`, where a climb stopped: just inside any edge that it reached."""
-    found = []
+    values = []
     for entry, span, setting in zip(layout.entries, layout.spans, settings, strict=True):
         for reach in _REACHES:
             with np.errstate(all="ignore"):
                 value = entry.value(z[span].clip(-reach, reach), setting)
                 if np.isfinite(entry.gather(entry.constraint.unconstrain(setting._replace(start=value)))).all():
                     break
-        found.append(np.asarray(value, float))
-    return found
+        values.append(np.asarray(value, float))
+    return values
 
 
 def off_the_edge(value: Array, estimate: Array, interior: Array) -> Array:
