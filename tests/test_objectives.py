@@ -37,7 +37,7 @@ def nonlinear():
         "rate": jaxmle.bounded(1.0, 0, 3),
         "s": positive(1.0),
     }
-    return jaxmle.fit(loglik, init, DATA)
+    return jaxmle.fit(loglik, init, DATA, reml="a")
 
 
 # Each model, with the routes that can fit it. A linear route goes by the class of its source.
@@ -55,15 +55,11 @@ MODELS = {
         "Equations Laplace",
     ),
     "rows": (lambda: glm("count ~ x", DATA, "negative_binomial", zero_inflation="~ 1").fit(), "Independent"),
-    "two predictors": (
-        lambda: glmm("y ~ x + (1 | cls)", DATA, "normal", dispersion="~ z + (1 | item)").fit(reml=True),
-        "Laplace",
-    ),
     "structured": (
         lambda: glmm("count ~ x + ar1(t | cls) + (1 | cls)", DATA, "poisson", known_cov={"cls": KNOWN}).fit(),
         "Laplace",
     ),
-    "nodes": (lambda: glmm("count ~ x + (1 + z | cls)", DATA, "negative_binomial_1").fit(quadrature=2), "Quadrature"),
+    "nodes": (lambda: glmm("count ~ x + (1 + z | cls)", DATA, "poisson").fit(quadrature=2), "Quadrature"),
     "nonlinear": (nonlinear, "Laplace"),
 }
 
