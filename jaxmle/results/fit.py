@@ -130,7 +130,7 @@ class Fit(Result):
     @cached_property
     def _objective(self) -> Callable[[Any], Array]:
         self._require_maximum("have an objective")
-        with jax.ensure_compile_time_eval(), double_precision():  # The first call may come from inside a trace.
+        with jax.core.eval_context(), double_precision():  # The first call may come from inside a trace.
             return self._estimator.objective(self._solution, self._estimates)
 
     def _require_maximum(self, purpose: str) -> None:
