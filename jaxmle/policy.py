@@ -98,6 +98,7 @@ class Policy:
     residual_products: int = 2**25  # numbers in the cross-products kept for each distinct entry of a residual precision
 
     def is_accelerated(self) -> bool:
+        """Whether the work is planned for an accelerator."""
         return not on_cpu() if self.accelerated is None else self.accelerated
 
     def sends_to_accelerator(self, numbers: int) -> bool:
@@ -105,7 +106,7 @@ class Policy:
         return numbers > self.fewest_to_send and self.is_accelerated()
 
     def compiling_cost(self, operations: int) -> int:
-        """Of a program. It runs in NumPy until `saving` adds up to this."""
+        """The cost of compiling a program of so many operations. It runs in NumPy until `saving` adds up to this."""
         return self.program_cost + self.operation_cost * operations
 
     def saving(self, cost: int) -> int:
@@ -153,15 +154,17 @@ class Policy:
         """How many rows of a regression with `width` columns stay in the cache."""
         return min(2**15, max(self.run_numbers // max(1, width), 4 * width))
 
-    def block_size(self, count: int, bytes_each: int, work_each: float, workers: int, most: int | None = None) -> int:
+    def block_size(
+        self, count: int, dataset_bytes: int, dataset_work: float, workers: int, most: int | None = None
+    ) -> int:
         """Datasets per block: within the limits, even among the workers, and rounded so that few programs compile.
 
         Each of `count` datasets has so many bytes and so much arithmetic in a step. `most` replaces the limits.
         """
         factor = self.accelerator_factor if self.is_accelerated() else 1
-        most = most or max(1, int(factor * min(self.block_bytes / bytes_each, self.block_work / work_each)))
+        most = most or max(1, int(factor * min(self.block_bytes / dataset_bytes, self.block_work / dataset_work)))
         blocks = -(-count // most)
-        blocks += -blocks % int(np.clip(count * work_each // self.least_share, 1, workers))
+        blocks += -blocks % int(np.clip(count * dataset_work // self.least_share, 1, workers))
         size = -(-count // blocks)
         grain = max(min(most, 16), 2 ** (size.bit_length() - 4))
         return int(min(most, -(-size // grain) * grain))
@@ -173,7 +176,7 @@ class Policy:
         return lanes if lanes >= 8 else 1
 
     def call_lanes(self, numbers: int) -> int:
-        """The same for one compiled evaluation, whose steps are taken on the host."""
+        """As `loop_lanes`, for one compiled evaluation whose Newton steps are taken on the host."""
         most, room = (2**16, self.accelerator_numbers) if self.is_accelerated() else (1024, self.call_numbers)
         return max(1, min(most, room // max(1, numbers)))
 

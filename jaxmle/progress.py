@@ -11,11 +11,14 @@ from typing import Any, TypeVar
 
 Result = TypeVar("Result")
 
-QUIET_SECONDS, POLL_SECONDS = 1.0, 0.2
+QUIET_SECONDS = 1.0  # before a bar appears
+POLL_SECONDS = 0.2  # between checkpoints, while waiting for another thread
 _STEPS = " steps"
 
 
 class _Progress:
+    """A count of work done. Any thread may add to it, but only the one that began it draws the bar."""
+
     def __init__(self, total: int | None, unit: str, description: str | None) -> None:
         self.options = {"total": total, "unit": unit, "desc": description, "unit_scale": unit != _STEPS}
         self.owner, self.began = threading.get_ident(), time.monotonic()
@@ -32,7 +35,7 @@ class _Progress:
         self.bar.update(self.count - self.bar.n)
 
 
-def _bar_class() -> Any:
+def _bar_class() -> type:
     """A plain tqdm would leave a thread running, and its lock would fix how `multiprocessing` starts processes."""
     from tqdm.auto import tqdm  # The import takes as long as a small fit.
 
@@ -49,30 +52,31 @@ _current: ContextVar[_Progress | None] = ContextVar("progress", default=None)
 @contextmanager
 def progress(total: int | None, unit: str, description: str | None = None) -> Iterator[Callable[[int], None]]:
     """A function that advances a bar, which shows only after a while, and only in a terminal or a notebook."""
-    token = _current.set(own := _Progress(total, unit, description))
+    token = _current.set(work := _Progress(total, unit, description))
     try:
-        yield own.advance
+        yield work.advance
     finally:
-        own.is_over = True
+        work.is_over = True
         _current.reset(token)
-        if own.bar is not None:
-            own.bar.close()
+        if work.bar is not None:
+            work.bar.close()
 
 
-def counting_steps() -> AbstractContextManager[Any]:
+def counting_steps() -> AbstractContextManager[object]:
     """A bar of Newton steps, unless the work is part of something that has a bar."""
     return nullcontext() if _current.get() else progress(None, _STEPS, "Fitting")
 
 
 def checkpoint(steps: int = 0) -> None:
     """Call this between pieces of work. It ends a thread whose caller has gone."""
-    if own := _current.get():
-        if own.is_over:
+    if work := _current.get():
+        if work.is_over:
             raise CancelledError
-        own.advance(steps * (own.options["unit"] == _STEPS))
+        work.advance(steps * (work.options["unit"] == _STEPS))
 
 
 def result_of(future: Future[Result]) -> Result:
+    """Wait for another thread's result, while the bar keeps moving and Ctrl-C can still end the wait."""
     while not wait([future], POLL_SECONDS).done:
         checkpoint()
     return future.result()

@@ -13,6 +13,7 @@ class Partition(NamedTuple):
 
     @classmethod
     def of(cls, block: np.ndarray) -> "Partition":
+        """The partition with each unknown in the given `block`, where they keep their order."""
         sizes, order = np.bincount(block), np.argsort(block, kind="stable")
         place = np.empty(len(block), np.intp)
         place[order] = np.arange(len(block)) - np.repeat(np.cumsum(sizes) - sizes, sizes)

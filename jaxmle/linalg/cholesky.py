@@ -1,7 +1,9 @@
-"""The numeric factorization, its solves and its selected inverse, in NumPy or under a trace.
+"""The numeric factorization of a sparse symmetric matrix, its solves and its selected inverse.
 
-With A a front's square block and B the rows below, the factor holds A⁻¹ and U = B A⁻¹, and the later rows lose U B'.
-A matrix being eliminated is stored as T, where it equals T + T', so that a term may be added on either side.
+It runs in NumPy or under a trace. The pivots are eliminated a *front* at a time, as `linalg.plan` lays them out. With A
+a front's square block and B the rows below it, the factor holds A⁻¹ and the multipliers U = B A⁻¹, and the later rows
+lose U B'. A matrix being eliminated is stored as T, where it equals T + T', so that a term may be added on either side
+of the diagonal.
 """
 
 from collections.abc import Callable, Iterator
@@ -13,7 +15,7 @@ import numpy as np
 
 from jaxmle.linalg.callback import on_host
 from jaxmle.linalg.indexing import add_at, gather, set_from
-from jaxmle.linalg.plan import NARROW, Batch, Plan
+from jaxmle.linalg.plan import NARROW, FrontBatch, Plan
 from jaxmle.linalg.threads import blas_threads
 from jaxmle.numerics import linalg
 from jaxmle.numerics.arrays import Array, is_traced, namespace
@@ -28,14 +30,17 @@ NEVER_THREADED = 2**13
 
 @dataclass(frozen=True)
 class Factor:
-    """`logdet` is NaN, and the rest of no use, unless the matrix is definite in the way that was planned."""
+    """A factorized matrix.
+
+    `logdet` is NaN, and the rest of no use, unless the matrix is definite in the way that was planned.
+    """
 
     plan: Plan
     numbers: Array  # the factor, and then the log-determinant
 
     @property
     def logdet(self) -> Array:
-        """Of the determinant's absolute value."""
+        """The logarithm of the determinant's absolute value."""
         return self.numbers[-1]
 
     def solve(self, sides: Array) -> Array:
@@ -68,6 +73,10 @@ def factorize(plan: Plan, values: Array) -> Factor:
 
 
 def _sweep(function: Callable[..., Array], shape: tuple[int, ...], plan: Plan, *arrays: Array) -> Array:
+    """Run a pass over the factor, whose result has `shape`.
+
+    Under a trace, a plan of many batches would be slow to compile, so its pass is handed back to NumPy.
+    """
     if not is_traced(plan, arrays):
         return _in_numpy(function, plan, *map(np.asarray, arrays))
     if len(plan.batches) <= policy().most_compiled_batches:
@@ -82,58 +91,66 @@ def _in_numpy(function: Callable[..., Array], plan: Plan, *arrays: Array) -> Arr
 
 
 def _factorize(plan: Plan, values: Array) -> Array:
+    """Eliminate the batches in order. Gives `Factor.numbers`."""
     xp, logdet = namespace(plan, values), 0.0
     work = add_at(add_at(xp.zeros(plan.storage + 1), plan.places, values / 2), plan.padding, xp.array(0.5))
     for batch in plan.batches:
         square, below = batch.blocks(work)
         if plan.negative and batch is plan.batches[-1]:
-            own, inverse = _indefinite_inverse((square + square.mT)[0], plan.negative)
+            block_logdet, inverse = _indefinite_inverse((square + square.mT)[0], plan.negative)
             work = _write(batch, work, batch.first_entry, inverse[None])
         else:
             root = inverse_root(square + square.mT)
-            own, whitened = -2 * xp.log(root.diagonal(0, -2, -1)).sum(), _product(batch, below, root)
+            block_logdet = -2 * xp.log(root.diagonal(0, -2, -1)).sum()
+            whitened = _product(batch, below, root)
             blocks = _product(batch, root, root.mT), _product(batch, whitened, root.mT)
-            work = _subtract(plan, batch, _write(batch, work, batch.first_entry, *blocks), whitened, whitened)
-        logdet += own
+            work = _write(batch, work, batch.first_entry, *blocks)
+            work = _subtract(plan, batch, work, whitened, whitened)
+        logdet += block_logdet
         if xp is np and np.isnan(logdet):
             return np.full_like(work, np.nan)
     return set_from(work, plan.storage, xp.reshape(logdet, 1))
 
 
 def _solve(plan: Plan, factor: Array, sides: Array) -> Array:
+    """Substitute forward through the batches, and then backward."""
     x = add_at(namespace(plan, factor, sides).zeros((*sides.shape[:-1], plan.length)), plan.slots, sides)
 
-    def parts(batch: Batch) -> tuple[Array, ...]:
+    def parts(batch: FrontBatch) -> tuple[Array, ...]:
+        """The batch's part of x, the slots of its later rows, and its blocks A⁻¹ and U."""
         rows = plan.rows[batch.first_row : batch.first_row + batch.fronts * (batch.reach + batch.border)]
         return batch.view(x, batch.first_pivot, batch.width, 1), rows, *batch.blocks(factor)
 
     for batch in plan.batches:
-        own, rows, _, multipliers = parts(batch)
+        at_pivots, rows, _, multipliers = parts(batch)
         if len(rows):
-            x = add_at(x, rows, batch.flat(_product(batch, multipliers, -own)))
+            x = add_at(x, rows, batch.flat(_product(batch, multipliers, -at_pivots)))
     for batch in reversed(plan.batches):
-        own, rows, inverse, multipliers = parts(batch)
-        own = _product(batch, inverse, own)
+        at_pivots, rows, inverse, multipliers = parts(batch)
+        at_pivots = _product(batch, inverse, at_pivots)
         if len(rows):
-            own -= _product(batch, multipliers.mT, batch.view(gather(x, rows), 0, multipliers.shape[-2], 1))
-        x = _write(batch, x, batch.first_pivot, own)
+            at_pivots -= _product(batch, multipliers.mT, batch.view(gather(x, rows), 0, multipliers.shape[-2], 1))
+        x = _write(batch, x, batch.first_pivot, at_pivots)
     return gather(x, plan.slots)
 
 
 def _correlate(plan: Plan, factor: np.ndarray, noise: np.ndarray) -> np.ndarray:
-    """Each front given the later ones."""
+    """Draw each front given the later ones, x: it has mean -U'x and covariance A⁻¹."""
     x = np.zeros_like(noise)
     for batch in reversed(plan.batches):
         inverse, multipliers = batch.blocks(factor)
-        own = np.linalg.cholesky(inverse) @ batch.view(noise, batch.first_pivot, batch.width, 1)
+        at_pivots = np.linalg.cholesky(inverse) @ batch.view(noise, batch.first_pivot, batch.width, 1)
         rows = plan.rows[batch.first_row : batch.first_row + batch.fronts * multipliers.shape[-2]]
-        own -= multipliers.mT @ batch.view(gather(x, rows), 0, multipliers.shape[-2], 1)
-        x = _write(batch, x, batch.first_pivot, own)
+        at_pivots -= multipliers.mT @ batch.view(gather(x, rows), 0, multipliers.shape[-2], 1)
+        x = _write(batch, x, batch.first_pivot, at_pivots)
     return gather(x, plan.slots)
 
 
 def _invert(plan: Plan, factor: Array) -> Array:
-    """Takahashi's recursion, for the inverse wherever the factor has an entry."""
+    """The inverse wherever the factor has an entry, by the recursion of Takahashi, Fagan and Chen (1973).
+
+    With Z the inverse on a front's later rows, its block below the pivots is -Z U, and its square block A⁻¹ + U'Z U.
+    """
     inverse = factor[:-1].copy()
     for batch in reversed(plan.batches):
         if batch.reach + batch.border:
@@ -144,7 +161,7 @@ def _invert(plan: Plan, factor: Array) -> Array:
 
 
 def _inverse_change(plan: Plan, factor: Array, inverse: Array, changes: Array) -> Array:
-    """`_factorize` and `_invert`, differentiated."""
+    """The derivative of the selected inverse along `changes`: `_factorize` and then `_invert`, differentiated."""
     work = add_at(namespace(plan, factor, changes).zeros((*changes.shape[:-1], plan.storage)), plan.places, changes / 2)
     for batch in plan.batches:
         (pivot, multipliers), (square, below) = batch.blocks(factor), batch.blocks(work)
@@ -165,14 +182,14 @@ def _inverse_change(plan: Plan, factor: Array, inverse: Array, changes: Array) -
     return gather(work, plan.places)
 
 
-def _subtract(plan: Plan, batch: Batch, work: Array, left: Array, right: Array) -> Array:
+def _subtract(plan: Plan, batch: FrontBatch, work: Array, left: Array, right: Array) -> Array:
     """Take the symmetric part of left right' from the later rows."""
     if batch.is_panel:
-        for panel, own, after in _later_panels(plan, batch):
-            (square, below), rows = panel.blocks(work), right[..., own, :].mT
-            lost = left[..., own.start :, :] @ rows
+        for panel, pivots, after in _later_panels(plan, batch):
+            (square, below), rows = panel.blocks(work), right[..., pivots, :].mT
+            lost = left[..., pivots.start :, :] @ rows
             square, lost = square - lost[..., : panel.width, :] / 2, lost[..., panel.width :, :]
-            lost = lost if left is right else (lost + right[..., after, :] @ left[..., own, :].mT) / 2
+            lost = lost if left is right else (lost + right[..., after, :] @ left[..., pivots, :].mT) / 2
             work = _write(panel, work, panel.first_entry, square, below - lost)
         return work
     r, left = batch.reach, left * -0.5
@@ -189,21 +206,23 @@ def _subtract(plan: Plan, batch: Batch, work: Array, left: Array, right: Array) 
     return work
 
 
-def _times_later(plan: Plan, batch: Batch, inverse: Array, columns: Array) -> Array:
+def _times_later(plan: Plan, batch: FrontBatch, inverse: Array, columns: Array) -> Array:
     """The block of `inverse` on each front's later rows, times `columns`."""
     r, b, xp = batch.reach, batch.border, namespace(plan, inverse, columns)
     if batch.is_panel:
         parts, carried = list[Array](), xp.zeros(())
-        for panel, own, after in _later_panels(plan, batch):
+        for panel, pivots, after in _later_panels(plan, batch):
             square, below = panel.blocks(inverse)
-            top = square @ columns[..., own, :] + below.mT @ columns[..., after, :]
-            carried = xp.concatenate([top, below @ columns[..., own, :]], -2) + carried
-            parts, carried = [*parts, carried[..., : panel.width, :].copy()], carried[..., panel.width :, :]
+            top = square @ columns[..., pivots, :] + below.mT @ columns[..., after, :]
+            carried = xp.concatenate([top, below @ columns[..., pivots, :]], -2) + carried
+            parts.append(carried[..., : panel.width, :].copy())
+            carried = carried[..., panel.width :, :]
         return xp.concatenate(parts, -2)
     among, across = _updates(plan, batch)
-    top = _product(batch, batch.view(gather(inverse, among), 0, r, r), columns[..., :r, :]) if r else None
-    if not b:
-        return top
+    if r:
+        top = _product(batch, batch.view(gather(inverse, among), 0, r, r), columns[..., :r, :])
+        if not b:
+            return top
     bottom = plan.batches[-1].blocks(inverse)[0][..., 0, :, :] @ _side_by_side(columns[..., r:, :])
     bottom = xp.moveaxis(bottom.reshape(*bottom.shape[:-1], batch.width, batch.fronts), -1, -3)
     if not r:
@@ -213,14 +232,14 @@ def _times_later(plan: Plan, batch: Batch, inverse: Array, columns: Array) -> Ar
     return xp.concatenate([top, bottom + _product(batch, side, columns[..., :r, :])], -2)
 
 
-def _later_panels(plan: Plan, batch: Batch) -> Iterator[tuple[Batch, slice, slice]]:
-    """Each with its own rows and those after them, among the rows below a panel."""
+def _later_panels(plan: Plan, batch: FrontBatch) -> Iterator[tuple[FrontBatch, slice, slice]]:
+    """Each panel after `batch`, with where its pivots and its later rows lie among the rows below `batch`."""
     for panel in plan.batches:
         if (start := panel.first_pivot - batch.first_pivot - batch.width) >= 0:
             yield panel, slice(start, start + panel.width), slice(start + panel.width, None)
 
 
-def _updates(plan: Plan, batch: Batch) -> tuple[Array, Array]:
+def _updates(plan: Plan, batch: FrontBatch) -> tuple[Array, Array]:
     """The places of the pairs among the rows that the fronts reach, and between those and the border."""
     middle = batch.first_update + batch.fronts * batch.reach**2
     end = middle + batch.fronts * batch.reach * batch.border
@@ -228,11 +247,13 @@ def _updates(plan: Plan, batch: Batch) -> tuple[Array, Array]:
 
 
 def _side_by_side(matrices: Array) -> Array:
+    """Join the fronts' matrices, from (..., fronts, rows, k) to (..., rows, k * fronts)."""
     size = matrices.shape[-3] * matrices.shape[-1]
     return namespace(matrices).moveaxis(matrices, -3, -1).reshape(*matrices.shape[:-3], matrices.shape[-2], size)
 
 
-def _product(batch: Batch, left: Array, right: Array) -> Array:
+def _product(batch: FrontBatch, left: Array, right: Array) -> Array:
+    """The matrix product for each front. Narrow fronts are quicker without BLAS."""
     if not batch.is_narrow:
         return left @ right
     if left.shape[-1] == 1:
@@ -243,7 +264,7 @@ def _product(batch: Batch, left: Array, right: Array) -> Array:
 
 
 def inverse_root(matrices: Array) -> Array:
-    """The upper triangular W with W W' the inverse of each matrix, or NaN."""
+    """The upper triangular W with W W' the inverse of each of `matrices` (n, k, k), or NaN."""
     xp, size = namespace(matrices), matrices.shape[-1]
     if size == 1:
         return 1 / xp.sqrt(xp.where(matrices > 0, matrices, np.nan))
@@ -287,7 +308,10 @@ def _inverse_of_upper(upper: np.ndarray) -> np.ndarray:
 
 
 def _indefinite_inverse(matrix: Array, negative: int) -> tuple[Array, Array]:
-    """The log-determinant and the inverse. Equilibration keeps the eigenvalues' signs, whatever the units."""
+    """The log-determinant and the inverse. The first is NaN unless exactly `negative` eigenvalues are negative.
+
+    Equilibration keeps the eigenvalues' signs, whatever the units.
+    """
     xp, scale = namespace(matrix), np.ones(len(matrix))
     for _ in range(10):
         scale = scale / xp.sqrt(abs(matrix * scale * scale[:, None]).max(0))
@@ -298,7 +322,8 @@ def _indefinite_inverse(matrix: Array, negative: int) -> tuple[Array, Array]:
     return xp.where(is_right, logdet, np.nan), vectors / values @ vectors.T
 
 
-def _write(batch: Batch, flat: Array, start: int, *blocks: Array) -> Array:
+def _write(batch: FrontBatch, flat: Array, start: int, *blocks: Array) -> Array:
+    """Store `blocks`, each with a matrix for every front, one after another in `flat` from `start` on."""
     for block in blocks:
         if block.size and is_traced(flat, block):
             flat = set_from(flat, start, batch.flat(block))

@@ -8,6 +8,7 @@ from jaxmle.numerics.arrays import Array, is_traced
 
 
 def set_from(flat: Array, start: int, values: Array) -> Array:
+    """Overwrite the entries of `flat` from `start` on with `values`."""
     if is_traced(flat, values):
         return jax.lax.dynamic_update_slice_in_dim(flat, values, start, -1)
     flat[..., start : start + values.shape[-1]] = values
@@ -21,6 +22,7 @@ def gather(flat: Array, index: Array) -> Array:
 
 
 def add_at(flat: Array, index: Array, values: Array) -> Array:
+    """Add `values` to `flat` at `index`. Repeated indices add up."""
     if is_traced(flat, index, values):
         return jnp.asarray(flat).at[..., index].add(values, mode="promise_in_bounds", wrap_negative_indices=False)
     index = index.astype(np.intp, copy=False)

@@ -5,16 +5,16 @@ groups one for each tier, and a band is halved in each, as by cyclic reduction.
 """
 
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from scipy import sparse
 
-Graph = Any  # a boolean CSR array
+Graph: TypeAlias = sparse.csr_array  # of booleans
 
 # An entry scattered into the factor costs as much as this many multiplications in a dense product.
 SCATTER_COST = 1000
-# A node of up to this degree is never left to the dense front on its own account.
+# A node of up to this degree is never left to the dense front for its degree alone.
 SMALL = 80
 # A degree may exceed the least by this factor, which saves a third of the rounds for a tenth more arithmetic.
 SLACK = 1.2
@@ -29,19 +29,20 @@ SLOWEST_MIXING, MIXING_STEPS = 0.6, 20
 
 
 class Round(NamedTuple):
-    """Each has a row for each front, and a column for each unknown."""
+    """Fronts that can be eliminated together. Both fields have a row for each front, and a column for each unknown."""
 
     pivots: Graph
     reach: Graph  # the later unknowns in the pivots' columns of the factor
 
 
 def rounds(graph: Graph, is_first: np.ndarray, foresee: Callable[[float], None]) -> Iterator[Round]:
-    """`graph` is symmetric and has its diagonal. A round is yielded before its fill is formed, so it can be refused.
+    """Order the elimination of a matrix whose pattern is `graph`, which is symmetric and has its diagonal.
 
-    The first round takes the nodes that `is_first` marks, as far as they are independent and have few neighbours.
-    `foresee` is told of a dense front that is bound to come, and can refuse it before the rounds fill the memory.
+    A round is yielded before its fill is formed, so it can be refused. The first round takes the nodes that `is_first`
+    marks, as far as they are independent and have few neighbours. `foresee` is told the size of a dense front that is
+    bound to come, and can refuse it before the rounds fill the memory.
     """
-    members = sparse.eye_array(graph.shape[0], dtype=bool, format="csr")
+    members = sparse.eye_array(graph.shape[0], dtype=bool, format="csr")  # the unknowns that each node stands for
     while graph.shape[0]:
         graph, members = _merge_twins(graph, members)
         weight = np.diff(members.indptr)
@@ -49,10 +50,11 @@ def rounds(graph: Graph, is_first: np.ndarray, foresee: Callable[[float], None])
             yield from _cut(members, sparse.csr_array(members.shape, dtype=bool))
             return
         degree, left = _over_neighbours(np.add, graph, weight) - weight, int(weight.sum())
-        is_open = (SCATTER_COST * (np.square(degree, dtype=float) - SMALL**2) < weight * float(left) ** 2) & (
-            left > FEW
-        )
-        is_chosen, is_first = _suggested(graph, degree, is_open & (members @ is_first)), is_first & False
+        # A node is open to elimination while scattering its update costs less than leaving it to a dense front.
+        is_cheap = SCATTER_COST * (np.square(degree, dtype=float) - SMALL**2) < weight * float(left) ** 2
+        is_open = is_cheap & (left > FEW)
+        is_chosen = _suggested(graph, degree, is_open & (members @ is_first))
+        is_first = is_first & False
         if is_open.any() and not is_chosen.any():
             is_chosen = _independent_set(graph, degree, is_open)
         chosen, rest = np.flatnonzero(is_chosen), np.flatnonzero(~is_chosen)
@@ -75,10 +77,12 @@ def owners(graph: Graph) -> np.ndarray:
 
 
 def incidence(rows: np.ndarray, columns: np.ndarray, shape: tuple[int, int]) -> Graph:
+    """The boolean matrix with entries at (`rows`, `columns`)."""
     return sparse.csr_array((np.ones(len(rows), bool), (rows.astype(np.int32), columns.astype(np.int32))), shape)
 
 
 def _over_neighbours(reduction: np.ufunc, graph: Graph, values: np.ndarray) -> np.ndarray:
+    """Reduce `values` over each node's neighbours, itself included."""
     return reduction.reduceat(values.take(graph.indices), graph.indptr[:-1])
 
 
@@ -119,8 +123,8 @@ def _independent_set(graph: Graph, degree: np.ndarray, is_open: np.ndarray) -> n
     priority = degree + (index % 2 + index * 0.6180339887498949 % 1) / 2
     is_chosen = np.zeros(len(degree), bool)
     for _ in range(4):
-        own = np.where(is_open, priority, np.inf)
-        is_chosen |= is_open & (own == _over_neighbours(np.minimum, graph, own))
+        rank = np.where(is_open, priority, np.inf)
+        is_chosen |= is_open & (rank == _over_neighbours(np.minimum, graph, rank))
         is_open &= ~(graph @ is_chosen)
         if not is_open.any():
             break
@@ -153,10 +157,11 @@ def _inseparable(graph: Graph, cliques: Graph, weight: np.ndarray) -> float:
 
 
 def _cut(pivots: Graph, reach: Graph) -> Iterator[Round]:
+    """Yield a round, or several if it has fronts of more than `WIDEST` pivots."""
     while np.diff(pivots.indptr).max() > WIDEST:
         front = owners(pivots)
         is_early = np.arange(pivots.nnz) - pivots.indptr[front] < WIDEST
-        early, later = (incidence(front[own], pivots.indices[own], pivots.shape) for own in (is_early, ~is_early))
+        early, later = (incidence(front[part], pivots.indices[part], pivots.shape) for part in (is_early, ~is_early))
         yield Round(early, reach + later)
         unfinished = np.flatnonzero(np.diff(later.indptr))
         pivots, reach = later[unfinished], reach[unfinished]

@@ -16,11 +16,13 @@ from jaxmle.numerics.arrays import Array
 NARROW = 3
 
 
-class Batch(NamedTuple):
-    fronts: int
+class FrontBatch(NamedTuple):
+    """Fronts of one shape that are eliminated together."""
+
+    fronts: int  # how many
     width: int  # the pivots of each front
     reach: int  # its later rows, but for the border
-    border: int
+    border: int  # its rows in the border
     is_panel: bool  # a single front that reaches all later unknowns, as do those after it; it needs no `Plan.updates`
     # Where the batch starts in a vector, in the factor, in `Plan.rows` and in `Plan.updates`.
     first_pivot: int
@@ -34,10 +36,10 @@ class Batch(NamedTuple):
 
     def view(self, flat: Array, start: int, rows: int, columns: int) -> Array:
         """A matrix for each front, from the last axis of `flat`, in shape (..., fronts, rows, columns)."""
-        own = flat[..., start : start + self.fronts * rows * columns]
+        entries = flat[..., start : start + self.fronts * rows * columns]
         if self.is_narrow:
-            return own.reshape(*flat.shape[:-1], rows, columns, self.fronts).swapaxes(-1, -2).swapaxes(-2, -3)
-        return own.reshape(*flat.shape[:-1], self.fronts, rows, columns)
+            return entries.reshape(*flat.shape[:-1], rows, columns, self.fronts).swapaxes(-1, -2).swapaxes(-2, -3)
+        return entries.reshape(*flat.shape[:-1], self.fronts, rows, columns)
 
     def flat(self, matrices: Array) -> Array:
         """The inverse of `view`."""
@@ -56,9 +58,13 @@ class Batch(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Plan:
-    """A vector and the factor each end in a spare zero, at which padded rows point."""
+    """How to factorize any matrix with one pattern of entries.
 
-    batches: tuple[Batch, ...] = field(metadata={"static": True})
+    A *slot* is a position in a vector, once that is reordered and padded, and a *place* is a position in the factor's
+    flat storage. A vector and the factor each end in a spare zero, at which padded rows point.
+    """
+
+    batches: tuple[FrontBatch, ...] = field(metadata={"static": True})
     length: int = field(metadata={"static": True})  # of a padded vector
     storage: int = field(metadata={"static": True})  # the numbers in the factor
     border: int = field(metadata={"static": True})  # the unknowns in the border
@@ -71,5 +77,5 @@ class Plan:
 
     @property
     def widest(self) -> int:
-        """Of the dense matrices that a sweep multiplies."""
+        """The size of the largest dense matrix that a pass over the factor multiplies."""
         return max(batch.width + batch.reach * batch.is_panel for batch in self.batches)

@@ -17,7 +17,10 @@ _limiting = threading.Lock()
 
 
 def blas_threads(width: float, is_small: bool | None = None) -> AbstractContextManager[None]:
-    """For work on matrices of up to `width`. BLAS keeps what `is_small` on one thread by itself."""
+    """A context that limits BLAS to one thread, if that suits work on matrices of up to `width` columns.
+
+    Work that `is_small` needs no limit, since BLAS keeps it on one thread by itself.
+    """
     is_small = width <= 64 if is_small is None else is_small
     return nullcontext() if is_small or width > WIDEST_ON_ONE_THREAD else one_blas_thread()
 

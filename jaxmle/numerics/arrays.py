@@ -13,7 +13,7 @@ from numpy.typing import DTypeLike
 # An array on the host, or the JAX tracer that stands in for it. Code that runs on both keeps to what they share, and
 # is type-checked against NumPy's interface. A value that may also be a single number is `Numeric`.
 Array: TypeAlias = np.ndarray
-Numeric: TypeAlias = np.ndarray | np.generic | float
+Numeric: TypeAlias = np.ndarray | np.number | np.bool_ | float
 Flag: TypeAlias = np.ndarray | np.bool_ | bool  # one truth value, or an array of them
 Integer: TypeAlias = np.ndarray | np.integer | int  # one count, index or code, or an array of them
 Tree = TypeVar("Tree")

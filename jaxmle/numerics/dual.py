@@ -2,18 +2,17 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from jaxmle.numerics.arrays import Array, namespace
+from jaxmle.numerics.arrays import Array, Integer, namespace
 
 
 @dataclass(slots=True)
 class Dual:
-    """An array, and its change in some directions along a further first axis. None stands for no change."""
+    """An array, and its derivatives in some directions along a further first axis. A `change` of None is zero."""
 
     value: Array
     change: Array | None = None
-    __array_ufunc__ = None
+    __array_ufunc__ = None  # NumPy then leaves arithmetic to this class.
 
     def __add__(self, other: "Dual | int") -> "Dual":
         if isinstance(other, int):  # the zero that starts a sum
@@ -28,8 +27,8 @@ class Dual:
     def __mul__(self, other: "Dual | float") -> "Dual":
         return linear(lambda a, b: a * b, self, other) if isinstance(other, Dual) else linear(lambda a: a * other, self)
 
-    def __getitem__(self, span: Any) -> "Dual":
-        """Along the last axis."""
+    def __getitem__(self, span: Integer | slice) -> "Dual":
+        """Index the last axis."""
         return linear(lambda a: a[..., span], self)
 
 
@@ -43,22 +42,21 @@ def linear(function: Callable[..., Array], *arguments: Dual) -> Dual:
 
 
 def joined(parts: Sequence[Dual]) -> Dual:
-    """Along the last axis."""
+    """Concatenate along the last axis."""
     if len(parts) == 1:
         return parts[0]
     xp = namespace([(part.value, part.change) for part in parts])
-    value, count = (
-        xp.concatenate([part.value for part in parts], -1),
-        [len(p.change) for p in parts if p.change is not None],
-    )
-    if not count:
+    value = xp.concatenate([part.value for part in parts], -1)
+    directions = [len(part.change) for part in parts if part.change is not None]
+    if not directions:
         return Dual(value)
-    changes = [xp.zeros((count[0], *p.value.shape)) if p.change is None else p.change for p in parts]
+    changes = [xp.zeros((directions[0], *part.value.shape)) if part.change is None else part.change for part in parts]
     return Dual(value, xp.concatenate(changes, -1))
 
 
 def _sum(terms: list[Array | None]) -> Array | None:
     total = None
     for term in terms:
-        total = term if total is None else total if term is None else total + term
+        if term is not None:
+            total = term if total is None else total + term
     return total

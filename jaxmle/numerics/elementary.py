@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import cache
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -49,14 +50,14 @@ def with_derivatives(formula: Callable[[int, Array], Array]) -> Callable[..., Ar
 
 def horner(coefficients: Sequence[float], x: Array) -> Array:
     """The polynomial with these coefficients, constant first. `jnp.polyval` would trace a loop."""
-    total = coefficients[-1]
+    total: Any = coefficients[-1]  # A constant polynomial stays a number, which broadcasts.
     for coefficient in coefficients[-2::-1]:
         total = total * x + coefficient
     return total
 
 
 def power(x: Array, y: int) -> Array:
-    """By products. Past a square NumPy would call `pow`, which takes twenty times as long."""
+    """x to the whole power y, by products. Past a square NumPy would call `pow`, which takes twenty times as long."""
     if y < 0:
         return 1 / power(x, -y)
     if y < 2:
@@ -135,7 +136,7 @@ def log1mexp(order: int, x: Array) -> Array:
 
 
 def both_tails(is_upper: Array, log_tail: Array) -> tuple[Array, Array]:
-    """The logs of the areas below and above a point, from one of them."""
+    """The logs of the areas below and above a point, from `log_tail`, which is the one above where `is_upper`."""
     rest = log1mexp(log_tail)
     return jnp.where(is_upper, rest, log_tail), jnp.where(is_upper, log_tail, rest)
 
@@ -159,7 +160,7 @@ def log_ndtr(order: int, x: Array) -> Array:
     # The slope r has r' = -r (x + r), and Leibniz's rule gives the rest.
     slopes = [xp.exp(-0.5 * near * near - HALF_LOG_2PI) / xp.where(x < 0, tail, 1 - tail)]
     for n in range(order - 1):
-        sums = [own + (near if k == 0 else k == 1) for k, own in enumerate(slopes)]
+        sums = [slope + (near if k == 0 else k == 1) for k, slope in enumerate(slopes)]
         slopes.append(-sum(math.comb(n, k) * slopes[k] * sums[n - k] for k in range(n + 1)))
     return xp.where(x < _FAR, far, slopes[-1])
 
@@ -173,9 +174,9 @@ def _erfc(x: Array) -> Array:
 
 
 def _far_log_ndtr(order: int, x: Array) -> Array:
-    """By the asymptotic series of the log of Mills' ratio, differentiated term by term."""
+    """`log_ndtr` far in the lower tail, by the series of the log of Mills' ratio, differentiated term by term."""
     inverse = 1 / x
-    terms = [own * math.prod(range(-2 * k, -2 * k - order, -1)) for k, own in enumerate(_log_mills_series())]
+    terms = [term * math.prod(range(-2 * k, -2 * k - order, -1)) for k, term in enumerate(_log_mills_series())]
     if order == 0:
         return -0.5 * x * x - HALF_LOG_2PI - namespace(x).log(-x) + horner(terms, inverse * inverse)
     terms[0] = (-1) ** order * math.factorial(order - 1)
@@ -184,7 +185,7 @@ def _far_log_ndtr(order: int, x: Array) -> Array:
 
 @cache
 def _log_mills_series() -> list[float]:
-    """In powers of 1 / x², the log of 1 - 1 / x² + 3 / x⁴ - ..."""
+    """The coefficients, in powers of 1 / x², of the log of 1 - 1 / x² + 3 / x⁴ - ..."""
     mills, logs = [(-1) ** k * math.prod(range(1, 2 * k, 2)) for k in range(_TERMS)], [0.0]
     for n in range(1, _TERMS):
         logs.append(mills[n] - sum(k * logs[k] * mills[n - k] for k in range(n)) / n)

@@ -1,17 +1,18 @@
 """Tell whether arrays hold the same values, without holding both."""
 
 import hashlib
-from typing import Any
 
 import jax
 import numpy as np
+from numpy.typing import DTypeLike
 
 from jaxmle.numerics.arrays import Array
 
-BLOCK_VALUES, STRETCHES = 2**16, 512
+BLOCK_VALUES = 2**16  # hashed at a time, so that no large array is copied whole
+STRETCHES = 512  # into which a checksum cuts the rows
 
 
-def content_hash(tree: Any, dtype: Any = None) -> bytes:
+def content_hash(tree: object, dtype: DTypeLike | None = None) -> bytes:
     """SHA-256 of the arrays' shapes and values, whatever their layout in memory. `dtype` converts them first."""
     state = hashlib.sha256()
     for array in map(_on_host, jax.tree.leaves(tree)):
@@ -22,8 +23,8 @@ def content_hash(tree: Any, dtype: Any = None) -> bytes:
     return state.digest()
 
 
-def running_hash(shape: tuple[int, ...], dtype: Any) -> "hashlib._Hash":
-    """Updated with the bytes of an array's rows in turn, its digest is that array's `content_hash`."""
+def running_hash(shape: tuple[int, ...], dtype: DTypeLike) -> "hashlib._Hash":
+    """Start a hash whose digest, once it has been given an array's rows in order, is that array's `content_hash`."""
     return hashlib.sha256(_header(shape, dtype))
 
 
@@ -41,7 +42,7 @@ def checksum(array: Array) -> bytes:
     return content_hash([along, table.sum(0, np.uint64), bits[whole:]])
 
 
-def _header(shape: tuple[int, ...], dtype: Any) -> bytes:
+def _header(shape: tuple[int, ...], dtype: DTypeLike) -> bytes:
     return f"{shape}{np.dtype(dtype)}".encode()
 
 

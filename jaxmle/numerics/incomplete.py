@@ -1,7 +1,7 @@
 """The gamma and beta densities and their tail areas, in logs, differentiable to any order in every argument.
 
-The textbook densities subtract terms that grow with the counts and shapes. These use the saddle-point form instead:
-a deviance plus Stirling errors, all of which stay small.
+The textbook densities subtract terms that grow with the counts and shapes. These use the saddle-point form instead
+(Loader, 2000): a deviance plus Stirling errors, all of which stay small.
 """
 
 import jax
@@ -91,8 +91,8 @@ def log_beta_tails(a: Array, b: Array, log_odds: Array) -> tuple[Array, Array]:
     upper = log_odds > jnp.log1p(a) - jnp.log1p(b)
     a, b, log_odds = jnp.where(upper, b, a), jnp.where(upper, a, b), jnp.where(upper, -log_odds, log_odds)
     odds = jnp.exp(log_odds)
-    pull = jnp.maximum(b - 1, 0) * odds
-    s, weights = _rule(a + 1 - pull, pull * (1 + odds))
+    growth = jnp.maximum(b - 1, 0) * odds
+    s, weights = _rule(a + 1 - growth, growth * (1 + odds))
     terms = weights * jnp.exp((b - 1)[..., None] * jnp.log1p(-odds[..., None] * jnp.expm1(-s)) - (a + 1)[..., None] * s)
     area = terms.sum(-1)
     tail = log_kernel + jnp.log((1 + (a + b) * (odds * area)) / a)

@@ -3,6 +3,9 @@
 Vectors have shape (p, *batch) and matrices (p, p, *batch). The batch may be empty.
 """
 
+from collections.abc import Iterator
+from typing import cast
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,11 +19,8 @@ LARGEST_UNROLLED = 8
 def identity(like: Array) -> Array:
     """The identity matrix that matches a matrix, ready to broadcast over its batch."""
     size = like.shape[0]
-    return (
-        (np if _is_tiny(like) else namespace(like))
-        .eye(size, dtype=like.dtype)
-        .reshape(size, size, *[1] * (like.ndim - 2))
-    )
+    xp = np if _is_tiny(like) else namespace(like)
+    return xp.eye(size, dtype=like.dtype).reshape(size, size, *[1] * (like.ndim - 2))
 
 
 def uneven(like: Array) -> Array:
@@ -43,13 +43,13 @@ def transpose(matrix: Array) -> Array:
 def matvec(matrix: Array, vector: Array) -> Array:
     xp = namespace(matrix, vector)
     if xp is not np and _is_tiny(matrix):
-        return sum(matrix[:, k] * vector[k] for k in range(matrix.shape[1]))
+        return _total(matrix[:, k] * vector[k] for k in range(matrix.shape[1]))
     return xp.einsum("ik...,k...->i...", matrix, vector)
 
 
 def matmul(left: Array, right: Array) -> Array:
     if _is_tiny(left) and namespace(left, right) is not np:
-        return sum(left[:, k, None] * right[k] for k in range(left.shape[1]))
+        return _total(left[:, k, None] * right[k] for k in range(left.shape[1]))
     if _is_tiny(left) and left.ndim > 2:
         return np.einsum("ik...,kj...->ij...", left, right)
     return _batch_last(_batch_first(left) @ _batch_first(right))
@@ -64,6 +64,7 @@ def inverse_root(matrix: Array) -> Array:
         lower = jax.lax.linalg.cholesky(_batch_first(matrix), symmetrize_input=False)
         eye = jnp.broadcast_to(jnp.eye(size, dtype=matrix.dtype), lower.shape)
         return _batch_last(jax.lax.linalg.triangular_solve(lower, eye, lower=True, transpose_a=True))
+    # Cholesky's elimination on [matrix, I] leaves L⁻¹ in place of I, and W is its transpose.
     rest = xp.concatenate([matrix, xp.broadcast_to(identity(matrix), matrix.shape)], axis=1)
     columns = []
     for k in range(size):
@@ -81,7 +82,7 @@ def _inverse_root_on_host(matrices: np.ndarray) -> np.ndarray:
 
 
 def cholesky_on_host(matrices: np.ndarray) -> np.ndarray:
-    """Lower factors, with any batch axes first. One that fails is NaN, where NumPy would raise for the whole batch."""
+    """Lower Cholesky factors, with any batch axes first. One that fails is NaN, where NumPy would raise for all."""
     try:
         return np.linalg.cholesky(matrices)
     except np.linalg.LinAlgError:
@@ -107,7 +108,10 @@ def eigh(matrix: Array) -> tuple[Array, Array]:
 
 
 def gram_of(columns: np.ndarray) -> np.ndarray:
-    """On the host. BLAS is slow at the symmetric product of a few long columns, and quick at a general one in cache."""
+    """X'X on the host, for the (rows, k) matrix X of `columns`.
+
+    BLAS is slow at the symmetric product of a few long columns, and quick at a general one that fits in the cache.
+    """
     blocks = np.array_split(columns, 1 + len(columns) // 4096)
     return sum((block.T @ block.copy() for block in blocks), np.zeros(()))
 
@@ -117,7 +121,13 @@ def qr_triangle(matrix: np.ndarray) -> np.ndarray:
     return np.asarray(np.linalg.qr(matrix, mode="r"))
 
 
+def _total(terms: Iterator[Array]) -> Array:
+    """The sum of at least one array."""
+    return cast(Array, sum(terms))
+
+
 def _is_tiny(matrix: Array) -> bool:
+    """Whether to spell out the arithmetic on this matrix, entry by entry."""
     return 0 < matrix.shape[1] <= (LARGEST_UNROLLED if matrix.ndim > 2 else 2)
 
 

@@ -26,6 +26,7 @@ def callers_promotion() -> Iterator[None]:
 
 
 def _in_force() -> tuple[str, str]:
+    """The current rules for dtypes and for ranks."""
     return jax.numpy_dtype_promotion.value, jax.numpy_rank_promotion.value
 
 

@@ -9,7 +9,7 @@ import math
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxmle.numerics.arrays import Array, namespace
+from jaxmle.numerics.arrays import Array, Numeric, namespace
 from jaxmle.numerics.elementary import HALF_LOG_2PI, horner, power, with_derivatives
 
 _SHIFT = 8
@@ -18,7 +18,10 @@ _SINE = tuple((-1) ** k * math.pi ** (2 * k) / math.factorial(2 * k + 1) for k i
 
 
 def log_gamma(order: int, x: Array) -> Array:
-    """log |Γ(x)|. Negative arguments follow from Γ(x) Γ(1 - x) = π / sin(πx)."""
+    """The `order`-th derivative of log |Γ(x)|, where 0 is the function itself.
+
+    Negative arguments follow from Γ(x) Γ(1 - x) = π / sin(πx).
+    """
     xp, negative = namespace(x), x < 0
     if xp is np and (x > 0).all():
         return _polygamma(order, x) if order else np.where((x == 1) | (x == 2), 0, _lgamma(x, 1.0))
@@ -98,7 +101,7 @@ def _skipped(order: int, x: Array, u: Array) -> Array:
     return (squares(2 * u + 12, outer) * inner**2 + squares(2 * u + 16, inner) * outer**2) / (outer * inner) ** 2
 
 
-def _lgamma(x: Array, factor: Array) -> Array:
+def _lgamma(x: Array, factor: Numeric) -> Array:
     """lgamma(x) - log(factor), for x that is not negative."""
     xp = namespace(x)
     small, z, u = _shifted(x)

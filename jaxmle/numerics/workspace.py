@@ -18,13 +18,13 @@ BLOCK_BYTES = 120_000
 # Arrays of fewer numbers than this fit in the margin that glibc keeps anyway.
 FEWEST_NUMBERS = 2**12
 
-# For each thread, since each has its own heap, the workspace's size in blocks and the live one at its top.
+# For each thread, since each has a separate heap, the workspace's size in blocks and the live one at its top.
 _tops: ContextVar[dict[int, tuple[int, np.ndarray]] | None] = ContextVar("workspace", default=None)
 
 
 @contextmanager
 def workspace() -> Iterator[None]:
-    """What `reserve` keeps is freed when the outermost of these ends."""
+    """A context in which `reserve` keeps memory. That is freed when the outermost such context ends."""
     if _tops.get() is not None:
         yield
         return
@@ -44,4 +44,4 @@ def reserve(numbers: int) -> None:
     count, thread = min(MOST_BYTES, ARRAYS * 8 * numbers) // BLOCK_BYTES, threading.get_ident()
     if thread not in tops or count > 2 * tops[thread][0]:
         blocks = [np.empty(BLOCK_BYTES, np.uint8) for _ in range(count)]
-        tops[thread] = count, blocks[-1]
+        tops[thread] = count, blocks[-1]  # The others are freed, and leave their space below this one.

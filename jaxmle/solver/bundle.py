@@ -37,8 +37,8 @@ class Piece(NamedTuple):
     information: np.ndarray
 
 
-class Top(NamedTuple):
-    """Where the steps ended. The rest are means over the pieces that meet there, weighted by their multipliers."""
+class BundleTop(NamedTuple):
+    """Where the steps ended, with means over the pieces that meet there, weighted by their Lagrange multipliers."""
 
     fit: Climb
     gradient: np.ndarray
@@ -54,6 +54,7 @@ def settle_by_bundle(run: Run, task: Task, verdict: Verdict) -> Verdict:
 
 
 def _settle(run: Run, task: Task, failed: Verdict) -> Verdict:
+    """For one dataset, climb by the bundle and verify the end. Gives `failed` back if any check fails."""
     top = _ascend(lambda near, z: rerun(run, task, near, z, task.held, np.True_, 0), task, failed.fit)
     if top is None or top.fit.point.value < failed.fit.point.value - 1e-6:
         return failed
@@ -72,7 +73,7 @@ def _settle(run: Run, task: Task, failed: Verdict) -> Verdict:
         return failed
 
     def among_free(information: np.ndarray) -> np.ndarray:
-        return restrict(Point(0.0, top.gradient, -information), held)[1]
+        return restrict(Point(np.zeros(()), top.gradient, -information), held)[1]
 
     coarse, sharp = (among_free(top.information + top.jumps / width) for width in (1.0, KINK_WIDTH))
     unit = np.sqrt(abs(sharp.diagonal()))
@@ -81,7 +82,7 @@ def _settle(run: Run, task: Task, failed: Verdict) -> Verdict:
     if not (values[0] > 1e-14 and np.square(top.gradient @ axes).sum() < 1e-8):
         return failed
     end = rerun(run, task, rest.fit, rest.fit.z, held, np.True_, 0)
-    if not falls_on_every_side(run, task, end, held, axes, coarse, np.True_):
+    if not falls_on_every_side(run, task, end, held, axes, coarse, np.array(True)):
         return failed
 
     root = np.where(pinned[:, None], np.nan, root_between_kinks(among_free(top.information), held, pinned, coarse))
@@ -91,8 +92,11 @@ def _settle(run: Run, task: Task, failed: Verdict) -> Verdict:
     return Verdict(fit, rest.side, *failure(status.BOUNDARY, status.KINK, pinned & False, 0 * fit.z))
 
 
-def _ascend(evaluate: Callable[[Climb, np.ndarray], Climb], task: Task, start: Climb) -> Top | None:
-    """`evaluate` takes a climb whose `aux` is a warm start, and a point. None if the steps come to no end."""
+def _ascend(evaluate: Callable[[Climb, np.ndarray], Climb], task: Task, start: Climb) -> BundleTop | None:
+    """Take bundle-Newton steps from `start` to the top, or give None if they come to no end.
+
+    `evaluate` takes a climb whose `aux` is a warm start, and a point.
+    """
     size = len(task.z)
     most = int(np.clip(MOST_KEPT // size**2, 4, 2 * size + 10))
 
@@ -126,7 +130,7 @@ def _ascend(evaluate: Callable[[Climb, np.ndarray], Climb], task: Task, start: C
             if not (is_far := (distances > NEAR) & (weights > 0)).any():
                 last = evaluate(best, best.z + step) if np.square(step) @ metric < NEAR**2 else best
                 best = last if last.point.value > value - noise else best
-                return Top(best._replace(steps=start.steps + np.int32(count)), mean, information, jumps)
+                return BundleTop(best._replace(steps=start.steps + np.int32(count)), mean, information, jumps)
             # An expansion from afar proves nothing here. Take it again from much closer, on the same side.
             for k in np.flatnonzero(is_far):
                 if (closer := evaluate(best, best.z + (pieces[k].z - best.z) / 30)).outcome == status.INVALID:
@@ -141,7 +145,8 @@ def _ascend(evaluate: Callable[[Climb, np.ndarray], Climb], task: Task, start: C
         shrink = max(1.0, (task.constrained * abs(step)).max() / LONGEST_LOG_STEP)
         trial = evaluate(best, best.z + step / shrink)
         change = trial.point.value - value if trial.outcome != status.INVALID else -np.inf
-        ratio, idle = change * shrink / predicted, 0 if change > 1e-7 else idle + 1
+        ratio = change * shrink / predicted
+        idle = 0 if change > 1e-7 else idle + 1
         if ratio > 0.01:
             best, gain, damping = trial, change, damping / (10 if ratio > 0.5 else 1)
         elif not change > -1 - 10 * predicted:
@@ -153,7 +158,7 @@ def _ascend(evaluate: Callable[[Climb, np.ndarray], Climb], task: Task, start: C
             damping = damping if is_informative else max(4 * damping, 1e-4)
         if has_run_away(best.z, task.constrained & ~task.held).any():
             return None
-        # The centre's own piece stays, then those that bear weight, then the latest.
+        # The piece at the best point stays, then those that bear weight, then the latest.
         is_centre = np.array([piece.z is best.z for piece in pieces])
         kept = np.sort(np.lexsort((np.arange(len(pieces)), weights, is_centre))[1 - most :])
         pieces, weights = [*(pieces[k] for k in kept), piece_at(trial)], np.r_[weights[kept], 0.0]

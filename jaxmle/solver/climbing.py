@@ -11,7 +11,7 @@ from jaxmle.progress import checkpoint
 from jaxmle.solver.newton import Climb, Evaluate, Point, State, Task, advance, begin, finish
 from jaxmle.solver.status import INVALID, RUNNING
 
-EvaluateEach = Callable[[Array, Array, Any], Point]
+EvaluateEach = Callable[[Array, Array, Any], Point]  # from the numbers of some datasets, their z and their aux
 
 _advance_traced_once = jax.jit(advance, static_argnums=2)  # for all objectives with as many coordinates
 
@@ -29,6 +29,7 @@ def climb(evaluate: Evaluate, task: Task, exacting: bool = False) -> Climb:
 
 
 def step_on_host(evaluate: Evaluate, state: State, exacting: bool = False) -> State:
+    """Evaluate the trial point and advance. Between steps, progress shows and Ctrl-C takes effect."""
     checkpoint(steps=1)
     return advance(state, to_host(evaluate(state.trial, state.point.aux)), exacting)
 

@@ -1,6 +1,10 @@
-"""Decide whether coordinates along which the likelihood has gone flat lie at the edge of their constraint."""
+"""Decide whether coordinates along which the likelihood has gone flat lie at the edge of their constraint.
 
-from typing import Any, NamedTuple
+An edge, such as a variance of zero, is at infinity in the unconstrained coordinates, so a climb toward it only sees the
+slope die away. Such a coordinate is *pinned*: held where it is while the others climb. Batch axes come last.
+"""
+
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,18 +19,28 @@ NOISY_EDGE = 2e-2
 MOST_STEPS_BACK = 10
 
 
-class Look(NamedTuple):
+class InwardSearch(NamedTuple):
     """The search for the first readable slope on either side of each pinned coordinate."""
 
-    searching: Array
-    heading: Array
-    has_turned: Array
-    distance: Array
-    longest: Array  # stride
+    searching: Array  # the coordinates that have shown no slope yet
+    heading: Array  # -1 or 1: the way that each is being moved
+    has_reversed: Array  # whether its first heading has been given up
+    distance: Array  # from where it was pinned
+    longest_stride: Array
     level: Array  # the size of the last slope seen
     side: Array  # -1 or 1 where the likelihood falls on moving away from that edge; 0 where it is flat both ways
     rises: Array  # whether some point away from the edges is better
     z: Array  # that point
+
+
+class _Retreat(NamedTuple):
+    """The state of `back_from_noise`."""
+
+    steps: Array
+    is_open: Array
+    here: Climb
+    steadiest: Climb
+    least_change: Array  # in the curvature or the slope, over the stride from `steadiest`
 
 
 def flatness(fit: Climb) -> Array:
@@ -51,7 +65,7 @@ def back_from_noise(run: Run, task: Task, fit: Climb, pinned: Array, active: Arr
     xp, held = namespace(fit, pinned, active), pinned | task.held
     stride, settled = 1.5 * pinned * _way_back(task, fit), 1e3 * np.finfo(fit.z.dtype).eps ** 0.5
 
-    def step_back(state: tuple[Any, ...]) -> tuple[Any, ...]:
+    def step_back(state: _Retreat) -> _Retreat:
         count, is_open, here, best, least = state
         there = rerun(run, task, here, here.z + stride, held, is_open, xp.minimum(task.budget, 50))
         are_maxima = (here.outcome == INTERIOR) & (there.outcome == INTERIOR)
@@ -63,10 +77,10 @@ def back_from_noise(run: Run, task: Task, fit: Climb, pinned: Array, active: Arr
         best, new_least = select(is_open & (change < least), (here, change), (best, least))
         is_past_best = (change > least) & (least < 1e-5)
         is_near_edge = (xp.where(pinned, flatness(there), 0) < NOISY_EDGE).all(0)
-        return count + 1, is_open & ~(change < settled) & ~is_past_best & is_near_edge, there, best, new_least
+        return _Retreat(count + 1, is_open & ~(change < settled) & ~is_past_best & is_near_edge, there, best, new_least)
 
-    first = xp.int32(0), active, fit, fit, xp.full_like(fit.decrement, np.inf)
-    return repeat(lambda state: state[1].any() & (state[0] < MOST_STEPS_BACK), step_back, first)[3]
+    first = _Retreat(xp.int32(0), active, fit, fit, xp.full_like(fit.decrement, np.inf))
+    return repeat(lambda state: state.is_open.any() & (state.steps < MOST_STEPS_BACK), step_back, first).steadiest
 
 
 def remaining_gain(fit: Climb, side: Array) -> Array:
@@ -77,47 +91,60 @@ def remaining_gain(fit: Climb, side: Array) -> Array:
 
 
 def _way_back(task: Task, fit: Climb) -> Array:
+    """-1 or 1 for each coordinate: the direction from the end of a climb toward its start."""
     return namespace(task, fit).where(fit.z > task.z, -1, 1).astype(fit.z.dtype)
 
 
-def look_inward(run: Run, task: Task, fit: Climb, pinned: Array, active: Array) -> Look:
+def look_inward(run: Run, task: Task, fit: Climb, pinned: Array, active: Array) -> InwardSearch:
     """Move the pinned coordinates back the way they came, refitting the others, until their slopes can be read."""
     xp = namespace(fit, pinned, active)
     eps = np.finfo(fit.z.dtype).eps
     readable = xp.maximum(eps**0.6, 100 * flatness(fit))
     readable_gain = xp.where(pinned, readable, 0).max(0) + eps**0.5 + 100 * eps * abs(fit.point.value)
 
-    def move(look: Look) -> Look:
+    def move(search: InwardSearch) -> InwardSearch:
         # This stride skips no peak if the slope grows at most as the square of the distance from the edge.
-        stride = xp.minimum(xp.clip(xp.log(10 * readable / look.level) / 2, 1, 3), look.longest)
-        distance = xp.where(look.searching, look.distance + stride, 0)
-        z = fit.z + look.heading * distance
-        is_open = look.searching.any(0)
+        stride = xp.minimum(xp.clip(xp.log(10 * readable / search.level) / 2, 1, 3), search.longest_stride)
+        distance = xp.where(search.searching, search.distance + stride, 0)
+        z = fit.z + search.heading * distance
+        is_open = search.searching.any(0)
         profile = rerun(run, task, fit, z, pinned | task.held, is_open, task.budget)
-        slope, usable = look.heading * profile.point.gradient, profile.outcome != INVALID
+        slope, usable = search.heading * profile.point.gradient, profile.outcome != INVALID
         is_higher = profile.point.value - fit.point.value > readable_gain
-        rises = is_open & usable & (is_higher | (look.searching & (slope > readable)).any(0))
+        rises = is_open & usable & (is_higher | (search.searching & (slope > readable)).any(0))
         # One that grew faster, as a Gaussian kernel's does, is approached again in shorter strides.
-        is_hasty = (slope < -1e3 * xp.maximum(readable, look.level * xp.exp(2 * stride))) & (stride > 0.1)
-        drops = look.searching & (slope < -readable) & ~is_hasty
+        is_hasty = (slope < -1e3 * xp.maximum(readable, search.level * xp.exp(2 * stride))) & (stride > 0.1)
+        drops = search.searching & (slope < -readable) & ~is_hasty
         falls = drops & (profile.outcome == INTERIOR)
-        ends = look.searching & ~falls & (drops | ~usable | has_run_away(z, pinned))
-        return Look(
-            searching=look.searching & ~falls & ~rises & ~(ends & look.has_turned),
-            heading=xp.where(ends, -look.heading, look.heading),
-            has_turned=look.has_turned | ends,
-            distance=xp.where(ends, 0, xp.where(is_hasty, look.distance, distance)),
-            longest=xp.where(ends, 3, xp.where(is_hasty, stride / 3, xp.minimum(1.3 * look.longest, 3))),
-            level=xp.where(ends | ~xp.isfinite(slope), flatness(fit), xp.where(is_hasty, look.level, abs(slope))),
-            side=xp.where(falls, -look.heading, look.side),
-            rises=look.rises | rises,
-            z=xp.where(rises, profile.z, look.z),
+        ends = search.searching & ~falls & (drops | ~usable | has_run_away(z, pinned))
+        return InwardSearch(
+            searching=search.searching & ~falls & ~rises & ~(ends & search.has_reversed),
+            heading=xp.where(ends, -search.heading, search.heading),
+            has_reversed=search.has_reversed | ends,
+            distance=xp.where(ends, 0, xp.where(is_hasty, search.distance, distance)),
+            longest_stride=xp.where(
+                ends, 3, xp.where(is_hasty, stride / 3, xp.minimum(1.3 * search.longest_stride, 3))
+            ),
+            level=xp.where(ends | ~xp.isfinite(slope), flatness(fit), xp.where(is_hasty, search.level, abs(slope))),
+            side=xp.where(falls, -search.heading, search.side),
+            rises=search.rises | rises,
+            z=xp.where(rises, profile.z, search.z),
         )
 
     zero = xp.zeros_like(fit.z)
     heading = _way_back(task, fit)
-    first = Look(pinned & active, heading, pinned & False, zero, zero + 3, flatness(fit), zero, active & False, fit.z)
-    return repeat(lambda look: look.searching.any(), move, first)
+    first = InwardSearch(
+        searching=pinned & active,
+        heading=heading,
+        has_reversed=pinned & False,
+        distance=zero,
+        longest_stride=zero + 3,
+        level=flatness(fit),
+        side=zero,
+        rises=active & False,
+        z=fit.z,
+    )
+    return repeat(lambda search: search.searching.any(), move, first)
 
 
 def falls_outward(run: Run, task: Task, fit: Climb, side: Array, active: Array) -> Array:

@@ -11,19 +11,27 @@ from jaxmle.solver.newton import RESOLUTION, Climb, Run, Task, has_run_away, rer
 
 
 class Failure(NamedTuple):
-    status: Array
+    """How a climb ended and why. A verified maximum is recorded in the same way, with its status."""
+
+    status: Array  # this and `cause` are codes of `solver.status`
     cause: Array
-    blamed: Array
+    blamed: Array  # a mask of the coordinates at fault
     direction: Array  # along which the likelihood rises without end, or is flat
 
 
 def failure(code: Integer, cause: Integer, blamed: Array, direction: Array) -> Failure:
+    """Make a `Failure`, with the codes broadcast over the batch of `blamed`, which is (p, *batch)."""
     xp = namespace(code, cause, blamed, direction)
     codes, causes = (xp.broadcast_to(xp.asarray(value, np.int32), blamed.shape[1:]) for value in (code, cause))
     return Failure(codes, causes, blamed, direction)
 
 
 def classify(run: Run, task: Task, fit: Climb, held: Array, kinked: bool, active: Array) -> Failure:
+    """Name the failure of each `active` climb, which ended at no verified maximum.
+
+    In order of precedence: a parameter has collapsed, as a variance does onto one observation; the likelihood rises
+    without end along a ray; it is flat in some direction; or the climb has only stalled or run out of steps.
+    """
     xp = namespace(fit, held)
     eps = np.finfo(fit.z.dtype).eps
     gradient, information = restrict(fit.point, held)
@@ -32,27 +40,29 @@ def classify(run: Run, task: Task, fit: Climb, held: Array, kinked: bool, active
     # Measure each coordinate in standard errors, or in its own size where that is smaller: flat then means that a
     # change as large as the coordinate costs nothing, whatever the units.
     size = xp.maximum(xp.maximum(abs(travel), abs(fit.z)), xp.where(fit.peak > 0, 1 / fit.peak, 1))
-    unit = xp.where(
-        held, 1, 1 / xp.sqrt(abs(diagonal(information)) + xp.where(task.logarithmic, xp.maximum(size, 1), size) ** -2)
-    )
+    curvature = abs(diagonal(information))
+    natural_size = xp.where(task.logarithmic, xp.maximum(size, 1), size)
+    unit = xp.where(held, 1, 1 / xp.sqrt(curvature + natural_size**-2))
     scaled = information * unit * unit[:, None]
     values, vectors = eigh(scaled)
     is_flat = abs(values) < xp.clip(100 * abs(values).min(0), eps**0.45, 1e-3)
     flat = xp.where(is_flat, vectors, 0)
-    pull = abs(gradient * unit)
-    is_stationary = (pull.max(0) < 0.03) & is_flat.any(0)
+    steepness = abs(gradient * unit)
+    is_stationary = (steepness.max(0) < 0.03) & is_flat.any(0)
 
     def project(vector: Array) -> Array:
+        """The part of `vector` that lies in the flat directions."""
         return unit * matvec(flat, matvec(transpose(flat), vector / unit))
 
     def project_by_peaks(vector: Array) -> Array:
-        """In the units that the climb began with. Those at its end make light of a coordinate that has gone flat."""
+        """As `project`, in units of the peak curvatures. The final ones make light of a coordinate gone flat."""
         basis = flat * (unit * fit.peak)[:, None]
         gram = matmul(transpose(basis), basis)
         root = inverse_root(gram + identity(gram) * (eps**0.5 * diagonal(gram) + (diagonal(gram) == 0)))
         return unit * matvec(flat, matvec(root, matvec(transpose(root), matvec(transpose(basis), vector * fit.peak))))
 
     def stands_out(direction: Array) -> Array:
+        """The coordinates that take a real part in `direction`."""
         share = abs(direction / unit)
         is_large = share > 1e-3 * share.max(0)
         return _first_nonempty(is_large & (abs(direction) * fit.peak > 1e-3), is_large)
@@ -63,7 +73,7 @@ def classify(run: Run, task: Task, fit: Climb, held: Array, kinked: bool, active
     # A coordinate that was saturated from the start never showed the curvature to measure it by.
     is_vague = ~held & (fit.z**2 * abs(diagonal(information)) < eps**0.45)
     rays.append(xp.where(is_vague, fit.z, 0))
-    worth_trying.append(active & ~is_stationary & (pull.max(0) < 0.03) & is_vague.any(0))
+    worth_trying.append(active & ~is_stationary & (steepness.max(0) < 0.03) & is_vague.any(0))
     rays.append(project_by_peaks(travel))
     worth_trying.append(active & is_stationary)
     escapes, ray = first_escape(run, task, fit, held, xp.stack(rays), xp.stack(worth_trying))
@@ -80,32 +90,26 @@ def classify(run: Run, task: Task, fit: Climb, held: Array, kinked: bool, active
     # Rounding can hide the gain before any estimate is at its last digit: in a gamma's shape and scale, which
     # collapse as a pair, or in a covariance matrix that the likelihood factors again.
     is_sharp = (xp.where(task.logarithmic, 1, fit.z**2) * abs(diagonal(information)) > eps**-0.65).any(0)
-    is_rising = (pull > 0.03) & (fit.outcome == status.STALLED) & (not kinked)
+    is_rising = (steepness > 0.03) & (fit.outcome == status.STALLED) & (not kinked)
     is_paired = (abs(diagonal(information)) > eps**-0.6) & is_flat.any(0)
-    needle = task.constrained & (abs(travel) > 14) & ((is_sharp & is_rising) | is_paired)
-    collapsed = (ran_away | needle).any(0) | (at_last_digit.any(0) & (fit.outcome != status.MAX_STEPS))
+    is_spike = task.constrained & (abs(travel) > 14) & ((is_sharp & is_rising) | is_paired)
+    collapsed = (ran_away | is_spike).any(0) | (at_last_digit.any(0) & (fit.outcome != status.MAX_STEPS))
     far = (abs(travel) > 10) & ~at_last_digit
-    suspects = _first_nonempty(far & task.constrained, ran_away, far, at_last_digit, ran_away | needle)
+    suspects = _first_nonempty(far & task.constrained, ran_away, far, at_last_digit, ran_away | is_spike)
 
     weakest = unit * matvec(flat, uneven(values))
     cause = xp.where(fit.blocked, status.SUPPORT, status.KINK if kinked else status.UNKNOWN)
     result = failure(
         xp.where(fit.outcome == status.MAX_STEPS, status.MAX_STEPS, status.STALLED),
         cause,
-        pull > 0.1 * pull.max(0),
+        steepness > 0.1 * steepness.max(0),
         gradient * unit**2,
     )
-    for applies, case in [
-        (
-            is_stationary,
-            failure(status.UNIDENTIFIED, xp.where(is_plateau, status.KINK, status.UNKNOWN), involved, weakest),
-        ),
-        (escapes, failure(status.UNBOUNDED, status.UNKNOWN, stands_out(ray), ray)),
-        (
-            collapsed & ~(escapes & ~at_last_digit.any(0) & ~needle.any(0)),
-            failure(status.UNBOUNDED, status.COLLAPSE, suspects, xp.where(suspects, travel, 0)),
-        ),
-    ]:
+    unidentified = failure(status.UNIDENTIFIED, xp.where(is_plateau, status.KINK, status.UNKNOWN), involved, weakest)
+    unbounded = failure(status.UNBOUNDED, status.UNKNOWN, stands_out(ray), ray)
+    has_collapsed = collapsed & ~(escapes & ~at_last_digit.any(0) & ~is_spike.any(0))
+    collapse = failure(status.UNBOUNDED, status.COLLAPSE, suspects, xp.where(suspects, travel, 0))
+    for applies, case in [(is_stationary, unidentified), (escapes, unbounded), (has_collapsed, collapse)]:
         result = select(applies, case, result)
     return result
 
@@ -113,25 +117,30 @@ def classify(run: Run, task: Task, fit: Climb, held: Array, kinked: bool, active
 def first_escape(
     run: Run, task: Task, fit: Climb, held: Array, rays: Array, worth_trying: Array
 ) -> tuple[Array, Array]:
-    """Find a ray on which the likelihood is worse behind and no worse ahead."""
+    """Find a ray on which the likelihood is worse behind and no worse ahead, as it is under separation.
+
+    `rays` is (k, p, *batch), and `worth_trying` (k, *batch). Gives whether there is such a ray, and the first one.
+    """
     xp = namespace(fit, rays)
 
-    def try_next(state: tuple[Array, ...]) -> tuple[Array, ...]:
-        turn, escapes, best, loss_ahead = state
-        ray, is_behind = rays[turn // 2], turn % 2 == 1
-        active = worth_trying[turn // 2] & ~escapes
+    def try_next(state: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
+        """Each ray takes two probes: one ahead, and then one behind."""
+        probe, escapes, best, loss_ahead = state
+        ray, is_behind = rays[probe // 2], probe % 2 == 1
+        active = worth_trying[probe // 2] & ~escapes
         end = rerun(run, task, fit, fit.z + xp.where(is_behind, -ray, ray), held, active, 0)
         loss = fit.point.value - end.point.value
-        found = active & is_behind & ~(loss <= 1e-6) & (loss_ahead < xp.fmin(0.1 * loss, 1e-2))
+        is_escape = active & is_behind & ~(loss <= 1e-6) & (loss_ahead < xp.fmin(0.1 * loss, 1e-2))
         # Unless it overflows on the way, a likelihood that still gains much has yet to show that it has no top.
-        found &= fit.blocked | (-loss_ahead < xp.fmin(0.1 * loss, 1e-2))
-        return turn + 1, escapes | found, xp.where(found, ray, best), loss
+        is_escape &= fit.blocked | (-loss_ahead < xp.fmin(0.1 * loss, 1e-2))
+        return probe + 1, escapes | is_escape, xp.where(is_escape, ray, best), loss
 
     start = xp.int32(0), worth_trying[0] & False, rays[0], fit.point.value
     return repeat(lambda state: state[0] < 2 * len(rays), try_next, start)[1:3]
 
 
 def _first_nonempty(*masks: Array) -> Array:
+    """The first mask that marks any coordinate, for each member of the batch."""
     result = masks[-1]
     for mask in reversed(masks[:-1]):
         result = select(mask.any(0), mask, result)
@@ -152,15 +161,13 @@ def hidden_kinks(run: Run, task: Task, fit: Climb, held: Array, active: Array) -
     def whiten(vector: Array) -> Array:
         return matvec(transpose(fit.root), xp.where(held, 0, vector)) / reach
 
-    def visit(state: tuple[Array, ...]) -> tuple[Array, ...]:
+    def visit(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         sign, secant, tangent = state
         end = rerun(run, task, fit, fit.z + sign * move, held, active, 0)
         gradient, information = restrict(end.point, held)
-        return (
-            sign + 2,
-            secant - sign * whiten(gradient) / 2,
-            xp.maximum(tangent, abs(whiten(matvec(information, move)))),
-        )
+        secant = secant - sign * whiten(gradient) / 2
+        tangent = xp.maximum(tangent, abs(whiten(matvec(information, move))))
+        return sign + 2, secant, tangent
 
     zero = xp.zeros_like(fit.z)
     _, secant, tangent = repeat(lambda state: state[0] < 2, visit, (xp.asarray(-1, fit.z.dtype), zero, zero))

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,23 +13,28 @@ from jaxmle.numerics.arrays import Array, select
 from jaxmle.problem.parameters import Layout
 from jaxmle.tracing.snapshot import fingerprint_now
 
+if TYPE_CHECKING:
+    import optax
+
 # Moves without a new best value, after which the optimizer has done what it can.
 PATIENCE = 100
 
-Slope = Callable[[Array], tuple[Array, Array]]
+Slope = Callable[[Array], tuple[Array, Array]]  # the value and the gradient at a point
 
 
 @dataclass(frozen=True)
 class Optimizer:
     """An optax optimizer that compares by what it computes, so that one made anew does not recompile."""
 
-    transformation: Any = field(compare=False)
-    structure: Any  # of `init`, which the optimizer sees, so that it can treat parameters by name and by shape
+    transformation: "optax.GradientTransformationExtraArgs" = field(compare=False)
+    structure: (
+        jax.tree_util.PyTreeDef
+    )  # of `init`, which the optimizer sees, so that it can treat parameters by name and by shape
     shapes: tuple[tuple[int, ...], ...]
-    key: Hashable = None
+    key: Hashable = None  # a fingerprint of the program of one step
 
     def init(self, z: Array) -> Any:
-        """The slow weights, if it looks ahead, and its own state."""
+        """The state at the start `z`: the slow weights of `optax.lookahead` or else None, and optax's state."""
         import optax
 
         tree = self._as_tree(z)
@@ -52,6 +57,7 @@ class Optimizer:
         return value, *self.advance(slope, z, value, gradient, state)
 
     def advance(self, slope: Slope, z: Array, value: Array, gradient: Array, state: Any) -> tuple[Array, Any]:
+        """The next point and state, from the `value` and `gradient` at `z`. optax sees them negated, as a loss."""
         import optax
 
         @jax.custom_jvp
@@ -63,20 +69,22 @@ class Optimizer:
             value, gradient = slope(*primals)
             return -value, -gradient @ tangents[0]
 
-        (slow, state), downhill, params = state, self._as_tree(-gradient), self._as_tree(z)
-        extras = {"value": -value, "grad": downhill, "value_fn": lambda at: loss(self._as_vector(at))}
+        slow, state = state
+        loss_gradient, params = self._as_tree(-gradient), self._as_tree(z)
+        extras = {"value": -value, "grad": loss_gradient, "value_fn": lambda at: loss(self._as_vector(at))}
         is_sam = lambda node: isinstance(node, optax.contrib.SAMState)
         if any(map(is_sam, jax.tree.leaves(state, is_sam))):  # It takes no other argument.
             extras = {"grad_fn": lambda at, _: self._as_tree(-slope(self._as_vector(at))[1])}
         if slow is not None:
             params = optax.LookaheadParams(params, self._as_tree(slow))
-        updates, state = self.transformation.update(downhill, state, params, **extras)
+        updates, state = self.transformation.update(loss_gradient, state, params, **extras)
         if slow is not None:
             updates, slow = updates.fast, (slow + self._as_vector(updates.slow)).astype(z.dtype)
         return (z + self._as_vector(updates)).astype(z.dtype), (slow, state)
 
 
 def read_optimizer(optimizer: Any, layout: Layout) -> Optimizer | None:
+    """Check a user's `optimizer=` by tracing one step of it, and wrap it for the parameters of `layout`."""
     if optimizer is None:
         return None
     if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
@@ -99,21 +107,23 @@ def read_optimizer(optimizer: Any, layout: Layout) -> Optimizer | None:
     return replace(unkeyed, key=key)
 
 
-class _Descent(NamedTuple):
+class _Ascent(NamedTuple):
+    """The state of `ascend`."""
+
     z: Array
     state: Any
     best_z: Array
     best: Array
-    first_slope: Array
+    first_slope: Array  # the steepest at the start, or 1 if that is more
     steps: Array
-    idle: Array
+    idle: Array  # moves since the last new best value
 
 
 def ascend(optimizer: Optimizer, slope: Slope, z: Array, budget: Array) -> Array:
     """The best point that the optimizer visits. One that stands still on a slope is pausing, and runs on."""
     flat = 30 * np.sqrt(jnp.finfo(z.dtype).eps)  # about where rounding hides any further gain
 
-    def iterate(now: _Descent) -> _Descent:
+    def iterate(now: _Ascent) -> _Ascent:
         value, gradient = slope(now.z)
         z, state = optimizer.advance(slope, now.z, value, gradient, now.state)
         improves = (value > now.best) & jnp.isfinite(value) & jnp.isfinite(z).all()
@@ -124,8 +134,8 @@ def ascend(optimizer: Optimizer, slope: Slope, z: Array, budget: Array) -> Array
         is_over = ~jnp.isfinite(z).all() | (is_level & (steepest <= flat * first_slope))
         is_pausing = is_level | (z == now.z).all()
         idle = jnp.where(is_over, PATIENCE, jnp.where(improves, 0, now.idle + ~is_pausing))
-        return _Descent(z, state, best_z, best, first_slope, now.steps + 1, idle)
+        return _Ascent(z, state, best_z, best, first_slope, now.steps + 1, idle)
 
     lowest, zero = jnp.array(-jnp.inf, z.dtype), jnp.int32(0)
-    first = _Descent(z, optimizer.init(z), z, lowest, lowest, zero, zero)
+    first = _Ascent(z, optimizer.init(z), z, lowest, lowest, zero, zero)
     return jax.lax.while_loop(lambda now: (now.steps < budget) & (now.idle < PATIENCE), iterate, first).best_z

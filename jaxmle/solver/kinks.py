@@ -1,12 +1,13 @@
 """Find and verify a maximum on a kink, by following the maxima of an objective whose corners are ever less rounded.
 
 A rounded objective takes the coordinates, a reference point that sets each corner's unit, and the share of that unit
-by which to round. Only the first move. It runs on the host, and batch axes come last.
+by which to round, all in one vector of which the last two parts are held. A coordinate that a kink fixes is *pinned*.
+It runs on the host, and batch axes come last.
 """
 
 import numpy as np
 
-from jaxmle.numerics.arrays import Array, select
+from jaxmle.numerics.arrays import Array, Flag, Numeric, select
 from jaxmle.numerics.linalg import diagonal, matvec, uneven
 from jaxmle.solver import status
 from jaxmle.solver.failures import failure, hidden_kinks
@@ -22,7 +23,10 @@ PROBE = 1e-3
 
 
 def settle_kinks(run: Run, rounded: Run, task: Task, verdict: Verdict) -> Verdict:
-    """Replace each failure by a verified maximum that is no lower, if there is one."""
+    """Replace each failure by a verified maximum that is no lower, if there is one.
+
+    `run` climbs the objective itself, and `rounded` the one with rounded corners.
+    """
     for share, resumes in ATTEMPTS:
         if not (active := ~verdict.converged & (verdict.status != status.INVALID) & (task.budget > 0)).any():
             break
@@ -34,7 +38,7 @@ def settle_kinks(run: Run, rounded: Run, task: Task, verdict: Verdict) -> Verdic
 
 
 def rounded_objective(rounded: Run, task: Task, share: float) -> Evaluate:
-    """A function of the coordinates alone, in the units of the corners near `task.z`."""
+    """The rounded objective as a function of the coordinates alone, in the units of the corners near `task.z`."""
     reference = task.z + 0.01 * uneven(task.z) * np.where(abs(task.z) < 1e-12, 1, task.z)
     task = task._replace(budget=0 * task.budget)
     return lambda z, aux: without_rounding(
@@ -42,15 +46,16 @@ def rounded_objective(rounded: Run, task: Task, share: float) -> Evaluate:
     )
 
 
-def with_rounding(task: Task, z: Array, reference: Array, share: Array) -> Task:
+def with_rounding(task: Task, z: Array, reference: Array, share: Numeric) -> Task:
+    """The task for the rounded objective from `z`, with `reference` and `share` appended as held coordinates."""
     tail = np.concatenate([reference, np.broadcast_to(share, z.shape[1:])[None]])
-    held, edges = (
-        np.concatenate([own, np.full(tail.shape, k, own.dtype)]) for own, k in ((task.held, 1), (task.edges, 0))
-    )
+    held = np.concatenate([task.held, np.ones(tail.shape, task.held.dtype)])
+    edges = np.concatenate([task.edges, np.zeros(tail.shape, task.edges.dtype)])
     return task._replace(z=np.concatenate([z, tail]), held=held, edges=edges)
 
 
 def without_rounding(point: Point, size: int) -> Point:
+    """An evaluation of the rounded objective, with derivatives in the first `size` coordinates only."""
     return Point(point.value, point.gradient[:size], point.hessian[:size, :size], point.aux)
 
 
@@ -61,18 +66,22 @@ def step_aside(z: Array, start: Array, peak: Array) -> Array:
 
 
 def is_pinned(early: Array, late: Array, smooth: Array) -> Array:
-    """Which coordinates owe their curvature to a kink: from that at the first stage, the last, and between kinks."""
+    """Which coordinates owe their curvature to a kink, given it at the first stage, the last, and between kinks."""
     return (late > 100 * abs(smooth)) | (smooth < 1e-3 * early)
 
 
 def _follow(run: Run, rounded: Run, task: Task, failed: Verdict, active: Array, share: float, resumes: bool) -> Verdict:
+    """Follow the rounded maxima from `share` down, extrapolate them to no rounding, and verify that point.
+
+    The first stage starts where the climb `failed` if it `resumes`, and otherwise from the task's start.
+    """
     size, steps = len(task.z), failed.fit.steps
     z: Array = np.where(resumes & np.isin(failed.status, (status.STALLED, status.MAX_STEPS)), failed.fit.z, task.z)
     aside = step_aside(z, task.z, failed.fit.peak)
 
-    def stage(z: Array, share: Array, active: Array, held: Array = False, budget: Array = task.budget) -> Task:
-        own = task._replace(held=task.held | held, budget=np.where(active, budget, -1).astype(np.int32))
-        return with_rounding(own, z, reference, share)
+    def stage(z: Array, share: Numeric, active: Array, held: Flag = False, budget: Array = task.budget) -> Task:
+        staged = task._replace(held=task.held | held, budget=np.where(active, budget, -1).astype(np.int32))
+        return with_rounding(staged, z, reference, share)
 
     def judged(z: Array, share: float, active: Array) -> Verdict:
         return judge(rounded, stage(task.z, share, active), False, stage(z, share, active).z)
@@ -87,6 +96,7 @@ def _follow(run: Run, rounded: Run, task: Task, failed: Verdict, active: Array, 
     for count in range(1, STAGES):
         if not is_open.any():
             break
+        # The maximum moves about in proportion to the rounding, so the next move is a tenth of the last.
         z = last.z[:size] + (last.z[:size] - before) / 10 * (side == 0)
         if count == FEWEST_STAGES - 1 and (is_open & side.any(0)).any():  # Less rounded, it may leave an edge.
             again = judged(np.where(side == 0, z, task.z), share / 10**count, is_open)
@@ -99,14 +109,18 @@ def _follow(run: Run, rounded: Run, task: Task, failed: Verdict, active: Array, 
     if not active.any():
         return failed
 
-    held, z = task.held | (side != 0), last.z[:size] + (last.z[:size] - before) / 9 * (side == 0)
+    held = task.held | (side != 0)
+    z = last.z[:size] + (last.z[:size] - before) / 9 * (side == 0)  # 1/10 + 1/100 + ... of the last move
     top = rerun(run, task, failed.fit, z, held, active, 0)
+    # A negative share makes the corners' rounded signs constants, which leaves the curvature between the kinks.
     frozen = rounded(stage(last.z[:size], -share / 10**reached, active, side != 0, 0 * task.budget))
-    early, late, smooth = (restrict(without_rounding(own.point, size), held)[1] for own in (first.fit, last, frozen))
+    early, late, smooth = (restrict(without_rounding(fit.point, size), held)[1] for fit in (first.fit, last, frozen))
     active &= falls_on_every_side(run, task, top, held, last.root[:size], early, active)
 
     pinned = is_pinned(*map(diagonal, (early, late, smooth)))
-    given = root_between_kinks(restrict(Point(0, z, -smooth), held | pinned)[1], held | pinned, pinned & False, early)
+    given = root_between_kinks(
+        restrict(Point(np.zeros(()), z, -smooth), held | pinned)[1], held | pinned, pinned & False, early
+    )
     pinned |= hidden_kinks(run, task, top._replace(root=np.nan_to_num(given)), held | pinned, active)
     root = np.where(pinned[:, None], np.nan, root_between_kinks(smooth, held, pinned, early))
     is_kink = np.isnan(root).any((0, 1))
@@ -118,9 +132,10 @@ def _follow(run: Run, rounded: Run, task: Task, failed: Verdict, active: Array, 
 def falls_on_every_side(
     run: Run, task: Task, top: Climb, held: Array, root: Array, early: Array, active: Array
 ) -> Array:
-    """The objective itself must fall both ways along each column of `root`, and by its slope, not by a jump.
+    """Whether the objective itself falls both ways along each column of `root`, and by its slope, not by a jump.
 
-    A column is long if the objective is level along it, as between the middle two of an even number of values.
+    Lengths are measured by the information `early`. A column is long if the objective is level along it, as between the
+    middle two of an even number of values.
     """
     noise = 1e-9 + 1e-13 * abs(top.point.value)
     for column in np.moveaxis(root, 1, 0):
@@ -134,18 +149,19 @@ def falls_on_every_side(
 
 
 def root_between_kinks(information: Array, held: Array, pinned: Array, early: Array) -> Array:
-    """Of the covariance from the curvature between the kinks, in which the pinned coordinates are unknown too.
+    """A root of the covariance from the `information` between the kinks, with the pinned coordinates unknown too.
 
-    Those may have no curvature, and then must be orthogonal to the rest. Otherwise the root is NaN.
+    Those may have no curvature, and then must be orthogonal to the rest. Otherwise the root is NaN. The diagonal of the
+    information `early` sets the units.
     """
     unit = np.moveaxis(np.sqrt(abs(diagonal(early))), 0, -1)
     scaled = np.nan_to_num(np.moveaxis(information, (0, 1), (-2, -1)) / unit[..., None] / unit[..., None, :])
     on_kink, eye = np.moveaxis(pinned, 0, -1), np.eye(len(held))
     is_free = ~on_kink[..., None] & ~on_kink[..., None, :]
     values, vectors = np.linalg.eigh(scaled * on_kink[..., None] * on_kink[..., None, :])
-    shared = (
-        (scaled * ~on_kink[..., None] * on_kink[..., None, :]) @ vectors / np.sqrt(abs(values) + 1e-7)[..., None, :]
-    )
+    across = scaled * ~on_kink[..., None] * on_kink[..., None, :]
+    shared = across @ vectors / np.sqrt(abs(values) + 1e-7)[..., None, :]
+    # The Schur complement of the pinned block is the information of the others, with the pinned ones estimated.
     values, vectors = np.linalg.eigh(np.where(is_free, scaled - shared @ shared.mT, eye))
     root = vectors / np.sqrt(np.where(values[..., :1] > 1e-12, values, np.nan))[..., None, :] / unit[..., None]
     return np.where(held[:, None], 0.0, np.moveaxis(root, (-2, -1), (0, 1)))

@@ -13,13 +13,13 @@ import numpy as np
 from jaxmle.numerics.linalg import uneven
 from jaxmle.solver import status
 from jaxmle.solver.failures import Failure, failure, first_escape
-from jaxmle.solver.newton import STEADY, Climb, Point, Task, has_run_away
+from jaxmle.solver.newton import STEADY, Climb, Point, Task, climb_without_hessian, has_run_away
 from jaxmle.solver.sparse import Sparse
 from jaxmle.solver.trust_region import LONGEST_LOG_STEP
 from jaxmle.solver.verdict import Verdict, conclude, search_edges
 
 MOST_PRODUCTS_PER_STEP, MOST_PRODUCTS_TO_VERIFY = 500, 5000
-# Curvature below this, where a coordinate's own is 1, is flat.
+# Curvature below this, in units in which each coordinate's curvature is about 1, is flat.
 FLAT = 1e-11
 EPS = np.finfo(float).eps
 
@@ -27,10 +27,12 @@ Product = Callable[[np.ndarray], np.ndarray]
 
 
 class Solve(NamedTuple):
+    """Where conjugate gradients stopped."""
+
     x: np.ndarray
     residual: np.ndarray
-    is_done: bool
-    weak: np.ndarray | None = None  # a direction without positive curvature, if one turned up
+    is_done: bool  # whether the residual is within the tolerance
+    weak: np.ndarray | None = None  # a direction without positive curvature, if one was met
     curvature: float = 0.0  # along it
 
 
@@ -47,13 +49,8 @@ def conjugate_gradients(
         to_edge = (np.sqrt((x @ direction) ** 2 + length * (radius**2 - x @ x)) - x @ direction) / length
         if not curvature > FLAT * length:
             stride = to_edge if curvature < -FLAT * length and radius < np.inf else min(to_edge, size / length)
-            return Solve(
-                x + stride * direction,
-                residual - stride * image,
-                False,
-                direction / np.sqrt(length),
-                curvature / length,
-            )
+            weak = direction / np.sqrt(length)
+            return Solve(x + stride * direction, residual - stride * image, False, weak, curvature / length)
         stride = min(size / curvature, to_edge)
         x, residual = x + stride * direction, residual - stride * image
         if stride == to_edge:
@@ -64,12 +61,15 @@ def conjugate_gradients(
 
 @dataclass(frozen=True)
 class MatrixFree:
-    slope: Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
-    curvature: Callable[[np.ndarray, np.ndarray], np.ndarray]
-    sparse: Sparse | None = None
+    """An objective with too many coordinates for a dense Hessian, and the means to maximize it."""
+
+    slope: Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]  # the value and the gradient at a point
+    curvature: Callable[[np.ndarray, np.ndarray], np.ndarray]  # the Hessian at a point, times a vector
+    sparse: Sparse | None = None  # the same objective with its Hessian's entries, if they are few
     nudge: float = EPS ** (1 / 3)  # the move, in standard errors, that the curvature of a maximum must survive
 
     def judge(self, task: Task, kinked: bool, head_start: np.ndarray | None) -> Verdict:
+        """Maximize and verify, as `verdict.judge` does with a dense Hessian."""
         fit = self.run(task if head_start is None else task._replace(z=head_start))
         search = search_edges(self.run, task, fit, has_hessian=False)
         fit, held = search.fit, search.pinned | task.held
@@ -96,57 +96,58 @@ class MatrixFree:
         return rest._replace(peak=np.maximum(rest.peak, fit.peak), steps=rest.steps + fit.steps)
 
     def _by_products(self, task: Task) -> Climb:
+        """Climb by trust-region steps from conjugate gradients, in coordinates scaled to a curvature of about 1."""
         rng, z, free = np.random.default_rng(0), task.z, ~task.held
         value, gradient = self.slope(z)
         scale, peak, weak = np.ones_like(z), np.zeros_like(z), np.zeros_like(z)
         is_finite = bool(np.isfinite(value + gradient[free].sum()))
-        outcome, steps, radius, moved = status.RUNNING if is_finite else status.INVALID, 0, np.nan, True
+        outcome = status.RUNNING if is_finite else status.INVALID
+        steps, radius, moved = 0, np.nan, True
         while outcome == status.RUNNING:
             if steps >= task.budget:
                 outcome = status.MAX_STEPS
                 break
             for _ in range(moved * (1 if steps else 8)):
                 scale = self._equilibrate(z, scale, rng)
-            peak, product, pull = np.maximum(peak, scale), self._scaled(z, scale, free), free * gradient / scale
-            norm, noise = float(np.linalg.norm(pull)), 8 * EPS * abs(float(value))
+            peak = np.maximum(peak, scale)
+            product, scaled_gradient = self._scaled(z, scale, free), free * gradient / scale
+            norm, noise = float(np.linalg.norm(scaled_gradient)), 8 * EPS * abs(float(value))
             radius = max(1.0, norm) if np.isnan(radius) else radius
-            solve = conjugate_gradients(
-                product, pull, np.clip(np.sqrt(norm), 1e-3, 0.3) * norm, MOST_PRODUCTS_PER_STEP, radius
-            )
-            move, predicted = solve.x, solve.x @ (pull + solve.residual) / 2
+            tolerance = np.clip(np.sqrt(norm), 1e-3, 0.3) * norm
+            solve = conjugate_gradients(product, scaled_gradient, tolerance, MOST_PRODUCTS_PER_STEP, radius)
+            move, predicted = solve.x, solve.x @ (scaled_gradient + solve.residual) / 2
             if not predicted > max(1e-13, ((EPS * z * scale) ** 2).sum()):
                 outcome, weak = self._verify(z, scale, free, rng) if norm < 1e-3 else (status.STALLED, 0 * z)
                 if outcome != status.RUNNING:
                     break
+                # This is a saddle, so leave it along the negative curvature.
                 move, predicted, radius = np.copysign(1, weak @ gradient) * weak * scale, 0.0, 1.0
             shrink = max(1, (task.constrained * abs(move / scale)).max() / LONGEST_LOG_STEP)
             trial = z + move / scale / shrink
             new_value, new_gradient = self.slope(trial)
             gain, unreadable = new_value - value, max(1e-6, 100 * noise)
             is_finite = bool(np.isfinite(new_value + new_gradient[free].sum()))
-            closes_in = (
-                0 < predicted < unreadable and gain > -unreadable and np.linalg.norm(free * new_gradient / scale) < norm
-            )
+            # Once the gain is too small to read, a step must shrink the gradient instead.
+            is_unreadable = 0 < predicted < unreadable and gain > -unreadable
+            closes_in = is_unreadable and np.linalg.norm(free * new_gradient / scale) < norm
             moved = is_finite and bool(closes_in or gain > 0.01 * predicted / shrink + noise)
             length = np.linalg.norm(move) / shrink
-            radius = (
-                length / 4
-                if not moved
-                else max(radius, 3 * length)
-                if closes_in or gain > 0.75 * predicted / shrink
-                else length
-            )
+            if not moved:
+                radius = length / 4
+            elif closes_in or gain > 0.75 * predicted / shrink:
+                radius = max(radius, 3 * length)
+            else:
+                radius = length
             if moved:
                 z, value, gradient = trial, new_value, new_gradient
             if has_run_away(z, task.constrained & free).any() or (not moved and not predicted):
                 outcome = status.STALLED
             steps += 1
         point = Point(np.asarray(value), gradient, -(scale**2), task.aux)
-        return Climb(
-            z, point, weak, np.zeros(()), peak, np.bool_(not is_finite), np.True_, np.int32(steps), np.int32(outcome)
-        )
+        return climb_without_hessian(z, point, weak, peak, not is_finite, steps, outcome)
 
     def _scaled(self, z: np.ndarray, scale: np.ndarray, free: np.ndarray) -> Product:
+        """Multiplication by the information of the `free` coordinates, each measured in units of 1 / `scale`."""
         return lambda vector: np.where(free, -self.curvature(z, vector / scale) / scale, 0)
 
     def _equilibrate(self, z: np.ndarray, scale: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -158,7 +159,10 @@ class MatrixFree:
     def _verify(
         self, z: np.ndarray, scale: np.ndarray, free: np.ndarray, rng: np.random.Generator
     ) -> tuple[int, np.ndarray]:
-        """A random right-hand side reaches every direction: it is solved only if all have positive curvature."""
+        """The outcome at a stationary point, which is RUNNING on a saddle, and the direction at fault, if any.
+
+        A random right-hand side reaches every direction, so it is solved only if all have positive curvature.
+        """
         target = free * rng.normal(size=len(z))
         solve = conjugate_gradients(self._scaled(z, scale, free), target, 1e-3, MOST_PRODUCTS_TO_VERIFY)
         if solve.weak is not None:
@@ -172,15 +176,20 @@ class MatrixFree:
         return (status.STALLED, is_unsteady / scale) if is_unsteady.any() else (status.INTERIOR, 0 * z)
 
     def _classify(self, task: Task, fit: Climb, held: np.ndarray, kinked: bool, active: np.ndarray) -> Failure:
+        """Name the failure of a climb, as `failures.classify` does with a dense Hessian."""
         scale, travel = np.sqrt(-fit.point.hessian), np.where(held, 0, fit.z - task.z)
         if fit.outcome == status.INVALID:
             return failure(status.INVALID, status.UNKNOWN, held, 0 * travel)
         if (ran_away := has_run_away(fit.z, task.constrained) & ~held).any():
             return failure(status.UNBOUNDED, status.COLLAPSE, ran_away, ran_away * travel)
         if not fit.root.any():
-            pull = abs(fit.point.gradient / scale) * ~held
-            cause = status.SUPPORT if fit.blocked else status.KINK if kinked else status.UNKNOWN
-            return failure(np.maximum(fit.outcome, status.MAX_STEPS), cause, pull > 0.1 * pull.max(), pull / scale)
+            steepness = abs(fit.point.gradient / scale) * ~held
+            cause = status.KINK if kinked else status.UNKNOWN
+            if fit.blocked:
+                cause = status.SUPPORT
+            return failure(
+                np.maximum(fit.outcome, status.MAX_STEPS), cause, steepness > 0.1 * steepness.max(), steepness / scale
+            )
         rays = np.stack([travel * (scale < 1e-3 * fit.peak), travel])
         escapes, ray = first_escape(self.run, task, fit, held, rays, np.array([active] * 2))
         if escapes:

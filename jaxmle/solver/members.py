@@ -19,7 +19,8 @@ def each_member(
     with np.errstate(all="ignore"):
         if not np.ndim(chosen):
             return revise(run, task, verdict)
-        which, run_one = np.flatnonzero(chosen), lambda one: take(run(_stacked([one])), 0)
+        which = np.flatnonzero(chosen)
+        run_one = lambda one: take(run(_stacked([one])), 0)
         return put(verdict, which, _stacked([revise(run_one, take(task, k), take(verdict, k)) for k in which]))
 
 

@@ -1,7 +1,8 @@
 """Newton's method for many unknowns whose information is sparse, such as latents at their conditional mode."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from jaxmle.linalg.cholesky import factorize
 from jaxmle.linalg.indexing import add_at, gather
 from jaxmle.linalg.plan import Plan
-from jaxmle.numerics.arrays import Array, Flag, is_traced, namespace, repeat, select
+from jaxmle.numerics.arrays import Array, Flag, Tree, is_traced, namespace, repeat, select
 from jaxmle.solver.newton import RESOLUTION, STEADY
 from jaxmle.solver.status import INTERIOR, INVALID, RUNNING, STALLED
 
@@ -20,28 +21,34 @@ OVERSHOOT = 1e-10
 LEAST_DAMPING, MOST_DAMPING = 1e-6, 1e12
 
 
-class Step(NamedTuple):
+class DampedStep(NamedTuple):
+    """Newton's step, with a ridge added to the information if that is not positive definite."""
+
     step: Array
-    logdet: Array
+    logdet: Array  # of the information with its ridge
     damping: Array  # 0 where the information is positive definite
 
 
-class Place(NamedTuple):
+class Iterate(NamedTuple):
+    """The last point that was accepted, and the step from it."""
+
     u: Array
     value: Array
-    step: Step
-    decrement: Array
+    step: DampedStep
+    decrement: Array  # gradient times step: twice the gain that the step promises
     fraction: Array  # of the step, to try next
 
 
 class Search(NamedTuple):
-    place: Place
-    # At the last point tried, which is the mode if one is found.
+    """The state of `find_mode`, and at the end its result."""
+
+    place: Iterate
+    # The information and its `Factor.numbers` at the last point tried, which is the mode if one is found.
     entries: Array
     factor: Array
-    count: Array
+    evaluations: Array
     idle: Array  # steps in a row that needed damping and gained nothing, as along a flat direction
-    outcome: Array
+    outcome: Array  # INTERIOR at a mode, or else STALLED or INVALID
 
 
 def find_mode(
@@ -49,20 +56,22 @@ def find_mode(
     plan: Plan,
     kinds: Array,
     start: Array,
-    xp: Any,
+    xp: ModuleType,
     most: int = 400,
     converged: float = CONVERGED,
     is_warm: Flag = False,
 ) -> Search:
-    """`evaluate` gives the value, the gradient, the information's entries and its diagonal, at most `most` times.
+    """Maximize from `start` by damped Newton steps with a line search, until the decrement is below `converged`.
 
-    The first entries lie on the diagonal, in order. Unknowns of one of the `kinds` are of similar units. A start
-    `is_warm` if it comes from a mode nearby, and may then be accepted as it is.
+    `evaluate` gives the value, the gradient, the information's entries as `plan` orders them, and its diagonal. It is
+    called about `most` times at most. The first entries lie on the diagonal, in order. Unknowns with the same number in
+    `kinds` have similar units. A start `is_warm` if it comes from a mode nearby, and may then be accepted as it is.
+    `xp` is `numpy` on the host and `jax.numpy` under a trace.
     """
     eps = np.finfo(float).eps
 
     def iterate(search: Search) -> Search:
-        first, old = search.count == 0, search.place
+        first, old = search.evaluations == 0, search.place
         u = old.u + old.fraction * old.step.step
         value, gradient, entries, diagonal = evaluate(u)
         gradient, diagonal = gradient[: len(u)], abs(diagonal[: len(u)])
@@ -78,70 +87,82 @@ def find_mode(
         is_still = (~first | is_warm) & accepted & (step.damping == 0) & ((decrement < converged + floor) | at_noise)
         # On a drift to infinity the decrement vanishes too, but the curvature does not settle.
         is_flat = ~first & (old.decrement < UNREADABLE) & ~(abs(step.logdet - old.step.logdet) < STEADY)
-        is_found = is_still & ~is_flat & (floor < RESOLUTION)
+        is_mode = is_still & ~is_flat & (floor < RESOLUTION)
 
-        new = Place(u, value, step, decrement, xp.fmin(1, 4 * old.fraction))
+        new = Iterate(u, value, step, decrement, xp.fmin(1, 4 * old.fraction))
         back = old._replace(fraction=old.fraction / xp.where(is_finite, 4, 16))
-        new = select(accepted, new, back) if xp is not np else new if accepted else back
+        if xp is not np:
+            new = select(accepted, new, back)
+        elif not accepted:
+            new = back
         idle = xp.where(~first & (step.damping > 0) & ~(value - old.value > 10 * noise), search.idle + 1, 0)
-        ends = is_still | (idle > 20) | (search.count >= most) | (new.fraction < 1e-30) | xp.isnan(new.decrement)
-        outcome = xp.where(first & ~is_finite, INVALID, xp.where(is_found, INTERIOR, xp.where(ends, STALLED, RUNNING)))
-        return Search(new, entries, factor, search.count + 1, idle.astype(np.int32), outcome.astype(np.int32))
+        ends = is_still | (idle > 20) | (search.evaluations >= most) | (new.fraction < 1e-30) | xp.isnan(new.decrement)
+        outcome = xp.where(first & ~is_finite, INVALID, xp.where(is_mode, INTERIOR, xp.where(ends, STALLED, RUNNING)))
+        return Search(new, entries, factor, search.evaluations + 1, idle.astype(np.int32), outcome.astype(np.int32))
 
     zero, blank = xp.zeros(()), (xp.zeros(len(plan.places)), xp.zeros(plan.storage + 1))
-    place = Place(start, zero, Step(xp.zeros(len(start)), zero, zero), zero, zero + 1)
-    return repeat(
-        lambda search: search.outcome == RUNNING,
-        iterate,
-        Search(place, *blank, np.int32(0), np.int32(0), np.int32(RUNNING)),
-    )
+    place = Iterate(start, zero, DampedStep(xp.zeros(len(start)), zero, zero), zero, zero + 1)
+    none = np.array(0, np.int32)
+    initial = Search(place, *blank, none, none, np.array(RUNNING, np.int32))
+    return repeat(lambda search: search.outcome == RUNNING, iterate, initial)
 
 
-def scrambled(size: int, xp: Any = np) -> Array:
+def scrambled(size: int, xp: ModuleType = np) -> Array:
     """Fixed numbers between -1/2 and 1/2, with no pattern that a model could share."""
     index = xp.arange(1.0, size + 1)
-    turns = index * (index * 0.6180339887498949 + 0.4142135623730951)
-    return turns - xp.floor(turns) - 0.5
+    phase = index * (index * 0.6180339887498949 + 0.4142135623730951)
+    return phase - xp.floor(phase) - 0.5
 
 
 def padded(vector: Array, size: int) -> Array:
+    """`vector` with zeros appended, up to `size`."""
     xp = namespace(vector)
     return vector if len(vector) == size else xp.concatenate([vector, xp.zeros(size - len(vector))])
 
 
 def _damped_step(
-    plan: Plan, kinds: Array, entries: Array, diagonal: Array, gradient: Array, last: tuple[Step, Array], active: Array
-) -> tuple[Step, Array]:
-    """Newton's step, or else one with a few times the least damping that makes the information definite; its factor."""
+    plan: Plan,
+    kinds: Array,
+    entries: Array,
+    diagonal: Array,
+    gradient: Array,
+    last: tuple[DampedStep, Array],
+    active: Array,
+) -> tuple[DampedStep, Array]:
+    """Newton's step, or else one with a few times the least damping that makes the information definite.
+
+    Gives the step and its factor's numbers. `last` has those of the point before, which stand unless `active`.
+    """
     xp, count = namespace(entries), len(gradient)
 
     def damped(damping: Array) -> tuple[Array, Array]:
-        """A latent's own curvature may be passing through zero, so that of its kind counts too."""
+        """The information's entries with a ridge, and the gradient with a small disturbance."""
+        # One unknown's curvature may be passing through zero, so the mean of its kind counts too.
         sums = add_at(xp.zeros((2, len(kinds))), kinds[:count], xp.stack([diagonal, xp.ones(count)]))
         both = diagonal + gather(sums[0] / sums[1], kinds[:count])
         ridge = damping * xp.where(both > 0, both, xp.where(gradient == 0, 1, gradient**2))
         # Symmetry can hold the gradient at zero on a saddle.
         return entries + padded(ridge, len(entries)), gradient + xp.sqrt(UNREADABLE * ridge) * scrambled(count, xp)
 
-    def attempt(state: tuple[Any, ...]) -> tuple[Any, ...]:
+    def attempt(state: tuple[Array, Array, DampedStep, Array]) -> tuple[Array, Array, DampedStep, Array]:
         _, damping, before, _ = state
-        values, pull = _branch(damping > 0, lambda: damped(damping), lambda: (entries, gradient))
+        values, right_side = _branch(damping > 0, lambda: damped(damping), lambda: (entries, gradient))
         factor = factorize(plan, values)
         is_definite = xp.isfinite(factor.logdet)
         is_done = is_definite & ((damping == 0) | xp.isfinite(before.logdet)) | (damping > MOST_DAMPING)
-        more = xp.where(damping == 0, xp.maximum(LEAST_DAMPING, last[0].damping / 64), 2 * damping)
-        step = factor.solve(padded(pull, len(plan.slots)))[:count] + 0 * factor.logdet
-        return ~is_done, more, Step(step, factor.logdet, damping), factor.numbers
+        next_damping = xp.where(damping == 0, xp.maximum(LEAST_DAMPING, last[0].damping / 64), 2 * damping)
+        step = factor.solve(padded(right_side, len(plan.slots)))[:count] + 0 * factor.logdet
+        return ~is_done, next_damping, DampedStep(step, factor.logdet, damping), factor.numbers
 
     return repeat(lambda state: state[0], attempt, (active, np.zeros(()), *last))[2:]
 
 
-def _branch(condition: Array, chosen: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
-    return (
-        jax.lax.cond(condition, chosen, otherwise) if is_traced(condition) else chosen() if condition else otherwise()
-    )
+def _branch(condition: Array, chosen: Callable[[], Tree], otherwise: Callable[[], Tree]) -> Tree:
+    if is_traced(condition):
+        return jax.lax.cond(condition, chosen, otherwise)
+    return chosen() if condition else otherwise()
 
 
 def _dot(a: Array, b: Array) -> Array:
-    """Without BLAS, whose threads would spin on and take the cores from XLA's."""
+    """The inner product without BLAS, whose threads would spin on and take the cores from XLA's."""
     return (a * b).sum() if is_traced(a, b) else np.einsum("i,i", a, b)

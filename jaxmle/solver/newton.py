@@ -1,7 +1,12 @@
-"""The trust-region Newton loop. Batch axes come last.
+"""The trust-region Newton iteration that every fit uses.
 
-`advance` takes one evaluation and names the next point to try, so the same iteration runs in a compiled loop,
-across a pool of datasets, or from Python when an evaluation is a pass over a stream.
+A *task* says what to maximize and from where, and a *climb* is where it ended. The *information* is the negative
+Hessian, and the *decrement* is g' information⁻¹ g for the gradient g: the squared length of Newton's step in standard
+errors, and twice the gain that it promises.
+
+Vectors have shape (p, *batch) and matrices (p, p, *batch), where the batch of datasets may be empty. `advance` takes
+one evaluation and names the next point to try, so the same iteration runs in a compiled loop, across a pool of
+datasets, or from Python when an evaluation is a pass over a stream.
 """
 
 from collections.abc import Callable
@@ -43,7 +48,7 @@ class Task(NamedTuple):
     """A maximization from `z`, over the coordinates that are not `held`."""
 
     z: Array
-    aux: Any
+    aux: Any  # the objective's first warm start
     held: Array
     edges: Array  # of each coordinate: NO_EDGE, LOWER_EDGE, BOTH_EDGES or AROUND_ZERO
     budget: Array  # of steps; 0 only evaluates, and a negative one marks a member of a batch to skip
@@ -51,6 +56,7 @@ class Task(NamedTuple):
 
     @property
     def constrained(self) -> Array:
+        """The coordinates that stand for a constrained parameter, and so have an edge to reach."""
         return self.edges > NO_EDGE
 
     @property
@@ -60,7 +66,7 @@ class Task(NamedTuple):
 
 
 def new_task(z: Array, budget: Integer, edges: Integer = 0, aux: Any = (), held: Flag = False) -> Task:
-    """A task for each column of `z`, or for the one vector."""
+    """Make a task that starts from `z`, which is (p,), or (p, datasets) for a batch."""
     xp, batch = namespace(z, edges, held), z.shape[1:]
     held, edges = xp.broadcast_to(held, z.shape), xp.broadcast_to(xp.asarray(edges, np.int8), z.shape)
     dataset = np.arange(np.prod(batch), dtype=np.int32).reshape(batch)
@@ -81,11 +87,21 @@ class Climb(NamedTuple):
     outcome: Array
 
 
+def climb_without_hessian(
+    z: Array, point: Point, root: Array, peak: Array, blocked: bool, steps: int, outcome: int
+) -> Climb:
+    """The end of a climb on the host that formed no dense Hessian, and so has no decrement or prediction to report."""
+    counts = np.array(steps, np.int32), np.array(outcome, np.int32)
+    return Climb(z, point, root, np.zeros(()), peak, np.array(blocked), np.array(True), *counts)
+
+
 class State(NamedTuple):
-    task: Task
-    point: Point
-    step: Step
-    radius: Array
+    """A climb in progress. The fields from `peak` on are those of `Climb`."""
+
+    task: Task  # whose `z` is the last point accepted
+    point: Point  # the objective there
+    step: Step  # proposed from there
+    radius: Array  # of the trust region
     peak: Array
     blocked: Array
     confirmed: Array
@@ -94,57 +110,57 @@ class State(NamedTuple):
 
     @property
     def trial(self) -> Array:
+        """The point to evaluate next."""
         return self.task.z + self.step.step
 
 
-Evaluate = Callable[[Array, Any], Point]
-Run = Callable[[Task], Climb]
+Evaluate = Callable[[Array, Any], Point]  # an objective, from the coordinates and a warm start
+Run = Callable[[Task], Climb]  # climbs an objective that it closes over
 
 
 def begin(task: Task) -> State:
+    """The state before any evaluation. Its step is zero, so the first trial is the start itself."""
     xp, dtype = namespace(task), task.z.dtype
     batch = task.z.shape[1:]
     zero, no = np.zeros(batch, dtype), np.zeros(batch, bool)
     vector, matrix = xp.zeros(task.z.shape, dtype), xp.zeros((len(task.z), *task.z.shape), dtype)
     step = Step(vector, zero, zero, no, no, matrix, zero, vector)
     count = np.full(batch, -1, np.int32)
-    return State(
-        task,
-        Point(zero, vector, matrix, task.aux),
-        step,
-        zero + np.inf,
-        vector,
-        no,
-        no,
-        count,
-        np.full_like(count, RUNNING),
-    )
+    point = Point(zero, vector, matrix, task.aux)
+    return State(task, point, step, zero + np.inf, vector, no, no, count, np.full_like(count, RUNNING))
 
 
 def advance(state: State, new: Point, exacting: bool = False) -> State:
-    """Judge the step that led to `new`, and propose the next."""
-    xp, task, old, last = namespace(state.outcome, new), state.task, state.point, state.step
-    first = state.steps < 0
+    """Accept or reject the step that led to the evaluation `new`, decide whether to stop, and propose the next step.
+
+    `exacting` asks for a last step so short that the curvature is as precise as the estimate.
+    """
+    xp = namespace(state.outcome, new)
+    task, old, last = state.task, state.point, state.step
+    is_first = state.steps < 0
     gradient, information = restrict(new, task.held)
-    finite = xp.isfinite(new.value + 0 * (gradient + information.sum(0)).sum(0))
+    is_finite = xp.isfinite(new.value + 0 * (gradient + information.sum(0)).sum(0))
     if not len(task.z):
-        return state._replace(point=new, steps=state.steps + 1, outcome=_first_of((finite, INTERIOR), (True, INVALID)))
+        return state._replace(
+            point=new, steps=state.steps + 1, outcome=_first_of((is_finite, INTERIOR), (True, INVALID))
+        )
 
     eps = float(np.finfo(task.z.dtype).eps)
     gain, noise = new.value - old.value, 8 * eps * abs(old.value)
-    remaining = (matvec(transpose(last.root), gradient) ** 2).sum(0)
+    new_decrement = (matvec(transpose(last.root), gradient) ** 2).sum(0)
     change = curvature_change(last.root, information)
     # Once the gain is too small to read from the objective, a step must shrink the decrement instead.
     unreadable = xp.maximum(1e-6, 100 * noise) + 10 * rounding_error(old) + rounding_floor(task, old).sum(0)
     closes_in = (
-        (last.decrement < unreadable) & (remaining < last.decrement) & (gain > -unreadable) & ~last.leaves_saddle
+        (last.decrement < unreadable) & (new_decrement < last.decrement) & (gain > -unreadable) & ~last.leaves_saddle
     )
-    accepted = first | (finite & (closes_in | (gain > 0.01 * last.predicted + noise)))
+    accepted = is_first | (is_finite & (closes_in | (gain > 0.01 * last.predicted + noise)))
 
+    # The region grows where the quadratic model predicted the gain well, and shrinks where it did not.
     ratio = xp.where(closes_in, 1, gain / last.predicted)
     radius = xp.where(ratio < 0.25, last.length / 2, xp.where(ratio < 0.75, 1, 3) * last.length)
     radius = xp.where(accepted & (ratio >= 0.25) & xp.isfinite(state.radius), xp.maximum(radius, state.radius), radius)
-    radius = xp.where(first, xp.inf, xp.where(accepted, radius, last.length / xp.where(finite, 4, 16)))
+    radius = xp.where(is_first, xp.inf, xp.where(accepted, radius, last.length / xp.where(is_finite, 4, 16)))
 
     task = task._replace(z=xp.where(accepted, state.trial, task.z))
     point = select(accepted, new, old)
@@ -152,32 +168,33 @@ def advance(state: State, new: Point, exacting: bool = False) -> State:
     step = propose(*restrict(point, task.held), scale, radius, task.constrained)
 
     floor = rounding_floor(task, point).sum(0)
-    # An objective's own outputs are those of its last evaluation, so the final correction must be negligible.
+    # Whatever an objective returns in `aux` comes from its last evaluation, so the final correction must be negligible.
     exacting = exacting or bool(jax.tree.leaves(task.aux))
     converged = step.decrement <= (eps if exacting else 50 * eps) + floor
     is_spent = last.decrement <= 500 * eps + floor
     at_noise = (~accepted | is_spent) & (step.decrement <= eps**0.5 + floor)
-    confirmed = remaining < STEADY**2 * last.decrement
+    confirmed = new_decrement < STEADY**2 * last.decrement
     nearly_quadratic = confirmed & (change < 1e-4) & (step.decrement <= 1e-8) & (not exacting)
-    settled = ~first & finite & last.is_newton & (change < STEADY) & (converged | at_noise | nearly_quadratic)
-    drifting = ~first & is_spent & ~last.leaves_saddle & ~step.leaves_saddle
+    # A small decrement proves nothing unless the curvature has also stopped changing.
+    settled = ~is_first & is_finite & last.is_newton & (change < STEADY) & (converged | at_noise | nearly_quadratic)
+    drifting = ~is_first & is_spent & ~last.leaves_saddle & ~step.leaves_saddle
     stuck = ~accepted & ~(last.predicted > xp.maximum(1e-12, noise))
     # Where rounding hides a curvature, steps along it are too short to get anywhere.
     if xp is not np or (state.steps >= PATIENCE).any():
         stuck |= (state.steps >= PATIENCE) & (_inflation(step.root, xp.where(task.held, 0, point.hessian)) > 0.02 / eps)
     outcome = _first_of(
-        (first & ~finite, INVALID),
+        (is_first & ~is_finite, INVALID),
         (settled, INTERIOR),
         (drifting | stuck | has_run_away(task.z, task.constrained & ~task.held).any(0), STALLED),
         (state.steps + 1 >= task.budget, MAX_STEPS),
     )
     peak = xp.maximum(state.peak, xp.sqrt(abs(diagonal(point.hessian))))
-    blocked = ~finite | (state.blocked & (abs(gain) < 1e-9))
+    blocked = ~is_finite | (state.blocked & (abs(gain) < 1e-9))
     return State(task, point, step, radius, peak, blocked, confirmed, state.steps + 1, outcome)
 
 
 def finish(state: State) -> Climb:
-    """A settled climb also takes its last Newton step, which needs no evaluation."""
+    """Turn a state that has stopped into its result. At a maximum, the last Newton step is taken unevaluated."""
     xp, step = namespace(state), state.step
     polish = (state.outcome == INTERIOR) & step.is_newton
     point = state.point._replace(value=state.point.value + xp.where(polish, step.predicted, 0))
@@ -203,9 +220,10 @@ def restrict(point: Point, held: Array) -> tuple[Array, Array]:
 
 
 def curvature_change(root: Array, information: Array, is_finished: bool = False) -> Array:
-    """How far `information` is from the one that `root` whitens, whatever the units.
+    """How much the information has changed since `root` was computed, whatever the units.
 
-    A finished climb's root has a zero row for each held coordinate, so it whitens to a projector of the others' rank.
+    With W the root, it is the Frobenius norm of W' information W - I. A finished climb's root has a zero row for each
+    held coordinate, so there a projector of the others' rank takes the place of I.
     """
     xp, whitened = namespace(root, information), matmul(transpose(root), matmul(information, root))
     if is_finished:
@@ -249,11 +267,13 @@ def has_saturated(fit: Climb) -> Array:
 
 
 def has_run_away(z: Array, constrained: Array) -> Array:
+    """Which coordinates are so large that their cube, or that of a constrained parameter, would overflow."""
     limit = float(np.finfo(z.dtype).max) ** (1 / 3)
     return (abs(z) > limit) | (constrained & (abs(z) > np.log(limit)))
 
 
 def _first_of(*cases: tuple[Flag, int]) -> Array:
+    """The code of the first case that applies, or RUNNING."""
     xp = namespace(cases)
     outcome = xp.int32(RUNNING)
     for applies, code in reversed(cases):

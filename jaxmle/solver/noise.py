@@ -24,7 +24,7 @@ MOST_ROUNDS = 4
 # Noise in the log-likelihood above this is named as the cause of a failure.
 TO_BLAME = 1e-4
 # A profile toward an edge is read at logarithms this far apart, each so many times, until it has dropped by so much.
-RUNG, MOST_RUNGS, READINGS, DEEPEST = 0.25, 32, 6, 1.0
+SPACING, MOST_LEVELS, READINGS, DEEPEST = 0.25, 32, 6, 1.0
 # In the log-likelihood: the most noise in a reading that counts, and the most doubt about the limit at an edge.
 MOST_NOISE, MOST_DOUBT = 0.02, 0.01
 
@@ -36,11 +36,11 @@ def settle_noise(run: Run, task: Task, verdict: Verdict) -> Verdict:
 
 
 def _settle(run: Run, task: Task, failed: Verdict) -> Verdict:
-    verdict = _inside(run, task, failed)
-    return _on_edge(run, task, verdict) if verdict.cause == status.ROUNDING else verdict
+    verdict = _interior_maximum(run, task, failed)
+    return _edge_maximum(run, task, verdict) if verdict.cause == status.ROUNDING else verdict
 
 
-def _inside(run: Run, task: Task, failed: Verdict) -> Verdict:
+def _interior_maximum(run: Run, task: Task, failed: Verdict) -> Verdict:
     """Newton's method with slopes from differences of the values, whose curvature must agree with the Hessian."""
     free = np.flatnonzero(~task.held)
 
@@ -77,24 +77,24 @@ def _inside(run: Run, task: Task, failed: Verdict) -> Verdict:
         terms = np.linalg.pinv(powers) @ values
         noise = np.sqrt(np.square(values - powers @ terms).sum() / (2 * len(free)))
         slopes, curvatures = terms[1] / reach, -2 * terms[2] / reach**2
-        slope_error, bend_error = np.linalg.norm(np.linalg.pinv(powers)[1:3], axis=1)[:, None] * noise
-        slope_error, bend_error = slope_error / reach, 2 * bend_error / reach**2
+        slope_error, curvature_error = np.linalg.norm(np.linalg.pinv(powers)[1:3], axis=1)[:, None] * noise
+        slope_error, curvature_error = slope_error / reach, 2 * curvature_error / reach**2
 
         information = np.mean([restrict(point, task.held)[1] for row in points for point in row[2:5]], 0)
         whitened = axes[:, free].T @ information @ axes[:, free]
-        agrees = (abs(curvatures - whitened.diagonal()) < STEADY * whitened.diagonal() + 3 * bend_error).all()
+        agrees = (abs(curvatures - whitened.diagonal()) < STEADY * whitened.diagonal() + 3 * curvature_error).all()
         if not np.isfinite(root := axes_of(information)).all():
             break
         step = np.linalg.solve(whitened, slopes)
         fit, axes = evaluate(fit, fit.z + axes[:, free] @ step / max(1, abs(step).max())), root
-        is_readable = (slope_error < MOST_ERROR).all() and (bend_error < 0.2).all()
+        is_readable = (slope_error < MOST_ERROR).all() and (curvature_error < 0.2).all()
         if is_readable and agrees and (abs(step) < reach / 10).all() and fit.outcome != status.INVALID:
-            fit = fit._replace(root=root, outcome=np.int32(status.INTERIOR))
+            fit = fit._replace(root=root, outcome=np.array(status.INTERIOR, np.int32))
             return Verdict(fit, 0 * fit.z, *failure(status.INTERIOR, status.UNKNOWN, task.held & False, 0 * fit.z))
-    return failed._replace(cause=np.int32(status.ROUNDING)) if is_blurred else failed
+    return failed._replace(cause=np.array(status.ROUNDING, np.int32)) if is_blurred else failed
 
 
-def _on_edge(run: Run, task: Task, failed: Verdict) -> Verdict:
+def _edge_maximum(run: Run, task: Task, failed: Verdict) -> Verdict:
     """Noise grows as a variance falls to zero, so the profile is read further inside and extrapolated to the edge."""
     travel = (failed.fit.z - task.z) * (task.logarithmic & ~task.held)
     is_edge = np.arange(len(travel)) == abs(travel).argmax()
@@ -102,28 +102,31 @@ def _on_edge(run: Run, task: Task, failed: Verdict) -> Verdict:
     if abs(travel).max() < 3 or ((side > 0) & (task.edges == LOWER_EDGE)).any():
         return failed
 
-    fit, rungs = failed.fit, list[tuple[float, float, float]]()
-    for distance in RUNG * np.arange(MOST_RUNGS):
+    fit = failed.fit
+    profile: list[tuple[float, float, float]] = []  # each distance from the end of the climb, its value and its noise
+    for distance in SPACING * np.arange(MOST_LEVELS):
         z = fit.z - distance * side
         fits = [rerun(run, task, fit, z + 1e-5 * k * ~task.held, held, np.True_, 0) for k in range(READINGS)]
         # Half the decrement is what the other coordinates would gain by climbing.
-        values = np.array([each.point.value + each.decrement / 2 for each in fits])
+        values = np.array([reading.point.value + reading.decrement / 2 for reading in fits])
         if not (noise := np.diff(values).std() / np.sqrt(2)) < MOST_NOISE or fits[0].decrement > 1:
-            rungs.clear()
+            profile.clear()
             continue
-        rungs.append((distance, values.mean(), noise))
-        if values.mean() < max(value for _, value, _ in rungs) - DEEPEST:
+        profile.append((distance, values.mean(), noise))
+        if values.mean() < max(value for _, value, _ in profile) - DEEPEST:
             break
-    if (limit := _limit(*np.reshape(rungs, (-1, 3)).T)) is None:
+    if (limit := _limit(*np.reshape(profile, (-1, 3)).T)) is None:
         return failed
 
-    z, rest = failed.fit.z - rungs[0][0] * side, task._replace(held=held, aux=fit.point.aux)
+    z, rest = failed.fit.z - profile[0][0] * side, task._replace(held=held, aux=fit.point.aux)
     verdict = judge(run, rest, False, z)
-    verdict = _inside(run, rest, verdict) if verdict.status == status.STALLED and not held.all() else verdict
+    if verdict.status == status.STALLED and not held.all():
+        verdict = _interior_maximum(run, rest, verdict)
     if not verdict.converged:
         return failed
-    fit = verdict.fit._replace(point=verdict.fit.point._replace(value=limit), steps=fit.steps + verdict.fit.steps)
-    return verdict._replace(fit=fit, side=verdict.side + side, status=np.int32(status.BOUNDARY))
+    point = verdict.fit.point._replace(value=np.asarray(limit))
+    fit = verdict.fit._replace(point=point, steps=fit.steps + verdict.fit.steps)
+    return verdict._replace(fit=fit, side=verdict.side + side, status=np.array(status.BOUNDARY, np.int32))
 
 
 def _limit(distances: np.ndarray, values: np.ndarray, noises: np.ndarray) -> np.float64 | None:

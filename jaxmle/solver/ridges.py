@@ -21,13 +21,15 @@ WIDTHS, TOLERANCE = (0.05, 0.02), 5e-3
 
 
 class Ridge(NamedTuple):
+    """Where the climb along a ridge ended."""
+
     z: Array
     root: Array  # of the covariance of the coordinates that are held
-    is_top: Array
+    is_top: Array  # whether that is a verified maximum
 
 
 def blurred(task: Task, fit: Climb) -> Array:
-    """One coordinate for each direction whose curvature is lost to rounding."""
+    """Mark one coordinate for each direction whose curvature is lost to rounding, by pivoted elimination."""
     xp, information = namespace(task, fit), restrict(fit.point, task.held)[1]
     scale = xp.sqrt(abs(diagonal(information)))
     scale = xp.where(scale > 0, scale, 1)
@@ -47,8 +49,8 @@ def blurred(task: Task, fit: Climb) -> Array:
     return repeat(lambda state: (diagonal(state[0]).sum(0) > 0.5).any(), pivot, first)[1]
 
 
-def carried(fit: Climb, moves: Array) -> Array:
-    """Moves of held coordinates, in columns, with those that keep the others at their maximum."""
+def along_profile(fit: Climb, moves: Array) -> Array:
+    """Extend `moves` (p, k) of held coordinates by the moves that keep the others at their maximum."""
     return moves + matmul(fit.root, matmul(transpose(fit.root), matmul(fit.point.hessian, moves)))
 
 
@@ -56,11 +58,11 @@ def whole_root(fit: Climb, held: Array, root: Array) -> Array:
     """The root of the covariance of a climb that held a ridge's coordinates, given theirs."""
     xp = namespace(fit, held, root)
     conditional = xp.where(held[:, None], 0, inverse_root(restrict(fit.point, held)[1]))
-    return conditional + carried(fit, root)
+    return conditional + along_profile(fit, root)
 
 
-class _Newton(NamedTuple):
-    count: Array
+class _RidgeState(NamedTuple):
+    steps: Array
     is_open: Array
     here: Climb
     step: Array
@@ -69,32 +71,35 @@ class _Newton(NamedTuple):
 
 
 def climb_ridge(run: Run, task: Task, fit: Climb, weak: Array, active: Array) -> Ridge:
-    """Maximize the profile of the `weak` coordinates."""
+    """Maximize the profile of the `weak` coordinates, by Newton's method with a Hessian from differences."""
     xp, held, eps = namespace(fit, weak, active), task.held | weak, np.finfo(fit.z.dtype).eps
     eye, rank = identity(fit.root), xp.cumsum(weak, 0) * weak
     both = weak & weak[:, None]
 
-    def measure(now: _Newton, width: Array) -> tuple[Climb, Array, Array]:
+    def measure(now: _RidgeState, width: Array) -> tuple[Climb, Array, Array]:
         """The profile after a step, with its slope and curvature in the coordinates that `now.root` whitens."""
 
-        def probe(state: tuple) -> tuple:
-            turn, centre, slope, curvature = state
-            column, sign = (turn > 0) & (rank == (turn + 1) // 2), xp.where(turn % 2 == 1, width, -width)
-            is_open = now.is_open & ((turn == 0) | column.any(0))
-            move = xp.where(turn == 0, now.step, sign * matvec(carried(centre, now.root), column.astype(slope.dtype)))
+        def probe(state: tuple[Array, Climb, Array, Array]) -> tuple[Array, Climb, Array, Array]:
+            """Probe 0 takes the step. Each later pair moves one weak coordinate either way."""
+            number, centre, slope, curvature = state
+            column, sign = (number > 0) & (rank == (number + 1) // 2), xp.where(number % 2 == 1, width, -width)
+            is_open = now.is_open & ((number == 0) | column.any(0))
+            move = xp.where(
+                number == 0, now.step, sign * matvec(along_profile(centre, now.root), column.astype(slope.dtype))
+            )
             end = rerun(run, task, centre, centre.z + move, held, is_open, STEPS_PER_PROBE)
-            found = matvec(transpose(carried(end, now.root)), end.point.gradient)
-            found = xp.where(end.outcome == INVALID, np.nan, found)
-            curvature -= xp.where(column, found[:, None] / (2 * sign), 0)
-            return turn + 1, *select(turn == 0, (end, found), (centre, slope)), curvature
+            end_slope = matvec(transpose(along_profile(end, now.root)), end.point.gradient)
+            end_slope = xp.where(end.outcome == INVALID, np.nan, end_slope)
+            curvature -= xp.where(column, end_slope[:, None] / (2 * sign), 0)
+            return number + 1, *select(number == 0, (end, end_slope), (centre, slope)), curvature
 
         first = xp.int32(0), now.here, xp.zeros_like(fit.z), xp.zeros_like(fit.root)
-        turns = 2 * xp.where(now.is_open, weak.sum(0), 0).max()
-        _, centre, slope, curvature = repeat(lambda state: now.is_open.any() & (state[0] <= turns), probe, first)
+        probes = 2 * xp.where(now.is_open, weak.sum(0), 0).max()
+        _, centre, slope, curvature = repeat(lambda state: now.is_open.any() & (state[0] <= probes), probe, first)
         return centre, slope, xp.where(both, (curvature + transpose(curvature)) / 2, eye)
 
-    def iterate(now: _Newton) -> _Newton:
-        there, slope, curvature = measure(now, xp.where(now.count % 2, *WIDTHS).astype(fit.z.dtype))
+    def iterate(now: _RidgeState) -> _RidgeState:
+        there, slope, curvature = measure(now, xp.where(now.steps % 2, *WIDTHS).astype(fit.z.dtype))
         floor = rounding_floor(task._replace(z=there.z), there.point).sum(0)
         is_finite = xp.isfinite(slope + curvature.sum(0)).all(0)
         accepted = now.is_open & is_finite & (there.point.value > now.here.point.value - 1e-3 - 10 * floor**0.5)
@@ -103,15 +108,17 @@ def climb_ridge(run: Run, task: Task, fit: Climb, weak: Array, active: Array) ->
         root, slope = matmul(now.root, rescale), matvec(rescale, slope)
         # A curvature far from the one that set the widths was not measured well enough to step by.
         is_known = (abs(xp.log10(abs(values))) < 2).all(0)
-        step = xp.where(is_known, matvec(carried(there, root), slope), 0)
+        step = xp.where(is_known, matvec(along_profile(there, root), slope), 0)
         is_top = accepted & (abs(values - 1) < TOLERANCE).all(0) & ((slope**2).sum(0) < 1e-8 + 10 * floor)
-        is_beyond = (abs(eps * carried(there, root)).max(1) ** 2 * abs(diagonal(there.point.hessian)) > 1e-4).any(0)
+        is_beyond = (abs(eps * along_profile(there, root)).max(1) ** 2 * abs(diagonal(there.point.hessian)) > 1e-4).any(
+            0
+        )
         retry = now._replace(step=xp.where(now.is_open, now.step / 4, now.step))
         new = select(accepted, now._replace(here=there, step=step, root=root), retry)
         is_open = now.is_open & ~is_top & ~(accepted & is_beyond) & (accepted | (now.step != 0).any(0))
-        return new._replace(count=now.count + 1, is_open=is_open, is_top=now.is_top | is_top)
+        return new._replace(steps=now.steps + 1, is_open=is_open, is_top=now.is_top | is_top)
 
     root = xp.where(both, eye / xp.sqrt(1e4 * eps * abs(diagonal(fit.point.hessian))), 0)
-    first = _Newton(xp.int32(0), active, fit, xp.zeros_like(fit.z), root, active & False)
-    end = repeat(lambda now: now.is_open.any() & (now.count < MOST_STEPS), iterate, first)
+    first = _RidgeState(xp.int32(0), active, fit, xp.zeros_like(fit.z), root, active & False)
+    end = repeat(lambda now: now.is_open.any() & (now.steps < MOST_STEPS), iterate, first)
     return Ridge(end.here.z + end.step, end.root, end.is_top)

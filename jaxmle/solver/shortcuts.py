@@ -52,23 +52,24 @@ def challenge(evaluate: Evaluate, task: Task, height: float) -> Climb:
         is_closing_in = last.is_newton and step.is_newton and step.decrement < last.decrement / 10
         is_closing_in &= (np.square(step.root[task.constrained]).sum(1) < PLATEAU).all()
         if is_closing_in and gap > -step.decrement / 10 and step.decrement < (1.0 if gap > FAR_BELOW else CLOSE):
-            fit = to_host(finish(state._replace(outcome=np.int32(INTERIOR))))
+            fit = to_host(finish(state._replace(outcome=np.array(INTERIOR, np.int32))))
             value = height if gap < step.decrement / 10 else fit.point.value
-            return fit._replace(point=fit.point._replace(value=np.float64(value)))
+            return fit._replace(point=fit.point._replace(value=np.array(value, np.float64)))
     return to_host(finish(state))
 
 
 def _sparing_hessians(evaluate: Evaluate, approximate: Approximate) -> Evaluate:
     """An exact Hessian also serves the next point, if that is a short step away."""
-    last: list[Any] = []
+    last: list[tuple[Array, Array]] = []  # the point and the Hessian, until that has served once
 
     def sparing(z: Array, aux: Any) -> Point:
         if last:
-            then, hessian = last.pop()
+            last_z, hessian = last.pop()
             scale = np.maximum(abs(z), abs(hessian.diagonal()) ** -0.5).clip(0, 1 + abs(z))
-            if (abs(z - then) <= SHORT_STEP * scale).all():
+            if (abs(z - last_z) <= SHORT_STEP * scale).all():
                 return approximate(z, aux, False)._replace(hessian=hessian)
-        last.append((z, (point := evaluate(z, aux)).hessian))
+        point = evaluate(z, aux)
+        last.append((z, point.hessian))
         return point
 
     return sparing
@@ -80,7 +81,7 @@ def _with_secants(approximate: Approximate) -> Evaluate:
     With the information B, a step s and the gradient's fall y, B becomes B + yy'/(s'y) - Bss'B/(s'Bs). The difference
     from the cheap curvature is carried to the next point, and dropped if the sum there is not positive definite.
     """
-    last: list[Any] = []
+    last: list[Array] = []  # the point before, its gradient and its correction
 
     def corrected(z: Array, aux: Any) -> Point:
         point = approximate(z, aux, True)
@@ -88,14 +89,16 @@ def _with_secants(approximate: Approximate) -> Evaluate:
             return point
         information = -point.hessian
         if last:
-            step, change, information = z - last[0], last[1] - point.gradient, information + last[2]
+            last_z, last_gradient, correction = last
+            step, change = z - last_z, last_gradient - point.gradient
+            information = information + correction
             if np.linalg.eigvalsh(information)[0] <= 0:
                 information = -point.hessian
+            expected = information @ step
             # A long step says little of the curvature at its end.
-            if 0.25 < (step @ change) / (step @ (moved := information @ step)) < 4 and abs(step).max() < 0.1:
-                information = (
-                    information + np.outer(change, change) / (step @ change) - np.outer(moved, moved) / (step @ moved)
-                )
+            if 0.25 < (step @ change) / (step @ expected) < 4 and abs(step).max() < 0.1:
+                information = information + np.outer(change, change) / (step @ change)
+                information = information - np.outer(expected, expected) / (step @ expected)
         last[:] = z, point.gradient, information + point.hessian
         return point._replace(hessian=-information)
 

@@ -1,4 +1,7 @@
-"""The step that maximizes a quadratic model within a trust region. Batch axes come last."""
+"""The step that maximizes a quadratic model within a trust region.
+
+Vectors have shape (p, *batch) and matrices (p, p, *batch). The information is the negative Hessian.
+"""
 
 from typing import NamedTuple
 
@@ -12,22 +15,29 @@ from jaxmle.numerics.linalg import diagonal, eigh, identity, inverse_root, matve
 LONGEST_LOG_STEP = 4.0
 # Below this decrement, a direction of negative curvature is a way off a saddle and not a passing effect.
 NEAR_STATIONARY = 1e-6
+# Of the search for the damping that puts a step on the edge of the region. It need not be exact.
 DAMPING_ITERATIONS = 2
 
 
 class Step(NamedTuple):
+    """A proposed move of the coordinates, and what the quadratic model says of it."""
+
     step: Array
     length: Array  # in the scaled coordinates of the trust region
     predicted: Array  # the gain that the model promises
-    is_newton: Array
-    leaves_saddle: Array
+    is_newton: Array  # whether it is taken whole, without damping or shortening
+    leaves_saddle: Array  # whether it follows negative curvature away from a stationary point
     root: Array  # W with W W' the inverse of the information, or of its absolute value
     decrement: Array  # the squared length of the Newton step, in standard errors
-    scale: Array
+    scale: Array  # of each coordinate: the region is a ball in `scale * step`
 
 
 def propose(gradient: Array, information: Array, scale: Array, radius: Array, constrained: Array) -> Step:
-    """Take Newton's step where it fits in the region, and pay for an eigendecomposition only where it does not."""
+    """Take Newton's step where it fits in the region, and pay for an eigendecomposition only where it does not.
+
+    `scale` is a lower limit on each coordinate's scale, kept from the last step. No `constrained` coordinate moves by
+    more than `LONGEST_LOG_STEP`.
+    """
     xp = namespace(gradient, information, scale)
     scale = xp.maximum(scale, xp.sqrt(abs(diagonal(information))))
     scale = xp.where(scale > 0, scale, xp.where(gradient == 0, 1, abs(gradient)))
@@ -58,7 +68,7 @@ def propose(gradient: Array, information: Array, scale: Array, radius: Array, co
 
 
 def _constrained_step(gradient: Array, information: Array, scale: Array, radius: Array, constrained: Array) -> Step:
-    """Solve the subproblem exactly, on absolute eigenvalues."""
+    """Damp Newton's step until it about fits in the region, with the information's eigenvalues made positive."""
     xp, eps = namespace(gradient, information, scale), np.finfo(gradient.dtype).eps
     scaled = information / scale / scale[:, None]
     values, vectors = eigh(scaled)
@@ -69,12 +79,14 @@ def _constrained_step(gradient: Array, information: Array, scale: Array, radius:
     is_definite = (values > rounding).all(0)
     radius = xp.where(xp.isfinite(radius) | is_definite, radius, xp.maximum(1, _norm(slope / xp.maximum(curvature, 1))))
 
+    # Newton's method on 1 / length - 1 / radius, which is nearly linear in the damping (Moré and Sorensen, 1983).
     damping = xp.maximum(0, (abs(slope) / radius - curvature).max(0))
     for _ in range(DAMPING_ITERATIONS):
         move = slope / (curvature + damping)
         excess = _norm(move) / radius - 1
         damping += xp.where(excess > 0, excess * (move**2).sum(0) / (move**2 / (curvature + damping)).sum(0), 0)
 
+    # On a saddle there is no slope to follow, so go along the most negative curvature.
     lowest = values.min(0)
     leaves = (decrement < NEAR_STATIONARY) & (-lowest > xp.maximum(xp.sqrt(eps) * curvature.max(0), 1e3 * _norm(slope)))
     escape = xp.where(values == lowest, xp.where(slope < 0, -radius, radius), 0)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jaxmle.numerics.arrays import Array, is_traced, namespace, put, repeat, select, take
+from jaxmle.numerics.arrays import Array, Flag, Integer, is_traced, namespace, put, repeat, select, take
 from jaxmle.numerics.linalg import matvec, transpose, uneven
 from jaxmle.problem.constraints import LOWER_EDGE
 from jaxmle.solver import status
@@ -39,15 +39,17 @@ from jaxmle.solver.newton import (
     restrict,
     rounding_floor,
 )
-from jaxmle.solver.restarts import Restart, plan
+from jaxmle.solver.restarts import Restart, plan_restart
 from jaxmle.solver.ridges import whole_root
-from jaxmle.solver.walks import FELT, noise
+from jaxmle.solver.walks import FELT, value_noise
 
-MOST_ROUNDS = 12
-MOST_ATTEMPTS = 6
+MOST_ROUNDS = 12  # of pinning coordinates at their edges
+MOST_ATTEMPTS = 6  # climbs, each from a new start
 
 
 class Verdict(NamedTuple):
+    """A climb, and what its end has proved to be. The last four fields are those of `Failure`."""
+
     fit: Climb
     side: Array  # -1 or 1 for a coordinate that belongs at that infinite end, else 0
     status: Array
@@ -61,17 +63,19 @@ class Verdict(NamedTuple):
 
     @property
     def is_unsettled(self) -> Array:
-        """A failure, or an edge that the climb reached without ever leaving a plateau."""
+        """Whether a restart may do better: after a failure, or an edge reached without ever leaving a plateau."""
         is_stranded = ((self.side != 0) & (self.fit.peak**2 < FELT)).any(0)
         return is_stranded | (~self.converged & (self.status != status.INVALID))
 
 
-class Search(NamedTuple):
+class EdgeSearch(NamedTuple):
+    """The state of `search_edges`."""
+
     fit: Climb
-    pinned: Array
-    side: Array
-    verified: Array
-    is_open: Array
+    pinned: Array  # the coordinates that are held because the likelihood has gone flat along them
+    side: Array  # -1 or 1 for the edge at which a pinned one belongs, or 0 if it is flat both ways
+    verified: Array  # whether the other coordinates are at a true maximum
+    is_open: Array  # whether this member of the batch is still being searched
     rounds: Array
 
 
@@ -85,16 +89,17 @@ def judge(run: Run, task: Task, kinked: bool = False, head_start: Array | None =
     with np.errstate(all="ignore"):
         if is_traced(task, z) and len(z):  # One loop holds every attempt, so that each part is compiled once.
             nothing = finish(begin(task))
-            first = Restart(np.True_, z, np.zeros(z.shape, bool), nothing.root, np.False_)
-            return _persist(run, task, kinked, _as_it_ended(nothing), first, 0)
+            first = Restart(np.array(True), z, np.zeros(z.shape, bool), nothing.root, np.array(False))
+            return _climb_from_restarts(run, task, kinked, _as_it_ended(nothing), first, 0)
         verdict = _judge_once(run, task, z, kinked)
         if not len(z) or not verdict.is_unsettled.any():
             return verdict
 
-        def go_on(task: Task, verdict: Verdict) -> Verdict:
-            return _persist(run, task, kinked, *_look_around(run, task, verdict, verdict.is_unsettled, np.True_), 1)
+        def try_again(task: Task, verdict: Verdict) -> Verdict:
+            verdict, restart = _reconsider(run, task, verdict, verdict.is_unsettled, np.True_)
+            return _climb_from_restarts(run, task, kinked, verdict, restart, 1)
 
-        return _on_some(verdict.is_unsettled, verdict, (task, verdict), go_on)
+        return _on_some(verdict.is_unsettled, verdict, (task, verdict), try_again)
 
 
 def _on_some(chosen: Array, verdict: Verdict, inputs: tuple, function: Callable[..., Verdict]) -> Verdict:
@@ -106,6 +111,7 @@ def _on_some(chosen: Array, verdict: Verdict, inputs: tuple, function: Callable[
 
 
 def _judge_once(run: Run, task: Task, z: Array, kinked: bool) -> Verdict:
+    """Climb from `z`, and examine the end unless it is plainly a maximum."""
     fit = run(task._replace(z=z))
     is_sure = (fit.outcome == status.INTERIOR) & ~_is_suspect(task, fit) & (not kinked)
     doubtful = ~is_sure & (fit.outcome != status.INVALID)
@@ -117,33 +123,38 @@ def _judge_once(run: Run, task: Task, z: Array, kinked: bool) -> Verdict:
 
 
 def _as_it_ended(fit: Climb) -> Verdict:
+    """The verdict that takes the climb's outcome on trust."""
     zero = namespace(fit).zeros_like(fit.z)
     return Verdict(fit, zero, *failure(fit.outcome, status.UNKNOWN, zero != 0, zero))
 
 
-def _persist(run: Run, task: Task, kinked: bool, verdict: Verdict, restart: Restart, count: int) -> Verdict:
-    """Climb from each restart in turn, for as long as a failure gives way to something higher."""
+def _climb_from_restarts(run: Run, task: Task, kinked: bool, verdict: Verdict, restart: Restart, count: int) -> Verdict:
+    """Climb from one restart after another, for as long as a failure gives way to something higher.
 
-    def attempt(state: tuple[Verdict, Restart, Array]) -> tuple[Verdict, Restart, Array]:
+    `count` attempts have been made already. With none, `verdict` is a placeholder that the first replaces.
+    """
+
+    def attempt(state: tuple[Verdict, Restart, Integer]) -> tuple[Verdict, Restart, Integer]:
         old, (is_open, z, weak, root, is_fresh), count = state
         xp, held = namespace(state), task.held | weak
         new = _judge_once(run, task._replace(held=held, budget=xp.where(is_open, task.budget, -1)), z, kinked)
         root = xp.where(weak.any(0), whole_root(new.fit, held | (new.side != 0), root), new.fit.root)
         fit = new.fit._replace(root=root, steps=new.fit.steps + xp.maximum(old.fit.steps, 0))
-        gain, tie = fit.point.value - old.fit.point.value, noise(task, old.fit)
+        gain, tie = fit.point.value - old.fit.point.value, value_noise(task, old.fit)
         is_better = (new.converged >= old.converged) & (gain > xp.where(new.converged > old.converged, -tie, tie))
         is_better &= new.status != status.INVALID
         is_better = is_open & (is_better | (count == 0))
         verdict = select(is_better, new._replace(fit=fit), old)
-        return *_look_around(run, task, verdict, is_better | is_fresh, count == 0), count + 1
+        return *_reconsider(run, task, verdict, is_better | is_fresh, count == 0), count + 1
 
-    first = verdict, restart, np.int32(count)
+    first: tuple[Verdict, Restart, Integer] = verdict, restart, np.int32(count)
     return repeat(lambda state: state[1].is_open.any() & (state[2] < MOST_ATTEMPTS), attempt, first)[0]
 
 
-def _look_around(run: Run, task: Task, verdict: Verdict, active: Array, is_first: Array) -> tuple[Verdict, Restart]:
+def _reconsider(run: Run, task: Task, verdict: Verdict, active: Array, is_first: Flag) -> tuple[Verdict, Restart]:
+    """The verdict without any claim that lacks evidence, and where to climb from next."""
     fit, side, *claim = verdict
-    restart, revised = plan(run, task, fit, Failure(*claim), active & verdict.is_unsettled, is_first)
+    restart, revised = plan_restart(run, task, fit, Failure(*claim), active & verdict.is_unsettled, is_first)
     return Verdict(fit, side, *revised), restart
 
 
@@ -159,7 +170,11 @@ def _is_suspect(task: Task, fit: Climb) -> Array:
 
 
 def _verify(run: Run, task: Task, fit: Climb, held: Array, active: Array) -> Array:
-    """After a tiny move in every direction, a suspect maximum must keep its curvature, and slope as that says."""
+    """Whether a climb has ended at a true maximum of the coordinates that are not `held`.
+
+    A suspect one is moved a tiny way in every direction. It must keep its curvature there, and have the slope that this
+    curvature predicts.
+    """
     xp, task = namespace(fit), task._replace(z=fit.z, held=held)
     plausible = active & is_resolved(task, fit)
     suspect = plausible & _is_suspect(task, fit)
@@ -184,6 +199,7 @@ def _in_every_coordinate(fit: Climb) -> Array:
 
 
 def _examine(run: Run, task: Task, fit: Climb, kinked: bool) -> Verdict:
+    """Give the verdict on a doubtful climb: a maximum inside, one on an edge, or a failure and its cause."""
     search = search_edges(run, task, fit)
     fit, pinned, side, verified, _, _ = search
     held = pinned | task.held
@@ -200,48 +216,53 @@ def _examine(run: Run, task: Task, fit: Climb, kinked: bool) -> Verdict:
     return select(false_errors.any(0), refused, verdict)
 
 
-def search_edges(run: Run, task: Task, fit: Climb, has_hessian: bool = True) -> Search:
+def search_edges(run: Run, task: Task, fit: Climb, has_hessian: bool = True) -> EdgeSearch:
     """Pin flat coordinates and refit until the rest is verified, resuming the climb where an edge proves false.
 
     A climb without a Hessian has verified itself.
     """
     xp = namespace(fit)
 
-    def pin_and_refit(search: Search) -> Search:
+    def pin_and_refit(search: EdgeSearch) -> EdgeSearch:
         fit = search.fit
         verified = search.is_open & (fit.outcome == status.INTERIOR)
         if has_hessian:
             verified = _verify(run, task, fit, search.pinned | task.held, verified)
         verified |= search.verified
         has_stopped = (fit.outcome == status.INTERIOR) | (fit.outcome == status.STALLED)
-        fresh = (
-            next_to_pin(fit, task.constrained & ~search.pinned & ~task.held) & search.is_open & ~verified & has_stopped
-        )
-        is_open, pinned = fresh.any(0), search.pinned | fresh
+        eligible = task.constrained & ~search.pinned & ~task.held
+        newly_pinned = next_to_pin(fit, eligible) & search.is_open & ~verified & has_stopped
+        is_open, pinned = newly_pinned.any(0), search.pinned | newly_pinned
         fit = rerun(run, task, fit, fit.z, pinned | task.held, is_open, task.budget)
         if has_hessian:
             fit = back_from_noise(run, task, fit, pinned, is_open & (fit.outcome != status.MAX_STEPS))
         # The others may have left the saddle or the plateau that made a pinned coordinate flat.
-        has_woken = is_open & (pinned & (flatness(fit) > 10 * NOISY_EDGE)).any(0)
-        look = look_inward(run, task, fit, pinned, is_open & ~has_woken & (fit.outcome == status.INTERIOR))
-        resumes = look.rises | has_woken
-        fit = rerun(run, task, fit, look.z, task.held, resumes, task.budget)
-        side = xp.where(resumes, 0, xp.where(is_open, look.side, search.side))
-        return Search(fit, pinned & ~resumes, side, verified, is_open, search.rounds + 1)
+        is_flat_no_longer = is_open & (pinned & (flatness(fit) > 10 * NOISY_EDGE)).any(0)
+        inward = look_inward(run, task, fit, pinned, is_open & ~is_flat_no_longer & (fit.outcome == status.INTERIOR))
+        resumes = inward.rises | is_flat_no_longer
+        fit = rerun(run, task, fit, inward.z, task.held, resumes, task.budget)
+        side = xp.where(resumes, 0, xp.where(is_open, inward.side, search.side))
+        return EdgeSearch(fit, pinned & ~resumes, side, verified, is_open, search.rounds + 1)
 
     everyone, zero = xp.ones(fit.outcome.shape, bool), xp.zeros_like(fit.z)
-    first = Search(fit, zero != 0, zero, ~everyone, everyone, xp.int32(0))
+    first = EdgeSearch(fit, zero != 0, zero, ~everyone, everyone, xp.int32(0))
     return repeat(lambda search: search.is_open.any() & (search.rounds < MOST_ROUNDS), pin_and_refit, first)
 
 
-def conclude(task: Task, search: Search, if_unverified: Failure, kinked: bool) -> Verdict:
+def conclude(task: Task, search: EdgeSearch, if_unverified: Failure, kinked: bool) -> Verdict:
+    """Turn a finished search of the edges into a verdict, which is `if_unverified` where it verified no maximum.
+
+    A pinned coordinate that is flat both ways is not identified, and one that grows without an upper edge is unbounded.
+    """
     fit, pinned, side, verified, _, _ = search
     xp = namespace(search)
-    loose, endless, zero = pinned & (side == 0), (side > 0) & (task.edges == LOWER_EDGE), xp.zeros_like(side)
+    flat = pinned & (side == 0)
+    unbounded = (side > 0) & (task.edges == LOWER_EDGE)
+    zero = xp.zeros_like(side)
     result = failure(xp.where(pinned.any(0), status.BOUNDARY, status.INTERIOR), status.UNKNOWN, zero != 0, zero)
     for applies, case in [
-        (loose.any(0), failure(status.UNIDENTIFIED, status.KINK if kinked else status.UNKNOWN, loose, zero + loose)),
-        (endless.any(0), failure(status.UNBOUNDED, status.UNKNOWN, endless, zero + endless)),
+        (flat.any(0), failure(status.UNIDENTIFIED, status.KINK if kinked else status.UNKNOWN, flat, zero + flat)),
+        (unbounded.any(0), failure(status.UNBOUNDED, status.UNKNOWN, unbounded, zero + unbounded)),
         (~verified, if_unverified),
     ]:
         result = select(applies, case, result)

@@ -25,12 +25,17 @@ MOST_COLOURS = 20
 
 
 class OnKinks(NamedTuple):
+    """A verified maximum that may lie on kinks."""
+
     verdict: Verdict  # its `blamed` coordinates are those that the kinks pin
     factor: Factor | None  # of the information between the kinks, where that is sparse and definite
 
 
 def settle_wide_kinks(exact: MatrixFree, rounded: MatrixFree, task: Task, failed: Verdict) -> OnKinks | None:
-    """A verified maximum that is no lower than the failure, if there is one."""
+    """A verified maximum that is no lower than the failure, if there is one.
+
+    `exact` is the objective itself, and `rounded` the one with rounded corners, as `kinks.with_rounding` lays it out.
+    """
     size, share, sparse = len(task.z), ATTEMPTS[0][0], rounded.sparse
     if sparse is not None and sparse.kinds.max() > MOST_COLOURS:
         rounded = replace(rounded, sparse=None)
@@ -41,7 +46,7 @@ def settle_wide_kinks(exact: MatrixFree, rounded: MatrixFree, task: Task, failed
         return with_rounding(task._replace(held=held), z, reference, share)
 
     def climb(z: np.ndarray, share: float, held: np.ndarray) -> Climb:
-        """A climb may stall while the curvature of a coordinate that barely touches its kink is still changing."""
+        """Climb one stage. It may stall while a coordinate that barely touches its kink still changes curvature."""
         # The curvature of a rounded corner holds only over its width.
         solver = replace(rounded, nudge=rounded.nudge * np.sqrt(share / ATTEMPTS[0][0]))
         for _ in range(MOST_CLIMBS):
@@ -53,10 +58,12 @@ def settle_wide_kinks(exact: MatrixFree, rounded: MatrixFree, task: Task, failed
     first = rounded.judge(stage(task.z, share), False, stage(z, share).z)
     if not first.converged:
         return None
-    side, last, before, steps = first.side[:size], first.fit, first.fit.z[:size], failed.fit.steps + first.fit.steps
+    side, last, before = first.side[:size], first.fit, first.fit.z[:size]
+    steps = failed.fit.steps + first.fit.steps
     held, unit = task.held | (side != 0), np.sqrt(abs(first.fit.point.hessian[:size]))
     for count in range(1, STAGES):
-        if (new := climb(last.z[:size] + (last.z[:size] - before) / 10, share / 10, held)).outcome != status.INTERIOR:
+        new = climb(last.z[:size] + (last.z[:size] - before) / 10, share / 10, held)
+        if new.outcome != status.INTERIOR:
             if count < FEWEST_STAGES:
                 return None
             break
@@ -68,7 +75,8 @@ def settle_wide_kinks(exact: MatrixFree, rounded: MatrixFree, task: Task, failed
             side, last = again.side[:size], again.fit
             held, before = task.held | (side != 0), np.where(held | (side != 0), last.z[:size], before)
 
-    z, frozen = last.z[:size] + (last.z[:size] - before) / 9, stage(last.z[:size], -share, held)
+    z = last.z[:size] + (last.z[:size] - before) / 9  # Each further stage would move a tenth as far as the last.
+    frozen = stage(last.z[:size], -share, held)  # A negative share gives the derivatives between the kinks.
     signs = np.random.default_rng(0).choice([-1.0, 1.0], (4, size)) * ~held
     early, late, smooth = (_curvatures(rounded, at, signs, unit) for at in (first.fit.z, last.z, frozen.z))
     value, gradient = exact.slope(z)
