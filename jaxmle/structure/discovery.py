@@ -1,4 +1,8 @@
-"""The structure of a model's latents on given data."""
+"""Find the structure of a model's latents on given data: the sparse pattern of their Hessian, or their blocks.
+
+The joint objective is traced as one program. Its input 0 is the outer coordinates, which the fit maximizes over, and
+its input 1 is the inner ones, which are integrated out. A *reading* is the `Dependence` of that program on input 1.
+"""
 
 import math
 from collections.abc import Container, Sequence
@@ -24,7 +28,7 @@ from jaxmle.structure.colouring import compress, numbered
 from jaxmle.structure.rewriting import plain
 from jaxmle.structure.sums import Lagrangian, lagrangian
 from jaxmle.tracing.compiled import MOST_PROGRAMS
-from jaxmle.tracing.dependence import Reading
+from jaxmle.tracing.dependence import Dependence
 from jaxmle.tracing.links import EntangledError, Links, couplings
 from jaxmle.tracing.program import Program, flatten
 
@@ -50,7 +54,11 @@ class Split:
 def discover(
     model: Model, arguments: Arguments, nodes: int, mapped: Arguments | None
 ) -> tuple[Quadrature | None, Structure | None]:
-    """No structure means dense. With `mapped`, one structure serves every dataset along the marked first axes."""
+    """Return the quadrature rule, if there are several `nodes`, and the structure of the latents' Hessian.
+
+    The structure is None if the Hessian is to be treated as dense. With `mapped`, one structure serves every dataset
+    along the marked first axes. A `ValueError` says why a model is too dense for either.
+    """
     size = model.outer + model.inner
     try:
         return _discover(model if model.inner else model.all_inner, arguments, nodes, mapped)
@@ -72,6 +80,7 @@ def discover(
 def _discover(
     model: Model, arguments: Arguments, nodes: int, mapped: Arguments | None
 ) -> tuple[Quadrature | None, Structure]:
+    """As `discover`, but raise an `EntangledError` or a `TooLargeError` if there is no structure to use."""
     program, constants, arrays, flags = _traced_joint(model, arguments, mapped)
     effects = np.arange(model.fixed_effects)
     joint, completion, sums = lagrangian(program) if nodes == 1 else Lagrangian(program, None, 0)
@@ -82,7 +91,7 @@ def _discover(
         return _by_blocks(nodes, program, constants, graph, readings, which)
 
     # Without its sums, an intrinsic field's information is singular. One latent of each waits for them.
-    summed = [own[own < model.inner][-1:] for own in (graph[[k]].indices for k in range(size - sums, size))]
+    summed = [linked[linked < model.inner][-1:] for linked in (graph[[k]].indices for k in range(size - sums, size))]
     last = np.concatenate([effects, np.arange(model.inner, size), *summed])
     if len(effects):
         dense = incidence(effects.repeat(size), np.tile(np.arange(size), len(effects)), graph.shape)
@@ -98,7 +107,7 @@ def _discover(
 
 def read_joint(
     model: Model, arguments: Arguments, mapped: Arguments | None
-) -> tuple[Program, list[Array], list[Reading]]:
+) -> tuple[Program, list[Array], list[Dependence]]:
     """The joint objective as a program, its constants, and a reading of its latents for each distinct dataset."""
     bare, flags = arguments._replace(structure=None), mapped and mapped._replace(structure=None)
     program, constants, arrays, is_mapped = _traced_joint(replace(model, quadrature=None), bare, flags)
@@ -119,16 +128,16 @@ def _traced_joint(
 
 def _read(
     program: Program, fixed_effects: int, arrays: list[Array], constants: list[Array], flags: Sequence[bool]
-) -> tuple[list[Reading], np.ndarray | None]:
+) -> tuple[list[Dependence], np.ndarray | None]:
     """A reading for each distinct dataset, and which one each dataset has. Fixed effects are not followed."""
     (size,) = program.slots[1].shape
     latents = np.arange(fixed_effects, size, dtype=np.int32)
     seed = incidence(latents, latents, (size, size))
     arrays = [np.asarray(array) if flag else array for array, flag in zip(arrays, flags, strict=True)]
 
-    def read(dataset: int) -> Reading:
-        own = [array[dataset] if flag else array for array, flag in zip(arrays, flags, strict=True)]
-        return Reading(program, [None, seed], dict(enumerate([*own, *constants], 2)))
+    def read(dataset: int) -> Dependence:
+        data = [array[dataset] if flag else array for array, flag in zip(arrays, flags, strict=True)]
+        return Dependence(program, [None, seed], dict(enumerate([*data, *constants], 2)))
 
     readings, which = [read(0)], None
     if varying := [array for k, array in enumerate(arrays) if flags[k] and k + 2 in readings[0].consulted]:
@@ -147,8 +156,9 @@ def _differentiated(program: Program) -> Program:
 
 
 def _by_blocks(
-    nodes: int, program: Program, constants: list[Array], graph: Links, readings: list[Reading], which: Array
+    nodes: int, program: Program, constants: list[Array], graph: Links, readings: list[Dependence], which: Array | None
 ) -> tuple[Quadrature, Structure]:
+    """Divide the latents into independent blocks, and the program into their terms and the rest, for quadrature."""
     block = csgraph.connected_components(graph, directed=False)[1]
     partition = Partition.of(block)
     if nodes ** (width := partition.width) > MOST_POINTS:
@@ -159,7 +169,7 @@ def _by_blocks(
     members = partition.members
     pattern, i, j = compress(graph, np.arange(0), 0)
     values, by_reading = _summands(readings, block)
-    owners = [own[0] if which is None else np.stack(own)[which] for own in by_reading]
+    owners = [blocks_of[0] if which is None else np.stack(blocks_of)[which] for blocks_of in by_reading]
     inputs = list(range(program.arity))
     others = [k for k in inputs if k != 1]  # The tail sees the latents only as a summand.
     rule = Quadrature(nodes, program.part(inputs, values), program.part([*others, *values], program.outputs))
@@ -179,23 +189,34 @@ def _joint(model: Model, tree: Any, types: tuple[Any, ...]) -> tuple[Program, li
 
     def total(t: Array, u: Array, *arrays: Array) -> Array:
         with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-            return model.total(Whole(model, tree.unflatten(arrays)), Part.value, Split(t, u))
+            return model.total(Whole(model, tree.unflatten(arrays)), Part.value, Split(t, u))  # type: ignore[arg-type]
 
     coordinates = (jax.ShapeDtypeStruct((size,), float) for size in (model.outer, model.inner))
     program, constants = flatten(jax.make_jaxpr(total)(*coordinates, *types))
     return plain(program), constants
 
 
-def _summands(readings: Sequence[Reading], block: np.ndarray) -> tuple[list[int], list[list[np.ndarray]]]:
-    """The last values whose elements each belong to one block, and for each reading those blocks."""
-    program, found = readings[0].program, {}
+def _summands(readings: Sequence[Dependence], block: np.ndarray) -> tuple[list[int], list[list[np.ndarray]]]:
+    """Find the last values whose elements each belong to one block. `block` has the block of each latent.
 
-    def owners(value: int) -> list[Array]:
-        for links in (each := [reading.links.get(value) for reading in readings]):
-            if id(links) not in found:
-                found[id(links)] = element_blocks(links, block)
+    Returns the numbers of those values and, for each value and each reading, the block of every element.
+    """
+    program = readings[0].program
+    blocks_by_links: dict[int, np.ndarray | None] = {}
+
+    def owners(value: int) -> list[np.ndarray]:
+        """The block of each element, for every reading in which no element has several."""
         size = math.prod(program.slots[value].shape)
-        return [np.zeros(size, np.int32) if links is None else found[id(links)] for links in each]
+        results = []
+        for reading in readings:
+            links = reading.links.get(value)
+            if id(links) not in blocks_by_links:
+                blocks_by_links[id(links)] = element_blocks(links, block)
+            if links is None:
+                results.append(np.zeros(size, np.int32))
+            elif (blocks := blocks_by_links[id(links)]) is not None:
+                results.append(blocks)
+        return results
 
     moving = {k for reading in readings for k in reading.links}
     curved = {k for reading in readings for k in reading.curved}
@@ -204,7 +225,7 @@ def _summands(readings: Sequence[Reading], block: np.ndarray) -> tuple[list[int]
         if moving.isdisjoint(op.outputs):
             continue
         inputs = moving.intersection(op.inputs)
-        if inputs <= local and all(own is not None for k in op.outputs for own in owners(k)):
+        if inputs <= local and all(len(owners(k)) == len(readings) for k in op.outputs):
             local.update(op.outputs)
         elif op.outputs[0] in curved and op.name != "dot_general":
             raise EntangledError(f"their terms are added up inside `{op.name}`, rather than returned from it")
@@ -215,7 +236,7 @@ def _summands(readings: Sequence[Reading], block: np.ndarray) -> tuple[list[int]
 
 
 def element_blocks(links: Links, block: np.ndarray) -> np.ndarray | None:
-    """The block of each element, unless some element has several."""
+    """The block of each element of an array with these links, or None if some element depends on several blocks."""
     if not sparse.issparse(links):
         return None
     counts, blocks = np.diff(links.indptr), block[links.indices]

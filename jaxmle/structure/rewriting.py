@@ -14,6 +14,7 @@ _SPARSE_PRODUCTS = ("bcoo_dot_general", "bcsr_dot_general", "coo_matmat", "coo_m
 
 
 def plain(program: Program) -> Program:
+    """Rewrite sparse products as indexing, compute each value once, and cancel the squares of square roots."""
     if any(op.name in _SPARSE_PRODUCTS for op in program.ops):
         program = retraced(lambda *inputs: program.run(inputs, _by_indexing)[0], *input_types(program))
     return _without_roots(program.without_repeats())
@@ -24,7 +25,7 @@ def input_types(program: Program) -> list[jax.ShapeDtypeStruct]:
 
 
 def retraced(function: Callable[..., Array], *types: jax.ShapeDtypeStruct) -> Program:
-    """Any constants that a derivative rule captured stay inside the program."""
+    """Trace a function to a program. Any constants that a derivative rule captured stay inside it."""
     program, constants = flatten(jax.make_jaxpr(function)(*types))
     literals = program.literals | dict(enumerate(constants, len(types)))
     return replace(program, arity=len(types), literals=literals)
@@ -32,7 +33,9 @@ def retraced(function: Callable[..., Array], *types: jax.ShapeDtypeStruct) -> Pr
 
 def _without_roots(program: Program) -> Program:
     """The square of a square root is its argument, and so a squared norm has derivatives at zero."""
-    roots, same, ops = {op.outputs[0]: op.inputs[0] for op in program.ops if op.name == "sqrt"}, dict[int, int](), []
+    roots = {op.outputs[0]: op.inputs[0] for op in program.ops if op.name == "sqrt"}
+    same: dict[int, int] = {}
+    ops = []
     for op in program.ops:
         power = program.literals.get(op.inputs[1]) if op.name == "pow" else op.params.get("y")
         is_square = (
@@ -47,20 +50,24 @@ def _without_roots(program: Program) -> Program:
 
 
 def _by_indexing(op: Op, *values: Array) -> list[Array]:
-    """A product with a `jax.experimental.sparse` matrix, as a gather and a scatter."""
+    """Run an operation, with a product of a `jax.experimental.sparse` matrix spelled as a gather and a scatter."""
     if op.name == "bcoo_transpose" and values[0].ndim == 1:
         return [values[0], values[1][:, list(op.params["permutation"])]]
     if op.name not in _SPARSE_PRODUCTS:
         return op.bind(*values)
     (data, *index, dense), params = values, op.params
     shape = params.get("shape") or (params.get("spinfo") or params["lhs_spinfo"]).shape
-    (own, theirs), batch = params.get("dimension_numbers") or (([1 - params["transpose"]], [0]), ((), ()))
-    if data.ndim > 1 or len(shape) > 2 or len(own) != 1 or len(batch[0]):
+    (sparse_axes, dense_axes), batch = params.get("dimension_numbers") or (([1 - params["transpose"]], [0]), ((), ()))
+    if data.ndim > 1 or len(shape) > 2 or len(sparse_axes) != 1 or len(batch[0]):
         return op.bind(*values)
     if "csr" in op.name:
         index = [jnp.cumsum(jnp.zeros_like(index[0]).at[index[1]].add(1, mode="drop")) - 1, index[0]]
     elif op.name == "bcoo_dot_general":
         index = list(index[0].T)
-    met = jnp.moveaxis(dense, theirs[0], 0).at[index[own[0]]].get(mode="fill", fill_value=0)
-    terms = data.reshape(-1, *[1] * (met.ndim - 1)) * met
-    return [terms.sum(0) if len(shape) == 1 else jax.ops.segment_sum(terms, index[1 - own[0]], shape[1 - own[0]])]
+    gathered = jnp.moveaxis(dense, dense_axes[0], 0).at[index[sparse_axes[0]]].get(mode="fill", fill_value=0)
+    terms = data.reshape(-1, *[1] * (gathered.ndim - 1)) * gathered
+    return [
+        terms.sum(0)
+        if len(shape) == 1
+        else jax.ops.segment_sum(terms, index[1 - sparse_axes[0]], shape[1 - sparse_axes[0]])
+    ]

@@ -1,4 +1,4 @@
-"""Keep a Hessian sparse where a few sums of many latents, such as their mean, go on into a curve.
+"""Keep a Hessian sparse where a few sums of many latents, such as their mean, enter a nonlinear function.
 
 Each such sum g(u) becomes an unknown x, tied to it by a multiplier: F(u) = f(u, g(u)) gives way to the Lagrangian
 f(u, x) + λ'(g(u) - x). Its Hessian is sparse but for the rows of x and λ. That Hessian has the determinant of F's up
@@ -25,6 +25,8 @@ MOST_SUMS = 256
 
 
 class Lagrangian(NamedTuple):
+    """A joint objective in which `sums` long sums of the latents have become further unknowns."""
+
     joint: Program  # takes the latents, then the sums and then their multipliers
     completion: Program | None  # gives those from the latents
     sums: int
@@ -32,7 +34,7 @@ class Lagrangian(NamedTuple):
 
 @lru_cache(MOST_PROGRAMS)
 def lagrangian(program: Program) -> Lagrangian:
-    """For a program of the parameters, the latents and further inputs."""
+    """Rewrite a program of the parameters, the latents and further inputs. It stays as it is unless that pays."""
     (latents,), cuts = program.slots[1].shape, _wide_sums(program)
     shapes = [program.slots[k].shape for k in cuts]
     ends = np.cumsum([0, *map(math.prod, shapes)]).tolist()
@@ -40,6 +42,7 @@ def lagrangian(program: Program) -> Lagrangian:
         return Lagrangian(program, None, 0)
 
     def run(inputs: Sequence[Array], x: Array, merge: Callable[[Array, Array], Array]) -> tuple[Array, Array]:
+        """Return the objective, with `merge(sum, x)` in the place of each sum, and the sums as one vector."""
         sums = []
 
         def apply(op: Op, *values: Array) -> list[Array]:
@@ -53,7 +56,7 @@ def lagrangian(program: Program) -> Lagrangian:
 
     def joint(t: Array, w: Array, *inputs: Array) -> Array:
         u, x, multipliers = w[:latents], w[latents:-count], w[-count:]
-        value, sums = run([t, u, *inputs], x, lambda _, own: own)
+        value, sums = run([t, u, *inputs], x, lambda _, unknown: unknown)
         return value + (multipliers * (sums - x)).sum()
 
     def completion(*inputs: Array) -> Array:
@@ -67,7 +70,9 @@ def lagrangian(program: Program) -> Lagrangian:
 
 def _wide_sums(program: Program) -> list[int]:
     """The short arrays of long sums of the latents, where they go on into an operation that is not linear."""
-    moving, curving, found = program.downstream([1], blocked_by=["stop_gradient"]), set[int](), []
+    moving = program.downstream([1], blocked_by=["stop_gradient"])
+    curving: set[int] = set()  # the values that go on into an operation that is not linear
+    sums = []
     for op in reversed(program.ops):
         flags = [k in moving for k in op.inputs]
         if op.name == "stop_gradient" or not any(flags):
@@ -77,13 +82,14 @@ def _wide_sums(program: Program) -> list[int]:
             summed = op.params["dimension_numbers"][0][0] if op.name == "dot_general" else None
             terms = math.prod(shapes[-1]) / size if summed is None else math.prod(shapes[0][axis] for axis in summed)
             if terms > max(FEWEST_TERMS, 2 * size):
-                found.append(op.outputs[0])
+                sums.append(op.outputs[0])
         if not curving.isdisjoint(op.outputs) or _curves(op, flags):
             curving.update(op.inputs)
-    return found[::-1]
+    return sums[::-1]
 
 
 def _curves(op: Op, is_moving: Sequence[bool]) -> bool:
+    """Whether an operation is nonlinear in the inputs that `is_moving` marks."""
     if op.name != "custom_jvp_call":
         return any(is_moving) and not op.facts.is_linear([k for k, flag in enumerate(is_moving) if flag])
     moving = op.bodies[0].downstream(k for k, flag in enumerate(is_moving) if flag)

@@ -22,7 +22,7 @@ from jaxmle.objective.model import Arguments, Model
 from jaxmle.objective.units import Summation, Units
 from jaxmle.structure.colouring import compress
 from jaxmle.structure.discovery import element_blocks, read_joint
-from jaxmle.tracing.dependence import Reading
+from jaxmle.tracing.dependence import Dependence
 from jaxmle.tracing.links import EntangledError, couplings
 from jaxmle.tracing.operations import Kind
 from jaxmle.tracing.program import Op, Program
@@ -105,6 +105,7 @@ def _row_strides(program: Program, data: Iterable[int], rows: int) -> dict[int, 
 
 
 def _reorders(op: Op, program: Program, strides: dict[int, int], rows: int) -> bool:
+    """Whether an operation may put the rows in another order."""
     shape = program.slots[op.inputs[0]].shape
     if op.name == "gather":
         axes = op.params["dimension_numbers"].start_index_map
@@ -115,11 +116,12 @@ def _reorders(op: Op, program: Program, strides: dict[int, int], rows: int) -> b
 
 
 def _rows_of(program: Program, value: int, stride: int, rows: int) -> np.ndarray:
+    """The row of each element of a flattened value."""
     return np.arange(math.prod(program.slots[value].shape)) // stride % rows
 
 
 def _joined_by_rows(
-    reading: Reading, blocks: np.ndarray, strides: dict[int, int], rows: int
+    reading: Dependence, blocks: np.ndarray, strides: dict[int, int], rows: int
 ) -> tuple[np.ndarray, np.ndarray | None]:
     """The unit of each latent and of each row, given each latent's block."""
     count, seen = blocks.max() + 1, set()
@@ -128,10 +130,10 @@ def _joined_by_rows(
         if (links := reading.links.get(value)) is None or (id(links), stride) in seen:
             continue
         seen.add((id(links), stride))
-        if (found := element_blocks(links, blocks)) is not None:
+        if (of_linked := element_blocks(links, blocks)) is not None:
             is_linked = np.diff(links.indptr) > 0
             of_elements = _rows_of(reading.program, value, stride, rows)[is_linked]
-            graph = graph + incidence(found[is_linked], count + of_elements, graph.shape)
+            graph = graph + incidence(of_linked[is_linked], count + of_elements, graph.shape)
     joined, units = csgraph.connected_components(graph, directed=False)
     # Where every row meets every block, the first axis runs over something else, such as the items of a test.
     if not graph.nnz or joined == 1 < count:
@@ -144,7 +146,7 @@ class _Terms:
 
     def __init__(
         self,
-        reading: Reading,
+        reading: Dependence,
         of_latents: np.ndarray,
         of_rows: np.ndarray | None,
         strides: dict[int, int],
@@ -159,7 +161,10 @@ class _Terms:
 
     def find(self, total: int) -> tuple[Summation, list[np.ndarray]]:
         """How `total` is added up, and the units of each of its terms."""
-        program, steps, placed, loose = self._program, {}, {}, []
+        program = self._program
+        steps: dict[int, tuple[int, ...]] = {}  # for each operation that only adds up, the positions of what it adds
+        placed: dict[int, np.ndarray] = {}  # for each term that belongs to units, the unit of each element
+        loose: list[int] = []  # the terms that belong to no unit
         numbers = {k: number for number, op in enumerate(program.ops) for k in op.outputs}
         # For each value that goes into the total, the coefficients that it meets on its way there.
         coefficients: dict[int, set[int]] = defaultdict(set, {total: set()})
@@ -198,7 +203,9 @@ class _Terms:
         if (units := element_blocks(links, self._of_latents)) is None:
             return None
         is_linked = np.diff(links.indptr) > 0
-        return units if is_linked.all() else None if of_rows is None else np.where(is_linked, units, of_rows)
+        if is_linked.all():
+            return units
+        return None if of_rows is None else np.where(is_linked, units, of_rows)
 
     def _aligned(self, value: int) -> np.ndarray | None:
         """For data without latents, such as a scale for each group: the units that they meet element by element."""
@@ -206,7 +213,8 @@ class _Terms:
         if value not in self._on_data or math.prod(shape) == 1:
             return None
         ops = [op for op in self._program.ops if op.facts.kind in (Kind.ELEMENTWISE, Kind.CALL)]
-        ops, alike = [op for op in ops if slots[op.outputs[0]].shape == shape], {value}
+        ops = [op for op in ops if slots[op.outputs[0]].shape == shape]
+        alike = {value}
         for op in reversed(ops):
             if op.outputs[0] in alike:
                 alike.update(k for k in op.inputs if k in self._on_data and slots[k].shape == shape)
@@ -219,10 +227,9 @@ class _Terms:
 
     def _added(self, op: Op) -> tuple[int, ...]:
         """The positions of the inputs that an operation adds up, or of the factor of a product that holds the terms."""
-        if op.name == "custom_jvp_call" and [(each.name, each.inputs) for each in op.bodies[0].ops] == [
-            ("div", (0, 1))
-        ]:
-            op = op._replace(primitive=op.bodies[0].ops[0].primitive)  # Division runs under a rule of jaxmle's own.
+        body = op.bodies[0].ops if op.name == "custom_jvp_call" else ()
+        if [(inner.name, inner.inputs) for inner in body] == [("div", (0, 1))]:
+            op = op._replace(primitive=body[0].primitive)  # Division runs under a rule from `substitutes.py`.
         if op.name != "reduce_sum" and self._program.slots[op.outputs[0]].dtype.kind != "f":
             return ()
         with_latents = [n for n, k in enumerate(op.inputs) if k in self._links]
@@ -267,7 +274,7 @@ class _Terms:
                 elif k in self._makers:
                     waiting += self._makers[k].inputs
         options = [units.ravel() for k, units in placed.items() if not nearest.isdisjoint(sources[k])]
-        if options and all(np.ptp(units) == 0 for units in options):  # A loop over the groups gives each its own.
+        if options and all(np.ptp(units) == 0 for units in options):  # A loop over the groups makes a term for each.
             options = [np.concatenate(options)]
         options = options or [np.arange(self.count)]
         first, *others = (np.bincount(units, minlength=self.count) / len(units) for units in options)

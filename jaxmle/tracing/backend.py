@@ -23,7 +23,10 @@ def on_cpu() -> bool:
 
 
 def cpu_options(jaxpr: Jaxpr, is_hot: bool) -> dict[str, Any]:
-    """Without optimization, a program of small arrays compiles several times faster and runs little slower."""
+    """Choose the compiler's options for a program, which `is_hot` if it loops over much data.
+
+    Without optimization, a program of small arrays compiles several times faster and runs little slower.
+    """
     if is_hot:
         return {"xla_cpu_prefer_vector_width": 512}
     operations, numbers = _size(jaxpr)
@@ -35,7 +38,7 @@ def cpu_options(jaxpr: Jaxpr, is_hot: bool) -> dict[str, Any]:
 
 
 def _size(jaxpr: Jaxpr) -> tuple[int, int]:
-    """How many operations there are to compile, and how many numbers they touch in one turn of any open loop."""
+    """Count the operations to compile, and the numbers that they touch. A while loop counts as one iteration."""
     operations = numbers = 0
     for equation in jaxpr.eqns:
         sizes = [_size(body) for body in jaxprs_in_params(equation.params)]

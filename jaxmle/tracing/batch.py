@@ -1,7 +1,11 @@
-"""Evaluate one function for any members of a batch: in NumPy, or compiled for a fixed number of lanes."""
+"""Evaluate one function for any members of a batch, such as the datasets of `fit_many`.
+
+Members are evaluated side by side, each in one *lane*: a position along the last axis of every array. The function runs
+in NumPy until compiling would have paid, and then compiled for a fixed number of lanes.
+"""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache, partial
 from typing import Any
 
@@ -24,20 +28,25 @@ _numpy_threads = threading.Semaphore(2)  # More would only compete for Python's 
 
 
 class Batch:
-    """`function(*first, last)` for each member. The arrays of `last` that `mapped` marks have a row per member."""
+    """Evaluates `function(*first, last)` for chosen members of a batch.
+
+    `last` is a pytree of arrays that stay the same from call to call. `mapped` has a flag for each, which is true if
+    its first axis runs over the members. `calls` is the number of calls to expect.
+    """
 
     def __init__(
         self, function: Compiled, last: Any, mapped: Any, device: Any = None, calls: int = USUAL_EVALUATIONS
     ) -> None:
         self._function, self._device, self._calls = function, device, calls
-        (self._arrays, self._structure), self._mapped = jax.tree.flatten(last), jax.tree.leaves(mapped)
+        self._arrays, self._structure = jax.tree.flatten(last)
+        self._mapped = jax.tree.leaves(mapped)
         self._arrays = [np.asarray(x) if flag else x for x, flag in zip(self._arrays, self._mapped, strict=True)]
         self._kernel: Kernel | None = None
         self._prepared: list[np.ndarray] | None = None
         self.work_in_numpy = 0
 
     def __call__(self, members: np.ndarray, *first: Any) -> Any:
-        """`first` and the results have a last axis that runs over `members`."""
+        """Evaluate the members with these numbers. `first` and the results have a last axis that runs over them."""
         moving, count = jax.tree.leaves(first), len(members)
         if self._kernel is None:
             pairs = zip(self._arrays, self._mapped, strict=True)
@@ -56,40 +65,46 @@ class Batch:
         return kernel.structure.unflatten(self._in_xla(kernel, members, moving) if results is None else results)
 
     def _in_numpy(self, kernel: Kernel, members: np.ndarray, moving: list[np.ndarray]) -> list[np.ndarray]:
+        """Run the steps on small arrays for all the members at once, and the rest a few lanes at a time."""
         prepare, evaluate = kernel.split(range(len(moving)))
         if self._prepared is None:
             arrays = zip(self._arrays, self._mapped, kernel.inputs[len(moving) :], strict=True)
-            own = [(np.asarray(x, kind.dtype), flag) for x, flag, kind in arrays]
-            longest = max((n for x, flag in own if flag for n in x.shape[1:]), default=1)
+            typed = [(np.asarray(x, kind.dtype), flag) for x, flag, kind in arrays]
+            longest = max((n for x, flag in typed if flag for n in x.shape[1:]), default=1)
             is_across = longest < min(LONG_AXIS, evaluate.lanes)
-            self._prepared = prepare(*(_laid_out(x, is_across) if flag else x[..., None] for x, flag in own))
-        (start, rest), results = evaluate.narrow_start, _room(kernel, len(members))
+            self._prepared = prepare(*(_laid_out(x, is_across) if flag else x[..., None] for x, flag in typed))
+        start, rest = evaluate.narrow_start
+        results = _empty_results(kernel, len(members))
         prepared = dict(zip(prepare.outputs, self._prepared, strict=True))
-        # A wide array stays where it is until its lanes' turn.
+        # A wide array stays where it is until its lanes are run.
         narrow = {k: _of_members(x, members) for k, x in prepared.items() if k in start.read}
         values = dict(zip(start.outputs, start(*moving, *(narrow.get(k, x) for k, x in prepared.items())), strict=True))
-        turns = -(-len(members) // rest.lanes)
-        for lanes in _stretches(len(members), -(-len(members) // max(1, turns))):
-            parts = [
-                _of_members(prepared[k], members[lanes]) if k in prepared else x[..., lanes] if x.shape[-1] > 1 else x
-                for k, x in values.items()
-            ]
+        passes = -(-len(members) // rest.lanes)
+        for lanes in _stretches(len(members), -(-len(members) // max(1, passes))):
+            parts = []
+            for k, x in values.items():
+                if k in prepared:
+                    parts.append(_of_members(prepared[k], members[lanes]))
+                else:
+                    parts.append(x[..., lanes] if x.shape[-1] > 1 else x)
             for whole, part in zip(results, rest(*parts), strict=True):
                 whole[..., lanes] = part
         return results
 
     def _in_xla(self, kernel: Kernel, members: np.ndarray, moving: list[np.ndarray]) -> list[np.ndarray]:
-        self._prepared, pairs = None, zip(self._arrays, self._mapped, strict=True)
+        """Run the compiled program, which has a fixed width. The last member fills any lanes left over."""
+        self._prepared = None
+        pairs = zip(self._arrays, self._mapped, strict=True)
         self._arrays = [x if flag else jax.device_put(x, self._device) for x, flag in pairs]
         with _choosing:  # Or each thread would compile its own.
             width, executable = _across_lanes(kernel, len(moving), tuple(self._mapped), policy(), on_cpu())
-        results = _room(kernel, len(members))
+        results = _empty_results(kernel, len(members))
         for lanes in _stretches(len(members), width):
             places = np.minimum(np.arange(lanes.start, lanes.start + width), lanes.stop - 1)
             pairs = zip(self._arrays, self._mapped, strict=True)
-            own = [x.take(members[places], 0) if flag else x for x, flag in pairs]
+            data = [x.take(members[places], 0) if flag else x for x, flag in pairs]
             with jax.default_device(self._device):
-                parts = executable(np.True_, *(x.take(places, -1) for x in moving), *own)
+                parts = executable(np.True_, *(x.take(places, -1) for x in moving), *data)
             for whole, part in zip(results, parts, strict=True):
                 whole[..., lanes] = np.asarray(part)[..., : lanes.stop - lanes.start]
         return results
@@ -99,27 +114,28 @@ class Batch:
 def _across_lanes(
     kernel: Kernel, moving: int, mapped: Sequence[bool], sizes: Policy, is_cpu: bool
 ) -> tuple[int, Executable]:
-    """The lanes of one call, and its program, which is tuned for a CPU or not."""
+    """Return the number of lanes in one compiled call, and the program for it. `is_cpu` only keys the cache."""
     program, constants = without_wrappers(kernel.closed)
     largest = max(int(np.prod(slot.shape)) for slot in program.slots)
     width = sizes.call_lanes(largest)
     axes = None, *[-1] * moving, *(0 if flag else None for flag in mapped)
-    each = jax.vmap(lambda opaque_true, *values: run_tuned(program, [*values, *constants], opaque_true), axes, -1)
-    return width, Executable(each, kernel.name, is_hot=kernel.plan is not None)
+    batched = jax.vmap(lambda opaque_true, *values: run_tuned(program, [*values, *constants], opaque_true), axes, -1)
+    return width, Executable(batched, kernel.name, is_hot=kernel.plan is not None)
 
 
-def _room(kernel: Kernel, count: int) -> list[np.ndarray]:
+def _empty_results(kernel: Kernel, count: int) -> list[np.ndarray]:
     return [np.empty((*kind.shape, count), kind.dtype) for kind in kernel.outputs]
 
 
-def _stretches(count: int, width: int) -> Any:
+def _stretches(count: int, width: int) -> Iterator[slice]:
+    """Cut `count` lanes into slices of at most `width`, and allow an interruption before each."""
     for first in range(0, count, max(1, width)):
         checkpoint()
         yield slice(first, min(first + width, count))
 
 
 def _laid_out(x: np.ndarray, is_across: bool) -> np.ndarray:
-    """From a row per member to a last axis of lanes, in the order in memory that suits NumPy."""
+    """Move the members from the first axis to the last. They are adjacent in memory if `is_across`."""
     x, lanes = np.moveaxis(x, 0, -1), x.ndim - 1
     order = sorted(range(lanes), key=lambda axis: x.shape[axis] if x.shape[axis] < 16 else np.inf)
     order = [*order, lanes] if is_across else [lanes, *order]
@@ -127,7 +143,7 @@ def _laid_out(x: np.ndarray, is_across: bool) -> np.ndarray:
 
 
 def _of_members(x: np.ndarray, members: np.ndarray) -> np.ndarray:
-    """Some lanes, laid out in memory as they were."""
+    """Select the lanes of some members, and keep their order in memory. A single lane is shared by all."""
     if x.shape[-1] == 1:
         return x
     if len(members) and members[-1] - members[0] == len(members) - 1 and (np.diff(members) == 1).all():

@@ -9,12 +9,16 @@ _KEEPING_SHAPE = ("custom_jvp_call", "broadcast_in_dim")
 
 
 def accidental_square(program: Program, data: Iterable[int]) -> tuple[int, ...] | None:
-    """The shape of such a broadcast, if it is summed as it stands. One spelled `x[:, None]` is deliberate."""
+    """Return the shape (n, n) of such a broadcast if the program sums it, and otherwise None.
+
+    `data` has the numbers of the inputs that are data. A column spelled `x[:, None]` is taken to be deliberate.
+    """
 
     def is_column(value: int) -> bool:
         shape = program.slots[value].shape
         return len(shape) == 2 and shape[0] > 1 and shape[1] == 1
 
+    # The values that hold a column running down their first axis, and those with a vector across their second.
     down, across = set(filter(is_column, data)), set()
     summed = list(program.outputs)
     for op in program.ops:
@@ -29,8 +33,8 @@ def accidental_square(program: Program, data: Iterable[int]) -> tuple[int, ...] 
         elif op.name == "after_effects" and op.outputs == program.outputs:
             summed.append(op.inputs[0])
         elif len(shape) == 2 and (op.facts.kind is Kind.ELEMENTWISE or op.name in _KEEPING_SHAPE):
-            for kind in (down, across):
-                if not kind.isdisjoint(op.inputs):
-                    kind.add(output)
+            for repeated in (down, across):
+                if not repeated.isdisjoint(op.inputs):
+                    repeated.add(output)
     squares = (program.slots[value].shape for value in summed if value in down and value in across)
     return next((shape for shape in squares if shape[0] == shape[1]), None)

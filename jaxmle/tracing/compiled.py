@@ -18,30 +18,32 @@ USUAL_EVALUATIONS = 8
 
 @lru_cache(MOST_PROGRAMS)
 def compiled(function: Callable[..., Any], *static: Hashable) -> "Compiled":
-    """`function` with its first arguments bound, which key the cache. The others are pytrees of arrays."""
+    """Bind the first arguments of `function`, which key the cache. The others are pytrees of arrays."""
     return Compiled(partial(function, *static), function.__name__)
 
 
 class Compiled:
+    """A function of pytrees of arrays, with a `Kernel` for each set of shapes and types that it has met."""
+
     def __init__(self, function: Callable[..., Any], name: str) -> None:
         self.function, self._lock = function, threading.RLock()
 
         @lru_cache(MOST_SHAPES)
-        def for_types(structure: Any, types: tuple[Any, ...], _: bool) -> Kernel:
+        def for_types(structure: Any, types: tuple[Any, ...], is_double: bool) -> Kernel:
             return Kernel(function, name, structure.unflatten(jax.ShapeDtypeStruct(*kind) for kind in types))
 
         self._for_types = for_types
 
     def __call__(self, *arguments: Any) -> Any:
-        """The results, in NumPy arrays that must not be written to."""
+        """Evaluate the function once. Outside a trace, the results are NumPy arrays that must not be written to."""
         return self.function(*arguments) if is_traced(arguments) else Evaluator(self, (), 1)(*arguments)
 
     def given(self, *last: Any, calls: int = USUAL_EVALUATIONS) -> "Evaluator":
-        """The function of the earlier arguments, to be called about `calls` times with arrays of the same shapes."""
+        """Fix the last arguments. The result is to be called about `calls` times, with arrays of the same shapes."""
         return Evaluator(self, last, calls)
 
     def kernel(self, *arguments: Any) -> Kernel:
-        """For arguments of the same types as these, which may be `ShapeDtypeStruct`s."""
+        """Return the kernel for arguments of the same types as these, which may be `ShapeDtypeStruct`s."""
         leaves, structure = jax.tree.flatten(arguments)
         leaves = [leaf if hasattr(leaf, "dtype") else np.asarray(leaf) for leaf in leaves]
         with self._lock:
@@ -49,7 +51,7 @@ class Compiled:
 
 
 class Evaluator:
-    """In NumPy, whatever depends on the last arguments alone is computed once."""
+    """A `Compiled` function with its last arguments fixed. In NumPy, what depends on them alone is computed once."""
 
     def __init__(self, function: Compiled, last: Sequence[Any], calls: int) -> None:
         self._function, self._last, self._calls = function, last, calls
@@ -66,9 +68,8 @@ class Evaluator:
                 self._allowance.covers(self._kernel.split(range(len(moving)))[1], calls=self._calls)
         kernel, results = self._kernel, None
         if self._allowance.is_left:
-            results = self._allowance.run(
-                kernel.split(range(len(moving)))[1], 1, partial(self._in_numpy, kernel, moving)
-            )
+            plan = kernel.split(range(len(moving)))[1]
+            results = self._allowance.run(plan, 1, partial(self._in_numpy, kernel, moving))
         return kernel.structure.unflatten(self._in_xla(kernel, moving) if results is None else results)
 
     def _in_numpy(self, kernel: Kernel, moving: list[Any]) -> list[np.ndarray]:
@@ -85,6 +86,6 @@ class Evaluator:
 
 
 def _as_typed(values: Sequence[Any], types: Sequence[Any]) -> list[Any]:
-    """A Python number would have a weak type, and so a program of its own."""
+    """Convert values to arrays of the traced types. A Python number has a weak type, and would compile anew."""
     pairs = zip(values, types, strict=False)
     return [x if isinstance(x, jax.Array) else np.asarray(x, kind.dtype) for x, kind in pairs]

@@ -1,7 +1,8 @@
-"""Follow the latents through a program, element by element.
+"""Follow the latents through a program, element by element, to find which pairs its Hessian couples.
 
-Two latents are coupled only if they meet in one element of an operation that is not linear. The reading is
-conservative, and holds for all values of the parameters: what it cannot follow, it takes to couple everything.
+Two latents are coupled only if they meet in one element of an operation that is not linear. The analysis is
+conservative, and holds for all values of the parameters: what it cannot follow, it takes to couple everything. Its
+records are the *links* of `links.py`, which say for each element of an array which latents it depends on.
 """
 
 import math
@@ -26,40 +27,43 @@ from jaxmle.tracing.program import Op, Program, flatten
 LONGEST_MEMORY = 16
 
 
-class Reading:
-    """The links of every value of a program. An `EntangledError` in their place matters only if a curve uses it.
+class Dependence:
+    """The links of every value of a program, and the pairs of links that meet in operations that are not linear.
 
-    `values` has the inputs that are known, by position: the data, but no parameter.
+    The argument `links` has those of the first inputs, or None for an input without latents. `values` has the inputs
+    that are known, by position: the data, but no parameter. A value that cannot be followed has an `EntangledError` for
+    its links, which is raised only if an operation that is not linear uses that value.
     """
 
     def __init__(self, program: Program, links: Sequence[Links | None], values: dict[int, Array]) -> None:
         self.program, self.values = program, values
-        self.links = {k: own for k, own in enumerate(links) if own is not None}
+        self.links = {k: linked for k, linked in enumerate(links) if linked is not None}
         self.pairs: dict[Any, tuple[Links, Links]] = {}  # in each element, the first's latents meet the second's
         self.curved: set[int] = set()  # the first outputs of the operations that are not linear in the latents
-        self.consulted: set[int] = set()  # the inputs whose values the reading rests on
+        self.consulted: set[int] = set()  # the inputs whose values the analysis rests on
         self._unknown = program.downstream(k for k in range(program.arity) if k not in values)
         for op in program.ops:
             if not self.links.keys().isdisjoint(op.inputs):
                 results = zip(op.outputs, self._read(op, [self.links.get(k) for k in op.inputs]), strict=True)
-                self.links |= {k: own for k, own in results if _size(own)}
+                self.links |= {k: linked for k, linked in results if _size(linked)}
 
     @property
     def outputs(self) -> list[Links | None]:
         return [self.links.get(k) for k in self.program.outputs]
 
     def known(self, value: int) -> np.ndarray | None:
+        """Compute the value with this number from the data, or return None if it depends on an unknown input."""
         if value in self._unknown:
             return None
         inputs = sorted(self.program.needs([value])[1] & self.values.keys())
         self.consulted.update(inputs)
         if value in self.values or value in self.program.literals:
             return np.asarray((self.values | self.program.literals)[value])
-        return np.asarray(
-            compiled(Program.run, self.program.part(inputs, [value]))([self.values[k] for k in inputs])[0]
-        )
+        (result,) = compiled(Program.run, self.program.part(inputs, [value]))([self.values[k] for k in inputs])
+        return np.asarray(result)
 
     def _read(self, op: Op, links: list[Links | None]) -> list[Links | None]:
+        """Return the links of an operation's outputs from those of its inputs, and record which latents meet in it."""
         if op.is_effect or op.name == "after_effects":
             return [None if op.is_effect else links[0]]
         if op.name == "scan":
@@ -68,9 +72,9 @@ class Reading:
             return self._call(op, links)
         if op.name in _CALLS:
             return _CALLS[op.name](self, op, links)
-        linear = op.facts.is_linear([k for k, own in enumerate(links) if own is not None])
+        linear = op.facts.is_linear([k for k, linked in enumerate(links) if linked is not None])
         try:
-            if errors := [own for own in links if isinstance(own, EntangledError)]:
+            if errors := [linked for linked in links if isinstance(linked, EntangledError)]:
                 raise errors[0]
             results = self._follow(op, links)
         except EntangledError as error:
@@ -78,19 +82,21 @@ class Reading:
                 raise
             return [error] * len(op.outputs)
         if not linear and op.name != "mul" and op.name not in PRODUCTS:
-            self._curve(op, [(own, own) for own in results])
+            self._curve(op, [(linked, linked) for linked in results])
         return results
 
     def _curve(self, op: Op, pairs: Sequence[tuple[Links, Links]]) -> None:
+        """Record that an operation is not linear, and which pairs of links meet in it."""
         if pairs:
             self.curved.add(op.outputs[0])
             self.pairs |= {(id(left), id(right)): (left, right) for left, right in pairs}
 
     def _follow(self, op: Op, links: list[Links | None]) -> list[Links | None]:
+        """The links of the outputs of an operation that has no body."""
         shapes, result = [self.program.slots[k].shape for k in op.inputs], self.program.slots[op.outputs[0]].shape
         if op.facts.kind is Kind.ELEMENTWISE:
             pairs = zip(links, shapes, strict=True)
-            parts = [sets.stretch(own, shape, result) for own, shape in pairs if own is not None]
+            parts = [sets.stretch(linked, shape, result) for linked, shape in pairs if linked is not None]
             return [self._multiply(op, parts) if op.name == "mul" else sets.union(parts)]
         if op.facts.kind is Kind.MOVE:
             return self._move(op, links, shapes)
@@ -107,11 +113,11 @@ class Reading:
             parts = [] if links[0] is None else [sets.collapse(links[0], shapes[0], [len(batch) - 2, len(batch) - 1])]
             if len(links) > 1 and links[1] is not None:
                 parts.append(sets.collapse(links[1], result, [len(result) - 1 - op.params["left_side"]]))
-            return [sets.union([sets.stretch(own, shape, result) for own, shape in parts])]
+            return [sets.union([sets.stretch(linked, shape, result) for linked, shape in parts])]
         raise EntangledError(f"it passes them through `{op.name}`, which may couple any of them")
 
     def _move(self, op: Op, links: list[Links | None], shapes: list[sets.Shape]) -> list[Links | None]:
-        """Run the operation on the elements' numbers."""
+        """Follow an operation that copies elements, by running it on the elements' numbers."""
         if op.name in ("reshape", "squeeze") and not (op.name == "reshape" and op.params["dimensions"]):
             return links
         count = op.facts.operands or len(links)
@@ -122,38 +128,43 @@ class Reading:
             links = [sets.mix(links[0], shapes[0], op.params["dimension_numbers"].start_index_map)]
             indices = [np.zeros(shapes[1], np.int32)]
         numbers, first = [], 1.0
-        for own, shape in zip(links[:count], shapes, strict=False):
-            numbers.append(np.zeros(shape) if own is None else sets.positions(shape) + first)
-            first += 0 if own is None else math.prod(shape)
+        for linked, shape in zip(links[:count], shapes, strict=False):
+            numbers.append(np.zeros(shape) if linked is None else sets.positions(shape) + first)
+            first += 0 if linked is None else math.prod(shape)
         moved = compiled(Program.run, _alone(op))([*numbers, *indices])
-        present = [own for own in links if own is not None]
+        present = [linked for linked in links if linked is not None]
         stacked = sparse.vstack(present, "csr") if len(present) > 1 else present[0]
         rows = [np.where((x >= 1) & (x < first), x, 0).astype(np.int32) - 1 for x in moved]
-        return [sets.pick(stacked, own) for own in rows]
+        return [sets.pick(stacked, sources) for sources in rows]
 
     def _multiply(self, op: Op, factors: list[Links]) -> Links:
-        """The latents of one factor meet those of the other, but not one another."""
+        """The links of a product. The latents of one factor meet those of the other, but not one another."""
         self._curve(op, [(factors[0], factors[1])] if len(factors) > 1 else [])
         return sets.union(factors)
 
     def _sum_products(self, op: Op, links: list[Links | None], *numbers: np.ndarray) -> Links:
-        """Product by product, less those with a zero of the data."""
+        """The links of a sum of the products that `products.py` lists, leaving out those with a zero of the data."""
         *sides, destinations = numbers
         is_kept = (sides[0] >= 0) & (sides[1] >= 0)
         for k, side in zip(op.inputs, sides, strict=True):
             if (value := self.known(k)) is not None:
                 is_kept &= (value != 0).ravel()[side]
-        factors = [sets.pick(own, side[is_kept]) for own, side in zip(links, sides, strict=True) if own is not None]
+        factors = [
+            sets.pick(linked, side[is_kept]) for linked, side in zip(links, sides, strict=True) if linked is not None
+        ]
         size = math.prod(self.program.slots[op.outputs[0]].shape)
         return sets.merge(self._multiply(op, factors), destinations[is_kept], size)
 
-    def _enter(self, op: Op, body: ClosedJaxpr, links: Sequence[Links | None], values: Sequence[Array]) -> "Reading":
+    def _enter(
+        self, op: Op, body: ClosedJaxpr, links: Sequence[Links | None], values: Sequence[Array | None]
+    ) -> "Dependence":
+        """Analyse the body of an operation, and count the pairs that meet there as the operation's."""
         program, captured = flatten(body)
-        inner = Reading(program, links, {k: v for k, v in enumerate([*values, *captured]) if v is not None})
+        inner = Dependence(program, links, {k: v for k, v in enumerate([*values, *captured]) if v is not None})
         self._curve(op, list(inner.pairs.values()))
         return inner
 
-    def _arguments(self, body: Program, inputs: Sequence[int]) -> list[Array]:
+    def _arguments(self, body: Program, inputs: Sequence[int]) -> list[Array | None]:
         """The values of a body's inputs, where it may index with them."""
         is_indexing = any(op.facts.operands or op.facts.kind is Kind.SCATTER for op in body.walk())
         is_whole = [not jnp.issubdtype(self.program.slots[k].dtype, np.floating) for k in inputs]
@@ -167,8 +178,8 @@ class Reading:
     def _linear_solve(self, op: Op, links: list[Links | None]) -> list[Links | None]:
         lengths = op.params["const_lengths"]
         first = lengths.matvec + lengths.vecmat
-        own = [*links[first : first + lengths.solve], *links[sum(lengths) :]]
-        return self._enter(op, op.params["jaxprs"].solve, own, [None] * len(own)).outputs
+        of_solve = [*links[first : first + lengths.solve], *links[sum(lengths) :]]
+        return self._enter(op, op.params["jaxprs"].solve, of_solve, [None] * len(of_solve)).outputs
 
     def _cond(self, op: Op, links: list[Links | None]) -> list[Links | None]:
         pairs = zip(op.params["branches"], op.bodies, strict=True)
@@ -178,40 +189,47 @@ class Reading:
         return [_either(*results) for results in zip(*cases, strict=True)]
 
     def _while(self, op: Op, links: list[Links | None]) -> list[Links | None]:
+        """The links of a while loop's carry after any number of iterations."""
         constants, carry = links[op.params["cond_nconsts"] : -len(op.outputs)], links[-len(op.outputs) :]
 
         def advance(carry: list[Links | None]) -> list[Links | None]:
             inputs = [*constants, *carry]
-            return list(
-                map(_either, carry, self._enter(op, op.params["body_jaxpr"], inputs, [None] * len(inputs)).outputs)
-            )
+            outputs = self._enter(op, op.params["body_jaxpr"], inputs, [None] * len(inputs)).outputs
+            return list(map(_either, carry, outputs))
 
         return _settle(advance, carry)
 
     def _scan(self, op: Op, links: list[Links | None]) -> list[Links | None]:
-        """Read all the steps at once, each with the carry that the step before it gave on the last reading."""
+        """Follow all the steps of a scan at once, and repeat until the links of the carry settle.
+
+        On each pass, a step receives the carry that the step before it gave on the previous pass.
+        """
         original, steps, slots = op.params["jaxpr"], op.params["length"], self.program.slots
-        (body, captured), turns = flatten(original), np.arange(steps)[:: -1 if op.params["reverse"] else 1]
-        end = sum(slots[k].shape == own.shape for k, own in zip(op.inputs, body.slots, strict=False))
-        count = sum(slots[k].shape == body.slots[own].shape for k, own in zip(op.outputs, body.outputs, strict=True))
+        body, captured = flatten(original)
+        order = np.arange(steps)[:: -1 if op.params["reverse"] else 1]
+        # The inputs are the constants, the carry from `first` to `end`, and then the arrays that lose an axis inside.
+        end = sum(slots[k].shape == slot.shape for k, slot in zip(op.inputs, body.slots, strict=False))
+        count = sum(
+            slots[k].shape == body.slots[inner].shape for k, inner in zip(op.outputs, body.outputs, strict=True)
+        )
         first, values = end - count, self._arguments(body, op.inputs)
         values[first:end] = _counters(op, body, [*values, *captured], range(first, end))
         types = [slots[k] if n < first else body.slots[n] for n, k in enumerate(op.inputs)]
         stacked = [jax.ShapeDtypeStruct((steps,) * (n >= first) + t.shape, t.dtype) for n, t in enumerate(types)]
         axes = [None if n < first else 0 for n in range(len(types))]
-        at_once = jax.make_jaxpr(jax.vmap(lambda *each: body.run([*each, *captured]), axes, axis_size=steps))(*stacked)
+        at_once = jax.make_jaxpr(jax.vmap(lambda *row: body.run([*row, *captured]), axes, axis_size=steps))(*stacked)
         outputs: list[Links | None] = []
 
         def advance(given: list[Links | None]) -> list[Links | None]:
-            carry = [_delayed(start, own, turns) for start, own in zip(links[first:end], given, strict=True)]
+            carry = [_delayed(start, previous, order) for start, previous in zip(links[first:end], given, strict=True)]
             outputs[:] = self._enter(op, at_once, [*links[:first], *carry, *links[end:]], values).outputs
             return outputs[:count]
 
-        at_end = lambda own: sets.pick(own, sets.positions((steps, own.shape[0] // steps))[turns[-1]])
-        return [*(_guarded(at_end, own) for own in _settle(advance, [None] * count)), *outputs[count:]]
+        at_end = lambda linked: sets.pick(linked, sets.positions((steps, linked.shape[0] // steps))[order[-1]])
+        return [*(_guarded(at_end, linked) for linked in _settle(advance, [None] * count)), *outputs[count:]]
 
 
-_CALLS = {"cond": Reading._cond, "custom_linear_solve": Reading._linear_solve, "while": Reading._while}
+_CALLS = {"cond": Dependence._cond, "custom_linear_solve": Dependence._linear_solve, "while": Dependence._while}
 
 
 def _alone(op: Op) -> Program:
@@ -222,6 +240,7 @@ def _alone(op: Op) -> Program:
 
 
 def _scattered(op: Op, updates: Links | None, index: np.ndarray, shapes: list[sets.Shape]) -> Links | None:
+    """The links that a scatter's updates bring to its result."""
     if updates is None:
         return None
     numbers = compiled(_destinations, op.params["dimension_numbers"], op.params["mode"], shapes[0], shapes[2])(index)
@@ -235,20 +254,26 @@ def _destinations(layout: Any, mode: Any, target: sets.Shape, updates: sets.Shap
 
 
 def _size(links: Links | None) -> int:
-    return 0 if links is None else -1 if isinstance(links, EntangledError) else links.nnz
+    """Count the links, with -1 for an `EntangledError`."""
+    if links is None:
+        return 0
+    return -1 if isinstance(links, EntangledError) else links.nnz
 
 
 def _guarded(function: Callable[..., Links], links: Links | None, *arguments: Any) -> Links | None:
+    """Apply a function to links, and pass None or an `EntangledError` through."""
     return function(links, *arguments) if sparse.issparse(links) else links
 
 
 def _either(*cases: Links | None) -> Links | None:
-    return next((own for own in cases if isinstance(own, EntangledError)), None) or sets.union(cases)
+    """The links of a value that may be any of the cases. It is entangled if one of them is."""
+    return next((case for case in cases if isinstance(case, EntangledError)), None) or sets.union(cases)
 
 
 def _settle(advance: Callable[[list[Any]], list[Any]], carry: list[Links | None]) -> list[Links | None]:
     """Advance a loop's carry until its links stop growing. One that keeps growing, like a total, is entangled."""
-    endless, turn = EntangledError("a loop carries earlier latents into all its later steps"), 0
+    entangled = EntangledError("a loop carries earlier latents into all its later steps")
+    passes = 0
     while True:
         pairs = [
             (old if isinstance(old, EntangledError) else new, old)
@@ -257,37 +282,43 @@ def _settle(advance: Callable[[list[Any]], list[Any]], carry: list[Links | None]
         grew = [_size(new) != _size(old) for new, old in pairs]
         if not any(grew):
             return carry
-        turn += 1
-        carry = [endless if flag and turn > LONGEST_MEMORY else new for (new, _), flag in zip(pairs, grew, strict=True)]
+        passes += 1
+        is_late = passes > LONGEST_MEMORY
+        carry = [entangled if flag and is_late else new for (new, _), flag in zip(pairs, grew, strict=True)]
 
 
-def _delayed(start: Links | None, given: Links | None, turns: np.ndarray) -> Links | None:
+def _delayed(start: Links | None, given: Links | None, order: np.ndarray) -> Links | None:
     """The carry that each step receives: `start`, or what the step before it gave."""
 
     def shifted(links: Links, sources: np.ndarray) -> Links:
-        each = links.shape[0] // (sources.max() + 1 if links is start else len(turns))
-        return sets.pick(links, np.where(sources[:, None] < 0, -1, sources[:, None] * each + np.arange(each)))
+        per_step = links.shape[0] // (sources.max() + 1 if links is start else len(order))
+        return sets.pick(links, np.where(sources[:, None] < 0, -1, sources[:, None] * per_step + np.arange(per_step)))
 
-    before = np.full(len(turns), -1)
-    before[turns[1:]] = turns[:-1]
+    before = np.full(len(order), -1)
+    before[order[1:]] = order[:-1]
     return _either(_guarded(shifted, start, np.where(before < 0, 0, -1)), _guarded(shifted, given, before))
 
 
-def _counters(scan: Op, body: Program, values: list[Array], carry: range) -> list[Array]:
-    """At each step, the carried values that follow from known ones alone."""
+def _counters(scan: Op, body: Program, values: list[Array | None], carry: range) -> list[Array | None]:
+    """Compute the history of each carried value that follows from known ones alone, such as a counter.
+
+    `values` has the known inputs of the scan's body, and `carry` the positions of those that are carried. Each result
+    has a first axis of steps, or is None if the value is unknown.
+    """
     unknown = {k for k, value in enumerate(values) if value is None}
-    while (
-        lost := {k for k, result in zip(carry, body.outputs, strict=False) if result in body.downstream(unknown)}
-        - unknown
-    ):
+    while True:
+        reached = body.downstream(unknown)
+        lost = {k for k, result in zip(carry, body.outputs, strict=False) if result in reached} - unknown
+        if not lost:
+            break
         unknown |= lost
     given, kept = ([k for k in span if k not in unknown] for span in (range(len(values)), carry))
     if not kept:
         return [None] * len(carry)
     part = body.part(given, [body.outputs[k - carry.start] for k in kept])
 
-    def step(now: list[Array], own: dict[int, Array]) -> tuple[list[Array], list[Array]]:
-        at_hand = {k: values[k] for k in given} | own | dict(zip(kept, now, strict=True))
+    def step(now: list[Array], row: dict[int, Array]) -> tuple[list[Array], list[Array]]:
+        at_hand = {k: values[k] for k in given} | row | dict(zip(kept, now, strict=True))
         return part.run([jnp.asarray(at_hand[k]) for k in given]), now
 
     rows = {k: values[k] for k in given if carry.stop <= k < len(scan.inputs)}

@@ -22,23 +22,24 @@ _operation = Primitive("in_float64")
 
 
 class InFloat64:
-    """`function`, from a float64 vector to an array, for a float32 vector under any of JAX's transformations."""
+    """Wraps a function of a float64 vector, so that it takes a float32 vector under any JAX transformation."""
 
     def __init__(self, function: Function) -> None:
-        self._function, self._jacobian = jax.jit(function), list[InFloat64]()
+        self._function = jax.jit(function)
+        self._jacobian: InFloat64 | None = None
 
     def __call__(self, vector: Array) -> Array:
         return _differentiable(self, jnp.asarray(vector, np.float32))
 
     def value(self, vector: Array) -> Array:
-        """Without a derivative."""
+        """Evaluate the function as a single operation, which has no derivative."""
         return _operation.bind(vector, function=self._function)
 
     def jacobian(self, is_scalar: bool) -> "InFloat64":
         """The derivative, with the vector's axis last. It is kept, so that it is compiled once."""
-        if not self._jacobian:
-            self._jacobian.append(InFloat64((jax.grad if is_scalar else jax.jacfwd)(self._function)))
-        return self._jacobian[0]
+        if self._jacobian is None:
+            self._jacobian = InFloat64((jax.grad if is_scalar else jax.jacfwd)(self._function))
+        return self._jacobian
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -47,7 +48,7 @@ def _differentiable(function: InFloat64, vector: Array) -> Array:
 
 
 @_differentiable.defjvp
-def _change(function: InFloat64, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+def _directional_derivative(function: InFloat64, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     value = function(*primals)
     return value, jnp.matmul(function.jacobian(not value.ndim)(*primals), tangents[0], precision="highest")
 

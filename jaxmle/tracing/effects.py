@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Jaxpr, jaxprs_in_params
+from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
 from jaxmle.numerics.arrays import Array
 from jaxmle.tracing.operations import Kind, operation
@@ -37,8 +37,8 @@ def require_pure(jaxpr: Jaxpr, name: str) -> None:
             raise ValueError(f"{name} {advice}.")
 
 
-def in_double_precision(equation: Any) -> Any:
-    """One of the `CALLBACKS`, with its values sent as pairs of 32-bit words.
+def in_double_precision(equation: JaxprEqn) -> JaxprEqn:
+    """Rewrite an equation of the `CALLBACKS`, so that its 64-bit values travel as pairs of 32-bit words.
 
     XLA may call back on a thread of its own, where JAX is in single precision and would round them.
     """
@@ -52,9 +52,9 @@ def in_double_precision(equation: Any) -> Any:
             values = _unpacked([np.array(array, order="C") for array in words], types)
             if not is_pure:
                 return equation.primitive.bind(*values, **params)
-            found = map(np.asarray, params["callback"](*map(jax.device_put, values)))
+            returned = map(np.asarray, params["callback"](*map(jax.device_put, values)))
             return _packed(
-                [np.array(x, kind.dtype, order="C") for x, kind in zip(found, results, strict=True)], results
+                [np.array(x, kind.dtype, order="C") for x, kind in zip(returned, results, strict=True)], results
             )
 
     def call(*values: Array) -> list[Array]:
@@ -74,6 +74,7 @@ def _is_wide(kind: Any) -> bool:
 
 
 def _packed(arrays: Sequence[Array], types: Sequence[Any]) -> list[Array]:
+    """View each 64-bit array as 32-bit words along a new last axis. `_unpacked` undoes this."""
     return [x[..., None].view(np.uint32) if _is_wide(kind) else x for x, kind in zip(arrays, types, strict=True)]
 
 

@@ -1,30 +1,37 @@
-"""Replace some equations of a jaxpr, at any depth. What does not change stays the object that JAX knows."""
+"""Replace some equations of a jaxpr, at any depth. An equation is JAX's record of one operation.
+
+Whatever does not change stays the same object, so that JAX's caches still know it.
+"""
 
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
-from jax.extend.core import ClosedJaxpr, Jaxpr, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxprs_in_params
+
+# Gives an equation's replacement, or None to have the jaxprs inside it rewritten.
+Rule = Callable[[JaxprEqn], JaxprEqn | None]
 
 
-def rewritten(value: Any, rule: Callable[[Any], Any]) -> Any:
-    """A jaxpr or an operation's parameter. `rule` gives an equation's replacement, or None to look inside it."""
+def rewritten(value: Any, rule: Rule) -> Any:
+    """Apply `rule` to every equation in `value`, which is a jaxpr or any parameter of an operation."""
     if isinstance(value, Jaxpr):
-        equations = [rule(own) or inside(own, rule) for own in value.eqns]
+        equations = [rule(equation) or inside(equation, rule) for equation in value.eqns]
         return value if _are_same(equations, value.eqns) else value.replace(eqns=equations)
     if isinstance(value, ClosedJaxpr):
         return value if (jaxpr := rewritten(value.jaxpr, rule)) is value.jaxpr else value.replace(jaxpr=jaxpr)
-    if isinstance(value, tuple) and not _are_same(parts := [rewritten(own, rule) for own in value], value):
+    if isinstance(value, tuple) and not _are_same(parts := [rewritten(part, rule) for part in value], value):
         return getattr(value, "_make", tuple)(parts)
     return value
 
 
-def inside(equation: Any, rule: Callable[[Any], Any]) -> Any:
-    own = {key: rewritten(value, rule) for key, value in equation.params.items()}
-    return equation if _are_same(own.values(), equation.params.values()) else equation.replace(params=own)
+def inside(equation: JaxprEqn, rule: Rule) -> JaxprEqn:
+    """Apply `rule` within the bodies of an equation, such as a loop, but not to the equation itself."""
+    params = {key: rewritten(value, rule) for key, value in equation.params.items()}
+    return equation if _are_same(params.values(), equation.params.values()) else equation.replace(params=params)
 
 
-def as_call(equation: Any, function: Callable[..., Any]) -> Any:
+def as_call(equation: JaxprEqn, function: Callable[..., Any]) -> JaxprEqn:
     """An equation with the same inputs and outputs that runs `function`."""
     (call,) = jax.make_jaxpr(jax.jit(lambda *values: function(*values), keep_unused=True, inline=False))(
         *(atom.aval for atom in equation.invars)

@@ -12,16 +12,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import ClosedJaxpr
 
 from jaxmle.numerics.arrays import Array
 from jaxmle.tracing.lookups import Index, Labels, find_indices, has_indices, has_indices_inside, labels_of, spread
 from jaxmle.tracing.operations import Kind
 from jaxmle.tracing.program import Op, Program, body_of, flatten
 
-Mask = Any  # of a value's faulty elements, in a shape that broadcasts to it; None where it has none
+# Marks a value's faulty elements: a boolean array in a shape that broadcasts to the value's, or None if it has none.
+Mask = Any
 
 
-def in_range(program: Program, inputs: Sequence[Array], only: tuple[int, Array] | None = None) -> Array:
+def in_range(program: Program, inputs: Sequence[Array], only: tuple[int, Array] | None = None) -> Array | bool:
     """Whether no bad index reaches the outputs, given the inputs that follow the parameters.
 
     `only` is the number of one of `indices`, and how many of its entries to look at.
@@ -35,56 +37,73 @@ def in_range(program: Program, inputs: Sequence[Array], only: tuple[int, Array] 
 
 
 class _Faults:
-    """The masks of a program's values. `values` has the inputs that are fixed."""
+    """Follows the faults of bad indices through a program, and holds a `Mask` for each value.
+
+    A value is *fixed* if it does not depend on the parameters. `values` has the inputs that are fixed, and `masks` the
+    faults that the inputs already have. `only` is as for `in_range`.
+    """
 
     def __init__(
-        self, program: Program, values: dict[int, Array], masks: dict[int, Mask], labels: Labels, only: Any = None
+        self,
+        program: Program,
+        values: dict[int, Array],
+        masks: dict[int, Mask],
+        labels: Labels,
+        only: tuple[int, Array | int] | None = None,
     ) -> None:
-        self.program, self.values, self.masks, self.only = program, values | program.literals, dict(masks), only
+        self.program = program
+        self.values = values | program.literals
+        self.masks = dict(masks)
+        self.only = only
         self.moving = program.downstream(k for k in range(program.arity) if k not in values)
-        self.labels, self.makers = spread(program, labels), {k: op for op in program.ops for k in op.outputs}
-        found = [index for index in find_indices(program, labels) if index.value not in self.moving]
+        self.labels = spread(program, labels)
+        self.makers = {k: op for op in program.ops for k in op.outputs}
+        fixed_indices = [index for index in find_indices(program, labels) if index.value not in self.moving]
         self.checks: dict[int, list[Index]] = {}
-        for index in found if only is None else found[only[0] : only[0] + 1]:
+        for index in fixed_indices if only is None else fixed_indices[only[0] : only[0] + 1]:
             self.checks.setdefault(index.user, []).append(index)
         for op in program.ops:
-            own = self._masks_of_inputs(op)
-            if not op.is_effect and (_some(own) or (only is None and has_indices_inside(op))):
-                self.masks.update(zip(op.outputs, self._follow(op, own), strict=True))
+            of_inputs = self._masks_of_inputs(op)
+            if not op.is_effect and (_some(of_inputs) or (only is None and has_indices_inside(op))):
+                self.masks.update(zip(op.outputs, self._follow(op, of_inputs), strict=True))
 
     @property
     def outputs(self) -> list[Mask]:
         return [self.masks.get(k) for k in self.program.outputs]
 
-    def value(self, k: int) -> Array:
-        """None unless it is fixed."""
-        if k in self.moving:
-            return None
+    def value(self, k: int) -> Array | None:
+        """The value numbered `k` if it is fixed, and otherwise None."""
+        return None if k in self.moving else self._fixed(k)
+
+    def _fixed(self, k: int) -> Array:
+        """Compute a value that is known to be fixed."""
         if k not in self.values:
             for op in self.program.needs([k], self.values)[0]:
                 self.values.update(zip(op.outputs, op.bind(*(self.values[i] for i in op.inputs)), strict=True))
         return jnp.asarray(self.values[k], self.program.slots[k].dtype)
 
     def _masks_of_inputs(self, op: Op) -> list[Mask]:
+        """The masks of an operation's inputs, with the bad entries of its indices added."""
         masks = [self.masks.get(k) for k in op.inputs]
         for index in self.checks.get(op.outputs[0], ()):
-            is_bad = index.is_bad(self.value(index.value))
+            is_bad = index.is_bad(self._fixed(index.value))
             if self.only is not None:
                 is_bad &= jnp.arange(is_bad.size).reshape(is_bad.shape) < self.only[1]
             masks[index.position] = _either(masks[index.position], is_bad)
         return masks
 
     def _full(self, mask: Mask, k: int) -> Array:
+        """Broadcast a mask to the shape of the value numbered `k`."""
         return jnp.broadcast_to(False if mask is None else mask, self.program.slots[k].shape)
 
     def _is_zero(self, k: int, depth: int = 8) -> Mask:
         """The elements that are zero whatever the parameters."""
         if k not in self.moving:
-            return self.value(k) == 0
+            return self._fixed(k) == 0
         if (op := self.makers.get(k)) is None or not depth:
             return None
         if op.name == "select_n" and op.inputs[0] not in self.moving:
-            return _chosen(self.value(op.inputs[0]), [self._is_zero(i, depth - 1) for i in op.inputs[1:]])
+            return _chosen(self._fixed(op.inputs[0]), [self._is_zero(i, depth - 1) for i in op.inputs[1:]])
         if op.name in ("mul", "div", "neg", "convert_element_type"):
             return _either(*(self._is_zero(i, depth - 1) for i in op.inputs[: 1 + (op.name == "mul")]))
         if op.name == "broadcast_in_dim" and (inner := self._is_zero(op.inputs[0], depth - 1)) is not None:
@@ -92,24 +111,25 @@ class _Faults:
         return None
 
     def _unless_zero(self, mask: Mask, factor: int) -> Mask:
+        """Clear a mask where it is multiplied by a zero of the value numbered `factor`, unless that zero is faulty."""
         if mask is None or factor in self.program.literals or (is_zero := self._is_zero(factor)) is None:
             return mask
         return mask & ~(is_zero if self.masks.get(factor) is None else is_zero & ~self.masks[factor])
 
     def _follow(self, op: Op, masks: list[Mask]) -> list[Mask]:
+        """The masks of an operation's outputs, given those of its inputs. An unknown one spreads a fault to all."""
         kind, inputs = op.facts.kind, op.inputs
         if op.name == "after_effects":
             return masks[:1]
         if op.name == "select_n" and inputs[0] not in self.moving:
-            return [_either(masks[0], _chosen(self.value(inputs[0]), masks[1:]))]
+            return [_either(masks[0], _chosen(self._fixed(inputs[0]), masks[1:]))]
         if op.name in ("mul", "and"):
             return [_either(*map(self._unless_zero, masks, inputs[::-1]))]
         if kind is Kind.ELEMENTWISE:
             return [_either(*masks)]
         if kind is Kind.CALL:
-            return self._enter(
-                body_of(op.params), self._labels_of(inputs), list(map(self.value, inputs)), masks
-            ).outputs
+            values = list(map(self.value, inputs))
+            return self._enter(body_of(op.params), self._labels_of(inputs), values, masks).outputs
         if op.name == "cond":
             return self._cond(op, masks)
         if op.name in ("scan", "while"):
@@ -133,23 +153,26 @@ class _Faults:
         return [_either(*(mask.any() for mask in masks if mask is not None))] * len(op.outputs)
 
     def _product(self, op: Op, masks: list[Mask], full: list[Array]) -> Mask:
+        """An element of a matrix product is faulty if a faulty factor meets one that is not a fixed zero."""
+
         def through(side: int) -> Array:
             other = op.inputs[1 - side]
             pair = full[side], self._full(self._unless_zero(np.True_, other), other)
-            left, right = (own.astype(np.float32) for own in pair[:: -1 if side else 1])
+            left, right = (factor.astype(np.float32) for factor in pair[:: -1 if side else 1])
             return jax.lax.dot_general(left, right, op.params["dimension_numbers"]) > 0
 
         return _either(*(through(side) for side in (0, 1) if masks[side] is not None))
 
     def _move(self, op: Op, masks: list[Mask], full: list[Array]) -> list[Mask]:
+        """Move the masks as the operation moves the elements. What a bad index reads is faulty too."""
         count = op.facts.operands or len(masks)
         moved: list[Mask] = [None] * len(op.outputs)
         if _some(masks[:count]):
             params = op.params | ({"fill_value": False} if op.name == "gather" else {})
-            moved = op._replace(params=params).bind(*full[:count], *map(self.value, op.inputs[count:]))
+            moved = op._replace(params=params).bind(*full[:count], *map(self._fixed, op.inputs[count:]))
         if op.name == "gather" and masks[1] is not None:
             return [_either(moved[0], jnp.expand_dims(full[1].any(-1), op.params["dimension_numbers"].offset_dims))]
-        return [_either(own, *masks[count:]) for own in moved]
+        return [_either(mask, *masks[count:]) for mask in moved]
 
     def _scatter(self, op: Op, masks: list[Mask], full: list[Array]) -> Mask:
         """An update with a bad index is missing from its place, which might be any."""
@@ -166,7 +189,10 @@ class _Faults:
     def _labels_of(self, inputs: Sequence[int]) -> Labels:
         return {n: self.labels[k] for n, k in enumerate(inputs) if k in self.labels}
 
-    def _enter(self, closed: Any, labels: Labels, values: Sequence[Array], masks: Sequence[Mask]) -> "_Faults":
+    def _enter(
+        self, closed: ClosedJaxpr, labels: Labels, values: Sequence[Array | None], masks: Sequence[Mask]
+    ) -> "_Faults":
+        """Follow the faults through the body of a call, a branch or a loop."""
         body, captured = flatten(closed)
         fixed = {k: value for k, value in enumerate([*values, *captured]) if value is not None}
         return _Faults(body, fixed, dict(enumerate(masks)), labels, None if self.only is None else (-1, 0))
@@ -176,16 +202,22 @@ class _Faults:
         labels = self._labels_of(op.inputs[1:])
         cases = [self._enter(case, labels, values, masks[1:]).outputs for case in op.params["branches"]]
         return [
-            _either(masks[0], *(own if which is None else [_chosen(which, own)])) for own in zip(*cases, strict=True)
+            _either(masks[0], *(by_branch if which is None else [_chosen(which, by_branch)]))
+            for by_branch in zip(*cases, strict=True)
         ]
 
     def _loop(self, op: Op, masks: list[Mask]) -> list[Mask]:
         """The same loop over the masks, and over those carried values that are fixed."""
         is_scan, slots = op.name == "scan", self.program.slots
-        closed, skipped = op.params["jaxpr" if is_scan else "body_jaxpr"], op.params.get("cond_nconsts", 0)
-        inputs, masks, body = op.inputs[skipped:], masks[skipped:], flatten(closed)[0]
-        end = sum(slots[k].shape == own.shape for k, own in zip(inputs, body.slots, strict=False))
-        count = sum(slots[k].shape == body.slots[own].shape for k, own in zip(op.outputs, body.outputs, strict=True))
+        closed = op.params["jaxpr" if is_scan else "body_jaxpr"]
+        body = flatten(closed)[0]
+        skipped = op.params.get("cond_nconsts", 0)  # These inputs serve only the test of a while loop.
+        inputs, masks = op.inputs[skipped:], masks[skipped:]
+        # The constants and the carry have the same shapes inside the body as outside. What is scanned loses an axis.
+        end = sum(slots[k].shape == slot.shape for k, slot in zip(inputs, body.slots, strict=False))
+        count = sum(
+            slots[k].shape == body.slots[inner].shape for k, inner in zip(op.outputs, body.outputs, strict=True)
+        )
         carried, unknown = range(end - count, end), {n for n, k in enumerate(inputs) if k in self.moving}
         while lost := set(compress(carried, (k in body.downstream(unknown) for k in body.outputs))) - unknown:
             unknown |= lost
@@ -211,14 +243,14 @@ class _Faults:
 
         start = values[carried.start : end], masks[carried.start : end]
         if is_scan:
-            last, each = jax.lax.scan(
+            last, by_step = jax.lax.scan(
                 step, start, (values[end:], masks[end:]), op.params["length"], op.params["reverse"]
             )
-            return [*last[1], *each]
+            return [*last[1], *by_step]
         test, constants = flatten(op.params["cond_jaxpr"])
         given = list(map(self.value, op.inputs[:skipped]))
 
-        def goes_on(carry: Any) -> Array:
+        def goes_on(carry: Any) -> Array | None:
             known = {k: value for k, value in enumerate([*given, *carry[0], *constants]) if value is not None}
             return _Faults(test, known, {}, {}, (-1, 0)).value(test.outputs[0])
 
@@ -233,9 +265,11 @@ def _some(masks: Sequence[Mask]) -> bool:
 
 
 def _either(*masks: Mask) -> Mask:
+    """The union of some masks."""
     distinct = list({id(mask): mask for mask in masks if mask is not None}.values())
     return reduce(jnp.logical_or, distinct) if distinct else None
 
 
 def _chosen(which: Array, cases: Sequence[Mask]) -> Mask:
+    """The mask of a choice, in which each element comes from the case that `which` names."""
     return _either(*(case & (which == number) for number, case in enumerate(cases) if case is not None))

@@ -30,13 +30,15 @@ class Account:
 
     @property
     def settled(self) -> int:
-        """Within a job, as it was before: the blocks must not see which thread came first."""
+        """The work spent before the current job began, so that no block's route depends on which thread came first."""
         job = _job.get()
         return self.spent if job is None else job.spent_before.setdefault(self, self.spent)
 
 
 @dataclass
 class _Job:
+    """Work that is shared among similar blocks, with what each account had spent when the job first read it."""
+
     blocks: int
     spent_before: dict[Account, int]
 
@@ -46,7 +48,7 @@ _job: ContextVar[_Job | None] = ContextVar("job", default=None)
 
 @contextmanager
 def shared_among(blocks: int) -> Iterator[None]:
-    """The work inside comes in so many similar blocks, and a program compiled for one serves all."""
+    """Declare that the work inside comes in this many similar blocks, so that one compilation serves them all."""
     token = _job.set(_Job(blocks, outer.spent_before if (outer := _job.get()) else {}))
     try:
         yield
@@ -59,40 +61,46 @@ def block_count() -> int:
 
 
 class Kernel:
-    """`function` at arguments of some types. Both ways take and give flat lists of arrays."""
+    """A function traced at arguments of some types, which runs in NumPy by `plan` or compiled by `executable`.
+
+    Both take and give flat lists of arrays. `inputs` and `outputs` are their types, and `structure` is the pytree of
+    the results.
+    """
 
     def __init__(self, function: Callable[..., Any], name: str, types: Sequence[Any]) -> None:
         self.closed, results = tracer(function)(*types)
         self.name, self.account = name, Account()
-        self.structure: Any
-        self.inputs, (self.outputs, self.structure) = self.closed.in_avals, jax.tree.flatten(results)
+        self.inputs = self.closed.in_avals
+        self.outputs, self.structure = jax.tree.flatten(results)
         self.executable = Executable(self.traced, name)
         self._splits: dict[Sequence[int], tuple[Plan, Plan]] = {}
 
     def traced(self, *values: Any) -> list[Any]:
+        """Replay the recorded operations on flat inputs, as part of another trace."""
         return jax.core.eval_jaxpr(self.closed.jaxpr, self.closed.consts, *values)
 
     @cached_property
     def plan(self) -> Plan | None:
+        """The function as NumPy calls, or None if it has an operation that only XLA can run."""
         try:
             return translate(self.closed)
         except UnknownOperation:
             return None
 
     def split(self, moving: Sequence[int]) -> tuple[Plan, Plan]:
-        """The plan for what the inputs `moving` leave alone, and the plan for the rest."""
+        """Return a plan for the work that does not depend on the inputs numbered `moving`, and a plan for the rest."""
         assert self.plan is not None
         if moving not in self._splits:
             self._splits[moving] = self.plan.split(moving)
         return self._splits[moving]
 
     def on_host(self, values: Sequence[Any], first: int = 0) -> list[np.ndarray]:
-        """The inputs from number `first` on, as a plan takes them, with one lane."""
+        """Convert the inputs from number `first` on to the form that a plan takes, with a last axis of length 1."""
         return [np.asarray(x, kind.dtype)[..., None] for x, kind in zip(values, self.inputs[first:], strict=False)]
 
 
 class Allowance:
-    """How long one user of a kernel goes on in NumPy."""
+    """The work that one caller of a kernel may still do in NumPy, before compiling becomes the cheaper way."""
 
     def __init__(self, kernel: Kernel, account: Account | None = None) -> None:
         self._account, self._budget = account or kernel.account, Budget(-1)
@@ -105,17 +113,21 @@ class Allowance:
         return self._budget.left >= 0
 
     def covers(self, plan: Plan, lanes: int = 1, calls: int = 1) -> bool:
-        """Whether so many calls are to run in NumPy. Once they are not, none is."""
+        """Whether the allowance pays for this many calls of a plan. After one refusal it pays for none."""
         if self.is_left and calls * policy().saving(plan.cost(lanes)) > self._budget.left:
             self._exhaust()
         return self.is_left
 
     def charge(self, plan: Plan, lanes: int = 1) -> None:
+        """Record one call of a plan, by the work that compiling would have saved."""
         self._budget.left -= (saving := policy().saving(plan.cost(lanes)))
         self._account.spent += saving
 
     def run(self, plan: Plan, lanes: int, compute: Callable[[], Any]) -> Any:
-        """`compute()`, which runs the plan on so many lanes; or None, if that is not covered or its loops run long."""
+        """Return `compute()`, which runs the plan on this many lanes.
+
+        The result is None if the allowance does not cover the call, or runs out inside a loop.
+        """
         if not self.covers(plan, lanes):
             return None
         self.charge(plan, lanes)

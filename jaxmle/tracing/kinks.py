@@ -23,7 +23,10 @@ _SMOOTH_IN_JAX: tuple[tuple[str, Callable[[Array], Array]], ...] = (
 
 
 def has_kink(program: Program, sources: Iterable[int]) -> bool:
-    """Whether a source reaches a choice or a corner. A custom derivative vouches for smoothness, except relu's."""
+    """Whether one of the inputs numbered `sources` reaches a choice or a corner, such as `abs` or a comparison.
+
+    A custom derivative is taken to vouch for smoothness, unless it only wraps a corner, as relu's does.
+    """
     ops = _moving(program, sources := list(sources))
     return any(map(wraps_corner, ops)) or has_nested_kink(program, sources) or bool(corners(program, sources))
 
@@ -35,6 +38,7 @@ def has_nested_kink(program: Program, sources: Iterable[int]) -> bool:
 
 
 def wraps_corner(op: Op) -> bool:
+    """Whether an operation is a corner under a custom derivative, as `jax.nn.relu` is."""
     return (
         op.name == "custom_jvp_call"
         and len(op.bodies[0].ops) <= 2
@@ -44,14 +48,15 @@ def wraps_corner(op: Op) -> bool:
 
 def corners(program: Program, sources: Iterable[int]) -> set[tuple[int, ...]]:
     """The outputs of the operations, outside any loop, that put a corner between a source and the result."""
-    found = {op.outputs for op in _moving(program, sources) if op.is_corner}
+    outputs = {op.outputs for op in _moving(program, sources) if op.is_corner}
     for name, function in _SMOOTH_IN_JAX:
-        if found and any(op.name == name for op in program.ops):
-            found -= _made_by(function, program)
-    return found
+        if outputs and any(op.name == name for op in program.ops):
+            outputs -= _made_by(function, program)
+    return outputs
 
 
 def _moving(program: Program, sources: Iterable[int]) -> list[Op]:
+    """List the operations through which derivatives pass from the sources to the outputs."""
     moving = program.downstream(sources, blocked_by=["stop_gradient"])
     ignored = [op.outputs[0] for op in program.ops if op.name == "stop_gradient" or op.is_effect]
     matters = program.needs(program.outputs, ignored)[1]
@@ -68,7 +73,7 @@ def _made_by(function: Callable[[Array], Array], program: Program) -> set[tuple[
 
 @cache
 def _spelling(function: Callable[[Array], Array], is_double: bool) -> list[str]:
-    """A series may have more terms in double precision."""
+    """List the names of the operations in `function`. A series may have more terms in double precision."""
     return [op.name for op in _arithmetic(flatten(jax.make_jaxpr(function)(np.ones(2)))[0])]
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Jaxpr
+from jax.extend.core import Jaxpr, JaxprEqn
 
 from jaxmle.numerics.linalg import LARGEST_UNROLLED
 from jaxmle.tracing.backend import on_cpu
@@ -24,29 +24,36 @@ _LAPACK_WORK |= dict.fromkeys(["eig", "eigh", "svd"], 32)
 
 
 def with_safe_batches(jaxpr: Jaxpr) -> Jaxpr:
+    """On a CPU, unroll or cut the large batches of factorizations, and keep callbacks in double precision."""
     return rewritten(jaxpr, _in_safe_batches) if on_cpu() else jaxpr
 
 
-def _in_safe_batches(equation: Any) -> Any:
+def _in_safe_batches(equation: JaxprEqn) -> JaxprEqn | None:
+    """Return the replacement for a callback or a factorization, and None for any other equation."""
     if (name := equation.primitive.name) in CALLBACKS:
         return in_double_precision(equation)
     if name not in _LAPACK_WORK:
         return None
     params = equation.params
     types = [atom.aval for atom in equation.invars]
-    (*batch, rows, columns), is_real = types[-1].shape, types[0].dtype.kind == "f"
+    *batch, rows, columns = types[-1].shape
+    is_real = types[0].dtype.kind == "f"
     size = max(types[0].shape[len(batch) :])
-    most = max(1, (SERIAL_WORK - 1) // max(1, _LAPACK_WORK[name] * rows * columns * size * (1 if is_real else 4)))
+    largest_batch = max(
+        1, (SERIAL_WORK - 1) // max(1, _LAPACK_WORK[name] * rows * columns * size * (1 if is_real else 4))
+    )
 
     def in_pieces(*operands: jax.Array) -> Any:
         flat = [operand.reshape(-1, *operand.shape[len(batch) :]) for operand in operands]
-        results = jax.lax.map(lambda own: equation.primitive.bind(*own, **params), flat, batch_size=most)
+        results = jax.lax.map(
+            lambda matrices: equation.primitive.bind(*matrices, **params), flat, batch_size=largest_batch
+        )
         return jax.tree.map(lambda result: result.reshape(*batch, *result.shape[1:]), results)
 
     replacement: Callable[..., Any] = in_pieces
     if name == "triangular_solve" and is_real and 0 < size <= LARGEST_UNROLLED and math.prod(batch) >= FEWEST_TO_UNROLL:
         replacement = partial(_substitute, **params)
-    elif math.prod(batch) <= most:
+    elif math.prod(batch) <= largest_batch:
         return equation
     return as_call(equation, replacement)
 
@@ -54,9 +61,10 @@ def _in_safe_batches(equation: Any) -> Any:
 def _substitute(
     a: jax.Array, b: jax.Array, left_side: bool, lower: bool, transpose_a: bool, conjugate_a: bool, unit_diagonal: bool
 ) -> jax.Array:
-    """A batch of small triangular systems, solved a row at a time."""
+    """Solve a batch of small triangular systems a row at a time. The arguments are `triangular_solve`'s."""
     a, lower = (a.mT, not lower) if transpose_a == left_side else (a, lower)
-    rows, solved = b if left_side else b.mT, dict[int, jax.Array]()
+    rows = b if left_side else b.mT
+    solved: dict[int, jax.Array] = {}
     for k in range(a.shape[-1])[:: 1 if lower else -1]:
         rest = rows[..., k, :] - sum(a[..., k, j, None] * known for j, known in solved.items())
         solved[k] = rest if unit_diagonal else rest / a[..., k, k, None]

@@ -15,24 +15,24 @@ def may_read_lengths(trace: Callable[[], Any]) -> bool:
     """Run `trace`, and say whether any of the user's code that it ran mentions `len`, `shape` or the like."""
     if sys.getprofile() is not None:  # A profiler is at work, and must stay.
         return True
-    found = False
+    reads_length = False
 
     def watch(frame: FrameType, event: str, called: Any) -> None:
-        nonlocal found
+        nonlocal reads_length
         if event == "call" and _is_users(frame):
             texts = [value for value in frame.f_code.co_consts if isinstance(value, str)]
-            found |= not _NAMES.isdisjoint([*frame.f_code.co_names, *texts])
+            reads_length |= not _NAMES.isdisjoint([*frame.f_code.co_names, *texts])
         elif event == "call":  # The user may know a library's function by another name.
-            found |= frame.f_code.co_name in _NAMES and frame.f_back is not None and _is_users(frame.f_back)
+            reads_length |= frame.f_code.co_name in _NAMES and frame.f_back is not None and _is_users(frame.f_back)
         elif called is len:
-            found |= _is_users(frame)
+            reads_length |= _is_users(frame)
 
     sys.setprofile(watch)
     try:
         trace()
     finally:
         sys.setprofile(None)
-    return found
+    return reads_length
 
 
 def _is_users(frame: FrameType) -> bool:

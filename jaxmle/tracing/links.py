@@ -1,4 +1,8 @@
-"""Which latents each element of an array depends on: a sparse matrix with a row per element and a column per latent."""
+"""Record which latents each element of an array depends on.
+
+The *links* of an array are a boolean sparse matrix, with a row for each element in C order and a column for each
+latent. The functions here give the links of a result from those of an operation's inputs.
+"""
 
 import math
 from collections.abc import Sequence
@@ -10,23 +14,25 @@ from scipy import sparse
 
 from jaxmle.linalg.ordering import incidence
 
-Links = Any
+Links = Any  # a boolean CSR array of shape (elements, latents)
 Shape = tuple[int, ...]
 
 # An array may have this many links in all, or this many for each element.
-MOST_LINKS, MOST_LINKS_EACH = 2**23, 32
+MOST_LINKS, MOST_LINKS_PER_ELEMENT = 2**23, 32
 
 
 class EntangledError(ValueError):
     """Says why the latents' Hessian has no structure to use."""
 
 
-def require_few(count: float, elements: int, each: int = MOST_LINKS_EACH) -> None:
-    if count > max(MOST_LINKS, each * elements):
+def require_few(count: float, elements: int, per_element: int = MOST_LINKS_PER_ELEMENT) -> None:
+    """Raise an `EntangledError` if `count` links are too many for an array of this many elements."""
+    if count > max(MOST_LINKS, per_element * elements):
         raise EntangledError("its terms each depend on many latents, as through a running total or a dense matrix")
 
 
 def positions(shape: Shape) -> np.ndarray:
+    """Number the elements of an array of this shape, in C order."""
     return np.arange(math.prod(shape), dtype=np.int32).reshape(shape)
 
 
@@ -35,12 +41,13 @@ def pick(links: Links, rows: np.ndarray) -> Links:
     rows = rows.ravel()
     if len(rows) and rows.min() < 0:
         links = sparse.vstack([links, sparse.csr_array((1, links.shape[1]), dtype=bool)], "csr")
-    if (counts := np.diff(links.indptr)).max(initial=0) > MOST_LINKS_EACH:
+    if (counts := np.diff(links.indptr)).max(initial=0) > MOST_LINKS_PER_ELEMENT:
         require_few(counts[rows].sum(), len(rows))
     return links[rows]
 
 
 def stretch(links: Links, shape: Shape, target: Shape) -> Links:
+    """The links of an array of `shape` after it is broadcast to `target`."""
     return links if math.prod(shape) == math.prod(target) else pick(links, np.broadcast_to(positions(shape), target))
 
 
@@ -51,7 +58,7 @@ def merge(links: Links, destinations: np.ndarray, count: int) -> Links:
 
 
 def collapse(links: Links, shape: Shape, axes: Sequence[int]) -> tuple[Links, Shape]:
-    """The links of a reduction that keeps its axes, and its shape."""
+    """The links of a reduction over `axes`, and its shape, in which those axes have length 1."""
     reduced = tuple(1 if axis in axes else length for axis, length in enumerate(shape))
     if math.prod(reduced) == 1:
         is_used = np.zeros((1, links.shape[1]), bool)
@@ -66,6 +73,7 @@ def mix(links: Links, shape: Shape, axes: Sequence[int]) -> Links:
 
 
 def union(parts: Sequence[Links | None]) -> Links | None:
+    """The links of an elementwise function of arrays of one shape, or None if none of them has any."""
     distinct = list({id(part): part for part in parts if part is not None}.values())
     return reduce(lambda a, b: a + b, distinct) if distinct else None
 
@@ -76,7 +84,7 @@ def couplings(pairs: Sequence[tuple[Links, Links]], latents: int) -> Links:
     for left, right in pairs:
         counts = np.diff(left.indptr)
         if left is not right or counts.max(initial=0) > 1:
-            require_few((counts * np.diff(right.indptr).astype(float)).sum(), len(counts), MOST_LINKS_EACH**2)
+            require_few((counts * np.diff(right.indptr).astype(float)).sum(), len(counts), MOST_LINKS_PER_ELEMENT**2)
             met = left.T.tocsr() @ right
             graph += met if left is right else met + met.T
     return graph

@@ -12,18 +12,21 @@ from jaxmle.numerics.arrays import Array
 from jaxmle.tracing.operations import Kind
 from jaxmle.tracing.program import Op, Program
 
-Labels = dict[int, float]  # for a value made from data, infinity; from captured arrays, the size of the largest
+# The values that may hold labels, each with a size: infinity if it is made from data, and otherwise the size of the
+# largest captured array that it is made from.
+Labels = dict[int, float]
 
 
 class Index(NamedTuple):
     """A value that must be valid for one input of an operation to be so."""
 
-    value: int
+    value: int  # its number in the program
     user: int  # the operation's first output
     position: int  # among its inputs
-    largest: Array = None  # by column for a gather; None where any label that is not missing will do
+    largest: Array | None = None  # by column for a gather; None where any label that is not missing will do
 
     def is_bad(self, index: Array) -> Array:
+        """Mark the entries that are negative or too large, or, for floats that become indices, NaN."""
         if index.dtype.kind == "f":
             return index != index
         return index < 0 if self.largest is None else (index < 0) | (index > self.largest)
@@ -38,15 +41,18 @@ def indices(program: Program, parameters: int) -> list[Index]:
 
 @lru_cache(256)
 def has_indices(program: Program, parameters: int) -> bool:
+    """Whether there is any index to check, inside loops and branches too."""
     return bool(indices(program, parameters)) or any(map(has_indices_inside, program.ops))
 
 
 def labels_of(program: Program, parameters: int) -> Labels:
+    """The `Labels` of a program's inputs after the first `parameters`."""
     inputs = enumerate(program.slots[parameters : program.arity], parameters)
     return {k: math.prod(slot.shape) if slot.is_constant else math.inf for k, slot in inputs}
 
 
 def spread(program: Program, labels: Labels) -> Labels:
+    """Extend `labels` from some values to all that are computed from them."""
     labels = dict(labels)
     for op in program.ops:
         if sizes := [labels[k] for k in op.inputs if k in labels]:
@@ -55,6 +61,7 @@ def spread(program: Program, labels: Labels) -> Labels:
 
 
 def has_indices_inside(op: Op) -> bool:
+    """Whether the bodies of an operation, such as a loop, use an index at any depth."""
     return any(has_indices_inside(inner) for body in op.bodies for inner in body.ops) or any(
         find_indices(body, dict.fromkeys(range(body.arity), math.inf)) for body in op.bodies
     )
@@ -65,7 +72,11 @@ def _is_indexing(op: Op) -> bool:
 
 
 def find_indices(program: Program, labels: Labels) -> list[Index]:
-    """In the order of the program."""
+    """List the values that must be checked as indices, in the order of the program.
+
+    These are the indices of lookups and updates, the labels given to `one_hot`, floats that are converted to indices,
+    and labels that JAX would count from the end if they were negative.
+    """
     makers = {k: op for op in program.ops for k in op.outputs}
     labels = spread(program, labels)
 
@@ -81,24 +92,25 @@ def find_indices(program: Program, labels: Labels) -> list[Index]:
 
     users = [op for op in program.ops if _is_indexing(op)]
     used = (op.inputs[1:2] if op.facts.kind is Kind.SCATTER else op.inputs[op.facts.operands :] for op in users)
-    leads_to_index, found = program.needs(k for own in used for k in own)[1], list[Index]()
+    leads_to_index = program.needs(k for values in used for k in values)[1]
+    checks: list[Index] = []
     for op in program.ops:
         kinds = [getattr(program.slots[k].dtype, "kind", None) for k in (*op.inputs, op.outputs[0])]
         if _is_indexing(op):
-            found += _ranges(op, program)
+            checks += _ranges(op, program)
         elif op.name == "eq" and kinds[0] == "i":  # `one_hot`, but not of `labels - 1`, which drops a reference level
             for position, (label, levels) in enumerate([op.inputs, op.inputs[::-1]]):
                 counts = origin(levels)
                 is_one_hot = counts and counts.name == "iota" and not origin(label)
                 if counts and is_one_hot and is_label(label, counts.params["shape"][counts.params["dimension"]]):
-                    found.append(Index(label, op.outputs[0], position))
+                    checks.append(Index(label, op.outputs[0], position))
         elif op.outputs[0] not in leads_to_index:
             continue
         elif op.name == "convert_element_type" and kinds[0] == "f" and kinds[1] in ("i", "u"):
-            found.append(Index(op.inputs[0], op.outputs[0], 0))
+            checks.append(Index(op.inputs[0], op.outputs[0], 0))
         elif (size := _wrapped_by(op, program, makers)) is not None and is_label(op.inputs[1], size):
-            found.append(Index(op.inputs[1], op.outputs[0], 0))
-    return found
+            checks.append(Index(op.inputs[1], op.outputs[0], 0))
+    return checks
 
 
 def _wrapped_by(op: Op, program: Program, makers: dict[int, Op]) -> int | None:
@@ -112,7 +124,10 @@ def _wrapped_by(op: Op, program: Program, makers: dict[int, Op]) -> int | None:
 
 
 def _ranges(op: Op, program: Program) -> Iterator[Index]:
-    """An operation that chooses its own out-of-range `mode` has none."""
+    """Yield the indices of a lookup or an update, each with its largest valid value.
+
+    An operation that chooses its `mode` for indices out of range yields none.
+    """
     mode, fill = op.params.get("mode"), op.params.get("fill_value")
     if mode == GatherScatterMode.CLIP or (mode == GatherScatterMode.FILL_OR_DROP and fill is not None and fill == fill):
         return

@@ -22,6 +22,8 @@ class Kind(Enum):
 
 
 class Operation(NamedTuple):
+    """The facts about one of JAX's primitives that the analyses of programs rely on."""
+
     kind: Kind = Kind.OTHER
     is_corner: bool = False  # it can put a kink or a jump into a function of its inputs
     linear_in: tuple[slice, ...] = ()  # the sets of inputs in which it is jointly linear
@@ -30,10 +32,11 @@ class Operation(NamedTuple):
     operands: int | None = None  # how many inputs come before its indices
     is_view: bool = False  # it is cheaper to redo than to store
     is_costly: bool = False  # it takes many times as long as a multiplication
-    integrates: bool = False  # what is run in its place sums over an axis of its own
+    integrates: bool = False  # what is run in its place sums over a new axis, of quadrature nodes
 
     @property
     def runs_at_any_shape(self) -> bool:
+        """Whether a trace of the operation on single numbers serves for arrays of any shape."""
         return self.kind is Kind.ELEMENTWISE and not self.integrates
 
     def is_linear(self, moving: Sequence[int]) -> bool:
@@ -51,6 +54,7 @@ def operation(name: str) -> Operation:
 
 
 def _add(names: str, kind: Kind | None = None, **facts: Any) -> None:
+    """Enter the primitives in `names` with their kind; or, with no kind, add facts to their entries."""
     for name in names.split():
         _TABLE[name] = Operation(kind, **facts) if kind else _TABLE[name]._replace(**facts)
 

@@ -13,22 +13,22 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxmle.numerics.arrays import Array
+from jaxmle.numerics.arrays import Array, Numeric
 from jaxmle.tracing.program import Op, Program, Slot, digest, flatten
 from jaxmle.tracing.substitutes import apply
 
-Index = tuple[int, ...]
+Index = tuple[int, ...]  # names a derivative by its directions: () is the value, and (0, 1) a mixed second derivative
 
-# These leave an array whose elements are all equal just that.
+# If all the elements of an array are equal, they still are after one of these operations.
 _REARRANGES = frozenset({"broadcast_in_dim", "reshape", "slice", "squeeze", "transpose"})
 
 
 def up_to_second(count: int) -> list[Index]:
-    """The value, and the first and second derivatives in so many directions."""
+    """List the indices of the value, and of the first and second derivatives in `count` directions."""
     return [(), *(index for b in range(count) for index in [(b,), *((a, b) for a in range(b + 1))])]
 
 
-class Node(NamedTuple):
+class TypedOp(NamedTuple):
     """An operation, with the types that it was traced at. An elementwise one runs at any shapes."""
 
     op: Op
@@ -37,16 +37,21 @@ class Node(NamedTuple):
 
 
 class Partials:
-    """A value here may be a scalar that stands for an array of equal elements, as most seeds are."""
+    """The partial derivatives of a program with one output, as one growing list of operations on numbered values.
+
+    A derivative's operations are added when it is first asked for, and are shared with the other derivatives. A value
+    here may be a scalar that stands for an array of equal elements, as most seeds are.
+    """
 
     def __init__(self, program: Program, seeds: Sequence[dict[int, np.ndarray]]) -> None:
-        """Each direction has a seed for some inputs. The program has one output."""
-        self._nodes: list[Node] = []
+        """`seeds` has a direction for each entry, which maps the numbers of some inputs to their tangents."""
+        self._nodes: list[TypedOp] = []
         self._constants: dict[int, Array] = {}
         self._known: dict[Hashable, Any] = {}
         self._support: dict[int, Array] = {}  # of a small tangent: where it may be other than zero
         self._factors: dict[int, tuple[int, int]] = {}  # of a tangent that is an array times a scalar
-        self._count, self._scalars = program.arity, {k for k in range(program.arity) if not program.slots[k].shape}
+        self._count = program.arity  # the number of values so far
+        self._scalars = {k for k in range(program.arity) if not program.slots[k].shape}
 
         (self._value,) = self._splice(program, range(program.arity))
         self._result = program.slots[program.outputs[0]]
@@ -54,7 +59,7 @@ class Partials:
         self._swept: list[set[int]] = [set() for _ in seeds]
         self._lock = threading.Lock()
 
-    def run(self, inputs: Sequence[Array], wanted: Iterable[Index]) -> dict[Index, Array]:
+    def run(self, inputs: Sequence[Array], wanted: Iterable[Index]) -> dict[Index, Array | None]:
         """The derivative along each tuple of directions; the empty one gives the value. None stands for zeros."""
         with self._lock:
             places = {index: self.place(index) for index in wanted}
@@ -94,7 +99,8 @@ class Partials:
             self._sweep(nodes, tangents)
         return None if lower is None else tangents.get(lower)
 
-    def _needs(self, values: Iterable[int | None]) -> list[Node]:
+    def _needs(self, values: Iterable[int | None]) -> list[TypedOp]:
+        """List the operations that lead to some values, in the order in which they run."""
         needed, nodes = set(values), []
         for node in reversed(self._nodes):
             if not needed.isdisjoint(node.op.outputs):
@@ -102,34 +108,39 @@ class Partials:
                 needed.update(node.op.inputs)
         return nodes[::-1]
 
-    def _sweep(self, nodes: Sequence[Node], tangents: dict[Any, int]) -> None:
+    def _sweep(self, nodes: Sequence[TypedOp], tangents: dict[Any, int]) -> None:
+        """Apply the chain rule to `nodes`. `tangents` maps each value to its tangent in one direction, and grows."""
         for node in nodes:
             op, moving = node.op, tuple(k in tangents for k in node.op.inputs)
             if not any(moving):
                 continue
             changes = [tangents[k] for k in op.inputs if k in tangents]
-            supports: list[Array] = [self._support.get(k) for k in changes]
+            supports = [self._support[k] for k in changes if k in self._support]
+            has_supports = len(supports) == len(changes)
             if op.name in _REARRANGES and changes[0] in self._constants and not np.ndim(self._constants[changes[0]]):
                 tangents[op.outputs[0]] = changes[0]
                 continue
-            if op.name == "slice" and supports[0] is not None and supports[0].shape == node.given[0].shape:
+            if op.name == "slice" and has_supports and supports[0].shape == node.given[0].shape:
                 ends = op.params["start_indices"], op.params["limit_indices"]
                 if not supports[0][tuple(map(slice, *ends))].any():
                     continue
             rule, constants, which = _rule(_Case.of(node, moving))
             results = self._splice(rule, [*op.inputs, *changes, *map(self._constant, constants)], len(op.inputs))
             tangents.update((op.outputs[k], result) for k, result in zip(which, results, strict=True))
-            if results and op.facts.runs_at_any_shape and all(each is not None for each in supports):
+            if results and op.facts.runs_at_any_shape and has_supports:
                 self._support.setdefault(results[0], np.any(np.broadcast_arrays(*supports), 0))
 
     def _splice(self, program: Program, inputs: Iterable[int], first_tangent: int | None = None) -> list[int]:
-        """Add a program's operations. Only those on tangents may be rearranged."""
+        """Add a program's operations on the values numbered `inputs`, and return the numbers of its outputs.
+
+        The inputs from `first_tangent` on are tangents. Only the operations on those may be rearranged.
+        """
         numbers, slots = dict(enumerate(inputs)), program.slots
         linear = program.downstream(() if first_tangent is None else range(first_tangent, program.arity))
         numbers |= {k: self._constant(np.asarray(x, program.slots[k].dtype)) for k, x in program.literals.items()}
         for op in program.ops:
             given, results = tuple([slots[k] for k in op.inputs]), tuple([slots[k] for k in op.outputs])
-            node = Node(op._replace(inputs=tuple([numbers[k] for k in op.inputs])), given, results)
+            node = TypedOp(op._replace(inputs=tuple([numbers[k] for k in op.inputs])), given, results)
             if op.name in ("broadcast_in_dim", "convert_element_type") and given[0][:2] == results[0][:2]:
                 outputs: Sequence[int] = node.op.inputs
             elif op.name == "custom_jvp_call" and (substitute := _substitute(self._with_zeros(node))):
@@ -141,11 +152,12 @@ class Partials:
             numbers.update(zip(op.outputs, outputs, strict=True))
         return [numbers[k] for k in program.outputs]
 
-    def _with_zeros(self, node: Node) -> "_Case":
+    def _with_zeros(self, node: TypedOp) -> "_Case":
+        """Describe an operation with all its inputs marked as moving, except those that are the constant zero."""
         pairs = zip(node.op.inputs, node.given, strict=True)
         return _Case.of(node, tuple(k != self._known.get(_key(np.zeros((), slot.dtype))) for k, slot in pairs))
 
-    def _add(self, node: Node) -> tuple[int, ...]:
+    def _add(self, node: TypedOp) -> tuple[int, ...]:
         """The outputs of an operation, which is added unless it is here already."""
         op = node.op
         # One scalar may stand for arrays of several shapes, whose sums differ.
@@ -160,16 +172,21 @@ class Partials:
                 self._scalars.update(k for k, slot in zip(outputs, node.results, strict=True) if not slot.shape)
         return self._known[key]
 
-    def _factored(self, node: Node) -> int:
-        """The chain rule multiplies by many scalars in turn. Gather them, so that the rows are gone through once."""
+    def _factored(self, node: TypedOp) -> int:
+        """Add an arithmetic operation on tangents, keeping its result as an array times a scalar where possible.
+
+        The chain rule multiplies by many scalars, one after another. Gathering them takes one pass over the rows.
+        """
         op, dtype = node.op, node.results[0].dtype
         one = self._constant(np.ones((), dtype))
 
         def times(a: int, b: int) -> int:
             product = _multiplication(dtype)
-            return a if b == one else b if a == one else on(product, *sorted((a, b)))
+            if b == one:
+                return a
+            return b if a == one else on(product, *sorted((a, b)))
 
-        def on(other: Node, *inputs: int) -> int:
+        def on(other: TypedOp, *inputs: int) -> int:
             return self._add(other._replace(op=other.op._replace(inputs=inputs)))[0]
 
         parts = (self._factors.get(k, (one, k) if k in self._scalars else (k, one)) for k in op.inputs)
@@ -184,6 +201,7 @@ class Partials:
         return result
 
     def _constant(self, value: Array) -> int:
+        """Return the number of a constant, which is added unless an equal one is here already."""
         if (key := _key(value)) not in self._known:
             self._known[key], self._constants[self._count] = self._count, value
             self._scalars.update([self._count] * (not value.shape))
@@ -191,6 +209,7 @@ class Partials:
         return self._known[key]
 
     def _seed(self, array: np.ndarray) -> int:
+        """Return the number of a direction's tangent. One without zeros is taken to be all ones."""
         if array.all():
             return self._constant(np.ones((), array.dtype))
         self._support[seed := self._constant(array)] = array != 0
@@ -215,18 +234,18 @@ class _Case:
     moving: tuple[bool, ...]
 
     @classmethod
-    def of(cls, node: Node, moving: tuple[bool, ...]) -> "_Case":
+    def of(cls, node: TypedOp, moving: tuple[bool, ...]) -> "_Case":
         op, is_scalar = node.op, node.op.facts.runs_at_any_shape
         types = tuple((() if is_scalar else slot.shape, slot.dtype) for slot in node.given)
-        # A rule of the user's may read globals, so its trace serves only as long as the function's own.
+        # A rule of the user's may read globals, so its trace serves only as long as that of the user's function.
         rules = tuple(value for value in op.params.values() if hasattr(value, "call_wrapped"))
         return cls(op, (op.primitive, tuple(op.signature.items()), rules, jax.enable_x64.value), types, moving)
 
 
 @cache
-def _multiplication(dtype: Any) -> Node:
+def _multiplication(dtype: Any) -> TypedOp:
     program = flatten(jax.make_jaxpr(jax.lax.mul)(*[jax.ShapeDtypeStruct((), dtype)] * 2))[0]
-    return Node(program.ops[0], program.slots[:2], program.slots[2:])
+    return TypedOp(program.ops[0], program.slots[:2], program.slots[2:])
 
 
 @lru_cache(256)
@@ -245,10 +264,14 @@ def _substitute(case: _Case) -> Program | None:
 
 @lru_cache(1024)
 def _rule(case: _Case) -> tuple[Program, list[Array], list[int]]:
-    """From the inputs, the tangents and some constants to the tangents of those outputs that have any."""
+    """Trace an operation's forward derivative.
+
+    Returns a program, the constants that it captured, and the positions of the outputs that have a tangent. The program
+    takes the operation's inputs, the tangents of the moving ones and the constants, and gives those tangents.
+    """
     op, count = case.op, len(case.types)
 
-    def tangents(*values: Array) -> list[Array]:
+    def tangents(*values: Array) -> list[Numeric]:
         def at(*moved: Array) -> list[Array]:
             remaining = iter(moved)
             return apply(op, *(next(remaining) if flag else x for x, flag in zip(values, case.moving, strict=False)))
@@ -258,7 +281,7 @@ def _rule(case: _Case) -> tuple[Program, list[Array], list[int]]:
 
     types = [jax.ShapeDtypeStruct(*kind) for kind in case.types]
     closed = jax.make_jaxpr(tangents)(*types, *(kind for kind, flag in zip(types, case.moving, strict=True) if flag))
-    # What a substitute wraps is substituted again when it is differentiated in turn.
+    # What a substitute wraps is substituted again when it is itself differentiated.
     rule, constants = flatten(closed, ("custom_jvp_call",) if op.facts.runs_at_any_shape else ())
     moved = rule.downstream(range(count, len(closed.in_avals)), blocked_by=["stop_gradient"])
     which = [k for k, output in enumerate(rule.outputs) if output in moved]

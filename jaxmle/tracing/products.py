@@ -1,4 +1,9 @@
-"""The single multiplications in a matrix product or a convolution: which two elements each takes, and where it goes."""
+"""List the single multiplications in a matrix product or a convolution.
+
+Each function takes an operation, the shapes of its two operands and the shape of its result. It returns three integer
+arrays of one shape, with an entry for each multiplication: the position of its left factor, that of its right factor,
+and that of the sum it goes into. Positions count the elements of an array in C order.
+"""
 
 import math
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""A traced function as a flat list of operations that compares by structure.
+"""Hold a traced function as a flat list of operations that compares by structure.
 
 Equal programs compute the same function, so a program can key the compile cache, whatever Python function
 it came from. Arrays and most numbers that the function captured are inputs, not structure.
@@ -16,9 +16,9 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Primitive
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive
 
-from jaxmle.numerics.arrays import Array
+from jaxmle.numerics.arrays import Array, Numeric
 from jaxmle.tracing.operations import Kind, Operation, operation
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -53,7 +53,7 @@ def smooth(function: Function) -> Function:
 
 
 class _After(Primitive):
-    """Its first input, as a value that needs the others. Whatever computes a result so keeps the effects too."""
+    """An operation that returns its first input but depends on the others, so that a result keeps its effects."""
 
     def bind(self, value: Array, *_: Array) -> Array:  # type: ignore[override]
         return value
@@ -72,12 +72,14 @@ class Slot(NamedTuple):
 
 
 class Op(NamedTuple):
-    primitive: Any
+    """One operation of a program: a JAX primitive with its parameters, on numbered values."""
+
+    primitive: Primitive
     params: dict[str, Any]
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
-    bodies: tuple["Program", ...]
-    signature: dict[str, Hashable]
+    bodies: tuple["Program", ...]  # the programs among its parameters, such as the body of a loop
+    signature: dict[str, Hashable]  # its parameters, in a form that compares by value
     is_corner: bool  # whether it can put a kink or a jump into a function of its inputs
     drops: bool = False  # whether it is a scatter whose indices JAX itself puts out of range on purpose
 
@@ -95,7 +97,7 @@ class Op(NamedTuple):
         return self.facts.kind is Kind.EFFECT or any(not body.outputs for body in self.bodies)
 
     def bind(self, *values: Array) -> list[Array]:
-        """An operation that has only an effect gives a placeholder, so that every operation has an output."""
+        """Run the operation in JAX. One that has only an effect gives a placeholder, so that each has an output."""
         with jax.named_scope(_DROPS) if self.drops else nullcontext():  # A trace of this call keeps the mark.
             result = self.primitive.bind(*values, **self.primitive.get_bind_params(self.params))
         return (result or [np.False_]) if self.primitive.multiple_results else [result]
@@ -103,9 +105,11 @@ class Op(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Program:
-    """Values are numbered, the inputs first.
+    """A function as a list of operations on numbered values, of which the first `arity` are its inputs.
 
-    `rules` keys the derivative rules that a user wrote, which the operations know only by their place in the source.
+    `slots` has the type of every value, `outputs` the numbers of the results, and `literals` the values that are
+    written into the program. `rules` keys the derivative rules that a user wrote, which the operations know only by
+    their place in the source.
     """
 
     arity: int
@@ -117,6 +121,7 @@ class Program:
 
     @cached_property
     def key(self) -> Hashable:
+        """Everything by which two programs are compared."""
         ops = tuple(
             (op.primitive, op.inputs, op.outputs, op.is_corner, op.drops, tuple(op.signature.items()))
             for op in self.ops
@@ -135,6 +140,7 @@ class Program:
         return self is other or (isinstance(other, Program) and self.key == other.key)
 
     def run(self, inputs: Sequence[Array], apply: Callable[..., list[Array]] = Op.bind) -> list[Array]:
+        """Compute the outputs from the inputs. `apply(op, *values)` runs each operation, and may replace it."""
         values = dict(enumerate(inputs)) | self.literals
         for op in self.ops:
             values.update(zip(op.outputs, apply(op, *(values[k] for k in op.inputs)), strict=True))
@@ -152,7 +158,7 @@ class Program:
                 yield from body.walk()
 
     def downstream(self, sources: Iterable[int], blocked_by: Sequence[str] = ()) -> set[int]:
-        """The values that depend on `sources`, these included."""
+        """The values that depend on `sources`, these included, other than through the operations in `blocked_by`."""
         reached = set(sources)
         for op in self.ops:
             if not reached.isdisjoint(op.inputs) and op.name not in blocked_by:
@@ -207,9 +213,11 @@ class Program:
 def flatten(
     closed: ClosedJaxpr, inline: Sequence[str] = (), lift: bool = False, is_smooth: bool = False
 ) -> tuple[Program, list[Array]]:
-    """The program of a jaxpr, and the captured values that follow its arguments as further inputs.
+    """Return the program of a jaxpr, and the captured values that follow its arguments as further inputs.
 
-    Plain calls, and the operations named in `inline`, are replaced by their bodies.
+    Plain calls, and the operations named in `inline`, are replaced by their bodies. With `lift`, most real numbers in
+    the code become inputs too, so that changing one needs no new compilation. With `is_smooth`, no operation counts as
+    a corner.
     """
     slots: list[Slot] = []
     ops: list[Op] = []
@@ -226,6 +234,7 @@ def flatten(
         return value in literals and not slots[value].shape and slots[value].dtype in (bool, np.int32, np.int64)
 
     def visit(closed: ClosedJaxpr, arguments: Sequence[int], is_outermost: bool, is_smooth: bool) -> list[int]:
+        """Append the operations of a jaxpr on the values numbered `arguments`, and return those of its results."""
         known = dict(zip(closed.jaxpr.invars, arguments, strict=True))
         for variable, value in zip(closed.jaxpr.constvars, closed.consts, strict=True):
             known[variable] = declare(variable.aval, not isinstance(value, jax.core.Tracer))
@@ -285,37 +294,42 @@ def fingerprint(closed: ClosedJaxpr) -> Hashable:
     return _signature(closed, [])
 
 
-def digest(value: Array) -> bytes:
+def digest(value: Numeric) -> bytes:
+    """A short key for the bits of an array."""
     if jax.dtypes.issubdtype(getattr(value, "dtype", float), jax.dtypes.prng_key):
         value = jax.random.key_data(value)
     raw = np.asarray(value).tobytes()
     return raw if len(raw) <= 32 else hashlib.sha256(raw).digest()
 
 
-def _is_marked(equation: Any) -> bool:
+def _is_marked(equation: JaxprEqn) -> bool:
+    """Whether an equation was traced inside a function marked `smooth`."""
     return _SMOOTH in str(equation.source_info.name_stack)
 
 
-def _drops_on_purpose(equation: Any) -> bool:
-    """Only the calls that led to a scatter tell JAX's own from a user's `.at[labels].add`."""
+def _drops_on_purpose(equation: JaxprEqn) -> bool:
+    """Whether JAX made this scatter to leave values out. Only its callers tell it from a user's `.at[].add`."""
     source = equation.source_info
     frames = source.traceback.frames if source.traceback else []
     within_jax = takewhile(lambda frame: frame.file_name.startswith(_JAX_FOLDER), frames)
     return _DROPS in str(source.name_stack) or any(frame.function_name in _DROPPING for frame in within_jax)
 
 
-def _closed(jaxpr: Any) -> ClosedJaxpr:
+def _closed(jaxpr: Jaxpr | ClosedJaxpr) -> ClosedJaxpr:
     return jaxpr if isinstance(jaxpr, ClosedJaxpr) else ClosedJaxpr(jaxpr, ())
 
 
-def _checkpoints_labels(equation: Any) -> bool:
-    """A checkpoint only saves memory, and would hide from an error message which label is out of range."""
+def _checkpoints_labels(equation: JaxprEqn) -> bool:
+    """Whether this is a checkpoint with integer inputs, which is better inlined.
+
+    A checkpoint only saves memory, and would hide from an error message which label is out of range.
+    """
     is_checkpoint = equation.primitive.name in ("checkpoint", "remat2")
     return is_checkpoint and any(jax.dtypes.issubdtype(atom.aval.dtype, np.integer) for atom in equation.invars)
 
 
-def _is_worth_lifting(literal: Any) -> bool:
-    """Small round numbers stay in the program, where the compiler simplifies them."""
+def _is_worth_lifting(literal: Literal) -> bool:
+    """Whether a number should become an input. Small round ones stay, for the compiler to simplify."""
     if literal.aval.shape or not jax.dtypes.issubdtype(literal.aval.dtype, np.floating):
         return False
     value = float(literal.val)

@@ -28,7 +28,9 @@ def weighted_sums(program: Program, other: Program, rows: int, other_rows: int) 
         InteractionError: The rows meet otherwise than in sums.
     """
     marked = mark_rows(program, other, rows, other_rows, may_sum=True)
-    slots, literals, ops = [*program.slots, Slot((rows,), jnp.result_type(float))], dict(program.literals), list[Op]()
+    slots = [*program.slots, Slot((rows,), jnp.result_type(float))]
+    literals = dict(program.literals)
+    ops: list[Op] = []
 
     def weighted(value: int) -> int:
         """Append the operations that multiply a value by the weights."""
@@ -59,6 +61,7 @@ def _product(slot: Slot) -> Program:
 
 
 def _beside_rows(marked: Program) -> Iterator[int]:
+    """Yield the inputs that reach the output through values that have no row axis."""
     reached = {k for k in marked.outputs if marked.slots[k].row_axis is None}
     for op in reversed(marked.ops):
         if not reached.isdisjoint(op.outputs):

@@ -29,14 +29,14 @@ class InteractionError(ValueError):
     """Says how the rows interact."""
 
 
-class _Position(Enum):
+class _RowPosition(Enum):
     """What a value holds that was made from `arange(len(x))`. A whole number names the index column that holds it."""
 
-    ROW = auto()  # the position of its own row, in every element
+    ROW = auto()  # every element holds the position of the row that it is in
     WRAPPED = auto()  # JAX's allowance for negative indices, which no position needs
 
 
-_Positions = dict[int, _Position | int]
+_RowPositions = dict[int, _RowPosition | int]
 
 
 def unsplittable(loglik: Callable[[Any, Any], Array]) -> Callable[[Any, Any], Array]:
@@ -53,8 +53,8 @@ def mark_rows(program: Program, other: Program, rows: int, other_rows: int, may_
     if _outline(program) != _outline(other):
         raise InteractionError("what it computes depends on the number of rows")
     pairs = zip(program.slots, other.slots, strict=True)
-    marked = program.with_row_axes([_row_axis(mine, theirs, rows, other_rows) for mine, theirs in pairs])
-    positions: _Positions = {}
+    marked = program.with_row_axes([_row_axis(slot, twin_slot, rows, other_rows) for slot, twin_slot in pairs])
+    positions: _RowPositions = {}
     for op, twin in zip(program.ops, other.ops, strict=True):
         if op.is_effect or _follows_positions(op, marked, positions):
             continue
@@ -89,21 +89,23 @@ def wraps_negatives(op: Op, program: Program) -> bool:
     """Whether this is `where(index < 0, other, index)`, for the index that is its second input."""
     if op.name != "select_n":
         return False
-    test = next((own for own in program.ops if op.inputs[0] in own.outputs), None)
+    test = next((maker for maker in program.ops if op.inputs[0] in maker.outputs), None)
     if test is None or test.name != "lt" or test.inputs[0] != op.inputs[1]:
         return False
     return np.array_equal(program.literals.get(test.inputs[1], 1), 0)
 
 
 def _outline(program: Program) -> tuple[Any, ...]:
+    """What two traces of one function must share: the operations and how they are connected."""
     ops = [(op.primitive, op.inputs, op.outputs, len(op.bodies)) for op in program.ops]
     return program.arity, len(program.slots), program.outputs, ops
 
 
-def _row_axis(mine: Slot, theirs: Slot, rows: int, other_rows: int) -> int | None:
-    changed = [k for k, (a, b) in enumerate(zip(mine.shape, theirs.shape, strict=False)) if a != b]
-    sizes = [(mine.shape[k], theirs.shape[k]) for k in changed]
-    if len(mine.shape) != len(theirs.shape) or mine.dtype != theirs.dtype or sizes not in ([], [(rows, other_rows)]):
+def _row_axis(slot: Slot, twin: Slot, rows: int, other_rows: int) -> int | None:
+    """Find the axis whose length follows the number of rows, from a value's type in each of the two traces."""
+    changed = [k for k, (a, b) in enumerate(zip(slot.shape, twin.shape, strict=False)) if a != b]
+    sizes = [(slot.shape[k], twin.shape[k]) for k in changed]
+    if len(slot.shape) != len(twin.shape) or slot.dtype != twin.dtype or sizes not in ([], [(rows, other_rows)]):
         raise InteractionError("it shifts, slices or pairs the rows")
     return changed[0] if changed else None
 
@@ -114,13 +116,14 @@ def _require_same_literals(values: Sequence[int], program: Program, other: Progr
 
 
 def _require_same_params(op: Op, twin: Op, ignored: frozenset[str]) -> None:
-    """The values that a body captured count among the parameters."""
+    """Raise unless an operation has the same parameters in both traces, counting what its bodies captured."""
     for name in op.signature.keys() - ignored:
         if without_programs(op.signature[name]) != without_programs(twin.signature.get(name)):
             raise InteractionError("it runs along the rows" if name == "length" else "it uses the number of rows")
 
 
 def without_programs(signature: object) -> object:
+    """Replace the nested programs in the signature of a parameter by None, so that the rest can be compared."""
     if isinstance(signature, tuple):
         return tuple(map(without_programs, signature))
     return None if isinstance(signature, Program) else signature
@@ -132,9 +135,11 @@ def _expanded(op: Op, program: Program) -> tuple[Program, list[Array]]:
     return flatten(jax.jit(lambda *values: op.bind(*values)).trace(*types).lojax.jaxpr)
 
 
-def _require_same_function(mine: tuple[Program, Any], theirs: tuple[Program, Any], rows: int, other_rows: int) -> None:
-    mark_rows(mine[0], theirs[0], rows, other_rows)
-    if list(map(digest, mine[1])) != list(map(digest, theirs[1])):
+def _require_same_function(
+    traced: tuple[Program, list[Array]], twin: tuple[Program, list[Array]], rows: int, other_rows: int
+) -> None:
+    mark_rows(traced[0], twin[0], rows, other_rows)
+    if list(map(digest, traced[1])) != list(map(digest, twin[1])):
         raise InteractionError("it uses the number of rows")
 
 
@@ -154,38 +159,39 @@ def _maps_over_rows(op: Op, program: Program) -> bool:
     )
 
 
-def _follows_positions(op: Op, program: Program, positions: _Positions) -> bool:
+def _follows_positions(op: Op, program: Program, positions: _RowPositions) -> bool:
     """Whether `op` is a step from `arange(n)` to the indices of `table[arange(n), column]`. It is then recorded."""
     output = program.slots[op.outputs[0]]
     held = [positions.get(k) for k in op.inputs]
     is_index = output.dtype in (np.int32, np.int64, np.uint32, np.uint64)  # A narrower type would wrap around.
-    found: _Position | int | None = None
+    position: _RowPosition | int | None = None
     if op.name == "iota" and op.params["dimension"] == output.row_axis:
-        found = _Position.ROW if is_index else None
-    elif all(each is None for each in held):
+        position = _RowPosition.ROW if is_index else None
+    elif all(entry is None for entry in held):
         return False
     elif op.name == "gather" or op.facts.kind is Kind.SCATTER:
-        if all(each is None for each in (held[0], *held[2:])):
+        if all(entry is None for entry in (held[0], *held[2:])):
             return False
     elif op.name in ("lt", "add") and op.inputs[1] in program.literals:
-        found = _Position.WRAPPED
-    elif (op.name in ("broadcast_in_dim", "reshape") and held == [_Position.ROW]) or (
+        position = _RowPosition.WRAPPED
+    elif (op.name in ("broadcast_in_dim", "reshape") and held == [_RowPosition.ROW]) or (
         op.name == "convert_element_type" and is_index
     ):
         _require_apart(op, program, positions)
-        found = held[0]
-    elif wraps_negatives(op, program) and held[1] is _Position.ROW:
-        found = _Position.ROW
-    elif op.name == "concatenate" and [each for each in held if each is not None] == [_Position.ROW]:
+        position = held[0]
+    elif wraps_negatives(op, program) and held[1] is _RowPosition.ROW:
+        position = _RowPosition.ROW
+    elif op.name == "concatenate" and [entry for entry in held if entry is not None] == [_RowPosition.ROW]:
         are_columns = all(program.slots[k].shape[op.params["dimension"] :] == (1,) for k in op.inputs)
-        found = held.index(_Position.ROW) if are_columns else None
-    if found is None:
+        position = held.index(_RowPosition.ROW) if are_columns else None
+    if position is None:
         raise InteractionError("it uses the position of a row")
-    positions[op.outputs[0]] = found
+    positions[op.outputs[0]] = position
     return True
 
 
-def _require_apart(op: Op, program: Program, positions: _Positions) -> None:
+def _require_apart(op: Op, program: Program, positions: _RowPositions) -> None:
+    """Raise an `InteractionError` unless this operation keeps the rows apart."""
     inputs, outputs = [program.slots[k] for k in op.inputs], [program.slots[k] for k in op.outputs]
     has_rows, gives_rows = ([slot.row_axis is not None for slot in slots] for slots in (inputs, outputs))
     # The bodies of calls and loops have their own proof. A print may read any rows.
@@ -199,13 +205,13 @@ def _require_apart(op: Op, program: Program, positions: _Positions) -> None:
 
 
 def _is_same_in_every_row(op: Op, inputs: Sequence[Slot], output: Slot) -> bool:
-    """Of an operation that makes a row axis from values that have none."""
+    """Whether an operation that makes a row axis from values without one gives every row the same."""
     if op.name == "tile":
         return len(inputs[0].shape) == len(output.shape) and inputs[0].shape[output.row_axis or 0] == 1
     return op.name == "broadcast_in_dim" or (op.name == "iota" and op.params["dimension"] != output.row_axis)
 
 
-def _hands_rows_on(op: Op, inputs: Sequence[Slot], outputs: Sequence[Slot], positions: _Positions) -> bool:
+def _hands_rows_on(op: Op, inputs: Sequence[Slot], outputs: Sequence[Slot], positions: _RowPositions) -> bool:
     """Whether row i of the results rests on row i of the inputs alone. All results have rows, and some input has."""
     facts, params, axis = op.facts, op.params, inputs[0].row_axis
     if facts.kind is Kind.ELEMENTWISE or facts.shows_mixing or op.name == "broadcast_in_dim":
@@ -233,7 +239,7 @@ def _hands_rows_on(op: Op, inputs: Sequence[Slot], outputs: Sequence[Slot], posi
     return op.name in ("concatenate", "dynamic_slice", "slice", "split", "tile")
 
 
-def _gathers_by_row(op: Op, inputs: Sequence[Slot], output: Slot, position: _Position | int | None) -> bool:
+def _gathers_by_row(op: Op, inputs: Sequence[Slot], output: Slot, position: _RowPosition | int | None) -> bool:
     numbers = op.params["dimension_numbers"]
     return _indexes_by_row(
         inputs[0],
@@ -247,8 +253,8 @@ def _gathers_by_row(op: Op, inputs: Sequence[Slot], output: Slot, position: _Pos
     )
 
 
-def _scatters_by_row(op: Op, inputs: Sequence[Slot], position: _Position | int | None) -> bool:
-    """A scatter writes its updates where a gather would read them."""
+def _scatters_by_row(op: Op, inputs: Sequence[Slot], position: _RowPosition | int | None) -> bool:
+    """Whether a scatter keeps the rows apart. It writes its updates where a gather would read them."""
     numbers = op.params["dimension_numbers"]
     return inputs[0].row_axis is not None and _indexes_by_row(
         inputs[0],
@@ -266,7 +272,7 @@ def _indexes_by_row(
     table: Slot,
     indices: Slot,
     picked: Slot,
-    position: _Position | int | None,
+    position: _RowPosition | int | None,
     *,
     indexed: Sequence[int],
     window: Sequence[int],
@@ -288,5 +294,5 @@ def _indexes_by_row(
         return position is None
     if axis in batches:
         return position is None and batches[axis] == indices.row_axis
-    column = 0 if position is _Position.ROW and len(indexed) == 1 else position
+    column = 0 if position is _RowPosition.ROW and len(indexed) == 1 else position
     return axis in indexed and axis in collapsed and column == indexed.index(axis)

@@ -18,7 +18,7 @@ from jaxmle.tracing.xla import MOST_PROGRAMS, Executable
 
 
 def rowwise(function: Callable[..., Any], *static: Hashable) -> Callable[..., Any]:
-    """`function` with its first arguments bound. The others are pytrees of arrays, which broadcast together."""
+    """Vectorize `function`, with its first arguments bound. The others are pytrees of arrays that broadcast."""
 
     @double_precision()
     def call(*arguments: Any) -> Any:
@@ -34,9 +34,10 @@ def rowwise(function: Callable[..., Any], *static: Hashable) -> Callable[..., An
 
 
 class Rowwise:
-    """A kernel on `count` rows. It takes `moving` numbers, then `columns`, then arrays that all rows share.
+    """Evaluates a kernel for one row on each of `count` rows, and expects about `calls` calls.
 
-    It is to be called about `calls` times.
+    The kernel takes `moving` numbers that change from call to call, then a row of each of the `columns`, and then the
+    arrays that are `shared` by all rows.
     """
 
     def __init__(
@@ -48,7 +49,7 @@ class Rowwise:
         self._prepared: dict[int, list[np.ndarray]] = {}
 
     def __call__(self, moving: Sequence[Array], outputs: Sequence[int]) -> list[Array]:
-        """Some of the results, with the rows last. Each of `moving` has a number for each row, or one for all."""
+        """Return the results numbered `outputs`, with the rows last. Each of `moving` has shape (count,) or (1,)."""
         if is_traced(moving, self._columns, self._shared):
             return self._stretched(_across_rows(self._kernel, self._axes, tuple(outputs)), moving)
         if self._allowance is None:
@@ -66,11 +67,14 @@ class Rowwise:
     def _axes(self) -> tuple[int | None, ...]:
         return (0,) * (len(self._moving) + len(self._columns)) + (None,) * len(self._shared)
 
-    def _stretched(self, each: Callable[..., Any], moving: Sequence[Array]) -> list[Array]:
-        return each(*(namespace(x).broadcast_to(x, self._count) for x in moving), *self._columns, *self._shared)
+    def _stretched(self, function: Callable[..., Any], moving: Sequence[Array]) -> list[Array]:
+        """Call a vectorized kernel, with each of `moving` broadcast to all the rows."""
+        return function(*(namespace(x).broadcast_to(x, self._count) for x in moving), *self._columns, *self._shared)
 
     def _in_numpy(self, plan: Plan, moving: Sequence[np.ndarray]) -> list[np.ndarray]:
-        prepare, step = self._kernel.split(self._moving)[0], min(2**14, 8 * self._kernel.split(self._moving)[1].lanes)
+        """Run a plan on a chunk of rows at a time. What the data alone determine is kept for each chunk."""
+        prepare, evaluate = self._kernel.split(self._moving)
+        step = min(2**14, 8 * evaluate.lanes)
         results: list[np.ndarray] = []
         for first in range(0, max(1, self._count), step):
             rows = slice(first, first + step)
@@ -89,12 +93,13 @@ class Rowwise:
 
 @lru_cache(MOST_PROGRAMS)
 def _account(kernel: Kernel, count: int) -> Account:
-    """Compiled code would serve one number of rows alone."""
+    """Keep the work apart for each number of rows, since compiled code would serve only one."""
     return Account()
 
 
 @lru_cache(4 * MOST_PROGRAMS)
 def _part(kernel: Kernel, moving: range, outputs: tuple[int, ...]) -> Plan:
+    """The plan for some of a kernel's outputs, without the work that does not depend on the `moving` inputs."""
     plan = kernel.split(moving)[1]
     return plan.part(plan.inputs, [plan.outputs[k] for k in outputs])
 

@@ -1,4 +1,4 @@
-"""The settings under which jaxmle computes, on the caller's thread and on its own."""
+"""The settings of JAX and NumPy under which jaxmle computes, on the caller's thread and on worker threads."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -64,7 +64,7 @@ def double_precision() -> Iterator[None]:
 
 
 def for_other_thread(function: Callable[..., Result]) -> Callable[..., Result]:
-    """`function` under the settings of this thread, which JAX keeps for each thread apart."""
+    """Wrap `function` to run under this thread's settings, which JAX keeps apart for each thread."""
     context, device = copy_context(), jax.default_device.value
 
     def settled(*arguments: Any) -> Result:

@@ -67,5 +67,5 @@ def _only_moves_unit_axes(op: Op, shapes: Sequence[tuple[int, ...]]) -> bool:
 
 
 def _params(op: Op) -> Hashable:
-    """Without the bodies, and without those that the shapes show."""
+    """An operation's parameters, without its bodies and without those that only restate shapes."""
     return tuple((name, without_programs(value)) for name, value in op.signature.items() if name not in SHAPE_PARAMS)

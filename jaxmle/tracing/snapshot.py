@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import nn
-from jax.extend.core import ClosedJaxpr, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Jaxpr, jaxprs_in_params
 from jax.scipy import special
 
 from jaxmle.numerics.arrays import Array, is_traced
@@ -25,7 +25,7 @@ from jaxmle.tracing.program import Program, fingerprint, flatten
 from jaxmle.tracing.substitutes import with_substitutes_inside
 from jaxmle.tracing.ties import with_consistent_ties
 
-Users = list[tuple[str, list[Any]]]
+Users = list[tuple[str, list[Jaxpr]]]  # the operations that wrap a user's code: each one's name, and the code's traces
 
 _RULES = {"custom_jvp_call": "jvp_jaxpr_fun", "custom_vjp_call": "bwd"}
 # The files whose derivative rules call a user's.
@@ -128,7 +128,7 @@ def trace_explaining(function: Callable[..., Any], types: Sequence[Any], name: s
         raise
 
 
-def _users_functions(jaxpr: Any) -> Iterator[tuple[str, list[Any]]]:
+def _users_functions(jaxpr: Jaxpr) -> Iterator[tuple[str, list[Jaxpr]]]:
     """The operations that wrap users' code, such as `jit` and `scan`, with the traces of that code."""
     for equation in jaxpr.eqns:
         name, bodies = equation.primitive.name, list(jaxprs_in_params(equation.params))
@@ -143,21 +143,27 @@ def _is_users(traced: Any) -> bool:
     return is_users(traced.debug_info.func_filename)
 
 
-def _hides_users(rule: Any, body: Any) -> bool:
+def _hides_users(rule: Any, body: Jaxpr) -> bool:
     """Whether a rule that JAX or jaxmle wrote calls a user's, as those of `defjvps` and `custom_root` do."""
     if any(isinstance(getattr(module, body.debug_info.func_name, None), jax.custom_jvp) for module in (nn, special)):
-        return False  # JAX uses `defjvps` for its own `relu`, `logit` and a few more.
+        return False  # JAX itself uses `defjvps` for `relu`, `logit` and a few more.
     return rule.debug_info.func_filename in _RULE_MAKERS
 
 
 def _traced_afresh(trace: Callable[[], ClosedJaxpr], function: Callable[..., Any], users: Users) -> ClosedJaxpr:
-    """Try ever stronger means, until a trace goes through the same functions as the last, and each anew."""
+    """Trace again, without JAX's cached traces of the user's inner functions.
+
+    It tries ever stronger means, until a trace goes through the same functions as the last, and each anew.
+    """
     functions = list(functions_used_by(function))
     for forget in (forget_traces, forget_as_if_freed):
-        for each in functions:
-            forget(each)
+        for used in functions:
+            forget(used)
         before, users = users, list(_users_functions((closed := trace()).jaxpr))
-        names = [[body.debug_info.func_src_info for _, bodies in own for body in bodies] for own in (before, users)]
+        names = [
+            [body.debug_info.func_src_info for _, bodies in trace_users for body in bodies]
+            for trace_users in (before, users)
+        ]
         if names[0] == names[1] and _origins(users).keys().isdisjoint(_origins(before)):
             return closed
     with _trace_number(next(_trace_numbers)):  # JAX has traced nothing in this context, but keeps what it does.
@@ -173,7 +179,10 @@ def _origins(functions: Users) -> dict[int, Any]:
 
 
 def _twice_differentiable(closed: ClosedJaxpr, count: int, is_forward: bool) -> tuple[ClosedJaxpr, Hashable]:
-    """With a key for its derivative rules. They run only when used, so use them: to second order, as Newton will."""
+    """Return a form of the jaxpr that has second derivatives in its first `count` inputs, and a key for its rules.
+
+    A custom derivative rule runs only when it is used, so the key comes from tracing the second derivative.
+    """
 
     def curvature(closed: ClosedJaxpr, is_forward: bool) -> ClosedJaxpr:
         def of_arguments(captured: list[Array], *arguments: Array) -> Any:
@@ -207,6 +216,7 @@ def _maybe_rounded(closed: ClosedJaxpr) -> list[Any]:
 
 
 def _constants(value: Any) -> Iterator[Any]:
+    """Yield the arrays that a jaxpr captured, and those of the `jit` calls in it."""
     if isinstance(value, ClosedJaxpr):
         yield from value.consts
         for equation in value.jaxpr.eqns:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
-from jax.extend.core import ClosedJaxpr
+from jax.extend.core import ClosedJaxpr, JaxprEqn
 from jax.scipy.special import xlog1py, xlogy
 
 from jaxmle.numerics import special
@@ -42,8 +42,14 @@ _log1p.defjvp(lambda primals, tangents: (_log1p(*primals), tangents[0] * 0.25 * 
 
 @partial(_divide.defjvp, symbolic_zeros=True)
 def _(primals: tuple[Array, Array], tangents: tuple[Any, Any]) -> tuple[Array, Array]:
-    result, (da, db) = _divide(*primals), tangents
-    change = da if isinstance(db, SymbolicZero) else -result * db if isinstance(da, SymbolicZero) else da - result * db
+    result = _divide(*primals)
+    da, db = tangents
+    if isinstance(db, SymbolicZero):
+        change = da
+    elif isinstance(da, SymbolicZero):
+        change = -result * db
+    else:
+        change = da - result * db
     return result, change * 0.25 * _four_over(primals[1])
 
 
@@ -53,7 +59,10 @@ _power = jax.custom_jvp(lambda x, y: jax.lax.pow(x, y))
 @partial(_power.defjvp, symbolic_zeros=True)
 def _(primals: tuple[Array, Array], tangents: tuple[Any, Any]) -> tuple[Array, Array]:
     """The slope of x ** 0 is 0 at x = 0 too, so a whole power has all its derivatives there, and not 0 times inf."""
-    (x, y), (dx, dy), result, changes = primals, tangents, _power(*primals), []
+    x, y = primals
+    dx, dy = tangents
+    result = _power(x, y)
+    changes = []
     if not isinstance(dx, SymbolicZero):
         exponent = jnp.asarray(y, result.dtype)
         changes.append(dx * (exponent * _power(jnp.where((x == 0) & (y == 0), 1, x), exponent - 1)))
@@ -82,7 +91,7 @@ def _xlog1py(x: Array, y: Array) -> Array:
 
 
 def _logaddexp(a: Array, b: Array) -> Array:
-    """With one exponential for the value and all its derivatives, where JAX's rule takes three."""
+    """Compute log(exp(a) + exp(b)) and all its derivatives with one exponential, where JAX's rule takes three."""
     for zero, other in ((a, b), (b, a)):
         if not isinstance(zero, jax.Array) and not np.ndim(zero) and zero == 0:
             return softplus(other)
@@ -91,7 +100,10 @@ def _logaddexp(a: Array, b: Array) -> Array:
 
 
 def _gamma_tail(side: int, shape: Array, x: Array) -> Array:
-    """JAX has no second derivative in the shape."""
+    """The regularized incomplete gamma function: the lower tail for `side` 0, and the upper for 1.
+
+    JAX's version has no second derivative in the shape.
+    """
     shape, x = jnp.broadcast_arrays(shape, x)
     is_inside = _is_positive(shape) & _is_positive(x)
     tail = jnp.exp(log_gamma_tails(jnp.where(is_inside, shape, 1.0), jnp.log(jnp.where(is_inside, x, 1.0)))[side])
@@ -101,7 +113,7 @@ def _gamma_tail(side: int, shape: Array, x: Array) -> Array:
 
 
 def _beta_tail(a: Array, b: Array, x: Array) -> Array:
-    """JAX has no derivative in the shapes."""
+    """The regularized incomplete beta function. JAX's version has no derivative in the shapes `a` and `b`."""
     a, b, x = jnp.broadcast_arrays(a, b, x)
     is_inside = _is_positive(a) & _is_positive(b) & (x > 0) & (x < 1)
     *shapes, point = (jnp.where(is_inside, value, 0.5) for value in (a, b, x))
@@ -136,13 +148,13 @@ _NEEDED = frozenset({"igamma", "igammac", "pow", "regularized_incomplete_beta"})
 def with_substitutes_inside(closed: ClosedJaxpr) -> ClosedJaxpr:
     """Put the substitutes that derivatives need into loops, branches and checkpoints, which `apply` does not enter."""
 
-    def substituted(equation: Any) -> Any:
+    def substituted(equation: JaxprEqn) -> JaxprEqn | None:
         name = equation.primitive.name
         if name == "custom_jvp_call":  # Its body is never differentiated.
             return equation
         return as_call(equation, smooth(_SUBSTITUTES[name])) if name in _NEEDED else None
 
-    def entered(equation: Any) -> Any:
+    def entered(equation: JaxprEqn) -> JaxprEqn | None:
         if equation.primitive.name in ("checkpoint", "cond", "remat2", "scan", "while"):
             return inside(equation, substituted)
         return None if equation.primitive.name in PLAIN_CALLS else equation
@@ -152,13 +164,14 @@ def with_substitutes_inside(closed: ClosedJaxpr) -> ClosedJaxpr:
 
 @cache
 def _traced(function: Callable[[Array, Array], Array]) -> Op:
+    """The operation that stands for one of JAX's functions with a custom derivative."""
     program = flatten(jax.make_jaxpr(function)(np.float32(0), np.float32(0)))[0]
     return next(op for op in program.ops if op.name == "custom_jvp_call")
 
 
 @cache
 def _by_rule() -> dict[Hashable, Callable[..., Array]]:
-    """JAX's own functions are known by the derivative rule that a trace of each shows."""
+    """The substitutes for JAX's composite functions, keyed by the derivative rule that a trace of each shows."""
     functions: dict[Any, Callable[..., Array]] = {jnp.logaddexp: _logaddexp, xlogy: _xlogy, xlog1py: _xlog1py}
     return {_rule(_traced(function)): substitute for function, substitute in functions.items()}
 
@@ -168,6 +181,7 @@ def _rule(op: Op) -> Hashable:
 
 
 def apply(op: Op, *values: Array) -> list[Array]:
+    """Run an operation, or its substitute if it has one and its operands are real."""
     is_custom = op.name == "custom_jvp_call" and len(values) == 2
     substitute = _by_rule().get(_rule(op)) if is_custom else _SUBSTITUTES.get(op.name)
     if substitute is None or not jnp.issubdtype(jnp.result_type(*values), jnp.floating):

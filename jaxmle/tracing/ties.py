@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Primitive
 
-from jaxmle.numerics.arrays import Array
+from jaxmle.numerics.arrays import Array, Numeric
 from jaxmle.tracing.kinks import corners, has_kink, wraps_corner
 from jaxmle.tracing.program import Op, Program
 
@@ -43,7 +43,7 @@ class _OneSided(Primitive):
         super().__init__(name)
         self._is_above, self._place, self._limit = is_above, place, limit
 
-    def bind(self, a: Array, b: Array = 0.0, **_: object) -> Array:  # type: ignore[override]
+    def bind(self, a: Array, b: Numeric = 0.0, **_: object) -> Array:  # type: ignore[override]
         if self.name == "mul":
             sign, other = (b, a) if self._place else (a, b)
             return jnp.where((sign == 0) & (other == 0), self._limit, sign) * other
@@ -70,10 +70,13 @@ def with_consistent_ties(program: Program, sources: Sequence[int]) -> Program:
     """The same function, in which the corners that `sources` reach agree on their side of each tie."""
     if not any(op.is_corner or wraps_corner(op) for op in program.ops) or not has_kink(program, sources):
         return program
-    moving, chosen, ops = program.downstream(sources), corners(program, sources), list(program.ops)
+    moving = program.downstream(sources)
+    chosen = corners(program, sources)
+    ops = list(program.ops)
     sharing = defaultdict[int, dict[int, _Switch]](dict)
     for k, switch in _switches(program).items():
-        if ops[k].outputs in chosen if ops[k].is_corner else not moving.isdisjoint(ops[k].inputs):
+        is_reached = ops[k].outputs in chosen if ops[k].is_corner else not moving.isdisjoint(ops[k].inputs)
+        if is_reached:
             sharing[switch.value.expression][k] = switch
     for switches in sharing.values():
         signs = {k: 1 if switch.value.factor > 0 else -1 for k, switch in switches.items()}
@@ -83,7 +86,8 @@ def with_consistent_ties(program: Program, sources: Sequence[int]) -> Program:
         # A comparison cannot change its side without changing a value, so the others follow the first.
         sides = {k: sign * _SIDE_OF_COMPARISON[ops[k].name] for k, sign in signs.items() if _compares(ops[k])}
         for k in switches.keys() - sides.keys():
-            side, (_, place, times) = signs[k] * next(iter(sides.values()), 1), switches[k]
+            side = signs[k] * next(iter(sides.values()), 1)
+            _, place, times = switches[k]
             ops[k] = ops[k]._replace(primitive=_one_sided(ops[k].name, side > 0, place, side * times))
     return program if all(a is b for a, b in zip(ops, program.ops, strict=True)) else replace(program, ops=tuple(ops))
 
@@ -99,7 +103,10 @@ def _is_relu(op: Op) -> bool:
 
 
 def _switches(program: Program) -> dict[int, _Switch]:
-    """Those of the operations that choose by the sign of a real value, by their positions."""
+    """Find the operations that choose by the sign of a real value, keyed by their positions in the program.
+
+    Every value is written as a `_Multiple`, so that `a - b` and `2 * (b - a)` are seen to be zero together.
+    """
     expressions: dict[Hashable, int] = {}
     values: dict[int, _Multiple] = {}
     signs_of: dict[int, _Multiple] = {}  # for each expression that is a sign, its argument

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import ClosedJaxpr
 
 from jaxmle.numerics import logarithm
 from jaxmle.numerics.arrays import Array, Tree
@@ -27,7 +28,8 @@ def final_program(function: Callable[..., Any], *types: Any) -> tuple[Program, l
     return *without_wrappers(closed), results
 
 
-def without_wrappers(closed: Any) -> tuple[Program, list[Array]]:
+def without_wrappers(closed: ClosedJaxpr) -> tuple[Program, list[Array]]:
+    """Return a jaxpr's program and constants, with custom derivatives and special functions spelled out."""
     program, constants = flatten(closed, inline=("custom_jvp_call",))
     if not any(op.name == "special" for op in program.ops):
         return program.without_repeats(), constants
@@ -41,10 +43,15 @@ def without_wrappers(closed: Any) -> tuple[Program, list[Array]]:
 
 
 def run_tuned(program: Program, inputs: Sequence[Array], opaque_true: Array) -> list[Array]:
+    """Run a program inside a trace, with sums, narrow products and costly functions in forms that suit a CPU.
+
+    `opaque_true` is a traced flag that is always true; see `apart`.
+    """
+
     def apply(op: Op, *values: Array) -> list[Array]:
         if op.name == "reduce_sum" and len(op.params["axes"]) == np.ndim(values[0]) > 0 and values[0].dtype == float:
             return [values[0].ravel() @ jnp.ones(values[0].size)]  # XLA vectorizes a product, but not a reduction.
-        if op.name == "dot_general" and _is_narrow_product(op, *values):  # XLA's own takes four times as long.
+        if op.name == "dot_general" and _is_narrow_product(op, *values):  # XLA's product takes four times as long.
             return [jnp.stack([values[1] @ row for row in values[0]])]
         if (
             not op.facts.is_costly
@@ -59,6 +66,7 @@ def run_tuned(program: Program, inputs: Sequence[Array], opaque_true: Array) -> 
 
 
 def _is_narrow_product(op: Op, left: Array, right: Array) -> bool:
+    """Whether this is `left @ right.T` for two float64 matrices with a few long rows."""
     is_by_rows = op.params["dimension_numbers"] == (((1,), (1,)), ((), ())) and left.ndim == right.ndim == 2
     return (
         is_by_rows and left.dtype == right.dtype == np.float64 and max(len(left), len(right)) <= NARROW < left.shape[1]

@@ -38,12 +38,15 @@ def jitted(function: Callable[..., Any], *static: Hashable, is_hot: bool = False
 
 @lru_cache(MOST_PROGRAMS)
 def nested(function: Callable[..., Any], *static: Hashable) -> Callable[..., Any]:
-    """As `jitted`, for a call that may be part of the user's own traced program, and keeps the user's settings."""
+    """As `jitted`, for a call that may be part of a program that the user traces. It keeps the user's settings."""
     return jax.jit(_rewritten(tracer(partial(function, *static)), function.__name__))
 
 
 class Executable:
-    """A function of arrays of one shape. It `is_hot` if it loops over much data, and is then optimized in full."""
+    """A function of arrays of fixed shapes, which is compiled on its first call.
+
+    It `is_hot` if it loops over much data, and is then optimized in full.
+    """
 
     def __init__(self, function: Callable[..., Any], name: str, is_hot: bool = False) -> None:
         self._trace, self._name, self._is_hot = tracer(function), name, is_hot
@@ -76,6 +79,8 @@ def tracer(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _rewritten(trace: Callable[..., Any], name: str) -> Callable[..., Any]:
+    """Return a function that runs what `trace` records, with its batches of factorizations made safe."""
+
     def run(*arguments: Any) -> Any:
         closed, results = trace(*arguments)
         values = jax.core.eval_jaxpr(with_safe_batches(closed.jaxpr), closed.consts, *jax.tree.leaves(arguments))

@@ -1,4 +1,4 @@
-"""Products and factorizations of matrices."""
+"""Products and factorizations of matrices in NumPy. Every array has a last axis of lanes; see `tracing.host`."""
 
 import math
 from collections.abc import Callable
@@ -18,17 +18,22 @@ FEW_SUMS = 36
 
 @lru_cache(1024)
 def _axes(ranks: tuple[int, int], dimension_numbers: Any) -> tuple[list[int], ...]:
-    """Each operand's axes as batch, free and summed; and subscripts for `einsum`, the lanes last."""
+    """Describe a `dot_general` of operands with these ranks.
+
+    Returns each operand's axes in the order batch, free, summed; and then the `einsum` subscripts of the two operands
+    and of the result, in which 16 stands for the lanes.
+    """
     groups, labels = [], []
     for side, (rank, summed, batch) in enumerate(zip(ranks, *dimension_numbers, strict=True)):
         groups.append([*batch, *(axis for axis in range(rank) if axis not in (*summed, *batch)), *summed])
-        own = {axis: k for k, axis in enumerate((*batch, *summed))}
-        labels.append([own.get(axis, 1 + (side + 1) * 16 + axis) for axis in range(rank)] + [16])
-    result = [*range(len(batch)), *(label for own in labels for label in own if label > 16), 16]
+        paired = {axis: k for k, axis in enumerate((*batch, *summed))}
+        labels.append([paired.get(axis, 1 + (side + 1) * 16 + axis) for axis in range(rank)] + [16])
+    result = [*range(len(batch)), *(label for subscripts in labels for label in subscripts if label > 16), 16]
     return *groups, *labels, result
 
 
 def _dot(a: np.ndarray, b: np.ndarray, dimension_numbers: Any) -> np.ndarray:
+    """JAX's `dot_general`, by whichever of NumPy's products suits the layout of the operands in memory."""
     left, right, a_labels, b_labels, labels = _axes((a.ndim - 1, b.ndim - 1), dimension_numbers)
     summed, batch = (len(axes[0]) for axes in dimension_numbers)
     lanes = max(a.shape[-1], b.shape[-1])
@@ -39,7 +44,7 @@ def _dot(a: np.ndarray, b: np.ndarray, dimension_numbers: Any) -> np.ndarray:
     a, b = a.transpose(-1, *left), b.transpose(-1, *right)
     shared, rows, columns = a.shape[1 : 1 + batch], a.shape[1 + batch : -summed], b.shape[1 + batch : -summed]
     length = math.prod(a.shape[-summed:])
-    a, b = (x.reshape(len(x), *shared, math.prod(own), length) for x, own in ((a, rows), (b, columns)))
+    a, b = (x.reshape(len(x), *shared, math.prod(free), length) for x, free in ((a, rows), (b, columns)))
     if lanes > 1 and len(b) == 1 and a.strides[0] == a.itemsize:
         return (b[0, ..., None, :, :] @ np.moveaxis(a, 0, -1)).reshape(*shared, *rows, *columns, lanes)
     if lanes > 1 and len(a) == 1 and b.strides[0] == b.itemsize:
@@ -72,7 +77,7 @@ def _triangular_solve(
 
 
 def _substitute(a: np.ndarray, b: np.ndarray, lower: bool, unit_diagonal: bool) -> None:
-    """Overwrite `b` with the solution."""
+    """Overwrite `b`, of shape (..., n, m), with the solution of the triangular systems `a`, of shape (..., n, n)."""
     size = a.shape[-1]
     if size > LARGEST_SOLVED:
         first, second = (slice(size // 2), slice(size // 2, size))[:: 1 if lower else -1]
@@ -82,8 +87,8 @@ def _substitute(a: np.ndarray, b: np.ndarray, lower: bool, unit_diagonal: bool) 
         return
     if size > LARGEST_UNROLLED and not unit_diagonal and a.diagonal(0, -2, -1).all() and np.isfinite(a).all():
         # An upper triangle needs no pivoting, so `solve` only substitutes.
-        turn = slice(None, None, -1 if lower else 1)
-        upper, right = np.triu(a[..., turn, turn]), b[..., turn, :]
+        order = slice(None, None, -1 if lower else 1)
+        upper, right = np.triu(a[..., order, order]), b[..., order, :]
         solution = np.linalg.solve(upper, right)
         right[...] = solution
         return
@@ -95,15 +100,15 @@ def _substitute(a: np.ndarray, b: np.ndarray, lower: bool, unit_diagonal: bool) 
 
 
 def _lu(x: np.ndarray) -> list[np.ndarray]:
-    """With partial pivoting: the factors, the swaps and the permutation."""
+    """Factorize with partial pivoting, and return L and U in one matrix, the row swaps and the permutation."""
     *batch, rows, columns, lanes = x.shape
     work = np.array(_lanes_first(x), order="C").reshape(math.prod(batch) * lanes, rows, columns)
-    each, order = np.arange(len(work)), np.tile(np.arange(rows, dtype=np.int32), (len(work), 1))
+    matrices, order = np.arange(len(work)), np.tile(np.arange(rows, dtype=np.int32), (len(work), 1))
     swaps = np.empty((len(work), min(rows, columns)), np.int32)
     for k in range(swaps.shape[1]):
         swaps[:, k] = pivot = k + abs(work[:, k:, k]).argmax(1)
         for array in (work, order):
-            array[each, k], array[each, pivot] = array[each, pivot], array[each, k]
+            array[matrices, k], array[matrices, pivot] = array[matrices, pivot], array[matrices, k]
         divisor, below, beside = work[:, k, k, None], work[:, k + 1 :, k], work[:, None, k, k + 1 :]
         below /= np.where(divisor == 0, 1, divisor)
         work[:, k + 1 :, k + 1 :] -= below[..., None] * beside
@@ -111,6 +116,7 @@ def _lu(x: np.ndarray) -> list[np.ndarray]:
 
 
 def _eigh(x: np.ndarray, lower: bool) -> list[np.ndarray]:
+    """Return the eigenvectors and the eigenvalues, which are NaN for a matrix that is not finite."""
     x = _lanes_first(x)
     is_finite = np.isfinite(np.tril(x) if lower else np.triu(x)).all((-2, -1), keepdims=True)
     values, vectors = np.linalg.eigh(np.where(is_finite, x, 0), "L" if lower else "U")

@@ -14,11 +14,12 @@ MOST_CASES = 63
 
 
 def _special(name: str) -> Callable[..., np.ndarray]:
-    """SciPy's special functions take longer to import than a small model takes to fit."""
+    """A function of `scipy.special`, imported on first use: that takes longer than a small model takes to fit."""
     return lambda *values: getattr(importlib.import_module("scipy.special"), name)(*values)
 
 
 def _divide(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Divide as XLA does. Integers round toward zero, and an integer over zero has all its bits set."""
     if a.dtype.kind == "f":
         return a / b
     return np.where(b == 0, ~np.zeros_like(b), (a - np.fmod(a, b)) // b)
@@ -29,12 +30,12 @@ def _remainder(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 
 def _power(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """NumPy takes a shared exponent of 1/2 for a square root, which differs at minus infinity."""
+    """Raise to a power. NumPy alone takes a shared exponent of 1/2 for a square root, which differs at -inf."""
     return np.power(np.where(a == -np.inf, np.inf, a) if (b == 0.5).all() else a, b, dtype=a.dtype)
 
 
 def _convert(x: np.ndarray, new_dtype: np.dtype) -> np.ndarray:
-    """A float that no integer of the type can hold gives the nearest, and NaN gives 0."""
+    """Convert to another type. A float beyond the range of an integer type gives the nearest, and NaN gives 0."""
     if x.dtype.kind != "f" or new_dtype.kind not in "iu":
         return x.astype(new_dtype, copy=False)
     limits = np.iinfo(new_dtype)
@@ -42,7 +43,7 @@ def _convert(x: np.ndarray, new_dtype: np.dtype) -> np.ndarray:
 
 
 def choose(which: np.ndarray, *cases: np.ndarray) -> np.ndarray:
-    """The result may have a smaller shape than `which`, as long as it broadcasts to it."""
+    """Take each element from the case that `which` names. The result may only broadcast to the full shape."""
     if which.dtype != bool or len(cases) != 2:
         return _choose_by_number(which, cases)
     # Most choices guard a range that no value leaves.
@@ -51,7 +52,7 @@ def choose(which: np.ndarray, *cases: np.ndarray) -> np.ndarray:
 
 
 def _choose_by_number(which: np.ndarray, cases: Sequence[np.ndarray]) -> np.ndarray:
-    """In halves, if there are more cases than `np.choose` takes."""
+    """Choose among any number of cases, in halves if there are more than `np.choose` takes."""
     if len(cases) <= MOST_CASES:
         return np.choose(which, cases, mode="clip")
     half, which = len(cases) // 2, which.astype(np.intp)
@@ -73,8 +74,8 @@ def _polynomial(x: np.ndarray, *coefficients: np.ndarray) -> np.ndarray:
 
 def _polygamma(order: np.ndarray, x: np.ndarray) -> np.ndarray:
     result = np.full(np.broadcast_shapes(order.shape, x.shape), np.nan, x.dtype)
-    for each in np.unique(order[(order >= 0) & (order % 1 == 0)]):
-        result = np.where(order == each, log_gamma(int(each) + 1, x), result)
+    for level in np.unique(order[(order >= 0) & (order % 1 == 0)]):
+        result = np.where(order == level, log_gamma(int(level) + 1, x), result)
     return result
 
 
@@ -86,6 +87,11 @@ def _sinpi(x: np.ndarray) -> np.ndarray:
 def _cospi(x: np.ndarray) -> np.ndarray:
     whole = np.rint(x)
     return np.sin(np.pi * (0.5 - abs(x - whole))) * (1 - 2 * (whole % 2))
+
+
+def _shift_right_arithmetic(x: np.ndarray, bits: np.ndarray) -> np.ndarray:
+    signed = f"i{x.itemsize}"
+    return (x.astype(signed) >> bits.astype(signed)).astype(x.dtype)
 
 
 def _shift_right_logical(x: np.ndarray, bits: np.ndarray) -> np.ndarray:
@@ -143,9 +149,7 @@ ELEMENTWISE: dict[str, Callable[..., np.ndarray]] = {name: getattr(np, name) for
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "select_n": choose,
     "shift_left": np.left_shift,
-    "shift_right_arithmetic": lambda x, bits: (x.astype(f"i{x.itemsize}") >> bits.astype(f"i{x.itemsize}")).astype(
-        x.dtype
-    ),
+    "shift_right_arithmetic": _shift_right_arithmetic,
     "shift_right_logical": _shift_right_logical,
     "sinpi": _sinpi,
     "special": lambda x, formula, order: formula(order, x),

@@ -1,4 +1,8 @@
-"""Gathers and scatters. Each reduces to one index into the operand's indexed axes, laid end to end."""
+"""Gathers and scatters in NumPy: JAX's general forms of `x[index]` and `x.at[index]`.
+
+Each index vector names the start of a *window*, a block of the operand. Every operation reduces to one index into the
+operand's indexed axes, laid end to end. Arrays have a last axis of lanes; see `tracing.host`.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -24,7 +28,11 @@ class Windows(NamedTuple):
 def _windows(
     shape: Shape, indices: np.ndarray, sizes: Shape, axes: Shape, batched: Shape, index_batched: Shape
 ) -> Windows:
-    """`shape` is the operand's, lanes included. A window that sticks out is moved back inside."""
+    """Locate the windows of these `sizes` in an operand of this `shape`, which includes the lanes.
+
+    The columns of `indices` address the operand's `axes`. Its axes `batched` pair with the axes `index_batched` of the
+    indices. A window that sticks out is moved back inside.
+    """
     batch = (*indices.shape[:-2], indices.shape[-1])
     starts, is_inside = {}, np.array(True)
     for column, axis in enumerate(axes):
@@ -34,8 +42,8 @@ def _windows(
             start = np.clip(start, 0, min(last, np.iinfo(start.dtype).max))
         starts[axis] = start.astype(np.intp, copy=False)
     pairs = [*zip(batched, index_batched, strict=True), *[(len(sizes), len(batch) - 1)] * (batch[-1] > 1)]
-    for axis, own in pairs:
-        starts[axis] = np.arange(shape[axis]).reshape(-1, *[1] * (len(batch) - 1 - own))
+    for axis, index_axis in pairs:
+        starts[axis] = np.arange(shape[axis]).reshape(-1, *[1] * (len(batch) - 1 - index_axis))
     indexed = sorted(starts)
     wide = [axis for axis in indexed if axis < len(sizes) and sizes[axis] != 1]
     index = None
@@ -73,13 +81,13 @@ def _gather(
     x = x[tuple(slice(None if axis in windows.indexed else size) for axis, size in enumerate(slice_sizes))]
     table = x.transpose(windows.indexed + windows.others)
     count = len(windows.indexed)
-    found = table.reshape(math.prod(table.shape[:count]), *table.shape[count:]).take(windows.index, 0)
+    gathered = table.reshape(math.prod(table.shape[:count]), *table.shape[count:]).take(windows.index, 0)
     if mode == GatherScatterMode.FILL_OR_DROP and not windows.is_inside.all():
-        found[~windows.is_inside] = fill_value
+        gathered[~windows.is_inside] = fill_value
 
     sizes = (*slice_sizes, max(x.shape[-1], indices.shape[-1]))
-    order, own = _order(windows, offsets, (*collapsed, *batched), indices.ndim - 2 + len(offsets))
-    return found.reshape(*indices.shape[:-2], *(sizes[axis] for axis in own)).transpose(np.argsort(order))
+    order, operand_axes = _order(windows, offsets, (*collapsed, *batched), indices.ndim - 2 + len(offsets))
+    return gathered.reshape(*indices.shape[:-2], *(sizes[axis] for axis in operand_axes)).transpose(np.argsort(order))
 
 
 def _scatter(
@@ -90,6 +98,7 @@ def _scatter(
     dimension_numbers: ScatterDimensionNumbers,
     mode: GatherScatterMode,
 ) -> np.ndarray:
+    """Write `updates` into a copy of `x`, or merge them with its elements by `combine` if that is given."""
     window_axes, inserted, axes, batched, index_batched = dimension_numbers
     lanes = max(x.shape[-1], indices.shape[-1], updates.shape[-1])
     x, updates = stretch(x, x.shape[:-1], lanes), stretch(updates, updates.shape[:-1], lanes)
@@ -115,6 +124,7 @@ def _scatter(
 
 
 def _shared_window(x: np.ndarray, starts: Sequence[np.ndarray], sizes: Shape) -> tuple[slice, ...] | None:
+    """The slices of a window that starts at the same place in all lanes, or None if it may not."""
     if any(len(start) > 1 for start in starts):
         return None
     firsts = (max(0, min(start.item(), n - size)) for start, n, size in zip(starts, x.shape, sizes, strict=False))

@@ -13,22 +13,30 @@ import numpy as np
 CALL = 3000
 # Numbers in a typical array of all lanes together: few enough for a core's cache, and enough to hide the calls.
 LANE_NUMBERS = 2**15
+# An array of up to this many numbers in one lane counts as small.
 NARROW = 16
 
 
-class Step(NamedTuple):
+class HostStep(NamedTuple):
+    """One call in a plan, with the numbers of the values that it reads and writes, and its cost."""
+
     function: Callable[..., Any]  # returns a list, unless there is one output
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
     size: int = 1  # of its largest result, in one lane
     work: int = 0  # in one lane
-    calls: int = 1
-    operations: int = 1  # for a compiler
+    calls: int = 1  # from Python
+    operations: int = 1  # how many a compiler would have to compile
 
 
 @dataclass(frozen=True)
 class Plan:
-    steps: Sequence[Step]
+    """A function as a list of NumPy calls on numbered values.
+
+    It takes and returns arrays with a last axis of *lanes*: independent evaluations, such as datasets or rows.
+    """
+
+    steps: Sequence[HostStep]
     inputs: Sequence[int]
     outputs: Sequence[int]
     constants: dict[int, np.ndarray]
@@ -46,6 +54,7 @@ class Plan:
         return [values[k] for k in self.outputs]
 
     def cost(self, lanes: int = 1) -> int:
+        """The work of running this many lanes, with the overhead of Python's calls."""
         return self.work * lanes + CALL * self.calls * -(-lanes // self.lanes)
 
     @cached_property
@@ -58,6 +67,7 @@ class Plan:
 
     @cached_property
     def read(self) -> set[int]:
+        """The values that some step reads."""
         return {k for step in self.steps for k in step.inputs}
 
     @cached_property
@@ -66,6 +76,7 @@ class Plan:
 
     @cached_property
     def size(self) -> int:
+        """The numbers in the largest array of one lane."""
         return max([1, *(step.size for step in self.steps)])
 
     @cached_property
@@ -91,7 +102,10 @@ class Plan:
         return Plan(steps[::-1], given, outputs, {k: x for k, x in self.constants.items() if k in needed})
 
     def split(self, moving: Sequence[int]) -> tuple["Plan", "Plan"]:
-        """What the inputs `moving` leave alone, and the rest, which takes them and then the results of the first."""
+        """Split into the work that does not depend on the inputs `moving`, and the rest.
+
+        The second plan takes the inputs `moving`, and then the results of the first.
+        """
         return self._split(self.downstream(moving), moving)
 
     @cached_property
@@ -118,7 +132,7 @@ class Plan:
 
     @cached_property
     def _schedule(self) -> list[tuple[Any, ...]]:
-        """A value is dropped after its last use, so that the next takes its place in the cache."""
+        """Each step with the values to drop after it, so that the next arrays take their place in the cache."""
         schedule, alive = [], {*self.outputs, *self.constants, *self.inputs}
         for function, inputs, outputs, *_ in reversed(self.steps):
             dead = tuple({*inputs, *outputs} - alive)

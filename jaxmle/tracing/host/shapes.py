@@ -1,4 +1,4 @@
-"""Operations that move elements, or combine them along an axis."""
+"""Operations that move elements, or combine them along an axis, in NumPy. Arrays have a last axis of lanes."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -10,13 +10,13 @@ Shape = Sequence[int]
 
 
 def stretch(x: np.ndarray, shape: Shape, lanes: int = 0) -> np.ndarray:
-    """`x` at a slot's full shape, and with `lanes` lanes if that is given."""
+    """Broadcast `x` to `(*shape, lanes)`. By default it keeps its number of lanes."""
     full = (*shape, lanes or x.shape[-1])
     return x if x.shape == full else x.reshape(full) if x.size == math.prod(full) else np.broadcast_to(x, full)
 
 
 def in_step(values: Sequence[np.ndarray]) -> list[np.ndarray]:
-    """The values with one number of lanes."""
+    """Broadcast the values to a common number of lanes."""
     lanes = max(x.shape[-1] for x in values)
     return [stretch(x, x.shape[:-1], lanes) for x in values]
 
@@ -34,7 +34,7 @@ def _split(x: np.ndarray, sizes: Shape, axis: int) -> list[np.ndarray]:
 
 
 def _pad(x: np.ndarray, value: np.ndarray, padding_config: Sequence[Shape]) -> np.ndarray:
-    """Negative padding cuts."""
+    """Pad each axis before, after and between its elements. Negative padding cuts."""
     shape, places, kept = [], [], []
     for length, (low, high, interior) in zip(x.shape, padding_config, strict=False):
         span = length + interior * max(0, length - 1)
@@ -52,18 +52,22 @@ def _iota(dtype: np.dtype, shape: Shape, dimension: int) -> np.ndarray:
 
 def _extreme(ufunc: np.ufunc) -> Callable[..., np.ndarray]:
     def reduce(x: np.ndarray, axes: Shape) -> np.ndarray:
-        limits = (-np.inf, np.inf) if x.dtype.kind == "f" else (False, True) if x.dtype == bool else _range(x.dtype)
-        return ufunc.reduce(x, axes, initial=limits[ufunc is np.minimum])
+        return ufunc.reduce(x, axes, initial=_range(x.dtype)[ufunc is np.minimum])
 
     return reduce
 
 
-def _range(dtype: np.dtype) -> tuple[int, int]:
+def _range(dtype: np.dtype) -> tuple[float, float]:
+    """The least and the greatest value of a type."""
+    if dtype.kind == "f":
+        return -np.inf, np.inf
+    if dtype.kind == "b":
+        return False, True
     return np.iinfo(dtype).min, np.iinfo(dtype).max
 
 
 def _sum(x: np.ndarray, axes: Shape) -> np.ndarray:
-    """NumPy crawls along a short last axis, such as the components of a mixture, where `einsum` does not."""
+    """Sum over axes. `einsum` is quicker along a short last axis, such as the components of a mixture."""
     if x.shape[-1] == 1 and x.ndim > 2 and 1 < x.shape[-2] < 16 and x.size > 256:
         return np.einsum(x, list(range(x.ndim)), [k for k in range(x.ndim) if k not in axes])
     return np.add.reduce(x, tuple(axes), x.dtype)
@@ -71,8 +75,8 @@ def _sum(x: np.ndarray, axes: Shape) -> np.ndarray:
 
 def _running(ufunc: np.ufunc) -> Callable[..., np.ndarray]:
     def accumulate(x: np.ndarray, axis: int, reverse: bool) -> np.ndarray:
-        turn = (slice(None),) * axis + (slice(None, None, -1 if reverse else 1),)
-        return ufunc.accumulate(x[turn], axis, x.dtype)[turn]
+        order = (slice(None),) * axis + (slice(None, None, -1 if reverse else 1),)
+        return ufunc.accumulate(x[order], axis, x.dtype)[order]
 
     return accumulate
 

@@ -1,4 +1,4 @@
-"""From a program to a plan of NumPy calls."""
+"""Translate a program into a plan of NumPy calls, with an estimate of what each costs."""
 
 import inspect
 import itertools
@@ -8,13 +8,13 @@ from functools import cache, partial
 from typing import Any
 
 import numpy as np
-from jax.extend.core import ClosedJaxpr
+from jax.extend.core import ClosedJaxpr, Jaxpr
 
 from jaxmle.tracing.host.algebra import ALGEBRA, arithmetic
 from jaxmle.tracing.host.elementwise import ELEMENTWISE
 from jaxmle.tracing.host.indexing import INDEXING
 from jaxmle.tracing.host.loops import Scan, run_cond, run_while
-from jaxmle.tracing.host.plan import Plan, Step
+from jaxmle.tracing.host.plan import HostStep, Plan
 from jaxmle.tracing.host.shapes import SHAPES, stretch
 from jaxmle.tracing.program import Op, Program, body_of, flatten
 
@@ -40,10 +40,11 @@ _LARGEST_FOLDED = 2**12
 
 
 class UnknownOperation(Exception):
-    """The program is XLA's to run."""
+    """The program has something that NumPy cannot run here, so it must be compiled."""
 
 
-def translate(closed: Any) -> Plan:
+def translate(closed: ClosedJaxpr | Jaxpr) -> Plan:
+    """Return the plan of a jaxpr, or raise `UnknownOperation`."""
     program, captured = flatten(closed if isinstance(closed, ClosedJaxpr) else ClosedJaxpr(closed, ()), WRAPPERS)
     if closed.effects:
         raise UnknownOperation
@@ -51,21 +52,25 @@ def translate(closed: Any) -> Plan:
 
 
 def translate_program(program: Program, captured: Sequence[Any] = ()) -> Plan:
+    """Return the plan of a program whose last inputs are the constants `captured`, or raise `UnknownOperation`."""
     if any(slot.dtype not in TYPES for slot in program.slots):
         raise UnknownOperation
     return _Translation(program, range(program.arity - len(captured)), captured).plan()
 
 
 class _Translation:
-    """A broadcast is put off until more than arithmetic needs it, so a value may be smaller than its slot."""
+    """Builds the plan of one program, an operation at a time.
+
+    A broadcast is put off until something other than arithmetic needs it, so a value may be smaller than its slot.
+    """
 
     def __init__(self, program: Program, inputs: Sequence[int], captured: Sequence[Any]) -> None:
-        self.program, self.inputs, self.steps = program, inputs, list[Step]()
+        self.program, self.inputs, self.steps = program, inputs, list[HostStep]()
         known = program.literals | dict(enumerate(captured, len(inputs)))
         self.constants = {k: np.asarray(x, program.slots[k].dtype)[..., None] for k, x in known.items()}
-        self.same: dict[int, int] = {}
-        self.small: dict[int, tuple[int, ...]] = {}  # the largest shape that each value of that kind can have
-        self.stretched: dict[int, int] = {}
+        self.same: dict[int, int] = {}  # for a value that is only a copy, its original
+        self.small: dict[int, tuple[int, ...]] = {}  # the largest shape of each value whose broadcast is put off
+        self.stretched: dict[int, int] = {}  # for a small value, its copy at the full shape
         self.spare = itertools.count(len(program.slots))  # numbers for the values that the plan adds
 
     def plan(self) -> Plan:
@@ -79,25 +84,27 @@ class _Translation:
         return self.small.get(value, self.program.slots[value].shape)
 
     def _full(self, value: int) -> int:
+        """Return the number of a value at its slot's full shape, adding the broadcast if it was put off."""
         shape = self.program.slots[value].shape
         if value not in self.small or not shape:
             return value
         if value not in self.stretched:
             self.stretched[value] = next(self.spare)
-            self.steps.append(Step(partial(stretch, shape=shape), (value,), (self.stretched[value],), calls=2))
+            self.steps.append(HostStep(partial(stretch, shape=shape), (value,), (self.stretched[value],), calls=2))
         return self.stretched[value]
 
     def _operands(self, op: Op) -> tuple[int, ...]:
-        """At their full shapes. Those of a product take its type in steps of their own, so data are converted once."""
+        """The inputs at their full shapes. A product converts them in separate steps, so data are converted once."""
         slots, operands = self.program.slots, list(map(self._full, op.inputs))
         for position, value in enumerate(op.inputs):
             if op.name == "dot_general" and slots[value].dtype != (dtype := slots[op.outputs[0]].dtype):
                 convert, size = partial(np.asarray, dtype=dtype), math.prod(slots[value].shape)
-                self.steps.append(Step(convert, (operands[position],), (next(self.spare),), size, size))
+                self.steps.append(HostStep(convert, (operands[position],), (next(self.spare),), size, size))
                 operands[position] = self.steps[-1].outputs[0]
         return tuple(operands)
 
     def _add(self, op: Op) -> None:
+        """Append the steps that run one operation."""
         slots, output = self.program.slots, op.outputs[0]
         if op.name in IDENTITIES or (op.name in _UNLESS_CHANGED and slots[op.inputs[0]][:2] == slots[output][:2]):
             self.same.update(zip(op.outputs, op.inputs, strict=True))
@@ -120,27 +127,28 @@ class _Translation:
             if op.name in _CONTROL:
                 function, work, calls = _CONTROL[op.name](op, self.program)
                 operations = sum(1 for body in op.bodies for _ in body.walk())
-                self.steps.append(Step(_unpacked(function, op), inputs, op.outputs, size, work, calls, operations))
+                self.steps.append(HostStep(_unpacked(function, op), inputs, op.outputs, size, work, calls, operations))
                 return
             work = size if op.name in ("dynamic_slice", "gather") else max(map(math.prod, shapes))
             work *= OUT_OF_CACHE if work > MOST_CACHED else 1
             work += arithmetic(op.name, [*shapes], op.params) if op.name in ALGEBRA else 0
             step = _step(op, inputs, size, work)
-            self.steps.append(
-                step._replace(calls=_CALLS_A_ROW[op.name] * shapes[0][-1]) if op.name in _CALLS_A_ROW else step
-            )
+            if op.name in _CALLS_A_ROW:
+                step = step._replace(calls=_CALLS_A_ROW[op.name] * shapes[0][-1])
+            self.steps.append(step)
 
     def _broadcast(self, op: Op) -> None:
+        """Give a value the axes of a broadcast, with length 1, and put off the rest."""
         (value,), (output,), axes = op.inputs, op.outputs, op.params["broadcast_dimensions"]
-        rank, own = len(op.params["shape"]), self._shape(value)
-        sizes = dict(zip(axes[::-1], own[::-1], strict=False))
+        rank, shape = len(op.params["shape"]), self._shape(value)
+        sizes = dict(zip(axes[::-1], shape[::-1], strict=False))
         self.small[output] = tuple(sizes.get(axis, 1) for axis in range(rank))
-        # NumPy supplies leading axes itself, and a small value may lack its own.
+        # NumPy supplies leading axes itself, so a small value may lack some.
         index = tuple(slice(None) if axis in axes else None for axis in range(min(axes, default=rank), rank))
         if None not in index:
-            self.steps.append(Step(_itself, (value,), (output,), calls=0))
+            self.steps.append(HostStep(_itself, (value,), (output,), calls=0))
         else:
-            self.steps.append(Step(partial(_with_axes, index, len(axes)), (value,), (output,)))
+            self.steps.append(HostStep(partial(_with_axes, index, len(axes)), (value,), (output,)))
 
 
 _UNLESS_CHANGED = frozenset({"broadcast_in_dim", "convert_element_type", "squeeze"})
@@ -176,11 +184,14 @@ def _is_usual(op: Op, program: Program) -> bool:
     return op.name in FUNCTIONS or op.name in _CONTROL or op.name == "platform_index"
 
 
-def _step(op: Op, inputs: tuple[int, ...], size: int, work: int) -> Step:
+def _step(op: Op, inputs: tuple[int, ...], size: int, work: int) -> HostStep:
+    """The step for an operation in `FUNCTIONS`, bound to those of its parameters that the function takes."""
     function = FUNCTIONS[op.name]
     if params := {name: op.params[name] for name in _parameters(op.name) if name in op.params}:
         function = partial(function, **params)
-    return Step(_unpacked(function, op), inputs, op.outputs, size, work * _WORK.get(op.name, 1), _CALLS.get(op.name, 1))
+    return HostStep(
+        _unpacked(function, op), inputs, op.outputs, size, work * _WORK.get(op.name, 1), _CALLS.get(op.name, 1)
+    )
 
 
 @cache
@@ -189,23 +200,27 @@ def _parameters(name: str) -> tuple[str, ...]:
 
 
 def _unpacked(function: Callable[..., Any], op: Op) -> Callable[..., Any]:
-    return (
-        (lambda *values: function(*values)[0]) if op.primitive.multiple_results and len(op.outputs) == 1 else function
-    )
+    """Adapt a function that returns a list of one array, since a step with one output returns the array itself."""
+    if op.primitive.multiple_results and len(op.outputs) == 1:
+        return lambda *values: function(*values)[0]
+    return function
+
+
+# Each function below translates an operation of `_CONTROL`. It returns the function to run, its work and its calls.
 
 
 def _scan(op: Op, program: Program) -> tuple[Callable[..., Any], int, int]:
-    """Only the shapes tell the kinds of argument apart on every version of JAX."""
+    # Only the shapes tell the kinds of argument apart on every version of JAX.
     body, slots = op.bodies[0], program.slots
-    whole = sum(slots[k].shape == own.shape for k, own in zip(op.inputs, body.slots, strict=False))
-    carried = sum(slots[k].shape == body.slots[own].shape for k, own in zip(op.outputs, body.outputs, strict=True))
+    whole = sum(slots[k].shape == slot.shape for k, slot in zip(op.inputs, body.slots, strict=False))
+    carried = sum(slots[k].shape == body.slots[inner].shape for k, inner in zip(op.outputs, body.outputs, strict=True))
     scan = Scan(translate(op.params["jaxpr"]), whole - carried, carried, op.params["length"], op.params["reverse"])
     return scan, scan.work, scan.calls
 
 
 def _while(op: Op, _: Program) -> tuple[Callable[..., Any], int, int]:
     test, body = translate(op.params["cond_jaxpr"]), translate(op.params["body_jaxpr"])
-    # Its turns are charged as they happen. One is foreseen, which also keeps it from being folded.
+    # Its iterations are charged as they happen. One is foreseen, which also keeps it from being folded.
     function = partial(run_while, test, body, (op.params["cond_nconsts"], op.params["body_nconsts"]))
     return function, body.work, max(100, body.calls)
 
@@ -222,11 +237,11 @@ def _linear_solve(op: Op, _: Program) -> tuple[Callable[..., Any], int, int]:
 
 
 def _hosted(op: Op, program: Program) -> tuple[Callable[..., Any], int, int]:
-    def each_lane(*leaves: np.ndarray) -> np.ndarray:
+    def by_lane(*leaves: np.ndarray) -> np.ndarray:
         lanes = ([x[..., k % x.shape[-1]] for x in leaves] for k in range(max(x.shape[-1] for x in leaves)))
-        return np.stack([op.params["function"](*op.params["structure"].unflatten(own)) for own in lanes], -1)
+        return np.stack([op.params["function"](*op.params["structure"].unflatten(lane)) for lane in lanes], -1)
 
-    return each_lane, 0, 100  # Compiling would save none of it.
+    return by_lane, 0, 100  # Compiling would save none of it.
 
 
 def _call(op: Op, _: Program) -> tuple[Callable[..., Any], int, int]:
