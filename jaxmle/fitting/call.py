@@ -19,7 +19,10 @@ from jaxmle.tracing.singular import may_be_singular
 
 
 class Call(NamedTuple):
-    """`weights` is the name of their column, or True for an array. Only a stream is kept as it was given."""
+    """The arguments of a fit, kept so that it can be made again.
+
+    `weights` is the name of their column, or True for an array. Of the data, only a stream is kept as it was given.
+    """
 
     fit: Callable[..., Any]
     loglik: Callable[[Any, Any], Array]
@@ -29,25 +32,30 @@ class Call(NamedTuple):
     options: Mapping[str, Any]
 
     def again(self, source: Source, values: Sequence[Array], data: Any, fix: Any) -> Any:
+        """Fit from `values`, with the entries that `fix` names held: to `data`, or if that is None to the same data."""
         init, problem, options = with_held(self.init, fix, values), source.problem, dict(self.options)
         pairs = zip(problem.layout.entries, read_init(init, None, np.float64)[0].entries, strict=True)
         integrated = [old.name for old, new in pairs if old.is_integrated and not old.is_latent and len(new.free)]
         options["reml"] = integrated or None
         if data is not None and self.weights is True:
             raise ValueError("These freq_weights belong to the old rows. To refit to other data, name their column.")
-        own = self._replace(init=init, options=options)
+        call = self._replace(init=init, options=options)
         if data is None and not self.stream:
-            return own.on_arrays(problem.likelihood.loglik, problem.data, problem.weights)
+            return call.on_arrays(problem.likelihood.loglik, problem.data, problem.weights)
         data = self.stream if data is None else data
         return self.fit(
-            own._replace(stream=data if isinstance(data, Stream) else None), self.loglik, data, self.weights or None
+            call._replace(stream=data if isinstance(data, Stream) else None), self.loglik, data, self.weights or None
         )
 
     def on_arrays(self, loglik: Callable[[Any, Any], Array], data: Data, weights: Any) -> Any:
         """Fit data that have been read already."""
         arrays = data.by_path()
         return self.fit(
-            self, lambda params, own: loglik(params, data.build(list(own.values()))), arrays, weights, data.named_levels
+            self,
+            lambda params, by_path: loglik(params, data.build(list(by_path.values()))),
+            arrays,
+            weights,
+            data.named_levels,
         )
 
 
@@ -59,6 +67,7 @@ def met_singular_slope(terms: Terms, status: Array, cause: Array, loglik: Array)
 
 @contextmanager
 def naming_the_operation(terms: Terms) -> Iterator[None]:
+    """If a fit raises and `loglik` has an operation without a second derivative, raise an error that names it."""
     try:
         yield
     except (RuntimeError, TypeError, ValueError) as error:

@@ -5,6 +5,8 @@ from contextlib import ExitStack
 from functools import cache, partial
 from typing import Any
 
+import numpy as np
+
 from jaxmle.fitting.call import Call, met_singular_slope, naming_the_operation
 from jaxmle.fitting.estimator import LikelihoodEstimator
 from jaxmle.inference.record import Identity, Record
@@ -167,4 +169,4 @@ def checked_alone(
         lambda rule, _: maximize(rule.engine, rule.model),
         lambda solution: estimate(layout, problem.settings, solution, nobs),
     )
-    return problem if solution.nodes == 1 else by_rule(int(solution.nodes)), solution
+    return problem if solution.nodes == 1 else by_rule(np.asarray(solution.nodes).item()), solution

@@ -106,7 +106,7 @@ def fit_many(
         def fit_all(function: Callable[[Any, Any], Array], cohorts: Any = None) -> tuple[Any, Any]:
             cohorts = cohorts or form_cohorts(function, init, reml, datasets, freq_weights is not None, penalty)
             try:
-                return cohorts, in_blocks((job for each in cohorts for job in fitter.jobs(each, batch_size)), count)
+                return cohorts, in_blocks((job for cohort in cohorts for job in fitter.jobs(cohort, batch_size)), count)
             except InteractionError:  # Tiles failed their check, so each size gets its own program.
                 return fit_all(unsplittable(function))
 
@@ -116,12 +116,12 @@ def fit_many(
             cohorts, (solution, estimates) = fit_all(without_singular_slopes(loglik))
     warn_of_failures(solution.status)
 
-    def refit(member: int, own: Data, own_weights: Array) -> Source:
+    def refit(member: int, dataset: Data, its_weights: Array) -> Source:
         """One dataset's problem. The functions are traced anew, so they must prove that they give the same answer."""
-        start = init(own.build(jax.tree.map(jnp.asarray, own.arrays))) if callable(init) else init
-        more = {"starts": starts_of(further, layout, member), "max_steps": max_steps, "local": True}
+        start = init(dataset.build(jax.tree.map(jnp.asarray, dataset.arrays))) if callable(init) else init
+        settings = {"starts": starts_of(further, layout, member), "max_steps": max_steps, "local": True}
         weights = freq_weights if isinstance(freq_weights, str) else freq_weights is not None
-        alone = Call(fit_call, loglik, start, weights, None, options | more).on_arrays(loglik, own, own_weights)
+        alone = Call(fit_call, loglik, start, weights, None, options | settings).on_arrays(loglik, dataset, its_weights)
         require_same_value(alone.loglik, solution.loglik[member])
         return alone._estimator.source
 

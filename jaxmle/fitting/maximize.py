@@ -60,16 +60,19 @@ def maximize(
     kernel = nested(_differentiable_solution, model, *options)
     with jax.default_matmul_precision("highest"):  # An accelerator's default has ten bits.
         solution = kernel(arguments, problem.starts, layout.edges(problem.settings))
-    found = estimate(layout, problem.settings, solution, problem.nobs)
+    estimates = estimate(layout, problem.settings, solution, problem.nobs)
     # A product, unlike a choice, makes the derivatives NaN as well.
     unless_failed = jnp.where(solution.converged, 1, np.nan)
     params, stderr = (
-        layout.structure.unflatten([unless_failed * x for x in leaves]) for leaves in (found.values, found.stderr)
+        layout.structure.unflatten([unless_failed * x for x in leaves])
+        for leaves in (estimates.values, estimates.stderr)
     )
     return Maximum(params, stderr, unless_failed * solution.loglik, solution.status)
 
 
 class _TracedEngine(NamedTuple):
+    """Runs the solver as a loop inside the caller's trace, where the host cannot steer it."""
+
     arguments: Arguments
 
     def runner(self, model: Model) -> Run:
@@ -77,10 +80,12 @@ class _TracedEngine(NamedTuple):
         return jax.jit(lambda task: climb(lambda z, extras: model(z, extras, self.arguments), task))
 
     def head_start(self, model: Model, task: Task, optimizer: Optimizer | None) -> Array | None:
-        return optimizer and optax_loop(model, optimizer, task, self.arguments)
+        return None if optimizer is None else optax_loop(model, optimizer, task, self.arguments)
 
 
 def _differentiable_solution(model: Model, optimizer: Optimizer | None, max_steps: int, *inputs: Any) -> Solution:
+    """The solution, with derivatives by the implicit function theorem and not through the solver's steps."""
+
     @jax.custom_jvp
     def solved(arguments: Arguments, starts: list[Array], edges: Array) -> Solution:
         return solve(_TracedEngine(arguments), model, starts, edges, optimizer, max_steps)
@@ -88,15 +93,15 @@ def _differentiable_solution(model: Model, optimizer: Optimizer | None, max_step
     @solved.defjvp
     @standard_settings()
     def _(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Solution, Solution]:
-        found = solved(*jax.lax.stop_gradient(primals))
-        return jax.jvp(lambda arguments: _follow(model, found, arguments), primals[:1], tangents[:1])
+        solution = solved(*jax.lax.stop_gradient(primals))
+        return jax.jvp(lambda arguments: _follow(model, solution, arguments), primals[:1], tangents[:1])
 
     return solved(*inputs)
 
 
-def _follow(model: Model, found: Solution, arguments: Arguments) -> Solution:
+def _follow(model: Model, solution: Solution, arguments: Arguments) -> Solution:
     """The same solution as a differentiable function of the arguments. Coordinates on an edge stay there."""
-    held, outer, extras = found.side != 0, found.z[: model.outer], model.first_extras(found.z[model.outer :])
+    held, outer, extras = solution.side != 0, solution.z[: model.outer], model.first_extras(solution.z[model.outer :])
 
     def evaluate(z: Array) -> Point:
         return model.evaluate(Whole(model, arguments), z, extras, differentiable=True)
@@ -104,4 +109,4 @@ def _follow(model: Model, found: Solution, arguments: Arguments) -> Solution:
     z = follow_maximum(lambda z: jnp.where(held, outer - z, evaluate(z).gradient), outer)
     point = evaluate(z)
     root = jnp.where(held[:, None], 0, inverse_root(restrict(point, held)[1]))
-    return found._replace(root=root, **at_point(z, point))
+    return solution._replace(root=root, **at_point(z, point))

@@ -28,7 +28,7 @@ SIMULATED_VALUES = 2**21
 
 
 def generator(seed: Any) -> np.random.Generator:
-    """From an integer, a JAX key or None."""
+    """NumPy's random generator for a seed, which is an integer, a JAX key or None."""
     is_key = isinstance(seed, jax.Array) and jax.dtypes.issubdtype(seed.dtype, jax.dtypes.prng_key)
     try:
         return np.random.default_rng(np.asarray(jax.random.key_data(seed) if is_key else seed).tolist())
@@ -60,6 +60,7 @@ class Resampling:
             raise ValueError("The bootstrap draws each repeat of a row, so freq_weights must be whole.")
 
     def counts(self, replicate: int) -> np.ndarray:
+        """The frequency weights of one replicate, which depend on nothing but the seed and its number."""
         rng = np.random.default_rng([self.entropy, replicate])
         if self.clusters is None and self.weights is not None:
             return rng.multinomial(round(self.weights.sum()), self.weights / self.weights.sum())

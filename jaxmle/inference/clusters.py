@@ -18,6 +18,8 @@ from jaxmle.tracing.substitutes import apply
 
 
 class HasColumns(Protocol):
+    """A table, or a reference to one."""
+
     def column(self, name: str) -> Any: ...
 
 
@@ -30,7 +32,7 @@ def labels_of(cluster: Any, table: HasColumns) -> Any:
 
 
 def read_clusters(
-    labels: Any, rows: int, index: Any = None, kept: np.ndarray | None = None, weights: Array = None
+    labels: Any, rows: int, index: Any = None, kept: np.ndarray | None = None, weights: Array | None = None
 ) -> np.ndarray:
     """Codes from 0 for the clusters of the `rows` rows that were fitted.
 
@@ -96,31 +98,32 @@ def _clusters_of_terms(problem: Problem, z: np.ndarray, axis: int, codes: np.nda
     """The cluster of each value of a log-likelihood that sums its rows by group, given the cluster of each row."""
     factors = np.linspace(1, 2, codes.max() + 1)
     first, second = _responses(problem, z, axis, {len(codes): codes}, factors)
-    found = np.round((np.where(first != 0, second / first, 1) - 1) * codes.max()).clip(0, codes.max()).astype(np.intp)
-    if not first.any() or (abs(second - factors[found] * first) > 1e-7 * abs(first).max()).any():
+    matched = np.round((np.where(first != 0, second / first, 1) - 1) * codes.max()).clip(0, codes.max()).astype(np.intp)
+    if not first.any() or (abs(second - factors[matched] * first) > 1e-7 * abs(first).max()).any():
         raise ValueError(
             "Clusters must be independent, but some value of the log-likelihood depends on rows of several clusters. "
             "Pass clusters that hold such rows together."
         )
-    return found
+    return matched
 
 
 def slope(terms: Terms, function: Callable[[Any], Array], point: Any, direction: Any) -> Array:
-    """The derivative along a direction of a function that runs `terms`, whose own rules may only work in reverse."""
+    """The derivative along a direction of a function that runs `terms`, whose custom rules may only work in reverse."""
     if "custom_vjp_call" not in terms.uses:
         return jax.jvp(function, (point,), (direction,))[1]
-    values, pull_back = jax.vjp(function, point)
-    return jax.vjp(pull_back, values)[1]((direction,))[0]
+    values, transposed = jax.vjp(function, point)
+    return jax.vjp(transposed, values)[1]((direction,))[0]
 
 
 def by_row(values: Array, axis: int) -> Array:
+    """Sum over every axis but that of the rows."""
     values = jnp.moveaxis(values, axis, 0)
     return values.reshape(len(values), -1).sum(1)
 
 
 def _keeps_apart(problem: Problem, z: np.ndarray, axis: int, codes: dict[int, np.ndarray]) -> bool:
-    """Each value must change by its own cluster's factor."""
-    factors = np.random.default_rng(1).uniform(1, 2, max(own.max() for own in codes.values()) + 1)
+    """Whether each value changes by the factor of its cluster alone. `codes` label the axes of each length."""
+    factors = np.random.default_rng(1).uniform(1, 2, max(labels.max() for labels in codes.values()) + 1)
     first, second = _responses(problem, z, axis, codes, factors)
     return (
         not first.any() or not (abs(second - factors[codes[len(first)]] * first) > 1e-7 * np.nanmax(abs(first))).any()
@@ -154,16 +157,17 @@ def _row_entries(terms: Terms, lengths: tuple[int, ...]) -> tuple[int, ...]:
         return sum(length in lengths for length in shape) == 1 and jax.dtypes.issubdtype(dtype, np.floating)
 
     for op in (op for op in program.ops if not moving.isdisjoint(op.inputs)):
-        own = [k for k in op.inputs if op.name in ("scan", "while") and k in data - moving and has_rows(k)]
-        is_first = not own and reached.isdisjoint(op.inputs)
-        own += [k for k in op.outputs if is_first and has_rows(k)]
-        entries |= dict.fromkeys(own)
-        if own or not is_first:
+        met = [k for k in op.inputs if op.name in ("scan", "while") and k in data - moving and has_rows(k)]
+        is_first = not met and reached.isdisjoint(op.inputs)
+        met += [k for k in op.outputs if is_first and has_rows(k)]
+        entries |= dict.fromkeys(met)
+        if met or not is_first:
             reached.update(op.outputs)
     return tuple(entries)
 
 
 def _changes(terms: Terms, entries: tuple[int, ...], axis: int, z: Array, inputs: Any, noise: list[Array]) -> Array:
+    """The derivative of each of the log-likelihood's rows when `noise` is added to the values at `entries`."""
     moving = terms.program.downstream(range(len(terms.spans)))
 
     def rows(shifts: list[Array]) -> Array:
@@ -174,9 +178,9 @@ def _changes(terms: Terms, entries: tuple[int, ...], axis: int, z: Array, inputs
                 return apply(op, *values)
             # Flags of 0 and 1 stay, since they are what tells a loop where a series ends.
             pairs = zip(op.inputs, values, strict=True)
-            own = [v + shift[k] * jnp.tanh(v * (v - 1)) if k in shift.keys() - moving else v for k, v in pairs]
-            return [v + shift[k] if k in shift else v for k, v in zip(op.outputs, apply(op, *own), strict=True)]
+            shifted = [v + shift[k] * jnp.tanh(v * (v - 1)) if k in shift.keys() - moving else v for k, v in pairs]
+            return [v + shift[k] if k in shift else v for k, v in zip(op.outputs, apply(op, *shifted), strict=True)]
 
         return by_row(terms.program.run([*terms.pieces(z), *inputs], disturbed)[0], axis)
 
-    return slope(terms, rows, [jnp.zeros_like(own) for own in noise], noise)
+    return slope(terms, rows, [jnp.zeros_like(shift) for shift in noise], noise)

@@ -55,6 +55,7 @@ def propagate(slopes: np.ndarray, cov: np.ndarray) -> np.ndarray:
 
 def _with_slopes(program: Any, _: Any, estimates: Array, captured: list[Array]) -> tuple[Array, Array]:
     # In reverse mode, an infinite slope in an entry on its edge leaves the other slopes alone.
+    """The program's values (datasets, entries) and their Jacobians (datasets, entries, parameters)."""
     differentiate = jax.jacfwd if any(op.name == "while" for op in program.walk()) else jax.jacrev
     both = differentiate(lambda vector: (program.run([vector, *captured])[0],) * 2, has_aux=True)
     return jax.vmap(both)(estimates)[::-1]

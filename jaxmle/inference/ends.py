@@ -1,7 +1,7 @@
 """The ends of likelihood intervals for many datasets at once, in about five evaluations each.
 
-Venzon and Moolgavkar's idea: the log-likelihood's quadratic model gives the best values of the other coordinates and
-the slope and curvature of the profile, so one Newton step moves toward the profile and along it.
+The idea is Venzon and Moolgavkar's (1988): the log-likelihood's quadratic model gives the best values of the other
+coordinates and the profile's slope and curvature, so one Newton step moves toward the profile and along it.
 """
 
 from collections.abc import Callable
@@ -32,8 +32,8 @@ class Surfaces(NamedTuple):
     evaluate: Callable[[Task], Point]
     task: Task  # from the maxima, or near them where they lie on an edge
     top: np.ndarray | None  # the maxima, unless `task` is at them
-    quantities: Callable[..., Array]  # a JAX function of one dataset's coordinates and its rows of `own`
-    own: list[np.ndarray]
+    quantities: Callable[..., Array]  # a JAX function of one dataset's coordinates and its rows of `inputs`
+    inputs: list[np.ndarray]
 
     @classmethod
     def of(cls, surface: Surface, top: Array) -> "Surfaces":
@@ -64,14 +64,14 @@ class _Place(NamedTuple):
     aux: Any
 
 
-class _Model(NamedTuple):
+class _Forecast(NamedTuple):
     """What the derivatives at a place predict."""
 
     correction: np.ndarray  # the step to the profile, at the same value of the quantity
     gain: np.ndarray  # of that step
     is_saddle: np.ndarray
     tangent: np.ndarray  # the step along the profile that adds 1 to the quantity
-    turn: np.ndarray  # the quantity's second derivative along it
+    bend: np.ndarray  # the quantity's second derivative along it
     slope: np.ndarray  # of the profile's drop
     curvature: np.ndarray
 
@@ -86,15 +86,15 @@ def likelihood_ends(
     """
     columns, wanted = columns[:, surfaces.members], wanted[surfaces.members]
     task, everyone = surfaces.task, np.arange(len(wanted))
-    arguments = [task.z[:, 0], *(array[0] for array in surfaces.own)]
+    arguments = [task.z[:, 0], *(array[0] for array in surfaces.inputs)]
     program, _, captured, _ = take_snapshot(surfaces.quantities, arguments, len(arguments), "quantities")
-    mapped = [True] * len(surfaces.own) + [False] * len(captured)
-    expansions = Batch(compiled(expand, program), [*surfaces.own, *captured], mapped)
+    mapped = [True] * len(surfaces.inputs) + [False] * len(captured)
+    expansions = Batch(compiled(expand, program), [*surfaces.inputs, *captured], mapped)
 
     def evaluate(which: np.ndarray, z: np.ndarray, aux: Any) -> Point:
-        own = jax.tree.map(lambda leaf: leaf[..., which], task._replace(aux=()))
+        chosen = jax.tree.map(lambda leaf: leaf[..., which], task._replace(aux=()))
         z, aux = jax.tree.map(lambda leaf: np.moveaxis(leaf, 0, -1), (z, aux))
-        return _batch_first(surfaces.evaluate(own._replace(z=z, aux=aux)))
+        return _batch_first(surfaces.evaluate(chosen._replace(z=z, aux=aux)))
 
     def place(index: int, sign: int, which: np.ndarray, z: np.ndarray, point: Point) -> _Place:
         quantity = _batch_first(expansions(which, np.full(len(which), index), z.T))
@@ -136,7 +136,16 @@ def _search(
     is_constrained: np.ndarray,
     reach: float,
 ) -> np.ndarray:
-    """The upper ends. A step that does much worse than its model is shortened."""
+    """Walk up one quantity's profile in each dataset, and return where the drop reaches the cut-off.
+
+    A step that does much worse than its forecast is shortened. Arrays have a row for each search.
+
+    Args:
+        move: From the searches that are still open, their coordinates and their `aux`, to the places there.
+        departure: The Wald statistic that corrects the cut-off, if that is to be corrected.
+        here: The places to start from.
+        limit: The quantity's upper limit, which is the answer if the profile levels off before it.
+    """
     ends, on, share, origin = np.full(len(limit), np.nan), np.arange(len(limit)), np.ones(len(limit)), here.value
     unit = np.where(stderr > 0, stderr, np.linalg.norm(here.normal * _units(here.hessian, is_constrained), axis=1))
     is_open, cutoff = _is_usable(here), np.full(len(on), reach**2 / 2)
@@ -145,36 +154,36 @@ def _search(
         if not is_open.any():
             break
         here, on, share = _rows((here, on, share), is_open)
-        model = _model(here, is_constrained[on])
+        forecast = _forecast(here, is_constrained[on])
         ahead, behind, covered = limit[on] - here.value, here.value - estimate[on], abs(here.value - origin[on])
-        is_on_profile = (model.gain < 1e-4) & (model.slope > 0) & (behind > 0) & ~model.is_saddle
+        is_on_profile = (forecast.gain < 1e-4) & (forecast.slope > 0) & (behind > 0) & ~forecast.is_saddle
         is_due = is_on_profile & (abs(cutoff[on] - here.drop) < 0.05) & (corrections[on] > 0)
         if departure and len(due := on[is_due]):
             root = np.sqrt(2 * here.drop[is_due])
             shift = np.nan_to_num(np.log(departure(due, _rows(here, is_due)) / root) / root, posinf=0, neginf=0)
             cutoff[due], corrections[due] = np.clip(reach - shift, reach / 4, reach + 2) ** 2 / 2, corrections[due] - 1
-        left = cutoff[on] - here.drop + model.gain
-        stride = _stride(model, left, ahead, behind, 10 * (covered + unit[on]))
+        left = cutoff[on] - here.drop + forecast.gain
+        stride = _stride(forecast, left, ahead, behind, 10 * (covered + unit[on]))
 
         is_found = is_on_profile & (abs(left) < 5e-3)
-        is_found &= abs(left - stride * (model.slope + stride * model.curvature / 2)) < 1e-6
+        is_found &= abs(left - stride * (forecast.slope + stride * forecast.curvature / 2)) < 1e-6
         # What the profile may still drop: before a limit that is near, or in each doubling of a long way.
-        rest = ahead * (abs(model.slope) + ahead * abs(model.curvature))
-        rest = np.fmin(rest, np.where(covered > 10 * unit[on], covered * abs(model.slope), np.inf))
-        is_level = (model.gain < 0.1) & (rest < (cutoff[on] - here.drop) / 50)
+        rest = ahead * (abs(forecast.slope) + ahead * abs(forecast.curvature))
+        rest = np.fmin(rest, np.where(covered > 10 * unit[on], covered * abs(forecast.slope), np.inf))
+        is_level = (forecast.gain < 0.1) & (rest < (cutoff[on] - here.drop) / 50)
         otherwise = np.where(is_level, limit[on], np.nan)
         ends[on] = np.where(is_found, here.value + stride, otherwise)
 
-        length = np.where(model.turn == 0, share * stride, np.log1p(model.turn * share * stride) / model.turn)
-        step = share[:, None] * model.correction + length[:, None] * model.tangent
+        length = np.where(forecast.bend == 0, share * stride, np.log1p(forecast.bend * share * stride) / forecast.bend)
+        step = share[:, None] * forecast.correction + length[:, None] * forecast.tangent
         scale = 1 / np.maximum(1, abs(step * is_constrained[on]).max(1) / np.log(2 * GROWTH))
         is_open = ~is_found & ~is_level & np.isfinite(step).all(1) & (share > 1e-8)
         if not is_open.any():
             break
-        here, on, share, model, step, scale = _rows((here, on, share, model, step, scale), is_open)
+        here, on, share, forecast, step, scale = _rows((here, on, share, forecast, step, scale), is_open)
         there = move(on, here.z + scale[:, None] * step, here.aux)
         change, taken = there.value - here.value, share * scale
-        along, gain = change * (model.slope + change * model.curvature / 2), taken * (2 - taken) * model.gain
+        along, gain = change * (forecast.slope + change * forecast.curvature / 2), taken * (2 - taken) * forecast.gain
         is_kept = _is_usable(there) & (there.drop - here.drop < along + abs(along) - gain / 4 + 1e-7)
         share = np.where(there.drop < -HIGHER, 0, share)  # The fit is not the highest maximum, so the search is lost.
         here = jax.tree.map(lambda new, old, mask=is_kept: np.where(mask, new.T, old.T).T, there, here)
@@ -183,7 +192,7 @@ def _search(
 
 
 def _departure(canonical: Canonical, z: np.ndarray, point: Point, top: np.ndarray) -> Callable[..., np.ndarray]:
-    """Fraser, Reid and Wu's Wald statistic for a place on a profile; NaN unless the maximum is at `z`."""
+    """Fraser, Reid and Wu's (1999) Wald statistic for a place on a profile; NaN unless the maximum is at `z`."""
     centre, slopes = _batch_first(canonical(np.arange(len(z)), z.T))
     volume = np.linalg.slogdet(point.hessian)[1] / 2 - np.linalg.slogdet(slopes)[1]
     volume = np.where(abs(point.value - top) < 1e-5, volume, np.nan)
@@ -200,7 +209,7 @@ def _departure(canonical: Canonical, z: np.ndarray, point: Point, top: np.ndarra
     return at
 
 
-def _model(here: _Place, is_constrained: np.ndarray) -> _Model:
+def _forecast(here: _Place, is_constrained: np.ndarray) -> _Forecast:
     """Newton's method across the quantity's level set, with the Hessian of the Lagrangian."""
     units = _units(here.hessian, is_constrained)
     gradient, normal, square = units * here.gradient, units * here.normal, units[:, None] * units[..., None]
@@ -210,25 +219,29 @@ def _model(here: _Place, is_constrained: np.ndarray) -> _Model:
     within = np.eye(units.shape[1]) - outer
     values, vectors = np.linalg.eigh(np.nan_to_num(within @ hessian @ within + outer))
     vectors, sizes, is_convex = within @ vectors, np.maximum(abs(values), 1e-9), values < -1e-7
-    pull = -_times(vectors.mT, gradient)
-    lengths = np.maximum(abs(pull) / sizes, is_convex / 2)
-    moves = np.copysign(lengths, pull)
+    descent = -_times(vectors.mT, gradient)
+    lengths = np.maximum(abs(descent) / sizes, is_convex / 2)
+    moves = np.copysign(lengths, descent)
     tangent = units * (across - _times(vectors, _times(vectors.mT, _times(hessian, across)) / sizes))
-    slope, turn = np.vecdot(here.gradient, tangent), np.vecdot(tangent, _times(here.bend, tangent))
-    curvature = np.vecdot(tangent, _times(here.hessian, tangent)) - slope * turn
-    gain = np.vecdot(moves, pull - values * moves / 2)
-    return _Model(units * _times(vectors, moves), gain, np.asarray(is_convex.any(1)), tangent, turn, slope, curvature)
+    slope, bend = np.vecdot(here.gradient, tangent), np.vecdot(tangent, _times(here.bend, tangent))
+    curvature = np.vecdot(tangent, _times(here.hessian, tangent)) - slope * bend
+    gain = np.vecdot(moves, descent - values * moves / 2)
+    return _Forecast(
+        units * _times(vectors, moves), gain, np.asarray(is_convex.any(1)), tangent, bend, slope, curvature
+    )
 
 
-def _stride(model: _Model, left: np.ndarray, ahead: np.ndarray, behind: np.ndarray, most: np.ndarray) -> np.ndarray:
+def _stride(
+    forecast: _Forecast, left: np.ndarray, ahead: np.ndarray, behind: np.ndarray, most: np.ndarray
+) -> np.ndarray:
     """How far to move the quantity for a further drop of `left`; not at all while the profile is far off."""
-    mean_slope = (model.slope + np.sqrt(np.maximum(0, model.slope**2 + 2 * model.curvature * left))) / 2
+    mean_slope = (forecast.slope + np.sqrt(np.maximum(0, forecast.slope**2 + 2 * forecast.curvature * left))) / 2
     stride = np.where(mean_slope > 0, left / mean_slope, np.inf)
-    stride = np.where((left < 0) & (model.slope <= 0) & (behind > 0), -behind / 2, stride)
+    stride = np.where((left < 0) & (forecast.slope <= 0) & (behind > 0), -behind / 2, stride)
     nearly = 1 - 1 / GROWTH
     stride = np.clip(np.maximum(stride, -nearly * behind), -most, np.minimum(most, nearly * ahead))
-    bent = model.turn * stride
-    return np.where(model.gain > 2, 0, stride / np.maximum(1, np.maximum(bent / GROWTH, -bent / nearly)))
+    bent = forecast.bend * stride
+    return np.where(forecast.gain > 2, 0, stride / np.maximum(1, np.maximum(bent / GROWTH, -bent / nearly)))
 
 
 def _units(hessian: np.ndarray, is_constrained: np.ndarray) -> np.ndarray:

@@ -70,7 +70,7 @@ def _end(profiler: Profiler, index: int, estimate: float, stderr: float, scale: 
         stride = 1.0 if scale.is_logarithmic else np.linalg.norm(gradient) / 2 or 1.0
         aim = origin + stride if np.isfinite(origin) else scale.position(float(first))
         visited = {aim: profiler.maximum._replace(z=interior)}
-    inside, outside, previous, pull = origin, np.inf, np.nan, 0.0
+    inside, outside, previous, last_slope = origin, np.inf, np.nan, 0.0
     farthest = aim + (FARTHEST if scale.is_logarithmic else 1e8 * stride)
     nearness = abs(scale.end - estimate) / 3 if np.isfinite(estimate) else 0.0
 
@@ -79,7 +79,7 @@ def _end(profiler: Profiler, index: int, estimate: float, stderr: float, scale: 
         span = aim - origin if np.isfinite(origin) else 1.0
         width = SLACK * abs(scale.unit(wanted)) * (min(span, 1.0) if scale.is_logarithmic else span)
         nearest = visited[min(visited, key=lambda position: abs(position - aim))]
-        point = profiler.read([index], np.array([wanted + pull * width**2]), np.array([width]), nearest)
+        point = profiler.read([index], np.array([wanted + last_slope * width**2]), np.array([width]), nearest)
         value, root = point.values[0], np.sqrt(2 * point.drop)
         here, slope = scale.position(value), point.slopes[0] * scale.unit(value) / root
         if root < reach and (wanted - value) * scale.sign > 10 * width:  # Another constraint may stop it short.
@@ -107,7 +107,8 @@ def _end(profiler: Profiler, index: int, estimate: float, stderr: float, scale: 
             aim = aim if inside < aim < outside else (inside + outside) / 2
         elif not abs(aim - here) < (stride := min(2 * stride, longest)):
             aim = here + np.copysign(stride, reach - root if outside == np.inf else -1)
-        pull = point.slopes[0] if point.is_sound and abs(scale.value(aim) - value) < 10 * width else 0.0
+        # A tether stops short by the profile's slope times its width squared, so the next aims that much further.
+        last_slope = point.slopes[0] if point.is_sound and abs(scale.value(aim) - value) < 10 * width else 0.0
     return np.nan
 
 

@@ -54,10 +54,10 @@ class Members:
         self._captured, self._nodes = captured, nodes
         # What is not read keeps its shape alone.
         blanks = [np.broadcast_to(0.0, array.shape) for array in arrays]
-        own = [self._kept[k].array if k in self._kept else blank for k, blank in enumerate(blanks)]
-        self._datasets = replace(datasets, data=replace(datasets.data, arrays=own))
+        read_arrays = [self._kept[k].array if k in self._kept else blank for k, blank in enumerate(blanks)]
+        self._datasets = replace(datasets, data=replace(datasets.data, arrays=read_arrays))
         self._closures: list[Kept] = []
-        self._cohorts = [replace(each, traced=self._keep_closure(each.traced)) for each in cohorts]
+        self._cohorts = [replace(other, traced=self._keep_closure(other.traced)) for other in cohorts]
         penalty = fitter.penalty and self._keep_closure(fitter.penalty)
         self._fitter = replace(fitter, datasets=self._datasets, weights=self._weights.array, penalty=penalty)
 
@@ -73,19 +73,21 @@ class Members:
 
         def on_block(cohort: Cohort, block: Block) -> np.ndarray:
             layout, model, settings = cohort.start.layout, block.model, block.settings
-            own = firsts[np.searchsorted(distinct, np.r_[block.members])]
-            start = z[own]
+            asked = firsts[np.searchsorted(distinct, np.r_[block.members])]
+            start = z[asked]
             start = np.where(np.isfinite(start), start, layout.start(settings))
             task = first_task(model, start.T, np.broadcast_to(layout.edges(settings), start.shape).T, 0)
             pairs = zip(layout.entries, settings, strict=True)
-            arrays = [np.broadcast_to(a, (len(own), *entry.shape)) for entry, setting in pairs for a in setting[:3]]
+            arrays = [np.broadcast_to(a, (len(asked), *entry.shape)) for entry, setting in pairs for a in setting[:3]]
 
             def of_one(outer: Array, inner: Array, *arrays: Array) -> Array:
-                own = [Setting._make([*arrays[3 * k : 3 * k + 3], e.fixed]) for k, e in enumerate(layout.entries)]
-                return quantities(layout.values(jnp.concatenate([outer, inner]), own))
+                its_settings = [
+                    Setting._make([*arrays[3 * k : 3 * k + 3], e.fixed]) for k, e in enumerate(layout.entries)
+                ]
+                return quantities(layout.values(jnp.concatenate([outer, inner]), its_settings))
 
             run, inner = block.engine.runner(model), start[:, layout.outer :]
-            return work(Surfaces(own, lambda task: run(task).point, task, top[own], of_one, [inner, *arrays]))
+            return work(Surfaces(asked, lambda task: run(task).point, task, top[asked], of_one, [inner, *arrays]))
 
         return self._on_blocks(distinct, places, on_block)
 
@@ -95,17 +97,14 @@ class Members:
         distinct, firsts, places = np.unique(members, return_index=True, return_inverse=True)
 
         def on_block(cohort: Cohort, block: Block) -> Any:
-            layout, model, own = (
-                cohort.start.layout,
-                block.model,
-                z[firsts[np.searchsorted(distinct, np.r_[block.members])]].T,
-            )
-            program, side = model.terms.program, np.where(np.isinf(own), np.sign(own), 0)
+            layout, model = cohort.start.layout, block.model
+            maxima = z[firsts[np.searchsorted(distinct, np.r_[block.members])]].T
+            program, side = model.terms.program, np.where(np.isinf(maxima), np.sign(maxima), 0)
             if cohort.traced.is_total:
                 raise ValueError(
                     "robust needs a log-likelihood that returns one value per row, but it returns a total."
                 )
-            shape, at = program.slots[program.outputs[0]].shape, np.where(side == 0, own, FAR * side)
+            shape, at = program.slots[program.outputs[0]].shape, np.where(side == 0, maxima, FAR * side)
             task = first_task(model, at, np.broadcast_to(layout.edges(block.settings), at.T.shape).T, 0)
             fit = block.engine.runner(model)(task._replace(held=side != 0))
             products = block.engine.sums(model, at.shape[1]).rows(
@@ -124,6 +123,7 @@ class Members:
         return groups.order[groups.firsts[member] :][: groups.sizes[member]] if groups else None
 
     def _on_blocks(self, distinct: np.ndarray, places: np.ndarray, on_block: Callable[[Cohort, Block], Any]) -> Any:
+        """Run `on_block` on the `distinct` datasets, each by its rule of quadrature. Order the rows by `places`."""
         nodes = np.ones(len(distinct), int) if self._nodes is None else self._nodes[distinct]
         jobs = (
             job
@@ -131,10 +131,11 @@ class Members:
             if len(members := np.intersect1d(cohort.members, distinct[nodes == rule]))
             for job in replace(self._fitter, quadrature=rule).jobs(replace(cohort, members=members), None, on_block)
         )
-        found = in_blocks(
-            ((np.asarray(np.searchsorted(distinct, np.r_[own])), job) for own, job in jobs), len(distinct)
+        answers = in_blocks(
+            ((np.asarray(np.searchsorted(distinct, np.r_[block_members])), job) for block_members, job in jobs),
+            len(distinct),
         )
-        return jax.tree.map(lambda leaf: leaf[places], found)
+        return jax.tree.map(lambda leaf: leaf[places], answers)
 
     def column(self, name: str, members: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """An array of some datasets, a row for each, and its weights. Short groups are padded without weight."""
@@ -145,14 +146,14 @@ class Members:
 
     def _keep_closure(self, traced: Traced) -> Traced:
         self._closures += (kept := [Kept.of(array) for array in traced.captured])
-        return traced._replace(captured=[each.array for each in kept])
+        return traced._replace(captured=[closure.array for closure in kept])
 
     def _identify(self, member: int | None) -> Identity:
         read, weights, groups = self._read, self._weights, self._datasets.groups
         if member is not None and not any(kept.has_changed for kept in self._everything()):
-            arrays, own_weights = self._dataset(member)
+            arrays, its_weights = self._dataset(member)
             read = {k: Kept(arrays[k], None, kept.is_design) for k, kept in read.items()}
-            weights, groups = Kept(own_weights, None, False), None
+            weights, groups = Kept(its_weights, None, False), None
         marks = {self._datasets.data.names[k]: kept.mark for k, kept in read.items() if kept.array.ndim}
         rows = [*([] if weights.array is None else [weights.mark]), *(map(mark, _placing(groups)))]
         return Identity(marks, tuple(rows), self._fixed_effects(read, self._captured))
@@ -167,11 +168,13 @@ class Members:
     def _everything(self) -> Iterable[Kept]:
         return [*self._kept.values(), *self._closures, self._weights]
 
-    def _dataset(self, member: int) -> tuple[list[Array], Array]:
+    def _dataset(self, member: int) -> tuple[list[Array], Array | None]:
+        """One dataset's arrays, and its weights."""
         datasets, groups, weights = self._datasets, self._datasets.groups, self._weights.array
         rows = member if groups is None else self.rows_of(member)
         pairs = zip(datasets.data.arrays, datasets.mapped, strict=True)
-        return [array[rows] if own else array for array, own in pairs], None if weights is None else weights[rows]
+        arrays = [array[rows] if is_mapped else array for array, is_mapped in pairs]
+        return arrays, None if weights is None else weights[rows]
 
 
 @dataclass(frozen=True)
@@ -182,4 +185,5 @@ class RecordOfMany(Record):
 
 
 def _placing(groups: Any) -> Sequence[np.ndarray]:
+    """The arrays that say which rows of long data belong to which dataset."""
     return () if groups is None else (groups.order, groups.sizes)

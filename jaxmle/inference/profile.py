@@ -1,7 +1,7 @@
 """Profile likelihoods of any smooth functions of the coordinates.
 
 A quantity g is not held but tethered: wherever `L - (g - target)² / (2 width²)` has its maximum, no point with the
-same g is higher, so that point lies exactly on the profile, and the tether's pull is the profile's slope. The same
+same g is higher, so that point lies exactly on the profile, and the tether's slope is the profile's. The same
 solver and verdict as in a fit therefore serve every constraint, and free a nuisance parameter from its edge.
 """
 
@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmle.numerics.arrays import Array, to_host
+from jaxmle.numerics.arrays import Array, Numeric, to_host
 from jaxmle.solver.bundle import settle_by_bundle
 from jaxmle.solver.climbing import climb
 from jaxmle.solver.newton import Climb, Evaluate, Point, Task
@@ -39,7 +39,7 @@ class Surface(NamedTuple):
     z: np.ndarray  # the maximum
     quantities: Callable[[Array], Array]  # a JAX function from coordinates to the vector of reported parameters
     refit: Callable[[np.ndarray], Any]  # the fit that is reached from other coordinates
-    floor: Array = 0.0  # the least size of each coordinate in a start, where zero is always stationary
+    floor: Numeric = 0.0  # the least size of each coordinate in a start, where zero is always stationary
     rounded: Callable[[float], Evaluate] | None = None  # with any corners rounded by some share of their units
 
 
@@ -63,7 +63,7 @@ class HigherPoint(Exception):
 
 
 class Profiler:
-    """Compiles one small program, whatever is tethered. The likelihood is evaluated by the surface's own."""
+    """Reads points of a surface's profiles. It compiles one small program, whatever is tethered."""
 
     def __init__(self, surface: Surface) -> None:
         self.surface = surface
@@ -77,7 +77,7 @@ class Profiler:
         return to_host(compiled(expand, self._program)(np.int32(index), z, self._captured))
 
     def read(self, indices: Sequence[int], targets: Array, widths: Array, start: Reading) -> Reading:
-        """The point of the profile to which tethers on some quantities pull, climbing from `start`."""
+        """The point of the profile where some quantities are tethered to `targets`, by a climb from `start`."""
 
         def tethered(evaluate: Evaluate, z: np.ndarray, aux: Any) -> Point:
             value, gradient, hessian, aux = evaluate(z, aux)
@@ -91,7 +91,10 @@ class Profiler:
         def run(task: Task) -> Climb:
             return climb(partial(tethered, self.surface.evaluate), task)
 
-        floor, task = self.surface.floor, self.surface.task._replace(aux=start.aux, budget=np.int32(MOST_STEPS))
+        floor, task = (
+            self.surface.floor,
+            self.surface.task._replace(aux=start.aux, budget=np.array(MOST_STEPS, np.int32)),
+        )
         z, rounded = np.where(abs(start.z) < floor, np.copysign(floor, start.z), start.z), self.surface.rounded
         verdict = judge(run, task, head_start=z)
         if not rounded and not (verdict.converged or verdict.fit.blocked or verdict.fit.decrement < SETTLED):
@@ -119,10 +122,13 @@ class Profiler:
         """
         ranges = np.ptp(targets, axis=0)
         places, drops = (targets - centre) / ranges, np.full(len(targets), np.nan)
-        found, readings = [0 * ranges], [self.maximum._replace(z=self.surface.task.z, values=centre, slopes=0 * ranges)]
+        visited, readings = (
+            [0 * ranges],
+            [self.maximum._replace(z=self.surface.task.z, values=centre, slopes=0 * ranges)],
+        )
         reached = set[tuple[float, ...]]()
         for k in np.argsort((places**2).sum(1)):
-            nearest = readings[((np.array(found) - places[k]) ** 2).sum(1).argmin()]
+            nearest = readings[((np.array(visited) - places[k]) ** 2).sum(1).argmin()]
             ray = (ceilings[k], *np.sign(places[k]))
             if ray in reached or nearest.drop + nearest.slopes @ (targets[k] - nearest.values) > ceilings[k] - 1e-3:
                 drops[k], reached = ceilings[k], reached | {ray}
@@ -130,7 +136,7 @@ class Profiler:
             point = self.read(indices, targets[k], ranges / 1000, nearest)
             if point.is_sound and (abs(gap := targets[k] - point.values) < ranges / 100).all():
                 drops[k] = min(point.drop + point.slopes @ gap, ceilings[k])
-                found, readings = [*found, places[k]], [*readings, point]
+                visited, readings = [*visited, places[k]], [*readings, point]
             elif abs(point.drop - ceilings[k]) < 1e-2:
                 drops[k], reached = ceilings[k], reached | {ray}
         return drops

@@ -52,11 +52,12 @@ class Kept(NamedTuple):
     """
 
     array: Array
-    then: bytes | None
+    then: bytes | None  # the checksum when it was kept, unless it was copied
     is_design: bool
 
     @classmethod
-    def of(cls, array: Array, is_design: bool = False) -> "Kept":
+    def of(cls, array: Any, is_design: bool = False) -> "Kept":
+        """A JAX array, which cannot change, is kept as it is, and so is None."""
         if not isinstance(array, np.ndarray):
             return cls(array, None, is_design)
         if array.nbytes <= COPIED_BYTES:
@@ -95,15 +96,16 @@ def fixed_effects_of(layout: Layout, traced: Traced, data: Mapping[int, Kept], c
     if not (count := layout.count(integrated=True)):
         return None
     program, spans = traced.terms.program, traced.terms.spans
-    own = {k for k, span in enumerate(spans) if layout.outer <= span.start < layout.outer + count}
-    mean = program.downstream(own) - program.downstream(set(range(len(spans))) - own)
+    integrated = {k for k, span in enumerate(spans) if layout.outer <= span.start < layout.outer + count}
+    mean = program.downstream(integrated) - program.downstream(set(range(len(spans))) - integrated)
     products = [op for op in program.ops if op.name in ("dot_general", "gather", "mul") and op.outputs[0] in mean]
     needed = program.needs([k for op in products for k in op.inputs if k not in mean], mean)[1]
-    kept = {slot: each for slot, each in _data_slots(traced, data, captured).items() if slot in needed}
-    return count, frozenset(mark(each.array) for each in kept.values() if np.ndim(each.array))
+    kept = {slot: design for slot, design in _data_slots(traced, data, captured).items() if slot in needed}
+    return count, frozenset(mark(design.array) for design in kept.values() if np.ndim(design.array))
 
 
 def _data_slots(traced: Traced, data: Any, captured: Sequence[Any] | None = None) -> dict[int, Any]:
+    """The data and the captured arrays, by their positions among the inputs of the program."""
     inputs = [*(data[k] for k in traced.data_used), *(traced.captured if captured is None else captured)]
     return dict(enumerate(inputs, len(traced.terms.spans) + len(traced.settings_used)))
 

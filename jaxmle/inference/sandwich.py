@@ -9,6 +9,7 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from jaxmle.inference.clusters import by_row, clusters_of, slope
@@ -55,6 +56,7 @@ def sandwich_root(source: Source, cluster: Any) -> tuple[np.ndarray, float | Non
         return sandwich(solution.root, scores, count), count
     if problem.traced.is_total:
         raise ValueError("robust needs a log-likelihood that returns one value per row, but it returns a total.")
+    assert solution.fixed_effects_covariance is not None
     outer, root = problem.layout.outer, np.zeros((len(solution.z),) * 2)
     root[:outer, :outer], root[outer:, outer:] = solution.root, np.linalg.cholesky(solution.fixed_effects_covariance)
     axis = row_axis(source)
@@ -108,8 +110,9 @@ def _meat(axis: int, part: Part, z: Array, root: Array) -> Array:
 
 
 def _totals(axis: int, part: Part, z: Array, root: Array, codes: Array, zeros: Array) -> Array:
+    """Each cluster's score along each column of `root`, in shape (columns, clusters). `zeros` sets their number."""
     weights = 1.0 if part.weights is None else part.weights
-    along = lambda direction: zeros.at[codes].add(weights * _scores(axis, part, z, direction))
+    along = lambda direction: jnp.asarray(zeros).at[codes].add(weights * _scores(axis, part, z, direction))
     return map_within(along, root.T, part.terms.largest)
 
 

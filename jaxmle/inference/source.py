@@ -28,7 +28,10 @@ from jaxmle.solver.newton import Evaluate, Point
 
 @dataclass(frozen=True, eq=False)
 class Source:
-    """`problem` is traced already, so later changes to the user's function or its globals do not reach it."""
+    """One dataset's problem and its solution, from which profiles, sandwiches and the bootstrap start.
+
+    `problem` is traced already, so later changes to the user's function or its globals do not reach it.
+    """
 
     problem: Problem
     solution: Solution
@@ -45,22 +48,30 @@ class Source:
         data, captured = keep_inputs(traced, problem.data.arrays)
         of_penalty = [] if penalty is None else keep_inputs(penalty, [])[1]
         weights = Kept.of(problem.weights)
-        own = replace(
+        read: list[Any] = [k in data and data[k].array for k in range(len(traced.types))]  # The rest are let go.
+        kept_problem = replace(
             problem,
-            data=replace(problem.data, arrays=[k in data and data[k].array for k in range(len(traced.types))]),
-            traced=traced._replace(captured=[each.array for each in captured]),
-            penalty=penalty and penalty._replace(captured=[each.array for each in of_penalty]),
+            data=replace(problem.data, arrays=read),
+            traced=traced._replace(captured=[kept.array for kept in captured]),
+            penalty=penalty and penalty._replace(captured=[kept.array for kept in of_penalty]),
             weights=weights.array,
         )
 
         def identify() -> Identity:
-            arrays = {own.data.names[k]: each.mark for k, each in data.items() if each.array.ndim}
-            fixed_effects = fixed_effects_of(own.layout, own.traced, data, captured)
+            arrays = {kept_problem.data.names[k]: kept.mark for k, kept in data.items() if kept.array.ndim}
+            fixed_effects = fixed_effects_of(kept_problem.layout, kept_problem.traced, data, captured)
             rows = () if weights.array is None else (weights.mark,)
             return Identity(arrays, rows, fixed_effects)
 
         return cls(
-            own, solution, nobs, max_steps, identify, [*data.values(), *captured, *of_penalty, weights], None, call
+            kept_problem,
+            solution,
+            nobs,
+            max_steps,
+            identify,
+            [*data.values(), *captured, *of_penalty, weights],
+            None,
+            call,
         )
 
     @classmethod
@@ -127,7 +138,7 @@ class Source:
         return self.engine.runner(self._schedule.problem.model)
 
     def _evaluate(self, z: Array, aux: Any) -> Point:
-        """By the fit's own program, given no steps to take."""
+        """The objective at `z`, by the program that the fit ran, given no steps to take."""
         return self._run(self._task._replace(z=z, aux=aux)).point
 
     def _rounded(self, share: float) -> Evaluate:
@@ -140,5 +151,6 @@ class Source:
 
 
 def require_same_value(now: Array, then: Array) -> None:
+    """Raise unless the objective at the maximum is what it was when the model was fitted."""
     if not abs(now - then) <= 1e-5 + 1e-10 * abs(then):
         raise ValueError(CHANGED)

@@ -33,11 +33,11 @@ def canonical(surfaces: Surfaces, family: type[Family], names: list[str], x: Arr
 
     `x` and `weights` have a row per dataset.
     """
-    arguments = [surfaces.task.z[:, 0], *(array[0] for array in surfaces.own)]
+    arguments = [surfaces.task.z[:, 0], *(array[0] for array in surfaces.inputs)]
     program, _, captured, _ = take_snapshot(surfaces.quantities, arguments, len(arguments), "quantities")
     static: tuple[Any, ...] = program, family, tuple(names)
-    inputs = [*surfaces.own, *captured]
-    flags = [True] * len(surfaces.own) + [False] * len(captured)
+    inputs = [*surfaces.inputs, *captured]
+    flags = [True] * len(surfaces.inputs) + [False] * len(captured)
     directions = Batch(compiled(_directions, *static), (x, inputs), (True, flags), calls=1)(
         np.arange(len(x)), surfaces.task.z
     )

@@ -83,15 +83,18 @@ def compare(*fits: Any, names: Sequence[str] | None = None) -> pd.DataFrame:
 
 
 def _labels(fits: Sequence[Result]) -> list[str]:
-    """What the fits share is left out, but for a formula."""
+    """A text for each fit, made of its formula and whatever else tells it from the others."""
     parts = [fit._estimator.description for fit in fits]
-    differing = {key for own in parts for key in own if any(other.get(key) != own[key] for other in parts)}
-    labels = [", ".join(text for key, text in own.items() if key in differing | {"formula"}) for own in parts]
+    differing = {key for part in parts for key in part if any(other.get(key) != part[key] for other in parts)}
+    labels = [", ".join(text for key, text in part.items() if key in differing | {"formula"}) for part in parts]
     return [label or f"fit {k}" for k, label in enumerate(labels)]
 
 
 def _difference(first: Result, second: Result, one: Identity, other: Identity) -> str | None:
-    """Models may read different covariates, but must agree on what they both read, and must share a response."""
+    """Why two fits are to different data, or None if they are not known to be.
+
+    Models may read different covariates, but must agree on what they both read, and must share a response.
+    """
     if (np.abs(first.nobs - second.nobs) > 1e-9 * first.nobs).any():
         return f"they have {np.sum(first.nobs):,.12g} and {np.sum(second.nobs):,.12g} observations"
     if one.weights != other.weights:
@@ -107,16 +110,20 @@ def _difference(first: Result, second: Result, one: Identity, other: Identity) -
     if one.stream is not None or other.stream is not None:  # Batches of other sizes cannot be matched.
         is_alike = one.arrays == other.arrays and None not in (one.stream, other.stream)
         return "the streams differ after their first batch" if is_alike and one.stream != other.stream else None
-    own, others = ({mark for mark in each.arrays.values() if not mark.is_design} for each in (one, other))
-    return "no array is read by both" if own and others and own.isdisjoint(others) else None
+    ones, others = ({mark for mark in identity.arrays.values() if not mark.is_design} for identity in (one, other))
+    return "no array is read by both" if ones and others and ones.isdisjoint(others) else None
 
 
 def _with_one_method(fits: Sequence[Result], identities: Sequence[Identity]) -> Sequence[Result]:
-    """REML's likelihood is that of the residuals from the fixed effects, so other fixed effects make other data."""
-    if all(fit._estimator.is_least_squares for fit in fits):  # Their own AIC is of the unrestricted likelihood.
+    """The fits as they are if their likelihoods can be compared, and otherwise refitted by ML.
+
+    REML's likelihood is that of the residuals from the fixed effects, so other fixed effects make other data.
+    """
+    if all(fit._estimator.is_least_squares for fit in fits):  # Their AIC is of the unrestricted likelihood.
         return [fit._by_ml() for fit in fits]
     if len(kinds := {identity.fixed_effects for identity in identities}) == 1 and (
-        kinds == {None} or all(same_fixed_design(*own) for pair in pairwise(fits) if (own := _problems(*pair)))
+        kinds == {None}
+        or all(same_fixed_design(*problems) for pair in pairwise(fits) if (problems := _problems(*pair)))
     ):
         return fits
     by_ml = [fit._by_ml() for fit in fits]
@@ -128,7 +135,7 @@ def _with_one_method(fits: Sequence[Result], identities: Sequence[Identity]) -> 
 
 
 def _problems(one: Result, other: Result) -> list[Problem]:
-    """Of two hand-written fits, or of one of their datasets. Empty if either has not kept its own."""
+    """The problems of two hand-written fits, or of one of their datasets. Empty if either was not kept."""
     member = int(np.argmax(one._solution.converged & other._solution.converged)) if isinstance(one, Fits) else None
     problems = [fit._estimator.problem(member) for fit in (one, other)]
     return problems if all(problems) else []
@@ -146,15 +153,19 @@ def _why_not_nested(null: Result, full: Result) -> str | None:
             return reason
     elif not (null._estimator.family or full._estimator.family) and (reason := _why_data_differ(null, full)):
         return reason
-    own, held = _fixed_values(null), _fixed_values(full)
-    for name in held.keys() & null._parameters.names if null._estimator.family == full._estimator.family else ():
-        if name not in own or not np.allclose(own[name], held[name], 1e-12, 0, equal_nan=True):
+    held_in_null, held_in_full = _fixed_values(null), _fixed_values(full)
+    for name in (
+        held_in_full.keys() & null._parameters.names if null._estimator.family == full._estimator.family else ()
+    ):
+        if name not in held_in_null or not np.allclose(
+            held_in_null[name], held_in_full[name], 1e-12, 0, equal_nan=True
+        ):
             return f"the larger model fixes {name} where the smaller does not"
     return None
 
 
 def _why_data_differ(null: Result, full: Result) -> str | None:
-    """Of two hand-written fits."""
+    """Why two hand-written fits cannot have the same response, or None if they may."""
     if problems := _problems(null, full):
         return why_columns_differ(*problems)
     # Without the values, a matrix may hold the columns of any other array, unless a new column may be the response.
@@ -172,9 +183,9 @@ def _fixed_values(fit: Result) -> dict[str, np.ndarray]:
 
 def _loglik(fit: Result) -> np.ndarray:
     """The highest value, which separated data reach in the limit; NaN where that is unknown."""
-    found = fit._solution
-    is_known = (found.status <= BOUNDARY) | ((found.status == UNBOUNDED) & (found.cause == UNKNOWN))
-    return np.where(is_known, found.loglik, np.nan)
+    solution = fit._solution
+    is_known = (solution.status <= BOUNDARY) | ((solution.status == UNBOUNDED) & (solution.cause == UNKNOWN))
+    return np.where(is_known, solution.loglik, np.nan)
 
 
 def _describe(fit: Result) -> dict[str, Any]:
@@ -185,7 +196,7 @@ def _describe(fit: Result) -> dict[str, Any]:
 
 
 def _test(before: Result, after: Result, is_mixed: bool) -> dict[str, Any]:
-    """The errors of two rules of quadrature do not cancel, and would pass for evidence."""
+    """The columns of one likelihood-ratio test. There is none if the fits' rules of quadrature are mixed."""
     null, full = sorted((before, after), key=lambda fit: np.max(fit._parameter_count))
     df, gain = full._parameter_count - null._parameter_count, _loglik(full) - _loglik(null)
     is_worse = gain < -(_TIE + 1e-12 * np.abs(_loglik(null)))
@@ -221,9 +232,12 @@ def _edges(null: Result, full: Result) -> tuple[list[str], list[str]]:
         elif name not in values and (np.isfinite(limits).any() or name in full._parameters.vanishing):
             edges += [name] * (name in full._parameters.vanishing)
             dropped += [name] * (not full._estimator.family)
-    own, fewer = (fit._parameters.layout.count(integrated=True, latent=True) for fit in (full, null))
-    return (edges, []) if edges else (["a variance of the latents"], []) if own > fewer else ([], dropped)
+    integrated, fewer = (fit._parameters.layout.count(integrated=True, latent=True) for fit in (full, null))
+    if edges:
+        return edges, []
+    return (["a variance of the latents"], []) if integrated > fewer else ([], dropped)
 
 
 def _joined(*notes: Any) -> Any:
-    return np.frompyfunc(lambda *own: "; ".join(filter(None, own)), len(notes), 1)(*notes)
+    """Join the notes that are not empty. Each is a text, or an array with one for each dataset."""
+    return np.frompyfunc(lambda *texts: "; ".join(filter(None, texts)), len(notes), 1)(*notes)

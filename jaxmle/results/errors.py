@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from jaxmle.numerics.arrays import Integer
 from jaxmle.problem.messages import listing
 from jaxmle.solver import status
 
@@ -113,5 +114,7 @@ class HigherMaximumError(FitError):
         return HigherMaximumError, (self.fit, self._loglik)
 
 
-def fit_error(fit: Any, code: int, cause: int, names: Sequence[str], steps: int, direction: Any = None) -> FitError:
+def fit_error(
+    fit: Any, code: Integer, cause: Integer, names: Sequence[str], steps: Integer, direction: Any = None
+) -> FitError:
     return FitError(fit, names, Diagnosis(int(code), int(cause), int(steps), direction))

@@ -1,22 +1,24 @@
 """From a solution in coordinates to estimates on the natural scale. Batch axes come first."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxmle.linalg.cholesky import Factor
-from jaxmle.numerics.arrays import Array, namespace
+from jaxmle.numerics.arrays import Array, Flag, namespace
 from jaxmle.problem.constraints import Setting
 from jaxmle.problem.parameters import Layout
 from jaxmle.solver.solution import Solution, unless_failed
 
-_ONLY_WHILE_SOLVING = "root", "inner_variance", "fixed_effects_covariance", "factor", "blamed", "direction"
+_ONLY_WHILE_SOLVING: dict[str, Any] = dict.fromkeys(
+    ["root", "inner_variance", "fixed_effects_covariance", "factor", "blamed", "direction"]
+)
 
 
 class Estimates(NamedTuple):
-    """The lists have an array for each leaf of `init`."""
+    """A fit's parameters and errors, on their natural scale. The lists have an array for each leaf of `params`."""
 
     values: list[Array]
     stderr: list[Array]
@@ -24,7 +26,7 @@ class Estimates(NamedTuple):
     upper: list[Array]
     cov: Array | None  # of the entries that have a coordinate, latents aside, in the order of the coordinates
     nobs: Array
-    is_sparse: Array = None  # True if `cov` is left to be computed from the solution's factor
+    is_sparse: Flag | None = None  # True if `cov` is left to be computed from the solution's factor
 
 
 def report(layout: Layout, settings: Sequence[Setting], solution: Solution, nobs: Array) -> tuple[Solution, Estimates]:
@@ -32,15 +34,17 @@ def report(layout: Layout, settings: Sequence[Setting], solution: Solution, nobs
 
     The errors are in the estimates, so that many fits need not keep them twice.
     """
-    found = estimate(layout, settings, solution, nobs)
-    solution = solution._replace(**dict.fromkeys(_ONLY_WHILE_SOLVING))
-    return _datasets_first(solution), found
+    estimates = estimate(layout, settings, solution, nobs)
+    return _datasets_first(solution._replace(**_ONLY_WHILE_SOLVING)), estimates
 
 
 def estimate(
     layout: Layout, settings: Sequence[Setting], solution: Solution, nobs: Array, inner_root: Array | None = None
 ) -> Estimates:
-    """`inner_root` continues `solution.root`, where the errors of REML's fixed effects are tied to the others'."""
+    """The estimates and, by the delta method, the standard errors of a hand-written model.
+
+    `inner_root` continues `solution.root`, where the errors of REML's fixed effects are tied to the others'.
+    """
     xp, outer = namespace(solution, settings), layout.outer
     solution = _datasets_first(solution)
     if xp is np and not solution.converged.all():  # Only a maximum has standard errors.
@@ -48,6 +52,7 @@ def estimate(
         solution = solution._replace(
             **{name: unless_failed(getattr(solution, name), solution.converged) for name in errors}
         )
+    assert solution.inner_variance is not None and solution.fixed_effects_covariance is not None
     z, side, batch = solution.z, solution.side, solution.status.shape
     values = layout.values(solution.at_edges, settings)
     # One change of the coordinates for each independent source of error.
@@ -111,14 +116,16 @@ def inverse_block(factor: Factor, chosen: np.ndarray) -> np.ndarray:
 def with_root(layout: Layout, settings: Sequence[Setting], solution: Solution, nobs: Array, root: Array) -> Estimates:
     """The estimates of one fit if `root @ root.T` is the covariance of its coordinates, but for latents."""
     inner = root[layout.outer :]
+    assert solution.inner_variance is not None
     variance = np.concatenate([(inner**2).sum(1), solution.inner_variance[len(inner) :]])  # Latents keep theirs.
-    errors = {"root": root[: layout.outer], "inner_variance": variance}
-    return estimate(
-        layout, settings, solution._replace(**errors, fixed_effects_covariance=inner @ inner.T), nobs, inner
+    solution = solution._replace(
+        root=root[: layout.outer], inner_variance=variance, fixed_effects_covariance=inner @ inner.T
     )
+    return estimate(layout, settings, solution, nobs, inner)
 
 
 def _covariance(roots: list[Array], of_fixed_effects: Array, inner_root: Array | None) -> Array:
+    """Of the maximized entries, from their `roots` (errors, ..., entries), followed by REML's fixed effects."""
     xp = namespace(roots, of_fixed_effects)
     root = xp.moveaxis(xp.concatenate(roots, -1), 0, -1)
     between = xp.zeros((*root.shape[:-1], of_fixed_effects.shape[-1]), root.dtype)

@@ -30,7 +30,7 @@ class Profiles:
         self._known: dict[tuple[int, float], tuple[float, float]] = {}
 
     def index(self, name: str) -> int:
-        index = choose("parameter", name, {each: k for k, each in enumerate(self.names)})
+        index = choose("parameter", name, {known: k for k, known in enumerate(self.names)})
         if self.is_integrated[index]:
             raise ValueError(_INTEGRATED.format(name))
         if self.columns[1][index] == 0 or not self.moves(index):
@@ -78,7 +78,7 @@ class Profiles:
 
     def intervals(self, indices: Sequence[int], level: float) -> np.ndarray:
         ends = np.array([self.interval(index, level) for index in indices]).reshape(-1, 2)
-        lacking = [k for k, own in zip(indices, ends, strict=True) if np.isnan(own).any() and self.moves(k)]
+        lacking = [k for k, pair in zip(indices, ends, strict=True) if np.isnan(pair).any() and self.moves(k)]
         if integrated := [self.names[k] for k in lacking if self.is_integrated[k]]:
             warn(_INTEGRATED.format(listing(integrated)))
         if lost := [self.names[k] for k in lacking if not self.is_integrated[k]]:

@@ -186,7 +186,7 @@ class Result:
         return np.stack([self._parameters.tabled(leaves) for leaves in (self._values, *self._estimates[1:4])])
 
     @property
-    def _parameter_count(self) -> Array:
+    def _parameter_count(self) -> Any:
         redundant = 0 if self._solution.redundant is None else self._solution.redundant[()]
         return np.nan if self._estimator.is_penalized else self._parameters.count - redundant
 

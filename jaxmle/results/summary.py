@@ -93,7 +93,7 @@ def _column(name: str, table: "pd.DataFrame") -> list[str]:
     aligned = ["" if np.isnan(value) else f"{value:.{decimals}f}" for value in values]
     if decimals <= MOST_DECIMALS and all(len(cell) <= WIDEST_CELL for cell in aligned):
         return aligned
-    return [number(value, int(own)) for value, own in zip(values, digits, strict=True)]
+    return [number(value, int(count)) for value, count in zip(values, digits, strict=True)]
 
 
 def _html_table(heading: str, rows: list[list[str]]) -> str:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxmle.numerics.arrays import Array
+from jaxmle.numerics.arrays import Numeric
 
 # The most parameters whose full covariance is formed.
 MOST_IN_COV = 10_000
@@ -15,12 +15,12 @@ MOST_IN_COV = 10_000
 class Sandwich(NamedTuple):
     """Marks errors that come from the scores of independent units, and not from the likelihood's curvature."""
 
-    clusters: Array  # their number G for each dataset, or None where the units are rows
-    cluster_df: Array  # G - 1, unless the tests are z
+    clusters: Any  # their number G for each dataset, or None where the units are rows
+    cluster_df: Any  # G - 1, unless the tests are z
     wide_scores: Any  # the `WideScores`, beside a fixed factor of many levels
 
     @classmethod
-    def of(cls, clusters: Array, wide_scores: Any = None) -> "Sandwich":
+    def of(cls, clusters: Numeric | None, wide_scores: Any = None) -> "Sandwich":
         return cls(clusters, None if clusters is None else clusters - np.float64(1), wide_scores)
 
     @property
