@@ -30,7 +30,7 @@ class Derivatives(dict[Index, Array]):
         return zero if index in self.zeros else self[index]
 
     def map(self, function: Callable[[Array], Array]) -> "Derivatives":
-        """A linear `function` of each."""
+        """Apply a linear `function` to each derivative. Those that vanish stay so."""
         return Derivatives({index: function(values) for index, values in self.items()}, self.zeros)
 
     def __missing__(self, index: Index) -> Array:

@@ -20,8 +20,8 @@ from jaxmle.tracing.program import Op, Program
 from jaxmle.tracing.substitutes import apply
 
 
-class Predictor(NamedTuple):
-    """The product of a design and some coordinates."""
+class LinearPredictor(NamedTuple):
+    """The product of a design and some coordinates. A design `is_transposed` if it has a row per coordinate."""
 
     coordinates: range
     is_transposed: bool
@@ -29,19 +29,25 @@ class Predictor(NamedTuple):
 
 @dataclass(frozen=True)
 class Directions:
-    """A program cut in two where the parameters enter the rows."""
+    """A program cut in two where the parameters enter the rows.
+
+    A direction is a number in which each row is differentiated: first the `scalars`, and then the `predictors`. A
+    window is a run of coordinates that the program reads as one array.
+    """
 
     designs: Program  # from the other inputs to the design of each predictor
     rows: Program  # from the windows, the predictors and the other inputs to the log-likelihood
     windows: tuple[range, ...]  # the coordinates in each value that the rows use directly
-    predictors: tuple[Predictor, ...]
+    predictors: tuple[LinearPredictor, ...]
 
     @property
     def scalars(self) -> list[int]:
+        """The coordinates that the rows read directly, and not through a design."""
         return sorted({coordinate for window in self.windows for coordinate in window})
 
     @cached_property
     def partials(self) -> Partials:
+        """The rows' derivatives in each direction."""
         slots, count = self.rows.slots, len(self.windows)
         seeds = [
             {
@@ -66,8 +72,8 @@ class Directions:
         windows = [
             lax.reshape(_window(z, w), slot.shape) for w, slot in zip(self.windows, self.rows.slots, strict=False)
         ]
-        found = self.partials.run([*windows, *etas, *inputs], up_to_second(len(self.scalars) + len(etas)))
-        value, second = found[()], {index: rows for index, rows in found.items() if len(index) == 2}
+        by_row = self.partials.run([*windows, *etas, *inputs], up_to_second(len(self.scalars) + len(etas)))
+        value, second = by_row[()], {index: rows for index, rows in by_row.items() if len(index) == 2}
 
         def cross(left: Array | None, rows: Array | None, right: Array | None) -> Array:
             if rows is None:
@@ -77,7 +83,7 @@ class Directions:
         bases = [None] * len(self.scalars) + designs
         spans = [*(range(k, k + 1) for k in self.scalars), *(predictor.coordinates for predictor in self.predictors)]
         order = sorted(range(len(bases)), key=lambda a: spans[a].start)
-        gradient = lax.concatenate([cross(bases[a], found[a,], None) for a in order], 0)
+        gradient = lax.concatenate([cross(bases[a], by_row[a,], None) for a in order], 0)
         blocks = {(a, b): cross(bases[a], rows, bases[b]) for (a, b), rows in second.items()}
         blocks |= {(b, a): x if x.size == 1 else lax.transpose(x, (1, 0)) for (a, b), x in blocks.items() if a < b}
         hessian = lax.concatenate([lax.concatenate([blocks[a, b] for b in order], 1) for a in order], 0)
@@ -103,7 +109,7 @@ def find_directions(program: Program, spans: Sequence[range]) -> Directions | No
             windows[op.outputs[0]] = windows[op.inputs[0]][
                 op.params["start_indices"][0] : op.params["limit_indices"][0]
             ]
-    products = {op.outputs[0]: found for op in program.ops if (found := _as_product(op, program, windows, moving))}
+    products = {op.outputs[0]: product for op in program.ops if (product := _as_product(op, program, windows, moving))}
     needed = program.needs(program.outputs, [*windows, *products])[1]
     used = [k for k in windows if k in needed and len(windows[k])]
     others = range(len(spans), program.arity)
@@ -118,7 +124,10 @@ def find_directions(program: Program, spans: Sequence[range]) -> Directions | No
     return directions if is_complete and is_few else None
 
 
-def _as_product(op: Op, program: Program, windows: dict[int, range], moving: set[int]) -> tuple[int, Predictor] | None:
+def _as_product(
+    op: Op, program: Program, windows: dict[int, range], moving: set[int]
+) -> tuple[int, LinearPredictor] | None:
+    """If `op` multiplies a constant design by a window: the design's number in the program, and the predictor."""
     if op.name != "dot_general":
         return None
     for design, vector in (op.inputs, op.inputs[::-1]):
@@ -132,7 +141,7 @@ def _as_product(op: Op, program: Program, windows: dict[int, range], moving: set
             and (program.slots[op.outputs[0]].row_axis is not None or _stays_apart(program, op.outputs[0]))
         ):
             summed = op.params["dimension_numbers"][0][op.inputs.index(design)]
-            return design, Predictor(windows[vector], tuple(summed) == (0,))
+            return design, LinearPredictor(windows[vector], tuple(summed) == (0,))
     return None
 
 

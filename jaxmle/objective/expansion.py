@@ -17,7 +17,7 @@ _STEP = 0.01
 
 
 def next_term(laplace: Laplace, pattern: Pattern, blocks: Partition, t: np.ndarray, u: np.ndarray) -> np.ndarray:
-    """For each block, at the parameters `t` and the mode `u`."""
+    """The term for each block, in shape (blocks,), at the parameters `t` and the mode `u`."""
     rows, columns, members = pattern.sources % pattern.size, pattern.columns, blocks.members
     width, count = members.shape
 

@@ -20,7 +20,10 @@ from jaxmle.solver.mode import padded
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Pattern:
-    """The entries are the diagonal, in order, and then one of each symmetric pair."""
+    """Where the entries of a sparse Hessian lie, and how to read them from its products with the colours' vectors.
+
+    The entries are the diagonal, in order, and then one of each symmetric pair.
+    """
 
     colours: int = field(metadata={"static": True})
     colour: Array  # of each unknown
@@ -38,11 +41,14 @@ class Pattern:
         return marks[self.sources % self.size] | marks[self.columns]
 
     def entries(self, products: Array) -> Array:
-        """Of the information, which is minus the Hessian, with those off the diagonal doubled for `factorize`."""
+        """Read the information, which is minus the Hessian, from the flattened products.
+
+        Entries off the diagonal are doubled, as `factorize` takes them.
+        """
         return self._signed(gather(products, self.sources))
 
     def to_products(self, slopes: Array, length: int) -> Array:
-        """The transpose of `entries`."""
+        """The transpose of the linear map `entries`: from slopes in the entries to slopes in `length` products."""
         return add_at(namespace(slopes, self).zeros((*slopes.shape[:-1], length)), self.sources, self._signed(slopes))
 
     def _signed(self, entries: Array) -> Array:
@@ -51,20 +57,20 @@ class Pattern:
         return namespace(entries).concatenate([-entries[..., : self.size], -2 * entries[..., self.size :]], -1)
 
 
-def turns(count: int, most: int) -> np.ndarray:
+def index_batches(count: int, most: int) -> np.ndarray:
     """The numbers up to `count` in rows of one length, at most `most`. The last row may run past the end."""
     rows = -(-count // max(1, most))
     return np.arange(rows * -(-count // rows), dtype=np.int32).reshape(rows, -1)
 
 
-def each(function: Callable[..., Any], *items: Array, traced: bool) -> Any:
+def map_stacked(function: Callable[..., Any], *items: Array | list[Array], traced: bool) -> Any:
     """The stacked results of `function` along the first axis of `items`."""
     if len(items[0]) == 1:
         return jax.tree.map(lambda leaf: leaf[None], function(*(item[0] for item in items)))
     if traced or is_traced(items):
-        return jax.lax.map(lambda own: function(*own), items)
+        return jax.lax.map(lambda row: function(*row), items)
     results = []
-    for own in zip(*items, strict=True):
+    for row in zip(*items, strict=True):
         checkpoint()
-        results.append(function(*own))
+        results.append(function(*row))
     return jax.tree.map(lambda *leaves: np.stack(leaves), *results)

@@ -27,7 +27,7 @@ class Integrand:
     is_quadratic = False
 
     def slope(self, u: Array) -> tuple[Array, Array]:
-        """F and F_u."""
+        """The value F and the gradient F_u."""
         raise NotImplementedError
 
     def information(self, u: Array) -> Array:
@@ -39,7 +39,7 @@ class Integrand:
         raise NotImplementedError
 
     def diagonal(self, entries: Array) -> Array:
-        """That of H, given its entries."""
+        """The diagonal of H, given its entries."""
         return entries[: len(self.pattern()[1])]
 
     def complete(self, u: Array) -> Array:
@@ -57,12 +57,12 @@ class Integral(NamedTuple):
 
 
 def laplace_integral(integrand: Integrand, start: Array) -> Integral:
-    """The approximation, with the search for the mode begun at `start`."""
-    # Under vmap the searches go in turn: each takes its own number of steps, and LAPACK gets no batch.
+    """Laplace's approximation for this integrand, with the search for the mode begun at `start`."""
+    # Under vmap the searches run one after another: their numbers of steps differ, and LAPACK gets no batch.
     mode, numbers, is_found = jax.custom_batching.sequential_vmap(_search)(*jax.lax.stop_gradient((integrand, start)))
     factor = Factor(integrand.pattern()[0], numbers)
     mode = jax.lax.custom_root(
-        lambda u: -integrand.slope(u)[1], mode, lambda _, found: found, lambda times, side: solve(factor, times, side)
+        lambda u: -integrand.slope(u)[1], mode, lambda _, known: known, lambda times, side: solve(factor, times, side)
     )
     entries = integrand.information(mode)
     value = integrand.slope(mode)[0] - log_determinant(factor, entries) / 2

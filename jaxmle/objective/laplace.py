@@ -22,8 +22,8 @@ import numpy as np
 
 from jaxmle.linalg.cholesky import Factor, factorize
 from jaxmle.linalg.indexing import add_at, gather
-from jaxmle.numerics.arrays import Array
-from jaxmle.objective.hessian import Pattern, each, turns
+from jaxmle.numerics.arrays import Array, Numeric
+from jaxmle.objective.hessian import Pattern, index_batches, map_stacked
 from jaxmle.objective.joint import Joint, changes, kernel
 from jaxmle.objective.marginal import Mode
 from jaxmle.objective.quadrature import Blocks, Quadrature
@@ -54,13 +54,17 @@ class Structure:
     def mapped(self) -> "Structure":
         """For each array, whether it has an axis of datasets."""
         flags = jax.tree.map(lambda _: False, self)
-        owners = self.blocks and [own.ndim > 1 for own in self.blocks.owners]
+        owners = self.blocks and [indices.ndim > 1 for indices in self.blocks.owners]
         units = self.units and flags.units and flags.units.with_weights(self.units.weights.ndim > 1)
         return replace(flags, blocks=flags.blocks and flags.blocks._replace(owners=owners), units=units)
 
 
 class Laplace:
-    """The marginal objective on one dataset, NaN where the mode is not found."""
+    """The marginal objective on one dataset, as a function of the outer coordinates t.
+
+    `arrays` are the leaves of the model's arguments, and `largest` is the size of the terms' largest array. A `rule`
+    adds quadrature to Laplace's method. If `traced`, the evaluation becomes part of the caller's program.
+    """
 
     def __init__(
         self, structure: Structure, arrays: Sequence[Array], largest: int, rule: Quadrature | None, traced: bool
@@ -73,9 +77,13 @@ class Laplace:
         self._correction = (rule or structure.units) and [
             kernel(function, rule, self._given, traced) for function in (_correction_slope, _correction_change)
         ]
-        self._latent_weights = structure.units and structure.units.latent_weights
+        self._latent_weights = None if structure.units is None else structure.units.latent_weights
 
     def __call__(self, t: Array, previous: Mode) -> Point:
+        """L with its gradient and Hessian, and the mode as `aux`. The value is NaN where no mode is found.
+
+        The search for the mode starts from the `previous` one.
+        """
         xp, joint, count, size = self._xp, self._joint, len(previous.z), len(t)
         search = self._find_mode(t, previous.z)
         unfound = xp.where(search.outcome == INVALID, np.nan, np.inf)
@@ -83,16 +91,13 @@ class Laplace:
             mode = Mode(search.place.u, np.full(count, unfound), np.nan * previous.covariance)
             return Point(np.float64(np.nan), np.full(size, np.nan), np.full((size, size), np.nan), mode)
 
-        u, entries, factor = (
-            self._completed(t, search.place.u),
-            search.entries,
-            Factor(self._pattern.plan, search.factor),
-        )
+        u, entries = self._completed(t, search.place.u), search.entries
+        factor = Factor(self._pattern.plan, search.factor)
         inverse = factor.selected_inverse()
         added, weights, in_t, in_u = self._partial_slopes(t, u, entries, inverse)
         value = search.place.value + self._log_volume(factor, count) + sum(added)
 
-        # The function's own Hessian must undo the sparse solve, or the pattern has missed an entry.
+        # The Hessian by automatic differentiation must undo the sparse solve, or the pattern has missed an entry.
         unit = xp.sqrt(abs(entries[:count]))
         probe = unit * scrambled(count, xp)
         adjoint, solved = factor.solve(xp.stack([in_u, padded(probe, len(u))]))
@@ -108,14 +113,14 @@ class Laplace:
 
         axes = np.eye(size)
         path = self._path(t, u, factor)
-        hessian = self._in_turns(hessian_rows, axes, path) if size else axes
+        hessian = self._over_directions(hessian_rows, axes, path) if size else axes
         covariance = gather(inverse, self._structure.covariance)
         mode = Mode(u[:count], xp.where(is_found, inverse[:count], unfound), covariance)
         self._tangent = (t, mode.z, path[:, :count]) if xp is np else None
         gradient = in_t + xp.einsum("in,n->i", path, in_u)
         return Point(xp.where(is_found, value, np.nan), gradient, (hessian + hessian.T) / 2, mode)
 
-    def slope(self, t: Array, u: Array) -> tuple[Array, Array]:
+    def slope(self, t: Array, u: Array) -> tuple[Array, Numeric]:
         """The gradient alone, given the mode `u`; and what quadrature adds to Laplace's value."""
         entries = self._joint.expand(t, u)[2]
         factor = factorize(self._pattern.plan, entries)
@@ -138,27 +143,33 @@ class Laplace:
             of_logdet = add_at(np.zeros((len(dt), len(units.weights))), of_entries, inverse * moved)
             return of_joint(t, u, entries, dt, du, moved) - of_logdet / 2
 
-        return self._in_turns(scores, directions, directions @ self._path(t, u, factor)).T
+        return self._over_directions(scores, directions, directions @ self._path(t, u, factor)).T
 
     def conditional(self, t: Array, mode: Array) -> tuple[Callable[[Array], Array], Array]:
         """A product with the inner coordinates' conditional covariance, and the slopes of their mode."""
         u, factor = self._completed(t, mode), factorize(self._pattern.plan, self.expand(t, mode)[2])
-        pulls = self._in_turns(partial(self._joint.pull, t, u), np.eye(len(t))) if len(t) else np.zeros((0, len(u)))
+        cross = (
+            self._over_directions(partial(self._joint.cross_derivative, t, u), np.eye(len(t)))
+            if len(t)
+            else np.zeros((0, len(u)))
+        )
         solve = partial(_leading_solve, factor, len(u), len(mode))
-        return solve, solve(pulls)
+        return solve, solve(cross)
 
     def expand(self, t: Array, u: Array) -> tuple[Array, ...]:
         """The joint log-likelihood, its gradient, the entries of its information, and their diagonal."""
         value, gradient, entries = self._joint.expand(t, self._completed(t, u))
         return value, gradient, entries, entries[: len(u)]
 
-    def _partial_slopes(self, t: Array, u: Array, entries: Array, inverse: Array) -> tuple[Array, ...]:
+    def _partial_slopes(
+        self, t: Array, u: Array, entries: Array, inverse: Array
+    ) -> tuple[tuple[Numeric, Numeric], Array, Array, Array]:
         """The two `corrections`, and the slopes of G in N's entries, in t and in u."""
         if not self._correction:
             return (0.0, 0.0), inverse / -2, *self._joint.slope(t, u, inverse / -2)
-        (more_t, more_u, more_weights), added = self._correction[0](t, u, entries)
-        in_t, in_u = self._joint.slope(t, u, weights := more_weights - self._weighted(inverse) / 2)
-        return added, weights, in_t + more_t, in_u + more_u
+        (added_t, added_u, added_weights), added = self._correction[0](t, u, entries)
+        in_t, in_u = self._joint.slope(t, u, weights := added_weights - self._weighted(inverse) / 2)
+        return added, weights, in_t + added_t, in_u + added_u
 
     def _log_volume(self, factor: Factor, count: int) -> Array:
         """The logarithm of the Gaussian integral over the `count` inner coordinates."""
@@ -175,10 +186,13 @@ class Laplace:
         """The slopes of the mode, with a row for each outer coordinate."""
         if not len(t):
             return self._xp.zeros((0, len(u)))
-        return factor.solve(self._in_turns(partial(self._joint.pull, t, u), np.eye(len(t))))
+        return factor.solve(self._over_directions(partial(self._joint.cross_derivative, t, u), np.eye(len(t))))
 
     def _find_mode(self, t: Array, last: Array) -> Search:
-        """On the host, from where the tangent at the last mode points, if the step is short enough to trust it."""
+        """Search for the mode at `t`, from the `last` one.
+
+        On the host it first tries where the tangent at that mode points, if the step is short enough to trust it.
+        """
         search_from = partial(find_mode, partial(self.expand, t), self._pattern.plan, self._pattern.colour, xp=self._xp)
         if self._tangent and abs(t - self._tangent[0]).max(initial=0) < 1 and np.array_equal(self._tangent[1], last):
             search = search_from(last + np.einsum("i,in->n", t - self._tangent[0], self._tangent[2]), is_warm=True)
@@ -189,13 +203,14 @@ class Laplace:
     def _completed(self, t: Array, u: Array) -> Array:
         return self._complete(t, u) if self._complete else u
 
-    def _in_turns(self, function: Any, *items: Array) -> Array:
+    def _over_directions(self, function: Callable[..., Array], *items: Array) -> Array:
+        """Apply `function` to `items` that have a row for each direction, in batches that bound the memory."""
         count = len(items[0])
-        order = turns(count, self._joint.most_directions)
+        order = index_batches(count, self._joint.most_directions)
         grouped = (
             item[order % count] if order.size > count else item.reshape(*order.shape, *item.shape[1:]) for item in items
         )
-        results = each(function, *grouped, traced=self._joint.traced)
+        results = map_stacked(function, *grouped, traced=self._joint.traced)
         return results.reshape(order.size, results.shape[-1])[:count]
 
 
@@ -209,9 +224,10 @@ class CorrectionInputs(NamedTuple):
 
 def corrections(
     rule: Quadrature | None, given: CorrectionInputs, t: Array, u: Array, entries: Array
-) -> tuple[Array, Array]:
+) -> tuple[Numeric, Numeric]:
     """What quadrature adds to G, and what the units' weights add to F."""
-    (blocks, units, inputs), of_rule = given, 0.0
+    blocks, units, inputs = given
+    of_rule: Numeric = 0.0
     if rule and blocks:
         weights = 1.0 if units is None else gather(units.latent_weights, blocks.members[0])
         of_rule = rule.correction(blocks, inputs, t, u, entries, weights)
@@ -221,8 +237,9 @@ def corrections(
 def _correction_slope(rule: Quadrature | None, t: Array, u: Array, entries: Array, given: CorrectionInputs) -> Any:
     """The gradient of both corrections together in t, u and the entries; and their values."""
 
-    def total(*point: Array) -> tuple[Array, tuple[Array, Array]]:
-        return sum(both := corrections(rule, given, *point)), both
+    def total(*point: Array) -> tuple[Numeric, tuple[Numeric, Numeric]]:
+        both = corrections(rule, given, *point)
+        return sum(both), both
 
     return jax.grad(total, (0, 1, 2), has_aux=True)(t, u, entries)
 

@@ -41,12 +41,12 @@ class Repeat(Enum):
 
 
 class Traced(NamedTuple):
-    """Terms, and where their inputs come from."""
+    """A traced function's terms, and where their inputs come from."""
 
     terms: Terms
-    settings_used: tuple[int, ...]
-    data_used: tuple[int, ...]
-    captured: list[Array]
+    settings_used: tuple[int, ...]  # positions among the start, lower bound and upper bound of every parameter
+    data_used: tuple[int, ...]  # positions among the data's arrays
+    captured: list[Array]  # the arrays that the function reads from outside its arguments
     types: Sequence[jax.ShapeDtypeStruct]  # of all the data's arrays
     rows: int | None  # None where the data have no one number of rows
     is_total: bool  # whether the function returned a scalar
@@ -54,16 +54,18 @@ class Traced(NamedTuple):
     repeats: Repeat = Repeat.ROW
 
     def inputs(self, settings: Sequence[Setting], data: Sequence[Any] | dict[int, Any]) -> list[Any]:
+        """The inputs of the terms that follow the coordinates: the settings and data used, and what was captured."""
         arrays = [array for setting in settings for array in setting[:_SETTING_ARRAYS]]
         return [*(arrays[k] for k in self.settings_used), *(data[k] for k in self.data_used), *self.captured]
 
     @property
     def row_arrays(self) -> list[int]:
+        """The positions of the data's arrays that are used and have rows."""
         return [k for k in self.data_used if self.has_rows[k]]
 
     @property
     def replaceable(self) -> list[int]:
-        """The arrays in which a row of no weight may be overwritten. One with its own latents must keep its indices."""
+        """The arrays in which a row of no weight may be overwritten. A row that is a unit must keep its indices."""
         is_unit = self.repeats is Repeat.UNIT
         return [k for k in self.row_arrays if not is_unit or self.types[k].dtype.kind == "f"]
 
@@ -98,7 +100,7 @@ class Likelihood:
     build_data: Callable[[Sequence[Array]], Any]
 
     def trace(self, arrays: Sequence[Any]) -> Traced:
-        """Trace at the shapes of `arrays`."""
+        """Trace at the shapes of `arrays`, and find the number of rows. Refuse empty data and accidental squares."""
         types = [jax.ShapeDtypeStruct(array.shape, working_type(array.dtype)) for array in arrays]
         if any(kind.shape for kind in types) and not any(kind.size for kind in types if kind.shape):
             raise ValueError("The data are empty: they have no rows.")
@@ -186,6 +188,7 @@ class Likelihood:
         return _with_output_axis(Likelihood(on_two_copies, self.layout, tuple)._at(traced, 1), 0)
 
     def _at(self, traced: Traced, rows: int) -> Traced:
+        """Trace the function again, with so many rows in each array that has rows."""
         try:
             return self._trace_at(_with_rows(traced, rows))._replace(rows=rows, has_rows=traced.has_rows)
         except Exception as error:  # The function worked on the real data, so any failure is about the new length.
@@ -223,6 +226,7 @@ def trace_penalty(penalty: Callable[[Any], Array] | None, layout: Layout) -> Tra
 
 
 def build_model(layout: Layout, terms: Terms, penalty: Traced | None) -> Model:
+    """The model of these terms and this penalty, with the layout's numbers of outer and inner coordinates."""
     counts = layout.outer, layout.count(integrated=True), layout.count(integrated=True, latent=True)
     return Model(terms, penalty and penalty.terms, *counts)
 
@@ -238,10 +242,12 @@ def trial_call(loglik: Callable[[Any, Any], Array], init: Callable[[Any], Any]) 
 
 
 def stand_in_params(layout: Layout) -> Any:
+    """Zeros in the shape of the parameters."""
     return layout.structure.unflatten([jnp.zeros(entry.shape) for entry in layout.entries])
 
 
 def _with_rows(traced: Traced, rows: int) -> list[jax.ShapeDtypeStruct]:
+    """The types of the data's arrays at another number of rows."""
     return [
         t.update(shape=(rows, *t.shape[1:])) if flag else t
         for t, flag in zip(traced.types, traced.has_rows, strict=True)
@@ -249,7 +255,7 @@ def _with_rows(traced: Traced, rows: int) -> list[jax.ShapeDtypeStruct]:
 
 
 def _known_resizings(traced: Traced) -> dict[int | None, Terms]:
-    """A program that is known at another number of rows needs no second trace, whatever function gave it."""
+    """The cached terms of this program by number of rows. Those need no second trace, whatever function gave them."""
     return _resizings(traced.terms, traced.rows, tuple(traced.row_arrays), traced.data_used)
 
 
@@ -261,8 +267,8 @@ def _resizings(*program: Hashable) -> dict[int | None, Terms]:
 def _remember(traced: Traced, other: Traced, any_length: bool) -> None:
     """Prove that two traces differ in their number of rows alone, and let each be found from the other."""
     both = {traced.rows: _proved(traced, other, any_length), other.rows: _proved(other, traced, False)}
-    for each in (traced, other._replace(terms=both[other.rows])):
-        _known_resizings(each).update(both)
+    for trace in (traced, other._replace(terms=both[other.rows])):
+        _known_resizings(trace).update(both)
 
 
 def _proved(traced: Traced, other: Traced, any_length: bool) -> Terms:
@@ -278,8 +284,8 @@ def _proved(traced: Traced, other: Traced, any_length: bool) -> Terms:
 def _has_same_inputs(traced: Traced, other: Traced, by_value: bool) -> bool:
     """Whether two traces read the same arrays, and captured values of the same shapes, or even the same values."""
 
-    def outline(each: Traced) -> tuple[Any, ...]:
-        return each.settings_used, each.data_used, [value.shape for value in each.captured]
+    def outline(trace: Traced) -> tuple[Any, ...]:
+        return trace.settings_used, trace.data_used, [value.shape for value in trace.captured]
 
     pairs = zip(traced.captured, other.captured, strict=True) if by_value else ()
     return outline(traced) == outline(other) and all(
@@ -288,6 +294,7 @@ def _has_same_inputs(traced: Traced, other: Traced, by_value: bool) -> bool:
 
 
 def _with_output_axis(traced: Traced, axis: int | None) -> Traced:
+    """The same trace, with `axis` of its output marked as that of the rows."""
     program = traced.terms.program
     axes = [axis if k in program.outputs else None for k in range(len(program.slots))]
     return traced._replace(terms=replace(traced.terms, program=program.with_row_axes(axes)))
@@ -295,6 +302,7 @@ def _with_output_axis(traced: Traced, axis: int | None) -> Traced:
 
 @lru_cache(64)
 def _marked(terms: Terms, other: Terms, rows: int, other_rows: int) -> Terms:
+    """`terms` with row axes marked, by comparison with the `other` trace. Raise `InteractionError` if rows mix."""
     program = mark_rows(terms.program, other.program, rows, other_rows)
     if program.slots[program.outputs[0]].row_axis is None:
         raise InteractionError("it does not return one value per row")
@@ -332,6 +340,5 @@ def _trace(function: Callable[..., Array], layout: Layout, types: Sequence[jax.S
     program, used, captured = take_snapshot(from_coordinates, [*pieces, *settings, *types], len(pieces), name)[:3]
     terms = Terms(program, tuple(range(layout.spans[k].start, layout.spans[k].stop) for k in free))
     settings_used = tuple(k - len(pieces) for k in used if len(pieces) <= k < first_data)
-    return Traced(
-        terms, settings_used, tuple(k - first_data for k in used if k >= first_data), captured, types, None, True
-    )
+    data_used = tuple(k - first_data for k in used if k >= first_data)
+    return Traced(terms, settings_used, data_used, captured, types, rows=None, is_total=True)

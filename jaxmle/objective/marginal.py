@@ -49,9 +49,10 @@ class Mode(NamedTuple):
 
 
 def marginalize(total: Total, outer: Array, previous: Mode, differentiable: bool = False) -> Point:
-    """The marginal objective, NaN where the inner maximum is not found. `previous` gives a warm start.
+    """The marginal objective at the `outer` coordinates, with its gradient and Hessian, and the mode as `aux`.
 
-    On the host, all may have a last axis of datasets.
+    The value is NaN where the inner maximum is not found. `previous` gives a warm start. If `differentiable`, JAX can
+    differentiate the result through the mode. On the host, all may have a last axis of datasets.
     """
     xp, task = namespace(outer, previous), new_task(previous.z, MOST_INNER_STEPS)
 
@@ -63,18 +64,18 @@ def marginalize(total: Total, outer: Array, previous: Mode, differentiable: bool
         u = follow_maximum(lambda u: conditional(u).gradient, inner.z)
         root = inverse_root(-conditional(u).hessian)
     else:
-        is_batch = previous.z.ndim > 1
-        inner = (
-            climb_each(partial(_some, conditional, task.z), task, True) if is_batch else climb(conditional, task, True)
-        )
+        if previous.z.ndim > 1:
+            inner = climb_each(partial(_evaluate_members, conditional, task.z), task, True)
+        else:
+            inner = climb(conditional, task, True)
         u, root = inner.z, inverse_root(-inner.point.hessian)
 
     def solve(sides: Array) -> Array:
         return matmul(root, matmul(transpose(root), sides))
 
-    pulls, trace_slope = total(_first_changes, u, outer, root)
+    cross, trace_slope = total(_first_changes, u, outer, root)
     adjoint = solve(trace_slope[:, None])[:, 0] / -2
-    value, gradient, hessian, change = total(_expansion, u, outer, root, solve(pulls), adjoint)
+    value, gradient, hessian, change = total(_expansion, u, outer, root, solve(cross), adjoint)
     # The whitened information is the identity but for the inner climb's last correction, which its trace restores.
     value = value + xp.log(diagonal(root)).sum(0) + len(root) * (1 + np.log(2 * np.pi)) / 2
     hessian = hessian + xp.einsum("ijk...,jil...->kl...", change, change) / 2
@@ -86,7 +87,9 @@ def marginalize(total: Total, outer: Array, previous: Mode, differentiable: bool
     return Point(xp.where(is_found, value, np.nan).astype(u.dtype), gradient, (hessian + transpose(hessian)) / 2, mode)
 
 
-def _some(evaluate: Callable[[Array], Point], like: np.ndarray, members: np.ndarray, u: np.ndarray, _: Any) -> Point:
+def _evaluate_members(
+    evaluate: Callable[[Array], Point], like: np.ndarray, members: np.ndarray, u: np.ndarray, _: Any
+) -> Point:
     """Evaluate for some datasets. The sums skip those whose point is NaN."""
     every = np.full_like(like, np.nan)
     every[:, members] = u
@@ -94,13 +97,14 @@ def _some(evaluate: Callable[[Array], Point], like: np.ndarray, members: np.ndar
 
 
 def map_sparing(function: Callable[[Array], Any], items: Array, size_of_each: int) -> Any:
-    """`map_within`, whose reverse pass repeats each turn rather than store them all."""
-    size_of_each *= int(np.clip(len(items) // 4, 1, 16))  # Many items go in narrower turns, which stay in the cache.
+    """As `map_within`, but the reverse pass computes each batch again rather than store them all."""
+    size_of_each *= int(np.clip(len(items) // 4, 1, 16))  # Many items go in narrower batches, which stay in the cache.
     is_large = len(items) > 1 and len(items) * size_of_each > policy().working_numbers
     return map_within(jax.checkpoint(function, prevent_cse=False) if is_large else function, items, size_of_each)
 
 
 def _conditional(part: Part, u: Array, t: Array) -> tuple[Array, Array, Array]:
+    """The joint log-likelihood, with its gradient and Hessian in u at a fixed t."""
     return part.given(t).derivatives(u)
 
 
@@ -113,16 +117,16 @@ def _whitened(part: Part, u: Array, root: Array, directions: int) -> Array:
 def _first_changes(part: Part, u: Array, t: Array, root: Array) -> tuple[Array, Array]:
     """F_ut, and the slope of A's trace in u."""
     in_t = jax.jacrev if "custom_vjp_call" in part.terms.uses else jax.jacfwd
-    pulls = in_t(lambda t: part.given(t).slope(u)[1])(t)
-    return pulls, part.gradient(lambda u: (jnp.trace(_whitened(part.given(t), u, root, 0)), ()), u)[0]
+    cross = in_t(lambda t: part.given(t).slope(u)[1])(t)
+    return cross, part.gradient(lambda u: (jnp.trace(_whitened(part.given(t), u, root, 0)), ()), u)[0]
 
 
 def _expansion(part: Part, u: Array, t: Array, root: Array, path: Array, adjoint: Array) -> tuple[Array, ...]:
     """Along the tangent of the mode's path: S with its first two derivatives, and the first of A."""
 
     def lagrangian(delta: Array) -> tuple[Array, tuple[Array, Array]]:
-        own, at = part.given(t + delta), u + path @ delta
-        (value, slope), whitened = own.slope(at), _whitened(own, at, root, len(t))
+        moved, at = part.given(t + delta), u + path @ delta
+        (value, slope), whitened = moved.slope(at), _whitened(moved, at, root, len(t))
         value += adjoint @ slope - jnp.trace(whitened) / 2
         return value, (value, whitened)
 

@@ -18,7 +18,7 @@ from jaxmle.solver.newton import Point
 
 
 class Arguments(NamedTuple):
-    """The arrays that a model runs on."""
+    """The arrays that a model runs on. The same record, with booleans for arrays, says which of them are mapped."""
 
     inputs: Sequence[Array]
     weights: Array | None
@@ -45,7 +45,12 @@ class Sums(Protocol):
 
 @dataclass(frozen=True)
 class Model:
-    """Hashable, and callable as the solver's objective: `model(z, aux, arguments)`."""
+    """A traced log-likelihood and penalty, without their data.
+
+    The coordinates come in three runs: so many `outer` ones that are maximized, the `fixed_effects` that REML
+    integrates out, and the `latents`. The last two are the inner coordinates. A model is hashable, and `model(z, aux,
+    arguments)` is the solver's `PureObjective`.
+    """
 
     terms: Terms
     penalty: Terms | None
@@ -86,15 +91,19 @@ class Model:
         return Extras(None if self.penalty is None else np.zeros(batch, inner.dtype), mode)
 
     def total(self, sums: Sums, function: Callable[..., Any], *arguments: Array) -> Any:
+        """The sum of `function(part, *arguments)` over the rows and the negated penalty."""
         result = sums.rows(function, *arguments)
-        return (
-            result if self.penalty is None else jax.tree.map(operator.add, result, sums.penalty(function, *arguments))
-        )
+        if self.penalty is None:
+            return result
+        return jax.tree.map(operator.add, result, sums.penalty(function, *arguments))
 
     def evaluate(
         self, sums: Sums, z: Array, extras: Extras, differentiable: bool = False, laplace: Laplace | None = None
     ) -> Point:
-        """Without `laplace`, the inner coordinates are integrated densely."""
+        """The objective at the outer coordinates `z`, with its gradient and Hessian, and new `Extras` as `aux`.
+
+        The inner coordinates are integrated out by `laplace`, or densely without one.
+        """
         if extras.mode is None:
             point = Point(*self.total(sums, Part.derivatives, z))._replace(aux=None)
         else:

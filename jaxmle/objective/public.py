@@ -19,8 +19,8 @@ from jaxmle.problem.parameters import Entry
 from jaxmle.tracing.double import InFloat64
 
 INTEGRATED = "is integrated out, so the objective does not depend on it"
-# More than this cannot be what a verified climb left between its last point and an edge.
-_MOST_LEFT = 1e-3
+# The most log-likelihood that can lie between the last point of a verified climb and its edge.
+_MOST_GAIN = 1e-3
 
 
 class Edge(NamedTuple):
@@ -35,8 +35,10 @@ class FitObjective:
 
     Args:
         loglik: A callable pytree, which takes a list with an array for each leaf.
-        estimates: Such a list, which supplies whatever the caller leaves out.
+        parameters: The names and shapes of those leaves.
+        estimates: A list like that of `loglik`, which supplies whatever the caller leaves out.
         unread: For some leaves by position, why each entry is no argument of `loglik`, or "" if it is one.
+        edge: Where the maximum lies on an edge, if it does.
     """
 
     def __init__(
@@ -61,7 +63,7 @@ class FitObjective:
         self._compiled = jax.jit(self._evaluate)
         self._in_float64 = lru_cache(16)(lambda places: InFloat64(partial(self._run, np.array(places, int))))
         self._edge = edge
-        self._on_edge = np.flatnonzero(np.concatenate([np.ravel(each) for each in edge.entries]) if edge else [])
+        self._on_edge = np.flatnonzero(np.concatenate([np.ravel(marks) for marks in edge.entries]) if edge else [])
 
     def __call__(self, values: Any = None) -> Array:
         """The log-likelihood, where `values` maps names to values or is shaped like `params`, wholly or in part."""
@@ -77,19 +79,20 @@ class FitObjective:
         return self._run(places, vector) if jax.enable_x64.value else self._in_float64(tuple(places.tolist()))(vector)
 
     @cached_property
-    def _left(self) -> float:
+    def _gain_to_edge(self) -> float:
         """What the log-likelihood gains between the climb's last point and its edge."""
         if self._edge is None:
             return 0.0
         with jax.core.eval_context(), jax.enable_x64(), standard_promotion():
-            left = self._edge.loglik - float(self._compiled(self._loglik, np.zeros(0, int), np.zeros(0), 0.0))
-        return left if abs(left) < _MOST_LEFT else 0.0
+            gain = self._edge.loglik - float(self._compiled(self._loglik, np.zeros(0, int), np.zeros(0), 0.0))
+        return gain if abs(gain) < _MOST_GAIN else 0.0
 
     def _run(self, places: np.ndarray, vector: Array) -> Array:
         with standard_promotion():
-            return self._compiled(self._loglik, places, vector, self._left)
+            return self._compiled(self._loglik, places, vector, self._gain_to_edge)
 
-    def _evaluate(self, loglik: Callable[[list[Array]], Array], places: Array, vector: Array, left: Array) -> Array:
+    def _evaluate(self, loglik: Callable[[list[Array]], Array], places: Array, vector: Array, gain: Array) -> Array:
+        """The log-likelihood with `vector` in some `places` of the estimates, plus `gain` while on the edge."""
         # A caller's jit makes constants of the data, and XLA would spend long on folding them.
         loglik = jax.lax.optimization_barrier(loglik)
         flat = jnp.asarray(self._estimates).at[places].set(vector)
@@ -97,7 +100,7 @@ class FitObjective:
         pairs = zip(self._entries, self._places, strict=True)
         value = loglik([_completed(entry, flat[leaf], is_given[leaf]) for entry, leaf in pairs])
         is_on_edge = jnp.array_equal(flat[self._on_edge], self._estimates[self._on_edge], equal_nan=True)
-        return value + jnp.where(is_on_edge, left, 0.0)
+        return value + jnp.where(is_on_edge, gain, 0.0)
 
     def _read(self, values: Any) -> tuple[np.ndarray, list[Array]]:
         """The places of the given values among the entries of all leaves, and those values."""
@@ -151,6 +154,5 @@ def _completed(entry: Entry, value: Array, is_given: Array) -> Array:
     is_rest = ~is_given & ~entry.fixed
     is_scaled = jnp.where(total(is_rest) > 0, is_rest, ~entry.fixed)
     has_any = is_given.any(-1, keepdims=True) & (total(is_scaled) > 0)
-    return jnp.where(
-        is_scaled & has_any, value * (1 - total(~is_scaled)) / jnp.where(has_any, total(is_scaled), 1), value
-    )
+    scaled = value * (1 - total(~is_scaled)) / jnp.where(has_any, total(is_scaled), 1)
+    return jnp.where(is_scaled & has_any, scaled, value)

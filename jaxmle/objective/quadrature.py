@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmle.numerics.arrays import Array
+from jaxmle.numerics.arrays import Array, Numeric
 from jaxmle.numerics.linalg import inverse_root
 from jaxmle.objective.marginal import map_sparing
 from jaxmle.tracing.program import Program
@@ -19,7 +19,7 @@ MOST_NODES, MOST_POINTS = 100, 10_000
 
 
 class Blocks(NamedTuple):
-    """An index past the end is padding."""
+    """The independent blocks of the latents, padded to one width. An index past the end is padding."""
 
     members: Array  # the latents (width, blocks)
     entries: Array  # the information's entry for each pair of them (width, width, blocks)
@@ -38,29 +38,32 @@ class Quadrature:
     tail: Program
 
     def correction(
-        self, blocks: Blocks, inputs: Sequence[Array], t: Array, u: Array, entries: Array, weights: Array = 1.0
+        self, blocks: Blocks, inputs: Sequence[Array], t: Array, u: Array, entries: Array, weights: Numeric = 1.0
     ) -> Array:
         """The logarithm of the integral over that of the Gaussian with the information `entries` at the mode `u`.
 
         Each block counts as often as `weights` say.
         """
         members, (width, count), latents = blocks.members, blocks.members.shape, len(u)
-        eye, own = np.eye(width)[..., None], jnp.asarray(entries).at[blocks.entries].get(mode="fill", fill_value=0)
-        root = inverse_root(jnp.where(members < latents, own * (1 + eye) / 2, eye))
+        eye = np.eye(width)[..., None]
+        information = jnp.asarray(entries).at[blocks.entries].get(mode="fill", fill_value=0)
+        # Entries off the diagonal come doubled, and padding is standard normal.
+        root = inverse_root(jnp.where(members < latents, information * (1 + eye) / 2, eye))
         at_mode = self.head.run([t, u, *inputs])
         place = (
             jnp.zeros(latents, np.int32).at[members.ravel()].set(jnp.arange(members.size, dtype=np.int32), mode="drop")
         )
 
         def log_ratio(point: Array) -> Array:
+            """For each block, the log of the integrand over the Gaussian, at a standard normal `point` (width,)."""
             shift = (root * point[:, None]).sum(1).ravel()[place]
             moved = self.head.run([t, u + shift, *inputs])
             # The tail is at most quadratic, so its slope at the midpoint gives the exact change.
             midpoint = [(a + b) / 2 for a, b in zip(moved, at_mode, strict=True)]
             slopes = jax.grad(lambda values: self.tail.run([t, *inputs, *values])[0])(midpoint)
             gain = jnp.where(members < latents, point[:, None] ** 2 / 2, 0).sum(0)
-            for new, old, slope, owner in zip(moved, at_mode, slopes, blocks.owners, strict=True):
-                gain = gain.at[owner].add(((new - old) * slope).ravel(), wrap_negative_indices=False)
+            for new, old, slope, block in zip(moved, at_mode, slopes, blocks.owners, strict=True):
+                gain = gain.at[block].add(((new - old) * slope).ravel(), wrap_negative_indices=False)
             return gain
 
         points, log_weights = hermite_grid(self.nodes, width)

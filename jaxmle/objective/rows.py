@@ -21,10 +21,11 @@ from jaxmle.tracing.rowwise import Rowwise
 
 @pytree("program", "spans", "count", "higher")
 class Rows:
-    """`program` takes a number for each direction, one row of the `columns`, and the `shared` arrays.
+    """A function of a few predictors in each of `count` rows, together with the designs of those predictors.
 
-    A direction is its design times the coordinates in its span, plus its offset. With no design, it is one coordinate.
-    Beside the first two derivatives, the `higher` ones can be had.
+    Each predictor, or direction, is its design (rows, len(span)) times the coordinates in its span, plus its offset.
+    With no design, it is one coordinate. `program` takes a number for each direction, one row of the `columns`, and the
+    `shared` arrays. Beside the first two derivatives, the `higher` ones can be had.
     """
 
     program: Program
@@ -37,16 +38,20 @@ class Rows:
     higher: tuple[Index, ...] = ()
 
     def predictors(self, z: Array) -> list[Array]:
+        """The value of each direction at the coordinates `z`, in shape (rows,), or (1,) if all rows share it."""
         pairs = zip(self.changes(z), self.offsets, strict=True)
         return [eta if offset is None else eta + offset for eta, offset in pairs]
 
     def changes(self, dz: Array) -> list[Array]:
-        """Of the predictors, for changes of the coordinates along the last axis."""
-        own = (dz[..., span.start : span.stop] for span in self.spans)
-        return [part if X is None else part @ X.T for part, X in zip(own, self.designs, strict=True)]
+        """The changes of the predictors, for changes `dz` of the coordinates along the last axis."""
+        parts = (dz[..., span.start : span.stop] for span in self.spans)
+        return [part if X is None else part @ X.T for part, X in zip(parts, self.designs, strict=True)]
 
     def derivatives(self, etas: Sequence[Array], wanted: Iterable[Index] | None = None) -> Derivatives:
-        """The `wanted` ones in each row, or all that can be had. Asking for one that cannot be had is an error."""
+        """The `wanted` derivatives in each row at the predictors `etas`, or all that can be had.
+
+        Asking for one that cannot be had raises `MissingDerivativeError`.
+        """
         evaluate, places, zeros = self._kernel
         wanted = [index for index in (places if wanted is None else wanted) if index not in zeros]
         if lacking := [index for index in wanted if index not in places]:
@@ -56,59 +61,66 @@ class Rows:
 
     @property
     def indices(self) -> list[Index]:
-        """Of the derivatives that are not zero."""
+        """The indices of the derivatives that can be had and are not zero."""
         return list(self._kernel[1])
 
     @property
     def zeros(self) -> frozenset[Index]:
-        """Of the derivatives that can be had, those that vanish by the function's form."""
+        """The indices of the derivatives that can be had and vanish by the function's form."""
         return self._kernel[2]
 
     @property
     def width(self) -> int:
-        """Of all the designs together."""
+        """The number of columns in all the designs together."""
         return sum(map(len, self.spans))
 
     @property
     def run_length(self) -> int:
-        """So many rows stay in the cache."""
+        """The number of rows whose designs stay in the cache."""
         return policy().run_rows(self.width)
 
     def pull(self, direction: int, rows: Array, size: int) -> Array:
-        """The transpose of `changes`, for one direction."""
+        """The transpose of `changes`: from slopes in one predictor (..., rows) to slopes in the coordinates (...,
+        size).
+        """
         span, X = self.spans[direction], self.designs[direction]
         return placed(rows.sum(-1, keepdims=True) if X is None else rows @ X, span, size)
 
-    def slopes(self, found: Derivatives, size: int) -> Array:
-        """Of each row, in shape (coordinates, rows)."""
-        xp, parts = namespace(*found.values()), enumerate(zip(self.spans, self.designs, strict=True))
+    def slopes(self, by_row: Derivatives, size: int) -> Array:
+        """The gradient of each row, in shape (coordinates, rows)."""
+        xp = namespace(*by_row.values())
         total = xp.zeros((size, self.count))
-        for k, (span, X) in parts:
-            if (first := found.get((k,))) is not None:
-                own = first[None] if X is None else first * X.T
+        for k, (span, X) in enumerate(zip(self.spans, self.designs, strict=True)):
+            if (first := by_row.get((k,))) is not None:
+                scores = first[None] if X is None else first * X.T
                 if xp is np:
-                    total[span.start : span.stop] += own
+                    total[span.start : span.stop] += scores
                 else:
-                    total = total.at[span.start : span.stop].add(own)
+                    total = total.at[span.start : span.stop].add(scores)
         return total
 
-    def totals(self, found: Derivatives, size: int) -> tuple[Array, Array, Array]:
+    def totals(self, by_row: Derivatives, size: int) -> tuple[Array, Array, Array]:
         """The sum over the rows, its gradient and its Hessian."""
-        return found[()].sum(), self.gradient(found, size), self.curvature(found, size)
+        return by_row[()].sum(), self.gradient(by_row, size), self.curvature(by_row, size)
 
-    def gradient(self, found: Derivatives, size: int) -> Array:
-        """Of the sum over the rows, in all `size` coordinates."""
-        firsts = zip((found.get((k,)) for k in range(len(self.spans))), self.designs, self.spans, strict=True)
-        parts = [np.zeros(len(span)) if d is None else d.sum()[None] if X is None else d @ X for d, X, span in firsts]
+    def gradient(self, by_row: Derivatives, size: int) -> Array:
+        """The gradient of the sum over the rows, in all `size` coordinates."""
+
+        def part(k: int) -> Array:
+            if (first := by_row.get((k,))) is None:
+                return np.zeros(len(self.spans[k]))
+            return first.sum()[None] if (X := self.designs[k]) is None else first @ X
+
+        parts = [part(k) for k in range(len(self.spans))]
         gradient, adds = namespace(parts).concatenate(parts), self._to_coordinates(size)
         return gradient if adds is None else adds @ gradient
 
-    def curvature(self, found: Derivatives, size: int) -> Array:
+    def curvature(self, by_row: Derivatives, size: int) -> Array:
         """The Hessian of the sum over the rows."""
 
         def block(a: int, b: int) -> Array:
             left, right = self.designs[a], self.designs[b]
-            if (weights := found.get((a, b))) is None:
+            if (weights := by_row.get((a, b))) is None:
                 return np.zeros((len(self.spans[a]), len(self.spans[b])))
             if left is None:
                 return weights.sum().reshape(1, 1) if right is None else (weights @ right)[None]
@@ -121,21 +133,23 @@ class Rows:
         hessian, adds = xp.concatenate(rows), self._to_coordinates(size)
         return hessian if adds is None else adds @ hessian @ adds.T
 
-    def hessian(self, found: Derivatives, size: int) -> Array:
-        """`curvature` on the host, in runs that stay in the cache."""
+    def hessian(self, by_row: Derivatives, size: int) -> Array:
+        """The same Hessian as `curvature`, on the host, summed over runs of rows that stay in the cache."""
         length = self.run_length
-        runs = (found.map(itemgetter(slice(k, k + length))) for k in range(0, self.count, length))
-        return sum(rows.curvature(run, size) for rows, run in zip(self.split(length), runs, strict=True))
+        runs = (by_row.map(itemgetter(slice(k, k + length))) for k in range(0, self.count, length))
+        return np.asarray(sum(rows.curvature(run, size) for rows, run in zip(self.split(length), runs, strict=True)))
 
     def split(self, length: int) -> list["Rows"]:
-        """Into runs of rows."""
+        """The rows in consecutive runs of at most `length`."""
         ends = [*range(0, self.count, length), self.count]
         return [self.take(slice(*pair), pair[1] - pair[0]) for pair in pairwise(ends)]
 
     def sample(self, count: int) -> "Rows":
+        """So many rows, drawn with replacement from a fixed seed."""
         return self.take(np.sort(np.random.default_rng(0).integers(self.count, size=count)), count)
 
     def take(self, rows: slice | np.ndarray, count: int) -> "Rows":
+        """The chosen `rows`, of which there are `count`."""
         designs, offsets, columns = jax.tree.map(lambda array: array[rows], (self.designs, self.offsets, self.columns))
         return Rows(self.program, self.spans, count, designs, offsets, columns, self.shared, self.higher)
 
@@ -146,12 +160,10 @@ class Rows:
 
     @cached_property
     def _kernel(self) -> tuple[Rowwise, dict[Index, int], frozenset[Index]]:
+        """The evaluator of the derivatives, the place of each among its outputs, and those that vanish."""
         kernel, calls = derivatives_of(self.program, len(self.spans), self.higher), 4 * USUAL_EVALUATIONS
-        return (
-            Rowwise(kernel, len(self.spans), self.columns, self.shared, self.count, calls),
-            kernel.places,
-            kernel.zeros,
-        )
+        evaluate = Rowwise(kernel, len(self.spans), self.columns, self.shared, self.count, calls)
+        return evaluate, kernel.places, kernel.zeros
 
 
 def placed(values: Array, span: range, size: int) -> Array:
@@ -163,6 +175,7 @@ def placed(values: Array, span: range, size: int) -> Array:
 
 
 def consecutive(sizes: Iterable[int], first: int = 0) -> tuple[range, ...]:
+    """Ranges of these sizes, laid end to end from `first` on."""
     return tuple(range(*pair) for pair in pairwise(accumulate(sizes, initial=first)))
 
 

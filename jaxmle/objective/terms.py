@@ -33,6 +33,7 @@ class Terms:
 
     @cached_property
     def moving(self) -> set[int]:
+        """The numbers of the program's values that depend on the coordinates."""
         return self.program.downstream(range(len(self.spans)))
 
     @cached_property
@@ -53,6 +54,7 @@ class Terms:
 
     @cached_property
     def directions(self) -> Directions | None:
+        """The program cut for differentiation row by row, or None if it does not allow that."""
         has_control_flow = any(op.name in ("cond", "scan", "while") for op in self.program.ops)
         is_opaque = has_control_flow or self.program.has_effects or "custom_vjp_call" in self.uses
         return None if is_opaque or self.is_rounded else find_directions(self.program, self.spans)
@@ -63,13 +65,14 @@ class Terms:
         return {k for k, span in enumerate(self.spans) if span.start >= first and k in needed}
 
     def given(self, count: int) -> "Terms":
-        """As a function of the coordinates from `count` on. The pieces of the earlier ones lead the other inputs."""
+        """The terms as a function of the coordinates from `count` on. The earlier pieces lead the other inputs."""
         order = sorted(range(len(self.spans)), key=lambda k: self.spans[k].start < count)
         spans = tuple(range(span.start - count, span.stop - count) for span in self.spans if span.start >= count)
         program = self.program.part([*order, *range(len(order), self.program.arity)], self.program.outputs)
         return Terms(program, spans)
 
     def pieces(self, z: Array) -> list[Array]:
+        """The coordinates of each span, in the shape in which the program takes them."""
         return [
             z[span.start : span.stop].reshape(slot.shape)
             for span, slot in zip(self.spans, self.program.slots, strict=False)
@@ -84,12 +87,13 @@ class Part(NamedTuple):
     weights: Array | None = None
 
     def given(self, first: Array) -> "Part":
-        """As a function of the coordinates that follow `first`. What depends on those alone is not differentiated."""
+        """The part as a function of the coordinates after `first`. What depends on `first` alone is held fixed."""
         pairs = zip(self.terms.spans, self.terms.program.slots, strict=False)
         pieces = [first[span.start : span.stop].reshape(slot.shape) for span, slot in pairs if span.start < len(first)]
         return Part(self.terms.given(len(first)), [*pieces, *self.inputs], self.weights)
 
     def value(self, z: Array) -> Array:
+        """The weighted sum of the terms at the coordinates `z`."""
         terms, inputs = self.terms, [*self.terms.pieces(z), *self.inputs]
         if terms.is_rounded:
             tail = jax.lax.stop_gradient(z[len(z) // 2 :])
@@ -116,6 +120,7 @@ class Part(NamedTuple):
         return jax.jvp(self.slope, (z,), (vector,))[1][1]
 
     def derivatives(self, z: Array) -> tuple[Array, Array, Array]:
+        """The value, the gradient (p,) and the Hessian (p, p) at `z` (p,)."""
         if directions := self.terms.directions:
             value, gradient, hessian = directions.derivatives(z, self.inputs, self._weigh)
             return self._checked(value), gradient, hessian
@@ -127,11 +132,12 @@ class Part(NamedTuple):
         return value, gradient, (hessian + hessian.T) / 2
 
     def _checked(self, value: Array) -> Array:
-        """NaN if a bad index reaches it."""
+        """The value, or NaN if an index that is out of range reaches it."""
         is_valid = in_range(self.terms.program, self.inputs)
         return value if is_valid is True else value + jnp.where(is_valid, 0, np.nan)
 
     def _weigh(self, output: Array) -> Array:
+        """The program's output, summed within each row where rows are marked, and multiplied by any weights."""
         axis = self.terms.program.slots[self.terms.program.outputs[0]].row_axis
         if axis is not None and output.ndim > 1:
             output = output.sum([k for k in range(output.ndim) if k != axis])
@@ -139,12 +145,15 @@ class Part(NamedTuple):
 
 
 def map_within(function: Callable[[Array], Array], items: Array, size_of_each: int) -> Array:
-    """`jax.vmap`, in as many turns as keep its intermediate arrays within the working size."""
+    """Apply `jax.vmap` in as many batches as keep the intermediate arrays within the working size.
+
+    `size_of_each` is the number of values that one item needs.
+    """
     count = len(jax.tree.leaves(items)[0])
-    turns = min(count, -(-count * size_of_each // policy().working_numbers))
-    if turns <= 1:
+    batches = min(count, -(-count * size_of_each // policy().working_numbers))
+    if batches <= 1:
         return jax.vmap(function)(items)
-    width = -(-count // turns)
-    turns = -(-count // width)
-    padded = jax.tree.map(lambda leaf: leaf[np.arange(turns * width).reshape(turns, width) % count], items)
+    width = -(-count // batches)
+    batches = -(-count // width)
+    padded = jax.tree.map(lambda leaf: leaf[np.arange(batches * width).reshape(batches, width) % count], items)
     return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:])[:count], jax.lax.map(jax.vmap(function), padded))

@@ -5,7 +5,7 @@ The joint log-likelihood is a sum over the units, F = Σ F_b, and so is the marg
     L = Σ F_b - log det N_b / 2 + q_b log(2 pi) / 2,
 
 at the mode of each block's q_b latents, where their information is N_b. A weight w_b multiplies the whole of a unit's
-term, and leaves its mode where it is. The slope of the weighted sum in w_b is the unit's own log-likelihood, from
+term, and leaves its mode where it is. The slope of the weighted sum in w_b is that unit's log-likelihood, from
 which its score follows.
 """
 

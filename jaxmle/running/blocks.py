@@ -26,14 +26,17 @@ from jaxmle.tracing.kernel import shared_among
 
 
 def block_capacity(count: int, bytes_each: int, work_each: float, batch_size: int | None = None) -> int:
-    """Datasets per block, for `count` that each have so many bytes and so much arithmetic in a step."""
+    """How many of `count` datasets go in one block, given the bytes of each and the arithmetic of its Newton step."""
     if batch_size is not None and (not isinstance(batch_size, int | np.integer) or batch_size < 1):
         raise ValueError(f"batch_size must be a positive whole number, not {batch_size!r}.")
     return policy().block_size(count, bytes_each, work_each, workers.worker_count(), batch_size)
 
 
 def in_blocks(jobs: Iterable[tuple[slice | np.ndarray, Callable[[Any], Tree]]], count: int) -> Tree:
-    """Run each job as `job(device)` and gather the results, whose first axis runs over the job's members."""
+    """Run jobs in threads, and gather their results into arrays with a row for each of `count` datasets.
+
+    A job is a pair: the datasets that it covers, and a function of a device that returns arrays with a row for each.
+    """
     gathered, jobs = None, list(jobs)
     with progress(count, " fits") as advance_bar, shared_among(len(jobs)):
         for members, result in workers.in_threads(
@@ -48,7 +51,10 @@ def in_blocks(jobs: Iterable[tuple[slice | np.ndarray, Callable[[Any], Tree]]], 
 
 
 def one_of(blocks: int, work: float, job: Callable[[Any], Tree], device: Any) -> Tree:
-    """Run a job that shares its programs with so many blocks. Those with little `work` take turns."""
+    """Run a job that is one of `blocks` with the same compiled programs.
+
+    If the `work` of all of them together is too little to share among threads, they run one at a time.
+    """
     with shared_among(blocks), _light_work if work < policy().least_share else nullcontext():
         return job(device)
 
@@ -57,15 +63,16 @@ _light_work = threading.RLock()
 
 
 class BlockEngine:
-    """The engine for one block of datasets. `mapped` marks the arguments that have a row per dataset.
+    """An `Engine` for one block of datasets. `mapped` marks the arguments that have a row per dataset.
 
-    Padded groups may be longer than the terms, which then take a `tile` of that many rows at a time.
+    Padded groups may have more rows than the terms were traced at, and are then summed `tile` rows at a time.
     """
 
     def __init__(self, arguments: Arguments, mapped: Arguments, device: Any, tile: int | None = None) -> None:
         self._arguments, self._mapped, self._device, self._tile = arguments, mapped, device, tile
 
     def runner(self, model: Model) -> Runner:
+        """A runner for all the datasets, with as many vectorized lanes as suit the model's size."""
         # In lanes, an inner maximization would take its careful step for every dataset.
         has_costly_branch = model.inner and model.outer + model.inner > 4 and not policy().is_accelerated()
         # A scan's steps are tiny whatever its length, and only lanes give each enough work.
@@ -78,15 +85,17 @@ class BlockEngine:
         return Runner.of_block(objective, data, mapped, lanes, self._device, on_host)
 
     def sums(self, model: Model, count: int) -> BlockSums:
-        """Over the rows of each of the first `count` datasets."""
+        """The sums over the rows of each of the first `count` datasets."""
         return BlockSums(model, *self._objective(model)[1:], self._device, np.arange(count))
 
     def head_start(self, model: Model, task: Task, optimizer: Optimizer | None) -> Array | None:
+        """Where a first-order `optimizer` ends on each dataset, or None without one."""
         if optimizer is None:
             return None
         objective, data, mapped = self._objective(model)
         return Batch(compiled(optax_loop, objective, optimizer), data, mapped, self._device, 1)(task.dataset, task)
 
     def _objective(self, model: Model) -> tuple[PureObjective, Arguments | Tiles, Arguments | Tiles]:
+        """The function to maximize, its data, and which of those have a row per dataset."""
         data = self._arguments, self._mapped
         return (Tiled(model), *cut(model, *data, self._tile)) if self._tile else (model, *data)

@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxmle.linalg.blocks import Partition, small_blocks
-from jaxmle.numerics.arrays import Array, is_traced, select
+from jaxmle.numerics.arrays import Array, Numeric, is_traced, select
 from jaxmle.numerics.linalg import matvec, transpose
 from jaxmle.objective.expansion import next_term_slopes
 from jaxmle.objective.hessian import Pattern
 from jaxmle.objective.laplace import Structure
 from jaxmle.objective.model import Arguments, Model
 from jaxmle.running.refinement import TOLERATED_SHIFT, WIDEST_CHECKED, Report, refined, shift
+from jaxmle.running.solution import Engine
 from jaxmle.solver.solution import Solution
 from jaxmle.solver.status import INVALID, KINK, UNBOUNDED, UNIDENTIFIED
 from jaxmle.tracing.degree import degree
@@ -28,12 +29,12 @@ STEP_FACTOR, ROUGHNESS = 1.7, 50.0
 class Rule(NamedTuple):
     """A model under one rule of quadrature, and the engine that holds its data.
 
-    `slope(z, active)` is `marginal_slope` for the datasets that are marked.
+    `slope(z, active)` computes `marginal_slope` for the datasets that `active` marks.
     """
 
     model: Model
     arguments: Arguments
-    engine: Any
+    engine: Engine
     slope: Callable[[np.ndarray, np.ndarray], tuple[Array, Array]]
 
 
@@ -43,7 +44,10 @@ def by_nodes(solution: Solution, nodes: int) -> Solution:
 
 
 def marginal_slope(model: Model, z: Array, arguments: Arguments) -> tuple[Array, Array]:
-    """`Laplace.slope`, at all the coordinates `z`."""
+    """The gradient of the marginal log-likelihood, and what quadrature adds to Laplace's value.
+
+    `z` holds the outer coordinates, followed by the latents at their mode.
+    """
     laplace = model.laplace(arguments, is_traced(z))
     assert laplace is not None
     return laplace.slope(z[: model.outer], z[model.outer :])
@@ -68,13 +72,14 @@ def is_clearly_accurate(model: Model, arguments: Arguments, solution: Solution) 
     """Whether the next term of Laplace's expansion moves one dataset's estimates too little to need the check."""
     if (laplace := model.laplace(arguments)) is None or arguments.structure is None or not solution.converged:
         return False
-    pattern, (t, u) = arguments.structure.pattern, np.split(solution.z, [model.outer])
+    pattern = arguments.structure.pattern
+    t, u = np.split(solution.z, [model.outer])
     blocks = _blocks_of(pattern)
     assert blocks is not None
     weights = _block_weights(arguments.structure, blocks.members)
     terms, slopes = next_term_slopes(laplace, pattern, blocks, t, u, solution.root)
     error = np.average(abs(terms), weights=weights)
-    return _reach(np.linalg.norm(slopes @ weights), error, weights.sum()) < TOLERATED_SHIFT
+    return bool(_largest_shift(np.linalg.norm(slopes @ weights), error, weights.sum()) < TOLERATED_SHIFT)
 
 
 def _block_weights(structure: Structure, members: np.ndarray) -> np.ndarray:
@@ -82,16 +87,21 @@ def _block_weights(structure: Structure, members: np.ndarray) -> np.ndarray:
     return np.ones(members.shape[1]) if structure.units is None else structure.units.latent_weights[..., members[0]]
 
 
-def _reach(step: Array, error: Array, blocks: Array) -> Array:
-    """The most that an estimate may move, from one `step`'s shift and Laplace's usual `error` in a block."""
+def _largest_shift(step: Numeric, error: Numeric, blocks: Numeric) -> Array:
+    """How far quadrature may move an estimate, in standard errors.
+
+    `step` is the shift from one Newton step, and `error` is Laplace's mean error in each of so many `blocks`.
+    """
     return STEP_FACTOR * step + ROUGHNESS * error**2 * np.sqrt(blocks)
 
 
 def _blocks_of(pattern: Pattern) -> Partition | None:
+    """The independent blocks of the latents, or None if one is too wide to check."""
     return small_blocks(pattern.sources % pattern.size, pattern.columns, pattern.size, WIDEST_CHECKED)
 
 
 def _is_quadratic(model: Model) -> bool:
+    """Whether the joint log-likelihood is quadratic in the latents, so that Laplace's method is exact."""
     parts = [terms for terms in (model.terms, model.penalty) if terms]
     latents = ([k for k, span in enumerate(terms.spans) if span.start >= model.outer] for terms in parts)
     return all(degree(terms.program, *sources) <= 2 for terms, sources in zip(parts, latents, strict=True))
@@ -106,9 +116,10 @@ def checked(
     """Laplace's solution, or one by quadrature for each dataset whose estimates depend on that.
 
     Args:
-        rule_with: The rule with some number of nodes. It raises `ValueError` if the latents do not allow one.
-        solve_by: The solution by a rule, for the datasets that are marked.
-        estimate: A solution's `Estimates`.
+        laplace: The solution by Laplace's method, with any axis of datasets last.
+        rule_with: Builds the rule with some number of nodes. It raises `ValueError` if the latents do not allow one.
+        solve_by: Maximizes by a rule, for the datasets that a mask marks.
+        estimate: Computes a solution's `Estimates`.
     """
     rule_with = cache(rule_with)
     try:
@@ -125,13 +136,13 @@ def checked(
     if laplace.converged.any():
         gradient, correction = rule_with(CHECKING_NODES).slope(laplace.z, laplace.converged)
         step = shift(latents.report(laplace), latents.report(_stepped(laplace, gradient)))
-        is_due = is_due | laplace.converged & (_reach(step, correction / blocks, blocks) > TOLERATED_SHIFT)
+        is_due = is_due | laplace.converged & (_largest_shift(step, correction / blocks, blocks) > TOLERATED_SHIFT)
     return refined(latents, laplace, is_due)
 
 
 @dataclass(frozen=True)
 class _Latents:
-    """An `Integration`."""
+    """The latents of a hand-written model, as the `Integration` that `refinement` works on."""
 
     width: int
     rule_with: Callable[[int], Rule]
@@ -141,8 +152,8 @@ class _Latents:
     def report(self, fit: Solution) -> Report:
         code, outer = fit.status, len(fit.side)
         with np.errstate(all="ignore"):  # The latents are no estimates, so they are left without errors.
-            found = self.estimate(fit._replace(inner_variance=np.nan * fit.z[outer:]))
-        values, stderr = (_side_by_side(leaves, code.shape) for leaves in found[:2])
+            estimates = self.estimate(fit._replace(inner_variance=np.nan * fit.z[outer:]))
+        values, stderr = (_side_by_side(leaves, code.shape) for leaves in estimates[:2])
         return Report(values, stderr, fit.converged, np.isin(code, (UNBOUNDED, UNIDENTIFIED)))
 
     def step(self, fit: Solution, nodes: int, active: np.ndarray) -> Solution:
@@ -156,10 +167,12 @@ class _Latents:
 
 
 def _stepped(fit: Solution, gradient: np.ndarray) -> Solution:
+    """The fit after one Newton step, with its present covariance and a new `gradient`."""
     z, root = fit.z.copy(), np.asarray(fit.root)
     z[: len(root)] += matvec(root, matvec(transpose(root), gradient))
     return fit._replace(z=z)
 
 
 def _side_by_side(leaves: Sequence[Array], batch: tuple[int, ...]) -> np.ndarray:
+    """The entries of all the leaves, in shape (*batch, entries)."""
     return np.concatenate([np.reshape(leaf, (*batch, -1)) for leaf in leaves], -1)

@@ -1,4 +1,8 @@
-"""Work through one slab, a chunk of rows at a time."""
+"""Sum over one slab of rows, a chunk at a time.
+
+A chunk has the number of rows at which the terms were traced. Throughout, `types` are the shapes and dtypes of one
+chunk's arrays, and `inputs` are those of the terms, with None in place of each array that has rows.
+"""
 
 import operator
 from collections.abc import Callable, Sequence
@@ -22,46 +26,63 @@ from jaxmle.tracing.tuning import run_tuned, without_wrappers
 
 
 def chunk_rows(traced: Traced, count: int | None = None) -> int:
-    """For `count` rows in all, or else for those of the trace."""
+    """The rows in a chunk, for data of `count` rows. By default that is the number in the trace."""
     return policy().chunk_rows(traced.row_width, count or traced.rows or 1)
 
 
-def _filled(inputs: Sequence[Array], rows: Sequence[Array]) -> list[Array]:
+def _filled(inputs: Sequence[Array | None], rows: Sequence[Array]) -> list[Array]:
     """The inputs with the rows in place of the Nones."""
     remaining = iter(rows)
     return [next(remaining) if value is None else value for value in inputs]
 
 
 def chunk_kernel(
-    terms: Terms, types: Sequence[Any], function: Callable[..., Any], inputs: Sequence[Array], arguments: Any
+    terms: Terms,
+    types: Sequence[jax.ShapeDtypeStruct],
+    function: Callable[..., Any],
+    inputs: Sequence[Array | None],
+    arguments: Sequence[Array],
 ) -> Kernel:
-    """`function` on one chunk. Its inputs are the arguments, the terms' inputs and the weights."""
+    """The kernel of `function` on one chunk. It takes the arguments, the terms' inputs and the weights."""
     weights = jax.ShapeDtypeStruct(types[0].shape[:1], np.float64)
     return compiled(on_part, terms, function).kernel(arguments, (_filled(inputs, types), weights))
 
 
-def sum_over_chunks(kernel: Kernel, types: Sequence[Any], inputs: Sequence[Array], slab: Slab, arguments: Any) -> Any:
+def sum_over_chunks(
+    kernel: Kernel,
+    types: Sequence[jax.ShapeDtypeStruct],
+    inputs: Sequence[Array | None],
+    slab: Slab,
+    arguments: Sequence[Array],
+) -> list[Array]:
+    """The sums of the kernel's flat outputs over a slab, as a loop to be compiled."""
     size, (program, constants) = types[0].shape[0], without_wrappers(kernel.closed)
 
     def add_chunk(k: Array, total: list[Array]) -> list[Array]:
         rows, weights = slab.chunk(k * size, types)
         values = [*arguments, *_filled(inputs, rows), weights, *constants]
-        return list(map(operator.add, total, run_tuned(program, values, slab.count > 0)))
+        return list(map(operator.add, total, run_tuned(program, values, slab.n_rows > 0)))
 
     zeros = list(map(jnp.zeros_like, kernel.outputs))
-    return jax.lax.fori_loop(np.int32(0), -(-slab.count // size), add_chunk, zeros)
+    return jax.lax.fori_loop(np.int32(0), -(-slab.n_rows // size), add_chunk, zeros)
 
 
-def sum_in_numpy(kernel: Kernel, types: Sequence[Any], inputs: Sequence[Array], slab: Slab, arguments: Any) -> Any:
-    """As `sum_over_chunks`, with chunks as lanes."""
+def sum_in_numpy(
+    kernel: Kernel,
+    types: Sequence[jax.ShapeDtypeStruct],
+    inputs: Sequence[Array | None],
+    slab: Slab,
+    arguments: Sequence[Array],
+) -> list[Array]:
+    """The same sums as `sum_over_chunks`, in NumPy, with several chunks side by side in each call."""
     first_input, size = len(arguments), types[0].shape[0]
     has_rows = [first_input + k for k, value in enumerate(inputs) if value is None]
     prepare, evaluate = kernel.split((*has_rows, first_input + len(inputs)))
     shared = [(k, x) for k, x in enumerate([*arguments, *inputs]) if x is not None]
     prepared = prepare(*(np.asarray(x, kernel.inputs[k].dtype)[..., None] for k, x in shared))
     total = [np.zeros(kind.shape, kind.dtype) for kind in kernel.outputs]
-    for start in range(0, slab.count, evaluate.lanes * size):
-        lanes = min(evaluate.lanes, -(-(slab.count - start) // size))
+    for start in range(0, slab.n_rows, evaluate.lanes * size):
+        lanes = min(evaluate.lanes, -(-(slab.n_rows - start) // size))
         results = evaluate(*slab.chunks(start, lanes, types), *prepared)
         total = [
             x + (new.sum(-1) if new.shape[-1] > 1 else lanes * new[..., 0])
@@ -71,9 +92,21 @@ def sum_in_numpy(kernel: Kernel, types: Sequence[Any], inputs: Sequence[Array], 
 
 
 def minibatch_step(
-    model: Model, optimizer: Optimizer, types: Sequence[Any], now: Any, aux: Any, inputs: Any, slab: Slab, scale: Array
+    model: Model,
+    optimizer: Optimizer,
+    types: Sequence[jax.ShapeDtypeStruct],
+    current: Any,
+    aux: Any,
+    inputs: Any,
+    slab: Slab,
+    scale: Array,
 ) -> Any:
+    """One step of a first-order optimizer on a slab of one chunk, whose rows each stand for `scale` rows.
+
+    `current` and the result are the coordinates and the optimizer's state. `inputs` are those of the terms and those of
+    the penalty. A step to a point that is not finite is dropped.
+    """
     rows, weights = slab.chunk(np.int32(0), types)
     arguments = Arguments(_filled(inputs[0], rows), scale * weights, inputs[1])
-    _, z, state = optimizer.step(lambda at: model.slope(at, aux, arguments), *now)
-    return select(jnp.isfinite(z).all(), (z, state), now)
+    _, z, state = optimizer.step(lambda at: model.slope(at, aux, arguments), *current)
+    return select(jnp.isfinite(z).all(), (z, state), current)

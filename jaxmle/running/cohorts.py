@@ -26,7 +26,9 @@ _SHAPE_ERRORS = (IndexError, TypeError, ValueError)
 
 @dataclass(frozen=True)
 class Cohort:
-    members: np.ndarray | range
+    """Datasets whose arrays have one shape, so that one trace of the log-likelihood serves them all."""
+
+    members: np.ndarray | range  # the numbers of the datasets
     length: int | None  # rows of a group, padding included; None for stacked datasets
     is_padded: bool
     start: Start
@@ -36,6 +38,7 @@ class Cohort:
 
     @property
     def data_used(self) -> list[int]:
+        """The numbers of the data's arrays that `loglik` or `init` reads."""
         return sorted({*self.traced.data_used, *self.start.data_used})
 
     @property
@@ -44,7 +47,7 @@ class Cohort:
         return self.traced.rows if self.is_padded else None
 
     def check_tiles(
-        self, datasets: Datasets, weights: Array, members: Any, settings: Sequence[Setting], solution: Solution
+        self, datasets: Datasets, weights: Array | None, members: Any, settings: Sequence[Setting], solution: Solution
     ) -> None:
         """Raise `InteractionError` if tiles changed a log-likelihood at its maximum. One block is checked for all.
 
@@ -89,12 +92,19 @@ def form_cohorts(
     is_weighted: bool,
     penalty: Callable[[Any], Array] | None = None,
 ) -> list[Cohort]:
+    """Trace `loglik` and read `init` for each cohort of the datasets.
+
+    Stacked datasets form one cohort. Groups of a long table are padded to a few common lengths if their rows do not
+    interact, and otherwise form a cohort for each size.
+    """
+
     def read(length: int | None) -> tuple[Start, Likelihood, Traced]:
         start = read_start_for(init, reml, datasets, length)
         likelihood = Likelihood(loglik, start.layout, datasets.data.build)
         return start, likelihood, likelihood.trace(datasets.types(length))
 
     def exact(members: np.ndarray | None, length: int | None) -> Cohort:
+        """The cohort of datasets that have exactly `length` rows. None stands for all the stacked datasets."""
         start, likelihood, traced = read(length)
         if is_weighted:
             traced = for_weights(likelihood, traced, trace_penalty(penalty, start.layout))
@@ -104,7 +114,7 @@ def form_cohorts(
         return Cohort(everyone if members is None else members, length, False, start, traced)
 
     def padded(sizes: np.ndarray) -> list[Cohort]:
-        """For the groups of several rows, if those rows do not interact."""
+        """The cohorts of padded groups, for all that have several rows. There are none if rows interact."""
         tile, most_padding = policy().tile_rows, policy().most_padding
         _, likelihood, longest = read(int(sizes.max()))
         if is_weighted and likelihood.layout.count(integrated=True, latent=True):
@@ -131,8 +141,9 @@ def form_cohorts(
         for length, which in _split(lengths):
             start = read_start_for(init, reml, datasets, length)
             if start.sets_the_model or (start.snapshot and len(np.unique(sizes)) <= MOST_EXACT_SIZES):
-                own = np.unique(sizes[several[which]]).tolist()
-                start = start._replace(by_size={size: read_start_for(init, reml, datasets, size) for size in own})
+                exact_sizes = np.unique(sizes[several[which]]).tolist()
+                by_size = {size: read_start_for(init, reml, datasets, size) for size in exact_sizes}
+                start = start._replace(by_size=by_size)
             has_longest = sizes[several[which]].max() == sizes.max()
             cohorts.append(
                 Cohort(several[which], length, True, start, traced, unsplit=unsplit if has_longest else None)
@@ -162,6 +173,7 @@ def form_cohorts(
 
 
 def _if_separate(likelihood: Likelihood, traced: Traced, rows: int | None) -> Traced | None:
+    """The terms with their row axes marked, or None if the rows interact."""
     try:
         return likelihood.resize(traced, rows or 2, any_length=True)
     except InteractionError:
@@ -169,6 +181,7 @@ def _if_separate(likelihood: Likelihood, traced: Traced, rows: int | None) -> Tr
 
 
 def _split(keys: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+    """Each distinct key, with the positions at which it stands."""
     order = np.argsort(keys, kind="stable")
     values, firsts = np.unique(keys[order], return_index=True)
     return zip(values.tolist(), np.split(order, firsts[1:]), strict=True)

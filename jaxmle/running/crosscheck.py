@@ -11,7 +11,7 @@ from functools import cached_property, lru_cache, partial
 
 import numpy as np
 
-from jaxmle.numerics.arrays import Array
+from jaxmle.numerics.arrays import Array, Numeric
 from jaxmle.objective.likelihood import Traced
 from jaxmle.objective.terms import Terms
 from jaxmle.policy import policy
@@ -43,6 +43,7 @@ def spread_rows(count: int, length: int) -> np.ndarray:
 
 
 def _evaluated(terms: Terms, z: np.ndarray, inputs: Sequence[Array]) -> np.ndarray:
+    """The terms' output at `z`, before it is summed."""
     if (plan := _quick_plan(terms.program)) is None:
         return compiled(_run, terms)(z, inputs)
     pairs = zip([*terms.pieces(z), *inputs], terms.program.slots, strict=False)
@@ -51,7 +52,10 @@ def _evaluated(terms: Terms, z: np.ndarray, inputs: Sequence[Array]) -> np.ndarr
 
 @lru_cache(MOST_PROGRAMS)
 def _quick_plan(program: Program) -> Plan | None:
-    """Most programs can run in NumPy as they stand, which spares a first fit the time of tracing them again."""
+    """A plan to run the program in NumPy, or None if it has none or that would be slow.
+
+    Most programs can run as they stand, which spares a first fit the time of tracing them again.
+    """
     try:
         plan = translate_program(program)
     except UnknownOperation:
@@ -81,12 +85,12 @@ class Unsplit:
         """Whether a trace at another number of rows gives the same values to rows in another order."""
         length = split.rows or 1
         drawn = np.random.default_rng(0).integers(len(self._values), size=(math.ceil(4 / length), length))
-        found = np.concatenate([self._by_row(split, self.z, rows) for rows in drawn])
-        is_within = partial(np.allclose, found, self._values[drawn.ravel()], TOLERANCE, equal_nan=True)
+        split_values = np.concatenate([self._by_row(split, self.z, rows) for rows in drawn])
+        is_within = partial(np.allclose, split_values, self._values[drawn.ravel()], TOLERANCE, equal_nan=True)
         return is_within(TOLERANCE) or is_within(TOLERANCE + self._noise)
 
     @np.errstate(all="ignore")
-    def adds_up_to(self, total: Array, weights: Array | None) -> bool:
+    def adds_up_to(self, total: Numeric, weights: Array | None) -> bool:
         """Whether `total` is the sum of the rows' values, in which a row of no weight counts for nothing."""
         weights = np.ones(len(self._values)) if weights is None else weights
         terms = (self._values * weights)[weights > 0]
@@ -104,6 +108,7 @@ class Unsplit:
         return 100 * max(np.nan_to_num(abs(values - self._values), posinf=0).max() for values in moved)
 
     def _by_row(self, traced: Traced, z: np.ndarray, rows: np.ndarray | slice) -> np.ndarray:
+        """The log-likelihood of each of the chosen rows, by the program of `traced`."""
         data = {k: widen(self.arrays[k][rows] if traced.has_rows[k] else self.arrays[k]) for k in traced.data_used}
         # A stream's first batch may hold integers where later ones hold fractions.
         data |= {k: np.asarray(data[k], traced.types[k].dtype) for k in traced.row_arrays}

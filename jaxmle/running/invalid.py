@@ -3,7 +3,6 @@
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import jax
 import numpy as np
@@ -29,7 +28,11 @@ _LABELS = (
 
 
 def explain_invalid(problem: Problem, place: Callable[[int], str] = "row {}".format) -> str | None:
-    """The message for a fit that is invalid, or None if these data are fine. `place` describes a row."""
+    """The message for a fit that is invalid at its start, or None if these data are fine.
+
+    Missing values are looked for first, then bad indices, and then a value or derivative that is not finite. `place`
+    says where the row with a given number is.
+    """
     z, terms, arguments = problem.starts[0], problem.traced.terms, problem.arguments()
 
     def is_finite(inputs: Sequence[Array]) -> bool:
@@ -52,7 +55,10 @@ def _bad_value(
     is_finite: Callable[[Sequence[Array]], bool],
     place: Callable[[int], str],
 ) -> str | None:
-    """The first missing or infinite value that reaches the objective, found by putting them back one by one."""
+    """Describe the first missing or infinite value that reaches the objective, if any does.
+
+    All such values are patched with finite ones, and bisection finds how many must be put back before it fails.
+    """
     arrays = {k: np.asarray(inputs[k]) for k in names if jax.dtypes.issubdtype(inputs[k].dtype, np.floating)}
     holes = [(k, np.flatnonzero(test(array))) for test in (np.isnan, np.isinf) for k, array in arrays.items()]
     holes = [(k, positions) for k, positions in holes if len(positions)]
@@ -85,15 +91,15 @@ def _bad_value(
 def _bad_index(
     terms: Terms, z: Array, arguments: Arguments, names: dict[int, str], place: Callable[[int], str]
 ) -> str | None:
-    """The first bad index that reaches the objective."""
+    """Describe the first index that is out of range and reaches the objective, if any does."""
     program, offset, inputs = terms.program, len(terms.spans), arguments.inputs
     if compiled(_in_range, terms, None)(inputs, 0):
         return None
     for number, check in enumerate(indices(program, offset)):
         index = to_host(compiled(_value_of, terms, check.value)(z, inputs))
         bad = np.flatnonzero(check.is_bad(index))
-        if (found := bisect_left(bad, True, key=partial(_reaches, terms, number, inputs))) < len(bad):
-            first = np.unravel_index(bad[found], index.shape)
+        if (culprit := bisect_left(bad, True, key=partial(_reaches, terms, number, inputs))) < len(bad):
+            first = np.unravel_index(bad[culprit], index.shape)
             ops, needed = program.needs([check.value])
             sources = " and ".join(names[k - offset] for k in sorted(needed) if k - offset in names)
             has_rows = first and all(op.facts.kind is Kind.ELEMENTWISE or op.name in _KEEPING_ORDER for op in ops)
@@ -108,10 +114,12 @@ def _reaches(terms: Terms, number: int, inputs: Sequence[Array], entry: int) -> 
 
 
 def _in_range(terms: Terms, number: int | None, inputs: Sequence[Array], count: Array) -> Array:
+    """Whether the indices are in range: all of them, or the first `count` entries of the one with this `number`."""
     return in_range(terms.program, inputs, None if number is None else (number, count))
 
 
-def _index_message(check: Index, index: np.ndarray, first: Any, origin: str, is_wrapped: bool) -> str:
+def _index_message(check: Index, index: np.ndarray, first: tuple[np.intp, ...], origin: str, is_wrapped: bool) -> str:
+    """Describe the bad entry at `first`. If the index `is_wrapped`, the size was added to a negative one."""
     if np.isnan(value := index[first]):
         return f"An index{origin} is missing (NaN)."
     if check.largest is None:
@@ -125,10 +133,9 @@ def _index_message(check: Index, index: np.ndarray, first: Any, origin: str, is_
 
 
 def _bad_start(problem: Problem, z: Array, arguments: Arguments, place: Callable[[int], str]) -> str | None:
-    terms, advice = (
-        problem.traced.terms,
-        "Choose another start in init, constrain it with positive() or bounded()",
-    )
+    """Describe a log-likelihood or derivative that is not finite at `z`, if there is one."""
+    terms = problem.traced.terms
+    advice = "Choose another start in init, constrain it with positive() or bounded()"
     output = to_host(compiled(_value_of, terms, terms.program.outputs[0])(z, arguments.inputs))
     if not np.isfinite(output).all():
         first = np.unravel_index(np.argmin(np.isfinite(output)), output.shape)
@@ -139,6 +146,7 @@ def _bad_start(problem: Problem, z: Array, arguments: Arguments, place: Callable
 
 
 def explain_penalty(problem: Problem) -> str | None:
+    """The message for a penalty whose value or derivatives are not finite at the start, or else None."""
     if problem.penalty is None:
         return None
     terms, inputs = problem.penalty.terms, problem.penalty_inputs
@@ -152,9 +160,10 @@ def _bad_derivative(
     name: str,
     terms: Terms,
     inputs: Sequence[Array],
-    weights: Array,
+    weights: Array | None,
     place: Callable[[int], str] = str,
 ) -> str | None:
+    """Name the parameters whose derivatives are not finite at the start, and the first operation at fault."""
     z = problem.starts[0]
     is_bad = ~np.isfinite(apply_to(terms, inputs, weights, Part.slope, z)[1])
     if not is_bad.any():
@@ -165,8 +174,9 @@ def _bad_derivative(
     for op, (value, change) in zip(_steps(terms), compiled(_with_changes, terms)(z, inputs), strict=True):
         if len(spoiled := np.argwhere(np.atleast_1d(~np.isfinite(change)))):
             has_rows = value.shape[:1] == (problem.traced.rows,)
-            where, own = f" in {place(int(spoiled[0, 0]))}" * has_rows, np.atleast_1d(value)[tuple(spoiled[0])]
-            source = f" The first is that of `{op.name}`{where}, whose value is {own:g}."
+            where = f" in {place(int(spoiled[0, 0]))}" if has_rows else ""
+            entry = np.atleast_1d(value)[tuple(spoiled[0])]
+            source = f" The first is that of `{op.name}`{where}, whose value is {entry:g}."
             break
     return (
         f"The {name} is finite at the start, but its derivatives in {', '.join(bad[:8])} are not.{source} If where() "
@@ -193,5 +203,6 @@ def _with_changes(terms: Terms, z: Array, inputs: Sequence[Array]) -> list[tuple
     return [(value, a + b) for value, a, b in zip(values, first, second, strict=True)]
 
 
-def _value_of(terms: Terms, value: int, z: Array, inputs: Sequence[Array]) -> Any:
+def _value_of(terms: Terms, value: int, z: Array, inputs: Sequence[Array]) -> Array:
+    """The intermediate result that has the number `value` in the terms' program."""
     return terms.program.part(range(terms.program.arity), [value]).run([*terms.pieces(z), *inputs], apply)[0]

@@ -6,8 +6,9 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from jaxmle.numerics.arrays import Array, take
+from jaxmle.numerics.arrays import Array, Numeric, take
 from jaxmle.objective.likelihood import Repeat, Traced, build_model
 from jaxmle.objective.model import Arguments, Model
 from jaxmle.problem.constraints import Setting
@@ -36,6 +37,7 @@ from jaxmle.tracing.compiled import compiled
 
 
 def shaped_weights(weights: np.ndarray, datasets: Datasets, cohort: Cohort) -> np.ndarray:
+    """Check frequency weights, and broadcast them to (datasets, rows), or to the rows of a long table."""
     shape = (len(cohort.members), cohort.traced.rows) if datasets.groups is None else datasets.groups.order.shape
     if weights.shape not in (shape, shape[-1:]):
         raise ValueError(f"freq_weights must have one value per row, in shape {shape}, but has shape {weights.shape}.")
@@ -43,13 +45,13 @@ def shaped_weights(weights: np.ndarray, datasets: Datasets, cohort: Cohort) -> n
 
 
 class Block(NamedTuple):
-    """Some datasets, ready to be evaluated. Computed `settings` have a row for each."""
+    """Some datasets, ready to be evaluated. If `init` is a function, `settings` have a row for each."""
 
     members: slice | np.ndarray
     engine: BlockEngine
     model: Model
     settings: list[Setting]
-    nobs: Array
+    nobs: Numeric
     rule_with: Callable[[int], Rule] | None  # the model by quadrature, if Laplace's method is to be checked
 
 
@@ -69,7 +71,7 @@ class BlockFitter:
     def jobs(
         self, cohort: Cohort, batch_size: int | None, work: Callable[[Cohort, Block], Any] | None = None
     ) -> Iterator[tuple[slice | np.ndarray, Callable[[Any], Any]]]:
-        """A job stages a block on a device and fits it, or does other `work` on it."""
+        """The cohort's jobs for `in_blocks`. Each stages a block on a device and fits it, or does other `work`."""
         arrays, mapped = self.datasets.data.arrays, self.datasets.mapped
         require_quadrature(self._nodes, cohort.start.layout)
         count, (bytes_each, work_each) = len(cohort.members), self._cost(cohort)
@@ -86,7 +88,7 @@ class BlockFitter:
         return require_nodes(self.quadrature)
 
     def _cost(self, cohort: Cohort) -> tuple[int, float]:
-        """As `Cohort.cost`, which takes the latents to be dense."""
+        """The bytes of one dataset and the arithmetic of its step, allowing for any structure in the latents."""
         layout, traced, mapped = cohort.start.layout, cohort.traced, self.datasets.mapped
         if not seeks_structure(layout, self._nodes):
             return cohort.cost(mapped)
@@ -102,20 +104,24 @@ class BlockFitter:
         shared: dict[int, Array],
         device: Any,
     ) -> Any:
-        start, traced, mapped = cohort.start, cohort.traced, self.datasets.mapped
-        own, weights, nobs = self._read_block(cohort, members)
-        count = len(next(iter(own.values())))
+        """Stage the `members`, padded to `capacity` datasets, and return what `work` makes of that block.
 
-        def fill(array: np.ndarray, dtype: Any = np.float64) -> Array:
+        `shared` holds the arrays that are the same for all datasets, by their numbers.
+        """
+        start, traced, mapped = cohort.start, cohort.traced, self.datasets.mapped
+        per_dataset, weights, nobs = self._read_block(cohort, members)
+        count = len(next(iter(per_dataset.values())))
+
+        def fill(array: np.ndarray, dtype: DTypeLike = np.float64) -> Array:
             return np.asarray(array, dtype) if count == capacity else padded(array, dtype, capacity, capacity)
 
-        arrays = shared | {k: fill(array, traced.types[k].dtype) for k, array in own.items()}
+        arrays = shared | {k: fill(array, traced.types[k].dtype) for k, array in per_dataset.items()}
         settings = start.for_block(arrays, self.datasets, members, capacity)
         if weights is not None and self.weights is not None:
             rows = [k for k in traced.replaceable if mapped[k]]
             arrays |= {
                 k: fill(a, traced.types[k].dtype)
-                for k, a in zip(rows, replace_weightless([own[k] for k in rows], weights), strict=True)
+                for k, a in zip(rows, replace_weightless([per_dataset[k] for k in rows], weights), strict=True)
             }
 
         layout, model = start.layout, build_model(start.layout, traced.terms, self.penalty)
@@ -144,22 +150,17 @@ class BlockFitter:
         is_checked = is_checked and may_be_checked(first.model, first.arguments, seeks_structure(layout, 1))
         if start.snapshot is not None:
             settings = [Setting(s.start[:count], s.lower[:count], s.upper[:count], s.fixed) for s in settings]
-        return work(
-            cohort, Block(members, first.engine, first.model, settings, nobs, rule_with if is_checked else None)
-        )
+        block = Block(members, first.engine, first.model, settings, nobs, rule_with if is_checked else None)
+        return work(cohort, block)
 
     def _fit(self, cohort: Cohort, block: Block) -> Any:
-        (members, engine, model, settings, nobs, rule_with), layout = block, cohort.start.layout
+        """Maximize every dataset of a block, check Laplace's method where that is due, and report."""
+        members, engine, model, settings, nobs, rule_with = block
+        layout = cohort.start.layout
         count = members.stop - members.start if isinstance(members, slice) else len(members)
-        *starts, edges = (
-            np.broadcast_to(z, (count, layout.size)).T
-            for z in [
-                *read_starts(
-                    starts_of(self.starts, layout, members), layout, settings, cohort.start.snapshot is None, count
-                ),
-                layout.edges(settings),
-            ]
-        )
+        further = starts_of(self.starts, layout, members)
+        points = read_starts(further, layout, settings, cohort.start.snapshot is None, count)
+        *starts, edges = (np.broadcast_to(z, (count, layout.size)).T for z in [*points, layout.edges(settings)])
         starts = [np.where(np.isfinite(z) & cohort.is_usable, z, np.nan) for z in starts]
         solution = solve(engine, model, starts, edges, self.optimizer, self.max_steps)
         cohort.check_tiles(self.datasets, self.weights, members, settings, solution)
@@ -170,7 +171,7 @@ class BlockFitter:
             return solve(rule.engine, rule.model, of_active, edges, self.optimizer, self.max_steps)
 
         if rule_with:
-            solution = checked(solution, rule_with, solve_by, lambda each: self.report(layout, settings, each, nobs)[1])
+            solution = checked(solution, rule_with, solve_by, lambda fit: self.report(layout, settings, fit, nobs)[1])
         return self.report(layout, settings, solution, nobs)
 
     def _penalty_inputs(self, settings: list[Setting]) -> list[Array]:
@@ -184,20 +185,20 @@ class BlockFitter:
             return of_settings + [self.datasets.mapped[k] for k in traced.data_used] + [False] * len(traced.captured)
 
         placed = placed_weights(cohort.traced, flags(cohort.traced), is_weighted or None)
-        return Arguments(*placed, flags(self.penalty) if self.penalty else [])
+        return Arguments._make([*placed, flags(self.penalty) if self.penalty else [], None])
 
     def _read_block(
         self, cohort: Cohort, members: slice | np.ndarray
-    ) -> tuple[dict[int, np.ndarray], np.ndarray | None, Array]:
+    ) -> tuple[dict[int, np.ndarray], np.ndarray | None, Numeric]:
         """The members' arrays, the weights of their rows if any are needed, and their numbers of observations."""
         datasets, rows, counts = self.datasets, members, np.array(True)
         if datasets.groups is not None:
             assert isinstance(members, np.ndarray) and cohort.length is not None
             rows, counts = datasets.groups.rows(members, cohort.length)
-        own = {k: datasets.data.arrays[k][rows] for k in cohort.data_used if datasets.mapped[k]}
+        per_dataset = {k: datasets.data.arrays[k][rows] for k in cohort.data_used if datasets.mapped[k]}
         if self.weights is None and not cohort.is_padded:
-            return own, None, cohort.traced.nobs if cohort.is_usable else np.nan
+            return per_dataset, None, cohort.traced.nobs if cohort.is_usable else np.nan
         weights = np.where(counts, 1.0 if self.weights is None else self.weights[rows].astype(float), 0)
         nobs = weights.sum(1)
         is_valid = is_weight(weights).all(1) & (nobs > 0)
-        return own, np.where(is_valid[:, None], weights, np.nan), nobs
+        return per_dataset, np.where(is_valid[:, None], weights, np.nan), nobs

@@ -22,7 +22,7 @@ from jaxmle.running.objective import ModelObjective
 from jaxmle.running.peers import Peers
 from jaxmle.running.problem import Problem
 from jaxmle.running.runner import Runner
-from jaxmle.running.slabs import Block, Slab, spans, stage
+from jaxmle.running.slabs import RowBlock, Slab, spans, stage
 from jaxmle.running.solution import Solution
 from jaxmle.running.whole import apply_to
 from jaxmle.solver.first_order import Optimizer
@@ -42,28 +42,30 @@ LONGEST_CHECKED = 2**13
 SUBSAMPLE_STEPS, MOST_CHEAP_STEPS = 100, 6
 
 
-class Source(Protocol):
+class RowSource(Protocol):
     """Rows that can be read again and again."""
 
     count: int
     is_stable: bool  # whether slabs made from one reading serve the next
 
-    def blocks(self) -> Iterable[Block]: ...
+    def blocks(self) -> Iterable[RowBlock]: ...
 
-    def sample(self, parameters: int) -> Block | None:
+    def sample(self, parameters: int) -> RowBlock | None:
         """Rows from all over the data, if fitting that many parameters to them first would pay."""
 
 
 class InMemory:
+    """A `RowSource` of arrays that are all at hand, on the host or in shards on devices."""
+
     is_stable = True
 
-    def __init__(self, shards: Sequence[Block]) -> None:
+    def __init__(self, shards: Sequence[RowBlock]) -> None:
         self.shards, self.count = shards, sum(block.size for block in shards)
 
-    def blocks(self) -> Iterable[Block]:
+    def blocks(self) -> Iterable[RowBlock]:
         return self.shards
 
-    def sample(self, parameters: int) -> Block | None:
+    def sample(self, parameters: int) -> RowBlock | None:
         if len(self.shards) != 1 or (block := self.shards[0]).device is not None:
             return None
         if (size := policy().sample_rows(block.size, block.row_bytes, parameters)) is None:
@@ -74,10 +76,13 @@ class InMemory:
 
 
 class PassEngine:
-    """`problem` is traced at one chunk of rows."""
+    """An `Engine` that reads all the rows of a `source` for each evaluation, and adds its sums to its `peers`'.
+
+    `problem` is traced at one chunk of rows. The engine is also the `Sums` of that problem's model.
+    """
 
     def __init__(
-        self, problem: Problem, source: Source, peers: Peers, advance_bar: Callable[[int], Any] | None = None
+        self, problem: Problem, source: RowSource, peers: Peers, advance_bar: Callable[[int], Any] | None = None
     ) -> None:
         self._problem, self._source, self._peers, self._advance_bar = problem, source, peers, advance_bar
         self._types = tuple(problem.traced.types[k] for k in problem.traced.row_arrays)
@@ -98,7 +103,7 @@ class PassEngine:
         return Runner.of(ModelObjective(model, self.sums(model)))
 
     def sums(self, model: Model) -> "PassEngine":
-        """This engine, for its own model or for that with rounded corners."""
+        """The sums of `model`, which is the problem's model or the same with its corners rounded."""
         engine = self
         if model.terms.is_rounded:
             engine, problem = copy.copy(self), self._problem
@@ -115,16 +120,15 @@ class PassEngine:
     def penalty(self, function: Callable[..., Any], *arguments: Array) -> Any:
         return apply_to(self._problem.model.penalty, self._problem.penalty_inputs, None, function, *arguments)
 
-    def each_slab(self, function: Callable[..., Any], *arguments: Array) -> Iterator[tuple[Block, slice, Any]]:
+    def each_slab(self, function: Callable[..., Any], *arguments: Array) -> Iterator[tuple[RowBlock, slice, Any]]:
+        """Make one pass, and yield each slab's block, its rows in that block, and the sum of `function` over them."""
         kernel = chunk_kernel(self._problem.traced.terms, self._types, function, self._inputs, arguments)
         is_small = self._is_for_numpy(kernel)
 
-        def compute(job: tuple[int, tuple[tuple[Block, slice], Any]]) -> tuple[Block, slice, Any]:
+        def compute(job: tuple[int, tuple[tuple[RowBlock, slice], Any]]) -> tuple[RowBlock, slice, Any]:
             number, ((block, rows), device) = job
-            slab, device = (
-                self._kept.get(number) or stage(block, rows, self._types, self._capacity),
-                block.device or device,
-            )
+            slab = self._kept.get(number) or stage(block, rows, self._types, self._capacity)
+            device = block.device or device
             if is_small and block.device is None:
                 results = sum_in_numpy(kernel, self._types, self._inputs, to_host(slab), arguments)
             else:
@@ -167,15 +171,18 @@ class PassEngine:
             or unsplit.adds_up_to(self.rows(Part.value, solution.z), block.weights)
         )
 
-    def _rows_at_hand(self, wants_all: bool) -> Block:
+    def _rows_at_hand(self, wants_all: bool) -> RowBlock:
         """Rows that take no pass to read. The sample of a short stream is all of it."""
         if self._source.is_stable:
             return next(iter(self._source.blocks()))
-        first_batch = Block([self._problem.data.arrays[k] for k in self._problem.traced.row_arrays], None)
+        first_batch = RowBlock([self._problem.data.arrays[k] for k in self._problem.traced.row_arrays], None)
         return (self._source.sample(0) if wants_all else None) or first_batch
 
     def _is_for_numpy(self, kernel: Kernel) -> bool:
-        """Whether this pass is. The work of a loop of unknown length cannot be foreseen."""
+        """Whether this pass should run in NumPy, and if so charge it to what the kernel may cost before compiling.
+
+        A loop of unknown length is always compiled, since its work cannot be foreseen.
+        """
         if kernel.plan is None or "while" in self._problem.traced.terms.uses:
             return False
         if kernel not in self._allowances:
@@ -187,11 +194,13 @@ class PassEngine:
         return is_covered
 
     def head_start(self, model: Model, task: Task, optimizer: Optimizer | None) -> Array | None:
+        """A point nearer the maximum, from minibatches if there is an `optimizer` and else from a sample; or None."""
         if optimizer is not None:
             return self._by_minibatches(model, task, optimizer)
         return self._by_subsample(model, task) if model.outer <= MOST_DENSE else None
 
     def _by_subsample(self, model: Model, task: Task) -> Array | None:
+        """The maximum on a sample of the rows, or None if there is no sample or its fit fails."""
         sample = self._source.sample(model.outer + model.inner)
         if not self._peers.all(sample is not None) or sample is None:
             return None
@@ -204,9 +213,9 @@ class PassEngine:
         if verdict.status != INTERIOR:
             return fit.z if verdict.converged else None
         is_hessian_costly = not model.inner and policy().prefers_cheap_curvature(model.outer)
-        return (
-            self._by_gradients(model, fit) if self._peers.all(is_hessian_costly and self._source.is_stable) else fit.z
-        )
+        if self._peers.all(is_hessian_costly and self._source.is_stable):
+            return self._by_gradients(model, fit)
+        return fit.z
 
     def _by_gradients(self, model: Model, fit: Climb) -> Array:
         """Step on all the rows with the subsample's Hessian, until two exact Newton steps can finish."""
@@ -223,7 +232,7 @@ class PassEngine:
         return best[1]
 
     def _by_minibatches(self, model: Model, task: Task, optimizer: Optimizer) -> Array | None:
-        """Where the optimizer ends, if that is better than the start."""
+        """Where the optimizer ends after steps on random minibatches, if that is better than the start."""
         size, rng = min(self._chunk, self._source.count, policy().minibatch_rows), np.random.default_rng(0)
         scale = self._peers.add(np.float64(self._source.count)) / size
 

@@ -1,4 +1,4 @@
-"""Fit together with the other processes of `jax.distributed`, each of which has its own rows.
+"""Fit together with the other processes of `jax.distributed`, each of which holds some of the rows.
 
 Every exchange begins with a roll call, at which a process that has failed reports its error. So none waits for ever.
 """
@@ -29,7 +29,7 @@ class Peers:
 
     @property
     def position(self) -> int:
-        """Of this process among them."""
+        """The number of this process among them, from 0."""
         return jax.process_index() if self.count > 1 else 0
 
     def gather(self, tree: Tree) -> Tree:
@@ -55,15 +55,18 @@ class Peers:
         return Peers() if (digests == digests[0]).all() else self
 
     def add(self, tree: Tree) -> Tree:
+        """The sum of each array over the processes."""
         return tree if self.count == 1 else jax.tree.map(lambda leaf: leaf.sum(0), self.gather(tree))
 
     def average(self, array: Array) -> Array:
         return self.add(array) / self.count
 
     def all(self, holds: bool) -> bool:
+        """Whether something holds in every process."""
         return bool(self.gather(np.array(holds)).all())
 
     def roll_call(self, error: BaseException | None = None) -> None:
+        """Tell the others of this process's `error`, if any. Without one, raise `PeerError` if another has failed."""
         if self.count == 1:
             return
         message = b"" if error is None else f"{type(error).__name__}: {error}".encode()
@@ -78,6 +81,7 @@ class Peers:
 
 @contextmanager
 def together(is_local: bool) -> Iterator[Peers]:
+    """The peers of a fit, who are told of any error inside the block. If it `is_local`, this process is alone."""
     peers = Peers(jax.process_count() if jax.distributed.is_initialized() and not is_local else 1)
     try:
         yield peers
@@ -89,7 +93,7 @@ def together(is_local: bool) -> Iterator[Peers]:
     peers.roll_call()
 
 
-def _all_gather(tree: Any) -> Any:
+def _all_gather(tree: Tree) -> Tree:
     from jax.experimental import multihost_utils
 
     return multihost_utils.process_allgather(jax.tree.map(np.asarray, tree))

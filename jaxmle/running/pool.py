@@ -5,7 +5,7 @@ dataset waits for a straggler. Whatever does not depend on the parameters is com
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from itertools import compress
 from typing import Any, NamedTuple
@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmle.numerics.arrays import Array, select, take, to_host
+from jaxmle.numerics.arrays import Array, Tree, select, take, to_host
 from jaxmle.solver.climbing import climb
 from jaxmle.solver.newton import Climb, Point, Run, State, Task, advance, begin, finish
 from jaxmle.solver.objective import PureObjective
@@ -25,14 +25,17 @@ from jaxmle.tracing.xla import MOST_PROGRAMS, jitted
 
 
 class Staged(NamedTuple):
-    """An objective split into what the parameters leave alone and what they move."""
+    """An objective split into what is computed once for each dataset, and what is computed at each step.
+
+    The `_mapped` fields say which values have a leading axis of datasets.
+    """
 
     prepare: Program  # from the arguments and the constants to the prepared values
-    lay_out: Program  # from one dataset's prepared values to its own, in the order in which they are read
-    evaluate: Program  # from z, aux and those to the point
+    lay_out: Program  # from one dataset's prepared values to its inputs, in the order in which they are read
+    evaluate: Program  # from z, aux and those inputs to the point
     arguments_mapped: tuple[bool, ...]
     prepared_mapped: tuple[bool, ...]
-    own_mapped: tuple[bool, ...]
+    inputs_mapped: tuple[bool, ...]
     point_structure: Any
 
 
@@ -57,7 +60,7 @@ def run_pooled(objective: PureObjective, arguments: Any, mapped: Any, lanes: int
         which = np.flatnonzero(task.budget >= 0)
         queue = np.zeros(capacity, np.intp)
         queue[: len(which)] = which
-        schedule = _each_in_turn if lanes == 1 else _in_lanes
+        schedule = _one_by_one if lanes == 1 else _in_lanes
         loop = jitted(schedule, staged, min(lanes, capacity), capacity, is_hot=True)
         results = to_host(loop(jax.tree.map(lambda leaf: leaf.take(queue, -1), task), np.int32(len(which)), prepared))
         if len(which) == len(task.budget):
@@ -77,12 +80,18 @@ def _stage(
     types: tuple[Any, ...],
     flags: tuple[bool, ...],
 ) -> tuple[Staged, list[Array]]:
+    """Trace the objective for one dataset and split it. Also return the constants that it captures.
+
+    `point_structure` and `point_types` describe z and aux. `structure`, `types` and `flags` describe the arguments.
+    """
+
     def flat_objective(point: Sequence[Array], arrays: Sequence[Array]) -> Point:
         z, aux = point_structure.unflatten(point)
         return objective(z, aux, structure.unflatten(arrays))
 
     program, constants, shapes = final_program(flat_objective, point_types, types)
     count = len(point_types)
+    # Left to each step: what depends on the point, and any view that is read by such an operation.
     late = program.downstream(range(count))
     needed = set(program.outputs)
     for op in reversed(program.ops):
@@ -90,16 +99,16 @@ def _stage(
             late.update(op.outputs)
             needed.update(op.inputs)
     prepared = sorted(needed - late - program.literals.keys())
-    turned = [op.outputs[0] for op in program.ops if op.name == "transpose" and op.inputs[0] in prepared]
-    own = sorted(program.needs(program.outputs, [*prepared, *turned])[1] & {*prepared, *turned})
+    transposed = [op.outputs[0] for op in program.ops if op.name == "transpose" and op.inputs[0] in prepared]
+    inputs = sorted(program.needs(program.outputs, [*prepared, *transposed])[1] & {*prepared, *transposed})
     varies = program.downstream(count + k for k, flag in enumerate(flags) if flag)
     staged = Staged(
         prepare=program.part(range(count, program.arity), prepared),
-        lay_out=program.part(prepared, own),
-        evaluate=program.part([*range(count), *own], program.outputs),
+        lay_out=program.part(prepared, inputs),
+        evaluate=program.part([*range(count), *inputs], program.outputs),
         arguments_mapped=flags + (False,) * len(constants),
         prepared_mapped=tuple(value in varies for value in prepared),
-        own_mapped=tuple(value in varies for value in own),
+        inputs_mapped=tuple(value in varies for value in inputs),
         point_structure=jax.tree.structure(shapes),
     )
     return staged, constants
@@ -119,15 +128,15 @@ def _prepare(staged: Staged, arrays: list[Array]) -> list[Array]:
 
 
 def _compute(staged: Staged, arrays: list[Array], opaque_true: Array) -> list[Array]:
+    """The prepared values that need computing, for all datasets. `opaque_true` is as `run_tuned` takes it."""
     program = staged.prepare
     is_computed = [k >= program.arity for k in program.outputs]
 
     def run(arrays: list[Array]) -> list[Array]:
         return list(compress(run_tuned(program, arrays, opaque_true), is_computed))
 
-    return jax.vmap(run, (_axes(staged.arguments_mapped),), list(compress(_axes(staged.prepared_mapped), is_computed)))(
-        arrays
-    )
+    out_axes = list(compress(_axes(staged.prepared_mapped), is_computed))
+    return jax.vmap(run, (_axes(staged.arguments_mapped),), out_axes)(arrays)
 
 
 def _evaluate(staged: Staged, opaque_true: Array, z: Array, aux: Any, prepared: Sequence[Array]) -> Point:
@@ -136,45 +145,54 @@ def _evaluate(staged: Staged, opaque_true: Array, z: Array, aux: Any, prepared: 
     )
 
 
-def _of_dataset(staged: Staged, prepared: Sequence[Array], dataset: Array) -> list[Array]:
+def _of_dataset(staged: Staged, prepared: Sequence[jax.Array], dataset: Array) -> list[Array]:
+    """The inputs of `staged.evaluate` for one dataset, or for a vector of them."""
     pairs = zip(prepared, staged.prepared_mapped, strict=True)
-    own = [
+    selected = [
         array.at[dataset].get(mode="promise_in_bounds", wrap_negative_indices=False) if flag else array
         for array, flag in pairs
     ]
     if not dataset.ndim:
-        return staged.lay_out.run(own)
-    return jax.vmap(
-        staged.lay_out.run, (_axes(staged.prepared_mapped),), _axes(staged.own_mapped), axis_size=len(dataset)
-    )(own)
+        return staged.lay_out.run(selected)
+    in_axes, out_axes = (_axes(staged.prepared_mapped),), _axes(staged.inputs_mapped)
+    return jax.vmap(staged.lay_out.run, in_axes, out_axes, axis_size=len(dataset))(selected)
 
 
-def _each_in_turn(
+def _one_by_one(
     staged: Staged, lanes: int, capacity: int, tasks: Task, count: Array, prepared: Sequence[Array]
 ) -> Climb:
+    """Climb the first `count` tasks one after another. The signature is that of `_in_lanes`."""
+
     def solve(k: Array, results: Climb) -> Climb:
         task = take(tasks, k)
-        own = _of_dataset(staged, prepared, task.dataset)
-        fit = climb(lambda z, aux: _evaluate(staged, count > 0, z, aux, own), task)
+        inputs = _of_dataset(staged, prepared, task.dataset)
+        fit = climb(lambda z, aux: _evaluate(staged, count > 0, z, aux, inputs), task)
         return jax.tree.map(lambda whole, part: whole.at[..., k].set(part), results, fit)
 
     return jax.lax.fori_loop(0, count, solve, finish(begin(tasks)))
 
 
 def _in_lanes(staged: Staged, lanes: int, capacity: int, tasks: Task, count: Array, prepared: Sequence[Array]) -> Climb:
-    evaluate = jax.vmap(lambda *values: _evaluate(staged, count > 0, *values), (-1, -1, _axes(staged.own_mapped)), -1)
+    """Climb the first `count` of `capacity` tasks, `lanes` at a time.
+
+    The loop carries each lane's state, the place of its task in the queue, the number of tasks drawn so far, and the
+    results.
+    """
+    evaluate = jax.vmap(
+        lambda *values: _evaluate(staged, count > 0, *values), (-1, -1, _axes(staged.inputs_mapped)), -1
+    )
     queue, unpack_tasks = _pack(tasks)
     results, unpack_results = _pack(finish(begin(tasks)))
 
     def fresh(places: Array) -> State:
         return begin(unpack_tasks(queue.at[jnp.minimum(places, count - 1)].get(mode="clip")))
 
-    def iterate(carry: tuple[State, Array, Array, Array]) -> tuple[State, Array, Array, Array]:
+    def iterate(carry: tuple[State, Array, Array, jax.Array]) -> tuple[State, Array, Array, jax.Array]:
         state, places, drawn, results = carry
-        own, is_real = _of_dataset(staged, prepared, state.task.dataset), places < count
+        inputs, is_real = _of_dataset(staged, prepared, state.task.dataset), places < count
 
         def step(state: State) -> State:
-            point = evaluate(state.trial, state.point.aux, own)
+            point = evaluate(state.trial, state.point.aux, inputs)
             return apart(count > 0, lambda: select(state.outcome == RUNNING, advance(state, point), state), state)
 
         # Refilling costs about as much as a step, so it waits until most lanes are done.
@@ -190,12 +208,12 @@ def _in_lanes(staged: Staged, lanes: int, capacity: int, tasks: Task, count: Arr
     return unpack_results(jax.lax.while_loop(lambda carry: (carry[1] < count).any(), iterate, first)[-1])
 
 
-def _pack(tree: Any) -> tuple[Array, Any]:
+def _pack(tree: Tree) -> tuple[jax.Array, Callable[[Array], Tree]]:
     """A batch as one matrix with a row per member, so that one gather or scatter moves it, and the way back."""
     leaves, structure = jax.tree.flatten(tree)
     sizes = [math.prod(leaf.shape[:-1]) for leaf in leaves]
 
-    def unpack(matrix: Array) -> Any:
+    def unpack(matrix: Array) -> Tree:
         parts = jnp.split(matrix.T, np.cumsum(sizes)[:-1])
         shaped = (part.reshape(*leaf.shape[:-1], len(matrix)) for part, leaf in zip(parts, leaves, strict=True))
         return jax.tree.unflatten(structure, [x.astype(leaf.dtype) for x, leaf in zip(shaped, leaves, strict=True)])

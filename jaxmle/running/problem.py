@@ -7,7 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmle.numerics.arrays import Array, is_traced
+from jaxmle.numerics.arrays import Array, Numeric, is_traced
 from jaxmle.objective.laplace import Structure
 from jaxmle.objective.likelihood import (
     Likelihood,
@@ -32,16 +32,16 @@ from jaxmle.tracing.rows import InteractionError
 
 @dataclass(frozen=True)
 class Problem:
-    """A likelihood traced on its data."""
+    """A likelihood traced on one dataset, with its starts, penalty and weights."""
 
     likelihood: Likelihood
     settings: list[Setting]
-    starts: list[Array]
+    starts: list[Array]  # the coordinates of `init`, and then of each further start
     data: Data
     traced: Traced
     penalty: Traced | None
     weights: Array | None
-    quadrature: int
+    quadrature: int  # the number of nodes; 1 is Laplace's method
     rule: Quadrature | None = None
     structure: Structure | None = None
 
@@ -58,7 +58,7 @@ class Problem:
         return self.penalty.inputs(self.settings, []) if self.penalty else []
 
     @property
-    def nobs(self) -> Array:
+    def nobs(self) -> Numeric:
         return self.traced.nobs if self.weights is None else self.weights.sum(dtype=jnp.result_type(float))
 
     def arguments(self) -> Arguments:
@@ -105,7 +105,10 @@ def pose(
     is_batch: bool = False,
     is_dense: bool = False,
 ) -> Problem:
-    """`is_batch` says that `data` is one batch of a stream, and `is_dense` that the caller cannot use structure."""
+    """Check the arguments of `fit` or `maximize`, read the data, and trace the log-likelihood on them.
+
+    `is_batch` says that `data` is one batch of a stream, and `is_dense` that the caller cannot use a sparse structure.
+    """
     require_function(loglik)
     layout, settings = read_init(init, reml, jnp.result_type(float))
     require_feasible(layout, settings)
@@ -151,7 +154,7 @@ def placed_weights(traced: Traced, inputs: list[Any], weights: Any) -> tuple[lis
 def with_unit_weights(
     model: Model, arguments: Arguments, traced: Traced, weights: np.ndarray, mapped: Arguments | None = None
 ) -> Structure:
-    """The structure in which each row counts with its own latents, as often as the last axis of `weights` says."""
+    """The structure in which each row and its latents count as often as the last axis of `weights` says."""
     from jaxmle.structure.units import EntangledError, divide  # SciPy's sparse matrices are slow to import.
 
     try:
@@ -172,6 +175,7 @@ def with_unit_weights(
 
 
 def seeks_structure(layout: Layout, quadrature: int) -> bool:
+    """Whether to look for sparsity among the latents: for quadrature, or because they are too many to be dense."""
     return quadrature > 1 or layout.count(integrated=True, latent=True) > policy().most_dense_latents
 
 
@@ -183,13 +187,14 @@ def sparse_cost(layout: Layout, terms: Terms, nodes: int) -> tuple[int, float]:
 def find_structure(
     model: Model, arguments: Arguments, quadrature: int, mapped: Arguments | None = None
 ) -> tuple[Quadrature | None, Structure | None]:
+    """The rule of quadrature and the sparse structure of the inner coordinates. Either may be None."""
     from jaxmle.structure.discovery import discover  # SciPy's sparse matrices are slow to import.
 
     return discover(model, arguments, quadrature, mapped)
 
 
 def require_nodes(quadrature: int | None) -> int:
-    """The nodes of the first fit. The default, None, starts from Laplace's method."""
+    """Check the `quadrature` argument, and return the nodes of the first fit. None starts from Laplace's method."""
     if quadrature is None:
         return 1
     if (
@@ -202,6 +207,7 @@ def require_nodes(quadrature: int | None) -> int:
 
 
 def require_quadrature(quadrature: int, layout: Layout) -> None:
+    """Refuse quadrature for a model that has no latents, or that uses REML."""
     require_nodes(quadrature)
     if quadrature > 1 and not layout.count(integrated=True, latent=True):
         raise ValueError(f"quadrature={quadrature} integrates over latent() values, and init has none.")
@@ -220,9 +226,9 @@ def read_starts(
         raise ValueError("starts must be a list of further starting values, each shaped like init.")
     further = [read_start(start, layout, settings, count) for start in (() if starts is None else starts)]
     for number, moved in enumerate(further if check else ()):
-        if all(own.start.shape == entry.shape for own, entry in zip(moved, layout.entries, strict=True)):
+        if all(setting.start.shape == entry.shape for setting, entry in zip(moved, layout.entries, strict=True)):
             require_feasible(layout, moved, f"starts[{number}]")
-    return [layout.start(each) for each in (settings, *further)]
+    return [layout.start(point) for point in (settings, *further)]
 
 
 def with_separate_rows(likelihood: Likelihood, traced: Traced, rows: int | None, who_needs: str) -> Traced:
@@ -258,7 +264,7 @@ def require_small_enough(layout: Layout, dense_for: str | None = None) -> None:
 
 
 def require_dense(layout: Layout, quadrature: int) -> None:
-    """What `maximize` can integrate: under the caller's trace there are no data to find a structure in."""
+    """Refuse what `maximize` cannot integrate. Under the caller's trace there are no data to find a structure in."""
     require_small_enough(layout, "maximize")
     if quadrature > 1:
         raise ValueError("maximize integrates densely, by Laplace's method alone. For quadrature, use fit or fit_many.")
@@ -270,6 +276,7 @@ def require_dense(layout: Layout, quadrature: int) -> None:
 
 
 def require_steps(max_steps: int) -> int:
+    """Check `max_steps`, and cap it to fit a 32-bit counter."""
     if not isinstance(max_steps, int | np.integer) or max_steps < 0:
         raise ValueError(f"max_steps must be a whole number that is not negative, not {max_steps!r}.")
     return min(int(max_steps), 2**31 - 2)

@@ -14,7 +14,7 @@ from jaxmle.problem.messages import warn
 
 # Blocks of more latents than this take too many points to check by default.
 WIDEST_CHECKED = 3
-# The rules that are tried in turn.
+# The numbers of nodes that are tried, in this order.
 RULES = (7, 15, 31, 63, MOST_NODES)
 # In standard errors: the shift past which Laplace's estimates are given up, and that within which a rule is exact.
 TOLERATED_SHIFT, NEGLIGIBLE_SHIFT = 1.0, 0.05
@@ -36,15 +36,15 @@ class Integration(Protocol[Fit]):
 
     @property
     def width(self) -> int:
-        """Of the largest block."""
+        """The number of latents in the largest block."""
 
     def report(self, fit: Fit) -> Report: ...
 
     def step(self, fit: Fit, nodes: int, active: np.ndarray) -> Fit:
-        """The fit after one Newton step by this rule."""
+        """The fit after one Newton step on the likelihood by quadrature with so many nodes."""
 
     def solve(self, nodes: int, active: np.ndarray) -> Fit:
-        """The fit by this rule, from the usual start."""
+        """The fit by quadrature with so many nodes, from the usual start."""
 
     def select(self, condition: np.ndarray, chosen: Fit, otherwise: Fit) -> Fit: ...
 
@@ -57,7 +57,7 @@ def refined(integration: Integration[Fit], laplace: Fit, is_due: np.ndarray) -> 
     if not is_due.any():
         return laplace
     first = integration.report(laplace)
-    exact, is_settled = _by_ever_more_nodes(integration, laplace, is_due)
+    exact, is_settled = _refit_until_settled(integration, laplace, is_due)
     last = integration.report(exact)
     has_moved = last.converged & (shift(first, last) > TOLERATED_SHIFT)
     is_replaced = is_due & np.where(first.converged, has_moved | last.has_no_maximum, is_settled)
@@ -69,18 +69,18 @@ def refined(integration: Integration[Fit], laplace: Fit, is_due: np.ndarray) -> 
     return integration.select(is_replaced, exact, laplace)
 
 
-def _by_ever_more_nodes(integration: Integration[Fit], fit: Fit, active: np.ndarray) -> tuple[Fit, np.ndarray]:
-    """The last fit of each active dataset, and whether a finer rule confirms it."""
+def _refit_until_settled(integration: Integration[Fit], fit: Fit, active: np.ndarray) -> tuple[Fit, np.ndarray]:
+    """Refit each active dataset with ever more nodes. Return the last fit, and whether a finer rule confirms it."""
     most = min(MOST_NODES, int(MOST_POINTS ** (1 / integration.width)))
     is_settled, has_failed = np.zeros_like(active), np.zeros_like(active)
     for nodes in sorted({min(rule, most) for rule in RULES}):
         fit = integration.select(active, integration.solve(nodes, active), fit)
-        found = integration.report(fit)
-        if (checked := active & found.converged).any():
+        report = integration.report(fit)
+        if (checked := active & report.converged).any():
             stepped = integration.step(fit, nodes + nodes // 2 + 1, checked)
-            is_settled = is_settled | (checked & (shift(found, integration.report(stepped)) < NEGLIGIBLE_SHIFT))
+            is_settled = is_settled | (checked & (shift(report, integration.report(stepped)) < NEGLIGIBLE_SHIFT))
         # A coarse rule can fail as Laplace's does, so it takes two in a row to give up.
-        active, has_failed = active & ~is_settled & (found.converged | ~has_failed), ~found.converged
+        active, has_failed = active & ~is_settled & (report.converged | ~has_failed), ~report.converged
         if not active.any():
             break
     return fit, is_settled

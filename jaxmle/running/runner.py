@@ -31,8 +31,8 @@ REPEATS_OF_SMALL, REPEATS_OF_LARGE = 3, 12
 class Runner:
     """A `Run`, with the shortcuts of `solver.shortcuts`. Tasks may have a batch axis, last, and results follow them.
 
-    Make one with `of`, `in_turn` or `of_block`. Either `member(k)` is the objective of dataset k, and the tasks climb
-    one after another; or `block` runs them all at once, and there are no shortcuts.
+    Make one with `of`, `in_sequence` or `of_block`. Either `member(k)` is the objective of dataset k, and the tasks
+    climb one after another; or `block` runs them all at once, and there are no shortcuts.
     """
 
     def __init__(self, member: Callable[[int], Objective] | None = None, block: Run | None = None) -> None:
@@ -43,12 +43,12 @@ class Runner:
 
     @classmethod
     def of(cls, objective: Objective) -> Self:
-        """For one dataset."""
+        """A runner for one dataset."""
         return cls(lambda _: objective)
 
     @classmethod
     def in_turn(cls, member: Callable[[int], Objective], saving: int = 0, device: Any = None) -> Self:
-        """For a few datasets, whose objectives `member(k)` are pytrees of one shape.
+        """A runner for a few datasets, whose objectives `member(k)` are pytrees of one shape.
 
         Compiling a whole evaluation would save the cost `saving` each time. Once earlier fits of that shape have
         lost enough, as in a loop of simulations, it is compiled for the `device`.
@@ -66,7 +66,7 @@ class Runner:
     def of_block(
         cls, function: PureObjective, data: Any, mapped: Any, lanes: int, device: Any, on_host: EvaluateEach | None
     ) -> Self:
-        """For a block of datasets. `mapped` is a pytree like `data`, true where an array has a row for each.
+        """A runner for a block of datasets. `mapped` is a pytree like `data`, true where an array has a row for each.
 
         Steps are taken on the host for all at once, with evaluations by `on_host` or else by `function`, until
         compiling Newton's whole loop would pay. That loop vectorizes so many `lanes`.
@@ -74,7 +74,7 @@ class Runner:
         return cls(block=_on_block(function, data, mapped, lanes, device, on_host))
 
     def __call__(self, tasks: Task) -> Climb:
-        return self._block(tasks) if self._block else _each(self._climb, tasks)
+        return self._block(tasks) if self._block else _map_tasks(self._climb, tasks)
 
     def head_start(self, tasks: Task, near: float = NEAR) -> Task | None:
         """The tasks moved by cheap curvature to within a decrement `near` of their maxima; None if there is none."""
@@ -87,20 +87,22 @@ class Runner:
             return moved
 
         self._has_head_start = True
-        return _each(move, tasks)
+        return _map_tasks(move, tasks)
 
     def probe(self, tasks: Task) -> Climb:
         """Evaluate where the tasks start, with cheap curvature if a head start was worth taking."""
         tasks = tasks._replace(budget=0 * tasks.budget)
         if not self._has_head_start:
             return self(tasks)
-        return _each(lambda t: climb(partial(self._member(int(t.dataset)).approximate, is_rough=True), t), tasks)
+        return _map_tasks(lambda t: climb(partial(self._member(int(t.dataset)).approximate, is_rough=True), t), tasks)
 
     def challenge(self, tasks: Task, heights: np.ndarray) -> Climb:
         """Climb, but spare the last steps toward a maximum that is no higher than the task's known height."""
         if self._block:
             return self._block(tasks)
-        return _each(lambda t, height: challenge(partial(self._evaluate, int(t.dataset)), t, height), tasks, heights)
+        return _map_tasks(
+            lambda t, height: challenge(partial(self._evaluate, int(t.dataset)), t, height), tasks, heights
+        )
 
     def _climb(self, task: Task) -> Climb:
         if task.budget < 0:
@@ -135,15 +137,15 @@ def evaluate_tree(z: Array, aux: Any, objective: Objective) -> Point:
 
 
 def evaluation(function: PureObjective, z: Array, aux: Any, data: Any) -> Point:
-    """In the form that `compiled` takes, with the function as its key."""
+    """Call a `PureObjective`. This is the form that `compiled` takes, with the function as its key."""
     return function(z, aux, data)
 
 
-def _each(function: Callable[..., Any], tasks: Task, *others: np.ndarray) -> Any:
-    """`function(task, *its others)` for one task, or for each of a batch with the results stacked along a last axis."""
+def _map_tasks(function: Callable[..., Any], tasks: Task, *others: np.ndarray) -> Any:
+    """Call `function(task, *others)` for one task, or for each of a batch with the results stacked on a last axis."""
     if not np.ndim(tasks.budget):
         return function(tasks, *others)
-    results = [function(take(tasks, k), *(each[k] for each in others)) for k in range(len(tasks.budget))]
+    results = [function(take(tasks, k), *(other[k] for other in others)) for k in range(len(tasks.budget))]
     if len(results) == 1:
         return jax.tree.map(lambda leaf: np.asarray(leaf)[..., None], results[0])
     return jax.tree.map(lambda *leaves: np.stack(leaves, -1), *results)
@@ -152,6 +154,7 @@ def _each(function: Callable[..., Any], tasks: Task, *others: np.ndarray) -> Any
 def _on_block(
     function: PureObjective, data: Any, mapped: Any, lanes: int, device: Any, on_host: EvaluateEach | None
 ) -> Run:
+    """The `Run` behind `Runner.of_block`. Its first call decides between the compiled loop and steps on the host."""
     arrays, flags = jax.tree.leaves(data), jax.tree.leaves(mapped)
     account = _account_of(function, *map(np.shape, arrays))
     numbers = sum(math.prod(array.shape[1:]) for array, flag in zip(arrays, flags, strict=True) if flag)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxmle.numerics.arrays import Array
+from jaxmle.numerics.arrays import Array, Numeric
 from jaxmle.numerics.hashing import content_hash
 from jaxmle.objective.likelihood import Likelihood, Traced
 from jaxmle.objective.terms import Part
@@ -21,7 +21,7 @@ from jaxmle.running.invalid import explain_invalid, explain_penalty
 from jaxmle.running.passes import InMemory, PassEngine
 from jaxmle.running.peers import Peers
 from jaxmle.running.problem import Problem, with_separate_rows
-from jaxmle.running.slabs import Block, shards
+from jaxmle.running.slabs import RowBlock, shards
 from jaxmle.running.solution import Solution
 from jaxmle.running.stream_source import StreamSource
 from jaxmle.running.streams import Stream, batch_place, first_pass, naming
@@ -34,9 +34,11 @@ LONGEST_TRACE = 2**30
 
 
 class Schedule(NamedTuple):
+    """A problem, the engine chosen to evaluate it, and its number of observations in all processes together."""
+
     problem: Problem
     engine: WholeEngine | PassEngine
-    nobs: Array
+    nobs: Numeric
 
     def explain_invalid(self) -> str | None:
         """Why the start is invalid on this process's rows, if it is."""
@@ -54,6 +56,7 @@ class Schedule(NamedTuple):
 
 
 def schedule_arrays(problem: Problem, peers: Peers, uses_optimizer: bool) -> Schedule:
+    """Schedule data in memory. They take passes if they are large or spread out, and their rows can be split."""
     problem, is_global = _without_replicas(problem, peers)
     traced = problem.traced
     arrays = [problem.data.arrays[k] for k in traced.row_arrays]
@@ -82,7 +85,7 @@ def schedule_arrays(problem: Problem, peers: Peers, uses_optimizer: bool) -> Sch
     else:
         return Schedule(problem, WholeEngine(problem.model, problem.arguments()), problem.nobs)
     # A process whose shards are all replicas of another's still takes part in every sum, with a row of no weight.
-    nothing = Block([np.zeros((1, *array.shape[1:]), array.dtype) for array in arrays], np.zeros(1))
+    nothing = RowBlock([np.zeros((1, *array.shape[1:]), array.dtype) for array in arrays], np.zeros(1))
     source = InMemory(shards(arrays, problem.weights) or [nothing])
     nobs = sum(
         block.size if block.weights is None else np.asarray(block.weights).sum(dtype=float) for block in source.shards
@@ -94,6 +97,11 @@ def schedule_arrays(problem: Problem, peers: Peers, uses_optimizer: bool) -> Sch
 def schedule_stream(
     stream: Stream, pose: Callable[[Any], Problem], weights: Any, peers: Peers, stack: ExitStack
 ) -> Schedule:
+    """Survey a stream and schedule passes over it.
+
+    `pose` makes the problem from the first batch, `weights` names a column or is None, and `stack` keeps the progress
+    bar open.
+    """
     (number, first), batches = first_pass(stream.batches(), {"freq_weights": weights})
     with naming(batch_place(number)):
         problem = pose(first)
@@ -130,6 +138,7 @@ def _require_same_at(likelihood: Likelihood, traced: Traced, lengths: Iterable[i
 
 
 def _is_large(problem: Problem, uses_optimizer: bool) -> bool:
+    """Whether the rows' intermediate arrays, or those of the Hessian, are large enough to call for passes."""
     rows, size = problem.traced.rows or 0, problem.layout.size
     largest = max(math.prod(slot.shape) for slot in problem.traced.terms.program.slots)
     hessian = None if uses_optimizer or size > MOST_DENSE else size * problem.traced.terms.largest
@@ -142,7 +151,7 @@ def _without_replicas(problem: Problem, peers: Peers) -> tuple[Problem, bool]:
         return problem, False
     arrays: list[Any] = [*problem.data.arrays, problem.weights]
     used = [*problem.traced.data_used, -1]
-    everywhere: Array = peers.gather(np.array([_is_whole(arrays[k]) for k in used])).all(0)
+    everywhere = np.asarray(peers.gather(np.array([_is_whole(arrays[k]) for k in used])).all(0))
     is_whole = dict(zip(used, everywhere, strict=True))
     for k in used:
         if is_whole[k] and isinstance(spread := arrays[k], jax.Array) and not spread.is_fully_addressable:
@@ -154,6 +163,7 @@ def _without_replicas(problem: Problem, peers: Peers) -> tuple[Problem, bool]:
 
 
 def _is_whole(array: Array) -> bool:
+    """Whether this process holds every element of the array."""
     if not isinstance(array, jax.Array):
         return True
     return sum({str(shard.index): shard.data.size for shard in array.addressable_shards}.values()) == array.size

@@ -1,4 +1,8 @@
-"""Cut rows into slabs of one shape, so that one small compiled program serves data of any length."""
+"""Cut rows into slabs of one shape, so that one small compiled program serves data of any length.
+
+Rows are stored in blocks of any length. A slab is a stretch of one block that a worker takes at once, and a chunk is
+the part of a slab that one call of the traced terms evaluates.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -9,15 +13,16 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import DTypeLike
 
-from jaxmle.numerics.arrays import ALIGNMENT, Array, aligned_empty
+from jaxmle.numerics.arrays import ALIGNMENT, Array, Integer, aligned_empty
 from jaxmle.problem.weights import replace_weightless
 from jaxmle.tracing.compiled import compiled
 
 FEWEST_CHUNKS_TO_SHARE = 2
 
 
-class Block(NamedTuple):
+class RowBlock(NamedTuple):
     """Consecutive rows as they are stored: all of an array, one shard of it, or one batch of a stream."""
 
     arrays: Sequence[Array]
@@ -34,34 +39,34 @@ class Block(NamedTuple):
     def row_bytes(self) -> int:
         return 8 * sum(math.prod(array.shape[1:]) for array in self.arrays)
 
-    def rows(self, which: slice | np.ndarray) -> "Block":
+    def rows(self, which: slice | np.ndarray) -> "RowBlock":
         """Some of the rows, on the host."""
 
         def pick(array: Array) -> np.ndarray:
-            can_take = isinstance(which, np.ndarray) and isinstance(array, np.ndarray) and array.flags.c_contiguous
-            return np.asarray(array.take(which, 0) if can_take else array[which])
+            if isinstance(which, np.ndarray) and isinstance(array, np.ndarray) and array.flags.c_contiguous:
+                return np.asarray(array.take(which, 0))
+            return np.asarray(array[which])
 
         arrays, weights = jax.tree.map(pick, (self.arrays, self.weights))
-        return Block(
-            arrays, weights, self.first_row + (which.start or 0 if isinstance(which, slice) else 0), self.batch
-        )
+        skipped = (which.start or 0) if isinstance(which, slice) else 0
+        return RowBlock(arrays, weights, self.first_row + skipped, self.batch)
 
     def place(self, row: int) -> str:
-        return (
-            f"row {self.first_row + row}" if self.batch is None else f"batch {self.batch}, row {self.first_row + row}"
-        )
+        """Where a row of this block is in the whole data, for an error message."""
+        where = f"row {self.first_row + row}"
+        return where if self.batch is None else f"batch {self.batch}, {where}"
 
 
 class Slab(NamedTuple):
-    """Flat arrays that hold `count` rows from their `offsets` on, and enough real rows after those to fill a chunk."""
+    """Flat arrays that hold `n_rows` rows from their `offsets` on, and enough real rows after those to fill a chunk."""
 
     arrays: Sequence[Array]
     weights: Array | None
     offsets: Array
-    count: Array
+    n_rows: Integer
 
-    def chunk(self, start: Array, types: Sequence[Any]) -> tuple[list[Array], Array]:
-        """The rows from `start` on in the shapes of `types`, and their weights, which are 0 past `count`."""
+    def chunk(self, start: Integer, types: Sequence[jax.ShapeDtypeStruct]) -> tuple[list[Array], Array]:
+        """The rows from `start` on in the shapes of `types`, and their weights, which are 0 past `n_rows`."""
         size = types[0].shape[0]
         window = partial(jax.lax.dynamic_slice_in_dim, allow_negative_indices=False)
         rows = [
@@ -69,9 +74,9 @@ class Slab(NamedTuple):
             for k, (array, kind) in enumerate(zip(self.arrays, types, strict=True))
         ]
         weights = 1.0 if self.weights is None else window(self.weights, start, size)
-        return rows, jnp.where(start + jnp.arange(size, dtype=np.int32) < self.count, weights, 0)
+        return rows, jnp.where(start + jnp.arange(size, dtype=np.int32) < self.n_rows, weights, 0)
 
-    def chunks(self, start: int, lanes: int, types: Sequence[Any]) -> list[np.ndarray]:
+    def chunks(self, start: int, lanes: int, types: Sequence[jax.ShapeDtypeStruct]) -> list[np.ndarray]:
         """On the host: the rows and then the weights of several chunks, which lie along a last axis."""
         size = types[0].shape[0]
         rows = [
@@ -79,16 +84,17 @@ class Slab(NamedTuple):
             for array, offset, kind in zip(self.arrays, self.offsets, types, strict=True)
         ]
         weights = np.ones(size) if self.weights is None else np.asarray(self.weights)[start : start + lanes * size]
-        if start + lanes * size > self.count:
+        if start + lanes * size > self.n_rows:
             weights = np.resize(weights, lanes * size)
-            weights[self.count - start :] = 0
+            weights[self.n_rows - start :] = 0
         return [x.transpose(*range(1, x.ndim), 0) for x in (*rows, weights.reshape(-1, size))]
 
 
-def spans(block: Block, capacity: int, chunk: int, workers: int) -> Iterator[tuple[Block, slice]]:
-    """Even stretches of whole chunks, enough for every worker unless that would make them tiny.
+def spans(block: RowBlock, capacity: int, chunk: int, workers: int) -> Iterator[tuple[RowBlock, slice]]:
+    """Cut a block into even stretches of whole chunks, enough for every worker unless that would make them tiny.
 
-    The two ends of an array cannot be read in place, so those of a long one are short stretches of their own.
+    A stretch has at most `capacity` rows. The two ends of an array cannot be read in place, so those of a long one are
+    short stretches apart.
     """
     first, last = (chunk, (block.size // chunk - 1) * chunk) if block.size > 2 * (capacity + chunk) else (0, block.size)
     count = -(-(last - first) // capacity)
@@ -99,7 +105,7 @@ def spans(block: Block, capacity: int, chunk: int, workers: int) -> Iterator[tup
     return ((block, slice(*pair)) for pair in pairwise(cuts))
 
 
-def stage(block: Block, rows: slice, types: Sequence[Any], capacity: int) -> Slab:
+def stage(block: RowBlock, rows: slice, types: Sequence[jax.ShapeDtypeStruct], capacity: int) -> Slab:
     """A stretch of rows as a slab; `types` are those of one chunk. A shard's rows stay on their device."""
     count, chunk = np.int32(rows.stop - rows.start), types[0].shape[0]
     if block.device is not None:
@@ -114,6 +120,7 @@ def stage(block: Block, rows: slice, types: Sequence[Any], capacity: int) -> Sla
     for whole, array, kind in zip(block.arrays, arrays, types, strict=True):
         width = kind.size // chunk
         length = (capacity + ALIGNMENT) * width
+        # Rows are read in place if an aligned window of the full length, within the array, covers them.
         first = min(rows.start * width, whole.size - length)
         first -= (whole.ctypes.data + first * whole.itemsize) % ALIGNMENT // whole.itemsize
         offset = rows.start * width - first
@@ -127,7 +134,7 @@ def stage(block: Block, rows: slice, types: Sequence[Any], capacity: int) -> Sla
     return Slab(flat, weights, np.array(offsets, np.int32), count)
 
 
-def padded(rows: np.ndarray, dtype: Any, capacity: int, chunk: int) -> np.ndarray:
+def padded(rows: np.ndarray, dtype: DTypeLike, capacity: int, chunk: int) -> np.ndarray:
     """An aligned copy with room for `capacity` rows. Only the chunks that hold rows are filled and may be read."""
     slab = aligned_empty((capacity, *rows.shape[1:]), dtype)
     slab[: len(rows)] = rows
@@ -136,8 +143,14 @@ def padded(rows: np.ndarray, dtype: Any, capacity: int, chunk: int) -> np.ndarra
 
 
 def _stage_on_device(
-    capacity: int, dtypes: Sequence[Any], arrays: Sequence[Array], weights: Array, start: Array, count: Array
+    capacity: int,
+    dtypes: Sequence[np.dtype],
+    arrays: Sequence[Array],
+    weights: Array | None,
+    start: Array,
+    count: Array,
 ) -> Slab:
+    """The slab of `count` rows from `start` on, filled up to `capacity` with copies of the last."""
     source = start + jnp.minimum(jnp.arange(capacity), count - 1)
     arrays = [array[source].astype(dtype) for array, dtype in zip(arrays, dtypes, strict=True)]
     if weights is not None:
@@ -146,22 +159,22 @@ def _stage_on_device(
     return Slab([array.ravel() for array in arrays], weights, jnp.zeros(len(arrays), np.int32), count)
 
 
-def shards(arrays: Sequence[Array], weights: Array | None) -> list[Block]:
+def shards(arrays: Sequence[Array], weights: Array | None) -> list[RowBlock]:
     """The blocks of this process: one for each device that holds a share of the rows, or one on the host."""
     everything = [*arrays, *([] if weights is None else [weights])]
     on_devices = [array for array in everything if isinstance(array, jax.Array) and not _is_on_host(array)]
     if not on_devices:
-        return [Block([np.asarray(array) for array in arrays], None if weights is None else np.asarray(weights))]
+        return [RowBlock([np.asarray(array) for array in arrays], None if weights is None else np.asarray(weights))]
     leader = max(on_devices, key=lambda array: len({shard.index[0].start for shard in array.global_shards}))
     homes = {
         shard.index[0].indices(len(leader))[:2]: shard.device
         for shard in leader.addressable_shards
-        if _owns_rows(shard)
+        if _answers_for_rows(shard)
     }
     blocks = []
     for (start, stop), device in sorted(homes.items()):
         local = [_rows_on(device, array, start, stop) for array in everything]
-        blocks.append(Block(local[: len(arrays)], None if weights is None else local[-1], start, None, device))
+        blocks.append(RowBlock(local[: len(arrays)], None if weights is None else local[-1], start, None, device))
     return blocks
 
 
@@ -169,12 +182,13 @@ def _is_on_host(array: jax.Array) -> bool:
     return len(array.devices()) == 1 and array.is_fully_addressable and next(iter(array.devices())).platform == "cpu"
 
 
-def _owns_rows(shard: Any) -> bool:
+def _answers_for_rows(shard: Any) -> bool:
     """Whether this is the one shard that answers for its rows, among replicas and column blocks."""
     return shard.replica_id == 0 and not any(axis.start for axis in shard.index[1:])
 
 
 def _rows_on(device: Any, array: Array, start: int, stop: int) -> Array:
+    """Rows `start` to `stop` on a device: from a shard that is already there, or else copied."""
     for shard in array.addressable_shards if isinstance(array, jax.Array) else ():
         first, last, _ = shard.index[0].indices(len(array))
         if shard.device == device and first <= start and stop <= last and shard.data.shape[1:] == array.shape[1:]:

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Protocol, cast
+from typing import Any, Protocol, cast
 
 import numpy as np
 
-from jaxmle.numerics.arrays import Array, namespace, select
+from jaxmle.numerics.arrays import Array, Flag, namespace, select
 from jaxmle.objective.model import Model, Sums
 from jaxmle.objective.terms import Part
 from jaxmle.policy import policy
@@ -18,7 +18,7 @@ from jaxmle.solver.edges import NOISY_EDGE, flatness
 from jaxmle.solver.first_order import Optimizer
 from jaxmle.solver.kinks import settle_kinks
 from jaxmle.solver.matrix_free import MatrixFree
-from jaxmle.solver.newton import MOST_DENSE, RESOLUTION, Point, Run, Task, is_resolved, new_task, rerun
+from jaxmle.solver.newton import MOST_DENSE, RESOLUTION, Climb, Point, Run, Task, is_resolved, new_task, rerun
 from jaxmle.solver.noise import settle_noise
 from jaxmle.solver.solution import Solution
 from jaxmle.solver.verdict import Verdict, judge
@@ -35,7 +35,7 @@ RETREATS = (3.0, 6.0)
 
 
 class Engine(Protocol):
-    """Holds the data and a schedule for computing on them."""
+    """What holds the data, and a schedule for computing on them."""
 
     def runner(self, model: Model) -> Run: ...
 
@@ -47,12 +47,17 @@ class WideEngine(Sums, Protocol):
     """An engine for one dataset, which can sum any derivative of its model."""
 
     def sums(self, model: Model) -> Sums:
-        """Those of the same model with its corners rounded."""
+        """The sums of the same model with its corners rounded."""
 
 
 def solve(
     engine: Engine, model: Model, starts: Sequence[Array], edges: Array, optimizer: Optimizer | None, max_steps: int
 ) -> Solution:
+    """Maximize `model` from each of the `starts`, and return the best solution.
+
+    A start and `edges` have the shape (coordinates,), or (coordinates, datasets) for a block. `edges` says which ends
+    of each coordinate are edges of its constraint. A first-order `optimizer` gives Newton's method a head start.
+    """
     return best_of([_solve_from(engine, model, start, edges, optimizer, max_steps) for start in starts])
 
 
@@ -67,6 +72,7 @@ def best_of(solutions: Sequence[Solution]) -> Solution:
 
 
 def first_task(model: Model, start: Array, edges: Array, max_steps: int) -> Task:
+    """The task of climbing in the outer coordinates of `start`. The inner ones begin the search for their mode."""
     return new_task(start[: model.outer], max_steps, edges[: model.outer], model.first_extras(start[model.outer :]))
 
 
@@ -126,12 +132,18 @@ def retreat(run: Run, task: Task, verdict: Verdict, kinked: bool) -> Verdict | N
             z = stalled.z - distance * np.sign(travel) * near_edge
             inside = rerun(run, task, stalled, z, near_edge, active, task.budget)
             inside = inside._replace(outcome=np.where(active, status.STALLED, status.INVALID))
-            again = judge(lambda each, inside=inside: inside if each is task else run(each), task, kinked)  # type: ignore[misc]
+            again = judge(partial(_with_known_climb, run, task, inside), task, kinked)
             verdict = select(active & again.converged, again, verdict)
     return verdict
 
 
+def _with_known_climb(run: Run, known: Task, climb: Climb, task: Task) -> Climb:
+    """Run a task, unless it is the `known` one, whose `climb` has been made."""
+    return climb if task is known else run(task)
+
+
 def _solve_wide(engine: WideEngine, model: Model, task: Task, head_start: Array | None) -> Solution:
+    """Maximize over more coordinates than a dense Hessian allows. The solution has no `root`."""
     solver, on_kinks = _matrix_free(engine, model), None
     may_round = model.is_kinked and _is_roundable(model)
     budget = np.minimum(task.budget, STEPS_BEFORE_ROUNDING) if may_round else task.budget
@@ -167,8 +179,9 @@ def at_point(z: Array, point: Point) -> dict[str, Array]:
 
 
 def as_solution(verdict: Verdict) -> Solution:
+    """The solution that a verdict on the outer coordinates stands for, with the inner ones appended."""
     xp, fit = namespace(verdict), verdict.fit
-    fields = at_point(fit.z, fit.point)
+    fields: dict[str, Any] = at_point(fit.z, fit.point)
     none = xp.zeros_like(fields["inner_variance"])
     blamed, direction = xp.concatenate([verdict.blamed, none != 0]), xp.concatenate([verdict.direction, none])
     return Solution(
@@ -187,6 +200,7 @@ def _blame_inner(
     engine: Engine, model: Model, verdict: Verdict, solution: Solution, start: Array, edges: Array
 ) -> Solution:
     """Where the marginal objective could not be evaluated, find what stopped the inner maximization."""
+    assert solution.inner_variance is not None
     floor = (np.finfo(float).eps * solution.z[model.outer :]) ** 2 / solution.inner_variance
     is_blocked = (solution.status == status.STALLED) & verdict.fit.blocked & (solution.cause != status.ROUNDING)
     has_kink = model.is_kinked and _has_inner_kink(model)
@@ -201,10 +215,12 @@ def _blame_inner(
     may_hide_kink = solution.converged & has_kink
     if not (active := at_start | may_hide_kink).any():
         return solution
+    # Climb in the inner coordinates alone, and let the verdict on that climb name the fault.
     task = first_task(model.joint, np.where(at_start, start, solution.z), edges, 1000)
     held = np.zeros(start.shape, bool)
     held[: model.outer] = True
     task = task._replace(held=held, budget=np.where(active, task.budget, -1))
+    is_rounding: Flag
     if len(start) <= MOST_TO_DIAGNOSE:
         joint = judge(engine.runner(model.joint), task, has_kink)
         is_rounding = ~is_resolved(task, joint.fit)
@@ -217,7 +233,7 @@ def _blame_inner(
         joint = solver.judge(task._replace(budget=np.int32(STEPS_TO_DIAGNOSE)), has_kink, solution.z)
         is_rounding, is_moving = False, joint.status == status.MAX_STEPS
         joint = select(is_moving, joint._replace(status=status.STALLED, cause=no_mode), joint)
-    found = solution._replace(
+    diagnosed = solution._replace(
         z=joint.fit.z,
         side=0 * solution.side,
         status=np.where(joint.converged, status.STALLED, joint.status),
@@ -225,4 +241,4 @@ def _blame_inner(
         blamed=joint.blamed,
         direction=joint.direction,
     )
-    return select(at_start | (may_hide_kink & (joint.cause == status.KINK)), found, solution)
+    return select(at_start | (may_hide_kink & (joint.cause == status.KINK)), diagnosed, solution)

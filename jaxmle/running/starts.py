@@ -42,20 +42,22 @@ class Start(NamedTuple):
         )
 
     def for_block(self, arrays: dict[int, Array], datasets: Datasets, members: Any, capacity: int) -> list[Setting]:
-        """The settings for a block whose `arrays` are filled up to `capacity`."""
+        """The settings for a block whose `arrays` are padded to `capacity` datasets. Computed ones have a row each."""
         if self.snapshot is None:
             assert self.settings is not None
             return self.settings
         starts = self.by_size or {0: self}
         snapshots = [start.snapshot for start in starts.values() if start.snapshot]
-        programs = tuple((size, each.program, each.used) for size, each in zip(starts, snapshots, strict=True))
+        programs = tuple(
+            (size, snapshot.program, snapshot.used) for size, snapshot in zip(starts, snapshots, strict=True)
+        )
         sizes = np.resize(datasets.groups.sizes[members] if datasets.groups and self.by_size else 0, capacity)
-        compute = compiled(_for_each, programs, tuple(datasets.mapped), capacity)
-        values = to_host(compute(sizes, arrays, [each.captured for each in snapshots]))
+        compute = compiled(_settings_by_dataset, programs, tuple(datasets.mapped), capacity)
+        values = to_host(compute(sizes, arrays, [snapshot.captured for snapshot in snapshots]))
         return [Setting._make([*values[3 * k : 3 * k + 3], entry.fixed]) for k, entry in enumerate(self.layout.entries)]
 
 
-def _for_each(
+def _settings_by_dataset(
     programs: Sequence[Any],
     mapped: Sequence[bool],
     capacity: int,
@@ -65,18 +67,19 @@ def _for_each(
 ) -> list[Array]:
     """Each dataset's settings, from the program for its size. Size 0 stands for the dataset as it is."""
 
-    def of_one(own_size: Array, arrays: dict[int, Array]) -> list[Array]:
+    def of_one(actual_size: Array, arrays: dict[int, Array]) -> list[Array]:
         values = None
         for (size, program, used), constants in zip(programs, captured, strict=True):
             inputs = [without_padding(arrays[k], size) if size and mapped[k] else arrays[k] for k in used]
-            found = program.run([*inputs, *constants])
-            values = select(own_size == size, found, values or found)
+            computed = program.run([*inputs, *constants])
+            values = select(actual_size == size, computed, values or computed)
         return values or []
 
     return jax.vmap(of_one, (0, {k: 0 if mapped[k] else None for k in arrays}))(sizes, arrays)
 
 
 def read_start_for(init: Any, reml: Any, datasets: Datasets, length: int | None) -> Start:
+    """Read `init`. If it is a function of a dataset, trace it on one of `length` rows."""
     if not callable(init):
         layout, settings = read_init(init, reml, np.float64)
         require_feasible(layout, settings)
@@ -94,25 +97,28 @@ def read_start_for(init: Any, reml: Any, datasets: Datasets, length: int | None)
     return Start(layouts[-1], None, snapshot)
 
 
-def starts_of(starts: Any, layout: Layout, members: Any) -> Any:
+def starts_of(starts: Any, layout: Layout, members: slice | np.ndarray) -> Any:
     """Further starts, in which a value that has an axis of datasets is cut to some members."""
     if not isinstance(starts, list | tuple):
         return starts
     return [
-        structure.unflatten([np.asarray(leaf)[members] if differs else leaf for leaf, differs in own])
-        for structure, own in _by_dataset(starts, layout)
+        structure.unflatten([np.asarray(leaf)[members] if differs else leaf for leaf, differs in values])
+        for structure, values in _by_dataset(starts, layout)
     ]
 
 
 def require_one_start_each(starts: Any, layout: Layout, count: int) -> None:
-    for _, own in _by_dataset(starts, layout) if isinstance(starts, list | tuple) else ():
-        if lengths := {len(leaf) for leaf, differs in own if differs} - {count}:
+    """Refuse further starts whose axis of datasets does not have the length `count`."""
+    for _, values in _by_dataset(starts, layout) if isinstance(starts, list | tuple) else ():
+        if lengths := {len(leaf) for leaf, differs in values if differs} - {count}:
             raise ValueError(f"In starts, an array has {lengths.pop():,} rows, but there are {count:,} datasets.")
 
 
 def _by_dataset(starts: Sequence[Any], layout: Layout) -> Iterator[tuple[Any, list[tuple[Any, bool]]]]:
+    """For each start: its tree structure, and each of its values with whether that has an axis of datasets."""
     ranks = {entry.name: len(entry.shape) for entry in layout.entries}
     for start in starts:
         names, leaves, structure = trees.flatten(start, "params", lambda node: isinstance(node, Parameter))
         values = [leaf.value if isinstance(leaf, Parameter) else leaf for leaf in leaves]
-        yield structure, [(own, np.ndim(own) - 1 == ranks.get(name)) for name, own in zip(names, values, strict=True)]
+        pairs = zip(names, values, strict=True)
+        yield structure, [(value, np.ndim(value) - 1 == ranks.get(name)) for name, value in pairs]

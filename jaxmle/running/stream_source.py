@@ -12,12 +12,15 @@ from jaxmle.policy import policy
 from jaxmle.problem.data import read_like
 from jaxmle.problem.weights import read_weights, require_weights
 from jaxmle.running.problem import Problem
-from jaxmle.running.slabs import Block
+from jaxmle.running.slabs import RowBlock
 from jaxmle.running.streams import RandomSample, Stream, batch_place, naming, repeating
 
 
 class StreamSource:
-    """Reads a stream's rows. Its first pass is a survey, against which every later pass is checked."""
+    """The `RowSource` of a stream. Its first pass is a survey, against which every later pass is checked.
+
+    The survey runs on construction. It counts the rows, finds each array's widest dtype, and keeps a random sample.
+    """
 
     is_stable = False
 
@@ -31,7 +34,7 @@ class StreamSource:
     ) -> None:
         self._stream, self._problem, self._weights = stream, problem, weights
         self._hashes: list[bytes] = []
-        self._sample = RandomSample(Block.rows, shrink_to=0.5)
+        self._sample = RandomSample(RowBlock.rows, shrink_to=0.5)
         self.count, self.nobs = 0, 0.0
         self.lengths: set[int] = set()  # of the batches
         self.dtypes = [problem.data.arrays[k].dtype for k in problem.traced.row_arrays]
@@ -55,18 +58,19 @@ class StreamSource:
 
     @property
     def checksum(self) -> bytes:
+        """A hash of all the rows, in order."""
         return content_hash(np.frombuffer(b"".join(self._hashes), np.uint8))
 
-    def blocks(self) -> Iterator[Block]:
+    def blocks(self) -> Iterator[RowBlock]:
         return repeating(itertools.starmap(self._copied, self._stream.batches()), self._hashes)
 
-    def sample(self, parameters: int) -> Block | None:
+    def sample(self, parameters: int) -> RowBlock | None:
         arrays, weights = jax.tree.map(
             lambda *parts: np.concatenate(parts), *((block.arrays, block.weights) for block in self._sample.parts)
         )
-        return Block(arrays, weights)
+        return RowBlock(arrays, weights)
 
-    def _copied(self, number: int, batch: Any) -> tuple[str, bytes, Block]:
+    def _copied(self, number: int, batch: Any) -> tuple[str, bytes, RowBlock]:
         """A batch's place, hash and rows.
 
         The workers may still need these rows when a reader that reuses its buffer has moved on. A read-only array is
@@ -76,16 +80,12 @@ class StreamSource:
         arrays, weights = jax.tree.map(np.ndarray.copy, (block.arrays, block.weights))
         return batch_place(number), content_hash((arrays, weights)), block._replace(arrays=arrays, weights=weights)
 
-    def _read(self, number: int, batch: Any) -> Block:
+    def _read(self, number: int, batch: Any) -> RowBlock:
+        """The rows of one batch, after checking its arrays against those of the first."""
         data, traced = self._problem.data, self._problem.traced
         with naming(batch_place(number)):
-            read = dict(
-                zip(
-                    traced.data_used,
-                    map(np.asarray, read_like(batch, data, traced.data_used)),
-                    strict=True,
-                )
-            )
+            arrays = read_like(batch, data, traced.data_used)
+            read = dict(zip(traced.data_used, map(np.asarray, arrays), strict=True))
             rows = read[traced.row_arrays[0]].shape[:1]
             for k, array in read.items():
                 first = data.arrays[k]
@@ -98,4 +98,4 @@ class StreamSource:
             weights = None if self._weights is None else np.asarray(read_weights(self._weights, batch))
             if weights is not None:
                 require_weights(weights, rows[0])
-        return Block([read[k] for k in traced.row_arrays], weights, batch=number)
+        return RowBlock([read[k] for k in traced.row_arrays], weights, batch=number)

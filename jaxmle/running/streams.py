@@ -56,11 +56,14 @@ def first_pass(
 
 
 def repeating(read: Iterable[tuple[str, bytes, Rows]], digests: Sequence[bytes]) -> Iterator[Rows]:
-    """The rows of a later pass, each with its place and its hash, checked against the `digests` of the first."""
-    for found, expected in itertools.zip_longest(read, digests):
-        if found is None:
+    """Yield the rows of a later pass, and raise an error if they are not those of the first.
+
+    `read` gives each batch's place, hash and rows, and `digests` are the hashes from the first pass.
+    """
+    for batch, expected in itertools.zip_longest(read, digests):
+        if batch is None:
             raise ValueError(f"The stream ran dry: it gave fewer batches than on the first pass. {_SAME_BATCHES}")
-        place, digest, rows = found
+        place, digest, rows = batch
         if digest != expected:
             raise ValueError(f"The stream changed between passes, at {place}. {_SAME_BATCHES}")
         yield rows
@@ -80,7 +83,7 @@ def naming(place: str) -> Iterator[None]:
 
 
 class RandomSample(Generic[Rows]):
-    """Each row of a stream with the same chance, `share`, which falls as the stream goes on.
+    """A sample that keeps each row of a stream with the same chance, `share`, which falls as the stream goes on.
 
     `take(rows, positions)` must copy some of a batch's rows.
     """
@@ -96,7 +99,7 @@ class RandomSample(Generic[Rows]):
         return [rows for rows, _ in self._kept]
 
     def add(self, rows: Rows, count: int, most: float) -> None:
-        """The next `count` rows. The sample should hold at most about `most`."""
+        """Offer the next `count` rows to the sample, which should hold at most about `most`."""
         self.seen += count
         if self.share * self.seen > most:
             thinning = self._shrink_to * most / (self.share * self.seen)
@@ -104,6 +107,7 @@ class RandomSample(Generic[Rows]):
         self._kept.append(self._thinned(rows, count, self.share))
 
     def _thinned(self, rows: Rows, count: int, share: float) -> tuple[Rows, int]:
+        """The rows that are left when each is kept with the chance `share`, and their number."""
         chosen = self._rng.choice(count, self._rng.binomial(count, share), replace=False, shuffle=False)
         return self._take(rows, np.sort(chosen)), len(chosen)
 

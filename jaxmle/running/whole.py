@@ -18,7 +18,7 @@ from jaxmle.tracing.compiled import compiled
 
 
 class WholeEngine:
-    """It is also the `Sums` of its model."""
+    """An `Engine` for one dataset whose rows are all evaluated at once. It is also the `Sums` of its model."""
 
     def __init__(self, model: Model, arguments: Arguments) -> None:
         self._model, self._arguments = model, arguments
@@ -30,10 +30,12 @@ class WholeEngine:
         return run_compiled(model, self._arguments)
 
     def head_start(self, model: Model, task: Task, optimizer: Optimizer | None) -> Array | None:
-        return optimizer and np.asarray(compiled(optax_loop, model, optimizer)(task, self._arguments))
+        if optimizer is None:
+            return None
+        return np.asarray(compiled(optax_loop, model, optimizer)(task, self._arguments))
 
     def sums(self, model: Model) -> "WholeEngine":
-        """For the same model with its corners rounded, whose curvature may couple more of the parameters."""
+        """The sums of the same model with its corners rounded, whose curvature may couple more of the parameters."""
         arguments = self._arguments._replace(structure=None)
         if self._arguments.structure is not None:
             from jaxmle.structure.discovery import discover  # SciPy's sparse matrices are slow to import.
@@ -43,9 +45,8 @@ class WholeEngine:
 
     def sparse(self, model: Model) -> Sparse | None:
         """The objective with its sparse Hessian, if that was found for many ordinary parameters."""
-        if (structure := self._arguments.structure) is None or not (
-            laplace := model.all_inner.laplace(self._arguments)
-        ):
+        structure, laplace = self._arguments.structure, model.all_inner.laplace(self._arguments)
+        if structure is None or laplace is None:
             return None
         pattern = structure.pattern
         return Sparse(partial(laplace.expand, np.zeros(0)), pattern.plan, pattern.colour, pattern.touching)
@@ -61,21 +62,23 @@ class WholeEngine:
 
 
 def optax_loop(model: Model, optimizer: Optimizer, task: Task, arguments: Arguments) -> Array:
+    """Where a first-order optimizer ends after the task's budget of steps."""
     return ascend(optimizer, lambda z: model.slope(z, task.aux, arguments), task.z, task.budget)
 
 
 def apply_to(
-    terms: Terms | None, inputs: Sequence[Array], weights: Array, function: Callable[..., Any], *arguments: Array
+    terms: Terms | None, inputs: Sequence[Array], weights: Array | None, function: Callable[..., Any], *arguments: Array
 ) -> Any:
+    """Evaluate `function(part, *arguments)` on these terms and data, through `compiled`."""
     return compiled(on_part, terms, function)(arguments, (inputs, weights))
 
 
 def on_part(terms: Terms, function: Callable[..., Any], arguments: Sequence[Array], data: tuple[Any, Any]) -> Any:
-    """`data` are the inputs and the weights."""
+    """Call `function(part, *arguments)`, where `data` are the part's inputs and weights."""
     return function(Part(terms, *data), *arguments)
 
 
 def run_compiled(model: Model, arguments: Arguments) -> Runner:
-    """For a model that has no inner coordinates, so that its evaluation is one program."""
+    """A runner for a model that has no inner coordinates, so that its evaluation is one program."""
     program = compiled(evaluation, model).given(arguments)
     return Runner.of(ModelObjective(model, WholeEngine(model, arguments), as_one_program=program))

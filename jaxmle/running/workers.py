@@ -25,14 +25,14 @@ def core_count() -> int:
 
 
 def worker_count() -> int:
-    """One per core; or two per accelerator, so that one prepares a block while the other's runs."""
+    """One worker per core; or two per accelerator, so that one prepares a block while the other's runs."""
     return max(core_count(), len(devices())) if on_cpu() else 2 * len(devices())
 
 
 def in_threads(function: Callable[[Item], Result], items: Iterable[Item], count: int = 0) -> Iterator[Result]:
-    """Map in float64 and in order. Items are drawn only a little ahead, and an interrupt waits for no queued one.
+    """Map `function` over `items` in `count` threads, or one for each core, and yield the results in order.
 
-    There are `count` threads, or else one for each core.
+    The threads compute in float64. Items are drawn only a little ahead, and an interrupt waits for no queued one.
     """
     if getattr(_thread, "is_worker", False):  # The cores are taken, and workers that waited for workers would hang.
         yield from map(function, items)
@@ -44,8 +44,8 @@ def in_threads(function: Callable[[Item], Result], items: Iterable[Item], count:
         if 0 < len(first) <= count:  # This thread takes a share, which saves waking another.
             last = first.pop()
             pending.extend(_threads(count).submit(work, item) for item in first)
-            own = function(last)
-            yield from [*map(result_of, pending), own]
+            last_result = function(last)
+            yield from [*map(result_of, pending), last_result]
             return
         for item in itertools.chain((first.popleft() for _ in range(len(first))), items):
             pending.append(_threads(count).submit(work, item))
@@ -64,4 +64,5 @@ def _threads(count: int) -> ThreadPoolExecutor:
 
 
 def with_devices(items: Iterable[Item]) -> Iterator[tuple[Item, Any]]:
+    """Pair each item with a device, cycling through the devices."""
     return zip(items, itertools.cycle(devices()))
