@@ -80,9 +80,7 @@ class Rows:
         return policy().run_rows(self.width)
 
     def pull(self, direction: int, rows: Array, size: int) -> Array:
-        """The transpose of `changes`: from slopes in one predictor (..., rows) to slopes in the coordinates (...,
-        size).
-        """
+        """The transpose of `changes`: from slopes in one predictor (..., rows) to those in z (..., size)."""
         span, X = self.spans[direction], self.designs[direction]
         return placed(rows.sum(-1, keepdims=True) if X is None else rows @ X, span, size)
 

@@ -15,7 +15,6 @@ from jaxmle.objective.hessian import Pattern
 from jaxmle.objective.laplace import Structure
 from jaxmle.objective.model import Arguments, Model
 from jaxmle.running.refinement import TOLERATED_SHIFT, WIDEST_CHECKED, Report, refined, shift
-from jaxmle.running.solution import Engine
 from jaxmle.solver.solution import Solution
 from jaxmle.solver.status import INVALID, KINK, UNBOUNDED, UNIDENTIFIED
 from jaxmle.tracing.degree import degree
@@ -34,8 +33,8 @@ class Rule(NamedTuple):
 
     model: Model
     arguments: Arguments
-    engine: Engine
-    slope: Callable[[np.ndarray, np.ndarray], tuple[Array, Array]]
+    engine: Any  # of whatever kind the caller maximizes with
+    slope: Callable[[np.ndarray, np.ndarray], tuple[Array, Numeric]]
 
 
 def by_nodes(solution: Solution, nodes: int) -> Solution:
@@ -43,7 +42,7 @@ def by_nodes(solution: Solution, nodes: int) -> Solution:
     return solution._replace(nodes=np.full(solution.status.shape, nodes))
 
 
-def marginal_slope(model: Model, z: Array, arguments: Arguments) -> tuple[Array, Array]:
+def marginal_slope(model: Model, z: Array, arguments: Arguments) -> tuple[Array, Numeric]:
     """The gradient of the marginal log-likelihood, and what quadrature adds to Laplace's value.
 
     `z` holds the outer coordinates, followed by the latents at their mode.

@@ -139,7 +139,7 @@ class BlockFitter:
             ruled, staged = replace(model, quadrature=rule), arguments._replace(structure=structure)
             mapped = flags._replace(structure=structure and structure.mapped())
 
-            def slope(z: np.ndarray, active: np.ndarray) -> tuple[Array, Array]:
+            def slope(z: np.ndarray, active: np.ndarray) -> tuple[Array, Numeric]:
                 batch = Batch(compiled(marginal_slope, ruled), staged, mapped, device, 1)
                 return take(batch(np.flatnonzero(active), z[:, active]), np.cumsum(active) - 1)
 

@@ -165,7 +165,7 @@ def _matrix_free(sums: Sums, model: Model) -> MatrixFree:
     return MatrixFree(partial(model.total, sums, Part.slope), partial(model.total, sums, Part.curvature), sparse)
 
 
-def at_point(z: Array, point: Point) -> dict[str, Array]:
+def at_point(z: Array, point: Point) -> dict[str, Any]:
     """The fields of a solution that come from the model's evaluation at the outer coordinates `z`."""
     penalty, mode = point.aux
     inner, variance, covariance = mode or (z[:0], z[:0], z[:0, None][:, :0])
@@ -181,7 +181,7 @@ def at_point(z: Array, point: Point) -> dict[str, Array]:
 def as_solution(verdict: Verdict) -> Solution:
     """The solution that a verdict on the outer coordinates stands for, with the inner ones appended."""
     xp, fit = namespace(verdict), verdict.fit
-    fields: dict[str, Any] = at_point(fit.z, fit.point)
+    fields = at_point(fit.z, fit.point)
     none = xp.zeros_like(fields["inner_variance"])
     blamed, direction = xp.concatenate([verdict.blamed, none != 0]), xp.concatenate([verdict.direction, none])
     return Solution(
@@ -200,8 +200,9 @@ def _blame_inner(
     engine: Engine, model: Model, verdict: Verdict, solution: Solution, start: Array, edges: Array
 ) -> Solution:
     """Where the marginal objective could not be evaluated, find what stopped the inner maximization."""
-    assert solution.inner_variance is not None
-    floor = (np.finfo(float).eps * solution.z[model.outer :]) ** 2 / solution.inner_variance
+    variance = solution.inner_variance
+    assert variance is not None
+    floor = (np.finfo(float).eps * solution.z[model.outer :]) ** 2 / variance
     is_blocked = (solution.status == status.STALLED) & verdict.fit.blocked & (solution.cause != status.ROUNDING)
     has_kink = model.is_kinked and _has_inner_kink(model)
     no_mode = status.KINK if has_kink else status.INNER
@@ -225,7 +226,7 @@ def _blame_inner(
         joint = judge(engine.runner(model.joint), task, has_kink)
         is_rounding = ~is_resolved(task, joint.fit)
     else:
-        has_no_mode = at_start & np.isinf(solution.inner_variance).all(0)
+        has_no_mode = at_start & np.isinf(variance).all(0)
         if not isinstance(engine, WholeEngine) or not (has_no_mode or may_hide_kink):
             return select(has_no_mode, solution._replace(status=status.STALLED, cause=no_mode), solution)
         # From where the search for the mode ended, so that a few steps tell why.
