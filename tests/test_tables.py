@@ -13,7 +13,7 @@ from numpy.testing import assert_array_equal
 import jaxmle
 from jaxmle.formula.frame import model_frame
 from jaxmle.formula.responses import read_responses
-from jaxmle.inference.sandwich import read_clusters
+from jaxmle.inference.clusters import read_clusters
 from jaxmle.problem.data import as_numbers
 from jaxmle.problem.datasets import read_datasets
 
@@ -100,7 +100,7 @@ def test_long_identifiers_stay_apart(kind, first):
     frame = model_frame("y ~ C(id) + (1 | id)", {"y": Y, "id": holed})
     assert frame.mean.random[0].levels.tolist() == ids[:3] and frame.mean.fixed.rank == 3
     assert frame.at({"id": [first + 2, None, first]})[0]["mean"].random[0].codes.tolist() == [2, -1, 0]
-    assert read_clusters(holed, 12, np.arange(12) < 11)[:11].tolist() == [k % 3 for k in range(11)]
+    assert read_clusters(holed, 12, weights=np.arange(12) < 11)[:11].tolist() == [k % 3 for k in range(11)]
     assert read_datasets(np.zeros(11), whole, 0, None).groups.sizes.tolist() == [4, 4, 3]
 
 
