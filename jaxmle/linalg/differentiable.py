@@ -5,7 +5,6 @@ Both cost about one factorization (Takahashi, Fagan and Chen, 1973), however man
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -78,8 +77,12 @@ def _weighted_log_determinant(plan: Plan, numbers: Array, entries: Array, value:
 
 
 @_weighted_log_determinant.defjvp
-def _weighted_change(primals: tuple[Any, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
-    return _weighted_log_determinant(*primals), (primals[4] * _selected_inverse(*primals[:3]) * tangents[2]).sum()
+def _weighted_change(
+    primals: tuple[Plan, Array, Array, Array, Array], tangents: tuple[Array, ...]
+) -> tuple[Array, Array]:
+    plan, numbers, entries, _, weights = primals
+    value = _weighted_log_determinant(*primals)
+    return value, (weights * _selected_inverse(plan, numbers, entries) * tangents[2]).sum()
 
 
 @jax.custom_jvp
@@ -90,7 +93,8 @@ def _selected_inverse(plan: Plan, numbers: Array, entries: Array) -> Array:
 @_selected_inverse.defjvp
 def _selected_inverse_change(primals: tuple[Plan, Array, Array], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
     """A Hessian is symmetric. Posed as a symmetric solve, this one can be transposed even where NumPy computes it."""
-    factor, entries = Factor(*primals[:2]), _without_derivative(primals[2])
+    plan, numbers, entries = primals
+    factor, entries = Factor(plan, numbers), _without_derivative(entries)
     factor.selected_inverse()  # The factor keeps it, so it must not first be computed in the solve's own trace.
     change = jax.lax.custom_linear_solve(
         lambda vector: entries * vector, tangents[2], lambda _, vector: factor.inverse_change(vector), symmetric=True
@@ -100,6 +104,7 @@ def _selected_inverse_change(primals: tuple[Plan, Array, Array], tangents: tuple
 
 @jax.custom_jvp
 def _without_derivative(entries: Array) -> Array:
+    """The `entries`, which raise if they are differentiated, so that no third derivative is silently wrong."""
     return entries
 
 
