@@ -35,15 +35,16 @@ def gmrf(matrices: Sequence[Any]) -> "Gmrf":
 
 
 class Gmrf:
-    """See `gmrf`."""
+    """A Gaussian Markov random field whose precision is a weighted sum of sparse matrices, as `gmrf` makes it."""
 
-    def __init__(self, matrices: list[Any]) -> None:
+    def __init__(self, matrices: list[sparse.csr_array]) -> None:
         self.size, lower = matrices[0].shape[0], sparse.tril(sum(map(abs, matrices))).tocoo()
         if not lower.count_nonzero():
             raise ValueError("The matrices of gmrf are zero.")
         values, is_link = np.array([matrix[lower.row, lower.col] for matrix in matrices]), lower.row != lower.col
         self._rows, self._columns, self._links = lower.row[is_link], lower.col[is_link], values[:, is_link]
-        sums, sizes = (np.array([matrix.sum(1) for matrix in each]) for each in (matrices, map(abs, matrices)))
+        sums = np.array([matrix.sum(1) for matrix in matrices])
+        sizes = np.array([abs(matrix).sum(1) for matrix in matrices])
         self._row_sums = np.where(abs(sums) > 1e-14 * sizes, sums, 0.0)
 
         # One matrix has its determinant once and for all, at a weight of this sign.
@@ -89,6 +90,7 @@ class Gmrf:
         return factorize(self._plan, weights @ self._values)
 
     def _differentiated(self, order: int, weights: tuple[float, ...]) -> np.ndarray:
+        """The log-determinant of the precision, its gradient or its Hessian in the weights, for order 0, 1 or 2."""
         factor = self._factor(weights)
         if not order:
             return np.asarray(factor.logdet)

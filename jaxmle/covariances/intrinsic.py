@@ -6,7 +6,7 @@ ordinary determinant, and a constant that does not depend on the weights.
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from scipy import linalg, sparse
@@ -28,8 +28,8 @@ class NullSpace(NamedTuple):
     log_volume: float  # log det N'N - 2 log |det N[S]|
 
 
-def null_space(matrices: list[Any]) -> NullSpace:
-    """Of all the symmetric CSR `matrices` at once. Each connected part of their graph has its own."""
+def null_space(matrices: list[sparse.csr_array]) -> NullSpace:
+    """The null space that all the symmetric `matrices` share, found for each connected part of their graph."""
     count, part = csgraph.connected_components(sum(map(abs, matrices)), directed=False)
     is_open, is_laplacian = np.ones(len(part), bool), np.ones(count, bool)
     for matrix in matrices:
@@ -46,7 +46,7 @@ def null_space(matrices: list[Any]) -> NullSpace:
     return NullSpace(np.r_[held, nodes[rest.held]], log_volume + rest.log_volume)
 
 
-def random_walk(matrix: Any) -> tuple[int, float] | None:
+def random_walk(matrix: sparse.csr_array) -> tuple[int, float] | None:
     """The rank and the log of the product of the nonzero eigenvalues, if the matrix is D'WD.
 
     D takes differences of some order k, and W is diagonal. Rounding hides the least eigenvalues of a long walk from any
@@ -65,7 +65,7 @@ def random_walk(matrix: Any) -> tuple[int, float] | None:
     return size - order, np.log(weights).sum() + volume
 
 
-def _by_inverse_iteration(columns: list[Any], nodes: np.ndarray) -> NullSpace:
+def _by_inverse_iteration(columns: list[sparse.csr_array], nodes: np.ndarray) -> NullSpace:
     """The vectors on these `nodes` that the matrices' `columns` send to zero."""
     squares = [_semidefinite(matrix, nodes) for matrix in columns if matrix.count_nonzero()]
     total = sum(squares[1:], squares[0])
@@ -103,7 +103,7 @@ def _by_inverse_iteration(columns: list[Any], nodes: np.ndarray) -> NullSpace:
     return NullSpace(np.concatenate([np.zeros(0, int), *held]), log_volume)
 
 
-def _semidefinite(columns: Any, nodes: np.ndarray) -> Any:
+def _semidefinite(columns: sparse.csr_array, nodes: np.ndarray) -> sparse.csr_array:
     """A positive semidefinite matrix on the `nodes` with the null space of the `columns`, and entries up to 1."""
     if len(nodes) == columns.shape[0] or not np.delete(abs(columns).sum(1), nodes).any():
         square = columns[nodes] * np.sign(columns[nodes].trace())
@@ -113,8 +113,8 @@ def _semidefinite(columns: Any, nodes: np.ndarray) -> Any:
     return square / square.max()
 
 
-def _shifted(matrix: Any) -> Factor:
-    """Of the matrix scaled to a unit diagonal, plus SHIFT. The last of its entries are the diagonal."""
+def _shifted(matrix: sparse.csr_array) -> Factor:
+    """Factorize the matrix scaled to a unit diagonal, plus SHIFT. The last of its entries are the diagonal."""
     entries, diagonal = sparse.tril(matrix, -1).tocoo(), matrix.diagonal()
     scale, everyone = np.sqrt(np.where(diagonal > 0, diagonal, 1.0)), np.arange(len(diagonal))
     plan = analyse(np.r_[entries.row, everyone], np.r_[entries.col, everyone], len(diagonal))

@@ -3,14 +3,15 @@
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from scipy import sparse
 
 # Entries saved with few digits differ from their mirror images by up to this share of the diagonal.
 ROUNDING = 1e-6
 
 
-def read_symmetric(matrix: Any, name: str, labels: Any = None) -> Any:
-    """A float64 copy, as a CSR array."""
+def read_symmetric(matrix: Any, name: str, labels: pd.Index | None = None) -> sparse.csr_array:
+    """A checked float64 copy of a dense or sparse matrix. Errors call it `name`, and its rows by any `labels`."""
     try:
         matrix = sparse.csr_array(matrix if sparse.issparse(matrix) else np.asarray(matrix, float), dtype=float)
     except (TypeError, ValueError):
@@ -18,7 +19,7 @@ def read_symmetric(matrix: Any, name: str, labels: Any = None) -> Any:
     return symmetrized(matrix, name, labels)
 
 
-def symmetrized(matrix: Any, name: str, labels: Any = None) -> Any:
+def symmetrized(matrix: Any, name: str, labels: pd.Index | None = None) -> Any:
     """The symmetric part of a dense or sparse array, or an error that says where it is not finite or symmetric."""
     if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1] or not matrix.shape[0]:
         raise ValueError(f"{name} must be a square matrix, but has shape {matrix.shape}.")

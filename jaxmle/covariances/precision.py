@@ -11,7 +11,11 @@ from jaxmle.objective.rows import Rows, consecutive
 
 
 class Jet(NamedTuple):
-    """A vector, its slopes with a row per coordinate, and for any weights the Hessian of their product with it."""
+    """A vector that depends on some coordinates, with its first two derivatives.
+
+    `slopes` has shape (coordinates, entries). `curvature(weights)` is the Hessian of `weights @ value`, which spares
+    forming one for each entry; None stands for zero.
+    """
 
     value: Array
     slopes: Array
@@ -19,23 +23,29 @@ class Jet(NamedTuple):
 
 
 def expand(entries: Rows, z: Array) -> Jet:
-    found = entries.derivatives(entries.predictors(z))
+    """The entries of a covariance at the coordinates `z`."""
+    derivatives = entries.derivatives(entries.predictors(z))
 
     def curvature(weights: Array) -> Array:
-        return entries.curvature(found.map(lambda rows: weights * rows), len(z))
+        return entries.curvature(derivatives.map(lambda rows: weights * rows), len(z))
 
-    return Jet(found[()], entries.slopes(found, len(z)), curvature)
+    return Jet(derivatives[()], entries.slopes(derivatives, len(z)), curvature)
 
 
 def root_of(covariance: Jet, size: int, jitter: float = 0.0) -> Jet:
-    """Some L with L L' the covariance. Any root serves, so its changes are the simplest and not triangular."""
+    """Some L with LL' the covariance C, whose (size, size) entries are listed row by row, as are L's.
+
+    Any root serves, so only its value is triangular. Its changes are the simplest that solve dL L' + L dL' = dC, namely
+    dL = dC L⁻ᵀ / 2. Differentiating again gives d²L = (d²C - 2 dL dL') L⁻ᵀ / 2.
+    """
     root, inverse = root_and_inverse(covariance.value.reshape(size, size) * (1 + jitter * np.eye(size)))
     slopes = covariance.slopes.reshape(-1, size, size) @ inverse / 2
 
     def curvature(weights: Array) -> Array:
-        pulled = weights.reshape(size, size) @ inverse.T / 2
-        own = ((pulled + pulled.T) @ slopes).reshape(len(slopes), -1) @ slopes.reshape(len(slopes), -1).T
-        return (covariance.curvature(pulled.ravel()) if covariance.curvature else 0) - own
+        of_covariance = weights.reshape(size, size) @ inverse.T / 2
+        weighted = ((of_covariance + of_covariance.T) @ slopes).reshape(len(slopes), -1)
+        products = weighted @ slopes.reshape(len(slopes), -1).T
+        return (covariance.curvature(of_covariance.ravel()) if covariance.curvature else 0) - products
 
     return Jet(root.ravel(), slopes.reshape(len(slopes), -1), curvature)
 
@@ -57,29 +67,33 @@ class Precision:
     source: Array
 
     def expand(self, z: Array) -> Jet:
-        """The distinct entries, and lastly the log-determinant of the covariance."""
+        """The entries of the distinct signed inverses, and lastly the log-determinant of the whole covariance.
+
+        For each small matrix C, with M = C⁻¹ dC, the changes are d(C⁻¹) = -M C⁻¹ and d log det C = tr M.
+        """
         covariance, xp, blocks = expand(self.entries, z), namespace(z, self.counts), []
         spans = consecutive(len(counts) * size**2 for size, counts in zip(self.sizes, self.counts, strict=True))
         values, slopes, logdet, logdet_slopes = [], [], 0.0, 0.0
         for size, counts, span in zip(self.sizes, self.counts, spans, strict=True):
             root = inverse_root(covariance.value[span.start : span.stop].reshape(-1, size, size))
             inverse, sign = _product(root, root.mT), xp.where(counts < 0, -1.0, 1.0)[:, None, None]
-            moved = _product(inverse, covariance.slopes[:, span.start : span.stop].reshape(len(z), -1, size, size))
+            relative = _product(inverse, covariance.slopes[:, span.start : span.stop].reshape(len(z), -1, size, size))
             values.append((sign * inverse).ravel())
-            slopes.append(_product(moved, -sign * inverse).reshape(len(z), -1))
+            slopes.append(_product(relative, -sign * inverse).reshape(len(z), -1))
             logdet -= 2 * counts @ xp.log(root.diagonal(0, -2, -1)).sum(-1)
-            logdet_slopes += moved.diagonal(0, -2, -1).sum(-1) @ counts
-            blocks.append((counts[:, None, None], span, sign, inverse, moved))
+            logdet_slopes += relative.diagonal(0, -2, -1).sum(-1) @ counts
+            blocks.append((counts[:, None, None], span, sign, inverse, relative))
 
         def curvature(weights: Array) -> Array:
-            pulls, total = [], 0.0
-            for counts, span, sign, inverse, moved in blocks:
-                own = sign * weights[span.start : span.stop].reshape(inverse.shape)
-                own = _product(inverse, own + own.mT) - weights[-1] * counts * np.eye(inverse.shape[-1])
-                pulls.append(_product(weights[-1] * counts * np.eye(inverse.shape[-1]) - own, inverse).ravel() / 2)
-                total += moved.mT.reshape(len(z), -1) @ _product(moved, own).reshape(len(z), -1).T
+            of_covariances, total = [], np.zeros((len(z), len(z)))
+            for counts, span, sign, inverse, relative in blocks:
+                of_inverse = sign * weights[span.start : span.stop].reshape(inverse.shape)
+                of_logdet = weights[-1] * counts * np.eye(inverse.shape[-1])
+                factor = _product(inverse, of_inverse + of_inverse.mT) - of_logdet
+                of_covariances.append(_product(of_logdet - factor, inverse).ravel() / 2)
+                total = total + relative.mT.reshape(len(z), -1) @ _product(relative, factor).reshape(len(z), -1).T
             assert covariance.curvature
-            return covariance.curvature(xp.concatenate(pulls)) + (total + total.T) / 2  # type: ignore[attr-defined]
+            return covariance.curvature(xp.concatenate(of_covariances)) + (total + total.T) / 2
 
         return Jet(
             xp.concatenate([*values, xp.reshape(logdet, 1)]),
@@ -90,7 +104,7 @@ class Precision:
 
 @pytree()
 class KnownPrecision:
-    """The same for a matrix without parameters. `values` ends in the log-determinant of its inverse."""
+    """A sparse precision with no parameters, laid out as `Precision` is. `values` ends in its inverse's log det."""
 
     values: Array
     left: Array
@@ -102,6 +116,8 @@ class KnownPrecision:
 
 
 def _product(left: Array, right: Array) -> Array:
+    """`left @ right` for stacks of matrices. Tiny ones are quicker entry by entry."""
     if left.shape[-1] > 2:
         return left @ right
-    return sum(left[..., k, None] * right[..., None, k, :] for k in range(left.shape[-1]))
+    first = left[..., 0, None] * right[..., None, 0, :]
+    return first + left[..., 1, None] * right[..., None, 1, :] if left.shape[-1] == 2 else first

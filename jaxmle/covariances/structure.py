@@ -2,25 +2,24 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from jaxmle.covariances.kinds import KINDS, Correlation, Extent, Kind
+from jaxmle.covariances.entry import entry_program
+from jaxmle.covariances.kinds import KINDS, Extent, Kind
 from jaxmle.covariances.precision import Precision
 from jaxmle.formula.places import Places
 from jaxmle.formula.predictor import GroupedPlaces
 from jaxmle.numerics.arrays import Array
 from jaxmle.objective.rows import Rows, consecutive
-from jaxmle.problem.constraints import Constraint, Parameter, Setting, positive
+from jaxmle.problem.constraints import Parameter, Setting, positive
 from jaxmle.problem.parameters import Entry, Layout, read_init, require_feasible
-from jaxmle.tracing.program import Program, smooth
-from jaxmle.tracing.snapshot import take_snapshot
+from jaxmle.tracing.program import Program
 
 # The most values in one dense matrix, and the most work for the derivatives of all that differ.
 MOST_DENSE, MOST_ENTRIES = 3000, 2e8
@@ -106,18 +105,16 @@ class Structure:
     @property
     def scale_count(self) -> int:
         """How many of the first coordinates add to the logarithm of a standard deviation."""
-        return (0 if self.cells.scales is None else self.cells.scales.shape[1]) + np.size(
-            self.parameters["sd"].value if "sd" in self.parameters else []
-        )
+        return self._coefficient_count + np.size(self.parameters["sd"].value if "sd" in self.parameters else [])
 
     @property
     def size(self) -> int:
         """The number of its coordinates."""
-        return self.layout[0].size + (0 if self.cells.scales is None else self.cells.scales.shape[1])
+        return self.layout[0].size + self._coefficient_count
 
     @cached_property
     def entry_labels(self) -> list[str]:
-        """Of the entries of a parameter that has one for each lag or pair."""
+        """The labels of the entries of a parameter that has one for each lag or pair."""
         if self.kind.per == "lag":
             return [f"lag {lag:g}" for lag in self._lags]
         labels = self.cells.places.labels
@@ -185,9 +182,10 @@ class Structure:
             raise ValueError(
                 f"{self.term.syntax.source} has no variance for {self.term.time} = {label}, which was not fitted."
             )
-        halves = [self._scale_design(*side) for side in ((first, left), (second, right))]
-        designs = [None if halves[0] is None else (halves[0] + halves[1]) / 2]  # type: ignore[operator]
-        offsets = [0.5 * sum(c.offset[k] for c, k in ((first, left), (second, right)) if c.offset is not None)]
+        of_left, of_right = self._scale_design(first, left), self._scale_design(second, right)
+        designs = [None if of_left is None or of_right is None else (of_left + of_right) / 2]
+        known = [cells.offset[rows] for cells, rows in ((first, left), (second, right)) if cells.offset is not None]
+        offset = 0.5 * np.sum(known, 0) if known else None
         shapes = [entry for entry in self.layout[0].entries if entry.name != "sd" and len(entry.free)]
         designs += [self._picks(i, j, s, t) for _ in shapes]
         program, shared = self._program
@@ -196,7 +194,7 @@ class Structure:
             consecutive([self.scale_count, *(len(entry.free) for entry in shapes)]),
             len(i),
             designs,
-            [offset if np.ndim(offset) else None for offset in offsets] + [None] * len(shapes),
+            [offset, *[None] * len(shapes)],
             [points if points.shape[1] > 1 else points[:, 0] for points in (s, t)],
             shared,
         )
@@ -214,11 +212,11 @@ class Structure:
         """What `params` calls one of its parameters."""
         return "cor" if self.kind.per == "pair" and entry.name != "sd" else entry.name
 
-    def labels(self, entry: Entry) -> list[Any]:
+    def labels(self, entry: Entry) -> list[object]:
         """The places, lags or pairs that the numbers of one of its parameters belong to. A scalar has none."""
         if not entry.shape:
             return []
-        return self.cells.places.labels[not self.has_scale :].tolist() if entry.name == "sd" else self.entry_labels
+        return self.cells.places.labels[not self.has_scale :].tolist() if entry.name == "sd" else [*self.entry_labels]
 
     def make_definite(self, z: np.ndarray, is_given: np.ndarray) -> None:
         """Move the other correlations, one for each lag or pair, until they agree with those that are given.
@@ -285,8 +283,8 @@ class Structure:
         variance, count = self.covariance(z, new, everyone, new, everyone).copy(), len(new.places.points)
         known = pd.Index(cells.codes.astype(np.int64) * count + cells.slots)
         same = known.get_indexer(np.where(new.codes < 0, -1, new.codes.astype(np.int64) * count + new.slots))
-        found = np.flatnonzero((same >= 0) & (not is_residual))
-        variance[found], parts = 0.0, [(found, same[found], np.ones(len(found)))]
+        repeats = np.flatnonzero((same >= 0) & (not is_residual))
+        variance[repeats], parts = 0.0, [(repeats, same[repeats], np.ones(len(repeats)))]
         for rows, members in self._neighbours(new, np.flatnonzero((same < 0) & (new.codes >= 0))):
             size, sets = members.shape[1], np.broadcast_to(members, (len(rows), members.shape[1]))
             left, right = _pairs(members)
@@ -305,6 +303,10 @@ class Structure:
         seen = sparse.csr_array((np.ones(len(self.cells.codes)), (self.cells.codes, self.cells.slots)))
         together = (seen.T @ seen).toarray()[np.tril_indices(seen.shape[1], -1)]
         return [label for label, count in zip(self.entry_labels, together, strict=True) if not count]
+
+    @property
+    def _coefficient_count(self) -> int:
+        return 0 if self.cells.scales is None else self.cells.scales.shape[1]
 
     @cached_property
     def _order(self) -> np.ndarray:
@@ -331,16 +333,7 @@ class Structure:
     @cached_property
     def _program(self) -> tuple[Program, list[Array]]:
         """One entry of the covariance, traced; and the arrays that it captured."""
-        layout, settings = self.layout
-        shapes = []
-        for entry, setting in zip(layout.entries, settings, strict=True):
-            start, lower, upper = (float(numbers.flat[0]) for numbers in setting[:3])
-            if entry.name != "sd":
-                shapes.append(_Shape(entry.name, entry.constraint, None if len(entry.free) else start, lower, upper))
-        dimensions = self.cells.places.points.shape[1]
-        if not self.kind.is_stationary:  # The user's function may read globals that have changed.
-            return _trace.__wrapped__(self.kind.correlation, False, tuple(shapes), dimensions)
-        return _trace(self.kind.correlation, True, tuple(shapes), dimensions)
+        return entry_program(self.kind, *self.layout, self.cells.places.points.shape[1])
 
     def _blocks(self) -> Iterator[tuple[np.ndarray, np.ndarray | float]]:
         """For each size of matrix in `Precision`: the cells of each, (matrices, size), and the matrices' signs."""
@@ -357,7 +350,7 @@ class Structure:
             for size in np.unique(sizes[sizes > 0]):
                 yield order[(np.cumsum(sizes) - sizes)[sizes == size, None] + np.arange(size)], 1.0
 
-    def _whole_matrix(self) -> list[tuple[np.ndarray, Any, np.ndarray, np.ndarray]]:
+    def _whole_matrix(self) -> list[tuple[np.ndarray, np.ndarray | float, np.ndarray, np.ndarray]]:
         """Though no group has every place, their matrix must be definite. It is computed, and never added."""
         return [(np.unique(self.cells.slots, return_index=True)[1][None], 1.0, np.zeros(1, int), np.zeros(0, int))]
 
@@ -450,7 +443,7 @@ class Structure:
 
 
 def values(entries: Rows, z: np.ndarray) -> np.ndarray:
-    """Of some entries at the coordinates `z`, without derivatives."""
+    """Some entries at the coordinates `z`, without derivatives."""
     return entries.derivatives(entries.predictors(z), [()])[()]
 
 
@@ -458,36 +451,3 @@ def _pairs(members: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For sets of cells (sets, size), the row and the column of every entry of each set's matrix, row by row."""
     size = members.shape[1]
     return members.repeat(size, 1).ravel(), np.tile(members, size).ravel()
-
-
-class _Shape(NamedTuple):
-    """What a trace must know of one of a kind's parameters. It lacks the start, so other data share the trace."""
-
-    name: str
-    constraint: Constraint
-    held: float | None
-    lower: float
-    upper: float
-
-
-@lru_cache(64)
-def _trace(
-    correlation: Correlation | None, has_unit_diagonal: bool, shapes: tuple[_Shape, ...], dimensions: int
-) -> tuple[Program, list[Array]]:
-    """One entry, from the logarithm of the standard deviation, the free coordinates, and two places."""
-
-    def entry(log_sd: Array, *rest: Array) -> Array:
-        (*coordinates, s, t), params = rest, {}
-        for name, constraint, held, lower, upper in shapes:
-            setting = Setting(np.float64(0), np.float64(lower), np.float64(upper), np.False_)
-            params[name] = constraint.constrain(coordinates.pop(0), setting) if held is None else held
-        rho = jnp.asarray(correlation(params, s, t) if correlation else 0.0, float)
-        if rho.size != 1:
-            raise ValueError(f"A kind's function must return one correlation, but returned shape {rho.shape}.")
-        return jnp.exp(2 * log_sd) * (jnp.where((s == t).all(), 1.0, rho) if has_unit_diagonal else rho.reshape(()))
-
-    free = sum(shape.held is None for shape in shapes)
-    arguments = [np.zeros(())] * (1 + free) + [np.zeros((dimensions,) * (dimensions > 1))] * 2
-    with jax.enable_x64():
-        program, _, captured, _ = take_snapshot(smooth(entry), arguments, len(arguments), "A kind's function")
-    return program, captured

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxmle.covariances.precision import KnownPrecision, Precision
 from jaxmle.linalg.differentiable import cholesky_and_inverse
-from jaxmle.numerics.arrays import Array, pytree
+from jaxmle.numerics.arrays import Array, Numeric, pytree
 from jaxmle.objective.rows import Rows, consecutive
 from jaxmle.problem.natural import off_the_edge
 from jaxmle.regression.natural import ConstrainedMap, RootMap
@@ -23,7 +23,7 @@ class SparseNormal(NamedTuple):
     """The entries of a precision matrix, and the log-determinant of its inverse."""
 
     entries: Array
-    logdet: Array
+    logdet: Numeric
 
 
 class PlainPrior(Protocol):
@@ -35,7 +35,7 @@ class PlainPrior(Protocol):
 
 @pytree("sd", "cor")
 class UnstructuredPrior:
-    """Of one grouping factor's effects. `sd` and `cor` say which leaves of `params` hold its terms' parameters."""
+    """The prior of one grouping factor's effects. `sd` and `cor` say which arrays of `params` hold its parameters."""
 
     sd: int
     cor: int | None
@@ -54,7 +54,7 @@ class UnstructuredPrior:
 
 @pytree()
 class ScaledPrior:
-    """Of a term whose coordinates start with the logarithms of standard deviations, such as ar1(t | g)."""
+    """The prior of a term whose coordinates start with logarithms of standard deviations, such as ar1(t | g)."""
 
     coordinates: ConstrainedMap
     covariance: Covariance
@@ -76,7 +76,8 @@ class ScaledPrior:
     def at_unit_sd(self, values: Sequence[Array]) -> Array:
         """The coordinates, with every standard deviation 1."""
         count = len(values[leaf := self.coordinates.leaves[0]])
-        return self.coordinates([*values[:leaf], jnp.ones(count), *values[leaf + 1 :]]).at[:count].set(0.0)
+        z = self.coordinates([*values[:leaf], jnp.ones(count), *values[leaf + 1 :]])
+        return jnp.asarray(z).at[:count].set(0.0)
 
 
 def plain_root(covariance: Covariance, z: Array) -> Array:

@@ -15,7 +15,7 @@ import numpy as np
 from jaxmle.covariances.precision import Jet, KnownPrecision, Precision, expand, root_of
 from jaxmle.covariances.unstructured import Triangles
 from jaxmle.linalg.indexing import gather
-from jaxmle.numerics.arrays import Array, namespace, pytree
+from jaxmle.numerics.arrays import Array, Numeric, namespace, pytree
 from jaxmle.numerics.dual import Dual, joined, linear
 from jaxmle.objective.rows import Rows, consecutive, placed, summed
 from jaxmle.tracing.compiled import compiled
@@ -34,8 +34,8 @@ class Aux(NamedTuple):
 
     axes: Array
     pull: Array
-    inner: Any
-    rounding: Array = None  # the likely error of the log-likelihood, where that is known
+    inner: Any  # what the objective keeps between evaluations, such as the mode of the effects
+    rounding: Array | None = None  # the likely error of the log-likelihood, where that is known
 
 
 class Varying(NamedTuple):
@@ -53,23 +53,23 @@ class Varying(NamedTuple):
         """The root as a square matrix, or the entries of the precision, with their changes along `dz`."""
         moves = np.zeros(0) if dz is None else dz[:, self.span.start : self.span.stop]
         entries = Dual(self.jet.value, moves @ self.jet.slopes if moves.any() else None)
-        if self.source is None:
+        if (source := self.source) is None:
             width = int(np.sqrt(len(self.jet.value)))
             return linear(lambda flat: flat.reshape(*flat.shape[:-1], width, width), entries)
-        return linear(lambda flat: gather(flat, self.source), entries)
+        return linear(lambda flat: gather(flat, source), entries)
 
     def pull(self, slopes: Dual, logdet: float, dz: np.ndarray | None, size: int) -> Dual:
         """The gradient in all `size` coordinates, from `slopes` shaped like `dual` and that in the log-determinant."""
-        if self.source is None:
+        if (source := self.source) is None:
             return self.pull_distinct(linear(lambda square: square.reshape(*square.shape[:-2], -1), slopes), dz, size)
-        distinct = linear(lambda entries: summed(self.source, entries, len(self.jet.value) - 1), slopes)
+        distinct = linear(lambda entries: summed(source, entries, len(self.jet.value) - 1), slopes)
         return self.pull_distinct(joined([distinct, Dual(np.array([logdet]))]), dz, size)
 
     def pull_distinct(self, weights: Dual, dz: np.ndarray | None, size: int) -> Dual:
         """The same from slopes in the entries of `jet`. The gradient changes with those, and by the jet's curvature."""
         total = linear(lambda slopes: slopes @ self.jet.slopes.T, weights)
         if dz is not None and self.jet.curvature and (moves := dz[:, self.span.start : self.span.stop]).any():
-            total += Dual(0.0, moves @ self.jet.curvature(weights.value))
+            total += Dual(np.zeros(()), moves @ self.jet.curvature(weights.value))
         return linear(lambda gradient: placed(gradient, self.span, size), total)
 
 
@@ -139,7 +139,7 @@ class Prior(NamedTuple):
         return cls([root for root, _ in pairs], [precision for _, precision in pairs if precision is not None], len(z))
 
     @property
-    def logdet(self) -> Array:
+    def logdet(self) -> Numeric:
         """The log-determinant of the covariance of u."""
         return sum(precision.jet.value[-1] for precision in self.precisions)
 

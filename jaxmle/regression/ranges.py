@@ -60,9 +60,9 @@ def other_peaks(
         here[place] -= heading * STRIDE / 2 * ~is_peak
         last, was_rising = np.where(is_peak, height, -np.inf), ~is_peak
         while len(which):
-            own, behind = take(task, which), np.where(is_scale, np.maximum(here, task.z - FADED), here)[:, which]
-            own = own._replace(z=behind + heading * STRIDE * (np.arange(len(z)) == place)[:, None])
-            end = run(own)
+            behind = np.where(is_scale, np.maximum(here, task.z - FADED), here)[:, which]
+            ahead = behind + heading * STRIDE * (np.arange(len(z)) == place)[:, None]
+            end = run(take(task, which)._replace(z=ahead))
             # One evaluation a stride: the profile and its slope are foretold from a Newton step in the others.
             step = np.einsum("ikm,jkm,jm->im", end.root, end.root, end.point.gradient)
             step /= np.maximum(1, abs(step).max(0))

@@ -52,7 +52,8 @@ class RandomTerm(ABC, Generic[Parsed]):
 
     A subclass must give `block` and `loadings`. Its effects are then independent, with one standard deviation, `sd`.
     For another covariance it adds `parameters` and `root`. The other members follow from those four, and are
-    overridden only for a quicker route or a better table. Any axis of responses comes first.
+    overridden only for a quicker route or a better table, or to give a sparse Q by `covariance` and the block's
+    `links`. Any axis of responses comes first.
     """
 
     name: str  # in tables, and in `params["sd"]`

@@ -100,7 +100,8 @@ class StructuredTerm(RandomTerm[GroupedPlaces]):
         """A correlation of one pair of places means nothing once either has no variance."""
         if self.structure.kind.per != "pair":
             return super().idle(is_zero)
-        return is_zero[np.array(np.tril_indices(len(is_zero), -1))].any(0)
+        later, earlier = np.tril_indices(len(is_zero), -1)
+        return is_zero[later] | is_zero[earlier]
 
     def reported_name(self, entry: Entry) -> str:
         return self.structure.reported_name(entry)

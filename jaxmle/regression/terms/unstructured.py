@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import ClassVar, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 from scipy import linalg, sparse
@@ -244,7 +245,9 @@ class UnstructuredTerm(RandomTerm[tuple[GroupedDesign, ...]]):
         places = placement.span.start + np.flatnonzero((span.start <= rows) & (rows < span.stop))
         least = 0.0
         if xp is not np:
-            of_ones = self.basis_root(point._replace(z=point.z.at[places].set(1.0)), placement)[0][span, span]
+            of_ones = self.basis_root(point._replace(z=jnp.asarray(point.z).at[places].set(1.0)), placement)[0][
+                span, span
+            ]
             least = _TINY * np.linalg.norm(design.transform, axis=1) * abs(jax.lax.stop_gradient(of_ones)).max()
         second, first = np.tril_indices(len(design.names), -1)
         sd = xp.sqrt((root**2).sum(-1) + least**2)
