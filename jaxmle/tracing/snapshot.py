@@ -50,7 +50,11 @@ class Snapshot(NamedTuple):
 
 
 def take_snapshot(
-    function: Callable[..., Array], arguments: Sequence[Any], kept: int, name: str, is_forward: bool = False
+    function: Callable[..., Array | Sequence[Array]],
+    arguments: Sequence[Any],
+    kept: int,
+    name: str,
+    is_forward: bool = False,
 ) -> Snapshot:
     """Trace a function of arrays. Its first `kept` arguments stay even if unread; `name` goes into errors.
 

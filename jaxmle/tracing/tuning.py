@@ -12,7 +12,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr
 
 from jaxmle.numerics import logarithm
-from jaxmle.numerics.arrays import Array, Tree
+from jaxmle.numerics.arrays import Array, Flag, Tree
 from jaxmle.tracing.backend import on_cpu
 from jaxmle.tracing.program import Op, Program, flatten
 
@@ -42,7 +42,7 @@ def without_wrappers(closed: ClosedJaxpr) -> tuple[Program, list[Array]]:
     )
 
 
-def run_tuned(program: Program, inputs: Sequence[Array], opaque_true: Array) -> list[Array]:
+def run_tuned(program: Program, inputs: Sequence[Array], opaque_true: Flag) -> list[Array]:
     """Run a program inside a trace, with sums, narrow products and costly functions in forms that suit a CPU.
 
     `opaque_true` is a traced flag that is always true; see `apart`.
@@ -73,6 +73,6 @@ def _is_narrow_product(op: Op, left: Array, right: Array) -> bool:
     )
 
 
-def apart(opaque_true: Array, compute: Callable[[], Tree], like: Tree) -> Tree:
+def apart(opaque_true: Flag, compute: Callable[[], Tree], like: Tree) -> Tree:
     """`compute()`, once, as a unit that XLA fuses with nothing. The compiler must not know that the flag is true."""
     return jax.lax.cond(opaque_true, compute, lambda: like) if on_cpu() else compute()
