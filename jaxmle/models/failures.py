@@ -77,7 +77,7 @@ def _without_reml(estimator: GeneralEstimator, maximum: Maximum) -> Maximum:
 
 def _without_mode(estimator: TracedEstimator, maximum: Maximum) -> Maximum:
     """The joint log-likelihood was found finite at the start, so it is what is integrated out that has no mode."""
-    if not estimator.expansion.model.inner:
+    if not estimator.expanded.model.inner:
         raise ValueError(_bad_start(estimator.model))
     if estimator.method.reml and (other := _without_reml(estimator, maximum)).status in (
         status.UNBOUNDED,

@@ -31,7 +31,7 @@ def independent_clusters(model: Specification, cluster: Any) -> np.ndarray | Non
     if frame.residual:
         groups.setdefault(frame.residual.group, frame.residual.codes)
     if model.response.latents[0].entries:
-        groups["latent()"] = TracedEstimator(model, Method()).expansion.row_units
+        groups["latent()"] = TracedEstimator(model, Method()).expanded.row_units
     if cluster is None and not groups:
         return None
     if cluster is None or (isinstance(cluster, str) and cluster in groups):

@@ -1,6 +1,6 @@
 """A hand-written log-likelihood with each predictor written out as Xβ + offset + ZΛu, as one model with latents.
 
-Its outer coordinates are the regression's own. Its inner ones are the coefficients that REML integrates out, then the
+Its outer coordinates are the regression's. Its inner ones are the coefficients that REML integrates out, then the
 effects u of each random term, then the user's latents. JAX differentiates the whole, and the pattern of the inner
 Hessian is discovered from the program, just as for a model that is written wholly by hand.
 """
@@ -55,11 +55,12 @@ class InnerMode(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Expansion:
-    """The joint log-likelihood of a specification. Its `inputs` are the axes, the `lead` and the rows' weights.
+class ExpandedModel:
+    """The joint log-likelihood of a specification. Its first inputs are the axes, the lead and the rows' weights.
 
     Attributes:
-        free: The specification's coordinates that are the outer ones here. The others are the `lead`.
+        free: The specification's coordinates that are the outer ones here. The others, which REML integrates
+            out, are measured from a given point, the lead.
         directions: In which REML moves the lead: (lead, inner coefficients).
         nodes: Of the rule of quadrature. 1 is Laplace's method.
     """
@@ -72,15 +73,18 @@ class Expansion:
 
     @property
     def model(self) -> Model:
+        """The joint log-likelihood as a program, with its numbers of outer and inner coordinates."""
         return self._structured[0]
 
     @cached_property
     def latent_start(self) -> np.ndarray:
+        """The coordinates of the user's latents, as `init` gives them."""
         layout = self.loglik.layout
         return layout.start(self.loglik.settings)[layout.outer :]
 
     @cached_property
     def weights(self) -> np.ndarray:
+        """How often each row counts."""
         frame = self.specification.frame
         return np.asarray(frame.columns.get("freq_weights", np.ones(frame.nrows)), float)
 
@@ -150,6 +154,7 @@ class Expansion:
 
     @cached_property
     def _structured(self) -> tuple[Model, Arguments]:
+        """The joint log-likelihood, traced, and its arguments with the structure of the inner coordinates."""
         model, dense = self.specification, self.directions.shape[1]
         size = model.axis_count
         shapes = [(len(self.free),), (dense,), *((block.width, block.count) for block in model.blocks)]
@@ -165,14 +170,15 @@ class Expansion:
 
         program, _, captured, _ = take_snapshot(joint, [*given, *inputs], len(given) + len(inputs), "loglik")
         spans = tuple(consecutive(piece.size for piece in given))
-        found = Model(Terms(program, spans), None, len(self.free), dense, spans[-1].stop - len(self.free) - dense)
+        traced = Model(Terms(program, spans), None, len(self.free), dense, spans[-1].stop - len(self.free) - dense)
         arguments = Arguments([*inputs, *captured], None, [])
-        rule, structure = find_structure(found, arguments, self.nodes) if found.latents else (None, None)
-        return replace(found, quadrature=rule), arguments._replace(structure=structure)
+        rule, structure = find_structure(traced, arguments, self.nodes) if traced.latents else (None, None)
+        return replace(traced, quadrature=rule), arguments._replace(structure=structure)
 
     def _joint(
         self, t: Array, inner: Array, u: Sequence[Array], latents: Array, axes: Array, lead: Array, weights: Array
     ) -> Array:
+        """The user's function plus the log-density of u. `inner` moves the `lead`, and `t` is all that is outer."""
         model = self.specification
         integrated = np.setdiff1d(np.arange(model.spans.size), self.free)
         lead = lead + self.directions @ inner if len(inner) else lead
@@ -196,35 +202,35 @@ class Expansion:
         return total - len(inner) * _LOG_2PI / 2 - simplex_gauge(self.loglik.layout, self.loglik.settings, scalars)
 
 
-@pytree("expansion")
+@pytree("expanded")
 class ExpandedObjective:
-    """The marginal log-likelihood of an expansion, as the solver's `Objective`, with a regression's `Aux`."""
+    """The marginal log-likelihood of an expanded model, as the solver's `Objective`, with a regression's `Aux`."""
 
-    expansion: Expansion
+    expanded: ExpandedModel
     lead: Array
     weights: Array | None
 
     def first_aux(self, z: Array, axes: Array) -> Aux:
         """Batch axes come last."""
-        model, latents = self.expansion.model, self.expansion.latent_start
+        model, latents = self.expanded.model, self.expanded.latent_start
         start = np.r_[np.zeros(model.inner - len(latents)), latents]
         inner = np.multiply.outer(start, np.ones(z.shape[1:]))
         return Aux(axes, 0 * z, InnerMode(inner, 0 * inner, np.zeros((model.fixed_effects,) * 2 + z.shape[1:])))
 
     def evaluate(self, z: Array, aux: Aux) -> Point:
-        model, (engine, laplace) = self.expansion.model, self._along(aux.axes)
+        model, (engine, laplace) = self.expanded.model, self._along(aux.axes)
         point = model.evaluate(engine, z, Extras(None, Mode(*aux.inner) if model.inner else None), laplace=laplace)
         if not model.inner:
             return point._replace(aux=aux)
-        mode, pull = InnerMode(*point.aux.mode), aux.pull
-        if self.expansion.specification.triangles.count:
-            pull = engine.rows(Part.slope, np.r_[z, mode.z])[1][: len(z)]
-        return point._replace(aux=Aux(aux.axes, pull, mode))
+        mode, slope = InnerMode(*point.aux.mode), aux.pull
+        if self.expanded.specification.triangles.count:
+            slope = engine.rows(Part.slope, np.r_[z, mode.z])[1][: len(z)]
+        return point._replace(aux=Aux(aux.axes, slope, mode))
 
     def _along(self, axes: np.ndarray) -> tuple[WholeEngine, Laplace | None]:
         """The axes change only between climbs, so what has been prepared for them is kept until they do."""
         if (last := vars(self).get("_last")) is None or not np.array_equal(last[0], axes):
-            model, arguments = self.expansion.model, self.expansion.arguments(np.array(axes), self.lead, self.weights)
+            model, arguments = self.expanded.model, self.expanded.arguments(np.array(axes), self.lead, self.weights)
             vars(self)["_last"] = last = np.array(axes), WholeEngine(model, arguments), model.laplace(arguments)
         return last[1:]
 

@@ -41,7 +41,7 @@ class ExpandedLoglik:
     @classmethod
     def of(cls, solver: TracedEstimator, maximum: Maximum, *maps: Any) -> Self:
         """For the `maximum` of one response, given the first four fields."""
-        model, (arguments, z) = solver.expansion.model, solver.at_maximum(maximum)
+        model, (arguments, z) = solver.expanded.model, solver.at_maximum(maximum)
         theta, lead = 1.0 * np.equal(*solver.model.triangles.entries), np.setdiff1d(range(len(maximum.z)), solver.free)
         ends = z[model.outer :], dense_plan(model, arguments), np.float64(solver.reml_constant)
         return cls(*maps, theta, solver.free, lead.astype(int), model, arguments, *ends)  # type: ignore[call-arg]

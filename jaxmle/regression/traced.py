@@ -19,18 +19,17 @@ from jaxmle.objective.model import Arguments
 from jaxmle.objective.rows import Derivatives, Rows
 from jaxmle.problem.constraints import latent
 from jaxmle.problem.parameters import read_init
-from jaxmle.regression.components import Point
-from jaxmle.regression.expanded import ExpandedObjective, Expansion, spans_of, with_slopes
+from jaxmle.regression.expanded import ExpandedModel, ExpandedObjective, spans_of, with_slopes
 from jaxmle.regression.general import GeneralEstimator
 from jaxmle.regression.kinked import Kinks
 from jaxmle.regression.marginal_factor import MarginalFactor
 from jaxmle.regression.maximum import Maximum, Method, Responses, Start, rows_of, stacked
-from jaxmle.regression.parameters import Parameters
 from jaxmle.regression.posterior import Posterior
 from jaxmle.regression.running import Objectives
-from jaxmle.running.checked import Rule, checked, is_clearly_accurate, marginal_slope, may_be_checked
+from jaxmle.regression.traced_check import checked_maximum
+from jaxmle.running.runner import Runner
 from jaxmle.running.whole import WholeEngine
-from jaxmle.solver.newton import new_task
+from jaxmle.solver.newton import Task, new_task
 from jaxmle.solver.status import INTERIOR
 from jaxmle.tracing.compiled import compiled
 from jaxmle.tracing.kinks import has_kink
@@ -41,73 +40,76 @@ from jaxmle.tracing.snapshot import take_snapshot
 
 @dataclass(frozen=True, eq=False)
 class TracedEstimator(GeneralEstimator):
-    """For a response that has a `whole_loglik`. Starts, holding, penalties and the search are the regression's own."""
+    """For a response that has a `whole_loglik`. Starts, holding, penalties and the search are any regression's."""
 
     @cached_property
-    def expansion(self) -> Expansion:
+    def expanded(self) -> ExpandedModel:
+        """The joint log-likelihood on the model's rows, under the method's rule of quadrature."""
         model, loglik = self.model, self.model.response.whole_loglik().on(self.model.frame)
         if self.method.quadrature > 1 and self.method.reml:
             raise ValueError(
                 f"quadrature={self.method.quadrature} needs latents that fall into small independent blocks, but the "
                 "fixed effects that reml integrates out tie them together. Drop reml, or use quadrature=1."
             )
-        return Expansion(model, loglik, self.free, self._integrated_directions, self.method.quadrature)
+        return ExpandedModel(model, loglik, self.free, self._integrated_directions, self.method.quadrature)
 
     def rows_for(self, responses: Responses) -> tuple[Rows, list[np.ndarray], np.ndarray]:
         """The predictors alone, with no density; any weights, with a row per response; and that all are valid."""
         frame, spans = self.model.frame, tuple(self.model.spans.coefficients.values())
-        designs, offsets = zip(*((each.fixed.matrix, each.offset) for each in frame.predictors.values()), strict=True)
+        designs = [predictor.fixed.matrix for predictor in frame.predictors.values()]
+        offsets = [predictor.offset for predictor in frame.predictors.values()]
         weights = [] if responses.weights is None else [np.asarray(responses.weights, float)]
         rows = Rows(None, spans, frame.nrows, designs, offsets, [])  # type: ignore[arg-type]
         return rows, weights, np.ones(len(responses.values), bool)
 
     def at_maximum(self, maximum: Maximum) -> tuple[Arguments, np.ndarray]:
-        """For one response: the expansion's arguments, and all its coordinates with the inner ones at their mode."""
+        """For one response: the expanded model's arguments, and all its coordinates with the inner ones at their mode."""
         assert maximum.axes is not None
         lead, t = maximum.z[self._order[: self._integrated]], maximum.z[self.free]
-        objective = ExpandedObjective(self.expansion, lead, None)
+        objective = ExpandedObjective(self.expanded, lead, None)
         aux = objective.first_aux(t, maximum.axes)
         if maximum.latents is not None:
             aux.inner.z[-len(maximum.latents) :] = maximum.latents
-        mode = objective.evaluate(t, aux).aux.inner.z if self.expansion.model.inner else aux.inner.z
-        return self.expansion.arguments(maximum.axes, lead), np.r_[t, mode]
+        mode = objective.evaluate(t, aux).aux.inner.z if self.expanded.model.inner else aux.inner.z
+        return self.expanded.arguments(maximum.axes, lead), np.r_[t, mode]
 
     def posterior(self, maximum: Maximum) -> Posterior | None:
+        """The random terms' effects given the data and the coordinates, with the user's latents integrated out."""
         if not self.model.blocks or maximum.axes is None:
             return None
         plain, system = self._with_coefficients_given, self._plain_system
-        model, (arguments, z) = plain.expansion.model, plain.at_maximum(maximum)
+        model, (arguments, z) = plain.expanded.model, plain.at_maximum(maximum)
         solve, path = given_parameters(model, arguments, WholeEngine(model, arguments), z)
-        roots = [Dual(*pair) for pair in plain.expansion.root_slopes(maximum.z, maximum.axes)]
+        roots = [Dual(*pair) for pair in plain.expanded.root_slopes(maximum.z, maximum.axes)]
         effects = system.scale(roots, Dual(z[model.outer :][: system.size], path[:, : system.size]))
         factor: Any = MarginalFactor(system, solve, model, arguments, z)
         roots = [Dual(root.value) for root in roots]
         return Posterior(system, factor, roots, effects.value, np.nan_to_num(np.asarray(effects.change)))
 
     def conditional(self, maximum: Maximum) -> Conditional:
-        """Of the list of all the coordinates, any random effects u, and the user's latents."""
+        """The normal approximation of a list of three vectors: the coordinates, the effects u and the latents."""
         plain = self._with_coefficients_given
-        model, (arguments, z) = plain.expansion.model, plain.at_maximum(maximum)
-        t, u, latents = np.split(z, [model.outer, len(z) - len(plain.expansion.latent_start)])
+        model, (arguments, z) = plain.expanded.model, plain.at_maximum(maximum)
+        t, u, latents = np.split(z, [model.outer, len(z) - len(plain.expanded.latent_start)])
         layout, settings = read_init([t, latent(u), latent(latents)], None, np.float64)
         parts = given_parameters(model, arguments, WholeEngine(model, arguments), z)
         return Conditional(layout, settings, z, maximum.root, *parts)
 
     def scores(self, maximum: Maximum) -> np.ndarray:
         """Each row's part of the gradient: (rows, coordinates). One row of each independent unit has all the unit's."""
-        expansion, spans = self.expansion, self.model.spans
-        if not expansion.model.latents:
+        expanded, spans = self.expanded, self.model.spans
+        if not expanded.model.latents:
 
             def by_row(z: Array) -> Array:
-                etas = expansion.predictors(coordinates := spans_of(z))
-                return expansion.loglik.terms(etas, coordinates(spans.scalars), np.zeros(0), expansion.weights)
+                etas = expanded.predictors(coordinates := spans_of(z))
+                return expanded.loglik.terms(etas, coordinates(spans.scalars), np.zeros(0), expanded.weights)
 
             return with_slopes(by_row, maximum.z)[1].T
-        division, (arguments, z) = expansion.division, self.at_maximum(maximum)
-        laplace = expansion.model.laplace(arguments._replace(structure=division.structure))
+        division, (arguments, z) = expanded.division, self.at_maximum(maximum)
+        laplace = expanded.model.laplace(arguments._replace(structure=division.structure))
         assert laplace is not None
         of_units = laplace.unit_scores(z[: spans.size], z[spans.size :], np.eye(spans.size))
-        (units, firsts), scores = np.unique(expansion.row_units, True), np.zeros((self.model.frame.nrows, spans.size))
+        (units, firsts), scores = np.unique(expanded.row_units, True), np.zeros((self.model.frame.nrows, spans.size))
         scores[firsts] = of_units[units]
         return scores
 
@@ -122,119 +124,96 @@ class TracedEstimator(GeneralEstimator):
     @property
     def has_inner_kink(self) -> bool:
         """Whether a coordinate that is integrated out reaches a corner, which Laplace's approximation does not see."""
-        model = self.expansion.model
+        model = self.expanded.model
         return model.terms.given(model.outer).is_kinked
 
     def _solve(self, responses: Responses, capacity: int, device: Any, start: Start) -> Maximum:
-        model = self.expansion.model
+        """The maxima, with the modes of the user's latents."""
+        model, size = self.expanded.model, self.model.spans.size
         if not model.latents:
             return self.maximize(responses, capacity, device, start)[0]
-        found = self._with_modes(responses, device, start)
+        maxima = self._packed_maxima(responses, device, start)
         if self.method.checks_laplace and not self.method.reml:
-            each = (rows_of((responses, start), slice(k, k + 1)) for k in range(len(found.z)))
-            found = stacked([rows_of(self._checked(rows_of(found, k), *one), None) for k, one in enumerate(each)])
-        end, count = model.outer + model.inner + self._integrated, len(self.expansion.latent_start)
-        latents = found.z[:, end - count : end] if count else None
-        return found._replace(z=found.z[:, : self.model.spans.size], latents=latents)
+            members = [rows_of((maxima, responses, start), slice(k, k + 1)) for k in range(len(maxima.z))]
+            maxima = stacked([self._checked(*member) for member in members])
+        end, count = size + model.inner, len(self.expanded.latent_start)
+        return maxima._replace(z=maxima.z[:, :size], latents=maxima.z[:, end - count : end] if count else None)
 
-    def _with_modes(self, responses: Responses, device: Any, start: Start) -> Maximum:
-        """The maxima, whose z goes on with the mode of the inner coordinates, and then with the axes."""
-        maximum, mode = self.maximize(responses, 1, device, start)
-        assert maximum.axes is not None
-        count = len(self.expansion.latent_start)
-        variance = np.where(maximum.converged[:, None], mode.variance.T[:, -count:], np.nan) if count else None
-        z = np.hstack([maximum.z, mode.z.T, maximum.axes.reshape(len(maximum.z), -1)])
-        return maximum._replace(z=z, inner_variance=variance)
+    def _packed_maxima(self, responses: Responses, device: Any, start: Start) -> Maximum:
+        """Their z goes on with the mode of the inner coordinates, and then with the axes, as in `traced_check.py`."""
+        maxima, mode = self.maximize(responses, 1, device, start)
+        count = len(self.expanded.latent_start)
+        variance = np.where(maxima.converged[:, None], mode.variance.T[:, -count:], np.nan) if count else None
+        z = np.hstack([maxima.z, mode.z.T, np.asarray(maxima.axes).reshape(len(maxima.z), -1)])
+        return maxima._replace(z=z, inner_variance=variance)
 
     def _checked(self, laplace: Maximum, response: Responses, start: Start) -> Maximum:
-        """One of `_with_modes`, or the same by quadrature if the estimates depend on Laplace's approximation."""
-        model, parameters = self.expansion.model, Parameters(self.model)
-        size, end, lead = model.outer, model.outer + model.inner, np.zeros(0)
-        weights = None if response.weights is None else response.weights[0]
-        axes_in = lambda z: z[end:].reshape((self.model.axis_count,) * 2)
-        arguments = self.expansion.arguments(axes_in(laplace.z), lead, weights)
-        if not may_be_checked(model, arguments, True):
-            return laplace
-        if is_clearly_accurate(model, arguments, laplace._replace(z=laplace.z[:end])):
-            return laplace
+        """A packed maximum for a batch of one, or that by quadrature if the estimates depend on Laplace's method."""
 
         @cache
         def by_rule(nodes: int) -> TracedEstimator:
-            return TracedEstimator(self.model, self.method.by_rule(nodes))
+            return self if nodes == 1 else TracedEstimator(self.model, self.method.by_rule(nodes))
 
-        def rule_with(nodes: int) -> Rule:
-            expansion = by_rule(nodes).expansion
+        def solve(nodes: int) -> Maximum:
+            return rows_of(by_rule(nodes)._packed_maxima(response, None, start), 0)
 
-            def slope(z: np.ndarray, _: np.ndarray) -> tuple[Array, Array]:
-                axes = axes_in(z)
-                gradient, correction = marginal_slope(
-                    expansion.model, z[:end], expansion.arguments(axes, lead, weights)
-                )
-                return gradient - np.ravel(self.penalties.at(z[None, :size], axes[None], 1)), correction
-
-            return Rule(expansion.model, expansion.arguments(axes_in(laplace.z), lead, weights), by_rule(nodes), slope)
-
-        def estimate(fit: Maximum) -> tuple[list[Array], list[Array]]:
-            point = Point.of(fit._replace(z=fit.z[:size]))
-            values, spread = (each[..., : parameters.dense] @ parameters.transform.T for each in (point.z, fit.root.T))
-            parts = parameters.components(point, values, spread)
-            return [part.values for part in parts], [np.linalg.norm(part.spread, axis=0) for part in parts]  # type: ignore[arg-type]
-
-        return checked(
-            laplace, rule_with, lambda rule, _: rows_of(rule.engine._with_modes(response, None, start), 0), estimate
-        )
+        weights = None if response.weights is None else response.weights[0]
+        return rows_of(checked_maximum(rows_of(laplace, 0), by_rule, solve, weights), None)
 
     @cached_property
     def _with_coefficients_given(self) -> "TracedEstimator":
+        """The same model by Laplace's method, and without REML."""
         is_plain = not self.method.reml and self.method.quadrature == 1
         return self if is_plain else TracedEstimator(self.model, Method())
 
     @property
     def _has_latents(self) -> bool:
-        return bool(self.expansion.model.latents)
+        return bool(self.expanded.model.latents)
 
-    def _objectives(self, rows: Rows, own: list[np.ndarray], lead: np.ndarray) -> Objectives:
-        objective = ExpandedObjective(self.expansion, lead, own[0] if own else None)
-        return Objectives(objective, [lead, *own], self.work, can_be_traced=False)
+    def _objectives(self, rows: Rows, weights: list[np.ndarray], lead: np.ndarray) -> Objectives:
+        objective = ExpandedObjective(self.expanded, lead, weights[0] if weights else None)
+        return Objectives(objective, [lead, *weights], self.work, can_be_traced=False)
 
-    def _kinks(self, rows: Rows, own: list[np.ndarray]) -> Kinks:
-        model, penalty = self.expansion.model, self.penalties.program
+    def _kinks(self, rows: Rows, weights: list[np.ndarray]) -> Kinks:
+        model, penalty = self.expanded.model, self.penalties.program
         if not (model.is_kinked or (penalty and has_kink(penalty, [0]))):
             return Kinks()
-        is_plain = not (model.inner or penalty or own or not self.restriction.is_empty)
-        whole = (model, self.expansion.arguments(np.zeros((0, 0)), np.zeros(0))) if is_plain else None
+        is_plain = self.restriction.is_empty and not (model.inner or penalty or weights)
+        whole = (model, self.expanded.arguments(np.zeros((0, 0)), np.zeros(0))) if is_plain else None
         return Kinks(True, self.has_inner_kink, None, whole)
 
-    def _head_start(self, run: Any, task: Any) -> None:
+    def _head_start(self, run: Runner, task: Task) -> None:
         """There is no cheaper curvature than the exact one."""
 
     def _without_effects(
-        self, rows: Rows, own: list[np.ndarray], z: np.ndarray, budget: np.ndarray, capacity: int, device: Any
+        self, rows: Rows, weights: list[np.ndarray], z: np.ndarray, budget: np.ndarray, capacity: int, device: Any
     ) -> np.ndarray:
-        """Axes of no length leave the random terms out, so the one program serves."""
+        """The start, moved to the maximum without the random terms. Axes of no length leave those out."""
         model, first, count = self.model, self._order[: self._integrated], len(z)
         if not model.effects:
             return z
-        objectives, size = self._objectives(rows, own, z[:, first]), model.axis_count
+        objectives, size = self._objectives(rows, weights, z[:, first]), model.axis_count
         aux = objectives.objective.first_aux(z[:, self.free].T, np.zeros((size, size, count)))
         task = new_task(z[:, self.free].T, 0, model.edges[self.free, None], aux)
         held = task.held | (self.free >= model.spans.scalars.stop)[:, None]
         fit, moved = objectives.runner(1)(task._replace(held=held, budget=np.minimum(budget, 30))), z.copy()
         moved[:, self.free] = fit.z.T
-        moved[:, first] += fit.point.aux.inner.z[: self.expansion.model.fixed_effects].T @ self._integrated_directions.T
+        moved[:, first] += fit.point.aux.inner.z[: self.expanded.model.fixed_effects].T @ self._integrated_directions.T
         is_sure = np.where(task.constrained, (fit.root**2).sum(1), 0).max(0, initial=0) < 4
         return np.where((is_sure & (fit.outcome == INTERIOR))[:, None], moved, z)
 
-    def _row_derivatives(self, rows: Rows, own: list[np.ndarray], z: np.ndarray, wanted: list[Index]) -> Derivatives:
+    def _row_derivatives(
+        self, rows: Rows, weights: list[np.ndarray], z: np.ndarray, wanted: list[Index]
+    ) -> Derivatives:
         """With the user's latents at their start. They only set the variances' start, so other weights are ignored."""
-        points = [(np.array(rows.predictors(each)), each[self.model.spans.scalars]) for each in z]
+        points = [(np.array(rows.predictors(one)), one[self.model.spans.scalars]) for one in z]
         program, _, captured, _ = take_snapshot(self._at_latent_start, points[0], 2, "loglik")
-        found = np.array([compiled(_slopes_by_row, program)(*point, captured) for point in points])
-        return {index: found[:, len(index) - 1, index[0]] for index in wanted}
+        derivatives = np.array([compiled(_slopes_by_row, program)(*point, captured) for point in points])
+        return {index: derivatives[:, len(index) - 1, index[0]] for index in wanted}
 
     def _at_latent_start(self, etas: Array, scalars: Array) -> Array:
         """The user's function, of the predictors (predictors, rows) and the other parameters' coordinates."""
-        return self.expansion.loglik.terms(etas, scalars, self.expansion.latent_start, self.expansion.weights).sum()
+        return self.expanded.loglik.terms(etas, scalars, self.expanded.latent_start, self.expanded.weights).sum()
 
 
 def _along_all(program: Program, etas: Array, scalars: Array, captured: list[Array]) -> tuple[Array, Array]:
