@@ -63,7 +63,7 @@ class TracedEstimator(GeneralEstimator):
         return rows, weights, np.ones(len(responses.values), bool)
 
     def at_maximum(self, maximum: Maximum) -> tuple[Arguments, np.ndarray]:
-        """For one response: the expanded model's arguments, and all its coordinates with the inner ones at their mode."""
+        """For one response: the expanded model's arguments, and its coordinates, the inner ones at their mode."""
         assert maximum.axes is not None
         lead, t = maximum.z[self._order[: self._integrated]], maximum.z[self.free]
         objective = ExpandedObjective(self.expanded, lead, None)
@@ -209,7 +209,7 @@ class TracedEstimator(GeneralEstimator):
         points = [(np.array(rows.predictors(one)), one[self.model.spans.scalars]) for one in z]
         program, _, captured, _ = take_snapshot(self._at_latent_start, points[0], 2, "loglik")
         derivatives = np.array([compiled(_slopes_by_row, program)(*point, captured) for point in points])
-        return {index: derivatives[:, len(index) - 1, index[0]] for index in wanted}
+        return Derivatives({index: derivatives[:, len(index) - 1, index[0]] for index in wanted}, ())
 
     def _at_latent_start(self, etas: Array, scalars: Array) -> Array:
         """The user's function, of the predictors (predictors, rows) and the other parameters' coordinates."""

@@ -10,7 +10,7 @@ from typing import Protocol
 
 import numpy as np
 
-from jaxmle.numerics.arrays import Array
+from jaxmle.numerics.arrays import Array, Numeric
 from jaxmle.objective.model import Arguments
 from jaxmle.regression.components import Point
 from jaxmle.regression.expanded import ExpandedModel
@@ -49,7 +49,7 @@ def checked_maximum(
     def arguments_at(nodes: int, z: Array) -> Arguments:
         return by_rule(nodes).expanded.arguments(axes_in(z), np.zeros(0), weights)
 
-    def slope(nodes: int, z: Array, _: Array) -> tuple[Array, Array]:
+    def slope(nodes: int, z: Array, _: Array) -> tuple[Array, Numeric]:
         gradient, correction = marginal_slope(by_rule(nodes).expanded.model, z[:end], arguments_at(nodes, z))
         return gradient - np.ravel(by_rule(nodes).penalties.at(z[None, :size], axes_in(z)[None], 1)), correction
 
