@@ -1,1 +1,1 @@
-"""Ready-made models: each builds an objective for the core."""
+"""The ready-made models, `lmm`, `glm`, `glmm` and `distribution`, and what their fits report."""

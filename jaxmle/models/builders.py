@@ -1,4 +1,4 @@
-"""`lmm`, `glm` and `glmm`: read a formula and its options into the one regression."""
+"""`lmm`, `glm` and `glmm`, which read a formula, its data and its options into a `Model` that is ready to fit."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -30,7 +30,7 @@ from jaxmle.running.problem import require_nodes, require_steps
 from jaxmle.running.streams import Stream
 from jaxmle.tracing.settings import double_precision
 
-# Other packages' names for the options.
+# Other packages' names for the options, and what to write here instead.
 _INSTEAD = {
     "weights": "var_weights= divides each row's variance, freq_weights= repeats rows, and trials= is for counts",
     "offset": "write offset(...) in the formula",
@@ -57,26 +57,27 @@ def lmm(
     kinds: Mapping[str, Kind] | None = None,
     **unknown: Any,
 ) -> "Model":
-    """A linear mixed model, to be fitted with `.fit()` or `.fit_many(Y)`.
+    """Build a linear mixed model, to be fitted with `.fit()` or `.fit_many(Y)`.
 
     Args:
-        formula: Such as `"y ~ x + (1 + x | g) + ar1(week | g)"`. Random terms are optional.
+        formula: The response and the terms, such as `"y ~ x + (1 + x | g) + ar1(week | g)"`. Random terms are optional.
         data: A pandas, polars or Arrow table, or a dict of columns. Incomplete rows are dropped.
         var_weights: What each row's residual variance is divided by: a column's name or an array.
         residual: The residuals' covariance, such as `"us(visit | id)"` or `"ar1(time | 1)"`.
         dispersion: A formula `"~ ..."` for the logarithm of `sigma`.
-        known_variance: Each row's residual variance, as in a meta-analysis.
-        known_cov: For a grouping factor, a DataFrame by level to which its effects' covariance is proportional.
-        known_precision: The same from a pair: a SciPy sparse inverse, and its labels.
-        kinds: Covariance structures of your own by name, from `kind`.
+        known_variance: Each row's residual variance, as in a meta-analysis: a column's name or an array.
+        known_cov: Maps a grouping factor to a DataFrame, labelled by level, to which the covariance of its effects is
+            proportional.
+        known_precision: The same for the inverse of that matrix, given as a pair: a SciPy sparse matrix and its labels.
+        kinds: Maps names to covariance structures made with `kind`, so that the formula can use them.
     """
-    options, own = _options(lmm, locals()), read_kinds(kinds)
+    options, structures = _options(lmm, locals()), read_kinds(kinds)
     columns = {"var_weights": var_weights, "known_variance": known_variance}
     frame = model_frame(
-        formula, data, predictors={"dispersion": dispersion}, columns=columns, residual=residual, kinds=own
+        formula, data, predictors={"dispersion": dispersion}, columns=columns, residual=residual, kinds=structures
     )
     response = FamilyResponse.of("gaussian", None, dispersion is not None)
-    return _built(Model(frame, response, True, own, read_known(known_cov, known_precision), options))
+    return _built(Model(frame, response, True, structures, read_known(known_cov, known_precision), options))
 
 
 def glm(
@@ -93,12 +94,14 @@ def glm(
     hurdle: str | None = None,
     **unknown: Any,
 ) -> "Model":
-    """A regression of independent rows, to be fitted with `.fit()` or `.fit_many(Y)`.
+    """Build a regression of independent rows, to be fitted with `.fit()` or `.fit_many(Y)`.
 
     Args:
-        formula: Such as `"y ~ x * group + offset(log(exposure))"` or `"Surv(time, event) ~ x"`.
+        formula: The response and the terms, such as `"y ~ x * group + offset(log(exposure))"` or `"Surv(time, event) ~
+            x"`.
         data: A pandas, polars or Arrow table, a dict of columns, or a `stream` of them. Incomplete rows are dropped.
-        family: Such as `gaussian`, `binomial`, `poisson`, `negative_binomial`, `gamma`, `ordinal` or `weibull`.
+        family: The response's distribution, such as `gaussian`, `binomial`, `poisson`, `negative_binomial`, `gamma`,
+            `ordinal` or `weibull`.
         link: The name of a link other than the family's default.
         trials: The number of trials behind each binomial count: a column's name or an array, as are the weights.
         freq_weights: How often each row counts.
@@ -133,10 +136,25 @@ def glmm(
     kinds: Mapping[str, Kind] | None = None,
     **unknown: Any,
 ) -> "Model":
-    """A generalized linear mixed model, to be fitted with `.fit()` or `.fit_many(Y)`.
+    """Build a generalized linear mixed model, to be fitted with `.fit()` or `.fit_many(Y)`.
 
-    Any of its formulas may have random terms as in `lmm`, such as `"y ~ x + (1 + x | subject) + (1 | item)"`. The
-    other arguments are those of `glm` and `lmm`. A row that `freq_weights` repeat stays in its groups.
+    Any of its formulas may have random terms as in `lmm`, and at least one must.
+
+    Args:
+        formula: The response and the terms, such as `"y ~ x + (1 + x | subject) + (1 | item)"`.
+        data: A pandas, polars or Arrow table, or a dict of columns. Incomplete rows are dropped.
+        family: The response's distribution, as in `glm`. A quasi family has no likelihood, and is refused.
+        link: The name of a link other than the family's default.
+        trials: The number of trials behind each binomial count: a column's name or an array, as are the weights.
+        freq_weights: How often each row counts. A repeated row stays in its groups.
+        var_weights: What each row's variance is divided by.
+        dispersion: A formula `"~ ..."` for the logarithm of the family's first parameter, such as `sigma` or `size`.
+        zero_inflation: A formula `"~ ..."` for the log odds of an extra zero.
+        hurdle: A formula `"~ ..."` for the log odds of any zero. The other rows follow the family truncated at zero.
+        known_cov: Maps a grouping factor to a DataFrame, labelled by level, to which the covariance of its effects is
+            proportional.
+        known_precision: The same for the inverse of that matrix, given as a pair: a SciPy sparse matrix and its labels.
+        kinds: Maps names to covariance structures made with `kind`, so that the formulas can use them.
     """
     model = _generalized(formula, data, _options(glmm, locals()))
     if not model.frame.is_mixed:
@@ -148,7 +166,7 @@ def glmm(
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Model(Specification):
-    """A regression and its own copy of the data."""
+    """A regression with a copy of its data, as `lmm`, `glm` and `glmm` return it."""
 
     options: Mapping[str, Any] = field(default_factory=dict)  # the builder, and its arguments but for the data
 
@@ -176,6 +194,9 @@ class Model(Specification):
             starts: Further starts, each of which names any of the parameters. The best verified maximum wins.
             optimizer: An optax optimizer to run first. Newton's method finishes from its best point.
             max_steps: The most steps that the optimizer, and then Newton's method, may take.
+
+        Raises:
+            FitError: No maximum was verified. The message names the parameters at fault and says what to try.
         """
         if self.frame.response is None:
             raise ValueError(f"The formula {self.frame.formula!r} has no response. Add one, or call fit_many(Y).")
@@ -209,24 +230,28 @@ class Model(Specification):
         self.frame.require_rows()
         if "upper" in self.frame.columns:
             raise ValueError("fit_many takes one number for each row, so it cannot censor. Fit each response alone.")
-        frame, Y, labels, own = read_responses(self.frame, Y, offset)
-        if firth and own is not None:
+        frame, Y, labels, offsets = read_responses(self.frame, Y, offset)
+        if firth and offsets is not None:
             raise ValueError("firth=True needs the same offset for every response.")
         model = self.with_frame(frame)
         if isinstance(self.response, Categorical):
             model, Y = model._with_levels_of(Y)
         model = model._holding(fix)
         method = model._method(reml, firth, quadrature, max_steps, penalty, starts, optimizer)
-        return fit_responses(model, method, Responses(Y, own), labels, batch_size)
+        return fit_responses(model, method, Responses(Y, offsets), labels, batch_size)
 
     def rebuild(self, fit: RegressionFit, data: Any, fix: Any) -> RegressionFit:
-        """What was held stays held, unless `fix` gives it another value."""
+        """Fit again with the options of `fit`, to the same data or to new `data`. This carries out `fit.refit`.
+
+        What was held stays held, unless `fix` gives it another value.
+        """
         model, method = self, fit._estimator.options  # type: ignore[attr-defined]
         if data is not None:
             require_named(self.options)
             if self.frame.mean.has_extra_offset:
                 raise ValueError("The offset= of fit_many belongs to the old rows. To refit, put it in the formula.")
-            (builder, *_), options = self.options.values(), dict(list(self.options.items())[1:])
+            options = dict(self.options)
+            builder = options.pop("builder")
             model = builder(data=data, **options)
         return model.fit(
             reml=bool(method.reml),
@@ -244,12 +269,14 @@ class Model(Specification):
         return f"<{self.options['builder'].__name__} {self.frame.formula!r}: {family}{self.frame.nrows:,} rows>"
 
     def _holding(self, fix: Any) -> "Model":
+        """The same model, with just the parameters that `fix` names held at their values."""
         held = read_fix(replace(self, fix={}) if self.fix else self, fix)
         return self if held == self.fix else replace(self, fix=held)
 
     def _method(
         self, reml: Any, firth: bool, quadrature: int | None, max_steps: int, penalty: Any, starts: Any, optimizer: Any
     ) -> Method:
+        """Check the options of a fit against this model, and gather them for the solver."""
         if not isinstance(reml, bool | np.bool_ | None):
             raise ValueError(f"In {self.options['builder'].__name__}, reml is True or False, not {reml!r}.")
         reml = self.is_linear if reml is None else reml
@@ -269,7 +296,10 @@ class Model(Specification):
         return Method(integrated, nodes, firth, steps, penalty, quadrature is None, further, optimizer)
 
     def _with_levels_of(self, Y: np.ndarray) -> tuple["Model", np.ndarray]:
-        """`Y` holds the levels if they are numbers, or else their positions."""
+        """The model with the categories of many responses `Y`, and `Y` recoded as positions among those.
+
+        On the way in, `Y` holds the levels themselves if they are numbers, or else their positions.
+        """
         frame = self.frame
         if frame.response_levels is None:
             frame = replace(frame, response_levels=tuple(np.unique(Y[np.isfinite(Y)]).tolist()))
@@ -282,7 +312,8 @@ class Model(Specification):
         return replace(self, frame=frame, response=response), Y
 
 
-def _options(builder: Any, given: dict[str, Any]) -> dict[str, Any]:
+def _options(builder: Callable[..., Model], given: dict[str, Any]) -> dict[str, Any]:
+    """The builder and its arguments but for the data, from its `locals()`. An unknown option is refused with advice."""
     for name in given["unknown"]:
         advice = _INSTEAD.get(name) or ("use lmm" if name in ("residual", "known_variance") else None)
         raise TypeError(f"{builder.__name__} has no option {name}={f': {advice}' if advice else ''}.")
@@ -290,39 +321,36 @@ def _options(builder: Any, given: dict[str, Any]) -> dict[str, Any]:
 
 
 def _generalized(formula: str, data: Any, options: dict[str, Any]) -> Model:
+    """The model of `glm` or `glmm`, before its response is checked."""
     family, link, kinds = options["family"], options["link"], read_kinds(options.get("kinds"))
-    form = None if isinstance(family, str) and family in CATEGORICAL else FamilyResponse.of(family, link)
+    # The response's family, or None for a categorical one, which is built once its levels are known.
+    numeric = None if isinstance(family, str) and family in CATEGORICAL else FamilyResponse.of(family, link)
     formulas = {name: options[name] for name in ("dispersion", "zero_inflation", "hurdle")}
     columns = {name: options[name] for name in ("trials", "freq_weights", "var_weights")}
-    reads = (form or CATEGORICAL[family]).reads
+    reads = (numeric or CATEGORICAL[family]).reads
     build = partial(model_frame, formula, predictors=formulas, columns=columns, response=reads, kinds=kinds)
 
-    def check(batch: ModelFrame) -> None:
-        if form:
+    def check_batch(batch: ModelFrame) -> None:
+        if numeric:
             zeros = [name for name in ("zero_inflation", "hurdle") if options[name]]
-            model = Specification(batch, _with_zeros(form, batch, *zeros[:1]))
+            model = Specification(batch, _with_zeros(numeric, batch, *zeros[:1]))
             if require_usable_response(model) is not batch:
                 raise ValueError("The response is a proportion, but a stream takes counts of successes.")
 
-    frame = (
-        streamed_frame(data.batches, {"mean": formula} | formulas, columns, build, check)
-        if isinstance(data, Stream)
-        else build(data)
-    )
+    if isinstance(data, Stream):
+        frame = streamed_frame(data.batches, {"mean": formula} | formulas, columns, build, check_batch)
+    else:
+        frame = build(data)
     empty = {name for name, predictor in frame.predictors.items() if _is_empty(predictor)}
-    frame = replace(
-        frame,
-        predictors={
-            name: p for name, p in frame.predictors.items() if name not in empty & {"zero_inflation", "hurdle"}
-        },
-    )
+    dropped = empty & {"zero_inflation", "hurdle"}
+    frame = replace(frame, predictors={name: p for name, p in frame.predictors.items() if name not in dropped})
     zeros = [name for name in ("zero_inflation", "hurdle") if name in frame.predictors]
     zeros += ["hurdle"] * ("hurdle" in empty)
     if len(zeros) > 1:
         raise ValueError("A hurdle explains every zero, which leaves none for zero_inflation. Give one of them.")
     response: Response
-    if form:
-        response = _with_zeros(replace(form, models_dispersion=options["dispersion"] is not None), frame, *zeros)
+    if numeric:
+        response = _with_zeros(replace(numeric, models_dispersion=options["dispersion"] is not None), frame, *zeros)
     elif unused := [name for name in (*formulas, "trials", "var_weights") if options[name] is not None]:
         raise ValueError(f"The {family} family takes no {unused[0]}. For counts of equal rows, use freq_weights.")
     else:
@@ -337,7 +365,10 @@ def _is_empty(predictor: Predictor) -> bool:
 
 
 def _with_zeros(response: FamilyResponse, frame: ModelFrame, zeros: str | None = None) -> FamilyResponse:
-    """A formula `~ 0` adds no zeros. Under a hurdle, the family then still loses its own."""
+    """The response with extra zeros of the kind `zeros`: `"zero_inflation"`, `"hurdle"` or None.
+
+    A formula `~ 0` adds no zeros. Under a hurdle, the family is then still truncated at zero.
+    """
     if zeros and (zeros not in frame.predictors or _is_empty(frame.predictors[zeros])):
         is_truncated = zeros == "hurdle" and response.has_own_zeros
         return replace(response, zeros=zeros, is_truncated=True) if is_truncated else response
@@ -345,6 +376,7 @@ def _with_zeros(response: FamilyResponse, frame: ModelFrame, zeros: str | None =
 
 
 def _built(model: Model) -> Model:
+    """Finish a builder's model, and refuse one whose response or terms cannot be fitted."""
     model = model.with_frame(require_usable_response(model))
     model = model.with_known_levels() if model.known else model
     with double_precision():

@@ -14,7 +14,7 @@ import pandas as pd
 from scipy import linalg, sparse, special
 
 from jaxmle.formula.hypotheses import read_hypotheses
-from jaxmle.models.errors import Errors, WideErrors
+from jaxmle.models.errors import Errors, Weights, WideErrors
 from jaxmle.models.large_terms import wald_statistic
 from jaxmle.models.terms import type_three, type_two
 from jaxmle.numerics.linalg import qr_triangle
@@ -26,6 +26,7 @@ from jaxmle.results.wald import normal_quantile
 
 # For a term of more columns than this, with those that contain it, their covariance is not formed.
 MOST_TESTED = 2500
+# The reasons for which a test is left blank.
 _SPANNED = "the other terms span its columns"
 _SINGULAR = "its covariance is singular, as when a sandwich has too few clusters"
 _AT_LIMIT = "a coefficient is infinite or undetermined"
@@ -37,7 +38,12 @@ _ROUNDING = 1e-12
 
 @dataclass(frozen=True)
 class Coefficients:
-    """The basis coefficients. With `labels`, arrays have a leading axis of responses."""
+    """The estimates and errors of the basis coefficients, and the Wald tests that follow from them.
+
+    Methods take `rows` of weights on those coefficients, one row for each linear combination. `parameters.transform`
+    holds the rows that give the user's coefficients. With `labels`, arrays have a leading axis of responses. A
+    coefficient is "held" if `fix=` gave it a value.
+    """
 
     parameters: Parameters
     estimate: np.ndarray
@@ -50,6 +56,7 @@ class Coefficients:
         return self.parameters.coefficient_names
 
     def table(self, level: float = 0.95) -> pd.DataFrame:
+        """The user's coefficients with their tests and intervals. An aliased one is NaN, and a held one has no test."""
         tests, aliased = self.tests(self.parameters.transform, level), self.parameters.aliased
         if (is_held := self.parameters.is_held).any():
             held = np.array([self.parameters.model.fix.get(name, 0.0) for name in self.names])
@@ -57,29 +64,28 @@ class Coefficients:
             tests = {name: np.where(is_held, exact.get(name, np.nan), values) for name, values in tests.items()}
         return self.frame({name: np.where(aliased, np.nan, values) for name, values in tests.items()}, self.names)
 
-    def values(self, rows: Any) -> np.ndarray:
+    def values(self, rows: Weights) -> np.ndarray:
         """`rows @ estimate`, where an entry at a limit matters only to the rows that use it."""
         at_limit = np.isinf(self.estimate)
         values = (rows @ np.where(at_limit, 0.0, self.estimate).T).T
         if at_limit.any():
-            pull = (rows @ (np.sign(self.estimate) * at_limit).T).T
-            values = np.where((abs(rows) @ at_limit.T).T > 0, np.copysign(np.inf, pull), values)
+            direction = (rows @ (np.sign(self.estimate) * at_limit).T).T
+            values = np.where((abs(rows) @ at_limit.T).T > 0, np.copysign(np.inf, direction), values)
         return self._marked(rows, values)
 
-    def tests(self, rows: Any, level: float = 0.95, null: Any = 0.0) -> dict[str, np.ndarray]:
+    def tests(self, rows: Weights, level: float = 0.95, null: Any = 0.0) -> dict[str, np.ndarray]:
         """The columns of a table for `rows @ estimate`, each tested against `null`."""
         normal_quantile(level)
         estimate = self.values(rows)
         with np.errstate(divide="ignore", invalid="ignore"):
             stderr = np.where(np.isfinite(estimate), self.errors.stderr(rows), np.nan)
             is_held = self._is_held(rows)
-            statistic, stderr = np.where(is_held, np.nan, (estimate - null) / stderr), np.where(is_held, 0.0, stderr)
-            df = (
-                np.where(np.isnan(stderr) | is_held, np.nan, self.errors.degrees(rows))
-                if self.errors.has_degrees
-                else np.inf
-            )
-        reach = np.where(is_held, 0.0, t_quantile(df, (1 + level) / 2) * stderr)
+            statistic = np.where(is_held, np.nan, (estimate - null) / stderr)
+            stderr = np.where(is_held, 0.0, stderr)
+            df: Any = np.inf
+            if self.errors.has_degrees:
+                df = np.where(np.isnan(stderr) | is_held, np.nan, self.errors.degrees(rows))
+        margin = np.where(is_held, 0.0, t_quantile(df, (1 + level) / 2) * stderr)
         columns: dict[str, Any] = {
             "estimate": estimate,
             "stderr": stderr,
@@ -88,18 +94,19 @@ class Coefficients:
         }
         return columns | {
             "pvalue": 2 * t_tail(df, abs(statistic)),
-            "lower": estimate - reach,
-            "upper": estimate + reach,
+            "lower": estimate - margin,
+            "upper": estimate + margin,
         }
 
     def contrast(self, hypotheses: Any, joint: bool = False, level: float = 0.95) -> pd.DataFrame:
+        """A table of tests of linear hypotheses about the user's coefficients: a row for each, or one if `joint`."""
         labels, weights, null = read_hypotheses(hypotheses, self.names)
         if (needed := self.parameters.aliased & weights.any(axis=0)).any():
             raise ValueError(f"The coefficient {self.names[needed.argmax()]!r} is aliased, so it cannot be tested.")
         if not joint:
-            found = self.frame(self.tests(weights @ self.parameters.transform, level, null), labels)
+            table = self.frame(self.tests(weights @ self.parameters.transform, level, null), labels)
             return Table.of(
-                found, f"Wald {'t' if self.errors.has_degrees else 'z'} tests, with {100 * level:g}% intervals"
+                table, f"Wald {'t' if self.errors.has_degrees else 'z'} tests, with {100 * level:g}% intervals"
             )
         independent = _independent(weights, null)
         test = self._joint_test(weights[independent] @ self.parameters.transform, null[independent])
@@ -110,33 +117,31 @@ class Coefficients:
         """A test of each term, given the others that do not contain it (type 2), or given all the others (type 3)."""
         if type not in (2, 3):
             raise ValueError(f"type must be 2 or 3, not {type!r}.")
-        model, terms = self.parameters.model, dict[str, list[Any]]()
+        model = self.parameters.model
+        tested_rows: dict[str, list[Weights]] = defaultdict(list)
+        containing_rows: dict[str, list[Weights]] = defaultdict(list)
         for name, predictor in model.frame.predictors.items():
-            for term, own, containing in (type_two if type == 2 else type_three)(predictor.fixed):
+            for term, tested, containing in (type_two if type == 2 else type_three)(predictor.fixed):
                 # A term of a multinomial has no effect if it has none on any level.
                 label = term if model.response.has_predictor_per_level else predictor.prefix + term
-                terms.setdefault(label, []).append([self.parameters.placed(name, rows) for rows in (own, *containing)])
-        tests = [
-            self._test_of_term([own[0] for own in parts], [rows for own in parts for rows in own[1:]])
-            for parts in terms.values()
-        ]
-        names = ["statistic", "df", *["den_df"] * self.errors.has_degrees, "pvalue"]
-        columns: dict[str, Any] = {
-            name: np.stack([np.broadcast_to(test[name], self.estimate.shape[:-1]) for test in tests], -1)
-            if tests
-            else []
+                tested_rows[label].append(self.parameters.placed(name, tested))
+                containing_rows[label] += [self.parameters.placed(name, rows) for rows in containing]
+        terms = list(tested_rows)
+        tests = [self._test_of_term(tested_rows[term], containing_rows[term]) for term in terms]
+        names, batch = ["statistic", "df", *["den_df"] * self.errors.has_degrees, "pvalue"], self.estimate.shape[:-1]
+        columns = {
+            name: np.stack([np.broadcast_to(test[name], batch) for test in tests], -1) if tests else []
             for name in names
         }
         notes = _blank_notes({term: test["why_blank"] for term, test in zip(terms, tests, strict=True)})
-        return Table.of(self.frame(columns, list(terms)), f"Type {'I' * type} Wald {self._joint_name} tests", notes)
+        return Table.of(self.frame(columns, terms), f"Type {'I' * type} Wald {self._joint_name} tests", notes)
 
     def frame(self, columns: Mapping[str, Any], names: Any) -> pd.DataFrame:
+        """A table of `columns`, each in shape (..., names). Many fits are indexed by their label and then the name."""
         index = names if isinstance(names, pd.Index) else pd.Index(names, name="name")
         if self.labels is not None:
-            outer, inner = (
-                self.labels.to_flat_index().repeat(len(index)),
-                index[np.tile(np.arange(len(index)), len(self.labels))],
-            )
+            outer = self.labels.to_flat_index().repeat(len(index))
+            inner = index[np.tile(np.arange(len(index)), len(self.labels))]
             index = pd.MultiIndex.from_arrays([outer, *(inner.get_level_values(k) for k in range(inner.nlevels))])
         return pd.DataFrame({name: np.ravel(values) for name, values in columns.items()}, index)
 
@@ -150,11 +155,11 @@ class Coefficients:
         return np.linalg.qr(self.parameters.dense_transform[self.parameters.is_held].T)[0]
 
     def _estimated(self, rows: np.ndarray) -> np.ndarray:
-        """What some combinations have beside the held ones."""
+        """The part of each combination that is orthogonal to the held ones."""
         dense = rows[..., : self.parameters.dense]
         return np.concatenate([dense - dense @ self._held @ self._held.T, rows[..., self.parameters.dense :]], -1)
 
-    def _is_held(self, rows: Any) -> Any:
+    def _is_held(self, rows: Weights) -> Any:
         """Whether the held values alone settle each combination."""
         if not self.parameters.is_held.any():
             return False
@@ -163,24 +168,28 @@ class Coefficients:
             return is_dense & self._is_held(rows[:, : self.parameters.dense].toarray())
         return abs(self._estimated(rows)).max(-1) < _ROUNDING * abs(rows).max(-1)
 
-    def _marked(self, rows: Any, values: Any) -> Any:
+    def _marked(self, rows: Weights, values: Any) -> Any:
+        """`values`, with those combinations marked that a limit of the fit makes infinite or undetermined."""
         if self.limits is None:
             return values
         dense = rows[..., : self.parameters.dense]
         root = self.errors.root if isinstance(self.errors, Errors) else self.errors.fitted.maximum.root
         return self.limits.mark(dense.toarray() if sparse.issparse(dense) else dense, values, root)
 
-    def _test_of_term(self, own: list[Any], containing: list[Any]) -> dict[str, Any]:
-        """Of the combinations of all these rows whose estimates are uncorrelated with those of the containing terms.
+    def _test_of_term(self, tested: list[Weights], containing: list[Weights]) -> dict[str, Any]:
+        """Test a term, by the combinations of all these rows that are uncorrelated with the `containing` ones.
 
-        They are orthonormal, since Satterthwaite's joint degrees of freedom would otherwise depend on the contrasts.
+        Those combinations are made orthonormal, since Satterthwaite's joint degrees of freedom would otherwise depend
+        on how the factors are coded.
         """
-        count, others = sum(rows.shape[0] for rows in own), sum(rows.shape[0] for rows in containing)
+        count, others = sum(rows.shape[0] for rows in tested), sum(rows.shape[0] for rows in containing)
         if not count:
             return _blank(count, _SPANNED)
         if count + others > MOST_TESTED and self.parameters.model.wide_blocks:
-            return self._test_of_large_term(*(sparse.vstack([own[0][:0], *rows], "csr") for rows in (own, containing)))
-        stack = np.vstack([rows.toarray() if sparse.issparse(rows) else rows for rows in (*containing, *own)])
+            return self._test_of_large_term(
+                *(sparse.vstack([tested[0][:0], *rows], "csr") for rows in (tested, containing))
+            )
+        stack = np.vstack([rows.toarray() if sparse.issparse(rows) else rows for rows in (*containing, *tested)])
         if self.parameters.is_held.any():  # A held column is an offset, so it is not tested, and not adjusted for.
             spanned = [
                 linalg.svd(self._estimated(self._orthonormal(part)[0]), False) for part in (stack[:others], stack)
@@ -198,8 +207,11 @@ class Coefficients:
             rows = np.linalg.qr(rows.mT)[0].mT
         return self._tested((rows @ estimate[..., None])[..., 0], errors.restricted(rows), rows @ stack)
 
-    def _test_of_large_term(self, tested: Any, containing: Any) -> dict[str, Any]:
-        """The denominator's degrees of freedom are those of the term's most significant contrast."""
+    def _test_of_large_term(self, tested: Weights, containing: Weights) -> dict[str, Any]:
+        """Test a term without forming its covariance.
+
+        The denominator's degrees of freedom are those of the term's most significant contrast.
+        """
         count, errors = tested.shape[0], self.errors
         if not isinstance(errors, WideErrors):
             return _blank(count, _FAILED)
@@ -221,6 +233,7 @@ class Coefficients:
         }
 
     def _joint_test(self, rows: np.ndarray, null: np.ndarray) -> dict[str, Any]:
+        """The test that `rows @ estimate` equals `null`, where the rows are linearly independent."""
         directions, mixing = self._orthonormal(rows)
         if self.parameters.is_held.any() and linalg.svdvals(self._estimated(directions)).min() < 1e-9:
             return {
@@ -250,6 +263,11 @@ class Coefficients:
         return np.where(np.isinf(self.estimate), 0.0, self.estimate)
 
     def _tested(self, gap: np.ndarray, errors: Errors, rows: np.ndarray) -> dict[str, Any]:
+        """The joint Wald test that some combinations are zero, as its row of a table and the reason for any blank.
+
+        `gap` (..., hypotheses) holds their estimates, and `errors` their errors. `rows` span them, and show whether
+        they use a coefficient that is at a limit.
+        """
         count, root = gap.shape[-1], np.nan_to_num(errors.root)
         triangle = qr_triangle(np.concatenate([root.mT, np.zeros((*gap.shape[:-1], count, count))], -2))
         # A sandwich from few clusters is singular, and cannot test as many hypotheses as it has coefficients.
@@ -274,23 +292,26 @@ def _blank(count: int, reason: str) -> dict[str, Any]:
 
 
 def _blank_notes(reasons: Mapping[str, Any]) -> list[str]:
-    """From the reason that each test is blank, if it is: one for each response."""
+    """A note for each reason that some tests are blank. `reasons` has, by test, a string for each response."""
     names = defaultdict(list)
-    for name, each in reasons.items():
-        for reason in filter(None, np.unique(each).tolist()):
+    for name, by_response in reasons.items():
+        for reason in filter(None, np.unique(by_response).tolist()):
             names[reason].append(name)
     return [f"A test of {listing(blank)} is blank where {reason}." for reason, blank in names.items()]
 
 
 def t_quantile(df: Any, chance: Any) -> Any:
+    """The quantile of Student's t, or of the normal where `df` is huge or infinite."""
     return np.where(df > 1e10, special.ndtri(chance), special.stdtrit(np.minimum(df, 1e10), chance))
 
 
 def t_tail(df: Any, statistic: Any) -> Any:
+    """The upper tail of Student's t, or of the normal where `df` is huge or infinite."""
     return np.where(df > 1e10, special.ndtr(-statistic), special.stdtr(np.minimum(df, 1e10), -statistic))
 
 
 def f_tail(df: Any, den_df: Any, statistic: Any) -> Any:
+    """The upper tail of F, or of its chi-square limit where `den_df` is huge or infinite."""
     return np.where(
         den_df > 1e10, special.chdtrc(df, df * statistic), special.fdtrc(df, np.minimum(den_df, 1e10), statistic)
     )

@@ -29,7 +29,10 @@ _MOST_LOST = 1e-3
 
 
 def survival(fitted: Fitted, times: Any, data: Any, random: Any, level: float, sides: Named) -> pd.DataFrame:
-    """By the delta method. The intervals are symmetric in the logarithm of the cumulative hazard."""
+    """A table of the chance that each row's response exceeds each time, with errors by the delta method.
+
+    The intervals are symmetric in the logarithm of the cumulative hazard. `sides` holds any trials or weights.
+    """
     times, rows = read_numbers("time", times).ravel(), _Rows(fitted, "survival", data, random, sides)
     if np.isnan(times).any():
         raise ValueError(f"time must be numbers, but is {times.tolist()}.")
@@ -42,7 +45,11 @@ def survival(fitted: Fitted, times: Any, data: Any, random: Any, level: float, s
 
 
 def quantiles(fitted: Fitted, chances: Any, data: Any, random: Any, level: float, sides: Named) -> pd.DataFrame:
-    """By the delta method. A count's quantile moves in steps, so it has Woodruff's interval and no standard error."""
+    """A table of the quantiles of each row's response, with errors by the delta method.
+
+    A count's quantile moves in steps, so it has no standard error. It gets Woodruff's interval, which maps an interval
+    for the distribution function back through the quantile function.
+    """
     chances, rows = read_numbers("p", chances).ravel(), _Rows(fitted, "quantile", data, random, sides)
     if not ((chances > 0) & (chances < 1)).all():
         raise ValueError(f"p must lie strictly between 0 and 1, as 0.5 does, but is {chances.tolist()}.")
@@ -64,7 +71,11 @@ def quantiles(fitted: Fitted, chances: Any, data: Any, random: Any, level: float
 
 
 class _Rows:
-    """The distributions of some rows' responses. Arrays have the rows last, and `p` is shaped like `values`."""
+    """The fitted distributions of some rows' responses, which `what` names in any refusal.
+
+    Arrays have the rows last. An argument `p` maps names to the predictors and scalar parameters, as `values` does at
+    the estimates. Under `random="average"` it also has the `variances` that new groups add.
+    """
 
     def __init__(self, fitted: Fitted, what: str, data: Any, random: Any, sides: Named) -> None:
         model, random = fitted.estimator.model, read_random(random)
@@ -78,10 +89,10 @@ class _Rows:
         self.values = request.values() | {name: variance.value for name, variance in self.variances.items()}
 
     def average(self, function: Callable[..., Array], y: np.ndarray, p: Named) -> np.ndarray:
-        """Of `function(response, y, predictors, settings)`, over new groups."""
-        each = rowwise(function, self.response)
+        """The mean of `function(response, y, predictors, settings)` over new groups."""
+        by_row = rowwise(function, self.response)
         if not self.response.restricts_predictor:
-            return over_groups(lambda predictors: each(y, predictors, self._settings), p)
+            return over_groups(lambda predictors: by_row(y, predictors, self._settings), p)
 
         # Normal effects put a few groups past the link's range, and those have no distribution.
         is_past = lambda predictors: predictors["mean"] * p["mean"] <= 0
@@ -91,7 +102,7 @@ class _Rows:
                 "so random='average' has no meaning. Use another link, or random=False."
             )
         inside = lambda predictors: {**predictors, "mean": np.where(is_past(predictors), p["mean"], predictors["mean"])}
-        return over_groups(lambda predictors: each(y, inside(predictors), self._settings), p)
+        return over_groups(lambda predictors: by_row(y, inside(predictors), self._settings), p)
 
     def log_hazard(self, y: np.ndarray, p: Named) -> np.ndarray:
         """The logarithm of the cumulative hazard."""
@@ -102,6 +113,7 @@ class _Rows:
             return np.log(-np.where(below < above, np.log1p(-below), np.log(above)))
 
     def quantile(self, chances: np.ndarray, p: Named) -> np.ndarray:
+        """The quantiles, in shape (chances, rows). Those of a mixture over new groups are found by bisection."""
         if not self.variances:
             return rowwise(FamilyResponse.quantile, self.response)(chances, p, self._settings)
         # Floats are ordered as their bits are, so halving those needs no bracket.
@@ -121,6 +133,7 @@ class _Rows:
             return self._request.delta(lambda p: function(p).T, self.variances)
 
     def table(self, points: pd.Index, estimate: np.ndarray, stderr: np.ndarray, ends: np.ndarray) -> pd.DataFrame:
+        """A table indexed by row and point, from arrays in shape (rows, points). `ends` has a last axis of 2."""
         rows = range(self._request.count) if self._index is None else self._index.to_flat_index()
         columns = {"estimate": estimate, "stderr": stderr, "lower": ends[..., 0], "upper": ends[..., 1]}
         index = pd.MultiIndex.from_product([rows, points], names=["row", points.name])

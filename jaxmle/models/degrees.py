@@ -33,7 +33,11 @@ def with_errors(model: Specification, maximum: Maximum, method: str | None = Non
 
 
 def _default(model: Specification) -> str | None:
-    """Where one study outweighs the rest, Satterthwaite's degrees of freedom fall far below 1."""
+    """The model's default method, or None if its tests need none.
+
+    A meta-analysis with a random term avoids Satterthwaite's degrees of freedom, which fall far below 1 where one study
+    outweighs the rest.
+    """
     if not is_meta_analysis(model):
         return SATTERTHWAITE if model.is_linear else None
     if model.effects:

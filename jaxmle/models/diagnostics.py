@@ -1,6 +1,7 @@
-"""How well a regression fits: its residuals, checks by simulation, and the shares of variance."""
+"""How well a regression fits: its residuals, checks by simulation, and the shares of variance.
 
-from typing import Any
+Throughout, `p` maps names to the predictors and scalar parameters, and `d` to the rows' trials and weights.
+"""
 
 import jax.numpy as jnp
 import numpy as np
@@ -19,15 +20,19 @@ from jaxmle.regression.response import FamilyResponse, Named
 from jaxmle.results.tables import Table
 from jaxmle.tracing.rowwise import rowwise
 
-# The draws of the effects that a check averages over.
+# The number of draws of the effects that a check averages over.
 DRAWS = 40
 # A misfit widens the draws too, so the simulations keep at least this share of their variance.
 _LEAST_KEPT = 0.2
+# The variance of the latent variable that each link implies for a categorical response.
 _LATENT_VARIANCES = {"logit": np.pi**2 / 3, "probit": 1.0, "cloglog": np.pi**2 / 6}
 
 
 def residual_table(fitted: Fitted, rng: np.random.Generator) -> pd.DataFrame:
-    """What a response does not define is NaN: all but the quantile residual of a censored row, for one."""
+    """Each row's response, Pearson, deviance and quantile residuals.
+
+    Those that a response does not define are NaN: a censored row, for one, has only a quantile residual.
+    """
     model, request = fitted.estimator.model, Request.of(fitted, None, True)
     frame, response, y = model.frame, model.response, np.asarray(model.frame.response)
     if not response.is_ready_made:
@@ -35,31 +40,33 @@ def residual_table(fitted: Fitted, rng: np.random.Generator) -> pd.DataFrame:
     p, d = request.values(), frame.row_settings
     is_drawn = model.effects and not model.is_linear and fitted.maximum.converged
     drawn = next(conditional_draws(fitted, rng)) if is_drawn else p
-    found = dict.fromkeys(("response", "pearson", "deviance", "quantile"), np.full(len(y), np.nan))
+    residuals = dict.fromkeys(("response", "pearson", "deviance", "quantile"), np.full(len(y), np.nan))
     if model.is_linear:
         standard = (y - p["mean"]) / np.sqrt(request.residual_variance()[1])
-        found = {"response": y - p["mean"], "pearson": standard, "deviance": standard, "quantile": standard}
+        residuals = {"response": y - p["mean"], "pearson": standard, "deviance": standard, "quantile": standard}
         if model.effects:  # A residual lacks the variance by which its fitted value errs.
             variance = request.residual_variance()[1]
-            left = variance - request.combination("mean").variance(fitted)
-            found["quantile"] = (y - p["mean"]) / np.sqrt(np.where(left > 1e-8 * variance, left, np.inf))
+            remaining = variance - request.combination("mean").variance(fitted)
+            residuals["quantile"] = (y - p["mean"]) / np.sqrt(np.where(remaining > 1e-8 * variance, remaining, np.inf))
     elif isinstance(response, Categorical):
         probabilities, level = rowwise(type(response).probabilities, response), y.astype(int)[:, None]
         shares = (level - np.arange(response.count) + rng.random(level.shape)).clip(0, 1)
-        found["deviance"] = np.sqrt(-2 * np.log(np.take_along_axis(probabilities(p, d), level, 1)[:, 0]))
-        found["quantile"] = special.ndtri((probabilities(drawn, d) * shares).sum(1))
+        residuals["deviance"] = np.sqrt(-2 * np.log(np.take_along_axis(probabilities(p, d), level, 1)[:, 0]))
+        residuals["quantile"] = special.ndtri((probabilities(drawn, d) * shares).sum(1))
     elif isinstance(response, FamilyResponse):
         trials, upper = d.get("trials", 1.0), frame.columns.get("upper", y)
         gap = np.where(upper == y, y - trials * rowwise(FamilyResponse.mean, response)(p, d), np.nan)
-        found |= {"response": gap / trials, "pearson": gap / np.sqrt(rowwise(FamilyResponse.variance, response)(p, d))}
+        residuals |= {
+            "response": gap / trials,
+            "pearson": gap / np.sqrt(rowwise(FamilyResponse.variance, response)(p, d)),
+        }
         if not response.zeros:
-            best = response.link.apply(y / trials).clip(
-                *(-700, 700) if response.link.name in ("log", *_LATENT_VARIANCES) else (None, None)
-            )
-            found["deviance"] = np.sign(gap) * np.sqrt(_deviance(response, y, best, p, d).clip(0))
+            is_exponential = response.link.name in ("log", *_LATENT_VARIANCES)
+            best = response.link.apply(y / trials).clip(*(-700, 700) if is_exponential else (None, None))
+            residuals["deviance"] = np.sign(gap) * np.sqrt(_deviance(response, y, best, p, d).clip(0))
         if not response.is_quasi:
-            found["quantile"] = _quantile_residuals(response, y, upper, frame.columns.get("entry"), drawn, d, rng)
-    return pd.DataFrame(found, row_index(frame, None))
+            residuals["quantile"] = _quantile_residuals(response, y, upper, frame.columns.get("entry"), drawn, d, rng)
+    return pd.DataFrame(residuals, row_index(frame, None))
 
 
 def standard_residuals(fitted: Fitted) -> tuple[str, np.ndarray]:
@@ -77,7 +84,10 @@ def _logpdf(response: FamilyResponse, y: Array, eta: Array, p: Named, d: Named) 
 
 
 def _deviance(response: FamilyResponse, y: np.ndarray, best: np.ndarray, p: Named, d: Named) -> np.ndarray:
-    """Twice what each row's density gains at its own best mean, with the other parameters as they are."""
+    """Twice what each row's log-density gains at its best mean, with the other parameters as they are.
+
+    `best` is the link of the response. Where the density does not peak there, a grid around it is searched.
+    """
     logpdf = rowwise(_logpdf, response)
     top = logpdf(y, np.where(np.isfinite(best), best, p["mean"]), p, d)
     if not response.peaks_at_response:
@@ -86,9 +96,19 @@ def _deviance(response: FamilyResponse, y: np.ndarray, best: np.ndarray, p: Name
 
 
 def _quantile_residuals(
-    response: FamilyResponse, y: np.ndarray, upper: np.ndarray, entry: Any, p: Named, d: Named, rng: Any
+    response: FamilyResponse,
+    y: np.ndarray,
+    upper: np.ndarray,
+    entry: np.ndarray | None,
+    p: Named,
+    d: Named,
+    rng: np.random.Generator,
 ) -> np.ndarray:
-    """The normal quantile of each response's place in its distribution, spread evenly over any step or interval."""
+    """The randomized quantile residuals of Dunn and Smyth (1996).
+
+    Each is the normal quantile of the response's place in its distribution, drawn evenly over any step or interval of
+    censoring, from `y` to `upper`. The distribution is conditional on survival to any `entry`.
+    """
     tails, share = rowwise(FamilyResponse.log_tails, response), rng.random(len(y))
     has_step = response.discrete | ((y == 0) & (bool(response.zeros) or response.has_own_zeros))
     below, above = (1 - share) * np.exp(tails(y - has_step, p, d)) + share * np.exp(tails(upper, p, d))
@@ -99,7 +119,7 @@ def _quantile_residuals(
 
 
 def check(fitted: Fitted, count: int, rng: np.random.Generator) -> pd.DataFrame:
-    """The mean squared Pearson residual and the number of zeros, each against `count` simulations."""
+    """Test the mean squared Pearson residual and the number of zeros, each against `count` simulations."""
     model = fitted.estimator.model
     frame, response = model.frame, model.response
     if not isinstance(count, int | np.integer) or count < 20:
@@ -122,39 +142,42 @@ def _given_estimates(fitted: Fitted, count: int, rng: np.random.Generator) -> tu
     model, request = fitted.estimator.model, Request.of(fitted, None, True)
     frame, p = model.frame, request.values()
     observed, simulated = _statistics(request, p, count, rng)
-    # The fit has taken its share of the rows' own variation: each row's leverage.
-    leverage = request.combination("mean").variance(fitted) * (
-        1 / request.residual_variance()[1]
-        if model.is_linear
-        else rowwise(_information, model.response)(p, frame.row_settings)
-    )
+    # The fit has taken its share of the rows' variation: each row's leverage.
+    if model.is_linear:
+        information = 1 / request.residual_variance()[1]
+    else:
+        information = rowwise(_information, model.response)(p, frame.row_settings)
+    leverage = request.combination("mean").variance(fitted) * information
     share = np.average(leverage, weights=frame.columns.get("freq_weights"))
     return observed / [1 - min(0.9, share), 1], simulated
 
 
 def _given_draws(fitted: Fitted, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-    """The same for a mixed model, averaged over draws of the effects given the data.
+    """The observed and simulated statistics of a mixed model, averaged over draws of the effects given the data.
 
-    New effects would hide the rows' variation under their own. Given one draw, a true model's statistic is distributed
-    as the simulated ones are. Its average over the draws lacks their variance, so the simulations are shrunk by that.
+    The variation of new effects would hide that of the rows. Given one draw, a true model's statistic is distributed as
+    the simulated ones are. Its average over the draws lacks their variance, so the simulations are shrunk by that.
     """
     request, response = Request.of(fitted, None, True), fitted.estimator.model.response
     sizes, frame = list(map(len, np.array_split(np.arange(count), min(count, DRAWS)))), fitted.estimator.model.frame
     observed, simulated, expected = [], [], np.tile([1.0, 0.0], (len(sizes), 1))
     for k, (size, p) in enumerate(zip(sizes, conditional_draws(fitted, rng), strict=False)):
-        found = _statistics(request, p, size, rng)
+        of_data, of_simulations = _statistics(request, p, size, rng)
         if response.has_own_zeros or response.zeros:  # type: ignore[attr-defined]
             chances = rowwise(_chance_of_zero, response)(p, frame.row_settings)
             expected[k, 1] = (chances * frame.columns.get("freq_weights", 1.0)).sum()
-        observed.append(found[0] - expected[k])
-        simulated.append(found[1] - expected[k])
+        observed.append(of_data - expected[k])
+        simulated.append(of_simulations - expected[k])
     gaps, among_draws = np.concatenate(simulated), np.var(observed, 0, ddof=1) * (1 - 1 / len(sizes))
     kept = np.maximum(1 - among_draws / np.maximum(gaps.var(0, ddof=1), np.finfo(float).tiny), _LEAST_KEPT)
     return expected.mean(0) + np.mean(observed, 0), expected.mean(0) + gaps * np.sqrt(kept)
 
 
 def _statistics(request: Request, p: Named, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-    """Given the predictors: the mean squared Pearson residual and the zeros of the data, and of each simulation."""
+    """The mean squared Pearson residual and the number of zeros, given the predictors `p`.
+
+    The first result is of the data, in shape (2,), and the second is of simulations, in shape (count, 2).
+    """
     model = request.model
     frame, response, d = model.frame, model.response, model.frame.row_settings
     mean = p["mean"] if model.is_linear else d.get("trials", 1.0) * rowwise(FamilyResponse.mean, response)(p, d)
@@ -167,8 +190,8 @@ def _statistics(request: Request, p: Named, count: int, rng: np.random.Generator
     def of_responses(Y: np.ndarray) -> np.ndarray:
         return np.stack([((Y - mean) ** 2 / np.maximum(variance, np.finfo(float).tiny)).mean(-1), (Y == 0).sum(-1)], -1)
 
-    turn = max(1, min(count, 2**22 // max(1, len(y))))
-    simulated = [of_responses(simulate(request.fitted, turn, rng, p)) for _ in range(-(-count // turn))]
+    chunk = max(1, min(count, 2**22 // max(1, len(y))))
+    simulated = [of_responses(simulate(request.fitted, chunk, rng, p)) for _ in range(-(-count // chunk))]
     return of_responses(y), np.concatenate(simulated)[:count]
 
 
@@ -181,7 +204,7 @@ def _information(response: FamilyResponse, p: Named, d: Named) -> Array:
 
 
 def explained_shares(fitted: Fitted) -> pd.Series:
-    """On the link's scale. The rows' own variance is that of a latent variable, or of a lognormal under the log."""
+    """Nakagawa's marginal and conditional R², and the intraclass correlation, on the scale of the link."""
     model, request = fitted.estimator.model, Request.of(fitted, None, False)
     frame, response, link = model.frame, model.response, model.response.link.name
     if not response.is_ready_made or response.has_predictor_per_level or link in ("inverse", "sqrt"):
@@ -195,34 +218,33 @@ def explained_shares(fitted: Fitted) -> pd.Series:
         return pd.Series({"marginal": share, "conditional": share, "icc": 0.0})
     fixed = np.cov(eta, aweights=weights, ddof=0) * frame.nobs / (frame.nobs - 1)
     random = np.average(request.group_variance("mean") + 0 * eta, weights=weights)
-    if model.is_linear:
-        own = np.average(request.residual_variance()[1], weights=weights)
-    elif link in _LATENT_VARIANCES and response.is_categorical:
-        own = _LATENT_VARIANCES[link]
-    elif response.is_log_linear and not response.zeros:
-        own = np.average(rowwise(FamilyResponse.variance_of_log, response)(p, frame.row_settings), weights=weights)
-    else:
-        d = frame.row_settings
-        if "upper" not in frame.columns:  # The bounds of a censored response say little of its mean.
-            typical = np.average(np.asarray(frame.response) / d.get("trials", 1.0), weights=weights)
-            p["mean"] = response.link.apply(typical) + 0 * eta
-        variance, mean = (
-            rowwise(function, response)(p, d) for function in (FamilyResponse.variance, FamilyResponse.mean)
-        )
-        variance = variance * (1.0 if fitted.maximum.dispersion is None else fitted.maximum.dispersion)
-        own = np.average(
-            np.log1p(variance / mean**2)
-            if link == "log"
-            else variance
-            if link == "identity"
-            else 1 / rowwise(_information, response)(p, d),
-            weights=weights,
-        )
-    if not np.isfinite(total := fixed + random + own):
+    residual = _variance_on_link_scale(request, p, weights)
+    if not np.isfinite(total := fixed + random + residual):
         raise ValueError("r2 needs finite variances, but this fit's response has too heavy a tail, or no finite mean.")
     return pd.Series(
-        {"marginal": fixed / total, "conditional": (fixed + random) / total, "icc": random / (random + own)}
+        {"marginal": fixed / total, "conditional": (fixed + random) / total, "icc": random / (random + residual)}
     )
+
+
+def _variance_on_link_scale(request: Request, p: Named, weights: np.ndarray) -> float:
+    """The rows' mean variance about their predictor: that of a latent variable, or of a lognormal under the log."""
+    model, dispersion = request.model, request.fitted.maximum.dispersion
+    frame, response, link, d = model.frame, model.response, model.response.link.name, model.frame.row_settings
+    if model.is_linear:
+        return np.average(request.residual_variance()[1], weights=weights)
+    if link in _LATENT_VARIANCES and response.is_categorical:
+        return _LATENT_VARIANCES[link]
+    if response.is_log_linear and not response.zeros:
+        return np.average(rowwise(FamilyResponse.variance_of_log, response)(p, d), weights=weights)
+    if "upper" not in frame.columns:  # The bounds of a censored response say little of its mean.
+        typical = np.average(np.asarray(frame.response) / d.get("trials", 1.0), weights=weights)
+        p = {**p, "mean": response.link.apply(typical) + 0 * p["mean"]}
+    variance = rowwise(FamilyResponse.variance, response)(p, d) * (1.0 if dispersion is None else dispersion)
+    if link == "log":
+        variance = np.log1p(variance / rowwise(FamilyResponse.mean, response)(p, d) ** 2)
+    elif link != "identity":
+        variance = 1 / rowwise(_information, response)(p, d)
+    return np.average(variance, weights=weights)
 
 
 def _least_squares_r2(frame: ModelFrame, fitted: np.ndarray, residuals: np.ndarray) -> float:

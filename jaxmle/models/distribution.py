@@ -34,15 +34,18 @@ START_ROWS = 1024  # One fit starts from this many rows, so one small program se
 def distribution(
     family: str, x: Any, *, truncate: Any = None, freq_weights: Any = None, trials: Any = None
 ) -> "Distribution":
-    """A model in which the values `x` are independent draws from one member of a family.
+    """Build a model in which the values `x` are independent draws from one member of a family.
 
     Args:
         family: A lower-case name, such as "normal", "weibull", "gev" or "negative_binomial".
         x: A column of values, or `censored(lower, upper)`. For `fit_many`, it may have a row per dataset.
-        truncate: `(lower, upper)`: values outside this range, ends included, would have gone unrecorded. Each end
-            is one number or one per value, and may be infinite.
+        truncate: `(lower, upper)`: values outside this range, ends included, would have gone unrecorded. Each end is
+            one number or one per value, and may be infinite.
         freq_weights: How often each value counts.
-        trials: For the binomial, the number of trials: one number or one per value. The default is 1.
+        trials: For the binomial or beta-binomial, the number of trials: one number or one per value. The default is 1.
+
+    Returns:
+        A model to be fitted with `.fit()` or `.fit_many()`.
     """
     kind = choose("family", family, FAMILIES, KNOWN_AS)
     if kind.takes_trials:
@@ -62,7 +65,7 @@ class Distribution:
 
     family: str
     _sample: Sample
-    _on_other: Callable[[Any], "Distribution"] | None = None
+    _on_other: Callable[[Any], "Distribution"] | None = None  # builds the same model for other values
 
     def fit(self, *, reml: Any = None, init: Mapping[str, Any] | None = None, **options: Any) -> DistributionFit:
         """Fit the whole sample, or raise `FitError`.
@@ -87,7 +90,7 @@ class Distribution:
 
         if isinstance(further := options.get("starts"), list | tuple) and all(isinstance(s, dict) for s in further):
             held = {k: v for k, v in given.items() if getattr((init or {})[k], "where_fixed", False)}
-            options["starts"] = [start_with(given | _given(kind, each) | held) | each for each in further]
+            options["starts"] = [start_with(given | _given(kind, chosen) | held) | chosen for chosen in further]
         start = start_with(given)
         try:
             result = fit(_LogLikelihood(kind), _init(kind, start, init), columns, **self._options(reml), **options)
@@ -99,9 +102,14 @@ class Distribution:
     def fit_many(
         self, *, by: Any = None, reml: Any = None, init: Mapping[str, Any] | None = None, **options: Any
     ) -> DistributionFits:
-        """Fit each group of `by`, which has a label per value, or else each row of a two-dimensional sample.
+        """Fit many datasets at once. One with an unusable value gets the status `invalid`.
 
-        A dataset with an unusable value gets the status `invalid`. The options are those of `fit`, and `batch_size`.
+        Args:
+            by: A label for each value, which parts the sample into datasets. Without it, each row of a two-dimensional
+                sample is one.
+            reml: The parameter to integrate out, as in `fit`.
+            init: Starting values for any of the parameters, as in `fit`.
+            options: The further options of `fit`, and `batch_size`, the most datasets in one block of work.
         """
         kind, shape = FAMILIES[self.family], self._sample.bounds[0].shape
         if isinstance(by, str):
@@ -126,6 +134,7 @@ class Distribution:
         return {"reml": reml, "freq_weights": self._sample.weights}
 
     def _advice(self, last: DistributionFit) -> str | None:
+        """What may have kept the fit `last` from a maximum and what to try, or None to leave the general advice."""
         if self._sample.fits_one_point:
             return "One value agrees with every row, as when all are equal or all are censored on one side."
         causes = last.family.caveats(last.params)
@@ -143,6 +152,8 @@ class Distribution:
 
 @dataclass(frozen=True)
 class _LogLikelihood:
+    """Each value's log-likelihood as it was recorded, with any censoring and truncation."""
+
     family: type[Family]
 
     @smooth
@@ -167,6 +178,7 @@ def _given(family: type[Family], chosen: Mapping[str, Any] | None) -> dict[str, 
 
 
 def _start(family: str, columns: Columns, given: Columns) -> dict[str, Array]:
+    """Starting values from the family's rule for them, around those that the user has `given`."""
     x, weights = columns["x"], columns.get("weights", 1.0)
     if "weights" in columns:  # A row that does not count may hold anything.
         x = jnp.where(weights > 0, x, x[jnp.argmax(weights)])
@@ -190,7 +202,8 @@ def _start_rows(columns: Columns) -> dict[str, np.ndarray]:
 
 def _init(family: type[Family], start: Columns, chosen: Mapping[str, Any] | None) -> dict[str, Any]:
     """`start` under the user's choices, each within its range unless the user gave it another constraint."""
-    ranges, init = family.ranges(), dict(start)
+    ranges = family.ranges()
+    init: dict[str, Any] = dict(start)
     for name, value in (chosen or {}).items():
         choose("parameter", name, ranges)
         init[name] = value

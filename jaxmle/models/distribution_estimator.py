@@ -32,13 +32,18 @@ class Origin(NamedTuple):
 
 
 def as_distribution(result: Result, origin: Origin, **changes: Any) -> Any:
-    """The result of `fit` or `fit_many` on a family's likelihood, as that of the distribution."""
+    """Convert a result of `fit` or `fit_many` on a family's likelihood to a `DistributionFit` or `DistributionFits`.
+
+    `changes` replace fields of its estimator.
+    """
     plain = {member.name: getattr(result._estimator, member.name) for member in fields(LikelihoodEstimator)}
     return DistributionEstimator(**plain | changes, origin=origin).result(result._solution, result._estimates)
 
 
 @dataclass(frozen=True, eq=False)
 class DistributionEstimator(LikelihoodEstimator):
+    """Refits, simulates and compares the fits of one family to a sample."""
+
     origin: Origin = field(kw_only=True)
 
     @cached_property
@@ -74,11 +79,11 @@ class DistributionEstimator(LikelihoodEstimator):
         return identity._replace(is_discrete=FAMILIES[self.family].support.discrete, is_censored=is_censored)
 
     def why_not_within(self, full: Estimator) -> str | None:
-        ours, theirs = (any(name.startswith("window_") for name in each.identity.arrays) for each in (self, full))
+        ours, theirs = (any(name.startswith("window_") for name in fit.identity.arrays) for fit in (self, full))
         return "only one is truncated" if ours != theirs else None
 
     def problem(self, member: int | None) -> None:
-        """The likelihood is no function of the user's."""
+        """There is none to show, since the likelihood is no function of the user's."""
 
     def refit(self, solution: Solution, estimates: Estimates, data: Any, fix: Mapping[str, Any] | None) -> Any:
         origin = self.origin
@@ -94,6 +99,7 @@ class DistributionEstimator(LikelihoodEstimator):
         return as_distribution(super().refit(solution, estimates, data, fix), origin)
 
     def simulated(self, solution: Solution, estimates: Estimates, count: int, entropy: int) -> Any:
+        """Fits to `count` samples drawn from the fitted distribution, within any range of truncation."""
         source = self.dense_source
         problem = source.problem
         columns = dict(zip(problem.data.names, problem.data.arrays, strict=True))
@@ -109,8 +115,8 @@ class DistributionEstimator(LikelihoodEstimator):
             return member("quantile", shares)
 
         arrays = {problem.data.names.index("x"): Lazy(draw)}
-        found = fit_replicates(source, problem.traced, arrays, None, count, report)
-        return self.of_replicates().result(*found)
+        replicates = fit_replicates(source, problem.traced, arrays, None, count, report)
+        return self.of_replicates().result(*replicates)
 
     def of_replicates(self) -> Self:
         return replace(super().of_replicates(), origin=self.origin._replace(sample=None))

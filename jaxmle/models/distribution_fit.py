@@ -25,7 +25,8 @@ from jaxmle.results.wald import wald_ends
 from jaxmle.tracing.compiled import compiled
 from jaxmle.tracing.settings import double_precision
 
-_MOST_CORRECTED = 10**6  # values in a sample
+# A sample of more values than this gets no small-sample correction.
+_MOST_CORRECTED = 10**6
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -40,10 +41,16 @@ class DistributionResult(Result):
         return FAMILIES[self._estimator.origin.family]
 
     def quantile(self, p: Any, level: float = 0.95, method: str | None = None) -> pd.DataFrame:
-        """Quantiles of the fitted distribution, before any truncation, with delta-method errors.
+        """Quantiles of the fitted distribution, before any truncation, with delta-method errors and intervals.
 
-        The intervals hold the values that a likelihood-ratio test accepts, after a small-sample correction.
-        `method="profile"` leaves that out, and `"wald"` uses the standard error.
+        Args:
+            p: A probability strictly between 0 and 1, or several.
+            level: The coverage of the intervals.
+            method: By default, an interval holds the values that a likelihood-ratio test accepts, after a small-sample
+                correction. `"profile"` leaves that correction out, and `"wald"` uses the standard error.
+
+        Returns:
+            A table with a row for each `p`, and the columns `estimate`, `stderr`, `lower` and `upper`.
         """
         p = read_numbers("p", p).ravel()
         if not (is_valid := (p > 0) & (p < 1)).all():
@@ -56,7 +63,13 @@ class DistributionResult(Result):
         return self._derived_table(pd.Index(p, name="p"), columns, ends, level)
 
     def survival(self, x: Any, level: float = 0.95, method: str | None = None) -> pd.DataFrame:
-        """P(X > x) under the fitted distribution, before any truncation, with errors and intervals as in `quantile`."""
+        """P(X > x) under the fitted distribution, before any truncation, with delta-method errors and intervals.
+
+        Args:
+            x: A value, or several.
+            level: The coverage of the intervals.
+            method: How the intervals are found, as in `quantile`.
+        """
         x = read_numbers("x", x).ravel()
         log_estimate, relative_error = self._delta_method("logsf", x)
         estimate = np.exp(log_estimate)
@@ -73,6 +86,7 @@ class DistributionResult(Result):
         return {} if trials is None else {"trials": trials[0]}
 
     def _delta_method(self, what: str, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The family's method `what` at each point, and its standard errors, both in shape (..., points)."""
         params = {name: np.asarray(value)[..., None] for name, value in self.params.items()}
         with double_precision():
             value, slopes = to_host(
@@ -83,6 +97,10 @@ class DistributionResult(Result):
             )
 
     def _profiled(self, what: str, points: np.ndarray, columns: np.ndarray, level: float, method: Any) -> np.ndarray:
+        """The ends of the likelihood intervals, in shape (..., points, 2). They are NaN where Wald's must serve.
+
+        `columns` stacks the estimates, their errors, and their lower and upper limits.
+        """
         if method not in (None, "profile", "wald"):
             raise ValueError(f"method must be 'profile' or 'wald', not {method!r}.")
 
@@ -93,14 +111,13 @@ class DistributionResult(Result):
                 surfaces = surfaces._replace(task=surfaces.task._replace(z=z))
             elif method is None and (sample := self._plain_values(which[surfaces.members])):
                 correction = canonical(surfaces, self.family, self._parameters.names, *sample)
-            own = of_points(surfaces, self.family, self._parameters.names, self._known, what, points)
-            return likelihood_ends(own, canonical=correction, **options)
+            at_points = of_points(surfaces, self.family, self._parameters.names, self._known, what, points)
+            return likelihood_ends(at_points, canonical=correction, **options)
 
         entries = zip(self._parameters.layout.entries, self._parameters.layout.spans, strict=True)
         shape = [span.start for entry, span in entries if entry.name == "shape" and len(entry.free)]
-        if method == "wald" or self._parameters.layout.count(
-            integrated=True
-        ):  # REML's likelihood says nothing of the location.
+        is_reml = self._parameters.layout.count(integrated=True)  # Its likelihood says nothing of the location.
+        if method == "wald" or is_reml:
             return np.full((*columns.shape[1:], 2), np.nan)
         ends = self._intervals.of_likelihood(columns, columns[1] > 0, level, partial(find, False))
         # A value beyond the fitted range may lie within that of another shape. Shape 0 has no end.

@@ -19,18 +19,19 @@ from jaxmle.progress import checkpoint
 from jaxmle.regression.general import GeneralEstimator
 from jaxmle.regression.system import Indexed
 
-# The trajectories that take a draw from Laplace's normal approximation to the exact, skewed distribution.
+# The number of trajectories that take a draw from Laplace's normal approximation to the exact, skewed distribution.
 WARM_UP = 4
 
 
 def conditional_draws(fitted: Fitted, rng: np.random.Generator) -> Iterator[dict[str, Any]]:
-    """An endless series, each shaped like `Request.values`. The mean's coefficients vary too, by their errors."""
+    """Yield draws without end, each shaped like `Request.values()`. The mean's coefficients vary by their errors too."""
     request, posterior = Request.of(fitted, None, True), fitted.posterior
     values, system = request.values(), posterior.system
     rows = {name: request.combination(name) for name in request.predictors}
     # The normal errors of the coefficients know nothing of a link's range, nor of a limit such as no extra zeros.
-    is_restricted = request.model.response.restricts_predictor
-    varied = [] if is_restricted else ["mean"] if request.model.response.is_numeric else list(rows)
+    varied = ["mean"] if request.model.response.is_numeric else list(rows)
+    if is_restricted := request.model.response.restricts_predictor:
+        varied = []
     root = np.nan_to_num(fitted.maximum.root, posinf=0.0, neginf=0.0)
     root[request.model.spans.scalars.start :] = 0  # Near zero, a variance moves the effects far from linearly.
     if isinstance(fitted.estimator, GeneralEstimator):
@@ -57,8 +58,8 @@ class _Chain:
     Each cluster of effects that shares no row with the others accepts or rejects a move by itself.
     """
 
-    def __init__(self, estimator: GeneralEstimator, fitted: Fitted) -> None:
-        at = estimator.at_mode(fitted.maximum)
+    def __init__(self, solver: GeneralEstimator, fitted: Fitted) -> None:
+        at = solver.at_mode(fitted.maximum)
         self._system, self._rows, self._factor, self._mode = at.objective.system, at.objective.rows, at.factor, at.u
         self._etas, (self._roots, self._links) = at.etas, at.prior.duals()
         system, first = self._system, self._system.maps[0]
@@ -71,19 +72,19 @@ class _Chain:
         self._steps = max(5, int(2 * np.bincount(self._cluster).max() ** 0.25))
 
     def departures(self, rng: np.random.Generator) -> Iterator[np.ndarray]:
-        """From the mode. A quarter of a period apart, they are nearly independent."""
+        """Yield the effects' departures from their mode. A quarter of a period apart, they are nearly independent."""
         x = self._normal(rng)
         x = np.where(np.isfinite(self._expand(x)[0])[self._cluster], x, 0.0)
         state = x, *self._expand(x)
-        for turn in count():
+        for trajectory in count():
             state = self._moved(*state, rng)
-            if turn >= WARM_UP:
+            if trajectory >= WARM_UP:
                 yield state[0]
 
     def _moved(
         self, start: np.ndarray, density: np.ndarray, gradient: np.ndarray, rng: np.random.Generator
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """After one trajectory: the departure, each cluster's log-density, and the gradient."""
+        """The state after one leapfrog trajectory: the departure, each cluster's log-density, and the gradient."""
         step, x, velocity, slope = np.pi / 2 / self._steps, start, self._normal(rng), gradient
         work = np.zeros(self._count)  # the gain in kinetic energy
         for k in range(self._steps + 1):
@@ -105,14 +106,15 @@ class _Chain:
         added = system.to_rows(system.scale(self._roots, Dual(departure)))
         etas = [eta + added[k].value if k in added else eta for k, eta in enumerate(self._etas)]
         with np.errstate(all="ignore"):
-            found = self._rows.derivatives(etas, [(), *((k,) for k in added)])
-            scores = system.from_rows({k: Dual(found.get((k,), 0 * found[()])) for k in added})
+            derivatives = self._rows.derivatives(etas, [(), *((k,) for k in added)])
+            scores = system.from_rows({k: Dual(derivatives.get((k,), 0 * derivatives[()])) for k in added})
             of_prior = system.prior_times(self._links, Dual(u)).value
             gradient = system.scale(self._roots, scores, True).value - of_prior
-            density = np.bincount(self._row_cluster, found[()], self._count)
+            density = np.bincount(self._row_cluster, derivatives[()], self._count)
             density = density - np.bincount(self._cluster, u * of_prior / 2, self._count)
         is_lost = np.bincount(self._cluster, ~(abs(gradient) < 1e50), self._count) > 0
         return np.where(is_lost, np.nan, density), np.where(is_lost[self._cluster], 0.0, gradient)
 
     def _normal(self, rng: np.random.Generator) -> np.ndarray:
+        """A draw from Laplace's normal approximation, as a departure from the mode."""
         return self._factor.correlate(rng.standard_normal(self._factor.plan.length))

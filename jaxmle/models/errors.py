@@ -1,9 +1,14 @@
-"""How well linear combinations of the basis coefficients are known, and on how many degrees of freedom."""
+"""Standard errors and degrees of freedom for linear combinations of a regression's coefficients and effects.
+
+The coefficients here are those of the designs' orthonormal bases. `Errors` holds a root of their covariance. A "wide"
+factor is a fixed factor of so many levels that its coefficients are solved for with the random effects, and their
+covariance is never formed. `WideErrors` takes it from the sparse factorization that `Fitted` holds.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from scipy import sparse
@@ -18,14 +23,22 @@ from jaxmle.regression.terms.base import RandomTerm
 # The step, in standard errors, of the differences that give degrees of freedom.
 STEP = 1e-5
 
+# A NumPy array or a SciPy sparse one, which have no type in common. Each row weights one linear combination.
+Weights: TypeAlias = Any
+
 
 @dataclass(frozen=True)
 class Errors:
-    """The covariance is `root @ root.T`. Any axis of responses is first.
+    """The errors of some estimates, whose covariance is `root @ root.T`. Any axis of responses is first.
 
-    Tests are t and F given a fixed `df` for each response, or a `spread` (..., k, p, p): to first order, the error of
-    the covariance of the first p coefficients is the sum of these k matrices, each times an independent standard
-    normal. Kenward and Roger's `root` is an adjusted one, and `plain` is that to which their spread belongs.
+    Tests are t and F if `df` or `spread` is given, and otherwise z and chi-square.
+
+    Attributes:
+        root: Shape (..., estimates, independent errors).
+        spread: Shape (..., k, p, p). To first order, the error in the covariance of the first p estimates is the sum of
+            these k matrices, each times an independent standard normal.
+        df: Degrees of freedom that all tests share, for each response.
+        plain: Where `root` has Kenward and Roger's adjustment, the root without it, to which `spread` belongs.
     """
 
     root: np.ndarray
@@ -37,32 +50,36 @@ class Errors:
     def has_degrees(self) -> bool:
         return self.spread is not None or self.df is not None
 
-    def stderr(self, rows: Any) -> np.ndarray:
+    def stderr(self, rows: Weights) -> np.ndarray:
+        """The standard error of each combination in `rows`, in shape (..., rows)."""
         if sparse.issparse(rows):
             return np.linalg.norm(rows @ self.root, axis=-1)
         scale = largest(rows)  # Keeps the variance finite in extreme units.
         return scale * np.linalg.norm(rows / scale[..., None] @ self.root, axis=-1)
 
-    def restricted(self, rows: Any) -> "Errors":
-        """Of some combinations, as if they were the coefficients."""
+    def restricted(self, rows: Weights) -> "Errors":
+        """The errors of the combinations in `rows`, as if those were the estimates."""
         if self.spread is None:
             return Errors(rows @ self.root, None, self.df)
-        own = rows[..., None, :, : self.spread.shape[-1]]
+        leading = rows[..., None, :, : self.spread.shape[-1]]
         return Errors(
-            rows @ self.root, own @ self.spread @ own.mT, None, None if self.plain is None else rows @ self.plain
+            rows @ self.root,
+            leading @ self.spread @ leading.mT,
+            None,
+            None if self.plain is None else rows @ self.plain,
         )
 
-    def degrees(self, rows: Any) -> Any:
-        """Satterthwaite's."""
+    def degrees(self, rows: Weights) -> Any:
+        """The degrees of freedom of each combination: the shared `df`, or else Satterthwaite's, 2 v² / Var(v)."""
         if self.spread is None:
             return np.asarray(self.df, float)[..., None]
         rows = rows / largest(rows)[..., None]
-        variance, own = np.square(rows @ self._plain).sum(-1), rows[..., None, :, : self.spread.shape[-1]]
+        variance, leading = np.square(rows @ self._plain).sum(-1), rows[..., None, :, : self.spread.shape[-1]]
         with np.errstate(invalid="ignore", divide="ignore"):
-            return 2 / np.square(((own @ self.spread) * own).sum(axis=-1) / variance[..., None, :]).sum(axis=-2)
+            return 2 / np.square(((leading @ self.spread) * leading).sum(axis=-1) / variance[..., None, :]).sum(axis=-2)
 
     def joint_degrees(self) -> tuple[Any, Any]:
-        """For the F test of all the coefficients, the denominator's degrees of freedom and a factor for F."""
+        """For the F test of all the estimates, the denominator's degrees of freedom and a factor for the statistic."""
         if self.spread is None:
             return self.df, 1.0
         # The singular vectors of a root stay accurate where the units differ greatly.
@@ -82,6 +99,10 @@ class Errors:
 
 
 def _kenward_roger(errors: np.ndarray, q: int) -> tuple[Any, Any]:
+    """The denominator's degrees of freedom and the scale of an F test of q hypotheses (Kenward and Roger, 1997).
+
+    `errors` (..., k, q, q) is the spread of the hypotheses' covariance, in units where that covariance is the identity.
+    """
     a1, a2 = np.square(np.linalg.trace(errors)).sum(axis=-1), np.square(errors).sum(axis=(-3, -2, -1))
     g = ((q + 1) * a1 - (q + 4) * a2) / ((q + 2) * a2)
     b = (a1 + 6 * a2) / (2 * q) / (3 * q + 2 * (1 - g))
@@ -94,6 +115,7 @@ def _kenward_roger(errors: np.ndarray, q: int) -> tuple[Any, Any]:
 
 
 def largest(rows: np.ndarray) -> np.ndarray:
+    """The largest absolute entry of each row. It is never zero, so that the row can be divided by it."""
     return np.abs(rows).max(axis=-1, initial=np.finfo(float).tiny)
 
 
@@ -103,13 +125,16 @@ class WideScores(NamedTuple):
     The clusters' influence on the coordinates is Q times the transpose of the fit's `root`, for an orthonormal Q.
     """
 
-    scores: Any  # sparse: each cluster's score for each effect, which is zero for a random one
+    scores: sparse.csr_array  # each cluster's score for each effect, which is zero for a random one
     projected: np.ndarray  # Q' times those
 
 
 @dataclass(frozen=True)
 class Fitted:
-    """One fit, with the distribution of its effects when that is needed.
+    """One fit with its solver, from which the distribution of its effects given the data is computed on demand.
+
+    A combination of parameters has dense weights `coordinates` (rows, size of z) on the solver's coordinates, and
+    sparse weights `effects` (rows, effects), or None, on the random effects and then the wide coefficients.
 
     `df` are the degrees of freedom of every test, where those are one number. `scale` multiplies the effects'
     covariance, as a dispersion has multiplied that of the coordinates.
@@ -129,24 +154,24 @@ class Fitted:
 
     @property
     def step(self) -> float:
-        """Of `moved`, in standard errors. It is longer where rounding errors would swamp a short one."""
+        """The step of `moved`, in standard errors. It is longer where rounding errors would swamp a short one."""
         return max(STEP, self.posterior.rounding**0.5) if self.estimator.model.blocks else STEP
 
     @cached_property
     def moved(self) -> list["Fitted"]:
-        """After a small step along each error of a linear model's variances."""
-        maximum, found = self.maximum, []
+        """The fit after a small step along each independent error of a linear model's variance parameters."""
+        maximum, fits = self.maximum, []
         assert maximum.moves is not None and maximum.cov_spread is not None
         p = maximum.cov_spread.shape[-1]
         cov = maximum.root[:p] @ maximum.root[:p].T
         for move, spread in zip(maximum.moves, maximum.cov_spread, strict=True):
             root = maximum.root.copy()
             root[:p] += self.step * spread @ np.linalg.pinv(cov, hermitian=True) @ root[:p] / 2
-            found.append(Fitted(self.estimator, maximum._replace(z=maximum.z + self.step * move, root=root)))
-        return found
+            fits.append(Fitted(self.estimator, maximum._replace(z=maximum.z + self.step * move, root=root)))
+        return fits
 
-    def loadings(self, coordinates: np.ndarray, effects: Any) -> np.ndarray:
-        """Of combinations of the coordinates and the effects, on the errors of the coordinates."""
+    def loadings(self, coordinates: np.ndarray, effects: sparse.csr_array | None) -> np.ndarray:
+        """How much each combination moves with each independent error of the coordinates, in shape (rows, errors)."""
         if effects is None:
             return coordinates @ self.maximum.root
         return coordinates @ self.maximum.root + effects @ self.effects_root
@@ -159,26 +184,26 @@ class Fitted:
             root[:, : len(self.wide_scores.projected)] += self._projected_influence.T
         return root
 
-    def variances(self, coordinates: np.ndarray, effects: Any) -> np.ndarray:
-        """Of combinations of the coordinates and the effects, a row for each."""
+    def variances(self, coordinates: np.ndarray, effects: sparse.csr_array | None) -> np.ndarray:
+        """The variance of each combination of the coordinates and the effects."""
         given = 0.0 if effects is None else self.variances_given(effects)
         return np.square(self.loadings(coordinates, effects)).sum(-1) + given
 
-    def variances_given(self, effects: Any) -> np.ndarray:
+    def variances_given(self, effects: sparse.csr_array) -> np.ndarray:
         """The part of the variance of combinations of the effects that the coordinates' errors do not explain."""
         if self.wide_scores is None:
             return self.posterior.variances(effects) * self.scale
         scores, size = self.wide_scores.scores, self.posterior.system.size
-        total, turn = np.zeros(effects.shape[0]), max(1, 2**22 // max(size, scores.shape[0]))
+        total, chunk = np.zeros(effects.shape[0]), max(1, 2**22 // max(size, scores.shape[0]))
         if len(self.posterior.system.shapes) == 1:  # The information is diagonal, so the products stay sparse.
             influence = sparse.csr_array((scores * self.posterior.times(np.ones(size))).T)
-            turn = max(1, 2**22 // np.diff(influence.indptr).max())
+            chunk = max(1, 2**22 // np.diff(influence.indptr).max())
             squares = lambda rows: (rows @ influence).power(2).sum(1)
         else:
             squares = lambda rows: np.square(scores @ self.posterior.times(rows.toarray()).T).sum(0)
-        for first in range(0, len(total), turn):
+        for first in range(0, len(total), chunk):
             checkpoint()
-            total[first : first + turn] = squares(effects[first : first + turn])
+            total[first : first + chunk] = squares(effects[first : first + chunk])
         total = (total - np.square(effects @ self._projected_influence.T).sum(1)).clip(0)
         random = effects[:, : wide_effects(self.estimator.model, self.posterior)[0]]
         return total + (self._given_wide.variances(random) if random.nnz else 0.0)
@@ -192,7 +217,10 @@ class Fitted:
         return self.posterior.times(meat) - effects @ influence.T @ influence
 
     def degrees(self, variances: Callable[["Fitted"], np.ndarray], here: np.ndarray) -> Any:
-        """`df`, or else Satterthwaite's for any variances, which are `here` at this fit."""
+        """`df` if it is set, or else Satterthwaite's degrees of freedom by differences.
+
+        `variances` computes some variances from a fit, and `here` is what it gives for this one.
+        """
         if self.df is not None:
             return self.df
         with np.errstate(invalid="ignore", divide="ignore"):
@@ -205,20 +233,22 @@ class Fitted:
 
     @cached_property
     def _given_wide(self) -> Posterior:
-        """Of the random effects with the wide coefficients known. A sandwich leaves this part as the model has it."""
+        """The random effects' distribution if the wide coefficients were known. A sandwich leaves this part alone."""
         model = self.estimator.model
         narrow = _WithoutWide(model.frame, model.response, model.is_linear, model.kinds, model.known)
         return Fitted(estimator_of(narrow, self.estimator.method), self.maximum).posterior
 
 
 class _WithoutWide(Specification):
+    """A model whose sparse system holds its random effects alone."""
+
     @cached_property
     def terms(self) -> list[RandomTerm]:
         return self.effects
 
 
 class WideErrors(NamedTuple):
-    """As `Errors`, where the covariance of the last coefficients is known only through the factorization."""
+    """The counterpart of `Errors` for one fit with a wide factor, whose coefficients follow the first `dense`."""
 
     fitted: Fitted
     dense: int
@@ -229,33 +259,36 @@ class WideErrors(NamedTuple):
     def has_degrees(self) -> bool:
         return self.is_satterthwaite or self.df is not None
 
-    def stderr(self, rows: Any) -> np.ndarray:
-        return np.sqrt(self.fitted.variances(*self._split(rows)))
+    def stderr(self, rows: Weights) -> np.ndarray:
+        return np.sqrt(self.fitted.variances(*self.split(rows)))
 
-    def degrees(self, rows: Any) -> Any:
+    def degrees(self, rows: Weights) -> Any:
         if not self.is_satterthwaite:
             return self.df
-        parts = self._split(rows)
-        return self.fitted.degrees(lambda own: own.variances(*parts), self.fitted.variances(*parts))
+        parts = self.split(rows)
+        return self.fitted.degrees(lambda fitted: fitted.variances(*parts), self.fitted.variances(*parts))
 
-    def restricted(self, rows: Any) -> Errors:
+    def restricted(self, rows: Weights) -> Errors:
+        """The dense errors of the combinations in `rows`, as if those were the estimates."""
         cov = self.among(rows, self.fitted)
         others: Sequence[Fitted] = self.fitted.moved if self.is_satterthwaite else ()
-        spread = np.array([(self.among(rows, own) - cov) / self.fitted.step for own in others]) if others else None
+        spread = np.array([(self.among(rows, moved) - cov) / self.fitted.step for moved in others]) if others else None
         values, vectors = np.linalg.eigh(cov)
         return Errors(vectors * np.sqrt(values.clip(0)), spread, self.df)
 
-    def among(self, rows: Any, fitted: Fitted) -> np.ndarray:
-        coordinates, effects = self._split(rows)
+    def among(self, rows: Weights, fitted: Fitted) -> np.ndarray:
+        """The covariance of the combinations in `rows` at `fitted`, computed a few columns at a time."""
+        coordinates, effects = self.split(rows)
         width = max(effects.shape[1], fitted.wide_scores.scores.shape[0] if fitted.wide_scores else 0)
-        loadings, turns = fitted.loadings(coordinates, effects), 1 + effects.shape[0] * width // 2**22
+        loadings, chunks = fitted.loadings(coordinates, effects), 1 + effects.shape[0] * width // 2**22
         parts = (
-            effects @ fitted.times_given(effects[own].toarray()).T
-            for own in np.array_split(np.arange(len(loadings)), turns)
+            effects @ fitted.times_given(effects[chunk].toarray()).T
+            for chunk in np.array_split(np.arange(len(loadings)), chunks)
         )
         return loadings @ loadings.T + np.hstack(list(parts))
 
-    def _split(self, rows: Any) -> tuple[np.ndarray, Any]:
+    def split(self, rows: Weights) -> tuple[np.ndarray, sparse.csr_array]:
+        """Weights on the coefficients as the weights on coordinates and on effects that `Fitted` takes."""
         rows, posterior = sparse.csr_array(rows), self.fitted.posterior
         first = wide_effects(self.fitted.estimator.model, posterior)[0]
         coordinates = np.pad(rows[:, : self.dense].toarray(), ((0, 0), (0, len(self.fitted.maximum.z) - self.dense)))

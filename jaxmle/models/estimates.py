@@ -17,7 +17,7 @@ from jaxmle.results.estimates import Estimates
 
 
 def basis_coefficients(parameters: Parameters, maximum: Maximum) -> tuple[np.ndarray, np.ndarray]:
-    """Their estimates, and their share of the errors of the coordinates."""
+    """The estimates of the basis coefficients, dense and then wide, and their rows of the root of the covariance."""
     estimate, root = maximum.at_edges[..., : parameters.dense], maximum.root[..., : parameters.dense, :]
     if maximum.wide is None or maximum.wide_root is None:
         return estimate, root
@@ -25,42 +25,44 @@ def basis_coefficients(parameters: Parameters, maximum: Maximum) -> tuple[np.nda
 
 
 def components_of(parameters: Parameters, maximum: Maximum) -> tuple[list[Component], np.ndarray]:
-    """With the variance that each coefficient has beside its spread."""
+    """The leaves of `params` with their spreads, and the variance that each coefficient has beside its spread.
+
+    That further variance is zero but for the levels of a wide factor, which are uncertain even given the coordinates.
+    """
     (estimate, root), transform = basis_coefficients(parameters, maximum), parameters.transform
     with np.errstate(all="ignore"):
         values = Coefficients(parameters, estimate, Errors(root), maximum.limits).values(transform)
         values, spread = np.where(parameters.aliased, np.nan, values), np.moveaxis(root, -1, 0)
-        spread = (
-            (transform @ spread.reshape(-1, parameters.count).T).T.reshape(*spread.shape[:-1], -1)
-            if parameters.count
-            else spread[..., :0] @ transform.T
-        )
-        more = (
-            0 * values
-            if maximum.wide_variance is None
-            else (transform[:, parameters.dense :].power(2) @ maximum.wide_variance.T).T
-        )
-        return parameters.components(Point.of(maximum), values, np.where(np.isfinite(values), spread, np.nan)), more
+        if parameters.count:
+            spread = (transform @ spread.reshape(-1, parameters.count).T).T.reshape(*spread.shape[:-1], -1)
+        else:
+            spread = spread[..., :0] @ transform.T
+        wide_variance = 0 * values
+        if maximum.wide_variance is not None:
+            wide_variance = (transform[:, parameters.dense :].power(2) @ maximum.wide_variance.T).T
+        return parameters.components(
+            Point.of(maximum), values, np.where(np.isfinite(values), spread, np.nan)
+        ), wide_variance
 
 
 def estimates_of(parameters: Parameters, maximum: Maximum, nobs: Any) -> Estimates:
-    """With the errors that the model reports by default."""
-    components, more = components_of(parameters, with_errors(parameters.model, maximum)[0])
+    """Each leaf's estimates and limits, with the standard errors that the model reports by default."""
+    components, wide_variance = components_of(parameters, with_errors(parameters.model, maximum)[0])
     stderr, first = [], 0
-    for own in components:
-        assert own.spread is not None
-        scale = abs(own.spread).max(0, initial=np.finfo(float).tiny)  # Keeps the variance finite in extreme units.
-        stderr.append(scale * np.linalg.norm(own.spread / scale, axis=0))
+    for part in components:
+        assert part.spread is not None
+        scale = abs(part.spread).max(0, initial=np.finfo(float).tiny)  # Keeps the variance finite in extreme units.
+        stderr.append(scale * np.linalg.norm(part.spread / scale, axis=0))
     for path, (names, _) in parameters.coefficients.items() if maximum.wide is not None else ():
-        k = [own.path for own in components].index((path,))
-        stderr[k] = np.sqrt(stderr[k] ** 2 + more[..., first : (first := first + len(names))])
-    lower, upper = ([np.broadcast_to(own.limits[end], own.values.shape) for own in components] for end in (0, 1))
-    nobs, values = np.broadcast_to(nobs, maximum.status.shape), [own.values for own in components]
+        k = [part.path for part in components].index((path,))
+        stderr[k] = np.sqrt(stderr[k] ** 2 + wide_variance[..., first : (first := first + len(names))])
+    lower, upper = ([np.broadcast_to(part.limits[end], part.values.shape) for part in components] for end in (0, 1))
+    nobs, values = np.broadcast_to(nobs, maximum.status.shape), [part.values for part in components]
     return Estimates(values, stderr, lower, upper, None, nobs)
 
 
 def parameter_map(parameters: Parameters, reml: Collection[str]) -> ParameterMap:
-    """`reml` names the predictors whose coefficients are integrated out."""
+    """The names and layout of the reported parameters. `reml` names the predictors that are integrated out."""
     model = parameters.model
     components = parameters.catalogue
     unprofiled = set[str]()  # The coefficients that are found with the effects.
@@ -70,19 +72,17 @@ def parameter_map(parameters: Parameters, reml: Collection[str]) -> ParameterMap
         elif model.wide_blocks:
             unprofiled.update(np.array(names, object)[abs(sparse.csr_array(rows)[:, parameters.dense :]).sum(1) > 0])
     scalars = model.response.layout[0]
+    # Of a predictor for extra zeros, the intercept alone runs to a limit.
+    vanishing = {
+        name for part in components if part.vanishes for name in part.names[: 1 if part.coordinates is None else None]
+    }
     return ParameterMap(
         parameters.layout(components),
         model.spans.size,
         model.spans.size + sum(block.count for block in model.wide_blocks) - scalars.size + scalars.degrees_of_freedom,
         [name for part in components for name in part.names],
         unprofiled,
-        # Of a predictor for extra zeros, the intercept alone runs to a limit.
-        {
-            name
-            for part in components
-            if part.vanishes
-            for name in part.names[: 1 if part.coordinates is None else None]
-        },
+        vanishing,
         {name: sds for part in components for name, sds in zip(part.names, part.scales or (), strict=False) if sds},
         getattr(model.response, "structure", None),
     )

@@ -21,10 +21,12 @@ from jaxmle.objective.rows import summed
 from jaxmle.problem.messages import choose, nearest
 
 MOST_CELLS, MOST_MEANS = 5_000_000, 20_000
-_WEIGHT = 0  # the label of the weights in a table of places, which no column of the data has
+# A "place" is a position among the values that the grid gives a column. A table of places has a column for each of
+# some factors, and the weights under this label, which no column of the data has.
+_WEIGHT = 0
 
 
-class Cells(NamedTuple):
+class GridCells(NamedTuple):
     """Combinations of some columns' values. Each adds with its weight to one of `size` groups, which are the means."""
 
     columns: dict[str, Column]
@@ -34,13 +36,17 @@ class Cells(NamedTuple):
     group_of_mean: np.ndarray
 
     def average(self, values: np.ndarray) -> np.ndarray:
-        """For each mean, of values that have the cells last."""
+        """The weighted average for each mean, from values in shape (..., cells). The result has the means first."""
         return summed(self.groups, self.weights * values, self.size).T[self.group_of_mean]
 
 
 @dataclass(frozen=True)
 class Grid:
-    """There is a mean for each combination of the `keys`. A column takes the values that `at` gives it, if any."""
+    """The combinations of values at which a model is evaluated for its marginal means.
+
+    There is a mean for each combination of the columns in `keys`. A column takes the values that `at` gives it, if any.
+    Other factors are averaged over, with equal weights or, if `is_proportional`, by their shares of the rows.
+    """
 
     frame: ModelFrame
     keys: Sequence[str]
@@ -49,15 +55,15 @@ class Grid:
 
     @cached_property
     def values(self) -> dict[str, Column]:
-        """Of each column. Times are counted in days."""
-        covariates, found = self.frame.covariates, {}
+        """The values that each column takes: those in `at`, or else its levels or its mean. Times are in days."""
+        covariates, values = self.frame.covariates, {}
         for name in (*self.keys, *self.at):
             choose("column of the formula's fixed terms", name, covariates)
         if empty := [name for name, given in self.at.items() if not np.size(given)]:
             raise ValueError(f"at= gives {empty[0]!r} no value.")
         for name, covariate in covariates.items():
             if covariate.mean is None:
-                found[name] = self._levels(covariate.column)
+                values[name] = self._levels(covariate.column)
                 continue
             if name in self.at:
                 given = np.atleast_1d(self.at[name])
@@ -66,17 +72,18 @@ class Grid:
             elif name not in self.keys:
                 numbers = np.array([covariate.mean])
             elif covariate.column.values.nunique() <= 2:
-                found[name] = self._levels(covariate.column)
+                values[name] = self._levels(covariate.column)
                 continue
             else:
                 raise ValueError(
                     f"{name!r} holds numbers. Choose its values, as in at={{{name!r}: [1, 2]}}, or make it a factor."
                 )
-            found[name] = Column(name, pd.Series(numbers))
-        return found
+            values[name] = Column(name, pd.Series(numbers))
+        return values
 
     @cached_property
     def index(self) -> pd.Index:
+        """The labels of the means."""
         levels = [np.asarray(self.values[name].values) for name in self.keys]
         if math.prod(map(len, levels)) > MOST_MEANS:
             raise ValueError(
@@ -95,7 +102,7 @@ class Grid:
     @cached_property
     def nests(self) -> dict[str, list[str]]:
         """For each nested factor, those that it is nested in."""
-        factors = [each.column for each in self.frame.covariates.values() if each.mean is None]
+        factors = [covariate.column for covariate in self.frame.covariates.values() if covariate.mean is None]
         codes = {column.name: factorize(column.values)[0] for column in factors if column.missing is None}
         return find_nests(self.frame, codes, self.keys)
 
@@ -119,7 +126,7 @@ class Grid:
             {name: column.values.iloc[self._places.get(name, first)].array for name, column in self.values.items()}
         )
 
-    def cells(self, read: Collection[str]) -> Cells:
+    def cells(self, read: Collection[str]) -> GridCells:
         """The combinations of some columns, and of any factors that nesting ties to them."""
         nested = [table for table in self._nested_cells if not set(table).isdisjoint(read)]
         axes = nested + [
@@ -143,9 +150,9 @@ class Grid:
             name: Column(name, self.values[name].values.iloc[rows].reset_index(drop=True), self.values[name].text)
             for name, rows in places.items()
         }
-        return Cells(columns, weights / np.bincount(groups, weights)[groups], groups, size, of_mean)
+        return GridCells(columns, weights / np.bincount(groups, weights)[groups], groups, size, of_mean)
 
-    def _evaluated(self, expressions: Sequence[Expression], slope_of: str | None) -> Iterator[tuple[Cells, Values]]:
+    def _evaluated(self, expressions: Sequence[Expression], slope_of: str | None) -> Iterator[tuple[GridCells, Values]]:
         """The values of a product of expressions; or for its slope, each of the product rule's terms."""
         read = dict.fromkeys(name for expression in expressions for name in expression.columns)
         if slope_of is not None and slope_of not in read:
@@ -161,6 +168,7 @@ class Grid:
                 yield cells, values | {expression: slopes}
 
     def _levels(self, column: Column) -> Column:
+        """A factor's column, cut down to one row for each level that the grid uses."""
         name, (codes, levels) = column.name, factorize(column.values)
         chosen = np.arange(len(levels))
         if name in self.at and (chosen := locate(wanted := pd.Series(np.atleast_1d(self.at[name])), levels)).min() < 0:
@@ -172,12 +180,12 @@ class Grid:
 
     @cached_property
     def _places(self) -> dict[str, np.ndarray]:
-        """Of each mean, among each key's values."""
+        """For each key, the place of each mean among the key's values."""
         shape = [len(self.values[name].values) for name in self.keys]
         return dict(zip(self.keys, np.indices(shape).reshape(len(shape), len(self.index)), strict=True))
 
     def _row_places(self, column: Column) -> np.ndarray:
-        """Of each row's level among the grid's, or -1."""
+        """The place of each row's level among the grid's, or -1 if the grid leaves it out."""
         return locate(column.values, pd.Index(np.asarray(self.values[column.name].values)))
 
     @cached_property
@@ -194,6 +202,7 @@ class Grid:
         return tables
 
     def _levels_within(self, inner: str) -> pd.DataFrame:
+        """The places of a nested factor that occur with its outer ones, weighted equally within each outer cell."""
         names = [*self.nests[inner], inner]
         table = pd.DataFrame({name: self._row_places(self.frame.covariates[name].column) for name in names})
         table = table[(table >= 0).all(axis=1)].drop_duplicates()
@@ -219,14 +228,17 @@ class Grid:
     @cached_property
     def _counts(self) -> pd.DataFrame:
         """How many rows have each combination of the factors' levels, of those within the grid."""
-        factors, found = [name for name, each in self.frame.covariates.items() if each.mean is None], pd.DataFrame()
+        factors, counts = (
+            [name for name, covariate in self.frame.covariates.items() if covariate.mean is None],
+            pd.DataFrame(),
+        )
         for columns, weights in self.frame.covariate_rows(factors):
             table = pd.DataFrame({name: self._row_places(columns[name]) for name in factors} | {_WEIGHT: weights})
             table = table[(table[factors] >= 0).all(axis=1)]
-            found = pd.concat([found, table]).groupby(factors, as_index=False).sum()
-        if found.empty:
+            counts = pd.concat([counts, table]).groupby(factors, as_index=False).sum()
+        if counts.empty:
             raise ValueError("No row has the levels that at= chooses, so they have no shares. Use weights='equal'.")
-        return found
+        return counts
 
 
 def _joined(one: pd.DataFrame, other: pd.DataFrame) -> pd.DataFrame:
@@ -240,7 +252,8 @@ def _joined(one: pd.DataFrame, other: pd.DataFrame) -> pd.DataFrame:
     return table
 
 
-def _block_means(encoding: Encoding, block: Block, is_wide: bool, cells: Cells, values: Values) -> np.ndarray:
+def _block_means(encoding: Encoding, block: Block, is_wide: bool, cells: GridCells, values: Values) -> np.ndarray:
+    """The average of a block of the design's columns for each mean, in shape (means, columns)."""
     count = width(block)
     if is_wide:
         column, entries = encoding.indicator(block, values)

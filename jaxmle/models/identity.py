@@ -12,18 +12,20 @@ from jaxmle.regression.specification import Specification
 
 
 def identity_of(model: Specification, responses: Responses, reml: Sequence[str]) -> Identity:
-    """`reml` names the predictors whose coefficients are integrated out."""
+    """Fingerprints of a fit's responses and weights, and of the designs that REML integrates out.
+
+    `reml` names the predictors of those designs. A stream's columns were hashed as they were read.
+    """
     frame = model.frame
     batches, read = frame.batches, getattr(model.response, "read", None)
 
     def marked(name: str, values: np.ndarray) -> Mark:
         return Mark((batches.nrows,), batches.column_hashes[name]) if batches else mark(values)
 
-    arrays = (
-        {name: mark(values) for name, values in read.items()}
-        if read
-        else {"the response": marked("response", np.squeeze(np.asarray(responses.values)))}
-    )
+    if read:
+        arrays = {name: mark(values) for name, values in read.items()}
+    else:
+        arrays = {"the response": marked("response", np.squeeze(np.asarray(responses.values)))}
     arrays |= {
         name: marked(name, frame.columns[name]) for name in ("trials", "upper", "entry") if name in frame.columns
     }
@@ -46,7 +48,7 @@ def identity_of(model: Specification, responses: Responses, reml: Sequence[str])
 
 
 def reads_all(full: Any, null: Any) -> bool:
-    """With `predictor`: whether each column that the smaller `loglik` reads is in the larger, or in its formulas."""
+    """Whether each column that `null`'s hand-written likelihood reads is also read by `full`'s, or in its formulas."""
     known, designs = set(map(mark, full.response.read.values())), full.frame.predictors.values()
     lacking = [values for values in null.response.read.values() if mark(values) not in known]
     return not lacking or spans([predictor.fixed.matrix for predictor in designs], lacking)

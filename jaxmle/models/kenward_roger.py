@@ -11,31 +11,32 @@ from jaxmle.regression.maximum import Maximum
 from jaxmle.regression.specification import Specification
 
 
-def kenward_roger(estimator: LinearEstimator, maximum: Maximum) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """For one fit, the adjusted covariance, the plain one and its spread.
+def kenward_roger(solver: LinearEstimator, maximum: Maximum) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For one REML fit, the adjusted covariance of the coefficients, the plain one, and the plain one's spread.
 
-    As in pbkrtest, the variances' errors come from the expected information; under a covariance structure they come
-    from the observed, as in mmrm.
+    The shapes are (p, p), (p, p) and (errors, p, p); `Errors` says what a spread is. The adjustment is that of Kenward
+    and Roger (1997). As in pbkrtest, the variances' errors come from the expected information; under a covariance
+    structure they come from the observed, as in mmrm.
     """
-    model, p = estimator.model, estimator.model.frame.mean.fixed.width
+    model, p = solver.model, solver.model.frame.mean.fixed.width
     count = model.spans.size - p
     if not maximum.converged:
         return np.full((p, p), np.nan), np.full((p, p), np.nan), np.full((count, p, p), np.nan)
-    solved, variance = estimator.solved(maximum), estimator.variance(maximum)
+    solved, variance = solver.solved(maximum), solver.variance(maximum)
     k = model.estimated_rank
-    if not model.is_relative or not model.effects or estimator.method.penalty is not None:
+    if not model.is_relative or not model.effects or solver.method.penalty is not None:
         errors, expansion = maximum.root[p + model.is_relative :, p:].T, solved.expansion()
         growth = 2 * maximum.root[p, p:] * model.is_relative
     else:
         # A root has no derivative in a singular covariance. This shift moves the results by about 1e-8.
         root, lengths = model.triangles.root(maximum.z[model.spans.theta], maximum.axes), np.square(maximum.axes).sum(0)
         psi = root @ root.T
-        psi = psi + np.diag(1e-8 * estimator.sampling * lengths + 1e-10 * psi.diagonal())
+        psi = psi + np.diag(1e-8 * solver.sampling * lengths + 1e-10 * psi.diagonal())
         prior = linear_prior(model.covariances, psi)
         expansion = (solved := solved.equations.solve(np.zeros(prior.size), prior)).expansion()
-        information, scale = expected_information(expansion, k, estimator.dof, True)
+        information, scale = expected_information(expansion, k, solver.dof, True)
         information = information / scale / scale[:, None]
-        if not estimator.restriction.is_empty:
+        if not solver.restriction.is_empty:
             estimated = linalg.orth(_changes(model, maximum, root, psi) * scale[:, None], 1e-9)
             information = estimated @ estimated.T @ information @ estimated @ estimated.T
         values, vectors = np.linalg.eigh(information)
@@ -51,7 +52,7 @@ def kenward_roger(estimator: LinearEstimator, maximum: Maximum) -> tuple[np.ndar
         bias += solved.products(effects, rows) - change @ cov @ change
     spread = growth[:, None, None] * cov - cov @ moved @ cov
     parts = cov + 2 * cov @ bias @ cov, cov, spread
-    adjusted, cov, spread = (variance * estimator.widened(estimator.widened(part).mT).mT for part in parts)
+    adjusted, cov, spread = (variance * solver.widened(solver.widened(part).mT).mT for part in parts)
     return adjusted, cov, spread
 
 
@@ -63,7 +64,7 @@ def _changes(model: Specification, maximum: Maximum, root: np.ndarray, psi: np.n
 
 
 def as_errors(plain: Errors, adjusted: np.ndarray, cov: np.ndarray, spread: np.ndarray) -> Errors:
-    """With these in place of the mean's part."""
+    """`plain`, with the results of `kenward_roger` in place of the block of the mean's coefficients."""
 
     def with_block(block: np.ndarray) -> np.ndarray:
         root, p, is_lost = plain.root.copy(), cov.shape[-1], np.isnan(block).any((-2, -1), keepdims=True)

@@ -1,28 +1,29 @@
 """The Wald statistic of thousands of coefficients, from products with their covariance, which is never formed."""
 
-from typing import Any
-
 import numpy as np
 from scipy import sparse
 from scipy.sparse.linalg import LinearOperator, cg
 
-from jaxmle.models.errors import WideErrors
+from jaxmle.models.errors import Weights, WideErrors
 
 MOST_ITERATIONS = 2000
 
 
-def wald_statistic(errors: WideErrors, estimate: np.ndarray, tested: Any, containing: Any) -> tuple[float, np.ndarray]:
-    """Of the `tested` rows once the `containing` ones are ignored, and the contrast whose squared t equals it.
+def wald_statistic(
+    errors: WideErrors, estimate: np.ndarray, tested: Weights, containing: Weights
+) -> tuple[float, np.ndarray]:
+    """The chi-square statistic of the `tested` rows, ignoring the `containing` ones, and a contrast that attains it.
 
-    That is the statistic of both sets together, less that of the containing ones. It is NaN if not found.
+    The statistic is that of both sets together, less that of the containing ones. It equals the squared t of the
+    contrast, which is a vector of weights on `estimate`. It is NaN if the iterations fail.
     """
     together = _strongest_contrast(errors, estimate, sparse.vstack([containing, tested], "csr"))
     contrast = together - _strongest_contrast(errors, estimate, containing)
     return max(contrast @ estimate, 0.0), contrast
 
 
-def _strongest_contrast(errors: WideErrors, estimate: np.ndarray, rows: Any) -> np.ndarray:
-    """L' (L V L')⁻¹ L b, by conjugate gradients.
+def _strongest_contrast(errors: WideErrors, estimate: np.ndarray, rows: Weights) -> np.ndarray:
+    """L' (L V L')⁻¹ L b by conjugate gradients, where L is `rows`, b is `estimate` and V is its covariance.
 
     For the levels of a factor, L V L' is a diagonal plus a few large directions, so few iterations are needed.
     """
@@ -31,7 +32,7 @@ def _strongest_contrast(errors: WideErrors, estimate: np.ndarray, rows: Any) -> 
     if not ((stderr := errors.stderr(rows)) > 0).all():
         return np.full(len(estimate), np.nan)
     rows, fitted = sparse.diags_array(1 / stderr) @ rows, errors.fitted
-    coordinates, effects = errors._split(rows)
+    coordinates, effects = errors.split(rows)
     loadings = fitted.loadings(coordinates, effects)
 
     def times(weights: np.ndarray) -> np.ndarray:

@@ -17,14 +17,14 @@ class RegressionFits(RegressionResult, Fits):
     @property
     def random_cov(self) -> dict[str, np.ndarray]:
         """For each grouping factor, each response's covariance of a level's random effects."""
-        found = {
+        covariances = {
             term.name: term.covariance_matrix(Point.of(self._solution), placement)
             if term.is_unstructured
             else np.array([fit.random_cov[term.name] for fit in self])
             for term, placement in self.model.placed
             if not term.is_flat
         }
-        return unless_failed(found, self.converged)
+        return unless_failed(covariances, self.converged)
 
     @property
     def residual_cov(self) -> np.ndarray:

@@ -31,39 +31,41 @@ _NOT_ESTIMABLE = "A blank row needs a coefficient that is aliased, as when a com
 
 @dataclass(frozen=True, repr=False)
 class Means:
-    """Marginal means or slopes: `rows @ coefficients + offset` on the scale of a link.
+    """Marginal means or slopes, as `fit.means()` and `fit.slopes()` return them.
 
-    The first `by` levels of the index part them into families. Tables show only the means that exist, which under
-    nested factors are not all.
+    `table` lists them, and `pairs` and `versus` compare them. Under nested factors, only the combinations of levels
+    that exist are shown.
     """
 
     _coefficients: Coefficients
-    _rows: np.ndarray
+    _rows: np.ndarray  # (means, coefficients): on the link's scale, the means are rows @ coefficients + offset
     _offset: np.ndarray
     _index: pd.Index
-    _by: int
-    _exists: np.ndarray
+    _by: int  # how many leading levels of the index part the means into families of comparisons
+    _exists: np.ndarray  # for each mean, whether its levels of nested factors go together
     _link: Link
     _title: str
     _notes: Sequence[str]
 
     def table(self, level: float = 0.95) -> pd.DataFrame:
-        """The estimates with their errors and intervals. What the design cannot estimate is NaN."""
-        found = self._tests(self._rows, self._offset, level)
-        del found["statistic"], found["pvalue"]
+        """The estimates, their errors, and intervals of coverage `level`. What the design cannot estimate is NaN."""
+        tests = self._tests(self._rows, self._offset, level)
+        del tests["statistic"], tests["pvalue"]
         if self._link.name != "identity":
             with double_precision():
-                undo, slope = rowwise(self._link.mean), abs(inverse_slope(self._link, found["estimate"]))
-                lower, upper = np.sort([undo(found["lower"]), undo(found["upper"])], 0)
-                found |= {"estimate": undo(found["estimate"]), "stderr": slope * found["stderr"]}
-                found |= {"lower": lower, "upper": upper}
-        return self._table(found, self._index, self._exists, f"{self._title}, with {100 * level:g}% intervals")
+                undo, slope = rowwise(self._link.mean), abs(inverse_slope(self._link, tests["estimate"]))
+                lower, upper = np.sort([undo(tests["lower"]), undo(tests["upper"])], 0)
+                tests |= {"estimate": undo(tests["estimate"]), "stderr": slope * tests["stderr"]}
+                tests |= {"lower": lower, "upper": upper}
+        return self._table(tests, self._index, self._exists, f"{self._title}, with {100 * level:g}% intervals")
 
     def pairs(self, adjust: str | None = "tukey", level: float = 0.95) -> pd.DataFrame:
-        """Every pair within each level of `by`, as a difference, or under a log or logit link as a ratio.
+        """Compare every pair within each level of `by`, as a difference, or under a log or logit link as a ratio.
 
-        `adjust` is `"tukey"`, `"dunnett"`, `"holm"`, `"bonferroni"`, `"fdr"` or None. Intervals under `"holm"` and
-        `"fdr"` are Bonferroni's.
+        Args:
+            adjust: How p-values and intervals allow for the number of comparisons within a level of `by`: `"tukey"`,
+                `"holm"`, `"bonferroni"`, `"fdr"` or None. Intervals under `"holm"` and `"fdr"` are Bonferroni's.
+            level: The coverage of the intervals.
         """
         count = len(self._levels)
         if count * (count - 1) / 2 * len(self._index) / count > MOST_COMPARISONS:
@@ -73,7 +75,13 @@ class Means:
         return self._compared(np.array(list(combinations(range(count), 2)), int).reshape(-1, 2), adjust, level, True)
 
     def versus(self, control: Any, adjust: str | None = "dunnett", level: float = 0.95) -> pd.DataFrame:
-        """Every other level against `control`, within each level of `by`. See `pairs`."""
+        """Compare every other level with `control`, within each level of `by`.
+
+        Args:
+            control: A level of the factor, or a tuple of levels if the means are of several factors.
+            adjust: `"dunnett"`, or any of the adjustments of `pairs`.
+            level: The coverage of the intervals.
+        """
         levels = self._levels
         place = levels.get_indexer([control])[0] if levels.nlevels > 1 else locate(pd.Series([control]), levels)[0]
         if place < 0:
@@ -89,9 +97,10 @@ class Means:
 
     @property
     def _levels(self) -> pd.Index:
-        return (
-            self._index.droplevel(list(range(self._by))) if self._by < self._index.nlevels else self._index[:1]
-        ).unique()
+        """The labels of the means within one family."""
+        if self._by < self._index.nlevels:
+            return self._index.droplevel(list(range(self._by))).unique()
+        return self._index[:1].unique()
 
     def _table(self, columns: dict[str, np.ndarray], index: pd.Index, exists: np.ndarray, title: str) -> pd.DataFrame:
         columns = {name: np.reshape(values, (-1, len(index)))[:, exists] for name, values in columns.items()}
@@ -99,50 +108,55 @@ class Means:
         return Table.of(self._coefficients.frame(columns, index[exists]), title, notes)
 
     def _tests(self, rows: np.ndarray, offset: np.ndarray, level: float) -> dict[str, np.ndarray]:
-        is_open = np.isnan(rows).any(1)
+        """The columns of a table for `rows @ coefficients + offset`. A row that is not estimable gives NaN."""
+        is_unknown = np.isnan(rows).any(1)
         with double_precision():
-            found = self._coefficients.tests(np.nan_to_num(rows), level, -offset)
-        found |= {name: found[name] + offset for name in ("estimate", "lower", "upper")}
-        return {name: np.where(is_open, np.nan, values) for name, values in found.items()}
+            tests = self._coefficients.tests(np.nan_to_num(rows), level, -offset)
+        tests |= {name: tests[name] + offset for name in ("estimate", "lower", "upper")}
+        return {name: np.where(is_unknown, np.nan, values) for name, values in tests.items()}
 
     def _compared(self, pairs: np.ndarray, method: str | None, level: float, is_all: bool) -> pd.DataFrame:
+        """The table of comparisons, adjusted within each family by `method`.
+
+        `pairs` (comparisons, 2) holds positions among `_levels`, and `is_all` says whether it holds every pair.
+        """
         if method not in ("tukey", "dunnett", *METHODS, None):
             raise ValueError(f"adjust must be 'tukey', 'dunnett', 'holm', 'bonferroni', 'fdr' or None, not {method!r}.")
         if not len(pairs):
             raise ValueError("There is one mean in each group, and so nothing to compare. Name a factor in means().")
         if method == "dunnett" and is_all and len(pairs) > 1:
             raise ValueError("Dunnett's method compares with one control. Use versus, or adjust='tukey'.")
-        levels, reach = self._levels, normal_quantile(level)
-        first, second = (own + np.arange(0, len(self._index), len(levels))[:, None] for own in pairs.T)
+        normal_quantile(level)  # Refuses a bad level.
+        levels = self._levels
+        # The two means of each comparison, in shape (families, pairs).
+        first, second = (side + np.arange(0, len(self._index), len(levels))[:, None] for side in pairs.T)
         rows = (self._rows[first] - self._rows[second]).reshape(first.size, -1)
-        found = self._tests(rows, (self._offset[first] - self._offset[second]).ravel(), level)
-        found = {name: values.reshape(*values.shape[:-1], *first.shape) for name, values in found.items()}
-        df, counts = (
-            found.get("df", np.full(found["pvalue"].shape, np.inf)),
-            np.isfinite(found["statistic"]).sum(-1, keepdims=True),
-        )
-        reach = t_quantile(df, 1 - (1 - level) / 2 / (np.maximum(counts, 1) if method else 1))
+        tests = self._tests(rows, (self._offset[first] - self._offset[second]).ravel(), level)
+        tests = {name: values.reshape(*values.shape[:-1], *first.shape) for name, values in tests.items()}
+        df = tests.get("df", np.full(tests["pvalue"].shape, np.inf))
+        counts = np.isfinite(tests["statistic"]).sum(-1, keepdims=True)
+        critical = t_quantile(df, 1 - (1 - level) / 2 / (np.maximum(counts, 1) if method else 1))
         if method in ("tukey", "dunnett"):
-            for family, own in enumerate(rows.reshape(*first.shape, -1)):
-                if (is_known := ~np.isnan(own).any(1)).sum() > 1:
+            for family, contrasts in enumerate(rows.reshape(*first.shape, -1)):
+                if (is_known := ~np.isnan(contrasts).any(1)).sum() > 1:
                     tail = (
                         tukey(len(np.unique(pairs[is_known])))
                         if method == "tukey"
-                        else dunnett(self._correlation(own[is_known]))
+                        else dunnett(self._correlation(contrasts[is_known]))
                     )
-                    found["pvalue"][..., family, :], reach[..., family, :] = studentized(
-                        tail, found["statistic"][..., family, :], df[..., family, :], level
+                    tests["pvalue"][..., family, :], critical[..., family, :] = studentized(
+                        tail, tests["statistic"][..., family, :], df[..., family, :], level
                     )
         else:
-            found["pvalue"] = adjust(2 * t_tail(df, abs(found["statistic"])), method)
-        found |= {
-            "lower": found["estimate"] - reach * found["stderr"],
-            "upper": found["estimate"] + reach * found["stderr"],
+            tests["pvalue"] = adjust(2 * t_tail(df, abs(tests["statistic"])), method)
+        tests |= {
+            "lower": tests["estimate"] - critical * tests["stderr"],
+            "upper": tests["estimate"] + critical * tests["stderr"],
         }
         if is_ratio := self._link.name in ("log", "logit"):
-            found |= {name: np.exp(found[name]) for name in ("estimate", "lower", "upper")}
-            found["stderr"] = found["stderr"] * found["estimate"]
-        spelled = [" ".join(map(str, own)) if isinstance(own, tuple) else str(own) for own in levels.tolist()]
+            tests |= {name: np.exp(tests[name]) for name in ("estimate", "lower", "upper")}
+            tests["stderr"] = tests["stderr"] * tests["estimate"]
+        spelled = [" ".join(map(str, label)) if isinstance(label, tuple) else str(label) for label in levels.tolist()]
         labels = pd.Index(
             [f"{spelled[a]} {'/' if is_ratio else '-'} {spelled[b]}" for a, b in pairs] * len(first), name="contrast"
         )
@@ -154,10 +168,10 @@ class Means:
             self._link.name, f"Differences on the {self._link.name} scale"
         )
         title = f"{what}, with {100 * level:g}% intervals" + f", adjusted by {method}" * bool(method)
-        return self._table(found, labels, (self._exists[first] & self._exists[second]).ravel(), title)
+        return self._table(tests, labels, (self._exists[first] & self._exists[second]).ravel(), title)
 
     def _correlation(self, rows: np.ndarray) -> np.ndarray:
-        """Of many fits, the mean."""
+        """The correlation of some contrasts' estimates. For many fits, it is the mean of their correlations."""
         root = self._coefficients.errors.restricted(rows).root
         unit = (root / np.linalg.norm(root, axis=-1, keepdims=True)).reshape(-1, *root.shape[-2:])
         unit = unit[np.isfinite(unit).all((1, 2))]
@@ -176,6 +190,7 @@ def marginal_means(
     name: str | None,
     slope_of: str | None,
 ) -> Means:
+    """Compute `fit.means()`, or with `slope_of` `fit.slopes()`. `name` is their option `predictor`."""
     model, frame = errors.model, errors.model.frame
     if weights not in ("equal", "proportional") or scale not in ("response", "link") or random not in (False, AVERAGE):
         raise ValueError(
@@ -193,10 +208,8 @@ def marginal_means(
         raise ValueError("A column can be named only once among the factors and by.")
     if slope_of is not None and choose("column of the formula's fixed terms", slope_of, frame.covariates).mean is None:
         raise ValueError(f"{slope_of!r} is a factor, which has no slope. Use means({slope_of!r}).")
-    grid, coefficients = (
-        Grid(frame, [*by, *factors], dict(at or {}), weights == "proportional"),
-        errors.coefficients(ddf),
-    )
+    grid = Grid(frame, [*by, *factors], dict(at or {}), weights == "proportional")
+    coefficients = errors.coefficients(ddf)
     link: Link = Identity()
     if scale == "response" and model.response.is_numeric:
         link = {"mean": model.response.link, "dispersion": Log()}.get(name, Logit())
@@ -212,8 +225,8 @@ def marginal_means(
         if is_averaged := random and link.name != "identity" and predictor.is_mixed:
             eta = coefficients.values(np.nan_to_num(rows)) + offset
             with double_precision():
-                found = over_groups(errors.fitted(), grid, name, link, eta, rows)
-            coefficients, rows, offset = _as_coefficients(coefficients, *found)
+                estimate, root = over_groups(errors.fitted(), grid, name, link, eta, rows)
+            coefficients, rows, offset = _as_coefficients(coefficients, estimate, root)
     title += ", averaged over the random effects" * bool(is_averaged)
     return Means(coefficients, rows, offset, grid.index, len(by), grid.exists, link, title, notes)
 
@@ -221,7 +234,7 @@ def marginal_means(
 def _weights(
     errors: RegressionUncertainty, grid: Grid, name: str, slope_of: str | None
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Of each mean or slope of a predictor on the basis coefficients, NaN if it is not estimable; and its offset."""
+    """Each mean's or slope's weights on the basis coefficients, NaN if it is not estimable, and its offset."""
     model, predictor = errors.model, errors.model.frame.predictors[name]
     columns, offset = grid.rows(predictor, slope_of)
     weights = predictor.fixed.of_columns(columns)
@@ -234,6 +247,7 @@ def _weights(
 
 
 def _with_zeros(errors: RegressionUncertainty, grid: Grid, is_averaged: bool) -> tuple[np.ndarray, np.ndarray]:
+    """The link of each mean of the whole response, extra zeros included, and a root of their covariance."""
     if errors.labels is None:
         (eta,), (root,) = whole_response([errors.fitted()], grid, is_averaged)
         return eta, root
@@ -245,9 +259,9 @@ def _with_zeros(errors: RegressionUncertainty, grid: Grid, is_averaged: bool) ->
 def _as_coefficients(
     plain: Coefficients, estimate: np.ndarray, root: np.ndarray
 ) -> tuple[Coefficients, np.ndarray, np.ndarray]:
-    """Estimates with the covariance `root @ root.T`, and the rows and offsets that pick each of them."""
+    """Treat estimates with the covariance `root @ root.T` as coefficients, with rows and offsets that pick each."""
     count = estimate.shape[-1]
-    is_open = np.isnan(estimate).reshape(-1, count).all(0)
+    is_unknown = np.isnan(estimate).reshape(-1, count).all(0)
     errors = Errors(root, None, plain.errors.df)
-    coefficients = Coefficients(plain.parameters, np.where(is_open, 0.0, estimate), errors, None, plain.labels)
-    return coefficients, np.where(is_open[:, None], np.nan, np.eye(count)), np.zeros(count)
+    coefficients = Coefficients(plain.parameters, np.where(is_unknown, 0.0, estimate), errors, None, plain.labels)
+    return coefficients, np.where(is_unknown[:, None], np.nan, np.eye(count)), np.zeros(count)

@@ -19,7 +19,10 @@ def is_meta_analysis(model: Specification) -> bool:
 
 
 def knapp_hartung(model: Specification, maximum: Maximum) -> tuple[Maximum, np.ndarray]:
-    """The maximum with its coefficients' covariance multiplied by max(1, r'V⁻¹r / (rows - coefficients)); and that."""
+    """The maximum with Knapp and Hartung's (2003) errors, and the factor by which they multiply the covariance.
+
+    The factor is max(1, r'V⁻¹r / (rows - coefficients)), for the residuals r and their covariance V.
+    """
     assert maximum.residual_squares is not None
     fixed = model.frame.mean.fixed
     factor = np.fmax(1.0, maximum.residual_squares / max(1, model.frame.nrows - model.estimated_rank))
@@ -32,7 +35,11 @@ def knapp_hartung(model: Specification, maximum: Maximum) -> tuple[Maximum, np.n
 
 
 def heterogeneity(fitted: Fitted, level: float) -> pd.Series:
-    """I² is tau² over itself and Higgins and Thompson's typical sampling variance; with no tau, it is 1 - df / Q."""
+    """The variance between studies, Cochran's Q with its test, I², and the prediction interval for a new study.
+
+    I² is tau² / (tau² + s²), for the typical sampling variance s² of Higgins and Thompson (2002). Without a random term
+    it is 1 - df / Q.
+    """
     model, request = fitted.estimator.model, Request.of(fitted, None, False)
     if not is_meta_analysis(model) or model.residual:
         raise ValueError("heterogeneity is for a meta-analysis: an lmm with known_variance= and independent residuals.")
@@ -42,17 +49,17 @@ def heterogeneity(fitted: Fitted, level: float) -> pd.Series:
     rows, shares = request.combination("mean"), np.full((1, request.count), 1 / request.count)
     effects = None if rows.effects is None else sparse.csr_array(shares) @ rows.effects
     variance, centre = tau2 + fitted.variances(shares @ rows.coordinates, effects)[0], rows.value.mean()
-    reach = half_width(level, max(1, df - 1) if model.effects else None) * np.sqrt(variance)
+    margin = half_width(level, max(1, df - 1) if model.effects else None) * np.sqrt(variance)
     i2 = tau2 / (tau2 + df / information) if model.effects else 1 - df / max(q, df)
-    found = {"tau": tau2**0.5, "tau2": tau2, "Q": q, "df": df, "pvalue": special.chdtrc(df, q), "I2": i2}
-    return pd.Series(found | {"estimate": centre, "lower": centre - reach, "upper": centre + reach})
+    statistics = {"tau": tau2**0.5, "tau2": tau2, "Q": q, "df": df, "pvalue": special.chdtrc(df, q), "I2": i2}
+    return pd.Series(statistics | {"estimate": centre, "lower": centre - margin, "upper": centre + margin})
 
 
 def _common_effect(model: Specification) -> tuple[float, float]:
-    """Without the random terms: Cochran's Q, and the sum of the rows' weights, each times 1 less its leverage."""
+    """Fit without the random terms, for Cochran's Q and the sum of the rows' weights, each times 1 - leverage."""
     mean = replace(model.frame.mean, random=(), structured=())
-    estimator = estimator_of(replace(model, frame=replace(model.frame, predictors={"mean": mean})), Method())
-    fitted = Fitted(estimator, rows_of(solve_one(estimator), 0))
+    solver = estimator_of(replace(model, frame=replace(model.frame, predictors={"mean": mean})), Method())
+    fitted = Fitted(solver, rows_of(solve_one(solver), 0))
     request = Request.of(fitted, None, False)
     rows, weights = request.combination("mean"), 1 / request.residual_variance()[1]
     return weights @ np.square(model.frame.response - rows.value), weights @ (1 - weights * rows.variance(fitted))

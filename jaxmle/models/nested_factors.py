@@ -32,7 +32,7 @@ def find_nests(frame: ModelFrame, codes: Mapping[str, np.ndarray], keys: Collect
         by_terms = [(inner, outer) for inner, outer in by_terms if inner not in keys or outer in keys]
         for inner, outer in (by_rows + by_terms)[:1]:
             outers[inner].append(outer)
-    return {name: found for name, found in outers.items() if found}
+    return {name: factors for name, factors in outers.items() if factors}
 
 
 def _decides(inner: np.ndarray, outer: np.ndarray) -> bool:
@@ -47,8 +47,9 @@ def _decides(inner: np.ndarray, outer: np.ndarray) -> bool:
 
 def linked(nests: Mapping[str, list[str]]) -> list[set[str]]:
     """The sets of factors that nesting ties together."""
-    found: list[set[str]] = []
+    groups: list[set[str]] = []
     for inner, outers in nests.items():
         names = {inner, *outers}
-        found = [each for each in found if not each & names] + [names.union(*(each for each in found if each & names))]
-    return found
+        merged = names.union(*(group for group in groups if group & names))
+        groups = [group for group in groups if not group & names] + [merged]
+    return groups

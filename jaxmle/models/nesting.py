@@ -30,8 +30,11 @@ _WIDER_KINDS = {
 }
 
 
-def why_not_nested(smaller: Specification, larger: Specification, offsets: Any) -> str | None:
-    """`offsets` are further differences in the mean's."""
+def why_not_nested(smaller: Specification, larger: Specification, offsets: np.ndarray) -> str | None:
+    """The reason that `smaller` is no special case of `larger`, or None if none is found.
+
+    `offsets` (differences, rows) holds differences between the offsets that `fit_many` added to the two means.
+    """
     null, full = smaller.frame, larger.frame
     power = -smaller.response.dispersion_power / 2  # The dispersion goes as this power of `var_weights`.
     if smaller.response.link != larger.response.link and not (
@@ -40,14 +43,11 @@ def why_not_nested(smaller: Specification, larger: Specification, offsets: Any) 
         return "the links differ"
     if smaller.response.is_truncated != larger.response.is_truncated:
         return "only one model is truncated at zero"
-    if {"zero_inflation", "hurdle"} & (
-        null.predictors.keys() - full.predictors.keys()
-    ) or "hurdle" in full.predictors.keys() - null.predictors.keys():
-        return (
-            "only the smaller model has extra zeros"
-            if "hurdle" not in full.predictors
-            else "only one model has a hurdle"
-        )
+    only_smaller, only_larger = null.predictors.keys() - full.predictors, full.predictors.keys() - null.predictors
+    if only_smaller & {"zero_inflation", "hurdle"} or "hurdle" in only_larger:
+        if "hurdle" in full.predictors:
+            return "only one model has a hurdle"
+        return "only the smaller model has extra zeros"
     for name, (meaning, neutral) in _DEFINING_COLUMNS.items():
         given = [frame.columns[name] for frame in (null, full) if name in frame.columns]
         if len(given) == 1 and (given[0] != neutral).any():
@@ -57,8 +57,8 @@ def why_not_nested(smaller: Specification, larger: Specification, offsets: Any) 
     if (null.batches or full.batches) and len(offsets):
         return "a fit to a stream is not tested against one with the offsets of fit_many"
     for name in dict.fromkeys([*null.predictors, *full.predictors, "dispersion"]):
-        (own, own_offset), (wider, wider_offset) = (_parts(each, name, power) for each in arrays)
-        gap = np.where(np.isclose(own_offset, wider_offset, 1e-12, 1e-12), 0.0, own_offset - wider_offset)
+        (design, offset), (wider, wider_offset) = (_parts(of_model, name, power) for of_model in arrays)
+        gap = np.where(np.isclose(offset, wider_offset, 1e-12, 1e-12), 0.0, offset - wider_offset)
         gap = gap[:, None] + np.transpose(offsets) if name == "mean" and len(offsets) else gap
         if any(frame.predictors[name].fixed.wide for frame in (null, full) if name in frame.predictors):
             terms: list[Any] = [
@@ -70,9 +70,9 @@ def why_not_nested(smaller: Specification, larger: Specification, offsets: Any) 
             if not all(any(term <= other for other in terms[1]) for term in terms[0]) or gap.any():
                 return f"the larger model's {name} terms do not include the smaller's"
         elif name == "dispersion" and full.residual and larger.residual_kind.has_variances:
-            if not spans([wider, np.eye(len(full.residual.places.points))[full.residual.slots]], [own, gap]):
+            if not spans([wider, np.eye(len(full.residual.places.points))[full.residual.slots]], [design, gap]):
                 return "the larger model's variances do not hold the smaller's"
-        elif not spans([wider], [own]):
+        elif not spans([wider], [design]):
             return f"the larger model's {name} terms do not span the smaller's"
         elif not spans([wider], [gap]):
             return "the offsets, variance weights or known variances differ"
@@ -95,24 +95,21 @@ def _held_beyond(smaller: Specification, larger: Specification) -> str | None:
 
 
 def _holds(smaller: Specification, larger: Specification, name: str) -> bool:
-    own, wider = smaller.frame.predictors[name], larger.frame.predictors.get(name)
+    """Whether the larger model can reproduce all the smaller's random terms in the predictor `name`."""
+    narrower, wider = smaller.frame.predictors[name], larger.frame.predictors.get(name)
     if wider is None:
-        return not own.is_mixed
+        return not narrower.is_mixed
     structures = [*wider.structured, *filter(None, [larger.frame.residual if name == "mean" else None])]
-    # Any correlated kind reaches a random intercept of its groups at a limit, or holds one; "us" holds slopes too.
-    takes = lambda term, other: (
-        nests(other.codes, term.codes) is not None
-        and nests(term.codes, other.codes) is not None
-        and (
-            other.syntax.kind == "us"
-            or (
-                term.design.names == ("Intercept",)
-                and (other.syntax.kind.startswith(("cs", "toep")) or other is not larger.frame.residual)
-            )
-        )
-    )
-    rest = [term for term in own.random if not any(takes(term, other) for other in structures)]
-    for term in (term for term in own.random if term.group in smaller.known):
+
+    def takes(term: GroupedDesign, other: GroupedPlaces) -> bool:
+        """Any correlated kind holds a random intercept of its groups, if only at a limit; "us" holds slopes too."""
+        if nests(other.codes, term.codes) is None or nests(term.codes, other.codes) is None:
+            return False
+        holds_intercept = other.syntax.kind.startswith(("cs", "toep")) or other is not larger.frame.residual
+        return other.syntax.kind == "us" or (term.design.names == ("Intercept",) and holds_intercept)
+
+    rest = [term for term in narrower.random if not any(takes(term, other) for other in structures)]
+    for term in (term for term in narrower.random if term.group in smaller.known):
         alike = (
             other for other in wider.random if other.group in larger.known and other.design.names == term.design.names
         )
@@ -121,7 +118,7 @@ def _holds(smaller: Specification, larger: Specification, name: str) -> bool:
         ):
             return False
     independent = lambda terms, model: [term for term in terms if term.group not in model.known]
-    return all(_holds_structure(term, structures, wider.random) for term in own.structured) and _covariance_nests(
+    return all(_holds_structure(term, structures, wider.random) for term in narrower.structured) and _covariance_nests(
         independent(rest, smaller), independent(wider.random, larger)
     )
 
@@ -134,11 +131,14 @@ def _is_same_known(term: GroupedDesign, known: Known, other: GroupedDesign, othe
     return spans(products[:1], products[1:])
 
 
-def _holds_structure(own: GroupedPlaces, others: Sequence[GroupedPlaces], random: Sequence[GroupedDesign] = ()) -> bool:
-    kinds = (own.syntax.kind, *_WIDER_KINDS.get(own.syntax.kind, ("us",)))
-    alike = [other for other in others if other.syntax.kind in kinds and np.array_equal(other.slots, own.slots)]
-    alike += [other for other in random if other.design.rank == len(own.places.points)]  # type: ignore[misc]
-    return any(np.array_equal(other.codes, own.codes) for other in alike)
+def _holds_structure(
+    term: GroupedPlaces, others: Sequence[GroupedPlaces], random: Sequence[GroupedDesign] = ()
+) -> bool:
+    """Whether a structured term is a special case of one of `others`, or of an unstructured term in `random`."""
+    kinds = (term.syntax.kind, *_WIDER_KINDS.get(term.syntax.kind, ("us",)))
+    alike = [other for other in others if other.syntax.kind in kinds and np.array_equal(other.slots, term.slots)]
+    unstructured = [other for other in random if other.design.rank == len(term.places.points)]
+    return any(np.array_equal(other.codes, term.codes) for other in alike + unstructured)
 
 
 def _has_free_means(frame: ModelFrame) -> bool:

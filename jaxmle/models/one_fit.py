@@ -11,12 +11,13 @@ import pandas as pd
 
 from jaxmle.inference.bootstrap import generator
 from jaxmle.models import curves, diagnostics, meta, prediction
-from jaxmle.models.errors import Fitted
+from jaxmle.models.errors import Fitted, Weights
 from jaxmle.models.result import RegressionResult
 from jaxmle.models.simulation import simulate
 from jaxmle.models.summary import summary
 from jaxmle.problem.messages import listing
 from jaxmle.regression.components import Point
+from jaxmle.regression.posterior import Posterior
 from jaxmle.regression.terms.base import Placement, RandomTerm
 from jaxmle.results.fit import Fit
 from jaxmle.results.result import frozen
@@ -27,20 +28,23 @@ Report = TypeVar("Report")
 
 
 def _kept_in_pickles(report: Callable[["RegressionFit"], Report]) -> Callable[["RegressionFit"], Report]:
-    """A report that needs the function of a covariance's kind, and so is stored in a pickle that lacks that."""
+    """Decorate a report that calls a user's covariance function. A pickle that lacks the function stores the report."""
 
     @wraps(report)
     def stored_or_computed(fit: "RegressionFit") -> Report:
-        return (
-            deepcopy(fit._pickled_reports[name]) if (name := report.__name__) in fit._pickled_reports else report(fit)
-        )
+        stored, name = fit._pickled_reports, report.__name__
+        return deepcopy(stored[name]) if name in stored else report(fit)
 
     return stored_or_computed
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class RegressionFit(RegressionResult, Fit):
-    """`params` has a vector per predictor, such as `mean`; the scalars; and `sd` and `cor` by grouping factor."""
+    """A regression's fit to one response.
+
+    `params` holds a vector of coefficients for each predictor, such as `mean`; the scalar parameters, such as `sigma`;
+    and `sd` and `cor` by grouping factor.
+    """
 
     _pickled_reports: Mapping[str, Any] = field(default_factory=dict, kw_only=True)
 
@@ -103,16 +107,21 @@ class RegressionFit(RegressionResult, Fit):
         var_weights: Any = None,
         known_variance: Any = None,
     ) -> Any:
-        """The expected response for each row of `data`, or for the fitted rows; if categorical, by level.
+        """The expected response for each row of `data`. A categorical response gets the chance of each level.
 
         Args:
+            data: A table with the columns that the formulas read. The default is the fitted rows.
             random: Whether to use the effects of each row's groups, and what its neighbours say of its residual. Those
                 of an unseen group are zero. `"average"` averages over new groups.
             interval: `"confidence"` for the expected response or `"prediction"` for a new one, which with
                 `random=False` comes from new groups. Either gives a table with `estimate`, `lower` and `upper`.
+            level: The coverage of the interval.
             scale: `"link"` gives the linear predictor instead.
             predictor: One predictor alone, such as `"zero_inflation"` for the chance of an extra zero.
-            trials: For a prediction interval, those of the new rows: a number or an array. So too the other two.
+            trials: The rows' numbers of trials, where the result depends on them, as a prediction interval does: a
+                number or an array. By default they are read from the column that the model named.
+            var_weights: The rows' variance weights, in the same way.
+            known_variance: The rows' known variances, in the same way.
         """
         sides = {"trials": trials, "var_weights": var_weights, "known_variance": known_variance}
         with double_precision():
@@ -130,7 +139,17 @@ class RegressionFit(RegressionResult, Fit):
     ) -> pd.DataFrame:
         """Quantiles of the response for each row, such as the median lifetime, with errors and intervals.
 
-        The options are those of `predict`. With `random="average"` they are quantiles of all new groups together.
+        Args:
+            p: A probability strictly between 0 and 1, or several.
+            data: A table with the columns that the formulas read. The default is the fitted rows.
+            random: Whether to use the effects of each row's groups. `"average"` gives the quantiles of all new groups
+                together.
+            level: The coverage of the intervals.
+            trials: The rows' numbers of trials, as in `predict`.
+            var_weights: The rows' variance weights, as in `predict`.
+
+        Returns:
+            A table indexed by row and `p`, with the columns `estimate`, `stderr`, `lower` and `upper`.
         """
         sides = {"trials": trials, "var_weights": var_weights}
         with double_precision():
@@ -146,15 +165,22 @@ class RegressionFit(RegressionResult, Fit):
         trials: Any = None,
         var_weights: Any = None,
     ) -> pd.DataFrame:
-        """The chance that the response exceeds each `time`, for each row, with errors and intervals. See `predict`."""
+        """The chance that each row's response exceeds `time`, which is one number or several.
+
+        The other arguments are those of `quantile`, and so is the table, but that it is indexed by row and `time`.
+        """
         sides = {"trials": trials, "var_weights": var_weights}
         with double_precision():
             return curves.survival(self._errors.fitted(), time, data, random, level, sides)
 
     def simulate(self, n: int = 1, seed: Any = None) -> np.ndarray:
-        """New responses with new random effects, in shape `(n, nobs)`. A seed is an integer or a JAX key.
+        """Draw new responses, with new random effects, in shape `(n, nobs)`.
 
         Nothing is censored. A categorical response is drawn as its levels if they are numbers, or else their positions.
+
+        Args:
+            n: The number of simulations.
+            seed: An integer or a JAX key.
         """
         if not isinstance(n, int | np.integer) or n < 1:
             raise ValueError(f"The number of simulations must be a positive whole number, not {n!r}.")
@@ -162,28 +188,32 @@ class RegressionFit(RegressionResult, Fit):
         with double_precision():
             drawn = simulate(self._errors.fitted(), int(n), generator(seed))
         levels = np.array(self.model.frame.response_levels)
-        return (
-            levels[drawn.astype(int)] * 1.0
-            if not self.model.response.is_numeric and levels.dtype.kind in "biuf"
-            else drawn
-        )
+        if not self.model.response.is_numeric and levels.dtype.kind in "biuf":
+            return levels[drawn.astype(int)] * 1.0
+        return drawn
 
     def residual_table(self, seed: Any = 0) -> pd.DataFrame:
         """Each row's `response`, `pearson`, `deviance` and `quantile` residuals.
 
-        The last are standard normal if the model holds. They are random at a step, and in a `glmm`.
+        The last are standard normal if the model holds. They are random in a `glmm`, and where the response is discrete
+        or censored. `seed`, an integer or a JAX key, fixes those draws.
         """
         with double_precision():
             return diagnostics.residual_table(self._fitted_as_modelled, generator(seed))
 
     def check(self, n: int = 1000, seed: Any = 0) -> pd.DataFrame:
-        """Tests for overdispersion and for excess zeros, against `n` responses simulated from the fit."""
+        """Test for overdispersion and for excess zeros, against responses simulated from the fit.
+
+        Args:
+            n: The number of simulations, at least 20.
+            seed: An integer or a JAX key.
+        """
         self._require_maximum("be checked")
         with double_precision():
             return diagnostics.check(self._fitted_as_modelled, n, generator(seed))
 
     def r2(self) -> pd.Series:
-        """Nakagawa's `marginal` and `conditional` R², and the `icc`: the groups' share of the unexplained.
+        """Nakagawa's `marginal` and `conditional` R², and the `icc`, the groups' share of the unexplained variance.
 
         An `lmm` that is ordinary or weighted least squares has the usual R² for both.
         """
@@ -192,13 +222,13 @@ class RegressionFit(RegressionResult, Fit):
             return diagnostics.explained_shares(self._errors.fitted())
 
     def heterogeneity(self, level: float = 0.95) -> pd.Series:
-        """A meta-analysis's `tau`, Cochran's `Q` with its test, `I2`, and the interval for a new study."""
+        """A meta-analysis's `tau`, Cochran's `Q` with its test, `I2`, and a `level` interval for a new study."""
         self._require_maximum("report its heterogeneity")
         with double_precision():
             return meta.heterogeneity(self._errors.fitted(), level)
 
     def summary(self, *, ddf: str | None = None) -> Summary:
-        """A report: text in a terminal, HTML in a notebook."""
+        """A report of the fit: text in a terminal, HTML in a notebook. `ddf` is as in `table`."""
         return summary(self, ddf)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -213,7 +243,7 @@ class RegressionFit(RegressionResult, Fit):
 
     @property
     def _fitted_as_modelled(self) -> Fitted:
-        """With the errors that the model itself implies, which is what a check of the model takes."""
+        """The fit with the errors that the model implies, and no sandwich, as a check of the model needs."""
         return self._estimator.as_modelled(self._solution, bool(self._sandwich))
 
     def _table_of(self, term: RandomTerm, placement: Placement) -> pd.DataFrame:
@@ -221,7 +251,8 @@ class RegressionFit(RegressionResult, Fit):
             matrix = term.covariance_matrix(Point.of(self._solution), placement)
         return pd.DataFrame(matrix, term.effect_names, term.effect_names)
 
-    def _effect_tables(self, compute: Any) -> dict[str, pd.DataFrame]:
+    def _effect_tables(self, compute: Callable[[Posterior, Weights], np.ndarray]) -> dict[str, pd.DataFrame]:
+        """A table for each random term. `compute` takes the effects' distribution, and the term's weights on them."""
         tables = {}
         for k, term in enumerate(self.model.effects):
             rows, values = term.to_user, np.full(term.to_user.shape[0], np.nan)
@@ -229,10 +260,8 @@ class RegressionFit(RegressionResult, Fit):
                 with double_precision():
                     posterior = self._errors.fitted().posterior
                     shape = rows.shape[0], posterior.system.size
-                    values = compute(
-                        posterior,
-                        type(rows)((rows.data, rows.indices + posterior.system.spans[k].start, rows.indptr), shape),
-                    )
+                    columns = rows.indices + posterior.system.spans[k].start
+                    values = compute(posterior, type(rows)((rows.data, columns, rows.indptr), shape))
             tables[term.name] = term.table(values)
         return tables
 

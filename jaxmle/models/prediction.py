@@ -1,4 +1,8 @@
-"""The expected responses of a regression, with intervals for them and for new responses."""
+"""The expected responses of a regression, with intervals for them and for new responses.
+
+Throughout, `sides` maps `trials`, `var_weights` and `known_variance` to what the user gave for the rows, or to None.
+`p` maps names to the predictors and scalar parameters, and `d` to the rows' trials and weights.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -39,6 +43,7 @@ def predict(
     name: str | None,
     sides: Named,
 ) -> Any:
+    """Carry out `RegressionFit.predict`, whose option `predictor` is `name` here."""
     model = fitted.estimator.model
     frame, response = model.frame, model.response
     if interval not in (None, "confidence", "prediction"):
@@ -46,7 +51,7 @@ def predict(
     if scale not in ("response", "link") or (scale, interval) == ("link", "prediction"):
         raise ValueError("scale must be 'response', or 'link' without a prediction interval.")
     random = read_random(random)
-    normal_quantile(level)
+    normal_quantile(level)  # Refuses a bad level.
     require_known_sides(model, sides)
     has_no_response = name is not None or not response.is_ready_made or (scale == "link" and not model.is_linear)
     if interval == "prediction" and (
@@ -57,10 +62,10 @@ def predict(
         )
     if has_no_response:
         names = [name] if name is not None else list(frame.predictors)[: 1 if response.is_numeric else None]
-        found = {own: _of_predictor(fitted, data, random, interval, level, scale, own) for own in names}
-        if len(found) == 1:
-            return found[names[0]]
-        return pd.concat(found, axis=1) if interval else pd.DataFrame(found, row_index(frame, data))
+        by_predictor = {key: _of_predictor(fitted, data, random, interval, level, scale, key) for key in names}
+        if len(by_predictor) == 1:
+            return by_predictor[names[0]]
+        return pd.concat(by_predictor, axis=1) if interval else pd.DataFrame(by_predictor, row_index(frame, data))
     if model.is_linear:
         estimate, ends = _linear(fitted, data, bool(random) and random != AVERAGE, interval, level, sides)
     elif isinstance(response, Categorical):
@@ -92,8 +97,8 @@ def require_known_sides(model: Specification, sides: Named) -> None:
 
 
 def side_columns(frame: ModelFrame, given: Named, data: Any, count: int) -> dict[str, np.ndarray]:
-    """The weights, trials or known variances of the rows to predict: those given, or else their own column."""
-    found = {}
+    """The weights, trials or known variances of the `count` rows to predict: those given, or else the data's column."""
+    columns = {}
     for name, values in given.items():
         if values is None and name in frame.columns and data is not None:
             if (column := frame.side_names.get(name)) is None or column not in (table := Table(data)):
@@ -103,8 +108,8 @@ def side_columns(frame: ModelFrame, given: Named, data: Any, count: int) -> dict
             values = np.asarray(frame.columns[name] if values is None else values, np.float64)
             if values.shape not in ((), (count,)) or (values <= 0).any():
                 raise ValueError(f"{name} must be a positive number, or one for each of the {count} rows.")
-            found[name] = np.broadcast_to(values, count)
-    return found
+            columns[name] = np.broadcast_to(values, count)
+    return columns
 
 
 def row_index(frame: ModelFrame, data: Any) -> pd.Index | None:
@@ -117,8 +122,8 @@ def interval_table(frame: ModelFrame, data: Any, estimate: np.ndarray, ends: Any
     return pd.DataFrame({"estimate": estimate, "lower": ends[0], "upper": ends[1]}, row_index(frame, data))
 
 
-def inverse_link(fitted: Fitted, name: str) -> Any:
-    """Of one predictor, as a function of arrays."""
+def inverse_link(fitted: Fitted, name: str) -> Callable[[np.ndarray], np.ndarray]:
+    """The inverse link of the predictor `name`, as a function of arrays."""
     response = fitted.estimator.model.response
     if not isinstance(response, FamilyResponse):
         return lambda eta: eta
@@ -128,32 +133,35 @@ def inverse_link(fitted: Fitted, name: str) -> Any:
 def _of_predictor(
     fitted: Fitted, data: Any, random: Any, interval: str | None, level: float, scale: str, name: str
 ) -> Any:
+    """One predictor alone, on the scale of its link or through its inverse: an array, or with `interval` a table."""
     model = fitted.estimator.model
     choose("predictor", name, model.frame.predictors)
     if random == AVERAGE and scale != "link" and model.response.is_ready_made:
         raise ValueError("random='average' is for the expected response. Leave predictor out, or use scale='link'.")
-    request, undo = (
-        Request.of(fitted, data, random is True, [name]),
-        inverse_link(fitted, name) if scale == "response" else lambda x: x,
-    )
+    request = Request.of(fitted, data, random is True, [name])
+    undo = inverse_link(fitted, name) if scale == "response" else lambda x: x
     value, origin = request.value(name), np.zeros(len(fitted.maximum.z))
     if model.response.has_thresholds:  # The thresholds hold the intercept.
         origin[model.spans.coefficients[name]] = model.frame.mean.fixed.basis.transform[0]
     value = value - origin @ fitted.maximum.z
     if interval is None:
         return undo(value)
-    own = request.combination(name)
-    reach = np.sqrt(own._replace(coordinates=own.coordinates - origin).variance(fitted))
+    combination = request.combination(name)
+    margin = np.sqrt(combination._replace(coordinates=combination.coordinates - origin).variance(fitted))
     if name == "mean" and not model.is_linear:
-        reach *= normal_quantile(level) * small_sample_factor(fitted, request, level, False)
+        margin *= normal_quantile(level) * small_sample_factor(fitted, request, level, False)
     else:
-        reach *= half_width(level, fitted.df)
-    return interval_table(model.frame, data, undo(value), np.sort(undo(value + reach * np.array([[-1], [1]])), 0))
+        margin *= half_width(level, fitted.df)
+    return interval_table(model.frame, data, undo(value), np.sort(undo(value + margin * np.array([[-1], [1]])), 0))
 
 
 def _linear(
     fitted: Fitted, data: Any, random: bool, interval: str | None, level: float, sides: Named
 ) -> tuple[np.ndarray, Any]:
+    """A linear model's predictions, and the ends (2, rows) of any t intervals.
+
+    Correlated residuals add to each new row what the fitted residuals predict of it.
+    """
     model, is_new = fitted.estimator.model, interval == "prediction"
     uses_residuals = model.frame.residual is not None and random and data is not None
     request = Request.of(
@@ -163,29 +171,35 @@ def _linear(
         request = replace(request, columns=side_columns(model.frame, sides, data, request.count))
 
     def combination(at: Fitted) -> Combination:
-        own = replace(request, fitted=at)
-        found = own.combination("mean", is_new) if interval else Combination(own.value("mean"), np.zeros(()))
-        weights, variance = own.residual_variance() if is_new or uses_residuals else (None, 0.0)
+        moved = replace(request, fitted=at)
+        predicted = moved.combination("mean", is_new) if interval else Combination(moved.value("mean"), np.zeros(()))
+        weights, variance = moved.residual_variance() if is_new or uses_residuals else (None, 0.0)
         if weights is not None:
             fitted_rows = Request.of(at, None, True, ["mean"]).combination("mean")
-            effects = None if found.effects is None else sparse.csr_array(found.effects - weights @ fitted_rows.effects)
-            value = found.value + weights @ (model.frame.response - fitted_rows.value)
-            found = Combination(value, found.coordinates - weights @ fitted_rows.coordinates, effects, found.noise)
-        return found._replace(noise=found.noise + variance * is_new)
+            effects = (
+                None
+                if predicted.effects is None
+                else sparse.csr_array(predicted.effects - weights @ fitted_rows.effects)
+            )
+            value = predicted.value + weights @ (model.frame.response - fitted_rows.value)
+            predicted = Combination(
+                value, predicted.coordinates - weights @ fitted_rows.coordinates, effects, predicted.noise
+            )
+        return predicted._replace(noise=predicted.noise + variance * is_new)
 
     if not fitted.maximum.converged:
         return request.value("mean"), np.full((2, request.count), np.nan)
-    found = combination(fitted)
+    predicted = combination(fitted)
     if interval is None:
-        return found.value, None
-    variance = found.variance(fitted)
+        return predicted.value, None
+    variance = predicted.variance(fitted)
     df = fitted.degrees(lambda at: combination(at).variance(at), variance)
-    reach = np.where(variance == 0, 0.0, t_quantile(df, (1 + level) / 2) * np.sqrt(variance))
-    return found.value, found.value + reach * np.array([[-1.0], [1.0]])
+    margin = np.where(variance == 0, 0.0, t_quantile(df, (1 + level) / 2) * np.sqrt(variance))
+    return predicted.value, predicted.value + margin * np.array([[-1.0], [1.0]])
 
 
 def averaged(request: Request, function: Callable[[Named], np.ndarray]) -> tuple[Any, dict[str, Combination]]:
-    """A function of the predictors, averaged over new groups; and what that depends on beside them."""
+    """Turn a function of the predictors into its mean over new groups, and give the variances that this also reads."""
     return partial(over_groups, function), group_variances(request)
 
 
@@ -199,14 +213,14 @@ def group_variances(request: Request) -> dict[str, Combination]:
     def variance(name: str, z: np.ndarray) -> np.ndarray:
         return replace(request, fitted=Fitted(fitted.estimator, fitted.maximum._replace(z=z))).group_variance(name)
 
-    found = {}
+    variances = {}
     for name in mixed:
         slopes = np.zeros((request.count, len(z)))
         for k in range(model.spans.scalars.stop, len(z)):
             step = 1e-6 * max(1, abs(z[k])) * np.eye(len(z))[k]
             slopes[:, k] = (variance(name, z + step) - variance(name, z - step)) / (2 * step[k])
-        found[_VARIANCE_OF + name] = Combination(variance(name, z), slopes)
-    return found
+        variances[_VARIANCE_OF + name] = Combination(variance(name, z), slopes)
+    return variances
 
 
 def over_groups(function: Callable[[Named], np.ndarray], values: Named) -> np.ndarray:
@@ -225,12 +239,15 @@ def over_groups(function: Callable[[Named], np.ndarray], values: Named) -> np.nd
 
 
 def _probabilities(fitted: Fitted, data: Any, random: Any, interval: str | None, level: float) -> pd.DataFrame:
+    """The chance of each level of a categorical response, with a column for each, and any intervals."""
     model, request = fitted.estimator.model, Request.of(fitted, data, random is True, None, random == AVERAGE)
-    each = rowwise(type(model.response).probabilities, model.response)  # type: ignore[attr-defined]
-    function, extra = averaged(request, lambda p: each(p, {})) if random == AVERAGE else (lambda p: each(p, {}), {})
+    chances = rowwise(type(model.response).probabilities, model.response)  # type: ignore[attr-defined]
+    function, extra = (
+        averaged(request, lambda p: chances(p, {})) if random == AVERAGE else (lambda p: chances(p, {}), {})
+    )
     table = partial(pd.DataFrame, index=row_index(model.frame, data), columns=list(model.frame.response_levels or ()))
     if interval is None:
-        return table(function(request.values() | {name: own.value for name, own in extra.items()}))
+        return table(function(request.values() | {name: variance.value for name, variance in extra.items()}))
     estimate, stderr = request.delta(function, extra)
     ends = wald_ends(np.array(np.broadcast_arrays(estimate, stderr, 0.0, 1.0)), level, fitted.df)
     return pd.concat({"estimate": table(estimate), "lower": table(ends[..., 0]), "upper": table(ends[..., 1])}, axis=1)
@@ -239,6 +256,7 @@ def _probabilities(fitted: Fitted, data: Any, random: Any, interval: str | None,
 def _general(
     fitted: Fitted, data: Any, random: Any, interval: str | None, level: float, sides: Named
 ) -> tuple[np.ndarray, Any]:
+    """The expected responses of a numeric family, and the ends (2, rows) of their intervals, or NaN for none."""
     model, is_new = fitted.estimator.model, interval == "prediction"
     response: Any = model.response
     request = Request.of(
@@ -249,28 +267,23 @@ def _general(
     function: Any = lambda p: rowwise(FamilyResponse.mean, response)(p, d)
     function, extra = averaged(request, function) if random == AVERAGE else (function, {})
     values = request.values()
-    estimate = function(values | {name: own.value for name, own in extra.items()})
+    estimate = function(values | {name: variance.value for name, variance in extra.items()})
     if interval is None or not fitted.maximum.converged:
         return estimate, np.full((2, request.count), np.nan)
-    reach, factor = (
-        normal_quantile(level) * np.array([[-1.0], [1.0]]),
-        small_sample_factor(fitted, request, level, is_new),
-    )
+    z_ends = normal_quantile(level) * np.array([[-1.0], [1.0]])
+    factor = small_sample_factor(fitted, request, level, is_new)
     if not is_new and (response.mean_reads != ("mean",) or extra):
         support, stderr = response.family.support, factor * request.delta(function, extra)[1]
         upper = 1.0 if response.takes_trials else support.upper
         return estimate, wald_ends(np.array(np.broadcast_arrays(estimate, stderr, support.lower, upper)), level).T
     stderr = factor * np.sqrt(request.combination("mean", is_new).variance(fitted))
     if not is_new:
-        return estimate, np.sort(rowwise(_moved_mean, response)(values["mean"], reach * stderr), axis=0)
-    if response.dispersion_name:
-        first = "dispersion" if response.models_dispersion else response.dispersion_name
-        values[first] = (
-            values[first] + response.dispersion_power * np.log(factor)
-            if response.models_dispersion
-            else values[first] * factor**response.dispersion_power
-        )
-    return estimate, rowwise(_new_response, response)(reach, stderr, values, d)
+        return estimate, np.sort(rowwise(_moved_mean, response)(values["mean"], z_ends * stderr), axis=0)
+    if response.dispersion_name and response.models_dispersion:
+        values["dispersion"] = values["dispersion"] + response.dispersion_power * np.log(factor)
+    elif name := response.dispersion_name:
+        values[name] = values[name] * factor**response.dispersion_power
+    return estimate, rowwise(_new_response, response)(z_ends, stderr, values, d)
 
 
 def small_sample_factor(fitted: Fitted, request: Request, level: float, for_response: bool) -> Any:
@@ -285,12 +298,10 @@ def small_sample_factor(fitted: Fitted, request: Request, level: float, for_resp
     rows = model.frame.nobs
     df: Any = max(rows - model.estimated_rank, 1)
     bias = 1.0 if fitted.estimator.method.reml or response.is_quasi else df / rows
-    if (
-        "dispersion" in request.predictors and not response.discrete
-    ):  # Satterthwaite's, since a row's may rest on few others.
-        df = np.clip(
-            bias * response.dispersion_power**2 / (2 * request.combination("dispersion").variance(fitted)), 1, df
-        )
+    if "dispersion" in request.predictors and not response.discrete:
+        # Satterthwaite's degrees of freedom, since a row's dispersion may rest on few other rows.
+        variance = request.combination("dispersion").variance(fitted)
+        df = np.clip(bias * response.dispersion_power**2 / (2 * variance), 1, df)
     return t_quantile(df, (1 + level) / 2) / normal_quantile(level) / np.sqrt(bias)
 
 
@@ -304,14 +315,14 @@ def _moved_mean(response: FamilyResponse, eta: Array, shift: Array) -> Array:
     return response.link.mean(_moved(response, eta, shift))
 
 
-def _new_response(response: FamilyResponse, reach: Array, stderr: Array, p: Named, d: Named) -> Array:
+def _new_response(response: FamilyResponse, z_ends: Array, stderr: Array, p: Named, d: Named) -> Array:
     """Quantiles of the fitted distribution, moved outward for the error of the mean's predictor.
 
     One response measures its predictor with a variance of one over the information. The move adds the estimate's
     variance to that, which is exact for a normal response of known variance.
     """
     noise = response.information(p, d) ** -0.5
-    shift = reach * stderr**2 / (jnp.sqrt(noise**2 + stderr**2) + noise)
+    shift = z_ends * stderr**2 / (jnp.sqrt(noise**2 + stderr**2) + noise)
     moved = {**p, "mean": _moved(response, p["mean"], -shift if response.link.name == "inverse" else shift)}
-    ends = response.quantile(ndtr(reach), moved, d) / d.get("trials", 1.0)
+    ends = response.quantile(ndtr(z_ends), moved, d) / d.get("trials", 1.0)
     return jnp.where(jnp.isnan(sum(moved.values())), jnp.nan, ends)

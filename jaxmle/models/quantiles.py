@@ -19,19 +19,23 @@ from jaxmle.tracing.snapshot import take_snapshot
 def of_points(
     surfaces: Surfaces, family: type[Family], names: list[str], known: Any, what: str, points: Array
 ) -> Surfaces:
-    """From the family's parameters to its `"quantile"` or `"survival"` at some points."""
+    """`surfaces`, with the family's `"quantile"` or `"survival"` at `points` as the quantities to profile.
 
-    def quantities(*own: Array) -> Array:
-        member = family(**dict(zip(names, surfaces.quantities(*own), strict=True)), **known)
+    The quantities that come in are the family's parameters, in the order of `names`.
+    """
+
+    def quantities(*arguments: Array) -> Array:
+        member = family(**dict(zip(names, surfaces.quantities(*arguments), strict=True)), **known)
         return member.quantile(points) if what == "quantile" else jnp.exp(member.logsf(points))
 
     return surfaces._replace(quantities=quantities)
 
 
 def canonical(surfaces: Surfaces, family: type[Family], names: list[str], x: Array, weights: Array) -> Canonical:
-    """Fraser and Reid's: the log-likelihood's slopes in the data, as those would move with each fitted coordinate.
+    """Fraser and Reid's local canonical parameter, for the small-sample correction of a likelihood interval.
 
-    `x` and `weights` have a row per dataset.
+    It holds the log-likelihood's slopes in the data, along the directions in which the data would move with each fitted
+    coordinate. `x` and `weights` have a row per dataset.
     """
     arguments = [surfaces.task.z[:, 0], *(array[0] for array in surfaces.inputs)]
     program, _, captured, _ = take_snapshot(surfaces.quantities, arguments, len(arguments), "quantities")
@@ -57,6 +61,7 @@ def _directions(program: Program, family: type[Family], names: tuple[str, ...], 
 
 
 def _slopes(program: Program, family: type[Family], names: tuple[str, ...], z: Array, data: Any) -> tuple[Array, Array]:
+    """The canonical parameter at `z`, and its Jacobian."""
     (x, directions, _), member = data, _members(program, family, names, data[2])
     slopes = lambda z: (directions @ jax.jvp(member(z).logpdf, (x,), (jnp.ones_like(x),))[1],) * 2
     return jax.jacfwd(slopes, has_aux=True)(z)[::-1]

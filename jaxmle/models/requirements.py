@@ -12,7 +12,7 @@ from jaxmle.regression.specification import Specification
 
 
 def require_named(options: Mapping[str, Any]) -> None:
-    """For a refit to other data: what has a value for each row must be a column, which the new rows bring along."""
+    """Refuse to refit to other data if an option was an array by row. A named column comes along with the new rows."""
     for name in ("trials", "freq_weights", "var_weights", "known_variance"):
         if np.ndim(options.get(name, 0)):
             raise ValueError(
@@ -21,7 +21,7 @@ def require_named(options: Mapping[str, Any]) -> None:
 
 
 def require_usable_response(model: Specification) -> ModelFrame:
-    """The frame, with proportions of `trials` turned into counts."""
+    """Check the response, trials and weights against the family, and return the frame with proportions as counts."""
     frame, response = model.frame, model.response
     if not isinstance(response, FamilyResponse):
         return frame
@@ -63,12 +63,8 @@ def require_usable_response(model: Specification) -> ModelFrame:
                     f"The response {frame.response_name!r} is {y[row]:g} in row {rows[row]}, which is neither a "
                     f"count nor a proportion of {trials[row]:g} trials. For any fraction, use quasi_binomial."
                 )
-            frame, y = (
-                replace(
-                    frame, response=counts, notes=(*frame.notes, "The response is read as a proportion of the trials.")
-                ),
-                counts,
-            )
+            y, note = counts, "The response is read as a proportion of the trials."
+            frame = replace(frame, response=counts, notes=(*frame.notes, note))
         if response.is_truncated and not y.all():
             raise ValueError(
                 f"hurdle='~ 0' fits a response without zeros, but {frame.response_name!r} is 0 in row "
@@ -80,7 +76,10 @@ def require_usable_response(model: Specification) -> ModelFrame:
 
 
 def require_estimable(model: Specification) -> None:
-    """Builds the structures too, so that what they refuse is refused at once."""
+    """Refuse a model whose variances the data cannot determine.
+
+    This builds the covariance structures too, so that what they refuse is refused at once.
+    """
     frame, is_known = model.frame, "known_variance" in model.frame.columns
     if model.is_linear and frame.predictors.get("dispersion", frame.mean).is_mixed and "dispersion" in frame.predictors:
         raise ValueError("Random terms in dispersion need Laplace's method. Use glmm with the gaussian family.")
@@ -88,8 +87,8 @@ def require_estimable(model: Specification) -> None:
         return
     if (residual := frame.residual) is not None:
         keys = residual.codes.astype(np.int64) * len(residual.places.points) + residual.slots
-        if len(again := np.flatnonzero(np.diff(keys[order := np.argsort(keys, kind="stable")]) == 0)):
-            pair = order[again[0] : again[0] + 2]
+        if len(repeats := np.flatnonzero(np.diff(keys[order := np.argsort(keys, kind="stable")]) == 0)):
+            pair = order[repeats[0] : repeats[0] + 2]
             (first, second), row = np.flatnonzero(frame.kept)[pair], int(pair[0])
             level, slot = int(residual.codes[row]), int(residual.slots[row])
             group = f" for {residual.group} {residual.grouping.labels.tolist()[level]!r}" * bool(residual.syntax.group)
@@ -108,11 +107,9 @@ def require_estimable(model: Specification) -> None:
             term.require_replicates(frame.nrows)
         if (rank := frame.mean.fixed.rank) >= frame.nrows:
             raise ValueError(f"{rank:,} coefficients for {frame.nrows:,} rows leave nothing to estimate sigma from.")
-        y = (
-            frame.response
-            if frame.response is None or frame.mean.offset is None
-            else frame.response - frame.mean.offset
-        )
+        y = frame.response
+        if y is not None and frame.mean.offset is not None:
+            y = y - frame.mean.offset
         if y is not None and (y == y[0]).all():
             less = "" if frame.mean.offset is None else ", less the offset,"
             raise ValueError(

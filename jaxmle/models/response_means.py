@@ -1,4 +1,7 @@
-"""Marginal means that are not linear in the coefficients, as coefficients of their own on the scale of a link."""
+"""Marginal means that are not linear in the coefficients: those with extra zeros, or averaged over random effects.
+
+Each function gives the means on the scale of a link, with a root of their covariance by the delta method.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -12,12 +15,13 @@ from scipy import sparse
 from jaxmle.families.links import Link
 from jaxmle.formula.predictor import Predictor
 from jaxmle.models.errors import Fitted
-from jaxmle.models.grid import Cells, Grid
+from jaxmle.models.grid import Grid, GridCells
 from jaxmle.models.prediction import averaged
 from jaxmle.models.rows import Request
 from jaxmle.numerics.arrays import Array
 from jaxmle.problem.messages import quietly
 from jaxmle.regression.response import FamilyResponse
+from jaxmle.regression.specification import Specification
 from jaxmle.tracing.rowwise import rowwise
 
 _MOST_ENTRIES = 2**22  # of a design, at one time
@@ -33,19 +37,20 @@ def inverse_slope(link: Link, eta: np.ndarray) -> np.ndarray:
 
 
 def whole_response(fits: Sequence[Fitted], grid: Grid, is_averaged: bool) -> tuple[np.ndarray, np.ndarray]:
-    """The expected responses, zeros included, averaged over the cells.
+    """The expected responses, zeros included, averaged over the cells of the grid, for some fits of one model.
 
-    For each of some fits of one model, this gives their links and a root of the covariance of those.
+    The results are the links of the means (fits, means), and roots of their covariances (fits, means, errors).
+    `is_averaged` also averages over the random effects.
     """
     model = fits[0].estimator.model
     response: Any = model.response
-    syntaxes = [each.syntax for name, each in model.frame.predictors.items() if name in response.mean_reads]
+    syntaxes = [predictor.syntax for name, predictor in model.frame.predictors.items() if name in response.mean_reads]
     read = {name for syntax in syntaxes for variable in syntax.variables(is_averaged) for name in variable.columns}
     cells, settings = grid.cells([name for name in grid.values if name in read]), _settings(model)
     expected = lambda p: rowwise(FamilyResponse.mean, response)(p, settings)
     means, coordinates = np.zeros((len(fits), cells.size)), np.zeros((len(fits), cells.size, model.spans.size))
     effects = None
-    for weights, predictors in _in_turns(model, cells, is_averaged):
+    for weights, predictors in _in_chunks(model, cells, is_averaged):
         for k, fitted in enumerate(fits):
             request = Request(fitted, predictors, None, {}, False)
             values, (errors,) = request.linearized(*(averaged(request, expected) if is_averaged else (expected, {})))
@@ -59,10 +64,12 @@ def whole_response(fits: Sequence[Fitted], grid: Grid, is_averaged: bool) -> tup
     return eta, np.nan_to_num(roots, posinf=0.0, neginf=0.0)
 
 
-def _in_turns(model: Any, cells: Cells, with_random: bool) -> Iterator[tuple[Any, dict[str, Predictor]]]:
-    """Some of the cells at a time: their weights in each group, and their predictors."""
+def _in_chunks(
+    model: Specification, cells: GridCells, with_random: bool
+) -> Iterator[tuple[sparse.csr_array, dict[str, Predictor]]]:
+    """Yield some of the cells at a time: their weights (groups, cells) in each group, and their predictors."""
     # As in any mean, an offset that fit_many added is taken as zero.
-    plain = {name: replace(each, has_extra_offset=False) for name, each in model.frame.predictors.items()}
+    plain = {name: replace(predictor, has_extra_offset=False) for name, predictor in model.frame.predictors.items()}
     frame, count = replace(model.frame, predictors=plain), len(cells.weights)
     for rows in np.array_split(np.arange(count), 1 + count * model.spans.size // _MOST_ENTRIES):
         table = pd.DataFrame({name: column.values.iloc[rows] for name, column in cells.columns.items()}, rows)
@@ -72,7 +79,7 @@ def _in_turns(model: Any, cells: Cells, with_random: bool) -> Iterator[tuple[Any
         yield sparse.csr_array((cells.weights[rows], places), (cells.size, len(rows))), predictors
 
 
-def _settings(model: Any) -> dict[str, float]:
+def _settings(model: Specification) -> dict[str, float]:
     """Under a hurdle, the chance of the zero that the family loses depends on the number of trials."""
     if model.response.zeros != "hurdle" or (trials := model.frame.columns.get("trials")) is None:
         return {}
@@ -84,8 +91,8 @@ def _settings(model: Any) -> dict[str, float]:
     return {"trials": trials[0]}
 
 
-def _root(fitted: Fitted, coordinates: np.ndarray, effects: Any) -> np.ndarray:
-    """The `effects` are the weights on the levels of a wide factor."""
+def _root(fitted: Fitted, coordinates: np.ndarray, effects: sparse.csr_array | None) -> np.ndarray:
+    """A root of the covariance of some combinations, whose `effects` are weights on the levels of a wide factor."""
     loadings = fitted.loadings(coordinates, effects)
     if effects is None:
         return loadings
@@ -96,14 +103,17 @@ def _root(fitted: Fitted, coordinates: np.ndarray, effects: Any) -> np.ndarray:
 def over_groups(
     fitted: Fitted, grid: Grid, name: str, link: Link, eta: np.ndarray, rows: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The means at `eta`, which has the weights `rows`, over new groups: their link, and a root of their covariance."""
+    """Average some means over new groups, and give their links and a root of the covariance of those.
+
+    `eta` holds the predictor `name` with the effects at zero, and `rows` its weights on the coefficients.
+    """
     if fitted.estimator.model.wide_blocks:
         raise ValueError("random='average' is not computed beside a fixed factor of very many levels.")
     function, extra = averaged(
         Request.of(fitted, grid.table(), False, [name], True), lambda p: rowwise(link.mean)(p[name])
     )
     ((key, variance),) = extra.items()
-    at = lambda eta, more=0.0: link.apply(function({name: eta, key: variance.value + more}))
+    at = lambda eta, added=0.0: link.apply(function({name: eta, key: variance.value + added}))
     rows = np.pad(rows, ((0, 0), (0, len(fitted.maximum.z) - rows.shape[1])))
     slopes = (at(eta + 1e-5) - at(eta - 1e-5))[:, None] / 2e-5 * rows
     slopes += (at(eta, 2e-6) - at(eta))[:, None] / 2e-6 * variance.coordinates

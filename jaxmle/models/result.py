@@ -19,11 +19,7 @@ from jaxmle.results.wald import exponentiated
 
 @dataclass(frozen=True, eq=False, repr=False)
 class RegressionResult(Result):
-    """It holds its model and so its data, and can always fit them again.
-
-    `ddf` is `"z"`; in a linear model `"satterthwaite"`, the default, or `"kenward-roger"`; or in a meta-analysis with
-    a random term `"knapp-hartung"`, its default.
-    """
+    """The methods that one fit of a regression shares with many. It holds its data, and so can always fit again."""
 
     _estimator: Any  # a `RegressionEstimator`
 
@@ -74,14 +70,16 @@ class RegressionResult(Result):
         A fit with `predictor` lists its other parameters too.
 
         Args:
+            level: The coverage of the intervals.
+            ddf: Where the degrees of freedom come from. `"z"` uses none. A linear model takes `"satterthwaite"`, the
+                default, or `"kenward-roger"`. A meta-analysis with a random term has `"knapp-hartung"` as its default.
             exponentiate: Give odds or rate ratios, with their errors and intervals.
             adjust: Correct the p-values by `"fdr"`, `"holm"` or `"bonferroni"`: of many fits, across the responses.
         """
-        table = (
-            Result.table(self._tested_by(ddf), level)
-            if not self.model.response.is_ready_made
-            else self._each(lambda fit: fit._errors.coefficients(ddf).table(level))
-        )
+        if self.model.response.is_ready_made:
+            table = self._tabulate(lambda fit: fit._errors.coefficients(ddf).table(level))
+        else:
+            table = Result.table(self._tested_by(ddf), level)
         return adjusted(exponentiated(table, exponentiate), adjust, self._labels)
 
     def confint(
@@ -94,20 +92,23 @@ class RegressionResult(Result):
     ) -> pd.DataFrame:
         """Intervals for the coefficients, the family's parameters, the standard deviations and the correlations.
 
-        By default and by `"wald"`, those of the coefficients are `table()`'s. The default for a parameter near its
-        limit comes from the criterion that was maximized. A `"profile"` is of the likelihood, even after REML.
+        Args:
+            level: The coverage of the intervals.
+            method: `"wald"` or `"profile"`, or for many fits `"percentile"`. By default and by `"wald"`, the intervals
+                of the coefficients are `table()`'s. The default for a parameter near its limit comes from the criterion
+                that was maximized. A `"profile"` is of the likelihood, even after REML.
+            names: The parameters to report, by their names in `cov`. The default is all.
+            ddf: The degrees of freedom of Wald intervals, as in `table`.
         """
         if ddf is not None and method in ("profile", "percentile"):
             raise ValueError(f"ddf is for Wald intervals, so it does not go with method={method!r}.")
         ends = super(RegressionResult, self._tested_by(ddf)).confint(level, method, names=names)
         has_degrees = self.model.is_linear or self._solution.dispersion is not None
         if has_degrees and (method == "wald" or not (method or (self._replicate_of and self._labels is not None))):
-            own, count = (
-                self.table(level, ddf=ddf)[["lower", "upper"]].to_numpy(),
-                len(self._errors.parameters.coefficient_names),
-            )
-            own, chosen = own.reshape(self.loglik.size, count, 2), np.array(self._parameters.chosen(names))
-            ends.loc[np.tile(chosen < count, len(own))] = own[:, chosen[chosen < count]].reshape(-1, 2)
+            count = len(self._errors.parameters.coefficient_names)
+            t_ends = self.table(level, ddf=ddf)[["lower", "upper"]].to_numpy().reshape(self.loglik.size, count, 2)
+            chosen = np.array(self._parameters.chosen(names))
+            ends.loc[np.tile(chosen < count, len(t_ends))] = t_ends[:, chosen[chosen < count]].reshape(-1, 2)
         return ends
 
     def contrast(
@@ -119,17 +120,32 @@ class RegressionResult(Result):
         ddf: str | None = None,
         adjust: str | None = None,
     ) -> pd.DataFrame:
-        """Wald tests of linear hypotheses, such as `"a - b = 0"` or a list of them, singly or jointly."""
+        """Wald tests of linear hypotheses about the coefficients.
+
+        Args:
+            hypotheses: Text such as `"a - b = 0"`, or a list of them; a dict of weights by coefficient, or of texts by
+                label; or weights in the order of `coef`, with a row for each hypothesis.
+            joint: Test all the hypotheses at once, by F or chi-square.
+            level: The coverage of the intervals.
+            ddf: The degrees of freedom, as in `table`.
+            adjust: A correction of the p-values, as in `table`.
+        """
         require_flag("joint", joint)
         return adjusted(
-            self._each(lambda fit: fit._errors.coefficients(ddf).contrast(hypotheses, joint, level)),
+            self._tabulate(lambda fit: fit._errors.coefficients(ddf).contrast(hypotheses, joint, level)),
             adjust,
             self._labels,
         )
 
     def anova(self, type: int = 2, *, ddf: str | None = None, adjust: str | None = None) -> pd.DataFrame:
-        """A Wald test of each term, given the others that do not contain it, or given all (`type=3`)."""
-        return adjusted(self._each(lambda fit: fit._errors.coefficients(ddf).anova(type)), adjust, self._labels)
+        """A Wald test of each fixed term.
+
+        Args:
+            type: 2 tests a term given the others that do not contain it, and 3 given all the others.
+            ddf: The degrees of freedom, as in `table`.
+            adjust: A correction of the p-values, as in `table`.
+        """
+        return adjusted(self._tabulate(lambda fit: fit._errors.coefficients(ddf).anova(type)), adjust, self._labels)
 
     def means(
         self,
@@ -143,14 +159,17 @@ class RegressionResult(Result):
         predictor: str | None = None,
         ddf: str | None = None,
     ) -> Means:
-        """Marginal means for the levels of one factor or several, within each level of `by`.
+        """Marginal means, which `.table()` lists, and `.pairs()` and `.versus()` compare.
 
         Args:
-            at: A value, or a list of them, for any column. Other numbers are held at their means.
+            factors: The name of a column, or several. There is a mean for each combination of their levels.
+            by: Further columns, within each level of which the means are given and compared.
+            at: Maps any column to a value, or to a list of them. Other numbers are held at their means.
             weights: How the other factors are averaged: `"equal"`, or `"proportional"` to their rows.
-            scale: `"link"` leaves the link as it is.
+            scale: `"response"`, or `"link"` to stay on the scale of the linear predictor.
             random: `"average"` averages the expected response over the random effects, which are otherwise zero.
             predictor: The name of a predictor other than the first, such as `"zero_inflation"`.
+            ddf: The degrees of freedom, as in `table`.
         """
         return marginal_means(self._errors, ddf, factors, by, at, weights, scale, random, predictor, None)
 
@@ -165,15 +184,18 @@ class RegressionResult(Result):
         predictor: str | None = None,
         ddf: str | None = None,
     ) -> Means:
-        """The slopes of a predictor in a numeric `variable`, averaged as in `means`."""
+        """The slopes of a linear predictor in the numeric column `variable`.
+
+        They are averaged over the same grid as `means`, which explains the other arguments.
+        """
         return marginal_means(self._errors, ddf, factors, by, at, weights, "link", False, predictor, variable)
 
     @property
     def _errors(self) -> RegressionUncertainty:
         return cast(RegressionUncertainty, self._uncertainty)
 
-    def _each(self, table: Callable[[Any], pd.DataFrame]) -> pd.DataFrame:
-        """A table of all the fits at once, or where their errors are not arrays, of each in turn."""
+    def _tabulate(self, table: Callable[[Any], pd.DataFrame]) -> pd.DataFrame:
+        """Apply `table` to all the fits at once, or beside a wide factor, whose errors are not arrays, one by one."""
         if (labels := self._labels) is None or not self.model.wide_blocks:
             return table(self)
         return pd.concat(list(map(table, cast(Any, self))), keys=labels.to_flat_index())

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from scipy import sparse
@@ -11,6 +11,7 @@ from scipy import sparse
 from jaxmle.formula.predictor import GroupedPlaces, Predictor
 from jaxmle.models.errors import Fitted
 from jaxmle.regression.components import Point
+from jaxmle.regression.linear import LinearEstimator
 from jaxmle.regression.specification import Specification, log_scale, residual_cells
 
 # The step of the differences that give a function's slopes, in standard errors of its argument.
@@ -18,12 +19,15 @@ _STEP = 1e-4
 
 
 class Combination(NamedTuple):
-    """`value` errs by `coordinates` and `effects` times their errors, and by independent noise of some variance."""
+    """Some estimates, one for each row, and how they err to first order.
 
-    value: np.ndarray
-    coordinates: np.ndarray
-    effects: Any = None
-    noise: Any = 0.0
+    The error is a weighted sum of the errors of the fit's coordinates and of its effects, plus independent noise.
+    """
+
+    value: np.ndarray  # (rows,)
+    coordinates: np.ndarray  # (rows, coordinates)
+    effects: sparse.csr_array | None = None  # (rows, effects)
+    noise: Any = 0.0  # its variance: one number, or one for each row
 
     def variance(self, fitted: Fitted) -> np.ndarray:
         return fitted.variances(self.coordinates, self.effects) + self.noise
@@ -31,7 +35,10 @@ class Combination(NamedTuple):
 
 @dataclass(frozen=True)
 class Request:
-    """Some rows. `columns` are their trials and weights. Unless `uses_groups`, the fitted effects are left out."""
+    """The rows at which a fit is to be evaluated: their designs, and any places in the residual structure.
+
+    `columns` holds their trials and weights. Unless `uses_groups`, the fitted random effects are left out.
+    """
 
     fitted: Fitted
     predictors: Mapping[str, Predictor]
@@ -43,11 +50,17 @@ class Request:
     def of(
         cls, fitted: Fitted, data: Any, random: bool, only: Collection[str] | None = None, new_groups: bool = False
     ) -> "Request":
-        """With `new_groups` and without `random`, the random terms are read for the variance that they add."""
+        """The rows of `data`, or the fitted rows if it is None, for all the predictors or `only` some.
+
+        `random` uses the fitted effects. With `new_groups`, the random terms are read even without it, for the variance
+        that they add.
+        """
         frame = fitted.estimator.model.frame
         if data is None:
             frame.require_rows()
-            predictors = {name: own for name, own in frame.predictors.items() if only is None or name in only}
+            predictors = {
+                name: predictor for name, predictor in frame.predictors.items() if only is None or name in only
+            }
             return cls(fitted, predictors, frame.residual, frame.columns, random)
         return cls(fitted, *frame.at(data, random or new_groups, only, random), {}, random)
 
@@ -60,7 +73,7 @@ class Request:
         return len(next(iter(self.predictors.values())).fixed.matrix)
 
     def value(self, name: str) -> np.ndarray:
-        """Of one predictor, with any limit that it has reached."""
+        """One predictor's value in each row, with any limit that its coefficients have reached."""
         predictor, maximum = self.predictors[name], self.fitted.maximum
         value = predictor.fixed.matrix @ maximum.at_edges[self.model.spans.coefficients[name]]
         if (effects := self._effects(name, False)[0]) is not None:
@@ -71,38 +84,30 @@ class Request:
         """All the predictors and the scalars, as a response's methods take them."""
         model, z = self.model, self.fitted.maximum.at_edges
         layout, settings = model.response.layout
-        scalars = (
-            dict(
-                zip(
-                    (entry.name for entry in layout.entries),
-                    layout.values(z[model.spans.scalars], settings),
-                    strict=True,
-                )
-            )
-            if not model.is_linear
-            else {}
-        )
+        scalars = {}
+        if not model.is_linear:
+            names = (entry.name for entry in layout.entries)
+            scalars = dict(zip(names, layout.values(z[model.spans.scalars], settings), strict=True))
         thresholds = {f"threshold {k}": z[place] for k, place in enumerate(model.spans.thresholds)}
         return {name: self.value(name) for name in self.predictors} | scalars | thresholds
 
     def combination(self, name: str, adds_groups: bool = False) -> Combination:
-        """With `adds_groups`, rows that use no fitted effects get the variance of new ones."""
+        """One predictor with its errors. With `adds_groups`, rows with no fitted effects get new ones' variance."""
         coordinates = np.zeros((self.count, len(self.fitted.maximum.z)))
         span = self.model.spans.coefficients[name]
         coordinates[:, span.start : span.stop] = self.predictors[name].fixed.matrix
         return Combination(self.value(name), coordinates, *self._effects(name, adds_groups))
 
     def group_variance(self, name: str) -> Any:
-        """What new groups would add to a predictor."""
+        """The variance that new groups would add to a predictor, for each row, or 0 if it has no random term."""
         return Request(self.fitted, self.predictors, None, {}, False)._effects(name, True)[1]
 
     def residual_variance(self) -> tuple[Any, np.ndarray]:
         """In a linear model, the weights on the fitted residuals that predict each row's, and the variance left."""
         model, z, offset = self.model, self.fitted.maximum.z, log_scale(self.columns)
         if (structure := model.residual) is None:
-            return None, self.fitted.estimator.variance(self.fitted.maximum) * np.exp(  # type: ignore[union-attr]
-                2 * (0.0 if offset is None else offset)
-            ) + np.zeros(self.count)  # type: ignore[union-attr]
+            variance = cast(LinearEstimator, self.fitted.estimator).variance(self.fitted.maximum)
+            return None, variance * np.exp(2 * (0.0 if offset is None else offset)) + np.zeros(self.count)
         term = self.residual or structure.term
         cells = residual_cells(term, self.predictors.get("dispersion"), offset)
         if not self.residual:
@@ -116,7 +121,7 @@ class Request:
     def delta(
         self, function: Callable[[dict[str, Any]], np.ndarray], extra: Mapping[str, Combination] = {}
     ) -> tuple[np.ndarray, np.ndarray]:
-        """A function of `values()` and of `extra`, with the rows first, and its standard errors."""
+        """Evaluate a function of `values()` and `extra`, which gives the rows first, and its delta-method errors."""
         estimate, columns = self.linearized(function, extra)
         errors = [np.sqrt(column.variance(self.fitted)) for column in columns]
         return estimate, np.transpose(errors).reshape(estimate.shape)
@@ -124,31 +129,34 @@ class Request:
     def linearized(
         self, function: Callable[[dict[str, Any]], np.ndarray], extra: Mapping[str, Combination] = {}
     ) -> tuple[np.ndarray, list[Combination]]:
-        """A function of `values()` and of `extra`, with the rows first, and how each of its columns errs."""
+        """Evaluate a function of `values()` and `extra`, which gives the rows first, and say how each column errs.
+
+        The slopes are central differences. Each row must depend only on its entries of the arguments.
+        """
         model, fitted, values = self.model, self.fitted, self.values()
         parts = {name: self.combination(name) for name in self.predictors} | dict(extra)
-        values |= {name: own.value for name, own in extra.items()}
+        values |= {name: part.value for name, part in extra.items()}
         layout, settings = model.response.layout
-        places = {f"threshold {k}": (place, 1.0) for k, place in enumerate(model.spans.thresholds)}
+        # Each scalar parameter's coordinate, and its slope in that.
+        places: dict[str, tuple[int, Any]] = {
+            f"threshold {k}": (place, 1.0) for k, place in enumerate(model.spans.thresholds)
+        }
         for entry, setting, place in zip(layout.entries, settings, model.spans.scalars, strict=False):
-            places[entry.name] = place, entry.constraint.push(fitted.maximum.z[place], 1.0, setting)
+            places[entry.name] = place, entry.constraint.push(fitted.maximum.z[place], np.ones(()), setting)
         for name, (place, slope) in places.items():
             parts[name] = Combination(values[name], slope * np.eye(1, len(fitted.maximum.z), place))
         estimate, slopes = function(values), {}
-        for name, own in parts.items():
-            step = _STEP * np.sqrt(own.variance(fitted))
-            step = np.where((step > 0) & np.isfinite(own.value), np.minimum(step, 1e-3), 0.0)
-            change = function(values | {name: own.value + step}) - function(values | {name: own.value - step})
+        for name, part in parts.items():
+            step = _STEP * np.sqrt(part.variance(fitted))
+            step = np.where((step > 0) & np.isfinite(part.value), np.minimum(step, 1e-3), 0.0)
+            change = function(values | {name: part.value + step}) - function(values | {name: part.value - step})
             slopes[name] = np.where(step > 0, change.T / (2 * step), 0.0).reshape(-1, self.count)
         columns = []
         for k in range(estimate.size // self.count):
-            terms = [(slopes[name][k], own) for name, own in parts.items()]
-            effects = [sparse.diags_array(slope) @ own.effects for slope, own in terms if own.effects is not None]
-            coordinates: Any
-            coordinates, noise = (
-                sum(s[:, None] * own.coordinates for s, own in terms),
-                sum(s**2 * own.noise for s, own in terms),
-            )
+            terms = [(slopes[name][k], part) for name, part in parts.items()]
+            effects = [sparse.diags_array(slope) @ part.effects for slope, part in terms if part.effects is not None]
+            coordinates: Any = sum(slope[:, None] * part.coordinates for slope, part in terms)
+            noise = sum(slope**2 * part.noise for slope, part in terms)
             columns.append(Combination(estimate, coordinates, sum(effects[1:], effects[0]) if effects else None, noise))
         return estimate, columns
 

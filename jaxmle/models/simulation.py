@@ -1,7 +1,7 @@
 """New responses from a fitted regression, with new random effects."""
 
+from collections.abc import Iterator
 from operator import itemgetter
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +23,11 @@ _MOST_REDRAWS = 1000
 
 
 def simulate(fitted: Fitted, count: int, rng: np.random.Generator, given: Named | None = None) -> np.ndarray:
-    """In shape (count, rows), with new effects unless the predictors are `given`. Levels are drawn as positions."""
+    """Draw `count` responses for each fitted row, in shape (count, rows).
+
+    The random effects are new, unless the predictors are `given`. Categories are drawn as their positions. A row with
+    `freq_weights` gets a column for each repeat.
+    """
     model, z = fitted.estimator.model, fitted.maximum.z
     frame, response = model.frame, model.response
     if not response.is_ready_made or fitted.maximum.dispersion is not None:
@@ -36,9 +40,8 @@ def simulate(fitted: Fitted, count: int, rng: np.random.Generator, given: Named 
         p[name] = p[name] + added
     if model.is_linear and (structure := model.residual):
         precision = structure.precision
-        entries = precision.expand(z[model.spans.scalars.stop - structure.size :][: structure.size]).value[
-            precision.source
-        ]
+        coordinates = z[model.spans.scalars.stop - structure.size :][: structure.size]
+        entries = precision.expand(coordinates).value[precision.source]
         factor = factor_of(precision.left, precision.right, entries)
         return p["mean"] + factor.correlate(rng.standard_normal((count, factor.plan.length)))
     if model.is_linear:
@@ -51,7 +54,7 @@ def simulate(fitted: Fitted, count: int, rng: np.random.Generator, given: Named 
     if (weights := frame.columns.get("freq_weights")) is not None:
         if (weights % 1).any():
             raise ValueError("simulate draws a response for each repeat of a row, so freq_weights must be whole.")
-        p, d = jax.tree.map(lambda own: np.repeat(own, weights.astype(int), -1) if np.ndim(own) else own, (p, d))
+        p, d = jax.tree.map(lambda leaf: np.repeat(leaf, weights.astype(int), -1) if np.ndim(leaf) else leaf, (p, d))
     if isinstance(response, Categorical):
         below = np.cumsum(rowwise(type(response).probabilities, response)(p, d), -1)[..., :-1]
         return (below < rng.random((*below.shape[:-1], 1))).sum(-1).astype(float)
@@ -61,19 +64,20 @@ def simulate(fitted: Fitted, count: int, rng: np.random.Generator, given: Named 
 
 
 def _from_family(response: FamilyResponse, p: Named, d: Named, rng: np.random.Generator) -> np.ndarray:
+    """Draws from the family at the predictors `p` and the rows' settings `d`, with any extra zeros or hurdle."""
     shape, member = p["mean"].shape, rowwise(FamilyResponse.member, response)(p, d)
     draws = np.array(member._sample(SeedVariates(rng, shape)))
     if not response.zeros:
         return draws
     is_zero = rng.logistic(size=shape) < p.get(response.zeros, -np.inf)
     if response.zeros == "hurdle" and response.has_own_zeros:
-        again = (draws == 0) & ~is_zero
-        draws[again] = _positive(jax.tree.map(lambda own: own[again], member), int(again.sum()), rng)
+        redrawn = (draws == 0) & ~is_zero
+        draws[redrawn] = _positive(jax.tree.map(lambda leaf: leaf[redrawn], member), int(redrawn.sum()), rng)
     return np.where(is_zero, 0.0, draws)
 
 
 def _positive(member: Family, count: int, rng: np.random.Generator) -> np.ndarray:
-    """Draws given that they are not zero: by drawing again, and from the quantiles where zeros go on."""
+    """Draws given that they are not zero. A zero is drawn again, and those that persist come from the quantiles."""
     draws, left = np.zeros(count), np.arange(count)
     for _ in range(_MOST_REDRAWS):
         if not len(left):
@@ -90,19 +94,17 @@ def _quantile_past_zero(member: Family, share: Array) -> Array:
     return jnp.maximum(past, 1.0) if member.support.discrete else past
 
 
-def _new_effects(fitted: Fitted, count: int, rng: np.random.Generator) -> Any:
-    """What each block adds to its predictor."""
+def _new_effects(fitted: Fitted, count: int, rng: np.random.Generator) -> Iterator[tuple[str, np.ndarray]]:
+    """Yield for each random term its predictor's name, and what new effects add to it, in shape (count, rows)."""
     model, maximum = fitted.estimator.model, fitted.maximum
     prior = Prior.at(model.covariances, maximum.z, maximum.axes)
-    sigma, precisions = (
-        np.exp(maximum.z[model.spans.scalars.start]) if model.is_relative else 1.0,
-        iter(prior.precisions),
-    )
-    for own, root in zip(model.effects, prior.duals()[0], strict=False):
-        block = own.block
+    sigma = np.exp(maximum.z[model.spans.scalars.start]) if model.is_relative else 1.0
+    precisions = iter(prior.precisions)
+    for term, root in zip(model.effects, prior.duals()[0], strict=False):
+        block = term.block
         if block.links:
             factor = factor_of(*block.links, next(precisions).dual(None).value)
             u = factor.correlate(rng.standard_normal((count, factor.plan.length)))[:, None]
         else:
             u = rng.standard_normal((count, block.width, block.count))
-        yield own.predictor, sigma * rows_map(block).gather((root.value @ u).reshape(count, -1))
+        yield term.predictor, sigma * rows_map(block).gather((root.value @ u).reshape(count, -1))

@@ -8,11 +8,12 @@ from scipy import special
 _Z, _STEP = np.linspace(-9, 9, 145, retstep=True)
 _WIDTHS = np.linspace(0, 38, 761)
 
+# Maps some widths to the chance that the largest absolute z statistic of a family exceeds each.
 Tail = Callable[[np.ndarray], np.ndarray]
 
 
 def tukey(count: int) -> Tail:
-    """The chance that the largest of the pairwise z statistics among `count` means exceeds some widths."""
+    """The tail of the largest pairwise z statistic among `count` independent means of equal variance."""
 
     def tail(widths: np.ndarray) -> np.ndarray:
         z = _Z - widths[:, None] / 2**0.5  # the smallest of the means
@@ -24,7 +25,10 @@ def tukey(count: int) -> Tail:
 
 
 def dunnett(correlation: np.ndarray) -> Tail:
-    """The same for z statistics that share one control: exact where it is all that they share."""
+    """The tail of the largest of some z statistics that compare means with one control.
+
+    Their `correlation` is fitted by one common factor, which is exact where the control is all that they share.
+    """
     off, loadings = correlation - np.diag(correlation.diagonal()), np.full(len(correlation), 0.7)
     for _ in range(200):
         loadings = (
@@ -34,9 +38,9 @@ def dunnett(correlation: np.ndarray) -> Tail:
 
     def tail(widths: np.ndarray) -> np.ndarray:
         inside = 0.0
-        for own, count in zip(*np.unique(loadings.round(4), return_counts=True), strict=True):
+        for loading, count in zip(*np.unique(loadings.round(4), return_counts=True), strict=True):
             outside = sum(
-                special.ndtr((sign * own * shared - widths[:, None]) / np.sqrt(1 - own**2)) for sign in (-1, 1)
+                special.ndtr((sign * loading * shared - widths[:, None]) / np.sqrt(1 - loading**2)) for sign in (-1, 1)
             )
             inside += count * np.log1p(-np.minimum(outside, 1))
         return -np.expm1(inside) @ np.exp(-(shared**2) / 2) * (shared[1] - shared[0]) / np.sqrt(2 * np.pi)
@@ -45,10 +49,14 @@ def dunnett(correlation: np.ndarray) -> Tail:
 
 
 def studentized(tail: Tail, statistic: np.ndarray, df: np.ndarray, level: float) -> tuple[np.ndarray, np.ndarray]:
-    """The p-values, and the statistics at which they would be 1 - `level`."""
+    """Adjusted p-values for t statistics on `df` degrees of freedom, and the critical values at the coverage `level`.
+
+    `tail` is that of the family's largest z statistic. Both results are shaped like `statistic` and `df`.
+    """
     from scipy.interpolate import CubicSpline
 
     with np.errstate(all="ignore"):
+        # The logarithm of the family's tail over that of a single statistic, which is smooth.
         ratio = CubicSpline(_WIDTHS[:-30], np.log(tail(_WIDTHS[:-30])) - special.log_ndtr(-_WIDTHS[:-30]))
     df, nodes = np.minimum(df, 1e9), np.linspace(-1, 1, 161)
 
@@ -56,32 +64,25 @@ def studentized(tail: Tail, statistic: np.ndarray, df: np.ndarray, level: float)
         """The mean over the logarithm of the estimated standard deviation, around where the integrand peaks."""
         t, df = t[..., None], df[..., None]
         log_sd = -np.log1p(t**2 / df) / 2 + np.sinh(4 * nodes) / np.sqrt(2 * df) * (1 + 2 / df)
-        weights = np.exp(
-            df * (log_sd - np.expm1(2 * log_sd) / 2)
-            + special.log_ndtr(-(width := t * np.exp(log_sd)))
-            + df / 2 * np.log1p(t**2 / df)
-        ) * np.cosh(4 * nodes)
-        return (
-            special.stdtr(df, -t)[..., 0]
-            * (weights * np.exp(ratio(np.minimum(width, _WIDTHS[-31])))).sum(-1)
-            / weights.sum(-1)
-        )
+        width = t * np.exp(log_sd)
+        log_density = df * (log_sd - np.expm1(2 * log_sd) / 2)
+        weights = np.exp(log_density + special.log_ndtr(-width) + df / 2 * np.log1p(t**2 / df)) * np.cosh(4 * nodes)
+        inflation = np.exp(ratio(np.minimum(width, _WIDTHS[-31])))
+        return special.stdtr(df, -t)[..., 0] * (weights * inflation).sum(-1) / weights.sum(-1)
 
     with np.errstate(all="ignore"):
         # The quantile is smooth in 1 / df, so a few serve any number of tests.
         known = np.exp(np.unique(np.log(df[np.isfinite(df)]).round(8)))
         grid = known if len(known) <= 40 else np.geomspace(known[0], known[-1], 40)
-        low, high = (
-            special.stdtrit(grid, (1 + level) / 2),
-            special.stdtrit(grid, 1 - (1 - level) / 2 / np.exp(ratio(36.0))),
-        )
+        low = special.stdtrit(grid, (1 + level) / 2)
+        high = special.stdtrit(grid, 1 - (1 - level) / 2 / np.exp(ratio(36.0)))
         for _ in range(34):
             is_short = chance(middle := (low + high) / 2, grid) > 1 - level
             low, high = np.where(is_short, middle, low), np.where(is_short, high, middle)
-        reach = (
-            CubicSpline(np.log(grid), np.log(high))(np.log(df))
-            if len(grid) > 1
-            else np.log(np.r_[high, np.nan][0]) + 0 * df
-        )
-        parts = zip(*(np.array_split(own.ravel(), 1 + own.size // 5000) for own in (abs(statistic), df)), strict=True)
-        return np.minimum(1, np.concatenate([chance(*own) for own in parts]).reshape(df.shape)), np.exp(reach)
+        if len(grid) > 1:
+            log_critical = CubicSpline(np.log(grid), np.log(high))(np.log(df))
+        else:
+            log_critical = np.log(np.r_[high, np.nan][0]) + 0 * df
+        chunks = (np.array_split(array.ravel(), 1 + array.size // 5000) for array in (abs(statistic), df))
+        pvalue = np.concatenate([chance(*chunk) for chunk in zip(*chunks, strict=True)])
+        return np.minimum(1, pvalue.reshape(df.shape)), np.exp(log_critical)

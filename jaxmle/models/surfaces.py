@@ -20,10 +20,10 @@ from jaxmle.solver.newton import Point, Task
 _BLOCK_NUMBERS = 2**21
 
 
-def surface(estimator: Estimator, maximum: Maximum, refit: Callable[[np.ndarray, np.ndarray], Any]) -> Surface:
-    """`refit` takes the coordinates and the axes."""
-    restriction, parameters = estimator.surface_restriction, Parameters(estimator.model)
-    objectives, task, top, given = _around(estimator, own_response(estimator.model), rows_of(maximum, None))
+def surface(solver: Estimator, maximum: Maximum, refit: Callable[[np.ndarray, np.ndarray], Any]) -> Surface:
+    """One fit's objective around its maximum, for profiling. `refit` fits again from some coordinates and axes."""
+    restriction, parameters = solver.surface_restriction, Parameters(solver.model)
+    objectives, task, top, given = _around(solver, own_response(solver.model), rows_of(maximum, None))
     task, floor, given = take(task, 0), restriction.floor, rows_of(given, 0)
     return Surface(
         partial(_scaled, objectives.member(0).evaluate, _unit(maximum)),
@@ -35,17 +35,15 @@ def surface(estimator: Estimator, maximum: Maximum, refit: Callable[[np.ndarray,
     )
 
 
-def on_surfaces(estimator: Estimator, responses: Responses, maxima: Maximum, work: Work) -> np.ndarray:
-    """What `work` gives for each response, in blocks."""
-    count, parameters = len(maxima.z), Parameters(estimator.model)
+def on_surfaces(solver: Estimator, responses: Responses, maxima: Maximum, work: Work) -> np.ndarray:
+    """Call `work` on the objectives of many responses, a block at a time, and gather what it gives for each."""
+    count, parameters = len(maxima.z), Parameters(solver.model)
 
     def block(members: np.ndarray, device: Any) -> np.ndarray:
-        own, found = (
-            Responses(*(None if part is None else np.asarray(part[members]) for part in responses)),
-            rows_of(maxima, members),
-        )
-        rule = estimator if found.nodes is None else by_rule(int(found.nodes[0]))
-        objectives, task, at_top, given = _around(rule, own, found)
+        block_responses = Responses(*(None if part is None else np.asarray(part[members]) for part in responses))
+        block_maxima = rows_of(maxima, members)
+        rule = solver if block_maxima.nodes is None else by_rule(int(block_maxima.nodes[0]))
+        objectives, task, at_top, given = _around(rule, block_responses, block_maxima)
         run = objectives.runner(len(members), device)
         top = run(task._replace(z=at_top)).point.value
 
@@ -57,28 +55,29 @@ def on_surfaces(estimator: Estimator, responses: Responses, maxima: Maximum, wor
 
     @cache
     def by_rule(nodes: int) -> Estimator:
-        is_same = nodes == estimator.method.quadrature
-        return estimator if is_same else estimator_of(estimator.model, estimator.method.by_rule(nodes))
+        is_same = nodes == solver.method.quadrature
+        return solver if is_same else estimator_of(solver.model, solver.method.by_rule(nodes))
 
     # The responses of a block share their rule of quadrature.
-    nodes, numbers = np.ones(count) if maxima.nodes is None else maxima.nodes, estimator.work + maxima.root[0].size
-    alike = (np.flatnonzero(nodes == each) for each in np.unique(nodes))
-    blocks = [
-        part
-        for each in alike
-        for part in np.array_split(each, min(len(each), 1 + len(each) * numbers // _BLOCK_NUMBERS))
-    ]
+    nodes, numbers = np.ones(count) if maxima.nodes is None else maxima.nodes, solver.work + maxima.root[0].size
+    blocks = []
+    for rule_nodes in np.unique(nodes):
+        alike = np.flatnonzero(nodes == rule_nodes)
+        blocks += np.array_split(alike, min(len(alike), 1 + len(alike) * numbers // _BLOCK_NUMBERS))
     return in_blocks(((members, partial(block, members)) for members in blocks), count)
 
 
-def _around(
-    estimator: Estimator, responses: Responses, maxima: Maximum
-) -> tuple[Any, Task, np.ndarray, list[np.ndarray]]:
-    """The objectives; tasks that lie on no edge; the maxima in their coordinates; and the rest that `_whole` takes."""
-    model, z, axes, restriction = estimator.model, maxima.z.copy(), maxima.axes, estimator.surface_restriction
+def _around(solver: Estimator, responses: Responses, maxima: Maximum) -> tuple[Any, Task, np.ndarray, list[np.ndarray]]:
+    """Set up the objectives of some responses near their maxima.
+
+    Returns:
+        The objectives; tasks that start at the maxima, moved off any edge; the maxima in the objectives' coordinates;
+            and the further arguments of `_whole`.
+    """
+    model, z, axes, restriction = solver.model, maxima.z.copy(), maxima.axes, solver.surface_restriction
     if restriction.is_empty:
         axes, z[:, model.spans.theta] = model.triangles.turned(z[:, model.spans.theta], axes)
-    objectives, start = estimator.surface(responses)
+    objectives, start = solver.surface(responses)
     has_edges = restriction.is_absolute or not model.is_relative
     task = restriction.task(objectives.objective, z, axes, is_start=False)
     inside = restriction.inside(task.z, np.where((maxima.side != 0) & (model.edges != 0) & has_edges, start, z))
@@ -109,5 +108,6 @@ def _unit(maximum: Maximum) -> Any:
 
 
 def _scaled(evaluate: Callable[..., Point], unit: Any, z: np.ndarray, aux: Any) -> Point:
+    """The objective and its derivatives over `unit`, which is a quasi family's dispersion."""
     point = evaluate(z, aux)
-    return Point(*jax.tree.map(lambda own: own / unit, point[:3]), point.aux)  # type: ignore[call-arg]
+    return Point(*jax.tree.map(lambda leaf: leaf / unit, point[:3]), point.aux)  # type: ignore[call-arg]

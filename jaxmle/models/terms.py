@@ -14,10 +14,10 @@ Effect = tuple[str, ...]  # the names of the variables that interact, sorted
 
 
 def type_two(design: Design) -> Iterator[tuple[str, Any, list[Any]]]:
-    """What each term adds to those that do not contain it, and what those that do add after it.
+    """Yield each term's name, what it adds to the terms that do not contain it, and what those that do add after it.
 
-    Without aliasing, these are the terms' coefficients. With it, they are the combinations of those that can be
-    estimated, so a term that the others span has none.
+    Both are rows of weights on the basis coefficients. Without aliasing, they pick the terms' coefficients. With it,
+    they are the combinations of those that can be estimated, so a term that the others span has none.
     """
     null, spread = design.null_space()
     is_empty = design.wide.empty if design.wide else np.zeros(len(null), bool)
@@ -56,7 +56,7 @@ def _estimable(groups: list[np.ndarray], null: np.ndarray, spread: np.ndarray) -
 
 
 def type_three(design: Design) -> Iterator[tuple[str, np.ndarray, list[np.ndarray]]]:
-    """The coefficients that each term would have if every factor's contrasts summed to zero."""
+    """As `type_two`, but for the coefficients that each term would have if every factor's contrasts summed to zero."""
     if design.aliased.any():
         raise ValueError(
             f"Type III tests average over every cell, but {design.names[design.aliased.argmax()]!r} is aliased, as "
@@ -70,8 +70,8 @@ def type_three(design: Design) -> Iterator[tuple[str, np.ndarray, list[np.ndarra
     transform, first = design.transform, 0
     for block in design.encoding.blocks:
         width = int(np.prod([len(part.names) for part in block]))
-        for effect, own, is_spanned in _effects(block, numeric):
-            weights[effect] += own @ transform[first : first + width]
+        for effect, of_effect, is_spanned in _effects(block, numeric):
+            weights[effect] += of_effect @ transform[first : first + width]
             if is_spanned:
                 owners.setdefault(effect, first)
         first += width
@@ -82,7 +82,10 @@ def type_three(design: Design) -> Iterator[tuple[str, np.ndarray, list[np.ndarra
 
 
 def _effects(block: Any, numeric: set[str]) -> Iterator[tuple[Effect, np.ndarray, bool]]:
-    """Split a block's columns into effects: each of its factors is either averaged over or contrasted."""
+    """Split a block's columns into effects, in which each of its factors is either averaged over or contrasted.
+
+    This yields each effect, its weights on the block's columns, and whether the block spans it.
+    """
     choices = []
     for part in block[::-1]:  # The first variable's columns change fastest.
         name, count = part.variable.name, len(part.names)
@@ -96,8 +99,10 @@ def _effects(block: Any, numeric: set[str]) -> Iterator[tuple[Effect, np.ndarray
         choices.append([(name, contrasts, True), ("", mean[None], len(contrasts) < count)])
     for choice in product(*choices):
         names, matrices = [name for name, _, _ in choice], [matrix for _, matrix, _ in choice]
-        own: Any = np.ones((1, 1))
+        weights: Any = np.ones((1, 1))
         for matrix in matrices:
-            own = np.kron(own, matrix)
-        order = np.arange(len(own)).reshape([len(matrix) for matrix in matrices]).transpose(np.argsort(names).tolist())
-        yield tuple(sorted(filter(None, names))), own[order.ravel()], all(spans for _, _, spans in choice)
+            weights = np.kron(weights, matrix)
+        order = (
+            np.arange(len(weights)).reshape([len(matrix) for matrix in matrices]).transpose(np.argsort(names).tolist())
+        )
+        yield tuple(sorted(filter(None, names))), weights[order.ravel()], all(spans for _, _, spans in choice)

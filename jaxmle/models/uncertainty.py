@@ -24,7 +24,7 @@ from jaxmle.tracing.settings import double_precision
 
 @dataclass(frozen=True, eq=False)
 class RegressionUncertainty(Uncertainty):
-    """Tables, contrasts, tests of terms, means and predictions all take their errors from here."""
+    """The one source of errors for a regression's tables, contrasts, tests of terms, means and predictions."""
 
     solution: Maximum  # its errors are without Knapp and Hartung's factor
     parameters: Parameters
@@ -42,7 +42,7 @@ class RegressionUncertainty(Uncertainty):
         return components_of(self.parameters, with_errors(self.model, self.solution)[0])[0]
 
     def method(self, ddf: str | None = None) -> str | None:
-        """That which `ddf` names, or the default."""
+        """The method for degrees of freedom that `ddf` names, or the default."""
         return read_ddf(self.model, ddf, bool(self.sandwich))
 
     def coefficients(self, ddf: str | None = None) -> Coefficients:
@@ -64,12 +64,14 @@ class RegressionUncertainty(Uncertainty):
         return self._fitted_by(self.method(ddf))
 
     def covariance(self) -> np.ndarray:
+        """The covariance of all the reported parameters, in shape (..., names, names)."""
         names = self.reported.names
         if len(names) > MOST_IN_COV or (self.model.wide_blocks and self.labels is not None):
             raise ValueError(
                 f"This fit has {len(names):,} parameters, too many for a full covariance. Use table or contrast."
             )
-        spread = np.moveaxis(self.reported.tabled([part.spread for part in self.components]), 0, -1)
+        spreads = cast(list[np.ndarray], [part.spread for part in self.components])  # A fit's components all have one.
+        spread = np.moveaxis(self.reported.tabled(spreads), 0, -1)
         cov = spread @ spread.mT
         if isinstance(errors := self.coefficients().errors, WideErrors):
             groups = [group for group, _ in self.parameters.coefficients.values() if group]
@@ -83,7 +85,7 @@ class RegressionUncertainty(Uncertainty):
 
     @property
     def parameter_df(self) -> np.ndarray | None:
-        """A linear model's variances keep their own errors beside a sandwich."""
+        """None for a linear model, whose variances keep the model's errors beside a sandwich."""
         return None if self.model.is_linear else self.derived_df
 
     def _shared_df(self, method: str | None) -> Any:
@@ -101,8 +103,8 @@ class RegressionUncertainty(Uncertainty):
             solution, factor = with_errors(self.model, self.solution, method)
             # Without a wide factor the effects are all random, and their conditional variance takes no factor.
             scale = factor if self.model.wide_blocks else 1.0
-            scale, df = scale if solution.dispersion is None else solution.dispersion, self._shared_df(method)
-            df = np.inf if method == Z and self.model.is_linear else df
+            scale = scale if solution.dispersion is None else solution.dispersion
+            df = np.inf if method == Z and self.model.is_linear else self._shared_df(method)
             self._fitted[method] = Fitted(
                 self.solver(), solution, df, scale, self.sandwich and self.sandwich.wide_scores
             )
@@ -110,6 +112,7 @@ class RegressionUncertainty(Uncertainty):
 
     @cached_property
     def _kenward_roger(self) -> list[np.ndarray]:
+        """The three results of `kenward_roger`, each with any axis of responses first."""
         if not self.model.is_linear or self.model.wide_blocks:
             raise ValueError("Kenward and Roger's method is for lmm, without a fixed factor of very many levels.")
         batch, solver = self.solution.status.shape, cast(LinearEstimator, self.solver())
@@ -118,5 +121,5 @@ class RegressionUncertainty(Uncertainty):
         if self.sandwich:
             raise ValueError("Kenward and Roger's method takes the model at its word, which robust() does not.")
         with double_precision():
-            found = [kenward_roger(solver, rows_of(self.solution, k)) for k in np.ndindex(batch)]
-        return [np.reshape(parts, (*batch, *parts[0].shape)) for parts in zip(*found, strict=True)]
+            by_response = [kenward_roger(solver, rows_of(self.solution, k)) for k in np.ndindex(batch)]
+        return [np.reshape(parts, (*batch, *parts[0].shape)) for parts in zip(*by_response, strict=True)]
