@@ -24,7 +24,7 @@ WARM_UP = 4
 
 
 def conditional_draws(fitted: Fitted, rng: np.random.Generator) -> Iterator[dict[str, Any]]:
-    """Yield draws without end, each shaped like `Request.values()`. The mean's coefficients vary by their errors too."""
+    """Yield draws without end, each shaped like `Request.values()`. The mean's coefficients are drawn too."""
     request, posterior = Request.of(fitted, None, True), fitted.posterior
     values, system = request.values(), posterior.system
     rows = {name: request.combination(name) for name in request.predictors}

@@ -1,4 +1,8 @@
-"""The `Estimator` of a regression, for one response or many, and the calls that fit one."""
+"""The `Estimator` of a regression, for one response or many, and the calls that fit one.
+
+A result asks its estimator for whatever needs the model or the data: refits, profiles, bootstraps and sandwiches. The
+estimator hands the numerical work to a solver from `jaxmle.regression`.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -54,11 +58,11 @@ _MOST_KEPT_WORK = 1e5
 
 
 def fit_one(model: Specification, options: Method, starts: Sequence[Any] = (None,)) -> RegressionFit:
-    """The best verified maximum from some starts, or else `FitError`."""
+    """Fit the model's response from each start and return the best verified maximum, or else raise `FitError`."""
     with double_precision():
         solver, estimator = estimator_of(model, options), RegressionEstimator(model, options)
-        found = [rows_of(solve_one(solver, start), 0) for start in starts]
-        best = max(found, key=lambda solution: (solution.converged, np.nan_to_num(solution.objective, nan=-np.inf)))
+        solutions = [rows_of(solve_one(solver, start), 0) for start in starts]
+        best = max(solutions, key=lambda solution: (solution.converged, np.nan_to_num(solution.objective, nan=-np.inf)))
         fit = estimator.at(best, solver)
         if fit.converged:
             return fit
@@ -71,6 +75,7 @@ def fit_one(model: Specification, options: Method, starts: Sequence[Any] = (None
 def fit_responses(
     model: Specification, options: Method, responses: Responses, labels: pd.Index, batch_size: int | None = None
 ) -> RegressionFits:
+    """Fit one model to many responses. Those that fail keep their status, and a warning counts them."""
     with double_precision():
         solutions = solve_many(estimator_of(model, options), responses, batch_size)
     warn_of_failures(solutions.status)
@@ -79,7 +84,7 @@ def fit_responses(
 
 @dataclass(frozen=True, eq=False)
 class RegressionEstimator(Estimator):
-    """It holds its model and so its data, and can always fit them again."""
+    """A regression and the options of its fit. It holds the data, and so can always fit them again."""
 
     model: Specification
     options: Method
@@ -87,7 +92,7 @@ class RegressionEstimator(Estimator):
     groups: np.ndarray | None = None  # the rows of each of those, if they differ
     labels: Any = None
     nodes: int | None = None  # of the quadrature that was used; of many fits, their finest
-    has_own_data: bool = True  # False for replicates of resampled rows
+    has_data: bool = True  # False for bootstrap replicates, whose resampled rows are not kept
     latents: Conditional | None = None  # in a pickle, what `derive` would take from the likelihood
 
     def at(self, solution: Solution, solver: Solver | None = None) -> Any:
@@ -116,6 +121,7 @@ class RegressionEstimator(Estimator):
 
     @cached_property
     def named(self) -> Parameters:
+        """The map from the solver's coordinates to the named parameters."""
         return Parameters(self.model)
 
     @cached_property
@@ -152,7 +158,10 @@ class RegressionEstimator(Estimator):
         return self.model.is_relative and not self.model.effects and not needs_sigma(self.model)
 
     def criterion_loglik(self, solution: Solution) -> Array:
-        """Least squares has the likelihood's own maximum in closed form. REML's would depend on the columns' units."""
+        """The log-likelihood behind AIC and BIC.
+
+        Least squares uses the unrestricted maximum, known in closed form, since REML's depends on the columns' units.
+        """
         if not (self.is_least_squares and self.options.reml):
             return solution.loglik
         frame, log_scale = self.model.frame, self.model.log_scale
@@ -162,7 +171,7 @@ class RegressionEstimator(Estimator):
         return -frame.nrows * (np.log(2 * np.pi) + log_variance + 1) / 2 - (0 if log_scale is None else log_scale.sum())
 
     def objective(self, solution: Solution, estimates: Estimates) -> Callable[[Any], Array]:
-        self._require_own_data()
+        self._require_data()
         return regression_objective(self.model, self.rule, solution, self.parameters, estimates.values)
 
     def result(self, solution: Solution, estimates: Estimates, **fields: Any) -> Any:
@@ -185,7 +194,7 @@ class RegressionEstimator(Estimator):
         return not all(can_pickle(kind.correlation if isinstance(kind, Kind) else kind) for kind in kinds)
 
     def for_pickle(self, solution: Solution) -> tuple[Self, bool]:
-        """A likelihood, a kind or a penalty of the user's may be lost."""
+        """A copy that can be pickled, and whether it has lost a user's likelihood, covariance function or penalty."""
         options = self.options._replace(penalty=picklable(self.options.penalty, "the penalty"), optimizer=None)
         is_lost = not self.model.response.is_ready_made or options.penalty is not self.options.penalty
         latents = self.latents
@@ -196,7 +205,7 @@ class RegressionEstimator(Estimator):
 
     @property
     def identity(self) -> Identity:
-        self._require_own_data()
+        self._require_data()
         if self.model.response.is_quasi:
             raise ValueError("A quasi family has no likelihood to compare. Test its terms with anova() or contrast().")
         return identity_of(self.model, self._all_responses, self.options.reml)
@@ -214,11 +223,11 @@ class RegressionEstimator(Estimator):
         return self.model.rebuild(self.result(solution, estimates), data, fix)  # type: ignore[attr-defined]
 
     def by_ml(self) -> Any:
-        self._require_own_data()
+        self._require_data()
         return self._refitted(self.options._replace(reml=())) if self.options.reml else None
 
     def by_rule(self, estimates: Estimates, nodes: int) -> Any:
-        self._require_own_data()
+        self._require_data()
         return self._refitted(self.options.by_rule(nodes))
 
     def usual_bootstrap(self) -> str:
@@ -226,7 +235,7 @@ class RegressionEstimator(Estimator):
         return "parametric" if is_dependent and self.model.response.is_ready_made else "resample"
 
     def resampled(self, solution: Solution, count: int, entropy: int, cluster: Any, is_robust: bool) -> Any:
-        self._require_own_data()
+        self._require_data()
         return self._of_replicates(
             *resampling.resampled(self.as_modelled(solution, is_robust), count, entropy, cluster), False
         )
@@ -235,12 +244,12 @@ class RegressionEstimator(Estimator):
         return self._of_replicates(*resampling.simulated(Fitted(self.solver, solution), count, entropy), True)
 
     def surface(self, solution: Solution) -> Surface:
-        self._require_own_data()
+        self._require_data()
         refit = lambda z, axes: self.at(rows_of(solve_one(self.solver, (z[None], axes[None])), 0))
         return surface(self.solver, solution, refit)
 
     def on_surfaces(self, solution: Solution, which: np.ndarray, work: Work) -> np.ndarray:
-        self._require_own_data()
+        self._require_data()
         if self.groups is None:
             solutions = rows_of(solution, which if solution.status.ndim else None)
             return on_surfaces(self.solver, _some(self._all_responses, which), solutions, work)
@@ -257,7 +266,7 @@ class RegressionEstimator(Estimator):
     def with_sandwich(
         self, solution: Solution, estimates: Estimates, cluster: Any, is_robust: bool
     ) -> tuple[Solution, Estimates, Sandwich]:
-        self._require_own_data()
+        self._require_data()
         plain = self._solved(self.options) if is_robust else solution
         robust, sandwich = (self._sandwiches if plain.status.ndim else self._sandwich)(plain, cluster)
         return robust, self.estimates(robust), sandwich
@@ -267,8 +276,8 @@ class RegressionEstimator(Estimator):
     ) -> tuple[list[str], np.ndarray, np.ndarray]:
         if solution.status.ndim:
             members = {k: self._of_some(solution, k) for k in np.flatnonzero(solution.converged)}
-            found = {k: estimator.derive_with_latents(alone, function) for k, (estimator, alone) in members.items()}
-            return side_by_side(found, len(solution.status))
+            derived = {k: estimator.derive_with_latents(alone, function) for k, (estimator, alone) in members.items()}
+            return side_by_side(derived, len(solution.status))
         if not solution.converged:
             raise ValueError("A fit with no maximum cannot have errors for its latents.")
         layout, settings = self.model.response.latents
@@ -280,10 +289,11 @@ class RegressionEstimator(Estimator):
         return (self.latents or self._conditional(solution)).derive(of_coordinates)
 
     def _conditional(self, solution: Solution) -> Conditional:
-        self._require_own_data()
+        self._require_data()
         return cast(TracedEstimator, self.solver).conditional(solution)
 
     def _sandwich(self, solution: Solution, cluster: Any) -> tuple[Solution, Sandwich]:
+        """One fit's solution with a sandwich for its errors, and the record of that sandwich."""
         if isinstance(self.solver, StreamedEstimator) and cluster is None:
             return self.solver.sandwich(solution), Sandwich.of(None)
         codes = independent_clusters(self.model, cluster)
@@ -291,14 +301,15 @@ class RegressionEstimator(Estimator):
         return robust, Sandwich.of(None if codes is None else codes.max() + 1, wide_scores)
 
     def _sandwiches(self, solution: Solution, cluster: Any) -> tuple[Solution, Sandwich]:
+        """The same for many fits, one at a time. A fit without a smooth maximum gets NaN."""
         if self.model.wide_blocks:
             raise ValueError("Beside a fixed factor of very many levels, use fits[k].robust().")
         members = {k: self._of_some(solution, k) for k in np.flatnonzero(solution.converged & ~solution.is_on_kink)}
-        found = {k: estimator._sandwich(its_solution, cluster) for k, (estimator, its_solution) in members.items()}
+        sandwiches = {k: estimator._sandwich(its_solution, cluster) for k, (estimator, its_solution) in members.items()}
         # With few clusters a root has few columns, and the number may differ by group.
-        width = max((robust.root.shape[1] for robust, _ in found.values()), default=1)
+        width = max((robust.root.shape[1] for robust, _ in sandwiches.values()), default=1)
         roots, clusters = np.full((*solution.z.shape, width), np.nan), np.full(len(solution.z), np.nan)
-        for k, (robust, sandwich) in found.items():
+        for k, (robust, sandwich) in sandwiches.items():
             roots[k] = np.pad(robust.root, ((0, 0), (0, width - robust.root.shape[1])))
             clusters[k] = np.nan if sandwich.clusters is None else sandwich.clusters
         robust = solution._replace(root=roots, moves=None, cov_spread=None, residual_squares=None)
@@ -309,7 +320,7 @@ class RegressionEstimator(Estimator):
         return self.responses or own_response(self.model)
 
     def _of_some(self, solution: Solution, which: Any) -> tuple[Self, Solution]:
-        """Some of many fits, or one, which is then a fit to its own response or rows."""
+        """The estimator and solution of some of many fits. A single one gets a model of just its response or rows."""
         solution, responses = rows_of(solution, which), _some(self._all_responses, which)
         groups = None if self.groups is None else self.groups[which]
         if solution.status.ndim:
@@ -323,11 +334,10 @@ class RegressionEstimator(Estimator):
         alone = replace(self, model=model, responses=None, groups=None, labels=None, nodes=nodes)
         return alone, solution if solution.converged else solution._replace(z=solution.z * np.nan)
 
-    def _of_replicates(self, solutions: Solution, responses: Responses, has_own_data: bool) -> RegressionFits:
+    def _of_replicates(self, solutions: Solution, responses: Responses, has_data: bool) -> RegressionFits:
         labels = pd.RangeIndex(len(solutions.z), name="dataset")
-        return replace(self, options=self.rule, responses=responses, labels=labels, has_own_data=has_own_data).at(
-            solutions
-        )
+        estimator = replace(self, options=self.rule, responses=responses, labels=labels, has_data=has_data)
+        return estimator.at(solutions)
 
     def _refitted(self, options: Method) -> Any:
         if self.responses is None:
@@ -335,7 +345,7 @@ class RegressionEstimator(Estimator):
         return replace(self, options=options).at(self._solved(options))
 
     def _solved(self, options: Method) -> Solution:
-        """The same data's solution, found again."""
+        """Solve for the same data again, with these options."""
         if self.responses is None:
             return fit_one(self.model, options)._solution
         with double_precision(), quietly():
@@ -344,11 +354,11 @@ class RegressionEstimator(Estimator):
             responses = self.responses._replace(values=np.asarray(self.responses.values))
             return solve_many(estimator_of(self.model, options), responses)
 
-    def _require_own_data(self) -> None:
-        if not self.has_own_data:
+    def _require_data(self) -> None:
+        if not self.has_data:
             raise ValueError(NO_DATA)
 
 
 def _some(responses: Responses, which: Any) -> Responses:
-    """The values may be simulations, which are no pytree."""
+    """Select some of the responses, field by field, since simulated values are no pytree."""
     return Responses(*(None if part is None else part[which] for part in responses))

@@ -1,4 +1,8 @@
-"""A hand-written likelihood whose `init` holds predictors, as a response of the one regression."""
+"""Fit a hand-written likelihood whose `init` holds `predictor()` formulas, by the solvers of the regressions.
+
+The likelihood takes the place of a family. If it can be, it is traced on one row, as a `Density` of that row's
+predictors. With `latent()` values, or many parameters beside the predictors, it is traced whole.
+"""
 
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -53,25 +57,25 @@ _NO_LOGLIK = "This needs the log-likelihood, which a pickle of a fit does not ho
 
 @dataclass(frozen=True, eq=False)
 class Handwritten(Response):
-    """`order` names the leaves of `init`. `read` has by name the frame's columns that the likelihood reads."""
+    """The user's log-likelihood, in the role of a regression's response."""
 
-    order: list[str]
-    structure: Any
-    starts: dict[str, float]
-    own_layout: tuple[Layout, list[Any]]
-    latent_layout: tuple[Layout, list[Any]]
-    function: Density | WholeLoglik | None
-    read: dict[str, np.ndarray]
+    order: list[str]  # the names of the leaves of `init`
+    structure: Any  # its tree structure
+    starts: dict[str, float]  # the value that each predictor starts from, in every row
+    plain_layout: tuple[Layout, list[Setting]]  # of the parameters that are neither predictors nor latent
+    latent_layout: tuple[Layout, list[Setting]]
+    function: Density | WholeLoglik | None  # None in a pickle
+    read: dict[str, np.ndarray]  # the columns that the likelihood reads, by name
     levels: Mapping[str, Any]  # the labels of each categorical column that the likelihood reads as codes
     is_kinked: bool = False
     is_traced_whole: bool = False
 
     @property
-    def layout(self) -> tuple[Layout, list[Any]]:
-        return self.own_layout
+    def layout(self) -> tuple[Layout, list[Setting]]:
+        return self.plain_layout
 
     @property
-    def latents(self) -> tuple[Layout, list[Any]]:
+    def latents(self) -> tuple[Layout, list[Setting]]:
         return self.latent_layout
 
     def tree(self, leaves: Sequence[Any]) -> Any:
@@ -101,6 +105,8 @@ class Handwritten(Response):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class HandwrittenModel(Specification):
+    """The specification of a hand-written likelihood, with the arguments that build it again for a refit."""
+
     arguments: Any = field(default=None)  # the likelihood, `init`, the data and the name of any weights
     rows: np.ndarray | None = None  # of one dataset of `by=`, among the complete rows of those data
 
@@ -113,18 +119,19 @@ class HandwrittenModel(Specification):
         return replace(super().take(rows, copies), is_part=copies is None, rows=among_all if copies is None else None)
 
     def rebuild(self, fit: RegressionFit, data: Any, fix: Any) -> RegressionFit:
+        """Carry out `fit.refit`, starting both from the old estimates and in the usual way."""
         if self.arguments is None:
             raise ValueError(_NO_LOGLIK)
-        loglik, init, own, weights = self.arguments
+        loglik, init, old_data, weights = self.arguments
         if data is not None:
             require_named({"freq_weights": weights})
         method = fit._estimator.options  # type: ignore[attr-defined]
         with double_precision():
             init, by_name = _with_fixed_leaves(init, fix, fit._estimates.values)
             if data is None and self.rows is not None:
-                model = _specify(loglik, init, own, weights, checks_start=False).take(self.rows)
+                model = _specify(loglik, init, old_data, weights, checks_start=False).take(self.rows)
             else:
-                model = _specify(loglik, init, own if data is None else data, weights)
+                model = _specify(loglik, init, old_data if data is None else data, weights)
             model = _holding(model, {**self.fix, **read_fix(model, by_name)})
             starts = [Start(_start_from(model, {name: fit.coef for name in model.frame.predictors}, {})), None]
         # The coordinates of the further starts belong to the old model.
@@ -146,7 +153,10 @@ def fit_predictors(
 def fit_groups(
     loglik: Callable[..., Array], init: Any, data: Any, by: Any, starts: Any, **options: Any
 ) -> RegressionFits:
-    """The formulas learn their levels and scales from all the rows."""
+    """`jaxmle.fit_many` with `by`, for an `init` that holds predictors.
+
+    The formulas learn their levels and scales from all the rows.
+    """
     if by is None:
         raise ValueError("With predictor(), fit_many takes one long table with by=.")
     with double_precision():
@@ -195,6 +205,11 @@ def _specify(
     checks_start: bool = True,
     is_guarded: bool = False,
 ) -> HandwrittenModel:
+    """Trace the likelihood, read the predictors' formulas, and join them in a model.
+
+    `checks_start` refuses a start at which the likelihood is not finite. `is_guarded` marks the second pass, on a
+    likelihood that has been wrapped against singular derivatives.
+    """
     names, leaves, structure = _flatten(init)
     predictors = {name: leaf for name, leaf in zip(names, leaves, strict=True) if isinstance(leaf, Predictor)}
     others = {name: leaf for name, leaf in zip(names, leaves, strict=True) if name not in predictors}
@@ -203,20 +218,20 @@ def _specify(
     table, beside = (data, {}) if is_table(data) else _columns_and_rest(data)
 
     def on_rows(params: Mapping[str, Array], rows: tuple[Mapping[str, Array], Any, Any]) -> Array:
-        etas, columns, more = rows
+        etas, columns, extras = rows
         merged = {**params, **etas}
         return loglik(
-            structure.unflatten([merged[name] for name in names]), _Joined(columns, more) if more else columns
+            structure.unflatten([merged[name] for name in names]), _Joined(columns, extras) if extras else columns
         )
 
     # The trial finds the columns that the likelihood reads, which a dot in a formula must leave out.
     scalars = others or {"nothing": Parameter(0.0, where_fixed=True)}
     stand_ins = {name: jnp.zeros(np.shape(getattr(leaf, "value", leaf))) for name, leaf in scalars.items()}
-    etas = {name: np.broadcast_to(float(own.start), table.shape[0]) for name, own in predictors.items()}
+    etas = {name: np.broadcast_to(float(leaf.start), table.shape[0]) for name, leaf in predictors.items()}
     read = read_data((etas, table, beside), trial_call(on_rows, lambda _: stand_ins))
-    kinds = read_kinds({name: kind for own in predictors.values() for name, kind in (own.kinds or {}).items()})
+    kinds = read_kinds({name: kind for leaf in predictors.values() for name, kind in (leaf.kinds or {}).items()})
     taken = [str(column) for _, column in read.origins if column is not None]
-    formulas = {name: own.formula for name, own in predictors.items()}
+    formulas = {name: leaf.formula for name, leaf in predictors.items()}
     read_frame = partial(
         model_frame,
         None,
@@ -228,9 +243,11 @@ def _specify(
     )
     frame = read_frame()
 
+    # Trace the likelihood on the complete rows, with the predictors standing in as columns of the data.
     kept, count = np.flatnonzero(frame.kept), len(frame.kept)
     arrays = {
-        str(k): np.asarray(own)[kept] if np.shape(own)[:1] == (count,) else own for k, own in enumerate(read.arrays)
+        str(k): np.asarray(array)[kept] if np.shape(array)[:1] == (count,) else array
+        for k, array in enumerate(read.arrays)
     }
     problem = pose(
         lambda params, arrays: on_rows(params, read.build(list(arrays.values()))),
@@ -271,20 +288,18 @@ def _specify(
     response = Handwritten(
         names,
         structure,
-        {name: own.start for name, own in predictors.items()},
+        {name: leaf.start for name, leaf in predictors.items()},
         _of_kind(problem, others, is_latent=False),
         _of_kind(problem, others, is_latent=True),
         function,
-        {problem.data.names[k]: own for k, own in zip(columns, values.values(), strict=True)},
+        {problem.data.names[k]: array for k, array in zip(columns, values.values(), strict=True)},
         read.named_levels,
         has_kink(traced.terms.program, moving),
         is_whole,
     )
-    known = {
-        group: own
-        for each in predictors.values()
-        for group, own in read_known(each.known_cov, each.known_precision).items()
-    }
+    known = {}
+    for leaf in predictors.values():
+        known.update(read_known(leaf.known_cov, leaf.known_precision))
     model = HandwrittenModel(frame.with_columns(**values), response, False, kinds, known, (loglik, init, data, weights))
     model = model.with_known_levels()
     if not is_guarded and may_be_singular(program) and (has_powers(program, sources) or _has_singular_slope(model)):
@@ -357,13 +372,13 @@ def _row_density(
 
 
 def _has_singular_slope(model: Specification) -> bool:
-    """Near the start, off any round number that would hide it."""
+    """Whether a derivative is not finite where the likelihood is: near the start, but off any round number."""
     if model.response.is_traced_whole:
         return TracedEstimator(model, Method()).has_singular_slope()
-    estimator = GeneralEstimator(model, Method())
-    rows = estimator.own_rows
-    found = rows.derivatives([1.001 * eta for eta in rows.predictors(estimator.own_start()[0])])
-    return bool((np.isfinite(found[()]) & ~np.isfinite(sum(found.values()))).any())
+    solver = GeneralEstimator(model, Method())
+    rows = solver.own_rows
+    derivatives = rows.derivatives([1.001 * eta for eta in rows.predictors(solver.own_start()[0])])
+    return bool((np.isfinite(derivatives[()]) & ~np.isfinite(sum(derivatives.values()))).any())
 
 
 class _Joined(Mapping[Any, Any]):
@@ -385,6 +400,7 @@ class _Joined(Mapping[Any, Any]):
 def _method(
     model: Specification, starts: Any, reml: Any, quadrature: int | None, penalty: Any, optimizer: Any, max_steps: int
 ) -> Method:
+    """Check the options of `jaxmle.fit` against this model, and gather them for the solver."""
     require_optimizer(optimizer)
     if isinstance(reml, bool) and reml:
         raise ValueError(
@@ -396,7 +412,7 @@ def _method(
     if (nodes := require_nodes(quadrature)) > 1 and not (model.effects or model.response.latents[0].size):
         raise ValueError(f"quadrature={quadrature} integrates over random terms or latent() values, and init has none.")
     return Method(
-        tuple(own for own in model.frame.predictors if own in names),
+        tuple(name for name in model.frame.predictors if name in names),
         nodes,
         False,
         require_steps(max_steps),
@@ -416,28 +432,29 @@ def _read_start(model: Specification, start: Any) -> Start:
         }
         start = {key: value for key, value in start.items() if key not in by_name}
     given = dict(zip(*_flatten(start)[:2], strict=True))
-    levels = {name: getattr(own, "start", own) for name, own in given.items() if name in model.frame.predictors}
-    z = _start_from(model, levels, {name: own for name, own in given.items() if name not in levels})
+    levels = {name: getattr(value, "start", value) for name, value in given.items() if name in model.frame.predictors}
+    z = _start_from(model, levels, {name: value for name, value in given.items() if name not in levels})
     return Start(z, None, read_named_start(model, by_name))
 
 
 def _start_from(model: Specification, levels: Mapping[str, Any], others: Mapping[str, Any]) -> np.ndarray:
-    """A predictor starts from one value in every row, or from its coefficients."""
+    """The coordinates (1, size) of a start.
+
+    `levels` gives a predictor one value for every row, or its coefficients. `others` has the remaining parameters.
+    """
     response: Any = model.response
     layout, settings = response.layout
     latents = {entry.name for entry in response.latents[0].entries}  # They always start as in init.
     others = {name: values for name, values in others.items() if name not in latents}
     require_feasible(layout, settings := read_start(others, layout, settings) if others else settings, "starts")
-    starts = response.starts | {name: own for name, own in levels.items() if not np.ndim(own)}
-    moved = replace(model, response=replace(response, starts=starts, own_layout=(layout, settings)))
+    starts = response.starts | {name: level for name, level in levels.items() if not np.ndim(level)}
+    moved = replace(model, response=replace(response, starts=starts, plain_layout=(layout, settings)))
     z = cast(GeneralEstimator, estimator_of(moved, Method())).own_start()
     for name, coef in levels.items():
         predictor, design = model.frame.predictors[name], model.frame.predictors[name].fixed
         if np.ndim(coef) and not design.wide:
-            coef = (
-                coef.reindex([predictor.prefix + own for own in design.names]) if isinstance(coef, pd.Series) else coef
-            )
-            z[0, model.spans.coefficients[name]] = np.linalg.lstsq(
-                design.transform, np.nan_to_num(np.asarray(coef, float))
-            )[0]
+            if isinstance(coef, pd.Series):
+                coef = coef.reindex([predictor.prefix + column for column in design.names])
+            in_basis = np.linalg.lstsq(design.transform, np.nan_to_num(np.asarray(coef, float)))[0]
+            z[0, model.spans.coefficients[name]] = in_basis
     return z

@@ -20,21 +20,28 @@ from jaxmle.tracing.settings import double_precision
 
 
 def solve_each(models: Iterable[Specification], count: int, options: Method, like: Maximum | None = None) -> Maximum:
-    """Models that differ in their rows are fitted in turn. One whose rows lose a coefficient has no maximum."""
-    found = []
+    """Fit `count` models that differ in their rows, one after another, and stack their solutions.
+
+    Given the solution `like`, a model whose rows leave a coefficient undetermined is not fitted: it gets a copy of that
+    solution with the status `INVALID`.
+    """
+    maxima = []
     with progress(count, " fits") as advance_bar:
         for model in models:
             X = model.frame.mean.fixed.matrix
             if like is not None and np.linalg.matrix_rank(X.T @ X, 1e-9 * len(X), hermitian=True) < X.shape[1]:
-                found.append(rows_of(like._replace(status=np.array(INVALID, like.status.dtype)), None))
+                maxima.append(rows_of(like._replace(status=np.array(INVALID, like.status.dtype)), None))
             else:
-                found.append(solve_one(estimator_of(model, options)))
+                maxima.append(solve_one(estimator_of(model, options)))
             advance_bar(1)
-    return stacked(found)
+    return stacked(maxima)
 
 
 def resampled(fitted: Fitted, count: int, entropy: int, cluster: Any) -> tuple[Maximum, Responses]:
-    """The replicates' solutions. They keep no rows of their own, and predict the original ones."""
+    """The solutions for `count` draws of the rows or clusters, and the original response once for each.
+
+    The replicates keep no rows, and so predict the original ones. `entropy` seeds the draws.
+    """
     solver: Estimator = fitted.estimator
     model, frame, options = solver.model, solver.model.frame, solver.method
     codes, weights = independent_clusters(model, cluster), frame.columns.get("freq_weights")
@@ -55,12 +62,8 @@ def resampled(fitted: Fitted, count: int, entropy: int, cluster: Any) -> tuple[M
             model = model.with_frame(
                 replace(frame, columns={k: v for k, v in frame.columns.items() if k != "freq_weights"})
             )
-        maxima = solve_each(
-            (_drawn(model, draws.counts(k)) for k in range(count)),
-            count,
-            options,
-            fitted.maximum,
-        )
+        models = (_drawn(model, draws.counts(k)) for k in range(count))
+        maxima = solve_each(models, count, options, fitted.maximum)
     else:
         counts = Lazy(lambda k: Resampling(entropy, frame.nrows, weights, codes).counts(k) * 1.0)
         maxima = solve_many(solver, responses._replace(weights=counts))
@@ -68,7 +71,7 @@ def resampled(fitted: Fitted, count: int, entropy: int, cluster: Any) -> tuple[M
 
 
 def simulated(fitted: Fitted, count: int, entropy: int) -> tuple[Maximum, Responses]:
-    """The replicates' solutions, and their responses, which are drawn again when they are read."""
+    """The solutions for `count` simulated responses, and those responses, which are drawn again when they are read."""
     frame = fitted.estimator.model.frame
     if frame.columns.keys() & {"freq_weights", "upper"}:
         raise ValueError(
@@ -87,6 +90,6 @@ def _draw(model: Specification, method: Method, solution: Maximum, count: int, s
 
 
 def _drawn(model: Specification, counts: np.ndarray) -> Specification:
-    """Each copy of a cluster has groups of its own."""
+    """The model with each row repeated `counts` times. Each copy of a cluster gets new groups."""
     rows = np.repeat(np.arange(len(counts)), counts)
     return model.take(rows, np.arange(len(rows)) - (np.cumsum(counts) - counts)[rows])

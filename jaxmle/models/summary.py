@@ -24,72 +24,69 @@ _TESTS = {
 
 
 def summary(fit: Any, ddf: str | None) -> Summary:
+    """The title, facts, tables and notes that `RegressionFit.summary` shows."""
     fit = fit._tested_by(ddf)
     model, components = fit.model, fit._errors.components
-    frame, response, is_mixed = model.frame, model.response, bool(model.effects)
-    kind = "Mixed regression" if is_mixed else "Regression"
-    kind += (
-        f" ({response.name}, {response.link.name} link)"
-        if response.link.name != "identity" or isinstance(response, FamilyResponse)
-        else f" ({response.name})" * bool(response.name)
-    )
-    kind = f"Linear {'mixed ' * is_mixed}model" if model.is_linear else kind
+    frame, is_mixed = model.frame, bool(model.effects)
     facts = fit._facts() | ({"REML criterion": -2 * fit.loglik} if model.is_linear and fit.reml else {})
     facts |= {} if fit._solution.dispersion is None else {"dispersion": float(fit._solution.dispersion)}
 
     fixed = fit._errors.coefficients(ddf).table()
     fixed = fixed.rename(columns={"statistic": "t" if "df" in fixed else "z"})
-    thresholds = [name for own in components if own.path == ("thresholds",) for name in own.names]
+    thresholds = [name for part in components if part.path == ("thresholds",) for name in part.names]
     is_plain = model.is_linear and not model.frame.residual and "sigma" in fit.params
     listed = [
         name
-        for own in components
-        if own.coordinates is not None and not _is_tabulated(model, own, is_plain)
-        for name in own.names
+        for part in components
+        if part.coordinates is not None and not _is_tabulated(model, part, is_plain)
+        for name in part.names
     ]
-    heading = (
-        "Covariance parameters"
-        if model.is_linear
-        else "Parameters"
-        if not model.is_unstructured or not response.is_ready_made
-        else "Family parameters"
-    )
-    tables = {
-        "Random effects" if model.unstructured else "": _variances(model, components, fit.sigma if is_plain else None),
-        **(
-            {
-                heading: fit._table(0.95, [fit._parameters.names.index(name) for name in listed]).drop(
-                    columns=["statistic", "pvalue"]
-                )
-            }
-            if listed and model.is_linear
-            else {}
-        ),
-    }
-    tables = {name: table for name, table in tables.items() if len(table)}
+    others = None
+    if listed:
+        places = [fit._parameters.names.index(name) for name in listed]
+        others = fit._table(0.95, places).drop(columns=["statistic", "pvalue"])
+    variances = _variances(model, components, fit.sigma if is_plain else None)
+    tables = {"Random effects" if model.unstructured else "": variances} if len(variances) else {}
+    if others is not None and model.is_linear:
+        tables["Covariance parameters"] = others
     tables["Fixed effects" if is_mixed or model.is_linear else ""] = fixed.iloc[: len(fixed) - len(thresholds)]
     tables["Thresholds"] = fixed.tail(len(thresholds)).drop(columns=["z", "t", "pvalue"], errors="ignore")
-    if listed and not model.is_linear:
-        tables[heading] = fit._table(0.95, [fit._parameters.names.index(name) for name in listed]).drop(
-            columns=["statistic", "pvalue"]
-        )
+    if others is not None and not model.is_linear:
+        is_family = model.is_unstructured and model.response.is_ready_made
+        tables["Family parameters" if is_family else "Parameters"] = others
     is_simple = (len(model.unstructured) == 1 or not is_mixed) and not model.residual
     if is_meta_analysis(model) and is_simple and fit.converged and frame.nrows > model.estimated_rank:
-        found = fit.heterogeneity()
-        facts |= ({"tau": found["tau"]} if is_mixed else {}) | {"Q": found["Q"], "I²": f"{100 * found['I2']:.1f}%"}
-    title = f"{frame.formula}\n{kind} by {fit._method}: {fit._verdict()}"
+        heterogeneity = fit.heterogeneity()
+        facts |= ({"tau": heterogeneity["tau"]} if is_mixed else {}) | {
+            "Q": heterogeneity["Q"],
+            "I²": f"{100 * heterogeneity['I2']:.1f}%",
+        }
+    title = f"{frame.formula}\n{_kind(model)} by {fit._method}: {fit._verdict()}"
     notes = [*_notes(fit, ddf, listed), *frame.notes]
     return summarize(title, facts, {name: table for name, table in tables.items() if len(table)}, notes)
 
 
-def _is_tabulated(model: Specification, own: Component, is_plain: bool) -> bool:
-    """Whether the table of random effects shows it."""
-    return any(own.path[1:] == (term.name,) for term, _ in model.unstructured) or (is_plain and own.path == ("sigma",))
+def _kind(model: Specification) -> str:
+    """What the title calls the model."""
+    response, is_mixed = model.response, bool(model.effects)
+    if model.is_linear:
+        return "Linear mixed model" if is_mixed else "Linear model"
+    kind = "Mixed regression" if is_mixed else "Regression"
+    if response.link.name != "identity" or isinstance(response, FamilyResponse):
+        return f"{kind} ({response.name}, {response.link.name} link)"
+    return f"{kind} ({response.name})" if response.name else kind
+
+
+def _is_tabulated(model: Specification, part: Component, is_plain: bool) -> bool:
+    """Whether the table of random effects shows this component. With `is_plain`, that table includes sigma."""
+    return any(part.path[1:] == (term.name,) for term, _ in model.unstructured) or (
+        is_plain and part.path == ("sigma",)
+    )
 
 
 def _variances(model: Specification, components: list[Component], sigma: float | None) -> pd.DataFrame:
-    """As lme4 prints them: a row per effect, with its correlations with the term's earlier effects."""
-    values, labels, rows = {own.path: own.values for own in components}, [], []
+    """The table of random effects: a row per effect, with its correlations with the term's earlier effects."""
+    values, labels, rows = {part.path: part.values for part in components}, [], []
     for factor, _ in model.unstructured:
         sds, cors = iter(values["sd", factor.name]), iter(values.get(("cor", factor.name), ()))
         for number, (k, effect) in enumerate(
@@ -110,6 +107,7 @@ def _variances(model: Specification, components: list[Component], sigma: float |
 
 
 def _notes(fit: Any, ddf: str | None, listed: list[str]) -> Iterator[str]:
+    """The sentences under the tables. `listed` names the parameters that are shown apart from the coefficients."""
     model, response, method = fit.model, fit.model.response, fit._errors.method(ddf)
     if latents := [f"{entry.name} ({entry.fixed.size:,})" for entry in model.response.latents[0].entries]:
         yield f"Latent, and integrated out: {', '.join(latents)}."
@@ -117,21 +115,17 @@ def _notes(fit: Any, ddf: str | None, listed: list[str]) -> Iterator[str]:
     if fit.status == Status.BOUNDARY:
         yield from _singularities(fit)
     if not model.is_linear:
-        is_weak = (
-            fit._intervals.weak(0.95)[[fit._parameters.names.index(name) for name in listed]].any()
-            and not fit._sandwich
-        )
+        places = [fit._parameters.names.index(name) for name in listed]
+        is_weak = fit._intervals.weak(0.95)[places].any() and not fit._sandwich
         if fit._solution.dispersion is not None:
-            yield "The dispersion is Pearson's." + (
-                " The tests and 95% intervals are t on the residual degrees of freedom."
-                * (method != Z and not (fit._sandwich and fit._sandwich.clusters))
-            )
+            note = "The dispersion is Pearson's."
+            if method != Z and not (fit._sandwich and fit._sandwich.clusters):
+                note += " The tests and 95% intervals are t on the residual degrees of freedom."
+            yield note
+        elif is_weak or not fit.converged:
+            yield from fit._interval_notes()
         else:
-            yield from (
-                fit._interval_notes()
-                if is_weak or not fit.converged
-                else ["lower and upper are the ends of 95% Wald intervals."]
-            )
+            yield "lower and upper are the ends of 95% Wald intervals."
     elif fit._sandwich:
         yield fit._sandwich.note + " Those of sigma, sd and cor are the model's own."
     elif fit.converged:
@@ -154,7 +148,10 @@ def _notes(fit: Any, ddf: str | None, listed: list[str]) -> Iterator[str]:
         names, stderr = np.array(fit._parameters.names, object), fit._columns[1]
         aliased = np.array(fit._errors.parameters.coefficient_names, object)[fit._errors.parameters.aliased]
         shown = {
-            name for own in fit._errors.components if _is_tabulated(model, own, model.is_relative) for name in own.names
+            name
+            for part in fit._errors.components
+            if _is_tabulated(model, part, model.is_relative)
+            for name in part.names
         }
         if at_limit := [name for name in names[np.isnan(stderr)] if name not in shown and name not in aliased]:
             yield f"At its limit: {listing(at_limit)}. The other standard errors are conditional on that."
@@ -165,16 +162,18 @@ def _notes(fit: Any, ddf: str | None, listed: list[str]) -> Iterator[str]:
 
 
 def _singularities(fit: Any) -> Iterator[str]:
+    """A note for each grouping factor whose covariance is singular, and for a sigma of zero."""
     model, known = fit.model, dict(zip(fit._parameters.names, fit._columns[0], strict=True))
     for factor, placement in model.unstructured:
-        ranks = [
-            ((root != 0).any(0).sum(), len(root)) for root, _ in factor.user_roots(Point.of(fit._solution), placement)
-        ]
-        if (rank := sum(own for own, _ in ranks)) < (width := sum(own for _, own in ranks)):
-            own = [
-                (name, c.path[0]) for c in fit._errors.components if c.path[1:] == (factor.name,) for name in c.names
-            ]
-            edges = listing([f"{name} = {known[name]:g}" for name, kind in own if abs(known[name]) == (kind == "cor")])
+        roots = [root for root, _ in factor.user_roots(Point.of(fit._solution), placement)]
+        rank, width = sum((root != 0).any(0).sum() for root in roots), sum(map(len, roots))
+        if rank < width:
+            parts = [part for part in fit._errors.components if part.path[1:] == (factor.name,)]
+            kinds = [(name, part.path[0]) for part in parts for name in part.names]
+            # A standard deviation's edge is 0, and a correlation's is -1 or 1.
+            edges = listing(
+                [f"{name} = {known[name]:g}" for name, kind in kinds if abs(known[name]) == (kind == "cor")]
+            )
             what = edges or f"the covariance for {factor.name} has rank {rank} of {width}"
             yield f"Singular fit: {what}. The standard errors are conditional on that."
     if model.is_relative and fit.sigma == 0:
