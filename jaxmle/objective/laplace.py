@@ -89,7 +89,7 @@ class Laplace:
         unfound = xp.where(search.outcome == INVALID, np.nan, np.inf)
         if xp is np and search.outcome != INTERIOR:
             mode = Mode(search.place.u, np.full(count, unfound), np.nan * previous.covariance)
-            return Point(np.float64(np.nan), np.full(size, np.nan), np.full((size, size), np.nan), mode)
+            return Point(np.array(np.nan), np.full(size, np.nan), np.full((size, size), np.nan), mode)
 
         u, entries = self._completed(t, search.place.u), search.entries
         factor = Factor(self._pattern.plan, search.factor)

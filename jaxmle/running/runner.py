@@ -106,7 +106,7 @@ class Runner:
 
     def _climb(self, task: Task) -> Climb:
         if task.budget < 0:
-            return finish(begin(task))._replace(outcome=np.int32(INVALID))
+            return finish(begin(task))._replace(outcome=np.array(INVALID, np.int32))
         evaluate = partial(self._evaluate, k := int(task.dataset))
         if k in self._accepted:
             return finish_approach(evaluate, partial(self._approximate, k), task, self._accepted.pop(k))

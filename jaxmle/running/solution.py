@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, Protocol, cast
+from typing import Any, Protocol, TypeVar, cast
 
 import numpy as np
 
@@ -32,6 +32,8 @@ MOST_TO_DIAGNOSE, STEPS_TO_DIAGNOSE = 400, 30
 STEPS_BEFORE_ROUNDING = 30
 # How far back from an edge to look, on a logarithmic scale.
 RETREATS = (3.0, 6.0)
+
+Judged = TypeVar("Judged", Solution, Verdict)
 
 
 class Engine(Protocol):
@@ -67,7 +69,10 @@ def best_of(solutions: Sequence[Solution]) -> Solution:
     for other in solutions[1:]:
         is_higher = (other.objective > best.objective) | (best.status == status.INVALID)
         is_better = (other.converged > best.converged) | ((other.converged == best.converged) & is_higher)
-        best = select(is_better, other, best) if best.root is not None else other if is_better else best
+        if best.root is not None:
+            best = select(is_better, other, best)
+        elif is_better:  # One dataset, whose sparse factor cannot be chosen entry by entry.
+            best = other
     return best
 
 
@@ -157,7 +162,7 @@ def _solve_wide(engine: WideEngine, model: Model, task: Task, head_start: Array 
     verdict, factor = on_kinks or (verdict, factor)
     solution = as_solution(verdict)
     penalty = -engine.penalty(Part.value, solution.z) if model.penalty else 0
-    return solution._replace(root=None, loglik=solution.objective + penalty, factor=factor)
+    return solution._replace(root=None, loglik=solution.objective + penalty, factor=factor)  # type: ignore[arg-type]
 
 
 def _matrix_free(sums: Sums, model: Model) -> MatrixFree:
@@ -196,6 +201,11 @@ def as_solution(verdict: Verdict) -> Solution:
     )
 
 
+def _stalled(fit: Judged, cause: int) -> Judged:
+    """The same record, with the status of a stall for this cause."""
+    return fit._replace(status=np.full_like(fit.status, status.STALLED), cause=np.full_like(fit.cause, cause))
+
+
 def _blame_inner(
     engine: Engine, model: Model, verdict: Verdict, solution: Solution, start: Array, edges: Array
 ) -> Solution:
@@ -228,12 +238,12 @@ def _blame_inner(
     else:
         has_no_mode = at_start & np.isinf(variance).all(0)
         if not isinstance(engine, WholeEngine) or not (has_no_mode or may_hide_kink):
-            return select(has_no_mode, solution._replace(status=status.STALLED, cause=no_mode), solution)
+            return select(has_no_mode, _stalled(solution, no_mode), solution)
         # From where the search for the mode ended, so that a few steps tell why.
         solver = MatrixFree(partial(model.total, engine, Part.slope), partial(model.total, engine, Part.curvature))
-        joint = solver.judge(task._replace(budget=np.int32(STEPS_TO_DIAGNOSE)), has_kink, solution.z)
+        joint = solver.judge(task._replace(budget=np.array(STEPS_TO_DIAGNOSE, np.int32)), has_kink, solution.z)
         is_rounding, is_moving = False, joint.status == status.MAX_STEPS
-        joint = select(is_moving, joint._replace(status=status.STALLED, cause=no_mode), joint)
+        joint = select(is_moving, _stalled(joint, no_mode), joint)
     diagnosed = solution._replace(
         z=joint.fit.z,
         side=0 * solution.side,
