@@ -74,6 +74,7 @@ class Directions:
         ]
         by_row = self.partials.run([*windows, *etas, *inputs], up_to_second(len(self.scalars) + len(etas)))
         value, second = by_row[()], {index: rows for index, rows in by_row.items() if len(index) == 2}
+        assert value is not None
 
         def cross(left: Array | None, rows: Array | None, right: Array | None) -> Array:
             if rows is None:

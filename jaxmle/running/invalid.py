@@ -7,7 +7,7 @@ from functools import partial
 import jax
 import numpy as np
 
-from jaxmle.numerics.arrays import Array, to_host
+from jaxmle.numerics.arrays import Array, Flag, to_host
 from jaxmle.numerics.linalg import uneven
 from jaxmle.objective.model import Arguments
 from jaxmle.objective.terms import Part, Terms
@@ -113,7 +113,7 @@ def _reaches(terms: Terms, number: int, inputs: Sequence[Array], entry: int) -> 
     return not compiled(_in_range, terms, number)(inputs, entry + 1)
 
 
-def _in_range(terms: Terms, number: int | None, inputs: Sequence[Array], count: Array) -> Array:
+def _in_range(terms: Terms, number: int | None, inputs: Sequence[Array], count: Array) -> Flag:
     """Whether the indices are in range: all of them, or the first `count` entries of the one with this `number`."""
     return in_range(terms.program, inputs, None if number is None else (number, count))
 
