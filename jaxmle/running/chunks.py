@@ -24,24 +24,23 @@ from jaxmle.tracing.compiled import compiled
 from jaxmle.tracing.kernel import Kernel
 from jaxmle.tracing.tuning import run_tuned, without_wrappers
 
+Types = Sequence[jax.ShapeDtypeStruct]
+Inputs = Sequence[Array | None]
+
 
 def chunk_rows(traced: Traced, count: int | None = None) -> int:
     """The rows in a chunk, for data of `count` rows. By default that is the number in the trace."""
     return policy().chunk_rows(traced.row_width, count or traced.rows or 1)
 
 
-def _filled(inputs: Sequence[Array | None], rows: Sequence[Array]) -> list[Array]:
+def _filled(inputs: Inputs, rows: Sequence[Array]) -> list[Array]:
     """The inputs with the rows in place of the Nones."""
     remaining = iter(rows)
     return [next(remaining) if value is None else value for value in inputs]
 
 
 def chunk_kernel(
-    terms: Terms,
-    types: Sequence[jax.ShapeDtypeStruct],
-    function: Callable[..., Any],
-    inputs: Sequence[Array | None],
-    arguments: Sequence[Array],
+    terms: Terms, types: Types, function: Callable[..., Any], inputs: Inputs, arguments: Sequence[Array]
 ) -> Kernel:
     """The kernel of `function` on one chunk. It takes the arguments, the terms' inputs and the weights."""
     weights = jax.ShapeDtypeStruct(types[0].shape[:1], np.float64)
@@ -49,11 +48,7 @@ def chunk_kernel(
 
 
 def sum_over_chunks(
-    kernel: Kernel,
-    types: Sequence[jax.ShapeDtypeStruct],
-    inputs: Sequence[Array | None],
-    slab: Slab,
-    arguments: Sequence[Array],
+    kernel: Kernel, types: Types, inputs: Inputs, slab: Slab, arguments: Sequence[Array]
 ) -> list[Array]:
     """The sums of the kernel's flat outputs over a slab, as a loop to be compiled."""
     size, (program, constants) = types[0].shape[0], without_wrappers(kernel.closed)
@@ -67,13 +62,7 @@ def sum_over_chunks(
     return jax.lax.fori_loop(np.int32(0), -(-slab.n_rows // size), add_chunk, zeros)
 
 
-def sum_in_numpy(
-    kernel: Kernel,
-    types: Sequence[jax.ShapeDtypeStruct],
-    inputs: Sequence[Array | None],
-    slab: Slab,
-    arguments: Sequence[Array],
-) -> list[Array]:
+def sum_in_numpy(kernel: Kernel, types: Types, inputs: Inputs, slab: Slab, arguments: Sequence[Array]) -> list[Array]:
     """The same sums as `sum_over_chunks`, in NumPy, with several chunks side by side in each call."""
     first_input, size = len(arguments), types[0].shape[0]
     has_rows = [first_input + k for k, value in enumerate(inputs) if value is None]
@@ -92,14 +81,7 @@ def sum_in_numpy(
 
 
 def minibatch_step(
-    model: Model,
-    optimizer: Optimizer,
-    types: Sequence[jax.ShapeDtypeStruct],
-    current: Any,
-    aux: Any,
-    inputs: Any,
-    slab: Slab,
-    scale: Array,
+    model: Model, optimizer: Optimizer, types: Types, current: Any, aux: Any, inputs: Any, slab: Slab, scale: Array
 ) -> Any:
     """One step of a first-order optimizer on a slab of one chunk, whose rows each stand for `scale` rows.
 
