@@ -1,4 +1,4 @@
-"""Responses that are one of several levels, in order or not. They are held as positions from 0."""
+"""Responses that take one of several levels, ordered or not. A level is coded by its position, from 0."""
 
 from dataclasses import dataclass, replace
 from functools import reduce
@@ -25,12 +25,12 @@ class Categorical(Response):
 
     @classmethod
     def of(cls, frame: ModelFrame, link: str | None) -> tuple[ModelFrame, Self]:
-        """The response for a frame's levels, with the link of this name; and the frame with its predictors."""
+        """Return the frame with the predictors that its levels need, and the response with the link of this name."""
         raise NotImplementedError
 
     @classmethod
     def _levels(cls, frame: ModelFrame) -> tuple[object, ...]:
-        """A formula without a response has two, until `fit_many` brings the real ones."""
+        """The levels of the response. A formula without one has two, until `fit_many` brings the real ones."""
         levels = tuple(frame.response_levels or (0, 1))
         if "upper" in frame.columns or len(levels) > cls.most_levels:
             raise ValueError(
@@ -79,15 +79,14 @@ class Ordinal(Categorical):
         vars(self).update(thresholds=self.count - 2)
 
     def logpdf(self, p: Named, d: Named) -> Array:
-        """log(F(upper) - F(lower)). The first and last levels have one threshold, and a stand-in for the other."""
+        """log(F(upper) - F(lower)). The first and last levels have one threshold, so the other is a placeholder."""
         is_first, is_last = d["y"] == 0, d["y"] == self.count - 1
         lower, upper = p.get("lower", 0.0) - p["mean"], p.get("upper", 0.0) - p["mean"]
         lower, upper = jnp.where(is_first, upper - 1, lower), jnp.where(is_last, lower + 1, upper)
         is_left = is_first | (~is_last & (lower + upper < 0))  # A difference is taken in the smaller tail.
         if self.link.symmetric:
-            larger, smaller = (
-                self.link.log_mean(jnp.where(is_left, a, -b)) for a, b in ((upper, lower), (lower, upper))
-            )
+            larger = self.link.log_mean(jnp.where(is_left, upper, -lower))
+            smaller = self.link.log_mean(jnp.where(is_left, lower, -upper))
         else:
             larger = jnp.where(is_left, self.link.log_mean(upper), self.link.log_complement(lower))
             smaller = jnp.where(is_left, self.link.log_mean(lower), self.link.log_complement(upper))
@@ -99,7 +98,7 @@ class Ordinal(Categorical):
         return jnp.exp(jax.vmap(level)(np.arange(self.count), jnp.roll(cuts, 1), cuts))
 
     def start(self, d: Named, weights: np.ndarray, project: Project) -> dict[str, np.ndarray]:
-        """The thresholds that reproduce the levels' shares, with no covariates."""
+        """Start from the thresholds that reproduce the levels' shares, with no covariates."""
         cuts = self.link.apply(np.cumsum(self._shares(d["y"], weights), -1)[..., :-1])
         project("mean", -cuts[..., :1])
         return {"thresholds": cuts[..., 1:] - cuts[..., :1]}
@@ -107,7 +106,7 @@ class Ordinal(Categorical):
 
 @dataclass(frozen=True)
 class Multinomial(Categorical):
-    """Each level but the first has a predictor: its log odds against the first."""
+    """The multinomial logit model. Each level but the first has a predictor: its log odds against the first."""
 
     predictors: tuple[str, ...]
 

@@ -19,14 +19,18 @@ _TOWARDS_LIMIT = 12.0
 
 @pytree()
 class CoefficientMap:
-    """From the user's coefficients of all predictors, end to end, to those of the dense basis and the wide columns."""
+    """Maps the reported coefficients of all predictors, joined in one vector, to those that the likelihood reads.
+
+    The likelihood reads the dense columns in a near-orthonormal basis, and the columns of wide factors (those of very
+    many levels) as they are. A call returns these two vectors.
+    """
 
     estimates: Array  # infinite at a limit, and NaN where aliased or undetermined
-    finite: Array  # what stands for each of those
-    basis: Array  # the basis coefficients there
-    dense_places: Array  # of the user's coefficients that the dense basis determines
+    finite: Array  # the estimates, with a finite value in place of each of those
+    basis: Array  # the basis coefficients at `finite`
+    dense_places: Array  # positions of the reported coefficients that the dense basis determines
     inverse: Array  # from those to the dense basis
-    wide_places: Array
+    wide_places: Array  # positions of the reported coefficients of wide factors
 
     @classmethod
     def of(cls, parameters: Parameters, maximum: Maximum, estimates: np.ndarray) -> Self:

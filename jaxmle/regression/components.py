@@ -5,11 +5,11 @@ independent error makes.
 """
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from jaxmle.numerics.arrays import Array
+from jaxmle.numerics.arrays import Array, Numeric
 from jaxmle.problem.constraints import Constraint, Setting
 from jaxmle.problem.parameters import Entry, Layout
 from jaxmle.solver.solution import Solution
@@ -23,15 +23,15 @@ class Component(NamedTuple):
     names: list[str]
     values: Array
     spread: Array | None
-    limits: tuple[Array, Array] = (-np.inf, np.inf)
-    coordinates: list[Any] | None = None  # for each name, those that move it
+    limits: tuple[Numeric, Numeric] = (-np.inf, np.inf)
+    coordinates: list[list[int]] | None = None  # for each name, the coordinates that move it
     vanishes: bool = False  # whether a smaller model leaves it out by putting it at a limit
     scales: list[list[str]] | None = None  # for each name, the standard deviations without which it means nothing
-    setting: Setting | None = None  # where each entry has a coordinate of its own
+    setting: Setting | None = None  # its start and bounds, if each entry has one coordinate
 
 
 class Point(NamedTuple):
-    """A model's coordinates, and for a fit their edges and errors."""
+    """A point among a model's coordinates. A fitted one also has its edges and its errors."""
 
     z: Array  # (size,)
     axes: Array  # of the random terms, as in `Specification.axes`
@@ -42,19 +42,25 @@ class Point(NamedTuple):
 
     @classmethod
     def of(cls, maximum: Solution) -> "Point":
+        """The point at which a fit ended."""
+        assert maximum.axes is not None
         changes = np.moveaxis(maximum.root, -1, 0)
         return cls(maximum.z, maximum.axes, maximum.side, changes, maximum.latents, maximum.inner_variance)
 
 
 def plain_entry(name: str, count: int) -> Entry:
-    """For a vector that has no coordinates of its own, and no entry held."""
+    """The entry for a vector that is derived from other coordinates, and of which nothing is held."""
     return Entry(name, Constraint(), np.zeros(count, bool), False, False)
 
 
 def of_latents(point: Point, layout: Layout, settings: list[Setting]) -> Iterator[Component]:
-    """NaN where the point has none. Tables list no latent, so a spread only carries its conditional error."""
+    """Yield a component for each latent() parameter, with NaN where the point has no modes.
+
+    Tables list no latent, so its spread only serves to carry the conditional standard error.
+    """
     unknown = np.full((*point.z.shape[:-1], layout.size), np.nan)
-    modes, variance = (unknown if each is None else each for each in (point.latents, point.latent_variance))
+    modes = unknown if point.latents is None else point.latents
+    variance = unknown if point.latent_variance is None else point.latent_variance
     for entry, span, setting in zip(layout.entries, layout.spans, settings, strict=True):
         values, spread = entry.value(modes[..., span], setting), None
         if point.changes is not None:
@@ -68,21 +74,11 @@ def of_layout(point: Point, layout: Layout, settings: list[Setting], span: range
     for entry, within, setting in zip(layout.entries, layout.spans, settings, strict=True):
         part = slice(span.start + within.start, span.start + within.stop)
         z, spread = point.z[..., part], None
-        values = entry.value(
-            z if point.side is None else np.where(point.side[..., part] == 0, z, point.side[..., part] * np.inf),
-            setting,
-        )
+        at_edges = z if point.side is None else np.where(point.side[..., part] == 0, z, point.side[..., part] * np.inf)
+        values = entry.value(at_edges, setting)
         if point.changes is not None and point.side is not None:
             spread = entry.spread(z, point.changes[..., part], point.side[..., part] != 0, values, setting)
         places = dict(zip(entry.free, range(part.start, part.stop), strict=True))
         coordinates = [[places[k]] if k in places else [] for k in entry.tabled]
-        yield Component(
-            (entry.name,),
-            entry,
-            list(map(entry.label, entry.tabled)),
-            values,
-            spread,
-            entry.constraint.limits(setting),
-            coordinates,
-            setting=setting,
-        )
+        names, limits = list(map(entry.label, entry.tabled)), entry.constraint.limits(setting)
+        yield Component((entry.name,), entry, names, values, spread, limits, coordinates, setting=setting)

@@ -1,4 +1,8 @@
-"""Where Laplace's method shows a maximum that the data deny, or a collapse that is only its own."""
+"""Corrections to the verdict where the approximation to the integral over the random effects misleads.
+
+The approximation can show a maximum where the exact likelihood rises all the way to an infinite variance. It can also
+grow without limit where the exact likelihood is bounded.
+"""
 
 import numpy as np
 
@@ -7,14 +11,18 @@ from jaxmle.regression.maximum import Maximum, Responses
 from jaxmle.regression.specification import Specification
 from jaxmle.solver.status import COLLAPSE, INNER, INVALID, STALLED, UNBOUNDED, UNKNOWN
 
-# On a link's scale, a standard deviation that drowns the rows' own noise.
-_DROWNING = 4.0
-# The logarithm of a gamma's shape on the way to infinity.
+# On the scale of a link, a standard deviation so large that the noise of single rows hardly matters.
+_HUGE_SD = 4.0
+# A gamma shape whose logarithm exceeds this is taken to be on its way to infinity.
 _NOISELESS = 14.0
 
 
 def without_false_maxima(model: Specification, maximum: Maximum, responses: Responses) -> Maximum:
-    """An endless fit's approximate likelihood says nothing of the limit, so it is withheld."""
+    """Correct the status of a batch of fits, whose axis of responses is first.
+
+    A collapse that only the approximation has becomes a stall. A fit with an infinite variance becomes unbounded, and
+    its log-likelihood and covariance become NaN, since the approximation says nothing about that limit.
+    """
     if not model.effects:
         return maximum
     code, cause = maximum.status, maximum.cause
@@ -25,37 +33,39 @@ def without_false_maxima(model: Specification, maximum: Maximum, responses: Resp
         code, cause = np.where(is_false, STALLED, code), np.where(is_false, INNER, cause)
     blamed = np.zeros_like(maximum.blamed)
     blamed[:, model.spans.theta] = endless_entries(model, maximum, responses)
-    is_endless = blamed.any(1) & (code != INVALID)
+    is_unbounded = blamed.any(1) & (code != INVALID)
     return maximum._replace(
-        status=np.where(is_endless, UNBOUNDED, code),
-        cause=np.where(is_endless, UNKNOWN, cause),
-        loglik=np.where(is_endless, np.nan, maximum.loglik),
-        root=np.where(is_endless[:, None, None], np.nan, maximum.root),
-        blamed=np.where(is_endless[:, None], blamed, maximum.blamed),
-        direction=np.where(is_endless[:, None], blamed, maximum.direction),
+        status=np.where(is_unbounded, UNBOUNDED, code),
+        cause=np.where(is_unbounded, UNKNOWN, cause),
+        loglik=np.where(is_unbounded, np.nan, maximum.loglik),
+        root=np.where(is_unbounded[:, None, None], np.nan, maximum.root),
+        blamed=np.where(is_unbounded[:, None], blamed, maximum.blamed),
+        direction=np.where(is_unbounded[:, None], blamed, maximum.direction),
     )
 
 
 def endless_entries(model: Specification, maximum: Maximum, responses: Responses) -> np.ndarray:
-    """The entries of theta whose term has groups that each hold only successes or only failures, or one level.
+    """Mark the entries of theta whose estimate is infinite, in shape (responses, entries).
 
+    They belong to a term in whose every group all the outcomes agree: all successes, all failures, or all one level.
     Variance moved from the rows to such groups makes their agreement likelier and changes nothing else, so the
     likelihood rises all the way to an infinite variance. Laplace's method and quadrature both fail out there, and
     show a false maximum. An offset or a held value fixes the rows' scale, so then the climb must also have gone far.
     """
     frame, triangles, y = model.frame, model.triangles, np.asarray(responses.values)
-    endless = np.zeros((len(y), triangles.count), bool)
+    is_unbounded = np.zeros((len(y), triangles.count), bool)
     if not model.response.is_categorical:
-        return endless
+        return is_unbounded
     trials = frame.columns.get("trials", 1.0)
     counts, outcome = np.broadcast_to(trials * frame.columns.get("freq_weights", 1.0), frame.nrows), y / trials
-    is_open = (outcome % 1 == 0).all(-1) & (outcome != outcome[:, :1]).any(-1)
+    is_discrete = (outcome % 1 == 0).all(-1) & (outcome != outcome[:, :1]).any(-1)
+    assert maximum.axes is not None
     root = np.nan_to_num(triangles.root(maximum.z[:, model.spans.theta], maximum.axes), nan=np.inf)
     for (factor, term), span in zip(model.brackets, triangles.term_spans, strict=True):
         has_offset = frame.mean.offset is not None or responses.offsets is not None or any(model.fix.values())
         if any(f"sd({effect}|{factor.name})" in model.fix for effect in term.design.names):
             continue
-        is_far = is_open & (not has_offset or np.linalg.norm(root[:, span, span], axis=(1, 2)) > _DROWNING)
+        is_far = is_discrete & (not has_offset or np.linalg.norm(root[:, span, span], axis=(1, 2)) > _HUGE_SD)
         if (
             is_far.any()
             and (model.response.has_predictor_per_level or not factor.direction)
@@ -64,15 +74,16 @@ def endless_entries(model: Specification, maximum: Maximum, responses: Responses
             some_row = np.zeros(cells.max() + 1, np.intp)
             some_row[cells] = np.arange(frame.nrows)
             agrees = (outcome == outcome[:, some_row[cells]]).all(-1) & (np.bincount(cells, counts).max() > 1)
-            endless[:, (span.start <= triangles.entries[0]) & (triangles.entries[0] < span.stop)] = (is_far & agrees)[
-                :, None
-            ]
-    return endless
+            in_term = (span.start <= triangles.entries[0]) & (triangles.entries[0] < span.stop)
+            is_unbounded[:, in_term] = (is_far & agrees)[:, None]
+    return is_unbounded
 
 
 def _cells(term: GroupedDesign) -> np.ndarray | None:
-    """Codes for the smallest sets of rows that the term can shift as one, and apart from all others."""
+    """Code the smallest sets of rows that the term can shift as one, and apart from all others. None if it has none."""
     Z = term.design.matrix
-    if Z.shape[1] > 1 and len(kinds := np.unique(key := (Z @ np.cos(np.arange(Z.shape[1]))).round(9))) == Z.shape[1]:
-        return term.codes.astype(np.intp) * len(kinds) + np.searchsorted(kinds, key)  # An effect per level of a factor.
+    if Z.shape[1] > 1:
+        key = (Z @ np.cos(np.arange(Z.shape[1]))).round(9)  # Equal rows of Z have equal keys.
+        if len(patterns := np.unique(key)) == Z.shape[1]:  # The term has an effect for each level of a factor.
+            return term.codes.astype(np.intp) * len(patterns) + np.searchsorted(patterns, key)
     return term.codes if np.allclose(Z @ Z.mean(0), 1) else None

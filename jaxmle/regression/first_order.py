@@ -1,4 +1,4 @@
-"""An optax optimizer as a regression's head start. It only finds a start: Newton's method finishes, and judges."""
+"""Run an optax optimizer to find a start for a regression. Newton's method then finishes the fit and checks it."""
 
 from functools import partial
 from typing import Any
@@ -11,12 +11,12 @@ from jaxmle.problem.parameters import read_init
 from jaxmle.solver.first_order import PATIENCE, Optimizer, read_optimizer
 from jaxmle.solver.newton import Run, Task
 
-# With less than this left for a Newton step to gain, the optimizer has arrived.
+# The optimizer stops once the Newton decrement, which measures what is left to gain, is below this.
 _ARRIVED = 1e-4
 
 
 def require_optimizer(transformation: Any) -> None:
-    """Refuse what is no optax optimizer, even for a model that leaves it nothing to do."""
+    """Raise an error unless this is None or an optax optimizer, even if the model would never run it."""
     if transformation is not None:
         _for_vector(transformation, 1)
 
@@ -25,7 +25,8 @@ def optimized(transformation: Any, run: Run, task: Task) -> np.ndarray | None:
     """The best point (coordinates, responses) that an optax optimizer visits, within each task's budget.
 
     The objective is evaluated by `run`, which need not be traceable. So an optimizer that evaluates further points
-    within a step, as a line search does, sees the quadratic model of the objective there.
+    within a step, as a line search does, sees the quadratic model of the objective there. Returns None if there is no
+    optimizer, or no coordinate.
     """
     if transformation is None or not len(task.z):
         return None
@@ -40,7 +41,7 @@ def optimized(transformation: Any, run: Run, task: Task) -> np.ndarray | None:
         best_z, best = select(improves, (z, value), (best_z, best))
         moved, state = _advance(optimizer, z.T, value, gradient.T, hessian.T, state)
         moved = np.asarray(moved).T
-        # One that stands still on a slope is pausing, and runs on.
+        # A step that leaves z where it is does not count as idle, since the optimizer may only be pausing.
         idle = np.where(improves, 0, idle + (moved != z).any(0))
         is_open &= (idle < PATIENCE) & np.isfinite(moved).all(0) & ~(here.decrement < _ARRIVED)
         if not is_open.any():
@@ -60,6 +61,8 @@ def _first_state(optimizer: Optimizer, z: Array) -> Any:
 
 @partial(jax.jit, static_argnums=0)
 def _advance(optimizer: Optimizer, *batch: Any) -> tuple[Array, Any]:
+    """Take one step of the optimizer for each response. The arguments of `step` come with a first axis of responses."""
+
     def step(z: Array, value: Array, gradient: Array, hessian: Array, state: Any) -> tuple[Array, Any]:
         def model(at: Array) -> tuple[Array, Array]:
             change = hessian @ (at - z)

@@ -1,4 +1,9 @@
-"""Fit a regression of any density: directly, by Laplace's method, or by quadrature."""
+"""Fit a regression of any density: directly, by Laplace's method, or by quadrature.
+
+A fit builds the rows' log-density, finds a start, makes the objective, and hands that to the solver or, with random
+effects, to the search. Throughout, z is (responses, size) in the coordinates of the `Specification`, and `per_response`
+lists the arrays of the `rows` that have a row for each response.
+"""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -9,7 +14,7 @@ from scipy import linalg
 
 from jaxmle.linalg.cholesky import NEVER_THREADED
 from jaxmle.linalg.threads import blas_threads
-from jaxmle.numerics.arrays import select
+from jaxmle.numerics.arrays import Numeric, select
 from jaxmle.numerics.dual import Dual
 from jaxmle.objective.quadrature import MOST_POINTS
 from jaxmle.objective.rows import Derivatives, Rows
@@ -20,7 +25,7 @@ from jaxmle.regression.first_order import optimized
 from jaxmle.regression.independent import Independent
 from jaxmle.regression.kinked import Kinks
 from jaxmle.regression.laplace import AtMode, Laplace, higher_derivatives
-from jaxmle.regression.limits import Limits, barrier_weights, limit_gap
+from jaxmle.regression.limits import BarrierRows, Limits, barrier_weights, limit_gap
 from jaxmle.regression.maximum import Maximum, Method, Responses, Start, from_search, own_response
 from jaxmle.regression.named import started
 from jaxmle.regression.penalty import Penalties
@@ -39,7 +44,7 @@ from jaxmle.regression.subspace import undetermined_limits
 from jaxmle.regression.system import Block, System, build_system
 from jaxmle.running.runner import Runner
 from jaxmle.solver import status
-from jaxmle.solver.newton import new_task
+from jaxmle.solver.newton import Task, new_task
 from jaxmle.solver.shortcuts import NEAR
 from jaxmle.solver.verdict import judge
 from jaxmle.tracing.partials import Index
@@ -53,11 +58,14 @@ LARGEST_START = 1.2
 
 @dataclass(frozen=True, eq=False)
 class GeneralEstimator:
+    """The solver for a model that is not linear. Subclasses replace the rows or the objective."""
+
     model: Specification
     method: Method
-    own_gap: float | None = None  # for rows that are only a part of those fitted
+    given_gap: float | None = None  # replaces the usual `gap`, as for rows that are only a part of those fitted
 
     def solve(self, responses: Responses, capacity: int, device: Any, start: Start) -> Maximum:
+        """Fit up to `capacity` responses on a JAX `device`, from one start. The result's axis of responses is first."""
         plan_width = self.system.plan.widest if self.system else 0
         widest = max(self.model.spans.size, widest_root(self.model.covariances), plan_width)
         # BLAS's idle threads would spin, on the cores that XLA needs.
@@ -68,58 +76,59 @@ class GeneralEstimator:
         return self.maximize(responses, capacity, device, start)[0]
 
     def maximize(self, responses: Responses, capacity: int, device: Any, start: Start) -> tuple[Maximum, Any]:
-        """The maxima by the method's own rule, and the `Modes` of any effects there."""
+        """Find the maxima with the method's number of nodes. Also return the modes of any latents there, or None."""
         model, first, restriction = self.model, self._integrated, self.restriction
-        rows, own, is_valid = self.rows_for(responses)
+        rows, per_response, is_valid = self.rows_for(responses)
         z, axes = self._start(rows, responses) if start.z is None else start.z, start.axes
         budget = np.where(is_valid, self.method.max_steps, 0).astype(np.int32)
         if axes is None and self.system:
-            z = self._without_effects(rows, own, started(model, z, None, start)[0], budget, capacity, device)
+            z = self._without_effects(rows, per_response, started(model, z, None, start)[0], budget, capacity, device)
         if axes is None:
-            z, axes = self._with_variances(rows, own, started(model, z, None, start)[0] if model.effects else z)
+            z, axes = self._with_variances(
+                rows, per_response, started(model, z, None, start)[0] if model.effects else z
+            )
         z, axes = started(model, z, axes, start)
-        objectives = self._penalized(rows, own, z)
-        run, task = (
-            restriction.objectives(objectives).runner(capacity, device),
-            restriction.task(objectives.objective, z, axes),
-        )
-        kinks = self._kinks(rows, own)
-        found = restriction.lifted(self._search(run, task._replace(budget=budget), rows, own, kinks))
+        objectives = self._penalized(rows, per_response, z)
+        run = restriction.objectives(objectives).runner(capacity, device)
+        task = restriction.task(objectives.objective, z, axes)
+        kinks = self._kinks(rows, per_response)
+        search = restriction.lifted(self._search(run, task._replace(budget=budget), rows, per_response, kinks))
 
+        # REML's coefficients are the last of the effects, so their estimates and covariance come with the mode.
         directions = self._integrated_directions
         lead, lead_root, dense = z[:, self._order[:first]], np.zeros((len(z), first, first)), directions.shape[1]
         if dense:
-            modes, is_found = found.verdict.fit.point.aux.inner, found.verdict.converged[:, None, None]
+            modes, converged = search.verdict.fit.point.aux.inner, search.verdict.converged[:, None, None]
             lead = lead + modes.u[-dense:].T @ directions.T
             lead_root[..., :dense] = directions @ np.linalg.cholesky(
-                np.where(is_found, modes.covariance.T, np.eye(dense))
+                np.where(converged, modes.covariance.T, np.eye(dense))
             )
-        maximum = self._in_order(from_search(model, found, z[:, self.free], lead, lead_root))
+        maximum = self._in_order(from_search(model, search, z[:, self.free], lead, lead_root))
         code = np.where(is_valid, maximum.status, status.INVALID)
         maximum = maximum._replace(status=code, loglik=np.where(is_valid, maximum.loglik + self.reml_constant, np.nan))
         if model.wide_blocks:
-            last, count = (
-                len(modes_found := found.verdict.fit.point.aux.inner.u) - dense,
-                sum(own.count for own in model.wide_blocks),
-            )
-            maximum = maximum._replace(wide=modes_found[last - count : last].T)
+            effects = search.verdict.fit.point.aux.inner.u
+            last, count = len(effects) - dense, sum(block.count for block in model.wide_blocks)
+            maximum = maximum._replace(wide=effects[last - count : last].T)
+        assert maximum.axes is not None
         maximum = maximum._replace(loglik=maximum.loglik + self.penalties.at(maximum.z, maximum.axes))
         maximum = self._with_limits(maximum, responses)
         # A penalty can give a variance the maximum that the likelihood alone denies it.
         maximum = maximum if self._is_penalized else without_false_maxima(model, maximum, responses)
         if not self._has_latents:
             return maximum, None
-        return maximum._replace(nodes=np.full(len(z), self.method.quadrature)), found.verdict.fit.point.aux.inner
+        return maximum._replace(nodes=np.full(len(z), self.method.quadrature)), search.verdict.fit.point.aux.inner
 
     def surface(self, responses: Responses) -> tuple[Objectives, np.ndarray]:
-        """The objective in the `free` coordinates, and the usual start of all."""
-        rows, own, _ = self.rows_for(responses)
+        """Return the objectives in the `free` coordinates, and the usual start of all the coordinates."""
+        rows, per_response, _ = self.rows_for(responses)
         z = started(self.model, self._start(rows, responses), None, Start())[0]
-        z = self._with_variances(rows, own, z)[0]
-        return self._penalized(rows, own, z), z
+        z = self._with_variances(rows, per_response, z)[0]
+        return self._penalized(rows, per_response, z), z
 
     @cached_property
     def restriction(self) -> Restriction:
+        """What the model holds, for an objective in the `free` coordinates."""
         model = self.model
         held = [name for name in model.threshold_names if name in model.fix]
         if self.method.reml and held and held[0] != model.threshold_names[0]:
@@ -131,6 +140,7 @@ class GeneralEstimator:
 
     @property
     def surface_restriction(self) -> Restriction:
+        """The restriction that goes with `surface`."""
         return self.restriction
 
     @cached_property
@@ -138,45 +148,51 @@ class GeneralEstimator:
         return Penalties.of(self.model, self.method)
 
     def own_start(self) -> np.ndarray:
+        """The usual start (1, size) for the observed response, before any variances are set."""
         return self._start(self.own_rows, own_response(self.model))
 
     def pearson_squares(self, maximum: Maximum, posterior: Posterior | None) -> float:
-        """Of a quasi-likelihood's residuals."""
+        """The sum of the squared Pearson residuals of one fit, for a quasi-likelihood's dispersion."""
         frame, rows, response = self.model.frame, self.own_rows, self.model.response
-        eta = rows.predictors(maximum.z)[0] + (
-            posterior.system.to_rows(Dual(posterior.modes))[0].value if posterior else 0
-        )
+        of_effects = posterior.system.to_rows(Dual(posterior.modes))[0].value if posterior else 0
+        eta = rows.predictors(maximum.z)[0] + of_effects
         scores, counts = rows.derivatives([eta], [(0,)])[0,], frame.columns.get("freq_weights", 1.0)
         information = rowwise(type(response).information, response)({"mean": eta}, frame.row_settings)
         return float((scores**2 / information / counts).sum())
 
     def posterior(self, maximum: Maximum) -> Posterior | None:
+        """The normal approximation to the effects, given the data and one fit. None if the model has none."""
         if not self.model.blocks:
             return None
-        if (found := self._last_posterior.get(key := maximum.z.tobytes() + maximum.axes.tobytes())) is None:
+        assert maximum.axes is not None
+        key = maximum.z.tobytes() + maximum.axes.tobytes()
+        if (posterior := self._last_posterior.get(key)) is None:
             at = self.at_mode(maximum)
             system, u = at.objective.system, Dual(at.u, at.path)
             effects = system.scale(at.prior.duals(np.eye(len(at.z)))[0], u)
             slopes = np.nan_to_num(np.asarray(effects.change))
+            posterior = Posterior(system, at.factor, at.prior.duals()[0], effects.value, slopes)
             self._last_posterior.clear()
-            self._last_posterior[key] = found = Posterior(system, at.factor, at.prior.duals()[0], effects.value, slopes)
-        return found
+            self._last_posterior[key] = posterior
+        return posterior
 
     def row_scores(self, maximum: Maximum) -> dict[int, np.ndarray]:
-        """The slope of the objective in each direction of each row."""
+        """The slope (rows,) of the objective in each direction: each predictor and scalar, by its position."""
         if self.model.blocks:
-            return {k: own.value for k, own in enumerate(self.at_mode(maximum).slopes(None).of_rows)}
-        found = self.own_rows.derivatives(self.own_rows.predictors(maximum.z))
-        return {index[0]: values for index, values in found.items() if len(index) == 1}
+            return {k: slope.value for k, slope in enumerate(self.at_mode(maximum).slopes(None).of_rows)}
+        derivatives = self.own_rows.derivatives(self.own_rows.predictors(maximum.z))
+        return {index[0]: values for index, values in derivatives.items() if len(index) == 1}
 
     def block_scores(self, maximum: Maximum) -> np.ndarray:
         """By quadrature, the gradient of each of the `blocks`' terms: (blocks, coordinates)."""
+        assert maximum.axes is not None
         rule = Quadrature(self.at_mode(maximum).objective, self.blocks, self.method.quadrature)
         return rule.scores(maximum.z, rule.first_aux(maximum.z, maximum.axes))
 
     def at_mode(self, maximum: Maximum) -> AtMode:
-        """For the model's own response, with all the dense coefficients given."""
-        laplace = Laplace(self.own_rows, self._plain_system, self.model.covariances, 0, self._tilts)
+        """Find the effects' mode for the observed response at one fit. No dense coefficient is integrated out."""
+        assert maximum.axes is not None
+        laplace = Laplace(self.own_rows, self._plain_system, self.model.covariances, 0, self._maximizes_wide)
         aux = laplace.first_aux(maximum.z, maximum.axes)
         if maximum.wide is not None:
             aux.inner.u[-len(maximum.wide) :] = maximum.wide
@@ -184,11 +200,13 @@ class GeneralEstimator:
 
     @cached_property
     def own_rows(self) -> Rows:
-        rows, own, _ = self.rows_for(own_response(self.model))
-        return Objectives(rows, own, 0).member(0)
+        """The rows' log-density for the observed response."""
+        rows, per_response, _ = self.rows_for(own_response(self.model))
+        return Objectives(rows, per_response, 0).member(0)
 
     @cached_property
     def system(self) -> System | None:
+        """The sparse system of the effects, the wide factors and REML's coefficients. None if there are none."""
         model = self.model
         blocks = model.blocks
         for k, (name, predictor) in enumerate(model.frame.predictors.items()):
@@ -199,26 +217,27 @@ class GeneralEstimator:
 
     @cached_property
     def work(self) -> int:
-        """The numbers that one step goes through."""
+        """How many numbers one step goes through, as a measure of its cost."""
         return self.model.frame.nrows + (self.system.work if self.system else 0)
 
     @property
     def gap(self) -> float:
         """The log-likelihood by which these rows stop short of a limit."""
-        return self.own_gap or limit_gap(self.model.frame.nobs)
+        return self.given_gap or limit_gap(self.model.frame.nobs)
 
     @property
     def free(self) -> np.ndarray:
-        """The coordinates of the objective."""
+        """The coordinates of the objective: all but those that REML integrates out."""
         return self._order[self._integrated :]
 
     @cached_property
     def _last_posterior(self) -> dict[bytes, Posterior]:
-        """Wide coefficients need it to be fitted, and again to be tested."""
+        """A cache of one posterior, since wide coefficients need it once for their estimates and again for tests."""
         return {}
 
     @cached_property
     def _plain_system(self) -> System:
+        """The `system` without REML's dense coefficients."""
         return build_system(self.model.blocks, False) if self.method.reml or not self.system else self.system
 
     @property
@@ -227,7 +246,8 @@ class GeneralEstimator:
         return bool(self.model.effects)
 
     @property
-    def _tilts(self) -> bool:
+    def _maximizes_wide(self) -> bool:
+        """Whether wide coefficients are maximized, not integrated out, beside random effects."""
         return bool(self.model.wide_blocks and self.model.effects and not self.method.reml)
 
     @property
@@ -242,11 +262,12 @@ class GeneralEstimator:
 
     @property
     def _integrated(self) -> int:
+        """How many coordinates REML integrates out."""
         return sum(len(self.model.spans.coefficients[name]) for name in self.method.reml)
 
     @property
     def reml_constant(self) -> float:
-        """REML's prior is flat in the user's coefficients."""
+        """What REML's log-likelihood gains when its prior is made flat in the user's coefficients, not the basis."""
         total = 0.0
         for name in self.method.reml:
             design, space = self.model.frame.predictors[name].fixed, self.model.subspaces.get(name)
@@ -256,12 +277,13 @@ class GeneralEstimator:
 
     @cached_property
     def _integrated_directions(self) -> np.ndarray:
-        """Those in which REML integrates, with a row for each coordinate that it takes from the objective."""
+        """The directions in which REML integrates, as columns with a row for each of the coordinates concerned."""
         spaces, spans = self.model.subspaces, self.model.spans.coefficients
         blocks = [spaces[name].directions if name in spaces else np.eye(len(spans[name])) for name in self.method.reml]
         return linalg.block_diag(*blocks) if blocks else np.zeros((0, 0))
 
     def _in_order(self, maximum: Maximum) -> Maximum:
+        """Put a fit whose coordinates are in `_order` back in the order of the model."""
         back = np.argsort(self._order)
         return maximum._replace(
             **{name: getattr(maximum, name)[:, back] for name in ("z", "side", "root", "blamed", "direction")}
@@ -269,7 +291,7 @@ class GeneralEstimator:
 
     @cached_property
     def _barriers(self) -> dict[str, np.ndarray]:
-        """The rows' weights, for each predictor that can reach a limit in some of them."""
+        """The rows' weights in the barrier of `limits.py`, for each predictor that can reach a limit."""
         model, frame = self.model, self.model.frame
         return {
             name: barrier_weights(predictor.fixed.matrix, frame.columns.get("freq_weights", 1.0), self.gap)
@@ -278,84 +300,78 @@ class GeneralEstimator:
         }
 
     def _unit(self, y: np.ndarray) -> np.ndarray:
-        """What a barrier measures sigma against."""
+        """The spread (responses, 1) of each response, against which a barrier measures sigma."""
         spread = np.where(np.isfinite(y), y, 0).std(-1, keepdims=True)
         return np.where((spread > 0) & (not self.model.response.is_log_linear), spread, 1.0)
 
     def rows_for(self, responses: Responses) -> tuple[Rows, list[np.ndarray], np.ndarray]:
-        """In all the coordinates; which of their arrays have a row per response; and which responses are valid."""
+        """Build the rows' log-density for a batch of responses, as a function of all the coordinates.
+
+        Also returns those of its arrays that have a row per response, and which responses are valid.
+        """
         model, frame, y = self.model, self.model.frame, np.asarray(responses.values)
         is_valid = np.asarray(model.response.is_valid(frame, y).all(-1))
         y = y if is_valid.all() else np.where(is_valid[:, None], y, np.nan)
         columns = model.response.columns(frame, y) | {barrier_column(k): v for k, v in self._barriers.items()}
         if self._barriers:
             columns["unit"] = self._unit(y) + np.zeros(frame.nrows)
-        if (
-            weights := frame.columns.get("freq_weights") if responses.weights is None else responses.weights
-        ) is not None:
+        weights = frame.columns.get("freq_weights") if responses.weights is None else responses.weights
+        if weights is not None:
             columns["freq_weights"] = weights
-        designs, offsets = (
-            [own[k] for own in ((p.fixed.matrix, p.offset) for p in frame.predictors.values())] for k in (0, 1)
-        )
-        own = [
-            values
-            for name, values in columns.items()
-            if values.ndim > 1 and name not in frame.columns.keys() - {"freq_weights"}
-        ]
+        designs: list[np.ndarray | None] = [predictor.fixed.matrix for predictor in frame.predictors.values()]
+        offsets = [predictor.offset for predictor in frame.predictors.values()]
+        common = frame.columns.keys() - {"freq_weights"}
+        per_response = [values for name, values in columns.items() if values.ndim > 1 and name not in common]
         if responses.offsets is not None:
-            own.append(responses.offsets + (0.0 if offsets[0] is None else offsets[0]))
-            offsets[0] = own[-1]
+            per_response.append(responses.offsets + (0.0 if offsets[0] is None else offsets[0]))
+            offsets[0] = per_response[-1]
         names, spans = tuple(frame.predictors), tuple(model.spans.coefficients.values())
-        if count := model.response.thresholds:
+        if count := model.response.thresholds:  # Two more directions pick the thresholds on each side of a row's level.
             picks = [1.0 * (y[..., None] == np.arange(first, first + count)) for first in (2, 1)]
-            names, spans, designs, own = (
-                (*names, "lower", "upper"),
-                (*spans, *[model.spans.thresholds] * 2),
-                designs + picks,
-                own + picks,
-            )
+            names += ("lower", "upper")
+            spans += (model.spans.thresholds,) * 2
+            designs += picks
+            per_response += picks
         spans += tuple(range(k, k + 1) for k in model.spans.scalars)
-        designs, offsets = (each + [None] * (len(spans) - len(each)) for each in (designs, offsets))
+        designs += [None] * (len(spans) - len(designs))
+        offsets += [None] * (len(spans) - len(offsets))
         program, read, shared = model.response.density(names, tuple(columns))
         random = sorted(
-            {own.direction for own in model.effects} | {k for k, name in enumerate(names) if name in self.method.reml}
+            {term.direction for term in model.effects} | {k for k, name in enumerate(names) if name in self.method.reml}
         )
-        random = random and sorted({*random, *(own.direction for own in model.wide_blocks)})
+        random = random and sorted({*random, *(block.direction for block in model.wide_blocks)})
         higher = higher_derivatives(len(spans), random) if self.method.quadrature == 1 else ()
-        return (
-            Rows(program, spans, frame.nrows, designs, offsets, [columns[name] for name in read], shared, higher),
-            own,
-            is_valid,
-        )
+        rows = Rows(program, spans, frame.nrows, designs, offsets, [columns[name] for name in read], shared, higher)
+        return rows, per_response, is_valid
 
-    def _penalized(self, rows: Rows, own: list[np.ndarray], z: np.ndarray) -> Objectives:
+    def _penalized(self, rows: Rows, per_response: list[np.ndarray], z: np.ndarray) -> Objectives:
         """The objectives in the `free` coordinates, less any penalties. `z` is a start of all the coordinates."""
-        objectives = self._objectives(rows, own, z[:, self._order[: self._integrated]])
+        objectives = self._objectives(rows, per_response, z[:, self._order[: self._integrated]])
         return self.penalties.subtracted_from(objectives, self.model.spans.size, self.free)
 
-    def _objectives(self, rows: Rows, own: list[np.ndarray], lead: np.ndarray) -> Objectives:
-        """The coefficients that REML integrates out become effects, measured from `lead`."""
+    def _objectives(self, rows: Rows, per_response: list[np.ndarray], lead: np.ndarray) -> Objectives:
+        """The log-likelihoods in the `free` coordinates, with any effects integrated out.
+
+        The coefficients that REML integrates out become effects, measured from `lead` (responses, coefficients).
+        """
         model, nodes = self.model, self.method.quadrature
         if self._integrated:
-            places, spans, offsets, first = (
-                np.argsort(self._order) - self._integrated,
-                list(rows.spans),
-                list(rows.offsets),
-                0,
-            )
-            designs = list(rows.designs)
+            places, first = np.argsort(self._order) - self._integrated, 0
+            spans, designs, offsets = list(rows.spans), list(rows.designs), list(rows.offsets)
             for name in self.method.reml:
                 k, X = list(model.frame.predictors).index(name), model.frame.predictors[name].fixed.matrix
-                offsets[k] = lead[:, first : (first := first + X.shape[1])] @ X.T + (
-                    0.0 if offsets[k] is None else offsets[k]
-                )
-                spans[k], designs[k], own = range(0), X[:, :0], [*own, np.asarray(offsets[k])]
+                offset = offsets[k]
+                offsets[k] = lead[:, first : first + X.shape[1]] @ X.T + (0.0 if offset is None else offset)
+                first += X.shape[1]
+                spans[k], designs[k], per_response = range(0), X[:, :0], [*per_response, np.asarray(offsets[k])]
             spans = [range(places[span.start], places[span.start] + len(span)) if span else range(0) for span in spans]
             rows = replace(rows, spans=tuple(spans), designs=designs, offsets=offsets)
         objective: Any = Independent(rows)
         if self.system:
             covariances = model.covariances + [Covariance()] * (len(self.system.shapes) - len(model.covariances))
-            objective = Laplace(rows, self.system, covariances, self._integrated_directions.shape[1], self._tilts)
+            objective = Laplace(
+                rows, self.system, covariances, self._integrated_directions.shape[1], self._maximizes_wide
+            )
         if nodes > 1:
             objective = Quadrature(objective, self.blocks, nodes)
         numbers = self.work * (1 + (model.spans.size if self.system else 1))
@@ -365,11 +381,11 @@ class GeneralEstimator:
             and len(self.system.plan.batches) <= policy().most_compiled_batches
             and not model.wide_blocks
         )
-        return Objectives(objective, own, numbers, can_be_traced, is_simple)
+        return Objectives(objective, per_response, numbers, can_be_traced, is_simple)
 
     @cached_property
     def blocks(self) -> EffectBlocks:
-        """For the method's rule of quadrature."""
+        """The independent blocks of effects for the method's quadrature. Raises a ValueError if they are too large."""
         nodes = self.method.quadrature
         if self.method.reml:
             raise ValueError(
@@ -386,78 +402,85 @@ class GeneralEstimator:
         return blocks
 
     def _start(self, rows: Rows, responses: Responses) -> np.ndarray:
+        """Start the coefficients, thresholds and scalars by the response's rule, on a sample of the rows."""
         model, frame, count = self.model, self.model.frame, len(responses.values)
         size = max(policy().start_rows, 20 * frame.mean.fixed.width)
-        some, weights = weighted_sample([predictor.fixed.matrix for predictor in frame.predictors.values()], size)
+        sample, weights = weighted_sample([predictor.fixed.matrix for predictor in frame.predictors.values()], size)
         columns = model.response.columns(frame, np.asarray(responses.values))
-        d, z = (
-            {name: values[..., some] for name, values in columns.items() if name in ("y", "trials")},
-            np.zeros((count, model.spans.size)),
-        )
+        d = {name: values[..., sample] for name, values in columns.items() if name in ("y", "trials")}
+        z = np.zeros((count, model.spans.size))
         for name in sorted(frame.columns.keys() & {"trials", "freq_weights", "var_weights"}):
-            weights = weights * frame.columns[name][some]
+            weights = weights * frame.columns[name][sample]
 
-        def project(name: str, target: Any) -> np.ndarray:
-            """By the normal equations, since the design is near orthonormal. A column these rows lack gets 0."""
+        def project(name: str, target: Numeric) -> np.ndarray:
+            """Set a predictor's coefficients in z by least squares on `target`, and return its fitted values.
+
+            The normal equations suffice, since the design is near orthonormal. A column that the sample lacks gets 0.
+            """
             k = list(frame.predictors).index(name)
-            X, offset = (
-                frame.predictors[name].fixed.matrix[some],
-                0.0 if rows.offsets[k] is None else np.asarray(rows.offsets[k])[..., some],
-            )  # type: ignore[index]
+            X = frame.predictors[name].fixed.matrix[sample]
+            offset = 0.0 if rows.offsets[k] is None else np.asarray(rows.offsets[k])[..., sample]
             weighted = X.T * (weights / weights.sum())
-            coef = (target - offset + 0 * weights) @ np.linalg.solve(
-                weighted @ X + 1e-13 * np.eye(X.shape[1]), weighted
-            ).T
+            projection = np.linalg.solve(weighted @ X + 1e-13 * np.eye(X.shape[1]), weighted)
+            coef = (target - offset + 0 * weights) @ projection.T
             z[:, model.spans.coefficients[name]] = coef
             return coef @ X.T + offset
 
-        found, (layout, settings) = model.response.start(d, weights, project), model.response.layout
-        z[:, model.spans.thresholds] = found.get("thresholds", 0.0)
+        starts, (layout, settings) = model.response.start(d, weights, project), model.response.layout
+        z[:, model.spans.thresholds] = starts.get("thresholds", 0.0)
         if model.spans.scalars:
             pairs = zip(layout.entries, settings, strict=True)
-            z[:, model.spans.scalars] = layout.start([s._replace(start=found.get(e.name, s.start)) for e, s in pairs])
+            z[:, model.spans.scalars] = layout.start([s._replace(start=starts.get(e.name, s.start)) for e, s in pairs])
         return z
 
     def _without_effects(
-        self, rows: Rows, own: list[np.ndarray], z: np.ndarray, budget: np.ndarray, capacity: int, device: Any
+        self, rows: Rows, per_response: list[np.ndarray], z: np.ndarray, budget: np.ndarray, capacity: int, device: Any
     ) -> np.ndarray:
-        """The start, moved to the maximum of the dense fixed part on some of the rows, where that has one."""
+        """Move the start z to the maximum of the model without its effects, where that has a clear one."""
         size = self.model.spans.scalars.stop
         if capacity == 1:
-            rows = Independent(Objectives(rows, own, 0).member(0)).sample.rows
-            if rows.count < self.model.frame.nrows and not is_representative(
-                rows.designs[: len(self.model.frame.predictors)]
-            ):
+            rows = Independent(Objectives(rows, per_response, 0).member(0)).sample.rows
+            frame = self.model.frame
+            if rows.count < frame.nrows and not is_representative(rows.designs[: len(frame.predictors)]):
                 return z
         task = new_task(z[:, :size].T, 0, self.model.edges[:size, None])._replace(budget=np.minimum(budget, 30))
-        fit = Objectives(Independent(rows), own, rows.count).runner(capacity, device)(task)
-        is_sure = (fit.outcome == status.INTERIOR) & (
-            np.where(task.constrained, (fit.root**2).sum(1), 0).max(0, initial=0) < 4
-        )
+        fit = Objectives(Independent(rows), per_response, rows.count).runner(capacity, device)(task)
+        largest_variance = np.where(task.constrained, (fit.root**2).sum(1), 0).max(0, initial=0)
+        is_sure = (fit.outcome == status.INTERIOR) & (largest_variance < 4)
         return np.hstack([np.where(is_sure[:, None], fit.z.T, task.z.T), z[:, size:]])
 
-    def _row_derivatives(self, rows: Rows, own: list[np.ndarray], z: np.ndarray, wanted: list[Index]) -> Derivatives:
-        """Of each row's density in its predictors, without the effects: (responses, rows) each."""
-        stacked = StackedRows(rows, own, len(z))
+    def _row_derivatives(
+        self, rows: Rows, per_response: list[np.ndarray], z: np.ndarray, wanted: list[Index]
+    ) -> Derivatives:
+        """The `wanted` derivatives (responses, rows) of the rows' log-densities, with the effects at zero."""
+        stacked = StackedRows(rows, per_response, len(z))
         return stacked.derivatives(stacked.predictors(z), wanted)
 
-    def _kinks(self, rows: Rows, own: list[np.ndarray]) -> Kinks:
-        of_first = Objectives(rows, own, 0).member(0)
+    def _kinks(self, rows: Rows, per_response: list[np.ndarray]) -> Kinks:
+        """Where the objective has kinks. Corners can be rounded only if no value is held."""
+        of_first = Objectives(rows, per_response, 0).member(0)
         kinks = Kinks.of(self.model.response.is_kinked, of_first, self.system, self.penalties.program)
         return kinks if self.restriction.is_empty else kinks._replace(rows=None)
 
-    def _with_variances(self, rows: Rows, own: list[np.ndarray], z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """From the spread of each level's score. The axes' unit is one row's error in measuring a predictor."""
+    def _with_variances(
+        self, rows: Rows, per_response: list[np.ndarray], z: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Start the variances from the spread of the levels' scores. Returns a copy of z, and the axes.
+
+        The unit of an axis is the error with which one row measures its predictor.
+        """
         model, z, shape = self.model, z.copy(), (len(z), rows.count)
         if not model.effects:
             return z, np.zeros((len(z), 0, 0))
-        wanted = [(own.direction,) * order for own in model.effects for order in (1, 2)]
-        found = self._row_derivatives(rows, own, z, wanted)
+        wanted = [(term.direction,) * order for term in model.effects for order in (1, 2)]
+        derivatives = self._row_derivatives(rows, per_response, z, wanted)
         is_bounded = model.response.is_ready_made and model.response.link.name in ("log", "logit", "probit", "cloglog")
         units = [np.zeros((0, len(z)))]
         for term, placement in model.placed[: len(model.effects)]:
-            scores, bends = (np.nan_to_num(found.get((term.direction,) * k, np.zeros(shape))) for k in (1, 2))
-            weights = np.where(bends.mean(1, keepdims=True) < 0, abs(bends), scores**2)
+            scores, curvatures = (
+                np.nan_to_num(derivatives.get((term.direction,) * k, np.zeros(shape))) for k in (1, 2)
+            )
+            weights = np.where(curvatures.mean(1, keepdims=True) < 0, abs(curvatures), scores**2)
             unit = np.where(weights.any(1), weights.mean(1), 1.0) ** -0.5
             total, information = term.level_scores(scores, weights)
             damped = (information + information.mean(-1, keepdims=True) / 2 + 1e-300) ** -2
@@ -470,13 +493,14 @@ class GeneralEstimator:
             units += [np.broadcast_to(unit, variance.shape)] * term.is_unstructured
         return z, model.axes(np.tile(np.eye(model.triangles.size), (len(z), 1, 1)), np.concatenate(units).T)
 
-    def _search(self, run: Runner, task: Any, rows: Rows, own: list[np.ndarray], kinks: Kinks) -> Found:
+    def _search(self, run: Runner, task: Task, rows: Rows, per_response: list[np.ndarray], kinks: Kinks) -> Found:
+        """Climb to the maxima, after any head start. With random effects, also search for higher ones and for zeros."""
         model, is_kinked, no = self.model, kinks.anywhere, np.zeros(len(task.budget), bool)
         near = optimized(self.method.optimizer, run, task)
         if not model.effects:
             takes_sample = not self.system and policy().starts_from_sample(rows.count) and self.restriction.is_empty
             if near is None and takes_sample and len(no) == 1:
-                near = self._without_effects(rows, own, task.z.T, task.budget, 1, None).T
+                near = self._without_effects(rows, per_response, task.z.T, task.budget, 1, None).T
                 has_maximum = (near != task.z).any()  # in the sample
                 is_plain = not (is_kinked or self._barriers or self._is_penalized or model.frame.batches)
                 if is_plain and has_maximum and policy().prefers_cheap_curvature(len(near)):
@@ -501,8 +525,8 @@ class GeneralEstimator:
             np.minimum(1, counts / rows.count),
             *model.switches_and_ranges(self._integrated),
             self.work <= CHEAP,
-            False,
-            lambda: False,
+            False,  # The objective is an approximation,
+            lambda: False,  # and the levels are not known to be even.
             is_kinked=is_kinked,
             settle_kinks=kinks.settle,
         )
@@ -516,32 +540,29 @@ class GeneralEstimator:
             task, near = task._replace(aux=ahead.aux), ahead.z
         return Search(run, task, self.restriction.variances(variances), near).finish()
 
-    def _head_start(self, run: Runner, task: Any) -> Any:
-        """Where the rows cost more than the factorization, exact Hessians are cheap enough to take over early."""
+    def _head_start(self, run: Runner, task: Task) -> Task | None:
+        """Move the task near its maximum with an approximate Hessian, or return None if there is none.
+
+        Where the rows cost more than the factorization, exact Hessians are cheap enough to take over early.
+        """
         return run.head_start(task, 1.0 if self.work < 2 * self.model.frame.nrows else NEAR)
 
     def _with_limits(self, maximum: Maximum, responses: Responses) -> Maximum:
+        """Record the directions in which coefficients are undetermined or run to a limit."""
         if self.model.is_part:
             spaces = [(self.model.spans.coefficients[name], space) for name, space in self.model.subspaces.items()]
             return maximum._replace(limits=undetermined_limits(self.model.spans.size, spaces))
         if not self._barriers:
             return maximum
-        model, found, unit = self.model, list[Any](), self._unit(np.asarray(responses.values))
+        model, predictors, unit = self.model, [], self._unit(np.asarray(responses.values))
+        counts = model.frame.columns.get("freq_weights", 1.0)
         for name, weights in self._barriers.items():
             predictor, span = model.frame.predictors[name], model.spans.coefficients[name]
-            eta = maximum.z[:, span] @ predictor.fixed.matrix.T + (
-                0.0 if predictor.offset is None else predictor.offset
-            )
-            depths = rowwise(type(model.response).depth, model.response, name)(eta, unit)
-            found.append(
-                (
-                    slice(span.start, span.stop),
-                    predictor.fixed.matrix,
-                    weights * model.frame.columns.get("freq_weights", 1.0),
-                    *depths,
-                )
-            )
-        limits = Limits.find(maximum.root @ maximum.root.mT, found)
+            X = predictor.fixed.matrix
+            eta = maximum.z[:, span] @ X.T + (0.0 if predictor.offset is None else predictor.offset)
+            depth, rate = rowwise(type(model.response).depth, model.response, name)(eta, unit)
+            predictors.append(BarrierRows(slice(span.start, span.stop), X, weights * counts, depth, rate))
+        limits = Limits.find(maximum.root @ maximum.root.mT, predictors)
         is_held = limits.axes.any((1, 2)) & (maximum.status == status.INTERIOR)
         code = np.where(is_held, status.BOUNDARY, maximum.status)
         return maximum._replace(

@@ -31,17 +31,22 @@ _INSIDE, _ON_EDGE = 0.95, 1 - 1e-12
 
 @dataclass(frozen=True, eq=False)
 class HeldTerm:
-    """Its own coordinates are the free log standard deviations, the free partial correlations, and B by rows."""
+    """An unstructured term of k effects, split into the tied and the free ones.
+
+    The *tied coordinates* are those of M and B. In order, they are the tied effects' log standard deviations and
+    partial correlations, where those are not held, and then B by rows.
+    """
 
     transform: np.ndarray  # (k, k): from the term's basis to the user's effects
-    tied: list[int]
-    free: list[int]
+    tied: list[int]  # positions among the user's effects
+    free: list[int]  # likewise
     sd: np.ndarray  # of the tied effects, NaN where it is not held
     cor: np.ndarray  # among them, likewise
     names: list[str]  # of their standard deviations
 
     @classmethod
     def of(cls, group: str, design: Design, fix: Mapping[str, float]) -> "HeldTerm":
+        """Split the effects of a `design`, whose grouping factor is named `group`, by the values in `fix`."""
         sd, cor = term_values(group, design.names, fix)
         partners = (~np.isnan(cor) & (sd != 0) & (sd != 0)[:, None]).sum(1)
         is_tied = (sd > 0) | (partners > 0)
@@ -59,20 +64,20 @@ class HeldTerm:
 
     @cached_property
     def edges(self) -> np.ndarray:
-        """Of its own coordinates."""
+        """For each tied coordinate, at which of its infinities a parameter reaches a limit."""
         bounded = np.isnan(self.sd).sum() + len(self._open_pairs)
         return np.repeat([BOTH_EDGES, NO_EDGE], [bounded, len(self.tied) * len(self.free)])
 
     @property
     def is_log(self) -> np.ndarray:
-        """Which of its own coordinates are the logarithms of standard deviations."""
+        """Which of the tied coordinates are the logarithms of standard deviations."""
         return np.arange(len(self.edges)) < np.isnan(self.sd).sum()
 
     @cached_property
     def directions(self) -> np.ndarray:
         """Axes of length 1 in the term's basis (k, k): for the tied effects, the free ones, and those left out.
 
-        The free ones are orthonormal, and move no other effect. Each of the rest moves no effect but its own and those.
+        The free axes are orthonormal, and move only free effects. Any other axis moves one more effect besides those.
         """
         count = len(self.transform)
         if len(self.free) == count:
@@ -90,10 +95,10 @@ class HeldTerm:
         return slice(len(self.tied), len(self.tied) + len(self.free))
 
     def first_columns(self, coordinates: Array, rotation: Array, unit: Array) -> Array:
-        """M above B, in the term's axes, for one response.
+        """The first columns of the root, M stacked above B, in the term's axes and for one response.
 
         Args:
-            coordinates: Its own.
+            coordinates: The tied coordinates.
             rotation: (free, free): the axes of L, in terms of `directions`.
             unit: The standard deviation that a step of 1 along an axis stands for.
         """
@@ -105,14 +110,18 @@ class HeldTerm:
         return xp.concatenate([sd[:, None] * self._correlation_root(xp.tanh(partials)), below])
 
     def nearest(self, root: np.ndarray, floor: float) -> tuple[np.ndarray, np.ndarray]:
-        """Its own coordinates, and L L', for roots (responses, k, k) in the term's basis and the units of its axes.
+        """Find the tied coordinates (responses, count) and L L' (responses, free, free) for given covariances.
 
-        They give the same covariance if that has the held values. With a `floor` for the variances, they make a start.
+        They reproduce the covariance exactly if it has the held values.
+
+        Args:
+            root: (responses, k, k): roots of the covariances, in the term's basis and in the units of its axes.
+            floor: Zero, or for a start the least variance. A start's correlations are also kept well inside (-1, 1).
         """
         root = np.linalg.solve(self.directions, np.nan_to_num(root))
         cov, count, kept = root @ root.mT, len(self.tied), self.within.stop
-        lost = cov[:, kept:, kept:] + 1e4 * _RIDGE * np.eye(cov.shape[1] - kept)
-        cov = cov[:, :kept, :kept] - cov[:, :kept, kept:] @ np.linalg.solve(lost, cov[:, kept:, :kept])
+        dropped = cov[:, kept:, kept:] + 1e4 * _RIDGE * np.eye(cov.shape[1] - kept)
+        cov = cov[:, :kept, :kept] - cov[:, :kept, kept:] @ np.linalg.solve(dropped, cov[:, kept:, :kept])
         if not count:
             return np.zeros((len(cov), 0)), cov
         sd = np.sqrt(np.diagonal(cov, 0, 1, 2)[:, :count].clip(floor + _RIDGE**2))
@@ -125,7 +134,7 @@ class HeldTerm:
             partials[:, k] = -precision[:, -1, -2] / np.sqrt(abs(precision[:, -1, -1] * precision[:, -2, -2]))
         partials = partials.clip(-largest, largest)
         with np.errstate(invalid="ignore"):
-            above = np.array([self._correlation_root(each) for each in partials])
+            above = np.array([self._correlation_root(values) for values in partials])
         if (is_infeasible := ~np.isfinite(above).all((1, 2))).any():
             partials[is_infeasible], above[is_infeasible] = 0.0, self._correlation_root(0 * partials[0])
         slopes = cov[:, count:, :count] @ np.linalg.pinv(sd[..., None] * above, 1e-8).mT
@@ -133,16 +142,18 @@ class HeldTerm:
         return np.hstack(coordinates), cov[:, count:, count:] - slopes @ slopes.mT
 
     def _split(self, coordinates: Array) -> tuple[Array, Array, Array]:
+        """Split the tied coordinates into log standard deviations, transformed partial correlations, and B."""
         first = int(np.isnan(self.sd).sum())
         second = first + len(self._open_pairs)
         return coordinates[:first], coordinates[first:second], coordinates[second:]
 
     def _order(self, row: int) -> list[int]:
-        """The earlier tied effects: first those whose correlation with this one is held."""
+        """List the tied effects before `row`, beginning with those whose correlation with it is held."""
         return sorted(range(row), key=lambda earlier: np.isnan(self.cor[row, earlier]))
 
     @cached_property
     def _open_pairs(self) -> list[tuple[int, int]]:
+        """The pairs of tied effects whose correlation is not held, in the order of their coordinates."""
         return [(i, j) for i in range(len(self.tied)) for j in self._order(i) if np.isnan(self.cor[i, j])]
 
     def _correlation_root(self, partials: Array) -> Array:

@@ -1,4 +1,4 @@
-"""Kinks in a hand-written density of predictors, or in a penalty on them."""
+"""Find a maximum that lies on a kink of a hand-written density of predictors, or of a penalty."""
 
 from typing import Any, NamedTuple
 
@@ -32,10 +32,11 @@ class Kinks(NamedTuple):
 
     @classmethod
     def of(cls, is_kinked: bool, rows: Rows | None, system: System | None, penalty: Program | None) -> "Kinks":
-        """`is_kinked` speaks of the density of the `rows`. `system` holds any effects, and `penalty` takes z."""
+        """Locate the kinks, given whether the density of the `rows` has any, the effects' `system`, and the penalty."""
         if not (is_kinked or (penalty and has_kink(penalty, [0]))):
             return cls()
-        return cls(True, bool(is_kinked and rows and kinked_effects(rows, system)), None if system or penalty else rows)
+        in_effects = bool(is_kinked and rows and kinked_effects(rows, system))
+        return cls(True, in_effects, None if system or penalty else rows)
 
     def settle(self, run: Run, task: Task, verdict: Verdict) -> Verdict:
         """Replace the failures of a batch by verified maxima on kinks, where there are any."""
@@ -43,12 +44,17 @@ class Kinks(NamedTuple):
             return verdict
         if self.in_effects:  # The objective is not finite wherever the effects' mode lies on a kink.
             return verdict._replace(cause=np.where(verdict.cause == status.SUPPORT, status.KINK, verdict.cause))
-        summed = self.rows or (self.whole and self.whole[0].terms) if len(task.budget) == 1 else None
+        summed: Rows | Terms | None = None  # Corners are rounded only for a single response.
+        if len(task.budget) == 1:
+            summed = self.whole[0].terms if self.whole and not self.rows else self.rows
         if not summed or not is_roundable(summed.program, range(len(summed.spans))):
             verdict = settle_by_bundle(run, task, verdict)
         if not summed or verdict.converged[0]:
             return verdict
-        return _by_rounding(*(self.whole or _as_one_program(summed, task)), task, verdict)  # type: ignore[arg-type]
+        if self.whole:
+            return _by_rounding(*self.whole, task, verdict)
+        assert self.rows is not None
+        return _by_rounding(*_as_one_program(self.rows, task), task, verdict)
 
 
 def kinked_effects(rows: Rows, system: System | None) -> list[int]:
@@ -58,22 +64,25 @@ def kinked_effects(rows: Rows, system: System | None) -> list[int]:
 
 
 def _as_one_program(rows: Rows, task: Task) -> tuple[Model, Arguments]:
-    """A corner's unit comes from all the rows, so they are traced as one function."""
+    """Trace all the rows as one function of z, since the scale on which a corner is rounded depends on them all."""
 
     def terms(z: Array) -> Array:
         moving = [jax.numpy.broadcast_to(eta, rows.count) for eta in rows.predictors(z)]
-        return jax.vmap(lambda *own: rows.program.run([*own, *rows.shared])[0])(*moving, *rows.columns)
+        return jax.vmap(lambda *row: rows.program.run([*row, *rows.shared])[0])(*moving, *rows.columns)
 
     program, _, captured, _ = take_snapshot(terms, [task.z[:, 0]], 1, "loglik")
     return Model(Terms(program, (range(len(task.z)),)), None, len(task.z), 0, 0), Arguments(captured, None, [])
 
 
 def _by_rounding(model: Model, arguments: Arguments, task: Task, verdict: Verdict) -> Verdict:
-    """For a batch of one."""
+    """Look for the maximum on a kink by rounding the corners of `model`, for a batch of one response."""
 
     def with_aux(verdict: Verdict, aux: Any) -> Verdict:
         return verdict._replace(fit=verdict.fit._replace(point=verdict.fit.point._replace(aux=aux)))
 
-    runs, aux = [run_compiled(each, arguments) for each in (model, model.rounded)], model.first_extras(np.zeros(0))
-    found = settle_kinks(runs[0], runs[1], take(task, 0)._replace(aux=aux), with_aux(take(verdict, 0), aux))
-    return jax.tree.map(lambda leaf: np.asarray(leaf)[..., None], with_aux(found, take(verdict.fit.point.aux, 0)))
+    runs, aux = (
+        [run_compiled(version, arguments) for version in (model, model.rounded)],
+        model.first_extras(np.zeros(0)),
+    )
+    settled = settle_kinks(runs[0], runs[1], take(task, 0)._replace(aux=aux), with_aux(take(verdict, 0), aux))
+    return jax.tree.map(lambda leaf: np.asarray(leaf)[..., None], with_aux(settled, take(verdict.fit.point.aux, 0)))

@@ -5,11 +5,11 @@ method, a faint barrier stops the climb just short. The fit is then an ordinary 
 and the directions that the barrier alone holds are the limits.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from jaxmle.numerics.arrays import Array, namespace
+from jaxmle.numerics.arrays import Array, Numeric, namespace
 
 # The log-likelihood by which a climb stops short of each limit, and what each row adds to that for its rounding.
 _GAP, _GAP_OF_A_ROW = 1e-5, 1e-10
@@ -18,21 +18,38 @@ _ONSET, _POWER = 12.0, 8
 
 
 def limit_gap(nobs: float) -> float:
+    """The log-likelihood by which a fit to `nobs` rows stops short of a limit."""
     return _GAP + _GAP_OF_A_ROW * nobs
 
 
-def barrier_weights(X: np.ndarray, counts: Any, gap: float) -> np.ndarray:
-    """By leverage, so that a rare level is held as firmly as a common one."""
+def barrier_weights(X: np.ndarray, counts: Numeric, gap: float) -> np.ndarray:
+    """Each row's weight in the barrier of a predictor whose design is `X`. `counts` are the frequency weights.
+
+    The weights follow the leverages, so that a rare level is held as firmly as a common one.
+    """
     return gap * np.einsum("nk,nk->n", X, X) / (len(X) * counts)
 
 
 def barrier(depth: Array) -> Array:
-    """`depth` is minus the logarithm of a row's distance from its limit. Slow growth spares a steep predictor."""
+    """The barrier at `depth`, which is minus the logarithm of a row's distance from its limit.
+
+    It grows only logarithmically, so that it hardly biases a steep predictor.
+    """
     return _ONSET / _POWER * namespace(depth).log1p((depth / _ONSET) ** _POWER)
 
 
+class BarrierRows(NamedTuple):
+    """The rows of one predictor that has a barrier, at the fitted coefficients."""
+
+    span: slice  # the predictor's coordinates
+    design: np.ndarray  # (rows, coefficients)
+    weights: np.ndarray  # (rows,): in the barrier
+    depth: np.ndarray  # (..., rows)
+    rate: np.ndarray  # (..., rows): the slope of `depth` in the predictor
+
+
 class Limits(NamedTuple):
-    """In the basis coefficients. Any axis of responses is first."""
+    """The directions, among a fit's coordinates, in which it runs to a limit. Any axis of responses is first."""
 
     axes: np.ndarray  # a root of the covariance in the directions that the barrier holds, with zero for other columns
     others: np.ndarray  # the projection that leaves those directions out
@@ -40,16 +57,16 @@ class Limits(NamedTuple):
     gain: np.ndarray  # the log-likelihood at the limit, less the objective
 
     @classmethod
-    def find(cls, cov: np.ndarray, predictors: list[tuple[slice, np.ndarray, np.ndarray, Any, Any]]) -> "Limits":
-        """Each predictor has its span, design, barrier weights, depths, and the depths' slope in the predictor."""
+    def find(cls, cov: np.ndarray, predictors: list[BarrierRows]) -> "Limits":
+        """Find the directions that owe their curvature to the barrier, given the covariance (..., size, size)."""
         cov = np.nan_to_num(cov)
-        gain, pull, curvature = np.zeros(cov.shape[:-2]), np.zeros(cov.shape[:-1]), np.zeros_like(cov)
+        gain, gradient, curvature = np.zeros(cov.shape[:-2]), np.zeros(cov.shape[:-1]), np.zeros_like(cov)
         for span, X, weights, depth, rate in predictors:
             ratio = np.nan_to_num(depth).clip(0, 1e30) / _ONSET
             slope = weights * ratio ** (_POWER - 1) / (1 + ratio**_POWER)
             gain += barrier(_ONSET * ratio) @ weights
-            pull[..., span] = np.nan_to_num(slope * rate) @ X
-            # The likelihood nears its limit exponentially, so its curvature is the slope with which the barrier pulls.
+            gradient[..., span] = np.nan_to_num(slope * rate) @ X
+            # The likelihood nears its limit exponentially, so its curvature equals the slope of the barrier.
             for k in np.ndindex(gain.shape):
                 curvature[k][span, span] = (X.T * slope[k] * np.nan_to_num(rate[k]) ** 2) @ X
         values, vectors = np.linalg.eigh(curvature)
@@ -59,13 +76,14 @@ class Limits(NamedTuple):
         shares = np.where((shares[..., -1:] > 0.3) & (shares > 1e-3), shares, np.inf)[..., None, :]
         duals = root @ vectors / np.sqrt(shares)
         axes = cov @ duals
-        drift = (axes / shares.clip(0.3) @ (axes.mT @ pull[..., None]))[..., 0]
-        return cls(axes, np.eye(cov.shape[-1]) - axes @ duals.mT, drift, gain + (drift * pull).sum(-1))
+        drift = (axes / shares.clip(0.3) @ (axes.mT @ gradient[..., None]))[..., 0]
+        return cls(axes, np.eye(cov.shape[-1]) - axes @ duals.mT, drift, gain + (drift * gradient).sum(-1))
 
-    def mark(self, rows: np.ndarray, values: Any, root: np.ndarray) -> np.ndarray:
-        """`values` of `rows @ estimate`, infinite where those go to a limit, and NaN where it leaves them open.
+    def mark(self, rows: np.ndarray, values: Numeric, root: np.ndarray) -> np.ndarray:
+        """Return the `values` of the linear combinations `rows @ estimate`, with those that reach a limit replaced.
 
-        `root` is that of the covariance given the limits.
+        One that runs to the limit becomes infinite, and one that the limit leaves undetermined becomes NaN. `root` is a
+        root of the covariance given the limits.
         """
         rows = rows / np.abs(rows).max(-1, keepdims=True, initial=np.finfo(float).tiny)
         size = rows.shape[-1]

@@ -12,7 +12,7 @@ No derivative in the parameters is written here. The routes that fit a model wri
 tested against JAX's derivatives of this function.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import combinations_with_replacement
 from typing import Any
 
@@ -23,7 +23,7 @@ import numpy as np
 from jaxmle.covariances.precision import Precision
 from jaxmle.linalg.differentiable import cholesky_and_inverse
 from jaxmle.linalg.plan import Plan
-from jaxmle.numerics.arrays import Array, pytree
+from jaxmle.numerics.arrays import Array, Numeric, pytree
 from jaxmle.numerics.dual import Dual
 from jaxmle.objective.integral import Integral, Integrand, laplace_integral
 from jaxmle.objective.marginal import map_sparing
@@ -35,7 +35,8 @@ from jaxmle.regression.natural import ConstrainedMap
 from jaxmle.regression.plain_priors import PlainPrior, SparseNormal, precision_at, row_values
 from jaxmle.regression.system import Indexed, System
 
-Pair = tuple[int, int]
+Pair = tuple[int, int]  # of directions: a density's predictors and scalar parameters, by position
+OfDirections = Callable[[Sequence[Array]], Array]
 
 
 @pytree()
@@ -45,7 +46,7 @@ class IndependentRows:
     rows: Rows
 
     def at(self, z: Array) -> tuple[list[Array], None]:
-        """Each direction of the density without the effects, and what else the density needs."""
+        """Each direction's value in each row, without the effects. Independent rows have no precision to go with it."""
         return [jnp.broadcast_to(eta, self.rows.count) for eta in self.rows.predictors(z)], None
 
     def terms(self, etas: Sequence[Array], _: None) -> Array:
@@ -54,7 +55,8 @@ class IndependentRows:
     def weights(self, etas: Sequence[Array], _: None, directions: Sequence[int]) -> dict[Pair, Array]:
         """The diagonal of W for each pair of the `directions`. Rows do not interact, so all can move at once."""
 
-        def along(k: int, function: Any) -> Any:
+        def along(k: int, function: OfDirections) -> OfDirections:
+            """The derivative of a function of the rows in direction k."""
             moved = lambda etas: lambda eta: function([*etas[:k], eta, *etas[k + 1 :]])
             return lambda etas: jax.jvp(moved(etas), (etas[k],), (jnp.ones_like(etas[k]),))[1]
 
@@ -76,6 +78,7 @@ class NormalResiduals:
     first: int
 
     def at(self, z: Array) -> tuple[list[Array], SparseNormal]:
+        """The predictor without the effects, and the precision of the residuals."""
         eta = self.X @ z[: self.X.shape[1]]
         if self.structure is not None:
             return [eta], precision_at(self.structure, z[self.first :])
@@ -93,7 +96,7 @@ class NormalResiduals:
 
 @pytree()
 class RegressionJoint(Integrand):
-    """F at some parameters, without the normal effects' 2π, which the integral cancels."""
+    """The joint log-likelihood F as a function of u. It omits the effects' log 2π, which the integral cancels."""
 
     response: Any  # `IndependentRows` or `NormalResiduals`
     etas: list[Array]  # without the effects
@@ -114,6 +117,7 @@ class RegressionJoint(Integrand):
         return jax.value_and_grad(self.value)(u)
 
     def information(self, u: Array) -> Array:
+        """The entries of H at u, in the order of the system's sparse pattern."""
         directions = sorted({direction for direction, _, _ in self.system.shapes})
         weights = self.response.weights(self._predictors(u), self.residuals, directions)
         gram = self.system.gram({pair: Dual(rows) for pair, rows in weights.items()})
@@ -148,15 +152,16 @@ class RegressionJoint(Integrand):
         return (jax.nn.logsumexp(terms, axis=0) - by_block(mode)).sum()
 
     def _predictors(self, u: Array) -> list[Array]:
+        """Each direction's value in each row, with the effects u added."""
         added = self.system.to_rows(self.system.scale([Dual(root) for root in self.roots], Dual(u)))
         return [eta + added[k].value if k in added else eta for k, eta in enumerate(self.etas)]
 
     def _terms(self, u: Array) -> Array:
-        """Those of log p(y | η)."""
+        """log p(y | η) at u: a term for each row, or a single one for a linear model."""
         return self.response.terms(self._predictors(u), self.residuals)
 
     def _links(self) -> Dual | None:
-        """The entries of Q beside its constant diagonal."""
+        """The entries of Q other than its constant diagonal, or None if there are none."""
         return Dual(jnp.concatenate([precision.entries for precision in self.precisions])) if self.precisions else None
 
 
@@ -172,7 +177,7 @@ class RegressionLoglik:
     wide_columns: list[Indexed]
     priors: list[PlainPrior]
     system: System | None
-    constant: Array  # of REML's flat prior
+    constant: Numeric  # of REML's flat prior
     blocks: EffectBlocks | None
     nodes: int
 

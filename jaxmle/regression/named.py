@@ -18,7 +18,7 @@ _DEFINITE = 1e-4
 
 
 def read_fix(model: Specification, fix: Any) -> dict[str, float]:
-    """The option `fix` as a number for each name in `cov`, once it is known that the model can hold them."""
+    """Check that the model can hold the values in the option `fix`, and return them by their names in `cov`."""
     held = {}
     for name, value, part in _by_name(model, {} if fix is None else fix, "fix"):
         if not _is_inside(part, name, value) and not _may_rest_on_limit(part, value):
@@ -47,18 +47,22 @@ def read_fix(model: Specification, fix: Any) -> dict[str, float]:
 
 
 def read_starts(model: Specification, starts: Any) -> tuple[Start, ...]:
-    """The option `starts`: further starts, each of which names any of the parameters."""
+    """Read the option `starts`: further starts, each of which may name any of the parameters."""
     return tuple(Start(values=read_named_start(model, start)) for start in listed_starts(starts))
 
 
 def listed_starts(starts: Any) -> list[Any]:
+    """The option `starts` as a list. A single start that is not in a list raises an error."""
     if isinstance(starts, Mapping | str | pd.Series) or not isinstance(starts, Iterable | None):
         raise ValueError("starts must be a list of further starting values, each a dict by name or shaped like params.")
     return [] if starts is None else list(starts)
 
 
 def read_named_start(model: Specification, start: Any) -> dict[str, np.ndarray]:
-    """One start, for a batch of one. A value on a limit, or NaN, as `params` may have, starts as usual."""
+    """Check one start, and return its values by name, each in shape (1,).
+
+    A value that is NaN or on a limit, as in the `params` of some fits, is left out and so gets its usual start.
+    """
     values: dict[str, np.ndarray] = {}
     for name, value, part in _by_name(model, start, "starts"):
         lower, upper = _limits(part, name)
@@ -66,12 +70,13 @@ def read_named_start(model: Specification, start: Any) -> dict[str, np.ndarray]:
             raise ValueError(f"In starts, {name} must lie between {lower:g} and {upper:g}, but it is {value:g}.")
         if not part.entry.constraint.holds_entries:
             raise ValueError(f"In starts, {name} depends on the rest of {part.entry.name}. Give the whole array.")
-        values |= {name: np.array([value])} if _is_inside(part, name, value) and name not in model.fix else {}
+        if _is_inside(part, name, value) and name not in model.fix:
+            values[name] = np.array([value])
     return values
 
 
 def started(model: Specification, z: np.ndarray, axes: np.ndarray | None, start: Start) -> tuple[np.ndarray, Any]:
-    """The coordinates (responses, size) and axes that have a start's named values, and those that are held.
+    """Move the coordinates z (responses, size) and their axes to a start's named values, and to the held values.
 
     The held values of unstructured terms are left to a `Restriction`. Without `axes`, such terms stay as they are.
     """
@@ -95,7 +100,10 @@ def started(model: Specification, z: np.ndarray, axes: np.ndarray | None, start:
 
 
 def named_coordinates(model: Specification, values: Mapping[str, float]) -> tuple[list[int], list[int]]:
-    """The coordinates of scalars and structures that some values settle, and of those, the ones that are zero sds."""
+    """The coordinates of scalars and covariance structures that named `values` determine.
+
+    The second list has those among them that are standard deviations with the value zero.
+    """
     if not values:
         return [], []
     pairs = [
@@ -115,7 +123,10 @@ def term_values(group: str, effects: tuple[str, ...], values: Mapping[str, float
 
 
 def _by_name(model: Specification, given: Any, option: str) -> Iterator[tuple[str, float, Component]]:
-    """Each number with its name in `cov` and its component. A key of `params` stands for all its entries."""
+    """Yield each number in `given` with its name in `cov` and its component. Errors name the `option`.
+
+    A key may be a name in `cov`, or a key of `params`, which stands for all the entries of that array.
+    """
     if not isinstance(given, Mapping | pd.Series):
         what = "fix takes" if option == "fix" else "Each of starts is"
         raise ValueError(f"{what} a dict from names, as tables give them, to values, not {given!r}.")
@@ -124,9 +135,8 @@ def _by_name(model: Specification, given: Any, option: str) -> Iterator[tuple[st
     catalogue = Parameters(model).catalogue
     by_name, by_path = {name: part for part in catalogue for name in part.names}, {p.path: p for p in catalogue}
     for key, value in given.items():
-        for path, numbers in (
-            [((key, k), v) for k, v in value.items()] if isinstance(value, Mapping) else [((key,), value)]
-        ):
+        leaves = [((key, k), v) for k, v in value.items()] if isinstance(value, Mapping) else [((key,), value)]
+        for path, numbers in leaves:
             if np.asarray(numbers).dtype.kind not in "iuf":
                 raise ValueError(f"In {option}, {key} must be a real number, not {numbers!r}.")
             if path in by_path and (key not in by_name or np.ndim(numbers)):
@@ -163,7 +173,7 @@ def _may_rest_on_limit(part: Component, value: float) -> bool:
 
 
 def _coordinate(part: Component, position: int, value: float) -> float:
-    """Of one entry of a parameter whose constraint acts on each entry alone."""
+    """The coordinate at which one entry of a parameter has this value. The constraint must act entry by entry."""
     assert part.setting is not None
     with np.errstate(all="ignore"):
         coordinates = part.entry.constraint.unconstrain(part.setting._replace(start=0 * part.setting.start + value))
@@ -171,21 +181,21 @@ def _coordinate(part: Component, position: int, value: float) -> float:
 
 
 def _with_coefficients(model: Specification, z: np.ndarray, values: Mapping[str, float]) -> np.ndarray:
-    """The other coefficients change so that the predictors move least, and the thresholds keep their order."""
+    """Copy z (responses, size), and give it the coefficients and thresholds among `values`.
+
+    The other coefficients change so that the predictors move least, and the other thresholds keep their order.
+    """
     z, labels, spans = z.copy(), model.threshold_names, model.spans
     if labels:  # The coordinates are the thresholds less the first.
         gaps = np.pad(z[:, spans.thresholds], ((0, 0), (1, 0)))
     for name, span in spans.coefficients.items():
         if held := model.column_values(name, values):
             z[:, span] = Subspace.holding(model.frame.predictors[name].fixed, held).nearest(z[:, span])
-    if is_given := [k for k, label in enumerate(labels) if label in values]:
-        design, span, targets = (
-            model.frame.mean.fixed,
-            spans.coefficients["mean"],
-            [values[labels[k]] for k in is_given],
-        )
+    if given := [k for k, label in enumerate(labels) if label in values]:
+        design, span = model.frame.mean.fixed, spans.coefficients["mean"]
+        targets = [values[labels[k]] for k in given]
         for coordinates, gap in zip(z, gaps, strict=True):
-            cuts = gap + np.interp(gap, gap[is_given], targets - gap[is_given])
+            cuts = gap + np.interp(gap, gap[given], targets - gap[given])
             coordinates[span.start] -= design.basis.transform[0] @ coordinates[span] + cuts[0]
             coordinates[spans.thresholds] = cuts[1:] - cuts[0]
     return z
@@ -194,11 +204,12 @@ def _with_coefficients(model: Specification, z: np.ndarray, values: Mapping[str,
 def _with_covariances(
     model: Specification, z: np.ndarray, axes: np.ndarray, values: Mapping[str, float]
 ) -> tuple[np.ndarray, np.ndarray]:
-    """With the standard deviations and correlations of unstructured terms among `values`, in principal axes."""
-    triangles, sigma = (
-        model.triangles,
-        np.exp(z[:, model.spans.scalars.start, None, None]) if model.is_relative else 1.0,
-    )
+    """Give the unstructured terms the standard deviations and correlations among `values`.
+
+    Returns z, which is changed in place, and new axes: the principal axes of the new covariances.
+    """
+    triangles = model.triangles
+    sigma = np.exp(z[:, model.spans.scalars.start, None, None]) if model.is_relative else 1.0
     root = triangles.root(z[:, model.spans.theta], axes) * sigma
     cov = root @ root.mT
     for (term, bracket), span in zip(model.brackets, triangles.term_spans, strict=True):

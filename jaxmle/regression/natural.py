@@ -16,7 +16,7 @@ from jaxmle.problem.constraints import Setting
 from jaxmle.problem.natural import coordinates_of, inside_constraint, interior_values
 from jaxmle.problem.parameters import Layout
 
-# The least pivot of a covariance's root, squared: beside its variance, its fitted variance, and one row's error.
+# The least squared pivot of a covariance's root, as shares of its variance, the fitted variances, and one row's error.
 _LEAST_PIVOT = 1e-13, 1e-16, 1e-18
 # How far below zero rounding may take an eigenvalue of a matrix of correlations.
 _ROUNDING = 1e-9
@@ -29,14 +29,14 @@ class ConstrainedMap:
     layout: Layout
     leaves: tuple[int, ...]
     settings: list[Setting]
-    estimates: list[Array]
-    interior: list[Array]
+    estimates: list[Array]  # of each of the leaves
+    interior: list[Array]  # the same at the fitted coordinates, which are finite even for an estimate on a limit
 
     @classmethod
     def of(
         cls, read: tuple[Layout, list[Setting]], leaves: Sequence[int], estimates: Sequence[Array], z: np.ndarray
     ) -> Self:
-        """`read` is the layout with its settings, `estimates` are all leaves, and `z` these coordinates' estimates."""
+        """Build the map for a layout and its settings, given all the fitted leaves and the layout's fitted `z`."""
         layout, settings = read
         chosen = [np.reshape(estimates[k], entry.shape) for k, entry in zip(leaves, layout.entries, strict=True)]
         return cls(layout, tuple(leaves), settings, chosen, interior_values(layout, settings, z))
@@ -64,7 +64,7 @@ class RootMap:
 
     @classmethod
     def of(cls, transform: np.ndarray, axes: np.ndarray, root: np.ndarray, sd: np.ndarray, cor: np.ndarray) -> Self:
-        """`root` is the fitted one in the term's basis, which `transform` takes to the user's effects."""
+        """Build the map from the fitted `root` in the term's basis, which `transform` takes to the user's effects."""
         triangle, reported = np.linalg.solve(axes, root), _correlation_matrix(np.nan_to_num(cor), len(sd))
         return cls(
             axes,
@@ -75,7 +75,7 @@ class RootMap:
         )
 
     def __call__(self, sd: Array, cor: Array) -> Array:
-        """NaN unless they are those of a covariance matrix."""
+        """The root (k, k), for `sd` (k,) and the correlations below the diagonal. NaN if no covariance has them."""
         matrix = _correlation_matrix(jnp.where(jnp.isnan(cor) & jnp.isnan(self.correlations), 0.0, cor), len(sd))
         cov = self.fitted + self.whitening @ (sd * matrix * sd[:, None] - self.reported) @ self.whitening.T
         least = _LEAST_PIVOT[0] * abs(cov.diagonal()) + _LEAST_PIVOT[1] * self.fitted.trace() + _LEAST_PIVOT[2]
@@ -85,14 +85,14 @@ class RootMap:
 
 
 def _left_inverse(transform: np.ndarray) -> np.ndarray:
-    """An aliased effect has a row of zeros, and is left out."""
+    """Invert the map from a term's basis to its effects. An aliased effect has a row of zeros, and is left out."""
     inverse, is_kept = np.zeros(transform.T.shape), transform.any(1)
     inverse[:, is_kept] = np.linalg.inv(transform[is_kept])
     return inverse
 
 
 def _correlation_matrix(cor: Array, size: int) -> Array:
-    """From its entries below the diagonal, row by row."""
+    """The correlation matrix whose entries below the diagonal, row by row, are `cor`."""
     places = np.zeros((size, size), int)
     places[np.tril_indices(size, -1)] = 1 + np.arange(len(cor))
     return namespace(cor).concatenate([np.ones(1), cor])[places + places.T]

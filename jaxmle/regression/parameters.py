@@ -25,30 +25,37 @@ from jaxmle.regression.specification import Specification
 
 @dataclass(frozen=True)
 class Parameters:
-    """The basis coefficients are the dense ones of each predictor, any thresholds, and then the wide ones."""
+    """Maps a model's coordinates to its reported parameters.
+
+    The fit works with *basis coefficients*: those of each predictor's dense columns in a near-orthonormal basis, then
+    any thresholds, and then those of the wide factors, which have very many levels. `transform` takes them to the
+    user's coefficients.
+    """
 
     model: Specification
 
     @property
     def dense(self) -> int:
+        """How many of the basis coefficients are coordinates: all but the wide ones."""
         return self.model.spans.thresholds.stop
 
     @cached_property
     def places(self) -> dict[str, np.ndarray]:
-        """Of each predictor's basis coefficients among all."""
+        """The positions of each predictor's basis coefficients among all of them."""
         designs = {name: predictor.fixed for name, predictor in self.model.frame.predictors.items()}
         wide = consecutive((design.rank - design.width for design in designs.values()), self.dense)
         return {
-            name: np.r_[own, more].astype(int)
-            for (name, own), more in zip(self.model.spans.coefficients.items(), wide, strict=True)
+            name: np.r_[dense_span, wide_span].astype(int)
+            for (name, dense_span), wide_span in zip(self.model.spans.coefficients.items(), wide, strict=True)
         }
 
     @property
     def count(self) -> int:
+        """The number of basis coefficients."""
         return self.dense + sum(block.count for block in self.model.wide_blocks)
 
     def placed(self, name: str, rows: Any) -> Any:
-        """Weights on one predictor's basis coefficients, as weights on all."""
+        """Widen `rows` of weights on one predictor's basis coefficients, dense or sparse, to weights on all of them."""
         places = self.places[name]
         if sparse.issparse(rows) or self.count > self.dense:
             rows = sparse.coo_array(rows)
@@ -60,19 +67,20 @@ class Parameters:
     @cached_property
     def coefficients(self) -> dict[str, tuple[list[str], Any]]:
         """For each predictor and any thresholds, the names, and the weights that give the user's coefficients."""
-        frame, found = self.model.frame, {}
-        for name, own in frame.predictors.items():
-            found[name] = [own.prefix + column for column in own.fixed.names], self.placed(name, own.fixed.transform)
-        if self.model.response.has_thresholds:
-            (names, rows), levels = found["mean"], frame.response_levels or ()
-            cuts = (
-                np.eye(len(levels) - 1, self.count, self.model.spans.thresholds.start - 1)
-                * (np.arange(len(levels) - 1) > 0)[:, None]
+        frame, by_predictor = self.model.frame, {}
+        for name, predictor in frame.predictors.items():
+            by_predictor[name] = (
+                [predictor.prefix + column for column in predictor.fixed.names],
+                self.placed(name, predictor.fixed.transform),
             )
+        if self.model.response.has_thresholds:
+            (names, rows), levels = by_predictor["mean"], frame.response_levels or ()
+            count = len(levels) - 1
+            cuts = np.eye(count, self.count, self.model.spans.thresholds.start - 1) * (np.arange(count) > 0)[:, None]
             labels = self.model.threshold_names
             cuts = sparse.csr_array(cuts - rows[[0]].toarray()) if sparse.issparse(rows) else cuts - rows[0]
-            found = {"mean": (names[1:], rows[1:]), "thresholds": (labels, cuts)}
-        return found
+            by_predictor = {"mean": (names[1:], rows[1:]), "thresholds": (labels, cuts)}
+        return by_predictor
 
     @cached_property
     def coefficient_names(self) -> list[str]:
@@ -80,22 +88,24 @@ class Parameters:
 
     @cached_property
     def transform(self) -> Any:
+        """The matrix, dense or sparse, that takes the basis coefficients to the user's."""
         parts = [rows for _, rows in self.coefficients.values()]
         return sparse.vstack(parts, "csr") if any(map(sparse.issparse, parts)) else np.vstack(parts)
 
     @cached_property
     def aliased(self) -> np.ndarray:
+        """Which of the user's coefficients belong to columns that were dropped as redundant."""
         return abs(self.transform).sum(1) == 0
 
     @cached_property
     def dense_transform(self) -> np.ndarray:
-        """From the coordinates that are coefficients to the user's. A wide coefficient reads as 0."""
+        """The `transform` of the coefficients that are coordinates. A wide coefficient reads as 0."""
         dense = self.transform[:, : self.dense]
         return dense.toarray() if sparse.issparse(dense) else dense
 
     @cached_property
     def is_held(self) -> np.ndarray:
-        """Which of the user's coefficients are."""
+        """Which of the user's coefficients are held by `fix`."""
         return np.array([name in self.model.fix for name in self.coefficient_names], bool)
 
     @cached_property
@@ -107,56 +117,56 @@ class Parameters:
             return self.components(anywhere, np.zeros(len(self.coefficient_names)), None)
 
     def components(self, point: Point, values: Array, spread: Array | None) -> list[Component]:
-        """In the order of `params`, given the user's coefficients and their spread."""
-        model, found = self.model, []
-        for (path, (names, _)), span in zip(
-            self.coefficients.items(), consecutive(len(own[0]) for own in self.coefficients.values()), strict=True
-        ):
-            part, change = (None if whole is None else whole[..., span.start : span.stop] for whole in (values, spread))
-            found.append(
-                Component(
-                    (path,), plain_entry(path, len(names)), names, part, change, vanishes=path == "zero_inflation"
-                )
-            )
+        """All the components at a point, in the order of `params`, given the user's coefficients and their spread."""
+        model, parts = self.model, []
+        spans = consecutive(len(names) for names, _ in self.coefficients.values())
+        for (path, (names, _)), span in zip(self.coefficients.items(), spans, strict=True):
+            within = slice(span.start, span.stop)
+            change = None if spread is None else spread[..., within]
+            entry, vanishes = plain_entry(path, len(names)), path == "zero_inflation"
+            parts.append(Component((path,), entry, names, values[..., within], change, vanishes=vanishes))
         if model.residual:
-            found += self._of_residuals(point, model.residual)
+            parts += self._of_residuals(point, model.residual)
         elif model.is_relative or not model.is_linear:
             layout = (
                 read_init({"sigma": positive(1.0)}, None, np.float64) if model.is_relative else model.response.layout
             )
-            for own in of_layout(point, layout[0], layout[1], model.spans.scalars):
-                names = [f"family:{name}" if name in self.coefficient_names else name for name in own.names]
-                found.append(own._replace(names=names, vanishes=own.entry.name in model.response.vanishing))
-        found += of_latents(point, *model.response.latents)
+            for part in of_layout(point, layout[0], layout[1], model.spans.scalars):
+                names = [f"family:{name}" if name in self.coefficient_names else name for name in part.names]
+                parts.append(part._replace(names=names, vanishes=part.entry.name in model.response.vanishing))
+        parts += of_latents(point, *model.response.latents)
         if order := getattr(model.response, "order", None):
-            found.sort(key=lambda own: order.index(own.path[0]))
+            parts.sort(key=lambda part: order.index(part.path[0]))
         variances = [part for term, placement in model.placed for part in term.components(point, placement)]
-        kinds = ["sd", *(own.path[0] for own in variances)]
-        found += sorted(variances, key=lambda own: kinds.index(own.path[0]))
-        return [_with_held(part, model.fix) for part in found] if model.fix else found
+        kinds = ["sd", *(part.path[0] for part in variances)]
+        parts += sorted(variances, key=lambda part: kinds.index(part.path[0]))
+        return [_with_held(part, model.fix) for part in parts] if model.fix else parts
 
     def at(self, z: Array, axes: Array) -> list[Component]:
-        """For one fit, as JAX functions. A wide coefficient reads as 0."""
+        """The components of one fit, as JAX functions of z and the axes. A wide coefficient reads as 0."""
         return self.components(Point(z, axes), self.dense_transform @ z[: self.dense], None)
 
     def tabled(self, z: Array, axes: Array) -> Array:
-        return namespace(z).concatenate([own.values.ravel()[own.entry.tabled] for own in self.at(z, axes)])
+        """The entries that tables list, as one vector that is a JAX function of z and the axes."""
+        return namespace(z).concatenate([part.values.ravel()[part.entry.tabled] for part in self.at(z, axes)])
 
     def named(self, components: list[Component]) -> Any:
-        """`params` for a penalty, where a parameter also goes by its name in `cov`. A hand-written model's tree is that
-        of its `init`, so a penalty on all its leaves leaves the variances alone.
+        """Build the `params` that a penalty receives, in which a parameter also goes by its name in `cov`.
+
+        A hand-written model's tree is that of its `init`, so a penalty on all its leaves does not touch the variances.
         """
         tree, beside = self.layout(components).structure.unflatten([part.values for part in components]), {}
         if not self.model.response.is_ready_made:
             tree, beside = self.model.response.tree(tree[0]), tree[1]  # type: ignore[attr-defined]
-        readers = [(part.values, k) for part in components for k in part.entry.tabled] + [
-            (v, None) for v in beside.values()
-        ]
+        readers: list[tuple[Any, int | None]] = [(part.values, k) for part in components for k in part.entry.tabled]
+        readers += [(subtree, None) for subtree in beside.values()]
         names = [name for part in components for name in part.names] + list(beside)
-        return ByName(tree, names, _Entries(readers)) if isinstance(tree, dict) else tree
+        if not isinstance(tree, dict):
+            return tree
+        return ByName(tree, names, _Entries(readers))  # type: ignore[arg-type]  # It only indexes its vector.
 
     def layout(self, components: list[Component]) -> Layout:
-        """Of `params`. A hand-written model's are shaped like its `init`, and its variances stand beside them."""
+        """The layout of `params`. A hand-written model's is shaped like its `init`, with the variances beside it."""
         tree: Any = OrderedDict()
         count = len(getattr(self.model.response, "order", ()))
         kinds = {component.path[0] for component in components if len(component.path) > 1}
@@ -166,7 +176,7 @@ class Parameters:
             else:  # A multinomial's level may be called "sd".
                 tree[f"{name}:" if name in kinds else name] = 0
         structure = jax.tree.structure((list(range(count)), tree) if count else tree)
-        return Layout(structure, tuple(own.entry for own in components))
+        return Layout(structure, tuple(component.entry for component in components))
 
     def _of_residuals(self, point: Point, structure: Structure) -> Iterator[Component]:
         """Sigma, and the parameters of the residuals' structure."""
@@ -184,13 +194,13 @@ class _Entries:
 
     readers: list[tuple[Any, int | None]]
 
-    def __getitem__(self, place: Any) -> Any:
+    def __getitem__(self, place: int) -> Any:
         values, position = self.readers[place]
         return values if position is None else values.ravel()[position]
 
 
 def _with_held(part: Component, fix: Mapping[str, float]) -> Component:
-    """With the exact value, and no error, for each entry that is held."""
+    """Give each held entry of a component its exact value, and no error."""
     held = np.full(part.entry.shape, np.nan)
     held.flat[part.entry.tabled] = [fix.get(name, np.nan) for name in part.names]
     if not (is_held := ~np.isnan(held)).any():

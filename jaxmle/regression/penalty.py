@@ -1,4 +1,4 @@
-"""An objective less a penalty on its coordinates: Firth's, or the user's own."""
+"""Subtract a penalty from a regression's objective: Firth's, or one that the user wrote."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmle.numerics.arrays import Array, pytree
+from jaxmle.numerics.arrays import Array, Flag, pytree
 from jaxmle.regression.components import Point
 from jaxmle.regression.maximum import VANISHED, Method
 from jaxmle.regression.parameters import Parameters
@@ -22,7 +22,7 @@ from jaxmle.tracing.snapshot import take_snapshot
 
 @pytree("function", "static")
 class Penalty:
-    """`function(static, z, axes, *arrays)`, of all a model's coordinates and its axes."""
+    """A penalty `function(static, z, axes, *arrays)`, where z has all of a model's coordinates."""
 
     function: Callable[..., Array]
     static: Any
@@ -35,7 +35,11 @@ class Penalty:
 
 @pytree()
 class Penalized:
-    """`places` (the model's coordinates, the objective's) picks the latter. The penalty reads no others."""
+    """An objective less a penalty.
+
+    `places` (model's coordinates, objective's) puts the objective's coordinates among the model's. The penalty must
+    read no others.
+    """
 
     objective: Any
     penalty: Penalty
@@ -56,15 +60,15 @@ class Penalized:
 
 
 class Penalties(NamedTuple):
-    """Those of one fit."""
+    """The penalties of one fit: none, Firth's, the user's, or both."""
 
     terms: list[Penalty]
-    program: Program | None  # of the user's
-    read: frozenset[str]  # the predictors whose coefficients that reads
+    program: Program | None  # the user's penalty, traced
+    read: frozenset[str]  # the predictors whose coefficients the user's penalty reads
 
     @classmethod
     def of(cls, model: Specification, method: Method) -> "Penalties":
-        """The user's takes the parameters as `derive` gives them."""
+        """Trace and check the method's penalties. The user's takes the parameters as `derive` gives them."""
         frame, function, terms = model.frame, method.penalty, []
         if method.firth:
             arrays = [frame.mean.fixed.matrix, frame.mean.offset, *map(frame.columns.get, ("trials", "freq_weights"))]
@@ -77,6 +81,7 @@ class Penalties(NamedTuple):
         transform = parameters.dense_transform
 
         def of_coordinates(z: Array, axes: Array, shifts: Array, latents: Array) -> Array:
+            """The user's penalty. `shifts` and `latents` are there to find out whether it reads those values."""
             for term, placement in model.switched:
                 is_scale = np.isin(np.arange(len(z)), placement.span[: term.scale_count])
                 switch = axes[placement.axes.start, placement.axes.start]
@@ -96,7 +101,7 @@ class Penalties(NamedTuple):
                 "Subtract that term in loglik, as a part of their density."
             )
 
-        def reads(is_chosen: Array) -> bool:
+        def reads(is_chosen: Flag) -> bool:
             """Whether NaN in some coefficients, or a change of them, reaches the value."""
             values = [
                 compiled(_run, program)(*point[:2], np.where(is_chosen, change, 0.0), *captured)
@@ -119,13 +124,13 @@ class Penalties(NamedTuple):
         return cls([*terms, Penalty(_run, program, [shifts, *captured])], program, read)
 
     def subtracted_from(self, objectives: Objectives, size: int, free: np.ndarray) -> Objectives:
-        """For objectives whose coordinates are `free` among the model's `size`."""
+        """Penalize objectives whose coordinates are `free` among the model's `size`."""
         for term in self.terms:
             objectives = objectives._replace(objective=Penalized(objectives.objective, term, np.eye(size)[:, free]))
         return objectives
 
     def at(self, z: np.ndarray, axes: np.ndarray, order: int = 0) -> Any:
-        """For each response along a first axis, their sum, or with an `order` of 1 its gradient."""
+        """The total penalty at each response's z (responses, size) and axes, or with `order=1` its gradient."""
         points = list(zip(z, axes, strict=True)) if self.terms else []
         return sum(np.array([term.expand(*point)[order] for point in points]) for term in self.terms)
 
@@ -134,11 +139,18 @@ def _run(program: Program, *arguments: Array) -> Array:
     return program.run(list(arguments))[0]
 
 
-def _jeffreys(response: Response, z: Array, axes: Array, X: Array, offset: Any, trials: Any, counts: Any) -> Array:
-    """Minus the logarithm of Jeffreys' prior."""
-    weights = response.information({"mean": X @ z + (0.0 if offset is None else offset)}, {"trials": trials}) * (
-        1.0 if counts is None else counts
-    )
+def _jeffreys(
+    response: Response,
+    z: Array,
+    axes: Array,
+    X: Array,
+    offset: Array | None,
+    trials: Array | None,
+    counts: Array | None,
+) -> Array:
+    """Firth's (1993) penalty: minus the logarithm of Jeffreys' prior, or -log det(X'WX) / 2."""
+    eta = X @ z + (0.0 if offset is None else offset)
+    weights = response.information({"mean": eta}, {"trials": trials}) * (1.0 if counts is None else counts)
     return -jnp.log(jnp.diagonal(jnp.linalg.cholesky(X.T * weights @ X))).sum()
 
 

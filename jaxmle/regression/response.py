@@ -22,9 +22,9 @@ from jaxmle.families.names import REGRESSION_FAMILIES, regression_family
 from jaxmle.families.statistics import average
 from jaxmle.families.wrappers import Conditional, ExtraZeros, Law, ZeroTruncated, as_recorded, without_zeros
 from jaxmle.formula.frame import ModelFrame
-from jaxmle.numerics.arrays import Array
+from jaxmle.numerics.arrays import Array, Numeric
 from jaxmle.numerics.elementary import softplus
-from jaxmle.problem.constraints import Parameter, positive, within
+from jaxmle.problem.constraints import Parameter, Setting, positive, within
 from jaxmle.problem.parameters import Layout, read_init
 from jaxmle.regression.limits import barrier
 from jaxmle.tracing.program import Program, smooth
@@ -33,9 +33,9 @@ from jaxmle.tracing.snapshot import take_snapshot
 
 Named = Mapping[str, Any]
 # Fits a predictor to a target on its own scale, and gives its values. Any axis of responses is first.
-Project = Callable[[str, Any], np.ndarray]
+Project = Callable[[str, Numeric], np.ndarray]
 
-# Where a wall keeps the predictor from zero: a share of the one that fits the response.
+# The wall that keeps a predictor from zero stands at this share of the predictor that fits the response.
 _WALL = 1e-4
 
 
@@ -106,13 +106,13 @@ class Response:
         return {}
 
     @property
-    def layout(self) -> tuple[Layout, list[Any]]:
+    def layout(self) -> tuple[Layout, list[Setting]]:
         """How the `scalars` lie among the coordinates, and their starts and bounds."""
         return _layout(self)
 
     @property
-    def latents(self) -> tuple[Layout, list[Any]]:
-        """The same for the latent() values that a user's log-likelihood takes beside its predictors."""
+    def latents(self) -> tuple[Layout, list[Setting]]:
+        """The layout and settings of the latent() values that a user's log-likelihood takes beside its predictors."""
         return Layout(None, ()), []
 
     @property
@@ -145,9 +145,9 @@ class Response:
         return np.isfinite(y)
 
     def start(self, d: Named, weights: np.ndarray, project: Project) -> dict[str, np.ndarray]:
-        """Project each predictor, and give each response's start for the scalars and any thresholds.
+        """Start each predictor by calling `project`, and return each response's start for scalars and thresholds.
 
-        Here `d` has whole columns, in NumPy.
+        Here `d` has whole columns, in NumPy, and `weights` has one number for each row.
         """
         raise NotImplementedError
 
@@ -198,7 +198,7 @@ class FamilyResponse(Response):
             takes_firth=family.takes_firth and not self.zeros,
         )
         if self.models_dispersion and not family.extra:
-            wider = (other for other, each in REGRESSION_FAMILIES.items() if name in each.holds)
+            wider = (other for other, candidate in REGRESSION_FAMILIES.items() if name in candidate.holds)
             advice = next((f" The {other} family has one." for other in wider), "")
             raise ValueError(f"The {name} family has no dispersion to model.{advice}")
         if self.zeros and (family.is_quasi or family.support.lower < 0):
@@ -250,7 +250,7 @@ class FamilyResponse(Response):
         """The member of the family, without any wrapper."""
         return self.family.at(self._predicted(p, d))
 
-    def share(self, p: Named, d: Named) -> Array:
+    def share(self, p: Named, d: Named) -> Numeric:
         """What the family's probabilities of anything but zero are multiplied by."""
         return self._law(self._predicted(p, d), p).share()
 
@@ -303,7 +303,7 @@ class FamilyResponse(Response):
         return in_support & (y != 0) if self.is_truncated else in_support
 
     def start(self, d: Named, weights: np.ndarray, project: Project) -> dict[str, np.ndarray]:
-        """Least squares on the link's scale, and moments of what is left."""
+        """Start the predictors by least squares on the link's scale, and the scalars by the residuals' moments."""
         family, trials, mean = self.family, d.get("trials"), rowwise(self.link.mean)
         y, is_zero, row_weights = self.without_extra_zeros(d["y"]), d["y"] == 0, weights
         shares_zeros = self.has_own_zeros and not self._loses_zeros  # Then half of them are taken to be the family's.
@@ -338,6 +338,7 @@ class FamilyResponse(Response):
         return self.zeros == "hurdle" and self.has_own_zeros
 
     def _predicted(self, p: Named, d: Named) -> Predicted:
+        """Collect what determines the family's member in one row."""
         extra = [p[name] for name in self.family.extra[self.models_dispersion :]]
         if self.models_dispersion:
             extra.insert(0, jnp.exp(p["dispersion"]))
@@ -346,6 +347,7 @@ class FamilyResponse(Response):
         return Predicted(self.link, p["mean"], tuple(extra), d.get("trials"), d.get("constant"))
 
     def _law(self, row: Predicted, p: Named) -> Law:
+        """The row's distribution: the family's member, with any truncation and extra zeros."""
         conditional = Conditional(self.family, row)
         law = ZeroTruncated(conditional) if self._loses_zeros else conditional
         return ExtraZeros(law, p[self.zeros]) if self.zeros and not self.is_truncated else law
@@ -364,15 +366,15 @@ def barrier_column(predictor: str) -> str:
 
 
 @lru_cache(64)
-def _layout(response: Response) -> tuple[Layout, list[Any]]:
-    return (
-        read_init(response.scalars, None, np.float64) if response.scalars else (Layout(jax.tree.structure({}), ()), [])
-    )
+def _layout(response: Response) -> tuple[Layout, list[Setting]]:
+    if not response.scalars:
+        return Layout(jax.tree.structure({}), ()), []
+    return read_init(response.scalars, None, np.float64)
 
 
 @lru_cache(64)
 def _density(response: Response, predictors: tuple[str, ...], columns: tuple[str, ...]) -> Density:
-    """The program takes single numbers. It includes the row's frequency, and the barriers that `limits.py` explains."""
+    """Trace one row's log-density, with its frequency weight and the barriers that `limits.py` explains."""
     constraints = {entry.name: entry.constraint for entry in response.layout[0].entries}
     directions = (*predictors, *constraints)
 

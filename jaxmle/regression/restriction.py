@@ -4,8 +4,9 @@ The objective keeps its coordinates z, and the solver climbs in w. With J the Ja
 gradient and Hessian in z, those in w are J'g and J'HJ + Σ g_k ∇²z_k. The maximum is then carried back to z, where its
 covariance is singular, so that nothing downstream need know what was held.
 
-z is linear in w but for theta. w lists the linear part, then each `HeldTerm`'s own coordinates, and lastly the theta of
-the free effects, so the search for the highest maximum sees an ordinary, smaller model.
+Here theta is the last part of z: the entries of the triangular roots of the unstructured terms' covariances.
+z is linear in w but for theta. w lists the linear part, then each `HeldTerm`'s tied coordinates, and lastly the theta
+of the free effects, so the search for the highest maximum sees an ordinary, smaller model.
 """
 
 from collections.abc import Sequence
@@ -43,7 +44,7 @@ class Anchor(NamedTuple):
 
     origin: Array  # the linear part of z at w = 0
     lengths: Array  # of the model's axes
-    log_sigma: Array  # where theta is relative, the sigma at which it equals the free effects' own theta
+    log_sigma: Array  # where theta is relative, the sigma at which it equals the theta of the free effects in w
 
 
 @pytree("curve", "tail")
@@ -63,9 +64,11 @@ class Chart:
     tail: int
 
     def axes(self, axes: Array, anchor: Anchor) -> Array:
+        """The model's axes, given those of the free effects."""
         return self.into @ axes @ self.back + self.constant * anchor.lengths
 
     def at(self, w: Array, axes: Array, anchor: Anchor) -> Array:
+        """The value of z."""
         z = anchor.origin + self.linear @ w
         if self.curve is None:
             return z
@@ -73,18 +76,20 @@ class Chart:
         return namespace(z, theta).concatenate([z[: len(z) - len(theta)], theta])
 
     def expand(self, w: Array, axes: Array, anchor: Anchor) -> tuple[Array, Array, Array | None]:
-        """z, its Jacobian, and any second derivatives of theta in the tail: (theta, tail, tail)."""
+        """z, its Jacobian in w, and the second derivatives (theta, tail, tail) of the curve, if there is one."""
         z, xp = anchor.origin + self.linear @ w, namespace(w, axes, anchor, self.linear)
         if self.curve is None:
             return z, self.linear, None
-        theta, slopes, bends = compiled(_expand, self.curve)(w[len(w) - self.tail :], [axes, *anchor, *self.captured])
+        theta, slopes, curvatures = compiled(_expand, self.curve)(
+            w[len(w) - self.tail :], [axes, *anchor, *self.captured]
+        )
         first, slopes = len(z) - len(theta), xp.pad(slopes, ((0, 0), (len(w) - self.tail, 0)))
-        return xp.concatenate([z[:first], theta]), xp.concatenate([self.linear[:first], slopes]), bends
+        return xp.concatenate([z[:first], theta]), xp.concatenate([self.linear[:first], slopes]), curvatures
 
 
 @pytree()
 class Restricted:
-    """An objective in w. The `inner` part of its warm start is the objective's own, and the anchor."""
+    """An objective as a function of w. Its warm start's `inner` pairs the wrapped objective's with the anchor."""
 
     objective: Any
     chart: Chart
@@ -96,15 +101,16 @@ class Restricted:
         return self._through(partial(self.objective.approximate, is_rough=is_rough), w, aux)
 
     def _through(self, evaluate: Evaluate, w: Array, aux: Aux) -> Point:
+        """Evaluate at z(w), and carry the derivatives over to w by the chain rule."""
         inner, anchor = aux.inner
-        z, jacobian, bends = self.chart.expand(w, aux.axes, anchor)
+        z, jacobian, curvatures = self.chart.expand(w, aux.axes, anchor)
         if inner:
             inner = inner._replace(axes=self.chart.axes(aux.axes, anchor))
         value, gradient, hessian, inner = evaluate(z, inner)
         xp, hessian = namespace(z, gradient), jacobian.T @ hessian @ jacobian
-        if bends is not None:
-            bend = xp.tensordot(gradient[len(z) - len(bends) :], bends, 1)
-            hessian = hessian + xp.pad(bend, (len(w) - self.chart.tail, 0))
+        if curvatures is not None:
+            curvature = xp.tensordot(gradient[len(z) - len(curvatures) :], curvatures, 1)
+            hessian = hessian + xp.pad(curvature, (len(w) - self.chart.tail, 0))
         aux = inner._replace(axes=aux.axes, pull=inner.pull @ jacobian) if inner else aux
         return Point(value, gradient @ jacobian, hessian, aux._replace(inner=(inner, anchor)))
 
@@ -119,7 +125,7 @@ class _Linear(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Restriction:
-    """What a model holds, for an objective whose coordinates are `free` among the model's.
+    """Moves a fit to the coordinates w and back, for an objective whose coordinates are `free` among the model's.
 
     If nothing is held, each method returns what it is given. With `is_absolute`, the free effects' theta is not
     relative to sigma, so that sigma reaches zero alone; the objective then has sigma for a coordinate.
@@ -131,6 +137,7 @@ class Restriction:
 
     @cached_property
     def is_empty(self) -> bool:
+        """Whether w is the same as the objective's coordinates."""
         if not (self.model.fix or self.model.subspaces or self.is_absolute):
             return True
         return not self.is_absolute and len(self.edges) == len(self.free)
@@ -141,17 +148,18 @@ class Restriction:
 
     @cached_property
     def edges(self) -> np.ndarray:
-        """Of w."""
+        """For each coordinate of w, at which of its infinities a parameter reaches a limit."""
         parts = [self.model.edges[self._linear.places], *(term.edges for term in self.terms)]
         return np.concatenate([*parts, np.full(self._triangles.count, NO_EDGE)]).astype(np.int8)
 
     def objectives(self, objectives: Objectives) -> Objectives:
+        """The objectives as functions of w."""
         if self.is_empty:
             return objectives
         return objectives._replace(objective=Restricted(objectives.objective, self.chart))
 
     def task(self, objective: Any, z: np.ndarray, axes: np.ndarray, is_start: bool = True) -> Task:
-        """Tasks with no budget, from all the model's coordinates (responses, size) and its axes.
+        """Make tasks in w, with no budget yet, that start from the model's coordinates z (responses, size) and axes.
 
         `objective` is the unrestricted one. Unless `is_start`, z has the held values, and is not moved off its zeros.
         """
@@ -163,7 +171,7 @@ class Restriction:
         lengths[:, model.triangles.size :] = 1.0
         root = model.triangles.root(z[:, model.spans.theta], axes / lengths[:, None])
         counts = [term.count for term, _ in model.brackets]
-        floors = [is_start * FLOOR * min(1, each / model.frame.nrows) for each in counts]
+        floors = [is_start * FLOOR * min(1, levels / model.frame.nrows) for levels in counts]
         pairs = zip(self.terms, model.triangles.term_spans, floors, strict=True)
         nearest = [term.nearest(root[:, span, span], floor) for term, span, floor in pairs]
         cov = np.zeros((count, self._triangles.size, self._triangles.size))
@@ -179,39 +187,40 @@ class Restriction:
         origin = z - linear @ self._linear.columns.T
         origin[:, model.spans.theta] = 0.0
         anchor = Anchor(origin[:, self.free].T, lengths.T, log_sigma)
-        aux = (inner or Aux(None, None, None))._replace(axes=np.moveaxis(free_axes, 0, -1), pull=0 * w)
+        free_axes = np.moveaxis(free_axes, 0, -1)
+        aux = inner._replace(axes=free_axes, pull=0 * w) if inner else Aux(free_axes, 0 * w, None)
         return new_task(w, 0, self.edges[:, None], aux._replace(inner=(inner, anchor)))
 
     def inside(self, w: np.ndarray, z: np.ndarray) -> np.ndarray:
-        """A maximum w (coordinates, responses), moved off its edges. `z` has the linear part's values for that."""
+        """Move a maximum w (coordinates, responses) off its edges. Its linear part is read from z (responses, size)."""
         if self.is_empty:
             return z[:, self.free].T
         first, w = len(self._linear.places), w.copy()
         is_log = np.concatenate([np.zeros(0, bool), *(term.is_log for term in self.terms)])[:, None]
-        own, is_bounded = slice(first, first + len(is_log)), self.edges[first : first + len(is_log), None] != NO_EDGE
+        tied, is_bounded = slice(first, first + len(is_log)), self.edges[first : first + len(is_log), None] != NO_EDGE
         w[:first] = self._linear.rows @ z.T
-        w[own] = np.where(is_bounded, w[own].clip(-_FAR_INSIDE, np.where(is_log, np.inf, _FAR_INSIDE)), w[own])
+        w[tied] = np.where(is_bounded, w[tied].clip(-_FAR_INSIDE, np.where(is_log, np.inf, _FAR_INSIDE)), w[tied])
         return w
 
     @property
     def floor(self) -> np.ndarray:
-        """The least size of each of w in a start. A zero on the diagonal of a root is always stationary."""
+        """The least size of each coordinate of w in a start, since a zero on a root's diagonal is stationary."""
         model, (rows, columns) = self.model, self._triangles.entries
         counts = model.level_counts
         diagonal = 0.05 * np.sqrt(np.minimum(1, counts[self._free_axes[rows]] / model.frame.nrows)) * (rows == columns)
         return np.r_[np.zeros(len(self.edges) - len(rows)), diagonal]
 
     def variances(self, variances: Variances) -> Variances:
-        """What the search must know of the smaller model."""
+        """Describe the variances of the smaller model to the search, given those of the whole one."""
         if self.is_empty:
             return variances
         places = self._linear.places
         within = lambda span: range(*np.searchsorted(places, [span.start + self._shift, span.stop + self._shift]))
         effects, has_all_variances = self._free_axes[: self._triangles.size], len(self.edges) == len(self.free)
         ranges = [
-            each._replace(place=place.start, scales=within(each.scales))
-            for each in variances.ranges
-            if (place := within(range(each.place, each.place + 1)))
+            along._replace(place=place.start, scales=within(along.scales))
+            for along in variances.ranges
+            if (place := within(range(along.place, along.place + 1)))
         ]
         return variances._replace(
             triangles=self._triangles,
@@ -224,14 +233,14 @@ class Restriction:
             noise=within(variances.noise),
         )
 
-    def lifted(self, found: Found) -> Found:
-        """The end of a search in w, in the objective's own coordinates. Its derivatives stay those in w."""
+    def lifted(self, search: Found) -> Found:
+        """Carry the end of a search from w back to the objective's coordinates. Its derivatives stay those in w."""
         if self.is_empty:
-            return found
-        verdict, chart, size = found.verdict, self.chart, len(self.free)
+            return search
+        verdict, chart, size = search.verdict, self.chart, len(self.free)
         fit, count, bounded = verdict.fit, len(verdict.status), len(self._linear.places)
         w, (inner, anchor) = fit.z.copy(), fit.point.aux.inner
-        w[len(w) - self._triangles.count :] *= ~found.pinned[self._triangles.entries[1]]
+        w[len(w) - self._triangles.count :] *= ~search.pinned[self._triangles.entries[1]]
         axes, anchor = jax.tree.map(lambda leaf: np.moveaxis(leaf, -1, 0), (fit.point.aux.axes, anchor))
         z, jacobian = anchor.origin + w.T @ chart.linear.T, np.broadcast_to(chart.linear, (count, size, len(w)))
         if chart.curve is not None:
@@ -251,10 +260,11 @@ class Restriction:
             blamed=np.einsum("mzw,wm->zm", abs(jacobian) > 1e-12, verdict.blamed),
             direction=np.einsum("mzw,wm->zm", jacobian, verdict.direction),
         )
-        return found._replace(verdict=verdict, pinned=np.zeros((self.model.triangles.size, count), bool))
+        return search._replace(verdict=verdict, pinned=np.zeros((self.model.triangles.size, count), bool))
 
     @cached_property
     def chart(self) -> Chart:
+        """The function z(w). It is linear unless a term has tied effects or theta is absolute."""
         model, count = self.model, self._triangles.count
         size, of_terms = model.axis_count, [term.directions for term in self.terms]
         directions = linalg.block_diag(*of_terms, np.eye(len(model.switched))) if size else np.zeros((0, 0))
@@ -278,24 +288,27 @@ class Restriction:
         model, triangles, count = self.model, self._triangles, self._triangles.count
         of_free = triangles.root(tail[len(tail) - count :], np.eye(triangles.size))
         sizes = [len(term.edges) for term in self.terms]
-        own_spans, entries = consecutive(sizes, len(tail) - count - sum(sizes)), []
+        tied_spans, entries = consecutive(sizes, len(tail) - count - sum(sizes)), []
         for term, span, free, coordinates in zip(
-            self.terms, model.triangles.term_spans, self._free_spans, own_spans, strict=True
+            self.terms, model.triangles.term_spans, self._free_spans, tied_spans, strict=True
         ):
             length, tied = lengths[span.start], len(term.tied)
             root = jnp.pad(of_free[free, free], ((tied, 0), (0, 0)))
             if tied:
                 rotation, unit = axes[free, free] / length, length * jnp.exp(log_sigma)
-                root = jnp.hstack(
-                    [term.first_columns(tail[coordinates.start : coordinates.stop], rotation, unit), root]
-                )
+                first_columns = term.first_columns(tail[coordinates.start : coordinates.stop], rotation, unit)
+                root = jnp.hstack([first_columns, root])
             entries.append(jnp.pad(root, (0, len(term.transform) - len(root)))[np.tril_indices(len(term.transform))])
         is_sigma_free = self.is_absolute and model.spans.scalars.start in self._linear.places
         return jnp.concatenate(entries) * (jnp.exp(log_sigma - tail[0]) if is_sigma_free else 1.0)
 
     @cached_property
     def _held(self) -> tuple[list[int], np.ndarray, list[bool]]:
-        """The held coordinates of scalars and structures; their sides; and which structured terms are left out."""
+        """What is held among the scalars and the structured terms.
+
+        Returns the held coordinates; each coordinate's side, which is -1 for a zero and NaN for one that this leaves
+        without meaning; and for each structured term, whether it is left out.
+        """
         model, side, is_off = self.model, np.zeros(self.model.spans.size), []
         held, zeros = named_coordinates(model, model.fix)
         for term, placement in model.switched:
@@ -329,16 +342,17 @@ class Restriction:
 
     @property
     def _shift(self) -> int:
-        """Of the structures' coordinates, from the objective's to the model's."""
+        """How far the structures' coordinates move from their positions in the objective to those in the model."""
         return self.model.spans.size - len(self.free)
 
     @cached_property
     def _triangles(self) -> Triangles:
-        """Of the free effects."""
+        """The map from the last coordinates of w to the roots of the free effects."""
         return Triangles(tuple((len(term.free),) for term in self.terms if term.free))
 
     @cached_property
     def _free_spans(self) -> list[slice]:
+        """Where each term's free effects stand among all the free effects."""
         return [slice(span.start, span.stop) for span in consecutive(len(term.free) for term in self.terms)]
 
     @cached_property
@@ -383,12 +397,14 @@ def _run(curve: Program, tail: Array, others: list[Array]) -> Array:
 
 
 def _expand(curve: Program, tail: Array, others: list[Array]) -> tuple[Array, Array, Array]:
+    """The curve's theta, with its first and second derivatives in `tail`."""
+
     def with_slopes(tail: Array) -> tuple[Array, tuple[Array, Array]]:
         slopes, theta = jax.jacfwd(lambda tail: (_run(curve, tail, others),) * 2, has_aux=True)(tail)
         return slopes, (theta, slopes)
 
-    bends, (theta, slopes) = jax.jacfwd(with_slopes, has_aux=True)(tail)
-    return theta, slopes, bends
+    curvatures, (theta, slopes) = jax.jacfwd(with_slopes, has_aux=True)(tail)
+    return theta, slopes, curvatures
 
 
 def _with_jacobians(chart: Chart, w: Array, axes: Array, anchor: Anchor) -> tuple[Array, Array]:

@@ -1,23 +1,23 @@
-"""Whether a fitted variance may have a rival: a higher likelihood at a much smaller value, or at zero.
+"""A bound that says whether the likelihood could be higher at a much smaller variance than the fitted one, or at zero.
 
 A small standard error does not rule that out. Where a few rows make some groups look far apart, and many rows show the
 others to be alike, both a large and a small variance can be sharp maxima.
 """
 
-from typing import Any
-
 import numpy as np
 
-# A variance is clear of rivals if its margin exceeds this. With even groups that takes about two standard errors.
+# A margin above this rules out such a maximum. With even groups, that takes about two standard errors.
 CLEAR = 2.0
+# The shares d by which the variance is cut.
 _CUTS = np.array([0.5, 0.75, 0.9, 0.97, 1.0])
 
 
-def margin(explained: Any, information: Any, count: Any, ratio: Any) -> np.ndarray:
+def margin(explained: np.ndarray, information: np.ndarray, count: np.ndarray, ratio: np.ndarray) -> np.ndarray:
     """A lower bound on the deviance that cutting a variance by a share d >= 1/2 costs, over d^2.
 
     The variance is that of `count` effects, and `ratio` times an average one's sampling variance. `explained` sums
     their squared standardized modes, and `information` is about its logarithm, with the other parameters unknown.
+    The arguments broadcast together, and the result is the least bound over several d.
 
     With u the modes and w their shrinkage factors, the cut adds sum u^2 d / (1 - d w) to the sum of squares and takes
     sum -log(1 - d w) from the log-determinant. At a maximum the two derivatives give sum w = sum u^2, and

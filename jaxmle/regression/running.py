@@ -11,13 +11,13 @@ from jaxmle.running.slabs import padded
 
 
 class Objectives(NamedTuple):
-    """One `Objective`, a pytree, that stands for those of several responses."""
+    """The objectives of several responses, stored as one pytree in which some arrays have a row per response."""
 
     objective: Any
     per_response: list[np.ndarray]  # those of its leaves that have a row for each response
     numbers: int  # in the widest array of one evaluation
     can_be_traced: bool = True
-    suits_compiler: bool = False  # for a single response
+    suits_compiler: bool = False  # whether compiling a whole evaluation can speed up the fit of one response
 
     @property
     def mapped(self) -> Any:
@@ -29,7 +29,7 @@ class Objectives(NamedTuple):
         return jax.tree.map(lambda leaf, has_rows: leaf[which] if has_rows else leaf, self.objective, self.mapped)
 
     def runner(self, capacity: int, device: Any = None) -> Runner:
-        """For up to `capacity` responses. Blocks of one capacity share their programs."""
+        """Make the runner that climbs up to `capacity` responses. Blocks of one capacity share compiled programs."""
         if not policy().traces(capacity):
             return Runner.in_turn(self.member, self.suits_compiler * policy().regression_saving(self.numbers), device)
         if not self.can_be_traced:

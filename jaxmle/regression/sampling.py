@@ -13,13 +13,16 @@ _LEAST_SEEN = 0.02
 
 
 def is_representative(designs: Iterable[np.ndarray | None]) -> bool:
-    """Whether some rows of these designs see every direction."""
+    """Whether these designs, cut down to a sample of rows, still determine every direction of the coefficients."""
     matrices = (X for X in designs if X is not None and X.ndim == 2 and X.size)
     return all(np.linalg.eigvalsh(X.T @ X / len(X))[0] > _LEAST_SEEN for X in matrices)
 
 
 def weighted_sample(designs: list[np.ndarray], size: int) -> tuple[np.ndarray | slice, np.ndarray]:
-    """About `size` rows, or twice that with those of the highest leverage; and how many rows each stands for."""
+    """Sample about `size` rows, and return them with the number of rows that each stands for.
+
+    If a random sample is not representative, the `size` rows of highest leverage are added. Few rows are all kept.
+    """
     count = len(designs[0])
     if count <= 2 * size:
         return slice(None), np.ones(count)

@@ -1,15 +1,19 @@
-"""What random effects add to the solver's verdict: the highest maximum, and exact zeros.
+"""Search for the highest maximum of a model with random effects, and put variances that belong at zero exactly there.
 
-Every step is another climb. As in the solver, the axis of responses comes last.
+The solver climbs to one local maximum. Each step here is another climb: from other variances, without a term, or with
+a coordinate held. An unstructured term's covariance is L L', and theta lists the entries of the triangles L. In
+principal axes, each column of L is one variance. A field is a structured term whose correlation has a range.
+
+As in the solver, the axis of responses comes last. `which` lists the responses that a step applies to.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from jaxmle.covariances.unstructured import Triangles
-from jaxmle.numerics.arrays import Array, put, take
+from jaxmle.numerics.arrays import Array, Flag, Numeric, put, take
 from jaxmle.regression.ranges import Range, other_peaks
 from jaxmle.regression.rivals import CLEAR, margin
 from jaxmle.running.runner import Runner
@@ -37,7 +41,7 @@ _NOISELESS = 1e8
 _WEAK, _STRONG = 6.0, 15.0
 # How far below its start the logarithm of sigma stands for no nugget.
 _QUIET = 5.0
-# An endless range is followed in such strides of its logarithm, and is at its limit with less than this left to gain.
+# For a range that grows without limit: the stride in its logarithm, the most strides, and the gain left at the limit.
 _RANGE_STRIDE, _MOST_RANGES, _NEAR_LIMIT = 1.5, 10, 0.05
 
 
@@ -49,11 +53,11 @@ class Variances(NamedTuple):
     sampling: np.ndarray  # and the variance with which an average level measures it, along its axis
     structured: Sequence[range]  # the coordinates of each structured term
     ranges: Sequence[Range]
-    is_cheap: bool  # to climb again
+    is_cheap: bool  # whether another climb costs little
     is_exact: bool  # whether the objective is the likelihood itself, and no approximation
     is_even: Callable[[], bool]  # whether all levels of each factor measure their effects about equally well
-    can_be_noiseless: bool = False
-    resolved: Any = np.inf  # for each entry of theta, the square past which rounding errors show
+    can_be_noiseless: bool = False  # whether sigma may belong at zero
+    resolved: Numeric = np.inf  # for each entry of theta, the square past which rounding errors show
     hidden: Callable[[], np.ndarray] | None = None  # which entries, and lastly whether sigma, no response identifies
     noise: range = range(0)  # the coordinate of log sigma beside a field, if it has one
     is_kinked: bool = False
@@ -61,14 +65,18 @@ class Variances(NamedTuple):
 
 
 class Found(NamedTuple):
+    """The best maximum that the search has found for each response."""
+
     verdict: Verdict
-    pinned: np.ndarray  # which columns of L are zero
+    pinned: np.ndarray  # (effects, responses): which columns of L are zero
     is_level: np.ndarray  # whether the likelihood fails to fall from such a zero
-    is_noiseless: np.ndarray
-    blames_sigma: np.ndarray
+    is_noiseless: np.ndarray  # whether sigma belongs at zero
+    blames_sigma: np.ndarray  # whether sigma is among the parameters that are not identified
 
 
 class Search:
+    """Makes the first climb when it is constructed, from any `head_start`. `finish` then makes all the others."""
+
     def __init__(self, run: Runner, task: Task, variances: Variances, head_start: np.ndarray | None) -> None:
         self.run, self.task, self.variances, self.triangles = run, task, variances, variances.triangles
         self.rows, self.columns = self.triangles.entries
@@ -77,7 +85,7 @@ class Search:
         terms = [(span.start <= effects) & (effects < span.stop) for span in self.triangles.term_spans]
         self.terms = np.array(terms, bool).reshape(len(terms), len(effects))
         no, verdict = np.zeros(len(task.budget), bool), self._judge(task, task.z if head_start is None else head_start)
-        self.found = Found(verdict, np.zeros((len(effects), len(no)), bool), no, no, no)
+        self.best = Found(verdict, np.zeros((len(effects), len(no)), bool), no, no, no)
         # Separation is there for any start. A collapse may be Laplace's, at a mode that loses its curvature.
         is_settled = np.isin(verdict.status, (MAX_STEPS, INVALID)) | (
             (verdict.status == UNBOUNDED) & (verdict.cause == status.UNKNOWN)
@@ -85,29 +93,28 @@ class Search:
         self.is_open = (task.budget > 0) & (variances.is_exact | ~is_settled)
 
     def finish(self) -> Found:
+        """Run every step of the search, and return the best maxima with their final status."""
         without = self._try_without_structures()
         self._walk_ranges(without, self.is_open)
         self._try_other_starts()
-        has_failed = ~self.found.verdict.converged
+        has_failed = ~self.best.verdict.converged
         self._pin_ranges()
         # The height of a climb that ran away was rounding error, and may have hidden a true maximum.
-        at_limit = self.found
+        at_limit = self.best
         self._walk_ranges(without, has_failed & at_limit.verdict.converged, is_short=True)
-        again = np.flatnonzero(at_limit.verdict.converged & ~self.found.verdict.converged)
-        self.found = put(self.found, again, take(at_limit, again))
+        again = np.flatnonzero(at_limit.verdict.converged & ~self.best.verdict.converged)
+        self.best = put(self.best, again, take(at_limit, again))
         if self.triangles.size:
             self._find_highest()
             self._pin_sigma()
             self._pin_variances()
 
-        verdict, pinned, is_level, is_noiseless, _ = self.found
+        verdict, pinned, is_level, is_noiseless, _ = self.best
         code = np.where((verdict.status == INVALID) & self.variances.is_exact, STALLED, verdict.status)
         is_off = np.any([self._switch(verdict.fit, k) == 0 for k in range(len(self.variances.structured))], axis=0)
         code = np.where((code == INTERIOR) & (pinned.any(axis=0) | is_noiseless | is_off), BOUNDARY, code)
-        too_large, blamed = (
-            verdict.fit.z[self.theta] ** 2 > np.reshape(self.variances.resolved, (-1, 1)),
-            verdict.blamed.copy(),
-        )
+        too_large = verdict.fit.z[self.theta] ** 2 > np.reshape(self.variances.resolved, (-1, 1))
+        blamed = verdict.blamed.copy()
         code = np.where(too_large.any(axis=0) & (code <= BOUNDARY), STALLED, code)
         blamed[self.theta] = np.where(too_large.any(axis=0), too_large, blamed[self.theta])
 
@@ -115,63 +122,68 @@ class Search:
         is_doubtful = self.is_open & (is_level | (code > BOUNDARY))
         if is_doubtful.any() and self.variances.hidden and (hidden := self.variances.hidden()).any():
             code, blamed = np.where(is_doubtful, UNIDENTIFIED, code), np.where(is_doubtful, hidden[:-1, None], blamed)
-            self.found = self.found._replace(blames_sigma=is_doubtful & hidden[-1])
-        return self.found._replace(verdict=verdict._replace(status=code, blamed=blamed))
+            self.best = self.best._replace(blames_sigma=is_doubtful & hidden[-1])
+        return self.best._replace(verdict=verdict._replace(status=code, blamed=blamed))
 
     def _try_other_starts(self) -> None:
-        """A verified interior maximum is challenged by the long range alone, where that is far from the start."""
-        is_failure = ~self.found.verdict.converged
-        is_boundary = (self.found.verdict.status == BOUNDARY) & self.variances.is_cheap
-        for own in self.variances.ranges:
-            is_walked = any(own.place in span for span in self.variances.structured)
+        """Climb again from other values of each range, after a failure or, in a cheap model, a boundary maximum.
+
+        An interior maximum is challenged only from the long range, in a cheap model, and if that is far from the start.
+        """
+        is_failure = ~self.best.verdict.converged
+        is_boundary = (self.best.verdict.status == BOUNDARY) & self.variances.is_cheap
+        for along in self.variances.ranges:
+            is_walked = any(along.place in span for span in self.variances.structured)
             is_doubtful = is_failure | (is_boundary & (not is_walked))
-            for k, change in enumerate(own.other_starts):
-                is_due = self.variances.is_cheap and k == 0 and own.across > np.log(6)
+            for k, change in enumerate(along.other_starts):
+                is_due = self.variances.is_cheap and k == 0 and along.across > np.log(6)
                 task = take(self.task, which := np.flatnonzero(self.is_open & (is_doubtful | is_due)))
-                task.z[own.place] += change
+                task.z[along.place] += change
                 self._try(which, task)
 
     def _pin_ranges(self) -> None:
-        """REML ignores a field's level, so its range and its variance can grow together, toward a random walk.
+        """Follow a range that grows without limit, and report the fit at that limit.
 
+        REML ignores a field's level, so its range and its variance can grow together, toward a random walk.
         The range is held ever further out, until it has nothing left to gain or rounding errors show.
         """
-        for own in self.variances.ranges:
-            verdict, extent = self.found.verdict, self.task.z[own.place] + own.across
+        for along in self.variances.ranges:
+            verdict, extent = self.best.verdict, self.task.z[along.place] + along.across
             is_growing = self.is_open & ~verdict.converged
-            if np.isinf(own.across):  # A parameter of the user's is taken for a range if the variance grew with it.
-                extent = self.task.z[own.place]
-                is_growing &= (verdict.fit.z - self.task.z)[own.scales].min(0, initial=np.inf) > _RANGE_STRIDE
-                is_growing &= self.task.logarithmic[own.place]
-            which = np.flatnonzero(is_growing & (verdict.fit.z[own.place] > extent))
+            if np.isinf(along.across):  # A parameter of the user's is taken for a range if the variance grew with it.
+                extent = self.task.z[along.place]
+                is_growing &= (verdict.fit.z - self.task.z)[along.scales].min(0, initial=np.inf) > _RANGE_STRIDE
+                is_growing &= self.task.logarithmic[along.place]
+            which = np.flatnonzero(is_growing & (verdict.fit.z[along.place] > extent))
             task, last = self._restart(which, is_fresh=True)[0], np.zeros(len(which))
-            task.held[own.place] = True
+            task.held[along.place] = True
             for step in range(1, _MOST_RANGES):
                 if not len(which):
                     break
-                task.z[own.place] = extent[which] + step * _RANGE_STRIDE
+                task.z[along.place] = extent[which] + step * _RANGE_STRIDE
                 new = self._judge(task, task.z)
                 # The slope dies away as the inverse of the range, and so it is what remains to be gained.
-                slope, side = new.fit.point.gradient[own.place], new.side.copy()
-                side[own.place], side[own.scales] = 1, 1
+                slope, side = new.fit.point.gradient[along.place], new.side.copy()
+                side[along.place], side[along.scales] = 1, 1
                 point = new.fit.point._replace(value=new.fit.point.value + slope)
                 at_limit = new._replace(fit=new.fit._replace(point=point), side=side, status=0 * new.status + BOUNDARY)
                 rises = new.converged & (slope > 0)
                 is_limit = rises & (slope < last / 2) & (slope < _NEAR_LIMIT)
-                self._keep(which, take(self.found, which)._replace(verdict=at_limit), is_limit)
-                goes_on = rises & ~(is_limit & (slope < _HIGHER)) & (is_limit | ~self.found.verdict.converged[which])
+                self._keep(which, take(self.best, which)._replace(verdict=at_limit), is_limit)
+                goes_on = rises & ~(is_limit & (slope < _HIGHER)) & (is_limit | ~self.best.verdict.converged[which])
                 which, task, last = take((which, task._replace(z=new.fit.z.copy()), slope), np.flatnonzero(goes_on))
 
     def _try_without_structures(self) -> np.ndarray:
-        """With its variance at zero a term's other parameters mean nothing, so it is switched off and they are held.
+        """Fit the model without each structured term in turn, and keep that fit if it is as good.
 
-        Returns the log-likelihood without each term, or -inf where that is too low to be worth finding.
+        With its variance at zero a term's other parameters mean nothing, so it is switched off and they are held.
+        Returns the log-likelihoods (terms, responses), with -inf for one that is too low to be worth finding.
         """
         heights = np.full((len(self.variances.structured), len(self.is_open)), -np.inf)
         for k, span in enumerate(self.variances.structured):
             if not len(which := np.flatnonzero(self.is_open)):
                 break
-            old, place = take(self.found, which), self.triangles.size + k
+            old, place = take(self.best, which), self.triangles.size + k
             task = self._restart(which, is_fresh=True)[0]
             task.aux.axes[place, place], task.held[span] = 0.0, True
             task.z[self.theta] = self.task.z[self.theta, which]
@@ -189,15 +201,18 @@ class Search:
         return heights
 
     def _walk_ranges(self, without: np.ndarray, is_due: np.ndarray, is_short: bool = False) -> None:
-        """Of each field that gains little over the log-likelihood `without` it. `is_short` skips the long peaks."""
+        """Look for other peaks along the range of each field that gains little over the log-likelihood `without` it.
+
+        `is_due` marks the responses to look at, and `is_short` skips the peaks at long ranges.
+        """
         enough = _STRONG if self.variances.is_cheap else _WEAK
         for k, span in enumerate(self.variances.structured):
-            for along in (own for own in self.variances.ranges if own.place in span):
-                is_weak = self.found.verdict.fit.point.value < without[k] + enough
+            for along in (other for other in self.variances.ranges if other.place in span):
+                is_weak = self.best.verdict.fit.point.value < without[k] + enough
                 if not len(which := np.flatnonzero(is_due & is_weak)):
                     continue
-                task, (fit, side, code, *_) = take(self.task, which), take(self.found.verdict, which)
-                is_peak = self.found.verdict.converged[which] & (side[along.place] == 0) & (self._switch(fit, k) != 0)
+                task, (fit, side, code, *_) = take(self.task, which), take(self.best.verdict, which)
+                is_peak = self.best.verdict.converged[which] & (side[along.place] == 0) & (self._switch(fit, k) != 0)
                 z: Array = np.where(is_peak, fit.z, task.z)
                 z[self.theta] = task.z[self.theta]
                 # On a ridge, every point of it would pass for a peak.
@@ -206,11 +221,9 @@ class Search:
                 peaks = list(other_peaks(self.run, task, along, z, is_peak, *heights))
                 if noise:  # A field without a nugget has maxima of its own.
                     quiet, z = task._replace(held=task.held.copy()), z.copy()
-                    quiet.held[noise], z[noise], z[along.scales] = (
-                        True,
-                        task.z[noise] - _QUIET,
-                        task.z[along.scales] + 0.3,
-                    )
+                    quiet.held[noise] = True
+                    z[noise] = task.z[noise] - _QUIET
+                    z[along.scales] = task.z[along.scales] + 0.3
                     peaks += other_peaks(self.run, quiet, along, z, is_peak & (side[noise] < 0).all(0), *heights)
                 for members, start in peaks:
                     is_long = start[along.place] - task.z[along.place, members] > min(along.across, 3.0) - 1
@@ -218,10 +231,13 @@ class Search:
                     self._try(*take((which[members], take(task, members)._replace(z=start)), tried))
 
     def _find_highest(self) -> None:
-        """With uneven groups the likelihood can have several maxima, one of them often at a zero variance."""
+        """Climb from other variances wherever a margin leaves room for a higher maximum, until none is found.
+
+        With uneven groups the likelihood can have several maxima, one of them often at a zero variance.
+        """
         which, is_cheap = np.flatnonzero(self.is_open), self.variances.is_cheap
         while len(which):
-            before = take(self.found.verdict, which)
+            before = take(self.best.verdict, which)
             margins, information = self._margins(before.fit)
             is_doubtful = (self.terms @ margins < CLEAR) | ~before.converged
             is_wide = is_doubtful.any(axis=0)
@@ -231,22 +247,21 @@ class Search:
                 is_doubtful |= is_wide
             if not (is_cheap and self.variances.is_exact):  # Try more only where the groups contradict a sharp maximum.
                 is_wide &= ((margins < CLEAR) & (information > _SHARP)).any(axis=0) | ~before.converged
-            for term, own in zip(self.terms, is_doubtful, strict=True):
-                self._try_without(which[own], term[:, None])
+            for term, is_in_doubt in zip(self.terms, is_doubtful, strict=True):
+                self._try_without(which[is_in_doubt], term[:, None])
             self._try_starts(which[is_wide])
-            which = which[self.found.verdict.fit.point.value[which] > before.fit.point.value + _HIGHER]
+            which = which[self.best.verdict.fit.point.value[which] > before.fit.point.value + _HIGHER]
 
     def _margins(self, fit: Climb) -> tuple[np.ndarray, np.ndarray]:
-        """Each column of L is one variance: its margin over any rival, and the information about its logarithm."""
-        theta, own = fit.z[self.theta], self.columns == np.arange(self.triangles.size)[:, None]
-        variances, explained = own @ theta**2, own @ (fit.point.aux.pull[self.theta] * theta)
-        information = (
-            variances**2 / 4 / np.square(np.tensordot(own, theta[:, None] * fit.root[self.theta], 1)).sum(axis=1)
-        )
+        """For each variance and response, its `margin` and the information about its logarithm."""
+        theta, in_column = fit.z[self.theta], self.columns == np.arange(self.triangles.size)[:, None]
+        variances, explained = in_column @ theta**2, in_column @ (fit.point.aux.pull[self.theta] * theta)
+        spread = np.tensordot(in_column, theta[:, None] * fit.root[self.theta], 1)
+        information = variances**2 / 4 / np.square(spread).sum(axis=1)
         return margin(explained, information, self.variances.counts[:, None], variances / self.sampling), information
 
     def _try_without(self, which: np.ndarray, term: np.ndarray) -> None:
-        """Fit the model that lacks one term. A large one gives up if the others are far from making up for it."""
+        """Try the model without one term, whose effects `term` marks. A costly fit is skipped if it has no chance."""
         if not len(which):
             return
         task, variances = self._restart(which, is_fresh=True)
@@ -257,37 +272,41 @@ class Search:
         self._try(which, task)
 
     def _lower_height(self, which: np.ndarray, task: Task) -> float | None:
-        """Where the task would end, if that is clearly below the maximum found."""
+        """The log-likelihood at which the task would end, if that is clearly below the best maximum; else None."""
         if not self.variances.is_cheap:
             return None if self._may_reach(which, task).any() else -np.inf
         if len(which) > 1:
             return None
-        height = self.found.verdict.fit.point.value[which] - 0.1
+        height = self.best.verdict.fit.point.value[which] - 0.1
         end = self.run.challenge(task, height)
         return end.point.value[0] if end.outcome[0] == INTERIOR and end.point.value[0] < height[0] else None
 
     def _may_reach(self, which: np.ndarray, task: Task) -> np.ndarray:
+        """Whether each task could climb to the best maximum, judging by one evaluation at its start."""
         probe = self.run.probe(task)
-        return ~(self.found.verdict.fit.point.value[which] - probe.point.value > _REACH * probe.decrement)
+        return ~(self.best.verdict.fit.point.value[which] - probe.point.value > _REACH * probe.decrement)
 
     def _try_starts(self, which: np.ndarray) -> None:
-        """All variances small, middling and large; each small in turn; and where maxima differ, each large in turn."""
+        """Climb from a set of starting variances. A costly model tries only the first.
+
+        All are made small, middling and large; then each is made small in turn; and where those climbs end at different
+        heights, each is made large in turn.
+        """
         if not len(which):
             return
-        (task, variances), small, is_cheap = (
-            self._restart(which, is_fresh=True),
-            _SMALL * self.sampling,
-            self.variances.is_cheap,
-        )
+        task, variances = self._restart(which, is_fresh=True)
+        small, is_cheap = _SMALL * self.sampling, self.variances.is_cheap
         kept, differs = np.maximum(variances, 5 * small), np.zeros(len(which), bool)
 
-        def start(variances: Any, where: Any = True) -> None:
-            own = np.flatnonzero(where & np.ones(len(which), bool))
+        def start(variances: Numeric, where: Flag = True) -> None:
+            tried = np.flatnonzero(where & np.ones(len(which), bool))
             task.z[self.theta] = self._diagonal(variances + 0 * small)
-            differs[own] |= self._try(*take((which, task), own))
+            differs[tried] |= self._try(*take((which, task), tried))
 
-        for each in (small, self.sampling, _LARGE if self.variances.is_exact else 1.0) if is_cheap else (small,):
-            start(each)
+        start(small)
+        if is_cheap:
+            start(self.sampling)
+            start(_LARGE if self.variances.is_exact else 1.0)
         size = self.triangles.size
         axes = np.eye(size, dtype=bool)[..., None] if is_cheap and size > 1 else ()
         for axis in axes:
@@ -297,10 +316,10 @@ class Search:
             start(np.where(axis, _LARGE, small), differs)
 
     def _try(self, which: np.ndarray, task: Task) -> np.ndarray:
-        """Climb, and keep what ends higher, free of any hold. Says which climbs ended at another height."""
+        """Climb, and keep what ends higher after releasing any hold. Returns which climbs ended at another height."""
         if not len(which):
             return np.zeros(0, bool)
-        old = take(self.found, which)
+        old = take(self.best, which)
         new = self.run.challenge(task, np.where(old.verdict.converged, old.verdict.fit.point.value, -np.inf))
         gain = new.point.value - old.verdict.fit.point.value
         gain = np.where(old.verdict.converged & (abs(gain) < rounding_error(old.verdict.fit.point)), 0.0, gain)
@@ -316,13 +335,16 @@ class Search:
         return abs(gain) > _HIGHER
 
     def _pin_sigma(self) -> None:
-        """With as many effects as rows, sigma can belong at zero, which is at infinity in a relative theta."""
-        which = np.flatnonzero(self.is_open & ~self.found.verdict.converged & self.variances.can_be_noiseless)
+        """After a failure, try sigma at zero, where it can belong if there are as many effects as rows.
+
+        Since theta is relative to sigma, that limit is at infinity, and a very large theta stands for it.
+        """
+        which = np.flatnonzero(self.is_open & ~self.best.verdict.converged & self.variances.can_be_noiseless)
         if not len(which):
             return
         trial, variances = self._restart(which)
         z = trial.z * np.sqrt(_NOISELESS / variances.max(axis=0))
-        old, new = take(self.found, which), judge(self.run, trial._replace(z=z, held=z == z.max(axis=0)))
+        old, new = take(self.best, which), judge(self.run, trial._replace(z=z, held=z == z.max(axis=0)))
         # Toward a finite limit the slope in log theta dies out; toward none it counts the exact rows.
         slope = (new.fit.point.gradient * new.fit.z).sum(axis=0)
         is_limit = (np.abs(slope) < 1e-4) & (new.fit.point.value > old.verdict.fit.point.value - 1e-4)
@@ -330,9 +352,12 @@ class Search:
         self._keep(which, old._replace(verdict=new, is_noiseless=is_limit), is_limit | (slope > 0.5))
 
     def _pin_variances(self) -> None:
-        """Newton's method stops near a zero, not on it. Pin the smallest variance there, refit, compare, and repeat."""
+        """Put at exactly zero the variances that belong there, since Newton's method only stops near a zero.
+
+        The smallest variance is held at zero and the model refitted. If that is no worse, the next is tried.
+        """
         which, size = np.flatnonzero(self.is_open), self.triangles.size
-        old = take(self.found, which)
+        old = take(self.best, which)
         while len(which):
             trial, variances = self._restart(which, old.verdict.fit)
             unit = self.sampling + _SUSPECT * variances.max(axis=0)
@@ -358,11 +383,11 @@ class Search:
             is_zero = (steepest < _LEVEL) & (new.fit.point.value > old.verdict.fit.point.value - tie)
             old = old._replace(verdict=new, pinned=pinned, is_level=steepest > -_LEVEL)
             # A refit that fails replaces no verified maximum, but the next zero may be all that it lacks.
-            self._keep(which, old, is_zero & (new.converged | ~self.found.verdict.converged[which]))
+            self._keep(which, old, is_zero & (new.converged | ~self.best.verdict.converged[which]))
             which, old = take((which, old), np.flatnonzero(is_zero))
 
     def _judge(self, task: Task, z: np.ndarray) -> Verdict:
-        """From `z`. The first start still says which way the other coordinates came."""
+        """Climb from `z`, and classify the end. The first start tells which way coordinates outside theta came."""
         origin = task.z.copy()
         origin[: self.theta.start] = self.task.z[: self.theta.start, task.dataset]
         task = task._replace(z=origin)
@@ -371,9 +396,11 @@ class Search:
         return self.variances.settle_kinks(self.run, task, verdict) if self.variances.settle_kinks else verdict
 
     def _diagonal(self, variances: np.ndarray) -> np.ndarray:
+        """The theta of uncorrelated effects with these variances (effects, responses) along the axes."""
         return np.sqrt(variances)[self.rows] * (self.rows == self.columns)[:, None]
 
     def _switch(self, fit: Climb, term: int) -> np.ndarray:
+        """For each response, 1 if this structured term is in the model and 0 if it is switched off."""
         return fit.point.aux.axes[self.triangles.size + term, self.triangles.size + term]
 
     def _restart(self, which: np.ndarray, fit: Climb | None = None, is_fresh: bool = False) -> tuple[Task, np.ndarray]:
@@ -381,7 +408,7 @@ class Search:
 
         If `is_fresh`, coordinates on an edge or after a failure go back to their start.
         """
-        task, verdict = take(self.task, which), take(self.found.verdict, which)
+        task, verdict = take(self.task, which), take(self.best.verdict, which)
         fit, held = fit or verdict.fit, np.array(task.held)
         z: Array = np.where(is_fresh & ((verdict.side != 0) | ~verdict.converged), task.z, fit.z)
         axes, theta = self.triangles.turned(fit.z[self.theta].T, np.moveaxis(fit.point.aux.axes, -1, 0))
@@ -392,7 +419,8 @@ class Search:
         return task, theta.T[self.rows == self.columns] ** 2
 
     def _keep(self, which: np.ndarray, new: Found, is_kept: np.ndarray) -> None:
+        """Make `new` the best fit of those responses where `is_kept`, and add up the steps taken."""
         fit = new.verdict.fit
-        fit = fit._replace(steps=fit.steps + self.found.verdict.fit.steps[which])
+        fit = fit._replace(steps=fit.steps + self.best.verdict.fit.steps[which])
         new = new._replace(verdict=new.verdict._replace(fit=fit))
-        self.found = put(self.found, which[is_kept], take(new, np.flatnonzero(is_kept)))
+        self.best = put(self.best, which[is_kept], take(new, np.flatnonzero(is_kept)))

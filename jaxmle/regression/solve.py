@@ -33,6 +33,7 @@ _DOUBTFUL = 4.0
 
 
 def estimator_of(model: Specification, method: Method) -> Estimator:
+    """Choose the solver for a model and a method."""
     if model.frame.batches:
         return StreamedEstimator(model, method)
     if model.is_linear:
@@ -43,12 +44,16 @@ def estimator_of(model: Specification, method: Method) -> Estimator:
 
 
 def solve_one(estimator: Estimator, start: Any = None) -> Maximum:
-    """With a leading axis of 1. A `Start`, or its first fields, replaces all the others."""
-    found = _highest(estimator, own_response(estimator.model), 1, None, start and Start(*start))
-    return _finished(estimator, found, None)
+    """Fit the observed response. The result has a first axis of responses, of length 1.
+
+    `start` is a `Start`, or a tuple of its first fields. It replaces the usual start and the method's further ones.
+    """
+    best = _highest(estimator, own_response(estimator.model), 1, None, start and Start(*start))
+    return _finished(estimator, best, None)
 
 
 def solve_many(estimator: Estimator, responses: Responses, batch_size: int | None = None) -> Maximum:
+    """Fit a batch of responses, in blocks that run in parallel. The result has a first axis of responses."""
     model, count, work = estimator.model, len(responses.values), estimator.work
     size = model.spans.size + 1
     capacity = block_capacity(
@@ -60,8 +65,8 @@ def solve_many(estimator: Estimator, responses: Responses, batch_size: int | Non
     capacity = capacity if policy().traces(count) else count
 
     def block(members: slice, device: Any) -> Maximum:
-        own = Responses(*(None if part is None else np.asarray(part[members]) for part in responses))
-        return _finished(estimator, _highest(estimator, own, capacity, device, None), own)
+        in_block = Responses(*(None if part is None else np.asarray(part[members]) for part in responses))
+        return _finished(estimator, _highest(estimator, in_block, capacity, device, None), in_block)
 
     blocks = [slice(first, min(count, first + capacity)) for first in range(0, count, capacity)]
     return in_blocks(((members, partial(block, members)) for members in blocks), count)
@@ -77,7 +82,7 @@ def _highest(estimator: Estimator, responses: Responses, capacity: int, device: 
     count = len(responses.values)
     further = jax.tree.map(lambda leaf: np.repeat(leaf, count, 0), () if start else estimator.method.starts)
     best = estimator.solve(responses, capacity, device, start or Start())
-    for other in (estimator.solve(responses, capacity, device, each) for each in further):
+    for other in (estimator.solve(responses, capacity, device, point) for point in further):
         best = _chosen(_is_better(other, best), other, best)
     best = _with_tied_zeros(estimator, best, responses, capacity, device)
     if estimator.model.fix or estimator.model.is_part:
@@ -101,9 +106,8 @@ def _with_tied_zeros(
             parts = parameters.components(point, np.zeros((len(best.z), len(parameters.coefficient_names))), None)
             part = next(part for part in parts if name in part.names)
             assert part.spread is not None
-            sd, stderr = (
-                each[:, part.names.index(name)] for each in (part.values, np.linalg.norm(part.spread, axis=0))
-            )
+            position = part.names.index(name)
+            sd, stderr = part.values[:, position], np.linalg.norm(part.spread, axis=0)[:, position]
         if (best.converged & (sd > _DOUBTFUL * stderr) & (stderr > 0)).all():
             continue
         smaller = estimator_of(replace(model, fix={**model.fix, name: 0.0}), estimator.method)
@@ -115,6 +119,7 @@ def _with_tied_zeros(
 
 
 def _is_better(new: Maximum, old: Maximum) -> np.ndarray:
+    """For each response, whether `new` is verified where `old` is not, or else is higher."""
     is_higher = (new.objective > old.objective + _TIE) | (old.status == INVALID)
     return np.where(new.converged == old.converged, is_higher, new.converged)
 
@@ -124,36 +129,40 @@ def _chosen(condition: np.ndarray, new: Maximum, old: Maximum) -> Maximum:
 
 
 def _finished(estimator: Estimator, maximum: Maximum, responses: Responses | None) -> Maximum:
-    """Add what each response needs its own rows for: wide coefficients, and Pearson's dispersion."""
+    """Add what must be computed one response at a time: wide coefficients, and Pearson's dispersion.
+
+    `responses` is None for the observed one.
+    """
     model, parts = estimator.model, []
     if not model.wide_blocks and not model.response.is_quasi:
         return maximum
     for k in range(len(maximum.z)):
-        own, alone = rows_of(maximum, k), estimator
+        fit, solver = rows_of(maximum, k), estimator
         if responses is not None:
-            alone = estimator_of(with_response(model, rows_of(responses, k)), estimator.method)
-        posterior = alone.posterior(own) if own.converged else None
+            solver = estimator_of(with_response(model, rows_of(responses, k)), estimator.method)
+        posterior = solver.posterior(fit) if fit.converged else None
         if model.wide_blocks:
             count = sum(block.count for block in model.wide_blocks)
-            found: list[Array] = [np.full(shape, np.nan) for shape in (count, (count, own.root.shape[1]), count)]
+            wide: list[Array] = [np.full(shape, np.nan) for shape in (count, (count, fit.root.shape[1]), count)]
             if posterior:
                 places = wide_effects(model, posterior)
                 variances = posterior.variances(sparse.eye_array(posterior.system.size, format="csr")[places])
-                found = [posterior.modes[places], posterior.slopes[:, places].T @ own.root, variances]
-            own = own._replace(wide=found[0], wide_root=found[1], wide_variance=found[2])
-        if isinstance(alone, GeneralEstimator) and model.response.is_quasi:
-            free = alone.model.frame.nobs - model.estimated_rank
-            own = _with_dispersion(
-                own, alone.pearson_squares(own, posterior) / free if own.converged and free else np.nan
-            )
-        parts.append(rows_of(own, None))
+                wide = [posterior.modes[places], posterior.slopes[:, places].T @ fit.root, variances]
+            fit = fit._replace(wide=wide[0], wide_root=wide[1], wide_variance=wide[2])
+        if isinstance(solver, GeneralEstimator) and model.response.is_quasi:
+            df_resid = solver.model.frame.nobs - model.estimated_rank
+            dispersion = solver.pearson_squares(fit, posterior) / df_resid if fit.converged and df_resid else np.nan
+            fit = _with_dispersion(fit, dispersion)
+        parts.append(rows_of(fit, None))
     return stacked(parts)
 
 
 def _with_dispersion(maximum: Maximum, dispersion: float) -> Maximum:
-    """A quasi-likelihood is no likelihood, and its covariance is scaled."""
-    scaled = {"root": 0.5, "wide_root": 0.5, "wide_variance": 1.0}
+    """Scale a quasi-likelihood fit's covariance by its dispersion. It has no log-likelihood, so that becomes NaN."""
+    powers = {"root": 0.5, "wide_root": 0.5, "wide_variance": 1.0}
     changed = {
-        name: own * dispersion**power for name, power in scaled.items() if (own := getattr(maximum, name)) is not None
+        name: value * dispersion**power
+        for name, power in powers.items()
+        if (value := getattr(maximum, name)) is not None
     }
     return maximum._replace(**changed, dispersion=np.asarray(dispersion), loglik=np.asarray(np.nan))

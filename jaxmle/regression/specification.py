@@ -31,7 +31,10 @@ from jaxmle.regression.terms.unstructured import UnstructuredTerm
 
 
 class Spans(NamedTuple):
-    """The coordinates, in this order. The residuals' structure takes in the coefficients of any dispersion."""
+    """Where each kind of parameter stands among the coordinates z, in this order.
+
+    A linear model's residual structure reads the coefficients of any dispersion as well as the scalars.
+    """
 
     coefficients: dict[str, range]  # of each predictor's dense columns, in their basis
     thresholds: range  # of an ordinal response, after the first
@@ -83,28 +86,29 @@ class Specification:
 
     @property
     def threshold_names(self) -> list[str]:
-        """Of an ordinal model. The first threshold is minus the intercept of its design."""
+        """The names of an ordinal model's thresholds. The first threshold is minus the intercept of its design."""
         levels = self.frame.response_levels or () if self.response.has_thresholds else ()
         return [f"{low}|{high}" for low, high in pairwise(levels)]
 
     def column_values(self, name: str, values: Mapping[str, float]) -> dict[int, float]:
-        """Of some `values` by their names in `cov`, those of one predictor's coefficients, by their columns."""
+        """Pick out of `values`, which go by their names in `cov`, one predictor's coefficients, by their columns."""
         predictor = self.frame.predictors[name]
         labels = (predictor.prefix + column for column in predictor.fixed.names) if values else ()
-        found = {k: values[label] for k, label in enumerate(labels) if label in values}
+        by_column = {k: values[label] for k, label in enumerate(labels) if label in values}
         thresholds = self.threshold_names
-        return found | {0: -values[thresholds[0]]} if thresholds and thresholds[0] in values else found
+        return by_column | {0: -values[thresholds[0]]} if thresholds and thresholds[0] in values else by_column
 
     @cached_property
     def subspaces(self) -> dict[str, Subspace]:
         """For each predictor whose coefficients are not all estimated, the directions that are."""
-        found: dict[str, Subspace] = {}
+        spaces: dict[str, Subspace] = {}
         for name, predictor in self.frame.predictors.items():
             if (held := self.column_values(name, self.fix)) or self.is_part:
                 space = Subspace.holding(design := predictor.fixed, held)
                 space = space.determined_by(design.matrix) if self.is_part else space
-                found |= {name: space} if len(space.log_scales) < design.width else {}
-        return found
+                if len(space.log_scales) < design.width:
+                    spaces[name] = space
+        return spaces
 
     @property
     def estimated_rank(self) -> int:
@@ -118,7 +122,7 @@ class Specification:
 
     @cached_property
     def terms(self) -> list[RandomTerm]:
-        """All that has a block in the sparse system, in its order: the `effects`, and then any wide fixed factors."""
+        """The terms of the sparse system, in its order: the `effects`, and then any fixed factors of many levels."""
         return [*self.effects, *wide_factors(self.frame.predictors)]
 
     @cached_property
@@ -140,16 +144,17 @@ class Specification:
 
     @property
     def wide_blocks(self) -> list[Block]:
+        """The designs of the wide factors: fixed factors with so many levels that they are solved for as effects."""
         return [term.block for term in self.terms if term.is_flat]
 
     @cached_property
     def covariances(self) -> list[Covariance]:
-        """Of each of the `blocks`."""
+        """The prior covariance of the effects in each of the `blocks`."""
         return [term.covariance(placement) for term, placement in self.placed]
 
     @property
     def is_unstructured(self) -> bool:
-        """Whether every random term is."""
+        """Whether every random term has an unstructured covariance."""
         return all(term.is_unstructured for term in self.effects)
 
     @property
@@ -159,7 +164,7 @@ class Specification:
 
     @property
     def switched(self) -> list[tuple[RandomTerm, Placement]]:
-        """The other random terms, each of which the search can switch off."""
+        """The random terms that are not unstructured. The search can switch each of them off as a whole."""
         return [(term, placement) for term, placement in self.placed if term.scale_count]
 
     @cached_property
@@ -197,7 +202,7 @@ class Specification:
 
     @property
     def residual_kind(self) -> Kind:
-        """The one that `residual=` names, or else that of independent rows."""
+        """The kind of covariance that `residual=` names, or else that of independent rows."""
         if self.frame.residual is None:
             return replace(KINDS["diag"], has_variances=False)
         if not isinstance(kind := self.kinds[self.frame.residual.syntax.kind], Kind):
@@ -206,7 +211,7 @@ class Specification:
 
     @cached_property
     def residual(self) -> Structure | None:
-        """Of a linear model, unless its residuals are independent and their variances known up to a factor."""
+        """A linear model's residual covariance. None if the rows are independent, with sigma profiled out or known."""
         frame = self.frame
         dispersion, has_scale = frame.predictors.get("dispersion"), "known_variance" not in frame.columns
         if not self.is_linear or self.is_relative or not (frame.residual or dispersion or has_scale):
@@ -254,6 +259,7 @@ class Specification:
 
     @property
     def axis_count(self) -> int:
+        """The number of axes: one for each effect of an unstructured term, and a switch for each other term."""
         return sum(term.axis_count for term in self.effects)
 
     def axes(self, rotation: np.ndarray, units: np.ndarray | float) -> np.ndarray:
@@ -280,14 +286,14 @@ def log_scale(columns: Mapping[str, np.ndarray]) -> np.ndarray | None:
 
 
 def independent(count: int) -> GroupedPlaces:
-    """Rows that are each a group of their own."""
+    """The grouping for `count` independent residuals, in which each row is a group."""
     places = Places(np.zeros(1), np.zeros((1, 1)), None, False)
     syntax, grouping = StructureSyntax("the residuals", "", (), ()), Grouping((), np.zeros((count, 0), int))
     return GroupedPlaces(syntax, np.arange(count), grouping, np.zeros(count, int), places)
 
 
 def residual_cells(term: GroupedPlaces, dispersion: Predictor | None, offset: np.ndarray | None) -> Cells:
-    """A cell for each row. The `dispersion` predicts its log standard deviation, to which `offset` adds."""
+    """Make each row a cell of a structure. `dispersion` predicts its log standard deviation, to which `offset` adds."""
     if dispersion is not None and dispersion.offset is not None:
         offset = dispersion.offset + (0.0 if offset is None else offset)
     return Cells(term.codes, term.slots, term.places, None if dispersion is None else dispersion.fixed.matrix, offset)

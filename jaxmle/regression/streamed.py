@@ -17,30 +17,33 @@ from jaxmle.regression.posterior import Posterior
 from jaxmle.regression.running import Objectives
 from jaxmle.regression.summed_reml import SummedReml
 from jaxmle.running.peers import together
-from jaxmle.solver.newton import Point
+from jaxmle.running.runner import Runner
+from jaxmle.solver.newton import Point, Task
 
 
 @dataclass(frozen=True, eq=False)
 class StreamedEstimator(GeneralEstimator):
+    """The solver for a stream. Each evaluation is one pass, which adds up the batches' contributions."""
+
     def total(self, function: Callable[[GeneralEstimator], Any]) -> Any:
         """The sum of some arrays over the parts of the stream, in every process that holds some of it.
 
-        `function` takes the estimator of one part.
+        `function` takes the solver of one part.
         """
         batches, sums = self.model.frame.batches, None
         with together(is_local=not batches.is_spread) as peers:
             for part in self._parts():
-                found = function(part)
-                sums = found if sums is None else jax.tree.map(np.add, sums, found)
+                term = function(part)
+                sums = term if sums is None else jax.tree.map(np.add, sums, term)
             # A process may have no usable row.
-            first, *others = (each for each in peers.share(sums) if each is not None)
+            first, *others = (shared for shared in peers.share(sums) if shared is not None)
         return jax.tree.map(lambda *terms: sum(terms), first, *others)
 
     def pearson_squares(self, maximum: Maximum, posterior: Posterior | None) -> float:
         return float(self.total(lambda part: part.pearson_squares(maximum, None)))
 
     def sandwich(self, maximum: Maximum) -> Maximum:
-        """The fit with the errors HC0, from the scores of the rows."""
+        """Give the fit the heteroskedasticity-robust (HC0) covariance, from the scores of the rows."""
         root, unit = maximum.root, 1.0 if maximum.dispersion is None else maximum.dispersion
 
         def products(part: GeneralEstimator) -> np.ndarray:
@@ -55,12 +58,13 @@ class StreamedEstimator(GeneralEstimator):
         return super().surface(responses)
 
     def _parts(self) -> Iterator[GeneralEstimator]:
+        """Yield a solver for each batch in this process, with its share of the gap at a limit."""
         frame = self.model.frame
         for part in frame.batches.frames(frame):
             gap = self.gap * part.nrows / frame.batches.nrows
             yield GeneralEstimator(self.model.with_frame(part), self.method, gap)
 
-    def _objectives(self, rows: Rows, own: list[np.ndarray], lead: np.ndarray) -> Objectives:
+    def _objectives(self, rows: Rows, per_response: list[np.ndarray], lead: np.ndarray) -> Objectives:
         if self.method.firth:
             raise ValueError("A stream takes no firth, whose effect fades with the number of rows.")
 
@@ -73,17 +77,17 @@ class StreamedEstimator(GeneralEstimator):
             objective = SummedReml(over_rows, lead[0] @ taken, self._integrated_directions.T @ taken, outer)
         return Objectives(objective, [], rows.count, False)
 
-    def _head_start(self, run: Any, task: Any) -> None:
-        """A guessed Hessian would take as many passes as the exact one."""
+    def _head_start(self, run: Runner, task: Task) -> None:
+        """Take no head start, since an approximate Hessian would need as many passes as the exact one."""
 
 
 @dataclass(frozen=True)
 class _OverBatches:
-    """The log-likelihood. `total(function)` adds `function(rows)` over the parts of the stream."""
+    """The log-likelihood as an objective. `total(function)` adds `function(rows)` over the parts of the stream."""
 
     total: Callable[[Callable[[Rows], Any]], Any]
 
-    def first_aux(self, z: Array, axes: Array) -> Any:
+    def first_aux(self, z: Array, axes: Array) -> tuple[()]:
         return ()
 
     def evaluate(self, z: Array, aux: Any) -> Point:

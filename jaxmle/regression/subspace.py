@@ -13,7 +13,7 @@ from scipy import linalg
 from jaxmle.formula.design import Design
 from jaxmle.regression.limits import Limits
 
-# Of a column whose mean square in the whole table is 1, what the earlier ones may leave if it repeats them.
+# A column of mean square 1 in the whole table is redundant if its residual on the earlier ones is smaller than this.
 _LEFT_OVER = 1e-9
 # Stands for the infinite error in a direction that nothing determines.
 _VAST = 1e8
@@ -29,7 +29,7 @@ class Subspace(NamedTuple):
 
     @classmethod
     def holding(cls, design: Design, held: dict[int, float]) -> "Subspace":
-        """Where the coefficients of some columns, by their positions among the design's names, have given values."""
+        """The subspace in which some coefficients have `held` values, keyed by position among the design's names."""
         basis, kept = design.basis, ~design.basis.aliased
         columns = linalg.solve_triangular(basis.rotation[kept], np.eye(design.width))  # the user's, in the basis
         columns[:1] += basis.centre[kept]
@@ -41,24 +41,27 @@ class Subspace(NamedTuple):
         return cls(origin, directions, -np.log(abs(triangle.diagonal())), columns[:, :0])
 
     def nearest(self, coefficients: np.ndarray) -> np.ndarray:
-        """The points of the subspace that fit the rows most nearly as some coefficients (..., p) do."""
+        """Project coefficients (..., p) onto the subspace, which changes the fitted rows as little as possible."""
         return self.origin + coefficients @ self.directions @ self.directions.T
 
     def determined_by(self, matrix: np.ndarray) -> "Subspace":
-        """Without each direction that repeats earlier ones in the rows of `matrix` (rows, p)."""
+        """Drop each direction that repeats earlier ones in the rows of `matrix` (rows, p)."""
         triangle = np.linalg.qr(matrix, mode="r") / np.sqrt(len(matrix)) @ self.directions
         kept, undetermined = list[int](), [self.undetermined]
         for k, column in enumerate(triangle.T):
-            recipe = np.linalg.lstsq(triangle[:, kept], column)[0]
-            if np.linalg.norm(column - triangle[:, kept] @ recipe) > _LEFT_OVER:
+            combination = np.linalg.lstsq(triangle[:, kept], column)[0]
+            if np.linalg.norm(column - triangle[:, kept] @ combination) > _LEFT_OVER:
                 kept.append(k)
             else:
-                undetermined.append((self.directions[:, k] - self.directions[:, kept] @ recipe)[:, None])
+                undetermined.append((self.directions[:, k] - self.directions[:, kept] @ combination)[:, None])
         return Subspace(self.origin, self.directions[:, kept], self.log_scales[kept], np.hstack(undetermined))
 
 
 def undetermined_limits(size: int, spaces: list[tuple[range, Subspace]]) -> Limits:
-    """For one response of `size` coordinates, what marks the undetermined directions of subspaces in their spans."""
+    """Make the `Limits` that mark undetermined directions, for one response of `size` coordinates.
+
+    `spaces` pairs the coordinates of each predictor with its subspace.
+    """
     axes = np.zeros((size, size))
     for span, space in spaces:
         axes[span.start : span.stop, span.start : span.start + space.undetermined.shape[1]] = space.undetermined

@@ -40,6 +40,7 @@ def regression_objective(
         raise ValueError("objective needs all the rows at once, which a stream does not hold. Fit the data in memory.")
     if model.response.is_quasi:
         raise ValueError("A quasi family has a mean and a variance but no likelihood, and so no objective.")
+    assert maximum.axes is not None
     parameters, point = Parameters(model), Point(maximum.z, maximum.axes)
     components = parameters.components(point, np.zeros(len(parameters.aliased)), None)
     leaves = {component.path: k for k, component in enumerate(components)}
@@ -75,20 +76,24 @@ def regression_objective(
 
 def _unread(parameters: Parameters, method: Method, leaves: Leaves) -> dict[int, list[str]]:
     """For each coefficient, why it is no argument of the objective, or "" if it is one."""
-    unread = {leaves[e.name,]: [INTEGRATED] * e.fixed.size for e in parameters.model.response.latents[0].entries}
+    unread = {
+        leaves[entry.name,]: [INTEGRATED] * entry.fixed.size for entry in parameters.model.response.latents[0].entries
+    }
     for name, (names, rows) in parameters.coefficients.items():
         sizes = abs(sparse.csr_array(rows))
         is_integrated = (name in method.reml) | (bool(method.reml) & (sizes[:, parameters.dense :].sum(1) > 0))
-        is_integrated &= np.array([each not in parameters.model.fix for each in names], bool)
+        is_integrated &= np.array([label not in parameters.model.fix for label in names], bool)
         unread[leaves[name,]] = np.where(sizes.sum(1) == 0, _ALIASED, np.where(is_integrated, INTEGRATED, "")).tolist()
     return unread
 
 
 def _response(model: Specification) -> IndependentRows | NormalResiduals:
+    """The conditional log-likelihood log p(y | η) of the observed response."""
     if not model.is_linear:
         # The barrier that keeps a climb short of a limit is no part of the likelihood.
         return IndependentRows(replace(GeneralEstimator(model, Method(), 1e-300).own_rows, higher=()))
     frame, residual, end = model.frame, model.residual, model.spans.scalars.stop
+    assert frame.response is not None
     return NormalResiduals(
         frame.response - (0.0 if frame.mean.offset is None else frame.mean.offset),
         frame.mean.fixed.matrix,
@@ -99,14 +104,18 @@ def _response(model: Specification) -> IndependentRows | NormalResiduals:
 
 
 def _scalars(model: Specification, leaves: Leaves, maximum: Maximum, estimates: Sequence[np.ndarray]) -> ConstrainedMap:
-    """The family's parameters, or those of a linear model's residuals."""
+    """The map from the family's parameters, or those of a linear model's residuals, to their coordinates."""
     if residual := model.residual:
         read = residual.layout
         names = [residual.reported_name(entry) for entry in read[0].entries]
         paths = [("sigma",) if name == "sd" else ("residual", name) for name in names]
     else:
-        read = read_init({"sigma": positive(1.0)}, None, np.float64) if model.is_relative else model.response.layout
-        read = read if model.is_relative or not model.is_linear else (Layout(None, ()), [])
+        if model.is_relative:
+            read = read_init({"sigma": positive(1.0)}, None, np.float64)
+        elif model.is_linear:  # The variances are known.
+            read = Layout(None, ()), []
+        else:
+            read = model.response.layout
         paths = [(entry.name,) for entry in read[0].entries]
     return ConstrainedMap.of(read, [leaves[path] for path in paths], estimates, maximum.z[model.spans.scalars])
 
@@ -126,7 +135,5 @@ def _integrated(model: Specification, method: Method) -> tuple[System | None, fl
     if not blocks:
         return None, 0.0
     residual = model.residual
-    system = build_system(
-        blocks, True, (residual.precision.left, residual.precision.right) if residual else (None, None)
-    )
-    return system, constant
+    pattern = (residual.precision.left, residual.precision.right) if residual else (None, None)
+    return build_system(blocks, True, pattern), constant
