@@ -38,53 +38,53 @@ _FAR = 1e4
 
 
 def diagnosed(fitted: Fitted) -> tuple[Maximum, list[str]]:
-    """A failure among the effects is a failure of some fixed ones, which it names, or else a start that is no use."""
-    estimator, maximum = fitted.estimator, fitted.maximum
-    if not isinstance(estimator, GeneralEstimator) or maximum.status != status.INVALID:
+    """A failed fit with its status made specific, and the names of any wide coefficients or predictors at fault.
+
+    `INVALID` from a generalized model can mean that the effects have no mode. This finds out whether some fixed effects
+    run to infinity, or the likelihood has a kink. If the start itself is unusable, it raises `ValueError`.
+    """
+    solver, maximum = fitted.estimator, fitted.maximum
+    if not isinstance(solver, GeneralEstimator) or maximum.status != status.INVALID:
         return maximum, []
-    if isinstance(estimator, TracedEstimator):
-        return _without_mode(estimator, maximum), []
-    kinked = kinked_effects(estimator.own_rows, estimator.system) if estimator.model.response.is_kinked else []
+    if isinstance(solver, TracedEstimator):
+        return _without_mode(solver, maximum), []
+    kinked = kinked_effects(solver.own_rows, solver.system) if solver.model.response.is_kinked else []
     no_mode = (
         maximum._replace(status=np.array(status.STALLED), cause=np.array(status.KINK if kinked else status.INNER)),
-        [list(estimator.model.frame.predictors)[k] for k in kinked],
+        [list(solver.model.frame.predictors)[k] for k in kinked],
     )
-    if estimator.method.reml and not estimator.model.wide_blocks:
-        if (other := _without_reml(estimator, maximum)).status in (status.UNBOUNDED, status.UNIDENTIFIED):
+    if solver.method.reml and not solver.model.wide_blocks:
+        if (other := _without_reml(solver, maximum)).status in (status.UNBOUNDED, status.UNIDENTIFIED):
             return other, []
         if kinked and other.status != status.INVALID:
             return no_mode
-    if (
-        estimator.model.blocks
-        and np.isfinite((place := estimator.at_mode(maximum._replace(wide=None)).search.place).value)
-        and place.value
-    ):
-        parameters, moving = Parameters(estimator.model), abs(place.step.step) > 0.1
+    place = solver.at_mode(maximum._replace(wide=None)).search.place if solver.model.blocks else None
+    if place is not None and np.isfinite(place.value) and place.value:
+        parameters, moving = Parameters(solver.model), abs(place.step.step) > 0.1
         count = parameters.count - parameters.dense
         if count and (drifts := np.r_[np.zeros(parameters.dense), moving[-count:]]).any():
             names = [parameters.coefficient_names[k] for k in np.flatnonzero(abs(parameters.transform) @ drifts)]
             return maximum._replace(status=np.array(status.UNBOUNDED), cause=np.array(status.UNKNOWN)), names
         return no_mode
-    raise ValueError(_bad_start(estimator.model))
+    raise ValueError(_bad_start(solver.model))
 
 
-def _without_reml(estimator: GeneralEstimator, maximum: Maximum) -> Maximum:
-    """`maximum`, with the end and the verdict of a climb in all the coefficients."""
-    other = solve_one(estimator_of(estimator.model, estimator.method._replace(reml=(), checks_laplace=False)))
+def _without_reml(solver: GeneralEstimator, maximum: Maximum) -> Maximum:
+    """`maximum`, with the last point and the verdict of a fit that integrates no coefficients out."""
+    other = solve_one(estimator_of(solver.model, solver.method._replace(reml=(), checks_laplace=False)))
     names = "z", "status", "cause", "blamed", "direction"
     return maximum._replace(**{name: getattr(other, name)[0] for name in names})
 
 
-def _without_mode(estimator: TracedEstimator, maximum: Maximum) -> Maximum:
-    """The joint log-likelihood was found finite at the start, so it is what is integrated out that has no mode."""
-    if not estimator.expanded.model.inner:
-        raise ValueError(_bad_start(estimator.model))
-    if estimator.method.reml and (other := _without_reml(estimator, maximum)).status in (
-        status.UNBOUNDED,
-        status.UNIDENTIFIED,
-    ):
-        return other
-    cause = status.KINK if estimator.has_inner_kink else status.INNER
+def _without_mode(solver: TracedEstimator, maximum: Maximum) -> Maximum:
+    """The verdict where the joint log-likelihood is finite at the start, but what is integrated out has no mode."""
+    if not solver.expanded.model.inner:
+        raise ValueError(_bad_start(solver.model))
+    if solver.method.reml:
+        other = _without_reml(solver, maximum)
+        if other.status in (status.UNBOUNDED, status.UNIDENTIFIED):
+            return other
+    cause = status.KINK if solver.has_inner_kink else status.INNER
     return maximum._replace(status=np.array(status.STALLED), cause=np.array(cause))
 
 
@@ -96,35 +96,35 @@ def explain(
     names, predictors = [], set()
     for name, span in model.spans.coefficients.items():
         if blamed[span].any():
-            own = model.frame.predictors[name]
-            names += [own.prefix + column for column in own.fixed.moved_by(direction[span])]
+            predictor = model.frame.predictors[name]
+            names += [predictor.prefix + column for column in predictor.fixed.moved_by(direction[span])]
             predictors.add(name)
     if blamed[model.spans.thresholds].any():
-        names += [name for own in components if own.path == ("thresholds",) for name in own.names]
-    names = [name for name in names if any(name in own.names for own in components)] or names
+        names += [name for part in components if part.path == ("thresholds",) for name in part.names]
+    names = [name for name in names if any(name in part.names for part in components)] or names
     others = [
-        (own, name)
-        for own in components
-        for name, places in zip(own.names, own.coordinates or (), strict=False)
+        (part, name)
+        for part in components
+        for name, places in zip(part.names, part.coordinates or (), strict=False)
         if blamed[list(places)].any()
     ]
     advice: str | None
-    has_variances = any(len(own.path) > 1 for own, _ in others)
+    has_variances = any(len(part.path) > 1 for part, _ in others)
+    has_fixed = bool(names)
+    names += [name for _, name in others]
     if model.is_linear:
-        names, advice = _of_linear(model, maximum, names + [name for _, name in others], components)
+        names, advice = _of_linear(model, maximum, names, components)
     else:
-        names, advice = (
-            names + [name for _, name in others],
-            _advice(model, maximum, predictors, bool(names), has_variances),
-        )
+        advice = _advice(model, maximum, predictors, has_fixed, has_variances)
     return names, Diagnosis(code, int(maximum.cause), int(maximum.steps), None), advice
 
 
 def _of_linear(
     model: Specification, maximum: Maximum, names: list[str], components: list[Component]
 ) -> tuple[list[str], str]:
+    """The names at fault and the advice for a linear model, given the `names` that the solver blamed."""
     code, response, structure = int(maximum.status), model.frame.response_name, model.residual
-    sigma = [name for own in components if own.path == ("sigma",) for name in own.names]
+    sigma = [name for part in components if part.path == ("sigma",) for name in part.names]
     if structure and structure.kind.correlation and code != status.MAX_STEPS:
         if apart := structure.never_together():
             return (
@@ -135,17 +135,21 @@ def _of_linear(
     if code == status.STALLED and maximum.blamed[model.spans.scaled].any():
         return names, _TREND
     ratio = abs(maximum.z[model.spans.theta]).max(initial=0)
-    advice = (
-        _TOO_FAR_APART.format(response, ratio)
-        if code == status.STALLED and ratio > _FAR
-        else _OF_LINEAR[code].format(response)
-    )
+    if code == status.STALLED and ratio > _FAR:
+        advice = _TOO_FAR_APART.format(response, ratio)
+    else:
+        advice = _OF_LINEAR[code].format(response)
     return (sigma if code == status.UNBOUNDED else names) or names or sigma, advice
 
 
 def _advice(
     model: Specification, maximum: Maximum, predictors: set[str], has_fixed: bool, has_variances: bool
 ) -> str | None:
+    """What to try for a model that is not linear, or None to leave the general advice.
+
+    `predictors` names those whose coefficients were blamed. The flags say whether any coefficient or threshold, and any
+    parameter of a random term, was.
+    """
     response: Any = model.response
     code, has_family = maximum.status, isinstance(response, FamilyResponse)
     if model.effects and endless_entries(model, rows_of(maximum, None), own_response(model)).any():  # type: ignore[arg-type]
@@ -178,11 +182,9 @@ def _advice(
 
 
 def _bad_start(model: Specification) -> str:
-    """In a ready-made model, only an offset or a link that restricts the predictor can make the start unusable."""
-    link, offsets = (
-        model.response.link.name,
-        [own.offset for own in model.frame.predictors.values() if own.offset is not None],
-    )
+    """The message for an unusable start. In a ready-made model, only an offset or a restricted link can cause one."""
+    link = model.response.link.name
+    offsets = [predictor.offset for predictor in model.frame.predictors.values() if predictor.offset is not None]
     if not model.response.is_ready_made:
         return "The log-likelihood or its derivatives are not finite at the start. Choose another start in init."
     if offsets:

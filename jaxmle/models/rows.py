@@ -142,7 +142,7 @@ class Request:
             f"threshold {k}": (place, 1.0) for k, place in enumerate(model.spans.thresholds)
         }
         for entry, setting, place in zip(layout.entries, settings, model.spans.scalars, strict=False):
-            places[entry.name] = place, entry.constraint.push(fitted.maximum.z[place], np.ones(()), setting)
+            places[entry.name] = place, entry.constraint.push(fitted.maximum.z[place], np.array(1.0), setting)
         for name, (place, slope) in places.items():
             parts[name] = Combination(values[name], slope * np.eye(1, len(fitted.maximum.z), place))
         estimate, slopes = function(values), {}

@@ -25,7 +25,10 @@ MOST_INFLUENCES = 2e10
 
 
 def independent_clusters(model: Specification, cluster: Any) -> np.ndarray | None:
-    """The codes of the given clusters, or of the outermost factor. None if the rows are independent."""
+    """Each row's cluster as a code: by `cluster`, or by default the grouping factor with the fewest levels.
+
+    The result is None if the rows themselves are independent. Clusters that cut across a random term are refused.
+    """
     (frame := model.frame).require_rows()
     groups = {term.name: _row_groups(term, frame.nrows) for term in model.effects}
     if frame.residual:
@@ -42,8 +45,8 @@ def independent_clusters(model: Specification, cluster: Any) -> np.ndarray | Non
             )
     else:
         outer, codes = "cluster", read_clusters(labels_of(cluster, frame), frame.nrows, frame.index, frame.kept)
-    for name, own in groups.items():
-        if nests(own, codes) is None:
+    for name, group_codes in groups.items():
+        if nests(group_codes, codes) is None:
             raise ValueError(
                 f"Clusters must be independent, but levels of {name!r} span several levels of {outer!r}. "
                 "Pass clusters that hold whole levels of every grouping factor, or use a parametric bootstrap."
@@ -52,12 +55,16 @@ def independent_clusters(model: Specification, cluster: Any) -> np.ndarray | Non
 
 
 def with_sandwich(fitted: Fitted, codes: np.ndarray | None) -> tuple[Maximum, WideScores | None]:
-    """The fit with a sandwich for its errors, from clusters or else rows. A linear model's variances keep theirs."""
-    estimator, maximum = fitted.estimator, fitted.maximum
-    model, frame, size = estimator.model, estimator.model.frame, len(maximum.z)
+    """The fit with a sandwich for its errors, and what a wide factor needs beside that.
+
+    `codes` holds each row's cluster, or is None for independent rows. A linear model's variance parameters keep the
+    errors that the model gives them.
+    """
+    solver, maximum = fitted.estimator, fitted.maximum
+    model, frame, size = solver.model, solver.model.frame, len(maximum.z)
     is_mixed = model.effects or model.response.latents[0].size
-    if isinstance(estimator, GeneralEstimator) and is_mixed and (estimator.method.reml or model.wide_blocks):
-        cause = "REML ties" if estimator.method.reml else "A fixed factor of many levels ties"
+    if isinstance(solver, GeneralEstimator) and is_mixed and (solver.method.reml or model.wide_blocks):
+        cause = "REML ties" if solver.method.reml else "A fixed factor of many levels ties"
         raise ValueError(
             f"{cause} a glmm's clusters together, so they have no scores. Fit with reml=False, or bootstrap."
         )
@@ -68,39 +75,34 @@ def with_sandwich(fitted: Fitted, codes: np.ndarray | None) -> tuple[Maximum, Wi
             f"for each; the limit is {MOST_INFLUENCES:.0e} levels times rows. Bootstrap, or make the factor random."
         )
     weights = frame.columns.get("freq_weights", np.ones(frame.nrows)) ** -0.5 if codes is None else np.ones(frame.nrows)
+    # Adds the rows' scores within each cluster, in shape (clusters, rows).
     adds = sparse.csr_array((weights, (np.arange(frame.nrows) if codes is None else codes, np.arange(frame.nrows))))
     unit = 1.0 if maximum.dispersion is None else maximum.dispersion
-    if isinstance(estimator, TracedEstimator):
-        scores, of_rows = adds @ estimator.scores(maximum), {}
-    elif estimator.method.quadrature > 1 and isinstance(estimator, GeneralEstimator) and codes is not None:
-        clusters, of_blocks = nests(estimator.blocks.codes, codes), estimator.block_scores(maximum)
+    of_rows: dict[int, np.ndarray]  # each row's score in each direction of its density
+    if isinstance(solver, TracedEstimator):
+        scores, of_rows = adds @ solver.scores(maximum), {}
+    elif solver.method.quadrature > 1 and isinstance(solver, GeneralEstimator) and codes is not None:
+        clusters, of_blocks = nests(solver.blocks.codes, codes), solver.block_scores(maximum)
         scores, of_rows = summed(clusters, of_blocks.T, adds.shape[0]).T, {}  # type: ignore[arg-type]
     else:
-        scores, of_rows = np.zeros((adds.shape[0], size)), estimator.row_scores(maximum)
-        rows = estimator.own_rows if isinstance(estimator, GeneralEstimator) else None
-        for k, own in of_rows.items():
-            span, X = (
-                (rows.spans[k], rows.designs[k])
-                if rows
-                else (model.spans.coefficients["mean"], frame.mean.fixed.matrix)
-            )
-            scores[:, span.start : span.stop] += (adds * own) @ (np.ones((frame.nrows, 1)) if X is None else X)
-        if isinstance(estimator, GeneralEstimator) and model.effects and codes is not None:
-            scores += _of_variances(estimator, maximum, codes)
+        scores, of_rows = np.zeros((adds.shape[0], size)), solver.row_scores(maximum)
+        rows = solver.own_rows if isinstance(solver, GeneralEstimator) else None
+        for k, row_scores in of_rows.items():
+            if rows:
+                span, X = rows.spans[k], rows.designs[k]
+            else:
+                span, X = model.spans.coefficients["mean"], frame.mean.fixed.matrix
+            scores[:, span.start : span.stop] += (adds * row_scores) @ (np.ones((frame.nrows, 1)) if X is None else X)
+        if isinstance(solver, GeneralEstimator) and model.effects and codes is not None:
+            scores += _of_variances(solver, maximum, codes)
 
-    of_wide: Any = None
+    of_wide: sparse.csr_array | None = None
     if model.wide_blocks:
         places = wide_effects(model, fitted.posterior)
-        parts = [
-            sparse.csr_array(
-                (
-                    of_rows[own.direction] * (1.0 if own.values is None else own.values[0]),
-                    (np.arange(frame.nrows), own.codes),
-                ),
-                (frame.nrows, own.count),
-            )
-            for own in model.wide_blocks
-        ]  # type: ignore[index]
+        parts = []
+        for block in model.wide_blocks:
+            entries = of_rows[block.direction] * (1.0 if block.values is None else block.values[0])
+            parts.append(sparse.csr_array((entries, (np.arange(frame.nrows), block.codes)), (frame.nrows, block.count)))
         of_wide = adds @ sparse.hstack([sparse.csr_array((frame.nrows, places[0])), *parts], "csr")
         scores += of_wide @ fitted.posterior.slopes.T
     count, scores, wide_scores = None if codes is None else len(scores), scores @ maximum.root / unit, None
@@ -115,7 +117,7 @@ def with_sandwich(fitted: Fitted, codes: np.ndarray | None) -> tuple[Maximum, Wi
     robust = maximum._replace(root=root, moves=None, cov_spread=None, residual_squares=None)
     if wide_scores is None:
         return robust, None
-    errors = Fitted(estimator, robust, wide_scores=wide_scores)
+    errors = Fitted(solver, robust, wide_scores=wide_scores)
     variances = errors.variances_given(sparse.eye_array(of_wide.shape[1], format="csr")[places])
     return robust._replace(wide_root=errors.effects_root[places], wide_variance=variances), wide_scores
 
@@ -124,15 +126,18 @@ def _row_groups(term: RandomTerm, nrows: int) -> np.ndarray:
     return np.zeros(nrows, int) if term.groups is None else term.groups
 
 
-def _of_variances(estimator: GeneralEstimator, maximum: Maximum, codes: np.ndarray) -> np.ndarray:
-    """Each term of the gradient in the covariances' coordinates belongs to one cluster's effects."""
-    at, model, count = estimator.at_mode(maximum), estimator.model, codes.max() + 1
+def _of_variances(solver: GeneralEstimator, maximum: Maximum, codes: np.ndarray) -> np.ndarray:
+    """Each cluster's score in the covariances' coordinates under Laplace's method, in shape (clusters, coordinates).
+
+    Every term of that gradient belongs to the effects of one cluster, so the terms are summed by their `owner`.
+    """
+    at, model, count = solver.at_mode(maximum), solver.model, codes.max() + 1
     system, slopes, (roots, links) = at.objective.system, at.slopes(None), at.prior.duals(np.eye(len(at.z)))
     owners = [nests(_row_groups(term, len(codes)), codes)[term.effect_groups] for term in model.effects]  # type: ignore[index]
-    owner, zeros, u, v = np.concatenate(owners), np.zeros(estimator.model.frame.nrows), at.u, slopes.adjoint
+    owner, zeros, u, v = np.concatenate(owners), np.zeros(solver.model.frame.nrows), at.u, slopes.adjoint
     scores = system.from_rows({k: Dual(at.found.get((k,), zeros)) for k in at.objective.random}).value
-    pulled, total = system.from_rows(dict(enumerate(slopes.of_rows))).value, np.zeros((len(at.z), count))
-    for rows, effects in ((pulled, u), (scores, v)):
+    through_rows, total = system.from_rows(dict(enumerate(slopes.of_rows))).value, np.zeros((len(at.z), count))
+    for rows, effects in ((through_rows, u), (scores, v)):
         if (change := system.scale(roots, Dual(effects)).change) is not None:
             total += summed(owner, rows * change, count)
     gram = system.gram({pair: Dual(-at.found.get(pair, zeros)) for pair in at.objective.inner if len(pair) == 2})  # type: ignore[misc]
