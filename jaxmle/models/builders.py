@@ -245,7 +245,7 @@ class Model(Specification):
 
         What was held stays held, unless `fix` gives it another value.
         """
-        model, method = self, fit._estimator.options  # type: ignore[attr-defined]
+        model, method = self, fit._estimator.options
         if data is not None:
             require_named(self.options)
             if self.frame.mean.has_extra_offset:

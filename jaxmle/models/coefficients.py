@@ -129,7 +129,7 @@ class Coefficients:
         terms = list(tested_rows)
         tests = [self._test_of_term(tested_rows[term], containing_rows[term]) for term in terms]
         names, batch = ["statistic", "df", *["den_df"] * self.errors.has_degrees, "pvalue"], self.estimate.shape[:-1]
-        columns = {
+        columns: dict[str, Any] = {
             name: np.stack([np.broadcast_to(test[name], batch) for test in tests], -1) if tests else []
             for name in names
         }

@@ -152,7 +152,7 @@ def _advice(
     """
     response: Any = model.response
     code, has_family = maximum.status, isinstance(response, FamilyResponse)
-    if model.effects and endless_entries(model, rows_of(maximum, None), own_response(model)).any():  # type: ignore[arg-type]
+    if model.effects and endless_entries(model, rows_of(maximum, None), own_response(model)).any():
         return "Here each group has only successes or only failures. Fit one row for each group, with glm."
     if not response.is_ready_made:
         return _REDUNDANT if has_variances and code == status.UNIDENTIFIED else None

@@ -115,7 +115,7 @@ class Grid:
                 parts[-1] += _block_means(encoding, block, k in encoding.wide, cells, values)
         for expression in predictor.syntax.offsets:
             for cells, values in self._evaluated([expression], slope_of):
-                (column,) = values[expression].values()  # type: ignore[operator]
+                (column,) = values[expression].values()
                 offset += cells.average(column)
         return np.hstack(parts), offset
 

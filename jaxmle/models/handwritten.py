@@ -125,7 +125,7 @@ class HandwrittenModel(Specification):
         loglik, init, old_data, weights = self.arguments
         if data is not None:
             require_named({"freq_weights": weights})
-        method = fit._estimator.options  # type: ignore[attr-defined]
+        method = fit._estimator.options
         with double_precision():
             init, by_name = _with_fixed_leaves(init, fix, fit._estimates.values)
             if data is None and self.rows is not None:

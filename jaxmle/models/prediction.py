@@ -127,7 +127,9 @@ def inverse_link(fitted: Fitted, name: str) -> Callable[[np.ndarray], np.ndarray
     response = fitted.estimator.model.response
     if not isinstance(response, FamilyResponse):
         return lambda eta: eta
-    return {"mean": rowwise(response.link.mean), "dispersion": np.exp}.get(name, lambda eta: 1 / (1 + np.exp(-eta)))
+    if name == "mean":
+        return rowwise(response.link.mean)
+    return np.exp if name == "dispersion" else lambda eta: 1 / (1 + np.exp(-eta))
 
 
 def _of_predictor(

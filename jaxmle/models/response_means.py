@@ -50,7 +50,7 @@ def whole_response(fits: Sequence[Fitted], grid: Grid, is_averaged: bool) -> tup
     expected = lambda p: rowwise(FamilyResponse.mean, response)(p, settings)
     means, coordinates = np.zeros((len(fits), cells.size)), np.zeros((len(fits), cells.size, model.spans.size))
     effects = None
-    for weights, predictors in _in_chunks(model, cells, is_averaged):
+    for weights, predictors in _in_chunks(model, cells, is_averaged, response.mean_reads):
         for k, fitted in enumerate(fits):
             request = Request(fitted, predictors, None, {}, False)
             values, (errors,) = request.linearized(*(averaged(request, expected) if is_averaged else (expected, {})))
@@ -65,16 +65,16 @@ def whole_response(fits: Sequence[Fitted], grid: Grid, is_averaged: bool) -> tup
 
 
 def _in_chunks(
-    model: Specification, cells: GridCells, with_random: bool
+    model: Specification, cells: GridCells, with_random: bool, names: Sequence[str]
 ) -> Iterator[tuple[sparse.csr_array, dict[str, Predictor]]]:
-    """Yield some of the cells at a time: their weights (groups, cells) in each group, and their predictors."""
+    """Yield some of the cells at a time: their weights (groups, cells) in each group, and the predictors `names`."""
     # As in any mean, an offset that fit_many added is taken as zero.
     plain = {name: replace(predictor, has_extra_offset=False) for name, predictor in model.frame.predictors.items()}
     frame, count = replace(model.frame, predictors=plain), len(cells.weights)
     for rows in np.array_split(np.arange(count), 1 + count * model.spans.size // _MOST_ENTRIES):
         table = pd.DataFrame({name: column.values.iloc[rows] for name, column in cells.columns.items()}, rows)
         with quietly():  # The table says what is not estimable.
-            predictors, _ = frame.at(table, with_random, model.response.mean_reads, False)
+            predictors, _ = frame.at(table, with_random, names, False)
         places = cells.groups[rows], rows - rows[0]
         yield sparse.csr_array((cells.weights[rows], places), (cells.size, len(rows))), predictors
 

@@ -106,8 +106,8 @@ class Request:
         """In a linear model, the weights on the fitted residuals that predict each row's, and the variance left."""
         model, z, offset = self.model, self.fitted.maximum.z, log_scale(self.columns)
         if (structure := model.residual) is None:
-            variance = cast(LinearEstimator, self.fitted.estimator).variance(self.fitted.maximum)
-            return None, variance * np.exp(2 * (0.0 if offset is None else offset)) + np.zeros(self.count)
+            sigma2 = cast(LinearEstimator, self.fitted.estimator).variance(self.fitted.maximum)
+            return None, sigma2 * np.exp(2 * (0.0 if offset is None else offset)) + np.zeros(self.count)
         term = self.residual or structure.term
         cells = residual_cells(term, self.predictors.get("dispersion"), offset)
         if not self.residual:

@@ -96,7 +96,7 @@ def with_sandwich(fitted: Fitted, codes: np.ndarray | None) -> tuple[Maximum, Wi
         if isinstance(solver, GeneralEstimator) and model.effects and codes is not None:
             scores += _of_variances(solver, maximum, codes)
 
-    of_wide: sparse.csr_array | None = None
+    of_wide: Any = None  # sparse: each cluster's score for each level of a wide factor
     if model.wide_blocks:
         places = wide_effects(model, fitted.posterior)
         parts = []
@@ -140,7 +140,7 @@ def _of_variances(solver: GeneralEstimator, maximum: Maximum, codes: np.ndarray)
     for rows, effects in ((through_rows, u), (scores, v)):
         if (change := system.scale(roots, Dual(effects)).change) is not None:
             total += summed(owner, rows * change, count)
-    gram = system.gram({pair: Dual(-at.found.get(pair, zeros)) for pair in at.objective.inner if len(pair) == 2})  # type: ignore[misc]
+    gram = system.gram({pair: Dual(-at.found.get(pair, zeros)) for pair in at.objective.inner if len(pair) == 2})
     weights = -at.factor.selected_inverse() / 2
     if links is not None:
         (left, right), span = system.links, slice(system.size, system.pair_spans[0].start)

@@ -38,7 +38,7 @@ class Solution(NamedTuple):
     factor: Factor | None = None  # of a sparse information, in place of `root`
 
     # Only a regression has these.
-    axes: Any = None  # in every regression an array, along which the roots of the random terms' covariances are laid out
+    axes: Any = None  # an array, along which the roots of the random terms' covariances are laid out
     latents: Array | None = None  # the modes of any latent() values beside predictors, which have an `inner_variance`
     limits: Any = None  # the directions in which coefficients are infinite or undetermined
     redundant: Array | None = None  # how many coefficients one group of a table leaves undetermined
