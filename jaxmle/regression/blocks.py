@@ -12,20 +12,26 @@ from jaxmle.regression.system import Indexed, System
 
 @pytree()
 class EffectBlocks:
-    """The levels of one grouping factor are such blocks, and so are those of the outermost of nested ones."""
+    """A partition of the effects in which each row depends on one block alone.
+
+    The levels of one grouping factor are such blocks, and so are the levels of the outermost of nested factors.
+    """
 
     partition: Partition
-    members: Array  # the effects of each block, as in `Partition`
+    members: Array  # the effects of each block, in shape (width, blocks), as in `Partition`
     codes: Array  # the block of each row
 
     @classmethod
     def of(cls, system: System | None, widest: int) -> "EffectBlocks | None":
-        """None unless every effect is standard normal before its root, and no block has more than `widest`."""
-        if system is None or not system.diagonal.all() or not all(isinstance(each, Indexed) for each in system.maps):
+        """Find the blocks. There are none unless all of u is standard normal, and no block exceeds `widest` effects."""
+        if system is None or not system.diagonal.all():
+            return None
+        maps = [z_map for z_map in system.maps if isinstance(z_map, Indexed)]
+        if len(maps) < len(system.maps):
             return None
         if (partition := small_blocks(system.left, system.right, system.size, widest)) is None:
             return None
-        return cls(partition, partition.members, partition.block[system.maps[0].index[0]])  # type: ignore[union-attr]
+        return cls(partition, partition.members, partition.block[maps[0].index[0]])
 
     @property
     def indicators(self) -> Array:
@@ -34,5 +40,5 @@ class EffectBlocks:
 
     @staticmethod
     def loadings(system: System, roots: Sequence[Dual], indicators: Array) -> dict[int, Array]:
-        """For each predictor that has effects, its slopes in those of each row's block."""
+        """For each predictor that has effects, its slopes in the u of each row's block: (width, ..., rows)."""
         return {k: slopes.value for k, slopes in system.to_rows(system.scale(roots, Dual(indicators))).items()}

@@ -1,7 +1,12 @@
 """The check of Laplace's approximation for a regression whose effects fall into small independent blocks.
 
-It runs on the host, for all the responses of a block at once, and needs no derivative that the fit did not. Arrays
-have the responses on their first axis, and the rows or the blocks on their last.
+`running.refinement` fits again by quadrature where an estimate depends on the approximation. This module decides
+cheaply which responses need that, in stages. First the next term of Laplace's expansion screens out those whose
+estimates cannot move far. For the others, rules of more and more nodes take one Newton step from Laplace's maximum,
+until a step shows that no estimate would move by its standard error.
+
+It runs on the host, for a whole batch of responses at once, and needs no derivative that the fit did not. Arrays have
+the rows or the blocks on their last axis, and the responses just before.
 """
 
 import itertools
@@ -12,8 +17,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxmle.numerics.arrays import Numeric
 from jaxmle.numerics.dual import Dual
 from jaxmle.numerics.linalg import identity, inverse_root
+from jaxmle.objective.derivatives import Derivatives
 from jaxmle.objective.quadrature import hermite_grid
 from jaxmle.objective.rows import Rows, summed
 from jaxmle.regression.blocks import EffectBlocks
@@ -43,15 +50,15 @@ class WithModes(NamedTuple):
     """Maxima, with the modes of their effects and the slopes of those in the coordinates."""
 
     maximum: Maximum
-    mode: np.ndarray
-    path: np.ndarray
+    mode: np.ndarray  # (responses, effects)
+    path: np.ndarray  # (responses, coordinates, effects)
 
     @classmethod
     def of(cls, maximum: Maximum, modes: Modes) -> "WithModes":
         return cls(maximum, modes.u.T, np.moveaxis(modes.path, -1, 0))
 
     def stepped(self, active: np.ndarray, gradient: np.ndarray) -> "WithModes":
-        """After Newton's step for a gradient, which has a row for each active response."""
+        """The fits after one Newton step of the `active` ones, for a `gradient` (active responses, coordinates)."""
         z, root = self.maximum.z.copy(), self.maximum.root[active]
         z[active] += (root @ (root.mT @ gradient[..., None]))[..., 0]
         return self._replace(maximum=self.maximum._replace(z=z))
@@ -59,19 +66,19 @@ class WithModes(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class CheckedEstimator(GeneralEstimator):
-    """Laplace's method, or quadrature for each response whose estimates depend on that."""
+    """A solver that uses Laplace's method, or quadrature for each response whose estimates depend on that choice."""
 
     def _solve(self, responses: Responses, capacity: int, device: Any, start: Start) -> Maximum:
         maximum, modes = self.maximize(responses, capacity, device, start)
         if (blocks := EffectBlocks.of(self.system, WIDEST_CHECKED)) is None:
             return maximum
-        integration, laplace = _Effects(self, blocks, responses, device, start), WithModes.of(maximum, modes)
+        integration, laplace = _EffectIntegration(self, blocks, responses, device, start), WithModes.of(maximum, modes)
         return refined(integration, laplace, integration.is_due(laplace)).maximum
 
 
 @dataclass(frozen=True)
-class _Effects:
-    """An `Integration`."""
+class _EffectIntegration:
+    """The `Integration` that `refined` needs, for a batch of responses. `active` marks those on which to work."""
 
     estimator: GeneralEstimator
     blocks: EffectBlocks
@@ -92,6 +99,7 @@ class _Effects:
         if is_final.all():
             return ~is_final
         error, theta = self._posterior(fit, np.ones_like(is_final)).error_size().sum(-1), model.spans.theta
+        # The screen's unit: the error, times the larger relative standard error of theta or of a scalar, up to 1.
         size = np.linalg.norm(maximum.z[:, theta], axis=1)
         of_scales = np.linalg.norm(maximum.root[:, model.spans.scalars.start : theta.start], axis=2).max(1, initial=0)
         units = error * np.fmin(1, np.fmax(np.linalg.norm(maximum.root[:, theta], axis=(1, 2)) / size, of_scales))
@@ -111,51 +119,59 @@ class _Effects:
         return may_move | (~maximum.converged & ~is_final & (error != 0))
 
     def report(self, fit: WithModes) -> Report:
+        """The reported parameters and their standard errors, by which a shift is measured."""
         maximum, parameters = fit.maximum, Parameters(self.estimator.model)
         point, dense = Point.of(maximum), slice(parameters.dense)
-        values, spread = (each[..., dense] @ parameters.transform.T for each in (point.z, point.changes))
+        values, spread = (array[..., dense] @ parameters.transform.T for array in (point.z, point.changes))
         components = parameters.components(point, values, spread)
         estimates = [part.values.reshape(len(maximum.z), -1) for part in components]
-        errors = [np.linalg.norm(part.spread, axis=0).reshape(len(maximum.z), -1) for part in components]  # type: ignore[arg-type]
+        spreads = [part.spread for part in components if part.spread is not None]
+        errors = [np.linalg.norm(spread, axis=0).reshape(len(maximum.z), -1) for spread in spreads]
         has_no_maximum = np.isin(maximum.status, (UNBOUNDED, UNIDENTIFIED))
         return Report(np.hstack(estimates), np.hstack(errors), maximum.converged, has_no_maximum)
 
     def step(self, fit: WithModes, nodes: int, active: np.ndarray) -> WithModes:
+        """The fits after one Newton step on the likelihood by a rule of so many `nodes`."""
         maximum, gradient = rows_of(fit.maximum, active), self._posterior(fit, active).marginal_slope(nodes)
         return fit.stepped(active, gradient - self.estimator.penalties.at(maximum.z, maximum.axes, order=1))
 
     def solve(self, nodes: int, active: np.ndarray) -> WithModes:
+        """Fit the active responses by this rule. The rows of the others are filled with copies, and mean nothing."""
         estimator = GeneralEstimator(self.estimator.model, self.estimator.method.by_rule(nodes))
         responses, start = rows_of((self.responses, self.start), active)
-        found = WithModes.of(*estimator.maximize(responses, active.sum(), self.device, start))
-        return rows_of(found, np.cumsum(active) - 1)
+        fits = WithModes.of(*estimator.maximize(responses, active.sum(), self.device, start))
+        return rows_of(fits, np.cumsum(active) - 1)
 
     def select(self, condition: np.ndarray, chosen: WithModes, otherwise: WithModes) -> WithModes:
         return jax.tree.map(lambda a, b: np.where(condition, a.T, b.T).T, chosen, otherwise)
 
     def _sampled_step(self, fit: WithModes, nodes: int, count: int, active: np.ndarray) -> WithModes:
-        """`step`, from what the rule adds to Laplace's gradient in `count` blocks."""
+        """Estimate `step` from what the rule adds to Laplace's gradient in a random sample of `count` blocks."""
         model, blocks, gradients = self.estimator.model, self.blocks.members.shape[1], []
         rows = np.flatnonzero((np.random.default_rng(0).permutation(blocks) < count)[self.blocks.codes])
         for k in np.flatnonzero(active):
             alone = with_response(model, rows_of(self.responses, k)).take(rows, 0 * rows)
             part, maximum = GeneralEstimator(alone, self.estimator.method), rows_of(fit.maximum, k)
             at, its_blocks = part.at_mode(maximum), EffectBlocks.of(part.system, WIDEST_CHECKED)
-            sample = _Effects(part, its_blocks, own_response(alone), None, Start())  # type: ignore[arg-type]
+            assert its_blocks is not None
+            sample = _EffectIntegration(part, its_blocks, own_response(alone), None, Start())
             posterior = sample._posterior(rows_of(WithModes(maximum, at.u, at.path), None), np.ones(1, bool))
             gradients.append(posterior.marginal_slope(nodes)[0] - at.slopes(None).of_z.value)
         return fit.stepped(active, np.array(gradients) * blocks / count)
 
-    def _posterior(self, fit: WithModes, active: np.ndarray) -> "_Posterior":
+    def _posterior(self, fit: WithModes, active: np.ndarray) -> "_BlockPosterior":
         rows, per_response, _ = self.estimator.rows_for(rows_of(self.responses, active))
-        return _Posterior(
+        return _BlockPosterior(
             self.estimator, self.blocks, rows, StackedRows(rows, per_response, active.sum()), rows_of(fit, active)
         )
 
 
 @dataclass(frozen=True)
-class _Posterior:
-    """The effects given the data, block by block. In x, Laplace's approximation to a block's is standard normal."""
+class _BlockPosterior:
+    """The effects given the data, block by block.
+
+    A block's effects are written as u = mode + root @ x, so that Laplace's approximation makes x standard normal.
+    """
 
     estimator: GeneralEstimator
     blocks: EffectBlocks
@@ -172,34 +188,36 @@ class _Posterior:
         loadings, directions = self._whitened, list(self._loadings)
         pairs = {(a, b): (loadings[a] * loadings[b]).sum(0) for a in directions for b in directions}
         wanted = [index for order in (3, 4) for index in itertools.combinations_with_replacement(directions, order)]
-        found = self.stacked.derivatives(self._etas, wanted)
-        traced = lambda *index: sum(found.get(tuple(sorted((*pair, *index))), 0.0) * v for pair, v in pairs.items())
-        third = self._by_block(sum(traced(k) * loadings[k] for k in directions))
-        fourth = self._by_block(sum(traced(*pair) * variance for pair, variance in pairs.items()))
+        f = self.stacked.derivatives(self._etas, wanted)
+        contracted = lambda *index: sum(f.get(tuple(sorted((*pair, *index))), 0.0) * v for pair, v in pairs.items())
+        third = self._by_block(sum(contracted(k) * loadings[k] for k in directions))
+        fourth = self._by_block(sum(contracted(*pair) * variance for pair, variance in pairs.items()))
         return abs(fourth) / 8 + 5 / 24 * (third**2).sum(0)
 
     def marginal_slope(self, nodes: int) -> np.ndarray:
-        """The gradient of the marginal log-likelihood by quadrature.
+        """The gradient of the marginal log-likelihood by quadrature, in shape (responses, coordinates).
 
-        By Fisher's identity the gradient is the posterior mean of the joint log-likelihood's. That of the effects'
-        own score is zero, and adding it along the mode's path cancels most of the rule's error.
+        By Fisher's identity it is the posterior mean of the joint log-likelihood's gradient. The posterior mean of the
+        slope in the effects is zero, and adding that along the mode's path cancels most of the rule's error.
         """
         system, codes, loadings = self.estimator.system, self.blocks.codes, self._whitened
         assert system is not None
         first = [index for index in self.rows.indices if len(index) == 1]
         # Sums over the nodes, each with its weight: of 1, of x, of the rows' scores, and of those times x.
-        mass, mean, scores, moments = 0.0, 0.0, dict.fromkeys(first, 0.0), dict.fromkeys(loadings, 0.0)
+        mass = mean = np.zeros(())
+        scores: dict[Index, Numeric] = dict.fromkeys(first, 0.0)
+        moments: dict[int, Numeric] = dict.fromkeys(loadings, 0.0)
         height = self._by_block(self._at_mode[()])
         for x, log_weight in zip(*hermite_grid(nodes, len(self._centre)), strict=True):
             moved = [
                 eta + np.tensordot(x, loadings[k], 1) if k in loadings else eta for k, eta in enumerate(self._etas)
             ]
-            found, shift = self.stacked.derivatives(moved, [(), *first]), np.tensordot(self._root, x, (1, 0))
-            prior = (x @ x - (shift * (2 * self._centre + shift)).sum(0)) / 2
-            weight = np.exp(self._by_block(found[()]) - height + prior + log_weight)
+            f, from_mode = self.stacked.derivatives(moved, [(), *first]), np.tensordot(self._root, x, (1, 0))
+            prior = (x @ x - (from_mode * (2 * self._centre + from_mode)).sum(0)) / 2
+            weight = np.exp(self._by_block(f[()]) - height + prior + log_weight)
             mass, mean, of_rows = mass + weight, mean + x[:, None, None] * weight, weight.take(codes, -1)
             for index in first:
-                weighted = np.where(of_rows > 0, of_rows * found[index], 0.0)  # A node may lie outside the support.
+                weighted = np.where(of_rows > 0, of_rows * f[index], 0.0)  # A node may lie outside the support.
                 scores[index] += weighted
                 if index[0] in loadings:
                     moments[index[0]] += x[:, None, None] * weighted
@@ -219,9 +237,10 @@ class _Posterior:
             Dual(self.blocks.indicators[:, None]),
         )
         for member, prior in enumerate(self._priors):
-            slopes = [Dual(each.value[:, member].sum(0)) for each in of_roots]
+            slopes = [Dual(of_root.value[:, member].sum(0)) for of_root in of_roots]
             gradient[member] += prior.pull(slopes, None, 0.0, None).value[:size]
-        in_effects = self._by_block(sum(means[k] * own for k, own in self._loadings.items()))
+        # The posterior mean of the joint log-likelihood's slope in u, which an exact rule would find to be zero.
+        in_effects = self._by_block(sum(means[k] * loading for k, loading in self._loadings.items()))
         in_effects -= self._centre + (self._root * (mean / mass)).sum(1)
         in_effects = in_effects[self.blocks.partition.place, :, self.blocks.partition.block]
         return gradient + np.einsum("mpe,em->mp", self.fit.path, in_effects)
@@ -233,10 +252,11 @@ class _Posterior:
 
     @cached_property
     def _loadings(self) -> dict[int, np.ndarray]:
-        """The slopes of each predictor that has effects in those of the row's block: (width, responses, rows)."""
-        each = zip(*(prior.duals()[0] for prior in self._priors), strict=True)
-        roots = [Dual(np.stack([root.value for root in of_block])) for of_block in each]
-        return self.blocks.loadings(self.estimator.system, roots, self.blocks.indicators[:, None])  # type: ignore[arg-type]
+        """For each predictor that has effects, its slopes in the u of the row's block: (width, responses, rows)."""
+        by_term = zip(*(prior.duals()[0] for prior in self._priors), strict=True)
+        roots = [Dual(np.stack([root.value for root in of_term])) for of_term in by_term]
+        assert self.estimator.system is not None
+        return self.blocks.loadings(self.estimator.system, roots, self.blocks.indicators[:, None])
 
     @cached_property
     def _centre(self) -> np.ndarray:
@@ -250,16 +270,17 @@ class _Posterior:
         return [eta + (self._loadings[k] * centre).sum(0) if k in self._loadings else eta for k, eta in enumerate(etas)]
 
     @cached_property
-    def _at_mode(self) -> dict[Index, np.ndarray]:
+    def _at_mode(self) -> Derivatives:
+        """The rows' log-density at the mode, and its second derivatives in the predictors that have effects."""
         return self.stacked.derivatives(self._etas, [(), *itertools.combinations_with_replacement(self._loadings, 2)])
 
     @cached_property
     def _root(self) -> np.ndarray:
         """Takes x to the effects' change from their mode, in shape (width, width, responses, blocks)."""
-        loadings, bends = self._loadings, self._at_mode
+        loadings, f = self._loadings, self._at_mode
         pairs = itertools.product(loadings, repeat=2)
         hessian = self._by_block(
-            sum(loadings[a][:, None] * (loadings[b] * bends.get((min(a, b), max(a, b)), 0.0)) for a, b in pairs)
+            sum(loadings[a][:, None] * (loadings[b] * f.get((min(a, b), max(a, b)), 0.0)) for a, b in pairs)
         )
         return inverse_root(identity(hessian) - hessian)
 
@@ -270,4 +291,5 @@ class _Posterior:
         return {k: np.einsum("imn,ijmn->jmn", slopes, root) for k, slopes in self._loadings.items()}
 
     def _by_block(self, of_rows: Any) -> np.ndarray:
+        """Sum over the rows of each block."""
         return summed(self.blocks.codes, of_rows, self.blocks.members.shape[1])

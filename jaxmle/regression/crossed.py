@@ -1,8 +1,19 @@
 """A linear mixed model of crossed factors with one effect a level, reduced to one dense matrix. It runs on the host.
 
-The largest factor's equations are diagonal. Eliminating them takes a weighted sum of fixed outer products from the
-other factors' cross-products. With T = Z'V⁻¹Z, the log-determinant's slope in a factor's variance is the trace of its
-block of T, and the curvature in two is minus the squared norm of theirs; the dense inverse gives both.
+Here V = I + ZΛ²Z', where the diagonal Λ holds the standard deviations over sigma. Henderson's equations for the effects
+have the matrix C = Z'Z + Λ⁻². Split Z into Z₁, of the factor with the most levels, and Z₂, of the rest. Z₁'Z₁ is
+diagonal, with entries d_j. Call row j of Z₁'Z₂ the links l_j of that level, and λ the factor's entry of Λ. Eliminating
+its equations leaves the dense matrix S + Λ₂⁻², whose inverse is called R. With the pivots p_j = 1 + λ² d_j,
+
+    S = Z₂'Z₂ - Σ (λ² / p_j) l_j l_j'    and    log det V = Σ log p_j + log det(S + Λ₂⁻²) + log det Λ₂².
+
+The outer products l_j l_j' are the same at every step, so they are formed once.
+
+V is linear in the factors' variances. Let T = Z'V⁻¹Z and U = Z'V⁻¹[X y], with a subscript for a factor's block. The
+first and second derivatives in the variances of factors k and l are
+
+    tr T_kk    and  -|T_kl|²                          for log det V, where |.| is the Frobenius norm;
+    -U_k'U_k   and  U_k' T_kl U_l + its transpose     for the Gram matrix [X y]'V⁻¹[X y].
 """
 
 from collections.abc import Sequence
@@ -15,7 +26,7 @@ from scipy.linalg import blas, lapack
 
 from jaxmle.numerics.arrays import pytree
 from jaxmle.policy import policy
-from jaxmle.regression.gaussian import Expansion
+from jaxmle.regression.gaussian import GramExpansion
 from jaxmle.regression.prior import Prior
 from jaxmle.regression.system import Block
 
@@ -26,28 +37,38 @@ CANCELS = 1e-4
 
 
 class Crossing:
-    """The design's part. The largest factor's effects come first, and a symmetric matrix is its upper triangle."""
+    """The cross-products of the design Z, which all responses and all steps share.
+
+    The largest factor's effects come first, and a symmetric matrix is held as its upper triangle.
+    """
 
     def __init__(self, blocks: Sequence[Block]) -> None:
         order = np.argsort([-block.count for block in blocks], kind="stable")
-        counts, rows = [blocks[k].count for k in order], len(blocks[0].codes)  # type: ignore[arg-type]
-        self.factors, self.first = np.repeat(order, counts), counts[0]
+        counts = [blocks[k].count for k in order]
+        codes = [block.codes for block in blocks if block.codes is not None]
+        rows = len(codes[0])
+        self.factors = np.repeat(order, counts)  # the factor of each effect
+        self.first = counts[0]  # how many effects the largest factor has
         self.size = len(self.factors) - self.first  # of the dense matrix
-        self.members = 1.0 * (self.factors == np.arange(len(blocks))[:, None])  # the effects of each factor
-        columns = np.column_stack([blocks[k].codes for k in order]) + np.cumsum([0, *counts[:-1]])
-        values = np.column_stack([np.ones(rows) if (own := blocks[k].values) is None else own[0] for k in order])
+        self.members = 1.0 * (self.factors == np.arange(len(blocks))[:, None])  # (factors, effects)
+        columns = np.column_stack([codes[k] for k in order]) + np.cumsum([0, *counts[:-1]])
+        loadings = [np.ones(rows) if block.values is None else block.values[0] for block in blocks]
+        values = np.column_stack([loadings[k] for k in order])
         starts = np.arange(rows + 1) * len(blocks)
         self.design = sparse.csr_array((values.ravel(), columns.ravel(), starts), (rows, len(self.factors)))
         self.gram = (self.design.T @ self.design).tocsr()
         self.gram.sort_indices()
-        self.lengths, self.links = self.gram.diagonal()[: self.first], self.gram[: self.first, self.first :]
-        self.rest = sparse.triu(self.gram[self.first :, self.first :])
+        self.lengths = self.gram.diagonal()[: self.first]  # the d_j
+        self.links = self.gram[: self.first, self.first :]  # the l_j, as rows
+        self.rest = sparse.triu(self.gram[self.first :, self.first :])  # Z₂'Z₂
 
     @classmethod
     def of(cls, blocks: Sequence[Block]) -> "Crossing | None":
-        """Unless the blocks are of another kind, or the matrix would be mostly zeros."""
+        """The crossing of these blocks, or None if they are of another kind, or S would be mostly zeros or too large."""
         counts = sorted(block.count for block in blocks)
-        is_plain = all(own.width == 1 and own.codes is not None and not (own.is_flat or own.links) for own in blocks)
+        is_plain = all(
+            block.width == 1 and block.codes is not None and not (block.is_flat or block.links) for block in blocks
+        )
         fewest, most = policy().crossed_effects
         if not is_plain or not fewest <= sum(counts[:-1]) <= most:
             return None
@@ -66,11 +87,14 @@ class Crossing:
 
     @cached_property
     def products(self) -> tuple[sparse.csc_array, np.ndarray]:
-        """A column with the outer product of each level's links; and the levels, which come in order of degree."""
+        """A matrix with a column for each flattened l_j l_j', and the level j of each column.
+
+        The levels are sorted by their number of links, so that those with equally many are multiplied at once.
+        """
         degrees, cells, values = np.diff(self.links.indptr), [], []
         levels, index = np.argsort(degrees, kind="stable"), self.links.indices.astype(np.int32)
-        for own in np.split(levels, np.flatnonzero(np.diff(degrees[levels])) + 1):
-            places = self.links.indptr[own, None] + np.arange(degrees[own[0]])
+        for alike in np.split(levels, np.flatnonzero(np.diff(degrees[levels])) + 1):
+            places = self.links.indptr[alike, None] + np.arange(degrees[alike[0]])
             (i, j), linked, weights = np.triu_indices(places.shape[1]), index[places], self.links.data[places]
             cells.append(((linked * self.size).take(i, 1) + linked.take(j, 1)).ravel())
             values.append((weights.take(i, 1) * weights.take(j, 1)).ravel())
@@ -79,11 +103,12 @@ class Crossing:
         return sparse.csc_array(parts, (self.size**2, self.first)), levels
 
     def outer_sum(self, weights: np.ndarray) -> np.ndarray:
+        """The upper triangle of the sum of `weights[j]` l_j l_j'."""
         products, levels = self.products
         return (products @ weights[levels]).reshape(self.size, self.size)
 
     def quadratic_forms(self, upper: np.ndarray) -> np.ndarray:
-        """Of each level's links."""
+        """l_j' A l_j for each level j, given the `upper` triangle of a symmetric A."""
         (products, levels), forms = self.products, -(self.links.power(2) @ upper.diagonal())
         forms[levels] += 2 * (products.T @ upper.ravel())
         return forms
@@ -91,83 +116,99 @@ class Crossing:
 
 @pytree()
 class Crossed:
-    """`columns` is [X y]'."""
+    """A `GramSource` for one response. `columns` (p + 1, rows) is [X y]'."""
 
     columns: np.ndarray
     crossing: Crossing
 
-    def expand(self, z: np.ndarray, prior: Prior) -> Expansion:
+    def expand(self, z: np.ndarray, prior: Prior) -> GramExpansion:
+        """log det V and the Gram matrix, with their derivatives in the coordinates, of which each factor has one."""
         crossing, members = self.crossing, self.crossing.members
-        roots = np.array([own.jet.value[0] for own in prior.roots])
-        units = np.array([own.jet.slopes[0, 0] for own in prior.roots])
+        roots = np.array([root.jet.value[0] for root in prior.roots])
+        units = np.array([root.jet.slopes[0, 0] for root in prior.roots])
         roots = np.where(abs(roots) < TINY, TINY, roots)
-        at, moves = Eliminated(crossing, roots[crossing.factors]), 2 * roots * units
-        effects = at.solve(crossing.design.T @ self.columns.T)
-        errors, modes = self.columns - (crossing.design @ effects).T, effects / at.scale[:, None]
+        eliminated = Eliminated(crossing, roots[crossing.factors])
+        variance_slopes = 2 * roots * units
+        effects = eliminated.solve(crossing.design.T @ self.columns.T)
+        errors, modes = self.columns - (crossing.design @ effects).T, effects / eliminated.scale[:, None]
         # As in Henderson's equations, this form of the Gram matrix is stationary in the modes.
-        gram, scores = errors @ errors.T + modes.T @ modes, members[..., None] * (modes / at.scale[:, None])
-        traces, squares = members @ at.diagonal, scores.mT @ scores
+        gram = errors @ errors.T + modes.T @ modes
+        scores = members[..., None] * (
+            modes / eliminated.scale[:, None]
+        )  # the U_k, each padded with zeros to all the effects
+        traces, squares = members @ eliminated.diagonal, scores.mT @ scores
 
         def curvature(weights: np.ndarray) -> np.ndarray:
-            bend = 2 * np.einsum("kea,lea->kl", scores @ weights, np.stack([at.times(own) for own in scores]))
+            of_gram = 2 * np.einsum(
+                "kea,lea->kl", scores @ weights, np.stack([eliminated.times(part) for part in scores])
+            )
             slopes = traces - (squares * weights).sum((1, 2))
-            return np.outer(moves, moves) * (bend - at.squared_norms()) + np.diag(2 * units**2 * slopes)
+            return np.outer(variance_slopes, variance_slopes) * (of_gram - eliminated.squared_norms()) + np.diag(
+                2 * units**2 * slopes
+            )
 
-        def guess(residual: np.ndarray) -> np.ndarray:
-            moved = (scores @ residual).T * moves
-            return moved.T @ at.times(moved)
+        def guess(contrast: np.ndarray) -> np.ndarray:
+            directions = (scores @ contrast).T * variance_slopes
+            return directions.T @ eliminated.times(directions)
 
-        return Expansion(
-            at.logdet, gram, moves * traces, -moves[:, None, None] * squares, curvature, guess, at.rounding
+        return GramExpansion(
+            eliminated.logdet,
+            gram,
+            variance_slopes * traces,
+            -variance_slopes[:, None, None] * squares,
+            curvature,
+            guess,
+            eliminated.rounding,
         )
 
 
 @dataclass(frozen=True)
 class Eliminated:
-    """Z'Z + Λ⁻², where `scale` is the diagonal of Λ. The largest factor leaves G + Λ⁻² of it, whose inverse is R."""
+    """The matrix C with its largest factor eliminated, where `scale` (effects,) is the diagonal of Λ."""
 
     crossing: Crossing
     scale: np.ndarray
 
     @property
     def logdet(self) -> float:
-        """Of V."""
+        """log det V."""
         return np.log(self._pivots).sum() + np.log(self._root.diagonal() ** 2 * self._variances).sum()
 
     @property
     def rounding(self) -> float:
-        """The likely error of `logdet`. G is a difference of cross-products, and has their rounding errors."""
+        """The likely error of `logdet`. S is a difference of cross-products, and has their rounding errors."""
         return 4 * np.finfo(float).eps * self.crossing.rest.diagonal() @ self._inverse.diagonal()
 
     def solve(self, sides: np.ndarray) -> np.ndarray:
-        links, weights, (head, tail) = (
-            self.crossing.links,
-            self._weights[:, None],
-            np.split(sides, [self.crossing.first]),
-        )
+        """C⁻¹ times `sides` (effects, columns)."""
+        links, weights = self.crossing.links, self._weights[:, None]
+        head, tail = np.split(sides, [self.crossing.first])
         tail = lapack.dpotrs(self._root, tail - links.T @ (weights * head), lower=True)[0]
         return np.vstack([weights * (head - links @ tail), tail])
 
     def times(self, columns: np.ndarray) -> np.ndarray:
-        """T times them."""
+        """T times `columns` (effects, columns), as Λ⁻² C⁻¹ Z'Z times them."""
         return self.solve(self.crossing.gram @ columns) / self.scale[:, None] ** 2
 
     @cached_property
     def diagonal(self) -> np.ndarray:
-        """Of T."""
-        own = self.crossing.lengths / self._pivots - self._forms / self._pivots**2
-        return np.r_[own, self._shrinkage / self._variances]
+        """The diagonal of T: d_j / p_j - l_j'R l_j / p_j² for the largest factor, and then that of Λ₂⁻²(I - RΛ₂⁻²)."""
+        of_largest = self.crossing.lengths / self._pivots - self._forms / self._pivots**2
+        return np.r_[of_largest, self._shrinkage / self._variances]
 
     def squared_norms(self) -> np.ndarray:
-        """Of T's block for each pair of factors."""
+        """|T_kl|² for each pair of factors, without forming the rows of T that belong to the largest.
+
+        Those rows enter only through the sum of l_j l_j' / p_j², and its product with R.
+        """
         crossing, pivots, inverse = self.crossing, self._pivots, self._inverse + self._inverse.T
         rest, largest = crossing.members[:, crossing.first :] / self._variances**2, crossing.members[:, 0]
         np.fill_diagonal(inverse, self._inverse.diagonal())
         product = blas.dsymm(1.0, crossing.outer_sum(pivots**-2).T, inverse.T, lower=True).T
-        across, own = rest @ np.einsum("ij,ij->i", product, inverse), crossing.lengths / pivots
-        own = own @ (own - 2 * self._forms / pivots**2) + np.einsum("ij,ji", product, product)
+        across, plain = rest @ np.einsum("ij,ij->i", product, inverse), crossing.lengths / pivots
+        within = plain @ (plain - 2 * self._forms / pivots**2) + np.einsum("ij,ji", product, product)
         np.fill_diagonal(inverse, self._shrinkage * self._variances)
-        half = np.outer(largest, across + largest * own / 2)
+        half = np.outer(largest, across + largest * within / 2)
         return rest @ np.square(inverse, out=inverse) @ rest.T + half + half.T
 
     @cached_property
@@ -182,33 +223,35 @@ class Eliminated:
     def _weights(self) -> np.ndarray:
         return self.scale[0] ** 2 / self._pivots
 
-    def _gram(self) -> np.ndarray:
-        """G."""
+    def _schur_complement(self) -> np.ndarray:
+        """The upper triangle of S, which is what remains of Z₂'Z₂ when the largest factor is eliminated."""
         upper, rest = self.crossing.outer_sum(-self._weights), self.crossing.rest
         upper[rest.coords] += rest.data
         return upper
 
     @cached_property
     def _root(self) -> np.ndarray:
-        """NaN where rounding errors have left the matrix indefinite."""
-        upper = self._gram()
+        """The lower Cholesky factor of S + Λ₂⁻², or NaN where rounding errors have left that indefinite."""
+        upper = self._schur_complement()
         np.fill_diagonal(upper, upper.diagonal() + 1 / self._variances)
         root, failed = lapack.dpotrf(upper.T, lower=True, clean=False, overwrite_a=True)
         return root * np.nan if failed else root
 
     @cached_property
     def _inverse(self) -> np.ndarray:
+        """The upper triangle of R."""
         return lapack.dpotri(self._root, lower=True)[0].T
 
     @cached_property
     def _forms(self) -> np.ndarray:
+        """l_j' R l_j for each level of the largest factor."""
         return self.crossing.quadratic_forms(self._inverse)
 
     @cached_property
     def _shrinkage(self) -> np.ndarray:
-        """The diagonal of I - RΛ⁻². Where that would cancel, it is taken from RG."""
+        """The diagonal of I - RΛ₂⁻². Where that would cancel, it is taken from the equal matrix RS."""
         plain = 1 - self._inverse.diagonal() / self._variances
         if (plain > CANCELS).all():
             return plain
-        terms = self._gram() * self._inverse
+        terms = self._schur_complement() * self._inverse
         return np.where(plain > CANCELS, plain, terms.sum(0) + terms.sum(1) - terms.diagonal())

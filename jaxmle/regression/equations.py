@@ -1,13 +1,29 @@
-"""Henderson's equations on the sparse factorization: the expansion of any linear mixed model.
+"""Henderson's mixed-model equations on a sparse factorization, which serve any linear mixed model.
 
-With P the residuals' precision and D = [X y], the modes M = H⁻¹Λ'Z'PD leave E = D - ZΛM. The Gram matrix is then
-E'PE + M'QM, in which nothing cancels, and it is stationary in M.
+The effects are b = Λu, where u has the precision Q, and the residuals have the precision P. So V = P⁻¹ + ZΛQ⁻¹Λ'Z'. The
+equations for u have the matrix H = Q + Λ'Z'PZΛ, which stays definite when a variance is zero (Bates, Mächler, Bolker
+and Walker, 2015). Solved for each column of D = [X y], they give modes M, which leave errors E:
+
+    M = H⁻¹Λ'Z'PD,    E = D - ZΛM,    V⁻¹D = PE,
+    log det V = log det H - log det Q - log det P,    G = D'V⁻¹D = E'PE + M'QM.
+
+Nothing cancels in this form of the Gram matrix G, and it is stationary in M. So its first derivative holds M fixed.
+With the scores S = Z'PE, and with G made symmetric afterwards,
+
+    dG = E' dP E + M' dQ M - 2 (dΛ M)' S.
+
+Its second derivative also needs the change of the modes,
+
+    dM = H⁻¹ (dΛ' S - dQ M + Λ'Z' (dP E - PZ dΛ M)).
+
+`System.logdet_slopes` differentiates log det H. In the code, L stands for Λ, and vectors run along the last axis, so
+that D, E, M and S are held transposed.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 from scipy import sparse
@@ -16,10 +32,10 @@ from jaxmle.covariances.precision import Precision
 from jaxmle.linalg.cholesky import Factor, factorize
 from jaxmle.linalg.indexing import gather
 from jaxmle.linalg.symbolic import analyse
-from jaxmle.numerics.arrays import Array, is_traced, namespace, pytree, repeat
+from jaxmle.numerics.arrays import Array, Numeric, is_traced, namespace, pytree, repeat
 from jaxmle.numerics.dual import Dual
 from jaxmle.policy import policy
-from jaxmle.regression.gaussian import Expansion
+from jaxmle.regression.gaussian import GramExpansion
 from jaxmle.regression.prior import Prior, Varying, in_turns
 from jaxmle.regression.stiffness import STIFF
 from jaxmle.regression.system import System, times
@@ -27,10 +43,15 @@ from jaxmle.regression.system import System, times
 # The entries of H from which a solution needs each further refinement. The larger, the fewer digits one gains.
 REFINED_FROM = np.array([STIFF, 1e8, 1e10, 1e11, 1e12, 3e12, 1e13])
 
+Unknowns = TypeVar("Unknowns")
+
 
 @pytree("residual_size")
 class Equations:
-    """`columns` is D'. The first `residual_size` coordinates are P's; with no P, Z'Z is `gram`."""
+    """A `GramSource` for one response. `columns` (p + 1, rows) is D', and without effects there is no `system`.
+
+    The first `residual_size` coordinates are those of P. With no `residual`, P is the identity, and `gram` holds Z'Z.
+    """
 
     columns: Array
     system: System | None
@@ -39,10 +60,14 @@ class Equations:
     residual_size: int
 
     def solve(self, z: Array, prior: Prior) -> "Solved":
-        own = None if self.residual is None else self.residual.expand(z[: self.residual_size])
-        return Solved(self, prior, own and Varying(range(self.residual_size), own, self.residual.source))  # type: ignore[union-attr]
+        """The equations at the coordinates `z`, at which the effects have this `prior`."""
+        if self.residual is None:
+            return Solved(self, prior, None)
+        jet = self.residual.expand(z[: self.residual_size])
+        return Solved(self, prior, Varying(range(self.residual_size), jet, self.residual.source))
 
-    def expand(self, z: Array, prior: Prior) -> Expansion:
+    def expand(self, z: Array, prior: Prior) -> GramExpansion:
+        """log det V and the Gram matrix, with their derivatives in the coordinates `z`."""
         solved = self.solve(z, prior)
         if self.system is None and solved.residual and not is_traced(z, self) and self._products is not None:
             return _from_products(solved.residual, self._products, len(self.columns))
@@ -50,7 +75,11 @@ class Equations:
 
     @cached_property
     def _products(self) -> np.ndarray | None:
-        """Subjects with the same visits share the entries of P, so a step need not go through the rows."""
+        """For each distinct entry of P, the sum of the products of rows of D that it weighs, flattened.
+
+        Subjects with the same visits share their entries, so a step need not go through the rows. It is None where the
+        entries are too many for that to pay.
+        """
         assert self.residual is not None
         source, (width, count) = self.residual.source, self.columns.shape
         distinct = self.residual.entries.count
@@ -59,14 +88,15 @@ class Equations:
         order = np.argsort(source, kind="stable")
         starts, rows = np.r_[0, np.cumsum(np.bincount(source, minlength=distinct))], self.columns.T.copy()
         left, right = self.residual.left[order], self.residual.right[order]
-        parts = [sparse.csr_array((own[left], right, starts), (distinct, count)) @ rows for own in self.columns]
+        parts = [sparse.csr_array((column[left], right, starts), (distinct, count)) @ rows for column in self.columns]
         return np.hstack(parts)
 
 
-def _from_products(residual: Varying, products: np.ndarray, width: int) -> Expansion:
+def _from_products(residual: Varying, products: np.ndarray, width: int) -> GramExpansion:
+    """The expansion of a model without effects, whose Gram matrix D'PD is linear in the distinct entries of P."""
     value, slopes, curvature = residual.jet
     assert curvature is not None
-    return Expansion(
+    return GramExpansion(
         value[-1],
         (value[:-1] @ products).reshape(width, width),
         slopes[:, -1],
@@ -77,6 +107,8 @@ def _from_products(residual: Varying, products: np.ndarray, width: int) -> Expan
 
 @dataclass(frozen=True)
 class Solved:
+    """The equations at one set of coordinates. Each quantity is computed when it is first asked for."""
+
     equations: Equations
     prior: Prior
     residual: Varying | None
@@ -87,17 +119,19 @@ class Solved:
         return self.equations.system
 
     def precise(self, x: Array, entries: Array | None = None) -> Array:
-        """P times vectors, or a matrix of the same pattern."""
-        if (own := self.equations.residual) is None or self.residual is None:
+        """P times the vectors `x`, or else a matrix that has P's pattern and these `entries` times them."""
+        if (precision := self.equations.residual) is None or self.residual is None:
             return x
-        return times(own.left, own.right, self.residual.dual(None).value if entries is None else entries, x)
+        return times(precision.left, precision.right, self.residual.dual(None).value if entries is None else entries, x)
 
     @cached_property
     def gram(self) -> list[Dual]:
+        """Z'PZ, for each pair of blocks."""
         return self._gram(None)
 
     @cached_property
     def entries(self) -> Array:
+        """The entries of H."""
         return self.system.information(self.gram, *self.prior.duals()).value
 
     @cached_property
@@ -106,98 +140,107 @@ class Solved:
 
     @cached_property
     def volume(self) -> Factor | None:
+        """The factor of the part of H whose effects are integrated out, or None if there are none."""
         return self.system.volume_of(self.entries, self.factor) if self.equations.system else None
 
     @property
     def modes(self) -> Array:
-        return self._split[0]
+        """M, in shape (p + 1, effects)."""
+        return self._modes_and_errors[0]
 
     @property
     def errors(self) -> Array:
-        return self.equations.columns if self.equations.system is None else self._split[1]
+        """E, in shape (p + 1, rows)."""
+        return self.equations.columns if self.equations.system is None else self._modes_and_errors[1]
 
     @cached_property
-    def _split(self) -> tuple[Array, ...]:
+    def _modes_and_errors(self) -> tuple[Array, ...]:
         """M and E. Where the effects dwarf the residuals, what rounding left of M in E is solved for again."""
         system, links = self.system, self.prior.duals()[1]
 
-        def moved(errors: Array, shrinkage: Array) -> tuple[Array, Array]:
+        def correction(errors: Array, shrinkage: Numeric) -> tuple[Array, Array]:
             step = self.factor.solve(self.scaled(self.to_effects(self.precise(errors)), True) - shrinkage)
             return step, errors - system.to_rows(Dual(self.scaled(step)))[0].value
 
         def refined(state: tuple[Array, ...]) -> tuple[Array, ...]:
-            step, errors = moved(state[1], system.prior_times(links, Dual(state[0])).value)
+            step, errors = correction(state[1], system.prior_times(links, Dual(state[0])).value)
             return state[0] + step, errors
 
-        return self._refined(refined, moved(self.equations.columns, 0.0), REFINED_FROM)
+        return self._refined(refined, correction(self.equations.columns, 0.0), REFINED_FROM)
 
-    def _refined(self, refine: Callable[[Any], Any], solution: Any, thresholds: np.ndarray) -> Any:
-        """Refine it once for each threshold that the largest entry of H exceeds."""
+    def _refined(self, refine: Callable[[Unknowns], Unknowns], solution: Unknowns, thresholds: Array) -> Unknowns:
+        """Apply iterative refinement to a solution, once for each threshold that the largest entry of H exceeds."""
         count = (self.entries.max() > thresholds).sum()
         return repeat(lambda state: state[0] > 0, lambda state: (state[0] - 1, refine(state[1])), (count, solution))[1]
 
     @cached_property
     def weighted(self) -> Array:
-        """V⁻¹ D."""
+        """V⁻¹D, in shape (p + 1, rows)."""
         return self.precise(self.errors)
 
     @cached_property
     def scores(self) -> Array:
+        """S = Z'V⁻¹D, in shape (p + 1, effects)."""
         return self.to_effects(self.weighted)
 
     def scaled(self, effects: Array, is_transposed: bool = False) -> Array:
+        """Λ or Λ' times vectors of effects."""
         return self.system.scale(self.prior.duals()[0], Dual(effects), is_transposed).value
 
     def to_effects(self, rows: Array) -> Array:
+        """Z' times vectors with an entry for each row."""
         return self.system.from_rows({0: Dual(rows)}).value
 
-    def expansion(self) -> Expansion:
-        xp, size, has_effects = (
-            namespace(self.equations, self.prior.roots, self.residual),
-            self.prior.size,
-            bool(self.equations.system),
-        )
-        logdet, gram = 0.0 if self.residual is None else self.residual.jet.value[-1], self.errors @ self.weighted.T
+    def expansion(self) -> GramExpansion:
+        """log det V and the Gram matrix, with their derivatives in the coordinates."""
+        xp = namespace(self.equations, self.prior.roots, self.residual)
+        size, has_effects = self.prior.size, bool(self.equations.system)
+        logdet = 0.0 if self.residual is None else self.residual.jet.value[-1]
+        gram = self.errors @ self.weighted.T
         if has_effects:
             gram = gram + self.modes @ self.system.prior_times(self.prior.duals()[1], Dual(self.modes)).value.T
             logdet = logdet + self.prior.logdet + self._logdet
         if not size:
-            return Expansion(logdet, gram, np.zeros(0), np.zeros((0, *gram.shape)), lambda _: np.zeros((0, 0)))
+            return GramExpansion(logdet, gram, np.zeros(0), np.zeros((0, *gram.shape)), lambda _: np.zeros((0, 0)))
         slopes, across = self._of_residual
         if has_effects:
-            moved, _, shrunk = self._of_prior
-            slopes = slopes + shrunk @ self.modes.T - 2 * moved @ self.scores.T
+            dL_M, _, dQ_M = self._of_prior
+            slopes = slopes + dQ_M @ self.modes.T - 2 * dL_M @ self.scores.T
 
         def curvature(weights: Array) -> Array:
-            total = xp.concatenate([self._slopes(dz, weights).change for dz in self._turns])
+            total = xp.concatenate([self._slopes(dz, weights).change for dz in self._direction_batches])
             if has_effects:
-                moved, turned, shrunk = self._of_prior
+                dL_M, dL_scores, dQ_M = self._of_prior
                 # The changes of M and ΛM. The curvature is stationary in the first, so its errors count only squared.
-                of_modes = self._modes_for(moved, across, turned - shrunk)
-                of_effects = moved + self.scaled(of_modes)
+                of_modes = self._modes_for(dL_M, across, dL_scores - dQ_M)
+                of_effects = dL_M + self.scaled(of_modes)
                 shrinkage = self.system.prior_times(self.prior.duals()[1], Dual(of_modes)).value
                 inner = lambda a, b: (weights @ a).reshape(size, -1) @ b.reshape(size, -1).T
                 total += 2 * inner(of_effects, self.system.gram_times(self.gram, of_effects) - 2 * across)
-                total += 2 * inner(of_modes, shrinkage + 2 * (shrunk - turned))
+                total += 2 * inner(of_modes, shrinkage + 2 * (dQ_M - dL_scores))
             return (total + total.T) / 2
 
+        def average_information(contrast: Array) -> Array:
+            return self.products(contrast @ self.covariance_times(np.eye(size)), None)
+
         is_plain = has_effects and self.residual is None and not self.prior.precisions
-        guess = (
-            (lambda residual: self.products(residual @ self.covariance_times(np.eye(size)), None)) if is_plain else None
-        )
+        guess = average_information if is_plain else None
         logdet_slopes = self._slopes(None, None).value
-        return Expansion(logdet, gram, logdet_slopes, (slopes + slopes.mT) / 2, curvature, guess, self.rounding)
+        return GramExpansion(logdet, gram, logdet_slopes, (slopes + slopes.mT) / 2, curvature, guess, self.rounding)
 
     def covariance_times(self, dz: np.ndarray) -> Array:
-        """The changes of the effects' covariance, times Z'V⁻¹D."""
-        moved, turned, shrunk = (namespace(own).tensordot(dz, own, 1) for own in self._of_prior)
+        """The change of the effects' covariance ΛQ⁻¹Λ' along `dz`, times the scores S."""
+        dL_M, dL_scores, dQ_M = (namespace(slopes).tensordot(dz, slopes, 1) for slopes in self._of_prior)
         if self.prior.precisions:
-            turned = self._prior_factor.solve(turned - shrunk)
-        return moved + self.scaled(turned)
+            return dL_M + self.scaled(self._prior_factor.solve(dL_scores - dQ_M))
+        return dL_M + self.scaled(dL_scores)
 
     def products(self, effects: Array | None, rows: Array | None) -> Array:
-        """The inner products under V⁻¹ of the vectors Z effects - P⁻¹ rows. It runs on the host."""
-        total = 0.0 if rows is None else rows @ self._residual_factor.solve(rows).T
+        """The inner products under V⁻¹ of the vectors Z `effects` - P⁻¹ `rows`. It runs on the host.
+
+        Each argument has a row for each vector. One of them may be None, which stands for zeros.
+        """
+        total = np.zeros(()) if rows is None else rows @ self._residual_factor.solve(rows).T
         if effects is None:
             return total
         # As in the Gram matrix, what the modes leave is squared, so nothing cancels.
@@ -208,12 +251,12 @@ class Solved:
         return total + modes @ shrinkage.value.T
 
     @property
-    def _logdet(self) -> Array:
-        """Of H, rounded up by its likely error. Far toward an edge, noise would otherwise pass for a higher maximum."""
+    def _logdet(self) -> Numeric:
+        """log det H, rounded up by its likely error, so that noise far toward an edge does not pass for a maximum."""
         return 0 * self.factor.logdet if self.volume is None else self.volume.logdet + self.rounding
 
     @cached_property
-    def rounding(self) -> Array:
+    def rounding(self) -> Numeric:
         """The likely error of log det H."""
         if self.volume is None:
             return 0.0
@@ -230,52 +273,51 @@ class Solved:
         return factor_of(self.equations.residual.left, self.equations.residual.right, self.residual.dual(None).value)
 
     @property
-    def _turns(self) -> list[np.ndarray]:
+    def _direction_batches(self) -> list[np.ndarray]:
+        """The coordinates' unit vectors, in batches that bound the memory for rows of the Hessian."""
         residual, system = self.equations.residual, self.equations.system
-        return in_turns(
-            self.prior.size, (0 if residual is None else len(residual.left)) + (system.work if system else 0)
-        )
+        numbers = (0 if residual is None else len(residual.left)) + (system.work if system else 0)
+        return in_turns(self.prior.size, numbers)
 
     @cached_property
     def _of_residual(self) -> tuple[Array, Array]:
-        """E' dP E, and Z' dP E."""
-        width, has_effects, parts = len(self.errors), bool(self.equations.system), []
+        """E' dP E and Z' dP E, each with a first axis of coordinates."""
+        width, has_effects = len(self.errors), bool(self.equations.system)
+        slopes, across = [], []
         for dz in in_turns(self.prior.size, self.errors.size * bool(self.residual)):
+            zeros = np.zeros((len(dz), 1, 1))
             if self.residual is None or (change := self.residual.dual(dz).change) is None:
-                parts.append(
-                    (
-                        np.zeros((len(dz), width, width)),
-                        np.zeros((len(dz), 1, 1)) + (0 * self.scores if has_effects else 0),
-                    )
-                )
+                slopes.append(np.zeros((len(dz), width, width)))
+                across.append(zeros + (0 * self.scores if has_effects else 0))
             else:
-                moved = self.precise(self.errors, change[:, None])
-                parts.append(
-                    (moved @ self.errors.T, self.to_effects(moved) if has_effects else np.zeros((len(dz), 1, 1)))
-                )
-        slopes, across = (namespace(parts).concatenate(own) for own in zip(*parts, strict=True))
-        return slopes, across
+                reweighted = self.precise(self.errors, change[:, None])
+                slopes.append(reweighted @ self.errors.T)
+                across.append(self.to_effects(reweighted) if has_effects else zeros)
+        xp = namespace(slopes, across)
+        return xp.concatenate(slopes), xp.concatenate(across)
 
     @cached_property
     def _of_prior(self) -> list[Array]:
-        """dΛ M, dΛ' Z'V⁻¹D and dQ M."""
+        """dΛ M, dΛ' S and dQ M, each in shape (coordinates, p + 1, effects)."""
         roots, links = self.prior.duals(np.eye(self.prior.size))
-        widened = lambda own: Dual(own.value, None if own.change is None else own.change[:, None])
+        widened = lambda dual: Dual(dual.value, None if dual.change is None else dual.change[:, None])
         roots, modes = list(map(widened, roots)), Dual(self.modes)
         parts = [
             self.system.scale(roots, modes),
             self.system.scale(roots, Dual(self.scores), True),
             self.system.prior_times(links and widened(links), modes),
         ]
-        return [np.zeros((self.prior.size, *self.modes.shape)) if own.change is None else own.change for own in parts]
+        return [
+            np.zeros((self.prior.size, *self.modes.shape)) if part.change is None else part.change for part in parts
+        ]
 
-    def _modes_for(self, effects: Array, scores: Array, pull: Array) -> Array:
-        """H⁻¹ (pull + Λ'(scores - Z'PZ effects)). It is refined as M is, though its errors show only much later."""
+    def _modes_for(self, effects: Array, scores: Array, side: Numeric) -> Array:
+        """H⁻¹ (side + Λ'(scores - Z'PZ effects)). It is refined as M is, though its errors show only much later."""
         links = self.prior.duals()[1]
 
-        def step(whole: Array, shrinkage: Array) -> Array:
-            pulled = self.scaled(scores - self.system.gram_times(self.gram, whole), True)
-            return self.factor.solve(pull + pulled - shrinkage)
+        def step(whole: Array, shrinkage: Numeric) -> Array:
+            from_rows = self.scaled(scores - self.system.gram_times(self.gram, whole), True)
+            return self.factor.solve(side + from_rows - shrinkage)
 
         def refined(modes: Array) -> Array:
             return modes + step(effects + self.scaled(modes), self.system.prior_times(links, Dual(modes)).value)
@@ -283,36 +325,46 @@ class Solved:
         return self._refined(refined, step(effects, 0.0), REFINED_FROM[1:])
 
     def _gram(self, dz: np.ndarray | None) -> list[Dual]:
+        """Z'PZ, with its changes along `dz`."""
         if self.residual is None:
             return list(map(Dual, self.equations.gram))
         return self.system.gram({(0, 0): self.residual.dual(dz)})
 
     def _slopes(self, dz: np.ndarray | None, weights: Array | None) -> Dual:
-        """The log-determinant's gradient. Its change also has what the curvature of Λ, Q and P does to the Gram."""
+        """The gradient of log det V, with its changes along the directions `dz` (directions, coordinates).
+
+        Given `weights` W, only the changes are of use. They then include the terms of the Hessian of sum(W * G) that
+        come from the second derivatives of Λ, Q and P.
+        """
         size = self.prior.size
         total, of_rows = Dual(np.zeros(size), None if dz is None else 0 * dz), None
         pairs = lambda x, left, right: Dual((gather(weights @ x, left) * gather(x, right)).sum(0))
         if self.volume is not None:
             (roots, links), gram = self.prior.duals(dz), self.gram if dz is None else self._gram(dz)
             inverse, of_roots, of_links = self.system.logdet_slopes(self.volume, self.entries, gram, roots, links)
-            if weights is not None and any(own.jet.curvature for own in (*self.prior.roots, *self.prior.precisions)):
+            if weights is not None and any(part.jet.curvature for part in (*self.prior.roots, *self.prior.precisions)):
                 outer = self.system.outer(Dual(weights @ self.scores), Dual(self.modes))
-                of_roots = [own + Dual(-2 * more.value.sum(0)) for own, more in zip(of_roots, outer, strict=True)]
+                of_roots = [slope + Dual(-2 * term.value.sum(0)) for slope, term in zip(of_roots, outer, strict=True)]
                 of_links = of_links + pairs(self.modes, *self.system.links)
             total += self.prior.pull(of_roots, of_links, 1.0, dz)
             of_rows = self.residual and self.system.gram_slopes(inverse)[0, 0]
-        if (own := self.equations.residual) is not None and self.residual is not None:
-            plain = Dual(np.zeros(len(own.left))) if weights is None else pairs(self.errors, own.left, own.right)
+        if (precision := self.equations.residual) is not None and self.residual is not None:
+            plain = (
+                Dual(np.zeros(len(precision.left)))
+                if weights is None
+                else pairs(self.errors, precision.left, precision.right)
+            )
             total += self.residual.pull(plain + (of_rows or 0), 1.0, dz, size)
         return total
 
 
 def factor_of(left: np.ndarray, right: np.ndarray, values: np.ndarray) -> Factor:
+    """Factorize the sparse definite matrix that has these `values` in the rows `left` and the columns `right`."""
     return factorize(analyse(left, right, left.max() + 1), values)
 
 
 def prior_factor(system: System, prior: Prior) -> Factor:
-    """Of Q, with 1 for a flat effect."""
+    """Factorize Q. An effect with a flat prior gets 1 on the diagonal."""
     links, count = prior.duals()[1], system.pair_spans[0].start
     has_links = np.bincount(system.links[0], minlength=system.size) > 0
     return factor_of(

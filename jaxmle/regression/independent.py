@@ -1,6 +1,6 @@
 """The objective of a regression without effects: a sum over its rows, taken in runs that stay in the cache."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -17,20 +17,22 @@ from jaxmle.tracing.compiled import compiled
 
 @pytree()
 class Independent:
+    """The log-likelihood of independent `rows`, as an objective for Newton's method. It carries no `aux`."""
+
     rows: Rows
 
-    def first_aux(self, z: Array, axes: Array) -> Any:
+    def first_aux(self, z: Array, axes: Array) -> tuple[()]:
         return ()
 
-    def evaluate(self, z: Array, aux: Any) -> Point:
+    def evaluate(self, z: Array, aux: object) -> Point:
         if is_traced(z, self.rows):
             return Point(*totals(z, self.rows))
         if self._on_accelerator:
             return Point(*self._on_accelerator(z))
         return Point(*(over_runs(z, self._runs) if len(self._runs) > 1 else totals(z, self.rows)))
 
-    def approximate(self, z: Array, aux: Any, is_rough: bool) -> Point:
-        """With the Hessian of a sample of the rows, scaled up. An accelerator is as quick with all of them."""
+    def approximate(self, z: Array, aux: object, is_rough: bool) -> Point:
+        """Evaluate with the Hessian of a sample of the rows, scaled up. An accelerator is as quick with all of them."""
         if self._on_accelerator:
             return self.evaluate(z, aux)
         value, gradient = over_runs(z, self._runs, False)
@@ -38,6 +40,7 @@ class Independent:
 
     @cached_property
     def sample(self) -> "Independent":
+        """The objective on a sample of the rows, or this one if they are too few for sampling to pay."""
         count = policy().regression_sample_rows(self.rows.count, self.rows.width)
         return self if count is None else Independent(self.rows.sample(count))
 
@@ -46,18 +49,22 @@ class Independent:
         return self.rows.split(self.rows.run_length)
 
     @cached_property
-    def _on_accelerator(self) -> Callable[[np.ndarray], Any] | None:
+    def _on_accelerator(self) -> Callable[[np.ndarray], Sequence[Array]] | None:
+        """`totals` as a compiled function of z, or None if the rows are better summed on the host."""
         is_worth_it = policy().sends_to_accelerator(self.rows.count * self.rows.width)
         return compiled(totals).given(self.rows, calls=1000) if is_worth_it else None
 
 
 def totals(z: Array, rows: Rows, has_hessian: bool = True) -> tuple[Array, ...]:
     """The sum over the rows, its gradient, and its Hessian if that is asked for."""
-    found = rows.derivatives(rows.predictors(z))
-    return rows.totals(found, len(z)) if has_hessian else (found[()].sum(), rows.gradient(found, len(z)))
+    derivatives = rows.derivatives(rows.predictors(z))
+    return (
+        rows.totals(derivatives, len(z)) if has_hessian else (derivatives[()].sum(), rows.gradient(derivatives, len(z)))
+    )
 
 
 def over_runs(z: np.ndarray, runs: Iterable[Rows], has_hessian: bool = True) -> list[np.ndarray]:
+    """The sums of `totals` over several runs of rows, which are computed in parallel threads."""
     sums: list[Any] = [0.0] * (2 + has_hessian)
     with one_blas_thread():
         for parts in in_threads(lambda run: totals(z, run, has_hessian), runs):

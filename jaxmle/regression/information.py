@@ -1,7 +1,13 @@
 """The expected information of a linear mixed model whose residuals have one variance, and which variances it hides.
 
-The parameters are the entries of the effects' covariance over sigma², in which V is linear, and lastly log sigma². In
-them the information is minus half the Hessian of log det V + log det X'V⁻¹X, so no n x n matrix is needed.
+The parameters are the entries of the effects' covariance over sigma², and lastly log sigma². Write V_k for the
+derivative of V in an entry. Let P be V⁻¹ for ML, and V⁻¹ - V⁻¹X (X'V⁻¹X)⁻¹ X'V⁻¹ for REML. The expected information
+(Harville, 1977) is
+
+    tr(P V_k P V_l) / 2  between entries,    tr(P V_k) / 2  with log sigma²,    and    dof / 2  for log sigma².
+
+V is linear in the entries. So tr(P V_k) is the slope, and -tr(P V_k P V_l) the Hessian, of log det V, plus log det
+X'V⁻¹X for REML. A `GramExpansion` has both, and no n x n matrix is needed.
 """
 
 from collections.abc import Sequence
@@ -9,43 +15,52 @@ from collections.abc import Sequence
 import numpy as np
 
 from jaxmle.covariances.precision import Jet, root_of
-from jaxmle.regression.gaussian import Expansion, Source, invert
+from jaxmle.regression.gaussian import GramExpansion, GramSource, invert
 from jaxmle.regression.prior import Covariance, Prior, Varying
 
-# The share of its own information below which a direction has none.
+# A direction has no information if it has less than this, with each parameter's scaled to at most 1.
 FLAT = 1e-10
 
 
 def linear_prior(covariances: Sequence[Covariance], psi: np.ndarray) -> Prior:
-    """At a covariance `psi` that is definite. A unit of each entry is the product of its two standard deviations."""
-    size = -min(own.from_end.start for own in covariances)
+    """The prior at the definite covariance `psi`, in coordinates that add to the entries of that covariance.
+
+    A unit of an entry's coordinate is the product of its two standard deviations.
+    """
+    size = -min(covariance.from_end.start for covariance in covariances)
     prior = Prior.at(covariances, np.zeros(size), psi)
     roots = list(prior.roots)
-    for k, own in enumerate(covariances):
-        if own.triangles and own.axis is not None:
-            width, span = own.triangles.size, slice(own.axis, own.axis + own.triangles.size)
-            units = own.triangles.root(np.eye(own.triangles.count), np.eye(width))
+    for k, covariance in enumerate(covariances):
+        if covariance.triangles and covariance.axis is not None:
+            width, span = covariance.triangles.size, slice(covariance.axis, covariance.axis + covariance.triangles.size)
+            units = covariance.triangles.root(np.eye(covariance.triangles.count), np.eye(width))
             sd = np.sqrt(psi.diagonal()[span])
             jet = Jet(psi[span, span].ravel(), (np.maximum(units, units.mT) * sd * sd[:, None]).reshape(len(units), -1))
             roots[k] = Varying(roots[k].span, root_of(jet, width))
     return prior._replace(roots=roots)
 
 
-def expected_information(expansion: Expansion, p: int, dof: float, reml: bool) -> tuple[np.ndarray, np.ndarray]:
-    """And the size that each parameter's would have if the `p` fixed effects took none of it."""
+def expected_information(expansion: GramExpansion, p: int, dof: float, reml: bool) -> tuple[np.ndarray, np.ndarray]:
+    """The information, from an expansion at a `linear_prior`, and a scale for each parameter.
+
+    The scale is about the root of the information that the parameter would have if the `p` fixed effects took none.
+    """
     inverse = invert(expansion.gram[:p, :p])[1]
-    moved = inverse @ expansion.gram_slopes[:, :p, :p]
-    among = np.einsum("iab,jba->ij", moved, moved)
-    hessian = expansion.curvature(reml * np.pad(inverse, (0, len(expansion.gram) - p))) - reml * among
-    slopes = expansion.logdet_slopes + reml * np.trace(moved, 0, 1, 2)
+    relative_slopes = inverse @ expansion.gram_slopes[:, :p, :p]
+    traces = np.einsum("iab,jba->ij", relative_slopes, relative_slopes)
+    hessian = expansion.curvature(reml * np.pad(inverse, (0, len(expansion.gram) - p))) - reml * traces
+    slopes = expansion.logdet_slopes + reml * np.trace(relative_slopes, 0, 1, 2)
     information = np.block([[-hessian, slopes[:, None]], [slopes[None], np.full((1, 1), dof)]]) / 2
-    return information, np.sqrt(abs(information.diagonal()) + np.r_[among.diagonal(), 0] + FLAT**2)
+    return information, np.sqrt(abs(information.diagonal()) + np.r_[traces.diagonal(), 0] + FLAT**2)
 
 
 def unidentified(
-    source: Source, covariances: Sequence[Covariance], psi: np.ndarray, dof: float, reml: bool
+    source: GramSource, covariances: Sequence[Covariance], psi: np.ndarray, dof: float, reml: bool
 ) -> np.ndarray:
-    """Which parameters take part in a direction in which no response has any information."""
+    """Mark the parameters that take part in a direction without information, whatever the response.
+
+    The `source` holds X alone, and the information is taken at the covariance `psi`.
+    """
     prior = linear_prior(covariances, psi)
     expansion = source.expand(np.zeros(prior.size), prior)
     information, scale = expected_information(expansion, len(expansion.gram), dof, reml)

@@ -1,4 +1,9 @@
-"""A QR decomposition of a factor's design within each of its levels, for all levels at once."""
+"""A QR decomposition of a factor's design within each of its levels, for all levels at once.
+
+Each row belongs to one level, so the decompositions are independent, and each step is a sum by level. R is the Cholesky
+factor of a level's Z'Z where that is well conditioned in every level. Otherwise Q and R come from Gram-Schmidt
+orthogonalization, done twice.
+"""
 
 import numpy as np
 from scipy import sparse
@@ -15,9 +20,11 @@ def by_level(spread: sparse.csc_array, count: int, others: np.ndarray) -> np.nda
 
 
 class LevelQR:
-    """`triangle` (width, levels, width) is R, with a zero row where a level lacks rank.
+    """Z = QR in each of `count` levels, for a design `columns` (width, rows) whose rows belong to the levels `codes`.
 
-    `columns` (width, rows) is Q if `explicit`. Otherwise it is the design itself, which saves most passes over it.
+    `triangle` (width, levels, width) is R, with a zero row where a level lacks rank, and `rank` is that of all levels
+    together. If `explicit`, `columns` becomes Q. Otherwise it stays Z, and Q is applied as ZR⁻¹, which saves most
+    passes over the rows.
     """
 
     def __init__(self, codes: np.ndarray, count: int, columns: np.ndarray) -> None:
@@ -37,12 +44,12 @@ class LevelQR:
         return products
 
     def split(self, others: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Their coordinates, and what is left of them."""
+        """The `coordinates` of `others` (rows, m), and their residuals from the regression within each level."""
         explained = self.explained(coordinates := self.coordinates(others))
         return coordinates, np.subtract(others, explained, out=explained)
 
     def explained(self, coordinates: np.ndarray) -> np.ndarray:
-        """Q times them."""
+        """Q times `coordinates` (width, levels, m), in shape (rows, m)."""
         slopes = coordinates.copy()
         for j in () if self.explicit else reversed(range(len(slopes))):
             slopes[j] /= self.triangle[j, :, j, None]
@@ -50,7 +57,7 @@ class LevelQR:
         return self.spread.T @ slopes.reshape(self.spread.shape[0], slopes.shape[-1])
 
     def _spread(self) -> sparse.csc_array:
-        """Z': each column split into a row for each level."""
+        """The sparse transpose of `columns`, in which each column is split into a row for each level."""
         width, nrows = self.columns.shape
         rows = np.empty((nrows, width), np.int32)
         for j in range(width):
@@ -59,6 +66,7 @@ class LevelQR:
         return sparse.csc_array((self.columns.T.ravel(), rows.ravel(), starts), shape=(width * self.count, nrows))
 
     def _from_cross_products(self) -> bool:
+        """Find R as the Cholesky factor of Z'Z in each level, and return whether that is accurate."""
         self.spread = self._spread()
         self.triangle = rows = by_level(self.spread, self.count, self.columns.T)
         for j, row in enumerate(rows):
@@ -72,6 +80,7 @@ class LevelQR:
         return True
 
     def _by_gram_schmidt(self) -> None:
+        """Find R, and replace `columns` by Q."""
         width, codes, self.columns = len(self.columns), self.codes.astype(np.intp), self.columns.copy()
         self.triangle = np.zeros((width, self.count, width))
         for j, column in enumerate(self.columns):
@@ -87,7 +96,11 @@ class LevelQR:
 
 
 class Rotation:
-    """The same for effects of covariance K, turned by its eigenvectors into independent ones of one level each."""
+    """A stand-in for `LevelQR` where each level has one effect, and the effects have a `known` covariance K.
+
+    The coordinates Q'y then have effects of covariance RKR'. Rotated to its eigenvectors, they are independent, so each
+    eigenvector counts as a level, and the root of its eigenvalue as that level's R.
+    """
 
     def __init__(self, levels: LevelQR, known: np.ndarray) -> None:
         lengths = levels.triangle[0, :, 0]

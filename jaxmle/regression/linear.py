@@ -1,4 +1,10 @@
-"""Fit a linear mixed model: by cross-products for one factor or a dense crossing, or by Henderson's equations."""
+"""Fit a linear mixed model: choose how to compute its likelihood, find a start, maximize, and attach the errors.
+
+The likelihood is that of `gaussian`, from one of three sources, which give the same numbers. `reduction` serves at most
+one grouping factor, `crossed` serves densely crossed factors with one effect a level, and `equations` serves every
+other model. The model's coordinates are the coefficients, log sigma if the variances are relative to it, and then those
+of the covariances, which end with theta: the entries of the unstructured terms' Cholesky factors.
+"""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -11,7 +17,7 @@ from jaxmle.policy import policy
 from jaxmle.regression.crossed import Crossed, Crossing
 from jaxmle.regression.equations import Equations, Solved
 from jaxmle.regression.first_order import optimized
-from jaxmle.regression.gaussian import Gaussian
+from jaxmle.regression.gaussian import Gaussian, GramSource
 from jaxmle.regression.information import unidentified
 from jaxmle.regression.kinked import Kinks
 from jaxmle.regression.levels import LevelQR, Rotation
@@ -21,7 +27,7 @@ from jaxmle.regression.penalty import Penalties
 from jaxmle.regression.posterior import Posterior
 from jaxmle.regression.prior import Prior
 from jaxmle.regression.ranges import ranges_of
-from jaxmle.regression.reduction import Reduction
+from jaxmle.regression.reduction import Reduced, Reduction
 from jaxmle.regression.restriction import Restriction, needs_sigma
 from jaxmle.regression.running import Objectives
 from jaxmle.regression.search import Found, Search, Variances
@@ -40,10 +46,11 @@ _RESOLVED = 2e14, 4e12
 
 @dataclass(frozen=True, eq=False)
 class LinearEstimator:
-    """The coefficients and sigma are profiled out, unless a penalty or a held value needs them as coordinates.
+    """The solver of a linear mixed model. It caches what depends on the design alone, for any number of responses.
 
-    Held coefficients are an offset beside a narrower design. Where the coefficients are coordinates, as `is_full` also
-    asks, the design is whole, and a `Restriction` holds them.
+    The coefficients and sigma are profiled out, unless a penalty or a held value needs them as coordinates. Held
+    coefficients are an offset beside a narrower design. Where the coefficients are coordinates, as `is_full` also asks,
+    the design is whole, and a `Restriction` holds them.
     """
 
     model: Specification
@@ -51,23 +58,28 @@ class LinearEstimator:
     is_full: bool = False
 
     def solve(self, responses: Responses, capacity: int, device: Any, start: Start) -> Maximum:
-        """A start has all the coordinates and the axes, or neither."""
+        """Maximize the likelihood of each of up to `capacity` responses. The result has a first axis of responses.
+
+        The `start` has both all the coordinates and the axes, or neither.
+        """
         model, restriction, y = self.model, self.restriction, self._centred(responses)
         has_scale = "known_variance" not in model.frame.columns and not self._holds_sigma
         is_invalid = ~np.isfinite(y).all(0) | (y == y[:1]).all(0) * has_scale
-        objectives, z, axes, is_exact = self._posed(np.where(is_invalid, 0.0, y) if is_invalid.any() else y)
+        objectives, z, axes, is_exact = self._objectives_and_starts(
+            np.where(is_invalid, 0.0, y) if is_invalid.any() else y
+        )
         z, axes = started(model, z, axes, start) if start.z is None else started(model, start.z, start.axes, start)
         objective, first = objectives.objective, model.spans.size - len(restriction.free)
         run = restriction.objectives(self._penalized(objectives, restriction)).runner(capacity, device)
         budget = np.where(is_exact | is_invalid, 0, self.method.max_steps).astype(np.int32)
         task = restriction.task(objective, z, axes)._replace(budget=budget)
         near = optimized(self.method.optimizer, run, task)
-        is_dear = self.work > policy().linear_head_start and not self._is_reduced and model.is_relative
-        if near is None and is_dear and not objective.has_sigma and (ahead := run.head_start(task)):
+        is_costly = self.work > policy().linear_head_start and not self._is_reduced and model.is_relative
+        if near is None and is_costly and not objective.has_sigma and (ahead := run.head_start(task)):
             near = ahead.z
-        found = restriction.lifted(Search(run, task, restriction.variances(self._variances(first)), near).finish())
+        outcome = restriction.lifted(Search(run, task, restriction.variances(self._variances(first)), near).finish())
 
-        maximum = self._with_errors(objective, found, z[:, first:])
+        maximum = self._with_errors(objective, outcome, z[:, first:])
         code = np.where(is_invalid, status.INVALID, np.where(is_exact, status.UNBOUNDED, maximum.status))
         maximum.root[code > status.BOUNDARY] = np.nan
         loglik = maximum.loglik + self._constant + self.penalties.at(maximum.z, maximum.axes)
@@ -75,37 +87,40 @@ class LinearEstimator:
         cause = np.where(code == status.UNBOUNDED, status.COLLAPSE, maximum.cause)
         return maximum._replace(loglik=loglik, status=code, cause=cause, moves=maximum.root[:, :, self._width :].mT)
 
-    def _with_errors(self, objective: Gaussian, found: Found, start: np.ndarray) -> Maximum:
-        """With what was profiled out. The coefficients' errors are those given the variances, as tests take them."""
+    def _with_errors(self, objective: Gaussian, outcome: Found, start: np.ndarray) -> Maximum:
+        """Complete the search's `outcome` with what was profiled out, and with the errors.
+
+        The coefficients' covariance is sigma² (X'V⁻¹X)⁻¹, given the variances, as tests take it. `cov_spread` is its
+        change along each column of the variances' root covariance, from which Satterthwaite's degrees of freedom
+        follow.
+        """
         model, p, k, first = self.model, self._width, objective.width, self.model.spans.size - start.shape[1]
-        profile = [np.moveaxis(own, -1, 0) for own in found.verdict.fit.point.aux.inner]
-        (coef, variance, inverse, gram_slopes, squares), scale = profile, objective.scale[:, None]
-        variance, is_found = np.maximum(variance, 0)[:, None] * scale**2, found.verdict.converged[:, None, None]
+        profile = outcome.verdict.fit.point.aux.inner
+        coef, variance, inverse, gram_slopes, squares = (np.moveaxis(array, -1, 0) for array in profile)
+        scale, is_found = objective.scale[:, None], outcome.verdict.converged[:, None, None]
+        variance = np.maximum(variance, 0)[:, None] * scale**2
+        # The coordinates that were profiled out come first, and are called the lead.
         lead = np.hstack([self._in_basis(objective.shift + scale * coef), np.log(variance) / 2])[:, :first]
-        cov, lead_root = (
-            np.where(is_found, variance[..., None] * inverse, np.eye(k)),
-            np.zeros((len(lead), first, first)),
-        )
+        cov = np.where(is_found, variance[..., None] * inverse, np.eye(k))
+        lead_root = np.zeros((len(lead), first, first))
         if first:
             lead_root[:, :p, :k] = self.widened(np.linalg.cholesky(cov))
             lead_root[:, p:, p:] = np.sqrt(0.5 / objective.dof)
-        maximum = from_search(model, found, start, lead, lead_root)
+        maximum = from_search(model, outcome, start, lead, lead_root)
 
         root, of_rows = maximum.root, cov  # The second is the part of the covariance that grows with sigma².
         if objective.is_full:
-            root[...] = _apart(root, p)
+            root[...] = _block_diagonal(root, p)
             cov = root[:, :p] @ root[:, :p].mT
-            of_rows = cov @ np.linalg.solve(
-                np.where(is_found, inverse, np.eye(p)), inverse := cov / variance[..., None]
-            )
+            unpenalized, inverse = np.where(is_found, inverse, np.eye(p)), cov / variance[..., None]
+            of_rows = cov @ np.linalg.solve(unpenalized, inverse)
         gram_spread = np.einsum("mik,miab->mkab", root[:, p + model.is_relative :, p:], gram_slopes)
         cov_spread = -cov[:, None] @ gram_spread[..., :k, :k] @ inverse[:, None]
-        if model.is_relative and not objective.has_sigma:  # sigma² follows theta, and has an error of its own.
-            residual = np.pad(-coef, ((0, 0), (0, 1)), constant_values=1.0)
-            root[:, p, p:] += (
-                np.einsum("mkab,ma,mb->mk", gram_spread, residual, residual) * scale**2 / variance / objective.dof / 2
-            )
-            maximum.side[:, p], maximum.blamed[:, p] = -1.0 * found.is_noiseless, found.blames_sigma
+        if model.is_relative and not objective.has_sigma:  # sigma² follows theta, and has a further error.
+            contrast = np.pad(-coef, ((0, 0), (0, 1)), constant_values=1.0)
+            squares_spread = np.einsum("mkab,ma,mb->mk", gram_spread, contrast, contrast)
+            root[:, p, p:] += squares_spread * scale**2 / variance / objective.dof / 2
+            maximum.side[:, p], maximum.blamed[:, p] = -1.0 * outcome.is_noiseless, outcome.blames_sigma
         if model.is_relative:
             cov_spread += 2 * root[:, p, p:, None, None] * of_rows[:, None]
         return maximum._replace(cov_spread=self.widened(self.widened(cov_spread).mT).mT, residual_squares=squares)
@@ -114,18 +129,19 @@ class LinearEstimator:
         """The objective in the coordinates that `surface_restriction` calls free, and the usual start of all."""
         if self._subspace and not self.method.reml:
             return replace(self, is_full=True).surface(responses)
-        objectives, z, _, _ = self._posed(self._centred(responses))
+        objectives, z, _, _ = self._objectives_and_starts(self._centred(responses))
         objective = replace(objectives.objective, is_full=not self._subspace, has_sigma=bool(self._subspace))
         return self._penalized(objectives._replace(objective=objective), self.surface_restriction), z
 
     @cached_property
     def surface_restriction(self) -> Restriction:
-        """Sigma is a coordinate, and so are the coefficients, unless REML integrates out a part of them."""
+        """The coordinates of `surface`. Sigma is one, and so are the coefficients, unless REML meets held ones."""
         first = self._width if self._subspace and self.method.reml else 0
         return replace(self.restriction, free=np.arange(first, self.model.spans.size))
 
     @cached_property
     def restriction(self) -> Restriction:
+        """Which of the model's coordinates the objective has, with the values that are held among them."""
         model = self.model
         has_sigma = model.is_relative and (bool(self.penalties.terms) or needs_sigma(model))
         first = 0 if self._has_coefficients else self._width + (model.is_relative and not has_sigma)
@@ -140,6 +156,7 @@ class LinearEstimator:
         return rows if self._subspace is None else self._subspace.directions @ rows
 
     def posterior(self, maximum: Maximum) -> Posterior | None:
+        """The distribution of the effects at one fit, or None if the model has none."""
         if self.system is None:
             return None
         solved = self.solved(maximum)
@@ -150,31 +167,33 @@ class LinearEstimator:
         return Posterior(self.system, solved.factor, roots, modes[-1], slopes, variance, rounding)
 
     def row_scores(self, maximum: Maximum) -> dict[int, np.ndarray]:
-        """V⁻¹ times the marginal residuals."""
+        """The log-likelihood's slope in each row's mean, at one fit: the inverse covariance times y - Xβ."""
         return {0: self._weighted(self.solved(maximum).weighted[-1]) / self.variance(maximum)}
 
     def variance(self, maximum: Maximum) -> float:
-        """What V has been divided by."""
+        """Sigma² at one fit if the variances are relative to it, and otherwise 1."""
         return float(np.exp(2 * maximum.z[self._width])) if self.model.is_relative else 1.0
 
     def solved(self, maximum: Maximum) -> Solved:
-        """The equations at one fit, with its marginal residuals for the response."""
+        """Henderson's equations at one fit, with its marginal residuals y - Xβ in place of the response."""
         frame, z = self.model.frame, maximum.z[self._width + self.model.is_relative :]
         y = np.zeros(frame.nrows) if frame.response is None else self._centred(Responses(frame.response[None]))[:, 0]
         y = y - frame.mean.fixed.matrix @ (maximum.z[: self._width] - (self._subspace.origin if self._subspace else 0))
+        assert maximum.axes is not None
         equations = self._equations(np.vstack([self._fixed.T, self._weighted(y)]))
         return equations.solve(z, Prior.at(self.model.covariances, z, maximum.axes))
 
-    def without_response(self) -> Any:
+    def without_response(self) -> Reduced | Equations:
+        """A source whose Gram matrix is X'V⁻¹X alone."""
         if self._is_reduced:
-            reduced = self._reduction.reduced(
-                self._reduction.responses(np.zeros((self.model.frame.nrows, 1))), np.ones(1)
-            )
+            zeros = self._reduction.responses(np.zeros((self.model.frame.nrows, 1)))
+            reduced = self._reduction.reduced(zeros, np.ones(1))
             return replace(reduced, fronts=reduced.fronts[0, :, :-1], corner=reduced.corner[0, :-1, :-1])
         return self._equations(self._fixed.T)
 
     @cached_property
     def system(self) -> System | None:
+        """The sparse pattern of Henderson's equations, or None if the model has no effects."""
         residual = self.model.residual
         pairs = (residual.precision.left, residual.precision.right) if residual else (None, None)
         return build_system(self._blocks, bool(self.method.reml), pairs) if self._blocks else None
@@ -187,18 +206,17 @@ class LinearEstimator:
         if self._crossing:
             return self._crossing.work + self._fixed.size // 4
         residual = self.model.residual
-        return (
-            (self.system.work if self.system else 0)
-            + (len(residual.precision.left) if residual else 0)
-            + self._fixed.size // 4
-        )
+        entries = len(residual.precision.left) if residual else 0
+        return (self.system.work if self.system else 0) + entries + self._fixed.size // 4
 
     @cached_property
     def sampling(self) -> np.ndarray:
+        """For each unstructured effect, about the variance with which an average level measures it, over sigma²."""
         return np.minimum(1, self.model.level_counts / self.model.frame.nrows)
 
     @property
     def dof(self) -> float:
+        """The number of rows, less that of the coefficients that REML integrates out."""
         return self.model.frame.nrows - bool(self.method.reml) * self.model.estimated_rank
 
     @property
@@ -207,7 +225,7 @@ class LinearEstimator:
 
     @property
     def _has_coefficients(self) -> bool:
-        """Among the objective's coordinates."""
+        """Whether the coefficients are among the objective's coordinates, and not profiled out."""
         if self.is_full or self.method.penalty is None or self.method.reml:
             return self.is_full
         # Beside held coefficients the penalty is not asked, since predictions need the design and a pickle may lack it.
@@ -215,6 +233,7 @@ class LinearEstimator:
 
     @property
     def _subspace(self) -> Subspace | None:
+        """The space to which held values confine the coefficients, where that narrows the design."""
         return self.model.subspaces["mean"] if "mean" in self.model.subspaces and not self._has_coefficients else None
 
     @cached_property
@@ -225,6 +244,7 @@ class LinearEstimator:
 
     @cached_property
     def _is_reduced(self) -> bool:
+        """Whether the model has at most one factor and independent residuals, so that `reduction` serves it."""
         model = self.model
         return len(model.terms) <= 1 and not model.residual and all(term.is_reducible for term in model.terms)
 
@@ -235,15 +255,17 @@ class LinearEstimator:
 
     @cached_property
     def _blocks(self) -> list[Block]:
+        """The blocks of Z, with weighted rows."""
         if (scale := self._row_scale) is None:
             return self.model.blocks
         return [
-            own._replace(values=scale[None] if own.values is None else scale * own.values) for own in self.model.blocks
+            block._replace(values=scale[None] if block.values is None else scale * block.values)
+            for block in self.model.blocks
         ]
 
     @cached_property
     def _row_scale(self) -> np.ndarray | None:
-        """What makes the residuals' variances equal, where no structure does."""
+        """The factor that gives each row's residual the same variance, or None if no weighting is needed."""
         log_scale = self.model.log_scale
         return None if log_scale is None or self.model.residual else np.exp(-log_scale)
 
@@ -254,12 +276,16 @@ class LinearEstimator:
 
     @cached_property
     def _fixed(self) -> np.ndarray:
+        """X (rows, estimated directions), with weighted rows."""
         matrix = self.model.frame.mean.fixed.matrix
         return self._weighted((matrix @ self._subspace.directions if self._subspace else matrix).T).T
 
     @cached_property
     def _levels(self) -> list[LevelQR | Rotation]:
-        """In units in which a typical row has a weight of 1, and a known covariance a typical variance of 1."""
+        """The QR decomposition of each unstructured term within its levels.
+
+        It is in units in which a typical row has a weight of 1, and a known covariance a typical variance of 1.
+        """
         levels = list[LevelQR | Rotation]()
         for term, _ in self.model.unstructured:
             by_level = LevelQR(term.codes, term.count, self._weighted(term.columns, self._unit))
@@ -268,29 +294,33 @@ class LinearEstimator:
 
     @cached_property
     def _reduction(self) -> Reduction:
-        """By the factor with the most effects."""
+        """The reduction by the factor with the most effects. Every source takes its start from it."""
         count = self.model.frame.nrows
         levels = self._levels or [LevelQR(np.zeros(count, np.int32), 1, np.zeros((0, count)))]
-        reduction = Reduction(self._fixed, max(levels, key=lambda own: own.rank))
+        reduction = Reduction(self._fixed, max(levels, key=lambda factor: factor.rank))
         typical = next((term.typical_variance for term, _ in self.model.unstructured), 1.0)
         reduction.fronts[:, : len(reduction.fronts)] *= np.sqrt(typical) / self._unit
         return reduction
 
     @cached_property
     def _gram(self) -> list[np.ndarray]:
+        """Z'Z, where the residuals are independent, so that it never changes."""
         if self.system is None or self.model.residual:
             return []
-        return [own.value for own in self.system.gram({(0, 0): Dual(np.ones(self.model.frame.nrows))})]
+        return [of_pair.value for of_pair in self.system.gram({(0, 0): Dual(np.ones(self.model.frame.nrows))})]
 
     @property
     def _constant(self) -> float:
-        """The density is of the unweighted rows, and REML's prior is flat in the user's coefficients."""
+        """What the objective lacks of the reported log-likelihood.
+
+        That is a density of the unweighted rows, and REML's prior is flat in the user's coefficients, not in the basis.
+        """
         weights = 0.0 if self._row_scale is None else np.log(self._row_scale).sum()
         log_det = self._subspace.log_scales.sum() if self._subspace else self.model.frame.mean.fixed.log_det
         return bool(self.method.reml) * log_det + weights
 
     def _in_basis(self, coef: np.ndarray) -> np.ndarray:
-        """From the coefficients of the estimated directions, with a row for each response."""
+        """Take coefficients (responses, estimated directions) to the whole basis of the design."""
         return self._subspace.origin + coef @ self._subspace.directions.T if self._subspace else coef
 
     def _penalized(self, objectives: Objectives, restriction: Restriction) -> Objectives:
@@ -300,7 +330,7 @@ class LinearEstimator:
         return rows if self._row_scale is None else rows * (factor * self._row_scale)
 
     def _centred(self, responses: Responses) -> np.ndarray:
-        """Less the offsets, with the rows first."""
+        """The responses less their offsets and the held part of the mean, in shape (rows, responses)."""
         y = np.asarray(responses.values)
         mean, space = self.model.frame.mean, self._subspace
         for offset in (mean.offset, responses.offsets, space and mean.fixed.matrix @ space.origin):
@@ -309,16 +339,19 @@ class LinearEstimator:
 
     def _equations(self, columns: np.ndarray) -> Equations:
         residual = self.model.residual
-        return Equations(
-            columns, self.system, self._gram, residual.precision if residual else None, residual.size if residual else 0
-        )
+        precision, size = (residual.precision, residual.size) if residual else (None, 0)
+        return Equations(columns, self.system, self._gram, precision, size)
 
-    def _posed(self, y: np.ndarray) -> tuple[Objectives, np.ndarray, np.ndarray, np.ndarray]:
-        """The objectives, the starts of all the coordinates, the axes, and which have no maximum."""
+    def _objectives_and_starts(self, y: np.ndarray) -> tuple[Objectives, np.ndarray, np.ndarray, np.ndarray]:
+        """Set up the maximization for each column of `y` (rows, responses).
+
+        The results are the objectives, the starts of all the model's coordinates, the axes of the covariances, and
+        which responses the model fits exactly, so that they have no maximum.
+        """
         model, reduction = self.model, self._reduction
         reduced, count = reduction.responses(self._weighted(y.T).T), y.shape[1]
         indicators = model.frame.mean.fixed.indicators
-        swept = [LevelQR(own.codes, own.count, self._weighted(own.values[None])) for own in indicators]
+        swept = [LevelQR(factor.codes, factor.count, self._weighted(factor.values[None])) for factor in indicators]
         variance, rotation, theta, left = moment_start(
             model.triangles, self._levels, reduced, swept, len(reduction.within_values)
         )
@@ -327,13 +360,12 @@ class LinearEstimator:
             theta = np.where(reduced.is_exact[:, None], np.equal(*model.triangles.entries), theta)
         is_known = "known_variance" in model.frame.columns and not model.frame.predictors.get("dispersion")
         scale = np.sqrt(variance) if model.is_relative else np.ones(count)
-        units = self._unit * (
-            np.ones(count) if model.is_relative or (is_known and not model.residual) else np.sqrt(variance)
-        )
-        if is_known and not model.residual:
-            theta = np.where(
-                theta > 0, np.maximum(theta * np.sqrt(variance)[:, None], np.sqrt(self.sampling.min(initial=1)) / 5), 0
-            )
+        is_absolute = is_known and not model.residual  # The known variances set the scale of theta.
+        units = self._unit * (np.ones(count) if model.is_relative or is_absolute else np.sqrt(variance))
+        if is_absolute:
+            least = np.sqrt(self.sampling.min(initial=1)) / 5
+            theta = np.where(theta > 0, np.maximum(theta * np.sqrt(variance)[:, None], least), 0)
+        # The structured terms and the residuals start with equal shares of the variance that is left.
         shared = variance * self._unit**2 / (len(model.switched) + 1)
         parts = [term.start(shared[None], units) for term, _ in model.switched]
         if model.residual:
@@ -341,44 +373,41 @@ class LinearEstimator:
                 left = self._levels[0].split(left)[1]
             parts.insert(0, model.residual.start(left.T / np.sqrt(len(model.switched) + 1), shared))
 
+        source: GramSource
         if self._is_reduced:
-            source: Any = reduction.reduced(reduced, scale)
-            own = [source.fronts, source.corner]
+            source = one_factor = reduction.reduced(reduced, scale)
+            per_response = [one_factor.fronts, one_factor.corner]
         else:
             columns = np.empty((count, self._fixed.shape[1] + 1, len(y)))
             columns[:, :-1], columns[:, -1] = self._fixed.T, (reduced.residuals / scale).T
-            source, own = Crossed(columns, self._crossing) if self._crossing else self._equations(columns), [columns]
+            source = Crossed(columns, self._crossing) if self._crossing else self._equations(columns)
+            per_response = [columns]
         dof, reml = np.float64(self.dof), np.float64(bool(self.method.reml))
         shape = self._fixed.shape[1], model.is_relative, self._crossing.size if self._crossing else 0
         explicit = self._has_coefficients, self._has_coefficients or self.restriction.is_absolute
         objective = Gaussian(source, model.covariances, reduced.shift, scale, dof, reml, *shape, *explicit)
         is_small = self.work < policy().most_traced_linear
-        objectives = Objectives(
-            objective,
-            [*own, objective.shift, scale],
-            self.work,
-            self._is_reduced or (is_small and not self._crossing),
-            self._is_reduced and is_small,
-        )
+        per_response += [objective.shift, scale]
+        can_be_traced = self._is_reduced or (is_small and not self._crossing)
+        objectives = Objectives(objective, per_response, self.work, can_be_traced, self._is_reduced and is_small)
         is_exact = reduced.is_exact & ("known_variance" not in model.frame.columns or not is_known)
         z = np.hstack([self._in_basis(reduced.shift), np.log(scale)[:, None][:, : model.is_relative], *parts, theta])
         return objectives, z, model.axes(rotation, units[:, None]), is_exact & (not self._holds_sigma)
 
     def _variances(self, first: int) -> Variances:
-        """For an objective whose coordinates begin at the model's `first`."""
+        """Describe the variances to the search, for an objective whose coordinates begin at the model's `first`."""
         model, size, p = self.model, self.model.triangles.size, self._width
         switches, ranges = model.switches_and_ranges(first)
         if model.residual:
             ranges += ranges_of(model.residual, range(p - first, p - first + model.residual.size))
-        effects = sum(own.rank for own in self._levels) + model.estimated_rank
+        effects = sum(levels.rank for levels in self._levels) + model.estimated_rank
         has_hidden, kinks = model.is_relative and size > 0, Kinks.of(False, None, None, self.penalties.program)
         has_noise = bool(model.residual and model.residual.has_scale and model.residual.scale_count == 1)
 
         def is_even() -> bool:
             triangles = (np.moveaxis(level.triangle, 1, 0) for level in self._levels)
-            return not model.residual and all(
-                own.max() < 3 * own.min() for own in (np.linalg.eigvalsh(R.mT @ R) for R in triangles)
-            )
+            spectra = (np.linalg.eigvalsh(R.mT @ R) for R in triangles)
+            return not model.residual and all(values.max() < 3 * values.min() for values in spectra)
 
         return Variances(
             model.triangles,
@@ -399,15 +428,18 @@ class LinearEstimator:
 
     @cached_property
     def _hidden(self) -> np.ndarray:
+        """Which entries of the effects' covariance, and lastly whether sigma, no response could identify."""
         model = self.model
-        psi = (
-            model.axes(np.diag(np.sqrt(self.sampling)), self._unit)[: model.triangles.size, : model.triangles.size] ** 2
-        )
+        effects = slice(model.triangles.size)
+        psi = model.axes(np.diag(np.sqrt(self.sampling)), self._unit)[effects, effects] ** 2
         return unidentified(self.without_response(), model.covariances, psi, self.dof, bool(self.method.reml))
 
 
-def _apart(root: np.ndarray, p: int) -> np.ndarray:
-    """Block-diagonal roots (responses, size, size): of the first p coordinates given the rest, and of the rest."""
+def _block_diagonal(root: np.ndarray, p: int) -> np.ndarray:
+    """Replace roots of covariances (responses, size, size) by block-diagonal ones.
+
+    One block is for the first p coordinates given the rest, and the other for the rest. A row with NaN stays NaN.
+    """
     is_lost, apart = np.isnan(root).any(-1, keepdims=True), np.zeros_like(root)
     first, rest = np.split(np.where(is_lost, 0.0, root), [p], axis=1)
     apart[:, :p, :p] = np.linalg.qr((first - first @ np.linalg.pinv(rest, 1e-12) @ rest).mT).R.mT

@@ -1,4 +1,18 @@
-"""A linear mixed model of one grouping factor, reduced to cross-products, so that a step never sees the rows."""
+"""A linear mixed model of one grouping factor, reduced to cross-products, so that a step never sees the rows.
+
+Each level has q effects with covariance Ψ = ΛΛ', over sigma², so its block of V is I + ZΨZ'. Decompose the level's
+design as Z = QR, and let C = Q'[X y] and M = I + RΨR', which is q x q. Summing over the levels,
+
+    log det V = Σ log det M    and    [X y]'V⁻¹[X y] = (the cross-product of what Q leaves of [X y]) + Σ C'M⁻¹C.
+
+The terms only add, so nothing cancels when the levels differ by far more than the rows within them.
+
+In a level, let T = Z'V⁻¹Z = R'M⁻¹R and U = Z'V⁻¹[X y] = R'M⁻¹C. To second order, a change D in Ψ adds
+
+    tr(TD) - tr(TDTD) / 2  to the log-determinant,    and    U'DTDU - U'DU  to the Gram matrix.
+
+So the derivatives in Ψ take one pass over the levels, however many parameters there are.
+"""
 
 from typing import NamedTuple
 
@@ -6,7 +20,7 @@ import numpy as np
 
 from jaxmle.numerics.arrays import Array, namespace, pytree
 from jaxmle.numerics.linalg import diagonal, gram_of, identity, inverse_root, matmul, transpose
-from jaxmle.regression.gaussian import Expansion
+from jaxmle.regression.gaussian import GramExpansion
 from jaxmle.regression.levels import LevelQR, Rotation
 from jaxmle.regression.prior import Prior
 
@@ -18,59 +32,66 @@ _EXACT = 2e-15
 
 @pytree()
 class Reduced:
-    """Within each level the design is QR. `fronts` (width, width + p + 1, levels) holds R and Q' [X y].
+    """A `GramSource` for one response.
 
-    `corner` is the cross-product of what Q leaves. So the effects only add to it, and nothing cancels when the levels
-    differ by far more than the rows within them.
+    `fronts` (q, q + p + 1, levels) holds R and C side by side. `corner` (p + 1, p + 1) is the cross-product of what Q
+    leaves of [X y].
     """
 
     fronts: Array
     corner: Array
 
-    def expand(self, z: Array, prior: Prior) -> Expansion:
-        """With T = Z'V⁻¹Z and U = Z'V⁻¹[X y] in a level, a change D in the covariance adds tr(TD) - tr(TDTD) / 2 to the
-        log det, and U'DTDU - U'DU to the Gram matrix. So the levels are visited once, however many the parameters.
-        """
+    def expand(self, z: Array, prior: Prior) -> GramExpansion:
+        """log det V and the Gram matrix, with their derivatives in the coordinates `z`."""
         xp, q, width = namespace(z, self), len(self.fronts), len(self.corner)
         if not q:
-            return Expansion(0.0, self.corner, np.zeros(0), np.zeros((0, width, width)), lambda _: np.zeros((0, 0)))
+            return GramExpansion(0.0, self.corner, np.zeros(0), np.zeros((0, width, width)), lambda _: np.zeros((0, 0)))
         jet = prior.roots[0].jet
-        root, moves = jet.value.reshape(q, q), jet.slopes.reshape(-1, q, q)
+        root, root_slopes = jet.value.reshape(q, q), jet.slopes.reshape(-1, q, q)
         scaled = matmul(self.fronts[:, :q], root[..., None])
         whitener = inverse_root(identity(scaled) + matmul(scaled, transpose(scaled)))
         whitened = matmul(transpose(whitener), self.fronts)
-        gram = self.corner + sum(own[q:] @ own[q:].T for own in whitened)
-        T, U = (matmul(transpose(whitened[:, :q]), own) for own in (whitened[:, :q], whitened[:, q:]))
+        gram = self.corner + sum(row[q:] @ row[q:].T for row in whitened)
+        T = matmul(transpose(whitened[:, :q]), whitened[:, :q])
+        U = matmul(transpose(whitened[:, :q]), whitened[:, q:])
         T, flat = T.reshape(q * q, -1), U.reshape(q * width, -1)
-        trace, outer = T.sum(-1), flat @ flat.T
+        T_total, outer = T.sum(-1), flat @ flat.T
         outer = outer.reshape(q, width, q, width).swapaxes(1, 2).reshape(q * q, width * width)
-        half = moves @ root.T
-        changes = (half + half.mT).reshape(-1, q * q)
+        half = root_slopes @ root.T
+        changes = (half + half.mT).reshape(-1, q * q)  # of Ψ = ΛΛ', along each coordinate
 
         def curvature(weights: Array) -> Array:
             spread = matmul(weights @ U, transpose(U)).reshape(q * q, -1)
-            bend = ((2 * spread - T) @ T.T).reshape(q, q, q, q).transpose(0, 2, 1, 3).reshape(q * q, q * q)
-            slope = (trace - outer @ weights.ravel()).reshape(q, q)
-            total = changes @ bend @ changes.T + 2 * (slope @ moves).reshape(-1, q * q) @ moves.reshape(-1, q * q).T
+            hessian = ((2 * spread - T) @ T.T).reshape(q, q, q, q).transpose(0, 2, 1, 3).reshape(q * q, q * q)
+            slope = (T_total - outer @ weights.ravel()).reshape(q, q)
+            # Ψ is quadratic in Λ, and Λ may be curved in the coordinates. Each adds a term in the slope.
+            total = (
+                changes @ hessian @ changes.T
+                + 2 * (slope @ root_slopes).reshape(-1, q * q) @ root_slopes.reshape(-1, q * q).T
+            )
             return total + jet.curvature((2 * slope @ root).ravel()) if jet.curvature else total
 
         logdet = -2 * xp.log(diagonal(whitener)).sum()
-        return Expansion(logdet, gram, changes @ trace, -(changes @ outer).reshape(-1, width, width), curvature)
+        return GramExpansion(logdet, gram, changes @ T_total, -(changes @ outer).reshape(-1, width, width), curvature)
 
 
-class Responses(NamedTuple):
-    """With a leading axis of responses, but for `residuals`. Each is reduced as `(y - X @ shift) / scale`."""
+class ReducedResponses(NamedTuple):
+    """What the reduction needs of some responses. Each is first replaced by its residuals from a rough fit."""
 
-    shift: np.ndarray
-    residuals: np.ndarray  # of that shift, with the rows first
-    coordinates: np.ndarray  # of those in the factor, in shape (width, levels, responses)
-    cross: np.ndarray
-    squares: np.ndarray  # of what the factor leaves
-    is_exact: np.ndarray  # The model leaves it no residual, so its likelihood is unbounded.
+    shift: np.ndarray  # coefficients near the estimates, in shape (responses, p)
+    residuals: np.ndarray  # y - X @ shift, in shape (rows, responses)
+    coordinates: np.ndarray  # Q' times the residuals, in shape (q, levels, responses)
+    cross: np.ndarray  # X' times what Q leaves of the residuals, in shape (p, responses)
+    squares: np.ndarray  # the sum of squares of what Q leaves, in shape (responses,)
+    is_exact: np.ndarray  # whether the model leaves no residual, so that the likelihood is unbounded
 
 
 class Reduction:
-    """The design's part. The rows are weighted already."""
+    """The part of the reduction that all responses share, from the design `fixed` (rows, p) and the factor's `levels`.
+
+    Both have their rows weighted already. `within_values` and `within_vectors` are the eigenvalues and eigenvectors of
+    the cross-product of what Q leaves of X, without the directions in which X does not vary within levels.
+    """
 
     def __init__(self, fixed: np.ndarray, levels: LevelQR | Rotation) -> None:
         self.fixed, self.levels, self.gram = fixed, levels, gram_of(fixed)
@@ -81,33 +102,37 @@ class Reduction:
         varies = values > _CONSTANT * np.einsum("ak,ab,bk->k", vectors, self.gram, vectors)
         self.within_values, self.within_vectors = values[varies], vectors[:, varies]
 
-    def responses(self, y: np.ndarray) -> Responses:
-        """For each column of `y`, which must be finite."""
+    def responses(self, y: np.ndarray) -> ReducedResponses:
+        """Reduce each column of `y` (rows, responses), which must be finite."""
         size, shift = _squares(y), np.linalg.solve(self.gram, self.fixed.T @ y)
         y = np.subtract(y, fitted := self.fixed @ shift, out=fitted)
-        own, cross, squares = self._within(y)
+        coordinates, cross, squares = self._within(y)
 
         # Where the levels differ far more than the rows within them, least squares misses the slopes by enough to
         # swamp the residual. The regression within levels does not.
         step = self.within_vectors @ (self.within_vectors.T @ cross / self.within_values[:, None])
-        free = len(y) - self.levels.rank - len(self.within_values)
-        if free > 0 and (poor := (step * cross).sum(axis=0) > 0.9 * squares).any():
-            shift, y = shift + step * poor, y - self.fixed @ (step * poor)
-            own, cross, squares = self._within(y)
-        is_exact = (squares if free > 0 else _squares(y)) <= _EXACT**2 * size * max(1, np.log(len(y))) ** 2
-        return Responses(shift.T, y, own, cross, squares, is_exact)
+        dof_within = len(y) - self.levels.rank - len(self.within_values)
+        if dof_within > 0 and (is_poor := (step * cross).sum(axis=0) > 0.9 * squares).any():
+            shift, y = shift + step * is_poor, y - self.fixed @ (step * is_poor)
+            coordinates, cross, squares = self._within(y)
+        is_exact = (squares if dof_within > 0 else _squares(y)) <= _EXACT**2 * size * max(1, np.log(len(y))) ** 2
+        return ReducedResponses(shift.T, y, coordinates, cross, squares, is_exact)
 
-    def reduced(self, responses: Responses, scale: np.ndarray) -> Reduced:
-        """With a leading axis of responses."""
+    def reduced(self, responses: ReducedResponses, scale: np.ndarray) -> Reduced:
+        """The source for the responses, each divided by its `scale`. Its arrays have a first axis of responses."""
         within = (self.within_vectors * self.within_values) @ self.within_vectors.T
         last = np.vstack([responses.cross / scale, responses.squares / scale**2])
         corner = np.concatenate([_append(within, last[:-1], -1), last.T[:, None]], axis=1)
         return Reduced(_append(self.fronts, responses.coordinates / scale, -2), corner)
 
     def _within(self, y: np.ndarray) -> tuple[np.ndarray, ...]:
-        """y's coordinates in the factor, and the products of what they leave with X and with itself."""
-        own, residual = self.levels.split(y)
-        return own, self.within_vectors @ (self.within_vectors.T @ (self.fixed.T @ residual)), _squares(residual)
+        """Q'y, and the products of what Q leaves of y with X and with itself."""
+        coordinates, residual = self.levels.split(y)
+        return (
+            coordinates,
+            self.within_vectors @ (self.within_vectors.T @ (self.fixed.T @ residual)),
+            _squares(residual),
+        )
 
 
 def _squares(columns: np.ndarray) -> np.ndarray:

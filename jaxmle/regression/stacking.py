@@ -11,23 +11,30 @@ from jaxmle.tracing.partials import Index
 
 
 class StackedRows:
-    """`rows` for `count` responses. Its arrays that are in `per_response` have a first axis of responses."""
+    """The `rows` of `count` responses as one long table.
+
+    The arrays of `rows` that are listed in `per_response` have a first axis of responses. The others are shared.
+    """
 
     def __init__(self, rows: Rows, per_response: Sequence[np.ndarray], count: int) -> None:
-        columns = [
-            column.ravel() if any(column is each for each in per_response) else np.concatenate([column] * count)
-            for column in rows.columns
-        ]
+        def laid_out(column: np.ndarray) -> np.ndarray:
+            differs = any(column is array for array in per_response)
+            return column.ravel() if differs else np.concatenate([column] * count)
+
+        columns = [laid_out(column) for column in rows.columns]
         self._shape, self._rows = (count, rows.count), replace(rows, count=count * rows.count, columns=columns)
 
     def predictors(self, z: np.ndarray) -> list[np.ndarray]:
-        """Without the effects, for coordinates with a row per response."""
-        rows = self._rows
-        parts = ((z[:, span.start : span.stop], X) for span, X in zip(rows.spans, rows.designs, strict=True))
-        etas = [b if X is None else b @ X.T if X.ndim == 2 else np.einsum("mk,mnk->mn", b, X) for b, X in parts]
-        return [eta if offset is None else eta + offset for eta, offset in zip(etas, rows.offsets, strict=True)]
+        """The linear predictors without the effects, at the coordinates `z` (responses, coordinates)."""
+        rows, etas = self._rows, []
+        for span, X, offset in zip(rows.spans, rows.designs, rows.offsets, strict=True):
+            eta = z[:, span.start : span.stop]
+            if X is not None:
+                eta = eta @ X.T if X.ndim == 2 else np.einsum("mk,mnk->mn", eta, X)
+            etas.append(eta if offset is None else eta + offset)
+        return etas
 
     def derivatives(self, etas: Sequence[np.ndarray], wanted: Sequence[Index]) -> Derivatives:
-        """Each in shape (responses, rows)."""
-        found = self._rows.derivatives([np.broadcast_to(eta, self._shape).ravel() for eta in etas], wanted)
-        return found.map(lambda values: values.reshape(self._shape))
+        """The `wanted` derivatives of the log-density at these predictors, each in shape (responses, rows)."""
+        flat = self._rows.derivatives([np.broadcast_to(eta, self._shape).ravel() for eta in etas], wanted)
+        return flat.map(lambda values: values.reshape(self._shape))

@@ -1,7 +1,13 @@
 """Derivatives of log det H where the rows far outweigh the prior, as when the effects dwarf the residuals.
 
-Sums over Z'WZ then cancel, and the Hessian's errors grow as the square of H's largest entry. But to stretch a root Λ is
-the same as to shrink its prior precision, which is the identity. So along Λ's long axes, that is what is changed.
+Here H = I + Λ'AΛ with A = Z'WZ, as in `system`. When Λ is large, sums over A cancel, and the Hessian's errors grow as
+the square of H's largest entry. But to stretch Λ is the same as to shrink the prior precision, which is the identity.
+If Λ changes by ΛE, then to first order H becomes
+
+    (I + E)' K (I + E),    where K = (I - E)'(I - E) + Λ'AΛ,    and its inverse is (I - E) K⁻¹ (I - E)'.
+
+The change of K does not involve A, so nothing cancels in it. E = Λ⁻¹dΛ exists only along the axes in which Λ is long.
+Along the others the root itself is changed, which does no harm there.
 """
 
 from typing import NamedTuple
@@ -17,40 +23,43 @@ STIFF = 1e4
 
 
 class LongAxes(NamedTuple):
-    """Of one block. Its entries of H come in cells, of which `is_level` marks those of a level with itself."""
+    """The split of a change in one block's root into its parts along the long axes and along the short ones."""
 
-    root: Dual
+    root: Dual  # Λ, in shape (width, width)
     inverse: Array  # of the root, but zero along axes so short that the rows say next to nothing of them
-    is_level: Array
+    is_level: Array  # for each cell of the block's part of H, 1 if it pairs a level with itself
 
     @classmethod
     def of(cls, root: Dual, weight: Array, is_level: Array) -> "LongAxes":
-        """`weight` is the largest entry of Z'WZ, or zero for a block to be left alone."""
+        """Find the long axes. `weight` is the largest entry of Z'WZ, or zero for a block that is to be left alone."""
         scaled = root.value.T * weight
         gram = scaled @ root.value
         whitener = inverse_root((gram + (1 / STIFF + 1e-12 * gram.trace()) * np.eye(len(gram)))[None])[0]
         return cls(root, whitener @ (whitener.T @ scaled), is_level)
 
     @property
-    def turn(self) -> Dual:
-        """I - E, where the root changes by ΛE. It turns the inverse of H with the prior changed into that of H."""
+    def congruence(self) -> Dual:
+        """I - E, whose value is the identity and whose change is -E."""
         return Dual(np.eye(len(self.inverse)), None if self.root.change is None else -self.inverse @ self.root.change)
 
     @property
     def remaining(self) -> Dual:
         """The root, with only its change along the short axes."""
-        return linear(lambda root, turn: root @ turn, self.root, self.turn)
+        return linear(lambda root, congruence: root @ congruence, self.root, self.congruence)
 
     @property
     def prior(self) -> Dual:
-        """The block's entries of the prior precision, with the change that stands in for the rest."""
-        square = linear(lambda left, right: left.mT @ right, self.turn, self.turn)
-        return linear(lambda own: (own[..., None] * self.is_level).reshape(*own.shape[:-2], -1), square)
+        """The block's entries of (I - E)'(I - E), whose change stands in for the root's along the long axes."""
+        square = linear(lambda left, right: left.mT @ right, self.congruence, self.congruence)
+        return linear(lambda matrix: (matrix[..., None] * self.is_level).reshape(*matrix.shape[:-2], -1), square)
 
     def refined(self, slope: Dual, inverse: Dual) -> Dual:
-        """Λ' times the slope of log det H in Λ is twice the sum of I - H⁻¹ over the levels."""
+        """Correct the `slope` of log det H in the root along the long axes, given the block's entries of H⁻¹.
+
+        It uses the identity that Λ' times the slope is twice the sum of I - H⁻¹ over the levels.
+        """
         width = len(self.inverse)
         total = linear(lambda flat: flat.reshape(*flat.shape[:-1], width, width, -1) @ self.is_level, inverse)
         excess = (Dual(self.is_level.sum() * np.eye(width)) - total) * 2.0
-        excess -= linear(lambda root, own: root.mT @ own, self.root, slope)
-        return slope + linear(lambda own: self.inverse.T @ own, excess)
+        excess -= linear(lambda left, right: left.mT @ right, self.root, slope)
+        return slope + linear(lambda matrix: self.inverse.T @ matrix, excess)

@@ -1,12 +1,14 @@
 """The restricted likelihood of a regression without effects, from sums over parts of its rows.
 
 Let F be the log-likelihood, β the coefficients that are integrated out, t the other coordinates, and N = -F_ββ.
-Laplace's approximation, which is exact for a normal response (Harville, 1974), is G = F - log det N / 2 at the mode
-β(t). Write a prime for the derivative along the tangent of the mode's path, and v = N⁻¹ G_β. Then exactly
+Laplace's approximation L(t), which is exact for a normal response (Harville, 1974), is G = F - log det N / 2 at the
+mode β(t). The mode has the slopes N⁻¹ F_βt. Write a prime for a derivative along the tangent of that path, k and l for
+entries of t, and v = N⁻¹ G_β. Then exactly
 
     L' = G'    and    L''_kl = F''_kl - tr(N⁻¹ N''_kl) / 2 + tr(N⁻¹ N'_k N⁻¹ N'_l) / 2 + v F''_βkl.
 
-Each is linear in the rows once N and the path are known. So passes find the mode, and one more gives the rest.
+The first three terms are G''. The last is G_β times the path's curvature, which is N⁻¹ F''_β because F_β stays zero. F,
+N and their derivatives are sums over the rows. So some passes find the mode, and one more gives the rest.
 """
 
 import itertools
@@ -30,7 +32,7 @@ from jaxmle.solver.status import INTERIOR
 
 
 class _Sums(NamedTuple):
-    """With m coordinates t and p coefficients β. The last is whitened, so that N is the identity."""
+    """The sums over some rows, for m coordinates t and p coefficients β. β is whitened, so that N is the identity."""
 
     value: np.ndarray  # F
     gradient: np.ndarray  # of G, in all the coordinates
@@ -50,11 +52,12 @@ class SummedReml:
     outer: np.ndarray  # (m, coordinates)
 
     def first_aux(self, t: np.ndarray, axes: np.ndarray) -> Aux:
-        """Batch axes come last."""
+        """What a climb carries before its first evaluation: a mode of zero. Batch axes come last."""
         zeros, size = lambda *shape: np.zeros((*shape, *t.shape[1:])), len(self.integrated)
         return Aux(axes, 0 * t, Modes(zeros(size), t, zeros(len(t), size), zeros(size, size)))
 
     def evaluate(self, t: np.ndarray, aux: Aux) -> Point:
+        """L with its gradient and Hessian at `t`, or NaN if β has no mode there."""
         integrated, base, last = self.integrated, self.origin + t @ self.outer, aux.inner
 
         def conditional(beta: np.ndarray, _: np.ndarray) -> Point:
@@ -65,7 +68,7 @@ class SummedReml:
         start = last.u + np.clip((t - last.z) @ last.path, -2, 2)
         inner = climb(conditional, new_task(start, MOST_INNER_STEPS, aux=np.zeros((len(base),) * 2)), True)
         if inner.outcome != INTERIOR or has_saturated(inner):
-            return Point(np.float64(np.nan), np.full(len(t), np.nan), np.full((len(t),) * 2, np.nan), aux)
+            return Point(np.full((), np.nan), np.full(len(t), np.nan), np.full((len(t),) * 2, np.nan), aux)
 
         root = np.linalg.inv(np.linalg.cholesky(-inner.point.hessian))
         covariance, whitened = root.T @ root, root @ integrated
@@ -84,20 +87,24 @@ class SummedReml:
 
 
 def _of_part(z: np.ndarray, whitened: np.ndarray, tangent: np.ndarray, rows: Rows) -> _Sums:
+    """The sums over one part of the rows, taken in runs that stay in the cache."""
     with one_blas_thread():
         runs = [_of_run(z, whitened, tangent, run) for run in rows.split(rows.run_length)]
     return jax.tree.map(lambda *terms: sum(terms), *runs)
 
 
 def _of_run(z: np.ndarray, whitened: np.ndarray, tangent: np.ndarray, rows: Rows) -> _Sums:
-    """`whitened` and `tangent` have a row of all the coordinates for each direction of β and of t."""
-    found, (p, m) = rows.derivatives(rows.predictors(z)), (len(whitened), len(tangent))
+    """The sums over a run of rows, at all the coordinates `z`.
+
+    `whitened` (p, coordinates) and `tangent` (m, coordinates) are the directions in which β and t move them.
+    """
+    derivatives, (p, m) = rows.derivatives(rows.predictors(z)), (len(whitened), len(tangent))
     of_beta, of_t = (_moved_predictors(rows, directions) for directions in (whitened, tangent))
-    value, gradient, hessian = rows.totals(found, len(z))
+    value, gradient, hessian = rows.totals(derivatives, len(z))
     of_trace, of_score, change = np.zeros((m, m)), np.zeros((m, p, m)), np.zeros((m, p, p))
 
     def derivative(*index: int) -> np.ndarray | None:
-        return found.get(tuple(sorted(index)))
+        return derivatives.get(tuple(sorted(index)))
 
     for (a, left), (b, right) in itertools.product(of_beta.items(), repeat=2):
         leverage = (left * right).sum(0)

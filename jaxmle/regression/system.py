@@ -1,12 +1,23 @@
-"""The sparse information of the effects, H = Q + Λ' Z'WZ Λ, where the effects are b = Λu and u has precision Q.
+"""The sparse information matrix of a model's effects, H = Q + Λ' Z'WZ Λ, and the derivatives of its log-determinant.
 
-Effects come in blocks. A block has `width` effects at each of `count` levels, and Λ repeats one small root for each
-level. Z'WZ is held as a small dense matrix for each pair of levels that meet, with those pairs along the last axis.
+The effects are b = Λu, where u has the precision Q (Bates, Mächler, Bolker and Walker, 2015). Z takes them to the rows'
+linear predictors, which are called directions, and W holds the rows' weights.
+
+Effects come in blocks. A block has `width` effects at each of `count` levels, in shape (width, count) flattened, and Λ
+repeats one small root for each level. Two levels that share a row form a cell, and Z'WZ is held as a small dense matrix
+for each cell, with the cells along the last axis. Vectors run along the last axis too.
+
+With A = Z'WZ, the differential of the log-determinant is
+
+    d log det H = tr(H⁻¹ dH) = tr(H⁻¹ dQ) + tr(Λ H⁻¹ Λ' dA) + 2 tr(H⁻¹ Λ'A dΛ).
+
+It needs H⁻¹ only where H has an entry, and the factor gives those without the rest (Takahashi, Fagan and Chen, 1973).
+The arguments are `Dual` numbers, so the code for this gradient also gives rows of the Hessian.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -21,17 +32,18 @@ from jaxmle.numerics.dual import Dual, joined, linear
 from jaxmle.objective.rows import consecutive, summed
 from jaxmle.regression.stiffness import STIFF, LongAxes
 
-Pair = tuple[int, int]
+Pair = tuple[int, int]  # of blocks, or of directions
 
 
 class Block(NamedTuple):
-    """Row i has `values[:, i]` on the effects of level `codes[i]`, or ones if there are no values.
+    """The columns of Z for one term. Row i has `values[:, i]`, or else ones, on the effects of level `codes[i]`.
 
-    With `slots` it reaches only that one effect. With no codes, `values` has a row for each level. A flat block has
-    no prior: it holds fixed effects. `links` are the entries of its Q, if that is not the identity.
+    With `slots`, row i reaches only the effect `slots[i]` of its level. With no `codes` the block is dense, and
+    `values` has a row for each level. A flat block has no prior: it holds fixed effects. `links` are the rows and
+    columns of the entries of its Q, if that is not the identity.
     """
 
-    direction: int
+    direction: int  # the linear predictor to which the effects add
     count: int  # type: ignore[assignment]
     width: int
     codes: np.ndarray | None
@@ -41,41 +53,46 @@ class Block(NamedTuple):
     links: tuple[np.ndarray, np.ndarray] | None = None
 
     def take(self, rows: np.ndarray | None) -> "Block":
+        """The block on these rows, or on all for None."""
         if rows is None:
             return self
-        codes, values, slots = (None if own is None else own[..., rows] for own in self[3:6])
+        codes, values, slots = (None if x is None else x[..., rows] for x in (self.codes, self.values, self.slots))
         return self._replace(codes=codes, values=values, slots=slots)
 
     @property
     def levels(self) -> np.ndarray:
+        """The levels that each row reaches, in a shape that broadcasts to (reached, rows)."""
         return np.arange(self.count)[:, None] if self.codes is None else self.codes[None].astype(np.intp)
 
     @property
     def effects(self) -> np.ndarray:
+        """The effects of a level that each row reaches, in a shape that broadcasts to (reached, rows)."""
         return np.arange(self.width)[:, None] if self.slots is None else self.slots[None].astype(np.intp)
 
 
 @pytree("size")
 class Indexed:
-    """A linear map in which row i adds up `values[:, i]` times the entries `index[:, i]`."""
+    """A sparse matrix of `size` columns, whose row i has `values[:, i]`, or else ones, in the columns `index[:, i]`."""
 
     index: Array
     values: Array | None
     size: int
 
     def gather(self, entries: Array) -> Array:
+        """The matrix times vectors (..., size), in shape (..., rows)."""
         picked = gather(entries, self.index) if self.values is None else gather(entries, self.index) * self.values
         return picked[..., 0, :] if len(self.index) == 1 else picked.sum(-2)
 
     def scatter(self, rows: Array) -> Array:
+        """The transpose times vectors (..., rows), in shape (..., size)."""
         if self.values is None:
             return summed(self.index[0], rows, self.size)
         if rows.ndim > 1 and self.index.size > 10_000 and not is_traced(rows, self):
-            return np.stack([self.scatter(own) for own in rows])
+            return np.stack([self.scatter(vector) for vector in rows])
         return summed(self.index.ravel(), (rows[..., None, :] * self.values).reshape(*rows.shape[:-1], -1), self.size)
 
     def scatter_design(self, weights: Array, design: Array) -> Array:
-        """Of the weights times each column, in shape (entries, columns)."""
+        """The transpose times a `design` (rows, columns) whose rows have `weights`, in shape (size, columns)."""
         if self.index.size <= 10_000 or is_traced(weights, design, self):
             return self.scatter(weights * design.T).T
         values = weights if self.values is None else (weights * self.values).T.ravel()
@@ -85,10 +102,18 @@ class Indexed:
 
 @pytree()
 class Dense:
-    """The same for dense columns, or for the products of two sets of them."""
+    """A dense matrix with the methods of `Indexed`.
+
+    Its columns are the rows of `left`, or with `right`, the elementwise products of each row of one with each of the
+    other.
+    """
 
     left: Array
     right: Array | None = None
+
+    @property
+    def size(self) -> int:
+        return len(self.left) * (1 if self.right is None else len(self.right))
 
     def gather(self, entries: Array) -> Array:
         if self.right is None:
@@ -106,23 +131,25 @@ class Dense:
 
 @pytree("shapes", "pairs", "integrated")
 class System:
-    """The entries of H are Q's constant diagonal, its further entries, and then those of each pair of blocks.
+    """The pattern of H, and the products with Z, Λ and Q. It holds nothing that depends on the coordinates.
 
-    The first `integrated` effects count in the determinant. If some do not, `volume` is the plan without them.
+    H is a list of entries, which add up where they coincide: Q's constant diagonal, Q's further entries, and then those
+    of each pair of blocks. In the methods, `roots` has each block's root, `links` the values of Q's further entries,
+    and `gram` each pair's entries of Z'WZ.
     """
 
     shapes: tuple[tuple[int, int, int], ...]  # each block's direction, width and count
-    pairs: tuple[Pair, ...]
-    integrated: int
-    maps: Sequence[Indexed | Dense]
-    pair_maps: Sequence[Indexed | Dense]
-    diagonal: Array
-    left: Array  # of each entry
-    right: Array
-    on_diagonal: Array  # the entries that are
+    pairs: tuple[Pair, ...]  # the pairs of blocks (a, b) with a >= b
+    integrated: int  # how many effects, from the first on, count in the determinant
+    maps: Sequence[Indexed | Dense]  # each block's part of Z
+    pair_maps: Sequence[Indexed | Dense]  # each pair's map between the rows' weights and its entries of Z'WZ
+    diagonal: Array  # Q's constant diagonal: 1 for an independent random effect, and otherwise 0
+    left: Array  # the row of each entry of H
+    right: Array  # and its column
+    on_diagonal: Array  # the positions of the entries that lie on the diagonal
     kinds: Array  # the block of each effect
-    plan: Plan
-    volume: tuple[Plan, Array] | None
+    plan: Plan  # for the factorization of H
+    volume: tuple[Plan, Array] | None  # if only some effects are integrated out, their plan and their entries
 
     @property
     def size(self) -> int:
@@ -130,12 +157,14 @@ class System:
 
     @cached_property
     def spans(self) -> list[slice]:
-        return [slice(own.start, own.stop) for own in consecutive(width * count for _, width, count in self.shapes)]
+        """The place of each block among the effects."""
+        return [slice(span.start, span.stop) for span in consecutive(width * count for _, width, count in self.shapes)]
 
     @cached_property
     def pair_spans(self) -> list[slice]:
-        sizes = [own.size if isinstance(own, Indexed) else len(own.left) * len(own.right) for own in self.pair_maps]  # type: ignore[arg-type]
-        return [slice(own.start, own.stop) for own in consecutive(sizes, len(self.left) - sum(sizes))]
+        """The place of each pair of blocks among the entries of H."""
+        sizes = [pair_map.size for pair_map in self.pair_maps]
+        return [slice(span.start, span.stop) for span in consecutive(sizes, len(self.left) - sum(sizes))]
 
     @property
     def work(self) -> int:
@@ -148,25 +177,28 @@ class System:
         return first, second
 
     def to_rows(self, effects: Dual) -> dict[int, Dual]:
-        """Z b, for each direction that has effects."""
-        rows: dict[int, Any] = {}
-        for (direction, _, _), own, span in zip(self.shapes, self.maps, self.spans, strict=True):
-            rows[direction] = linear(own.gather, effects[span]) + rows.get(direction, 0)
+        """Z times the effects, for each direction that has any."""
+        rows: dict[int, Dual] = {}
+        for (direction, _, _), z_map, span in zip(self.shapes, self.maps, self.spans, strict=True):
+            rows[direction] = linear(z_map.gather, effects[span]) + rows.get(direction, 0)
         return rows
 
     def from_rows(self, rows: Mapping[int, Dual]) -> Dual:
-        return joined([linear(own.scatter, rows[shape[0]]) for shape, own in zip(self.shapes, self.maps, strict=True)])
+        """Z' times a vector over the rows for each direction. It is the transpose of `to_rows`."""
+        return joined(
+            [linear(z_map.scatter, rows[shape[0]]) for shape, z_map in zip(self.shapes, self.maps, strict=True)]
+        )
 
     def from_design(self, weights: Mapping[int, Array | None], design: Array | None) -> Array:
         """Z'WX, with the weights of each direction, or None for zeros. No design is a column of ones."""
 
-        def of_block(own: Indexed | Dense, rows: Array | None, size: int) -> Array:
+        def of_block(z_map: Indexed | Dense, rows: Array | None, size: int) -> Array:
             if rows is None:
                 return np.zeros((size, 1 if design is None else design.shape[1]))
-            return own.scatter(rows)[:, None] if design is None else own.scatter_design(rows, design)
+            return z_map.scatter(rows)[:, None] if design is None else z_map.scatter_design(rows, design)
 
         both = zip(self.maps, self.shapes, strict=True)
-        parts = [of_block(own, weights[direction], width * count) for own, (direction, width, count) in both]
+        parts = [of_block(z_map, weights[direction], width * count) for z_map, (direction, width, count) in both]
         return namespace(parts).concatenate(parts)
 
     def scale(self, roots: Sequence[Dual], effects: Dual, is_transposed: bool = False) -> Dual:
@@ -184,45 +216,52 @@ class System:
         return [of_block(shape[1], span) for shape, span in zip(self.shapes, self.spans, strict=True)]
 
     def prior_times(self, links: Dual | None, effects: Dual) -> Dual:
-        plain = linear(lambda own: own * self.diagonal, effects)
+        """Q times the effects."""
+        plain = linear(lambda x: x * self.diagonal, effects)
         if links is None:
             return plain
         return plain + linear(lambda values, x: times(*self.links, values, x), links, effects)
 
     @property
     def links(self) -> tuple[Array, Array]:
-        """Where Q's further entries stand."""
+        """The rows and the columns of Q's further entries."""
         return self.left[self.size : self.pair_spans[0].start], self.right[self.size : self.pair_spans[0].start]
 
     def gram(self, weights: Mapping[Pair, Dual]) -> list[Dual]:
-        """Z'WZ. A pair of two blocks stands for its mirror image too, and so is doubled."""
+        """Z'WZ, from the rows' `weights` for each pair of directions.
+
+        A pair of two different blocks stands for its mirror image too, and so is doubled.
+        """
         both = zip(self.pairs, self.pair_maps, strict=True)
-        return [linear(own.scatter, weights[self.key((a, b))]) * (1.0 + (a != b)) for (a, b), own in both]
+        return [linear(pair_map.scatter, weights[self.key((a, b))]) * (1.0 + (a != b)) for (a, b), pair_map in both]
 
     def gram_slopes(self, inverse: Sequence[Dual]) -> dict[Pair, Dual]:
-        """The transpose of `gram`."""
-        rows: dict[Pair, Any] = {}
-        for (a, b), own, entries in zip(self.pairs, self.pair_maps, inverse, strict=True):
-            rows[self.key((a, b))] = linear(own.gather, entries * (1.0 + (a != b))) + rows.get(self.key((a, b)), 0)
+        """The transpose of `gram`: it takes a gradient in the entries of Z'WZ to one in the rows' weights."""
+        rows: dict[Pair, Dual] = {}
+        for (a, b), pair_map, entries in zip(self.pairs, self.pair_maps, inverse, strict=True):
+            rows[self.key((a, b))] = linear(pair_map.gather, entries * (1.0 + (a != b))) + rows.get(self.key((a, b)), 0)
         return rows
 
     def gram_times(self, gram: Sequence[Dual], effects: Array) -> Array:
-        first, values = self.pair_spans[0].start, joined([Dual(own.value) for own in gram]).value / 2
+        """Z'WZ times vectors of effects."""
+        first, values = self.pair_spans[0].start, joined([Dual(of_pair.value) for of_pair in gram]).value / 2
         left, right = self.left[first:], self.right[first:]
         return times(left, right, values, effects) + times(right, left, values, effects)
 
     def congruent(self, entries: Sequence[Dual], roots: Sequence[Dual], is_transposed: bool = False) -> list[Dual]:
-        """Λ' M Λ, or Λ M Λ'."""
-        roots = [linear(lambda own: own.mT, root) for root in roots] if is_transposed else roots
+        """Λ'MΛ, or ΛMΛ' if `is_transposed`, for a matrix M that is given by its `entries` for each pair of blocks."""
+        roots = [linear(lambda matrix: matrix.mT, root) for root in roots] if is_transposed else roots
         return [
-            linear(self._right(a), linear(_left, roots[a], own), roots[b])
-            for (a, b), own in zip(self.pairs, entries, strict=True)
+            linear(self._right(a), linear(_left, roots[a], of_pair), roots[b])
+            for (a, b), of_pair in zip(self.pairs, entries, strict=True)
         ]
 
     def information(self, gram: Sequence[Dual], roots: Sequence[Dual], links: Dual | None) -> Dual:
+        """The entries of H."""
         return joined([Dual(self.diagonal), *([] if links is None else [links]), *self.congruent(gram, roots)])
 
     def diagonal_of(self, entries: Array) -> Array:
+        """The diagonal of the matrix with these entries."""
         return summed(gather(self.left, self.on_diagonal), gather(entries, self.on_diagonal), self.size)
 
     def volume_of(self, entries: Array, factor: Factor) -> Factor | None:
@@ -234,46 +273,54 @@ class System:
     def logdet_slopes(
         self, volume: Factor, entries: Array, gram: Sequence[Dual], roots: Sequence[Dual], links: Dual | None
     ) -> tuple[list[Dual], list[Dual], Dual]:
-        """The gradient of log det H in the entries of Z'WZ, in each root, and in Q's further entries."""
+        """The gradient of log det H in the entries of Z'WZ, in each root, and in Q's further entries.
+
+        `entries` are those of H, and `volume` is the factor from `volume_of`. Each gradient has its changes along those
+        of `gram`, `roots` and `links`. Where H is large, `stiffness` keeps them from cancelling.
+        """
         may_cancel = len(self.shapes) > 1 and (is_traced(entries) or entries.max() > STIFF)
         axes = self._long_axes(gram, roots) if may_cancel else []
         inverse = Dual(volume.selected_inverse())
-        if any(own and own.change is not None for own in (*gram, *roots, links)):
-            moved = self.information(gram, [own.remaining for own in axes] or roots, links)
+        if any(dual and dual.change is not None for dual in (*gram, *roots, links)):
+            moved = self.information(gram, [long.remaining for long in axes] or roots, links)
             if axes:
-                prior = (
-                    axes[a].prior if a == b else Dual(0 * own.value)
-                    for (a, b), own in zip(self.pairs, gram, strict=True)
-                )
+                both = zip(self.pairs, gram, strict=True)
+                prior = [axes[a].prior if a == b else Dual(0 * of_pair.value) for (a, b), of_pair in both]
                 moved += joined([Dual(np.zeros(self.pair_spans[0].start)), *prior])
-            inverse.change = volume.inverse_change((moved if self.volume is None else moved[self.volume[1]]).change)
+            change = (moved if self.volume is None else moved[self.volume[1]]).change
+            assert change is not None
+            inverse.change = volume.inverse_change(change)
         if self.volume is not None:
-            inverse = linear(lambda part: summed(self.volume[1], part, len(self.left)), inverse)  # type: ignore[index]
+            inside = self.volume[1]
+            inverse = linear(lambda part: summed(inside, part, len(self.left)), inverse)
         parts = [inverse[span] for span in self.pair_spans]
-        parts = self.congruent(parts, [own.turn for own in axes], True) if axes else parts
-        of_roots: list[Any] = [0] * len(self.shapes)
-        for (a, b), own, part in zip(self.pairs, gram, parts, strict=True):
+        parts = self.congruent(parts, [long.congruence for long in axes], True) if axes else parts
+        of_roots: dict[int, Dual] = {}
+        for (a, b), of_pair, part in zip(self.pairs, gram, parts, strict=True):
             rows, columns = self.shapes[a][1], self.shapes[b][1]
-            first = linear(self._contracted(rows, 1), linear(self._right(a), own, roots[b]), part)
-            of_roots[a] = first * (1.0 + (a == b)) + of_roots[a]
+            first = linear(self._contracted(rows, 1), linear(self._right(a), of_pair, roots[b]), part)
+            of_roots[a] = first * (1.0 + (a == b)) + of_roots.get(a, 0)
             if a != b:
-                second = linear(self._contracted(columns, rows), linear(_left, roots[a], own), part)
-                of_roots[b] = second + of_roots[b]
+                second = linear(self._contracted(columns, rows), linear(_left, roots[a], of_pair), part)
+                of_roots[b] = second + of_roots.get(b, 0)
         for a, long in enumerate(axes):
             of_roots[a] = long.refined(of_roots[a], parts[self.pairs.index((a, a))])
-        return self.congruent(parts, roots, True), of_roots, inverse[self.size : self.pair_spans[0].start]
+        of_gram, of_links = self.congruent(parts, roots, True), inverse[self.size : self.pair_spans[0].start]
+        return of_gram, [of_roots[a] for a in range(len(self.shapes))], of_links
 
     def _long_axes(self, gram: Sequence[Dual], roots: Sequence[Dual]) -> list[LongAxes]:
-        """Only a block whose prior precision is the identity has any."""
+        """The long axes of each block's root. Only a block whose prior precision is the identity has any."""
         axes = []
-        for (a, b), span, own in zip(self.pairs, self.pair_spans, gram, strict=True):
+        for (a, b), span, of_pair in zip(self.pairs, self.pair_spans, gram, strict=True):
             if a == b:
                 cells = slice(span.start, span.start + (span.stop - span.start) // self.shapes[a][1] ** 2)
-                weight = abs(own.value).max() * self.diagonal[self.spans[a].start]
+                weight = abs(of_pair.value).max() * self.diagonal[self.spans[a].start]
                 axes.append(LongAxes.of(roots[a], weight, 1.0 * (self.left[cells] == self.right[cells])))
         return axes
 
-    def _right(self, a: int) -> Any:
+    def _right(self, a: int) -> Callable[[Array, Array], Array]:
+        """A function that multiplies each cell of a pair whose first block is `a` by a root on the right."""
+
         def product(flat: Array, root: Array) -> Array:
             if root.shape[-1] == 1:
                 return root[..., 0] * flat
@@ -283,11 +330,13 @@ class System:
 
         return product
 
-    def _contracted(self, width: int, before: int) -> Any:
+    def _contracted(self, width: int, before: int) -> Callable[[Array, Array], Array]:
+        """A function of two flattened arrays (before, width, rest), which sums their products to (width, width)."""
         return lambda x, y: _columns_first(x, before, width) @ _columns_first(y, before, width).mT
 
 
 def _left(root: Array, flat: Array) -> Array:
+    """The root's transpose times a flattened array whose first axis is as wide as the root."""
     if root.shape[-1] == 1:
         return root[..., 0] * flat
     result = root.mT @ flat.reshape(*flat.shape[:-1], root.shape[-1], -1)
@@ -295,43 +344,48 @@ def _left(root: Array, flat: Array) -> Array:
 
 
 def _columns_first(flat: Array, rows: int, columns: int) -> Array:
+    """Rearrange a flattened array (rows, columns, cells) as (columns, rows * cells)."""
     shaped = flat.reshape(*flat.shape[:-1], rows, columns, -1).swapaxes(-2, -3)
     return shaped.reshape(*flat.shape[:-1], columns, -1)
 
 
 def times(left: Array, right: Array, values: Array, x: Array) -> Array:
-    """A square sparse matrix times vectors. The values and the vectors broadcast over leading axes."""
+    """Multiply vectors `x` by the square matrix with `values` in the rows `left` and the columns `right`.
+
+    The values and the vectors broadcast over leading axes.
+    """
     batch, size = np.broadcast_shapes(values.shape[:-1], x.shape[:-1]), x.shape[-1]
     if len(left) < 10_000 or namespace(left, values, x) is not np:
         return summed(left, values * gather(x, right), size)
     if values.ndim == 1:
         matrix = sparse.coo_array((values, (left, right)), (size, size))
         return (matrix @ x.reshape(-1, size).T).T.reshape(x.shape)
-    values, x, result = (
-        np.broadcast_to(values, (*batch, len(left))),
-        np.broadcast_to(x, (*batch, size)),
-        np.empty((*batch, size)),
-    )
+    values, x = np.broadcast_to(values, (*batch, len(left))), np.broadcast_to(x, (*batch, size))
+    result = np.empty((*batch, size))
     for row in np.ndindex(batch):
         result[row] = np.bincount(left, values[row] * x[row].take(right), size)
     return result
 
 
-def build_system(blocks: Sequence[Block], integrates_flat: bool, rows: tuple[Any, Any] = (None, None)) -> System:
-    """Flat blocks come last. W is diagonal, or else has its entries at the pairs of `rows`."""
+def build_system(
+    blocks: Sequence[Block], integrates_flat: bool, rows: tuple[Array | None, Array | None] = (None, None)
+) -> System:
+    """Lay out H for some blocks, of which the flat ones come last, and plan its factorization.
+
+    The flat effects count in the determinant if `integrates_flat`, as under REML. W is diagonal, unless `rows` gives
+    the rows and the columns of its entries.
+    """
     spans = consecutive(block.width * block.count for block in blocks)
     size, pairs = spans[-1].stop, [(a, b) for a in range(len(blocks)) for b in range(a + 1)]
     entries = [(np.arange(size),) * 2]
-    entries += [
-        (own.links[0] + span.start, own.links[1] + span.start)
-        for own, span in zip(blocks, spans, strict=True)
-        if own.links
-    ]
+    for block, span in zip(blocks, spans, strict=True):
+        if block.links:
+            entries.append((block.links[0] + span.start, block.links[1] + span.start))
     pair_maps = []
     for a, b in pairs:
         first, second = blocks[a].take(rows[0]), blocks[b].take(rows[1])
-        own, left, right = _pair(first, second, a == b and rows[0] is None)
-        pair_maps.append(own)
+        pair_map, left, right = _pair(first, second, a == b and rows[0] is None)
+        pair_maps.append(pair_map)
         left = spans[a].start + np.arange(first.width)[:, None, None] * first.count + left
         right = spans[b].start + np.arange(second.width)[:, None] * second.count + right
         left, right = np.broadcast_arrays(left, right)
@@ -364,7 +418,9 @@ def build_system(blocks: Sequence[Block], integrates_flat: bool, rows: tuple[Any
 
 
 def rows_map(block: Block) -> Indexed | Dense:
+    """The block's part of Z."""
     if block.codes is None:
+        assert block.values is not None
         return Dense(block.values)
     return Indexed(block.effects * block.count + block.levels, block.values, block.width * block.count)
 
@@ -374,6 +430,7 @@ def _pair(first: Block, second: Block, is_same: bool) -> tuple[Indexed | Dense, 
     if first.codes is None or second.codes is None:
         keys, cells = np.arange(first.count * second.count), first.levels[:, None] * second.count + second.levels
         if first.codes is None and second.codes is None:
+            assert first.values is not None
             return Dense(first.values, second.values), *np.divmod(keys, second.count)
     elif is_same:
         keys, cells = np.arange(first.count) * (first.count + 1), first.levels[None]
@@ -381,16 +438,12 @@ def _pair(first: Block, second: Block, is_same: bool) -> tuple[Indexed | Dense, 
         cells, keys = pd.factorize(first.levels[0] * second.count + second.levels[0])
         cells = cells[None, None]
     index = (first.effects[:, None] * second.width + second.effects) * len(keys) + cells
-    parts = [
-        own
-        for own in (first.values if first.values is None else first.values[:, None], second.values)
-        if own is not None
-    ]
-    values = None if not parts else parts[0] if len(parts) == 1 else parts[0] * parts[1]
-    count = index.shape[-1]
-    own = Indexed(
-        index.reshape(-1, count),
-        None if values is None else values.reshape(-1, count),
-        first.width * second.width * len(keys),
-    )
-    return own, *np.divmod(keys, second.count)
+    if first.values is None:
+        values = second.values
+    elif second.values is None:
+        values = first.values[:, None]
+    else:
+        values = first.values[:, None] * second.values
+    count, size = index.shape[-1], first.width * second.width * len(keys)
+    pair_map = Indexed(index.reshape(-1, count), None if values is None else values.reshape(-1, count), size)
+    return pair_map, *np.divmod(keys, second.count)
