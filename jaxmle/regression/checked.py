@@ -122,6 +122,7 @@ class _EffectIntegration:
         """The reported parameters and their standard errors, by which a shift is measured."""
         maximum, parameters = fit.maximum, Parameters(self.estimator.model)
         point, dense = Point.of(maximum), slice(parameters.dense)
+        assert point.changes is not None
         values, spread = (array[..., dense] @ parameters.transform.T for array in (point.z, point.changes))
         components = parameters.components(point, values, spread)
         estimates = [part.values.reshape(len(maximum.z), -1) for part in components]

@@ -64,7 +64,7 @@ class Crossing:
 
     @classmethod
     def of(cls, blocks: Sequence[Block]) -> "Crossing | None":
-        """The crossing of these blocks, or None if they are of another kind, or S would be mostly zeros or too large."""
+        """Their crossing, or None if the blocks are of another kind, or S would be mostly zeros or too large."""
         counts = sorted(block.count for block in blocks)
         is_plain = all(
             block.width == 1 and block.codes is not None and not (block.is_flat or block.links) for block in blocks

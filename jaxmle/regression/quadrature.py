@@ -77,9 +77,11 @@ class Quadrature:
         def newton(u: Array) -> tuple[Array, Array]:
             f = derivatives(u, laplace.inner[1:])
             pairs = [(a, b, f.get((min(a, b), max(a, b)), zeros)) for a in loadings for b in loadings]
-            hessian = summed(codes, sum(loadings[a][:, None] * loadings[b] * f_ab for a, b, f_ab in pairs), count)
+            of_pairs = [loadings[a][:, None] * loadings[b] * f_ab for a, b, f_ab in pairs]
+            hessian = summed(codes, sum(of_pairs[1:], of_pairs[0]), count)
             root = inverse_root(identity(hessian) - hessian)
-            gradient = summed(codes, sum(slopes * f.get((k,), zeros) for k, slopes in loadings.items()), count) - u
+            scores = [slopes * f.get((k,), zeros) for k, slopes in loadings.items()]
+            gradient = summed(codes, sum(scores[1:], scores[0]), count) - u
             return u + matvec(root, matvec(transpose(root), gradient)), root
 
         centre = newton(newton(jnp.append(mode, 0.0)[self.blocks.members])[0])[0]
