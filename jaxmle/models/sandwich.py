@@ -135,12 +135,12 @@ def _of_variances(solver: GeneralEstimator, maximum: Maximum, codes: np.ndarray)
     system, slopes, (roots, links) = at.objective.system, at.slopes(None), at.prior.duals(np.eye(len(at.z)))
     owners = [nests(_row_groups(term, len(codes)), codes)[term.effect_groups] for term in model.effects]  # type: ignore[index]
     owner, zeros, u, v = np.concatenate(owners), np.zeros(solver.model.frame.nrows), at.u, slopes.adjoint
-    scores = system.from_rows({k: Dual(at.found.get((k,), zeros)) for k in at.objective.random}).value
+    scores = system.from_rows({k: Dual(at.derivatives.get((k,), zeros)) for k in at.objective.random}).value
     through_rows, total = system.from_rows(dict(enumerate(slopes.of_rows))).value, np.zeros((len(at.z), count))
     for rows, effects in ((through_rows, u), (scores, v)):
         if (change := system.scale(roots, Dual(effects)).change) is not None:
             total += summed(owner, rows * change, count)
-    gram = system.gram({pair: Dual(-at.found.get(pair, zeros)) for pair in at.objective.inner if len(pair) == 2})
+    gram = system.gram({pair: Dual(-at.derivatives.get(pair, zeros)) for pair in at.objective.random_pairs})
     weights = -at.factor.selected_inverse() / 2
     if links is not None:
         (left, right), span = system.links, slice(system.size, system.pair_spans[0].start)

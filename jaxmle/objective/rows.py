@@ -79,7 +79,7 @@ class Rows:
         """The number of rows whose designs stay in the cache."""
         return policy().run_rows(self.width)
 
-    def pull(self, direction: int, rows: Array, size: int) -> Array:
+    def to_gradient(self, direction: int, rows: Array, size: int) -> Array:
         """The transpose of `changes`: from slopes in one predictor (..., rows) to those in z (..., size)."""
         span, X = self.spans[direction], self.designs[direction]
         return placed(rows.sum(-1, keepdims=True) if X is None else rows @ X, span, size)

@@ -239,7 +239,7 @@ class _BlockPosterior:
         )
         for member, prior in enumerate(self._priors):
             slopes = [Dual(of_root.value[:, member].sum(0)) for of_root in of_roots]
-            gradient[member] += prior.pull(slopes, None, 0.0, None).value[:size]
+            gradient[member] += prior.gradient(slopes, None, 0.0, None).value[:size]
         # The posterior mean of the joint log-likelihood's slope in u, which an exact rule would find to be zero.
         in_effects = self._by_block(sum(means[k] * loading for k, loading in self._loadings.items()))
         in_effects -= self._centre + (self._root * (mean / mass)).sum(1)

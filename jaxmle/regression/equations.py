@@ -346,7 +346,7 @@ class Solved:
                 outer = self.system.outer(Dual(weights @ self.scores), Dual(self.modes))
                 of_roots = [slope + Dual(-2 * term.value.sum(0)) for slope, term in zip(of_roots, outer, strict=True)]
                 of_links = of_links + pairs(self.modes, *self.system.links)
-            total += self.prior.pull(of_roots, of_links, 1.0, dz)
+            total += self.prior.gradient(of_roots, of_links, 1.0, dz)
             of_rows = self.residual and self.system.gram_slopes(inverse)[0, 0]
         if (precision := self.equations.residual) is not None and self.residual is not None:
             plain = (
@@ -354,7 +354,7 @@ class Solved:
                 if weights is None
                 else pairs(self.errors, precision.left, precision.right)
             )
-            total += self.residual.pull(plain + (of_rows or 0), 1.0, dz, size)
+            total += self.residual.gradient(plain + (of_rows or 0), 1.0, dz, size)
         return total
 
 

@@ -224,10 +224,6 @@ class AtMode:
         return Derivatives(self.known | (rows.derivatives(self.etas, lacking) if lacking else {}), rows.zeros)
 
     @property
-    def found(self) -> Derivatives:
-        return self.derivatives
-
-    @property
     def value(self) -> Array:
         """G, without the constant that integrating out flat effects adds."""
         value = self.search.place.value - (0.0 if self.correction is None else self.correction @ self.u)
@@ -337,7 +333,7 @@ class AtMode:
             if adjoint is None:
                 G_u = system.scale(roots, system.from_rows(dict(enumerate(of_logdet))), True).value
                 adjoint = padded(self.volume.solve(G_u[: system.integrated]), system.size)
-                through_roots = self.prior.pull(system.outer(scores, u), None, 0.0, None).value
+                through_roots = self.prior.gradient(system.outer(scores, u), None, 0.0, None).value
             v = Dual(adjoint)
             shifts = system.to_rows(system.scale(roots, v))
             totals = [totals[k] + of_logdet[k] + sum(row(a, k) * shifts[a] for a in random) for k in directions]
@@ -346,11 +342,11 @@ class AtMode:
             if links is not None:
                 left, right = _gathered(u, system.links[0]), _gathered(u + v * 2.0, system.links[1])
                 of_links = (of_links + left * right) * -0.5
-            of_z = self.prior.pull([a + b + c * -0.5 for a, b, c in parts], of_links, -0.5, dz)
+            of_z = self.prior.gradient([a + b + c * -0.5 for a, b, c in parts], of_links, -0.5, dz)
             of_u = system.scale(roots, of_effects, True) - system.prior_times(links, u + v)
         for k in directions:
             if rows.spans[k]:
-                of_z += linear(partial(rows.pull, k, size=len(self.z)), totals[k])
+                of_z += linear(partial(rows.to_gradient, k, size=len(self.z)), totals[k])
         if dz is not None:
             of_z, of_u = _with_change(of_z, len(dz)), _with_change(of_u, len(dz))
         return Slopes(of_z, of_u, totals, adjoint, through_roots)

@@ -2,7 +2,7 @@
 
 The effects are b = Λu, where u is normal with a sparse precision Q, and Λ repeats a small root for each level of a
 block (Bates, Mächler, Bolker and Walker, 2015). An objective finds its slopes in the entries of those roots and of Q,
-and `Prior.pull` turns them into a gradient. Each quantity is a `Dual`, which carries its changes along some directions
+and `Prior.gradient` applies the chain rule. Each quantity is a `Dual`, which carries its changes along some directions
 `dz` (directions, coordinates), so the same code gives rows of the Hessian.
 """
 
@@ -58,14 +58,15 @@ class Varying(NamedTuple):
             return linear(lambda flat: flat.reshape(*flat.shape[:-1], width, width), entries)
         return linear(lambda flat: gather(flat, source), entries)
 
-    def pull(self, slopes: Dual, logdet: float, dz: np.ndarray | None, size: int) -> Dual:
+    def gradient(self, slopes: Dual, logdet: float, dz: np.ndarray | None, size: int) -> Dual:
         """The gradient in all `size` coordinates, from `slopes` shaped like `dual` and that in the log-determinant."""
         if (source := self.source) is None:
-            return self.pull_distinct(linear(lambda square: square.reshape(*square.shape[:-2], -1), slopes), dz, size)
+            flat = linear(lambda square: square.reshape(*square.shape[:-2], -1), slopes)
+            return self.gradient_from_distinct(flat, dz, size)
         distinct = linear(lambda entries: summed(source, entries, len(self.jet.value) - 1), slopes)
-        return self.pull_distinct(joined([distinct, Dual(np.array([logdet]))]), dz, size)
+        return self.gradient_from_distinct(joined([distinct, Dual(np.array([logdet]))]), dz, size)
 
-    def pull_distinct(self, weights: Dual, dz: np.ndarray | None, size: int) -> Dual:
+    def gradient_from_distinct(self, weights: Dual, dz: np.ndarray | None, size: int) -> Dual:
         """The same from slopes in the entries of `jet`. The gradient changes with those, and by the jet's curvature."""
         total = linear(lambda slopes: slopes @ self.jet.slopes.T, weights)
         if dz is not None and self.jet.curvature and (moves := dz[:, self.span.start : self.span.stop]).any():
@@ -148,15 +149,15 @@ class Prior(NamedTuple):
         links = [precision.dual(dz) for precision in self.precisions]
         return [root.dual(dz) for root in self.roots], joined(links) if links else None
 
-    def pull(self, of_roots: Sequence[Dual], of_links: Dual | None, logdet: float, dz: np.ndarray | None) -> Dual:
+    def gradient(self, of_roots: Sequence[Dual], of_links: Dual | None, logdet: float, dz: np.ndarray | None) -> Dual:
         """The gradient in the coordinates of a function with these slopes in the two `duals` and in `logdet`."""
         total = Dual(np.zeros(self.size))
         for root, slopes in zip(self.roots, of_roots, strict=True):
-            total += root.pull(slopes, 0.0, dz, self.size) if root.span else 0
+            total += root.gradient(slopes, 0.0, dz, self.size) if root.span else 0
         spans = consecutive(len(precision.source) for precision in self.precisions)  # type: ignore[arg-type]
         for precision, span in zip(self.precisions, spans, strict=True):
             if precision.span and of_links is not None:
-                total += precision.pull(of_links[span.start : span.stop], logdet, dz, self.size)
+                total += precision.gradient(of_links[span.start : span.stop], logdet, dz, self.size)
         return total
 
 

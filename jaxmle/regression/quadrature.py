@@ -50,7 +50,7 @@ class Quadrature:
         roots, system = at.prior.duals()[0], self.laplace.system
         zeros = np.zeros(self.laplace.rows.count)
         scores = system.from_rows({k: Dual(at.derivatives.get((k,), zeros)) for k in self.laplace.random})
-        through_roots = at.prior.pull(system.outer(scores, Dual(at.u)), None, 0.0, None).value if roots else 0 * z
+        through_roots = at.prior.gradient(system.outer(scores, Dual(at.u)), None, 0.0, None).value if roots else 0 * z
         value = namespace(value, at.u).where(at.search.outcome == INTERIOR, value, np.nan)
         return Point(value, gradient, hessian, Aux(aux.axes, through_roots, aux.inner._replace(u=at.u, z=z)))
 

@@ -110,7 +110,7 @@ def _of_run(z: np.ndarray, whitened: np.ndarray, tangent: np.ndarray, rows: Rows
         leverage = (left * right).sum(0)
         for k in range(len(rows.spans)):
             if (third := derivative(a, b, k)) is not None:
-                gradient = gradient + rows.pull(k, leverage * third / 2, len(z))
+                gradient = gradient + rows.to_gradient(k, leverage * third / 2, len(z))
                 for position, moved in enumerate(of_t.get(k, ())):
                     change[position] -= (left * (third * moved)) @ right.T
         for k, j in itertools.product(of_t, repeat=2):
