@@ -79,7 +79,7 @@ def general_route(model, method, name):
     solver = GeneralEstimator(model, method)
     objective = solver.surface(own_response(model))[0].member(0)
     assert type(objective).__name__ == name
-    return objective, solver._constant
+    return objective, solver.reml_constant
 
 
 @pytest.mark.parametrize("name", MODELS)
