@@ -222,7 +222,7 @@ class ExpandedObjective:
         point = model.evaluate(engine, z, Extras(None, Mode(*aux.inner) if model.inner else None), laplace=laplace)
         if not model.inner:
             return point._replace(aux=aux)
-        mode, slope = InnerMode(*point.aux.mode), aux.pull
+        mode, slope = InnerMode(*point.aux.mode), aux.fit_gradient
         if self.expanded.specification.triangles.count:
             slope = engine.rows(Part.slope, np.r_[z, mode.z])[1][: len(z)]
         return point._replace(aux=Aux(aux.axes, slope, mode))

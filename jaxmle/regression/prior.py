@@ -29,11 +29,11 @@ class Aux(NamedTuple):
     """What travels with a climb.
 
     `axes` are those of the unstructured terms, and then on its diagonal 1 or 0 for each structured term that is in
-    the model or out of it. `pull` is the gradient of the log-likelihood without its determinants.
+    the model or out of it. `fit_gradient` is the gradient of the log-likelihood without its determinants.
     """
 
     axes: Array
-    pull: Array
+    fit_gradient: Array
     inner: Any  # what the objective keeps between evaluations, such as the mode of the effects
     rounding: Array | None = None  # the likely error of the log-likelihood, where that is known
 

@@ -111,7 +111,7 @@ class Restricted:
         if curvatures is not None:
             curvature = xp.tensordot(gradient[len(z) - len(curvatures) :], curvatures, 1)
             hessian = hessian + xp.pad(curvature, (len(w) - self.chart.tail, 0))
-        aux = inner._replace(axes=aux.axes, pull=inner.pull @ jacobian) if inner else aux
+        aux = inner._replace(axes=aux.axes, fit_gradient=inner.fit_gradient @ jacobian) if inner else aux
         return Point(value, gradient @ jacobian, hessian, aux._replace(inner=(inner, anchor)))
 
 
@@ -188,7 +188,7 @@ class Restriction:
         origin[:, model.spans.theta] = 0.0
         anchor = Anchor(origin[:, self.free].T, lengths.T, log_sigma)
         free_axes = np.moveaxis(free_axes, 0, -1)
-        aux = inner._replace(axes=free_axes, pull=0 * w) if inner else Aux(free_axes, 0 * w, None)
+        aux = inner._replace(axes=free_axes, fit_gradient=0 * w) if inner else Aux(free_axes, 0 * w, None)
         return new_task(w, 0, self.edges[:, None], aux._replace(inner=(inner, anchor)))
 
     def inside(self, w: np.ndarray, z: np.ndarray) -> np.ndarray:

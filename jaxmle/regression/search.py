@@ -255,7 +255,7 @@ class Search:
     def _margins(self, fit: Climb) -> tuple[np.ndarray, np.ndarray]:
         """For each variance and response, its `margin` and the information about its logarithm."""
         theta, in_column = fit.z[self.theta], self.columns == np.arange(self.triangles.size)[:, None]
-        variances, explained = in_column @ theta**2, in_column @ (fit.point.aux.pull[self.theta] * theta)
+        variances, explained = in_column @ theta**2, in_column @ (fit.point.aux.fit_gradient[self.theta] * theta)
         spread = np.tensordot(in_column, theta[:, None] * fit.root[self.theta], 1)
         information = variances**2 / 4 / np.square(spread).sum(axis=1)
         return margin(explained, information, self.variances.counts[:, None], variances / self.sampling), information
