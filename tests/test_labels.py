@@ -48,7 +48,7 @@ ROUTES = {
 
 def passes(function, g):
     with jax.enable_x64():
-        program, used, captured, _ = take_snapshot(function, [np.ones(3), g], 1, "loglik")
+        program, used, captured = take_snapshot(function, [np.ones(3), g], 1, "loglik")
         check = lambda *inputs: in_range(program, inputs[1:])
         return bool(jax.jit(check)(*[(np.ones(3), g)[k] for k in used], *captured))
 

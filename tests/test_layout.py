@@ -1,10 +1,12 @@
 import ast
 import graphlib
+from collections import Counter
 from pathlib import Path
 
 import jaxmle
 from jaxmle.families.names import FAMILIES, REGRESSION_FAMILIES
 from jaxmle.regression.categories import CATEGORICAL
+from jaxmle.results.result import Result
 
 
 def test_no_files_import_each_other_in_a_circle():
@@ -13,11 +15,27 @@ def test_no_files_import_each_other_in_a_circle():
         nodes = [
             node for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))) if isinstance(node, ast.ImportFrom)
         ]
-        own = ".".join(["jaxmle", *path.relative_to(root).with_suffix("").parts])
-        imports[own] = {node.module for node in nodes} | {
+        module = ".".join(["jaxmle", *path.relative_to(root).with_suffix("").parts])
+        imports[module] = {node.module for node in nodes} | {
             f"{n.module}.{alias.name}" for n in nodes for alias in n.names
         }
     assert set(graphlib.TopologicalSorter(imports).static_order()) >= set(imports)
+
+
+def test_no_two_classes_share_a_name():
+    trees = (ast.parse(path.read_text(encoding="utf-8")) for path in Path(jaxmle.__file__).parent.rglob("*.py"))
+    counts = Counter(node.name for tree in trees for node in tree.body if isinstance(node, ast.ClassDef))
+    assert len(counts) > 100 and [name for name, count in counts.items() if count > 1] == []
+
+
+def test_no_result_overrides_a_private_member():
+    assert jaxmle.lmm and jaxmle.distribution  # Their results' classes load with them.
+    kinds = [Result]
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+        private = {name for name in vars(kind) if name.startswith("_") and not name.endswith("__")}
+        assert [name for name in private for base in kind.__mro__[1:] if name in vars(base)] == []
+    assert len(set(kinds)) > 6
 
 
 def asking(source):

@@ -30,9 +30,9 @@ def test_one_level_at_its_limit(family, option, sign):
     assert f"At its limit: {option}:a[T.q]" in fit.summary()
 
     # With the reference level at the limit, the other level's value is a sum of two infinite coefficients.
-    turned = glm("y ~ 0 + a", DATA, family, **{option: "~ b"}).fit()
-    assert list(turned.coef[2:]) == [sign * np.inf, -sign * np.inf]
-    assert_allclose(turned.contrast([0, 0, 1, 1]).iloc[0, :2], p.table().iloc[1, :2], rtol=1e-5)
+    in_principal_axes = glm("y ~ 0 + a", DATA, family, **{option: "~ b"}).fit()
+    assert list(in_principal_axes.coef[2:]) == [sign * np.inf, -sign * np.inf]
+    assert_allclose(in_principal_axes.contrast([0, 0, 1, 1]).iloc[0, :2], p.table().iloc[1, :2], rtol=1e-5)
 
 
 def test_many_responses_and_replicates_reach_their_own_limits():

@@ -15,7 +15,7 @@ from scipy import optimize, sparse, special
 from jaxmle import bounded, compare, fixed, glmm, lmm, positive
 from jaxmle.covariances.kinds import KINDS, Kind
 from jaxmle.problem.constraints import Parameter
-from jaxmle.regression.system import Block
+from jaxmle.regression.system import DesignBlock
 from jaxmle.regression.terms.base import RandomTerm
 
 
@@ -25,7 +25,7 @@ class Ridge(RandomTerm):
     @cached_property
     def block(self):
         columns = self.parsed.places.points[self.parsed.slots]
-        return Block(self.direction, count=columns.shape[1], width=1, codes=None, values=columns.T)
+        return DesignBlock(self.direction, count=columns.shape[1], width=1, codes=None, values=columns.T)
 
     def loadings(self, predictor, point, placement):
         new = predictor.structured[self.number]
@@ -39,7 +39,7 @@ class RankOne(RandomTerm):
     def block(self):
         parsed = self.parsed
         count, width = len(parsed.grouping.members), len(parsed.places.points)
-        return Block(self.direction, count, width, parsed.codes, slots=parsed.slots)
+        return DesignBlock(self.direction, count, width, parsed.codes, slots=parsed.slots)
 
     def loadings(self, predictor, point, placement):
         new, block = predictor.structured[self.number], self.block

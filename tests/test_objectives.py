@@ -16,9 +16,9 @@ import jaxmle
 from jaxmle import glm, glmm, lmm, positive, predictor
 from jaxmle.objective.derivatives import MissingDerivativeError
 from jaxmle.regression.crossed import Crossing
-from jaxmle.regression.general import GeneralEstimator
-from jaxmle.regression.linear import LinearEstimator
-from jaxmle.regression.maximum import Method, own_response
+from jaxmle.regression.general import GeneralSolver
+from jaxmle.regression.linear import LinearSolver
+from jaxmle.regression.maximum import Method, observed_response
 from jaxmle.regression.parameters import Parameters
 from jaxmle.tracing.settings import double_precision
 
@@ -66,18 +66,18 @@ MODELS = {
 
 def linear_route(model, method, name):
     """The objective of an `lmm` in all its coordinates, by a route that may not be the usual one."""
-    solver = LinearEstimator(model, method)
+    solver = LinearSolver(model, method)
     vars(solver).update(
         _is_reduced=name == "Reduced", _crossing=Crossing(solver._blocks) if name == "Crossed" else None
     )
-    objective = solver.surface(own_response(model))[0].member(0)
+    objective = solver.surface(observed_response(model))[0].member(0)
     assert type(objective.source).__name__ == name
     return objective, solver._constant
 
 
 def general_route(model, method, name):
-    solver = GeneralEstimator(model, method)
-    objective = solver.surface(own_response(model))[0].member(0)
+    solver = GeneralSolver(model, method)
+    objective = solver.surface(observed_response(model))[0].member(0)
     assert type(objective).__name__ == name
     return objective, solver.reml_constant
 
@@ -142,7 +142,7 @@ def _general_point(model, method, route, z, free, axes):
 def test_a_derivative_that_was_not_computed_is_no_zero():
     model = glmm("y ~ x + (1 | cls)", DATA, "normal")
     with double_precision():
-        rows = GeneralEstimator(model, Method()).own_rows
+        rows = GeneralSolver(model, Method()).observed_rows
         etas = rows.predictors(np.ones(model.spans.size))
         found = rows.derivatives(etas, [(0,), (0, 0, 0)])
         assert found.get((0, 0, 0), "zero") == "zero"  # The normal density is quadratic in its mean.

@@ -8,7 +8,7 @@ from likelihoods import close, logistic, logistic_by_irls, logistic_data
 from scipy.special import expit
 
 import jaxmle
-from jaxmle.objective.terms import Part
+from jaxmle.objective.terms import SumPart
 from jaxmle.running.objective import ModelObjective
 from jaxmle.running.runner import Runner
 from jaxmle.solver.newton import Point, new_task
@@ -50,7 +50,7 @@ def test_cheap_curvature_leaves_one_or_two_exact_hessians():
 
 def test_a_batch_climbs_in_turn_and_skips_negative_budgets():
     members = [Sampled(), Sampled(1 - DATA["y"]), Sampled()]
-    run = Runner.in_turn(members.__getitem__)
+    run = Runner.in_sequence(members.__getitem__)
     fits = run(run.head_start(new_task(np.zeros((14, 3)), 0)._replace(budget=np.int32([100, 100, -1]))))
     assert list(fits.outcome) == [INTERIOR, INTERIOR, INVALID] and members[2].exact == 0
     close(fits.z.T[:2], [MAXIMUM[0], -MAXIMUM[0]], atol=1e-8)
@@ -72,7 +72,7 @@ def test_one_method_gives_a_handwritten_model_a_head_start(is_sound, whole_for_n
 
     def approximate(self, z, aux, is_rough):
         hessian = sampled_hessian(z, 4) if is_sound else np.full((14, 14), np.nan)
-        return Point(*self.model.total(self.sums, Part.slope, z), hessian, aux)
+        return Point(*self.model.total(self.sums, SumPart.slope, z), hessian, aux)
 
     set_policy(whole_for_newton=whole_for_newton)
     monkeypatch.setattr(ModelObjective, "evaluate", lambda *given: calls.update(["exact"]) or evaluate(*given))

@@ -11,7 +11,7 @@ from jaxmle.formula.expression import read_expression
 from jaxmle.formula.functions import FUNCTIONS, SUMMARIES
 from jaxmle.formula.grammar import parse
 from jaxmle.formula.slopes import slopes_of
-from jaxmle.formula.table import Table
+from jaxmle.formula.table import InputTable
 
 rng = np.random.default_rng(0)
 DATA = pd.DataFrame({"x": rng.uniform(0.1, 0.9, 80), "z": rng.uniform(1.1, 2, 80), "g": rng.choice(["a", "b"], 80)})
@@ -28,8 +28,8 @@ OTHERS = """I(-x^3 / z + z^x - x %% 0.3 + (3 * x) %/% z); I(x * (x > 0.5)); log(
 
 
 def assert_differentiated(text):
-    variable, step = read_expression(parse(text), Table(DATA)), 1e-6
-    read = lambda table: Table(table).read(DATA.columns)[0]
+    variable, step = read_expression(parse(text), InputTable(DATA)), 1e-6
+    read = lambda table: InputTable(table).read(DATA.columns)[0]
     with variable.naming_errors():
         variable.value(variable.tree, read(DATA))
     new = DATA.assign(x=np.linspace(0.0213, 0.9767, 80))  # partly beyond the fitted range

@@ -62,3 +62,10 @@ def test_many_responses(go_sparse):
     dense = jaxmle.glm("count ~ x + C(f)", DATA, "poisson").fit_many(Y)
     go_sparse()
     assert_allclose(jaxmle.glm("count ~ x + C(f)", DATA, "poisson").fit_many(Y).table(), dense.table(), atol=1e-5)
+
+
+def test_firth_names_a_factor_that_is_too_wide(set_policy):
+    set_policy(dense_design_work=0)
+    data = {"y": np.arange(600) % 2, "store": [f"s{k // 4:03}" for k in range(600)]}
+    with pytest.raises(ValueError, match=r"factor of store\S* has too many levels"):
+        jaxmle.glm("y ~ store", data, "binomial").fit(firth=True)

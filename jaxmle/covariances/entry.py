@@ -56,5 +56,5 @@ def _trace(
     free = sum(shape.held is None for shape in shapes)
     arguments = [np.zeros(())] * (1 + free) + [np.zeros((dimensions,) * (dimensions > 1))] * 2
     with jax.enable_x64():
-        program, _, captured, _ = take_snapshot(smooth(entry), arguments, len(arguments), "A kind's function")
+        program, _, captured = take_snapshot(smooth(entry), arguments, len(arguments), "A kind's function")
     return program, captured

@@ -65,7 +65,7 @@ class Triangles:
         rows, columns = self.entries
         return axes, np.sqrt(np.maximum(variances, floor))[..., rows] * (rows == columns)
 
-    def turned(self, theta: np.ndarray, axes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def in_principal_axes(self, theta: np.ndarray, axes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The same covariance in its principal axes, which keep their lengths. Batch axes come first."""
         effects, axes = slice(self.size), axes.copy()
         lengths = np.linalg.norm(axes[..., effects, effects], axis=-1, keepdims=True)

@@ -11,11 +11,11 @@ import numpy as np
 
 from jaxmle.inference.bootstrap import resample
 from jaxmle.inference.ends import Surfaces, Work
-from jaxmle.inference.latents import Conditional, side_by_side
+from jaxmle.inference.latents import NormalApproximation, side_by_side
 from jaxmle.inference.members import RecordOfMany
 from jaxmle.inference.objective import likelihood_objective
 from jaxmle.inference.profile import Surface
-from jaxmle.inference.record import Identity, Record
+from jaxmle.inference.record import DataIdentity, Record
 from jaxmle.inference.sandwich import sandwich_root
 from jaxmle.inference.source import Source
 from jaxmle.numerics.arrays import Array
@@ -42,7 +42,7 @@ class LikelihoodEstimator(Estimator):
     record: Record | None = None
     levels: Mapping[str, Any] | None = None
     labels: Any = None
-    latents: Conditional | None = None  # in a pickle, what `derive` would take from the likelihood
+    latents: NormalApproximation | None = None  # in a pickle, what `derive` would take from the likelihood
 
     @cached_property
     def parameters(self) -> ParameterMap:
@@ -93,11 +93,11 @@ class LikelihoodEstimator(Estimator):
         if has_latents and self.latents is None and not solution.status.ndim and solution.converged:
             # If the data have changed, or are in other processes, the copy's `derive` refuses as this one's does.
             with suppress(ValueError), double_precision():
-                return replace(self, latents=Conditional.of(self.dense_source)), True
+                return replace(self, latents=NormalApproximation.of(self.dense_source)), True
         return replace(self), self.record is not None
 
     @property
-    def identity(self) -> Identity:
+    def identity(self) -> DataIdentity:
         return self.kept_record.identity
 
     def problem(self, member: int | None) -> Any:
@@ -159,7 +159,7 @@ class LikelihoodEstimator(Estimator):
         if not solution.status.ndim:
             if not solution.converged:
                 raise ValueError("A fit with no maximum cannot have errors for its latents.")
-            return (self.latents or Conditional.of(self.dense_source)).derive(function)
+            return (self.latents or NormalApproximation.of(self.dense_source)).derive(function)
         found = {
             k: self._member(k).derive_with_latents(rows_of(solution, k), function)
             for k in np.flatnonzero(solution.converged)
@@ -219,4 +219,4 @@ class _Observed(Uncertainty):
         root = np.linalg.cholesky(inverse_block(source.solution.factor, np.arange(layout.outer)))
         root[source.solution.blamed] = np.nan  # A kink pins them.
         dense = source.solution._replace(root=root * (source.solution.side == 0)[:, None])
-        return estimate(layout, source.problem.settings, dense, source.nobs).cov
+        return np.asarray(estimate(layout, source.problem.settings, dense, source.nobs).cov)

@@ -9,9 +9,9 @@ import numpy as np
 
 from jaxmle.fitting.call import Call, met_singular_slope, naming_the_operation
 from jaxmle.fitting.estimator import LikelihoodEstimator
-from jaxmle.inference.record import Identity, Record
+from jaxmle.inference.record import DataIdentity, Record
 from jaxmle.inference.source import Source
-from jaxmle.numerics.arrays import Array, is_traced
+from jaxmle.numerics.arrays import Array, Numeric, is_traced
 from jaxmle.problem.constraints import has_predictors
 from jaxmle.problem.holding import still_integrated, with_held
 from jaxmle.problem.options import require_flag
@@ -135,7 +135,7 @@ def fit_call(
         if quadrature is None and peers.count == 1 and not isinstance(data, Stream):
             whole, solution = checked_alone(whole, solution, partial(maximize, max_steps=max_steps), nobs)
         if peers.count > 1:
-            record = Record.without_source(Identity({}), "This needs the data, which are spread over processes.")
+            record = Record.without_source(DataIdentity({}), "This needs the data, which are spread over processes.")
         elif isinstance(data, Stream):
             record = Source.of_stream(schedule, solution, max_steps, call).record
         else:
@@ -150,7 +150,7 @@ def fit_call(
 
 
 def checked_alone(
-    problem: Problem, laplace: Solution, maximize: Callable[..., Solution], nobs: Array
+    problem: Problem, laplace: Solution, maximize: Callable[..., Solution], nobs: Numeric
 ) -> tuple[Problem, Solution]:
     """The problem and its solution, by quadrature if the estimates depend on Laplace's approximation."""
     if not problem.model.latents:

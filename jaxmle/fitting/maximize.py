@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxmle.numerics.arrays import Array
 from jaxmle.numerics.linalg import inverse_root
-from jaxmle.objective.model import Arguments, Model, Whole
+from jaxmle.objective.model import Arguments, TracedModel, Whole
 from jaxmle.problem.weights import is_weight
 from jaxmle.results.estimates import estimate
 from jaxmle.running.problem import pose, require_dense, require_steps
@@ -75,15 +75,15 @@ class _TracedEngine(NamedTuple):
 
     arguments: Arguments
 
-    def runner(self, model: Model) -> Run:
+    def runner(self, model: TracedModel) -> Run:
         # The verdict calls this in several places, and under `jit` they share one trace.
         return jax.jit(lambda task: climb(lambda z, extras: model(z, extras, self.arguments), task))
 
-    def head_start(self, model: Model, task: Task, optimizer: Optimizer | None) -> Array | None:
+    def head_start(self, model: TracedModel, task: Task, optimizer: Optimizer | None) -> Array | None:
         return None if optimizer is None else optax_loop(model, optimizer, task, self.arguments)
 
 
-def _differentiable_solution(model: Model, optimizer: Optimizer | None, max_steps: int, *inputs: Any) -> Solution:
+def _differentiable_solution(model: TracedModel, optimizer: Optimizer | None, max_steps: int, *inputs: Any) -> Solution:
     """The solution, with derivatives by the implicit function theorem and not through the solver's steps."""
 
     @jax.custom_jvp
@@ -99,7 +99,7 @@ def _differentiable_solution(model: Model, optimizer: Optimizer | None, max_step
     return solved(*inputs)
 
 
-def _follow(model: Model, solution: Solution, arguments: Arguments) -> Solution:
+def _follow(model: TracedModel, solution: Solution, arguments: Arguments) -> Solution:
     """The same solution as a differentiable function of the arguments. Coordinates on an edge stay there."""
     held, outer, extras = solution.side != 0, solution.z[: model.outer], model.first_extras(solution.z[model.outer :])
 

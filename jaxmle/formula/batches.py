@@ -17,7 +17,7 @@ from jaxmle.formula.parts import DeclaredLevels, LastRows, MakeBatches, TablePar
 from jaxmle.formula.predictor import Variables
 from jaxmle.formula.sketch import Sketch
 from jaxmle.formula.syntax import FormulaReader
-from jaxmle.formula.table import Column, Table, refuse_totals
+from jaxmle.formula.table import Column, InputTable, refuse_totals
 from jaxmle.numerics.hashing import content_hash, running_hash
 from jaxmle.problem.table_reference import TableReference
 from jaxmle.progress import progress
@@ -187,7 +187,7 @@ def _surveyed_frame(
 
 def _expressions(batch: Any, formulas: Mapping[str, str | None]) -> list[Expression]:
     """The distinct variables of the formulas, the response's first, resolved against the columns of one batch."""
-    reader = FormulaReader(Table(batch), (), ())
+    reader = FormulaReader(InputTable(batch), (), ())
     syntaxes = [
         reader.read(text, None if name == "mean" else name) for name, text in formulas.items() if text is not None
     ]
@@ -266,7 +266,7 @@ def _finish_learning(
     peers: Peers,
 ) -> None:
     """Read the stream until every summary, scale and knot is learned. `table` is the sample."""
-    columns, nrows = Table(table).read(inputs.names)
+    columns, nrows = InputTable(table).read(inputs.names)
     learning.end_pass(sample := _taken(columns, inputs.usable(columns, nrows)), peers)
     while not learning.is_done:
         for part in parts():

@@ -16,7 +16,7 @@ from jaxmle.formula import functions
 from jaxmle.formula.curves import LearnedState
 from jaxmle.formula.functions import CONSTANTS, FUNCTIONS, OPERATORS, Levels
 from jaxmle.formula.grammar import TOKEN, Node, parse
-from jaxmle.formula.table import Column, Table
+from jaxmle.formula.table import Column, InputTable
 from jaxmle.problem.messages import nearest
 
 _INSTEAD = {"&&": "'&'", "||": "'|'", "~": "'!'"}
@@ -190,7 +190,7 @@ def _names(node: Node) -> list[str]:
     return [part.value for part in _walk(node) if part.kind == "name"]
 
 
-def read_expression(tree: Node, table: Table) -> Expression:
+def read_expression(tree: Node, table: InputTable) -> Expression:
     """Resolve the names in `tree` against the table's columns."""
     if tree.kind == "name":
         table.require(tree.value)

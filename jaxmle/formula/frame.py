@@ -21,7 +21,7 @@ from jaxmle.formula.predictor import (
     regrouped,
 )
 from jaxmle.formula.syntax import FormulaReader
-from jaxmle.formula.table import Column, Table, read_column, refuse_totals
+from jaxmle.formula.table import Column, InputTable, read_column, refuse_totals
 from jaxmle.problem.labels import require_same_order
 from jaxmle.problem.messages import listing, nearest, warn
 from jaxmle.problem.table_reference import TableReference
@@ -81,7 +81,7 @@ class ModelFrame:
         """The predictors, or `only` some and perhaps the `"residual"`, on new data. Incomplete rows are NaN."""
         predictors = {name: p for name, p in self.predictors.items() if only is None or name in only}
         residual = self.residual if random and (only is None or "residual" in only) else None
-        table = Table(data)
+        table = InputTable(data)
         structures = [t.syntax for p in predictors.values() for t in (*p.structured, residual) if random and t]
         terms = [term for p in predictors.values() for term in p.syntax.random if random]
         groupings = [t.group for t in terms] + [t.group for t in structures]
@@ -186,7 +186,7 @@ def model_frame(
     with the incomplete rows. `response` is as in `OutcomeSyntax`. Without a `formula`, a likelihood reads the
     columns `taken` itself. The `learned` expressions bring their summaries and knots from other rows.
     """
-    table = Table(data)
+    table = InputTable(data)
     reader = FormulaReader(table, kinds, taken, learned)
     syntaxes = {} if formula is None else {"mean": reader.read(formula)}
     syntaxes |= {name: reader.read(text, name) for name, text in (predictors or {}).items() if text is not None}
@@ -242,7 +242,7 @@ def model_frame(
         build_structured(structure, variables) if structure else None,
         outcome,
         {option: value for option, value in given.items() if isinstance(value, str)},
-        table=TableReference.of(data, lambda columns, name: Table(columns).values(name)),
+        table=TableReference.of(data, lambda columns, name: InputTable(columns).values(name)),
     )
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from jaxmle.formula.table import FEWEST_TOTALLED, Column, Table
+from jaxmle.formula.table import FEWEST_TOTALLED, Column, InputTable
 from jaxmle.numerics.hashing import content_hash
 from jaxmle.progress import checkpoint
 from jaxmle.running.streams import batch_place, naming, repeating
@@ -53,7 +53,7 @@ def read_parts(batches: Iterable[tuple[int, Any]], names: Sequence[str]) -> Iter
     """Read the columns `names` from numbered batches, in parts of at most MOST_ROWS rows."""
     for number, batch in batches:
         with naming(place := batch_place(number)):
-            columns, count = Table(batch).read(names)
+            columns, count = InputTable(batch).read(names)
         for first in range(0, count, MOST_ROWS):
             checkpoint()
             rows = slice(first, first + MOST_ROWS)

@@ -14,7 +14,7 @@ from jaxmle.formula.functions import Levels
 from jaxmle.formula.levels import Grouping, compress, group_rows
 from jaxmle.formula.places import Places, read_places
 from jaxmle.formula.syntax import PredictorSyntax, Product, StructureSyntax
-from jaxmle.formula.table import Column, Table
+from jaxmle.formula.table import Column, InputTable
 from jaxmle.running.workers import in_threads
 
 MAX_EFFECTS = 20
@@ -75,7 +75,7 @@ def complete_rows(
 
 def read_new_rows(data: Any, variables: Sequence[Expression]) -> Variables:
     """The variables of a fitted model on the complete rows of other data."""
-    columns, nrows = Table(data).read(dict.fromkeys(name for variable in variables for name in variable.columns))
+    columns, nrows = InputTable(data).read(dict.fromkeys(name for variable in variables for name in variable.columns))
     return Variables(columns, complete_rows(variables, columns, nrows)[0], learning=False)
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from jaxmle.formula.curves import MAX_COLUMNS
 from jaxmle.formula.expression import Expression, read_expression
 from jaxmle.formula.grammar import Node, parse
-from jaxmle.formula.table import Table
+from jaxmle.formula.table import InputTable
 from jaxmle.problem.messages import choose
 
 Product = tuple[Expression, ...]  # A term: the intercept is the empty product.
@@ -61,7 +61,11 @@ class FormulaReader:
     """Reads the formulas of one model. They share their variables, and so what each learns from the fitted rows."""
 
     def __init__(
-        self, table: Table, kinds: Collection[str] = (), taken: Sequence[str] = (), learned: Iterable[Expression] = ()
+        self,
+        table: InputTable,
+        kinds: Collection[str] = (),
+        taken: Sequence[str] = (),
+        learned: Iterable[Expression] = (),
     ) -> None:
         """`kinds` name the covariance structures, and `taken` the columns that a dot must not stand for.
 

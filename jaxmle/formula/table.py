@@ -215,7 +215,7 @@ def _tidy(header: str) -> str:
     return " ".join(unicodedata.normalize("NFC", header).strip(_INVISIBLE).split())
 
 
-class Table:
+class InputTable:
     """A pandas, polars or Arrow table, or a mapping of columns. Only the columns asked for are read."""
 
     def __init__(self, data: Any) -> None:

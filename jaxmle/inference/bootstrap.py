@@ -12,12 +12,12 @@ from jaxmle.inference.clusters import clusters_of
 from jaxmle.inference.record import CHANGED
 from jaxmle.inference.sandwich import row_axis
 from jaxmle.inference.source import Source
-from jaxmle.inference.units import Sample
+from jaxmle.inference.units import UnitSample
 from jaxmle.objective.likelihood import Traced
 from jaxmle.problem.datasets import Datasets
 from jaxmle.running.blocks import BlockEngine, block_capacity, in_blocks, one_of
 from jaxmle.running.checked import by_nodes
-from jaxmle.running.cohorts import Cohort, Start
+from jaxmle.running.cohorts import Cohort, CohortInit
 from jaxmle.running.many import BlockFitter
 from jaxmle.running.problem import Problem, sparse_cost, with_separate_rows
 from jaxmle.running.slabs import padded
@@ -94,7 +94,7 @@ def _resample_units(source: Source, count: int, entropy: int, cluster: Any, repo
     """With latents, all replicates share the data and their structure, and differ in the weights of the units."""
     problem, layout = source.problem, source.problem.layout
     try:
-        sample = Sample.of(problem, cluster, "The bootstrap needs")
+        sample = UnitSample.of(problem, cluster, "The bootstrap needs")
     except ValueError as error:
         advice = " Simulate datasets from the fit and pass them to fit_many." * (cluster is None)
         raise ValueError(f"{error}{advice}") from None
@@ -127,7 +127,7 @@ def fit_replicates(
     data = replace(problem.data, arrays=[arrays.get(k, array) for k, array in enumerate(problem.data.arrays)])
     datasets = Datasets(data, [k in arrays for k in range(len(data.arrays))], None)
     fitter = BlockFitter(datasets, weights, problem.penalty, None, None, source.max_steps, problem.quadrature, report)
-    return in_blocks(fitter.jobs(Cohort(range(count), None, False, Start(layout, settings), traced), None), count)
+    return in_blocks(fitter.jobs(Cohort(range(count), None, False, CohortInit(layout, settings), traced), None), count)
 
 
 def _separate_rows(problem: Problem) -> Traced:

@@ -18,8 +18,8 @@ def derive(
 ) -> tuple[list[str], np.ndarray, np.ndarray]:
     """The names, values and standard errors of the entries of `function(estimate)`, a pytree of arrays."""
     size = estimate.shape[-1]
-    names, (program, _, captured, rules) = trace_named(function, [np.zeros(size)])
-    values, slopes = to_host(compiled(_with_slopes, program, rules)(estimate.reshape(-1, size), captured))
+    names, (program, _, captured) = trace_named(function, [np.zeros(size)])
+    values, slopes = to_host(compiled(_with_slopes, program)(estimate.reshape(-1, size), captured))
     batch = estimate.shape[:-1]
     values, slopes = values.reshape(*batch, -1), slopes.reshape(*batch, -1, size)
     is_pinned = np.isnan(np.diagonal(cov, 0, -2, -1)) & np.asarray(is_on_kink)[..., None]
@@ -53,7 +53,7 @@ def propagate(slopes: np.ndarray, cov: np.ndarray) -> np.ndarray:
     return np.sqrt(np.where((variance == 0) & np.isnan(variances).any(-1), np.nan, variance))
 
 
-def _with_slopes(program: Any, _: Any, estimates: Array, captured: list[Array]) -> tuple[Array, Array]:
+def _with_slopes(program: Any, estimates: Array, captured: list[Array]) -> tuple[Array, Array]:
     # In reverse mode, an infinite slope in an entry on its edge leaves the other slopes alone.
     """The program's values (datasets, entries) and their Jacobians (datasets, entries, parameters)."""
     differentiate = jax.jacfwd if any(op.name == "while" for op in program.walk()) else jax.jacrev

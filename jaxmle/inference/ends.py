@@ -87,7 +87,7 @@ def likelihood_ends(
     columns, wanted = columns[:, surfaces.members], wanted[surfaces.members]
     task, everyone = surfaces.task, np.arange(len(wanted))
     arguments = [task.z[:, 0], *(array[0] for array in surfaces.inputs)]
-    program, _, captured, _ = take_snapshot(surfaces.quantities, arguments, len(arguments), "quantities")
+    program, _, captured = take_snapshot(surfaces.quantities, arguments, len(arguments), "quantities")
     mapped = [True] * len(surfaces.inputs) + [False] * len(captured)
     expansions = Batch(compiled(expand, program), [*surfaces.inputs, *captured], mapped)
 

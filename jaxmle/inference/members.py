@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxmle.inference.ends import Surfaces, Work
 from jaxmle.inference.record import (
-    Identity,
+    DataIdentity,
     Kept,
     Record,
     fixed_effects_of,
@@ -28,7 +28,7 @@ from jaxmle.objective.likelihood import Traced
 from jaxmle.problem.constraints import Setting
 from jaxmle.running.blocks import in_blocks
 from jaxmle.running.cohorts import Cohort
-from jaxmle.running.many import Block, BlockFitter
+from jaxmle.running.many import BlockFitter, DatasetBlock
 from jaxmle.running.solution import as_solution, first_task
 from jaxmle.solver.failures import failure
 from jaxmle.solver.status import INTERIOR, UNKNOWN
@@ -71,7 +71,7 @@ class Members:
         require_unchanged(self._everything())
         distinct, firsts, places = np.unique(members, return_index=True, return_inverse=True)
 
-        def on_block(cohort: Cohort, block: Block) -> np.ndarray:
+        def on_block(cohort: Cohort, block: DatasetBlock) -> np.ndarray:
             layout, model, settings = cohort.start.layout, block.model, block.settings
             asked = firsts[np.searchsorted(distinct, np.r_[block.members])]
             start = z[asked]
@@ -96,7 +96,7 @@ class Members:
         require_unchanged(self._everything())
         distinct, firsts, places = np.unique(members, return_index=True, return_inverse=True)
 
-        def on_block(cohort: Cohort, block: Block) -> Any:
+        def on_block(cohort: Cohort, block: DatasetBlock) -> Any:
             layout, model = cohort.start.layout, block.model
             maxima = z[firsts[np.searchsorted(distinct, np.r_[block.members])]].T
             program, side = model.terms.program, np.where(np.isinf(maxima), np.sign(maxima), 0)
@@ -122,7 +122,9 @@ class Members:
         groups = self._datasets.groups
         return groups.order[groups.firsts[member] :][: groups.sizes[member]] if groups else None
 
-    def _on_blocks(self, distinct: np.ndarray, places: np.ndarray, on_block: Callable[[Cohort, Block], Any]) -> Any:
+    def _on_blocks(
+        self, distinct: np.ndarray, places: np.ndarray, on_block: Callable[[Cohort, DatasetBlock], Any]
+    ) -> Any:
         """Run `on_block` on the `distinct` datasets, each by its rule of quadrature. Order the rows by `places`."""
         nodes = np.ones(len(distinct), int) if self._nodes is None else self._nodes[distinct]
         jobs = (
@@ -148,7 +150,7 @@ class Members:
         self._closures += (kept := [Kept.of(array) for array in traced.captured])
         return traced._replace(captured=[closure.array for closure in kept])
 
-    def _identify(self, member: int | None) -> Identity:
+    def _identify(self, member: int | None) -> DataIdentity:
         read, weights, groups = self._read, self._weights, self._datasets.groups
         if member is not None and not any(kept.has_changed for kept in self._everything()):
             arrays, its_weights = self._dataset(member)
@@ -156,7 +158,7 @@ class Members:
             weights, groups = Kept(its_weights, None, False), None
         marks = {self._datasets.data.names[k]: kept.mark for k, kept in read.items() if kept.array.ndim}
         rows = [*([] if weights.array is None else [weights.mark]), *(map(mark, _placing(groups)))]
-        return Identity(marks, tuple(rows), self._fixed_effects(read, self._captured))
+        return DataIdentity(marks, tuple(rows), self._fixed_effects(read, self._captured))
 
     def _recall(self, member: int) -> Source:
         require_unchanged(self._everything())

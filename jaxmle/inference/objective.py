@@ -12,10 +12,10 @@ from jaxmle.linalg.plan import Plan
 from jaxmle.numerics.arrays import Array, pytree
 from jaxmle.objective.integral import Integrand, laplace_integral
 from jaxmle.objective.joint import Joint
-from jaxmle.objective.laplace import CorrectionInputs, Structure, corrections
-from jaxmle.objective.model import Arguments, Model, Whole
+from jaxmle.objective.laplace import CorrectionInputs, LatentStructure, corrections
+from jaxmle.objective.model import Arguments, TracedModel, Whole
 from jaxmle.objective.public import INTEGRATED, Edge, FitObjective
-from jaxmle.objective.terms import Part
+from jaxmle.objective.terms import SumPart
 from jaxmle.objective.units import log_pivots
 from jaxmle.problem.constraints import Setting
 from jaxmle.problem.natural import coordinates_of, inside_constraint, interior_values
@@ -58,7 +58,7 @@ class HandwrittenLoglik:
     """A traced model on its data. The lists have an array for each leaf of `params`, and so has the argument."""
 
     layout: Layout
-    model: Model
+    model: TracedModel
     settings_used: tuple[int, ...]  # which of the settings' arrays lead the inputs of the log-likelihood
     penalty_settings_used: tuple[int, ...]
     arguments: Arguments
@@ -93,10 +93,10 @@ class HandwrittenLoglik:
         )
 
 
-def marginal_loglik(model: Model, arguments: Arguments, t: Array, mode: Array, plan: Plan | None) -> Array:
+def marginal_loglik(model: TracedModel, arguments: Arguments, t: Array, mode: Array, plan: Plan | None) -> Array:
     """At the outer coordinates `t`. The search for the inner ones starts from `mode`, and `plan` is `dense_plan`'s."""
     if not model.inner:
-        return Whole(model, arguments).rows(Part.value, t)
+        return Whole(model, arguments).rows(SumPart.value, t)
 
     integrand: Integrand
     if structure := arguments.structure:
@@ -116,7 +116,7 @@ def marginal_loglik(model: Model, arguments: Arguments, t: Array, mode: Array, p
         logdet = weighted_log_determinant(integral.factor, integral.entries, logdet, of_entries)
         value += (repeats.sum() * np.log(2 * np.pi) - logdet) / 2
     if model.penalty:  # The integrand holds the negated penalty, as it did in the fit.
-        value -= Whole(model, arguments).penalty(Part.value, jnp.concatenate([t, integral.mode[: model.inner]]))
+        value -= Whole(model, arguments).penalty(SumPart.value, jnp.concatenate([t, integral.mode[: model.inner]]))
     return value
 
 
@@ -126,7 +126,7 @@ class SparseJoint(Integrand):
 
     t: Array
     inputs: list[Array]
-    structure: Structure
+    structure: LatentStructure
     largest: int  # the size of the program's largest array
 
     def slope(self, u: Array) -> tuple[Array, Array]:
@@ -148,7 +148,7 @@ class DenseJoint(Integrand):
     """At the outer coordinates `t`, where the inner ones are few or have no structure."""
 
     t: Array
-    model: Model
+    model: TracedModel
     arguments: Arguments
     plan: Plan
 
@@ -163,7 +163,7 @@ class DenseJoint(Integrand):
         return self.plan, jnp.arange(self.model.inner)
 
 
-def dense_plan(model: Model, arguments: Arguments) -> Plan | None:
+def dense_plan(model: TracedModel, arguments: Arguments) -> Plan | None:
     """Where inner coordinates have no structure: for the diagonal of a full matrix, and then its lower triangle."""
     if not (size := model.inner) or arguments.structure is not None:
         return None

@@ -67,7 +67,7 @@ class Profiler:
 
     def __init__(self, surface: Surface) -> None:
         self.surface = surface
-        self._program, _, self._captured, _ = take_snapshot(surface.quantities, [surface.z], 1, "quantities")
+        self._program, _, self._captured = take_snapshot(surface.quantities, [surface.z], 1, "quantities")
         top = surface.evaluate(surface.z, surface.task.aux)
         self._top, self._noise = top.value, HIGHER + 1e-10 * abs(top.value)
         self.maximum = Reading(np.zeros(0), 0.0, np.zeros(0), True, False, surface.z, top.aux)

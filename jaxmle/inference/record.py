@@ -34,7 +34,7 @@ def _sampled(array: Array, is_design: bool) -> Array:
     return array[:: 1 + array.size // SAMPLED_VALUES] if is_design else array
 
 
-class Identity(NamedTuple):
+class DataIdentity(NamedTuple):
     """Tells whether two log-likelihoods are of the same thing."""
 
     arrays: Mapping[str, Mark]
@@ -51,7 +51,7 @@ class Kept(NamedTuple):
     A hash of a large array would slow its fit, so that waits until a comparison asks for the mark.
     """
 
-    array: Array
+    array: Any  # a NumPy or JAX array, or None for weights that were not given
     then: bytes | None  # the checksum when it was kept, unless it was copied
     is_design: bool
 
@@ -117,19 +117,19 @@ class Record:
     A pickle keeps only the identity, since it can hold neither a traced function nor the caller's arrays.
     """
 
-    identify: Callable[[Any], Identity]
+    identify: Callable[[Any], DataIdentity]
     recall: Callable[[Any], Any]
     members: Any = None
 
     @classmethod
-    def without_source(cls, identity: Identity, reason: str) -> "Record":
+    def without_source(cls, identity: DataIdentity, reason: str) -> "Record":
         def refuse(_: Any) -> Any:
             raise ValueError(reason)
 
         return cls(lambda _: identity, refuse)
 
     @property
-    def identity(self) -> Identity:
+    def identity(self) -> DataIdentity:
         return self.identify(self.members if np.ndim(self.members) == 0 else None)
 
     @property

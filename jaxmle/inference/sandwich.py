@@ -14,11 +14,11 @@ import numpy as np
 
 from jaxmle.inference.clusters import by_row, clusters_of, slope
 from jaxmle.inference.source import Source
-from jaxmle.inference.units import Sample
+from jaxmle.inference.units import UnitSample
 from jaxmle.numerics.arrays import Array
 from jaxmle.numerics.linalg import qr_triangle
 from jaxmle.objective.rows import summed
-from jaxmle.objective.terms import Part, map_within
+from jaxmle.objective.terms import SumPart, map_within
 from jaxmle.running.whole import WholeEngine
 from jaxmle.tracing.substitutes import apply
 
@@ -72,7 +72,7 @@ def sandwich_root(source: Source, cluster: Any) -> tuple[np.ndarray, float | Non
 
 def _scores_with_latents(source: Source, cluster: Any) -> tuple[np.ndarray, float]:
     """The scores of the clusters, and their number. Unless they are given, each repeat of each unit is one."""
-    sample = Sample.of(source.problem, cluster, "robust needs")
+    sample = UnitSample.of(source.problem, cluster, "robust needs")
     if not source.problem.model.outer:
         raise ValueError("robust needs a parameter that is neither latent nor fixed.")
     scores = sample.scores(source.solution.z, source.solution.root)
@@ -93,7 +93,7 @@ def row_axis(source: Source) -> int:
     return axis
 
 
-def _scores(axis: int, part: Part, z: Array, direction: Array) -> Array:
+def _scores(axis: int, part: SumPart, z: Array, direction: Array) -> Array:
     """The slope of each row along a direction, before any weights."""
     rows = lambda z: by_row(part.terms.program.run([*part.terms.pieces(z), *part.inputs], apply)[0], axis)
     return slope(part.terms, rows, z, direction)
@@ -104,12 +104,12 @@ def meat(axis: int) -> Callable[..., Array]:
     return _on_axis(_meat, axis)
 
 
-def _meat(axis: int, part: Part, z: Array, root: Array) -> Array:
+def _meat(axis: int, part: SumPart, z: Array, root: Array) -> Array:
     scores = map_within(partial(_scores, axis, part, z), root.T, part.terms.largest)
     return (scores if part.weights is None else scores * part.weights) @ scores.T
 
 
-def _totals(axis: int, part: Part, z: Array, root: Array, codes: Array, zeros: Array) -> Array:
+def _totals(axis: int, part: SumPart, z: Array, root: Array, codes: Array, zeros: Array) -> Array:
     """Each cluster's score along each column of `root`, in shape (columns, clusters). `zeros` sets their number."""
     weights = 1.0 if part.weights is None else part.weights
     along = lambda direction: jnp.asarray(zeros).at[codes].add(weights * _scores(axis, part, z, direction))

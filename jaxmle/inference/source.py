@@ -10,14 +10,14 @@ import numpy as np
 from jaxmle.inference.profile import Surface
 from jaxmle.inference.record import (
     CHANGED,
-    Identity,
+    DataIdentity,
     Kept,
     Record,
     fixed_effects_of,
     keep_inputs,
     require_unchanged,
 )
-from jaxmle.numerics.arrays import Array, namespace
+from jaxmle.numerics.arrays import Array, Numeric, namespace
 from jaxmle.running.peers import Peers
 from jaxmle.running.problem import Problem
 from jaxmle.running.schedule import Schedule, schedule_arrays
@@ -35,15 +35,15 @@ class Source:
 
     problem: Problem
     solution: Solution
-    nobs: Array
+    nobs: Numeric
     max_steps: int
-    identify: Callable[[], Identity]
+    identify: Callable[[], DataIdentity]
     kept: list[Kept]
     stream: Schedule | None = None  # for a stream, of which `problem` holds only the first batch
     call: Any = None  # how to fit again
 
     @classmethod
-    def of_arrays(cls, problem: Problem, solution: Solution, nobs: Array, max_steps: int, call: Any) -> "Source":
+    def of_arrays(cls, problem: Problem, solution: Solution, nobs: Numeric, max_steps: int, call: Any) -> "Source":
         traced, penalty = problem.traced, problem.penalty
         data, captured = keep_inputs(traced, problem.data.arrays)
         of_penalty = [] if penalty is None else keep_inputs(penalty, [])[1]
@@ -57,11 +57,11 @@ class Source:
             weights=weights.array,
         )
 
-        def identify() -> Identity:
+        def identify() -> DataIdentity:
             arrays = {kept_problem.data.names[k]: kept.mark for k, kept in data.items() if kept.array.ndim}
             fixed_effects = fixed_effects_of(kept_problem.layout, kept_problem.traced, data, captured)
             rows = () if weights.array is None else (weights.mark,)
-            return Identity(arrays, rows, fixed_effects)
+            return DataIdentity(arrays, rows, fixed_effects)
 
         return cls(
             kept_problem,

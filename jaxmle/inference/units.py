@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxmle.inference.clusters import labels_of, read_clusters
-from jaxmle.objective.laplace import Structure
+from jaxmle.objective.laplace import LatentStructure
 from jaxmle.objective.likelihood import Repeat
 from jaxmle.running.problem import Problem
 
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Sample:
+class UnitSample:
     """A fit's data as a sample of independent units, each a block of latents with its rows.
 
     The arrays have an entry for each of the `members`. Those leave out the units that hold no row of any weight.
@@ -29,7 +29,7 @@ class Sample:
     clusters: np.ndarray | None  # the code of the cluster that holds each, if clusters were given
 
     @classmethod
-    def of(cls, problem: Problem, cluster: Any, who_needs: str) -> "Sample":
+    def of(cls, problem: Problem, cluster: Any, who_needs: str) -> "UnitSample":
         """`cluster` is a label for each row, the name of a column, or None. `who_needs` begins an error's message."""
         from jaxmle.structure.units import EntangledError, divide  # SciPy's sparse matrices are slow to import.
 
@@ -56,7 +56,7 @@ class Sample:
         nobs = np.ones(len(members)) if is_repeated else sizes[members] * np.where(np.isnan(problem.nobs), np.nan, 1)
         return cls(problem, division, members, weights, nobs, clusters)
 
-    def structure(self, counts: np.ndarray) -> Structure:
+    def structure(self, counts: np.ndarray) -> LatentStructure:
         """The structure in which the members count as often as the last axis of `counts` says."""
         # A block without rows still cancels its share of the latents' density. A row of no weight never counts.
         weights = np.full((*counts.shape[:-1], len(self.division.units.weights)), 1.0)

@@ -280,9 +280,15 @@ class Model(Specification):
         if not isinstance(reml, bool | np.bool_ | None):
             raise ValueError(f"In {self.options['builder'].__name__}, reml is True or False, not {reml!r}.")
         reml = self.is_linear if reml is None else reml
-        if require_flag("firth", firth) and (reml or self.blocks or not self.response.takes_firth):
+        if require_flag("firth", firth) and (reml or self.effects or not self.response.takes_firth):
             raise ValueError(
                 "firth=True is for a glm of the binomial or poisson family, without zero_inflation, hurdle or reml."
+            )
+        if firth and self.wide_blocks:
+            encoding = self.frame.mean.fixed.encoding
+            raise ValueError(
+                f"firth=True needs a dense design, and the factor of {encoding.names[encoding.is_dense.argmin()]} "
+                "has too many levels for one. Shrink its levels with a random term instead, in glmm."
             )
         if (nodes := require_nodes(quadrature)) > 1 and (self.is_linear or not self.effects):
             raise ValueError(f"quadrature={quadrature} integrates over the random effects of a glmm.")
@@ -370,7 +376,7 @@ def _with_zeros(response: FamilyResponse, frame: ModelFrame, zeros: str | None =
     A formula `~ 0` adds no zeros. Under a hurdle, the family is then still truncated at zero.
     """
     if zeros and (zeros not in frame.predictors or _is_empty(frame.predictors[zeros])):
-        is_truncated = zeros == "hurdle" and response.has_own_zeros
+        is_truncated = zeros == "hurdle" and response.family_has_zeros
         return replace(response, zeros=zeros, is_truncated=True) if is_truncated else response
     return replace(response, zeros=zeros)
 

@@ -78,7 +78,7 @@ class _Rows:
     """
 
     def __init__(self, fitted: Fitted, what: str, data: Any, random: Any, sides: Named) -> None:
-        model, random = fitted.estimator.model, read_random(random)
+        model, random = fitted.solver.model, read_random(random)
         if not isinstance(model.response, FamilyResponse) or model.is_linear or model.response.is_quasi:
             raise ValueError(f"{what} needs the distribution of a numeric response, from glm or glmm.")
         require_known_sides(model, sides)

@@ -3,8 +3,8 @@
 from typing import Any
 
 from jaxmle.models.meta import is_meta_analysis, knapp_hartung
-from jaxmle.regression.maximum import Maximum
 from jaxmle.regression.specification import Specification
+from jaxmle.solver.solution import Solution
 
 SATTERTHWAITE, KENWARD_ROGER, KNAPP_HARTUNG, Z = METHODS = "satterthwaite", "kenward-roger", "knapp-hartung", "z"
 
@@ -24,7 +24,7 @@ def read_ddf(model: Specification, ddf: Any, is_robust: bool) -> str | None:
     return method
 
 
-def with_errors(model: Specification, maximum: Maximum, method: str | None = None) -> tuple[Maximum, Any]:
+def with_errors(model: Specification, maximum: Solution, method: str | None = None) -> tuple[Solution, Any]:
     """The maximum with the errors that `method` or the default reports, and the factor in their covariance."""
     is_robust = maximum.residual_squares is None  # A sandwich drops them.
     if (method or _default(model)) != KNAPP_HARTUNG or is_robust:

@@ -33,7 +33,7 @@ def residual_table(fitted: Fitted, rng: np.random.Generator) -> pd.DataFrame:
 
     Those that a response does not define are NaN: a censored row, for one, has only a quantile residual.
     """
-    model, request = fitted.estimator.model, Request.of(fitted, None, True)
+    model, request = fitted.solver.model, Request.of(fitted, None, True)
     frame, response, y = model.frame, model.response, np.asarray(model.frame.response)
     if not response.is_ready_made:
         raise ValueError("Residuals need the response's distribution, which a log-likelihood alone does not give.")
@@ -74,7 +74,7 @@ def standard_residuals(fitted: Fitted) -> tuple[str, np.ndarray]:
     table, dispersion = residual_table(fitted, np.random.default_rng(0)), fitted.maximum.dispersion
     if dispersion is not None:
         return "Pearson residual / sigma", table["pearson"].to_numpy() / np.sqrt(dispersion)
-    if fitted.estimator.model.is_linear:
+    if fitted.solver.model.is_linear:
         return "residual / sigma", table["pearson"].to_numpy()
     return "quantile residual", table["quantile"].to_numpy()
 
@@ -110,7 +110,7 @@ def _quantile_residuals(
     censoring, from `y` to `upper`. The distribution is conditional on survival to any `entry`.
     """
     tails, share = rowwise(FamilyResponse.log_tails, response), rng.random(len(y))
-    has_step = response.discrete | ((y == 0) & (bool(response.zeros) or response.has_own_zeros))
+    has_step = response.discrete | ((y == 0) & (bool(response.zeros) or response.family_has_zeros))
     below, above = (1 - share) * np.exp(tails(y - has_step, p, d)) + share * np.exp(tails(upper, p, d))
     if entry is not None:
         before, after = np.exp(tails(entry, p, d))
@@ -120,7 +120,7 @@ def _quantile_residuals(
 
 def check(fitted: Fitted, count: int, rng: np.random.Generator) -> pd.DataFrame:
     """Test the mean squared Pearson residual and the number of zeros, each against `count` simulations."""
-    model = fitted.estimator.model
+    model = fitted.solver.model
     frame, response = model.frame, model.response
     if not isinstance(count, int | np.integer) or count < 20:
         raise ValueError(f"check needs at least 20 simulations, not {count!r}.")
@@ -131,7 +131,9 @@ def check(fitted: Fitted, count: int, rng: np.random.Generator) -> pd.DataFrame:
     with np.errstate(invalid="ignore", divide="ignore"):
         ratio = np.where(observed == simulated.mean(0), 1.0, observed / simulated.mean(0))
     columns = {"observed": observed, "expected": simulated.mean(0), "ratio": ratio, "pvalue": np.minimum(pvalue, 1)}
-    table = pd.DataFrame(columns, ["dispersion", "zeros"]).iloc[: 1 + (response.has_own_zeros or bool(response.zeros))]
+    table = pd.DataFrame(columns, ["dispersion", "zeros"]).iloc[
+        : 1 + (response.family_has_zeros or bool(response.zeros))
+    ]
     return Table.of(
         table, f"Checks against {count:,} simulations", ["A ratio above 1 is overdispersion, or an excess of zeros."]
     )
@@ -139,7 +141,7 @@ def check(fitted: Fitted, count: int, rng: np.random.Generator) -> pd.DataFrame:
 
 def _given_estimates(fitted: Fitted, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
     """The observed statistics, and a row of them for each simulation, where there are no random effects."""
-    model, request = fitted.estimator.model, Request.of(fitted, None, True)
+    model, request = fitted.solver.model, Request.of(fitted, None, True)
     frame, p = model.frame, request.values()
     observed, simulated = _statistics(request, p, count, rng)
     # The fit has taken its share of the rows' variation: each row's leverage.
@@ -158,12 +160,12 @@ def _given_draws(fitted: Fitted, count: int, rng: np.random.Generator) -> tuple[
     The variation of new effects would hide that of the rows. Given one draw, a true model's statistic is distributed as
     the simulated ones are. Its average over the draws lacks their variance, so the simulations are shrunk by that.
     """
-    request, response = Request.of(fitted, None, True), fitted.estimator.model.response
-    sizes, frame = list(map(len, np.array_split(np.arange(count), min(count, DRAWS)))), fitted.estimator.model.frame
+    request, response = Request.of(fitted, None, True), fitted.solver.model.response
+    sizes, frame = list(map(len, np.array_split(np.arange(count), min(count, DRAWS)))), fitted.solver.model.frame
     observed, simulated, expected = [], [], np.tile([1.0, 0.0], (len(sizes), 1))
     for k, (size, p) in enumerate(zip(sizes, conditional_draws(fitted, rng), strict=False)):
         of_data, of_simulations = _statistics(request, p, size, rng)
-        if response.has_own_zeros or response.zeros:  # type: ignore[attr-defined]
+        if response.family_has_zeros or response.zeros:  # type: ignore[attr-defined]
             chances = rowwise(_chance_of_zero, response)(p, frame.row_settings)
             expected[k, 1] = (chances * frame.columns.get("freq_weights", 1.0)).sum()
         observed.append(of_data - expected[k])
@@ -205,7 +207,7 @@ def _information(response: FamilyResponse, p: Named, d: Named) -> Array:
 
 def explained_shares(fitted: Fitted) -> pd.Series:
     """Nakagawa's marginal and conditional R², and the intraclass correlation, on the scale of the link."""
-    model, request = fitted.estimator.model, Request.of(fitted, None, False)
+    model, request = fitted.solver.model, Request.of(fitted, None, False)
     frame, response, link = model.frame, model.response, model.response.link.name
     if not response.is_ready_made or response.has_predictor_per_level or link in ("inverse", "sqrt"):
         raise ValueError(

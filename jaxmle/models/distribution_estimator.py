@@ -11,7 +11,7 @@ from jaxmle.families.censoring import Sample
 from jaxmle.families.names import FAMILIES
 from jaxmle.fitting.estimator import LikelihoodEstimator
 from jaxmle.inference.bootstrap import Lazy, fit_replicates
-from jaxmle.inference.record import Identity, mark
+from jaxmle.inference.record import DataIdentity, mark
 from jaxmle.models.distribution_fit import DistributionFit, DistributionFits, method_of
 from jaxmle.problem.parameter_map import ParameterMap
 from jaxmle.results.estimates import Estimates, report
@@ -71,7 +71,7 @@ class DistributionEstimator(LikelihoodEstimator):
         return (DistributionFits if solution.status.ndim else DistributionFit)(self, solution, estimates, **fields)
 
     @property
-    def identity(self) -> Identity:
+    def identity(self) -> DataIdentity:
         identity, sample = super().identity, self.origin.sample
         is_censored = "exact" in identity.arrays
         if is_censored and sample is not None:  # The columns of the fit are cut down to the family's support.

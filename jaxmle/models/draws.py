@@ -16,7 +16,7 @@ from jaxmle.models.errors import Fitted
 from jaxmle.models.rows import Request
 from jaxmle.numerics.dual import Dual
 from jaxmle.progress import checkpoint
-from jaxmle.regression.general import GeneralEstimator
+from jaxmle.regression.general import GeneralSolver
 from jaxmle.regression.system import Indexed
 
 # The number of trajectories that take a draw from Laplace's normal approximation to the exact, skewed distribution.
@@ -34,8 +34,8 @@ def conditional_draws(fitted: Fitted, rng: np.random.Generator) -> Iterator[dict
         varied = []
     root = np.nan_to_num(fitted.maximum.root, posinf=0.0, neginf=0.0)
     root[request.model.spans.scalars.start :] = 0  # Near zero, a variance moves the effects far from linearly.
-    if isinstance(fitted.estimator, GeneralEstimator):
-        draws = _Chain(fitted.estimator, fitted).departures(rng)
+    if isinstance(fitted.solver, GeneralSolver):
+        draws = _Chain(fitted.solver, fitted).departures(rng)
     else:
         draw = lambda: posterior.factor.correlate(rng.standard_normal(posterior.factor.plan.length))
         draws = (np.sqrt(posterior.variance) * draw() for _ in count())
@@ -58,7 +58,7 @@ class _Chain:
     Each cluster of effects that shares no row with the others accepts or rejects a move by itself.
     """
 
-    def __init__(self, solver: GeneralEstimator, fitted: Fitted) -> None:
+    def __init__(self, solver: GeneralSolver, fitted: Fitted) -> None:
         at = solver.at_mode(fitted.maximum)
         self._system, self._rows, self._factor, self._mode = at.objective.system, at.objective.rows, at.factor, at.u
         self._etas, (self._roots, self._links) = at.etas, at.prior.duals()

@@ -14,11 +14,11 @@ import numpy as np
 from scipy import sparse
 
 from jaxmle.progress import checkpoint
-from jaxmle.regression.maximum import Maximum
 from jaxmle.regression.posterior import Posterior
-from jaxmle.regression.solve import Estimator, estimator_of, wide_effects
+from jaxmle.regression.solve import Solver, solver_of, wide_effects
 from jaxmle.regression.specification import Specification
 from jaxmle.regression.terms.base import RandomTerm
+from jaxmle.solver.solution import Solution
 
 # The step, in standard errors, of the differences that give degrees of freedom.
 STEP = 1e-5
@@ -140,22 +140,22 @@ class Fitted:
     covariance, as a dispersion has multiplied that of the coordinates.
     """
 
-    estimator: Estimator
-    maximum: Maximum
+    solver: Solver
+    maximum: Solution
     df: float | None = None
     scale: Any = 1.0
     wide_scores: WideScores | None = None
 
     @cached_property
     def posterior(self) -> Posterior:
-        posterior = self.estimator.posterior(self.maximum)
+        posterior = self.solver.posterior(self.maximum)
         assert posterior is not None
         return posterior
 
     @property
     def step(self) -> float:
         """The step of `moved`, in standard errors. It is longer where rounding errors would swamp a short one."""
-        return max(STEP, self.posterior.rounding**0.5) if self.estimator.model.blocks else STEP
+        return max(STEP, self.posterior.rounding**0.5) if self.solver.model.blocks else STEP
 
     @cached_property
     def moved(self) -> list["Fitted"]:
@@ -167,7 +167,7 @@ class Fitted:
         for move, spread in zip(maximum.moves, maximum.cov_spread, strict=True):
             root = maximum.root.copy()
             root[:p] += self.step * spread @ np.linalg.pinv(cov, hermitian=True) @ root[:p] / 2
-            fits.append(Fitted(self.estimator, maximum._replace(z=maximum.z + self.step * move, root=root)))
+            fits.append(Fitted(self.solver, maximum._replace(z=maximum.z + self.step * move, root=root)))
         return fits
 
     def loadings(self, coordinates: np.ndarray, effects: sparse.csr_array | None) -> np.ndarray:
@@ -205,7 +205,7 @@ class Fitted:
             checkpoint()
             total[first : first + chunk] = squares(effects[first : first + chunk])
         total = (total - np.square(effects @ self._projected_influence.T).sum(1)).clip(0)
-        random = effects[:, : wide_effects(self.estimator.model, self.posterior)[0]]
+        random = effects[:, : wide_effects(self.solver.model, self.posterior)[0]]
         return total + (self._given_wide.variances(random) if random.nnz else 0.0)
 
     def times_given(self, effects: np.ndarray) -> np.ndarray:
@@ -234,9 +234,9 @@ class Fitted:
     @cached_property
     def _given_wide(self) -> Posterior:
         """The random effects' distribution if the wide coefficients were known. A sandwich leaves this part alone."""
-        model = self.estimator.model
+        model = self.solver.model
         narrow = _WithoutWide(model.frame, model.response, model.is_linear, model.kinds, model.known)
-        return Fitted(estimator_of(narrow, self.estimator.method), self.maximum).posterior
+        return Fitted(solver_of(narrow, self.solver.method), self.maximum).posterior
 
 
 class _WithoutWide(Specification):
@@ -290,6 +290,6 @@ class WideErrors(NamedTuple):
     def split(self, rows: Weights) -> tuple[np.ndarray, sparse.csr_array]:
         """Weights on the coefficients as the weights on coordinates and on effects that `Fitted` takes."""
         rows, posterior = sparse.csr_array(rows), self.fitted.posterior
-        first = wide_effects(self.fitted.estimator.model, posterior)[0]
+        first = wide_effects(self.fitted.solver.model, posterior)[0]
         coordinates = np.pad(rows[:, : self.dense].toarray(), ((0, 0), (0, len(self.fitted.maximum.z) - self.dense)))
         return coordinates, sparse.hstack([sparse.csr_array((rows.shape[0], first)), rows[:, self.dense :]], "csr")

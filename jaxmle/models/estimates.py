@@ -10,13 +10,13 @@ from jaxmle.models.coefficients import Coefficients
 from jaxmle.models.degrees import with_errors
 from jaxmle.models.errors import Errors
 from jaxmle.problem.parameter_map import ParameterMap
-from jaxmle.regression.components import Component, Point
-from jaxmle.regression.maximum import Maximum
+from jaxmle.regression.components import Component, ModelPoint
 from jaxmle.regression.parameters import Parameters
 from jaxmle.results.estimates import Estimates
+from jaxmle.solver.solution import Solution
 
 
-def basis_coefficients(parameters: Parameters, maximum: Maximum) -> tuple[np.ndarray, np.ndarray]:
+def basis_coefficients(parameters: Parameters, maximum: Solution) -> tuple[np.ndarray, np.ndarray]:
     """The estimates of the basis coefficients, dense and then wide, and their rows of the root of the covariance."""
     estimate, root = maximum.at_edges[..., : parameters.dense], maximum.root[..., : parameters.dense, :]
     if maximum.wide is None or maximum.wide_root is None:
@@ -24,7 +24,7 @@ def basis_coefficients(parameters: Parameters, maximum: Maximum) -> tuple[np.nda
     return np.concatenate([estimate, maximum.wide], -1), np.concatenate([root, maximum.wide_root], -2)
 
 
-def components_of(parameters: Parameters, maximum: Maximum) -> tuple[list[Component], np.ndarray]:
+def components_of(parameters: Parameters, maximum: Solution) -> tuple[list[Component], np.ndarray]:
     """The leaves of `params` with their spreads, and the variance that each coefficient has beside its spread.
 
     That further variance is zero but for the levels of a wide factor, which are uncertain even given the coordinates.
@@ -41,11 +41,11 @@ def components_of(parameters: Parameters, maximum: Maximum) -> tuple[list[Compon
         if maximum.wide_variance is not None:
             wide_variance = (transform[:, parameters.dense :].power(2) @ maximum.wide_variance.T).T
         return parameters.components(
-            Point.of(maximum), values, np.where(np.isfinite(values), spread, np.nan)
+            ModelPoint.of(maximum), values, np.where(np.isfinite(values), spread, np.nan)
         ), wide_variance
 
 
-def estimates_of(parameters: Parameters, maximum: Maximum, nobs: Any) -> Estimates:
+def estimates_of(parameters: Parameters, maximum: Solution, nobs: Any) -> Estimates:
     """Each leaf's estimates and limits, with the standard errors that the model reports by default."""
     components, wide_variance = components_of(parameters, with_errors(parameters.model, maximum)[0])
     stderr, first = [], 0

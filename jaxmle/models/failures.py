@@ -6,17 +6,17 @@ import numpy as np
 
 from jaxmle.models.errors import Fitted
 from jaxmle.regression.components import Component
-from jaxmle.regression.endless import endless_entries
-from jaxmle.regression.general import GeneralEstimator
+from jaxmle.regression.false_maxima import unbounded_entries
+from jaxmle.regression.general import GeneralSolver
 from jaxmle.regression.kinked import kinked_effects
-from jaxmle.regression.maximum import Maximum, rows_of
 from jaxmle.regression.parameters import Parameters
 from jaxmle.regression.response import FamilyResponse
-from jaxmle.regression.solve import estimator_of, own_response, solve_one
+from jaxmle.regression.solve import observed_response, solve_one, solver_of
 from jaxmle.regression.specification import Specification
-from jaxmle.regression.traced import TracedEstimator
+from jaxmle.regression.traced import TracedSolver
 from jaxmle.results.errors import Diagnosis
 from jaxmle.solver import status
+from jaxmle.solver.solution import Solution, rows_of
 
 _REDUNDANT = (
     "Remove a random term that repeats a fixed one, another's groups or the residual, or a random slope of a variable "
@@ -37,18 +37,18 @@ _TOO_FAR_APART = (
 _FAR = 1e4
 
 
-def diagnosed(fitted: Fitted) -> tuple[Maximum, list[str]]:
+def diagnosed(fitted: Fitted) -> tuple[Solution, list[str]]:
     """A failed fit with its status made specific, and the names of any wide coefficients or predictors at fault.
 
     `INVALID` from a generalized model can mean that the effects have no mode. This finds out whether some fixed effects
     run to infinity, or the likelihood has a kink. If the start itself is unusable, it raises `ValueError`.
     """
-    solver, maximum = fitted.estimator, fitted.maximum
-    if not isinstance(solver, GeneralEstimator) or maximum.status != status.INVALID:
+    solver, maximum = fitted.solver, fitted.maximum
+    if not isinstance(solver, GeneralSolver) or maximum.status != status.INVALID:
         return maximum, []
-    if isinstance(solver, TracedEstimator):
+    if isinstance(solver, TracedSolver):
         return _without_mode(solver, maximum), []
-    kinked = kinked_effects(solver.own_rows, solver.system) if solver.model.response.is_kinked else []
+    kinked = kinked_effects(solver.observed_rows, solver.system) if solver.model.response.is_kinked else []
     no_mode = (
         maximum._replace(status=np.array(status.STALLED), cause=np.array(status.KINK if kinked else status.INNER)),
         [list(solver.model.frame.predictors)[k] for k in kinked],
@@ -69,14 +69,14 @@ def diagnosed(fitted: Fitted) -> tuple[Maximum, list[str]]:
     raise ValueError(_bad_start(solver.model))
 
 
-def _without_reml(solver: GeneralEstimator, maximum: Maximum) -> Maximum:
+def _without_reml(solver: GeneralSolver, maximum: Solution) -> Solution:
     """`maximum`, with the last point and the verdict of a fit that integrates no coefficients out."""
-    other = solve_one(estimator_of(solver.model, solver.method._replace(reml=(), checks_laplace=False)))
+    other = solve_one(solver_of(solver.model, solver.method._replace(reml=(), checks_laplace=False)))
     names = "z", "status", "cause", "blamed", "direction"
     return maximum._replace(**{name: getattr(other, name)[0] for name in names})
 
 
-def _without_mode(solver: TracedEstimator, maximum: Maximum) -> Maximum:
+def _without_mode(solver: TracedSolver, maximum: Solution) -> Solution:
     """The verdict where the joint log-likelihood is finite at the start, but what is integrated out has no mode."""
     if not solver.expanded.model.inner:
         raise ValueError(_bad_start(solver.model))
@@ -89,7 +89,7 @@ def _without_mode(solver: TracedEstimator, maximum: Maximum) -> Maximum:
 
 
 def explain(
-    model: Specification, maximum: Maximum, components: list[Component]
+    model: Specification, maximum: Solution, components: list[Component]
 ) -> tuple[list[str], Diagnosis, str | None]:
     """The names at fault, what happened, and what to try."""
     blamed, direction, code = maximum.blamed, maximum.direction, int(maximum.status)
@@ -120,7 +120,7 @@ def explain(
 
 
 def _of_linear(
-    model: Specification, maximum: Maximum, names: list[str], components: list[Component]
+    model: Specification, maximum: Solution, names: list[str], components: list[Component]
 ) -> tuple[list[str], str]:
     """The names at fault and the advice for a linear model, given the `names` that the solver blamed."""
     code, response, structure = int(maximum.status), model.frame.response_name, model.residual
@@ -143,7 +143,7 @@ def _of_linear(
 
 
 def _advice(
-    model: Specification, maximum: Maximum, predictors: set[str], has_fixed: bool, has_variances: bool
+    model: Specification, maximum: Solution, predictors: set[str], has_fixed: bool, has_variances: bool
 ) -> str | None:
     """What to try for a model that is not linear, or None to leave the general advice.
 
@@ -152,7 +152,7 @@ def _advice(
     """
     response: Any = model.response
     code, has_family = maximum.status, isinstance(response, FamilyResponse)
-    if model.effects and endless_entries(model, rows_of(maximum, None), own_response(model)).any():
+    if model.effects and unbounded_entries(model, rows_of(maximum, None), observed_response(model)).any():
         return "Here each group has only successes or only failures. Fit one row for each group, with glm."
     if not response.is_ready_made:
         return _REDUNDANT if has_variances and code == status.UNIDENTIFIED else None

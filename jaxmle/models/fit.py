@@ -16,9 +16,9 @@ import pandas as pd
 from jaxmle.covariances.kinds import Kind
 from jaxmle.inference.columns import NOT_READ
 from jaxmle.inference.ends import Surfaces, Work
-from jaxmle.inference.latents import Conditional, side_by_side
+from jaxmle.inference.latents import NormalApproximation, side_by_side
 from jaxmle.inference.profile import Surface
-from jaxmle.inference.record import Identity
+from jaxmle.inference.record import DataIdentity
 from jaxmle.models import resampling
 from jaxmle.models.degrees import Z
 from jaxmle.models.errors import Fitted
@@ -36,15 +36,14 @@ from jaxmle.numerics.arrays import Array
 from jaxmle.problem.messages import quietly
 from jaxmle.problem.parameter_map import ParameterMap
 from jaxmle.problem.pickling import can_pickle, picklable
-from jaxmle.regression.maximum import Method, Responses, own_response
+from jaxmle.regression.maximum import Method, Responses, observed_response
 from jaxmle.regression.parameters import Parameters
 from jaxmle.regression.restriction import needs_sigma
-from jaxmle.regression.solve import Estimator as Solver
-from jaxmle.regression.solve import estimator_of, solve_many, solve_one
+from jaxmle.regression.solve import Solver, solve_many, solve_one, solver_of
 from jaxmle.regression.specification import Specification
-from jaxmle.regression.streamed import StreamedEstimator
+from jaxmle.regression.streamed import StreamedSolver
 from jaxmle.regression.textbook import regression_objective
-from jaxmle.regression.traced import TracedEstimator
+from jaxmle.regression.traced import TracedSolver
 from jaxmle.results.errors import FitError
 from jaxmle.results.estimates import Estimates
 from jaxmle.results.estimator import NO_DATA, Estimator
@@ -60,7 +59,7 @@ _MOST_KEPT_WORK = 1e5
 def fit_one(model: Specification, options: Method, starts: Sequence[Any] = (None,)) -> RegressionFit:
     """Fit the model's response from each start and return the best verified maximum, or else raise `FitError`."""
     with double_precision():
-        solver, estimator = estimator_of(model, options), RegressionEstimator(model, options)
+        solver, estimator = solver_of(model, options), RegressionEstimator(model, options)
         solutions = [rows_of(solve_one(solver, start), 0) for start in starts]
         best = max(solutions, key=lambda solution: (solution.converged, np.nan_to_num(solution.objective, nan=-np.inf)))
         fit = estimator.at(best, solver)
@@ -77,7 +76,7 @@ def fit_responses(
 ) -> RegressionFits:
     """Fit one model to many responses. Those that fail keep their status, and a warning counts them."""
     with double_precision():
-        solutions = solve_many(estimator_of(model, options), responses, batch_size)
+        solutions = solve_many(solver_of(model, options), responses, batch_size)
     warn_of_failures(solutions.status)
     return RegressionEstimator(model, options, responses, labels=labels).at(solutions)
 
@@ -93,7 +92,7 @@ class RegressionEstimator(Estimator):
     labels: Any = None
     nodes: int | None = None  # of the quadrature that was used; of many fits, their finest
     has_data: bool = True  # False for bootstrap replicates, whose resampled rows are not kept
-    latents: Conditional | None = None  # in a pickle, what `derive` would take from the likelihood
+    latents: NormalApproximation | None = None  # in a pickle, what `derive` would take from the likelihood
 
     def at(self, solution: Solution, solver: Solver | None = None) -> Any:
         """The result for a solution, which `solver` may have just found."""
@@ -117,7 +116,7 @@ class RegressionEstimator(Estimator):
 
     @cached_property
     def solver(self) -> Solver:
-        return estimator_of(self.model, self.rule)
+        return solver_of(self.model, self.rule)
 
     @cached_property
     def named(self) -> Parameters:
@@ -204,7 +203,7 @@ class RegressionEstimator(Estimator):
         return replace(self, options=options, latents=latents), is_lost or self.has_unpicklable_kind
 
     @property
-    def identity(self) -> Identity:
+    def identity(self) -> DataIdentity:
         self._require_data()
         if self.model.response.is_quasi:
             raise ValueError("A quasi family has no likelihood to compare. Test its terms with anova() or contrast().")
@@ -288,13 +287,13 @@ class RegressionEstimator(Estimator):
 
         return (self.latents or self._conditional(solution)).derive(of_coordinates)
 
-    def _conditional(self, solution: Solution) -> Conditional:
+    def _conditional(self, solution: Solution) -> NormalApproximation:
         self._require_data()
-        return cast(TracedEstimator, self.solver).conditional(solution)
+        return cast(TracedSolver, self.solver).conditional(solution)
 
     def _sandwich(self, solution: Solution, cluster: Any) -> tuple[Solution, Sandwich]:
         """One fit's solution with a sandwich for its errors, and the record of that sandwich."""
-        if isinstance(self.solver, StreamedEstimator) and cluster is None:
+        if isinstance(self.solver, StreamedSolver) and cluster is None:
             return self.solver.sandwich(solution), Sandwich.of(None)
         codes = independent_clusters(self.model, cluster)
         robust, wide_scores = with_sandwich(self.as_modelled(solution, False), codes)
@@ -317,7 +316,7 @@ class RegressionEstimator(Estimator):
 
     @property
     def _all_responses(self) -> Responses:
-        return self.responses or own_response(self.model)
+        return self.responses or observed_response(self.model)
 
     def _of_some(self, solution: Solution, which: Any) -> tuple[Self, Solution]:
         """The estimator and solution of some of many fits. A single one gets a model of just its response or rows."""
@@ -352,7 +351,7 @@ class RegressionEstimator(Estimator):
             if self.groups is not None:
                 return solve_each(map(self.model.take, self.groups), len(self.groups), options)
             responses = self.responses._replace(values=np.asarray(self.responses.values))
-            return solve_many(estimator_of(self.model, options), responses)
+            return solve_many(solver_of(self.model, options), responses)
 
     def _require_data(self) -> None:
         if not self.has_data:

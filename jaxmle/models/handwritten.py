@@ -26,21 +26,21 @@ from jaxmle.numerics.arrays import Array
 from jaxmle.objective.likelihood import Traced, trial_call
 from jaxmle.policy import policy, using_policy
 from jaxmle.problem import trees
-from jaxmle.problem.constraints import Parameter, Predictor, Setting
+from jaxmle.problem.constraints import FormulaParameter, Parameter, Setting
 from jaxmle.problem.data import is_table, read_data
 from jaxmle.problem.datasets import read_groups
 from jaxmle.problem.holding import with_held
 from jaxmle.problem.messages import choose
 from jaxmle.problem.parameters import Layout, read_start, require_feasible
 from jaxmle.regression.first_order import require_optimizer
-from jaxmle.regression.general import GeneralEstimator
+from jaxmle.regression.general import GeneralSolver
 from jaxmle.regression.maximum import Method, Responses, Start
 from jaxmle.regression.named import listed_starts, read_fix, read_named_start
 from jaxmle.regression.response import Density, Named, Project, Response
-from jaxmle.regression.solve import estimator_of
+from jaxmle.regression.solve import solver_of
 from jaxmle.regression.specification import Specification
 from jaxmle.regression.terms.build import read_kinds
-from jaxmle.regression.traced import TracedEstimator
+from jaxmle.regression.traced import TracedSolver
 from jaxmle.regression.whole_loglik import WholeLoglik, has_latents, simplex_gauge
 from jaxmle.results.fits import warn_of_failures
 from jaxmle.running.crosscheck import require_same_by_row
@@ -180,7 +180,7 @@ def _with_fixed_leaves(init: Any, fix: Any, values: Sequence[Array] | None = Non
     `values`, one for each leaf, replace their starts.
     """
     names, leaves, structure = _flatten(init)
-    others = {name: leaf for name, leaf in zip(names, leaves, strict=True) if not isinstance(leaf, Predictor)}
+    others = {name: leaf for name, leaf in zip(names, leaves, strict=True) if not isinstance(leaf, FormulaParameter)}
     if not others or not isinstance(fix, Mapping | None):
         return init, fix
     held = {key: value for key, value in (fix or {}).items() if any(trees.is_within(str(key), name) for name in others)}
@@ -194,7 +194,7 @@ def _holding(model: HandwrittenModel, fix: Any) -> HandwrittenModel:
 
 
 def _flatten(init: Any) -> tuple[list[str], list[Any], Any]:
-    return trees.flatten(init, "params", lambda node: isinstance(node, Parameter | Predictor))
+    return trees.flatten(init, "params", lambda node: isinstance(node, Parameter | FormulaParameter))
 
 
 def _specify(
@@ -211,7 +211,7 @@ def _specify(
     likelihood that has been wrapped against singular derivatives.
     """
     names, leaves, structure = _flatten(init)
-    predictors = {name: leaf for name, leaf in zip(names, leaves, strict=True) if isinstance(leaf, Predictor)}
+    predictors = {name: leaf for name, leaf in zip(names, leaves, strict=True) if isinstance(leaf, FormulaParameter)}
     others = {name: leaf for name, leaf in zip(names, leaves, strict=True) if name not in predictors}
     if not is_table(data) and not isinstance(data, Mapping):
         raise TypeError(f"With predictor(), data must be a table or a dict of columns, not a {type(data).__name__}.")
@@ -366,7 +366,7 @@ def _row_density(
         return weight * (value - simplex_gauge(layout, settings, z) / nobs if problem.penalty else value)
 
     types = [np.zeros(())] * count + [values[0] for _, values in columns.values()] + [np.zeros(())]
-    program, used, captured, _ = take_snapshot(row, types, count, "loglik", True)
+    program, used, captured = take_snapshot(row, types, count, "loglik", True)
     names = [*(name for name, _ in columns.values()), "freq_weights"]
     return Density(program, tuple(name for k, name in enumerate(names, count) if k in used), captured)
 
@@ -374,10 +374,10 @@ def _row_density(
 def _has_singular_slope(model: Specification) -> bool:
     """Whether a derivative is not finite where the likelihood is: near the start, but off any round number."""
     if model.response.is_traced_whole:
-        return TracedEstimator(model, Method()).has_singular_slope()
-    solver = GeneralEstimator(model, Method())
-    rows = solver.own_rows
-    derivatives = rows.derivatives([1.001 * eta for eta in rows.predictors(solver.own_start()[0])])
+        return TracedSolver(model, Method()).has_singular_slope()
+    solver = GeneralSolver(model, Method())
+    rows = solver.observed_rows
+    derivatives = rows.derivatives([1.001 * eta for eta in rows.predictors(solver.usual_start()[0])])
     return bool((np.isfinite(derivatives[()]) & ~np.isfinite(sum(derivatives.values()))).any())
 
 
@@ -449,7 +449,7 @@ def _start_from(model: Specification, levels: Mapping[str, Any], others: Mapping
     require_feasible(layout, settings := read_start(others, layout, settings) if others else settings, "starts")
     starts = response.starts | {name: level for name, level in levels.items() if not np.ndim(level)}
     moved = replace(model, response=replace(response, starts=starts, plain_layout=(layout, settings)))
-    z = cast(GeneralEstimator, estimator_of(moved, Method())).own_start()
+    z = cast(GeneralSolver, solver_of(moved, Method())).usual_start()
     for name, coef in levels.items():
         predictor, design = model.frame.predictors[name], model.frame.predictors[name].fixed
         if np.ndim(coef) and not design.wide:

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from jaxmle.inference.nesting import spans
-from jaxmle.inference.record import Identity, Mark, mark
+from jaxmle.inference.record import DataIdentity, Mark, mark
 from jaxmle.regression.maximum import Responses
 from jaxmle.regression.specification import Specification
 
 
-def identity_of(model: Specification, responses: Responses, reml: Sequence[str]) -> Identity:
+def identity_of(model: Specification, responses: Responses, reml: Sequence[str]) -> DataIdentity:
     """Fingerprints of a fit's responses and weights, and of the designs that REML integrates out.
 
     `reml` names the predictors of those designs. A stream's columns were hashed as they were read.
@@ -38,7 +38,7 @@ def identity_of(model: Specification, responses: Responses, reml: Sequence[str])
         for design, held in designs
         if design.rank
     )
-    return Identity(
+    return DataIdentity(
         arrays,
         (marked("freq_weights", frame.columns["freq_weights"]),) if "freq_weights" in frame.columns else (),
         integrated or None,

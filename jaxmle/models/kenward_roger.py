@@ -6,12 +6,12 @@ from scipy import linalg
 from jaxmle.models.errors import Errors
 from jaxmle.regression.gaussian import invert
 from jaxmle.regression.information import FLAT, expected_information, linear_prior
-from jaxmle.regression.linear import LinearEstimator
-from jaxmle.regression.maximum import Maximum
+from jaxmle.regression.linear import LinearSolver
 from jaxmle.regression.specification import Specification
+from jaxmle.solver.solution import Solution
 
 
-def kenward_roger(solver: LinearEstimator, maximum: Maximum) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def kenward_roger(solver: LinearSolver, maximum: Solution) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """For one REML fit, the adjusted covariance of the coefficients, the plain one, and the plain one's spread.
 
     The shapes are (p, p), (p, p) and (errors, p, p); `Errors` says what a spread is. The adjustment is that of Kenward
@@ -56,7 +56,7 @@ def kenward_roger(solver: LinearEstimator, maximum: Maximum) -> tuple[np.ndarray
     return adjusted, cov, spread
 
 
-def _changes(model: Specification, maximum: Maximum, root: np.ndarray, psi: np.ndarray) -> np.ndarray:
+def _changes(model: Specification, maximum: Solution, root: np.ndarray, psi: np.ndarray) -> np.ndarray:
     """In columns, what each error of a fit does to the parameters of `linear_prior` at `psi`, and to log sigma²."""
     (rows, columns), sd = model.triangles.entries, np.sqrt(psi.diagonal())
     half = model.triangles.root(maximum.root[model.spans.theta].T, maximum.axes) @ root.T

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from jaxmle.models.result import RegressionResult
-from jaxmle.regression.components import Point
+from jaxmle.regression.components import ModelPoint
 from jaxmle.results.fits import Fits
 from jaxmle.solver.solution import unless_failed
 
@@ -18,7 +18,7 @@ class RegressionFits(RegressionResult, Fits):
     def random_cov(self) -> dict[str, np.ndarray]:
         """For each grouping factor, each response's covariance of a level's random effects."""
         covariances = {
-            term.name: term.covariance_matrix(Point.of(self._solution), placement)
+            term.name: term.covariance_matrix(ModelPoint.of(self._solution), placement)
             if term.is_unstructured
             else np.array([fit.random_cov[term.name] for fit in self])
             for term, placement in self.model.placed

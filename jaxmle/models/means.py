@@ -18,10 +18,10 @@ from jaxmle.models.response_means import inverse_slope, over_groups, whole_respo
 from jaxmle.models.simultaneous import dunnett, studentized, tukey
 from jaxmle.models.uncertainty import RegressionUncertainty
 from jaxmle.problem.messages import choose, nearest
-from jaxmle.regression.maximum import rows_of
 from jaxmle.results.adjustment import METHODS, adjust
 from jaxmle.results.tables import Table
 from jaxmle.results.wald import normal_quantile
+from jaxmle.solver.solution import rows_of
 from jaxmle.tracing.rowwise import rowwise
 from jaxmle.tracing.settings import double_precision
 

@@ -8,17 +8,18 @@ from scipy import sparse, special
 
 from jaxmle.models.errors import Fitted
 from jaxmle.models.rows import Request
-from jaxmle.regression.maximum import Maximum, Method, rows_of
-from jaxmle.regression.solve import estimator_of, solve_one
+from jaxmle.regression.maximum import Method
+from jaxmle.regression.solve import solve_one, solver_of
 from jaxmle.regression.specification import Specification
 from jaxmle.results.wald import half_width
+from jaxmle.solver.solution import Solution, rows_of
 
 
 def is_meta_analysis(model: Specification) -> bool:
     return "known_variance" in model.frame.columns
 
 
-def knapp_hartung(model: Specification, maximum: Maximum) -> tuple[Maximum, np.ndarray]:
+def knapp_hartung(model: Specification, maximum: Solution) -> tuple[Solution, np.ndarray]:
     """The maximum with Knapp and Hartung's (2003) errors, and the factor by which they multiply the covariance.
 
     The factor is max(1, r'V⁻¹r / (rows - coefficients)), for the residuals r and their covariance V.
@@ -40,7 +41,7 @@ def heterogeneity(fitted: Fitted, level: float) -> pd.Series:
     I² is tau² / (tau² + s²), for the typical sampling variance s² of Higgins and Thompson (2002). Without a random term
     it is 1 - df / Q.
     """
-    model, request = fitted.estimator.model, Request.of(fitted, None, False)
+    model, request = fitted.solver.model, Request.of(fitted, None, False)
     if not is_meta_analysis(model) or model.residual:
         raise ValueError("heterogeneity is for a meta-analysis: an lmm with known_variance= and independent residuals.")
     if not (df := model.frame.nrows - model.estimated_rank):
@@ -58,7 +59,7 @@ def heterogeneity(fitted: Fitted, level: float) -> pd.Series:
 def _common_effect(model: Specification) -> tuple[float, float]:
     """Fit without the random terms, for Cochran's Q and the sum of the rows' weights, each times 1 - leverage."""
     mean = replace(model.frame.mean, random=(), structured=())
-    solver = estimator_of(replace(model, frame=replace(model.frame, predictors={"mean": mean})), Method())
+    solver = solver_of(replace(model, frame=replace(model.frame, predictors={"mean": mean})), Method())
     fitted = Fitted(solver, rows_of(solve_one(solver), 0))
     request = Request.of(fitted, None, False)
     rows, weights = request.combination("mean"), 1 / request.residual_variance()[1]

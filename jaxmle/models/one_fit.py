@@ -16,7 +16,7 @@ from jaxmle.models.result import RegressionResult
 from jaxmle.models.simulation import simulate
 from jaxmle.models.summary import summary
 from jaxmle.problem.messages import listing
-from jaxmle.regression.components import Point
+from jaxmle.regression.components import ModelPoint
 from jaxmle.regression.posterior import Posterior
 from jaxmle.regression.terms.base import Placement, RandomTerm
 from jaxmle.results.fit import Fit
@@ -248,7 +248,7 @@ class RegressionFit(RegressionResult, Fit):
 
     def _table_of(self, term: RandomTerm, placement: Placement) -> pd.DataFrame:
         with double_precision():
-            matrix = term.covariance_matrix(Point.of(self._solution), placement)
+            matrix = term.covariance_matrix(ModelPoint.of(self._solution), placement)
         return pd.DataFrame(matrix, term.effect_names, term.effect_names)
 
     def _effect_tables(self, compute: Callable[[Posterior, Weights], np.ndarray]) -> dict[str, pd.DataFrame]:

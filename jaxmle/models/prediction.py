@@ -16,7 +16,7 @@ from jax.scipy.special import ndtr
 from scipy import sparse
 
 from jaxmle.formula.frame import ModelFrame
-from jaxmle.formula.table import Table
+from jaxmle.formula.table import InputTable
 from jaxmle.models.coefficients import t_quantile
 from jaxmle.models.errors import Fitted
 from jaxmle.models.rows import Combination, Request
@@ -44,7 +44,7 @@ def predict(
     sides: Named,
 ) -> Any:
     """Carry out `RegressionFit.predict`, whose option `predictor` is `name` here."""
-    model = fitted.estimator.model
+    model = fitted.solver.model
     frame, response = model.frame, model.response
     if interval not in (None, "confidence", "prediction"):
         raise ValueError(f"interval must be None, 'confidence' or 'prediction', not {interval!r}.")
@@ -101,7 +101,7 @@ def side_columns(frame: ModelFrame, given: Named, data: Any, count: int) -> dict
     columns = {}
     for name, values in given.items():
         if values is None and name in frame.columns and data is not None:
-            if (column := frame.side_names.get(name)) is None or column not in (table := Table(data)):
+            if (column := frame.side_names.get(name)) is None or column not in (table := InputTable(data)):
                 raise ValueError(f"This prediction depends on the new rows' {name}. Pass {name}= to predict.")
             values = table.read([column])[0][column].numbers()
         if values is not None or name in frame.columns:
@@ -124,7 +124,7 @@ def interval_table(frame: ModelFrame, data: Any, estimate: np.ndarray, ends: Any
 
 def inverse_link(fitted: Fitted, name: str) -> Callable[[np.ndarray], np.ndarray]:
     """The inverse link of the predictor `name`, as a function of arrays."""
-    response = fitted.estimator.model.response
+    response = fitted.solver.model.response
     if not isinstance(response, FamilyResponse):
         return lambda eta: eta
     if name == "mean":
@@ -136,7 +136,7 @@ def _of_predictor(
     fitted: Fitted, data: Any, random: Any, interval: str | None, level: float, scale: str, name: str
 ) -> Any:
     """One predictor alone, on the scale of its link or through its inverse: an array, or with `interval` a table."""
-    model = fitted.estimator.model
+    model = fitted.solver.model
     choose("predictor", name, model.frame.predictors)
     if random == AVERAGE and scale != "link" and model.response.is_ready_made:
         raise ValueError("random='average' is for the expected response. Leave predictor out, or use scale='link'.")
@@ -164,7 +164,7 @@ def _linear(
 
     Correlated residuals add to each new row what the fitted residuals predict of it.
     """
-    model, is_new = fitted.estimator.model, interval == "prediction"
+    model, is_new = fitted.solver.model, interval == "prediction"
     uses_residuals = model.frame.residual is not None and random and data is not None
     request = Request.of(
         fitted, data, random, ["mean", *["dispersion", "residual"] * (is_new or uses_residuals)], is_new
@@ -213,7 +213,7 @@ def group_variances(request: Request) -> dict[str, Combination]:
         raise ValueError("random='average' takes random terms in at most two predictors.")
 
     def variance(name: str, z: np.ndarray) -> np.ndarray:
-        return replace(request, fitted=Fitted(fitted.estimator, fitted.maximum._replace(z=z))).group_variance(name)
+        return replace(request, fitted=Fitted(fitted.solver, fitted.maximum._replace(z=z))).group_variance(name)
 
     variances = {}
     for name in mixed:
@@ -242,7 +242,7 @@ def over_groups(function: Callable[[Named], np.ndarray], values: Named) -> np.nd
 
 def _probabilities(fitted: Fitted, data: Any, random: Any, interval: str | None, level: float) -> pd.DataFrame:
     """The chance of each level of a categorical response, with a column for each, and any intervals."""
-    model, request = fitted.estimator.model, Request.of(fitted, data, random is True, None, random == AVERAGE)
+    model, request = fitted.solver.model, Request.of(fitted, data, random is True, None, random == AVERAGE)
     chances = rowwise(type(model.response).probabilities, model.response)  # type: ignore[attr-defined]
     function, extra = (
         averaged(request, lambda p: chances(p, {})) if random == AVERAGE else (lambda p: chances(p, {}), {})
@@ -259,12 +259,12 @@ def _general(
     fitted: Fitted, data: Any, random: Any, interval: str | None, level: float, sides: Named
 ) -> tuple[np.ndarray, Any]:
     """The expected responses of a numeric family, and the ends (2, rows) of their intervals, or NaN for none."""
-    model, is_new = fitted.estimator.model, interval == "prediction"
+    model, is_new = fitted.solver.model, interval == "prediction"
     response: Any = model.response
     request = Request.of(
         fitted, data, random is True, None if is_new else response.mean_reads, is_new or random == AVERAGE
     )
-    needs_sides = is_new or (response.zeros == "hurdle" and response.has_own_zeros)
+    needs_sides = is_new or (response.zeros == "hurdle" and response.family_has_zeros)
     d = side_columns(model.frame, sides, data, request.count) if needs_sides else {}
     function: Any = lambda p: rowwise(FamilyResponse.mean, response)(p, d)
     function, extra = averaged(request, function) if random == AVERAGE else (function, {})
@@ -290,7 +290,7 @@ def _general(
 
 def small_sample_factor(fitted: Fitted, request: Request, level: float, for_response: bool) -> Any:
     """How much wider an interval is for few clusters, or for the bias and the error of an estimated dispersion."""
-    model, response = fitted.estimator.model, fitted.estimator.model.response
+    model, response = fitted.solver.model, fitted.solver.model.response
     if fitted.df is not None and not for_response:
         return half_width(level, fitted.df) / normal_quantile(level)
     if not (response.dispersion_name or response.is_quasi) or model.is_linear or "upper" in model.frame.columns:
@@ -299,7 +299,7 @@ def small_sample_factor(fitted: Fitted, request: Request, level: float, for_resp
         return 1.0
     rows = model.frame.nobs
     df: Any = max(rows - model.estimated_rank, 1)
-    bias = 1.0 if fitted.estimator.method.reml or response.is_quasi else df / rows
+    bias = 1.0 if fitted.solver.method.reml or response.is_quasi else df / rows
     if "dispersion" in request.predictors and not response.discrete:
         # Satterthwaite's degrees of freedom, since a row's dispersion may rest on few other rows.
         variance = request.combination("dispersion").variance(fitted)

@@ -38,7 +38,7 @@ def canonical(surfaces: Surfaces, family: type[Family], names: list[str], x: Arr
     coordinate. `x` and `weights` have a row per dataset.
     """
     arguments = [surfaces.task.z[:, 0], *(array[0] for array in surfaces.inputs)]
-    program, _, captured, _ = take_snapshot(surfaces.quantities, arguments, len(arguments), "quantities")
+    program, _, captured = take_snapshot(surfaces.quantities, arguments, len(arguments), "quantities")
     static: tuple[Any, ...] = program, family, tuple(names)
     inputs = [*surfaces.inputs, *captured]
     flags = [True] * len(surfaces.inputs) + [False] * len(captured)

@@ -12,14 +12,15 @@ from jaxmle.models.errors import Fitted
 from jaxmle.models.sandwich import independent_clusters
 from jaxmle.models.simulation import simulate
 from jaxmle.progress import progress
-from jaxmle.regression.maximum import Maximum, Method, Responses, own_response, rows_of, stacked
-from jaxmle.regression.solve import Estimator, estimator_of, solve_many, solve_one
+from jaxmle.regression.maximum import Method, Responses, observed_response
+from jaxmle.regression.solve import Solver, solve_many, solve_one, solver_of
 from jaxmle.regression.specification import Specification
+from jaxmle.solver.solution import Solution, rows_of, stacked
 from jaxmle.solver.status import INVALID
 from jaxmle.tracing.settings import double_precision
 
 
-def solve_each(models: Iterable[Specification], count: int, options: Method, like: Maximum | None = None) -> Maximum:
+def solve_each(models: Iterable[Specification], count: int, options: Method, like: Solution | None = None) -> Solution:
     """Fit `count` models that differ in their rows, one after another, and stack their solutions.
 
     Given the solution `like`, a model whose rows leave a coefficient undetermined is not fitted: it gets a copy of that
@@ -32,24 +33,24 @@ def solve_each(models: Iterable[Specification], count: int, options: Method, lik
             if like is not None and np.linalg.matrix_rank(X.T @ X, 1e-9 * len(X), hermitian=True) < X.shape[1]:
                 maxima.append(rows_of(like._replace(status=np.array(INVALID, like.status.dtype)), None))
             else:
-                maxima.append(solve_one(estimator_of(model, options)))
+                maxima.append(solve_one(solver_of(model, options)))
             advance_bar(1)
     return stacked(maxima)
 
 
-def resampled(fitted: Fitted, count: int, entropy: int, cluster: Any) -> tuple[Maximum, Responses]:
+def resampled(fitted: Fitted, count: int, entropy: int, cluster: Any) -> tuple[Solution, Responses]:
     """The solutions for `count` draws of the rows or clusters, and the original response once for each.
 
     The replicates keep no rows, and so predict the original ones. `entropy` seeds the draws.
     """
-    solver: Estimator = fitted.estimator
+    solver: Solver = fitted.solver
     model, frame, options = solver.model, solver.model.frame, solver.method
     codes, weights = independent_clusters(model, cluster), frame.columns.get("freq_weights")
     if options.firth:
         raise ValueError("Firth's penalty belongs to the rows that were fitted. Use method='parametric'.")
     if codes is None and weights is not None and (weights % 1).any():
         raise ValueError("The bootstrap draws each repeat of a row, so freq_weights must be whole.")
-    responses = Responses(np.broadcast_to(y := own_response(model).values, (count, y.shape[1])))
+    responses = Responses(np.broadcast_to(y := observed_response(model).values, (count, y.shape[1])))
     if model.response.latents[0].entries:  # The user's latents cannot be copied, so their units are weighted instead.
         if options.reml:
             raise ValueError("REML ties the blocks of latents together, so they cannot be drawn. Fit without reml.")
@@ -70,23 +71,23 @@ def resampled(fitted: Fitted, count: int, entropy: int, cluster: Any) -> tuple[M
     return maxima, responses
 
 
-def simulated(fitted: Fitted, count: int, entropy: int) -> tuple[Maximum, Responses]:
+def simulated(fitted: Fitted, count: int, entropy: int) -> tuple[Solution, Responses]:
     """The solutions for `count` simulated responses, and those responses, which are drawn again when they are read."""
-    frame = fitted.estimator.model.frame
+    frame = fitted.solver.model.frame
     if frame.columns.keys() & {"freq_weights", "upper"}:
         raise ValueError(
             "A parametric bootstrap needs a row for each observation, and has no model of censoring. Repeat the "
             "weighted rows, or use method='resample'."
         )
-    solver = fitted.estimator
+    solver = fitted.solver
     responses = Simulations.of(partial(_draw, solver.model, solver.method, fitted.maximum), count, frame.nrows, entropy)
     maxima = stacked([solve_many(solver, Responses(Y)) for Y in responses.blocks()])
     return rows_of(maxima, slice(count)), Responses(responses)
 
 
-def _draw(model: Specification, method: Method, solution: Maximum, count: int, seed: Any) -> np.ndarray:
+def _draw(model: Specification, method: Method, solution: Solution, count: int, seed: Any) -> np.ndarray:
     with double_precision():
-        return simulate(Fitted(estimator_of(model, method), solution), count, generator(seed))
+        return simulate(Fitted(solver_of(model, method), solution), count, generator(seed))
 
 
 def _drawn(model: Specification, counts: np.ndarray) -> Specification:

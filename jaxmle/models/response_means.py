@@ -42,7 +42,7 @@ def whole_response(fits: Sequence[Fitted], grid: Grid, is_averaged: bool) -> tup
     The results are the links of the means (fits, means), and roots of their covariances (fits, means, errors).
     `is_averaged` also averages over the random effects.
     """
-    model = fits[0].estimator.model
+    model = fits[0].solver.model
     response: Any = model.response
     syntaxes = [predictor.syntax for name, predictor in model.frame.predictors.items() if name in response.mean_reads]
     read = {name for syntax in syntaxes for variable in syntax.variables(is_averaged) for name in variable.columns}
@@ -107,7 +107,7 @@ def over_groups(
 
     `eta` holds the predictor `name` with the effects at zero, and `rows` its weights on the coefficients.
     """
-    if fitted.estimator.model.wide_blocks:
+    if fitted.solver.model.wide_blocks:
         raise ValueError("random='average' is not computed beside a fixed factor of very many levels.")
     function, extra = averaged(
         Request.of(fitted, grid.table(), False, [name], True), lambda p: rowwise(link.mean)(p[name])

@@ -10,8 +10,8 @@ from scipy import sparse
 
 from jaxmle.formula.predictor import GroupedPlaces, Predictor
 from jaxmle.models.errors import Fitted
-from jaxmle.regression.components import Point
-from jaxmle.regression.linear import LinearEstimator
+from jaxmle.regression.components import ModelPoint
+from jaxmle.regression.linear import LinearSolver
 from jaxmle.regression.specification import Specification, log_scale, residual_cells
 
 # The step of the differences that give a function's slopes, in standard errors of its argument.
@@ -55,7 +55,7 @@ class Request:
         `random` uses the fitted effects. With `new_groups`, the random terms are read even without it, for the variance
         that they add.
         """
-        frame = fitted.estimator.model.frame
+        frame = fitted.solver.model.frame
         if data is None:
             frame.require_rows()
             predictors = {
@@ -66,7 +66,7 @@ class Request:
 
     @property
     def model(self) -> Specification:
-        return self.fitted.estimator.model
+        return self.fitted.solver.model
 
     @property
     def count(self) -> int:
@@ -106,7 +106,7 @@ class Request:
         """In a linear model, the weights on the fitted residuals that predict each row's, and the variance left."""
         model, z, offset = self.model, self.fitted.maximum.z, log_scale(self.columns)
         if (structure := model.residual) is None:
-            sigma2 = cast(LinearEstimator, self.fitted.estimator).variance(self.fitted.maximum)
+            sigma2 = cast(LinearSolver, self.fitted.solver).variance(self.fitted.maximum)
             return None, sigma2 * np.exp(2 * (0.0 if offset is None else offset)) + np.zeros(self.count)
         term = self.residual or structure.term
         cells = residual_cells(term, self.predictors.get("dispersion"), offset)
@@ -180,7 +180,7 @@ class Request:
         is_used = False
         for k, (term, placement) in enumerate(model.placed):
             if term.predictor == name and (term.is_flat or reads_random):
-                parts[k], unshared = term.loadings(predictor, Point(maximum.z, maximum.axes), placement)
+                parts[k], unshared = term.loadings(predictor, ModelPoint(maximum.z, maximum.axes), placement)
                 noise = noise if term.is_flat else noise + unshared
                 is_used |= term.is_flat or self.uses_groups
         return sparse.hstack(parts, "csr") if is_used else None, noise

@@ -12,13 +12,14 @@ from jaxmle.models.errors import Fitted, WideScores
 from jaxmle.numerics.dual import Dual
 from jaxmle.objective.rows import summed
 from jaxmle.regression.equations import prior_factor
-from jaxmle.regression.general import GeneralEstimator
-from jaxmle.regression.maximum import Maximum, Method
+from jaxmle.regression.general import GeneralSolver
+from jaxmle.regression.maximum import Method
 from jaxmle.regression.solve import wide_effects
 from jaxmle.regression.specification import Specification
 from jaxmle.regression.terms.base import RandomTerm
 from jaxmle.regression.terms.groups import nests
-from jaxmle.regression.traced import TracedEstimator
+from jaxmle.regression.traced import TracedSolver
+from jaxmle.solver.solution import Solution
 
 # Where the levels of a wide factor cross other effects, each takes a pass over the rows: the most levels times rows.
 MOST_INFLUENCES = 2e10
@@ -34,7 +35,7 @@ def independent_clusters(model: Specification, cluster: Any) -> np.ndarray | Non
     if frame.residual:
         groups.setdefault(frame.residual.group, frame.residual.codes)
     if model.response.latents[0].entries:
-        groups["latent()"] = TracedEstimator(model, Method()).expanded.row_units
+        groups["latent()"] = TracedSolver(model, Method()).expanded.row_units
     if cluster is None and not groups:
         return None
     if cluster is None or (isinstance(cluster, str) and cluster in groups):
@@ -54,16 +55,16 @@ def independent_clusters(model: Specification, cluster: Any) -> np.ndarray | Non
     return codes
 
 
-def with_sandwich(fitted: Fitted, codes: np.ndarray | None) -> tuple[Maximum, WideScores | None]:
+def with_sandwich(fitted: Fitted, codes: np.ndarray | None) -> tuple[Solution, WideScores | None]:
     """The fit with a sandwich for its errors, and what a wide factor needs beside that.
 
     `codes` holds each row's cluster, or is None for independent rows. A linear model's variance parameters keep the
     errors that the model gives them.
     """
-    solver, maximum = fitted.estimator, fitted.maximum
+    solver, maximum = fitted.solver, fitted.maximum
     model, frame, size = solver.model, solver.model.frame, len(maximum.z)
     is_mixed = model.effects or model.response.latents[0].size
-    if isinstance(solver, GeneralEstimator) and is_mixed and (solver.method.reml or model.wide_blocks):
+    if isinstance(solver, GeneralSolver) and is_mixed and (solver.method.reml or model.wide_blocks):
         cause = "REML ties" if solver.method.reml else "A fixed factor of many levels ties"
         raise ValueError(
             f"{cause} a glmm's clusters together, so they have no scores. Fit with reml=False, or bootstrap."
@@ -79,21 +80,21 @@ def with_sandwich(fitted: Fitted, codes: np.ndarray | None) -> tuple[Maximum, Wi
     adds = sparse.csr_array((weights, (np.arange(frame.nrows) if codes is None else codes, np.arange(frame.nrows))))
     unit = 1.0 if maximum.dispersion is None else maximum.dispersion
     of_rows: dict[int, np.ndarray]  # each row's score in each direction of its density
-    if isinstance(solver, TracedEstimator):
+    if isinstance(solver, TracedSolver):
         scores, of_rows = adds @ solver.scores(maximum), {}
-    elif solver.method.quadrature > 1 and isinstance(solver, GeneralEstimator) and codes is not None:
+    elif solver.method.quadrature > 1 and isinstance(solver, GeneralSolver) and codes is not None:
         clusters, of_blocks = nests(solver.blocks.codes, codes), solver.block_scores(maximum)
         scores, of_rows = summed(clusters, of_blocks.T, adds.shape[0]).T, {}  # type: ignore[arg-type]
     else:
         scores, of_rows = np.zeros((adds.shape[0], size)), solver.row_scores(maximum)
-        rows = solver.own_rows if isinstance(solver, GeneralEstimator) else None
+        rows = solver.observed_rows if isinstance(solver, GeneralSolver) else None
         for k, row_scores in of_rows.items():
             if rows:
                 span, X = rows.spans[k], rows.designs[k]
             else:
                 span, X = model.spans.coefficients["mean"], frame.mean.fixed.matrix
             scores[:, span.start : span.stop] += (adds * row_scores) @ (np.ones((frame.nrows, 1)) if X is None else X)
-        if isinstance(solver, GeneralEstimator) and model.effects and codes is not None:
+        if isinstance(solver, GeneralSolver) and model.effects and codes is not None:
             scores += _of_variances(solver, maximum, codes)
 
     of_wide: Any = None  # sparse: each cluster's score for each level of a wide factor
@@ -126,7 +127,7 @@ def _row_groups(term: RandomTerm, nrows: int) -> np.ndarray:
     return np.zeros(nrows, int) if term.groups is None else term.groups
 
 
-def _of_variances(solver: GeneralEstimator, maximum: Maximum, codes: np.ndarray) -> np.ndarray:
+def _of_variances(solver: GeneralSolver, maximum: Solution, codes: np.ndarray) -> np.ndarray:
     """Each cluster's score in the covariances' coordinates under Laplace's method, in shape (clusters, coordinates).
 
     Every term of that gradient belongs to the effects of one cluster, so the terms are summed by their `owner`.

@@ -28,7 +28,7 @@ def simulate(fitted: Fitted, count: int, rng: np.random.Generator, given: Named 
     The random effects are new, unless the predictors are `given`. Categories are drawn as their positions. A row with
     `freq_weights` gets a column for each repeat.
     """
-    model, z = fitted.estimator.model, fitted.maximum.z
+    model, z = fitted.solver.model, fitted.maximum.z
     frame, response = model.frame, model.response
     if not response.is_ready_made or fitted.maximum.dispersion is not None:
         raise ValueError(
@@ -70,7 +70,7 @@ def _from_family(response: FamilyResponse, p: Named, d: Named, rng: np.random.Ge
     if not response.zeros:
         return draws
     is_zero = rng.logistic(size=shape) < p.get(response.zeros, -np.inf)
-    if response.zeros == "hurdle" and response.has_own_zeros:
+    if response.zeros == "hurdle" and response.family_has_zeros:
         redrawn = (draws == 0) & ~is_zero
         draws[redrawn] = _positive(jax.tree.map(lambda leaf: leaf[redrawn], member), int(redrawn.sum()), rng)
     return np.where(is_zero, 0.0, draws)
@@ -96,7 +96,7 @@ def _quantile_past_zero(member: Family, share: Array) -> Array:
 
 def _new_effects(fitted: Fitted, count: int, rng: np.random.Generator) -> Iterator[tuple[str, np.ndarray]]:
     """Yield for each random term its predictor's name, and what new effects add to it, in shape (count, rows)."""
-    model, maximum = fitted.estimator.model, fitted.maximum
+    model, maximum = fitted.solver.model, fitted.maximum
     prior = Prior.at(model.covariances, maximum.z, maximum.axes)
     sigma = np.exp(maximum.z[model.spans.scalars.start]) if model.is_relative else 1.0
     precisions = iter(prior.precisions)

@@ -9,7 +9,7 @@ import pandas as pd
 from jaxmle.models.degrees import KENWARD_ROGER, KNAPP_HARTUNG, SATTERTHWAITE, Z
 from jaxmle.models.meta import is_meta_analysis
 from jaxmle.problem.messages import listing
-from jaxmle.regression.components import Component, Point
+from jaxmle.regression.components import Component, ModelPoint
 from jaxmle.regression.response import FamilyResponse
 from jaxmle.regression.specification import Specification
 from jaxmle.results.summary import Summary, summarize
@@ -165,7 +165,7 @@ def _singularities(fit: Any) -> Iterator[str]:
     """A note for each grouping factor whose covariance is singular, and for a sigma of zero."""
     model, known = fit.model, dict(zip(fit._parameters.names, fit._columns[0], strict=True))
     for factor, placement in model.unstructured:
-        roots = [root for root, _ in factor.user_roots(Point.of(fit._solution), placement)]
+        roots = [root for root, _ in factor.user_roots(ModelPoint.of(fit._solution), placement)]
         rank, width = sum((root != 0).any(0).sum() for root in roots), sum(map(len, roots))
         if rank < width:
             parts = [part for part in fit._errors.components if part.path[1:] == (factor.name,)]

@@ -10,20 +10,21 @@ import numpy as np
 from jaxmle.inference.ends import Surfaces, Work
 from jaxmle.inference.profile import Surface
 from jaxmle.numerics.arrays import Array, namespace, take
-from jaxmle.regression.maximum import Maximum, Responses, rows_of
+from jaxmle.regression.maximum import Responses
 from jaxmle.regression.parameters import Parameters
 from jaxmle.regression.restriction import Anchor, Restriction
-from jaxmle.regression.solve import Estimator, estimator_of, own_response
+from jaxmle.regression.solve import Solver, observed_response, solver_of
 from jaxmle.running.blocks import in_blocks
 from jaxmle.solver.newton import Point, Task
+from jaxmle.solver.solution import Solution, rows_of
 
 _BLOCK_NUMBERS = 2**21
 
 
-def surface(solver: Estimator, maximum: Maximum, refit: Callable[[np.ndarray, np.ndarray], Any]) -> Surface:
+def surface(solver: Solver, maximum: Solution, refit: Callable[[np.ndarray, np.ndarray], Any]) -> Surface:
     """One fit's objective around its maximum, for profiling. `refit` fits again from some coordinates and axes."""
     restriction, parameters = solver.surface_restriction, Parameters(solver.model)
-    objectives, task, top, given = _around(solver, own_response(solver.model), rows_of(maximum, None))
+    objectives, task, top, given = _around(solver, observed_response(solver.model), rows_of(maximum, None))
     task, floor, given = take(task, 0), restriction.floor, rows_of(given, 0)
     return Surface(
         partial(_scaled, objectives.member(0).evaluate, _unit(maximum)),
@@ -35,7 +36,7 @@ def surface(solver: Estimator, maximum: Maximum, refit: Callable[[np.ndarray, np
     )
 
 
-def on_surfaces(solver: Estimator, responses: Responses, maxima: Maximum, work: Work) -> np.ndarray:
+def on_surfaces(solver: Solver, responses: Responses, maxima: Solution, work: Work) -> np.ndarray:
     """Call `work` on the objectives of many responses, a block at a time, and gather what it gives for each."""
     count, parameters = len(maxima.z), Parameters(solver.model)
 
@@ -54,9 +55,9 @@ def on_surfaces(solver: Estimator, responses: Responses, maxima: Maximum, work: 
         return work(Surfaces(members, evaluate, task, top, quantities, given))
 
     @cache
-    def by_rule(nodes: int) -> Estimator:
+    def by_rule(nodes: int) -> Solver:
         is_same = nodes == solver.method.quadrature
-        return solver if is_same else estimator_of(solver.model, solver.method.by_rule(nodes))
+        return solver if is_same else solver_of(solver.model, solver.method.by_rule(nodes))
 
     # The responses of a block share their rule of quadrature.
     nodes, numbers = np.ones(count) if maxima.nodes is None else maxima.nodes, solver.work + maxima.root[0].size
@@ -67,7 +68,7 @@ def on_surfaces(solver: Estimator, responses: Responses, maxima: Maximum, work: 
     return in_blocks(((members, partial(block, members)) for members in blocks), count)
 
 
-def _around(solver: Estimator, responses: Responses, maxima: Maximum) -> tuple[Any, Task, np.ndarray, list[np.ndarray]]:
+def _around(solver: Solver, responses: Responses, maxima: Solution) -> tuple[Any, Task, np.ndarray, list[np.ndarray]]:
     """Set up the objectives of some responses near their maxima.
 
     Returns:
@@ -76,7 +77,7 @@ def _around(solver: Estimator, responses: Responses, maxima: Maximum) -> tuple[A
     """
     model, z, axes, restriction = solver.model, maxima.z.copy(), maxima.axes, solver.surface_restriction
     if restriction.is_empty:
-        axes, z[:, model.spans.theta] = model.triangles.turned(z[:, model.spans.theta], axes)
+        axes, z[:, model.spans.theta] = model.triangles.in_principal_axes(z[:, model.spans.theta], axes)
     objectives, start = solver.surface(responses)
     has_edges = restriction.is_absolute or not model.is_relative
     task = restriction.task(objectives.objective, z, axes, is_start=False)
@@ -103,7 +104,7 @@ def _whole(restriction: Restriction, w: Array, z: Array, axes: Array, *anchor: A
     return namespace(z, w).where(np.isin(np.arange(len(z)), free), w[places], z), axes
 
 
-def _unit(maximum: Maximum) -> Any:
+def _unit(maximum: Solution) -> Any:
     return 1.0 if maximum.dispersion is None else maximum.dispersion
 
 

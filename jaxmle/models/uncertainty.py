@@ -13,12 +13,12 @@ from jaxmle.models.errors import Errors, Fitted, WideErrors
 from jaxmle.models.estimates import basis_coefficients, components_of
 from jaxmle.models.kenward_roger import as_errors, kenward_roger
 from jaxmle.problem.parameter_map import ParameterMap
-from jaxmle.regression.linear import LinearEstimator
-from jaxmle.regression.maximum import Maximum, rows_of
+from jaxmle.regression.linear import LinearSolver
 from jaxmle.regression.parameters import Component, Parameters
-from jaxmle.regression.solve import Estimator
+from jaxmle.regression.solve import Solver
 from jaxmle.regression.specification import Specification
 from jaxmle.results.uncertainty import MOST_IN_COV, Uncertainty
+from jaxmle.solver.solution import Solution, rows_of
 from jaxmle.tracing.settings import double_precision
 
 
@@ -26,10 +26,10 @@ from jaxmle.tracing.settings import double_precision
 class RegressionUncertainty(Uncertainty):
     """The one source of errors for a regression's tables, contrasts, tests of terms, means and predictions."""
 
-    solution: Maximum  # its errors are without Knapp and Hartung's factor
+    solution: Solution  # its errors are without Knapp and Hartung's factor
     parameters: Parameters
     reported: ParameterMap
-    solver: Callable[[], Estimator]  # built only where the effects are needed
+    solver: Callable[[], Solver]  # built only where the effects are needed
     labels: Any  # of the responses, if there are many
     _fitted: dict[str | None, Fitted] = field(default_factory=dict, init=False)
 
@@ -115,7 +115,7 @@ class RegressionUncertainty(Uncertainty):
         """The three results of `kenward_roger`, each with any axis of responses first."""
         if not self.model.is_linear or self.model.wide_blocks:
             raise ValueError("Kenward and Roger's method is for lmm, without a fixed factor of very many levels.")
-        batch, solver = self.solution.status.shape, cast(LinearEstimator, self.solver())
+        batch, solver = self.solution.status.shape, cast(LinearSolver, self.solver())
         if not solver.method.reml:
             raise ValueError("Kenward and Roger's method is for REML fits. Refit with reml=True.")
         if self.sandwich:

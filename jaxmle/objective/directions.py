@@ -14,7 +14,7 @@ from jax import lax
 
 from jaxmle.numerics.arrays import Array
 from jaxmle.policy import policy
-from jaxmle.tracing.operations import Kind
+from jaxmle.tracing.operations import OpKind
 from jaxmle.tracing.partials import Partials, up_to_second
 from jaxmle.tracing.program import Op, Program
 from jaxmle.tracing.substitutes import apply
@@ -156,7 +156,7 @@ def _stays_apart(program: Program, vector: int) -> bool:
 def _is_elementwise(op: Op) -> bool:
     if op.name == "custom_jvp_call":
         return all(map(_is_elementwise, op.bodies[0].ops))
-    return op.facts.kind is Kind.ELEMENTWISE or (
+    return op.facts.kind is OpKind.ELEMENTWISE or (
         op.name == "broadcast_in_dim" and not op.params["broadcast_dimensions"]
     )
 

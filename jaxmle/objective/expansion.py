@@ -10,13 +10,13 @@ import numpy as np
 from jaxmle.linalg.blocks import Partition
 from jaxmle.numerics.linalg import identity, inverse_root, matmul, transpose
 from jaxmle.objective.hessian import Pattern
-from jaxmle.objective.laplace import Laplace
+from jaxmle.objective.laplace import SparseLaplace
 
 # The step of the differences in t, in standard errors. That in x is 1, so that they see what the integral sees.
 _STEP = 0.01
 
 
-def next_term(laplace: Laplace, pattern: Pattern, blocks: Partition, t: np.ndarray, u: np.ndarray) -> np.ndarray:
+def next_term(laplace: SparseLaplace, pattern: Pattern, blocks: Partition, t: np.ndarray, u: np.ndarray) -> np.ndarray:
     """The term for each block, in shape (blocks,), at the parameters `t` and the mode `u`."""
     rows, columns, members = pattern.sources % pattern.size, pattern.columns, blocks.members
     width, count = members.shape
@@ -35,7 +35,7 @@ def next_term(laplace: Laplace, pattern: Pattern, blocks: Partition, t: np.ndarr
 
 
 def next_term_slopes(
-    laplace: Laplace, pattern: Pattern, blocks: Partition, t: np.ndarray, u: np.ndarray, root: np.ndarray
+    laplace: SparseLaplace, pattern: Pattern, blocks: Partition, t: np.ndarray, u: np.ndarray, root: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """`next_term`, and its slopes along the columns of `root`, in shape (columns, blocks), with the mode following."""
     here, path = next_term(laplace, pattern, blocks, t, u), laplace.conditional(t, u)[1]

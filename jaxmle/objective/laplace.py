@@ -26,9 +26,9 @@ from jaxmle.numerics.arrays import Array, Numeric
 from jaxmle.objective.hessian import Pattern, index_batches, map_stacked
 from jaxmle.objective.joint import Joint, changes, kernel
 from jaxmle.objective.marginal import Mode
-from jaxmle.objective.quadrature import Blocks, Quadrature
+from jaxmle.objective.quadrature import BlockQuadrature, Blocks
 from jaxmle.objective.units import Units, log_pivots
-from jaxmle.solver.mode import Search, find_mode, padded, scrambled
+from jaxmle.solver.mode import ModeSearch, find_mode, padded, scrambled
 from jaxmle.solver.newton import Point
 from jaxmle.solver.status import INTERIOR, INVALID
 from jaxmle.tracing.program import Program
@@ -36,7 +36,7 @@ from jaxmle.tracing.program import Program
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Structure:
+class LatentStructure:
     """A joint log-likelihood and the pattern of its Hessian in the inner coordinates.
 
     The programs take t, u, the model's arguments and `constants`. Where `completion` is given, it appends to u the
@@ -51,7 +51,7 @@ class Structure:
     blocks: Blocks | None = None  # for quadrature
     units: Units | None = None  # where independent units have weights
 
-    def mapped(self) -> "Structure":
+    def mapped(self) -> "LatentStructure":
         """For each array, whether it has an axis of datasets."""
         flags = jax.tree.map(lambda _: False, self)
         owners = self.blocks and [indices.ndim > 1 for indices in self.blocks.owners]
@@ -59,7 +59,7 @@ class Structure:
         return replace(flags, blocks=flags.blocks and flags.blocks._replace(owners=owners), units=units)
 
 
-class Laplace:
+class SparseLaplace:
     """The marginal objective on one dataset, as a function of the outer coordinates t.
 
     `arrays` are the leaves of the model's arguments, and `largest` is the size of the terms' largest array. A `rule`
@@ -67,7 +67,12 @@ class Laplace:
     """
 
     def __init__(
-        self, structure: Structure, arrays: Sequence[Array], largest: int, rule: Quadrature | None, traced: bool
+        self,
+        structure: LatentStructure,
+        arrays: Sequence[Array],
+        largest: int,
+        rule: BlockQuadrature | None,
+        traced: bool,
     ) -> None:
         self._structure, self._pattern, self._xp = structure, structure.pattern, jnp if traced else np
         self._joint = Joint(structure.joint, [*arrays, *structure.constants], structure.pattern, largest, traced)
@@ -188,7 +193,7 @@ class Laplace:
             return self._xp.zeros((0, len(u)))
         return factor.solve(self._over_directions(partial(self._joint.cross_derivative, t, u), np.eye(len(t))))
 
-    def _find_mode(self, t: Array, last: Array) -> Search:
+    def _find_mode(self, t: Array, last: Array) -> ModeSearch:
         """Search for the mode at `t`, from the `last` one.
 
         On the host it first tries where the tangent at that mode points, if the step is short enough to trust it.
@@ -223,7 +228,7 @@ class CorrectionInputs(NamedTuple):
 
 
 def corrections(
-    rule: Quadrature | None, given: CorrectionInputs, t: Array, u: Array, entries: Array
+    rule: BlockQuadrature | None, given: CorrectionInputs, t: Array, u: Array, entries: Array
 ) -> tuple[Numeric, Numeric]:
     """What quadrature adds to G, and what the units' weights add to F."""
     blocks, units, inputs = given
@@ -234,7 +239,7 @@ def corrections(
     return of_rule, 0.0 if units is None else units.excess([t, u, *inputs])
 
 
-def _correction_slope(rule: Quadrature | None, t: Array, u: Array, entries: Array, given: CorrectionInputs) -> Any:
+def _correction_slope(rule: BlockQuadrature | None, t: Array, u: Array, entries: Array, given: CorrectionInputs) -> Any:
     """The gradient of both corrections together in t, u and the entries; and their values."""
 
     def total(*point: Array) -> tuple[Numeric, tuple[Numeric, Numeric]]:
@@ -244,13 +249,13 @@ def _correction_slope(rule: Quadrature | None, t: Array, u: Array, entries: Arra
     return jax.grad(total, (0, 1, 2), has_aux=True)(t, u, entries)
 
 
-def _correction_change(rule: Quadrature | None, *arguments: Any) -> Any:
+def _correction_change(rule: BlockQuadrature | None, *arguments: Any) -> Any:
     """The changes of that gradient. The arguments are t, u and the entries, directions for each, and the inputs."""
     slope = lambda t, u, entries: _correction_slope(rule, t, u, entries, arguments[6])[0]
     return changes(slope, arguments[:3], arguments[3:6], True)
 
 
-def _correction_scores(rule: Quadrature | None, *arguments: Any) -> Array:
+def _correction_scores(rule: BlockQuadrature | None, *arguments: Any) -> Array:
     """Each unit's part in the changes of the corrections, in shape (directions, units), for the same arguments.
 
     The corrections are linear in the weights, so a unit's part is the slope in its weight.

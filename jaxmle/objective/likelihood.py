@@ -14,7 +14,7 @@ import numpy as np
 
 from jaxmle.numerics.arrays import Array, is_traced
 from jaxmle.numerics.promotion import callers_promotion
-from jaxmle.objective.model import Model
+from jaxmle.objective.model import TracedModel
 from jaxmle.objective.terms import Terms
 from jaxmle.problem.constraints import Setting, Simplex
 from jaxmle.problem.data import working_type
@@ -225,10 +225,10 @@ def trace_penalty(penalty: Callable[[Any], Array] | None, layout: Layout) -> Tra
     return _trace(negated, layout, [], "penalty")
 
 
-def build_model(layout: Layout, terms: Terms, penalty: Traced | None) -> Model:
+def build_model(layout: Layout, terms: Terms, penalty: Traced | None) -> TracedModel:
     """The model of these terms and this penalty, with the layout's numbers of outer and inner coordinates."""
     counts = layout.outer, layout.count(integrated=True), layout.count(integrated=True, latent=True)
-    return Model(terms, penalty and penalty.terms, *counts)
+    return TracedModel(terms, penalty and penalty.terms, *counts)
 
 
 def trial_call(loglik: Callable[[Any, Any], Array], init: Callable[[Any], Any]) -> Callable[[Callable[[], Any]], Any]:
@@ -337,7 +337,7 @@ def _trace(function: Callable[..., Array], layout: Layout, types: Sequence[jax.S
                 gauge += entry.constraint.gauge(z, setting)
         return function(layout.structure.unflatten(values), gauge, arrays[first_data:])
 
-    program, used, captured = take_snapshot(from_coordinates, [*pieces, *settings, *types], len(pieces), name)[:3]
+    program, used, captured = take_snapshot(from_coordinates, [*pieces, *settings, *types], len(pieces), name)
     terms = Terms(program, tuple(range(layout.spans[k].start, layout.spans[k].stop) for k in free))
     settings_used = tuple(k - len(pieces) for k in used if len(pieces) <= k < first_data)
     data_used = tuple(k - first_data for k in used if k >= first_data)

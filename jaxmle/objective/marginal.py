@@ -24,7 +24,7 @@ import numpy as np
 
 from jaxmle.numerics.arrays import Array, namespace, take
 from jaxmle.numerics.linalg import diagonal, inverse_root, matmul, transpose
-from jaxmle.objective.terms import Part, map_within
+from jaxmle.objective.terms import SumPart, map_within
 from jaxmle.policy import policy
 from jaxmle.solver.climbing import climb, climb_each
 from jaxmle.solver.implicit import follow_maximum
@@ -103,25 +103,25 @@ def map_sparing(function: Callable[[Array], Any], items: Array, size_of_each: in
     return map_within(jax.checkpoint(function, prevent_cse=False) if is_large else function, items, size_of_each)
 
 
-def _conditional(part: Part, u: Array, t: Array) -> tuple[Array, Array, Array]:
+def _conditional(part: SumPart, u: Array, t: Array) -> tuple[Array, Array, Array]:
     """The joint log-likelihood, with its gradient and Hessian in u at a fixed t."""
     return part.given(t).derivatives(u)
 
 
-def _whitened(part: Part, u: Array, root: Array, directions: int) -> Array:
+def _whitened(part: SumPart, u: Array, root: Array, directions: int) -> Array:
     """A = root' N root, for a part whose outer coordinates are given."""
     products = map_sparing(partial(part.curvature, u), root.T, part.terms.largest * (1 + directions))
     return -products @ root
 
 
-def _first_changes(part: Part, u: Array, t: Array, root: Array) -> tuple[Array, Array]:
+def _first_changes(part: SumPart, u: Array, t: Array, root: Array) -> tuple[Array, Array]:
     """F_ut, and the slope of A's trace in u."""
     in_t = jax.jacrev if "custom_vjp_call" in part.terms.uses else jax.jacfwd
     cross = in_t(lambda t: part.given(t).slope(u)[1])(t)
     return cross, part.gradient(lambda u: (jnp.trace(_whitened(part.given(t), u, root, 0)), ()), u)[0]
 
 
-def _expansion(part: Part, u: Array, t: Array, root: Array, path: Array, adjoint: Array) -> tuple[Array, ...]:
+def _expansion(part: SumPart, u: Array, t: Array, root: Array, path: Array, adjoint: Array) -> tuple[Array, ...]:
     """Along the tangent of the mode's path: S with its first two derivatives, and the first of A."""
 
     def lagrangian(delta: Array) -> tuple[Array, tuple[Array, Array]]:

@@ -10,10 +10,10 @@ import jax
 import numpy as np
 
 from jaxmle.numerics.arrays import Array, namespace
-from jaxmle.objective.laplace import Laplace, Structure
+from jaxmle.objective.laplace import LatentStructure, SparseLaplace
 from jaxmle.objective.marginal import Mode, marginalize
-from jaxmle.objective.quadrature import Quadrature
-from jaxmle.objective.terms import Part, Terms
+from jaxmle.objective.quadrature import BlockQuadrature
+from jaxmle.objective.terms import SumPart, Terms
 from jaxmle.solver.newton import Point
 
 
@@ -23,7 +23,7 @@ class Arguments(NamedTuple):
     inputs: Sequence[Array]
     weights: Array | None
     penalty_inputs: Sequence[Array]
-    structure: Structure | None = None  # of the latents; without one their Hessian is dense
+    structure: LatentStructure | None = None  # of the latents; without one their Hessian is dense
 
 
 class Extras(NamedTuple):
@@ -44,7 +44,7 @@ class Sums(Protocol):
 
 
 @dataclass(frozen=True)
-class Model:
+class TracedModel:
     """A traced log-likelihood and penalty, without their data.
 
     The coordinates come in three runs: so many `outer` ones that are maximized, the `fixed_effects` that REML
@@ -57,19 +57,19 @@ class Model:
     outer: int
     fixed_effects: int
     latents: int
-    quadrature: Quadrature | None = None
+    quadrature: BlockQuadrature | None = None
 
     @property
     def inner(self) -> int:
         return self.fixed_effects + self.latents
 
     @property
-    def joint(self) -> "Model":
+    def joint(self) -> "TracedModel":
         """The same model with nothing integrated out."""
         return replace(self, outer=self.outer + self.inner, fixed_effects=0, latents=0, quadrature=None)
 
     @property
-    def all_inner(self) -> "Model":
+    def all_inner(self) -> "TracedModel":
         """The same sum with every coordinate taken for a latent, so that its sparse Hessian can be found."""
         return replace(self, outer=0, fixed_effects=0, latents=self.outer + self.inner)
 
@@ -78,7 +78,7 @@ class Model:
         return self.terms.is_kinked or (self.penalty is not None and self.penalty.is_kinked)
 
     @property
-    def rounded(self) -> "Model":
+    def rounded(self) -> "TracedModel":
         """The same model with its corners rounded, as `solver.kinks` takes it."""
         terms, penalty = replace(self.terms, is_rounded=True), self.penalty and replace(self.penalty, is_rounded=True)
         return replace(self, terms=terms, penalty=penalty, outer=2 * self.outer + 1)
@@ -98,44 +98,44 @@ class Model:
         return jax.tree.map(operator.add, result, sums.penalty(function, *arguments))
 
     def evaluate(
-        self, sums: Sums, z: Array, extras: Extras, differentiable: bool = False, laplace: Laplace | None = None
+        self, sums: Sums, z: Array, extras: Extras, differentiable: bool = False, laplace: SparseLaplace | None = None
     ) -> Point:
         """The objective at the outer coordinates `z`, with its gradient and Hessian, and new `Extras` as `aux`.
 
         The inner coordinates are integrated out by `laplace`, or densely without one.
         """
         if extras.mode is None:
-            point = Point(*self.total(sums, Part.derivatives, z))._replace(aux=None)
+            point = Point(*self.total(sums, SumPart.derivatives, z))._replace(aux=None)
         else:
             dense = partial(marginalize, partial(self.total, sums), differentiable=differentiable)
             point = (laplace or dense)(z, extras.mode)
             z = namespace(z, point).concatenate([z, point.aux.z])
-        return point._replace(aux=Extras(None if self.penalty is None else -sums.penalty(Part.value, z), point.aux))
+        return point._replace(aux=Extras(None if self.penalty is None else -sums.penalty(SumPart.value, z), point.aux))
 
-    def laplace(self, arguments: Arguments, traced: bool = False) -> Laplace | None:
+    def laplace(self, arguments: Arguments, traced: bool = False) -> SparseLaplace | None:
         """The marginal objective on these data, if the inner coordinates have a structure."""
         if arguments.structure is None or not self.inner:
             return None
         arrays = jax.tree.leaves(arguments._replace(structure=None))
-        return Laplace(arguments.structure, arrays, self.terms.largest, self.quadrature, traced)
+        return SparseLaplace(arguments.structure, arrays, self.terms.largest, self.quadrature, traced)
 
     def __call__(self, z: Array, extras: Extras, arguments: Arguments) -> Point:
         return self.evaluate(Whole(self, arguments), z, extras, laplace=self.laplace(arguments, traced=True))
 
     def slope(self, z: Array, extras: Extras, arguments: Arguments) -> tuple[Array, Array]:
         """The value and the gradient, without a Hessian where none is needed on the way."""
-        return self(z, extras, arguments)[:2] if self.inner else self.total(Whole(self, arguments), Part.slope, z)
+        return self(z, extras, arguments)[:2] if self.inner else self.total(Whole(self, arguments), SumPart.slope, z)
 
 
 class Whole(NamedTuple):
     """The sums of a model whose data are all at hand, under a trace."""
 
-    model: Model
+    model: TracedModel
     arguments: Arguments
 
     def rows(self, function: Callable[..., Any], *arguments: Array) -> Any:
-        return function(Part(self.model.terms, self.arguments.inputs, self.arguments.weights), *arguments)
+        return function(SumPart(self.model.terms, self.arguments.inputs, self.arguments.weights), *arguments)
 
     def penalty(self, function: Callable[..., Any], *arguments: Array) -> Any:
         assert self.model.penalty is not None
-        return function(Part(self.model.penalty, self.arguments.penalty_inputs), *arguments)
+        return function(SumPart(self.model.penalty, self.arguments.penalty_inputs), *arguments)

@@ -12,7 +12,7 @@ from jaxmle.numerics.arrays import Array, is_traced
 from jaxmle.numerics.promotion import standard_promotion
 from jaxmle.objective.rows import consecutive
 from jaxmle.problem import trees
-from jaxmle.problem.constraints import Covariance, Simplex
+from jaxmle.problem.constraints import PositiveDefinite, Simplex
 from jaxmle.problem.messages import choose
 from jaxmle.problem.parameter_map import ParameterMap
 from jaxmle.problem.parameters import Entry
@@ -145,7 +145,7 @@ def _completed(entry: Entry, value: Array, is_given: Array) -> Array:
     An entry of a covariance sets its mirror image. The rest of a simplex keep their proportions and make up the total;
     where there is no rest, the given shares are scaled to sum to 1.
     """
-    if isinstance(entry.constraint, Covariance):
+    if isinstance(entry.constraint, PositiveDefinite):
         mirrored = jnp.where(is_given.mT & ~is_given, value.mT, value)
         return (mirrored + mirrored.mT) / 2
     if not isinstance(entry.constraint, Simplex):

@@ -27,7 +27,7 @@ class Blocks(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Quadrature:
+class BlockQuadrature:
     """The joint objective cut in two, so that all blocks can move at once and each one's gain can be read.
 
     `head` computes the summands, whose elements each belong to one block. `tail` adds them up.

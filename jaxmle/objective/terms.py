@@ -79,18 +79,18 @@ class Terms:
         ]
 
 
-class Part(NamedTuple):
+class SumPart(NamedTuple):
     """Terms with their inputs: some rows of the data, or a penalty."""
 
     terms: Terms
     inputs: Sequence[Array]
     weights: Array | None = None
 
-    def given(self, first: Array) -> "Part":
+    def given(self, first: Array) -> "SumPart":
         """The part as a function of the coordinates after `first`. What depends on `first` alone is held fixed."""
         pairs = zip(self.terms.spans, self.terms.program.slots, strict=False)
         pieces = [first[span.start : span.stop].reshape(slot.shape) for span, slot in pairs if span.start < len(first)]
-        return Part(self.terms.given(len(first)), [*pieces, *self.inputs], self.weights)
+        return SumPart(self.terms.given(len(first)), [*pieces, *self.inputs], self.weights)
 
     def value(self, z: Array) -> Array:
         """The weighted sum of the terms at the coordinates `z`."""

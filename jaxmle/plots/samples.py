@@ -13,7 +13,7 @@ from jaxmle.fitting.estimator import LikelihoodEstimator
 from jaxmle.models.diagnostics import standard_residuals
 from jaxmle.models.distribution_fit import DistributionFit
 from jaxmle.models.one_fit import RegressionFit
-from jaxmle.objective.terms import Part
+from jaxmle.objective.terms import SumPart
 from jaxmle.plots.axes import DATA, GUIDE, MODEL, dots, labelled, require_fit
 from jaxmle.results.fit import Fit
 from jaxmle.results.wald import normal_quantile
@@ -150,7 +150,7 @@ def _of_function(fit: Fit) -> Curve:
         raise ValueError(f"{refusal}.")
     x = np.asarray(problem.data.arrays[columns[0]], float)
     weights = np.ones(len(x)) if problem.weights is None else np.asarray(problem.weights, float)
-    x, weights, total = x[weights > 0], weights[weights > 0], source.engine.rows(Part.value, source.solution.z)
+    x, weights, total = x[weights > 0], weights[weights > 0], source.engine.rows(SumPart.value, source.solution.z)
 
     def density(points: np.ndarray) -> np.ndarray:
         arrays = [*problem.data.arrays]

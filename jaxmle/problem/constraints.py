@@ -243,7 +243,7 @@ class Ordered(Constraint):
         return np.where(np.arange(setting.start.shape[-1]) > 0, LOWER_EDGE, NO_EDGE)
 
 
-class Covariance(Constraint):
+class PositiveDefinite(Constraint):
     """A positive definite matrix, whose coordinates are its Cholesky factor with the logarithm of the diagonal."""
 
     requirement = "be a symmetric positive definite matrix"
@@ -310,7 +310,7 @@ class Parameter:
 
 
 @dataclass(frozen=True, eq=False)
-class Predictor:
+class FormulaParameter:
     """An entry of `init` that a formula gives for each row. `predictor` makes one, and describes the fields."""
 
     formula: str
@@ -322,7 +322,7 @@ class Predictor:
 
 def predictor(
     formula: str, start: float = 0.0, *, known_cov: Any = None, known_precision: Any = None, kinds: Any = None
-) -> Predictor:
+) -> FormulaParameter:
     """A parameter with a value for each row, given by a one-sided formula such as `"~ soil + (1 | tree)"`.
 
     It has no link: the log-likelihood applies one. `start` is its starting value in every row. The other options are
@@ -330,15 +330,15 @@ def predictor(
     """
     if np.ndim(start) or not np.isfinite(start):
         raise ValueError(f"A predictor's start is one finite number, its value in every row, not {start!r}.")
-    return Predictor(formula, float(start), known_cov, known_precision, kinds)
+    return FormulaParameter(formula, float(start), known_cov, known_precision, kinds)
 
 
 def has_predictors(init: Any) -> bool:
-    return any(isinstance(leaf, Predictor) for leaf in jax.tree.leaves(init))
+    return any(isinstance(leaf, FormulaParameter) for leaf in jax.tree.leaves(init))
 
 
 def _wrap(value: Any) -> Parameter:
-    if isinstance(value, Predictor):
+    if isinstance(value, FormulaParameter):
         raise ValueError("A predictor takes no constraint. Apply a link, such as jax.numpy.exp, in the log-likelihood.")
     return value if isinstance(value, Parameter) else Parameter(value)
 
@@ -380,7 +380,7 @@ def ordered(value: Any) -> Parameter:
 
 def covariance(value: Any) -> Parameter:
     """A positive definite matrix, or a stack of them."""
-    return _constrain(value, Covariance())
+    return _constrain(value, PositiveDefinite())
 
 
 def fixed(value: Any, where: Any = True) -> Parameter:

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxmle.numerics.arrays import Array, namespace
 from jaxmle.problem import trees
-from jaxmle.problem.constraints import Covariance, Parameter, Simplex, fixed
+from jaxmle.problem.constraints import Parameter, PositiveDefinite, Simplex, fixed
 from jaxmle.problem.messages import choose
 from jaxmle.problem.parameters import read_init
 
@@ -40,7 +40,7 @@ def with_held(init: Any, fix: Mapping[str, Any] | None, values: Sequence[Array] 
                 given.flat[position], is_held.flat[position] = _numbers(label, unmatched.pop(label), ()), True
         xp = namespace(start)
         start, is_held = xp.where(is_held, given, start), is_held | entry.fixed
-        if isinstance(entry.constraint, Covariance):
+        if isinstance(entry.constraint, PositiveDefinite):
             start = xp.tril(start) + xp.tril(start, -1).mT
         if isinstance(entry.constraint, Simplex):
             # The free entries are rescaled to the probability that the held ones leave.

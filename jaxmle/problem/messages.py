@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
-from jaxmle.tracing.program import OWN_FOLDER
+from jaxmle.tracing.program import PACKAGE_FOLDER
 
 Choice = TypeVar("Choice")
 
@@ -33,7 +33,9 @@ def warn(message: str) -> None:
     if _is_quiet.get():
         return
     frames = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(inspect.currentframe()))
-    warnings.warn(message, stacklevel=1 + len(list(itertools.takewhile(lambda f: f.startswith(OWN_FOLDER), frames))))
+    warnings.warn(
+        message, stacklevel=1 + len(list(itertools.takewhile(lambda f: f.startswith(PACKAGE_FOLDER), frames)))
+    )
 
 
 def listing(names: list[str], most: int = 8) -> str:

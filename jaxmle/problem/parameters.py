@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxmle.numerics.arrays import Array, Numeric, is_traced, namespace
 from jaxmle.problem import trees
-from jaxmle.problem.constraints import Constraint, Covariance, Parameter, Predictor, Setting, Simplex
+from jaxmle.problem.constraints import Constraint, FormulaParameter, Parameter, PositiveDefinite, Setting, Simplex
 
 
 @dataclass(frozen=True, eq=False)
@@ -174,7 +174,7 @@ def read_init(init: Any, reml: str | Iterable[str] | None, dtype: Any) -> tuple[
     integrated = _reml_names(reml, names)
     entries, settings = [], []
     for name, leaf in zip(names, leaves, strict=True):
-        if isinstance(leaf, Predictor):
+        if isinstance(leaf, FormulaParameter):
             raise ValueError(
                 f"{name} is a predictor(), which only fit and fit_many take, in an init that is no function."
             )
@@ -249,7 +249,7 @@ def _setting(name: str, parameter: Parameter, dtype: Any) -> Setting:
         )
     except (TypeError, ValueError):
         raise ValueError(f"In init, the bounds and the mask of {name} must match its shape, {start.shape}.") from None
-    if isinstance(parameter.constraint, Covariance):
+    if isinstance(parameter.constraint, PositiveDefinite):
         if start.ndim < 2 or start.shape[-1] != start.shape[-2]:
             raise ValueError(f"In init, the covariance {name} must be a square matrix, but has shape {start.shape}.")
         held = held | held.mT

@@ -24,13 +24,14 @@ from jaxmle.objective.derivatives import Derivatives
 from jaxmle.objective.quadrature import hermite_grid
 from jaxmle.objective.rows import Rows, summed
 from jaxmle.regression.blocks import EffectBlocks
-from jaxmle.regression.general import GeneralEstimator
+from jaxmle.regression.general import GeneralSolver
 from jaxmle.regression.laplace import Modes
-from jaxmle.regression.maximum import Maximum, Responses, Start, own_response, rows_of, with_response
-from jaxmle.regression.parameters import Parameters, Point
+from jaxmle.regression.maximum import Responses, Start, observed_response, with_response
+from jaxmle.regression.parameters import ModelPoint, Parameters
 from jaxmle.regression.prior import Prior
 from jaxmle.regression.stacking import StackedRows
 from jaxmle.running.refinement import TOLERATED_SHIFT, WIDEST_CHECKED, Report, refined, shift
+from jaxmle.solver.solution import Solution, rows_of
 from jaxmle.solver.status import INVALID, KINK, UNBOUNDED, UNIDENTIFIED, UNKNOWN
 from jaxmle.tracing.partials import Index
 
@@ -49,12 +50,12 @@ SHORTFALL = 3.0
 class WithModes(NamedTuple):
     """Maxima, with the modes of their effects and the slopes of those in the coordinates."""
 
-    maximum: Maximum
+    maximum: Solution
     mode: np.ndarray  # (responses, effects)
     path: np.ndarray  # (responses, coordinates, effects)
 
     @classmethod
-    def of(cls, maximum: Maximum, modes: Modes) -> "WithModes":
+    def of(cls, maximum: Solution, modes: Modes) -> "WithModes":
         return cls(maximum, modes.u.T, np.moveaxis(modes.path, -1, 0))
 
     def stepped(self, active: np.ndarray, gradient: np.ndarray) -> "WithModes":
@@ -65,10 +66,10 @@ class WithModes(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class CheckedEstimator(GeneralEstimator):
+class CheckedSolver(GeneralSolver):
     """A solver that uses Laplace's method, or quadrature for each response whose estimates depend on that choice."""
 
-    def _solve(self, responses: Responses, capacity: int, device: Any, start: Start) -> Maximum:
+    def _solve(self, responses: Responses, capacity: int, device: Any, start: Start) -> Solution:
         maximum, modes = self.maximize(responses, capacity, device, start)
         if (blocks := EffectBlocks.of(self.system, WIDEST_CHECKED)) is None:
             return maximum
@@ -80,7 +81,7 @@ class CheckedEstimator(GeneralEstimator):
 class _EffectIntegration:
     """The `Integration` that `refined` needs, for a batch of responses. `active` marks those on which to work."""
 
-    estimator: GeneralEstimator
+    solver: GeneralSolver
     blocks: EffectBlocks
     responses: Responses
     device: Any
@@ -92,7 +93,7 @@ class _EffectIntegration:
 
     def is_due(self, fit: WithModes) -> np.ndarray:
         """Whether quadrature may move an estimate by its standard error, or find a maximum that Laplace's lacks."""
-        maximum, model = fit.maximum, self.estimator.model
+        maximum, model = fit.maximum, self.solver.model
         # A family's separation, or a group's, is there by any rule.
         is_final = np.isin(maximum.status, (INVALID, UNIDENTIFIED)) | (~maximum.converged & (maximum.cause == KINK))
         is_final |= (maximum.status == UNBOUNDED) & (maximum.cause == UNKNOWN) & model.response.is_ready_made
@@ -120,8 +121,8 @@ class _EffectIntegration:
 
     def report(self, fit: WithModes) -> Report:
         """The reported parameters and their standard errors, by which a shift is measured."""
-        maximum, parameters = fit.maximum, Parameters(self.estimator.model)
-        point, dense = Point.of(maximum), slice(parameters.dense)
+        maximum, parameters = fit.maximum, Parameters(self.solver.model)
+        point, dense = ModelPoint.of(maximum), slice(parameters.dense)
         assert point.changes is not None
         values, spread = (array[..., dense] @ parameters.transform.T for array in (point.z, point.changes))
         components = parameters.components(point, values, spread)
@@ -134,13 +135,13 @@ class _EffectIntegration:
     def step(self, fit: WithModes, nodes: int, active: np.ndarray) -> WithModes:
         """The fits after one Newton step on the likelihood by a rule of so many `nodes`."""
         maximum, gradient = rows_of(fit.maximum, active), self._posterior(fit, active).marginal_slope(nodes)
-        return fit.stepped(active, gradient - self.estimator.penalties.at(maximum.z, maximum.axes, order=1))
+        return fit.stepped(active, gradient - self.solver.penalties.at(maximum.z, maximum.axes, order=1))
 
     def solve(self, nodes: int, active: np.ndarray) -> WithModes:
         """Fit the active responses by this rule. The rows of the others are filled with copies, and mean nothing."""
-        estimator = GeneralEstimator(self.estimator.model, self.estimator.method.by_rule(nodes))
+        solver = GeneralSolver(self.solver.model, self.solver.method.by_rule(nodes))
         responses, start = rows_of((self.responses, self.start), active)
-        fits = WithModes.of(*estimator.maximize(responses, active.sum(), self.device, start))
+        fits = WithModes.of(*solver.maximize(responses, active.sum(), self.device, start))
         return rows_of(fits, np.cumsum(active) - 1)
 
     def select(self, condition: np.ndarray, chosen: WithModes, otherwise: WithModes) -> WithModes:
@@ -148,22 +149,22 @@ class _EffectIntegration:
 
     def _sampled_step(self, fit: WithModes, nodes: int, count: int, active: np.ndarray) -> WithModes:
         """Estimate `step` from what the rule adds to Laplace's gradient in a random sample of `count` blocks."""
-        model, blocks, gradients = self.estimator.model, self.blocks.members.shape[1], []
+        model, blocks, gradients = self.solver.model, self.blocks.members.shape[1], []
         rows = np.flatnonzero((np.random.default_rng(0).permutation(blocks) < count)[self.blocks.codes])
         for k in np.flatnonzero(active):
             alone = with_response(model, rows_of(self.responses, k)).take(rows, 0 * rows)
-            part, maximum = GeneralEstimator(alone, self.estimator.method), rows_of(fit.maximum, k)
+            part, maximum = GeneralSolver(alone, self.solver.method), rows_of(fit.maximum, k)
             at, its_blocks = part.at_mode(maximum), EffectBlocks.of(part.system, WIDEST_CHECKED)
             assert its_blocks is not None
-            sample = _EffectIntegration(part, its_blocks, own_response(alone), None, Start())
+            sample = _EffectIntegration(part, its_blocks, observed_response(alone), None, Start())
             posterior = sample._posterior(rows_of(WithModes(maximum, at.u, at.path), None), np.ones(1, bool))
             gradients.append(posterior.marginal_slope(nodes)[0] - at.slopes(None).of_z.value)
         return fit.stepped(active, np.array(gradients) * blocks / count)
 
     def _posterior(self, fit: WithModes, active: np.ndarray) -> "_BlockPosterior":
-        rows, per_response, _ = self.estimator.rows_for(rows_of(self.responses, active))
+        rows, per_response, _ = self.solver.rows_for(rows_of(self.responses, active))
         return _BlockPosterior(
-            self.estimator, self.blocks, rows, StackedRows(rows, per_response, active.sum()), rows_of(fit, active)
+            self.solver, self.blocks, rows, StackedRows(rows, per_response, active.sum()), rows_of(fit, active)
         )
 
 
@@ -174,7 +175,7 @@ class _BlockPosterior:
     A block's effects are written as u = mode + root @ x, so that Laplace's approximation makes x standard normal.
     """
 
-    estimator: GeneralEstimator
+    solver: GeneralSolver
     blocks: EffectBlocks
     rows: Rows
     stacked: StackedRows
@@ -201,7 +202,7 @@ class _BlockPosterior:
         By Fisher's identity it is the posterior mean of the joint log-likelihood's gradient. The posterior mean of the
         slope in the effects is zero, and adding that along the mode's path cancels most of the rule's error.
         """
-        system, codes, loadings = self.estimator.system, self.blocks.codes, self._whitened
+        system, codes, loadings = self.solver.system, self.blocks.codes, self._whitened
         assert system is not None
         first = [index for index in self.rows.indices if len(index) == 1]
         # Sums over the nodes, each with its weight: of 1, of x, of the rows' scores, and of those times x.
@@ -248,7 +249,7 @@ class _BlockPosterior:
 
     @cached_property
     def _priors(self) -> list[Prior]:
-        maximum, covariances = self.fit.maximum, self.estimator.model.covariances
+        maximum, covariances = self.fit.maximum, self.solver.model.covariances
         return [Prior.at(covariances, z, axes) for z, axes in zip(maximum.z, maximum.axes, strict=True)]
 
     @cached_property
@@ -256,8 +257,8 @@ class _BlockPosterior:
         """For each predictor that has effects, its slopes in the u of the row's block: (width, responses, rows)."""
         by_term = zip(*(prior.duals()[0] for prior in self._priors), strict=True)
         roots = [Dual(np.stack([root.value for root in of_term])) for of_term in by_term]
-        assert self.estimator.system is not None
-        return self.blocks.loadings(self.estimator.system, roots, self.blocks.indicators[:, None])
+        assert self.solver.system is not None
+        return self.blocks.loadings(self.solver.system, roots, self.blocks.indicators[:, None])
 
     @cached_property
     def _centre(self) -> np.ndarray:

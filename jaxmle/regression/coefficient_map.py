@@ -10,8 +10,8 @@ from scipy import sparse
 
 from jaxmle.numerics.arrays import Array, pytree
 from jaxmle.problem.natural import off_the_edge
-from jaxmle.regression.maximum import Maximum
 from jaxmle.regression.parameters import Parameters
+from jaxmle.solver.solution import Solution
 
 # A coefficient that runs to infinity is taken this many factors of e nearer its limit than the climb went.
 _TOWARDS_LIMIT = 12.0
@@ -33,7 +33,7 @@ class CoefficientMap:
     wide_places: Array  # positions of the reported coefficients of wide factors
 
     @classmethod
-    def of(cls, parameters: Parameters, maximum: Maximum, estimates: np.ndarray) -> Self:
+    def of(cls, parameters: Parameters, maximum: Solution, estimates: np.ndarray) -> Self:
         transform, dense = sparse.csr_array(parameters.transform), parameters.dense
         basis = np.r_[maximum.z[:dense], () if maximum.wide is None else maximum.wide]
         places = np.flatnonzero(abs(transform[:, :dense]).sum(1))

@@ -30,7 +30,7 @@ class Component(NamedTuple):
     setting: Setting | None = None  # its start and bounds, if each entry has one coordinate
 
 
-class Point(NamedTuple):
+class ModelPoint(NamedTuple):
     """A point among a model's coordinates. A fitted one also has its edges and its errors."""
 
     z: Array  # (size,)
@@ -41,7 +41,7 @@ class Point(NamedTuple):
     latent_variance: Array | None = None  # of each of those, given z
 
     @classmethod
-    def of(cls, maximum: Solution) -> "Point":
+    def of(cls, maximum: Solution) -> "ModelPoint":
         """The point at which a fit ended."""
         assert maximum.axes is not None
         changes = np.moveaxis(maximum.root, -1, 0)
@@ -53,7 +53,7 @@ def plain_entry(name: str, count: int) -> Entry:
     return Entry(name, Constraint(), np.zeros(count, bool), False, False)
 
 
-def of_latents(point: Point, layout: Layout, settings: list[Setting]) -> Iterator[Component]:
+def of_latents(point: ModelPoint, layout: Layout, settings: list[Setting]) -> Iterator[Component]:
     """Yield a component for each latent() parameter, with NaN where the point has no modes.
 
     Tables list no latent, so its spread only serves to carry the conditional standard error.
@@ -69,7 +69,7 @@ def of_latents(point: Point, layout: Layout, settings: list[Setting]) -> Iterato
         yield Component((entry.name,), entry, [], values, spread, coordinates=[])
 
 
-def of_layout(point: Point, layout: Layout, settings: list[Setting], span: range) -> Iterator[Component]:
+def of_layout(point: ModelPoint, layout: Layout, settings: list[Setting], span: range) -> Iterator[Component]:
     """A component for each parameter of a layout whose coordinates are in `span`."""
     for entry, within, setting in zip(layout.entries, layout.spans, settings, strict=True):
         part = slice(span.start + within.start, span.start + within.stop)

@@ -28,7 +28,7 @@ from jaxmle.numerics.arrays import pytree
 from jaxmle.policy import policy
 from jaxmle.regression.gaussian import GramExpansion
 from jaxmle.regression.prior import Prior
-from jaxmle.regression.system import Block
+from jaxmle.regression.system import DesignBlock
 
 # A standard deviation of zero is taken as this. All that is divided by it holds it as a factor, so no digit is lost.
 TINY = 1e-30
@@ -42,7 +42,7 @@ class Crossing:
     The largest factor's effects come first, and a symmetric matrix is held as its upper triangle.
     """
 
-    def __init__(self, blocks: Sequence[Block]) -> None:
+    def __init__(self, blocks: Sequence[DesignBlock]) -> None:
         order = np.argsort([-block.count for block in blocks], kind="stable")
         counts = [blocks[k].count for k in order]
         codes = [block.codes for block in blocks if block.codes is not None]
@@ -63,7 +63,7 @@ class Crossing:
         self.rest = sparse.triu(self.gram[self.first :, self.first :])  # Z₂'Z₂
 
     @classmethod
-    def of(cls, blocks: Sequence[Block]) -> "Crossing | None":
+    def of(cls, blocks: Sequence[DesignBlock]) -> "Crossing | None":
         """Their crossing, or None if the blocks are of another kind, or S would be mostly zeros or too large."""
         counts = sorted(block.count for block in blocks)
         is_plain = all(

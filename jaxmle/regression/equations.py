@@ -36,7 +36,7 @@ from jaxmle.numerics.arrays import Array, Numeric, is_traced, namespace, pytree,
 from jaxmle.numerics.dual import Dual
 from jaxmle.policy import policy
 from jaxmle.regression.gaussian import GramExpansion
-from jaxmle.regression.prior import Prior, Varying, in_turns
+from jaxmle.regression.prior import Prior, Varying, direction_batches
 from jaxmle.regression.stiffness import STIFF
 from jaxmle.regression.system import System, times
 
@@ -277,14 +277,14 @@ class Solved:
         """The coordinates' unit vectors, in batches that bound the memory for rows of the Hessian."""
         residual, system = self.equations.residual, self.equations.system
         numbers = (0 if residual is None else len(residual.left)) + (system.work if system else 0)
-        return in_turns(self.prior.size, numbers)
+        return direction_batches(self.prior.size, numbers)
 
     @cached_property
     def _of_residual(self) -> tuple[Array, Array]:
         """E' dP E and Z' dP E, each with a first axis of coordinates."""
         width, has_effects = len(self.errors), bool(self.equations.system)
         slopes, across = [], []
-        for dz in in_turns(self.prior.size, self.errors.size * bool(self.residual)):
+        for dz in direction_batches(self.prior.size, self.errors.size * bool(self.residual)):
             zeros = np.zeros((len(dz), 1, 1))
             if self.residual is None or (change := self.residual.dual(dz).change) is None:
                 slopes.append(np.zeros((len(dz), width, width)))

@@ -15,11 +15,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmle.numerics.arrays import Array, pytree
-from jaxmle.objective.laplace import Laplace
+from jaxmle.objective.laplace import SparseLaplace
 from jaxmle.objective.marginal import Mode
-from jaxmle.objective.model import Arguments, Extras, Model
+from jaxmle.objective.model import Arguments, Extras, TracedModel
 from jaxmle.objective.rows import consecutive
-from jaxmle.objective.terms import Part, Terms
+from jaxmle.objective.terms import SumPart, Terms
 from jaxmle.regression.plain_priors import plain_precision, plain_root
 from jaxmle.regression.prior import Aux
 from jaxmle.regression.specification import Specification
@@ -72,7 +72,7 @@ class ExpandedModel:
     nodes: int
 
     @property
-    def model(self) -> Model:
+    def model(self) -> TracedModel:
         """The joint log-likelihood as a program, with its numbers of outer and inner coordinates."""
         return self._structured[0]
 
@@ -153,7 +153,7 @@ class ExpandedModel:
         ]
 
     @cached_property
-    def _structured(self) -> tuple[Model, Arguments]:
+    def _structured(self) -> tuple[TracedModel, Arguments]:
         """The joint log-likelihood, traced, and its arguments with the structure of the inner coordinates."""
         model, dense = self.specification, self.directions.shape[1]
         size = model.axis_count
@@ -168,9 +168,11 @@ class ExpandedModel:
             t, coefficients, *u, latents = [next(remaining) if piece.size else piece for piece in pieces]
             return self._joint(t, coefficients, u, latents, *remaining)
 
-        program, _, captured, _ = take_snapshot(joint, [*given, *inputs], len(given) + len(inputs), "loglik")
+        program, _, captured = take_snapshot(joint, [*given, *inputs], len(given) + len(inputs), "loglik")
         spans = tuple(consecutive(piece.size for piece in given))
-        traced = Model(Terms(program, spans), None, len(self.free), dense, spans[-1].stop - len(self.free) - dense)
+        traced = TracedModel(
+            Terms(program, spans), None, len(self.free), dense, spans[-1].stop - len(self.free) - dense
+        )
         arguments = Arguments([*inputs, *captured], None, [])
         rule, structure = find_structure(traced, arguments, self.nodes) if traced.latents else (None, None)
         return replace(traced, quadrature=rule), arguments._replace(structure=structure)
@@ -224,10 +226,10 @@ class ExpandedObjective:
             return point._replace(aux=aux)
         mode, slope = InnerMode(*point.aux.mode), aux.fit_gradient
         if self.expanded.specification.triangles.count:
-            slope = engine.rows(Part.slope, np.r_[z, mode.z])[1][: len(z)]
+            slope = engine.rows(SumPart.slope, np.r_[z, mode.z])[1][: len(z)]
         return point._replace(aux=Aux(aux.axes, slope, mode))
 
-    def _along(self, axes: np.ndarray) -> tuple[WholeEngine, Laplace | None]:
+    def _along(self, axes: np.ndarray) -> tuple[WholeEngine, SparseLaplace | None]:
         """The axes change only between climbs, so what has been prepared for them is kept until they do."""
         if (last := vars(self).get("_last")) is None or not np.array_equal(last[0], axes):
             model, arguments = self.expanded.model, self.expanded.arguments(np.array(axes), self.lead, self.weights)
@@ -242,7 +244,7 @@ def spans_of(z: Array) -> Coordinates:
 
 def with_slopes(function: Callable[..., Array], z: np.ndarray, *others: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The vector `function(z, *others)`, and its slopes with a row for each entry of `z`."""
-    program, _, captured, _ = take_snapshot(function, [z, *others], 1 + len(others), "loglik")
+    program, _, captured = take_snapshot(function, [z, *others], 1 + len(others), "loglik")
     return compiled(_with_slopes, program)(z, [*others, *captured])
 
 

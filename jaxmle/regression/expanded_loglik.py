@@ -10,12 +10,12 @@ import numpy as np
 from jaxmle.inference.objective import dense_plan, marginal_loglik
 from jaxmle.linalg.plan import Plan
 from jaxmle.numerics.arrays import Array, pytree
-from jaxmle.objective.model import Arguments, Model
+from jaxmle.objective.model import Arguments, TracedModel
 from jaxmle.regression.coefficient_map import CoefficientMap
-from jaxmle.regression.maximum import Maximum
 from jaxmle.regression.natural import ConstrainedMap
 from jaxmle.regression.plain_priors import PlainPrior, ScaledPrior
-from jaxmle.regression.traced import TracedEstimator
+from jaxmle.regression.traced import TracedSolver
+from jaxmle.solver.solution import Solution
 
 
 @pytree("coefficient_leaves", "model")
@@ -32,14 +32,14 @@ class ExpandedLoglik:
     theta: Array
     free: Array  # the coordinates that are the model's outer ones
     lead: Array  # and those that REML integrates out
-    model: Model
+    model: TracedModel
     arguments: Arguments
     mode: Array  # of the inner coordinates, at the estimates
     plan: Plan | None
     constant: Array  # of REML's flat prior
 
     @classmethod
-    def of(cls, solver: TracedEstimator, maximum: Maximum, *maps: Any) -> Self:
+    def of(cls, solver: TracedSolver, maximum: Solution, *maps: Any) -> Self:
         """For the `maximum` of one response, given the first four fields."""
         model, (arguments, z) = solver.expanded.model, solver.at_maximum(maximum)
         theta, lead = 1.0 * np.equal(*solver.model.triangles.entries), np.setdiff1d(range(len(maximum.z)), solver.free)

@@ -20,32 +20,33 @@ from jaxmle.objective.quadrature import MOST_POINTS
 from jaxmle.objective.rows import Derivatives, Rows
 from jaxmle.policy import policy
 from jaxmle.regression.blocks import EffectBlocks
-from jaxmle.regression.endless import without_false_maxima
+from jaxmle.regression.false_maxima import without_false_maxima
 from jaxmle.regression.first_order import optimized
 from jaxmle.regression.independent import Independent
 from jaxmle.regression.kinked import Kinks
-from jaxmle.regression.laplace import AtMode, Laplace, higher_derivatives
+from jaxmle.regression.laplace import AtMode, RegressionLaplace, higher_derivatives
 from jaxmle.regression.limits import BarrierRows, Limits, barrier_weights, limit_gap
-from jaxmle.regression.maximum import Maximum, Method, Responses, Start, from_search, own_response
+from jaxmle.regression.maximum import Method, Responses, Start, from_search, observed_response
 from jaxmle.regression.named import started
 from jaxmle.regression.penalty import Penalties
 from jaxmle.regression.posterior import Posterior
 from jaxmle.regression.prior import Covariance, widest_root
-from jaxmle.regression.quadrature import Quadrature
+from jaxmle.regression.quadrature import RegressionQuadrature
 from jaxmle.regression.response import barrier_column
 from jaxmle.regression.restriction import Restriction
 from jaxmle.regression.running import Objectives
 from jaxmle.regression.sampling import is_representative, weighted_sample
-from jaxmle.regression.search import Found, Search, Variances
+from jaxmle.regression.search import Search, SearchResult, Variances
 from jaxmle.regression.specification import Specification
 from jaxmle.regression.stacking import StackedRows
 from jaxmle.regression.start import FLOOR
 from jaxmle.regression.subspace import undetermined_limits
-from jaxmle.regression.system import Block, System, build_system
+from jaxmle.regression.system import DesignBlock, System, build_system
 from jaxmle.running.runner import Runner
 from jaxmle.solver import status
 from jaxmle.solver.newton import Task, new_task
 from jaxmle.solver.shortcuts import NEAR
+from jaxmle.solver.solution import Solution
 from jaxmle.solver.verdict import judge
 from jaxmle.tracing.partials import Index
 from jaxmle.tracing.rowwise import rowwise
@@ -57,14 +58,14 @@ LARGEST_START = 1.2
 
 
 @dataclass(frozen=True, eq=False)
-class GeneralEstimator:
+class GeneralSolver:
     """The solver for a model that is not linear. Subclasses replace the rows or the objective."""
 
     model: Specification
     method: Method
     given_gap: float | None = None  # replaces the usual `gap`, as for rows that are only a part of those fitted
 
-    def solve(self, responses: Responses, capacity: int, device: Any, start: Start) -> Maximum:
+    def solve(self, responses: Responses, capacity: int, device: Any, start: Start) -> Solution:
         """Fit up to `capacity` responses on a JAX `device`, from one start. The result's axis of responses is first."""
         plan_width = self.system.plan.widest if self.system else 0
         widest = max(self.model.spans.size, widest_root(self.model.covariances), plan_width)
@@ -72,10 +73,10 @@ class GeneralEstimator:
         with blas_threads(widest, self.work < NEVER_THREADED):
             return self._solve(responses, capacity, device, start)
 
-    def _solve(self, responses: Responses, capacity: int, device: Any, start: Start) -> Maximum:
+    def _solve(self, responses: Responses, capacity: int, device: Any, start: Start) -> Solution:
         return self.maximize(responses, capacity, device, start)[0]
 
-    def maximize(self, responses: Responses, capacity: int, device: Any, start: Start) -> tuple[Maximum, Any]:
+    def maximize(self, responses: Responses, capacity: int, device: Any, start: Start) -> tuple[Solution, Any]:
         """Find the maxima with the method's number of nodes. Also return the modes of any latents there, or None."""
         model, first, restriction = self.model, self._integrated, self.restriction
         rows, per_response, is_valid = self.rows_for(responses)
@@ -147,20 +148,20 @@ class GeneralEstimator:
     def penalties(self) -> Penalties:
         return Penalties.of(self.model, self.method)
 
-    def own_start(self) -> np.ndarray:
+    def usual_start(self) -> np.ndarray:
         """The usual start (1, size) for the observed response, before any variances are set."""
-        return self._start(self.own_rows, own_response(self.model))
+        return self._start(self.observed_rows, observed_response(self.model))
 
-    def pearson_squares(self, maximum: Maximum, posterior: Posterior | None) -> float:
+    def pearson_squares(self, maximum: Solution, posterior: Posterior | None) -> float:
         """The sum of the squared Pearson residuals of one fit, for a quasi-likelihood's dispersion."""
-        frame, rows, response = self.model.frame, self.own_rows, self.model.response
+        frame, rows, response = self.model.frame, self.observed_rows, self.model.response
         of_effects = posterior.system.to_rows(Dual(posterior.modes))[0].value if posterior else 0
         eta = rows.predictors(maximum.z)[0] + of_effects
         scores, counts = rows.derivatives([eta], [(0,)])[0,], frame.columns.get("freq_weights", 1.0)
         information = rowwise(type(response).information, response)({"mean": eta}, frame.row_settings)
         return float((scores**2 / information / counts).sum())
 
-    def posterior(self, maximum: Maximum) -> Posterior | None:
+    def posterior(self, maximum: Solution) -> Posterior | None:
         """The normal approximation to the effects, given the data and one fit. None if the model has none."""
         if not self.model.blocks:
             return None
@@ -176,32 +177,34 @@ class GeneralEstimator:
             self._last_posterior[key] = posterior
         return posterior
 
-    def row_scores(self, maximum: Maximum) -> dict[int, np.ndarray]:
+    def row_scores(self, maximum: Solution) -> dict[int, np.ndarray]:
         """The slope (rows,) of the objective in each direction: each predictor and scalar, by its position."""
         if self.model.blocks:
             return {k: slope.value for k, slope in enumerate(self.at_mode(maximum).slopes(None).of_rows)}
-        derivatives = self.own_rows.derivatives(self.own_rows.predictors(maximum.z))
+        derivatives = self.observed_rows.derivatives(self.observed_rows.predictors(maximum.z))
         return {index[0]: values for index, values in derivatives.items() if len(index) == 1}
 
-    def block_scores(self, maximum: Maximum) -> np.ndarray:
+    def block_scores(self, maximum: Solution) -> np.ndarray:
         """By quadrature, the gradient of each of the `blocks`' terms: (blocks, coordinates)."""
         assert maximum.axes is not None
-        rule = Quadrature(self.at_mode(maximum).objective, self.blocks, self.method.quadrature)
+        rule = RegressionQuadrature(self.at_mode(maximum).objective, self.blocks, self.method.quadrature)
         return rule.scores(maximum.z, rule.first_aux(maximum.z, maximum.axes))
 
-    def at_mode(self, maximum: Maximum) -> AtMode:
+    def at_mode(self, maximum: Solution) -> AtMode:
         """Find the effects' mode for the observed response at one fit. No dense coefficient is integrated out."""
         assert maximum.axes is not None
-        laplace = Laplace(self.own_rows, self._plain_system, self.model.covariances, 0, self._maximizes_wide)
+        laplace = RegressionLaplace(
+            self.observed_rows, self._plain_system, self.model.covariances, 0, self._maximizes_wide
+        )
         aux = laplace.first_aux(maximum.z, maximum.axes)
         if maximum.wide is not None:
             aux.inner.u[-len(maximum.wide) :] = maximum.wide
         return laplace.at_mode(maximum.z, aux)
 
     @cached_property
-    def own_rows(self) -> Rows:
+    def observed_rows(self) -> Rows:
         """The rows' log-density for the observed response."""
-        rows, per_response, _ = self.rows_for(own_response(self.model))
+        rows, per_response, _ = self.rows_for(observed_response(self.model))
         return Objectives(rows, per_response, 0).member(0)
 
     @cached_property
@@ -212,7 +215,7 @@ class GeneralEstimator:
         for k, (name, predictor) in enumerate(model.frame.predictors.items()):
             X, space = predictor.fixed.matrix, model.subspaces.get(name)
             if name in self.method.reml and (X := X @ space.directions if space else X).size:
-                blocks.append(Block(k, X.shape[1], 1, None, X.T, is_flat=True))
+                blocks.append(DesignBlock(k, X.shape[1], 1, None, X.T, is_flat=True))
         return build_system(blocks, bool(self.method.reml)) if blocks else None
 
     @cached_property
@@ -282,7 +285,7 @@ class GeneralEstimator:
         blocks = [spaces[name].directions if name in spaces else np.eye(len(spans[name])) for name in self.method.reml]
         return linalg.block_diag(*blocks) if blocks else np.zeros((0, 0))
 
-    def _in_order(self, maximum: Maximum) -> Maximum:
+    def _in_order(self, maximum: Solution) -> Solution:
         """Put a fit whose coordinates are in `_order` back in the order of the model."""
         back = np.argsort(self._order)
         return maximum._replace(
@@ -369,11 +372,11 @@ class GeneralEstimator:
         objective: Any = Independent(rows)
         if self.system:
             covariances = model.covariances + [Covariance()] * (len(self.system.shapes) - len(model.covariances))
-            objective = Laplace(
+            objective = RegressionLaplace(
                 rows, self.system, covariances, self._integrated_directions.shape[1], self._maximizes_wide
             )
         if nodes > 1:
-            objective = Quadrature(objective, self.blocks, nodes)
+            objective = RegressionQuadrature(objective, self.blocks, nodes)
         numbers = self.work * (1 + (model.spans.size if self.system else 1))
         can_be_traced = not model.wide_blocks and (self.work < policy().most_traced_laplace or not self.system)
         is_simple = (
@@ -493,7 +496,9 @@ class GeneralEstimator:
             units += [np.broadcast_to(unit, variance.shape)] * term.is_unstructured
         return z, model.axes(np.tile(np.eye(model.triangles.size), (len(z), 1, 1)), np.concatenate(units).T)
 
-    def _search(self, run: Runner, task: Task, rows: Rows, per_response: list[np.ndarray], kinks: Kinks) -> Found:
+    def _search(
+        self, run: Runner, task: Task, rows: Rows, per_response: list[np.ndarray], kinks: Kinks
+    ) -> SearchResult:
         """Climb to the maxima, after any head start. With random effects, also search for higher ones and for zeros."""
         model, is_kinked, no = self.model, kinks.anywhere, np.zeros(len(task.budget), bool)
         near = optimized(self.method.optimizer, run, task)
@@ -517,7 +522,7 @@ class GeneralEstimator:
             # A subsample or an optimizer must not decide the answer.
             if near is not None and (has_failed := verdict.status >= status.UNIDENTIFIED).any():
                 verdict = select(has_failed, judge(run, task, is_kinked), verdict)
-            return Found(kinks.settle(run, task, verdict), np.zeros((0, len(no)), bool), no, no, no)
+            return SearchResult(kinks.settle(run, task, verdict), np.zeros((0, len(no)), bool), no, no, no)
         counts = model.level_counts
         variances = Variances(
             model.triangles,
@@ -547,7 +552,7 @@ class GeneralEstimator:
         """
         return run.head_start(task, 1.0 if self.work < 2 * self.model.frame.nrows else NEAR)
 
-    def _with_limits(self, maximum: Maximum, responses: Responses) -> Maximum:
+    def _with_limits(self, maximum: Solution, responses: Responses) -> Solution:
         """Record the directions in which coefficients are undetermined or run to a limit."""
         if self.model.is_part:
             spaces = [(self.model.spans.coefficients[name], space) for name, space in self.model.subspaces.items()]

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from jaxmle.numerics.arrays import Array, take
-from jaxmle.objective.model import Arguments, Model
+from jaxmle.objective.model import Arguments, TracedModel
 from jaxmle.objective.rows import Rows
 from jaxmle.objective.terms import Terms
 from jaxmle.regression.system import System
@@ -28,7 +28,7 @@ class Kinks(NamedTuple):
     anywhere: bool = False
     in_effects: bool = False  # Laplace's approximation does not see these, so no maximum on a kink is sought
     rows: Rows | None = None  # where the objective is their plain sum, whose corners can be rounded
-    whole: tuple[Model, Arguments] | None = None  # the same, for an objective that is one program already
+    whole: tuple[TracedModel, Arguments] | None = None  # the same, for an objective that is one program already
 
     @classmethod
     def of(cls, is_kinked: bool, rows: Rows | None, system: System | None, penalty: Program | None) -> "Kinks":
@@ -63,18 +63,18 @@ def kinked_effects(rows: Rows, system: System | None) -> list[int]:
     return [k for k in sorted(directions) if has_kink(rows.program, [k])]
 
 
-def _as_one_program(rows: Rows, task: Task) -> tuple[Model, Arguments]:
+def _as_one_program(rows: Rows, task: Task) -> tuple[TracedModel, Arguments]:
     """Trace all the rows as one function of z, since the scale on which a corner is rounded depends on them all."""
 
     def terms(z: Array) -> Array:
         moving = [jax.numpy.broadcast_to(eta, rows.count) for eta in rows.predictors(z)]
         return jax.vmap(lambda *row: rows.program.run([*row, *rows.shared])[0])(*moving, *rows.columns)
 
-    program, _, captured, _ = take_snapshot(terms, [task.z[:, 0]], 1, "loglik")
-    return Model(Terms(program, (range(len(task.z)),)), None, len(task.z), 0, 0), Arguments(captured, None, [])
+    program, _, captured = take_snapshot(terms, [task.z[:, 0]], 1, "loglik")
+    return TracedModel(Terms(program, (range(len(task.z)),)), None, len(task.z), 0, 0), Arguments(captured, None, [])
 
 
-def _by_rounding(model: Model, arguments: Arguments, task: Task, verdict: Verdict) -> Verdict:
+def _by_rounding(model: TracedModel, arguments: Arguments, task: Task, verdict: Verdict) -> Verdict:
     """Look for the maximum on a kink by rounding the corners of `model`, for a batch of one response."""
 
     def with_aux(verdict: Verdict, aux: Any) -> Verdict:

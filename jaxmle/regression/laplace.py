@@ -37,9 +37,9 @@ from jaxmle.numerics.arrays import Array, Flag, namespace, pytree
 from jaxmle.numerics.dual import Dual, linear
 from jaxmle.objective.derivatives import Derivatives
 from jaxmle.objective.rows import Rows, placed
-from jaxmle.regression.prior import Aux, Covariance, Prior, in_turns, widest_root
+from jaxmle.regression.prior import Aux, Covariance, Prior, direction_batches, widest_root
 from jaxmle.regression.system import System
-from jaxmle.solver.mode import CONVERGED, Search, find_mode, padded
+from jaxmle.solver.mode import CONVERGED, ModeSearch, find_mode, padded
 from jaxmle.solver.newton import Point
 from jaxmle.solver.status import INTERIOR
 from jaxmle.tracing.partials import Index
@@ -69,7 +69,7 @@ def higher_derivatives(directions: int, random: Sequence[int]) -> tuple[Index, .
 
 
 @pytree("dense", "corrects_fixed")
-class Laplace:
+class RegressionLaplace:
     """The approximate log-likelihood of one response, as an objective for Newton's method."""
 
     rows: Rows
@@ -194,12 +194,12 @@ class Slopes(NamedTuple):
 class AtMode:
     """The approximation and its derivatives at the coordinates `z`, each computed when it is first asked for."""
 
-    objective: Laplace
+    objective: RegressionLaplace
     z: Array
     prior: Prior
     etas: Sequence[Array]  # the predictors, with the effects
     known: dict[Index, Array]  # the rows' derivatives that the search has computed
-    search: Search
+    search: ModeSearch
     correction: Array | None  # the slope of the linear term that the search added to F
 
     @property
@@ -232,7 +232,7 @@ class AtMode:
     @property
     def direction_batches(self) -> list[np.ndarray]:
         """The coordinates' unit vectors, in batches that bound the memory for rows of the Hessian."""
-        return in_turns(len(self.z), self.objective.rows.count + self.objective.system.work)
+        return direction_batches(len(self.z), self.objective.rows.count + self.objective.system.work)
 
     @cached_property
     def fixed_gradient(self) -> Array:

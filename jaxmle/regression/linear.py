@@ -21,7 +21,7 @@ from jaxmle.regression.gaussian import Gaussian, GramSource
 from jaxmle.regression.information import unidentified
 from jaxmle.regression.kinked import Kinks
 from jaxmle.regression.levels import LevelQR, Rotation
-from jaxmle.regression.maximum import Maximum, Method, Responses, Start, from_search
+from jaxmle.regression.maximum import Method, Responses, Start, from_search
 from jaxmle.regression.named import named_coordinates, started
 from jaxmle.regression.penalty import Penalties
 from jaxmle.regression.posterior import Posterior
@@ -30,13 +30,14 @@ from jaxmle.regression.ranges import ranges_of
 from jaxmle.regression.reduction import Reduced, Reduction
 from jaxmle.regression.restriction import Restriction, needs_sigma
 from jaxmle.regression.running import Objectives
-from jaxmle.regression.search import Found, Search, Variances
+from jaxmle.regression.search import Search, SearchResult, Variances
 from jaxmle.regression.specification import Specification
 from jaxmle.regression.start import moment_start
 from jaxmle.regression.stiffness import STIFF
 from jaxmle.regression.subspace import Subspace
-from jaxmle.regression.system import Block, System, build_system
+from jaxmle.regression.system import DesignBlock, System, build_system
 from jaxmle.solver import status
+from jaxmle.solver.solution import Solution
 
 # A model is cheap to climb again if a step goes through at most this many numbers.
 CHEAP = 200_000
@@ -45,7 +46,7 @@ _RESOLVED = 2e14, 4e12
 
 
 @dataclass(frozen=True, eq=False)
-class LinearEstimator:
+class LinearSolver:
     """The solver of a linear mixed model. It caches what depends on the design alone, for any number of responses.
 
     The coefficients and sigma are profiled out, unless a penalty or a held value needs them as coordinates. Held
@@ -57,7 +58,7 @@ class LinearEstimator:
     method: Method
     is_full: bool = False
 
-    def solve(self, responses: Responses, capacity: int, device: Any, start: Start) -> Maximum:
+    def solve(self, responses: Responses, capacity: int, device: Any, start: Start) -> Solution:
         """Maximize the likelihood of each of up to `capacity` responses. The result has a first axis of responses.
 
         The `start` has both all the coordinates and the axes, or neither.
@@ -87,7 +88,7 @@ class LinearEstimator:
         cause = np.where(code == status.UNBOUNDED, status.COLLAPSE, maximum.cause)
         return maximum._replace(loglik=loglik, status=code, cause=cause, moves=maximum.root[:, :, self._width :].mT)
 
-    def _with_errors(self, objective: Gaussian, outcome: Found, start: np.ndarray) -> Maximum:
+    def _with_errors(self, objective: Gaussian, outcome: SearchResult, start: np.ndarray) -> Solution:
         """Complete the search's `outcome` with what was profiled out, and with the errors.
 
         The coefficients' covariance is sigma² (X'V⁻¹X)⁻¹, given the variances, as tests take it. `cov_spread` is its
@@ -155,7 +156,7 @@ class LinearEstimator:
         """From a row for each direction in which the coefficients are estimated, to one for each of the basis."""
         return rows if self._subspace is None else self._subspace.directions @ rows
 
-    def posterior(self, maximum: Maximum) -> Posterior | None:
+    def posterior(self, maximum: Solution) -> Posterior | None:
         """The distribution of the effects at one fit, or None if the model has none."""
         if self.system is None:
             return None
@@ -166,15 +167,15 @@ class LinearEstimator:
         roots, variance = solved.prior.duals()[0], self.variance(maximum)
         return Posterior(self.system, solved.factor, roots, modes[-1], slopes, variance, rounding)
 
-    def row_scores(self, maximum: Maximum) -> dict[int, np.ndarray]:
+    def row_scores(self, maximum: Solution) -> dict[int, np.ndarray]:
         """The log-likelihood's slope in each row's mean, at one fit: the inverse covariance times y - Xβ."""
         return {0: self._weighted(self.solved(maximum).weighted[-1]) / self.variance(maximum)}
 
-    def variance(self, maximum: Maximum) -> float:
+    def variance(self, maximum: Solution) -> float:
         """Sigma² at one fit if the variances are relative to it, and otherwise 1."""
         return float(np.exp(2 * maximum.z[self._width])) if self.model.is_relative else 1.0
 
-    def solved(self, maximum: Maximum) -> Solved:
+    def solved(self, maximum: Solution) -> Solved:
         """Henderson's equations at one fit, with its marginal residuals y - Xβ in place of the response."""
         frame, z = self.model.frame, maximum.z[self._width + self.model.is_relative :]
         y = np.zeros(frame.nrows) if frame.response is None else self._centred(Responses(frame.response[None]))[:, 0]
@@ -254,7 +255,7 @@ class LinearEstimator:
         return Crossing.of(self._blocks) if is_plain and not self._is_reduced else None
 
     @cached_property
-    def _blocks(self) -> list[Block]:
+    def _blocks(self) -> list[DesignBlock]:
         """The blocks of Z, with weighted rows."""
         if (scale := self._row_scale) is None:
             return self.model.blocks

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from jaxmle.linalg.cholesky import factorize
-from jaxmle.objective.model import Arguments, Model
+from jaxmle.objective.model import Arguments, TracedModel
 from jaxmle.regression.system import System
 
 # The most numbers in the columns of the inverse that are solved for at once.
@@ -24,7 +24,7 @@ class MarginalFactor:
 
     system: System
     times: Callable[[np.ndarray], np.ndarray]
-    model: Model
+    model: TracedModel
     arguments: Arguments
     z: np.ndarray
 

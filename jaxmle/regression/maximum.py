@@ -9,11 +9,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxmle.regression.search import Found
+from jaxmle.regression.search import SearchResult
 from jaxmle.regression.specification import Specification
 from jaxmle.solver.solution import Solution
-from jaxmle.solver.solution import rows_of as rows_of
-from jaxmle.solver.solution import stacked as stacked
 from jaxmle.solver.status import BOUNDARY
 
 # The logarithm of a standard deviation, less that of its start, that stands for zero.
@@ -56,10 +54,7 @@ class Responses(NamedTuple):
     weights: Any = None
 
 
-Maximum = Solution
-
-
-def own_response(model: Specification) -> Responses:
+def observed_response(model: Specification) -> Responses:
     """The response in the model's data, as a batch of one."""
     y = model.frame.response
     return Responses(np.zeros((1, 0)) if y is None else y[None])
@@ -72,8 +67,8 @@ def with_response(model: Specification, one: Responses) -> Specification:
 
 
 def from_search(
-    model: Specification, search: Found, start: np.ndarray, lead: np.ndarray, lead_root: np.ndarray
-) -> Maximum:
+    model: Specification, search: SearchResult, start: np.ndarray, lead: np.ndarray, lead_root: np.ndarray
+) -> Solution:
     """Build the solution, in all the coordinates and with the axis of responses first, from the end of a search.
 
     Args:

@@ -19,7 +19,7 @@ from jaxmle.objective.rows import consecutive
 from jaxmle.problem.constraints import positive
 from jaxmle.problem.parameter_map import ByName
 from jaxmle.problem.parameters import Layout, read_init
-from jaxmle.regression.components import Component, Point, of_latents, of_layout, plain_entry
+from jaxmle.regression.components import Component, ModelPoint, of_latents, of_layout, plain_entry
 from jaxmle.regression.specification import Specification
 
 
@@ -112,11 +112,11 @@ class Parameters:
     def catalogue(self) -> list[Component]:
         """The components with arbitrary values, for their names, limits and coordinates."""
         model = self.model
-        anywhere = Point(np.ones(model.spans.size), np.eye(model.axis_count))
+        anywhere = ModelPoint(np.ones(model.spans.size), np.eye(model.axis_count))
         with np.errstate(all="ignore"):
             return self.components(anywhere, np.zeros(len(self.coefficient_names)), None)
 
-    def components(self, point: Point, values: Array, spread: Array | None) -> list[Component]:
+    def components(self, point: ModelPoint, values: Array, spread: Array | None) -> list[Component]:
         """All the components at a point, in the order of `params`, given the user's coefficients and their spread."""
         model, parts = self.model, []
         spans = consecutive(len(names) for names, _ in self.coefficients.values())
@@ -144,7 +144,7 @@ class Parameters:
 
     def at(self, z: Array, axes: Array) -> list[Component]:
         """The components of one fit, as JAX functions of z and the axes. A wide coefficient reads as 0."""
-        return self.components(Point(z, axes), self.dense_transform @ z[: self.dense], None)
+        return self.components(ModelPoint(z, axes), self.dense_transform @ z[: self.dense], None)
 
     def tabled(self, z: Array, axes: Array) -> Array:
         """The entries that tables list, as one vector that is a JAX function of z and the axes."""
@@ -178,7 +178,7 @@ class Parameters:
         structure = jax.tree.structure((list(range(count)), tree) if count else tree)
         return Layout(structure, tuple(component.entry for component in components))
 
-    def _of_residuals(self, point: Point, structure: Structure) -> Iterator[Component]:
+    def _of_residuals(self, point: ModelPoint, structure: Structure) -> Iterator[Component]:
         """Sigma, and the parameters of the residuals' structure."""
         for part in of_layout(point, *structure.layout, self.model.spans.scalars):
             key, labels = structure.reported_name(part.entry), structure.labels(part.entry)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmle.numerics.arrays import Array, Flag, pytree
-from jaxmle.regression.components import Point
+from jaxmle.regression.components import ModelPoint
 from jaxmle.regression.maximum import VANISHED, Method
 from jaxmle.regression.parameters import Parameters
 from jaxmle.regression.response import Response
@@ -86,7 +86,7 @@ class Penalties(NamedTuple):
                 is_scale = np.isin(np.arange(len(z)), placement.span[: term.scale_count])
                 switch = axes[placement.axes.start, placement.axes.start]
                 z = z + is_scale * VANISHED * (1 - switch)
-            point = Point(z, axes, latents=latents)
+            point = ModelPoint(z, axes, latents=latents)
             components = parameters.components(point, transform @ z[: parameters.dense] + shifts, None)
             if (value := jnp.asarray(function(parameters.named(components)), float)).size != 1:
                 raise ValueError(f"penalty must return a scalar, but returned shape {value.shape}. Sum it.")
@@ -94,7 +94,7 @@ class Penalties(NamedTuple):
 
         point = [np.cos(np.arange(model.spans.size)) / 2, np.eye(count), shifts := np.zeros(len(transform))]
         latents = np.zeros(model.response.latents[0].size)
-        program, used, captured, _ = take_snapshot(of_coordinates, [*point, latents], len(point), "penalty")
+        program, used, captured = take_snapshot(of_coordinates, [*point, latents], len(point), "penalty")
         if len(used) > len(point):
             raise ValueError(
                 "The penalty reads latent() values, which are integrated out and so have no estimate to penalize. "

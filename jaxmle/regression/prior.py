@@ -166,7 +166,7 @@ def widest_root(covariances: Sequence[Covariance]) -> float:
     return max((each.matrix.count**0.5 for each in covariances if each.matrix is not None), default=0)
 
 
-def in_turns(size: int, numbers: int) -> list[np.ndarray]:
+def direction_batches(size: int, numbers: int) -> list[np.ndarray]:
     """The unit vectors of `size` coordinates, in batches `dz` that keep arrays of so many `numbers` for each small."""
     return np.array_split(np.eye(size), min(size, 1 + size * numbers // 2**20)) if size else []
 

@@ -24,7 +24,7 @@ from jaxmle.objective.marginal import map_sparing
 from jaxmle.objective.quadrature import hermite_grid
 from jaxmle.objective.rows import summed
 from jaxmle.regression.blocks import EffectBlocks
-from jaxmle.regression.laplace import Laplace
+from jaxmle.regression.laplace import RegressionLaplace
 from jaxmle.regression.prior import Aux, Prior
 from jaxmle.solver.newton import Point
 from jaxmle.solver.status import INTERIOR
@@ -33,10 +33,10 @@ from jaxmle.tracing.partials import Index
 
 
 @pytree("nodes")
-class Quadrature:
+class RegressionQuadrature:
     """The log-likelihood by a rule of so many `nodes` for each effect. `laplace` finds the modes that centre it."""
 
-    laplace: Laplace
+    laplace: RegressionLaplace
     blocks: EffectBlocks
     nodes: int
 
@@ -97,7 +97,7 @@ class Quadrature:
         return top + jnp.log(jnp.exp(terms - top).sum(0)) + sum(jnp.log(root[k, k]) for k in range(width))
 
 
-def _expand(z: Array, mode: Array, axes: Array, rule: Quadrature) -> tuple[Array, Array, Array]:
+def _expand(z: Array, mode: Array, axes: Array, rule: RegressionQuadrature) -> tuple[Array, Array, Array]:
     """The log-likelihood, its gradient and its Hessian."""
 
     def slope(z: Array) -> tuple[Array, tuple[Array, Array]]:
@@ -108,5 +108,5 @@ def _expand(z: Array, mode: Array, axes: Array, rule: Quadrature) -> tuple[Array
     return value, gradient, hessian
 
 
-def _scores(z: Array, mode: Array, axes: Array, rule: Quadrature) -> Array:
+def _scores(z: Array, mode: Array, axes: Array, rule: RegressionQuadrature) -> Array:
     return jax.jacfwd(rule.by_block)(z, mode, axes)

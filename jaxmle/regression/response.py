@@ -216,7 +216,7 @@ class FamilyResponse(Response):
         return self.link in (Inverse(), Sqrt()) or (self.link == Log() and self.takes_trials)
 
     @property
-    def has_own_zeros(self) -> bool:
+    def family_has_zeros(self) -> bool:
         """Whether the family itself gives zero a probability."""
         return self.family.support.has_zeros
 
@@ -229,7 +229,7 @@ class FamilyResponse(Response):
 
     def without_extra_zeros(self, y: np.ndarray) -> np.ndarray:
         """`y`, with a harmless value for each zero that only a wrapper can explain."""
-        return without_zeros(y) if self.zeros and not self.has_own_zeros else y
+        return without_zeros(y) if self.zeros and not self.family_has_zeros else y
 
     def logpdf(self, p: Named, d: Named) -> Array:
         y, excess = d["y"], None
@@ -306,7 +306,9 @@ class FamilyResponse(Response):
         """Start the predictors by least squares on the link's scale, and the scalars by the residuals' moments."""
         family, trials, mean = self.family, d.get("trials"), rowwise(self.link.mean)
         y, is_zero, row_weights = self.without_extra_zeros(d["y"]), d["y"] == 0, weights
-        shares_zeros = self.has_own_zeros and not self._loses_zeros  # Then half of them are taken to be the family's.
+        shares_zeros = (
+            self.family_has_zeros and not self._loses_zeros
+        )  # Then half of them are taken to be the family's.
         if self.zeros:
             weights = weights * np.where(is_zero, 0.5 * shares_zeros + 1e-12, 1.0)
         target = family.start_predictor(self.link, y, weights, trials)
@@ -335,7 +337,7 @@ class FamilyResponse(Response):
     @property
     def _loses_zeros(self) -> bool:
         """Whether a hurdle truncates the family."""
-        return self.zeros == "hurdle" and self.has_own_zeros
+        return self.zeros == "hurdle" and self.family_has_zeros
 
     def _predicted(self, p: Named, d: Named) -> Predicted:
         """Collect what determines the family's member in one row."""
@@ -389,5 +391,5 @@ def _density(response: Response, predictors: tuple[str, ...], columns: tuple[str
         return value * d["freq_weights"] if "freq_weights" in d else value
 
     count = len(directions) + len(columns)
-    program, _, captured, _ = take_snapshot(row, [np.zeros(())] * count, count, "The family")
+    program, _, captured = take_snapshot(row, [np.zeros(())] * count, count, "The family")
     return Density(program, columns, captured)

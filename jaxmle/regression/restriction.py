@@ -27,7 +27,7 @@ from jaxmle.regression.held_terms import HeldTerm
 from jaxmle.regression.named import named_coordinates
 from jaxmle.regression.prior import Aux
 from jaxmle.regression.running import Objectives
-from jaxmle.regression.search import Found, Variances
+from jaxmle.regression.search import SearchResult, Variances
 from jaxmle.regression.specification import Specification
 from jaxmle.regression.start import FLOOR
 from jaxmle.solver.newton import Evaluate, Point, Task, new_task
@@ -233,7 +233,7 @@ class Restriction:
             noise=within(variances.noise),
         )
 
-    def lifted(self, search: Found) -> Found:
+    def lifted(self, search: SearchResult) -> SearchResult:
         """Carry the end of a search from w back to the objective's coordinates. Its derivatives stay those in w."""
         if self.is_empty:
             return search
@@ -280,7 +280,7 @@ class Restriction:
             return Chart(*parts, [], None, 0)
         tail = len(self.edges) - int((self._linear.places < model.spans.scalars.start).sum())
         shapes = [(tail,), (len(back), len(back)), (len(self.free),), (size,), ()]
-        program, _, captured, _ = take_snapshot(self._theta, [np.zeros(shape) for shape in shapes], len(shapes), "fix")
+        program, _, captured = take_snapshot(self._theta, [np.zeros(shape) for shape in shapes], len(shapes), "fix")
         return Chart(*parts, captured, program, tail)
 
     def _theta(self, tail: Array, axes: Array, origin: Array, lengths: Array, log_sigma: Array) -> Array:

@@ -31,9 +31,11 @@ class Objectives(NamedTuple):
     def runner(self, capacity: int, device: Any = None) -> Runner:
         """Make the runner that climbs up to `capacity` responses. Blocks of one capacity share compiled programs."""
         if not policy().traces(capacity):
-            return Runner.in_turn(self.member, self.suits_compiler * policy().regression_saving(self.numbers), device)
+            return Runner.in_sequence(
+                self.member, self.suits_compiler * policy().regression_saving(self.numbers), device
+            )
         if not self.can_be_traced:
-            return Runner.in_turn(self.member)
+            return Runner.in_sequence(self.member)
         pad = lambda leaf, has_rows: padded(leaf, leaf.dtype, capacity, capacity) if has_rows else leaf
         data, lanes = jax.tree.map(pad, self.objective, self.mapped), policy().loop_lanes(self.numbers)
         return Runner.of_block(evaluate_tree, data, self.mapped, lanes, device, None)

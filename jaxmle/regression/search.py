@@ -15,7 +15,7 @@ import numpy as np
 from jaxmle.covariances.unstructured import Triangles
 from jaxmle.numerics.arrays import Array, Flag, Numeric, put, take
 from jaxmle.regression.ranges import Range, other_peaks
-from jaxmle.regression.rivals import CLEAR, margin
+from jaxmle.regression.variance_margin import CLEAR, margin
 from jaxmle.running.runner import Runner
 from jaxmle.running.solution import retreat
 from jaxmle.solver import status
@@ -64,7 +64,7 @@ class Variances(NamedTuple):
     settle_kinks: Callable[[Runner, Task, Verdict], Verdict] | None = None  # looks on the kinks after a failure
 
 
-class Found(NamedTuple):
+class SearchResult(NamedTuple):
     """The best maximum that the search has found for each response."""
 
     verdict: Verdict
@@ -85,14 +85,14 @@ class Search:
         terms = [(span.start <= effects) & (effects < span.stop) for span in self.triangles.term_spans]
         self.terms = np.array(terms, bool).reshape(len(terms), len(effects))
         no, verdict = np.zeros(len(task.budget), bool), self._judge(task, task.z if head_start is None else head_start)
-        self.best = Found(verdict, np.zeros((len(effects), len(no)), bool), no, no, no)
+        self.best = SearchResult(verdict, np.zeros((len(effects), len(no)), bool), no, no, no)
         # Separation is there for any start. A collapse may be Laplace's, at a mode that loses its curvature.
         is_settled = np.isin(verdict.status, (MAX_STEPS, INVALID)) | (
             (verdict.status == UNBOUNDED) & (verdict.cause == status.UNKNOWN)
         )
         self.is_open = (task.budget > 0) & (variances.is_exact | ~is_settled)
 
-    def finish(self) -> Found:
+    def finish(self) -> SearchResult:
         """Run every step of the search, and return the best maxima with their final status."""
         without = self._try_without_structures()
         self._walk_ranges(without, self.is_open)
@@ -411,14 +411,14 @@ class Search:
         task, verdict = take(self.task, which), take(self.best.verdict, which)
         fit, held = fit or verdict.fit, np.array(task.held)
         z: Array = np.where(is_fresh & ((verdict.side != 0) | ~verdict.converged), task.z, fit.z)
-        axes, theta = self.triangles.turned(fit.z[self.theta].T, np.moveaxis(fit.point.aux.axes, -1, 0))
+        axes, theta = self.triangles.in_principal_axes(fit.z[self.theta].T, np.moveaxis(fit.point.aux.axes, -1, 0))
         z[self.theta] = theta.T
         for k, span in enumerate(self.variances.structured):
             held[span] = self._switch(fit, k) == 0
         task = task._replace(z=z, held=held, aux=task.aux._replace(axes=np.moveaxis(axes, 0, -1)))
         return task, theta.T[self.rows == self.columns] ** 2
 
-    def _keep(self, which: np.ndarray, new: Found, is_kept: np.ndarray) -> None:
+    def _keep(self, which: np.ndarray, new: SearchResult, is_kept: np.ndarray) -> None:
         """Make `new` the best fit of those responses where `is_kept`, and add up the steps taken."""
         fit = new.verdict.fit
         fit = fit._replace(steps=fit.steps + self.best.verdict.fit.steps[which])

@@ -10,21 +10,22 @@ from scipy import sparse
 
 from jaxmle.numerics.arrays import Array
 from jaxmle.policy import policy
-from jaxmle.regression.checked import CheckedEstimator
-from jaxmle.regression.components import Point
-from jaxmle.regression.general import GeneralEstimator
-from jaxmle.regression.linear import LinearEstimator
-from jaxmle.regression.maximum import Maximum, Method, Responses, Start, own_response, rows_of, stacked, with_response
+from jaxmle.regression.checked import CheckedSolver
+from jaxmle.regression.components import ModelPoint
+from jaxmle.regression.general import GeneralSolver
+from jaxmle.regression.linear import LinearSolver
+from jaxmle.regression.maximum import Method, Responses, Start, observed_response, with_response
 from jaxmle.regression.parameters import Parameters
 from jaxmle.regression.posterior import Posterior
 from jaxmle.regression.restriction import held_terms, unestimated_count
 from jaxmle.regression.specification import Specification
-from jaxmle.regression.streamed import StreamedEstimator
-from jaxmle.regression.traced import TracedEstimator
+from jaxmle.regression.streamed import StreamedSolver
+from jaxmle.regression.traced import TracedSolver
 from jaxmle.running.blocks import block_capacity, in_blocks
+from jaxmle.solver.solution import Solution, rows_of, stacked
 from jaxmle.solver.status import BOUNDARY, INVALID
 
-Estimator = GeneralEstimator | LinearEstimator
+Solver = GeneralSolver | LinearSolver
 
 # Log-likelihoods closer than this are equal.
 _TIE = 1e-6
@@ -32,29 +33,29 @@ _TIE = 1e-6
 _DOUBTFUL = 4.0
 
 
-def estimator_of(model: Specification, method: Method) -> Estimator:
+def solver_of(model: Specification, method: Method) -> Solver:
     """Choose the solver for a model and a method."""
     if model.frame.batches:
-        return StreamedEstimator(model, method)
+        return StreamedSolver(model, method)
     if model.is_linear:
-        return LinearEstimator(model, method)
+        return LinearSolver(model, method)
     if model.response.is_traced_whole:
-        return TracedEstimator(model, method)
-    return (CheckedEstimator if method.checks_laplace and model.effects else GeneralEstimator)(model, method)
+        return TracedSolver(model, method)
+    return (CheckedSolver if method.checks_laplace and model.effects else GeneralSolver)(model, method)
 
 
-def solve_one(estimator: Estimator, start: Any = None) -> Maximum:
+def solve_one(solver: Solver, start: Any = None) -> Solution:
     """Fit the observed response. The result has a first axis of responses, of length 1.
 
     `start` is a `Start`, or a tuple of its first fields. It replaces the usual start and the method's further ones.
     """
-    best = _highest(estimator, own_response(estimator.model), 1, None, start and Start(*start))
-    return _finished(estimator, best, None)
+    best = _highest(solver, observed_response(solver.model), 1, None, start and Start(*start))
+    return _finished(solver, best, None)
 
 
-def solve_many(estimator: Estimator, responses: Responses, batch_size: int | None = None) -> Maximum:
+def solve_many(solver: Solver, responses: Responses, batch_size: int | None = None) -> Solution:
     """Fit a batch of responses, in blocks that run in parallel. The result has a first axis of responses."""
-    model, count, work = estimator.model, len(responses.values), estimator.work
+    model, count, work = solver.model, len(responses.values), solver.work
     size = model.spans.size + 1
     capacity = block_capacity(
         count,
@@ -64,9 +65,9 @@ def solve_many(estimator: Estimator, responses: Responses, batch_size: int | Non
     )
     capacity = capacity if policy().traces(count) else count
 
-    def block(members: slice, device: Any) -> Maximum:
+    def block(members: slice, device: Any) -> Solution:
         in_block = Responses(*(None if part is None else np.asarray(part[members]) for part in responses))
-        return _finished(estimator, _highest(estimator, in_block, capacity, device, None), in_block)
+        return _finished(solver, _highest(solver, in_block, capacity, device, None), in_block)
 
     blocks = [slice(first, min(count, first + capacity)) for first in range(0, count, capacity)]
     return in_blocks(((members, partial(block, members)) for members in blocks), count)
@@ -77,31 +78,31 @@ def wide_effects(model: Specification, posterior: Posterior) -> np.ndarray:
     return np.arange(posterior.system.spans[len(model.effects)].start, posterior.system.size)
 
 
-def _highest(estimator: Estimator, responses: Responses, capacity: int, device: Any, start: Start | None) -> Maximum:
+def _highest(solver: Solver, responses: Responses, capacity: int, device: Any, start: Start | None) -> Solution:
     """The highest verified maximum from all the starts, for each response of a block."""
     count = len(responses.values)
-    further = jax.tree.map(lambda leaf: np.repeat(leaf, count, 0), () if start else estimator.method.starts)
-    best = estimator.solve(responses, capacity, device, start or Start())
-    for other in (estimator.solve(responses, capacity, device, point) for point in further):
+    further = jax.tree.map(lambda leaf: np.repeat(leaf, count, 0), () if start else solver.method.starts)
+    best = solver.solve(responses, capacity, device, start or Start())
+    for other in (solver.solve(responses, capacity, device, point) for point in further):
         best = _chosen(_is_better(other, best), other, best)
-    best = _with_tied_zeros(estimator, best, responses, capacity, device)
-    if estimator.model.fix or estimator.model.is_part:
-        best = best._replace(redundant=np.full(count, unestimated_count(estimator.model)))
+    best = _with_tied_zeros(solver, best, responses, capacity, device)
+    if solver.model.fix or solver.model.is_part:
+        best = best._replace(redundant=np.full(count, unestimated_count(solver.model)))
     return best
 
 
 def _with_tied_zeros(
-    estimator: Estimator, best: Maximum, responses: Responses, capacity: int, device: Any, after: str = ""
-) -> Maximum:
+    solver: Solver, best: Solution, responses: Responses, capacity: int, device: Any, after: str = ""
+) -> Solution:
     """Try at zero each standard deviation that a held correlation ties to another, where it is not clear of zero.
 
     The search cannot, since the correlation loses its meaning there. Only names that sort `after` are tried, so that
     each set of zeros is fitted once.
     """
-    model = estimator.model
+    model = solver.model
     tied = [name for term in held_terms(model) for name in term.names] if model.fix else []
     for name in sorted(name for name in tied if name not in model.fix and name > after):
-        parameters, point = Parameters(model), Point.of(best)
+        parameters, point = Parameters(model), ModelPoint.of(best)
         with np.errstate(all="ignore"):
             parts = parameters.components(point, np.zeros((len(best.z), len(parameters.coefficient_names))), None)
             part = next(part for part in parts if name in part.names)
@@ -110,7 +111,7 @@ def _with_tied_zeros(
             sd, stderr = part.values[:, position], np.linalg.norm(part.spread, axis=0)[:, position]
         if (best.converged & (sd > _DOUBTFUL * stderr) & (stderr > 0)).all():
             continue
-        smaller = estimator_of(replace(model, fix={**model.fix, name: 0.0}), estimator.method)
+        smaller = solver_of(replace(model, fix={**model.fix, name: 0.0}), solver.method)
         other = smaller.solve(responses, capacity, device, Start())
         other = _with_tied_zeros(smaller, other, responses, capacity, device, name)
         is_zero = other.converged & ~(best.objective > other.objective + _TIE)
@@ -118,28 +119,28 @@ def _with_tied_zeros(
     return best
 
 
-def _is_better(new: Maximum, old: Maximum) -> np.ndarray:
+def _is_better(new: Solution, old: Solution) -> np.ndarray:
     """For each response, whether `new` is verified where `old` is not, or else is higher."""
     is_higher = (new.objective > old.objective + _TIE) | (old.status == INVALID)
     return np.where(new.converged == old.converged, is_higher, new.converged)
 
 
-def _chosen(condition: np.ndarray, new: Maximum, old: Maximum) -> Maximum:
+def _chosen(condition: np.ndarray, new: Solution, old: Solution) -> Solution:
     return jax.tree.map(lambda a, b: np.where(condition, a.T, b.T).T, new, old)
 
 
-def _finished(estimator: Estimator, maximum: Maximum, responses: Responses | None) -> Maximum:
+def _finished(solver: Solver, maximum: Solution, responses: Responses | None) -> Solution:
     """Add what must be computed one response at a time: wide coefficients, and Pearson's dispersion.
 
     `responses` is None for the observed one.
     """
-    model, parts = estimator.model, []
+    model, parts = solver.model, []
     if not model.wide_blocks and not model.response.is_quasi:
         return maximum
     for k in range(len(maximum.z)):
-        fit, solver = rows_of(maximum, k), estimator
+        fit, solver = rows_of(maximum, k), solver
         if responses is not None:
-            solver = estimator_of(with_response(model, rows_of(responses, k)), estimator.method)
+            solver = solver_of(with_response(model, rows_of(responses, k)), solver.method)
         posterior = solver.posterior(fit) if fit.converged else None
         if model.wide_blocks:
             count = sum(block.count for block in model.wide_blocks)
@@ -149,7 +150,7 @@ def _finished(estimator: Estimator, maximum: Maximum, responses: Responses | Non
                 variances = posterior.variances(sparse.eye_array(posterior.system.size, format="csr")[places])
                 wide = [posterior.modes[places], posterior.slopes[:, places].T @ fit.root, variances]
             fit = fit._replace(wide=wide[0], wide_root=wide[1], wide_variance=wide[2])
-        if isinstance(solver, GeneralEstimator) and model.response.is_quasi:
+        if isinstance(solver, GeneralSolver) and model.response.is_quasi:
             df_resid = solver.model.frame.nobs - model.estimated_rank
             dispersion = solver.pearson_squares(fit, posterior) / df_resid if fit.converged and df_resid else np.nan
             fit = _with_dispersion(fit, dispersion)
@@ -157,7 +158,7 @@ def _finished(estimator: Estimator, maximum: Maximum, responses: Responses | Non
     return stacked(parts)
 
 
-def _with_dispersion(maximum: Maximum, dispersion: float) -> Maximum:
+def _with_dispersion(maximum: Solution, dispersion: float) -> Solution:
     """Scale a quasi-likelihood fit's covariance by its dispersion. It has no log-likelihood, so that becomes NaN."""
     powers = {"root": 0.5, "wide_root": 0.5, "wide_variance": 1.0}
     changed = {

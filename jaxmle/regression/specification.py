@@ -24,7 +24,7 @@ from jaxmle.regression.prior import Covariance
 from jaxmle.regression.ranges import Range
 from jaxmle.regression.response import Response
 from jaxmle.regression.subspace import Subspace
-from jaxmle.regression.system import Block
+from jaxmle.regression.system import DesignBlock
 from jaxmle.regression.terms.base import Placement, RandomTerm
 from jaxmle.regression.terms.build import Kinds, random_terms, wide_factors
 from jaxmle.regression.terms.unstructured import UnstructuredTerm
@@ -138,12 +138,12 @@ class Specification:
         return placed
 
     @property
-    def blocks(self) -> list[Block]:
+    def blocks(self) -> list[DesignBlock]:
         """The design of each of the `terms`."""
         return [term.block for term in self.terms]
 
     @property
-    def wide_blocks(self) -> list[Block]:
+    def wide_blocks(self) -> list[DesignBlock]:
         """The designs of the wide factors: fixed factors with so many levels that they are solved for as effects."""
         return [term.block for term in self.terms if term.is_flat]
 

@@ -10,22 +10,23 @@ import numpy as np
 from jaxmle.inference.sandwich import sandwich, score_rows
 from jaxmle.numerics.arrays import Array
 from jaxmle.objective.rows import Rows
-from jaxmle.regression.general import GeneralEstimator
+from jaxmle.regression.general import GeneralSolver
 from jaxmle.regression.independent import Independent
-from jaxmle.regression.maximum import Maximum, Responses
+from jaxmle.regression.maximum import Responses
 from jaxmle.regression.posterior import Posterior
 from jaxmle.regression.running import Objectives
 from jaxmle.regression.summed_reml import SummedReml
 from jaxmle.running.peers import together
 from jaxmle.running.runner import Runner
 from jaxmle.solver.newton import Point, Task
+from jaxmle.solver.solution import Solution
 
 
 @dataclass(frozen=True, eq=False)
-class StreamedEstimator(GeneralEstimator):
+class StreamedSolver(GeneralSolver):
     """The solver for a stream. Each evaluation is one pass, which adds up the batches' contributions."""
 
-    def total(self, function: Callable[[GeneralEstimator], Any]) -> Any:
+    def total(self, function: Callable[[GeneralSolver], Any]) -> Any:
         """The sum of some arrays over the parts of the stream, in every process that holds some of it.
 
         `function` takes the solver of one part.
@@ -39,15 +40,15 @@ class StreamedEstimator(GeneralEstimator):
             first, *others = (shared for shared in peers.share(sums) if shared is not None)
         return jax.tree.map(lambda *terms: sum(terms), first, *others)
 
-    def pearson_squares(self, maximum: Maximum, posterior: Posterior | None) -> float:
+    def pearson_squares(self, maximum: Solution, posterior: Posterior | None) -> float:
         return float(self.total(lambda part: part.pearson_squares(maximum, None)))
 
-    def sandwich(self, maximum: Maximum) -> Maximum:
+    def sandwich(self, maximum: Solution) -> Solution:
         """Give the fit the heteroskedasticity-robust (HC0) covariance, from the scores of the rows."""
         root, unit = maximum.root, 1.0 if maximum.dispersion is None else maximum.dispersion
 
-        def products(part: GeneralEstimator) -> np.ndarray:
-            rows = part.own_rows
+        def products(part: GeneralSolver) -> np.ndarray:
+            rows = part.observed_rows
             scores = root.T @ rows.slopes(rows.derivatives(rows.predictors(maximum.z)), len(root)) / unit
             return scores / part.model.frame.columns.get("freq_weights", 1.0) @ scores.T
 
@@ -57,19 +58,19 @@ class StreamedEstimator(GeneralEstimator):
         self.model.frame.batches.require_one_process()  # A table may ask for a profile, in just one process.
         return super().surface(responses)
 
-    def _parts(self) -> Iterator[GeneralEstimator]:
+    def _parts(self) -> Iterator[GeneralSolver]:
         """Yield a solver for each batch in this process, with its share of the gap at a limit."""
         frame = self.model.frame
         for part in frame.batches.frames(frame):
             gap = self.gap * part.nrows / frame.batches.nrows
-            yield GeneralEstimator(self.model.with_frame(part), self.method, gap)
+            yield GeneralSolver(self.model.with_frame(part), self.method, gap)
 
     def _objectives(self, rows: Rows, per_response: list[np.ndarray], lead: np.ndarray) -> Objectives:
         if self.method.firth:
             raise ValueError("A stream takes no firth, whose effect fades with the number of rows.")
 
         def over_rows(function: Callable[[Rows], Any]) -> Any:
-            return self.total(lambda part: function(part.own_rows))
+            return self.total(lambda part: function(part.observed_rows))
 
         objective: Any = _OverBatches(over_rows)
         if self._integrated:

@@ -35,7 +35,7 @@ from jaxmle.regression.stiffness import STIFF, LongAxes
 Pair = tuple[int, int]  # of blocks, or of directions
 
 
-class Block(NamedTuple):
+class DesignBlock(NamedTuple):
     """The columns of Z for one term. Row i has `values[:, i]`, or else ones, on the effects of level `codes[i]`.
 
     With `slots`, row i reaches only the effect `slots[i]` of its level. With no `codes` the block is dense, and
@@ -52,7 +52,7 @@ class Block(NamedTuple):
     is_flat: bool = False
     links: tuple[np.ndarray, np.ndarray] | None = None
 
-    def take(self, rows: np.ndarray | None) -> "Block":
+    def take(self, rows: np.ndarray | None) -> "DesignBlock":
         """The block on these rows, or on all for None."""
         if rows is None:
             return self
@@ -368,7 +368,7 @@ def times(left: Array, right: Array, values: Array, x: Array) -> Array:
 
 
 def build_system(
-    blocks: Sequence[Block], integrates_flat: bool, rows: tuple[Array | None, Array | None] = (None, None)
+    blocks: Sequence[DesignBlock], integrates_flat: bool, rows: tuple[Array | None, Array | None] = (None, None)
 ) -> System:
     """Lay out H for some blocks, of which the flat ones come last, and plan its factorization.
 
@@ -417,7 +417,7 @@ def build_system(
     )
 
 
-def rows_map(block: Block) -> Indexed | Dense:
+def rows_map(block: DesignBlock) -> Indexed | Dense:
     """The block's part of Z."""
     if block.codes is None:
         assert block.values is not None
@@ -425,7 +425,7 @@ def rows_map(block: Block) -> Indexed | Dense:
     return Indexed(block.effects * block.count + block.levels, block.values, block.width * block.count)
 
 
-def _pair(first: Block, second: Block, is_same: bool) -> tuple[Indexed | Dense, np.ndarray, np.ndarray]:
+def _pair(first: DesignBlock, second: DesignBlock, is_same: bool) -> tuple[Indexed | Dense, np.ndarray, np.ndarray]:
     """The map from the rows' weights to a pair's entries, and the two levels of each cell in which they meet."""
     if first.codes is None or second.codes is None:
         keys, cells = np.arange(first.count * second.count), first.levels[:, None] * second.count + second.levels

@@ -12,17 +12,18 @@ from jaxmle.problem.parameter_map import ParameterMap
 from jaxmle.problem.parameters import Layout, read_init
 from jaxmle.regression.blocks import EffectBlocks
 from jaxmle.regression.coefficient_map import CoefficientMap
-from jaxmle.regression.components import Point
+from jaxmle.regression.components import ModelPoint
 from jaxmle.regression.expanded_loglik import ExpandedLoglik
-from jaxmle.regression.general import GeneralEstimator
+from jaxmle.regression.general import GeneralSolver
 from jaxmle.regression.loglik import IndependentRows, NormalResiduals, RegressionLoglik
-from jaxmle.regression.maximum import Maximum, Method
+from jaxmle.regression.maximum import Method
 from jaxmle.regression.natural import ConstrainedMap
 from jaxmle.regression.parameters import Parameters
 from jaxmle.regression.plain_priors import Leaves
 from jaxmle.regression.specification import Specification
-from jaxmle.regression.system import Block, System, build_system, rows_map
-from jaxmle.regression.traced import TracedEstimator
+from jaxmle.regression.system import DesignBlock, System, build_system, rows_map
+from jaxmle.regression.traced import TracedSolver
+from jaxmle.solver.solution import Solution
 from jaxmle.tracing.settings import double_precision
 
 _ALIASED = "is aliased with other columns, so the objective does not depend on it"
@@ -30,7 +31,7 @@ _ALIASED = "is aliased with other columns, so the objective does not depend on i
 
 @double_precision()
 def regression_objective(
-    model: Specification, method: Method, maximum: Maximum, reported: ParameterMap, estimates: Sequence[np.ndarray]
+    model: Specification, method: Method, maximum: Solution, reported: ParameterMap, estimates: Sequence[np.ndarray]
 ) -> FitObjective:
     """The log-likelihood of one fit, without any penalty, as a JAX function of named values.
 
@@ -41,7 +42,7 @@ def regression_objective(
     if model.response.is_quasi:
         raise ValueError("A quasi family has a mean and a variance but no likelihood, and so no objective.")
     assert maximum.axes is not None
-    parameters, point = Parameters(model), Point(maximum.z, maximum.axes)
+    parameters, point = Parameters(model), ModelPoint(maximum.z, maximum.axes)
     components = parameters.components(point, np.zeros(len(parameters.aliased)), None)
     leaves = {component.path: k for k, component in enumerate(components)}
     of_coefficients = tuple(leaves[name,] for name in parameters.coefficients)
@@ -55,7 +56,7 @@ def regression_objective(
     ]
     edge = Edge(on_edge, float(maximum.loglik)) if maximum.side.any() else None
     if model.response.is_traced_whole:
-        solver, maps = TracedEstimator(model, method.by_rule(nodes)), (of_coefficients, coefficients, scalars, priors)
+        solver, maps = TracedSolver(model, method.by_rule(nodes)), (of_coefficients, coefficients, scalars, priors)
         return FitObjective(ExpandedLoglik.of(solver, maximum, *maps), reported, estimates, unread, edge)
     system, constant = _integrated(model, method)
     loglik = RegressionLoglik(
@@ -91,7 +92,7 @@ def _response(model: Specification) -> IndependentRows | NormalResiduals:
     """The conditional log-likelihood log p(y | η) of the observed response."""
     if not model.is_linear:
         # The barrier that keeps a climb short of a limit is no part of the likelihood.
-        return IndependentRows(replace(GeneralEstimator(model, Method(), 1e-300).own_rows, higher=()))
+        return IndependentRows(replace(GeneralSolver(model, Method(), 1e-300).observed_rows, higher=()))
     frame, residual, end = model.frame, model.residual, model.spans.scalars.stop
     assert frame.response is not None
     return NormalResiduals(
@@ -103,7 +104,9 @@ def _response(model: Specification) -> IndependentRows | NormalResiduals:
     )
 
 
-def _scalars(model: Specification, leaves: Leaves, maximum: Maximum, estimates: Sequence[np.ndarray]) -> ConstrainedMap:
+def _scalars(
+    model: Specification, leaves: Leaves, maximum: Solution, estimates: Sequence[np.ndarray]
+) -> ConstrainedMap:
     """The map from the family's parameters, or those of a linear model's residuals, to their coordinates."""
     if residual := model.residual:
         read = residual.layout
@@ -129,7 +132,7 @@ def _integrated(model: Specification, method: Method) -> tuple[System | None, fl
         design, space = model.frame.predictors[name].fixed, model.subspaces.get(name)
         X = design.matrix @ space.directions if space else design.matrix
         if X.size:
-            blocks.append(Block(list(model.frame.predictors).index(name), X.shape[1], 1, None, X.T, is_flat=True))
+            blocks.append(DesignBlock(list(model.frame.predictors).index(name), X.shape[1], 1, None, X.T, is_flat=True))
         count = design.rank - design.width + X.shape[1]
         constant += (space.log_scales.sum() if space else design.log_det) + count * np.log(2 * np.pi) / 2
     if not blocks:

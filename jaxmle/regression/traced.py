@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmle.inference.latents import Conditional, given_parameters
+from jaxmle.inference.latents import NormalApproximation, given_parameters
 from jaxmle.numerics.arrays import Array
 from jaxmle.numerics.dual import Dual
 from jaxmle.objective.model import Arguments
@@ -20,16 +20,17 @@ from jaxmle.objective.rows import Derivatives, Rows
 from jaxmle.problem.constraints import latent
 from jaxmle.problem.parameters import read_init
 from jaxmle.regression.expanded import ExpandedModel, ExpandedObjective, spans_of, with_slopes
-from jaxmle.regression.general import GeneralEstimator
+from jaxmle.regression.general import GeneralSolver
 from jaxmle.regression.kinked import Kinks
 from jaxmle.regression.marginal_factor import MarginalFactor
-from jaxmle.regression.maximum import Maximum, Method, Responses, Start, rows_of, stacked
+from jaxmle.regression.maximum import Method, Responses, Start
 from jaxmle.regression.posterior import Posterior
 from jaxmle.regression.running import Objectives
 from jaxmle.regression.traced_check import checked_maximum
 from jaxmle.running.runner import Runner
 from jaxmle.running.whole import WholeEngine
 from jaxmle.solver.newton import Task, new_task
+from jaxmle.solver.solution import Solution, rows_of, stacked
 from jaxmle.solver.status import INTERIOR
 from jaxmle.tracing.compiled import compiled
 from jaxmle.tracing.kinks import has_kink
@@ -39,7 +40,7 @@ from jaxmle.tracing.snapshot import take_snapshot
 
 
 @dataclass(frozen=True, eq=False)
-class TracedEstimator(GeneralEstimator):
+class TracedSolver(GeneralSolver):
     """For a response that has a `whole_loglik`. Starts, holding, penalties and the search are any regression's."""
 
     @cached_property
@@ -62,7 +63,7 @@ class TracedEstimator(GeneralEstimator):
         rows = Rows(None, spans, frame.nrows, designs, offsets, [])  # type: ignore[arg-type]
         return rows, weights, np.ones(len(responses.values), bool)
 
-    def at_maximum(self, maximum: Maximum) -> tuple[Arguments, np.ndarray]:
+    def at_maximum(self, maximum: Solution) -> tuple[Arguments, np.ndarray]:
         """For one response: the expanded model's arguments, and its coordinates, the inner ones at their mode."""
         assert maximum.axes is not None
         lead, t = maximum.z[self._order[: self._integrated]], maximum.z[self.free]
@@ -73,7 +74,7 @@ class TracedEstimator(GeneralEstimator):
         mode = objective.evaluate(t, aux).aux.inner.z if self.expanded.model.inner else aux.inner.z
         return self.expanded.arguments(maximum.axes, lead), np.r_[t, mode]
 
-    def posterior(self, maximum: Maximum) -> Posterior | None:
+    def posterior(self, maximum: Solution) -> Posterior | None:
         """The random terms' effects given the data and the coordinates, with the user's latents integrated out."""
         if not self.model.blocks or maximum.axes is None:
             return None
@@ -86,16 +87,16 @@ class TracedEstimator(GeneralEstimator):
         roots = [Dual(root.value) for root in roots]
         return Posterior(system, factor, roots, effects.value, np.nan_to_num(np.asarray(effects.change)))
 
-    def conditional(self, maximum: Maximum) -> Conditional:
+    def conditional(self, maximum: Solution) -> NormalApproximation:
         """The normal approximation of a list of three vectors: the coordinates, the effects u and the latents."""
         plain = self._with_coefficients_given
         model, (arguments, z) = plain.expanded.model, plain.at_maximum(maximum)
         t, u, latents = np.split(z, [model.outer, len(z) - len(plain.expanded.latent_start)])
         layout, settings = read_init([t, latent(u), latent(latents)], None, np.float64)
         parts = given_parameters(model, arguments, WholeEngine(model, arguments), z)
-        return Conditional(layout, settings, z, maximum.root, *parts)
+        return NormalApproximation(layout, settings, z, maximum.root, *parts)
 
-    def scores(self, maximum: Maximum) -> np.ndarray:
+    def scores(self, maximum: Solution) -> np.ndarray:
         """Each row's part of the gradient: (rows, coordinates). One row of each independent unit has all the unit's."""
         expanded, spans = self.expanded, self.model.spans
         if not expanded.model.latents:
@@ -115,9 +116,9 @@ class TracedEstimator(GeneralEstimator):
 
     def has_singular_slope(self) -> bool:
         """Whether the function is finite near the start, off any round number, while its derivatives there are not."""
-        z = self.own_start()[0]
-        point = 1.001 * np.array(self.own_rows.predictors(z)), z[self.model.spans.scalars]
-        program, _, captured, _ = take_snapshot(self._at_latent_start, point, 2, "loglik")
+        z = self.usual_start()[0]
+        point = 1.001 * np.array(self.observed_rows.predictors(z)), z[self.model.spans.scalars]
+        program, _, captured = take_snapshot(self._at_latent_start, point, 2, "loglik")
         value, derivatives = compiled(_along_all, program)(*point, captured)
         return bool(np.isfinite(value) and not np.isfinite(derivatives))
 
@@ -127,7 +128,7 @@ class TracedEstimator(GeneralEstimator):
         model = self.expanded.model
         return model.terms.given(model.outer).is_kinked
 
-    def _solve(self, responses: Responses, capacity: int, device: Any, start: Start) -> Maximum:
+    def _solve(self, responses: Responses, capacity: int, device: Any, start: Start) -> Solution:
         """The maxima, with the modes of the user's latents."""
         model, size = self.expanded.model, self.model.spans.size
         if not model.latents:
@@ -139,7 +140,7 @@ class TracedEstimator(GeneralEstimator):
         end, count = size + model.inner, len(self.expanded.latent_start)
         return maxima._replace(z=maxima.z[:, :size], latents=maxima.z[:, end - count : end] if count else None)
 
-    def _packed_maxima(self, responses: Responses, device: Any, start: Start) -> Maximum:
+    def _packed_maxima(self, responses: Responses, device: Any, start: Start) -> Solution:
         """Their z goes on with the mode of the inner coordinates, and then with the axes, as in `traced_check.py`."""
         maxima, mode = self.maximize(responses, 1, device, start)
         count = len(self.expanded.latent_start)
@@ -147,24 +148,24 @@ class TracedEstimator(GeneralEstimator):
         z = np.hstack([maxima.z, mode.z.T, np.asarray(maxima.axes).reshape(len(maxima.z), -1)])
         return maxima._replace(z=z, inner_variance=variance)
 
-    def _checked(self, laplace: Maximum, response: Responses, start: Start) -> Maximum:
+    def _checked(self, laplace: Solution, response: Responses, start: Start) -> Solution:
         """A packed maximum for a batch of one, or that by quadrature if the estimates depend on Laplace's method."""
 
         @cache
-        def by_rule(nodes: int) -> TracedEstimator:
-            return self if nodes == 1 else TracedEstimator(self.model, self.method.by_rule(nodes))
+        def by_rule(nodes: int) -> TracedSolver:
+            return self if nodes == 1 else TracedSolver(self.model, self.method.by_rule(nodes))
 
-        def solve(nodes: int) -> Maximum:
+        def solve(nodes: int) -> Solution:
             return rows_of(by_rule(nodes)._packed_maxima(response, None, start), 0)
 
         weights = None if response.weights is None else response.weights[0]
         return rows_of(checked_maximum(rows_of(laplace, 0), by_rule, solve, weights), None)
 
     @cached_property
-    def _with_coefficients_given(self) -> "TracedEstimator":
+    def _with_coefficients_given(self) -> "TracedSolver":
         """The same model by Laplace's method, and without REML."""
         is_plain = not self.method.reml and self.method.quadrature == 1
-        return self if is_plain else TracedEstimator(self.model, Method())
+        return self if is_plain else TracedSolver(self.model, Method())
 
     @property
     def _has_latents(self) -> bool:
@@ -207,7 +208,7 @@ class TracedEstimator(GeneralEstimator):
     ) -> Derivatives:
         """With the user's latents at their start. They only set the variances' start, so other weights are ignored."""
         points = [(np.array(rows.predictors(one)), one[self.model.spans.scalars]) for one in z]
-        program, _, captured, _ = take_snapshot(self._at_latent_start, points[0], 2, "loglik")
+        program, _, captured = take_snapshot(self._at_latent_start, points[0], 2, "loglik")
         derivatives = np.array([compiled(_slopes_by_row, program)(*point, captured) for point in points])
         return Derivatives({index: derivatives[:, len(index) - 1, index[0]] for index in wanted}, ())
 

@@ -12,12 +12,12 @@ import numpy as np
 
 from jaxmle.numerics.arrays import Array, Numeric
 from jaxmle.objective.model import Arguments
-from jaxmle.regression.components import Point
+from jaxmle.regression.components import ModelPoint
 from jaxmle.regression.expanded import ExpandedModel
-from jaxmle.regression.maximum import Maximum
 from jaxmle.regression.parameters import Parameters
 from jaxmle.regression.penalty import Penalties
 from jaxmle.running.checked import Rule, checked, is_clearly_accurate, marginal_slope, may_be_checked
+from jaxmle.solver.solution import Solution
 
 
 class RuleSolver(Protocol):
@@ -31,8 +31,8 @@ class RuleSolver(Protocol):
 
 
 def checked_maximum(
-    laplace: Maximum, by_rule: Callable[[int], RuleSolver], solve: Callable[[int], Maximum], weights: Array | None
-) -> Maximum:
+    laplace: Solution, by_rule: Callable[[int], RuleSolver], solve: Callable[[int], Solution], weights: Array | None
+) -> Solution:
     """One response's packed maximum by Laplace's method, or one by quadrature if the estimates depend on that.
 
     Args:
@@ -58,8 +58,12 @@ def checked_maximum(
         its_model = by_rule(nodes).expanded.model
         return Rule(its_model, arguments_at(nodes, laplace.z), partial(solve, nodes), partial(slope, nodes))
 
-    def estimate(maximum: Maximum) -> tuple[list[Array], list[Array]]:
-        point, dense, transform = Point.of(maximum._replace(z=maximum.z[:size])), parameters.dense, parameters.transform
+    def estimate(maximum: Solution) -> tuple[list[Array], list[Array]]:
+        point, dense, transform = (
+            ModelPoint.of(maximum._replace(z=maximum.z[:size])),
+            parameters.dense,
+            parameters.transform,
+        )
         parts = parameters.components(point, transform @ point.z[:dense], (transform @ maximum.root[:dense]).T)
         return [part.values for part in parts], [np.linalg.norm(np.asarray(part.spread), axis=0) for part in parts]
 

@@ -11,7 +11,7 @@ from scipy import special
 from jaxmle.families.names import family_nests
 from jaxmle.inference.columns import NOT_READ, why_columns_differ
 from jaxmle.inference.nesting import same_fixed_design
-from jaxmle.inference.record import Identity
+from jaxmle.inference.record import DataIdentity
 from jaxmle.problem.messages import listing, warn
 from jaxmle.results.fit import Fit
 from jaxmle.results.fits import Fits
@@ -90,7 +90,7 @@ def _labels(fits: Sequence[Result]) -> list[str]:
     return [label or f"fit {k}" for k, label in enumerate(labels)]
 
 
-def _difference(first: Result, second: Result, one: Identity, other: Identity) -> str | None:
+def _difference(first: Result, second: Result, one: DataIdentity, other: DataIdentity) -> str | None:
     """Why two fits are to different data, or None if they are not known to be.
 
     Models may read different covariates, but must agree on what they both read, and must share a response.
@@ -114,7 +114,7 @@ def _difference(first: Result, second: Result, one: Identity, other: Identity) -
     return "no array is read by both" if ones and others and ones.isdisjoint(others) else None
 
 
-def _with_one_method(fits: Sequence[Result], identities: Sequence[Identity]) -> Sequence[Result]:
+def _with_one_method(fits: Sequence[Result], identities: Sequence[DataIdentity]) -> Sequence[Result]:
     """The fits as they are if their likelihoods can be compared, and otherwise refitted by ML.
 
     REML's likelihood is that of the residuals from the fixed effects, so other fixed effects make other data.

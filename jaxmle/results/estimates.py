@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from jaxmle.linalg.cholesky import Factor
-from jaxmle.numerics.arrays import Array, Flag, namespace
+from jaxmle.numerics.arrays import Array, Flag, Numeric, namespace
 from jaxmle.problem.constraints import Setting
 from jaxmle.problem.parameters import Layout
 from jaxmle.solver.solution import Solution, unless_failed
@@ -29,7 +29,9 @@ class Estimates(NamedTuple):
     is_sparse: Flag | None = None  # True if `cov` is left to be computed from the solution's factor
 
 
-def report(layout: Layout, settings: Sequence[Setting], solution: Solution, nobs: Array) -> tuple[Solution, Estimates]:
+def report(
+    layout: Layout, settings: Sequence[Setting], solution: Solution, nobs: Numeric
+) -> tuple[Solution, Estimates]:
     """What a result holds of a hand-written model's solution, and the estimates there.
 
     The errors are in the estimates, so that many fits need not keep them twice.
@@ -39,7 +41,7 @@ def report(layout: Layout, settings: Sequence[Setting], solution: Solution, nobs
 
 
 def estimate(
-    layout: Layout, settings: Sequence[Setting], solution: Solution, nobs: Array, inner_root: Array | None = None
+    layout: Layout, settings: Sequence[Setting], solution: Solution, nobs: Numeric, inner_root: Array | None = None
 ) -> Estimates:
     """The estimates and, by the delta method, the standard errors of a hand-written model.
 
@@ -113,7 +115,7 @@ def inverse_block(factor: Factor, chosen: np.ndarray) -> np.ndarray:
     return block
 
 
-def with_root(layout: Layout, settings: Sequence[Setting], solution: Solution, nobs: Array, root: Array) -> Estimates:
+def with_root(layout: Layout, settings: Sequence[Setting], solution: Solution, nobs: Numeric, root: Array) -> Estimates:
     """The estimates of one fit if `root @ root.T` is the covariance of its coordinates, but for latents."""
     inner = root[layout.outer :]
     assert solution.inner_variance is not None

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxmle.inference.ends import Work
 from jaxmle.inference.profile import Surface
-from jaxmle.inference.record import Identity
+from jaxmle.inference.record import DataIdentity
 from jaxmle.numerics.arrays import Array
 from jaxmle.problem.parameter_map import ParameterMap
 from jaxmle.results.estimates import Estimates
@@ -98,7 +98,7 @@ class Estimator(ABC):
 
     @property
     @abstractmethod
-    def identity(self) -> Identity:
+    def identity(self) -> DataIdentity:
         """Tells whether two log-likelihoods are of the same data."""
 
     def why_not_within(self, full: "Estimator") -> str | None:

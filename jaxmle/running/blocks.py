@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jaxmle.numerics.arrays import Array, Tree
-from jaxmle.objective.model import Arguments, Model
+from jaxmle.objective.model import Arguments, TracedModel
 from jaxmle.policy import policy
 from jaxmle.progress import progress
 from jaxmle.running import workers
@@ -71,7 +71,7 @@ class BlockEngine:
     def __init__(self, arguments: Arguments, mapped: Arguments, device: Any, tile: int | None = None) -> None:
         self._arguments, self._mapped, self._device, self._tile = arguments, mapped, device, tile
 
-    def runner(self, model: Model) -> Runner:
+    def runner(self, model: TracedModel) -> Runner:
         """A runner for all the datasets, with as many vectorized lanes as suit the model's size."""
         # In lanes, an inner maximization would take its careful step for every dataset.
         has_costly_branch = model.inner and model.outer + model.inner > 4 and not policy().is_accelerated()
@@ -84,18 +84,18 @@ class BlockEngine:
         on_host = None if self._arguments.structure else BlockSums(model, data, mapped, self._device).evaluate
         return Runner.of_block(objective, data, mapped, lanes, self._device, on_host)
 
-    def sums(self, model: Model, count: int) -> BlockSums:
+    def sums(self, model: TracedModel, count: int) -> BlockSums:
         """The sums over the rows of each of the first `count` datasets."""
         return BlockSums(model, *self._objective(model)[1:], self._device, np.arange(count))
 
-    def head_start(self, model: Model, task: Task, optimizer: Optimizer | None) -> Array | None:
+    def head_start(self, model: TracedModel, task: Task, optimizer: Optimizer | None) -> Array | None:
         """Where a first-order `optimizer` ends on each dataset, or None without one."""
         if optimizer is None:
             return None
         objective, data, mapped = self._objective(model)
         return Batch(compiled(optax_loop, objective, optimizer), data, mapped, self._device, 1)(task.dataset, task)
 
-    def _objective(self, model: Model) -> tuple[PureObjective, Arguments | Tiles, Arguments | Tiles]:
+    def _objective(self, model: TracedModel) -> tuple[PureObjective, Arguments | Tiles, Arguments | Tiles]:
         """The function to maximize, its data, and which of those have a row per dataset."""
         data = self._arguments, self._mapped
         return (Tiled(model), *cut(model, *data, self._tile)) if self._tile else (model, *data)

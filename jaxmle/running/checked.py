@@ -12,8 +12,8 @@ from jaxmle.numerics.arrays import Array, Numeric, is_traced, select
 from jaxmle.numerics.linalg import matvec, transpose
 from jaxmle.objective.expansion import next_term_slopes
 from jaxmle.objective.hessian import Pattern
-from jaxmle.objective.laplace import Structure
-from jaxmle.objective.model import Arguments, Model
+from jaxmle.objective.laplace import LatentStructure
+from jaxmle.objective.model import Arguments, TracedModel
 from jaxmle.running.refinement import TOLERATED_SHIFT, WIDEST_CHECKED, Report, refined, shift
 from jaxmle.solver.solution import Solution
 from jaxmle.solver.status import INVALID, KINK, UNBOUNDED, UNIDENTIFIED
@@ -31,7 +31,7 @@ class Rule(NamedTuple):
     `slope(z, active)` computes `marginal_slope` for the datasets that `active` marks.
     """
 
-    model: Model
+    model: TracedModel
     arguments: Arguments
     engine: Any  # of whatever kind the caller maximizes with
     slope: Callable[[np.ndarray, np.ndarray], tuple[Array, Numeric]]
@@ -42,7 +42,7 @@ def by_nodes(solution: Solution, nodes: int) -> Solution:
     return solution._replace(nodes=np.full(solution.status.shape, nodes))
 
 
-def marginal_slope(model: Model, z: Array, arguments: Arguments) -> tuple[Array, Numeric]:
+def marginal_slope(model: TracedModel, z: Array, arguments: Arguments) -> tuple[Array, Numeric]:
     """The gradient of the marginal log-likelihood, and what quadrature adds to Laplace's value.
 
     `z` holds the outer coordinates, followed by the latents at their mode.
@@ -52,7 +52,7 @@ def marginal_slope(model: Model, z: Array, arguments: Arguments) -> tuple[Array,
     return laplace.slope(z[: model.outer], z[model.outer :])
 
 
-def may_be_checked(model: Model, arguments: Arguments, is_searched: bool) -> bool:
+def may_be_checked(model: TracedModel, arguments: Arguments, is_searched: bool) -> bool:
     """False where Laplace's method is exact, or the latents are known not to fall into small blocks.
 
     `is_searched` says that their structure was looked for, so that having none means that they are dense.
@@ -67,7 +67,7 @@ def may_be_checked(model: Model, arguments: Arguments, is_searched: bool) -> boo
     return _blocks_of(pattern) is not None
 
 
-def is_clearly_accurate(model: Model, arguments: Arguments, solution: Solution) -> bool:
+def is_clearly_accurate(model: TracedModel, arguments: Arguments, solution: Solution) -> bool:
     """Whether the next term of Laplace's expansion moves one dataset's estimates too little to need the check."""
     if (laplace := model.laplace(arguments)) is None or arguments.structure is None or not solution.converged:
         return False
@@ -81,7 +81,7 @@ def is_clearly_accurate(model: Model, arguments: Arguments, solution: Solution) 
     return bool(_largest_shift(np.linalg.norm(slopes @ weights), error, weights.sum()) < TOLERATED_SHIFT)
 
 
-def _block_weights(structure: Structure, members: np.ndarray) -> np.ndarray:
+def _block_weights(structure: LatentStructure, members: np.ndarray) -> np.ndarray:
     """How often each block counts, along the last axis. `members` has the latents of a block in each column."""
     return np.ones(members.shape[1]) if structure.units is None else structure.units.latent_weights[..., members[0]]
 
@@ -99,7 +99,7 @@ def _blocks_of(pattern: Pattern) -> Partition | None:
     return small_blocks(pattern.sources % pattern.size, pattern.columns, pattern.size, WIDEST_CHECKED)
 
 
-def _is_quadratic(model: Model) -> bool:
+def _is_quadratic(model: TracedModel) -> bool:
     """Whether the joint log-likelihood is quadratic in the latents, so that Laplace's method is exact."""
     parts = [terms for terms in (model.terms, model.penalty) if terms]
     latents = ([k for k, span in enumerate(terms.spans) if span.start >= model.outer] for terms in parts)

@@ -14,7 +14,7 @@ import numpy as np
 
 from jaxmle.numerics.arrays import Array, select
 from jaxmle.objective.likelihood import Traced
-from jaxmle.objective.model import Arguments, Model
+from jaxmle.objective.model import Arguments, TracedModel
 from jaxmle.objective.terms import Terms
 from jaxmle.policy import policy
 from jaxmle.running.slabs import Slab
@@ -81,7 +81,14 @@ def sum_in_numpy(kernel: Kernel, types: Types, inputs: Inputs, slab: Slab, argum
 
 
 def minibatch_step(
-    model: Model, optimizer: Optimizer, types: Types, current: Any, aux: Any, inputs: Any, slab: Slab, scale: Array
+    model: TracedModel,
+    optimizer: Optimizer,
+    types: Types,
+    current: Any,
+    aux: Any,
+    inputs: Any,
+    slab: Slab,
+    scale: Array,
 ) -> Any:
     """One step of a first-order optimizer on a slab of one chunk, whose rows each stand for `scale` rows.
 

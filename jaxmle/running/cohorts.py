@@ -16,7 +16,7 @@ from jaxmle.problem.datasets import Datasets
 from jaxmle.running.crosscheck import Unsplit, unsplit_length
 from jaxmle.running.problem import for_weights, with_separate_rows
 from jaxmle.running.solution import Solution
-from jaxmle.running.starts import Start, read_start_for
+from jaxmle.running.starts import CohortInit, read_start_for
 from jaxmle.tracing.rows import CHANGES_WHEN_SPLIT, InteractionError
 
 # With at most this many group sizes, a function `init` sees each group as it is. Each size lengthens its compilation.
@@ -31,7 +31,7 @@ class Cohort:
     members: np.ndarray | range  # the numbers of the datasets
     length: int | None  # rows of a group, padding included; None for stacked datasets
     is_padded: bool
-    start: Start
+    start: CohortInit
     traced: Traced
     is_usable: bool = True  # False for groups at whose size `loglik` or `init` fails; they borrow another's program
     unsplit: Traced | None = None  # for `check_tiles`, in the cohort of the longest group if that is cut into tiles
@@ -98,7 +98,7 @@ def form_cohorts(
     interact, and otherwise form a cohort for each size.
     """
 
-    def read(length: int | None) -> tuple[Start, Likelihood, Traced]:
+    def read(length: int | None) -> tuple[CohortInit, Likelihood, Traced]:
         start = read_start_for(init, reml, datasets, length)
         likelihood = Likelihood(loglik, start.layout, datasets.data.build)
         return start, likelihood, likelihood.trace(datasets.types(length))

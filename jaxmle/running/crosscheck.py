@@ -19,7 +19,7 @@ from jaxmle.problem.constraints import Setting
 from jaxmle.problem.data import widen
 from jaxmle.running.problem import Problem
 from jaxmle.tracing.compiled import compiled
-from jaxmle.tracing.host.plan import Plan
+from jaxmle.tracing.host.plan import HostPlan
 from jaxmle.tracing.host.translation import UnknownOperation, translate_program
 from jaxmle.tracing.program import Program
 from jaxmle.tracing.rows import CHANGES_WHEN_SPLIT
@@ -51,7 +51,7 @@ def _evaluated(terms: Terms, z: np.ndarray, inputs: Sequence[Array]) -> np.ndarr
 
 
 @lru_cache(MOST_PROGRAMS)
-def _quick_plan(program: Program) -> Plan | None:
+def _quick_plan(program: Program) -> HostPlan | None:
     """A plan to run the program in NumPy, or None if it has none or that would be slow.
 
     Most programs can run as they stand, which spares a first fit the time of tracing them again.

@@ -10,13 +10,13 @@ import numpy as np
 from jaxmle.numerics.arrays import Array, Flag, to_host
 from jaxmle.numerics.linalg import uneven
 from jaxmle.objective.model import Arguments
-from jaxmle.objective.terms import Part, Terms
+from jaxmle.objective.terms import SumPart, Terms
 from jaxmle.running.problem import Problem
 from jaxmle.running.whole import apply_to
 from jaxmle.tracing.compiled import compiled
 from jaxmle.tracing.indexing import in_range
 from jaxmle.tracing.lookups import Index, indices
-from jaxmle.tracing.operations import Kind
+from jaxmle.tracing.operations import OpKind
 from jaxmle.tracing.program import Op
 from jaxmle.tracing.substitutes import apply
 
@@ -36,7 +36,7 @@ def explain_invalid(problem: Problem, place: Callable[[int], str] = "row {}".for
     z, terms, arguments = problem.starts[0], problem.traced.terms, problem.arguments()
 
     def is_finite(inputs: Sequence[Array]) -> bool:
-        return all(np.isfinite(x).all() for x in apply_to(terms, inputs, arguments.weights, Part.slope, z))
+        return all(np.isfinite(x).all() for x in apply_to(terms, inputs, arguments.weights, SumPart.slope, z))
 
     names = {problem.traced.position(k): repr(problem.data.names[k]) for k in problem.traced.data_used}
     captured = range(len(arguments.inputs) - len(problem.traced.captured), len(arguments.inputs))
@@ -102,7 +102,7 @@ def _bad_index(
             first = np.unravel_index(bad[culprit], index.shape)
             ops, needed = program.needs([check.value])
             sources = " and ".join(names[k - offset] for k in sorted(needed) if k - offset in names)
-            has_rows = first and all(op.facts.kind is Kind.ELEMENTWISE or op.name in _KEEPING_ORDER for op in ops)
+            has_rows = first and all(op.facts.kind is OpKind.ELEMENTWISE or op.name in _KEEPING_ORDER for op in ops)
             origin = sources and f" from {sources}" + (f", {place(int(first[0]))}," if has_rows else "")
             return _index_message(check, index, first, origin, any(op.name == "select_n" for op in ops[-4:]))
     return f"An index inside a scan, while_loop or cond is out of range. Indices run from 0. {_LABELS}"
@@ -150,7 +150,7 @@ def explain_penalty(problem: Problem) -> str | None:
     if problem.penalty is None:
         return None
     terms, inputs = problem.penalty.terms, problem.penalty_inputs
-    if not np.isfinite(value := apply_to(terms, inputs, None, Part.slope, problem.starts[0])[0]):
+    if not np.isfinite(value := apply_to(terms, inputs, None, SumPart.slope, problem.starts[0])[0]):
         return f"The penalty is {-value} at the start. Choose another start in init."
     return _bad_derivative(problem, "penalty", terms, inputs, None)
 
@@ -165,9 +165,9 @@ def _bad_derivative(
 ) -> str | None:
     """Name the parameters whose derivatives are not finite at the start, and the first operation at fault."""
     z = problem.starts[0]
-    is_bad = ~np.isfinite(apply_to(terms, inputs, weights, Part.slope, z)[1])
+    is_bad = ~np.isfinite(apply_to(terms, inputs, weights, SumPart.slope, z)[1])
     if not is_bad.any():
-        is_bad = ~np.isfinite(apply_to(terms, inputs, weights, Part.curvature, z, np.ones_like(z)))
+        is_bad = ~np.isfinite(apply_to(terms, inputs, weights, SumPart.curvature, z, np.ones_like(z)))
     if not (bad := problem.layout.labels(is_bad)):
         return None
     source = ""

@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike
 
 from jaxmle.numerics.arrays import Array, Numeric, take
 from jaxmle.objective.likelihood import Repeat, Traced, build_model
-from jaxmle.objective.model import Arguments, Model
+from jaxmle.objective.model import Arguments, TracedModel
 from jaxmle.problem.constraints import Setting
 from jaxmle.problem.data import widen
 from jaxmle.problem.datasets import Datasets
@@ -44,12 +44,12 @@ def shaped_weights(weights: np.ndarray, datasets: Datasets, cohort: Cohort) -> n
     return np.broadcast_to(weights, shape)
 
 
-class Block(NamedTuple):
+class DatasetBlock(NamedTuple):
     """Some datasets, ready to be evaluated. If `init` is a function, `settings` have a row for each."""
 
     members: slice | np.ndarray
     engine: BlockEngine
-    model: Model
+    model: TracedModel
     settings: list[Setting]
     nobs: Numeric
     rule_with: Callable[[int], Rule] | None  # the model by quadrature, if Laplace's method is to be checked
@@ -69,7 +69,7 @@ class BlockFitter:
     report: Callable[..., Any]  # `results.estimates.report`
 
     def jobs(
-        self, cohort: Cohort, batch_size: int | None, work: Callable[[Cohort, Block], Any] | None = None
+        self, cohort: Cohort, batch_size: int | None, work: Callable[[Cohort, DatasetBlock], Any] | None = None
     ) -> Iterator[tuple[slice | np.ndarray, Callable[[Any], Any]]]:
         """The cohort's jobs for `in_blocks`. Each stages a block on a device and fits it, or does other `work`."""
         arrays, mapped = self.datasets.data.arrays, self.datasets.mapped
@@ -97,7 +97,7 @@ class BlockFitter:
 
     def _on_block(
         self,
-        work: Callable[[Cohort, Block], Any],
+        work: Callable[[Cohort, DatasetBlock], Any],
         cohort: Cohort,
         members: slice | np.ndarray,
         capacity: int,
@@ -150,10 +150,10 @@ class BlockFitter:
         is_checked = is_checked and may_be_checked(first.model, first.arguments, seeks_structure(layout, 1))
         if start.snapshot is not None:
             settings = [Setting(s.start[:count], s.lower[:count], s.upper[:count], s.fixed) for s in settings]
-        block = Block(members, first.engine, first.model, settings, nobs, rule_with if is_checked else None)
+        block = DatasetBlock(members, first.engine, first.model, settings, nobs, rule_with if is_checked else None)
         return work(cohort, block)
 
-    def _fit(self, cohort: Cohort, block: Block) -> Any:
+    def _fit(self, cohort: Cohort, block: DatasetBlock) -> Any:
         """Maximize every dataset of a block, check Laplace's method where that is due, and report."""
         members, engine, model, settings, nobs, rule_with = block
         layout = cohort.start.layout

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from jaxmle.numerics.arrays import Array
-from jaxmle.objective.laplace import Laplace
-from jaxmle.objective.model import Extras, Model, Sums
+from jaxmle.objective.laplace import SparseLaplace
+from jaxmle.objective.model import Extras, Sums, TracedModel
 from jaxmle.solver.newton import Evaluate, Point
 
 
@@ -12,9 +12,9 @@ from jaxmle.solver.newton import Evaluate, Point
 class ModelObjective:
     """A model together with the sums over its data, whole or in passes. Its coordinates are the outer ones."""
 
-    model: Model
+    model: TracedModel
     sums: Sums
-    laplace: Laplace | None = None  # integrates the inner coordinates by their structure, and not densely
+    laplace: SparseLaplace | None = None  # integrates the inner coordinates by their structure, and not densely
     as_one_program: Evaluate | None = None  # the whole evaluation, where no part of it steps on the host
 
     def evaluate(self, z: Array, aux: Extras) -> Point:

@@ -11,8 +11,8 @@ import jax
 import numpy as np
 
 from jaxmle.numerics.arrays import Array, to_host
-from jaxmle.objective.model import Model
-from jaxmle.objective.terms import Part
+from jaxmle.objective.model import TracedModel
+from jaxmle.objective.terms import SumPart
 from jaxmle.policy import policy
 from jaxmle.progress import checkpoint
 from jaxmle.running import workers
@@ -99,10 +99,10 @@ class PassEngine:
         self._allowances: dict[Kernel, Allowance] = {}
         self._chunks_foreseen = -(-source.count // self._chunk)
 
-    def runner(self, model: Model) -> Runner:
+    def runner(self, model: TracedModel) -> Runner:
         return Runner.of(ModelObjective(model, self.sums(model)))
 
-    def sums(self, model: Model) -> "PassEngine":
+    def sums(self, model: TracedModel) -> "PassEngine":
         """The sums of `model`, which is the problem's model or the same with its corners rounded."""
         engine = self
         if model.terms.is_rounded:
@@ -168,7 +168,7 @@ class PassEngine:
         return (
             not is_everything
             or unsplit.adds_up_to(solution.loglik, block.weights)
-            or unsplit.adds_up_to(self.rows(Part.value, solution.z), block.weights)
+            or unsplit.adds_up_to(self.rows(SumPart.value, solution.z), block.weights)
         )
 
     def _rows_at_hand(self, wants_all: bool) -> RowBlock:
@@ -193,13 +193,13 @@ class PassEngine:
             allowance.charge(kernel.plan, chunks)
         return is_covered
 
-    def head_start(self, model: Model, task: Task, optimizer: Optimizer | None) -> Array | None:
+    def head_start(self, model: TracedModel, task: Task, optimizer: Optimizer | None) -> Array | None:
         """A point nearer the maximum, from minibatches if there is an `optimizer` and else from a sample; or None."""
         if optimizer is not None:
             return self._by_minibatches(model, task, optimizer)
         return self._by_subsample(model, task) if model.outer <= MOST_DENSE else None
 
-    def _by_subsample(self, model: Model, task: Task) -> Array | None:
+    def _by_subsample(self, model: TracedModel, task: Task) -> Array | None:
         """The maximum on a sample of the rows, or None if there is no sample or its fit fails."""
         sample = self._source.sample(model.outer + model.inner)
         if not self._peers.all(sample is not None) or sample is None:
@@ -217,11 +217,11 @@ class PassEngine:
             return self._by_gradients(model, fit)
         return fit.z
 
-    def _by_gradients(self, model: Model, fit: Climb) -> Array:
+    def _by_gradients(self, model: TracedModel, fit: Climb) -> Array:
         """Step on all the rows with the subsample's Hessian, until two exact Newton steps can finish."""
         z, best, previous = fit.z, (-np.inf, fit.z), np.inf
         for _ in range(MOST_CHEAP_STEPS):
-            value, gradient = model.total(self, Part.slope, z)
+            value, gradient = model.total(self, SumPart.slope, z)
             whitened = gradient @ fit.root
             if not (value > best[0] and (decrement := whitened @ whitened) < previous / 4):
                 break
@@ -231,7 +231,7 @@ class PassEngine:
             previous = decrement
         return best[1]
 
-    def _by_minibatches(self, model: Model, task: Task, optimizer: Optimizer) -> Array | None:
+    def _by_minibatches(self, model: TracedModel, task: Task, optimizer: Optimizer) -> Array | None:
         """Where the optimizer ends after steps on random minibatches, if that is better than the start."""
         size, rng = min(self._chunk, self._source.count, policy().minibatch_rows), np.random.default_rng(0)
         scale = self._peers.add(np.float64(self._source.count)) / size
@@ -257,7 +257,7 @@ class PassEngine:
             z, state = jax.block_until_ready(step((z, state), task.aux, inputs, slab, scale))
         z = self._peers.average(np.asarray(z))
         before, after = (
-            model.evaluate(self, at, task.aux).value if model.inner else model.total(self, Part.slope, at)[0]
+            model.evaluate(self, at, task.aux).value if model.inner else model.total(self, SumPart.slope, at)[0]
             for at in (task.z, z)
         )
         return z if after > before else None

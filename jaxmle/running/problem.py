@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmle.numerics.arrays import Array, Numeric, is_traced
-from jaxmle.objective.laplace import Structure
+from jaxmle.objective.laplace import LatentStructure
 from jaxmle.objective.likelihood import (
     Likelihood,
     Repeat,
@@ -18,8 +18,8 @@ from jaxmle.objective.likelihood import (
     trace_penalty,
     trial_call,
 )
-from jaxmle.objective.model import Arguments, Model
-from jaxmle.objective.quadrature import MOST_NODES, Quadrature
+from jaxmle.objective.model import Arguments, TracedModel
+from jaxmle.objective.quadrature import MOST_NODES, BlockQuadrature
 from jaxmle.objective.terms import Terms
 from jaxmle.policy import policy
 from jaxmle.problem.constraints import Setting
@@ -42,15 +42,15 @@ class Problem:
     penalty: Traced | None
     weights: Array | None
     quadrature: int  # the number of nodes; 1 is Laplace's method
-    rule: Quadrature | None = None
-    structure: Structure | None = None
+    rule: BlockQuadrature | None = None
+    structure: LatentStructure | None = None
 
     @property
     def layout(self) -> Layout:
         return self.likelihood.layout
 
     @property
-    def model(self) -> Model:
+    def model(self) -> TracedModel:
         return replace(build_model(self.layout, self.traced.terms, self.penalty), quadrature=self.rule)
 
     @property
@@ -152,8 +152,8 @@ def placed_weights(traced: Traced, inputs: list[Any], weights: Any) -> tuple[lis
 
 
 def with_unit_weights(
-    model: Model, arguments: Arguments, traced: Traced, weights: np.ndarray, mapped: Arguments | None = None
-) -> Structure:
+    model: TracedModel, arguments: Arguments, traced: Traced, weights: np.ndarray, mapped: Arguments | None = None
+) -> LatentStructure:
     """The structure in which each row and its latents count as often as the last axis of `weights` says."""
     from jaxmle.structure.units import EntangledError, divide  # SciPy's sparse matrices are slow to import.
 
@@ -185,8 +185,8 @@ def sparse_cost(layout: Layout, terms: Terms, nodes: int) -> tuple[int, float]:
 
 
 def find_structure(
-    model: Model, arguments: Arguments, quadrature: int, mapped: Arguments | None = None
-) -> tuple[Quadrature | None, Structure | None]:
+    model: TracedModel, arguments: Arguments, quadrature: int, mapped: Arguments | None = None
+) -> tuple[BlockQuadrature | None, LatentStructure | None]:
     """The rule of quadrature and the sparse structure of the inner coordinates. Either may be None."""
     from jaxmle.structure.discovery import discover  # SciPy's sparse matrices are slow to import.
 

@@ -47,7 +47,7 @@ class Runner:
         return cls(lambda _: objective)
 
     @classmethod
-    def in_turn(cls, member: Callable[[int], Objective], saving: int = 0, device: Any = None) -> Self:
+    def in_sequence(cls, member: Callable[[int], Objective], saving: int = 0, device: Any = None) -> Self:
         """A runner for a few datasets, whose objectives `member(k)` are pytrees of one shape.
 
         Compiling a whole evaluation would save the cost `saving` each time. Once earlier fits of that shape have

@@ -12,7 +12,7 @@ import numpy as np
 from jaxmle.numerics.arrays import Array, Numeric
 from jaxmle.numerics.hashing import content_hash
 from jaxmle.objective.likelihood import Likelihood, Traced
-from jaxmle.objective.terms import Part
+from jaxmle.objective.terms import SumPart
 from jaxmle.policy import policy
 from jaxmle.problem.table_reference import TableReference
 from jaxmle.progress import progress
@@ -44,7 +44,7 @@ class Schedule(NamedTuple):
         """Why the start is invalid on this process's rows, if it is."""
         if isinstance(self.engine, WholeEngine):
             return explain_invalid(self.problem)
-        for block, rows, result in self.engine.each_slab(Part.slope, self.problem.starts[0]):
+        for block, rows, result in self.engine.each_slab(SumPart.slope, self.problem.starts[0]):
             if not all(np.isfinite(leaf).all() for leaf in result):
                 bad = block.rows(rows)
                 return explain_invalid(self.problem.on_rows(bad.arrays, bad.weights), bad.place)

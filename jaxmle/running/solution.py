@@ -7,8 +7,8 @@ from typing import Any, Protocol, TypeVar, cast
 import numpy as np
 
 from jaxmle.numerics.arrays import Array, Flag, namespace, select
-from jaxmle.objective.model import Model, Sums
-from jaxmle.objective.terms import Part
+from jaxmle.objective.model import Sums, TracedModel
+from jaxmle.objective.terms import SumPart
 from jaxmle.policy import policy
 from jaxmle.running.runner import Runner
 from jaxmle.running.whole import WholeEngine
@@ -39,21 +39,26 @@ Judged = TypeVar("Judged", Solution, Verdict)
 class Engine(Protocol):
     """What holds the data, and a schedule for computing on them."""
 
-    def runner(self, model: Model) -> Run: ...
+    def runner(self, model: TracedModel) -> Run: ...
 
-    def head_start(self, model: Model, task: Task, optimizer: Optimizer | None) -> Array | None:
+    def head_start(self, model: TracedModel, task: Task, optimizer: Optimizer | None) -> Array | None:
         """A point nearer the maximum than `task.z`, where one is to be had."""
 
 
 class WideEngine(Sums, Protocol):
     """An engine for one dataset, which can sum any derivative of its model."""
 
-    def sums(self, model: Model) -> Sums:
+    def sums(self, model: TracedModel) -> Sums:
         """The sums of the same model with its corners rounded."""
 
 
 def solve(
-    engine: Engine, model: Model, starts: Sequence[Array], edges: Array, optimizer: Optimizer | None, max_steps: int
+    engine: Engine,
+    model: TracedModel,
+    starts: Sequence[Array],
+    edges: Array,
+    optimizer: Optimizer | None,
+    max_steps: int,
 ) -> Solution:
     """Maximize `model` from each of the `starts`, and return the best solution.
 
@@ -76,13 +81,13 @@ def best_of(solutions: Sequence[Solution]) -> Solution:
     return best
 
 
-def first_task(model: Model, start: Array, edges: Array, max_steps: int) -> Task:
+def first_task(model: TracedModel, start: Array, edges: Array, max_steps: int) -> Task:
     """The task of climbing in the outer coordinates of `start`. The inner ones begin the search for their mode."""
     return new_task(start[: model.outer], max_steps, edges[: model.outer], model.first_extras(start[model.outer :]))
 
 
 def _solve_from(
-    engine: Engine, model: Model, start: Array, edges: Array, optimizer: Optimizer | None, max_steps: int
+    engine: Engine, model: TracedModel, start: Array, edges: Array, optimizer: Optimizer | None, max_steps: int
 ) -> Solution:
     task, run = first_task(model, start, edges, max_steps), engine.runner(model)
     head_start = engine.head_start(model, task, optimizer) if model.outer else None
@@ -102,7 +107,7 @@ def _solve_from(
     return _blame_inner(engine, model, verdict, solution, start, edges) if model.inner else solution
 
 
-def _reconsider(engine: Engine, model: Model, run: Run, task: Task, verdict: Verdict) -> Verdict:
+def _reconsider(engine: Engine, model: TracedModel, run: Run, task: Task, verdict: Verdict) -> Verdict:
     """Look for a maximum that Newton's method cannot verify: on a kink, or under the latents' rounding errors."""
     if model.latents:
         verdict = retreat(run, task, verdict, model.is_kinked) or verdict
@@ -113,11 +118,11 @@ def _reconsider(engine: Engine, model: Model, run: Run, task: Task, verdict: Ver
     return settle_noise(run, task, verdict) if model.latents else verdict
 
 
-def _is_roundable(model: Model) -> bool:
+def _is_roundable(model: TracedModel) -> bool:
     return all(is_roundable(terms.program, range(len(terms.spans))) for terms in (model.terms, model.penalty) if terms)
 
 
-def _has_inner_kink(model: Model) -> bool:
+def _has_inner_kink(model: TracedModel) -> bool:
     """Whether an integrated coordinate reaches a corner, which Laplace's approximation does not see."""
     return any(terms.given(model.outer).is_kinked for terms in (model.terms, model.penalty) if terms)
 
@@ -147,7 +152,7 @@ def _with_known_climb(run: Run, known: Task, climb: Climb, task: Task) -> Climb:
     return climb if task is known else run(task)
 
 
-def _solve_wide(engine: WideEngine, model: Model, task: Task, head_start: Array | None) -> Solution:
+def _solve_wide(engine: WideEngine, model: TracedModel, task: Task, head_start: Array | None) -> Solution:
     """Maximize over more coordinates than a dense Hessian allows. The solution has no `root`."""
     solver, on_kinks = _matrix_free(engine, model), None
     may_round = model.is_kinked and _is_roundable(model)
@@ -161,13 +166,13 @@ def _solve_wide(engine: WideEngine, model: Model, task: Task, head_start: Array 
     factor = solver.sparse.factor(verdict.fit.z, verdict.side != 0) if solver.sparse and verdict.converged else None
     verdict, factor = on_kinks or (verdict, factor)
     solution = as_solution(verdict)
-    penalty = -engine.penalty(Part.value, solution.z) if model.penalty else 0
+    penalty = -engine.penalty(SumPart.value, solution.z) if model.penalty else 0
     return solution._replace(root=None, loglik=solution.objective + penalty, factor=factor)  # type: ignore[arg-type]
 
 
-def _matrix_free(sums: Sums, model: Model) -> MatrixFree:
+def _matrix_free(sums: Sums, model: TracedModel) -> MatrixFree:
     sparse = sums.sparse(model) if isinstance(sums, WholeEngine) else None
-    return MatrixFree(partial(model.total, sums, Part.slope), partial(model.total, sums, Part.curvature), sparse)
+    return MatrixFree(partial(model.total, sums, SumPart.slope), partial(model.total, sums, SumPart.curvature), sparse)
 
 
 def at_point(z: Array, point: Point) -> dict[str, Any]:
@@ -207,7 +212,7 @@ def _stalled(fit: Judged, cause: int) -> Judged:
 
 
 def _blame_inner(
-    engine: Engine, model: Model, verdict: Verdict, solution: Solution, start: Array, edges: Array
+    engine: Engine, model: TracedModel, verdict: Verdict, solution: Solution, start: Array, edges: Array
 ) -> Solution:
     """Where the marginal objective could not be evaluated, find what stopped the inner maximization."""
     variance = solution.inner_variance
@@ -240,7 +245,9 @@ def _blame_inner(
         if not isinstance(engine, WholeEngine) or not (has_no_mode or may_hide_kink):
             return select(has_no_mode, _stalled(solution, no_mode), solution)
         # From where the search for the mode ended, so that a few steps tell why.
-        solver = MatrixFree(partial(model.total, engine, Part.slope), partial(model.total, engine, Part.curvature))
+        solver = MatrixFree(
+            partial(model.total, engine, SumPart.slope), partial(model.total, engine, SumPart.curvature)
+        )
         joint = solver.judge(task._replace(budget=np.array(STEPS_TO_DIAGNOSE, np.int32)), has_kink, solution.z)
         is_rounding, is_moving = False, joint.status == status.MAX_STEPS
         joint = select(is_moving, _stalled(joint, no_mode), joint)

@@ -16,13 +16,13 @@ from jaxmle.tracing.compiled import compiled
 from jaxmle.tracing.snapshot import Snapshot, take_snapshot
 
 
-class Start(NamedTuple):
+class CohortInit(NamedTuple):
     """`init`, read for datasets of one shape: fixed settings, or a program that computes them from a dataset."""
 
     layout: Layout
     settings: list[Setting] | None
     snapshot: Snapshot | None = None
-    by_size: "dict[int, Start] | None" = None  # for padded groups that the function must see without padding
+    by_size: "dict[int, CohortInit] | None" = None  # for padded groups that the function must see without padding
 
     @property
     def data_used(self) -> tuple[int, ...]:
@@ -78,12 +78,12 @@ def _settings_by_dataset(
     return jax.vmap(of_one, (0, {k: 0 if mapped[k] else None for k in arrays}))(sizes, arrays)
 
 
-def read_start_for(init: Any, reml: Any, datasets: Datasets, length: int | None) -> Start:
+def read_start_for(init: Any, reml: Any, datasets: Datasets, length: int | None) -> CohortInit:
     """Read `init`. If it is a function of a dataset, trace it on one of `length` rows."""
     if not callable(init):
         layout, settings = read_init(init, reml, np.float64)
         require_feasible(layout, settings)
-        return Start(layout, settings)
+        return CohortInit(layout, settings)
     layouts = []
 
     def settings_of(*arrays: Array) -> list[Array]:
@@ -94,10 +94,10 @@ def read_start_for(init: Any, reml: Any, datasets: Datasets, length: int | None)
 
     types = [jax.ShapeDtypeStruct(kind.shape, working_type(kind.dtype)) for kind in datasets.types(length)]
     snapshot = take_snapshot(settings_of, types, 0, "init")
-    return Start(layouts[-1], None, snapshot)
+    return CohortInit(layouts[-1], None, snapshot)
 
 
-def starts_of(starts: Any, layout: Layout, members: slice | np.ndarray) -> Any:
+def starts_of(starts: Any, layout: Layout, members: int | slice | np.ndarray) -> Any:
     """Further starts, in which a value that has an axis of datasets is cut to some members."""
     if not isinstance(starts, list | tuple):
         return starts

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxmle.numerics.arrays import Array, Integer, take
-from jaxmle.objective.model import Arguments, Extras, Model
+from jaxmle.objective.model import Arguments, Extras, TracedModel
 from jaxmle.objective.terms import Terms
 from jaxmle.running.tiles import Tiles, by_tile
 from jaxmle.running.whole import on_part
@@ -24,7 +24,7 @@ class BlockSums:
     A dataset whose point is NaN is not evaluated, and its results are NaN.
     """
 
-    model: Model
+    model: TracedModel
     data: Arguments | Tiles
     mapped: Any
     device: Any

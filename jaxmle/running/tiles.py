@@ -13,8 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmle.numerics.arrays import Array
-from jaxmle.objective.model import Arguments, Extras, Model, Whole
-from jaxmle.objective.terms import Part
+from jaxmle.objective.model import Arguments, Extras, TracedModel, Whole
+from jaxmle.objective.terms import SumPart
 from jaxmle.solver.newton import Point
 
 
@@ -29,7 +29,7 @@ class Tiles(NamedTuple):
     n_tiles: Array
 
 
-def cut(model: Model, arguments: Arguments, mapped: Arguments, size: int) -> tuple[Tiles, Tiles]:
+def cut(model: TracedModel, arguments: Arguments, mapped: Arguments, size: int) -> tuple[Tiles, Tiles]:
     """Cut padded groups into tiles of `size` rows, and leave out their rows of weight zero.
 
     The second result is shaped like the first, and says which arrays have a row per dataset.
@@ -52,7 +52,7 @@ def cut(model: Model, arguments: Arguments, mapped: Arguments, size: int) -> tup
     return Tiles(tiled, first, count), Tiles._make([tiled_flags, True, True])
 
 
-def by_tile(model: Model, tiles: Tiles, mapped: Tiles) -> tuple[Any, Any]:
+def by_tile(model: TracedModel, tiles: Tiles, mapped: Tiles) -> tuple[Any, Any]:
     """The inputs and weights for evaluating each tile as if it were a dataset, and which of them are mapped."""
     total, has_rows = tiles.n_tiles.sum(), _has_rows(model)
     inputs, flags = [], []
@@ -70,20 +70,20 @@ def by_tile(model: Model, tiles: Tiles, mapped: Tiles) -> tuple[Any, Any]:
 class Tiled:
     """A model that takes one dataset's `Tiles` as its arguments, under a trace."""
 
-    model: Model
+    model: TracedModel
 
     def __call__(self, z: Array, extras: Extras, tiles: Tiles) -> Point:
         return self.model.evaluate(_Loop(self.model, tiles), z, extras)
 
     def slope(self, z: Array, extras: Extras, tiles: Tiles) -> tuple[Array, Array]:
         model = self.model
-        return self(z, extras, tiles)[:2] if model.inner else model.total(_Loop(model, tiles), Part.slope, z)
+        return self(z, extras, tiles)[:2] if model.inner else model.total(_Loop(model, tiles), SumPart.slope, z)
 
 
 class _Loop(NamedTuple):
     """The `Sums` of one dataset, by a compiled loop over its tiles."""
 
-    model: Model
+    model: TracedModel
     tiles: Tiles
 
     def rows(self, function: Callable[..., Any], *arguments: Array) -> Any:
@@ -96,7 +96,7 @@ class _Loop(NamedTuple):
                 return jax.lax.dynamic_index_in_dim(array, k, keepdims=False, allow_negative_indices=False)
 
             of_rows = [pick(x) if flag else x for x, flag in zip(inputs, _has_rows(self.model), strict=True)]
-            return function(Part(self.model.terms, of_rows, pick(weights)), *arguments)
+            return function(SumPart(self.model.terms, of_rows, pick(weights)), *arguments)
 
         zeros = jax.tree.map(lambda kind: jnp.zeros(kind.shape, kind.dtype), of_tile.eval_shape(first))
         return jax.lax.fori_loop(
@@ -107,7 +107,7 @@ class _Loop(NamedTuple):
         return Whole(self.model, self.tiles.arguments).penalty(function, *arguments)
 
 
-def _has_rows(model: Model) -> list[bool]:
+def _has_rows(model: TracedModel) -> list[bool]:
     """For each input of the terms, whether it has an axis of rows."""
     program = model.terms.program
     return [slot.row_axis is not None for slot in program.slots[len(model.terms.spans) : program.arity]]

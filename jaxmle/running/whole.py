@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from jaxmle.numerics.arrays import Array
-from jaxmle.objective.model import Arguments, Model
-from jaxmle.objective.terms import Part, Terms
+from jaxmle.objective.model import Arguments, TracedModel
+from jaxmle.objective.terms import SumPart, Terms
 from jaxmle.running.objective import ModelObjective
 from jaxmle.running.runner import Runner, evaluation
 from jaxmle.solver.first_order import Optimizer, ascend
@@ -20,21 +20,21 @@ from jaxmle.tracing.compiled import compiled
 class WholeEngine:
     """An `Engine` for one dataset whose rows are all evaluated at once. It is also the `Sums` of its model."""
 
-    def __init__(self, model: Model, arguments: Arguments) -> None:
+    def __init__(self, model: TracedModel, arguments: Arguments) -> None:
         self._model, self._arguments = model, arguments
         self._sums: dict[Hashable, Callable[..., Any]] = {}
 
-    def runner(self, model: Model) -> Runner:
+    def runner(self, model: TracedModel) -> Runner:
         if model.inner:  # The inner climb, too, steps on the host.
             return Runner.of(ModelObjective(model, self, model.laplace(self._arguments)))
         return run_compiled(model, self._arguments)
 
-    def head_start(self, model: Model, task: Task, optimizer: Optimizer | None) -> Array | None:
+    def head_start(self, model: TracedModel, task: Task, optimizer: Optimizer | None) -> Array | None:
         if optimizer is None:
             return None
         return np.asarray(compiled(optax_loop, model, optimizer)(task, self._arguments))
 
-    def sums(self, model: Model) -> "WholeEngine":
+    def sums(self, model: TracedModel) -> "WholeEngine":
         """The sums of the same model with its corners rounded, whose curvature may couple more of the parameters."""
         arguments = self._arguments._replace(structure=None)
         if self._arguments.structure is not None:
@@ -43,7 +43,7 @@ class WholeEngine:
             arguments = arguments._replace(structure=discover(model, arguments, 1, None)[1])
         return WholeEngine(model, arguments)
 
-    def sparse(self, model: Model) -> Sparse | None:
+    def sparse(self, model: TracedModel) -> Sparse | None:
         """The objective with its sparse Hessian, if that was found for many ordinary parameters."""
         structure, laplace = self._arguments.structure, model.all_inner.laplace(self._arguments)
         if structure is None or laplace is None:
@@ -61,7 +61,7 @@ class WholeEngine:
         return apply_to(self._model.penalty, self._arguments.penalty_inputs, None, function, *arguments)
 
 
-def optax_loop(model: Model, optimizer: Optimizer, task: Task, arguments: Arguments) -> Array:
+def optax_loop(model: TracedModel, optimizer: Optimizer, task: Task, arguments: Arguments) -> Array:
     """Where a first-order optimizer ends after the task's budget of steps."""
     return ascend(optimizer, lambda z: model.slope(z, task.aux, arguments), task.z, task.budget)
 
@@ -75,10 +75,10 @@ def apply_to(
 
 def on_part(terms: Terms, function: Callable[..., Any], arguments: Sequence[Array], data: tuple[Any, Any]) -> Any:
     """Call `function(part, *arguments)`, where `data` are the part's inputs and weights."""
-    return function(Part(terms, *data), *arguments)
+    return function(SumPart(terms, *data), *arguments)
 
 
-def run_compiled(model: Model, arguments: Arguments) -> Runner:
+def run_compiled(model: TracedModel, arguments: Arguments) -> Runner:
     """A runner for a model that has no inner coordinates, so that its evaluation is one program."""
     program = compiled(evaluation, model).given(arguments)
     return Runner.of(ModelObjective(model, WholeEngine(model, arguments), as_one_program=program))

@@ -39,7 +39,7 @@ class Iterate(NamedTuple):
     fraction: Array  # of the step, to try next
 
 
-class Search(NamedTuple):
+class ModeSearch(NamedTuple):
     """The state of `find_mode`, and at the end its result."""
 
     place: Iterate
@@ -60,7 +60,7 @@ def find_mode(
     most: int = 400,
     converged: float = CONVERGED,
     is_warm: Flag = False,
-) -> Search:
+) -> ModeSearch:
     """Maximize from `start` by damped Newton steps with a line search, until the decrement is below `converged`.
 
     `evaluate` gives the value, the gradient, the information's entries as `plan` orders them, and its diagonal. It is
@@ -70,7 +70,7 @@ def find_mode(
     """
     eps = np.finfo(float).eps
 
-    def iterate(search: Search) -> Search:
+    def iterate(search: ModeSearch) -> ModeSearch:
         first, old = search.evaluations == 0, search.place
         u = old.u + old.fraction * old.step.step
         value, gradient, entries, diagonal = evaluate(u)
@@ -98,12 +98,12 @@ def find_mode(
         idle = xp.where(~first & (step.damping > 0) & ~(value - old.value > 10 * noise), search.idle + 1, 0)
         ends = is_still | (idle > 20) | (search.evaluations >= most) | (new.fraction < 1e-30) | xp.isnan(new.decrement)
         outcome = xp.where(first & ~is_finite, INVALID, xp.where(is_mode, INTERIOR, xp.where(ends, STALLED, RUNNING)))
-        return Search(new, entries, factor, search.evaluations + 1, idle.astype(np.int32), outcome.astype(np.int32))
+        return ModeSearch(new, entries, factor, search.evaluations + 1, idle.astype(np.int32), outcome.astype(np.int32))
 
     zero, blank = xp.zeros(()), (xp.zeros(len(plan.places)), xp.zeros(plan.storage + 1))
     place = Iterate(start, zero, DampedStep(xp.zeros(len(start)), zero, zero), zero, zero + 1)
     none = np.array(0, np.int32)
-    initial = Search(place, *blank, none, none, np.array(RUNNING, np.int32))
+    initial = ModeSearch(place, *blank, none, none, np.array(RUNNING, np.int32))
     return repeat(lambda search: search.outcome == RUNNING, iterate, initial)
 
 

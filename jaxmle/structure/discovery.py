@@ -19,10 +19,10 @@ from jaxmle.linalg.blocks import Partition
 from jaxmle.linalg.ordering import incidence
 from jaxmle.linalg.symbolic import TooLargeError
 from jaxmle.numerics.arrays import Array
-from jaxmle.objective.laplace import Structure
-from jaxmle.objective.model import Arguments, Model, Whole
-from jaxmle.objective.quadrature import MOST_POINTS, Blocks, Quadrature
-from jaxmle.objective.terms import Part
+from jaxmle.objective.laplace import LatentStructure
+from jaxmle.objective.model import Arguments, TracedModel, Whole
+from jaxmle.objective.quadrature import MOST_POINTS, BlockQuadrature, Blocks
+from jaxmle.objective.terms import SumPart
 from jaxmle.solver.newton import MOST_DENSE
 from jaxmle.structure.colouring import compress, numbered
 from jaxmle.structure.rewriting import plain
@@ -52,8 +52,8 @@ class Split:
 
 
 def discover(
-    model: Model, arguments: Arguments, nodes: int, mapped: Arguments | None
-) -> tuple[Quadrature | None, Structure | None]:
+    model: TracedModel, arguments: Arguments, nodes: int, mapped: Arguments | None
+) -> tuple[BlockQuadrature | None, LatentStructure | None]:
     """Return the quadrature rule, if there are several `nodes`, and the structure of the latents' Hessian.
 
     The structure is None if the Hessian is to be treated as dense. With `mapped`, one structure serves every dataset
@@ -78,8 +78,8 @@ def discover(
 
 
 def _discover(
-    model: Model, arguments: Arguments, nodes: int, mapped: Arguments | None
-) -> tuple[Quadrature | None, Structure]:
+    model: TracedModel, arguments: Arguments, nodes: int, mapped: Arguments | None
+) -> tuple[BlockQuadrature | None, LatentStructure]:
     """As `discover`, but raise an `EntangledError` or a `TooLargeError` if there is no structure to use."""
     program, constants, arrays, flags = _traced_joint(model, arguments, mapped)
     effects = np.arange(model.fixed_effects)
@@ -102,11 +102,11 @@ def _discover(
             f"finding its entries takes {pattern.colours:,} passes over {model.terms.largest:,} terms, and the "
             f"limit for their product is {MOST_WORK:,}"
         )
-    return None, Structure(joint, completion, constants, pattern, numbered(i, j, effects[:, None], effects))
+    return None, LatentStructure(joint, completion, constants, pattern, numbered(i, j, effects[:, None], effects))
 
 
 def read_joint(
-    model: Model, arguments: Arguments, mapped: Arguments | None
+    model: TracedModel, arguments: Arguments, mapped: Arguments | None
 ) -> tuple[Program, list[Array], list[Dependence]]:
     """The joint objective as a program, its constants, and a reading of its latents for each distinct dataset."""
     bare, flags = arguments._replace(structure=None), mapped and mapped._replace(structure=None)
@@ -115,7 +115,7 @@ def read_joint(
 
 
 def _traced_joint(
-    model: Model, arguments: Arguments, mapped: Arguments | None
+    model: TracedModel, arguments: Arguments, mapped: Arguments | None
 ) -> tuple[Program, list[Array], list[Array], list[bool]]:
     """`_joint` for one dataset, then the arrays of the arguments, and whether each has an axis of datasets."""
     if any(_loops_freely(t.program, t.moving) for t in (model.terms, model.penalty) if t):
@@ -157,7 +157,7 @@ def _differentiated(program: Program) -> Program:
 
 def _by_blocks(
     nodes: int, program: Program, constants: list[Array], graph: Links, readings: list[Dependence], which: Array | None
-) -> tuple[Quadrature, Structure]:
+) -> tuple[BlockQuadrature, LatentStructure]:
     """Divide the latents into independent blocks, and the program into their terms and the rest, for quadrature."""
     block = csgraph.connected_components(graph, directed=False)[1]
     partition = Partition.of(block)
@@ -172,9 +172,9 @@ def _by_blocks(
     owners = [blocks_of[0] if which is None else np.stack(blocks_of)[which] for blocks_of in by_reading]
     inputs = list(range(program.arity))
     others = [k for k in inputs if k != 1]  # The tail sees the latents only as a summand.
-    rule = Quadrature(nodes, program.part(inputs, values), program.part([*others, *values], program.outputs))
+    rule = BlockQuadrature(nodes, program.part(inputs, values), program.part([*others, *values], program.outputs))
     blocks = Blocks(members, numbered(i, j, members[:, None], members), owners)
-    return rule, Structure(program, None, constants, pattern, np.zeros((0, 0), np.int32), blocks)
+    return rule, LatentStructure(program, None, constants, pattern, np.zeros((0, 0), np.int32), blocks)
 
 
 def _loops_freely(program: Program, moving: Container[int]) -> bool:
@@ -184,12 +184,12 @@ def _loops_freely(program: Program, moving: Container[int]) -> bool:
 
 
 @lru_cache(MOST_PROGRAMS)
-def _joint(model: Model, tree: Any, types: tuple[Any, ...]) -> tuple[Program, list[Array]]:
+def _joint(model: TracedModel, tree: Any, types: tuple[Any, ...]) -> tuple[Program, list[Array]]:
     """The joint objective as one program of the outer and the inner coordinates, the arguments and some constants."""
 
     def total(t: Array, u: Array, *arrays: Array) -> Array:
         with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-            return model.total(Whole(model, tree.unflatten(arrays)), Part.value, Split(t, u))  # type: ignore[arg-type]
+            return model.total(Whole(model, tree.unflatten(arrays)), SumPart.value, Split(t, u))  # type: ignore[arg-type]
 
     coordinates = (jax.ShapeDtypeStruct((size,), float) for size in (model.outer, model.inner))
     program, constants = flatten(jax.make_jaxpr(total)(*coordinates, *types))

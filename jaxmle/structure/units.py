@@ -17,14 +17,14 @@ from scipy.sparse import csgraph
 
 from jaxmle.linalg.ordering import incidence
 from jaxmle.linalg.symbolic import TooLargeError
-from jaxmle.objective.laplace import Structure
-from jaxmle.objective.model import Arguments, Model
+from jaxmle.objective.laplace import LatentStructure
+from jaxmle.objective.model import Arguments, TracedModel
 from jaxmle.objective.units import Summation, Units
 from jaxmle.structure.colouring import compress
 from jaxmle.structure.discovery import element_blocks, read_joint
 from jaxmle.tracing.dependence import Dependence
 from jaxmle.tracing.links import EntangledError, couplings
-from jaxmle.tracing.operations import Kind
+from jaxmle.tracing.operations import OpKind
 from jaxmle.tracing.program import Op, Program
 
 _PRODUCTS = ("mul", "div", "dot_general")
@@ -33,7 +33,7 @@ _PRODUCTS = ("mul", "div", "dot_general")
 class Division(NamedTuple):
     """A model, divided into its units."""
 
-    structure: Structure  # with `units`, each of weight 1
+    structure: LatentStructure  # with `units`, each of weight 1
     of_rows: np.ndarray | None  # the unit of each row; None if the latents cannot be followed to the rows
     has_loose_terms: bool  # whether some term of the parameters alone had to be shared out
 
@@ -42,13 +42,13 @@ class Division(NamedTuple):
         assert self.structure.units is not None
         return self.structure.units
 
-    def weighted(self, weights: np.ndarray) -> Structure:
+    def weighted(self, weights: np.ndarray) -> LatentStructure:
         """The structure with a weight for each unit, along the last axis."""
         return replace(self.structure, units=self.units.with_weights(weights))
 
 
 def divide(
-    model: Model, arguments: Arguments, settings: int, rows: int | None, mapped: Arguments | None = None
+    model: TracedModel, arguments: Arguments, settings: int, rows: int | None, mapped: Arguments | None = None
 ) -> Division:
     """The units of a model on its data, or an `EntangledError` that says why it has none.
 
@@ -79,7 +79,9 @@ def divide(
 
     if (structure := arguments.structure) is None or structure.completion:
         try:
-            structure = Structure(program, None, constants, compress(graph, np.arange(0), 0)[0], np.zeros((0, 0), int))
+            structure = LatentStructure(
+                program, None, constants, compress(graph, np.arange(0), 0)[0], np.zeros((0, 0), int)
+            )
         except TooLargeError as error:
             raise EntangledError(str(error)) from None
     units = Units(summation, of_latents, of_terms, np.ones(terms.count))
@@ -112,7 +114,7 @@ def _reorders(op: Op, program: Program, strides: dict[int, int], rows: int) -> b
         return op.inputs[0] in strides and [shape[axis] for axis in axes] == [rows]
     if op.name in ("rev", "sort"):
         return any(shape[axis] == rows for axis in np.ravel(op.params[op.facts.axes or ""]))
-    return op.facts.kind is Kind.SCATTER and op.inputs[0] not in strides
+    return op.facts.kind is OpKind.SCATTER and op.inputs[0] not in strides
 
 
 def _rows_of(program: Program, value: int, stride: int, rows: int) -> np.ndarray:
@@ -212,7 +214,7 @@ class _Terms:
         slots, shape = self._program.slots, self._program.slots[value].shape
         if value not in self._on_data or math.prod(shape) == 1:
             return None
-        ops = [op for op in self._program.ops if op.facts.kind in (Kind.ELEMENTWISE, Kind.CALL)]
+        ops = [op for op in self._program.ops if op.facts.kind in (OpKind.ELEMENTWISE, OpKind.CALL)]
         ops = [op for op in ops if slots[op.outputs[0]].shape == shape]
         alike = {value}
         for op in reversed(ops):
@@ -242,7 +244,7 @@ class _Terms:
             # In `r @ r`, the two factors of each product are of one unit.
             factors = factors[:1] if with_latents and op.name == "dot_general" else factors
             return tuple(factors) if len(factors) == 1 and op.facts.is_linear(factors) else ()
-        if op.facts.kind is Kind.SCATTER:
+        if op.facts.kind is OpKind.SCATTER:
             added: Iterable[int] = (0, 2)
         else:
             operands = 1 if op.name == "after_effects" else op.facts.operands or len(op.inputs)

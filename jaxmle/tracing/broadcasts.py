@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from jaxmle.tracing.operations import Kind
+from jaxmle.tracing.operations import OpKind
 from jaxmle.tracing.program import Program
 
 _KEEPING_SHAPE = ("custom_jvp_call", "broadcast_in_dim")
@@ -32,7 +32,7 @@ def accidental_square(program: Program, data: Iterable[int]) -> tuple[int, ...] 
             across.add(output)
         elif op.name == "after_effects" and op.outputs == program.outputs:
             summed.append(op.inputs[0])
-        elif len(shape) == 2 and (op.facts.kind is Kind.ELEMENTWISE or op.name in _KEEPING_SHAPE):
+        elif len(shape) == 2 and (op.facts.kind is OpKind.ELEMENTWISE or op.name in _KEEPING_SHAPE):
             for repeated in (down, across):
                 if not repeated.isdisjoint(op.inputs):
                     repeated.add(output)

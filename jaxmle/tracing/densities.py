@@ -9,7 +9,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr
 
 from jaxmle.numerics.arrays import Array
-from jaxmle.tracing.host.plan import Plan
+from jaxmle.tracing.host.plan import HostPlan
 from jaxmle.tracing.host.translation import UnknownOperation, translate_program
 from jaxmle.tracing.kernel import Account, Kernel
 from jaxmle.tracing.partials import Index, Partials, up_to_second
@@ -50,7 +50,7 @@ class DensityKernel(Kernel):
         return tracer(self._run)(*(jax.ShapeDtypeStruct(slot.shape, slot.dtype) for slot in self._slots))[0]
 
     @cached_property
-    def plan(self) -> Plan | None:
+    def plan(self) -> HostPlan | None:
         """The derivatives as NumPy calls, built without a trace where every value is a scalar."""
         if program := self._partials.scalar_program(self._slots, self.places):
             with suppress(UnknownOperation):

@@ -19,7 +19,7 @@ from jaxmle.numerics.arrays import Array
 from jaxmle.tracing import links as sets
 from jaxmle.tracing.compiled import compiled
 from jaxmle.tracing.links import EntangledError, Links
-from jaxmle.tracing.operations import Kind
+from jaxmle.tracing.operations import OpKind
 from jaxmle.tracing.products import PRODUCTS
 from jaxmle.tracing.program import Op, Program, flatten
 
@@ -68,7 +68,7 @@ class Dependence:
             return [None if op.is_effect else links[0]]
         if op.name == "scan":
             return self._scan(op, links)
-        if op.facts.kind is Kind.CALL:
+        if op.facts.kind is OpKind.CALL:
             return self._call(op, links)
         if op.name in _CALLS:
             return _CALLS[op.name](self, op, links)
@@ -94,19 +94,19 @@ class Dependence:
     def _follow(self, op: Op, links: list[Links | None]) -> list[Links | None]:
         """The links of the outputs of an operation that has no body."""
         shapes, result = [self.program.slots[k].shape for k in op.inputs], self.program.slots[op.outputs[0]].shape
-        if op.facts.kind is Kind.ELEMENTWISE:
+        if op.facts.kind is OpKind.ELEMENTWISE:
             pairs = zip(links, shapes, strict=True)
             parts = [sets.stretch(linked, shape, result) for linked, shape in pairs if linked is not None]
             return [self._multiply(op, parts) if op.name == "mul" else sets.union(parts)]
-        if op.facts.kind is Kind.MOVE:
+        if op.facts.kind is OpKind.MOVE:
             return self._move(op, links, shapes)
-        if op.facts.kind is Kind.REDUCTION:
+        if op.facts.kind is OpKind.REDUCTION:
             return [sets.collapse(links[0], shapes[0], op.params["axes"])[0]]
-        if op.facts.kind is Kind.ALONG_AXIS:
+        if op.facts.kind is OpKind.ALONG_AXIS:
             return [sets.mix(links[0], shapes[0], [op.params["axis"]])]
         if op.name in PRODUCTS:
             return [self._sum_products(op, links, *PRODUCTS[op.name](op, shapes, result))]
-        if op.facts.kind is Kind.SCATTER and (index := self.known(op.inputs[1])) is not None:
+        if op.facts.kind is OpKind.SCATTER and (index := self.known(op.inputs[1])) is not None:
             return [sets.union([links[0], _scattered(op, links[2], index, shapes)])]
         if op.name in ("triangular_solve", "cholesky"):
             batch = (*result[:-2], 1, 1)
@@ -166,7 +166,7 @@ class Dependence:
 
     def _arguments(self, body: Program, inputs: Sequence[int]) -> list[Array | None]:
         """The values of a body's inputs, where it may index with them."""
-        is_indexing = any(op.facts.operands or op.facts.kind is Kind.SCATTER for op in body.walk())
+        is_indexing = any(op.facts.operands or op.facts.kind is OpKind.SCATTER for op in body.walk())
         is_whole = [not jnp.issubdtype(self.program.slots[k].dtype, np.floating) for k in inputs]
         return [self.known(k) if is_indexing and whole else None for k, whole in zip(inputs, is_whole, strict=True)]
 

@@ -9,7 +9,7 @@ import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
 from jaxmle.numerics.arrays import Array
-from jaxmle.tracing.operations import Kind, operation
+from jaxmle.tracing.operations import OpKind, operation
 
 CALLBACKS = frozenset({"debug_callback", "debug_print", "pure_callback"})
 
@@ -32,7 +32,7 @@ def require_pure(jaxpr: Jaxpr, name: str) -> None:
         primitive, bodies = equation.primitive.name, list(jaxprs_in_params(equation.params))
         for body in bodies:
             require_pure(body, name)
-        if not bodies and not (operation(primitive).kind is Kind.EFFECT and equation.params.get("debug", True)):
+        if not bodies and not (operation(primitive).kind is OpKind.EFFECT and equation.params.get("debug", True)):
             advice = _ADVICE.get(primitive, f"has a side effect (`{primitive}`), and must be a pure function")
             raise ValueError(f"{name} {advice}.")
 

@@ -16,7 +16,7 @@ from jax.extend.core import ClosedJaxpr
 
 from jaxmle.numerics.arrays import Array
 from jaxmle.tracing.lookups import Index, Labels, find_indices, has_indices, has_indices_inside, labels_of, spread
-from jaxmle.tracing.operations import Kind
+from jaxmle.tracing.operations import OpKind
 from jaxmle.tracing.program import Op, Program, body_of, flatten
 
 # Marks a value's faulty elements: a boolean array in a shape that broadcasts to the value's, or None if it has none.
@@ -125,9 +125,9 @@ class _Faults:
             return [_either(masks[0], _chosen(self._fixed(inputs[0]), masks[1:]))]
         if op.name in ("mul", "and"):
             return [_either(*map(self._unless_zero, masks, inputs[::-1]))]
-        if kind is Kind.ELEMENTWISE:
+        if kind is OpKind.ELEMENTWISE:
             return [_either(*masks)]
-        if kind is Kind.CALL:
+        if kind is OpKind.CALL:
             values = list(map(self.value, inputs))
             return self._enter(body_of(op.params), self._labels_of(inputs), values, masks).outputs
         if op.name == "cond":
@@ -135,20 +135,20 @@ class _Faults:
         if op.name in ("scan", "while"):
             return self._loop(op, masks)
         full = list(map(self._full, masks, inputs))
-        if kind is Kind.REDUCTION:
+        if kind is OpKind.REDUCTION:
             return [full[0].any(op.params["axes"])]
-        if kind is Kind.ALONG_AXIS:
+        if kind is OpKind.ALONG_AXIS:
             return [full[0].any(op.params["axis"], keepdims=True)]
-        if kind is Kind.PRODUCT:
+        if kind is OpKind.PRODUCT:
             return [self._product(op, masks, full)]
         if op.name == "triangular_solve":
             along = -2 if op.params["left_side"] else -1
             return [full[0].any((-2, -1), keepdims=True) | full[1].any(along, keepdims=True)]
         if op.name == "cholesky":
             return [full[0].any((-2, -1), keepdims=True)]
-        if kind is Kind.SCATTER and inputs[1] not in self.moving:
+        if kind is OpKind.SCATTER and inputs[1] not in self.moving:
             return [self._scatter(op, masks, full)]
-        if kind is Kind.MOVE and self.moving.isdisjoint(inputs[op.facts.operands or len(inputs) :]):
+        if kind is OpKind.MOVE and self.moving.isdisjoint(inputs[op.facts.operands or len(inputs) :]):
             return self._move(op, masks, full)
         return [_either(*(mask.any() for mask in masks if mask is not None))] * len(op.outputs)
 

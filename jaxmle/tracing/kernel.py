@@ -17,7 +17,7 @@ import numpy as np
 from jaxmle.numerics.workspace import reserve
 from jaxmle.policy import policy
 from jaxmle.tracing.host.loops import Budget, OverBudget, budget
-from jaxmle.tracing.host.plan import Plan
+from jaxmle.tracing.host.plan import HostPlan
 from jaxmle.tracing.host.translation import UnknownOperation, translate
 from jaxmle.tracing.xla import Executable, tracer
 
@@ -73,21 +73,21 @@ class Kernel:
         self.inputs = self.closed.in_avals
         self.outputs, self.structure = jax.tree.flatten(results)
         self.executable = Executable(self.traced, name)
-        self._splits: dict[Sequence[int], tuple[Plan, Plan]] = {}
+        self._splits: dict[Sequence[int], tuple[HostPlan, HostPlan]] = {}
 
     def traced(self, *values: Any) -> list[Any]:
         """Replay the recorded operations on flat inputs, as part of another trace."""
         return jax.core.eval_jaxpr(self.closed.jaxpr, self.closed.consts, *values)
 
     @cached_property
-    def plan(self) -> Plan | None:
+    def plan(self) -> HostPlan | None:
         """The function as NumPy calls, or None if it has an operation that only XLA can run."""
         try:
             return translate(self.closed)
         except UnknownOperation:
             return None
 
-    def split(self, moving: Sequence[int]) -> tuple[Plan, Plan]:
+    def split(self, moving: Sequence[int]) -> tuple[HostPlan, HostPlan]:
         """Return a plan for the work that does not depend on the inputs numbered `moving`, and a plan for the rest."""
         assert self.plan is not None
         if moving not in self._splits:
@@ -112,18 +112,18 @@ class Allowance:
     def is_left(self) -> bool:
         return self._budget.left >= 0
 
-    def covers(self, plan: Plan, lanes: int = 1, calls: int = 1) -> bool:
+    def covers(self, plan: HostPlan, lanes: int = 1, calls: int = 1) -> bool:
         """Whether the allowance pays for this many calls of a plan. After one refusal it pays for none."""
         if self.is_left and calls * policy().saving(plan.cost(lanes)) > self._budget.left:
             self._exhaust()
         return self.is_left
 
-    def charge(self, plan: Plan, lanes: int = 1) -> None:
+    def charge(self, plan: HostPlan, lanes: int = 1) -> None:
         """Record one call of a plan, by the work that compiling would have saved."""
         self._budget.left -= (saving := policy().saving(plan.cost(lanes)))
         self._account.spent += saving
 
-    def run(self, plan: Plan, lanes: int, compute: Callable[[], Any]) -> Any:
+    def run(self, plan: HostPlan, lanes: int, compute: Callable[[], Any]) -> Any:
         """Return `compute()`, which runs the plan on this many lanes.
 
         The result is None if the allowance does not cover the call, or runs out inside a loop.

@@ -9,7 +9,7 @@ import numpy as np
 from jax.lax import GatherScatterMode
 
 from jaxmle.numerics.arrays import Array
-from jaxmle.tracing.operations import Kind
+from jaxmle.tracing.operations import OpKind
 from jaxmle.tracing.program import Op, Program
 
 # The values that may hold labels, each with a size: infinity if it is made from data, and otherwise the size of the
@@ -68,7 +68,7 @@ def has_indices_inside(op: Op) -> bool:
 
 
 def _is_indexing(op: Op) -> bool:
-    return (op.facts.kind is Kind.SCATTER and not op.drops) or op.facts.operands is not None
+    return (op.facts.kind is OpKind.SCATTER and not op.drops) or op.facts.operands is not None
 
 
 def find_indices(program: Program, labels: Labels) -> list[Index]:
@@ -91,7 +91,7 @@ def find_indices(program: Program, labels: Labels) -> list[Index]:
         return op
 
     users = [op for op in program.ops if _is_indexing(op)]
-    used = (op.inputs[1:2] if op.facts.kind is Kind.SCATTER else op.inputs[op.facts.operands :] for op in users)
+    used = (op.inputs[1:2] if op.facts.kind is OpKind.SCATTER else op.inputs[op.facts.operands :] for op in users)
     leads_to_index = program.needs(k for values in used for k in values)[1]
     checks: list[Index] = []
     for op in program.ops:
@@ -134,7 +134,7 @@ def _ranges(op: Op, program: Program) -> Iterator[Index]:
     shape, first = np.array(program.slots[op.inputs[0]].shape, np.int32), op.facts.operands or 1
     if op.name == "gather":
         ends = [(shape - op.params["slice_sizes"])[list(op.params["dimension_numbers"].start_index_map)]]
-    elif op.facts.kind is Kind.SCATTER:
+    elif op.facts.kind is OpKind.SCATTER:
         ends = [shape[list(op.params["dimension_numbers"].scatter_dims_to_operand_dims)] - 1]
     else:
         ends = list(shape - (op.params["slice_sizes"] if first == 1 else program.slots[op.inputs[1]].shape))

@@ -5,7 +5,7 @@ from enum import Enum, auto
 from typing import Any, NamedTuple
 
 
-class Kind(Enum):
+class OpKind(Enum):
     """Which elements of the inputs an element of the result depends on."""
 
     ELEMENTWISE = auto()
@@ -24,7 +24,7 @@ class Kind(Enum):
 class Operation(NamedTuple):
     """The facts about one of JAX's primitives that the analyses of programs rely on."""
 
-    kind: Kind = Kind.OTHER
+    kind: OpKind = OpKind.OTHER
     is_corner: bool = False  # it can put a kink or a jump into a function of its inputs
     linear_in: tuple[slice, ...] = ()  # the sets of inputs in which it is jointly linear
     shows_mixing: bool = False  # its inputs' shapes set its result's, and it can mix rows only by removing their axis
@@ -37,7 +37,7 @@ class Operation(NamedTuple):
     @property
     def runs_at_any_shape(self) -> bool:
         """Whether a trace of the operation on single numbers serves for arrays of any shape."""
-        return self.kind is Kind.ELEMENTWISE and not self.integrates
+        return self.kind is OpKind.ELEMENTWISE and not self.integrates
 
     def is_linear(self, moving: Sequence[int]) -> bool:
         """Whether it is linear in the inputs at these positions together."""
@@ -53,7 +53,7 @@ def operation(name: str) -> Operation:
     return _TABLE.get(name, _UNKNOWN)
 
 
-def _add(names: str, kind: Kind | None = None, **facts: Any) -> None:
+def _add(names: str, kind: OpKind | None = None, **facts: Any) -> None:
     """Enter the primitives in `names` with their kind; or, with no kind, add facts to their entries."""
     for name in names.split():
         _TABLE[name] = Operation(kind, **facts) if kind else _TABLE[name]._replace(**facts)
@@ -65,48 +65,48 @@ _add(
     igammac imag integer_pow is_finite lgamma log2 name ne nextafter not one_minus_square or polygamma polynomial
     population_count real reduce_precision regularized_incomplete_beta rsqrt shift_left shift_right_arithmetic
     shift_right_logical sin sinh sinpi special sqrt square stage stop_gradient tan tanpi xor zeta""",
-    Kind.ELEMENTWISE,
+    OpKind.ELEMENTWISE,
 )
-_add("erf erfc exp expm1 log log1p logistic pow tanh", Kind.ELEMENTWISE, is_costly=True)
-_add("abs ceil clamp floor ge gt le le_to lt lt_to max min rem round sign", Kind.ELEMENTWISE, is_corner=True)
-_add("add add_any convert_element_type copy neg sub", Kind.ELEMENTWISE, linear_in=(_ALL,))
-_add("mul", Kind.ELEMENTWISE, linear_in=(_FIRST, _SECOND))
-_add("div", Kind.ELEMENTWISE, linear_in=(_FIRST,))
-_add("select_n", Kind.ELEMENTWISE, linear_in=(_LATER,))
+_add("erf erfc exp expm1 log log1p logistic pow tanh", OpKind.ELEMENTWISE, is_costly=True)
+_add("abs ceil clamp floor ge gt le le_to lt lt_to max min rem round sign", OpKind.ELEMENTWISE, is_corner=True)
+_add("add add_any convert_element_type copy neg sub", OpKind.ELEMENTWISE, linear_in=(_ALL,))
+_add("mul", OpKind.ELEMENTWISE, linear_in=(_FIRST, _SECOND))
+_add("div", OpKind.ELEMENTWISE, linear_in=(_FIRST,))
+_add("select_n", OpKind.ELEMENTWISE, linear_in=(_LATER,))
 
-_add("pad reshape tile", Kind.MOVE, linear_in=(_ALL,))
-_add("rev", Kind.MOVE, linear_in=(_ALL,), axes="dimensions")
-_add("gather", Kind.MOVE, linear_in=(_ALL,), operands=1)
-_add("dynamic_update_slice", Kind.MOVE, linear_in=(_ALL,), operands=2)
-_add("dynamic_slice", Kind.MOVE, linear_in=(_ALL,), operands=1)
-_add("broadcast_in_dim concatenate slice split", Kind.MOVE, linear_in=(_ALL,))
-_add("squeeze stack transpose unstack", Kind.MOVE, linear_in=(_ALL,), shows_mixing=True)
-_add("scatter scatter-add", Kind.SCATTER, linear_in=(_ALL,))
-_add("scatter-max scatter-min scatter-mul scatter-sub", Kind.SCATTER)
+_add("pad reshape tile", OpKind.MOVE, linear_in=(_ALL,))
+_add("rev", OpKind.MOVE, linear_in=(_ALL,), axes="dimensions")
+_add("gather", OpKind.MOVE, linear_in=(_ALL,), operands=1)
+_add("dynamic_update_slice", OpKind.MOVE, linear_in=(_ALL,), operands=2)
+_add("dynamic_slice", OpKind.MOVE, linear_in=(_ALL,), operands=1)
+_add("broadcast_in_dim concatenate slice split", OpKind.MOVE, linear_in=(_ALL,))
+_add("squeeze stack transpose unstack", OpKind.MOVE, linear_in=(_ALL,), shows_mixing=True)
+_add("scatter scatter-add", OpKind.SCATTER, linear_in=(_ALL,))
+_add("scatter-max scatter-min scatter-mul scatter-sub", OpKind.SCATTER)
 
-_add("reduce_and reduce_or reduce_prod", Kind.REDUCTION, axes="axes", shows_mixing=True)
-_add("reduce_sum", Kind.REDUCTION, axes="axes", shows_mixing=True, linear_in=(_ALL,))
-_add("argmax argmin reduce_max reduce_min", Kind.REDUCTION, axes="axes", shows_mixing=True, is_corner=True)
-_add("cumlogsumexp cumprod", Kind.ALONG_AXIS, axes="axis")
-_add("cumsum", Kind.ALONG_AXIS, axes="axis", linear_in=(_ALL,))
-_add("cummax cummin", Kind.ALONG_AXIS, axes="axis", is_corner=True)
-_add("sort", Kind.OTHER, axes="dimension", is_corner=True)
-_add("top_k", Kind.OTHER, is_corner=True, shows_mixing=True)
-_add("iota", Kind.OTHER)
-_add("conv_general_dilated", Kind.OTHER, linear_in=(_FIRST, _SECOND))
+_add("reduce_and reduce_or reduce_prod", OpKind.REDUCTION, axes="axes", shows_mixing=True)
+_add("reduce_sum", OpKind.REDUCTION, axes="axes", shows_mixing=True, linear_in=(_ALL,))
+_add("argmax argmin reduce_max reduce_min", OpKind.REDUCTION, axes="axes", shows_mixing=True, is_corner=True)
+_add("cumlogsumexp cumprod", OpKind.ALONG_AXIS, axes="axis")
+_add("cumsum", OpKind.ALONG_AXIS, axes="axis", linear_in=(_ALL,))
+_add("cummax cummin", OpKind.ALONG_AXIS, axes="axis", is_corner=True)
+_add("sort", OpKind.OTHER, axes="dimension", is_corner=True)
+_add("top_k", OpKind.OTHER, is_corner=True, shows_mixing=True)
+_add("iota", OpKind.OTHER)
+_add("conv_general_dilated", OpKind.OTHER, linear_in=(_FIRST, _SECOND))
 
-_add("dot_general", Kind.PRODUCT, linear_in=(_FIRST, _SECOND), shows_mixing=True)
-_add("cholesky eigh lu lu_pivots_to_permutation qr svd", Kind.MATRIX)
-_add("triangular_solve", Kind.MATRIX, linear_in=(_LATER,), shows_mixing=True)
+_add("dot_general", OpKind.PRODUCT, linear_in=(_FIRST, _SECOND), shows_mixing=True)
+_add("cholesky eigh lu lu_pivots_to_permutation qr svd", OpKind.MATRIX)
+_add("triangular_solve", OpKind.MATRIX, linear_in=(_LATER,), shows_mixing=True)
 
-_add("checkpoint custom_jvp_call custom_vjp_call remat2", Kind.CALL)
-_add("cond custom_linear_solve scan while", Kind.CONTROL)
-_add("after_effects", Kind.OTHER, linear_in=(_ALL,))  # see `flatten`
-_add("check debug_callback debug_print", Kind.EFFECT)
+_add("checkpoint custom_jvp_call custom_vjp_call remat2", OpKind.CALL)
+_add("cond custom_linear_solve scan while", OpKind.CONTROL)
+_add("after_effects", OpKind.OTHER, linear_in=(_ALL,))  # see `flatten`
+_add("check debug_callback debug_print", OpKind.EFFECT)
 
-_add("optimization_barrier", Kind.OTHER, shows_mixing=True)
+_add("optimization_barrier", OpKind.OTHER, shows_mixing=True)
 
 _add("igamma igammac regularized_incomplete_beta", integrates=True)
 _add("broadcast_in_dim convert_element_type iota reshape squeeze stop_gradient transpose", is_view=True)
 
-ELEMENTWISE = frozenset(name for name, facts in _TABLE.items() if facts.kind is Kind.ELEMENTWISE)
+ELEMENTWISE = frozenset(name for name, facts in _TABLE.items() if facts.kind is OpKind.ELEMENTWISE)

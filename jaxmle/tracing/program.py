@@ -19,7 +19,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive
 
 from jaxmle.numerics.arrays import Array, Numeric
-from jaxmle.tracing.operations import Kind, Operation, operation
+from jaxmle.tracing.operations import Operation, OpKind, operation
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -34,7 +34,7 @@ _INDEX_ARITHMETIC: dict[str, Callable[..., int]] = {
     "select_n": lambda k, *cases: cases[k],
 }
 
-OWN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
 _SMOOTH, _DROPS = "jaxmle.smooth", "jaxmle.drops"
 # These functions of JAX leave values out by scattering them past the end of an array. Others call them.
@@ -94,7 +94,7 @@ class Op(NamedTuple):
     @property
     def is_effect(self) -> bool:
         """Whether it computes nothing: a print, or a loop or a branch that only prints."""
-        return self.facts.kind is Kind.EFFECT or any(not body.outputs for body in self.bodies)
+        return self.facts.kind is OpKind.EFFECT or any(not body.outputs for body in self.bodies)
 
     def bind(self, *values: Array) -> list[Array]:
         """Run the operation in JAX. One that has only an effect gives a placeholder, so that each has an output."""
@@ -258,11 +258,11 @@ def flatten(
             else:
                 outputs = [declare(variable.aval) for variable in equation.outvars] or [declare(np.False_)]
                 facts, bodies = operation(name), list[Program]()
-                may_kink = facts.is_corner or facts.kind in (Kind.CALL, Kind.CONTROL)
+                may_kink = facts.is_corner or facts.kind in (OpKind.CALL, OpKind.CONTROL)
                 is_vouched = may_kink and (is_smooth or _is_marked(equation))
                 signature = {key: _signature(value, bodies, is_vouched) for key, value in equation.params.items()}
                 is_corner = facts.is_corner and not is_vouched
-                drops = facts.kind is Kind.SCATTER and _drops_on_purpose(equation)
+                drops = facts.kind is OpKind.SCATTER and _drops_on_purpose(equation)
                 parts = inputs, tuple(outputs), tuple(bodies), signature, is_corner, drops
                 ops.append(Op(equation.primitive, equation.params, *parts))
                 if equation.effects:

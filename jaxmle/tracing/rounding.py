@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 from jaxmle.numerics.arrays import Array
 from jaxmle.tracing.kinks import corners, has_nested_kink, wraps_corner
-from jaxmle.tracing.operations import Kind
+from jaxmle.tracing.operations import OpKind
 from jaxmle.tracing.program import Op, Program
 from jaxmle.tracing.substitutes import apply
 
@@ -89,7 +89,7 @@ def _with_truths(op: Op, operands: Sequence[Array], truths: dict[int, Array], re
             truths[op.outputs[0]] = 1 - soft[0]
         else:
             truths[op.outputs[0]] = sum(soft) - both if op.name == "or" else both
-    elif op.name == "convert_element_type" or (op.facts.kind is Kind.MOVE and len(operands) == len(results) == 1):
+    elif op.name == "convert_element_type" or (op.facts.kind is OpKind.MOVE and len(operands) == len(results) == 1):
         truths[op.outputs[0]] = soft[0] if op.name == "convert_element_type" else op.bind(*soft)[0]
     return results
 

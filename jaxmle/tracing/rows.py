@@ -16,7 +16,7 @@ import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 
 from jaxmle.numerics.arrays import Array
-from jaxmle.tracing.operations import Kind
+from jaxmle.tracing.operations import OpKind
 from jaxmle.tracing.program import Op, Program, Slot, digest, flatten
 
 # The parameters that only restate the shapes of an operation's inputs and results.
@@ -169,7 +169,7 @@ def _follows_positions(op: Op, program: Program, positions: _RowPositions) -> bo
         position = _RowPosition.ROW if is_index else None
     elif all(entry is None for entry in held):
         return False
-    elif op.name == "gather" or op.facts.kind is Kind.SCATTER:
+    elif op.name == "gather" or op.facts.kind is OpKind.SCATTER:
         if all(entry is None for entry in (held[0], *held[2:])):
             return False
     elif op.name in ("lt", "add") and op.inputs[1] in program.literals:
@@ -195,7 +195,7 @@ def _require_apart(op: Op, program: Program, positions: _RowPositions) -> None:
     inputs, outputs = [program.slots[k] for k in op.inputs], [program.slots[k] for k in op.outputs]
     has_rows, gives_rows = ([slot.row_axis is not None for slot in slots] for slots in (inputs, outputs))
     # The bodies of calls and loops have their own proof. A print may read any rows.
-    if not any(has_rows + gives_rows) or op.facts.kind in (Kind.CALL, Kind.CONTROL) or op.name == "after_effects":
+    if not any(has_rows + gives_rows) or op.facts.kind in (OpKind.CALL, OpKind.CONTROL) or op.name == "after_effects":
         return
     if not any(has_rows):
         if not _is_same_in_every_row(op, inputs, outputs[0]):
@@ -214,11 +214,11 @@ def _is_same_in_every_row(op: Op, inputs: Sequence[Slot], output: Slot) -> bool:
 def _hands_rows_on(op: Op, inputs: Sequence[Slot], outputs: Sequence[Slot], positions: _RowPositions) -> bool:
     """Whether row i of the results rests on row i of the inputs alone. All results have rows, and some input has."""
     facts, params, axis = op.facts, op.params, inputs[0].row_axis
-    if facts.kind is Kind.ELEMENTWISE or facts.shows_mixing or op.name == "broadcast_in_dim":
+    if facts.kind is OpKind.ELEMENTWISE or facts.shows_mixing or op.name == "broadcast_in_dim":
         return True
     if op.name == "gather":
         return _gathers_by_row(op, inputs, outputs[0], positions.get(op.inputs[1]))
-    if facts.kind is Kind.SCATTER:
+    if facts.kind is OpKind.SCATTER:
         return _scatters_by_row(op, inputs, positions.get(op.inputs[1]))
     if axis is None:
         return False
@@ -229,7 +229,7 @@ def _hands_rows_on(op: Op, inputs: Sequence[Slot], outputs: Sequence[Slot], posi
         return False
     if facts.axes:
         return axis not in np.ravel(params[facts.axes])
-    if facts.kind is Kind.MATRIX:
+    if facts.kind is OpKind.MATRIX:
         return axis < len(inputs[0].shape) - (1 if op.name == "lu_pivots_to_permutation" else 2)
     if op.name == "pad":
         return not any(params["padding_config"][axis])

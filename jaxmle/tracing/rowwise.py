@@ -10,7 +10,7 @@ import numpy as np
 from jaxmle.numerics.arrays import Array, is_traced, namespace
 from jaxmle.progress import checkpoint
 from jaxmle.tracing.compiled import compiled
-from jaxmle.tracing.host.plan import Plan
+from jaxmle.tracing.host.plan import HostPlan
 from jaxmle.tracing.kernel import Account, Allowance, Kernel
 from jaxmle.tracing.program import flatten
 from jaxmle.tracing.settings import double_precision
@@ -71,7 +71,7 @@ class Rowwise:
         """Call a vectorized kernel, with each of `moving` broadcast to all the rows."""
         return function(*(namespace(x).broadcast_to(x, self._count) for x in moving), *self._columns, *self._shared)
 
-    def _in_numpy(self, plan: Plan, moving: Sequence[np.ndarray]) -> list[np.ndarray]:
+    def _in_numpy(self, plan: HostPlan, moving: Sequence[np.ndarray]) -> list[np.ndarray]:
         """Run a plan on a chunk of rows at a time. What the data alone determine is kept for each chunk."""
         prepare, evaluate = self._kernel.split(self._moving)
         step = min(2**14, 8 * evaluate.lanes)
@@ -98,7 +98,7 @@ def _account(kernel: Kernel, count: int) -> Account:
 
 
 @lru_cache(4 * MOST_PROGRAMS)
-def _part(kernel: Kernel, moving: range, outputs: tuple[int, ...]) -> Plan:
+def _part(kernel: Kernel, moving: range, outputs: tuple[int, ...]) -> HostPlan:
     """The plan for some of a kernel's outputs, without the work that does not depend on the `moving` inputs."""
     plan = kernel.split(moving)[1]
     return plan.part(plan.inputs, [plan.outputs[k] for k in outputs])

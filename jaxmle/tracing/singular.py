@@ -14,7 +14,7 @@ import numpy as np
 
 from jaxmle.numerics.arrays import Array
 from jaxmle.numerics.promotion import callers_promotion, standard_promotion
-from jaxmle.tracing.operations import Kind
+from jaxmle.tracing.operations import OpKind
 from jaxmle.tracing.program import Op, Program, flatten, smooth
 
 _STEEP_AT_ZERO = frozenset({"cbrt", "pow", "sqrt"})
@@ -83,10 +83,10 @@ def _nudged(number: int, leaf: Array, by_entry: bool) -> Array:
 def _is_elementwise(op: Op) -> bool:
     if op.name == "custom_jvp_call":
         return len(op.outputs) == 1 and all(
-            inner.facts.kind is Kind.ELEMENTWISE or inner.facts.is_view or inner.name == op.name
+            inner.facts.kind is OpKind.ELEMENTWISE or inner.facts.is_view or inner.name == op.name
             for inner in op.bodies[0].walk()
         )
-    return op.facts.kind is Kind.ELEMENTWISE and not op.facts.is_corner
+    return op.facts.kind is OpKind.ELEMENTWISE and not op.facts.is_corner
 
 
 def _guard(

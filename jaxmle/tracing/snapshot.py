@@ -41,12 +41,11 @@ _truly_single: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueD
 
 
 class Snapshot(NamedTuple):
-    """`program` takes the arguments at positions `used`, then `captured`. `rules` keys users' derivative rules."""
+    """`program` takes the arguments at positions `used`, then `captured`."""
 
     program: Program
     used: tuple[int, ...]
     captured: list[Array]
-    rules: Hashable
 
 
 def take_snapshot(
@@ -85,12 +84,8 @@ def take_snapshot(
     inputs = [k for k in range(program.arity) if k < kept or k in needed]
     used = tuple(k for k in inputs if k < len(types))
     captured = [_fresh(captured[k - len(types)]) for k in inputs[len(used) :]]
-    return Snapshot(
-        with_consistent_ties(replace(program, rules=rules).part(inputs, program.outputs), range(kept)),
-        used,
-        captured,
-        rules,
-    )
+    program = with_consistent_ties(replace(program, rules=rules).part(inputs, program.outputs), range(kept))
+    return Snapshot(program, used, captured)
 
 
 def fingerprint_now(function: Callable[..., Any], *types: Any) -> Hashable:

@@ -21,12 +21,12 @@ from jaxmle.numerics.arrays import Array
 from jaxmle.objective.rows import summed
 from jaxmle.problem.constraints import Parameter, Setting, positive
 from jaxmle.problem.parameters import Entry, Layout, read_init, require_feasible
-from jaxmle.regression.components import Component, Point, of_layout
+from jaxmle.regression.components import Component, ModelPoint, of_layout
 from jaxmle.regression.natural import ConstrainedMap
 from jaxmle.regression.plain_priors import Leaves, PlainPrior, ScaledPrior
 from jaxmle.regression.prior import Covariance, TracedRoot
 from jaxmle.regression.ranges import Range
-from jaxmle.regression.system import Block
+from jaxmle.regression.system import DesignBlock
 from jaxmle.tracing.snapshot import take_snapshot
 
 Parsed = TypeVar("Parsed")
@@ -74,11 +74,13 @@ class RandomTerm(ABC, Generic[Parsed]):
 
     @property
     @abstractmethod
-    def block(self) -> Block:
+    def block(self) -> DesignBlock:
         """Z on the fitted rows. It is read often, so make it a `cached_property`."""
 
     @abstractmethod
-    def loadings(self, predictor: Predictor, point: Point, placement: Placement) -> tuple[sparse.csr_array, np.ndarray]:
+    def loadings(
+        self, predictor: Predictor, point: ModelPoint, placement: Placement
+    ) -> tuple[sparse.csr_array, np.ndarray]:
         """Z on the rows of `predictor`, which may be new, for the fit at `point`.
 
         Returns:
@@ -145,7 +147,7 @@ class RandomTerm(ABC, Generic[Parsed]):
         return Covariance(placement.from_end, placement.axes.start, root=self._traced_root)
 
     def plain_prior(
-        self, point: Point, placement: Placement, leaves: Leaves, estimates: Sequence[np.ndarray]
+        self, point: ModelPoint, placement: Placement, leaves: Leaves, estimates: Sequence[np.ndarray]
     ) -> PlainPrior:
         """Λ and Q as plain JAX functions of `params`, whose arrays at `point` are `estimates`, for `fit.objective`."""
         places = [leaves[self.reported_name(entry), self.name] for entry in self.layout[0].entries]
@@ -197,7 +199,7 @@ class RandomTerm(ABC, Generic[Parsed]):
         """For each number in one of its parameters, what stands before the bar in a name such as sd(x|g)."""
         return list(entry.tabled) if entry.shape else ["effect"]
 
-    def components(self, point: Point, placement: Placement) -> Iterator[Component]:
+    def components(self, point: ModelPoint, placement: Placement) -> Iterator[Component]:
         """Its named parameters at `point`, each an array under `params[parameter][self.name]`."""
         common_sd = list[str]()
         for part in of_layout(point, *self.layout, placement.span):
@@ -219,7 +221,7 @@ class RandomTerm(ABC, Generic[Parsed]):
         """Of the effects at one level, as the user knows them."""
         return range(self.block.width) if self.block.width > 1 else ["effect"]
 
-    def covariance_matrix(self, point: Point, placement: Placement) -> np.ndarray:
+    def covariance_matrix(self, point: ModelPoint, placement: Placement) -> np.ndarray:
         """Among the `effect_names`, for one fit."""
         root = self._traced_root.value(point.z[placement.span])
         return root @ root.T * (point.side is None or point.side[placement.span.start] >= 0)
@@ -249,7 +251,7 @@ class RandomTerm(ABC, Generic[Parsed]):
                 raise ValueError(f"The root for {self.name} must have shape {width, width}, but has {root.shape}.")
             return sd * root
 
-        program, _, captured, _ = take_snapshot(of_coordinates, [np.zeros(self.size)], 1, "A term's root", True)
+        program, _, captured = take_snapshot(of_coordinates, [np.zeros(self.size)], 1, "A term's root", True)
         return TracedRoot(program, captured)
 
 

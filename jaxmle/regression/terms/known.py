@@ -9,7 +9,7 @@ from scipy import sparse
 from jaxmle.covariances.known import Known, KnownRoot, KnownSparse
 from jaxmle.regression.levels import LevelQR, Rotation
 from jaxmle.regression.prior import Covariance
-from jaxmle.regression.system import Block
+from jaxmle.regression.system import DesignBlock
 from jaxmle.regression.terms.base import Placement
 from jaxmle.regression.terms.unstructured import UnstructuredTerm
 
@@ -41,9 +41,9 @@ class KnownRootTerm(KnownTerm):
     known: KnownRoot
 
     @cached_property
-    def block(self) -> Block:
+    def block(self) -> DesignBlock:
         root = self.known.root
-        return Block(self.direction, root.shape[1], 1, None, root[self.codes].T * self.columns)
+        return DesignBlock(self.direction, root.shape[1], 1, None, root[self.codes].T * self.columns)
 
     def decoupled(self, levels: LevelQR) -> Rotation:
         return Rotation(levels, self.known.matrix / self.known.typical)
@@ -61,7 +61,7 @@ class KnownPrecisionTerm(KnownTerm):
     is_reducible: ClassVar[bool] = False
 
     @cached_property
-    def block(self) -> Block:
+    def block(self) -> DesignBlock:
         return self._block_by_level()._replace(links=(self.known.precision.left, self.known.precision.right))
 
     def covariance(self, placement: Placement) -> Covariance:

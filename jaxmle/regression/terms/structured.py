@@ -14,10 +14,10 @@ from jaxmle.formula.levels import compress
 from jaxmle.formula.predictor import GroupedPlaces, Predictor
 from jaxmle.problem.constraints import Setting
 from jaxmle.problem.parameters import Entry, Layout
-from jaxmle.regression.components import Point
+from jaxmle.regression.components import ModelPoint
 from jaxmle.regression.prior import Covariance
 from jaxmle.regression.ranges import Range, ranges_of
-from jaxmle.regression.system import Block
+from jaxmle.regression.system import DesignBlock
 from jaxmle.regression.terms.base import Placement, RandomTerm, totals_by_level
 
 
@@ -43,14 +43,16 @@ class StructuredTerm(RandomTerm[GroupedPlaces]):
         return Structure(self.kind, self.parsed, Cells(cells % self.count, cells // self.count, places))
 
     @cached_property
-    def block(self) -> Block:
+    def block(self) -> DesignBlock:
         parsed, (of_rows, cells) = self.parsed, self._occupied
         if self._has_root:
-            return Block(self.direction, self.count, len(parsed.places.points), parsed.codes, slots=parsed.slots)
+            return DesignBlock(self.direction, self.count, len(parsed.places.points), parsed.codes, slots=parsed.slots)
         precision = self.structure.precision
-        return Block(self.direction, len(cells), 1, of_rows, links=(precision.left, precision.right))
+        return DesignBlock(self.direction, len(cells), 1, of_rows, links=(precision.left, precision.right))
 
-    def loadings(self, predictor: Predictor, point: Point, placement: Placement) -> tuple[sparse.csr_array, np.ndarray]:
+    def loadings(
+        self, predictor: Predictor, point: ModelPoint, placement: Placement
+    ) -> tuple[sparse.csr_array, np.ndarray]:
         new = predictor.structured[self.number]
         return self.structure.krige(point.z[placement.span], Cells(new.codes, new.slots, new.places), False)
 
@@ -113,7 +115,7 @@ class StructuredTerm(RandomTerm[GroupedPlaces]):
     def effect_names(self) -> pd.Index:
         return self.parsed.places.labels
 
-    def covariance_matrix(self, point: Point, placement: Placement) -> np.ndarray:
+    def covariance_matrix(self, point: ModelPoint, placement: Placement) -> np.ndarray:
         return self.structure.fitted_matrix(point.z[placement.span], point.side[placement.span])  # type: ignore[index]
 
     @property

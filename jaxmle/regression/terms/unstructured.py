@@ -15,12 +15,12 @@ from jaxmle.covariances.unstructured import Triangles
 from jaxmle.formula.predictor import GroupedDesign, Predictor
 from jaxmle.numerics.arrays import Array, namespace
 from jaxmle.problem.constraints import NO_EDGE
-from jaxmle.regression.components import Component, Point, plain_entry
+from jaxmle.regression.components import Component, ModelPoint, plain_entry
 from jaxmle.regression.levels import LevelQR, Rotation
 from jaxmle.regression.natural import RootMap
 from jaxmle.regression.plain_priors import Leaves, UnstructuredPrior
 from jaxmle.regression.prior import Covariance
-from jaxmle.regression.system import Block
+from jaxmle.regression.system import DesignBlock
 from jaxmle.regression.terms.base import Placement, RandomTerm, totals_by_level
 
 # Of a singular covariance, a row of the root this small beside the rest is zero.
@@ -87,10 +87,12 @@ class UnstructuredTerm(RandomTerm[tuple[GroupedDesign, ...]]):
         return Triangles((self.widths,))
 
     @cached_property
-    def block(self) -> Block:
+    def block(self) -> DesignBlock:
         return self._block_by_level()
 
-    def loadings(self, predictor: Predictor, point: Point, placement: Placement) -> tuple[sparse.csr_array, np.ndarray]:
+    def loadings(
+        self, predictor: Predictor, point: ModelPoint, placement: Placement
+    ) -> tuple[sparse.csr_array, np.ndarray]:
         brackets = [bracket for bracket in predictor.random if bracket.group == self.parsed[0].group]
         columns, codes = _columns(brackets).T, brackets[0].codes
         (nrows, width), is_unseen = columns.shape, codes < 0
@@ -140,7 +142,7 @@ class UnstructuredTerm(RandomTerm[tuple[GroupedDesign, ...]]):
         return Covariance(placement.from_end, placement.axes.start, self.triangles)
 
     def plain_prior(
-        self, point: Point, placement: Placement, leaves: Leaves, estimates: Sequence[np.ndarray]
+        self, point: ModelPoint, placement: Placement, leaves: Leaves, estimates: Sequence[np.ndarray]
     ) -> UnstructuredPrior:
         sd, cor = leaves["sd", self.name], leaves.get(("cor", self.name))
         sizes = np.array([len(bracket.design.names) for bracket in self.parsed])
@@ -162,7 +164,7 @@ class UnstructuredTerm(RandomTerm[tuple[GroupedDesign, ...]]):
         rows, columns = self.triangles.entries
         return (np.sqrt(variance) / unit).T[:, rows] * (rows == columns)
 
-    def basis_root(self, point: Point, placement: Placement) -> tuple[Array, Array | None]:
+    def basis_root(self, point: ModelPoint, placement: Placement) -> tuple[Array, Array | None]:
         """The root in the brackets' bases and the predictor's units, (responses, width, width); and its spread."""
         theta, axes = slice(placement.span.start, placement.span.stop), point.axes[..., placement.axes, placement.axes]
         root = self.triangles.root(point.z[..., theta], axes)
@@ -174,7 +176,7 @@ class UnstructuredTerm(RandomTerm[tuple[GroupedDesign, ...]]):
             return sigma * root, None
         return sigma * root, sigma * (spread + root * point.changes[..., placement.log_sigma, None, None])
 
-    def user_roots(self, point: Point, placement: Placement) -> Iterator[UserRoot]:
+    def user_roots(self, point: ModelPoint, placement: Placement) -> Iterator[UserRoot]:
         """One for each bracket. At a `point` with errors, a row that is zero to rounding is made exactly so."""
         whole, spread = self.basis_root(point, placement)
         for bracket, span in zip(self.parsed, self.triangles.term_spans, strict=True):
@@ -188,7 +190,7 @@ class UnstructuredTerm(RandomTerm[tuple[GroupedDesign, ...]]):
             is_zero = (np.linalg.norm(root, axis=-1) < floor) & is_singular
             yield UserRoot(np.where(is_zero[..., None], 0.0, root), transform @ spread[..., span, span])
 
-    def components(self, point: Point, placement: Placement) -> Iterator[Component]:
+    def components(self, point: ModelPoint, placement: Placement) -> Iterator[Component]:
         """The standard deviations of all its effects, and any correlations within a bracket."""
         roots = self.user_roots(point, placement)
         sds, cors = zip(*(self._reported(k, *root, point, placement) for k, root in enumerate(roots)), strict=True)
@@ -210,7 +212,7 @@ class UnstructuredTerm(RandomTerm[tuple[GroupedDesign, ...]]):
     def effect_names(self) -> list[str]:
         return [name for bracket in self.parsed for name in bracket.design.names]
 
-    def covariance_matrix(self, point: Point, placement: Placement) -> np.ndarray:
+    def covariance_matrix(self, point: ModelPoint, placement: Placement) -> np.ndarray:
         """For one fit or for many at once."""
         width = len(self.effect_names)
         cov, first = np.zeros((*point.z.shape[:-1], width, width)), 0
@@ -227,17 +229,17 @@ class UnstructuredTerm(RandomTerm[tuple[GroupedDesign, ...]]):
     def table(self, values: np.ndarray) -> pd.DataFrame:
         return super().table(values).set_axis(self.parsed[0].levels)
 
-    def _block_by_level(self) -> Block:
+    def _block_by_level(self) -> DesignBlock:
         is_intercept = len(self.columns) == 1 and (self.columns == 1).all()
         values = None if is_intercept else np.ascontiguousarray(self.columns)
-        return Block(self.direction, self.count, len(self.columns), self.codes, values)
+        return DesignBlock(self.direction, self.count, len(self.columns), self.codes, values)
 
     def _on_block(self, rows: sparse.csr_array) -> sparse.csr_array:
         """Weights on the levels' effects, as weights on those of the block."""
         return rows
 
     def _reported(
-        self, k: int, root: Array, spread: Array | None, point: Point, placement: Placement
+        self, k: int, root: Array, spread: Array | None, point: ModelPoint, placement: Placement
     ) -> tuple[_Reported, _Reported]:
         """For bracket k. Its sds are the lengths of its root's rows, and its correlations the cosines between them."""
         xp, design, span = namespace(point), self.parsed[k].design, self.triangles.term_spans[k]

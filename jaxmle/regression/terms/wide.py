@@ -11,9 +11,9 @@ from jaxmle.formula.predictor import Predictor
 from jaxmle.formula.wide import Indicator
 from jaxmle.problem.constraints import Setting
 from jaxmle.problem.parameters import Layout
-from jaxmle.regression.components import Point
+from jaxmle.regression.components import ModelPoint
 from jaxmle.regression.prior import Covariance
-from jaxmle.regression.system import Block
+from jaxmle.regression.system import DesignBlock
 from jaxmle.regression.terms.base import Placement, RandomTerm
 
 
@@ -24,11 +24,13 @@ class WideFactor(RandomTerm[Indicator]):
     is_flat: ClassVar[bool] = True
 
     @cached_property
-    def block(self) -> Block:
+    def block(self) -> DesignBlock:
         codes, values, count = self.parsed
-        return Block(self.direction, count, 1, codes, None if (values == 1).all() else values[None], is_flat=True)
+        return DesignBlock(self.direction, count, 1, codes, None if (values == 1).all() else values[None], is_flat=True)
 
-    def loadings(self, predictor: Predictor, point: Point, placement: Placement) -> tuple[sparse.csr_array, np.ndarray]:
+    def loadings(
+        self, predictor: Predictor, point: ModelPoint, placement: Placement
+    ) -> tuple[sparse.csr_array, np.ndarray]:
         codes, values, count = predictor.fixed.indicators[self.number]
         return sparse.csr_array((values, codes, np.arange(len(codes) + 1)), (len(codes), count)), np.zeros(len(codes))
 

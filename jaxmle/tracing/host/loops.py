@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxmle.progress import checkpoint
 from jaxmle.tracing.host.elementwise import choose
-from jaxmle.tracing.host.plan import Plan
+from jaxmle.tracing.host.plan import HostPlan
 from jaxmle.tracing.host.shapes import in_step, stretch
 
 
@@ -26,7 +26,7 @@ class Budget:
 budget: ContextVar[Budget] = ContextVar("budget")
 
 
-def run_while(test: Plan, body: Plan, counts: tuple[int, int], *values: np.ndarray) -> list[np.ndarray]:
+def run_while(test: HostPlan, body: HostPlan, counts: tuple[int, int], *values: np.ndarray) -> list[np.ndarray]:
     """Run a while loop. A lane that has finished keeps its values while the others go on.
 
     `values` are the constants of the test, those of the body, and the carry. `counts` has the numbers of the first two.
@@ -43,7 +43,7 @@ def run_while(test: Plan, body: Plan, counts: tuple[int, int], *values: np.ndarr
     return list(carry)
 
 
-def run_cond(branches: Sequence[Plan], index: np.ndarray, *values: np.ndarray) -> list[np.ndarray]:
+def run_cond(branches: Sequence[HostPlan], index: np.ndarray, *values: np.ndarray) -> list[np.ndarray]:
     """Run each branch that some lane's `index` names, and give every lane the results of its branch."""
     taken, which = np.unique(np.clip(index, 0, len(branches) - 1), return_inverse=True)
     results = [branches[k](*values) for k in taken]
@@ -61,7 +61,7 @@ class Scan:
     Only the recurrence goes step by step. What precedes or follows it treats a stretch of steps as further lanes.
     """
 
-    def __init__(self, body: Plan, shared: int, carried: int, length: int, reverse: bool) -> None:
+    def __init__(self, body: HostPlan, shared: int, carried: int, length: int, reverse: bool) -> None:
         self._shared, self._carried, self._length, self._reverse = shared, carried, length, reverse
         carry, rows = body.inputs[shared : shared + carried], body.inputs[shared + carried :]
         self._once, per_step = body.split([*carry, *rows])
@@ -103,7 +103,7 @@ class Scan:
         return [*carry, *(np.concatenate(in_step(by_piece))[order] for by_piece in zip(*pieces, strict=True))]
 
 
-def _read_by(plan: Plan) -> set[int]:
+def _read_by(plan: HostPlan) -> set[int]:
     return plan.read | set(plan.outputs)
 
 

@@ -30,7 +30,7 @@ class HostStep(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Plan:
+class HostPlan:
     """A function as a list of NumPy calls on numbered values.
 
     It takes and returns arrays with a last axis of *lanes*: independent evaluations, such as datasets or rows.
@@ -92,16 +92,16 @@ class Plan:
                 reached.update(step.outputs)
         return reached
 
-    def part(self, given: Sequence[int], outputs: Sequence[int]) -> "Plan":
+    def part(self, given: Sequence[int], outputs: Sequence[int]) -> "HostPlan":
         """The plan that computes `outputs` from `given`, which may be any of the values."""
         needed, known, steps = set(outputs), set(given), []
         for step in reversed(self.steps):
             if any(k in needed and k not in known for k in step.outputs):
                 steps.append(step)
                 needed.update(step.inputs)
-        return Plan(steps[::-1], given, outputs, {k: x for k, x in self.constants.items() if k in needed})
+        return HostPlan(steps[::-1], given, outputs, {k: x for k, x in self.constants.items() if k in needed})
 
-    def split(self, moving: Sequence[int]) -> tuple["Plan", "Plan"]:
+    def split(self, moving: Sequence[int]) -> tuple["HostPlan", "HostPlan"]:
         """Split into the work that does not depend on the inputs `moving`, and the rest.
 
         The second plan takes the inputs `moving`, and then the results of the first.
@@ -109,17 +109,17 @@ class Plan:
         return self._split(self.downstream(moving), moving)
 
     @cached_property
-    def narrow_start(self) -> tuple["Plan", "Plan"]:
+    def narrow_start(self) -> tuple["HostPlan", "HostPlan"]:
         """The steps on small arrays that come first, which suit any number of lanes; and the rest, on their results."""
         return self._split(self.downstream(k for step in self.steps if step.size > NARROW for k in step.outputs), ())
 
-    def _split(self, late: set[int], moving: Sequence[int]) -> tuple["Plan", "Plan"]:
+    def _split(self, late: set[int], moving: Sequence[int]) -> tuple["HostPlan", "HostPlan"]:
         used = {k for step in self.steps if step.outputs[0] in late for k in step.inputs} | set(self.outputs)
         early = sorted(used - late - self.constants.keys())
         others = [k for k in self.inputs if k not in late]
         return self.part(others, early), self.part([*moving, *early], self.outputs)
 
-    def folded(self, largest: int) -> "Plan":
+    def folded(self, largest: int) -> "HostPlan":
         """The same plan with what depends on no input computed now, if that takes at most `largest` numbers."""
         constants, steps = dict(self.constants), []
         for step in self.steps:

@@ -14,7 +14,7 @@ from jaxmle.tracing.host.algebra import ALGEBRA, arithmetic
 from jaxmle.tracing.host.elementwise import ELEMENTWISE
 from jaxmle.tracing.host.indexing import INDEXING
 from jaxmle.tracing.host.loops import Scan, run_cond, run_while
-from jaxmle.tracing.host.plan import HostStep, Plan
+from jaxmle.tracing.host.plan import HostPlan, HostStep
 from jaxmle.tracing.host.shapes import SHAPES, stretch
 from jaxmle.tracing.program import Op, Program, body_of, flatten
 
@@ -43,7 +43,7 @@ class UnknownOperation(Exception):
     """The program has something that NumPy cannot run here, so it must be compiled."""
 
 
-def translate(closed: ClosedJaxpr | Jaxpr) -> Plan:
+def translate(closed: ClosedJaxpr | Jaxpr) -> HostPlan:
     """Return the plan of a jaxpr, or raise `UnknownOperation`."""
     program, captured = flatten(closed if isinstance(closed, ClosedJaxpr) else ClosedJaxpr(closed, ()), WRAPPERS)
     if closed.effects:
@@ -51,7 +51,7 @@ def translate(closed: ClosedJaxpr | Jaxpr) -> Plan:
     return translate_program(program.without_repeats(), captured)
 
 
-def translate_program(program: Program, captured: Sequence[Any] = ()) -> Plan:
+def translate_program(program: Program, captured: Sequence[Any] = ()) -> HostPlan:
     """Return the plan of a program whose last inputs are the constants `captured`, or raise `UnknownOperation`."""
     if any(slot.dtype not in TYPES for slot in program.slots):
         raise UnknownOperation
@@ -73,12 +73,12 @@ class _Translation:
         self.stretched: dict[int, int] = {}  # for a small value, its copy at the full shape
         self.spare = itertools.count(len(program.slots))  # numbers for the values that the plan adds
 
-    def plan(self) -> Plan:
+    def plan(self) -> HostPlan:
         for op in self.program.ops:
             is_plain = self.same.keys().isdisjoint(op.inputs)
             self._add(op if is_plain else op._replace(inputs=tuple(self.same.get(k, k) for k in op.inputs)))
         outputs = [self._full(self.same.get(k, k)) for k in self.program.outputs]
-        return Plan(self.steps, self.inputs, outputs, self.constants).folded(_LARGEST_FOLDED)
+        return HostPlan(self.steps, self.inputs, outputs, self.constants).folded(_LARGEST_FOLDED)
 
     def _shape(self, value: int) -> tuple[int, ...]:
         return self.small.get(value, self.program.slots[value].shape)

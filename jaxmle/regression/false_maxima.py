@@ -7,8 +7,9 @@ grow without limit where the exact likelihood is bounded.
 import numpy as np
 
 from jaxmle.formula.predictor import GroupedDesign
-from jaxmle.regression.maximum import Maximum, Responses
+from jaxmle.regression.maximum import Responses
 from jaxmle.regression.specification import Specification
+from jaxmle.solver.solution import Solution
 from jaxmle.solver.status import COLLAPSE, INNER, INVALID, STALLED, UNBOUNDED, UNKNOWN
 
 # On the scale of a link, a standard deviation so large that the noise of single rows hardly matters.
@@ -17,7 +18,7 @@ _HUGE_SD = 4.0
 _NOISELESS = 14.0
 
 
-def without_false_maxima(model: Specification, maximum: Maximum, responses: Responses) -> Maximum:
+def without_false_maxima(model: Specification, maximum: Solution, responses: Responses) -> Solution:
     """Correct the status of a batch of fits, whose axis of responses is first.
 
     A collapse that only the approximation has becomes a stall. A fit with an infinite variance becomes unbounded, and
@@ -32,7 +33,7 @@ def without_false_maxima(model: Specification, maximum: Maximum, responses: Resp
         is_false &= model.response.discrete or maximum.z[:, model.spans.scalars.start] < _NOISELESS
         code, cause = np.where(is_false, STALLED, code), np.where(is_false, INNER, cause)
     blamed = np.zeros_like(maximum.blamed)
-    blamed[:, model.spans.theta] = endless_entries(model, maximum, responses)
+    blamed[:, model.spans.theta] = unbounded_entries(model, maximum, responses)
     is_unbounded = blamed.any(1) & (code != INVALID)
     return maximum._replace(
         status=np.where(is_unbounded, UNBOUNDED, code),
@@ -44,7 +45,7 @@ def without_false_maxima(model: Specification, maximum: Maximum, responses: Resp
     )
 
 
-def endless_entries(model: Specification, maximum: Maximum, responses: Responses) -> np.ndarray:
+def unbounded_entries(model: Specification, maximum: Solution, responses: Responses) -> np.ndarray:
     """Mark the entries of theta whose estimate is infinite, in shape (responses, entries).
 
     They belong to a term in whose every group all the outcomes agree: all successes, all failures, or all one level.
