@@ -1,6 +1,7 @@
 """Why one formula model is not a special case of another, where their frames show it."""
 
 from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -52,10 +53,14 @@ def why_not_nested(smaller: Specification, larger: Specification, offsets: np.nd
         given = [frame.columns[name] for frame in (null, full) if name in frame.columns]
         if len(given) == 1 and (given[0] != neutral).any():
             return f"only one model has {meaning}"
+    if held := _held_beyond(smaller, larger):
+        return f"the larger model fixes {held} where the smaller does not"
     # A stream keeps only a sketch of its rows, so the other model's are sketched in the same way.
     arrays = [Sketch.of(frame).sums if null.batches or full.batches else row_arrays(frame) for frame in (null, full)]
     if (null.batches or full.batches) and len(offsets):
         return "a fit to a stream is not tested against one with the offsets of fit_many"
+    if not (smaller.wide_blocks or larger.wide_blocks):
+        arrays = list(map(_with_held_as_offsets, arrays, (smaller, larger)))
     for name in dict.fromkeys([*null.predictors, *full.predictors, "dispersion"]):
         (design, offset), (wider, wider_offset) = (_parts(of_model, name, power) for of_model in arrays)
         gap = np.where(np.isclose(offset, wider_offset, 1e-12, 1e-12), 0.0, offset - wider_offset)
@@ -78,20 +83,42 @@ def why_not_nested(smaller: Specification, larger: Specification, offsets: np.nd
             return "the offsets, variance weights or known variances differ"
         if name in null.predictors and not _holds(smaller, larger, name):
             return "the larger model's random terms do not hold the smaller's"
-    if held := _held_beyond(smaller, larger):
-        return f"the larger model holds {held} away from zero, and the smaller lacks it"
     if null.residual and not _holds_structure(null.residual, [full.residual] if full.residual else []):
         return "the larger model's residual covariance does not hold the smaller's"
     return None
 
 
 def _held_beyond(smaller: Specification, larger: Specification) -> str | None:
-    """A coefficient or a standard deviation that the larger model cannot take to zero, and the smaller leaves out."""
-    if not any(larger.fix.values()):
+    """A parameter that the larger model holds at a value that the smaller does not give it.
+
+    A model that lacks a parameter gives it the value zero, unless it lacks the whole random term that it describes.
+    """
+    if not larger.fix:
         return None
-    shared = {name for part in Parameters(smaller).catalogue for name in part.names}
-    parts = (part for part in Parameters(larger).catalogue if part.coordinates is None or part.vanishes)
-    return next((name for part in parts for name in part.names if larger.fix.get(name) and name not in shared), None)
+    narrower, wider = Parameters(smaller), Parameters(replace(larger, fix={}))  # A held entry lists no scales.
+    shared = {name for part in narrower.catalogue for name in part.names}
+    variances = [
+        {name for part in parameters.catalogue if part.path[0] == "sd" for name in part.names}
+        for parameters in (narrower, wider)
+    ]
+    # Only then is a standard deviation that the smaller model lacks sure to belong to no term of it.
+    added = variances[1] - variances[0] if variances[0] <= variances[1] else set()
+    for part in wider.catalogue:
+        for name, scales in zip(part.names, part.scales or [[]] * len(part.names), strict=True):
+            in_smaller = smaller.fix.get(name, None if name in shared else 0.0)
+            if name in larger.fix and larger.fix[name] != in_smaller and not added.intersection(scales):
+                return name
+    return None
+
+
+def _with_held_as_offsets(arrays: Mapping[Hashable, np.ndarray], model: Specification) -> dict[Hashable, np.ndarray]:
+    """A model's `row_arrays`, with the columns of its held coefficients moved from the designs to the offsets."""
+    moved = dict(arrays)
+    for name, space in model.subspaces.items():
+        design = arrays[name, "design"]
+        moved[name, "design"] = design @ space.directions
+        moved[name, "offset"] = design @ space.origin + arrays.get((name, "offset"), 0.0)
+    return moved
 
 
 def _holds(smaller: Specification, larger: Specification, name: str) -> bool:
