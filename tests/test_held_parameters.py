@@ -212,6 +212,45 @@ def test_a_held_coefficient_that_the_smaller_model_lacks_is_not_nested():
 
 
 @pytest.mark.parametrize(
+    ("smaller", "larger", "fix", "is_nested"),
+    [
+        ("y ~ x", {"residual": "ar1(t | g)"}, {"residual:rho": 0.2}, False),
+        ("y ~ x", {"residual": "ar1(t | g)"}, {"residual:rho": 0}, True),
+        ("y ~ x", {"dispersion": "~ x"}, {"dispersion:Intercept": 0}, False),
+        ("y ~ x", {"dispersion": "~ x"}, {"dispersion:x": 0}, True),
+        ("y ~ I(2 * x)", {"dispersion": "~ x"}, {"x": 0}, False),
+        ("y ~ x + (x || g)", {"random": "+ (x | g)"}, {"cor(Intercept,x|g)": 0.1}, False),
+        ("y ~ x + (1 | g)", {"random": "+ (x | g)"}, {"cor(Intercept,x|g)": 0.1}, True),
+    ],
+)
+def test_a_larger_model_is_tested_only_if_its_held_values_allow_the_smaller(smaller, larger, fix, is_nested):
+    options = dict(larger)
+    full = lmm("y ~ x + arm " + options.pop("random", ""), FRAME, **options).fit(reml=False, fix=fix)
+    row = jaxmle.compare(lmm(smaller, FRAME).fit(reml=False), full).iloc[1]
+    assert (np.isfinite(row["pvalue"]), row["note"].startswith("not nested:")) == (is_nested, not is_nested)
+
+
+def test_held_values_decide_nesting_across_families_and_formulas():
+    null = glm("count ~ x", FRAME, "poisson").fit()
+    zeros = glm("count ~ x + arm", FRAME, "poisson", zero_inflation="~ 1").fit(fix={"zero_inflation:Intercept": 0})
+    spread = glm("count ~ x + arm", FRAME, "negative_binomial").fit(fix={"x": 0.1})
+    assert all(np.isnan(jaxmle.compare(null, full)["pvalue"].iloc[1]) for full in (zeros, spread))
+    held = glm("count ~ x + t", FRAME, "poisson").fit(fix={"x": 0, "t": 0})
+    alone = glm("count ~ 1", FRAME, "poisson").fit()
+    assert_allclose(*(jaxmle.compare(fit, null)["pvalue"].iloc[1] for fit in (held, alone)), equal_nan=False)
+
+
+@pytest.mark.parametrize(
+    ("builder", "random", "options", "asked"),
+    [(glm, "", {"hurdle": "~ t"}, {}), (glmm, "+ (1 | g)", {}, {"random": "average"})],
+)
+def test_means_that_are_not_linear_take_a_held_coefficient_as_an_offset(builder, random, options, asked):
+    held = builder(f"count ~ arm + x {random}", FRAME, "poisson", **options).fit(fix={"x": 0.3})
+    offset = builder(f"count ~ arm + offset(0.3 * x) {random}", FRAME, "poisson", **options).fit()
+    assert_allclose(held.means("arm", **asked).table(), offset.means("arm", **asked).table(), 1e-4)
+
+
+@pytest.mark.parametrize(
     ("fix", "message"),
     [
         ({"z": 1}, "named 'z'"),

@@ -50,6 +50,7 @@ class Coefficients:
     errors: Errors | WideErrors
     limits: Limits | None = None
     labels: pd.Index | None = None
+    is_derived: bool = False  # `estimate` holds functions of the coefficients, such as means, so none is held
 
     @property
     def names(self) -> list[str]:
@@ -161,7 +162,7 @@ class Coefficients:
 
     def _is_held(self, rows: Weights) -> Any:
         """Whether the held values alone settle each combination."""
-        if not self.parameters.is_held.any():
+        if self.is_derived or not self.parameters.is_held.any():
             return False
         if sparse.issparse(rows):
             is_dense = abs(rows[:, self.parameters.dense :]).sum(1) == 0

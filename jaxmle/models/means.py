@@ -263,5 +263,6 @@ def _as_coefficients(
     count = estimate.shape[-1]
     is_unknown = np.isnan(estimate).reshape(-1, count).all(0)
     errors = Errors(root, None, plain.errors.df)
-    coefficients = Coefficients(plain.parameters, np.where(is_unknown, 0.0, estimate), errors, None, plain.labels)
+    known = np.where(is_unknown, 0.0, estimate)
+    coefficients = Coefficients(plain.parameters, known, errors, labels=plain.labels, is_derived=True)
     return coefficients, np.where(is_unknown[:, None], np.nan, np.eye(count)), np.zeros(count)
