@@ -86,3 +86,9 @@ def test_compare_has_one_criterion_for_all_its_rows():
     )
     assert_allclose(jaxmle.compare(plain, weighted)["aic"], [plain.aic, weighted.aic])
     assert_allclose(jaxmle.compare(plain, mixed)["aic"], [6 - 2 * plain.loglik, mixed.aic])
+
+
+def test_kenward_roger_has_nothing_to_adjust_in_a_common_effect():
+    frame = {"y": [0.1, 0.5, -0.2, 0.9], "v": [0.1, 0.2, 0.3, 0.4]}
+    fit, columns = lmm("y ~ 1", frame, known_variance="v").fit(), ["stderr", "pvalue", "lower"]
+    assert_allclose(fit.table(ddf="kenward-roger")[columns], fit.table()[columns])

@@ -42,6 +42,13 @@ def test_the_lasso_reaches_zero(builder):
     assert fit.status == "kink"
 
 
+def test_a_lasso_predicts_without_intervals():
+    fit = lmm("y ~ x + t + (1 | g)", FRAME).fit(reml=False, penalty=lambda p: 200 * abs(p["t"]))
+    predicted = fit.predict(FRAME[:3], interval="confidence")
+    assert_allclose(predicted["estimate"], fit.fitted[:3])
+    assert predicted[["lower", "upper"]].isna().all(axis=None)
+
+
 def test_a_penalty_of_nothing_changes_nothing():
     model = lmm("y ~ x + arm + (x | g)", FRAME)
     for reml, penalty in ((False, lambda p: 0 * p["x"]), (True, lambda p: 0 * p["sigma"])):
@@ -77,6 +84,12 @@ def test_a_pickle_predicts_without_its_penalty(fix):
 def test_reml_leaves_no_coefficient_to_penalize():
     with pytest.raises(ValueError, match="reml=False"):
         lmm("y ~ x + (1 | g)", FRAME).fit(penalty=lambda p: p["x"] ** 2)
+
+
+def test_reml_beside_a_predictor_says_how_to_name_a_number():
+    loglik = lambda p, d: norm.logpdf(d["y"], p["a"] + p["b"] * d["x"], p["sigma"])
+    with pytest.raises(ValueError, match="Write 'b' as predictor"):
+        jaxmle.fit(loglik, {"a": predictor("~ 1"), "b": 0.0, "sigma": positive(1.0)}, FRAME, reml="b")
 
 
 def test_a_start_by_name_finds_the_higher_maximum():

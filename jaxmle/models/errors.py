@@ -163,7 +163,7 @@ class Fitted:
         maximum, fits = self.maximum, []
         assert maximum.moves is not None and maximum.cov_spread is not None
         p = maximum.cov_spread.shape[-1]
-        cov = maximum.root[:p] @ maximum.root[:p].T
+        cov = np.nan_to_num(maximum.root[:p] @ maximum.root[:p].T)  # It is NaN at a kink, and the roots stay so.
         for move, spread in zip(maximum.moves, maximum.cov_spread, strict=True):
             root = maximum.root.copy()
             root[:p] += self.step * spread @ np.linalg.pinv(cov, hermitian=True) @ root[:p] / 2

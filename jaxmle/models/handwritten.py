@@ -408,6 +408,11 @@ def _method(
         )
     names = [reml] if isinstance(reml, str) else list(reml or ())
     for name in names:
+        if name not in model.frame.predictors and any(name == entry.name for entry in model.response.layout[0].entries):
+            raise ValueError(
+                f"Beside predictor(), reml integrates out only the coefficients of formulas. Write {name!r} as "
+                "predictor('~ 1'), or as predictor('~ 0 + g') if a factor indexes it."
+            )
         choose("predictor for reml", name, model.frame.predictors)
     if (nodes := require_nodes(quadrature)) > 1 and not (model.effects or model.response.latents[0].size):
         raise ValueError(f"quadrature={quadrature} integrates over random terms or latent() values, and init has none.")

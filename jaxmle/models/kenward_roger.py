@@ -26,7 +26,7 @@ def kenward_roger(solver: LinearSolver, maximum: Solution) -> tuple[np.ndarray, 
     k = model.estimated_rank
     if not model.is_relative or not model.effects or solver.method.penalty is not None:
         errors, expansion = maximum.root[p + model.is_relative :, p:].T, solved.expansion()
-        growth = 2 * maximum.root[p, p:] * model.is_relative
+        growth = 2 * maximum.root[p, p:] if model.is_relative else np.zeros(len(errors))
     else:
         # A root has no derivative in a singular covariance. This shift moves the results by about 1e-8.
         root, lengths = model.triangles.root(maximum.z[model.spans.theta], maximum.axes), np.square(maximum.axes).sum(0)
