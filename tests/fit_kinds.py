@@ -96,6 +96,7 @@ KINDS = {
     ),
     "predictor": by_hand(line, curve_start),
     "predictor, fixed": by_hand(line, lambda: curve_start() | {"a": predictor("~ arm", 0.0)}),
+    "predictor, latent": by_hand(counts, lambda: counts_start() | {"a": predictor("~ arm", 0.0)}),
     "distribution": lambda frame, **more: jaxmle.distribution("weibull", frame["amount"]).fit(**more),
     "least squares": formula(lmm, "y ~ x + arm"),
     "lmm": formula(lmm, "y ~ x + arm + (x | g)"),

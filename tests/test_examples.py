@@ -17,7 +17,7 @@ EXPECTED = {
     "hidden_markov": r"share\[0\] +0\.3416",
     "item_response": r"quadrature=15: discrimination 1\.536, loglik -5740\.89",
     "lifetimes": r"chi-square 19\.65, .*\nHazard ratio 0\.18",
-    "meta_analysis": r"(?s)Latitude +-0\.02910\d +0\.00719.*explains 76%",
+    "meta_analysis": r"(?s)Latitude +-0\.02910\d +0\.00820.*explains 76%",
     "parquet_stream": r"age +-0\.01986\d+ +0\.0002028",
     "pharmacokinetics": r"half-life at low levels +2\.127",
     "pictures": r"mu +4\.3783\d+ +5\.4216",

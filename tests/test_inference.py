@@ -92,7 +92,7 @@ def test_robust_says_why_not():
         ([1] * 6, "two clusters"),
         ([1, 2, None, 1, 2, 1], "missing label in row 2"),
         (["a", "a ", "b", "b", "c", "c"], "differ only in spaces"),
-        ("firm", r"data\['firm'\]"),
+        ("firm", "'firm' names a column, but this fit has no table"),
     ]:
         with pytest.raises(ValueError, match=cause):
             fit.robust(cluster)

@@ -12,7 +12,6 @@ from scipy import integrate, optimize, stats
 
 import jaxmle
 from jaxmle import glm, glmm, latent, lmm, positive, predictor
-from jaxmle.formula import encoding
 
 RNG = np.random.default_rng(8)
 ROWS = np.arange(240)
@@ -68,10 +67,9 @@ WIDE = {
 
 
 @pytest.mark.parametrize("name", WIDE)
-def test_a_sparse_factor_has_the_errors_of_a_dense_one(name, monkeypatch):
+def test_a_sparse_factor_has_the_errors_of_a_dense_one(name, set_policy):
     dense = WIDE[name]()
-    for threshold in ("WIDE", "DENSE_WORK"):
-        monkeypatch.setattr(encoding, threshold, 10)
+    set_policy(wide_columns=10, dense_design_work=10)
     wide = WIDE[name]()
     assert wide.model.wide_blocks and not dense.model.wide_blocks
     reports = [lambda fit: fit.table(), lambda fit: fit.cov, lambda fit: fit.contrast("f[T.3] - f[T.9] + x")]

@@ -13,6 +13,8 @@ from jax.scipy.stats import norm
 
 import jaxmle
 from jaxmle import families, plots
+from jaxmle.families.form import RegressionForm
+from jaxmle.regression.specification import Specification
 
 matplotlib.use("agg")
 
@@ -46,7 +48,7 @@ ARGUMENTS = {"function": lambda p: 1.0, "n": 20, "hypotheses": [0, 1, 0, 0], "va
 ARGUMENTS |= {"p": 0.5, "x": np.array([1.0, 2.0]), "time": 1.0, "Y": Y[None], "lower": 0.0, "upper": 1.0}
 ARGUMENTS |= {"key": jax.random.key(0), "name": "mu", "column": "g", "params": {}}
 # Constructors and steps that results and models share with the rest of the package.
-PLUMBING = {"of", "of_many", "rebuild", "take", "axes", "with_frame", "with_known_levels", "caveats"}
+PLUMBING = {"of", "rebuild", "caveats", *vars(Specification), *vars(RegressionForm)}
 CALLS = {
     jaxmle.fit: {"loglik": normal, "init": INIT, "data": Y},
     jaxmle.fit_many: {"loglik": normal, "init": INIT, "data": Y[None]},
