@@ -218,6 +218,7 @@ def test_a_held_coefficient_that_the_smaller_model_lacks_is_not_nested():
         ("y ~ x", {"residual": "ar1(t | g)"}, {"residual:rho": 0}, True),
         ("y ~ x", {"dispersion": "~ x"}, {"dispersion:Intercept": 0}, False),
         ("y ~ x", {"dispersion": "~ x"}, {"dispersion:x": 0}, True),
+        ("y ~ offset(0.4 * x)", {}, {"x": 0.4}, True),
         ("y ~ I(2 * x)", {"dispersion": "~ x"}, {"x": 0}, False),
         ("y ~ x + (x || g)", {"random": "+ (x | g)"}, {"cor(Intercept,x|g)": 0.1}, False),
         ("y ~ x + (1 | g)", {"random": "+ (x | g)"}, {"cor(Intercept,x|g)": 0.1}, True),

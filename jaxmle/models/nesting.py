@@ -53,13 +53,14 @@ def why_not_nested(smaller: Specification, larger: Specification, offsets: np.nd
         given = [frame.columns[name] for frame in (null, full) if name in frame.columns]
         if len(given) == 1 and (given[0] != neutral).any():
             return f"only one model has {meaning}"
-    if held := _held_beyond(smaller, larger):
+    is_dense = not (smaller.wide_blocks or larger.wide_blocks)
+    if held := _held_beyond(smaller, larger, is_dense):
         return f"the larger model fixes {held} where the smaller does not"
     # A stream keeps only a sketch of its rows, so the other model's are sketched in the same way.
     arrays = [Sketch.of(frame).sums if null.batches or full.batches else row_arrays(frame) for frame in (null, full)]
     if (null.batches or full.batches) and len(offsets):
         return "a fit to a stream is not tested against one with the offsets of fit_many"
-    if not (smaller.wide_blocks or larger.wide_blocks):
+    if is_dense:
         arrays = list(map(_with_held_as_offsets, arrays, (smaller, larger)))
     for name in dict.fromkeys([*null.predictors, *full.predictors, "dispersion"]):
         (design, offset), (wider, wider_offset) = (_parts(of_model, name, power) for of_model in arrays)
@@ -88,10 +89,11 @@ def why_not_nested(smaller: Specification, larger: Specification, offsets: np.nd
     return None
 
 
-def _held_beyond(smaller: Specification, larger: Specification) -> str | None:
+def _held_beyond(smaller: Specification, larger: Specification, is_dense: bool) -> str | None:
     """A parameter that the larger model holds at a value that the smaller does not give it.
 
     A model that lacks a parameter gives it the value zero, unless it lacks the whole random term that it describes.
+    If `is_dense`, the predictors' coefficients are passed over, since their columns are compared as offsets.
     """
     if not larger.fix:
         return None
@@ -104,6 +106,8 @@ def _held_beyond(smaller: Specification, larger: Specification) -> str | None:
     # Only then is a standard deviation that the smaller model lacks sure to belong to no term of it.
     added = variances[1] - variances[0] if variances[0] <= variances[1] else set()
     for part in wider.catalogue:
+        if is_dense and len(part.path) == 1 and part.path[0] in larger.frame.predictors:
+            continue
         for name, scales in zip(part.names, part.scales or [[]] * len(part.names), strict=True):
             in_smaller = smaller.fix.get(name, None if name in shared else 0.0)
             if name in larger.fix and larger.fix[name] != in_smaller and not added.intersection(scales):
