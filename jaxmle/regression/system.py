@@ -80,6 +80,8 @@ class Indexed:
 
     def gather(self, entries: Array) -> Array:
         """The matrix times vectors (..., size), in shape (..., rows)."""
+        if self._is_worth_compressing(entries):
+            return _times_each(self._compressed, entries)
         picked = gather(entries, self.index) if self.values is None else gather(entries, self.index) * self.values
         return picked[..., 0, :] if len(self.index) == 1 else picked.sum(-2)
 
@@ -87,8 +89,8 @@ class Indexed:
         """The transpose times vectors (..., rows), in shape (..., size)."""
         if self.values is None:
             return summed(self.index[0], rows, self.size)
-        if rows.ndim > 1 and self.index.size > 10_000 and not is_traced(rows, self):
-            return np.stack([self.scatter(vector) for vector in rows])
+        if self._is_worth_compressing(rows):
+            return _times_each(self._compressed.T, rows)
         return summed(self.index.ravel(), (rows[..., None, :] * self.values).reshape(*rows.shape[:-1], -1), self.size)
 
     def scatter_design(self, weights: Array, design: Array) -> Array:
@@ -98,6 +100,29 @@ class Indexed:
         values = weights if self.values is None else (weights * self.values).T.ravel()
         starts = np.arange(0, self.index.size + 1, len(self.index))
         return sparse.csc_array((values, self.index.T.ravel(), starts), (self.size, len(design))) @ design
+
+    def _is_worth_compressing(self, vectors: Array) -> bool:
+        return self.values is not None and self.index.size > 10_000 and not is_traced(vectors, self)
+
+    @cached_property
+    def _compressed(self) -> sparse.csr_array:
+        """The same matrix in SciPy's form, whose products make no temporary array with a number for each entry."""
+        assert self.values is not None
+        reached, rows = self.index.shape
+        starts = np.arange(0, self.index.size + 1, reached, np.int32 if self.index.size < 2**31 else np.int64)
+        values, columns = (
+            np.broadcast_to(self.values, self.index.shape).T.ravel(),
+            self.index.T.astype(starts.dtype, "C"),
+        )
+        return sparse.csr_array((values, columns.ravel(), starts), (rows, self.size))
+
+
+def _times_each(matrix: sparse.sparray, vectors: np.ndarray) -> np.ndarray:
+    """A sparse matrix times each vector along the last axis."""
+    products = np.empty((*vectors.shape[:-1], matrix.shape[0]))
+    for which in np.ndindex(vectors.shape[:-1]):
+        products[which] = matrix @ vectors[which]
+    return products
 
 
 @pytree()
