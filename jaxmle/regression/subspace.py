@@ -57,6 +57,11 @@ class Subspace(NamedTuple):
         return Subspace(self.origin, self.directions[:, kept], self.log_scales[kept], np.hstack(undetermined))
 
 
+def has_full_rank(matrix: np.ndarray) -> bool:
+    """Whether these rows (rows, p) are far from leaving any direction undetermined, which is quick to see."""
+    return bool((np.linalg.eigvalsh(matrix.T @ matrix) > 1e-6 * len(matrix)).all())
+
+
 def undetermined_limits(size: int, spaces: list[tuple[range, Subspace]]) -> Limits:
     """Make the `Limits` that mark undetermined directions, for one response of `size` coordinates.
 
