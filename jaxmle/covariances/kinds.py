@@ -30,12 +30,13 @@ class Kind:
     Attributes:
         correlation: A JAX function of the parameters by name and two places s and t, which are numbers, or in the plane
             vectors. It must be finite where they are equal. None stands for no correlation.
-        init: The parameters, each one number with its start and limits. The search walks along the one named `range`,
-            or else the last, for other maxima.
+        init: A function from the data's `Extent` to the parameters by name, each one number with its start and limits.
+            The search walks along the one named `range`, or else the last, for other maxima.
         reads: What s and t must be: any "levels", whole "lags", or "distances".
         per: "lag" or "pair" if the one parameter has an entry for each, of which the function sees that for s and t.
         has_variances: Whether each place has a standard deviation of its own.
-        is_markov: Whether, along a line, a value depends on the others only through its two neighbours.
+        is_markov: Whether, along a line, a value depends on the others only through its two neighbours. This
+            is taken on trust, and the likelihood is wrong if it is not so.
         is_stationary: Whether it depends on s - t alone. It is then taken to be 1 where they are equal.
     """
 
@@ -46,6 +47,10 @@ class Kind:
     has_variances: bool = False
     is_markov: bool = False
     is_stationary: bool = True
+
+    def __post_init__(self) -> None:
+        if not callable(self.init):
+            raise TypeError("A Kind's init is a function of an Extent. For a dict of starts, use jaxmle.kind.")
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"correlation": picklable(self.correlation, "the function of a covariance's kind")}

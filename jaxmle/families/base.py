@@ -68,7 +68,7 @@ class Family(RegressionForm):
     `RegressionForm` says what it adds for `glm` and `glmm`, and `names.py` lists it.
 
     Attributes:
-        names: What `family=` calls it. A regression's summary shows the first.
+        names: A tuple of what `family=` calls it. A regression's summary shows the first.
         holds: The names of the families that are special cases or limits of it, for likelihood-ratio tests.
         has_moving_end: Whether an end of the support moves with a parameter `shape`, and is infinite where that is 0.
     """
@@ -85,6 +85,8 @@ class Family(RegressionForm):
 
         jax.tree_util.register_pytree_node(cls, lambda self: (tuple(vars(self).values()), tuple(vars(self))), unflatten)
         if "start" in vars(cls):
+            if not isinstance(vars(cls)["start"], classmethod):
+                raise TypeError(f"{cls.__name__}.start must be a @classmethod.")
             cls.start = classmethod(_checked(vars(cls)["start"].__func__))  # type: ignore[method-assign, assignment]
 
     def __post_init__(self) -> None:
@@ -97,7 +99,10 @@ class Family(RegressionForm):
 
     @classmethod
     def start(cls, x: Array, weights: Any = 1.0, **given: Any) -> Self:
-        """A member of the family near the maximum likelihood fit to the values `x`, with any `given` parameters."""
+        """A member of the family near the maximum likelihood fit to the values `x`, with any `given` parameters.
+
+        It is JAX code, and `x` has a weight for each value, or one for all. `statistics.py` has weighted moments.
+        """
         raise NotImplementedError(f"{cls.__name__} must define start.")
 
     @classmethod
@@ -175,7 +180,10 @@ class Family(RegressionForm):
         raise NotImplementedError(f"{type(self).__name__} must define _log_tails.")
 
     def _centre(self) -> Array:
-        """An unremarkable value. It stands in for those outside the support, which would make derivatives NaN."""
+        """A value well inside the support, such as the mean or the median.
+
+        It stands in for those outside the support, which would make derivatives NaN.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define _centre.")
 
     def _ends(self) -> tuple[ArrayLike, ArrayLike]:

@@ -31,7 +31,7 @@ class Predicted(NamedTuple):
 
     @property
     def mean(self) -> Array:
-        """The inverse link of the predictor."""
+        """The inverse link of the predictor. If a family overrides `mean_at`, this is its scale or the like."""
         return self.link.mean(self.eta)
 
     @property
@@ -63,11 +63,12 @@ class RegressionForm:
     """A family as `glm` and `glmm` use it. `Family` derives from this, and a family that has no `links` ignores it.
 
     A family sets `links` and `extra`, and defines `variance_at`. It overrides `at` unless its parameters are the mean
-    and then `extra`, and `start_predictor` if its link is infinite at a possible response. The rest is optional.
+    and then `extra`, `mean_at` if the predictor is not the link of its mean, and `start_predictor` if its link is
+    infinite at a possible response. All four are class methods. The rest is optional.
 
     Attributes:
         support: The values that a response may take.
-        links: The links that it takes, the default first.
+        links: The links that it takes, the default first, as in `(Log(), Identity())`.
         extra: The names of its parameters beside the mean. The first is the dispersion, which `dispersion=` models.
         dispersion_power: The dispersion goes as this power of the standard deviation that it causes: 1 for a normal's
             sigma, 2 for a factor of the variance, and -2 for a gamma's shape.

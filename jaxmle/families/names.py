@@ -1,9 +1,12 @@
 """The one list of the families, and their lookup by name."""
 
+from collections.abc import Sequence
+
 from jaxmle.families.base import Family
 from jaxmle.families.counts import NegativeBinomial, NegativeBinomial1, Poisson, QuasiPoisson
 from jaxmle.families.extremes import GEV, GeneralizedPareto, Gumbel
 from jaxmle.families.lifetimes import Exponential, LogLogistic, LogNormal, Weibull
+from jaxmle.families.links import Link
 from jaxmle.families.positive import Beta, Gamma
 from jaxmle.families.successes import BetaBinomial, Binomial, QuasiBinomial
 from jaxmle.families.symmetric import Logistic, Normal, StudentT
@@ -21,6 +24,10 @@ def register(*families: type[Family]) -> None:
     for family in families:
         if not family.names or not family.ranges():
             raise TypeError(f"{family.__name__} needs `names`, and must be a dataclass with its parameters as fields.")
+        if isinstance(family.names, str) or isinstance(family.extra, str):
+            raise TypeError(f'In {family.__name__}, `names` and `extra` must be tuples, such as ("shape",).')
+        if not isinstance(family.links, Sequence) or not all(isinstance(link, Link) for link in family.links):
+            raise TypeError(f"In {family.__name__}, `links` must be a tuple of instances of Link, such as (Log(),).")
         if not family.is_quasi:
             FAMILIES.update(dict.fromkeys(family.names, family))
         if family.links:

@@ -193,4 +193,5 @@ def _bad_start(model: Specification) -> str:
             f"with an offset from {np.min(offsets):g} to {np.max(offsets):g}. "
             f"An offset is on the scale of the link ({link}); under a log link an exposure is offset(log(exposure))."
         )
-    return f"No start gives every row a valid mean under the {link} link. Try an intercept, or the log link."
+    other = "another link" if link == "log" else "the log link"
+    return f"No start gives every row a valid mean under the {link} link. Try an intercept, or {other}."
