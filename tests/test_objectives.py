@@ -20,6 +20,7 @@ from jaxmle.regression.general import GeneralSolver
 from jaxmle.regression.linear import LinearSolver
 from jaxmle.regression.maximum import Method, observed_response
 from jaxmle.regression.parameters import Parameters
+from jaxmle.regression.system import Indexed
 from jaxmle.tracing.settings import double_precision
 
 DATA = messy_data()
@@ -161,3 +162,12 @@ def test_laplace_refuses_rows_without_their_higher_derivatives():
         objective, z = replace(objective, rows=replace(objective.rows, higher=())), np.ones(3)
         with pytest.raises(MissingDerivativeError):
             objective.evaluate(z, objective.first_aux(z, np.eye(1)))
+
+
+def test_a_large_design_of_several_effects_multiplies_as_its_dense_form():
+    rng = np.random.default_rng(0)
+    index, values = rng.integers(7, size=(3, 4000)), rng.normal(size=(3, 4000))
+    dense = sum(value[:, None] * np.eye(7)[column] for column, value in zip(index, values, strict=True))
+    entries, rows, matrix = rng.normal(size=(2, 7)), rng.normal(size=(2, 4000)), Indexed(index, values, 7)
+    np.testing.assert_allclose(matrix.gather(entries), entries @ dense.T, atol=1e-12)
+    np.testing.assert_allclose(matrix.scatter(rows), rows @ dense)

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxmle.numerics.arrays import Array
 from jaxmle.problem.constraints import Parameter, positive, within
+from jaxmle.problem.messages import choose
 from jaxmle.problem.pickling import picklable
 from jaxmle.tracing.program import smooth
 
@@ -51,6 +52,7 @@ class Kind:
     def __post_init__(self) -> None:
         if not callable(self.init):
             raise TypeError("A Kind's init is a function of an Extent. For a dict of starts, use jaxmle.kind.")
+        choose("reads", self.reads, dict.fromkeys(["levels", "lags", "distances"]))
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"correlation": picklable(self.correlation, "the function of a covariance's kind")}

@@ -109,12 +109,10 @@ class Indexed:
         """The same matrix in SciPy's form, whose products make no temporary array with a number for each entry."""
         assert self.values is not None
         reached, rows = self.index.shape
-        starts = np.arange(0, self.index.size + 1, reached, np.int32 if self.index.size < 2**31 else np.int64)
-        values, columns = (
-            np.broadcast_to(self.values, self.index.shape).T.ravel(),
-            self.index.T.astype(starts.dtype, "C"),
-        )
-        return sparse.csr_array((values, columns.ravel(), starts), (rows, self.size))
+        dtype = np.dtype(np.int32 if max(self.index.size, self.size) < 2**31 else np.int64)
+        starts = np.arange(0, self.index.size + 1, reached, dtype=dtype)
+        values = np.broadcast_to(self.values, self.index.shape).T.ravel()
+        return sparse.csr_array((values, self.index.T.astype(dtype, "C").ravel(), starts), (rows, self.size))
 
 
 def _times_each(matrix: sparse.sparray, vectors: np.ndarray) -> np.ndarray:
