@@ -58,10 +58,10 @@ MODELS = {
     "rows": (lambda: glm("count ~ x", DATA, "negative_binomial", zero_inflation="~ 1").fit(), "Independent"),
     "structured": (
         lambda: glmm("count ~ x + ar1(t | cls) + (1 | cls)", DATA, "poisson", known_cov={"cls": KNOWN}).fit(),
-        "Laplace",
+        "RegressionLaplace",
     ),
-    "nodes": (lambda: glmm("count ~ x + (1 + z | cls)", DATA, "poisson").fit(quadrature=2), "Quadrature"),
-    "nonlinear": (nonlinear, "Laplace"),
+    "nodes": (lambda: glmm("count ~ x + (1 + z | cls)", DATA, "poisson").fit(quadrature=2), "RegressionQuadrature"),
+    "nonlinear": (nonlinear, "RegressionLaplace"),
 }
 
 
@@ -158,7 +158,7 @@ def test_a_derivative_that_was_not_computed_is_no_zero():
 def test_laplace_refuses_rows_without_their_higher_derivatives():
     model = glmm("count ~ x + (1 | cls)", DATA, "poisson")
     with double_precision():
-        objective, _ = general_route(model, Method(), "Laplace")
+        objective, _ = general_route(model, Method(), "RegressionLaplace")
         objective, z = replace(objective, rows=replace(objective.rows, higher=())), np.ones(3)
         with pytest.raises(MissingDerivativeError):
             objective.evaluate(z, objective.first_aux(z, np.eye(1)))
