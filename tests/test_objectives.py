@@ -43,8 +43,14 @@ def nonlinear():
 
 # Each model, with the routes that can fit it. A linear route goes by the class of its source.
 MODELS = {
-    "one factor": (lambda: lmm("y ~ x + (1 + z | cls)", DATA, var_weights="w").fit(), "Reduced Equations Laplace"),
-    "crossed": (lambda: lmm("y ~ x + (1 | cls) + (1 | rater)", DATA).fit(reml=False), "Crossed Equations Laplace"),
+    "one factor": (
+        lambda: lmm("y ~ x + (1 + z | cls)", DATA, var_weights="w").fit(),
+        "Reduced Equations RegressionLaplace",
+    ),
+    "crossed": (
+        lambda: lmm("y ~ x + (1 | cls) + (1 | rater)", DATA).fit(reml=False),
+        "Crossed Equations RegressionLaplace",
+    ),
     "residuals": (
         lambda: lmm("y ~ x + (1 + z || rater)", DATA, residual="ar1(t | cls)", dispersion="~ z").fit(),
         "Equations",
@@ -53,7 +59,7 @@ MODELS = {
         lambda: lmm("y ~ x + exp(t | 1) + (1 | cls)", DATA, known_precision={"cls": (CHAIN, range(30))}).fit(
             reml=False
         ),
-        "Equations Laplace",
+        "Equations RegressionLaplace",
     ),
     "rows": (lambda: glm("count ~ x", DATA, "negative_binomial", zero_inflation="~ 1").fit(), "Independent"),
     "structured": (
