@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, Self, cast
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +20,7 @@ from jaxmle.formula.frame import ModelFrame, model_frame
 from jaxmle.models.fit import RegressionEstimator, fit_one
 from jaxmle.models.many_fits import RegressionFits
 from jaxmle.models.one_fit import RegressionFit
+from jaxmle.models.predictor_options import flatten_init, read_method, start_from
 from jaxmle.models.requirements import require_named
 from jaxmle.models.resampling import solve_each
 from jaxmle.numerics.arrays import Array
@@ -30,14 +31,11 @@ from jaxmle.problem.constraints import FormulaParameter, Parameter, Setting
 from jaxmle.problem.data import is_table, read_data
 from jaxmle.problem.datasets import read_groups
 from jaxmle.problem.holding import with_held
-from jaxmle.problem.messages import choose
-from jaxmle.problem.parameters import Layout, read_start, require_feasible
-from jaxmle.regression.first_order import require_optimizer
+from jaxmle.problem.parameters import Layout
 from jaxmle.regression.general import GeneralSolver
 from jaxmle.regression.maximum import Method, Responses, Start
-from jaxmle.regression.named import listed_starts, read_fix, read_named_start
+from jaxmle.regression.named import read_fix
 from jaxmle.regression.response import Density, Named, Project, Response
-from jaxmle.regression.solve import solver_of
 from jaxmle.regression.specification import Specification
 from jaxmle.regression.terms.build import read_kinds
 from jaxmle.regression.traced import TracedSolver
@@ -45,7 +43,7 @@ from jaxmle.regression.whole_loglik import WholeLoglik, has_latents, simplex_gau
 from jaxmle.results.fits import warn_of_failures
 from jaxmle.running.crosscheck import require_same_by_row
 from jaxmle.running.invalid import explain_invalid
-from jaxmle.running.problem import Problem, pose, require_nodes, require_steps, with_separate_rows
+from jaxmle.running.problem import Problem, pose, with_separate_rows
 from jaxmle.solver.newton import MOST_DENSE
 from jaxmle.tracing.kinks import has_kink
 from jaxmle.tracing.settings import double_precision
@@ -133,7 +131,7 @@ class HandwrittenModel(Specification):
             else:
                 model = _specify(loglik, init, old_data if data is None else data, weights)
             model = _holding(model, {**self.fix, **read_fix(model, by_name)})
-            starts = [Start(_start_from(model, {name: fit.coef for name in model.frame.predictors}, {})), None]
+            starts = [Start(start_from(model, {name: fit.coef for name in model.frame.predictors}, {})), None]
         # The coordinates of the further starts belong to the old model.
         further = tuple(Start(values=start.values) for start in method.starts if start.values)
         return fit_one(model, method._replace(starts=further), starts)
@@ -146,7 +144,7 @@ def fit_predictors(
     with double_precision():
         init, by_name = _with_fixed_leaves(init, options.pop("fix", None))
         model = _holding(_specify(loglik, init, data, options.pop("freq_weights")), by_name)
-        method = _method(model, starts, **options)
+        method = read_method(model, starts, **options)
     return fit_one(model, method)
 
 
@@ -162,7 +160,7 @@ def fit_groups(
     with double_precision():
         groups, (init, by_name) = read_groups(by, data), _with_fixed_leaves(init, options.pop("fix", None))
         model = _holding(_specify(loglik, init, data, options.pop("freq_weights"), False), by_name)
-        method = _method(model, starts, **options)
+        method = read_method(model, starts, **options)
         places = np.where(model.frame.kept, np.cumsum(model.frame.kept) - 1, -1)
         members = np.empty(len(groups.labels), object)
         for k, rows in enumerate(np.split(places[groups.order], groups.firsts[1:])):
@@ -179,7 +177,7 @@ def _with_fixed_leaves(init: Any, fix: Any, values: Sequence[Array] | None = Non
 
     `values`, one for each leaf, replace their starts.
     """
-    names, leaves, structure = _flatten(init)
+    names, leaves, structure = flatten_init(init)
     others = {name: leaf for name, leaf in zip(names, leaves, strict=True) if not isinstance(leaf, FormulaParameter)}
     if not others or not isinstance(fix, Mapping | None):
         return init, fix
@@ -191,10 +189,6 @@ def _with_fixed_leaves(init: Any, fix: Any, values: Sequence[Array] | None = Non
 
 def _holding(model: HandwrittenModel, fix: Any) -> HandwrittenModel:
     return replace(model, fix=held) if (held := read_fix(model, fix)) else model
-
-
-def _flatten(init: Any) -> tuple[list[str], list[Any], Any]:
-    return trees.flatten(init, "params", lambda node: isinstance(node, Parameter | FormulaParameter))
 
 
 def _specify(
@@ -210,7 +204,7 @@ def _specify(
     `checks_start` refuses a start at which the likelihood is not finite. `is_guarded` marks the second pass, on a
     likelihood that has been wrapped against singular derivatives.
     """
-    names, leaves, structure = _flatten(init)
+    names, leaves, structure = flatten_init(init)
     predictors = {name: leaf for name, leaf in zip(names, leaves, strict=True) if isinstance(leaf, FormulaParameter)}
     others = {name: leaf for name, leaf in zip(names, leaves, strict=True) if name not in predictors}
     if not is_table(data) and not isinstance(data, Mapping):
@@ -395,71 +389,3 @@ class _Joined(Mapping[Any, Any]):
 
     def __len__(self) -> int:
         return len(self._columns) + len(self._others)
-
-
-def _method(
-    model: Specification, starts: Any, reml: Any, quadrature: int | None, penalty: Any, optimizer: Any, max_steps: int
-) -> Method:
-    """Check the options of `jaxmle.fit` against this model, and gather them for the solver."""
-    require_optimizer(optimizer)
-    if isinstance(reml, bool) and reml:
-        raise ValueError(
-            f"reml is no switch: it names the predictors to integrate out, of {', '.join(model.frame.predictors)}."
-        )
-    names = [reml] if isinstance(reml, str) else list(reml or ())
-    for name in names:
-        if name not in model.frame.predictors and any(name == entry.name for entry in model.response.layout[0].entries):
-            raise ValueError(
-                f"Beside predictor(), reml integrates out only the coefficients of formulas. Write {name!r} as "
-                "predictor('~ 1'), or as predictor('~ 0 + g') if a factor indexes it."
-            )
-        choose("predictor for reml", name, model.frame.predictors)
-    if (nodes := require_nodes(quadrature)) > 1 and not (model.effects or model.response.latents[0].size):
-        raise ValueError(f"quadrature={quadrature} integrates over random terms or latent() values, and init has none.")
-    return Method(
-        tuple(name for name in model.frame.predictors if name in names),
-        nodes,
-        False,
-        require_steps(max_steps),
-        penalty,
-        quadrature is None,
-        tuple(_read_start(model, start) for start in listed_starts(starts)),
-        optimizer,
-    )
-
-
-def _read_start(model: Specification, start: Any) -> Start:
-    """A further start is shaped like `init`, and may also name any parameter as `cov` does."""
-    by_name, leaves = {}, model.response.order  # type: ignore[attr-defined]
-    if isinstance(start, Mapping | pd.Series):
-        by_name = {
-            key: value for key, value in start.items() if not any(trees.is_within(name, str(key)) for name in leaves)
-        }
-        start = {key: value for key, value in start.items() if key not in by_name}
-    given = dict(zip(*_flatten(start)[:2], strict=True))
-    levels = {name: getattr(value, "start", value) for name, value in given.items() if name in model.frame.predictors}
-    z = _start_from(model, levels, {name: value for name, value in given.items() if name not in levels})
-    return Start(z, None, read_named_start(model, by_name))
-
-
-def _start_from(model: Specification, levels: Mapping[str, Any], others: Mapping[str, Any]) -> np.ndarray:
-    """The coordinates (1, size) of a start.
-
-    `levels` gives a predictor one value for every row, or its coefficients. `others` has the remaining parameters.
-    """
-    response: Any = model.response
-    layout, settings = response.layout
-    latents = {entry.name for entry in response.latents[0].entries}  # They always start as in init.
-    others = {name: values for name, values in others.items() if name not in latents}
-    require_feasible(layout, settings := read_start(others, layout, settings) if others else settings, "starts")
-    starts = response.starts | {name: level for name, level in levels.items() if not np.ndim(level)}
-    moved = replace(model, response=replace(response, starts=starts, plain_layout=(layout, settings)))
-    z = cast(GeneralSolver, solver_of(moved, Method())).usual_start()
-    for name, coef in levels.items():
-        predictor, design = model.frame.predictors[name], model.frame.predictors[name].fixed
-        if np.ndim(coef) and not design.wide:
-            if isinstance(coef, pd.Series):
-                coef = coef.reindex([predictor.prefix + column for column in design.names])
-            in_basis = np.linalg.lstsq(design.transform, np.nan_to_num(np.asarray(coef, float)))[0]
-            z[0, model.spans.coefficients[name]] = in_basis
-    return z

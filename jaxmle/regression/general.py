@@ -14,7 +14,7 @@ from scipy import linalg
 
 from jaxmle.linalg.cholesky import NEVER_THREADED
 from jaxmle.linalg.threads import blas_threads
-from jaxmle.numerics.arrays import Numeric, select
+from jaxmle.numerics.arrays import select
 from jaxmle.numerics.dual import Dual
 from jaxmle.objective.quadrature import MOST_POINTS
 from jaxmle.objective.rows import Derivatives, Rows
@@ -22,6 +22,7 @@ from jaxmle.policy import policy
 from jaxmle.regression.blocks import EffectBlocks
 from jaxmle.regression.false_maxima import without_false_maxima
 from jaxmle.regression.first_order import optimized
+from jaxmle.regression.general_start import coefficient_start, variance_start
 from jaxmle.regression.independent import Independent
 from jaxmle.regression.kinked import Kinks
 from jaxmle.regression.laplace import AtMode, RegressionLaplace, higher_derivatives
@@ -35,11 +36,10 @@ from jaxmle.regression.quadrature import RegressionQuadrature
 from jaxmle.regression.response import barrier_column
 from jaxmle.regression.restriction import Restriction
 from jaxmle.regression.running import Objectives
-from jaxmle.regression.sampling import is_representative, weighted_sample
+from jaxmle.regression.sampling import is_representative
 from jaxmle.regression.search import Search, SearchResult, Variances
 from jaxmle.regression.specification import Specification
 from jaxmle.regression.stacking import StackedRows
-from jaxmle.regression.start import FLOOR
 from jaxmle.regression.subspace import undetermined_limits
 from jaxmle.regression.system import DesignBlock, System, build_system
 from jaxmle.running.runner import Runner
@@ -53,8 +53,6 @@ from jaxmle.tracing.rowwise import rowwise
 
 # A model is cheap to climb again if a step goes through at most this many numbers.
 CHEAP = 40_000
-# On the scale of a log or a logit, the largest standard deviation to start from.
-LARGEST_START = 1.2
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,7 +78,7 @@ class GeneralSolver:
         """Find the maxima with the method's number of nodes. Also return the modes of any latents there, or None."""
         model, first, restriction = self.model, self._integrated, self.restriction
         rows, per_response, is_valid = self.rows_for(responses)
-        z, axes = self._start(rows, responses) if start.z is None else start.z, start.axes
+        z, axes = coefficient_start(self.model, rows, responses) if start.z is None else start.z, start.axes
         budget = np.where(is_valid, self.method.max_steps, 0).astype(np.int32)
         if axes is None and self.system:
             z = self._without_effects(rows, per_response, started(model, z, None, start)[0], budget, capacity, device)
@@ -123,7 +121,7 @@ class GeneralSolver:
     def surface(self, responses: Responses) -> tuple[Objectives, np.ndarray]:
         """Return the objectives in the `free` coordinates, and the usual start of all the coordinates."""
         rows, per_response, _ = self.rows_for(responses)
-        z = started(self.model, self._start(rows, responses), None, Start())[0]
+        z = started(self.model, coefficient_start(self.model, rows, responses), None, Start())[0]
         z = self._with_variances(rows, per_response, z)[0]
         return self._penalized(rows, per_response, z), z
 
@@ -150,7 +148,7 @@ class GeneralSolver:
 
     def usual_start(self) -> np.ndarray:
         """The usual start (1, size) for the observed response, before any variances are set."""
-        return self._start(self.observed_rows, observed_response(self.model))
+        return coefficient_start(self.model, self.observed_rows, observed_response(self.model))
 
     def pearson_squares(self, maximum: Solution, posterior: Posterior | None) -> float:
         """The sum of the squared Pearson residuals of one fit, for a quasi-likelihood's dispersion."""
@@ -404,38 +402,6 @@ class GeneralSolver:
             )
         return blocks
 
-    def _start(self, rows: Rows, responses: Responses) -> np.ndarray:
-        """Start the coefficients, thresholds and scalars by the response's rule, on a sample of the rows."""
-        model, frame, count = self.model, self.model.frame, len(responses.values)
-        size = max(policy().start_rows, 20 * frame.mean.fixed.width)
-        sample, weights = weighted_sample([predictor.fixed.matrix for predictor in frame.predictors.values()], size)
-        columns = model.response.columns(frame, np.asarray(responses.values))
-        d = {name: values[..., sample] for name, values in columns.items() if name in ("y", "trials")}
-        z = np.zeros((count, model.spans.size))
-        for name in sorted(frame.columns.keys() & {"trials", "freq_weights", "var_weights"}):
-            weights = weights * frame.columns[name][sample]
-
-        def project(name: str, target: Numeric) -> np.ndarray:
-            """Set a predictor's coefficients in z by least squares on `target`, and return its fitted values.
-
-            The normal equations suffice, since the design is near orthonormal. A column that the sample lacks gets 0.
-            """
-            k = list(frame.predictors).index(name)
-            X = frame.predictors[name].fixed.matrix[sample]
-            offset = 0.0 if rows.offsets[k] is None else np.asarray(rows.offsets[k])[..., sample]
-            weighted = X.T * (weights / weights.sum())
-            projection = np.linalg.solve(weighted @ X + 1e-13 * np.eye(X.shape[1]), weighted)
-            coef = (target - offset + 0 * weights) @ projection.T
-            z[:, model.spans.coefficients[name]] = coef
-            return coef @ X.T + offset
-
-        starts, (layout, settings) = model.response.start(d, weights, project), model.response.layout
-        z[:, model.spans.thresholds] = starts.get("thresholds", 0.0)
-        if model.spans.scalars:
-            pairs = zip(layout.entries, settings, strict=True)
-            z[:, model.spans.scalars] = layout.start([s._replace(start=starts.get(e.name, s.start)) for e, s in pairs])
-        return z
-
     def _without_effects(
         self, rows: Rows, per_response: list[np.ndarray], z: np.ndarray, budget: np.ndarray, capacity: int, device: Any
     ) -> np.ndarray:
@@ -468,33 +434,13 @@ class GeneralSolver:
     def _with_variances(
         self, rows: Rows, per_response: list[np.ndarray], z: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Start the variances from the spread of the levels' scores. Returns a copy of z, and the axes.
-
-        The unit of an axis is the error with which one row measures its predictor.
-        """
-        model, z, shape = self.model, z.copy(), (len(z), rows.count)
+        """A copy of z with a start for the variances, and the axes of that start."""
+        model = self.model
         if not model.effects:
-            return z, np.zeros((len(z), 0, 0))
+            return z.copy(), np.zeros((len(z), 0, 0))
         wanted = [(term.direction,) * order for term in model.effects for order in (1, 2)]
         derivatives = self._row_derivatives(rows, per_response, z, wanted)
-        is_bounded = model.response.is_ready_made and model.response.link.name in ("log", "logit", "probit", "cloglog")
-        units = [np.zeros((0, len(z)))]
-        for term, placement in model.placed[: len(model.effects)]:
-            scores, curvatures = (
-                np.nan_to_num(derivatives.get((term.direction,) * k, np.zeros(shape))) for k in (1, 2)
-            )
-            weights = np.where(curvatures.mean(1, keepdims=True) < 0, abs(curvatures), scores**2)
-            unit = np.where(weights.any(1), weights.mean(1), 1.0) ** -0.5
-            total, information = term.level_scores(scores, weights)
-            damped = (information + information.mean(-1, keepdims=True) / 2 + 1e-300) ** -2
-            variance = ((total**2 - information) * damped).sum(-1) / (information**2 * damped).sum(-1)
-            siblings = sum(other.direction == term.direction for other in model.effects)
-            variance = np.fmax(variance / siblings**0.5, 10 * FLOOR * unit**2 * min(1, total.shape[-1] / rows.count))
-            if is_bounded or (term.direction and model.response.is_ready_made):
-                variance = np.minimum(variance, LARGEST_START**2 / len(variance))
-            z[:, placement.span] = term.start(variance, unit)
-            units += [np.broadcast_to(unit, variance.shape)] * term.is_unstructured
-        return z, model.axes(np.tile(np.eye(model.triangles.size), (len(z), 1, 1)), np.concatenate(units).T)
+        return variance_start(model, z, derivatives, rows.count)
 
     def _search(
         self, run: Runner, task: Task, rows: Rows, per_response: list[np.ndarray], kinks: Kinks
