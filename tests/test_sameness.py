@@ -67,3 +67,19 @@ def test_a_reused_buffer_hides_no_change_in_what_has_no_rows():
 
     with pytest.raises(ValueError, match="same in every batch"):
         jaxmle.fit(lambda mu, d: squares(mu + d["shift"], d), 0.0, jaxmle.stream(batches))
+
+
+@pytest.mark.parametrize("sizes", [(100, 100), (100, 60), (None, 100), (100, None)])
+def test_streams_are_tested_only_if_they_have_the_same_response(sizes):
+    x, y = np.random.default_rng(0).normal(size=(2, 300))
+    frame = pd.DataFrame({"x": x, "y": y, "half": y / 2})
+
+    def fit(response, intercept, size):
+        data = jaxmle.stream(lambda: (frame[k : k + size] for k in range(0, 300, size))) if size else frame
+        return jaxmle.fit(lambda p, d: -((d[response] - p[0] - p[1] * d["x"]) ** 2) / 2, [intercept, 0.0], data)
+
+    null = fit("y", jaxmle.fixed(0.0), sizes[0])
+    assert jaxmle.compare(null, fit("half", 0.0, sizes[1]))["pvalue"].isna().all()
+    test = jaxmle.compare(null, fit("y", 0.0, sizes[1])).iloc[1]
+    close(test["statistic"], np.linalg.lstsq(x[:, None], y)[1][0] - np.polyfit(x, y, 1, full=True)[1][0])
+    assert 0 < test["pvalue"] < 1

@@ -102,7 +102,8 @@ class LikelihoodEstimator(Estimator):
 
     def problem(self, member: int | None) -> Any:
         with suppress(ValueError, FitError):
-            return (self.kept_record if member is None else self.kept_record[member]).source.problem
+            source = (self.kept_record if member is None else self.kept_record[member]).source
+            return source.stream.first_batch if source.stream else source.problem
 
     def refit(self, solution: Solution, estimates: Estimates, data: Any, fix: Mapping[str, Any] | None) -> Any:
         with double_precision():

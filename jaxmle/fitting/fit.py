@@ -114,7 +114,7 @@ def fit_call(
             schedule = schedule_stream(data, lambda batch: posed(batch, True), freq_weights, peers, stack)
         else:
             schedule = schedule_arrays(whole := posed(data), peers, optimizer is not None)
-        problem, engine, nobs = schedule
+        problem, engine, nobs = schedule.problem, schedule.engine, schedule.nobs
         if nobs == 0:
             raise ValueError("The data are empty: all freq_weights are zero.")
         layout, edges = problem.layout, problem.layout.edges(problem.settings)

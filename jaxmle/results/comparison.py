@@ -135,10 +135,24 @@ def _with_one_method(fits: Sequence[Result], identities: Sequence[DataIdentity])
 
 
 def _problems(one: Result, other: Result) -> list[Problem]:
-    """The problems of two hand-written fits, or of one of their datasets. Empty if either was not kept."""
+    """The problems of two hand-written fits, or of one of their datasets, or of their streams' first batches.
+
+    Empty if either was not kept, or if they do not hold the same rows.
+    """
+    if _batches_differ(one, other):
+        return []
     member = int(np.argmax(one._solution.converged & other._solution.converged)) if isinstance(one, Fits) else None
     problems = [fit._estimator.problem(member) for fit in (one, other)]
     return problems if all(problems) else []
+
+
+def _batches_differ(one: Result, other: Result) -> bool:
+    """Whether a stream's first batch, by which it is known, is of another length than the other fit's arrays."""
+    identities = [fit._estimator.identity for fit in (one, other)]
+    lengths = {
+        max((n for mark in identity.arrays.values() for n in mark.shape[:1]), default=0) for identity in identities
+    }
+    return len(lengths) > 1 and any(identity.stream is not None for identity in identities)
 
 
 def _why_not_nested(null: Result, full: Result) -> str | None:
@@ -169,7 +183,14 @@ def _why_data_differ(null: Result, full: Result) -> str | None:
     if problems := _problems(null, full):
         return why_columns_differ(*problems)
     # Without the values, a matrix may hold the columns of any other array, unless a new column may be the response.
-    smaller, larger = ({mark[:2] for mark in fit._estimator.identity.arrays.values()} for fit in (null, full))
+    by_name = _batches_differ(null, full)
+    smaller, larger = (
+        {
+            ((0, *mark.shape[1:]), name) if by_name else (mark.shape, mark.digest)
+            for name, mark in fit._estimator.identity.arrays.items()
+        }
+        for fit in (null, full)
+    )
     lacks_column, adds_column = (any(len(shape) == 1 for shape, _ in a - b) for a, b in permutations((smaller, larger)))
     has_design = any(mark.is_design for mark in full._estimator.identity.arrays.values())
     return NOT_READ if lacks_column and (adds_column or not has_design) else None

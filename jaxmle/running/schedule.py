@@ -39,6 +39,7 @@ class Schedule(NamedTuple):
     problem: Problem
     engine: WholeEngine | PassEngine
     nobs: Numeric
+    first_batch: Problem | None = None  # of a stream, traced at that batch's length
 
     def explain_invalid(self) -> str | None:
         """Why the start is invalid on this process's rows, if it is."""
@@ -126,8 +127,9 @@ def schedule_stream(
     )
     total = int(peers.add(np.int64(source.count)))
     _require_same_at(problem.likelihood, chunked, {*source.lengths, source.count, total}, "A stream needs")
-    problem = _agreed(replace(problem, traced=chunked), peers)
-    return Schedule(problem, PassEngine(problem, source, peers, advance_bar), peers.add(np.float64(source.nobs)))
+    first_batch, problem = problem, _agreed(replace(problem, traced=chunked), peers)
+    engine = PassEngine(problem, source, peers, advance_bar)
+    return Schedule(problem, engine, peers.add(np.float64(source.nobs)), first_batch)
 
 
 def _require_same_at(likelihood: Likelihood, traced: Traced, lengths: Iterable[int], who_needs: str) -> None:
