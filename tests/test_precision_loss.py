@@ -28,6 +28,8 @@ def animal_model(matrix, others=""):
         (KINSHIP.round(2), ""),
         (KINSHIP.round(3).astype(np.float32), " + (1 | pen)"),
         (KINSHIP.round(3) / 1.0371, ""),
+        (KINSHIP.round(3) + 3e-5 * np.eye(80), ""),
+        (KINSHIP.astype(np.float16), ""),
         (np.char.mod("%.3g", KINSHIP).astype(float), ""),
     ],
 )

@@ -20,7 +20,9 @@ def beyond_rounding(matrix: np.ndarray, values: np.ndarray, vectors: np.ndarray)
     lowest = -values[values < -ROUNDING * matrix.diagonal().max() * np.sqrt(count)][:_SAMPLE]
     if not len(lowest):
         return None
-    sample = matrix[:: -(-count // _SAMPLE)]
+    rows = np.arange(0, count, -(-count // _SAMPLE))
+    # The diagonal is left out, since a small ridge is often added to it after the rounding.
+    sample = matrix[rows][rows[:, None] != np.arange(count)]
     step, share = _fixed_step(sample, _COARSEST * typical), _relative_step(sample)
     sizes = abs(vectors[:, : len(lowest)])
     worst = (step * sizes.sum(0) ** 2 + share * (sizes * (abs(matrix) @ sizes)).sum(0)) / 2
@@ -43,10 +45,13 @@ def _fixed_step(entries: np.ndarray, coarsest: float) -> float:
 
 
 def _relative_step(entries: np.ndarray) -> float:
-    """The most that the last of three to six significant digits is worth, as a share of its entry; else 0."""
+    """The most that the last of three to six significant digits, or of half precision, is worth, as a share; else 0."""
     sizes = abs(entries[entries != 0])
     leading = sizes / 10 ** np.floor(np.log10(sizes))
-    return next((step for step in 10.0 ** -np.arange(2, 6) if _are_whole(leading / step)), 0.0)
+    steps = [step for step in 10.0 ** -np.arange(2, 6) if _are_whole(leading / step)]
+    if not (np.frexp(sizes)[0] * 2**11 % 1).any():
+        steps.append(2.0**-10)
+    return max(steps, default=0.0)
 
 
 def _are_whole(numbers: np.ndarray) -> bool:
