@@ -90,3 +90,12 @@ def test_diagnostics_of_truncated_multinomial_and_bounded_predictors():
     wide = glmm("size ~ 1 + (1 | g)", data.eval("size = size * (1 + g % 7) ** 2"), "gamma", link="identity").fit()
     with pytest.raises(ValueError, match="range of the identity link"):
         wide.survival(1.0, data[:1], "average")
+
+
+def test_r2_of_a_gaussian_glm_is_the_squared_correlation():
+    x, noise = np.random.default_rng(7).normal(size=(2, 30))
+    data, counts = {"x": x, "y": x + noise}, 1 + np.arange(30) % 3
+    assert_allclose(glm("y ~ x", data).fit().r2()["marginal"], np.corrcoef(x, x + noise)[0, 1] ** 2)
+    repeated = np.corrcoef(np.repeat([x, x + noise], counts, 1))[0, 1] ** 2
+    for option in ("freq_weights", "var_weights"):
+        assert_allclose(glm("y ~ x", data, **{option: counts}).fit().r2()["marginal"], repeated)

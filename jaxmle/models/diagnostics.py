@@ -17,6 +17,7 @@ from jaxmle.models.simulation import simulate
 from jaxmle.numerics.arrays import Array
 from jaxmle.regression.categories import Categorical
 from jaxmle.regression.response import FamilyResponse, Named
+from jaxmle.regression.specification import Specification
 from jaxmle.results.tables import Table
 from jaxmle.tracing.rowwise import rowwise
 
@@ -215,7 +216,7 @@ def explained_shares(fitted: Fitted) -> pd.Series:
         )
     weights, p = frame.columns.get("freq_weights", np.ones(frame.nrows)), request.values()
     eta = p["mean"] - (0.0 if frame.mean.offset is None else frame.mean.offset)
-    if model.is_relative and not model.effects:
+    if _is_least_squares(model):
         share = _least_squares_r2(frame, eta, np.asarray(frame.response) - p["mean"])
         return pd.Series({"marginal": share, "conditional": share, "icc": 0.0})
     fixed = np.cov(eta, aweights=weights, ddof=0) * frame.nobs / (frame.nobs - 1)
@@ -249,9 +250,17 @@ def _variance_on_link_scale(request: Request, p: Named, weights: np.ndarray) -> 
     return np.average(variance, weights=weights)
 
 
+def _is_least_squares(model: Specification) -> bool:
+    """Whether the rows are normal about fixed effects alone, with one variance up to their weights, and uncensored."""
+    frame, response = model.frame, model.response
+    is_normal = response.name == "gaussian" and response.link.name == "identity"
+    is_plain = len(frame.predictors) == 1 and frame.columns.keys() <= {"var_weights", "freq_weights"}
+    return is_normal and is_plain and not (model.effects or frame.residual)
+
+
 def _least_squares_r2(frame: ModelFrame, fitted: np.ndarray, residuals: np.ndarray) -> float:
     """The explained share of the weighted sum of squares: about the mean, or without an intercept about zero."""
-    weights = frame.columns.get("var_weights", np.ones(frame.nrows))
+    weights = frame.columns.get("var_weights", np.ones(frame.nrows)) * frame.columns.get("freq_weights", 1.0)
     centre = np.average(fitted, weights=weights) if frame.mean.fixed.encoding.has_intercept else 0.0
     explained = weights @ np.square(fitted - centre)
     return explained / (explained + weights @ np.square(residuals))

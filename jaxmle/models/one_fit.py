@@ -215,7 +215,7 @@ class RegressionFit(RegressionResult, Fit):
     def r2(self) -> pd.Series:
         """Nakagawa's `marginal` and `conditional` R², and the `icc`, the groups' share of the unexplained variance.
 
-        An `lmm` that is ordinary or weighted least squares has the usual R² for both.
+        An `lmm` or `glm` that is ordinary or weighted least squares has the usual R² for both.
         """
         self._require_maximum("have an R²")
         with double_precision():
