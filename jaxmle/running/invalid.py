@@ -103,7 +103,9 @@ def _bad_index(
             ops, needed = program.needs([check.value])
             sources = " and ".join(names[k - offset] for k in sorted(needed) if k - offset in names)
             has_rows = first and all(op.facts.kind is OpKind.ELEMENTWISE or op.name in _KEEPING_ORDER for op in ops)
-            origin = sources and f" from {sources}" + (f", {place(int(first[0]))}," if has_rows else "")
+            origin = sources and f" from {sources.replace('An array', 'an array')}" + (
+                f", {place(int(first[0]))}," if has_rows else ""
+            )
             return _index_message(check, index, first, origin, any(op.name == "select_n" for op in ops[-4:]))
     return f"An index inside a scan, while_loop or cond is out of range. Indices run from 0. {_LABELS}"
 
