@@ -2,6 +2,7 @@
 
 import itertools
 
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -83,3 +84,16 @@ def test_streams_are_tested_only_if_they_have_the_same_response(sizes):
     test = jaxmle.compare(null, fit("y", 0.0, sizes[1])).iloc[1]
     close(test["statistic"], np.linalg.lstsq(x[:, None], y)[1][0] - np.polyfit(x, y, 1, full=True)[1][0])
     assert 0 < test["pvalue"] < 1
+
+
+def test_predictors_are_tested_only_on_the_same_form_of_the_response():
+    x, y = np.exp(np.random.default_rng(0).normal(size=(2, 100)))
+
+    def fit(formula, form):
+        return jaxmle.fit(lambda mu, d: -((form(d["y"]) - mu) ** 2), jaxmle.predictor(formula, 0.0), {"x": x, "y": y})
+
+    null = fit("~ 1", lambda y: y)
+    for form in (jnp.log, lambda y: y / 2):
+        assert "transform" in jaxmle.compare(null, fit("~ x", form))["note"][1]
+    for form in (lambda y: y, lambda y: y - 3, jnp.negative):
+        assert 0 < jaxmle.compare(null, fit("~ x", form))["pvalue"][1] < 1

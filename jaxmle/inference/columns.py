@@ -18,6 +18,7 @@ from jaxmle.tracing.compiled import compiled
 from jaxmle.tracing.program import Op, Program
 
 NOT_READ = "the larger model does not read all the data that the smaller does"
+TRANSFORMED = "the models transform the response, an offset or a known variance differently"
 _POWERS = frozenset({"mul", "div", "sqrt", "square", "integer_pow"})
 _LOOPS = ("scan", "while", "cond")
 
@@ -31,7 +32,7 @@ def why_columns_differ(null: Problem, full: Problem) -> str | None:
         if twin is None and not larger.accounts_for(array, larger) and not larger.is_factor(array):
             return NOT_READ + ", in the same units"
         if twin is not None and _is_transformed(smaller, slot, larger, twin):
-            return "the models transform the response, an offset or a known variance differently"
+            return TRANSFORMED
     for slot in larger.imposed:
         is_read = larger.accounts_for(larger.arrays[slot], smaller) or smaller.is_factor(larger.arrays[slot])
         if not is_read and not all(larger.accounts_for(form, smaller) for form in larger.forms([slot])):

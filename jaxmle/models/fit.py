@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 
 from jaxmle.covariances.kinds import Kind
-from jaxmle.inference.columns import NOT_READ
+from jaxmle.inference.columns import NOT_READ, TRANSFORMED
 from jaxmle.inference.ends import Surfaces, Work
 from jaxmle.inference.latents import NormalApproximation, side_by_side
 from jaxmle.inference.profile import Surface
@@ -24,7 +24,7 @@ from jaxmle.models.degrees import Z
 from jaxmle.models.errors import Fitted
 from jaxmle.models.estimates import estimates_of, parameter_map
 from jaxmle.models.failures import diagnosed, explain
-from jaxmle.models.identity import identity_of, reads_all
+from jaxmle.models.identity import identity_of, reads_all, transforms_differently
 from jaxmle.models.many_fits import RegressionFits
 from jaxmle.models.nesting import why_not_nested
 from jaxmle.models.one_fit import RegressionFit
@@ -214,6 +214,8 @@ class RegressionEstimator(Estimator):
             return None
         if self.family is None and full.family is None and not reads_all(full.model, self.model):
             return NOT_READ
+        if self.family is None and full.family is None and transforms_differently(full.model, self.model):
+            return TRANSFORMED
         ours, theirs = (estimator._all_responses.offsets for estimator in (self, full))
         gaps = np.atleast_2d((0.0 if ours is None else ours) - (0.0 if theirs is None else theirs))
         return why_not_nested(self.model, full.model, gaps[abs(gaps).max(1) > 1e-12][:10])

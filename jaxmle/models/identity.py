@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
-from jaxmle.inference.nesting import spans
+from jaxmle.inference.nesting import SUMS, spans
 from jaxmle.inference.record import DataIdentity, Mark, mark
 from jaxmle.regression.maximum import Responses
+from jaxmle.regression.response import Density
 from jaxmle.regression.specification import Specification
 
 
@@ -52,3 +54,47 @@ def reads_all(full: Any, null: Any) -> bool:
     known, designs = set(map(mark, full.response.read.values())), full.frame.predictors.values()
     lacking = [values for values in null.response.read.values() if mark(values) not in known]
     return not lacking or spans([predictor.fixed.matrix for predictor in designs], lacking)
+
+
+def transforms_differently(full: Any, null: Any) -> bool:
+    """Whether two hand-written likelihoods add or subtract other forms of one column, such as y and log y.
+
+    A difference that the designs of `full` can make up for does not count.
+    """
+    designs = [predictor.fixed for predictor in full.frame.predictors.values()]
+    if any(design.wide for design in designs):
+        return False
+    ours, theirs = _added_forms(null), _added_forms(full)
+    basis = [np.ones(full.frame.nrows), *(design.matrix for design in designs)]
+    for column in ours.keys() & theirs.keys():
+        form, other = ours[column], theirs[column]
+        if np.isfinite([form, other]).all() and not any(
+            np.allclose(form, same, 1e-10, 0) or spans(basis, [form - same]) for same in (other, -other)
+        ):
+            return True
+    return False
+
+
+def _added_forms(model: Any) -> dict[Mark, np.ndarray]:
+    """For each column that meets the parameters just once, and in a sum, the function of it alone that does so."""
+    density, forms = model.response.function, dict[Mark, np.ndarray]()
+    if not isinstance(density, Density):
+        return forms
+    program = density.program
+    first = program.arity - len(density.columns) - len(density.shared)
+    moving = program.downstream(range(first))
+    for slot, name in enumerate(density.columns, first):
+        reached, others = program.downstream([slot]), program.downstream(set(range(program.arity)) - {slot})
+        uses = [
+            (op, k)
+            for op in program.ops
+            if op.outputs[0] in moving
+            for k in op.inputs
+            if k in reached and k not in moving
+        ]
+        if len(uses) != 1 or name not in model.frame.columns:
+            continue
+        ((op, value),), column = uses, model.frame.columns[name]
+        if op.name in SUMS and value not in others and column.ndim == 1 and program.slots[value].shape in ((), (1,)):
+            forms[mark(column)] = np.ravel(jax.vmap(program.part([slot], [value]).run)([column])[0]).astype(float)
+    return forms
