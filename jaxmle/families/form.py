@@ -78,6 +78,7 @@ class RegressionForm:
         takes_var_weights: Whether the variance is proportional to a power of the dispersion, so weights can divide it.
         takes_firth: Whether it is an exponential family of one parameter, to which Firth's penalty applies.
         is_quasi: Whether it states only a mean and a variance up to a factor, and no distribution.
+        is_normal: Whether it is the normal distribution, which under the identity link gives least squares.
         is_log_linear: Whether log(y) is the predictor plus an error, whose variance `variance_of_log_at` gives.
         peaks_at_response: Whether the predictor that makes a response likeliest is the link of that response.
         strains_laplace: Whether Laplace's method can diverge while the dispersion, and so the likelihood, is finite.
@@ -94,6 +95,7 @@ class RegressionForm:
     takes_var_weights: ClassVar[bool] = False
     takes_firth: ClassVar[bool] = False
     is_quasi: ClassVar[bool] = False
+    is_normal: ClassVar[bool] = False
     is_log_linear: ClassVar[bool] = False
     peaks_at_response: ClassVar[bool] = True
     strains_laplace: ClassVar[bool] = False

@@ -60,6 +60,7 @@ class Normal(_NormalLike):
 
     names = "gaussian", "normal"
     extra = ("sigma",)
+    is_normal = True
 
     @classmethod
     def start(cls, x: Array, weights: Any = 1.0, **given: Any) -> Self:

@@ -253,7 +253,7 @@ def _variance_on_link_scale(request: Request, p: Named, weights: np.ndarray) -> 
 def _is_least_squares(model: Specification) -> bool:
     """Whether the rows are normal about fixed effects alone, with one variance up to their weights, and uncensored."""
     frame, response = model.frame, model.response
-    is_normal = response.name == "gaussian" and response.link.name == "identity"
+    is_normal = response.is_normal and response.link.name == "identity"
     is_plain = len(frame.predictors) == 1 and frame.columns.keys() <= {"var_weights", "freq_weights"}
     return is_normal and is_plain and not (model.effects or frame.residual)
 

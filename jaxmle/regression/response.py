@@ -96,6 +96,7 @@ class Response:
     takes_var_weights: bool = False
     takes_firth: bool = False
     is_quasi: bool = False
+    is_normal: bool = False
     is_log_linear: bool = False
     peaks_at_response: bool = True
     strains_laplace: bool = False
