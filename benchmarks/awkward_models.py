@@ -68,6 +68,8 @@ def ours(case, data):
         is_linear = case["family"] == "gaussian"
         model = jaxmle.lmm(case["formula"], data) if is_linear else jaxmle.glmm(case["formula"], data, case["family"])
         fit = model.fit(reml=case["reml"])
+        if not is_linear:  # The default may have gone on to quadrature, and lme4's value is Laplace's.
+            fit = model.fit(quadrature=1)
     except jaxmle.FitError as error:
         fit = error.fit
     return str(fit.status), fit.loglik
