@@ -36,7 +36,7 @@ def scaling(fit_of_size, truth):
 
 @workload
 def latent_groups():
-    """Hand-written Poisson counts in 1e6 groups of 5."""
+    """Hand-written Poisson counts in 1e6 groups of 5, by Laplace's method."""
     import jax.numpy as jnp
     from jax.scipy.stats import norm, poisson
 
@@ -50,7 +50,7 @@ def latent_groups():
         rng, g = np.random.default_rng(0), np.repeat(np.arange(groups), 5)
         data = {"g": g, "y": rng.poisson(np.exp(1 + rng.normal(0, 0.5, groups)[g]))}
         init = {"mu": 0.0, "u": jaxmle.latent(np.zeros(groups)), "tau": jaxmle.positive(1.0)}
-        return lambda: jaxmle.fit(joint, init, data)
+        return lambda: jaxmle.fit(joint, init, data, quadrature=1)
 
     return scaling(fit_of_size, {"mu": 1.0, "tau": 0.5})
 
