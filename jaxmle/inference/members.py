@@ -20,7 +20,7 @@ from jaxmle.inference.record import (
     mark,
     require_unchanged,
 )
-from jaxmle.inference.sandwich import meat
+from jaxmle.inference.sandwich import meat, require_row_values, score_rows
 from jaxmle.inference.source import Source
 from jaxmle.numerics.arrays import Array
 from jaxmle.numerics.linalg import matmul
@@ -100,18 +100,14 @@ class Members:
             layout, model = cohort.start.layout, block.model
             maxima = z[firsts[np.searchsorted(distinct, np.r_[block.members])]].T
             program, side = model.terms.program, np.where(np.isinf(maxima), np.sign(maxima), 0)
-            if cohort.traced.is_total:
-                raise ValueError(
-                    "robust needs a log-likelihood that returns one value per row, but it returns a total."
-                )
+            require_row_values(cohort.traced)
             shape, at = program.slots[program.outputs[0]].shape, np.where(side == 0, maxima, FAR * side)
             task = first_task(model, at, np.broadcast_to(layout.edges(block.settings), at.T.shape).T, 0)
             fit = block.engine.runner(model)(task._replace(held=side != 0))
             products = block.engine.sums(model, at.shape[1]).rows(
                 meat(-(shape[0] != cohort.traced.rows == shape[-1])), at, fit.root
             )
-            values, vectors = np.linalg.eigh(np.nan_to_num(products).T)
-            root = matmul(fit.root, np.moveaxis(vectors * np.sqrt(values.clip(0))[:, None], 0, -1))
+            root = matmul(fit.root, score_rows(np.nan_to_num(products).T).T)
             verdict = Verdict(fit._replace(root=root), side, *failure(INTERIOR, UNKNOWN, side != side, side))
             return report(layout, block.settings, as_solution(verdict), block.nobs)
 

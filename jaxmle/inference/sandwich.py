@@ -17,6 +17,7 @@ from jaxmle.inference.source import Source
 from jaxmle.inference.units import UnitSample
 from jaxmle.numerics.arrays import Array
 from jaxmle.numerics.linalg import qr_triangle
+from jaxmle.objective.likelihood import Traced
 from jaxmle.objective.rows import summed
 from jaxmle.objective.terms import SumPart, map_within
 from jaxmle.running.whole import WholeEngine
@@ -40,9 +41,14 @@ def cluster_factor(clusters: float | None) -> float:
 
 
 def score_rows(products: np.ndarray) -> np.ndarray:
-    """Rows with the cross-product `products`, which stand for scores that were only ever summed."""
+    """Rows with the cross-product `products` (..., p, p), which stand for scores that were only ever summed."""
     values, vectors = np.linalg.eigh(products)
-    return (vectors * np.sqrt(values.clip(0))).T
+    return (vectors * np.sqrt(values.clip(0))[..., None, :]).mT
+
+
+def require_row_values(traced: Traced) -> None:
+    if traced.is_total:
+        raise ValueError("robust needs a log-likelihood that returns one value per row, but it returns a total.")
 
 
 def sandwich_root(source: Source, cluster: Any) -> tuple[np.ndarray, float | None]:
@@ -54,8 +60,7 @@ def sandwich_root(source: Source, cluster: Any) -> tuple[np.ndarray, float | Non
     if problem.model.latents:
         scores, count = _scores_with_latents(source, cluster)
         return sandwich(solution.root, scores, count), count
-    if problem.traced.is_total:
-        raise ValueError("robust needs a log-likelihood that returns one value per row, but it returns a total.")
+    require_row_values(problem.traced)
     assert solution.fixed_effects_covariance is not None
     outer, root = problem.layout.outer, np.zeros((len(solution.z),) * 2)
     root[:outer, :outer], root[outer:, outer:] = solution.root, np.linalg.cholesky(solution.fixed_effects_covariance)

@@ -48,27 +48,22 @@ def resampled(fitted: Fitted, count: int, entropy: int, cluster: Any) -> tuple[S
     codes, weights = independent_clusters(model, cluster), frame.columns.get("freq_weights")
     if options.firth:
         raise ValueError("Firth's penalty belongs to the rows that were fitted. Use method='parametric'.")
-    if codes is None and weights is not None and (weights % 1).any():
-        raise ValueError("The bootstrap draws each repeat of a row, so freq_weights must be whole.")
+    draws = Resampling(entropy, frame.nrows, weights, codes)
     responses = Responses(np.broadcast_to(y := observed_response(model).values, (count, y.shape[1])))
     if model.response.latents[0].entries:  # The user's latents cannot be copied, so their units are weighted instead.
         if options.reml:
             raise ValueError("REML ties the blocks of latents together, so they cannot be drawn. Fit without reml.")
-        draws = Resampling(entropy, frame.nrows, None, codes)
-        maxima = solve_many(solver, responses._replace(weights=Lazy(lambda k: draws.counts(k) * 1.0)))
+        draws = replace(draws, weights=None)
     elif model.is_linear or model.blocks:
-        draws = Resampling(entropy, frame.nrows, None, codes)
-        if codes is None and weights is not None:
-            draws = Resampling(entropy, frame.nrows, weights, None)
+        if codes is not None:  # The rows of a drawn cluster keep their weights.
+            draws = replace(draws, weights=None)
+        elif weights is not None:
             model = model.with_frame(
                 replace(frame, columns={k: v for k, v in frame.columns.items() if k != "freq_weights"})
             )
         models = (_drawn(model, draws.counts(k)) for k in range(count))
-        maxima = solve_each(models, count, options, fitted.maximum)
-    else:
-        counts = Lazy(lambda k: Resampling(entropy, frame.nrows, weights, codes).counts(k) * 1.0)
-        maxima = solve_many(solver, responses._replace(weights=counts))
-    return maxima, responses
+        return solve_each(models, count, options, fitted.maximum), responses
+    return solve_many(solver, responses._replace(weights=Lazy(lambda k: draws.counts(k) * 1.0))), responses
 
 
 def simulated(fitted: Fitted, count: int, entropy: int) -> tuple[Solution, Responses]:
