@@ -76,6 +76,9 @@ class Policy:
     fewest_sampled: int = 16_000  # rows in a sample of a regression's
     minibatch_rows: int = 2**13  # the most in one step of an optax optimizer over large data
     fewest_for_cheap_curvature: int = 12  # coordinates, from which a pass over the rows is mostly spent on the Hessian
+    price_of_secants: float = 3.0  # gradients in the cost of one Hessian, from which a climb by gradients may pay
+    price_of_sparing: float = 6.0  # the same, from which it goes so near that a single exact Hessian will do
+    tracing_cost: int = 1_500_000  # of tracing the gradient of one operation
     linear_head_start: int = 1_000_000  # work, past which a linear mixed model climbs by the average information
     laplace_head_start: int = 40_000  # work, past which Laplace's approximation climbs by Gauss-Newton curvature
 
@@ -184,6 +187,20 @@ class Policy:
         """How many rows to fit a hand-written model to first, or None if that would not pay."""
         size = int(min(rows / self.sample_divisor, self.sample_bytes / row_bytes))
         return size if size >= max(1000, 20 * parameters) else None
+
+    def curvature_rows(self, rows: int, parameters: int) -> int | None:
+        """How many rows give a Hessian that secants can start from, or None if that takes more than half."""
+        size = max(500, 10 * parameters, min(int(rows / self.sample_divisor), 100 * parameters))
+        return size if 2 * size <= rows else None
+
+    def hessian_price(self, gradient: float, hessian: float, operations: int, is_compiled: bool) -> float:
+        """How many gradients cost as much as a Hessian, given the work of each; or 0 if secants would not pay.
+
+        They spare about four Hessians, at the cost of a second program of so many `operations`.
+        """
+        second_program = self.tracing_cost * operations + is_compiled * self.compiling_cost(3 * operations)
+        price = hessian / (gradient + 3 * CALL * operations + 1)
+        return price if price >= self.price_of_secants and 4 * hessian > second_program else 0.0
 
     def regression_sample_rows(self, rows: int, width: int) -> int | None:
         """How many rows stand for all in a regression with `width` columns, or None if all are as quick."""

@@ -125,6 +125,7 @@ MODELS = {
     "glmm": lambda: glmm("count ~ x + (1 | g) + (1 | h)", DATA, "poisson").fit(quadrature=1),
 }
 
+SECANTS = {"price_of_secants": 0, "price_of_sparing": 0, "tracing_cost": 0}
 PASSES = {"whole_for_newton": 0, "chunk_numbers": 1}
 COMPILED = {"program_cost": -1, "operation_cost": 0}
 WIDE = {"wide_columns": 5, "dense_design_work": 0}
@@ -136,7 +137,9 @@ CASES = [
     ("design", PASSES | {"kept_bytes": 0, "slab_bytes": 1}),
     ("design", PASSES | {"running.crosscheck.MOST_UNSPLIT": 0}),
     ("design", PASSES | COMPILED),
-    ("design", PASSES | {"sample_divisor": 1.1, "sample_bytes": NEVER, "fewest_for_cheap_curvature": 0}),
+    ("design", PASSES | {"sample_divisor": 1.1, "sample_bytes": NEVER} | SECANTS),
+    ("design", SECANTS),
+    ("design", SECANTS | {"price_of_sparing": NEVER}),
     ("design", {"whole_for_newton": 0} | ACCELERATED | {"accelerator_numbers": 1, "kept_share": 0}),
     ("design", {"most_row_directions": 0}),
     ("design", {"tracing.program.MOST_LIFTED_NUMBERS": 0}),
@@ -146,7 +149,7 @@ CASES = [
     ("flat latent", {"most_dense_latents": NEVER}),
     ("flat latent", {"running.solution.MOST_TO_DIAGNOSE": 0}),
     ("median", {"solver.newton.MOST_DENSE": 1}),
-    ("stream", {"sample_bytes": 8000, "fewest_for_cheap_curvature": 0}),
+    ("stream", {"sample_bytes": 8000}),
     ("means", {"working_numbers": 5000}),
     ("means", {"solver.newton.MOST_DENSE": 5}),
     ("recursion", {"most_forward_in_scans": 0}),

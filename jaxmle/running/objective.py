@@ -1,10 +1,17 @@
 """A hand-written model on one dataset, as the solver's `Objective`."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
 
 from jaxmle.numerics.arrays import Array
 from jaxmle.objective.laplace import SparseLaplace
 from jaxmle.objective.model import Extras, Sums, TracedModel
+from jaxmle.objective.terms import SumPart
+from jaxmle.objective.work import derivative_work
+from jaxmle.policy import policy
 from jaxmle.solver.newton import Evaluate, Point
 
 
@@ -16,8 +23,43 @@ class ModelObjective:
     sums: Sums
     laplace: SparseLaplace | None = None  # integrates the inner coordinates by their structure, and not densely
     as_one_program: Evaluate | None = None  # the whole evaluation, where no part of it steps on the host
+    hessian_price: float = 0.0  # as in `Sloped`
+    sample: "Sample | None" = None
 
     def evaluate(self, z: Array, aux: Extras) -> Point:
         if self.as_one_program:
             return self.as_one_program(z, aux)
         return self.model.evaluate(self.sums, z, aux, laplace=self.laplace)
+
+    def slope(self, z: Array, aux: Extras) -> Point:
+        """The value and the gradient of a model that has no inner coordinates."""
+        value, gradient = self.sums.rows(SumPart.slope, z)
+        if self.model.penalty is None:
+            return Point(value, gradient, np.zeros(0), aux)
+        negated, its_gradient = self.sums.penalty(SumPart.slope, z)
+        return Point(value + negated, gradient + its_gradient, np.zeros(0), aux._replace(penalty=-negated))
+
+    @property
+    def rough_price(self) -> float:
+        return self.hessian_price * (self.sample.share if self.sample else 1)
+
+    def rough_hessian(self, z: Array, aux: Extras) -> Array:
+        return self.sample.hessian(z) if self.sample else self.evaluate(z, aux).hessian
+
+
+class Sample(NamedTuple):
+    """The Hessian that a `share` of the rows give, scaled up to stand for all."""
+
+    hessian: Callable[[Array], Array]
+    share: float
+
+
+def hessian_price(model: TracedModel, scale: float = 1.0) -> float:
+    """The `hessian_price` of a model on `scale` times the rows that it was traced at.
+
+    Gradients do not lead across a kink. With inner coordinates or a scan, they are not much cheaper than Hessians.
+    """
+    if model.inner or model.is_kinked or model.terms.is_rounded or "scan" in model.terms.uses:
+        return 0.0
+    is_compiled = "while" in model.terms.uses
+    return policy().hessian_price(*derivative_work(model.terms, scale), is_compiled)

@@ -5,6 +5,7 @@ import itertools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import cache
 from typing import Any, Protocol
 
 import jax
@@ -18,7 +19,7 @@ from jaxmle.progress import checkpoint
 from jaxmle.running import workers
 from jaxmle.running.chunks import chunk_kernel, minibatch_step, sum_in_numpy, sum_over_chunks
 from jaxmle.running.crosscheck import Unsplit, spread_rows, unsplit_length
-from jaxmle.running.objective import ModelObjective
+from jaxmle.running.objective import ModelObjective, Sample, hessian_price
 from jaxmle.running.peers import Peers
 from jaxmle.running.problem import Problem
 from jaxmle.running.runner import Runner
@@ -26,7 +27,7 @@ from jaxmle.running.slabs import RowBlock, Slab, spans, stage
 from jaxmle.running.solution import Solution
 from jaxmle.running.whole import apply_to
 from jaxmle.solver.first_order import Optimizer
-from jaxmle.solver.newton import MOST_DENSE, Climb, Task
+from jaxmle.solver.newton import MOST_DENSE, Task
 from jaxmle.solver.status import INTERIOR
 from jaxmle.solver.verdict import judge
 from jaxmle.tracing.compiled import compiled
@@ -38,8 +39,8 @@ from jaxmle.tracing.xla import jitted
 USUAL_PASSES = 3
 # Rows in a chunk, when that is checked against the rows in one piece.
 LONGEST_CHECKED = 2**13
-# The most steps toward the maximum of a sample, and then on all the rows with that sample's Hessian.
-SUBSAMPLE_STEPS, MOST_CHEAP_STEPS = 100, 6
+# The most steps toward the maximum of a sample.
+SUBSAMPLE_STEPS = 100
 
 
 class RowSource(Protocol):
@@ -65,11 +66,17 @@ class InMemory:
     def blocks(self) -> Iterable[RowBlock]:
         return self.shards
 
+    @property
+    def is_on_host(self) -> bool:
+        return len(self.shards) == 1 and self.shards[0].device is None
+
     def sample(self, parameters: int) -> RowBlock | None:
-        if len(self.shards) != 1 or (block := self.shards[0]).device is not None:
-            return None
-        if (size := policy().sample_rows(block.size, block.row_bytes, parameters)) is None:
-            return None
+        size = policy().sample_rows(self.count, self.shards[0].row_bytes, parameters) if self.is_on_host else None
+        return None if size is None else self.spread(size)
+
+    def spread(self, size: int) -> RowBlock:
+        """So many rows from all over data that are on the host."""
+        block = self.shards[0]
         # One row at random from each stretch, so that neither sorted nor periodic data mislead.
         stride = block.size // size
         return block.rows(np.arange(size) * stride + np.random.default_rng(0).integers(stride, size=size))
@@ -97,10 +104,16 @@ class PassEngine:
         self._kept: dict[int, Slab] = {}
         self._scale = 1.0  # how many rows each row stands for
         self._allowances: dict[Kernel, Allowance] = {}
+        self._sample_hessians: dict[bytes, Array] = {}  # by the bytes of the maximum on a sample
         self._chunks_foreseen = -(-source.count // self._chunk)
 
     def runner(self, model: TracedModel) -> Runner:
-        return Runner.of(ModelObjective(model, self.sums(model)))
+        objective = ModelObjective(model, self.sums(model))
+        # A pass over a stream is mostly spent on reading it, and processes must all take the same steps.
+        price = hessian_price(model, self._source.count / self._chunk) if self._source.is_stable else 0.0
+        if self._peers.count > 1:
+            price = float(self._peers.gather(np.float64(price)).min())
+        return Runner.of(replace(objective, hessian_price=price, sample=self._sample_for(model) if price else None))
 
     def sums(self, model: TracedModel) -> "PassEngine":
         """The sums of `model`, which is the problem's model or the same with its corners rounded."""
@@ -204,32 +217,36 @@ class PassEngine:
         sample = self._source.sample(model.outer + model.inner)
         if not self._peers.all(sample is not None) or sample is None:
             return None
+        task = task._replace(budget=np.minimum(task.budget, SUBSAMPLE_STEPS))
+        run = self._on_sample(sample).runner(model)
+        ahead = run.head_start(task, is_probed=True)
+        verdict = judge(run, task, head_start=None if ahead is None else ahead.z)
+        if verdict.status == INTERIOR:
+            self._sample_hessians[verdict.fit.z.tobytes()] = verdict.fit.point.hessian
+        return verdict.fit.z if verdict.converged else None
+
+    def _on_sample(self, sample: RowBlock) -> "PassEngine":
+        """The engine for a sample of the rows, whose sums are scaled up to stand for these."""
         engine = PassEngine(self._problem, InMemory([sample]), self._peers)
-        engine._scale = self._source.count / sample.size
+        engine._scale = self._scale * self._source.count / sample.size
         engine._capacity, engine._allowances = self._capacity, self._allowances  # One program serves both.
         engine._chunks_foreseen = self._chunks_foreseen
-        verdict = judge(engine.runner(model), task._replace(budget=np.minimum(task.budget, SUBSAMPLE_STEPS)))
-        fit = verdict.fit
-        if verdict.status != INTERIOR:
-            return fit.z if verdict.converged else None
-        is_hessian_costly = not model.inner and policy().prefers_cheap_curvature(model.outer)
-        if self._peers.all(is_hessian_costly and self._source.is_stable):
-            return self._by_gradients(model, fit)
-        return fit.z
+        return engine
 
-    def _by_gradients(self, model: TracedModel, fit: Climb) -> Array:
-        """Step on all the rows with the subsample's Hessian, until two exact Newton steps can finish."""
-        z, best, previous = fit.z, (-np.inf, fit.z), np.inf
-        for _ in range(MOST_CHEAP_STEPS):
-            value, gradient = model.total(self, SumPart.slope, z)
-            whitened = gradient @ fit.root
-            if not (value > best[0] and (decrement := whitened @ whitened) < previous / 4):
-                break
-            best, z = (value, z), z + fit.root @ whitened
-            if previous < np.inf and decrement**2 / previous < 3e-3:
-                return z
-            previous = decrement
-        return best[1]
+    def _sample_for(self, model: TracedModel) -> Sample | None:
+        """Enough rows to give the Hessian roughly, unless that takes most of them."""
+        size = policy().curvature_rows(self._source.count, model.outer)
+        if size is None or self._peers.count > 1 or not isinstance(source := self._source, InMemory):
+            return None
+        if not source.is_on_host:
+            return None
+        engine = cache(lambda: self._on_sample(source.spread(size)))
+
+        def hessian(z: Array) -> Array:
+            known = self._sample_hessians.get(z.tobytes())
+            return model.total(engine(), SumPart.derivatives, z)[2] if known is None else known
+
+        return Sample(hessian, size / source.count)
 
     def _by_minibatches(self, model: TracedModel, task: Task, optimizer: Optimizer) -> Array | None:
         """Where the optimizer ends after steps on random minibatches, if that is better than the start."""

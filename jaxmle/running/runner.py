@@ -14,8 +14,18 @@ from jaxmle.policy import policy
 from jaxmle.running.pool import run_pooled
 from jaxmle.solver.climbing import EvaluateEach, climb, climb_each
 from jaxmle.solver.newton import Climb, Point, Run, Task, begin, finish
-from jaxmle.solver.objective import Objective, PureObjective, has_cheap_curvature
-from jaxmle.solver.shortcuts import NEAR, approach, challenge, finish_approach
+from jaxmle.solver.objective import Objective, PureObjective, has_cheap_curvature, has_dear_hessian
+from jaxmle.solver.secants import climb_by_secants
+from jaxmle.solver.shortcuts import (
+    CLOSE,
+    NEAR,
+    NEARER,
+    approach,
+    challenge,
+    finish_approach,
+    probing_hessians,
+    sparing_hessians,
+)
 from jaxmle.solver.status import INVALID
 from jaxmle.tracing.batch import Batch
 from jaxmle.tracing.compiled import USUAL_EVALUATIONS, compiled
@@ -39,7 +49,7 @@ class Runner:
         self._member: Any = member
         self._block, self._account, self._saving = block, Account(), 0
         self._accepted: dict[int, np.ndarray] = {}  # the last point of each head start whose climb is yet to come
-        self._has_head_start = False
+        self._has_head_start = self._is_probed = False
 
     @classmethod
     def of(cls, objective: Objective) -> Self:
@@ -76,10 +86,17 @@ class Runner:
     def __call__(self, tasks: Task) -> Climb:
         return self._block(tasks) if self._block else _map_tasks(self._climb, tasks)
 
-    def head_start(self, tasks: Task, near: float = NEAR) -> Task | None:
-        """The tasks moved by cheap curvature to within a decrement `near` of their maxima; None if there is none."""
-        if self._block or not has_cheap_curvature(self._member(0)):
+    def head_start(self, tasks: Task, near: float = NEAR, is_probed: bool = False) -> Task | None:
+        """The tasks moved to within a decrement `near` of their maxima, by cheap curvature or else by secants.
+
+        The result is None if the objective offers neither. `is_probed` is for an objective that may have any shape: one
+        exact Hessian then serves two points only if gradients show that it has not changed between them.
+        """
+        if self._block:
             return None
+        self._is_probed = is_probed
+        if not has_cheap_curvature(self._member(0)):
+            return _map_tasks(self._by_secants, tasks) if has_dear_hessian(self._member(0)) else None
 
         def move(task: Task) -> Task:
             k = int(task.dataset)
@@ -109,8 +126,20 @@ class Runner:
             return finish(begin(task))._replace(outcome=np.array(INVALID, np.int32))
         evaluate = partial(self._evaluate, k := int(task.dataset))
         if k in self._accepted:
-            return finish_approach(evaluate, partial(self._approximate, k), task, self._accepted.pop(k))
+            slope = partial(self._approximate, k, is_rough=False) if self._has_head_start else self._member(k).slope
+            sparing = (
+                probing_hessians(evaluate, slope, task.held) if self._is_probed else sparing_hessians(evaluate, slope)
+            )
+            return finish_approach(evaluate, sparing, task, self._accepted.pop(k))
         return climb(evaluate, task)
+
+    def _by_secants(self, task: Task) -> Task:
+        """Climb so near that one exact Hessian will do, if that takes fewer gradients than a second would cost."""
+        objective = self._member(k := int(task.dataset))
+        if objective.hessian_price < policy().price_of_sparing:
+            return task._replace(z=climb_by_secants(objective, task, CLOSE)[0])
+        z, self._accepted[k] = climb_by_secants(objective, task, NEARER)
+        return task._replace(z=z)
 
     def _evaluate(self, k: int, z: Array, aux: Any) -> Point:
         self._account.spent += self._saving

@@ -9,7 +9,6 @@ import numpy as np
 from jaxmle.numerics.arrays import Array, Flag, namespace, select
 from jaxmle.objective.model import Sums, TracedModel
 from jaxmle.objective.terms import SumPart
-from jaxmle.policy import policy
 from jaxmle.running.runner import Runner
 from jaxmle.running.whole import WholeEngine
 from jaxmle.solver import status
@@ -93,8 +92,8 @@ def _solve_from(
     head_start = engine.head_start(model, task, optimizer) if model.outer else None
     if model.outer > MOST_DENSE:
         return _solve_wide(cast(WideEngine, engine), model, task, head_start)
-    if optimizer is None and isinstance(run, Runner) and policy().prefers_cheap_curvature(model.outer):
-        ahead = run.head_start(task if head_start is None else task._replace(z=head_start))
+    if optimizer is None and isinstance(run, Runner) and model.outer:
+        ahead = run.head_start(task if head_start is None else task._replace(z=head_start), is_probed=True)
         head_start = head_start if ahead is None else ahead.z
     verdict = judge(run, task, model.is_kinked, head_start)
     solution = as_solution(verdict)

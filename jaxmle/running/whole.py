@@ -9,7 +9,7 @@ import numpy as np
 from jaxmle.numerics.arrays import Array
 from jaxmle.objective.model import Arguments, TracedModel
 from jaxmle.objective.terms import SumPart, Terms
-from jaxmle.running.objective import ModelObjective
+from jaxmle.running.objective import ModelObjective, hessian_price
 from jaxmle.running.runner import Runner, evaluation
 from jaxmle.solver.first_order import Optimizer, ascend
 from jaxmle.solver.newton import Task
@@ -81,4 +81,5 @@ def on_part(terms: Terms, function: Callable[..., Any], arguments: Sequence[Arra
 def run_compiled(model: TracedModel, arguments: Arguments) -> Runner:
     """A runner for a model that has no inner coordinates, so that its evaluation is one program."""
     program = compiled(evaluation, model).given(arguments)
-    return Runner.of(ModelObjective(model, WholeEngine(model, arguments), as_one_program=program))
+    sums = WholeEngine(model, arguments)
+    return Runner.of(ModelObjective(model, sums, as_one_program=program, hessian_price=hessian_price(model)))

@@ -29,8 +29,30 @@ class CheaplyCurved(Objective, Protocol):
         """
 
 
+class Sloped(Objective, Protocol):
+    """An objective whose gradient can be had alone. It earns a head start by secants if its Hessian is dear."""
+
+    @property
+    def hessian_price(self) -> float:
+        """How many gradients cost as much as `evaluate`; or 0 if sparing exact Hessians would not pay."""
+
+    @property
+    def rough_price(self) -> float:
+        """How many gradients cost as much as `rough_hessian`."""
+
+    def slope(self, z: Array, aux: Any) -> Point:
+        """As `evaluate`, but with an empty array for the Hessian."""
+
+    def rough_hessian(self, z: Array, aux: Any) -> Array:
+        """The Hessian, or that of a sample of the rows, from which secants start."""
+
+
 def has_cheap_curvature(objective: Objective) -> TypeGuard[CheaplyCurved]:
-    return hasattr(objective, "approximate")
+    return getattr(objective, "approximate", None) is not None
+
+
+def has_dear_hessian(objective: Objective) -> TypeGuard[Sloped]:
+    return getattr(objective, "hessian_price", 0) > 0
 
 
 # An objective as it is compiled: `function(z, aux, data)` is pure JAX. It keys the caches, so it is hashable and holds

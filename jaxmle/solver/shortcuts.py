@@ -9,12 +9,17 @@ from typing import Any
 import numpy as np
 
 from jaxmle.numerics.arrays import Array, to_host
+from jaxmle.numerics.linalg import inverse_root
 from jaxmle.solver.climbing import climb, step_on_host
-from jaxmle.solver.newton import Climb, Evaluate, Point, Task, begin, finish
+from jaxmle.solver.newton import Climb, Evaluate, Point, Task, begin, finish, restrict
 from jaxmle.solver.status import INTERIOR, INVALID, RUNNING
 
 # Cheap curvature leads to within this decrement. Over a step so short, the exact Hessian does not change.
 NEAR, SHORT_STEP = 1e-6, 1e-5
+# The same for a climb by gradients alone, whose own measure of the decrement is less sure.
+NEARER = 1e-7
+# The step, in standard errors, over which gradients measure the curvature; and the change in it that counts as none.
+PROBE, UNCHANGED = 1e-6, 1e-4
 # A climb that converges quadratically knows its height from this decrement on; or from 1, if that is so far too low.
 CLOSE, FAR_BELOW = 1e-3, 10.0
 # A log-scale coordinate with a variance above this is poorly determined, so its climb is not cut short.
@@ -36,9 +41,9 @@ def approach(approximate: Approximate, task: Task, near: float) -> tuple[Task, n
     return state.task._replace(z=state.trial if is_near else state.task.z, aux=state.point.aux), state.task.z
 
 
-def finish_approach(evaluate: Evaluate, approximate: Approximate, task: Task, accepted: np.ndarray) -> Climb:
-    """Climb exactly after `approach`, whose last step was not evaluated. If that is invalid, start from `accepted`."""
-    fit = climb(_sparing_hessians(evaluate, approximate), task)
+def finish_approach(evaluate: Evaluate, sparing: Evaluate, task: Task, accepted: np.ndarray) -> Climb:
+    """Climb by `sparing` after a head start whose last step was not evaluated. If that is invalid, go back a step."""
+    fit = climb(sparing, task)
     return climb(evaluate, task._replace(z=accepted)) if fit.outcome == INVALID else fit
 
 
@@ -58,7 +63,7 @@ def challenge(evaluate: Evaluate, task: Task, height: float) -> Climb:
     return to_host(finish(state))
 
 
-def _sparing_hessians(evaluate: Evaluate, approximate: Approximate) -> Evaluate:
+def sparing_hessians(evaluate: Evaluate, slope: Evaluate) -> Evaluate:
     """An exact Hessian also serves the next point, if that is a short step away."""
     last: list[tuple[Array, Array]] = []  # the point and the Hessian, until that has served once
 
@@ -67,12 +72,38 @@ def _sparing_hessians(evaluate: Evaluate, approximate: Approximate) -> Evaluate:
             last_z, hessian = last.pop()
             scale = np.maximum(abs(z), abs(hessian.diagonal()) ** -0.5).clip(0, 1 + abs(z))
             if (abs(z - last_z) <= SHORT_STEP * scale).all():
-                return approximate(z, aux, False)._replace(hessian=hessian)
+                return slope(z, aux)._replace(hessian=hessian)
         point = evaluate(z, aux)
         last.append((z, point.hessian))
         return point
 
     return sparing
+
+
+def probing_hessians(evaluate: Evaluate, slope: Evaluate, held: np.ndarray) -> Evaluate:
+    """An exact Hessian also serves the points that follow, for as long as gradients show that it has not changed.
+
+    With N the information, W W' its inverse and u a vector of signs, the gradient must fall by h N W u over a step of
+    h W u. What is left over, times W' / h, estimates the Frobenius norm that `curvature_change` computes.
+    """
+    last: list[Array] = []  # the point of the last exact Hessian, that Hessian, and its information
+    signs = np.random.default_rng(0).choice([-1.0, 1.0], len(held))
+
+    def probing(z: Array, aux: Any) -> Point:
+        if last and 0 <= (z - last[0]) @ last[2] @ (z - last[0]) < CLOSE / 10:
+            if len(last) == 3:
+                last.append(inverse_root(last[2]))
+            _, hessian, information, root = last
+            if np.isfinite(beside := z + PROBE * np.where(held, 0, root @ signs)).all():
+                point = slope(z, aux)
+                fall = np.where(held, 0, point.gradient - slope(beside, point.aux).gradient)
+                if np.linalg.norm((fall - information @ (beside - z)) @ root) < UNCHANGED * PROBE:
+                    return point._replace(hessian=hessian)
+        point = to_host(evaluate(z, aux))
+        last[:] = z, point.hessian, restrict(point, held)[1]
+        return point
+
+    return probing
 
 
 def _with_secants(approximate: Approximate) -> Evaluate:

@@ -1,0 +1,56 @@
+"""Count the work of a log-likelihood's derivatives from its program, without tracing them.
+
+The unit is that of `tracing.host.plan`: one arithmetic operation on one number.
+"""
+
+import math
+from typing import NamedTuple
+
+from jaxmle.objective.terms import Terms
+from jaxmle.tracing.host.algebra import ALGEBRA, arithmetic
+from jaxmle.tracing.program import Program
+
+# A gradient takes about so many times the work of the value, and its derivative in one direction so many gradients.
+GRADIENT, DIRECTION = 3, 1.5
+# One step of a compiled loop costs at least this much for each operation, however small its arrays.
+LOOP_STEP = 10
+
+
+class DerivativeWork(NamedTuple):
+    """The work of one gradient and of one Hessian, and the number of operations that are differentiated."""
+
+    gradient: float
+    hessian: float
+    operations: int
+
+
+def derivative_work(terms: Terms, scale: float = 1.0) -> DerivativeWork:
+    """The work on `scale` times as many rows as the terms were traced at."""
+    program = terms.program
+    gradient = GRADIENT * _value_work(program, terms.moving)
+    if directions := terms.directions:
+        count = len(directions.scalars) + len(directions.predictors)
+        width = sum(len(predictor.coordinates) for predictor in directions.predictors)
+        rows = math.prod(program.slots[program.outputs[0]].shape[:1])
+        hessian = gradient + count**2 * _value_work(directions.rows, None) / 2 + rows * width * (2 + width / 10)
+    else:
+        hessian = gradient * (1 + DIRECTION * sum(map(len, terms.spans)))
+    return DerivativeWork(scale * gradient, scale * hessian, sum(1 for _ in program.walk()))
+
+
+def _value_work(program: Program, moving: set[int] | None, least: int = 0) -> float:
+    """The work of the operations that give the `moving` values, or of all. Each counts as `least` at least."""
+    total = 0.0
+    for op in program.ops:
+        if (moving is not None and op.outputs[0] not in moving) or op.facts.is_view:
+            continue
+        shapes = [program.slots[k].shape for k in (*op.inputs, *op.outputs)]
+        if op.name in ("scan", "while"):
+            total += op.params.get("length", 10) * sum(_value_work(body, None, LOOP_STEP) for body in op.bodies)
+        elif op.bodies:
+            total += max(_value_work(body, None, least) for body in op.bodies)
+        elif op.name in ALGEBRA:
+            total += max(map(math.prod, shapes)) / 2 + arithmetic(op.name, [*shapes], op.params)
+        else:
+            total += max(least, max(map(math.prod, shapes)) * (3 if op.facts.is_costly else 1))
+    return total
