@@ -48,6 +48,7 @@ class Policy:
     most_compiled_batches: int = 16  # of a sparse factorization; more take longer to compile than to hand to NumPy
     fewest_traced: int = 12  # responses; fewer are fitted in less time than tracing their objective would take
     most_traced_linear: int = 200_000  # work of a linear mixed model that is traced
+    fewest_for_host_steps: int = 30_000  # numbers in an evaluation, from which `maximize` compiles nothing else
     most_traced_laplace: int = 40_000  # work of any other model with effects that is traced for many responses
 
     # One dataset: whole, or in passes over slabs of rows, each summed a chunk at a time.
@@ -123,6 +124,10 @@ class Policy:
     def traces(self, responses: int) -> bool:
         """Whether so many responses are fitted as one block, and not one after another."""
         return responses >= self.fewest_traced
+
+    def steps_on_host(self, members: int, coordinates: int, largest: int) -> bool:
+        """Whether evaluating a batch outweighs stepping it in NumPy. A member's widest array has `largest` numbers."""
+        return members * coordinates * (largest - 4 * coordinates) >= self.fewest_for_host_steps
 
     def takes_passes(self, rows: int, largest: int, hessian: int | None) -> bool:
         """Whether to split the rows of a log-likelihood whose largest array has `largest` numbers.

@@ -241,7 +241,8 @@ def test_both_sides_of_a_threshold_agree(model, moved, monkeypatch, set_policy, 
 
 
 def test_every_field_of_the_policy_has_a_case():
-    assert {field.name for field in fields(Policy)} == {name for _, moved in CASES for name in moved if "." not in name}
+    in_cases = {name for _, moved in CASES for name in moved if "." not in name}
+    assert {field.name for field in fields(Policy)} == in_cases | {"fewest_for_host_steps"}  # See test_maximize.
 
 
 def test_a_change_of_policy_reaches_the_workers_and_then_ends():

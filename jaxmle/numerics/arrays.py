@@ -85,6 +85,20 @@ def put(tree: Tree, which: Array, part: Tree) -> Tree:
     return jax.tree.map(merge, tree, part)
 
 
+def pack(tree: Tree) -> tuple[Any, Callable[[Array], Tree]]:
+    """A batch as one matrix of floats with a row per member, so that one operation moves it, and the way back."""
+    xp, (leaves, structure) = namespace(tree), jax.tree.flatten(tree)
+    sizes = [math.prod(leaf.shape[:-1]) for leaf in leaves]
+
+    def unpack(matrix: Array) -> Tree:
+        parts = namespace(matrix).split(matrix.T, np.cumsum(sizes)[:-1])
+        shaped = (part.reshape(*leaf.shape[:-1], len(matrix)) for part, leaf in zip(parts, leaves, strict=True))
+        return jax.tree.unflatten(structure, [x.astype(leaf.dtype) for x, leaf in zip(shaped, leaves, strict=True)])
+
+    rows = [xp.asarray(leaf, float).reshape(size, leaf.shape[-1]) for leaf, size in zip(leaves, sizes, strict=True)]
+    return xp.concatenate(rows).T, unpack
+
+
 def aligned_empty(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
     """Allocate an array that JAX can take without copying it.
 

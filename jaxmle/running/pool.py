@@ -4,8 +4,7 @@ A fixed number of lanes advance together, and lanes whose datasets are done take
 dataset waits for a straggler. Whatever does not depend on the parameters is computed once per block.
 """
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from itertools import compress
 from typing import Any, NamedTuple
@@ -14,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmle.numerics.arrays import Array, Tree, select, take, to_host
+from jaxmle.numerics.arrays import Array, pack, select, take, to_host
 from jaxmle.solver.climbing import climb
 from jaxmle.solver.newton import Climb, Point, Run, State, Task, advance, begin, finish
 from jaxmle.solver.objective import PureObjective
@@ -181,8 +180,8 @@ def _in_lanes(staged: Staged, lanes: int, capacity: int, tasks: Task, count: Arr
     evaluate = jax.vmap(
         lambda *values: _evaluate(staged, count > 0, *values), (-1, -1, _axes(staged.inputs_mapped)), -1
     )
-    queue, unpack_tasks = _pack(tasks)
-    results, unpack_results = _pack(finish(begin(tasks)))
+    queue, unpack_tasks = pack(tasks)
+    results, unpack_results = pack(finish(begin(tasks)))
 
     def fresh(places: Array) -> State:
         return begin(unpack_tasks(queue.at[jnp.minimum(places, count - 1)].get(mode="clip")))
@@ -199,24 +198,10 @@ def _in_lanes(staged: Staged, lanes: int, capacity: int, tasks: Task, count: Arr
         few = jnp.where(drawn < count, lanes // 4, 0)
         state = jax.lax.while_loop(lambda state: (is_real & (state.outcome == RUNNING)).sum() > few, step, state)
         done = state.outcome != RUNNING
-        results = results.at[jnp.where(done & is_real, places, capacity)].set(_pack(finish(state))[0], mode="drop")
+        results = results.at[jnp.where(done & is_real, places, capacity)].set(pack(finish(state))[0], mode="drop")
         places = jnp.where(done, drawn - 1 + jnp.cumsum(done, dtype=jnp.int32), places)
         return select(done, fresh(places), state), places, drawn + done.sum(dtype=jnp.int32), results
 
     places = jnp.arange(lanes, dtype=jnp.int32)
     first = fresh(places), places, jnp.int32(lanes), results
     return unpack_results(jax.lax.while_loop(lambda carry: (carry[1] < count).any(), iterate, first)[-1])
-
-
-def _pack(tree: Tree) -> tuple[jax.Array, Callable[[Array], Tree]]:
-    """A batch as one matrix with a row per member, so that one gather or scatter moves it, and the way back."""
-    leaves, structure = jax.tree.flatten(tree)
-    sizes = [math.prod(leaf.shape[:-1]) for leaf in leaves]
-
-    def unpack(matrix: Array) -> Tree:
-        parts = jnp.split(matrix.T, np.cumsum(sizes)[:-1])
-        shaped = (part.reshape(*leaf.shape[:-1], len(matrix)) for part, leaf in zip(parts, leaves, strict=True))
-        return jax.tree.unflatten(structure, [x.astype(leaf.dtype) for x, leaf in zip(shaped, leaves, strict=True)])
-
-    rows = [jnp.asarray(leaf, float).reshape(size, leaf.shape[-1]) for leaf, size in zip(leaves, sizes, strict=True)]
-    return jnp.concatenate(rows).T, unpack

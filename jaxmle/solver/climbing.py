@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxmle.numerics.arrays import Array, is_traced, take, to_host
+from jaxmle.numerics.arrays import Array, is_traced, select, take, to_host
 from jaxmle.progress import checkpoint
 from jaxmle.solver.newton import Climb, Evaluate, Point, State, Task, advance, begin, finish
 from jaxmle.solver.status import INVALID, RUNNING
@@ -17,11 +17,18 @@ _advance_traced_once = jax.jit(advance, static_argnums=2)  # for all objectives 
 
 
 def climb(evaluate: Evaluate, task: Task, exacting: bool = False) -> Climb:
-    """Run one task to its end. `exacting` is for a caller that needs the curvature as precisely as the estimate."""
+    """Run one task to its end, or under a trace a batch of them in step.
+
+    `exacting` is for a caller that needs the curvature as precisely as the estimate.
+    """
     state = begin(task)
     if is_traced(state):
-        step = lambda state: _advance_traced_once(state, evaluate(state.trial, state.point.aux), exacting)
-        return finish(jax.lax.while_loop(lambda state: state.outcome == RUNNING, step, state))
+
+        def step(state: State) -> State:
+            advanced = _advance_traced_once(state, evaluate(state.trial, state.point.aux), exacting)
+            return select(state.outcome == RUNNING, advanced, state) if state.outcome.size > 1 else advanced
+
+        return finish(jax.lax.while_loop(lambda state: (state.outcome == RUNNING).any(), step, state))
     with np.errstate(all="ignore"):
         while state.outcome == RUNNING:
             state = step_on_host(evaluate, state, exacting)

@@ -110,8 +110,8 @@ class State(NamedTuple):
 
     @property
     def trial(self) -> Array:
-        """The point to evaluate next."""
-        return self.task.z + self.step.step
+        """The point to evaluate next. NumPy may have widened a float32 step, and the tolerances follow the type."""
+        return (self.task.z + self.step.step).astype(self.task.z.dtype, copy=False)
 
 
 Evaluate = Callable[[Array, Any], Point]  # an objective, from the coordinates and a warm start

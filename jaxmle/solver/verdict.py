@@ -89,8 +89,9 @@ def judge(run: Run, task: Task, kinked: bool = False, head_start: Array | None =
     with np.errstate(all="ignore"):
         if is_traced(task, z) and len(z):  # One loop holds every attempt, so that each part is compiled once.
             nothing = finish(begin(task))
-            first = Restart(np.array(True), z, np.zeros(z.shape, bool), nothing.root, np.array(False))
-            return _climb_from_restarts(run, task, kinked, _as_it_ended(nothing), first, 0)
+            everyone = np.ones(z.shape[1:], bool)
+            first = Restart(everyone, z, np.zeros(z.shape, bool), nothing.root, ~everyone)
+            return _climb_from_restarts(run, task, kinked, as_it_ended(nothing), first, 0)
         verdict = _judge_once(run, task, z, kinked)
         if not len(z) or not verdict.is_unsettled.any():
             return verdict
@@ -113,16 +114,22 @@ def _on_some(chosen: Array, verdict: Verdict, inputs: tuple, function: Callable[
 def _judge_once(run: Run, task: Task, z: Array, kinked: bool) -> Verdict:
     """Climb from `z`, and examine the end unless it is plainly a maximum."""
     fit = run(task._replace(z=z))
-    is_sure = (fit.outcome == status.INTERIOR) & ~_is_suspect(task, fit) & (not kinked)
-    doubtful = ~is_sure & (fit.outcome != status.INVALID)
+    doubtful = is_doubtful(task, fit, kinked)
     if is_traced(fit) and len(z):
-        return jax.lax.cond(doubtful, lambda: _examine(run, task, fit, kinked), lambda: _as_it_ended(fit))
+        examined = lambda: select(doubtful, _examine(run, task, fit, kinked), as_it_ended(fit))
+        return jax.lax.cond(doubtful.any(), examined, lambda: as_it_ended(fit))
     if not len(z) or not doubtful.any():
-        return _as_it_ended(fit)
-    return _on_some(doubtful, _as_it_ended(fit), (task, fit), lambda task, fit: _examine(run, task, fit, kinked))
+        return as_it_ended(fit)
+    return _on_some(doubtful, as_it_ended(fit), (task, fit), lambda task, fit: _examine(run, task, fit, kinked))
 
 
-def _as_it_ended(fit: Climb) -> Verdict:
+def is_doubtful(task: Task, fit: Climb, kinked: bool) -> Array:
+    """Whether a climb must be examined: it began at a valid point, and did not plainly end at a maximum."""
+    is_sure = (fit.outcome == status.INTERIOR) & ~_is_suspect(task, fit) & (not kinked)
+    return ~is_sure & (fit.outcome != status.INVALID)
+
+
+def as_it_ended(fit: Climb) -> Verdict:
     """The verdict that takes the climb's outcome on trust."""
     zero = namespace(fit).zeros_like(fit.z)
     return Verdict(fit, zero, *failure(fit.outcome, status.UNKNOWN, zero != 0, zero))

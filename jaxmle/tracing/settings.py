@@ -45,6 +45,13 @@ def standard_settings() -> Iterator[None]:
 
 
 @contextmanager
+def traced_settings() -> Iterator[None]:
+    """The settings for a part of the caller's own program. An accelerator would multiply float32 with ten bits."""
+    with standard_settings(), jax.default_matmul_precision("highest"):
+        yield
+
+
+@contextmanager
 def double_precision() -> Iterator[None]:
     """Compute in float64 on this thread, outside any mesh and under `standard_settings`."""
     if _first_process() != os.getpid():

@@ -39,7 +39,12 @@ def jitted(function: Callable[..., Any], *static: Hashable, is_hot: bool = False
 @lru_cache(MOST_PROGRAMS)
 def nested(function: Callable[..., Any], *static: Hashable) -> Callable[..., Any]:
     """As `jitted`, for a call that may be part of a program that the user traces. It keeps the user's settings."""
-    return jax.jit(_rewritten(tracer(partial(function, *static)), function.__name__))
+    return jax.jit(with_safe_lapack(partial(function, *static), function.__name__))
+
+
+def with_safe_lapack(function: Callable[..., Any], name: str) -> Callable[..., Any]:
+    """The same function for use under a trace, with its batches of factorizations made safe."""
+    return _rewritten(tracer(function), name)
 
 
 class Executable:
