@@ -67,6 +67,10 @@ MODELS = {
         "RegressionLaplace",
     ),
     "nodes": (lambda: glmm("count ~ x + (1 + z | cls)", DATA, "poisson").fit(quadrature=2), "RegressionQuadrature"),
+    "nodes in two predictors": (
+        lambda: glmm("y ~ x + (1 | cls)", DATA, "gaussian", dispersion="~ z + (1 | cls)").fit(quadrature=3),
+        "RegressionQuadrature",
+    ),
     "nonlinear": (nonlinear, "RegressionLaplace"),
 }
 

@@ -341,7 +341,7 @@ class GeneralSolver:
             {term.direction for term in model.effects} | {k for k, name in enumerate(names) if name in self.method.reml}
         )
         random = random and sorted({*random, *(block.direction for block in model.wide_blocks)})
-        higher = higher_derivatives(len(spans), random) if self.method.quadrature == 1 else ()
+        higher = higher_derivatives(len(spans), random)
         rows = Rows(program, spans, frame.nrows, designs, offsets, [columns[name] for name in read], shared, higher)
         return rows, per_response, is_valid
 

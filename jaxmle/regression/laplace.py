@@ -107,7 +107,7 @@ class RegressionLaplace:
         last = np.eye(self.dense, self.system.size, self.system.size - self.dense)
         covariance = at.factor.solve(last)[:, -self.dense :] if self.dense else np.zeros((0, 0))
         value = xp.where(at.search.outcome == INTERIOR, at.value, np.nan)
-        new = Aux(aux.axes, slopes.of_roots, Modes(at.u, z, path, covariance))
+        new = Aux(aux.axes, at.through_roots, Modes(at.u, z, path, covariance))
         return Point(value, slopes.of_z.value, (hessian + hessian.T) / 2, new)
 
     def at_mode(self, z: Array, aux: Aux, is_rough: bool = False) -> "AtMode":
@@ -187,7 +187,6 @@ class Slopes(NamedTuple):
     of_u: Dual
     of_rows: list[Dual]  # in each row's predictors
     adjoint: Array  # v
-    of_roots: Array  # the part of the gradient of F in z that acts through Λ
 
 
 @dataclass(frozen=True)
@@ -250,6 +249,11 @@ class AtMode:
         assert mixed is not None
         return self.factor.solve(mixed)
 
+    @property
+    def through_roots(self) -> Array:
+        """The part of the gradient of F in z that acts through Λ."""
+        return self.prior.gradient(self.objective.system.outer(self._scores, Dual(self.u)), None, 0.0, None).value
+
     def hessian_rows(self, dz: np.ndarray) -> Array:
         """The Hessian times each row of `dz` (directions, coordinates)."""
         slopes = self.slopes(dz)
@@ -276,16 +280,16 @@ class AtMode:
     @cached_property
     def _scores(self) -> Dual:
         """Z'f_η, the slope of the rows' log-density in the effects b."""
-        row = self._row_derivatives([])
+        row = self.row_derivatives([])
         return self.objective.system.from_rows({k: row(k) for k in self.objective.random})
 
     @cached_property
     def _weights(self) -> list[Dual]:
         """Z'WZ at the mode."""
-        return self._gram(self._row_derivatives([]))
+        return self._gram(self.row_derivatives([]))
 
     def _gram(self, row: Callable[..., Dual]) -> list[Dual]:
-        """Z'WZ, where W = f_ηη comes from `row`, a function from `_row_derivatives`."""
+        """Z'WZ, where W = f_ηη comes from `row`, a function from `row_derivatives`."""
         return self.objective.system.gram({pair: row(*pair) for pair in self.objective.random_pairs})
 
     @cached_property
@@ -317,10 +321,10 @@ class AtMode:
         system, rows, random = self.objective.system, self.objective.rows, self.objective.random
         roots, links = self.prior.duals(dz)
         row, directions = (
-            self._row_derivatives([] if dz is None else self._changes(dz, roots, u)),
+            self.row_derivatives([] if dz is None else self.predictor_changes(dz, roots, u)),
             range(len(rows.spans)),
         )
-        totals, through_roots = [row(k) for k in directions], np.zeros(len(self.z))
+        totals = [row(k) for k in directions]
         scores = self._scores if dz is None else system.from_rows(dict(enumerate(totals)))
         if self.volume is None:
             of_z, of_u, adjoint = Dual(np.zeros(len(self.z))), scores, 0 * self.u
@@ -333,7 +337,6 @@ class AtMode:
             if adjoint is None:
                 G_u = system.scale(roots, system.from_rows(dict(enumerate(of_logdet))), True).value
                 adjoint = padded(self.volume.solve(G_u[: system.integrated]), system.size)
-                through_roots = self.prior.gradient(system.outer(scores, u), None, 0.0, None).value
             v = Dual(adjoint)
             shifts = system.to_rows(system.scale(roots, v))
             totals = [totals[k] + of_logdet[k] + sum(row(a, k) * shifts[a] for a in random) for k in directions]
@@ -349,9 +352,9 @@ class AtMode:
                 of_z += linear(partial(rows.to_gradient, k, size=len(self.z)), totals[k])
         if dz is not None:
             of_z, of_u = _with_change(of_z, len(dz)), _with_change(of_u, len(dz))
-        return Slopes(of_z, of_u, totals, adjoint, through_roots)
+        return Slopes(of_z, of_u, totals, adjoint)
 
-    def _changes(self, dz: np.ndarray, roots: Sequence[Dual], u: Dual) -> list[Array]:
+    def predictor_changes(self, dz: np.ndarray, roots: Sequence[Dual], u: Dual) -> list[Array]:
         """The changes of each predictor as z moves along `dz`, and u along its `change`."""
         system = self.objective.system
         change = system.scale(roots, u).change
@@ -360,7 +363,7 @@ class AtMode:
             fixed + added[k].value if k in added else fixed for k, fixed in enumerate(self.objective.rows.changes(dz))
         ]
 
-    def _row_derivatives(self, changes: Sequence[Array]) -> Callable[..., Dual]:
+    def row_derivatives(self, changes: Sequence[Array]) -> Callable[..., Dual]:
         """A function from some directions to the rows' derivative in them, which follows the predictors' `changes`."""
         known: dict[Index, Dual] = {}
 

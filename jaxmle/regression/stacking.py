@@ -1,10 +1,11 @@
-"""The density's derivatives for several responses in one call on the host, with their rows laid end to end."""
+"""The density's derivatives for several responses or nodes in one call, with their rows laid end to end."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
+from jaxmle.numerics.arrays import namespace
 from jaxmle.objective.derivatives import Derivatives
 from jaxmle.objective.rows import Rows
 from jaxmle.tracing.partials import Index
@@ -19,7 +20,7 @@ class StackedRows:
     def __init__(self, rows: Rows, per_response: Sequence[np.ndarray], count: int) -> None:
         def laid_out(column: np.ndarray) -> np.ndarray:
             differs = any(column is array for array in per_response)
-            return column.ravel() if differs else np.concatenate([column] * count)
+            return column.ravel() if differs else namespace(column).concatenate([column] * count)
 
         columns = [laid_out(column) for column in rows.columns]
         self._shape, self._rows = (count, rows.count), replace(rows, count=count * rows.count, columns=columns)
@@ -36,5 +37,5 @@ class StackedRows:
 
     def derivatives(self, etas: Sequence[np.ndarray], wanted: Sequence[Index]) -> Derivatives:
         """The `wanted` derivatives of the log-density at these predictors, each in shape (responses, rows)."""
-        flat = self._rows.derivatives([np.broadcast_to(eta, self._shape).ravel() for eta in etas], wanted)
+        flat = self._rows.derivatives([namespace(eta).broadcast_to(eta, self._shape).ravel() for eta in etas], wanted)
         return flat.map(lambda values: values.reshape(self._shape))
