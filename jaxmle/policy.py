@@ -94,6 +94,8 @@ class Policy:
 
     # A regression's algebra.
     most_density_directions: int = 30  # predictors and other numbers; a row's density has derivatives for each pair
+    coded_design_work: float = 5e7  # rows times columns squared, past which a design's factors may stay as codes
+    counting_cost: float = 30.0  # of adding a row to a table of sums, in multiplications of a dense X'WX
     wide_columns: int = 100  # a factor of more levels is kept as its codes, if a dense design would be costly
     dense_design_work: float = 1e10  # rows times columns squared, past which it is
     crossed_effects: tuple[int, int] = (200, 6000)  # the fewest and most in the dense matrix of crossed factors
@@ -161,6 +163,17 @@ class Policy:
     def run_rows(self, width: int) -> int:
         """How many rows of a regression with `width` columns stay in the cache."""
         return min(2**15, max(self.run_numbers // max(1, width), 4 * width))
+
+    def counted_rows(self, width: int) -> int:
+        """The same for a coded design. Each run fills and rotates its tables, and needs rows to pay for that."""
+        return self.run_numbers * max(1, width**3 // 2**25) // 2
+
+    def prefers_counting(self, columns: int, numbers: int, parts: int) -> bool:
+        """Whether X'WX is quicker by counting, for so many `columns`: some of `numbers`, and the rest in coded `parts`.
+
+        Reading a dense row costs as much as some twenty further columns would.
+        """
+        return self.counting_cost * parts * (parts / 2 + numbers + 2) < (columns - numbers) * (columns + numbers + 20)
 
     def block_size(
         self, count: int, dataset_bytes: int, dataset_work: float, workers: int, most: int | None = None

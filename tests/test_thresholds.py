@@ -166,6 +166,7 @@ CASES = [
     ("gamma", {"models.distribution.START_ROWS": 2048}),
     ("gamma", {"fewest_rows_in_passes": 1, "whole_for_newton": 0}),
     ("glm", WIDE),
+    ("glm", {"coded_design_work": 0, "counting_cost": 0}),
     ("glm", {"run_numbers": 1000}),
     ("glm", ACCELERATED | {"fewest_to_send": 0}),
     ("glm", {"formula.predictor._MANY_ROWS": 0}),

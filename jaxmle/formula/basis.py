@@ -91,9 +91,19 @@ def _basis_of(fill: Fill, rows: int | np.ndarray, width: int, has_intercept: boo
         centre[1:] = np.sum([_centred(fill, span, centre)[1:].sum(axis=1) for span in spans], axis=0) / count
     for span in spans:
         triangle = _triangle(np.vstack([triangle, _centred(fill, span, centre).T]))
-    columns = np.ascontiguousarray(triangle.T) / np.sqrt(count)
+    return basis_from_triangle(triangle / np.sqrt(count), centre, has_intercept)
+
+
+def basis_from_triangle(triangle: np.ndarray, centre: np.ndarray, has_intercept: bool) -> Basis:
+    """The basis for columns X, given an upper `triangle` R for which R'R is the mean square of X - `centre`."""
+    columns, width = np.ascontiguousarray(triangle.T), len(centre)
     spread = np.array([linalg.norm(column, check_finite=False) for column in columns])
     magnitude = np.hypot(spread, centre)
+    if width and len(triangle) == width and (abs(lengths := triangle.diagonal()) > _DEPENDENT * spread).all():
+        rotation = linalg.lapack.dtrtri(triangle * np.sign(lengths)[:, None])[0].copy()
+        if (_ROUNDING * (magnitude @ abs(rotation)) < 1).all():  # No column is aliased.
+            rotation[0, 0] = 1.0 if has_intercept else rotation[0, 0]
+            return Basis(centre, spread, rotation, np.zeros(width, bool), np.zeros((width, 0)), np.zeros(0))
 
     # Gram-Schmidt in the formula's order, so that of two aliased columns the later one goes. A second pass restores
     # the orthogonality that rounding loses. Row j of `combinations` gives direction j in terms of the columns.

@@ -7,8 +7,10 @@ import numpy as np
 from scipy import linalg, sparse
 
 from jaxmle.formula.basis import Basis, orthonormalize
+from jaxmle.formula.coding import CodingPlan
 from jaxmle.formula.encoding import Encoding, Fill, Rows, Term, Values
 from jaxmle.formula.wide import Indicator, Wide, find_aliases
+from jaxmle.numerics.coded import Coded, Matrix, dense
 
 
 @dataclass(frozen=True)
@@ -17,14 +19,33 @@ class Design:
 
     The columns of factors with many levels are `wide`, and stay sparse in `indicators`. The basis coefficients are
     those of `matrix`, and then those of the wide columns as they stand.
+
+    `columns` is the same matrix as it is stored, which for a large design with factors is as their codes. Read that
+    where its products or its shape will do, since `matrix` writes it out.
     """
 
-    matrix: np.ndarray
+    columns: Matrix
     encoding: Encoding
     basis: Basis
     column: int | None = None  # The one column of the encoding that is meant, in a term such as (x || g).
     wide: Wide | None = None
     indicators: tuple[Indicator, ...] = ()
+
+    @property
+    def matrix(self) -> np.ndarray:
+        return dense(self.columns)
+
+    @property
+    def for_products(self) -> Matrix:
+        """The form of the matrix in which X'WX is quickest to find without losing digits."""
+        return self.columns if isinstance(self.columns, Coded) and self.columns.can_count else self.matrix
+
+    @property
+    def is_missing(self) -> np.ndarray:
+        """A mask of the rows that are NaN."""
+        if not isinstance(self.columns, Coded):
+            return np.isnan(self.columns).any(axis=1)
+        return np.zeros(len(self.columns), bool) if self.columns.missing is None else self.columns.missing
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -55,11 +76,14 @@ class Design:
         """
         if not self.wide:
             return self.basis.transform
-        is_dense, dense = self.encoding.is_dense, sparse.coo_array(self.basis.transform)
+        is_dense, narrow = self.encoding.is_dense, sparse.coo_array(self.basis.transform)
         wide_kept = np.flatnonzero(~is_dense & ~self.aliased)
-        rows, columns = np.r_[np.flatnonzero(is_dense)[dense.row], wide_kept], np.r_[dense.col, self.width : self.rank]
+        rows, columns = (
+            np.r_[np.flatnonzero(is_dense)[narrow.row], wide_kept],
+            np.r_[narrow.col, self.width : self.rank],
+        )
         return sparse.csr_array(
-            (np.r_[dense.data, np.ones(len(wide_kept))], (rows, columns)), (len(is_dense), self.rank)
+            (np.r_[narrow.data, np.ones(len(wide_kept))], (rows, columns)), (len(is_dense), self.rank)
         )
 
     @property
@@ -77,18 +101,27 @@ class Design:
     def at(self, values: Values, complete: np.ndarray) -> "Design":
         """The same basis on new rows. Incomplete rows are NaN, and so are those that the fit cannot determine."""
         fill, count = _filler(self.encoding, values, self.column), int(complete.sum())
-        matrix, _ = self.basis.apply(fill, count, check_relations=not self.wide and bool(self.aliased.any()))
-        indicators = []
+        check_relations, indicators = not self.wide and bool(self.aliased.any()), []
+        matrix: Matrix
+        if self.column is None and (plan := CodingPlan.of(self.encoding, count)):
+            matrix = plan.in_basis(values, count, self.basis, check_relations)
+            matrix = replace(matrix, can_count=isinstance(self.columns, Coded) and self.columns.can_count)
+        else:
+            matrix, _ = self.basis.apply(fill, count, check_relations)
         if self.wide:
             raw = [self.encoding.indicator(self.encoding.blocks[k], values) for k in self.encoding.wide]
-            matrix[self.wide.breaks_relation(self.encoding, fill, raw)] = np.nan
+            matrix = _without(matrix, self.wide.breaks_relation(self.encoding, fill, raw))
             for block in self.wide.indicators(self.encoding, raw):
                 indicators.append(
                     Indicator(
                         spread_rows(block.codes, complete, 0), spread_rows(block.values, complete, 0), block.count
                     )
                 )
-        return replace(self, matrix=spread_rows(matrix, complete, np.nan), indicators=tuple(indicators))
+        if isinstance(matrix, Coded) and not complete.all():
+            matrix = _without(matrix[(np.cumsum(complete) - 1).clip(0)], ~complete)
+        elif not isinstance(matrix, Coded):
+            matrix = spread_rows(matrix, complete, np.nan)
+        return replace(self, columns=matrix, indicators=tuple(indicators))
 
     def of_columns(self, rows: np.ndarray) -> np.ndarray:
         """Rows of the user's columns, as weights on the basis coefficients. NaN where the fit cannot determine one."""
@@ -102,7 +135,7 @@ class Design:
         """One of the user's dense columns that is not aliased, to within rounding."""
         place, kept = self.encoding.is_dense[: self.names.index(name)].sum(), ~self.basis.aliased
         unit = (np.arange(len(kept)) == place)[kept]
-        return self.basis.centre[place] + self.matrix @ linalg.solve_triangular(self.basis.rotation[kept], 1.0 * unit)
+        return self.basis.centre[place] + self.columns @ linalg.solve_triangular(self.basis.rotation[kept], 1.0 * unit)
 
     def null_space(self) -> tuple[np.ndarray, np.ndarray]:
         """Combinations of the user's columns that are constant, or without an intercept zero; and each column's spread.
@@ -112,7 +145,7 @@ class Design:
         """
         if self.wide:
             spread = np.where(self.wide.spread > 0, self.wide.spread, 1.0)
-            weights = self.wide.relations * spread[:, None]
+            weights = self.wide.relations.toarray() * spread[:, None]
             weights[: int(self.encoding.has_intercept)] = 0
             weights[abs(weights) < 1e-6 * abs(weights).max(0)] = 0
         else:
@@ -124,14 +157,16 @@ class Design:
     def take(self, rows: np.ndarray) -> "Design":
         """The same design on some of its rows."""
         indicators = tuple(Indicator(block.codes[rows], block.values[rows], block.count) for block in self.indicators)
-        return replace(self, matrix=self.matrix[rows], indicators=indicators)
+        return replace(self, columns=self.columns[rows], indicators=indicators)
 
 
 def build_design(encoding: Encoding, values: Values, nrows: int, column: int | None = None) -> Design:
     """The design of `encoding` on the fitted rows, or that of its one `column`, with any aliased columns found."""
     width = int(encoding.is_dense.sum()) if column is None else 1
     has_intercept, fill = encoding.has_intercept and not column, _filler(encoding, values, column)
-    basis, matrix = orthonormalize(fill, nrows, width, has_intercept)
+    plan = CodingPlan.of(encoding, nrows) if column is None else None
+    matrix: Matrix
+    basis, matrix = (plan and plan.orthonormalize(values, nrows)) or orthonormalize(fill, nrows, width, has_intercept)
     if not encoding.wide:
         return Design(matrix, encoding, basis, column)
     raw = [encoding.indicator(encoding.blocks[k], values) for k in encoding.wide]
@@ -144,6 +179,14 @@ def build_design(encoding: Encoding, values: Values, nrows: int, column: int | N
 
         basis, matrix = orthonormalize(without_dropped, nrows, width, has_intercept)
     return Design(matrix, encoding, basis, None, wide, tuple(wide.indicators(encoding, raw)))
+
+
+def _without(matrix: Matrix, rows: np.ndarray) -> Matrix:
+    """The matrix with NaN in the `rows` that a mask marks. An array is overwritten."""
+    if isinstance(matrix, Coded):
+        return replace(matrix, missing=rows if matrix.missing is None else rows | matrix.missing)
+    matrix[rows] = np.nan
+    return matrix
 
 
 def spread_rows(values: np.ndarray, present: np.ndarray, absent: float) -> np.ndarray:

@@ -53,6 +53,14 @@ class CodedVariable:
             return self.contrasts
         return np.eye(len(self.names), len(self.names) + self.skipped, self.skipped)
 
+    @property
+    def is_factor(self) -> bool:
+        return self.skipped is not None or self.contrasts is not None
+
+    def numbers(self, columns: list[np.ndarray]) -> list[np.ndarray]:
+        """The columns of a variable that is not a factor, given those of its values."""
+        return [1 - columns[0], *columns] if self.has_complement else columns
+
 
 Block = tuple[CodedVariable, ...]  # All products of its parts' columns. The first part's columns change fastest.
 
@@ -97,7 +105,7 @@ class Encoding:
         """For a block that may be wide, each row's column and its value there, which is 0 if it has none."""
         column, value, stride = 0, np.ones(1), 1
         for part in block:
-            (source,) = self._source(part.variable, values[part.variable])
+            (source,) = self.source(part.variable, values[part.variable])
             if part.skipped is None:
                 value = value * source
             else:
@@ -109,12 +117,11 @@ class Encoding:
         """A function that writes any rows of the dense columns, given the variables' `values`."""
         blocks = [block for k, block in enumerate(self.blocks) if k not in self.wide]
         variables = dict.fromkeys(part.variable for block in blocks for part in block)
-        sources = {variable: self._source(variable, values[variable]) for variable in variables}
+        sources = {variable: self.source(variable, values[variable]) for variable in variables}
 
         def columns(part: CodedVariable, rows: Rows) -> Sequence[np.ndarray] | np.ndarray:
             if part.coding is None:
-                numeric = [column[rows] for column in sources[part.variable]]
-                return [1 - numeric[0], *numeric] if part.has_complement else numeric
+                return part.numbers([column[rows] for column in sources[part.variable]])
             return part.coding.take(sources[part.variable][0][rows], axis=1)
 
         def fill(rows: Rows, out: np.ndarray) -> None:
@@ -126,7 +133,7 @@ class Encoding:
 
         return fill
 
-    def _source(self, variable: Expression, value: Levels | dict[str, np.ndarray]) -> list[np.ndarray]:
+    def source(self, variable: Expression, value: Levels | dict[str, np.ndarray]) -> list[np.ndarray]:
         """A variable's numeric columns, or a list with the codes of its rows among the fitted levels."""
         if variable not in self.levels:
             if isinstance(value, Levels):
@@ -134,7 +141,9 @@ class Encoding:
             return list(value.values())
         labels = value.values if isinstance(value, Levels) else pd.Series(next(iter(value.values())))
         levels = self.levels[variable]
-        return [require_known(variable.name, labels, locate(labels, levels, variable.name), levels)]
+        is_coded = isinstance(labels.dtype, pd.CategoricalDtype) and labels.cat.categories.identical(levels)
+        codes = labels.array.codes if is_coded else locate(labels, levels, variable.name)
+        return [require_known(variable.name, labels, codes, levels)]
 
 
 def encode(terms: Sequence[Product], values: Values, nrows: int, may_be_wide: bool = False) -> Encoding:

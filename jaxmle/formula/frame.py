@@ -57,7 +57,7 @@ class ModelFrame:
 
     @property
     def nrows(self) -> int:
-        return len(self.mean.fixed.matrix)
+        return len(self.mean.fixed.columns)
 
     @property
     def nobs(self) -> float:
@@ -96,7 +96,7 @@ class ModelFrame:
         variables = read_new_rows(data, needed)
         result = {name: predictor.at(variables, random, grouped) for name, predictor in predictors.items()}
         for design in (predictor.fixed for predictor in result.values() if predictor.fixed.aliased.any()):
-            if count := np.isnan(design.matrix[variables.kept]).any(axis=1).sum():
+            if count := design.is_missing[variables.kept].sum():
                 names = listing(list(np.array(design.names)[design.aliased]))
                 warn(f"{count} rows are NaN: they need the aliased coefficients ({names}).")
         return result, residual and residual.at(variables, grouped)

@@ -9,6 +9,9 @@ import pandas as pd
 
 from jaxmle.problem.labels import loosely
 
+# Integers are renumbered through a table if it has at most so many entries for each of them.
+TABLE_ROWS = 8
+
 
 class UnseenLevelsError(ValueError):
     """New rows have levels that were not fitted. `rows` has the position of one row for each."""
@@ -52,12 +55,16 @@ def _rounded(numbers: np.ndarray | pd.Index) -> np.ndarray:
 
 def compress(integers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Renumber integers from 0 without gaps. Returns the int32 codes and the sorted distinct values."""
-    if not len(integers) or integers.min() < 0 or (largest := int(integers.max())) > 4 * len(integers):
+    if not len(integers) or integers.min() < 0 or (largest := int(integers.max())) > TABLE_ROWS * len(integers):
         codes, levels = pd.factorize(integers, sort=True)
         return codes.astype(np.int32), levels
     used = np.zeros(largest + 1, bool)  # A lookup table is several times faster than hashing.
     used[integers] = True
-    return (np.cumsum(used, dtype=np.int32) - 1).take(integers, mode="clip"), np.flatnonzero(used)
+    if len(levels := np.flatnonzero(used)) == len(used):
+        return integers.astype(np.int32), levels
+    table = np.empty(len(used), np.int32)
+    table[levels] = np.arange(len(levels))
+    return table.take(integers, mode="clip"), levels
 
 
 def locate(values: pd.Series, levels: pd.Index, name: str | None = None) -> np.ndarray:

@@ -47,14 +47,17 @@ def read_clusters(
     if index is not None and (given := index_of(labels)) is not None:
         for candidate in (index, index[index.isin(given)] if kept is None else index[kept]):
             require_same_order("cluster", labels, candidate)
-    labels, places = as_labels("cluster", labels), np.arange(rows)
+    places: range | np.ndarray
+    labels, places = as_labels("cluster", labels), range(rows)
     if kept is not None and labels.shape == kept.shape:
         labels, places = labels[kept], np.flatnonzero(kept)
     if labels.shape != (rows,):
         raise ValueError(f"cluster must have one label for each of the {rows:,} rows, but has shape {labels.shape}.")
-    counts = np.ones(rows, bool) if weights is None else np.asarray(weights) > 0
-    codes = np.zeros(rows, np.intp)
-    codes[counts], levels = pd.factorize(labels[counts])
+    if weights is None:
+        codes, levels = pd.factorize(labels, size_hint=min(rows, 2**14))  # A small table stays in the cache.
+    else:
+        codes, counts = np.zeros(rows, np.intp), np.asarray(weights) > 0
+        codes[counts], levels = pd.factorize(labels[counts])
     if codes.min() < 0:
         raise ValueError(f"cluster has a missing label in row {places[codes.argmin()]}.")
     require_distinct_spellings("cluster", pd.Index(levels))

@@ -15,6 +15,8 @@ import numpy as np
 from jaxmle.inference.clusters import by_row, clusters_of, slope
 from jaxmle.inference.source import Source
 from jaxmle.inference.units import UnitSample
+from jaxmle.linalg.cholesky import NEVER_THREADED
+from jaxmle.linalg.threads import blas_threads
 from jaxmle.numerics.arrays import Array
 from jaxmle.numerics.linalg import qr_triangle
 from jaxmle.objective.likelihood import Traced
@@ -32,7 +34,8 @@ def sandwich(root: np.ndarray, scores: np.ndarray, clusters: float | None) -> np
         scores: Of each unit along those columns, in shape (units, columns). `score_rows` gives their like.
         clusters: How many clusters the units are, or None if they are rows.
     """
-    return root @ qr_triangle(scores).T * cluster_factor(clusters)
+    with blas_threads(scores.shape[1], scores.size < NEVER_THREADED):
+        return root @ qr_triangle(scores).T * cluster_factor(clusters)
 
 
 def cluster_factor(clusters: float | None) -> float:

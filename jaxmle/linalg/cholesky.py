@@ -117,19 +117,27 @@ def _solve(plan: Plan, factor: Array, sides: Array) -> Array:
     x = add_at(namespace(plan, factor, sides).zeros((*sides.shape[:-1], plan.length)), plan.slots, sides)
 
     def parts(batch: FrontBatch) -> tuple[Array, ...]:
-        """The batch's part of x, the slots of its later rows, and its blocks A⁻¹ and U."""
-        rows = plan.rows[batch.first_row : batch.first_row + batch.fronts * (batch.reach + batch.border)]
-        return batch.view(x, batch.first_pivot, batch.width, 1), rows, *batch.blocks(factor)
+        """The batch's part of x, the slots that it reaches, A⁻¹, and the rows of U for those slots and the border."""
+        rows = batch.flat(batch.view(plan.rows, batch.first_row, batch.reach + batch.border, 1)[:, : batch.reach])
+        inverse, multipliers = batch.blocks(factor)
+        at_pivots = batch.view(x, batch.first_pivot, batch.width, 1)
+        return at_pivots, rows, inverse, multipliers[:, : batch.reach], _side_by_side(multipliers[:, batch.reach :])
 
+    # Every front reaches all of the border, so that part of a batch is one matrix product.
+    border = slice(plan.length - 1 - plan.border, plan.length - 1)
     for batch in plan.batches:
-        at_pivots, rows, _, multipliers = parts(batch)
-        if len(rows):
+        at_pivots, rows, _, multipliers, to_border = parts(batch)
+        if batch.border:
+            x = set_from(x, border.start, x[..., border] - _side_by_side(at_pivots.mT)[..., 0, :] @ to_border.T)
+        if batch.reach:
             x = add_at(x, rows, batch.flat(_product(batch, multipliers, -at_pivots)))
     for batch in reversed(plan.batches):
-        at_pivots, rows, inverse, multipliers = parts(batch)
+        at_pivots, rows, inverse, multipliers, to_border = parts(batch)
         at_pivots = _product(batch, inverse, at_pivots)
-        if len(rows):
-            at_pivots -= _product(batch, multipliers.mT, batch.view(gather(x, rows), 0, multipliers.shape[-2], 1))
+        if batch.border:
+            at_pivots -= (x[..., border] @ to_border).reshape(*x.shape[:-1], batch.width, batch.fronts).mT[..., None]
+        if batch.reach:
+            at_pivots -= _product(batch, multipliers.mT, batch.view(gather(x, rows), 0, batch.reach, 1))
         x = _write(batch, x, batch.first_pivot, at_pivots)
     return gather(x, plan.slots)
 
@@ -192,17 +200,19 @@ def _subtract(plan: Plan, batch: FrontBatch, work: Array, left: Array, right: Ar
             lost = lost if left is right else (lost + right[..., after, :] @ left[..., pivots, :].mT) / 2
             work = _write(panel, work, panel.first_entry, square, below - lost)
         return work
-    r, left = batch.reach, left * -0.5
+    r = batch.reach
+    if batch.border:
+        last, in_border = plan.batches[-1], _side_by_side(left[..., r:, :])
+        # A matrix times its own transpose takes BLAS half the work.
+        corner = in_border @ (in_border if left is right else _side_by_side(right[..., r:, :])).mT
+        work = _write(last, work, last.first_entry, last.blocks(work)[0] + corner[..., None, :, :] * -0.5)
     among, across = _updates(plan, batch)
     if r:
+        left = left * -0.5
         work = add_at(work, among, batch.flat(_product(batch, left[..., :r, :], right[..., :r, :].mT)))
     if r and batch.border:
         both = _product(batch, left[..., r:, :], right[..., :r, :].mT)
         work = add_at(work, across, batch.flat(both + _product(batch, right[..., r:, :], left[..., :r, :].mT)))
-    if batch.border:
-        last = plan.batches[-1]
-        corner = _side_by_side(left[..., r:, :]) @ _side_by_side(right[..., r:, :]).mT
-        work = _write(last, work, last.first_entry, last.blocks(work)[0] + corner[..., None, :, :])
     return work
 
 

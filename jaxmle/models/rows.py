@@ -70,12 +70,12 @@ class Request:
 
     @property
     def count(self) -> int:
-        return len(next(iter(self.predictors.values())).fixed.matrix)
+        return len(next(iter(self.predictors.values())).fixed.columns)
 
     def value(self, name: str) -> np.ndarray:
         """One predictor's value in each row, with any limit that its coefficients have reached."""
         predictor, maximum = self.predictors[name], self.fitted.maximum
-        value = predictor.fixed.matrix @ maximum.at_edges[self.model.spans.coefficients[name]]
+        value = predictor.fixed.columns @ maximum.at_edges[self.model.spans.coefficients[name]]
         if (effects := self._effects(name, False)[0]) is not None:
             value = value + (effects @ self.fitted.posterior.modes if maximum.converged else np.nan)
         return value if predictor.offset is None else value + predictor.offset

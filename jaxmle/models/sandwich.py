@@ -1,16 +1,21 @@
 """A regression's independent clusters, and the sandwich from their scores."""
 
+from functools import reduce
+from itertools import combinations_with_replacement
 from typing import Any
 
 import numpy as np
 from scipy import sparse
 
 from jaxmle.inference.clusters import labels_of, read_clusters
-from jaxmle.inference.sandwich import cluster_factor, sandwich
+from jaxmle.inference.sandwich import cluster_factor, sandwich, score_rows
 from jaxmle.linalg.indexing import gather
+from jaxmle.linalg.threads import blas_threads
 from jaxmle.models.errors import Fitted, WideScores
+from jaxmle.numerics.coded import Matrix, sums_by
 from jaxmle.numerics.dual import Dual
-from jaxmle.objective.rows import summed
+from jaxmle.objective.rows import Derivatives, summed
+from jaxmle.policy import policy
 from jaxmle.regression.equations import prior_factor
 from jaxmle.regression.general import GeneralSolver
 from jaxmle.regression.maximum import Method
@@ -19,6 +24,7 @@ from jaxmle.regression.specification import Specification
 from jaxmle.regression.terms.base import RandomTerm
 from jaxmle.regression.terms.groups import nests
 from jaxmle.regression.traced import TracedSolver
+from jaxmle.running.workers import in_threads
 from jaxmle.solver.solution import Solution
 
 # Where the levels of a wide factor cross other effects, each takes a pass over the rows: the most levels times rows.
@@ -75,25 +81,29 @@ def with_sandwich(fitted: Fitted, codes: np.ndarray | None) -> tuple[Solution, W
             f"A sandwich for {levels:,} fixed levels beside other groups takes a pass over the {frame.nrows:,} rows "
             f"for each; the limit is {MOST_INFLUENCES:.0e} levels times rows. Bootstrap, or make the factor random."
         )
-    weights = frame.columns.get("freq_weights", np.ones(frame.nrows)) ** -0.5 if codes is None else np.ones(frame.nrows)
-    # Adds the rows' scores within each cluster, in shape (clusters, rows).
-    adds = sparse.csr_array((weights, (np.arange(frame.nrows) if codes is None else codes, np.arange(frame.nrows))))
+    units, nunits = (np.arange(frame.nrows), frame.nrows) if codes is None else (codes, int(codes.max()) + 1)
+    weights = frame.columns.get("freq_weights", np.ones(1)) ** -0.5 if codes is None else np.ones(1)
+    weights = np.broadcast_to(weights, frame.nrows)
     unit = 1.0 if maximum.dispersion is None else maximum.dispersion
     of_rows: dict[int, np.ndarray]  # each row's score in each direction of its density
     if isinstance(solver, TracedSolver):
-        scores, of_rows = adds @ solver.scores(maximum), {}
+        scores, of_rows = sums_by(solver.scores(maximum), units, nunits, weights), {}
     elif solver.method.quadrature > 1 and isinstance(solver, GeneralSolver) and codes is not None:
         clusters, of_blocks = nests(solver.blocks.codes, codes), solver.block_scores(maximum)
-        scores, of_rows = summed(clusters, of_blocks.T, adds.shape[0]).T, {}  # type: ignore[arg-type]
+        scores, of_rows = summed(clusters, of_blocks.T, nunits).T, {}  # type: ignore[arg-type]
+    elif isinstance(solver, GeneralSolver) and codes is None and not model.blocks and _is_long(solver, maximum):
+        scores, of_rows = _summed_rows(solver, maximum), {}
     else:
-        scores, of_rows = np.zeros((adds.shape[0], size)), solver.row_scores(maximum)
+        scores, of_rows = np.zeros((nunits, size)), solver.row_scores(maximum)
         rows = solver.observed_rows if isinstance(solver, GeneralSolver) else None
         for k, row_scores in of_rows.items():
             if rows:
                 span, X = rows.spans[k], rows.designs[k]
             else:
-                span, X = model.spans.coefficients["mean"], frame.mean.fixed.matrix
-            scores[:, span.start : span.stop] += (adds * row_scores) @ (np.ones((frame.nrows, 1)) if X is None else X)
+                span, X = model.spans.coefficients["mean"], frame.mean.fixed.columns
+            scores[:, span.start : span.stop] += _totals(
+                X, units, nunits, row_scores * weights if codes is None else row_scores
+            )
         if isinstance(solver, GeneralSolver) and model.effects and codes is not None:
             scores += _of_variances(solver, maximum, codes)
 
@@ -103,8 +113,8 @@ def with_sandwich(fitted: Fitted, codes: np.ndarray | None) -> tuple[Solution, W
         parts = []
         for block in model.wide_blocks:
             entries = of_rows[block.direction] * (1.0 if block.values is None else block.values[0])
-            parts.append(sparse.csr_array((entries, (np.arange(frame.nrows), block.codes)), (frame.nrows, block.count)))
-        of_wide = adds @ sparse.hstack([sparse.csr_array((frame.nrows, places[0])), *parts], "csr")
+            parts.append(sparse.csr_array((entries * weights, (units, block.codes)), (nunits, block.count)))
+        of_wide = sparse.hstack([sparse.csr_array((nunits, places[0])), *parts], "csr")
         scores += of_wide @ fitted.posterior.slopes.T
     count, scores, wide_scores = None if codes is None else len(scores), scores @ maximum.root / unit, None
     if of_wide is None:
@@ -121,6 +131,34 @@ def with_sandwich(fitted: Fitted, codes: np.ndarray | None) -> tuple[Solution, W
     errors = Fitted(solver, robust, wide_scores=wide_scores)
     variances = errors.variances_given(sparse.eye_array(of_wide.shape[1], format="csr")[places])
     return robust._replace(wide_root=errors.effects_root[places], wide_variance=variances), wide_scores
+
+
+def _totals(design: Matrix | None, units: np.ndarray, count: int, scores: np.ndarray) -> np.ndarray:
+    """Each of `count` units' total of its rows of a design, times their `scores`. No design is a column of ones."""
+    if design is None:
+        return np.bincount(units, scores, count)[:, None]
+    length = max(policy().run_numbers, 16 * count)  # Each run of rows fills a table of all the units.
+    runs = [slice(first, first + length) for first in range(0, len(units), length)]
+    return reduce(np.add, in_threads(lambda rows: sums_by(design[rows], units[rows], count, scores[rows]), runs))
+
+
+def _is_long(solver: GeneralSolver, maximum: Solution) -> bool:
+    """Whether the rows' scores are too many to hold, and no limit makes some far larger than the rest."""
+    return solver.observed_rows.count * len(maximum.z) > policy().run_numbers and maximum.limits is None
+
+
+def _summed_rows(solver: GeneralSolver, maximum: Solution) -> np.ndarray:
+    """A square matrix that stands for the scores of independent rows, since it has their cross-product.
+
+    That is X'WX for each pair of directions, with the product of the rows' two slopes in W.
+    """
+    slopes, counts = solver.row_scores(maximum), solver.model.frame.columns.get("freq_weights", 1.0)
+    pairs = list(combinations_with_replacement(range(len(solver.observed_rows.spans)), 2))
+    products = {(a, b): slopes[a] * slopes[b] / counts for a, b in pairs if a in slopes and b in slopes}
+    with blas_threads(len(maximum.z), False):
+        cross = solver.observed_rows.hessian(Derivatives(products, frozenset(pairs - products.keys())), len(maximum.z))
+    scale = np.sqrt(cross.diagonal() + (cross.diagonal() == 0))
+    return score_rows(cross / scale / scale[:, None]) * scale
 
 
 def _row_groups(term: RandomTerm, nrows: int) -> np.ndarray:

@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxmle.linalg.indexing import add_at
 from jaxmle.numerics.arrays import Array, namespace, pytree
+from jaxmle.numerics.coded import Coded, Matrix, dense, weighted_cross
 from jaxmle.objective.derivatives import Derivatives, MissingDerivativeError
 from jaxmle.policy import policy
 from jaxmle.tracing.compiled import USUAL_EVALUATIONS
@@ -31,7 +32,7 @@ class Rows:
     program: Program
     spans: tuple[range, ...]
     count: int
-    designs: Sequence[Array | None]
+    designs: Sequence[Matrix | None]
     offsets: Sequence[Array | None]
     columns: Sequence[Array]
     shared: Sequence[Array] = ()
@@ -59,6 +60,13 @@ class Rows:
         computed = evaluate(etas, [places[index] for index in wanted])
         return Derivatives(dict(zip(wanted, computed, strict=True)), zeros)
 
+    def scores(self, z: np.ndarray) -> dict[int, np.ndarray]:
+        """Each row's slope in each direction at the coordinates `z`. It is taken once, so compiling seldom pays."""
+        kernel = derivatives_of(self.program, len(self.spans), self.higher)
+        places = {index[0]: place for index, place in kernel.places.items() if len(index) == 1}
+        evaluate = Rowwise(kernel, len(self.spans), self.columns, self.shared, self.count)
+        return dict(zip(places, evaluate(self.predictors(z), list(places.values())), strict=True))
+
     @property
     def indices(self) -> list[Index]:
         """The indices of the derivatives that can be had and are not zero."""
@@ -77,7 +85,12 @@ class Rows:
     @property
     def run_length(self) -> int:
         """The number of rows whose designs stay in the cache."""
-        return policy().run_rows(self.width)
+        return policy().counted_rows(self.width) if self.is_coded else policy().run_rows(self.width)
+
+    @property
+    def is_coded(self) -> bool:
+        """Whether a design keeps its factors as codes. Such rows are evaluated on the host, and cannot be traced."""
+        return any(isinstance(X, Coded) for X in self.designs)
 
     def to_gradient(self, direction: int, rows: Array, size: int) -> Array:
         """The transpose of `changes`: from slopes in one predictor (..., rows) to those in z (..., size)."""
@@ -90,7 +103,7 @@ class Rows:
         total = xp.zeros((size, self.count))
         for k, (span, X) in enumerate(zip(self.spans, self.designs, strict=True)):
             if (first := by_row.get((k,))) is not None:
-                scores = first[None] if X is None else first * X.T
+                scores = first[None] if X is None else first * dense(X).T
                 if xp is np:
                     total[span.start : span.stop] += scores
                 else:
@@ -122,7 +135,7 @@ class Rows:
                 return np.zeros((len(self.spans[a]), len(self.spans[b])))
             if left is None:
                 return weights.sum().reshape(1, 1) if right is None else (weights @ right)[None]
-            return (weights @ left)[:, None] if right is None else (left.T * weights) @ right
+            return (weights @ left)[:, None] if right is None else weighted_cross(left, weights, right)
 
         directions = range(len(self.spans))
         upper = {(a, b): block(a, b) for b in directions for a in range(b + 1)}
@@ -148,7 +161,10 @@ class Rows:
 
     def take(self, rows: slice | np.ndarray, count: int) -> "Rows":
         """The chosen `rows`, of which there are `count`."""
-        designs, offsets, columns = jax.tree.map(lambda array: array[rows], (self.designs, self.offsets, self.columns))
+        offsets, columns = jax.tree.map(lambda array: array[rows], (self.offsets, self.columns))
+        # Predictors that share a design go on sharing it.
+        taken = {key: X[rows] for key, X in {id(X): X for X in self.designs if X is not None}.items()}
+        designs = [taken.get(id(X)) for X in self.designs]
         return Rows(self.program, self.spans, count, designs, offsets, columns, self.shared, self.higher)
 
     def _to_coordinates(self, size: int) -> np.ndarray | None:

@@ -58,6 +58,7 @@ class Equations:
     gram: Sequence[Array]
     residual: Precision | None
     residual_size: int
+    factor: Factor | None = None  # of H, where that is known and no coordinate changes it
 
     def solve(self, z: Array, prior: Prior) -> "Solved":
         """The equations at the coordinates `z`, at which the effects have this `prior`."""
@@ -136,7 +137,7 @@ class Solved:
 
     @cached_property
     def factor(self) -> Factor:
-        return factorize(self.system.plan, self.entries)
+        return self.equations.factor or factorize(self.system.plan, self.entries)
 
     @cached_property
     def volume(self) -> Factor | None:

@@ -13,7 +13,7 @@ import numpy as np
 from scipy import linalg
 
 from jaxmle.linalg.cholesky import NEVER_THREADED
-from jaxmle.linalg.threads import blas_threads
+from jaxmle.linalg.threads import blas_threads, one_blas_thread
 from jaxmle.numerics.arrays import select
 from jaxmle.numerics.dual import Dual
 from jaxmle.objective.quadrature import MOST_POINTS
@@ -43,6 +43,7 @@ from jaxmle.regression.stacking import StackedRows
 from jaxmle.regression.subspace import undetermined_limits
 from jaxmle.regression.system import DesignBlock, System, build_system
 from jaxmle.running.runner import Runner
+from jaxmle.running.workers import in_threads
 from jaxmle.solver import status
 from jaxmle.solver.newton import Task, new_task
 from jaxmle.solver.shortcuts import NEAR
@@ -179,8 +180,9 @@ class GeneralSolver:
         """The slope (rows,) of the objective in each direction: each predictor and scalar, by its position."""
         if self.model.blocks:
             return {k: slope.value for k, slope in enumerate(self.at_mode(maximum).slopes(None).of_rows)}
-        derivatives = self.observed_rows.derivatives(self.observed_rows.predictors(maximum.z))
-        return {index[0]: values for index, values in derivatives.items() if len(index) == 1}
+        with one_blas_thread():
+            parts = list(in_threads(lambda run: run.scores(maximum.z), self.observed_rows.split(policy().run_numbers)))
+        return {k: np.concatenate([part[k] for part in parts]) for k in parts[0]}
 
     def block_scores(self, maximum: Solution) -> np.ndarray:
         """By quadrature, the gradient of each of the `blocks`' terms: (blocks, coordinates)."""
@@ -211,8 +213,10 @@ class GeneralSolver:
         model = self.model
         blocks = model.blocks
         for k, (name, predictor) in enumerate(model.frame.predictors.items()):
+            if name not in self.method.reml:
+                continue
             X, space = predictor.fixed.matrix, model.subspaces.get(name)
-            if name in self.method.reml and (X := X @ space.directions if space else X).size:
+            if (X := X @ space.directions if space else X).size:
                 blocks.append(DesignBlock(k, X.shape[1], 1, None, X.T, is_flat=True))
         return build_system(blocks, bool(self.method.reml)) if blocks else None
 
@@ -319,7 +323,9 @@ class GeneralSolver:
         weights = frame.columns.get("freq_weights") if responses.weights is None else responses.weights
         if weights is not None:
             columns["freq_weights"] = weights
-        designs: list[np.ndarray | None] = [predictor.fixed.matrix for predictor in frame.predictors.values()]
+        may_count = not (model.effects or self.method.reml or model.response.is_kinked)
+        fixed = [predictor.fixed for predictor in frame.predictors.values()]
+        designs: list[Any] = [design.for_products if may_count else design.matrix for design in fixed]
         offsets = [predictor.offset for predictor in frame.predictors.values()]
         common = frame.columns.keys() - {"freq_weights"}
         per_response = [values for name, values in columns.items() if values.ndim > 1 and name not in common]
@@ -382,7 +388,7 @@ class GeneralSolver:
             and len(self.system.plan.batches) <= policy().most_compiled_batches
             and not model.wide_blocks
         )
-        return Objectives(objective, per_response, numbers, can_be_traced, is_simple)
+        return Objectives(objective, per_response, numbers, can_be_traced and not rows.is_coded, is_simple)
 
     @cached_property
     def blocks(self) -> EffectBlocks:
@@ -413,7 +419,7 @@ class GeneralSolver:
             if rows.count < frame.nrows and not is_representative(rows.designs[: len(frame.predictors)]):
                 return z
         task = new_task(z[:, :size].T, 0, self.model.edges[:size, None])._replace(budget=np.minimum(budget, 30))
-        fit = Objectives(Independent(rows), per_response, rows.count).runner(capacity, device)(task)
+        fit = Objectives(Independent(rows), per_response, rows.count, not rows.is_coded).runner(capacity, device)(task)
         largest_variance = np.where(task.constrained, (fit.root**2).sum(1), 0).max(0, initial=0)
         is_sure = (fit.outcome == status.INTERIOR) & (largest_variance < 4)
         return np.hstack([np.where(is_sure[:, None], fit.z.T, task.z.T), z[:, size:]])

@@ -3,6 +3,7 @@
 import numpy as np
 
 from jaxmle.numerics.arrays import Numeric
+from jaxmle.numerics.coded import weighted_cross
 from jaxmle.objective.rows import Derivatives, Rows
 from jaxmle.policy import policy
 from jaxmle.regression.maximum import Responses
@@ -18,7 +19,7 @@ def coefficient_start(model: Specification, rows: Rows, responses: Responses) ->
     """Start the coefficients, thresholds and scalars by the response's rule, on a sample of the rows."""
     frame, count = model.frame, len(responses.values)
     size = max(policy().start_rows, 20 * frame.mean.fixed.width)
-    sample, weights = weighted_sample([predictor.fixed.matrix for predictor in frame.predictors.values()], size)
+    sample, weights = weighted_sample([predictor.fixed.for_products for predictor in frame.predictors.values()], size)
     columns = model.response.columns(frame, np.asarray(responses.values))
     d = {name: values[..., sample] for name, values in columns.items() if name in ("y", "trials")}
     z = np.zeros((count, model.spans.size))
@@ -31,11 +32,11 @@ def coefficient_start(model: Specification, rows: Rows, responses: Responses) ->
         The normal equations suffice, since the design is near orthonormal. A column that the sample lacks gets 0.
         """
         k = list(frame.predictors).index(name)
-        X = frame.predictors[name].fixed.matrix[sample]
+        X = frame.predictors[name].fixed.for_products[sample]
         offset = 0.0 if rows.offsets[k] is None else np.asarray(rows.offsets[k])[..., sample]
-        weighted = X.T * (weights / weights.sum())
-        projection = np.linalg.solve(weighted @ X + 1e-13 * np.eye(X.shape[1]), weighted)
-        coef = (target - offset + 0 * weights) @ projection.T
+        shares = weights / weights.sum()
+        gram = weighted_cross(X, shares, X) + 1e-13 * np.eye(X.shape[1])
+        coef = np.linalg.solve(gram, (((target - offset) * shares) @ X).T).T
         z[:, model.spans.coefficients[name]] = coef
         return coef @ X.T + offset
 

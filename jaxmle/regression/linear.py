@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxmle.linalg.cholesky import Factor, factorize
 from jaxmle.numerics.dual import Dual
 from jaxmle.policy import policy
 from jaxmle.regression.crossed import Crossed, Crossing
@@ -76,7 +77,7 @@ class LinearSolver:
         task = restriction.task(objective, z, axes)._replace(budget=budget)
         near = optimized(self.method.optimizer, run, task)
         is_costly = self.work > policy().linear_head_start and not self._is_reduced and model.is_relative
-        if near is None and is_costly and not objective.has_sigma and (ahead := run.head_start(task)):
+        if near is None and is_costly and model.effects and not objective.has_sigma and (ahead := run.head_start(task)):
             near = ahead.z
         outcome = restriction.lifted(Search(run, task, restriction.variances(self._variances(first)), near).finish())
 
@@ -310,6 +311,14 @@ class LinearSolver:
             return []
         return [of_pair.value for of_pair in self.system.gram({(0, 0): Dual(np.ones(self.model.frame.nrows))})]
 
+    @cached_property
+    def _fixed_factor(self) -> Factor | None:
+        """The factor of Z'Z where Z holds wide factors alone, so that one serves every response and its errors."""
+        if self.system is None or self.model.effects or self.model.residual or self.work < policy().most_traced_linear:
+            return None
+        ones = [Dual(np.ones((1, 1)))] * len(self._blocks)
+        return factorize(self.system.plan, self.system.information(list(map(Dual, self._gram)), ones, None).value)
+
     @property
     def _constant(self) -> float:
         """What the objective lacks of the reported log-likelihood.
@@ -341,7 +350,7 @@ class LinearSolver:
     def _equations(self, columns: np.ndarray) -> Equations:
         residual = self.model.residual
         precision, size = (residual.precision, residual.size) if residual else (None, 0)
-        return Equations(columns, self.system, self._gram, precision, size)
+        return Equations(columns, self.system, self._gram, precision, size, self._fixed_factor)
 
     def _objectives_and_starts(self, y: np.ndarray) -> tuple[Objectives, np.ndarray, np.ndarray, np.ndarray]:
         """Set up the maximization for each column of `y` (rows, responses).

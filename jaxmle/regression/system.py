@@ -23,11 +23,13 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
+from jaxmle.formula.levels import TABLE_ROWS, compress
 from jaxmle.linalg.cholesky import Factor, factorize
 from jaxmle.linalg.indexing import gather
 from jaxmle.linalg.plan import Plan
 from jaxmle.linalg.symbolic import TooLargeError, analyse
 from jaxmle.numerics.arrays import Array, is_traced, namespace, pytree
+from jaxmle.numerics.coded import Coded, Matrix
 from jaxmle.numerics.dual import Dual, joined, linear
 from jaxmle.objective.rows import consecutive, summed
 from jaxmle.regression.stiffness import STIFF, LongAxes
@@ -93,13 +95,15 @@ class Indexed:
             return _times_each(self._compressed.T, rows)
         return summed(self.index.ravel(), (rows[..., None, :] * self.values).reshape(*rows.shape[:-1], -1), self.size)
 
-    def scatter_design(self, weights: Array, design: Array) -> Array:
+    def scatter_design(self, weights: Array, design: Matrix) -> Array:
         """The transpose times a `design` (rows, columns) whose rows have `weights`, in shape (size, columns)."""
+        if isinstance(design, Coded):
+            scaled = np.broadcast_to(weights if self.values is None else weights * self.values, self.index.shape)
+            sums = (design.sums_by(index, self.size, row) for index, row in zip(self.index, scaled, strict=True))
+            return sum(sums, np.zeros(()))
         if self.index.size <= 10_000 or is_traced(weights, design, self):
             return self.scatter(weights * design.T).T
-        values = weights if self.values is None else (weights * self.values).T.ravel()
-        starts = np.arange(0, self.index.size + 1, len(self.index))
-        return sparse.csc_array((values, self.index.T.ravel(), starts), (self.size, len(design))) @ design
+        return self._with_entries(weights[None] if self.values is None else weights * self.values).T @ design
 
     def _is_worth_compressing(self, vectors: Array) -> bool:
         return self.values is not None and self.index.size > 10_000 and not is_traced(vectors, self)
@@ -108,11 +112,18 @@ class Indexed:
     def _compressed(self) -> sparse.csr_array:
         """The same matrix in SciPy's form, whose products make no temporary array with a number for each entry."""
         assert self.values is not None
-        reached, rows = self.index.shape
+        return self._with_entries(self.values)
+
+    def _with_entries(self, entries: np.ndarray) -> sparse.csr_array:
+        """SciPy's form of the matrix that has these `entries` in place of the `values`."""
+        by_row = np.broadcast_to(entries, self.index.shape).T.ravel()
+        return sparse.csr_array((by_row, *self._pattern), (self.index.shape[1], self.size))
+
+    @cached_property
+    def _pattern(self) -> tuple[np.ndarray, np.ndarray]:
+        """The columns of the entries, row after row, and where each row starts among them."""
         dtype = np.dtype(np.int32 if max(self.index.size, self.size) < 2**31 else np.int64)
-        starts = np.arange(0, self.index.size + 1, reached, dtype=dtype)
-        values = np.broadcast_to(self.values, self.index.shape).T.ravel()
-        return sparse.csr_array((values, self.index.T.astype(dtype, "C").ravel(), starts), (rows, self.size))
+        return self.index.T.astype(dtype, "C").ravel(), np.arange(0, self.index.size + 1, len(self.index), dtype=dtype)
 
 
 def _times_each(matrix: sparse.sparray, vectors: np.ndarray) -> np.ndarray:
@@ -458,7 +469,9 @@ def _pair(first: DesignBlock, second: DesignBlock, is_same: bool) -> tuple[Index
     elif is_same:
         keys, cells = np.arange(first.count) * (first.count + 1), first.levels[None]
     else:
-        cells, keys = pd.factorize(first.levels[0] * second.count + second.levels[0])
+        is_dense = first.count * second.count <= TABLE_ROWS * len(first.codes)
+        cells, keys = (compress if is_dense else pd.factorize)(first.levels[0] * second.count + second.levels[0])
+        cells = cells.astype(np.intp, copy=False)
         cells = cells[None, None]
     index = (first.effects[:, None] * second.width + second.effects) * len(keys) + cells
     if first.values is None:

@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+import jax
 import numpy as np
 from scipy import sparse
 
+from jaxmle.numerics.coded import dense
 from jaxmle.objective.public import INTEGRATED, Edge, FitObjective
 from jaxmle.problem.constraints import positive
 from jaxmle.problem.parameter_map import ParameterMap
@@ -92,7 +94,8 @@ def _response(model: Specification) -> IndependentRows | NormalResiduals:
     """The conditional log-likelihood log p(y | η) of the observed response."""
     if not model.is_linear:
         # The barrier that keeps a climb short of a limit is no part of the likelihood.
-        return IndependentRows(replace(GeneralSolver(model, Method(), 1e-300).observed_rows, higher=()))
+        rows = GeneralSolver(model, Method(), 1e-300).observed_rows
+        return IndependentRows(replace(rows, designs=jax.tree.map(dense, rows.designs), higher=()))
     frame, residual, end = model.frame, model.residual, model.spans.scalars.stop
     assert frame.response is not None
     return NormalResiduals(
