@@ -101,6 +101,7 @@ class Policy:
     crossed_effects: tuple[int, int] = (200, 6000)  # the fewest and most in the dense matrix of crossed factors
     crossed_pairs: int = 2**25  # the most pairs of them that the largest factor's levels link
     crossed_fill: float = 0.1  # with a smaller share of the pairs linked, the sparse factorization is as quick
+    iterative_head_start: float = 2e4  # cube of their dense matrix's side, per entry, past which they climb iteratively
     residual_products: int = 2**25  # numbers in the cross-products kept for each distinct entry of a residual precision
 
     def is_accelerated(self) -> bool:

@@ -104,13 +104,13 @@ def test_a_dense_front_is_foreseen_only_where_it_comes(monkeypatch):
     def foreseen(a, b):
         graph, fronts = symbolic.incidence(a, 1500 + b, (3000, 3000)), [0.0]
         graph = graph + graph.T + sparse.eye_array(3000, dtype=bool, format="csr")
-        rounds = ordering.rounds(graph, np.arange(3000) < 1500, fronts.append)
+        rounds = ordering.rounds(graph, np.arange(3000) < 1500, lambda front, _: fronts.append(front))
         largest = max((np.diff(each.pivots.indptr) + np.diff(each.reach.indptr)).max() for each in rounds)
         return max(fronts) / largest
 
     a, b = np.random.default_rng(0).integers(1500, size=(2, 15_000))
-    assert 0.4 < foreseen(a, b) < 1
-    assert foreseen(a, b % 300 + a // 300 * 300) == 0 and foreseen(a, (a + b % 40) % 1500) < 1
+    assert 0.8 < foreseen(a, b) < 1.05
+    assert foreseen(a, b % 300 + a // 300 * 300) < 0.3 and foreseen(a, (a + b % 40) % 1500) < 1
 
 
 def test_kenward_roger_keeps_its_digits_beside_vast_effects():

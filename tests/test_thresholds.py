@@ -178,6 +178,8 @@ CASES = [
     ("lmm", {"crossed_fill": 0, "crossed_pairs": NEVER, "crossed_effects": (0, NEVER)}),
     ("lmm", {"linear_head_start": 0, "regression.linear.CHEAP": 0}),
     ("lmm", {"linalg.symbolic.WIDE_INDICES": 0, "linalg.cholesky.LARGEST_INVERTED": 1}),
+    ("lmm", {"iterative_head_start": 0, "linear_head_start": 0}),
+    ("glmm", {"iterative_head_start": 0, "laplace_head_start": 0}),
     ("simple lmm", {"most_compiled_numbers": NEVER, "regression_cost": 0}),
     ("many lmm", {"fewest_traced": 1}),
     ("ar1", {"covariances.structure.SHORT": 2}),

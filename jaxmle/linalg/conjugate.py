@@ -29,13 +29,24 @@ class Iterations(NamedTuple):
     def log_forms(self) -> np.ndarray:
         """ξ' log(W'SW) ξ for each column."""
         forms = np.zeros(len(self.squares))
-        for column, count in enumerate(np.count_nonzero(self.lengths, axis=0)):
-            if count:
-                lengths, ratios = self.lengths[:count, column], self.ratios[: count - 1, column]
-                diagonal = 1 / lengths + np.r_[0, ratios / lengths[:-1]]
-                values, vectors = np.linalg.eigh(np.diag(diagonal) + np.diag(np.sqrt(ratios) / lengths[:-1], -1))
-                forms[column] = self.squares[column] * vectors[0] ** 2 @ np.log(values)
+        for column in np.flatnonzero(self.squares).tolist():
+            values, vectors = self._spectrum(column)
+            forms[column] = self.squares[column] * vectors[0] ** 2 @ np.log(values)
         return forms
+
+    def inverse_root_times(self, basis: list[np.ndarray]) -> np.ndarray:
+        """W (W'SW)^(-1/2) ξ for a single column, given the `basis` of all that `precondition` returned."""
+        values, vectors = self._spectrum(0)
+        # The Lanczos vectors are the preconditioned residuals, normalized, with signs that alternate.
+        scales = np.cumprod(np.r_[1, -(self.ratios[: len(values) - 1, 0] ** -0.5)])
+        return np.tensordot(scales * (vectors @ (vectors[0] / np.sqrt(values))), basis[: len(values)], 1)
+
+    def _spectrum(self, column: int) -> tuple[np.ndarray, np.ndarray]:
+        """The eigenvalues and eigenvectors of one column's T."""
+        count = np.count_nonzero(self.lengths[:, column])
+        lengths, ratios = self.lengths[:count, column], self.ratios[: count - 1, column]
+        diagonal = 1 / lengths + np.r_[0, ratios / lengths[:-1]]
+        return np.linalg.eigh(np.diag(diagonal) + np.diag(np.sqrt(ratios) / lengths[:-1], -1))
 
 
 def conjugate_gradients(times: Operator, precondition: Operator, sides: np.ndarray, tolerance: float) -> Iterations:
@@ -47,7 +58,7 @@ def conjugate_gradients(times: Operator, precondition: Operator, sides: np.ndarr
     solution, residual = np.zeros(sides.shape), np.array(sides, float, order="C")
     direction = precondition(residual)
     squares = first = _column_products(residual, direction)
-    lengths, ratios, is_open = [], [], first > 0
+    lengths, ratios, is_open = list[np.ndarray](), list[np.ndarray](), first > 0
     while is_open.any() and len(lengths) < MOST_ITERATIONS:
         checkpoint()
         product = times(direction)

@@ -24,8 +24,8 @@ FEW = 24
 WIDEST = 160
 # Before a graph of more unknowns and more entries than these is formed, its last front is foreseen.
 MANY_UNKNOWNS, MANY_ENTRIES = 20_000, 4_000_000
-# A random walk on an expander forgets its start at least this quickly, which this many steps show.
-SLOWEST_MIXING, MIXING_STEPS = 0.6, 20
+# That takes at most this many rounds without fill, each checked on a sample of so many nodes.
+REHEARSED_ROUNDS, SAMPLED = 40, 100
 
 
 class Round(NamedTuple):
@@ -35,14 +35,15 @@ class Round(NamedTuple):
     reach: Graph  # the later unknowns in the pivots' columns of the factor
 
 
-def rounds(graph: Graph, is_first: np.ndarray, foresee: Callable[[float], None]) -> Iterator[Round]:
+def rounds(graph: Graph, is_first: np.ndarray, foresee: Callable[[float, float], None]) -> Iterator[Round]:
     """Order the elimination of a matrix whose pattern is `graph`, which is symmetric and has its diagonal.
 
     A round is yielded before its fill is formed, so it can be refused. The first round takes the nodes that `is_first`
     marks, as far as they are independent and have few neighbours. `foresee` is told the size of a dense front that is
-    bound to come, and can refuse it before the rounds fill the memory.
+    bound to come and the pairs to be scattered before it, and can refuse those before the rounds fill the memory.
     """
     members = sparse.eye_array(graph.shape[0], dtype=bool, format="csr")  # the unknowns that each node stands for
+    unfilled, is_foreseen = list[tuple[Graph, Graph, np.ndarray]](), False  # The list keeps what round one leaves.
     while graph.shape[0]:
         graph, members = _merge_twins(graph, members)
         weight = np.diff(members.indptr)
@@ -50,9 +51,7 @@ def rounds(graph: Graph, is_first: np.ndarray, foresee: Callable[[float], None])
             yield from _cut(members, sparse.csr_array(members.shape, dtype=bool))
             return
         degree, left = _over_neighbours(np.add, graph, weight) - weight, int(weight.sum())
-        # A node is open to elimination while scattering its update costs less than leaving it to a dense front.
-        is_cheap = SCATTER_COST * (np.square(degree, dtype=float) - SMALL**2) < weight * float(left) ** 2
-        is_open = is_cheap & (left > FEW)
+        is_open = _is_cheap(degree, weight, left) & (left > FEW)
         is_chosen = _suggested(graph, degree, is_open & (members @ is_first))
         is_first = is_first & False
         if is_open.any() and not is_chosen.any():
@@ -66,8 +65,11 @@ def rounds(graph: Graph, is_first: np.ndarray, foresee: Callable[[float], None])
         pivots, reach, members = members[chosen], to_rest[chosen], members[rest]
         yield from _cut(pivots, reach @ members)
         graph = to_rest[rest]
-        if left > MANY_UNKNOWNS and graph.nnz + np.square(np.diff(reach.indptr), dtype=float).sum() > MANY_ENTRIES:
-            foresee(_inseparable(graph, reach, weight[rest]))
+        unfilled = unfilled or [(graph, reach, weight[rest])]
+        entries = graph.nnz + np.square(np.diff(reach.indptr), dtype=float).sum()
+        if left > MANY_UNKNOWNS and entries > MANY_ENTRIES and not is_foreseen:
+            foresee(*_rehearsed(*unfilled[0]))
+            is_foreseen = True
         graph = graph + reach.T.tocsr() @ reach
 
 
@@ -131,29 +133,55 @@ def _independent_set(graph: Graph, degree: np.ndarray, is_open: np.ndarray) -> n
     return is_chosen
 
 
-def _inseparable(graph: Graph, cliques: Graph, weight: np.ndarray) -> float:
-    """A low estimate of the unknowns that end in one dense front, once each row of `cliques` has been joined up.
+def _is_cheap(degree: np.ndarray, weight: np.ndarray, left: int) -> np.ndarray:
+    """Whether scattering each node's update costs less than leaving it to a dense front of all that are `left`."""
+    return SCATTER_COST * (np.square(degree, dtype=float) - SMALL**2) < weight * float(left) ** 2
 
-    Randomly crossed factors give an expander, which no small set of nodes cuts in two: a separator holds a share of
-    the nodes that is about the spectral gap of the graph's random walk (Haemers' inequality). Meshes, bands and
-    separate blocks have no such gap, and give 0. The gap is found by the power method, without hubs and leaves.
+
+def _rehearsed(graph: Graph, cliques: Graph, weight: np.ndarray) -> tuple[float, float]:
+    """Foresee the last dense front, and the pairs scattered before it, once each row of `cliques` has been joined up.
+
+    The rounds are rehearsed without their fill. Eliminating a node merges the cliques that hold it, and a degree is
+    taken as the sum of their sizes. That is right for randomly crossed factors, whose cliques seldom overlap, and a
+    sample of exact degrees checks it. Meshes and bands fail the check, and give a front of 0.
     """
+    edges = sparse.triu(graph, 1, format="coo")
+    ends = incidence(np.tile(np.arange(edges.nnz), 2), np.concatenate(edges.coords), (edges.nnz, len(weight)))
+    cliques, is_left, scattered = sparse.vstack([cliques, ends], format="csr"), np.ones(len(weight), bool), 0.0
+    rng = np.random.default_rng(0)
 
-    def neighbours_sum(x: np.ndarray) -> np.ndarray:
-        return graph @ x + cliques.T @ (cliques @ x)
+    def sampled(nodes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Some of the `nodes`, and their exact degrees."""
+        some = rng.choice(nodes, SAMPLED)
+        return some, ((cliques[:, some].T.tocsr() @ cliques) @ weight - weight[some]).clip(0)
 
-    degree = neighbours_sum(np.ones(len(weight), np.float32))
-    is_typical = abs(np.log(degree / np.median(degree))) < np.log(5)
-    degree = is_typical * neighbours_sum(is_typical.astype(np.float32))
-    x, rate = np.random.default_rng(0).standard_normal(len(weight), np.float32) * is_typical, 1.0
-    for _ in range(MIXING_STEPS):
-        x = is_typical * (x - degree @ x / degree.sum())
-        x /= np.sqrt(degree @ x**2) + 1e-30
-        x = neighbours_sum(x) / degree.clip(1)
-        if (rate := np.sqrt(degree @ x**2)) > SLOWEST_MIXING:
-            return 0.0
-    shares = degree / degree.sum(dtype=float)
-    return float((1 - rate) / (shares**2 / weight).sum())
+    for _ in range(REHEARSED_ROUNDS):
+        degree = cliques.T @ (cliques @ weight) - weight * np.bincount(cliques.indices, minlength=len(weight))
+        is_open = is_left & _is_cheap(degree, weight, weight @ is_left)
+        if not is_open.any():
+            break
+        nodes = np.flatnonzero(is_open & (degree <= np.quantile(degree[is_open], 0.3)))
+        some, exact = sampled(nodes)
+        if exact.sum() < degree[some].sum() / 2:
+            return 0.0, scattered
+        # A node is taken if it has the least degree in each of its cliques, with ties broken at random.
+        nodes = nodes[np.argsort(degree[nodes] + rng.random(len(nodes)))]
+        held, least = cliques[:, nodes].tocoo(), np.full(cliques.shape[0], len(nodes), np.int32)
+        np.minimum.at(least, held.row, held.col)
+        is_taken = np.bincount(held.col, least[held.row] < held.col, len(nodes)) == 0
+        is_left[nodes[is_taken]] = False
+        scattered += np.square(degree[nodes[is_taken]] * (exact.sum() / max(1, degree[some].sum()))).sum()
+        merged, is_kept = held.tocsc()[:, is_taken].T, np.bincount(held.row, is_taken[held.col], len(least)) == 0
+        cliques = sparse.vstack([cliques[is_kept], merged @ cliques], format="csr")
+        cliques.data &= is_left[cliques.indices]
+        cliques.eliminate_zeros()
+        if not is_left.any():
+            return 0.0, scattered
+    (some, exact), left = sampled(np.flatnonzero(is_left)), weight @ is_left
+    near = np.arange(len(weight)) == some[np.argsort(exact)[SAMPLED // 2]]
+    for _ in range(2):  # What is left is sure to end as one front only if two steps lead from a node to most of it.
+        near = cliques.T @ (cliques @ near)
+    return float(weight @ near * np.mean(~_is_cheap(exact, weight[some], left))), scattered
 
 
 def _cut(pivots: Graph, reach: Graph) -> Iterator[Round]:

@@ -67,12 +67,12 @@ def analyse(
     return _laid_out(groups, border, np.asarray(rows), np.asarray(columns), size, negative)
 
 
-def _require_room(needed: float, clique: float) -> None:
-    """Refuse a factor of too many bytes: those `needed` so far, and a dense block of `clique` unknowns.
+def _require_room(needed: float, clique: float, updates: float = 0) -> None:
+    """Refuse a factor of too many bytes: those `needed` so far, a dense block of `clique` unknowns, and any `updates`.
 
     The rows that a front reaches become such a block, whatever the later order.
     """
-    if (needed := needed + 4 * COPIES * clique**2) > MOST_BYTES:
+    if (needed := needed + 4 * COPIES * clique**2 + 4 * updates) > MOST_BYTES:
         raise TooLargeError(
             f"its Cholesky factor would need over {needed / 1e9:,.1f} GB to work with, "
             f"and the limit is {MOST_BYTES / 1e9:.0f} GB"

@@ -12,6 +12,7 @@ import pandas as pd
 from jaxmle.inference.bootstrap import generator
 from jaxmle.models import curves, diagnostics, meta, prediction
 from jaxmle.models.errors import Fitted, Weights
+from jaxmle.models.monte_carlo import monte_carlo_error
 from jaxmle.models.result import RegressionResult
 from jaxmle.models.simulation import simulate
 from jaxmle.models.summary import summary
@@ -79,6 +80,14 @@ class RegressionFit(RegressionResult, Fit):
     def random_stderr(self) -> dict[str, pd.DataFrame]:
         """The standard deviations of the random effects given the data and the parameters, shaped like them."""
         return self._effect_tables(lambda posterior, rows: np.sqrt(posterior.variances(rows)))
+
+    @cached_property
+    def monte_carlo_error(self) -> pd.Series:
+        """After `approximate=True`, the standard deviation that its probes give each estimate, and lastly `loglik`."""
+        if not self._estimator.options.is_approximate or not self.converged:
+            raise ValueError("monte_carlo_error is for a verified fit with approximate=True. An exact one has none.")
+        with double_precision():
+            return monte_carlo_error(self._fitted_as_modelled, self._errors.parameters, self._parameters)
 
     @cached_property
     def fitted(self) -> np.ndarray:

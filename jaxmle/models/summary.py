@@ -8,6 +8,7 @@ import pandas as pd
 
 from jaxmle.models.degrees import KENWARD_ROGER, KNAPP_HARTUNG, SATTERTHWAITE, Z
 from jaxmle.models.meta import is_meta_analysis
+from jaxmle.models.monte_carlo import monte_carlo_note
 from jaxmle.problem.messages import listing
 from jaxmle.regression.components import Component, ModelPoint
 from jaxmle.regression.response import FamilyResponse
@@ -112,6 +113,8 @@ def _notes(fit: Any, ddf: str | None, listed: list[str]) -> Iterator[str]:
     if latents := [f"{entry.name} ({entry.fixed.size:,})" for entry in model.response.latents[0].entries]:
         yield f"Latent, and integrated out: {', '.join(latents)}."
     yield from (known.note for known in model.known.values() if known.note)
+    if fit._estimator.options.is_approximate and fit.converged:
+        yield monte_carlo_note(fit.monte_carlo_error, fit._columns[1])
     if fit.status == Status.BOUNDARY:
         yield from _singularities(fit)
     if not model.is_linear:

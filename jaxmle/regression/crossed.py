@@ -29,11 +29,14 @@ from jaxmle.policy import policy
 from jaxmle.regression.gaussian import GramExpansion
 from jaxmle.regression.prior import Prior
 from jaxmle.regression.system import DesignBlock
+from jaxmle.running.workers import in_threads
 
 # A standard deviation of zero is taken as this. All that is divided by it holds it as a factor, so no digit is lost.
 TINY = 1e-30
 # A difference from 1 that is below this has lost too many digits.
 CANCELS = 1e-4
+# The rows of the dense matrix that are multiplied at a time, and the dense products that cost as much as two sparse.
+BAND, SPARSE_COST = 32, 20
 
 
 class Crossing:
@@ -107,6 +110,29 @@ class Crossing:
         products, levels = self.products
         return (products @ weights[levels]).reshape(self.size, self.size)
 
+    @property
+    def bands(self) -> list[slice]:
+        """Runs of rows of the dense matrix, each of which fits in a core's cache."""
+        return [slice(start, min(start + BAND, self.size)) for start in range(0, self.size, BAND)]
+
+    def sandwiched(self, upper: np.ndarray, pivots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """A M and the diagonal of A M A, for the sum M of l_j l_j' / `pivots[j]`² and the `upper` triangle of A."""
+        if SPARSE_COST * self.links.nnz > self.size**2:
+            whole = np.where(np.tri(self.size, dtype=bool), upper.T, upper)
+            product = blas.dsymm(1.0, self.outer_sum(pivots**-2).T, whole.T, lower=True).T
+            return product, np.einsum("ij,ij->i", product, whole)
+        links, product = (sparse.diags_array(1 / pivots) @ self.links).tocsr(), np.empty(upper.shape)
+        transposed = links.T.tocsr()
+
+        def of_band(band: slice) -> np.ndarray:
+            columns = np.vstack([upper[: band.start, band], upper[band, band.start :].T])
+            columns[band] = np.tril(columns[band]) + np.tril(columns[band], -1).T
+            linked = links @ columns
+            product[band] = (transposed @ linked).T
+            return np.einsum("ij,ij->j", linked, linked)
+
+        return product, np.concatenate(list(in_threads(of_band, self.bands)))
+
     def quadratic_forms(self, upper: np.ndarray) -> np.ndarray:
         """l_j' A l_j for each level j, given the `upper` triangle of a symmetric A."""
         (products, levels), forms = self.products, -(self.links.power(2) @ upper.diagonal())
@@ -172,7 +198,7 @@ class Eliminated:
     @property
     def logdet(self) -> float:
         """log det V."""
-        return np.log(self._pivots).sum() + np.log(self._root.diagonal() ** 2 * self._variances).sum()
+        return np.log(self._pivots).sum() + np.log(self._factored[1] ** 2 * self._variances).sum()
 
     @property
     def rounding(self) -> float:
@@ -183,7 +209,10 @@ class Eliminated:
         """C⁻¹ times `sides` (effects, columns)."""
         links, weights = self.crossing.links, self._weights[:, None]
         head, tail = np.split(sides, [self.crossing.first])
-        tail = lapack.dpotrs(self._root, tail - links.T @ (weights * head), lower=True)[0]
+        (both, of_root), of_inverse = self._factored, self._inverse.diagonal().copy()
+        np.fill_diagonal(both, of_root)
+        tail = lapack.dpotrs(both.T, tail - links.T @ (weights * head))[0]
+        np.fill_diagonal(both, of_inverse)
         return np.vstack([weights * (head - links @ tail), tail])
 
     def times(self, columns: np.ndarray) -> np.ndarray:
@@ -201,15 +230,22 @@ class Eliminated:
 
         Those rows enter only through the sum of l_j l_j' / p_j², and its product with R.
         """
-        crossing, pivots, inverse = self.crossing, self._pivots, self._inverse + self._inverse.T
+        crossing, pivots, inverse = self.crossing, self._pivots, self._inverse
         rest, largest = crossing.members[:, crossing.first :] / self._variances**2, crossing.members[:, 0]
-        np.fill_diagonal(inverse, self._inverse.diagonal())
-        product = blas.dsymm(1.0, crossing.outer_sum(pivots**-2).T, inverse.T, lower=True).T
-        across, plain = rest @ np.einsum("ij,ij->i", product, inverse), crossing.lengths / pivots
-        within = plain @ (plain - 2 * self._forms / pivots**2) + np.einsum("ij,ji", product, product)
-        np.fill_diagonal(inverse, self._shrinkage * self._variances)
-        half = np.outer(largest, across + largest * within / 2)
-        return rest @ np.square(inverse, out=inverse) @ rest.T + half + half.T
+        product, across = crossing.sandwiched(inverse, pivots)
+        plain, bands = crossing.lengths / pivots, crossing.bands
+        within = plain @ (plain - 2 * self._forms / pivots**2)
+        among = (rest * (self._shrinkage * self._variances) ** 2) @ rest.T
+        for band in bands:
+            later = slice(band.stop, None)
+            within += np.einsum("ij,ji", product[band, band], product[band, band])
+            within += 2 * np.vdot(product[band, later], product[later, band].T)
+            squares = np.square(inverse[band, band.start :])
+            squares[:, : len(squares)] = np.triu(squares[:, : len(squares)], 1)
+            upper = rest[:, band] @ (squares @ rest[:, band.start :].T)
+            among += upper + upper.T
+        half = np.outer(largest, rest @ across + largest * within / 2)
+        return among + half + half.T
 
     @cached_property
     def _variances(self) -> np.ndarray:
@@ -230,17 +266,27 @@ class Eliminated:
         return upper
 
     @cached_property
-    def _root(self) -> np.ndarray:
-        """The lower Cholesky factor of S + Λ₂⁻², or NaN where rounding errors have left that indefinite."""
-        upper = self._schur_complement()
-        np.fill_diagonal(upper, upper.diagonal() + 1 / self._variances)
-        root, failed = lapack.dpotrf(upper.T, lower=True, clean=False, overwrite_a=True)
-        return root * np.nan if failed else root
+    def _factored(self) -> tuple[np.ndarray, np.ndarray]:
+        """R in the upper triangle, and below it the Cholesky factor of S + Λ₂⁻², whose diagonal comes apart.
 
-    @cached_property
+        They share one array, which halves the memory. They are NaN where rounding errors have left the matrix
+        indefinite.
+        """
+        both = self._schur_complement()
+        np.fill_diagonal(both, both.diagonal() + 1 / self._variances)
+        if lapack.dpotrf(both.T, lower=True, clean=False, overwrite_a=True)[1]:
+            return both * np.nan, np.full(len(both), np.nan)
+        diagonal = both.diagonal().copy()
+        for band in self.crossing.bands:
+            both[band.stop :, band] = both[band, band.stop :].T
+            both[band, band] += np.triu(both[band, band], 1).T
+        lapack.dpotri(both.T, lower=True, overwrite_c=True)
+        return both, diagonal
+
+    @property
     def _inverse(self) -> np.ndarray:
-        """The upper triangle of R."""
-        return lapack.dpotri(self._root, lower=True)[0].T
+        """R, of which only the upper triangle may be read."""
+        return self._factored[0]
 
     @cached_property
     def _forms(self) -> np.ndarray:

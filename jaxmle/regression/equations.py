@@ -135,9 +135,14 @@ class Solved:
         """The entries of H."""
         return self.system.information(self.gram, *self.prior.duals()).value
 
+    def entry_change(self, dz: np.ndarray) -> Array:
+        """The change in the entries of H along the one direction `dz`."""
+        change = self.system.information(self._gram(dz[None]), *self.prior.duals(dz[None])).change
+        return 0 * self.entries if change is None else change[0]
+
     @cached_property
     def factor(self) -> Factor:
-        return self.equations.factor or factorize(self.system.plan, self.entries)
+        return self.equations.factor or self.system.factor(self.entries)
 
     @cached_property
     def volume(self) -> Factor | None:

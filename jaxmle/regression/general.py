@@ -24,6 +24,7 @@ from jaxmle.regression.false_maxima import without_false_maxima
 from jaxmle.regression.first_order import optimized
 from jaxmle.regression.general_start import coefficient_start, variance_start
 from jaxmle.regression.independent import Independent
+from jaxmle.regression.iterated import LEADING_PROBES, REPORTED_PROBES, Iterated, climbs_iteratively
 from jaxmle.regression.kinked import Kinks
 from jaxmle.regression.laplace import AtMode, RegressionLaplace, higher_derivatives
 from jaxmle.regression.limits import BarrierRows, Limits, barrier_weights, limit_gap
@@ -218,7 +219,7 @@ class GeneralSolver:
             X, space = predictor.fixed.matrix, model.subspaces.get(name)
             if (X := X @ space.directions if space else X).size:
                 blocks.append(DesignBlock(k, X.shape[1], 1, None, X.T, is_flat=True))
-        return build_system(blocks, bool(self.method.reml)) if blocks else None
+        return build_system(blocks, bool(self.method.reml), probes=self._probes) if blocks else None
 
     @cached_property
     def work(self) -> int:
@@ -243,7 +244,21 @@ class GeneralSolver:
     @cached_property
     def _plain_system(self) -> System:
         """The `system` without REML's dense coefficients."""
-        return build_system(self.model.blocks, False) if self.method.reml or not self.system else self.system
+        if self.system and not self.method.reml:
+            return self.system
+        return build_system(self.model.blocks, False, probes=self._probes)
+
+    @property
+    def _probes(self) -> int:
+        """The random probes of the `system`, which has none if it is exact."""
+        return REPORTED_PROBES * self.method.is_approximate
+
+    @cached_property
+    def _leading_system(self) -> System | None:
+        """The iterative system that leads the climb of an exact fit, or None if that would not pay."""
+        system = self.system
+        is_worthwhile = system and climbs_iteratively(self.model, system.plan.widest, len(system.left))
+        return system.iterative(LEADING_PROBES) if system and is_worthwhile else None
 
     @property
     def _has_latents(self) -> bool:
@@ -382,6 +397,11 @@ class GeneralSolver:
         if nodes > 1:
             objective = RegressionQuadrature(objective, self.blocks, nodes)
         numbers = self.work * (1 + (model.spans.size if self.system else 1))
+        if self.method.is_approximate:
+            return Objectives(Iterated(None, objective), per_response, numbers, can_be_traced=False)
+        if nodes == 1 and (leading := self._leading_system):
+            iterated = Iterated(objective, replace(objective, system=leading))
+            return Objectives(iterated, per_response, numbers, can_be_traced=False)
         can_be_traced = not model.wide_blocks and (self.work < policy().most_traced_laplace or not self.system)
         is_simple = (
             self.system is not None

@@ -208,7 +208,7 @@ class AtMode:
     @cached_property
     def factor(self) -> Factor:
         """The factor of H."""
-        return Factor(self.objective.system.plan, self.search.factor)
+        return self.objective.system.factor(self.search.entries, self.search.factor)
 
     @cached_property
     def volume(self) -> Factor | None:
@@ -253,6 +253,13 @@ class AtMode:
     def through_roots(self) -> Array:
         """The part of the gradient of F in z that acts through Λ."""
         return self.prior.gradient(self.objective.system.outer(self._scores, Dual(self.u)), None, 0.0, None).value
+
+    def entry_change(self, dz: np.ndarray) -> Array:
+        """The change in the entries of H as z moves along the one direction `dz`, and the mode with it."""
+        roots, links = self.prior.duals(dz := dz[None])
+        row = self.row_derivatives(self.predictor_changes(dz, roots, Dual(self.u, dz @ self.path)))
+        entries = self.objective.system.information([part * -1.0 for part in self._gram(row)], roots, links)
+        return 0 * entries.value if entries.change is None else entries.change[0]
 
     def hessian_rows(self, dz: np.ndarray) -> Array:
         """The Hessian times each row of `dz` (directions, coordinates)."""

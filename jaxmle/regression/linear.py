@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxmle.linalg.cholesky import Factor, factorize
+from jaxmle.linalg.cholesky import Factor
 from jaxmle.numerics.dual import Dual
 from jaxmle.policy import policy
 from jaxmle.regression.crossed import Crossed, Crossing
@@ -20,6 +20,7 @@ from jaxmle.regression.equations import Equations, Solved
 from jaxmle.regression.first_order import optimized
 from jaxmle.regression.gaussian import Gaussian, GramSource
 from jaxmle.regression.information import unidentified
+from jaxmle.regression.iterated import LEADING_PROBES, REPORTED_PROBES, Iterated, climbs_iteratively
 from jaxmle.regression.kinked import Kinks
 from jaxmle.regression.levels import LevelQR, Rotation
 from jaxmle.regression.maximum import Method, Responses, Start, from_search
@@ -72,9 +73,10 @@ class LinearSolver:
         )
         z, axes = started(model, z, axes, start) if start.z is None else started(model, start.z, start.axes, start)
         objective, first = objectives.objective, model.spans.size - len(restriction.free)
+        objectives = self._iterated(objectives)
         run = restriction.objectives(self._penalized(objectives, restriction)).runner(capacity, device)
         budget = np.where(is_exact | is_invalid, 0, self.method.max_steps).astype(np.int32)
-        task = restriction.task(objective, z, axes)._replace(budget=budget)
+        task = restriction.task(objectives.objective, z, axes)._replace(budget=budget)
         near = optimized(self.method.optimizer, run, task)
         is_costly = self.work > policy().linear_head_start and not self._is_reduced and model.is_relative
         if near is None and is_costly and model.effects and not objective.has_sigma and (ahead := run.head_start(task)):
@@ -133,7 +135,9 @@ class LinearSolver:
             return replace(self, is_full=True).surface(responses)
         objectives, z, _, _ = self._objectives_and_starts(self._centred(responses))
         objective = replace(objectives.objective, is_full=not self._subspace, has_sigma=bool(self._subspace))
-        return self._penalized(objectives._replace(objective=objective), self.surface_restriction), z
+        objectives = objectives._replace(objective=objective)
+        objectives = self._iterated(objectives) if self.method.is_approximate else objectives
+        return self._penalized(objectives, self.surface_restriction), z
 
     @cached_property
     def surface_restriction(self) -> Restriction:
@@ -198,7 +202,8 @@ class LinearSolver:
         """The sparse pattern of Henderson's equations, or None if the model has no effects."""
         residual = self.model.residual
         pairs = (residual.precision.left, residual.precision.right) if residual else (None, None)
-        return build_system(self._blocks, bool(self.method.reml), pairs) if self._blocks else None
+        probes = REPORTED_PROBES * self.method.is_approximate
+        return build_system(self._blocks, bool(self.method.reml), pairs, probes) if self._blocks else None
 
     @cached_property
     def work(self) -> int:
@@ -252,7 +257,7 @@ class LinearSolver:
 
     @cached_property
     def _crossing(self) -> Crossing | None:
-        is_plain = self.model.is_unstructured and not self.model.residual
+        is_plain = self.model.is_unstructured and not self.model.residual and not self.method.is_approximate
         return Crossing.of(self._blocks) if is_plain and not self._is_reduced else None
 
     @cached_property
@@ -307,9 +312,7 @@ class LinearSolver:
     @cached_property
     def _gram(self) -> list[np.ndarray]:
         """Z'Z, where the residuals are independent, so that it never changes."""
-        if self.system is None or self.model.residual:
-            return []
-        return [of_pair.value for of_pair in self.system.gram({(0, 0): Dual(np.ones(self.model.frame.nrows))})]
+        return [] if self.system is None or self.model.residual else _gram_of(self.system, self.model.frame.nrows)
 
     @cached_property
     def _fixed_factor(self) -> Factor | None:
@@ -317,7 +320,7 @@ class LinearSolver:
         if self.system is None or self.model.effects or self.model.residual or self.work < policy().most_traced_linear:
             return None
         ones = [Dual(np.ones((1, 1)))] * len(self._blocks)
-        return factorize(self.system.plan, self.system.information(list(map(Dual, self._gram)), ones, None).value)
+        return self.system.factor(self.system.information(list(map(Dual, self._gram)), ones, None).value)
 
     @property
     def _constant(self) -> float:
@@ -332,6 +335,28 @@ class LinearSolver:
     def _in_basis(self, coef: np.ndarray) -> np.ndarray:
         """Take coefficients (responses, estimated directions) to the whole basis of the design."""
         return self._subspace.origin + coef @ self._subspace.directions.T if self._subspace else coef
+
+    def _iterated(self, objectives: Objectives) -> Objectives:
+        """The objectives with their estimates by iterative algebra, if those were asked for or would save work."""
+        objective = objectives.objective
+        if self.method.is_approximate:
+            iterated = Iterated(None, objective)
+        elif system := self._leading_system:
+            source = Equations(objective.source.columns, system, _gram_of(system, self.model.frame.nrows), None, 0)
+            iterated = Iterated(objective, replace(objective, source=source, dense_size=0))
+        else:
+            return objectives
+        return Objectives(iterated, objectives.per_response, objectives.numbers, can_be_traced=False)
+
+    @cached_property
+    def _leading_system(self) -> System | None:
+        """The iterative system that leads the climb of an exact fit, or None if that would not pay."""
+        if crossing := self._crossing:
+            is_worthwhile = climbs_iteratively(self.model, crossing.size, crossing.gram.nnz // 2)
+            return build_system(self._blocks, False, probes=LEADING_PROBES) if is_worthwhile else None
+        system = None if self._is_reduced else self.system
+        is_worthwhile = system is not None and climbs_iteratively(self.model, system.plan.widest, len(system.left))
+        return system.iterative(LEADING_PROBES) if system and is_worthwhile else None
 
     def _penalized(self, objectives: Objectives, restriction: Restriction) -> Objectives:
         return self.penalties.subtracted_from(objectives, self.model.spans.size, restriction.free)
@@ -443,6 +468,11 @@ class LinearSolver:
         effects = slice(model.triangles.size)
         psi = model.axes(np.diag(np.sqrt(self.sampling)), self._unit)[effects, effects] ** 2
         return unidentified(self.without_response(), model.covariances, psi, self.dof, bool(self.method.reml))
+
+
+def _gram_of(system: System, rows: int) -> list[np.ndarray]:
+    """Z'Z, for each pair of blocks."""
+    return [of_pair.value for of_pair in system.gram({(0, 0): Dual(np.ones(rows))})]
 
 
 def _block_diagonal(root: np.ndarray, p: int) -> np.ndarray:

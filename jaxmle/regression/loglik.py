@@ -14,7 +14,7 @@ tested against JAX's derivatives of this function.
 
 from collections.abc import Callable, Sequence
 from itertools import combinations_with_replacement
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -124,7 +124,7 @@ class RegressionJoint(Integrand):
         return self.system.information(gram, [Dual(root) for root in self.roots], self._links()).value
 
     def pattern(self) -> tuple[Plan, Array]:
-        return self.system.plan, self.system.kinds
+        return cast(Plan, self.system.plan), self.system.kinds
 
     def diagonal(self, entries: Array) -> Array:
         return self.system.diagonal_of(entries)

@@ -37,6 +37,7 @@ class Method(NamedTuple):
     checks_laplace: bool = False  # whether quadrature takes over where the estimates depend on it
     starts: tuple[Start, ...] = ()  # to try beside the usual start, each for a batch of one
     optimizer: Any = None  # of optax, to run before Newton's method
+    is_approximate: bool = False  # whether the effects' log-determinant is a Monte Carlo estimate
 
     def by_rule(self, nodes: int) -> "Method":
         """The same method with a fixed number of quadrature nodes, whatever the data."""

@@ -9,11 +9,14 @@ import pandas as pd
 from scipy import sparse
 
 from jaxmle.linalg.cholesky import Factor
+from jaxmle.linalg.iterative import IterativePlan
 from jaxmle.numerics.dual import Dual, joined
 from jaxmle.regression.system import System
 
 # A combination of more effects than this is solved for, and not summed from entries of the covariance.
 _FEW = 24
+# Without a factor each variance takes an iterative solve. This is the most of those, times the entries of H.
+_MOST_ITERATED = 2e9
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,8 @@ class Posterior:
     @cached_property
     def _selected(self) -> tuple[pd.Index, np.ndarray]:
         """The covariances of effects that meet in a fitted row: flat positions in the lower triangle, and values."""
+        if isinstance(self.system.plan, IterativePlan):  # Its probes are too few to tell one effect's variance.
+            return pd.Index([-1]), np.zeros(1)
         system, inverse = self.system, self.factor.selected_inverse()
         values = joined(system.congruent([Dual(inverse[span]) for span in system.pair_spans], self.roots, True)).value
         left, right = system.left[-len(values) :], system.right[-len(values) :]
@@ -79,5 +84,13 @@ class Posterior:
 
     def _batches(self, items: np.ndarray) -> list[np.ndarray]:
         """Split items that take one solve each into batches that bound the memory."""
+        if isinstance(self.system.plan, IterativePlan) and len(items) > (
+            most := _MOST_ITERATED // len(self.system.left)
+        ):
+            raise ValueError(
+                f"After approximate=True each random effect's variance takes an iterative solve. This needs "
+                f"{len(items):,}, and the limit for this model is {most:,.0f}. Ask predict for the errors of fewer "
+                "rows, or leave out the random effects."
+            )
         count = min(len(items), 1 + len(items) * (self.system.size + len(self.system.plan.rows)) // 2**22)
         return np.array_split(items, count) if count else []

@@ -41,7 +41,8 @@ def solver_of(model: Specification, method: Method) -> Solver:
         return LinearSolver(model, method)
     if model.response.is_traced_whole:
         return TracedSolver(model, method)
-    return (CheckedSolver if method.checks_laplace and model.effects else GeneralSolver)(model, method)
+    checks_laplace = method.checks_laplace and model.effects and not method.is_approximate
+    return (CheckedSolver if checks_laplace else GeneralSolver)(model, method)
 
 
 def solve_one(solver: Solver, start: Any = None) -> Solution:

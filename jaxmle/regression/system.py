@@ -16,8 +16,9 @@ The arguments are `Dual` numbers, so the code for this gradient also gives rows 
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import pandas as pd
@@ -26,6 +27,7 @@ from scipy import sparse
 from jaxmle.formula.levels import TABLE_ROWS, compress
 from jaxmle.linalg.cholesky import Factor, factorize
 from jaxmle.linalg.indexing import gather
+from jaxmle.linalg.iterative import IterativePlan, Probed
 from jaxmle.linalg.plan import Plan
 from jaxmle.linalg.symbolic import TooLargeError, analyse
 from jaxmle.numerics.arrays import Array, is_traced, namespace, pytree
@@ -182,7 +184,7 @@ class System:
     right: Array  # and its column
     on_diagonal: Array  # the positions of the entries that lie on the diagonal
     kinds: Array  # the block of each effect
-    plan: Plan  # for the factorization of H
+    plan: Plan | IterativePlan  # for the factorization of H
     volume: tuple[Plan, Array] | None  # if only some effects are integrated out, their plan and their entries
 
     @property
@@ -298,6 +300,18 @@ class System:
         """The diagonal of the matrix with these entries."""
         return summed(gather(self.left, self.on_diagonal), gather(entries, self.on_diagonal), self.size)
 
+    def factor(self, entries: Array, numbers: Array | None = None) -> Factor:
+        """The factor of H, or its iterative stand-in. `numbers` are the factor's, if a search has just found them."""
+        if isinstance(self.plan, IterativePlan):
+            return cast(Factor, Probed(self.plan, entries))
+        return factorize(self.plan, entries) if numbers is None else Factor(self.plan, numbers)
+
+    def iterative(self, probes: int) -> "System":
+        """The same system by iterative algebra, with so many random `probes`. All its effects are integrated out."""
+        both = zip(self.shapes, self.maps, strict=True)
+        shapes = [(count, 1) if isinstance(z_map, Dense) else (width, count) for (_, width, count), z_map in both]
+        return replace(self, plan=IterativePlan.of(self.left, self.right, shapes, probes))
+
     def volume_of(self, entries: Array, factor: Factor) -> Factor | None:
         """The factor of the effects that are integrated out, given that of all."""
         if self.volume is None:
@@ -402,12 +416,15 @@ def times(left: Array, right: Array, values: Array, x: Array) -> Array:
 
 
 def build_system(
-    blocks: Sequence[DesignBlock], integrates_flat: bool, rows: tuple[Array | None, Array | None] = (None, None)
+    blocks: Sequence[DesignBlock],
+    integrates_flat: bool,
+    rows: tuple[Array | None, Array | None] = (None, None),
+    probes: int = 0,
 ) -> System:
     """Lay out H for some blocks, of which the flat ones come last, and plan its factorization.
 
     The flat effects count in the determinant if `integrates_flat`, as under REML. W is diagonal, unless `rows` gives
-    the rows and the columns of its entries.
+    the rows and the columns of its entries. With some random `probes`, the plan is iterative.
     """
     spans = consecutive(block.width * block.count for block in blocks)
     size, pairs = spans[-1].stop, [(a, b) for a in range(len(blocks)) for b in range(a + 1)]
@@ -429,13 +446,16 @@ def build_system(
     # Minimum degree would take the small levels of each crossed factor in turn, in many rounds with much fill.
     largest = max(spans, key=len)
     try:
-        plan, volume = analyse(left, right, size, first=largest), None
+        plan, volume = cast(Plan, None) if probes else analyse(left, right, size, first=largest), None
         if 0 < random < size and not integrates_flat:
             inside = np.flatnonzero((left < random) & (right < random))
             volume = analyse(left[inside], right[inside], random, first=largest), inside
     except TooLargeError as error:
-        raise ValueError(f"The model's {size:,} effects cross too densely: {error}. Drop or pool a factor.") from None
-    return System(
+        advice = "Drop or pool a factor"
+        if rows[0] is None and not any(block.links for block in blocks):
+            advice += ". Or, in lmm and glmm, fit(approximate=True) does without it, at a small Monte Carlo error"
+        raise ValueError(f"The model's {size:,} effects cross too densely: {error}. {advice}.") from None
+    system = System(
         tuple((block.direction, block.width, block.count) for block in blocks),
         tuple(pairs),
         size if integrates_flat else random,
@@ -449,6 +469,7 @@ def build_system(
         plan,
         volume,
     )
+    return system.iterative(probes) if probes else system
 
 
 def rows_map(block: DesignBlock) -> Indexed | Dense:

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxmle.linalg.cholesky import factorize
 from jaxmle.linalg.indexing import add_at, gather
+from jaxmle.linalg.iterative import IterativePlan, Preconditioned
 from jaxmle.linalg.plan import Plan
 from jaxmle.numerics.arrays import Array, Flag, Tree, is_traced, namespace, repeat, select
 from jaxmle.solver.newton import RESOLUTION, STEADY
@@ -53,7 +54,7 @@ class ModeSearch(NamedTuple):
 
 def find_mode(
     evaluate: Callable[[Array], tuple[Array, ...]],
-    plan: Plan,
+    plan: Plan | IterativePlan,
     kinds: Array,
     start: Array,
     xp: ModuleType,
@@ -121,7 +122,7 @@ def padded(vector: Array, size: int) -> Array:
 
 
 def _damped_step(
-    plan: Plan,
+    plan: Plan | IterativePlan,
     kinds: Array,
     entries: Array,
     diagonal: Array,
@@ -147,7 +148,7 @@ def _damped_step(
     def attempt(state: tuple[Array, Array, DampedStep, Array]) -> tuple[Array, Array, DampedStep, Array]:
         _, damping, before, _ = state
         values, right_side = _branch(damping > 0, lambda: damped(damping), lambda: (entries, gradient))
-        factor = factorize(plan, values)
+        factor = Preconditioned(plan, values) if isinstance(plan, IterativePlan) else factorize(plan, values)
         is_definite = xp.isfinite(factor.logdet)
         is_done = is_definite & ((damping == 0) | xp.isfinite(before.logdet)) | (damping > MOST_DAMPING)
         next_damping = xp.where(damping == 0, xp.maximum(LEAST_DAMPING, last[0].damping / 64), 2 * damping)
