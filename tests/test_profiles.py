@@ -9,6 +9,7 @@ from likelihoods import NORMAL_INIT, SIX, close, compilations, meta_analysis, no
 from scipy import optimize, stats
 
 import jaxmle
+from jaxmle.running.objective import ModelObjective
 
 CUT = stats.chi2.ppf(0.95, 1) / 2
 
@@ -178,3 +179,13 @@ def test_no_overdispersion_gives_a_lower_bound_for_the_size():
     lower, upper = fit.confint(method="profile").loc["size"]
     close(lower, crossings(profile, fit.loglik, (0.1, 1e5))[0], 1e-5)
     assert upper == np.inf
+
+
+@pytest.mark.parametrize("by_gradients", [False, True])
+def test_ends_that_are_sought_together_take_few_hessians(by_gradients, set_policy, monkeypatch):
+    set_policy(price_of_secants=0 if by_gradients else np.inf, tracing_cost=0)
+    x = np.random.default_rng(0).normal(2, 3, 40)
+    fit, hessians, evaluate = jaxmle.fit(normal, NORMAL_INIT, x), [], ModelObjective.evaluate
+    monkeypatch.setattr(ModelObjective, "evaluate", lambda *given: hessians.append(1) or evaluate(*given))
+    close(fit.confint(method="profile"), normal_intervals(x), 1e-6)
+    assert 0 < len(hessians) <= (3 if by_gradients else 20)

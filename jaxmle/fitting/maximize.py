@@ -107,7 +107,7 @@ def _judge_batch(
     """The verdicts on a batch of tasks, each with the point where its climb begins."""
     task, z = members
     task = task._replace(dataset=np.arange(z.shape[-1], dtype=np.int32))
-    evaluate = over_batch(lambda at, arguments: model(*at, arguments))
+    evaluate = over_batch(lambda at, arguments: model(at[0], at[1], arguments))
     if not may_call_host or not model.outer:
         return with_compiled_verdict(evaluate, task, model.is_kinked, z)
     is_dear = policy().steps_on_host(z.shape[-1], model.outer, (1 + model.inner) * model.terms.largest)

@@ -1,7 +1,8 @@
 """The ends of likelihood intervals for many datasets at once, in about five evaluations each.
 
 The idea is Venzon and Moolgavkar's (1988): the log-likelihood's quadratic model gives the best values of the other
-coordinates and the profile's slope and curvature, so one Newton step moves toward the profile and along it.
+coordinates and the profile's slope and curvature, so one Newton step moves toward the profile and along it. Where a
+Hessian is dear, the one at the maximum is carried along and corrected by the changes of the gradient.
 """
 
 from collections.abc import Callable
@@ -12,8 +13,8 @@ import jax
 import numpy as np
 
 from jaxmle.inference.profile import HIGHER, Surface, expand
-from jaxmle.numerics.arrays import Array
-from jaxmle.solver.newton import Point, Task
+from jaxmle.numerics.arrays import Array, take
+from jaxmle.solver.newton import Evaluate, Point, Task
 from jaxmle.tracing.batch import Batch
 from jaxmle.tracing.compiled import compiled
 from jaxmle.tracing.snapshot import take_snapshot
@@ -23,6 +24,10 @@ MOST_STEPS = 150
 GROWTH = 20.0
 # How often the cut-off is corrected at the end that it gives. The correction changes slowly along a profile.
 CORRECTIONS = 2
+# The steps that a search may take by gradients alone, before it begins again with exact Hessians.
+MOST_SECANT_STEPS = 12
+# The most numbers in the Hessians of the searches that advance together.
+MOST_TOGETHER = 2**20
 
 
 class Surfaces(NamedTuple):
@@ -34,21 +39,33 @@ class Surfaces(NamedTuple):
     top: np.ndarray | None  # the maxima, unless `task` is at them
     quantities: Callable[..., Array]  # a JAX function of one dataset's coordinates and its rows of `inputs`
     inputs: list[np.ndarray]
+    is_single: bool = False  # whether there is one dataset, which a batch of tasks may then hold many times
+    slope: Callable[[Task], Point] | None = None  # evaluates without a Hessian, where that is much quicker
 
     @classmethod
     def of(cls, surface: Surface, top: Array) -> "Surfaces":
-        """A batch of one."""
+        """A batch of one dataset."""
         batch = partial(jax.tree.map, lambda leaf: np.asarray(leaf)[..., None])
 
-        def evaluate(task: Task) -> Point:
-            return batch(surface.evaluate(*jax.tree.map(lambda leaf: leaf[..., 0], (task.z, task.aux))))
+        def at_each(evaluate: Evaluate, task: Task) -> Point:
+            points = [evaluate(*take((task.z, task.aux), k)) for k in range(len(task.budget))]
+            return jax.tree.map(lambda *leaves: np.stack(leaves, -1), *points)
 
-        return cls(np.zeros(1, int), evaluate, batch(surface.task), batch(top), surface.quantities, [])
+        evaluate, slope = partial(at_each, surface.evaluate), surface.slope and partial(at_each, surface.slope)
+        return cls(np.zeros(1, int), evaluate, batch(surface.task), batch(top), surface.quantities, [], True, slope)
 
 
 Work = Callable[[Surfaces], np.ndarray]  # gives a row for each dataset
 # From datasets and their coordinates to a local canonical parameter and its Jacobian. Batch axes come last.
 Canonical = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
+
+
+class _Searches(NamedTuple):
+    """Each search is for the upper end of `sign` times one quantity in one dataset."""
+
+    dataset: np.ndarray
+    quantity: np.ndarray
+    sign: np.ndarray
 
 
 class _Place(NamedTuple):
@@ -77,12 +94,18 @@ class _Forecast(NamedTuple):
 
 
 def likelihood_ends(
-    surfaces: Surfaces, columns: np.ndarray, wanted: np.ndarray, reach: float, canonical: Canonical | None = None
+    surfaces: Surfaces,
+    columns: np.ndarray,
+    wanted: np.ndarray,
+    reach: float,
+    canonical: Canonical | None = None,
+    tolerance: float = 1e-4,
 ) -> np.ndarray:
     """Where the root of twice the drop is `reach`: a limit if it stays below that, and NaN where the search is lost.
 
     `columns` has the estimates, standard errors and lower and upper limits, each in shape (datasets, quantities).
-    With a `canonical` parameter the root is Barndorff-Nielsen's r*, which is much nearer to normal.
+    With a `canonical` parameter the root is Barndorff-Nielsen's r*, which is much nearer to normal. The last point
+    evaluated lies within `tolerance` of the profile, and the end is extrapolated from there.
     """
     columns, wanted = columns[:, surfaces.members], wanted[surfaces.members]
     task, everyone = surfaces.task, np.arange(len(wanted))
@@ -91,16 +114,15 @@ def likelihood_ends(
     mapped = [True] * len(surfaces.inputs) + [False] * len(captured)
     expansions = Batch(compiled(expand, program), [*surfaces.inputs, *captured], mapped)
 
-    def evaluate(which: np.ndarray, z: np.ndarray, aux: Any) -> Point:
-        chosen = jax.tree.map(lambda leaf: leaf[..., which], task._replace(aux=()))
+    def evaluate(which: np.ndarray, z: np.ndarray, aux: Any, by: Callable[[Task], Point] = surfaces.evaluate) -> Point:
         z, aux = jax.tree.map(lambda leaf: np.moveaxis(leaf, 0, -1), (z, aux))
-        return _batch_first(surfaces.evaluate(chosen._replace(z=z, aux=aux)))
+        return _batch_first(by(take(task._replace(aux=()), which)._replace(z=z, aux=aux)))
 
-    def place(index: int, sign: int, which: np.ndarray, z: np.ndarray, point: Point) -> _Place:
-        quantity = _batch_first(expansions(which, np.full(len(which), index), z.T))
-        return _Place(  # type: ignore[call-arg]
-            z, top[which] - point.value, -point.gradient, -point.hessian, *(sign * q for q in quantity), point.aux
-        )
+    def place(searches: _Searches, z: np.ndarray, point: Point) -> _Place:
+        quantity = (leaf * searches.sign for leaf in expansions(searches.dataset, searches.quantity, z.T))
+        value, normal, bend = _batch_first(tuple(quantity))
+        drop = top[searches.dataset] - point.value
+        return _Place(z, drop, -point.gradient, -point.hessian, value, normal, bend, point.aux)
 
     z, aux, is_constrained = _batch_first((task.z, task.aux, task.constrained))
     point = evaluate(everyone, z, aux)
@@ -111,19 +133,52 @@ def likelihood_ends(
     if (is_zero := (abs(z) < floor) & ~is_constrained).any():
         point = evaluate(everyone, z := np.where(is_zero, floor, z), point.aux)
 
-    ends = np.full((*wanted.shape, 2), np.nan)
-    for index in np.flatnonzero(wanted.any(0)):
-        for side, sign in enumerate((-1, 1)):
-            estimate, stderr, limit = columns[[0, 1, 2 + side], :, index]
-            ends[:, index, side] = np.where(wanted[:, index], limit, np.nan)
-            if len(which := np.flatnonzero(wanted[:, index] & (estimate != limit))):
-                at = partial(place, int(index), sign)
-                start = at(which, *_rows((z, point), which))
-                move = lambda on, z, aux, at=at, which=which: at(which[on], z, evaluate(which[on], z, aux))
-                known = _rows((sign * estimate, stderr, sign * limit, is_constrained), which)
-                wald = departure and (lambda on, here, which=which: departure(which[on], here))
-                ends[which, index, side] = sign * _search(move, wald, start, *known, reach)  # type: ignore[call-arg]
+    def search(searches: _Searches, slope: Callable[[Task], Point] | None) -> np.ndarray:
+        """The ends that these searches find. With `slope` they take no Hessians, and give up sooner."""
+        which, index, sign = searches
+
+        def move(on: np.ndarray, here: _Place, z: np.ndarray) -> _Place:
+            if slope is None:
+                return place(_rows(searches, on), z, evaluate(which[on], z, here.aux))
+            new = evaluate(which[on], z, here.aux, slope)
+            hessian = _corrected(here.hessian, z - here.z, -new.gradient - here.gradient, is_constrained[which[on]])
+            return place(_rows(searches, on), z, new._replace(hessian=-hessian))
+
+        estimate, stderr, lower, upper = columns[:, which, index]
+        limit, wald = np.where(sign > 0, upper, -lower), departure and (lambda on, here: departure(which[on], here))
+        start = place(searches, *_rows((z, point), which))
+        return sign * _search(
+            move, wald, start, sign * estimate, stderr, limit, is_constrained[which], reach, tolerance, not slope
+        )
+
+    limits = np.moveaxis(columns[2:], 0, -1)
+    ends = np.where(wanted[..., None], limits, np.nan)
+    is_open = wanted[..., None] & (columns[0, ..., None] != limits)
+    # A search from an edge starts from no maximum, and the correction of the cut-off needs exact Hessians.
+    is_near = not canonical and abs(point.value - top).max() < HIGHER
+    for slope in [surfaces.slope, None] if surfaces.slope and is_near else [None]:
+        for which, index, side in _groups(is_open, MOST_TOGETHER // z.shape[1] ** 2 if surfaces.is_single else 0):
+            ends[which, index, side] = search(_Searches(which, index, 2 * side - 1), slope)
+        is_open &= np.isnan(ends)
     return ends
+
+
+def _groups(is_open: np.ndarray, most: int) -> list[np.ndarray]:
+    """The datasets, quantities and sides of the searches that go together: `most`, or else one for each dataset."""
+    searches = np.argwhere(is_open)
+    labels = np.arange(len(searches)) // most if most else 2 * searches[:, 1] + searches[:, 2]
+    return [searches[labels == label].T for label in np.unique(labels)]
+
+
+def _corrected(hessian: np.ndarray, step: np.ndarray, change: np.ndarray, is_constrained: np.ndarray) -> np.ndarray:
+    """The Hessians nearest to these that explain the `change` of the gradient over a `step`.
+
+    This is Powell's symmetric update, with each coordinate in its own units. It need not keep a Hessian definite.
+    """
+    surprise, weighted = change - _times(hessian, step), step / _units(hessian, is_constrained) ** 2
+    weighted /= np.vecdot(weighted, step)[:, None]
+    half = (surprise - np.vecdot(surprise, step)[:, None] * weighted / 2)[..., None] * weighted[:, None]
+    return hessian + half + half.mT
 
 
 def _search(
@@ -135,28 +190,36 @@ def _search(
     limit: np.ndarray,
     is_constrained: np.ndarray,
     reach: float,
+    tolerance: float,
+    is_exact: bool,
 ) -> np.ndarray:
-    """Walk up one quantity's profile in each dataset, and return where the drop reaches the cut-off.
+    """Walk up the profile of each search, and return where the drop reaches the cut-off.
 
     A step that does much worse than its forecast is shortened. Arrays have a row for each search.
 
     Args:
-        move: From the searches that are still open, their coordinates and their `aux`, to the places there.
+        move: From the searches that are still open, their places and new coordinates, to the places there.
         departure: The Wald statistic that corrects the cut-off, if that is to be corrected.
         here: The places to start from.
         limit: The quantity's upper limit, which is the answer if the profile levels off before it.
+        is_exact: Whether the Hessians are. Only those can show that a profile levels off.
     """
     ends, on, share, origin = np.full(len(limit), np.nan), np.arange(len(limit)), np.ones(len(limit)), here.value
     unit = np.where(stderr > 0, stderr, np.linalg.norm(here.normal * _units(here.hessian, is_constrained), axis=1))
     is_open, cutoff = _is_usable(here), np.full(len(on), reach**2 / 2)
     corrections = np.full(len(on), CORRECTIONS if departure else 0)
-    for _ in range(MOST_STEPS):
+    for _ in range(MOST_STEPS if is_exact else MOST_SECANT_STEPS):
         if not is_open.any():
             break
         here, on, share = _rows((here, on, share), is_open)
         forecast = _forecast(here, is_constrained[on])
         ahead, behind, covered = limit[on] - here.value, here.value - estimate[on], abs(here.value - origin[on])
-        is_on_profile = (forecast.gain < 1e-4) & (forecast.slope > 0) & (behind > 0) & ~forecast.is_saddle
+        is_on_profile = (
+            (forecast.gain < tolerance / (1 if is_exact else 5))
+            & (forecast.slope > 0)
+            & (behind > 0)
+            & ~forecast.is_saddle
+        )
         is_due = is_on_profile & (abs(cutoff[on] - here.drop) < 0.05) & (corrections[on] > 0)
         if departure and len(due := on[is_due]):
             root = np.sqrt(2 * here.drop[is_due])
@@ -165,13 +228,13 @@ def _search(
         left = cutoff[on] - here.drop + forecast.gain
         stride = _stride(forecast, left, ahead, behind, 10 * (covered + unit[on]))
 
-        is_found = is_on_profile & (abs(left) < 5e-3)
+        is_found = is_on_profile & (abs(left) < tolerance**0.5 / 2)
         is_found &= abs(left - stride * (forecast.slope + stride * forecast.curvature / 2)) < 1e-6
         # What the profile may still drop: before a limit that is near, or in each doubling of a long way.
         rest = ahead * (abs(forecast.slope) + ahead * abs(forecast.curvature))
         rest = np.fmin(rest, np.where(covered > 10 * unit[on], covered * abs(forecast.slope), np.inf))
         is_level = (forecast.gain < 0.1) & (rest < (cutoff[on] - here.drop) / 50)
-        otherwise = np.where(is_level, limit[on], np.nan)
+        otherwise = np.where(is_level & is_exact, limit[on], np.nan)
         ends[on] = np.where(is_found, here.value + stride, otherwise)
 
         length = np.where(forecast.bend == 0, share * stride, np.log1p(forecast.bend * share * stride) / forecast.bend)
@@ -181,7 +244,7 @@ def _search(
         if not is_open.any():
             break
         here, on, share, forecast, step, scale = _rows((here, on, share, forecast, step, scale), is_open)
-        there = move(on, here.z + scale[:, None] * step, here.aux)
+        there = move(on, here, here.z + scale[:, None] * step)
         change, taken = there.value - here.value, share * scale
         along, gain = change * (forecast.slope + change * forecast.curvature / 2), taken * (2 - taken) * forecast.gain
         is_kept = _is_usable(there) & (there.drop - here.drop < along + abs(along) - gain / 4 + 1e-7)

@@ -49,10 +49,21 @@ class Scale(NamedTuple):
 
 
 def interval(
-    profiler: Profiler, index: int, estimate: float, stderr: float, lower: float, upper: float, reach: float
+    profiler: Profiler,
+    index: int,
+    estimate: float,
+    stderr: float,
+    lower: float,
+    upper: float,
+    reach: float,
+    known: tuple[float, float],
 ) -> tuple[float, float]:
-    """Where the root of twice the drop is `reach`: a limit if it stays below that, NaN if the profile is lost."""
-    ends = (_end(profiler, index, estimate, stderr, s, reach) for s in (Scale(upper, lower), Scale(lower, upper)))
+    """Where the root of twice the drop is `reach`: a limit if it stays below that, NaN if the profile is lost.
+
+    Only the ends that are NaN in `known` are searched for.
+    """
+    pairs = zip(known, (Scale(upper, lower), Scale(lower, upper)), strict=True)
+    ends = (_end(profiler, index, estimate, stderr, scale, reach) if np.isnan(end) else end for end, scale in pairs)
     return next(ends), next(ends)
 
 

@@ -18,7 +18,7 @@ from jaxmle.solver.bundle import settle_by_bundle
 from jaxmle.solver.climbing import climb
 from jaxmle.solver.newton import Climb, Evaluate, Point, Task
 from jaxmle.solver.status import BOUNDARY, UNIDENTIFIED
-from jaxmle.solver.verdict import judge
+from jaxmle.solver.verdict import judge_once
 from jaxmle.tracing.compiled import compiled
 from jaxmle.tracing.program import Program
 from jaxmle.tracing.snapshot import take_snapshot
@@ -28,6 +28,8 @@ MOST_STEPS = 200
 HIGHER = 1e-4
 # A climb with a decrement below this has reached the highest value, whatever its verdict.
 SETTLED = 1e-6
+# The width of a tether as a share of a grid's range. A narrower one makes a curved valley that is slow to follow.
+GRID_SLACK = 0.02
 ROUNDINGS = (1e-2, 1e-3, 1e-4, 1e-5, 1e-6)
 
 
@@ -41,6 +43,7 @@ class Surface(NamedTuple):
     refit: Callable[[np.ndarray], Any]  # the fit that is reached from other coordinates
     floor: Numeric = 0.0  # the least size of each coordinate in a start, where zero is always stationary
     rounded: Callable[[float], Evaluate] | None = None  # with any corners rounded by some share of their units
+    slope: Evaluate | None = None  # evaluates without an exact Hessian, where that is much quicker
 
 
 class Reading(NamedTuple):
@@ -69,7 +72,7 @@ class Profiler:
         self.surface = surface
         self._program, _, self._captured = take_snapshot(surface.quantities, [surface.z], 1, "quantities")
         top = surface.evaluate(surface.z, surface.task.aux)
-        self._top, self._noise = top.value, HIGHER + 1e-10 * abs(top.value)
+        self.top, self._noise = top.value, HIGHER + 1e-10 * abs(top.value)
         self.maximum = Reading(np.zeros(0), 0.0, np.zeros(0), True, False, surface.z, top.aux)
 
     def expand(self, index: int, z: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -96,7 +99,7 @@ class Profiler:
             self.surface.task._replace(aux=start.aux, budget=np.array(MOST_STEPS, np.int32)),
         )
         z, rounded = np.where(abs(start.z) < floor, np.copysign(floor, start.z), start.z), self.surface.rounded
-        verdict = judge(run, task, head_start=z)
+        verdict = judge_once(run, task, z, False)
         if not rounded and not (verdict.converged or verdict.fit.blocked or verdict.fit.decrement < SETTLED):
             verdict = settle_by_bundle(run, task, verdict)  # The others may have their maximum on a kink.
         fit = verdict.fit
@@ -107,7 +110,7 @@ class Profiler:
             verdict = verdict._replace(status=fit.outcome)
         values = np.array([self.expand(index, fit.z)[0] for index in indices])
         stretches = (values - targets) / widths
-        drop = float(self._top - fit.point.value - stretches @ stretches / 2)
+        drop = float(self.top - fit.point.value - stretches @ stretches / 2)
         if drop < -self._noise:
             raise HigherPoint(fit.z)
         # A nuisance parameter that runs away or goes flat has still reached the highest value.
@@ -115,10 +118,13 @@ class Profiler:
         is_on_edge = bool(verdict.status == BOUNDARY and verdict.side.any())
         return Reading(values, max(drop, 0.0), -stretches / widths, bool(is_sound), is_on_edge, fit.z, fit.point.aux)
 
-    def drops(self, indices: Sequence[int], targets: np.ndarray, centre: Array, ceilings: np.ndarray) -> np.ndarray:
+    def drops(
+        self, indices: Sequence[int], targets: np.ndarray, centre: Array, ceilings: np.ndarray, limits: np.ndarray
+    ) -> np.ndarray:
         """The profile at each row of `targets`, working outward from `centre`; NaN where it is lost.
 
-        It is known to be no deeper than `ceilings`, and is not followed once it has reached them.
+        It is known to be no deeper than `ceilings`, and is not followed once it has reached them. `limits` (2,
+        quantities) bound the quantities.
         """
         ranges = np.ptp(targets, axis=0)
         places, drops = (targets - centre) / ranges, np.full(len(targets), np.nan)
@@ -133,7 +139,12 @@ class Profiler:
             if ray in reached or nearest.drop + nearest.slopes @ (targets[k] - nearest.values) > ceilings[k] - 1e-3:
                 drops[k], reached = ceilings[k], reached | {ray}
                 continue
-            point = self.read(indices, targets[k], ranges / 1000, nearest)
+            point, widths = nearest, np.clip(abs(targets[k] - limits).min(0) / 10, ranges / 1000, GRID_SLACK * ranges)
+            for _ in range(3):  # A tether stops short by the profile's slope times its width squared.
+                point = self.read(indices, targets[k] + point.slopes * widths**2, widths, point)
+                if not point.is_sound or (abs(targets[k] - point.values) < ranges / 300).all():
+                    break
+                widths = widths / 3
             if point.is_sound and (abs(gap := targets[k] - point.values) < ranges / 100).all():
                 drops[k] = min(point.drop + point.slopes @ gap, ceilings[k])
                 visited, readings = [*visited, places[k]], [*readings, point]

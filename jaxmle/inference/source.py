@@ -126,6 +126,7 @@ class Source:
             lambda z: quantities(layout.values(with_inner(z), settings)),
             lambda z: refit(self._solved_from(with_inner(z))),
             rounded=self._rounded if self.problem.model.is_kinked and not self.problem.model.inner else None,
+            slope=self._run.slope(),
         )
 
     @cached_property

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxmle.inference.ends import Surfaces, likelihood_ends
 from jaxmle.inference.intervals import interval
 from jaxmle.inference.profile import HigherPoint, Profiler
 from jaxmle.problem.messages import choose, listing, quietly, warn
@@ -28,6 +29,7 @@ class Profiles:
         self.names, self.is_integrated = self.parameters.names, self.parameters.is_unprofiled
         self.profiler = Profiler(fit._estimator.surface(fit._solution))
         self._known: dict[tuple[int, float], tuple[float, float]] = {}
+        self._walked: dict[tuple[int, float], tuple[float, float]] = {}
 
     def index(self, name: str) -> int:
         index = choose("parameter", name, {known: k for k, known in enumerate(self.names)})
@@ -50,9 +52,21 @@ class Profiles:
         if any(self.interval(scale, level)[0] == 0 for scale in self.parameters.scales_of(index)):
             return lower, upper  # Where a standard deviation can be zero, its correlations can be anything.
         if (index, level) not in self._known:
-            reach = normal_quantile(level)
-            self._known[index, level] = interval(self.profiler, index, estimate, stderr, lower, upper, reach)
+            walked = self._walked.get((index, level), (np.nan, np.nan))
+            columns = estimate, stderr, lower, upper
+            self._known[index, level] = interval(self.profiler, index, *columns, normal_quantile(level), walked)
         return self._known[index, level]
+
+    def _walk_together(self, indices: Sequence[int], level: float) -> None:
+        """Find the plain ends as one batch. An end at a limit, or one that is lost, is left to the tethered search."""
+        surface, columns = self.profiler.surface, np.array(self.columns)
+        wanted = np.isin(np.arange(columns.shape[1]), indices) & (columns[1] > 0) & ~self.is_integrated
+        if not wanted.any() or surface.rounded or self.fit._solution.is_on_kink:
+            return
+        surfaces = Surfaces.of(surface, self.profiler.top)
+        ends = likelihood_ends(surfaces, columns[:, None], wanted[None], normal_quantile(level), tolerance=1e-6)[0]
+        ends = np.where(ends == columns[2:].T, np.nan, ends)
+        self._walked |= {(int(index), level): tuple(ends[index]) for index in np.flatnonzero(wanted)}
 
     def drops(self, indices: Sequence[int], targets: np.ndarray) -> np.ndarray:
         """The joint profile of some parameters at each row of `targets`."""
@@ -65,7 +79,7 @@ class Profiles:
             at_zero = [self._without(scale, [indices[k] for k in others], row, widths) for row in rows]
             ceilings = np.minimum(ceilings, np.array(at_zero)[places.ravel()])
         centre = np.clip(self.columns[0][list(indices)], targets.min(0), targets.max(0))
-        return self.profiler.drops(indices, targets, centre, ceilings)
+        return self.profiler.drops(indices, targets, centre, ceilings, np.array(self.columns[2:])[:, list(indices)])
 
     def _without(self, scale: int, indices: list[int], targets: np.ndarray, widths: np.ndarray) -> float:
         """The drop where a standard deviation is zero, or infinity if that cannot be found."""
@@ -77,6 +91,7 @@ class Profiles:
         return point.drop + point.slopes[1:] @ (targets - point.values[1:]) if is_found else np.inf
 
     def intervals(self, indices: Sequence[int], level: float) -> np.ndarray:
+        self._walk_together(indices, level)
         ends = np.array([self.interval(index, level) for index in indices]).reshape(-1, 2)
         lacking = [k for k, pair in zip(indices, ends, strict=True) if np.isnan(pair).any() and self.moves(k)]
         if integrated := [self.names[k] for k in lacking if self.is_integrated[k]]:

@@ -13,7 +13,7 @@ from jaxmle.numerics.arrays import Array, take
 from jaxmle.policy import policy
 from jaxmle.running.pool import run_pooled
 from jaxmle.solver.climbing import EvaluateEach, climb, climb_each
-from jaxmle.solver.newton import Climb, Point, Run, Task, begin, finish
+from jaxmle.solver.newton import Climb, Evaluate, Point, Run, Task, begin, finish
 from jaxmle.solver.objective import Objective, PureObjective, has_cheap_curvature, has_dear_hessian
 from jaxmle.solver.secants import climb_by_secants
 from jaxmle.solver.shortcuts import (
@@ -105,6 +105,13 @@ class Runner:
 
         self._has_head_start = True
         return _map_tasks(move, tasks)
+
+    def slope(self) -> Evaluate | None:
+        """One dataset's exact value and gradient without its Hessian, or None unless that is much quicker."""
+        objective = self._member(0)
+        if has_cheap_curvature(objective):
+            return partial(objective.approximate, is_rough=False)
+        return objective.slope if has_dear_hessian(objective) else None
 
     def probe(self, tasks: Task) -> Climb:
         """Evaluate where the tasks start, with cheap curvature if a head start was worth taking."""

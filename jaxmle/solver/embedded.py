@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxmle.numerics.arrays import Array, put, take
+from jaxmle.numerics.arrays import Array, Flag, put, take
 from jaxmle.solver.climbing import climb, climb_each
 from jaxmle.solver.newton import Climb, Point, Run, Task, begin, finish
 from jaxmle.solver.verdict import Verdict, as_it_ended, is_doubtful, judge
@@ -38,7 +38,7 @@ def with_compiled_climb(evaluate: EvaluateAll, task: Task, kinked: bool, start: 
         skipped = task._replace(z=start, budget=np.full_like(task.budget, -1))
         return judge(lambda some: take(run(put(skipped, some.dataset, some)), some.dataset), task, kinked, start)
 
-    def if_plain(fit: Climb) -> tuple[Array, Verdict]:
+    def if_plain(fit: Climb) -> tuple[Flag, Verdict]:
         return ~is_doubtful(task, fit, kinked).any(), as_it_ended(fit)
 
     first = task._replace(z=start)

@@ -92,7 +92,7 @@ def judge(run: Run, task: Task, kinked: bool = False, head_start: Array | None =
             everyone = np.ones(z.shape[1:], bool)
             first = Restart(everyone, z, np.zeros(z.shape, bool), nothing.root, ~everyone)
             return _climb_from_restarts(run, task, kinked, as_it_ended(nothing), first, 0)
-        verdict = _judge_once(run, task, z, kinked)
+        verdict = judge_once(run, task, z, kinked)
         if not len(z) or not verdict.is_unsettled.any():
             return verdict
 
@@ -111,8 +111,9 @@ def _on_some(chosen: Array, verdict: Verdict, inputs: tuple, function: Callable[
     return put(verdict, which, function(*take(inputs, which)))
 
 
-def _judge_once(run: Run, task: Task, z: Array, kinked: bool) -> Verdict:
-    """Climb from `z`, and examine the end unless it is plainly a maximum."""
+@np.errstate(all="ignore")
+def judge_once(run: Run, task: Task, z: Array, kinked: bool) -> Verdict:
+    """Climb from `z`, and examine the end unless it is plainly a maximum. It does not start again after a failure."""
     fit = run(task._replace(z=z))
     doubtful = is_doubtful(task, fit, kinked)
     if is_traced(fit) and len(z):
@@ -144,7 +145,7 @@ def _climb_from_restarts(run: Run, task: Task, kinked: bool, verdict: Verdict, r
     def attempt(state: tuple[Verdict, Restart, Integer]) -> tuple[Verdict, Restart, Integer]:
         old, (is_open, z, weak, root, is_fresh), count = state
         xp, held = namespace(state), task.held | weak
-        new = _judge_once(run, task._replace(held=held, budget=xp.where(is_open, task.budget, -1)), z, kinked)
+        new = judge_once(run, task._replace(held=held, budget=xp.where(is_open, task.budget, -1)), z, kinked)
         root = xp.where(weak.any(0), whole_root(new.fit, held | (new.side != 0), root), new.fit.root)
         fit = new.fit._replace(root=root, steps=new.fit.steps + xp.maximum(old.fit.steps, 0))
         gain, tie = fit.point.value - old.fit.point.value, value_noise(task, old.fit)

@@ -17,7 +17,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmle.numerics.arrays import Array, Tree, pack
+from jaxmle.numerics.arrays import Array, Flag, Tree, pack
 
 # Tickets travel as floats, and float32 holds every whole number below this.
 MOST_TICKETS = 2**24
@@ -31,7 +31,7 @@ def steered(
     inputs: Any,
     first: Any,
     like: Tree,
-    shortcut: Callable[[Any], tuple[Array, Tree]] | None = None,
+    shortcut: Callable[[Any], tuple[Flag, Tree]] | None = None,
 ) -> Tree:
     """Under a trace, `procedure(function, inputs)`, whose result is shaped `like`.
 
