@@ -13,6 +13,7 @@ import numpy as np
 from jaxmle.numerics.arrays import Array
 from jaxmle.objective.directions import Directions, find_directions
 from jaxmle.policy import policy
+from jaxmle.tracing.flow_sources import with_flows
 from jaxmle.tracing.indexing import in_range
 from jaxmle.tracing.kinks import has_kink
 from jaxmle.tracing.program import Program
@@ -30,6 +31,15 @@ class Terms:
     program: Program
     spans: tuple[range, ...]
     is_rounded: bool = False
+    first_latent: int | None = None  # the coordinate from which on four derivatives are taken, for Laplace's method
+    pieces_given: int = 0  # the inputs after the spans that `given` made, which a caller may differentiate too
+
+    @property
+    def differentiable(self) -> Program:
+        """The program with a `Flow` for each loop that JAX's own derivatives would make slow."""
+        first = math.inf if self.first_latent is None else self.first_latent
+        latents = [k for k, span in enumerate(self.spans) if span.start >= first]
+        return with_flows(self.program, len(self.spans) + self.pieces_given, latents)
 
     @cached_property
     def moving(self) -> set[int]:
@@ -69,7 +79,7 @@ class Terms:
         order = sorted(range(len(self.spans)), key=lambda k: self.spans[k].start < count)
         spans = tuple(range(span.start - count, span.stop - count) for span in self.spans if span.start >= count)
         program = self.program.part([*order, *range(len(order), self.program.arity)], self.program.outputs)
-        return Terms(program, spans)
+        return Terms(program, spans, pieces_given=len(order) - len(spans))
 
     def pieces(self, z: Array) -> list[Array]:
         """The coordinates of each span, in the shape in which the program takes them."""
@@ -101,7 +111,7 @@ class SumPart(NamedTuple):
                 terms.program, inputs, [*terms.pieces(tail), *self.inputs], len(terms.spans), tail[-1]
             )
         else:
-            (output,) = terms.program.run(inputs, apply)
+            (output,) = terms.differentiable.run(inputs, apply)
         return self._checked(self._weigh(output).sum())
 
     def slope(self, z: Array) -> tuple[Array, Array]:

@@ -118,7 +118,8 @@ def _traced_joint(
     model: TracedModel, arguments: Arguments, mapped: Arguments | None
 ) -> tuple[Program, list[Array], list[Array], list[bool]]:
     """`_joint` for one dataset, then the arrays of the arguments, and whether each has an axis of datasets."""
-    if any(_loops_freely(t.program, t.moving) for t in (model.terms, model.penalty) if t):
+    model = replace(model, terms=replace(model.terms, first_latent=model.outer))
+    if any(_loops_freely(t.differentiable, t.moving) for t in (model.terms, model.penalty) if t):
         raise EntangledError("it has a while_loop, which JAX cannot differentiate in reverse as it can a scan")
     arrays, tree = jax.tree.flatten(arguments)
     flags = [False] * len(arrays) if mapped is None else jax.tree.leaves(mapped)

@@ -9,6 +9,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr
 
 from jaxmle.numerics.arrays import Array
+from jaxmle.tracing.flow_sources import with_flows
 from jaxmle.tracing.host.plan import HostPlan
 from jaxmle.tracing.host.translation import UnknownOperation, translate_program
 from jaxmle.tracing.kernel import Account, Kernel
@@ -36,6 +37,7 @@ class DensityKernel(Kernel):
 
     @double_precision()
     def __init__(self, program: Program, directions: int, wanted: Sequence[Index]) -> None:
+        program = with_flows(program, directions, range(directions))
         self._partials = Partials(program, [{k: np.ones(())} for k in range(directions)])
         self._slots = program.slots[: program.arity]
         self.name = "density"

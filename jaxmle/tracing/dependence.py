@@ -66,6 +66,8 @@ class Dependence:
         """Return the links of an operation's outputs from those of its inputs, and record which latents meet in it."""
         if op.is_effect or op.name == "after_effects":
             return [None if op.is_effect else links[0]]
+        if op.name == "flow":
+            return [self._flow(op, links)]
         if op.name == "scan":
             return self._scan(op, links)
         if op.facts.kind is OpKind.CALL:
@@ -175,6 +177,18 @@ class Dependence:
         body = body if isinstance(body, ClosedJaxpr) else ClosedJaxpr(body, ())
         return self._enter(op, body, links, self._arguments(op.bodies[0], op.inputs)).outputs
 
+    def _flow(self, op: Op, links: list[Links | None]) -> Links | None:
+        """Each element of a `Flow` rests on its own sources, which the first input lists."""
+        others = links[1 + len(op.params["flow"].variables) :]
+        if isinstance(links[0], EntangledError) or any(linked is not None for linked in others):
+            raise EntangledError("it passes them into a loop in a way that may couple any of them")
+        if links[0] is None:
+            return None
+        shape, result = (self.program.slots[k].shape for k in (op.inputs[0], op.outputs[0]))
+        linked = sets.stretch(*sets.collapse(links[0], shape, [len(shape) - 2]), result)
+        self._curve(op, [(linked, linked)])
+        return linked
+
     def _linear_solve(self, op: Op, links: list[Links | None]) -> list[Links | None]:
         lengths = op.params["const_lengths"]
         first = lengths.matvec + lengths.vecmat
@@ -186,7 +200,7 @@ class Dependence:
         cases = [self._enter(op, case, links[1:], self._arguments(body, op.inputs[1:])).outputs for case, body in pairs]
         if links[0] is not None:
             cases.append([_guarded(sets.stretch, links[0], (), self.program.slots[k].shape) for k in op.outputs])
-        return [_either(*results) for results in zip(*cases, strict=True)]
+        return [either(*results) for results in zip(*cases, strict=True)]
 
     def _while(self, op: Op, links: list[Links | None]) -> list[Links | None]:
         """The links of a while loop's carry after any number of iterations."""
@@ -195,7 +209,7 @@ class Dependence:
         def advance(carry: list[Links | None]) -> list[Links | None]:
             inputs = [*constants, *carry]
             outputs = self._enter(op, op.params["body_jaxpr"], inputs, [None] * len(inputs)).outputs
-            return list(map(_either, carry, outputs))
+            return list(map(either, carry, outputs))
 
         return _settle(advance, carry)
 
@@ -265,7 +279,7 @@ def _guarded(function: Callable[..., Links], links: Links | None, *arguments: An
     return function(links, *arguments) if sparse.issparse(links) else links
 
 
-def _either(*cases: Links | None) -> Links | None:
+def either(*cases: Links | None) -> Links | None:
     """The links of a value that may be any of the cases. It is entangled if one of them is."""
     return next((case for case in cases if isinstance(case, EntangledError)), None) or sets.union(cases)
 
@@ -296,7 +310,7 @@ def _delayed(start: Links | None, given: Links | None, order: np.ndarray) -> Lin
 
     before = np.full(len(order), -1)
     before[order[1:]] = order[:-1]
-    return _either(_guarded(shifted, start, np.where(before < 0, 0, -1)), _guarded(shifted, given, before))
+    return either(_guarded(shifted, start, np.where(before < 0, 0, -1)), _guarded(shifted, given, before))
 
 
 def _counters(scan: Op, body: Program, values: list[Array | None], carry: range) -> list[Array | None]:

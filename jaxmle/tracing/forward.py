@@ -28,6 +28,9 @@ def with_forward_odeint(closed: ClosedJaxpr) -> ClosedJaxpr:
             and equation.params["bwd"].debug_info.func_filename == ode.__file__
         ):
             return as_call(equation, _as_function(rewritten(body_of(equation.params), _with_steps_held)))
+        if equation.primitive.name == "jit" and equation.params["name"] == "diffeqsolve":
+            # A checkpoint keeps diffrax's solver and its many checks in one piece, which can become one `Flow`.
+            return as_call(equation, jax.checkpoint(_as_function(body_of(equation.params)), prevent_cse=False))
         return None
 
     return rewritten(closed, rule)

@@ -16,6 +16,7 @@ from jaxmle.numerics.arrays import Array
 from jaxmle.numerics.promotion import callers_promotion, standard_promotion
 from jaxmle.tracing.operations import OpKind
 from jaxmle.tracing.program import Op, Program, flatten, smooth
+from jaxmle.tracing.taylor import differentiated_for
 
 _STEEP_AT_ZERO = frozenset({"cbrt", "pow", "sqrt"})
 # These may have no slope where all their inputs are zero, as an angle or an entropy has none.
@@ -34,7 +35,8 @@ def has_powers(program: Program, sources: Iterable[int]) -> bool:
     A power of zero has finite derivatives for some exponents, so one point may not show that it is singular.
     """
     moving = program.downstream(sources)
-    return any(op.name == "pow" and op.inputs[0] in moving for op in program.ops)
+    powers = {op.outputs[0] for op in program.ops if op.name == "pow" and op.inputs[0] in moving}
+    return bool(powers and powers & differentiated_for(program, program.outputs))
 
 
 def without_singular_slopes(loglik: Callable[[Any, Any], Array], by_entry: bool = True) -> Callable[[Any, Any], Array]:

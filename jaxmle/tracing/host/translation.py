@@ -127,6 +127,7 @@ class _Translation:
             if op.name in _CONTROL:
                 function, work, calls = _CONTROL[op.name](op, self.program)
                 operations = sum(1 for body in op.bodies for _ in body.walk())
+                operations += op.params["flow"].operations if op.name == "flow" else 0
                 self.steps.append(HostStep(_unpacked(function, op), inputs, op.outputs, size, work, calls, operations))
                 return
             work = size if op.name in ("dynamic_slice", "gather") else max(map(math.prod, shapes))
@@ -244,10 +245,14 @@ def _hosted(op: Op, program: Program) -> tuple[Callable[..., Any], int, int]:
     return by_lane, 0, 100  # Compiling would save none of it.
 
 
+def _flow(op: Op, _: Program) -> tuple[Callable[..., Any], int, int]:
+    return partial(op.params["flow"].on_host, op.params["order"]), 0, 100  # It is compiled by itself, if that pays.
+
+
 def _call(op: Op, _: Program) -> tuple[Callable[..., Any], int, int]:
     body = translate(body_of(op.params))
     return body, body.work, body.calls
 
 
 _CONTROL = {"on_host": _hosted, "cond": _cond, "custom_linear_solve": _linear_solve, "scan": _scan, "while": _while}
-_CONTROL["custom_jvp_call"] = _call
+_CONTROL |= {"custom_jvp_call": _call, "flow": _flow}
