@@ -46,6 +46,7 @@ MODELS = {
     "ordinal": lambda d: glm("level ~ x + b + c", d, "ordinal"),
     "multinomial": lambda d: glm("level ~ x + b + c", d, "multinomial"),
     "lmm": lambda d: lmm("z ~ x + a + b + (1 | g)", d),
+    "weighted lmm": lambda d: lmm("z ~ x * b + C(g % 4) + (1 + x | g)", d, var_weights=1 + d["w"] ** 2),
     "glmm": lambda d: glmm("y ~ x + b + c + (1 | g)", d, "poisson"),
 }
 

@@ -15,7 +15,6 @@ from jaxmle.linalg.threads import blas_threads
 from jaxmle.numerics.coded import Coded, Part
 from jaxmle.numerics.linalg import qr_triangle
 from jaxmle.policy import policy
-from jaxmle.running.workers import in_threads
 
 # Small factors share one code, of up to so many joint levels. The table of two such codes still fits in the cache.
 _JOINT_LEVELS = 256
@@ -84,7 +83,7 @@ class CodingPlan:
         if encoding.has_intercept:
             shift[written] = numbers.mean(1) if centre is None else centre[written]
             numbers -= shift[written, None]
-        codes, scales, parts = [], list[np.ndarray](), []
+        codes, scales, parts = list[np.ndarray](), list[np.ndarray](), []
         for factors, members in self.groups:
             counts = [len(encoding.levels[factor]) for factor in factors]
             joint = np.zeros(nrows, np.min_scalar_type(math.prod(counts)))
@@ -125,10 +124,7 @@ class CodingPlan:
         """
         matrix, order, shift = self.columns(values, nrows, None)
         with blas_threads(len(order), False):
-            length = policy().counted_rows(len(order))
-            runs = (matrix[first : first + length] for first in range(0, nrows, length))
-            gram = sum(in_threads(lambda run: run.unrotated_cross(np.ones(len(run)), run), runs), np.zeros(())) / nrows
-            if (root := _root(gram, matrix)) is None:
+            if (root := _root(matrix.unrotated_gram() / nrows, matrix)) is None:
                 return None
             root, centre = root[:, np.argsort(order)], shift.copy()
             if self.encoding.has_intercept:

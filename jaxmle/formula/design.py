@@ -44,7 +44,7 @@ class Design:
     def is_missing(self) -> np.ndarray:
         """A mask of the rows that are NaN."""
         if not isinstance(self.columns, Coded):
-            return np.isnan(self.columns).any(axis=1)
+            return np.asarray(np.isnan(self.columns).any(axis=1))
         return np.zeros(len(self.columns), bool) if self.columns.missing is None else self.columns.missing
 
     @property

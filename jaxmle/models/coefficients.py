@@ -26,6 +26,8 @@ from jaxmle.results.wald import normal_quantile
 
 # For a term of more columns than this, with those that contain it, their covariance is not formed.
 MOST_TESTED = 2500
+# From so many on, that is also the quicker way.
+_MOST_PLAIN = 200
 # The reasons for which a test is left blank.
 _SPANNED = "the other terms span its columns"
 _SINGULAR = "its covariance is singular, as when a sandwich has too few clusters"
@@ -186,10 +188,16 @@ class Coefficients:
         count, others = sum(rows.shape[0] for rows in tested), sum(rows.shape[0] for rows in containing)
         if not count:
             return _blank(count, _SPANNED)
-        if count + others > MOST_TESTED and self.parameters.model.wide_blocks:
-            return self._test_of_large_term(
-                *(sparse.vstack([tested[0][:0], *rows], "csr") for rows in (tested, containing))
-            )
+        model = self.parameters.model
+        # Conjugate gradients give the same test far sooner, where all contrasts have the same degrees of freedom.
+        is_plain = not (model.fix or self.limits) and not (
+            isinstance(self.errors, WideErrors) and self.errors.is_satterthwaite and (model.effects or model.residual)
+        )
+        if model.wide_blocks and count + others > (min(_MOST_PLAIN, MOST_TESTED) if is_plain else MOST_TESTED):
+            stacks = (sparse.vstack([tested[0][:0], *rows], "csr") for rows in (tested, containing))
+            test = self._test_of_large_term(*stacks)
+            if count + others > MOST_TESTED or test["why_blank"] in ("", _SINGULAR):
+                return test
         stack = np.vstack([rows.toarray() if sparse.issparse(rows) else rows for rows in (*containing, *tested)])
         if self.parameters.is_held.any():  # A held column is an offset, so it is not tested, and not adjusted for.
             spanned = [

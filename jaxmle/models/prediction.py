@@ -21,6 +21,7 @@ from jaxmle.models.coefficients import t_quantile
 from jaxmle.models.errors import Fitted
 from jaxmle.models.rows import Combination, Request
 from jaxmle.numerics.arrays import Array
+from jaxmle.numerics.coded import dense
 from jaxmle.problem.messages import choose
 from jaxmle.regression.categories import Categorical
 from jaxmle.regression.response import FamilyResponse, Named
@@ -149,7 +150,9 @@ def _of_predictor(
     if interval is None:
         return undo(value)
     combination = request.combination(name)
-    margin = np.sqrt(combination._replace(coordinates=combination.coordinates - origin).variance(fitted))
+    if origin.any():
+        combination = combination._replace(coordinates=dense(combination.coordinates) - origin)
+    margin = np.sqrt(combination.variance(fitted))
     if name == "mean" and not model.is_linear:
         margin *= normal_quantile(level) * small_sample_factor(fitted, request, level, False)
     else:
@@ -184,9 +187,8 @@ def _linear(
                 else sparse.csr_array(predicted.effects - weights @ fitted_rows.effects)
             )
             value = predicted.value + weights @ (model.frame.response - fitted_rows.value)
-            predicted = Combination(
-                value, predicted.coordinates - weights @ fitted_rows.coordinates, effects, predicted.noise
-            )
+            coordinates = dense(predicted.coordinates) - weights @ dense(fitted_rows.coordinates)
+            predicted = Combination(value, coordinates, effects, predicted.noise)
         return predicted._replace(noise=predicted.noise + variance * is_new)
 
     if not fitted.maximum.converged:
@@ -271,7 +273,7 @@ def _general(
     values = request.values()
     estimate = function(values | {name: variance.value for name, variance in extra.items()})
     if interval is None or not fitted.maximum.converged:
-        return estimate, np.full((2, request.count), np.nan)
+        return estimate, np.broadcast_to(np.nan, (2, request.count))
     z_ends = normal_quantile(level) * np.array([[-1.0], [1.0]])
     factor = small_sample_factor(fitted, request, level, is_new)
     if not is_new and (response.mean_reads != ("mean",) or extra):

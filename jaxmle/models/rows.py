@@ -1,7 +1,7 @@
 """A fit's linear predictors on any rows, as combinations of its coordinates and its effects."""
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple, cast
 
@@ -10,6 +10,8 @@ from scipy import sparse
 
 from jaxmle.formula.predictor import GroupedPlaces, Predictor
 from jaxmle.models.errors import Fitted
+from jaxmle.numerics.coded import Coded, Matrix, dense
+from jaxmle.objective.rows import placed
 from jaxmle.regression.components import ModelPoint
 from jaxmle.regression.linear import LinearSolver
 from jaxmle.regression.specification import Specification, log_scale, residual_cells
@@ -25,12 +27,19 @@ class Combination(NamedTuple):
     """
 
     value: np.ndarray  # (rows,)
-    coordinates: np.ndarray  # (rows, coordinates)
+    coordinates: Matrix  # (rows, coordinates)
     effects: sparse.csr_array | None = None  # (rows, effects)
     noise: Any = 0.0  # its variance: one number, or one for each row
 
     def variance(self, fitted: Fitted) -> np.ndarray:
-        return fitted.variances(self.coordinates, self.effects) + self.noise
+        if not isinstance(self.coordinates, Coded):
+            return fitted.variances(self.coordinates, self.effects) + self.noise
+        total = np.zeros(len(self.value)) if self.effects is None else fitted.variances_given(self.effects)
+        for rows, loadings in self.coordinates.products(fitted.maximum.root):
+            if self.effects is not None:
+                loadings += self.effects[rows] @ fitted.effects_root
+            total[rows] += np.vecdot(loadings, loadings)
+        return total + self.noise
 
 
 @dataclass(frozen=True)
@@ -93,9 +102,10 @@ class Request:
 
     def combination(self, name: str, adds_groups: bool = False) -> Combination:
         """One predictor with its errors. With `adds_groups`, rows with no fitted effects get new ones' variance."""
-        coordinates = np.zeros((self.count, len(self.fitted.maximum.z)))
-        span = self.model.spans.coefficients[name]
-        coordinates[:, span.start : span.stop] = self.predictors[name].fixed.matrix
+        X, span, size = self.predictors[name].fixed.columns, self.model.spans.coefficients[name], self.model.spans.size
+        coordinates = (
+            replace(X, rotation=placed(X.rotation, span, size)) if isinstance(X, Coded) else placed(X, span, size)
+        )
         return Combination(self.value(name), coordinates, *self._effects(name, adds_groups))
 
     def group_variance(self, name: str) -> Any:
@@ -155,7 +165,7 @@ class Request:
         for k in range(estimate.size // self.count):
             terms = [(slopes[name][k], part) for name, part in parts.items()]
             effects = [sparse.diags_array(slope) @ part.effects for slope, part in terms if part.effects is not None]
-            coordinates: Any = sum(slope[:, None] * part.coordinates for slope, part in terms)
+            coordinates: Any = sum(slope[:, None] * dense(part.coordinates) for slope, part in terms)
             noise = sum(slope**2 * part.noise for slope, part in terms)
             columns.append(Combination(estimate, coordinates, sum(effects[1:], effects[0]) if effects else None, noise))
         return estimate, columns

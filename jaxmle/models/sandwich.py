@@ -154,9 +154,10 @@ def _summed_rows(solver: GeneralSolver, maximum: Solution) -> np.ndarray:
     """
     slopes, counts = solver.row_scores(maximum), solver.model.frame.columns.get("freq_weights", 1.0)
     pairs = list(combinations_with_replacement(range(len(solver.observed_rows.spans)), 2))
+    products: dict[tuple[int, ...], np.ndarray]
     products = {(a, b): slopes[a] * slopes[b] / counts for a, b in pairs if a in slopes and b in slopes}
     with blas_threads(len(maximum.z), False):
-        cross = solver.observed_rows.hessian(Derivatives(products, frozenset(pairs - products.keys())), len(maximum.z))
+        cross = solver.observed_rows.hessian(Derivatives(products, frozenset(pairs) - products.keys()), len(maximum.z))
     scale = np.sqrt(cross.diagonal() + (cross.diagonal() == 0))
     return score_rows(cross / scale / scale[:, None]) * scale
 

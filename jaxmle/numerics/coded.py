@@ -15,8 +15,11 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from scipy import sparse
 
+from jaxmle.linalg.threads import one_blas_thread
 from jaxmle.numerics.arrays import Array, aligned_empty
 from jaxmle.numerics.linalg import gram_of
+from jaxmle.policy import policy
+from jaxmle.running.workers import in_threads
 
 # Numbers in a block of rows that stays in the cache.
 _BLOCK = 2**16
@@ -113,10 +116,25 @@ class Coded:
                 block[self.missing[rows]] = np.nan
             yield rows, block
 
+    def scaled_rows(self, factors: np.ndarray) -> "Coded":
+        """The matrix with each row multiplied by its factor."""
+        parts = tuple(
+            part._replace(scale=len(self.values) if part.scale is None else part.scale) for part in self.parts
+        )
+        values = (*(values * factors for values in self.values), factors)
+        return replace(self, numbers=self.numbers * factors, values=values, parts=parts)
+
     def sums_by(self, groups: np.ndarray, count: int, weights: np.ndarray) -> np.ndarray:
         """The weighted sum of the rows in each of `count` groups, in shape (count, columns)."""
         groups = groups.astype(np.intp, copy=False)
         return np.hstack(self._sums_by(groups, count, weights, self.parts)) @ self.rotation
+
+    def unrotated_gram(self) -> np.ndarray:
+        """X'X for the columns before their rotation, summed over runs of rows in parallel threads."""
+        length = policy().counted_rows(len(self.rotation))
+        runs = (self[first : first + length] for first in range(0, len(self), length))
+        with one_blas_thread():
+            return sum(in_threads(lambda run: run.unrotated_cross(np.ones(len(run)), run), runs), np.zeros(()))
 
     def cross(self, weights: np.ndarray, other: "Coded") -> np.ndarray:
         """X'WY, for this matrix X, the diagonal W of the `weights`, and the `other` matrix Y."""
@@ -198,7 +216,7 @@ def weighted_cross(left: Matrix, weights: Array, right: Matrix) -> Array:
 def mean_square(matrix: Matrix) -> np.ndarray:
     """X'X over the number of rows, on the host."""
     if isinstance(matrix, Coded):
-        return matrix.cross(np.ones(len(matrix)), matrix) / len(matrix)
+        return matrix.rotation.T @ matrix.unrotated_gram() @ matrix.rotation / len(matrix)
     return gram_of(matrix) / len(matrix)
 
 

@@ -112,6 +112,8 @@ def gram_of(columns: np.ndarray) -> np.ndarray:
 
     BLAS is slow at the symmetric product of a few long columns, and quick at a general one that fits in the cache.
     """
+    if columns.shape[1] > 32:
+        return columns.T @ columns
     blocks = np.array_split(columns, 1 + len(columns) // 4096)
     return sum((block.T @ block.copy() for block in blocks), np.zeros(()))
 

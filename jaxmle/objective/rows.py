@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jaxmle.linalg.indexing import add_at
-from jaxmle.numerics.arrays import Array, namespace, pytree
+from jaxmle.numerics.arrays import Array, is_traced, namespace, pytree
 from jaxmle.numerics.coded import Coded, Matrix, dense, weighted_cross
 from jaxmle.objective.derivatives import Derivatives, MissingDerivativeError
 from jaxmle.policy import policy
@@ -60,6 +60,13 @@ class Rows:
         computed = evaluate(etas, [places[index] for index in wanted])
         return Derivatives(dict(zip(wanted, computed, strict=True)), zeros)
 
+    def first_derivatives(self, etas: Sequence[Array]) -> Derivatives:
+        """The value and the first derivatives in each row, for a climb that at other points takes all of them."""
+        evaluate, places, zeros = self._kernel
+        wanted = [index for index in places if len(index) < 2]
+        computed = evaluate(etas, [places[index] for index in wanted], list(places.values()))
+        return Derivatives(dict(zip(wanted, computed, strict=True)), zeros)
+
     def scores(self, z: np.ndarray) -> dict[int, np.ndarray]:
         """Each row's slope in each direction at the coordinates `z`. It is taken once, so compiling seldom pays."""
         kernel = derivatives_of(self.program, len(self.spans), self.higher)
@@ -85,7 +92,8 @@ class Rows:
     @property
     def run_length(self) -> int:
         """The number of rows whose designs stay in the cache."""
-        return policy().counted_rows(self.width) if self.is_coded else policy().run_rows(self.width)
+        stored = sum({k if X is None else id(X): len(self.spans[k]) for k, X in enumerate(self.designs)}.values())
+        return policy().counted_rows(stored) if self.is_coded else policy().run_rows(stored)
 
     @property
     def is_coded(self) -> bool:
@@ -138,7 +146,9 @@ class Rows:
             return (weights @ left)[:, None] if right is None else weighted_cross(left, weights, right)
 
         directions = range(len(self.spans))
-        upper = {(a, b): block(a, b) for b in directions for a in range(b + 1)}
+        pairs = [(a, b) for b in directions for a in range(b + 1)]
+        upper = self._shared_blocks(by_row, pairs)
+        upper |= {pair: block(*pair) for pair in pairs if pair not in upper}
         xp = namespace(*upper.values())
         rows = [xp.concatenate([upper[a, b] if a <= b else upper[b, a].T for b in directions], 1) for a in directions]
         hessian, adds = xp.concatenate(rows), self._to_coordinates(size)
@@ -166,6 +176,24 @@ class Rows:
         taken = {key: X[rows] for key, X in {id(X): X for X in self.designs if X is not None}.items()}
         designs = [taken.get(id(X)) for X in self.designs]
         return Rows(self.program, self.spans, count, designs, offsets, columns, self.shared, self.higher)
+
+    def _shared_blocks(self, by_row: Derivatives, pairs: list[tuple[int, int]]) -> dict[tuple[int, int], Array]:
+        """The blocks X'WX among the predictors that share the first one's design, as a multinomial's do.
+
+        If the blocks outnumber the pairs in a column of X'X, it is quicker to multiply X's columns by one another once,
+        and then all the weights by those products. Otherwise, or off the host, the result is empty.
+        """
+        X = self.designs[0]
+        shared = [
+            (a, b) for a, b in pairs if self.designs[a] is X is self.designs[b] and by_row.get((a, b)) is not None
+        ]
+        if not isinstance(X, np.ndarray) or len(shared) <= X.shape[1] / 2 + 1 or is_traced(*by_row.values()):
+            return {}
+        columns, weights = np.ascontiguousarray(X.T), np.stack([by_row[pair] for pair in shared])
+        blocks = np.empty((len(shared), len(columns), len(columns)))
+        for k, column in enumerate(columns):
+            blocks[:, k, k:] = blocks[:, k:, k] = weights @ (columns[k:] * column).T
+        return dict(zip(shared, blocks, strict=True))
 
     def _to_coordinates(self, size: int) -> np.ndarray | None:
         """The matrix that adds up the spans, laid end to end, unless they read each coordinate once and in order."""

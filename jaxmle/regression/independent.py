@@ -57,10 +57,10 @@ class Independent:
 
 def totals(z: Array, rows: Rows, has_hessian: bool = True) -> tuple[Array, ...]:
     """The sum over the rows, its gradient, and its Hessian if that is asked for."""
-    derivatives = rows.derivatives(rows.predictors(z))
-    return (
-        rows.totals(derivatives, len(z)) if has_hessian else (derivatives[()].sum(), rows.gradient(derivatives, len(z)))
-    )
+    if has_hessian:
+        return rows.totals(rows.derivatives(rows.predictors(z)), len(z))
+    derivatives = rows.first_derivatives(rows.predictors(z))
+    return derivatives[()].sum(), rows.gradient(derivatives, len(z))
 
 
 def over_runs(z: np.ndarray, runs: Iterable[Rows], has_hessian: bool = True) -> list[np.ndarray]:

@@ -8,6 +8,8 @@ orthogonalization, done twice.
 import numpy as np
 from scipy import sparse
 
+from jaxmle.numerics.coded import Coded, Matrix
+
 # Within a level, a column is aliased if the earlier ones leave this small a share of its squared length.
 _ALIASED = 1e-24
 # If they leave this share in every level, R is accurate from Z'Z, and Q need not be formed.
@@ -34,9 +36,13 @@ class LevelQR:
             self._by_gram_schmidt()
         self.rank = np.count_nonzero(np.einsum("aja->aj", self.triangle))
 
-    def coordinates(self, others: np.ndarray) -> np.ndarray:
+    def coordinates(self, others: Matrix) -> np.ndarray:
         """Q' times `others` (rows, m), in shape (width, levels, m)."""
-        products = by_level(self.spread, self.count, others)
+        if isinstance(others, Coded):
+            sums = [others.sums_by(self.codes, self.count, column) for column in self.columns]
+            products = np.reshape(sums, (len(self.columns), self.count, others.shape[1]))
+        else:
+            products = by_level(self.spread, self.count, others)
         for j in () if self.explicit else range(len(products)):
             for i in range(j):
                 products[j] -= self.triangle[i, :, j, None] * products[i]
@@ -111,7 +117,7 @@ class Rotation:
         self.count = self.rank = int(is_kept.sum())
         self.triangle = np.sqrt(values[is_kept])[None, :, None]
 
-    def coordinates(self, others: np.ndarray) -> np.ndarray:
+    def coordinates(self, others: Matrix) -> np.ndarray:
         return (self._vectors.T @ self._levels.coordinates(others)[0, self._seen])[None]
 
     def split(self, others: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from jaxmle.linalg.cholesky import Factor
+from jaxmle.numerics.coded import Coded, Matrix, dense
 from jaxmle.numerics.dual import Dual
 from jaxmle.policy import policy
 from jaxmle.regression.crossed import Crossed, Crossing
@@ -174,19 +175,24 @@ class LinearSolver:
 
     def row_scores(self, maximum: Solution) -> dict[int, np.ndarray]:
         """The log-likelihood's slope in each row's mean, at one fit: the inverse covariance times y - Xβ."""
-        return {0: self._weighted(self.solved(maximum).weighted[-1]) / self.variance(maximum)}
+        return {0: self._weighted(self.solved(maximum, has_design=False).weighted[-1]) / self.variance(maximum)}
 
     def variance(self, maximum: Solution) -> float:
         """Sigma² at one fit if the variances are relative to it, and otherwise 1."""
         return float(np.exp(2 * maximum.z[self._width])) if self.model.is_relative else 1.0
 
-    def solved(self, maximum: Solution) -> Solved:
-        """Henderson's equations at one fit, with its marginal residuals y - Xβ in place of the response."""
+    def solved(self, maximum: Solution, has_design: bool = True) -> Solved:
+        """Henderson's equations at one fit, with its marginal residuals y - Xβ in place of the response.
+
+        Unless `has_design`, they are solved for those residuals alone, and not for the columns of X.
+        """
         frame, z = self.model.frame, maximum.z[self._width + self.model.is_relative :]
         y = np.zeros(frame.nrows) if frame.response is None else self._centred(Responses(frame.response[None]))[:, 0]
-        y = y - frame.mean.fixed.matrix @ (maximum.z[: self._width] - (self._subspace.origin if self._subspace else 0))
+        y = y - frame.mean.fixed.columns @ (maximum.z[: self._width] - (self._subspace.origin if self._subspace else 0))
         assert maximum.axes is not None
-        equations = self._equations(np.vstack([self._fixed.T, self._weighted(y)]))
+        equations = self._equations(
+            np.vstack([self._fixed.T, self._weighted(y)]) if has_design else self._weighted(y)[None]
+        )
         return equations.solve(z, Prior.at(self.model.covariances, z, maximum.axes))
 
     def without_response(self) -> Reduced | Equations:
@@ -211,10 +217,10 @@ class LinearSolver:
         if self._is_reduced:
             return self._reduction.fronts.size + self._width**2
         if self._crossing:
-            return self._crossing.work + self._fixed.size // 4
+            return self._crossing.work + self._design.size // 4
         residual = self.model.residual
         entries = len(residual.precision.left) if residual else 0
-        return (self.system.work if self.system else 0) + entries + self._fixed.size // 4
+        return (self.system.work if self.system else 0) + entries + self._design.size // 4
 
     @cached_property
     def sampling(self) -> np.ndarray:
@@ -282,10 +288,18 @@ class LinearSolver:
         return 1.0 if self._row_scale is None else float(np.mean(self._row_scale**2) ** -0.5)
 
     @cached_property
+    def _design(self) -> Matrix:
+        """X (rows, estimated directions), with weighted rows. Its factors may be codes."""
+        matrix, space = self.model.frame.mean.fixed.for_products, self._subspace
+        if not isinstance(matrix, Coded):
+            return self._weighted((matrix @ space.directions if space else matrix).T).T
+        matrix = replace(matrix, rotation=matrix.rotation @ space.directions) if space else matrix
+        return matrix if self._row_scale is None else matrix.scaled_rows(self._row_scale)
+
+    @property
     def _fixed(self) -> np.ndarray:
-        """X (rows, estimated directions), with weighted rows."""
-        matrix = self.model.frame.mean.fixed.matrix
-        return self._weighted((matrix @ self._subspace.directions if self._subspace else matrix).T).T
+        """The `_design`, written out."""
+        return dense(self._design)
 
     @cached_property
     def _levels(self) -> list[LevelQR | Rotation]:
@@ -304,7 +318,7 @@ class LinearSolver:
         """The reduction by the factor with the most effects. Every source takes its start from it."""
         count = self.model.frame.nrows
         levels = self._levels or [LevelQR(np.zeros(count, np.int32), 1, np.zeros((0, count)))]
-        reduction = Reduction(self._fixed, max(levels, key=lambda factor: factor.rank))
+        reduction = Reduction(self._design, max(levels, key=lambda factor: factor.rank))
         typical = next((term.typical_variance for term, _ in self.model.unstructured), 1.0)
         reduction.fronts[:, : len(reduction.fronts)] *= np.sqrt(typical) / self._unit
         return reduction
@@ -368,7 +382,7 @@ class LinearSolver:
         """The responses less their offsets and the held part of the mean, in shape (rows, responses)."""
         y = np.asarray(responses.values)
         mean, space = self.model.frame.mean, self._subspace
-        for offset in (mean.offset, responses.offsets, space and mean.fixed.matrix @ space.origin):
+        for offset in (mean.offset, responses.offsets, space and mean.fixed.columns @ space.origin):
             y = y if offset is None else y - offset
         return y.T
 
@@ -418,7 +432,7 @@ class LinearSolver:
             source = Crossed(columns, self._crossing) if self._crossing else self._equations(columns)
             per_response = [columns]
         dof, reml = np.float64(self.dof), np.float64(bool(self.method.reml))
-        shape = self._fixed.shape[1], model.is_relative, self._crossing.size if self._crossing else 0
+        shape = self._design.shape[1], model.is_relative, self._crossing.size if self._crossing else 0
         explicit = self._has_coefficients, self._has_coefficients or self.restriction.is_absolute
         objective = Gaussian(source, model.covariances, reduced.shift, scale, dof, reml, *shape, *explicit)
         is_small = self.work < policy().most_traced_linear

@@ -19,6 +19,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxmle.numerics.arrays import Array, namespace, pytree
+from jaxmle.numerics.coded import Coded, Matrix
 from jaxmle.numerics.linalg import diagonal, gram_of, identity, inverse_root, matmul, transpose
 from jaxmle.regression.gaussian import GramExpansion
 from jaxmle.regression.levels import LevelQR, Rotation
@@ -93,13 +94,19 @@ class Reduction:
     the cross-product of what Q leaves of X, without the directions in which X does not vary within levels.
     """
 
-    def __init__(self, fixed: np.ndarray, levels: LevelQR | Rotation) -> None:
-        self.fixed, self.levels, self.gram = fixed, levels, gram_of(fixed)
+    def __init__(self, fixed: Matrix, levels: LevelQR | Rotation) -> None:
+        self.fixed, self.levels = fixed, levels
+        if isinstance(fixed, Coded):  # Counting rounds in proportion to the columns' sizes before they are rotated.
+            unrotated, rotation = fixed.unrotated_gram(), fixed.rotation
+            self.gram = rotation.T @ unrotated @ rotation
+            sizes = self.gram + rotation.T * (unrotated.diagonal() / 100) @ rotation
+        else:
+            self.gram = sizes = gram_of(fixed)
         explained = levels.coordinates(fixed)
         self.fronts = np.concatenate([levels.triangle.mT, explained.mT], 1)
         explained = explained.reshape(len(explained) * levels.count, fixed.shape[1])
         values, vectors = np.linalg.eigh(self.gram - explained.T @ explained)
-        varies = values > _CONSTANT * np.einsum("ak,ab,bk->k", vectors, self.gram, vectors)
+        varies = values > _CONSTANT * (sizes @ vectors * vectors).sum(0)
         self.within_values, self.within_vectors = values[varies], vectors[:, varies]
 
     def responses(self, y: np.ndarray) -> ReducedResponses:

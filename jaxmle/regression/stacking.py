@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from jaxmle.numerics.arrays import namespace
+from jaxmle.numerics.coded import dense
 from jaxmle.objective.derivatives import Derivatives
 from jaxmle.objective.rows import Rows
 from jaxmle.tracing.partials import Index
@@ -31,7 +32,7 @@ class StackedRows:
         for span, X, offset in zip(rows.spans, rows.designs, rows.offsets, strict=True):
             eta = z[:, span.start : span.stop]
             if X is not None:
-                eta = eta @ X.T if X.ndim == 2 else np.einsum("mk,mnk->mn", eta, X)
+                eta = eta @ X.T if X.ndim == 2 else np.einsum("mk,mnk->mn", eta, dense(X))
             etas.append(eta if offset is None else eta + offset)
         return etas
 

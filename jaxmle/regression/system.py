@@ -31,7 +31,7 @@ from jaxmle.linalg.iterative import IterativePlan, Probed
 from jaxmle.linalg.plan import Plan
 from jaxmle.linalg.symbolic import TooLargeError, analyse
 from jaxmle.numerics.arrays import Array, is_traced, namespace, pytree
-from jaxmle.numerics.coded import Coded, Matrix
+from jaxmle.numerics.coded import Coded, Matrix, weighted_cross
 from jaxmle.numerics.dual import Dual, joined, linear
 from jaxmle.objective.rows import consecutive, summed
 from jaxmle.regression.stiffness import STIFF, LongAxes
@@ -161,8 +161,8 @@ class Dense:
             return rows @ self.left.T
         return (self.left * rows[..., None, :] @ self.right.T).reshape(*rows.shape[:-1], -1)
 
-    def scatter_design(self, weights: Array, design: Array) -> Array:
-        return self.left @ (weights[:, None] * design)
+    def scatter_design(self, weights: Array, design: Matrix) -> Array:
+        return weighted_cross(self.left.T, weights, design)
 
 
 @pytree("shapes", "pairs", "integrated")
@@ -225,7 +225,7 @@ class System:
             [linear(z_map.scatter, rows[shape[0]]) for shape, z_map in zip(self.shapes, self.maps, strict=True)]
         )
 
-    def from_design(self, weights: Mapping[int, Array | None], design: Array | None) -> Array:
+    def from_design(self, weights: Mapping[int, Array | None], design: Matrix | None) -> Array:
         """Z'WX, with the weights of each direction, or None for zeros. No design is a column of ones."""
 
         def of_block(z_map: Indexed | Dense, rows: Array | None, size: int) -> Array:

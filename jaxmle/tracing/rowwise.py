@@ -48,8 +48,11 @@ class Rowwise:
         self._allowance: Allowance | None = None
         self._prepared: dict[int, list[np.ndarray]] = {}
 
-    def __call__(self, moving: Sequence[Array], outputs: Sequence[int]) -> list[Array]:
-        """Return the results numbered `outputs`, with the rows last. Each of `moving` has shape (count,) or (1,)."""
+    def __call__(self, moving: Sequence[Array], outputs: Sequence[int], among: Sequence[int] = ()) -> list[Array]:
+        """Return the results numbered `outputs`, with the rows last. Each of `moving` has shape (count,) or (1,).
+
+        If they are `among` more that another call wants, one compiled program serves both calls.
+        """
         if is_traced(moving, self._columns, self._shared):
             return self._stretched(_across_rows(self._kernel, self._axes, tuple(outputs)), moving)
         if self._allowance is None:
@@ -61,7 +64,8 @@ class Rowwise:
             if (results := self._allowance.run(plan, self._count, partial(self._in_numpy, plan, moving))) is not None:
                 return results
         with double_precision():
-            return list(map(np.asarray, self._stretched(_executable(self._kernel, self._axes, tuple(outputs)), moving)))
+            computed = self._stretched(_executable(self._kernel, self._axes, every := tuple(among or outputs)), moving)
+            return [np.asarray(computed[every.index(k)]) for k in outputs]
 
     @property
     def _axes(self) -> tuple[int | None, ...]:
