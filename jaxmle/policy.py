@@ -116,6 +116,17 @@ class Policy:
         """The cost of compiling a program of so many operations. It runs in NumPy until `saving` adds up to this."""
         return self.program_cost + self.operation_cost * operations
 
+    def loop_compiling_cost(self, operations: int) -> int:
+        """The cost of compiling the Hessian of a program with a `scan`, which is some ten times as long."""
+        return self.compiling_cost(10 * operations)
+
+    def compiled_loop_cost(self, operations: int, coordinates: int, is_wide: bool) -> int:
+        """The cost of that Hessian once compiled, for so many operations on single numbers in all the steps.
+
+        It `is_wide` if series run side by side, and so share the steps' overhead.
+        """
+        return DISPATCH + operations * (coordinates + 1) * min(coordinates + 1, 8) * (1 if is_wide else 2)
+
     def saving(self, cost: int) -> int:
         """What a compiled call saves, where NumPy's costs so much."""
         return max(0, int(cost * SAVED_SHARE) - DISPATCH)
