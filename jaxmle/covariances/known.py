@@ -100,6 +100,8 @@ def _labels(option: str, given: Any, count: int) -> pd.Index:
 
 def _read_table(option: str, table: Any) -> Known:
     """From a square DataFrame, whose columns may be in another order than its rows."""
+    if isinstance(table, Known):  # Another model of the same levels has read it.
+        return table
     if not isinstance(table, pd.DataFrame):
         raise TypeError(f"{option} must be labelled by level: pass pandas.DataFrame(K, index=levels, columns=levels).")
     if table.shape[0] != table.shape[1]:

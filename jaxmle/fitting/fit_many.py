@@ -71,7 +71,7 @@ def fit_many(
         from jaxmle.models.handwritten import fit_groups  # A fit without formulas should not wait for pandas.
 
         options |= {"freq_weights": freq_weights, "fix": fix, "max_steps": max_steps}
-        return fit_groups(loglik, init, data, by, starts, **options)
+        return fit_groups(loglik, init, data, by, starts, batch_size, **options)
     if fix is not None:
         given, options["reml"] = init, (reml := still_integrated(reml, fix))
         init = (lambda dataset: with_held(given(dataset), fix)) if callable(given) else with_held(given, fix)

@@ -26,8 +26,8 @@ class ResponseMatrix(NamedTuple):
 
 def read_responses(frame: ModelFrame, Y: Any, offset: Any) -> ResponseMatrix:
     """Read `Y`, which has a row per response. `offset` is None, a number, one row for all, or shaped like `Y`."""
-    table = _as_table(Y, "Y")
-    order = _order_by_name(frame, table.columns, "Y")
+    table = as_table(Y, "Y")
+    order = order_by_name(frame, table.columns, "Y")
     values, labels = _kept_columns(frame, table, order, "Y"), table.index
     labels = labels.rename(None) if labels.name == _UNNAMED else labels
     if offset is None:
@@ -36,11 +36,11 @@ def read_responses(frame: ModelFrame, Y: Any, offset: Any) -> ResponseMatrix:
     if np.ndim(offset) < 2:
         row = read_column("offset", np.full(frame.nrows, offset) if np.ndim(offset) == 0 else offset).numbers()
         is_constant, names = np.ndim(offset) == 0, index_of(offset)
-        offset = _as_table(row[None], "offset")
+        offset = as_table(row[None], "offset")
         offset = offset if names is None else offset.set_axis(names, axis=1)
     else:
-        is_constant, offset = False, _as_table(offset, "offset")
-    offset_order = _order_by_name(frame, offset.columns, "offset")
+        is_constant, offset = False, as_table(offset, "offset")
+    offset_order = order_by_name(frame, offset.columns, "offset")
     if offset_order is None and not is_constant and order is not None and (np.diff(order) < 0).any():
         raise ValueError(
             "The columns of Y name the data's rows in another order, so it is unclear which order offset follows. "
@@ -57,7 +57,7 @@ def read_responses(frame: ModelFrame, Y: Any, offset: Any) -> ResponseMatrix:
     return ResponseMatrix(frame.with_response(None, None), values, labels, offsets if rows is None else offsets[rows])
 
 
-def _as_table(values: Any, name: str) -> pd.DataFrame:
+def as_table(values: Any, name: str) -> pd.DataFrame:
     """A table or matrix of numbers as a DataFrame. The axes of an array are marked as having no names."""
     if not isinstance(values, pd.DataFrame) and is_table(values):
         values = pd.DataFrame({header: read_column(header, values[header]).values for header in column_names(values)})
@@ -73,7 +73,7 @@ def _as_table(values: Any, name: str) -> pd.DataFrame:
     return values
 
 
-def _order_by_name(frame: ModelFrame, headers: pd.Index, name: str) -> np.ndarray | None:
+def order_by_name(frame: ModelFrame, headers: pd.Index, name: str) -> np.ndarray | None:
     """For each of the data's rows, its position among `headers`, or None if they go by position."""
     if frame.index is None or len(headers) not in (len(frame.kept), frame.nrows):
         return None

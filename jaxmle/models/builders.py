@@ -17,7 +17,9 @@ from jaxmle.formula.responses import read_responses
 from jaxmle.models.fit import fit_one, fit_responses
 from jaxmle.models.many_fits import RegressionFits
 from jaxmle.models.one_fit import RegressionFit
-from jaxmle.models.requirements import require_estimable, require_named, require_usable_response
+from jaxmle.models.requirements import BY_ROW, require_estimable, require_named, require_usable_response
+from jaxmle.models.separate_estimator import fit_variants
+from jaxmle.models.variants import ColumnVariants, GroupVariants, Variants
 from jaxmle.problem.options import require_flag
 from jaxmle.regression.categories import CATEGORICAL, Categorical
 from jaxmle.regression.first_order import require_optimizer
@@ -57,7 +59,7 @@ def lmm(
     kinds: Mapping[str, Kind] | None = None,
     **unknown: Any,
 ) -> "Model":
-    """Build a linear mixed model, to be fitted with `.fit()` or `.fit_many(Y)`.
+    """Build a linear mixed model, to be fitted with `.fit()` or `.fit_many()`.
 
     Args:
         formula: The response and the terms, such as `"y ~ x + (1 + x | g) + ar1(week | g)"`. Random terms are optional.
@@ -94,7 +96,7 @@ def glm(
     hurdle: str | None = None,
     **unknown: Any,
 ) -> "Model":
-    """Build a regression of independent rows, to be fitted with `.fit()` or `.fit_many(Y)`.
+    """Build a regression of independent rows, to be fitted with `.fit()` or `.fit_many()`.
 
     Args:
         formula: The response and the terms, such as `"y ~ x * group + offset(log(exposure))"` or `"Surv(time, event) ~
@@ -136,7 +138,7 @@ def glmm(
     kinds: Mapping[str, Kind] | None = None,
     **unknown: Any,
 ) -> "Model":
-    """Build a generalized linear mixed model, to be fitted with `.fit()` or `.fit_many(Y)`.
+    """Build a generalized linear mixed model, to be fitted with `.fit()` or `.fit_many()`.
 
     Any of its formulas may have random terms as in `lmm`, and at least one must.
 
@@ -205,8 +207,10 @@ class Model(Specification):
 
     def fit_many(
         self,
-        Y: Any,
+        Y: Any = None,
         *,
+        by: Any = None,
+        columns: Mapping[str, Any] | None = None,
         offset: Any = None,
         reml: bool | None = None,
         firth: bool = False,
@@ -218,16 +222,34 @@ class Model(Specification):
         max_steps: int = 1000,
         batch_size: int | None = None,
     ) -> RegressionFits:
-        """Fit each row of `Y` as the response. One that fails gets its status and NaN estimates.
+        """Fit the model to many responses, to each group of rows, or once for each version of a column.
+
+        Give one of `Y`, `by` and `columns`. A fit that fails gets its status and NaN estimates.
 
         Args:
             Y: A row per response, and a column per row of the data or per row kept. A table's index gives the labels.
-            offset: Added to the formula's offset: one row for all responses, or shaped like `Y`.
-            batch_size: The most responses in one block of work.
+            by: A column's name, a list of them, or one label per row. Each group gets the fit that it would get alone,
+                with its own levels, scales and knots.
+            columns: Maps a column's name to a matrix with a row per fit, which replaces that column wherever it is
+                used. It may hold small integers and be memory-mapped. A NaN drops its row from that fit alone.
+            offset: With `Y`, added to the formula's offset: one row for all responses, or shaped like `Y`.
+            batch_size: The most fits in one block of work.
 
         The other options are those of `fit`.
         """
         self.frame.require_rows()
+        if sum(given is not None for given in (Y, by, columns)) != 1:
+            raise ValueError("fit_many takes one of these: many responses Y, groups by=, or changing columns=.")
+        if Y is None:
+            if offset is not None:
+                raise ValueError("offset= goes with many responses Y. Here, write offset(...) in the formula.")
+            if self.frame.response is None:
+                raise ValueError(f"The formula {self.frame.formula!r} has no response. Add one, or call fit_many(Y).")
+            model, frame = self._holding(fix), self.frame
+            method = model._method(reml, firth, quadrature, max_steps, penalty, starts, optimizer)
+            if by is None:
+                return fit_variants(model, method, ColumnVariants.read(columns, frame), batch_size)
+            return fit_variants(model, method, GroupVariants.read(by, frame.table.whole, len(frame.kept)), batch_size)
         if "upper" in self.frame.columns:
             raise ValueError("fit_many takes one number for each row, so it cannot censor. Fit each response alone.")
         frame, Y, labels, offsets = read_responses(self.frame, Y, offset)
@@ -263,6 +285,14 @@ class Model(Specification):
             optimizer=method.optimizer,
             max_steps=method.max_steps,
         )
+
+    def on_variant(self, variants: Variants, member: int, method: Method, table: Any = None) -> tuple["Model", Method]:
+        """The model built again for one of the `variants`, or for a stand-in `table`, and the options of its fit."""
+        options = dict(self.options)
+        options |= {name: variants.by_row(options[name], member) for name in BY_ROW if name in options}
+        options |= {"known_cov": self.known, "known_precision": None} if self.known else {}
+        model = options.pop("builder")(data=variants.table(member) if table is None else table, **options)
+        return model._holding(self.fix), method
 
     def __repr__(self) -> str:
         family = "" if self.is_linear else f"{self.response.name}, {self.response.link.name} link, "

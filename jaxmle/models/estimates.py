@@ -1,6 +1,6 @@
 """From a regression's solution to the estimates and standard errors of the parameters that it reports."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -61,10 +61,13 @@ def estimates_of(parameters: Parameters, maximum: Solution, nobs: Any) -> Estima
     return Estimates(values, stderr, lower, upper, None, nobs)
 
 
-def parameter_map(parameters: Parameters, reml: Collection[str]) -> ParameterMap:
-    """The names and layout of the reported parameters. `reml` names the predictors that are integrated out."""
+def parameter_map(parameters: Parameters, reml: Collection[str], components: Sequence[Component] = ()) -> ParameterMap:
+    """The names and layout of the reported parameters. `reml` names the predictors that are integrated out.
+
+    Any `components` replace the model's, for fits that have further levels among them.
+    """
     model = parameters.model
-    components = parameters.catalogue
+    components = list(components or parameters.catalogue)
     unprofiled = set[str]()  # The coefficients that are found with the effects.
     for predictor, (names, rows) in parameters.coefficients.items():
         if predictor in reml:

@@ -15,7 +15,7 @@ import pandas as pd
 
 from jaxmle.covariances.kinds import Kind
 from jaxmle.inference.columns import NOT_READ, TRANSFORMED
-from jaxmle.inference.ends import Surfaces, Work
+from jaxmle.inference.ends import Work
 from jaxmle.inference.latents import NormalApproximation, side_by_side
 from jaxmle.inference.profile import Surface
 from jaxmle.inference.record import DataIdentity
@@ -28,7 +28,6 @@ from jaxmle.models.identity import identity_of, reads_all, transforms_differentl
 from jaxmle.models.many_fits import RegressionFits
 from jaxmle.models.nesting import why_not_nested
 from jaxmle.models.one_fit import RegressionFit
-from jaxmle.models.resampling import solve_each
 from jaxmle.models.sandwich import independent_clusters, with_sandwich
 from jaxmle.models.surfaces import on_surfaces, surface
 from jaxmle.models.uncertainty import RegressionUncertainty
@@ -88,7 +87,6 @@ class RegressionEstimator(Estimator):
     model: Specification
     options: Method
     responses: Responses | None = None  # of many fits
-    groups: np.ndarray | None = None  # the rows of each of those, if they differ
     labels: Any = None
     nodes: int | None = None  # of the quadrature that was used; of many fits, their finest
     has_data: bool = True  # False for bootstrap replicates, whose resampled rows are not kept
@@ -103,11 +101,8 @@ class RegressionEstimator(Estimator):
         return estimator.result(solution, estimator.estimates(solution))
 
     def estimates(self, solution: Solution) -> Estimates:
-        frame = self.model.frame
-        counts = frame.columns.get("freq_weights", np.broadcast_to(1.0, frame.nrows))
-        nobs = frame.nobs if self.groups is None else np.array([counts[rows].sum() for rows in self.groups])
         with np.errstate(all="ignore"):
-            return estimates_of(self.named, solution, nobs)
+            return estimates_of(self.named, solution, self.model.frame.nobs)
 
     @property
     def rule(self) -> Method:
@@ -251,18 +246,8 @@ class RegressionEstimator(Estimator):
 
     def on_surfaces(self, solution: Solution, which: np.ndarray, work: Work) -> np.ndarray:
         self._require_data()
-        if self.groups is None:
-            solutions = rows_of(solution, which if solution.status.ndim else None)
-            return on_surfaces(self.solver, _some(self._all_responses, which), solutions, work)
-
-        def of_group(place: int) -> np.ndarray:
-            def alone(surfaces: Surfaces) -> np.ndarray:
-                return work(surfaces._replace(members=np.array([place])))
-
-            estimator, its_solution = self._of_some(solution, which[place])
-            return estimator.on_surfaces(its_solution, np.zeros(1, int), alone)
-
-        return np.concatenate(list(map(of_group, range(len(which)))))
+        solutions = rows_of(solution, which if solution.status.ndim else None)
+        return on_surfaces(self.solver, _some(self._all_responses, which), solutions, work)
 
     def with_sandwich(
         self, solution: Solution, estimates: Estimates, cluster: Any, is_robust: bool
@@ -321,18 +306,14 @@ class RegressionEstimator(Estimator):
         return self.responses or observed_response(self.model)
 
     def _of_some(self, solution: Solution, which: Any) -> tuple[Self, Solution]:
-        """The estimator and solution of some of many fits. A single one gets a model of just its response or rows."""
+        """The estimator and solution of some of many fits. A single one gets a model of just its response."""
         solution, responses = rows_of(solution, which), _some(self._all_responses, which)
-        groups = None if self.groups is None else self.groups[which]
         if solution.status.ndim:
-            return replace(self, responses=responses, groups=groups, labels=self.labels[which]), solution
-        if groups is None:
-            values = np.asarray(responses.values) if self.model.response.is_ready_made else None
-            model = self.model.with_frame(self.model.frame.with_response(values, responses.offsets))
-        else:
-            model = self.model.take(groups)
+            return replace(self, responses=responses, labels=self.labels[which]), solution
+        values = np.asarray(responses.values) if self.model.response.is_ready_made else None
+        model = self.model.with_frame(self.model.frame.with_response(values, responses.offsets))
         nodes = None if solution.nodes is None else int(solution.nodes)
-        alone = replace(self, model=model, responses=None, groups=None, labels=None, nodes=nodes)
+        alone = replace(self, model=model, responses=None, labels=None, nodes=nodes)
         return alone, solution if solution.converged else solution._replace(z=solution.z * np.nan)
 
     def _of_replicates(self, solutions: Solution, responses: Responses, has_data: bool) -> RegressionFits:
@@ -350,8 +331,6 @@ class RegressionEstimator(Estimator):
         if self.responses is None:
             return fit_one(self.model, options)._solution
         with double_precision(), quietly():
-            if self.groups is not None:
-                return solve_each(map(self.model.take, self.groups), len(self.groups), options)
             responses = self.responses._replace(values=np.asarray(self.responses.values))
             return solve_many(solver_of(self.model, options), responses)
 

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, Self
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,30 +17,29 @@ import pandas as pd
 
 from jaxmle.covariances.known import read_known
 from jaxmle.formula.frame import ModelFrame, model_frame
-from jaxmle.models.fit import RegressionEstimator, fit_one
+from jaxmle.models.fit import fit_one
 from jaxmle.models.many_fits import RegressionFits
 from jaxmle.models.one_fit import RegressionFit
-from jaxmle.models.predictor_options import flatten_init, read_method, start_from
+from jaxmle.models.predictor_options import flatten_init, read_further_starts, read_method, start_from
 from jaxmle.models.requirements import require_named
-from jaxmle.models.resampling import solve_each
+from jaxmle.models.separate_estimator import fit_variants
+from jaxmle.models.variants import GroupVariants, Variants
 from jaxmle.numerics.arrays import Array
 from jaxmle.objective.likelihood import Traced, trial_call
 from jaxmle.policy import policy, using_policy
 from jaxmle.problem import trees
 from jaxmle.problem.constraints import FormulaParameter, Parameter, Setting
 from jaxmle.problem.data import is_table, read_data
-from jaxmle.problem.datasets import read_groups
 from jaxmle.problem.holding import with_held
 from jaxmle.problem.parameters import Layout
 from jaxmle.regression.general import GeneralSolver
-from jaxmle.regression.maximum import Method, Responses, Start
-from jaxmle.regression.named import read_fix
+from jaxmle.regression.maximum import Method, Start
+from jaxmle.regression.named import listed_starts, read_fix
 from jaxmle.regression.response import Density, Named, Project, Response
 from jaxmle.regression.specification import Specification
 from jaxmle.regression.terms.build import read_kinds
 from jaxmle.regression.traced import TracedSolver
 from jaxmle.regression.whole_loglik import WholeLoglik, has_latents, simplex_gauge
-from jaxmle.results.fits import warn_of_failures
 from jaxmle.running.crosscheck import require_same_by_row
 from jaxmle.running.invalid import explain_invalid
 from jaxmle.running.problem import Problem, pose, with_separate_rows
@@ -106,15 +105,18 @@ class HandwrittenModel(Specification):
     """The specification of a hand-written likelihood, with the arguments that build it again for a refit."""
 
     arguments: Any = field(default=None)  # the likelihood, `init`, the data and the name of any weights
-    rows: np.ndarray | None = None  # of one dataset of `by=`, among the complete rows of those data
+    starts: Any = None  # the option of that name as it was given, which each group of `by=` reads for itself
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"arguments": None}
+        return super().__getstate__() | {"arguments": None, "starts": None}
 
-    def take(self, rows: np.ndarray, copies: np.ndarray | None = None) -> Self:
-        """Without `copies`, the rows are one dataset of `by=`."""
-        among_all = rows if self.rows is None else self.rows[rows]
-        return replace(super().take(rows, copies), is_part=copies is None, rows=among_all if copies is None else None)
+    def on_variant(self, variants: Variants, member: int, method: Method) -> tuple["HandwrittenModel", Method]:
+        """The model built again for one of the `variants`, and the options of its fit."""
+        if self.arguments is None:
+            raise ValueError(_NO_LOGLIK)
+        loglik, init, _, weights = self.arguments
+        model = _holding(_specify(loglik, init, variants.table(member), variants.by_row(weights, member)), self.fix)
+        return model, method._replace(starts=read_further_starts(model, self.starts))
 
     def rebuild(self, fit: RegressionFit, data: Any, fix: Any) -> RegressionFit:
         """Carry out `fit.refit`, starting both from the old estimates and in the usual way."""
@@ -126,10 +128,7 @@ class HandwrittenModel(Specification):
         method = fit._estimator.options
         with double_precision():
             init, by_name = _with_fixed_leaves(init, fix, fit._estimates.values)
-            if data is None and self.rows is not None:
-                model = _specify(loglik, init, old_data, weights, checks_start=False).take(self.rows)
-            else:
-                model = _specify(loglik, init, old_data if data is None else data, weights)
+            model = _specify(loglik, init, old_data if data is None else data, weights)
             model = _holding(model, {**self.fix, **read_fix(model, by_name)})
             starts = [Start(start_from(model, {name: fit.coef for name in model.frame.predictors}, {})), None]
         # The coordinates of the further starts belong to the old model.
@@ -149,27 +148,18 @@ def fit_predictors(
 
 
 def fit_groups(
-    loglik: Callable[..., Array], init: Any, data: Any, by: Any, starts: Any, **options: Any
+    loglik: Callable[..., Array], init: Any, data: Any, by: Any, starts: Any, batch_size: int | None, **options: Any
 ) -> RegressionFits:
-    """`jaxmle.fit_many` with `by`, for an `init` that holds predictors.
-
-    The formulas learn their levels and scales from all the rows.
-    """
+    """`jaxmle.fit_many` with `by`, for an `init` that holds predictors. Each group has its own levels and scales."""
     if by is None:
         raise ValueError("With predictor(), fit_many takes one long table with by=.")
     with double_precision():
-        groups, (init, by_name) = read_groups(by, data), _with_fixed_leaves(init, options.pop("fix", None))
+        init, by_name = _with_fixed_leaves(init, options.pop("fix", None))
         model = _holding(_specify(loglik, init, data, options.pop("freq_weights"), False), by_name)
-        method = read_method(model, starts, **options)
-        places = np.where(model.frame.kept, np.cumsum(model.frame.kept) - 1, -1)
-        members = np.empty(len(groups.labels), object)
-        for k, rows in enumerate(np.split(places[groups.order], groups.firsts[1:])):
-            members[k] = rows[rows >= 0]
-            if not len(members[k]):
-                raise ValueError(f"The dataset {groups.labels[k]!r} has no complete row. Drop it.")
-        maxima = solve_each(map(model.take, members), len(members), method)
-    warn_of_failures(maxima.status)
-    return RegressionEstimator(model, method, Responses(np.zeros((len(members), 0))), members, groups.labels).at(maxima)
+        model = replace(model, starts=listed_starts(starts))
+        method = read_method(model, model.starts, **options)
+    table = data.copy(deep=False) if isinstance(data, pd.DataFrame) else data
+    return fit_variants(model, method, GroupVariants.read(by, table, len(model.frame.kept)), batch_size)
 
 
 def _with_fixed_leaves(init: Any, fix: Any, values: Sequence[Array] | None = None) -> tuple[Any, Any]:

@@ -50,9 +50,14 @@ def read_method(
         require_steps(max_steps),
         penalty,
         quadrature is None,
-        tuple(_read_start(model, start) for start in listed_starts(starts)),
+        read_further_starts(model, starts),
         optimizer,
     )
+
+
+def read_further_starts(model: Specification, starts: Any) -> tuple[Start, ...]:
+    """The option `starts`, in the coordinates of this model."""
+    return tuple(_read_start(model, start) for start in listed_starts(starts))
 
 
 def _read_start(model: Specification, start: Any) -> Start:

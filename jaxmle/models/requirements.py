@@ -10,10 +10,13 @@ from jaxmle.formula.frame import ModelFrame
 from jaxmle.regression.response import FamilyResponse
 from jaxmle.regression.specification import Specification
 
+# The options that may have a value for each row.
+BY_ROW = ("trials", "freq_weights", "var_weights", "known_variance")
+
 
 def require_named(options: Mapping[str, Any]) -> None:
     """Refuse to refit to other data if an option was an array by row. A named column comes along with the new rows."""
-    for name in ("trials", "freq_weights", "var_weights", "known_variance"):
+    for name in BY_ROW:
         if np.ndim(options.get(name, 0)):
             raise ValueError(
                 f"{name} was an array, which belongs to the old rows. To refit to other data, name a column."

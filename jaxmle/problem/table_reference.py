@@ -15,6 +15,7 @@ class TableReference:
 
     read: Callable[[str], Any] | None = None
     is_pickled: bool = False
+    data: Any = None  # the table itself
 
     @classmethod
     def of(cls, data: Any, column_of: Callable[[Any, str], Any]) -> "TableReference":
@@ -23,7 +24,14 @@ class TableReference:
             data = dict(data)
         elif hasattr(data, "iloc"):
             data = data.copy(deep=False)
-        return cls(lambda name: column_of(data, name))
+        return cls(lambda name: column_of(data, name), data=data)
+
+    @property
+    def whole(self) -> Any:
+        """The table, for building the model again on some of its rows or with other columns."""
+        if self.data is None:
+            raise ValueError("This needs the model's table, which a pickle does not keep. Build the model again.")
+        return self.data
 
     def column(self, name: str) -> Any:
         if self.read is None:

@@ -1,0 +1,202 @@
+"""Fit one formula to many variants of its table, each as if it were the only one.
+
+Whatever `batches` can share is fitted there. Any other variant gets a model of its own and the single fit, which is
+also what defines the answer.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Self
+
+import jax
+import numpy as np
+
+from jaxmle.inference.record import DataIdentity
+from jaxmle.models.batches import batched_jobs
+from jaxmle.models.estimates import parameter_map
+from jaxmle.models.fit import RegressionEstimator
+from jaxmle.models.pieces import Gathered, Piece, Readings
+from jaxmle.models.separate_fits import SeparateFits
+from jaxmle.models.variants import Variants, columns_read
+from jaxmle.numerics.arrays import Array
+from jaxmle.policy import policy
+from jaxmle.problem.messages import quietly, warn
+from jaxmle.problem.parameter_map import ParameterMap
+from jaxmle.progress import progress
+from jaxmle.regression.components import Component
+from jaxmle.regression.maximum import Method
+from jaxmle.regression.solve import solve_one, solver_of
+from jaxmle.regression.specification import Specification
+from jaxmle.results.estimates import Estimates
+from jaxmle.results.fits import warn_of_failures
+from jaxmle.results.uncertainty import Sandwich
+from jaxmle.running.workers import in_threads
+from jaxmle.solver.solution import Solution, rows_of
+from jaxmle.solver.status import INVALID
+from jaxmle.tracing.settings import double_precision
+
+
+def fit_variants(model: Specification, options: Method, variants: Variants, batch_size: int | None) -> SeparateFits:
+    """Fit `model` to each variant of its table. Those that fail keep their status, and a warning counts them."""
+    estimator = SeparateEstimator(model, options, labels=variants.labels, variants=variants, batch_size=batch_size)
+    fits = estimator.fit()
+    warn_of_failures(fits._solution.status)
+    if (refused := fits._estimator.first_refused) is not None:
+        warn(
+            f"The model cannot be built for the dataset {variants.labels[refused[0] :][:1].tolist()[0]!r}: {refused[1]}"
+        )
+    return fits
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class SeparateEstimator(RegressionEstimator):
+    """A regression with the `variants` of its table. `model` is of the whole table, and is not itself fitted."""
+
+    variants: Variants
+    batch_size: int | None = None
+    cluster: tuple[Any] | None = None  # the argument of `robust`, if the errors are a sandwich's
+    # The rest is known once the variants have been fitted.
+    components: list[Component] = field(default_factory=list)  # every parameter that any variant has
+    degrees: Mapping[str, np.ndarray] = field(default_factory=dict)  # of each predictor's t tests
+    kept: tuple[Piece, ...] | None = None  # all the pieces, unless they would take too much memory
+    first_refused: tuple[int, ValueError] | None = None
+
+    def fit(self) -> SeparateFits:
+        """Fit every variant. If the model can be built for none, the first reason is raised."""
+        gathered, kept, refused = Gathered(len(self.variants), self.named.catalogue), list[Piece](), []
+        room = policy().kept_bytes
+        for readings in self.each(Readings.of):
+            gathered.add(readings)
+            if not (piece := readings.piece).is_fitted:
+                refused.append((int(piece.members[0]), piece.result) if not refused else refused[0])
+            room -= _bytes_of(piece)
+            kept.append(piece)
+            if room < 0:
+                kept.clear()
+        if len(refused) == len(self.variants):
+            raise refused[0][1]
+        estimator = replace(
+            self,
+            components=[*gathered.components.values()],
+            degrees=gathered.degrees,
+            kept=tuple(kept) or None,
+            first_refused=refused[0] if refused else None,
+        )
+        solution = gathered.solution(estimator.parameters.count)
+        return SeparateFits(estimator, solution, gathered.estimates(), _sandwich=self.cluster and Sandwich.of(None))
+
+    def each(self, function: Callable[[Piece], Any], is_lacking: Callable[[Any], Any] | None = None) -> Iterator[Any]:
+        """Yield `function(piece)` for pieces that cover all the variants. Those that were not kept are fitted again.
+
+        `is_lacking` takes a batch, and marks the members for which `function` needs a whole fit with its rows.
+        """
+
+        def run(job: Callable[[], Iterable[Piece]]) -> tuple[int, list[Any]]:
+            with double_precision():
+                pieces = [part for piece in job() for part in self._split(piece, is_lacking)]
+                return sum(len(piece.members) for piece in pieces), list(map(function, pieces))
+
+        with progress(len(self.variants), " fits") as advance_bar, double_precision():
+            jobs, is_parallel = self._jobs(is_lacking)
+            for count, results in (in_threads if is_parallel else map)(run, jobs):
+                advance_bar(count)
+                yield from results
+
+    def alone(self, member: int) -> Piece:
+        """Build the model of one variant and fit it."""
+        members, variants = np.array([member]), self.variants
+        try:
+            with double_precision(), quietly():
+                model, options = self.model.on_variant(variants, member, self.options)  # type: ignore[attr-defined]
+                solver = solver_of(model, options)
+                fit = RegressionEstimator(model, options).at(rows_of(solve_one(solver), 0), solver)
+                if self.cluster and fit.converged:
+                    fit = fit.robust(variants.by_row(self.cluster[0], member))
+        except ValueError as error:
+            return Piece(members, error.with_traceback(None))
+        return Piece(members, _as_member(fit))
+
+    def member(self, position: int) -> Any:
+        """One variant's whole fit. If its model cannot be built, that is an invalid fit of the whole table's."""
+        piece = self._whole_fits.get(position) or self.alone(position)
+        if piece.is_fitted:
+            return piece.result
+        with double_precision(), quietly():
+            shaped = rows_of(solve_one(solver_of(self.model, self.options.by_rule(1)._replace(max_steps=0))), 0)
+            blank = jax.tree.map(lambda leaf: leaf * np.nan if leaf.dtype.kind == "f" else leaf, shaped)
+            solution = blank._replace(status=np.array(INVALID), axes=shaped.axes)
+            return _as_member(RegressionEstimator(self.model, self.options).at(solution))
+
+    @cached_property
+    def parameters(self) -> ParameterMap:
+        return parameter_map(self.named, self.options.reml, self.components)
+
+    def criterion_loglik(self, solution: Solution) -> Array:
+        return solution.objective
+
+    def result(self, solution: Solution, estimates: Estimates, **fields: Any) -> Any:
+        return SeparateFits(self, solution, estimates, **fields)
+
+    def take(self, solution: Solution, estimates: Estimates, which: Any) -> tuple[Self, Solution, Estimates]:
+        variants, positions = self.variants.take(which), np.arange(len(self.variants))[which].tolist()
+        kept = [self._whole_fits.get(position) for position in positions]
+        estimator = replace(
+            self,
+            variants=variants,
+            labels=variants.labels,
+            degrees=rows_of(dict(self.degrees), which),
+            kept=tuple(Piece(np.array([k]), piece.result) for k, piece in enumerate(kept) if piece)
+            if all(kept)
+            else None,
+        )
+        return estimator, *rows_of((solution, estimates), which)
+
+    def for_pickle(self, solution: Solution) -> tuple[Self, bool]:
+        estimator = super().for_pickle(solution)[0]
+        return replace(estimator, variants=self.variants.for_pickle(columns_read(self.model.frame))), False
+
+    @property
+    def identity(self) -> DataIdentity:
+        identity = super().identity
+        return identity._replace(arrays={**identity.arrays, **self.variants.marks})
+
+    def by_ml(self) -> Any:
+        return replace(self, options=self.options._replace(reml=()), kept=None).fit() if self.options.reml else None
+
+    @cached_property
+    def _whole_fits(self) -> dict[int, Piece]:
+        return {int(piece.members[0]): piece for piece in self.kept or () if not piece.is_batch}
+
+    def _jobs(self, is_lacking: Any) -> tuple[Iterable[Callable[[], Iterable[Piece]]], bool]:
+        """Functions that give pieces, and whether they are worth a thread each."""
+        if self.kept:
+            return (lambda piece=piece: [piece] for piece in self.kept), False  # type: ignore[misc]
+        if not self.cluster and (jobs := batched_jobs(self, self.variants, self.batch_size, self.alone)):
+            return jobs, True
+        # A small fit is mostly Python, which threads would only queue for.
+        is_long = self.variants.nrows > policy().run_numbers
+        return (lambda k=k: [self.alone(k)] for k in range(len(self.variants))), is_long  # type: ignore[misc]
+
+    def _split(self, piece: Piece, is_lacking: Callable[[Any], Any] | None) -> list[Piece]:
+        """The piece, with a whole fit in place of each member of a batch that `is_lacking`."""
+        if not (is_lacking and piece.is_batch):
+            return [piece]
+        lacks = np.broadcast_to(is_lacking(piece.result), len(piece.members))
+        rest = [] if lacks.all() else [Piece(piece.members[~lacks], piece.result[~lacks]) if lacks.any() else piece]
+        return [*rest, *map(self.alone, piece.members[lacks].tolist())]
+
+
+def _as_member(fit: Any) -> Any:
+    """A fit as one of many, whose estimates are NaN after a failure."""
+    solution = fit._solution if fit.converged else fit._solution._replace(z=fit._solution.z * np.nan)
+    return replace(fit, _solution=solution, _is_member=True)
+
+
+def _bytes_of(piece: Piece) -> int:
+    """About the memory that keeping a piece takes. A whole fit holds its rows several times over."""
+    if not piece.is_fitted:
+        return 1000
+    frame, arrays = piece.result.model.frame, jax.tree.leaves(piece.result._solution)
+    of_rows = 0 if piece.is_batch else 50_000 + 32 * frame.nrows * (piece.result.model.spans.size + 2)
+    return of_rows + 2 * sum(np.size(array) * 8 for array in arrays)
