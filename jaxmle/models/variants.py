@@ -96,7 +96,7 @@ class GroupVariants(Variants):
 
 @dataclass(frozen=True, eq=False)
 class ColumnVariants(Variants):
-    """The table with some columns replaced. Each of `matrices` has a row for each variant, and is never copied whole."""
+    """The table with some columns replaced. Each of `matrices` has a row for each variant, and is read in parts."""
 
     matrices: dict[str, Any]
     orders: dict[str, np.ndarray | None]  # where each row of the data stands in a matrix that names them
