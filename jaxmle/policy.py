@@ -92,6 +92,14 @@ class Policy:
     most_stored: int = 2**19  # numbers per array, up to which those directions share some thirty stored derivatives
     most_changes: int = 2**23  # numbers in the changes of all Hessian products, for the directions that go together
 
+    # Normal densities with a dense covariance.
+    fewest_normal_entries: int = 4  # in a hand-written one's vector, for its derivatives to be taken in closed form
+    most_normal_slopes: int = 2**24  # numbers in the slopes of its vectors, where they do not share a mean
+    fewest_for_average_information: int = 100  # entries, from which it climbs by that
+    fewest_dense_cells: int = 48  # of a field or a kinship, for a regression to work with their covariance itself
+    most_dense_cells: int = 6000  # in one block of that covariance
+    dense_products: float = 30  # how many times as much work the sparse equations take on a dense matrix of one size
+
     # A regression's algebra.
     most_density_directions: int = 30  # predictors and other numbers; a row's density has derivatives for each pair
     coded_design_work: float = 5e7  # rows times columns squared, past which a design's factors may stay as codes
@@ -134,6 +142,17 @@ class Policy:
     def regression_saving(self, numbers: int) -> int:
         """What compiling saves on one evaluation of a regression whose widest array has so many numbers."""
         return SAVED_PER_NUMBER * numbers if numbers <= self.most_compiled_numbers else 0
+
+    def prefers_dense_covariance(self, sizes: np.ndarray, cubes: float) -> bool:
+        """Whether a regression works with dense blocks of so many cells, and not with the sparse equations.
+
+        `cubes` adds up the cubes of the sides of the dense matrices in those equations. Every further block
+        costs as much in calls as one of 160 cells in arithmetic.
+        """
+        work = (sizes.astype(float) ** 3).sum() + 160**3 * (len(sizes) - 1)
+        return bool(
+            self.fewest_dense_cells <= sizes.max() <= self.most_dense_cells and work <= self.dense_products * cubes
+        )
 
     def traces(self, responses: int) -> bool:
         """Whether so many responses are fitted as one block, and not one after another."""

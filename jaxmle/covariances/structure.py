@@ -156,11 +156,16 @@ class Structure:
         entries = self.entries(self.cells, left, self.cells, right)
         return Precision(entries, tuple(sizes), counts, *(np.concatenate(part) for part in zip(*pairs, strict=True)))
 
+    @property
+    def dense_work(self) -> float:
+        """The sum of the cubes of the sides of the groups' matrices, or 0 if `precision` needs none of them."""
+        return 0.0 if self.kind.correlation is None or self._is_chain else float((self._sizes.astype(float) ** 3).sum())
+
     @cached_property
     def every_place(self) -> Cells:
         """One group with each place once, and no further scale."""
         count, scales = len(self.cells.places.points), self.cells.scales
-        self._require_dense(count)
+        self.require_dense(count)
         typical = None if scales is None else np.tile(scales.mean(0), (count, 1))
         return Cells(np.zeros(count, int), np.arange(count), self.cells.places, typical)
 
@@ -176,7 +181,7 @@ class Structure:
         Each pair counts as being of one group. The result is a function of the coordinates, with a row for each pair.
         """
         i, j, count = first.slots[left], second.slots[right], len(self.cells.places.points)
-        s, t = first.places.points[i], second.places.points[j]
+        s, t = first.places.points.take(i, 0), second.places.points.take(j, 0)
         if (self.kind.per == "pair" or self.kind.has_variances) and (new := np.r_[i, j] >= count).any():
             label = (first if new.argmax() < len(i) else second).places.labels[np.r_[i, j][new.argmax()]]
             raise ValueError(
@@ -346,7 +351,7 @@ class Structure:
             signs = 1.0 - np.r_[is_linked, 0] - np.r_[0, is_linked]
             yield order[signs != 0, None], signs[signs != 0]
         else:
-            self._require_dense(sizes.max())
+            self.require_dense(sizes.max())
             for size in np.unique(sizes[sizes > 0]):
                 yield order[(np.cumsum(sizes) - sizes)[sizes == size, None] + np.arange(size)], 1.0
 
@@ -434,7 +439,8 @@ class Structure:
         if not is_end.all():
             yield rows[~is_end], order[after[~is_end, None] + np.array([-1, 0])]
 
-    def _require_dense(self, count: int) -> None:
+    def require_dense(self, count: int) -> None:
+        """Refuse a dense matrix of more places than the limit."""
         if count > MOST_DENSE:
             raise ValueError(
                 f"{self.term.syntax.source} would need a dense matrix of {count:,} places, and the limit is "

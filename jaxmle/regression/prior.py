@@ -133,11 +133,13 @@ class Prior(NamedTuple):
     roots: Sequence[Varying]  # of every block
     precisions: Sequence[Varying]  # of the blocks whose part of Q is not the identity
     size: int  # of the coordinates
+    axes: Array  # as in `Aux`
 
     @classmethod
     def at(cls, covariances: Sequence[Covariance], z: Array, axes: Array) -> "Prior":
         pairs = [covariance.at(z, axes) for covariance in covariances]
-        return cls([root for root, _ in pairs], [precision for _, precision in pairs if precision is not None], len(z))
+        precisions = [precision for _, precision in pairs if precision is not None]
+        return cls([root for root, _ in pairs], precisions, len(z), axes)
 
     @property
     def logdet(self) -> Numeric:
