@@ -19,7 +19,7 @@ from functools import cached_property
 import numpy as np
 from scipy.linalg import lapack
 
-from jaxmle.linalg.cholesky import indefinite_inverse
+from jaxmle.linalg.cholesky import _indefinite_inverse
 
 # A symmetric matrix (n, n), a diagonal one by its diagonal (n,), or None for zeros.
 Symmetric = np.ndarray | None
@@ -35,7 +35,7 @@ class DenseNormal:
     def __init__(self, matrix: np.ndarray, slopes: Sequence[Symmetric], negative: int = 0, kept: bool = False) -> None:
         self.slopes, self._variances, self._root = slopes, matrix.diagonal().copy(), None
         if negative:
-            self.logdet, self.precision = indefinite_inverse(matrix, negative)
+            self.logdet, self.precision = _indefinite_inverse(matrix, negative)
             return
         if _compact(matrix).ndim == 1:  # As it is when a search has switched the field off.
             self.logdet, self.precision = np.log(self._variances).sum(), np.diag(1 / self._variances)
