@@ -46,13 +46,18 @@ class Surfaces(NamedTuple):
     def of(cls, surface: Surface, top: Array) -> "Surfaces":
         """A batch of one dataset."""
         batch = partial(jax.tree.map, lambda leaf: np.asarray(leaf)[..., None])
-
-        def at_each(evaluate: Evaluate, task: Task) -> Point:
-            points = [evaluate(*take((task.z, task.aux), k)) for k in range(len(task.budget))]
-            return jax.tree.map(lambda *leaves: np.stack(leaves, -1), *points)
-
-        evaluate, slope = partial(at_each, surface.evaluate), surface.slope and partial(at_each, surface.slope)
+        evaluate, slope = at_each(surface.evaluate), surface.slope and at_each(surface.slope)
         return cls(np.zeros(1, int), evaluate, batch(surface.task), batch(top), surface.quantities, [], True, slope)
+
+
+def at_each(evaluate: Evaluate) -> Callable[[Task], Point]:
+    """Turn the objective of one dataset into one for a batch of its tasks."""
+
+    def in_sequence(task: Task) -> Point:
+        points = [evaluate(*take((task.z, task.aux), k)) for k in range(len(task.budget))]
+        return jax.tree.map(lambda *leaves: np.stack(leaves, -1), *points)
+
+    return in_sequence
 
 
 Work = Callable[[Surfaces], np.ndarray]  # gives a row for each dataset

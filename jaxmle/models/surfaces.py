@@ -7,15 +7,18 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxmle.inference.ends import Surfaces, Work
+from jaxmle.inference.ends import Surfaces, Work, at_each
 from jaxmle.inference.profile import Surface
 from jaxmle.numerics.arrays import Array, namespace, take
+from jaxmle.policy import policy
 from jaxmle.regression.maximum import Responses
 from jaxmle.regression.parameters import Parameters
-from jaxmle.regression.restriction import Anchor, Restriction
+from jaxmle.regression.restriction import Anchor, Restricted, Restriction
+from jaxmle.regression.running import Objectives
 from jaxmle.regression.solve import Solver, observed_response, solver_of
 from jaxmle.running.blocks import in_blocks
-from jaxmle.solver.newton import Point, Task
+from jaxmle.solver.newton import Evaluate, Point, Task
+from jaxmle.solver.objective import has_cheap_curvature
 from jaxmle.solver.solution import Solution, rows_of
 
 _BLOCK_NUMBERS = 2**21
@@ -26,6 +29,7 @@ def surface(solver: Solver, maximum: Solution, refit: Callable[[np.ndarray, np.n
     restriction, parameters = solver.surface_restriction, Parameters(solver.model)
     objectives, task, top, given = _around(solver, observed_response(solver.model), rows_of(maximum, None))
     task, floor, given = take(task, 0), restriction.floor, rows_of(given, 0)
+    slope = _slope(solver, objectives)
     return Surface(
         partial(_scaled, objectives.member(0).evaluate, _unit(maximum)),
         task._replace(z=np.where(abs(task.z) < floor, 10 * floor, task.z)),
@@ -33,6 +37,7 @@ def surface(solver: Solver, maximum: Solution, refit: Callable[[np.ndarray, np.n
         lambda w: parameters.tabled(*_whole(restriction, w, *given)),
         lambda w: refit(*_whole(restriction, w, *given)),
         floor,
+        slope=slope and partial(_scaled, slope, _unit(maximum)),
     )
 
 
@@ -45,14 +50,15 @@ def on_surfaces(solver: Solver, responses: Responses, maxima: Solution, work: Wo
         block_maxima = rows_of(maxima, members)
         rule = solver if block_maxima.nodes is None else by_rule(int(block_maxima.nodes[0]))
         objectives, task, at_top, given = _around(rule, block_responses, block_maxima)
+        quantities = lambda *arrays: parameters.tabled(*_whole(rule.surface_restriction, *arrays))
+        if len(members) == 1:
+            evaluate, slope = at_each(objectives.member(0).evaluate), _slope(rule, objectives)
+            quick = slope and at_each(slope)
+            top = (quick or evaluate)(task._replace(z=at_top)).value
+            return work(Surfaces(members, evaluate, task, top, quantities, given, True, quick))
         run = objectives.runner(len(members), device)
         top = run(task._replace(z=at_top)).point.value
-
-        def evaluate(task: Task) -> Point:
-            return run(task).point
-
-        quantities = lambda *arrays: parameters.tabled(*_whole(rule.surface_restriction, *arrays))
-        return work(Surfaces(members, evaluate, task, top, quantities, given))
+        return work(Surfaces(members, lambda task: run(task).point, task, top, quantities, given))
 
     @cache
     def by_rule(nodes: int) -> Solver:
@@ -66,6 +72,14 @@ def on_surfaces(solver: Solver, responses: Responses, maxima: Solution, work: Wo
         alike = np.flatnonzero(nodes == rule_nodes)
         blocks += np.array_split(alike, min(len(alike), 1 + len(alike) * numbers // _BLOCK_NUMBERS))
     return in_blocks(((members, partial(block, members)) for members in blocks), count)
+
+
+def _slope(solver: Solver, objectives: Objectives) -> Evaluate | None:
+    """The first response's objective with cheap curvature, if it has that and is large enough to gain by it."""
+    objective = objectives.member(0)
+    unrestricted = objective.objective if isinstance(objective, Restricted) else objective
+    is_quicker = has_cheap_curvature(unrestricted) and solver.work > policy().linear_head_start
+    return partial(objective.approximate, is_rough=False) if is_quicker else None
 
 
 def _around(solver: Solver, responses: Responses, maxima: Solution) -> tuple[Any, Task, np.ndarray, list[np.ndarray]]:
