@@ -71,7 +71,7 @@ class CheckedSolver(GeneralSolver):
 
     def _solve(self, responses: Responses, capacity: int, device: Any, start: Start) -> Solution:
         maximum, modes = self.maximize(responses, capacity, device, start)
-        if (blocks := EffectBlocks.of(self.system, WIDEST_CHECKED)) is None:
+        if self.dense_blocks or (blocks := EffectBlocks.of(self.system, WIDEST_CHECKED)) is None:
             return maximum
         integration, laplace = _EffectIntegration(self, blocks, responses, device, start), WithModes.of(maximum, modes)
         return refined(integration, laplace, integration.is_due(laplace)).maximum

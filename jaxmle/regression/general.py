@@ -20,6 +20,8 @@ from jaxmle.objective.quadrature import MOST_POINTS
 from jaxmle.objective.rows import Derivatives, Rows
 from jaxmle.policy import policy
 from jaxmle.regression.blocks import EffectBlocks
+from jaxmle.regression.dense_covariance import DenseBlock, dense_blocks, dense_step_work
+from jaxmle.regression.dense_laplace import DenseLaplace
 from jaxmle.regression.false_maxima import without_false_maxima
 from jaxmle.regression.first_order import optimized
 from jaxmle.regression.general_start import coefficient_start, variance_start
@@ -67,6 +69,8 @@ class GeneralSolver:
 
     def solve(self, responses: Responses, capacity: int, device: Any, start: Start) -> Solution:
         """Fit up to `capacity` responses on a JAX `device`, from one start. The result's axis of responses is first."""
+        if self.dense_blocks:
+            return self._solve(responses, capacity, device, start)
         plan_width = self.system.plan.widest if self.system else 0
         widest = max(self.model.spans.size, widest_root(self.model.covariances), plan_width)
         # BLAS's idle threads would spin, on the cores that XLA needs.
@@ -82,7 +86,7 @@ class GeneralSolver:
         rows, per_response, is_valid = self.rows_for(responses)
         z, axes = coefficient_start(self.model, rows, responses) if start.z is None else start.z, start.axes
         budget = np.where(is_valid, self.method.max_steps, 0).astype(np.int32)
-        if axes is None and self.system:
+        if axes is None and (self.dense_blocks or self.system):
             z = self._without_effects(rows, per_response, started(model, z, None, start)[0], budget, capacity, device)
         if axes is None:
             z, axes = self._with_variances(
@@ -222,8 +226,17 @@ class GeneralSolver:
         return build_system(blocks, bool(self.method.reml), probes=self._probes) if blocks else None
 
     @cached_property
+    def dense_blocks(self) -> list[DenseBlock]:
+        """The blocks of the effects' covariance, if Laplace's method is to work with those and not with `system`."""
+        method, response = self.method, self.model.response
+        is_plain = method.quadrature == 1 and not (method.reml or response.is_kinked or response.is_traced_whole)
+        return dense_blocks(self.model) if is_plain and self.model.effects else []
+
+    @cached_property
     def work(self) -> int:
         """How many numbers one step goes through, as a measure of its cost."""
+        if self.dense_blocks:
+            return self.model.frame.nrows + dense_step_work(self.dense_blocks)
         return self.model.frame.nrows + (self.system.work if self.system else 0)
 
     @property
@@ -377,6 +390,9 @@ class GeneralSolver:
         The coefficients that REML integrates out become effects, measured from `lead` (responses, coefficients).
         """
         model, nodes = self.model, self.method.quadrature
+        if self.dense_blocks:
+            dense = DenseLaplace(rows, self.dense_blocks, model.effects[0].direction)
+            return Objectives(dense, per_response, self.work, can_be_traced=False)
         if self._integrated:
             places, first = np.argsort(self._order) - self._integrated, 0
             spans, designs, offsets = list(rows.spans), list(rows.designs), list(rows.offsets)
@@ -453,6 +469,8 @@ class GeneralSolver:
 
     def _kinks(self, rows: Rows, per_response: list[np.ndarray]) -> Kinks:
         """Where the objective has kinks. Corners can be rounded only if no value is held."""
+        if self.dense_blocks:  # Only a penalty can then have any.
+            return Kinks.of(False, None, None, self.penalties.program)
         of_first = Objectives(rows, per_response, 0).member(0)
         kinks = Kinks.of(self.model.response.is_kinked, of_first, self.system, self.penalties.program)
         return kinks if self.restriction.is_empty else kinks._replace(rows=None)
@@ -507,7 +525,8 @@ class GeneralSolver:
             is_kinked=is_kinked,
             settle_kinks=kinks.settle,
         )
-        is_plain = self.method.quadrature == 1 and not self._is_penalized and model.is_unstructured
+        is_plain = self.method.quadrature == 1 and not self._is_penalized
+        is_plain &= model.is_unstructured or bool(self.dense_blocks)
         if (
             near is None
             and is_plain

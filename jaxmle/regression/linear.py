@@ -17,6 +17,8 @@ from jaxmle.numerics.coded import Coded, Matrix, dense
 from jaxmle.numerics.dual import Dual
 from jaxmle.policy import policy
 from jaxmle.regression.crossed import Crossed, Crossing
+from jaxmle.regression.dense_covariance import DenseBlock, dense_blocks, dense_step_work, has_one_variance
+from jaxmle.regression.dense_linear import DenseEquations
 from jaxmle.regression.equations import Equations, Solved
 from jaxmle.regression.first_order import optimized
 from jaxmle.regression.gaussian import Gaussian, GramSource
@@ -80,7 +82,9 @@ class LinearSolver:
         task = restriction.task(objectives.objective, z, axes)._replace(budget=budget)
         near = optimized(self.method.optimizer, run, task)
         is_costly = self.work > policy().linear_head_start and not self._is_reduced and model.is_relative
-        if near is None and is_costly and model.effects and not objective.has_sigma and (ahead := run.head_start(task)):
+        is_costly &= bool(model.effects)
+        is_costly |= any(block.size >= policy().fewest_for_average_information for block in self._dense_blocks)
+        if near is None and is_costly and not objective.has_sigma and (ahead := run.head_start(task)):
             near = ahead.z
         outcome = restriction.lifted(Search(run, task, restriction.variances(self._variances(first)), near).finish())
 
@@ -216,6 +220,8 @@ class LinearSolver:
         """The numbers that one step goes through."""
         if self._is_reduced:
             return self._reduction.fronts.size + self._width**2
+        if self._dense_blocks:
+            return dense_step_work(self._dense_blocks)
         if self._crossing:
             return self._crossing.work + self._design.size // 4
         residual = self.model.residual
@@ -262,9 +268,13 @@ class LinearSolver:
         return len(model.terms) <= 1 and not model.residual and all(term.is_reducible for term in model.terms)
 
     @cached_property
+    def _dense_blocks(self) -> list[DenseBlock]:
+        return [] if self._is_reduced or self.method.is_approximate else dense_blocks(self.model)
+
+    @cached_property
     def _crossing(self) -> Crossing | None:
         is_plain = self.model.is_unstructured and not self.model.residual and not self.method.is_approximate
-        return Crossing.of(self._blocks) if is_plain and not self._is_reduced else None
+        return Crossing.of(self._blocks) if is_plain and not (self._is_reduced or self._dense_blocks) else None
 
     @cached_property
     def _blocks(self) -> list[DesignBlock]:
@@ -391,6 +401,13 @@ class LinearSolver:
         precision, size = (residual.precision, residual.size) if residual else (None, 0)
         return Equations(columns, self.system, self._gram, precision, size, self._fixed_factor)
 
+    def _dense_equations(self, columns: np.ndarray) -> DenseEquations:
+        model, log_scale = self.model, 0.0 if self.model.log_scale is None else self.model.log_scale
+        if model.residual and not has_one_variance(model.residual):
+            return DenseEquations(columns, self._dense_blocks, None, False)
+        weights = np.exp(np.zeros(model.frame.nrows) - 2 * log_scale)
+        return DenseEquations(columns, self._dense_blocks, weights, bool(model.residual))
+
     def _objectives_and_starts(self, y: np.ndarray) -> tuple[Objectives, np.ndarray, np.ndarray, np.ndarray]:
         """Set up the maximization for each column of `y` (rows, responses).
 
@@ -429,15 +446,18 @@ class LinearSolver:
         else:
             columns = np.empty((count, self._fixed.shape[1] + 1, len(y)))
             columns[:, :-1], columns[:, -1] = self._fixed.T, (reduced.residuals / scale).T
-            source = Crossed(columns, self._crossing) if self._crossing else self._equations(columns)
+            equations = self._dense_equations if self._dense_blocks else self._equations
+            source = Crossed(columns, self._crossing) if self._crossing else equations(columns)
             per_response = [columns]
         dof, reml = np.float64(self.dof), np.float64(bool(self.method.reml))
-        shape = self._design.shape[1], model.is_relative, self._crossing.size if self._crossing else 0
+        widest = max((block.size for block in self._dense_blocks), default=self._crossing.size if self._crossing else 0)
+        shape = self._design.shape[1], model.is_relative, widest
+        covariances = [] if self._dense_blocks else model.covariances  # The blocks need no roots.
         explicit = self._has_coefficients, self._has_coefficients or self.restriction.is_absolute
-        objective = Gaussian(source, model.covariances, reduced.shift, scale, dof, reml, *shape, *explicit)
+        objective = Gaussian(source, covariances, reduced.shift, scale, dof, reml, *shape, *explicit)
         is_small = self.work < policy().most_traced_linear
         per_response += [objective.shift, scale]
-        can_be_traced = self._is_reduced or (is_small and not self._crossing)
+        can_be_traced = self._is_reduced or (is_small and not widest)
         objectives = Objectives(objective, per_response, self.work, can_be_traced, self._is_reduced and is_small)
         is_exact = reduced.is_exact & ("known_variance" not in model.frame.columns or not is_known)
         z = np.hstack([self._in_basis(reduced.shift), np.log(scale)[:, None][:, : model.is_relative], *parts, theta])
