@@ -78,7 +78,9 @@ class Policy:
     minibatch_rows: int = 2**13  # the most in one step of an optax optimizer over large data
     fewest_for_cheap_curvature: int = 12  # coordinates, from which a pass over the rows is mostly spent on the Hessian
     price_of_secants: float = 3.0  # gradients in the cost of one Hessian, from which a climb by gradients may pay
-    price_of_sparing: float = 6.0  # the same, from which it goes so near that a single exact Hessian will do
+    price_of_sparing: float = 4.0  # the same, from which it goes so near that a single exact Hessian will do
+    sweep_cost: int = 150_000  # of a sweep's calls for each operation, which its Hessian must save
+    sweep_numbers: int = 2**17  # in the widest array of a chunk that is swept
     tracing_cost: int = 1_500_000  # of tracing the gradient of one operation
     linear_head_start: int = 1_000_000  # work, past which a linear mixed model climbs by the average information
     laplace_head_start: int = 40_000  # work, past which Laplace's approximation climbs by Gauss-Newton curvature
@@ -237,19 +239,23 @@ class Policy:
         size = int(min(rows / self.sample_divisor, self.sample_bytes / row_bytes))
         return size if size >= max(1000, 20 * parameters) else None
 
-    def curvature_rows(self, rows: int, parameters: int) -> int | None:
+    def curvature_rows(self, rows: int, parameters: int, chunk: int) -> int | None:
         """How many rows give a Hessian that secants can start from, or None if that takes more than half."""
-        size = max(500, 10 * parameters, min(int(rows / self.sample_divisor), 100 * parameters))
+        size = -(-max(10 * parameters, min(int(rows / self.sample_divisor), 100 * parameters)) // chunk) * chunk
         return size if 2 * size <= rows else None
 
-    def hessian_price(self, gradient: float, hessian: float, operations: int, is_compiled: bool) -> float:
+    def swept_rows(self, width: int, rows: int) -> int:
+        """As `chunk_rows`, for a sweep, which has many calls for each chunk. The chunks are even, to spare padding."""
+        chunks = -(-rows // max(2, self.sweep_numbers // width))
+        return max(2, -(-rows // (chunks + chunks % 2)))
+
+    def hessian_price(self, gradient: float, hessian: float, operations: int) -> float:
         """How many gradients cost as much as a Hessian, given the work of each; or 0 if secants would not pay.
 
         They spare about four Hessians, at the cost of a second program of so many `operations`.
         """
-        second_program = self.tracing_cost * operations + is_compiled * self.compiling_cost(3 * operations)
         price = hessian / (gradient + 3 * CALL * operations + 1)
-        return price if price >= self.price_of_secants and 4 * hessian > second_program else 0.0
+        return price if price >= self.price_of_secants and 4 * hessian > self.tracing_cost * operations else 0.0
 
     def regression_sample_rows(self, rows: int, width: int) -> int | None:
         """How many rows stand for all in a regression with `width` columns, or None if all are as quick."""

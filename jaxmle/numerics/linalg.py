@@ -14,6 +14,8 @@ from jaxmle.numerics.arrays import Array, namespace
 
 # LAPACK's cost per call outweighs the arithmetic of a batch of matrices up to this size.
 LARGEST_UNROLLED = 8
+# A larger triangle is inverted in halves, by products, since NumPy would treat it as a full matrix.
+LARGEST_INVERTED = 64
 
 
 def identity(like: Array) -> Array:
@@ -77,8 +79,21 @@ def inverse_root(matrix: Array) -> Array:
 def _inverse_root_on_host(matrices: np.ndarray) -> np.ndarray:
     upper = cholesky_on_host(matrices).mT
     is_definite = np.isfinite(upper).all((-2, -1), keepdims=True)
-    # An upper triangle needs no pivoting, so `inv` only substitutes.
-    return np.where(is_definite, np.linalg.inv(np.where(is_definite, upper, np.eye(upper.shape[-1]))), np.nan)
+    if is_definite.all():
+        return _inverse_of_upper(upper)
+    return np.where(is_definite, _inverse_of_upper(np.where(is_definite, upper, np.eye(upper.shape[-1]))), np.nan)
+
+
+def _inverse_of_upper(upper: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+    """Invert upper triangles, with any batch axes first. That of [A B; 0 D] is [A⁻¹ -A⁻¹BD⁻¹; 0 D⁻¹]."""
+    out, half = np.zeros(upper.shape, upper.dtype) if out is None else out, upper.shape[-1] // 2
+    if upper.shape[-1] <= LARGEST_INVERTED:
+        out[...] = np.linalg.inv(upper)  # An upper triangle needs no pivoting, so this only substitutes.
+        return out
+    first, second = (_inverse_of_upper(upper[..., k, k], out[..., k, k]) for k in (slice(half), slice(half, None)))
+    if (between := upper[..., :half, half:]).any():
+        out[..., :half, half:] = -first @ between @ second
+    return out
 
 
 def cholesky_on_host(matrices: np.ndarray) -> np.ndarray:

@@ -14,7 +14,6 @@ from jax import lax
 
 from jaxmle.numerics.arrays import Array
 from jaxmle.policy import policy
-from jaxmle.tracing.operations import OpKind
 from jaxmle.tracing.partials import Partials, up_to_second
 from jaxmle.tracing.program import Op, Program
 from jaxmle.tracing.substitutes import apply
@@ -150,15 +149,7 @@ def _stays_apart(program: Program, vector: int) -> bool:
     """Whether each element of `vector` reaches only the same element of the output."""
     reached, shape = program.downstream([vector]), program.slots[vector].shape
     ops = [op for op in program.ops if op.outputs[0] in reached and op.outputs[0] != vector]
-    return all(_is_elementwise(op) and program.slots[op.outputs[0]].shape == shape for op in ops)
-
-
-def _is_elementwise(op: Op) -> bool:
-    if op.name == "custom_jvp_call":
-        return all(map(_is_elementwise, op.bodies[0].ops))
-    return op.facts.kind is OpKind.ELEMENTWISE or (
-        op.name == "broadcast_in_dim" and not op.params["broadcast_dimensions"]
-    )
+    return all(op.is_elementwise and program.slots[op.outputs[0]].shape == shape for op in ops)
 
 
 # These use `lax`, since each function of `jax.numpy` is traced on its own at every new shape.

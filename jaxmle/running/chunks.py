@@ -5,7 +5,7 @@ chunk's arrays, and `inputs` are those of the terms, with None in place of each 
 """
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -16,6 +16,7 @@ from jaxmle.numerics.arrays import Array, select
 from jaxmle.objective.likelihood import Traced
 from jaxmle.objective.model import Arguments, TracedModel
 from jaxmle.objective.terms import Terms
+from jaxmle.objective.work import design_width, is_swept
 from jaxmle.policy import policy
 from jaxmle.running.slabs import Slab
 from jaxmle.running.whole import on_part
@@ -30,6 +31,8 @@ Inputs = Sequence[Array | None]
 
 def chunk_rows(traced: Traced, count: int | None = None) -> int:
     """The rows in a chunk, for data of `count` rows. By default that is the number in the trace."""
+    if count is None and traced.rows and is_swept(traced.terms):
+        return policy().swept_rows(max(traced.row_width, design_width(traced.terms) // 16), traced.rows)
     return policy().chunk_rows(traced.row_width, count or traced.rows or 1)
 
 
@@ -78,6 +81,13 @@ def sum_in_numpy(kernel: Kernel, types: Types, inputs: Inputs, slab: Slab, argum
             for x, new in zip(total, results, strict=True)
         ]
     return total
+
+
+def host_chunks(types: Types, inputs: Inputs, slab: Slab) -> Iterator[tuple[list[Array], Array]]:
+    """The terms' inputs and the weights for each chunk of a slab on the host."""
+    for start in range(0, slab.n_rows, types[0].shape[0]):
+        *rows, weights = (x[..., 0] for x in slab.chunks(start, 1, types))
+        yield _filled(inputs, rows), weights
 
 
 def minibatch_step(

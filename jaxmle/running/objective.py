@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxmle.numerics.arrays import Array
+from jaxmle.numerics.linalg import cholesky_on_host
 from jaxmle.objective.laplace import SparseLaplace
 from jaxmle.objective.model import Extras, Sums, TracedModel
 from jaxmle.objective.terms import SumPart
@@ -24,7 +25,7 @@ class ModelObjective:
     laplace: SparseLaplace | None = None  # integrates the inner coordinates by their structure, and not densely
     as_one_program: Evaluate | None = None  # the whole evaluation, where no part of it steps on the host
     hessian_price: float = 0.0  # as in `Sloped`
-    sample: "Sample | None" = None
+    sample: "SampledHessian | None" = None
 
     def evaluate(self, z: Array, aux: Extras) -> Point:
         if self.as_one_program:
@@ -44,10 +45,13 @@ class ModelObjective:
         return self.hessian_price * (self.sample.share if self.sample else 1)
 
     def rough_hessian(self, z: Array, aux: Extras) -> Array:
-        return self.sample.hessian(z) if self.sample else self.evaluate(z, aux).hessian
+        """Where the curvature has both signs, it decides which maximum is reached, and a sample's must not."""
+        if self.sample and np.isfinite(cholesky_on_host(-(hessian := self.sample.hessian(z)))).all():
+            return hessian
+        return self.evaluate(z, aux).hessian
 
 
-class Sample(NamedTuple):
+class SampledHessian(NamedTuple):
     """The Hessian that a `share` of the rows give, scaled up to stand for all."""
 
     hessian: Callable[[Array], Array]
@@ -57,9 +61,8 @@ class Sample(NamedTuple):
 def hessian_price(model: TracedModel, scale: float = 1.0) -> float:
     """The `hessian_price` of a model on `scale` times the rows that it was traced at.
 
-    Gradients do not lead across a kink. With inner coordinates or a scan, they are not much cheaper than Hessians.
+    Gradients do not lead across a kink. With inner coordinates or a loop, they are not much cheaper than Hessians.
     """
-    if model.inner or model.is_kinked or model.terms.is_rounded or "scan" in model.terms.uses:
+    if model.inner or model.is_kinked or model.terms.is_rounded or model.terms.uses & {"scan", "while"}:
         return 0.0
-    is_compiled = "while" in model.terms.uses
-    return policy().hessian_price(*derivative_work(model.terms, scale), is_compiled)
+    return policy().hessian_price(*derivative_work(model.terms, scale))

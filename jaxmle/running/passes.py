@@ -3,7 +3,9 @@
 import copy
 import itertools
 import operator
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache
 from typing import Any, Protocol
@@ -11,20 +13,22 @@ from typing import Any, Protocol
 import jax
 import numpy as np
 
+from jaxmle.linalg.threads import one_blas_thread
 from jaxmle.numerics.arrays import Array, to_host
 from jaxmle.objective.model import TracedModel
 from jaxmle.objective.terms import SumPart
 from jaxmle.policy import policy
 from jaxmle.progress import checkpoint
 from jaxmle.running import workers
-from jaxmle.running.chunks import chunk_kernel, minibatch_step, sum_in_numpy, sum_over_chunks
+from jaxmle.running.chunks import chunk_kernel, host_chunks, minibatch_step, sum_in_numpy, sum_over_chunks
 from jaxmle.running.crosscheck import Unsplit, spread_rows, unsplit_length
-from jaxmle.running.objective import ModelObjective, Sample, hessian_price
+from jaxmle.running.objective import ModelObjective, SampledHessian, hessian_price
 from jaxmle.running.peers import Peers
 from jaxmle.running.problem import Problem
 from jaxmle.running.runner import Runner
 from jaxmle.running.slabs import RowBlock, Slab, spans, stage
 from jaxmle.running.solution import Solution
+from jaxmle.running.swept import sweeps, swept
 from jaxmle.running.whole import apply_to
 from jaxmle.solver.first_order import Optimizer
 from jaxmle.solver.newton import MOST_DENSE, Task
@@ -135,13 +139,29 @@ class PassEngine:
 
     def each_slab(self, function: Callable[..., Any], *arguments: Array) -> Iterator[tuple[RowBlock, slice, Any]]:
         """Make one pass, and yield each slab's block, its rows in that block, and the sum of `function` over them."""
-        kernel = chunk_kernel(self._problem.traced.terms, self._types, function, self._inputs, arguments)
-        is_small = self._is_for_numpy(kernel)
+        terms, lock = self._problem.traced.terms, threading.Lock()
+        is_swept = sweeps(terms, function)
+
+        @cache
+        def by_autodiff() -> tuple[Kernel, bool]:
+            kernel = chunk_kernel(terms, self._types, function, self._inputs, arguments)
+            return kernel, self._is_for_numpy(kernel)
+
+        if not is_swept:
+            by_autodiff()
 
         def compute(job: tuple[int, tuple[tuple[RowBlock, slice], Any]]) -> tuple[RowBlock, slice, Any]:
             number, ((block, rows), device) = job
             slab = self._kept.get(number) or stage(block, rows, self._types, self._capacity)
             device = block.device or device
+            if is_swept and block.device is None:
+                if self._keeps:
+                    self._kept[number] = slab
+                chunks = host_chunks(self._types, self._inputs, to_host(slab))
+                if (sums := swept(terms, function, arguments[0], chunks)) is not None:
+                    return block, rows, sums
+            with lock:
+                kernel, is_small = by_autodiff()
             if is_small and block.device is None:
                 results = sum_in_numpy(kernel, self._types, self._inputs, to_host(slab), arguments)
             else:
@@ -155,11 +175,13 @@ class PassEngine:
 
         sizes = self._capacity, self._chunk, workers.worker_count()
         stretches = (span for block in self._source.blocks() for span in spans(block, *sizes))
-        for block, rows, result in workers.in_threads(compute, enumerate(workers.with_devices(stretches)), sizes[-1]):
-            if self._advance_bar:
-                self._advance_bar(rows.stop - rows.start)
-            checkpoint()
-            yield block, rows, result
+        jobs = enumerate(workers.with_devices(stretches))
+        with one_blas_thread() if is_swept else nullcontext():  # The workers have the cores.
+            for block, rows, result in workers.in_threads(compute, jobs, sizes[-1]):
+                if self._advance_bar:
+                    self._advance_bar(rows.stop - rows.start)
+                checkpoint()
+                yield block, rows, result
 
     def agrees_unsplit(self, solution: Solution) -> bool:
         """Whether chunks give each row the value that it has in one piece, and add up to the same total."""
@@ -233,9 +255,9 @@ class PassEngine:
         engine._chunks_foreseen = self._chunks_foreseen
         return engine
 
-    def _sample_for(self, model: TracedModel) -> Sample | None:
+    def _sample_for(self, model: TracedModel) -> SampledHessian | None:
         """Enough rows to give the Hessian roughly, unless that takes most of them."""
-        size = policy().curvature_rows(self._source.count, model.outer)
+        size = policy().curvature_rows(self._source.count, model.outer, self._chunk)
         if size is None or self._peers.count > 1 or not isinstance(source := self._source, InMemory):
             return None
         if not source.is_on_host:
@@ -246,7 +268,7 @@ class PassEngine:
             known = self._sample_hessians.get(z.tobytes())
             return model.total(engine(), SumPart.derivatives, z)[2] if known is None else known
 
-        return Sample(hessian, size / source.count)
+        return SampledHessian(hessian, size / source.count)
 
     def _by_minibatches(self, model: TracedModel, task: Task, optimizer: Optimizer) -> Array | None:
         """Where the optimizer ends after steps on random minibatches, if that is better than the start."""

@@ -20,11 +20,11 @@ from jaxmle.solver.shortcuts import (
     CLOSE,
     NEAR,
     NEARER,
+    after_probe,
+    after_short_step,
     approach,
     challenge,
     finish_approach,
-    probing_hessians,
-    sparing_hessians,
 )
 from jaxmle.solver.status import INVALID
 from jaxmle.tracing.batch import Batch
@@ -134,10 +134,8 @@ class Runner:
         evaluate = partial(self._evaluate, k := int(task.dataset))
         if k in self._accepted:
             slope = partial(self._approximate, k, is_rough=False) if self._has_head_start else self._member(k).slope
-            sparing = (
-                probing_hessians(evaluate, slope, task.held) if self._is_probed else sparing_hessians(evaluate, slope)
-            )
-            return finish_approach(evaluate, sparing, task, self._accepted.pop(k))
+            spare = partial(after_probe if self._is_probed else after_short_step, slope)
+            return finish_approach(evaluate, spare, task, self._accepted.pop(k))
         return climb(evaluate, task)
 
     def _by_secants(self, task: Task) -> Task:

@@ -13,6 +13,7 @@ from jaxmle.numerics.arrays import Array, Numeric
 from jaxmle.numerics.hashing import content_hash
 from jaxmle.objective.likelihood import Likelihood, Traced
 from jaxmle.objective.terms import SumPart
+from jaxmle.objective.work import design_width, is_swept
 from jaxmle.policy import policy
 from jaxmle.problem.table_reference import TableReference
 from jaxmle.progress import progress
@@ -143,6 +144,8 @@ def _is_large(problem: Problem, uses_optimizer: bool) -> bool:
     """Whether the rows' intermediate arrays, or those of the Hessian, are large enough to call for passes."""
     rows, size = problem.traced.rows or 0, problem.layout.size
     largest = max(math.prod(slot.shape) for slot in problem.traced.terms.program.slots)
+    if is_swept(problem.traced.terms) and size <= MOST_DENSE and not problem.model.inner:
+        return rows > 2 and max(largest, rows * design_width(problem.traced.terms) // 16) > policy().whole_for_newton
     hessian = None if uses_optimizer or size > MOST_DENSE else size * problem.traced.terms.largest
     return policy().takes_passes(rows, largest, hessian)
 

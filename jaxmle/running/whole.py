@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from jaxmle.numerics.arrays import Array
+from jaxmle.numerics.arrays import Array, is_traced
 from jaxmle.objective.model import Arguments, TracedModel
 from jaxmle.objective.terms import SumPart, Terms
 from jaxmle.running.objective import ModelObjective, hessian_price
 from jaxmle.running.runner import Runner, evaluation
+from jaxmle.running.swept import sweeps, swept
 from jaxmle.solver.first_order import Optimizer, ascend
 from jaxmle.solver.newton import Task
 from jaxmle.solver.sparse import Sparse
@@ -25,6 +26,8 @@ class WholeEngine:
         self._sums: dict[Hashable, Callable[..., Any]] = {}
 
     def runner(self, model: TracedModel) -> Runner:
+        if not model.inner and sweeps(model.terms, SumPart.derivatives):
+            return Runner.of(ModelObjective(model, self, hessian_price=hessian_price(model)))
         if model.inner:  # The inner climb, too, steps on the host.
             return Runner.of(ModelObjective(model, self, model.laplace(self._arguments)))
         return run_compiled(model, self._arguments)
@@ -52,6 +55,10 @@ class WholeEngine:
         return Sparse(partial(laplace.expand, np.zeros(0)), pattern.plan, pattern.colour, pattern.touching)
 
     def rows(self, function: Callable[..., Any], *arguments: Array) -> Any:
+        terms, (inputs, weights) = self._model.terms, self._arguments[:2]
+        is_swept = self._arguments.structure is None and not is_traced(arguments, inputs) and sweeps(terms, function)
+        if is_swept and (sums := swept(terms, function, arguments[0], [(inputs, weights)])) is not None:
+            return sums
         key = function, *map(np.shape, arguments)
         if key not in self._sums:
             self._sums[key] = compiled(on_part, self._model.terms, function).given(self._arguments[:2], calls=1)

@@ -148,9 +148,15 @@ def advance(state: State, new: Point, exacting: bool = False) -> State:
     eps = float(np.finfo(task.z.dtype).eps)
     gain, noise = new.value - old.value, 8 * eps * abs(old.value)
     new_decrement = (matvec(transpose(last.root), gradient) ** 2).sum(0)
-    change = curvature_change(last.root, information)
     # Once the gain is too small to read from the objective, a step must shrink the decrement instead.
     unreadable = xp.maximum(1e-6, 100 * noise) + 10 * rounding_error(old) + rounding_floor(task, old).sum(0)
+    # For one dataset on the host, work that would be thrown away is skipped.
+    is_alone = xp is np and not np.ndim(state.steps)
+    is_same = is_alone and new.hessian is old.hessian and _is_definite(last.root, information)
+    if is_same or (is_alone and not (last.is_newton and min(new_decrement, last.decrement) < 1 + 2 * unreadable)):
+        change = np.array(0.0 if is_same else np.inf)
+    else:
+        change = curvature_change(last.root, information)
     closes_in = (
         (last.decrement < unreadable) & (new_decrement < last.decrement) & (gain > -unreadable) & ~last.leaves_saddle
     )
@@ -163,9 +169,10 @@ def advance(state: State, new: Point, exacting: bool = False) -> State:
     radius = xp.where(is_first, xp.inf, xp.where(accepted, radius, last.length / xp.where(is_finite, 4, 16)))
 
     task = task._replace(z=xp.where(accepted, state.trial, task.z))
-    point = select(accepted, new, old)
+    point = (new if accepted else old) if is_alone else select(accepted, new, old)
     scale = xp.where(accepted, SCALE_MEMORY, 1) * last.scale
-    step = propose(*restrict(point, task.held), scale, radius, task.constrained)
+    gradient, information = (gradient, information) if point is new else restrict(point, task.held)
+    step = propose(gradient, information, scale, radius, task.constrained, last.root if is_same else None)
 
     floor = rounding_floor(task, point).sum(0)
     # Whatever an objective returns in `aux` comes from its last evaluation, so the final correction must be negligible.
@@ -216,6 +223,8 @@ def rerun(run: Run, task: Task, fit: Climb, z: Array, held: Array, active: Flag,
 def restrict(point: Point, held: Array) -> tuple[Array, Array]:
     """The gradient and the information of the problem in which the held coordinates cannot move."""
     xp = namespace(point, held)
+    if xp is np and not held.any():
+        return point.gradient, -point.hessian
     return xp.where(held, 0, point.gradient), xp.where(held | held[:, None], identity(point.hessian), -point.hessian)
 
 
@@ -270,6 +279,11 @@ def has_run_away(z: Array, constrained: Array) -> Array:
     """Which coordinates are so large that their cube, or that of a constrained parameter, would overflow."""
     limit = float(np.finfo(z.dtype).max) ** (1 / 3)
     return (abs(z) > limit) | (constrained & (abs(z) > np.log(limit)))
+
+
+def _is_definite(root: Array, information: Array) -> bool:
+    """Whether a root is Cholesky's. One of eigenvectors is triangular only if the information is diagonal."""
+    return bool((information.diagonal() > 0).all() and not np.tril(root, -1).any())
 
 
 def _first_of(*cases: tuple[Flag, int]) -> Array:

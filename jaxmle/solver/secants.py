@@ -6,14 +6,19 @@ correct it there, by the update of BFGS. Nothing here verifies a maximum; exact 
 
 import numpy as np
 
-from jaxmle.numerics.linalg import inverse_root
+from jaxmle.numerics.arrays import Array
 from jaxmle.progress import checkpoint
-from jaxmle.solver.newton import Point, Task, has_run_away, restrict
+from jaxmle.solver.climbing import step_on_host
+from jaxmle.solver.newton import Point, Task, begin, has_run_away
 from jaxmle.solver.objective import Sloped
+from jaxmle.solver.shortcuts import CLOSE
+from jaxmle.solver.status import RUNNING
 from jaxmle.solver.trust_region import LONGEST_LOG_STEP
 
-# The most gradients in one climb, the fewest between two rough Hessians, and the most tries of one step.
-MOST_GRADIENTS, FEWEST_GRADIENTS, MOST_TRIES = 300, 6, 5
+# The most rough Hessians that secants start from, the fewest steps from each, and the most tries of one step.
+MOST_ROUNDS, FEWEST_STEPS, MOST_TRIES = 8, 4, 5
+# A Hessian from within this decrement of the maximum is not worth taking again.
+FAR = 50.0
 # A step is at most this many times as long as the longest since the last rough Hessian.
 GROWTH = 3.0
 
@@ -22,65 +27,72 @@ GROWTH = 3.0
 def climb_by_secants(objective: Sloped, task: Task, near: float) -> tuple[np.ndarray, np.ndarray]:
     """Climb until the decrement seems to be below `near`, or the climb stalls.
 
-    Gives the point from which exact steps should take over, and the last one that was evaluated and accepted. Another
-    rough Hessian is taken once the gradients since the last have cost as much, unless they are converging quickly.
+    Gives the point from which exact steps should take over, and the last one that was evaluated and accepted. Secants
+    begin only where Newton's step fits in its trust region, so that they head for the maximum that it would find.
     """
-    z, point = task.z, objective.slope(task.z, task.aux)
-    secants, last_decrement, gradients = None, np.inf, 0
-    budget = min(MOST_GRADIENTS, int(task.budget))
-    while gradients < budget and _is_finite(point):
-        if secants is None:
-            information = restrict(point._replace(hessian=objective.rough_hessian(z, point.aux)), task.held)[1]
-            if not np.isfinite(information).all():
-                break
-            secants, reach, renewal = _Secants(information), 0.0, gradients + objective.rough_price
-        gradient = np.where(task.held, 0, point.gradient) @ secants.root
+    z, known = task.z, None
+
+    def roughly(z: Array, aux: object) -> Point:
+        nonlocal known
+        point, known = known or objective.slope(z, aux), None
+        is_finite = np.isfinite(point.value)
+        return point._replace(hessian=objective.rough_hessian(z, aux) if is_finite else np.zeros((len(z), len(z))))
+
+    for _ in range(MOST_ROUNDS if task.budget > 0 else 0):
+        state = begin(task._replace(z=z))
+        while state.outcome == RUNNING and not state.step.is_newton:
+            state = step_on_host(roughly, state)
+        if state.outcome != RUNNING:
+            return state.task.z, state.task.z
+        z, known, ahead = _by_secants(objective, state.task, state.point, state.step.root, near)
+        if ahead is not None:
+            return ahead, z
+    return z, z
+
+
+def _by_secants(
+    objective: Sloped, task: Task, point: Point, root: np.ndarray, near: float
+) -> tuple[np.ndarray, Point, np.ndarray | None]:
+    """Climb from `point`, where `root` is a root of the inverse of the rough information.
+
+    Gives the last point accepted, the objective there, and the point for exact steps. That is None if another rough
+    Hessian is due: once the gradients have cost as much, unless they are converging quickly.
+    """
+    z, secants, reach, last_decrement = task.z, _Secants(), 0.0, np.inf
+    gradient = np.where(task.held, 0, point.gradient) @ root
+    renewal, is_far = max(objective.rough_price, FEWEST_STEPS), gradient @ gradient > FAR
+    for steps in range(int(min(float(task.budget), renewal + 2 * min(objective.hessian_price, len(z) + 10)))):
         move = secants.solve(gradient)
-        step, decrement, length = secants.root @ move, gradient @ move, np.linalg.norm(move)
+        step, decrement, length = np.where(task.held, 0, root @ move), gradient @ move, np.linalg.norm(move)
         share = min(1, LONGEST_LOG_STEP / abs(step[task.constrained]).max(initial=0), GROWTH * reach / length or 1)
         if decrement < near or decrement**2 < near * last_decrement / 10 < np.inf:
-            return z + share * step, z
+            return z, point, z + share * step
+        if steps >= renewal and is_far and decrement > max(CLOSE, last_decrement / 30):
+            return z, point, None
         # Below this, the value is too noisy to judge a step.
         unreadable = max(1e-6, 1000 * np.finfo(float).eps * abs(float(point.value)))
         for _ in range(MOST_TRIES):
             checkpoint(steps=1)
-            new, gradients = objective.slope(z + share * step, point.aux), gradients + 1
-            gain = new.value - point.value
-            if _is_finite(new) and gain > (-unreadable if decrement < unreadable else 0.1 * share * decrement):
+            new = objective.slope(z + share * step, point.aux)
+            gain, least = new.value - point.value, -unreadable if decrement < unreadable else 0.1 * share * decrement
+            if np.isfinite(gain + new.gradient.sum()) and gain > least:
                 break
             # The top of the parabola through the two values, within limits.
             share *= np.fmin(0.5, np.fmax(0.1, 0.5 / (1 - gain / (share * decrement))))
         else:
             break
-        secants.add(share * move, gradient - np.where(task.held, 0, new.gradient) @ secants.root)
-        z, point, reach = z + share * step, new, max(reach, share * length)
+        last_gradient, gradient = gradient, np.where(task.held, 0, new.gradient) @ root
+        secants.add(share * move, last_gradient - gradient)
+        z, point, reach, last_decrement = z + share * step, new, max(reach, share * length), decrement
         if has_run_away(z, task.constrained).any():
             break
-        if gradients > max(renewal, FEWEST_GRADIENTS) and decrement > max(1.0, last_decrement / 4):
-            secants, decrement = None, np.inf
-        elif gradients > renewal + 2 * objective.hessian_price:
-            break
-        last_decrement = decrement
-    return z, z
-
-
-def _is_finite(point: Point) -> bool:
-    return bool(np.isfinite(point.value + point.gradient.sum()))
+    return z, point, z
 
 
 class _Secants:
-    """An inverse information, from a first guess and the steps since. Its vectors are in the columns of `root`."""
+    """An inverse information, from the identity and the steps since."""
 
-    def __init__(self, information: np.ndarray) -> None:
-        scale = np.sqrt(abs(information.diagonal()))
-        scale[scale == 0] = 1
-        scaled = information / scale / scale[:, None] + 1e-10 * np.eye(len(scale))
-        root = inverse_root(scaled)
-        if not np.isfinite(root[0, 0] + root[-1, -1]):
-            # Far from a maximum, no curvature is to be trusted that is small beside the negative ones.
-            values, vectors = np.linalg.eigh(scaled)
-            root = vectors / np.sqrt(abs(values) + abs(values[0]) / 2 + 1e-10)
-        self.root = root / scale[:, None]
+    def __init__(self) -> None:
         self._pairs: list[tuple[np.ndarray, np.ndarray, float]] = []
 
     def add(self, step: np.ndarray, fall: np.ndarray) -> None:

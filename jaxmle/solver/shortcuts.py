@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 
 from jaxmle.numerics.arrays import Array, to_host
-from jaxmle.numerics.linalg import inverse_root
 from jaxmle.solver.climbing import climb, step_on_host
-from jaxmle.solver.newton import Climb, Evaluate, Point, Task, begin, finish, restrict
+from jaxmle.solver.newton import Climb, Evaluate, Point, State, Task, begin, finish
 from jaxmle.solver.status import INTERIOR, INVALID, RUNNING
 
 # Cheap curvature leads to within this decrement. Over a step so short, the exact Hessian does not change.
@@ -26,6 +25,9 @@ CLOSE, FAR_BELOW = 1e-3, 10.0
 PLATEAU = 4.0
 
 Approximate = Callable[[Array, Any, bool], Point]  # as `CheaplyCurved.approximate`
+# Given where the last exact Hessian was taken: the value and gradient at a climb's trial point, if the climb's Hessian
+# serves there too, and else None.
+Spare = Callable[[State, Array], Point | None]
 
 
 @np.errstate(all="ignore")
@@ -41,10 +43,24 @@ def approach(approximate: Approximate, task: Task, near: float) -> tuple[Task, n
     return state.task._replace(z=state.trial if is_near else state.task.z, aux=state.point.aux), state.task.z
 
 
-def finish_approach(evaluate: Evaluate, sparing: Evaluate, task: Task, accepted: np.ndarray) -> Climb:
-    """Climb by `sparing` after a head start whose last step was not evaluated. If that is invalid, go back a step."""
-    fit = climb(sparing, task)
-    return climb(evaluate, task._replace(z=accepted)) if fit.outcome == INVALID else fit
+@np.errstate(all="ignore")
+def finish_approach(evaluate: Evaluate, spare: Spare, task: Task, accepted: np.ndarray) -> Climb:
+    """Climb exactly after a head start, whose last step was not evaluated. If that is invalid, start from `accepted`.
+
+    `spare` may let the last exact Hessian serve the next point too.
+    """
+    state, exact_z = begin(task), None
+
+    def sparing(z: Array, aux: Any) -> Point:
+        nonlocal exact_z
+        if exact_z is not None and (point := spare(state, exact_z)) is not None:
+            return point._replace(hessian=state.point.hessian)
+        exact_z = z
+        return evaluate(z, aux)
+
+    while state.outcome == RUNNING:
+        state = step_on_host(sparing, state)
+    return climb(evaluate, task._replace(z=accepted)) if state.outcome == INVALID else to_host(finish(state))
 
 
 @np.errstate(all="ignore")
@@ -63,47 +79,28 @@ def challenge(evaluate: Evaluate, task: Task, height: float) -> Climb:
     return to_host(finish(state))
 
 
-def sparing_hessians(evaluate: Evaluate, slope: Evaluate) -> Evaluate:
-    """An exact Hessian also serves the next point, if that is a short step away."""
-    last: list[tuple[Array, Array]] = []  # the point and the Hessian, until that has served once
-
-    def sparing(z: Array, aux: Any) -> Point:
-        if last:
-            last_z, hessian = last.pop()
-            scale = np.maximum(abs(z), abs(hessian.diagonal()) ** -0.5).clip(0, 1 + abs(z))
-            if (abs(z - last_z) <= SHORT_STEP * scale).all():
-                return slope(z, aux)._replace(hessian=hessian)
-        point = evaluate(z, aux)
-        last.append((z, point.hessian))
-        return point
-
-    return sparing
+def after_short_step(slope: Evaluate, state: State, exact_z: Array) -> Point | None:
+    """A `Spare` for which an exact Hessian serves one more point, if that is a short step away."""
+    z = state.trial
+    scale = np.maximum(abs(z), abs(state.point.hessian.diagonal()) ** -0.5).clip(0, 1 + abs(z))
+    is_short = (state.task.z == exact_z).all() and (abs(z - exact_z) <= SHORT_STEP * scale).all()
+    return slope(z, state.point.aux) if is_short else None
 
 
-def probing_hessians(evaluate: Evaluate, slope: Evaluate, held: np.ndarray) -> Evaluate:
-    """An exact Hessian also serves the points that follow, for as long as gradients show that it has not changed.
+def after_probe(slope: Evaluate, state: State, exact_z: Array) -> Point | None:
+    """A `Spare` for which an exact Hessian serves for as long as gradients show that it has not changed.
 
     With N the information, W W' its inverse and u a vector of signs, the gradient must fall by h N W u over a step of
     h W u. What is left over, times W' / h, estimates the Frobenius norm that `curvature_change` computes.
     """
-    last: list[Array] = []  # the point of the last exact Hessian, that Hessian, and its information
-    signs = np.random.default_rng(0).choice([-1.0, 1.0], len(held))
-
-    def probing(z: Array, aux: Any) -> Point:
-        if last and 0 <= (z - last[0]) @ last[2] @ (z - last[0]) < CLOSE / 10:
-            if len(last) == 3:
-                last.append(inverse_root(last[2]))
-            _, hessian, information, root = last
-            if np.isfinite(beside := z + PROBE * np.where(held, 0, root @ signs)).all():
-                point = slope(z, aux)
-                fall = np.where(held, 0, point.gradient - slope(beside, point.aux).gradient)
-                if np.linalg.norm((fall - information @ (beside - z)) @ root) < UNCHANGED * PROBE:
-                    return point._replace(hessian=hessian)
-        point = to_host(evaluate(z, aux))
-        last[:] = z, point.hessian, restrict(point, held)[1]
-        return point
-
-    return probing
+    z, held, step = state.trial, state.task.held, state.step
+    if not (step.is_newton and step.decrement < CLOSE / 10):
+        return None
+    beside = z + PROBE * np.where(held, 0, step.root @ np.random.default_rng(0).choice([-1.0, 1.0], len(z)))
+    point = slope(z, state.point.aux)
+    surprise = point.gradient - slope(beside, point.aux).gradient + state.point.hessian @ (beside - z)
+    is_felt = (np.spacing(abs(z)) * step.scale)[~held].max(initial=0) < PROBE / 10  # Or rounding swallows the probe.
+    return point if is_felt and np.linalg.norm(np.where(held, 0, surprise) @ step.root) < UNCHANGED * PROBE else None
 
 
 def _with_secants(approximate: Approximate) -> Evaluate:

@@ -32,18 +32,20 @@ class Step(NamedTuple):
     scale: Array  # of each coordinate: the region is a ball in `scale * step`
 
 
-def propose(gradient: Array, information: Array, scale: Array, radius: Array, constrained: Array) -> Step:
+def propose(
+    gradient: Array, information: Array, scale: Array, radius: Array, constrained: Array, root: Array | None = None
+) -> Step:
     """Take Newton's step where it fits in the region, and pay for an eigendecomposition only where it does not.
 
     `scale` is a lower limit on each coordinate's scale, kept from the last step. No `constrained` coordinate moves by
-    more than `LONGEST_LOG_STEP`.
+    more than `LONGEST_LOG_STEP`. `root` is that of the inverse information, if it is known.
     """
     xp = namespace(gradient, information, scale)
     scale = xp.maximum(scale, xp.sqrt(abs(diagonal(information))))
     scale = xp.where(scale > 0, scale, xp.where(gradient == 0, 1, abs(gradient)))
     if len(gradient) <= 2:
         return _constrained_step(gradient, information, scale, radius, constrained)
-    root = inverse_root(information)
+    root = inverse_root(information) if root is None else root
     whitened = matvec(transpose(root), gradient)
     step, decrement = matvec(root, whitened), (whitened**2).sum(0)
     length = _norm(scale * step)

@@ -96,6 +96,14 @@ class Op(NamedTuple):
         """Whether it computes nothing: a print, or a loop or a branch that only prints."""
         return self.facts.kind is OpKind.EFFECT or any(not body.outputs for body in self.bodies)
 
+    @property
+    def is_elementwise(self) -> bool:
+        """Whether each element of its result depends only on the same element of each operand, or on a scalar."""
+        if self.name == "custom_jvp_call":
+            return all(op.is_elementwise for op in self.bodies[0].ops)
+        is_filled = self.name == "broadcast_in_dim" and not self.params["broadcast_dimensions"]
+        return is_filled or self.facts.kind is OpKind.ELEMENTWISE
+
     def bind(self, *values: Array) -> list[Array]:
         """Run the operation in JAX. One that has only an effect gives a placeholder, so that each has an output."""
         with jax.named_scope(_DROPS) if self.drops else nullcontext():  # A trace of this call keeps the mark.

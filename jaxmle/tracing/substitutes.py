@@ -1,5 +1,6 @@
 """Run a user's program with faster special functions, and with right derivatives where JAX's own fail."""
 
+import os
 from collections.abc import Callable, Hashable
 from functools import cache, partial
 from typing import Any
@@ -178,6 +179,20 @@ def _by_rule() -> dict[Hashable, Callable[..., Array]]:
 
 def _rule(op: Op) -> Hashable:
     return op.signature["jvp_jaxpr_fun"]
+
+
+def has_substitute(op: Op) -> bool:
+    """Whether this is one of JAX's composite functions whose substitute runs at any shapes."""
+    return op.name == "custom_jvp_call" and len(op.inputs) == 2 and _rule(op) in _by_rule()
+
+
+def is_shift_invariant(op: Op) -> bool:
+    """Whether this is JAX's `logsumexp` or `softmax`, whose rule is the derivative of its body at a fixed maximum."""
+    if op.name != "custom_jvp_call" or len(op.inputs) != op.bodies[0].arity:
+        return False
+    rule = op.params["jvp_jaxpr_fun"].debug_info
+    is_of_jax = (rule.func_filename or "").startswith(os.path.dirname(jax.__file__) + os.sep)
+    return is_of_jax and rule.func_name.startswith(("_logsumexp", "_softmax"))
 
 
 def apply(op: Op, *values: Array) -> list[Array]:
