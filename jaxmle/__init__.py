@@ -1,5 +1,6 @@
 """Maximum likelihood and REML for any JAX log-likelihood."""
 
+import gc
 import importlib
 from typing import TYPE_CHECKING, Any
 
@@ -71,7 +72,14 @@ _LAZY = {
 def __getattr__(name: str) -> Any:
     if name not in _LAZY:
         raise AttributeError(f"module 'jaxmle' has no attribute {name!r}")
-    module = importlib.import_module(_LAZY[name])
+    # Defining so many classes would set off a collection through all of JAX and pandas, as long as the import itself.
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        module = importlib.import_module(_LAZY[name])
+    finally:
+        if was_collecting:
+            gc.enable()
     return module if module.__name__ == f"jaxmle.{name}" else getattr(module, name)
 
 

@@ -102,7 +102,11 @@ class Column:
 
     def labels(self, learning: bool) -> pd.Series:
         """The values as levels. When `learning`, a text such as "NA" is refused: it may be missing or North America."""
-        if learning and self.text and len(markers := self.values.cat.categories.intersection(MISSING_MARKERS)):
+        if (
+            learning
+            and self.text
+            and (markers := [text for text in self.values.cat.categories.tolist() if text in MISSING_MARKERS])
+        ):
             raise ValueError(
                 f"Column {self.name!r} holds the text {markers[0]!r}. If that marks a missing value, replace it with "
                 "NaN or None; if it is a level, give the column a categorical type."
@@ -205,9 +209,11 @@ def read_column(name: str, values: Any) -> Column:
 def _stripped(codes: np.ndarray, levels: pd.Index, sort: bool, is_ordered: bool = False) -> pd.Series:
     """A categorical Series whose levels ignore surrounding space and the encoding of accents. A blank is missing."""
     if pd.api.types.is_string_dtype(levels):
-        levels = levels.str.normalize("NFC").str.strip(_INVISIBLE)
-        merged, levels = pd.factorize(levels.where(levels != ""), sort=sort)
-        codes = np.append(merged, -1)[codes]
+        tidied = [unicodedata.normalize("NFC", level).strip(_INVISIBLE) for level in levels.tolist()]
+        distinct = [level for level in dict.fromkeys(sorted(tidied) if sort else tidied) if level]
+        places = {level: k for k, level in enumerate(distinct)}
+        codes = np.array([*(places.get(level, -1) for level in tidied), -1])[codes]
+        levels = pd.Index(distinct, levels.dtype)
     return pd.Series(pd.Categorical.from_codes(codes, levels, is_ordered, validate=False))
 
 

@@ -77,7 +77,7 @@ def _sweep(function: Callable[..., Array], shape: tuple[int, ...], plan: Plan, *
 
     Under a trace, a plan of many batches would be slow to compile, so its pass is handed back to NumPy.
     """
-    if not is_traced(plan, arrays):
+    if not is_traced(plan.places, *arrays):
         return _in_numpy(function, plan, *map(np.asarray, arrays))
     if len(plan.batches) <= policy().most_compiled_batches:
         return function(plan, *arrays)
@@ -92,7 +92,7 @@ def _in_numpy(function: Callable[..., Array], plan: Plan, *arrays: Array) -> Arr
 
 def _factorize(plan: Plan, values: Array) -> Array:
     """Eliminate the batches in order. Gives `Factor.numbers`."""
-    xp, logdet = namespace(plan, values), 0.0
+    xp, logdet = namespace(plan.places, values), 0.0
     work = add_at(add_at(xp.zeros(plan.storage + 1), plan.places, values / 2), plan.padding, xp.array(0.5))
     for batch in plan.batches:
         square, below = batch.blocks(work)
@@ -114,7 +114,7 @@ def _factorize(plan: Plan, values: Array) -> Array:
 
 def _solve(plan: Plan, factor: Array, sides: Array) -> Array:
     """Substitute forward through the batches, and then backward."""
-    x = add_at(namespace(plan, factor, sides).zeros((*sides.shape[:-1], plan.length)), plan.slots, sides)
+    x = add_at(namespace(plan.places, factor, sides).zeros((*sides.shape[:-1], plan.length)), plan.slots, sides)
 
     def parts(batch: FrontBatch) -> tuple[Array, ...]:
         """The batch's part of x, the slots that it reaches, A⁻¹, and the rows of U for those slots and the border."""
@@ -170,7 +170,9 @@ def _invert(plan: Plan, factor: Array) -> Array:
 
 def _inverse_change(plan: Plan, factor: Array, inverse: Array, changes: Array) -> Array:
     """The derivative of the selected inverse along `changes`: `_factorize` and then `_invert`, differentiated."""
-    work = add_at(namespace(plan, factor, changes).zeros((*changes.shape[:-1], plan.storage)), plan.places, changes / 2)
+    work = add_at(
+        namespace(plan.places, factor, changes).zeros((*changes.shape[:-1], plan.storage)), plan.places, changes / 2
+    )
     for batch in plan.batches:
         (pivot, multipliers), (square, below) = batch.blocks(factor), batch.blocks(work)
         square = square + square.mT
@@ -218,7 +220,7 @@ def _subtract(plan: Plan, batch: FrontBatch, work: Array, left: Array, right: Ar
 
 def _times_later(plan: Plan, batch: FrontBatch, inverse: Array, columns: Array) -> Array:
     """The block of `inverse` on each front's later rows, times `columns`."""
-    r, b, xp = batch.reach, batch.border, namespace(plan, inverse, columns)
+    r, b, xp = batch.reach, batch.border, namespace(plan.places, inverse, columns)
     if batch.is_panel:
         parts, carried = list[Array](), xp.zeros(())
         for panel, pivots, after in _later_panels(plan, batch):
@@ -234,7 +236,7 @@ def _times_later(plan: Plan, batch: FrontBatch, inverse: Array, columns: Array) 
         if not b:
             return top
     bottom = plan.batches[-1].blocks(inverse)[0][..., 0, :, :] @ _side_by_side(columns[..., r:, :])
-    bottom = xp.moveaxis(bottom.reshape(*bottom.shape[:-1], batch.width, batch.fronts), -1, -3)
+    bottom = bottom.reshape(*bottom.shape[:-1], batch.width, batch.fronts).swapaxes(-1, -2).swapaxes(-2, -3)
     if not r:
         return bottom
     side = batch.view(gather(inverse, across), 0, b, r)
@@ -259,7 +261,7 @@ def _updates(plan: Plan, batch: FrontBatch) -> tuple[Array, Array]:
 def _side_by_side(matrices: Array) -> Array:
     """Join the fronts' matrices, from (..., fronts, rows, k) to (..., rows, k * fronts)."""
     size = matrices.shape[-3] * matrices.shape[-1]
-    return namespace(matrices).moveaxis(matrices, -3, -1).reshape(*matrices.shape[:-3], matrices.shape[-2], size)
+    return matrices.swapaxes(-3, -2).swapaxes(-2, -1).reshape(*matrices.shape[:-3], matrices.shape[-2], size)
 
 
 def _product(batch: FrontBatch, left: Array, right: Array) -> Array:
@@ -279,7 +281,7 @@ def inverse_root(matrices: Array) -> Array:
     if size == 1:
         return 1 / xp.sqrt(xp.where(matrices > 0, matrices, np.nan))
     if size <= NARROW or xp is not np:
-        return xp.moveaxis(linalg.inverse_root(xp.moveaxis(matrices, 0, -1)), -1, 0)
+        return linalg.inverse_root(matrices.transpose(1, 2, 0)).transpose(2, 0, 1)
     if size <= LARGEST_INVERTED:
         try:
             return np.linalg.inv(np.linalg.cholesky(matrices).mT)

@@ -6,6 +6,9 @@ import numpy as np
 
 from jaxmle.numerics.arrays import Array, is_traced
 
+# Vectors of fewer entries than this are quicker to scatter end to end than with a call for each.
+SHORT = 1000
+
 
 def set_from(flat: Array, start: int, values: Array) -> Array:
     """Overwrite the entries of `flat` from `start` on with `values`."""
@@ -26,6 +29,13 @@ def add_at(flat: Array, index: Array, values: Array) -> Array:
     if is_traced(flat, index, values):
         return jnp.asarray(flat).at[..., index].add(values, mode="promise_in_bounds", wrap_negative_indices=False)
     index = index.astype(np.intp, copy=False)
-    for row in np.ndindex(flat.shape[:-1]):  # NumPy's quick loop takes one axis.
-        np.add.at(flat[row], index, values[row])
+    # NumPy's quick loop takes one axis.
+    if flat.ndim == 1:
+        np.add.at(flat, index, values)
+    elif len(index) < SHORT and flat.flags.c_contiguous and values.shape[:-1] == flat.shape[:-1] and flat.size:
+        starts = np.arange(0, flat.size, flat.shape[-1])[:, None]
+        np.add.at(flat.reshape(-1), (starts + index).ravel(), values.ravel())
+    else:
+        for row in np.ndindex(flat.shape[:-1]):
+            np.add.at(flat[row], index, values[row])
     return flat

@@ -37,9 +37,9 @@ class FrontBatch(NamedTuple):
     def view(self, flat: Array, start: int, rows: int, columns: int) -> Array:
         """A matrix for each front, from the last axis of `flat`, in shape (..., fronts, rows, columns)."""
         entries = flat[..., start : start + self.fronts * rows * columns]
-        if self.is_narrow:
-            return entries.reshape(*flat.shape[:-1], rows, columns, self.fronts).swapaxes(-1, -2).swapaxes(-2, -3)
-        return entries.reshape(*flat.shape[:-1], self.fronts, rows, columns)
+        if self.width > NARROW:
+            return entries.reshape((*flat.shape[:-1], self.fronts, rows, columns))
+        return entries.reshape((*flat.shape[:-1], rows, columns, self.fronts)).swapaxes(-1, -2).swapaxes(-2, -3)
 
     def flat(self, matrices: Array) -> Array:
         """The inverse of `view`."""

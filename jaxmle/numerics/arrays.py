@@ -19,7 +19,7 @@ Integer: TypeAlias = np.ndarray | np.integer | int  # one count, index or code, 
 Tree = TypeVar("Tree")
 
 ALIGNMENT = 64  # JAX takes a host array that starts on this boundary without copying it.
-_HOST_TYPES = frozenset({np.ndarray, np.float64, np.bool_, np.int32, bool, int, float})
+_HOST_TYPES = frozenset({np.ndarray, np.float64, np.bool_, np.int32, np.int64, bool, int, float, type(None)})
 
 
 @dataclass_transform(frozen_default=True)
@@ -45,7 +45,7 @@ def is_traced(*trees: object) -> bool:
 
 def namespace(*trees: object) -> Any:
     """`jax.numpy` under a trace and NumPy otherwise, since every eager JAX operation costs a compilation."""
-    return jnp if is_traced(*trees) else np
+    return np if _HOST_TYPES.issuperset(map(type, trees)) or not is_traced(trees) else jnp
 
 
 def repeat(condition: Callable[[Tree], Flag], body: Callable[[Tree], Tree], state: Tree) -> Tree:

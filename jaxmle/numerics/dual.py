@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from operator import mul
 
 from jaxmle.numerics.arrays import Array, Integer, namespace
 
@@ -17,7 +18,7 @@ class Dual:
     def __add__(self, other: "Dual | int") -> "Dual":
         if isinstance(other, int):  # the zero that starts a sum
             return self
-        return Dual(self.value + other.value, _sum([self.change, other.change]))
+        return Dual(self.value + other.value, _sum(self.change, other.change))
 
     __radd__ = __add__
 
@@ -25,27 +26,32 @@ class Dual:
         return self + other * -1.0
 
     def __mul__(self, other: "Dual | float") -> "Dual":
-        return linear(lambda a, b: a * b, self, other) if isinstance(other, Dual) else linear(lambda a: a * other, self)
+        if not isinstance(other, Dual):
+            return Dual(self.value * other, None if self.change is None else self.change * other)
+        if self.change is None or other.change is None:
+            return linear(mul, self, other)
+        # In one expression, NumPy adds into a large temporary and spares the pages of a third.
+        return Dual(self.value * other.value, self.change * other.value + self.value * other.change)
 
     def __getitem__(self, span: Integer | slice) -> "Dual":
         """Index the last axis."""
-        return linear(lambda a: a[..., span], self)
+        return Dual(self.value[..., span], None if self.change is None else self.change[..., span])
 
 
-def linear(function: Callable[..., Array], *arguments: Dual) -> Dual:
-    """Apply a function that is linear in each argument, and that broadcasts over leading axes."""
-    values = [argument.value for argument in arguments]
-    moving = [(k, argument.change) for k, argument in enumerate(arguments) if argument.change is not None]
-    if not moving:
-        return Dual(function(*values))
-    return Dual(function(*values), _sum([function(*values[:k], change, *values[k + 1 :]) for k, change in moving]))
+def linear(function: Callable[..., Array], first: Dual, second: Dual | None = None) -> Dual:
+    """Apply a function that is linear in each of its one or two arguments, and that broadcasts over leading axes."""
+    if second is None:
+        return Dual(function(first.value), None if first.change is None else function(first.change))
+    by_first = None if first.change is None else function(first.change, second.value)
+    by_second = None if second.change is None else function(first.value, second.change)
+    return Dual(function(first.value, second.value), _sum(by_first, by_second))
 
 
 def joined(parts: Sequence[Dual]) -> Dual:
     """Concatenate along the last axis."""
     if len(parts) == 1:
         return parts[0]
-    xp = namespace([(part.value, part.change) for part in parts])
+    xp = namespace(*[part.value for part in parts], *[part.change for part in parts])
     value = xp.concatenate([part.value for part in parts], -1)
     directions = [len(part.change) for part in parts if part.change is not None]
     if not directions:
@@ -54,9 +60,5 @@ def joined(parts: Sequence[Dual]) -> Dual:
     return Dual(value, xp.concatenate(changes, -1))
 
 
-def _sum(terms: list[Array | None]) -> Array | None:
-    total = None
-    for term in terms:
-        if term is not None:
-            total = term if total is None else total + term
-    return total
+def _sum(first: Array | None, second: Array | None) -> Array | None:
+    return second if first is None else first if second is None else first + second

@@ -123,7 +123,8 @@ def is_table(value: Any) -> bool:
 def column_names(table: Any) -> list[Any]:
     if isinstance(table, np.ndarray):
         return list(table.dtype.names or ())
-    return list(table.column_names if hasattr(table, "column_names") else table.columns)
+    names = table.column_names if hasattr(table, "column_names") else table.columns
+    return names.tolist() if hasattr(names, "tolist") else list(names)
 
 
 def require_column(name: Any, names: Sequence[Any]) -> None:

@@ -231,7 +231,8 @@ class AtMode:
     @property
     def direction_batches(self) -> list[np.ndarray]:
         """The coordinates' unit vectors, in batches that bound the memory for rows of the Hessian."""
-        return direction_batches(len(self.z), self.objective.rows.count + self.objective.system.work)
+        # A direction holds many more temporaries with a number for each row than with one for each entry of the factor.
+        return direction_batches(len(self.z), 4 * self.objective.rows.count + self.objective.system.work)
 
     @cached_property
     def fixed_gradient(self) -> Array:
