@@ -7,11 +7,13 @@ import pandas as pd
 import pytest
 
 from jaxmle import FitError, glm, glmm, lmm
+from jaxmle.linalg.schur import SchurFactor, SchurPlan
 from jaxmle.numerics.coded import Coded
 from jaxmle.policy import using_policy
 
-CODED = {"coded_design_work": 0, "counting_cost": 0, "run_numbers": 1024}
+CODED = {"coded_design_work": 0, "counting_cost": 0, "run_numbers": 1024, "most_traced_laplace": 0}
 WIDE = {"wide_columns": 10, "dense_design_work": 0}
+ELIMINATED = WIDE | {"most_traced_linear": 0}
 
 
 def table(n=900, seed=0):
@@ -90,7 +92,7 @@ def test_a_row_in_an_empty_cell_is_not_predicted():
     np.testing.assert_array_equal(np.isnan(predicted), is_held_out)
 
 
-@pytest.mark.parametrize("route", [CODED, WIDE, CODED | WIDE])
+@pytest.mark.parametrize("route", [CODED, WIDE, CODED | ELIMINATED])
 def test_a_level_of_zero_counts_is_named_on_every_route(route):
     data = table()
     data.loc[data["a"] == 7, "y"] = 0
@@ -108,12 +110,45 @@ def islands(count, seed=0):
     return pd.DataFrame(labels | {"x": x, "z": rng.normal(x), "y": 1 + rng.poisson(np.exp(1 + x / 3))})
 
 
-@pytest.mark.parametrize("build", [lambda f, d: lmm("z" + f, d), lambda f, d: glm("y" + f, d, "poisson")])
-def test_disconnected_factors_give_the_dense_results(build):
+BUILDERS = [lambda formula, d: lmm("z" + formula, d), lambda formula, d: glm("y" + formula, d, "poisson")]
+
+
+@pytest.mark.parametrize("build", BUILDERS)
+def test_three_wide_factors_give_the_dense_results(build):
+    data, formula = table(), "~ x + a + b + C(g) + c"
+    oracle = build(formula, data).fit()
+    with using_policy(**ELIMINATED):
+        assert_same(fit := build(formula, data).fit(), oracle, table(60, 1))
+        assert isinstance(fit._estimator.solver.system.plan, SchurPlan)
+        pd.testing.assert_frame_equal(fit.robust().anova(), oracle.robust().anova(), rtol=1e-5)
+
+
+@pytest.mark.parametrize("share", [0.03, 0.5])
+def test_the_schur_factor_agrees_with_the_inverse(share):
+    rng, size, head = np.random.default_rng(0), 340, range(20, 320)
+    half = np.triu(rng.normal(size=(size, size)) * (rng.random((size, size)) < share), 1)
+    half[20:320, 20:320] = 0
+    matrix = half + half.T + np.diag(1 + abs(half + half.T).sum(0))
+    left, right = np.nonzero(np.triu(matrix))
+    with using_policy(**ELIMINATED):
+        plan = SchurPlan.of(left, right, size, head)
+    values, inverse = matrix[left, right] * (1 + (left != right)), np.linalg.inv(matrix)
+    factor = SchurFactor(plan, values)
+    assert plan.is_dense == (share > 0.1)
+    assert factor.logdet == pytest.approx(np.linalg.slogdet(matrix)[1])
+    np.testing.assert_allclose(factor.solve(np.eye(size)), inverse, atol=1e-14)
+    np.testing.assert_allclose(factor.selected_inverse(), inverse[left, right], atol=1e-14)
+    np.testing.assert_allclose((draws := factor.correlate(np.eye(size))).T @ draws, inverse, atol=1e-14)
+    assert np.isnan(SchurFactor(plan, np.where(left + right, values, -1.0)).logdet)
+
+
+@pytest.mark.parametrize("route", [WIDE, ELIMINATED])
+@pytest.mark.parametrize("build", BUILDERS)
+def test_disconnected_factors_give_the_dense_results(build, route):
     data, formula = islands(8), "~ x + C(worker) + C(firm)"
     new = data.assign(firm=np.roll(data["firm"], 12))
     oracle = build(formula, data).fit()
-    with using_policy(**WIDE), pytest.warns(match="rows are NaN"):
+    with using_policy(**route), pytest.warns(match="rows are NaN"):
         assert_same(build(formula, data).fit(), oracle, new)
 
 

@@ -12,6 +12,7 @@ from scipy.sparse.linalg import LinearOperator, cg
 from jaxmle.formula.basis import Basis
 from jaxmle.formula.encoding import Encoding, Fill, width
 from jaxmle.linalg.cholesky import factorize
+from jaxmle.linalg.schur import SchurFactor, SchurPlan
 from jaxmle.linalg.symbolic import TooLargeError, analyse
 from jaxmle.numerics.coded import Matrix, mean_square, sums_by
 
@@ -155,11 +156,14 @@ class _Gram(NamedTuple):
         """
         size, upper = len(self.scale), self.upper.tocsr().tocoo()
         upper.eliminate_zeros()
+        rows, columns = np.r_[:size, upper.row], np.r_[:size, upper.col]
+        values, schur = np.r_[np.full(size, 1 + _RIDGE), 2 * upper.data], SchurPlan.of(rows, columns, size, first)
         try:
-            plan = analyse(np.r_[:size, upper.row], np.r_[:size, upper.col], size, first=first)
+            factor = (
+                SchurFactor(schur, values) if schur else factorize(analyse(rows, columns, size, first=first), values)
+            )
         except TooLargeError as error:
             raise ValueError(f"The fixed factors have too many levels that cross: {error}.") from None
-        factor = factorize(plan, np.r_[np.full(size, 1 + _RIDGE), 2 * upper.data])
         for probes in (4, 64, MOST_RELATIONS):
             vectors = np.random.default_rng(0).standard_normal((probes, size))
             for _ in range(3):

@@ -194,8 +194,11 @@ class Transposed:
         return (columns.T @ self.T).T
 
     def __rmatmul__(self, vectors: np.ndarray) -> np.ndarray:
-        products = self.T @ (vectors if vectors.ndim == 1 else vectors.reshape(-1, vectors.shape[-1]).T)
-        return products.T.reshape(*vectors.shape[:-1], len(self.T))
+        products = np.empty((*vectors.shape[:-1], len(self.T)))
+        for which in np.ndindex(vectors.shape[:-1]):
+            for rows, block in self.T.products(vectors[which]):
+                products[which][rows] = block
+        return products
 
 
 Matrix: TypeAlias = Array | Coded

@@ -223,7 +223,8 @@ class GeneralSolver:
             X, space = predictor.fixed.matrix, model.subspaces.get(name)
             if (X := X @ space.directions if space else X).size:
                 blocks.append(DesignBlock(k, X.shape[1], 1, None, X.T, is_flat=True))
-        return build_system(blocks, bool(self.method.reml), probes=self._probes) if blocks else None
+        reml = bool(self.method.reml)
+        return build_system(blocks, reml, probes=self._probes, is_differentiated=reml) if blocks else None
 
     @cached_property
     def dense_blocks(self) -> list[DenseBlock]:
@@ -351,7 +352,10 @@ class GeneralSolver:
         weights = frame.columns.get("freq_weights") if responses.weights is None else responses.weights
         if weights is not None:
             columns["freq_weights"] = weights
-        may_count = not (model.effects or self.method.reml or model.response.is_kinked)
+        # Codes cannot be traced, which a small model with effects and a kinked one may be.
+        may_count = not (self.method.reml or model.response.is_kinked) and (
+            not model.effects or (model.is_unstructured and frame.nrows >= policy().most_traced_laplace)
+        )
         fixed = [predictor.fixed for predictor in frame.predictors.values()]
         designs: list[Any] = [design.for_products if may_count else design.matrix for design in fixed]
         offsets = [predictor.offset for predictor in frame.predictors.values()]
@@ -422,7 +426,7 @@ class GeneralSolver:
         is_simple = (
             self.system is not None
             and len(self.system.plan.batches) <= policy().most_compiled_batches
-            and not model.wide_blocks
+            and not (model.wide_blocks or rows.is_coded)
         )
         return Objectives(objective, per_response, numbers, can_be_traced and not rows.is_coded, is_simple)
 

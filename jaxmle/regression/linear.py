@@ -213,7 +213,10 @@ class LinearSolver:
         residual = self.model.residual
         pairs = (residual.precision.left, residual.precision.right) if residual else (None, None)
         probes = REPORTED_PROBES * self.method.is_approximate
-        return build_system(self._blocks, bool(self.method.reml), pairs, probes) if self._blocks else None
+        has_variances = bool(self.model.effects or residual)
+        return (
+            build_system(self._blocks, bool(self.method.reml), pairs, probes, has_variances) if self._blocks else None
+        )
 
     @cached_property
     def work(self) -> int:

@@ -55,17 +55,31 @@ class Posterior:
         return total
 
     @cached_property
-    def _selected(self) -> tuple[pd.Index, np.ndarray]:
-        """The covariances of effects that meet in a fitted row: flat positions in the lower triangle, and values."""
+    def _known(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The covariances of effects that meet in a fitted row: their rows, their columns and their values."""
         if isinstance(self.system.plan, IterativePlan):  # Its probes are too few to tell one effect's variance.
-            return pd.Index([-1]), np.zeros(1)
+            return np.zeros(0, int), np.zeros(0, int), np.zeros(0)
         system, inverse = self.system, self.factor.selected_inverse()
         values = joined(system.congruent([Dual(inverse[span]) for span in system.pair_spans], self.roots, True)).value
-        left, right = system.left[-len(values) :], system.right[-len(values) :]
-        return pd.Index((left * system.size + right)[left >= right]), self.variance * values[left >= right]
+        return system.left[-len(values) :], system.right[-len(values) :], self.variance * values
+
+    @cached_property
+    def _selected(self) -> tuple[pd.Index, np.ndarray]:
+        """The known covariances by their flat positions in the lower triangle, and a last one that stands for none."""
+        left, right, values = self._known
+        return pd.Index((left * self.system.size + right)[left >= right]), np.append(values[left >= right], 0.0)
+
+    @cached_property
+    def _diagonal(self) -> np.ndarray:
+        """Each effect's variance, or NaN where that is not among the known covariances."""
+        (left, right, values), diagonal = self._known, np.full(self.system.size, np.nan)
+        diagonal[left[left == right]] = values[left == right]
+        return diagonal
 
     def _entries(self, i: np.ndarray, j: np.ndarray) -> np.ndarray:
         """The covariances of the effects `i` and `j`. Those that meet in no fitted row take a solve for each column."""
+        if (i == j).all() and not np.isnan(self._diagonal[i]).any():
+            return self._diagonal[i]
         (keys, values), (i, j), size = self._selected, np.sort([i, j], 0).astype(np.int64), self.system.size
         places = keys.get_indexer((j * size + i).ravel()).reshape(i.shape)
         entries, is_lacking = values[places], places < 0

@@ -29,6 +29,7 @@ from jaxmle.linalg.cholesky import Factor, factorize
 from jaxmle.linalg.indexing import gather
 from jaxmle.linalg.iterative import IterativePlan, Probed
 from jaxmle.linalg.plan import Plan
+from jaxmle.linalg.schur import SchurFactor, SchurPlan
 from jaxmle.linalg.symbolic import TooLargeError, analyse
 from jaxmle.numerics.arrays import Array, is_traced, namespace, pytree
 from jaxmle.numerics.coded import Coded, Matrix, weighted_cross
@@ -184,7 +185,7 @@ class System:
     right: Array  # and its column
     on_diagonal: Array  # the positions of the entries that lie on the diagonal
     kinds: Array  # the block of each effect
-    plan: Plan | IterativePlan  # for the factorization of H
+    plan: Plan | IterativePlan | SchurPlan  # for the factorization of H
     volume: tuple[Plan, Array] | None  # if only some effects are integrated out, their plan and their entries
 
     @property
@@ -304,6 +305,8 @@ class System:
         """The factor of H, or its iterative stand-in. `numbers` are the factor's, if a search has just found them."""
         if isinstance(self.plan, IterativePlan):
             return cast(Factor, Probed(self.plan, entries))
+        if isinstance(self.plan, SchurPlan):
+            return cast(Factor, SchurFactor(self.plan, entries, numbers))
         return factorize(self.plan, entries) if numbers is None else Factor(self.plan, numbers)
 
     def iterative(self, probes: int) -> "System":
@@ -420,11 +423,13 @@ def build_system(
     integrates_flat: bool,
     rows: tuple[Array | None, Array | None] = (None, None),
     probes: int = 0,
+    is_differentiated: bool = True,
 ) -> System:
     """Lay out H for some blocks, of which the flat ones come last, and plan its factorization.
 
     The flat effects count in the determinant if `integrates_flat`, as under REML. W is diagonal, unless `rows` gives
-    the rows and the columns of its entries. With some random `probes`, the plan is iterative.
+    the rows and the columns of its entries. With some random `probes`, the plan is iterative. Unless the determinant
+    `is_differentiated`, wide factors alone may be eliminated to one dense matrix.
     """
     spans = consecutive(block.width * block.count for block in blocks)
     size, pairs = spans[-1].stop, [(a, b) for a in range(len(blocks)) for b in range(a + 1)]
@@ -446,7 +451,8 @@ def build_system(
     # Minimum degree would take the small levels of each crossed factor in turn, in many rounds with much fill.
     largest = max(spans, key=len)
     try:
-        plan, volume = cast(Plan, None) if probes else analyse(left, right, size, first=largest), None
+        schur = None if is_differentiated or random or probes else SchurPlan.of(left, right, size, largest)
+        plan, volume = cast(Plan, None) if probes else schur or analyse(left, right, size, first=largest), None
         if 0 < random < size and not integrates_flat:
             inside = np.flatnonzero((left < random) & (right < random))
             volume = analyse(left[inside], right[inside], random, first=largest), inside

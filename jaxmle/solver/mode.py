@@ -7,10 +7,11 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jaxmle.linalg.cholesky import factorize
+from jaxmle.linalg.cholesky import Factor, factorize
 from jaxmle.linalg.indexing import add_at, gather
 from jaxmle.linalg.iterative import IterativePlan, Preconditioned
 from jaxmle.linalg.plan import Plan
+from jaxmle.linalg.schur import SchurFactor, SchurPlan
 from jaxmle.numerics.arrays import Array, Flag, Tree, is_traced, namespace, repeat, select
 from jaxmle.solver.newton import RESOLUTION, STEADY
 from jaxmle.solver.status import INTERIOR, INVALID, RUNNING, STALLED
@@ -54,7 +55,7 @@ class ModeSearch(NamedTuple):
 
 def find_mode(
     evaluate: Callable[[Array], tuple[Array, ...]],
-    plan: Plan | IterativePlan,
+    plan: Plan | IterativePlan | SchurPlan,
     kinds: Array,
     start: Array,
     xp: ModuleType,
@@ -122,7 +123,7 @@ def padded(vector: Array, size: int) -> Array:
 
 
 def _damped_step(
-    plan: Plan | IterativePlan,
+    plan: Plan | IterativePlan | SchurPlan,
     kinds: Array,
     entries: Array,
     diagonal: Array,
@@ -148,7 +149,7 @@ def _damped_step(
     def attempt(state: tuple[Array, Array, DampedStep, Array]) -> tuple[Array, Array, DampedStep, Array]:
         _, damping, before, _ = state
         values, right_side = _branch(damping > 0, lambda: damped(damping), lambda: (entries, gradient))
-        factor = Preconditioned(plan, values) if isinstance(plan, IterativePlan) else factorize(plan, values)
+        factor = _factor(plan, values)
         is_definite = xp.isfinite(factor.logdet)
         is_done = is_definite & ((damping == 0) | xp.isfinite(before.logdet)) | (damping > MOST_DAMPING)
         next_damping = xp.where(damping == 0, xp.maximum(LEAST_DAMPING, last[0].damping / 64), 2 * damping)
@@ -156,6 +157,12 @@ def _damped_step(
         return ~is_done, next_damping, DampedStep(step, factor.logdet, damping), factor.numbers
 
     return repeat(lambda state: state[0], attempt, (active, np.zeros(()), *last))[2:]
+
+
+def _factor(plan: Plan | IterativePlan | SchurPlan, values: Array) -> Factor | Preconditioned | SchurFactor:
+    if isinstance(plan, IterativePlan):
+        return Preconditioned(plan, values)
+    return SchurFactor(plan, values) if isinstance(plan, SchurPlan) else factorize(plan, values)
 
 
 def _branch(condition: Array, chosen: Callable[[], Tree], otherwise: Callable[[], Tree]) -> Tree:
