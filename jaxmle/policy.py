@@ -112,6 +112,7 @@ class Policy:
     crossed_pairs: int = 2**25  # the most pairs of them that the largest factor's levels link
     crossed_fill: float = 0.1  # with a smaller share of the pairs linked, the sparse factorization is as quick
     iterative_head_start: float = 2e4  # cube of their dense matrix's side, per entry, past which they climb iteratively
+    cross_products: int = 2**21  # the most numbers in the dense cross-products of a linear mixed model's effects
     residual_products: int = 2**25  # numbers in the cross-products kept for each distinct entry of a residual precision
 
     def is_accelerated(self) -> bool:
@@ -265,6 +266,15 @@ class Policy:
     def starts_from_sample(self, rows: int) -> bool:
         """Whether a regression without effects is first fitted to a sample."""
         return rows > self.sample_divisor * self.start_rows
+
+    def prefers_cross_products(self, first: int, rest: int, products: int, numbers: int) -> bool:
+        """Whether a linear mixed model is quicker on dense cross-products than on its sparse factor.
+
+        Its largest term has `first` effects, and the others `rest`. A step on the sparse factor goes through so many
+        `numbers`, multiplies so many `products` in matrices, and makes some hundreds of calls more.
+        """
+        dense = (first + rest) * (rest + 10)
+        return dense <= self.cross_products and dense * (rest + 100) < products + 300 * numbers + 1500 * CALL
 
     def prefers_cheap_curvature(self, coordinates: int) -> bool:
         """Whether a sum over rows is climbed without exact Hessians, until it is near its maximum."""

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
+from scipy.sparse.csgraph import connected_components
 
 from jaxmle.linalg import ordering
 from jaxmle.linalg.ordering import Graph, incidence
@@ -18,6 +19,8 @@ COPIES = 4
 BATCH_COST = 8000
 # A batch of more numbers than this is cut, so that its temporaries stay in the cache.
 BATCH_SIZE = 2**18
+# A dense border of up to so many unknowns is quicker whole than cut into blocks.
+MOST_UNDIVIDED = 100
 # Fewer updates than this are stored in the type that NumPy indexes by. More are stored in half the memory.
 WIDE_INDICES = 2**22
 
@@ -48,7 +51,7 @@ def analyse(
     """
     graph = incidence(rows, columns, (size, size))
     graph = graph + graph.T + sparse.eye_array(size, dtype=bool, format="csr")
-    is_border = np.diff(graph.indptr) > max(size / 8, ordering.FEW)
+    is_border = _hubs(graph, first)
     is_border[np.asarray(last, int)] = True
     inner, border = (np.flatnonzero(mask).astype(np.int32) for mask in (~is_border, is_border))
     groups: list[_Fronts] = []
@@ -65,6 +68,24 @@ def analyse(
     if len(border):
         groups.append(_Fronts(border[None], border[None, :0]))
     return _laid_out(groups, border, np.asarray(rows), np.asarray(columns), size, negative)
+
+
+def _hubs(graph: Graph, first: range) -> np.ndarray:
+    """Mark the unknowns that have so many neighbours that they belong in the dense border.
+
+    Where that is most of them, a part may be enough to cut the rest into independent blocks: those with the most
+    neighbours, as beside a few large groups; or all but the `first`, as with fully crossed factors.
+    """
+    degree, index = np.diff(graph.indptr), np.arange(graph.shape[0])
+    is_hub = degree > max(len(index) / 8, ordering.FEW)
+    if is_hub.sum() > max(len(index) / 2, MOST_UNDIVIDED):
+        for is_cut in (degree > 1.5 * np.median(degree), (index < first.start) | (index >= first.stop)):
+            rest = np.flatnonzero(~(is_cut := is_cut & is_hub))
+            if len(rest) and degree[rest].max() <= is_cut.sum() + len(rest) / 2:
+                blocks = connected_components(graph[rest][:, rest], connection="weak")[1]
+                if 2 * np.bincount(blocks).max() <= len(rest):
+                    return is_cut
+    return is_hub
 
 
 def _require_room(needed: float, clique: float, updates: float = 0) -> None:

@@ -35,6 +35,7 @@ from jaxmle.linalg.symbolic import analyse
 from jaxmle.numerics.arrays import Array, Numeric, is_traced, namespace, pytree, repeat
 from jaxmle.numerics.dual import Dual
 from jaxmle.policy import policy
+from jaxmle.regression.cross_products import CrossProducts, suits_cross_products
 from jaxmle.regression.gaussian import GramExpansion
 from jaxmle.regression.prior import Prior, Varying, direction_batches
 from jaxmle.regression.stiffness import STIFF
@@ -69,10 +70,19 @@ class Equations:
 
     def expand(self, z: Array, prior: Prior) -> GramExpansion:
         """log det V and the Gram matrix, with their derivatives in the coordinates `z`."""
+        if not is_traced(z, self) and self._dense and (found := self._dense.expand(prior)):
+            return found
         solved = self.solve(z, prior)
         if self.system is None and solved.residual and not is_traced(z, self) and self._products is not None:
             return _from_products(solved.residual, self._products, len(self.columns))
         return solved.expansion()
+
+    @cached_property
+    def _dense(self) -> CrossProducts | None:
+        """The dense cross-products of the effects and the data, where a step is quicker on those."""
+        if self.system is None or self.residual or not suits_cross_products(self.system, self.columns.size):
+            return None
+        return CrossProducts(self.system, self.gram, self.columns)
 
     @cached_property
     def _products(self) -> np.ndarray | None:

@@ -20,6 +20,7 @@ from jaxmle.running.runner import Runner
 from jaxmle.running.solution import retreat
 from jaxmle.solver import status
 from jaxmle.solver.newton import Climb, Task, rounding_error
+from jaxmle.solver.shortcuts import CLOSE
 from jaxmle.solver.status import BOUNDARY, INTERIOR, INVALID, MAX_STEPS, STALLED, UNBOUNDED, UNIDENTIFIED
 from jaxmle.solver.verdict import Verdict, judge
 
@@ -332,7 +333,8 @@ class Search:
             is_kept = np.where(is_higher[better], judged.status != INVALID, judged.converged)
             is_kept &= judged.converged | ~old.verdict.converged[better] | self.variances.is_exact
             self._keep(which[better], take(old, better)._replace(verdict=judged), is_kept)
-        return abs(gain) > _HIGHER
+        # A climb that was cut short knows its height only to within its decrement.
+        return abs(gain) > _HIGHER + np.fmin(new.decrement, CLOSE)
 
     def _pin_sigma(self) -> None:
         """After a failure, try sigma at zero, where it can belong if there are as many effects as rows.
