@@ -23,21 +23,28 @@ from jaxmle.policy import policy
 from jaxmle.solver.newton import MOST_DENSE
 from jaxmle.tracing.degree import degree
 from jaxmle.tracing.indexing import in_range
-from jaxmle.tracing.normal_forms import Role, Stage, find_normal_forms, is_additive, source_of_rows
+from jaxmle.tracing.normal_forms import (
+    Role,
+    Stage,
+    find_normal_forms,
+    is_additive,
+    source_of_rows,
+    with_scalars_outside,
+)
 from jaxmle.tracing.program import Program
 from jaxmle.tracing.substitutes import apply
 from jaxmle.tracing.xla import MOST_PROGRAMS
 
 
 @dataclass(frozen=True)
-class Piece:
+class Subprogram:
     """One value of a program, as `terms` of only those `coordinates` that it reads."""
 
     terms: Terms
     coordinates: tuple[int, ...]
 
     @classmethod
-    def of(cls, program: Program, spans: Sequence[range], output: int, given: Sequence[int] = ()) -> "Piece":
+    def of(cls, program: Program, spans: Sequence[range], output: int, given: Sequence[int] = ()) -> "Subprogram":
         """The values `given` become further inputs, ahead of the program's data."""
         needed = program.needs([output], given)[1]
         read = [k for k in range(len(spans)) if k in needed and k not in given]
@@ -53,13 +60,13 @@ class Piece:
         return degree(self.terms.program, *range(len(self.terms.spans))) <= 1
 
     @cached_property
-    def without_constants(self) -> tuple[Program, "Piece"]:
+    def without_constants(self) -> tuple[Program, "Subprogram"]:
         """The work that the data alone determine, and the piece that takes its results in place of the data."""
         program, moving, count = self.terms.program, self.terms.moving, len(self.terms.spans)
         of_data = program.downstream(range(count, program.arity)) - moving
         constants = sorted({k for op in program.ops if op.outputs[0] in moving for k in op.inputs if k in of_data})
         rest = Terms(program.part([*range(count), *constants], program.outputs), self.terms.spans)
-        return program.part(range(count, program.arity), constants), Piece(rest, self.coordinates)
+        return program.part(range(count, program.arity), constants), Subprogram(rest, self.coordinates)
 
     def jet(self, z: Array, inputs: Sequence[Array]) -> tuple[Array, Sequence[Array | None] | Array]:
         """The value at its own coordinates `z`, and its slope in each. None stands for zeros."""
@@ -97,9 +104,9 @@ class Statistic(NamedTuple):
 
     role: Role
     shape: tuple[int, ...]
-    residuals: Piece | None = None
-    mean: Piece | None = None
-    spread: Piece | None = None
+    residuals: Subprogram | None = None
+    mean: Subprogram | None = None
+    spread: Subprogram | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,9 +116,9 @@ class NormalModel:
     `restricted` is the number of the form that reads REML's `fixed_effects`, if there are any.
     """
 
-    matrices: dict[int, Piece]
+    matrices: dict[int, Subprogram]
     statistics: Sequence[Statistic]
-    rest: Piece
+    rest: Subprogram
     is_by_cholesky: bool  # alone, so that it is NaN wherever a matrix is not definite
     fixed_effects: int
     restricted: int | None
@@ -184,13 +191,18 @@ def _cut(terms: Terms, outer: int, fixed_effects: int) -> NormalModel | None:
     """
     if terms.is_rounded or terms.program.has_effects or not terms.uses.isdisjoint(("while", "custom_vjp_call")):
         return None
-    program, spans = terms.program.without_repeats(), terms.spans
+    program = terms.program.without_repeats()
+    pieces = _pieces(program, terms.spans, outer, fixed_effects)
+    return pieces or _pieces(with_scalars_outside(program), terms.spans, outer, fixed_effects)
+
+
+def _pieces(program: Program, spans: Sequence[range], outer: int, fixed_effects: int) -> NormalModel | None:
     moving = program.downstream(range(len(spans)))
     if (found := find_normal_forms(program, moving)) is None:
         return None
     roles, unsolved = found.roles, found.unsolved.with_row_axes([None] * len(program.slots))
-    rest = Piece.of(program, spans, program.outputs[0], list(roles))
-    matrices = {role.matrix: Piece.of(unsolved, spans, role.matrix) for role in roles.values()}
+    rest = Subprogram.of(program, spans, program.outputs[0], list(roles))
+    matrices = {role.matrix: Subprogram.of(unsolved, spans, role.matrix) for role in roles.values()}
     statistics, first = [], len(rest.terms.spans)
     in_rest = rest.terms.program.downstream(range(first + len(roles)))
     for k, (value, role) in enumerate(roles.items()):
@@ -198,14 +210,14 @@ def _cut(terms: Terms, outer: int, fixed_effects: int) -> NormalModel | None:
         if math.prod(statistic.shape) > 1 and not is_additive(rest.terms.program, first + k, in_rest):
             return None
         if role.stage is Stage.FORM:
-            statistic = statistic._replace(residuals=(residuals := Piece.of(unsolved, spans, role.residuals)))
+            statistic = statistic._replace(residuals=(residuals := Subprogram.of(unsolved, spans, role.residuals)))
             mean, side = source_of_rows(unsolved, role.residuals, moving), residuals.shape[role.axis]
             if residuals.coordinates and math.prod(program.slots[mean].shape) <= side < math.prod(residuals.shape):
-                spread = Piece.of(unsolved, spans, role.residuals, [mean])
-                statistic = statistic._replace(mean=Piece.of(unsolved, spans, mean), spread=spread)
+                spread = Subprogram.of(unsolved, spans, role.residuals, [mean])
+                statistic = statistic._replace(mean=Subprogram.of(unsolved, spans, mean), spread=spread)
         statistics.append(statistic)
 
-    def is_restricted(piece: Piece | None) -> bool:
+    def is_restricted(piece: Subprogram | None) -> bool:
         return piece is not None and max(piece.coordinates, default=-1) >= outer
 
     restricted = [k for k, statistic in enumerate(statistics) if is_restricted(statistic.residuals)]
@@ -216,4 +228,5 @@ def _cut(terms: Terms, outer: int, fixed_effects: int) -> NormalModel | None:
         assert residuals is not None
         if not residuals.is_linear or degree(rest.terms.program, first + restricted[0]) != 1:
             return None
-    return NormalModel(matrices, statistics, rest, "lu" not in terms.uses, fixed_effects, next(iter(restricted), None))
+    is_by_cholesky = all(op.name != "lu" for op in program.walk())
+    return NormalModel(matrices, statistics, rest, is_by_cholesky, fixed_effects, next(iter(restricted), None))

@@ -25,8 +25,8 @@ from jaxmle.objective.marginal import Mode
 from jaxmle.objective.model import Arguments, Extras, Sums, TracedModel
 from jaxmle.objective.normal_model import (
     NormalModel,
-    Piece,
     Statistic,
+    Subprogram,
     entry_slopes,
     has_valid_indices,
     rest_derivatives,
@@ -45,15 +45,15 @@ class Unsuitable(Exception):
 
 
 class _OnData:
-    """A `Piece` on its data, as a function of all `size` coordinates."""
+    """A `Subprogram` on its data, as a function of all `size` coordinates."""
 
-    def __init__(self, piece: Piece, inputs: Sequence[np.ndarray], size: int) -> None:
+    def __init__(self, piece: Subprogram, inputs: Sequence[np.ndarray], size: int) -> None:
         self.coordinates, self.shape, self._size = list(piece.coordinates), piece.shape, size
         if len(self.shape) > 1 and not piece.is_linear:  # Distances, say, are computed once for both derivatives.
             constants, piece = piece.without_constants
             inputs = compiled(run_constants, constants)(inputs)
-        self._jet = compiled(Piece.jet, piece).given(inputs)
-        self._curvature = compiled(Piece.curvature, piece).given(inputs, calls=2)
+        self._jet = compiled(Subprogram.jet, piece).given(inputs)
+        self._curvature = compiled(Subprogram.curvature, piece).given(inputs, calls=2)
         self._is_linear = piece.is_linear
 
     def jet(self, z: np.ndarray) -> tuple[np.ndarray, list[Symmetric]]:
@@ -79,7 +79,7 @@ class _Residuals:
     def __init__(self, form: Statistic, weights: np.ndarray, inputs: Sequence[np.ndarray], size: int) -> None:
         assert form.residuals is not None
         self._axis, self._shape, self._map, self._offset = form.role.axis, form.residuals.shape, None, 0.0
-        spread = np.expand_dims(weights, [a for a in range(len(self._shape)) if a not in form.role.kept])
+        spread = weights.reshape([length if a in form.role.kept else 1 for a, length in enumerate(self._shape)])
         weights = self._rows(np.broadcast_to(spread, self._shape))
         if not (weights[:, 0] >= 0).all() or (self._axis in form.role.kept and (weights != weights[:, :1]).any()):
             raise Unsuitable
@@ -93,11 +93,11 @@ class _Residuals:
         if self.moving * weights.shape[1] * size > policy().most_normal_slopes:
             raise Unsuitable
 
-    def _share_mean(self, mean: Piece, spread: Piece, inputs: Sequence[np.ndarray], size: int) -> None:
+    def _share_mean(self, mean: Subprogram, spread: Subprogram, inputs: Sequence[np.ndarray], size: int) -> None:
         """Reduce the vectors, if all take the same entries of the `mean`. Numbering those shows which."""
         labels = np.arange(1.0, 1 + math.prod(mean.shape))
         rows, moved = (
-            self._rows(compiled(Piece.jet, spread)(np.zeros(0), [at.reshape(mean.shape), *inputs])[0])
+            self._rows(compiled(Subprogram.jet, spread)(np.zeros(0), [at.reshape(mean.shape), *inputs])[0])
             for at in (0 * labels, labels)
         )
         if not (abs((moved := moved - rows) - (picks := np.rint(moved[0]))) < 1e-3).all():

@@ -12,6 +12,7 @@ import numpy as np
 from jaxmle.numerics.arrays import Array, Numeric
 from jaxmle.numerics.hashing import content_hash
 from jaxmle.objective.likelihood import Likelihood, Traced
+from jaxmle.objective.normal_model import normal_pieces
 from jaxmle.objective.terms import SumPart
 from jaxmle.objective.work import design_width, is_swept
 from jaxmle.policy import policy
@@ -63,6 +64,10 @@ def schedule_arrays(problem: Problem, peers: Peers, uses_optimizer: bool) -> Sch
     traced = problem.traced
     arrays = [problem.data.arrays[k] for k in traced.row_arrays]
     is_sharded = any(isinstance(array, jax.Array) and len(array.devices()) > 1 for array in arrays)
+    if peers.count == 1 and not (is_sharded or uses_optimizer) and normal_pieces(problem.model):
+        engine = WholeEngine(problem.model, problem.arguments())
+        if engine.dense_normal:  # It reduces the rows itself, however many they are.
+            return Schedule(problem, engine, problem.nobs)
     if peers.count > 1 and not is_global:
         peers = peers.unless_replicated(
             content_hash(([problem.data.arrays[k] for k in traced.data_used], problem.weights))

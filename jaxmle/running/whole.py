@@ -1,19 +1,21 @@
 """The engine for data that are evaluated in one piece."""
 
 from collections.abc import Callable, Hashable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
 from jaxmle.numerics.arrays import Array, is_traced
 from jaxmle.objective.model import Arguments, TracedModel
+from jaxmle.objective.normal_model import normal_pieces
 from jaxmle.objective.terms import SumPart, Terms
 from jaxmle.running.objective import ModelObjective, hessian_price
 from jaxmle.running.runner import Runner, evaluation
 from jaxmle.running.swept import sweeps, swept
 from jaxmle.solver.first_order import Optimizer, ascend
 from jaxmle.solver.newton import Task
+from jaxmle.solver.objective import Objective
 from jaxmle.solver.sparse import Sparse
 from jaxmle.tracing.compiled import compiled
 
@@ -26,11 +28,25 @@ class WholeEngine:
         self._sums: dict[Hashable, Callable[..., Any]] = {}
 
     def runner(self, model: TracedModel) -> Runner:
+        if self.dense_normal and model == self._model:
+            return Runner.of(self.dense_normal)
         if not model.inner and sweeps(model.terms, SumPart.derivatives):
             return Runner.of(ModelObjective(model, self, hessian_price=hessian_price(model)))
         if model.inner:  # The inner climb, too, steps on the host.
             return Runner.of(ModelObjective(model, self, model.laplace(self._arguments)))
         return run_compiled(model, self._arguments)
+
+    @cached_property
+    def dense_normal(self) -> Objective | None:
+        """The objective by the closed form of a dense normal density, if the model has one that allows it."""
+        if (pieces := normal_pieces(self._model)) is None or is_traced(self._arguments):
+            return None
+        from jaxmle.running.dense_normal import NormalObjective, Unsuitable  # SciPy's LAPACK is slow to import.
+
+        try:
+            return NormalObjective(self._model, pieces, self._arguments, self)
+        except Unsuitable:
+            return None
 
     def head_start(self, model: TracedModel, task: Task, optimizer: Optimizer | None) -> Array | None:
         if optimizer is None:

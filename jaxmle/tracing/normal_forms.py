@@ -84,6 +84,36 @@ def find_normal_forms(program: Program, moving: set[int]) -> NormalForms | None:
     )
 
 
+def with_scalars_outside(program: Program) -> Program:
+    """The same function with each product's scalar factors applied last, as in -(r @ s) / 2 for (-r / 2) @ s."""
+    slots, ops, makers = list(program.slots), list[Op](), dict[int, Op]()
+
+    def append(op: Op) -> None:
+        is_product = op.name == "dot_general" or (op.name == "mul" and all(slots[k].shape for k in op.inputs))
+        for side, operand in enumerate(op.inputs if is_product else ()):
+            scaling = makers.get(operand)
+            if (
+                not scaling
+                or scaling.name not in ("neg", "mul", "div")
+                or slots[operand].dtype != slots[op.outputs[0]].dtype
+            ):
+                continue
+            arrays = [k for k in scaling.inputs if slots[k].shape]
+            if len(arrays) == 1 and (scaling.name != "div" or arrays[0] == scaling.inputs[0]):
+                slots.append(slots[op.outputs[0]])
+                inputs, unscaled = (arrays[0], op.inputs[1]) if side == 0 else (op.inputs[0], arrays[0]), len(slots) - 1
+                append(op._replace(inputs=inputs, outputs=(unscaled,)))
+                inputs = tuple(unscaled if k == arrays[0] else k for k in scaling.inputs)
+                op = scaling._replace(inputs=inputs, outputs=op.outputs)
+                break
+        ops.append(op)
+        makers[op.outputs[0]] = op
+
+    for op in program.ops:
+        append(op)
+    return replace(program, slots=tuple(slots), ops=tuple(ops)).part(range(program.arity), program.outputs)
+
+
 def is_additive(program: Program, value: int, moving: set[int]) -> bool:
     """Whether the result is a constant combination of a value's entries, plus something that is free of them."""
     reached = program.downstream([value])
@@ -139,7 +169,7 @@ class _Search:
         if not (role := next(filter(None, given), None)):
             return None
         if name == "triangular_solve":
-            return self._triangular_solve(op, *given)
+            return self._triangular_solve(op, given[0])
         if role.stage in (Stage.LOWER, Stage.UPPER):
             return self._of_root(op, role)
         if name == "log" and role.stage in (Stage.DIAGONAL, Stage.DETERMINANT):
@@ -169,25 +199,33 @@ class _Search:
         known = {Stage.LOWER: lower, Stage.UPPER: lower.T, Stage.DIAGONAL: lower.diagonal()}
         return next((role._replace(stage=s) for s, entries in known.items() if np.array_equal(result, entries)), None)
 
-    def _triangular_solve(self, op: Op, root: Role | None, right: Role | None) -> Role | None:
+    def _triangular_solve(self, op: Op, root: Role | None) -> Role | None:
         is_lower, is_left = op.params["lower"], op.params["left_side"]
         if not root or root.stage is not (Stage.LOWER if is_lower else Stage.UPPER) or op.params["unit_diagonal"]:
             return None
-        whitened = Role(Stage.WHITENED, root.matrix, 0 if is_left else 1)
-        is_first = (is_lower != bool(op.params["transpose_a"])) == is_left  # whether it applies L⁻¹, and not L⁻ᵀ
-        if right != (None if is_first else whitened):
+        return self._by_root(op, root, 0 if is_left else 1, (is_lower != bool(op.params["transpose_a"])) == is_left)
+
+    def _by_root(self, op: Op, root: Role, axis: int, is_first: bool) -> Role | None:
+        """A solve along an axis of the last input: with L if it `is_first`, and then with L'."""
+        whitened = Role(Stage.WHITENED, root.matrix, axis)
+        if self.roles.get(op.inputs[-1]) != (None if is_first else whitened):
             return None
-        self.skipped[op.outputs[0]] = op.inputs[1]
+        self.skipped[op.outputs[0]] = op.inputs[-1]
         return whitened if is_first else whitened._replace(stage=Stage.SOLVED)
 
     def _linear_solve(self, op: Op) -> Role | None:
         """`jnp.linalg.solve` and its like. The first body multiplies by the matrix, and so says along which axis."""
         matrix, right, (product, *rest) = op.inputs[0], op.inputs[-1], op.bodies[0].ops or [op]
         is_plain = op.params["const_lengths"].matvec == len(op.outputs) == 1 and product.name == "dot_general"
-        if not is_plain or product.inputs != (0, 1) or not self._is_matrix(matrix) or right in self.roles:
+        if not is_plain or product.inputs != (0, 1) or not self._is_matrix(matrix):
             return None
         (_, (axis, *more)), (batch, _) = product.params["dimension_numbers"]
         if more or batch or len(self._shape(right)) > 2 or [later.name for later in rest] != ["transpose"] * axis:
+            return None
+        if (root := self.roles.get(matrix)) or right in self.roles:
+            by_lu = self.roles.get(op.inputs[2])  # With an option such as `assume_a`, it might read one triangle only.
+            if root and root.stage in (Stage.LOWER, Stage.UPPER) and by_lu and by_lu.stage is Stage.OTHER:
+                return self._by_root(op, root, axis, root.stage is Stage.LOWER)
             return None
         may_be_identity = right not in self._variable and self._shape(right) == self._shape(matrix)
         if may_be_identity and np.array_equal(self._run(self.program, [], right), np.eye(self._shape(right)[0])):
@@ -210,9 +248,15 @@ class _Search:
         if not (is_square or op.name in ("mul", "dot_general")):
             return None
         role, (left, right) = next(filter(None, given)), (op.inputs[0], op.inputs[-1])
-        if role.stage is Stage.WHITENED and given[0] != given[-1]:
+        if role.stage is Stage.WHITENED and not (given[0] and given[-1] and given[0][:2] == given[-1][:2]):
             return None
         if role.stage is Stage.SOLVED and (given[0] and given[-1]):
+            return None
+        vector = left if given[0] else right
+        is_single = math.prod(self._shape(vector)) == self._shape(vector)[role.axis]
+        if is_single and math.prod(self._shape(op.outputs[0])) == 1:  # It may be a row times a column.
+            return Role(Stage.FORM, role.matrix, role.axis, vector) if self._are_alike(left, right) else None
+        if self._shape(left) != self._shape(right) or (given[0] and given[-1] and given[0] != given[-1]):
             return None
         kept = tuple(range(len(self._shape(left))))
         if op.name == "dot_general":
@@ -224,11 +268,11 @@ class _Search:
         return Role(Stage.FORM, role.matrix, role.axis, left, tuple(kept))
 
     def _are_alike(self, left: int, right: int) -> bool:
-        """Whether two values would be the same array if the solves were left out."""
-        if left == right or self._shape(left) != self._shape(right) or (base := self.base(left)) != self.base(right):
+        """Whether two values would have the same entries, in order, if the solves were left out."""
+        if left == right or (base := self.base(left)) != self.base(right):
             return left == right
         program, labels = self.unsolved, self._labels(base)
-        return np.array_equal(*(self._run(program, [base], self._right_side(k), labels) for k in (left, right)))
+        return np.array_equal(*(self._run(program, [base], self._right_side(k), labels).ravel() for k in (left, right)))
 
     def _moved_axis(self, op: Op, axis: int) -> int | None:
         """Where a rearrangement puts an axis, or None if it splits that or merges it with another."""
