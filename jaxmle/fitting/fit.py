@@ -26,7 +26,7 @@ from jaxmle.running.solution import Solution, solve
 from jaxmle.running.streams import Stream
 from jaxmle.running.whole import WholeEngine
 from jaxmle.solver.first_order import read_optimizer
-from jaxmle.solver.status import INVALID
+from jaxmle.solver.status import INTERIOR, INVALID
 from jaxmle.tracing.rows import unsplittable
 from jaxmle.tracing.settings import double_precision
 from jaxmle.tracing.singular import without_singular_slopes
@@ -163,10 +163,12 @@ def checked_alone(
         model, arguments = by_rule(nodes).model, by_rule(nodes).arguments()
         return Rule(model, arguments, WholeEngine(model, arguments), lambda z, _: marginal_slope(model, z, arguments))
 
-    solution = checked(
-        laplace,
-        rule_with,
-        lambda rule, _: maximize(rule.engine, rule.model),
-        lambda solution: estimate(layout, problem.settings, solution, nobs),
-    )
+    def solve_by(rule: Rule, _: np.ndarray) -> Solution:
+        """Laplace's maximum is the nearest start. If that leads to no interior maximum, the usual start decides."""
+        is_start = laplace.status == INTERIOR and len(problem.starts) == 1
+        if is_start and (near := maximize(rule.engine, rule.model, starts=[laplace.z])).status == INTERIOR:
+            return near
+        return maximize(rule.engine, rule.model)
+
+    solution = checked(laplace, rule_with, solve_by, lambda fit: estimate(layout, problem.settings, fit, nobs))
     return problem if solution.nodes == 1 else by_rule(np.asarray(solution.nodes).item()), solution

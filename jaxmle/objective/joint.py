@@ -16,7 +16,7 @@ from jaxmle.numerics.arrays import Array, namespace
 from jaxmle.objective.hessian import Pattern, index_batches, map_stacked
 from jaxmle.policy import policy
 from jaxmle.tracing.compiled import compiled
-from jaxmle.tracing.program import Program
+from jaxmle.tracing.program import Op, Program
 
 
 class Joint:
@@ -35,10 +35,14 @@ class Joint:
         self.most_directions = directions * (size <= sizes.most_stored)
         self._is_large = largest > sizes.most_stored and not traced
         self.inputs = jax.device_put(inputs) if self._is_large else inputs
+        given = self.inputs
+        if largest > sizes.side_by_side and not traced:
+            of_data, program = constants_apart(program)  # XLA would compute them in every call.
+            given = [*given, *jax.device_put(compiled(Program.run, of_data)(given))]
         static = _Static(program, 1 / len(self._colours), is_looped)
 
         def bound(function: Callable[..., Any], calls: int = 6) -> Callable[..., Any]:
-            return kernel(function, static, self.inputs, traced, calls * len(self._colours))
+            return kernel(function, static, given, traced, calls * len(self._colours))
 
         self._expand = bound(_expand, calls=30)
         self._cross_derivative = bound(_cross_derivative)
@@ -100,6 +104,21 @@ class Joint:
 
     def _sum(self, results: Any) -> Any:
         return jax.tree.map(lambda leaf: leaf.sum(0) if len(leaf) > 1 else leaf[0], results)
+
+
+def constants_apart(program: Program) -> tuple[Program, Program]:
+    """Take the special functions of the data, such as log y!, out of a program of t, u and further inputs.
+
+    The first result computes them from those inputs. The second is the program with them as its last inputs.
+    """
+    moving = program.downstream([0, 1])
+    fixed = [k for op in program.ops if moving.isdisjoint(op.outputs) and _is_special(op) for k in op.outputs]
+    inputs = range(program.arity)
+    return program.part(inputs[2:], fixed), program.part([*inputs, *fixed], program.outputs)
+
+
+def _is_special(op: Op) -> bool:
+    return op.name == "special" or any(_is_special(inner) for body in op.bodies for inner in body.ops)
 
 
 def kernel(function: Callable[..., Any], static: Any, given: Any, traced: bool, calls: int = 6) -> Callable[..., Any]:

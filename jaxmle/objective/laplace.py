@@ -23,15 +23,21 @@ import numpy as np
 from jaxmle.linalg.cholesky import Factor, factorize
 from jaxmle.linalg.indexing import add_at, gather
 from jaxmle.numerics.arrays import Array, Numeric
+from jaxmle.numerics.linalg import inverse_root
 from jaxmle.objective.hessian import Pattern, index_batches, map_stacked
 from jaxmle.objective.joint import Joint, changes, kernel
 from jaxmle.objective.marginal import Mode
 from jaxmle.objective.quadrature import BlockQuadrature, Blocks
 from jaxmle.objective.units import Units, log_pivots
-from jaxmle.solver.mode import ModeSearch, find_mode, padded, scrambled
+from jaxmle.solver.mode import CONVERGED, ModeSearch, find_mode, padded, scrambled
 from jaxmle.solver.newton import Point
 from jaxmle.solver.status import INTERIOR, INVALID
 from jaxmle.tracing.program import Program
+
+# In a head start, the mode's decrement may be this share of the outer one, and this much for each latent.
+ROUGH_SHARE, ROUGH_MODE = 1e-3, 1e-3
+# There a Hessian is kept while each decrement is less than this share of the last.
+QUICK_FALL = 0.1
 
 
 @jax.tree_util.register_dataclass
@@ -78,6 +84,8 @@ class SparseLaplace:
         self._joint = Joint(structure.joint, [*arrays, *structure.constants], structure.pattern, largest, traced)
         self._complete = structure.completion and kernel(_run, structure.completion, self._joint.inputs, traced, 30)
         self._tangent: tuple[Array, Array, Array] | None = None  # the last t, its mode, and the mode's slopes
+        self._hessian: Any = None  # the last of a head start
+        self._decrement = np.inf  # of the outer coordinates there
         self._rule, self._given = rule, CorrectionInputs(structure.blocks, structure.units, self._joint.inputs)
         self._correction = (rule or structure.units) and [
             kernel(function, rule, self._given, traced) for function in (_correction_slope, _correction_change)
@@ -89,41 +97,82 @@ class SparseLaplace:
 
         The search for the mode starts from the `previous` one.
         """
+        point, hessian = self._evaluate(t, previous)
+        return point._replace(hessian=hessian())
+
+    def approximate(self, t: np.ndarray, previous: Mode, is_rough: bool) -> Point:
+        """As a call, for a head start on the host: see `CheaplyCurved`.
+
+        On the way, the mode need only be found to within a small share of the outer climb's last decrement. And the
+        last Hessian serves again for as long as the decrement falls quickly.
+        """
+        tolerance = min(ROUGH_SHARE * self._decrement, ROUGH_MODE * len(previous.z)) if is_rough else 0.0
+        point, hessian = self._evaluate(t, previous, tolerance)
+        if not np.isfinite(point.value):
+            return point._replace(hessian=hessian())
+        if not is_rough and self._hessian is not None:
+            return point._replace(hessian=self._hessian)
+
+        def decrement() -> float:
+            """Infinite unless the last Hessian is negative definite."""
+            return np.fmin(np.inf, np.square(point.gradient @ inverse_root(-self._hessian)).sum())
+
+        if self._hessian is None or not decrement() < QUICK_FALL * self._decrement < np.inf:
+            self._hessian = hessian()
+        self._decrement = decrement()
+        return point._replace(hessian=self._hessian)
+
+    def _evaluate(self, t: Array, previous: Mode, tolerance: float = 0.0) -> tuple[Point, Callable[[], Array]]:
+        """The point without its Hessian, and a function that computes that.
+
+        With a `tolerance`, the search for the mode ends at that decrement, and its last step is allowed for.
+        """
         xp, joint, count, size = self._xp, self._joint, len(previous.z), len(t)
-        search = self._find_mode(t, previous.z)
+        search = self._find_mode(t, previous.z, max(tolerance, CONVERGED))
         unfound = xp.where(search.outcome == INVALID, np.nan, np.inf)
         if xp is np and search.outcome != INTERIOR:
             mode = Mode(search.place.u, np.full(count, unfound), np.nan * previous.covariance)
-            return Point(np.array(np.nan), np.full(size, np.nan), np.full((size, size), np.nan), mode)
+            return Point(np.array(np.nan), np.full(size, np.nan), (), mode), lambda: np.full((size, size), np.nan)
 
         u, entries = self._completed(t, search.place.u), search.entries
         factor = Factor(self._pattern.plan, search.factor)
         inverse = factor.selected_inverse()
         added, weights, in_t, in_u = self._partial_slopes(t, u, entries, inverse)
-        value = search.place.value + self._log_volume(factor, count) + sum(added)
+        value, z = search.place.value + self._log_volume(factor, count) + sum(added), u[:count]
+        if tolerance:
+            step, is_found = search.place.step.step, True
+            value, z = value + np.einsum("n,n", in_u[:count], step) - search.place.decrement / 2, z + step
+        else:
+            is_found = (search.outcome == INTERIOR) & self._has_all_entries(t, u, entries, factor, count)
+        path = self._path(t, u, factor)
+        # Quadrature changes the curvature little, and at great cost.
+        is_corrected = self._correction and not (tolerance and self._latent_weights is None)
 
-        # The Hessian by automatic differentiation must undo the sparse solve, or the pattern has missed an entry.
-        unit = xp.sqrt(abs(entries[:count]))
-        probe = unit * scrambled(count, xp)
-        adjoint, solved = factor.solve(xp.stack([in_u, padded(probe, len(u))]))
-        residual = (joint.times(t, u, solved)[:count] + probe) / unit
-        is_found = (search.outcome == INTERIOR) & (abs(residual).max() < 1e-7 * abs(solved[:count] * unit).max())
-
-        def hessian_rows(dt: Array, du: Array) -> Array:
+        def hessian_rows(adjoint: Array, dt: Array, du: Array) -> Array:
             moved = joint.change(t, u, dt, du)
-            extra = self._correction[1](t, u, entries, dt, du, moved) if self._correction else (0, 0, 0)
+            extra = self._correction[1](t, u, entries, dt, du, moved) if is_corrected else (0, 0, 0)
             of_weights = self._weighted(factor.inverse_change(moved)) / -2 + extra[2]
             of_t, of_u = joint.bend(t, u, adjoint, weights, dt, du, of_weights)
             return of_t + extra[0] + xp.einsum("in,jn->ij", of_u + extra[1], path)
 
-        axes = np.eye(size)
-        path = self._path(t, u, factor)
-        hessian = self._over_directions(hessian_rows, axes, path) if size else axes
+        def hessian() -> Array:
+            axes = np.eye(size)
+            rows = self._over_directions(partial(hessian_rows, factor.solve(in_u)), axes, path) if size else axes
+            return (rows + rows.T) / 2
+
         covariance = gather(inverse, self._structure.covariance)
-        mode = Mode(u[:count], xp.where(is_found, inverse[:count], unfound), covariance)
+        mode = Mode(z, xp.where(is_found, inverse[:count], unfound), covariance)
         self._tangent = (t, mode.z, path[:, :count]) if xp is np else None
         gradient = in_t + xp.einsum("in,n->i", path, in_u)
-        return Point(xp.where(is_found, value, np.nan), gradient, (hessian + hessian.T) / 2, mode)
+        return Point(xp.where(is_found, value, np.nan), gradient, (), mode), hessian
+
+    def _has_all_entries(self, t: Array, u: Array, entries: Array, factor: Factor, count: int) -> Array:
+        """Whether the Hessian by automatic differentiation undoes the sparse solve. If not, the pattern is short."""
+        unit = self._xp.sqrt(abs(entries[:count]))
+        probe = unit * scrambled(count, self._xp)
+        solved = factor.solve(padded(probe, len(u)))
+        residual = (self._joint.times(t, u, solved)[:count] + probe) / unit
+        return abs(residual).max() < 1e-7 * abs(solved[:count] * unit).max()
 
     def slope(self, t: Array, u: Array) -> tuple[Array, Numeric]:
         """The gradient alone, given the mode `u`; and what quadrature adds to Laplace's value."""
@@ -193,12 +242,13 @@ class SparseLaplace:
             return self._xp.zeros((0, len(u)))
         return factor.solve(self._over_directions(partial(self._joint.cross_derivative, t, u), np.eye(len(t))))
 
-    def _find_mode(self, t: Array, last: Array) -> ModeSearch:
+    def _find_mode(self, t: Array, last: Array, converged: float) -> ModeSearch:
         """Search for the mode at `t`, from the `last` one.
 
         On the host it first tries where the tangent at that mode points, if the step is short enough to trust it.
         """
-        search_from = partial(find_mode, partial(self.expand, t), self._pattern.plan, self._pattern.colour, xp=self._xp)
+        pattern, expand = self._pattern, partial(self.expand, t)
+        search_from = partial(find_mode, expand, pattern.plan, pattern.colour, xp=self._xp, converged=converged)
         if self._tangent and abs(t - self._tangent[0]).max(initial=0) < 1 and np.array_equal(self._tangent[1], last):
             search = search_from(last + np.einsum("i,in->n", t - self._tangent[0], self._tangent[2]), is_warm=True)
             if search.outcome == INTERIOR:

@@ -98,7 +98,12 @@ class TracedModel:
         return jax.tree.map(operator.add, result, sums.penalty(function, *arguments))
 
     def evaluate(
-        self, sums: Sums, z: Array, extras: Extras, differentiable: bool = False, laplace: SparseLaplace | None = None
+        self,
+        sums: Sums,
+        z: Array,
+        extras: Extras,
+        differentiable: bool = False,
+        laplace: Callable[[Array, Mode], Point] | None = None,
     ) -> Point:
         """The objective at the outer coordinates `z`, with its gradient and Hessian, and new `Extras` as `aux`.
 

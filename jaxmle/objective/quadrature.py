@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxmle.numerics.arrays import Array, Numeric
 from jaxmle.numerics.linalg import inverse_root
+from jaxmle.objective.joint import constants_apart
 from jaxmle.objective.marginal import map_sparing
 from jaxmle.tracing.program import Program
 
@@ -49,7 +50,9 @@ class BlockQuadrature:
         information = jnp.asarray(entries).at[blocks.entries].get(mode="fill", fill_value=0)
         # Entries off the diagonal come doubled, and padding is standard normal.
         root = inverse_root(jnp.where(members < latents, information * (1 + eye) / 2, eye))
-        at_mode = self.head.run([t, u, *inputs])
+        of_data, head = constants_apart(self.head)  # Or each node would compute them again.
+        given = [*inputs, *of_data.run(inputs)]
+        at_mode = head.run([t, u, *given])
         place = (
             jnp.zeros(latents, np.int32).at[members.ravel()].set(jnp.arange(members.size, dtype=np.int32), mode="drop")
         )
@@ -57,7 +60,7 @@ class BlockQuadrature:
         def log_ratio(point: Array) -> Array:
             """For each block, the log of the integrand over the Gaussian, at a standard normal `point` (width,)."""
             shift = (root * point[:, None]).sum(1).ravel()[place]
-            moved = self.head.run([t, u + shift, *inputs])
+            moved = head.run([t, u + shift, *given])
             # The tail is at most quadratic, so its slope at the midpoint gives the exact change.
             midpoint = [(a + b) / 2 for a, b in zip(moved, at_mode, strict=True)]
             slopes = jax.grad(lambda values: self.tail.run([t, *inputs, *values])[0])(midpoint)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -31,6 +32,16 @@ class ModelObjective:
         if self.as_one_program:
             return self.as_one_program(z, aux)
         return self.model.evaluate(self.sums, z, aux, laplace=self.laplace)
+
+    @property
+    def approximate(self) -> Callable[[Array, Extras, bool], Point] | None:
+        """As in `CheaplyCurved`, where the latents are so many that rough modes and fewer Hessians pay."""
+        laplace, model = self.laplace, self.model
+        if laplace is None or model.terms.largest * (1 + model.outer) <= policy().laplace_head_start:
+            return None
+        return lambda z, aux, is_rough: model.evaluate(
+            self.sums, z, aux, laplace=partial(laplace.approximate, is_rough=is_rough)
+        )
 
     def slope(self, z: Array, aux: Extras) -> Point:
         """The value and the gradient of a model that has no inner coordinates."""

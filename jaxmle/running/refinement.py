@@ -44,7 +44,7 @@ class Integration(Protocol[Fit]):
         """The fit after one Newton step on the likelihood by quadrature with so many nodes."""
 
     def solve(self, nodes: int, active: np.ndarray) -> Fit:
-        """The fit by quadrature with so many nodes, from the usual start."""
+        """The fit by quadrature with so many nodes."""
 
     def select(self, condition: np.ndarray, chosen: Fit, otherwise: Fit) -> Fit: ...
 

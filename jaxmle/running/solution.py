@@ -92,10 +92,12 @@ def _solve_from(
     head_start = engine.head_start(model, task, optimizer) if model.outer else None
     if model.outer > MOST_DENSE:
         return _solve_wide(cast(WideEngine, engine), model, task, head_start)
+    warm = task
     if optimizer is None and isinstance(run, Runner) and model.outer:
         ahead = run.head_start(task if head_start is None else task._replace(z=head_start), is_probed=True)
-        head_start = head_start if ahead is None else ahead.z
-    verdict = judge(run, task, model.is_kinked, head_start)
+        if ahead is not None:
+            head_start, warm = ahead.z, task._replace(aux=ahead.aux)
+    verdict = judge(run, warm, model.is_kinked, head_start)
     solution = as_solution(verdict)
     if namespace(verdict) is not np:
         return solution
