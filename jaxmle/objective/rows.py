@@ -187,12 +187,17 @@ class Rows:
         shared = [
             (a, b) for a, b in pairs if self.designs[a] is X is self.designs[b] and by_row.get((a, b)) is not None
         ]
-        if not isinstance(X, np.ndarray) or len(shared) <= X.shape[1] / 2 + 1 or is_traced(*by_row.values()):
+        if not isinstance(X, np.ndarray) or not 0 < X.shape[1] < 2 * len(shared) - 2 or is_traced(*by_row.values()):
             return {}
-        columns, weights = np.ascontiguousarray(X.T), np.stack([by_row[pair] for pair in shared])
-        blocks = np.empty((len(shared), len(columns), len(columns)))
-        for k, column in enumerate(columns):
-            blocks[:, k, k:] = blocks[:, k:, k] = weights @ (columns[k:] * column).T
+        (i, j), step = np.triu_indices(width := X.shape[1]), max(256, 2**18 // X.shape[1] ** 2)
+        sums, products = np.zeros((len(shared), len(i))), np.empty((len(i), step))
+        for rows in (slice(first, first + step) for first in range(0, len(X), step)):
+            columns = np.ascontiguousarray(X[rows].T)
+            for k, place in enumerate(consecutive(range(width, 0, -1))):
+                np.multiply(columns[k:], columns[k], products[place.start : place.stop, : columns.shape[1]])
+            sums += np.stack([by_row[pair][rows] for pair in shared]) @ products[:, : columns.shape[1]].T
+        blocks = np.empty((len(shared), width, width))
+        blocks[:, i, j] = blocks[:, j, i] = sums
         return dict(zip(shared, blocks, strict=True))
 
     def _to_coordinates(self, size: int) -> np.ndarray | None:

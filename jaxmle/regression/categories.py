@@ -12,7 +12,7 @@ from jaxmle.families.links import Cloglog, Link, Logit, Probit, choose_link
 from jaxmle.families.statistics import average
 from jaxmle.formula.frame import ModelFrame
 from jaxmle.numerics.arrays import Array
-from jaxmle.numerics.elementary import log1mexp
+from jaxmle.numerics.elementary import log1mexp, softplus
 from jaxmle.regression.response import Named, Project, Response
 
 
@@ -129,9 +129,10 @@ class Multinomial(Categorical):
         """-log(1 + the other levels' odds against the observed one), in which a near certainty keeps its digits."""
         etas = [0.0, *(p[name] for name in self.predictors)]
         observed = sum(jnp.where(d["y"] == k, eta, 0.0) for k, eta in enumerate(etas))
-        top = jax.lax.stop_gradient(reduce(jnp.maximum, etas) - observed)
-        others = sum(jnp.exp(eta - observed - top) * (d["y"] != k) for k, eta in enumerate(etas))
-        return -top - jnp.log1p(others + jnp.expm1(-top))
+        others = [jnp.where(d["y"] == k, -jnp.inf, eta) for k, eta in enumerate(etas)]
+        top = jax.lax.stop_gradient(reduce(jnp.maximum, others))
+        # Each exponential reads one predictor, which keeps the second derivatives short.
+        return -softplus(top + jnp.log(sum(jnp.exp(eta - top) for eta in others)) - observed)
 
     def probabilities(self, p: Named, d: Named) -> Array:
         return jax.nn.softmax(jnp.stack([0.0, *(p[name] for name in self.predictors)]))

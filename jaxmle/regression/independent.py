@@ -14,6 +14,9 @@ from jaxmle.running.workers import in_threads
 from jaxmle.solver.newton import Point
 from jaxmle.tracing.compiled import compiled
 
+# Over a move shorter than this, in the predictors' root mean square, the Hessian changes less than a sample's errs.
+_STALE = 0.03
+
 
 @pytree()
 class Independent:
@@ -36,7 +39,15 @@ class Independent:
         if self._on_accelerator:
             return self.evaluate(z, aux)
         value, gradient = over_runs(z, self._runs, False)
-        return Point(value, gradient, self.sample.evaluate(z, aux).hessian * self.rows.count / self.sample.rows.count)
+        last = self._last_sampled
+        if not last or np.linalg.norm(z - last[0]) > _STALE:
+            last[:] = z, self.sample.evaluate(z, aux).hessian * self.rows.count / self.sample.rows.count
+        return Point(value, gradient, last[1])
+
+    @cached_property
+    def _last_sampled(self) -> list[Array]:
+        """The point at which the sample's Hessian was last taken, and that Hessian."""
+        return []
 
     @cached_property
     def sample(self) -> "Independent":
