@@ -9,13 +9,15 @@ S is never formed. Its preconditioner M holds C's entries within levels, and W W
 I, let y = Wξ and x = S⁻¹My. Then Σ x y' estimates S⁻¹, and Σ ξ' log(W'SW) ξ estimates log det S - log det M. The errors
 come only from the entries of W'SW off its diagonal, which are small where each level meets many others.
 
-The exceptions are the directions in which one block's unknowns can trade with another's: a shift of all its levels, and
-any level of a small block. Each of those has a probe to itself, and so no error. The other probes are random signs.
+The exceptions are the directions in which one block's unknowns can trade with another's: any level of a small block,
+and a shift of all the levels of a large one. Each of those has a probe to itself, and so no error. The other probes are
+random signs. Where one block is nested in another, every outer level can trade with its inner ones. A change of the
+tail's unknowns, with determinant 1, first removes the entries of C between the two.
 """
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -111,9 +113,18 @@ class IterativePlan:
 
     @property
     def groups(self) -> tuple[int, int]:
-        """How many independent groups the random probes form, and how many are in each: one per unknown of a level."""
-        members = max((width for width, count in self.shapes[1:] if count > 1), default=1)
-        return max(self.probes // members, self.probes // 2), members
+        """How many independent groups the random probes form, and how many are in each."""
+        members = sum(width for width, count in self.shapes[1:] if not _is_small(width, count))
+        return self.probes // (1 + (members > 1)), members
+
+    @cached_property
+    def nests(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        """For each block of the tail that is nested in later ones, marks of its unknowns and of theirs."""
+        widths, counts = np.array(self.shapes[1:]).T
+        blocks, pairs = np.repeat(np.arange(len(counts)), widths * counts), np.zeros((len(counts),) * 2)
+        np.add.at(pairs, (np.repeat(blocks, np.diff(self.among.starts)), blocks[self.among.columns]), 1)
+        is_nested = np.triu(pairs + pairs.T == np.outer(widths * counts, widths), 1) & (counts > 1)
+        return [(blocks == k, outer[blocks]) for k, outer in enumerate(is_nested) if outer.any()]
 
     @cached_property
     def by_rows(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -157,6 +168,23 @@ class _Parts:
         product = self.preconditioner @ columns
         return product + self.among @ columns + self.among.T @ columns if self.among.nnz else product
 
+    def uncoupled(self, inner: np.ndarray, outer: np.ndarray) -> tuple["_Parts", sparse.csr_array]:
+        """The parts of H in new unknowns of the tail, and the matrix T that takes those to the old.
+
+        `inner` marks a block that is nested in those that `outer` marks. T'CT has no entries between them.
+        """
+        whole, marks = self.preconditioner + self.among + self.among.T, lambda mask: sparse.diags_array(1.0 * mask)
+        inverse = _by_level([_squared(inverse_root(levels)) for levels in self.levels[1:]])
+        change = (sparse.eye_array(len(inner)) - marks(inner) @ inverse @ whole @ marks(outer)).tocsr()
+        whole, levels, start = (change.T @ whole @ change).tocsr(), self.levels[:1], 0
+        for count, width, _ in (old.shape for old in self.levels[1:]):
+            slots = start + np.arange(width * count).reshape(width, count).T
+            rows, columns = np.broadcast_arrays(slots[:, :, None], slots[:, None])
+            levels.append(whole[rows.ravel(), columns.ravel()].reshape(count, width, width))
+            start += width * count
+        among = sparse.triu(whole - _by_level(levels[1:]), 1, format="csr")
+        return _Parts(levels, self.across @ change, among), change
+
     def times(self, columns: np.ndarray) -> np.ndarray:
         """H times `columns`."""
         head, tail = np.split(columns, [self.across.shape[0]])
@@ -169,10 +197,14 @@ class Preconditioned:
 
     def __init__(self, plan: IterativePlan, values: np.ndarray) -> None:
         self.plan, self.numbers, self._parts = plan, values, plan.split(values)
+        self._changes: list[sparse.csr_array] = []  # of the tail's unknowns
         with np.errstate(all="ignore"):
+            for nest in plan.nests:
+                self._parts, change = self._parts.uncoupled(*nest)
+                self._changes.append(change)
             self._roots = [inverse_root(levels) for levels in self._parts.levels]
             self._level_logdet = -2 * np.sum([np.log(root.diagonal(0, 1, 2)).sum() for root in self._roots])
-        self._inverses = [root @ root.mT if root.shape[1] > 1 else root**2 for root in self._roots]
+        self._inverses = list(map(_squared, self._roots))
         self._head_inverse, self._tail_inverse = _by_level(self._inverses[:1]), _by_level(self._inverses[1:])
         self._transposed = self._parts.across.T
 
@@ -188,7 +220,8 @@ class Preconditioned:
 
     def _solve(self, columns: np.ndarray) -> np.ndarray:
         head = self._head_inverse @ columns[: self.plan.head]
-        solution = self._extended(self._iterate(columns[self.plan.head :] - self._transposed @ head).solution)
+        tail = reduce(lambda tail, change: change.T @ tail, self._changes, columns[self.plan.head :])
+        solution = self._extended(self._iterate(tail - self._transposed @ head).solution)
         solution[: self.plan.head] += head
         return solution
 
@@ -202,8 +235,9 @@ class Preconditioned:
         return product
 
     def _extended(self, tail: np.ndarray) -> np.ndarray:
-        """K times the columns `tail`."""
-        return np.vstack([self._head_inverse @ (self._parts.across @ -tail), tail])
+        """K times the columns `tail`, in the unknowns as they were given."""
+        given = reduce(lambda tail, change: change @ tail, reversed(self._changes), tail)
+        return np.vstack([self._head_inverse @ (self._parts.across @ -tail), given])
 
 
 class Probed(Preconditioned):
@@ -237,7 +271,8 @@ class Probed(Preconditioned):
         """
         (X, Y), (count, members) = self._pairs, self.plan.groups
         slopes = [np.einsum("ij,ij->j", Y, self.plan.split(change).times(X)) for change in changes]
-        shares = np.array([self._logdet_shares, *slopes])[:, -count * members :].reshape(-1, count, members).sum(2)
+        shares = np.array([self._logdet_shares, *slopes])[:, X.shape[1] - count * members :]
+        shares = shares.reshape(len(shares), members, count).sum(1)
         return (shares - shares.mean(1, keepdims=True)) * np.sqrt(count / (count - 1))
 
     def correlate(self, noise: np.ndarray) -> np.ndarray:
@@ -265,27 +300,25 @@ class Probed(Preconditioned):
     def _probes(self) -> np.ndarray:
         """The y, as columns. The random ones are last, in independent groups.
 
-        A probe reaches one unknown of each level, and its group all. So entries within levels add no error either.
+        A probe reaches one unknown at each level of one block, and its group reaches all. So the entries within levels
+        and between blocks add no error, and an unknown whose variance is zero adds none to the others.
         """
-        rng, (groups, members), exact, random = np.random.default_rng(SEED), self.plan.groups, [], []
+        rng, groups, exact, random = np.random.default_rng(SEED), self.plan.groups[0], [], []
         blocks = zip(self.plan.shapes, self._roots, self._parts.levels, strict=True)
         for (width, count), root, levels in list(blocks)[1:]:
             size = width * count
-            if count == 1 or size <= SMALL_BLOCK:
+            if _is_small(width, count):
                 exact.append(np.eye(size))
-                random.append(np.zeros((size, groups * members)))
+                random.append(np.zeros((size, 0)))
                 continue
             # W⁻¹, which is W'M, takes the shifts of all levels to where the probes are.
             shifts = np.linalg.qr(np.nan_to_num(root.mT @ levels).transpose(1, 0, 2).reshape(size, width)).Q
-            is_reached = np.arange(members) % width == np.arange(width)[:, None]
-            weights = np.tile(is_reached / is_reached.sum(1, keepdims=True) / groups, groups)
-            signs = rng.integers(0, 2, (width, count, groups * members), np.int8) * 2.0 - 1
-            signs = (signs * (weights > 0)[:, None]).reshape(size, -1)
+            signs = linalg.block_diag(*rng.integers(0, 2, (width, count, groups), np.int8) * 2.0 - 1)
             signs -= shifts @ (shifts.T @ signs)
             # With their lengths exact, the probes make no error in the trace of a multiple of the identity.
             exact.append(shifts)
-            random.append(signs * np.sqrt((count - 1) * weights.sum(0)) / np.linalg.norm(signs, axis=0).clip(1e-3))
-        return _by_level(self._roots[1:]) @ np.hstack([linalg.block_diag(*exact), np.vstack(random)])
+            random.append(signs * np.sqrt((count - 1) / groups) / np.linalg.norm(signs, axis=0).clip(1e-3))
+        return _by_level(self._roots[1:]) @ np.hstack([linalg.block_diag(*exact), linalg.block_diag(*random)])
 
     @cached_property
     def _run(self) -> Iterations:
@@ -334,6 +367,15 @@ class Probed(Preconditioned):
         in_head = plan.cells < head_levels.size
         entries[plan.within[in_head]] += head_levels.take(plan.cells[in_head])
         return entries
+
+
+def _squared(roots: np.ndarray) -> np.ndarray:
+    """W W' for each of the `roots`."""
+    return roots @ roots.mT if roots.shape[1] > 1 else roots**2
+
+
+def _is_small(width: int, count: int) -> bool:
+    return count == 1 or width * count <= SMALL_BLOCK
 
 
 def _by_level(blocks: Sequence[np.ndarray]) -> sparse.csr_array:

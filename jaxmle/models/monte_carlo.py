@@ -18,6 +18,9 @@ from jaxmle.regression.linear import LinearSolver
 from jaxmle.regression.parameters import Parameters
 from jaxmle.solver.solution import Solution
 
+# About how far the height at which a climb of the estimate ends may lie from its maximum.
+CLIMB_ERROR = 1e-5
+
 
 def monte_carlo_error(fitted: Fitted, parameters: Parameters, reported: ParameterMap) -> pd.Series:
     """The standard deviation over the probes of each reported parameter's estimate, and lastly of `loglik`."""
@@ -29,12 +32,12 @@ def monte_carlo_error(fitted: Fitted, parameters: Parameters, reported: Paramete
         of_height, moves = _of_laplace(cast(GeneralSolver, solver), maximum, root)
     components = components_of(parameters, maximum._replace(root=moves))[0]
     spreads = reported.tabled([cast(np.ndarray, part.spread) for part in components])
-    values = np.r_[np.linalg.norm(spreads, axis=0), np.linalg.norm(of_height)]
+    values = np.r_[np.linalg.norm(spreads, axis=0), of_height]
     return pd.Series(values, [*reported.names, "loglik"], name="monte_carlo_error")
 
 
-def _of_linear(solver: LinearSolver, maximum: Solution, root: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Roots of the Monte Carlo covariance of the log-likelihood (groups of probes,) and of z (size, groups)."""
+def _of_linear(solver: LinearSolver, maximum: Solution, root: np.ndarray) -> tuple[float, np.ndarray]:
+    """The Monte Carlo error of the log-likelihood, and a root (size, groups of probes) of that covariance of z."""
     solved, p = solver.solved(maximum), solver.model.frame.mean.fixed.width
     theta = slice(len(root) - solved.prior.size, None)
     is_felt = root[theta].any(0)
@@ -44,10 +47,10 @@ def _of_linear(solver: LinearSolver, maximum: Solution, root: np.ndarray) -> tup
     moves[:p] += (
         solver.widened(np.linalg.solve(expansion.gram[:-1, :-1], expansion.gram_slopes[:, :-1, -1].T)) @ moves[theta]
     )
-    return errors[0], moves
+    return _of_height(errors), moves
 
 
-def _of_laplace(solver: GeneralSolver, maximum: Solution, root: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _of_laplace(solver: GeneralSolver, maximum: Solution, root: np.ndarray) -> tuple[float, np.ndarray]:
     """The same for Laplace's approximation."""
     at = solver.at_mode(maximum)
     is_felt = root[solver.free].any(0)
@@ -55,7 +58,15 @@ def _of_laplace(solver: GeneralSolver, maximum: Solution, root: np.ndarray) -> t
     errors = cast(Probed, at.factor).departures(map(at.entry_change, directions)) / -2
     if integrated.any() and len(directions):  # REML's coefficients follow the other coordinates.
         directions = directions + at.hessian_rows(directions) @ integrated @ integrated.T
-    return errors[0], directions.T @ errors[1:]
+    return _of_height(errors), directions.T @ errors[1:]
+
+
+def _of_height(errors: np.ndarray) -> float:
+    """The error of the maximum's height, from the `errors` of the value and then of its slopes.
+
+    To move the maximum by e changes its height by |e|² / 2, and the climb itself stops within a tolerance.
+    """
+    return float(np.linalg.norm([*errors[0], np.square(errors[1:]).sum() / 2, CLIMB_ERROR]))
 
 
 def monte_carlo_note(errors: pd.Series, stderr: np.ndarray) -> str:

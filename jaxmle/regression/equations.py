@@ -147,8 +147,7 @@ class Solved:
 
     def entry_change(self, dz: np.ndarray) -> Array:
         """The change in the entries of H along the one direction `dz`."""
-        change = self.system.information(self._gram(dz[None]), *self.prior.duals(dz[None])).change
-        return 0 * self.entries if change is None else change[0]
+        return self.system.entry_change(self._gram(dz[None]), *self.prior.duals(dz[None]))
 
     @cached_property
     def factor(self) -> Factor:

@@ -271,7 +271,8 @@ class GeneralSolver:
     def _leading_system(self) -> System | None:
         """The iterative system that leads the climb of an exact fit, or None if that would not pay."""
         system = self.system
-        is_worthwhile = system and climbs_iteratively(self.model, system.plan.widest, len(system.left))
+        # An exact point takes about three factorizations to find its mode, so iterating pays sooner.
+        is_worthwhile = system and climbs_iteratively(self.model, system.plan.widest, len(system.left) // 3)
         return system.iterative(LEADING_PROBES) if system and is_worthwhile else None
 
     @property

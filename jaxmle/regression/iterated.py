@@ -7,7 +7,7 @@ step. Since the probes are fixed, the estimate's error is smooth, and over so sh
 
     exact(z) = exact(z₀) + estimate(z) - estimate(z₀),
 
-for the gradient and the Hessian, to within that error times the step's relative length. Any point further from the
+for the gradient and the Hessian, to within about 1e-5 of a standard error. Any point further from the
 anchor is evaluated exactly, and becomes the next.
 """
 
@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxmle.linalg.iterative import IterativePlan
+from jaxmle.linalg.iterative import SMALL_BLOCK, IterativePlan
 from jaxmle.numerics.arrays import Array, pytree
 from jaxmle.policy import policy
 from jaxmle.regression.prior import Aux
@@ -29,8 +29,9 @@ from jaxmle.solver.newton import MOST_ROUNDING, Point
 LEADING_PROBES, REPORTED_PROBES = 6, 16
 # The tolerance of conjugate gradients on the way to the maximum.
 ROUGH = 1e-5
-# An anchor serves within this share of each coordinate's scale, and this squared number of standard errors.
-REACH = 1e-3
+# An anchor serves within this relative step and so many standard errors, if the estimate's error changes by less than
+# the last number of standard errors on the way. The error of its Hessian at the anchor tells.
+SHORT, REACH, DRIFT = 1e-3, 0.03, 1e-5
 
 
 def why_not_iterable(model: Specification) -> str | None:
@@ -44,7 +45,9 @@ def why_not_iterable(model: Specification) -> str | None:
 
 def climbs_iteratively(model: Specification, dense_size: int, entries: int) -> bool:
     """Whether an estimate should lead an exact fit, whose matrix has so many `entries` and a dense factor so large."""
-    return float(dense_size) ** 3 > policy().iterative_head_start * entries and not why_not_iterable(model)
+    small = sum(size for block in model.blocks if (size := block.width * block.count) <= SMALL_BLOCK)
+    cost = entries * (1 + small / LEADING_PROBES)  # Each effect of a small factor adds a probe.
+    return float(dense_size) ** 3 > policy().iterative_head_start * cost and not why_not_iterable(model)
 
 
 class _Anchor(NamedTuple):
@@ -54,11 +57,11 @@ class _Anchor(NamedTuple):
 
     def serves(self, z: np.ndarray, aux: Aux) -> bool:
         """Whether the estimate's error at `z` is the same as here."""
-        step, hessian = abs(z - self.z), abs(self.exact.hessian)
-        with np.errstate(divide="ignore"):
-            scale = np.maximum(abs(z), hessian.diagonal() ** -0.5).clip(0, 1 + abs(z))
-        is_short = (step <= REACH * scale).all() and step @ hessian @ step <= REACH
-        return bool(is_short) and np.array_equal(aux.axes, self.exact.aux.axes)
+        step, information = z - self.z, abs(self.exact.hessian.diagonal())
+        drift = (self.exact.hessian - self.estimate.hessian) @ step
+        is_short = (abs(step) <= SHORT * (1 + abs(z))).all() and step**2 @ information <= REACH**2
+        is_steady = (drift**2 <= DRIFT**2 * information).all()
+        return bool(is_short and is_steady) and np.array_equal(aux.axes, self.exact.aux.axes)
 
     def corrected(self, z: np.ndarray, estimate: Point) -> Point:
         """The exact objective at `z`, from its estimate there. The value is the gradient's integral."""

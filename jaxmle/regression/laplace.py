@@ -259,8 +259,7 @@ class AtMode:
         """The change in the entries of H as z moves along the one direction `dz`, and the mode with it."""
         roots, links = self.prior.duals(dz := dz[None])
         row = self.row_derivatives(self.predictor_changes(dz, roots, Dual(self.u, dz @ self.path)))
-        entries = self.objective.system.information([part * -1.0 for part in self._gram(row)], roots, links)
-        return 0 * entries.value if entries.change is None else entries.change[0]
+        return self.objective.system.entry_change([part * -1.0 for part in self._gram(row)], roots, links)
 
     def hessian_rows(self, dz: np.ndarray) -> Array:
         """The Hessian times each row of `dz` (directions, coordinates)."""

@@ -329,15 +329,13 @@ class System:
         `entries` are those of H, and `volume` is the factor from `volume_of`. Each gradient has its changes along those
         of `gram`, `roots` and `links`. Where H is large, `stiffness` keeps them from cancelling.
         """
-        may_cancel = len(self.shapes) > 1 and (is_traced(entries) or entries.max() > STIFF)
+        # Where the inverse is an estimate, its errors would not cancel at all.
+        is_estimate = isinstance(self.plan, IterativePlan)
+        may_cancel = len(self.shapes) > 1 and (is_traced(entries) or is_estimate or entries.max() > STIFF)
         axes = self._long_axes(gram, roots) if may_cancel else []
         inverse = Dual(volume.selected_inverse())
         if any(dual and dual.change is not None for dual in (*gram, *roots, links)):
-            moved = self.information(gram, [long.remaining for long in axes] or roots, links)
-            if axes:
-                both = zip(self.pairs, gram, strict=True)
-                prior = [axes[a].prior if a == b else Dual(0 * of_pair.value) for (a, b), of_pair in both]
-                moved += joined([Dual(np.zeros(self.pair_spans[0].start)), *prior])
+            moved = self._moved(gram, roots, links, axes)
             change = (moved if self.volume is None else moved[self.volume[1]]).change
             assert change is not None
             inverse.change = volume.inverse_change(change)
@@ -358,6 +356,20 @@ class System:
             of_roots[a] = long.refined(of_roots[a], parts[self.pairs.index((a, a))])
         of_gram, of_links = self.congruent(parts, roots, True), inverse[self.size : self.pair_spans[0].start]
         return of_gram, [of_roots[a] for a in range(len(self.shapes))], of_links
+
+    def entry_change(self, gram: Sequence[Dual], roots: Sequence[Dual], links: Dual | None) -> Array:
+        """The change of H's entries along the arguments' one direction, in the form that `stiffness` differentiates."""
+        moved = self._moved(gram, roots, links, self._long_axes(gram, roots))
+        return 0 * moved.value if moved.change is None else moved.change[0]
+
+    def _moved(self, gram: Sequence[Dual], roots: Sequence[Dual], links: Dual | None, axes: list[LongAxes]) -> Dual:
+        """An array with the changes of H's entries, in which those of any long `axes` are made in the prior instead."""
+        moved = self.information(gram, [long.remaining for long in axes] or roots, links)
+        if not axes:
+            return moved
+        both = zip(self.pairs, gram, strict=True)
+        prior = [axes[a].prior if a == b else Dual(0 * of_pair.value) for (a, b), of_pair in both]
+        return moved + joined([Dual(np.zeros(self.pair_spans[0].start)), *prior])
 
     def _long_axes(self, gram: Sequence[Dual], roots: Sequence[Dual]) -> list[LongAxes]:
         """The long axes of each block's root. Only a block whose prior precision is the identity has any."""

@@ -124,6 +124,8 @@ class Runner:
         """Climb, but spare the last steps toward a maximum that is no higher than the task's known height."""
         if self._block:
             return self._block(tasks)
+        if self._has_head_start:
+            tasks = _map_tasks(lambda t: approach(partial(self._approximate, int(t.dataset)), t, NEAR)[0], tasks)
         return _map_tasks(
             lambda t, height: challenge(partial(self._evaluate, int(t.dataset)), t, height), tasks, heights
         )
