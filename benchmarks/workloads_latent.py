@@ -23,6 +23,19 @@ def glmm_bernoulli():
     return Result(first, warm, "glmm", seconds)
 
 
+@workload
+def glmm_quadrature():
+    """1,500 binary rows in 500 groups, by 15 nodes."""
+    import jaxmle
+
+    rng, g = np.random.default_rng(0), np.arange(1500) // 3
+    x = rng.normal(size=len(g))
+    frame = pd.DataFrame({"y": 1 * (rng.logistic(size=len(g)) < x + rng.normal(0, 2, 500)[g]), "x": x, "g": g})
+    table, first, warm = timed(lambda: jaxmle.glmm("y ~ x + (1 | g)", frame, "binomial").fit(quadrature=15).table())
+    agree(table["estimate"], [0, 1], table["stderr"], within=3)
+    return Result(first, warm)
+
+
 def scaling(fit_of_size, truth):
     """Seconds for 1e6 latents. They may be at most 15 times those for 1e5, in under 2 GB."""
     _, _, smaller = timed(fit_of_size(100_000), repeats=3)

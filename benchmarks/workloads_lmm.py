@@ -39,6 +39,31 @@ def lmm_crossed():
     return against_glmm("y ~ service + (1|s) + (1|d) + (1|dept)", frame)
 
 
+def experiment():
+    """50 subjects by 36 items, with two factors within both. Some of the slopes' variances are zero."""
+    rng, (subject, item) = np.random.default_rng(0), np.indices((50, 36)).reshape(2, -1)
+    a, b = rng.choice([-0.5, 0.5], (2, len(item)))
+    effects = rng.normal(0, [1, 0.4, 0.2, 0], (50, 4))[subject] + rng.normal(0, [0.5, 0.3, 0, 0], (36, 4))[item]
+    y = (np.column_stack([a**0, a, b, a * b]) * np.add([2, 0.4, 0.1, 0], effects)).sum(1) + rng.normal(size=len(a))
+    return pd.DataFrame({"y": y, "a": a, "b": b, "ab": a * b, "subject": subject, "item": item})
+
+
+@workload
+def lmm_maximal():
+    """1,800 rows, with four correlated effects for each of 50 subjects and of 36 items."""
+    return against_glmm("y ~ a + b + ab + (1 + a + b + ab | subject) + (1 + a + b + ab | item)", experiment())
+
+
+@workload
+def lmm_uncorrelated():
+    """The same with eight variances and no correlations, where the search makes many climbs."""
+    import jaxmle
+
+    formula, frame = "y ~ a + b + ab + (1 + a + b + ab || subject) + (1 + a + b + ab || item)", experiment()
+    _, first, warm = timed(lambda: jaxmle.lmm(formula, frame).fit().table())
+    return Result(first, warm)
+
+
 @workload
 def lmm_many():
     """10,000 responses on the sleepstudy design."""

@@ -52,7 +52,8 @@ def horner(coefficients: Sequence[float], x: Array) -> Array:
     """The polynomial with these coefficients, constant first. `jnp.polyval` would trace a loop."""
     total: Any = coefficients[-1]  # A constant polynomial stays a number, which broadcasts.
     for coefficient in coefficients[-2::-1]:
-        total = total * x + coefficient
+        total = total * x
+        total += coefficient  # in place on the host
     return total
 
 

@@ -60,6 +60,12 @@ def matmul(left: Array, right: Array) -> Array:
 def inverse_root(matrix: Array) -> Array:
     """The upper triangular W with W W' the inverse of `matrix`; NaN unless that is positive definite."""
     xp, size = namespace(matrix), len(matrix)
+    if xp is np and size == 2:  # Pairs are so common that the loop below is written out.
+        first = 1 / np.sqrt(np.where(matrix[0, 0] > 0, matrix[0, 0], np.nan))
+        across = matrix[0, 1] * first
+        rest = matrix[1, 1] - across * across
+        second = 1 / np.sqrt(np.where(rest > 0, rest, np.nan))
+        return np.array([[first, -across * first * second], [0 * first, second]])
     if xp is np and not _is_tiny(matrix):
         return _batch_last(_inverse_root_on_host(_batch_first(matrix)))
     if not _is_tiny(matrix):

@@ -42,6 +42,8 @@ _NOISELESS = 1e8
 _WEAK, _STRONG = 6.0, 15.0
 # How far below its start the logarithm of sigma stands for no nugget.
 _QUIET = 5.0
+# And how far that of a field's standard deviation stands for no field.
+_VANISHED = 8.0
 # For a range that grows without limit: the stride in its logarithm, the most strides, and the gain left at the limit.
 _RANGE_STRIDE, _MOST_RANGES, _NEAR_LIMIT = 1.5, 10, 0.05
 
@@ -85,13 +87,40 @@ class Search:
         self.sampling, effects = variances.sampling[:, None], np.arange(self.triangles.size)
         terms = [(span.start <= effects) & (effects < span.stop) for span in self.triangles.term_spans]
         self.terms = np.array(terms, bool).reshape(len(terms), len(effects))
-        no, verdict = np.zeros(len(task.budget), bool), self._judge(task, task.z if head_start is None else head_start)
+        no, verdict = np.zeros(len(task.budget), bool), self._first(task, task.z if head_start is None else head_start)
         self.best = SearchResult(verdict, np.zeros((len(effects), len(no)), bool), no, no, no)
         # Separation is there for any start. A collapse may be Laplace's, at a mode that loses its curvature.
         is_settled = np.isin(verdict.status, (MAX_STEPS, INVALID)) | (
             (verdict.status == UNBOUNDED) & (verdict.cause == status.UNKNOWN)
         )
         self.is_open = (task.budget > 0) & (variances.is_exact | ~is_settled)
+
+    def _first(self, task: Task, z: np.ndarray) -> Verdict:
+        """The verdict on the first climb. A field that has faded away on it is switched off.
+
+        Its range is flat by then, so judging its edges would take many evaluations. `_walk_ranges` looks for it again.
+        """
+        fields = [
+            (self.triangles.size + k, span, along.scales.start)
+            for k, span in enumerate(self.variances.structured)
+            for along in self.variances.ranges
+            if along.place in span and len(along.scales) == 1
+        ]
+        if not fields:
+            return self._judge(task, z)
+        fit = self.run(task._replace(z=z))
+        off = task._replace(held=task.held.copy(), aux=task.aux._replace(axes=task.aux.axes.copy()))
+        z_off, has_faded = fit.z.copy(), np.zeros(len(task.budget), bool)
+        for place, span, scale in fields:
+            faded = (fit.z[scale] < task.z[scale] - _VANISHED) & (abs(fit.point.gradient[scale]) < _TIE)
+            off.aux.axes[place, place, faded] = 0.0
+            off.held[span] |= faded
+            z_off[span], has_faded = np.where(faded, task.z[span], fit.z[span]), has_faded | faded
+        if has_faded.all():
+            verdict = self._judge(off, z_off)
+            if (verdict.converged & (verdict.fit.point.value > fit.point.value - 10 * _TIE)).all():
+                return verdict._replace(fit=verdict.fit._replace(steps=verdict.fit.steps + fit.steps))
+        return self._judge(task, z, fit)
 
     def finish(self) -> SearchResult:
         """Run every step of the search, and return the best maxima with their final status."""
@@ -388,12 +417,16 @@ class Search:
             self._keep(which, old, is_zero & (new.converged | ~self.best.verdict.converged[which]))
             which, old = take((which, old), np.flatnonzero(is_zero))
 
-    def _judge(self, task: Task, z: np.ndarray) -> Verdict:
-        """Climb from `z`, and classify the end. The first start tells which way coordinates outside theta came."""
+    def _judge(self, task: Task, z: np.ndarray, made: Climb | None = None) -> Verdict:
+        """Climb from `z`, unless that climb has been `made`, and classify the end.
+
+        The first start tells which way coordinates outside theta came.
+        """
         origin = task.z.copy()
         origin[: self.theta.start] = self.task.z[: self.theta.start, task.dataset]
         task = task._replace(z=origin)
-        verdict = judge(self.run, task, self.variances.is_kinked, z)
+        waiting = [] if made is None else [made]
+        verdict = judge(lambda task: waiting.pop() if waiting else self.run(task), task, self.variances.is_kinked, z)
         verdict = retreat(self.run, task, verdict, self.variances.is_kinked) or verdict
         return self.variances.settle_kinks(self.run, task, verdict) if self.variances.settle_kinks else verdict
 
