@@ -5,6 +5,7 @@ also what defines the answer.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
@@ -13,6 +14,7 @@ import jax
 import numpy as np
 
 from jaxmle.inference.record import DataIdentity
+from jaxmle.linalg.threads import one_blas_thread
 from jaxmle.models.batches import batched_jobs
 from jaxmle.models.estimates import parameter_map
 from jaxmle.models.fit import RegressionEstimator
@@ -29,6 +31,7 @@ from jaxmle.regression.maximum import Method
 from jaxmle.regression.solve import solve_one, solver_of
 from jaxmle.regression.specification import Specification
 from jaxmle.results.estimates import Estimates
+from jaxmle.results.estimator import Estimator
 from jaxmle.results.fits import warn_of_failures
 from jaxmle.results.uncertainty import Sandwich
 from jaxmle.running.workers import in_threads
@@ -60,6 +63,7 @@ class SeparateEstimator(RegressionEstimator):
     components: list[Component] = field(default_factory=list)  # every parameter that any variant has
     degrees: Mapping[str, np.ndarray] = field(default_factory=dict)  # of each predictor's t tests
     kept: tuple[Piece, ...] | None = None  # all the pieces, unless they would take too much memory
+    fullest: int = 0  # the first variant with the most parameters
     first_refused: tuple[int, ValueError] | None = None
 
     def fit(self) -> SeparateFits:
@@ -81,6 +85,7 @@ class SeparateEstimator(RegressionEstimator):
             components=[*gathered.components.values()],
             degrees=gathered.degrees,
             kept=tuple(kept) or None,
+            fullest=int(np.nan_to_num(gathered.verdicts["count"]).argmax()),
             first_refused=refused[0] if refused else None,
         )
         solution = gathered.solution(estimator.parameters.count)
@@ -99,9 +104,10 @@ class SeparateEstimator(RegressionEstimator):
 
         with progress(len(self.variants), " fits") as advance_bar, double_precision():
             jobs, is_parallel = self._jobs(is_lacking)
-            for count, results in (in_threads if is_parallel else map)(run, jobs):
-                advance_bar(count)
-                yield from results
+            with one_blas_thread() if is_parallel else nullcontext():
+                for count, results in (in_threads if is_parallel else map)(run, jobs):
+                    advance_bar(count)
+                    yield from results
 
     def alone(self, member: int) -> Piece:
         """Build the model of one variant and fit it."""
@@ -145,6 +151,7 @@ class SeparateEstimator(RegressionEstimator):
             self,
             variants=variants,
             labels=variants.labels,
+            fullest=int(np.argmin(solution.redundant[which])),
             degrees=rows_of(dict(self.degrees), which),
             kept=tuple(Piece(np.array([k]), piece.result) for k, piece in enumerate(kept) if piece)
             if all(kept)
@@ -159,7 +166,15 @@ class SeparateEstimator(RegressionEstimator):
     @property
     def identity(self) -> DataIdentity:
         identity = super().identity
-        return identity._replace(arrays={**identity.arrays, **self.variants.marks})
+        # The table's own version of a changing column may be aliased, and so hide how two designs differ.
+        integrated = identity.fixed_effects and (identity.fixed_effects, *self.named.coefficient_names)
+        return identity._replace(arrays={**identity.arrays, **self.variants.marks}, fixed_effects=integrated)
+
+    def why_not_within(self, full: Estimator) -> str | None:
+        """The reason that holds for one variant: of those that have the most coefficients, the first."""
+        if not isinstance(full, SeparateEstimator):
+            return None
+        return self.member(full.fullest)._estimator.why_not_within(full.member(full.fullest)._estimator)
 
     def by_ml(self) -> Any:
         return replace(self, options=self.options._replace(reml=()), kept=None).fit() if self.options.reml else None
@@ -172,7 +187,9 @@ class SeparateEstimator(RegressionEstimator):
         """Functions that give pieces, and whether they are worth a thread each."""
         if self.kept:
             return (lambda piece=piece: [piece] for piece in self.kept), False  # type: ignore[misc]
-        if not self.cluster and (jobs := batched_jobs(self, self.variants, self.batch_size, self.alone)):
+        if not self.cluster and (
+            jobs := batched_jobs(self.model, self.options, self.variants, self.batch_size, self.alone)
+        ):
             return jobs, True
         # A small fit is mostly Python, which threads would only queue for.
         is_long = self.variants.nrows > policy().run_numbers

@@ -1,0 +1,168 @@
+"""The rows of many members side by side: their predictors, their density's derivatives, and sums through the designs.
+
+Arrays have the shape (members, rows), with an axis of length 1 where all members are alike. The arithmetic is written
+for NumPy and JAX alike.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Self
+
+import jax
+import numpy as np
+
+from jaxmle.batched.members import BatchMembers
+from jaxmle.numerics.arrays import Array, is_traced, namespace
+from jaxmle.numerics.workspace import reserve
+from jaxmle.objective.rows import Rows, placed
+from jaxmle.policy import policy
+from jaxmle.progress import checkpoint
+from jaxmle.solver.newton import Point
+from jaxmle.tracing.densities import derivatives_of
+from jaxmle.tracing.partials import Index, up_to_second
+
+ByRow = dict[Index, Array]  # derivatives in each member's rows; one that is always zero is left out
+
+
+class Direction(NamedTuple):
+    """One argument of the density: `varying` (members, k, rows) and `shared` (rows, p - k) columns, and an offset."""
+
+    span: range
+    varying: Array
+    shared: Array
+    offset: Array | None
+
+
+@dataclass(frozen=True, eq=False)
+class RowBatch:
+    """The log-density of `rows`, with the `directions` and `columns` of each member. `weights` multiply the rows."""
+
+    rows: Rows
+    directions: list[Direction]
+    columns: list[Array]
+    weights: Array | None
+    _shared_work: dict[Any, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, rows: Rows, members: BatchMembers) -> Self:
+        """From the template's `rows`, whose first directions are its predictors."""
+        designs, directions = list(members.designs.values()), []
+        for k, (span, X, offset) in enumerate(zip(rows.spans, rows.designs, rows.offsets, strict=True)):
+            if k < len(designs):
+                varying, shared = designs[k][:2]
+            elif X is None or members.rows is None:
+                varying = designs[0].varying[:, :0]
+                shared = np.ones((varying.shape[2], 1)) if X is None else X
+            else:
+                varying, shared = X[members.rows].mT, np.zeros((members.rows.shape[1], 0))
+            directions.append(Direction(span, varying, shared, None if offset is None else members.of_rows(offset)))
+        weights = members.present if members.repeats is None else members.repeats
+        columns = [members.of_rows(column) for column in rows.columns]
+        return cls(rows, directions, columns, None if weights is None else 1.0 * weights)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.directions[0].varying.shape[::2]
+
+    def in_parts(self, evaluate: Callable[..., Any], members: np.ndarray, *arguments: Any) -> Any:
+        """Call `evaluate(batch, *arguments)` for a few of the `members` at a time, which stay in the cache.
+
+        As in the solver, the arguments and the results have a last axis of members.
+        """
+        step, results = policy().call_lanes(self.shape[1]), []
+        reserve(step * self.shape[1])
+        for first in range(0, len(members), step):
+            checkpoint()
+            some = members[part := slice(first, first + step)]
+            which = slice(some[0], some[-1] + 1) if (np.diff(some) == 1).all() else some
+            results.append(evaluate(self.take(which), *jax.tree.map(lambda leaf: leaf[..., part], arguments)))  # noqa: B023
+        return results[0] if len(results) == 1 else jax.tree.map(lambda *parts: np.concatenate(parts, -1), *results)
+
+    def take(self, which: np.ndarray | slice) -> Self:
+        some = lambda array: array if array is None or len(array) == 1 else array[which]
+        directions = [Direction(d.span, d.varying[which], d.shared, some(d.offset)) for d in self.directions]
+        return replace(self, directions=directions, columns=list(map(some, self.columns)), weights=some(self.weights))
+
+    def predictors(self, z: Array) -> list[Array]:
+        """The value of each direction at the coordinates `z` (members, size)."""
+        etas = []
+        for span, varying, shared, offset in self.directions:
+            k, eta = varying.shape[1], z[:, span.start + varying.shape[1] : span.stop] @ shared.T
+            if k:
+                of_varying = z[:, None, span.start : span.start + k]
+                eta += (of_varying * varying if k == 1 else of_varying @ varying)[:, 0]
+            etas.append(eta if offset is None else eta + offset)
+        return etas
+
+    def derivatives(self, etas: Sequence[Array], wanted: Sequence[Index], is_weighted: bool = True) -> ByRow:
+        """The `wanted` derivatives of the log-density in each row."""
+        rows, shape, xp = self.rows, self.shape, namespace(etas)
+        kernel = derivatives_of(rows.program, len(rows.spans), rows.higher)
+        wanted = tuple(index for index in wanted if index not in kernel.zeros)
+        etas, columns = [eta.ravel() for eta in etas], [self._laid_out(k) for k in range(len(self.columns))]
+        if is_traced(etas) or kernel.plan is None:
+            found = replace(rows, count=shape[0] * shape[1], columns=columns).derivatives(etas, wanted)
+            flat = [found[index] for index in wanted]
+        else:
+            if wanted not in self._shared_work:
+                outputs = [kernel.plan.outputs[kernel.places[index]] for index in wanted]
+                self._shared_work[wanted] = kernel.plan.part(kernel.plan.inputs, outputs)
+            flat = self._shared_work[wanted](*etas, *columns, *(np.asarray(x)[..., None] for x in rows.shared))
+        shaped = {id(x): x.reshape(shape) if x.size > 1 else xp.broadcast_to(x, shape) for x in flat}
+        if self.weights is not None and is_weighted:
+            shaped = {key: values * self.weights for key, values in shaped.items()}
+        return {index: shaped[id(values)] for index, values in zip(wanted, flat, strict=True)}
+
+    def gradient(self, by_row: ByRow, size: int) -> Array:
+        """From the first derivatives in the rows to the gradient (members, size) of their sum."""
+        xp, total = namespace(*by_row.values()), np.zeros((self.shape[0], size))
+        for k, (span, varying, shared, _) in enumerate(self.directions):
+            if (slopes := by_row.get((k,))) is not None:
+                parts = [(varying @ slopes[..., None])[..., 0], slopes @ shared]
+                total = total + placed(xp.concatenate(parts, 1), span, size)
+        return total
+
+    def hessian(self, by_row: ByRow, size: int) -> Array:
+        """From the second derivatives in the rows to the Hessian (members, size, size) of their sum."""
+        total = np.zeros((self.shape[0], size, size))
+        for (a, b), weights in ((index, values) for index, values in by_row.items() if len(index) == 2):
+            block = placed(self._cross(weights, a, b), self.directions[b].span, size)
+            block = placed(block.mT, self.directions[a].span, size)
+            total = total + (block if a == b else block + block.mT)
+        return total
+
+    def _cross(self, weights: Array, a: int, b: int) -> Array:
+        """X_a' W X_b for each member."""
+        (_, left, left_shared, _), (_, right, right_shared, _) = self.directions[a], self.directions[b]
+        xp, (count, nrows) = namespace(weights), self.shape
+        widths = left_shared.shape[1], right_shared.shape[1]
+        if nrows * widths[0] * widths[1] > policy().working_numbers:
+            corner = xp.stack([(left_shared.T * row) @ right_shared for row in weights])
+        else:
+            if (a, b, "pairs") not in self._shared_work:
+                self._shared_work[a, b, "pairs"] = (left_shared[:, :, None] * right_shared[:, None]).reshape(nrows, -1)
+            corner = (weights @ self._shared_work[a, b, "pairs"]).reshape(count, *widths)
+        weighted = left * weights[:, None]
+        times = lambda varying, shared: (varying.reshape(-1, nrows) @ shared).reshape(
+            *varying.shape[:2], shared.shape[1]
+        )
+        beside = times(weighted, right_shared)
+        below = beside if a == b else times(right * weights[:, None], left_shared)
+        return xp.concatenate(
+            [xp.concatenate([weighted @ right.mT, beside], 2), xp.concatenate([below.mT, corner], 2)], 1
+        )
+
+    def _laid_out(self, k: int) -> Array:
+        """A column for all members end to end. The copies of one that they share are kept."""
+        column, (count, nrows) = self.columns[k], self.shape
+        if len(column) == count:
+            return column.ravel()
+        if len(self._shared_work.get(k, ())) < count * nrows:
+            self._shared_work[k] = namespace(column).tile(column[0], count)
+        return self._shared_work[k][: count * nrows]
+
+
+def evaluate_independent(batch: RowBatch, z: Array, aux: Any) -> Point:
+    """The log-likelihood of independent rows at `z` (size, members), with its gradient and exact Hessian."""
+    by_row = batch.derivatives(batch.predictors(z.T), up_to_second(len(batch.directions)))
+    return Point(by_row[()].sum(1), batch.gradient(by_row, len(z)).T, batch.hessian(by_row, len(z)).T, aux)
