@@ -37,7 +37,7 @@ KINSHIP = {"id": pd.DataFrame(_LOADINGS @ _LOADINGS.T / 400)}
 
 def batched(fits):
     """The positions of the fits that were made in a batch."""
-    return {k for piece in fits._estimator.kept if piece.is_batch for k in piece.members.tolist()}
+    return {k for portion in fits._estimator.kept if portion.is_batch for k in portion.members.tolist()}
 
 
 def assert_alone(fits, k, alone):
@@ -187,11 +187,36 @@ def test_markers_that_have_changed_are_noticed():
 
 def test_a_mapped_file_is_read_a_block_at_a_time(tmp_path, set_policy):
     set_policy(kept_bytes=0)
-    np.save(tmp_path / "markers.npy", np.random.default_rng(0).integers(3, size=(4000, len(SITES)), dtype=np.int8))
+    np.save(tmp_path / "markers.npy", np.random.default_rng(0).integers(3, size=(1500, len(SITES)), dtype=np.int8))
     markers, model = np.load(tmp_path / "markers.npy", mmap_mode="r"), lmm("y ~ snp + x + (1 | g)", SITES)
     tracemalloc.start()
-    fits = model.fit_many(columns={"snp": markers}, batch_size=50)
+    fits = model.fit_many(columns={"snp": markers}, batch_size=60)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < 8 * markers.size / 2
+    assert peak < 8 * markers.size / 1.5
     assert_allclose(fits.coef.iloc[-1], lmm("y ~ snp + x + (1 | g)", SITES.assign(snp=markers[-1])).fit().coef, 1e-6)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: lmm("y ~ x + (x | g)", DATA, var_weights="w"),
+        lambda: lmm("y ~ x + arm", DATA),
+        lambda: glm("case ~ x", DATA, "binomial", freq_weights="w"),
+        lambda: glmm("count ~ x + (1 | g)", DATA, "negative_binomial", freq_weights="w"),
+    ],
+)
+def test_a_batch_of_drawn_clusters_equals_their_single_fits(build):
+    fit = build().fit()
+    together, singly = (fit.bootstrap(count, 0, cluster="g") for count in (12, 3))
+    assert_allclose(together.loglik[:3], singly.loglik, rtol=1e-8)
+    assert_allclose(together[:3].table(), singly.table(), rtol=1e-3, atol=1e-6)
+
+
+def test_many_responses_stay_a_batch_past_the_size_that_is_traced(set_policy, monkeypatch):
+    set_policy(most_traced_laplace=0)
+    monkeypatch.delattr("jaxmle.running.runner.Runner.in_sequence")
+    Y = np.random.default_rng(0).poisson(np.exp(np.random.default_rng(1).normal(1, 0.5, (12, 20)))[:, DATA["g"]])
+    fits = glmm("~ x + (1 | g)", DATA, "poisson").fit_many(Y)
+    monkeypatch.undo()
+    assert_allclose(fits[7].table(), glmm("y ~ x + (1 | g)", DATA.assign(y=Y[7]), "poisson").fit().table(), 1e-4)

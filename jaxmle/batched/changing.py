@@ -66,7 +66,7 @@ class ChangingColumns:
         return self.members({name: column.values.to_numpy()[None] for name, column in columns.items()})[0]
 
     def members(self, values: dict[str, np.ndarray]) -> tuple[BatchMembers, np.ndarray]:
-        """The members whose columns have these `values` (members, the table's rows), and which are like the template."""
+        """The members whose columns have these `values` (members, rows), and which are like the template."""
         kept = self.frame.kept
         values = {name: block if kept.all() else block[:, kept] for name, block in values.items()}
         count, present = len(next(iter(values.values()))), None

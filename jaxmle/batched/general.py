@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any
 
 import numpy as np
 
-from jaxmle.batched.laplace import ScalarLevels, check_laplace, evaluate_laplace, first_aux
+from jaxmle.batched.laplace import ScalarLevels, check_laplace, first_aux
 from jaxmle.batched.members import BatchMembers
-from jaxmle.batched.rows import RowBatch, evaluate_independent
+from jaxmle.batched.responses import row_evaluator
+from jaxmle.batched.rows import RowBatch
 from jaxmle.numerics.arrays import take
 from jaxmle.regression.checked import CHECKS, MOST_SHIFT, SHORTFALL
 from jaxmle.regression.general import GeneralSolver
@@ -38,13 +38,7 @@ def has_scalar_levels(model: Specification, method: Method) -> bool:
 
 def runner_of(batch: RowBatch, levels: ScalarLevels | None) -> Runner:
     """The runner for the members of a `batch`, with the effects of any `levels` integrated out."""
-
-    def evaluate(members: np.ndarray, z: np.ndarray, aux: Any) -> Any:
-        if levels is None:
-            return batch.in_parts(evaluate_independent, members, z, aux)
-        return batch.in_parts(partial(evaluate_laplace, levels), members, members, z, aux)
-
-    return Runner(block=partial(climb_each, evaluate))
+    return Runner(block=partial(climb_each, row_evaluator(batch, levels)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -135,7 +129,7 @@ class GeneralBatch:
     def _with_variance(self, batch: RowBatch, task: Task, start: Solution | None) -> tuple[np.ndarray, np.ndarray]:
         """The starts with a last coordinate for theta, and their axes (1, 1, members).
 
-        Without a `start`, the others move to their maximum without effects. An axis is one row's error in its predictor.
+        Without a `start`, the others move to their maximum without effects. An axis is one row's error.
         """
         term, count = self.model.unstructured[0][0], batch.shape[0]
         if start is not None:

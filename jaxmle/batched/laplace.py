@@ -145,24 +145,34 @@ def evaluate_laplace(levels: ScalarLevels, batch: RowBatch, members: Array, z: A
 def _mode(sums: LevelSums, etas: list[Array], root: Array, start: Array) -> tuple[Array, Array]:
     """Each level's mode u, and whether all of a member's were found.
 
-    Newton's steps are kept within the interval on whose ends the slope has changed sign, or else halve it.
+    Newton's steps are kept within the interval on whose ends the slope has changed sign, or else halve it. From
+    outside the density's support they go halfway back to the last point inside.
     """
     xp, wanted = namespace(root, start), [sums.index(1), sums.index(2)]
 
     def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
-        u, low, high, _, count = state
+        u, low, high, decrement, count, inside = state
         a1, a2 = sums.in_effect(sums.at(etas, root * u, wanted), range(1, 3))
         slope, H = root * a1 - u, xp.maximum(1 - root**2 * a2, 1e-2)
         low, high = xp.where(slope > 0, u, low), xp.where(slope < 0, u, high)
         trial = u + xp.clip(slope / H, -1 - abs(u) / 2, 1 + abs(u) / 2)
         trial = xp.where((trial < low) | (trial > high), (low + high) / 2, trial)
-        return trial, low, high, (slope**2 / H).max(1), count + 1
+        is_inside = xp.isfinite(trial)
+        decrement = xp.where(is_inside, slope**2 / H, xp.where(u == inside, np.nan, np.inf)).max(1)
+        return (
+            xp.where(is_inside, trial, (u + inside) / 2),
+            low,
+            high,
+            decrement,
+            count + 1,
+            xp.where(is_inside, u, inside),
+        )
 
     def is_running(state: tuple[Array, ...]) -> Array:
         return (state[3] > _LAST_STEP**2).any() & (state[4] < _MOST_STEPS)
 
     edge = xp.full(start.shape, np.inf)
-    u, _, _, decrement, _ = repeat(is_running, step, (start, -edge, edge, edge[:, 0], xp.zeros((), int)))
+    u, _, _, decrement, *_ = repeat(is_running, step, (start, -edge, edge, edge[:, 0], xp.zeros((), int), 0 * start))
     return u, decrement <= _LAST_STEP**2
 
 

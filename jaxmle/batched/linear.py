@@ -11,7 +11,7 @@ import numpy as np
 from scipy import sparse
 
 from jaxmle.batched.members import BatchMembers
-from jaxmle.batched.pooled import PooledGaussian, PooledLevels, level_classes
+from jaxmle.batched.pooled import PooledGaussian, PooledLevels, level_classes, pooled_products
 from jaxmle.objective.rows import summed
 from jaxmle.regression.levels import LevelQR, Rotation
 from jaxmle.regression.maximum import Method, Start, from_search
@@ -25,11 +25,14 @@ from jaxmle.running.runner import Runner
 from jaxmle.solver.climbing import climb_each
 from jaxmle.solver.newton import new_task
 from jaxmle.solver.solution import Solution
-from jaxmle.solver.verdict import judge
+from jaxmle.solver.status import INTERIOR
+from jaxmle.solver.verdict import Verdict, judge
 
 # Past this ratio of a level's variance to its sampling variance, or this rounding error in the log-likelihood, the
 # cross-products here are too coarse, and the single fit takes over.
 _LARGEST_RATIO, _MOST_ROUNDING = 1e6, 1e-8
+# The ends of a grid of variances: a share of a level's sampling variance, and a multiple of a row's.
+_FINEST, _COARSEST = 0.02, 100.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,9 +49,7 @@ class LinearBatch:
         if not (model.is_relative and len(model.terms) <= 1 and all(term.is_reducible for term in model.terms)):
             return False
         variances = {name for part in Parameters(model).catalogue if len(part.path) > 1 for name in part.names}
-        is_inside = all(
-            0 < abs(value) and (abs(value) < 0.999 or "cor(" not in name) for name, value in model.fix.items()
-        )
+        is_inside = all(value != 0 and (abs(value) < 0.999 or "cor(" not in name) for name, value in model.fix.items())
         return not model.fix or (model.fix.keys() - {"sigma"} == variances and is_inside and model.triangles.size <= 2)
 
     @property
@@ -120,7 +121,23 @@ class LinearBatch:
         z, axes = np.repeat(theta.T, count, 1), np.repeat(np.moveaxis(axes, 0, -1), count, -1)
         task = new_task(z, self.method.max_steps, 0, objective.first_aux(z, axes))
         variances = Variances(triangles, counts, sampling, (), (), True, True, lambda: False)
-        return Search(Runner(block=partial(climb_each, objective.evaluate)), task, variances, None).finish()
+        search = Search(Runner(block=partial(climb_each, objective.evaluate)), task, variances, None)
+        if triangles.size == 1:
+            search.is_open &= ~self._is_only_peak(objective, search.best.verdict, sampling[0])
+        return search.finish()
+
+    def _is_only_peak(self, objective: PooledGaussian, verdict: Verdict, sampling: float) -> np.ndarray:
+        """Whether a maximum in one variance needs no further search, since the likelihood falls away on both sides.
+
+        It is evaluated from zero to far above a row's variance, which costs less than one more climb.
+        """
+        grid = np.r_[
+            0, np.geomspace(_FINEST * sampling, _COARSEST, 4 + int(np.log(_COARSEST / _FINEST / sampling) / 2))
+        ]
+        slopes = np.diff(objective.heights(grid * self._unit_axes[0, 0, 0] ** 2))
+        variance = verdict.fit.z[0, :, None] ** 2
+        falls = np.where(grid[1:] <= variance, slopes > 0, (grid[:-1] < variance) | (slopes < 0)).all(1)
+        return falls & (verdict.status == INTERIOR) & (variance[:, 0] > grid[1] / 10) & (variance[:, 0] < grid[-1])
 
     def _with_held(self, objective: PooledGaussian) -> tuple[PooledGaussian, SearchResult]:
         """Maximize over log sigma, unless that is held too, and state the outcome in log sigma and theta."""
@@ -189,24 +206,12 @@ class LinearBatch:
         corner[:, unused, unused] = 1.0
         shift, scale = np.pad(np.tile(shift, (count, 1)), ((0, 0), (k - dropped, 0))), np.full(count, scale)
         if not q:
-            return PooledLevels(np.zeros((0, 0, 1, 0)), np.zeros((1, 0)), corner[:1], corner), shift, scale
+            return PooledLevels.without_levels(corner), shift, scale
 
-        (triangles, shares), of_fixed = self._classes, self._levels.coordinates(fixed)
-        of_varying, classes = self._levels.coordinates(flat.T), shares.shape[0]
-        products = np.empty((count, q, q, classes, width, width))
-        for a, b in np.ndindex(q, q):
-            part, (left, right) = products[:, a, b], (of_varying[c].reshape(shares.shape[1], count, k) for c in (a, b))
-            pairs = (of_fixed[a, :, :, None] * of_fixed[b, :, None]).reshape(len(left), -1)
-            part[..., k:, k:] = (shares @ pairs).reshape(classes, width - k, width - k)
-            if sparse.issparse(shares):
-                mixed = np.stack([shares * column @ of_varying[a] for column in of_fixed[b].T])
-            else:
-                mixed = (shares * of_fixed[b].T[:, None]).reshape(-1, len(left)) @ of_varying[a]
-            part[..., :k, k:] = mixed.reshape(width - k, classes, count, k).transpose(2, 1, 3, 0)
-            products[:, b, a, :, k:, :k] = part[..., :k, k:].mT
-            for j in range(k):
-                pairs = (left[..., j, None] * right).reshape(len(left), -1)
-                part[..., j, :k] = (shares @ pairs).reshape(classes, count, k).swapaxes(0, 1)
+        (triangles, shares), of_varying = self._classes, self._levels.coordinates(flat.T)
+        products = pooled_products(
+            shares, self._levels.coordinates(fixed), of_varying.reshape(q, shares.shape[1], count, k)
+        )
         corner -= np.einsum("maajuv->muv", products)
         levels = triangles[:, :, None], np.asarray(shares.sum(1))[None], products.reshape(count, -1, width**2), corner
         return PooledLevels(*levels, dropped=dropped), shift, scale
@@ -223,7 +228,7 @@ class LinearBatch:
         columns = np.concatenate([X, (y / scale[:, None])[:, None]], 1)
         corner, width = columns @ columns.mT, columns.shape[1]
         if not q:
-            return PooledLevels(np.zeros((0, 0, 1, 0)), np.zeros((1, 0)), corner[:1], corner), shift[:, 0], scale
+            return PooledLevels.without_levels(corner), shift[:, 0], scale
         codes, most = members.level_codes(self._term.codes, self._term.count)
         Z = np.stack(
             [np.broadcast_to(members.of_rows(column) * weights, y.shape).ravel() for column in self._term.columns]
@@ -247,7 +252,7 @@ class LinearBatch:
         assert repeats is not None
         if not self.model.terms:
             corner = np.stack([repeats @ (columns * column[:, None]) for column in columns.T], 1)
-            return PooledLevels(np.zeros((0, 0, 1, 0)), np.zeros((1, 0)), corner[:1], corner), shift, scale
+            return PooledLevels.without_levels(corner), shift, scale
         codes, (C, left) = self._term.codes, self._levels.split(columns)
         repeats = 1.0 * repeats[:, np.unique(codes, return_index=True)[1]]
         within = np.concatenate([summed(codes, left.T * column, self._term.count) for column in left.T])

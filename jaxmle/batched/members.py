@@ -53,6 +53,12 @@ class MemberDesign(NamedTuple):
                 is_regular[member] = np.linalg.eigvalsh(gram - lost.T @ lost / nrows)[0] > 1e3 * _INDEPENDENT
         return cls(varying, shared, to_template), is_regular
 
+    @classmethod
+    def same(cls, matrix: np.ndarray, count: int) -> Self:
+        """For `count` members that all have the template's `matrix`."""
+        nrows, width = matrix.shape
+        return cls(np.zeros((count, 0, nrows)), matrix, np.broadcast_to(np.eye(width), (count, width, width)))
+
     def take(self, which: np.ndarray | slice) -> Self:
         return self._replace(varying=self.varying[which], to_template=self.to_template[which])
 

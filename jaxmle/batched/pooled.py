@@ -18,7 +18,7 @@ from scipy import sparse
 
 from jaxmle.covariances.unstructured import Triangles
 from jaxmle.numerics.arrays import Array, namespace
-from jaxmle.numerics.linalg import diagonal, identity, inverse_root, matmul, transpose
+from jaxmle.numerics.linalg import cholesky_on_host, diagonal, identity, inverse_root, matmul, transpose
 from jaxmle.regression.gaussian import GramExpansion, Profile
 from jaxmle.regression.prior import Aux
 from jaxmle.solver.newton import Point
@@ -48,6 +48,32 @@ def level_classes(triangle: np.ndarray) -> tuple[np.ndarray, np.ndarray | sparse
     return triangle[:, firsts].transpose(0, 2, 1), shares.toarray() if len(firsts) <= 8 else shares
 
 
+def pooled_products(
+    shares: np.ndarray | sparse.csr_array, shared: np.ndarray, varying: np.ndarray, is_last: bool = False
+) -> np.ndarray:
+    """The products of C's rows in each class, in shape (members, q, q, classes, columns, columns).
+
+    C has `shared` columns (q, levels, columns), and `varying` ones (q, levels, members, k), which come first unless
+    `is_last`.
+    """
+    (q, levels, count, k), (classes, _), others = varying.shape, shares.shape, shared.shape[2]
+    mine, ours = (slice(others, None), slice(others)) if is_last else (slice(k), slice(k, None))
+    products, flat = np.empty((count, q, q, classes, k + others, k + others)), varying.reshape(q, levels, count * k)
+    for a, b in np.ndindex(q, q):
+        part, pairs = products[:, a, b], (shared[a, :, :, None] * shared[b, :, None]).reshape(levels, -1)
+        part[..., ours, ours] = (shares @ pairs).reshape(classes, others, others)
+        if sparse.issparse(shares):
+            mixed = np.array([shares * column @ flat[a] for column in shared[b].T])
+        else:
+            mixed = (shares * shared[b].T[:, None]).reshape(-1, levels) @ flat[a]
+        part[..., mine, ours] = mixed.reshape(others, classes, count, k).transpose(2, 1, 3, 0)
+        products[:, b, a][..., ours, mine] = part[..., mine, ours].mT
+        for j in range(k):
+            pairs = (varying[a, :, :, j, None] * varying[b]).reshape(levels, -1)
+            part[..., mine, mine][..., j, :] = (shares @ pairs).reshape(classes, count, k).swapaxes(0, 1)
+    return products
+
+
 class PooledLevels(NamedTuple):
     """The data of some members. An axis of members has length 1 where they share the array.
 
@@ -61,6 +87,11 @@ class PooledLevels(NamedTuple):
     corner: Array  # (members, columns, columns): the cross-product of what Q leaves
     repeats: Array | None = None  # (members, classes): how often the `products` count
     dropped: int = 0
+
+    @classmethod
+    def without_levels(cls, corner: Array) -> "PooledLevels":
+        """The data of least squares."""
+        return cls(np.zeros((0, 0, 1, 0)), np.zeros((1, 0)), corner[:1], corner)
 
     def take(self, members: np.ndarray) -> "PooledLevels":
         if len(members) == len(self.corner) and (np.diff(members) == 1).all():
@@ -86,8 +117,8 @@ class PooledLevels(NamedTuple):
         counted = (inverse, N) if self.repeats is None else (inverse * self.repeats, N * self.repeats)
         first, second = xp.moveaxis(counted[1], 2, 0).swapaxes(1, 2), xp.moveaxis(N, 2, 0).swapaxes(1, 2)
         pairs = (first[:, :, None, :, None] * second[:, None, :, None]).reshape(count, q * q, -1)
-        gram = self.corner + self._summed(xp.moveaxis(counted[0], 2, 0).reshape(count, 1, -1)).reshape(-1, width, width)
-        outer, weighted = self._summed(pairs), T * self.counts[:, None]
+        gram = self.corner + self.summed(xp.moveaxis(counted[0], 2, 0).reshape(count, 1, -1)).reshape(-1, width, width)
+        outer, weighted = self.summed(pairs), T * self.counts[:, None]
         half = root_slopes @ root.mT[:, None]
         changes, totals = (half + half.mT).reshape(count, -1, q * q), weighted.sum(-1, keepdims=True)
 
@@ -105,7 +136,7 @@ class PooledLevels(NamedTuple):
         whole = GramExpansion(logdet, gram, (changes @ totals)[..., 0], slopes, curvature)
         return _integrated_out(whole, self.dropped) if self.dropped else whole
 
-    def _summed(self, weights: Array) -> Array:
+    def summed(self, weights: Array) -> Array:
         """The `products` summed with each row of `weights` (members, k, q * q * classes)."""
         if len(self.products) > 1:
             return weights @ self.products
@@ -155,6 +186,16 @@ class PooledGaussian(NamedTuple):
         p, zeros = self.levels.corner.shape[1] - self.levels.dropped - 1, lambda *shape: np.zeros((*shape, z.shape[1]))
         profile = Profile(zeros(p), zeros(), zeros(p, p), zeros(self.triangles.count, p + 1, p + 1), zeros())
         return Aux(axes, 0 * z, profile, zeros())
+
+    def heights(self, variances: Array) -> Array:
+        """For one effect to a level, each member's log-likelihood at some `variances` Ψ, less a constant of its own."""
+        xp, levels, (count, width, _) = namespace(self.levels.corner), self.levels, self.levels.corner.shape
+        weights = 1 / (1 + variances[:, None] * levels.triangles[0, 0, :, None] ** 2)
+        counted = weights if levels.repeats is None else weights * levels.repeats[:, None]
+        gram = levels.corner[:, None] + levels.summed(counted).reshape(count, -1, width, width)
+        logs = 2 * xp.log(xp.einsum("...kk->...k", cholesky_on_host(gram) if xp is np else xp.linalg.cholesky(gram)))
+        logdet = logs[..., : width - 1 if self.reml else levels.dropped].sum(-1)
+        return -(logdet + self.dof[:, None] * logs[..., -1] - (xp.log(weights) * levels.counts[:, None]).sum(-1)) / 2
 
     def evaluate(self, members: np.ndarray, z: Array, aux: Aux) -> Point:
         """The value, gradient and exact Hessian of some `members`. Here too the axis of members is last."""

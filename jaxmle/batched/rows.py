@@ -75,7 +75,7 @@ class RowBatch:
             checkpoint()
             some = members[part := slice(first, first + step)]
             which = slice(some[0], some[-1] + 1) if (np.diff(some) == 1).all() else some
-            results.append(evaluate(self.take(which), *jax.tree.map(lambda leaf: leaf[..., part], arguments)))  # noqa: B023
+            results.append(evaluate(self.take(which), *jax.tree.map(lambda leaf: leaf[..., part], arguments)))
         return results[0] if len(results) == 1 else jax.tree.map(lambda *parts: np.concatenate(parts, -1), *results)
 
     def take(self, which: np.ndarray | slice) -> Self:

@@ -7,6 +7,7 @@ from jaxmle.batched.linear import LinearBatch
 from jaxmle.batched.members import BatchMembers
 from jaxmle.policy import policy
 from jaxmle.regression.maximum import Method
+from jaxmle.regression.restriction import unestimated_count
 from jaxmle.regression.specification import Specification
 from jaxmle.solver.solution import Solution, rows_of, stacked
 
@@ -15,7 +16,13 @@ Engine = LinearBatch | GeneralBatch
 
 def engine_of(model: Specification, method: Method) -> Engine | None:
     """The engine for batches of which `model` is the template, or None if each member needs the single fit."""
-    if model.wide_blocks or method.penalty is not None or method.starts or method.optimizer is not None:
+    if (
+        model.wide_blocks
+        or method.is_approximate
+        or method.penalty is not None
+        or method.starts
+        or method.optimizer is not None
+    ):
         return None
     engine = LinearBatch(model, method) if model.is_linear else GeneralBatch(model, method)
     return engine if engine.is_served else None
@@ -45,4 +52,7 @@ def solve_members(
             solutions.append(solution if is_sure.all() else rows_of(solution, is_sure))
             fitted.append(which[is_sure])
     places = np.concatenate(fitted)
-    return stacked(solutions) if len(places) else None, places
+    if not len(places):
+        return None, places
+    redundant = np.full(len(places), unestimated_count(engine.model)) if engine.model.fix else None
+    return stacked(solutions)._replace(redundant=redundant), places

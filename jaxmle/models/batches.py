@@ -19,18 +19,17 @@ from jaxmle.batched.members import BatchMembers, FixedColumns, MemberDesign
 from jaxmle.batched.solving import Engine, engine_of, solve_members
 from jaxmle.formula.table import InputTable
 from jaxmle.models.fit import RegressionEstimator
-from jaxmle.models.pieces import Piece
+from jaxmle.models.portions import Portion
 from jaxmle.models.variants import ColumnVariants, GroupVariants, Variants
 from jaxmle.policy import policy
 from jaxmle.problem.messages import quietly
 from jaxmle.regression.maximum import Method, Responses
-from jaxmle.regression.restriction import unestimated_count
 from jaxmle.regression.specification import Specification
 from jaxmle.running.blocks import block_capacity
 from jaxmle.solver.solution import Solution
 
-Job = Callable[[], list[Piece]]
-Alone = Callable[[int], Piece]
+Job = Callable[[], list[Portion]]
+Alone = Callable[[int], Portion]
 
 # So many variants are tried for a template, before all are fitted alone.
 _MOST_TRIED = 30
@@ -63,9 +62,9 @@ def _column_jobs(
         return None
     with np.errstate(all="ignore"):
         start = engine.start(changing.template)
-    constant: dict[bytes, Piece] = {}
+    constant: dict[bytes, Portion] = {}
 
-    def alone_once(member: int) -> Piece:
+    def alone_once(member: int) -> Portion:
         """Markers that do not vary are common, and all alike."""
         values = np.stack([*variants.values(slice(member, member + 1)).values()])[:, 0]
         if not (values == values[:, :1]).all() or len(constant) > _MOST_TRIED:
@@ -74,10 +73,10 @@ def _column_jobs(
             constant[key] = alone(member)
         return constant[key]._replace(members=np.array([member]))
 
-    def job(block: slice) -> list[Piece]:
+    def job(block: slice) -> list[Portion]:
         with np.errstate(all="ignore"):
             members, is_regular = changing.members(variants.values(block))
-        return _pieces(engine, members, is_regular, start, np.arange(len(variants))[block], alone_once)
+        return _portions(engine, members, is_regular, start, np.arange(len(variants))[block], alone_once)
 
     bytes_each = engine.bytes_each(changing.width, False)
     size = block_capacity(len(variants), bytes_each, 8 * bytes_each, batch_size)
@@ -115,7 +114,7 @@ def _group_jobs(
     if isinstance(engine, GeneralBatch):
         engine.prepare()
 
-    def job(chosen: np.ndarray) -> list[Piece]:
+    def job(chosen: np.ndarray) -> list[Portion]:
         within = np.arange(max(1, sizes[chosen].max()))
         present, designs = within < sizes[chosen, None], {}
         places = rows[(firsts[chosen, None] + within * present).clip(max=len(rows) - 1)]
@@ -129,7 +128,7 @@ def _group_jobs(
             Z = bracket.design.matrix[places] * present[..., None]
             is_regular &= np.linalg.eigvalsh(Z.mT @ Z)[:, 0] > 1e-6 * sizes[chosen]
         members = BatchMembers(designs, None if present.all() else present, places)
-        return _pieces(engine, members, is_regular, None, chosen, alone)
+        return _portions(engine, members, is_regular, None, chosen, alone)
 
     order, jobs = np.argsort(sizes, kind="stable"), []
     bytes_per_row = engine.bytes_each(model.spans.size, True) / frame.nrows
@@ -140,21 +139,19 @@ def _group_jobs(
     return jobs
 
 
-def _pieces(
+def _portions(
     engine: Engine,
     members: BatchMembers,
     is_regular: np.ndarray,
     start: Solution | None,
     places: np.ndarray,
     alone: Alone,
-) -> list[Piece]:
+) -> list[Portion]:
     """Fit a block of members, which stand at these `places` among the variants."""
     model, (solution, fitted) = engine.model, solve_members(engine, members, is_regular, start)
-    pieces = [alone(place) for place in np.delete(places, fitted).tolist()]
+    portions = [alone(place) for place in np.delete(places, fitted).tolist()]
     if solution is None:
-        return pieces
-    if model.fix:
-        solution = solution._replace(redundant=np.full(len(fitted), unestimated_count(model)))
+        return portions
     responses, labels = Responses(np.zeros((len(fitted), 0))), pd.RangeIndex(len(fitted))
     estimator = RegressionEstimator(model, engine.method, responses, labels=labels, has_data=False)
     nobs = members.total(model.frame.columns.get("freq_weights", np.ones(model.frame.nrows)))[fitted]
@@ -164,4 +161,4 @@ def _pieces(
         of_weights = 0.0 if model.log_scale is None else members.total(model.log_scale)[fitted]
         log_variance = 2 * solution.z[:, -1] + np.log1p(-model.estimated_rank / nobs)
         criterion = -nobs * (np.log(2 * np.pi) + log_variance + 1) / 2 - of_weights
-    return [Piece(places[fitted], batch, criterion), *pieces]
+    return [Portion(places[fitted], batch, criterion), *portions]

@@ -23,6 +23,7 @@ from jaxmle.models.variants import ColumnVariants, GroupVariants, Variants
 from jaxmle.problem.options import require_flag
 from jaxmle.regression.categories import CATEGORICAL, Categorical
 from jaxmle.regression.first_order import require_optimizer
+from jaxmle.regression.iterated import why_not_iterable
 from jaxmle.regression.maximum import Method, Responses
 from jaxmle.regression.named import read_fix, read_starts
 from jaxmle.regression.response import FamilyResponse, Response
@@ -183,6 +184,7 @@ class Model(Specification):
         starts: Iterable[Mapping[str, Any]] | None = None,
         optimizer: Any = None,
         max_steps: int = 1000,
+        approximate: bool = False,
     ) -> RegressionFit:
         """Maximize the likelihood, and verify the maximum.
 
@@ -196,6 +198,8 @@ class Model(Specification):
             starts: Further starts, each of which names any of the parameters. The best verified maximum wins.
             optimizer: An optax optimizer to run first. Newton's method finishes from its best point.
             max_steps: The most steps that the optimizer, and then Newton's method, may take.
+            approximate: For crossed factors too large to factorize, estimate their log-determinant by random probes.
+                The fit has a `monte_carlo_error`, and is the same on every run.
 
         Raises:
             FitError: No maximum was verified. The message names the parameters at fault and says what to try.
@@ -203,7 +207,8 @@ class Model(Specification):
         if self.frame.response is None:
             raise ValueError(f"The formula {self.frame.formula!r} has no response. Add one, or call fit_many(Y).")
         model = self._holding(fix)
-        return fit_one(model, model._method(reml, firth, quadrature, max_steps, penalty, starts, optimizer))
+        method = model._method(reml, firth, quadrature, max_steps, penalty, starts, optimizer, approximate)
+        return fit_one(model, method)
 
     def fit_many(
         self,
@@ -220,6 +225,7 @@ class Model(Specification):
         starts: Iterable[Mapping[str, Any]] | None = None,
         optimizer: Any = None,
         max_steps: int = 1000,
+        approximate: bool = False,
         batch_size: int | None = None,
     ) -> RegressionFits:
         """Fit the model to many responses, to each group of rows, or once for each version of a column.
@@ -246,7 +252,7 @@ class Model(Specification):
             if self.frame.response is None:
                 raise ValueError(f"The formula {self.frame.formula!r} has no response. Add one, or call fit_many(Y).")
             model, frame = self._holding(fix), self.frame
-            method = model._method(reml, firth, quadrature, max_steps, penalty, starts, optimizer)
+            method = model._method(reml, firth, quadrature, max_steps, penalty, starts, optimizer, approximate)
             if by is None:
                 return fit_variants(model, method, ColumnVariants.read(columns, frame), batch_size)
             return fit_variants(model, method, GroupVariants.read(by, frame.table.whole, len(frame.kept)), batch_size)
@@ -259,7 +265,7 @@ class Model(Specification):
         if isinstance(self.response, Categorical):
             model, Y = model._with_levels_of(Y)
         model = model._holding(fix)
-        method = model._method(reml, firth, quadrature, max_steps, penalty, starts, optimizer)
+        method = model._method(reml, firth, quadrature, max_steps, penalty, starts, optimizer, approximate)
         return fit_responses(model, method, Responses(Y, offsets), labels, batch_size)
 
     def rebuild(self, fit: RegressionFit, data: Any, fix: Any) -> RegressionFit:
@@ -284,6 +290,7 @@ class Model(Specification):
             starts=[{name: value.item() for name, value in start.values.items()} for start in method.starts],
             optimizer=method.optimizer,
             max_steps=method.max_steps,
+            approximate=method.is_approximate,
         )
 
     def on_variant(self, variants: Variants, member: int, method: Method, table: Any = None) -> tuple["Model", Method]:
@@ -304,7 +311,15 @@ class Model(Specification):
         return self if held == self.fix else replace(self, fix=held)
 
     def _method(
-        self, reml: Any, firth: bool, quadrature: int | None, max_steps: int, penalty: Any, starts: Any, optimizer: Any
+        self,
+        reml: Any,
+        firth: bool,
+        quadrature: int | None,
+        max_steps: int,
+        penalty: Any,
+        starts: Any,
+        optimizer: Any,
+        approximate: bool,
     ) -> Method:
         """Check the options of a fit against this model, and gather them for the solver."""
         if not isinstance(reml, bool | np.bool_ | None):
@@ -322,6 +337,10 @@ class Model(Specification):
             )
         if (nodes := require_nodes(quadrature)) > 1 and (self.is_linear or not self.effects):
             raise ValueError(f"quadrature={quadrature} integrates over the random effects of a glmm.")
+        if require_flag("approximate", approximate) and (reason := why_not_iterable(self)):
+            raise ValueError(f"approximate=True is for crossed random factors, and not for this model: {reason}.")
+        if approximate and nodes > 1:
+            raise ValueError("approximate=True estimates Laplace's approximation, so it takes no quadrature.")
         if reml and self.response.is_quasi:
             raise ValueError("A quasi family has no likelihood for reml to integrate.")
         integrated = tuple(self.frame.predictors)[: 1 if self.response.is_numeric else None]
@@ -329,7 +348,9 @@ class Model(Specification):
         integrated = integrated if reml and not is_empty else ()
         require_optimizer(optimizer)
         steps, further = require_steps(max_steps), read_starts(self, starts)
-        return Method(integrated, nodes, firth, steps, penalty, quadrature is None, further, optimizer)
+        return Method(
+            integrated, nodes, firth, steps, penalty, quadrature is None, further, optimizer, bool(approximate)
+        )
 
     def _with_levels_of(self, Y: np.ndarray) -> tuple["Model", np.ndarray]:
         """The model with the categories of many responses `Y`, and `Y` recoded as positions among those.

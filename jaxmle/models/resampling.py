@@ -1,41 +1,28 @@
 """The bootstrap of a regression: its fits to rows or clusters drawn with replacement, or to simulated responses."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from jaxmle.batched.members import BatchMembers, MemberDesign
+from jaxmle.batched.solving import Engine, engine_of, solve_members
 from jaxmle.inference.bootstrap import Lazy, Resampling, Simulations, generator
+from jaxmle.linalg.threads import one_blas_thread
 from jaxmle.models.errors import Fitted
 from jaxmle.models.sandwich import independent_clusters
 from jaxmle.models.simulation import simulate
+from jaxmle.policy import policy
 from jaxmle.progress import progress
 from jaxmle.regression.maximum import Method, Responses, observed_response
 from jaxmle.regression.solve import Solver, solve_many, solve_one, solver_of
 from jaxmle.regression.specification import Specification
+from jaxmle.running.blocks import block_capacity, in_blocks
 from jaxmle.solver.solution import Solution, rows_of, stacked
 from jaxmle.solver.status import INVALID
 from jaxmle.tracing.settings import double_precision
-
-
-def solve_each(models: Iterable[Specification], count: int, options: Method, like: Solution | None = None) -> Solution:
-    """Fit `count` models that differ in their rows, one after another, and stack their solutions.
-
-    Given the solution `like`, a model whose rows leave a coefficient undetermined is not fitted: it gets a copy of that
-    solution with the status `INVALID`.
-    """
-    maxima = []
-    with progress(count, " fits") as advance_bar:
-        for model in models:
-            X = model.frame.mean.fixed.matrix
-            if like is not None and np.linalg.matrix_rank(X.T @ X, 1e-9 * len(X), hermitian=True) < X.shape[1]:
-                maxima.append(rows_of(like._replace(status=np.array(INVALID, like.status.dtype)), None))
-            else:
-                maxima.append(solve_one(solver_of(model, options)))
-            advance_bar(1)
-    return stacked(maxima)
 
 
 def resampled(fitted: Fitted, count: int, entropy: int, cluster: Any) -> tuple[Solution, Responses]:
@@ -50,20 +37,71 @@ def resampled(fitted: Fitted, count: int, entropy: int, cluster: Any) -> tuple[S
         raise ValueError("Firth's penalty belongs to the rows that were fitted. Use method='parametric'.")
     draws = Resampling(entropy, frame.nrows, weights, codes)
     responses = Responses(np.broadcast_to(y := observed_response(model).values, (count, y.shape[1])))
-    if model.response.latents[0].entries:  # The user's latents cannot be copied, so their units are weighted instead.
-        if options.reml:
-            raise ValueError("REML ties the blocks of latents together, so they cannot be drawn. Fit without reml.")
+    has_latents, engine = bool(model.response.latents[0].entries), engine_of(model, options)
+    is_copied = not has_latents and (model.is_linear or bool(model.blocks))
+    if has_latents and options.reml:
+        raise ValueError("REML ties the blocks of latents together, so they cannot be drawn. Fit without reml.")
+    # The user's latents cannot be copied, so their units are weighted. The rows of a drawn cluster keep their weights.
+    if has_latents or (is_copied and codes is not None):
         draws = replace(draws, weights=None)
-    elif model.is_linear or model.blocks:
-        if codes is not None:  # The rows of a drawn cluster keep their weights.
-            draws = replace(draws, weights=None)
-        elif weights is not None:
-            model = model.with_frame(
-                replace(frame, columns={k: v for k, v in frame.columns.items() if k != "freq_weights"})
-            )
-        models = (_drawn(model, draws.counts(k)) for k in range(count))
-        return solve_each(models, count, options, fitted.maximum), responses
-    return solve_many(solver, responses._replace(weights=Lazy(lambda k: draws.counts(k) * 1.0))), responses
+    elif is_copied and weights is not None:
+        columns = {name: values for name, values in frame.columns.items() if name != "freq_weights"}
+        model, engine = model.with_frame(replace(frame, columns=columns)), None
+
+    def by_single_fits(replicates: np.ndarray) -> Solution:
+        if is_copied:
+            return _solve_each((_drawn(model, draws.counts(k)) for k in replicates), len(replicates), fitted)
+        counts = Lazy(lambda k: draws.counts(replicates[k]) * 1.0)
+        return solve_many(solver, Responses(responses.values[: len(replicates)], None, counts))
+
+    is_dense = all(isinstance(predictor.fixed.columns, np.ndarray) for predictor in frame.predictors.values())
+    if engine is None or not (engine.has_independent_levels and is_dense and policy().traces(count)):
+        return by_single_fits(np.arange(count)), responses
+    return _in_batches(engine, draws, count, fitted.maximum, by_single_fits), responses
+
+
+def _in_batches(
+    engine: Engine, draws: Resampling, count: int, maximum: Solution, by_single_fits: Callable[[np.ndarray], Solution]
+) -> Solution:
+    """Fit the replicates in blocks from the original `maximum`. They share its rows, and differ in their repeats."""
+    frame = engine.model.frame
+
+    def block(replicates: np.ndarray, device: Any) -> Solution:
+        repeats = np.array([draws.counts(k) for k in replicates.tolist()], float)
+        repeats = repeats if draws.weights is None else repeats / draws.weights
+        designs = {name: MemberDesign.same(p.fixed.matrix, len(replicates)) for name, p in frame.predictors.items()}
+        members = BatchMembers(designs, repeats=repeats)
+        solution, fitted = solve_members(engine, members, np.ones(len(replicates), bool), rows_of(maximum, None))
+        if solution is not None and len(fitted) == len(replicates):
+            return solution
+        rest = np.delete(np.arange(len(replicates)), fitted)
+        parts = [part for part in (solution, by_single_fits(replicates[rest])) if part is not None]
+        return rows_of(stacked(parts), np.argsort(np.r_[fitted, rest]))
+
+    bytes_each = engine.bytes_each(2, False)
+    size = block_capacity(count, bytes_each, 8 * bytes_each)
+    with one_blas_thread():
+        return in_blocks(
+            ((part, partial(block, part)) for part in np.split(np.arange(count), range(size, count, size))), count
+        )
+
+
+def _solve_each(models: Iterable[Specification], count: int, original: Fitted) -> Solution:
+    """Fit `count` models that differ in their rows, one after another, and stack their solutions.
+
+    One whose rows leave a coefficient undetermined is not fitted: it gets the `original` maximum with the status
+    `INVALID`.
+    """
+    maxima, like = [], original.maximum
+    with progress(count, " fits") as advance_bar:
+        for model in models:
+            X = model.frame.mean.fixed.matrix
+            if np.linalg.matrix_rank(X.T @ X, 1e-9 * len(X), hermitian=True) < X.shape[1]:
+                maxima.append(rows_of(like._replace(status=np.array(INVALID, like.status.dtype)), None))
+            else:
+                maxima.append(solve_one(solver_of(model, original.solver.method)))
+            advance_bar(1)
+    return stacked(maxima)
 
 
 def simulated(fitted: Fitted, count: int, entropy: int) -> tuple[Solution, Responses]:

@@ -18,7 +18,7 @@ from jaxmle.linalg.threads import one_blas_thread
 from jaxmle.models.batches import batched_jobs
 from jaxmle.models.estimates import parameter_map
 from jaxmle.models.fit import RegressionEstimator
-from jaxmle.models.pieces import Gathered, Piece, Readings
+from jaxmle.models.portions import Gathered, Portion, Readings
 from jaxmle.models.separate_fits import SeparateFits
 from jaxmle.models.variants import Variants, columns_read
 from jaxmle.numerics.arrays import Array
@@ -62,20 +62,20 @@ class SeparateEstimator(RegressionEstimator):
     # The rest is known once the variants have been fitted.
     components: list[Component] = field(default_factory=list)  # every parameter that any variant has
     degrees: Mapping[str, np.ndarray] = field(default_factory=dict)  # of each predictor's t tests
-    kept: tuple[Piece, ...] | None = None  # all the pieces, unless they would take too much memory
+    kept: tuple[Portion, ...] | None = None  # all the portions, unless they would take too much memory
     fullest: int = 0  # the first variant with the most parameters
     first_refused: tuple[int, ValueError] | None = None
 
     def fit(self) -> SeparateFits:
         """Fit every variant. If the model can be built for none, the first reason is raised."""
-        gathered, kept, refused = Gathered(len(self.variants), self.named.catalogue), list[Piece](), []
+        gathered, kept, refused = Gathered(len(self.variants), self.named.catalogue), list[Portion](), []
         room = policy().kept_bytes
         for readings in self.each(Readings.of):
             gathered.add(readings)
-            if not (piece := readings.piece).is_fitted:
-                refused.append((int(piece.members[0]), piece.result) if not refused else refused[0])
-            room -= _bytes_of(piece)
-            kept.append(piece)
+            if not (portion := readings.portion).is_fitted:
+                refused.append((int(portion.members[0]), portion.result) if not refused else refused[0])
+            room -= _bytes_of(portion)
+            kept.append(portion)
             if room < 0:
                 kept.clear()
         if len(refused) == len(self.variants):
@@ -91,16 +91,16 @@ class SeparateEstimator(RegressionEstimator):
         solution = gathered.solution(estimator.parameters.count)
         return SeparateFits(estimator, solution, gathered.estimates(), _sandwich=self.cluster and Sandwich.of(None))
 
-    def each(self, function: Callable[[Piece], Any], is_lacking: Callable[[Any], Any] | None = None) -> Iterator[Any]:
-        """Yield `function(piece)` for pieces that cover all the variants. Those that were not kept are fitted again.
+    def each(self, function: Callable[[Portion], Any], is_lacking: Callable[[Any], Any] | None = None) -> Iterator[Any]:
+        """Yield `function(portion)` for portions that cover all the variants. Those that were not kept are fitted again.
 
         `is_lacking` takes a batch, and marks the members for which `function` needs a whole fit with its rows.
         """
 
-        def run(job: Callable[[], Iterable[Piece]]) -> tuple[int, list[Any]]:
+        def run(job: Callable[[], Iterable[Portion]]) -> tuple[int, list[Any]]:
             with double_precision():
-                pieces = [part for piece in job() for part in self._split(piece, is_lacking)]
-                return sum(len(piece.members) for piece in pieces), list(map(function, pieces))
+                portions = [part for portion in job() for part in self._split(portion, is_lacking)]
+                return sum(len(portion.members) for portion in portions), list(map(function, portions))
 
         with progress(len(self.variants), " fits") as advance_bar, double_precision():
             jobs, is_parallel = self._jobs(is_lacking)
@@ -109,7 +109,7 @@ class SeparateEstimator(RegressionEstimator):
                     advance_bar(count)
                     yield from results
 
-    def alone(self, member: int) -> Piece:
+    def alone(self, member: int) -> Portion:
         """Build the model of one variant and fit it."""
         members, variants = np.array([member]), self.variants
         try:
@@ -120,14 +120,14 @@ class SeparateEstimator(RegressionEstimator):
                 if self.cluster and fit.converged:
                     fit = fit.robust(variants.by_row(self.cluster[0], member))
         except ValueError as error:
-            return Piece(members, error.with_traceback(None))
-        return Piece(members, _as_member(fit))
+            return Portion(members, error.with_traceback(None))
+        return Portion(members, _as_member(fit))
 
     def member(self, position: int) -> Any:
         """One variant's whole fit. If its model cannot be built, that is an invalid fit of the whole table's."""
-        piece = self._whole_fits.get(position) or self.alone(position)
-        if piece.is_fitted:
-            return piece.result
+        portion = self._whole_fits.get(position) or self.alone(position)
+        if portion.is_fitted:
+            return portion.result
         with double_precision(), quietly():
             shaped = rows_of(solve_one(solver_of(self.model, self.options.by_rule(1)._replace(max_steps=0))), 0)
             blank = jax.tree.map(lambda leaf: leaf * np.nan if leaf.dtype.kind == "f" else leaf, shaped)
@@ -153,7 +153,7 @@ class SeparateEstimator(RegressionEstimator):
             labels=variants.labels,
             fullest=int(np.argmin(solution.redundant[which])),
             degrees=rows_of(dict(self.degrees), which),
-            kept=tuple(Piece(np.array([k]), piece.result) for k, piece in enumerate(kept) if piece)
+            kept=tuple(Portion(np.array([k]), portion.result) for k, portion in enumerate(kept) if portion)
             if all(kept)
             else None,
         )
@@ -180,13 +180,13 @@ class SeparateEstimator(RegressionEstimator):
         return replace(self, options=self.options._replace(reml=()), kept=None).fit() if self.options.reml else None
 
     @cached_property
-    def _whole_fits(self) -> dict[int, Piece]:
-        return {int(piece.members[0]): piece for piece in self.kept or () if not piece.is_batch}
+    def _whole_fits(self) -> dict[int, Portion]:
+        return {int(portion.members[0]): portion for portion in self.kept or () if not portion.is_batch}
 
-    def _jobs(self, is_lacking: Any) -> tuple[Iterable[Callable[[], Iterable[Piece]]], bool]:
-        """Functions that give pieces, and whether they are worth a thread each."""
+    def _jobs(self, is_lacking: Any) -> tuple[Iterable[Callable[[], Iterable[Portion]]], bool]:
+        """Functions that give portions, and whether they are worth a thread each."""
         if self.kept:
-            return (lambda piece=piece: [piece] for piece in self.kept), False  # type: ignore[misc]
+            return (lambda portion=portion: [portion] for portion in self.kept), False  # type: ignore[misc]
         if not self.cluster and (
             jobs := batched_jobs(self.model, self.options, self.variants, self.batch_size, self.alone)
         ):
@@ -195,13 +195,17 @@ class SeparateEstimator(RegressionEstimator):
         is_long = self.variants.nrows > policy().run_numbers
         return (lambda k=k: [self.alone(k)] for k in range(len(self.variants))), is_long  # type: ignore[misc]
 
-    def _split(self, piece: Piece, is_lacking: Callable[[Any], Any] | None) -> list[Piece]:
-        """The piece, with a whole fit in place of each member of a batch that `is_lacking`."""
-        if not (is_lacking and piece.is_batch):
-            return [piece]
-        lacks = np.broadcast_to(is_lacking(piece.result), len(piece.members))
-        rest = [] if lacks.all() else [Piece(piece.members[~lacks], piece.result[~lacks]) if lacks.any() else piece]
-        return [*rest, *map(self.alone, piece.members[lacks].tolist())]
+    def _split(self, portion: Portion, is_lacking: Callable[[Any], Any] | None) -> list[Portion]:
+        """The portion, with a whole fit in place of each member of a batch that `is_lacking`."""
+        if not (is_lacking and portion.is_batch):
+            return [portion]
+        lacks = np.broadcast_to(is_lacking(portion.result), len(portion.members))
+        rest = (
+            []
+            if lacks.all()
+            else [Portion(portion.members[~lacks], portion.result[~lacks]) if lacks.any() else portion]
+        )
+        return [*rest, *map(self.alone, portion.members[lacks].tolist())]
 
 
 def _as_member(fit: Any) -> Any:
@@ -210,10 +214,10 @@ def _as_member(fit: Any) -> Any:
     return replace(fit, _solution=solution, _is_member=True)
 
 
-def _bytes_of(piece: Piece) -> int:
-    """About the memory that keeping a piece takes. A whole fit holds its rows several times over."""
-    if not piece.is_fitted:
+def _bytes_of(portion: Portion) -> int:
+    """About the memory that keeping a portion takes. A whole fit holds its rows several times over."""
+    if not portion.is_fitted:
         return 1000
-    frame, arrays = piece.result.model.frame, jax.tree.leaves(piece.result._solution)
-    of_rows = 0 if piece.is_batch else 50_000 + 32 * frame.nrows * (piece.result.model.spans.size + 2)
+    frame, arrays = portion.result.model.frame, jax.tree.leaves(portion.result._solution)
+    of_rows = 0 if portion.is_batch else 50_000 + 32 * frame.nrows * (portion.result.model.spans.size + 2)
     return of_rows + 2 * sum(np.size(array) * 8 for array in arrays)

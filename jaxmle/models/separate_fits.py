@@ -10,7 +10,7 @@ import pandas as pd
 
 from jaxmle.models.coefficients import t_quantile, t_tail
 from jaxmle.models.many_fits import RegressionFits
-from jaxmle.models.pieces import Piece
+from jaxmle.models.portions import Portion
 from jaxmle.results.adjustment import adjusted
 from jaxmle.results.result import Result, require_level_first
 from jaxmle.results.tables import Table
@@ -190,16 +190,18 @@ class SeparateFits(RegressionFits):
         return pd.MultiIndex(levels, codes, names=[self.labels.name, *inner.names], verify_integrity=False)
 
     def _answers(self, ask: Callable[[Any], Any], is_lacking: Any) -> list[tuple[np.ndarray, Any]]:
-        """The members of each piece, with what `ask` gives for it.
+        """The members of each portion, with what `ask` gives for it.
 
         A failed fit gives no answer, nor does one that refuses, unless all do.
         """
 
-        def answer(piece: Piece) -> tuple[np.ndarray, Any]:
+        def answer(portion: Portion) -> tuple[np.ndarray, Any]:
             try:
-                return piece.members, ask(piece.result) if piece.is_fitted and np.any(piece.result.converged) else None
+                return portion.members, ask(portion.result) if portion.is_fitted and np.any(
+                    portion.result.converged
+                ) else None
             except ValueError as error:
-                return piece.members, error
+                return portion.members, error
 
         found = [pair for pair in self._estimator.each(answer, is_lacking) if pair[1] is not None]
         answers = [pair for pair in found if not isinstance(pair[1], ValueError)]
@@ -210,7 +212,7 @@ class SeparateFits(RegressionFits):
     def _stacked(
         self, ask: Callable[[Any], pd.DataFrame], is_lacking: Any = None, names: Sequence[str] | None = None
     ) -> pd.DataFrame:
-        """The tables that `ask` gives for each piece, as one with the same rows for every fit: `names`, or all."""
+        """The tables that `ask` gives for each portion, as one with the same rows for every fit: `names`, or all."""
 
         def without_labels(fit: Any) -> pd.DataFrame:
             table = ask(fit)

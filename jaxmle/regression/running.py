@@ -1,13 +1,16 @@
 """A regression's objective for a batch of responses, and how that is handed to the runner."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from jaxmle.batched.responses import evaluator_of
 from jaxmle.policy import policy
 from jaxmle.running.runner import Runner, evaluate_tree
 from jaxmle.running.slabs import padded
+from jaxmle.solver.climbing import climb_each
 
 
 class Objectives(NamedTuple):
@@ -30,6 +33,9 @@ class Objectives(NamedTuple):
 
     def runner(self, capacity: int, device: Any = None) -> Runner:
         """Make the runner that climbs up to `capacity` responses. Blocks of one capacity share compiled programs."""
+        is_on_host = capacity > 1 and (policy().traces(capacity) or not self.can_be_traced)
+        if is_on_host and not policy().is_accelerated() and (each := evaluator_of(self.objective, self.per_response)):
+            return Runner(block=partial(climb_each, each))
         if not policy().traces(capacity):
             return Runner.in_sequence(
                 self.member, self.suits_compiler * policy().regression_saving(self.numbers), device

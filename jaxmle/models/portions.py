@@ -1,4 +1,4 @@
-"""The fits to many variants of a table, as they come in pieces, and the arrays in which they are gathered by name.
+"""The fits to many variants of a table, as they come in portions, and the arrays in which they are gathered by name.
 
 Variants may differ in their levels, and so in their parameters. The gathered arrays have a place for every name that
 any variant has, with NaN where one lacks it.
@@ -16,7 +16,7 @@ from jaxmle.solver.solution import Solution
 from jaxmle.solver.status import INVALID, UNKNOWN
 
 
-class Piece(NamedTuple):
+class Portion(NamedTuple):
     """The result for the variants at the positions `members`.
 
     That is one whole fit; or a batch, which has the estimates and errors of several but the rows of none; or for a
@@ -37,28 +37,28 @@ class Piece(NamedTuple):
 
 
 class Readings(NamedTuple):
-    """What is kept of a piece. Each array has a first axis of members, or lacks it for one."""
+    """What is kept of a portion. Each array has a first axis of members, or lacks it for one."""
 
-    piece: Piece
+    portion: Portion
     verdicts: dict[str, Any]
     leaves: list[tuple[Component, list[np.ndarray]]]  # the estimates, their errors and, if they have t tests, the df
 
     @classmethod
-    def of(cls, piece: Piece) -> "Readings":
-        if not piece.is_fitted:
-            return cls(piece, {}, [])
-        result = piece.result
+    def of(cls, portion: Portion) -> "Readings":
+        if not portion.is_fitted:
+            return cls(portion, {}, [])
+        result = portion.result
         solution, estimates, named = result._solution, result._estimates, result._estimator.named
         verdicts = {name: getattr(solution, name) for name in ("status", "cause", "loglik", "steps", "nodes")}
         verdicts |= {"dispersion": solution.dispersion, "nobs": estimates.nobs, "count": result._parameter_count}
-        verdicts["criterion"] = result._criterion_loglik if piece.criterion is None else piece.criterion
+        verdicts["criterion"] = result._criterion_loglik if portion.criterion is None else portion.criterion
         leaves = {part.path: (part, arrays) for part, *arrays in zip(named.catalogue, *estimates[:2], strict=True)}
         if result.model.response.is_ready_made and (errors := result._errors.coefficients().errors).has_degrees:
             for path, (_, rows) in named.coefficients.items():
                 arrays = leaves[path,][1]
                 with np.errstate(all="ignore"):
                     arrays.append(np.broadcast_to(errors.degrees(rows), arrays[0].shape))
-        return cls(piece, {name: value for name, value in verdicts.items() if value is not None}, [*leaves.values()])
+        return cls(portion, {name: value for name, value in verdicts.items() if value is not None}, [*leaves.values()])
 
 
 class Gathered:
@@ -72,7 +72,7 @@ class Gathered:
         self.leaves = {part.path: [self._blank(part), self._blank(part)] for part in catalogue}
 
     def add(self, readings: Readings) -> None:
-        members = readings.piece.members
+        members = readings.portion.members
         for name, values in readings.verdicts.items():
             if name not in self.verdicts:
                 self.verdicts[name] = np.ones(self.count, int) if name == "nodes" else np.full(self.count, np.nan)
