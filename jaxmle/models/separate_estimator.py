@@ -92,7 +92,7 @@ class SeparateEstimator(RegressionEstimator):
         return SeparateFits(estimator, solution, gathered.estimates(), _sandwich=self.cluster and Sandwich.of(None))
 
     def each(self, function: Callable[[Portion], Any], is_lacking: Callable[[Any], Any] | None = None) -> Iterator[Any]:
-        """Yield `function(portion)` for portions that cover all the variants. Those that were not kept are fitted again.
+        """Yield `function(portion)` for portions that cover all the variants. Any not kept are fitted again.
 
         `is_lacking` takes a batch, and marks the members for which `function` needs a whole fit with its rows.
         """
