@@ -9,7 +9,7 @@ from jaxmle import glm, glmm
 from jaxmle.regression.laplace import RegressionLaplace
 
 
-@pytest.mark.parametrize("kind", ["ar1", "exp"])
+@pytest.mark.parametrize("kind", ["ar1", "cs", "exp"])
 def test_counts_that_vary_too_little_have_no_field(kind, monkeypatch):
     g, t = np.indices((12, 6)).reshape(2, -1)
     data, calls = pd.DataFrame({"g": g, "t": t, "y": 3 + (g + t) % 2}), []

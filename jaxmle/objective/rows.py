@@ -8,7 +8,7 @@ from operator import itemgetter
 import jax
 import numpy as np
 
-from jaxmle.linalg.indexing import add_at
+from jaxmle.linalg.indexing import SHORT, add_at
 from jaxmle.numerics.arrays import Array, is_traced, namespace, pytree
 from jaxmle.numerics.coded import Coded, Matrix, dense, weighted_cross
 from jaxmle.objective.derivatives import Derivatives, MissingDerivativeError
@@ -232,6 +232,8 @@ def summed(index: Array, values: Array, size: int) -> Array:
         return add_at(jax.numpy.zeros((*values.shape[:-1], size)), index, values)
     if values.ndim == 1:
         return np.bincount(index, values, size)
+    if len(index) < SHORT:
+        return add_at(np.zeros((*values.shape[:-1], size)), index, values)
     totals = np.empty((*values.shape[:-1], size))
     for row in np.ndindex(values.shape[:-1]):
         totals[row] = np.bincount(index, values[row], size)

@@ -42,7 +42,7 @@ _NOISELESS = 1e8
 _WEAK, _STRONG = 6.0, 15.0
 # How far below its start the logarithm of sigma stands for no nugget.
 _QUIET = 5.0
-# And how far that of a field's standard deviation stands for no field.
+# And how far that of a structured term's standard deviation stands for no term.
 _VANISHED = 8.0
 # For a range that grows without limit: the stride in its logarithm, the most strides, and the gain left at the limit.
 _RANGE_STRIDE, _MOST_RANGES, _NEAR_LIMIT = 1.5, 10, 0.05
@@ -96,22 +96,18 @@ class Search:
         self.is_open = (task.budget > 0) & (variances.is_exact | ~is_settled)
 
     def _first(self, task: Task, z: np.ndarray) -> Verdict:
-        """The verdict on the first climb. A field that has faded away on it is switched off.
+        """The verdict on the first climb. A structured term that has faded away on it is switched off.
 
-        Its range is flat by then, so judging its edges would take many evaluations. `_walk_ranges` looks for it again.
+        Its correlation no longer matters by then, so judging the edges would take many evaluations, only for
+        `_try_without_structures` to replace that verdict.
         """
-        fields = [
-            (self.triangles.size + k, span, along.scales.start)
-            for k, span in enumerate(self.variances.structured)
-            for along in self.variances.ranges
-            if along.place in span and len(along.scales) == 1
-        ]
-        if not fields:
+        if not self.variances.structured:
             return self._judge(task, z)
         fit = self.run(task._replace(z=z))
         off = task._replace(held=task.held.copy(), aux=task.aux._replace(axes=task.aux.axes.copy()))
         z_off, has_faded = fit.z.copy(), np.zeros(len(task.budget), bool)
-        for place, span, scale in fields:
+        for place, span in enumerate(self.variances.structured, self.triangles.size):
+            scale = span.start
             faded = (fit.z[scale] < task.z[scale] - _VANISHED) & (abs(fit.point.gradient[scale]) < _TIE)
             off.aux.axes[place, place, faded] = 0.0
             off.held[span] |= faded
