@@ -140,10 +140,9 @@ class SparseLaplace:
         added, weights, in_t, in_u = self._partial_slopes(t, u, entries, inverse)
         value, z = search.place.value + self._log_volume(factor, count) + sum(added), u[:count]
         if tolerance:
-            step, is_found = search.place.step.step, True
+            step = search.place.step.step
             value, z = value + np.einsum("n,n", in_u[:count], step) - search.place.decrement / 2, z + step
-        else:
-            is_found = (search.outcome == INTERIOR) & self._has_all_entries(t, u, entries, factor, count)
+        is_found = (search.outcome == INTERIOR) & self._has_all_entries(t, u, entries, factor, count)
         path = self._path(t, u, factor)
         # Quadrature changes the curvature little, and at great cost.
         is_corrected = self._correction and not (tolerance and self._latent_weights is None)

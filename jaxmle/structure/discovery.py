@@ -25,6 +25,7 @@ from jaxmle.objective.quadrature import MOST_POINTS, BlockQuadrature, Blocks
 from jaxmle.objective.terms import SumPart
 from jaxmle.solver.newton import MOST_DENSE
 from jaxmle.structure.colouring import compress, numbered
+from jaxmle.structure.logarithms import with_logarithms_cancelled
 from jaxmle.structure.rewriting import plain
 from jaxmle.structure.sums import Lagrangian, lagrangian
 from jaxmle.tracing.compiled import MOST_PROGRAMS
@@ -82,7 +83,7 @@ def _discover(
 ) -> tuple[BlockQuadrature | None, LatentStructure]:
     """As `discover`, but raise an `EntangledError` or a `TooLargeError` if there is no structure to use."""
     program, constants, arrays, flags = _traced_joint(model, arguments, mapped)
-    effects = np.arange(model.fixed_effects)
+    program, effects = with_logarithms_cancelled(program), np.arange(model.fixed_effects)
     joint, completion, sums = lagrangian(program) if nodes == 1 else Lagrangian(program, None, 0)
     size = model.inner + 2 * sums
     readings, which = _read(joint if nodes > 1 else _differentiated(joint), len(effects), arrays, constants, flags)

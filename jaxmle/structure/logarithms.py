@@ -6,7 +6,7 @@ are the same, except that they stay finite where the exponential would underflow
 """
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, lru_cache
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,8 @@ import numpy as np
 
 from jaxmle.numerics.arrays import Array
 from jaxmle.numerics.elementary import softplus
+from jaxmle.structure.rewriting import input_types, retraced
+from jaxmle.tracing.compiled import MOST_PROGRAMS
 from jaxmle.tracing.program import Op, Program, flatten
 from jaxmle.tracing.substitutes import apply
 
@@ -21,11 +23,9 @@ from jaxmle.tracing.substitutes import apply
 Formula = Callable[[dict[int, Array]], Array]
 
 
-def without_inverses(program: Program) -> Callable[..., Array] | None:
-    """A function that computes the program's result with such logarithms cancelled; None if it has none.
-
-    The first two inputs are those in which derivatives are taken.
-    """
+@lru_cache(MOST_PROGRAMS)
+def with_logarithms_cancelled(program: Program) -> Program:
+    """The same function of the parameters, the latents and further inputs, without such logarithms."""
     makers, moving = {k: op for op in program.ops for k in op.outputs}, program.downstream([0, 1])
 
     def logarithm(value: int, of_sum: bool, sign: int = 1) -> Formula | None:
@@ -54,7 +54,7 @@ def without_inverses(program: Program) -> Callable[..., Array] | None:
     logs = [op for op in program.ops if op.name == "custom_jvp_call" and _rule(op) in _logarithms()]
     formulas = {op.outputs[0]: logarithm(op.inputs[0], _logarithms()[_rule(op)]) for op in logs}
     if not any(formulas.values()):
-        return None
+        return program
 
     def run(*inputs: Array) -> Array:
         values = dict(enumerate(inputs)) | program.literals
@@ -67,7 +67,7 @@ def without_inverses(program: Program) -> Callable[..., Array] | None:
 
         return program.run(inputs, cancelled)[0]
 
-    return run
+    return retraced(run, *input_types(program)).without_repeats()
 
 
 def _rule(op: Op) -> object:

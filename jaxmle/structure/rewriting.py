@@ -8,18 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmle.numerics.arrays import Array
-from jaxmle.structure.logarithms import without_inverses
 from jaxmle.tracing.program import Op, Program, flatten
 
 _SPARSE_PRODUCTS = ("bcoo_dot_general", "bcsr_dot_general", "coo_matmat", "coo_matvec", "csr_matmat", "csr_matvec")
 
 
 def plain(program: Program) -> Program:
-    """Rewrite sparse products as indexing, compute each value once, and cancel roots and logarithms."""
+    """Rewrite sparse products as indexing, compute each value once, and cancel the squares of square roots."""
     if any(op.name in _SPARSE_PRODUCTS for op in program.ops):
         program = retraced(lambda *inputs: program.run(inputs, _by_indexing)[0], *input_types(program))
-    if function := without_inverses(program):
-        program = retraced(function, *input_types(program))
     return _without_roots(program.without_repeats())
 
 
