@@ -1,12 +1,13 @@
 """Factors that stay as codes give the results of the dense design, which is the oracle here."""
 
 import pickle
+import warnings
 
 import numpy as np
 import pandas as pd
 import pytest
 
-from jaxmle import FitError, glm, glmm, lmm
+from jaxmle import FitError, compare, glm, glmm, lmm
 from jaxmle.linalg.schur import SchurFactor, SchurPlan
 from jaxmle.numerics.coded import Coded
 from jaxmle.policy import using_policy
@@ -67,13 +68,27 @@ def test_codes_give_the_dense_results(name):
     pd.testing.assert_frame_equal(ours, theirs, rtol=1e-4, atol=1e-6)
 
 
-def test_a_fit_and_what_follows_it_never_write_the_design_out(monkeypatch):
+@pytest.mark.parametrize("build", [lambda f, d: glm("y" + f, d, "poisson"), lambda f, d: lmm("y" + f, d)])
+def test_a_fit_and_what_follows_it_never_write_the_design_out(build, monkeypatch):
     data = table()
-    monkeypatch.setattr(Coded, "dense", property(lambda _: pytest.fail("The design was written out.")))
+    monkeypatch.setattr("jaxmle.numerics.coded.MOST_WRITTEN", 0)
     with using_policy(**CODED):
-        fit = MODELS["additive"](data).fit()
+        fit, smaller, other = (build(f"~ x + a + {term}", data).fit() for term in ("b + c", "b", "C(g)"))
         fit.summary(), fit.anova(), fit.robust(), fit.robust(cluster=data["g"])
-        assert fit.predict(data).sum() == pytest.approx(data["y"].sum())
+        assert fit.predict(data, interval="confidence")["estimate"].sum() == pytest.approx(data["y"].sum())
+        assert compare(smaller, fit)["pvalue"].notna().any()
+        with warnings.catch_warnings(action="ignore"):
+            assert "pvalue" not in (unnested := compare(other, fit)) or unnested["pvalue"].isna().all()
+    with pytest.raises(ValueError, match="29 columns .* written out"):
+        build("~ x + a", data)
+
+
+def test_narrow_factors_that_a_wide_one_determines_are_aliased():
+    data, formula = table(), "y ~ x + a + coarse + c"
+    oracle = glm(formula, data, "poisson").fit()
+    with using_policy(**CODED | WIDE):
+        assert_same(fit := glm(formula, data, "poisson").fit(), oracle, table(60, 1))
+    assert isinstance(fit.model.frame.mean.fixed.columns, Coded)
 
 
 @pytest.mark.parametrize("column", [lambda d: 1e-200 * d["x"], lambda d: d["a"].cat.codes + 1e-7 * d["x"]])

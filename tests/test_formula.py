@@ -271,7 +271,7 @@ def test_infinite_values_name_column_and_row(data):
 
 def test_too_many_levels_are_refused_before_any_matrix_is_built():
     table = {"y": np.zeros(200_000), "id": np.char.add("s", np.arange(200_000).astype(str))}
-    with pytest.raises(ValueError, match=r"limits are 2,000 columns.*has 200,000 levels"):
+    with pytest.raises(ValueError, match=r"limit is 2,000.*has 200,000 levels"):
         model_frame("y ~ C(id, Sum)", table)
 
 

@@ -77,9 +77,10 @@ class CodingPlan:
         encoding, place = self.encoding, np.cumsum(self.encoding.is_dense) - 1
         order = [place[encoding.spans[k]] for k in self.written]
         written, shift = np.concatenate([np.zeros(0, int), *order]), np.zeros(place[-1] + 1)
-        numbers = np.empty((len(written), nrows))
         of_numbers = replace(encoding, blocks=tuple(encoding.blocks[k] for k in self.written), wide=())
-        of_numbers.filler(values)(slice(0, nrows), numbers)
+        if centre is None:
+            of_numbers.require_room(nrows)
+        of_numbers.filler(values)(slice(0, nrows), numbers := np.empty((len(written), nrows)))
         if encoding.has_intercept:
             shift[written] = numbers.mean(1) if centre is None else centre[written]
             numbers -= shift[written, None]
@@ -117,10 +118,13 @@ class CodingPlan:
         return replace(matrix, rotation=_unshifted(basis.rotation, basis, shift)[order], missing=missing)
 
     @np.errstate(all="ignore")
-    def orthonormalize(self, values: Values, nrows: int) -> tuple[Basis, Coded] | None:
+    def orthonormalize(
+        self, values: Values, nrows: int, dropped: np.ndarray | None = None
+    ) -> tuple[Basis, Coded] | None:
         """A basis for the columns, and the rows in that basis; or None if they are too near to dependent for counting.
 
-        The pivoted Cholesky factor of X'X stands in for the triangle of a QR decomposition of X.
+        The pivoted Cholesky factor of X'X stands in for the triangle of a QR decomposition of X. Columns that the mask
+        `dropped` marks count as zero.
         """
         matrix, order, shift = self.columns(values, nrows, None)
         with blas_threads(len(order), False):
@@ -130,6 +134,8 @@ class CodingPlan:
             if self.encoding.has_intercept:
                 means = np.r_[0.0, root[:, 0] @ root[:, 1:]]
                 root, centre = root - root[:, :1] * means, shift + means
+            if dropped is not None:
+                root[:, dropped], centre[dropped] = 0, 0
             basis = basis_from_triangle(qr_triangle(root), centre, self.encoding.has_intercept)
         return basis, replace(matrix, rotation=_unshifted(basis.rotation, basis, shift)[order], can_count=True)
 

@@ -166,7 +166,9 @@ def build_design(encoding: Encoding, values: Values, nrows: int, column: int | N
     has_intercept, fill = encoding.has_intercept and not column, _filler(encoding, values, column)
     plan = CodingPlan.of(encoding, nrows) if column is None else None
     matrix: Matrix
-    basis, matrix = (plan and plan.orthonormalize(values, nrows)) or orthonormalize(fill, nrows, width, has_intercept)
+    if not (counted := plan and plan.orthonormalize(values, nrows)):
+        encoding.require_room(nrows)
+    basis, matrix = counted or orthonormalize(fill, nrows, width, has_intercept)
     if not encoding.wide:
         return Design(matrix, encoding, basis, column)
     raw = [encoding.indicator(encoding.blocks[k], values) for k in encoding.wide]
@@ -177,7 +179,8 @@ def build_design(encoding: Encoding, values: Values, nrows: int, column: int | N
             fill(rows, out)
             out[dropped] = 0
 
-        basis, matrix = orthonormalize(without_dropped, nrows, width, has_intercept)
+        counted = plan and counted and plan.orthonormalize(values, nrows, dropped)
+        basis, matrix = counted or orthonormalize(without_dropped, nrows, width, has_intercept)
     return Design(matrix, encoding, basis, None, wide, tuple(wide.indicators(encoding, raw)))
 
 

@@ -10,11 +10,12 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
-from jaxmle.formula.curves import MAX_BYTES, MAX_COLUMNS, from_formulaic
+from jaxmle.formula.curves import MAX_COLUMNS, from_formulaic
 from jaxmle.formula.expression import Expression, TruthColumn
 from jaxmle.formula.functions import Coding, Levels
 from jaxmle.formula.levels import factorize, locate, require_known
 from jaxmle.formula.syntax import Product
+from jaxmle.numerics.coded import require_room
 from jaxmle.policy import policy
 
 MAX_SPARSE_COLUMNS = 5_000_000
@@ -98,6 +99,11 @@ class Encoding:
         flags = np.array([k not in self.wide for k in range(len(self.blocks))], bool)
         return np.repeat(flags, np.array(list(map(width, self.blocks)), int))
 
+    def require_room(self, nrows: int) -> None:
+        """Refuse to write out the dense columns of so many rows, if they would take far more memory than the data."""
+        widths = (width(block) for k, block in enumerate(self.blocks) if k not in self.wide)
+        require_room(nrows, sum(count for count in widths if count > 1))
+
     def only(self, block: Block) -> "Encoding":
         return replace(self, blocks=(block,), wide=())
 
@@ -164,7 +170,7 @@ def encode(terms: Sequence[Product], values: Values, nrows: int, may_be_wide: bo
     dense = [
         size * (size > MAX_SPARSE_COLUMNS or not plain.issuperset(t)) for t, size in zip(terms, cells, strict=True)
     ]
-    _refuse_too_wide(terms, dense, levels, nrows, max)
+    _refuse_too_wide(terms, dense, levels, max)
     _refuse_missing_margin(terms, set(level_counts))
 
     structure = full_rank_structure(terms, set(level_counts))
@@ -177,7 +183,7 @@ def encode(terms: Sequence[Product], values: Values, nrows: int, may_be_wide: bo
         for t, block_sizes in zip(terms, sizes, strict=True)
     ]
     dense = [int(np.dot(block_sizes, np.logical_not(flags))) for block_sizes, flags in zip(sizes, is_wide, strict=True)]
-    _refuse_too_wide(terms, dense, levels, nrows, sum)
+    _refuse_too_wide(terms, dense, levels, sum)
 
     names: list[str] = []
     described, all_blocks = {}, []
@@ -275,20 +281,15 @@ def _refuse_too_wide(
     terms: Sequence[Product],
     sizes: list[int],
     levels: Mapping[Expression, pd.Index],
-    nrows: int,
     total: Callable[[list[int]], int],
 ) -> None:
-    """Refuse terms whose dense `sizes`, combined by `total`, pass the limits on columns or memory."""
-    width, expanded = total([0, *sizes]), total([0, *(size for size in sizes if size > 1)])
-    if max(width, len(terms)) <= MAX_COLUMNS and 8 * nrows * expanded <= MAX_BYTES:
+    """Refuse terms whose dense `sizes`, combined by `total`, pass the limit on columns."""
+    if max(total([0, *sizes]), len(terms)) <= MAX_COLUMNS:
         return
     widest = terms[int(np.argmax(sizes))]
     causes = [f"{variable.name!r} has {len(levels[variable]):,} levels" for variable in widest if variable in levels]
     advice = f" {' and '.join(causes)}: pool them, or use the default contrasts, which stay sparse." if causes else ""
-    raise ValueError(
-        f"The design would have {sum(sizes):,} columns and take {8e-9 * nrows * sum(sizes):,.1f} GB; the limits are "
-        f"{MAX_COLUMNS:,} columns, and {MAX_BYTES / 1e9:g} GB for those of categorical terms and curves.{advice}"
-    )
+    raise ValueError(f"The design would have {sum(sizes):,} columns, and the limit is {MAX_COLUMNS:,}.{advice}")
 
 
 def _part(variable: Expression, values: Values, levels: Mapping[Expression, pd.Index], reduced: bool) -> CodedVariable:

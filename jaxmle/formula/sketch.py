@@ -8,10 +8,10 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
-from scipy import sparse
 
 from jaxmle.formula.curves import MAX_COLUMNS
 from jaxmle.formula.frame import ModelFrame
+from jaxmle.numerics.coded import sums_by
 
 _SUMS = MAX_COLUMNS + 48  # More than a design has columns, or it would span everything.
 
@@ -45,21 +45,19 @@ class Sketch:
 
     def add(self, frame: ModelFrame) -> None:
         """Add the next rows. Each goes into one of the sums, with a random weight."""
-        rows = np.arange(frame.nrows + 1)
-        weights = self._rng.uniform(-1, 1, frame.nrows), (self.nrows + rows[:-1]) % _SUMS, rows
-        mixing = sparse.csc_array(weights, (_SUMS, frame.nrows))
+        weights, places = self._rng.uniform(-1, 1, frame.nrows), (self.nrows + np.arange(frame.nrows)) % _SUMS
         for key, values in row_arrays(frame).items():
-            self.sums[key] = self.sums.get(key, 0.0) + mixing @ values
+            self.sums[key] = self.sums.get(key, 0.0) + sums_by(values, places, _SUMS, weights)
         self.nrows += frame.nrows
 
 
-def row_arrays(frame: ModelFrame) -> dict[Hashable, np.ndarray]:
+def row_arrays(frame: ModelFrame) -> dict[Hashable, Any]:
     """The arrays that decide which distributions a model can give its rows: designs, offsets and variances."""
-    arrays: dict[Hashable, np.ndarray] = {"ones": np.ones(frame.nrows)}
+    arrays: dict[Hashable, Any] = {"ones": np.ones(frame.nrows)}
     for name in frame.columns.keys() & {"var_weights", "known_variance"}:
         arrays[f"log {name}"] = np.log(frame.columns[name])
     for name, predictor in frame.predictors.items():
-        arrays[name, "design"] = predictor.fixed.matrix
+        arrays[name, "design"] = predictor.fixed.columns
         if predictor.offset is not None:
             arrays[name, "offset"] = predictor.offset
     return arrays

@@ -8,9 +8,11 @@ import numpy as np
 
 from jaxmle.inference.nesting import SUMS, spans
 from jaxmle.inference.record import DataIdentity, Mark, mark
+from jaxmle.numerics.coded import Coded, Matrix
 from jaxmle.regression.maximum import Responses
 from jaxmle.regression.response import Density
 from jaxmle.regression.specification import Specification
+from jaxmle.solver.mode import scrambled
 
 
 def identity_of(model: Specification, responses: Responses, reml: Sequence[str]) -> DataIdentity:
@@ -36,7 +38,7 @@ def identity_of(model: Specification, responses: Responses, reml: Sequence[str])
         is_censored = batches.is_censored if batches else bool((frame.columns["upper"] != frame.response).any())
     designs = [(frame.predictors[name].fixed, model.column_values(name, model.fix)) for name in reml]
     integrated = tuple(
-        (mark(design.matrix), design.log_det, *(mark(part.codes) for part in design.indicators), *held)
+        (mark(_told_apart(design.columns)), design.log_det, *(mark(part.codes) for part in design.indicators), *held)
         for design, held in designs
         if design.rank
     )
@@ -47,6 +49,11 @@ def identity_of(model: Specification, responses: Responses, reml: Sequence[str])
         model.response.discrete if model.response.is_ready_made else None,
         is_censored,
     )
+
+
+def _told_apart(design: Matrix) -> np.ndarray:
+    """An array that differs between designs: a coded one's product with a vector of no pattern, or else the design."""
+    return design @ scrambled(design.shape[1]) if isinstance(design, Coded) else design
 
 
 def reads_all(full: Any, null: Any) -> bool:

@@ -11,6 +11,7 @@ from jaxmle.formula.frame import ModelFrame
 from jaxmle.formula.predictor import GroupedDesign, GroupedPlaces
 from jaxmle.formula.sketch import Sketch, row_arrays
 from jaxmle.inference.nesting import MOST_ROWS, spans
+from jaxmle.numerics.coded import Coded, dense
 from jaxmle.regression.parameters import Parameters
 from jaxmle.regression.specification import Specification
 from jaxmle.regression.terms.groups import nests
@@ -57,7 +58,14 @@ def why_not_nested(smaller: Specification, larger: Specification, offsets: np.nd
     if held := _held_beyond(smaller, larger, is_dense):
         return f"the larger model fixes {held} where the smaller does not"
     # A stream keeps only a sketch of its rows, so the other model's are sketched in the same way.
-    arrays = [Sketch.of(frame).sums if null.batches or full.batches else row_arrays(frame) for frame in (null, full)]
+    is_sketched = bool(null.batches or full.batches)
+    designs = [predictor.fixed.columns for frame in (null, full) for predictor in frame.predictors.values()]
+    # A sketch also spares writing out a coded design, unless rows are to be compared with other arrays.
+    is_sketched |= any(isinstance(X, Coded) for X in designs) and not (len(offsets) or full.residual)
+    arrays = [
+        Sketch.of(frame).sums if is_sketched else {key: dense(values) for key, values in row_arrays(frame).items()}
+        for frame in (null, full)
+    ]
     if (null.batches or full.batches) and len(offsets):
         return "a fit to a stream is not tested against one with the offsets of fit_many"
     if is_dense:
@@ -175,7 +183,7 @@ def _holds_structure(
 def _has_free_means(frame: ModelFrame) -> bool:
     """Whether each kind of row has a mean of its own, which any link can give it."""
     mean = frame.mean
-    values = np.sort(mean.fixed.matrix @ np.random.default_rng(0).standard_normal(mean.fixed.rank))
+    values = np.sort(mean.fixed.columns @ np.random.default_rng(0).standard_normal(mean.fixed.rank))
     return mean.offset is None and not mean.random and (np.diff(values) > 1e-9).sum() + 1 == mean.fixed.rank
 
 

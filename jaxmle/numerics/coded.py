@@ -23,6 +23,7 @@ from jaxmle.running.workers import in_threads
 
 # Numbers in a block of rows that stays in the cache.
 _BLOCK = 2**16
+MOST_WRITTEN = 4e9  # bytes
 
 
 class Part(NamedTuple):
@@ -98,6 +99,7 @@ class Coded:
     @cached_property
     def dense(self) -> np.ndarray:
         """The matrix as an array, for the work that needs its rows written out."""
+        require_room(len(self), len(self.rotation) - len(self.numbers))
         return self @ np.eye(self.shape[1])
 
     def products(self, coefficients: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
@@ -202,6 +204,16 @@ class Transposed:
 
 
 Matrix: TypeAlias = Array | Coded
+
+
+def require_room(rows: int, columns: int) -> None:
+    """Refuse to write out so many columns of categorical terms and curves."""
+    if 8 * rows * columns > MOST_WRITTEN:
+        raise ValueError(
+            f"This needs the {columns:,} columns of the formula's categorical terms and curves written out, which "
+            f"would take {8e-9 * rows * columns:,.1f} GB; the limit is {MOST_WRITTEN / 1e9:g} GB. Pool levels, lower "
+            "a curve's df, or use fewer rows."
+        )
 
 
 def dense(matrix: Matrix) -> Array:
