@@ -79,7 +79,7 @@ def test_a_fit_and_what_follows_it_never_write_the_design_out(build, monkeypatch
         assert compare(smaller, fit)["pvalue"].notna().any()
         with warnings.catch_warnings(action="ignore"):
             assert "pvalue" not in (unnested := compare(other, fit)) or unnested["pvalue"].isna().all()
-    with pytest.raises(ValueError, match="29 columns .* written out"):
+    with pytest.raises(ValueError, match=r"29 columns .* written out"):
         build("~ x + a", data)
 
 
