@@ -81,6 +81,18 @@ def crossing():
 
 
 @workload
+def vast_crossing():
+    """Two million rows, with 100,000 levels crossed with 100,000 at random, by `approximate=True`."""
+    import jaxmle
+
+    rng, rows, levels = np.random.default_rng(0), 2 * 10**6, 100_000
+    (a, b), x = rng.integers(levels, size=(2, rows)), rng.normal(size=rows)
+    y = rng.normal(x + rng.normal(size=levels)[a] + rng.normal(size=levels)[b])
+    frame = pd.DataFrame({"y": y, "x": x, "a": a, "b": b})
+    return once(lambda: jaxmle.lmm("y ~ x + (1 | a) + (1 | b)", frame).fit(approximate=True), "sigma", 1, 4000)
+
+
+@workload
 def series():
     """One autoregression of a million values."""
     import jaxmle

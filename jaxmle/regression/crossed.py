@@ -36,7 +36,7 @@ TINY = 1e-30
 # A difference from 1 that is below this has lost too many digits.
 CANCELS = 1e-4
 # The rows of the dense matrix that are multiplied at a time, and the dense products that cost as much as two sparse.
-BAND, SPARSE_COST = 32, 20
+BAND, SPARSE_COST = 32, 12
 
 
 class Crossing:

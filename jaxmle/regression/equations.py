@@ -31,6 +31,7 @@ from scipy import sparse
 from jaxmle.covariances.precision import Precision
 from jaxmle.linalg.cholesky import Factor, factorize
 from jaxmle.linalg.indexing import gather
+from jaxmle.linalg.iterative import IterativePlan
 from jaxmle.linalg.symbolic import analyse
 from jaxmle.numerics.arrays import Array, Numeric, is_traced, namespace, pytree, repeat
 from jaxmle.numerics.dual import Dual
@@ -82,7 +83,8 @@ class Equations:
         """The dense cross-products of the effects and the data, where a step is quicker on those."""
         if self.system is None or self.residual or not suits_cross_products(self.system, self.columns.size):
             return None
-        return CrossProducts(self.system, self.gram, self.columns)
+        is_iterative = isinstance(self.system.plan, IterativePlan)  # The route must not change an approximate fit.
+        return None if is_iterative else CrossProducts(self.system, self.gram, self.columns)
 
     @cached_property
     def _products(self) -> np.ndarray | None:
