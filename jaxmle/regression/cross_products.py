@@ -108,7 +108,7 @@ class CrossProducts:
         whitened, shared = K.T @ rest[:size], across[:, :size] @ K
         across, rest = across - shared @ whitened, rest - whitened.T @ whitened
         rounding = np.finfo(float).eps * (stiffness * len(self.shapes) + self.rest[-1, -1])
-        return _Expansion(self, parts, prior.size, within, shared, across, rest).of(logdet, rounding)
+        return _Differentiated(self, parts, prior.size, within, shared, across, rest).of(logdet, rounding)
 
     def _later(self, of_blocks: Sequence[np.ndarray]) -> list[tuple[np.ndarray, slice]]:
         return list(zip(of_blocks[1:], self.spans, strict=True))
@@ -119,7 +119,7 @@ class CrossProducts:
         return np.concatenate([part.reshape(-1, matrix.shape[1]) for part in parts])
 
 
-class _Expansion:
+class _Differentiated:
     """The derivatives, from the cross-products under V⁻¹.
 
     `across` has the first block's rows of T and U, and `rest` the later rows and those of G, both without the first

@@ -237,7 +237,7 @@ class _Centred:
             if xp is not np or not weights.all():  # A node may lie outside the support.
                 f = f.map(lambda values: xp.where(of_rows > 0, values, 0.0))
             scores = {index[0]: values for index, values in f.items() if len(index) == 1}
-            by_row = sum(score * (points[:, : sizes[k]] @ changes[k]) for k, score in scores.items())
+            by_row: Any = sum(score * (points[:, : sizes[k]] @ changes[k]) for k, score in scores.items())
             slopes = self._by_block(Dual(by_row)).value - squares.reshape(-1, len(points)).T @ of_prior
             weighted = slopes * weights
             return _Moments(
