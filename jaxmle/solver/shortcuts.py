@@ -10,8 +10,8 @@ import numpy as np
 
 from jaxmle.numerics.arrays import Array, to_host
 from jaxmle.solver.climbing import climb, step_on_host
-from jaxmle.solver.newton import Climb, Evaluate, Point, State, Task, begin, finish
-from jaxmle.solver.status import INTERIOR, INVALID, RUNNING
+from jaxmle.solver.newton import Climb, Evaluate, Point, State, Task, begin, finish, rounding_error
+from jaxmle.solver.status import INTERIOR, INVALID, RUNNING, STALLED
 
 # Cheap curvature leads to within this decrement. Over a step so short, the exact Hessian does not change.
 NEAR, SHORT_STEP = 1e-6, 1e-5
@@ -36,9 +36,14 @@ def approach(approximate: Approximate, task: Task, near: float) -> tuple[Task, n
 
     Gives the task moved to where exact steps should take over, and the last point that was evaluated and accepted.
     """
-    state, evaluate = begin(task), _with_secants(approximate)
+    state, evaluate, sure = begin(task), _with_secants(approximate), task
     while task.budget > 0 and state.outcome == RUNNING and (state.steps < 0 or state.step.decrement > near):
         state = step_on_host(evaluate, state)
+        # Cheap curvature fades faster than the slope toward an edge, and would lead far out on a plateau.
+        variance = np.square(state.step.root[task.logarithmic & ~task.held]).sum(1).max(initial=0)
+        if variance > PLATEAU * max(1, state.step.decrement):
+            return sure, sure.z
+        sure = state.task._replace(aux=state.point.aux) if variance < PLATEAU else sure
     is_near = state.outcome == RUNNING and state.step.is_newton and state.steps > 0
     return state.task._replace(z=state.trial if is_near else state.task.z, aux=state.point.aux), state.task.z
 
@@ -76,6 +81,8 @@ def challenge(evaluate: Evaluate, task: Task, height: float) -> Climb:
             fit = to_host(finish(state._replace(outcome=np.array(INTERIOR, np.int32))))
             value = height if gap < step.decrement / 10 else fit.point.value
             return fit._replace(point=fit.point._replace(value=np.array(value, np.float64)))
+        if step.predicted < (noise := 10 * rounding_error(state.point)) < gap / 10 and noise > NEAR:
+            return to_host(finish(state._replace(outcome=np.array(STALLED, np.int32))))  # It would only wander on.
     return to_host(finish(state))
 
 
