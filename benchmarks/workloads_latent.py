@@ -89,6 +89,36 @@ def latent_series():
 
 
 @workload
+def latent_epidemics():
+    """An epidemic in each of 50 towns, by `odeint`, with a random rate of transmission."""
+    import jax
+    import jax.numpy as jnp
+    from jax.experimental.ode import odeint
+    from jax.scipy.stats import norm, poisson
+
+    import jaxmle
+
+    def rates(shares, _, transmission, recovery):
+        new = transmission * shares[0] * shares[1]
+        return jnp.stack([-new, new - recovery * shares[1]])
+
+    def cases(transmission, recovery):
+        course = lambda rate: odeint(rates, jnp.array([0.99, 0.01]), np.arange(0, 31.0, 2), rate, recovery)[:, 1]
+        return 1000 * jax.vmap(course)(transmission)
+
+    def joint(p, y):
+        expected = cases(p["transmission"] * jnp.exp(p["u"]), p["recovery"])
+        return poisson.logpmf(y, expected).sum() + norm.logpdf(p["u"], 0, p["spread"]).sum()
+
+    rng = np.random.default_rng(0)
+    y = rng.poisson(cases(0.6 * np.exp(rng.normal(0, 0.2, 50)), 0.2))
+    init = dict.fromkeys(["transmission", "recovery", "spread"], jaxmle.positive(0.4))
+    table, first, warm = timed(lambda: jaxmle.fit(joint, init | {"u": jaxmle.latent(np.zeros(50))}, y).table(), 2)
+    agree(table.loc["recovery", "estimate"], 0.2, 0.2, within=0.02)
+    return Result(first, warm)
+
+
+@workload
 def glmm_crossed():
     """InstEval's ratings above 3, with crossed students and lecturers."""
     import glmm

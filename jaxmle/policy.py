@@ -102,6 +102,14 @@ class Policy:
     most_dense_cells: int = 6000  # in one block of that covariance
     dense_products: float = 30  # how many times as much work the sparse equations take on a dense matrix of one size
 
+    # Loops that are differentiated in Taylor arithmetic, as flows.
+    most_flow_variables: int = 10  # per element of the result; four derivatives in ten take 1,001 coefficients
+    most_flow_numbers: int = (
+        2**23
+    )  # in the coefficients of all a scan's steps; past this, JAX's derivatives are quicker
+    flow_lanes: int = 128  # members of a batch that one call of a small flow takes
+    fewest_alone: int = 32  # elements in a flow's results, from which each member of a batch is a call of its own
+
     # A regression's algebra.
     most_density_directions: int = 30  # predictors and other numbers; a row's density has derivatives for each pair
     coded_design_work: float = 5e7  # rows times columns squared, past which a design's factors may stay as codes

@@ -67,6 +67,19 @@ def with_latents():
     return jaxmle.fit(loglik, NORMAL | {"u": latent(np.zeros(12))}, DATA, quadrature=1)
 
 
+def by_steps(is_predictor=False):
+    """A mean that a loop computes from each row's effect."""
+
+    def rows(effect, p, d):
+        mean = jax.lax.scan(lambda x, _: (x / 2 + effect * (1 + jnp.tanh(x) / 20), None), 0 * effect, None, 3)[0]
+        return norm.logpdf(d["y"], mean, p["s"])
+
+    if is_predictor:
+        return jaxmle.fit(lambda p, d: rows(p["m"], p, d), NORMAL | {"m": jaxmle.predictor("~ x")}, DATA)
+    joint = lambda p, d: rows(p["m"] + p["u"][d["g"]], p, d).sum() + norm.logpdf(p["u"]).sum()
+    return jaxmle.fit(joint, NORMAL | {"u": latent(np.zeros(12))}, DATA, quadrature=1)
+
+
 def on_a_bound():
     return jaxmle.fit(lambda p, y: norm.logpdf(y, p["m"], p["s"]), NORMAL | {"m": positive(1.0)}, DATA.y.to_numpy() - 2)
 
@@ -104,6 +117,8 @@ MODELS = {
     "means": group_means,
     "recursion": recursion,
     "latents": with_latents,
+    "loop of latents": by_steps,
+    "loop of a predictor": lambda: by_steps(is_predictor=True),
     "bound": on_a_bound,
     "median": median,
     "separated": separated,
@@ -156,6 +171,8 @@ CASES = [
     ("latents", {"most_dense_latents": NEVER}),
     ("latents", {"side_by_side": 1, "most_stored": 1}),
     ("latents", {"most_changes": 1}),
+    ("loop of latents", {"most_flow_variables": 0, "most_flow_numbers": 0}),
+    ("loop of a predictor", {"flow_lanes": 50, "fewest_alone": 2}),
     ("groups", {"running.cohorts.MOST_EXACT_SIZES": 0}),
     ("groups", {"most_padding": 2, "tile_rows": 8}),
     ("groups", {"block_bytes": 1, "block_work": 1, "least_share": 1}),

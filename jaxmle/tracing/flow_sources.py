@@ -11,6 +11,7 @@ import numpy as np
 from jax.extend.core import Primitive
 
 from jaxmle.numerics.arrays import Array
+from jaxmle.policy import policy
 from jaxmle.tracing.flows import Flow
 from jaxmle.tracing.operations import OpKind
 from jaxmle.tracing.program import Op, Program, digest, flatten
@@ -20,7 +21,6 @@ from jaxmle.tracing.xla import MOST_PROGRAMS
 
 # So few numbers get a variable each, with no search for those that could share one.
 FEW_SOURCES = 3
-MOST_VARIABLES, MOST_NUMBERS = 10, 2**23
 _LOOPS = ("scan", "while", *CHECKPOINTS)
 
 
@@ -32,7 +32,7 @@ def with_flows(program: Program, count: int, through: Iterable[int]) -> Program:
     """
     if not any(op.name in _LOOPS for op in program.ops):
         return program
-    limits = MOST_VARIABLES, MOST_NUMBERS
+    limits = policy().most_flow_variables, policy().most_flow_numbers
     return _with_flows(program, tuple(range(count)), tuple(through), *limits)
 
 

@@ -25,6 +25,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jaxmle.numerics.arrays import Array, namespace
+from jaxmle.policy import policy
 from jaxmle.progress import checkpoint
 from jaxmle.tracing.compiled import compiled
 from jaxmle.tracing.program import Program, digest
@@ -32,8 +33,6 @@ from jaxmle.tracing.taylor import Series, Taylor, has_while, monomials, run_on_s
 
 # How many calls a fit is expected to make: of a scan, and of a while loop, whose cost is counted for a single step.
 USUAL_CALLS = 50, 1000
-# One call takes so many members of a batch, unless each has so many elements in its results.
-LANES, FEWEST_ALONE = 128, 32
 
 
 @dataclass(frozen=True)
@@ -91,7 +90,7 @@ class Flow:
     def _in_chunks(self, order: int, mapped: tuple[bool, ...], *inputs: np.ndarray) -> np.ndarray:
         """Run the members of a batch in chunks of one size, so that a program serves for batches of any size."""
         count = max(len(x) if flag else 1 for x, flag in zip(inputs, mapped, strict=True))
-        width = LANES if count > 1 and sum(self.sizes) < FEWEST_ALONE else 1
+        width = policy().flow_lanes if count > 1 and sum(self.sizes) < policy().fewest_alone else 1
         # Every source gets the batch's axis, so that the program also serves whichever of them the members share.
         axes = tuple(width > 1 and (flag or k < len(self.variables)) for k, flag in enumerate(mapped))
         # A first call for second derivatives may be the only one, as when a start is checked.
