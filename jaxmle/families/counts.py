@@ -1,9 +1,9 @@
 """Families of counts that have no upper limit."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -41,6 +41,7 @@ class _Count(Family):
 
     support = COUNTS
     links = Log(), Identity(), Sqrt()
+    predictor_signs: ClassVar[Mapping[str, int]] = {"identity": 1, "sqrt": 1}
 
     def _centre(self) -> Array:
         return jnp.zeros_like(self.mu)

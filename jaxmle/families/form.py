@@ -1,6 +1,6 @@
 """The half of a family that a regression uses: its parameters, mean and variance at a linear predictor."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
@@ -82,6 +82,7 @@ class RegressionForm:
         is_log_linear: Whether log(y) is the predictor plus an error, whose variance `variance_of_log_at` gives.
         peaks_at_response: Whether the predictor that makes a response likeliest is the link of that response.
         strains_laplace: Whether Laplace's method can diverge while the dispersion, and so the likelihood, is finite.
+        predictor_signs: By a link's name, the sign that its predictor must keep, where a maximum may put it at zero.
             It does where the log-density is convex enough in the predictor to cancel the effects' own curvature.
     """
 
@@ -99,6 +100,7 @@ class RegressionForm:
     is_log_linear: ClassVar[bool] = False
     peaks_at_response: ClassVar[bool] = True
     strains_laplace: ClassVar[bool] = False
+    predictor_signs: ClassVar[Mapping[str, int]] = {}
 
     def _logpdf(self, x: Array) -> Array:
         """The log-density, with every constant, at values inside the support."""

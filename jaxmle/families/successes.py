@@ -1,7 +1,8 @@
 """Families that count the successes in a known number of trials."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -28,6 +29,7 @@ class _Successes(Family):
 
     support = SUCCESSES
     links = Logit(), Probit(), Cloglog(), Log()
+    predictor_signs: ClassVar[Mapping[str, int]] = {"log": -1}
     takes_trials = True
 
     def _centre(self) -> Array:

@@ -42,6 +42,7 @@ class LikelihoodEstimator(Estimator):
     record: Record | None = None
     levels: Mapping[str, Any] | None = None
     labels: Any = None
+    has_conditions: bool = False
     latents: NormalApproximation | None = None  # in a pickle, what `derive` would take from the likelihood
 
     @cached_property
@@ -180,7 +181,7 @@ class LikelihoodEstimator(Estimator):
             for whole, part in zip([*stderr, cov], [*found.stderr, found.cov], strict=True):
                 whole[places] = part
 
-        if cluster is None and self.layout.size == self.layout.outer and len(which):
+        if cluster is None and self.layout.size == self.layout.outer and len(which) and not self.has_conditions:
             store(which, record.keeper.sandwiches(record.members[which], solution.at_edges[which], estimate))
         else:
             for k in which:

@@ -15,6 +15,7 @@ from jaxmle.numerics.arrays import Array, Numeric, is_traced
 from jaxmle.problem.constraints import has_predictors
 from jaxmle.problem.holding import still_integrated, with_held
 from jaxmle.problem.options import require_flag
+from jaxmle.problem.restraints import Restraints, is_penalty, with_conditions
 from jaxmle.results.errors import fit_error
 from jaxmle.results.estimates import estimate, report
 from jaxmle.results.fit import Fit
@@ -42,6 +43,8 @@ def fit(
     freq_weights: Any = None,
     fix: Mapping[str, Any] | None = None,
     penalty: Callable[[Any], Array] | None = None,
+    equal: Callable[[Any], Any] | None = None,
+    nonnegative: Callable[[Any], Any] | None = None,
     starts: Iterable[Any] | None = None,
     optimizer: Any = None,
     max_steps: int = 1000,
@@ -60,6 +63,8 @@ def fit(
         freq_weights: How often each row counts: an array or the name of a column.
         fix: Values at which to hold some parameters, by their names in tables.
         penalty: A scalar function of the parameters, subtracted once.
+        equal: A smooth function of the parameters whose values must all be zero. The start need not satisfy it.
+        nonnegative: The same, for values that must not be below zero.
         starts: Further starting values, each shaped like `init`. The best verified maximum wins.
         optimizer: An optax optimizer to run first. Newton's method finishes from its best point.
         max_steps: The most steps that the optimizer, and then Newton's method, may take.
@@ -69,6 +74,7 @@ def fit(
         FitError: No maximum was verified. The message names the parameters at fault.
         ValueError: The data or the start cannot be used.
     """
+    penalty = with_conditions(penalty, equal, nonnegative)
     options: dict[str, Any] = {"reml": reml, "quadrature": quadrature, "penalty": penalty, "optimizer": optimizer}
     if has_predictors(init):
         from jaxmle.models.handwritten import fit_predictors  # A fit without formulas should not wait for pandas.
@@ -118,7 +124,13 @@ def fit_call(
         if nobs == 0:
             raise ValueError("The data are empty: all freq_weights are zero.")
         layout, edges = problem.layout, problem.layout.edges(problem.settings)
-        maximize = partial(solve, starts=problem.starts, edges=edges, optimizer=read_optimizer(optimizer, layout))
+        maximize = partial(
+            solve,
+            starts=problem.starts,
+            edges=edges,
+            optimizer=read_optimizer(optimizer, layout),
+            conditions=problem.conditions,
+        )
         with naming_the_operation(terms := problem.traced.terms):
             solution = maximize(engine, problem.model, max_steps=max_steps)
         if not is_guarded and met_singular_slope(terms, solution.status, solution.cause, solution.objective):
@@ -141,7 +153,9 @@ def fit_call(
         else:
             record = Source.of_arrays(whole, solution, nobs, max_steps, call).record
         levels = problem.data.named_levels if levels is None else levels
-        estimator = LikelihoodEstimator(layout, penalty is not None, record, levels)
+        estimator = LikelihoodEstimator(
+            layout, is_penalty(penalty), record, levels, None, isinstance(penalty, Restraints)
+        )
         result = estimator.result(*report(layout, problem.settings, solution, nobs))
         if not result.converged:
             names, direction = layout.labels(solution.blamed), layout.shaped(solution.direction)

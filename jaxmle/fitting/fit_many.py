@@ -19,6 +19,7 @@ from jaxmle.problem.data import Data
 from jaxmle.problem.datasets import read_axes, read_datasets
 from jaxmle.problem.holding import still_integrated, with_held
 from jaxmle.problem.parameters import read_init
+from jaxmle.problem.restraints import Restraints, is_penalty, with_conditions
 from jaxmle.problem.weights import read_weights
 from jaxmle.results.estimates import report
 from jaxmle.results.fits import Fits, warn_of_failures
@@ -46,6 +47,8 @@ def fit_many(
     freq_weights: Any = None,
     fix: Mapping[str, Any] | None = None,
     penalty: Callable[[Any], Array] | None = None,
+    equal: Callable[[Any], Any] | None = None,
+    nonnegative: Callable[[Any], Any] | None = None,
     starts: Iterable[Any] | None = None,
     optimizer: Any = None,
     max_steps: int = 1000,
@@ -66,6 +69,7 @@ def fit_many(
 
     The other options are those of `fit`.
     """
+    penalty = with_conditions(penalty, equal, nonnegative)
     options: dict[str, Any] = {"reml": reml, "quadrature": quadrature, "penalty": penalty, "optimizer": optimizer}
     if has_predictors(init):
         from jaxmle.models.handwritten import fit_groups  # A fit without formulas should not wait for pandas.
@@ -127,5 +131,7 @@ def fit_many(
 
     record = Members(fitter, cohorts, refit, solution.nodes).record(count)
     labels = datasets.groups and datasets.groups.labels
-    estimator = LikelihoodEstimator(layout, penalty is not None, record, datasets.data.named_levels, labels)
+    estimator = LikelihoodEstimator(
+        layout, is_penalty(penalty), record, datasets.data.named_levels, labels, isinstance(penalty, Restraints)
+    )
     return estimator.result(solution, estimates)

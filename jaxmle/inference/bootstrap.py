@@ -109,7 +109,7 @@ def _resample_units(source: Source, count: int, entropy: int, cluster: Any, repo
         mapped = jax.tree.map(lambda _: False, arguments)._replace(structure=structure.mapped())
         engine = BlockEngine(arguments._replace(structure=structure), mapped, device)
         start, edges = (np.tile(z, (len(drawn), 1)).T for z in (source.interior, layout.edges(problem.settings)))
-        solution = solve(engine, model, [start], edges, None, source.max_steps)
+        solution = solve(engine, model, [start], edges, None, source.max_steps, problem.conditions)
         return report(layout, problem.settings, by_nodes(solution, problem.quadrature), drawn @ sample.nobs)
 
     blocks = [slice(first, min(first + capacity, count)) for first in range(0, count, capacity)]

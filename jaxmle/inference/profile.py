@@ -16,7 +16,9 @@ import numpy as np
 from jaxmle.numerics.arrays import Array, Numeric, to_host
 from jaxmle.solver.bundle import settle_by_bundle
 from jaxmle.solver.climbing import climb
-from jaxmle.solver.newton import Climb, Evaluate, Point, Task
+from jaxmle.solver.confined import Confined
+from jaxmle.solver.feasible import Conditions
+from jaxmle.solver.newton import Evaluate, Point, Run, Task
 from jaxmle.solver.status import BOUNDARY, UNIDENTIFIED
 from jaxmle.solver.verdict import judge_once
 from jaxmle.tracing.compiled import compiled
@@ -44,6 +46,7 @@ class Surface(NamedTuple):
     floor: Numeric = 0.0  # the least size of each coordinate in a start, where zero is always stationary
     rounded: Callable[[float], Evaluate] | None = None  # with any corners rounded by some share of their units
     slope: Evaluate | None = None  # evaluates without an exact Hessian, where that is much quicker
+    conditions: Conditions | None = None  # that every point of a profile must meet
 
 
 class Reading(NamedTuple):
@@ -91,8 +94,8 @@ class Profiler:
                 hessian = hessian - np.outer(slope, slope) - stretch * curvature / width
             return Point(value, gradient, hessian, aux)
 
-        def run(task: Task) -> Climb:
-            return climb(partial(tethered, self.surface.evaluate), task)
+        free: Run = partial(climb, partial(tethered, self.surface.evaluate))
+        run = Confined(free, self.surface.conditions) if self.surface.conditions else free
 
         floor, task = (
             self.surface.floor,
@@ -100,10 +103,15 @@ class Profiler:
         )
         z, rounded = np.where(abs(start.z) < floor, np.copysign(floor, start.z), start.z), self.surface.rounded
         verdict = judge_once(run, task, z, False)
-        if not rounded and not (verdict.converged or verdict.fit.blocked or verdict.fit.decrement < SETTLED):
+        is_bound = isinstance(run, Confined) and run.binding(task, verdict.fit).any()
+        if (
+            run is free
+            and not rounded
+            and not (verdict.converged or verdict.fit.blocked or verdict.fit.decrement < SETTLED)
+        ):
             verdict = settle_by_bundle(run, task, verdict)  # The others may have their maximum on a kink.
         fit = verdict.fit
-        if rounded and not verdict.converged:
+        if run is free and rounded and not verdict.converged:
             for share in ROUNDINGS:
                 z = (fit := climb(partial(tethered, rounded(share)), task._replace(z=z))).z
             fit = fit._replace(point=tethered(self.surface.evaluate, z, fit.point.aux))
@@ -115,7 +123,7 @@ class Profiler:
             raise HigherPoint(fit.z)
         # A nuisance parameter that runs away or goes flat has still reached the highest value.
         is_sound = np.isfinite(drop) and (verdict.status <= UNIDENTIFIED or fit.decrement < SETTLED)
-        is_on_edge = bool(verdict.status == BOUNDARY and verdict.side.any())
+        is_on_edge = bool(is_bound or (verdict.status == BOUNDARY and verdict.side.any()))
         return Reading(values, max(drop, 0.0), -stretches / widths, bool(is_sound), is_on_edge, fit.z, fit.point.aux)
 
     def drops(

@@ -127,6 +127,7 @@ class Source:
             lambda z: refit(self._solved_from(with_inner(z))),
             rounded=self._rounded if self.problem.model.is_kinked and not self.problem.model.inner else None,
             slope=self._run.slope(),
+            conditions=self.problem.conditions,
         )
 
     @cached_property
@@ -148,7 +149,8 @@ class Source:
     def _solved_from(self, start: np.ndarray) -> "Source":
         problem = self._schedule.problem
         edges = problem.layout.edges(problem.settings)
-        return replace(self, solution=solve(self.engine, problem.model, [start], edges, None, self.max_steps))
+        solution = solve(self.engine, problem.model, [start], edges, None, self.max_steps, problem.conditions)
+        return replace(self, solution=solution)
 
 
 def require_same_value(now: Array, then: Array) -> None:

@@ -21,6 +21,7 @@ from jaxmle.models.requirements import BY_ROW, require_estimable, require_named,
 from jaxmle.models.separate_estimator import fit_variants
 from jaxmle.models.variants import ColumnVariants, GroupVariants, Variants
 from jaxmle.problem.options import require_flag
+from jaxmle.problem.restraints import with_conditions
 from jaxmle.regression.categories import CATEGORICAL, Categorical
 from jaxmle.regression.first_order import require_optimizer
 from jaxmle.regression.iterated import why_not_iterable
@@ -181,6 +182,8 @@ class Model(Specification):
         quadrature: int | None = None,
         fix: Mapping[str, Any] | None = None,
         penalty: Callable[[Any], Any] | None = None,
+        equal: Callable[[Any], Any] | None = None,
+        nonnegative: Callable[[Any], Any] | None = None,
         starts: Iterable[Mapping[str, Any]] | None = None,
         optimizer: Any = None,
         max_steps: int = 1000,
@@ -195,6 +198,8 @@ class Model(Specification):
                 1 is Laplace's method. By default that is checked, and replaced if an estimate depends on it.
             fix: Values at which to hold some parameters, by their names in `cov`, such as `{"sd(Intercept|g)": 0}`.
             penalty: A scalar JAX function of the parameters, subtracted once. It reads them as in `derive`.
+            equal: A smooth function of the same, whose values must all be zero.
+            nonnegative: The same, for values that must not be below zero.
             starts: Further starts, each of which names any of the parameters. The best verified maximum wins.
             optimizer: An optax optimizer to run first. Newton's method finishes from its best point.
             max_steps: The most steps that the optimizer, and then Newton's method, may take.
@@ -206,6 +211,7 @@ class Model(Specification):
         """
         if self.frame.response is None:
             raise ValueError(f"The formula {self.frame.formula!r} has no response. Add one, or call fit_many(Y).")
+        penalty = with_conditions(penalty, equal, nonnegative)
         model = self._holding(fix)
         method = model._method(reml, firth, quadrature, max_steps, penalty, starts, optimizer, approximate)
         return fit_one(model, method)
@@ -222,6 +228,8 @@ class Model(Specification):
         quadrature: int | None = None,
         fix: Mapping[str, Any] | None = None,
         penalty: Callable[[Any], Any] | None = None,
+        equal: Callable[[Any], Any] | None = None,
+        nonnegative: Callable[[Any], Any] | None = None,
         starts: Iterable[Mapping[str, Any]] | None = None,
         optimizer: Any = None,
         max_steps: int = 1000,
@@ -244,6 +252,7 @@ class Model(Specification):
         The other options are those of `fit`.
         """
         self.frame.require_rows()
+        penalty = with_conditions(penalty, equal, nonnegative)
         if sum(given is not None for given in (Y, by, columns)) != 1:
             raise ValueError("fit_many takes one of these: many responses Y, groups by=, or changing columns=.")
         if Y is None:

@@ -53,6 +53,7 @@ class Coefficients:
     limits: Limits | None = None
     labels: pd.Index | None = None
     is_derived: bool = False  # `estimate` holds functions of the coefficients, such as means, so none is held
+    binding: np.ndarray | None = None  # how many inequalities bind, if the fit has any conditions
 
     @property
     def names(self) -> list[str]:
@@ -82,7 +83,12 @@ class Coefficients:
         estimate = self.values(rows)
         with np.errstate(divide="ignore", invalid="ignore"):
             stderr = np.where(np.isfinite(estimate), self.errors.stderr(rows), np.nan)
-            is_held = self._is_held(rows)
+            is_settled = self.is_settled(rows)
+            is_bound = np.False_ if self.binding is None else is_settled & (self.binding[..., None] > 0)
+            stderr, is_held = (
+                np.where(is_bound, np.nan, stderr),
+                self._is_held(rows) | (is_settled & ~is_bound),
+            )
             statistic = np.where(is_held, np.nan, (estimate - null) / stderr)
             stderr = np.where(is_held, 0.0, stderr)
             df: Any = np.inf
@@ -161,6 +167,13 @@ class Coefficients:
         """The part of each combination that is orthogonal to the held ones."""
         dense = rows[..., : self.parameters.dense]
         return np.concatenate([dense - dense @ self._held @ self._held.T, rows[..., self.parameters.dense :]], -1)
+
+    def is_settled(self, rows: Weights) -> Any:
+        """Whether the fit's conditions leave each combination no error but that of rounding."""
+        if self.binding is None or not isinstance(self.errors, Errors):
+            return False
+        size = abs(rows).sum(-1) * abs(self.errors.root).max((-2, -1), initial=0)[..., None]
+        return self.errors.stderr(rows) <= _ROUNDING * size
 
     def _is_held(self, rows: Weights) -> Any:
         """Whether the held values alone settle each combination."""

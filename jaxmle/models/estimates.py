@@ -56,9 +56,27 @@ def estimates_of(parameters: Parameters, maximum: Solution, nobs: Any) -> Estima
     for path, (names, _) in parameters.coefficients.items() if maximum.wide is not None else ():
         k = [part.path for part in components].index((path,))
         stderr[k] = np.sqrt(stderr[k] ** 2 + wide_variance[..., first : (first := first + len(names))])
+    if maximum.binding is not None:
+        stderr = _unless_settled(parameters, maximum, components, stderr)
     lower, upper = ([np.broadcast_to(part.limits[end], part.values.shape) for part in components] for end in (0, 1))
     nobs, values = np.broadcast_to(nobs, maximum.status.shape), [part.values for part in components]
     return Estimates(values, stderr, lower, upper, None, nobs)
+
+
+def _unless_settled(
+    parameters: Parameters, maximum: Solution, components: list[Component], stderr: list[np.ndarray]
+) -> list[np.ndarray]:
+    """Where conditions leave only an error of rounding, put 0; or NaN if an inequality binds, as on any edge."""
+    assert maximum.binding is not None
+    estimate, root = basis_coefficients(parameters, maximum)
+    coefficients, errors = Coefficients(parameters, estimate, Errors(root), binding=maximum.binding), []
+    for part, of_part in zip(components, stderr, strict=True):
+        is_settled = of_part < 1e-11 * abs(part.values)
+        if len(part.path) == 1 and part.path[0] in parameters.coefficients:
+            is_settled = coefficients.is_settled(parameters.coefficients[part.path[0]][1]) & np.isfinite(of_part)
+        is_bound = np.reshape(maximum.binding, (*maximum.status.shape, *[1] * len(part.entry.shape))) > 0
+        errors.append(np.where(is_settled & ~part.entry.fixed, np.where(is_bound, np.nan, 0.0), of_part))
+    return errors
 
 
 def parameter_map(parameters: Parameters, reml: Collection[str], components: Sequence[Component] = ()) -> ParameterMap:

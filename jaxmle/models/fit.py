@@ -34,7 +34,8 @@ from jaxmle.models.uncertainty import RegressionUncertainty
 from jaxmle.numerics.arrays import Array
 from jaxmle.problem.messages import quietly
 from jaxmle.problem.parameter_map import ParameterMap
-from jaxmle.problem.pickling import can_pickle, picklable
+from jaxmle.problem.pickling import can_pickle
+from jaxmle.problem.restraints import Restraints, for_pickle, is_penalty
 from jaxmle.regression.maximum import Method, Responses, observed_response
 from jaxmle.regression.parameters import Parameters
 from jaxmle.regression.restriction import needs_sigma
@@ -131,7 +132,11 @@ class RegressionEstimator(Estimator):
 
     @property
     def is_penalized(self) -> bool:
-        return self.options.firth or self.options.penalty is not None
+        return self.options.firth or is_penalty(self.options.penalty)
+
+    @property
+    def has_conditions(self) -> bool:
+        return isinstance(self.options.penalty, Restraints)
 
     @property
     def family(self) -> str | None:
@@ -189,7 +194,7 @@ class RegressionEstimator(Estimator):
 
     def for_pickle(self, solution: Solution) -> tuple[Self, bool]:
         """A copy that can be pickled, and whether it has lost a user's likelihood, covariance function or penalty."""
-        options = self.options._replace(penalty=picklable(self.options.penalty, "the penalty"), optimizer=None)
+        options = self.options._replace(penalty=for_pickle(self.options.penalty), optimizer=None)
         is_lost = not self.model.response.is_ready_made or options.penalty is not self.options.penalty
         latents = self.latents
         if latents is None and solution.latents is not None and not solution.status.ndim and solution.converged:

@@ -119,7 +119,7 @@ def _notes(fit: Any, ddf: str | None, listed: list[str]) -> Iterator[str]:
         yield from _singularities(fit)
     if not model.is_linear:
         places = [fit._parameters.names.index(name) for name in listed]
-        is_weak = fit._intervals.weak(0.95)[places].any() and not fit._sandwich
+        is_weak = fit._intervals.weak(0.95)[places].any() and not (fit._sandwich or fit._is_confined)
         if fit._solution.dispersion is not None:
             note = "The dispersion is Pearson's."
             if method != Z and not (fit._sandwich and fit._sandwich.clusters):
@@ -158,6 +158,7 @@ def _notes(fit: Any, ddf: str | None, listed: list[str]) -> Iterator[str]:
         }
         if at_limit := [name for name in names[np.isnan(stderr)] if name not in shown and name not in aliased]:
             yield f"At its limit: {listing(at_limit)}. The other standard errors are conditional on that."
+    yield from fit._condition_notes()
     if fit._parameters.is_fixed.any():
         yield f"Fixed: {listing(list(np.array(fit._parameters.names, object)[fit._parameters.is_fixed]))}."
     if not model.is_linear and fit._sandwich:

@@ -9,11 +9,13 @@ import numpy as np
 
 from jaxmle.inference.ends import Surfaces, Work, at_each
 from jaxmle.inference.profile import Surface
-from jaxmle.numerics.arrays import Array, namespace, take
+from jaxmle.numerics.arrays import take
 from jaxmle.policy import policy
+from jaxmle.problem.restraints import Restraints
+from jaxmle.regression.conditions import conditions_of
 from jaxmle.regression.maximum import Responses
 from jaxmle.regression.parameters import Parameters
-from jaxmle.regression.restriction import Anchor, Restricted, Restriction
+from jaxmle.regression.restriction import Restricted
 from jaxmle.regression.running import Objectives
 from jaxmle.regression.solve import Solver, observed_response, solver_of
 from jaxmle.running.blocks import in_blocks
@@ -28,16 +30,19 @@ def surface(solver: Solver, maximum: Solution, refit: Callable[[np.ndarray, np.n
     """One fit's objective around its maximum, for profiling. `refit` fits again from some coordinates and axes."""
     restriction, parameters = solver.surface_restriction, Parameters(solver.model)
     objectives, task, top, given = _around(solver, observed_response(solver.model), rows_of(maximum, None))
+    is_confined = isinstance(solver.method.penalty, Restraints) or np.any(maximum.binding)
+    conditions = conditions_of(solver.model, solver.method, restriction, task) if is_confined else None
     task, floor, given = take(task, 0), restriction.floor, rows_of(given, 0)
     slope = _slope(solver, objectives)
     return Surface(
         partial(_scaled, objectives.member(0).evaluate, _unit(maximum)),
         task._replace(z=np.where(abs(task.z) < floor, 10 * floor, task.z)),
         top[:, 0],
-        lambda w: parameters.tabled(*_whole(restriction, w, *given)),
-        lambda w: refit(*_whole(restriction, w, *given)),
+        lambda w: parameters.tabled(*restriction.whole(w, *given)),
+        lambda w: refit(*restriction.whole(w, *given)),
         floor,
         slope=slope and partial(_scaled, slope, _unit(maximum)),
+        conditions=conditions,
     )
 
 
@@ -50,7 +55,7 @@ def on_surfaces(solver: Solver, responses: Responses, maxima: Solution, work: Wo
         block_maxima = rows_of(maxima, members)
         rule = solver if block_maxima.nodes is None else by_rule(int(block_maxima.nodes[0]))
         objectives, task, at_top, given = _around(rule, block_responses, block_maxima)
-        quantities = lambda *arrays: parameters.tabled(*_whole(rule.surface_restriction, *arrays))
+        quantities = lambda *arrays: parameters.tabled(*rule.surface_restriction.whole(*arrays))
         if len(members) == 1:
             evaluate, slope = at_each(objectives.member(0).evaluate), _slope(rule, objectives)
             quick = slope and at_each(slope)
@@ -87,7 +92,7 @@ def _around(solver: Solver, responses: Responses, maxima: Solution) -> tuple[Any
 
     Returns:
         The objectives; tasks that start at the maxima, moved off any edge; the maxima in the objectives' coordinates;
-            and the further arguments of `_whole`.
+            and the further arguments of `Restriction.whole`.
     """
     model, z, axes, restriction = solver.model, maxima.z.copy(), maxima.axes, solver.surface_restriction
     if restriction.is_empty:
@@ -103,19 +108,6 @@ def _around(solver: Solver, responses: Responses, maxima: Solution) -> tuple[Any
         task.z,
         [z, *given],
     )
-
-
-def _whole(restriction: Restriction, w: Array, z: Array, axes: Array, *anchor: Array) -> tuple[Array, Array]:
-    """All the coordinates and the axes, for the surface's coordinates w. Any that it lacks are those of `z`."""
-    if anchor:
-        w, axes = restriction.chart.at(w, axes, Anchor(*anchor)), restriction.chart.axes(axes, Anchor(*anchor))
-    if len(free := restriction.free) == len(z):
-        return w, axes
-    if not len(free):
-        return z, axes
-    places = np.zeros(len(z), int)
-    places[free] = np.arange(len(free))
-    return namespace(z, w).where(np.isin(np.arange(len(z)), free), w[places], z), axes
 
 
 def _unit(maximum: Solution) -> Any:

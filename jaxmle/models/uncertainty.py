@@ -57,7 +57,7 @@ class RegressionUncertainty(Uncertainty):
             errors = WideErrors(self._fitted_by(method), self.parameters.dense, df, is_satterthwaite)
         if method == KENWARD_ROGER:
             errors = as_errors(Errors(root), *self._kenward_roger)
-        return Coefficients(self.parameters, estimate, errors, solution.limits, self.labels)
+        return Coefficients(self.parameters, estimate, errors, solution.limits, self.labels, binding=solution.binding)
 
     def fitted(self, ddf: str | None = None) -> Fitted:
         """One fit with the distribution of its effects, for predictions."""

@@ -14,11 +14,14 @@ import numpy as np
 
 from jaxmle.numerics.arrays import Array, is_traced
 from jaxmle.numerics.promotion import callers_promotion
+from jaxmle.objective.conditions import TracedConditions, trace_conditions
 from jaxmle.objective.model import TracedModel
 from jaxmle.objective.terms import Terms
 from jaxmle.problem.constraints import Setting, Simplex
 from jaxmle.problem.data import working_type
 from jaxmle.problem.parameters import Layout
+from jaxmle.problem.restraints import Restraints
+from jaxmle.solver.feasible import Conditions
 from jaxmle.tracing.broadcasts import accidental_square
 from jaxmle.tracing.lengths import may_read_lengths
 from jaxmle.tracing.program import digest
@@ -52,6 +55,7 @@ class Traced(NamedTuple):
     is_total: bool  # whether the function returned a scalar
     has_rows: tuple[bool, ...] = ()  # for each of the data's arrays
     repeats: Repeat = Repeat.ROW
+    conditions: TracedConditions | None = None  # those that go with a penalty
 
     def inputs(self, settings: Sequence[Setting], data: Sequence[Any] | dict[int, Any]) -> list[Any]:
         """The inputs of the terms that follow the coordinates: the settings and data used, and what was captured."""
@@ -222,7 +226,13 @@ def trace_penalty(penalty: Callable[[Any], Array] | None, layout: Layout) -> Tra
             raise ValueError(f"penalty must return a scalar, but returned shape {value.shape}. Sum it.")
         return -value.sum() - gauge
 
-    return _trace(negated, layout, [], "penalty")
+    conditions = trace_conditions(penalty, layout) if isinstance(penalty, Restraints) else None
+    return _trace(negated, layout, [], "penalty")._replace(conditions=conditions)
+
+
+def conditions_at(penalty: Traced | None, layout: Layout, settings: Sequence[Setting]) -> Conditions | None:
+    """Any conditions that were traced with the `penalty`, as the solver takes them."""
+    return penalty.conditions.at_settings(layout, settings) if penalty and penalty.conditions else None
 
 
 def build_model(layout: Layout, terms: Terms, penalty: Traced | None) -> TracedModel:

@@ -6,7 +6,7 @@ lists the arrays of the `rows` that have a row for each response.
 """
 
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ from jaxmle.objective.quadrature import MOST_POINTS
 from jaxmle.objective.rows import Derivatives, Rows
 from jaxmle.policy import policy
 from jaxmle.regression.blocks import EffectBlocks
+from jaxmle.regression.conditions import searched_within
 from jaxmle.regression.dense_covariance import DenseBlock, dense_blocks, dense_step_work
 from jaxmle.regression.dense_laplace import DenseLaplace
 from jaxmle.regression.false_maxima import without_false_maxima
@@ -97,7 +98,11 @@ class GeneralSolver:
         run = restriction.objectives(objectives).runner(capacity, device)
         task = restriction.task(objectives.objective, z, axes)
         kinks = self._kinks(rows, per_response)
-        search = restriction.lifted(self._search(run, task._replace(budget=budget), rows, per_response, kinks))
+        searching = partial(self._search, rows=rows, per_response=per_response, kinks=kinks)
+        search, with_conditions = searched_within(
+            model, self.method, restriction, run, task._replace(budget=budget), searching
+        )
+        search = restriction.lifted(search)
 
         # REML's coefficients are the last of the effects, so their estimates and covariance come with the mode.
         directions = self._integrated_directions
@@ -108,7 +113,7 @@ class GeneralSolver:
             lead_root[..., :dense] = directions @ np.linalg.cholesky(
                 np.where(converged, modes.covariance.T, np.eye(dense))
             )
-        maximum = self._in_order(from_search(model, search, z[:, self.free], lead, lead_root))
+        maximum = with_conditions(self._in_order(from_search(model, search, z[:, self.free], lead, lead_root)))
         code = np.where(is_valid, maximum.status, status.INVALID)
         maximum = maximum._replace(status=code, loglik=np.where(is_valid, maximum.loglik + self.reml_constant, np.nan))
         if model.wide_blocks:

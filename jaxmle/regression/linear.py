@@ -16,6 +16,7 @@ from jaxmle.linalg.cholesky import Factor
 from jaxmle.numerics.coded import Coded, Matrix, dense
 from jaxmle.numerics.dual import Dual
 from jaxmle.policy import policy
+from jaxmle.regression.conditions import searched_within
 from jaxmle.regression.crossed import Crossed, Crossing
 from jaxmle.regression.dense_covariance import DenseBlock, dense_blocks, dense_step_work, has_one_variance
 from jaxmle.regression.dense_linear import DenseEquations
@@ -41,7 +42,9 @@ from jaxmle.regression.start import moment_start
 from jaxmle.regression.stiffness import STIFF
 from jaxmle.regression.subspace import Subspace
 from jaxmle.regression.system import DesignBlock, System, build_system
+from jaxmle.running.runner import Runner
 from jaxmle.solver import status
+from jaxmle.solver.newton import Task
 from jaxmle.solver.solution import Solution
 
 # A model is cheap to climb again if a step goes through at most this many numbers.
@@ -80,15 +83,18 @@ class LinearSolver:
         run = restriction.objectives(self._penalized(objectives, restriction)).runner(capacity, device)
         budget = np.where(is_exact | is_invalid, 0, self.method.max_steps).astype(np.int32)
         task = restriction.task(objectives.objective, z, axes)._replace(budget=budget)
-        near = optimized(self.method.optimizer, run, task)
         is_costly = self.work > policy().linear_head_start and not self._is_reduced and model.is_relative
         is_costly &= bool(model.effects)
         is_costly |= any(block.size >= policy().fewest_for_average_information for block in self._dense_blocks)
-        if near is None and is_costly and not objective.has_sigma and (ahead := run.head_start(task)):
-            near = ahead.z
-        outcome = restriction.lifted(Search(run, task, restriction.variances(self._variances(first)), near).finish())
 
-        maximum = self._with_errors(objective, outcome, z[:, first:])
+        def search(run: Runner, task: Task) -> SearchResult:
+            near = optimized(self.method.optimizer, run, task)
+            if near is None and is_costly and not objective.has_sigma and (ahead := run.head_start(task)):
+                near = ahead.z
+            return Search(run, task, restriction.variances(self._variances(first)), near).finish()
+
+        outcome, with_conditions = searched_within(model, self.method, restriction, run, task, search)
+        maximum = with_conditions(self._with_errors(objective, restriction.lifted(outcome), z[:, first:]))
         code = np.where(is_invalid, status.INVALID, np.where(is_exact, status.UNBOUNDED, maximum.status))
         maximum.root[code > status.BOUNDARY] = np.nan
         loglik = maximum.loglik + self._constant + self.penalties.at(maximum.z, maximum.axes)

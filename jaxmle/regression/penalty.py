@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmle.numerics.arrays import Array, Flag, pytree
+from jaxmle.numerics.arrays import Array, Flag, Numeric, pytree
+from jaxmle.problem.restraints import Restraints
 from jaxmle.regression.components import ModelPoint
 from jaxmle.regression.maximum import VANISHED, Method
 from jaxmle.regression.parameters import Parameters
@@ -80,47 +81,45 @@ class Penalties(NamedTuple):
         parameters, count = Parameters(model), model.axis_count
         transform = parameters.dense_transform
 
-        def of_coordinates(z: Array, axes: Array, shifts: Array, latents: Array) -> Array:
-            """The user's penalty. `shifts` and `latents` are there to find out whether it reads those values."""
-            for term, placement in model.switched:
-                is_scale = np.isin(np.arange(len(z)), placement.span[: term.scale_count])
-                switch = axes[placement.axes.start, placement.axes.start]
-                z = z + is_scale * VANISHED * (1 - switch)
-            point = ModelPoint(z, axes, latents=latents)
-            components = parameters.components(point, transform @ z[: parameters.dense] + shifts, None)
-            if (value := jnp.asarray(function(parameters.named(components)), float)).size != 1:
+        def of_coordinates(z: Array, axes: Array, shifts: Array, latents: Array) -> list[Array]:
+            """The penalty and any conditions. `shifts` and `latents` show whether they read those values."""
+            params = named_parameters(model, z, axes, shifts, latents)
+            if (value := jnp.asarray(function(params), float)).size != 1:
                 raise ValueError(f"penalty must return a scalar, but returned shape {value.shape}. Sum it.")
-            return value.sum()
+            return [value.sum(), *([function.conditions(params, [])] if isinstance(function, Restraints) else [])]
 
         point = [np.cos(np.arange(model.spans.size)) / 2, np.eye(count), shifts := np.zeros(len(transform))]
         latents = np.zeros(model.response.latents[0].size)
         program, used, captured = take_snapshot(of_coordinates, [*point, latents], len(point), "penalty")
+        is_plain = not isinstance(function, Restraints)
+        who, verb = ("The penalty", "penalize") if is_plain else ("equal, nonnegative or the penalty", "constrain")
         if len(used) > len(point):
             raise ValueError(
-                "The penalty reads latent() values, which are integrated out and so have no estimate to penalize. "
-                "Subtract that term in loglik, as a part of their density."
+                f"{who} reads latent() values, which are integrated out and so have no estimate to {verb}. "
+                "Put that term in loglik, as a part of their density."
             )
 
         def reads(is_chosen: Flag) -> bool:
             """Whether NaN in some coefficients, or a change of them, reaches the value."""
             values = [
-                compiled(_run, program)(*point[:2], np.where(is_chosen, change, 0.0), *captured)
+                np.hstack(compiled(_run_all, program)(*point[:2], np.where(is_chosen, change, 0.0), *captured))
                 for change in (0.0, np.nan, 1e3, -1e3)
             ]
             return not np.array_equal(values, values[:1] * 4, equal_nan=True)
 
         if model.wide_blocks and reads(abs(parameters.transform[:, parameters.dense :]).sum(1) > 0):
             raise ValueError(
-                "The penalty reads the coefficients of a factor of very many levels, which are solved for together. "
-                "Penalize the others by name, and shrink these with a random term such as (1 | g)."
+                f"{who} reads the coefficients of a factor of very many levels, which are solved for together. "
+                f"{verb.capitalize()} the others by name, and shrink these with a random term such as (1 | g)."
             )
         spans = model.spans.coefficients
         read = frozenset(name for name, span in spans.items() if reads(transform[:, span].any(1)))
         if read.intersection(method.reml):
             raise ValueError(
-                "The penalty reads coefficients that reml integrates out under a flat prior, which leaves no estimate "
-                "to penalize. Fit with reml=False, or penalize only the other parameters."
+                f"{who} reads coefficients that reml integrates out under a flat prior, which leaves no estimate "
+                f"to {verb}. Fit with reml=False, or {verb} only the other parameters."
             )
+        program = program.part(range(program.arity), program.outputs[:1])
         return cls([*terms, Penalty(_run, program, [shifts, *captured])], program, read)
 
     def subtracted_from(self, objectives: Objectives, size: int, free: np.ndarray) -> Objectives:
@@ -135,8 +134,23 @@ class Penalties(NamedTuple):
         return sum(np.array([term.expand(*point)[order] for point in points]) for term in self.terms)
 
 
+def named_parameters(model: Specification, z: Array, axes: Array, shifts: Numeric = 0.0, latents: Any = None) -> Any:
+    """The parameters as a user's function reads them, from all the coordinates. `shifts` add to the coefficients."""
+    for term, placement in model.switched:
+        is_scale = np.isin(np.arange(len(z)), placement.span[: term.scale_count])
+        switch = axes[placement.axes.start, placement.axes.start]
+        z = z + is_scale * VANISHED * (1 - switch)
+    parameters = Parameters(model)
+    coefficients = parameters.dense_transform @ z[: parameters.dense] + shifts
+    return parameters.named(parameters.components(ModelPoint(z, axes, latents=latents), coefficients, None))
+
+
 def _run(program: Program, *arguments: Array) -> Array:
     return program.run(list(arguments))[0]
+
+
+def _run_all(program: Program, *arguments: Array) -> list[Array]:
+    return program.run(list(arguments))
 
 
 def _jeffreys(

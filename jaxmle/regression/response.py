@@ -100,6 +100,7 @@ class Response:
     is_log_linear: bool = False
     peaks_at_response: bool = True
     strains_laplace: bool = False
+    predictor_sign: int = 0  # that the mean's predictor must keep, where a maximum may put it at zero
 
     @property
     def scalars(self) -> dict[str, Parameter | float]:
@@ -197,6 +198,7 @@ class FamilyResponse(Response):
             is_categorical=family.takes_trials,
             dispersion_name=family.extra[0] if family.extra else None,
             takes_firth=family.takes_firth and not self.zeros,
+            predictor_sign=family.predictor_signs.get(self.link.name, 0),
         )
         if self.models_dispersion and not family.extra:
             wider = (other for other, candidate in REGRESSION_FAMILIES.items() if name in candidate.holds)

@@ -152,6 +152,18 @@ class Restriction:
         parts = [self.model.edges[self._linear.places], *(term.edges for term in self.terms)]
         return np.concatenate([*parts, np.full(self._triangles.count, NO_EDGE)]).astype(np.int8)
 
+    def whole(self, w: Array, z: Array, axes: Array, *anchor: Array) -> tuple[Array, Array]:
+        """All the model's coordinates and the axes, as JAX functions of w. Any that w lacks are those of `z`."""
+        if anchor:
+            w, axes = self.chart.at(w, axes, Anchor(*anchor)), self.chart.axes(axes, Anchor(*anchor))
+        if len(self.free) == len(z):
+            return w, axes
+        if not len(self.free):
+            return z, axes
+        places = np.zeros(len(z), int)
+        places[self.free] = np.arange(len(self.free))
+        return namespace(z, w).where(np.isin(np.arange(len(z)), self.free), w[places], z), axes
+
     def objectives(self, objectives: Objectives) -> Objectives:
         """The objectives as functions of w."""
         if self.is_empty:

@@ -88,7 +88,10 @@ def _highest(solver: Solver, responses: Responses, capacity: int, device: Any, s
         best = _chosen(_is_better(other, best), other, best)
     best = _with_tied_zeros(solver, best, responses, capacity, device)
     if solver.model.fix or solver.model.is_part:
-        best = best._replace(redundant=np.full(count, unestimated_count(solver.model)))
+        best = best._replace(
+            redundant=np.full(count, unestimated_count(solver.model))
+            + (0 if best.redundant is None else best.redundant)
+        )
     return best
 
 

@@ -70,6 +70,9 @@ def estimate(
             entry.coordinates(z[..., span], setting), entry.scatter(changes[..., span], 0.0), setting
         )
         on_edge = entry.constraint.on_edge(entry.scatter(side[..., span], 0.0) != 0, values[k])
+        if solution.binding is not None:  # An inequality that leaves an entry no error has put it on an edge.
+            is_bound = np.reshape(solution.binding, (*batch, *[1] * len(entry.shape))) > 0
+            on_edge = on_edge | (is_bound & ~entry.fixed & ~change.any(0))
         variance = xp.where(entry.fixed | on_edge, 1, (change**2).sum(0))  # The slope of a root at 0 would be infinite.
         stderr.append(xp.where(entry.fixed, 0, xp.where(on_edge, np.nan, xp.sqrt(variance))))
         roots[k] = entry.gather(xp.where(on_edge, np.nan, change))

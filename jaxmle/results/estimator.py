@@ -42,6 +42,11 @@ class Estimator(ABC):
     def is_penalized(self) -> bool: ...
 
     @property
+    @abstractmethod
+    def has_conditions(self) -> bool:
+        """Whether the fit was given `equal` or `nonnegative`."""
+
+    @property
     def family(self) -> str | None:
         """The name of a ready-made model's family."""
         return None

@@ -147,11 +147,17 @@ class Fit(Result):
         return {"observations": nobs, "log-likelihood": self.loglik, "AIC": self.aic, "BIC": self.bic}
 
     def _interval_notes(self) -> list[str]:
-        if self._intervals.weak(0.95).any() and not self._sandwich:
+        if self._intervals.weak(0.95).any() and not (self._sandwich or self._is_confined):
             return ["lower and upper are the ends of 95% intervals: Wald's, or near a limit the likelihood's."]
         if self.converged:
             return ["lower and upper are the ends of 95% Wald intervals."]
         return ["Without a maximum there are no standard errors. Fitting these data alone raises the reason."]
+
+    def _condition_notes(self) -> list[str]:
+        if not (count := self._solution.binding):
+            return []
+        what = "Inequalities that bind" if self._estimator.has_conditions else "Rows whose mean is at its bound"
+        return [f"{what}: {count:,}. The standard errors take that as given, and confint(method='profile') does not."]
 
     def _notes(self) -> list[str]:
         parameters, notes = self._parameters, self._interval_notes()
@@ -161,10 +167,11 @@ class Fit(Result):
             notes = [f"With more than {MOST_DENSE:,} parameters and no sparse Hessian, there are no standard errors."]
         elif self.status == Status.KINK:
             notes.append(f"The curvature gives no standard error for {without_errors}. Use a profile or the bootstrap.")
-        elif self.status == Status.BOUNDARY:
+        elif self.status == Status.BOUNDARY and without_errors:
             notes.append(
                 f"On the edge of a constraint: {without_errors}. The other standard errors are conditional on that."
             )
+        notes += self._condition_notes()
         if self._sandwich:
             notes.append(self._sandwich.note)
         if parameters.is_fixed.any():

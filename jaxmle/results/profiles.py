@@ -61,7 +61,7 @@ class Profiles:
         """Find the plain ends as one batch. An end at a limit, or one that is lost, is left to the tethered search."""
         surface, columns = self.profiler.surface, np.array(self.columns)
         wanted = np.isin(np.arange(columns.shape[1]), indices) & (columns[1] > 0) & ~self.is_integrated
-        if not wanted.any() or surface.rounded or self.fit._solution.is_on_kink:
+        if not wanted.any() or surface.rounded or surface.conditions or self.fit._solution.is_on_kink:
             return
         surfaces = Surfaces.of(surface, self.profiler.top)
         ends = likelihood_ends(surfaces, columns[:, None], wanted[None], normal_quantile(level), tolerance=1e-6)[0]

@@ -163,8 +163,13 @@ class Result:
 
     @property
     def _intervals(self) -> Intervals:
-        has_likelihood = not (self._replicate_of or self._sandwich)
+        has_likelihood = not (self._replicate_of or self._sandwich or self._is_confined)
         return Intervals(self._estimator, self._solution, self._columns, self._uncertainty.parameter_df, has_likelihood)
+
+    @property
+    def _is_confined(self) -> bool:
+        """Whether the fit has the user's conditions, or lies on a bound of its link."""
+        return self._estimator.has_conditions or bool(np.any(self._solution.binding))
 
     @property
     def _labels(self) -> "pd.Index | None":

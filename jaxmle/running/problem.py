@@ -14,6 +14,7 @@ from jaxmle.objective.likelihood import (
     Repeat,
     Traced,
     build_model,
+    conditions_at,
     stand_in_params,
     trace_penalty,
     trial_call,
@@ -26,6 +27,7 @@ from jaxmle.problem.constraints import Setting
 from jaxmle.problem.data import Data, locating_missing_labels, read_data, widen
 from jaxmle.problem.parameters import Layout, read_init, read_start, require_feasible
 from jaxmle.problem.weights import read_weights, replace_weightless, require_weights
+from jaxmle.solver.feasible import Conditions
 from jaxmle.solver.newton import MOST_DENSE
 from jaxmle.tracing.rows import InteractionError
 
@@ -56,6 +58,10 @@ class Problem:
     @property
     def penalty_inputs(self) -> list[Array]:
         return self.penalty.inputs(self.settings, []) if self.penalty else []
+
+    @property
+    def conditions(self) -> Conditions | None:
+        return conditions_at(self.penalty, self.layout, self.settings)
 
     @property
     def nobs(self) -> Numeric:
@@ -119,6 +125,8 @@ def pose(
     with locating_missing_labels(dict(zip(read.origins, read.arrays, strict=True))):
         traced, weights = likelihood.trace(read.arrays), None
     of_penalty = trace_penalty(penalty, layout)
+    if of_penalty and of_penalty.conditions:
+        require_small_enough(layout, "A fit with equal or nonnegative")
     if freq_weights is not None:
         weights, traced = read_weights(freq_weights, data), for_weights(likelihood, traced, of_penalty)
         require_weights(weights, traced.rows)

@@ -13,7 +13,9 @@ from jaxmle.running.runner import Runner
 from jaxmle.running.whole import WholeEngine
 from jaxmle.solver import status
 from jaxmle.solver.bundle import settle_by_bundle
+from jaxmle.solver.confined import Confined
 from jaxmle.solver.edges import NOISY_EDGE, flatness
+from jaxmle.solver.feasible import Conditions
 from jaxmle.solver.first_order import Optimizer
 from jaxmle.solver.kinks import settle_kinks
 from jaxmle.solver.matrix_free import MatrixFree
@@ -58,12 +60,17 @@ def solve(
     edges: Array,
     optimizer: Optimizer | None,
     max_steps: int,
+    conditions: Conditions | None = None,
 ) -> Solution:
     """Maximize `model` from each of the `starts`, and return the best solution.
 
     A start and `edges` have the shape (coordinates,), or (coordinates, datasets) for a block. `edges` says which ends
     of each coordinate are edges of its constraint. A first-order `optimizer` gives Newton's method a head start.
     """
+    if conditions:
+        return best_of(
+            [_solve_within(conditions, engine, model, start, edges, optimizer, max_steps) for start in starts]
+        )
     return best_of([_solve_from(engine, model, start, edges, optimizer, max_steps) for start in starts])
 
 
@@ -105,6 +112,25 @@ def _solve_from(
         solution = as_solution(verdict := judge(run, task, model.is_kinked))  # A head start must not decide the answer.
     if not verdict.converged.all():
         solution = as_solution(verdict := _reconsider(engine, model, run, task, verdict))
+    return _blame_inner(engine, model, verdict, solution, start, edges) if model.inner else solution
+
+
+def _solve_within(
+    conditions: Conditions,
+    engine: Engine,
+    model: TracedModel,
+    start: Array,
+    edges: Array,
+    optimizer: Optimizer | None,
+    max_steps: int,
+) -> Solution:
+    """Maximize among the points that meet the conditions. An optimizer ignores them, and its end is projected."""
+    task, run = first_task(model, start, edges, max_steps), Confined(engine.runner(model), conditions)
+    if optimizer is not None and (ahead := engine.head_start(model, task, optimizer)) is not None:
+        task = task._replace(z=ahead)
+    task = task._replace(z=run.feasible_start(task))
+    verdict, binding = run.with_boundary(task, judge(run, task, model.is_kinked))
+    solution = as_solution(verdict)._replace(redundant=0 * binding + conditions.equalities, binding=binding)
     return _blame_inner(engine, model, verdict, solution, start, edges) if model.inner else solution
 
 

@@ -43,12 +43,19 @@ def step_on_host(evaluate: Evaluate, state: State, exacting: bool = False) -> St
 
 def climb_each(evaluate: EvaluateEach, tasks: Task, exacting: bool = False) -> Climb:
     """Run a batch of tasks on the host. `evaluate(datasets, z, aux)` sees only those that are still running."""
+    return step_each(
+        lambda state: advance(state, evaluate(state.task.dataset, state.trial, state.point.aux), exacting), tasks
+    )
+
+
+def step_each(step: Callable[[State], State], tasks: Task) -> Climb:
+    """Apply `step` to the states of those tasks that are still running, until none is."""
     state, places = begin(tasks), np.flatnonzero(tasks.budget >= 0)
     results = jax.tree.map(np.array, finish(state._replace(outcome=np.full_like(state.outcome, INVALID))))
     state = take(state, places)
     with np.errstate(all="ignore"):
         while len(places):
-            state = advance(state, evaluate(state.task.dataset, state.trial, state.point.aux), exacting)
+            state = step(state)
             if not (is_running := state.outcome == RUNNING).all():
                 done, rest = np.flatnonzero(~is_running), np.flatnonzero(is_running)
                 for whole, part in zip(*map(jax.tree.leaves, (results, finish(take(state, done)))), strict=True):

@@ -232,11 +232,12 @@ def curvature_change(root: Array, information: Array, is_finished: bool = False)
     """How much the information has changed since `root` was computed, whatever the units.
 
     With W the root, it is the Frobenius norm of W' information W - I. A finished climb's root has a zero row for each
-    held coordinate, so there a projector of the others' rank takes the place of I.
+    held coordinate, and a zero column for each condition, so there a projector of its rank takes the place of I.
     """
     xp, whitened = namespace(root, information), matmul(transpose(root), matmul(information, root))
     if is_finished:
-        return xp.sqrt(abs((whitened**2).sum((0, 1)) - 2 * diagonal(whitened).sum(0) + (root != 0).any(1).sum(0)))
+        rank = xp.minimum((root != 0).any(1).sum(0), (root != 0).any(0).sum(0))
+        return xp.sqrt(abs((whitened**2).sum((0, 1)) - 2 * diagonal(whitened).sum(0) + rank))
     return xp.sqrt(((whitened - identity(whitened)) ** 2).sum((0, 1)))
 
 

@@ -32,6 +32,9 @@ class Solution(NamedTuple):
         None  # of the rule of quadrature, where latents are integrated out approximately. 1 is Laplace
     )
 
+    redundant: Array | None = None  # how many coordinates are settled by equalities, or in a regression held or idle
+    binding: Array | None = None  # how many inequalities are zero, where the fit has any conditions
+
     # Only a hand-written model has these.
     inner_variance: Array | None = None  # of each integrated coordinate, given the others
     fixed_effects_covariance: Array | None = None  # of those that REML integrates out
@@ -41,7 +44,6 @@ class Solution(NamedTuple):
     axes: Any = None  # an array, along which the roots of the random terms' covariances are laid out
     latents: Array | None = None  # the modes of any latent() values beside predictors, which have an `inner_variance`
     limits: Any = None  # the directions in which coefficients are infinite or undetermined
-    redundant: Array | None = None  # how many coefficients one group of a table leaves undetermined
     dispersion: Array | None = None  # Pearson's, by which a quasi-likelihood's covariance has been multiplied
     # The coefficients of wide columns. Beside their share of the errors of z, they have a variance given z.
     wide: Array | None = None
