@@ -104,8 +104,8 @@ class Members:
             shape, at = program.slots[program.outputs[0]].shape, np.where(side == 0, maxima, FAR * side)
             task = first_task(model, at, np.broadcast_to(layout.edges(block.settings), at.T.shape).T, 0)
             fit = block.engine.runner(model)(task._replace(held=side != 0))
-            products = block.engine.sums(model, at.shape[1]).rows(
-                meat(-(shape[0] != cohort.traced.rows == shape[-1])), at, fit.root
+            products = block.engine.score_products(
+                model, meat(-(shape[0] != cohort.traced.rows == shape[-1])), at, fit.root
             )
             root = matmul(fit.root, score_rows(np.nan_to_num(products).T).T)
             verdict = Verdict(fit._replace(root=root), side, *failure(INTERIOR, UNKNOWN, side != side, side))

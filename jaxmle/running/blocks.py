@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import jax
@@ -13,16 +14,19 @@ from jaxmle.objective.model import Arguments, TracedModel
 from jaxmle.policy import policy
 from jaxmle.progress import progress
 from jaxmle.running import workers
+from jaxmle.running.loops import LoopRoute, Ragged
 from jaxmle.running.runner import Runner
 from jaxmle.running.sums import BlockSums
 from jaxmle.running.tiles import Tiled, Tiles, cut
 from jaxmle.running.whole import optax_loop
+from jaxmle.solver.climbing import climb_each
 from jaxmle.solver.first_order import Optimizer
 from jaxmle.solver.newton import Task
 from jaxmle.solver.objective import PureObjective
 from jaxmle.tracing.batch import Batch
 from jaxmle.tracing.compiled import compiled
 from jaxmle.tracing.kernel import shared_among
+from jaxmle.tracing.rows import InteractionError
 
 
 def block_capacity(count: int, bytes_each: int, work_each: float, batch_size: int | None = None) -> int:
@@ -65,14 +69,25 @@ _light_work = threading.RLock()
 class BlockEngine:
     """An `Engine` for one block of datasets. `mapped` marks the arguments that have a row per dataset.
 
-    Padded groups may have more rows than the terms were traced at, and are then summed `tile` rows at a time.
+    Padded groups may have more rows than the terms were traced at, and are then summed `tile` rows at a time. If a
+    loop runs along their rows, they are `ragged`.
     """
 
-    def __init__(self, arguments: Arguments, mapped: Arguments, device: Any, tile: int | None = None) -> None:
+    def __init__(
+        self,
+        arguments: Arguments,
+        mapped: Arguments,
+        device: Any,
+        tile: int | None = None,
+        ragged: Ragged | None = None,
+    ) -> None:
         self._arguments, self._mapped, self._device, self._tile = arguments, mapped, device, tile
+        self._ragged = ragged
 
     def runner(self, model: TracedModel) -> Runner:
         """A runner for all the datasets, with as many vectorized lanes as suit the model's size."""
+        if loops := self._loops(model):
+            return Runner(block=partial(climb_each, loops))
         # In lanes, an inner maximization would take its careful step for every dataset.
         has_costly_branch = model.inner and model.outer + model.inner > 4 and not policy().is_accelerated()
         # A scan's steps are tiny whatever its length, and only lanes give each enough work.
@@ -84,6 +99,22 @@ class BlockEngine:
         on_host = None if self._arguments.structure else BlockSums(model, data, mapped, self._device).evaluate
         return Runner.of_block(objective, data, mapped, lanes, self._device, on_host)
 
+    def score_products(self, model: TracedModel, meat: Callable[..., Array], z: np.ndarray, root: np.ndarray) -> Array:
+        """For each dataset, what `meat` gives: the cross-product of its rows' scores along the columns of `root`."""
+        if self._ragged is None or (loops := self._loops(model)) is None:
+            return self.sums(model, z.shape[1]).rows(meat, z, root)
+        scores = root.T @ loops.objective.scores(np.arange(z.shape[1]), z.T)
+        return (scores @ scores.mT).T
+
+    def _loops(self, model: TracedModel) -> LoopRoute | None:
+        """The route of a model with loops, if it takes one. Ragged series have no other."""
+        if self._ragged is None:
+            general = BlockSums(model, self._arguments, self._mapped, self._device).evaluate
+            return LoopRoute.of(model, self._arguments, self._mapped, general)
+        if (loops := LoopRoute.of(model, self._arguments, self._mapped, None, self._ragged)) is None:
+            raise InteractionError("it runs along the rows")
+        return loops
+
     def sums(self, model: TracedModel, count: int) -> BlockSums:
         """The sums over the rows of each of the first `count` datasets."""
         return BlockSums(model, *self._objective(model)[1:], self._device, np.arange(count))
@@ -92,6 +123,8 @@ class BlockEngine:
         """Where a first-order `optimizer` ends on each dataset, or None without one."""
         if optimizer is None:
             return None
+        if self._ragged:
+            raise InteractionError("it runs along the rows")
         objective, data, mapped = self._objective(model)
         return Batch(compiled(optax_loop, objective, optimizer), data, mapped, self._device, 1)(task.dataset, task)
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -13,14 +14,19 @@ from jaxmle.objective.likelihood import Likelihood, Traced, trace_penalty
 from jaxmle.policy import policy
 from jaxmle.problem.constraints import Setting
 from jaxmle.problem.datasets import Datasets
+from jaxmle.recurrence.program import LoopProgram
+from jaxmle.recurrence.reading import loop_counts
 from jaxmle.running.crosscheck import Unsplit, unsplit_length
 from jaxmle.running.problem import for_weights, with_separate_rows
+from jaxmle.running.ragged import ragged_program
 from jaxmle.running.solution import Solution
 from jaxmle.running.starts import CohortInit, read_start_for
 from jaxmle.tracing.rows import CHANGES_WHEN_SPLIT, InteractionError
 
 # With at most this many group sizes, a function `init` sees each group as it is. Each size lengthens its compilation.
 MOST_EXACT_SIZES = 8
+# In a shorter series than the first of these, and sometimes the second, a constant may be mistaken for the length.
+SHORTEST_RAGGED = 16, 128
 _SHAPE_ERRORS = (IndexError, TypeError, ValueError)
 
 
@@ -35,6 +41,7 @@ class Cohort:
     traced: Traced
     is_usable: bool = True  # False for groups at whose size `loglik` or `init` fails; they borrow another's program
     unsplit: Traced | None = None  # for `check_tiles`, in the cohort of the longest group if that is cut into tiles
+    loops: LoopProgram | None = None  # for series of unequal length: the formulas that hold at any
 
     @property
     def data_used(self) -> list[int]:
@@ -95,9 +102,10 @@ def form_cohorts(
     """Trace `loglik` and read `init` for each cohort of the datasets.
 
     Stacked datasets form one cohort. Groups of a long table are padded to a few common lengths if their rows do not
-    interact, and otherwise form a cohort for each size.
+    interact, or if they are series for a loop. Otherwise they form a cohort for each size.
     """
 
+    @cache
     def read(length: int | None) -> tuple[CohortInit, Likelihood, Traced]:
         start = read_start_for(init, reml, datasets, length)
         likelihood = Likelihood(loglik, start.layout, datasets.data.build)
@@ -113,6 +121,22 @@ def form_cohorts(
         everyone = range(datasets.count([*traced.data_used, *start.data_used]))
         return Cohort(everyone if members is None else members, length, False, start, traced)
 
+    def padded_start(start: CohortInit, members: np.ndarray) -> CohortInit:
+        """The start of padded groups. A function `init` sees each as it is, if it must or if that is cheap."""
+        if not start.sets_the_model and not (start.snapshot and len(np.unique(sizes)) <= MOST_EXACT_SIZES):
+            return start
+        exact_sizes = np.unique(sizes[members]).tolist()
+        return start._replace(by_size={size: read_start_for(init, reml, datasets, size) for size in exact_sizes})
+
+    def ragged(members: np.ndarray) -> Cohort | None:
+        """One cohort for series of unequal length, if their loops read as one formula of the length."""
+        start, likelihood, longest = read(int(sizes[members].max()))
+        of_penalty = trace_penalty(penalty, start.layout)
+        loops = ragged_program(likelihood, longest, of_penalty, start, datasets, sizes[members])
+        if loops is None:
+            return None
+        return Cohort(members, longest.rows, False, padded_start(start, members), longest, loops=loops)
+
     def padded(sizes: np.ndarray) -> list[Cohort]:
         """The cohorts of padded groups, for all that have several rows. There are none if rows interact."""
         tile, most_padding = policy().tile_rows, policy().most_padding
@@ -125,7 +149,7 @@ def form_cohorts(
             kind.shape[:1] == (longest.rows,) and not flag
             for kind, flag in zip(longest.types, datasets.mapped, strict=True)
         )
-        if shared_rows or longest.rows != sizes.max():
+        if shared_rows or longest.rows != sizes.max() or _runs_along_rows(longest):
             return []
         try:
             traced = likelihood.resize(longest, tile, any_length=True)
@@ -139,11 +163,7 @@ def form_cohorts(
         while (is_short := lengths >= too_long).any():
             lengths[is_short] //= most_padding
         for length, which in _split(lengths):
-            start = read_start_for(init, reml, datasets, length)
-            if start.sets_the_model or (start.snapshot and len(np.unique(sizes)) <= MOST_EXACT_SIZES):
-                exact_sizes = np.unique(sizes[several[which]]).tolist()
-                by_size = {size: read_start_for(init, reml, datasets, size) for size in exact_sizes}
-                start = start._replace(by_size=by_size)
+            start = padded_start(read_start_for(init, reml, datasets, length), several[which])
             has_longest = sizes[several[which]].max() == sizes.max()
             cohorts.append(
                 Cohort(several[which], length, True, start, traced, unsplit=unsplit if has_longest else None)
@@ -157,6 +177,15 @@ def form_cohorts(
     with suppress(*_SHAPE_ERRORS):
         cohorts = padded(sizes) if len(np.unique(sizes[sizes > 1])) > 1 else []
     rest = np.flatnonzero(sizes == 1) if cohorts else np.arange(len(sizes))
+    with suppress(*_SHAPE_ERRORS):
+        if not cohorts and not is_weighted and _runs_along_rows(read(int(sizes.max()))[2]):
+            bands = np.log(sizes.max() / sizes) // np.log(policy().most_padding)
+            for band in np.unique(bands):
+                for shortest in SHORTEST_RAGGED:
+                    members = np.flatnonzero((bands == band) & (sizes >= shortest))
+                    if len(np.unique(sizes[members])) > 1 and (cohort := ragged(members)):
+                        cohorts, rest = [*cohorts, cohort], np.setdiff1d(rest, members)
+                        break
     for size, which in _split(sizes[rest]) if len(rest) else ():
         try:
             cohorts.append(exact(rest[which], size))
@@ -170,6 +199,13 @@ def form_cohorts(
     if len(shapes) > 1:
         raise ValueError("init must give parameters of the same shapes for every dataset, whatever its size.")
     return cohorts
+
+
+def _runs_along_rows(traced: Traced) -> bool:
+    """Whether derivatives pass through a loop of about as many steps as there are rows, which carries something."""
+    program = traced.terms.program
+    loops = (op for op in program.ops if op.name == "scan" and op.outputs[0] in traced.terms.moving)
+    return any(2 * op.params["length"] > (traced.rows or np.inf) and loop_counts(op, program)[1] for op in loops)
 
 
 def _if_separate(likelihood: Likelihood, traced: Traced, rows: int | None) -> Traced | None:

@@ -18,6 +18,7 @@ from jaxmle.problem.weights import is_weight, replace_weightless
 from jaxmle.running.blocks import BlockEngine, block_capacity, one_of
 from jaxmle.running.checked import Rule, by_nodes, checked, marginal_slope, may_be_checked
 from jaxmle.running.cohorts import Cohort
+from jaxmle.running.loops import Ragged
 from jaxmle.running.problem import (
     find_structure,
     placed_weights,
@@ -117,6 +118,15 @@ class BlockFitter:
 
         arrays = shared | {k: fill(array, traced.types[k].dtype) for k, array in per_dataset.items()}
         settings = start.for_block(arrays, self.datasets, members, capacity)
+        ragged = None
+        if cohort.loops is not None:  # `init` saw each series stretched evenly, but a loop needs its padding last.
+            groups = self.datasets.groups
+            assert groups is not None
+            lengths = groups.sizes[members]
+            within = np.minimum(np.arange(cohort.length or 0), lengths[:, None] - 1)
+            in_order, ragged = groups.order[groups.firsts[members, None] + within], Ragged(cohort.loops, fill(lengths))
+            arrays |= {k: fill(self.datasets.data.arrays[k][in_order], traced.types[k].dtype) for k in per_dataset}
+            nobs = lengths + (traced.nobs - len(within.T))
         if weights is not None and self.weights is not None:
             rows = [k for k in traced.replaceable if mapped[k]]
             arrays |= {
@@ -143,7 +153,7 @@ class BlockFitter:
                 batch = Batch(compiled(marginal_slope, ruled), staged, mapped, device, 1)
                 return take(batch(np.flatnonzero(active), z[:, active]), np.cumsum(active) - 1)
 
-            return Rule(ruled, staged, BlockEngine(staged, mapped, device, cohort.tiles), slope)
+            return Rule(ruled, staged, BlockEngine(staged, mapped, device, cohort.tiles, ragged), slope)
 
         first = rule_with(self._nodes)
         is_checked = self.quadrature is None and not cohort.tiles

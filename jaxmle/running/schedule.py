@@ -20,6 +20,7 @@ from jaxmle.problem.table_reference import TableReference
 from jaxmle.progress import progress
 from jaxmle.running.chunks import chunk_rows
 from jaxmle.running.invalid import explain_invalid, explain_penalty
+from jaxmle.running.loops import has_loops, is_run_on_host
 from jaxmle.running.passes import InMemory, PassEngine
 from jaxmle.running.peers import Peers
 from jaxmle.running.problem import Problem, with_separate_rows
@@ -147,6 +148,8 @@ def _require_same_at(likelihood: Likelihood, traced: Traced, lengths: Iterable[i
 
 def _is_large(problem: Problem, uses_optimizer: bool) -> bool:
     """Whether the rows' intermediate arrays, or those of the Hessian, are large enough to call for passes."""
+    if has_loops(problem.model) and not uses_optimizer and is_run_on_host(problem.model, problem.arguments()):
+        return False  # That route cuts its own pieces.
     rows, size = problem.traced.rows or 0, problem.layout.size
     largest = max(math.prod(slot.shape) for slot in problem.traced.terms.program.slots)
     if is_swept(problem.traced.terms) and size <= MOST_DENSE and not problem.model.inner:

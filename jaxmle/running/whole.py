@@ -10,6 +10,7 @@ from jaxmle.numerics.arrays import Array, is_traced
 from jaxmle.objective.model import Arguments, TracedModel
 from jaxmle.objective.normal_model import normal_pieces
 from jaxmle.objective.terms import SumPart, Terms
+from jaxmle.running.loops import OneSeries
 from jaxmle.running.objective import ModelObjective, hessian_price
 from jaxmle.running.runner import Runner, evaluation
 from jaxmle.running.swept import sweeps, swept
@@ -105,4 +106,6 @@ def run_compiled(model: TracedModel, arguments: Arguments) -> Runner:
     """A runner for a model that has no inner coordinates, so that its evaluation is one program."""
     program = compiled(evaluation, model).given(arguments)
     sums = WholeEngine(model, arguments)
+    if not is_traced(arguments) and (series := OneSeries.of(model, arguments, program)):
+        return Runner.of(series)
     return Runner.of(ModelObjective(model, sums, as_one_program=program, hessian_price=hessian_price(model)))

@@ -242,6 +242,16 @@ class _Case:
         return cls(op, (op.primitive, tuple(op.signature.items()), rules, jax.enable_x64.value), types, moving)
 
 
+def forward_rule(node: TypedOp, position: int) -> tuple[Program, list[Array], list[int]]:
+    """The forward derivative of an operation in one of its inputs, as `_rule` gives it."""
+    return _rule(_Case.of(node, tuple(k == position for k in range(len(node.given)))))
+
+
+def substitute_for(node: TypedOp) -> Program | None:
+    """The program that is run in place of one of JAX's functions with a custom derivative, if it has one."""
+    return _substitute(_Case.of(node, (True,) * len(node.given)))
+
+
 @cache
 def _multiplication(dtype: Any) -> TypedOp:
     program = flatten(jax.make_jaxpr(jax.lax.mul)(*[jax.ShapeDtypeStruct((), dtype)] * 2))[0]
