@@ -102,6 +102,7 @@ KINDS = {
     "lmm": formula(lmm, "y ~ x + arm + (x | g)"),
     "lmm, ml": formula(lmm, "y ~ x + arm + (1 | g)", var_weights="w", fitting={"reml": False}),
     "lmm, crossed": formula(lmm, "y ~ x + arm + (1 | g) + (1 | h)"),
+    "lmm, crossed, approximate": formula(lmm, "y ~ x + arm + (1 | g) + (1 | h)", fitting={"approximate": True}),
     "lmm, series": formula(lmm, "y ~ x + arm", residual="ar1(t | g)"),
     "lmm, dispersion": formula(lmm, "y ~ x + arm + cs(t | h)", dispersion="~ arm"),
     "meta-analysis": formula(lmm, "y ~ x + arm + (1 | g)", known_variance="v"),
