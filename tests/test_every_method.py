@@ -157,6 +157,12 @@ def residuals(fit, x):
     return fit.residuals
 
 
+@checks("monte_carlo_error")
+def monte_carlo_error(fit, x):
+    assert list(fit.monte_carlo_error.index) == [*fit.cov.index, "loglik"] and fit.monte_carlo_error.max() < 0.1
+    return fit.monte_carlo_error
+
+
 @checks("random_cov random_effects random_stderr")
 def effects(fit, x):
     assert list(fit.random_cov) == list(fit.random_effects) == list(fit.random_stderr)

@@ -142,8 +142,7 @@ def test_an_approximate_fit_has_its_methods(monkeypatch):
     monkeypatch.setattr(posterior, "_MOST_ITERATED", 1e4)
     with pytest.raises(ValueError, match="each random effect's variance takes an iterative solve"):
         fit.random_stderr  # noqa: B018
-    with pytest.raises(ValueError, match="An exact one has none"):
-        exact.monte_carlo_error  # noqa: B018
+    assert not exact.monte_carlo_error.any()
 
 
 def test_the_refusal_of_a_crossing_names_the_way_past_it(monkeypatch):

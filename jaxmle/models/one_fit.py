@@ -83,9 +83,13 @@ class RegressionFit(RegressionResult, Fit):
 
     @cached_property
     def monte_carlo_error(self) -> pd.Series:
-        """After `approximate=True`, the standard deviation that its probes give each estimate, and lastly `loglik`."""
+        """The standard deviation that the probes of `approximate=True` give each estimate, and lastly `loglik`.
+
+        It is zero for an exact fit.
+        """
         if not self._estimator.options.is_approximate or not self.converged:
-            raise ValueError("monte_carlo_error is for a verified fit with approximate=True. An exact one has none.")
+            names = [*self._parameters.names, "loglik"]
+            return pd.Series(0.0 if self.converged else np.nan, names, name="monte_carlo_error")
         with double_precision():
             return monte_carlo_error(self._fitted_as_modelled, self._errors.parameters, self._parameters)
 

@@ -11,6 +11,7 @@ for the gradient and the Hessian, to within about 1e-5 of a standard error. Any 
 anchor is evaluated exactly, and becomes the next.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -19,6 +20,7 @@ import jax
 import numpy as np
 
 from jaxmle.linalg.iterative import SMALL_BLOCK, IterativePlan
+from jaxmle.linalg.threads import one_blas_thread
 from jaxmle.numerics.arrays import Array, pytree
 from jaxmle.policy import policy
 from jaxmle.regression.prior import Aux
@@ -84,7 +86,7 @@ class Iterated:
     def evaluate(self, z: np.ndarray, aux: Aux) -> Point:
         if self.exact is None and self._anchors and self._anchors[0].serves(z, aux):
             return self.approximate(z, aux, False)._replace(hessian=self._anchors[0].estimate.hessian)
-        estimate = _noisy(self.estimate.evaluate(z, aux))
+        estimate = _estimated(self.estimate.evaluate, z, aux)
         is_finite = np.isfinite(estimate.value + estimate.hessian.sum())
         if is_finite and self._anchors and self._anchors[0].serves(z, aux):
             return self._anchors[0].corrected(z, estimate)
@@ -95,11 +97,11 @@ class Iterated:
 
     def approximate(self, z: np.ndarray, aux: Aux, is_rough: bool) -> Point:
         if is_rough:
-            return _noisy(self._rough.approximate(z, aux, True))
+            return _estimated(self._rough.approximate, z, aux, True)
         if self.exact is None:
-            return _noisy(self.estimate.approximate(z, aux, False))
+            return _estimated(self.estimate.approximate, z, aux, False)
         if self._anchors and self._anchors[0].serves(z, aux):
-            estimate = self.estimate.approximate(z, aux, False)
+            estimate = _estimated(self.estimate.approximate, z, aux, False)
             return self._anchors[0].corrected(z, estimate)._replace(hessian=estimate.hessian)
         return _declared(self.exact.approximate(z, aux, False))
 
@@ -115,8 +117,10 @@ class Iterated:
         return jax.tree.map(loosened, self.estimate)
 
 
-def _noisy(point: Point) -> Point:
-    """Tell the climb that the value is too uncertain to judge short steps by, so that it follows the gradient."""
+def _estimated(evaluate: Callable[..., Point], *arguments: Any) -> Point:
+    """Evaluate an estimate. Its value is declared too uncertain to judge short steps by, so the gradient does that."""
+    with one_blas_thread():  # Its dense products are too thin to share.
+        point = evaluate(*arguments)
     return point._replace(aux=point.aux._replace(rounding=np.float64(MOST_ROUNDING)))
 
 
