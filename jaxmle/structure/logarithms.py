@@ -11,6 +11,7 @@ from functools import cache, lru_cache
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core.primitives import logistic_p
 
 from jaxmle.numerics.arrays import Array
 from jaxmle.numerics.elementary import softplus
@@ -35,7 +36,7 @@ def with_logarithms_cancelled(program: Program) -> Program:
         first, fixed = op.inputs[0], [k for k in op.inputs if k not in moving]
         if op.name == "exp" and (of_sum, sign) == (False, 1):
             return lambda values: values[first]
-        if op.name == "logistic" and sign == (-1 if of_sum else 1):
+        if op.primitive is logistic_p and sign == (-1 if of_sum else 1):
             return lambda values: -softplus(-sign * values[first])
         if op.name == "neg":
             return logarithm(first, of_sum, -sign)
