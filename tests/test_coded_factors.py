@@ -138,6 +138,28 @@ def test_three_wide_factors_give_the_dense_results(build):
         pd.testing.assert_frame_equal(fit.robust().anova(), oracle.robust().anova(), rtol=1e-5)
 
 
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"z": lambda d: d["z"] + 1e7 * d["a"].cat.codes},
+        {"x": lambda d: 1e-4 * d["x"] + d["a"].cat.codes},  # The cross-products would cancel.
+    ],
+)
+@pytest.mark.parametrize("reml", [True, False])
+def test_absorbed_factors_give_the_dense_results(changes, reml):
+    data = table().assign(**changes)
+    build = lambda: lmm("z ~ x + a + C(g) + c * w", data, var_weights=1 + data["w"] ** 2)
+    oracle, Y = build().fit(reml=reml), np.array([data["z"], data["y"]])
+    many = build().fit_many(Y, reml=reml).loglik
+    with using_policy(**CODED | ELIMINATED):
+        fit = build().fit(reml=reml)
+        np.testing.assert_allclose(build().fit_many(Y, reml=reml).loglik, many, rtol=1e-7)
+    assert (fit._estimator.solver._absorption is None) == ("x" in changes)
+    pd.testing.assert_frame_equal(fit.table(), oracle.table(), rtol=1e-4, atol=1e-5)
+    assert fit.loglik == pytest.approx(oracle.loglik, rel=1e-7)
+
+
 @pytest.mark.parametrize("share", [0.03, 0.5])
 def test_the_schur_factor_agrees_with_the_inverse(share):
     rng, size, head = np.random.default_rng(0), 340, range(20, 320)

@@ -17,8 +17,10 @@ from jaxmle.linalg.symbolic import TooLargeError, analyse
 from jaxmle.numerics.coded import Matrix, mean_square, sums_by
 
 MOST_RELATIONS = 512
-# Of the columns' correlation matrix, an eigenvalue below this is zero.
+# Of the columns' correlation matrix, an eigenvalue below this may be zero.
 _RIDGE = 1e-11
+# A combination of columns of unit length is zero if it is shorter than this.
+_DEPENDENT = 1e-7
 # Where factors are so weakly linked that more steps would be needed, their factorization is sparse and quick.
 _MOST_ITERATIONS = 50
 
@@ -91,6 +93,7 @@ def find_aliases(encoding: Encoding, basis: Basis, matrix: Matrix, raw: Raw) -> 
             gram = _Gram.of(blocks, matrix)
         largest = int(np.argmax(np.diff(starts)))
         null = gram.null_space(range(starts[largest], starts[largest + 1]))
+        null = _met_by_rows(null, gram.scale, blocks, matrix)
     aliased[~is_dense] = gram.is_empty[:count]
 
     # Back from the Gram matrix's order and scale to the user's columns.
@@ -175,6 +178,22 @@ class _Gram(NamedTuple):
             f"Over {MOST_RELATIONS} columns of the formula are aliased, as when a slope for each of many levels is "
             "constant within them. Leave out the term that the others determine."
         )
+
+
+def _met_by_rows(null: np.ndarray, scale: np.ndarray, blocks: Sequence[Indicator], matrix: Matrix) -> np.ndarray:
+    """The part of the Gram matrix's `null` space that the design itself takes to zero.
+
+    That matrix squares lengths, so it takes a slope that varies little within levels, such as a time, for aliased.
+    """
+    *of_blocks, of_dense = np.split((null / scale).T, np.cumsum([block.count for block in blocks]))
+    squares, step = np.zeros((len(null), len(null))), 2**18 // max(1, len(null))
+    for rows in (slice(first, first + step) for first in range(0, len(matrix) * bool(len(null)), step)):
+        residuals = matrix[rows] @ of_dense
+        for block, weights in zip(blocks, of_blocks, strict=True):
+            residuals += block.values[rows, None] * weights[block.codes[rows]]
+        squares += residuals.T @ residuals
+    values, vectors = np.linalg.eigh(squares)
+    return vectors[:, values < _DEPENDENT**2].T @ null
 
 
 def _islands(first: Indicator, second: Indicator) -> tuple[sparse.csc_array, np.ndarray]:

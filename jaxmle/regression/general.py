@@ -465,7 +465,9 @@ class GeneralSolver:
             if rows.count < frame.nrows and not is_representative(rows.designs[: len(frame.predictors)]):
                 return z
         task = new_task(z[:, :size].T, 0, self.model.edges[:size, None])._replace(budget=np.minimum(budget, 30))
-        fit = Objectives(Independent(rows), per_response, rows.count, not rows.is_coded).runner(capacity, device)(task)
+        run = Objectives(Independent(rows), per_response, rows.count, not rows.is_coded).runner(capacity, device)
+        # A sample's maximum is itself off by many standard errors, so the last steps toward it are spared.
+        fit = run.challenge(task, np.full(len(z), np.inf)) if rows.count < self.model.frame.nrows else run(task)
         largest_variance = np.where(task.constrained, (fit.root**2).sum(1), 0).max(0, initial=0)
         is_sure = (fit.outcome == status.INTERIOR) & (largest_variance < 4)
         return np.hstack([np.where(is_sure[:, None], fit.z.T, task.z.T), z[:, size:]])

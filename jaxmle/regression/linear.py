@@ -16,6 +16,7 @@ from jaxmle.linalg.cholesky import Factor
 from jaxmle.numerics.coded import Coded, Matrix, dense
 from jaxmle.numerics.dual import Dual
 from jaxmle.policy import policy
+from jaxmle.regression.absorbed import Absorption
 from jaxmle.regression.conditions import searched_within
 from jaxmle.regression.crossed import Crossed, Crossing
 from jaxmle.regression.dense_covariance import DenseBlock, dense_blocks, dense_step_work, has_one_variance
@@ -176,10 +177,15 @@ class LinearSolver:
         """The distribution of the effects at one fit, or None if the model has none."""
         if self.system is None:
             return None
-        solved = self.solved(maximum)
-        modes, slopes = solved.scaled(solved.modes), np.zeros((len(maximum.z), self.system.size))
+        solved, slopes = self.solved(maximum, has_design=False), np.zeros((len(maximum.z), self.system.size))
+        if ((is_stiff := solved.entries.max() > STIFF) and self.model.effects) or self.model.residual:
+            solved = self.solved(maximum)
+            modes = solved.scaled(solved.modes)
+        else:  # The modes for the columns of X need no refinement, and so no more than Z'X.
+            sides = self.system.from_design({0: np.ones(self.model.frame.nrows)}, self._design).T
+            modes = solved.scaled(np.vstack([solved.factor.solve(solved.scaled(sides, True)), solved.modes]))
         slopes[: self._width] = -self.widened(modes[:-1])
-        rounding = float(solved.rounding) if solved.entries.max() > STIFF else 0.0
+        rounding = float(solved.rounding) if is_stiff else 0.0
         roots, variance = solved.prior.duals()[0], self.variance(maximum)
         return Posterior(self.system, solved.factor, roots, modes[-1], slopes, variance, rounding)
 
@@ -355,6 +361,13 @@ class LinearSolver:
         ones = [Dual(np.ones((1, 1)))] * len(self._blocks)
         return self.system.factor(self.system.information(list(map(Dual, self._gram)), ones, None).value)
 
+    @cached_property
+    def _absorption(self) -> Absorption | None:
+        """The cross-products given the wide factors, where those are all of Z and that is accurate."""
+        if self.system is None or self._fixed_factor is None:
+            return None
+        return Absorption.of(self._design, self._reduction.gram, self.system, self._fixed_factor)
+
     @property
     def _constant(self) -> float:
         """What the objective lacks of the reported log-likelihood.
@@ -363,6 +376,7 @@ class LinearSolver:
         """
         weights = 0.0 if self._row_scale is None else np.log(self._row_scale).sum()
         log_det = self._subspace.log_scales.sum() if self._subspace else self.model.frame.mean.fixed.log_det
+        log_det -= self._absorption.factor.logdet / 2 if self._absorption else 0.0
         return bool(self.method.reml) * log_det + weights
 
     def _in_basis(self, coef: np.ndarray) -> np.ndarray:
@@ -426,6 +440,8 @@ class LinearSolver:
         model, reduction = self.model, self._reduction
         reduced, count = reduction.responses(self._weighted(y.T).T), y.shape[1]
         indicators = model.frame.mean.fixed.indicators
+        if absorption := self._absorption:
+            reduced, indicators = absorption.responses(reduced, self._weighted(y.T).T), ()
         swept = [LevelQR(factor.codes, factor.count, self._weighted(factor.values[None])) for factor in indicators]
         variance, rotation, theta, left = moment_start(
             model.triangles, self._levels, reduced, swept, len(reduction.within_values)
@@ -449,8 +465,8 @@ class LinearSolver:
             parts.insert(0, model.residual.start(left.T / np.sqrt(len(model.switched) + 1), shared))
 
         source: GramSource
-        if self._is_reduced:
-            source = one_factor = reduction.reduced(reduced, scale)
+        if self._is_reduced or absorption:
+            source = one_factor = reduction.reduced(reduced, scale, absorption.within if absorption else None)
             per_response = [one_factor.fronts, one_factor.corner]
         else:
             columns = np.empty((count, self._fixed.shape[1] + 1, len(y)))

@@ -122,12 +122,15 @@ class Reduction:
         if dof_within > 0 and (is_poor := (step * cross).sum(axis=0) > 0.9 * squares).any():
             shift, y = shift + step * is_poor, y - self.fixed @ (step * is_poor)
             coordinates, cross, squares = self._within(y)
-        is_exact = (squares if dof_within > 0 else _squares(y)) <= _EXACT**2 * size * max(1, np.log(len(y))) ** 2
+        is_exact = is_rounding(squares if dof_within > 0 else _squares(y), size, len(y))
         return ReducedResponses(shift.T, y, coordinates, cross, squares, is_exact)
 
-    def reduced(self, responses: ReducedResponses, scale: np.ndarray) -> Reduced:
-        """The source for the responses, each divided by its `scale`. Its arrays have a first axis of responses."""
-        within = (self.within_vectors * self.within_values) @ self.within_vectors.T
+    def reduced(self, responses: ReducedResponses, scale: np.ndarray, within: np.ndarray | None = None) -> Reduced:
+        """The source for the responses, each divided by its `scale`. Its arrays have a first axis of responses.
+
+        `within` replaces the cross-product of what Q leaves of X.
+        """
+        within = (self.within_vectors * self.within_values) @ self.within_vectors.T if within is None else within
         last = np.vstack([responses.cross / scale, responses.squares / scale**2])
         corner = np.concatenate([_append(within, last[:-1], -1), last.T[:, None]], axis=1)
         return Reduced(_append(self.fronts, responses.coordinates / scale, -2), corner)
@@ -140,6 +143,11 @@ class Reduction:
             self.within_vectors @ (self.within_vectors.T @ (self.fixed.T @ residual)),
             _squares(residual),
         )
+
+
+def is_rounding(squares: np.ndarray, size: np.ndarray, rows: int) -> np.ndarray:
+    """Whether residual sums of `squares` are only the rounding errors of responses whose sums of squares are `size`."""
+    return squares <= _EXACT**2 * size * max(1, np.log(rows)) ** 2
 
 
 def _squares(columns: np.ndarray) -> np.ndarray:
