@@ -50,7 +50,7 @@ from jaxmle.running.runner import Runner
 from jaxmle.running.workers import in_threads
 from jaxmle.solver import status
 from jaxmle.solver.newton import Task, new_task
-from jaxmle.solver.shortcuts import NEAR
+from jaxmle.solver.shortcuts import CLOSE, NEAR
 from jaxmle.solver.solution import Solution
 from jaxmle.solver.verdict import judge
 from jaxmle.tracing.partials import Index
@@ -551,9 +551,9 @@ class GeneralSolver:
     def _head_start(self, run: Runner, task: Task) -> Task | None:
         """Move the task near its maximum with an approximate Hessian, or return None if there is none.
 
-        Where the rows cost more than the factorization, exact Hessians are cheap enough to take over early.
+        Where the rows cost more than the factorization, exact Hessians are cheap enough to take over sooner.
         """
-        return run.head_start(task, 1.0 if self.work < 2 * self.model.frame.nrows else NEAR)
+        return run.head_start(task, CLOSE if self.work < 2 * self.model.frame.nrows else NEAR)
 
     def _with_limits(self, maximum: Solution, responses: Responses) -> Solution:
         """Record the directions in which coefficients are undetermined or run to a limit."""
