@@ -76,8 +76,6 @@ def fit_many(
 
         options |= {"freq_weights": freq_weights, "fix": fix, "max_steps": max_steps}
         return fit_groups(loglik, init, data, by, starts, batch_size, **options)
-    if isinstance(penalty, Restraints):
-        raise ValueError("A batch takes no constraints.")
     if fix is not None:
         given, options["reml"] = init, (reml := still_integrated(reml, fix))
         init = (lambda dataset: with_held(given(dataset), fix)) if callable(given) else with_held(given, fix)

@@ -122,8 +122,6 @@ def fit_replicates(
 ) -> Any:
     """Fit from the original estimates. `arrays` replace some of the data's, and have a row per replicate."""
     problem, layout = source.problem, source.problem.layout
-    if problem.conditions:
-        raise ValueError("A batch takes no constraints.")
     values = layout.values(source.interior, problem.settings)
     settings = [setting._replace(start=np.asarray(v)) for setting, v in zip(problem.settings, values, strict=True)]
     data = replace(problem.data, arrays=[arrays.get(k, array) for k, array in enumerate(problem.data.arrays)])

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from jaxmle.numerics.arrays import Array, Numeric, take
-from jaxmle.objective.likelihood import Repeat, Traced, build_model
+from jaxmle.objective.likelihood import Repeat, Traced, build_model, conditions_at
 from jaxmle.objective.model import Arguments, TracedModel
 from jaxmle.problem.constraints import Setting
 from jaxmle.problem.data import widen
@@ -172,13 +172,14 @@ class BlockFitter:
         points = read_starts(further, layout, settings, cohort.start.snapshot is None, count)
         *starts, edges = (np.broadcast_to(z, (count, layout.size)).T for z in [*points, layout.edges(settings)])
         starts = [np.where(np.isfinite(z) & cohort.is_usable, z, np.nan) for z in starts]
-        solution = solve(engine, model, starts, edges, self.optimizer, self.max_steps)
+        conditions = conditions_at(self.penalty, layout, settings)
+        solution = solve(engine, model, starts, edges, self.optimizer, self.max_steps, conditions)
         cohort.check_tiles(self.datasets, self.weights, members, settings, solution)
         solution = by_nodes(solution, self._nodes) if model.latents else solution
 
         def solve_by(rule: Rule, active: np.ndarray) -> Solution:
             of_active = [np.where(active, z, np.nan) for z in starts]  # A start that is NaN costs nothing.
-            return solve(rule.engine, rule.model, of_active, edges, self.optimizer, self.max_steps)
+            return solve(rule.engine, rule.model, of_active, edges, self.optimizer, self.max_steps, conditions)
 
         if rule_with:
             solution = checked(solution, rule_with, solve_by, lambda fit: self.report(layout, settings, fit, nobs)[1])
