@@ -9,6 +9,7 @@ from jaxmle.batched.laplace import ScalarLevels, check_laplace, first_aux
 from jaxmle.batched.members import BatchMembers
 from jaxmle.batched.responses import row_evaluator
 from jaxmle.batched.rows import RowBatch
+from jaxmle.batched.shared_start import climb_from_shared
 from jaxmle.numerics.arrays import take
 from jaxmle.regression.checked import CHECKS, MOST_SHIFT, SHORTFALL
 from jaxmle.regression.general import GeneralSolver
@@ -105,7 +106,13 @@ class GeneralBatch:
         steps = min(self.method.max_steps, _MOST_STEPS)
         task = new_task(z[:size], steps, model.edges[:size, None], (), held[:size, None])
         if not model.terms:
-            outcome = SearchResult(judge(runner_of(batch, None), task), np.zeros((0, count), bool), no, no, no)
+            outcome = SearchResult(
+                judge(partial(climb_from_shared, batch, runner_of(batch, None)), task),
+                np.zeros((0, count), bool),
+                no,
+                no,
+                no,
+            )
         else:
             levels = self._levels(members)
             z, axes = self._with_variance(batch, task, start)

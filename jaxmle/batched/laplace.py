@@ -24,8 +24,8 @@ from jaxmle.regression.prior import Aux
 from jaxmle.solver.newton import Point
 from jaxmle.tracing.partials import up_to_second
 
-# The search for the modes ends with a Newton step of at most this many standard errors, which leaves about its square.
-_LAST_STEP = 1e-6
+# The search for the modes ends with a step of at most this many standard errors, which leaves less than its cube.
+_LAST_STEP = 3e-4
 _MOST_STEPS = 60
 
 
@@ -145,20 +145,21 @@ def evaluate_laplace(levels: ScalarLevels, batch: RowBatch, members: Array, z: A
 def _mode(sums: LevelSums, etas: list[Array], root: Array, start: Array) -> tuple[Array, Array]:
     """Each level's mode u, and whether all of a member's were found.
 
-    Newton's steps are kept within the interval on whose ends the slope has changed sign, or else halve it. From
+    Halley's steps are kept within the interval on whose ends the slope has changed sign, or else halve it. From
     outside the density's support they go halfway back to the last point inside.
     """
-    xp, wanted = namespace(root, start), [sums.index(1), sums.index(2)]
+    xp, wanted = namespace(root, start), [sums.index(order) for order in (1, 2, 3)]
 
     def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
         u, low, high, decrement, count, inside = state
-        a1, a2 = sums.in_effect(sums.at(etas, root * u, wanted), range(1, 3))
+        a1, a2, a3 = sums.in_effect(sums.at(etas, root * u, wanted), range(1, 4))
         slope, H = root * a1 - u, xp.maximum(1 - root**2 * a2, 1e-2)
         low, high = xp.where(slope > 0, u, low), xp.where(slope < 0, u, high)
-        trial = u + xp.clip(slope / H, -1 - abs(u) / 2, 1 + abs(u) / 2)
+        newton, reach = slope / H, 2 + abs(u) / 2
+        trial = u + xp.clip(newton / xp.maximum(1 - newton * root**3 * a3 / (2 * H), 0.4), -reach, reach)
         trial = xp.where((trial < low) | (trial > high), (low + high) / 2, trial)
         is_inside = xp.isfinite(trial)
-        decrement = xp.where(is_inside, slope**2 / H, xp.where(u == inside, np.nan, np.inf)).max(1)
+        decrement = xp.where(is_inside, slope * newton, xp.where(u == inside, np.nan, np.inf)).max(1)
         return (
             xp.where(is_inside, trial, (u + inside) / 2),
             low,

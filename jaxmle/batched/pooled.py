@@ -115,7 +115,7 @@ class PooledLevels(NamedTuple):
         N = matmul(inverse, self.triangles)  # M⁻¹R, so that U = N'C
         T = xp.moveaxis(matmul(transpose(self.triangles), N).reshape(q * q, count, -1), 1, 0)
         counted = (inverse, N) if self.repeats is None else (inverse * self.repeats, N * self.repeats)
-        first, second = xp.moveaxis(counted[1], 2, 0).swapaxes(1, 2), xp.moveaxis(N, 2, 0).swapaxes(1, 2)
+        first, second = (part.transpose(2, 1, 0, 3).copy() for part in (counted[1], N))
         pairs = (first[:, :, None, :, None] * second[:, None, :, None]).reshape(count, q * q, -1)
         gram = self.corner + self.summed(xp.moveaxis(counted[0], 2, 0).reshape(count, 1, -1)).reshape(-1, width, width)
         outer, weighted = self.summed(pairs), T * self.counts[:, None]

@@ -63,11 +63,12 @@ def row_evaluator(batch: RowBatch, levels: ScalarLevels | None) -> EvaluateEach:
 
 def _batch_of(rows: Rows, per_response: list[np.ndarray]) -> RowBatch:
     none, directions = np.zeros((len(per_response[0]), 0, rows.count)), []
+    each = lambda array: array if any(array is other for other in per_response) else array[None]
     for span, X, offset in zip(rows.spans, rows.designs, rows.offsets, strict=True):
         X = np.ones((rows.count, 1)) if X is None else X
         designs = (none, X) if X.ndim == 2 else (X.mT, np.zeros((rows.count, 0)))
-        directions.append(Direction(span, *designs, None if offset is None else np.atleast_2d(offset)))
-    return RowBatch(rows, directions, [np.atleast_2d(column) for column in rows.columns], None)
+        directions.append(Direction(span, *designs, None if offset is None else each(offset)))
+    return RowBatch(rows, directions, [each(column) for column in rows.columns], None).with_prepared()
 
 
 def _of_gaussian(objective: Gaussian) -> EvaluateEach | None:

@@ -41,6 +41,7 @@ class RowBatch:
     directions: list[Direction]
     columns: list[Array]
     weights: Array | None
+    prepared: list[Array] | None = None  # what NumPy's plan computes from the columns alone, if it can run the density
     _shared_work: dict[Any, Any] = field(default_factory=dict)
 
     @classmethod
@@ -58,7 +59,20 @@ class RowBatch:
             directions.append(Direction(span, varying, shared, None if offset is None else members.of_rows(offset)))
         weights = members.present if members.repeats is None else members.repeats
         columns = [members.of_rows(column) for column in rows.columns]
-        return cls(rows, directions, columns, None if weights is None else 1.0 * weights)
+        return cls(rows, directions, columns, None if weights is None else 1.0 * weights).with_prepared()
+
+    def with_prepared(self) -> Self:
+        """The batch with the work done that no parameter changes. A density of arrays is left to `Rows`."""
+        rows, nrows = self.rows, self.shape[1]
+        kernel = derivatives_of(rows.program, len(rows.spans), rows.higher)
+        if kernel.plan is None or any(column.ndim > 2 for column in self.columns):
+            return self
+        count = max(map(len, self.columns), default=1)
+        flat = [np.broadcast_to(column, (count, nrows)).ravel() for column in self.columns]
+        found = kernel.split(range(len(rows.spans)))[0](*flat, *(np.asarray(x)[..., None] for x in rows.shared))
+        if any(x.ndim > 1 for x in found):
+            return self
+        return replace(self, prepared=[x.reshape(-1, nrows if x.size > 1 else 1) for x in found])
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -81,7 +95,8 @@ class RowBatch:
     def take(self, which: np.ndarray | slice) -> Self:
         some = lambda array: array if array is None or len(array) == 1 else array[which]
         directions = [Direction(d.span, d.varying[which], d.shared, some(d.offset)) for d in self.directions]
-        return replace(self, directions=directions, columns=list(map(some, self.columns)), weights=some(self.weights))
+        columns, prepared = list(map(some, self.columns)), self.prepared and list(map(some, self.prepared))
+        return replace(self, directions=directions, columns=columns, weights=some(self.weights), prepared=prepared)
 
     def predictors(self, z: Array) -> list[Array]:
         """The value of each direction at the coordinates `z` (members, size)."""
@@ -94,31 +109,46 @@ class RowBatch:
             etas.append(eta if offset is None else eta + offset)
         return etas
 
-    def derivatives(self, etas: Sequence[Array], wanted: Sequence[Index], is_weighted: bool = True) -> ByRow:
-        """The `wanted` derivatives of the log-density in each row."""
+    def is_alike_at(self, z: np.ndarray) -> bool:
+        """Whether all members have the same density in each row at `z` (size, members), but for their weights."""
+        arrays = [*self.columns, *(d.offset for d in self.directions if d.offset is not None)]
+        of_varying = [k for d in self.directions for k in d.span[: d.varying.shape[1]]]
+        return all(len(array) == 1 for array in arrays) and not z[of_varying].any() and bool((z == z[:, :1]).all())
+
+    def derivatives(self, etas: Sequence[Array], wanted: Sequence[Index]) -> ByRow:
+        """The `wanted` derivatives of the log-density in each row, times its weight."""
         rows, shape, xp = self.rows, self.shape, namespace(etas)
         kernel = derivatives_of(rows.program, len(rows.spans), rows.higher)
-        wanted = tuple(index for index in wanted if index not in kernel.zeros)
-        etas, columns = [eta.ravel() for eta in etas], [self._laid_out(k) for k in range(len(self.columns))]
-        if is_traced(etas) or kernel.plan is None:
+        wanted, etas = tuple(index for index in wanted if index not in kernel.zeros), [eta.ravel() for eta in etas]
+        if is_traced(etas) or self.prepared is None:
+            columns = [self._laid_out(column) for column in self.columns]
             found = replace(rows, count=shape[0] * shape[1], columns=columns).derivatives(etas, wanted)
             flat = [found[index] for index in wanted]
         else:
             if wanted not in self._shared_work:
-                outputs = [kernel.plan.outputs[kernel.places[index]] for index in wanted]
-                self._shared_work[wanted] = kernel.plan.part(kernel.plan.inputs, outputs)
-            flat = self._shared_work[wanted](*etas, *columns, *(np.asarray(x)[..., None] for x in rows.shared))
+                plan = kernel.split(range(len(etas)))[1]
+                outputs = [plan.outputs[kernel.places[index]] for index in wanted]
+                self._shared_work[wanted] = plan.part(plan.inputs, outputs)
+            flat = self._shared_work[wanted](*etas, *map(self._laid_out, self.prepared))
         shaped = {id(x): x.reshape(shape) if x.size > 1 else xp.broadcast_to(x, shape) for x in flat}
-        if self.weights is not None and is_weighted:
-            shaped = {key: values * self.weights for key, values in shaped.items()}
-        return {index: shaped[id(values)] for index, values in zip(wanted, flat, strict=True)}
+        return self.weighted({index: shaped[id(values)] for index, values in zip(wanted, flat, strict=True)})
+
+    def weighted(self, by_row: ByRow) -> ByRow:
+        """Derivatives times the weights. Those that are one array stay so."""
+        if self.weights is None:
+            return by_row
+        products = {key: values * self.weights for key, values in {id(x): x for x in by_row.values()}.items()}
+        return {index: products[id(values)] for index, values in by_row.items()}
 
     def gradient(self, by_row: ByRow, size: int) -> Array:
         """From the first derivatives in the rows to the gradient (members, size) of their sum."""
         xp, total = namespace(*by_row.values()), np.zeros((self.shape[0], size))
         for k, (span, varying, shared, _) in enumerate(self.directions):
             if (slopes := by_row.get((k,))) is not None:
-                parts = [(varying @ slopes[..., None])[..., 0], slopes @ shared]
+                parts = [
+                    (varying @ slopes[..., None])[..., 0],
+                    xp.broadcast_to(slopes @ shared, (len(total), shared.shape[1])),
+                ]
                 total = total + placed(xp.concatenate(parts, 1), span, size)
         return total
 
@@ -141,7 +171,8 @@ class RowBatch:
         else:
             if (a, b, "pairs") not in self._shared_work:
                 self._shared_work[a, b, "pairs"] = (left_shared[:, :, None] * right_shared[:, None]).reshape(nrows, -1)
-            corner = (weights @ self._shared_work[a, b, "pairs"]).reshape(count, *widths)
+            corner = (weights @ self._shared_work[a, b, "pairs"]).reshape(len(weights), *widths)
+        corner = xp.broadcast_to(corner, (count, *widths))
         weighted = left * weights[:, None]
         times = lambda varying, shared: (varying.reshape(-1, nrows) @ shared).reshape(
             *varying.shape[:2], shared.shape[1]
@@ -152,17 +183,32 @@ class RowBatch:
             [xp.concatenate([weighted @ right.mT, beside], 2), xp.concatenate([below.mT, corner], 2)], 1
         )
 
-    def _laid_out(self, k: int) -> Array:
-        """A column for all members end to end. The copies of one that they share are kept."""
-        column, (count, nrows) = self.columns[k], self.shape
-        if len(column) == count:
-            return column.ravel()
-        if len(self._shared_work.get(k, ())) < count * nrows:
-            self._shared_work[k] = namespace(column).tile(column[0], count)
-        return self._shared_work[k][: count * nrows]
+    def _laid_out(self, column: Array) -> Array:
+        """A column for all members end to end, or else one number. The copies of one that they share are kept."""
+        count, nrows = self.shape
+        if column.size == 1 or len(column) == count:
+            return column.reshape(-1, *column.shape[2:])
+        if len(self._shared_work.get(id(column), ())) < count * nrows:
+            self._shared_work[id(column)] = namespace(column).concatenate([column[0]] * count)
+        return self._shared_work[id(column)][: count * nrows]
 
 
-def evaluate_independent(batch: RowBatch, z: Array, aux: Any) -> Point:
-    """The log-likelihood of independent rows at `z` (size, members), with its gradient and exact Hessian."""
-    by_row = batch.derivatives(batch.predictors(z.T), up_to_second(len(batch.directions)))
-    return Point(by_row[()].sum(1), batch.gradient(by_row, len(z)).T, batch.hessian(by_row, len(z)).T, aux)
+def evaluate_independent(batch: RowBatch, z: Array, aux: Any, is_alike: bool = False) -> Point:
+    """The log-likelihood of independent rows at `z` (size, members), with its gradient and exact Hessian.
+
+    `is_alike` says that all members have the same predictors and columns, so that one's derivatives serve all.
+    """
+    wanted = up_to_second(len(batch.directions))
+    if is_alike:
+        one = replace(batch.take(slice(1)), weights=None)
+        by_row = batch.weighted(one.derivatives(one.predictors(z.T[:1]), wanted))
+    else:
+        by_row = batch.derivatives(batch.predictors(z.T), wanted)
+    value = by_row[()].sum(1) + np.zeros(z.shape[1])
+    return Point(value, batch.gradient(by_row, len(z)).T, batch.hessian(by_row, len(z)).T, aux)
+
+
+def gradient_independent(batch: RowBatch, z: Array) -> Array:
+    """The gradient alone, in the shape of `z`."""
+    wanted = [(k,) for k in range(len(batch.directions))]
+    return batch.gradient(batch.derivatives(batch.predictors(z.T), wanted), len(z)).T

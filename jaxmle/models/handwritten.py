@@ -210,9 +210,9 @@ def _specify(
 
     # The trial finds the columns that the likelihood reads, which a dot in a formula must leave out.
     scalars = others or {"nothing": Parameter(0.0, where_fixed=True)}
-    stand_ins = {name: jnp.zeros(np.shape(getattr(leaf, "value", leaf))) for name, leaf in scalars.items()}
+    stand_ins = lambda _: {name: jnp.zeros(np.shape(getattr(leaf, "value", leaf))) for name, leaf in scalars.items()}
     etas = {name: np.broadcast_to(float(leaf.start), table.shape[0]) for name, leaf in predictors.items()}
-    read = read_data((etas, table, beside), trial_call(on_rows, lambda _: stand_ins))
+    read = read_data((etas, table, beside), trial_call(on_rows, stand_ins))
     kinds = read_kinds({name: kind for leaf in predictors.values() for name, kind in (leaf.kinds or {}).items()})
     taken = [str(column) for _, column in read.origins if column is not None]
     formulas = {name: leaf.formula for name, leaf in predictors.items()}

@@ -78,7 +78,7 @@ def _in_batches(
         parts = [part for part in (solution, by_single_fits(replicates[rest])) if part is not None]
         return rows_of(stacked(parts), np.argsort(np.r_[fitted, rest]))
 
-    bytes_each = engine.bytes_each(2, False)
+    bytes_each = engine.bytes_each(1, False)
     size = block_capacity(count, bytes_each, 8 * bytes_each)
     with one_blas_thread():
         return in_blocks(

@@ -190,7 +190,7 @@ class SeparateEstimator(RegressionEstimator):
         if not self.cluster and (
             jobs := batched_jobs(self.model, self.options, self.variants, self.batch_size, self.alone)
         ):
-            return jobs, True
+            return jobs, len(jobs) > 1
         # A small fit is mostly Python, which threads would only queue for.
         is_long = self.variants.nrows > policy().run_numbers
         return (lambda k=k: [self.alone(k)] for k in range(len(self.variants))), is_long  # type: ignore[misc]
