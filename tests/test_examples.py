@@ -13,6 +13,7 @@ EXPECTED = {
     "doctor_visits": r"(?s)joint +73\.25 .*0 +4\.4206",
     "garch": r"persistence +0\.9591\d+ +0\.0277",
     "gene_counts": r"Of 1,960 genes tested, 157 have .*\n5 of those",
+    "genome_scan": r"squares: 74 markers .*\n.*kinship: 3 markers .* \[700, 2300, 4100\]",
     "heritability": r"averages 0\.41, with a spread of 0\.08\nand a typical standard error of 0\.08",
     "hidden_markov": r"share\[0\] +0\.3416",
     "item_response": r"quadrature=15: discrimination 1\.536, loglik -5740\.89",

@@ -81,6 +81,20 @@ def test_a_scan_is_a_batch_and_equals_the_fits_made_alone(name):
         assert_alone(fits, k, build(DATA.assign(snp=MARKERS[k])).fit(**options))
 
 
+@pytest.mark.parametrize(
+    "build, options",
+    [
+        (lambda d: lmm("y ~ snp + x + (1 | g) + (1 | h)", d, var_weights="w"), {}),
+        (lambda d: lmm("y ~ snp + (1 | g) + (1 | h)", d), {"fix": {"sd(Intercept|h)": 0.2}}),
+        (lambda d: lmm("y ~ snp * x", d, residual="ar1(id | 1)", dispersion="~ x"), {}),
+    ],
+)
+def test_a_scan_of_any_covariance_shares_its_equations(build, options):
+    fits = build(DATA.assign(snp=MARKERS[-1])).fit_many(columns={"snp": MARKERS}, **options)
+    assert batched(fits) == {0, *range(5, 14)}
+    assert_alone(fits, 0, build(DATA.assign(snp=MARKERS[0])).fit(**options))
+
+
 GROUPS = {
     "least squares": lambda d: lmm("y ~ x + arm", d),
     "lmm": lambda d: lmm("y ~ x + arm + (1 | g)", d, var_weights="w"),
@@ -102,7 +116,7 @@ def test_groups_are_a_batch_and_equal_the_fits_made_alone(name):
 
 def test_models_that_have_no_batch():
     for build, options in [
-        (lambda d: lmm("y ~ snp + (1 | g) + (1 | h)", d), {}),
+        (lambda d: glmm("case ~ snp + (1 | g) + (1 | h)", d, "binomial"), {}),
         (lambda d: glm("case ~ snp + x", d, "binomial"), {"firth": True}),
         (lambda d: glm("count ~ snp", d, "quasi_poisson"), {}),
     ]:

@@ -55,6 +55,11 @@ class ChangingColumns:
         return all(part.variable.is_column and part.coding is None and not part.has_complement for part in parts)
 
     @property
+    def predictors(self) -> list[str]:
+        """The names of the predictors whose designs change."""
+        return [name for name, fixed in self._fixed.items() if fixed.changing.size]
+
+    @property
     def width(self) -> int:
         """The number of changing columns in all the designs."""
         return sum(fixed.changing.shape[1] for fixed in self._fixed.values())

@@ -49,7 +49,7 @@ class GeneralBatch:
     model: Specification
     method: Method
 
-    has_independent_levels = True
+    has_independent_levels = takes_gaps = True
 
     @property
     def is_served(self) -> bool:

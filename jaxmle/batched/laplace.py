@@ -11,7 +11,8 @@ with v held, are those of the approximation. The rows enter them only through ψ
 Arrays have the shape (members, rows), (members, levels) or (members, coordinates, levels).
 """
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -85,11 +86,13 @@ class LevelSums:
                 totals = [total + part for total, part in zip(totals, parts, strict=True)]
         return totals
 
-    def _once(self, derivatives: list[tuple[Array | None, int]], function: object, zero: object) -> list[Array]:
+    def _once(
+        self, derivatives: list[tuple[Array | None, int]], function: Callable[[Array], Array], zero: Any
+    ) -> list[Array]:
         """Apply `function` to derivatives times a power of the loadings, and only once to one that is repeated."""
         keys = [(id(values), 0 if self.levels.loadings is None else power) for values, power in derivatives]
         distinct = dict(zip(keys, derivatives, strict=True))
-        found = {key: zero if pair[0] is None else function(self.loaded(*pair)) for key, pair in distinct.items()}  # type: ignore[operator,arg-type]
+        found = {key: zero if rows is None else function(self.loaded(rows, k)) for key, (rows, k) in distinct.items()}
         return [found[key] for key in keys]
 
 
@@ -173,7 +176,8 @@ def _mode(sums: LevelSums, etas: list[Array], root: Array, start: Array) -> tupl
         return (state[3] > _LAST_STEP**2).any() & (state[4] < _MOST_STEPS)
 
     edge = xp.full(start.shape, np.inf)
-    u, _, _, decrement, *_ = repeat(is_running, step, (start, -edge, edge, edge[:, 0], xp.zeros((), int), 0 * start))
+    first: tuple[Array, ...] = start, -edge, edge, edge[:, 0], xp.zeros((), int), 0 * start
+    u, _, _, decrement, *_ = repeat(is_running, step, first)
     return u, decrement <= _LAST_STEP**2
 
 

@@ -42,6 +42,8 @@ class LinearBatch:
     model: Specification
     method: Method
 
+    takes_gaps = True
+
     @property
     def is_served(self) -> bool:
         """Whether the model has one reducible factor or none, and holds nothing or the effects' whole covariance."""
@@ -80,9 +82,8 @@ class LinearBatch:
         levels, _, scale = self._on_shared_rows(BatchMembers({"mean": design._replace(varying=design.varying[:, :0])}))
         dof = np.full(1, self.model.frame.nrows - bool(self.method.reml) * design.shared.shape[1])
         objective = PooledGaussian(levels, self.model.triangles, scale, dof, bool(self.method.reml))
-        fit = self._search(objective, None, self.model.frame.nrows).verdict.fit
-        z = np.pad(fit.z.T, ((0, 0), (self.model.spans.size - len(fit.z), 0)))
-        return Solution(z, *[z] * 9, axes=np.moveaxis(fit.point.aux.axes, -1, 0))
+        outcome, first = self._search(objective, None, self.model.frame.nrows), self.model.spans.theta.start
+        return from_search(self.model, outcome, outcome.verdict.fit.z.T, np.zeros((1, first)), np.eye(first))
 
     def solve(self, members: BatchMembers, start: Solution | None) -> tuple[Solution, np.ndarray]:
         """The members' maxima in the template's coordinates, and which of them are beyond doubt."""
@@ -145,13 +146,13 @@ class LinearBatch:
         values = Start(values={name: np.array([value]) for name, value in self.model.fix.items()})
         z, axes = started(model, np.ones((1, model.spans.size)), self._unit_axes, values)
         log_sigma, is_held = z[0, model.spans.scalars.start], "sigma" in self.model.fix
-        objective = objective._replace(held=z[0, model.spans.theta] * np.exp(log_sigma))
+        objective = objective._replace(held=(held := z[0, model.spans.theta] * np.exp(log_sigma)))
         z = np.full((1, count), log_sigma) if is_held else np.log(objective.scale)[None]
         aux = objective.first_aux(z, np.repeat(np.moveaxis(axes, 0, -1), count, -1))
         task = new_task(z, self.method.max_steps, model.edges[model.spans.scalars.start], aux, is_held)
         verdict = judge(partial(climb_each, objective.evaluate), task)
         fit, no = verdict.fit, np.zeros(count, bool)
-        theta, below = objective.held[:, None] * np.exp(-fit.z), ((0, model.triangles.count), (0, 0))
+        theta, below = held[:, None] * np.exp(-fit.z), ((0, model.triangles.count), (0, 0))
         root = np.pad(np.vstack([np.ones_like(fit.z), -theta])[:, None] * fit.root, ((0, 0), *below))
         verdict = verdict._replace(
             fit=fit._replace(z=np.vstack([fit.z, theta]), root=root),
@@ -189,7 +190,7 @@ class LinearBatch:
         response, which the data hold as (y - X @ shift) / scale.
         """
         design, count, nrows = members.designs["mean"], members.size, self.model.frame.nrows
-        fixed, shift, scale = self._with_response(design.shared)
+        fixed, shift, scale = self._with_response(design.shared, count)
         varying, dropped = design.varying * self._row_scale if self._is_weighted else design.varying, 0
         if members.present is not None:
             member, row = np.nonzero(~members.present)
@@ -204,7 +205,7 @@ class LinearBatch:
         corner[:, k:, :k] = corner[:, :k, k:].mT
         unused = np.arange(dropped)  # A member that lacks fewer rows has empty indicators, which this makes harmless.
         corner[:, unused, unused] = 1.0
-        shift, scale = np.pad(np.tile(shift, (count, 1)), ((0, 0), (k - dropped, 0))), np.full(count, scale)
+        shift = np.pad(shift, ((0, 0), (k - dropped, 0)))
         if not q:
             return PooledLevels.without_levels(corner), shift, scale
 
@@ -238,17 +239,12 @@ class LinearBatch:
         corner -= (flat := C.reshape(count, -1, width)).mT @ flat
         triangles = np.ascontiguousarray(levels.triangle.mT).reshape(q, q, count, most)
         products = (C[:, :, None, :, :, None] * C[:, None, :, :, None]).reshape(count, -1, width**2)
-        return PooledLevels(triangles, 1.0 * triangles.any((0, 1)), products, corner), shift[:, 0], scale
+        return PooledLevels(triangles, np.sign(abs(triangles).sum((0, 1))), products, corner), shift[:, 0], scale
 
     def _on_drawn_rows(self, members: BatchMembers) -> tuple[PooledLevels, np.ndarray, np.ndarray]:
         """The data of a bootstrap's replicates, in which all the rows of a level are drawn equally often."""
-        (columns, shift, scale), count = self._with_response(members.designs["mean"].shared), members.size
-        shift, scale, width, repeats = (
-            np.tile(shift, (count, 1)),
-            np.full(count, scale),
-            columns.shape[1],
-            members.repeats,
-        )
+        columns, shift, scale = self._with_response(members.designs["mean"].shared, members.size)
+        width, repeats = columns.shape[1], members.repeats
         assert repeats is not None
         if not self.model.terms:
             corner = np.stack([repeats @ (columns * column[:, None]) for column in columns.T], 1)
@@ -260,12 +256,12 @@ class LinearBatch:
         triangles, corner = self._levels.triangle.mT[:, :, None].copy(), (repeats @ within.T).reshape(-1, width, width)
         return PooledLevels(triangles, repeats, products, corner, repeats), shift, scale
 
-    def _with_response(self, shared: np.ndarray) -> tuple[np.ndarray, np.ndarray, float]:
-        """The weighted rows of [X y] for the `shared` columns, with y's shift and scale by least squares."""
+    def _with_response(self, shared: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The weighted rows of [X y] for the `shared` columns, and for `count` members y's shift and scale."""
         X, y = shared * self._row_scale[:, None], self._response * self._row_scale
         shift = np.linalg.solve(X.T @ X, y @ X)
         scale = np.sqrt(np.mean((y := y - X @ shift) ** 2)) + np.finfo(float).tiny
-        return np.column_stack([X, y / scale]), shift, scale
+        return np.column_stack([X, y / scale]), np.tile(shift, (count, 1)), np.full(count, scale)
 
     @property
     def _term(self) -> UnstructuredTerm:

@@ -13,7 +13,7 @@ from jaxmle.batched.laplace import ScalarLevels, evaluate_laplace
 from jaxmle.batched.pooled import PooledGaussian, PooledLevels, level_classes, pooled_products
 from jaxmle.batched.rows import Direction, RowBatch, evaluate_independent
 from jaxmle.covariances.unstructured import Triangles
-from jaxmle.numerics.coded import Coded
+from jaxmle.numerics.coded import Coded, dense
 from jaxmle.objective.rows import Rows
 from jaxmle.regression.gaussian import Gaussian
 from jaxmle.regression.independent import Independent
@@ -65,9 +65,9 @@ def _batch_of(rows: Rows, per_response: list[np.ndarray]) -> RowBatch:
     none, directions = np.zeros((len(per_response[0]), 0, rows.count)), []
     each = lambda array: array if any(array is other for other in per_response) else array[None]
     for span, X, offset in zip(rows.spans, rows.designs, rows.offsets, strict=True):
-        X = np.ones((rows.count, 1)) if X is None else X
-        designs = (none, X) if X.ndim == 2 else (X.mT, np.zeros((rows.count, 0)))
-        directions.append(Direction(span, *designs, None if offset is None else each(offset)))
+        matrix = np.ones((rows.count, 1)) if X is None else dense(X)
+        varying, shared = (none, matrix) if matrix.ndim == 2 else (matrix.mT, np.zeros((rows.count, 0)))
+        directions.append(Direction(span, varying, shared, None if offset is None else each(offset)))
     return RowBatch(rows, directions, [each(column) for column in rows.columns], None).with_prepared()
 
 

@@ -13,6 +13,7 @@ import numpy as np
 
 from jaxmle.batched.members import BatchMembers
 from jaxmle.numerics.arrays import Array, is_traced, namespace
+from jaxmle.numerics.coded import dense
 from jaxmle.numerics.workspace import reserve
 from jaxmle.objective.rows import Rows, placed
 from jaxmle.policy import policy
@@ -53,9 +54,9 @@ class RowBatch:
                 varying, shared = designs[k][:2]
             elif X is None or members.rows is None:
                 varying = designs[0].varying[:, :0]
-                shared = np.ones((varying.shape[2], 1)) if X is None else X
+                shared = np.ones((varying.shape[2], 1)) if X is None else dense(X)
             else:
-                varying, shared = X[members.rows].mT, np.zeros((members.rows.shape[1], 0))
+                varying, shared = dense(X)[members.rows].mT, np.zeros((members.rows.shape[1], 0))
             directions.append(Direction(span, varying, shared, None if offset is None else members.of_rows(offset)))
         weights = members.present if members.repeats is None else members.repeats
         columns = [members.of_rows(column) for column in rows.columns]

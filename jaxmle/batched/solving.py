@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from jaxmle.batched.factors import FactorsBatch
 from jaxmle.batched.general import GeneralBatch
 from jaxmle.batched.linear import LinearBatch
 from jaxmle.batched.members import BatchMembers
@@ -11,7 +12,7 @@ from jaxmle.regression.restriction import unestimated_count
 from jaxmle.regression.specification import Specification
 from jaxmle.solver.solution import Solution, rows_of, stacked
 
-Engine = LinearBatch | GeneralBatch
+Engine = LinearBatch | FactorsBatch | GeneralBatch
 
 
 def engine_of(model: Specification, method: Method) -> Engine | None:
@@ -24,8 +25,8 @@ def engine_of(model: Specification, method: Method) -> Engine | None:
         or method.optimizer is not None
     ):
         return None
-    engine = LinearBatch(model, method) if model.is_linear else GeneralBatch(model, method)
-    return engine if engine.is_served else None
+    kinds: tuple[type[Engine], ...] = (LinearBatch, FactorsBatch) if model.is_linear else (GeneralBatch,)
+    return next((engine for kind in kinds if (engine := kind(model, method)).is_served), None)
 
 
 def solve_members(
@@ -39,9 +40,8 @@ def solve_members(
         lacking = np.flatnonzero(is_regular & (gaps > 0))
         lacking = lacking[np.argsort(gaps[lacking], kind="stable")]
         parts = [(np.flatnonzero(is_regular & (gaps == 0)), False)]
-        while len(lacking):
-            fitting = policy().block_bytes // engine.bytes_with_gaps(int(gaps[lacking[-1]]))
-            size = max(1, fitting)
+        while len(lacking) and engine.takes_gaps:
+            size = max(1, policy().block_bytes // engine.bytes_with_gaps(int(gaps[lacking[-1]])))
             parts, lacking = [*parts, (lacking[-size:], True)], lacking[:-size]
     solutions, fitted = [], [np.zeros(0, int)]
     for which, has_gaps in parts:

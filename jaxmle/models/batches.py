@@ -56,7 +56,8 @@ def _column_jobs(
         return None
     for template in _templates(model, options, variants):
         changing = ChangingColumns(template.frame, frozenset(variants.matrices))
-        if changing.is_full_rank and (engine := engine_of(template, options)):
+        engine = engine_of(template, options)
+        if engine and changing.is_full_rank and (not template.is_linear or changing.predictors == ["mean"]):
             break
     else:
         return None
@@ -130,7 +131,7 @@ def _group_jobs(
         members = BatchMembers(designs, None if present.all() else present, places)
         return _portions(engine, members, is_regular, None, chosen, alone)
 
-    order, jobs = np.argsort(sizes, kind="stable"), []
+    order, jobs = np.argsort(sizes, kind="stable"), list[Job]()
     bytes_per_row = engine.bytes_each(model.spans.size, True) / frame.nrows
     for alike in np.split(order, np.flatnonzero(np.diff(np.log2((sizes[order] + 8) / (sizes.max() + 8.5)) // 1)) + 1):
         bytes_each = int(bytes_per_row * sizes[alike[-1]]) + 64 * model.spans.size**2 + 1

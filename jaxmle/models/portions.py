@@ -90,7 +90,7 @@ class Gathered:
         """The verdicts. Variants share no coordinates, so the solution has none."""
         found, none = self.verdicts, np.zeros((self.count, 0))
         ends = found["loglik"], found["criterion"], found["status"], found["cause"], found["steps"]
-        others = {name: found.get(name) for name in ("nodes", "dispersion")}
+        others: dict[str, Any] = {name: found.get(name) for name in ("nodes", "dispersion")}
         return Solution(none, none, none[..., None], *ends, none, none, **others)._replace(
             redundant=parameter_count - np.nan_to_num(found["count"]).astype(np.int32)
         )

@@ -68,25 +68,25 @@ class SeparateEstimator(RegressionEstimator):
 
     def fit(self) -> SeparateFits:
         """Fit every variant. If the model can be built for none, the first reason is raised."""
-        gathered, kept, refused = Gathered(len(self.variants), self.named.catalogue), list[Portion](), []
-        room = policy().kept_bytes
+        gathered, kept, refused = Gathered(len(self.variants), self.named.catalogue), list[Portion](), None
+        room, refusals = policy().kept_bytes, 0
         for readings in self.each(Readings.of):
             gathered.add(readings)
             if not (portion := readings.portion).is_fitted:
-                refused.append((int(portion.members[0]), portion.result) if not refused else refused[0])
+                refused, refusals = refused or (int(portion.members[0]), portion.result), refusals + 1
             room -= _bytes_of(portion)
             kept.append(portion)
             if room < 0:
                 kept.clear()
-        if len(refused) == len(self.variants):
-            raise refused[0][1]
+        if refused and refusals == len(self.variants):
+            raise refused[1]
         estimator = replace(
             self,
             components=[*gathered.components.values()],
             degrees=gathered.degrees,
             kept=tuple(kept) or None,
             fullest=int(np.nan_to_num(gathered.verdicts["count"]).argmax()),
-            first_refused=refused[0] if refused else None,
+            first_refused=refused,
         )
         solution = gathered.solution(estimator.parameters.count)
         return SeparateFits(estimator, solution, gathered.estimates(), _sandwich=self.cluster and Sandwich.of(None))
@@ -151,7 +151,7 @@ class SeparateEstimator(RegressionEstimator):
             self,
             variants=variants,
             labels=variants.labels,
-            fullest=int(np.argmin(solution.redundant[which])),
+            fullest=int(np.argmin(np.asarray(solution.redundant)[which])),
             degrees=rows_of(dict(self.degrees), which),
             kept=tuple(Portion(np.array([k]), portion.result) for k, portion in enumerate(kept) if portion)
             if all(kept)
