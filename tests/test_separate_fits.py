@@ -160,6 +160,19 @@ def test_the_methods_of_many_fits(kept_bytes, set_policy):
     assert "snp:x" in str(fits.summary()) and fits.contrast("snp = 0").loc["rs2"].isna().all().all()
 
 
+def test_a_factor_that_does_not_vary_in_a_fit_has_no_coefficient():
+    fits, alone = (
+        lmm("y ~ x * arm + (1 | g)", DATA).fit_many(by="arm"),
+        lmm("y ~ x + (1 | g)", DATA.query("arm == 'b'")).fit(),
+    )
+    assert_alone(fits, 1, alone)
+    assert_allclose(fits[1].predict(DATA.query("arm == 'b'")), alone.predict())
+    assert_allclose(fits.anova().loc["b", "x"], alone.anova().loc["x"])
+    assert "Intercept" in str(fits[1].summary())
+    fits = glm("case ~ C(snp) + x", DATA.assign(snp=MARKERS[0]), "binomial").fit_many(columns={"snp": MARKERS[2:3]})
+    assert_alone(fits, 0, glm("case ~ x", DATA, "binomial").fit())
+
+
 def test_a_bad_marker_or_group_fails_alone():
     markers = MARKERS.copy()
     markers[5, 0], markers[6], markers[7] = np.inf, np.nan, DATA["case"]

@@ -171,8 +171,13 @@ class RowBatch:
             corner = xp.stack([(left_shared.T * row) @ right_shared for row in weights])
         else:
             if (a, b, "pairs") not in self._shared_work:
-                self._shared_work[a, b, "pairs"] = (left_shared[:, :, None] * right_shared[:, None]).reshape(nrows, -1)
-            corner = (weights @ self._shared_work[a, b, "pairs"]).reshape(len(weights), *widths)
+                # Of a symmetric block, only one triangle is summed.
+                i, j = np.sort(np.indices(widths), 0) if a == b else np.indices(widths)
+                _, firsts, places = np.unique(i * widths[1] + j, return_index=True, return_inverse=True)
+                pairs = left_shared[:, i.ravel()[firsts]] * right_shared[:, j.ravel()[firsts]]
+                self._shared_work[a, b, "pairs"] = pairs, places.reshape(widths)
+            pairs, places = self._shared_work[a, b, "pairs"]
+            corner = (weights @ pairs)[:, places]
         corner = xp.broadcast_to(corner, (count, *widths))
         weighted = left * weights[:, None]
         times = lambda varying, shared: (varying.reshape(-1, nrows) @ shared).reshape(

@@ -3,7 +3,9 @@
 import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -217,9 +219,22 @@ class SingleLevelError(ValueError):
         return f"{self.variable.name!r} has only the level {self.level!r} in the complete rows. Leave it out."
 
 
+_allows_single_levels = ContextVar("allows_single_levels", default=False)
+
+
+@contextmanager
+def allowing_single_levels() -> Iterator[None]:
+    """Inside, a factor that does not vary has no contrasts, as one part of a larger table needs. It is not refused."""
+    token = _allows_single_levels.set(True)
+    try:
+        yield
+    finally:
+        _allows_single_levels.reset(token)
+
+
 def _used_levels(variable: Expression, value: Levels) -> pd.Index:
     levels = factorize(value.values)[1]
-    if len(levels) < 2:
+    if len(levels) < 2 and not _allows_single_levels.get():
         raise SingleLevelError(variable, levels.tolist()[0])
     return levels
 

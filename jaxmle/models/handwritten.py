@@ -6,6 +6,7 @@ predictors. With `latent()` values, or many parameters beside the predictors, it
 
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -16,6 +17,7 @@ import numpy as np
 import pandas as pd
 
 from jaxmle.covariances.known import read_known
+from jaxmle.formula.encoding import allowing_single_levels
 from jaxmle.formula.frame import ModelFrame, model_frame
 from jaxmle.models.fit import fit_one
 from jaxmle.models.many_fits import RegressionFits
@@ -128,7 +130,8 @@ class HandwrittenModel(Specification):
         method = fit._estimator.options
         with double_precision():
             init, by_name = _with_fixed_leaves(init, fix, fit._estimates.values)
-            model = _specify(loglik, init, old_data if data is None else data, weights)
+            with allowing_single_levels() if data is None else nullcontext():  # The rows may be one group of `by=`.
+                model = _specify(loglik, init, old_data if data is None else data, weights)
             model = _holding(model, {**self.fix, **read_fix(model, by_name)})
             starts = [Start(start_from(model, {name: fit.coef for name in model.frame.predictors}, {})), None]
         # The coordinates of the further starts belong to the old model.

@@ -13,6 +13,7 @@ from typing import Any, Self
 import jax
 import numpy as np
 
+from jaxmle.formula.encoding import allowing_single_levels
 from jaxmle.inference.record import DataIdentity
 from jaxmle.linalg.threads import one_blas_thread
 from jaxmle.models.batches import batched_jobs
@@ -113,7 +114,7 @@ class SeparateEstimator(RegressionEstimator):
         """Build the model of one variant and fit it."""
         members, variants = np.array([member]), self.variants
         try:
-            with double_precision(), quietly():
+            with double_precision(), quietly(), allowing_single_levels():
                 model, options = self.model.on_variant(variants, member, self.options)  # type: ignore[attr-defined]
                 solver = solver_of(model, options)
                 fit = RegressionEstimator(model, options).at(rows_of(solve_one(solver), 0), solver)

@@ -44,7 +44,6 @@ from jaxmle.regression.sampling import is_representative
 from jaxmle.regression.search import Search, SearchResult, Variances
 from jaxmle.regression.specification import Specification
 from jaxmle.regression.stacking import StackedRows
-from jaxmle.regression.subspace import undetermined_limits
 from jaxmle.regression.system import DesignBlock, System, build_system
 from jaxmle.running.runner import Runner
 from jaxmle.running.workers import in_threads
@@ -428,7 +427,8 @@ class GeneralSolver:
         if nodes == 1 and (leading := self._leading_system):
             iterated = Iterated(objective, replace(objective, system=leading))
             return Objectives(iterated, per_response, numbers, can_be_traced=False)
-        can_be_traced = not model.wide_blocks and (self.work < policy().most_traced_laplace or not self.system)
+        is_small = self.work < policy().most_traced_laplace or not self.system
+        can_be_traced = not model.wide_blocks and (is_small or policy().is_accelerated())
         is_simple = (
             self.system is not None
             and len(self.system.plan.batches) <= policy().most_compiled_batches
@@ -556,10 +556,7 @@ class GeneralSolver:
         return run.head_start(task, CLOSE if self.work < 2 * self.model.frame.nrows else NEAR)
 
     def _with_limits(self, maximum: Solution, responses: Responses) -> Solution:
-        """Record the directions in which coefficients are undetermined or run to a limit."""
-        if self.model.is_part:
-            spaces = [(self.model.spans.coefficients[name], space) for name, space in self.model.subspaces.items()]
-            return maximum._replace(limits=undetermined_limits(self.model.spans.size, spaces))
+        """Record the directions in which coefficients run to a limit."""
         if not self._barriers:
             return maximum
         model, predictors, unit = self.model, [], self._unit(np.asarray(responses.values))

@@ -23,7 +23,7 @@ from jaxmle.problem.messages import choose
 from jaxmle.regression.prior import Covariance
 from jaxmle.regression.ranges import Range
 from jaxmle.regression.response import Response
-from jaxmle.regression.subspace import Subspace, has_full_rank
+from jaxmle.regression.subspace import Subspace
 from jaxmle.regression.system import DesignBlock
 from jaxmle.regression.terms.base import Placement, RandomTerm
 from jaxmle.regression.terms.build import Kinds, random_terms, wide_factors
@@ -104,11 +104,8 @@ class Specification:
         spaces: dict[str, Subspace] = {}
         for name, predictor in self.frame.predictors.items():
             design, held = predictor.fixed, self.column_values(name, self.fix)
-            if held or (self.is_part and not has_full_rank(design.matrix)):
-                space = Subspace.holding(design, held)
-                space = space.determined_by(design.matrix) if self.is_part else space
-                if len(space.log_scales) < design.width:
-                    spaces[name] = space
+            if held:
+                spaces[name] = Subspace.holding(design, held)
         return spaces
 
     @property
