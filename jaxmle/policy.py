@@ -121,6 +121,7 @@ class Policy:
     crossed_fill: float = 0.1  # with a smaller share of the pairs linked, the sparse factorization is as quick
     iterative_head_start: float = 2e4  # cube of their dense matrix's side, per entry, past which they climb iteratively
     cross_products: int = 2**21  # the most numbers in the dense cross-products of a linear mixed model's effects
+    inverse_products: int = 2**25  # numbers in the changes of their factor along all coordinates, if held at once
     residual_products: int = 2**25  # numbers in the cross-products kept for each distinct entry of a residual precision
 
     def is_accelerated(self) -> bool:

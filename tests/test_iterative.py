@@ -7,11 +7,15 @@ import pandas as pd
 import pytest
 
 from jaxmle import glmm, lmm
-from jaxmle.linalg import symbolic
+from jaxmle.linalg import ordering, symbolic
 from jaxmle.linalg.conjugate import conjugate_gradients
 from jaxmle.policy import using_policy
 from jaxmle.regression import crossed, linear, posterior
+from jaxmle.regression.general import GeneralSolver
+from jaxmle.regression.iterated import Iterated
+from jaxmle.regression.maximum import Method, observed_response
 from jaxmle.regression.system import build_system
+from jaxmle.tracing.settings import double_precision
 
 ITERATIVE = {"iterative_head_start": 0, "linear_head_start": 0, "laplace_head_start": 0}
 PLAIN = "~ x + (1 | user) + (1 | item)"
@@ -93,6 +97,23 @@ def test_an_iterative_climb_ends_at_the_exact_fit(name):
     assert led.status == plain.status and led.loglik == pytest.approx(plain.loglik, abs=1e-6)
     assert np.nanmax(abs(values - expected) / np.where(stderr > 0, stderr, np.nan)) < 1e-4
     np.testing.assert_allclose(stderr, expected_stderr, rtol=1e-4)
+
+
+@pytest.mark.parametrize("approximate", [False, True])
+@pytest.mark.parametrize("scale", [1, 3000])
+def test_the_hessian_is_the_same_by_traces_as_by_rows(approximate, scale):
+    """With slopes, panels and a border; the larger counts make the information stiff."""
+    frame = ratings(rows=4000, users=220, items=200).eval(f"count = count * {scale}")
+    model = glmm("count ~ x + (1 | user) + (x | item) + (1 | day)", frame, "poisson")
+    solver = GeneralSolver(model, Method(is_approximate=approximate))
+    with double_precision():
+        objectives, z = solver.surface(observed_response(model))
+        objective, aux = objectives.member(0), objectives.objective.first_aux(z[0], np.eye(4) / 2)
+        objective = objective.estimate if isinstance(objective, Iterated) else objective
+        at = objective.at_mode(z[0], aux)
+        rows, scales = at.hessian_rows(np.eye(z.size)), abs(at.hessian().diagonal()) ** 0.5
+        assert abs((at.hessian() - rows) / scales / scales[:, None]).max() < 1e-6
+    assert approximate or solver.system.plan.widest > ordering.WIDEST
 
 
 def test_one_dense_factorization_finishes_the_climb(monkeypatch):

@@ -59,6 +59,10 @@ class Factor:
         """The derivative of `selected_inverse` along each change of the values, which run along the last axis."""
         return _sweep(_inverse_change, changes.shape, self.plan, self.numbers, self._inverse, changes)
 
+    def inverse_products(self, changes: np.ndarray) -> np.ndarray:
+        """tr(H⁻¹ dH_k H⁻¹ dH_l) for each pair of `changes` (directions, entries). It runs on the host."""
+        return _in_numpy(_inverse_products, self.plan, self.numbers, self._inverse, changes)
+
     @cached_property
     def _inverse(self) -> Array:
         return _sweep(_invert, (self.plan.storage,), self.plan, self.numbers)
@@ -168,11 +172,10 @@ def _invert(plan: Plan, factor: Array) -> Array:
     return inverse
 
 
-def _inverse_change(plan: Plan, factor: Array, inverse: Array, changes: Array) -> Array:
-    """The derivative of the selected inverse along `changes`: `_factorize` and then `_invert`, differentiated."""
-    work = add_at(
-        namespace(plan.places, factor, changes).zeros((*changes.shape[:-1], plan.storage)), plan.places, changes / 2
-    )
+def _factor_change(plan: Plan, factor: Array, changes: Array) -> Array:
+    """The derivative of the factor along `changes`: each front's d(A⁻¹) and dU."""
+    xp = namespace(plan.places, factor, changes)
+    work = add_at(xp.zeros((*changes.shape[:-1], plan.storage)), plan.places, changes / 2)
     for batch in plan.batches:
         (pivot, multipliers), (square, below) = batch.blocks(factor), batch.blocks(work)
         square = square + square.mT
@@ -180,6 +183,35 @@ def _inverse_change(plan: Plan, factor: Array, inverse: Array, changes: Array) -
         work = _subtract(plan, batch, work, excess + below, multipliers)
         blocks = -_product(batch, _product(batch, pivot, square), pivot), _product(batch, excess, pivot)
         work = _write(batch, work, batch.first_entry, *blocks)
+    return work
+
+
+def _inverse_products(plan: Plan, factor: np.ndarray, inverse: np.ndarray, changes: np.ndarray) -> np.ndarray:
+    """tr(H⁻¹ dH_k H⁻¹ dH_l), which spares most of the backward pass of `_inverse_change`.
+
+    Each front adds tr(A d(A⁻¹)_k A d(A⁻¹)_l) + 2 tr(A dU_k' Z dU_l), where Z is the inverse on its later rows.
+    """
+    work, total = np.empty((len(changes), plan.storage)), np.zeros((len(changes),) * 2)
+    for k, change in enumerate(changes):
+        work[k] = _factor_change(plan, factor, change)
+    inner = lambda left, right: left.reshape(len(work), -1) @ right.reshape(len(work), -1).T
+    for batch in plan.batches:
+        root, (square, moved) = inverse_root(batch.blocks(factor)[0]), batch.blocks(work)
+        square = _product(batch, root.mT, _product(batch, square, root))
+        total += inner(square, square)
+        moved = _product(batch, moved, root)
+        if batch.is_panel:  # Z is symmetric, so one triangle gives the other's share as a transpose.
+            for panel, pivots, after in _later_panels(plan, batch):
+                (among, below), top = panel.blocks(inverse), moved[..., pivots, :]
+                total += 2 * inner(top, among @ top + 2 * (below.mT @ moved[..., after, :]))
+        elif batch.reach + batch.border:
+            total += 2 * inner(moved, _times_later(plan, batch, inverse, moved))
+    return (total + total.T) / 2
+
+
+def _inverse_change(plan: Plan, factor: Array, inverse: Array, changes: Array) -> Array:
+    """The derivative of the selected inverse along `changes`: `_factorize` and then `_invert`, differentiated."""
+    work = _factor_change(plan, factor, changes)
     for batch in reversed(plan.batches):
         multipliers, (square, moved) = batch.blocks(factor)[1], batch.blocks(work)
         below = moved

@@ -264,6 +264,17 @@ class Probed(Preconditioned):
             result[k] = -self._at_entries(inverse @ change.levels[0] @ inverse, [dX, X], [Y, dY])
         return result
 
+    def inverse_products(self, changes: np.ndarray) -> np.ndarray:
+        """tr(H⁻¹ dH_k H⁻¹ dH_l) for each pair of `changes`: minus `inverse_change` along one, summed with the other."""
+        (X, Y), head, parts = self._pairs, self.plan.head, list(map(self.plan.split, changes))
+        of_x, of_y = (np.stack([part.times(probes) for part in parts]) for probes in (X, Y))
+        levels = np.stack([self._inverses[0] @ part.levels[0] for part in parts])
+        total = levels.reshape(len(parts), -1) @ levels.mT.reshape(len(parts), -1).T
+        for k in range(len(parts)):
+            total[k] += of_y.reshape(len(parts), -1) @ self._solve(of_x[k]).ravel()
+            total[k] += of_x[:, :head].reshape(len(parts), -1) @ (self._head_inverse @ of_y[k, :head]).ravel()
+        return total
+
     def departures(self, changes: Iterable[np.ndarray]) -> np.ndarray:
         """A root D, in shape (1 + changes, groups), of the Monte Carlo covariance D D' of some estimates.
 

@@ -115,23 +115,31 @@ class Crossing:
         """Runs of rows of the dense matrix, each of which fits in a core's cache."""
         return [slice(start, min(start + BAND, self.size)) for start in range(0, self.size, BAND)]
 
-    def sandwiched(self, upper: np.ndarray, pivots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """A M and the diagonal of A M A, for the sum M of l_j l_j' / `pivots[j]`² and the `upper` triangle of A."""
+    def sandwiched(self, upper: np.ndarray, pivots: np.ndarray) -> tuple[float, np.ndarray]:
+        """tr(AMAM) and the diagonal of AMA, for the sum M of l_j l_j' / `pivots[j]`² and the `upper` triangle of A.
+
+        What lies below that triangle may be overwritten.
+        """
         if SPARSE_COST * self.links.nnz > self.size**2:
             whole = np.where(np.tri(self.size, dtype=bool), upper.T, upper)
             product = blas.dsymm(1.0, self.outer_sum(pivots**-2).T, whole.T, lower=True).T
-            return product, np.einsum("ij,ij->i", product, whole)
-        links, product = (sparse.diags_array(1 / pivots) @ self.links).tocsr(), np.empty(upper.shape)
+            return np.einsum("ij,ji", product, product), np.einsum("ij,ij->i", product, whole)
+        links, trace, diagonal = (sparse.diags_array(1 / pivots) @ self.links).tocsr(), 0.0, np.empty(self.size)
         transposed = links.T.tocsr()
 
         def of_band(band: slice) -> np.ndarray:
+            """These columns of MA."""
             columns = np.vstack([upper[: band.start, band], upper[band, band.start :].T])
             columns[band] = np.tril(columns[band]) + np.tril(columns[band], -1).T
             linked = links @ columns
-            product[band] = (transposed @ linked).T
-            return np.einsum("ij,ij->j", linked, linked)
+            diagonal[band] = np.einsum("ij,ij->j", linked, linked)
+            return transposed @ linked
 
-        return product, np.concatenate(list(in_threads(of_band, self.bands)))
+        for band, product in zip(self.bands, in_threads(of_band, self.bands), strict=True):
+            upper[band.stop :, band] = product[band.stop :]  # It waits there for its mirror image.
+            trace += 2 * np.einsum("ij,ji", upper[band, : band.start], product[: band.start])
+            trace += np.einsum("ij,ji", product[band], product[band])
+        return trace, diagonal
 
     def quadratic_forms(self, upper: np.ndarray) -> np.ndarray:
         """l_j' A l_j for each level j, given the `upper` triangle of a symmetric A."""
@@ -232,19 +240,17 @@ class Eliminated:
         """
         crossing, pivots, inverse = self.crossing, self._pivots, self._inverse
         rest, largest = crossing.members[:, crossing.first :] / self._variances**2, crossing.members[:, 0]
-        product, across = crossing.sandwiched(inverse, pivots)
-        plain, bands = crossing.lengths / pivots, crossing.bands
-        within = plain @ (plain - 2 * self._forms / pivots**2)
+        plain = crossing.lengths / pivots
         among = (rest * (self._shrinkage * self._variances) ** 2) @ rest.T
-        for band in bands:
-            later = slice(band.stop, None)
-            within += np.einsum("ij,ji", product[band, band], product[band, band])
-            within += 2 * np.vdot(product[band, later], product[later, band].T)
+        within = plain @ (plain - 2 * self._forms / pivots**2)
+        trace, across = crossing.sandwiched(inverse, pivots)
+        del vars(self)["_factored"]  # Its Cholesky factor is spent.
+        for band in crossing.bands:
             squares = np.square(inverse[band, band.start :])
             squares[:, : len(squares)] = np.triu(squares[:, : len(squares)], 1)
             upper = rest[:, band] @ (squares @ rest[:, band.start :].T)
             among += upper + upper.T
-        half = np.outer(largest, rest @ across + largest * within / 2)
+        half = np.outer(largest, rest @ across + largest * (within + trace) / 2)
         return among + half + half.T
 
     @cached_property

@@ -32,11 +32,14 @@ import numpy as np
 
 from jaxmle.linalg.cholesky import Factor
 from jaxmle.linalg.indexing import gather
+from jaxmle.linalg.iterative import IterativePlan
+from jaxmle.linalg.ordering import WIDEST
 from jaxmle.linalg.threads import blas_threads
 from jaxmle.numerics.arrays import Array, Flag, namespace, pytree
 from jaxmle.numerics.dual import Dual, linear
 from jaxmle.objective.derivatives import Derivatives
 from jaxmle.objective.rows import Rows, placed
+from jaxmle.policy import policy
 from jaxmle.regression.prior import Aux, Covariance, Prior, direction_batches, widest_root
 from jaxmle.regression.system import System
 from jaxmle.solver.mode import CONVERGED, ModeSearch, find_mode, padded
@@ -101,7 +104,7 @@ class RegressionLaplace:
             return Point(np.full((), np.nan), np.full(len(z), np.nan), np.full((len(z), len(z)), np.nan), aux)
         slopes, path = at.slopes(None), at.path
         if is_exact and len(z) and at.volume is not None:  # With nothing integrated out, the guess is exact.
-            hessian = xp.concatenate([at.hessian_rows(dz) for dz in at.direction_batches])
+            hessian = at.hessian()
         else:
             hessian = at.guess() if len(z) else np.zeros((0, 0))
         last = np.eye(self.dense, self.system.size, self.system.size - self.dense)
@@ -261,9 +264,25 @@ class AtMode:
         row = self.row_derivatives(self.predictor_changes(dz, roots, Dual(self.u, dz @ self.path)))
         return self.objective.system.entry_change([part * -1.0 for part in self._gram(row)], roots, links)
 
-    def hessian_rows(self, dz: np.ndarray) -> Array:
-        """The Hessian times each row of `dz` (directions, coordinates)."""
-        slopes = self.slopes(dz)
+    def hessian(self) -> Array:
+        """The exact Hessian.
+
+        The changes of H⁻¹ add tr(H⁻¹ dH_k H⁻¹ dH_l) / 2 to it. With crossed factors they are most of its cost, and
+        those traces are quicker to find all at once, if the memory allows.
+        """
+        system, batches, xp = self.objective.system, self.direction_batches, namespace(self.z, self.u)
+        has_room = len(self.z) * (system.plan.storage + len(system.left)) <= policy().inverse_products
+        is_crossed = system.plan.widest > WIDEST or isinstance(system.plan, IterativePlan)
+        if xp is not np or self.volume is None or system.volume is not None or not (is_crossed and has_room):
+            return xp.concatenate([self.hessian_rows(dz) for dz in batches])
+        changes = np.zeros((len(self.z), len(system.left)))
+        parts = zip(batches, np.array_split(changes, len(batches)), strict=True)
+        rows = np.concatenate([self.hessian_rows(dz, deferred) for dz, deferred in parts])
+        return rows + self.volume.inverse_products(changes) / 2
+
+    def hessian_rows(self, dz: np.ndarray, deferred: np.ndarray | None = None) -> Array:
+        """The Hessian times each row of `dz` (directions, coordinates). `deferred` is as in `System.logdet_slopes`."""
+        slopes = self.slopes(dz, deferred)
         assert slopes.of_z.change is not None and slopes.of_u.change is not None
         return slopes.of_z.change + slopes.of_u.change @ self.path.T
 
@@ -313,17 +332,19 @@ class AtMode:
             return from_fixed, zeros, zeros
         return from_fixed, dz.T @ effect_slopes, dz.T @ system.gram_times(self._weights, effect_slopes)
 
-    def slopes(self, dz: np.ndarray | None) -> Slopes:
+    def slopes(self, dz: np.ndarray | None, deferred: np.ndarray | None = None) -> Slopes:
         """The gradients of A. Given directions `dz`, they have their changes as z and the mode move along those."""
         if dz is None:
             return self._plain_slopes
-        return self._slopes(dz, Dual(self.u, dz @ self.path), self._plain_slopes.adjoint)
+        return self._slopes(dz, Dual(self.u, dz @ self.path), self._plain_slopes.adjoint, deferred)
 
     @cached_property
     def _plain_slopes(self) -> Slopes:
         return self._slopes(None, Dual(self.u), None)
 
-    def _slopes(self, dz: np.ndarray | None, u: Dual, adjoint: Array | None) -> Slopes:
+    def _slopes(
+        self, dz: np.ndarray | None, u: Dual, adjoint: Array | None, deferred: np.ndarray | None = None
+    ) -> Slopes:
         """The gradients of A, by the chain rule from the rows back to z. Without an `adjoint`, it is solved for."""
         system, rows, random = self.objective.system, self.objective.rows, self.objective.random
         roots, links = self.prior.duals(dz)
@@ -337,7 +358,9 @@ class AtMode:
             of_z, of_u, adjoint = Dual(np.zeros(len(self.z))), scores, 0 * self.u
         else:
             gram = [part * -1.0 for part in (self._weights if dz is None else self._gram(row))]
-            inverse, of_roots, of_links = system.logdet_slopes(self.volume, self.search.entries, gram, roots, links)
+            inverse, of_roots, of_links = system.logdet_slopes(
+                self.volume, self.search.entries, gram, roots, links, deferred
+            )
             # Half the covariances of a row's predictors, and then the slopes of -log det H / 2 in the predictors.
             variances = system.gram_slopes([part * 0.5 for part in inverse])
             of_logdet: list[Any] = [sum(half * row(*pair, k) for pair, half in variances.items()) for k in directions]

@@ -322,12 +322,20 @@ class System:
         return factorize(self.volume[0], gather(entries, self.volume[1]))
 
     def logdet_slopes(
-        self, volume: Factor, entries: Array, gram: Sequence[Dual], roots: Sequence[Dual], links: Dual | None
+        self,
+        volume: Factor,
+        entries: Array,
+        gram: Sequence[Dual],
+        roots: Sequence[Dual],
+        links: Dual | None,
+        deferred: np.ndarray | None = None,
     ) -> tuple[list[Dual], list[Dual], Dual]:
         """The gradient of log det H in the entries of Z'WZ, in each root, and in Q's further entries.
 
         `entries` are those of H, and `volume` is the factor from `volume_of`. Each gradient has its changes along those
         of `gram`, `roots` and `links`. Where H is large, `stiffness` keeps them from cancelling.
+
+        Given an array `deferred`, H⁻¹ is held fixed, and the changes of H are added to it for `inverse_products`.
         """
         # Where the inverse is an estimate, its errors would not cancel at all.
         is_estimate = isinstance(self.plan, IterativePlan)
@@ -338,7 +346,10 @@ class System:
             moved = self._moved(gram, roots, links, axes)
             change = (moved if self.volume is None else moved[self.volume[1]]).change
             assert change is not None
-            inverse.change = volume.inverse_change(change)
+            if deferred is None:
+                inverse.change = volume.inverse_change(change)
+            else:
+                deferred += change
         if self.volume is not None:
             inside = self.volume[1]
             inverse = linear(lambda part: summed(inside, part, len(self.left)), inverse)
