@@ -77,9 +77,10 @@ class Policy:
     fewest_sampled: int = 16_000  # rows in a sample of a regression's
     minibatch_rows: int = 2**13  # the most in one step of an optax optimizer over large data
     fewest_for_cheap_curvature: int = 12  # coordinates, from which a pass over the rows is mostly spent on the Hessian
-    price_of_secants: float = 3.0  # gradients in the cost of one Hessian, from which a climb by gradients may pay
-    price_of_sparing: float = 4.0  # the same, from which it goes so near that a single exact Hessian will do
+    price_of_secants: float = 2.0  # gradients in the cost of a Hessian, from which secants from a sample's may pay
+    price_of_sparing: float = 4.0  # the same, from which they need no sample, and go so near that one Hessian will do
     sweep_cost: int = 150_000  # of a sweep's calls for each operation, which its Hessian must save
+    fewest_swept_columns: int = 64  # of a few linear predictors; fewer are quicker compiled, a row at a time
     sweep_numbers: int = 2**17  # in the widest array of a chunk that is swept
     tracing_cost: int = 1_500_000  # of tracing the gradient of one operation
     linear_head_start: int = 1_000_000  # work, past which a linear mixed model climbs by the average information
@@ -259,13 +260,14 @@ class Policy:
         chunks = -(-rows // max(2, self.sweep_numbers // width))
         return max(2, -(-rows // (chunks + chunks % 2)))
 
-    def hessian_price(self, gradient: float, hessian: float, operations: int) -> float:
+    def hessian_price(self, gradient: float, hessian: float, operations: int, has_sample: bool) -> float:
         """How many gradients cost as much as a Hessian, given the work of each; or 0 if secants would not pay.
 
         They spare about four Hessians, at the cost of a second program of so many `operations`.
         """
         price = hessian / (gradient + 3 * CALL * operations + 1)
-        return price if price >= self.price_of_secants and 4 * hessian > self.tracing_cost * operations else 0.0
+        least = self.price_of_secants if has_sample else max(self.price_of_secants, self.price_of_sparing)
+        return price if price >= least and 4 * hessian > self.tracing_cost * operations else 0.0
 
     def regression_sample_rows(self, rows: int, width: int) -> int | None:
         """How many rows stand for all in a regression with `width` columns, or None if all are as quick."""

@@ -1,4 +1,4 @@
-"""A sweep gives the derivatives that JAX's own autodiff gives."""
+"""A sweep gives the derivatives that JAX's own autodiff gives, and cheap climbs the verdicts of exact ones."""
 
 import jax
 import jax.numpy as jnp
@@ -6,9 +6,13 @@ import numpy as np
 import pytest
 from jax.scipy import special, stats
 from numpy.testing import assert_allclose
+from scipy.special import softmax
 
 import jaxmle
+from jaxmle.numerics.linalg import inverse_root
 from jaxmle.objective.terms import SumPart
+from jaxmle.policy import using_policy
+from jaxmle.running.objective import ModelObjective
 from jaxmle.running.problem import pose
 from jaxmle.running.swept import swept
 from jaxmle.running.whole import on_part
@@ -66,6 +70,7 @@ MODELS = {
         d["X"] @ jnp.pad(p["W"].T.reshape(9, 3), ((0, 0), (1, 0))).at[2, 1].set(p["a"] ** 2) * jnp.tile(p["s"][:2], 2)
     ),
     "masked": lambda p, d: special.logsumexp(jnp.where(d["k"][:, None] == jnp.arange(3), -np.inf, d["X"] @ p["W"]), 1),
+    "one by one": lambda p, d: jnp.cos(sum(p["b"][k] * d["X"][:, k] for k in range(9)) * jnp.exp(d["X"] @ p["b"])),
     "squares": lambda p, d: jnp.broadcast_to(p["b"] @ p["b"], (4, 5)) * (p["a"] + jnp.ones(5)).sum() * d["y"][0],
 }
 
@@ -83,3 +88,77 @@ def test_a_sweep_agrees_with_autodiff(name):
             found = swept(terms, function, z, [(inputs, weights)])
             for result, oracle in zip(found, expected[:count], strict=True):
                 assert_allclose(result, oracle, rtol=1e-9, atol=1e-10)
+
+
+CHEAP = {"sweep_cost": 0, "fewest_swept_columns": 0, "price_of_secants": 0, "price_of_sparing": 0, "tracing_cost": 0}
+EXACT = {"sweep_cost": 10**15, "price_of_secants": 10**15}
+IN_CHUNKS = {"whole_for_newton": 0, "sweep_numbers": 64}
+
+
+def outcome(loglik, init, data, **sizes):
+    with using_policy(**sizes):
+        try:
+            return jaxmle.fit(loglik, init, data)
+        except jaxmle.FitError as error:
+            return error.fit
+
+
+def regression(mean):
+    return lambda p, d: stats.norm.logpdf(d["y"], mean(p["b"], d["X"]), p["s"])
+
+
+NORMAL = {"b": np.full(3, 0.5), "s": jaxmle.positive(1.0)}
+AWKWARD = {
+    "interior": (MODELS["softmax"], {"W": np.zeros((9, 3))}),
+    "a curved ridge": (regression(lambda b, X: b[0] * b[1] * X[:, 0] + b[2]), NORMAL),
+    "a straight ridge": (regression(lambda b, X: (b[0] + b[1]) * X[:, 0] + b[2]), NORMAL),
+    "on a bound": (regression(lambda b, X: 1 + X[:, :3] ** 2 @ b), NORMAL | {"b": jaxmle.positive(np.ones(3))}),
+    "separated": (lambda b, d: -jnp.logaddexp(0, -jnp.sign(d["X"][:, 0]) * (1e7 * d["X"][:, :3] @ b)), np.zeros(3)),
+}
+
+
+@pytest.mark.parametrize("name", AWKWARD)
+def test_a_cheap_climb_gets_the_verdict_of_exact_steps(name):
+    exact = outcome(*AWKWARD[name], DATA, **EXACT)
+    for sizes in (CHEAP, CHEAP | IN_CHUNKS):
+        cheap = outcome(*AWKWARD[name], DATA, **sizes)
+        assert cheap.status == exact.status and cheap.converged == (name in ("interior", "on a bound"))
+        if exact.converged:
+            assert_allclose(cheap.loglik, exact.loglik, rtol=1e-10)
+            assert_allclose(*(np.hstack(jax.tree.leaves(fit.stderr)) for fit in (cheap, exact)), rtol=1e-4)
+
+
+def test_a_large_softmax_takes_two_exact_hessians_at_most(monkeypatch):
+    X = RNG.normal(size=(8000, 12))
+    k = (X @ RNG.normal(0, 0.3, (12, 6)) + RNG.gumbel(size=(8000, 6))).argmax(1)
+    calls, evaluate = [], ModelObjective.evaluate
+    monkeypatch.setattr(ModelObjective, "evaluate", lambda *given: calls.append(1) or evaluate(*given))
+    loglik = lambda W, d: chosen(jax.nn.log_softmax(d["X"] @ jnp.c_[jnp.zeros(12), W]), d["k"])
+    fit = outcome(loglik, np.zeros((12, 5)), {"X": X, "k": k}, sweep_numbers=2**13)
+    shares = softmax(X @ np.c_[np.zeros(12), fit.params], axis=1)[:, 1:]
+    weights = shares[:, :, None] * (np.eye(5) - shares[:, None])
+    information = np.einsum("ni,nj,nab->iajb", X, X, weights, optimize=True).reshape(60, 60)
+    assert_allclose(X.T @ (np.eye(6)[k, 1:] - shares), 0, atol=1e-6)
+    assert_allclose(fit.stderr.ravel() ** 2, np.linalg.inv(information).diagonal(), rtol=1e-4)
+    assert len(calls) <= 2
+
+
+def test_slopes_that_overflow_are_left_to_autodiff():
+    """The curvature of the logarithm underflows here, while the squared slope of its operand overflows."""
+    with jax.enable_x64():
+        loglik = lambda b, d: jnp.log(jnp.exp(400 + d["X"] * b).sum(1))
+        problem = pose(loglik, np.zeros(9), DATA, None, 1, None, None, None)
+        chunk = problem.arguments().inputs, None
+        assert swept(problem.traced.terms, SumPart.derivatives, problem.starts[0], [chunk]) is None
+
+
+def test_a_sweep_refuses_a_label_out_of_range():
+    loglik = lambda b, d: -((d["y"] - b[d["i"] + 1]) ** 2)
+    with pytest.raises(ValueError, match=r"range|index"):
+        outcome(loglik, np.zeros(9), DATA, **CHEAP)
+
+
+def test_a_large_triangle_is_inverted_in_halves():
+    X = RNG.normal(size=(2, 200, 150))
+    roots = np.moveaxis(inverse_root(np.moveaxis(X.mT @ X, 0, -1)), -1, 0)
+    assert_allclose(roots @ roots.mT, np.linalg.inv(X.mT @ X), atol=1e-12)

@@ -154,6 +154,8 @@ CASES = [
     ("design", PASSES | COMPILED),
     ("design", PASSES | {"sample_divisor": 1.1, "sample_bytes": NEVER} | SECANTS),
     ("design", SECANTS),
+    ("design", {"sweep_cost": 0, "fewest_swept_columns": 0}),
+    ("means", PASSES | SECANTS | {"sweep_cost": 0, "sweep_numbers": 500}),
     ("design", SECANTS | {"price_of_sparing": NEVER}),
     ("design", {"whole_for_newton": 0} | ACCELERATED | {"accelerator_numbers": 1, "kept_share": 0}),
     ("design", {"most_row_directions": 0}),

@@ -7,8 +7,10 @@ import math
 from functools import lru_cache
 from typing import NamedTuple
 
+from jaxmle.objective.directions import Directions
 from jaxmle.objective.terms import Terms
 from jaxmle.policy import policy
+from jaxmle.solver.newton import MOST_DENSE
 from jaxmle.sweep.graph import may_sweep
 from jaxmle.tracing.host.algebra import ALGEBRA, arithmetic
 from jaxmle.tracing.program import Program
@@ -34,13 +36,13 @@ def derivative_work(terms: Terms, scale: float = 1.0) -> DerivativeWork:
     """The work on `scale` times as many rows as the terms were traced at."""
     program, size = terms.program, sum(map(len, terms.spans))
     gradient = GRADIENT * _value_work(program, terms.moving)
-    if directions := terms.directions:
+    if is_swept(terms):
+        hessian = SWEEP * gradient + _block_work(terms)
+    elif directions := terms.directions:
         count = len(directions.scalars) + len(directions.predictors)
-        width = sum(len(predictor.coordinates) for predictor in directions.predictors)
+        width = _design_columns(directions)
         rows = math.prod(program.slots[program.outputs[0]].shape[:1])
         hessian = gradient + count**2 * _value_work(directions.rows, None) / 2 + rows * width * (2 + width / 10)
-    elif is_swept(terms):
-        hessian = SWEEP * gradient + _block_work(terms)
     else:
         hessian = gradient * (1 + DIRECTION * size)
     factorizing = size**3 / 5
@@ -48,9 +50,11 @@ def derivative_work(terms: Terms, scale: float = 1.0) -> DerivativeWork:
 
 
 @lru_cache(MOST_PROGRAMS)
-def _sweep_saving(terms: Terms) -> float:
+def _sweep_saving(terms: Terms, fewest_columns: int) -> float:
     """The work that a sweep would save on one Hessian, for each of its operations; or 0 if it cannot run."""
-    if terms.is_rounded or terms.directions or not may_sweep(terms.program, len(terms.spans)):
+    is_narrow = terms.directions and _design_columns(terms.directions) < fewest_columns
+    is_dense = sum(map(len, terms.spans)) <= MOST_DENSE
+    if terms.is_rounded or is_narrow or not is_dense or not may_sweep(terms.program, len(terms.spans)):
         return 0.0
     gradients = 1 + DIRECTION * sum(map(len, terms.spans)) - SWEEP
     return gradients * GRADIENT * _value_work(terms.program, terms.moving) / len(terms.moving)
@@ -58,13 +62,18 @@ def _sweep_saving(terms: Terms) -> float:
 
 def is_swept(terms: Terms) -> bool:
     """Whether the derivatives are to come from `jaxmle.sweep`."""
-    return _sweep_saving(terms) > policy().sweep_cost and not policy().is_accelerated()
+    sizes = policy()
+    return _sweep_saving(terms, sizes.fewest_swept_columns) > sizes.sweep_cost and not sizes.is_accelerated()
 
 
 def design_width(terms: Terms) -> int:
     """How many columns the designs of a sweep may have: all the parameters, if some pass through a matrix product."""
     has_product = any(op.name == "dot_general" and op.outputs[0] in terms.moving for op in terms.program.ops)
     return sum(map(len, terms.spans)) if has_product else 1
+
+
+def _design_columns(directions: Directions) -> int:
+    return sum(len(predictor.coordinates) for predictor in directions.predictors)
 
 
 def _block_work(terms: Terms) -> float:

@@ -16,7 +16,7 @@ from jaxmle.numerics.arrays import Array, select
 from jaxmle.objective.likelihood import Traced
 from jaxmle.objective.model import Arguments, TracedModel
 from jaxmle.objective.terms import Terms
-from jaxmle.objective.work import design_width, is_swept
+from jaxmle.objective.work import design_width
 from jaxmle.policy import policy
 from jaxmle.running.slabs import Slab
 from jaxmle.running.whole import on_part
@@ -31,9 +31,14 @@ Inputs = Sequence[Array | None]
 
 def chunk_rows(traced: Traced, count: int | None = None) -> int:
     """The rows in a chunk, for data of `count` rows. By default that is the number in the trace."""
-    if count is None and traced.rows and is_swept(traced.terms):
-        return policy().swept_rows(max(traced.row_width, design_width(traced.terms) // 16), traced.rows)
     return policy().chunk_rows(traced.row_width, count or traced.rows or 1)
+
+
+def swept_rows(traced: Traced) -> int:
+    """The rows in a chunk of a sweep. It reads the data and its designs only once or twice, so they count for less."""
+    rows = traced.rows or 1
+    width = max(4, traced.terms.largest // rows, traced.row_width // 4, design_width(traced.terms) // 8)
+    return policy().swept_rows(width, rows)
 
 
 def _filled(inputs: Inputs, rows: Sequence[Array]) -> list[Array]:

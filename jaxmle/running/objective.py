@@ -69,11 +69,11 @@ class SampledHessian(NamedTuple):
     share: float
 
 
-def hessian_price(model: TracedModel, scale: float = 1.0) -> float:
+def hessian_price(model: TracedModel, scale: float = 1.0, has_sample: bool = False) -> float:
     """The `hessian_price` of a model on `scale` times the rows that it was traced at.
 
     Gradients do not lead across a kink. With inner coordinates or a loop, they are not much cheaper than Hessians.
     """
     if model.inner or model.is_kinked or model.terms.is_rounded or model.terms.uses & {"scan", "while"}:
         return 0.0
-    return policy().hessian_price(*derivative_work(model.terms, scale))
+    return policy().hessian_price(*derivative_work(model.terms, scale), has_sample)

@@ -29,7 +29,7 @@ from jaxmle.running.runner import Runner
 from jaxmle.running.slabs import RowBlock, Slab, spans, stage
 from jaxmle.running.solution import Solution
 from jaxmle.running.swept import sweeps, swept
-from jaxmle.running.whole import apply_to
+from jaxmle.running.whole import on_penalty
 from jaxmle.solver.first_order import Optimizer
 from jaxmle.solver.newton import MOST_DENSE, Task
 from jaxmle.solver.status import INTERIOR
@@ -112,12 +112,12 @@ class PassEngine:
         self._chunks_foreseen = -(-source.count // self._chunk)
 
     def runner(self, model: TracedModel) -> Runner:
-        objective = ModelObjective(model, self.sums(model))
+        objective, sample = ModelObjective(model, self.sums(model)), self._sample_for(model)
         # A pass over a stream is mostly spent on reading it, and processes must all take the same steps.
-        price = hessian_price(model, self._source.count / self._chunk) if self._source.is_stable else 0.0
+        price = self._source.is_stable * hessian_price(model, self._source.count / self._chunk, sample is not None)
         if self._peers.count > 1:
             price = float(self._peers.gather(np.float64(price)).min())
-        return Runner.of(replace(objective, hessian_price=price, sample=self._sample_for(model) if price else None))
+        return Runner.of(replace(objective, hessian_price=price, sample=sample))
 
     def sums(self, model: TracedModel) -> "PassEngine":
         """The sums of `model`, which is the problem's model or the same with its corners rounded."""
@@ -135,7 +135,7 @@ class PassEngine:
         return self._peers.add(jax.tree.map(lambda leaf: self._scale * leaf, total))
 
     def penalty(self, function: Callable[..., Any], *arguments: Array) -> Any:
-        return apply_to(self._problem.model.penalty, self._problem.penalty_inputs, None, function, *arguments)
+        return on_penalty(self._problem.model, self._problem.penalty_inputs, function, *arguments)
 
     def each_slab(self, function: Callable[..., Any], *arguments: Array) -> Iterator[tuple[RowBlock, slice, Any]]:
         """Make one pass, and yield each slab's block, its rows in that block, and the sum of `function` over them."""

@@ -18,7 +18,7 @@ from jaxmle.objective.work import design_width, is_swept
 from jaxmle.policy import policy
 from jaxmle.problem.table_reference import TableReference
 from jaxmle.progress import progress
-from jaxmle.running.chunks import chunk_rows
+from jaxmle.running.chunks import chunk_rows, swept_rows
 from jaxmle.running.invalid import explain_invalid, explain_penalty
 from jaxmle.running.loops import has_loops, is_run_on_host
 from jaxmle.running.passes import InMemory, PassEngine
@@ -83,7 +83,8 @@ def schedule_arrays(problem: Problem, peers: Peers, uses_optimizer: bool) -> Sch
         (is_global or is_sharded) and not (problem.structure and problem.model.inner)
     ):
         try:
-            chunked = problem.likelihood.resize(traced, chunk_rows(traced))
+            length = swept_rows(traced) if _is_for_sweep(problem, uses_optimizer) else chunk_rows(traced)
+            chunked = problem.likelihood.resize(traced, length)
         except InteractionError as error:
             if is_global:
                 raise ValueError(
@@ -152,10 +153,15 @@ def _is_large(problem: Problem, uses_optimizer: bool) -> bool:
         return False  # That route cuts its own pieces.
     rows, size = problem.traced.rows or 0, problem.layout.size
     largest = max(math.prod(slot.shape) for slot in problem.traced.terms.program.slots)
-    if is_swept(problem.traced.terms) and size <= MOST_DENSE and not problem.model.inner:
+    if _is_for_sweep(problem, uses_optimizer):
         return rows > 2 and max(largest, rows * design_width(problem.traced.terms) // 16) > policy().whole_for_newton
     hessian = None if uses_optimizer or size > MOST_DENSE else size * problem.traced.terms.largest
     return policy().takes_passes(rows, largest, hessian)
+
+
+def _is_for_sweep(problem: Problem, uses_optimizer: bool) -> bool:
+    """Whether most evaluations will be sweeps, which want longer chunks than compiled code does."""
+    return not (uses_optimizer or problem.model.inner) and bool(problem.traced.rows) and is_swept(problem.traced.terms)
 
 
 def _without_replicas(problem: Problem, peers: Peers) -> tuple[Problem, bool]:

@@ -1,14 +1,17 @@
 """Maximize a model from each start on some engine, and keep the best verified maximum. Batch axes come last."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, Protocol, TypeVar, cast
 
 import numpy as np
 
+from jaxmle.linalg.threads import blas_threads
 from jaxmle.numerics.arrays import Array, Flag, namespace, select
 from jaxmle.objective.model import Sums, TracedModel
 from jaxmle.objective.terms import SumPart
+from jaxmle.objective.work import is_swept
 from jaxmle.running.runner import Runner
 from jaxmle.running.whole import WholeEngine
 from jaxmle.solver import status
@@ -67,11 +70,11 @@ def solve(
     A start and `edges` have the shape (coordinates,), or (coordinates, datasets) for a block. `edges` says which ends
     of each coordinate are edges of its constraint. A first-order `optimizer` gives Newton's method a head start.
     """
-    if conditions:
-        return best_of(
-            [_solve_within(conditions, engine, model, start, edges, optimizer, max_steps) for start in starts]
-        )
-    return best_of([_solve_from(engine, model, start, edges, optimizer, max_steps) for start in starts])
+    from_start = partial(_solve_within, conditions) if conditions else _solve_from
+    # A sweep's products are too small for BLAS's threads, which are slow to wake.
+    has_sweep = not model.inner and is_swept(model.terms)
+    with blas_threads(model.outer, is_small=False) if has_sweep else nullcontext():
+        return best_of([from_start(engine, model, start, edges, optimizer, max_steps) for start in starts])
 
 
 def best_of(solutions: Sequence[Solution]) -> Solution:

@@ -152,7 +152,7 @@ def advance(state: State, new: Point, exacting: bool = False) -> State:
     unreadable = xp.maximum(1e-6, 100 * noise) + 10 * rounding_error(old) + rounding_floor(task, old).sum(0)
     # For one dataset on the host, work that would be thrown away is skipped.
     is_alone = xp is np and not np.ndim(state.steps)
-    is_same = is_alone and new.hessian is old.hessian and _is_definite(last.root, information)
+    is_same = is_alone and new.hessian is old.hessian and is_definite(last.root, information)
     if is_same or (is_alone and not (last.is_newton and min(new_decrement, last.decrement) < 1 + 2 * unreadable)):
         change = np.array(0.0 if is_same else np.inf)
     else:
@@ -282,7 +282,7 @@ def has_run_away(z: Array, constrained: Array) -> Array:
     return (abs(z) > limit) | (constrained & (abs(z) > np.log(limit)))
 
 
-def _is_definite(root: Array, information: Array) -> bool:
+def is_definite(root: Array, information: Array) -> bool:
     """Whether a root is Cholesky's. One of eigenvectors is triangular only if the information is diagonal."""
     return bool((information.diagonal() > 0).all() and not np.tril(root, -1).any())
 

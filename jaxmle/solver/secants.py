@@ -9,7 +9,7 @@ import numpy as np
 from jaxmle.numerics.arrays import Array
 from jaxmle.progress import checkpoint
 from jaxmle.solver.climbing import step_on_host
-from jaxmle.solver.newton import Point, Task, begin, has_run_away
+from jaxmle.solver.newton import Point, State, Task, begin, has_run_away, is_definite, restrict
 from jaxmle.solver.objective import Sloped
 from jaxmle.solver.shortcuts import CLOSE
 from jaxmle.solver.status import RUNNING
@@ -28,7 +28,7 @@ def climb_by_secants(objective: Sloped, task: Task, near: float) -> tuple[np.nda
     """Climb until the decrement seems to be below `near`, or the climb stalls.
 
     Gives the point from which exact steps should take over, and the last one that was evaluated and accepted. Secants
-    begin only where Newton's step fits in its trust region, so that they head for the maximum that it would find.
+    begin only where the function is concave and Newton's step can be trusted, so that they head for the same maximum.
     """
     z, known = task.z, None
 
@@ -40,7 +40,7 @@ def climb_by_secants(objective: Sloped, task: Task, near: float) -> tuple[np.nda
 
     for _ in range(MOST_ROUNDS if task.budget > 0 else 0):
         state = begin(task._replace(z=z))
-        while state.outcome == RUNNING and not state.step.is_newton:
+        while state.outcome == RUNNING and not _is_quadratic(state):
             state = step_on_host(roughly, state)
         if state.outcome != RUNNING:
             return state.task.z, state.task.z
@@ -48,6 +48,18 @@ def climb_by_secants(objective: Sloped, task: Task, near: float) -> tuple[np.nda
         if ahead is not None:
             return ahead, z
     return z, z
+
+
+def _is_quadratic(state: State) -> bool:
+    """Whether the curvature is definite, and Newton's step fits in the trust region."""
+    if not state.step.is_newton:
+        return False
+    information = restrict(state.point, state.task.held)[1]
+    return (
+        bool(np.linalg.eigvalsh(information)[0] > 0)
+        if len(information) <= 2
+        else is_definite(state.step.root, information)
+    )
 
 
 def _by_secants(

@@ -7,7 +7,7 @@ from functools import lru_cache
 import numpy as np
 
 from jaxmle.sweep.compact import ONE, placed, total
-from jaxmle.sweep.jacobians import HessianBlocks, Jacobian, SlopeDesign
+from jaxmle.sweep.jacobians import HessianBlocks, Jacobian, SlopeDesign, merged
 from jaxmle.sweep.nodes import Contraction, Copy, Elementwise, Kept, SweepStep
 from jaxmle.tracing.host.translation import UnknownOperation
 from jaxmle.tracing.operations import OpKind
@@ -30,7 +30,11 @@ class Sweep:
         self._result = self._nodes[-1]
         # The values whose Jacobians reach a second derivative.
         self._wanted: set[int] = set()
+        self._last_read: dict[int, set[int]] = {}  # by each step's output, the operands that no later step reads
+        read: set[int] = set()
         for node in reversed(self._nodes):
+            self._last_read[node.output] = set(node.inputs) - read
+            read.update(node.inputs)
             if node.is_curved or node.output in self._wanted:
                 self._wanted.update(node.inputs[k] for k in node.active)
 
@@ -84,12 +88,16 @@ class Sweep:
         }
         blocks = HessianBlocks()
         for node, its in zip(self._nodes, kept, strict=True):
+            for number in (node.inputs[k] for k in node.active if node.is_curved or not isinstance(node, Elementwise)):
+                jacobians[number] = merged(jacobians.get(number, {}))
             given = {k: jacobians.get(node.inputs[k], {}) for k in node.active}
             if node.is_curved and node.output in adjoints:
                 node.curve(its, adjoints.pop(node.output), given, blocks)
             if node.output in self._wanted:
                 jacobians[node.output] = node.jacobian(its, given, 2 * size)
             its.clear()
+            for number in self._last_read[node.output]:
+                jacobians.pop(number, None)
         return blocks
 
 

@@ -7,10 +7,14 @@ from functools import cached_property
 
 import numpy as np
 
-from jaxmle.sweep.compact import ONE, Shape, arranged, lifted, memory_order, times, total, widest
+from jaxmle.sweep.compact import ONE, Shape, arranged, laid_out, lifted, memory_order, times, total, widest
 
 # From so many columns on, half of a symmetric product is worth a square root of its weights.
 FEWEST_FOR_SYMMETRY = 24
+# The most designs of a Jacobian that are left apart where they could be merged, and the most in all.
+MOST_APART, MOST_DESIGNS = 4, 16
+# In a design that has to be computed. Only rows that cannot be split into chunks come near this.
+MOST_NUMBERS = 2**24
 
 
 class SweepError(ArithmeticError):
@@ -33,6 +37,10 @@ class SlopeDesign:
     def shape(self) -> Shape:
         return widest(self.index.shape, self.values.shape)
 
+    @cached_property
+    def arranged_values(self) -> np.ndarray:
+        return arranged(self.values)
+
     def map(self, move: Callable[[np.ndarray], np.ndarray]) -> "SlopeDesign":
         """The design of an array whose elements have been moved."""
         return SlopeDesign(*(x if x is ONE else move(x) for x in (self.index, self.values, self.gains)))
@@ -48,6 +56,34 @@ def added(terms: Iterable[tuple[SlopeDesign, np.ndarray]]) -> Jacobian:
     for design, multiplier in terms:
         jacobian[design] = jacobian[design] + multiplier if design in jacobian else multiplier
     return jacobian
+
+
+def merged(jacobian: Jacobian) -> Jacobian:
+    """The same Jacobian in few designs, since each pair of them costs a block; or else raise `SweepError`.
+
+    Designs whose elements all have the same parameters, as single coefficients do, become columns of one.
+    """
+    plain = [design for design in jacobian if design.index.size == design.index.shape[-1]]
+    rest = {design: multiplier for design, multiplier in jacobian.items() if design not in plain}
+    if len(plain) > MOST_APART:
+        index = np.unique(np.concatenate([design.index.ravel() for design in plain]))
+        shape = (*widest(*(x.shape for design in plain for x in (design, jacobian[design])))[:-1], len(index))
+        values = laid_out(np.zeros(_affordable(shape)), shape)
+        for design in plain:
+            slopes = times(times(jacobian[design], design.gains), design.values)
+            for k, column in enumerate(index.searchsorted(design.index.ravel())):
+                values[..., column] += slopes[..., k % slopes.shape[-1]]
+        jacobian = rest | {SlopeDesign(index, values, ONE): ONE}
+    if len(jacobian) > MOST_DESIGNS:
+        raise SweepError
+    return jacobian
+
+
+def _affordable(shape: Shape) -> int:
+    """The size of a new design, or `SweepError` if autodiff would need less memory."""
+    if (size := math.prod(shape)) > MOST_NUMBERS:
+        raise SweepError
+    return size
 
 
 def moved(jacobian: Jacobian, move: Callable[[np.ndarray], np.ndarray]) -> Jacobian:
@@ -75,7 +111,11 @@ def summed(jacobian: Jacobian, factor: np.ndarray, full: Shape, kept: Shape, mos
         ):
             result[SlopeDesign(index, design.values, gains)] = total([multiplier, factor], (*full, 1), (*kept, 1))
             continue
-        values = total([multiplier, factor, design.values], (*full, index.shape[-1]), widest((*kept, 1), index.shape))
+        factors = [multiplier, factor, design.arranged_values]
+        if sum(x is not ONE for x in factors) > 1:  # Otherwise the factor is the new design, as it stands.
+            _affordable(widest((*kept, 1), index.shape))
+            factors[1] = arranged(factor)
+        values = total(factors, (*full, index.shape[-1]), widest((*kept, 1), index.shape))
         parts = (x if x is ONE else _side_by_side(x, apart, index.shape) for x in (index, values, gains))
         result[SlopeDesign(*parts)] = ONE
     return result
@@ -115,27 +155,28 @@ class HessianBlocks:
 
     def add_to(self, half: np.ndarray) -> None:
         """Add the blocks to a matrix whose sum with its transpose is the Hessian."""
-        values = {design: _require_moderate(arranged(design.values)) for design in self._numbers}
+        for design in self._numbers:
+            _require_moderate(design.values)
         while self._weights:
             (a, b), weights = self._weights.popitem()
             places = a.index[..., None] * len(half) + b.index[..., None, :]
-            block = _block(values[a], weights, values[b], places.shape)
+            block = _block(a, weights, b, places.shape)
             block = block * ((0.5 if a is b else 1.0) * a.gains[..., None] * b.gains[..., None, :])
             np.add.at(
                 half.reshape(-1), places.ravel(), np.broadcast_to(block, widest(block.shape, places.shape)).ravel()
             )
 
 
-def _block(left: np.ndarray, weights: np.ndarray, right: np.ndarray, kept: Shape) -> np.ndarray:
+def _block(a: SlopeDesign, weights: np.ndarray, b: SlopeDesign, kept: Shape) -> np.ndarray:
     """X'WX for the values of two designs, summed to the shape `kept`, which ends in the columns of each."""
-    is_wide = (
-        left is right and left.shape[-1] >= FEWEST_FOR_SYMMETRY and widest(left.shape, weights.shape) == left.shape
-    )
+    shape = a.values.shape
+    is_wide = a is b and shape[-1] >= FEWEST_FOR_SYMMETRY and widest(shape, weights.shape) == shape
     if is_wide and not weights.min() < 0 < weights.max():
-        root = times(left, np.sqrt(abs(weights)))
-        return _block(root, ONE, root[...], kept) * (-1 if weights.min() < 0 else 1)
+        root = a.values * np.sqrt(abs(weights))
+        block = total([root[..., None], root[..., None, :]], widest((*shape, 1), kept), kept)
+        return -block if weights.min() < 0 else block
     # The weights go with the design that leaves the smaller array, once the axes of that one alone are summed.
-    first, second = sorted([left[..., None], right[..., None, :]], key=np.size)
+    first, second = sorted([a.arranged_values[..., None], b.arranged_values[..., None, :]], key=np.size)
     if weights is not ONE:
         weights = weights[..., None]
         if widest(second.shape, first.shape)[:-2] != lifted(first, max(first.ndim, second.ndim)).shape[:-2]:
@@ -145,8 +186,7 @@ def _block(left: np.ndarray, weights: np.ndarray, right: np.ndarray, kept: Shape
     return total([first, second], widest(first.shape, second.shape, kept), kept)
 
 
-def _require_moderate(x: np.ndarray) -> np.ndarray:
+def _require_moderate(x: np.ndarray) -> None:
     """Refuse slopes whose squares overflow, since a second derivative that they multiply may have underflowed."""
     if not np.isfinite((flat := x.ravel("K")) @ flat):
         raise SweepError
-    return x

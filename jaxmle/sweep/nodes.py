@@ -126,7 +126,7 @@ class Contraction(SweepStep):
         for k, jacobian in jacobians.items():
             jacobian = moved(jacobian, self._place[k])
             if self._full != self.shape or len(self._axes) > 1:
-                jacobian = moved(summed(jacobian, arranged(kept[k,]), self._full, self._kept, most), self._to_value)
+                jacobian = moved(summed(jacobian, kept[k,], self._full, self._kept, most), self._to_value)
             result |= jacobian
         return result
 
