@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxmle.numerics.arrays import Array, Numeric, namespace
+from jaxmle.numerics.arrays import Array, Numeric, is_traced, namespace
 
 # Which infinite ends of a coordinate are edges. One AROUND_ZERO has both, and is proportional to its value near zero.
 NO_EDGE, LOWER_EDGE, BOTH_EDGES, AROUND_ZERO = range(4)
@@ -93,20 +93,7 @@ class Bounded(Constraint):
     requirement = "lie strictly between its bounds"
 
     def constrain(self, z: Array, setting: Setting) -> Array:
-        xp = namespace(z, setting)
-        lower, upper, is_centred = _reachable(setting)
-        has_lower, has_upper = xp.isfinite(lower), xp.isfinite(upper)
-        low, high = xp.where(has_lower, lower, 0), xp.where(has_upper, upper, 0)
-        distance = xp.exp(xp.where(has_lower ^ has_upper, z, 0))
-        between = low * _logistic(-z) + high * _logistic(z)
-        value = xp.where(
-            has_lower, xp.where(has_upper, between, low + distance), xp.where(has_upper, high - distance, z)
-        )
-        centred = _from_zero(
-            xp.where(is_centred, z, 0), xp.where(is_centred, lower, -1), xp.where(is_centred, upper, 1)
-        )
-        value = xp.where(is_centred, centred, value)
-        return np.clip(value, setting.lower, setting.upper) if xp is np else value
+        return _between_traced_once(z, Setting._make([*setting[:3], None])) if is_traced(z) else _between(z, setting)
 
     def unconstrain(self, setting: Setting) -> Array:
         xp, start = namespace(setting), setting.start
@@ -133,6 +120,23 @@ class Bounded(Constraint):
         xp = namespace(setting)
         lower, upper, is_centred = _reachable(setting)
         return xp.where(is_centred, AROUND_ZERO, xp.where(xp.isfinite(lower) | xp.isfinite(upper), BOTH_EDGES, NO_EDGE))
+
+
+def _between(z: Array, setting: Setting) -> Array:
+    """The value of a bounded parameter at its coordinate."""
+    xp = namespace(z, setting)
+    lower, upper, is_centred = _reachable(setting)
+    has_lower, has_upper = xp.isfinite(lower), xp.isfinite(upper)
+    low, high = xp.where(has_lower, lower, 0), xp.where(has_upper, upper, 0)
+    distance = xp.exp(xp.where(has_lower ^ has_upper, z, 0))
+    between = low * _logistic(-z) + high * _logistic(z)
+    value = xp.where(has_lower, xp.where(has_upper, between, low + distance), xp.where(has_upper, high - distance, z))
+    centred = _from_zero(xp.where(is_centred, z, 0), xp.where(is_centred, lower, -1), xp.where(is_centred, upper, 1))
+    value = xp.where(is_centred, centred, value)
+    return np.clip(value, setting.lower, setting.upper) if xp is np else value
+
+
+_between_traced_once = jax.jit(_between)  # Tracing it takes longer than tracing most log-likelihoods.
 
 
 def _reachable(setting: Setting) -> tuple[Array, Array, Array]:
