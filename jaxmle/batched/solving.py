@@ -22,6 +22,7 @@ def engine_of(model: Specification, method: Method) -> Engine | None:
         or method.is_approximate
         or method.penalty is not None
         or method.starts
+        or method.random_starts
         or method.optimizer is not None
     ):
         return None

@@ -22,11 +22,13 @@ from jaxmle.results.fit import Fit
 from jaxmle.running.checked import Rule, by_nodes, checked, is_clearly_accurate, marginal_slope, may_be_checked
 from jaxmle.running.peers import together
 from jaxmle.running.problem import Problem, pose, require_nodes, require_steps, seeks_structure
+from jaxmle.running.scattered import as_a_batch, best_start, in_turn, is_worth_a_batch
 from jaxmle.running.schedule import schedule_arrays, schedule_stream
-from jaxmle.running.solution import Solution, solve
+from jaxmle.running.solution import Solution, best_of, solve
 from jaxmle.running.streams import Stream
 from jaxmle.running.whole import WholeEngine
 from jaxmle.solver.first_order import read_optimizer
+from jaxmle.solver.scattering import RandomStarts, with_seed
 from jaxmle.solver.status import INTERIOR, INVALID
 from jaxmle.tracing.rows import unsplittable
 from jaxmle.tracing.settings import double_precision
@@ -45,7 +47,8 @@ def fit(
     penalty: Callable[[Any], Array] | None = None,
     equal: Callable[[Any], Any] | None = None,
     nonnegative: Callable[[Any], Any] | None = None,
-    starts: Iterable[Any] | None = None,
+    starts: Iterable[Any] | int | None = None,
+    seed: Any = 0,
     optimizer: Any = None,
     max_steps: int = 1000,
     local: bool = False,
@@ -65,7 +68,9 @@ def fit(
         penalty: A scalar function of the parameters, subtracted once.
         equal: A smooth function of the parameters whose values must all be zero. The start need not satisfy it.
         nonnegative: The same, for values that must not be below zero.
-        starts: Further starting values, each shaped like `init`. The best verified maximum wins.
+        starts: Further starting values, each shaped like `init`; or how many to draw around it. The best verified
+            maximum wins.
+        seed: Of the starts that are drawn: an integer or a JAX key.
         optimizer: An optax optimizer to run first. Newton's method finishes from its best point.
         max_steps: The most steps that the optimizer, and then Newton's method, may take.
         local: Under `jax.distributed`, fit this process's data alone and wait for no other process.
@@ -74,7 +79,7 @@ def fit(
         FitError: No maximum was verified. The message names the parameters at fault.
         ValueError: The data or the start cannot be used.
     """
-    penalty = with_conditions(penalty, equal, nonnegative)
+    penalty, starts = with_conditions(penalty, equal, nonnegative), with_seed(starts, seed)
     options: dict[str, Any] = {"reml": reml, "quadrature": quadrature, "penalty": penalty, "optimizer": optimizer}
     if has_predictors(init):
         from jaxmle.models.handwritten import fit_predictors  # A fit without formulas should not wait for pandas.
@@ -143,6 +148,13 @@ def fit_call(
             raise ValueError(
                 message or "The log-likelihood's Hessian is not finite at the start. Choose another start in init."
             )
+        counts = None
+        if isinstance(starts, RandomStarts):
+            from_starts = partial(maximize, engine, problem.model, max_steps=max_steps)
+            is_small = isinstance(engine, WholeEngine) and optimizer is None and is_worth_a_batch(problem)
+            climbs = partial(as_a_batch, problem, max_steps) if is_small else partial(in_turn, from_starts)
+            best, counts = best_start(starts, solution, problem.starts[0], edges, nobs, climbs)
+            solution, maximize = best_of([solution, from_starts(starts=[best])]), partial(maximize, starts=[best])
         solution = by_nodes(solution, problem.quadrature) if problem.model.latents else solution
         if quadrature is None and peers.count == 1 and not isinstance(data, Stream):
             whole, solution = checked_alone(whole, solution, partial(maximize, max_steps=max_steps), nobs)
@@ -156,7 +168,7 @@ def fit_call(
         estimator = LikelihoodEstimator(
             layout, is_penalty(penalty), record, levels, None, isinstance(penalty, Restraints)
         )
-        result = estimator.result(*report(layout, problem.settings, solution, nobs))
+        result = estimator.result(*report(layout, problem.settings, solution._replace(starts=counts), nobs))
         if not result.converged:
             names, direction = layout.labels(solution.blamed), layout.shaped(solution.direction)
             raise fit_error(result, solution.status, solution.cause, names, solution.steps, direction)

@@ -27,8 +27,9 @@ from jaxmle.running.blocks import in_blocks
 from jaxmle.running.cohorts import form_cohorts
 from jaxmle.running.many import BlockFitter, shaped_weights
 from jaxmle.running.problem import require_function, require_small_enough, require_steps
-from jaxmle.running.starts import require_one_start_each, starts_of
+from jaxmle.running.starts import is_computed, require_one_start_each, starts_of
 from jaxmle.solver.first_order import read_optimizer
+from jaxmle.solver.scattering import with_seed
 from jaxmle.tracing.rows import InteractionError, unsplittable
 from jaxmle.tracing.settings import double_precision
 from jaxmle.tracing.singular import without_singular_slopes
@@ -49,7 +50,8 @@ def fit_many(
     penalty: Callable[[Any], Array] | None = None,
     equal: Callable[[Any], Any] | None = None,
     nonnegative: Callable[[Any], Any] | None = None,
-    starts: Iterable[Any] | None = None,
+    starts: Iterable[Any] | int | None = None,
+    seed: Any = 0,
     optimizer: Any = None,
     max_steps: int = 1000,
 ) -> Fits:
@@ -69,7 +71,7 @@ def fit_many(
 
     The other options are those of `fit`.
     """
-    penalty = with_conditions(penalty, equal, nonnegative)
+    penalty, starts = with_conditions(penalty, equal, nonnegative), with_seed(starts, seed)
     options: dict[str, Any] = {"reml": reml, "quadrature": quadrature, "penalty": penalty, "optimizer": optimizer}
     if has_predictors(init):
         from jaxmle.models.handwritten import fit_groups  # A fit without formulas should not wait for pandas.
@@ -78,12 +80,12 @@ def fit_many(
         return fit_groups(loglik, init, data, by, starts, batch_size, **options)
     if fix is not None:
         given, options["reml"] = init, (reml := still_integrated(reml, fix))
-        init = (lambda dataset: with_held(given(dataset), fix)) if callable(given) else with_held(given, fix)
+        init = (lambda dataset: with_held(given(dataset), fix)) if is_computed(given) else with_held(given, fix)
     with double_precision():
         require_function(loglik)
 
         def params_for(dataset: Any) -> Any:
-            return stand_in_params(read_init(init(dataset) if callable(init) else init, reml, np.float64)[0])
+            return stand_in_params(read_init(init(dataset) if is_computed(init) else init, reml, np.float64)[0])
 
         datasets = read_datasets(data, by, in_axes, trial_call(loglik, params_for))
         cohorts = form_cohorts(loglik, init, reml, datasets, freq_weights is not None, penalty)
@@ -122,7 +124,7 @@ def fit_many(
 
     def refit(member: int, dataset: Data, its_weights: Array) -> Source:
         """One dataset's problem. The functions are traced anew, so they must prove that they give the same answer."""
-        start = init(dataset.build(jax.tree.map(jnp.asarray, dataset.arrays))) if callable(init) else init
+        start = init(dataset.build(jax.tree.map(jnp.asarray, dataset.arrays))) if is_computed(init) else init
         settings = {"starts": starts_of(further, layout, member), "max_steps": max_steps, "local": True}
         weights = freq_weights if isinstance(freq_weights, str) else freq_weights is not None
         alone = Call(fit_call, loglik, start, weights, None, options | settings).on_arrays(loglik, dataset, its_weights)

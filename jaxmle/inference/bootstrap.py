@@ -27,15 +27,6 @@ from jaxmle.running.solution import solve
 SIMULATED_VALUES = 2**21
 
 
-def generator(seed: Any) -> np.random.Generator:
-    """NumPy's random generator for a seed, which is an integer, a JAX key or None."""
-    is_key = isinstance(seed, jax.Array) and jax.dtypes.issubdtype(seed.dtype, jax.dtypes.prng_key)
-    try:
-        return np.random.default_rng(np.asarray(jax.random.key_data(seed) if is_key else seed).tolist())
-    except (TypeError, ValueError):
-        raise ValueError(f"A seed is a whole number that is not negative, or a JAX key, not {seed!r}.") from None
-
-
 @dataclass(frozen=True)
 class Lazy:
     """Stands in for an array whose row k is `row(k)`, and which is only ever sliced."""

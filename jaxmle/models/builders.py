@@ -32,6 +32,7 @@ from jaxmle.regression.specification import Specification
 from jaxmle.regression.terms.build import read_kinds
 from jaxmle.running.problem import require_nodes, require_steps
 from jaxmle.running.streams import Stream
+from jaxmle.solver.scattering import random_starts, with_seed
 from jaxmle.tracing.settings import double_precision
 
 # Other packages' names for the options, and what to write here instead.
@@ -184,7 +185,8 @@ class Model(Specification):
         penalty: Callable[[Any], Any] | None = None,
         equal: Callable[[Any], Any] | None = None,
         nonnegative: Callable[[Any], Any] | None = None,
-        starts: Iterable[Mapping[str, Any]] | None = None,
+        starts: Iterable[Mapping[str, Any]] | int | None = None,
+        seed: Any = 0,
         optimizer: Any = None,
         max_steps: int = 1000,
         approximate: bool = False,
@@ -200,7 +202,9 @@ class Model(Specification):
             penalty: A scalar JAX function of the parameters, subtracted once. It reads them as in `derive`.
             equal: A smooth function of the same, whose values must all be zero.
             nonnegative: The same, for values that must not be below zero.
-            starts: Further starts, each of which names any of the parameters. The best verified maximum wins.
+            starts: Further starts, each of which names any of the parameters; or how many to draw around the usual
+                maximum. The best verified maximum wins.
+            seed: Of the starts that are drawn: an integer or a JAX key.
             optimizer: An optax optimizer to run first. Newton's method finishes from its best point.
             max_steps: The most steps that the optimizer, and then Newton's method, may take.
             approximate: For crossed factors too large to factorize, estimate their log-determinant by random probes.
@@ -211,7 +215,7 @@ class Model(Specification):
         """
         if self.frame.response is None:
             raise ValueError(f"The formula {self.frame.formula!r} has no response. Add one, or call fit_many(Y).")
-        penalty = with_conditions(penalty, equal, nonnegative)
+        penalty, starts = with_conditions(penalty, equal, nonnegative), with_seed(starts, seed)
         model = self._holding(fix)
         method = model._method(reml, firth, quadrature, max_steps, penalty, starts, optimizer, approximate)
         return fit_one(model, method)
@@ -230,7 +234,8 @@ class Model(Specification):
         penalty: Callable[[Any], Any] | None = None,
         equal: Callable[[Any], Any] | None = None,
         nonnegative: Callable[[Any], Any] | None = None,
-        starts: Iterable[Mapping[str, Any]] | None = None,
+        starts: Iterable[Mapping[str, Any]] | int | None = None,
+        seed: Any = 0,
         optimizer: Any = None,
         max_steps: int = 1000,
         approximate: bool = False,
@@ -252,7 +257,7 @@ class Model(Specification):
         The other options are those of `fit`.
         """
         self.frame.require_rows()
-        penalty = with_conditions(penalty, equal, nonnegative)
+        penalty, starts = with_conditions(penalty, equal, nonnegative), with_seed(starts, seed)
         if sum(given is not None for given in (Y, by, columns)) != 1:
             raise ValueError("fit_many takes one of these: many responses Y, groups by=, or changing columns=.")
         if Y is None:
@@ -296,7 +301,8 @@ class Model(Specification):
             quadrature=None if method.checks_laplace else method.quadrature,
             fix={**self.fix, **read_fix(model, fix)},
             penalty=method.penalty,
-            starts=[{name: value.item() for name, value in start.values.items()} for start in method.starts],
+            starts=method.random_starts
+            or [{name: value.item() for name, value in start.values.items()} for start in method.starts],
             optimizer=method.optimizer,
             max_steps=method.max_steps,
             approximate=method.is_approximate,
@@ -358,7 +364,16 @@ class Model(Specification):
         require_optimizer(optimizer)
         steps, further = require_steps(max_steps), read_starts(self, starts)
         return Method(
-            integrated, nodes, firth, steps, penalty, quadrature is None, further, optimizer, bool(approximate)
+            integrated,
+            nodes,
+            firth,
+            steps,
+            penalty,
+            quadrature is None,
+            further,
+            optimizer,
+            bool(approximate),
+            random_starts(starts),
         )
 
     def _with_levels_of(self, Y: np.ndarray) -> tuple["Model", np.ndarray]:

@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 import numpy as np
 import pandas as pd
 
-from jaxmle.inference.bootstrap import generator
 from jaxmle.models import curves, diagnostics, meta, prediction
 from jaxmle.models.errors import Fitted, Weights
 from jaxmle.models.monte_carlo import monte_carlo_error
@@ -17,6 +16,7 @@ from jaxmle.models.result import RegressionResult
 from jaxmle.models.simulation import simulate
 from jaxmle.models.summary import summary
 from jaxmle.problem.messages import listing
+from jaxmle.problem.options import generator
 from jaxmle.regression.components import ModelPoint
 from jaxmle.regression.posterior import Posterior
 from jaxmle.regression.terms.base import Placement, RandomTerm

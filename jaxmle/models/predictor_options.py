@@ -18,10 +18,11 @@ from jaxmle.regression.named import listed_starts, read_named_start
 from jaxmle.regression.solve import solver_of
 from jaxmle.regression.specification import Specification
 from jaxmle.running.problem import require_nodes, require_steps
+from jaxmle.solver.scattering import random_starts
 
 
 def flatten_init(init: Any) -> tuple[list[str], list[Any], Any]:
-    return trees.flatten(init, "params", lambda node: isinstance(node, Parameter | FormulaParameter))
+    return trees.flatten_params(init, lambda node: isinstance(node, Parameter | FormulaParameter))
 
 
 def read_method(
@@ -52,6 +53,7 @@ def read_method(
         quadrature is None,
         read_further_starts(model, starts),
         optimizer,
+        random_starts=random_starts(starts),
     )
 
 

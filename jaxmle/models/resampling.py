@@ -9,12 +9,13 @@ import numpy as np
 
 from jaxmle.batched.members import BatchMembers, MemberDesign
 from jaxmle.batched.solving import Engine, engine_of, solve_members
-from jaxmle.inference.bootstrap import Lazy, Resampling, Simulations, generator
+from jaxmle.inference.bootstrap import Lazy, Resampling, Simulations
 from jaxmle.linalg.threads import one_blas_thread
 from jaxmle.models.errors import Fitted
 from jaxmle.models.sandwich import independent_clusters
 from jaxmle.models.simulation import simulate
 from jaxmle.policy import policy
+from jaxmle.problem.options import generator
 from jaxmle.progress import progress
 from jaxmle.regression.maximum import Method, Responses, observed_response
 from jaxmle.regression.solve import Solver, solve_many, solve_one, solver_of

@@ -19,7 +19,7 @@ from jaxmle.objective.model import TracedModel
 from jaxmle.objective.terms import Terms
 from jaxmle.problem.constraints import Setting, Simplex
 from jaxmle.problem.data import working_type
-from jaxmle.problem.parameters import Layout
+from jaxmle.problem.parameters import Layout, blaming_text
 from jaxmle.problem.restraints import Restraints
 from jaxmle.solver.feasible import Conditions
 from jaxmle.tracing.broadcasts import accidental_square
@@ -347,7 +347,8 @@ def _trace(function: Callable[..., Array], layout: Layout, types: Sequence[jax.S
                 gauge += entry.constraint.gauge(z, setting)
         return function(layout.structure.unflatten(values), gauge, arrays[first_data:])
 
-    program, used, captured = take_snapshot(from_coordinates, [*pieces, *settings, *types], len(pieces), name)
+    with blaming_text(layout):
+        program, used, captured = take_snapshot(from_coordinates, [*pieces, *settings, *types], len(pieces), name)
     terms = Terms(program, tuple(range(layout.spans[k].start, layout.spans[k].stop) for k in free))
     settings_used = tuple(k - len(pieces) for k in used if len(pieces) <= k < first_data)
     data_used = tuple(k - first_data for k in used if k >= first_data)

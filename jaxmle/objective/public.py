@@ -54,7 +54,7 @@ class FitObjective:
         self._estimates = np.concatenate([np.ravel(estimate) for estimate in estimates], dtype=float)
         spans = consecutive(entry.fixed.size for entry in self._entries)
         self._places = [np.reshape(np.array(span, int), e.shape) for span, e in zip(spans, self._entries, strict=True)]
-        names, leaves, _ = trees.flatten(parameters.tree(self._places), "params", lambda node: False)
+        names, leaves, _ = trees.flatten_params(parameters.tree(self._places), lambda node: False)
         self._in_params = dict(zip(names, leaves, strict=True))
         self._in_tables = dict(zip(parameters.names, parameters.tabled(self._places), strict=True))
         self._unread = np.full(len(self._estimates), "", object)
@@ -106,7 +106,7 @@ class FitObjective:
         """The places of the given values among the entries of all leaves, and those values."""
         if isinstance(values, Mapping) or hasattr(values, "to_dict"):
             values = dict(values.items())
-        names, arrays, _ = trees.flatten(values, "params", lambda node: False)
+        names, arrays, _ = trees.flatten_params(values, lambda node: False)
         is_tree = self._in_params.keys() == set(names)
         is_whole = is_tree or self._in_tables.keys() <= set(names)
         places, given = [np.zeros(0, int)], []

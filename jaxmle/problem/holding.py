@@ -23,7 +23,7 @@ def with_held(init: Any, fix: Mapping[str, Any] | None, values: Sequence[Array] 
         raise ValueError("fix takes a dict from names, as tables give them, to values.")
     if not fix and values is None:
         return init
-    _, leaves, structure = trees.flatten(init, "params", lambda node: isinstance(node, Parameter))
+    _, leaves, structure = trees.flatten_params(init, lambda node: isinstance(node, Parameter))
     layout, settings = read_init(init, None, np.float64)
     unmatched, parameters = dict(fix or {}), []
     for k, (leaf, entry, setting) in enumerate(zip(leaves, layout.entries, settings, strict=True)):

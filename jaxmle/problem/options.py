@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import numpy as np
 
 
@@ -10,3 +11,12 @@ def require_flag(name: str, value: Any) -> bool:
     if not isinstance(value, int | np.integer | np.bool_) or value not in (0, 1):
         raise ValueError(f"{name} must be True or False, not {value!r}.")
     return bool(value)
+
+
+def generator(seed: Any) -> np.random.Generator:
+    """NumPy's random generator for a seed, which is an integer, a JAX key or None."""
+    is_key = isinstance(seed, jax.Array) and jax.dtypes.issubdtype(seed.dtype, jax.dtypes.prng_key)
+    try:
+        return np.random.default_rng(np.asarray(jax.random.key_data(seed) if is_key else seed).tolist())
+    except (TypeError, ValueError):
+        raise ValueError(f"A seed is a whole number that is not negative, or a JAX key, not {seed!r}.") from None

@@ -1,6 +1,7 @@
 """Lay `init` out as one vector of unconstrained coordinates, and read values back from it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -168,7 +169,7 @@ class Layout:
 
 def read_init(init: Any, reml: str | Iterable[str] | None, dtype: Any) -> tuple[Layout, list[Setting]]:
     """The layout of `init`, and a setting for each leaf. `require_feasible` checks the starts."""
-    names, leaves, structure = trees.flatten(init, "params", lambda node: isinstance(node, Parameter))
+    names, leaves, structure = trees.flatten_params(init, lambda node: isinstance(node, Parameter))
     if not leaves:
         raise ValueError("init holds no parameters.")
     integrated = _reml_names(reml, names)
@@ -190,7 +191,7 @@ def read_init(init: Any, reml: str | Iterable[str] | None, dtype: Any) -> tuple[
 
 def read_start(start: Any, layout: Layout, settings: Sequence[Setting], count: int | None = None) -> list[Setting]:
     """The settings with the free entries moved to a further start, which is shaped like `params`."""
-    names, leaves, _ = trees.flatten(start, "params", lambda node: isinstance(node, Parameter))
+    names, leaves, _ = trees.flatten_params(start, lambda node: isinstance(node, Parameter))
     given = {
         name: leaf.value if isinstance(leaf, Parameter) else leaf for name, leaf in zip(names, leaves, strict=True)
     }
@@ -227,6 +228,22 @@ def require_feasible(layout: Layout, settings: Sequence[Setting], source: str = 
             raise ValueError(
                 f"In {source}, the start of {name} must {entry.constraint.requirement}, but it is {value}."
             )
+
+
+@contextmanager
+def blaming_text(layout: Layout) -> Iterator[None]:
+    """Text in `init` passes through to the user's function. If that then raises, say that it may have been a number."""
+    try:
+        yield
+    except TypeError as error:
+        names, leaves, _ = trees.flatten(layout.structure.unflatten(layout.entries), "params", lambda _: False)
+        for name, leaf in zip(names, leaves, strict=True):
+            if isinstance(leaf, str):
+                raise ValueError(
+                    f"In init, {name} must be a real number if it is a parameter, but it is the text {leaf!r}. The "
+                    f"function raised: {error}"
+                ) from error
+        raise
 
 
 def _numbers(name: str, value: Any, dtype: Any) -> Array:

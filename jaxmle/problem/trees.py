@@ -7,6 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxmle.problem.pickling import picklable
+
 
 class _InOrder:
     """Stands in for a dict, whose keys JAX would sort, and unflattens to one."""
@@ -26,7 +28,45 @@ def _unflatten_to_dict(keys: tuple[Any, ...], values: Iterable[Any]) -> Any:
 jax.tree_util.register_pytree_with_keys(_InOrder, _flatten_in_order, _unflatten_to_dict)
 
 
-def flatten(tree: Any, root: str, is_leaf: Callable[[Any], bool]) -> tuple[list[str], list[Any], Any]:
+@jax.tree_util.register_pytree_node_class
+class _PassedThrough:
+    """Stands in for a leaf that is no number, such as an activation. It has no leaves, and unflattens to that."""
+
+    def __init__(self, leaf: Any) -> None:
+        self.leaf = leaf
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _PassedThrough) and other.leaf is self.leaf
+
+    def __hash__(self) -> int:
+        return id(self.leaf)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _PassedThrough, (picklable(self.leaf, "a function in init"),)
+
+    def tree_flatten(self) -> tuple[tuple[()], "_PassedThrough"]:
+        return (), self
+
+    @classmethod
+    def tree_unflatten(cls, itself: "_PassedThrough", _: Any) -> Any:
+        return itself.leaf
+
+
+def passes_through(leaf: Any) -> bool:
+    """Whether a leaf of `init` is no parameter: a function, a flag, a text, a random key or any other object."""
+    if isinstance(leaf, jax.Array):
+        return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+    return isinstance(leaf, bool) or not (isinstance(leaf, Number | range) or hasattr(leaf, "__array__"))
+
+
+def flatten_params(tree: Any, is_leaf: Callable[[Any], bool]) -> tuple[list[str], list[Any], Any]:
+    """As `flatten`, for a tree of parameters. The leaves that are no numbers become a part of its structure."""
+    return flatten(tree, "params", is_leaf, passes_through)
+
+
+def flatten(
+    tree: Any, root: str, is_leaf: Callable[[Any], bool], is_static: Callable[[Any], bool] = lambda _: False
+) -> tuple[list[str], list[Any], Any]:
     """The names of a tree's leaves, the leaves, and its structure.
 
     A list of numbers is one leaf. A name that would not begin with a key begins with `root`.
@@ -38,8 +78,10 @@ def flatten(tree: Any, root: str, is_leaf: Callable[[Any], bool]) -> tuple[list[
     def keep_order(node: Any) -> Any:
         if type(node) is dict:
             return _InOrder({key: keep_order(value) for key, value in node.items()})
-        if stops(node) or jax.tree_util.all_leaves([node]):
+        if stops(node):
             return node
+        if jax.tree_util.all_leaves([node]):
+            return _PassedThrough(node) if is_static(node) else node
         return jax.tree.map(keep_order, node, is_leaf=lambda child: child is not node)
 
     paths, structure = jax.tree_util.tree_flatten_with_path(keep_order(tree), is_leaf=stops)

@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxmle.regression.search import SearchResult
 from jaxmle.regression.specification import Specification
+from jaxmle.solver.scattering import RandomStarts
 from jaxmle.solver.solution import Solution
 from jaxmle.solver.status import BOUNDARY
 
@@ -38,6 +39,7 @@ class Method(NamedTuple):
     starts: tuple[Start, ...] = ()  # to try beside the usual start, each for a batch of one
     optimizer: Any = None  # of optax, to run before Newton's method
     is_approximate: bool = False  # whether the effects' log-determinant is a Monte Carlo estimate
+    random_starts: RandomStarts | None = None
 
     def by_rule(self, nodes: int) -> "Method":
         """The same method with a fixed number of quadrature nodes, whatever the data."""

@@ -12,6 +12,7 @@ from jaxmle.regression.maximum import VANISHED, Start
 from jaxmle.regression.parameters import Parameters
 from jaxmle.regression.specification import Specification
 from jaxmle.regression.subspace import Subspace
+from jaxmle.solver.scattering import RandomStarts, random_starts
 
 # The least eigenvalue of the correlations that an unstructured term starts from.
 _DEFINITE = 1e-4
@@ -51,11 +52,11 @@ def read_starts(model: Specification, starts: Any) -> tuple[Start, ...]:
     return tuple(Start(values=read_named_start(model, start)) for start in listed_starts(starts))
 
 
-def listed_starts(starts: Any) -> list[Any]:
-    """The option `starts` as a list. A single start that is not in a list raises an error."""
+def listed_starts(starts: Any) -> list[Any] | RandomStarts:
+    """The option `starts` as a list, unless they are random. A single start that is not in a list raises an error."""
     if isinstance(starts, Mapping | str | pd.Series) or not isinstance(starts, Iterable | None):
         raise ValueError("starts must be a list of further starting values, each a dict by name or shaped like params.")
-    return [] if starts is None else list(starts)
+    return random_starts(starts) or ([] if starts is None else list(starts))
 
 
 def read_named_start(model: Specification, start: Any) -> dict[str, np.ndarray]:

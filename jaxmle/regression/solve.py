@@ -1,5 +1,6 @@
 """Fit a specification to one response, or to blocks of many on all cores."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,6 +11,7 @@ from scipy import sparse
 
 from jaxmle.numerics.arrays import Array
 from jaxmle.policy import policy
+from jaxmle.problem.constraints import BOTH_EDGES, LOWER_EDGE
 from jaxmle.regression.checked import CheckedSolver
 from jaxmle.regression.components import ModelPoint
 from jaxmle.regression.general import GeneralSolver
@@ -22,6 +24,7 @@ from jaxmle.regression.specification import Specification
 from jaxmle.regression.streamed import StreamedSolver
 from jaxmle.regression.traced import TracedSolver
 from jaxmle.running.blocks import block_capacity, in_blocks
+from jaxmle.solver.scattering import tally
 from jaxmle.solver.solution import Solution, rows_of, stacked
 from jaxmle.solver.status import BOUNDARY, INVALID
 
@@ -86,13 +89,31 @@ def _highest(solver: Solver, responses: Responses, capacity: int, device: Any, s
     best = solver.solve(responses, capacity, device, start or Start())
     for other in (solver.solve(responses, capacity, device, point) for point in further):
         best = _chosen(_is_better(other, best), other, best)
-    best = _with_tied_zeros(solver, best, responses, capacity, device)
+    counts = None
+    if solver.method.random_starts and not start:
+        best, counts = _from_random_starts(solver, best, lambda point: solver.solve(responses, capacity, device, point))
+    best = _with_tied_zeros(solver, best, responses, capacity, device)._replace(starts=counts)
     if solver.model.fix or solver.model.is_part:
         best = best._replace(
             redundant=np.full(count, unestimated_count(solver.model))
             + (0 if best.redundant is None else best.redundant)
         )
     return best
+
+
+def _from_random_starts(solver: Solver, first: Solution, solve: Callable[[Start], Solution]) -> tuple[Solution, Array]:
+    """The highest maximum from starts drawn around the `first` one found, and the `tally` of all the climbs."""
+    assert solver.method.random_starts is not None
+    model, best, ends = solver.model, first, [(first.objective, first.converged)]
+    centre = np.where((first.side == 0) & first.converged[:, None], first.z, 0.0).T
+    is_logarithmic = np.isin(model.edges, (LOWER_EDGE, BOTH_EDGES))[:, None]
+    for z in solver.method.random_starts.around(
+        centre, centre, first.root.transpose(1, 2, 0), model.frame.nobs, is_logarithmic
+    ):
+        other = solve(Start(z.T, first.axes))
+        best = _chosen(_is_better(other, best), other, best)
+        ends.append((other.objective, other.converged))
+    return best, tally(*map(np.array, zip(*ends, strict=True))).T
 
 
 def _with_tied_zeros(

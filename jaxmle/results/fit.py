@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, Self
 import jax
 import numpy as np
 
-from jaxmle.inference.bootstrap import generator
 from jaxmle.numerics.arrays import Array
 from jaxmle.problem.messages import choose, listing
+from jaxmle.problem.options import generator
 from jaxmle.results.fits import Fits, warn_of_failures
 from jaxmle.results.result import Result
 from jaxmle.results.summary import Summary, summarize
@@ -153,11 +153,20 @@ class Fit(Result):
             return ["lower and upper are the ends of 95% Wald intervals."]
         return ["Without a maximum there are no standard errors. Fitting these data alone raises the reason."]
 
-    def _condition_notes(self) -> list[str]:
+    def _search_notes(self) -> list[str]:
+        """What there is to say of any random starts, and of inequalities that bind."""
+        notes = []
+        if self._solution.starts is not None:
+            climbs, maxima, highest = self._solution.starts
+            found = "one maximum" if maxima == 1 else f"{maxima:,} maxima of distinct heights"
+            notes.append(f"The climbs from {climbs:,} starts found {found}, and {highest:,} of them reached this one.")
         if not (count := self._solution.binding):
-            return []
+            return notes
         what = "Inequalities that bind" if self._estimator.has_conditions else "Rows whose mean is at its bound"
-        return [f"{what}: {count:,}. The standard errors take that as given, and confint(method='profile') does not."]
+        return [
+            *notes,
+            f"{what}: {count:,}. The standard errors take that as given, and confint(method='profile') does not.",
+        ]
 
     def _notes(self) -> list[str]:
         parameters, notes = self._parameters, self._interval_notes()
@@ -171,7 +180,7 @@ class Fit(Result):
             notes.append(
                 f"On the edge of a constraint: {without_errors}. The other standard errors are conditional on that."
             )
-        notes += self._condition_notes()
+        notes += self._search_notes()
         if self._sandwich:
             notes.append(self._sandwich.note)
         if parameters.is_fixed.any():

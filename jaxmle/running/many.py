@@ -29,10 +29,12 @@ from jaxmle.running.problem import (
     sparse_cost,
     with_unit_weights,
 )
+from jaxmle.running.scattered import best_start, in_turn
 from jaxmle.running.slabs import padded
 from jaxmle.running.solution import Solution, solve
 from jaxmle.running.starts import starts_of
 from jaxmle.solver.first_order import Optimizer
+from jaxmle.solver.scattering import RandomStarts
 from jaxmle.tracing.batch import Batch
 from jaxmle.tracing.compiled import compiled
 
@@ -175,6 +177,19 @@ class BlockFitter:
         conditions = conditions_at(self.penalty, layout, settings)
         solution = solve(engine, model, starts, edges, self.optimizer, self.max_steps, conditions)
         cohort.check_tiles(self.datasets, self.weights, members, settings, solution)
+        counts = None
+        if isinstance(self.starts, RandomStarts):
+            from_starts = partial(
+                solve,
+                engine,
+                model,
+                edges=edges,
+                optimizer=self.optimizer,
+                max_steps=self.max_steps,
+                conditions=conditions,
+            )
+            best, counts = best_start(self.starts, solution, starts[0], edges, nobs, partial(in_turn, from_starts))
+            solution, starts = from_starts(starts=[best]), [best]
         solution = by_nodes(solution, self._nodes) if model.latents else solution
 
         def solve_by(rule: Rule, active: np.ndarray) -> Solution:
@@ -183,7 +198,7 @@ class BlockFitter:
 
         if rule_with:
             solution = checked(solution, rule_with, solve_by, lambda fit: self.report(layout, settings, fit, nobs)[1])
-        return self.report(layout, settings, solution, nobs)
+        return self.report(layout, settings, solution._replace(starts=counts), nobs)
 
     def _penalty_inputs(self, settings: list[Setting]) -> list[Array]:
         return self.penalty.inputs(settings, []) if self.penalty else []

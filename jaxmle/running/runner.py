@@ -195,7 +195,7 @@ def _on_block(
     account = _account_of(function, *map(np.shape, arrays))
     numbers = sum(math.prod(array.shape[1:]) for array, flag in zip(arrays, flags, strict=True) if flag)
     batch = Batch(compiled(evaluation, function), data, mapped, device)
-    pooled, is_pooled = run_pooled(function, data, mapped, lanes, device), list[bool]()
+    pooled, is_pooled = run_pooled(function, data, mapped, lanes, device) if any(flags) else None, list[bool]()
 
     def run(task: Task) -> Climb:
         def saving(steps: np.ndarray, repeats: int) -> int:
@@ -206,7 +206,7 @@ def _on_block(
         if not is_pooled:
             foreseen = saving(USUAL_EVALUATIONS * (task.budget > 0), 1) * block_count()
             is_pooled.append(account.settled + foreseen >= policy().loop_cost)
-        fit = pooled(task) if is_pooled[0] else climb_each(on_host or batch, task)
+        fit = pooled(task) if pooled and is_pooled[0] else climb_each(on_host or batch, task)
         account.spent += saving((fit.steps + 1) * (task.budget >= 0), REPEATS_OF_LARGE)
         # The loop spares compiling the evaluations on their own.
         account.spent, batch.work_in_numpy = account.spent + REPEATS_OF_SMALL * batch.work_in_numpy, 0

@@ -78,9 +78,14 @@ def _settings_by_dataset(
     return jax.vmap(of_one, (0, {k: 0 if mapped[k] else None for k in arrays}))(sizes, arrays)
 
 
+def is_computed(init: Any) -> bool:
+    """Whether `init` is a function of the dataset. A module can be called too, but is a tree of parameters."""
+    return callable(init) and (jax.tree_util.all_leaves([init]) or isinstance(init, jax.tree_util.Partial))
+
+
 def read_start_for(init: Any, reml: Any, datasets: Datasets, length: int | None) -> CohortInit:
     """Read `init`. If it is a function of a dataset, trace it on one of `length` rows."""
-    if not callable(init):
+    if not is_computed(init):
         layout, settings = read_init(init, reml, np.float64)
         require_feasible(layout, settings)
         return CohortInit(layout, settings)
@@ -118,7 +123,7 @@ def _by_dataset(starts: Sequence[Any], layout: Layout) -> Iterator[tuple[Any, li
     """For each start: its tree structure, and each of its values with whether that has an axis of datasets."""
     ranks = {entry.name: len(entry.shape) for entry in layout.entries}
     for start in starts:
-        names, leaves, structure = trees.flatten(start, "params", lambda node: isinstance(node, Parameter))
+        names, leaves, structure = trees.flatten_params(start, lambda node: isinstance(node, Parameter))
         values = [leaf.value if isinstance(leaf, Parameter) else leaf for leaf in leaves]
         pairs = zip(names, values, strict=True)
         yield structure, [(value, np.ndim(value) - 1 == ranks.get(name)) for name, value in pairs]

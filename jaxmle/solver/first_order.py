@@ -1,7 +1,7 @@
 """Any optax optimizer in a compiled loop. It only finds a start: Newton's method finishes, and judges."""
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxmle.numerics.arrays import Array, select
 from jaxmle.problem.parameters import Layout
+from jaxmle.problem.trees import passes_through
 from jaxmle.tracing.snapshot import fingerprint_now
 
 if TYPE_CHECKING:
@@ -44,10 +45,14 @@ class Optimizer:
 
     def _as_tree(self, z: Array) -> Any:
         pieces = jnp.split(z, np.cumsum([math.prod(shape) for shape in self.shapes])[:-1])
-        return self.structure.unflatten(map(jnp.reshape, pieces, self.shapes))
+        return self._shaped(map(jnp.reshape, pieces, self.shapes))
+
+    def _shaped(self, leaves: Iterable[Any]) -> Any:
+        """The tree of `init`, with None for any leaf that is no number."""
+        return jax.tree.map(lambda leaf: None if passes_through(leaf) else leaf, self.structure.unflatten(leaves))
 
     def _as_vector(self, tree: Any) -> Array:
-        positions = jax.tree.leaves(self.structure.unflatten(range(len(self.shapes))))  # JAX has sorted any dict.
+        positions = jax.tree.leaves(self._shaped(range(len(self.shapes))))  # JAX has sorted any dict.
         leaves = jax.tree.leaves(tree)
         return jnp.concatenate([jnp.ravel(leaves[k]) for k in np.argsort(positions)])
 

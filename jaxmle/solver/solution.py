@@ -35,6 +35,8 @@ class Solution(NamedTuple):
     redundant: Array | None = None  # how many coordinates are settled by equalities, or in a regression held or idle
     binding: Array | None = None  # how many inequalities are zero, where the fit has any conditions
 
+    starts: Array | None = None  # after random starts: the climbs, their distinct maxima, and those at the highest
+
     # Only a hand-written model has these.
     inner_variance: Array | None = None  # of each integrated coordinate, given the others
     fixed_effects_covariance: Array | None = None  # of those that REML integrates out
