@@ -132,7 +132,7 @@ class SparseLaplace:
         unfound = xp.where(search.outcome == INVALID, np.nan, np.inf)
         if xp is np and search.outcome != INTERIOR:
             mode = Mode(search.place.u, np.full(count, unfound), np.nan * previous.covariance)
-            return Point(np.array(np.nan), np.full(size, np.nan), (), mode), lambda: np.full((size, size), np.nan)
+            return Point(np.array(np.nan), np.full(size, np.nan), t[:0], mode), lambda: np.full((size, size), np.nan)
 
         u, entries = self._completed(t, search.place.u), search.entries
         factor = Factor(self._pattern.plan, search.factor)
@@ -142,14 +142,15 @@ class SparseLaplace:
         if tolerance:
             step = search.place.step.step
             value, z = value + np.einsum("n,n", in_u[:count], step) - search.place.decrement / 2, z + step
-        is_found = (search.outcome == INTERIOR) & self._has_all_entries(t, u, entries, factor, count)
+        # A rough point needs no check, since exact steps follow.
+        is_found = (search.outcome == INTERIOR) & (tolerance > 0 or self._has_all_entries(t, u, entries, factor, count))
         path = self._path(t, u, factor)
         # Quadrature changes the curvature little, and at great cost.
-        is_corrected = self._correction and not (tolerance and self._latent_weights is None)
+        correction = None if tolerance and self._latent_weights is None else self._correction
 
         def hessian_rows(adjoint: Array, dt: Array, du: Array) -> Array:
             moved = joint.change(t, u, dt, du)
-            extra = self._correction[1](t, u, entries, dt, du, moved) if is_corrected else (0, 0, 0)
+            extra = correction[1](t, u, entries, dt, du, moved) if correction else (0, 0, 0)
             of_weights = self._weighted(factor.inverse_change(moved)) / -2 + extra[2]
             of_t, of_u = joint.bend(t, u, adjoint, weights, dt, du, of_weights)
             return of_t + extra[0] + xp.einsum("in,jn->ij", of_u + extra[1], path)
@@ -163,7 +164,7 @@ class SparseLaplace:
         mode = Mode(z, xp.where(is_found, inverse[:count], unfound), covariance)
         self._tangent = (t, mode.z, path[:, :count]) if xp is np else None
         gradient = in_t + xp.einsum("in,n->i", path, in_u)
-        return Point(xp.where(is_found, value, np.nan), gradient, (), mode), hessian
+        return Point(xp.where(is_found, value, np.nan), gradient, t[:0], mode), hessian
 
     def _has_all_entries(self, t: Array, u: Array, entries: Array, factor: Factor, count: int) -> Array:
         """Whether the Hessian by automatic differentiation undoes the sparse solve. If not, the pattern is short."""

@@ -41,8 +41,8 @@ def with_logarithms_cancelled(program: Program) -> Program:
         if op.name == "neg":
             return logarithm(first, of_sum, -sign)
         plain = lambda k: lambda values: (jnp.log1p if of_sum else jnp.log)(sign * values[k])
-        if op.name == "broadcast_in_dim" and (inner := logarithm(first, of_sum, sign)):
-            return lambda values: op.bind(inner(values))[0]
+        if op.name == "broadcast_in_dim" and (small := logarithm(first, of_sum, sign)):
+            return lambda values: op.bind(small(values))[0]
         if op.name == "mul" and len(fixed) == 1 and not of_sum:  # as by an exposure
             inner = logarithm(sum(op.inputs) - fixed[0], False)
             return inner and (lambda values: inner(values) + plain(fixed[0])(values))

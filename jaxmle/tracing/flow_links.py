@@ -50,7 +50,7 @@ def _colour(links: Links, most: int) -> tuple[np.ndarray, np.ndarray] | None:
     if not 0 < np.diff(links.indptr).max(initial=0) <= most:
         return None
     rows, columns = links.sorted_indices().nonzero()
-    colours, picks = np.full(links.shape[1], -1, np.int32), []
+    colours, picks = np.full(links.shape[1], -1, np.int32), list[np.ndarray]()
     while len(rows) and len(picks) < most:
         is_later = np.zeros(len(colours), bool)
         is_later[columns[1:][rows[1:] == rows[:-1]]] = True

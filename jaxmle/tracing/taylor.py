@@ -236,7 +236,9 @@ def _elementwise(
         if (derivative := derivatives[index]) is not None and (factor := power(index)):
             scale = lax.expand_dims(derivative / _factorial(index), [0])
             terms.append(Series(lax.mul(scale, factor.coefficients), factor.support))
-    return [Taylor(derivatives[()], _sum(terms))]
+    value = derivatives[()]
+    assert value is not None
+    return [Taylor(value, _sum(terms))]
 
 
 def _nested(op: Op, _: Program, given: Sequence[Taylor], basis: Monomials, active: Sequence[bool]) -> list[Taylor]:
