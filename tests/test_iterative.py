@@ -43,6 +43,7 @@ MODELS = {
     "held": lambda frame, **options: lmm("y" + PLAIN, frame).fit(
         reml=False, fix={"sd(Intercept|user)": 0.5}, **options
     ),
+    "dispersion": lambda frame, **options: lmm("y" + PLAIN, frame, dispersion="~ x").fit(**options),
     "slopes": lambda frame, **options: lmm("rich ~ x + (x | user) + (x | item)", frame).fit(**options),
     "nested": lambda frame, **options: lmm("rich" + PLAIN + " + (1 | shelf) + (1 | day)", frame).fit(**options),
     "counts": lambda frame, **options: glmm("count" + PLAIN, frame, "poisson").fit(**options),

@@ -388,8 +388,10 @@ class LinearSolver:
         objective = objectives.objective
         if self.method.is_approximate:
             iterated = Iterated(None, objective)
-        elif system := self._leading_system:
-            source = Equations(objective.source.columns, system, _gram_of(system, self.model.frame.nrows), None, 0)
+        elif isinstance(objective.source, Crossed | Equations) and (system := self._leading_system):
+            gram = [] if self.model.residual else _gram_of(system, self.model.frame.nrows)
+            plain = Equations(objective.source.columns, None, [], None, 0) if self._crossing else objective.source
+            source = replace(plain, system=system, gram=gram)
             iterated = Iterated(objective, replace(objective, source=source, dense_size=0))
         else:
             return objectives
