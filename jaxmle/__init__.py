@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING, Any
 from jaxmle.fitting.fit import fit
 from jaxmle.fitting.fit_many import fit_many
 from jaxmle.fitting.maximize import maximize
-from jaxmle.problem.constraints import bounded, covariance, fixed, latent, ordered, positive, predictor, simplex
+from jaxmle.problem.constraints import bounded, covariance, fixed, latent, positive, predictor, simplex
+from jaxmle.problem.correlation import correlation
+from jaxmle.problem.ordering import ordered
 from jaxmle.results.errors import FitError, HigherMaximumError
 from jaxmle.results.fit import Fit
 from jaxmle.results.fits import Fits
@@ -34,6 +36,7 @@ __all__ = [
     "bounded",
     "censored",
     "compare",
+    "correlation",
     "covariance",
     "distribution",
     "families",

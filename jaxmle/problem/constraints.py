@@ -13,7 +13,8 @@ import numpy as np
 from jaxmle.numerics.arrays import Array, Numeric, is_traced, namespace
 
 # Which infinite ends of a coordinate are edges. One AROUND_ZERO has both, and is proportional to its value near zero.
-NO_EDGE, LOWER_EDGE, BOTH_EDGES, AROUND_ZERO = range(4)
+# One CHAINED has both too, and means nothing once a coordinate before it in its chain lies at its upper edge.
+NO_EDGE, LOWER_EDGE, BOTH_EDGES, AROUND_ZERO, CHAINED = range(5)
 
 
 class Setting(NamedTuple):
@@ -50,7 +51,7 @@ class Constraint:
         return dz
 
     def edges(self, setting: Setting) -> Numeric:
-        """Which of NO_EDGE, LOWER_EDGE, BOTH_EDGES and AROUND_ZERO each coordinate has, or one code for all."""
+        """The code of each coordinate's edges, such as LOWER_EDGE, or one code for all."""
         return NO_EDGE
 
     def limits(self, setting: Setting) -> tuple[Array, Array]:
@@ -64,6 +65,10 @@ class Constraint:
     def has_coordinate(self, shape: tuple[int, ...]) -> np.ndarray:
         """A mask of the entries that have a coordinate, which is all but those that symmetry determines."""
         return np.ones(shape, bool)
+
+    def completed(self, places: np.ndarray, vector: Array) -> Array:
+        """The whole parameter from a `vector`, given the `places` in it of those entries. The others' places are -1."""
+        return vector[places]
 
 
 class Positive(Constraint):
@@ -224,29 +229,6 @@ class Simplex(Constraint):
         return 1 - namespace(setting).where(setting.fixed, setting.start, 0).sum(-1, keepdims=True)
 
 
-class Ordered(Constraint):
-    """Increasing values, whose coordinates are the first entry and then the logarithms of the gaps."""
-
-    requirement = "increase strictly along the last axis"
-    min_ndim = 1
-    holds_entries = False
-
-    def constrain(self, z: Array, setting: Setting) -> Array:
-        xp = namespace(z)
-        return xp.cumsum(xp.concatenate([z[..., :1], xp.exp(z[..., 1:])], -1), -1)
-
-    def unconstrain(self, setting: Setting) -> Array:
-        xp = namespace(setting)
-        return xp.concatenate([setting.start[..., :1], xp.log(xp.diff(setting.start))], -1)
-
-    def push(self, z: Array, dz: Array, setting: Setting) -> Array:
-        xp = namespace(z, dz)
-        return xp.cumsum(xp.concatenate([dz[..., :1], xp.exp(z[..., 1:]) * dz[..., 1:]], -1), -1)
-
-    def edges(self, setting: Setting) -> Numeric:
-        return np.where(np.arange(setting.start.shape[-1]) > 0, LOWER_EDGE, NO_EDGE)
-
-
 class PositiveDefinite(Constraint):
     """A positive definite matrix, whose coordinates are its Cholesky factor with the logarithm of the diagonal."""
 
@@ -287,6 +269,9 @@ class PositiveDefinite(Constraint):
 
     def has_coordinate(self, shape: tuple[int, ...]) -> np.ndarray:
         return np.tril(np.ones(shape, bool))
+
+    def completed(self, places: np.ndarray, vector: Array) -> Array:
+        return vector[np.maximum(places, places.mT)]
 
     def _factor(self, z: Array) -> Array:
         xp, eye = namespace(z), self._eye(z)
@@ -347,44 +332,40 @@ def _wrap(value: Any) -> Parameter:
     return value if isinstance(value, Parameter) else Parameter(value)
 
 
-def _constrain(value: Any, constraint: Constraint, lower: Any = -np.inf, upper: Any = np.inf) -> Parameter:
+def constrained(value: Any, constraint: Constraint, lower: Any = -np.inf, upper: Any = np.inf) -> Parameter:
+    """An entry of `init` under a constraint. `value` may already be `fixed` or `latent`."""
     parameter = _wrap(value)
     if parameter.constraint != Constraint():
         raise ValueError(
             "A parameter takes one constraint. For a lower and an upper limit, use bounded(). For ordered positive "
-            "values, order their logarithms."
+            "values, use ordered(v, lower=0)."
         )
     return replace(parameter, constraint=constraint, lower=lower, upper=upper)
 
 
 def positive(value: Any) -> Parameter:
     """A parameter whose entries are above zero, started at `value`."""
-    return _constrain(value, Positive(), lower=0.0)
+    return constrained(value, Positive(), lower=0.0)
 
 
 def bounded(value: Any, lower: Any, upper: Any) -> Parameter:
     """A parameter whose entries lie between `lower` and `upper`, which may be arrays and may be infinite."""
-    return _constrain(value, Bounded(), -np.inf if lower is None else lower, np.inf if upper is None else upper)
+    return constrained(value, Bounded(), -np.inf if lower is None else lower, np.inf if upper is None else upper)
 
 
 def within(value: Any, lower: float, upper: float) -> Parameter:
     """A parameter between the finite limits that a ready-made model knows, on a plain logit scale."""
-    return _constrain(value, Interval(lower, upper), lower, upper)
+    return constrained(value, Interval(lower, upper), lower, upper)
 
 
 def simplex(value: Any) -> Parameter:
     """Probabilities that sum to 1 along the last axis, such as mixture weights or a transition matrix."""
-    return _constrain(value, Simplex(), 0.0, 1.0)
-
-
-def ordered(value: Any) -> Parameter:
-    """Values that increase along the last axis, such as the thresholds of an ordinal model."""
-    return _constrain(value, Ordered())
+    return constrained(value, Simplex(), 0.0, 1.0)
 
 
 def covariance(value: Any) -> Parameter:
     """A positive definite matrix, or a stack of them."""
-    return _constrain(value, PositiveDefinite())
+    return constrained(value, PositiveDefinite())
 
 
 def fixed(value: Any, where: Any = True) -> Parameter:

@@ -9,7 +9,6 @@ import jax
 import numpy as np
 
 from jaxmle.numerics.arrays import Array, namespace
-from jaxmle.problem.constraints import PositiveDefinite
 from jaxmle.problem.messages import choose, listing
 from jaxmle.problem.parameters import Layout
 from jaxmle.problem.trees import is_within
@@ -93,8 +92,7 @@ class ParameterMap:
             places, positions = np.full(entry.shape, -1), entry.tabled
             places.flat[positions] = np.arange(first, first + len(positions))
             first += len(positions)
-            places = np.maximum(places, places.mT) if isinstance(entry.constraint, PositiveDefinite) else places
-            leaves.append(next(remaining, None) if entry.is_latent else vector[places])
+            leaves.append(next(remaining, None) if entry.is_latent else entry.constraint.completed(places, vector))
         params = self.tree(leaves)
         return ByName(params, self.names, vector) if isinstance(params, dict) else params
 

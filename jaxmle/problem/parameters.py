@@ -268,7 +268,7 @@ def _setting(name: str, parameter: Parameter, dtype: Any) -> Setting:
         raise ValueError(f"In init, the bounds and the mask of {name} must match its shape, {start.shape}.") from None
     if isinstance(parameter.constraint, PositiveDefinite):
         if start.ndim < 2 or start.shape[-1] != start.shape[-2]:
-            raise ValueError(f"In init, the covariance {name} must be a square matrix, but has shape {start.shape}.")
+            raise ValueError(f"In init, {name} must be a square matrix, but has shape {start.shape}.")
         held = held | held.mT
     if start.ndim < parameter.constraint.min_ndim:
         raise ValueError(f"In init, {name} must be an array, since its entries {parameter.constraint.requirement}.")
@@ -308,12 +308,12 @@ def _require_supported(entry: Entry, setting: Setting, in_reml: bool) -> None:
     with np.errstate(all="ignore"):
         held = 1.0 if is_traced(setting) else np.nan_to_num(entry.constraint.unconstrain(setting), posinf=0, neginf=0)
     z = np.where(moving, 1.0, held != 0) * entry.constraint.has_coordinate(entry.shape)
-    change = entry.constraint.push(z, 1.0 * moving, Setting(z, z, z, entry.fixed))
+    change = entry.constraint.push(z, 1.0 * moving, Setting(z, 0 * z, 0 * z + 1, entry.fixed))
     if (change[entry.fixed] != 0).any():
         raise ValueError(_PARTLY_FIXED.format(entry.name))
 
 
 _PARTLY_FIXED = (
-    "The mask of {} cannot be held under its constraint. An ordered array can fix its leading entries, "
-    "and a covariance matrix a leading block or the zeros between blocks."
+    "The mask of {} cannot be held under its constraint. An ordered array can fix its leading entries (under an "
+    "upper bound alone, its last), and a covariance or correlation matrix a leading block or the zeros between blocks."
 )

@@ -11,7 +11,7 @@ from scipy import sparse
 
 from jaxmle.numerics.arrays import Array
 from jaxmle.policy import policy
-from jaxmle.problem.constraints import BOTH_EDGES, LOWER_EDGE
+from jaxmle.problem.constraints import AROUND_ZERO, NO_EDGE
 from jaxmle.regression.checked import CheckedSolver
 from jaxmle.regression.components import ModelPoint
 from jaxmle.regression.general import GeneralSolver
@@ -106,7 +106,7 @@ def _from_random_starts(solver: Solver, first: Solution, solve: Callable[[Start]
     assert solver.method.random_starts is not None
     model, best, ends = solver.model, first, [(first.objective, first.converged)]
     centre = np.where((first.side == 0) & first.converged[:, None], first.z, 0.0).T
-    is_logarithmic = np.isin(model.edges, (LOWER_EDGE, BOTH_EDGES))[:, None]
+    is_logarithmic = ~np.isin(model.edges, (NO_EDGE, AROUND_ZERO))[:, None]
     for z in solver.method.random_starts.around(
         centre, centre, first.root.transpose(1, 2, 0), model.frame.nobs, is_logarithmic
     ):

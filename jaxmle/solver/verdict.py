@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxmle.numerics.arrays import Array, Flag, Integer, is_traced, namespace, put, repeat, select, take
 from jaxmle.numerics.linalg import matvec, transpose, uneven
-from jaxmle.problem.constraints import LOWER_EDGE
+from jaxmle.problem.constraints import CHAINED, LOWER_EDGE
 from jaxmle.solver import status
 from jaxmle.solver.edges import (
     NOISY_EDGE,
@@ -257,6 +257,13 @@ def search_edges(run: Run, task: Task, fit: Climb, has_hessian: bool = True) -> 
     return repeat(lambda search: search.is_open.any() & (search.rounds < MOST_ROUNDS), pin_and_refit, first)
 
 
+def _follows_upper_edge(task: Task, side: Array) -> Array:
+    """The coordinates of a chain that come after one at its upper edge, as ordered values do above one at its bound."""
+    xp, places = namespace(task, side), np.arange(len(side)).reshape(-1, *[1] * (side.ndim - 1))
+    latest = lambda marks: xp.maximum.accumulate(xp.where(marks, places, -1), axis=0)
+    return (task.edges == CHAINED) & (latest(side > 0) >= latest(task.edges != CHAINED))
+
+
 def conclude(task: Task, search: EdgeSearch, if_unverified: Failure, kinked: bool) -> Verdict:
     """Turn a finished search of the edges into a verdict, which is `if_unverified` where it verified no maximum.
 
@@ -264,6 +271,7 @@ def conclude(task: Task, search: EdgeSearch, if_unverified: Failure, kinked: boo
     """
     fit, pinned, side, verified, _, _ = search
     xp = namespace(search)
+    side = xp.where(pinned & (side == 0) & _follows_upper_edge(task, side), 1, side)
     flat = pinned & (side == 0)
     unbounded = (side > 0) & (task.edges == LOWER_EDGE)
     zero = xp.zeros_like(side)
