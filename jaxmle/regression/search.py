@@ -19,10 +19,11 @@ from jaxmle.regression.variance_margin import CLEAR, margin
 from jaxmle.running.runner import Runner
 from jaxmle.running.solution import retreat
 from jaxmle.solver import status
+from jaxmle.solver import verdict as verdicts
 from jaxmle.solver.newton import Climb, Task, rounding_error
 from jaxmle.solver.shortcuts import CLOSE
 from jaxmle.solver.status import BOUNDARY, INTERIOR, INVALID, MAX_STEPS, STALLED, UNBOUNDED, UNIDENTIFIED
-from jaxmle.solver.verdict import Verdict, judge
+from jaxmle.solver.verdict import Verdict, as_it_ended, judge
 
 # Log-likelihoods closer than the first are equal, and further apart than the second belong to different maxima.
 _TIE, _HIGHER = 1e-7, 1e-4
@@ -46,6 +47,8 @@ _QUIET = 5.0
 _VANISHED = 8.0
 # For a range that grows without limit: the stride in its logarithm, the most strides, and the gain left at the limit.
 _RANGE_STRIDE, _MOST_RANGES, _NEAR_LIMIT = 1.5, 10, 0.05
+# How far past the extent of the data, in its logarithm, a range has run off.
+_RUN_OFF = 5.0
 
 
 class Variances(NamedTuple):
@@ -96,7 +99,7 @@ class Search:
         self.is_open = (task.budget > 0) & (variances.is_exact | ~is_settled)
 
     def _first(self, task: Task, z: np.ndarray) -> Verdict:
-        """The verdict on the first climb. A structured term that has faded away on it is switched off.
+        """The verdict on the first climb. A structured term that has come to nothing on it is switched off.
 
         Its correlation no longer matters by then, so judging the edges would take many evaluations, only for
         `_try_without_structures` to replace that verdict.
@@ -112,6 +115,12 @@ class Search:
             off.aux.axes[place, place, faded] = 0.0
             off.held[span] |= faded
             z_off[span], has_faded = np.where(faded, task.z[span], fit.z[span]), has_faded | faded
+        # A cheap model is worth those evaluations, since they sometimes find a slight peak beside the plateau.
+        may_be_idle = len(self.variances.structured) == 1 and not (self.variances.is_cheap or has_faded.any())
+        if may_be_idle and verdicts.is_doubtful(task, fit, False).all():
+            # It may have become white noise or a constant, of which the residuals or the intercept can take the place.
+            off.aux.axes[place, place], off.held[span], has_faded = 0.0, True, ~has_faded
+            z_off[: self.theta.start] = task.z[: self.theta.start]
         if has_faded.all():
             verdict = self._judge(off, z_off)
             if (verdict.converged & (verdict.fit.point.value > fit.point.value - 10 * _TIE)).all():
@@ -125,6 +134,9 @@ class Search:
         self._try_other_starts()
         has_failed = ~self.best.verdict.converged
         self._pin_ranges()
+        if len(which := np.flatnonzero(~self.best.verdict.converged & self._has_run_off(self.best.verdict.fit))):
+            old, task = take(self.best, which), self._restart(which)[0]
+            self._keep(which, old._replace(verdict=self._examine(task, task.z)), np.ones(len(which), bool))
         # The height of a climb that ran away was rounding error, and may have hidden a true maximum.
         at_limit = self.best
         self._walk_ranges(without, has_failed & at_limit.verdict.converged, is_short=True)
@@ -416,8 +428,25 @@ class Search:
     def _judge(self, task: Task, z: np.ndarray, made: Climb | None = None) -> Verdict:
         """Climb from `z`, unless that climb has been `made`, and classify the end.
 
-        The first start tells which way coordinates outside theta came.
+        A range that has run off counts as a failure for now. Examining it takes hundreds of evaluations in rounding
+        errors, and `_pin_ranges` seldom leaves any need for that.
         """
+        if self.variances.ranges and not task.held[[along.place for along in self.variances.ranges]].any():
+            made = made or self.run(task._replace(z=z))
+            if (self._has_run_off(made, task.dataset) & verdicts.is_doubtful(task, made, False)).all():
+                return as_it_ended(made)._replace(status=np.full_like(made.outcome, STALLED))
+        return self._examine(task, z, made)
+
+    def _has_run_off(self, fit: Climb, which: np.ndarray | slice = slice(None)) -> np.ndarray:
+        """Whether a range has grown far past the extent of the data, and its variance with it."""
+        travel, result = fit.z - self.task.z[:, which], np.zeros(len(fit.outcome), bool)
+        for along in self.variances.ranges:
+            has_grown = (travel[along.scales] > _RANGE_STRIDE).all(0) & bool(along.scales)
+            result |= has_grown & (travel[along.place] > along.across + _RUN_OFF)
+        return result
+
+    def _examine(self, task: Task, z: np.ndarray, made: Climb | None = None) -> Verdict:
+        """The solver's verdict. The first start tells which way coordinates outside theta came."""
         origin = task.z.copy()
         origin[: self.theta.start] = self.task.z[: self.theta.start, task.dataset]
         task = task._replace(z=origin)
