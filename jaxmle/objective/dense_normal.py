@@ -23,6 +23,8 @@ from jaxmle.linalg.cholesky import _indefinite_inverse
 
 # A symmetric matrix (n, n), a diagonal one by its diagonal (n,), or None for zeros.
 Symmetric = np.ndarray | None
+# Up to so many numbers, a copy of all the P C_k costs less than a call for each pair.
+_STACKED = 2**20
 
 
 class DenseNormal:
@@ -82,7 +84,7 @@ class DenseNormal:
         With `weights` (count, count), the product of vector a of one set and b of another counts `weights[a, b]` times.
         """
         solved = self.solve(vectors if weights is None else weights @ vectors)
-        return np.tensordot(vectors, solved, 2 * [range(1, vectors.ndim)])
+        return vectors.reshape(len(vectors), -1) @ solved.reshape(len(vectors), -1).T
 
     @cached_property
     def relative_slopes(self) -> dict[int, np.ndarray]:
@@ -127,10 +129,6 @@ class RestrictedNormal(DenseNormal):
 
     def solve(self, vectors: np.ndarray) -> np.ndarray:
         return self._whole.solve(vectors) - self.coefficients(vectors) @ self._solved
-
-
-# Up to so many numbers, a copy of all the P C_k costs less than a call for each pair.
-_STACKED = 2**20
 
 
 def _compact(slope: np.ndarray) -> np.ndarray:

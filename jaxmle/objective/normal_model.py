@@ -76,7 +76,9 @@ class Subprogram:
             windows = [jax.lax.reshape(jax.lax.slice(z, (w.start,), (w.stop,)), slot.shape) for w, slot in pairs]
             places = {coordinate: (k,) for k, coordinate in enumerate(directions.scalars)}
             partials = directions.partials.run([*windows, *inputs], [(), *places.values()])
-            return partials[()], [partials[places[k]] if k in places else None for k in range(len(z))]
+            at = partials[()]
+            assert at is not None
+            return at, [partials[places[k]] if k in places else None for k in range(len(z))]
 
         def value(z: Array) -> Array:
             return terms.program.run([*terms.pieces(z), *inputs], apply)[0]
@@ -224,9 +226,8 @@ def _pieces(program: Program, spans: Sequence[range], outer: int, fixed_effects:
     if fixed_effects:
         if len(restricted) != 1 or any(map(is_restricted, (rest, *matrices.values()))):
             return None
-        residuals = statistics[restricted[0]].residuals
-        assert residuals is not None
-        if not residuals.is_linear or degree(rest.terms.program, first + restricted[0]) != 1:
+        linear = statistics[restricted[0]].residuals
+        if not (linear and linear.is_linear) or degree(rest.terms.program, first + restricted[0]) != 1:
             return None
     is_by_cholesky = all(op.name != "lu" for op in program.walk())
     return NormalModel(matrices, statistics, rest, is_by_cholesky, fixed_effects, next(iter(restricted), None))

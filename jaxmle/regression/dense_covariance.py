@@ -222,8 +222,10 @@ def _block(model: Specification, residual: Structure | None, rows: np.ndarray, c
             parts.append(StructuredPart.of(term.structure, places, codes, slots, *where))
         elif isinstance(term, UnstructuredTerm):
             codes = term.codes[examples]
-            is_known = isinstance(term, KnownRootTerm)
-            related = term.known.matrix.take(codes, 0).take(codes, 1) if is_known else 1.0 * (codes[:, None] == codes)
+            if isinstance(term, KnownRootTerm):
+                related = term.known.matrix.take(codes, 0).take(codes, 1)
+            else:
+                related = 1.0 * (codes[:, None] == codes)
             parts.append(UnstructuredPart(term.covariance(placement), term.columns[:, examples], related))
     return DenseBlock(rows, cells, len(examples), parts)
 

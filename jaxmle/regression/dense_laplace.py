@@ -80,8 +80,8 @@ class DenseLaplace:
                 parts.append(field.expansion(mode, is_exact))
         value, gradient, hessian, fit_gradient, rounding, modes, paths = zip(*parts, strict=True)
         modes = Modes(np.concatenate(modes), z, np.hstack(paths), last.covariance)
-        new = Aux(aux.axes, sum(fit_gradient), modes, np.sum(rounding))
-        return Point(np.sum(value), sum(gradient), sum(hessian), new)
+        new = Aux(aux.axes, np.sum(fit_gradient, 0), modes, np.sum(rounding))
+        return Point(np.sum(value), np.sum(gradient, 0), np.sum(hessian, 0), new)
 
     @cached_property
     def _rows_by_block(self) -> list[Rows]:
@@ -148,7 +148,7 @@ class _Field:
 
         def along(order: int) -> np.ndarray:
             """The change of ψ's derivative of that order in f, along each coordinate."""
-            return summed(self.cells, sum(derivative(order, d) * changes[d] for d in directions), len(f))
+            return summed(self.cells, sum((derivative(order, d) * changes[d] for d in directions), zeros), len(f))
 
         mixed, moved = along(1), normal.slopes_times(a)  # ψ_fk and K_k a
         of_mixed = normal.solve(mixed @ K) / weights

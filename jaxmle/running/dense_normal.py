@@ -135,7 +135,7 @@ class _Form(NamedTuple):
     statistic: int
     normal: DenseNormal
     scores: np.ndarray
-    slopes: np.ndarray | float
+    slopes: np.ndarray
     moved: np.ndarray
     residuals: _Residuals | None
 
@@ -214,7 +214,9 @@ class NormalObjective:
             if not isinstance(known, _Residuals):
                 values[k], slopes[k] = known * normal.logdet, known * normal.logdet_slopes
                 continue
-            sets = [(normal, known.constant, 0.0, None)] * bool(len(known.constant))
+            sets = list[tuple[DenseNormal, np.ndarray, np.ndarray, _Residuals | None]]()
+            if len(known.constant):
+                sets.append((normal, known.constant, np.zeros(()), None))
             if known.moving:
                 vectors, of_vectors = known.jet(z)
                 if k == pieces.restricted:
@@ -249,7 +251,7 @@ class NormalObjective:
         if is_exact:
             hessian = hessian + self._curvature(z, forms, weights, of_logdets)
         for form in () if is_exact else forms:
-            of_mean = 2 * form.normal.products(np.asarray(form.slopes)) if form.residuals else 0.0
+            of_mean = 2 * form.normal.products(form.slopes) if form.residuals else 0.0
             hessian = hessian + weights[form.statistic] * (form.normal.products(form.moved) + of_mean)
         return Point(np.asarray(value), gradient[:outer], (hessian + hessian.T)[:outer, :outer] / 2, mode)
 

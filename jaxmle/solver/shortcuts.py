@@ -35,13 +35,14 @@ def approach(approximate: Approximate, task: Task, near: float) -> tuple[Task, n
     """Climb by cheap curvature, corrected by secants, until the Newton decrement is below `near`.
 
     Gives the task moved to where exact steps should take over, and the last point that was evaluated and accepted.
+    If a log-scale coordinate becomes poorly determined, both go back to the last point at which none was.
     """
     state, evaluate, sure = begin(task), _with_secants(approximate), task
     while task.budget > 0 and state.outcome == RUNNING and (state.steps < 0 or state.step.decrement > near):
         state = step_on_host(evaluate, state)
         # Cheap curvature fades faster than the slope toward an edge, and would lead far out on a plateau.
         variance = np.square(state.step.root[task.logarithmic & ~task.held]).sum(1).max(initial=0)
-        if variance > PLATEAU * max(1, state.step.decrement):
+        if variance > PLATEAU * max(1.0, float(state.step.decrement)):
             return sure, sure.z
         sure = state.task._replace(aux=state.point.aux) if variance < PLATEAU else sure
     is_near = state.outcome == RUNNING and state.step.is_newton and state.steps > 0

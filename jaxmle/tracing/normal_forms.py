@@ -103,8 +103,8 @@ def with_scalars_outside(program: Program) -> Program:
                 slots.append(slots[op.outputs[0]])
                 inputs, unscaled = (arrays[0], op.inputs[1]) if side == 0 else (op.inputs[0], arrays[0]), len(slots) - 1
                 append(op._replace(inputs=inputs, outputs=(unscaled,)))
-                inputs = tuple(unscaled if k == arrays[0] else k for k in scaling.inputs)
-                op = scaling._replace(inputs=inputs, outputs=op.outputs)
+                scaled = tuple(unscaled if k == arrays[0] else k for k in scaling.inputs)
+                op = scaling._replace(inputs=scaled, outputs=op.outputs)
                 break
         ops.append(op)
         makers[op.outputs[0]] = op
@@ -158,9 +158,9 @@ class _Search:
         """The role of an operation's last result, or None if it has none."""
         given, name = [self.roles.get(k) for k in op.inputs], op.name
         if name in ("cholesky", "lu") and self._is_matrix(op.inputs[0]):
-            role = Role(Stage.LOWER if name == "cholesky" else Stage.OTHER, self._matrix(op.inputs[0]))
-            self.roles |= dict.fromkeys(op.outputs, role)
-            return role
+            factor = Role(Stage.LOWER if name == "cholesky" else Stage.OTHER, self._matrix(op.inputs[0]))
+            self.roles |= dict.fromkeys(op.outputs, factor)
+            return factor
         if name == "custom_jvp_call" and (stage := _determinant(op)) and self._is_matrix(op.inputs[0]):
             self.roles |= dict.fromkeys(op.outputs, Role(Stage.OTHER, 0))
             return Role(stage, self._matrix(op.inputs[0]))
@@ -272,7 +272,8 @@ class _Search:
         if left == right or (base := self.base(left)) != self.base(right):
             return left == right
         program, labels = self.unsolved, self._labels(base)
-        return np.array_equal(*(self._run(program, [base], self._right_side(k), labels).ravel() for k in (left, right)))
+        first, second = (self._run(program, [base], self._right_side(k), labels).ravel() for k in (left, right))
+        return np.array_equal(first, second)
 
     def _moved_axis(self, op: Op, axis: int) -> int | None:
         """Where a rearrangement puts an axis, or None if it splits that or merges it with another."""
