@@ -36,6 +36,8 @@ from jaxmle.tracing.xla import MOST_PROGRAMS, jitted
 # A job that has been repeated is expected to come this many times as often again: a large one is more likely to be
 # part of a simulation.
 REPEATS_OF_SMALL, REPEATS_OF_LARGE = 3, 12
+# Of a challenge. Cheap curvature that needs more is crawling, as it does toward a variance of zero.
+MOST_CHEAP_STEPS = 8
 
 
 class Runner:
@@ -125,7 +127,9 @@ class Runner:
         if self._block:
             return self._block(tasks)
         if self._has_head_start:
-            tasks = _map_tasks(lambda t: approach(partial(self._approximate, int(t.dataset)), t, NEAR)[0], tasks)
+            brief = tasks._replace(budget=np.minimum(tasks.budget, MOST_CHEAP_STEPS))
+            moved = _map_tasks(lambda t: approach(partial(self._approximate, int(t.dataset)), t, NEAR)[0], brief)
+            tasks = moved._replace(budget=tasks.budget)
         return _map_tasks(
             lambda t, height: challenge(partial(self._evaluate, int(t.dataset)), t, height), tasks, heights
         )
