@@ -356,7 +356,7 @@ class LinearSolver:
     @cached_property
     def _fixed_factor(self) -> Factor | None:
         """The factor of Z'Z where Z holds wide factors alone, so that one serves every response and its errors."""
-        if self.system is None or self.model.effects or self.model.residual or self.work < policy().most_traced_linear:
+        if self.model.effects or self.model.residual or self.system is None or self.work < policy().most_traced_linear:
             return None
         ones = [Dual(np.ones((1, 1)))] * len(self._blocks)
         return self.system.factor(self.system.information(list(map(Dual, self._gram)), ones, None).value)
@@ -364,7 +364,7 @@ class LinearSolver:
     @cached_property
     def _absorption(self) -> Absorption | None:
         """The cross-products given the wide factors, where those are all of Z and that is accurate."""
-        if self.system is None or self._fixed_factor is None:
+        if self._fixed_factor is None or self.system is None:
             return None
         return Absorption.of(self._design, self._reduction.gram, self.system, self._fixed_factor)
 
