@@ -56,6 +56,10 @@ def smoothed(p, y):
     return lax.scan(lambda s, y: (p[0] * jnp.tanh(s) + p[1] * y, s), p[2], y)
 
 
+blunt = jax.custom_jvp(jnp.tanh)
+blunt.defjvps(lambda change, result, x: change * result * x / 2)  # Not the true slope, so it shows which is used.
+
+
 def rows_by_position(p, y):
     rows = y.reshape(10, 7)
 
@@ -91,6 +95,9 @@ WAYS = {
     "columns": lambda p, y: jnp.exp(smoothed(p, y)[1][:, None] * p),
     "padded": lambda p, y: (jnp.pad(smoothed(p, y[:-2])[1], (2, 0), constant_values=p[1]) - y) ** 2,
     "square": lambda p, y: lax.scan(lambda s, y: (p[0] * s + y, s * p**2), 1.0, y[:3])[1][-1].sum() ** 2,
+    "picked after": lambda p, y: jnp.log(norm.cdf(smoothed(p, y)[1][:, None] * p))[jnp.arange(70), (y > 0) * 1],
+    "custom rules": lambda p, y: norm.logcdf(lax.scan(lambda s, y: (blunt(s ** p[0]) + y**2, s), p[1], y)[1]),
+    "bits of a real": lambda p, y: jnp.where(jnp.signbit(smoothed(p, y)[1]), p[0] ** 2, jax.nn.relu(p[1] * y) ** 3),
     "rows by position": rows_by_position,
     "mixed series": mixed_series,
     "small matrices": small_matrices,

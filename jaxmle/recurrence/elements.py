@@ -14,16 +14,22 @@ import numpy as np
 
 from jaxmle.recurrence.graph import NAMED, Graph, JaxOperation, NoFormula, Scalar
 from jaxmle.tracing.host.elementwise import ELEMENTWISE
-from jaxmle.tracing.host.translation import IDENTITIES
+from jaxmle.tracing.host.translation import IDENTITIES, UnknownOperation, translate
 from jaxmle.tracing.partials import TypedOp
-from jaxmle.tracing.program import Op, Program
+from jaxmle.tracing.program import Op, Program, body_of
 
 Place = int | Scalar
 Index = tuple[Place, ...]
 
 # An axis of up to this length may be written out.
 SHORT = 64
-_PARAMETERS = "formula", "order", "rounding_method", "y"  # those of the elementwise operations that NumPy needs
+_PARAMETERS = (
+    "formula",
+    "new_dtype",
+    "order",
+    "rounding_method",
+    "y",
+)  # those of the elementwise operations that NumPy needs
 
 
 class Scope(Protocol):
@@ -72,6 +78,12 @@ def elementwise(op: Op, program: Program, operands: Sequence[Scalar]) -> Scalar:
     kind, first_kind = result.dtype.kind, given[0].dtype.kind
     if name in IDENTITIES - {"stop_gradient"} or name == "broadcast_in_dim":
         return operands[0]
+    if name == "custom_jvp_call":
+        return _by_custom_rule(TypedOp(op, (*given,), (result,)), operands)
+    if name == "bitcast_convert_type" or any(x.is_bits for x in operands):
+        if any(slot.dtype not in (bool, np.int64, np.float64) for slot in (*given, result)):
+            raise NoFormula("the bits of a narrow type")
+        return _as_in_jax(TypedOp(op, (*given,), (result,)), operands, kind == "i")
     if name == "select_n":
         return graph.apply("select", *operands) if first_kind == "b" else one_of(operands[0], operands[1:])
     if kind != "b" and result.dtype not in (np.float64, np.int32, np.int64):  # Reals would not round or wrap alike.
@@ -88,11 +100,40 @@ def elementwise(op: Op, program: Program, operands: Sequence[Scalar]) -> Scalar:
     is_logical = name in ("and", "not", "or", "xor")
     if name in NAMED or name == "stop_gradient" or (is_logical and kind == "b"):
         return graph.apply(name, *operands)
-    if name not in ELEMENTWISE or is_logical or name.startswith(("shift", "bitcast")):
-        raise NoFormula(name)
-    key = op.primitive, tuple(op.signature.items()), tuple(slot.dtype for slot in given)
-    function = partial(ELEMENTWISE[name], **{key: op.params[key] for key in _PARAMETERS if key in op.params})
-    return graph.apply(name, *operands, detail=JaxOperation(TypedOp(op, (*given,), (result,)), function, key))
+    return _as_in_jax(
+        TypedOp(op, (*given,), (result,)), operands, result.dtype == np.int64 and (is_logical or "shift" in name)
+    )
+
+
+def _as_in_jax(typed: TypedOp, operands: Sequence[Scalar], gives_bits: bool) -> Scalar:
+    """An operation by the NumPy function that stands for it, on operands of JAX's types."""
+    op, dtypes = typed.op, tuple(slot.dtype for slot in typed.given)
+    if op.name not in ELEMENTWISE:
+        raise NoFormula(op.name)
+    function = plain = partial(ELEMENTWISE[op.name], **{key: op.params[key] for key in _PARAMETERS if key in op.params})
+    if any(dtype != np.float64 for dtype in dtypes) or gives_bits:
+        as_held = np.asarray if gives_bits or typed.results[0].dtype == bool else partial(np.asarray, dtype=float)
+        function = partial(lambda *values: as_held(plain(*map(np.asarray, values, dtypes))))
+    detail = JaxOperation(typed, function, (op.primitive, tuple(op.signature.items()), dtypes), gives_bits)
+    return operands[0].graph.apply(op.name if dtypes[0].kind == "f" else "typed", *operands, detail=detail)
+
+
+def _by_custom_rule(typed: TypedOp, operands: Sequence[Scalar]) -> Scalar:
+    """A function of single numbers that has its own derivative. Its body runs with the elements as lanes."""
+    if len(typed.op.outputs) > 1 or any(slot.shape for slot in (*typed.given, *typed.results)):
+        raise NoFormula("a custom derivative of arrays")
+    try:
+        body = translate(body_of(typed.op.params))
+    except UnknownOperation as error:
+        raise NoFormula("a function that NumPy cannot run") from error
+
+    def function(*values: np.ndarray) -> np.ndarray:
+        arrays = np.broadcast_arrays(*values)
+        (result,) = body(*(np.asarray(x, slot.dtype).ravel() for x, slot in zip(arrays, typed.given, strict=True)))
+        return np.broadcast_to(result, arrays[0].size).reshape(arrays[0].shape)
+
+    detail = JaxOperation(typed, function, (*typed.op.signature.items(), typed.op.params["jvp_jaxpr_fun"]))
+    return operands[0].graph.apply("custom", *operands, detail=detail)
 
 
 def one_of(which: Scalar, cases: Sequence[Scalar]) -> Scalar:
@@ -267,6 +308,12 @@ def _is_within(start: Scalar, most: int) -> Scalar:
     return _both(start.graph.apply("ge", start, 0), start.graph.apply("le", start, most))
 
 
+def _wraps(index: Scalar) -> bool:
+    """Whether a node is its second operand, unless that is negative."""
+    test = index.operands[0] if index.name == "select" else index
+    return test is not index and test.name == "lt" and test.operands == (index.operands[1], index.graph.zero)
+
+
 def _gather(at: Element) -> Scalar:
     graph, numbers, shape = at.scope.graph, at.op.params["dimension_numbers"], at.shape()
     batch = [place for axis, place in enumerate(at.index) if axis not in numbers.offset_dims]
@@ -274,9 +321,13 @@ def _gather(at: Element) -> Scalar:
     along = [0] * len(numbers.collapsed_slice_dims) + [batch[axis] for axis in numbers.start_indices_batching_dims]
     index, is_inside = _merged(len(shape), dropped, along, [at.index[axis] for axis in numbers.offset_dims]), graph.one
     for k, axis in enumerate(numbers.start_index_map):
-        start = at.start(1, [*batch, k], most := shape[axis] - at.op.params["slice_sizes"][axis])
-        is_series = start is graph.series and most + 1 >= at.scope.series_count
-        index[axis] = _plus(start if is_series else _clamped(start, most), index[axis])
+        start, most = at.operand(1, [*batch, k]), shape[axis] - at.op.params["slice_sizes"][axis]
+        # In `x[arange(len(x)), ...]` the start is the element's own place, which is in range.
+        place = start.operands[1] if _wraps(start) else start
+        if place in batch and at.shape(1)[batch.index(place)] <= most + 1:
+            index[axis] = shifted(place, within) if isinstance(within := index[axis], int) else place + within
+            continue
+        index[axis] = _plus(_clamped(at.start(1, [*batch, k], most), most), index[axis])
         is_inside = _both(is_inside, _is_within(start, most))
     if at.op.params["mode"].name != "FILL_OR_DROP":
         return at.operand(0, index)

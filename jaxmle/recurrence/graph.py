@@ -31,6 +31,7 @@ class JaxOperation:
     typed: TypedOp = field(compare=False)
     function: Callable[..., np.ndarray] = field(compare=False)
     key: Hashable
+    gives_bits: bool = False  # whether its result is the bit pattern of a real, and so is held as an integer
 
 
 class Scalar:
@@ -51,6 +52,10 @@ class Scalar:
     def value(self) -> float | None:
         """The number itself, if it is a constant."""
         return self.detail if self.name == "constant" else None  # type: ignore[return-value]
+
+    @property
+    def is_bits(self) -> bool:
+        return isinstance(self.detail, JaxOperation) and self.detail.gives_bits
 
     @property
     def is_invariant(self) -> bool:
@@ -110,7 +115,7 @@ class Graph:
         """An elementwise operation, simplified where some operands are constants."""
         operands = tuple([x if isinstance(x, Scalar) else self.number(x) for x in given])
         values, depends = [x.value for x in operands], 0
-        if name != "read" and None not in values:
+        if None not in values and not (isinstance(detail, JaxOperation) and detail.gives_bits):
             with np.errstate(all="ignore"):
                 return self.constant(function_of(name, detail)(*(np.array([x]) for x in values))[0])
         if simpler := self._simplified(name, operands, values):

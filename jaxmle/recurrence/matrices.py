@@ -6,17 +6,16 @@ from jaxmle.recurrence.elements import Element, Place
 from jaxmle.recurrence.graph import NoFormula, Scalar
 
 
-def _corner(at: Element) -> tuple[tuple[Place, ...], int, int]:
-    """The batch, the row and the column of an element."""
-    *batch, row, column = at.index
-    if isinstance(row, Scalar) or isinstance(column, Scalar):
-        raise NoFormula(f"{at.op.name} along a long axis")
-    return tuple(batch), row, column
+def _whole(place: Place) -> int:
+    """A row or a column, which must be written out."""
+    if isinstance(place, Scalar):
+        raise NoFormula("a matrix along a long axis")
+    return place
 
 
 def _cholesky(at: Element) -> Scalar:
     """L[i, j] = (A[i, j] - Σ L[i, k] L[j, k]) / L[j, j] for k < j, with a square root on the diagonal."""
-    (batch, i, j), graph = _corner(at), at.scope.graph
+    batch, (i, j), graph = at.index[:-2], map(_whole, at.index[-2:]), at.scope.graph
     if j > i:
         return graph.zero
 
@@ -29,9 +28,9 @@ def _cholesky(at: Element) -> Scalar:
 
 def _triangular_solve(at: Element) -> Scalar:
     """Substitution. A system on the right is the transposed one on the left."""
-    (batch, i, j), params = _corner(at), at.op.params
+    batch, params = at.index[:-2], at.op.params
     order, is_transposed = (1 if params["left_side"] else -1), params["transpose_a"] == params["left_side"]
-    i, j = (i, j)[::order]
+    i, j = _whole(at.index[-2:][::order][0]), at.index[-2:][::order][1]
 
     def entry(row: int, column: int) -> Scalar:
         return at.operand(0, (*batch, *(row, column)[:: -1 if is_transposed else 1]))

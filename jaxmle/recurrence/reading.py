@@ -12,17 +12,20 @@ from typing import NamedTuple
 import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr
+from jax.scipy import special
 
 from jaxmle.numerics.arrays import Array
+from jaxmle.numerics.elementary import log_ndtr
 from jaxmle.objective.terms import Terms
 from jaxmle.recurrence.elements import RULES, SHORT, Element, Index, elementwise, every_index, offset_of, one_of
 from jaxmle.recurrence.graph import COORDINATES, NEAR_LENGTH, SERIES, STEP, Graph, NoFormula, Scalar, ancestors
 from jaxmle.recurrence.matrices import MATRIX_RULES, solved
 from jaxmle.recurrence.totals import Totals, increment
+from jaxmle.tracing.forgetting import is_users
 from jaxmle.tracing.operations import OpKind
 from jaxmle.tracing.partials import TypedOp, substitute_for
-from jaxmle.tracing.program import Op, Program, body_of, digest, flatten
-from jaxmle.tracing.substitutes import is_shift_invariant
+from jaxmle.tracing.program import PACKAGE_FOLDER, Op, Program, body_of, digest, flatten
+from jaxmle.tracing.substitutes import has_substitute, is_shift_invariant
 
 Source = Callable[[Index], Scalar]  # gives the elements of one input
 # The entries of captured arrays that are known to be 0 or 1, by the input's number. The others are NaN.
@@ -30,6 +33,7 @@ Pattern = Mapping[int, np.ndarray]
 
 # A carry with an axis of at least this length may hold separate series.
 FEWEST_SERIES = 8
+_BY_WHOLE_NUMBERS = frozenset({"cumprod", "cumsum", "custom_linear_solve", "tile", *MATRIX_RULES})
 
 
 class LoopReading(NamedTuple):
@@ -111,6 +115,9 @@ class _Frame:
         output = op.outputs.index(value)
         if op.facts.kind is OpKind.ELEMENTWISE:
             return elementwise(op, program, [self.element(k, index) for k in op.inputs])
+        shape = program.slots[value].shape
+        if op.name in _BY_WHOLE_NUMBERS and any(map(_is_looked_up, index, shape)):
+            return _written_out(self._source(value), index, shape, only_lookups=True)
         if rule := RULES.get(op.name) or MATRIX_RULES.get(op.name):
             return rule(Element(self, op, output, index))
         if op.name == "custom_linear_solve" and len(op.outputs) == 1:
@@ -124,9 +131,11 @@ class _Frame:
             which, count = self.element(op.inputs[0], ()), len(op.params["branches"])
             branches = range(count) if which.value is None else [int(np.clip(which.value, 0, count - 1))]
             return one_of(which, [self._called(op, k).output(output, index) for k in branches])
-        if op.name == "custom_jvp_call" and op.signature["jvp_jaxpr_fun"] == _relu_rule():
-            x = self.element(op.inputs[0], index)
-            return self.graph.select(self.graph.apply("le", x, 0), 0, x)
+        if op.name == "custom_jvp_call" and not has_substitute(op) and not is_shift_invariant(op):
+            twin, within = _on_numbers(op, program)
+            if twin is op and any(program.slots[k].shape for k in (*op.inputs, *op.outputs)):
+                raise NoFormula("a custom derivative of arrays")
+            return elementwise(twin, within, [self.element(k, index) for k in op.inputs])
         if op.name in ("checkpoint", "custom_jvp_call", "remat2"):
             return self._called(op).output(output, index)
         raise NoFormula(op.name)
@@ -139,6 +148,8 @@ class _Frame:
 
     def _of_constant(self, array: Array, index: Index) -> Scalar:
         array = np.asarray(array)
+        if array.dtype.kind in "iu" and any(int(x) != int(float(x)) for x in array[abs(array) > 2**53]):
+            raise NoFormula("a whole number that a real would round")
         if all(isinstance(place, int) for place in index):
             return self.graph.number(float(array[index]))  # type: ignore[index]
         self.tables[table := self.graph.node("table", (), (array.shape, digest(array)))] = array
@@ -300,7 +311,26 @@ def loop_counts(op: Op, program: Program) -> tuple[int, int]:
     return len(op.inputs) - scanned - carried, carried
 
 
+def _on_numbers(op: Op, program: Program) -> tuple[Op, Program]:
+    """A function with a custom derivative as an operation on single numbers, if it is known to be elementwise."""
+    rule, (body, *_) = op.params["jvp_jaxpr_fun"].debug_info, op.bodies
+    if (rule.func_filename or "").startswith(PACKAGE_FOLDER) and [inner.name for inner in body.ops] == ["pow"]:
+        return body.ops[0], body  # The rule for a plain power is the same.
+    if len(op.inputs) == 1 and program.slots[op.outputs[0]].dtype == np.float64 and not is_users(rule.func_filename):
+        for function, stand_in in ((jax.nn.relu, None), (special.ndtr, None), (special.log_ndtr, log_ndtr)):
+            if _origin(_on_one_number(function).ops[-1]) == _origin(op):
+                twin = _on_one_number(stand_in or function)
+                return twin.ops[-1], twin
+    return op, program
+
+
+def _origin(op: Op) -> tuple[Hashable, str] | None:
+    """Where a custom rule and its function were written. The rules that `defjvps` makes all share one place."""
+    if op.name != "custom_jvp_call":
+        return None
+    return op.signature["jvp_jaxpr_fun"], body_of(op.params).jaxpr.debug_info.func_src_info
+
+
 @cache
-def _relu_rule() -> Hashable:
-    ops = flatten(jax.make_jaxpr(jax.nn.relu)(0.0))[0].ops
-    return next(op.signature["jvp_jaxpr_fun"] for op in ops if op.name == "custom_jvp_call")
+def _on_one_number(function: Callable[[Array], Array]) -> Program:
+    return flatten(jax.make_jaxpr(function)(np.float64(0)))[0]

@@ -66,7 +66,7 @@ class SteppedBlock:
         feeds = [node for node in order if node in needed and node not in reached]
         self._by_step, self._fixed = [x for x in feeds if x.depends & STEP], [x for x in feeds if not x.depends & STEP]
         self.formula = Formula([*self._by_step, *self._fixed], is_given)
-        self.is_steppable = all(node.name != "table" for node in feeds)
+        self.is_steppable = not any(node.name == "table" or node.is_bits for node in needed)
         self._number_work = sum(
             IN_PYTHON if x.name in _FOR_NUMBERS or x.name in _MATH else 2 * CALL for x in self._inner
         )
