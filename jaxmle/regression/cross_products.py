@@ -33,7 +33,7 @@ from jaxmle.objective.rows import consecutive
 from jaxmle.policy import policy
 from jaxmle.regression.gaussian import GramExpansion
 from jaxmle.regression.prior import Prior, Varying
-from jaxmle.regression.system import System
+from jaxmle.regression.system import Dense, System
 
 # The largest entry of Λ'Z'ZΛ that is served. It is the factor by which the differences magnify rounding errors.
 MOST_CANCELLED = 1e6
@@ -42,6 +42,8 @@ MOST_CANCELLED = 1e6
 def suits_cross_products(system: System, data: int) -> bool:
     """Whether they serve this system, and cost less than its sparse factor and so many numbers of `data` in a step."""
     if len(system.shapes) < 2 or not system.diagonal.all():
+        return False
+    if any(isinstance(z_map, Dense) for z_map in system.maps):  # A kinship's levels share their rows.
         return False
     first = max(span.stop - span.start for span in system.spans)
     rest, batches = system.size - first, system.plan.batches
