@@ -89,7 +89,7 @@ class Confined:
             return self._for_one().feasible_start(_as_batch(task))[:, 0]
         fit = self._run(task._replace(budget=0 * task.budget))
         is_valid = np.isfinite(fit.point.value + fit.point.hessian.sum((0, 1)))
-        face = _rows_where(is_valid, _measured(task, fit.point, self._conditions.count), self._first_face(task))
+        face = _rows_where(is_valid, _measured(task, fit.point, self._conditions.size), self._first_face(task))
         self._units |= {int(k): units for k, units in zip(task.dataset, face.units, strict=True) if units.all()}
         found = self._project(task, task.z, face)
         at_fault, is_wanted = found.at_fault, np.isfinite(task.z).all(0)
@@ -131,10 +131,10 @@ class Confined:
         guess = np.nan_to_num(np.where(task.logarithmic | (task.z == 0), 1, abs(task.z)).T, nan=1)
         units = np.array([self._units.get(int(k), row) for k, row in zip(task.dataset, guess, strict=True)])
         units, eye = units * ~task.held.T, np.tile(np.eye(size), (count, 1, 1))
-        return _Face(np.zeros((count, self._conditions.count), bool), units, units[..., None] * eye, eye)
+        return _Face(np.zeros((count, self._conditions.size), bool), units, units[..., None] * eye, eye)
 
     def _expand(self, task: Task, z: np.ndarray, multipliers: np.ndarray | None = None) -> Expansion:
-        weights = np.zeros((len(z), self._conditions.count)) if multipliers is None else multipliers
+        weights = np.zeros((len(z), self._conditions.size)) if multipliers is None else multipliers
         return self._conditions.expand(task.dataset, z, task.aux, weights)
 
     def _project(self, task: Task, z: np.ndarray, face: _Face) -> Projection:
@@ -143,7 +143,7 @@ class Confined:
 
     def _on_face(self, task: Task, z: np.ndarray, point: Point) -> tuple[Point, _Face]:
         """Choose the face at a feasible z, and return the objective on it."""
-        is_equality, face = self._conditions.is_equality, _measured(task, point, self._conditions.count)
+        is_equality, face = self._conditions.is_equality, _measured(task, point, self._conditions.size)
         values, slopes, _ = self._expand(task, z.T)
         values, slopes, gradient, units = _tamed(values), _tamed(slopes), _tamed(point.gradient.T), face.units
         normals = slopes * units[:, None]

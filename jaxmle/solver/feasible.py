@@ -30,12 +30,12 @@ class Conditions(NamedTuple):
 
     expand: Callable[[np.ndarray, np.ndarray, Any, np.ndarray], Expansion]
     equalities: int
-    count: int
+    size: int  # m
     name: Callable[[int], str]  # of one condition, for messages
 
     @property
     def is_equality(self) -> np.ndarray:
-        return np.arange(self.count) < self.equalities
+        return np.arange(self.size) < self.equalities
 
 
 class Projection(NamedTuple):
@@ -123,4 +123,4 @@ def repeated(normals: np.ndarray) -> np.ndarray:
     """Which of some equalities, with these `normals` (equalities, p), take part in a linear dependence."""
     lengths = np.linalg.norm(normals, axis=1, keepdims=True)
     left, sizes, _ = np.linalg.svd(normals / np.where(lengths > 0, lengths, 1))
-    return (abs(left[:, (sizes > 1e-9).sum() :]) > 1e-6).any(1)
+    return abs(left[:, (sizes > 1e-9).sum() :]).max(1, initial=0) > 1e-6
