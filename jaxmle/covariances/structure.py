@@ -232,7 +232,7 @@ class Structure:
         if not self.kind.per or not (is_given := is_given[-len(self.entry_labels) :]).any():
             return
         picks, count = self.matrix.designs[1], len(self.cells.places.points)
-        assert picks is not None
+        assert isinstance(picks, np.ndarray)
         for row in z[:, -len(is_given) :]:
             rho = np.tanh(row / 2)
             for _ in range(_MOST_PROJECTIONS):

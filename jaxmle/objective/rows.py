@@ -92,8 +92,12 @@ class Rows:
     @property
     def run_length(self) -> int:
         """The number of rows whose designs stay in the cache."""
-        stored = sum({k if X is None else id(X): len(self.spans[k]) for k, X in enumerate(self.designs)}.values())
-        return policy().counted_rows(stored) if self.is_coded else policy().run_rows(stored)
+        return (policy().counted_rows if self.is_coded else policy().run_rows)(self.stored_width)
+
+    @property
+    def stored_width(self) -> int:
+        """The same as `width`, but a design that several predictors share counts once."""
+        return sum({k if X is None else id(X): len(self.spans[k]) for k, X in enumerate(self.designs)}.values())
 
     @property
     def is_coded(self) -> bool:

@@ -128,8 +128,9 @@ class Multinomial(Categorical):
     def logpdf(self, p: Named, d: Named) -> Array:
         """-log(1 + the other levels' odds against the observed one), in which a near certainty keeps its digits."""
         etas = [0.0, *(p[name] for name in self.predictors)]
-        observed = sum(jnp.where(d["y"] == k, eta, 0.0) for k, eta in enumerate(etas))
-        others = [jnp.where(d["y"] == k, -jnp.inf, eta) for k, eta in enumerate(etas)]
+        # The choices read only the data, so they are made once and not at every step.
+        observed = sum(eta * jnp.where(d["y"] == k, 1.0, 0.0) for k, eta in enumerate(etas))
+        others = [eta + jnp.where(d["y"] == k, -jnp.inf, 0.0) for k, eta in enumerate(etas)]
         top = jax.lax.stop_gradient(reduce(jnp.maximum, others))
         # Each exponential reads one predictor, which keeps the second derivatives short.
         return -softplus(top + jnp.log(sum(jnp.exp(eta - top) for eta in others)) - observed)

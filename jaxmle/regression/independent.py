@@ -62,7 +62,7 @@ class Independent:
     @cached_property
     def _on_accelerator(self) -> Callable[[np.ndarray], Sequence[Array]] | None:
         """`totals` as a compiled function of z, or None if the rows are better summed on the host."""
-        is_worth_it = not self.rows.is_coded and policy().sends_to_accelerator(self.rows.count * self.rows.width)
+        is_worth_it = not self.rows.is_coded and policy().sends_to_accelerator(self.rows.count * self.rows.stored_width)
         return compiled(totals).given(self.rows, calls=1000) if is_worth_it else None
 
 
