@@ -30,9 +30,12 @@ class MemberDesign(NamedTuple):
     def of(cls, columns: np.ndarray, fixed: "FixedColumns", present: np.ndarray | None) -> tuple[Self, np.ndarray]:
         """Make `columns` (members, k, rows) orthonormal to the `fixed` ones and to each other.
 
-        Rows that are not `present` hold zeros. The second result marks the members that are clearly of full rank.
+        Beside fixed columns, rows that are not `present` hold zeros.
+        The second result marks the members that are clearly of full rank.
         """
         (count, k, nrows), shared = columns.shape, fixed.matrix
+        if present is not None and shared.size:  # A gap takes the mean, so that it does not stand out.
+            columns = np.where(present[:, None], columns, columns.sum(2, keepdims=True) / present.sum(1)[:, None, None])
         overlap = (columns.reshape(-1, nrows) @ shared / nrows).reshape(count, k, shared.shape[1])
         if shared.size:
             explained = (overlap.reshape(-1, shared.shape[1]) @ shared.T).reshape(columns.shape)

@@ -114,7 +114,7 @@ class SeparateEstimator(RegressionEstimator):
         """Build the model of one variant and fit it."""
         members, variants = np.array([member]), self.variants
         try:
-            with double_precision(), quietly(), allowing_single_levels():
+            with double_precision(), allowing_single_levels():
                 model, options = self.model.on_variant(variants, member, self.options)  # type: ignore[attr-defined]
                 solver = solver_of(model, options)
                 fit = RegressionEstimator(model, options).at(rows_of(solve_one(solver), 0), solver)
