@@ -67,6 +67,7 @@ class Policy:
     lane_numbers: int = 2**14  # in the widest array of all the lanes of a compiled loop: within a core's cache
     most_lanes: int = 256
     call_numbers: int = 2**16  # in the widest array of one compiled evaluation of many datasets
+    fewest_batched_rows: int = 128  # of a glm's responses; with fewer, a compiled loop repays its compiling sooner
     tile_rows: int = 32  # groups of uneven size are cut into tiles; fewer rows cost less than the step that follows
     most_padding: int = 16  # such groups are read at one length, up to this many times their own
 

@@ -134,6 +134,7 @@ MODELS = {
     "lmm": lambda: lmm("y ~ x + (1 | g) + (1 | h)", DATA).fit(),
     "simple lmm": lambda: lmm("y ~ x + (1 | g)", DATA).fit(),
     "many lmm": lambda: lmm("y ~ x + (1 | g)", DATA).fit_many(DATA.y.to_numpy() + DESIGN.T[1:]),
+    "many glm": lambda: glm("~ x", DATA, "poisson").fit_many(COUNTS),
     "many glmm": lambda: glmm("~ x + (1 | g)", DATA, "poisson").fit_many(COUNTS, quadrature=1),
     "ar1": lambda: lmm("y ~ x", DATA, residual="ar1(t | series)").fit(),
     "simple glmm": lambda: glmm("count ~ x + (1 | g)", DATA, "poisson").fit(quadrature=1),
@@ -208,6 +209,7 @@ CASES = [
     ("ar1", {"residual_products": 0}),
     ("glmm", {"laplace_head_start": 0, "regression.general.CHEAP": 0}),
     ("glmm", {"regression.posterior._FEW": 0, "most_compiled_batches": 0}),
+    ("many glm", {"fewest_traced": 2, "fewest_batched_rows": 1}),
     ("many glmm", {"fewest_traced": 1, "most_traced_laplace": 0}),
     ("lmm", {"fewest_traced": 1, "most_traced_linear": 0}),
 ]

@@ -45,8 +45,7 @@ class FactorsBatch:
     model: Specification
     method: Method
 
-    has_independent_levels = False  # so members must have the template's rows,
-    takes_gaps = False  # and all of them
+    has_independent_levels = False  # Its members must have all the template's rows.
 
     @property
     def is_served(self) -> bool:
@@ -58,9 +57,6 @@ class FactorsBatch:
     def bytes_each(self, columns: int, has_rows: bool) -> int:
         """The memory for a member."""
         return 8 * (self.model.frame.nrows * (self.model.spans.size + 4) + self._solver.work)
-
-    def bytes_with_gaps(self, gaps: int) -> int:
-        return self.bytes_each(0, False)
 
     def start(self, members: BatchMembers) -> Solution | None:
         """The template's own fit, if the members can start from its variances.

@@ -49,7 +49,7 @@ class GeneralBatch:
     model: Specification
     method: Method
 
-    has_independent_levels = takes_gaps = True
+    has_independent_levels = True
 
     @property
     def is_served(self) -> bool:
@@ -68,6 +68,11 @@ class GeneralBatch:
         """The memory for a member that has so many `columns` of its own, and perhaps its rows."""
         size, levels = self.model.spans.size, sum(block.count for block in self.model.blocks)
         return 8 * (columns + 4 * has_rows) * self.model.frame.nrows + 64 * size**2 + 32 * size * levels
+
+    @property
+    def bytes_drawn(self) -> int:
+        """The memory for a bootstrap's replicate."""
+        return self.bytes_each(2, False)
 
     def bytes_with_gaps(self, gaps: int) -> int:
         """The memory for a member that lacks so many of the template's rows."""

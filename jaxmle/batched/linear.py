@@ -42,8 +42,6 @@ class LinearBatch:
     model: Specification
     method: Method
 
-    takes_gaps = True
-
     @property
     def is_served(self) -> bool:
         """Whether the model has one reducible factor or none, and holds nothing or the effects' whole covariance."""
@@ -68,6 +66,12 @@ class LinearBatch:
         return (
             8 * (columns + (width + 3 * q) * has_rows) * self.model.frame.nrows + 8 * (q * q * classes + 8) * width**2
         )
+
+    @property
+    def bytes_drawn(self) -> int:
+        """The memory for a bootstrap's replicate, which shares the products of its levels."""
+        levels = sum(block.count * block.width**4 for block in self.model.blocks)
+        return 8 * (self.model.frame.nrows + 2 * levels + 8 * self.model.spans.size**2)
 
     def bytes_with_gaps(self, gaps: int) -> int:
         """The memory for a member that lacks so many of the template's rows."""

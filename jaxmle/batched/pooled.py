@@ -19,6 +19,7 @@ from scipy import sparse
 from jaxmle.covariances.unstructured import Triangles
 from jaxmle.numerics.arrays import Array, namespace
 from jaxmle.numerics.linalg import cholesky_on_host, diagonal, identity, inverse_root, matmul, transpose
+from jaxmle.numerics.workspace import reserve
 from jaxmle.regression.gaussian import GramExpansion, Profile
 from jaxmle.regression.prior import Aux
 from jaxmle.solver.newton import Point
@@ -105,6 +106,7 @@ class PooledLevels(NamedTuple):
     def expand(self, root: Array, root_slopes: Array) -> GramExpansion:
         """log det V and the Gram matrix, for a root of Ψ (members, q, q) with slopes (members, coordinates, q, q)."""
         xp, (count, width, _), q = namespace(root, self.corner), self.corner.shape, len(self.triangles)
+        reserve(count * self.products.shape[1] * q * q)
         if not q:
             none = np.zeros((count, 0))
             slopes = none.reshape(count, 0, width, width)

@@ -15,6 +15,7 @@ from jaxmle.batched.rows import Direction, RowBatch, evaluate_independent
 from jaxmle.covariances.unstructured import Triangles
 from jaxmle.numerics.coded import Coded, dense
 from jaxmle.objective.rows import Rows
+from jaxmle.policy import policy
 from jaxmle.regression.gaussian import Gaussian
 from jaxmle.regression.independent import Independent
 from jaxmle.regression.laplace import RegressionLaplace
@@ -22,9 +23,6 @@ from jaxmle.regression.reduction import Reduced
 from jaxmle.regression.system import Indexed
 from jaxmle.solver.climbing import EvaluateEach
 from jaxmle.solver.newton import Point
-
-# With fewer rows, a compiled loop across independent responses is quicker once it has been compiled.
-_FEWEST_ROWS = 128
 
 
 def evaluator_of(objective: Any, per_response: list[np.ndarray]) -> EvaluateEach | None:
@@ -40,7 +38,7 @@ def evaluator_of(objective: Any, per_response: list[np.ndarray]) -> EvaluateEach
     if any(isinstance(X, Coded) for X in rows.designs):
         return None
     if type(objective) is Independent:
-        is_long = rows.count >= _FEWEST_ROWS
+        is_long = rows.count >= policy().fewest_batched_rows
         return row_evaluator(_batch_of(rows, per_response), None) if is_long else None
     system, (covariance, *others) = objective.system, objective.covariances
     (direction, width, count), design = system.shapes[0], system.maps[0]

@@ -122,7 +122,7 @@ class RowBatch:
         kernel = derivatives_of(rows.program, len(rows.spans), rows.higher)
         wanted, etas = tuple(index for index in wanted if index not in kernel.zeros), [eta.ravel() for eta in etas]
         if is_traced(etas) or self.prepared is None:
-            columns = [self._laid_out(column) for column in self.columns]
+            columns = [xp.asarray(self._laid_out(column)) for column in self.columns]
             found = replace(rows, count=shape[0] * shape[1], columns=columns).derivatives(etas, wanted)
             flat = [found[index] for index in wanted]
         else:

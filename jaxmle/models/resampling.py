@@ -7,8 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from jaxmle.batched.general import GeneralBatch
+from jaxmle.batched.linear import LinearBatch
 from jaxmle.batched.members import BatchMembers, MemberDesign
-from jaxmle.batched.solving import Engine, engine_of, solve_members
+from jaxmle.batched.solving import engine_of, solve_members
 from jaxmle.inference.bootstrap import Lazy, Resampling, Simulations
 from jaxmle.linalg.threads import one_blas_thread
 from jaxmle.models.errors import Fitted
@@ -56,13 +58,19 @@ def resampled(fitted: Fitted, count: int, entropy: int, cluster: Any) -> tuple[S
         return solve_many(solver, Responses(responses.values[: len(replicates)], None, counts))
 
     is_dense = all(isinstance(predictor.fixed.columns, np.ndarray) for predictor in frame.predictors.values())
-    if engine is None or not (engine.has_independent_levels and is_dense and policy().traces(count)):
+    if not isinstance(engine, LinearBatch | GeneralBatch) or not (
+        engine.has_independent_levels and is_dense and policy().traces(count)
+    ):
         return by_single_fits(np.arange(count)), responses
     return _in_batches(engine, draws, count, fitted.maximum, by_single_fits), responses
 
 
 def _in_batches(
-    engine: Engine, draws: Resampling, count: int, maximum: Solution, by_single_fits: Callable[[np.ndarray], Solution]
+    engine: LinearBatch | GeneralBatch,
+    draws: Resampling,
+    count: int,
+    maximum: Solution,
+    by_single_fits: Callable[[np.ndarray], Solution],
 ) -> Solution:
     """Fit the replicates in blocks from the original `maximum`. They share its rows, and differ in their repeats."""
     frame = engine.model.frame
@@ -79,7 +87,7 @@ def _in_batches(
         parts = [part for part in (solution, by_single_fits(replicates[rest])) if part is not None]
         return rows_of(stacked(parts), np.argsort(np.r_[fitted, rest]))
 
-    bytes_each = engine.bytes_each(1, False)
+    bytes_each = engine.bytes_drawn
     size = block_capacity(count, bytes_each, 8 * bytes_each)
     with one_blas_thread():
         return in_blocks(
