@@ -28,6 +28,8 @@ from jaxmle.tracing.tuning import run_tuned, without_wrappers
 Types = Sequence[jax.ShapeDtypeStruct]
 Inputs = Sequence[Array | None]
 
+WIDE_ROW = 128  # numbers
+
 
 def chunk_rows(traced: Traced, count: int | None = None) -> int:
     """The rows in a chunk, for data of `count` rows. By default that is the number in the trace."""
@@ -38,7 +40,8 @@ def swept_rows(traced: Traced) -> int:
     """The rows in a chunk of a sweep. It reads the data and its designs only once or twice, so they count for less."""
     rows = traced.rows or 1
     width = max(4, traced.terms.largest // rows, traced.row_width // 4, design_width(traced.terms) // 8)
-    return policy().swept_rows(width, rows)
+    # Wide rows have more axes, and so costlier calls, which twice the numbers in a chunk make up for.
+    return policy().swept_rows(min(width, max(WIDE_ROW, width // 2)), rows)
 
 
 def _filled(inputs: Inputs, rows: Sequence[Array]) -> list[Array]:
