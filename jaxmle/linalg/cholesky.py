@@ -101,7 +101,7 @@ def _factorize(plan: Plan, values: Array) -> Array:
     for batch in plan.batches:
         square, below = batch.blocks(work)
         if plan.negative and batch is plan.batches[-1]:
-            block_logdet, inverse = _indefinite_inverse((square + square.mT)[0], plan.negative)
+            block_logdet, inverse = indefinite_inverse((square + square.mT)[0], plan.negative)
             work = _write(batch, work, batch.first_entry, inverse[None])
         else:
             root = inverse_root(square + square.mT)
@@ -351,7 +351,7 @@ def _inverse_of_upper(upper: np.ndarray) -> np.ndarray:
     return inverse
 
 
-def _indefinite_inverse(matrix: Array, negative: int) -> tuple[Array, Array]:
+def indefinite_inverse(matrix: Array, negative: int) -> tuple[Array, Array]:
     """The log-determinant and the inverse. The first is NaN unless exactly `negative` eigenvalues are negative.
 
     Equilibration keeps the eigenvalues' signs, whatever the units.

@@ -19,7 +19,8 @@ from functools import cached_property
 import numpy as np
 from scipy.linalg import lapack
 
-from jaxmle.linalg.cholesky import _indefinite_inverse
+from jaxmle.linalg.cholesky import indefinite_inverse
+from jaxmle.numerics.workspace import reserve
 
 # A symmetric matrix (n, n), a diagonal one by its diagonal (n,), or None for zeros.
 Symmetric = np.ndarray | None
@@ -36,8 +37,9 @@ class DenseNormal:
 
     def __init__(self, matrix: np.ndarray, slopes: Sequence[Symmetric], negative: int = 0, kept: bool = False) -> None:
         self.slopes, self._variances, self._root = slopes, matrix.diagonal().copy(), None
+        reserve(matrix.size)
         if negative:
-            self.logdet, self.precision = _indefinite_inverse(matrix, negative)
+            self.logdet, self.precision = indefinite_inverse(matrix, negative)
             return
         if _compact(matrix).ndim == 1:  # As it is when a search has switched the field off.
             self.logdet, self.precision = np.log(self._variances).sum(), np.diag(1 / self._variances)

@@ -225,6 +225,9 @@ class Search:
             task = self._restart(which, is_fresh=True)[0]
             task.aux.axes[place, place], task.held[span] = 0.0, True
             task.z[self.theta] = self.task.z[self.theta, which]
+            # The residuals start with the term's share of the variance too, so that one evaluation is often enough.
+            if (noise := self.variances.noise) and len(self.variances.structured) == 1 and not self.variances.is_cheap:
+                task.z[noise] = np.logaddexp(2 * self.task.z[noise], 2 * self.task.z[span.start])[:, which] / 2
             if old.verdict.converged.all() and (lower := self._lower_height(which, task)) is not None:
                 heights[k, which] = lower
                 continue
@@ -312,17 +315,17 @@ class Search:
     def _lower_height(self, which: np.ndarray, task: Task) -> float | None:
         """The log-likelihood at which the task would end, if that is clearly below the best maximum; else None."""
         if not self.variances.is_cheap:
-            return None if self._may_reach(which, task).any() else -np.inf
+            return None if self._may_reach(which, task, _WEAK).any() else -np.inf
         if len(which) > 1:
             return None
         height = self.best.verdict.fit.point.value[which] - 0.1
         end = self.run.challenge(task, height)
         return end.point.value[0] if end.outcome[0] == INTERIOR and end.point.value[0] < height[0] else None
 
-    def _may_reach(self, which: np.ndarray, task: Task) -> np.ndarray:
-        """Whether each task could climb to the best maximum, judging by one evaluation at its start."""
+    def _may_reach(self, which: np.ndarray, task: Task, within: float = 0.0) -> np.ndarray:
+        """Whether each task could climb to `within` so much of the best maximum, judging by one evaluation."""
         probe = self.run.probe(task)
-        return ~(self.best.verdict.fit.point.value[which] - probe.point.value > _REACH * probe.decrement)
+        return ~(self.best.verdict.fit.point.value[which] - probe.point.value > _REACH * probe.decrement + within)
 
     def _try_starts(self, which: np.ndarray) -> None:
         """Climb from a set of starting variances. A costly model tries only the first.
