@@ -98,6 +98,7 @@ WAYS = {
     "picked after": lambda p, y: jnp.log(norm.cdf(smoothed(p, y)[1][:, None] * p))[jnp.arange(70), (y > 0) * 1],
     "custom rules": lambda p, y: norm.logcdf(lax.scan(lambda s, y: (blunt(s ** p[0]) + y**2, s), p[1], y)[1]),
     "bits of a real": lambda p, y: jnp.where(jnp.signbit(smoothed(p, y)[1]), p[0] ** 2, jax.nn.relu(p[1] * y) ** 3),
+    "reshaped": lambda p, y: (smoothed(p, y)[1][:, None, None] * jnp.outer(p, p)).reshape(70, 9)[:, 5] + p[:0].sum(),
     "rows by position": rows_by_position,
     "mixed series": mixed_series,
     "small matrices": small_matrices,
@@ -218,3 +219,9 @@ def test_one_bad_series_spoils_no_other():
         fits = jaxmle.fit_many(loglik, init, stacked)
     assert list(fits.converged) == [True, False, True]
     assert_allclose(fits.loglik[2], alone.loglik, rtol=1e-10)
+
+
+def test_unequal_series_fall_back_to_their_own_programs_for_a_maximum_on_a_kink():
+    loglik = lambda p, d: -abs(d["y"] - lax.scan(lambda s, _: (p, s), p, d["y"])[1])
+    table = long_table([21, 31])
+    assert_allclose(jaxmle.fit_many(loglik, 0.0, table, by="g").params, table.groupby("g").y.median(), atol=1e-7)

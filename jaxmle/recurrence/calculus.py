@@ -94,7 +94,7 @@ class Calculus:
         slopes = {x: {x: self._graph.one} for x in variables}
         for node in ancestors(outputs, lambda node: node in slopes or node.is_invariant):
             if node not in slopes and not node.is_invariant and any(slopes.get(x) for x in node.operands):
-                slopes[node] = total = {}
+                slopes[node] = total = dict[Scalar, Scalar]()
                 for k, partial in self.first(node).items():
                     for variable, slope in slopes.get(node.operands[k], {}).items():
                         total[variable] = total.get(variable, self._graph.zero) + _chain(partial, slope)
@@ -155,7 +155,7 @@ class Calculus:
         if any(slot.shape for slot in rule.slots):
             raise NoFormula(typed.op.name)
         values = dict(enumerate([*operands, graph.one, *(graph.constant(np.asarray(x).item()) for x in constants)]))
-        values |= {k: graph.constant(x) for k, x in rule.literals.items()}
+        values |= {k: graph.constant(float(x)) for k, x in rule.literals.items()}
         for op in rule.ops:
             values[op.outputs[0]] = elementwise(op, rule, [values[k] for k in op.inputs])
         return values[rule.outputs[0]]

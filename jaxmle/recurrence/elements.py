@@ -6,9 +6,10 @@ elements of the operands that it needs.
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial, reduce
 from itertools import accumulate, product
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import numpy as np
 
@@ -49,7 +50,8 @@ class Scope(Protocol):
         """The sum of a term over axes of these sizes, for the element at the index `beside`."""
 
 
-class Element(NamedTuple):
+@dataclass
+class Element:
     """The element at `index` of an operation's output number `output`."""
 
     scope: Scope
@@ -187,7 +189,8 @@ def _reshape(at: Element) -> Scalar:
     old, index = list(at.shape()), list[Place]()
     new = [pair for pair in new if pair[1] > 1]
     while old:
-        sizes, (flat, count) = [old.pop()], (0, 1)
+        flat: Place = 0
+        sizes, count = [old.pop()], 1
         while count != math.prod(sizes):
             if count < math.prod(sizes):
                 place, size = new.pop()
@@ -196,7 +199,7 @@ def _reshape(at: Element) -> Scalar:
                 sizes.append(old.pop())
         for size in sizes[:-1]:
             quotient = flat // size if isinstance(flat, int) else flat.graph.apply("trunc", flat / size)
-            index.append(quotient * -size + flat if isinstance(quotient, Scalar) else flat % size)
+            index.append(quotient * -size + flat)
             flat = quotient
         index.append(flat)
     return at.operand(0, index[::-1])

@@ -65,6 +65,8 @@ class Scalar:
     def __add__(self, other: "Scalar | float") -> "Scalar":
         return self.graph.apply("add", self, other)
 
+    __radd__ = __add__
+
     def __sub__(self, other: "Scalar | float") -> "Scalar":
         return self.graph.apply("sub", self, other)
 

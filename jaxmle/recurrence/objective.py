@@ -1,7 +1,7 @@
 """A log-likelihood with loops on some datasets: its value, gradient and Hessian, from those of its totals."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -99,7 +99,7 @@ class LoopObjective:
                 if not node.depends:
                     values[node] = _of_members(self._static[node], members)
                 elif node.name == "coordinate":
-                    values[node] = z[:, node.detail, None, None]  # type: ignore[index]
+                    values[node] = z[:, cast(int, node.detail), None, None]
                 else:
                     values[node] = function_of(node.name, node.detail)(*map(value_of, node.operands))
             return values[node]
@@ -119,7 +119,7 @@ class LoopObjective:
 
         for node in program.invariants:
             if node.name == "coordinate":
-                jets[node] = units[node.detail], None  # type: ignore[index]
+                jets[node] = units[cast(int, node.detail)], None
             elif node.name == "total" and node.depends:
                 inputs = {x: value_of(x) for x in program.sums[node].inputs if x.depends == COORDINATES}
                 _, jacobian, curvature = stacked(program.sums[node].variables)
@@ -132,9 +132,9 @@ class LoopObjective:
                 (first, second), given = program.partials[node], [jets.get(x) for x in node.operands]
                 slopes, bends = [], []
                 for k, partial in first.items():
-                    if jet := given[k]:
-                        slopes.append(times(partial, jet[0]))
-                        bends += [] if jet[1] is None else [times(partial, jet[1])]
+                    if operand := given[k]:
+                        slopes.append(times(partial, operand[0]))
+                        bends += [] if operand[1] is None else [times(partial, operand[1])]
                 for (i, j), partial in second.items():
                     if (a := given[i]) and (b := given[j]):
                         outer = times(partial, a[0] * b[0].mT)

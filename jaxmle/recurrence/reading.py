@@ -88,9 +88,13 @@ class _Frame:
         """One axis of a sum may run over the series and one over the steps. The others are written out."""
         bound = [STEP * self.is_in_loop, *(place.depends for place in beside if isinstance(place, Scalar))]
         places: dict[int, Scalar] = {}
-        if self.series_count in sizes and not any(flags & SERIES for flags in bound):
+        if self.series_count and self.series_count in sizes and not any(flags & SERIES for flags in bound):
             places[sizes.index(self.series_count)] = self.graph.series
-        long = [k for k, size in enumerate(sizes) if k not in places and (size in self.lengths or size > SHORT)]
+        long = [
+            k
+            for k, size in enumerate(sizes)
+            if k not in places and ((size > 1 and size in self.lengths) or size > SHORT)
+        ]
         steps = None if any(flags & STEP for flags in bound) else max(long, key=sizes.__getitem__, default=None)
         if steps is not None:
             places[steps] = self.graph.step
@@ -199,8 +203,8 @@ class _Frame:
 
     def _of_loop(self, op: Op, output: int, index: Index) -> Scalar:
         """An element of a final carry, or of what a loop puts out at each step."""
-        if self.is_in_loop or op.params["reverse"]:
-            raise NoFormula("a nested or reversed loop")
+        if self.is_in_loop or op.params["reverse"] or op.params["length"] < 2:
+            raise NoFormula("a loop that is nested, reversed or of one step")
         if output < loop_counts(op, self.program)[1]:
             return _written_out(
                 partial(self._final_carry, op, output), index, self.program.slots[op.outputs[output]].shape

@@ -73,7 +73,7 @@ class StepSum:
         self._gradient = _Matrices([gradient_of])
         self._forward, self._term = _Matrices([transition, gradient_of, upper]), _Matrices([term])
 
-        formulas = [*(x.formula for x in (*self._blocks, self._backward, self._forward, self._term))]
+        formulas = [x.formula for x in self._blocks] + [x.formula for x in (self._backward, self._forward, self._term)]
         needed = {x for formula in formulas for x in formula.inputs if x.name not in ("adjoint", "state")}
         self.inputs = sorted(needed, key=lambda node: node.number)
 

@@ -102,7 +102,7 @@ class Totals:
                 changes[end] = reached[running] = running + masked(end.operands[0], self._count(end))
         if ends:
             term += graph.select(
-                graph.apply("eq", graph.step, graph.count(last) - 1), *substituted([ending], changes), 0
+                graph.apply("eq", graph.step, graph.count(last) - 1), substituted([ending], changes)[0], 0
             )
         detail = Total(term, tuple(reached.items()), first, graph.count(stop), series or 1, not ends)
         is_moving = any(x.depends & COORDINATES for x in (term, *reached.values()))

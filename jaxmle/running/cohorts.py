@@ -149,7 +149,7 @@ def form_cohorts(
             kind.shape[:1] == (longest.rows,) and not flag
             for kind, flag in zip(longest.types, datasets.mapped, strict=True)
         )
-        if shared_rows or longest.rows != sizes.max() or _runs_along_rows(longest):
+        if shared_rows or longest.rows != sizes.max():
             return []
         try:
             traced = likelihood.resize(longest, tile, any_length=True)

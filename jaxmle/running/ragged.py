@@ -31,7 +31,7 @@ def ragged_program(
 
     def inputs_of(traced: Traced) -> tuple[list[np.ndarray], list[bool]]:
         """The inputs that all the datasets share, and which inputs are not shared."""
-        settings: Any = start.settings or [(None,) * 3] * len(start.layout.entries)
+        settings: Any = [(None,) * 3] * len(start.layout.entries) if start.settings is None else start.settings
         data = [None if flag else x for x, flag in zip(datasets.data.arrays, datasets.mapped, strict=True)]
         inputs = traced.inputs(settings, data)
         return inputs, [x is None for x in inputs]
