@@ -25,6 +25,10 @@ if TYPE_CHECKING:
     from jaxmle.models.builders import glm, glmm, lmm
     from jaxmle.models.distribution import distribution
     from jaxmle.results.comparison import compare
+    from jaxmle.results.side_by_side import table
+    from jaxmle.storage.loading import load
+
+__version__ = "0.1.0.dev0"
 
 # `plots` is left out, so that a star import needs no matplotlib.
 __all__ = [
@@ -49,12 +53,14 @@ __all__ = [
     "kind",
     "latent",
     "lmm",
+    "load",
     "maximize",
     "ordered",
     "positive",
     "predictor",
     "simplex",
     "stream",
+    "table",
 ]
 
 # The ready-made models need pandas and formulaic, which a hand-written fit should not wait for.
@@ -68,7 +74,9 @@ _LAZY = {
     "gmrf": "jaxmle.covariances.gmrf",
     "kind": "jaxmle.covariances.kinds",
     "lmm": "jaxmle.models.builders",
+    "load": "jaxmle.storage.loading",
     "plots": "jaxmle.plots",
+    "table": "jaxmle.results.side_by_side",
 }
 
 

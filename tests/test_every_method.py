@@ -7,13 +7,17 @@ A pickle and a member of a batch must give what the fresh single fit gives.
 import inspect
 import pickle
 import re
+import tempfile
 from functools import cache
 
 import jax
 import numpy as np
 import pandas as pd
 import pytest
-from fit_kinds import KINDS, SLOPES, table
+from fit_kinds import KINDS, SLOPES, batches, table
+
+import jaxmle
+from jaxmle.problem.history import history_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 DATA, CHECKS = table(0), {}
@@ -70,6 +74,16 @@ def verdict(fit, x):
 @checks("confint")
 def profile(fit, x):
     return inside(fit.confint(method="profile", names=[x]).assign(estimate=estimate(fit._by_ml(), x)))
+
+
+@checks("save")
+def saved(fit, x):
+    """What needs the fit to be made again is tried in `test_a_saved_fit`."""
+    with tempfile.TemporaryDirectory() as folder:
+        fit.save(path := f"{folder}/fit.zip")
+        loaded = jaxmle.load(path)
+    assert loaded.status == fit.status and loaded.cov.equals(fit.cov) and loaded.table().equals(fit.table())
+    return loaded.loglik
 
 
 @checks("refit")
@@ -261,6 +275,16 @@ def test_a_pickle(kind):
             close(answer, expected[name], 1e-4, 1e-6)
         elif not isinstance(expected[name], ValueError):
             assert "pickle" in str(answer) and re.search("likelihood|latent|predictor|distribution|stream", kind), name
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_saved_fit(kind, tmp_path):
+    fit = fresh(kind)[0]
+    fit.save(path := tmp_path / "fit.zip")
+    given = {"data": batches(DATA) if "stream" in kind else DATA}
+    given = {name: value for call in history_of(fit) for name, value in call.arguments.items()} | given
+    loaded = jaxmle.load(path, **{name: given[name] for name in jaxmle.load(path)._absent})
+    close(loaded.confint(0.9, "wald"), fit.confint(0.9, "wald"))
 
 
 @pytest.mark.parametrize("kind", BATCHED)

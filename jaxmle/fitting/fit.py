@@ -13,6 +13,7 @@ from jaxmle.inference.record import DataIdentity, Record
 from jaxmle.inference.source import Source
 from jaxmle.numerics.arrays import Array, Numeric, is_traced
 from jaxmle.problem.constraints import has_predictors
+from jaxmle.problem.history import recorded
 from jaxmle.problem.holding import still_integrated, with_held
 from jaxmle.problem.options import require_flag
 from jaxmle.problem.restraints import Restraints, is_penalty, with_conditions
@@ -35,6 +36,7 @@ from jaxmle.tracing.settings import double_precision
 from jaxmle.tracing.singular import without_singular_slopes
 
 
+@recorded("data")
 def fit(
     loglik: Callable[[Any, Any], Array],
     init: Any,

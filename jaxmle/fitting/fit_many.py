@@ -17,6 +17,7 @@ from jaxmle.objective.likelihood import stand_in_params, trace_penalty, trial_ca
 from jaxmle.problem.constraints import has_predictors
 from jaxmle.problem.data import Data
 from jaxmle.problem.datasets import read_axes, read_datasets
+from jaxmle.problem.history import recorded
 from jaxmle.problem.holding import still_integrated, with_held
 from jaxmle.problem.parameters import read_init
 from jaxmle.problem.restraints import Restraints, is_penalty, with_conditions
@@ -35,6 +36,7 @@ from jaxmle.tracing.settings import double_precision
 from jaxmle.tracing.singular import without_singular_slopes
 
 
+@recorded("data")
 def fit_many(
     loglik: Callable[[Any, Any], Array],
     init: Any,

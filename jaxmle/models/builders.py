@@ -20,6 +20,7 @@ from jaxmle.models.one_fit import RegressionFit
 from jaxmle.models.requirements import BY_ROW, require_estimable, require_named, require_usable_response
 from jaxmle.models.separate_estimator import fit_variants
 from jaxmle.models.variants import ColumnVariants, GroupVariants, Variants
+from jaxmle.problem.history import recorded, recorded_builder
 from jaxmle.problem.options import require_flag
 from jaxmle.problem.restraints import with_conditions
 from jaxmle.regression.categories import CATEGORICAL, Categorical
@@ -49,6 +50,7 @@ _INSTEAD = {
 }
 
 
+@recorded_builder
 def lmm(
     formula: str,
     data: Any,
@@ -85,6 +87,7 @@ def lmm(
     return _built(Model(frame, response, True, structures, read_known(known_cov, known_precision), options))
 
 
+@recorded_builder
 def glm(
     formula: str,
     data: Any,
@@ -124,6 +127,7 @@ def glm(
     return _built(model)
 
 
+@recorded_builder
 def glmm(
     formula: str,
     data: Any,
@@ -175,6 +179,7 @@ class Model(Specification):
 
     options: Mapping[str, Any] = field(default_factory=dict)  # the builder, and its arguments but for the data
 
+    @recorded()
     def fit(
         self,
         *,
@@ -220,6 +225,7 @@ class Model(Specification):
         method = model._method(reml, firth, quadrature, max_steps, penalty, starts, optimizer, approximate)
         return fit_one(model, method)
 
+    @recorded()
     def fit_many(
         self,
         Y: Any = None,

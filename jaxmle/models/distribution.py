@@ -18,6 +18,7 @@ from jaxmle.models.distribution_estimator import Origin, as_distribution
 from jaxmle.models.distribution_fit import DistributionFit, DistributionFits
 from jaxmle.numerics.arrays import Array, to_host
 from jaxmle.problem.constraints import Constraint, Parameter, bounded, positive
+from jaxmle.problem.history import recorded
 from jaxmle.problem.labels import require_same_order
 from jaxmle.problem.messages import choose
 from jaxmle.problem.weights import require_weights
@@ -31,6 +32,7 @@ Columns = Mapping[str, Array]
 START_ROWS = 1024  # One fit starts from this many rows, so one small program serves samples of every size.
 
 
+@recorded()
 def distribution(
     family: str, x: Any, *, truncate: Any = None, freq_weights: Any = None, trials: Any = None
 ) -> "Distribution":
@@ -67,6 +69,7 @@ class Distribution:
     _sample: Sample
     _on_other: Callable[[Any], "Distribution"] | None = None  # builds the same model for other values
 
+    @recorded()
     def fit(self, *, reml: Any = None, init: Mapping[str, Any] | None = None, **options: Any) -> DistributionFit:
         """Fit the whole sample, or raise `FitError`.
 
@@ -99,6 +102,7 @@ class Distribution:
             raise error.explain(last, error.parameters, self._advice(last)) from None
         return as_distribution(result, self._origin())
 
+    @recorded()
     def fit_many(
         self, *, by: Any = None, reml: Any = None, init: Mapping[str, Any] | None = None, **options: Any
     ) -> DistributionFits:

@@ -11,6 +11,7 @@ import pandas as pd
 from jaxmle.models.coefficients import t_quantile, t_tail
 from jaxmle.models.many_fits import RegressionFits
 from jaxmle.models.portions import Portion
+from jaxmle.problem.history import recorded
 from jaxmle.results.adjustment import adjusted
 from jaxmle.results.result import Result, require_level_first
 from jaxmle.results.tables import Table
@@ -63,6 +64,7 @@ class SeparateFits(RegressionFits):
         matrix = lambda fit: {"": ((cov := fit.residual_cov).index, cov)}
         return self._matrices(matrix, {"": residual.places.labels}, _always)[""]
 
+    @recorded()
     def __getitem__(self, which: Any) -> Any:
         """A whole `Fit` for a position; `Fits` for a slice, a mask or an array of positions."""
         if isinstance(which, str | slice) or np.ndim(which):

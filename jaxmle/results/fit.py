@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from jaxmle.numerics.arrays import Array
+from jaxmle.problem.history import after_refit, recorded
 from jaxmle.problem.messages import choose, listing
 from jaxmle.problem.options import generator
 from jaxmle.results.fits import Fits, warn_of_failures
@@ -56,6 +57,7 @@ class Fit(Result):
         """
         return self._objective(values)
 
+    @recorded()
     def robust(self, cluster: Any = None) -> Self:
         """The same fit with a sandwich covariance, which holds even if the model's variances are wrong.
 
@@ -103,7 +105,7 @@ class Fit(Result):
             data: Other data, in place of those fitted.
             fix: Values at which to hold some parameters, by their names in tables.
         """
-        return self._estimator.refit(self._solution, self._estimates, data, fix)
+        return after_refit(self._estimator.refit(self._solution, self._estimates, data, fix), self, data, fix)
 
     def by_level(self, name: str, column: Any) -> "pd.DataFrame":
         """The estimates and errors of an array that the codes of a categorical `column` index, by label."""

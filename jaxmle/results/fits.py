@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 import numpy as np
 
 from jaxmle.numerics.arrays import Array
+from jaxmle.problem.history import recorded
 from jaxmle.problem.messages import warn
 from jaxmle.results.result import Result, frozen, require_level_first
 from jaxmle.results.summary import Summary, summarize
@@ -27,7 +28,7 @@ class Last(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _ByLabel:
+class ByLabel:
     get: Callable[[Any], Any]
 
     def __getitem__(self, label: Any) -> Any:
@@ -64,9 +65,9 @@ class Fits(Result):
         return self._labels.copy()  # type: ignore[union-attr]
 
     @property
-    def loc(self) -> _ByLabel:
+    def loc(self) -> ByLabel:
         """`fits.loc[label]` is that dataset's `Fit`."""
-        return _ByLabel(lambda label: self[self.labels.get_loc(label)])
+        return ByLabel(lambda label: self[self.labels.get_loc(label)])
 
     def __len__(self) -> int:
         return len(self._solution.status)
@@ -74,6 +75,7 @@ class Fits(Result):
     def __iter__(self) -> Iterator[Any]:
         return (self[k] for k in range(len(self)))
 
+    @recorded()
     def __getitem__(self, which: Any) -> Any:
         """A `Fit` for a position; `Fits` for a slice, a mask or an array of positions."""
         if isinstance(which, str):
@@ -101,6 +103,7 @@ class Fits(Result):
         ends = self._quantiles({"lower": (1 - level) / 2, "upper": (1 + level) / 2})
         return ends.iloc[self._parameters.chosen(names)]
 
+    @recorded()
     def robust(self, cluster: Any = None) -> Self:
         """The same fits, each with the sandwich covariance of `Fit.robust`. Those on a kink have none.
 

@@ -1,5 +1,6 @@
 """What the result of one fit shares with the result of many."""
 
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
@@ -10,6 +11,7 @@ import numpy as np
 from jaxmle.inference import delta
 from jaxmle.numerics.arrays import Array
 from jaxmle.problem.messages import listing
+from jaxmle.problem.options import require_flag
 from jaxmle.problem.parameter_map import ParameterMap
 from jaxmle.results.adjustment import adjusted
 from jaxmle.results.estimates import Estimates
@@ -144,6 +146,19 @@ class Result:
             names, values, stderr = self._derived(function)
         columns = wald_columns(values, stderr, np.array(-np.inf), np.array(np.inf), level, self._uncertainty.derived_df)
         return pd.DataFrame({name: column.ravel() for name, column in columns.items()}, self._index(names))
+
+    def save(self, path: "str | os.PathLike[str]", *, data: bool = True) -> None:
+        """Write a file that `jaxmle.load` opens, in this release and in every later one.
+
+        It holds the results, the calls that led to them, and the columns that a formula reads. It holds no function of
+        yours, and not the data of a hand-written likelihood.
+
+        Args:
+            data: False leaves out the rows, and every other array of data.
+        """
+        from jaxmle.storage.saving import save  # It needs pandas.
+
+        save(self, path, require_flag("data", data))
 
     def __getstate__(self) -> dict[str, Any]:
         """Where a pickle cannot hold the log-likelihood, it holds the intervals that need it."""
