@@ -390,7 +390,8 @@ class LinearSolver:
             iterated = Iterated(None, objective)
         elif isinstance(objective.source, Crossed | Equations) and (system := self._leading_system):
             gram = [] if self.model.residual else _gram_of(system, self.model.frame.nrows)
-            plain = Equations(objective.source.columns, None, [], None, 0) if self._crossing else objective.source
+            exact = objective.source
+            plain = Equations(exact.columns, None, [], None, 0) if isinstance(exact, Crossed) else exact
             source = replace(plain, system=system, gram=gram)
             iterated = Iterated(objective, replace(objective, source=source, dense_size=0))
         else:
