@@ -99,7 +99,7 @@ class Policy:
     # Normal densities with a dense covariance.
     fewest_normal_entries: int = 4  # in a hand-written one's vector, for its derivatives to be taken in closed form
     most_normal_slopes: int = 2**24  # numbers in the slopes of its vectors, where they do not share a mean
-    fewest_for_average_information: int = 100  # entries, from which it climbs by that
+    fewest_for_average_information: int = 250  # entries or cells, from which a model climbs by that
     fewest_dense_cells: int = 48  # of a field or a kinship, for a regression to work with their covariance itself
     most_dense_cells: int = 6000  # in one block of that covariance
     dense_products: float = 30  # how many times as much work the sparse equations take on a dense matrix of one size

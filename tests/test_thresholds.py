@@ -11,7 +11,7 @@ import numpy as np
 import optax
 import pandas as pd
 import pytest
-from jax.scipy.stats import norm, poisson
+from jax.scipy.stats import multivariate_normal, norm, poisson
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxmle
@@ -106,7 +106,21 @@ def groups():
     return jaxmle.fit_many(lambda p, d: norm.logpdf(d["y"], p["m"], p["s"]), init, DATA, by="size")
 
 
+def process():
+    """Each series has a level and a slope in x, under one exponential covariance."""
+    gaps, rows = abs(np.arange(5.0)[:, None] - np.arange(5)), DATA[["y", "x"]].to_numpy().T.reshape(2, -1, 5)
+    cov = lambda p: p["s"] * jnp.exp(-gaps / p["range"])
+    loglik = lambda p, d: multivariate_normal.logpdf(d[0], p["m"] * d[1], cov(p))
+    return jaxmle.fit(loglik, NORMAL | {"range": positive(1.0)}, tuple(rows))
+
+
+def field():
+    return lmm("y ~ x + matern32(place | 1)", DATA.assign(place=np.arange(ROWS) // 20)).fit()
+
+
 MODELS = {
+    "process": process,
+    "field": field,
     "predictor": lambda: jaxmle.fit(
         lambda p, d: norm.logpdf(d["y"], p["m"], p["s"]), NORMAL | {"m": jaxmle.predictor("~ x + (1 | g)")}, DATA
     ),
@@ -207,6 +221,10 @@ CASES = [
     ("many lmm", {"fewest_traced": 1}),
     ("ar1", {"covariances.structure.SHORT": 2}),
     ("ar1", {"residual_products": 0}),
+    ("process", {"fewest_normal_entries": NEVER}),
+    ("process", {"most_normal_slopes": 0}),
+    ("field", {"fewest_for_average_information": 0}),
+    ("field", {"fewest_dense_cells": 1, "most_dense_cells": NEVER, "dense_products": 0}),
     ("glmm", {"laplace_head_start": 0, "regression.general.CHEAP": 0}),
     ("glmm", {"regression.posterior._FEW": 0, "most_compiled_batches": 0}),
     ("many glm", {"fewest_traced": 2, "fewest_batched_rows": 1}),
