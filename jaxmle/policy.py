@@ -81,7 +81,7 @@ class Policy:
     price_of_secants: float = 2.0  # gradients in the cost of a Hessian, from which secants from a sample's may pay
     price_of_sparing: float = 4.0  # the same, from which they need no sample, and go so near that one Hessian will do
     sweep_cost: int = 150_000  # of a sweep's calls for each operation, which its Hessian must save
-    fewest_swept_columns: int = 64  # of a few linear predictors; fewer are quicker compiled, a row at a time
+    fewest_swept_columns: int = 256  # of a few linear predictors; fewer are quicker compiled, a row at a time
     sweep_numbers: int = 2**17  # in the widest array of a chunk that is swept
     tracing_cost: int = 1_500_000  # of tracing the gradient of one operation
     linear_head_start: int = 1_000_000  # work, past which a linear mixed model climbs by the average information
