@@ -12,7 +12,7 @@ from jaxmle.policy import policy
 from jaxmle.recurrence.graph import COORDINATES, Formula, Scalar, function_of
 from jaxmle.recurrence.panels import Panel
 from jaxmle.recurrence.program import LoopProgram
-from jaxmle.recurrence.sums import Expansion, StepSum, Wanted
+from jaxmle.recurrence.sums import StepSum, Summed, Wanted
 from jaxmle.tracing.host.plan import CALL
 
 # The steps of all the datasets whose states are held at once, unless one has more.
@@ -179,13 +179,13 @@ class LoopObjective:
 
     def _expand(
         self, node: Scalar, members: np.ndarray, inputs: dict[Scalar, np.ndarray], jacobian: np.ndarray, wanted: Wanted
-    ) -> Expansion:
+    ) -> Summed:
         """A total of some datasets, a panel at a time."""
         part, (count, variables, size) = self._program.sums[node], jacobian.shape
         all_steps, data, piece_rows = self._steps(part, members), self._data_of(node), part.piece_rows(size)
         steps = _taken(part, all_steps, size, wanted)
         scores = np.zeros((count, size, steps.max())) if wanted is Wanted.SCORES else None
-        result = Expansion(np.empty(count), np.empty((count, variables)), np.empty((count, size, size)), scores)
+        result = Summed(np.empty(count), np.empty((count, variables)), np.empty((count, size, size)), scores)
         reserve(min(piece_rows, int(steps.sum()) * part.total.series) * 8)
 
         def fill(which: np.ndarray) -> None:
@@ -206,7 +206,7 @@ class LoopObjective:
             for k in np.flatnonzero(lacks_derivatives(LoopJet(*result[:3]))):
                 fill(np.array([k]))
         if wanted is Wanted.ROUGH_HESSIAN:
-            return Expansion(*((x.T * (all_steps / steps)).T for x in result[:3]))
+            return Summed(*((x.T * (all_steps / steps)).T for x in result[:3]))
         return result
 
 

@@ -35,7 +35,7 @@ class Wanted(Enum):
     SCORES = auto()  # the Hessian, and the gradient of each step's term
 
 
-class Expansion(NamedTuple):
+class Summed(NamedTuple):
     """For each dataset: F, ∂F/∂u, Σ [S; J]' W [S; J], and perhaps each step's score (coordinates, steps)."""
 
     value: np.ndarray
@@ -93,11 +93,11 @@ class StepSum:
         """Add the states to the panel's values, and return the work that it took."""
         return sum(block.find(panel) for block in self._blocks)
 
-    def expand(self, panel: Panel, jacobian: np.ndarray, is_guarded: bool, wanted: Wanted) -> Expansion:
+    def expand(self, panel: Panel, jacobian: np.ndarray, is_guarded: bool, wanted: Wanted) -> Summed:
         """The total at the panel's states. `jacobian` has the shape (datasets, invariants, coordinates)."""
         (count, variables, size), states = jacobian.shape, len(self._states)
         scores = np.zeros((count, size, panel.shape[2])) if wanted is Wanted.SCORES else None
-        result = Expansion(np.zeros(count), np.zeros((count, variables)), np.zeros((count, size, size)), scores)
+        result = Summed(np.zeros(count), np.zeros((count, variables)), np.zeros((count, size, size)), scores)
         for pieces in panel.runs():
             adjoints, last = [], np.zeros(())
             for piece in reversed(pieces):
@@ -124,7 +124,7 @@ class StepSum:
 
     def _add_piece(
         self,
-        result: Expansion,
+        result: Summed,
         piece: Piece,
         reader: Callable[[Scalar], np.ndarray],
         first: np.ndarray,
