@@ -4,7 +4,7 @@ They share the template's sparse system, its residual structure and its search, 
 Henderson's equations are solved for. So they run as many responses to one design do, compiled where that pays.
 """
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -72,7 +72,7 @@ class FactorsBatch:
     def solve(self, members: BatchMembers, start: Solution | None) -> tuple[Solution, np.ndarray]:
         """The members' maxima in the template's coordinates, and which of them are beyond doubt."""
         model, count, design = self.model, members.size, members.designs["mean"]
-        solver = _SolverWithDesigns(*(getattr(self._solver, field.name) for field in fields(LinearSolver)), design)
+        solver = _SolverWithDesigns(model, self.method, design=design)
         vars(solver).update(vars(self._solver))
         responses = Responses(np.broadcast_to(np.asarray(model.frame.response), (count, model.frame.nrows)))
         near = Start() if start is None else rows_of(Start(start.z, start.axes), np.zeros(count, int))

@@ -18,6 +18,7 @@ from jaxmle.batched.linear import LinearBatch
 from jaxmle.batched.members import BatchMembers, FixedColumns, MemberDesign
 from jaxmle.batched.solving import Engine, engine_of, solve_members
 from jaxmle.formula.table import InputTable
+from jaxmle.linalg.threads import blas_threads
 from jaxmle.models.fit import RegressionEstimator
 from jaxmle.models.portions import Portion
 from jaxmle.models.variants import ColumnVariants, GroupVariants, Variants
@@ -61,7 +62,9 @@ def _column_jobs(
             break
     else:
         return None
-    with np.errstate(all="ignore"):
+    # BLAS's idle threads would go on spinning beside the workers, so only a large kinship gets them.
+    widest = max((len(known.labels) for known in template.known.values()), default=0)
+    with np.errstate(all="ignore"), blas_threads(widest, False):
         start = engine.start(changing.template)
     constant: dict[bytes, Portion] = {}
 

@@ -93,7 +93,7 @@ def _highest(solver: Solver, responses: Responses, capacity: int, device: Any, s
     if solver.method.random_starts and not start:
         best, counts = _from_random_starts(solver, best, lambda point: solver.solve(responses, capacity, device, point))
     best = _with_tied_zeros(solver, best, responses, capacity, device)._replace(starts=counts)
-    if solver.model.fix or solver.model.is_part:
+    if solver.model.fix:
         best = best._replace(
             redundant=np.full(count, unestimated_count(solver.model))
             + (0 if best.redundant is None else best.redundant)

@@ -56,7 +56,6 @@ class Specification:
     is_linear: bool = False  # whether that is normal about the mean's predictor, so that the likelihood is exact
     kinds: Kinds = field(default_factory=lambda: KINDS)
     known: Mapping[str, Known] = field(default_factory=dict)  # by grouping factor
-    is_part: bool = field(default=False, kw_only=True)  # of a table, so that some columns may be redundant in it
     fix: Mapping[str, float] = field(default_factory=dict, kw_only=True)  # held values, by their names in `cov`
 
     def with_frame(self, frame: ModelFrame) -> Self:
