@@ -15,6 +15,7 @@ from jaxmle.results.fit import Fit
 from jaxmle.results.fits import Fits
 from jaxmle.running.streams import stream
 from jaxmle.solver.status import Status
+from jaxmle.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from jaxmle import families
@@ -27,8 +28,6 @@ if TYPE_CHECKING:
     from jaxmle.results.comparison import compare
     from jaxmle.results.side_by_side import table
     from jaxmle.storage.loading import load
-
-__version__ = "0.1.0.dev0"
 
 # `plots` is left out, so that a star import needs no matplotlib.
 __all__ = [

@@ -183,7 +183,7 @@ def test_no_overdispersion_gives_a_lower_bound_for_the_size():
 
 @pytest.mark.parametrize("by_gradients", [False, True])
 def test_ends_that_are_sought_together_take_few_hessians(by_gradients, set_policy, monkeypatch):
-    set_policy(price_of_secants=0 if by_gradients else np.inf, tracing_cost=0)
+    set_policy(price_of_secants=0 if by_gradients else np.inf, price_of_sparing=0, tracing_cost=0)
     x = np.random.default_rng(0).normal(2, 3, 40)
     fit, hessians, evaluate = jaxmle.fit(normal, NORMAL_INIT, x), [], ModelObjective.evaluate
     monkeypatch.setattr(ModelObjective, "evaluate", lambda *given: hessians.append(1) or evaluate(*given))

@@ -9,7 +9,7 @@ from typing import Any, Self, cast
 import jax
 import numpy as np
 
-from jaxmle.inference.bootstrap import resample
+from jaxmle.inference.bootstrap import fit_replicates, resample
 from jaxmle.inference.ends import Surfaces, Work
 from jaxmle.inference.latents import NormalApproximation, side_by_side
 from jaxmle.inference.members import RecordOfMany
@@ -17,8 +17,11 @@ from jaxmle.inference.objective import likelihood_objective
 from jaxmle.inference.profile import Surface
 from jaxmle.inference.record import DataIdentity, Record
 from jaxmle.inference.sandwich import sandwich_root
+from jaxmle.inference.simulation import simulated_arrays
 from jaxmle.inference.source import Source
 from jaxmle.numerics.arrays import Array
+from jaxmle.problem import trees
+from jaxmle.problem.data import Columns, widen
 from jaxmle.problem.labels import as_labels
 from jaxmle.problem.parameter_map import ParameterMap
 from jaxmle.problem.parameters import Layout
@@ -122,8 +125,28 @@ class LikelihoodEstimator(Estimator):
     def simulated(self, solution: Solution, estimates: Estimates, count: int, entropy: int) -> Any:
         raise ValueError(
             "A parametric bootstrap needs a model that can simulate, which a log-likelihood alone cannot. "
-            "Simulate datasets from fit.params and pass them to fit_many."
+            "Pass simulate=, a function of (key, params, data) that returns new data."
         )
+
+    def simulated_by(self, simulate: Callable[..., Any], params: Any, count: int, entropy: int) -> Any:
+        source = self.dense_source
+        if source.stream:
+            raise ValueError("simulate needs all the rows at once, which a stream cannot give.")
+        problem, used = source.problem, source.problem.traced.data_used
+        arrays = [widen(array) if k in used else None for k, array in enumerate(problem.data.arrays)]
+        data = problem.data.build(arrays)
+        if isinstance(data, Columns):
+            data = {column: array for (_, column), array in zip(problem.data.origins, arrays, strict=True)}
+        drawn = simulated_arrays(simulate, params, data, count, entropy)
+        names, leaves, _ = trees.flatten(data, "data", lambda _: False)
+        places = {id(array): k for k, array in enumerate(arrays)}
+        new = {places[id(leaf)]: drawn[name] for name, leaf in zip(names, leaves, strict=True) if name in drawn}
+        weights = (
+            problem.weights
+            if problem.weights is None
+            else np.broadcast_to(problem.weights, (count, len(problem.weights)))
+        )
+        return self.of_replicates().result(*fit_replicates(source, problem.traced, new, weights, count, report))
 
     def of_replicates(self) -> Self:
         """The estimator of a bootstrap's fits, which keep no data."""

@@ -123,7 +123,9 @@ class Profiler:
             raise HigherPoint(fit.z)
         # A nuisance parameter that runs away or goes flat has still reached the highest value.
         is_sound = np.isfinite(drop) and (verdict.status <= UNIDENTIFIED or fit.decrement < SETTLED)
-        is_on_edge = bool(is_bound or (verdict.status == BOUNDARY and verdict.side.any()))
+        # A quantity such as a variance's share has its least value where its slope vanishes.
+        is_extreme = verdict.converged and (abs(stretches) > 10).any()
+        is_on_edge = bool(is_extreme or is_bound or (verdict.status == BOUNDARY and verdict.side.any()))
         return Reading(values, max(drop, 0.0), -stretches / widths, bool(is_sound), is_on_edge, fit.z, fit.point.aux)
 
     def drops(

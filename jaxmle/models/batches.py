@@ -53,6 +53,8 @@ def _column_jobs(
     model: Specification, options: Method, variants: ColumnVariants, batch_size: int | None, alone: Alone
 ) -> list[Job] | None:
     """The jobs of a scan. Every member starts from the fit without the changing columns."""
+    if not model.response.is_ready_made:  # Its function may read the columns too.
+        return None
     if not ChangingColumns(model.frame, frozenset(variants.matrices)).are_fixed_terms:
         return None
     for template in _templates(model, options, variants):

@@ -19,6 +19,7 @@ from jaxmle.models.many_fits import RegressionFits
 from jaxmle.models.one_fit import RegressionFit
 from jaxmle.models.requirements import BY_ROW, require_estimable, require_named, require_usable_response
 from jaxmle.models.separate_estimator import fit_variants
+from jaxmle.models.user_simulation import fit_drawn
 from jaxmle.models.variants import ColumnVariants, GroupVariants, Variants
 from jaxmle.problem.history import recorded, recorded_builder
 from jaxmle.problem.options import require_flag
@@ -313,6 +314,8 @@ class Model(Specification):
             max_steps=method.max_steps,
             approximate=method.is_approximate,
         )
+
+    fit_drawn = fit_drawn  # carries out `fit.bootstrap(simulate=)`
 
     def on_variant(self, variants: Variants, member: int, method: Method, table: Any = None) -> tuple["Model", Method]:
         """The model built again for one of the `variants`, or for a stand-in `table`, and the options of its fit."""

@@ -244,6 +244,10 @@ class RegressionEstimator(Estimator):
     def simulated(self, solution: Solution, estimates: Estimates, count: int, entropy: int) -> Any:
         return self._of_replicates(*resampling.simulated(Fitted(self.solver, solution), count, entropy), True)
 
+    def simulated_by(self, simulate: Callable[..., Any], params: Any, count: int, entropy: int) -> Any:
+        self._require_data()
+        return self.model.fit_drawn(self.rule, simulate, params, count, entropy)  # type: ignore[attr-defined]
+
     def surface(self, solution: Solution) -> Surface:
         self._require_data()
         refit = lambda z, axes: self.at(rows_of(solve_one(self.solver, (z[None], axes[None])), 0))

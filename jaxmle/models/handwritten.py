@@ -25,6 +25,7 @@ from jaxmle.models.one_fit import RegressionFit
 from jaxmle.models.predictor_options import flatten_init, read_further_starts, read_method, start_from
 from jaxmle.models.requirements import require_named
 from jaxmle.models.separate_estimator import fit_variants
+from jaxmle.models.user_simulation import fit_drawn
 from jaxmle.models.variants import GroupVariants, Variants
 from jaxmle.numerics.arrays import Array
 from jaxmle.objective.likelihood import Traced, trial_call
@@ -111,6 +112,8 @@ class HandwrittenModel(Specification):
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"arguments": None, "starts": None}
+
+    fit_drawn = fit_drawn  # carries out `fit.bootstrap(simulate=)`
 
     def on_variant(self, variants: Variants, member: int, method: Method) -> tuple["HandwrittenModel", Method]:
         """The model built again for one of the `variants`, and the options of its fit."""

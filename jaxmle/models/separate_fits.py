@@ -100,7 +100,7 @@ class SeparateFits(RegressionFits):
         ddf: str | None = None,
     ) -> pd.DataFrame:
         """Each fit's intervals, by label and name. The arguments are those of one fit's."""
-        if method == "percentile":
+        if method == "percentile" or (method is None and self._replicate_of):
             return super().confint(level, method, names=names, ddf=ddf)
         require_level_first(level)
         chosen = [self._parameters.names[k] for k in self._parameters.chosen(names)]
@@ -148,9 +148,9 @@ class SeparateFits(RegressionFits):
         """Each fit's slopes in a numeric column, over its own rows. The arguments are those of one fit's."""
         return SeparateMeans(self, lambda fit: fit.slopes(*arguments, **options))
 
-    def derive(self, function: Callable[[Any], Any], level: float = 0.95) -> pd.DataFrame:
-        """Each fit's `table()` of `function(params)`, by the delta method."""
-        return self._stacked(lambda fit: fit.derive(function, level))
+    def derive(self, function: Callable[[Any], Any], level: float = 0.95, **options: Any) -> pd.DataFrame:
+        """Each fit's `table()` of `function(params)`. The options are those of one fit's."""
+        return self._stacked(lambda fit: fit.derive(function, level, **options))
 
     def robust(self, cluster: Any = None) -> Self:
         """The same fits, each with the sandwich covariance of `Fit.robust`.

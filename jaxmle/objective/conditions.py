@@ -12,7 +12,7 @@ from jaxmle.numerics.arrays import Array
 from jaxmle.problem.constraints import Setting
 from jaxmle.problem.parameters import Layout
 from jaxmle.problem.restraints import Restraints, count_equalities
-from jaxmle.solver.feasible import Conditions, Expansion
+from jaxmle.solver.feasible import Conditions, ConditionValues
 from jaxmle.tracing.batch import Batch
 from jaxmle.tracing.compiled import compiled
 from jaxmle.tracing.program import Program
@@ -39,9 +39,9 @@ class TracedConditions(NamedTuple):
         """For the solver. `arrays_of(datasets, aux)` gives the program's further arrays, with the datasets last."""
         batch = Batch(compiled(_expand, self.program), self.captured, [False] * len(self.captured), None, _USUAL_CALLS)
 
-        def expand(datasets: np.ndarray, z: np.ndarray, aux: Any, multipliers: np.ndarray) -> Expansion:
+        def expand(datasets: np.ndarray, z: np.ndarray, aux: Any, multipliers: np.ndarray) -> ConditionValues:
             results = batch(np.arange(len(z)), z.T, multipliers.T, list(arrays_of(datasets, aux)))
-            return Expansion(*(np.moveaxis(result, -1, 0) for result in results))
+            return ConditionValues(*(np.moveaxis(result, -1, 0) for result in results))
 
         return Conditions(expand, count_equalities(self.names), len(self.names), self.names.__getitem__)
 
@@ -87,10 +87,12 @@ def _settings_of(layout: Layout, settings: Sequence[Setting], datasets: np.ndarr
     ]
 
 
-def _expand(program: Program, z: Array, multipliers: Array, arrays: list[Array], captured: list[Array]) -> Expansion:
+def _expand(
+    program: Program, z: Array, multipliers: Array, arrays: list[Array], captured: list[Array]
+) -> ConditionValues:
     def with_slopes(z: Array) -> tuple[tuple[Array, Array], Array]:
         values, transposed = jax.vjp(lambda z: program.run([z, *arrays, *captured])[0], z)
         return (values, transposed(multipliers)[0]), values
 
     (slopes, curvature), values = jax.jacfwd(with_slopes, has_aux=True)(z)
-    return Expansion(values, slopes, curvature)
+    return ConditionValues(values, slopes, curvature)

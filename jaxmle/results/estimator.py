@@ -139,6 +139,10 @@ class Estimator(ABC):
     def simulated(self, solution: Solution, estimates: Estimates, count: int, entropy: int) -> Any:
         """To `count` datasets that are drawn from the fitted model."""
 
+    @abstractmethod
+    def simulated_by(self, simulate: Callable[..., Any], params: Any, count: int, entropy: int) -> Any:
+        """To `count` datasets that the user's `simulate(key, params, data)` draws."""
+
     # Inference at the solution.
 
     @abstractmethod

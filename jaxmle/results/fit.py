@@ -71,7 +71,15 @@ class Fit(Result):
             raise ValueError("A sandwich needs the likelihood's curvature, which a kink hides. Use bootstrap().")
         return self._with_sandwich(cluster)
 
-    def bootstrap(self, n: int, seed: Any = None, *, method: str | None = None, cluster: Any = None) -> Fits:
+    def bootstrap(
+        self,
+        n: int,
+        seed: Any = None,
+        *,
+        method: str | None = None,
+        cluster: Any = None,
+        simulate: Callable[[Array, Any, Any], Any] | None = None,
+    ) -> Fits:
         """Fit `n` replicates of the data. The result's `confint()` gives percentile intervals.
 
         A replicate without a verified maximum gets its status and NaN estimates, and one warning counts them.
@@ -81,17 +89,25 @@ class Fit(Result):
             method: `"resample"` draws rows, or clusters, with replacement. `"parametric"` simulates from a ready-made
                 model's fit, and is the default for mixed models.
             cluster: A label for each row or a column's name, to draw whole clusters.
+            simulate: For a parametric bootstrap of any model, a JAX function of `(key, params, data)` that returns new
+                data in the same shapes.
         """
         if not isinstance(n, int | np.integer) or n < 1:
             raise ValueError(f"The number of replicates must be a positive whole number, not {n!r}.")
-        if method is None:
+        if simulate is not None and (cluster is not None or method not in (None, "parametric")):
+            raise ValueError("simulate makes a parametric bootstrap, which draws no rows or clusters.")
+        if simulate is not None:
+            method = "parametric"
+        elif method is None:
             method = "resample" if cluster is not None else self._estimator.usual_bootstrap()
         if method not in ("resample", "parametric") or (method == "parametric" and cluster is not None):
             raise ValueError(f"method must be 'resample', or 'parametric' without a cluster, not {method!r}.")
         self._require_maximum("be bootstrapped")
         entropy = int(generator(seed).integers(2**62))
         with double_precision():
-            if method == "resample":
+            if simulate is not None:
+                fits = self._estimator.simulated_by(simulate, self.params, n, entropy)
+            elif method == "resample":
                 fits = self._estimator.resampled(self._solution, n, entropy, cluster, bool(self._sandwich))
             else:
                 fits = self._estimator.simulated(self._solution, self._estimates, n, entropy)

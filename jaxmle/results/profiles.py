@@ -1,14 +1,18 @@
 """Profile likelihoods of a fit's parameters, by name."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
+from jaxmle.inference import delta
 from jaxmle.inference.ends import Surfaces, likelihood_ends
 from jaxmle.inference.intervals import interval
 from jaxmle.inference.profile import HigherPoint, Profiler
+from jaxmle.numerics.arrays import Array
+from jaxmle.problem import trees
 from jaxmle.problem.messages import choose, listing, quietly, warn
 from jaxmle.results.errors import HigherMaximumError
 from jaxmle.results.wald import normal_quantile
@@ -19,15 +23,26 @@ FEWEST_IN_BATCH = 8
 
 
 class Profiles:
-    """`fit` is the `Fit` whose likelihood is profiled: for a formula model fitted by REML, its refit by ML."""
+    """`fit` is the `Fit` whose likelihood is profiled: for a formula model fitted by REML, its refit by ML.
 
-    def __init__(self, fit: Any) -> None:
+    The entries of any `function` of the parameters take the parameters' place.
+    """
+
+    def __init__(self, fit: Any, function: Callable[[Any], Any] | None = None) -> None:
         fit._require_maximum("be profiled")
         _require_modelled_errors(fit)
         self.fit = fit = fit._by_ml()
         self.parameters, self.columns = fit._parameters, fit._columns
         self.names, self.is_integrated = self.parameters.names, self.parameters.is_unprofiled
-        self.profiler = Profiler(fit._estimator.surface(fit._solution))
+        self.scales_of: Callable[[int], list[int]] = self.parameters.scales_of
+        surface = fit._estimator.surface(fit._solution)
+        if function is not None:
+            of_tabled, tabled = _of_tabled(fit, function), surface.quantities
+            surface = surface._replace(quantities=lambda z: of_tabled(tabled(z)))
+            self.names, values, stderr = fit._derived(function)
+            self.columns = np.array([values, stderr, np.full(len(values), -np.inf), np.full(len(values), np.inf)])
+            self.is_integrated, self.scales_of = np.zeros(len(values), bool), lambda _: []
+        self.profiler = Profiler(surface)
         self._known: dict[tuple[int, float], tuple[float, float]] = {}
         self._walked: dict[tuple[int, float], tuple[float, float]] = {}
 
@@ -49,7 +64,7 @@ class Profiles:
             return estimate, estimate
         if self.is_integrated[index] or not self.moves(index):
             return np.nan, np.nan
-        if any(self.interval(scale, level)[0] == 0 for scale in self.parameters.scales_of(index)):
+        if any(self.interval(scale, level)[0] == 0 for scale in self.scales_of(index)):
             return lower, upper  # Where a standard deviation can be zero, its correlations can be anything.
         if (index, level) not in self._known:
             walked = self._walked.get((index, level), (np.nan, np.nan))
@@ -108,10 +123,10 @@ _INTEGRATED = "REML integrates {} out, or it is one of very many levels, so it h
 
 
 @contextmanager
-def profiling(fit: Any) -> Iterator[Profiles]:
+def profiling(fit: Any, function: Callable[[Any], Any] | None = None) -> Iterator[Profiles]:
     """A fit's profiles, in float64. One that rises above the fit raises `HigherMaximumError`."""
     with double_precision():
-        profiles = Profiles(fit)
+        profiles = Profiles(fit, function)
         try:
             yield profiles
         except HigherPoint as higher:
@@ -125,22 +140,75 @@ def profile_ends(result: Any, level: float, chosen: list[int]) -> np.ndarray:
         with profiling(result) as profiles:
             return profiles.intervals(chosen, level)
     _require_modelled_errors(result)
-    fits, ends, outdone = result._by_ml(), np.full((len(result), len(chosen), 2), np.nan), []
+    fits, ends = result._by_ml(), np.full((len(result), len(chosen), 2), np.nan)
     if len(fits) >= FEWEST_IN_BATCH and not fits._parameters.is_unprofiled[chosen].any():
         estimate, stderr = fits._columns[:2]
         wanted = (fits.converged & ~fits._solution.is_on_kink)[:, None] & np.isin(np.arange(stderr.shape[-1]), chosen)
         with quietly():  # What the batch loses is tried again alone.
             ends = fits._intervals.profiled(level, chosen, wanted & (stderr != 0) & ~np.isnan(estimate))
         ends = np.where(stderr[:, chosen, None] == 0, estimate[:, chosen, None], ends)
+    return _completed(result, ends, lambda fit: profile_ends(fit, level, chosen))
+
+
+def _completed(result: Any, ends: np.ndarray, alone: Callable[[Any], np.ndarray]) -> np.ndarray:
+    """The `ends` of many fits, with those of each fit that lacks any found `alone`."""
+    outdone = []
     for k in np.flatnonzero(result.converged & np.isnan(ends).any((1, 2))):
         try:
-            ends[k] = profile_ends(result[k], level, chosen)
+            ends[k] = alone(result[k])
         except HigherMaximumError:
             ends[k] = np.nan
             outdone.append(str(result.labels[k]))
     if outdone:
         warn(f"Profiling found higher maxima for {listing(outdone)}, so those are NaN. Profile one alone to get it.")
     return ends
+
+
+def derived_ends(result: Any, function: Callable[[Any], Any], count: int, level: float) -> np.ndarray:
+    """The likelihood's intervals for the `count` entries of `function(params)`, of one fit or of each of many."""
+    if not result._solution.status.ndim:
+        with profiling(result, function) as profiles:
+            return profiles.intervals(range(count), level)
+    _require_modelled_errors(result)
+    fits, ends = result._by_ml(), np.full((len(result), count, 2), np.nan)
+    with double_precision(), quietly():  # What the batch loses is tried again alone.
+        of_tabled, (_, values, stderr) = _of_tabled(fits, function), fits._derived(function)
+
+        def find(_: np.ndarray, surfaces: Surfaces, **options: Any) -> np.ndarray:
+            derived = surfaces._replace(quantities=lambda *arrays: of_tabled(surfaces.quantities(*arrays)))
+            return likelihood_ends(derived, tolerance=1e-6, **options)
+
+        if len(fits) >= FEWEST_IN_BATCH:
+            columns = np.stack(np.broadcast_arrays(values, stderr, -np.inf, np.inf))
+            ends = fits._intervals.of_likelihood(
+                columns, (stderr > 0) & ~fits._solution.is_on_kink[:, None], level, find
+            )
+    return _completed(
+        result, np.where(np.isfinite(ends), ends, np.nan), lambda fit: derived_ends(fit, function, count, level)
+    )
+
+
+def _of_tabled(fit: Any, function: Callable[[Any], Any]) -> Callable[[Array], Array]:
+    """The entries of `function(params)` as one vector, from the vector of the parameters that tables list."""
+    parameters, size = fit._parameters, len(fit._parameters.names)
+    latents = [np.full(entry.shape, np.nan) for entry in parameters.layout.entries if entry.is_latent]
+
+    def of_tabled(vector: Array) -> Array:
+        leaves = trees.flatten(function(parameters.params_at(vector, latents)), "value", lambda _: False)[1]
+        return jnp.concatenate([jnp.ravel(jnp.asarray(leaf, float)) for leaf in leaves])
+
+    # NaN in place of what has no profile shows whether the function reads it.
+    estimates = fit._columns[0].reshape(-1, size)[np.argmax(fit._solution.converged)]
+    at_marked = delta.derive(of_tabled, np.where(parameters.is_unprofiled, np.nan, estimates), np.zeros((size, size)))[
+        1
+    ]
+    at_estimates = fit._derived(function)[1].reshape(-1, len(at_marked))[np.argmax(fit._solution.converged)]
+    if (np.isnan(at_marked) & ~np.isnan(at_estimates)).any():
+        raise ValueError(
+            "The function reads a latent, an effect that REML integrates out, or one of very many levels. Those have "
+            "no profile, so leave method out."
+        )
+    return of_tabled
 
 
 def _require_modelled_errors(result: Any) -> None:

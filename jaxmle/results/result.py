@@ -17,7 +17,7 @@ from jaxmle.results.adjustment import adjusted
 from jaxmle.results.estimates import Estimates
 from jaxmle.results.estimator import Estimator
 from jaxmle.results.intervals import Intervals
-from jaxmle.results.profiles import profile_ends
+from jaxmle.results.profiles import derived_ends, profile_ends
 from jaxmle.results.uncertainty import Sandwich, Uncertainty
 from jaxmle.results.wald import exponentiated, normal_quantile, wald_columns, wald_ends
 from jaxmle.solver.solution import Solution, unless_failed
@@ -132,19 +132,28 @@ class Result:
         index = self._index([self._parameters.names[k] for k in chosen])
         return pd.DataFrame(ends.reshape(-1, 2), index, ["lower", "upper"])
 
-    def derive(self, function: Callable[[Any], Any], level: float = 0.95) -> "pd.DataFrame":
+    def derive(
+        self, function: Callable[[Any], Any], level: float = 0.95, *, method: str | None = None
+    ) -> "pd.DataFrame":
         """A `table()` of `function(params)`, by the delta method.
 
         `function` is written with `jax.numpy`, and returns a number, an array, or a dict of them. It may read
         latents, and then counts both their conditional errors and those of the parameters.
+
+        Args:
+            method: `"profile"` gives the intervals that a likelihood-ratio test accepts, as in `confint`.
         """
         import pandas as pd
 
         if not callable(function):
             raise TypeError(f"derive takes a function of the parameters, such as lambda p: p['mu'], not {function!r}.")
+        if method not in (None, "wald", "profile"):
+            raise ValueError(f"method must be 'wald' or 'profile', not {method!r}.")
         with double_precision():
             names, values, stderr = self._derived(function)
         columns = wald_columns(values, stderr, np.array(-np.inf), np.array(np.inf), level, self._uncertainty.derived_df)
+        if method == "profile":
+            columns["lower"], columns["upper"] = np.moveaxis(derived_ends(self, function, len(names), level), -1, 0)
         return pd.DataFrame({name: column.ravel() for name, column in columns.items()}, self._index(names))
 
     def save(self, path: "str | os.PathLike[str]", *, data: bool = True) -> None:

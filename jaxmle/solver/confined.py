@@ -19,7 +19,7 @@ from jaxmle.numerics.arrays import select, take
 from jaxmle.numerics.linalg import uneven
 from jaxmle.problem.messages import listing
 from jaxmle.solver.climbing import step_each
-from jaxmle.solver.feasible import Conditions, Expansion, Projection, pressing, project, repeated
+from jaxmle.solver.feasible import Conditions, ConditionValues, Projection, pressing, project, repeated
 from jaxmle.solver.newton import Climb, Point, Run, State, Task, advance
 from jaxmle.solver.status import BOUNDARY
 from jaxmle.solver.verdict import Verdict
@@ -133,7 +133,7 @@ class Confined:
         units, eye = units * ~task.held.T, np.tile(np.eye(size), (count, 1, 1))
         return _Face(np.zeros((count, self._conditions.size), bool), units, units[..., None] * eye, eye)
 
-    def _expand(self, task: Task, z: np.ndarray, multipliers: np.ndarray | None = None) -> Expansion:
+    def _expand(self, task: Task, z: np.ndarray, multipliers: np.ndarray | None = None) -> ConditionValues:
         weights = np.zeros((len(z), self._conditions.size)) if multipliers is None else multipliers
         return self._conditions.expand(task.dataset, z, task.aux, weights)
 

@@ -17,7 +17,7 @@ PRECISION = 1e-11
 MOST_CORRECTIONS = 60
 
 
-class Expansion(NamedTuple):
+class ConditionValues(NamedTuple):
     """The conditions at one point of each dataset."""
 
     values: np.ndarray  # (datasets, m)
@@ -26,9 +26,9 @@ class Expansion(NamedTuple):
 
 
 class Conditions(NamedTuple):
-    """`expand(datasets, z, aux, multipliers)` gives an `Expansion`. `aux` is a task's, with its batch axis last."""
+    """`expand(datasets, z, aux, multipliers)` gives `ConditionValues`. `aux` is a task's, with its batch axis last."""
 
-    expand: Callable[[np.ndarray, np.ndarray, Any, np.ndarray], Expansion]
+    expand: Callable[[np.ndarray, np.ndarray, Any, np.ndarray], ConditionValues]
     equalities: int
     size: int  # m
     name: Callable[[int], str]  # of one condition, for messages
@@ -47,7 +47,7 @@ class Projection(NamedTuple):
 
 
 def project(
-    expand: Callable[[np.ndarray, np.ndarray], Expansion],
+    expand: Callable[[np.ndarray, np.ndarray], ConditionValues],
     z: np.ndarray,
     basis: np.ndarray,
     is_equality: np.ndarray,

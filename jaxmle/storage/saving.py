@@ -9,18 +9,17 @@ import jax
 import numpy as np
 import pandas as pd
 
-import jaxmle
 from jaxmle.formula.table import InputTable
-from jaxmle.models.builders import Model
 from jaxmle.models.variants import columns_read
 from jaxmle.problem import trees
 from jaxmle.problem.history import Absent, PublicCall, history_of
 from jaxmle.problem.messages import quietly
 from jaxmle.regression.parameters import Parameters
-from jaxmle.results.result import Result
+from jaxmle.regression.specification import Specification
 from jaxmle.solver.status import reported
 from jaxmle.storage.archive import write_archive
 from jaxmle.storage.values import NotPlain, encoded
+from jaxmle.version import __version__
 
 # The arguments whose arrays are values of parameters, and no data.
 _OF_PARAMETERS = {"init", "fix", "starts", "seed", "which"}
@@ -28,7 +27,7 @@ _OF_PARAMETERS = {"init", "fix", "starts", "seed", "which"}
 MOST_IN_STORED_COV = 2000
 
 
-def save(result: Result, path: str | os.PathLike[str], has_data: bool) -> None:
+def save(result: Any, path: str | os.PathLike[str], has_data: bool) -> None:
     """Carry out `Result.save`."""
     history = history_of(result)
     if has_data and history and history[0].name in ("lmm", "glm", "glmm"):
@@ -51,7 +50,7 @@ def write(path: str | os.PathLike[str], report: dict[str, Any], history: Any, ha
 
     calls = [[name, {key: stored(key, value) for key, value in given.items()}] for name, given in history]
     results = {name: encoded(value, arrays) for name, value in report.items()}
-    write_archive(path, {"jaxmle": jaxmle.__version__, "results": results, "calls": calls}, arrays)
+    write_archive(path, {"jaxmle": __version__, "results": results, "calls": calls}, arrays)
 
 
 def report_of(result: Any) -> dict[str, Any]:
@@ -106,7 +105,7 @@ def _texts(value: Any) -> Iterator[str]:
 def _with_columns_in_use(history: tuple[PublicCall, ...]) -> PublicCall:
     """The builder's call, with its table cut down to the columns that the model or a later call reads."""
     name, given = history[0]
-    model: Model = given["data"]
+    model = given["data"]
     if model.frame.batches:
         return PublicCall(name, {**given, "data": Absent})
     table = InputTable(model.frame.table.whole)
@@ -117,13 +116,13 @@ def _with_columns_in_use(history: tuple[PublicCall, ...]) -> PublicCall:
     )
     call = PublicCall(name, {**given, "data": data if table.index is None else data.set_axis(table.index)})
     with quietly():
-        is_unchanged = _have_same_data(model, getattr(jaxmle, name)(**call.arguments))
+        is_unchanged = _have_same_data(model, model.options["builder"](**call.arguments))
     if not is_unchanged:
         raise ValueError("The data have changed since the model was built. Build it again, or save with data=False.")
     return call
 
 
-def _have_same_data(model: Model, other: Model) -> bool:
+def _have_same_data(model: Specification, other: Specification) -> bool:
     """The orthonormal basis of a design stands for its columns."""
     transforms = [Parameters(either).transform for either in (model, other)]
     if transforms[0].shape != transforms[1].shape or not np.array_equal(model.frame.kept, other.frame.kept):

@@ -1,0 +1,91 @@
+"""Datasets that a user's function draws, for a parametric bootstrap. They are made a block at a time, and not kept."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmle.numerics.arrays import Array
+from jaxmle.numerics.promotion import callers_promotion
+from jaxmle.problem import trees
+from jaxmle.problem.messages import listing
+from jaxmle.tracing.settings import double_precision
+
+# The most numbers that are drawn at once.
+BLOCK_NUMBERS = 2**21
+_LIKE = "simulate(key, params, data) must return data like those that it is given, as `data | {'y': new}` does."
+
+
+@dataclass(frozen=True)
+class SimulatedArray:
+    """Stands in for one array of all the datasets, with a row for each. Rows are drawn when they are read."""
+
+    block: Callable[[int], Mapping[str, np.ndarray]]  # from a block's number to its arrays, by name
+    name: str
+    block_size: int
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    def __getitem__(self, which: Any) -> np.ndarray:
+        blocks, rows = np.divmod(np.arange(self.shape[0])[which], self.block_size)
+        drawn = np.empty((len(rows), *self.shape[1:]), self.dtype)
+        for number in np.unique(blocks).tolist():
+            values = self.block(number)[self.name][rows[blocks == number]]
+            drawn[blocks == number] = values
+            if self.dtype.kind != "f" and (drawn[blocks == number] != values).any():
+                raise ValueError(f"simulate gave {self.name} values that are not of its type, {self.dtype}.")
+        return drawn
+
+
+def simulated_arrays(
+    simulate: Callable[[Array, Any, Any], Any],
+    params: Any,
+    data: Any,
+    count: int,
+    entropy: int,
+    are_floats: bool = False,
+) -> dict[str, SimulatedArray]:
+    """The arrays of `data` that `simulate` replaces, by their names, for `count` datasets.
+
+    Dataset k depends on nothing but the `entropy` and k. The arrays that come back as they were stay shared.
+    The others keep their types, unless they `are_floats`.
+    """
+    if not callable(simulate):
+        raise TypeError(f"simulate must be a function of (key, params, data), not {simulate!r}.")
+    names, leaves, structure = trees.flatten(data, "data", lambda _: False)
+    _, values, of_params = trees.flatten_params(params, lambda _: False)
+    kinds = dict(zip(names, leaves, strict=True))
+
+    def changed(number: Array, values: list[Array], leaves: list[Array]) -> dict[str, Array]:
+        key = jax.random.fold_in(jax.random.key(entropy), number)
+        with callers_promotion():
+            new = simulate(key, of_params.unflatten(values), structure.unflatten(leaves))
+        given, drawn = dict(zip(names, leaves, strict=True)), {}
+        for name, array in zip(*trees.flatten(new, "data", lambda _: False)[:2], strict=True):
+            if name not in given:
+                raise ValueError(f"{_LIKE} It returned {name}, and the model reads only {listing(names)}.")
+            if jnp.shape(array) != given[name].shape:
+                raise ValueError(f"{_LIKE} Its {name} has shape {jnp.shape(array)}, not {given[name].shape}.")
+            drawn |= {} if array is given[name] else {name: array}
+        if not drawn:
+            raise ValueError("simulate returned the data unchanged.")
+        return drawn
+
+    size = int(np.clip(BLOCK_NUMBERS // sum(np.size(leaf) for leaf in (*leaves, *values)), 1, count))
+    draw = jax.jit(jax.vmap(changed, (0, None, None)))
+
+    @lru_cache(4)
+    def block(number: int) -> dict[str, np.ndarray]:
+        with double_precision():
+            return jax.device_get(draw(number * size + np.arange(size), values, leaves))
+
+    return {
+        name: SimulatedArray(
+            block, name, size, (count, *kinds[name].shape), np.dtype(float if are_floats else kinds[name].dtype)
+        )
+        for name in block(0)
+    }
