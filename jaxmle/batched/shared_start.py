@@ -14,8 +14,8 @@ from jaxmle.numerics.linalg import matvec, transpose
 from jaxmle.solver.newton import STEADY, Climb, Run, Task, advance, begin, curvature_change, finish, rerun, restrict
 from jaxmle.solver.status import INTERIOR, RUNNING
 
-# Steps with the first Hessian go on, so many times at most, while the decrement is above the second number.
-_MOST_CHORDS, _FAR = 4, 3e-5
+# The most steps with the first Hessian.
+_MOST_CHORDS = 4
 # A Newton step with a decrement this small is taken unevaluated, if the long way there hardly changed the Hessian.
 _NEGLIGIBLE = 1e-7
 
@@ -36,7 +36,9 @@ def climb_from_shared(batch: RowBatch, run: Run, task: Task) -> Climb:
                 whitened = matvec(transpose(root[..., which]), np.where(task.held[:, which], 0, gradient))
                 is_closer = (decrement := (whitened**2).sum(0)) < STEADY * bound
                 step[:, which] += np.where(is_closer, matvec(root[..., which], whitened), 0)
-                which, bound = which[goes_on := is_closer & (decrement > _FAR)], decrement[goes_on]
+                # Each step shrinks the decrement by about the same factor, and the first by a quarter of that.
+                goes_on = is_closer & (6 * decrement**2 > _NEGLIGIBLE * bound)
+                which, bound = which[goes_on], decrement[goes_on]
         first = first._replace(step=first.step._replace(step=step))
         state = advance(first, point := in_parts(evaluate_independent, members, first.trial, ()))
         is_steady = curvature_change(root, restrict(point, task.held)[1]) < STEADY
