@@ -12,7 +12,8 @@ from scipy import stats
 
 import jaxmle
 from jaxmle import glmm, latent, positive
-from jaxmle.inference.bootstrap import Resampling, generator
+from jaxmle.inference.bootstrap import Resampling
+from jaxmle.problem.options import generator
 
 GROUPS = 14
 
