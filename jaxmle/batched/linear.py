@@ -48,9 +48,11 @@ class LinearBatch:
         model = self.model
         if not (model.is_relative and len(model.terms) <= 1 and all(term.is_reducible for term in model.terms)):
             return False
+        if not model.fix:
+            return True
         variances = {name for part in Parameters(model).catalogue if len(part.path) > 1 for name in part.names}
         is_inside = all(value != 0 and (abs(value) < 0.999 or "cor(" not in name) for name, value in model.fix.items())
-        return not model.fix or (model.fix.keys() - {"sigma"} == variances and is_inside and model.triangles.size <= 2)
+        return model.fix.keys() - {"sigma"} == variances and is_inside and model.triangles.size <= 2
 
     @property
     def has_independent_levels(self) -> bool:
