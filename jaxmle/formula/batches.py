@@ -16,6 +16,7 @@ from jaxmle.formula.levels import UnseenLevelsError
 from jaxmle.formula.parts import DeclaredLevels, LastRows, MakeBatches, TablePart, read_parts, reread_parts
 from jaxmle.formula.predictor import Variables
 from jaxmle.formula.sketch import Sketch
+from jaxmle.formula.smooths import Smooth
 from jaxmle.formula.syntax import FormulaReader
 from jaxmle.formula.table import Column, InputTable, refuse_totals
 from jaxmle.numerics.hashing import content_hash, running_hash
@@ -116,6 +117,10 @@ def streamed_frame(
     with together(is_local=False) as peers:
         (_, first), batches = first_pass(make(), sides)
         inputs = _ModelInputs(_expressions(first, formulas), {key: name for key, name in sides.items() if name})
+        if any(isinstance(variable, Smooth) for variable in inputs.expressions):
+            raise ValueError(
+                "A stream takes no smooth, whose effects need all the rows. Pass one table, or use ns(x, 5)."
+            )
         if any(names != inputs.names for names in peers.share(inputs.names)):
             raise ValueError("The processes of one fit must pass the same formula, and batches with the same columns.")
         # Among several processes, a statistic must wait for the sample that they have in common.

@@ -41,7 +41,7 @@ def read_covariates(
     """
     used, designs = [], {}
     for predictor in predictors:
-        used += predictor.syntax.variables(False)
+        used += predictor.syntax.variables(False) + [smooth.by for smooth in predictor.syntax.smooths if smooth.by]
         for term in predictor.syntax.terms:
             if len(term) == 1 and term[0].is_column:
                 designs[term[0].name] = predictor.fixed

@@ -49,6 +49,7 @@ class ModelFrame:
     side_names: dict[str, str]  # of those `columns` that were given by name
     batches: Any = None  # all the rows, where these are only a sample of a stream's
     table: TableReference = field(default_factory=TableReference)  # all its columns, on all its rows
+    is_sampled: bool = False  # whether "freq_weights" holds sampling weights, scaled to a mean of 1
 
     @property
     def mean(self) -> Predictor:
@@ -74,6 +75,10 @@ class ModelFrame:
     @property
     def is_mixed(self) -> bool:
         return any(predictor.is_mixed for predictor in self.predictors.values())
+
+    @property
+    def has_smooths(self) -> bool:
+        return any(predictor.penalized is not None for predictor in self.predictors.values())
 
     def at(
         self, data: Any, random: bool = True, only: Collection[str] | None = None, grouped: bool = True
@@ -217,7 +222,8 @@ def model_frame(
     built = {}
     for name, syntax in syntaxes.items():
         is_mean = formula is not None and name == "mean"
-        built[name] = build_predictor(syntax, variables, "" if is_mean else f"{name}:", is_mean or formula is None)
+        prefix, may_be_wide = "" if is_mean else f"{name}:", is_mean or formula is None
+        built[name] = build_predictor(syntax, variables, prefix, may_be_wide, side_values.get("freq_weights"))
 
     if levels and response == "binary":
         notes.append(f"A success is {levels[1]!r}, against {levels[0]!r}.")

@@ -13,6 +13,7 @@ from jaxmle.formula.expression import Expression
 from jaxmle.formula.functions import Levels
 from jaxmle.formula.levels import Grouping, compress, group_rows
 from jaxmle.formula.places import Places, read_places
+from jaxmle.formula.smooths import require_width
 from jaxmle.formula.syntax import PredictorSyntax, Product, StructureSyntax
 from jaxmle.formula.table import Column, InputTable
 from jaxmle.running.workers import in_threads
@@ -136,10 +137,16 @@ class Predictor:
     syntax: PredictorSyntax
     prefix: str = ""  # of its coefficients' names
     has_extra_offset: bool = False  # from fit_many, beyond the formula's
+    penalized: np.ndarray | None = None  # the penalized columns of all its smooths, in shape (columns, rows)
 
     @property
     def is_mixed(self) -> bool:
+        """Whether it has effects that belong to groups. A smooth's are part of the mean."""
         return bool(self.random or self.structured)
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.fixed.names or self.is_mixed) and self.offset is None and self.penalized is None
 
     def at(self, variables: Variables, random: bool, grouped: bool = True) -> "Predictor":
         """The predictor on new rows, with NaN in the incomplete ones. Unless `grouped`, all are of unseen groups."""
@@ -152,8 +159,10 @@ class Predictor:
             if grouped:
                 codes[kept] = term.grouping.locate({factor.name: variables.labels(factor) for factor in term.factors})
             terms.append(replace(term, design=term.design.at(variables, kept), codes=codes))
+        curves = [smooth.penalized(smooth.inputs(variables.columns, variables.rows)) for smooth in self.syntax.smooths]
         return replace(
             self,
+            penalized=spread_rows(np.vstack(curves).T, kept, np.nan).T if curves else None,
             fixed=self.fixed.at(variables, kept),
             offset=None if offset is None else spread_rows(offset, kept, np.nan),
             random=tuple(terms),
@@ -169,6 +178,7 @@ class Predictor:
         return replace(
             self,
             fixed=self.fixed.take(rows),
+            penalized=None if self.penalized is None else self.penalized[:, rows],
             offset=None if self.offset is None else self.offset[rows],
             random=tuple(replace(regrouped(t, rows, copies), design=t.design.take(rows)) for t in self.random),
             structured=tuple(regrouped(term, rows, copies) for term in self.structured),
@@ -187,12 +197,29 @@ def regrouped(term: Grouped, rows: np.ndarray, copies: np.ndarray) -> Grouped:
     return replace(term, slots=term.slots[rows]) if isinstance(term, GroupedPlaces) else term  # type: ignore[call-arg]
 
 
-def build_predictor(syntax: PredictorSyntax, variables: Variables, prefix: str, may_be_wide: bool) -> Predictor:
-    """The predictor on the rows to be fitted. With `may_be_wide`, factors of many levels may stay sparse."""
-    nrows = len(variables.rows)
+def build_predictor(
+    syntax: PredictorSyntax, variables: Variables, prefix: str, may_be_wide: bool, weights: np.ndarray | None
+) -> Predictor:
+    """The predictor on the rows to be fitted, which have these frequency `weights`.
+
+    With `may_be_wide`, factors of many levels may stay sparse.
+    """
+    nrows, penalized = len(variables.rows), _learn_smooths(syntax, variables, weights)
     fixed = build_design(encode(syntax.terms, variables, nrows, may_be_wide), variables, nrows)
     structured = tuple(build_structured(term, variables) for term in syntax.structured)
-    return Predictor(fixed, _offset(syntax, variables), _random_terms(syntax, variables), structured, syntax, prefix)
+    parts = fixed, _offset(syntax, variables), _random_terms(syntax, variables), structured
+    return Predictor(*parts, syntax, prefix, penalized=penalized)
+
+
+def _learn_smooths(syntax: PredictorSyntax, variables: Variables, weights: np.ndarray | None) -> np.ndarray | None:
+    """Build the basis of each smooth, and return all their penalized columns, or None if there is no smooth."""
+    names, curves = [smooth.name for smooth in syntax.smooths], list[np.ndarray]()
+    for smooth in syntax.smooths:
+        if names.count(smooth.name) > 1:
+            raise ValueError(f"The formula has {smooth.name} twice, with different options. Keep one.")
+        curves.append(smooth.learn(variables.columns, variables.rows, weights))
+        require_width("The smooths", sum(map(len, curves)), len(variables.rows))
+    return np.vstack(curves) if curves else None
 
 
 def build_structured(syntax: StructureSyntax, variables: Variables) -> GroupedPlaces:

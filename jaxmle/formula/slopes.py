@@ -14,6 +14,7 @@ from jaxmle.formula import curves
 from jaxmle.formula.expression import Expression, split_arguments
 from jaxmle.formula.functions import LEARNERS, SUMMARIES, Truth, has_levels, numbers, plain
 from jaxmle.formula.grammar import Node
+from jaxmle.formula.smooths import Smooth
 from jaxmle.formula.table import Column
 
 Slope = Any
@@ -72,6 +73,8 @@ _PARTIALS: dict[str, Callable[..., tuple[Any, ...]]] = {
 
 def slopes_of(variable: Expression, columns: Mapping[str, Column], name: str) -> dict[Any, np.ndarray] | None:
     """The derivative of each of a fitted variable's columns in the column `name`, which counts days if it has times."""
+    if isinstance(variable, Smooth):
+        return dict(enumerate(variable.slopes(columns, lambda inner: slopes_of(inner, columns, name), False)))
     with variable.naming_errors():
         slope = _slope(variable, variable.tree, columns, name)
     if slope is None:

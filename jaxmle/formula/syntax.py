@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from jaxmle.formula.curves import MAX_COLUMNS
 from jaxmle.formula.expression import Expression, read_expression
 from jaxmle.formula.grammar import Node, parse
+from jaxmle.formula.smooths import SMOOTHS, Smooth, read_smooth
 from jaxmle.formula.table import InputTable
 from jaxmle.problem.messages import choose
 
@@ -47,6 +48,10 @@ class PredictorSyntax:
     offsets: tuple[Expression, ...]
     random: tuple[RandomSyntax, ...]
     structured: tuple[StructureSyntax, ...] = ()
+
+    @property
+    def smooths(self) -> list[Smooth]:
+        return [term[0] for term in self.terms if term and isinstance(term[0], Smooth)]
 
     def variables(self, random: bool = True) -> list[Expression]:
         """The distinct variables in order of use. Without `random`, only those of the fixed terms and offsets."""
@@ -125,20 +130,25 @@ class FormulaReader:
 
     def _read_response(self, node: Node) -> None:
         if node.kind != "call" or node.value not in _CENSORED:
-            self.response = self.variable(node)
+            self.response = self.expression(node)
             return
         if len(node.args) not in _CENSORED[node.value] or any(arg.kind == "keyword" for arg in node.args):
             raise ValueError(
                 f"For {node.source}, write Surv(time, event), Surv(entry, time, event) or censored(lower, upper)."
             )
-        self.bounds = [self.variable(arg) for arg in node.args]
+        self.bounds = [self.expression(arg) for arg in node.args]
         columns = dict.fromkeys(name for bound in self.bounds for name in bound.columns)
         self.response = Expression(node.source, tuple(columns), node)
 
     def variable(self, node: Node) -> Expression:
         """The variable that `node` stands for, which is one object however often the formulas name it."""
-        variable = read_expression(node, self.table)
+        is_smooth = node.kind == "call" and node.value in SMOOTHS
+        variable = read_smooth(node, self.expression) if is_smooth else read_expression(node, self.table)
         return self._variables.setdefault(variable, variable)
+
+    def expression(self, node: Node) -> Expression:
+        """The same, where a smooth has no place: in a response, an offset, or another smooth."""
+        return self._variables.setdefault(variable := read_expression(node, self.table), variable)
 
     def other_columns(self) -> list[Product]:
         """The terms that a dot stands for: each column that the response does not read, or that is not `taken`."""
@@ -161,6 +171,12 @@ class _Expansion:
     def ordered(self, node: Node, is_outermost: bool = False) -> tuple[Product, ...]:
         """The terms of `node`: any intercept, then main effects, then interactions by their order."""
         terms = sorted(self._terms(node, True, is_outermost), key=len)
+        for term in (term for term in terms if len(term) > 1 or not is_outermost):
+            if smooths := [variable.name for variable in term if isinstance(variable, Smooth)]:
+                raise ValueError(
+                    f"{smooths[0]} must be added to the other terms with '+', and nothing else. For a curve at each "
+                    "level of g, write g + s(x, by=g); for a surface, te(x, z)."
+                )
         return ((),) * self.has_intercept + tuple(terms)
 
     def _terms(self, node: Node, is_added: bool, is_outermost: bool = False) -> list[Product]:
@@ -188,7 +204,7 @@ class _Expansion:
             elif len(node.args) != 1 or node.args[0].kind == "keyword":
                 raise ValueError(f"{node.source} must hold one expression, as in offset(log(t)).")
             else:
-                self.offsets.append(self.reader.variable(node.args[0]))
+                self.offsets.append(self.reader.expression(node.args[0]))
             return []
         if node.kind == "constant" and node.value in (0, 1):
             self.has_intercept = bool(node.value) == is_added

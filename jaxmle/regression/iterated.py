@@ -38,6 +38,8 @@ SHORT, REACH, DRIFT = 1e-3, 0.03, 1e-5
 
 def why_not_iterable(model: Specification) -> str | None:
     """What keeps a model from iterative algebra, as the end of a sentence; or None if nothing does."""
+    if model.frame.has_smooths:
+        return "it has a smooth"
     if len(model.effects) < 2:
         return "it has fewer than two grouping factors, so its exact fit is as quick"
     if not model.is_unstructured or model.frame.residual or model.known:

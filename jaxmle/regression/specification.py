@@ -117,6 +117,11 @@ class Specification:
         """The random terms of all predictors, with the unstructured ones first."""
         return random_terms(self.frame.predictors, self.kinds, self.known)
 
+    @property
+    def grouped(self) -> list[RandomTerm]:
+        """The `effects` that belong to groups, which are all but the smooths."""
+        return [term for term in self.effects if not term.is_in_mean]
+
     @cached_property
     def terms(self) -> list[RandomTerm]:
         """The terms of the sparse system, in its order: the `effects`, and then any fixed factors of many levels."""

@@ -69,6 +69,8 @@ class RandomTerm(ABC, Generic[Parsed]):
     is_reducible: ClassVar[bool] = False
     # Whether its effects are fixed coefficients, which have no prior.
     is_flat: ClassVar[bool] = False
+    # Whether its effects are part of the mean, and belong to no groups. Predictions and simulations then keep them.
+    is_in_mean: ClassVar[bool] = False
 
     # The design.
 

@@ -7,6 +7,7 @@ from jaxmle.covariances.known import Known, KnownRoot, KnownSparse
 from jaxmle.formula.predictor import GroupedPlaces, Predictor
 from jaxmle.regression.terms.base import RandomTerm
 from jaxmle.regression.terms.known import KnownPrecisionTerm, KnownRootTerm
+from jaxmle.regression.terms.smooth import SmoothTerm
 from jaxmle.regression.terms.structured import StructuredTerm
 from jaxmle.regression.terms.unstructured import UnstructuredTerm
 from jaxmle.regression.terms.wide import WideFactor
@@ -24,8 +25,9 @@ def read_kinds(given: Kinds | None) -> Kinds:
 
 
 def random_terms(predictors: Mapping[str, Predictor], kinds: Kinds, known: Mapping[str, Known]) -> list[RandomTerm]:
-    """The unstructured terms, and then the others. Each goes by the name of its groups, unless that is taken."""
+    """The unstructured terms, the smooths, and the others. Each goes by its groups' name, unless that is taken."""
     terms: list[RandomTerm] = list(_unstructured(predictors, known))
+    terms += [SmoothTerm.of(key, k, p) for k, (key, p) in enumerate(predictors.items()) if p.penalized is not None]
     for direction, (key, predictor) in enumerate(predictors.items()):
         for number, parsed in enumerate(predictor.structured):
             is_taken = any(term.name == predictor.prefix + parsed.group for term in terms)

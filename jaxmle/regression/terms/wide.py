@@ -22,6 +22,7 @@ class WideFactor(RandomTerm[Indicator]):
     """It has a design and no parameters. Its levels are reported among the coefficients, and not as effects."""
 
     is_flat: ClassVar[bool] = True
+    is_in_mean: ClassVar[bool] = True
 
     @cached_property
     def block(self) -> DesignBlock:

@@ -1,0 +1,102 @@
+"""Terms such as s(x) and te(x, z): curves whose penalized coefficients are random effects."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import ClassVar, Self
+
+import jax.numpy as jnp
+import numpy as np
+from scipy import linalg, sparse
+
+from jaxmle.formula.design import build_design
+from jaxmle.formula.encoding import encode
+from jaxmle.formula.levels import Grouping
+from jaxmle.formula.predictor import GroupedDesign, Predictor
+from jaxmle.numerics.arrays import Array, pytree
+from jaxmle.regression.components import ModelPoint
+from jaxmle.regression.penalized_effects import effect_scales, likely_variances
+from jaxmle.regression.plain_priors import Leaves, PlainPrior, SparseNormal
+from jaxmle.regression.prior import Covariance
+from jaxmle.regression.system import DesignBlock
+from jaxmle.regression.terms.base import Placement
+from jaxmle.regression.terms.unstructured import UnstructuredTerm
+
+
+@dataclass(frozen=True, eq=False)
+class SmoothTerm(UnstructuredTerm):
+    """All the smooths of one predictor, as one dense block with a diagonal root.
+
+    Each variance has a bracket of one effect, so it is searched for, held and reported as that of (1 | g) is, and zero
+    is an ordinary value. The `penalties` spread those few standard deviations over the effects.
+    """
+
+    owner: Predictor
+
+    is_reducible: ClassVar[bool] = False
+    is_in_mean: ClassVar[bool] = True
+
+    @classmethod
+    def of(cls, key: str, direction: int, predictor: Predictor) -> Self:
+        """The term of a predictor, which has this name and position in its model."""
+        one, level = build_design(encode([()], {}, 1), {}, 1), Grouping((), np.zeros((1, 0), int))
+        names = [name for smooth in predictor.syntax.smooths for name in smooth.variance_names]
+        designs = (replace(one, encoding=replace(one.encoding, names=(name,))) for name in names)
+        brackets = tuple(GroupedDesign(design, np.arange(0), level, ()) for design in designs)
+        return cls(predictor.prefix + "smooths", key, direction, brackets, 0, predictor)
+
+    @cached_property
+    def penalties(self) -> np.ndarray:
+        """In shape (variances, effects), as in `regression/penalized_effects.py`."""
+        return linalg.block_diag(
+            *(smooth.basis.penalties for smooth in self.owner.syntax.smooths for _ in smooth.curves)
+        )
+
+    @property
+    def count(self) -> int:
+        """How many effects an average variance has."""
+        return round(np.count_nonzero(self.penalties) / len(self.penalties))
+
+    @cached_property
+    def columns(self) -> np.ndarray:
+        assert self.owner.penalized is not None
+        return self.owner.penalized
+
+    @cached_property
+    def block(self) -> DesignBlock:
+        return DesignBlock(self.direction, 1, len(self.columns), None, self.columns)
+
+    def loadings(
+        self, predictor: Predictor, point: ModelPoint, placement: Placement
+    ) -> tuple[sparse.csr_array, np.ndarray]:
+        assert predictor.penalized is not None
+        width, nrows = predictor.penalized.shape
+        index, starts = np.tile(np.arange(width, dtype=np.int32), nrows), np.arange(nrows + 1, dtype=np.int32) * width
+        return sparse.csr_array((predictor.penalized.T.ravel(), index, starts), (nrows, width)), np.zeros(nrows)
+
+    def require_replicates(self, nrows: int) -> None:
+        """Their smoothness tells the effects from the residuals."""
+
+    def covariance(self, placement: Placement) -> Covariance:
+        return replace(super().covariance(placement), penalties=self.penalties)
+
+    def plain_prior(  # type: ignore[override]
+        self, point: ModelPoint, placement: Placement, leaves: Leaves, estimates: Sequence[np.ndarray]
+    ) -> PlainPrior:
+        return SmoothPrior(super().plain_prior(point, placement, leaves, estimates), self.penalties)
+
+    def likely_variances(self, scores: np.ndarray, weights: np.ndarray, unit: np.ndarray) -> np.ndarray:
+        """A start (variances, responses), from the rows' scores and weights (responses, rows), and one row's error."""
+        gram = self.columns * (weights * unit[:, None] ** 2).mean(0) @ self.columns.T
+        return likely_variances(gram, scores @ self.columns.T * unit[:, None], self.penalties).T * unit**2
+
+
+@pytree()
+class SmoothPrior:
+    """The prior of a `SmoothTerm`'s effects, from that of its standard deviations."""
+
+    of_triangles: PlainPrior
+    penalties: Array
+
+    def at(self, values: Sequence[Array]) -> tuple[Array, SparseNormal | None]:
+        return jnp.diag(effect_scales(self.of_triangles.at(values)[0].diagonal(), self.penalties).value), None
