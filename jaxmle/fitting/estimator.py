@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Self, cast
 
 import jax
@@ -12,6 +12,7 @@ import numpy as np
 from jaxmle.inference.bootstrap import fit_replicates, resample
 from jaxmle.inference.ends import Surfaces, Work
 from jaxmle.inference.latents import NormalApproximation, side_by_side
+from jaxmle.inference.meat import RobustOptions, SandwichKind
 from jaxmle.inference.members import RecordOfMany
 from jaxmle.inference.objective import likelihood_objective
 from jaxmle.inference.profile import Surface
@@ -47,6 +48,7 @@ class LikelihoodEstimator(Estimator):
     labels: Any = None
     has_conditions: bool = False
     latents: NormalApproximation | None = None  # in a pickle, what `derive` would take from the likelihood
+    is_sampled: bool = False
 
     @cached_property
     def parameters(self) -> ParameterMap:
@@ -169,14 +171,18 @@ class LikelihoodEstimator(Estimator):
         return record.keeper.on_surfaces(members[which], z[which], top[which], quantities, work)
 
     def with_sandwich(
-        self, solution: Solution, estimates: Estimates, cluster: Any, is_robust: bool
+        self, solution: Solution, estimates: Estimates, options: RobustOptions
     ) -> tuple[Solution, Estimates, Sandwich]:
         if solution.status.ndim:
-            return solution, *self._with_sandwiches(solution, estimates, cluster)
+            return solution, *self._with_sandwiches(solution, estimates, options)
         source = self.dense_source
-        root, clusters = sandwich_root(source, cluster)
+        root, design, leverage = sandwich_root(source, options, self.is_sampled)
         found = with_root(self.layout, source.problem.settings, source.solution, source.nobs, root)
-        return solution, estimates._replace(stderr=found.stderr, cov=found.cov), Sandwich.of(clusters)
+        if leverage:  # Its contrasts are of the entries that tables list, whose slopes need few digits.
+            z, steps = source.solution.z, 1e-4 * leverage.root.T
+            tabled = lambda z: self.parameters.tabled(self.layout.values(z, source.problem.settings))
+            leverage = replace(leverage, root=np.nan_to_num(tabled(z + steps) - tabled(z - steps)).T)
+        return solution, estimates._replace(stderr=found.stderr, cov=found.cov), Sandwich.of(design, leverage)
 
     def derive_with_latents(
         self, solution: Solution, function: Callable[[Any], Any]
@@ -194,27 +200,32 @@ class LikelihoodEstimator(Estimator):
     def _member(self, position: int | np.integer) -> Self:
         return replace(self, record=self.kept_record[position], labels=None)
 
-    def _with_sandwiches(self, solution: Solution, estimates: Estimates, cluster: Any) -> tuple[Estimates, Sandwich]:
-        """Of many datasets: all at once where the units are rows, and otherwise in turn."""
+    def _with_sandwiches(
+        self, solution: Solution, estimates: Estimates, options: RobustOptions
+    ) -> tuple[Estimates, Sandwich]:
+        """Of many datasets: all at once for HC0 by rows, and otherwise in turn."""
         record, which = cast(RecordOfMany, self.kept_record), np.flatnonzero(solution.converged & ~solution.is_on_kink)
         stderr, cov = jax.tree.map(lambda leaf: np.where(leaf == 0, 0, np.nan), (estimates.stderr, estimates.cov))
-        clusters = np.full(len(solution.status), np.nan)
+        kind, members = SandwichKind.of(options, self.is_sampled), {}
 
         def store(places: Any, found: Estimates) -> None:
             for whole, part in zip([*stderr, cov], [*found.stderr, found.cov], strict=True):
                 whole[places] = part
 
-        if cluster is None and self.layout.size == self.layout.outer and len(which) and not self.has_conditions:
+        if kind == SandwichKind() and self.layout.size == self.layout.outer and len(which) and not self.has_conditions:
             store(which, record.keeper.sandwiches(record.members[which], solution.at_edges[which], estimate))
         else:
             for k in which:
                 rows = record.keeper.rows_of(record.members[k])
-                is_as_given = rows is None or isinstance(cluster, str | None)
-                labels = cluster if is_as_given else as_labels("cluster", cluster).to_numpy()[rows]
-                _, found, sandwich = self._member(k).with_sandwich(*rows_of((solution, estimates), k), labels, False)
+                select = partial(_labels_of_rows, rows)
+                its_options = options if rows is None else options.with_labels(select)
+                _, found, members[k] = self._member(k).with_sandwich(*rows_of((solution, estimates), k), its_options)
                 store(k, found)
-                clusters[k] = np.nan if sandwich.clusters is None else sandwich.clusters
-        return estimates._replace(stderr=stderr, cov=cov), Sandwich.of(None if np.isnan(clusters).all() else clusters)
+        return estimates._replace(stderr=stderr, cov=cov), Sandwich.of_many(kind, members, len(solution.status))
+
+
+def _labels_of_rows(rows: Any, labels: Any) -> np.ndarray:
+    return as_labels("cluster", labels).to_numpy()[rows]
 
 
 @dataclass(frozen=True, eq=False)

@@ -23,11 +23,22 @@ class HasColumns(Protocol):
     def column(self, name: str) -> Any: ...
 
 
-def labels_of(cluster: Any, table: HasColumns) -> Any:
-    """The `cluster=` option as a label for each row. It may name a column of the fit's table."""
+def labels_of(cluster: Any, table: HasColumns, option: str = "cluster") -> Any:
+    """The `cluster=` option, or its like, as a label for each row. It may name a column of the fit's table."""
     labels = table.column(cluster) if isinstance(cluster, str) else cluster
     if not hasattr(labels, "__len__") or isinstance(labels, str) or getattr(labels, "ndim", 1) == 0:
-        raise ValueError(f"cluster must be a column's name or have a label for each row, but is {labels!r}.")
+        raise ValueError(f"{option} must be a column's name or have a label for each row, but is {labels!r}.")
+    return labels
+
+
+def aligned_labels(option: str, labels: Any, rows: int, index: Any, kept: np.ndarray | None) -> Any:
+    """The labels as a pandas Series: of the `rows` that were fitted, or of the table in which `kept` marks those."""
+    if index is not None and (given := index_of(labels)) is not None:
+        for candidate in (index, index[index.isin(given)] if kept is None else index[kept]):
+            require_same_order(option, labels, candidate)
+    labels = as_labels(option, labels)
+    if labels.shape != (rows,) and (kept is None or labels.shape != kept.shape):
+        raise ValueError(f"{option} must have one label for each of the {rows:,} rows, but has shape {labels.shape}.")
     return labels
 
 
@@ -44,15 +55,10 @@ def read_clusters(
     """
     import pandas as pd
 
-    if index is not None and (given := index_of(labels)) is not None:
-        for candidate in (index, index[index.isin(given)] if kept is None else index[kept]):
-            require_same_order("cluster", labels, candidate)
     places: range | np.ndarray
-    labels, places = as_labels("cluster", labels), range(rows)
+    labels, places = aligned_labels("cluster", labels, rows, index, kept), range(rows)
     if kept is not None and labels.shape == kept.shape:
         labels, places = labels[kept], np.flatnonzero(kept)
-    if labels.shape != (rows,):
-        raise ValueError(f"cluster must have one label for each of the {rows:,} rows, but has shape {labels.shape}.")
     if weights is None:
         codes, levels = pd.factorize(labels, size_hint=min(rows, 2**14))  # A small table stays in the cache.
     else:
@@ -93,7 +99,7 @@ def _require_apart(problem: Problem, z: np.ndarray, axis: int, codes: np.ndarray
         raise ValueError(
             "Clusters must be independent, but the log-likelihood's value for a row depends on rows of other "
             "clusters, as with the risk sets of a Cox model or a recursion over one long series. Pass clusters that "
-            "hold such rows together. For one series, use robust() without a cluster."
+            "hold such rows together. For one series, use robust() without a cluster, or with lags."
         )
 
 

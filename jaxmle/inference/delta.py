@@ -17,13 +17,17 @@ def derive(
     function: Callable[[Array], Any], estimate: np.ndarray, cov: np.ndarray, is_on_kink: Any = False
 ) -> tuple[list[str], np.ndarray, np.ndarray]:
     """The names, values and standard errors of the entries of `function(estimate)`, a pytree of arrays."""
-    size = estimate.shape[-1]
-    names, (program, _, captured) = trace_named(function, [np.zeros(size)])
-    values, slopes = to_host(compiled(_with_slopes, program)(estimate.reshape(-1, size), captured))
-    batch = estimate.shape[:-1]
-    values, slopes = values.reshape(*batch, -1), slopes.reshape(*batch, -1, size)
+    names, values, slopes = linearized(function, estimate)
     is_pinned = np.isnan(np.diagonal(cov, 0, -2, -1)) & np.asarray(is_on_kink)[..., None]
     return names, values, np.where(((slopes != 0) & is_pinned[..., None, :]).any(-1), np.nan, propagate(slopes, cov))
+
+
+def linearized(function: Callable[[Array], Any], estimate: np.ndarray) -> tuple[list[str], np.ndarray, np.ndarray]:
+    """The names and values of the entries of `function(estimate)`, and their slopes (..., entries, parameters)."""
+    *batch, size = estimate.shape
+    names, (program, _, captured) = trace_named(function, [np.zeros(size)])
+    values, slopes = to_host(compiled(_with_slopes, program)(estimate.reshape(-1, size), captured))
+    return names, values.reshape(*batch, -1), slopes.reshape(*batch, -1, size)
 
 
 def trace_named(function: Callable[..., Any], arguments: list[np.ndarray]) -> tuple[list[str], Snapshot]:

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmle.inference.ends import Surfaces, Work
+from jaxmle.inference.meat import score_rows
 from jaxmle.inference.record import (
     DataIdentity,
     Kept,
@@ -20,7 +21,7 @@ from jaxmle.inference.record import (
     mark,
     require_unchanged,
 )
-from jaxmle.inference.sandwich import meat, require_row_values, score_rows
+from jaxmle.inference.sandwich import meat, require_row_values
 from jaxmle.inference.source import Source
 from jaxmle.numerics.arrays import Array
 from jaxmle.numerics.linalg import matmul

@@ -2,51 +2,29 @@
 
 With V the model's own covariance and s the score of a unit, the sandwich is V (Σ s s') V (White, 1982; for clusters,
 Liang and Zeger, 1986). Scores are taken along the columns of a root of V, where units of measurement and collinearity
-are gone.
+are gone. This file finds the scores of a hand-written fit, and `meat.py` has the variants of their sum.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmle.inference.clusters import by_row, clusters_of, slope
+from jaxmle.inference.clusters import by_row, clusters_of, labels_of, slope
+from jaxmle.inference.leverage import ClusterLeverage, adjusted_scores, needs_leverage
+from jaxmle.inference.meat import POWERS, LabelledRows, RobustOptions, SamplingDesign, SandwichKind, read_design
 from jaxmle.inference.source import Source
 from jaxmle.inference.units import UnitSample
-from jaxmle.linalg.cholesky import NEVER_THREADED
-from jaxmle.linalg.threads import blas_threads
 from jaxmle.numerics.arrays import Array
-from jaxmle.numerics.linalg import qr_triangle
 from jaxmle.objective.likelihood import Traced
 from jaxmle.objective.rows import summed
 from jaxmle.objective.terms import SumPart, map_within
+from jaxmle.running.problem import Problem
 from jaxmle.running.whole import WholeEngine
 from jaxmle.tracing.substitutes import apply
-
-
-def sandwich(root: np.ndarray, scores: np.ndarray, clusters: float | None) -> np.ndarray:
-    """A square root of the sandwich, with a row for each coordinate.
-
-    Args:
-        root: A square root of the model's own covariance, in shape (coordinates, columns).
-        scores: Of each unit along those columns, in shape (units, columns). `score_rows` gives their like.
-        clusters: How many clusters the units are, or None if they are rows.
-    """
-    with blas_threads(scores.shape[1], scores.size < NEVER_THREADED):
-        return root @ qr_triangle(scores).T * cluster_factor(clusters)
-
-
-def cluster_factor(clusters: float | None) -> float:
-    """What the standard errors from G clusters are multiplied by: the root of G / (G - 1)."""
-    return 1.0 if clusters is None else np.sqrt(clusters / (clusters - 1))
-
-
-def score_rows(products: np.ndarray) -> np.ndarray:
-    """Rows with the cross-product `products` (..., p, p), which stand for scores that were only ever summed."""
-    values, vectors = np.linalg.eigh(products)
-    return (vectors * np.sqrt(values.clip(0))[..., None, :]).mT
 
 
 def require_row_values(traced: Traced) -> None:
@@ -54,41 +32,85 @@ def require_row_values(traced: Traced) -> None:
         raise ValueError("robust needs a log-likelihood that returns one value per row, but it returns a total.")
 
 
-def sandwich_root(source: Source, cluster: Any) -> tuple[np.ndarray, float | None]:
-    """A square root of a hand-written fit's covariance, and the number of clusters if there are any.
+def sandwich_root(
+    source: Source, options: RobustOptions, is_sampled: bool
+) -> tuple[np.ndarray, SamplingDesign, ClusterLeverage | None]:
+    """A square root of a hand-written fit's covariance, the design that it is for, and any clusters' leverage.
 
-    The root has a row for each coordinate but those of latents.
+    The root has a row for each coordinate but those of latents. `is_sampled` says that the weights are of sampling.
     """
     problem, solution = source.problem, source.solution
     if problem.model.latents:
-        scores, count = _scores_with_latents(source, cluster)
-        return sandwich(solution.root, scores, count), count
+        scores, design = _scores_with_latents(source, options, is_sampled)
+        design = design.corrected(source.nobs, problem.layout.outer)
+        return solution.root @ design.meat(scores).T, design, None
     require_row_values(problem.traced)
     assert solution.fixed_effects_covariance is not None
     outer, root = problem.layout.outer, np.zeros((len(solution.z),) * 2)
     root[:outer, :outer], root[outer:, outer:] = solution.root, np.linalg.cholesky(solution.fixed_effects_covariance)
-    axis = row_axis(source)
-    if cluster is None:
-        return sandwich(root, score_rows(source.engine.rows(meat(axis), solution.z, root)), None), None
+    axis, program = row_axis(source), problem.traced.terms.program
     if source.stream:
-        raise ValueError("Clusters need a label for each row at once, which a stream cannot give.")
-    codes = clusters_of(problem, solution.z, cluster, axis)
-    count, engine = codes.max() + 1, WholeEngine(problem.model, problem.arguments())
-    scores = engine.rows(_on_axis(_totals, axis), solution.z, root, codes, np.zeros(count)).T
-    return sandwich(root, scores, count), count
+        design = SamplingDesign.of_stream(options, int(source.nobs))
+    else:
+        rows = _labelled_rows(problem, options, program.slots[program.outputs[0]].shape[axis], is_sampled)
+        design = read_design(options, rows, partial(clusters_of, problem, solution.z, axis=axis))
+    design = design.corrected(source.nobs, problem.layout.degrees_of_freedom)
+    if not (design.needs_units or design.power):
+        return root @ design.of_products(source.engine.rows(meat(axis, is_sampled), solution.z, root)).T, design, None
+    engine, leverage = WholeEngine(problem.model, problem.arguments()), None
+    units = np.arange(design.count) if design.codes is None else design.codes, np.zeros(design.count)
+    scores = engine.rows(_on_axis(_totals, axis), solution.z, root, *units).T
+    if needs_leverage(design, scores):
+        information, plain = engine.rows(_on_axis(_information, axis), solution.z, np.eye(len(root)), *units)
+        leverage = ClusterLeverage.of(design, root, _without_noise(np.nan_to_num(information.T), plain.T))
+    return root @ design.meat(adjusted_scores(scores, leverage)).T, design, leverage
 
 
-def _scores_with_latents(source: Source, cluster: Any) -> tuple[np.ndarray, float]:
-    """The scores of the clusters, and their number. Unless they are given, each repeat of each unit is one."""
-    sample = UnitSample.of(source.problem, cluster, "robust needs")
-    if not source.problem.model.outer:
+def _labelled_rows(problem: Problem, options: RobustOptions, values: int, is_sampled: bool) -> LabelledRows:
+    """The rows that the labels are of: those of the data, or the `values` that the log-likelihood returns."""
+    table, weights = problem.data.table, problem.weights
+    count = len(labels_of(options.clusters[0], table)) if options.clusters else values
+    weights = np.asarray(weights, float) if weights is not None and len(weights) == count else None
+    return LabelledRows(table, problem.data.index, np.ones(count, bool), weights, is_sampled)
+
+
+def _scores_with_latents(source: Source, options: RobustOptions, is_sampled: bool) -> tuple[np.ndarray, SamplingDesign]:
+    """The scores of the clusters, and their design. Unless they are given, each repeat of each unit is one."""
+    problem, samples = source.problem, []
+    if POWERS[options.kind] or options.lags is not None:
+        what = options.kind if options.lags is None else "lags"
+        raise ValueError(f"{what} needs each row's part of the likelihood, which latents tie together. Use HC0 or HC1.")
+    if options.strata is not None and not options.clusters:
+        raise ValueError("With latents, strata need cluster= too: a label for each row's block of latents.")
+
+    def units_of(cluster: Any) -> Any:
+        samples.append(UnitSample.of(problem, cluster, "robust needs"))
+        return samples[0].clusters
+
+    if options.clusters:
+        design = read_design(options, _labelled_rows(problem, options, 0, is_sampled), units_of)
+    else:
+        units_of(None)
+        count, repeats = len(samples[0].members), None if is_sampled else samples[0].weights
+        total = count if repeats is None else float(repeats.sum())
+        design = SamplingDesign(SandwichKind.of(options, is_sampled), None, count, total, total - 1.0)
+        design = replace(design, factor=total / (total - 1), repeats=repeats)
+    if not problem.model.outer:
         raise ValueError("robust needs a parameter that is neither latent nor fixed.")
-    scores = sample.scores(source.solution.z, source.solution.root)
-    weights = np.ones(len(scores)) if sample.weights is None else sample.weights
-    if sample.clusters is None:
-        return scores * np.sqrt(weights)[:, None], total if (total := weights.sum()) % 1 else int(total)
-    count = sample.clusters.max() + 1
-    return summed(sample.clusters, scores.T * weights, count).T, count
+    scores = (sample := samples[0]).scores(source.solution.z, source.solution.root).T
+    scores = scores if sample.weights is None else scores * sample.weights
+    return (scores if design.codes is None else summed(design.codes, scores, design.count)).T, design
+
+
+def _without_noise(information: np.ndarray, scores: np.ndarray) -> np.ndarray:
+    """The units' observed `information`, less the entries that are a multiple of a score and so have a mean of zero.
+
+    Such is the entry between a normal mean and its sigma. Without it, a regression has the leverage of least squares.
+    """
+    with np.errstate(all="ignore"):
+        sizes = np.einsum("gab,gab->ab", information, information) * np.square(scores).sum(0)[:, None]
+        is_noise = np.einsum("gab,ga->ab", information, scores) ** 2 > (1 - 1e-9) * sizes
+    return np.where((is_noise | is_noise.T) & ~np.eye(len(sizes), dtype=bool), 0.0, information)
 
 
 def row_axis(source: Source) -> int:
@@ -107,14 +129,15 @@ def _scores(axis: int, part: SumPart, z: Array, direction: Array) -> Array:
     return slope(part.terms, rows, z, direction)
 
 
-def meat(axis: int) -> Callable[..., Array]:
+def meat(axis: int, is_sampled: bool = False) -> Callable[..., Array]:
     """A function of a part, the coordinates and a root: the cross-product of the rows' scores along its columns."""
-    return _on_axis(_meat, axis)
+    return _on_axis(_meat, axis, is_sampled)
 
 
-def _meat(axis: int, part: SumPart, z: Array, root: Array) -> Array:
+def _meat(axis: int, is_sampled: bool, part: SumPart, z: Array, root: Array) -> Array:
+    """A frequency repeats a row's score, and a sampling weight multiplies it."""
     scores = map_within(partial(_scores, axis, part, z), root.T, part.terms.largest)
-    return (scores if part.weights is None else scores * part.weights) @ scores.T
+    return (scores if part.weights is None else scores * part.weights ** (1 + is_sampled)) @ scores.T
 
 
 def _totals(axis: int, part: SumPart, z: Array, root: Array, codes: Array, zeros: Array) -> Array:
@@ -122,6 +145,13 @@ def _totals(axis: int, part: SumPart, z: Array, root: Array, codes: Array, zeros
     weights = 1.0 if part.weights is None else part.weights
     along = lambda direction: jnp.asarray(zeros).at[codes].add(weights * _scores(axis, part, z, direction))
     return map_within(along, root.T, part.terms.largest)
+
+
+def _information(axis: int, part: SumPart, z: Array, identity: Array, codes: Array, zeros: Array) -> Any:
+    """Each cluster's information and score in the coordinates, with the clusters along the last axis."""
+    totals = lambda z: _totals(axis, part, z, identity, codes, zeros)
+    along = lambda direction: -slope(part.terms, totals, z, direction)
+    return map_within(along, identity, part.terms.largest * len(identity)), totals(z)
 
 
 _on_axis = cache(partial)  # Programs are cached by the identity of their function.

@@ -39,12 +39,14 @@ class Errors:
             these k matrices, each times an independent standard normal.
         df: Degrees of freedom that all tests share, for each response.
         plain: Where `root` has Kenward and Roger's adjustment, the root without it, to which `spread` belongs.
+        leverage: Of a sandwich's clusters, where it gives each test degrees of freedom in place of `df`.
     """
 
     root: np.ndarray
     spread: np.ndarray | None = None
     df: Any = None
     plain: np.ndarray | None = None
+    leverage: Any = None
 
     @property
     def has_degrees(self) -> bool:
@@ -60,7 +62,7 @@ class Errors:
     def restricted(self, rows: Weights) -> "Errors":
         """The errors of the combinations in `rows`, as if those were the estimates."""
         if self.spread is None:
-            return Errors(rows @ self.root, None, self.df)
+            return Errors(rows @ self.root, None, self.df, leverage=self.leverage and self.leverage.restricted(rows))
         leading = rows[..., None, :, : self.spread.shape[-1]]
         return Errors(
             rows @ self.root,
@@ -71,6 +73,8 @@ class Errors:
 
     def degrees(self, rows: Weights) -> Any:
         """The degrees of freedom of each combination: the shared `df`, or else Satterthwaite's, 2 v² / Var(v)."""
+        if self.leverage:
+            return self.leverage.degrees(rows)
         if self.spread is None:
             return np.asarray(self.df, float)[..., None]
         rows = rows / largest(rows)[..., None]
@@ -81,7 +85,7 @@ class Errors:
     def joint_degrees(self) -> tuple[Any, Any]:
         """For the F test of all the estimates, the denominator's degrees of freedom and a factor for the statistic."""
         if self.spread is None:
-            return self.df, 1.0
+            return self.leverage.joint_degrees() if self.leverage else (self.df, 1.0)
         # The singular vectors of a root stay accurate where the units differ greatly.
         directions, lengths, _ = np.linalg.svd(np.nan_to_num(self._plain), full_matrices=False)
         df, q = self.degrees(directions.mT), lengths.shape[-1]
@@ -122,11 +126,12 @@ def largest(rows: np.ndarray) -> np.ndarray:
 class WideScores(NamedTuple):
     """What a sandwich needs beside a fixed factor of many levels, whose covariance is never formed.
 
-    The clusters' influence on the coordinates is Q times the transpose of the fit's `root`, for an orthonormal Q.
+    The meat of the effects is S' J S, for the `scores` S and the diagonal J of the `signs`.
     """
 
-    scores: sparse.csr_array  # each cluster's score for each effect, which is zero for a random one
-    projected: np.ndarray  # Q' times those
+    scores: sparse.csr_array  # of each cluster, or of a sum of some, for each effect; zero for a random effect
+    signs: np.ndarray
+    projected: np.ndarray  # the covariance of each independent error of the coordinates with the effects' scores
 
 
 @dataclass(frozen=True)
@@ -145,6 +150,7 @@ class Fitted:
     df: float | None = None
     scale: Any = 1.0
     wide_scores: WideScores | None = None
+    leverage: Any = None  # of a sandwich's clusters
 
     @cached_property
     def posterior(self) -> Posterior:
@@ -193,14 +199,14 @@ class Fitted:
         """The part of the variance of combinations of the effects that the coordinates' errors do not explain."""
         if self.wide_scores is None:
             return self.posterior.variances(effects) * self.scale
-        scores, size = self.wide_scores.scores, self.posterior.system.size
+        (scores, signs, _), size = self.wide_scores, self.posterior.system.size
         total, chunk = np.zeros(effects.shape[0]), max(1, 2**22 // max(size, scores.shape[0]))
         if len(self.posterior.system.shapes) == 1:  # The information is diagonal, so the products stay sparse.
             influence = sparse.csr_array((scores * self.posterior.times(np.ones(size))).T)
             chunk = max(1, 2**22 // np.diff(influence.indptr).max())
-            squares = lambda rows: (rows @ influence).power(2).sum(1)
+            squares = lambda rows: (rows @ influence).power(2) @ signs
         else:
-            squares = lambda rows: np.square(scores @ self.posterior.times(rows.toarray()).T).sum(0)
+            squares = lambda rows: signs @ np.square(scores @ self.posterior.times(rows.toarray()).T)
         for first in range(0, len(total), chunk):
             checkpoint()
             total[first : first + chunk] = squares(effects[first : first + chunk])
@@ -212,9 +218,16 @@ class Fitted:
         """Dense rows of weights on the wide coefficients, times the covariance whose diagonal is `variances_given`."""
         if self.wide_scores is None:
             return self.posterior.times(effects) * self.scale
-        scores, influence = self.wide_scores.scores, self._projected_influence
-        meat = (scores.T @ (scores @ self.posterior.times(effects).T)).T
+        (scores, signs, _), influence = self.wide_scores, self._projected_influence
+        meat = (scores.T @ (signs[:, None] * (scores @ self.posterior.times(effects).T))).T
         return self.posterior.times(meat) - effects @ influence.T @ influence
+
+    def cluster_degrees(self, coordinates: Any, effects: sparse.csr_array | None) -> Any:
+        """`df`, or by any `leverage` a number for each combination. One that reads an effect keeps `df`."""
+        if not self.leverage:
+            return self.df
+        df = self.leverage.degrees(coordinates)
+        return df if effects is None else np.where(abs(effects).sum(1) > 0, self.df, df)
 
     def degrees(self, variances: Callable[["Fitted"], np.ndarray], here: np.ndarray) -> Any:
         """`df` if it is set, or else Satterthwaite's degrees of freedom by differences.
@@ -264,7 +277,7 @@ class WideErrors(NamedTuple):
 
     def degrees(self, rows: Weights) -> Any:
         if not self.is_satterthwaite:
-            return self.df
+            return self.fitted.cluster_degrees(*self.split(rows)) if self.fitted.leverage else self.df
         parts = self.split(rows)
         return self.fitted.degrees(lambda fitted: fitted.variances(*parts), self.fitted.variances(*parts))
 
@@ -274,7 +287,9 @@ class WideErrors(NamedTuple):
         others: Sequence[Fitted] = self.fitted.moved if self.is_satterthwaite else ()
         spread = np.array([(self.among(rows, moved) - cov) / self.fitted.step for moved in others]) if others else None
         values, vectors = np.linalg.eigh(cov)
-        return Errors(vectors * np.sqrt(values.clip(0)), spread, self.df)
+        (coordinates, effects), leverage = self.split(rows), self.fitted.leverage
+        leverage = leverage.restricted(coordinates) if leverage and not effects.count_nonzero() else None
+        return Errors(vectors * np.sqrt(values.clip(0)), spread, self.df, leverage=leverage)
 
     def among(self, rows: Weights, fitted: Fitted) -> np.ndarray:
         """The covariance of the combinations in `rows` at `fitted`, computed a few columns at a time."""

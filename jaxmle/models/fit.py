@@ -17,6 +17,7 @@ from jaxmle.covariances.kinds import Kind
 from jaxmle.inference.columns import NOT_READ, TRANSFORMED
 from jaxmle.inference.ends import Work
 from jaxmle.inference.latents import NormalApproximation, side_by_side
+from jaxmle.inference.meat import RobustOptions, SandwichKind
 from jaxmle.inference.profile import Surface
 from jaxmle.inference.record import DataIdentity
 from jaxmle.models import resampling
@@ -28,7 +29,7 @@ from jaxmle.models.identity import identity_of, reads_all, transforms_differentl
 from jaxmle.models.many_fits import RegressionFits
 from jaxmle.models.nesting import why_not_nested
 from jaxmle.models.one_fit import RegressionFit
-from jaxmle.models.sandwich import independent_clusters, with_sandwich
+from jaxmle.models.sandwich import design_of, with_sandwich
 from jaxmle.models.surfaces import on_surfaces, surface
 from jaxmle.models.uncertainty import RegressionUncertainty
 from jaxmle.numerics.arrays import Array
@@ -259,12 +260,11 @@ class RegressionEstimator(Estimator):
         return on_surfaces(self.solver, _some(self._all_responses, which), solutions, work)
 
     def with_sandwich(
-        self, solution: Solution, estimates: Estimates, cluster: Any, is_robust: bool
+        self, solution: Solution, estimates: Estimates, options: RobustOptions
     ) -> tuple[Solution, Estimates, Sandwich]:
         self._require_data()
-        plain = self._solved(self.options) if is_robust else solution
-        robust, sandwich = (self._sandwiches if plain.status.ndim else self._sandwich)(plain, cluster)
-        return robust, self.estimates(robust), sandwich
+        robust, sandwich = (self._sandwiches if solution.status.ndim else self._sandwich)(solution, options)
+        return robust, self.estimates(robust), sandwich._replace(modelled=solution)
 
     def derive_with_latents(
         self, solution: Solution, function: Callable[[Any], Any]
@@ -287,28 +287,27 @@ class RegressionEstimator(Estimator):
         self._require_data()
         return cast(TracedSolver, self.solver).conditional(solution)
 
-    def _sandwich(self, solution: Solution, cluster: Any) -> tuple[Solution, Sandwich]:
+    def _sandwich(self, solution: Solution, options: RobustOptions) -> tuple[Solution, Sandwich]:
         """One fit's solution with a sandwich for its errors, and the record of that sandwich."""
-        if isinstance(self.solver, StreamedSolver) and cluster is None:
-            return self.solver.sandwich(solution), Sandwich.of(None)
-        codes = independent_clusters(self.model, cluster)
-        robust, wide_scores = with_sandwich(self.as_modelled(solution, False), codes)
-        return robust, Sandwich.of(None if codes is None else codes.max() + 1, wide_scores)
+        design = design_of(self.model, options)
+        if isinstance(self.solver, StreamedSolver):
+            return self.solver.sandwich(solution, design), Sandwich.of(design)
+        return with_sandwich(self.as_modelled(solution, False), design)
 
-    def _sandwiches(self, solution: Solution, cluster: Any) -> tuple[Solution, Sandwich]:
+    def _sandwiches(self, solution: Solution, options: RobustOptions) -> tuple[Solution, Sandwich]:
         """The same for many fits, one at a time. A fit without a smooth maximum gets NaN."""
         if self.model.wide_blocks:
             raise ValueError("Beside a fixed factor of very many levels, use fits[k].robust().")
         members = {k: self._of_some(solution, k) for k in np.flatnonzero(solution.converged & ~solution.is_on_kink)}
-        sandwiches = {k: estimator._sandwich(its_solution, cluster) for k, (estimator, its_solution) in members.items()}
+        sandwiches = {k: estimator._sandwich(its_solution, options) for k, (estimator, its_solution) in members.items()}
         # With few clusters a root has few columns, and the number may differ by group.
         width = max((robust.root.shape[1] for robust, _ in sandwiches.values()), default=1)
-        roots, clusters = np.full((*solution.z.shape, width), np.nan), np.full(len(solution.z), np.nan)
-        for k, (robust, sandwich) in sandwiches.items():
+        roots = np.full((*solution.z.shape, width), np.nan)
+        for k, (robust, _) in sandwiches.items():
             roots[k] = np.pad(robust.root, ((0, 0), (0, width - robust.root.shape[1])))
-            clusters[k] = np.nan if sandwich.clusters is None else sandwich.clusters
         robust = solution._replace(root=roots, moves=None, cov_spread=None, residual_squares=None)
-        return robust, Sandwich.of(None if np.isnan(clusters).all() else clusters)
+        kind, records = SandwichKind.of(options, self.is_sampled), {k: found[1] for k, found in sandwiches.items()}
+        return robust, Sandwich.of_many(kind, records, len(roots))
 
     @property
     def _all_responses(self) -> Responses:

@@ -204,4 +204,4 @@ class RegressionResult(Result):
         """Under `ddf="z"`, the fit without its clusters' degrees of freedom."""
         if self._errors.method(ddf) != Z or not self._sandwich or self._sandwich.cluster_df is None:
             return self
-        return replace(self, _sandwich=self._sandwich._replace(cluster_df=None))
+        return replace(self, _sandwich=self._sandwich._replace(cluster_df=None, leverage=None))

@@ -1,29 +1,32 @@
 """A regression's independent clusters, and the sandwich from their scores."""
 
-from functools import reduce
+from functools import partial, reduce
 from itertools import combinations_with_replacement
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from scipy import sparse
 
 from jaxmle.inference.clusters import labels_of, read_clusters
-from jaxmle.inference.sandwich import cluster_factor, sandwich, score_rows
+from jaxmle.inference.leverage import ClusterLeverage, adjusted_scores, needs_leverage
+from jaxmle.inference.meat import LabelledRows, RobustOptions, SamplingDesign, read_design, score_rows
 from jaxmle.linalg.indexing import gather
 from jaxmle.linalg.threads import blas_threads
+from jaxmle.models.cluster_information import cluster_information, has_row_information, left_out_slopes
 from jaxmle.models.errors import Fitted, WideScores
-from jaxmle.numerics.coded import Matrix, sums_by
+from jaxmle.numerics.coded import Matrix, dense, sums_by
 from jaxmle.numerics.dual import Dual
 from jaxmle.objective.rows import Derivatives, summed
 from jaxmle.policy import policy
 from jaxmle.regression.equations import prior_factor
 from jaxmle.regression.general import GeneralSolver
 from jaxmle.regression.maximum import Method
-from jaxmle.regression.solve import wide_effects
+from jaxmle.regression.solve import Solver, wide_effects
 from jaxmle.regression.specification import Specification
 from jaxmle.regression.terms.base import RandomTerm
 from jaxmle.regression.terms.groups import nests
 from jaxmle.regression.traced import TracedSolver
+from jaxmle.results.uncertainty import Sandwich
 from jaxmle.running.workers import in_threads
 from jaxmle.solver.solution import Solution
 
@@ -37,11 +40,7 @@ def independent_clusters(model: Specification, cluster: Any) -> np.ndarray | Non
     The result is None if the rows themselves are independent. Clusters that cut across a random term are refused.
     """
     (frame := model.frame).require_rows()
-    groups = {term.name: _row_groups(term, frame.nrows) for term in model.effects}
-    if frame.residual:
-        groups.setdefault(frame.residual.group, frame.residual.codes)
-    if model.response.latents[0].entries:
-        groups["latent()"] = TracedSolver(model, Method()).expanded.row_units
+    groups = _tied_rows(model)
     if cluster is None and not groups:
         return None
     if cluster is None or (isinstance(cluster, str) and cluster in groups):
@@ -61,14 +60,31 @@ def independent_clusters(model: Specification, cluster: Any) -> np.ndarray | Non
     return codes
 
 
-def with_sandwich(fitted: Fitted, codes: np.ndarray | None) -> tuple[Solution, WideScores | None]:
-    """The fit with a sandwich for its errors, and what a wide factor needs beside that.
+def design_of(model: Specification, options: RobustOptions) -> SamplingDesign:
+    """The design that `robust`'s options give a regression. A mixed model's units are whole groups."""
+    frame, ranks = model.frame, sum(predictor.fixed.rank for predictor in model.frame.predictors.values())
+    held = sum(len(model.column_values(name, model.fix)) for name in frame.predictors)
+    estimated = ranks - held + len(model.spans.thresholds)
+    if frame.batches:
+        return SamplingDesign.of_stream(options, int(frame.nobs)).corrected(frame.nobs, estimated)
+    groups = _tied_rows(model)
+    if groups and options.lags is not None:
+        raise ValueError(f"lags needs a score for each row, but {next(iter(groups))!r} ties rows together.")
+    if groups and (not options.clusters or options.strata is not None or len(options.clusters) == 2):
+        is_group = lambda way: way is None or (isinstance(way, str) and way in groups)
+        ways = [independent_clusters(model, way) if is_group(way) else way for way in options.clusters or [None]]
+        options = options._replace(clusters=tuple(ways))
+    rows = LabelledRows(frame, frame.index, frame.kept, frame.columns.get("freq_weights"), frame.is_sampled)
+    return read_design(options, rows, partial(independent_clusters, model)).corrected(frame.nobs, estimated)  # type: ignore[arg-type]
 
-    `codes` holds each row's cluster, or is None for independent rows. A linear model's variance parameters keep the
-    errors that the model gives them.
+
+def with_sandwich(fitted: Fitted, design: SamplingDesign) -> tuple[Solution, Sandwich]:
+    """The fit with a sandwich for its errors, and the record of that sandwich.
+
+    A linear model's variance parameters keep the errors that the model gives them.
     """
     solver, maximum = fitted.solver, fitted.maximum
-    model, frame, size = solver.model, solver.model.frame, len(maximum.z)
+    model, frame = solver.model, solver.model.frame
     is_mixed = model.effects or model.response.latents[0].size
     if isinstance(solver, GeneralSolver) and is_mixed and (solver.method.reml or model.wide_blocks):
         cause = "REML ties" if solver.method.reml else "A fixed factor of many levels ties"
@@ -81,60 +97,95 @@ def with_sandwich(fitted: Fitted, codes: np.ndarray | None) -> tuple[Solution, W
             f"A sandwich for {levels:,} fixed levels beside other groups takes a pass over the {frame.nrows:,} rows "
             f"for each; the limit is {MOST_INFLUENCES:.0e} levels times rows. Bootstrap, or make the factor random."
         )
-    units, nunits = (np.arange(frame.nrows), frame.nrows) if codes is None else (codes, int(codes.max()) + 1)
-    weights = frame.columns.get("freq_weights", np.ones(1)) ** -0.5 if codes is None else np.ones(1)
-    weights = np.broadcast_to(weights, frame.nrows)
-    unit = 1.0 if maximum.dispersion is None else maximum.dispersion
-    of_rows: dict[int, np.ndarray]  # each row's score in each direction of its density
+    if design.power and model.wide_blocks:
+        raise ValueError(f"{design.kind.name} needs the leverage of each of {levels:,} fixed levels. Use HC1.")
+    if design.power and not has_row_information(fitted):
+        raise ValueError(f"{design.kind.name} needs each row's information, which this model does not part. Use HC1.")
+    whitening, leverage = maximum.root / (1.0 if maximum.dispersion is None else maximum.dispersion), None
+    units = np.arange(frame.nrows) if design.codes is None else design.codes
+    if not (design.needs_units or design.power or model.blocks) and _is_long(solver, maximum):
+        rows = _summed_rows(cast(GeneralSolver, solver), maximum, design) @ whitening
+        meat, of_wide = rows * np.sqrt(design.factor), None
+    else:
+        scores, of_wide = _unit_scores(fitted, design, units)
+        if (design.codes is not None or design.kind.name == "CR2") and has_row_information(fitted):
+            whitened = scores @ whitening if design.power or not design.ways else scores
+            if needs_leverage(design, whitened):
+                leverage = ClusterLeverage.of(design, maximum.root, cluster_information(fitted, units, design.count))
+        if leverage and design.power:
+            meat = design.meat(adjusted_scores(whitened, leverage))
+        else:  # At a limit some scores are far larger than the rest, and must not be multiplied as they are.
+            meat = design.meat(scores, whitening) if maximum.limits is None else design.meat(scores @ whitening)
+    root = maximum.root @ meat.T
+    if model.is_linear:
+        root = np.hstack([root, maximum.root[:, frame.mean.fixed.width :]])
+    robust = maximum._replace(root=root, moves=None, cov_spread=None, residual_squares=None)
+    if of_wide is None:
+        return robust, Sandwich.of(design, leverage)
+    wide_scores, places = _wide_scores(design, scores @ whitening, of_wide, meat), wide_effects(model, fitted.posterior)
+    errors = Fitted(solver, robust, wide_scores=wide_scores)
+    variances = errors.variances_given(sparse.eye_array(of_wide.shape[1], format="csr")[places])
+    robust = robust._replace(wide_root=errors.effects_root[places], wide_variance=variances)
+    return robust, Sandwich.of(design, leverage, wide_scores)
+
+
+def _tied_rows(model: Specification) -> dict[str, np.ndarray]:
+    """For each part of the model that ties rows together, each row's group."""
+    groups = {term.name: _row_groups(term, model.frame.nrows) for term in model.effects}
+    if model.frame.residual:
+        groups.setdefault(model.frame.residual.group, model.frame.residual.codes)
+    if model.response.latents[0].entries:
+        groups["latent()"] = TracedSolver(model, Method()).expanded.row_units
+    return groups
+
+
+def _unit_scores(fitted: Fitted, design: SamplingDesign, units: np.ndarray) -> tuple[np.ndarray, Any]:
+    """Each unit's score in the coordinates, and a sparse matrix of its scores in the levels of any wide factors."""
+    solver, maximum, codes, count = fitted.solver, fitted.maximum, design.codes, design.count
+    model, frame = solver.model, solver.model.frame
+    of_rows: dict[int, np.ndarray] = {}  # each row's score in each direction of its density
     if isinstance(solver, TracedSolver):
-        scores, of_rows = sums_by(solver.scores(maximum), units, nunits, weights), {}
+        scores = sums_by(solver.scores(maximum), units, count, np.ones(frame.nrows))
     elif solver.method.quadrature > 1 and isinstance(solver, GeneralSolver) and codes is not None:
         clusters, of_blocks = nests(solver.blocks.codes, codes), solver.block_scores(maximum)
-        scores, of_rows = summed(clusters, of_blocks.T, nunits).T, {}  # type: ignore[arg-type]
-    elif isinstance(solver, GeneralSolver) and codes is None and not model.blocks and _is_long(solver, maximum):
-        scores, of_rows = _summed_rows(solver, maximum), {}
+        scores = summed(clusters, of_blocks.T, count).T  # type: ignore[arg-type]
     else:
-        scores, of_rows = np.zeros((nunits, size)), solver.row_scores(maximum)
+        scores, of_rows = np.zeros((count, len(maximum.z))), solver.row_scores(maximum)
+        if codes is None and design.kind.name == "HC3":
+            of_rows = left_out_slopes(fitted, of_rows, design.repeats)
         rows = solver.observed_rows if isinstance(solver, GeneralSolver) else None
         for k, row_scores in of_rows.items():
             if rows:
                 span, X = rows.spans[k], rows.designs[k]
             else:
                 span, X = model.spans.coefficients["mean"], frame.mean.fixed.columns
-            scores[:, span.start : span.stop] += _totals(
-                X, units, nunits, row_scores * weights if codes is None else row_scores
-            )
+            scores[:, span.start : span.stop] += _totals(X, codes, count, row_scores)
         if isinstance(solver, GeneralSolver) and model.effects and codes is not None:
             scores += _of_variances(solver, maximum, codes)
-
-    of_wide: Any = None  # sparse: each cluster's score for each level of a wide factor
-    if model.wide_blocks:
-        places = wide_effects(model, fitted.posterior)
-        parts = []
-        for block in model.wide_blocks:
-            entries = of_rows[block.direction] * (1.0 if block.values is None else block.values[0])
-            parts.append(sparse.csr_array((entries * weights, (units, block.codes)), (nunits, block.count)))
-        of_wide = sparse.hstack([sparse.csr_array((nunits, places[0])), *parts], "csr")
-        scores += of_wide @ fitted.posterior.slopes.T
-    count, scores, wide_scores = None if codes is None else len(scores), scores @ maximum.root / unit, None
-    if of_wide is None:
-        root = sandwich(maximum.root, scores, count)
-    else:  # The errors of the wide levels need each cluster's place in the root's columns.
-        correction = cluster_factor(count)
-        basis, triangle = np.linalg.qr(scores @ maximum.root.T * correction)
-        root, wide_scores = triangle.T, WideScores(of_wide * correction, basis.T @ of_wide * correction)
-    if model.is_linear:
-        root = np.hstack([root, maximum.root[:, frame.mean.fixed.width :]])
-    robust = maximum._replace(root=root, moves=None, cov_spread=None, residual_squares=None)
-    if wide_scores is None:
-        return robust, None
-    errors = Fitted(solver, robust, wide_scores=wide_scores)
-    variances = errors.variances_given(sparse.eye_array(of_wide.shape[1], format="csr")[places])
-    return robust._replace(wide_root=errors.effects_root[places], wide_variance=variances), wide_scores
+    if not model.wide_blocks:
+        return scores, None
+    parts = [sparse.csr_array((count, wide_effects(model, fitted.posterior)[0]))]
+    for block in model.wide_blocks:
+        entries = of_rows[block.direction] * (1.0 if block.values is None else block.values[0])
+        parts.append(sparse.csr_array((entries, (units, block.codes)), (count, block.count)))
+    of_wide = sparse.hstack(parts, "csr")
+    return scores + of_wide @ fitted.posterior.slopes.T, of_wide
 
 
-def _totals(design: Matrix | None, units: np.ndarray, count: int, scores: np.ndarray) -> np.ndarray:
+def _wide_scores(design: SamplingDesign, scores: np.ndarray, of_wide: Any, meat: np.ndarray) -> WideScores:
+    """The wide levels' side of the sandwich whose meat for the units' `scores` is `meat.T @ meat`."""
+    parts, between = [], np.zeros((scores.shape[1], of_wide.shape[1]))
+    for (weight, of_coordinates), (_, of_levels) in zip(design.parts(scores), design.parts(of_wide), strict=True):
+        parts.append((sparse.csr_array(of_levels) * abs(weight) ** 0.5, np.full(of_levels.shape[0], np.sign(weight))))
+        between += weight * (of_levels.T @ of_coordinates).T
+    matrices, signs = zip(*parts, strict=True)
+    return WideScores(sparse.vstack(matrices, "csr"), np.concatenate(signs), np.linalg.pinv(meat.T, 1e-7) @ between)
+
+
+def _totals(design: Matrix | None, units: np.ndarray | None, count: int, scores: np.ndarray) -> np.ndarray:
     """Each of `count` units' total of its rows of a design, times their `scores`. No design is a column of ones."""
+    if units is None:  # Each row is one.
+        return scores[:, None] if design is None else dense(design) * scores[:, None]
     if design is None:
         return np.bincount(units, scores, count)[:, None]
     length = max(policy().run_numbers, 16 * count)  # Each run of rows fills a table of all the units.
@@ -142,17 +193,18 @@ def _totals(design: Matrix | None, units: np.ndarray, count: int, scores: np.nda
     return reduce(np.add, in_threads(lambda rows: sums_by(design[rows], units[rows], count, scores[rows]), runs))
 
 
-def _is_long(solver: GeneralSolver, maximum: Solution) -> bool:
+def _is_long(solver: Solver, maximum: Solution) -> bool:
     """Whether the rows' scores are too many to hold, and no limit makes some far larger than the rest."""
-    return solver.observed_rows.count * len(maximum.z) > policy().run_numbers and maximum.limits is None
+    is_long = solver.model.frame.nrows * len(maximum.z) > policy().run_numbers
+    return is_long and type(solver) is GeneralSolver and maximum.limits is None
 
 
-def _summed_rows(solver: GeneralSolver, maximum: Solution) -> np.ndarray:
+def _summed_rows(solver: GeneralSolver, maximum: Solution, design: SamplingDesign) -> np.ndarray:
     """A square matrix that stands for the scores of independent rows, since it has their cross-product.
 
     That is X'WX for each pair of directions, with the product of the rows' two slopes in W.
     """
-    slopes, counts = solver.row_scores(maximum), solver.model.frame.columns.get("freq_weights", 1.0)
+    slopes, counts = solver.row_scores(maximum), 1.0 if design.repeats is None else design.repeats
     pairs = list(combinations_with_replacement(range(len(solver.observed_rows.spans)), 2))
     products: dict[tuple[int, ...], np.ndarray]
     products = {(a, b): slopes[a] * slopes[b] / counts for a, b in pairs if a in slopes and b in slopes}

@@ -122,7 +122,7 @@ def _notes(fit: Any, ddf: str | None, listed: list[str]) -> Iterator[str]:
         is_weak = fit._intervals.weak(0.95)[places].any() and not (fit._sandwich or fit._is_confined)
         if fit._solution.dispersion is not None:
             note = "The dispersion is Pearson's."
-            if method != Z and not (fit._sandwich and fit._sandwich.clusters):
+            if method != Z and not (fit._sandwich and fit._sandwich.cluster_df):
                 note += " The tests and 95% intervals are t on the residual degrees of freedom."
             yield note
         elif is_weak or not fit.converged:

@@ -52,7 +52,8 @@ class RegressionUncertainty(Uncertainty):
         estimate, root = basis_coefficients(self.parameters, solution)
         estimate = np.where(solution.converged[..., None] | (self.labels is None), estimate, np.nan)
         is_satterthwaite = method == SATTERTHWAITE and df is None
-        errors: Errors | WideErrors = Errors(root, solution.cov_spread if is_satterthwaite else None, df)
+        spread = solution.cov_spread if is_satterthwaite else None
+        errors: Errors | WideErrors = Errors(root, spread, df, leverage=self._leverage(method))
         if solution.wide_variance is not None and solution.converged:
             errors = WideErrors(self._fitted_by(method), self.parameters.dense, df, is_satterthwaite)
         if method == KENWARD_ROGER:
@@ -86,7 +87,23 @@ class RegressionUncertainty(Uncertainty):
     @property
     def parameter_df(self) -> np.ndarray | None:
         """None for a linear model, whose variances keep the model's errors beside a sandwich."""
-        return None if self.model.is_linear else self.derived_df
+        return None if self.model.is_linear else self.degrees(None)
+
+    def degrees(self, slopes: np.ndarray | None) -> np.ndarray | None:
+        """A function's degrees of freedom are those of the part of it that the coefficients make."""
+        if not self.has_leverage:
+            return self.derived_df
+        transform, errors = self.parameters.transform, self.coefficients().errors
+        positions = {name: k for k, name in enumerate(self.reported.names)}
+        places = [positions[name] for name in self.parameters.coefficient_names]
+        if slopes is not None:
+            return errors.degrees(slopes[..., places] @ transform)
+        df = np.repeat(cast(np.ndarray, self.derived_df), len(positions), -1)
+        df[..., places] = errors.degrees(transform)
+        return df
+
+    def _leverage(self, method: str | None) -> Any:
+        return self.sandwich.leverage if self.sandwich and method != Z else None
 
     def _shared_df(self, method: str | None) -> Any:
         """The degrees of freedom that all tests of the coefficients share, if they do; None for z tests too."""
@@ -106,7 +123,7 @@ class RegressionUncertainty(Uncertainty):
             scale = scale if solution.dispersion is None else solution.dispersion
             df = np.inf if method == Z and self.model.is_linear else self._shared_df(method)
             self._fitted[method] = Fitted(
-                self.solver(), solution, df, scale, self.sandwich and self.sandwich.wide_scores
+                self.solver(), solution, df, scale, self.sandwich and self.sandwich.wide_scores, self._leverage(method)
             )
         return self._fitted[method]
 

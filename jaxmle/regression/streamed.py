@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxmle.inference.sandwich import sandwich, score_rows
+from jaxmle.inference.meat import SamplingDesign
 from jaxmle.numerics.arrays import Array
 from jaxmle.objective.rows import Rows
 from jaxmle.regression.general import GeneralSolver
@@ -43,8 +43,8 @@ class StreamedSolver(GeneralSolver):
     def pearson_squares(self, maximum: Solution, posterior: Posterior | None) -> float:
         return float(self.total(lambda part: part.pearson_squares(maximum, None)))
 
-    def sandwich(self, maximum: Solution) -> Solution:
-        """Give the fit the heteroskedasticity-robust (HC0) covariance, from the scores of the rows."""
+    def sandwich(self, maximum: Solution, design: SamplingDesign) -> Solution:
+        """Give the fit the heteroskedasticity-robust covariance, from the scores of the rows."""
         root, unit = maximum.root, 1.0 if maximum.dispersion is None else maximum.dispersion
 
         def products(part: GeneralSolver) -> np.ndarray:
@@ -52,7 +52,7 @@ class StreamedSolver(GeneralSolver):
             scores = root.T @ rows.slopes(rows.derivatives(rows.predictors(maximum.z)), len(root)) / unit
             return scores / part.model.frame.columns.get("freq_weights", 1.0) @ scores.T
 
-        return maximum._replace(root=sandwich(root, score_rows(self.total(products)), None))
+        return maximum._replace(root=root @ design.of_products(self.total(products)).T)
 
     def surface(self, responses: Responses) -> tuple[Objectives, np.ndarray]:
         self.model.frame.batches.require_one_process()  # A table may ask for a profile, in just one process.

@@ -7,6 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from jaxmle.inference.ends import Work
+from jaxmle.inference.meat import RobustOptions
 from jaxmle.inference.profile import Surface
 from jaxmle.inference.record import DataIdentity
 from jaxmle.numerics.arrays import Array
@@ -45,6 +46,11 @@ class Estimator(ABC):
     @abstractmethod
     def has_conditions(self) -> bool:
         """Whether the fit was given `equal` or `nonnegative`."""
+
+    @property
+    def is_sampled(self) -> bool:
+        """Whether the rows have sampling weights, so that the objective is a pseudo-likelihood."""
+        return False
 
     @property
     def family(self) -> str | None:
@@ -155,9 +161,9 @@ class Estimator(ABC):
 
     @abstractmethod
     def with_sandwich(
-        self, solution: Solution, estimates: Estimates, cluster: Any, is_robust: bool
+        self, solution: Solution, estimates: Estimates, options: RobustOptions
     ) -> tuple[Solution, Estimates, Sandwich]:
-        """With robust errors for each dataset that has a smooth maximum. `is_robust` says that it has some already."""
+        """With robust errors for each dataset that has a smooth maximum. `solution` has the model's own."""
 
     def derive_with_latents(
         self, solution: Solution, function: Callable[[Any], Any]

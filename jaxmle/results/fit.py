@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Self
 import jax
 import numpy as np
 
+from jaxmle.inference.meat import RobustOptions
 from jaxmle.numerics.arrays import Array
 from jaxmle.problem.history import after_refit, recorded
 from jaxmle.problem.messages import choose, listing
@@ -58,18 +59,23 @@ class Fit(Result):
         return self._objective(values)
 
     @recorded()
-    def robust(self, cluster: Any = None) -> Self:
+    def robust(self, cluster: Any = None, *, strata: Any = None, kind: str = "HC0", lags: int | None = None) -> Self:
         """The same fit with a sandwich covariance, which holds even if the model's variances are wrong.
 
         Args:
-            cluster: A label for each row, or a column's name. Rows with one label may be correlated. The covariance is
-                HC0, times G / (G - 1) for G clusters, and tests are t on G - 1 degrees of freedom. A mixed model
-                clusters by its outermost grouping factor unless told.
+            cluster: A label for each row, or a column's name. Rows with one label may be correlated. A list of two
+                clusters both ways. A mixed model clusters by its outermost grouping factor unless told. The covariance
+                of G clusters has the factor G / (G - 1). Tests are t on G - 1 degrees of freedom, or on fewer where
+                the clusters' leverage would make the interval too short.
+            strata: The same for the strata of a survey, within each of which the clusters or rows were drawn.
+            kind: `"HC0"`; `"HC1"`, which allows for the number of estimates; `"HC3"`, which leaves out each row or
+                cluster in turn; or `"CR2"`, which is unbiased, with Satterthwaite's degrees of freedom.
+            lags: For one series in the order of its rows, Newey and West's errors with so many lags.
         """
         self._require_maximum("have a sandwich covariance")
         if self.status == Status.KINK:
             raise ValueError("A sandwich needs the likelihood's curvature, which a kink hides. Use bootstrap().")
-        return self._with_sandwich(cluster)
+        return self._with_sandwich(RobustOptions.read(cluster, strata, kind, lags))
 
     def bootstrap(
         self,

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
+from jaxmle.inference.meat import RobustOptions
 from jaxmle.numerics.arrays import Array
 from jaxmle.problem.history import recorded
 from jaxmle.problem.messages import warn
@@ -104,13 +105,14 @@ class Fits(Result):
         return ends.iloc[self._parameters.chosen(names)]
 
     @recorded()
-    def robust(self, cluster: Any = None) -> Self:
+    def robust(self, cluster: Any = None, *, strata: Any = None, kind: str = "HC0", lags: int | None = None) -> Self:
         """The same fits, each with the sandwich covariance of `Fit.robust`. Those on a kink have none.
 
         Args:
             cluster: A label for each row of a dataset, or with `by` for each row of the long data.
+            strata: The same for strata.
         """
-        return self._with_sandwich(cluster)
+        return self._with_sandwich(RobustOptions.read(cluster, strata, kind, lags))
 
     def summary(self) -> Summary:
         """The count of each status, and the estimates of a few datasets or the spread of many."""

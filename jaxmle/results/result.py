@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from jaxmle.inference import delta
+from jaxmle.inference.meat import RobustOptions
 from jaxmle.numerics.arrays import Array
 from jaxmle.problem.messages import listing
 from jaxmle.problem.options import require_flag
@@ -126,7 +127,7 @@ class Result:
             raise ValueError(f"method must be 'wald' or 'profile', or for a bootstrap 'percentile', not {method!r}.")
         chosen = self._parameters.chosen(names)
         if method == "wald":
-            ends = wald_ends(self._columns[..., chosen], level, self._uncertainty.parameter_df)
+            ends = wald_ends(self._columns[..., chosen], level, self._df_of(chosen))
         else:
             ends = profile_ends(self, level, chosen) if method else self._default_ends(level, chosen)
         index = self._index([self._parameters.names[k] for k in chosen])
@@ -150,8 +151,8 @@ class Result:
         if method not in (None, "wald", "profile"):
             raise ValueError(f"method must be 'wald' or 'profile', not {method!r}.")
         with double_precision():
-            names, values, stderr = self._derived(function)
-        columns = wald_columns(values, stderr, np.array(-np.inf), np.array(np.inf), level, self._uncertainty.derived_df)
+            (names, values, stderr), df = self._derived(function), self._derived_df(function)
+        columns = wald_columns(values, stderr, np.array(-np.inf), np.array(np.inf), level, df)
         if method == "profile":
             columns["lower"], columns["upper"] = np.moveaxis(derived_ends(self, function, len(names), level), -1, 0)
         return pd.DataFrame({name: column.ravel() for name, column in columns.items()}, self._index(names))
@@ -240,9 +241,10 @@ class Result:
         by_ml = self._estimator.by_ml()
         return self if by_ml is None else by_ml
 
-    def _with_sandwich(self, cluster: Any) -> Self:
+    def _with_sandwich(self, options: RobustOptions) -> Self:
+        modelled = (self._sandwich and self._sandwich.modelled) or self._solution
         with double_precision():
-            found = self._estimator.with_sandwich(self._solution, self._estimates, cluster, bool(self._sandwich))
+            found = self._estimator.with_sandwich(modelled, self._estimates, options)
         return replace(self, _solution=found[0], _estimates=found[1], _sandwich=found[2], _pickled_ends=None)
 
     def _unless_failed(self, tree: Any) -> Any:
@@ -263,11 +265,23 @@ class Result:
             return self._estimator.derive_with_latents(solution, function)
         return delta.derive(at, estimate, self._uncertainty.covariance(), solution.is_on_kink)
 
+    def _derived_df(self, function: Callable[[Any], Any]) -> np.ndarray | None:
+        """The degrees of freedom of the entries of `function(params)`. A fit with leverage has no latents."""
+        if not self._uncertainty.has_leverage:
+            return self._uncertainty.derived_df
+        at = lambda vector: function(self._parameters.params_at(vector, []))
+        slopes = delta.linearized(at, self._parameters.tabled(self._values))[2]
+        return self._uncertainty.degrees(np.where(np.isfinite(slopes), slopes, 0.0))
+
+    def _df_of(self, chosen: list[int]) -> np.ndarray | None:
+        df = self._uncertainty.parameter_df
+        return df if df is None or df.shape[-1] == 1 else df[..., chosen]
+
     def _table(self, level: float, chosen: list[int]) -> "pd.DataFrame":
         import pandas as pd
 
         values, stderr, lower, upper = self._columns[..., chosen]
-        columns = wald_columns(values, stderr, lower, upper, level, self._uncertainty.parameter_df)
+        columns = wald_columns(values, stderr, lower, upper, level, self._df_of(chosen))
         columns["lower"], columns["upper"] = np.moveaxis(self._default_ends(level, chosen), -1, 0)
         index = self._index([self._parameters.names[k] for k in chosen])
         return pd.DataFrame({name: column.ravel() for name, column in columns.items()}, index)

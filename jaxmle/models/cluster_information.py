@@ -1,0 +1,130 @@
+"""The part of a regression's information about its coefficients that each cluster or row holds.
+
+For independent rows it is X'WX over the cluster, with the rows' curvature in W. Effects follow the coefficients, so
+with them it is X'W(X + Z ∂b/∂β), which in a linear model is X'V⁻¹X.
+"""
+
+from itertools import product
+from typing import Any, cast
+
+import numpy as np
+
+from jaxmle.linalg.threads import one_blas_thread
+from jaxmle.models.errors import Fitted
+from jaxmle.numerics.coded import Matrix, dense, weighted_cross
+from jaxmle.numerics.dual import Dual
+from jaxmle.policy import policy
+from jaxmle.regression.general import GeneralSolver
+from jaxmle.regression.linear import LinearSolver
+from jaxmle.regression.solve import wide_effects
+from jaxmle.running.workers import in_threads
+
+# For each predictor by its position, its coordinates and its design; and for each pair, the rows' curvature.
+Designs = dict[int, tuple[range, Matrix]]
+Curvature = dict[tuple[int, int], np.ndarray]
+
+
+def has_row_information(fitted: Fitted) -> bool:
+    """Whether the model's log-likelihood is a function of each row's predictors, given any effects."""
+    return type(fitted.solver) in (GeneralSolver, LinearSolver)
+
+
+def cluster_information(fitted: Fitted, codes: np.ndarray, count: int) -> np.ndarray:
+    """Each cluster's information about the coefficients, in shape (clusters, coefficients, coefficients)."""
+    solver, model = fitted.solver, fitted.solver.model
+    designs, curvature = _row_information(fitted)
+    size = max((span.stop for span, _ in designs.values()), default=0)
+    if not (model.blocks or (model.is_linear and model.residual)):
+        information = np.zeros((count, size, size))
+        for (a, b), weights in curvature.items():
+            (rows, left), (columns, right) = designs[a], designs[b]
+            block = information[:, rows.start : rows.stop, columns.start : columns.stop]
+            block += _cross_by(left, weights, right, codes, count)
+        return information
+
+    def written_out(k: int) -> np.ndarray:
+        span, design = designs[k]
+        return np.pad(dense(design), ((0, 0), (span.start, size - span.stop)))
+
+    left = {k: written_out(k) for k in designs}
+    if isinstance(solver, LinearSolver):
+        scale = 1.0 if model.log_scale is None or model.residual else np.exp(-model.log_scale)
+        weighted = solver.widened(solver.solved(fitted.maximum).weighted[:-1])
+        right = {0: (weighted * scale).T / solver.variance(fitted.maximum)}
+    else:
+        changes = fitted.posterior.system.to_rows(Dual(fitted.posterior.slopes[:size]))
+        moved = {k: X + changes[k].value.T if k in changes else X for k, X in left.items()}
+        right = {a: sum(w[:, None] * moved[b] for (k, b), w in curvature.items() if k == a) for a, _ in curvature}
+    first = wide_effects(model, fitted.posterior)[0] if model.wide_blocks else 0
+    for block in model.wide_blocks:  # Their levels are taken out of the designs, as if the rows were centred in each.
+        slopes = fitted.posterior.slopes[:size, first : (first := first + block.count)].T[block.codes]
+        left[block.direction] += slopes if block.values is None else slopes * block.values[0][:, None]
+    return np.asarray(sum(_cross_by(left[k], np.ones(len(codes)), right[k], codes, count) for k in right))
+
+
+def left_out_slopes(fitted: Fitted, slopes: dict[int, np.ndarray], repeats: np.ndarray | None) -> dict[int, Any]:
+    """HC3's slopes of independent rows: (I - W X V X')⁻¹ times the plain ones, or for one predictor 1 / (1 - h)."""
+    (designs, curvature), root = _row_information(fitted), fitted.maximum.root
+    places, count = {k: place for place, k in enumerate(designs)}, fitted.solver.model.frame.nrows
+    weights, variances = np.zeros((2, count, len(places), len(places)))
+    for (a, b), values in curvature.items():
+        weights[:, places[a], places[b]] = values if repeats is None else values / repeats
+
+    def fill(rows: slice) -> None:
+        loadings = [X[rows] @ root[span.start : span.stop] for span, X in designs.values()]
+        for a, b in product(places.values(), repeat=2):
+            variances[rows, a, b] = np.einsum("ij,ij->i", loadings[a], loadings[b])
+
+    length = policy().run_rows(len(root))
+    with one_blas_thread():
+        list(in_threads(fill, [slice(first, first + length) for first in range(0, count, length)]))
+    plain = np.stack([slopes.get(k, np.zeros(count)) for k in places], -1)[..., None]
+    # A row that is fitted exactly has no residual, and its slope stays at zero.
+    if len(places) == 1:
+        rest = 1 - weights * variances
+        adjusted = plain / np.where(rest > 1e-8, rest, np.inf)
+    else:
+        adjusted = np.linalg.solve((1 + 1e-9) * np.eye(len(places)) - weights @ variances, plain)
+    return slopes | {k: adjusted[:, place, 0] for k, place in places.items()}
+
+
+def _row_information(fitted: Fitted) -> tuple[Designs, Curvature]:
+    solver, maximum, model = fitted.solver, fitted.maximum, fitted.solver.model
+    if isinstance(solver, LinearSolver):
+        weights = np.exp(-2 * (np.zeros(model.frame.nrows) if model.log_scale is None else model.log_scale))
+        design = model.spans.coefficients["mean"], model.frame.mean.fixed.for_products
+        return {0: design}, {(0, 0): weights / solver.variance(maximum)}
+    rows = cast(GeneralSolver, solver).observed_rows
+    designs = {k: (rows.spans[k], X) for k, X in enumerate(rows.designs) if X is not None}
+    pairs = [(a, b) for a, b in product(designs, repeat=2) if a <= b and (a, b) not in rows.zeros]
+    if model.blocks:
+        second = cast(GeneralSolver, solver).at_mode(maximum).derivatives
+    else:
+        second = rows.derivatives(rows.predictors(maximum.z), pairs)
+    unit = 1.0 if maximum.dispersion is None else maximum.dispersion
+    upper = {pair: -np.broadcast_to(second[pair], rows.count) / unit for pair in pairs}
+    return designs, upper | {(b, a): values for (a, b), values in upper.items()}
+
+
+def _cross_by(left: Matrix, weights: np.ndarray, right: Matrix, codes: np.ndarray, count: int) -> np.ndarray:
+    """X'WY over the rows of each cluster. Small clusters of one size are multiplied together."""
+    order, sizes = np.argsort(codes.astype(np.min_scalar_type(count)), kind="stable"), np.bincount(codes, None, count)
+    starts, products = np.cumsum(sizes) - sizes, np.zeros((count, left.shape[1], right.shape[1]))
+    length = policy().run_rows(left.shape[1] + right.shape[1])
+
+    def add(clusters: np.ndarray) -> None:
+        places = order[starts[clusters, None] + np.arange(sizes[clusters[0]])]
+        for first in range(0, places.shape[1], step := 16 * length):
+            X = left[rows := places[:, first : first + step].ravel()]
+            Y = X if right is left else right[rows]
+            if len(clusters) == 1:
+                products[clusters[0]] += weighted_cross(X, weights[rows], Y)
+            else:
+                weighted = (dense(X) * weights[rows, None]).reshape(*places.shape, left.shape[1])
+                products[clusters] = weighted.mT @ dense(Y).reshape(*places.shape, right.shape[1])
+
+    alike = (np.flatnonzero(sizes == size) for size in np.unique(sizes[sizes > 0]))
+    runs = [run for same in alike for run in np.array_split(same, min(len(same), 1 + sizes[same].sum() // length))]
+    with one_blas_thread():
+        list(in_threads(add, runs))
+    return products
