@@ -75,7 +75,7 @@ def test_probes_stand_in_for_a_factor():
     model = lmm("rich ~ x + (x | user) + (x | item) + (1 | shelf) + (1 | day)", ratings(users=40, items=40 * 2))
     system, rng = build_system(model.blocks, False, probes=400), np.random.default_rng(1)
     gram = [
-        pair.scatter(np.ones(1500)) * (1 + (a != b))
+        pair[0, 0].scatter(np.ones(1500)) * (1 + (a != b))
         for pair, (a, b) in zip(system.pair_maps, system.pairs, strict=True)
     ]
     entries, matrix = np.concatenate([system.diagonal, *gram]), np.zeros((system.size,) * 2)

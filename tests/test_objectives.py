@@ -16,11 +16,11 @@ import jaxmle
 from jaxmle import glm, glmm, lmm, positive, predictor
 from jaxmle.objective.derivatives import MissingDerivativeError
 from jaxmle.regression.crossed import Crossing
+from jaxmle.regression.design_blocks import Indexed
 from jaxmle.regression.general import GeneralSolver
 from jaxmle.regression.linear import LinearSolver
 from jaxmle.regression.maximum import Method, observed_response
 from jaxmle.regression.parameters import Parameters
-from jaxmle.regression.system import Indexed
 from jaxmle.tracing.settings import double_precision
 
 DATA = messy_data()

@@ -20,7 +20,6 @@ from jaxmle.regression.gaussian import Gaussian
 from jaxmle.regression.independent import Independent
 from jaxmle.regression.laplace import RegressionLaplace
 from jaxmle.regression.reduction import Reduced
-from jaxmle.regression.system import Indexed
 from jaxmle.solver.climbing import EvaluateEach
 from jaxmle.solver.newton import Point
 
@@ -41,11 +40,12 @@ def evaluator_of(objective: Any, per_response: list[np.ndarray]) -> EvaluateEach
         is_long = rows.count >= policy().fewest_batched_rows
         return row_evaluator(_batch_of(rows, per_response), None) if is_long else None
     system, (covariance, *others) = objective.system, objective.covariances
-    (direction, width, count), design = system.shapes[0], system.maps[0]
+    (width, count), design = system.shapes[0], system.indexed[0]
     is_scalar = not others and width == 1 and covariance.triangles and covariance.precision is None
-    if not (is_scalar and isinstance(design, Indexed)):
+    if not (is_scalar and design):
         return None
-    return row_evaluator(_batch_of(rows, per_response), ScalarLevels(direction, design.index, count, design.values))
+    levels = ScalarLevels(system.directions[0], design.index, count, design.values)
+    return row_evaluator(_batch_of(rows, per_response), levels)
 
 
 def row_evaluator(batch: RowBatch, levels: ScalarLevels | None) -> EvaluateEach:

@@ -14,7 +14,7 @@ from jaxmle.covariances.matrices import read_symmetric, symmetrized
 from jaxmle.covariances.precision import KnownPrecision
 from jaxmle.covariances.rounding import beyond_rounding
 from jaxmle.formula.levels import Grouping, locate, spelled
-from jaxmle.formula.predictor import GroupedDesign
+from jaxmle.formula.predictor import Grouped
 from jaxmle.formula.table import read_column
 from jaxmle.linalg.cholesky import factorize
 from jaxmle.linalg.symbolic import TooLargeError, analyse
@@ -36,12 +36,12 @@ class Known(ABC):
     def times(self, vector: np.ndarray) -> np.ndarray:
         """K times a vector over the labels."""
 
-    def matched(self, term: GroupedDesign) -> GroupedDesign:
+    def matched(self, term: Grouped) -> Grouped:
         """The term with the labels for its levels, including those that have no row."""
-        places = locate(pd.Series(term.levels), self.labels, term.group)
+        places = locate(pd.Series(term.grouping.labels), self.labels, term.group)
         used = np.unique(term.codes)
         absent = used[places[used] < 0]
-        if len(lacking := term.levels[absent]):
+        if len(lacking := term.grouping.labels[absent]):
             names = listing([repr(label) for label in lacking.tolist()])
             raise ValueError(f"{self.option} has no row and column for {names}, which the data have.")
         return replace(

@@ -88,6 +88,7 @@ class GroupedDesign:
     codes: np.ndarray
     grouping: Grouping
     factors: Product
+    tag: str = ""  # as in (1 | tag | g)
 
     @property
     def group(self) -> str:
@@ -274,5 +275,5 @@ def _random_terms(syntax: PredictorSyntax, variables: Variables) -> tuple[Groupe
             if design.aliased.any():
                 effect = design.names[design.aliased.argmax()]
                 raise ValueError(f"In the random term {term.source}, {effect!r} is zero or aliased with other effects.")
-            terms.append(GroupedDesign(design, codes, grouping, factors))
+            terms.append(GroupedDesign(design, codes, grouping, factors, term.tag))
     return tuple(terms)

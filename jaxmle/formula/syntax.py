@@ -22,12 +22,16 @@ _MAX_TERMS = 10 * MAX_COLUMNS  # A formula may go on to remove some.
 
 @dataclass(frozen=True)
 class RandomSyntax:
-    """A random term `(terms | group)`. Its effects are not `correlated` if it is written with `||`."""
+    """A random term `(terms | group)`. Its effects are not `correlated` if it is written with `||`.
+
+    Those of one group with the same `tag`, as in `(terms | tag | group)`, share one covariance.
+    """
 
     source: str
     terms: tuple[Product, ...]
     group: Product
     correlated: bool
+    tag: str = ""
 
 
 @dataclass(frozen=True)
@@ -282,8 +286,13 @@ class _Expansion:
 
     def _random_terms(self, node: Node) -> list[RandomSyntax]:
         """The random terms of `(effects | group)`, one for each grouping that the group expands to, as `a/b` does."""
+        effects, tag = node.args[0], ""
         try:
-            terms = _Expansion(self.reader).ordered(node.args[0])
+            if effects.operator in _BARS and not effects.is_bracketed:
+                if "||" in (effects.operator, node.operator) or effects.args[1].kind not in ("name", "constant"):
+                    raise ValueError("A tag is one name between single bars, as in (1 | a | g).")
+                effects, tag = effects.args[0], str(effects.args[1].value)
+            terms = _Expansion(self.reader).ordered(effects)
             groups = _Expansion(self.reader, has_intercept=False).ordered(node.args[1])
             if not terms:
                 raise ValueError("It has no effects.")
@@ -291,7 +300,7 @@ class _Expansion:
                 raise ValueError("What follows the bar must name grouping columns, as in g, a:b or a/b.")
         except ValueError as error:
             raise ValueError(f"Cannot use the random term {node.source}. {error}") from None
-        return [RandomSyntax(node.source, terms, group, node.value == "|") for group in groups]
+        return [RandomSyntax(node.source, terms, group, node.value == "|", tag) for group in groups]
 
 
 def _distinct(products: Iterable[Product], node: Node) -> list[Product]:

@@ -17,7 +17,6 @@ from jaxmle.models.rows import Request
 from jaxmle.numerics.dual import Dual
 from jaxmle.progress import checkpoint
 from jaxmle.regression.general import GeneralSolver
-from jaxmle.regression.system import Indexed
 
 # The number of trajectories that take a draw from Laplace's normal approximation to the exact, skewed distribution.
 WARM_UP = 4
@@ -26,7 +25,7 @@ WARM_UP = 4
 def conditional_draws(fitted: Fitted, rng: np.random.Generator) -> Iterator[dict[str, Any]]:
     """Yield draws without end, each shaped like `Request.values()`. The mean's coefficients are drawn too."""
     request, posterior = Request.of(fitted, None, True), fitted.posterior
-    values, system = request.values(), posterior.system
+    values = request.values()
     rows = {name: request.combination(name) for name in request.predictors}
     # The normal errors of the coefficients know nothing of a link's range, nor of a limit such as no extra zeros.
     varied = ["mean"] if request.model.response.is_numeric else list(rows)
@@ -35,13 +34,13 @@ def conditional_draws(fitted: Fitted, rng: np.random.Generator) -> Iterator[dict
     root = np.nan_to_num(fitted.maximum.root, posinf=0.0, neginf=0.0)
     root[request.model.spans.scalars.start :] = 0  # Near zero, a variance moves the effects far from linearly.
     if isinstance(fitted.solver, GeneralSolver):
-        draws = _Chain(fitted.solver, fitted).departures(rng)
+        chain = _Chain(fitted.solver, fitted).departures(rng)
+        draws = (posterior.system.scale(posterior.roots, Dual(departure)).value for departure in chain)
     else:
-        draw = lambda: posterior.factor.correlate(rng.standard_normal(posterior.factor.plan.length))
-        draws = (np.sqrt(posterior.variance) * draw() for _ in count())
-    for departure in draws:
+        draws = (posterior.departure(rng) for _ in count())
+    for moved in draws:
         checkpoint()
-        moved, dz = system.scale(posterior.roots, Dual(departure)).value, root @ rng.standard_normal(root.shape[1])
+        dz = root @ rng.standard_normal(root.shape[1])
         p = dict(values)
         for name, (value, coordinates, effects, _) in rows.items():
             change = dz * (name in varied)
@@ -62,12 +61,10 @@ class _Chain:
         at = solver.at_mode(fitted.maximum)
         self._system, self._rows, self._factor, self._mode = at.objective.system, at.objective.rows, at.factor, at.u
         self._etas, (self._roots, self._links) = at.etas, at.prior.duals()
-        system, first = self._system, self._system.maps[0]
+        system, first = self._system, self._system.indexed[0]
         graph = sparse.coo_array((np.ones(len(system.left)), (system.left, system.right)), (system.size,) * 2)
         self._count, self._cluster = connected_components(graph, directed=False)
-        self._row_cluster = self._cluster[
-            first.index[0] if isinstance(first, Indexed) else np.zeros(self._rows.count, int)
-        ]
+        self._row_cluster = self._cluster[first.index[0] if first else np.zeros(self._rows.count, int)]
         # The error in the energy stays bounded if the steps grow as the fourth root of the dimension.
         self._steps = max(5, int(2 * np.bincount(self._cluster).max() ** 0.25))
 

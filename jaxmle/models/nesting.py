@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxmle.covariances.known import Known
 from jaxmle.formula.frame import ModelFrame
-from jaxmle.formula.predictor import GroupedDesign, GroupedPlaces
+from jaxmle.formula.predictor import Grouped, GroupedDesign, GroupedPlaces
 from jaxmle.formula.sketch import Sketch, row_arrays
 from jaxmle.inference.nesting import MOST_ROWS, spans
 from jaxmle.numerics.coded import Coded, dense
@@ -92,6 +92,8 @@ def why_not_nested(smaller: Specification, larger: Specification, offsets: np.nd
             return "the offsets, variance weights or known variances differ"
         if name in null.predictors and not _holds(smaller, larger, name):
             return "the larger model's random terms do not hold the smaller's"
+    if not _joined_pairs(smaller) <= _joined_pairs(larger):
+        return "only the smaller model has a tag that correlates the effects of two predictors"
     if null.residual and not _holds_structure(null.residual, [full.residual] if full.residual else []):
         return "the larger model's residual covariance does not hold the smaller's"
     return None
@@ -147,22 +149,31 @@ def _holds(smaller: Specification, larger: Specification, name: str) -> bool:
         holds_intercept = other.syntax.kind.startswith(("cs", "toep")) or other is not larger.frame.residual
         return other.syntax.kind == "us" or (term.design.names == ("Intercept",) and holds_intercept)
 
-    rest = [term for term in narrower.random if not any(takes(term, other) for other in structures)]
-    for term in (term for term in narrower.random if term.group in smaller.known):
-        alike = (
-            other for other in wider.random if other.group in larger.known and other.design.names == term.design.names
-        )
-        if not any(
-            _is_same_known(term, smaller.known[term.group], other, larger.known[other.group]) for other in alike
-        ):
-            return False
-    independent = lambda terms, model: [term for term in terms if term.group not in model.known]
-    return all(_holds_structure(term, structures, wider.random) for term in narrower.structured) and _covariance_nests(
-        independent(rest, smaller), independent(wider.random, larger)
-    )
+    def alike(term: GroupedDesign | GroupedPlaces, others: Sequence[Grouped]) -> list[Grouped]:
+        """Those of the larger model's terms whose groups are related as this term's are, or like its not at all."""
+        if (known := smaller.known.get(term.group)) is None:
+            return [other for other in others if other is larger.frame.residual or other.group not in larger.known]
+        related = (other for other in others if other is not larger.frame.residual and other.group in larger.known)
+        return [other for other in related if _is_same_known(term, known, other, larger.known[other.group])]
+
+    rest = [term for term in narrower.random if not any(takes(term, other) for other in alike(term, structures))]
+    by_known: dict[str | None, list[GroupedDesign]] = {}
+    for term in rest:
+        by_known.setdefault(term.group if term.group in smaller.known else None, []).append(term)
+    return all(
+        _holds_structure(term, alike(term, structures), alike(term, wider.random)) for term in narrower.structured
+    ) and all(_covariance_nests(terms, alike(terms[0], wider.random)) for terms in by_known.values())
 
 
-def _is_same_known(term: GroupedDesign, known: Known, other: GroupedDesign, other_known: Known) -> bool:
+def _joined_pairs(model: Specification) -> set[tuple[str, str, str]]:
+    """Each grouping factor with two predictors whose effects a tag correlates."""
+    tagged = [
+        (name, term) for name, predictor in model.frame.predictors.items() for term in predictor.random if term.tag
+    ]
+    return {(x.group, a, b) for a, x in tagged for b, y in tagged if a < b and (x.tag, x.group) == (y.tag, y.group)}
+
+
+def _is_same_known(term: GroupedDesign | GroupedPlaces, known: Known, other: Grouped, other_known: Known) -> bool:
     """Whether two known matrices give the rows proportional covariances, judged by their product with one vector."""
     probe = np.random.default_rng(0).standard_normal(len(term.codes))
     pairs = (term.codes, known), (other.codes, other_known)

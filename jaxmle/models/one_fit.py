@@ -9,12 +9,13 @@ from typing import Any, TypeVar
 import numpy as np
 import pandas as pd
 
-from jaxmle.models import curves, diagnostics, meta, prediction
+from jaxmle.models import curves, diagnostics, group_values, meta, prediction
 from jaxmle.models.errors import Fitted, Weights
 from jaxmle.models.monte_carlo import monte_carlo_error
 from jaxmle.models.result import RegressionResult
 from jaxmle.models.simulation import simulate
 from jaxmle.models.summary import summary
+from jaxmle.objective.rows import consecutive
 from jaxmle.problem.messages import listing
 from jaxmle.problem.options import generator
 from jaxmle.regression.components import ModelPoint
@@ -139,6 +140,40 @@ class RegressionFit(RegressionResult, Fit):
         sides = {"trials": trials, "var_weights": var_weights, "known_variance": known_variance}
         with double_precision():
             return prediction.predict(self._errors.fitted(), data, random, interval, level, scale, predictor, sides)
+
+    def predict_function(
+        self, function: Callable[[Any, Any], Any], data: Any = None, random: bool | str = True, *, level: float = 0.95
+    ) -> pd.DataFrame:
+        """Any function of each row's parameters, such as a nonlinear model's curve or a group's half-life.
+
+        Args:
+            function: A JAX function of the parameters and the table, which it receives as a log-likelihood does, with
+                a value of each predictor for each row. It returns a number for each row.
+            data: A table with the columns that the formulas and the function read. The default is the fitted rows.
+            random: Whether to use the effects of each row's groups. Those of an unseen group are zero, and their
+                variance adds to the error. `"average"` averages the function over new groups.
+            level: The coverage of the intervals.
+
+        Returns:
+            A table with a row for each row, and the columns `estimate`, `stderr`, `lower` and `upper`.
+        """
+        self._require_maximum("predict a function")
+        with double_precision():
+            return group_values.predict_function(self._errors.fitted(), function, data, random, level)
+
+    def group_coefficients(self, level: float = 0.95) -> dict[str, pd.DataFrame]:
+        """Each group's coefficients: its random effects plus the fixed coefficients of the same names.
+
+        Args:
+            level: The coverage of the intervals.
+
+        Returns:
+            For each term such as (1 + x | g), by its name in `random_effects`, a table that is indexed by `level` and
+            `name`, with the columns `estimate`, `stderr`, `lower` and `upper`.
+        """
+        self._require_maximum("give each group's coefficients")
+        with double_precision():
+            return group_values.group_coefficients(self._errors.fitted(), self._errors.parameters, level)
 
     def quantile(
         self,
@@ -266,14 +301,14 @@ class RegressionFit(RegressionResult, Fit):
 
     def _effect_tables(self, compute: Callable[[Posterior, Weights], np.ndarray]) -> dict[str, pd.DataFrame]:
         """A table for each random term. `compute` takes the effects' distribution, and the term's weights on them."""
-        tables = {}
-        for k, term in enumerate(self.model.effects):
+        tables, spans = {}, consecutive(block.width * block.count for block in self.model.blocks)
+        for term, span in zip(self.model.effects, spans, strict=False):
             rows, values = term.to_user, np.full(term.to_user.shape[0], np.nan)
             if self.converged:
                 with double_precision():
                     posterior = self._errors.fitted().posterior
-                    shape = rows.shape[0], posterior.system.size
-                    columns = rows.indices + posterior.system.spans[k].start
+                    shape = rows.shape[0], spans[-1].stop
+                    columns = rows.indices + span.start
                     values = compute(posterior, type(rows)((rows.data, columns, rows.indptr), shape))
             tables[term.name] = term.table(values)
         return tables

@@ -6,7 +6,8 @@ Throughout, `sides` maps `trials`, `var_weights` and `known_variance` to what th
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
+from itertools import combinations_with_replacement
 from typing import Any
 
 import jax.numpy as jnp
@@ -30,8 +31,9 @@ from jaxmle.results.wald import half_width, normal_quantile, wald_ends
 from jaxmle.tracing.rowwise import rowwise
 
 AVERAGE = "average"
-_VARIANCE_OF = "variance of "
-_NODES, _WEIGHTS = np.polynomial.hermite_e.hermegauss(60)
+_COVARIANCE_OF = "covariance of "
+# The Gauss-Hermite nodes for each predictor, where one, two and so on have random terms.
+_NODE_COUNTS = 60, 60, 16, 9
 
 
 def predict(
@@ -208,38 +210,65 @@ def averaged(request: Request, function: Callable[[Named], np.ndarray]) -> tuple
 
 
 def group_variances(request: Request) -> dict[str, Combination]:
-    """What new groups add to the variance of each predictor that has random terms, and how that errs."""
+    """What new groups add to the variances of the predictors and to their covariances, and how that errs."""
     fitted, model, z = request.fitted, request.model, request.fitted.maximum.z
     mixed = [name for name, predictor in request.predictors.items() if predictor.is_mixed]
-    if len(mixed) > 2:
-        raise ValueError("random='average' takes random terms in at most two predictors.")
+    if len(mixed) > len(_NODE_COUNTS):
+        raise ValueError(f"random='average' takes random terms in at most {len(_NODE_COUNTS)} predictors.")
 
-    def variance(name: str, z: np.ndarray) -> np.ndarray:
-        return replace(request, fitted=Fitted(fitted.solver, fitted.maximum._replace(z=z))).group_variance(name)
+    def covariance(first: str, second: str, z: np.ndarray) -> Any:
+        moved = replace(request, fitted=Fitted(fitted.solver, fitted.maximum._replace(z=z)))
+        return moved.group_variance(first) if first == second else moved.group_covariance(first, second)
 
     variances = {}
-    for name in mixed:
+    for pair in combinations_with_replacement(mixed, 2):
+        if (value := covariance(*pair, z)) is None:
+            continue
         slopes = np.zeros((request.count, len(z)))
         for k in range(model.spans.scalars.stop, len(z)):
             step = 1e-6 * max(1, abs(z[k])) * np.eye(len(z))[k]
-            slopes[:, k] = (variance(name, z + step) - variance(name, z - step)) / (2 * step[k])
-        variances[_VARIANCE_OF + name] = Combination(variance(name, z), slopes)
+            slopes[:, k] = (covariance(*pair, z + step) - covariance(*pair, z - step)) / (2 * step[k])
+        variances[_covariance_key(*pair)] = Combination(value, slopes)
     return variances
 
 
 def over_groups(function: Callable[[Named], np.ndarray], values: Named) -> np.ndarray:
-    """The mean of `function(predictors)` by quadrature. `values` has the predictors and their `group_variances`."""
-    key = next((key for key in values if key.startswith(_VARIANCE_OF)), None)
-    if key is None:
-        return function(values)
-    others, name = dict(values), key.removeprefix(_VARIANCE_OF)
-    sd = np.sqrt(others.pop(key).clip(0))
-    terms = (
-        weight * over_groups(function, others | {name: values[name] + sd * node})
-        for node, weight in zip(_NODES, _WEIGHTS / _WEIGHTS.sum(), strict=True)
-        if weight > 1e-30
-    )
-    return sum(terms)  # type: ignore[return-value]
+    """The mean of `function(predictors)` by quadrature. `values` has the predictors and their `group_variances`.
+
+    Each predictor in turn is put at its nodes, and the later ones follow it by their regression on it.
+    """
+    mixed = [name for name in values if _covariance_key(name, name) in values]
+    left = {(a, b): values[key] for a in mixed for b in mixed if (key := _covariance_key(a, b)) in values}
+    plain = {name: value for name, value in values.items() if not name.startswith(_COVARIANCE_OF)}
+    columns: list[dict[str, np.ndarray]] = []  # of the Cholesky factor of the covariance
+    for name in mixed:
+        sd = np.sqrt(np.clip(left.pop((name, name)), 0, None))
+        column = {b: left.pop((name, b)) / np.where(sd > 0, sd, np.inf) for b in mixed if (name, b) in left}
+        # Rounding, or a difference taken at a singular covariance, must not leave a correlation past 1.
+        column = {b: np.clip(part, -(most := np.sqrt(abs(left[b, b]))), most) for b, part in column.items()}
+        for a, b in combinations_with_replacement(column, 2):
+            left[a, b] = left.get((a, b), 0.0) - column[a] * column[b]
+        columns.append({name: sd, **column})
+    nodes, weights = _hermite_rule(_NODE_COUNTS[len(mixed) - 1])
+
+    def mean(p: Named, columns: list[dict[str, np.ndarray]], weight: float) -> Any:
+        if not columns:
+            return weight * function(p)
+        moved = ({**p, **{name: p[name] + node * part for name, part in columns[0].items()}} for node in nodes)
+        shares = weight * weights
+        return sum(mean(at, columns[1:], share) for at, share in zip(moved, shares, strict=True) if share > 1e-30)
+
+    return mean(plain, columns, 1.0)
+
+
+def _covariance_key(first: str, second: str) -> str:
+    return f"{_COVARIANCE_OF}{first!r} and {second!r}"
+
+
+@cache
+def _hermite_rule(count: int) -> tuple[np.ndarray, np.ndarray]:
+    nodes, weights = np.polynomial.hermite_e.hermegauss(count)
+    return nodes, weights / weights.sum()
 
 
 def _probabilities(fitted: Fitted, data: Any, random: Any, interval: str | None, level: float) -> pd.DataFrame:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import combinations
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -15,6 +16,7 @@ from jaxmle.objective.rows import placed
 from jaxmle.regression.components import ModelPoint
 from jaxmle.regression.linear import LinearSolver
 from jaxmle.regression.specification import Specification, log_scale, residual_cells
+from jaxmle.regression.terms.base import RandomTerm
 
 # The step of the differences that give a function's slopes, in standard errors of its argument.
 _STEP = 1e-4
@@ -112,6 +114,10 @@ class Request:
         """The variance that new groups would add to a predictor, for each row, or 0 if it has no random term."""
         return Request(self.fitted, self.predictors, None, {}, False)._effects(name, True)[1]
 
+    def group_covariance(self, first: str, second: str) -> np.ndarray | None:
+        """The covariance that new groups would add between two predictors, for each row. None if no tag joins them."""
+        return replace(self, uses_groups=False)._unseen_covariance(first, second)
+
     def residual_variance(self) -> tuple[Any, np.ndarray]:
         """In a linear model, the weights on the fitted residuals that predict each row's, and the variance left."""
         model, z, offset = self.model, self.fitted.maximum.z, log_scale(self.columns)
@@ -151,7 +157,8 @@ class Request:
         places: dict[str, tuple[int, Any]] = {
             f"threshold {k}": (place, 1.0) for k, place in enumerate(model.spans.thresholds)
         }
-        for entry, setting, place in zip(layout.entries, settings, model.spans.scalars, strict=False):
+        scalars = model.spans.scalars if model.response.is_ready_made else ()  # Others may be arrays, so are `extra`.
+        for entry, setting, place in zip(layout.entries, settings, scalars, strict=False):
             places[entry.name] = place, entry.constraint.push(fitted.maximum.z[place], np.array(1.0), setting)
         for name, (place, slope) in places.items():
             parts[name] = Combination(values[name], slope * np.eye(1, len(fitted.maximum.z), place))
@@ -161,14 +168,29 @@ class Request:
             step = np.where((step > 0) & np.isfinite(part.value), np.minimum(step, 1e-3), 0.0)
             change = function(values | {name: part.value + step}) - function(values | {name: part.value - step})
             slopes[name] = np.where(step > 0, change.T / (2 * step), 0.0).reshape(-1, self.count)
-        columns = []
+        columns, pairs = [], combinations(self.predictors if self.uses_groups else (), 2)
+        joined = {pair: shared for pair in pairs if (shared := self._unseen_covariance(*pair)) is not None}
         for k in range(estimate.size // self.count):
             terms = [(slopes[name][k], part) for name, part in parts.items()]
             effects = [sparse.diags_array(slope) @ part.effects for slope, part in terms if part.effects is not None]
             coordinates: Any = sum(slope[:, None] * dense(part.coordinates) for slope, part in terms)
             noise = sum(slope**2 * part.noise for slope, part in terms)
+            noise = noise + 2 * sum(slopes[a][k] * slopes[b][k] * shared for (a, b), shared in joined.items())
             columns.append(Combination(estimate, coordinates, sum(effects[1:], effects[0]) if effects else None, noise))
         return estimate, columns
+
+    def _unseen_covariance(self, first: str, second: str) -> np.ndarray | None:
+        """The covariance between two predictors of the effects that no fitted row shares, if a tag joins them."""
+        point, parts = ModelPoint(self.fitted.maximum.z, self.fitted.maximum.axes), []
+        predictors = [self.predictors[name] for name in (first, second)]
+        predictors = predictors if self.uses_groups else [predictor.ungrouped() for predictor in predictors]
+        for term, placement in self.model.unstructured:
+            if self._adds_to(term, first) and self._adds_to(term, second):
+                parts.append(np.vecdot(*(term.unseen_root(predictor, point, placement) for predictor in predictors)))
+        return np.sum(parts, 0) if parts else None
+
+    def _adds_to(self, term: RandomTerm, name: str) -> bool:
+        return list(self.model.frame.predictors).index(name) in term.directions
 
     @cached_property
     def _known_effects(self) -> dict[tuple[str, bool], tuple[Any, Any]]:
@@ -189,7 +211,7 @@ class Request:
             predictor = predictor.ungrouped()
         is_used = False
         for k, (term, placement) in enumerate(model.placed):
-            if term.predictor == name and (term.is_flat or reads_random):
+            if self._adds_to(term, name) and (term.is_flat or reads_random):
                 parts[k], unshared = term.loadings(predictor, ModelPoint(maximum.z, maximum.axes), placement)
                 noise = noise if term.is_flat else noise + unshared
                 is_used |= term.is_flat or self.uses_groups

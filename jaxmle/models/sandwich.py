@@ -166,7 +166,7 @@ def _unit_scores(fitted: Fitted, design: SamplingDesign, units: np.ndarray) -> t
         return scores, None
     parts = [sparse.csr_array((count, wide_effects(model, fitted.posterior)[0]))]
     for block in model.wide_blocks:
-        entries = of_rows[block.direction] * (1.0 if block.values is None else block.values[0])
+        entries = of_rows[block.directions[0]] * (1.0 if block.values is None else block.values[0])
         parts.append(sparse.csr_array((entries, (units, block.codes)), (count, block.count)))
     of_wide = sparse.hstack(parts, "csr")
     return scores + of_wide @ fitted.posterior.slopes.T, of_wide

@@ -13,10 +13,10 @@ from jaxmle.models.errors import Fitted
 from jaxmle.models.rows import Request
 from jaxmle.numerics.arrays import Array
 from jaxmle.regression.categories import Categorical
+from jaxmle.regression.design_blocks import rows_maps
 from jaxmle.regression.equations import factor_of
 from jaxmle.regression.prior import Prior
 from jaxmle.regression.response import FamilyResponse, Named
-from jaxmle.regression.system import rows_map
 from jaxmle.tracing.rowwise import rowwise
 
 _MOST_REDRAWS = 1000
@@ -95,7 +95,7 @@ def _quantile_past_zero(member: Family, share: Array) -> Array:
 
 
 def _new_effects(fitted: Fitted, count: int, rng: np.random.Generator) -> Iterator[tuple[str, np.ndarray]]:
-    """Yield for each random term its predictor's name, and what new effects add to it, in shape (count, rows)."""
+    """Yield for each random term each predictor's name, and what new effects add to it, in shape (count, rows)."""
     model, maximum = fitted.solver.model, fitted.maximum
     prior = Prior.at(model.covariances, maximum.z, maximum.axes)
     sigma = np.exp(maximum.z[model.spans.scalars.start]) if model.is_relative else 1.0
@@ -104,7 +104,8 @@ def _new_effects(fitted: Fitted, count: int, rng: np.random.Generator) -> Iterat
         block = term.block
         if block.links:
             factor = factor_of(*block.links, next(precisions).dual(None).value)
-            u = factor.correlate(rng.standard_normal((count, factor.plan.length)))[:, None]
+            u = factor.correlate(rng.standard_normal((count, factor.plan.length))).reshape(count, block.width, -1)
         else:
             u = rng.standard_normal((count, block.width, block.count))
-        yield term.predictor, sigma * rows_map(block).gather((root.value @ u).reshape(count, -1))
+        for direction, z_map in rows_maps(block).items():
+            yield list(model.frame.predictors)[direction], sigma * z_map.gather((root.value @ u).reshape(count, -1))

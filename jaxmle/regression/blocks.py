@@ -7,7 +7,7 @@ import numpy as np
 from jaxmle.linalg.blocks import Partition, small_blocks
 from jaxmle.numerics.arrays import Array, pytree
 from jaxmle.numerics.dual import Dual
-from jaxmle.regression.system import Indexed, System
+from jaxmle.regression.system import System
 
 
 @pytree()
@@ -26,7 +26,7 @@ class EffectBlocks:
         """Find the blocks. There are none unless all of u is standard normal, and no block exceeds `widest` effects."""
         if system is None or not system.diagonal.all():
             return None
-        maps = [z_map for z_map in system.maps if isinstance(z_map, Indexed)]
+        maps = [z_map for z_map in system.indexed if z_map]
         if len(maps) < len(system.maps):
             return None
         if (partition := small_blocks(system.left, system.right, system.size, widest)) is None:

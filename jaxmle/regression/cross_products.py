@@ -33,7 +33,7 @@ from jaxmle.objective.rows import consecutive
 from jaxmle.policy import policy
 from jaxmle.regression.gaussian import GramExpansion
 from jaxmle.regression.prior import Prior, Varying
-from jaxmle.regression.system import Dense, System
+from jaxmle.regression.system import System
 
 # The largest entry of Λ'Z'ZΛ that is served. It is the factor by which the differences magnify rounding errors.
 MOST_CANCELLED = 1e6
@@ -43,12 +43,12 @@ def suits_cross_products(system: System, data: int) -> bool:
     """Whether they serve this system, and cost less than its sparse factor and so many numbers of `data` in a step."""
     if len(system.shapes) < 2 or not system.diagonal.all():
         return False
-    if any(isinstance(z_map, Dense) for z_map in system.maps):  # A kinship's levels share their rows.
+    if not all(system.indexed):  # A kinship's levels share their rows.
         return False
     first = max(span.stop - span.start for span in system.spans)
     rest, batches = system.size - first, system.plan.batches
     factor = sum(batch.fronts * batch.width * (batch.width + batch.reach + batch.border) ** 2 for batch in batches)
-    directions = sum(width for _, width, _ in system.shapes)  # The Hessian has at least so many rows.
+    directions = sum(width for width, _ in system.shapes)  # The Hessian has at least so many rows.
     return policy().prefers_cross_products(first, rest, directions * factor, directions * system.work + data)
 
 
@@ -58,7 +58,7 @@ class CrossProducts:
     def __init__(self, system: System, gram: Sequence[np.ndarray], columns: np.ndarray) -> None:
         sizes = [span.stop - span.start for span in system.spans]
         self.order = sorted(range(len(sizes)), key=lambda k: -sizes[k])
-        self.shapes = [system.shapes[k][1:] for k in self.order]  # each block's width and levels
+        self.shapes = [system.shapes[k] for k in self.order]  # each block's width and levels
         # The places of the blocks after the first, among their own effects.
         self.spans = [slice(span.start, span.stop) for span in consecutive(sizes[k] for k in self.order[1:])]
         effects = np.concatenate([np.arange(system.size)[system.spans[k]] for k in self.order])

@@ -26,9 +26,9 @@ from scipy.linalg import blas, lapack
 
 from jaxmle.numerics.arrays import pytree
 from jaxmle.policy import policy
+from jaxmle.regression.design_blocks import DesignBlock
 from jaxmle.regression.gaussian import GramExpansion
 from jaxmle.regression.prior import Prior
-from jaxmle.regression.system import DesignBlock
 from jaxmle.running.workers import in_threads
 
 # A standard deviation of zero is taken as this. All that is divided by it holds it as a factor, so no digit is lost.

@@ -20,10 +20,10 @@ from jaxmle.objective.marginal import Mode
 from jaxmle.objective.model import Arguments, Extras, TracedModel
 from jaxmle.objective.rows import consecutive
 from jaxmle.objective.terms import SumPart, Terms
+from jaxmle.regression.design_blocks import rows_maps
 from jaxmle.regression.plain_priors import plain_precision, plain_root
 from jaxmle.regression.prior import Aux
 from jaxmle.regression.specification import Specification
-from jaxmle.regression.system import rows_map
 from jaxmle.regression.whole_loglik import LoglikOnRows, has_latents, simplex_gauge
 from jaxmle.running.problem import find_structure
 from jaxmle.running.whole import WholeEngine
@@ -126,7 +126,8 @@ class ExpandedModel:
             eta = predictor.fixed.matrix @ coefficients(span)
             etas.append(eta if predictor.offset is None else eta + predictor.offset)
         for block, values in zip(model.blocks, effects, strict=False):
-            etas[block.direction] += rows_map(block).gather(values.ravel())
+            for direction, z_map in rows_maps(block).items():
+                etas[direction] += z_map.gather(values.ravel())
         return etas
 
     def roots(self, coordinates: Coordinates, axes: Array) -> list[Array]:
@@ -198,7 +199,7 @@ class ExpandedModel:
                 total -= (values**2 + _LOG_2PI).sum() / 2
                 continue
             prior = plain_precision(precision, coordinates(placement.span))
-            squares = (prior.entries * values[0][precision.left] * values[0][precision.right]).sum()
+            squares = (prior.entries * values.ravel()[precision.left] * values.ravel()[precision.right]).sum()
             total -= (squares + prior.logdet + values.size * _LOG_2PI) / 2
         # The caller adds the constant of REML's flat prior.
         return total - len(inner) * _LOG_2PI / 2 - simplex_gauge(self.loglik.layout, self.loglik.settings, scalars)

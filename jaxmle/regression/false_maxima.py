@@ -9,6 +9,7 @@ import numpy as np
 from jaxmle.formula.predictor import GroupedDesign
 from jaxmle.regression.maximum import Responses
 from jaxmle.regression.specification import Specification
+from jaxmle.regression.terms.tagged import first_bracket
 from jaxmle.solver.solution import Solution
 from jaxmle.solver.status import COLLAPSE, INNER, INVALID, STALLED, UNBOUNDED, UNKNOWN
 
@@ -70,7 +71,7 @@ def unbounded_entries(model: Specification, maximum: Solution, responses: Respon
         if (
             is_far.any()
             and (model.response.has_predictor_per_level or not factor.direction)
-            and (cells := _cells(term)) is not None
+            and (cells := _cells(first_bracket(term))) is not None
         ):
             some_row = np.zeros(cells.max() + 1, np.intp)
             some_row[cells] = np.arange(frame.nrows)

@@ -23,6 +23,7 @@ from jaxmle.regression.blocks import EffectBlocks
 from jaxmle.regression.conditions import searched_within
 from jaxmle.regression.dense_covariance import DenseBlock, dense_blocks, dense_step_work
 from jaxmle.regression.dense_laplace import DenseLaplace
+from jaxmle.regression.design_blocks import DesignBlock
 from jaxmle.regression.false_maxima import without_false_maxima
 from jaxmle.regression.first_order import optimized
 from jaxmle.regression.general_start import coefficient_start, variance_start
@@ -44,7 +45,7 @@ from jaxmle.regression.sampling import is_representative
 from jaxmle.regression.search import Search, SearchResult, Variances
 from jaxmle.regression.specification import Specification
 from jaxmle.regression.stacking import StackedRows
-from jaxmle.regression.system import DesignBlock, System, build_system
+from jaxmle.regression.system import System, build_system
 from jaxmle.running.runner import Runner
 from jaxmle.running.workers import in_threads
 from jaxmle.solver import status
@@ -235,6 +236,7 @@ class GeneralSolver:
         """The blocks of the effects' covariance, if Laplace's method is to work with those and not with `system`."""
         method, response = self.method, self.model.response
         is_plain = method.quadrature == 1 and not (method.reml or response.is_kinked or response.is_traced_whole)
+        is_plain &= all(len(term.directions) == 1 for term in self.model.effects)
         return dense_blocks(self.model) if is_plain and self.model.effects else []
 
     @cached_property
@@ -381,9 +383,10 @@ class GeneralSolver:
         offsets += [None] * (len(spans) - len(offsets))
         program, read, shared = model.response.density(names, tuple(columns))
         random = sorted(
-            {term.direction for term in model.effects} | {k for k, name in enumerate(names) if name in self.method.reml}
+            {k for term in model.effects for k in term.directions}
+            | {k for k, name in enumerate(names) if name in self.method.reml}
         )
-        random = random and sorted({*random, *(block.direction for block in model.wide_blocks)})
+        random = random and sorted({*random, *(term.direction for term in model.terms)})
         higher = higher_derivatives(len(spans), random)
         rows = Rows(program, spans, frame.nrows, designs, offsets, [columns[name] for name in read], shared, higher)
         return rows, per_response, is_valid
@@ -494,7 +497,7 @@ class GeneralSolver:
         model = self.model
         if not model.effects:
             return z.copy(), np.zeros((len(z), 0, 0))
-        wanted = [(term.direction,) * order for term in model.effects for order in (1, 2)]
+        wanted = [(k,) * order for term in model.effects for k in set(term.directions) for order in (1, 2)]
         derivatives = self._row_derivatives(rows, per_response, z, wanted)
         return variance_start(model, z, derivatives, rows.count)
 

@@ -60,16 +60,23 @@ def variance_start(
     is_bounded = model.response.is_ready_made and model.response.link.name in ("log", "logit", "probit", "cloglog")
     units = [np.zeros((0, len(z)))]
     for term, placement in model.placed[: len(model.effects)]:
-        scores, curvatures = (np.nan_to_num(derivatives.get((term.direction,) * k, np.zeros(shape))) for k in (1, 2))
-        weights = np.where(curvatures.mean(1, keepdims=True) < 0, abs(curvatures), scores**2)
-        unit = np.where(weights.any(1), weights.mean(1), 1.0) ** -0.5
+        directions = np.array(term.directions)[:, None]
+        # Where the effects add to several predictors, these have a further first axis of effects.
+        scores, curvatures = (
+            np.nan_to_num([derivatives.get((k,) * order, 0.0) + np.zeros(shape) for k in term.directions])
+            for order in (1, 2)
+        )
+        if len(directions) == 1:
+            scores, curvatures = scores[0], curvatures[0]
+        weights = np.where(curvatures.mean(-1, keepdims=True) < 0, abs(curvatures), scores**2)
+        unit = np.where(weights.any(-1), weights.mean(-1), 1.0) ** -0.5
         total, information = term.level_scores(scores, weights)
         damped = (information + information.mean(-1, keepdims=True) / 2 + 1e-300) ** -2
         variance = ((total**2 - information) * damped).sum(-1) / (information**2 * damped).sum(-1)
-        siblings = sum(other.direction == term.direction for other in model.effects)
+        siblings = sum(np.isin(directions, other.directions) for other in model.effects)
         variance = np.fmax(variance / siblings**0.5, 10 * FLOOR * unit**2 * min(1, total.shape[-1] / nrows))
-        if is_bounded or (term.direction and model.response.is_ready_made):
-            variance = np.minimum(variance, LARGEST_START**2 / len(variance))
+        is_capped = is_bounded | ((directions > 0) & model.response.is_ready_made)
+        variance = np.where(is_capped, np.minimum(variance, LARGEST_START**2 / len(variance)), variance)
         z[:, placement.span] = term.start(variance, unit)
         units += [np.broadcast_to(unit, variance.shape)] * term.is_unstructured
     return z, model.axes(np.tile(np.eye(model.triangles.size), (len(z), 1, 1)), np.concatenate(units).T)

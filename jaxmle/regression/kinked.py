@@ -59,8 +59,7 @@ class Kinks(NamedTuple):
 
 def kinked_effects(rows: Rows, system: System | None) -> list[int]:
     """The predictors, by position, that have effects and reach a corner of the density."""
-    directions = {direction for direction, _, _ in system.shapes} if system else ()
-    return [k for k in sorted(directions) if has_kink(rows.program, [k])]
+    return [k for k in system.directions if has_kink(rows.program, [k])] if system else []
 
 
 def _as_one_program(rows: Rows, task: Task) -> tuple[TracedModel, Arguments]:

@@ -133,7 +133,7 @@ class RegressionLaplace:
     @cached_property
     def random(self) -> list[int]:
         """The directions that have effects."""
-        return sorted({direction for direction, _, _ in self.system.shapes})
+        return self.system.directions
 
     @cached_property
     def random_pairs(self) -> list[tuple[int, int]]:

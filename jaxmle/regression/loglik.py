@@ -31,9 +31,10 @@ from jaxmle.objective.quadrature import hermite_grid
 from jaxmle.objective.rows import Rows, consecutive, summed
 from jaxmle.regression.blocks import EffectBlocks
 from jaxmle.regression.coefficient_map import CoefficientMap
+from jaxmle.regression.design_blocks import Indexed
 from jaxmle.regression.natural import ConstrainedMap
 from jaxmle.regression.plain_priors import PlainPrior, SparseNormal, precision_at, row_values
-from jaxmle.regression.system import Indexed, System
+from jaxmle.regression.system import System
 
 Pair = tuple[int, int]  # of directions: a density's predictors and scalar parameters, by position
 OfDirections = Callable[[Sequence[Array]], Array]
@@ -118,8 +119,7 @@ class RegressionJoint(Integrand):
 
     def information(self, u: Array) -> Array:
         """The entries of H at u, in the order of the system's sparse pattern."""
-        directions = sorted({direction for direction, _, _ in self.system.shapes})
-        weights = self.response.weights(self._predictors(u), self.residuals, directions)
+        weights = self.response.weights(self._predictors(u), self.residuals, self.system.directions)
         gram = self.system.gram({pair: Dual(rows) for pair, rows in weights.items()})
         return self.system.information(gram, [Dual(root) for root in self.roots], self._links()).value
 

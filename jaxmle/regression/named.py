@@ -225,7 +225,7 @@ def _with_covariances(
         half = inverse @ (sd[..., None] * vectors * np.sqrt(spectrum.clip(_DEFINITE))[:, None])
         cov[:, span, span] = half @ half.mT
     axes, effects = axes.copy(), slice(triangles.size)
-    lengths = np.linalg.norm(axes[:, effects, effects], axis=1)[..., None]
+    lengths = np.linalg.norm(axes[:, effects, effects], axis=2, keepdims=True)
     unit, z[:, model.spans.theta] = triangles.principal_axes(cov / sigma**2 / lengths / lengths.mT)
     axes[:, effects, effects] = unit * lengths
     return z, axes

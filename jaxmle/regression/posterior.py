@@ -39,6 +39,11 @@ class Posterior:
         solved = self.factor.solve(self.system.scale(self.roots, Dual(rows), True).value)
         return self.variance * self.system.scale(self.roots, Dual(solved)).value
 
+    def departure(self, rng: np.random.Generator) -> np.ndarray:
+        """A draw of the effects less their mode."""
+        standard = self.factor.correlate(rng.standard_normal(self.factor.plan.length))
+        return np.sqrt(self.variance) * self.system.scale(self.roots, Dual(standard)).value
+
     def variances(self, rows: sparse.csr_array) -> np.ndarray:
         """The variance of the combination of effects in each of the `rows` (combinations, effects)."""
         counts, total = np.diff(rows.indptr), np.zeros(rows.shape[0])

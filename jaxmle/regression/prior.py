@@ -115,7 +115,7 @@ class Covariance:
         if self.triangles and first is not None:
             axes = axes[first : first + self.triangles.size, first : first + self.triangles.size]
             slopes = self.triangles.root(np.eye(len(span)), axes).reshape(len(span), -1)
-            root, span = Varying(span, self.of_effects(Jet(coordinates @ slopes, slopes))), range(0)
+            root = Varying(span, self.of_effects(Jet(coordinates @ slopes, slopes)))
         elif self.matrix is not None:
             jet = root_of(expand(self.matrix, coordinates), int(np.sqrt(self.matrix.count)), JITTER)
             root = Varying(span, _times(axes[first, first], jet))
@@ -126,6 +126,7 @@ class Covariance:
             root = Varying(range(0), Jet(switch, np.zeros((0, 1))))
         if self.precision is None:
             return root, None
+        span = range(0) if isinstance(self.precision, KnownPrecision) else span
         return root, Varying(span, self.precision.expand(coordinates), self.precision.source)
 
     def of_effects(self, of_triangles: Jet) -> Jet:

@@ -179,7 +179,9 @@ class Restriction:
         if self.is_empty:
             return new_task(z[:, self.free].T, 0, self.model.edges[self.free, None], inner)
         model, linear, count = self.model, z @ self._linear.rows.T, len(z)
-        lengths = np.linalg.norm(axes, axis=1)
+        lengths = np.linalg.norm(axes, axis=2)
+        for span in model.triangles.term_spans:  # Held values mix a term's axes, so those need a common length.
+            lengths[:, span] = np.exp(np.log(lengths[:, span]).mean(1, keepdims=True))
         lengths[:, model.triangles.size :] = 1.0
         root = model.triangles.root(z[:, model.spans.theta], axes / lengths[:, None])
         counts = [term.count for term, _ in model.brackets]

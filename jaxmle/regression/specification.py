@@ -15,16 +15,16 @@ from jaxmle.covariances.unstructured import Triangles
 from jaxmle.formula.frame import ModelFrame
 from jaxmle.formula.levels import Grouping
 from jaxmle.formula.places import Places
-from jaxmle.formula.predictor import GroupedDesign, GroupedPlaces, Predictor
+from jaxmle.formula.predictor import Grouped, GroupedDesign, GroupedPlaces, Predictor
 from jaxmle.formula.syntax import StructureSyntax
 from jaxmle.objective.rows import consecutive
 from jaxmle.problem.constraints import BOTH_EDGES, NO_EDGE
 from jaxmle.problem.messages import choose
+from jaxmle.regression.design_blocks import DesignBlock
 from jaxmle.regression.prior import Covariance
 from jaxmle.regression.ranges import Range
 from jaxmle.regression.response import Response
 from jaxmle.regression.subspace import Subspace
-from jaxmle.regression.system import DesignBlock
 from jaxmle.regression.terms.base import Placement, RandomTerm
 from jaxmle.regression.terms.build import Kinds, random_terms, wide_factors
 from jaxmle.regression.terms.unstructured import UnstructuredTerm
@@ -63,15 +63,16 @@ class Specification:
 
     def with_known_levels(self) -> Self:
         """The model in which each factor of known covariance has all the levels of that matrix."""
-        groups = {bracket.group: None for predictor in self.frame.predictors.values() for bracket in predictor.random}
+        groups = {term.group: None for predictor in self.frame.predictors.values() for term in predictor.random}
+        groups |= {term.group: None for predictor in self.frame.predictors.values() for term in predictor.structured}
         for group, known in self.known.items():
             choose(f"grouping factor for {known.option}", group, groups)
 
-        def matched(bracket: GroupedDesign) -> GroupedDesign:
-            return self.known[bracket.group].matched(bracket) if bracket.group in self.known else bracket
+        def matched(terms: tuple[Grouped, ...]) -> tuple[Grouped, ...]:
+            return tuple(self.known[term.group].matched(term) if term.group in self.known else term for term in terms)
 
         predictors = {
-            name: replace(predictor, random=tuple(map(matched, predictor.random)))
+            name: replace(predictor, random=matched(predictor.random), structured=matched(predictor.structured))
             for name, predictor in self.frame.predictors.items()
         }
         return replace(self, frame=replace(self.frame, predictors=predictors))

@@ -17,14 +17,13 @@ The arguments are `Dual` numbers, so the code for this gradient also gives rows 
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
-from typing import NamedTuple, cast
+from functools import cached_property, reduce
+from operator import add
+from typing import cast
 
 import numpy as np
-import pandas as pd
 from scipy import sparse
 
-from jaxmle.formula.levels import TABLE_ROWS, compress
 from jaxmle.linalg.cholesky import Factor, factorize
 from jaxmle.linalg.indexing import gather
 from jaxmle.linalg.iterative import IterativePlan, Probed
@@ -32,138 +31,14 @@ from jaxmle.linalg.plan import Plan
 from jaxmle.linalg.schur import SchurFactor, SchurPlan
 from jaxmle.linalg.symbolic import TooLargeError, analyse
 from jaxmle.numerics.arrays import Array, is_traced, namespace, pytree
-from jaxmle.numerics.coded import Coded, Matrix, weighted_cross
+from jaxmle.numerics.coded import Matrix
 from jaxmle.numerics.dual import Dual, joined, linear
 from jaxmle.objective.rows import consecutive, summed
+from jaxmle.regression.design_blocks import DesignBlock, Indexed, Key, Pair, RowMap, pair_maps_of, rows_maps
 from jaxmle.regression.stiffness import STIFF, LongAxes
 
-Pair = tuple[int, int]  # of blocks, or of directions
-
-
-class DesignBlock(NamedTuple):
-    """The columns of Z for one term. Row i has `values[:, i]`, or else ones, on the effects of level `codes[i]`.
-
-    With `slots`, row i reaches only the effect `slots[i]` of its level. With no `codes` the block is dense, and
-    `values` has a row for each level. A flat block has no prior: it holds fixed effects. `links` are the rows and
-    columns of the entries of its Q, if that is not the identity.
-    """
-
-    direction: int  # the linear predictor to which the effects add
-    count: int  # type: ignore[assignment]
-    width: int
-    codes: np.ndarray | None
-    values: np.ndarray | None = None
-    slots: np.ndarray | None = None
-    is_flat: bool = False
-    links: tuple[np.ndarray, np.ndarray] | None = None
-
-    def take(self, rows: np.ndarray | None) -> "DesignBlock":
-        """The block on these rows, or on all for None."""
-        if rows is None:
-            return self
-        codes, values, slots = (None if x is None else x[..., rows] for x in (self.codes, self.values, self.slots))
-        return self._replace(codes=codes, values=values, slots=slots)
-
-    @property
-    def levels(self) -> np.ndarray:
-        """The levels that each row reaches, in a shape that broadcasts to (reached, rows)."""
-        return np.arange(self.count)[:, None] if self.codes is None else self.codes[None].astype(np.intp)
-
-    @property
-    def effects(self) -> np.ndarray:
-        """The effects of a level that each row reaches, in a shape that broadcasts to (reached, rows)."""
-        return np.arange(self.width)[:, None] if self.slots is None else self.slots[None].astype(np.intp)
-
-
-@pytree("size")
-class Indexed:
-    """A sparse matrix of `size` columns, whose row i has `values[:, i]`, or else ones, in the columns `index[:, i]`."""
-
-    index: Array
-    values: Array | None
-    size: int
-
-    def gather(self, entries: Array) -> Array:
-        """The matrix times vectors (..., size), in shape (..., rows)."""
-        if self._is_worth_compressing(entries):
-            return _times_each(self._compressed, entries)
-        picked = gather(entries, self.index) if self.values is None else gather(entries, self.index) * self.values
-        return picked[..., 0, :] if len(self.index) == 1 else picked.sum(-2)
-
-    def scatter(self, rows: Array) -> Array:
-        """The transpose times vectors (..., rows), in shape (..., size)."""
-        if self.values is None:
-            return summed(self.index[0], rows, self.size)
-        if self._is_worth_compressing(rows):
-            return _times_each(self._compressed.T, rows)
-        return summed(self.index.ravel(), (rows[..., None, :] * self.values).reshape(*rows.shape[:-1], -1), self.size)
-
-    def scatter_design(self, weights: Array, design: Matrix) -> Array:
-        """The transpose times a `design` (rows, columns) whose rows have `weights`, in shape (size, columns)."""
-        if isinstance(design, Coded):
-            scaled = np.broadcast_to(weights if self.values is None else weights * self.values, self.index.shape)
-            sums = (design.sums_by(index, self.size, row) for index, row in zip(self.index, scaled, strict=True))
-            return sum(sums, np.zeros(()))
-        if self.index.size <= 10_000 or is_traced(weights, design, self):
-            return self.scatter(weights * design.T).T
-        return self._with_entries(weights[None] if self.values is None else weights * self.values).T @ design
-
-    def _is_worth_compressing(self, vectors: Array) -> bool:
-        return self.values is not None and self.index.size > 10_000 and not is_traced(vectors, self)
-
-    @cached_property
-    def _compressed(self) -> sparse.csr_array:
-        """The same matrix in SciPy's form, whose products make no temporary array with a number for each entry."""
-        assert self.values is not None
-        return self._with_entries(self.values)
-
-    def _with_entries(self, entries: np.ndarray) -> sparse.csr_array:
-        """SciPy's form of the matrix that has these `entries` in place of the `values`."""
-        by_row = np.broadcast_to(entries, self.index.shape).T.ravel()
-        return sparse.csr_array((by_row, *self._pattern), (self.index.shape[1], self.size))
-
-    @cached_property
-    def _pattern(self) -> tuple[np.ndarray, np.ndarray]:
-        """The columns of the entries, row after row, and where each row starts among them."""
-        dtype = np.dtype(np.int32 if max(self.index.size, self.size) < 2**31 else np.int64)
-        return self.index.T.astype(dtype, "C").ravel(), np.arange(0, self.index.size + 1, len(self.index), dtype=dtype)
-
-
-def _times_each(matrix: sparse.sparray, vectors: np.ndarray) -> np.ndarray:
-    """A sparse matrix times each vector along the last axis."""
-    products = np.empty((*vectors.shape[:-1], matrix.shape[0]))
-    for which in np.ndindex(vectors.shape[:-1]):
-        products[which] = matrix @ vectors[which]
-    return products
-
-
-@pytree()
-class Dense:
-    """A dense matrix with the methods of `Indexed`.
-
-    Its columns are the rows of `left`, or with `right`, the elementwise products of each row of one with each of the
-    other.
-    """
-
-    left: Array
-    right: Array | None = None
-
-    @property
-    def size(self) -> int:
-        return len(self.left) * (1 if self.right is None else len(self.right))
-
-    def gather(self, entries: Array) -> Array:
-        if self.right is None:
-            return entries @ self.left
-        return (entries.reshape(*entries.shape[:-1], len(self.left), -1) @ self.right * self.left).sum(-2)
-
-    def scatter(self, rows: Array) -> Array:
-        if self.right is None:
-            return rows @ self.left.T
-        return (self.left * rows[..., None, :] @ self.right.T).reshape(*rows.shape[:-1], -1)
-
-    def scatter_design(self, weights: Array, design: Matrix) -> Array:
-        return weighted_cross(self.left.T, weights, design)
+# The most effects in blocks with a `mixing`, all of which meet in H.
+MOST_MIXED = 6000
 
 
 @pytree("shapes", "pairs", "integrated")
@@ -175,11 +50,11 @@ class System:
     and `gram` each pair's entries of Z'WZ.
     """
 
-    shapes: tuple[tuple[int, int, int], ...]  # each block's direction, width and count
+    shapes: tuple[tuple[int, int], ...]  # each block's width and count
     pairs: tuple[Pair, ...]  # the pairs of blocks (a, b) with a >= b
     integrated: int  # how many effects, from the first on, count in the determinant
-    maps: Sequence[Indexed | Dense]  # each block's part of Z
-    pair_maps: Sequence[Indexed | Dense]  # each pair's map between the rows' weights and its entries of Z'WZ
+    maps: Sequence[Mapping[int, RowMap]]  # each block's part of Z, by direction
+    pair_maps: Sequence[Mapping[Pair, RowMap]]  # between the weights of two directions and each pair's entries of Z'WZ
     diagonal: Array  # Q's constant diagonal: 1 for an independent random effect, and otherwise 0
     left: Array  # the row of each entry of H
     right: Array  # and its column
@@ -195,12 +70,12 @@ class System:
     @cached_property
     def spans(self) -> list[slice]:
         """The place of each block among the effects."""
-        return [slice(span.start, span.stop) for span in consecutive(width * count for _, width, count in self.shapes)]
+        return [slice(span.start, span.stop) for span in consecutive(width * count for width, count in self.shapes)]
 
     @cached_property
     def pair_spans(self) -> list[slice]:
         """The place of each pair of blocks among the entries of H."""
-        sizes = [pair_map.size for pair_map in self.pair_maps]
+        sizes = [next(iter(maps.values())).size for maps in self.pair_maps]
         return [slice(span.start, span.stop) for span in consecutive(sizes, len(self.left) - sum(sizes))]
 
     @property
@@ -208,34 +83,37 @@ class System:
         """The numbers that one factorization goes through."""
         return self.plan.storage + len(self.plan.updates) + len(self.left)
 
-    def key(self, pair: Pair) -> Pair:
-        """The two directions whose weights a pair of blocks takes."""
-        first, second = sorted(self.shapes[k][0] for k in pair)
-        return first, second
+    @property
+    def directions(self) -> list[int]:
+        """The directions that have effects, in order."""
+        return sorted({direction for maps in self.maps for direction in maps})
+
+    @property
+    def indexed(self) -> list[Indexed | None]:
+        """For each block in which a row reaches only one level, its part of Z in some direction; and otherwise None."""
+        return [z_map if isinstance(z_map := next(iter(maps.values())), Indexed) else None for maps in self.maps]
 
     def to_rows(self, effects: Dual) -> dict[int, Dual]:
         """Z times the effects, for each direction that has any."""
         rows: dict[int, Dual] = {}
-        for (direction, _, _), z_map, span in zip(self.shapes, self.maps, self.spans, strict=True):
-            rows[direction] = linear(z_map.gather, effects[span]) + rows.get(direction, 0)
+        for maps, span in zip(self.maps, self.spans, strict=True):
+            for direction, z_map in maps.items():
+                rows[direction] = linear(z_map.gather, effects[span]) + rows.get(direction, 0)
         return rows
 
     def from_rows(self, rows: Mapping[int, Dual]) -> Dual:
         """Z' times a vector over the rows for each direction. It is the transpose of `to_rows`."""
-        return joined(
-            [linear(z_map.scatter, rows[shape[0]]) for shape, z_map in zip(self.shapes, self.maps, strict=True)]
-        )
+        return joined([_scattered(maps, rows) for maps in self.maps])
 
     def from_design(self, weights: Mapping[int, Array | None], design: Matrix | None) -> Array:
         """Z'WX, with the weights of each direction, or None for zeros. No design is a column of ones."""
 
-        def of_block(z_map: Indexed | Dense, rows: Array | None, size: int) -> Array:
+        def of_map(z_map: RowMap, rows: Array | None) -> Array:
             if rows is None:
-                return np.zeros((size, 1 if design is None else design.shape[1]))
+                return np.zeros((z_map.size, 1 if design is None else design.shape[1]))
             return z_map.scatter(rows)[:, None] if design is None else z_map.scatter_design(rows, design)
 
-        both = zip(self.maps, self.shapes, strict=True)
-        parts = [of_block(z_map, weights[direction], width * count) for z_map, (direction, width, count) in both]
+        parts = [reduce(add, (of_map(z_map, weights[k]) for k, z_map in maps.items())) for maps in self.maps]
         return namespace(parts).concatenate(parts)
 
     def scale(self, roots: Sequence[Dual], effects: Dual, is_transposed: bool = False) -> Dual:
@@ -250,7 +128,7 @@ class System:
             shaped = lambda flat: flat.reshape(*flat.shape[:-1], width, -1)
             return linear(lambda a, b: shaped(a) @ shaped(b).mT, left[span], right[span])
 
-        return [of_block(shape[1], span) for shape, span in zip(self.shapes, self.spans, strict=True)]
+        return [of_block(width, span) for (width, _), span in zip(self.shapes, self.spans, strict=True)]
 
     def prior_times(self, links: Dual | None, effects: Dual) -> Dual:
         """Q times the effects."""
@@ -270,13 +148,14 @@ class System:
         A pair of two different blocks stands for its mirror image too, and so is doubled.
         """
         both = zip(self.pairs, self.pair_maps, strict=True)
-        return [linear(pair_map.scatter, weights[self.key((a, b))]) * (1.0 + (a != b)) for (a, b), pair_map in both]
+        return [_scattered(maps, weights) * (1.0 + (a != b)) for (a, b), maps in both]
 
     def gram_slopes(self, inverse: Sequence[Dual]) -> dict[Pair, Dual]:
         """The transpose of `gram`: it takes a gradient in the entries of Z'WZ to one in the rows' weights."""
         rows: dict[Pair, Dual] = {}
-        for (a, b), pair_map, entries in zip(self.pairs, self.pair_maps, inverse, strict=True):
-            rows[self.key((a, b))] = linear(pair_map.gather, entries * (1.0 + (a != b))) + rows.get(self.key((a, b)), 0)
+        for (a, b), maps, entries in zip(self.pairs, self.pair_maps, inverse, strict=True):
+            for key, pair_map in maps.items():
+                rows[key] = linear(pair_map.gather, entries * (1.0 + (a != b))) + rows.get(key, 0)
         return rows
 
     def gram_times(self, gram: Sequence[Dual], effects: Array) -> Array:
@@ -311,8 +190,8 @@ class System:
 
     def iterative(self, probes: int) -> "System":
         """The same system by iterative algebra, with so many random `probes`. All its effects are integrated out."""
-        both = zip(self.shapes, self.maps, strict=True)
-        shapes = [(count, 1) if isinstance(z_map, Dense) else (width, count) for (_, width, count), z_map in both]
+        both = zip(self.shapes, self.indexed, strict=True)
+        shapes = [(width, count) if z_map else (width * count, 1) for (width, count), z_map in both]
         return replace(self, plan=IterativePlan.of(self.left, self.right, shapes, probes))
 
     def volume_of(self, entries: Array, factor: Factor) -> Factor | None:
@@ -357,7 +236,7 @@ class System:
         parts = self.congruent(parts, [long.congruence for long in axes], True) if axes else parts
         of_roots: dict[int, Dual] = {}
         for (a, b), of_pair, part in zip(self.pairs, gram, parts, strict=True):
-            rows, columns = self.shapes[a][1], self.shapes[b][1]
+            rows, columns = self.shapes[a][0], self.shapes[b][0]
             first = linear(self._contracted(rows, 1), linear(self._right(a), of_pair, roots[b]), part)
             of_roots[a] = first * (1.0 + (a == b)) + of_roots.get(a, 0)
             if a != b:
@@ -387,7 +266,7 @@ class System:
         axes = []
         for (a, b), span, of_pair in zip(self.pairs, self.pair_spans, gram, strict=True):
             if a == b:
-                cells = slice(span.start, span.start + (span.stop - span.start) // self.shapes[a][1] ** 2)
+                cells = slice(span.start, span.start + (span.stop - span.start) // self.shapes[a][0] ** 2)
                 weight = abs(of_pair.value).max() * self.diagonal[self.spans[a].start]
                 axes.append(LongAxes.of(roots[a], weight, 1.0 * (self.left[cells] == self.right[cells])))
         return axes
@@ -398,8 +277,8 @@ class System:
         def product(flat: Array, root: Array) -> Array:
             if root.shape[-1] == 1:
                 return root[..., 0] * flat
-            result = root.mT @ _columns_first(flat, self.shapes[a][1], root.shape[-1])
-            result = result.reshape(*result.shape[:-1], self.shapes[a][1], -1).swapaxes(-2, -3)
+            result = root.mT @ _columns_first(flat, self.shapes[a][0], root.shape[-1])
+            result = result.reshape(*result.shape[:-1], self.shapes[a][0], -1).swapaxes(-2, -3)
             return result.reshape(*result.shape[:-3], -1)
 
         return product
@@ -407,6 +286,12 @@ class System:
     def _contracted(self, width: int, before: int) -> Callable[[Array, Array], Array]:
         """A function of two flattened arrays (before, width, rest), which sums their products to (width, width)."""
         return lambda x, y: _columns_first(x, before, width) @ _columns_first(y, before, width).mT
+
+
+def _scattered(maps: Mapping[Key, RowMap], rows: Mapping[Key, Dual]) -> Dual:
+    """The sum over the `maps` of each one's transpose times the vectors in `rows` that have its key."""
+    first, *others = (linear(row_map.scatter, rows[key]) for key, row_map in maps.items())
+    return sum(others, first)
 
 
 def _left(root: Array, flat: Array) -> Array:
@@ -457,13 +342,20 @@ def build_system(
     spans = consecutive(block.width * block.count for block in blocks)
     size, pairs = spans[-1].stop, [(a, b) for a in range(len(blocks)) for b in range(a + 1)]
     entries = [(np.arange(size),) * 2]
+    if (
+        mixed := sum(len(span) for block, span in zip(blocks, spans, strict=True) if block.mixing is not None)
+    ) > MOST_MIXED:
+        raise ValueError(
+            f"This needs a dense matrix over all {mixed:,} effects under known_cov, and the limit is {MOST_MIXED:,}. "
+            "For a pedigree, pass its sparse inverse as known_precision."
+        )
     for block, span in zip(blocks, spans, strict=True):
         if block.links:
             entries.append((block.links[0] + span.start, block.links[1] + span.start))
     pair_maps = []
     for a, b in pairs:
         first, second = blocks[a].take(rows[0]), blocks[b].take(rows[1])
-        pair_map, left, right = _pair(first, second, a == b and rows[0] is None)
+        pair_map, left, right = pair_maps_of(first, second, a == b and rows[0] is None)
         pair_maps.append(pair_map)
         left = spans[a].start + np.arange(first.width)[:, None, None] * first.count + left
         right = spans[b].start + np.arange(second.width)[:, None] * second.count + right
@@ -485,10 +377,10 @@ def build_system(
             advice += ". Or, in lmm and glmm, fit(approximate=True) does without it, at a small Monte Carlo error"
         raise ValueError(f"The model's {size:,} effects cross too densely: {error}. {advice}.") from None
     system = System(
-        tuple((block.direction, block.width, block.count) for block in blocks),
+        tuple((block.width, block.count) for block in blocks),
         tuple(pairs),
         size if integrates_flat else random,
-        [rows_map(block) for block in blocks],
+        [rows_maps(block) for block in blocks],
         pair_maps,
         np.repeat([float(not block.is_flat and not block.links) for block in blocks], list(map(len, spans))),
         left,
@@ -499,37 +391,3 @@ def build_system(
         volume,
     )
     return system.iterative(probes) if probes else system
-
-
-def rows_map(block: DesignBlock) -> Indexed | Dense:
-    """The block's part of Z."""
-    if block.codes is None:
-        assert block.values is not None
-        return Dense(block.values)
-    return Indexed(block.effects * block.count + block.levels, block.values, block.width * block.count)
-
-
-def _pair(first: DesignBlock, second: DesignBlock, is_same: bool) -> tuple[Indexed | Dense, np.ndarray, np.ndarray]:
-    """The map from the rows' weights to a pair's entries, and the two levels of each cell in which they meet."""
-    if first.codes is None or second.codes is None:
-        keys, cells = np.arange(first.count * second.count), first.levels[:, None] * second.count + second.levels
-        if first.codes is None and second.codes is None:
-            assert first.values is not None
-            return Dense(first.values, second.values), *np.divmod(keys, second.count)
-    elif is_same:
-        keys, cells = np.arange(first.count) * (first.count + 1), first.levels[None]
-    else:
-        is_dense = first.count * second.count <= TABLE_ROWS * len(first.codes)
-        cells, keys = (compress if is_dense else pd.factorize)(first.levels[0] * second.count + second.levels[0])
-        cells = cells.astype(np.intp, copy=False)
-        cells = cells[None, None]
-    index = (first.effects[:, None] * second.width + second.effects) * len(keys) + cells
-    if first.values is None:
-        values = second.values
-    elif second.values is None:
-        values = first.values[:, None]
-    else:
-        values = first.values[:, None] * second.values
-    count, size = index.shape[-1], first.width * second.width * len(keys)
-    pair_map = Indexed(index.reshape(-1, count), None if values is None else values.reshape(-1, count), size)
-    return pair_map, *np.divmod(keys, second.count)

@@ -15,6 +15,7 @@ from jaxmle.problem.parameters import Layout, read_init
 from jaxmle.regression.blocks import EffectBlocks
 from jaxmle.regression.coefficient_map import CoefficientMap
 from jaxmle.regression.components import ModelPoint
+from jaxmle.regression.design_blocks import DesignBlock, rows_map
 from jaxmle.regression.expanded_loglik import ExpandedLoglik
 from jaxmle.regression.general import GeneralSolver
 from jaxmle.regression.loglik import IndependentRows, NormalResiduals, RegressionLoglik
@@ -23,7 +24,7 @@ from jaxmle.regression.natural import ConstrainedMap
 from jaxmle.regression.parameters import Parameters
 from jaxmle.regression.plain_priors import Leaves
 from jaxmle.regression.specification import Specification
-from jaxmle.regression.system import DesignBlock, System, build_system, rows_map
+from jaxmle.regression.system import System, build_system
 from jaxmle.regression.traced import TracedSolver
 from jaxmle.solver.solution import Solution
 from jaxmle.tracing.settings import double_precision
@@ -66,7 +67,7 @@ def regression_objective(
         coefficients,
         scalars,
         _response(model),
-        tuple(block.direction for block in model.wide_blocks),
+        tuple(term.direction for term in model.terms if term.is_flat),
         [rows_map(block) for block in model.wide_blocks],  # type: ignore[misc]
         priors,
         system,

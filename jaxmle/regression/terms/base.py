@@ -22,11 +22,11 @@ from jaxmle.objective.rows import summed
 from jaxmle.problem.constraints import Parameter, Setting, positive
 from jaxmle.problem.parameters import Entry, Layout, read_init, require_feasible
 from jaxmle.regression.components import Component, ModelPoint, of_layout
+from jaxmle.regression.design_blocks import DesignBlock
 from jaxmle.regression.natural import ConstrainedMap
 from jaxmle.regression.plain_priors import Leaves, PlainPrior, ScaledPrior
 from jaxmle.regression.prior import Covariance, TracedRoot
 from jaxmle.regression.ranges import Range
-from jaxmle.regression.system import DesignBlock
 from jaxmle.tracing.snapshot import take_snapshot
 
 Parsed = TypeVar("Parsed")
@@ -89,6 +89,11 @@ class RandomTerm(ABC, Generic[Parsed]):
             The rows' weights on the fitted effects, in shape (rows, width * count); and for each row the variance of
             the part that those say nothing about, such as the effect of an unseen group, whose code is -1.
         """
+
+    @property
+    def directions(self) -> tuple[int, ...]:
+        """Its one `direction`; or if its effects add to several predictors, that of each effect of a level."""
+        return (self.direction,)
 
     @property
     def groups(self) -> np.ndarray | None:

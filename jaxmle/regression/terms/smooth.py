@@ -15,10 +15,10 @@ from jaxmle.formula.levels import Grouping
 from jaxmle.formula.predictor import GroupedDesign, Predictor
 from jaxmle.numerics.arrays import Array, pytree
 from jaxmle.regression.components import ModelPoint
+from jaxmle.regression.design_blocks import DesignBlock
 from jaxmle.regression.penalized_effects import effect_scales, likely_variances
 from jaxmle.regression.plain_priors import Leaves, PlainPrior, SparseNormal
 from jaxmle.regression.prior import Covariance
-from jaxmle.regression.system import DesignBlock
 from jaxmle.regression.terms.base import Placement
 from jaxmle.regression.terms.unstructured import UnstructuredTerm
 

@@ -15,9 +15,9 @@ from jaxmle.formula.predictor import GroupedPlaces, Predictor
 from jaxmle.problem.constraints import Setting
 from jaxmle.problem.parameters import Entry, Layout
 from jaxmle.regression.components import ModelPoint
+from jaxmle.regression.design_blocks import DesignBlock
 from jaxmle.regression.prior import Covariance
 from jaxmle.regression.ranges import Range, ranges_of
-from jaxmle.regression.system import DesignBlock
 from jaxmle.regression.terms.base import Placement, RandomTerm, totals_by_level
 
 
@@ -30,6 +30,7 @@ class StructuredTerm(RandomTerm[GroupedPlaces]):
     """
 
     kind: Kind
+    has_every_cell: bool = False  # whatever that costs, as a known matrix among the groups needs
 
     @property
     def count(self) -> int:
@@ -143,4 +144,4 @@ class StructuredTerm(RandomTerm[GroupedPlaces]):
         places, dimensions = self.parsed.places.points.shape
         is_long_chain = self.kind.is_markov and dimensions == 1 and places > 40
         is_well_filled = self.count * places <= 4 * len(self._occupied[1]) + 400
-        return not is_long_chain and is_well_filled and self.count * places**2 < 2e7
+        return self.has_every_cell or (not is_long_chain and is_well_filled and self.count * places**2 < 2e7)

@@ -1,7 +1,7 @@
 """Terms such as (1 + x | g): independent levels, each with a few effects of any covariance."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import ClassVar, NamedTuple
 
@@ -16,12 +16,13 @@ from jaxmle.formula.predictor import GroupedDesign, Predictor
 from jaxmle.numerics.arrays import Array, namespace
 from jaxmle.problem.constraints import NO_EDGE
 from jaxmle.regression.components import Component, ModelPoint, plain_entry
+from jaxmle.regression.design_blocks import DesignBlock
 from jaxmle.regression.levels import LevelQR, Rotation
 from jaxmle.regression.natural import RootMap
 from jaxmle.regression.plain_priors import Leaves, UnstructuredPrior
 from jaxmle.regression.prior import Covariance
-from jaxmle.regression.system import DesignBlock
 from jaxmle.regression.terms.base import Placement, RandomTerm, totals_by_level
+from jaxmle.regression.terms.tagged import BracketOrigin
 
 # Of a singular covariance, a row of the root this small beside the rest is zero.
 _ZERO = 1e-7
@@ -50,9 +51,14 @@ class _Reported(NamedTuple):
 class UnstructuredTerm(RandomTerm[tuple[GroupedDesign, ...]]):
     """All the brackets of one predictor that share a grouping factor, as (1 | g) + (0 + x | g) do.
 
-    Their effects stand side by side in one block, each bracket in its design's orthonormal basis. The root is block
-    diagonal, with a free triangle for each bracket.
+    Brackets with a tag, as in (1 | a | g), come from any predictors, and those of one tag are joined into one. The
+    effects stand side by side in one block, each bracket in its design's orthonormal basis. The root is block diagonal,
+    with a free triangle for each bracket.
     """
+
+    origins: tuple[BracketOrigin, ...] = field(
+        default=(), kw_only=True
+    )  # of the brackets as written, in the effects' order
 
     is_unstructured: ClassVar[bool] = True
     is_reducible: ClassVar[bool] = True
@@ -88,21 +94,31 @@ class UnstructuredTerm(RandomTerm[tuple[GroupedDesign, ...]]):
 
     @cached_property
     def block(self) -> DesignBlock:
-        return self._block_by_level()
+        is_intercept = len(self.columns) == 1 and (self.columns == 1).all()
+        values = None if is_intercept else np.ascontiguousarray(self.columns)
+        direction = self.directions if len(self.directions) > 1 else self.direction
+        return DesignBlock(direction, self.count, len(self.columns), self.codes, values)
+
+    @property
+    def directions(self) -> tuple[int, ...]:
+        of_effects = tuple(origin.direction for origin in self.origins for _ in range(origin.width))
+        return of_effects if len(set(of_effects)) > 1 else (self.direction,)
 
     def loadings(
         self, predictor: Predictor, point: ModelPoint, placement: Placement
     ) -> tuple[sparse.csr_array, np.ndarray]:
-        brackets = [bracket for bracket in predictor.random if bracket.group == self.parsed[0].group]
-        columns, codes = _columns(brackets).T, brackets[0].codes
-        (nrows, width), is_unseen = columns.shape, codes < 0
-        index = np.arange(width) * self.count + codes.clip(0)[:, None]
-        values = np.where(is_unseen[:, None], 0 * columns, columns)
-        rows = sparse.csr_array(
-            (values.ravel(), index.ravel(), np.arange(nrows + 1) * width), (nrows, self.count * width)
-        )
-        variance = np.square(columns @ self.basis_root(point, placement)[0]).sum(1) * self.typical_variance
-        return self._on_block(rows), np.where(is_unseen, variance, 0.0)
+        effects, columns, codes = self._in_predictor(predictor)
+        index = effects * self.count + codes.clip(0)[:, None]
+        values = np.where(codes[:, None] < 0, 0 * columns, columns)
+        starts = np.arange(len(codes) + 1) * len(effects)
+        rows = sparse.csr_array((values.ravel(), index.ravel(), starts), (len(codes), self.count * self.axis_count))
+        return rows, np.square(self.unseen_root(predictor, point, placement)).sum(1)
+
+    def unseen_root(self, predictor: Predictor, point: ModelPoint, placement: Placement) -> np.ndarray:
+        """What the effects of an unseen level add to each row of a predictor, as weights on standard normal values."""
+        effects, columns, codes = self._in_predictor(predictor)
+        root = self.basis_root(point, placement)[0][effects] * np.sqrt(self.typical_variance)
+        return np.where(codes[:, None] < 0, columns @ root, 0.0)
 
     def decoupled(self, levels: LevelQR) -> LevelQR | Rotation:
         """The decomposition of its design in which the levels are independent, given that by level."""
@@ -185,7 +201,9 @@ class UnstructuredTerm(RandomTerm[tuple[GroupedDesign, ...]]):
             if spread is None:
                 yield UserRoot(root, None)
                 continue
-            floor = _ZERO * np.linalg.norm(transform, axis=1) * np.linalg.norm(in_basis, axis=(-2, -1))[..., None]
+            lengths = np.linalg.norm(point.axes[..., placement.axes, placement.axes][..., span, span], axis=-1)
+            size = np.linalg.norm(in_basis / lengths[..., None], axis=(-2, -1))[..., None]
+            floor = _ZERO * np.linalg.norm(transform * lengths[..., None, :], axis=-1) * size
             is_singular = (root == 0).all(axis=-2).any(axis=-1, keepdims=True)
             is_zero = (np.linalg.norm(root, axis=-1) < floor) & is_singular
             yield UserRoot(np.where(is_zero[..., None], 0.0, root), transform @ spread[..., span, span])
@@ -224,19 +242,16 @@ class UnstructuredTerm(RandomTerm[tuple[GroupedDesign, ...]]):
     @cached_property
     def to_user(self) -> sparse.csr_array:
         transform = linalg.block_diag(*(bracket.design.transform for bracket in self.parsed))
-        return self._on_block(sparse.kron(transform, sparse.eye_array(self.count), "csr"))
+        return sparse.kron(transform, sparse.eye_array(self.count), "csr")
 
     def table(self, values: np.ndarray) -> pd.DataFrame:
         return super().table(values).set_axis(self.parsed[0].levels)
 
-    def _block_by_level(self) -> DesignBlock:
-        is_intercept = len(self.columns) == 1 and (self.columns == 1).all()
-        values = None if is_intercept else np.ascontiguousarray(self.columns)
-        return DesignBlock(self.direction, self.count, len(self.columns), self.codes, values)
-
-    def _on_block(self, rows: sparse.csr_array) -> sparse.csr_array:
-        """Weights on the levels' effects, as weights on those of the block."""
-        return rows
+    def _in_predictor(self, predictor: Predictor) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The effects that add to a predictor, what they multiply in its rows (rows, effects), and the rows' levels."""
+        brackets = [predictor.random[origin.number] for origin in self.origins if origin.prefix == predictor.prefix]
+        is_in = [origin.prefix == predictor.prefix for origin in self.origins for _ in range(origin.width)]
+        return np.flatnonzero(is_in), _columns(brackets).T, brackets[0].codes
 
     def _reported(
         self, k: int, root: Array, spread: Array | None, point: ModelPoint, placement: Placement

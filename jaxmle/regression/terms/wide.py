@@ -12,8 +12,8 @@ from jaxmle.formula.wide import Indicator
 from jaxmle.problem.constraints import Setting
 from jaxmle.problem.parameters import Layout
 from jaxmle.regression.components import ModelPoint
+from jaxmle.regression.design_blocks import DesignBlock
 from jaxmle.regression.prior import Covariance
-from jaxmle.regression.system import DesignBlock
 from jaxmle.regression.terms.base import Placement, RandomTerm
 
 
