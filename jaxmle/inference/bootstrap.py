@@ -15,6 +15,7 @@ from jaxmle.inference.source import Source
 from jaxmle.inference.units import UnitSample
 from jaxmle.objective.likelihood import Traced
 from jaxmle.problem.datasets import Datasets
+from jaxmle.placement import within_memory
 from jaxmle.running.blocks import BlockEngine, block_capacity, in_blocks, one_of
 from jaxmle.running.checked import by_nodes
 from jaxmle.running.cohorts import Cohort, CohortInit
@@ -81,6 +82,7 @@ def resample(source: Source, count: int, entropy: int, cluster: Any, report: Cal
     return fit_replicates(source, traced, views, Lazy(draws.counts), count, report)
 
 
+@within_memory
 def _resample_units(source: Source, count: int, entropy: int, cluster: Any, report: Callable[..., Any]) -> Any:
     """With latents, all replicates share the data and their structure, and differ in the weights of the units."""
     problem, layout = source.problem, source.problem.layout
@@ -108,6 +110,7 @@ def _resample_units(source: Source, count: int, entropy: int, cluster: Any, repo
     return in_blocks(jobs, count)
 
 
+@within_memory
 def fit_replicates(
     source: Source, traced: Traced, arrays: dict[int, Any], weights: Any, count: int, report: Callable[..., Any]
 ) -> Any:

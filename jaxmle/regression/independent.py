@@ -1,18 +1,20 @@
 """The objective of a regression without effects: a sum over its rows, taken in runs that stay in the cache."""
 
-from collections.abc import Callable, Iterable, Sequence
-from functools import cached_property
+from collections.abc import Iterable
+from functools import cached_property, partial
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxmle.linalg.threads import one_blas_thread
 from jaxmle.numerics.arrays import Array, is_traced, pytree
+from jaxmle.numerics.coded import Coded, dense
 from jaxmle.objective.rows import Rows
 from jaxmle.policy import policy
-from jaxmle.running.workers import in_threads
+from jaxmle.running.workers import in_threads, with_devices
 from jaxmle.solver.newton import Point
-from jaxmle.tracing.compiled import compiled
+from jaxmle.tracing.xla import jitted
 
 # Over a move shorter than this, in the predictors' root mean square, the Hessian changes less than a sample's errs.
 _STALE = 0.03
@@ -31,7 +33,7 @@ class Independent:
         if is_traced(z, self.rows):
             return Point(*totals(z, self.rows))
         if self._on_accelerator:
-            return Point(*self._on_accelerator(z))
+            return Point(*map(sum, zip(*in_threads(partial(_sent_totals, z), self._on_accelerator), strict=True)))
         return Point(*(over_runs(z, self._runs) if len(self._runs) > 1 else totals(z, self.rows)))
 
     def approximate(self, z: Array, aux: object, is_rough: bool) -> Point:

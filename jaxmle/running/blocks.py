@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxmle.numerics.arrays import Array, Tree
 from jaxmle.objective.model import Arguments, TracedModel
+from jaxmle.placement import placed
 from jaxmle.policy import policy
 from jaxmle.progress import progress
 from jaxmle.running import workers
@@ -28,6 +29,9 @@ from jaxmle.tracing.compiled import compiled
 from jaxmle.tracing.kernel import shared_among
 from jaxmle.tracing.rows import InteractionError
 
+# A Newton step does about so much arithmetic for each number that it goes through.
+ARITHMETIC_PER_NUMBER = 32
+
 
 def block_capacity(count: int, bytes_each: int, work_each: float, batch_size: int | None = None) -> int:
     """How many of `count` datasets go in one block, given the bytes of each and the arithmetic of its Newton step."""
@@ -42,7 +46,7 @@ def in_blocks(jobs: Iterable[tuple[slice | np.ndarray, Callable[[Any], Tree]]], 
     A job is a pair: the datasets that it covers, and a function of a device that returns arrays with a row for each.
     """
     gathered, jobs = None, list(jobs)
-    with progress(count, " fits") as advance_bar, shared_among(len(jobs)):
+    with progress(count, " fits") as advance_bar, shared_among(len(jobs)), placed(np.inf):
         for members, result in workers.in_threads(
             lambda job: (job[0][0], job[0][1](job[1])), workers.with_devices(jobs), workers.worker_count()
         ):
@@ -57,10 +61,12 @@ def in_blocks(jobs: Iterable[tuple[slice | np.ndarray, Callable[[Any], Tree]]], 
 def one_of(blocks: int, work: float, job: Callable[[Any], Tree], device: Any) -> Tree:
     """Run a job that is one of `blocks` with the same compiled programs.
 
-    If the `work` of all of them together is too little to share among threads, they run one at a time.
+    If the `work` of all of them together is too little to share among threads, they run one at a time. Unless it
+    is enough for an accelerator, they run on the host.
     """
-    with shared_among(blocks), _light_work if work < policy().least_share else nullcontext():
-        return job(device)
+    turn = _light_work if work < policy().least_share else nullcontext()
+    with shared_among(blocks), turn, placed(work / ARITHMETIC_PER_NUMBER):
+        return job(device if device in policy().devices() else policy().devices()[0])
 
 
 _light_work = threading.RLock()
@@ -94,6 +100,8 @@ class BlockEngine:
         size = model.terms.largest // (64 if "scan" in model.terms.uses else 1)
         size *= 2 if "dot_general" in model.terms.uses else 1  # A design takes its share of the cache too.
         size *= 8 if self._tile else 1  # Lanes wait for the one with most tiles.
+        if policy().is_accelerated():  # Its lanes are limited by memory, which the derivatives in each direction take.
+            size = model.terms.largest * (1 + model.outer + model.inner)
         lanes = 1 if has_costly_branch else policy().loop_lanes(max(size, model.outer**2, 1))
         objective, data, mapped = self._objective(model)
         on_host = None if self._arguments.structure else BlockSums(model, data, mapped, self._device).evaluate

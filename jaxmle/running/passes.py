@@ -51,6 +51,7 @@ class RowSource(Protocol):
     """Rows that can be read again and again."""
 
     count: int
+    longest: int  # the most rows in one block
     is_stable: bool  # whether slabs made from one reading serve the next
 
     def blocks(self) -> Iterable[RowBlock]: ...
@@ -66,6 +67,7 @@ class InMemory:
 
     def __init__(self, shards: Sequence[RowBlock]) -> None:
         self.shards, self.count = shards, sum(block.size for block in shards)
+        self.longest = max(block.size for block in shards)
 
     def blocks(self) -> Iterable[RowBlock]:
         return self.shards
@@ -101,6 +103,9 @@ class PassEngine:
         chunk_bytes = sum(kind.size * kind.dtype.itemsize for kind in self._types)
         total_bytes = source.count / self._chunk * chunk_bytes
         chunks = policy().slab_chunks(chunk_bytes, source.is_stable * total_bytes, workers.worker_count())
+        # A CPU reads a slab of an array in place, so one length serves all data. Any other slab is a copy, with its room.
+        if policy().is_accelerated() or not (isinstance(source, InMemory) and source.is_on_host):
+            chunks = min(chunks, 2 ** ((source.longest - 1) // self._chunk).bit_length())
         self._capacity = self._chunk * chunks
         self._inputs = problem.shared_inputs()
         self._inputs_on: dict[Any, list[Array]] = {}

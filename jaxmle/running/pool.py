@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmle.numerics.arrays import Array, pack, select, take, to_host
+from jaxmle.policy import policy
 from jaxmle.solver.climbing import climb
 from jaxmle.solver.newton import Climb, Point, Run, State, Task, advance, begin, finish
 from jaxmle.solver.objective import PureObjective
@@ -55,7 +56,7 @@ def run_pooled(objective: PureObjective, arguments: Any, mapped: Any, lanes: int
         point_types = tuple(jax.ShapeDtypeStruct(leaf.shape[:-1], leaf.dtype) for leaf in point)
         staged, constants = _stage(objective, point_structure, point_types, structure, types, flags)
         if not prepared:
-            prepared.extend(_prepare(staged, jax.device_put([*arrays, *constants], device)))
+            prepared.extend(_prepare(staged, jax.device_put([*arrays, *constants], device or policy().devices()[0])))
         which = np.flatnonzero(task.budget >= 0)
         queue = np.zeros(capacity, np.intp)
         queue[: len(which)] = which

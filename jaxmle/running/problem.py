@@ -67,6 +67,12 @@ class Problem:
     def nobs(self) -> Numeric:
         return self.traced.nobs if self.weights is None else self.weights.sum(dtype=jnp.result_type(float))
 
+    @property
+    def step_numbers(self) -> int:
+        """About how many numbers one evaluation of the derivatives goes through."""
+        traced = self.traced
+        return max((traced.rows or 0) * traced.row_width, traced.terms.largest * min(self.layout.size, 8))
+
     def arguments(self) -> Arguments:
         """The model's arguments for all the rows at once."""
         arrays = {k: widen(self.data.arrays[k]) for k in self.traced.data_used}

@@ -27,6 +27,7 @@ from jaxmle.solver.shortcuts import (
     finish_approach,
 )
 from jaxmle.solver.status import INVALID
+from jaxmle.tracing.backend import host_devices, on_cpu
 from jaxmle.tracing.batch import Batch
 from jaxmle.tracing.compiled import USUAL_EVALUATIONS, compiled
 from jaxmle.tracing.host.plan import CALL
@@ -63,13 +64,14 @@ class Runner:
         """A runner for a few datasets, whose objectives `member(k)` are pytrees of one shape.
 
         Compiling a whole evaluation would save the cost `saving` each time. Once earlier fits of that shape have
-        lost enough, as in a loop of simulations, it is compiled for the `device`.
+        lost enough, as in a loop of simulations, it is compiled for the `device`, if that is a CPU, or else the host.
         """
         runner = cls(member := lru_cache(None)(member))
         if saving:
             leaves, structure = jax.tree.flatten(member(0))
             account = _account_of(structure, *map(np.shape, leaves))
             if account.settled >= policy().regression_cost:
+                device = device if on_cpu(device) else host_devices()[0]
                 return cls(lru_cache(None)(lambda k: _Compiled(jax.device_put(member(k), device))))
             runner._account, runner._saving = account, saving
         return runner

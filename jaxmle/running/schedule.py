@@ -15,6 +15,7 @@ from jaxmle.objective.likelihood import Likelihood, Traced
 from jaxmle.objective.normal_model import normal_pieces
 from jaxmle.objective.terms import SumPart
 from jaxmle.objective.work import design_width, is_swept
+from jaxmle.placement import placed
 from jaxmle.policy import policy
 from jaxmle.problem.table_reference import TableReference
 from jaxmle.progress import progress
@@ -97,7 +98,7 @@ def schedule_arrays(problem: Problem, peers: Peers, uses_optimizer: bool) -> Sch
     nothing = RowBlock([np.zeros((1, *array.shape[1:]), array.dtype) for array in arrays], np.zeros(1))
     source = InMemory(shards(arrays, problem.weights) or [nothing])
     nobs = sum(
-        block.size if block.weights is None else np.asarray(block.weights).sum(dtype=float) for block in source.shards
+        block.size if block.weights is None else float(block.weights.sum(dtype=float)) for block in source.shards
     )
     problem = _agreed(replace(problem, traced=chunked), peers)
     return Schedule(problem, PassEngine(problem, source, peers), peers.add(np.float64(nobs)))
@@ -109,7 +110,7 @@ def schedule_stream(
     """Survey a stream and schedule passes over it.
 
     `pose` makes the problem from the first batch, `weights` names a column or is None, and `stack` keeps the progress
-    bar open.
+    bar open and the choice of device in force.
     """
     (number, first), batches = first_pass(stream.batches(), {"freq_weights": weights})
     with naming(batch_place(number)):
@@ -122,6 +123,7 @@ def schedule_stream(
     with_separate_rows(problem.likelihood, problem.traced, problem.traced.rows, "A stream needs")
     advance_bar = stack.enter_context(progress(None, " rows", "Reading the stream"))
     source = StreamSource(batches, stream, problem, weights, advance_bar)
+    stack.enter_context(placed(problem.step_numbers * source.count / (problem.traced.rows or 1)))
     peers = peers.unless_replicated(source.checksum)
     dtypes = dict(zip(problem.traced.row_arrays, source.dtypes, strict=True))
     try:

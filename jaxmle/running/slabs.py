@@ -17,7 +17,8 @@ from numpy.typing import DTypeLike
 
 from jaxmle.numerics.arrays import ALIGNMENT, Array, Integer, aligned_empty
 from jaxmle.problem.weights import replace_weightless
-from jaxmle.tracing.compiled import compiled
+from jaxmle.tracing.backend import on_cpu
+from jaxmle.tracing.xla import jitted
 
 FEWEST_CHUNKS_TO_SHARE = 2
 
@@ -109,8 +110,8 @@ def stage(block: RowBlock, rows: slice, types: Sequence[jax.ShapeDtypeStruct], c
     """A stretch of rows as a slab; `types` are those of one chunk. A shard's rows stay on their device."""
     count, chunk = np.int32(rows.stop - rows.start), types[0].shape[0]
     if block.device is not None:
-        on_device = compiled(_stage_on_device, capacity, tuple(kind.dtype for kind in types))
-        return on_device(block.arrays, block.weights, np.int64(rows.start), count)
+        on_device = jitted(_stage_on_device, capacity, tuple(kind.dtype for kind in types), is_hot=True)
+        return on_device(block.arrays, block.weights, jax.device_put(np.int64(rows.start), block.device), count)
     arrays, weights = [array[rows] for array in block.arrays], None
     if block.weights is not None:
         arrays = replace_weightless(arrays, block.weights[rows])
@@ -179,7 +180,7 @@ def shards(arrays: Sequence[Array], weights: Array | None) -> list[RowBlock]:
 
 
 def _is_on_host(array: jax.Array) -> bool:
-    return len(array.devices()) == 1 and array.is_fully_addressable and next(iter(array.devices())).platform == "cpu"
+    return len(array.devices()) == 1 and array.is_fully_addressable and on_cpu(*array.devices())
 
 
 def _answers_for_rows(shard: Any) -> bool:

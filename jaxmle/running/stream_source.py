@@ -57,6 +57,10 @@ class StreamSource:
             advance_bar(block.size)
 
     @property
+    def longest(self) -> int:
+        return max(self.lengths)
+
+    @property
     def checksum(self) -> bytes:
         """A hash of all the rows, in order."""
         return content_hash(np.frombuffer(b"".join(self._hashes), np.uint8))

@@ -10,8 +10,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
 from typing import Any, TypeVar
 
+from jaxmle.policy import policy
 from jaxmle.progress import result_of
-from jaxmle.tracing.backend import devices, on_cpu
 from jaxmle.tracing.settings import for_other_thread
 
 Item = TypeVar("Item")
@@ -26,7 +26,8 @@ def core_count() -> int:
 
 def worker_count() -> int:
     """One worker per core; or two per accelerator, so that one prepares a block while the other's runs."""
-    return max(core_count(), len(devices())) if on_cpu() else 2 * len(devices())
+    count = len(policy().devices())
+    return 2 * count if policy().is_accelerated() else max(core_count(), count)
 
 
 def in_threads(function: Callable[[Item], Result], items: Iterable[Item], count: int = 0) -> Iterator[Result]:
@@ -65,4 +66,4 @@ def _threads(count: int) -> ThreadPoolExecutor:
 
 def with_devices(items: Iterable[Item]) -> Iterator[tuple[Item, Any]]:
     """Pair each item with a device, cycling through the devices."""
-    return zip(items, itertools.cycle(devices()))
+    return zip(items, itertools.cycle(policy().devices()))

@@ -1,4 +1,4 @@
-"""Where programs run, and what XLA's compiler for the CPU needs to be told about each."""
+"""Where programs run, how much work each is, and what XLA's compiler for the CPU needs to be told about it."""
 
 import math
 from typing import Any
@@ -18,8 +18,25 @@ def devices() -> list[Any]:
     return jax.local_devices(backend=chosen) if chosen is None or isinstance(chosen, str) else [chosen]
 
 
-def on_cpu() -> bool:
-    return devices()[0].platform == "cpu"
+def platform_of(device: Any) -> str:
+    return str(device.platform)
+
+
+def on_cpu(device: Any = None) -> bool:
+    """Whether a device, or else the default one, is a CPU."""
+    return platform_of(device or devices()[0]) == "cpu"
+
+
+def host_devices() -> list[Any]:
+    """The devices for work that stays on the host. If JAX was started without its CPU, they are the accelerators."""
+    has_cpu = "cpu" in (jax.config.values["jax_platforms"] or "cpu")
+    return jax.local_devices(backend="cpu")[:1] if has_cpu and not on_cpu() else devices()
+
+
+def free_bytes() -> int | None:
+    """The free memory of the fullest device, or None if the devices do not report it."""
+    reports = (device.memory_stats() or {} for device in devices())
+    return min((r["bytes_limit"] - r["bytes_in_use"] for r in reports if "bytes_limit" in r), default=None)
 
 
 def cpu_options(jaxpr: Jaxpr, is_hot: bool) -> dict[str, Any]:
@@ -29,7 +46,7 @@ def cpu_options(jaxpr: Jaxpr, is_hot: bool) -> dict[str, Any]:
     """
     if is_hot:
         return {"xla_cpu_prefer_vector_width": 512}
-    operations, numbers = _size(jaxpr)
+    operations, _, numbers = program_size(jaxpr)
     if numbers > MOST_UNOPTIMIZED * operations * max(1, operations / SHORT_PROGRAM) ** 2:
         return {}
     # JAX 0.10 also has an older code generator, which is quicker still.
@@ -37,13 +54,16 @@ def cpu_options(jaxpr: Jaxpr, is_hot: bool) -> dict[str, Any]:
     return {"xla_backend_optimization_level": 0, **older}
 
 
-def _size(jaxpr: Jaxpr) -> tuple[int, int]:
-    """Count the operations to compile, and the numbers that they touch. A while loop counts as one iteration."""
-    operations = numbers = 0
+def program_size(jaxpr: Jaxpr) -> tuple[int, int, int]:
+    """Count the operations to compile, those to run, and the numbers that they touch.
+
+    A while loop counts as one iteration.
+    """
+    operations = launches = numbers = 0
     for equation in jaxpr.eqns:
-        sizes = [_size(body) for body in jaxprs_in_params(equation.params)]
+        sizes = [program_size(body) for body in jaxprs_in_params(equation.params)]
         atoms = (*equation.invars, *equation.outvars)
-        sizes = sizes or [(1, max((math.prod(getattr(atom.aval, "shape", ())) for atom in atoms), default=0))]
-        operations += sum(count for count, _ in sizes)
-        numbers += sum(touched for _, touched in sizes) * equation.params.get("length", 1)
-    return operations, numbers
+        sizes = sizes or [(1, 1, max((math.prod(getattr(atom.aval, "shape", ())) for atom in atoms), default=0))]
+        (compiled, run, touched), length = map(sum, zip(*sizes, strict=True)), equation.params.get("length", 1)
+        operations, launches, numbers = operations + compiled, launches + run * length, numbers + touched * length
+    return operations, launches, numbers

@@ -12,9 +12,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxmle.policy import Policy, policy
+from jaxmle.policy import policy
 from jaxmle.progress import checkpoint
-from jaxmle.tracing.backend import on_cpu
 from jaxmle.tracing.compiled import USUAL_EVALUATIONS, Compiled
 from jaxmle.tracing.kernel import Allowance, Kernel
 from jaxmle.tracing.tuning import run_tuned, without_wrappers
@@ -43,6 +42,7 @@ class Batch:
         self._arrays = [np.asarray(x) if flag else x for x, flag in zip(self._arrays, self._mapped, strict=True)]
         self._kernel: Kernel | None = None
         self._prepared: list[np.ndarray] | None = None
+        self._compiled: tuple[int, bool, Executable] | None = None
         self.work_in_numpy = 0
 
     def __call__(self, members: np.ndarray, *first: Any) -> Any:
@@ -93,34 +93,49 @@ class Batch:
 
     def _in_xla(self, kernel: Kernel, members: np.ndarray, moving: list[np.ndarray]) -> list[np.ndarray]:
         """Run the compiled program, which has a fixed width. The last member fills any lanes left over."""
-        self._prepared = None
-        pairs = zip(self._arrays, self._mapped, strict=True)
-        self._arrays = [x if flag else jax.device_put(x, self._device) for x, flag in pairs]
-        with _choosing:  # Or each thread would compile its own.
-            width, executable = _across_lanes(kernel, len(moving), tuple(self._mapped), policy(), on_cpu())
+        self._compiled = width, is_resident, executable = self._compiled or self._send(kernel, len(moving), len(members))
         results = _empty_results(kernel, len(members))
         for lanes in _stretches(len(members), width):
             places = np.minimum(np.arange(lanes.start, lanes.start + width), lanes.stop - 1)
             pairs = zip(self._arrays, self._mapped, strict=True)
-            data = [x.take(members[places], 0) if flag else x for x, flag in pairs]
-            with jax.default_device(self._device):
-                parts = executable(np.True_, *(x.take(places, -1) for x in moving), *data)
+            data = [x.take(members[places], 0) if flag and not is_resident else x for x, flag in pairs]
+            chosen = members[places] if is_resident else None
+            parts = executable(self._true, chosen, *(x.take(places, -1) for x in moving), *data)
             for whole, part in zip(results, parts, strict=True):
                 whole[..., lanes] = np.asarray(part)[..., : lanes.stop - lanes.start]
         return results
 
+    def _send(self, kernel: Kernel, moving: int, count: int) -> tuple[int, bool, Executable]:
+        """Put the data on the device. Return the lanes in a call, whether the members' data are there, and the program.
+
+        An accelerator keeps all the data and picks its lanes itself. A CPU is handed them, so that one program serves
+        batches of every size.
+        """
+        device, is_resident = self._device or policy().devices()[0], policy().is_accelerated()
+        pairs = list(zip(self._arrays, self._mapped, strict=True))
+        self._arrays = [x if flag and not is_resident else jax.device_put(x, device) for x, flag in pairs]
+        self._true, self._prepared = jax.device_put(np.True_, device), None
+        with _choosing:  # Or each thread would compile its own.
+            largest, executable = _across_lanes(kernel, moving, tuple(self._mapped))
+        width = policy().call_lanes(largest)
+        if is_resident:
+            width = min(width, next((len(x) for x, flag in pairs if flag), count))
+        return width, is_resident, executable
+
 
 @lru_cache(MOST_PROGRAMS)
-def _across_lanes(
-    kernel: Kernel, moving: int, mapped: Sequence[bool], sizes: Policy, is_cpu: bool
-) -> tuple[int, Executable]:
-    """Return the number of lanes in one compiled call, and the program for it. `is_cpu` only keys the cache."""
+def _across_lanes(kernel: Kernel, moving: int, mapped: Sequence[bool]) -> tuple[int, Executable]:
+    """Return the numbers in one lane's widest array, and the program for all lanes, which may pick `chosen` members."""
     program, constants = without_wrappers(kernel.closed)
     largest = max(int(np.prod(slot.shape)) for slot in program.slots)
-    width = sizes.call_lanes(largest)
     axes = None, *[-1] * moving, *(0 if flag else None for flag in mapped)
-    batched = jax.vmap(lambda opaque_true, *values: run_tuned(program, [*values, *constants], opaque_true), axes, -1)
-    return width, Executable(batched, kernel.name, is_hot=kernel.plan is not None)
+    in_lanes = jax.vmap(lambda opaque_true, *values: run_tuned(program, [*values, *constants], opaque_true), axes, -1)
+
+    def batched(opaque_true: Any, chosen: Any, *values: Any) -> Any:
+        pairs = zip(values, axes[1:], strict=True)
+        return in_lanes(opaque_true, *(x[chosen] if axis == 0 and chosen is not None else x for x, axis in pairs))
+
+    return largest, Executable(batched, kernel.name, is_hot=kernel.plan is not None)
 
 
 def _empty_results(kernel: Kernel, count: int) -> list[np.ndarray]:

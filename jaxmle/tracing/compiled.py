@@ -9,6 +9,8 @@ import jax
 import numpy as np
 
 from jaxmle.numerics.arrays import is_traced
+from jaxmle.policy import policy
+from jaxmle.tracing.backend import host_devices, on_cpu, program_size
 from jaxmle.tracing.kernel import Allowance, Kernel
 from jaxmle.tracing.xla import MOST_PROGRAMS, MOST_SHAPES
 
@@ -58,6 +60,7 @@ class Evaluator:
         self._kernel: Kernel | None = None
         self._prepared: list[np.ndarray] | None = None
         self._on_device: list[jax.Array] | None = None
+        self._accelerator: Any = None
 
     def __call__(self, *first: Any) -> Any:
         moving = jax.tree.leaves(first)
@@ -81,8 +84,20 @@ class Evaluator:
     def _in_xla(self, kernel: Kernel, moving: list[Any]) -> list[np.ndarray]:
         if self._on_device is None:
             last = _as_typed(jax.tree.leaves(self._last), kernel.inputs[len(moving) :])
-            self._on_device, self._prepared = jax.device_put(last), None
-        return list(map(np.asarray, kernel.executable(*_as_typed(moving, kernel.inputs), *self._on_device)))
+            self._accelerator = _accelerator_for(kernel, len(moving))
+            device = self._accelerator or (None if on_cpu() else host_devices()[0])
+            self._on_device, self._prepared = jax.device_put(last, device), None
+        moving = _as_typed(moving, kernel.inputs)
+        moving = jax.device_put(moving, self._accelerator) if self._accelerator else moving
+        return list(map(np.asarray, kernel.executable(*moving, *self._on_device)))
+
+
+def _accelerator_for(kernel: Kernel, moving: int) -> Any:
+    """The accelerator for a kernel whose first `moving` inputs change with each call, or None to run on the host."""
+    if not policy().is_accelerated():
+        return None
+    travelling = sum(kind.size for kind in [*kernel.inputs[:moving], *kernel.outputs])
+    return policy().devices()[0] if policy().sends_program(*program_size(kernel.closed.jaxpr)[1:], travelling) else None
 
 
 def _as_typed(values: Sequence[Any], types: Sequence[Any]) -> list[Any]:

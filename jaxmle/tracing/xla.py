@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxmle.numerics.promotion import standard_promotion
 from jaxmle.progress import result_of
-from jaxmle.tracing.backend import cpu_options, on_cpu
+from jaxmle.tracing.backend import cpu_options, host_devices, on_cpu
 from jaxmle.tracing.lapack import with_safe_batches
 from jaxmle.tracing.settings import for_other_thread
 
@@ -50,17 +50,26 @@ def with_safe_lapack(function: Callable[..., Any], name: str) -> Callable[..., A
 class Executable:
     """A function of arrays of fixed shapes, which is compiled on its first call.
 
-    It `is_hot` if it loops over much data, and is then optimized in full.
+    It runs on the device that its arguments were sent to, or on the host if none was. It `is_hot` if it loops over much
+    data, and is then optimized in full.
     """
 
     def __init__(self, function: Callable[..., Any], name: str, is_hot: bool = False) -> None:
-        self._trace, self._name, self._is_hot = tracer(function), name, is_hot
+        self._function, self._name, self._is_hot = function, name, is_hot
         self._first_call = threading.Lock()
-        self._jitted: Callable[..., Any] | None = None
+        self._jitted: dict[bool, Callable[..., Any]] = {}  # for a CPU and for an accelerator, whose programs differ
 
     def __call__(self, *arguments: Any) -> Any:
-        if self._jitted is not None:
-            return jax.block_until_ready(self._jitted(*arguments))
+        sent = (x for x in jax.tree.leaves(arguments) if isinstance(x, jax.Array) and x.committed)
+        device = next((device for x in sent for device in x.devices()), None) or host_devices()[0]
+        if (is_cpu := on_cpu(device)) != on_cpu():
+            with jax.default_device(device):
+                return self._run(is_cpu, arguments)
+        return self._run(is_cpu, arguments)
+
+    def _run(self, is_cpu: bool, arguments: tuple[Any, ...]) -> Any:
+        if is_cpu in self._jitted:
+            return jax.block_until_ready(self._jitted[is_cpu](*arguments))
         # The compiler does not hear Ctrl-C, so another thread waits for it.
         future: Future[Any] = Future()
         threading.Thread(target=for_other_thread(self._compile), args=(future, arguments), daemon=True).start()
@@ -69,10 +78,11 @@ class Executable:
     def _compile(self, future: Future[Any], arguments: tuple[Any, ...]) -> None:
         try:
             with self._first_call:  # Or every worker thread would compile its own copy.
-                is_chosen = self._jitted is not None or not on_cpu()
-                options = None if is_chosen else cpu_options(self._trace(*arguments)[0].jaxpr, self._is_hot)
-                function = self._jitted or jax.jit(_rewritten(self._trace, self._name), compiler_options=options)
-                results, self._jitted = function(*arguments), function
+                if (function := self._jitted.get(is_cpu := on_cpu())) is None:
+                    trace = tracer(self._function)
+                    options = cpu_options(trace(*arguments)[0].jaxpr, self._is_hot) if is_cpu else None
+                    function = jax.jit(_rewritten(trace, self._name), compiler_options=options)
+                results, self._jitted[is_cpu] = function(*arguments), function
             future.set_result(jax.block_until_ready(results))
         except Exception as error:
             future.set_exception(error)
