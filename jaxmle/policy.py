@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxmle.tracing.backend import devices, on_cpu
+from jaxmle.tracing.backend import devices, free_bytes, host_devices, on_cpu
 from jaxmle.tracing.host.plan import CALL
 
 # What a call of a compiled program costs. It then saves this share of the cost in NumPy.
@@ -26,6 +26,11 @@ DISPATCH, SAVED_SHARE = 30 * CALL, 0.7
 SAVED_PER_NUMBER = 100
 # Each slab costs a call, so data in memory that fill this many for every worker take slabs this many times longer.
 LONG_SLABS = 4
+# An accelerator's memory is this many times a block's data, and this many times the widest array of a program. Two
+# programs run at once, and each may hold a few dozen such arrays.
+BLOCKS_IN_MEMORY, ARRAYS_IN_MEMORY = 64, 512
+# The memory assumed of a device that does not report it.
+USUAL_DEVICE_BYTES = 2**33
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,10 +39,10 @@ class Policy:
 
     # The device.
     accelerated: bool | None = None  # whether to plan for an accelerator; None asks JAX, when that first matters
-    accelerator_numbers: int = 2**24  # in the widest array of a chunk or a call that fills an accelerator
-    accelerator_factor: int = 64  # how many times larger than a CPU's its blocks are
-    fewest_to_send: int = 2**22  # numbers in a regression's designs, for an accelerator to evaluate it
-    kept_share: float = 0.5  # of an accelerator's memory, for the slabs kept between passes
+    device_bytes: int | None = None  # the memory to plan for on each accelerator; None asks how much is free
+    fewest_to_send: int = 2**22  # numbers in one step of a job, for it to run on an accelerator
+    launch_numbers: int = 2**11  # that the host goes through while an accelerator starts one operation
+    kept_share: float = 0.75  # of an accelerator's memory, for the rows that stay there between passes
 
     # On the host or compiled.
     program_cost: int = 600_000_000  # of compiling any program
@@ -130,9 +135,39 @@ class Policy:
         """Whether the work is planned for an accelerator."""
         return not on_cpu() if self.accelerated is None else self.accelerated
 
-    def sends_to_accelerator(self, numbers: int) -> bool:
-        """Whether a regression without effects, with so many numbers in its designs, is evaluated on the device."""
+    def sends_to_accelerator(self, numbers: float) -> bool:
+        """Whether a job runs on an accelerator, if one of its steps goes through so many numbers."""
         return numbers > self.fewest_to_send and self.is_accelerated()
+
+    def sends_program(self, launches: int, numbers: int, travelling: int) -> bool:
+        """The same for a program of so many operations on so many numbers, if each call moves some to and fro.
+
+        So a long loop of small steps stays on the host, and so does one whose results are as large as its work.
+        """
+        return self.sends_to_accelerator(numbers - self.launch_numbers * launches - 16 * travelling)
+
+    def sends_covariance(self, side: int, coordinates: int) -> bool:
+        """The same for a dense covariance, if there is room for it and its slopes in so many coordinates."""
+        return self.sends_to_accelerator(4 * side**2) and 8 * side**2 * (10 + 2 * coordinates) <= self.device_room()
+
+    def sent_rows(self, rows: int, width: int) -> int:
+        """How many rows of a regression an accelerator sums at a time, or 0 if they are too few or do not fit there."""
+        if not (self.sends_to_accelerator(rows * width) and self.keeps_slabs(8 * rows * width)):
+            return 0
+        runs = len(devices()) * math.ceil(rows * (width + 16) / (16 * self.device_numbers() * len(devices())))
+        return -(-rows // runs)
+
+    def devices(self) -> list[Any]:
+        """The devices that the work is planned for."""
+        return devices() if self.is_accelerated() else host_devices()
+
+    def device_room(self) -> int:
+        """The bytes to plan for on an accelerator. They are a power of two, so that few shapes are compiled."""
+        return self.device_bytes or 2 ** int(math.log2(max(1, free_bytes() or USUAL_DEVICE_BYTES)))
+
+    def device_numbers(self) -> int:
+        """The most numbers in one array of a program on an accelerator."""
+        return max(1, self.device_room() // (8 * ARRAYS_IN_MEMORY))
 
     def compiling_cost(self, operations: int) -> int:
         """The cost of compiling a program of so many operations. It runs in NumPy until `saving` adds up to this."""
@@ -147,6 +182,8 @@ class Policy:
 
         It `is_wide` if series run side by side, and so share the steps' overhead.
         """
+        if is_wide and self.sends_to_accelerator(operations):
+            return DISPATCH
         return DISPATCH + operations * (coordinates + 1) * min(coordinates + 1, 8) * (1 if is_wide else 2)
 
     def saving(self, cost: int) -> int:
@@ -190,7 +227,7 @@ class Policy:
     def chunk_rows(self, width: int, rows: int) -> int:
         """Rows per chunk, a power of two, for `rows` in all, of which each adds `width` numbers to the widest array."""
         # Padding a last chunk wastes a quarter at most.
-        numbers = min(self.accelerator_numbers, width * rows // 4) if self.is_accelerated() else self.chunk_numbers
+        numbers = min(self.device_numbers(), width * rows // 4) if self.is_accelerated() else self.chunk_numbers
         return 2 ** int(math.log2(max(256, numbers // width)))
 
     def slab_chunks(self, chunk_bytes: int, bytes_in_memory: float, workers: int) -> int:
@@ -202,8 +239,7 @@ class Policy:
         """Whether the slabs of one pass are kept for the next."""
         if not self.is_accelerated():
             return total_bytes <= self.kept_bytes
-        memory = sum((device.memory_stats() or {}).get("bytes_limit", self.kept_bytes) for device in devices())
-        return total_bytes <= self.kept_share * memory
+        return total_bytes <= self.kept_share * self.device_room() * len(devices())
 
     def run_rows(self, width: int) -> int:
         """How many rows of a regression with `width` columns stay in the cache."""
@@ -220,6 +256,10 @@ class Policy:
         """
         return self.counting_cost * parts * (parts / 2 + numbers + 2) < (columns - numbers) * (columns + numbers + 20)
 
+    def block_room(self) -> int:
+        """The most bytes of data in a block."""
+        return self.device_room() // BLOCKS_IN_MEMORY if self.is_accelerated() else self.block_bytes
+
     def block_size(
         self, count: int, dataset_bytes: int, dataset_work: float, workers: int, most: int | None = None
     ) -> int:
@@ -227,8 +267,10 @@ class Policy:
 
         Each of `count` datasets has so many bytes and so much arithmetic in a step. `most` replaces the limits.
         """
-        factor = self.accelerator_factor if self.is_accelerated() else 1
-        most = most or max(1, int(factor * min(self.block_bytes / dataset_bytes, self.block_work / dataset_work)))
+        room = self.block_room()
+        if most and self.is_accelerated():
+            most = min(most, max(1, 8 * room // dataset_bytes))
+        most = most or max(1, int(min(room / dataset_bytes, self.block_work * room / self.block_bytes / dataset_work)))
         blocks = -(-count // most)
         blocks += -blocks % int(np.clip(count * dataset_work // self.least_share, 1, workers))
         size = -(-count // blocks)
@@ -237,14 +279,20 @@ class Policy:
 
     def loop_lanes(self, numbers: int) -> int:
         """How many datasets a compiled loop vectorizes, given the widest array in one dataset's evaluation."""
-        factor = self.accelerator_factor**2 if self.is_accelerated() else 1
-        lanes = 2 ** int(math.log2(max(1, factor * min(self.lane_numbers / numbers, self.most_lanes))))
+        if self.is_accelerated():
+            return self.call_lanes(numbers)
+        lanes = 2 ** int(math.log2(max(1, min(self.lane_numbers / numbers, self.most_lanes))))
         return lanes if lanes >= 8 else 1
 
     def call_lanes(self, numbers: int) -> int:
         """As `loop_lanes`, for one compiled evaluation whose Newton steps are taken on the host."""
-        most, room = (2**16, self.accelerator_numbers) if self.is_accelerated() else (1024, self.call_numbers)
-        return max(1, min(most, room // max(1, numbers)))
+        if self.is_accelerated():
+            return 2 ** int(math.log2(max(1, self.device_numbers() // max(1, numbers))))
+        return self.host_lanes(numbers)
+
+    def host_lanes(self, numbers: int) -> int:
+        """As `call_lanes`, for an evaluation that must stay in a core's cache."""
+        return max(1, min(1024, self.call_numbers // max(1, numbers)))
 
     def sample_rows(self, rows: int, row_bytes: int, parameters: int) -> int | None:
         """How many rows to fit a hand-written model to first, or None if that would not pay."""

@@ -10,7 +10,7 @@ from jaxmle.batched.members import BatchMembers
 from jaxmle.batched.responses import row_evaluator
 from jaxmle.batched.rows import RowBatch
 from jaxmle.batched.shared_start import climb_from_shared
-from jaxmle.numerics.arrays import take
+from jaxmle.numerics.arrays import Array, take
 from jaxmle.regression.checked import CHECKS, MOST_SHIFT, SHORTFALL
 from jaxmle.regression.general import GeneralSolver
 from jaxmle.regression.general_start import LARGEST_START
@@ -40,6 +40,11 @@ def has_scalar_levels(model: Specification, method: Method) -> bool:
 def runner_of(batch: RowBatch, levels: ScalarLevels | None) -> Runner:
     """The runner for the members of a `batch`, with the effects of any `levels` integrated out."""
     return Runner(block=partial(climb_each, row_evaluator(batch, levels)))
+
+
+def _mean_curvature(direction: int, batch: RowBatch, z: Array) -> Array:
+    """For each member, the mean size of its rows' second derivatives in one predictor."""
+    return abs(batch.derivatives(batch.predictors(z.T), [index := (direction, direction)])[index]).mean(1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -148,13 +153,12 @@ class GeneralBatch:
             z, axis = task.z, np.full(count, start.axes[0, 0, 0])
             theta = np.full(count, max(abs(start.z[0, -1]), np.sqrt(10 * FLOOR * min(1, term.count / batch.shape[1]))))
         else:
-            fit, index = runner_of(batch, None)(task), (term.direction,) * 2
+            fit = runner_of(batch, None)(task)
             is_clear = (fit.outcome == INTERIOR) & (
                 np.where(task.constrained, (fit.root**2).sum(1), 0).max(0, initial=0) < 4
             )
             z = np.where(is_clear, fit.z, task.z)
-            curvature = lambda part, z: abs(part.derivatives(part.predictors(z.T), [index])[index]).mean(1)
-            axis = batch.in_parts(curvature, np.arange(count), z) ** -0.5
+            axis = batch.in_parts(partial(_mean_curvature, term.direction), np.arange(count), z) ** -0.5
             theta = np.minimum(0.7, np.inf if self.model.response.link.name == "identity" else LARGEST_START / axis)
         if len(task.z) in self._held:
             theta = self.model.fix[self._sd_name] / abs(term.parsed[0].design.transform[0, 0]) / axis

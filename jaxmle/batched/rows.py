@@ -6,12 +6,14 @@ for NumPy and JAX alike.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
 
 from jaxmle.batched.members import BatchMembers
+from jaxmle.batched.resident import ResidentBatch
 from jaxmle.numerics.arrays import Array, is_traced, namespace
 from jaxmle.numerics.coded import dense
 from jaxmle.numerics.workspace import reserve
@@ -84,7 +86,9 @@ class RowBatch:
 
         As in the solver, the arguments and the results have a last axis of members.
         """
-        step, results = policy().call_lanes(self.shape[1]), []
+        if self._resident:
+            return self._resident(evaluate, members, *arguments)
+        step, results = policy().host_lanes(self.shape[1]), []
         reserve(step * self.shape[1])
         for first in range(0, len(members), step):
             checkpoint()
@@ -92,6 +96,16 @@ class RowBatch:
             which = slice(some[0], some[-1] + 1) if (np.diff(some) == 1).all() else some
             results.append(evaluate(self.take(which), *jax.tree.map(lambda leaf: leaf[..., part], arguments)))
         return results[0] if len(results) == 1 else jax.tree.map(lambda *parts: np.concatenate(parts, -1), *results)
+
+    @cached_property
+    def _resident(self) -> ResidentBatch | None:
+        """The batch on an accelerator, if it is large enough for one."""
+        (count, nrows), (spans, varying, shared, offsets) = self.shape, zip(*self.directions, strict=True)
+        if count < 2 or not policy().sends_to_accelerator(count * nrows):
+            return None
+        density = replace(self.rows, designs=[], offsets=[], columns=[])
+        mapped, width = (varying, offsets, self.columns, self.weights), sum(x.shape[1] for x in varying)
+        return ResidentBatch(_assembled, mapped, (density, spans, shared), count, nrows * max(1, width))
 
     def take(self, which: np.ndarray | slice) -> Self:
         some = lambda array: array if array is None or len(array) == 1 else array[which]
@@ -168,7 +182,8 @@ class RowBatch:
         xp, (count, nrows) = namespace(weights), self.shape
         widths = left_shared.shape[1], right_shared.shape[1]
         if nrows * widths[0] * widths[1] > policy().working_numbers:
-            corner = xp.stack([(left_shared.T * row) @ right_shared for row in weights])
+            of_row = lambda row: (left_shared.T * row) @ right_shared
+            corner = np.stack(list(map(of_row, weights))) if xp is np else jax.lax.map(of_row, weights)
         else:
             if (a, b, "pairs") not in self._shared_work:
                 # Of a symmetric block, only one triangle is summed.
@@ -195,8 +210,14 @@ class RowBatch:
         if column.size == 1 or len(column) == count:
             return column.reshape(-1, *column.shape[2:])
         if len(self._shared_work.get(id(column), ())) < count * nrows:
-            self._shared_work[id(column)] = namespace(column).concatenate([column[0]] * count)
+            self._shared_work[id(column)] = namespace(column).tile(column[0], (count, *[1] * (column.ndim - 2)))
         return self._shared_work[id(column)][: count * nrows]
+
+
+def _assembled(mapped: tuple[Any, ...], shared: tuple[Any, ...]) -> RowBatch:
+    """A batch from the two parts in which it was sent to an accelerator."""
+    (varying, offsets, columns, weights), (density, spans, designs) = mapped, shared
+    return RowBatch(density, list(map(Direction, spans, varying, designs, offsets)), columns, weights)
 
 
 def evaluate_independent(batch: RowBatch, z: Array, aux: Any, is_alike: bool = False) -> Point:

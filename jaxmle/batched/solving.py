@@ -42,7 +42,7 @@ def solve_members(
         lacking = lacking[np.argsort(gaps[lacking], kind="stable")]
         parts = [(np.flatnonzero(is_regular & (gaps == 0)), False)]
         while len(lacking) and not isinstance(engine, FactorsBatch):
-            size = max(1, policy().block_bytes // engine.bytes_with_gaps(int(gaps[lacking[-1]])))
+            size = max(1, policy().block_room() // engine.bytes_with_gaps(int(gaps[lacking[-1]])))
             parts, lacking = [*parts, (lacking[-size:], True)], lacking[:-size]
     solutions, fitted = [], [np.zeros(0, int)]
     for which, has_gaps in parts:

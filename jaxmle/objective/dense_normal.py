@@ -1,4 +1,4 @@
-"""The algebra of a normal density with a dense covariance C, on the host. Formulas and hand-written models share it.
+"""The algebra of a normal density with a dense covariance C. Formulas and hand-written models share it.
 
 Write P for the inverse of C, a subscript for a derivative in a coordinate, and <A, B> for the sum of A * B. The density
 depends on C through its log-determinant and through forms r'Pr. With s = Pr, their derivatives at a fixed r are
@@ -10,13 +10,17 @@ Only the trace takes a product of matrices for each coordinate. If r has the cov
 (C_k s)' P (C_l s), and the terms in C_kl cancel on average. What remains is the average information (Gilmour, Thompson
 and Cullis, 1995), which leads a climb to the maximum at little more than the price of the gradient.
 
-Vectors run along the last axis.
+Vectors run along the last axis, and are on the host. Matrices may be on an accelerator, and then stay there.
 """
 
 from collections.abc import Sequence
 from functools import cached_property
+from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jax.scipy.linalg import cho_solve
 from scipy.linalg import lapack
 
 from jaxmle.linalg.cholesky import indefinite_inverse
@@ -28,6 +32,20 @@ Symmetric = np.ndarray | None
 _STACKED = 2**20
 
 
+def library_of(matrix: np.ndarray) -> Any:
+    """`jax.numpy` for a matrix that is on a device or traced, and otherwise NumPy."""
+    return np if isinstance(matrix, np.ndarray) else jnp
+
+
+def plus_diagonal(matrix: Any, values: np.ndarray) -> np.ndarray:
+    """The matrix with `values` added to its diagonal. One on the host is overwritten."""
+    if isinstance(matrix, jax.Array):
+        matrix = jnp.fill_diagonal(matrix, matrix.diagonal() + values, inplace=False)
+    else:
+        np.fill_diagonal(matrix, matrix.diagonal() + values)
+    return matrix
+
+
 class DenseNormal:
     """A symmetric matrix C, factorized, with its `slopes` in each coordinate.
 
@@ -36,10 +54,14 @@ class DenseNormal:
     """
 
     def __init__(self, matrix: np.ndarray, slopes: Sequence[Symmetric], negative: int = 0, kept: bool = False) -> None:
-        self.slopes, self._variances, self._root = slopes, matrix.diagonal().copy(), None
+        self.slopes, self._variances, self._root = slopes, np.array(matrix.diagonal()), None
+        if not negative and library_of(matrix) is jnp:
+            root = jnp.linalg.cholesky(matrix, symmetrize_input=False)
+            self._root, self.logdet = root, 2 * np.log(np.asarray(root.diagonal())).sum()
+            return
         reserve(matrix.size)
-        if negative:
-            self.logdet, self.precision = indefinite_inverse(matrix, negative)
+        if negative:  # JAX has no symmetric indefinite factorization.
+            self.logdet, self.precision = indefinite_inverse(np.require(matrix, requirements="WE"), negative)
             return
         if _compact(matrix).ndim == 1:  # As it is when a search has switched the field off.
             self.logdet, self.precision = np.log(self._variances).sum(), np.diag(1 / self._variances)
@@ -51,6 +73,8 @@ class DenseNormal:
     @cached_property
     def precision(self) -> np.ndarray:
         """P, the inverse of C."""
+        if isinstance(self._root, jax.Array):
+            return cho_solve((self._root, True), jnp.eye(len(self._root)))
         lower = lapack.dpotri(self._root, lower=True)[0]
         np.fill_diagonal(lower, lower.diagonal() / 2)
         return np.add(lower, lower.T, order="C")
@@ -58,8 +82,11 @@ class DenseNormal:
     def solve(self, vectors: np.ndarray) -> np.ndarray:
         """P times each of the `vectors`."""
         if self._root is None or not vectors.size:
-            return vectors @ self.precision
-        return lapack.dpotrs(self._root, vectors.reshape(-1, len(self._root)).T, lower=True)[0].T.reshape(vectors.shape)
+            return np.asarray(vectors @ self.precision)
+        columns = vectors.reshape(-1, len(self._root)).T
+        if isinstance(self._root, jax.Array):
+            return np.asarray(cho_solve((self._root, True), columns)).T.reshape(vectors.shape)
+        return lapack.dpotrs(self._root, columns, lower=True)[0].T.reshape(vectors.shape)
 
     @cached_property
     def rounding(self) -> float:
@@ -70,14 +97,15 @@ class DenseNormal:
     def logdet_slopes(self) -> np.ndarray:
         """The gradient of log det C."""
         of_rank = {1: self.precision.diagonal(), 2: self.precision}
-        return np.array([0.0 if slope is None else np.vdot(of_rank[slope.ndim], slope) for slope in self.slopes])
+        vdot = library_of(self.precision).vdot
+        return np.array([0.0 if slope is None else vdot(of_rank[slope.ndim], slope) for slope in self.slopes])
 
     def slopes_times(self, vectors: np.ndarray) -> np.ndarray:
         """C_k times each of the `vectors`, with a first axis of coordinates."""
         products = np.zeros((len(self.slopes), *vectors.shape))
         for product, slope in zip(products, self.slopes, strict=True):
             if slope is not None:
-                (np.multiply if slope.ndim == 1 else np.matmul)(vectors, slope, out=product)
+                product[...] = vectors * slope if slope.ndim == 1 else vectors @ slope
         return products
 
     def products(self, vectors: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:
@@ -98,13 +126,14 @@ class DenseNormal:
     def traces(self) -> np.ndarray:
         """The matrix of tr(P C_k P C_l)."""
         traces, relative = np.zeros(2 * [len(self.slopes)]), self.relative_slopes
+        xp = library_of(self.precision)
         if len(relative) < 3 or self.precision.size * len(relative) > _STACKED:
             for k, left in relative.items():
                 transposed = left.T.copy()
-                traces[k, list(relative)] = [np.vdot(transposed, right) for right in relative.values()]
+                traces[k, list(relative)] = [xp.vdot(transposed, right) for right in relative.values()]
         else:
-            stack = np.stack(list(relative.values()))
-            traces[np.ix_(list(relative), list(relative))] = np.tensordot(stack, stack, ((1, 2), (2, 1)))
+            stack = xp.stack(list(relative.values()))
+            traces[np.ix_(list(relative), list(relative))] = xp.tensordot(stack, stack, ((1, 2), (2, 1)))
         return traces
 
 
@@ -135,5 +164,5 @@ class RestrictedNormal(DenseNormal):
 
 def _compact(slope: np.ndarray) -> np.ndarray:
     """A matrix by its diagonal, if it has nothing else."""
-    is_diagonal = slope.ndim == 2 and not slope[0, 1:].any()
+    is_diagonal = slope.ndim == 2 and isinstance(slope, np.ndarray) and not slope[0, 1:].any()
     return slope.diagonal() if is_diagonal and np.count_nonzero(slope) == np.count_nonzero(slope.diagonal()) else slope

@@ -179,10 +179,11 @@ def normal_pieces(model: TracedModel) -> NormalModel | None:
     """The pieces of a model, if it is of this form and they are the quicker way to its derivatives."""
     if model.latents or not 0 < model.outer <= MOST_DENSE or model.terms.uses.isdisjoint(("cholesky", "lu")):
         return None
-    if policy().is_accelerated() or (model.penalty and model.penalty.reads_from(model.outer)):
+    if model.penalty and model.penalty.reads_from(model.outer):
         return None
     pieces = _cut(model.terms, model.outer, model.fixed_effects)
-    return pieces if pieces and pieces.side >= policy().fewest_normal_entries else None
+    is_quicker = pieces and pieces.side >= policy().fewest_normal_entries
+    return pieces if pieces and is_quicker and not policy().sends_covariance(pieces.side, model.outer) else None
 
 
 @lru_cache(MOST_PROGRAMS)

@@ -1,14 +1,17 @@
-"""The covariance that a regression's random terms give its rows, as dense matrices. It runs on the host.
+"""The covariance that a regression's random terms give its rows, as dense matrices.
 
 A field or a kinship links all its rows, so there is no sparsity for the effects' equations to use, and a root of the
 covariance only adds products of matrices. The sum of the terms is then treated as one normal vector, with an entry for
-each *cell*: a set of rows that every term treats alike. Cells that no term links fall into separate blocks.
+each *cell*: a set of rows that every term treats alike. Cells that no term links fall into separate blocks. A large
+block's places and kinships are sent to an accelerator once, and its matrices are formed there.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 import pandas as pd
 from scipy import sparse
@@ -16,8 +19,9 @@ from scipy.sparse.csgraph import connected_components
 
 from jaxmle.covariances.structure import Cells, Structure
 from jaxmle.formula.levels import compress
-from jaxmle.objective.dense_normal import DenseNormal, Symmetric
-from jaxmle.objective.rows import Rows
+from jaxmle.numerics.arrays import pytree
+from jaxmle.objective.dense_normal import DenseNormal, Symmetric, library_of, plus_diagonal
+from jaxmle.objective.rows import Rows, summed
 from jaxmle.policy import policy
 from jaxmle.regression.prior import JITTER, Covariance
 from jaxmle.regression.specification import Specification
@@ -25,6 +29,7 @@ from jaxmle.regression.terms.base import RandomTerm
 from jaxmle.regression.terms.known import KnownRootTerm
 from jaxmle.regression.terms.structured import StructuredTerm
 from jaxmle.regression.terms.unstructured import UnstructuredTerm
+from jaxmle.tracing.xla import jitted
 
 
 class MatrixJet(NamedTuple):
@@ -35,7 +40,7 @@ class MatrixJet(NamedTuple):
     curvature: Callable[[np.ndarray], np.ndarray]
 
 
-@dataclass(frozen=True)
+@pytree("from_end", "switch", "may_be_indefinite")
 class StructuredPart:
     """The share of a field, or of the residuals. `entries` lists each distinct pair of places once.
 
@@ -72,6 +77,16 @@ class StructuredPart:
         """The matrix at the part's coordinates `z`, or None if the term is switched off."""
         if self.switch is not None and not axes[self.switch, self.switch]:
             return None
+        run: Any = jitted if isinstance(self.source, jax.Array) else partial
+        value, slopes = run(StructuredPart._matrices)(self, z)
+        if self.may_be_indefinite:
+            value += 0 * DenseNormal(plus_diagonal(value.copy(), 1e-10 * value.max()), ()).logdet
+        return MatrixJet(value, slopes, partial(run(StructuredPart._curvature), self, z))
+
+    def sent(self, device: Any) -> "StructuredPart":
+        return jax.device_put(self, device)
+
+    def _matrices(self, z: np.ndarray) -> tuple[np.ndarray, list[Symmetric]]:
         entries, etas = self.entries, self.entries.predictors(z)
         # Every entry is proportional to the variance, so one standard deviation's slope needs no pass of its own.
         is_scaled = entries.designs[0] is None
@@ -84,21 +99,16 @@ class StructuredPart:
                 slopes += [None] * len(entries.spans[k])
             else:
                 slopes += map(self._spread, [rows] if design is None else rows * design.T)
-        if value.ndim == 2:
-            np.fill_diagonal(value, value.diagonal() * (1 + JITTER))
-        if self.may_be_indefinite:
-            value += 0 * DenseNormal(value + 1e-10 * value.max() * np.eye(len(value)), ()).logdet
+        return plus_diagonal(value, JITTER * value.diagonal()) if value.ndim == 2 else value, slopes
 
-        def curvature(weights: np.ndarray) -> np.ndarray:
-            weights = weights.ravel() if self.source.ndim == 2 else weights.diagonal()
-            of_entries = np.bincount(self.source.ravel(), weights, entries.count)[: entries.count]
-            second = entries.derivatives(etas, [index for index in entries.indices if len(index) == 2])
-            return entries.curvature(second.map(lambda rows: of_entries * rows), len(z))
-
-        return MatrixJet(value, slopes, curvature)
+    def _curvature(self, z: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        entries, weights = self.entries, weights.ravel() if self.source.ndim == 2 else weights.diagonal()
+        of_entries = summed(self.source.ravel(), weights, entries.count + 1)[: entries.count]
+        second = entries.derivatives(entries.predictors(z), [index for index in entries.indices if len(index) == 2])
+        return entries.curvature(second.map(lambda rows: of_entries * rows), len(z))
 
     def _spread(self, entries: np.ndarray) -> np.ndarray:
-        return np.append(entries, 0.0).take(self.source, mode="clip")
+        return library_of(self.source).append(entries, 0.0).take(self.source, mode="clip")
 
 
 @dataclass(frozen=True)
@@ -113,6 +123,9 @@ class UnstructuredPart:
     def from_end(self) -> range:
         return self.covariance.from_end
 
+    def sent(self, device: Any) -> "UnstructuredPart":
+        return replace(self, related=jax.device_put(self.related, device))
+
     def at(self, z: np.ndarray, axes: np.ndarray) -> MatrixJet:
         """The matrix at the part's coordinates `z`."""
         padded = np.r_[z, np.zeros(-self.from_end.stop)]
@@ -124,7 +137,7 @@ class UnstructuredPart:
             """The product left' right, entry by entry times `related`."""
             if (left == left[:, :1]).all() and (right == right[:, :1]).all():
                 return self.related * (left[:, 0] @ right[:, 0])
-            return self.related * (left.T @ right)
+            return self.related * library_of(self.related).matmul(left.T, right)
 
         def curvature(weights: np.ndarray) -> np.ndarray:
             weighted = weights * self.related
@@ -146,18 +159,21 @@ class DenseBlock:
     def at(self, z: np.ndarray, axes: np.ndarray) -> MatrixJet:
         """The cells' covariance, as a new array, with its slopes in all the coordinates `z` of an objective."""
         total, diagonal, jets = None, np.zeros(self.size), []
+        is_sent = policy().sends_covariance(self.size, len(z))
         slopes: list[Symmetric] = [None] * len(z)
-        for part in self.parts:
+        for part in self._sent if is_sent else self.parts:
             span = slice(len(z) + part.from_end.start, len(z) + part.from_end.stop)
             if jet := part.at(z[span], axes):
                 slopes[span] = jet.slopes
                 jets.append((span, jet.curvature))
                 if jet.value.ndim == 1:
-                    diagonal += jet.value
+                    diagonal += np.asarray(jet.value)
+                elif total is None:
+                    total = jet.value
                 else:
-                    total = jet.value if total is None else np.add(total, jet.value, out=total)
-        total = np.zeros((self.size, self.size)) if total is None else total
-        np.fill_diagonal(total, total.diagonal() + diagonal)
+                    total += jet.value
+        zeros: Any = jax.numpy.zeros if is_sent else np.zeros
+        total = plus_diagonal(zeros((self.size, self.size)) if total is None else total, diagonal)
 
         def curvature(weights: np.ndarray) -> np.ndarray:
             hessian = np.zeros((len(z), len(z)))
@@ -166,6 +182,10 @@ class DenseBlock:
             return hessian
 
         return MatrixJet(total, slopes, curvature)
+
+    @cached_property
+    def _sent(self) -> list[StructuredPart | UnstructuredPart]:
+        return [part.sent(policy().devices()[0]) for part in self.parts]
 
 
 def has_one_variance(residual: Structure) -> bool:

@@ -17,7 +17,7 @@ The Hessian is ψ_kl + ψ_kf f_l + a_l'K_k a + a'K_kl a / 2 - D_kl / 2. With d_k
 
 W_kl needs the second derivative of the mode, f_kl = M (K_kl a + K_k a_l + K_l a_k + K ψ_f''), where two primes stand
 for the second derivative along the straight paths k and l. It enters only through v = M' (s ψ_fff / 2), so one solve
-serves every pair. It runs on the host.
+serves every pair.
 """
 
 from collections.abc import Sequence
@@ -29,7 +29,7 @@ import numpy as np
 
 from jaxmle.linalg.threads import blas_threads
 from jaxmle.numerics.arrays import pytree
-from jaxmle.objective.dense_normal import DenseNormal
+from jaxmle.objective.dense_normal import DenseNormal, library_of, plus_diagonal
 from jaxmle.objective.rows import Rows, consecutive, summed
 from jaxmle.regression.dense_covariance import DenseBlock, MatrixJet
 from jaxmle.regression.laplace import Modes
@@ -115,13 +115,13 @@ class _Field:
         here = self._trial(zeros, zeros)
         if guess.any() and np.isfinite((near := self._trial(zeros, guess)).value):
             a = self._normal(near.weights)[0].solve(guess + near.slope / near.weights)
-            here = ahead if (ahead := self._trial(a, K @ a)).value > here.value or np.isnan(here.value) else here
+            here = ahead if (ahead := self._trial(a, self._times(a))).value > here.value or np.isnan(here.value) else here
         last, fraction = np.inf, 1.0
         for _ in range(_MOST_TRIALS):
             if here.normal is None:
                 (normal, weights), gradient = self._normal(here.weights), here.slope - here.a
                 here, step = here._replace(normal=normal), normal.solve(gradient / weights)
-                change = K @ step
+                change = self._times(step)
                 if not np.isfinite((decrement := gradient @ change) + here.value):
                     return None
                 if decrement < tolerance or UNREADABLE > decrement > last / 2:  # The second is rounding noise.
@@ -139,7 +139,7 @@ class _Field:
         """The value, gradient and Hessian; a'K_k a / 2; the value's likely rounding error; and f with its slopes."""
         (a, f, value, _, weights, normal), K, rows, size = mode, self.covariance.value, self.rows, self.size
         assert normal is not None
-        by_row, zeros = rows.derivatives(self._predictors(f)), np.zeros(rows.count)
+        xp, by_row, zeros = library_of(K), rows.derivatives(self._predictors(f)), np.zeros(rows.count)
         changes, directions = rows.changes(np.eye(size)), range(len(rows.spans))
 
         def derivative(order: int, *others: int) -> np.ndarray:
@@ -151,10 +151,10 @@ class _Field:
             return summed(self.cells, sum((derivative(order, d) * changes[d] for d in directions), zeros), len(f))
 
         mixed, moved = along(1), normal.slopes_times(a)  # ψ_fk and K_k a
-        of_mixed = normal.solve(mixed @ K) / weights
+        of_mixed = normal.solve(self._times(mixed)) / weights
         path = of_mixed + normal.solve(moved) / weights
         changes[self.direction] = changes[self.direction] + path[:, self.cells]
-        weight_slopes, variances = -along(2), np.vecdot(normal.precision, K) / weights
+        weight_slopes, variances = -along(2), np.asarray(xp.vecdot(normal.precision, K)) / weights
         value -= (normal.logdet + np.log(abs(weights)).sum()) / 2
         fit_gradient = moved @ a / 2
         gradient = rows.gradient(by_row, size) + fit_gradient - (normal.logdet_slopes + weight_slopes @ variances) / 2
@@ -164,18 +164,22 @@ class _Field:
             a_slopes, shrinking = mixed - weights * path, normal.precision / weights[:, None]  # a_k and M
             diagonals = np.zeros_like(path)
             for k, relative in normal.relative_slopes.items():
-                diagonals[k] = np.vecdot(relative, shrinking) / weights
+                diagonals[k] = xp.vecdot(relative, shrinking) / weights
             crossed = 2 * normal.slopes_times(adjoint) @ a_slopes.T - diagonals @ weight_slopes.T
             hessian += mixed @ path.T + moved @ a_slopes.T + crossed
-            hessian += (normal.traces + weight_slopes @ np.square(shrinking @ K) @ weight_slopes.T) / 2
-            hessian += self.covariance.curvature(np.outer(a / 2 + adjoint, a) - normal.precision / 2)
-            halves, shifts = variances[self.cells] / 2, (K @ adjoint)[self.cells]
+            hessian += (normal.traces + np.asarray(weight_slopes @ xp.square(shrinking @ K)) @ weight_slopes.T) / 2
+            hessian += self.covariance.curvature(xp.outer(a / 2 + adjoint, a) - normal.precision / 2)
+            halves, shifts = variances[self.cells] / 2, self._times(adjoint)[self.cells]
             for d, e in product(directions, directions):
                 bends = halves * derivative(2, d, e) + shifts * derivative(1, d, e)
                 hessian += changes[d] * bends @ np.broadcast_to(changes[e], (size, rows.count)).T
         else:
             hessian += mixed @ of_mixed.T - normal.products(moved) / 2
         return value, gradient, (hessian + hessian.T) / 2, fit_gradient, normal.rounding, f, path
+
+    def _times(self, vectors: np.ndarray) -> np.ndarray:
+        """K times each of the `vectors`, on the host."""
+        return np.asarray(vectors @ self.covariance.value)
 
     def _predictors(self, f: np.ndarray) -> list[np.ndarray]:
         return [eta + f[self.cells] if d == self.direction else eta for d, eta in enumerate(self._etas)]
@@ -192,7 +196,6 @@ class _Field:
 
         That is so if C has as many negative eigenvalues as W. The weights that were used come second.
         """
-        matrix = self.covariance.value.copy()
-        np.fill_diagonal(matrix, matrix.diagonal() + 1 / weights)
+        matrix = plus_diagonal(self.covariance.value.copy(), 1 / weights)
         normal = DenseNormal(matrix, self.covariance.slopes, negative := int((weights < 0).sum()))
         return self._normal(abs(weights)) if negative and np.isnan(normal.logdet) else (normal, weights)

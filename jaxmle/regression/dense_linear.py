@@ -7,7 +7,7 @@ the variance σ²/w, and a cell's weights w add up to m, then with K the covaria
     G = D'V⁻¹D = means' C⁻¹ means + within' diag(w) within / σ².
 
 So replicates cost nothing. Other residuals are a part of K, and each row is then a cell. The derivatives are those of
-`objective.dense_normal`. It runs on the host.
+`objective.dense_normal`.
 """
 
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ from functools import cached_property
 import numpy as np
 
 from jaxmle.numerics.arrays import pytree
-from jaxmle.objective.dense_normal import DenseNormal
+from jaxmle.objective.dense_normal import DenseNormal, library_of, plus_diagonal
 from jaxmle.objective.rows import summed
 from jaxmle.regression.dense_covariance import DenseBlock
 from jaxmle.regression.gaussian import GramExpansion
@@ -62,13 +62,13 @@ class DenseEquations:
     ) -> GramExpansion:
         """The expansion for one block's cell `means`, whose residuals have the variances `noise` times σ²."""
         matrix, slopes, bends = block.at(z, axes)
-        np.fill_diagonal(matrix, matrix.diagonal() + (noise := variance * noise))
+        matrix = plus_diagonal(matrix, noise := variance * noise)
         normal = DenseNormal(matrix, [2 * noise, *slopes[1:]] if self.has_sigma else slopes)
         scores = normal.solve(means)
         moved = normal.slopes_times(scores)
 
         def curvature(weights: np.ndarray) -> np.ndarray:
-            of_entries = normal.precision - scores.T @ weights @ scores
+            of_entries = normal.precision - library_of(matrix).matmul(scores.T @ weights, scores)
             total = bends(of_entries) - normal.traces + 2 * normal.products(moved, weights)
             total[0, 0] += self.has_sigma * 4 * noise @ of_entries.diagonal()
             return (total + total.T) / 2

@@ -1,18 +1,19 @@
 """The objective of a regression without effects: a sum over its rows, taken in runs that stay in the cache."""
 
 from collections.abc import Iterable
-from functools import cached_property, partial
+from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxmle.linalg.threads import one_blas_thread
-from jaxmle.numerics.arrays import Array, is_traced, pytree
-from jaxmle.numerics.coded import Coded, dense
+from jaxmle.numerics.arrays import Array, is_traced, pytree, to_host
+from jaxmle.numerics.coded import dense
 from jaxmle.objective.rows import Rows
 from jaxmle.policy import policy
-from jaxmle.running.workers import in_threads, with_devices
+from jaxmle.running.workers import in_threads, with_devices, worker_count
 from jaxmle.solver.newton import Point
 from jaxmle.tracing.xla import jitted
 
@@ -33,7 +34,7 @@ class Independent:
         if is_traced(z, self.rows):
             return Point(*totals(z, self.rows))
         if self._on_accelerator:
-            return Point(*map(sum, zip(*in_threads(partial(_sent_totals, z), self._on_accelerator), strict=True)))
+            return Point(*over_runs(z, self._on_accelerator, is_sent=True))
         return Point(*(over_runs(z, self._runs) if len(self._runs) > 1 else totals(z, self.rows)))
 
     def approximate(self, z: Array, aux: object, is_rough: bool) -> Point:
@@ -62,10 +63,17 @@ class Independent:
         return self.rows.split(self.rows.run_length)
 
     @cached_property
-    def _on_accelerator(self) -> Callable[[np.ndarray], Sequence[Array]] | None:
-        """`totals` as a compiled function of z, or None if the rows are better summed on the host."""
-        is_worth_it = not self.rows.is_coded and policy().sends_to_accelerator(self.rows.count * self.rows.stored_width)
-        return compiled(totals).given(self.rows, calls=1000) if is_worth_it else None
+    def _on_accelerator(self) -> list[Rows]:
+        """The rows in runs that stay on accelerators, or none if they are better summed on the host."""
+        length = policy().sent_rows(self.rows.count, self.rows.stored_width + len(self.rows.columns))
+        return list(in_threads(lambda job: _sent(*job), with_devices(self.rows.split(length)))) if length else []
+
+
+def _sent(rows: Rows, device: Any) -> Rows:
+    """The rows on a device, with any factors written out. A design that predictors share is sent once."""
+    distinct = {id(X): X for X in rows.designs if X is not None}
+    sent = {key: jax.device_put(dense(X), device) for key, X in distinct.items()}
+    return jax.device_put(replace(rows, designs=[sent.get(id(X)) for X in rows.designs]), device)
 
 
 def totals(z: Array, rows: Rows, has_hessian: bool = True) -> tuple[Array, ...]:
@@ -76,10 +84,11 @@ def totals(z: Array, rows: Rows, has_hessian: bool = True) -> tuple[Array, ...]:
     return derivatives[()].sum(), rows.gradient(derivatives, len(z))
 
 
-def over_runs(z: np.ndarray, runs: Iterable[Rows], has_hessian: bool = True) -> list[np.ndarray]:
-    """The sums of `totals` over several runs of rows, which are computed in parallel threads."""
+def over_runs(z: np.ndarray, runs: Iterable[Rows], has_hessian: bool = True, is_sent: bool = False) -> list[np.ndarray]:
+    """The sums of `totals` over several runs of rows, in parallel threads. Runs that were sent are summed there."""
+    of_run = lambda run: to_host(jitted(totals, is_hot=True)(z, run)) if is_sent else totals(z, run, has_hessian)
     sums: list[Any] = [0.0] * (2 + has_hessian)
     with one_blas_thread():
-        for parts in in_threads(lambda run: totals(z, run, has_hessian), runs):
+        for parts in in_threads(of_run, runs, worker_count() if is_sent else 0):
             sums = [total + part for total, part in zip(sums, parts, strict=True)]
     return sums

@@ -118,7 +118,14 @@ class Rotation:
         self.triangle = np.sqrt(values[is_kept])[None, :, None]
 
     def coordinates(self, others: Matrix) -> np.ndarray:
-        return (self._vectors.T @ self._levels.coordinates(others)[0, self._seen])[None]
+        by_level = self._levels.coordinates(others)[0, self._seen]
+        is_sent = by_level.shape[1] > FEWEST_SENT and policy().sends_covariance(len(by_level), 0)
+        return np.asarray(by_level.T @ (self._sent if is_sent else self._vectors)).T[None]
+
+    @cached_property
+    def _sent(self) -> jax.Array:
+        """The eigenvectors on an accelerator, where they stay to rotate the blocks of a scan."""
+        return jax.device_put(self._vectors, policy().devices()[0])
 
     def split(self, others: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         coordinates, kept = self.coordinates(others), np.zeros((1, self._levels.count, others.shape[1]))

@@ -34,7 +34,8 @@ class Objectives(NamedTuple):
     def runner(self, capacity: int, device: Any = None) -> Runner:
         """Make the runner that climbs up to `capacity` responses. Blocks of one capacity share compiled programs."""
         is_on_host = capacity > 1 and (policy().traces(capacity) or not self.can_be_traced)
-        if is_on_host and not policy().is_accelerated() and (each := evaluator_of(self.objective, self.per_response)):
+        is_on_host = is_on_host and not (self.can_be_traced and policy().is_accelerated())
+        if is_on_host and (each := evaluator_of(self.objective, self.per_response)):
             return Runner(block=partial(climb_each, each))
         if not policy().traces(capacity):
             return Runner.in_sequence(
