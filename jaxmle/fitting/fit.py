@@ -12,6 +12,7 @@ from jaxmle.fitting.estimator import LikelihoodEstimator
 from jaxmle.inference.record import DataIdentity, Record
 from jaxmle.inference.source import Source
 from jaxmle.numerics.arrays import Array, Numeric, is_traced
+from jaxmle.placement import placed, within_memory
 from jaxmle.problem.constraints import has_predictors
 from jaxmle.problem.history import recorded
 from jaxmle.problem.holding import still_integrated, with_held
@@ -99,6 +100,7 @@ def fit(
     return fit_call(call, loglik, data, freq_weights)
 
 
+@within_memory
 def fit_call(
     call: Call,
     loglik: Callable[[Any, Any], Array],
@@ -126,7 +128,8 @@ def fit_call(
         if isinstance(data, Stream):
             schedule = schedule_stream(data, lambda batch: posed(batch, True), freq_weights, peers, stack)
         else:
-            schedule = schedule_arrays(whole := posed(data), peers, optimizer is not None)
+            stack.enter_context(placed((whole := posed(data)).step_numbers))
+            schedule = schedule_arrays(whole, peers, optimizer is not None)
         problem, engine, nobs = schedule.problem, schedule.engine, schedule.nobs
         if nobs == 0:
             raise ValueError("The data are empty: all freq_weights are zero.")

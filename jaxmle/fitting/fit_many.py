@@ -14,6 +14,7 @@ from jaxmle.inference.members import Members
 from jaxmle.inference.source import Source, require_same_value
 from jaxmle.numerics.arrays import Array
 from jaxmle.objective.likelihood import stand_in_params, trace_penalty, trial_call
+from jaxmle.placement import within_memory
 from jaxmle.problem.constraints import has_predictors
 from jaxmle.problem.data import Data
 from jaxmle.problem.datasets import read_axes, read_datasets
@@ -111,6 +112,7 @@ def fit_many(
             report,
         )
 
+        @within_memory
         def fit_all(function: Callable[[Any, Any], Array], cohorts: Any = None) -> tuple[Any, Any]:
             cohorts = cohorts or form_cohorts(function, init, reml, datasets, freq_weights is not None, penalty)
             try:

@@ -16,6 +16,7 @@ from jaxmle.linalg.threads import one_blas_thread
 from jaxmle.models.errors import Fitted
 from jaxmle.models.sandwich import independent_clusters
 from jaxmle.models.simulation import simulate
+from jaxmle.placement import within_memory
 from jaxmle.policy import policy
 from jaxmle.problem.options import generator
 from jaxmle.progress import progress
@@ -65,6 +66,7 @@ def resampled(fitted: Fitted, count: int, entropy: int, cluster: Any) -> tuple[S
     return _in_batches(engine, draws, count, fitted.maximum, by_single_fits), responses
 
 
+@within_memory
 def _in_batches(
     engine: LinearBatch | GeneralBatch,
     draws: Resampling,

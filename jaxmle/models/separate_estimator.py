@@ -23,6 +23,7 @@ from jaxmle.models.portions import Gathered, Portion, Readings
 from jaxmle.models.separate_fits import SeparateFits
 from jaxmle.models.variants import Variants, columns_read
 from jaxmle.numerics.arrays import Array
+from jaxmle.placement import placed, within_memory
 from jaxmle.policy import policy
 from jaxmle.problem.messages import quietly, warn
 from jaxmle.problem.parameter_map import ParameterMap
@@ -44,7 +45,8 @@ from jaxmle.tracing.settings import double_precision
 def fit_variants(model: Specification, options: Method, variants: Variants, batch_size: int | None) -> SeparateFits:
     """Fit `model` to each variant of its table. Those that fail keep their status, and a warning counts them."""
     estimator = SeparateEstimator(model, options, labels=variants.labels, variants=variants, batch_size=batch_size)
-    fits = estimator.fit()
+    with placed(len(variants) * variants.nrows * model.spans.size):
+        fits = estimator.fit()
     warn_of_failures(fits._solution.status)
     if (refused := fits._estimator.first_refused) is not None:
         warn(
@@ -67,6 +69,7 @@ class SeparateEstimator(RegressionEstimator):
     fullest: int = 0  # the first variant with the most parameters
     first_refused: tuple[int, ValueError] | None = None
 
+    @within_memory
     def fit(self) -> SeparateFits:
         """Fit every variant. If the model can be built for none, the first reason is raised."""
         gathered, kept, refused = Gathered(len(self.variants), self.named.catalogue), list[Portion](), None

@@ -5,10 +5,14 @@ factor of a level's Z'Z where that is well conditioned in every level. Otherwise
 orthogonalization, done twice.
 """
 
+from functools import cached_property
+
+import jax
 import numpy as np
 from scipy import sparse
 
 from jaxmle.numerics.coded import Coded, Matrix
+from jaxmle.policy import policy
 
 # Within a level, a column is aliased if the earlier ones leave this small a share of its squared length.
 _ALIASED = 1e-24
@@ -118,14 +122,14 @@ class Rotation:
         self.triangle = np.sqrt(values[is_kept])[None, :, None]
 
     def coordinates(self, others: Matrix) -> np.ndarray:
-        by_level = self._levels.coordinates(others)[0, self._seen]
-        is_sent = by_level.shape[1] > FEWEST_SENT and policy().sends_covariance(len(by_level), 0)
-        return np.asarray(by_level.T @ (self._sent if is_sent else self._vectors)).T[None]
+        unrotated = self._levels.coordinates(others)[0, self._seen]
+        is_sent = policy().sends_to_accelerator(unrotated.size)
+        return np.asarray((self._sent if is_sent else self._vectors.T) @ unrotated)[None]
 
     @cached_property
     def _sent(self) -> jax.Array:
         """The eigenvectors on an accelerator, where they stay to rotate the blocks of a scan."""
-        return jax.device_put(self._vectors, policy().devices()[0])
+        return jax.device_put(self._vectors.T, policy().devices()[0])
 
     def split(self, others: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         coordinates, kept = self.coordinates(others), np.zeros((1, self._levels.count, others.shape[1]))

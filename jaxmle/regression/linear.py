@@ -485,7 +485,7 @@ class LinearSolver:
         objective = Gaussian(source, covariances, reduced.shift, scale, dof, reml, *shape, *explicit)
         is_small = self.work < policy().most_traced_linear
         per_response += [objective.shift, scale]
-        can_be_traced = self._is_reduced or (is_small and not widest)
+        can_be_traced = self._is_reduced or ((is_small or policy().is_accelerated()) and not widest)
         objectives = Objectives(objective, per_response, self.work, can_be_traced, self._is_reduced and is_small)
         is_exact = reduced.is_exact & ("known_variance" not in model.frame.columns or not is_known)
         z = np.hstack([self._in_basis(reduced.shift), np.log(scale)[:, None][:, : model.is_relative], *parts, theta])

@@ -10,6 +10,7 @@ import numpy as np
 from scipy import sparse
 
 from jaxmle.numerics.arrays import Array
+from jaxmle.placement import placed, within_memory
 from jaxmle.policy import policy
 from jaxmle.problem.constraints import AROUND_ZERO, NO_EDGE
 from jaxmle.regression.checked import CheckedSolver
@@ -48,6 +49,7 @@ def solver_of(model: Specification, method: Method) -> Solver:
     return (CheckedSolver if checks_laplace else GeneralSolver)(model, method)
 
 
+@within_memory
 def solve_one(solver: Solver, start: Any = None) -> Solution:
     """Fit the observed response. The result has a first axis of responses, of length 1.
 
@@ -57,24 +59,22 @@ def solve_one(solver: Solver, start: Any = None) -> Solution:
     return _finished(solver, best, None)
 
 
+@within_memory
 def solve_many(solver: Solver, responses: Responses, batch_size: int | None = None) -> Solution:
     """Fit a batch of responses, in blocks that run in parallel. The result has a first axis of responses."""
     model, count, work = solver.model, len(responses.values), solver.work
     size = model.spans.size + 1
-    capacity = block_capacity(
-        count,
-        8 * (model.frame.nrows + work) + 8 * size**2 * (size if model.is_linear else 4),
-        50 * size * (work + size**2),
-        batch_size,
-    )
-    capacity = capacity if policy().traces(count) else count
+    bytes_each = 8 * (model.frame.nrows + work) + 8 * size**2 * (size if model.is_linear else 4)
 
     def block(members: slice, device: Any) -> Solution:
         in_block = Responses(*(None if part is None else np.asarray(part[members]) for part in responses))
         return _finished(solver, _highest(solver, in_block, capacity, device, None), in_block)
 
-    blocks = [slice(first, min(count, first + capacity)) for first in range(0, count, capacity)]
-    return in_blocks(((members, partial(block, members)) for members in blocks), count)
+    with placed(count * size * work):
+        capacity = block_capacity(count, bytes_each, 50 * size * (work + size**2), batch_size)
+        capacity = capacity if policy().traces(count) else count
+        blocks = [slice(first, min(count, first + capacity)) for first in range(0, count, capacity)]
+        return in_blocks(((members, partial(block, members)) for members in blocks), count)
 
 
 def wide_effects(model: Specification, posterior: Posterior) -> np.ndarray:
