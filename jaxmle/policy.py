@@ -231,7 +231,9 @@ class Policy:
         return 2 ** int(math.log2(max(256, numbers // width)))
 
     def slab_chunks(self, chunk_bytes: int, bytes_in_memory: float, workers: int) -> int:
-        """Chunks per slab. A stream has no `bytes_in_memory`."""
+        """Chunks per slab. A stream has no `bytes_in_memory`. An accelerator's chunks are as large as they can be."""
+        if self.is_accelerated():
+            return 1
         is_long = bytes_in_memory > LONG_SLABS**2 * self.slab_bytes * workers
         return max(1, self.slab_bytes * (LONG_SLABS if is_long else 1) // chunk_bytes)
 

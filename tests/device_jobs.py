@@ -93,7 +93,7 @@ def many(rng):
 @job(**COMPILED, loop_cost=0)
 def many_mixtures(rng):
     """Newton's whole loop is compiled."""
-    x = rng.normal(6.0 * (np.arange(400) % 4), size=(96, 400))
+    x = rng.normal(6.0 * (np.arange(100) % 4), size=(400, 100))
     return lambda: jaxmle.fit_many(mixed_normals, MIXTURE_START, x), x.size
 
 
@@ -179,7 +179,15 @@ def spatial_glmm(rng):
 def kinship(rng):
     table, distance = field(rng)
     table, known = table.assign(y=rng.poisson(np.exp(2 + table.f)), id=range(250)), np.exp(-distance / 0.2)
-    return lambda: jaxmle.glmm("y ~ 1 + (1 | id)", table, "poisson", cov={"id": known}).fit(), known.size
+    return lambda: jaxmle.glmm("y ~ 1 + (1 | id)", table, "poisson", known_cov={"id": pd.DataFrame(known)}).fit(), known.size
+
+
+@job()
+def kinship_scan(rng):
+    table, distance = field(rng)
+    known, markers = pd.DataFrame(np.exp(-distance / 0.2)), 1.0 * rng.binomial(2, 0.3, (1500, 250))
+    model = jaxmle.lmm("y ~ m + (1 | id)", table.assign(id=range(250), m=markers[0]), known_cov={"id": known})
+    return lambda: model.fit_many(columns={"m": markers}), markers.size + known.size
 
 
 @job(**COMPILED, fewest_to_send=2**22)
@@ -201,10 +209,10 @@ def watching(seen):
     run, jit, asarray = Executable._run, jax.jit, np.asarray
 
     def watched_run(self, is_cpu, arguments):
-        results = run(self, is_cpu, arguments)
-        if not is_cpu:
-            seen["calls"].append((self, arguments))
-        return results
+        if not is_cpu:  # The guard does not log the arguments of a program's later calls, so they are sent here.
+            (device,) = next(x for x in jax.tree.leaves(arguments) if getattr(x, "committed", False)).devices()
+            seen["calls"].append((self, arguments := jax.device_put(arguments, device)))
+        return run(self, is_cpu, arguments)
 
     def watched_jit(*given, **options):
         seen["options"] += [] if on_cpu() else list(options.get("compiler_options") or ())

@@ -209,8 +209,11 @@ class RowBatch:
         count, nrows = self.shape
         if column.size == 1 or len(column) == count:
             return column.reshape(-1, *column.shape[2:])
+        copies = count, *[1] * (column.ndim - 2)
+        if is_traced(column):
+            return namespace(column).tile(column[0], copies)
         if len(self._shared_work.get(id(column), ())) < count * nrows:
-            self._shared_work[id(column)] = namespace(column).tile(column[0], (count, *[1] * (column.ndim - 2)))
+            self._shared_work[id(column)] = np.tile(column[0], copies)
         return self._shared_work[id(column)][: count * nrows]
 
 

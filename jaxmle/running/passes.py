@@ -103,8 +103,8 @@ class PassEngine:
         chunk_bytes = sum(kind.size * kind.dtype.itemsize for kind in self._types)
         total_bytes = source.count / self._chunk * chunk_bytes
         chunks = policy().slab_chunks(chunk_bytes, source.is_stable * total_bytes, workers.worker_count())
-        # A CPU reads a slab of an array in place, so one length serves all data. Any other slab is a copy, with its room.
-        if policy().is_accelerated() or not (isinstance(source, InMemory) and source.is_on_host):
+        # A slab of an array on the host is read in place, so one length serves all data. Any other is a padded copy.
+        if not (isinstance(source, InMemory) and source.is_on_host):
             chunks = min(chunks, 2 ** ((source.longest - 1) // self._chunk).bit_length())
         self._capacity = self._chunk * chunks
         self._inputs = problem.shared_inputs()
