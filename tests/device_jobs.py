@@ -9,7 +9,7 @@ import os
 import re
 import sys
 import tempfile
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from unittest.mock import patch
 
 os.environ["TF_CPP_MIN_LOG_LEVEL"] = "0"  # JAX's transfer guard logs each array that leaves the host.
@@ -77,9 +77,9 @@ def stream(rng):
     return lambda: jaxmle.fit(logistic, np.zeros(3), jaxmle.stream(lambda: iter(batches))), 16_000
 
 
-@job(**COMPILED, whole_for_newton=0)
+@job(**COMPILED)
 def mixture(rng):
-    x = rng.normal(6.0 * rng.integers(4, size=20_000))
+    x = rng.normal(6.0 * rng.integers(4, size=100_000))
     return lambda: jaxmle.fit(mixed_normals, MIXTURE_START, x), x.size
 
 
@@ -179,7 +179,9 @@ def spatial_glmm(rng):
 def kinship(rng):
     table, distance = field(rng)
     table, known = table.assign(y=rng.poisson(np.exp(2 + table.f)), id=range(250)), np.exp(-distance / 0.2)
-    return lambda: jaxmle.glmm("y ~ 1 + (1 | id)", table, "poisson", known_cov={"id": pd.DataFrame(known)}).fit(), known.size
+    return lambda: jaxmle.glmm(
+        "y ~ 1 + (1 | id)", table, "poisson", known_cov={"id": pd.DataFrame(known)}
+    ).fit(), known.size
 
 
 @job()
@@ -265,9 +267,9 @@ def measure(name):
         "data": 8 * numbers,
         "sent": sum(seen["sent"]),
         "transfers": len(seen["sent"]),
-        "returned": sum(seen["returned"]),
+        "returned": max(seen["returned"], default=0),
         "calls": len(seen["calls"]),
-        "steps": int(np.max(fit._solution.steps)),
+        "memory": DEVICE_BYTES,
         "options": seen["options"],
         "temporaries": max((size for size, _ in programs), default=0),
         "external": sorted({name for _, names in programs for name in names}),

@@ -14,8 +14,8 @@ from jaxmle.inference.sandwich import row_axis
 from jaxmle.inference.source import Source
 from jaxmle.inference.units import UnitSample
 from jaxmle.objective.likelihood import Traced
-from jaxmle.problem.datasets import Datasets
 from jaxmle.placement import within_memory
+from jaxmle.problem.datasets import Datasets
 from jaxmle.running.blocks import BlockEngine, block_capacity, in_blocks, one_of
 from jaxmle.running.checked import by_nodes
 from jaxmle.running.cohorts import Cohort, CohortInit

@@ -115,7 +115,9 @@ class _Field:
         here = self._trial(zeros, zeros)
         if guess.any() and np.isfinite((near := self._trial(zeros, guess)).value):
             a = self._normal(near.weights)[0].solve(guess + near.slope / near.weights)
-            here = ahead if (ahead := self._trial(a, self._times(a))).value > here.value or np.isnan(here.value) else here
+            here = (
+                ahead if (ahead := self._trial(a, self._times(a))).value > here.value or np.isnan(here.value) else here
+            )
         last, fraction = np.inf, 1.0
         for _ in range(_MOST_TRIALS):
             if here.normal is None:

@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxmle.batched.responses import evaluator_of
 from jaxmle.policy import policy
+from jaxmle.regression.gaussian import Gaussian
 from jaxmle.running.runner import Runner, evaluate_tree
 from jaxmle.running.slabs import padded
 from jaxmle.solver.climbing import climb_each
@@ -35,7 +36,12 @@ class Objectives(NamedTuple):
         """Make the runner that climbs up to `capacity` responses. Blocks of one capacity share compiled programs."""
         is_on_host = capacity > 1 and (policy().traces(capacity) or not self.can_be_traced)
         is_on_host = is_on_host and not (self.can_be_traced and policy().is_accelerated())
-        if is_on_host and (each := evaluator_of(self.objective, self.per_response)):
+        each = evaluator_of(self.objective, self.per_response) if is_on_host else None
+        # A linear model so small that a compiled loop vectorizes it still goes there, once repeats have paid for that.
+        may_compile = (
+            self.can_be_traced and isinstance(self.objective, Gaussian) and policy().loop_lanes(self.numbers) > 1
+        )
+        if each and not may_compile:
             return Runner(block=partial(climb_each, each))
         if not policy().traces(capacity):
             return Runner.in_sequence(
@@ -45,4 +51,4 @@ class Objectives(NamedTuple):
             return Runner.in_sequence(self.member)
         pad = lambda leaf, has_rows: padded(leaf, leaf.dtype, capacity, capacity) if has_rows else leaf
         data, lanes = jax.tree.map(pad, self.objective, self.mapped), policy().loop_lanes(self.numbers)
-        return Runner.of_block(evaluate_tree, data, self.mapped, lanes, device, None)
+        return Runner.of_block(evaluate_tree, data, self.mapped, lanes, device, each)

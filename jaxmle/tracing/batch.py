@@ -93,7 +93,9 @@ class Batch:
 
     def _in_xla(self, kernel: Kernel, members: np.ndarray, moving: list[np.ndarray]) -> list[np.ndarray]:
         """Run the compiled program, which has a fixed width. The last member fills any lanes left over."""
-        self._compiled = width, is_resident, executable = self._compiled or self._send(kernel, len(moving), len(members))
+        self._compiled = width, is_resident, executable = self._compiled or self._send(
+            kernel, len(moving), len(members)
+        )
         results = _empty_results(kernel, len(members))
         for lanes in _stretches(len(members), width):
             places = np.minimum(np.arange(lanes.start, lanes.start + width), lanes.stop - 1)
