@@ -226,7 +226,7 @@ def watching(seen):
         return asarray(x, *given, **options)
 
     stderr = os.dup(2)
-    with tempfile.TemporaryFile("w+") as log, patch.object(Executable, "_run", watched_run):
+    with tempfile.TemporaryFile("w+", encoding="utf-8") as log, patch.object(Executable, "_run", watched_run):
         os.dup2(log.fileno(), 2)
         jax.config.update("jax_transfer_guard_host_to_device", "log_explicit")
         try:

@@ -37,12 +37,12 @@ def library_of(matrix: np.ndarray) -> Any:
     return np if isinstance(matrix, np.ndarray) else jnp
 
 
-def plus_diagonal(matrix: Any, values: np.ndarray) -> np.ndarray:
-    """The matrix with `values` added to its diagonal. One on the host is overwritten."""
+def with_diagonal(matrix: Any, values: np.ndarray) -> np.ndarray:
+    """The matrix with `values` on its diagonal. One on the host is overwritten."""
     if isinstance(matrix, jax.Array):
-        matrix = jnp.fill_diagonal(matrix, matrix.diagonal() + values, inplace=False)
+        matrix = jnp.fill_diagonal(matrix, values, inplace=False)
     else:
-        np.fill_diagonal(matrix, matrix.diagonal() + values)
+        np.fill_diagonal(matrix, values)
     return matrix
 
 
@@ -61,7 +61,7 @@ class DenseNormal:
             return
         reserve(matrix.size)
         if negative:  # JAX has no symmetric indefinite factorization.
-            self.logdet, self.precision = indefinite_inverse(np.require(matrix, requirements="WE"), negative)
+            self.logdet, self.precision = indefinite_inverse(np.array(matrix), negative)
             return
         if _compact(matrix).ndim == 1:  # As it is when a search has switched the field off.
             self.logdet, self.precision = np.log(self._variances).sum(), np.diag(1 / self._variances)

@@ -20,7 +20,7 @@ from scipy.sparse.csgraph import connected_components
 from jaxmle.covariances.structure import Cells, Structure
 from jaxmle.formula.levels import compress
 from jaxmle.numerics.arrays import pytree
-from jaxmle.objective.dense_normal import DenseNormal, Symmetric, library_of, plus_diagonal
+from jaxmle.objective.dense_normal import DenseNormal, Symmetric, library_of, with_diagonal
 from jaxmle.objective.rows import Rows, summed
 from jaxmle.policy import policy
 from jaxmle.regression.prior import JITTER, Covariance
@@ -80,7 +80,7 @@ class StructuredPart:
         run: Any = jitted if isinstance(self.source, jax.Array) else partial
         value, slopes = run(StructuredPart._matrices)(self, z)
         if self.may_be_indefinite:
-            value += 0 * DenseNormal(plus_diagonal(value.copy(), 1e-10 * value.max()), ()).logdet
+            value += 0 * DenseNormal(with_diagonal(value.copy(), value.diagonal() + 1e-10 * value.max()), ()).logdet
         return MatrixJet(value, slopes, partial(run(StructuredPart._curvature), self, z))
 
     def sent(self, device: Any) -> "StructuredPart":
@@ -99,7 +99,7 @@ class StructuredPart:
                 slopes += [None] * len(entries.spans[k])
             else:
                 slopes += map(self._spread, [rows] if design is None else rows * design.T)
-        return plus_diagonal(value, JITTER * value.diagonal()) if value.ndim == 2 else value, slopes
+        return with_diagonal(value, value.diagonal() * (1 + JITTER)) if value.ndim == 2 else value, slopes
 
     def _curvature(self, z: np.ndarray, weights: np.ndarray) -> np.ndarray:
         entries, weights = self.entries, weights.ravel() if self.source.ndim == 2 else weights.diagonal()
@@ -173,7 +173,8 @@ class DenseBlock:
                 else:
                     total += jet.value
         zeros: Any = jax.numpy.zeros if is_sent else np.zeros
-        total = plus_diagonal(zeros((self.size, self.size)) if total is None else total, diagonal)
+        total = zeros((self.size, self.size)) if total is None else total
+        total = with_diagonal(total, total.diagonal() + diagonal)
 
         def curvature(weights: np.ndarray) -> np.ndarray:
             hessian = np.zeros((len(z), len(z)))

@@ -29,7 +29,7 @@ import numpy as np
 
 from jaxmle.linalg.threads import blas_threads
 from jaxmle.numerics.arrays import pytree
-from jaxmle.objective.dense_normal import DenseNormal, library_of, plus_diagonal
+from jaxmle.objective.dense_normal import DenseNormal, library_of, with_diagonal
 from jaxmle.objective.rows import Rows, consecutive, summed
 from jaxmle.regression.dense_covariance import DenseBlock, MatrixJet
 from jaxmle.regression.laplace import Modes
@@ -198,6 +198,6 @@ class _Field:
 
         That is so if C has as many negative eigenvalues as W. The weights that were used come second.
         """
-        matrix = plus_diagonal(self.covariance.value.copy(), 1 / weights)
+        matrix = with_diagonal(self.covariance.value.copy(), self.covariance.value.diagonal() + 1 / weights)
         normal = DenseNormal(matrix, self.covariance.slopes, negative := int((weights < 0).sum()))
         return self._normal(abs(weights)) if negative and np.isnan(normal.logdet) else (normal, weights)

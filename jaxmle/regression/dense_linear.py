@@ -16,7 +16,7 @@ from functools import cached_property
 import numpy as np
 
 from jaxmle.numerics.arrays import pytree
-from jaxmle.objective.dense_normal import DenseNormal, library_of, plus_diagonal
+from jaxmle.objective.dense_normal import DenseNormal, library_of, with_diagonal
 from jaxmle.objective.rows import summed
 from jaxmle.regression.dense_covariance import DenseBlock
 from jaxmle.regression.gaussian import GramExpansion
@@ -62,7 +62,7 @@ class DenseEquations:
     ) -> GramExpansion:
         """The expansion for one block's cell `means`, whose residuals have the variances `noise` times σ²."""
         matrix, slopes, bends = block.at(z, axes)
-        matrix = plus_diagonal(matrix, noise := variance * noise)
+        matrix = with_diagonal(matrix, matrix.diagonal() + (noise := variance * noise))
         normal = DenseNormal(matrix, [2 * noise, *slopes[1:]] if self.has_sigma else slopes)
         scores = normal.solve(means)
         moved = normal.slopes_times(scores)

@@ -55,10 +55,7 @@ class StreamSource:
             ]
             self._sample.add(block, block.size, policy().sample_bytes / block.row_bytes)
             advance_bar(block.size)
-
-    @property
-    def longest(self) -> int:
-        return max(self.lengths)
+        self.longest = max(self.lengths)
 
     @property
     def checksum(self) -> bytes:
