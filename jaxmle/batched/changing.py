@@ -37,7 +37,8 @@ class ChangingColumns:
         frame, others = self.frame, [*self.frame.outcome.variables]
         for predictor in frame.predictors.values():
             syntax = predictor.syntax
-            others += [*syntax.offsets, *(v for t in syntax.random for part in (*t.terms, t.group) for v in part)]
+            others += [*syntax.offsets, *syntax.smooths]
+            others += [*(v for t in syntax.random for part in (*t.terms, t.group) for v in part)]
         read = {name for variable in others for name in variable.columns} | set(frame.side_names.values())
         return not read & self.names
 

@@ -34,6 +34,7 @@ _MOST_STEPS, _WIDEST = 40, 3.0
 def has_scalar_levels(model: Specification, method: Method) -> bool:
     """Whether `batched.laplace` serves a model: by ML, for one factor whose independent levels have one effect each."""
     is_scalar = len(model.terms) == model.triangles.size == 1 and not model.known and not model.response.is_kinked
+    is_scalar &= not model.frame.has_smooths
     return is_scalar and method.quadrature == 1 and not method.reml and not model.response.restricts_predictor
 
 

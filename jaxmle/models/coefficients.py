@@ -131,6 +131,8 @@ class Coefficients:
         containing_rows: dict[str, list[Weights]] = defaultdict(list)
         for name, predictor in model.frame.predictors.items():
             for term, tested, containing in (type_two if type == 2 else type_three)(predictor.fixed):
+                if any(term == smooth.name for smooth in predictor.syntax.smooths):  # Its test is in `smooths()`.
+                    continue
                 # A term of a multinomial has no effect if it has none on any level.
                 label = term if model.response.has_predictor_per_level else predictor.prefix + term
                 tested_rows[label].append(self.parameters.placed(name, tested))

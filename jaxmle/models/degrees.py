@@ -40,6 +40,6 @@ def _default(model: Specification) -> str | None:
     """
     if not is_meta_analysis(model):
         return SATTERTHWAITE if model.is_linear else None
-    if model.effects:
+    if model.grouped:
         return KNAPP_HARTUNG
     return SATTERTHWAITE if "dispersion" in model.frame.predictors else Z

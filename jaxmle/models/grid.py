@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, reduce
+from functools import cached_property, partial, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -118,6 +118,18 @@ class Grid:
                 (column,) = values[expression].values()
                 offset += cells.average(column)
         return np.hstack(parts), offset
+
+    def penalized_rows(self, predictor: Predictor, slope_of: str | None = None) -> np.ndarray:
+        """The means of the penalized columns of the predictor's smooths, or those of their slopes."""
+        parts = [np.zeros((len(self.index), 0))]
+        for smooth in predictor.syntax.smooths:
+            columns = (cells := self.cells(smooth.columns)).columns
+            if slope_of is None:
+                values = smooth.penalized(smooth.inputs(columns, pd.RangeIndex(len(cells.weights))))
+            else:
+                values = smooth.slopes(columns, partial(slopes_of, columns=columns, name=slope_of), True)
+            parts.append(cells.average(values))
+        return np.hstack(parts)
 
     def table(self) -> pd.DataFrame:
         """One row for each mean, with any other factor at its first value."""

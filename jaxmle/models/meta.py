@@ -44,14 +44,16 @@ def heterogeneity(fitted: Fitted, level: float) -> pd.Series:
     model, request = fitted.solver.model, Request.of(fitted, None, False)
     if not is_meta_analysis(model) or model.residual:
         raise ValueError("heterogeneity is for a meta-analysis: an lmm with known_variance= and independent residuals.")
+    if model.frame.has_smooths:
+        raise ValueError("Cochran's Q needs a mean with a set number of coefficients. For the smooth, write ns(x, 4).")
     if not (df := model.frame.nrows - model.estimated_rank):
         raise ValueError("heterogeneity needs more rows than coefficients.")
     (q, information), tau2 = _common_effect(model), float(np.mean(request.group_variance("mean")))
     rows, shares = request.combination("mean"), np.full((1, request.count), 1 / request.count)
     effects = None if rows.effects is None else sparse.csr_array(shares) @ rows.effects
     variance, centre = tau2 + fitted.variances(shares @ rows.coordinates, effects)[0], rows.value.mean()
-    margin = half_width(level, max(1, df - 1) if model.effects else None) * np.sqrt(variance)
-    i2 = tau2 / (tau2 + df / information) if model.effects else 1 - df / max(q, df)
+    margin = half_width(level, max(1, df - 1) if model.grouped else None) * np.sqrt(variance)
+    i2 = tau2 / (tau2 + df / information) if model.grouped else 1 - df / max(q, df)
     statistics = {"tau": tau2**0.5, "tau2": tau2, "Q": q, "df": df, "pvalue": special.chdtrc(df, q), "I2": i2}
     return pd.Series(statistics | {"estimate": centre, "lower": centre - margin, "upper": centre + margin})
 

@@ -18,6 +18,7 @@ from jaxmle.models.errors import Fitted
 from jaxmle.models.grid import Grid, GridCells
 from jaxmle.models.prediction import averaged
 from jaxmle.models.rows import Request
+from jaxmle.models.smooths import SmoothErrors
 from jaxmle.numerics.arrays import Array
 from jaxmle.problem.messages import quietly
 from jaxmle.regression.response import FamilyResponse
@@ -56,7 +57,7 @@ def whole_response(fits: Sequence[Fitted], grid: Grid, is_averaged: bool) -> tup
             values, (errors,) = request.linearized(*(averaged(request, expected) if is_averaged else (expected, {})))
             means[k] += weights @ values
             coordinates[k] += weights @ errors.coordinates
-            if errors.effects is not None:  # of a wide factor, and so of a single fit
+            if errors.effects is not None:  # of a wide factor or a smooth, and so of a single fit
                 effects = weights @ errors.effects + (0 if effects is None else effects)
     eta = response.link.apply(np.where(grid.exists, means[:, cells.group_of_mean], np.nan))
     roots = np.array([_root(fitted, np.nan_to_num(coordinates[k]), effects) for k, fitted in enumerate(fits)])
@@ -92,7 +93,7 @@ def _settings(model: Specification) -> dict[str, float]:
 
 
 def _root(fitted: Fitted, coordinates: np.ndarray, effects: sparse.csr_array | None) -> np.ndarray:
-    """A root of the covariance of some combinations, whose `effects` are weights on the levels of a wide factor."""
+    """A root of the covariance of some combinations, whose `effects` are weights on wide factors and smooths."""
     loadings = fitted.loadings(coordinates, effects)
     if effects is None:
         return loadings
@@ -114,7 +115,9 @@ def over_groups(
     )
     ((key, variance),) = extra.items()
     at = lambda eta, added=0.0: link.apply(function({name: eta, key: variance.value + added}))
-    rows = np.pad(rows, ((0, 0), (0, len(fitted.maximum.z) - rows.shape[1])))
-    slopes = (at(eta + 1e-5) - at(eta - 1e-5))[:, None] / 2e-5 * rows
+    slopes, effects = np.nan_to_num((at(eta + 1e-5) - at(eta - 1e-5))[:, None] / 2e-5 * rows), None
+    if fitted.solver.model.frame.predictors[name].syntax.smooths:
+        slopes, effects = SmoothErrors(fitted, fitted.solver.model.spans.thresholds.stop, None, False).split(slopes)
+    slopes = np.pad(slopes, ((0, 0), (0, len(fitted.maximum.z) - slopes.shape[1])))
     slopes += (at(eta, 2e-6) - at(eta))[:, None] / 2e-6 * variance.coordinates
-    return np.where(np.isnan(rows).any(1), np.nan, at(eta)), np.nan_to_num(slopes) @ fitted.maximum.root
+    return np.where(np.isnan(rows).any(1), np.nan, at(eta)), _root(fitted, np.nan_to_num(slopes), effects)

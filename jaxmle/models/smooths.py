@@ -14,7 +14,7 @@ from scipy import sparse, special
 
 from jaxmle.formula.smooths import Smooth, SmoothInputs
 from jaxmle.models.coefficients import Coefficients
-from jaxmle.models.errors import Errors, Fitted, Weights, WideErrors
+from jaxmle.models.errors import Fitted, Weights, WideErrors
 from jaxmle.numerics.coded import dense
 from jaxmle.objective.rows import consecutive, placed
 from jaxmle.regression.specification import Specification
@@ -69,7 +69,10 @@ def smooth_table(fitted: Fitted) -> pd.DataFrame:
     if not maximum.converged:
         return pd.DataFrame(np.nan, index, _COLUMNS)
     posterior, places = fitted.posterior, np.concatenate([curve.effects for curve in curves])
-    root, picks = _coefficient_root(fitted), 1.0 * (places[:, None] == np.arange(posterior.system.size))
+    root, picks = (
+        root_given(maximum.root, model.spans.scalars.start),
+        1.0 * (places[:, None] == np.arange(posterior.system.size)),
+    )
     effects_root = posterior.slopes[:, places].T @ root
     given = posterior.times(picks)[:, places]
     pairs = zip(model.terms, posterior.roots, strict=False)
@@ -130,25 +133,14 @@ class SmoothErrors(WideErrors):
         return coordinates, rows[:, self.dense :] @ sparse.eye_array(size, format="csr")[places]
 
 
-def with_smooths(plain: Coefficients, fits: list[Fitted]) -> Coefficients:
-    """The coefficients of some fits of one model, with the effects of its smooths after them."""
-    places, dense_count = _effects_in_mean(plain.parameters.model)[0], plain.parameters.dense
-    places = places[plain.estimate.shape[-1] - dense_count :]
-    modes = [fit.posterior.modes[places] if fit.maximum.converged else np.nan * places for fit in fits]
-    estimate = np.concatenate([plain.estimate, np.reshape(modes, (*plain.estimate.shape[:-1], -1))], -1)
-    df = plain.errors.df
-    each = [SmoothErrors(fit, dense_count, df, plain.errors.has_degrees and df is None) for fit in fits]
-    errors: Errors | WideErrors = each[0]
-    if plain.labels is not None or not fits[0].maximum.converged:
-        size, batch = estimate.shape[-1], estimate.shape[:-1]
-        root = np.full((len(fits), size, size), np.nan)
-        spread = np.zeros((len(fits), plain.parameters.model.spans.size, size, size)) if each[0].is_satterthwaite else None
-        for k in np.flatnonzero([fit.maximum.converged for fit in fits]):
-            root[k] = (found := each[k].restricted(np.eye(size))).root
-            if spread is not None and found.spread is not None:
-                spread[k, : len(found.spread)] = found.spread
-        errors = Errors(root.reshape(*batch, size, size), spread if batch else None, df)
-    return replace(plain, estimate=estimate, errors=errors, is_derived=True)
+def with_smooths(plain: Coefficients, fitted: Fitted) -> Coefficients:
+    """The coefficients of one fit, with the effects of its smooths after them."""
+    first, df = plain.parameters.dense, plain.errors.df
+    places = _effects_in_mean(plain.parameters.model)[0][len(plain.estimate) - first :]
+    errors = SmoothErrors(fitted, first, df, plain.errors.has_degrees and df is None)
+    return replace(
+        plain, estimate=np.r_[plain.estimate, fitted.posterior.modes[places]], errors=errors, is_derived=True
+    )
 
 
 def _effect_spans(model: Specification) -> list[range]:
@@ -161,13 +153,12 @@ def _effects_in_mean(model: Specification) -> tuple[np.ndarray, int]:
     return np.concatenate([span for term, span in pairs if term.is_in_mean]), spans[-1].stop
 
 
-def _coefficient_root(fitted: Fitted) -> np.ndarray:
-    """A root of the coordinates' covariance, given all but the coefficients."""
-    root = np.nan_to_num(fitted.maximum.root, posinf=0.0, neginf=0.0)
-    rest = root[fitted.solver.model.spans.scalars.start :]
-    rest = rest / np.linalg.norm(rest, axis=1, keepdims=True).clip(np.finfo(float).tiny)
+def root_given(root: np.ndarray, first: int) -> np.ndarray:
+    """From a root of the coordinates' covariance, one of their covariance given those from `first` on."""
+    root = np.nan_to_num(root, posinf=0.0, neginf=0.0)
+    rest = root[first:] / np.linalg.norm(root[first:], axis=1, keepdims=True).clip(np.finfo(float).tiny)
     root = root - root @ np.linalg.pinv(rest, 1e-10) @ rest
-    root[fitted.solver.model.spans.scalars.start :] = 0.0
+    root[first:] = 0.0
     return root
 
 

@@ -1,5 +1,6 @@
 """Pictures of a fit, through matplotlib. Each function draws on `ax`, or on a new figure, and returns the Axes."""
 
+from jaxmle.plots.curves import smooths
 from jaxmle.plots.diagnostics import autocorrelation, residuals, variogram
 from jaxmle.plots.estimates import all_random_effects, coefficients, random_effects
 from jaxmle.plots.likelihood import contour, profile
@@ -19,6 +20,7 @@ __all__ = [
     "qq",
     "random_effects",
     "residuals",
+    "smooths",
     "survival",
     "variogram",
 ]

@@ -245,8 +245,10 @@ def _cells(first: DesignBlock, second: DesignBlock, is_same: bool) -> tuple[Inde
     if first.codes is None or second.codes is None:
         keys, cells = np.arange(first.count * second.count), first.levels[:, None] * second.count + second.levels
         if first.codes is None and second.codes is None:
-            assert first.values is not None
-            return Dense(first.values, second.values), *np.divmod(keys, second.count)
+            # The entries are listed by the two effects, and then by the two levels.
+            slow, fast = (second, first) if first.count > 1 and second.width > 1 else (first, second)
+            assert slow.values is not None
+            return Dense(slow.values, fast.values), *np.divmod(keys, second.count)
     elif is_same:
         keys, cells = np.arange(first.count) * (first.count + 1), first.levels[None]
     else:

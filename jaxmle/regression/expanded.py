@@ -21,6 +21,7 @@ from jaxmle.objective.model import Arguments, Extras, TracedModel
 from jaxmle.objective.rows import consecutive
 from jaxmle.objective.terms import SumPart, Terms
 from jaxmle.regression.design_blocks import rows_maps
+from jaxmle.regression.penalized_effects import diagonal_root
 from jaxmle.regression.plain_priors import plain_precision, plain_root
 from jaxmle.regression.prior import Aux
 from jaxmle.regression.specification import Specification
@@ -136,11 +137,9 @@ class ExpandedModel:
         roots = []
         for (_, placement), covariance in zip(model.placed, model.covariances, strict=True):
             z, its_axes = coordinates(placement.span), axes[placement.axes, placement.axes]
-            roots.append(
-                covariance.triangles.root(z, its_axes)
-                if covariance.triangles
-                else its_axes[0, 0] * plain_root(covariance, z)
-            )
+            triangles = covariance.triangles
+            root = triangles.root(z, its_axes) if triangles else its_axes[0, 0] * plain_root(covariance, z)
+            roots.append(root if covariance.penalties is None else diagonal_root(root, covariance.penalties))
         return roots
 
     def root_slopes(self, z: np.ndarray, axes: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:

@@ -65,7 +65,7 @@ def unbounded_entries(model: Specification, maximum: Solution, responses: Respon
     root = np.nan_to_num(triangles.root(maximum.z[:, model.spans.theta], maximum.axes), nan=np.inf)
     for (factor, term), span in zip(model.brackets, triangles.term_spans, strict=True):
         has_offset = frame.mean.offset is not None or responses.offsets is not None or any(model.fix.values())
-        if any(f"sd({effect}|{factor.name})" in model.fix for effect in term.design.names):
+        if factor.is_in_mean or any(f"sd({effect}|{factor.name})" in model.fix for effect in term.design.names):
             continue
         is_far = is_discrete & (not has_offset or np.linalg.norm(root[:, span, span], axis=(1, 2)) > _HUGE_SD)
         if (

@@ -452,8 +452,8 @@ class GeneralSolver:
         if (blocks := EffectBlocks.of(self.system, widest)) is None:
             raise ValueError(
                 f"quadrature={nodes} needs effects that fall into small independent blocks, of at most {widest} for "
-                f"the limit of {MOST_POINTS:,} points: one grouping factor or nested ones, with no known covariance "
-                "and no fixed factor of many levels. Use fewer nodes, or quadrature=1."
+                f"the limit of {MOST_POINTS:,} points: one grouping factor or nested ones, with no known covariance, "
+                "no smooth and no fixed factor of many levels. Use fewer nodes, or quadrature=1."
             )
         return blocks
 

@@ -17,6 +17,7 @@ from jaxmle.numerics.coded import Coded, Matrix, dense
 from jaxmle.numerics.dual import Dual
 from jaxmle.policy import policy
 from jaxmle.regression.absorbed import Absorption
+from jaxmle.regression.additive import Additive
 from jaxmle.regression.conditions import searched_within
 from jaxmle.regression.crossed import Crossed, Crossing
 from jaxmle.regression.dense_covariance import DenseBlock, dense_blocks, dense_step_work, has_one_variance
@@ -30,6 +31,7 @@ from jaxmle.regression.kinked import Kinks
 from jaxmle.regression.levels import LevelQR, Rotation
 from jaxmle.regression.maximum import Method, Responses, Start, from_search
 from jaxmle.regression.named import named_coordinates, started
+from jaxmle.regression.penalized_effects import DenseQR
 from jaxmle.regression.penalty import Penalties
 from jaxmle.regression.posterior import Posterior
 from jaxmle.regression.prior import Prior
@@ -43,6 +45,7 @@ from jaxmle.regression.start import moment_start
 from jaxmle.regression.stiffness import STIFF
 from jaxmle.regression.subspace import Subspace
 from jaxmle.regression.system import DesignBlock, System, build_system
+from jaxmle.regression.terms.smooth import SmoothTerm
 from jaxmle.running.runner import Runner
 from jaxmle.solver import status
 from jaxmle.solver.newton import Task
@@ -233,7 +236,7 @@ class LinearSolver:
     @cached_property
     def work(self) -> int:
         """The numbers that one step goes through."""
-        if self._is_reduced:
+        if self._is_reduced or self._is_additive:
             return self._reduction.fronts.size + self._width**2
         if self._dense_blocks:
             return dense_step_work(self._dense_blocks)
@@ -282,6 +285,11 @@ class LinearSolver:
         model = self.model
         return len(model.terms) <= 1 and not model.residual and all(term.is_reducible for term in model.terms)
 
+    @property
+    def _is_additive(self) -> bool:
+        """Whether the only effects are those of smooths, with independent residuals, so that `additive` serves it."""
+        return len(self.model.terms) == 1 and self.model.frame.has_smooths and not self.model.residual
+
     @cached_property
     def _dense_blocks(self) -> list[DenseBlock]:
         return [] if self._is_reduced or self.method.is_approximate else dense_blocks(self.model)
@@ -327,13 +335,16 @@ class LinearSolver:
         return dense(self._design)
 
     @cached_property
-    def _levels(self) -> list[LevelQR | Rotation]:
+    def _levels(self) -> list[LevelQR | Rotation | DenseQR]:
         """The QR decomposition of each unstructured term within its levels.
 
         It is in units in which a typical row has a weight of 1, and a known covariance a typical variance of 1.
         """
-        levels = list[LevelQR | Rotation]()
+        levels = list[LevelQR | Rotation | DenseQR]()
         for term, _ in self.model.unstructured:
+            if isinstance(term, SmoothTerm):
+                levels.append(DenseQR(self._weighted(term.columns, self._unit), term.penalties))
+                continue
             by_level = LevelQR(term.codes, term.count, self._weighted(term.columns, self._unit))
             levels.append(term.decoupled(by_level) if self._is_reduced else by_level)
         return levels
@@ -468,9 +479,11 @@ class LinearSolver:
             parts.insert(0, model.residual.start(left.T / np.sqrt(len(model.switched) + 1), shared))
 
         source: GramSource
-        if self._is_reduced or absorption:
+        if self._is_reduced or self._is_additive or absorption:
             source = one_factor = reduction.reduced(reduced, scale, absorption.within if absorption else None)
             per_response = [one_factor.fronts, one_factor.corner]
+            if self._is_additive:
+                source = Additive(one_factor.fronts, one_factor.corner, model.covariances[0].penalties)
         else:
             columns = np.empty((count, self._fixed.shape[1] + 1, len(y)))
             columns[:, :-1], columns[:, -1] = self._fixed.T, (reduced.residuals / scale).T
@@ -480,7 +493,7 @@ class LinearSolver:
         dof, reml = np.float64(self.dof), np.float64(bool(self.method.reml))
         widest = max((block.size for block in self._dense_blocks), default=self._crossing.size if self._crossing else 0)
         shape = self._design.shape[1], model.is_relative, widest
-        covariances = [] if self._dense_blocks else model.covariances  # The blocks need no roots.
+        covariances = [] if self._dense_blocks or self._is_additive else model.covariances  # Those need no roots.
         explicit = self._has_coefficients, self._has_coefficients or self.restriction.is_absolute
         objective = Gaussian(source, covariances, reduced.shift, scale, dof, reml, *shape, *explicit)
         is_small = self.work < policy().most_traced_linear

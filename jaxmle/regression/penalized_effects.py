@@ -43,6 +43,11 @@ def effect_scales(sd: Array, penalties: Array) -> Jet:
     return Jet(roots, roots * relative, curvature)
 
 
+def diagonal_root(of_triangles: Array, penalties: Array) -> Array:
+    """The effects' root as a matrix, from the diagonal matrix of the standard deviations. JAX can differentiate it."""
+    return effect_scales(of_triangles.diagonal(), penalties).value * np.eye(penalties.shape[1])
+
+
 def penalized_root(of_triangles: Jet, penalties: Array) -> Jet:
     """The diagonal root of the effects, from the diagonal root of the standard deviations. Both list all entries."""
     count, width = penalties.shape

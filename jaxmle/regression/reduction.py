@@ -23,6 +23,7 @@ from jaxmle.numerics.coded import Coded, Matrix
 from jaxmle.numerics.linalg import diagonal, gram_of, identity, inverse_root, matmul, transpose
 from jaxmle.regression.gaussian import GramExpansion
 from jaxmle.regression.levels import LevelQR, Rotation
+from jaxmle.regression.penalized_effects import DenseQR
 from jaxmle.regression.prior import Prior
 
 # Below this share of its sum of squares, what a column varies within levels is rounding error.
@@ -94,7 +95,7 @@ class Reduction:
     the cross-product of what Q leaves of X, without the directions in which X does not vary within levels.
     """
 
-    def __init__(self, fixed: Matrix, levels: LevelQR | Rotation) -> None:
+    def __init__(self, fixed: Matrix, levels: LevelQR | Rotation | DenseQR) -> None:
         self.fixed, self.levels = fixed, levels
         if isinstance(fixed, Coded):  # Counting rounds in proportion to the columns' sizes before they are rotated.
             unrotated, rotation = fixed.unrotated_gram(), fixed.rotation

@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxmle.covariances.unstructured import Triangles
 from jaxmle.regression.levels import LevelQR, Rotation
+from jaxmle.regression.penalized_effects import DenseQR
 from jaxmle.regression.reduction import ReducedResponses
 
 # Zero is a stationary point, so a start stays this share of a level's sampling variance away from it.
@@ -19,7 +20,7 @@ FLOOR = 0.03
 
 def moment_start(
     triangles: Triangles,
-    levels: Sequence[LevelQR | Rotation],
+    levels: Sequence[LevelQR | Rotation | DenseQR],
     responses: ReducedResponses,
     swept: Sequence[LevelQR],
     lost: float,
@@ -43,12 +44,16 @@ def moment_start(
             coordinates, y = levels[k].split(y)
             squares = np.einsum("nm,nm->m", y, y)
         span, dof = triangles.spans[k], nrows - levels[k].rank - lost
-        if dof < max(1, nrows / 50):  # With about an effect for each row, half the variance is a fair guess for each.
-            variance = (squares + np.square(coordinates).sum((0, 1))) / nrows / 2
+        # With about an effect for each row, half the variance is a fair guess for each.
+        is_saturated = dof < max(1, nrows / 50)
+        variance = (squares + np.square(coordinates).sum((0, 1))) / nrows / 2 if is_saturated else squares / dof
+        if isinstance(smooths := levels[k], DenseQR):
+            cov[:, span, span] = smooths.covariance(coordinates, variance)
+            y = responses.residuals / 2**0.5 if is_saturated else y
+        elif is_saturated:
             cov[:, span, span] = variance[:, None, None] * np.eye(len(coordinates)) / len(coordinates)
             y = responses.residuals / 2**0.5
         else:
-            variance = squares / dof
             cov[:, span, span] = _one_way(levels[k].triangle, coordinates, variance)
         floor[span] = FLOOR * min(1, levels[k].count / nrows)
     variance = np.maximum(variance, np.finfo(float).tiny)

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import ClassVar, Self
 
-import jax.numpy as jnp
 import numpy as np
 from scipy import linalg, sparse
 
@@ -16,7 +15,7 @@ from jaxmle.formula.predictor import GroupedDesign, Predictor
 from jaxmle.numerics.arrays import Array, pytree
 from jaxmle.regression.components import ModelPoint
 from jaxmle.regression.design_blocks import DesignBlock
-from jaxmle.regression.penalized_effects import effect_scales, likely_variances
+from jaxmle.regression.penalized_effects import diagonal_root, likely_variances
 from jaxmle.regression.plain_priors import Leaves, PlainPrior, SparseNormal
 from jaxmle.regression.prior import Covariance
 from jaxmle.regression.terms.base import Placement
@@ -43,7 +42,7 @@ class SmoothTerm(UnstructuredTerm):
         names = [name for smooth in predictor.syntax.smooths for name in smooth.variance_names]
         designs = (replace(one, encoding=replace(one.encoding, names=(name,))) for name in names)
         brackets = tuple(GroupedDesign(design, np.arange(0), level, ()) for design in designs)
-        return cls(predictor.prefix + "smooths", key, direction, brackets, 0, predictor)
+        return cls(predictor.prefix + "smooths", key, direction, brackets, 0, (), predictor)
 
     @cached_property
     def penalties(self) -> np.ndarray:
@@ -51,6 +50,10 @@ class SmoothTerm(UnstructuredTerm):
         return linalg.block_diag(
             *(smooth.basis.penalties for smooth in self.owner.syntax.smooths for _ in smooth.curves)
         )
+
+    @property
+    def directions(self) -> tuple[int, ...]:
+        return (self.direction,)
 
     @property
     def count(self) -> int:
@@ -99,4 +102,4 @@ class SmoothPrior:
     penalties: Array
 
     def at(self, values: Sequence[Array]) -> tuple[Array, SparseNormal | None]:
-        return jnp.diag(effect_scales(self.of_triangles.at(values)[0].diagonal(), self.penalties).value), None
+        return diagonal_root(self.of_triangles.at(values)[0], self.penalties), None
