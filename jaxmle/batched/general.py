@@ -63,6 +63,8 @@ class GeneralBatch:
         model, response = self.model, self.model.response
         if response.is_traced_whole or response.is_kinked or response.is_quasi or self.method.reml or self.method.firth:
             return False
+        if response.has_baseline:
+            return False
         has_limits = any(
             response.has_limit(name, bool(model.effects)) for name in model.frame.predictors.keys() - model.constants
         )

@@ -16,7 +16,7 @@ from jaxmle.problem.messages import choose
 FAMILIES: dict[str, type[Family]] = {}  # those that `distribution` fits
 REGRESSION_FAMILIES: dict[str, type[Family]] = {}  # those that `glm` and `glmm` fit
 # `regression/categories.py` fits these. Their number of parameters depends on the data, so they are no `Family`.
-_CATEGORICAL = ("ordinal", "multinomial")
+_CATEGORICAL, _COX = ("ordinal", "multinomial"), "cox"
 
 
 def register(*families: type[Family]) -> None:
@@ -83,12 +83,14 @@ KNOWN_AS = {
 
 def regression_family(name: str) -> type[Family]:
     """The family of a numeric response in `glm` or `glmm`, or a `ValueError` that suggests the nearest name."""
-    choose("regression family", name, dict.fromkeys([*REGRESSION_FAMILIES, *_CATEGORICAL]), KNOWN_AS)
+    choose("regression family", name, dict.fromkeys([*REGRESSION_FAMILIES, *_CATEGORICAL, _COX]), KNOWN_AS)
     return REGRESSION_FAMILIES[name]
 
 
 def family_nests(null: str, full: str) -> bool:
     """Whether the family named `full` holds the one named `null`, at some value or limit of a further parameter."""
+    if full == _COX:
+        return null == full
     if full in _CATEGORICAL:
         return null in (full, *Binomial.names)
     family = (FAMILIES | REGRESSION_FAMILIES)[full]

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
@@ -159,6 +159,7 @@ def encode(terms: Sequence[Product], values: Values, nrows: int, may_be_wide: bo
 
     With `may_be_wide`, large blocks of plainly coded factors stay sparse where a dense design would cost too much.
     """
+    terms = [term for term in terms if not _is_stratum(term)]
     variables = list(dict.fromkeys(variable for term in terms for variable in term))
     levels = {v: _used_levels(v, value) for v in variables if isinstance(value := values[v], Levels)}
     level_counts = {v: len(labels) for v, labels in levels.items()}
@@ -208,6 +209,11 @@ def term_name(term: Product) -> str:
     return ":".join(variable.name for variable in term) or "Intercept"
 
 
+def _is_stratum(term: Collection[Expression]) -> bool:
+    """Whether a term is of strata alone, and so has no columns."""
+    return bool(term) and all(variable.is_strata for variable in term)
+
+
 class SingleLevelError(ValueError):
     """A factor that does not vary. The reader of a stream then looks beyond its sample."""
 
@@ -252,7 +258,7 @@ def full_rank_structure(
     for term in terms:
         choices = itertools.product(*([(v,), ()] if v in factors else [(v,)] for v in term))
         subsets = (sum(choice, ()) for choice in choices)
-        fresh = [subset for subset in subsets if frozenset(subset) not in spanned]
+        fresh = [subset for subset in subsets if frozenset(subset) not in spanned and not _is_stratum(subset)]
         spanned.update(map(frozenset, fresh))
         contrasts = [{v: v in factors for v in subset} for subset in fresh]
         structure.append([list(block.items()) for block in _joined(contrasts)])
@@ -282,7 +288,8 @@ def _refuse_missing_margin(terms: Sequence[Product], factors: set[Expression]) -
         term_factors = [variable for variable in term if variable in factors]
         for factor in term_factors:
             rest = frozenset(term) - {factor}
-            if rest and rest not in spanned and any(rest.issubset(earlier) for earlier in terms[:k]):
+            is_lacking = rest and rest not in spanned and not _is_stratum(rest)
+            if is_lacking and any(rest.issubset(earlier) for earlier in terms[:k]):
                 margin = term_name(tuple(variable for variable in term if variable != factor))
                 raise ValueError(
                     f"In {term_name(term)}, R would give the first level of {factor.name!r} no effect, since the "

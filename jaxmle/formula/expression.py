@@ -48,6 +48,11 @@ class Expression:
     def is_column(self) -> bool:
         return self.tree.kind == "name"
 
+    @property
+    def is_strata(self) -> bool:
+        """Whether it is a Cox model's `strata(...)`, for whose levels the baseline hazards stand."""
+        return (self.tree.kind, self.tree.value) == ("call", "strata")
+
     def learning_calls(self, within: Node | None = None) -> list[Node]:
         """The summaries, scales and curves that numbers decide, each after those in its arguments."""
         learners = (functions.SUMMARIES.keys() | functions.LEARNERS.keys()) - {"relevel"}

@@ -201,6 +201,8 @@ def model_frame(
     of_response = outcome.variables
     expressions = [v for syntax in syntaxes.values() for v in syntax.variables()]
     expressions += [*structure.places, *structure.group] if structure else []
+    if response != "times" and (strata := [variable.name for variable in expressions if variable.is_strata]):
+        raise ValueError(f"{strata[0]} gives each level a baseline hazard, so it is for the cox family. Use factor().")
     used = dict.fromkeys(name for expression in (*of_response, *expressions) for name in expression.columns)
     read, nrows = table.read([*used, *(value for value in given.values() if isinstance(value, str))])
     sides = {
@@ -222,7 +224,7 @@ def model_frame(
     built = {}
     for name, syntax in syntaxes.items():
         is_mean = formula is not None and name == "mean"
-        prefix, may_be_wide = "" if is_mean else f"{name}:", is_mean or formula is None
+        prefix, may_be_wide = "" if is_mean else f"{name}:", (is_mean or formula is None) and response != "times"
         built[name] = build_predictor(syntax, variables, prefix, may_be_wide, side_values.get("freq_weights"))
 
     if levels and response == "binary":

@@ -384,8 +384,9 @@ FUNCTIONS: dict[str, Any] = {
     "cbind": lambda *columns: dict(enumerate(np.broadcast_arrays(*map(numbers, columns)))),
     "C": _factor,
     "interaction": _interaction,
+    "strata": lambda factor, *others: _interaction(factor, *others, sep=", ") if others else _factor(factor),
     **dict.fromkeys(("factor", "as.factor"), _r_factor),
 }
-FACTORS = ("C", "factor", "as.factor", "relevel", "interaction")
+FACTORS = ("C", "factor", "as.factor", "relevel", "interaction", "strata")
 # These can have a value in a row where an argument has none.
 TOLERATE_MISSING = ("&", "|", "^", "%in%", "np.isin", "ifelse", "np.where", "is.na", "np.isnan")

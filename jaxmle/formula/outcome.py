@@ -28,7 +28,7 @@ class Outcome(NamedTuple):
 class OutcomeSyntax(NamedTuple):
     """The left side as parsed, with the `bounds` of a censored response and the `kind` that the family expects.
 
-    `kind` is "numbers", "levels", "ordered", or "binary", which admits two levels and `cbind`.
+    `kind` is "numbers", "levels", "ordered", a Cox model's "times", or "binary", which admits two levels and `cbind`.
     """
 
     response: Expression | None

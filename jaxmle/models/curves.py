@@ -33,9 +33,7 @@ def survival(fitted: Fitted, times: Any, data: Any, random: Any, level: float, s
 
     The intervals are symmetric in the logarithm of the cumulative hazard. `sides` holds any trials or weights.
     """
-    times, rows = read_numbers("time", times).ravel(), _Rows(fitted, "survival", data, random, sides)
-    if np.isnan(times).any():
-        raise ValueError(f"time must be numbers, but is {times.tolist()}.")
+    times, rows = read_times(times), _Rows(fitted, "survival", data, random, sides)
     log_hazard, stderr = rows.delta(lambda p: rows.log_hazard(times[:, None], p))
     with np.errstate(all="ignore"):
         stderr = np.where(np.isinf(log_hazard), 0.0, stderr)
@@ -50,9 +48,7 @@ def quantiles(fitted: Fitted, chances: Any, data: Any, random: Any, level: float
     A count's quantile moves in steps, so it has no standard error. It gets Woodruff's interval, which maps an interval
     for the distribution function back through the quantile function.
     """
-    chances, rows = read_numbers("p", chances).ravel(), _Rows(fitted, "quantile", data, random, sides)
-    if not ((chances > 0) & (chances < 1)).all():
-        raise ValueError(f"p must lie strictly between 0 and 1, as 0.5 does, but is {chances.tolist()}.")
+    chances, rows = read_chances(chances), _Rows(fitted, "quantile", data, random, sides)
     index, support = pd.Index(chances, name="p"), rows.response.family.support
     estimate = rows.quantile(chances[:, None], rows.values)
     if rows.response.discrete:
@@ -68,6 +64,21 @@ def quantiles(fitted: Fitted, chances: Any, data: Any, random: Any, level: float
         stderr = rows.delta(lambda p: rows.quantile(chances[:, None], p))[1]
     columns = np.array(np.broadcast_arrays(estimate.T, stderr, support.lower, support.upper))
     return rows.table(index, estimate.T, stderr, wald_ends(columns, level, fitted.df))
+
+
+def read_times(times: Any) -> np.ndarray:
+    """The argument `time` as a vector."""
+    if np.isnan(times := read_numbers("time", times).ravel()).any():
+        raise ValueError(f"time must be numbers, but is {times.tolist()}.")
+    return times
+
+
+def read_chances(chances: Any) -> np.ndarray:
+    """The argument `p` as a vector."""
+    chances = read_numbers("p", chances).ravel()
+    if not ((chances > 0) & (chances < 1)).all():
+        raise ValueError(f"p must lie strictly between 0 and 1, as 0.5 does, but is {chances.tolist()}.")
+    return chances
 
 
 class _Rows:

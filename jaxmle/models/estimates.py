@@ -93,6 +93,7 @@ def parameter_map(parameters: Parameters, reml: Collection[str], components: Seq
         elif model.wide_blocks:
             unprofiled.update(np.array(names, object)[abs(sparse.csr_array(rows)[:, parameters.dense :]).sum(1) > 0])
     scalars = model.response.layout[0]
+    count = model.spans.size + sum(block.count for block in model.wide_blocks) - model.response.has_baseline
     # Of a predictor for extra zeros, the intercept alone runs to a limit.
     vanishing = {
         name for part in components if part.vanishes for name in part.names[: 1 if part.coordinates is None else None]
@@ -100,7 +101,7 @@ def parameter_map(parameters: Parameters, reml: Collection[str], components: Seq
     return ParameterMap(
         parameters.layout(components),
         model.spans.size,
-        model.spans.size + sum(block.count for block in model.wide_blocks) - scalars.size + scalars.degrees_of_freedom,
+        count - scalars.size + scalars.degrees_of_freedom,
         [name for part in components for name in part.names],
         unprofiled,
         vanishing,

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import numpy as np
+import pandas as pd
 
 from jaxmle.inference.nesting import SUMS, spans
 from jaxmle.inference.record import DataIdentity, Mark, mark
@@ -33,6 +34,9 @@ def identity_of(model: Specification, responses: Responses, reml: Sequence[str])
     arrays |= {
         name: marked(name, frame.columns[name]) for name in ("trials", "upper", "entry") if name in frame.columns
     }
+    if model.response.has_baseline:  # A partial likelihood is of the order of events within these groups alone.
+        strata = pd.factorize(frame.columns.get("strata", np.zeros(frame.nrows)))[0]
+        arrays["the response"] = mark(np.stack([np.asarray(frame.response), strata]))
     is_censored = False if model.response.is_ready_made else None
     if "upper" in frame.columns:
         is_censored = batches.is_censored if batches else bool((frame.columns["upper"] != frame.response).any())

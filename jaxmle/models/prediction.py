@@ -25,6 +25,7 @@ from jaxmle.numerics.arrays import Array
 from jaxmle.numerics.coded import dense
 from jaxmle.problem.messages import choose
 from jaxmle.regression.categories import Categorical
+from jaxmle.regression.parameters import Parameters
 from jaxmle.regression.response import FamilyResponse, Named
 from jaxmle.regression.specification import Specification
 from jaxmle.results.wald import half_width, normal_quantile, wald_ends
@@ -57,6 +58,7 @@ def predict(
     normal_quantile(level)  # Refuses a bad level.
     require_known_sides(model, sides)
     has_no_response = name is not None or not response.is_ready_made or (scale == "link" and not model.is_linear)
+    has_no_response |= response.has_baseline
     if interval == "prediction" and (
         has_no_response or isinstance(response, Categorical) or fitted.maximum.dispersion is not None
     ):
@@ -129,7 +131,7 @@ def inverse_link(fitted: Fitted, name: str) -> Callable[[np.ndarray], np.ndarray
     """The inverse link of the predictor `name`, as a function of arrays."""
     response = fitted.solver.model.response
     if not isinstance(response, FamilyResponse):
-        return lambda eta: eta
+        return np.exp if response.has_baseline else lambda eta: eta
     if name == "mean":
         return rowwise(response.link.mean)
     return np.exp if name == "dispersion" else lambda eta: 1 / (1 + np.exp(-eta))
@@ -145,10 +147,8 @@ def _of_predictor(
         raise ValueError("random='average' is for the expected response. Leave predictor out, or use scale='link'.")
     request = Request.of(fitted, data, random is True, [name])
     undo = inverse_link(fitted, name) if scale == "response" else lambda x: x
-    value, origin = request.value(name), np.zeros(len(fitted.maximum.z))
-    if model.response.has_thresholds:  # The thresholds hold the intercept.
-        origin[model.spans.coefficients[name]] = model.frame.mean.fixed.basis.transform[0]
-    value = value - origin @ fitted.maximum.z
+    origin = Parameters(model).origin * model.response.has_thresholds  # The thresholds hold the intercept.
+    value = request.value(name) - origin @ fitted.maximum.z
     if interval is None:
         return undo(value)
     combination = request.combination(name)

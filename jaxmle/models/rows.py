@@ -15,6 +15,7 @@ from jaxmle.numerics.coded import Coded, Matrix, dense
 from jaxmle.objective.rows import placed
 from jaxmle.regression.components import ModelPoint
 from jaxmle.regression.linear import LinearSolver
+from jaxmle.regression.parameters import Parameters
 from jaxmle.regression.specification import Specification, log_scale, residual_cells
 from jaxmle.regression.terms.base import RandomTerm
 
@@ -87,6 +88,8 @@ class Request:
         """One predictor's value in each row, with any limit that its coefficients have reached."""
         predictor, maximum = self.predictors[name], self.fitted.maximum
         value = predictor.fixed.columns @ maximum.at_edges[self.model.spans.coefficients[name]]
+        if self.model.response.has_baseline:  # The baseline hazard holds the intercept.
+            value = value - Parameters(self.model).origin @ maximum.z
         if (effects := self._effects(name, False)[0]) is not None:
             value = value + (effects @ self.fitted.posterior.modes if maximum.converged else np.nan)
         return value if predictor.offset is None else value + predictor.offset
@@ -108,6 +111,8 @@ class Request:
         coordinates = (
             replace(X, rotation=placed(X.rotation, span, size)) if isinstance(X, Coded) else placed(X, span, size)
         )
+        if self.model.response.has_baseline:
+            coordinates = dense(coordinates) - Parameters(self.model).origin
         return Combination(self.value(name), coordinates, *self._effects(name, adds_groups))
 
     def group_variance(self, name: str) -> Any:

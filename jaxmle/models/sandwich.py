@@ -7,6 +7,7 @@ from typing import Any, cast
 import numpy as np
 from scipy import sparse
 
+from jaxmle.cox.solver import CoxSolver
 from jaxmle.inference.clusters import labels_of, read_clusters
 from jaxmle.inference.leverage import ClusterLeverage, adjusted_scores, needs_leverage
 from jaxmle.inference.meat import LabelledRows, RobustOptions, SamplingDesign, read_design, score_rows
@@ -144,7 +145,7 @@ def _unit_scores(fitted: Fitted, design: SamplingDesign, units: np.ndarray) -> t
     solver, maximum, codes, count = fitted.solver, fitted.maximum, design.codes, design.count
     model, frame = solver.model, solver.model.frame
     of_rows: dict[int, np.ndarray] = {}  # each row's score in each direction of its density
-    if isinstance(solver, TracedSolver):
+    if isinstance(solver, TracedSolver | CoxSolver):
         scores = sums_by(solver.scores(maximum), units, count, np.ones(frame.nrows))
     elif solver.method.quadrature > 1 and isinstance(solver, GeneralSolver) and codes is not None:
         clusters, of_blocks = nests(solver.blocks.codes, codes), solver.block_scores(maximum)

@@ -72,6 +72,8 @@ def _kind(model: Specification) -> str:
     response, is_mixed = model.response, bool(model.effects)
     if model.is_linear:
         return "Linear mixed model" if is_mixed else "Linear model"
+    if response.has_baseline:
+        return "Cox regression" + " with frailties" * is_mixed
     kind = "Mixed regression" if is_mixed else "Regression"
     if response.link.name != "identity" or isinstance(response, FamilyResponse):
         return f"{kind} ({response.name}, {response.link.name} link)"
@@ -145,7 +147,9 @@ def _notes(fit: Any, ddf: str | None, listed: list[str]) -> Iterator[str]:
         yield f"The {zeros} coefficients predict the log odds of {'a' if zeros == 'hurdle' else 'an extra'} zero."
     if response.has_predictor_per_level:
         yield f"The coefficients predict the log odds of each level against {model.frame.response_levels[0]!r}."
-    if "upper" in model.frame.columns:
+    if response.has_baseline:
+        yield response.note(model.frame)
+    elif "upper" in model.frame.columns:
         yield from response.sample_of(model.frame).notes(True)
     if fit.status == Status.BOUNDARY:
         names, stderr = np.array(fit._parameters.names, object), fit._columns[1]

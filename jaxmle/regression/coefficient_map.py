@@ -38,7 +38,8 @@ class CoefficientMap:
         basis = np.r_[maximum.z[:dense], () if maximum.wide is None else maximum.wide]
         places = np.flatnonzero(abs(transform[:, :dense]).sum(1))
         square, wide = transform[places][:, :dense].toarray(), transform[:, dense:].tocsc().indices
-        inverse = np.linalg.inv(square)
+        unread = int(parameters.model.response.has_baseline)  # The intercept.
+        inverse = np.pad(np.linalg.inv(square[:, unread:]), ((unread, 0), (0, 0)))
         if maximum.limits is not None:
             drift = np.where(np.isfinite(estimates[places]), 0.0, square @ maximum.limits.drift[:dense])
             basis[:dense] += _TOWARDS_LIMIT * inverse @ drift

@@ -172,7 +172,7 @@ class RegressionLoglik:
     coefficient_leaves: tuple[int, ...]
     coefficients: CoefficientMap
     scalars: ConstrainedMap
-    response: IndependentRows | NormalResiduals
+    response: Any  # `IndependentRows`, `NormalResiduals`, or a Cox model's `PartialRows`
     wide_directions: tuple[int, ...]
     wide_columns: list[Indexed]
     priors: list[PlainPrior]
@@ -194,6 +194,8 @@ class RegressionLoglik:
         roots = [root for root, _ in priors] + [jnp.ones((1, 1))] * (len(self.system.shapes) - len(priors))
         precisions = [precision for _, precision in priors if precision is not None]
         joint = RegressionJoint(self.response, etas, residuals, self.system, roots, precisions)
-        integral = laplace_integral(joint, jnp.zeros(self.system.size))
+        # A response whose rows interact has its own information in the effects.
+        integrand = self.response.integrand(joint) if hasattr(self.response, "integrand") else joint
+        integral = laplace_integral(integrand, jnp.zeros(self.system.size))
         correction = 0.0 if self.blocks is None else joint.quadrature(integral, self.blocks, self.nodes)
         return integral.value + correction + self.constant

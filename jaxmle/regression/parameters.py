@@ -73,6 +73,8 @@ class Parameters:
                 [predictor.prefix + column for column in predictor.fixed.names],
                 self.placed(name, predictor.fixed.transform),
             )
+        if self.model.response.has_baseline:
+            return {name: (names[1:], rows[1:]) for name, (names, rows) in by_predictor.items()}
         if self.model.response.has_thresholds:
             (names, rows), levels = by_predictor["mean"], frame.response_levels or ()
             count = len(levels) - 1
@@ -81,6 +83,14 @@ class Parameters:
             cuts = sparse.csr_array(cuts - rows[[0]].toarray()) if sparse.issparse(rows) else cuts - rows[0]
             by_predictor = {"mean": (names[1:], rows[1:]), "thresholds": (labels, cuts)}
         return by_predictor
+
+    @property
+    def origin(self) -> np.ndarray:
+        """The weights on the coordinates that give the intercept, where thresholds or a baseline hazard replace it."""
+        model, origin = self.model, np.zeros(self.model.spans.size)
+        if model.response.has_thresholds or model.response.has_baseline:
+            origin[model.spans.coefficients["mean"]] = model.frame.mean.fixed.basis.transform[0]
+        return origin
 
     @cached_property
     def coefficient_names(self) -> list[str]:

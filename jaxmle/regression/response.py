@@ -55,7 +55,7 @@ class Response:
     Attributes:
         name: What summaries and errors call a ready-made family.
         link: That of the predictor "mean".
-        reads: How the formula's response is read: as "numbers", "binary", "ordered" or "levels".
+        reads: How the formula's response is read: as "numbers", "binary", "ordered", "levels" or "times".
         is_ready_made: Whether the distribution is known, rather than only a log-likelihood.
         is_numeric: Whether it is a `FamilyResponse`: a number whose predictors are its "mean", and perhaps its
             "dispersion" and the log odds of zeros.
@@ -63,6 +63,7 @@ class Response:
         is_categorical: Whether each trial ends in one of a few outcomes, so that a predictor can make one certain.
         has_thresholds: Whether ordered levels are cut from one predictor, whose intercept the thresholds replace.
         thresholds: The number of free thresholds, which the directions "lower" and "upper" pick from.
+        has_baseline: Whether a baseline hazard replaces the intercept, so that the likelihood is Cox's partial one.
         has_predictor_per_level: Whether each level but the first has a predictor, and there is no one mean.
         is_kinked: Whether the log-density has a kink.
         is_traced_whole: Whether it has a `whole_loglik` of all the rows, in place of a `density` of one.
@@ -82,6 +83,7 @@ class Response:
     is_categorical: bool = False
     has_thresholds: bool = False
     thresholds: int = 0
+    has_baseline: bool = False
     has_predictor_per_level: bool = False
     is_kinked: bool = False
     is_traced_whole: bool = False

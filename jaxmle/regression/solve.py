@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from scipy import sparse
 
+from jaxmle.cox.solver import CoxSolver
 from jaxmle.numerics.arrays import Array
 from jaxmle.placement import placed, within_memory
 from jaxmle.policy import policy
@@ -43,6 +44,8 @@ def solver_of(model: Specification, method: Method) -> Solver:
         return StreamedSolver(model, method)
     if model.is_linear:
         return LinearSolver(model, method)
+    if model.response.has_baseline:
+        return CoxSolver(model, method)
     if model.response.is_traced_whole:
         return TracedSolver(model, method)
     checks_laplace = method.checks_laplace and model.effects and not method.is_approximate

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from scipy import sparse
 
+from jaxmle.cox.loglik import PartialRows
 from jaxmle.numerics.coded import dense
 from jaxmle.objective.public import INTEGRATED, Edge, FitObjective
 from jaxmle.problem.constraints import positive
@@ -66,7 +67,7 @@ def regression_objective(
         of_coefficients,
         coefficients,
         scalars,
-        _response(model),
+        PartialRows.of(model.frame, system) if model.response.has_baseline else _response(model),
         tuple(term.direction for term in model.terms if term.is_flat),
         [rows_map(block) for block in model.wide_blocks],  # type: ignore[misc]
         priors,

@@ -1,0 +1,79 @@
+"""The fit of a Cox model, whose curves, residuals and checks rest on its estimated baseline hazards."""
+
+from dataclasses import dataclass
+from typing import Any, cast
+
+import numpy as np
+import pandas as pd
+from scipy.special import xlogy
+
+from jaxmle.cox.solver import CoxSolver
+from jaxmle.models.curves import read_chances, read_times
+from jaxmle.models.hazards import Curves, proportionality
+from jaxmle.models.one_fit import RegressionFit
+from jaxmle.models.prediction import require_known_sides, row_index
+from jaxmle.tracing.settings import double_precision
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class CoxFit(RegressionFit):
+    """A Cox model's fit. Its coefficients are log hazard ratios, and `predict` gives a row's against the baseline."""
+
+    @property
+    def residuals(self) -> np.ndarray:
+        """The martingale residuals: each row's event, 1 or 0, less its cumulative hazard while it was at risk."""
+        return np.asarray(self.residual_table()["martingale"])
+
+    def residual_table(self, seed: Any = 0) -> pd.DataFrame:
+        """Each row's `martingale` and `deviance` residuals. Nothing is drawn, so `seed` is not used."""
+        self._require_maximum("have residuals")
+        with double_precision():
+            at = cast(CoxSolver, self._errors.fitted().solver).likelihood_at(self._solution)
+        event, hazard = at.observed / at.sets.weights, at.expected / at.sets.weights
+        deviance = np.sign(event - hazard) * np.sqrt((2 * (hazard - event - xlogy(event, hazard))).clip(0))
+        return pd.DataFrame({"martingale": event - hazard, "deviance": deviance}, row_index(self.model.frame, None))
+
+    def survival(
+        self, time: Any, data: Any = None, random: bool | str = True, *, level: float = 0.95, **sides: Any
+    ) -> pd.DataFrame:
+        """The chance that each row has no event by `time`, which is one number or several.
+
+        The curve steps at the event times of the row's stratum, and stays level after the last. Its intervals are
+        symmetric in its logarithm. The arguments and the table are as for any other family.
+        """
+        times, curves = read_times(time), self._curves(data, random, sides)
+        with double_precision():
+            return curves.table(pd.Index(times, name="time"), curves.survival(times, level))
+
+    def quantile(
+        self, p: Any, data: Any = None, random: bool | str = True, *, level: float = 0.95, **sides: Any
+    ) -> pd.DataFrame:
+        """The first event time at which each row's `survival` is at most 1 - `p`, or NaN if it never is.
+
+        The interval holds the times at which that of `survival` covers 1 - `p`. There is no standard error.
+        """
+        chances, curves = read_chances(p), self._curves(data, random, sides)
+        with double_precision():
+            return curves.table(pd.Index(chances, name="p"), curves.quantiles(chances, level))
+
+    def check(self, n: int = 1000, seed: Any = 0) -> pd.DataFrame:
+        """Test for each term, and for all, that the hazard ratios do not change with time. Nothing is simulated."""
+        self._require_maximum("be checked")
+        with double_precision():
+            return proportionality(self._fitted_as_modelled)
+
+    def simulate(self, n: int = 1, seed: Any = None) -> np.ndarray:
+        """Refused, since the baseline hazard is unknown after the last event."""
+        raise ValueError("A Cox model gives no distribution of the times to simulate from. Fit the weibull family.")
+
+    def r2(self) -> pd.Series:
+        """Refused, since the model has no variance of the times."""
+        raise ValueError("A Cox model gives the times no variance, so it has no R². Test it with compare or anova.")
+
+    def _curves(self, data: Any, random: Any, sides: dict[str, Any]) -> Curves:
+        if unknown := sides.keys() - {"trials", "var_weights"}:
+            raise TypeError(f"There is no option {min(unknown)}=.")
+        require_known_sides(self.model, sides)
+        self._require_maximum("have survival curves")
+        with double_precision():
+            return Curves(self._errors.fitted(), data, random)
