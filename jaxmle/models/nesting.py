@@ -140,6 +140,8 @@ def _with_held_as_offsets(arrays: Mapping[Hashable, np.ndarray], model: Specific
 def _holds(smaller: Specification, larger: Specification, name: str) -> bool:
     """Whether the larger model can reproduce all the smaller's random terms in the predictor `name`."""
     narrower, wider = smaller.frame.predictors[name], larger.frame.predictors.get(name)
+    if not set(narrower.syntax.smooths) <= set(wider.syntax.smooths if wider else ()):
+        return False
     if wider is None:
         return not narrower.is_mixed
     structures = [*wider.structured, *filter(None, [larger.frame.residual if name == "mean" else None])]

@@ -216,8 +216,8 @@ class Request:
             predictor = predictor.ungrouped()
         is_used = False
         for k, (term, placement) in enumerate(model.placed):
-            if self._adds_to(term, name) and (term.is_flat or reads_random):
+            if self._adds_to(term, name) and (term.is_in_mean or reads_random):
                 parts[k], unshared = term.loadings(predictor, ModelPoint(maximum.z, maximum.axes), placement)
-                noise = noise if term.is_flat else noise + unshared
-                is_used |= term.is_flat or self.uses_groups
+                noise = noise if term.is_in_mean else noise + unshared
+                is_used |= term.is_in_mean or self.uses_groups
         return sparse.hstack(parts, "csr") if is_used else None, noise

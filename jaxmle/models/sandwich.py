@@ -15,6 +15,7 @@ from jaxmle.linalg.indexing import gather
 from jaxmle.linalg.threads import blas_threads
 from jaxmle.models.cluster_information import cluster_information, has_row_information, left_out_slopes
 from jaxmle.models.errors import Fitted, WideScores
+from jaxmle.models.smooths import curves_of, root_given
 from jaxmle.numerics.coded import Matrix, dense, sums_by
 from jaxmle.numerics.dual import Dual
 from jaxmle.objective.rows import Derivatives, summed
@@ -82,11 +83,17 @@ def design_of(model: Specification, options: RobustOptions) -> SamplingDesign:
 def with_sandwich(fitted: Fitted, design: SamplingDesign) -> tuple[Solution, Sandwich]:
     """The fit with a sandwich for its errors, and the record of that sandwich.
 
-    A linear model's variance parameters keep the errors that the model gives them.
+    The variance parameters of a linear model, and of any with a smooth, keep the errors that the model gives them.
     """
     solver, maximum = fitted.solver, fitted.maximum
     model, frame = solver.model, solver.model.frame
-    is_mixed = model.effects or model.response.latents[0].size
+    is_mixed = model.grouped or model.response.latents[0].size
+    if frame.has_smooths and (model.wide_blocks or isinstance(solver, TracedSolver)):
+        raise ValueError("A smooth has no sandwich beside latents or a fixed factor of very many levels. Bootstrap.")
+    of_variances = maximum.root[:, frame.mean.fixed.width :] if model.is_linear else None
+    if frame.has_smooths and not model.is_linear:  # A smooth's variance has no score for each unit.
+        given = root_given(maximum.root, model.spans.scaled.start)
+        maximum, of_variances = maximum._replace(root=given), maximum.root - given
     if isinstance(solver, GeneralSolver) and is_mixed and (solver.method.reml or model.wide_blocks):
         cause = "REML ties" if solver.method.reml else "A fixed factor of many levels ties"
         raise ValueError(
@@ -118,8 +125,7 @@ def with_sandwich(fitted: Fitted, design: SamplingDesign) -> tuple[Solution, San
         else:  # At a limit some scores are far larger than the rest, and must not be multiplied as they are.
             meat = design.meat(scores, whitening) if maximum.limits is None else design.meat(scores @ whitening)
     root = maximum.root @ meat.T
-    if model.is_linear:
-        root = np.hstack([root, maximum.root[:, frame.mean.fixed.width :]])
+    root = root if of_variances is None else np.hstack([root, of_variances])
     robust = maximum._replace(root=root, moves=None, cov_spread=None, residual_squares=None)
     if of_wide is None:
         return robust, Sandwich.of(design, leverage)
@@ -132,7 +138,7 @@ def with_sandwich(fitted: Fitted, design: SamplingDesign) -> tuple[Solution, San
 
 def _tied_rows(model: Specification) -> dict[str, np.ndarray]:
     """For each part of the model that ties rows together, each row's group."""
-    groups = {term.name: _row_groups(term, model.frame.nrows) for term in model.effects}
+    groups = {term.name: _row_groups(term, model.frame.nrows) for term in model.grouped}
     if model.frame.residual:
         groups.setdefault(model.frame.residual.group, model.frame.residual.codes)
     if model.response.latents[0].entries:
@@ -161,7 +167,11 @@ def _unit_scores(fitted: Fitted, design: SamplingDesign, units: np.ndarray) -> t
             else:
                 span, X = model.spans.coefficients["mean"], frame.mean.fixed.columns
             scores[:, span.start : span.stop] += _totals(X, codes, count, row_scores)
-        if isinstance(solver, GeneralSolver) and model.effects and codes is not None:
+        for curve in curves_of(model):  # The coefficients allow for the smooths that move with them.
+            columns = cast(np.ndarray, frame.predictors[curve.predictor].penalized)[curve.columns].T
+            totals = _totals(columns, codes, count, of_rows[list(frame.predictors).index(curve.predictor)])
+            scores += totals @ fitted.posterior.slopes[:, curve.effects].T
+        if isinstance(solver, GeneralSolver) and model.effects and codes is not None and not frame.has_smooths:
             scores += _of_variances(solver, maximum, codes)
     if not model.wide_blocks:
         return scores, None

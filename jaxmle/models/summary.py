@@ -28,7 +28,7 @@ def summary(fit: Any, ddf: str | None) -> Summary:
     """The title, facts, tables and notes that `RegressionFit.summary` shows."""
     fit = fit._tested_by(ddf)
     model, components = fit.model, fit._errors.components
-    frame, is_mixed = model.frame, bool(model.effects)
+    frame, is_mixed = model.frame, bool(model.grouped)
     facts = fit._facts() | ({"REML criterion": -2 * fit.loglik} if model.is_linear and fit.reml else {})
     facts |= {} if fit._solution.dispersion is None else {"dispersion": float(fit._solution.dispersion)}
 
@@ -47,15 +47,17 @@ def summary(fit: Any, ddf: str | None) -> Summary:
         places = [fit._parameters.names.index(name) for name in listed]
         others = fit._table(0.95, places).drop(columns=["statistic", "pvalue"])
     variances = _variances(model, components, fit.sigma if is_plain else None)
-    tables = {"Random effects" if model.unstructured else "": variances} if len(variances) else {}
+    tables = {"Random effects" if "levels" in variances else "": variances} if len(variances) else {}
     if others is not None and model.is_linear:
         tables["Covariance parameters"] = others
     tables["Fixed effects" if is_mixed or model.is_linear else ""] = fixed.iloc[: len(fixed) - len(thresholds)]
     tables["Thresholds"] = fixed.tail(len(thresholds)).drop(columns=["z", "t", "pvalue"], errors="ignore")
+    if frame.has_smooths and fit.converged:
+        tables["Smooths"] = pd.DataFrame(fit.smooths())
     if others is not None and not model.is_linear:
         is_family = model.is_unstructured and model.response.is_ready_made
         tables["Family parameters" if is_family else "Parameters"] = others
-    is_simple = (len(model.unstructured) == 1 or not is_mixed) and not model.residual
+    is_simple = (len(model.unstructured) == 1 or not is_mixed) and not (model.residual or frame.has_smooths)
     if is_meta_analysis(model) and is_simple and fit.converged and frame.nrows > model.estimated_rank:
         heterogeneity = fit.heterogeneity()
         facts |= ({"tau": heterogeneity["tau"]} if is_mixed else {}) | {
@@ -69,7 +71,7 @@ def summary(fit: Any, ddf: str | None) -> Summary:
 
 def _kind(model: Specification) -> str:
     """What the title calls the model."""
-    response, is_mixed = model.response, bool(model.effects)
+    response, is_mixed = model.response, bool(model.grouped)
     if model.is_linear:
         return "Linear mixed model" if is_mixed else "Linear model"
     if response.has_baseline:
@@ -90,7 +92,7 @@ def _is_tabulated(model: Specification, part: Component, is_plain: bool) -> bool
 def _variances(model: Specification, components: list[Component], sigma: float | None) -> pd.DataFrame:
     """The table of random effects: a row per effect, with its correlations with the term's earlier effects."""
     values, labels, rows = {part.path: part.values for part in components}, [], []
-    for factor, _ in model.unstructured:
+    for factor in (term for term, _ in model.unstructured if not term.is_in_mean):
         sds, cors = iter(values["sd", factor.name]), iter(values.get(("cor", factor.name), ()))
         for number, (k, effect) in enumerate(
             pair for bracket in factor.parsed for pair in enumerate(bracket.design.names)
@@ -173,6 +175,10 @@ def _singularities(fit: Any) -> Iterator[str]:
     """A note for each grouping factor whose covariance is singular, and for a sigma of zero."""
     model, known = fit.model, dict(zip(fit._parameters.names, fit._columns[0], strict=True))
     for factor, placement in model.unstructured:
+        if factor.is_in_mean:
+            names = [name for name in factor.effect_names if known[f"sd({name}|{factor.name})"] == 0]
+            yield from [f"As smooth as can be, with a variance of 0: {listing(names)}."] * bool(names)
+            continue
         roots = [root for root, _ in factor.user_roots(ModelPoint.of(fit._solution), placement)]
         rank, width = sum((root != 0).any(0).sum() for root in roots), sum(map(len, roots))
         if rank < width:
