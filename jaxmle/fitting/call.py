@@ -38,7 +38,7 @@ class Call(NamedTuple):
         integrated = [old.name for old, new in pairs if old.is_integrated and not old.is_latent and len(new.free)]
         options["reml"] = integrated or None
         if data is not None and self.weights is True:
-            raise ValueError("These freq_weights belong to the old rows. To refit to other data, name their column.")
+            raise ValueError("These weights belong to the old rows. To refit to other data, name their column.")
         call = self._replace(init=init, options=options)
         if data is None and not self.stream:
             return call.on_arrays(problem.likelihood.loglik, problem.data, problem.weights)

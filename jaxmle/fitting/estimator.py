@@ -56,7 +56,7 @@ class LikelihoodEstimator(Estimator):
 
     @property
     def method(self) -> str:
-        name = "REML" if self.layout.count(integrated=True) else "maximum likelihood"
+        name = "REML" if self.layout.count(integrated=True) else f"maximum {'pseudo-' * self.is_sampled}likelihood"
         return f"penalized {name}" if self.is_penalized else name
 
     @property
@@ -122,6 +122,8 @@ class LikelihoodEstimator(Estimator):
         return call.again(source, estimates.values, None, None)
 
     def resampled(self, solution: Solution, count: int, entropy: int, cluster: Any, is_robust: bool) -> Any:
+        if self.is_sampled and cluster is None:  # A row is drawn whole, with its weight.
+            cluster = np.arange(self.source.problem.traced.rows or 0)
         return self.of_replicates().result(*resample(self.dense_source, count, entropy, cluster, report))
 
     def simulated(self, solution: Solution, estimates: Estimates, count: int, entropy: int) -> Any:

@@ -12,12 +12,21 @@ from jaxmle.fitting.estimator import LikelihoodEstimator
 from jaxmle.inference.record import DataIdentity, Record
 from jaxmle.inference.source import Source
 from jaxmle.numerics.arrays import Array, Numeric, is_traced
+from jaxmle.objective.likelihood import Repeat
 from jaxmle.placement import placed, within_memory
 from jaxmle.problem.constraints import has_predictors
 from jaxmle.problem.history import recorded
 from jaxmle.problem.holding import still_integrated, with_held
 from jaxmle.problem.options import require_flag
 from jaxmle.problem.restraints import Restraints, is_penalty, with_conditions
+from jaxmle.problem.weights import (
+    NO_SAMPLED_GROUPS,
+    NO_SAMPLED_STREAM,
+    either_weights,
+    naming_the_weights,
+    read_sampling_weights,
+    with_unit_mean,
+)
 from jaxmle.results.errors import fit_error
 from jaxmle.results.estimates import estimate, report
 from jaxmle.results.fit import Fit
@@ -46,6 +55,7 @@ def fit(
     reml: str | Iterable[str] | None = None,
     quadrature: int | None = None,
     freq_weights: Any = None,
+    sampling_weights: Any = None,
     fix: Mapping[str, Any] | None = None,
     penalty: Callable[[Any], Array] | None = None,
     equal: Callable[[Any], Any] | None = None,
@@ -67,6 +77,7 @@ def fit(
         quadrature: Gauss-Hermite nodes for each latent, where they fall into small independent blocks. 1 is Laplace's
             method. By default that is checked, and gives way to quadrature if an estimate depends on it.
         freq_weights: How often each row counts: an array or the name of a column.
+        sampling_weights: For how many of a surveyed population each row stands. The errors are then the design's.
         fix: Values at which to hold some parameters, by their names in tables.
         penalty: A scalar function of the parameters, subtracted once.
         equal: A smooth function of the parameters whose values must all be zero. The start need not satisfy it.
@@ -87,9 +98,11 @@ def fit(
     if has_predictors(init):
         from jaxmle.models.handwritten import fit_predictors  # A fit without formulas should not wait for pandas.
 
-        options |= {"freq_weights": freq_weights, "fix": fix, "max_steps": max_steps}
+        given = {"freq_weights": freq_weights, "sampling_weights": sampling_weights}
+        options |= {"weights": given, "fix": fix, "max_steps": max_steps}
         return fit_predictors(loglik, init, data, starts, **options)
     init, options["reml"] = with_held(init, fix), still_integrated(reml, fix)
+    freq_weights, options["is_sampled"] = either_weights(freq_weights, sampling_weights)
     weights = freq_weights if isinstance(freq_weights, str) else freq_weights is not None
     options |= {
         "starts": list(starts) if isinstance(starts, Iterator) else starts,
@@ -114,9 +127,16 @@ def fit_call(
     reml, quadrature, penalty, optimizer, starts = (
         options[name] for name in ("reml", "quadrature", "penalty", "optimizer", "starts")
     )
+    if is_sampled := options["is_sampled"]:
+        if isinstance(data, Stream):
+            raise ValueError(NO_SAMPLED_STREAM)
+        freq_weights = with_unit_mean(read_sampling_weights(freq_weights, data))
 
     def posed(data: Any, is_batch: bool = False) -> Problem:
-        problem = pose(loglik, init, data, reml, require_nodes(quadrature), freq_weights, penalty, starts, is_batch)
+        with naming_the_weights(is_sampled):
+            problem = pose(loglik, init, data, reml, require_nodes(quadrature), freq_weights, penalty, starts, is_batch)
+        if is_sampled and problem.traced.repeats is Repeat.ROW_IN_GROUP:
+            raise ValueError(NO_SAMPLED_GROUPS)
         if is_traced(problem.starts, problem.data.arrays, problem.traced.captured, problem.weights):
             raise TypeError(
                 "fit cannot run under jit, vmap or grad. Use jaxmle.maximize there, or fit_many for many datasets."
@@ -171,13 +191,13 @@ def fit_call(
             record = Source.of_arrays(whole, solution, nobs, max_steps, call).record
         levels = problem.data.named_levels if levels is None else levels
         estimator = LikelihoodEstimator(
-            layout, is_penalty(penalty), record, levels, None, isinstance(penalty, Restraints)
+            layout, is_penalty(penalty), record, levels, None, isinstance(penalty, Restraints), is_sampled=is_sampled
         )
         result = estimator.result(*report(layout, problem.settings, solution._replace(starts=counts), nobs))
         if not result.converged:
             names, direction = layout.labels(solution.blamed), layout.shaped(solution.direction)
             raise fit_error(result, solution.status, solution.cause, names, solution.steps, direction)
-        return result
+        return result._by_design()
 
 
 def checked_alone(

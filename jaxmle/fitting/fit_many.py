@@ -13,7 +13,7 @@ from jaxmle.fitting.fit import fit_call
 from jaxmle.inference.members import Members
 from jaxmle.inference.source import Source, require_same_value
 from jaxmle.numerics.arrays import Array
-from jaxmle.objective.likelihood import stand_in_params, trace_penalty, trial_call
+from jaxmle.objective.likelihood import Repeat, stand_in_params, trace_penalty, trial_call
 from jaxmle.placement import within_memory
 from jaxmle.problem.constraints import has_predictors
 from jaxmle.problem.data import Data
@@ -22,7 +22,14 @@ from jaxmle.problem.history import recorded
 from jaxmle.problem.holding import still_integrated, with_held
 from jaxmle.problem.parameters import read_init
 from jaxmle.problem.restraints import Restraints, is_penalty, with_conditions
-from jaxmle.problem.weights import read_weights
+from jaxmle.problem.weights import (
+    NO_SAMPLED_GROUPS,
+    either_weights,
+    naming_the_weights,
+    read_sampling_weights,
+    read_weights,
+    with_unit_mean,
+)
 from jaxmle.results.estimates import report
 from jaxmle.results.fits import Fits, warn_of_failures
 from jaxmle.running.blocks import in_blocks
@@ -49,6 +56,7 @@ def fit_many(
     reml: str | Iterable[str] | None = None,
     quadrature: int | None = None,
     freq_weights: Any = None,
+    sampling_weights: Any = None,
     fix: Mapping[str, Any] | None = None,
     penalty: Callable[[Any], Array] | None = None,
     equal: Callable[[Any], Any] | None = None,
@@ -70,6 +78,7 @@ def fit_many(
         in_axes: As in `jax.vmap`: `None` marks the arrays that all datasets share.
         batch_size: The most datasets in one block of work. It changes memory and speed, not results.
         freq_weights: One weight per row of long data; for stacked data, of each dataset or common to all.
+        sampling_weights: The same for a survey's weights, as in `fit`.
         starts: As in `fit`. A value may have a further first axis, with an entry for each dataset.
 
     The other options are those of `fit`.
@@ -79,12 +88,15 @@ def fit_many(
     if has_predictors(init):
         from jaxmle.models.handwritten import fit_groups  # A fit without formulas should not wait for pandas.
 
-        options |= {"freq_weights": freq_weights, "fix": fix, "max_steps": max_steps}
+        weighted = {"freq_weights": freq_weights, "sampling_weights": sampling_weights}
+        options |= {"weights": weighted, "fix": fix, "max_steps": max_steps}
         return fit_groups(loglik, init, data, by, starts, batch_size, **options)
+    freq_weights, is_sampled = either_weights(freq_weights, sampling_weights)
+    options["is_sampled"] = is_sampled
     if fix is not None:
         given, options["reml"] = init, (reml := still_integrated(reml, fix))
         init = (lambda dataset: with_held(given(dataset), fix)) if is_computed(given) else with_held(given, fix)
-    with double_precision():
+    with double_precision(), naming_the_weights(is_sampled):
         require_function(loglik)
 
         def params_for(dataset: Any) -> Any:
@@ -97,8 +109,11 @@ def fit_many(
         weights = None
         if freq_weights is not None:
             axis = read_axes(in_axes, data)(freq_weights) if isinstance(freq_weights, str) else 0
-            stacked = np.moveaxis(np.atleast_1d(read_weights(freq_weights, data)), axis or 0, 0)
-            weights = shaped_weights(stacked, datasets, cohorts[0])
+            read = (read_sampling_weights if is_sampled else read_weights)(freq_weights, data)
+            weights = shaped_weights(np.moveaxis(np.atleast_1d(read), axis or 0, 0), datasets, cohorts[0])
+            weights = with_unit_mean(weights, datasets.groups) if is_sampled else weights
+            if is_sampled and cohorts[0].traced.repeats is Repeat.ROW_IN_GROUP:
+                raise ValueError(NO_SAMPLED_GROUPS)
         further = list(starts) if isinstance(starts, Iterator) else starts
         require_one_start_each(further, layout, count)
         fitter = BlockFitter(
@@ -138,6 +153,12 @@ def fit_many(
     record = Members(fitter, cohorts, refit, solution.nodes).record(count)
     labels = datasets.groups and datasets.groups.labels
     estimator = LikelihoodEstimator(
-        layout, is_penalty(penalty), record, datasets.data.named_levels, labels, isinstance(penalty, Restraints)
+        layout,
+        is_penalty(penalty),
+        record,
+        datasets.data.named_levels,
+        labels,
+        isinstance(penalty, Restraints),
+        is_sampled=is_sampled,
     )
-    return estimator.result(solution, estimates)
+    return estimator.result(solution, estimates)._by_design()

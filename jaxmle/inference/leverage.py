@@ -172,11 +172,8 @@ def needs_leverage(design: SamplingDesign, scores: np.ndarray) -> bool:
     HC0 and HC1 want it for their degrees of freedom alone, and so not where every contrast rests on many clusters.
     """
     count, size = scores.shape
-    if design.power and count * size**2 > MOST_LEVERAGE:
-        raise ValueError(
-            f"{design.kind.name} needs a matrix of {size:,} by {size:,} for each of {count:,} units, and the limit is "
-            f"{MOST_LEVERAGE:,} numbers. Use HC1."
-        )
+    if design.power:
+        require_room_for_leverage(design.kind.name, count, size)
     if design.power or design.codes is None or design.ways or design.strata is not None:
         return bool(design.power)
     if not 0 < count * size**2 <= MOST_LEVERAGE or not np.isfinite(scores).all():
@@ -186,6 +183,14 @@ def needs_leverage(design: SamplingDesign, scores: np.ndarray) -> bool:
     if count < 100 or not len(values) or values[0] < 1e-6 * values[-1]:
         return True
     return bool((np.square(scores @ vectors) @ (1 / values)).max() > 0.1)
+
+
+def require_room_for_leverage(what: str, count: int, size: int) -> None:
+    if count * size**2 > MOST_LEVERAGE:
+        raise ValueError(
+            f"{what} needs a matrix of {size:,} by {size:,} for each of {count:,} rows or clusters, and the limit is "
+            f"{MOST_LEVERAGE:,} numbers."
+        )
 
 
 def adjusted_scores(scores: np.ndarray, leverage: ClusterLeverage | None) -> np.ndarray:

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmle.inference.clusters import by_row, clusters_of, labels_of, slope
-from jaxmle.inference.leverage import ClusterLeverage, adjusted_scores, needs_leverage
+from jaxmle.inference.leverage import MOST_LEVERAGE, ClusterLeverage, adjusted_scores, needs_leverage
 from jaxmle.inference.meat import POWERS, LabelledRows, RobustOptions, SamplingDesign, SandwichKind, read_design
 from jaxmle.inference.source import Source
 from jaxmle.inference.units import UnitSample
@@ -22,8 +22,10 @@ from jaxmle.numerics.arrays import Array
 from jaxmle.objective.likelihood import Traced
 from jaxmle.objective.rows import summed
 from jaxmle.objective.terms import SumPart, map_within
+from jaxmle.policy import policy
 from jaxmle.running.problem import Problem
 from jaxmle.running.whole import WholeEngine
+from jaxmle.tracing.rows import InteractionError
 from jaxmle.tracing.substitutes import apply
 
 
@@ -59,9 +61,10 @@ def sandwich_root(
         return root @ design.of_products(source.engine.rows(meat(axis, is_sampled), solution.z, root)).T, design, None
     engine, leverage = WholeEngine(problem.model, problem.arguments()), None
     units = np.arange(design.count) if design.codes is None else design.codes, np.zeros(design.count)
-    scores = engine.rows(_on_axis(_totals, axis), solution.z, root, *units).T
+    found = _cluster_by_cluster(problem, solution.z, design)
+    scores = engine.rows(_on_axis(_totals, axis), solution.z, root, *units).T if found is None else found[1].T @ root
     if needs_leverage(design, scores):
-        information, plain = engine.rows(_on_axis(_information, axis), solution.z, np.eye(len(root)), *units)
+        information, plain = found or engine.rows(_on_axis(_information, axis), solution.z, np.eye(len(root)), *units)
         leverage = ClusterLeverage.of(design, root, _without_noise(np.nan_to_num(information.T), plain.T))
     return root @ design.meat(adjusted_scores(scores, leverage)).T, design, leverage
 
@@ -100,6 +103,36 @@ def _scores_with_latents(source: Source, options: RobustOptions, is_sampled: boo
     scores = (sample := samples[0]).scores(source.solution.z, source.solution.root).T
     scores = scores if sample.weights is None else scores * sample.weights
     return (scores if design.codes is None else summed(design.codes, scores, design.count)).T, design
+
+
+def _cluster_by_cluster(problem: Problem, z: np.ndarray, design: SamplingDesign) -> tuple[Array, Array] | None:
+    """What `_information` gives, from the Hessian of each cluster's rows; or None unless those are many and separate.
+
+    This costs as much as one Hessian, where following each row's slopes costs one for each parameter.
+    """
+    codes, traced, count = design.codes, problem.traced, design.count
+    if codes is None or len(codes) != traced.rows or count * len(z) ** 2 > MOST_LEVERAGE:
+        return None
+    if len(codes) * len(z) < policy().run_numbers * max(1, count / 32) or design.ways:
+        return None
+    length = max(2, min(policy().run_rows(len(z)), len(codes) // count // 3))
+    arrays = [np.asarray(problem.data.arrays[k]) for k in traced.row_arrays]
+    weights = np.ones(len(codes)) if problem.weights is None else np.asarray(problem.weights, float)
+    try:
+        problem = problem.on_rows([array[:length] for array in arrays], None)
+    except InteractionError:
+        return None
+    information, scores = np.zeros((count, len(z), len(z))), np.zeros((count, len(z)))
+    order = np.flatnonzero(weights)
+    order = order[np.argsort(codes[order].astype(np.min_scalar_type(count)), kind="stable")]
+    for cluster, rows in enumerate(np.split(order, np.cumsum(np.bincount(codes[order]))[:-1])):
+        for first in range(0, len(rows), length):  # The last run is filled with rows of no weight.
+            run = rows[np.minimum(places := first + np.arange(length), len(rows) - 1)]
+            part = problem.on_rows([array[run] for array in arrays], weights[run] * (places < len(rows)))
+            _, gradient, hessian = WholeEngine(part.model, part.arguments()).rows(SumPart.derivatives, z)
+            information[cluster] -= hessian
+            scores[cluster] += gradient
+    return information.T, scores.T
 
 
 def _without_noise(information: np.ndarray, scores: np.ndarray) -> np.ndarray:

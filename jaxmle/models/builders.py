@@ -17,13 +17,20 @@ from jaxmle.formula.responses import read_responses
 from jaxmle.models.fit import fit_one, fit_responses
 from jaxmle.models.many_fits import RegressionFits
 from jaxmle.models.one_fit import RegressionFit
-from jaxmle.models.requirements import BY_ROW, require_estimable, require_named, require_usable_response
+from jaxmle.models.requirements import (
+    BY_ROW,
+    frame_with_weights,
+    require_estimable,
+    require_named,
+    require_usable_response,
+)
 from jaxmle.models.separate_estimator import fit_variants
 from jaxmle.models.user_simulation import fit_drawn
 from jaxmle.models.variants import ColumnVariants, GroupVariants, Variants
 from jaxmle.problem.history import recorded, recorded_builder
 from jaxmle.problem.options import require_flag
 from jaxmle.problem.restraints import with_conditions
+from jaxmle.problem.weights import NO_SAMPLED_GROUPS, NO_SAMPLED_STREAM
 from jaxmle.regression.categories import CATEGORICAL, Categorical
 from jaxmle.regression.first_order import require_optimizer
 from jaxmle.regression.iterated import why_not_iterable
@@ -39,7 +46,8 @@ from jaxmle.tracing.settings import double_precision
 
 # Other packages' names for the options, and what to write here instead.
 _INSTEAD = {
-    "weights": "var_weights= divides each row's variance, freq_weights= repeats rows, and trials= is for counts",
+    "weights": "var_weights= divides each row's variance, freq_weights= repeats rows, sampling_weights= is for a "
+    "survey, and trials= is for counts",
     "offset": "write offset(...) in the formula",
     "ziformula": "use zero_inflation=",
     "dispformula": "use dispersion=",
@@ -57,6 +65,7 @@ def lmm(
     data: Any,
     *,
     var_weights: Any = None,
+    sampling_weights: Any = None,
     residual: str | None = None,
     dispersion: str | None = None,
     known_variance: Any = None,
@@ -71,6 +80,7 @@ def lmm(
         formula: The response and the terms, such as `"y ~ x + (1 + x | g) + ar1(week | g)"`. Random terms are optional.
         data: A pandas, polars or Arrow table, or a dict of columns. Incomplete rows are dropped.
         var_weights: What each row's residual variance is divided by: a column's name or an array.
+        sampling_weights: As in `glm`, whose gaussian model this then is. They go with no random term.
         residual: The residuals' covariance, such as `"us(visit | id)"` or `"ar1(time | 1)"`.
         dispersion: A formula `"~ ..."` for the logarithm of `sigma`.
         known_variance: Each row's residual variance, as in a meta-analysis: a column's name or an array.
@@ -80,6 +90,13 @@ def lmm(
         kinds: Maps names to covariance structures made with `kind`, so that the formula can use them.
     """
     options, structures = _options(lmm, locals()), read_kinds(kinds)
+    if sampling_weights is not None and known_variance is not None:
+        raise ValueError("known_variance weights the rows already, so it takes no sampling_weights.")
+    if sampling_weights is not None:
+        if residual is not None:
+            raise ValueError(NO_SAMPLED_GROUPS)
+        weights = {"var_weights": var_weights, "sampling_weights": sampling_weights}
+        return glm(formula, data, dispersion=dispersion, **weights)
     columns = {"var_weights": var_weights, "known_variance": known_variance}
     frame = model_frame(
         formula, data, predictors={"dispersion": dispersion}, columns=columns, residual=residual, kinds=structures
@@ -97,6 +114,7 @@ def glm(
     link: str | None = None,
     trials: Any = None,
     freq_weights: Any = None,
+    sampling_weights: Any = None,
     var_weights: Any = None,
     dispersion: str | None = None,
     zero_inflation: str | None = None,
@@ -114,6 +132,7 @@ def glm(
         link: The name of a link other than the family's default.
         trials: The number of trials behind each binomial count: a column's name or an array, as are the weights.
         freq_weights: How often each row counts.
+        sampling_weights: For how many of a surveyed population each row stands. The errors are then the design's.
         var_weights: What each row's variance is divided by.
         dispersion: A formula `"~ ..."` for the logarithm of the family's first parameter, such as `sigma` or `size`.
         zero_inflation: A formula `"~ ..."` for the log odds of an extra zero.
@@ -137,6 +156,7 @@ def glmm(
     link: str | None = None,
     trials: Any = None,
     freq_weights: Any = None,
+    sampling_weights: Any = None,
     var_weights: Any = None,
     dispersion: str | None = None,
     zero_inflation: str | None = None,
@@ -157,6 +177,7 @@ def glmm(
         link: The name of a link other than the family's default.
         trials: The number of trials behind each binomial count: a column's name or an array, as are the weights.
         freq_weights: How often each row counts. A repeated row stays in its groups.
+        sampling_weights: Refused, since random terms would need a weight for each stage of sampling.
         var_weights: What each row's variance is divided by.
         dispersion: A formula `"~ ..."` for the logarithm of the family's first parameter, such as `sigma` or `size`.
         zero_inflation: A formula `"~ ..."` for the log odds of an extra zero.
@@ -428,9 +449,11 @@ def _generalized(formula: str, data: Any, options: dict[str, Any]) -> Model:
                 raise ValueError("The response is a proportion, but a stream takes counts of successes.")
 
     if isinstance(data, Stream):
+        if options["sampling_weights"] is not None:
+            raise ValueError(NO_SAMPLED_STREAM)
         frame = streamed_frame(data.batches, {"mean": formula} | formulas, columns, build, check_batch)
     else:
-        frame = build(data)
+        frame = frame_with_weights(partial(build, data), data, columns, options["sampling_weights"])
     empty = {name for name, predictor in frame.predictors.items() if _is_empty(predictor)}
     dropped = empty & {"zero_inflation", "hurdle"}
     frame = replace(frame, predictors={name: p for name, p in frame.predictors.items() if name not in dropped})

@@ -58,7 +58,7 @@ def cluster_information(fitted: Fitted, codes: np.ndarray, count: int) -> np.nda
     first = wide_effects(model, fitted.posterior)[0] if model.wide_blocks else 0
     for block in model.wide_blocks:  # Their levels are taken out of the designs, as if the rows were centred in each.
         slopes = fitted.posterior.slopes[:size, first : (first := first + block.count)].T[block.codes]
-        left[block.direction] += slopes if block.values is None else slopes * block.values[0][:, None]
+        left[block.directions[0]] += slopes if block.values is None else slopes * block.values[0][:, None]
     return np.asarray(sum(_cross_by(left[k], np.ones(len(codes)), right[k], codes, count) for k in right))
 
 

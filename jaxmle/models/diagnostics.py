@@ -127,6 +127,8 @@ def check(fitted: Fitted, count: int, rng: np.random.Generator) -> pd.DataFrame:
         raise ValueError(f"check needs at least 20 simulations, not {count!r}.")
     if not isinstance(response, FamilyResponse) or "upper" in frame.columns:
         raise ValueError("check needs a numeric response that is not censored.")
+    if frame.is_sampled:
+        raise ValueError("check simulates the rows from the model, but with sampling_weights they need not follow it.")
     observed, simulated = (_given_draws if model.effects else _given_estimates)(fitted, count, rng)
     pvalue = 2 * (1 + np.minimum((simulated >= observed).sum(0), (simulated <= observed).sum(0))) / (count + 1)
     with np.errstate(invalid="ignore", divide="ignore"):

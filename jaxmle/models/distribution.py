@@ -21,7 +21,13 @@ from jaxmle.problem.constraints import Constraint, Parameter, bounded, positive
 from jaxmle.problem.history import recorded
 from jaxmle.problem.labels import require_same_order
 from jaxmle.problem.messages import choose
-from jaxmle.problem.weights import require_weights
+from jaxmle.problem.weights import (
+    either_weights,
+    naming_the_weights,
+    read_sampling_weights,
+    require_weights,
+    with_unit_mean,
+)
 from jaxmle.results.errors import FitError
 from jaxmle.solver.status import Status
 from jaxmle.tracing.compiled import compiled
@@ -34,7 +40,13 @@ START_ROWS = 1024  # One fit starts from this many rows, so one small program se
 
 @recorded()
 def distribution(
-    family: str, x: Any, *, truncate: Any = None, freq_weights: Any = None, trials: Any = None
+    family: str,
+    x: Any,
+    *,
+    truncate: Any = None,
+    freq_weights: Any = None,
+    sampling_weights: Any = None,
+    trials: Any = None,
 ) -> "Distribution":
     """Build a model in which the values `x` are independent draws from one member of a family.
 
@@ -44,6 +56,7 @@ def distribution(
         truncate: `(lower, upper)`: values outside this range, ends included, would have gone unrecorded. Each end is
             one number or one per value, and may be infinite.
         freq_weights: How often each value counts.
+        sampling_weights: For how many of a surveyed population each value stands. The errors are then the design's.
         trials: For the binomial or beta-binomial, the number of trials: one number or one per value. The default is 1.
 
     Returns:
@@ -54,11 +67,14 @@ def distribution(
         trials = 1.0 if trials is None else trials
     elif trials is not None:
         raise ValueError(f"trials applies to the binomial and beta_binomial families, not to {family}.")
-    sample = read_sample(x, kind.support, truncate, trials, freq_weights)
-    is_by_row = freq_weights is not None or any(map(np.ndim, [trials, *(() if truncate is None else truncate)]))
-    return Distribution(
-        family, sample, None if is_by_row else partial(distribution, family, truncate=truncate, trials=trials)
-    )
+    weights, is_sampled = either_weights(freq_weights, sampling_weights)
+    if is_sampled and not isinstance(weights, str):
+        weights = with_unit_mean(read_sampling_weights(weights, x))
+    with naming_the_weights(is_sampled):
+        sample = read_sample(x, kind.support, truncate, trials, weights)
+    is_by_row = weights is not None or any(map(np.ndim, [trials, *(() if truncate is None else truncate)]))
+    on_other = None if is_by_row else partial(distribution, family, truncate=truncate, trials=trials)
+    return Distribution(family, sample, on_other, is_sampled)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -68,6 +84,7 @@ class Distribution:
     family: str
     _sample: Sample
     _on_other: Callable[[Any], "Distribution"] | None = None  # builds the same model for other values
+    _is_sampled: bool = False  # whether the sample's weights are sampling weights
 
     @recorded()
     def fit(self, *, reml: Any = None, init: Mapping[str, Any] | None = None, **options: Any) -> DistributionFit:
@@ -135,7 +152,7 @@ class Distribution:
     def _options(self, reml: Any) -> dict[str, Any]:
         if isinstance(reml, bool):
             reml = "mu" if reml else None
-        return {"reml": reml, "freq_weights": self._sample.weights}
+        return {"reml": reml, "sampling_weights" if self._is_sampled else "freq_weights": self._sample.weights}
 
     def _advice(self, last: DistributionFit) -> str | None:
         """What may have kept the fit `last` from a maximum and what to try, or None to leave the general advice."""

@@ -37,7 +37,8 @@ def as_distribution(result: Result, origin: Origin, **changes: Any) -> Any:
     `changes` replace fields of its estimator.
     """
     plain = {member.name: getattr(result._estimator, member.name) for member in fields(LikelihoodEstimator)}
-    return DistributionEstimator(**plain | changes, origin=origin).result(result._solution, result._estimates)
+    estimator = DistributionEstimator(**plain | changes, origin=origin)
+    return estimator.result(result._solution, result._estimates, _sandwich=result._sandwich)
 
 
 @dataclass(frozen=True, eq=False)

@@ -65,7 +65,7 @@ def fit_one(model: Specification, options: Method, starts: Sequence[Any] = (None
         best = max(solutions, key=lambda solution: (solution.converged, np.nan_to_num(solution.objective, nan=-np.inf)))
         fit = estimator.at(best, solver)
         if fit.converged:
-            return fit
+            return fit._by_design()
         best, wide = diagnosed(fit._errors.fitted())
         fit = estimator.at(best, solver)
         names, diagnosis, advice = explain(model, best, fit._errors.components)
@@ -79,7 +79,7 @@ def fit_responses(
     with double_precision():
         solutions = solve_many(solver_of(model, options), responses, batch_size)
     warn_of_failures(solutions.status)
-    return RegressionEstimator(model, options, responses, labels=labels).at(solutions)
+    return RegressionEstimator(model, options, responses, labels=labels).at(solutions)._by_design()
 
 
 @dataclass(frozen=True, eq=False)
@@ -128,7 +128,9 @@ class RegressionEstimator(Estimator):
     def method(self) -> str:
         if self.options.firth:
             return "Firth's penalized likelihood"
-        name = "quasi-likelihood" if self.model.response.is_quasi else "maximum likelihood"
+        name = (
+            "quasi-likelihood" if self.model.response.is_quasi else f"maximum {'pseudo-' * self.is_sampled}likelihood"
+        )
         return "penalized " * self.is_penalized + ("REML" if self.options.reml else name)
 
     @property
@@ -138,6 +140,10 @@ class RegressionEstimator(Estimator):
     @property
     def has_conditions(self) -> bool:
         return isinstance(self.options.penalty, Restraints)
+
+    @property
+    def is_sampled(self) -> bool:
+        return self.model.frame.is_sampled
 
     @property
     def family(self) -> str | None:
@@ -238,6 +244,8 @@ class RegressionEstimator(Estimator):
 
     def resampled(self, solution: Solution, count: int, entropy: int, cluster: Any, is_robust: bool) -> Any:
         self._require_data()
+        if self.is_sampled and cluster is None:  # A row is drawn whole, with its weight.
+            cluster = np.arange(self.model.frame.nrows)
         return self._of_replicates(
             *resampling.resampled(self.as_modelled(solution, is_robust), count, entropy, cluster), False
         )
@@ -337,7 +345,7 @@ class RegressionEstimator(Estimator):
     def _solved(self, options: Method) -> Solution:
         """Solve for the same data again, with these options."""
         if self.responses is None:
-            return fit_one(self.model, options)._solution
+            return fit_one(self.model, options)._modelled
         with double_precision(), quietly():
             responses = self.responses._replace(values=np.asarray(self.responses.values))
             return solve_many(solver_of(self.model, options), responses)

@@ -23,7 +23,7 @@ from jaxmle.models.fit import fit_one
 from jaxmle.models.many_fits import RegressionFits
 from jaxmle.models.one_fit import RegressionFit
 from jaxmle.models.predictor_options import flatten_init, read_further_starts, read_method, start_from
-from jaxmle.models.requirements import require_named
+from jaxmle.models.requirements import frame_with_weights, require_named
 from jaxmle.models.separate_estimator import fit_variants
 from jaxmle.models.user_simulation import fit_drawn
 from jaxmle.models.variants import GroupVariants, Variants
@@ -35,6 +35,7 @@ from jaxmle.problem.constraints import FormulaParameter, Parameter, Setting
 from jaxmle.problem.data import is_table, read_data
 from jaxmle.problem.holding import with_held
 from jaxmle.problem.parameters import Layout
+from jaxmle.problem.weights import NO_SAMPLED_GROUPS
 from jaxmle.regression.general import GeneralSolver
 from jaxmle.regression.maximum import Method, Start
 from jaxmle.regression.named import listed_starts, read_fix
@@ -107,7 +108,7 @@ class Handwritten(Response):
 class HandwrittenModel(Specification):
     """The specification of a hand-written likelihood, with the arguments that build it again for a refit."""
 
-    arguments: Any = field(default=None)  # the likelihood, `init`, the data and the name of any weights
+    arguments: Any = field(default=None)  # the likelihood, `init`, the data and the options of any weights
     starts: Any = None  # the option of that name as it was given, which each group of `by=` reads for itself
 
     def __getstate__(self) -> dict[str, Any]:
@@ -120,7 +121,8 @@ class HandwrittenModel(Specification):
         if self.arguments is None:
             raise ValueError(_NO_LOGLIK)
         loglik, init, _, weights = self.arguments
-        model = _holding(_specify(loglik, init, variants.table(member), variants.by_row(weights, member)), self.fix)
+        weights = {name: variants.by_row(values, member) for name, values in weights.items()}
+        model = _holding(_specify(loglik, init, variants.table(member), weights), self.fix)
         return model, method._replace(starts=read_further_starts(model, self.starts))
 
     def rebuild(self, fit: RegressionFit, data: Any, fix: Any) -> RegressionFit:
@@ -129,7 +131,7 @@ class HandwrittenModel(Specification):
             raise ValueError(_NO_LOGLIK)
         loglik, init, old_data, weights = self.arguments
         if data is not None:
-            require_named({"freq_weights": weights})
+            require_named(weights)
         method = fit._estimator.options
         with double_precision():
             init, by_name = _with_fixed_leaves(init, fix, fit._estimates.values)
@@ -148,7 +150,7 @@ def fit_predictors(
     """`jaxmle.fit`, with its options, for an `init` that holds predictors."""
     with double_precision():
         init, by_name = _with_fixed_leaves(init, options.pop("fix", None))
-        model = _holding(_specify(loglik, init, data, options.pop("freq_weights")), by_name)
+        model = _holding(_specify(loglik, init, data, options.pop("weights")), by_name)
         method = read_method(model, starts, **options)
     return fit_one(model, method)
 
@@ -161,7 +163,7 @@ def fit_groups(
         raise ValueError("With predictor(), fit_many takes one long table with by=.")
     with double_precision():
         init, by_name = _with_fixed_leaves(init, options.pop("fix", None))
-        model = _holding(_specify(loglik, init, data, options.pop("freq_weights"), False), by_name)
+        model = _holding(_specify(loglik, init, data, options.pop("weights"), False), by_name)
         model = replace(model, starts=listed_starts(starts))
         method = read_method(model, model.starts, **options)
     table = data.copy(deep=False) if isinstance(data, pd.DataFrame) else data
@@ -191,7 +193,7 @@ def _specify(
     loglik: Callable[..., Array],
     init: Any,
     data: Any,
-    weights: Any,
+    weights: Mapping[str, Any],
     checks_start: bool = True,
     is_guarded: bool = False,
 ) -> HandwrittenModel:
@@ -222,15 +224,9 @@ def _specify(
     kinds = read_kinds({name: kind for leaf in predictors.values() for name, kind in (leaf.kinds or {}).items()})
     taken = [str(column) for _, column in read.origins if column is not None]
     formulas = {name: leaf.formula for name, leaf in predictors.items()}
-    read_frame = partial(
-        model_frame,
-        None,
-        data if not beside else table,
-        predictors=formulas,
-        columns={"freq_weights": weights},
-        kinds=kinds,
-        taken=taken,
-    )
+    rows, frequencies = table if beside else data, {"freq_weights": weights["freq_weights"]}
+    build = partial(model_frame, None, rows, predictors=formulas, kinds=kinds, taken=taken)
+    read_frame = partial(frame_with_weights, build, rows, frequencies, weights["sampling_weights"])
     frame = read_frame()
 
     # Trace the likelihood on the complete rows, with the predictors standing in as columns of the data.
@@ -254,6 +250,8 @@ def _specify(
     places = {k: list(predictors).index(name) for k, name in enumerate(etas)}
     layout, traced = problem.layout, problem.traced
     if has_latents(layout):
+        if frame.is_sampled:
+            raise ValueError(NO_SAMPLED_GROUPS)
         columns = [k for k in traced.data_used if k not in places and np.shape(read.arrays[k])[:1] == (count,)]
     else:
         traced = with_separate_rows(problem.likelihood, traced, 1, "predictor() needs")

@@ -1,17 +1,25 @@
 """What a ready-made regression asks of its response and its terms, with errors that name the cause."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from jaxmle.formula.frame import ModelFrame
+from jaxmle.formula.table import InputTable
+from jaxmle.problem.weights import (
+    NO_SAMPLED_GROUPS,
+    either_weights,
+    naming_the_weights,
+    read_sampling_weights,
+    with_unit_mean,
+)
 from jaxmle.regression.response import FamilyResponse
 from jaxmle.regression.specification import Specification
 
 # The options that may have a value for each row.
-BY_ROW = ("trials", "freq_weights", "var_weights", "known_variance")
+BY_ROW = ("trials", "freq_weights", "sampling_weights", "var_weights", "known_variance")
 
 
 def require_named(options: Mapping[str, Any]) -> None:
@@ -21,6 +29,24 @@ def require_named(options: Mapping[str, Any]) -> None:
             raise ValueError(
                 f"{name} was an array, which belongs to the old rows. To refit to other data, name a column."
             )
+
+
+def frame_with_weights(
+    build: Callable[..., ModelFrame], data: Any, columns: Mapping[str, Any], sampling_weights: Any
+) -> ModelFrame:
+    """`build(columns=)` with these side `columns`, among which any sampling weights take the frequencies' place."""
+    weights, is_sampled = either_weights(columns.get("freq_weights"), sampling_weights)
+    if not is_sampled:
+        return build(columns=columns)
+    table = InputTable(data)
+    values = read_sampling_weights(weights, data, lambda _, name: table.values(name))
+    with naming_the_weights(True):
+        frame = build(columns={**columns, "freq_weights": weights if isinstance(weights, str) else values})
+    if any(predictor.syntax.random or predictor.syntax.structured for predictor in frame.predictors.values()):
+        raise ValueError(NO_SAMPLED_GROUPS)
+    notes = tuple(note.replace("freq_weights", "sampling_weights") for note in frame.notes)
+    frame = frame.with_columns(freq_weights=with_unit_mean(frame.columns["freq_weights"]))
+    return replace(frame, is_sampled=True, notes=notes)
 
 
 def require_usable_response(model: Specification) -> ModelFrame:

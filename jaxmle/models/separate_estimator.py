@@ -14,6 +14,7 @@ import jax
 import numpy as np
 
 from jaxmle.formula.encoding import allowing_single_levels
+from jaxmle.inference.meat import RobustOptions, SandwichKind
 from jaxmle.inference.record import DataIdentity
 from jaxmle.linalg.threads import one_blas_thread
 from jaxmle.models.batches import batched_jobs
@@ -46,7 +47,7 @@ def fit_variants(model: Specification, options: Method, variants: Variants, batc
     """Fit `model` to each variant of its table. Those that fail keep their status, and a warning counts them."""
     estimator = SeparateEstimator(model, options, labels=variants.labels, variants=variants, batch_size=batch_size)
     with placed(len(variants) * variants.nrows * model.spans.size):
-        fits = estimator.fit()
+        fits = replace(estimator, robust=RobustOptions() if estimator.is_sampled else None).fit()
     warn_of_failures(fits._solution.status)
     if (refused := fits._estimator.first_refused) is not None:
         warn(
@@ -61,7 +62,7 @@ class SeparateEstimator(RegressionEstimator):
 
     variants: Variants
     batch_size: int | None = None
-    cluster: tuple[Any] | None = None  # the argument of `robust`, if the errors are a sandwich's
+    robust: RobustOptions | None = None  # the arguments of `robust`, if the errors are a sandwich's
     # The rest is known once the variants have been fitted.
     components: list[Component] = field(default_factory=list)  # every parameter that any variant has
     degrees: Mapping[str, np.ndarray] = field(default_factory=dict)  # of each predictor's t tests
@@ -93,7 +94,8 @@ class SeparateEstimator(RegressionEstimator):
             first_refused=refused,
         )
         solution = gathered.solution(estimator.parameters.count)
-        return SeparateFits(estimator, solution, gathered.estimates(), _sandwich=self.cluster and Sandwich.of(None))
+        sandwich = self.robust and Sandwich(SandwichKind.of(self.robust, self.is_sampled))
+        return SeparateFits(estimator, solution, gathered.estimates(), _sandwich=sandwich)
 
     def each(self, function: Callable[[Portion], Any], is_lacking: Callable[[Any], Any] | None = None) -> Iterator[Any]:
         """Yield `function(portion)` for portions that cover all the variants. Any not kept are fitted again.
@@ -121,8 +123,8 @@ class SeparateEstimator(RegressionEstimator):
                 model, options = self.model.on_variant(variants, member, self.options)  # type: ignore[attr-defined]
                 solver = solver_of(model, options)
                 fit = RegressionEstimator(model, options).at(rows_of(solve_one(solver), 0), solver)
-                if self.cluster and fit.converged:
-                    fit = fit.robust(variants.by_row(self.cluster[0], member))
+                if self.robust and fit.converged:
+                    fit = fit._robust(self.robust.with_labels(lambda labels: variants.by_row(labels, member)))
         except ValueError as error:
             return Portion(members, error.with_traceback(None))
         return Portion(members, _as_member(fit))
@@ -191,7 +193,7 @@ class SeparateEstimator(RegressionEstimator):
         """Functions that give portions, and whether they are worth a thread each."""
         if self.kept:
             return (lambda portion=portion: [portion] for portion in self.kept), False  # type: ignore[misc]
-        if not self.cluster and (
+        if not self.robust and (
             jobs := batched_jobs(self.model, self.options, self.variants, self.batch_size, self.alone)
         ):
             return jobs, len(jobs) > 1

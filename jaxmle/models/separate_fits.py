@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
+from jaxmle.inference.meat import RobustOptions
 from jaxmle.models.coefficients import t_quantile, t_tail
 from jaxmle.models.many_fits import RegressionFits
 from jaxmle.models.portions import Portion
@@ -152,13 +153,14 @@ class SeparateFits(RegressionFits):
         """Each fit's `table()` of `function(params)`. The options are those of one fit's."""
         return self._stacked(lambda fit: fit.derive(function, level, **options))
 
-    def robust(self, cluster: Any = None) -> Self:
+    def robust(self, cluster: Any = None, *, strata: Any = None, kind: str = "HC0", lags: int | None = None) -> Self:
         """The same fits, each with the sandwich covariance of `Fit.robust`.
 
         Args:
             cluster: A column's name, or a label for each row of the whole table.
+            strata: The same for strata.
         """
-        return replace(self._estimator, cluster=(cluster,), kept=None).fit()
+        return replace(self._estimator, robust=RobustOptions.read(cluster, strata, kind, lags), kept=None).fit()
 
     @property
     def _coefficient_names(self) -> list[str]:

@@ -51,7 +51,7 @@ def simulate(fitted: Fitted, count: int, rng: np.random.Generator, given: Named 
         name: np.broadcast_to(values, (count, frame.nrows)) if name in frame.predictors else values
         for name, values in p.items()
     }
-    if (weights := frame.columns.get("freq_weights")) is not None:
+    if (weights := frame.columns.get("freq_weights")) is not None and not frame.is_sampled:
         if (weights % 1).any():
             raise ValueError("simulate draws a response for each repeat of a row, so freq_weights must be whole.")
         p, d = jax.tree.map(lambda leaf: np.repeat(leaf, weights.astype(int), -1) if np.ndim(leaf) else leaf, (p, d))

@@ -46,6 +46,11 @@ def compare(*fits: Any, names: Sequence[str] | None = None) -> pd.DataFrame:
         raise TypeError(f"compare takes two or more of Fit, or two Fits, as separate arguments, not ({kinds}).")
     if any(fit._estimator.is_penalized for fit in fits):
         raise ValueError("A penalized fit does not maximize the likelihood, so it has no likelihood-ratio test or AIC.")
+    if any(fit._estimator.is_sampled for fit in fits):
+        raise ValueError(
+            "With sampling_weights a fit maximizes a pseudo-likelihood, which has no likelihood-ratio test or AIC. "
+            "Test terms with anova() or contrast()."
+        )
     if is_many and not fits[0].labels.equals(fits[1].labels):
         raise ValueError("These Fits are to different data: their datasets' labels differ.")
     if is_many and names is not None:

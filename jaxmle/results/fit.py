@@ -72,10 +72,7 @@ class Fit(Result):
                 cluster in turn; or `"CR2"`, which is unbiased, with Satterthwaite's degrees of freedom.
             lags: For one series in the order of its rows, Newey and West's errors with so many lags.
         """
-        self._require_maximum("have a sandwich covariance")
-        if self.status == Status.KINK:
-            raise ValueError("A sandwich needs the likelihood's curvature, which a kink hides. Use bootstrap().")
-        return self._with_sandwich(RobustOptions.read(cluster, strata, kind, lags))
+        return self._robust(RobustOptions.read(cluster, strata, kind, lags))
 
     def bootstrap(
         self,
@@ -156,6 +153,12 @@ class Fit(Result):
         self._require_maximum("have an objective")
         with jax.core.eval_context(), double_precision():  # The first call may come from inside a trace.
             return self._estimator.objective(self._solution, self._estimates)
+
+    def _robust(self, options: RobustOptions) -> Self:
+        self._require_maximum("have a sandwich covariance")
+        if self.status == Status.KINK:
+            raise ValueError("A sandwich needs the likelihood's curvature, which a kink hides. Use bootstrap().")
+        return self._with_sandwich(options)
 
     def _require_maximum(self, purpose: str) -> None:
         if not self.converged:

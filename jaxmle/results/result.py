@@ -6,10 +6,11 @@ from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
+import jax
 import numpy as np
 
 from jaxmle.inference import delta
-from jaxmle.inference.meat import RobustOptions
+from jaxmle.inference.meat import RobustOptions, SandwichKind
 from jaxmle.numerics.arrays import Array
 from jaxmle.problem.messages import listing
 from jaxmle.problem.options import require_flag
@@ -79,17 +80,17 @@ class Result:
 
     @property
     def nobs(self) -> Array:
-        """The length of the vector that `loglik` returns, or else the number of rows; or the sum of the weights."""
-        return frozen(self._estimates.nobs)
+        """The length of the vector that `loglik` returns, or else the number of rows; or the sum of any frequencies."""
+        return frozen(np.round(self._estimates.nobs) if self._estimator.is_sampled else self._estimates.nobs)
 
     @property
     def aic(self) -> Array:
-        """Akaike's criterion; NaN with a penalty."""
+        """Akaike's criterion; NaN with a penalty or sampling weights."""
         return 2 * self._parameter_count - 2 * self._criterion_loglik
 
     @property
     def bic(self) -> Array:
-        """Schwarz's criterion; NaN with a penalty."""
+        """Schwarz's criterion; NaN with a penalty or sampling weights."""
         with np.errstate(divide="ignore"):
             return np.log(self.nobs) * self._parameter_count - 2 * self._criterion_loglik
 
@@ -218,7 +219,9 @@ class Result:
     @property
     def _parameter_count(self) -> Any:
         redundant = 0 if self._solution.redundant is None else self._solution.redundant[()]
-        return np.nan if self._estimator.is_penalized else self._parameters.count - redundant
+        return (
+            np.nan if self._estimator.is_penalized or self._estimator.is_sampled else self._parameters.count - redundant
+        )
 
     @property
     def _criterion_loglik(self) -> Array:
@@ -241,10 +244,27 @@ class Result:
         by_ml = self._estimator.by_ml()
         return self if by_ml is None else by_ml
 
+    @property
+    def _modelled(self) -> Solution:
+        """The solution with the model's own errors, which a regression's sandwich replaces."""
+        return (self._sandwich and self._sandwich.modelled) or self._solution
+
+    def _by_design(self) -> Self:
+        """The fit with the errors that it reports by default: under sampling weights, those of independent rows."""
+        if not self._estimator.is_sampled:
+            return self
+        if self._solution.status.ndim or not self._solution.is_on_kink:
+            return self._with_sandwich(RobustOptions())
+        # A kink hides the curvature that a sandwich needs, and the model's own errors would be wrong.
+        solution, estimates = self._solution, self._estimates
+        root, stderr, cov = jax.tree.map(lambda leaf: leaf * np.nan, (solution.root, estimates.stderr, estimates.cov))
+        solution, estimates = solution._replace(root=root), estimates._replace(stderr=stderr, cov=cov)
+        sandwich = Sandwich(SandwichKind(is_sampled=True))
+        return replace(self, _solution=solution, _estimates=estimates, _sandwich=sandwich)
+
     def _with_sandwich(self, options: RobustOptions) -> Self:
-        modelled = (self._sandwich and self._sandwich.modelled) or self._solution
         with double_precision():
-            found = self._estimator.with_sandwich(modelled, self._estimates, options)
+            found = self._estimator.with_sandwich(self._modelled, self._estimates, options)
         return replace(self, _solution=found[0], _estimates=found[1], _sandwich=found[2], _pickled_ends=None)
 
     def _unless_failed(self, tree: Any) -> Any:

@@ -24,9 +24,7 @@ class Sandwich(NamedTuple):
     modelled: Any = None  # a regression's `Solution` before the sandwich replaced its errors
 
     @classmethod
-    def of(cls, design: SamplingDesign | None, leverage: Any = None, wide_scores: Any = None) -> "Sandwich":
-        if design is None:
-            return cls(SandwichKind())
+    def of(cls, design: SamplingDesign, leverage: Any = None, wide_scores: Any = None) -> "Sandwich":
         df = None if design.df is None else np.float64(design.df)
         return cls(design.kind, design.clusters, df, None if df is None else leverage, wide_scores)
 
