@@ -208,7 +208,7 @@ def dense_blocks(model: Specification) -> list[DenseBlock]:
     if any(type(term) not in (StructuredTerm, UnstructuredTerm, KnownRootTerm) for term in model.terms):
         return []
     sparse_work = sum(map(_dense_work, model.terms)) + (residual.dense_work / _RESIDUAL_SHARE if residual else 0)
-    if sparse_work < policy().fewest_dense_cells ** 3 or len({term.direction for term in model.terms}) > 1:
+    if sparse_work < policy().fewest_dense_cells ** 3 or len({k for term in model.terms for k in term.directions}) > 1:
         return []
     count, groups = model.frame.nrows, [_groups(term, model.frame.nrows) for term in model.terms]
     cells = np.arange(count) if residual else _combined([key for term in model.terms for key in _keys(term)])
@@ -254,7 +254,7 @@ def _block(model: Specification, residual: Structure | None, rows: np.ndarray, c
 def _dense_work(term: RandomTerm) -> float:
     """The sum of the cubes of the dense matrices' sides, which the sparse equations would hold for a term."""
     if isinstance(term, KnownRootTerm):
-        return float(len(term.codes)) * term.known.root.shape[1] ** 2
+        return float(len(term.codes)) * (term.axis_count * term.known.root.shape[1]) ** 2
     return term.structure.dense_work if isinstance(term, StructuredTerm) else 0.0
 
 

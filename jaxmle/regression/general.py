@@ -236,7 +236,6 @@ class GeneralSolver:
         """The blocks of the effects' covariance, if Laplace's method is to work with those and not with `system`."""
         method, response = self.method, self.model.response
         is_plain = method.quadrature == 1 and not (method.reml or response.is_kinked or response.is_traced_whole)
-        is_plain &= all(len(term.directions) == 1 for term in self.model.effects)
         return dense_blocks(self.model) if is_plain and self.model.effects else []
 
     @cached_property

@@ -1,9 +1,10 @@
 """Fit a linear mixed model: choose how to compute its likelihood, find a start, maximize, and attach the errors.
 
-The likelihood is that of `gaussian`, from one of three sources, which give the same numbers. `reduction` serves at most
-one grouping factor, `crossed` serves densely crossed factors with one effect a level, and `equations` serves every
-other model. The model's coordinates are the coefficients, log sigma if the variances are relative to it, and then those
-of the covariances, which end with theta: the entries of the unstructured terms' Cholesky factors.
+The likelihood is that of `gaussian`, from one of several sources, which give the same numbers. `reduction` serves at
+most one grouping factor, `crossed` densely crossed factors with one effect a level, `dense_linear` fields, `kronecker`
+several traits with a kinship, and `equations` every other model. The model's coordinates are the coefficients, log
+sigma if the variances are relative to it, and then those of the covariances, which end with theta: the entries of the
+unstructured terms' Cholesky factors.
 """
 
 from dataclasses import dataclass, replace
@@ -22,12 +23,14 @@ from jaxmle.regression.conditions import searched_within
 from jaxmle.regression.crossed import Crossed, Crossing
 from jaxmle.regression.dense_covariance import DenseBlock, dense_blocks, dense_step_work, has_one_variance
 from jaxmle.regression.dense_linear import DenseEquations
+from jaxmle.regression.design_blocks import DesignBlock
 from jaxmle.regression.equations import Equations, Solved
 from jaxmle.regression.first_order import optimized
 from jaxmle.regression.gaussian import Gaussian, GramSource
 from jaxmle.regression.information import unidentified
 from jaxmle.regression.iterated import LEADING_PROBES, REPORTED_PROBES, Iterated, climbs_iteratively
 from jaxmle.regression.kinked import Kinks
+from jaxmle.regression.kronecker import TraitCovariance, TraitEquations, TraitPosterior, TraitTable
 from jaxmle.regression.levels import LevelQR, Rotation
 from jaxmle.regression.maximum import Method, Responses, Start, from_search
 from jaxmle.regression.named import named_coordinates, started
@@ -44,7 +47,7 @@ from jaxmle.regression.specification import Specification
 from jaxmle.regression.start import moment_start
 from jaxmle.regression.stiffness import STIFF
 from jaxmle.regression.subspace import Subspace
-from jaxmle.regression.system import DesignBlock, System, build_system
+from jaxmle.regression.system import System, build_system
 from jaxmle.regression.terms.smooth import SmoothTerm
 from jaxmle.running.runner import Runner
 from jaxmle.solver import status
@@ -89,7 +92,8 @@ class LinearSolver:
         task = restriction.task(objectives.objective, z, axes)._replace(budget=budget)
         is_costly = self.work > policy().linear_head_start and not self._is_reduced and model.is_relative
         is_costly &= bool(model.effects)
-        is_costly |= any(block.size >= policy().fewest_for_average_information for block in self._dense_blocks)
+        sides = [self._traits.missing_count] if self._traits else [block.size for block in self._dense_blocks]
+        is_costly |= any(side >= policy().fewest_for_average_information for side in sides)
 
         def search(run: Runner, task: Task) -> SearchResult:
             near = optimized(self.method.optimizer, run, task)
@@ -176,8 +180,12 @@ class LinearSolver:
         """From a row for each direction in which the coefficients are estimated, to one for each of the basis."""
         return rows if self._subspace is None else self._subspace.directions @ rows
 
-    def posterior(self, maximum: Solution) -> Posterior | None:
+    def posterior(self, maximum: Solution) -> Posterior | TraitPosterior | None:
         """The distribution of the effects at one fit, or None if the model has none."""
+        if table := self._traits:
+            z, prior, columns = self._at(maximum, has_design=True)
+            coefficients = np.pad(self.widened(np.eye(len(columns) - 1)), ((0, len(maximum.z) - self._width), (0, 0)))
+            return TraitPosterior.of(TraitCovariance(table, z, prior), table.rotated(columns), coefficients)
         if self.system is None:
             return None
         solved, slopes = self.solved(maximum, has_design=False), np.zeros((len(maximum.z), self.system.size))
@@ -194,6 +202,9 @@ class LinearSolver:
 
     def row_scores(self, maximum: Solution) -> dict[int, np.ndarray]:
         """The log-likelihood's slope in each row's mean, at one fit: the inverse covariance times y - Xβ."""
+        if table := self._traits:
+            z, prior, columns = self._at(maximum, has_design=False)
+            return {0: table.to_rows(TraitCovariance(table, z, prior).solve(table.rotated(columns[0])))}
         return {0: self._weighted(self.solved(maximum, has_design=False).weighted[-1]) / self.variance(maximum)}
 
     def variance(self, maximum: Solution) -> float:
@@ -205,14 +216,17 @@ class LinearSolver:
 
         Unless `has_design`, they are solved for those residuals alone, and not for the columns of X.
         """
+        z, prior, columns = self._at(maximum, has_design)
+        return self._equations(columns).solve(z, prior)
+
+    def _at(self, maximum: Solution, has_design: bool) -> tuple[np.ndarray, Prior, np.ndarray]:
+        """At one fit: the covariances' coordinates, their prior, and [X, y - Xβ]' or only its last row."""
         frame, z = self.model.frame, maximum.z[self._width + self.model.is_relative :]
         y = np.zeros(frame.nrows) if frame.response is None else self._centred(Responses(frame.response[None]))[:, 0]
         y = y - frame.mean.fixed.columns @ (maximum.z[: self._width] - (self._subspace.origin if self._subspace else 0))
         assert maximum.axes is not None
-        equations = self._equations(
-            np.vstack([self._fixed.T, self._weighted(y)]) if has_design else self._weighted(y)[None]
-        )
-        return equations.solve(z, Prior.at(self.model.covariances, z, maximum.axes))
+        columns = np.vstack([self._fixed.T, self._weighted(y)]) if has_design else self._weighted(y)[None]
+        return z, Prior.at(self.model.covariances, z, maximum.axes), columns
 
     def without_response(self) -> Reduced | Equations:
         """A source whose Gram matrix is X'V⁻¹X alone."""
@@ -238,6 +252,8 @@ class LinearSolver:
         """The numbers that one step goes through."""
         if self._is_reduced or self._is_additive:
             return self._reduction.fronts.size + self._width**2
+        if table := self._traits:
+            return (self.model.spans.size + table.missing_count) * self.model.frame.nrows
         if self._dense_blocks:
             return dense_step_work(self._dense_blocks)
         if self._crossing:
@@ -292,7 +308,11 @@ class LinearSolver:
 
     @cached_property
     def _dense_blocks(self) -> list[DenseBlock]:
-        return [] if self._is_reduced or self.method.is_approximate else dense_blocks(self.model)
+        return [] if self._is_reduced or self._traits or self.method.is_approximate else dense_blocks(self.model)
+
+    @cached_property
+    def _traits(self) -> TraitTable | None:
+        return TraitTable.of(self.model)
 
     @cached_property
     def _crossing(self) -> Crossing | None:
@@ -488,10 +508,14 @@ class LinearSolver:
             columns = np.empty((count, self._fixed.shape[1] + 1, len(y)))
             columns[:, :-1], columns[:, -1] = self._fixed.T, (reduced.residuals / scale).T
             equations = self._dense_equations if self._dense_blocks else self._equations
-            source = Crossed(columns, self._crossing) if self._crossing else equations(columns)
+            if self._traits:
+                source = TraitEquations(columns := self._traits.rotated(columns), self._traits)
+            else:
+                source = Crossed(columns, self._crossing) if self._crossing else equations(columns)
             per_response = [columns]
         dof, reml = np.float64(self.dof), np.float64(bool(self.method.reml))
         widest = max((block.size for block in self._dense_blocks), default=self._crossing.size if self._crossing else 0)
+        widest = self._traits.shape[1] if self._traits else widest
         shape = self._design.shape[1], model.is_relative, widest
         covariances = [] if self._dense_blocks or self._is_additive else model.covariances  # Those need no roots.
         explicit = self._has_coefficients, self._has_coefficients or self.restriction.is_absolute
@@ -502,7 +526,26 @@ class LinearSolver:
         objectives = Objectives(objective, per_response, self.work, can_be_traced, self._is_reduced and is_small)
         is_exact = reduced.is_exact & ("known_variance" not in model.frame.columns or not is_known)
         z = np.hstack([self._in_basis(reduced.shift), np.log(scale)[:, None][:, : model.is_relative], *parts, theta])
-        return objectives, z, model.axes(rotation, units[:, None]), is_exact & (not self._holds_sigma)
+        lengths = np.tile(units[:, None], model.triangles.size)
+        if model.known and model.residual and model.residual.kind.has_variances:
+            self._in_trait_units(z, rotation, lengths, reduced.residuals.T)
+        return objectives, z, model.axes(rotation, lengths), is_exact & (not self._holds_sigma)
+
+    def _in_trait_units(self, z: np.ndarray, rotation: np.ndarray, lengths: np.ndarray, residuals: np.ndarray) -> None:
+        """Restart each effect in the units of the rows that it reaches, since traits may differ by orders of magnitude.
+
+        The start `z`, and the `rotation` and the `lengths` of its axes, are changed in place. Each effect is given an
+        equal share of the variance of its rows' `residuals` (responses, rows).
+        """
+        model = self.model
+        for term, placement in model.unstructured:
+            if term.is_in_mean:
+                continue
+            shares = term.columns**2 / (term.columns**2).sum(1, keepdims=True)
+            variances = residuals**2 @ shares.T / (len(model.effects) + 1)
+            lengths[:, placement.axes] = np.sqrt(np.where(variances > 0, variances, 1.0))
+            rotation[:, placement.axes, placement.axes] = np.eye(term.axis_count)
+            z[:, placement.span] = np.equal(*term.triangles.entries) / np.sqrt(term.axis_count)
 
     def _variances(self, first: int) -> Variances:
         """Describe the variances to the search, for an objective whose coordinates begin at the model's `first`."""
