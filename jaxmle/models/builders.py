@@ -12,7 +12,6 @@ from jaxmle.covariances.kinds import Kind
 from jaxmle.covariances.known import read_known
 from jaxmle.formula.batches import streamed_frame
 from jaxmle.formula.frame import ModelFrame, model_frame
-from jaxmle.formula.predictor import Predictor
 from jaxmle.formula.responses import read_responses
 from jaxmle.models.fit import fit_one, fit_responses
 from jaxmle.models.many_fits import RegressionFits
@@ -188,7 +187,7 @@ def glmm(
         kinds: Maps names to covariance structures made with `kind`, so that the formulas can use them.
     """
     model = _generalized(formula, data, _options(glmm, locals()))
-    if not model.frame.is_mixed:
+    if not (model.frame.is_mixed or model.frame.has_smooths):
         raise ValueError(f"The formula {formula!r} has no random term, such as (1 | group). Add one, or use glm.")
     if model.response.is_quasi:
         raise ValueError(f"{family} has no likelihood to integrate. Use negative_binomial_1 or beta_binomial.")
@@ -454,7 +453,7 @@ def _generalized(formula: str, data: Any, options: dict[str, Any]) -> Model:
         frame = streamed_frame(data.batches, {"mean": formula} | formulas, columns, build, check_batch)
     else:
         frame = frame_with_weights(partial(build, data), data, columns, options["sampling_weights"])
-    empty = {name for name, predictor in frame.predictors.items() if _is_empty(predictor)}
+    empty = {name for name, predictor in frame.predictors.items() if predictor.is_empty}
     dropped = empty & {"zero_inflation", "hurdle"}
     frame = replace(frame, predictors={name: p for name, p in frame.predictors.items() if name not in dropped})
     zeros = [name for name in ("zero_inflation", "hurdle") if name in frame.predictors]
@@ -473,16 +472,12 @@ def _generalized(formula: str, data: Any, options: dict[str, Any]) -> Model:
     )
 
 
-def _is_empty(predictor: Predictor) -> bool:
-    return not (predictor.fixed.names or predictor.is_mixed) and predictor.offset is None
-
-
 def _with_zeros(response: FamilyResponse, frame: ModelFrame, zeros: str | None = None) -> FamilyResponse:
     """The response with extra zeros of the kind `zeros`: `"zero_inflation"`, `"hurdle"` or None.
 
     A formula `~ 0` adds no zeros. Under a hurdle, the family is then still truncated at zero.
     """
-    if zeros and (zeros not in frame.predictors or _is_empty(frame.predictors[zeros])):
+    if zeros and (zeros not in frame.predictors or frame.predictors[zeros].is_empty):
         is_truncated = zeros == "hurdle" and response.family_has_zeros
         return replace(response, zeros=zeros, is_truncated=True) if is_truncated else response
     return replace(response, zeros=zeros)

@@ -26,7 +26,7 @@ Curvature = dict[tuple[int, int], np.ndarray]
 
 def has_row_information(fitted: Fitted) -> bool:
     """Whether the model's log-likelihood is a function of each row's predictors, given any effects."""
-    return type(fitted.solver) in (GeneralSolver, LinearSolver)
+    return type(fitted.solver) in (GeneralSolver, LinearSolver) and not fitted.solver.model.frame.has_smooths
 
 
 def cluster_information(fitted: Fitted, codes: np.ndarray, count: int) -> np.ndarray:

@@ -54,7 +54,7 @@ class RegressionFit(RegressionResult, Fit):
     @_kept_in_pickles
     def random_cov(self) -> Mapping[str, pd.DataFrame]:
         """The covariance of a level's random effects, for each grouping factor or structured term."""
-        placed = [(term, placement) for term, placement in self.model.placed if not term.is_flat]
+        placed = [(term, placement) for term, placement in self.model.placed if not term.is_in_mean]
         tables = _LazyTables({term.name: partial(self._table_of, term, placement) for term, placement in placed})
         return dict(tables) if self.model.is_unstructured else tables
 
@@ -303,6 +303,8 @@ class RegressionFit(RegressionResult, Fit):
         """A table for each random term. `compute` takes the effects' distribution, and the term's weights on them."""
         tables, spans = {}, consecutive(block.width * block.count for block in self.model.blocks)
         for term, span in zip(self.model.effects, spans, strict=False):
+            if term.is_in_mean:
+                continue
             rows, values = term.to_user, np.full(term.to_user.shape[0], np.nan)
             if self.converged:
                 with double_precision():

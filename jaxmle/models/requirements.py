@@ -61,7 +61,7 @@ def require_usable_response(model: Specification) -> ModelFrame:
             "Use freq_weights for repeated rows, an offset for exposure, or trials for binomial counts."
         )
     dispersion = frame.predictors.get("dispersion")
-    if dispersion and not (dispersion.fixed.names or dispersion.is_mixed) and dispersion.offset is None:
+    if dispersion and dispersion.is_empty:
         raise ValueError(
             f"dispersion='~ 0' asks for no residual variation, which jaxmle does not fit. For one {family.extra[0]} in "
             "all rows, leave dispersion out; for correlated residuals alone, use residual= in lmm; for a known one, "
@@ -110,8 +110,16 @@ def require_estimable(model: Specification) -> None:
     This builds the covariance structures too, so that what they refuse is refused at once.
     """
     frame, is_known = model.frame, "known_variance" in model.frame.columns
-    if model.is_linear and frame.predictors.get("dispersion", frame.mean).is_mixed and "dispersion" in frame.predictors:
-        raise ValueError("Random terms in dispersion need Laplace's method. Use glmm with the gaussian family.")
+    if model.is_linear and (dispersion := frame.predictors.get("dispersion")):
+        if dispersion.is_mixed:
+            raise ValueError("Random terms in dispersion need Laplace's method. Use glmm with the gaussian family.")
+        if dispersion.syntax.smooths:
+            raise ValueError("A smooth in dispersion needs Laplace's method. Use glm or glmm with the gaussian family.")
+    if frame.has_smooths and model.response.is_quasi:
+        raise ValueError(
+            "A quasi family has no likelihood to choose a smooth's variance by. Use negative_binomial_1, beta_binomial "
+            "or tweedie, or a spline such as ns(x, 5)."
+        )
     if model.spans and not model.is_linear:
         return
     if (residual := frame.residual) is not None:

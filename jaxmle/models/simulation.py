@@ -101,6 +101,8 @@ def _new_effects(fitted: Fitted, count: int, rng: np.random.Generator) -> Iterat
     sigma = np.exp(maximum.z[model.spans.scalars.start]) if model.is_relative else 1.0
     precisions = iter(prior.precisions)
     for term, root in zip(model.effects, prior.duals()[0], strict=False):
+        if term.is_in_mean:
+            continue
         block = term.block
         if block.links:
             factor = factor_of(*block.links, next(precisions).dual(None).value)
