@@ -217,7 +217,7 @@ CASES = [
     ("lmm", {"cross_products": 0, "linalg.symbolic.WIDE_INDICES": 0, "linalg.cholesky.LARGEST_INVERTED": 1}),
     ("lmm", {"cross_products": 0}),
     ("lmm", {"cross_products": 0, "linalg.symbolic.MOST_UNDIVIDED": 0, "linalg.ordering.FEW": 0}),
-    ("glmm", {"regression.laplace.WIDEST": 0, "inverse_products": NEVER}),
+    ("glmm", {"regression.laplace.WIDEST": 1, "inverse_products": NEVER}),
     ("simple lmm", {"most_compiled_numbers": NEVER, "regression_cost": 0}),
     ("many lmm", {"fewest_traced": 1}),
     ("ar1", {"covariances.structure.SHORT": 2}),
