@@ -150,6 +150,14 @@ def means(fit, x):
     return inside(fit.means("arm").table())
 
 
+@checks("effects")
+def marginal_effects(fit, x):
+    found = fit.effects("arm", data=DATA)
+    first, second = (np.asarray(fit.predict(DATA.assign(arm=arm))).mean(0) for arm in sorted(DATA["arm"].unique()))
+    close(found["estimate"], np.ravel(second - first))
+    return found[["estimate", "stderr"]]
+
+
 @checks("predict")
 def predictions(fit, x):
     close(fit.predict(DATA[4::-1])[::-1], found := fit.predict(DATA[:5]))

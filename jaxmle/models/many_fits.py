@@ -1,8 +1,10 @@
 """A regression's fits to many responses, or to many groups of rows."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from jaxmle.models.result import RegressionResult
 from jaxmle.regression.components import ModelPoint
@@ -30,3 +32,10 @@ class RegressionFits(RegressionResult, Fits):
     def residual_cov(self) -> np.ndarray:
         """Each response's covariance of the residuals."""
         return unless_failed(np.array([fit.residual_cov for fit in self]), self.converged)
+
+    def effects(self, *arguments: Any, **options: Any) -> pd.DataFrame:
+        """Each fit's average marginal effects, by label. The arguments are one fit's. A failed fit has no rows."""
+        if not (fitted := np.flatnonzero(self.converged)).size:
+            raise ValueError("None of these fits has a verified maximum. See .status.")
+        tables = [self[int(k)].effects(*arguments, **options) for k in fitted]
+        return pd.concat(tables, keys=self.labels.to_flat_index()[fitted])

@@ -1,12 +1,13 @@
 """Marginal means and slopes, and their adjusted comparisons."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import combinations
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy import sparse
 
 from jaxmle.families.links import Identity, Link, Log, Logit
 from jaxmle.formula.levels import locate
@@ -17,7 +18,8 @@ from jaxmle.models.prediction import AVERAGE
 from jaxmle.models.response_means import inverse_slope, over_groups, whole_response
 from jaxmle.models.simultaneous import dunnett, studentized, tukey
 from jaxmle.models.uncertainty import RegressionUncertainty
-from jaxmle.problem.messages import choose, nearest
+from jaxmle.problem.messages import choose, listing, nearest
+from jaxmle.problem.options import require_flag
 from jaxmle.results.adjustment import METHODS, adjust
 from jaxmle.results.tables import Table
 from jaxmle.results.wald import normal_quantile
@@ -26,6 +28,7 @@ from jaxmle.tracing.rowwise import rowwise
 from jaxmle.tracing.settings import double_precision
 
 MOST_COMPARISONS = 50_000
+_RATIOS = ("log", "logit")  # the links under which a comparison is a ratio
 _NOT_ESTIMABLE = "A blank row needs a coefficient that is aliased, as when a combination of levels never occurs."
 
 
@@ -33,8 +36,8 @@ _NOT_ESTIMABLE = "A blank row needs a coefficient that is aliased, as when a com
 class Means:
     """Marginal means or slopes, as `fit.means()` and `fit.slopes()` return them.
 
-    `table` lists them, and `pairs` and `versus` compare them. Under nested factors, only the combinations of levels
-    that exist are shown.
+    `table` lists them, and `pairs`, `versus` and `contrast` compare them. Under nested factors, only the combinations
+    of levels that exist are shown.
     """
 
     _coefficients: Coefficients
@@ -59,35 +62,69 @@ class Means:
                 tests |= {"lower": lower, "upper": upper}
         return self._table(tests, self._index, self._exists, f"{self._title}, with {100 * level:g}% intervals")
 
-    def pairs(self, adjust: str | None = "tukey", level: float = 0.95) -> pd.DataFrame:
+    @property
+    def cov(self) -> Any:
+        """The covariance of the estimates in `table()`: a table, or for many fits an array with a matrix for each."""
+        means, index = self._unlinked(True), self._index[self._exists]
+        rows = means._rows[self._exists]
+        root = means._coefficients.errors.restricted(np.nan_to_num(rows)).root
+        root = root + 0 * means._tests(rows, np.zeros(()), 0.95)["stderr"][..., None]  # NaN where the table is
+        return root @ root.mT if root.ndim > 2 else pd.DataFrame(root @ root.T, index, index)
+
+    def pairs(self, adjust: str | None = "tukey", level: float = 0.95, *, difference: bool = False) -> pd.DataFrame:
         """Compare every pair within each level of `by`, as a difference, or under a log or logit link as a ratio.
 
         Args:
             adjust: How p-values and intervals allow for the number of comparisons within a level of `by`: `"tukey"`,
                 `"holm"`, `"bonferroni"`, `"fdr"` or None. Intervals under `"holm"` and `"fdr"` are Bonferroni's.
             level: The coverage of the intervals.
+            difference: Give differences on the scale of the response, such as risk differences, in place of ratios.
         """
         count = len(self._levels)
         if count * (count - 1) / 2 * len(self._index) / count > MOST_COMPARISONS:
             raise ValueError(
                 f"{count:,} means have over {MOST_COMPARISONS:,} pairs. Use versus, or choose levels with at=."
             )
-        return self._compared(np.array(list(combinations(range(count), 2)), int).reshape(-1, 2), adjust, level, True)
+        if adjust == "dunnett" and count > 2:
+            raise ValueError("Dunnett's method compares with one control. Use versus, or adjust='tukey'.")
+        return self._unlinked(difference)._paired(list(combinations(range(count), 2)), adjust, level)
 
-    def versus(self, control: Any, adjust: str | None = "dunnett", level: float = 0.95) -> pd.DataFrame:
+    def versus(
+        self, control: Any, adjust: str | None = "dunnett", level: float = 0.95, *, difference: bool = False
+    ) -> pd.DataFrame:
         """Compare every other level with `control`, within each level of `by`.
 
         Args:
             control: A level of the factor, or a tuple of levels if the means are of several factors.
             adjust: `"dunnett"`, or any of the adjustments of `pairs`.
             level: The coverage of the intervals.
+            difference: Give differences on the scale of the response, such as risk differences, in place of ratios.
         """
         levels = self._levels
         place = levels.get_indexer([control])[0] if levels.nlevels > 1 else locate(pd.Series([control]), levels)[0]
         if place < 0:
             raise ValueError(f"There is no level {control!r}. {nearest(control, levels.tolist())}")
-        others = np.delete(np.arange(len(levels)), place)
-        return self._compared(np.column_stack([others, np.full_like(others, place)]), adjust, level, False)
+        return self._unlinked(difference)._paired([(k, place) for k in range(len(levels)) if k != place], adjust, level)
+
+    def contrast(
+        self, weights: Any, adjust: str | None = None, level: float = 0.95, *, difference: bool = False
+    ) -> pd.DataFrame:
+        """Test weighted sums of the means, within each level of `by`. Under a log or logit link they are ratios.
+
+        Args:
+            weights: A weight for each level, in their order or in a dict by level; or a dict of such weights by label.
+            adjust: `"holm"`, `"bonferroni"`, `"fdr"` or None, as in `pairs`.
+            level: The coverage of the intervals.
+            difference: Give differences on the scale of the response, such as risk differences, in place of ratios.
+        """
+        if adjust in ("tukey", "dunnett"):
+            raise ValueError(f"adjust={adjust!r} is for pairs of means. Use 'holm', 'bonferroni' or 'fdr'.")
+        if isinstance(weights, Mapping | pd.Series):
+            weights = {1: weights} if all(map(np.isscalar, dict(weights).values())) else weights
+        else:
+            weights = dict(enumerate(np.atleast_2d(weights), 1))
+        matrix = np.array([self._weights(label, given) for label, given in weights.items()])
+        return self._unlinked(difference)._compared(sparse.csr_array(matrix), list(map(str, weights)), adjust, level)
 
     def __repr__(self) -> str:
         return repr(self.table())
@@ -115,32 +152,63 @@ class Means:
         tests |= {name: tests[name] + offset for name in ("estimate", "lower", "upper")}
         return {name: np.where(is_unknown, np.nan, values) for name, values in tests.items()}
 
-    def _compared(self, pairs: np.ndarray, method: str | None, level: float, is_all: bool) -> pd.DataFrame:
-        """The table of comparisons, adjusted within each family by `method`.
+    def _weights(self, label: Any, given: Any) -> np.ndarray:
+        """One contrast's weight for each of `_levels`."""
+        levels = self._levels.tolist()
+        if isinstance(given, Mapping | pd.Series):
+            if unknown := [level for level in dict(given) if level not in levels]:
+                raise ValueError(f"There is no level {unknown[0]!r}. {nearest(unknown[0], levels)}")
+            given = [given.get(level, 0.0) for level in levels]
+        weights = np.asarray(given)
+        if weights.shape != (len(levels),) or weights.dtype.kind not in "iuf" or not np.isfinite(weights).all():
+            names = listing(list(map(repr, levels)))
+            raise ValueError(f"Contrast {label!r} needs a number for each of {names}, but has {weights.tolist()}.")
+        if not weights.any():
+            raise ValueError(f"The weights of contrast {label!r} are all zero.")
+        return weights * 1.0
 
-        `pairs` (comparisons, 2) holds positions among `_levels`, and `is_all` says whether it holds every pair.
-        """
+    def _unlinked(self, is_wanted: bool) -> "Means":
+        """If `is_wanted`, the same means with the link undone, and their errors by the delta method."""
+        require_flag("difference", is_wanted)
+        if not is_wanted or self._link.name == "identity":
+            return self
+        plain, known = self._coefficients, np.nan_to_num(self._rows)
+        eta = plain.values(known) + self._offset
+        with double_precision():
+            slopes = np.nan_to_num(inverse_slope(self._link, eta))
+            errors = plain.errors.restricted(slopes[..., None] * known)
+            estimate = np.where(np.isnan(self._rows).any(1), np.nan, rowwise(self._link.mean)(eta))
+        coefficients, rows, offset = _as_coefficients(plain, estimate, errors)
+        return replace(self, _coefficients=coefficients, _rows=rows, _offset=offset, _link=Identity())
+
+    def _paired(self, pairs: Sequence[tuple[int, int]], method: str | None, level: float) -> pd.DataFrame:
+        """The table of comparisons of some `pairs` of positions among `_levels`."""
+        if not pairs:
+            raise ValueError("There is one mean in each group, and so nothing to compare. Name a factor in means().")
+        levels, sign = self._levels.tolist(), "/" if self._link.name in _RATIOS else "-"
+        spelled = [" ".join(map(str, label)) if isinstance(label, tuple) else str(label) for label in levels]
+        entries = np.tile([1.0, -1.0], len(pairs)), np.ravel(pairs), 2 * np.arange(len(pairs) + 1)
+        weights = sparse.csr_array(entries, (len(pairs), len(levels)))
+        return self._compared(weights, [f"{spelled[a]} {sign} {spelled[b]}" for a, b in pairs], method, level)
+
+    def _compared(self, weights: sparse.csr_array, names: list[str], method: str | None, level: float) -> pd.DataFrame:
+        """The table of the comparisons `weights` (comparisons, `_levels`), adjusted within each family by `method`."""
         if method not in ("tukey", "dunnett", *METHODS, None):
             raise ValueError(f"adjust must be 'tukey', 'dunnett', 'holm', 'bonferroni', 'fdr' or None, not {method!r}.")
-        if not len(pairs):
-            raise ValueError("There is one mean in each group, and so nothing to compare. Name a factor in means().")
-        if method == "dunnett" and is_all and len(pairs) > 1:
-            raise ValueError("Dunnett's method compares with one control. Use versus, or adjust='tukey'.")
         normal_quantile(level)  # Refuses a bad level.
-        levels = self._levels
-        # The two means of each comparison, in shape (families, pairs).
-        first, second = (side + np.arange(0, len(self._index), len(levels))[:, None] for side in pairs.T)
-        rows = (self._rows[first] - self._rows[second]).reshape(first.size, -1)
-        tests = self._tests(rows, (self._offset[first] - self._offset[second]).ravel(), level)
-        tests = {name: values.reshape(*values.shape[:-1], *first.shape) for name, values in tests.items()}
+        shape = len(self._index) // weights.shape[1], len(names)  # families and comparisons
+        of_all = sparse.kron(sparse.eye_array(shape[0]), weights, "csr")
+        rows = of_all @ self._rows
+        tests = self._tests(rows, of_all @ self._offset, level)
+        tests = {name: values.reshape(*values.shape[:-1], *shape) for name, values in tests.items()}
         df = tests.get("df", np.full(tests["pvalue"].shape, np.inf))
         counts = np.isfinite(tests["statistic"]).sum(-1, keepdims=True)
         critical = t_quantile(df, 1 - (1 - level) / 2 / (np.maximum(counts, 1) if method else 1))
         if method in ("tukey", "dunnett"):
-            for family, contrasts in enumerate(rows.reshape(*first.shape, -1)):
+            for family, contrasts in enumerate(rows.reshape(*shape, -1)):
                 if (is_known := ~np.isnan(contrasts).any(1)).sum() > 1:
                     tail = (
-                        tukey(len(np.unique(pairs[is_known])))
+                        tukey(len(np.unique(weights[is_known].indices)))
                         if method == "tukey"
                         else dunnett(self._correlation(contrasts[is_known]))
                     )
@@ -153,22 +221,18 @@ class Means:
             "lower": tests["estimate"] - critical * tests["stderr"],
             "upper": tests["estimate"] + critical * tests["stderr"],
         }
-        if is_ratio := self._link.name in ("log", "logit"):
+        if self._link.name in _RATIOS:
             tests |= {name: np.exp(tests[name]) for name in ("estimate", "lower", "upper")}
             tests["stderr"] = tests["stderr"] * tests["estimate"]
-        spelled = [" ".join(map(str, label)) if isinstance(label, tuple) else str(label) for label in levels.tolist()]
-        labels = pd.Index(
-            [f"{spelled[a]} {'/' if is_ratio else '-'} {spelled[b]}" for a, b in pairs] * len(first), name="contrast"
-        )
+        labels = pd.Index(names * shape[0], name="contrast")
         if self._by:
-            labels = pd.MultiIndex.from_arrays(
-                [*(self._index.get_level_values(k)[first.ravel()] for k in range(self._by)), labels]
-            )
+            firsts = self._index[:: weights.shape[1]].repeat(len(names))
+            labels = pd.MultiIndex.from_arrays([*map(firsts.get_level_values, range(self._by)), labels])
         what = {"log": "Ratios", "logit": "Odds ratios", "identity": "Differences"}.get(
             self._link.name, f"Differences on the {self._link.name} scale"
         )
         title = f"{what}, with {100 * level:g}% intervals" + f", adjusted by {method}" * bool(method)
-        return self._table(tests, labels, (self._exists[first] & self._exists[second]).ravel(), title)
+        return self._table(tests, labels, abs(of_all) @ ~self._exists == 0, title)
 
     def _correlation(self, rows: np.ndarray) -> np.ndarray:
         """The correlation of some contrasts' estimates. For many fits, it is the mean of their correlations."""
@@ -257,12 +321,12 @@ def _with_zeros(errors: RegressionUncertainty, grid: Grid, is_averaged: bool) ->
 
 
 def _as_coefficients(
-    plain: Coefficients, estimate: np.ndarray, root: np.ndarray
+    plain: Coefficients, estimate: np.ndarray, errors: Errors | np.ndarray
 ) -> tuple[Coefficients, np.ndarray, np.ndarray]:
-    """Treat estimates with the covariance `root @ root.T` as coefficients, with rows and offsets that pick each."""
+    """Treat estimates as coefficients, with rows and offsets that pick each. `errors` may be a covariance's root."""
     count = estimate.shape[-1]
     is_unknown = np.isnan(estimate).reshape(-1, count).all(0)
-    errors = Errors(root, None, plain.errors.df)
+    errors = errors if isinstance(errors, Errors) else Errors(errors, None, plain.errors.df)
     known = np.where(is_unknown, 0.0, estimate)
     coefficients = Coefficients(plain.parameters, known, errors, labels=plain.labels, is_derived=True)
     return coefficients, np.where(is_unknown[:, None], np.nan, np.eye(count)), np.zeros(count)

@@ -1,6 +1,6 @@
 """A regression's fit to one response: its effects, predictions, simulations and diagnostics."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import cached_property, partial, wraps
@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from jaxmle.models import curves, diagnostics, group_values, meta, prediction
+from jaxmle.models.effects import average_effects
 from jaxmle.models.errors import Fitted, Weights
 from jaxmle.models.monte_carlo import monte_carlo_error
 from jaxmle.models.result import RegressionResult
@@ -17,7 +18,7 @@ from jaxmle.models.simulation import simulate
 from jaxmle.models.summary import summary
 from jaxmle.objective.rows import consecutive
 from jaxmle.problem.messages import listing
-from jaxmle.problem.options import generator
+from jaxmle.problem.options import generator, require_flag
 from jaxmle.regression.components import ModelPoint
 from jaxmle.regression.posterior import Posterior
 from jaxmle.regression.terms.base import Placement, RandomTerm
@@ -174,6 +175,34 @@ class RegressionFit(RegressionResult, Fit):
         self._require_maximum("give each group's coefficients")
         with double_precision():
             return group_values.group_coefficients(self._errors.fitted(), self._errors.parameters, level)
+
+    def effects(
+        self,
+        variables: str | Sequence[str] | None = None,
+        by: str | Sequence[str] = (),
+        *,
+        data: Any = None,
+        random: bool = True,
+        predictor: str | None = None,
+        level: float = 0.95,
+    ) -> pd.DataFrame:
+        """Average marginal effects on the scale of the expected response, with tests and intervals.
+
+        The effect of a number is its slope. That of a factor is each level's change from the first, and that of a
+        column of zeros and ones is the change from 0 to 1. A categorical response has an effect on each level's chance.
+
+        Args:
+            variables: The name of a column, or several. The default is every column that the terms read.
+            by: Columns of the table, within each level of which the rows are averaged.
+            data: A table of other rows to average over. The default is the fitted rows, with their weights.
+            random: Whether each row keeps the effects of its groups, as in `predict`. Otherwise they are zero.
+            predictor: One predictor alone, through its inverse link.
+            level: The coverage of the intervals.
+        """
+        require_flag("random", random)
+        self._require_maximum("have effects")
+        with double_precision():
+            return average_effects(self._errors, variables, by, data, random, predictor, level)
 
     def quantile(
         self,

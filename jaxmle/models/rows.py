@@ -90,7 +90,7 @@ class Request:
         value = predictor.fixed.columns @ maximum.at_edges[self.model.spans.coefficients[name]]
         if self.model.response.has_baseline:  # The baseline hazard holds the intercept.
             value = value - Parameters(self.model).origin @ maximum.z
-        if (effects := self._effects(name, False)[0]) is not None:
+        if (effects := self.effects(name)) is not None:
             value = value + (effects @ self.fitted.posterior.modes if maximum.converged else np.nan)
         return value if predictor.offset is None else value + predictor.offset
 
@@ -104,6 +104,21 @@ class Request:
             scalars = dict(zip(names, layout.values(z[model.spans.scalars], settings), strict=True))
         thresholds = {f"threshold {k}": z[place] for k, place in enumerate(model.spans.thresholds)}
         return {name: self.value(name) for name in self.predictors} | scalars | thresholds
+
+    def scalars(self) -> dict[str, Combination]:
+        """The thresholds and a family's scalar parameters, with their errors. Those of a user are left out."""
+        model, z, values = self.model, self.fitted.maximum.z, replace(self, predictors={}).values()
+        # Each one's coordinate, and its slope in that.
+        places: dict[str, Any] = {f"threshold {k}": (place, 1.0) for k, place in enumerate(model.spans.thresholds)}
+        if model.response.is_ready_made and not model.is_linear:
+            layout, settings = model.response.layout
+            for entry, setting, place in zip(layout.entries, settings, model.spans.scalars, strict=False):
+                places[entry.name] = place, entry.constraint.push(z[place], np.array(1.0), setting)
+        return {name: Combination(values[name], slope * np.eye(1, len(z), k)) for name, (k, slope) in places.items()}
+
+    def effects(self, name: str) -> sparse.csr_array | None:
+        """The weights of one predictor's rows on the fit's effects, or None if it uses none."""
+        return self._effects(name, False)[0]
 
     def combination(self, name: str, adds_groups: bool = False) -> Combination:
         """One predictor with its errors. With `adds_groups`, rows with no fitted effects get new ones' variance."""
@@ -154,19 +169,9 @@ class Request:
 
         The slopes are central differences. Each row must depend only on its entries of the arguments.
         """
-        model, fitted, values = self.model, self.fitted, self.values()
-        parts = {name: self.combination(name) for name in self.predictors} | dict(extra)
+        fitted, values = self.fitted, self.values()
+        parts = {name: self.combination(name) for name in self.predictors} | dict(extra) | self.scalars()
         values |= {name: part.value for name, part in extra.items()}
-        layout, settings = model.response.layout
-        # Each scalar parameter's coordinate, and its slope in that.
-        places: dict[str, tuple[int, Any]] = {
-            f"threshold {k}": (place, 1.0) for k, place in enumerate(model.spans.thresholds)
-        }
-        scalars = model.spans.scalars if model.response.is_ready_made else ()  # Others may be arrays, so are `extra`.
-        for entry, setting, place in zip(layout.entries, settings, scalars, strict=False):
-            places[entry.name] = place, entry.constraint.push(fitted.maximum.z[place], np.array(1.0), setting)
-        for name, (place, slope) in places.items():
-            parts[name] = Combination(values[name], slope * np.eye(1, len(fitted.maximum.z), place))
         estimate, slopes = function(values), {}
         for name, part in parts.items():
             step = _STEP * np.sqrt(part.variance(fitted))

@@ -1,0 +1,89 @@
+"""How a fitted predictor changes, row by row, when some of its variables take other values.
+
+Only the terms that hold those variables are evaluated, so the cost does not grow with the rest of the design.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from jaxmle.formula.encoding import Block, Encoding, Values, width
+from jaxmle.formula.expression import Expression
+from jaxmle.formula.predictor import Predictor, Variables
+from jaxmle.models.coefficients import Coefficients
+from jaxmle.models.rows import Request
+
+
+class Move(NamedTuple):
+    """Other `values` for some variables. The terms that hold them are added at those values, with the `sign`."""
+
+    sign: int
+    values: Values
+
+    def touches(self, blocks: Iterable[Block]) -> bool:
+        return any(part.variable in self.values for block in blocks for part in block)
+
+    def of(self, blocks: Iterable[Block], others: Variables) -> Values:
+        """The variables of some blocks: these values, or else the `others`."""
+        read = [part.variable for block in blocks for part in block]
+        return {e: self.values[e] if e in self.values else others[e] for e in read}
+
+
+class Change(NamedTuple):
+    """A change in one predictor, and its weights on the user's coefficients and on the fit's effects."""
+
+    value: np.ndarray  # (rows,)
+    columns: list[tuple[slice, int, Any]]  # some coefficients, a sign, and a matrix (rows, those coefficients)
+    effects: sparse.csr_array | None  # (rows, effects)
+
+
+def products_of(predictor: Predictor) -> list[Sequence[Expression]]:
+    """The variables that are evaluated together: those of each fixed term, each offset and each bracket."""
+    brackets = [[e for product in term.terms for e in product] for term in predictor.syntax.random]
+    return [*predictor.syntax.terms, *([offset] for offset in predictor.syntax.offsets), *brackets]
+
+
+def change_of(request: Request, fitted: Coefficients, name: str, values: Variables, moves: Sequence[Move]) -> Change:
+    """The sum of the `moves` in the predictor `name`, whose variables otherwise have the `values`."""
+    predictor, estimate = request.predictors[name], np.nan_to_num(fitted.estimate, posinf=0.0, neginf=0.0)
+    encoding, coefficients = (
+        predictor.fixed.encoding,
+        fitted.parameters.placed(name, predictor.fixed.transform) @ estimate,
+    )
+    value, columns, effects = np.zeros(request.count), [], []
+    for move in moves:
+        for k, (block, span) in enumerate(zip(encoding.blocks, encoding.spans, strict=True)):
+            if move.touches([block]):
+                matrix = _columns(encoding, k, move.of([block], values), request.count)
+                value += matrix.dot(move.sign * coefficients[span])
+                columns.append((span, move.sign, matrix))
+        for offset in (offset for offset in predictor.syntax.offsets if offset in move.values):
+            (column,) = move.values[offset].values()  # type: ignore[union-attr]
+            value += move.sign * column
+        if request.uses_groups and any(move.touches(term.design.encoding.blocks) for term in predictor.random):
+            terms = [
+                replace(term, design=term.design.at(move.of(blocks, values), values.kept))
+                if move.touches(blocks := term.design.encoding.blocks)
+                else term
+                for term in predictor.random
+            ]
+            moved = replace(request, predictors={name: replace(predictor, random=tuple(terms))})
+            effects.append(move.sign * moved.effects(name))  # type: ignore[operator]
+    if not effects:
+        return Change(value, columns, None)
+    total = sum(effects[1:], effects[0])
+    return Change(value + total @ request.fitted.posterior.modes, columns, total)
+
+
+def _columns(encoding: Encoding, k: int, values: Values, count: int) -> Any:
+    """Block `k` of a design in shape (rows, columns). It is sparse if it has many columns and one entry in each row."""
+    block = encoding.blocks[k]
+    is_single = all(part.skipped is not None or not (part.is_factor or part.names[1:]) for part in block)
+    if k in encoding.wide or (is_single and width(block) > 2):
+        places, entries = encoding.indicator(block, values)
+        return sparse.csr_array((entries, places, np.arange(count + 1)), (count, width(block)))
+    encoding.only(block).filler(values)(slice(0, count), columns := np.empty((width(block), count)))
+    return columns.T
