@@ -42,7 +42,7 @@ class SmoothTerm(UnstructuredTerm):
         names = [name for smooth in predictor.syntax.smooths for name in smooth.variance_names]
         designs = (replace(one, encoding=replace(one.encoding, names=(name,))) for name in names)
         brackets = tuple(GroupedDesign(design, np.arange(0), level, ()) for design in designs)
-        return cls(predictor.prefix + "smooths", key, direction, brackets, 0, (), predictor)
+        return cls(predictor.prefix + "smooths", key, direction, brackets, 0, predictor)
 
     @cached_property
     def penalties(self) -> np.ndarray:
