@@ -24,7 +24,7 @@ class RegressionFits(RegressionResult, Fits):
             if term.is_unstructured
             else np.array([fit.random_cov[term.name] for fit in self])
             for term, placement in self.model.placed
-            if not term.is_flat
+            if not term.is_in_mean
         }
         return unless_failed(covariances, self.converged)
 

@@ -1,6 +1,6 @@
 """Marginal means and slopes, and their adjusted comparisons."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations
 from typing import Any
@@ -12,11 +12,13 @@ from scipy import sparse
 from jaxmle.families.links import Identity, Link, Log, Logit
 from jaxmle.formula.levels import locate
 from jaxmle.models.coefficients import Coefficients, t_quantile, t_tail
+from jaxmle.models.degrees import KENWARD_ROGER
 from jaxmle.models.errors import Errors, Fitted
 from jaxmle.models.grid import Grid
 from jaxmle.models.prediction import AVERAGE
 from jaxmle.models.response_means import inverse_slope, over_groups, whole_response
 from jaxmle.models.simultaneous import dunnett, studentized, tukey
+from jaxmle.models.smooths import with_smooths
 from jaxmle.models.uncertainty import RegressionUncertainty
 from jaxmle.problem.messages import choose, listing, nearest
 from jaxmle.problem.options import require_flag
@@ -242,6 +244,28 @@ class Means:
         return (unit @ unit.mT).mean(0) if len(unit) else np.eye(len(rows))
 
 
+@dataclass(frozen=True, repr=False)
+class MeansOfEach:
+    """The `Means` of each of many fits, or None where one failed. Its tables are theirs, stacked by label."""
+
+    _each: Sequence[Means | None]
+    _labels: pd.Index
+
+    def __getattr__(self, name: str) -> Callable[..., pd.DataFrame]:
+        if name.startswith("_") or not callable(method := getattr(Means, name)):
+            raise AttributeError(f"These means have no {name}. Use those of one fit, as fits[k].means().")
+
+        def stacked(*arguments: Any, **options: Any) -> pd.DataFrame:
+            tables = [means and method(means, *arguments, **options) for means in self._each]
+            blank = next((table * np.nan for table in tables if table is not None), pd.DataFrame())
+            return pd.concat([blank if t is None else t for t in tables], keys=self._labels.to_flat_index())
+
+        return stacked
+
+    def __repr__(self) -> str:
+        return repr(self.table())
+
+
 def marginal_means(
     errors: RegressionUncertainty,
     ddf: str | None,
@@ -286,6 +310,12 @@ def marginal_means(
         is_averaged = random and frame.is_mixed
     else:
         rows, offset = _weights(errors, grid, name, slope_of)
+        if predictor.syntax.smooths:
+            if errors.method(ddf) == KENWARD_ROGER:
+                raise ValueError("Kenward and Roger's method is for coefficients, and these means read a smooth.")
+            of_smooths = [grid.penalized_rows(p, slope_of) * (key == name) for key, p in frame.predictors.items()]
+            with double_precision():
+                coefficients, rows = with_smooths(coefficients, errors.fitted(ddf)), np.hstack([rows, *of_smooths])
         if is_averaged := random and link.name != "identity" and predictor.is_mixed:
             eta = coefficients.values(np.nan_to_num(rows)) + offset
             with double_precision():

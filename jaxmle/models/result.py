@@ -8,13 +8,15 @@ import numpy as np
 import pandas as pd
 
 from jaxmle.models.degrees import Z
-from jaxmle.models.means import Means, marginal_means
+from jaxmle.models.means import Means, MeansOfEach, marginal_means
+from jaxmle.models.smooths import smooth_table
 from jaxmle.models.uncertainty import RegressionUncertainty
 from jaxmle.problem.options import require_flag
 from jaxmle.regression.specification import Specification
 from jaxmle.results.adjustment import adjusted
 from jaxmle.results.result import Result, frozen
 from jaxmle.results.wald import exponentiated
+from jaxmle.tracing.settings import double_precision
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -147,6 +149,19 @@ class RegressionResult(Result):
         """
         return adjusted(self._tabulate(lambda fit: fit._errors.coefficients(ddf).anova(type)), adjust, self._labels)
 
+    def smooths(self, *, adjust: str | None = None) -> pd.DataFrame:
+        """Each smooth's effective degrees of freedom `edf`, and an approximate test that it is zero.
+
+        The `statistic` is F on `df` degrees of freedom where a scale is estimated, and otherwise chi-square. A straight
+        line has an `edf` of 1. `adjust` corrects the p-values, as in `table`.
+        """
+        if (labels := self._labels) is None:
+            with double_precision():
+                table = smooth_table(self._estimator.as_modelled(self._solution, bool(self._sandwich)))
+        else:
+            table = pd.concat([fit.smooths() for fit in cast(Any, self)], keys=labels.to_flat_index())
+        return adjusted(table, adjust, labels)
+
     def means(
         self,
         factors: Any = (),
@@ -171,7 +186,7 @@ class RegressionResult(Result):
             predictor: The name of a predictor other than the first, such as `"zero_inflation"`.
             ddf: The degrees of freedom, as in `table`.
         """
-        return marginal_means(self._errors, ddf, factors, by, at, weights, scale, random, predictor, None)
+        return self._means(ddf, factors, by, at, weights, scale, random, predictor, None)
 
     def slopes(
         self,
@@ -188,7 +203,13 @@ class RegressionResult(Result):
 
         They are averaged over the same grid as `means`, which explains the other arguments.
         """
-        return marginal_means(self._errors, ddf, factors, by, at, weights, "link", False, predictor, variable)
+        return self._means(ddf, factors, by, at, weights, "link", False, predictor, variable)
+
+    def _means(self, *arguments: Any) -> Any:
+        """The `marginal_means` of all the fits at once; or of each in turn, if they need its smooths' effects."""
+        if self._labels is None or not self.model.frame.has_smooths:
+            return marginal_means(self._errors, *arguments)
+        return MeansOfEach([fit._means(*arguments) if fit.converged else None for fit in cast(Any, self)], self._labels)
 
     @property
     def _errors(self) -> RegressionUncertainty:
