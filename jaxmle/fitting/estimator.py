@@ -10,8 +10,9 @@ import jax
 import numpy as np
 
 from jaxmle.inference.bootstrap import fit_replicates, resample
+from jaxmle.inference.draws import Draws, in_coordinates, likelihood_draws, semidefinite_root, settings_at
 from jaxmle.inference.ends import Surfaces, Work
-from jaxmle.inference.latents import NormalApproximation, side_by_side
+from jaxmle.inference.latents import NormalApproximation
 from jaxmle.inference.meat import RobustOptions, SandwichKind
 from jaxmle.inference.members import RecordOfMany
 from jaxmle.inference.objective import likelihood_objective
@@ -21,6 +22,7 @@ from jaxmle.inference.sandwich import sandwich_root
 from jaxmle.inference.simulation import simulated_arrays
 from jaxmle.inference.source import Source
 from jaxmle.numerics.arrays import Array
+from jaxmle.objective.laplace import InnerCovariance
 from jaxmle.problem import trees
 from jaxmle.problem.data import Columns, widen
 from jaxmle.problem.labels import as_labels
@@ -32,6 +34,7 @@ from jaxmle.results.estimator import NO_DATA, Estimator
 from jaxmle.results.fit import Fit
 from jaxmle.results.fits import Fits
 from jaxmle.results.uncertainty import MOST_IN_COV, Sandwich, Uncertainty
+from jaxmle.results.uneven import resized
 from jaxmle.solver.newton import MOST_DENSE
 from jaxmle.solver.solution import Solution, rows_of
 from jaxmle.tracing.settings import double_precision
@@ -49,6 +52,7 @@ class LikelihoodEstimator(Estimator):
     has_conditions: bool = False
     latents: NormalApproximation | None = None  # in a pickle, what `derive` would take from the likelihood
     is_sampled: bool = False
+    layouts: np.ndarray | None = None  # of each dataset, if their latents differ in number and `layout` is padded
 
     @cached_property
     def parameters(self) -> ParameterMap:
@@ -86,10 +90,11 @@ class LikelihoodEstimator(Estimator):
         return (Fits if solution.status.ndim else Fit)(self, solution, estimates, **fields)
 
     def take(self, solution: Solution, estimates: Estimates, which: Any) -> tuple[Self, Solution, Estimates]:
-        some, labels = rows_of((solution, estimates), which), None
+        some, layouts = rows_of((solution, estimates), which), None if self.layouts is None else self.layouts[which]
+        taken = replace(self, record=self.record and self.record[which], labels=None, layouts=None)
         if some[0].status.ndim:
-            labels = self.result(solution, estimates).labels[which]
-        return replace(self, record=self.record and self.record[which], labels=labels), *some
+            return replace(taken, labels=self.result(solution, estimates).labels[which], layouts=layouts), *some
+        return (taken, *some) if layouts is None else (replace(taken, layout=layouts), *resized(layouts, *some))
 
     def uncertainty(self, solution: Solution, estimates: Estimates, sandwich: Sandwich | None) -> Uncertainty:
         return _Observed(sandwich, self, estimates)
@@ -186,21 +191,30 @@ class LikelihoodEstimator(Estimator):
             leverage = replace(leverage, root=np.nan_to_num(tabled(z + steps) - tabled(z - steps)).T)
         return solution, estimates._replace(stderr=found.stderr, cov=found.cov), Sandwich.of(design, leverage)
 
-    def derive_with_latents(
-        self, solution: Solution, function: Callable[[Any], Any]
-    ) -> tuple[list[str], np.ndarray, np.ndarray]:
-        if not solution.status.ndim:
-            if not solution.converged:
-                raise ValueError("A fit with no maximum cannot have errors for its latents.")
-            return (self.latents or NormalApproximation.of(self.dense_source)).derive(function)
-        found = {
-            k: self._member(k).derive_with_latents(rows_of(solution, k), function)
-            for k in np.flatnonzero(solution.converged)
-        }
-        return side_by_side(found, len(solution.status))
+    def draws(
+        self, solution: Solution, estimates: Estimates, uncertainty: Uncertainty, count: int, rng: np.random.Generator
+    ) -> Draws:
+        layout = self.layout
+        if estimates.cov is not None:
+            latents = self._approximation if layout.count(integrated=True, latent=True) else None
+            return likelihood_draws(layout, solution, estimates, latents, count, rng)
+        if not estimates.is_sparse or (factor := self.source.solution.factor) is None:
+            raise ValueError(f"With more than {MOST_DENSE:,} parameters and no sparse Hessian, there are no draws.")
+        z = solution.at_edges + InnerCovariance(factor, layout.outer).draws(rng, count)
+        return Draws(layout.values(z, settings_at(layout, estimates)), None)
 
-    def _member(self, position: int | np.integer) -> Self:
-        return replace(self, record=self.kept_record[position], labels=None)
+    def derive_with_latents(
+        self, solution: Solution, robust: Estimates | None, function: Callable[[Any], Any], bias_correct: bool
+    ) -> tuple[list[str], np.ndarray, np.ndarray]:
+        approximation = self._approximation
+        if robust is not None:
+            root = in_coordinates(self.layout, solution, robust, semidefinite_root(np.asarray(robust.cov)))
+            approximation = replace(approximation, root=root)
+        return approximation.derive(function, bias_correct)
+
+    @property
+    def _approximation(self) -> NormalApproximation:
+        return self.latents or NormalApproximation.of(self.dense_source)
 
     def _with_sandwiches(
         self, solution: Solution, estimates: Estimates, options: RobustOptions
@@ -212,7 +226,7 @@ class LikelihoodEstimator(Estimator):
 
         def store(places: Any, found: Estimates) -> None:
             for whole, part in zip([*stderr, cov], [*found.stderr, found.cov], strict=True):
-                whole[places] = part
+                whole[(places, *map(slice, part.shape[np.ndim(places) :]))] = part
 
         if kind == SandwichKind() and self.layout.size == self.layout.outer and len(which) and not self.has_conditions:
             store(which, record.keeper.sandwiches(record.members[which], solution.at_edges[which], estimate))
@@ -221,7 +235,8 @@ class LikelihoodEstimator(Estimator):
                 rows = record.keeper.rows_of(record.members[k])
                 select = partial(_labels_of_rows, rows)
                 its_options = options if rows is None else options.with_labels(select)
-                _, found, members[k] = self._member(k).with_sandwich(*rows_of((solution, estimates), k), its_options)
+                member, its_solution, its_estimates = self.take(solution, estimates, k)
+                _, found, members[k] = member.with_sandwich(its_solution, its_estimates, its_options)
                 store(k, found)
         return estimates._replace(stderr=stderr, cov=cov), Sandwich.of_many(kind, members, len(solution.status))
 
@@ -241,8 +256,7 @@ class _Observed(Uncertainty):
         layout = self.estimator.layout
         cov = self._from_factor() if self.estimates.cov is None else self.estimates.cov
         # Fixed entries take their zeros from one more row and column.
-        pairs = zip(layout.entries, layout.spans, strict=True)
-        rows = np.concatenate([e.scatter(np.arange(s.start, s.stop), -1).ravel()[e.tabled] for e, s in pairs])
+        rows = layout.tabled_places
         return np.pad(cov, [(0, 0)] * (cov.ndim - 2) + [(0, 1)] * 2)[..., rows[:, None], rows]
 
     def _from_factor(self) -> Array:

@@ -1,6 +1,7 @@
 """Fit many datasets in one call."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -32,6 +33,7 @@ from jaxmle.problem.weights import (
 )
 from jaxmle.results.estimates import report
 from jaxmle.results.fits import Fits, warn_of_failures
+from jaxmle.results.uneven import resized, widest
 from jaxmle.running.blocks import in_blocks
 from jaxmle.running.cohorts import form_cohorts
 from jaxmle.running.many import BlockFitter, shaped_weights
@@ -72,7 +74,8 @@ def fit_many(
 
     Args:
         loglik: The log-likelihood of one dataset.
-        init: As in `fit`, or a JAX function that computes it from one dataset.
+        init: As in `fit`, or a JAX function that computes it from one dataset. With `by`, the groups' numbers of
+            latents may differ: the result's arrays are then padded with NaN, and each group's own fit has no padding.
         data: Datasets stacked along axis 0, or long data with `by`.
         by: A column's name, a list of them, or one label per row. Each label's rows are a dataset.
         in_axes: As in `jax.vmap`: `None` marks the arrays that all datasets share.
@@ -100,11 +103,19 @@ def fit_many(
         require_function(loglik)
 
         def params_for(dataset: Any) -> Any:
-            return stand_in_params(read_init(init(dataset) if is_computed(init) else init, reml, np.float64)[0])
+            try:
+                start = init(dataset) if is_computed(init) else init
+            except TypeError:  # It may count a group's latents from its values.
+                if by is None:
+                    raise
+                with jax.core.eval_context(), np.errstate(all="ignore"):
+                    start = init(dataset)
+            return stand_in_params(read_init(start, reml, np.float64)[0])
 
         datasets = read_datasets(data, by, in_axes, trial_call(loglik, params_for))
         cohorts = form_cohorts(loglik, init, reml, datasets, freq_weights is not None, penalty)
-        layout, count = cohorts[0].start.layout, sum(len(cohort.members) for cohort in cohorts)
+        padded = widest([cohort.start.layout for cohort in cohorts])
+        layout, count = padded or cohorts[0].start.layout, sum(len(cohort.members) for cohort in cohorts)
         require_small_enough(layout, "fit_many")
         weights = None
         if freq_weights is not None:
@@ -130,8 +141,9 @@ def fit_many(
         @within_memory
         def fit_all(function: Callable[[Any, Any], Array], cohorts: Any = None) -> tuple[Any, Any]:
             cohorts = cohorts or form_cohorts(function, init, reml, datasets, freq_weights is not None, penalty)
+            work = (lambda cohort, block: resized(layout, *fitter.fit(cohort, block))) if padded else None
             try:
-                return cohorts, in_blocks((job for cohort in cohorts for job in fitter.jobs(cohort, batch_size)), count)
+                return cohorts, in_blocks((job for one in cohorts for job in fitter.jobs(one, batch_size, work)), count)
             except InteractionError:  # Tiles failed their check, so each size gets its own program.
                 return fit_all(unsplittable(function))
 
@@ -140,6 +152,9 @@ def fit_many(
         if met_singular_slope(terms, solution.status, solution.cause, solution.objective):
             cohorts, (solution, estimates) = fit_all(without_singular_slopes(loglik))
     warn_of_failures(solution.status)
+    layouts = np.empty(count, object) if padded else None
+    for cohort in cohorts if padded else ():
+        layouts[cohort.members] = cohort.start.layout  # type: ignore[index]
 
     def refit(member: int, dataset: Data, its_weights: Array) -> Source:
         """One dataset's problem. The functions are traced anew, so they must prove that they give the same answer."""
@@ -161,4 +176,4 @@ def fit_many(
         isinstance(penalty, Restraints),
         is_sampled=is_sampled,
     )
-    return estimator.result(solution, estimates)._by_design()
+    return replace(estimator, layouts=layouts).result(solution, estimates)._by_design()

@@ -2,8 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -11,6 +10,7 @@ import numpy as np
 from jaxmle.inference.delta import trace_named
 from jaxmle.inference.source import Source
 from jaxmle.numerics.arrays import Array
+from jaxmle.objective.laplace import InnerCovariance
 from jaxmle.objective.model import Arguments, Sums, TracedModel
 from jaxmle.objective.terms import SumPart
 from jaxmle.problem.constraints import Setting
@@ -25,23 +25,40 @@ MOST_SLOPES, SLOPES_AT_ONCE = 4e9, 2**21
 
 @dataclass(frozen=True)
 class NormalApproximation:
-    """The normal approximation of a fit's parameters and latents together. It holds numbers only, and so pickles."""
+    """The normal approximation of a fit's parameters and latents together. It can be pickled."""
 
     layout: Layout
     settings: Sequence[Setting]
     z: np.ndarray
     root: np.ndarray  # of the parameters' covariance
-    solve: Callable[[np.ndarray], np.ndarray]  # rows, times the latents' covariance given the parameters
+    covariance: "InnerCovariance | DenseCovariance"  # of the latents, given the parameters
     path: np.ndarray  # the slopes of the latents' mode, with a row for each parameter
+    joint: tuple[TracedModel, Arguments] | None = None  # the log-likelihood, which a pickle leaves out
 
     @classmethod
     def of(cls, source: Source) -> "NormalApproximation":
         problem, z = source.problem, np.asarray(source.solution.z)
-        given = given_parameters(problem.model, problem.arguments(), source.engine, z)
-        return cls(problem.layout, problem.settings, z, np.asarray(source.solution.root), *given)
+        given = given_parameters(*(joint := (problem.model, problem.arguments())), source.engine, z)
+        return cls(problem.layout, problem.settings, z, np.asarray(source.solution.root), *given, joint)
 
-    def derive(self, function: Callable[[Any], Any]) -> tuple[list[str], np.ndarray, np.ndarray]:
-        """The names, values and standard errors of `function(params)`. Parameters on an edge are taken as known."""
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"joint": None}
+
+    def draws(self, moves: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """All the coordinates, with the outer ones moved by each row of `moves`, and the inner drawn given those."""
+        z, outer = np.empty((len(moves), len(self.z))), self.layout.outer
+        z[:, :outer], step = self.z[:outer] + moves, max(16, SLOPES_AT_ONCE // len(self.z))
+        for rows in (slice(first, first + step) for first in range(0, len(moves), step)):
+            z[rows, outer:] = self.covariance.draws(rng, len(moves[rows])) + moves[rows] @ self.path + self.z[outer:]
+        return z
+
+    def derive(
+        self, function: Callable[[Any], Any], bias_correct: bool = False
+    ) -> tuple[list[str], np.ndarray, np.ndarray]:
+        """The names, values and standard errors of `function(params)`. Parameters on an edge are taken as known.
+
+        The values are at the latents' mode, or with `bias_correct` the conditional means.
+        """
         layout, z, outer = self.layout, self.z, self.layout.outer
         names, (program, _, captured) = trace_named(
             lambda z: function(layout.structure.unflatten(layout.values(z, self.settings))), [z]
@@ -55,33 +72,48 @@ class NormalApproximation:
             values, slopes = slopes_of(np.arange(first, first + at_once))
             of_latents = slopes[:, outer:]
             passed_on = (slopes[:, :outer] + of_latents @ self.path.T) @ self.root
-            variances.append((self.solve(of_latents) * of_latents).sum(1) + np.square(passed_on).sum(1))
+            variances.append((self.covariance(of_latents) * of_latents).sum(1) + np.square(passed_on).sum(1))
+        if bias_correct:
+            from jaxmle.inference.means import conditional_means  # SciPy's sparse matrices are slow to import.
+
+            if self.joint is None:
+                raise ValueError("bias_correct needs the log-likelihood, which a pickle does not hold. Fit again.")
+            values = conditional_means(*self.joint, z, program, captured)
         return names, np.array(values), np.sqrt(np.concatenate(variances)[: len(names)])
+
+
+class DenseCovariance(NamedTuple):
+    """The counterpart of `InnerCovariance` for inner coordinates that are few, or have no structure."""
+
+    matrix: np.ndarray
+
+    def __call__(self, rows: np.ndarray) -> np.ndarray:
+        return rows @ self.matrix
+
+    def draws(self, rng: np.random.Generator, count: int) -> np.ndarray:
+        return rng.standard_normal((count, len(self.matrix))) @ np.linalg.cholesky(self.matrix).T
 
 
 def given_parameters(
     model: TracedModel, arguments: Arguments, sums: Sums, z: np.ndarray
-) -> tuple[Callable[[np.ndarray], np.ndarray], np.ndarray]:
-    """The `solve` and `path` of a `NormalApproximation`, at coordinates `z` whose inner ones are at their mode."""
+) -> tuple[InnerCovariance | DenseCovariance, np.ndarray]:
+    """The `covariance` and `path` of a `NormalApproximation`, at coordinates `z` whose inner ones are at their mode."""
     t, u = z[: model.outer], z[model.outer :]
     if laplace := model.laplace(arguments):
         return laplace.conditional(t, u)
     information = -model.total(sums, SumPart.derivatives, z)[2][len(t) :]
     cov = np.linalg.inv(information[:, len(t) :])
-    return partial(_times, cov), -information[:, : len(t)].T @ cov
+    return DenseCovariance(cov), -information[:, : len(t)].T @ cov
 
 
 def side_by_side(derived: Mapping[Any, tuple[Any, ...]], count: int) -> tuple[list[str], np.ndarray, np.ndarray]:
-    """What `derive` has found for some of `count` datasets, by position, with a row for each; NaN for the others."""
-    names = next(iter(derived.values()))[0] if derived else []
-    columns = np.full((2, count, len(names)), np.nan)
-    for k, (_, *values_and_errors) in derived.items():
-        columns[:, k] = values_and_errors
-    return names, columns[0], columns[1]
-
-
-def _times(cov: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    return rows @ cov
+    """What `derive` has found for some of `count` datasets, by position, a row for each; NaN for what one lacks."""
+    fullest_first = sorted((names for names, _, _ in derived.values()), key=len, reverse=True)
+    places = {name: k for k, name in enumerate(dict.fromkeys(name for names in fullest_first for name in names))}
+    columns = np.full((2, count, len(places)), np.nan)
+    for k, (names, *values_and_errors) in derived.items():
+        columns[:, k, [places[name] for name in names]] = values_and_errors
+    return list(places), columns[0], columns[1]
 
 
 def _slopes(program: Program, which: Array, z: Array, captured: list[Array]) -> tuple[Array, Array]:

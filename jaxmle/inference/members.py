@@ -75,7 +75,7 @@ class Members:
         def on_block(cohort: Cohort, block: DatasetBlock) -> np.ndarray:
             layout, model, settings = cohort.start.layout, block.model, block.settings
             asked = firsts[np.searchsorted(distinct, np.r_[block.members])]
-            start = z[asked]
+            start = z[asked, : layout.size]
             start = np.where(np.isfinite(start), start, layout.start(settings))
             task = first_task(model, start.T, np.broadcast_to(layout.edges(settings), start.shape).T, 0)
             pairs = zip(layout.entries, settings, strict=True)
@@ -117,7 +117,7 @@ class Members:
     def rows_of(self, member: int) -> np.ndarray | None:
         """Where a group's rows stand in long data."""
         groups = self._datasets.groups
-        return groups.order[groups.firsts[member] :][: groups.sizes[member]] if groups else None
+        return groups.rows_of(member) if groups else None
 
     def _on_blocks(
         self, distinct: np.ndarray, places: np.ndarray, on_block: Callable[[Cohort, DatasetBlock], Any]

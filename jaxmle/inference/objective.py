@@ -1,6 +1,7 @@
 """The log-likelihood of a hand-written fit, with its latents and REML's effects integrated out, in plain JAX."""
 
 from collections.abc import Sequence
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -9,12 +10,13 @@ import numpy as np
 from jaxmle.inference.source import Source
 from jaxmle.linalg.differentiable import weighted_log_determinant
 from jaxmle.linalg.plan import Plan
-from jaxmle.numerics.arrays import Array, pytree
+from jaxmle.numerics.arrays import Array, Numeric, pytree
 from jaxmle.objective.integral import Integrand, laplace_integral
 from jaxmle.objective.joint import Joint
 from jaxmle.objective.laplace import CorrectionInputs, LatentStructure, corrections
 from jaxmle.objective.model import Arguments, TracedModel, Whole
 from jaxmle.objective.public import INTEGRATED, Edge, FitObjective
+from jaxmle.objective.quadrature import BlockQuadrature
 from jaxmle.objective.terms import SumPart
 from jaxmle.objective.units import log_pivots
 from jaxmle.problem.constraints import Setting
@@ -68,13 +70,23 @@ class HandwrittenLoglik:
     mode: Array  # of the inner coordinates, at the estimates
     dense_plan: Plan | None
 
+    @property
+    def has_integral(self) -> bool:
+        return bool(self.model.inner)
+
+    def joint(self, values: list[Array]) -> tuple[Integrand, Array]:
+        return integrand_of(self.model, *self._at(values), self.dense_plan), self.mode
+
     def __call__(self, values: list[Array]) -> Array:
-        model, entries = self.model, self.layout.entries
+        return marginal_loglik(self.model, *self._at(values), self.mode, self.dense_plan)
+
+    def _at(self, values: list[Array]) -> tuple[Arguments, Array]:
+        """The model's arguments, and its outer coordinates."""
+        entries = self.layout.entries
         values = list(map(inside_constraint, entries, values, self.estimates, self.interior))
         outer = [k for k in self.layout.order if not entries[k].is_integrated]
         pieces = (coordinates_of(entries[k], self.settings[k], values[k]) for k in outer)
-        t, arguments = jnp.concatenate([jnp.zeros(0), *pieces]), self._with_fixed(values)
-        return marginal_loglik(model, arguments, t, self.mode, self.dense_plan)
+        return self._with_fixed(values), jnp.concatenate([jnp.zeros(0), *pieces])
 
     def _with_fixed(self, values: list[Array]) -> Arguments:
         """A program reads a fixed entry from its start, so that is where a value for one goes."""
@@ -98,19 +110,11 @@ def marginal_loglik(model: TracedModel, arguments: Arguments, t: Array, mode: Ar
     if not model.inner:
         return Whole(model, arguments).rows(SumPart.value, t)
 
-    integrand: Integrand
-    if structure := arguments.structure:
-        inputs = [*jax.tree.leaves(arguments._replace(structure=None)), *structure.constants]
-        integrand = SparseJoint(t, inputs, structure, model.terms.largest)
-    else:
-        assert plan is not None
-        integrand = DenseJoint(t, model, arguments, plan)
+    integrand, structure = integrand_of(model, arguments, t, plan), arguments.structure
     integral = laplace_integral(integrand, mode)
-    value = integral.value + model.inner * np.log(2 * np.pi) / 2
-    if structure:
-        given = CorrectionInputs(structure.blocks, structure.units, inputs)
-        value += sum(corrections(model.quadrature, given, t, integral.mode, integral.entries))
+    value = integral.value + model.inner * np.log(2 * np.pi) / 2 + integrand.refinement(integral.mode, integral.entries)
     if structure and structure.units:  # Each repeat of a unit has a Gaussian integral of its own.
+        value += structure.units.excess([t, integral.mode, *cast(SparseJoint, integrand).inputs])
         repeats = structure.units.latent_weights - 1
         logdet, of_entries = repeats @ log_pivots(integral.factor), repeats[structure.pattern.columns]
         logdet = weighted_log_determinant(integral.factor, integral.entries, logdet, of_entries)
@@ -120,7 +124,16 @@ def marginal_loglik(model: TracedModel, arguments: Arguments, t: Array, mode: Ar
     return value
 
 
-@pytree("largest")
+def integrand_of(model: TracedModel, arguments: Arguments, t: Array, plan: Plan | None) -> Integrand:
+    """The joint log-likelihood at the outer coordinates `t`, with the negated penalty. `plan` is `dense_plan`'s."""
+    if structure := arguments.structure:
+        inputs = [*jax.tree.leaves(arguments._replace(structure=None)), *structure.constants]
+        return SparseJoint(t, inputs, structure, model.terms.largest, model.quadrature)
+    assert plan is not None
+    return DenseJoint(t, model, arguments, plan)
+
+
+@pytree("largest", "rule")
 class SparseJoint(Integrand):
     """At the outer coordinates `t`. H comes from a few products with the Hessian, whose pattern the fit has found."""
 
@@ -128,6 +141,7 @@ class SparseJoint(Integrand):
     inputs: list[Array]
     structure: LatentStructure
     largest: int  # the size of the program's largest array
+    rule: BlockQuadrature | None
 
     def slope(self, u: Array) -> tuple[Array, Array]:
         return jax.value_and_grad(lambda u: self.structure.joint.run([self.t, u, *self.inputs])[0])(u)
@@ -141,6 +155,17 @@ class SparseJoint(Integrand):
     def complete(self, u: Array) -> Array:
         program = self.structure.completion
         return program.run([self.t, u, *self.inputs])[0] if program else u
+
+    def places(self) -> tuple[Array, Array]:
+        pattern = self.structure.pattern
+        return pattern.sources % pattern.size, pattern.columns
+
+    def repeats(self) -> Numeric:
+        return 1.0 if self.structure.units is None else self.structure.units.latent_weights
+
+    def refinement(self, mode: Array, entries: Array) -> Numeric:
+        given = CorrectionInputs(self.structure.blocks, self.structure.units, self.inputs)
+        return corrections(self.rule, given, self.t, mode, entries)[0]
 
 
 @pytree("model")

@@ -48,7 +48,10 @@ class Factor:
         return _sweep(_solve, sides.shape, self.plan, self.numbers, sides)
 
     def correlate(self, noise: np.ndarray) -> np.ndarray:
-        """Turn each vector of standard normals, of the plan's `length`, into one whose covariance is the inverse."""
+        """Turn each vector of standard normals, of the plan's `length`, into one whose covariance is the inverse.
+
+        Where the last unknowns are multipliers of constraints, that holds for the others.
+        """
         return _in_numpy(_correlate, self.plan, self.numbers, noise)
 
     def selected_inverse(self) -> Array:
@@ -148,14 +151,37 @@ def _solve(plan: Plan, factor: Array, sides: Array) -> Array:
 
 def _correlate(plan: Plan, factor: np.ndarray, noise: np.ndarray) -> np.ndarray:
     """Draw each front given the later ones, x: it has mean -U'x and covariance A⁻¹."""
-    x = np.zeros_like(noise)
-    for batch in reversed(plan.batches):
-        inverse, multipliers = batch.blocks(factor)
-        at_pivots = np.linalg.cholesky(inverse) @ batch.view(noise, batch.first_pivot, batch.width, 1)
+    x, batches = np.zeros_like(noise), plan.batches[: -1 if plan.negative else None]
+    squares = (batch.blocks(factor)[0] for batch in batches)
+    roots = [np.sqrt(square) if square.shape[-1] == 1 else np.linalg.cholesky(square) for square in squares]
+    if plan.negative:
+        x[..., plan.batches[-1].first_pivot : -1] = _constrained_border(plan, factor, roots, noise)
+    for batch, root in zip(batches[::-1], roots[::-1], strict=True):
+        multipliers = batch.blocks(factor)[1]
+        at_pivots = _product(batch, root, batch.view(noise, batch.first_pivot, batch.width, 1))
         rows = plan.rows[batch.first_row : batch.first_row + batch.fronts * multipliers.shape[-2]]
-        at_pivots -= multipliers.mT @ batch.view(gather(x, rows), 0, multipliers.shape[-2], 1)
+        at_pivots -= _product(batch, multipliers.mT, batch.view(gather(x, rows), 0, multipliers.shape[-2], 1))
         x = _write(batch, x, batch.first_pivot, at_pivots)
     return gather(x, plan.slots)
+
+
+def _constrained_border(plan: Plan, factor: np.ndarray, roots: list[np.ndarray], noise: np.ndarray) -> np.ndarray:
+    """The border's draw where the last unknowns are multipliers λ, so that its covariance R J R' is indefinite.
+
+    J holds signs. The whole matrix M has the inverse S J S', and a draw S n meets the constraints if the rows of M S n
+    for λ are zero: (S⁻¹ e_λ)' J n = 0. That settles the noise in R's negative directions, given all the rest.
+    """
+    last, count = plan.batches[-1], plan.negative
+    scale = _equilibration(inverse := last.blocks(factor)[0][0])
+    values, vectors = np.linalg.eigh(inverse * scale * scale[:, None])
+    root, places = vectors * np.sqrt(abs(values)) / scale[:, None], plan.slots[-count:] - last.first_pivot
+    normals, border = (vectors / np.sqrt(abs(values)) * scale[:, None])[places].T, noise[..., last.first_pivot : -1]
+    misfit = border[..., count:] @ normals[count:]
+    for batch, of_pivots in zip(plan.batches, roots, strict=False):
+        to_multipliers = batch.blocks(factor)[1][:, batch.reach + places].mT
+        at_pivots = batch.view(noise, batch.first_pivot, batch.width, 1)[..., 0]
+        misfit += np.tensordot(at_pivots, np.linalg.solve(of_pivots, to_multipliers), 2)
+    return np.concatenate([misfit @ np.linalg.inv(normals[:count]), border[..., count:]], -1) @ root.T
 
 
 def _invert(plan: Plan, factor: Array) -> Array:
@@ -356,14 +382,20 @@ def indefinite_inverse(matrix: Array, negative: int) -> tuple[Array, Array]:
 
     Equilibration keeps the eigenvalues' signs, whatever the units.
     """
-    xp, scale = namespace(matrix), np.ones(len(matrix))
-    for _ in range(10):
-        scale = scale / xp.sqrt(abs(matrix * scale * scale[:, None]).max(0))
+    xp, scale = namespace(matrix), _equilibration(matrix)
     scaled = matrix * scale * scale[:, None]
     values, vectors = xp.linalg.eigh(xp.where(xp.isfinite(scaled), scaled, 0))
     is_right = (xp.sign(values) == np.where(np.arange(len(matrix)) < negative, -1, 1)).all()
     logdet, vectors = xp.log(abs(values)).sum() - 2 * xp.log(scale).sum(), scale[:, None] * vectors
     return xp.where(is_right, logdet, np.nan), vectors / values @ vectors.T
+
+
+def _equilibration(matrix: Array) -> Array:
+    """The factors for a symmetric matrix's rows and columns that bring the largest entry of each near 1."""
+    scale = np.ones(len(matrix))
+    for _ in range(10):
+        scale = scale / namespace(matrix).sqrt(abs(matrix * scale * scale[:, None]).max(0))
+    return scale
 
 
 def _write(batch: FrontBatch, flat: Array, start: int, *blocks: Array) -> Array:

@@ -15,8 +15,9 @@ import pandas as pd
 
 from jaxmle.covariances.kinds import Kind
 from jaxmle.inference.columns import NOT_READ, TRANSFORMED
+from jaxmle.inference.draws import Draws
 from jaxmle.inference.ends import Work
-from jaxmle.inference.latents import NormalApproximation, side_by_side
+from jaxmle.inference.latents import NormalApproximation
 from jaxmle.inference.meat import RobustOptions, SandwichKind
 from jaxmle.inference.profile import Surface
 from jaxmle.inference.record import DataIdentity
@@ -29,6 +30,7 @@ from jaxmle.models.identity import identity_of, reads_all, transforms_differentl
 from jaxmle.models.many_fits import RegressionFits
 from jaxmle.models.nesting import why_not_nested
 from jaxmle.models.one_fit import RegressionFit
+from jaxmle.models.sampling import regression_draws
 from jaxmle.models.sandwich import design_of, with_sandwich
 from jaxmle.models.surfaces import on_surfaces, surface
 from jaxmle.models.uncertainty import RegressionUncertainty
@@ -274,22 +276,21 @@ class RegressionEstimator(Estimator):
         robust, sandwich = (self._sandwiches if solution.status.ndim else self._sandwich)(solution, options)
         return robust, self.estimates(robust), sandwich._replace(modelled=solution)
 
+    def draws(
+        self, solution: Solution, estimates: Estimates, uncertainty: Any, count: int, rng: np.random.Generator
+    ) -> Draws:
+        return regression_draws(uncertainty, lambda: self.latents or self._conditional(solution), count, rng)
+
     def derive_with_latents(
-        self, solution: Solution, function: Callable[[Any], Any]
+        self, solution: Solution, robust: Estimates | None, function: Callable[[Any], Any], bias_correct: bool
     ) -> tuple[list[str], np.ndarray, np.ndarray]:
-        if solution.status.ndim:
-            members = {k: self._of_some(solution, k) for k in np.flatnonzero(solution.converged)}
-            derived = {k: estimator.derive_with_latents(alone, function) for k, (estimator, alone) in members.items()}
-            return side_by_side(derived, len(solution.status))
-        if not solution.converged:
-            raise ValueError("A fit with no maximum cannot have errors for its latents.")
         layout, settings = self.model.response.latents
 
         def of_coordinates(parts: list[Array]) -> Any:
             tabled = self.named.tabled(parts[0], solution.axes)
             return function(self.parameters.params_at(tabled, layout.values(parts[-1], settings)))
 
-        return (self.latents or self._conditional(solution)).derive(of_coordinates)
+        return (self.latents or self._conditional(solution)).derive(of_coordinates, bias_correct)
 
     def _conditional(self, solution: Solution) -> NormalApproximation:
         self._require_data()

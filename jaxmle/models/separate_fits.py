@@ -13,8 +13,10 @@ from jaxmle.models.coefficients import t_quantile, t_tail
 from jaxmle.models.many_fits import RegressionFits
 from jaxmle.models.portions import Portion
 from jaxmle.problem.history import recorded
+from jaxmle.problem.options import generator
 from jaxmle.results.adjustment import adjusted
 from jaxmle.results.result import Result, require_level_first
+from jaxmle.results.sampling import Part, gathered, joint_draws, require_draws
 from jaxmle.results.tables import Table
 from jaxmle.results.wald import exponentiated, normal_quantile
 
@@ -152,6 +154,18 @@ class SeparateFits(RegressionFits):
     def derive(self, function: Callable[[Any], Any], level: float = 0.95, **options: Any) -> pd.DataFrame:
         """Each fit's `table()` of `function(params)`. The options are those of one fit's."""
         return self._stacked(lambda fit: fit.derive(function, level, **options))
+
+    def sample(self, n: int, seed: Any = None) -> Any:
+        """Each fit's draws, with the axis of fits second; NaN for a parameter that one lacks."""
+        count, entropy = require_draws(n), int(generator(seed).integers(2**62))
+
+        def draw(portion: Portion) -> list[Part]:
+            fit, rng = portion.result, np.random.default_rng([entropy, portion.members[0]])
+            has_any = portion.is_fitted and np.any(fit.converged & ~fit._solution.is_on_kink)
+            return [(portion.members, fit._parameters, joint_draws(fit, count, rng))] if has_any else []
+
+        parts = (part for found in self._estimator.each(draw, lambda batch: batch._is_confined) for part in found)
+        return self._parameters.tree(gathered(self._parameters, len(self), count, parts))
 
     def robust(self, cluster: Any = None, *, strata: Any = None, kind: str = "HC0", lags: int | None = None) -> Self:
         """The same fits, each with the sandwich covariance of `Fit.robust`.

@@ -7,7 +7,7 @@ With F the joint log-likelihood, û(t) its mode and H = -F_uu there (Tierney and
 The search for û is not differentiated. The implicit function theorem gives its slope, H⁻¹ F_ut, from F_u(t, û) = 0.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ import numpy as np
 from jaxmle.linalg.cholesky import Factor, factorize
 from jaxmle.linalg.differentiable import log_determinant, solve
 from jaxmle.linalg.plan import Plan
-from jaxmle.numerics.arrays import Array
+from jaxmle.numerics.arrays import Array, Numeric
 from jaxmle.solver.mode import find_mode
 from jaxmle.solver.status import INTERIOR
 
@@ -45,6 +45,36 @@ class Integrand:
     def complete(self, u: Array) -> Array:
         """`u` with any further unknowns that follow from it, as the other methods take it."""
         return u
+
+    def places(self) -> tuple[Array, Array]:
+        """Pairs of unknowns that tie H's independent blocks together, such as its entries. By default it has one."""
+        return np.zeros(size := len(self.pattern()[1]), int), np.arange(size)
+
+    def repeats(self) -> Numeric:
+        """How often each unknown counts, where independent blocks of them have weights."""
+        return 1.0
+
+    def refinement(self, mode: Array, entries: Array) -> Numeric:
+        """What any rule of quadrature adds to Laplace's value, given the mode and the entries of H there."""
+        return 0.0
+
+    def expand(self, u: Array) -> tuple[Array, ...]:
+        """F, F_u, the entries of H and its diagonal, as the search for the mode takes them."""
+        entries = self.information(u := self.complete(u))
+        return *self.slope(u), entries, self.diagonal(entries)
+
+
+class MarginalLoglik(Protocol):
+    """A fit's log-likelihood as a function of the leaves of `params`. It is a pytree."""
+
+    @property
+    def has_integral(self) -> bool:
+        """Whether anything is integrated out."""
+
+    def joint(self, values: list[Array]) -> tuple[Integrand, Array]:
+        """What is integrated, and where to begin the search for its mode."""
+
+    def __call__(self, values: list[Array]) -> Array: ...
 
 
 class Integral(NamedTuple):
@@ -75,10 +105,5 @@ def _search(integrand: Integrand, start: Array) -> tuple[Array, Array, Array]:
     if integrand.is_quadratic:
         factor = factorize(plan, integrand.information(start))
         return start + factor.solve(integrand.slope(start)[1]), factor.numbers, jnp.isfinite(factor.logdet)
-
-    def expand(u: Array) -> tuple[Array, ...]:
-        entries = integrand.information(u := integrand.complete(u))
-        return *integrand.slope(u), entries, integrand.diagonal(entries)
-
-    search = find_mode(expand, plan, kinds, start, jnp)
+    search = find_mode(integrand.expand, plan, kinds, start, jnp)
     return integrand.complete(search.place.u), search.factor, search.outcome == INTERIOR

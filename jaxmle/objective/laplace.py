@@ -29,6 +29,7 @@ from jaxmle.objective.joint import Joint, changes, kernel
 from jaxmle.objective.marginal import Mode
 from jaxmle.objective.quadrature import BlockQuadrature, Blocks
 from jaxmle.objective.units import Units, log_pivots
+from jaxmle.progress import checkpoint
 from jaxmle.solver.mode import CONVERGED, ModeSearch, find_mode, padded, scrambled
 from jaxmle.solver.newton import Point
 from jaxmle.solver.status import INTERIOR, INVALID
@@ -38,6 +39,7 @@ from jaxmle.tracing.program import Program
 ROUGH_SHARE, ROUGH_MODE = 1e-3, 1e-3
 # There a Hessian is kept while each decrement is less than this share of the last.
 QUICK_FALL = 0.1
+_DRAWN_AT_ONCE = 2**20
 
 
 @jax.tree_util.register_dataclass
@@ -199,15 +201,15 @@ class SparseLaplace:
 
         return self._over_directions(scores, directions, directions @ self._path(t, u, factor)).T
 
-    def conditional(self, t: Array, mode: Array) -> tuple[Callable[[Array], Array], Array]:
-        """A product with the inner coordinates' conditional covariance, and the slopes of their mode."""
+    def conditional(self, t: Array, mode: Array) -> tuple["InnerCovariance", Array]:
+        """The inner coordinates' conditional covariance, and the slopes of their mode."""
         u, factor = self._completed(t, mode), factorize(self._pattern.plan, self.expand(t, mode)[2])
         cross = (
             self._over_directions(partial(self._joint.cross_derivative, t, u), np.eye(len(t)))
             if len(t)
             else np.zeros((0, len(u)))
         )
-        solve = partial(_leading_solve, factor, len(u), len(mode))
+        solve = InnerCovariance(factor, len(mode))
         return solve, solve(cross)
 
     def expand(self, t: Array, u: Array) -> tuple[Array, ...]:
@@ -269,6 +271,28 @@ class SparseLaplace:
         return results.reshape(order.size, results.shape[-1])[:count]
 
 
+class InnerCovariance(NamedTuple):
+    """The covariance of the inner coordinates given the outer: the first `size` rows and columns of an inverse."""
+
+    factor: Factor
+    size: int
+
+    def __call__(self, rows: Array) -> Array:
+        """Multiply rows by it."""
+        padding = len(self.factor.plan.slots) - rows.shape[1]
+        return self.factor.solve(np.pad(rows, ((0, 0), (0, padding))))[:, : self.size]
+
+    def draws(self, rng: np.random.Generator, count: int) -> np.ndarray:
+        """So many normal vectors with this covariance, a row for each."""
+        plan, draws = self.factor.plan, np.empty((count, self.size))
+        at_once = max(16, _DRAWN_AT_ONCE // max(plan.length, len(plan.rows)))
+        for first in range(0, count, at_once):
+            checkpoint()
+            noise = rng.standard_normal((min(at_once, count - first), plan.length))
+            draws[first : first + at_once] = self.factor.correlate(noise)[:, : self.size]
+        return draws
+
+
 class CorrectionInputs(NamedTuple):
     """What the corrections read beside t, u and N's entries. `inputs` follow t and u in the joint program."""
 
@@ -316,11 +340,6 @@ def _correction_scores(rule: BlockQuadrature | None, *arguments: Any) -> Array:
         return _correction_slope(rule, t, u, entries, given._replace(units=given.units.with_weights(weights)))[0]
 
     return jax.vmap(jax.vjp(gradient, given.units.weights)[1])(tuple(directions))[0]
-
-
-def _leading_solve(factor: Factor, size: int, count: int, rows: Array) -> Array:
-    """Rows times the leading `count` columns of the inverse, which has `size`."""
-    return factor.solve(np.pad(rows, ((0, 0), (0, size - rows.shape[1]))))[:, :count]
 
 
 def _run(program: Program, t: Array, u: Array, inputs: Sequence[Array]) -> Array:

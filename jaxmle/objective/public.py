@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxmle.numerics.arrays import Array, is_traced
 from jaxmle.numerics.promotion import standard_promotion
+from jaxmle.objective.integral import MarginalLoglik
 from jaxmle.objective.rows import consecutive
 from jaxmle.problem import trees
 from jaxmle.problem.constraints import PositiveDefinite, Simplex
@@ -43,13 +44,13 @@ class FitObjective:
 
     def __init__(
         self,
-        loglik: Callable[[list[Array]], Array],
+        loglik: MarginalLoglik,
         parameters: ParameterMap,
         estimates: Sequence[np.ndarray],
         unread: Mapping[int, Sequence[str]],
         edge: Edge | None,
     ) -> None:
-        self._loglik, self._entries = loglik, parameters.layout.entries
+        self.loglik, self._entries = loglik, parameters.layout.entries
         # All is kept in one vector, with the entries of the leaves end to end.
         self._estimates = np.concatenate([np.ravel(estimate) for estimate in estimates], dtype=float)
         spans = consecutive(entry.fixed.size for entry in self._entries)
@@ -60,6 +61,7 @@ class FitObjective:
         self._unread = np.full(len(self._estimates), "", object)
         for k, reasons in unread.items():
             self._unread[self._places[k].ravel()] = reasons
+        self.is_integrated = self._unread[parameters.tabled(self._places)] == INTEGRATED  # of each name in tables
         self._compiled = jax.jit(self._evaluate)
         self._in_float64 = lru_cache(16)(lambda places: InFloat64(partial(self._run, np.array(places, int))))
         self._edge = edge
@@ -84,12 +86,12 @@ class FitObjective:
         if self._edge is None:
             return 0.0
         with jax.core.eval_context(), jax.enable_x64(), standard_promotion():
-            gain = self._edge.loglik - float(self._compiled(self._loglik, np.zeros(0, int), np.zeros(0), 0.0))
+            gain = self._edge.loglik - float(self._compiled(self.loglik, np.zeros(0, int), np.zeros(0), 0.0))
         return gain if abs(gain) < _MOST_GAIN else 0.0
 
     def _run(self, places: np.ndarray, vector: Array) -> Array:
         with standard_promotion():
-            return self._compiled(self._loglik, places, vector, self._gain_to_edge)
+            return self._compiled(self.loglik, places, vector, self._gain_to_edge)
 
     def _evaluate(self, loglik: Callable[[list[Array]], Array], places: Array, vector: Array, gain: Array) -> Array:
         """The log-likelihood with `vector` in some `places` of the estimates, plus `gain` while on the edge."""

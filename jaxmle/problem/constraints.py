@@ -68,7 +68,7 @@ class Constraint:
 
     def completed(self, places: np.ndarray, vector: Array) -> Array:
         """The whole parameter from a `vector`, given the `places` in it of those entries. The others' places are -1."""
-        return vector[places]
+        return vector[..., places]
 
 
 class Positive(Constraint):
@@ -271,7 +271,7 @@ class PositiveDefinite(Constraint):
         return np.tril(np.ones(shape, bool))
 
     def completed(self, places: np.ndarray, vector: Array) -> Array:
-        return vector[np.maximum(places, places.mT)]
+        return vector[..., np.maximum(places, places.mT)]
 
     def _factor(self, z: Array) -> Array:
         xp, eye = namespace(z), self._eye(z)

@@ -29,6 +29,10 @@ class Groups:
     firsts: np.ndarray
     sizes: np.ndarray
 
+    def rows_of(self, member: int) -> np.ndarray:
+        """The rows of one group."""
+        return self.order[self.firsts[member] :][: self.sizes[member]]
+
     def rows(self, members: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
         """The rows of the groups `members`, padded to one `length`, and a mask of those that are not padding.
 

@@ -1,5 +1,6 @@
 """The parameters that a fit reports: their names, their places in `params` and in tables, and what each is."""
 
+import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -70,8 +71,9 @@ class ParameterMap:
     def tabled(self, leaves: Sequence[Array]) -> Array:
         """The entries that tables list, along a last axis. The leaves may have further axes in front."""
         parts = [
-            leaf.reshape(*leaf.shape[: leaf.ndim - len(entry.shape)], entry.fixed.size)[..., entry.tabled]
+            leaf.reshape(*leaf.shape[:batch], math.prod(leaf.shape[batch:]))[..., entry.tabled]
             for entry, leaf in zip(self.layout.entries, leaves, strict=True)
+            for batch in [leaf.ndim - len(entry.shape)]
         ]
         return namespace(parts).concatenate(parts, -1)
 
@@ -85,15 +87,19 @@ class ParameterMap:
             return params
         return params | {name: group for name, group in variances.items() if name not in params}
 
-    def params_at(self, vector: Array, latents: Sequence[Array] = ()) -> Any:
-        """`params` with the values that tables list taken from a vector. In a dict, they also go by those names."""
+    def leaves_at(self, vector: Array, latents: Sequence[Array] = ()) -> list[Any]:
+        """The inverse of `tabled`, given the leaves that are latent."""
         leaves, first, remaining = [], 0, iter(latents)
         for entry in self.layout.entries:
             places, positions = np.full(entry.shape, -1), entry.tabled
             places.flat[positions] = np.arange(first, first + len(positions))
             first += len(positions)
             leaves.append(next(remaining, None) if entry.is_latent else entry.constraint.completed(places, vector))
-        params = self.tree(leaves)
+        return leaves
+
+    def params_at(self, vector: Array, latents: Sequence[Array] = ()) -> Any:
+        """`params` with the values that tables list taken from a vector. In a dict, they also go by those names."""
+        params = self.tree(self.leaves_at(vector, latents))
         return ByName(params, self.names, vector) if isinstance(params, dict) else params
 
 

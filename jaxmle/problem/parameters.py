@@ -117,6 +117,12 @@ class Layout:
         ends = dict(zip(self.order, np.cumsum([len(self.entries[k].free) for k in self.order]).tolist(), strict=True))
         return [slice(ends[k] - len(entry.free), ends[k]) for k, entry in enumerate(self.entries)]
 
+    @cached_property
+    def tabled_places(self) -> np.ndarray:
+        """For each entry that tables list, the position of its coordinate in the vector, or -1 if it is fixed."""
+        pairs = zip(self.entries, self.spans, strict=True)
+        return np.concatenate([e.scatter(np.arange(s.start, s.stop), -1).ravel()[e.tabled] for e, s in pairs])
+
     def count(self, *, integrated: bool, latent: bool = False) -> int:
         """The number of coordinates of one kind."""
         return sum(len(e.free) for e in self.entries if (e.is_integrated, e.is_latent) == (integrated, latent))

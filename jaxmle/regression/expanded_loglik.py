@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmle.inference.objective import dense_plan, marginal_loglik
+from jaxmle.inference.objective import dense_plan, integrand_of, marginal_loglik
 from jaxmle.linalg.plan import Plan
 from jaxmle.numerics.arrays import Array, pytree
+from jaxmle.objective.integral import Integrand
 from jaxmle.objective.model import Arguments, TracedModel
 from jaxmle.regression.coefficient_map import CoefficientMap
 from jaxmle.regression.natural import ConstrainedMap
@@ -46,13 +47,23 @@ class ExpandedLoglik:
         ends = z[model.outer :], dense_plan(model, arguments), np.float64(solver.reml_constant)
         return cls(*maps, theta, solver.free, lead.astype(int), model, arguments, *ends)  # type: ignore[call-arg]
 
+    @property
+    def has_integral(self) -> bool:
+        return bool(self.model.inner)
+
+    def joint(self, values: list[Array]) -> tuple[Integrand, Array]:
+        return integrand_of(self.model, *self._at(values), self.plan), self.mode
+
     def __call__(self, values: list[Array]) -> Array:
+        return marginal_loglik(self.model, *self._at(values), self.mode, self.plan) + self.constant
+
+    def _at(self, values: list[Array]) -> tuple[Arguments, Array]:
+        """The model's arguments, and its outer coordinates."""
         coefficients = self.coefficients(jnp.concatenate([values[k] for k in self.coefficient_leaves]))[0]
         terms = [_coordinates_and_axes(prior, values) for prior in self.priors]
         z = jnp.concatenate([coefficients, self.scalars(values), *(part for part, _ in terms), self.theta])
         axes = jax.scipy.linalg.block_diag(*(part for _, part in terms)) if terms else jnp.zeros((0, 0))
-        arguments = self.arguments._replace(inputs=[axes, z[self.lead], *self.arguments.inputs[2:]])
-        return marginal_loglik(self.model, arguments, z[self.free], self.mode, self.plan) + self.constant
+        return self.arguments._replace(inputs=[axes, z[self.lead], *self.arguments.inputs[2:]]), z[self.free]
 
 
 def _coordinates_and_axes(prior: PlainPrior, values: Sequence[Array]) -> tuple[Array, Array]:

@@ -25,7 +25,7 @@ from jaxmle.linalg.differentiable import cholesky_and_inverse
 from jaxmle.linalg.plan import Plan
 from jaxmle.numerics.arrays import Array, Numeric, pytree
 from jaxmle.numerics.dual import Dual
-from jaxmle.objective.integral import Integral, Integrand, laplace_integral
+from jaxmle.objective.integral import Integrand, laplace_integral
 from jaxmle.objective.marginal import map_sparing
 from jaxmle.objective.quadrature import hermite_grid
 from jaxmle.objective.rows import Rows, consecutive, summed
@@ -95,7 +95,7 @@ class NormalResiduals:
         return {(0, 0): precision.entries}
 
 
-@pytree()
+@pytree("nodes")
 class RegressionJoint(Integrand):
     """The joint log-likelihood F as a function of u. It omits the effects' log 2π, which the integral cancels."""
 
@@ -105,6 +105,8 @@ class RegressionJoint(Integrand):
     system: System
     roots: list[Array]  # of each block of effects
     precisions: list[SparseNormal]  # of the blocks whose part of Q is not the identity
+    blocks: EffectBlocks | None  # for quadrature
+    nodes: int
 
     @property
     def is_quadratic(self) -> bool:  # type: ignore[override]
@@ -129,14 +131,19 @@ class RegressionJoint(Integrand):
     def diagonal(self, entries: Array) -> Array:
         return self.system.diagonal_of(entries)
 
-    def quadrature(self, integral: Integral, blocks: EffectBlocks, nodes: int) -> Array:
+    def places(self) -> tuple[Array, Array]:
+        return self.system.left, self.system.right
+
+    def refinement(self, mode: Array, entries: Array) -> Numeric:
         """The log of the integral over Laplace's value, by Gauss-Hermite nodes about the mode (Liu and Pierce, 1994).
 
         With S S' the inverse of a block's H, that is log E exp(F(û + Sx) - F(û) + x'x / 2) for a standard normal x.
         """
-        left, right, mode = self.system.left, self.system.right, integral.mode
+        if (blocks := self.blocks) is None:
+            return 0.0
+        left, right = self.places()
         (width, count), (block, place) = blocks.members.shape, blocks.partition
-        matrices = jnp.zeros((width, width, count)).at[place[left], place[right], block[left]].add(integral.entries)
+        matrices = jnp.zeros((width, width, count)).at[place[left], place[right], block[left]].add(entries)
         is_padding = blocks.members >= len(mode)
         matrices = (matrices + matrices.swapaxes(0, 1)) / 2 + np.eye(width)[..., None] * is_padding
         roots = cholesky_and_inverse(jnp.moveaxis(matrices, -1, 0))[1].mT
@@ -147,7 +154,7 @@ class RegressionJoint(Integrand):
         def at_node(x: Array) -> Array:
             return by_block(mode + (roots @ x)[block, place]) + x**2 @ jnp.where(is_padding, 0.0, 0.5)
 
-        points, log_weights = hermite_grid(nodes, width)
+        points, log_weights = hermite_grid(self.nodes, width)
         terms = map_sparing(at_node, points, len(blocks.codes)) + log_weights[:, None]
         return (jax.nn.logsumexp(terms, axis=0) - by_block(mode)).sum()
 
@@ -181,21 +188,33 @@ class RegressionLoglik:
     blocks: EffectBlocks | None
     nodes: int
 
+    @property
+    def has_integral(self) -> bool:
+        return self.system is not None
+
     def __call__(self, values: list[Array]) -> Array:
+        if self.system is None:
+            return self.response.terms(*self._without_effects(values)).sum()
+        joint, start = self.joint(values)
+        integral = laplace_integral(joint, start)
+        return integral.value + joint.refinement(integral.mode, integral.entries) + self.constant
+
+    def _without_effects(self, values: list[Array]) -> tuple[list[Array], Any]:
+        """Each direction's value in each row, and the precision of any residuals."""
         dense, wide = self.coefficients(jnp.concatenate([values[k] for k in self.coefficient_leaves]))
         etas, residuals = self.response.at(jnp.concatenate([dense, self.scalars(values)]))
         spans = consecutive(columns.size for columns in self.wide_columns)
         for k, columns, span in zip(self.wide_directions, self.wide_columns, spans, strict=True):
             etas[k] = etas[k] + columns.gather(wide[span.start : span.stop])
-        if self.system is None:
-            return self.response.terms(etas, residuals).sum()  # type: ignore[arg-type]
+        return etas, residuals
 
+    def joint(self, values: list[Array]) -> tuple[Integrand, Array]:
+        assert self.system is not None
+        etas, residuals = self._without_effects(values)
         priors = [prior.at(values) for prior in self.priors]
         roots = [root for root, _ in priors] + [jnp.ones((1, 1))] * (len(self.system.shapes) - len(priors))
         precisions = [precision for _, precision in priors if precision is not None]
-        joint = RegressionJoint(self.response, etas, residuals, self.system, roots, precisions)
+        joint = RegressionJoint(self.response, etas, residuals, self.system, roots, precisions, self.blocks, self.nodes)
         # A response whose rows interact has its own information in the effects.
         integrand = self.response.integrand(joint) if hasattr(self.response, "integrand") else joint
-        integral = laplace_integral(integrand, jnp.zeros(self.system.size))
-        correction = 0.0 if self.blocks is None else joint.quadrature(integral, self.blocks, self.nodes)
-        return integral.value + correction + self.constant
+        return integrand, jnp.zeros(self.system.size)

@@ -94,7 +94,7 @@ class TracedSolver(GeneralSolver):
         t, u, latents = np.split(z, [model.outer, len(z) - len(plain.expanded.latent_start)])
         layout, settings = read_init([t, latent(u), latent(latents)], None, np.float64)
         parts = given_parameters(model, arguments, WholeEngine(model, arguments), z)
-        return NormalApproximation(layout, settings, z, maximum.root, *parts)
+        return NormalApproximation(layout, settings, z, maximum.root, *parts, (model, arguments))
 
     def scores(self, maximum: Solution) -> np.ndarray:
         """Each row's part of the gradient: (rows, coordinates). One row of each independent unit has all the unit's."""

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from jaxmle.inference.draws import Draws
 from jaxmle.inference.ends import Work
 from jaxmle.inference.meat import RobustOptions
 from jaxmle.inference.profile import Surface
@@ -165,8 +166,17 @@ class Estimator(ABC):
     ) -> tuple[Solution, Estimates, Sandwich]:
         """With robust errors for each dataset that has a smooth maximum. `solution` has the model's own."""
 
+    @abstractmethod
+    def draws(
+        self, solution: Solution, estimates: Estimates, uncertainty: Uncertainty, count: int, rng: np.random.Generator
+    ) -> Draws:
+        """From the normal approximation: of one fit, or of many that have no latents."""
+
     def derive_with_latents(
-        self, solution: Solution, function: Callable[[Any], Any]
+        self, solution: Solution, robust: Estimates | None, function: Callable[[Any], Any], bias_correct: bool
     ) -> tuple[list[str], np.ndarray, np.ndarray]:
-        """The names, values and standard errors of a function of `params`, for a model that has latents in those."""
+        """The names, values and standard errors of a function of `params`, for one fit that has latents in those.
+
+        `robust` are the estimates, if their errors are a sandwich's.
+        """
         raise NotImplementedError

@@ -10,16 +10,19 @@ import jax
 import numpy as np
 
 from jaxmle.inference import delta
+from jaxmle.inference.latents import side_by_side
 from jaxmle.inference.meat import RobustOptions, SandwichKind
 from jaxmle.numerics.arrays import Array
 from jaxmle.problem.messages import listing
-from jaxmle.problem.options import require_flag
+from jaxmle.problem.options import generator, require_flag
 from jaxmle.problem.parameter_map import ParameterMap
 from jaxmle.results.adjustment import adjusted
 from jaxmle.results.estimates import Estimates
 from jaxmle.results.estimator import Estimator
 from jaxmle.results.intervals import Intervals
+from jaxmle.results.laplace_check import LaplaceCheck, checked_by_sampling
 from jaxmle.results.profiles import derived_ends, profile_ends
+from jaxmle.results.sampling import joint_draws, require_draws
 from jaxmle.results.uncertainty import Sandwich, Uncertainty
 from jaxmle.results.wald import exponentiated, normal_quantile, wald_columns, wald_ends
 from jaxmle.solver.solution import Solution, unless_failed
@@ -135,7 +138,12 @@ class Result:
         return pd.DataFrame(ends.reshape(-1, 2), index, ["lower", "upper"])
 
     def derive(
-        self, function: Callable[[Any], Any], level: float = 0.95, *, method: str | None = None
+        self,
+        function: Callable[[Any], Any],
+        level: float = 0.95,
+        *,
+        method: str | None = None,
+        bias_correct: bool = False,
     ) -> "pd.DataFrame":
         """A `table()` of `function(params)`, by the delta method.
 
@@ -144,6 +152,7 @@ class Result:
 
         Args:
             method: `"profile"` gives the intervals that a likelihood-ratio test accepts, as in `confint`.
+            bias_correct: Estimate a function of latents by its mean given the data, and not by its value at their mode.
         """
         import pandas as pd
 
@@ -152,11 +161,36 @@ class Result:
         if method not in (None, "wald", "profile"):
             raise ValueError(f"method must be 'wald' or 'profile', not {method!r}.")
         with double_precision():
-            (names, values, stderr), df = self._derived(function), self._derived_df(function)
+            names, values, stderr = self._derived(function, require_flag("bias_correct", bias_correct))
+            df = self._derived_df(function)
         columns = wald_columns(values, stderr, np.array(-np.inf), np.array(np.inf), level, df)
         if method == "profile":
             columns["lower"], columns["upper"] = np.moveaxis(derived_ends(self, function, len(names), level), -1, 0)
         return pd.DataFrame({name: column.ravel() for name, column in columns.items()}, self._index(names))
+
+    def sample(self, n: int, seed: Any = None) -> Any:
+        """`n` draws of the parameters and latents from their joint normal approximation, shaped like `params`.
+
+        Each array has a further first axis of length `n`. The draws are normal on the unconstrained scale, with the
+        covariance of `cov`, and meet every constraint. An estimate on an edge stays there.
+
+        Args:
+            seed: An integer or a JAX key.
+        """
+        with double_precision():
+            return self._parameters.tree(joint_draws(self, require_draws(n), generator(seed)))
+
+    def check_laplace(self, draws: int = 1000, seed: Any = None) -> LaplaceCheck:
+        """Check the integral over the latents or random effects by importance sampling from Laplace's approximation.
+
+        The result has the `loglik` that this gives at the estimates, its `stderr`, and the `shift` of each estimate in
+        standard errors. If the weights are too uneven to trust, it is not `reliable`, and a warning says so.
+
+        Args:
+            seed: An integer or a JAX key.
+        """
+        with double_precision():
+            return checked_by_sampling(self, draws, int(generator(seed).integers(2**62)))
 
     def save(self, path: "str | os.PathLike[str]", *, data: bool = True) -> None:
         """Write a file that `jaxmle.load` opens, in this release and in every later one.
@@ -275,15 +309,24 @@ class Result:
     def _shaped(self, leaves: Sequence[Array]) -> Any:
         return self._parameters.tree(list(map(frozen, leaves)))
 
-    def _derived(self, function: Callable[[Any], Any]) -> tuple[list[str], np.ndarray, np.ndarray]:
+    def _derived(
+        self, function: Callable[[Any], Any], bias_correct: bool = False
+    ) -> tuple[list[str], np.ndarray, np.ndarray]:
         """The names, values and standard errors of the entries of `function(params)`."""
         parameters, solution = self._parameters, self._solution
         estimate = parameters.tabled(self._values)
         latents = [np.zeros(entry.shape) for entry in parameters.layout.entries if entry.is_latent]
         at = lambda vector, *given: function(parameters.params_at(vector, given or latents))
-        if latents and len(delta.trace_named(at, [np.zeros(estimate.shape[-1]), *latents])[1].used) > 1:
-            return self._estimator.derive_with_latents(solution, function)
-        return delta.derive(at, estimate, self._uncertainty.covariance(), solution.is_on_kink)
+        if not latents or len(delta.trace_named(at, [np.zeros(estimate.shape[-1]), *latents])[1].used) == 1:
+            return delta.derive(at, estimate, self._uncertainty.covariance(), solution.is_on_kink)
+        if solution.status.ndim:
+            fits: Any = self
+            found = {k: fits[k]._derived(function, bias_correct) for k in np.flatnonzero(solution.converged)}
+            return side_by_side(found, len(solution.status))
+        if not solution.converged:
+            raise ValueError("A fit with no maximum cannot have errors for its latents.")
+        robust = self._estimates if self._sandwich else None
+        return self._estimator.derive_with_latents(solution, robust, function, bias_correct)
 
     def _derived_df(self, function: Callable[[Any], Any]) -> np.ndarray | None:
         """The degrees of freedom of the entries of `function(params)`. A fit with leverage has no latents."""

@@ -14,13 +14,14 @@ from jaxmle.objective.likelihood import Likelihood, Traced, trace_penalty
 from jaxmle.policy import policy
 from jaxmle.problem.constraints import Setting
 from jaxmle.problem.datasets import Datasets
+from jaxmle.problem.parameters import Layout
 from jaxmle.recurrence.program import LoopProgram
 from jaxmle.recurrence.reading import loop_counts
 from jaxmle.running.crosscheck import Unsplit, unsplit_length
 from jaxmle.running.problem import for_weights, with_separate_rows
 from jaxmle.running.ragged import ragged_program
 from jaxmle.running.solution import Solution
-from jaxmle.running.starts import CohortInit, read_start_for
+from jaxmle.running.starts import CohortInit, follows_length, read_start_for, starts_from_values
 from jaxmle.tracing.rows import CHANGES_WHEN_SPLIT, InteractionError
 
 # With at most this many group sizes, a function `init` sees each group as it is. Each size lengthens its compilation.
@@ -102,18 +103,23 @@ def form_cohorts(
     """Trace `loglik` and read `init` for each cohort of the datasets.
 
     Stacked datasets form one cohort. Groups of a long table are padded to a few common lengths if their rows do not
-    interact, or if they are series for a loop. Otherwise they form a cohort for each size.
+    interact, or if they are series for a loop. Otherwise they form a cohort for each size, as they do if
+    their numbers of latents differ.
     """
+
+    @cache
+    def trace(layout: Layout, length: int | None) -> tuple[Likelihood, Traced]:
+        likelihood = Likelihood(loglik, layout, datasets.data.build)
+        return likelihood, likelihood.trace(datasets.types(length))
 
     @cache
     def read(length: int | None) -> tuple[CohortInit, Likelihood, Traced]:
         start = read_start_for(init, reml, datasets, length)
-        likelihood = Likelihood(loglik, start.layout, datasets.data.build)
-        return start, likelihood, likelihood.trace(datasets.types(length))
+        return start, *trace(start.layout, length)
 
-    def exact(members: np.ndarray | None, length: int | None) -> Cohort:
+    def exact(members: np.ndarray | None, length: int | None, start: CohortInit | None = None) -> Cohort:
         """The cohort of datasets that have exactly `length` rows. None stands for all the stacked datasets."""
-        start, likelihood, traced = read(length)
+        start, likelihood, traced = read(length) if start is None else (start, *trace(start.layout, length))
         if is_weighted:
             traced = for_weights(likelihood, traced, trace_penalty(penalty, start.layout))
         elif "dot_general" in traced.terms.uses:  # With rows marked, a linear predictor is cheaper to differentiate.
@@ -174,11 +180,14 @@ def form_cohorts(
         return [exact(None, None)]
 
     sizes, cohorts, unusable = datasets.groups.sizes, [], []
+    if starts := starts_from_values(init, reml, datasets):
+        return _of_one_model([exact(members, int(sizes[members[0]]), start) for members, start in starts])
+    may_be_padded = not follows_length(init, reml, datasets)
     with suppress(*_SHAPE_ERRORS):
-        cohorts = padded(sizes) if len(np.unique(sizes[sizes > 1])) > 1 else []
+        cohorts = padded(sizes) if may_be_padded and len(np.unique(sizes[sizes > 1])) > 1 else []
     rest = np.flatnonzero(sizes == 1) if cohorts else np.arange(len(sizes))
     with suppress(*_SHAPE_ERRORS):
-        if not cohorts and not is_weighted and _runs_along_rows(read(int(sizes.max()))[2]):
+        if may_be_padded and not cohorts and not is_weighted and _runs_along_rows(read(int(sizes.max()))[2]):
             bands = np.log(sizes.max() / sizes) // np.log(policy().most_padding)
             for band in np.unique(bands):
                 for shortest in SHORTEST_RAGGED:
@@ -195,9 +204,17 @@ def form_cohorts(
             unusable.append(rest[which])
     if unusable:
         cohorts.append(replace(cohorts[0], members=np.concatenate(unusable), is_usable=False))
-    shapes = {tuple((entry.name, entry.shape) for entry in cohort.start.layout.entries) for cohort in cohorts}
-    if len(shapes) > 1:
-        raise ValueError("init must give parameters of the same shapes for every dataset, whatever its size.")
+    return _of_one_model(cohorts)
+
+
+def _of_one_model(cohorts: list[Cohort]) -> list[Cohort]:
+    """The cohorts, if their parameters differ in nothing but the numbers of latents."""
+    outline = lambda entry: (entry.name, len(entry.shape) if entry.is_latent else entry.shape)
+    if len({tuple(map(outline, cohort.start.layout.entries)) for cohort in cohorts}) > 1:
+        raise ValueError(
+            "init must give parameters of the same shapes for every dataset, whatever its size. Only latent() values "
+            "may differ in number."
+        )
     return cohorts
 
 

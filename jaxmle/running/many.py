@@ -83,7 +83,7 @@ class BlockFitter:
         for first in range(0, count, capacity):
             members = cohort.members[first : first + capacity]
             which = slice(members.start, members.stop) if isinstance(members, range) else members
-            job = partial(self._on_block, work or self._fit, cohort, which, capacity, shared)
+            job = partial(self._on_block, work or self.fit, cohort, which, capacity, shared)
             yield which, partial(one_of, -(-count // capacity), count * work_each, job)
 
     @property
@@ -165,7 +165,7 @@ class BlockFitter:
         block = DatasetBlock(members, first.engine, first.model, settings, nobs, rule_with if is_checked else None)
         return work(cohort, block)
 
-    def _fit(self, cohort: Cohort, block: DatasetBlock) -> Any:
+    def fit(self, cohort: Cohort, block: DatasetBlock) -> Any:
         """Maximize every dataset of a block, check Laplace's method where that is due, and report."""
         members, engine, model, settings, nobs, rule_with = block
         layout = cohort.start.layout

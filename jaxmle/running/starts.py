@@ -1,6 +1,7 @@
 """The `init` of many datasets, which may be a function of each."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import jax
@@ -23,10 +24,11 @@ class CohortInit(NamedTuple):
     settings: list[Setting] | None
     snapshot: Snapshot | None = None
     by_size: "dict[int, CohortInit] | None" = None  # for padded groups that the function must see without padding
+    seen: tuple[int, ...] = ()  # the arrays that a function may have read, if it was called and not traced
 
     @property
     def data_used(self) -> tuple[int, ...]:
-        return self.snapshot.used if self.snapshot else ()
+        return self.snapshot.used if self.snapshot else self.seen
 
     @property
     def sets_the_model(self) -> bool:
@@ -100,6 +102,46 @@ def read_start_for(init: Any, reml: Any, datasets: Datasets, length: int | None)
     types = [jax.ShapeDtypeStruct(kind.shape, working_type(kind.dtype)) for kind in datasets.types(length)]
     snapshot = take_snapshot(settings_of, types, 0, "init")
     return CohortInit(layouts[-1], None, snapshot)
+
+
+def follows_length(init: Any, reml: Any, datasets: Datasets) -> bool:
+    """Whether the shapes of `init` differ between the shortest group and the longest."""
+    assert datasets.groups is not None
+    shapes, lengths = set(), np.unique(datasets.groups.sizes).tolist()
+    for length in {*lengths[:2], lengths[-1]} if is_computed(init) and len(lengths) > 1 else ():
+        with suppress(IndexError, TypeError, ValueError):  # Such a group is found out when it is fitted.
+            shapes.add(tuple(entry.shape for entry in read_start_for(init, reml, datasets, length).layout.entries))
+    return len(shapes) > 1
+
+
+def starts_from_values(init: Any, reml: Any, datasets: Datasets) -> list[tuple[np.ndarray, CohortInit]]:
+    """Call a function `init` on each group, if it has latents and cannot be traced, as where it counts the subjects.
+
+    Returns the groups that have the same size and the same settings, with those; or nothing for any other `init`.
+    """
+    groups, data = datasets.groups, datasets.data
+    assert groups is not None
+
+    def read(member: int) -> tuple[Layout, list[Setting]]:
+        rows, pairs = groups.rows_of(member), zip(data.arrays, datasets.mapped, strict=True)
+        return read_init(init(data.build([a[rows] if flag else a for a, flag in pairs])), reml, np.float64)
+
+    try:
+        if is_computed(init):
+            read_start_for(init, reml, datasets, int(groups.sizes.max()))
+        return []
+    except (IndexError, ValueError):
+        return []
+    except TypeError:
+        if not any(entry.is_latent for entry in read(int(groups.sizes.argmax()))[0].entries):
+            return []
+    layouts, alike = dict[Hashable, Layout](), dict[Hashable, tuple[list[int], CohortInit]]()
+    for member, size in enumerate(groups.sizes):
+        layout, settings = read(member)
+        layout = layouts.setdefault(tuple((e.name, e.shape, e.fixed.tobytes()) for e in layout.entries), layout)
+        key = size, layout, *(array.tobytes() for setting in settings for array in setting[:3])
+        alike.setdefault(key, ([], CohortInit(layout, settings, seen=tuple(range(len(data.arrays))))))[0].append(member)
+    return [(np.array(members), start) for members, start in alike.values()]
 
 
 def starts_of(starts: Any, layout: Layout, members: int | slice | np.ndarray) -> Any:

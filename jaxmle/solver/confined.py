@@ -190,6 +190,25 @@ class Confined:
             )
 
 
+@np.errstate(all="ignore")
+def nearest_feasible(conditions: Conditions, task: Task, point: Point, top: np.ndarray, z: np.ndarray) -> np.ndarray:
+    """Move each row of `z` onto the conditions, by the least way in the curvature of one maximum: `point`, at `top`.
+
+    An inequality that binds there stays at zero. A row that cannot be moved so becomes NaN.
+    """
+    task, count = _as_batch(task), len(z)
+    face, each = _measured(task, _as_batch(point), conditions.size), lambda rows: np.zeros(len(rows), int)
+
+    def expand(rows: np.ndarray, z: np.ndarray) -> ConditionValues:
+        return conditions.expand(each(rows), z, take(task.aux, each(rows)), np.zeros((len(z), conditions.size)))
+
+    values, slopes, _ = expand(np.arange(1), top[None])
+    binding = values <= ON_BOUNDARY * np.linalg.norm(slopes * face.units[:, None], axis=2)
+    shared = (np.broadcast_to(a, (count, *a.shape[1:])) for a in (face.basis, binding, task.logarithmic.T))
+    found = project(expand, z, next(shared), conditions.is_equality, *shared)
+    return np.where(found.is_feasible[:, None], found.z, np.nan)
+
+
 def _measured(task: Task, point: Point, count: int) -> _Face:
     """A face with no conditions yet, and the units and the basis that the objective's curvature gives."""
     information, is_free = _tamed(-point.hessian.T), ~task.held.T

@@ -62,7 +62,8 @@ def discover(
     """
     size = model.outer + model.inner
     try:
-        return _discover(model if model.inner else model.all_inner, arguments, nodes, mapped)
+        joint = model if model.inner else model.all_inner
+        return structure_of(*traced_joint(joint, arguments, mapped), joint.fixed_effects, model.terms.largest, nodes)
     except (EntangledError, TooLargeError) as error:
         if nodes > 1:
             raise ValueError(
@@ -78,29 +79,37 @@ def discover(
         return None, None
 
 
-def _discover(
-    model: TracedModel, arguments: Arguments, nodes: int, mapped: Arguments | None
+def structure_of(
+    program: Program,
+    constants: list[Array],
+    arrays: list[Array],
+    flags: list[bool],
+    fixed_effects: int,
+    largest: int,
+    nodes: int,
 ) -> tuple[BlockQuadrature | None, LatentStructure]:
-    """As `discover`, but raise an `EntangledError` or a `TooLargeError` if there is no structure to use."""
-    program, constants, arrays, flags = _traced_joint(model, arguments, mapped)
-    program, effects = with_logarithms_cancelled(program), np.arange(model.fixed_effects)
+    """As `discover`, for what `traced_joint` gives. The program's `largest` array has so many numbers.
+
+    It raises an `EntangledError` or a `TooLargeError` if there is no structure to use.
+    """
+    program, effects, (inner,) = with_logarithms_cancelled(program), np.arange(fixed_effects), program.slots[1].shape
     joint, completion, sums = lagrangian(program) if nodes == 1 else Lagrangian(program, None, 0)
-    size = model.inner + 2 * sums
+    size = inner + 2 * sums
     readings, which = _read(joint if nodes > 1 else _differentiated(joint), len(effects), arrays, constants, flags)
     graph = couplings([pair for reading in readings for pair in reading.pairs.values()], size)
     if nodes > 1:
         return _by_blocks(nodes, program, constants, graph, readings, which)
 
     # Without its sums, an intrinsic field's information is singular. One latent of each waits for them.
-    summed = [linked[linked < model.inner][-1:] for linked in (graph[[k]].indices for k in range(size - sums, size))]
-    last = np.concatenate([effects, np.arange(model.inner, size), *summed])
+    summed = [linked[linked < inner][-1:] for linked in (graph[[k]].indices for k in range(size - sums, size))]
+    last = np.concatenate([effects, np.arange(inner, size), *summed])
     if len(effects):
         dense = incidence(effects.repeat(size), np.tile(np.arange(size), len(effects)), graph.shape)
         graph = graph + dense + dense.T
     pattern, i, j = compress(graph, last, sums)
-    if pattern.colours > FEW_COLOURS and pattern.colours * model.terms.largest > MOST_WORK:
+    if pattern.colours > FEW_COLOURS and pattern.colours * largest > MOST_WORK:
         raise EntangledError(
-            f"finding its entries takes {pattern.colours:,} passes over {model.terms.largest:,} terms, and the "
+            f"finding its entries takes {pattern.colours:,} passes over {largest:,} terms, and the "
             f"limit for their product is {MOST_WORK:,}"
         )
     return None, LatentStructure(joint, completion, constants, pattern, numbered(i, j, effects[:, None], effects))
@@ -111,11 +120,11 @@ def read_joint(
 ) -> tuple[Program, list[Array], list[Dependence]]:
     """The joint objective as a program, its constants, and a reading of its latents for each distinct dataset."""
     bare, flags = arguments._replace(structure=None), mapped and mapped._replace(structure=None)
-    program, constants, arrays, is_mapped = _traced_joint(replace(model, quadrature=None), bare, flags)
+    program, constants, arrays, is_mapped = traced_joint(replace(model, quadrature=None), bare, flags)
     return program, constants, _read(program, 0, arrays, constants, is_mapped)[0]
 
 
-def _traced_joint(
+def traced_joint(
     model: TracedModel, arguments: Arguments, mapped: Arguments | None
 ) -> tuple[Program, list[Array], list[Array], list[bool]]:
     """`_joint` for one dataset, then the arrays of the arguments, and whether each has an axis of datasets."""
