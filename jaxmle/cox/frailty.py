@@ -36,6 +36,8 @@ from jaxmle.solver.newton import Point
 # The most effects, and the most rows times effects.
 MOST_FRAILTIES, MOST_FRAILTY_WORK = 3000, 2e8
 _STEP, _MOST_STEPS = 1e-30, 200
+# The columns of Z are written out so many numbers at a time.
+_IN_CACHE = 2**18
 
 
 def require_few_frailties(blocks: Sequence[DesignBlock], nrows: int) -> None:
@@ -225,7 +227,9 @@ class FrailtyMode:
     def _gram(self) -> np.ndarray:
         """Z'WZ."""
         Z, at = self._Z, self.likelihood
-        return np.hstack([Z.T @ at.times(Z[:, block].toarray("C")) for block in at.column_blocks(Z.shape[1])])
+        return np.hstack(
+            [Z.T @ at.times(Z[:, block].toarray("C")) for block in at.column_blocks(Z.shape[1], _IN_CACHE)]
+        )
 
     @cached_property
     def _information(self) -> np.ndarray:
@@ -264,7 +268,7 @@ def _logdet_slopes(at: PartialLikelihood, Z: sparse.csc_array, covariance: np.nd
     """The slope of tr(Σ Z'WZ) in each row's predictor, with the `covariance` Σ held."""
     variances = crossed = np.zeros(Z.shape[0])  # z'Σz, and Σ_k c p z'Σm
     forms = np.zeros((3, len(at.sets.times)))  # R'ΣR, R'ΣT and T'ΣT, for the `sums` R and T of Z
-    for block in at.column_blocks(Z.shape[1]):
+    for block in at.column_blocks(Z.shape[1], _IN_CACHE):
         columns, weighted = Z[:, block], Z @ covariance[:, block]
         (others, failing), (of_others, of_failing) = at.sums(columns.toarray("C")), at.sums(weighted)
         variances = variances + columns.multiply(weighted).sum(1)

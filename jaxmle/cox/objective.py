@@ -8,8 +8,8 @@ from functools import cached_property
 
 import numpy as np
 
-from jaxmle.cox.partial import PartialLikelihood, weighted_squares
-from jaxmle.cox.response import risk_sets
+from jaxmle.cox.partial import PartialLikelihood
+from jaxmle.cox.response import risk_sets, sampled_rows
 from jaxmle.cox.risk_sets import RiskSets
 from jaxmle.formula.frame import ModelFrame
 from jaxmle.numerics.arrays import Array, pytree
@@ -27,6 +27,12 @@ class Cohort:
     def sets(self) -> RiskSets:
         return risk_sets(self.frame, None, self.rows)
 
+    @cached_property
+    def sample(self) -> "Cohort | None":
+        """A sample of the frame's rows, unless these are one or are few."""
+        rows = sampled_rows(self.frame) if isinstance(self.rows, slice) else None
+        return None if rows is None else Cohort(self.frame, rows)
+
 
 @pytree("cohort")
 class CoxObjective:
@@ -43,10 +49,16 @@ class CoxObjective:
         return self.point(z, at.value, at.observed - at.expected, at.information(self.cohort.X))
 
     def approximate(self, z: Array, aux: object, is_rough: bool) -> Point:
-        """Evaluate with the curvature that there would be if all risk sets had the same means."""
-        at = self.at(z)
-        squares = weighted_squares(self.cohort.X, at.expected)
-        return self.point(z, at.value, at.observed - at.expected, squares - np.outer(*[squares[0]] * 2) / squares[0, 0])
+        """Evaluate with the information of a sample of the rows, scaled up to all the events."""
+        if (sample := self.sample) is self or not len(sample.sets.events):
+            return self.evaluate(z, aux)
+        at, scale = self.at(z), self.sets.terms.weights.sum() / sample.sets.terms.weights.sum()
+        return self.point(z, at.value, at.observed - at.expected, scale * sample.at(z).information(sample.cohort.X))
+
+    @cached_property
+    def sample(self) -> "CoxObjective":
+        """The objective on a sample of the rows, or this one if they are too few for sampling to pay."""
+        return self if self.cohort.sample is None else CoxObjective(self.cohort.sample, self.weights)
 
     @cached_property
     def sets(self) -> RiskSets:

@@ -22,11 +22,13 @@ import numpy as np
 from scipy import sparse
 
 from jaxmle.cox.risk_sets import RiskSets, running, running_scale
+from jaxmle.linalg.threads import one_blas_thread
+from jaxmle.running.workers import in_threads
 
 # Log risks that all lie within this range share one unit. The cube of its exponential is still a number.
 _NARROW = 100.0
 # The most numbers in the running totals of the columns that are summed at once, and in a run of rows in the cache.
-_AT_ONCE, _IN_CACHE = 2**22, 2**16
+_AT_ONCE, _IN_CACHE = 2**25, 2**17
 
 
 class Moments(NamedTuple):
@@ -101,6 +103,7 @@ class PartialLikelihood:
 
     def sums(self, columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """R_x and T_x, each in shape (times, columns), for `columns` with a row for each row of the data."""
+        columns = np.ascontiguousarray(columns)
         running(self._carried, totals := self._joining @ columns)
         return self._passing @ totals, self._failing @ columns
 
@@ -133,9 +136,9 @@ class PartialLikelihood:
         totals = np.bincount(self.sets.terms.times, self.sets.terms.weights)
         return (self.first.plain / totals)[:, None] * others + (self.first.shared / totals)[:, None] * failing
 
-    def column_blocks(self, width: int) -> Iterator[slice]:
-        """Slices of so many columns, which bound the memory of their running totals."""
-        step = max(4, _AT_ONCE // max(len(self._carried), len(self.eta)))
+    def column_blocks(self, width: int, numbers: int = _AT_ONCE) -> Iterator[slice]:
+        """Slices of `width` columns, each of whose running totals hold about so many `numbers`."""
+        step = max(4, numbers // max(len(self._carried), len(self.eta)))
         return (slice(first, first + step) for first in range(0, width, step))
 
     def information(self, X: np.ndarray, emphasis: np.ndarray | None = None) -> np.ndarray:
@@ -148,12 +151,16 @@ class PartialLikelihood:
         tied = np.flatnonzero(np.bincount(self.sets.terms.times) > 1)
         remainders = np.empty((len(tied), X.shape[1]))
         for block in self.column_blocks(X.shape[1]):
-            others, failing = self.sums(np.ascontiguousarray(X[:, block]))
+            others, failing = self.sums(X[:, block])
             remainders[:, block] = failing[tied]
             np.add(others, np.multiply(failing, ratio[:, None], failing), means[:, block])
         by_time = 1.0 if emphasis is None else emphasis
-        of_ties = weighted_squares(remainders, (by_time * (squared - ratio * shared))[tied])
-        return weighted_squares(X, expected) - weighted_squares(means, by_time * plain) - of_ties
+        of_ties = _squares(remainders, (by_time * (squared - ratio * shared))[tied])
+        return _squares(X, expected) - _squares(means, by_time * plain) - of_ties
+
+    def schoenfeld_residuals(self, X: np.ndarray) -> np.ndarray:
+        """For each event, its row of X less the mean of m at its time."""
+        return X[self.sets.events] - self.event_means(*self.sums(X))[self.sets.event_times]
 
     def score_residuals(self, X: np.ndarray) -> np.ndarray:
         """Each row's part of the score in the columns of X, which is the score's slope in the log of its weight.
@@ -162,7 +169,7 @@ class PartialLikelihood:
         """
         sets, residuals = self.sets, X * (self.observed - self.expected)[:, None]
         for block in self.column_blocks(X.shape[1]):
-            sums = self.sums(np.ascontiguousarray(X[:, block]))
+            sums = self.sums(X[:, block])
             residuals[:, block] += self.expected_means(*sums)
             residuals[sets.events, block] -= sets.weights[sets.events, None] * self.event_means(*sums)[sets.event_times]
         return residuals
@@ -173,8 +180,9 @@ def _matrix(values: np.ndarray, rows: np.ndarray, columns: np.ndarray, shape: tu
     return sparse.csc_array((values, rows, np.r_[0, np.cumsum(np.bincount(columns, None, shape[1]))]), shape)
 
 
-def weighted_squares(X: np.ndarray, weights: np.ndarray) -> np.ndarray:
+def _squares(X: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """X'WX for the diagonal W of the `weights`, over runs of rows that stay in the cache."""
-    step = max(256, _IN_CACHE // X.shape[1])
+    step = max(1024, _IN_CACHE // X.shape[1])
     runs = (slice(first, first + step) for first in range(0, len(X), step))
-    return sum((X[rows].T * weights[rows] @ X[rows] for rows in runs), np.zeros((X.shape[1],) * 2))
+    with one_blas_thread():
+        return sum(in_threads(lambda rows: X[rows].T * weights[rows] @ X[rows], runs), np.zeros((X.shape[1],) * 2))

@@ -96,14 +96,15 @@ def sampled_rows(frame: ModelFrame) -> np.ndarray | None:
     if (count := policy().regression_sample_rows(frame.nrows, frame.mean.fixed.width)) is None:
         return None
     strata = frame.columns.get("strata", np.zeros(1, int))
-    units = strata if 100 * strata.max() > frame.nrows else np.arange(frame.nrows)
-    return np.flatnonzero((np.random.default_rng(0).random(frame.nrows) < count / frame.nrows)[units])
+    units = strata if 100 * int(strata.max()) > frame.nrows else np.arange(frame.nrows)
+    rows = np.flatnonzero((np.random.default_rng(0).random(frame.nrows) < count / frame.nrows)[units])
+    return rows if 0 < 2 * len(rows) < frame.nrows else None
 
 
 def _without_absorbed(frame: ModelFrame) -> ModelFrame:
     """Alias the columns that the baseline hazards and earlier columns determine, as one of the strata would be."""
     sample = sampled_rows(frame)
-    if sample is not None and len(sample) and not _absorbed(frame, sample).any():  # All the rows can only tell more.
+    if sample is not None and not _absorbed(frame, sample).any():  # All the rows can only tell more.
         return frame
     design = frame.mean.fixed
     if not len(columns := np.flatnonzero(~design.aliased)[_absorbed(frame, slice(None))]):

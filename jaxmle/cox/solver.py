@@ -7,20 +7,20 @@ from typing import Any, cast
 import numpy as np
 
 from jaxmle.cox.frailty import Frailties, FrailtyLaplace
+from jaxmle.cox.monotone import rising_direction
 from jaxmle.cox.objective import Cohort, CoxObjective
 from jaxmle.cox.partial import PartialLikelihood
-from jaxmle.cox.response import sampled_rows
 from jaxmle.linalg.cholesky import Factor
 from jaxmle.numerics.dual import Dual
 from jaxmle.objective.rows import Derivatives, Rows
 from jaxmle.regression.general import GeneralSolver
 from jaxmle.regression.kinked import Kinks
-from jaxmle.regression.maximum import Responses
+from jaxmle.regression.maximum import Responses, Start
 from jaxmle.regression.posterior import Posterior
 from jaxmle.regression.running import Objectives
 from jaxmle.solver.newton import new_task
 from jaxmle.solver.solution import Solution
-from jaxmle.solver.status import INTERIOR
+from jaxmle.solver.status import INTERIOR, STALLED, UNBOUNDED, UNIDENTIFIED, UNKNOWN
 from jaxmle.tracing.partials import Index
 
 
@@ -80,6 +80,19 @@ class CoxSolver(GeneralSolver):
             self._last_posterior[key] = Posterior(self._plain_system, factor, at.law.roots, effects.value, slopes)
         return self._last_posterior[key]
 
+    def _solve(self, responses: Responses, capacity: int, device: Any, start: Start) -> Solution:
+        """The maxima. A climb that has lost its digits on the way to infinity is told apart from other failures."""
+        maxima = super()._solve(responses, capacity, device, start)
+        status, cause, blamed, direction = map(np.copy, (maxima.status, maxima.cause, maxima.blamed, maxima.direction))
+        X, space = self.partial.cohort.X, self.model.subspaces.get("mean")
+        free = (space.directions if space else np.eye(X.shape[1]))[:, 1:]
+        for k in np.flatnonzero(np.isin(status, (STALLED, UNIDENTIFIED)) & (free.size > 0) & (not self._is_penalized)):
+            weights = None if responses.weights is None else np.asarray(responses.weights[k], float)
+            if (rising := rising_direction(CoxObjective(self.partial.cohort, weights).sets, X @ free)) is not None:
+                direction[k] = np.pad(free @ rising, (0, direction.shape[1] - len(free)))
+                status[k], cause[k], blamed[k] = UNBOUNDED, UNKNOWN, direction[k] != 0
+        return maxima._replace(status=status, cause=cause, blamed=blamed, direction=direction)
+
     def _objectives(self, rows: Rows, weights: list[np.ndarray], lead: np.ndarray) -> Objectives:
         objective: Any = CoxObjective(self.partial.cohort, *weights)
         objective = FrailtyLaplace(objective, self.frailties) if self.model.effects else objective
@@ -92,8 +105,7 @@ class CoxSolver(GeneralSolver):
         self, rows: Rows, weights: list[np.ndarray], z: np.ndarray, budget: np.ndarray, capacity: int, device: Any
     ) -> np.ndarray:
         """Move the start to the maximum without frailties, on a sample of the rows if they are many."""
-        sample, size = sampled_rows(self.model.frame), self.model.spans.scalars.stop
-        cohort = self.partial.cohort if sample is None or not len(sample) else Cohort(self.model.frame, sample)
+        cohort, size = self.partial.cohort.sample or self.partial.cohort, self.model.spans.scalars.stop
         task = new_task(z[:, :size].T, 0, self.model.edges[:size, None])._replace(budget=np.minimum(budget, 30))
         fit = Objectives(CoxObjective(cohort, *weights), weights, self.work, can_be_traced=False).runner(1)(task)
         is_sure = (fit.outcome == INTERIOR) & ((fit.root**2).sum(1).max(0) < 4)

@@ -43,6 +43,7 @@ class DataIdentity(NamedTuple):
     is_discrete: bool | None = None
     is_censored: bool | None = None
     stream: bytes | None = None  # the hash of all its batches; `arrays` are those of the first
+    risk_sets: Mark | None = None  # of a partial likelihood
 
 
 class Kept(NamedTuple):

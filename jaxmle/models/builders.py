@@ -10,6 +10,8 @@ import pandas as pd
 
 from jaxmle.covariances.kinds import Kind
 from jaxmle.covariances.known import read_known
+from jaxmle.cox.frailty import require_few_frailties
+from jaxmle.cox.response import ProportionalHazards
 from jaxmle.formula.batches import streamed_frame
 from jaxmle.formula.frame import ModelFrame, model_frame
 from jaxmle.formula.responses import read_responses
@@ -43,6 +45,7 @@ from jaxmle.running.streams import Stream
 from jaxmle.solver.scattering import random_starts, with_seed
 from jaxmle.tracing.settings import double_precision
 
+_OF_FRAME: dict[str, Any] = CATEGORICAL | {ProportionalHazards.name: ProportionalHazards}
 # Other packages' names for the options, and what to write here instead.
 _INSTEAD = {
     "weights": "var_weights= divides each row's variance, freq_weights= repeats rows, sampling_weights= is for a "
@@ -127,7 +130,7 @@ def glm(
             x"`.
         data: A pandas, polars or Arrow table, a dict of columns, or a `stream` of them. Incomplete rows are dropped.
         family: The response's distribution, such as `gaussian`, `binomial`, `poisson`, `negative_binomial`, `gamma`,
-            `ordinal` or `weibull`.
+            `ordinal`, `weibull` or `cox`.
         link: The name of a link other than the family's default.
         trials: The number of trials behind each binomial count: a column's name or an array, as are the weights.
         freq_weights: How often each row counts.
@@ -379,6 +382,12 @@ class Model(Specification):
                 f"firth=True needs a dense design, and the factor of {encoding.names[encoding.is_dense.argmin()]} "
                 "has too many levels for one. Shrink its levels with a random term instead, in glmm."
             )
+        if self.response.has_baseline and (reml or approximate or require_nodes(quadrature) > 1):
+            option = "reml" if reml else "approximate" if approximate else "quadrature"
+            raise ValueError(
+                f"A Cox model takes no {option}=. Its risk sets tie all the effects together, and only its frailties "
+                "are integrated out, by Laplace's method."
+            )
         if (nodes := require_nodes(quadrature)) > 1 and (self.is_linear or not self.effects):
             raise ValueError(f"quadrature={quadrature} integrates over the random effects of a glmm.")
         if require_flag("approximate", approximate) and (reason := why_not_iterable(self)):
@@ -433,11 +442,11 @@ def _options(builder: Callable[..., Model], given: dict[str, Any]) -> dict[str, 
 def _generalized(formula: str, data: Any, options: dict[str, Any]) -> Model:
     """The model of `glm` or `glmm`, before its response is checked."""
     family, link, kinds = options["family"], options["link"], read_kinds(options.get("kinds"))
-    # The response's family, or None for a categorical one, which is built once its levels are known.
-    numeric = None if isinstance(family, str) and family in CATEGORICAL else FamilyResponse.of(family, link)
+    # The response's family, or None for one that is built once its rows are known.
+    numeric = None if isinstance(family, str) and family in _OF_FRAME else FamilyResponse.of(family, link)
     formulas = {name: options[name] for name in ("dispersion", "zero_inflation", "hurdle")}
     columns = {name: options[name] for name in ("trials", "freq_weights", "var_weights")}
-    reads = (numeric or CATEGORICAL[family]).reads
+    reads = (numeric or _OF_FRAME[family]).reads
     build = partial(model_frame, formula, predictors=formulas, columns=columns, response=reads, kinds=kinds)
 
     def check_batch(batch: ModelFrame) -> None:
@@ -448,6 +457,8 @@ def _generalized(formula: str, data: Any, options: dict[str, Any]) -> Model:
                 raise ValueError("The response is a proportion, but a stream takes counts of successes.")
 
     if isinstance(data, Stream):
+        if (numeric or _OF_FRAME[family]).has_baseline:
+            raise ValueError("A Cox model sorts all its rows by time, which a stream does not allow. Pass a table.")
         if options["sampling_weights"] is not None:
             raise ValueError(NO_SAMPLED_STREAM)
         frame = streamed_frame(data.batches, {"mean": formula} | formulas, columns, build, check_batch)
@@ -466,7 +477,7 @@ def _generalized(formula: str, data: Any, options: dict[str, Any]) -> Model:
     elif unused := [name for name in (*formulas, "trials", "var_weights") if options[name] is not None]:
         raise ValueError(f"The {family} family takes no {unused[0]}. For counts of equal rows, use freq_weights.")
     else:
-        frame, response = CATEGORICAL[family].of(frame, link)
+        frame, response = _OF_FRAME[family].of(frame, link)
     return Model(
         frame, response, False, kinds, read_known(options.get("known_cov"), options.get("known_precision")), options
     )
@@ -489,4 +500,6 @@ def _built(model: Model) -> Model:
     model = model.with_known_levels() if model.known else model
     with double_precision():
         require_estimable(model)
+        if model.response.has_baseline:
+            require_few_frailties(model.blocks, model.frame.nrows)
     return model

@@ -1,17 +1,15 @@
 """The fit of a Cox model, whose curves, residuals and checks rest on its estimated baseline hazards."""
 
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy.special import xlogy
 
-from jaxmle.cox.solver import CoxSolver
 from jaxmle.models.curves import read_chances, read_times
 from jaxmle.models.hazards import Curves, proportionality
 from jaxmle.models.one_fit import RegressionFit
-from jaxmle.models.prediction import require_known_sides, row_index
+from jaxmle.models.prediction import require_known_sides
 from jaxmle.tracing.settings import double_precision
 
 
@@ -23,15 +21,6 @@ class CoxFit(RegressionFit):
     def residuals(self) -> np.ndarray:
         """The martingale residuals: each row's event, 1 or 0, less its cumulative hazard while it was at risk."""
         return np.asarray(self.residual_table()["martingale"])
-
-    def residual_table(self, seed: Any = 0) -> pd.DataFrame:
-        """Each row's `martingale` and `deviance` residuals. Nothing is drawn, so `seed` is not used."""
-        self._require_maximum("have residuals")
-        with double_precision():
-            at = cast(CoxSolver, self._errors.fitted().solver).likelihood_at(self._solution)
-        event, hazard = at.observed / at.sets.weights, at.expected / at.sets.weights
-        deviance = np.sign(event - hazard) * np.sqrt((2 * (hazard - event - xlogy(event, hazard))).clip(0))
-        return pd.DataFrame({"martingale": event - hazard, "deviance": deviance}, row_index(self.model.frame, None))
 
     def survival(
         self, time: Any, data: Any = None, random: bool | str = True, *, level: float = 0.95, **sides: Any

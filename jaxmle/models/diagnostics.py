@@ -11,6 +11,7 @@ from scipy import special
 from jaxmle.formula.frame import ModelFrame
 from jaxmle.models.draws import conditional_draws
 from jaxmle.models.errors import Fitted
+from jaxmle.models.hazards import hazard_residuals
 from jaxmle.models.prediction import row_index
 from jaxmle.models.rows import Request
 from jaxmle.models.simulation import simulate
@@ -36,6 +37,8 @@ def residual_table(fitted: Fitted, rng: np.random.Generator) -> pd.DataFrame:
     """
     model, request = fitted.solver.model, Request.of(fitted, None, True)
     frame, response, y = model.frame, model.response, np.asarray(model.frame.response)
+    if response.has_baseline:
+        return hazard_residuals(fitted, rng)
     if not response.is_ready_made:
         raise ValueError("Residuals need the response's distribution, which a log-likelihood alone does not give.")
     p, d = request.values(), frame.row_settings

@@ -55,6 +55,8 @@ def average_effects(
     """Carry out `RegressionFit.effects`, whose option `predictor` is `name` here."""
     frame, response = errors.model.frame, errors.model.response
     normal_quantile(level)  # Refuses a bad level.
+    if response.has_baseline:
+        raise ValueError("A Cox model has no expected response to average. For hazard ratios, use means or slopes.")
     variables = list(frame.covariates) if variables is None else _listed(variables)
     if not variables:
         raise ValueError("The formula's terms read no column, so there is no effect to average.")

@@ -1,6 +1,5 @@
-"""A Cox model's survival curves, from its estimated baseline hazards, and its test of proportional hazards."""
+"""A Cox model's survival curves from its estimated baseline hazards, its residuals and its test of proportionality."""
 
-from functools import cached_property
 from typing import Any, cast
 
 import numpy as np
@@ -11,6 +10,7 @@ from jaxmle.cox.partial import PartialLikelihood
 from jaxmle.cox.response import risk_sets, strata_of
 from jaxmle.cox.risk_sets import running, running_scale
 from jaxmle.cox.solver import CoxSolver
+from jaxmle.formula.frame import ModelFrame
 from jaxmle.models.errors import Fitted
 from jaxmle.models.prediction import AVERAGE, group_variances, over_groups, read_random, row_index
 from jaxmle.models.rows import Combination, Request
@@ -35,7 +35,7 @@ class Curves:
         self.fitted, self.index, self._rows = fitted, row_index(frame, data), request.combination("mean")
         self._variances = group_variances(request) if random == AVERAGE else {}
         strata = frame.columns.get("strata") if data is None else strata_of(frame, data)
-        self._strata = np.zeros(request.count, int) if strata is None else strata
+        self._strata = np.zeros(request.count, int) if strata is None else strata.astype(np.int64)
         self._at = at = solver.likelihood_at(fitted.maximum)
 
         continues = np.diff(at.sets.strata, prepend=-1) == 0
@@ -56,17 +56,23 @@ class Curves:
 
     def survival(self, times: np.ndarray, level: float) -> np.ndarray:
         """The estimates, their errors and the ends of their intervals, in shape (4, rows, times)."""
-        first, _ = self._steps
-        keys, distinct = self._keys
-        passed = (np.searchsorted(keys, self._strata * len(distinct) + k) for k in self._count_up_to(times))
-        return np.stack([self._after(np.where(count > first, count - 1, -1), level) for count in passed], -1)
+        found = np.empty((4, len(self._strata), len(times)))
+        for k, steps in enumerate(self._last_steps(slice(None), times).T):
+            found[..., k] = self._after(steps, level)
+        return found
+
+    def estimates(self, rows: np.ndarray, times: np.ndarray) -> np.ndarray:
+        """The curves of some `rows` without their errors, in shape (rows, times)."""
+        steps = self._last_steps(rows, times)
+        return np.where(steps < 0, 1.0, np.exp(-np.exp(self._rows.value[rows, None] + self._log_hazards[steps])))
 
     def quantiles(self, chances: np.ndarray, level: float) -> np.ndarray:
         """The first times at which the curves, and the ends of their intervals, fall to 1 - chance, or else NaN.
 
         They are found by bisection, and have no standard error. The shape is (4, rows, chances).
         """
-        (first, stop), times = self._steps, np.append(self._at.sets.times, np.nan)
+        first, stop = np.searchsorted(self._at.sets.strata, [self._strata, self._strata + 1])
+        times = np.append(self._at.sets.times, np.nan)
         found = np.full((4, len(first), len(chances)), np.nan)
         for column, k in np.ndindex(3, len(chances)):
             low, high, column = first, stop, column + (column > 0)
@@ -83,22 +89,13 @@ class Curves:
         index = pd.MultiIndex.from_product([rows, points], names=["row", points.name])
         return pd.DataFrame(columns.reshape(4, -1).T, index, ["estimate", "stderr", "lower", "upper"])
 
-    @cached_property
-    def _steps(self) -> tuple[np.ndarray, np.ndarray]:
-        """Where the event times of each row's stratum begin and end."""
-        return np.searchsorted(self._at.sets.strata, self._strata), np.searchsorted(
-            self._at.sets.strata, self._strata, "right"
-        )
-
-    @cached_property
-    def _keys(self) -> tuple[np.ndarray, np.ndarray]:
-        """An increasing key for each event time of each stratum, and the distinct times of all."""
-        distinct, ranks = np.unique(self._at.sets.times, return_inverse=True)
-        return self._at.sets.strata * len(distinct) + ranks, distinct
-
-    def _count_up_to(self, times: np.ndarray) -> np.ndarray:
-        """How many of the distinct event times have come by each time, or within rounding of it."""
-        return np.searchsorted(self._keys[1], np.maximum(times * (1 + 1e-14), times * (1 - 1e-14)), "right")
+    def _last_steps(self, rows: np.ndarray | slice, times: np.ndarray) -> np.ndarray:
+        """For some rows and times, the last event time of the row's stratum by then, or -1. Rounding is forgiven."""
+        sets, strata = self._at.sets, self._strata[rows, None]
+        distinct, ranks = np.unique(sets.times, return_inverse=True)
+        passed = np.searchsorted(distinct, times * (1 + 1e-14 * np.sign(times)), "right")
+        steps = np.searchsorted(sets.strata * len(distinct) + ranks, strata * len(distinct) + passed) - 1
+        return np.where(sets.strata[steps] == strata, steps, -1)
 
     def _after(self, steps: np.ndarray, level: float) -> np.ndarray:
         """The four columns (4, rows) just after each row's event time `steps`, where -1 is before the first.
@@ -127,6 +124,19 @@ class Curves:
         return np.where(np.isnan(rows.value) | (self._strata < 0), np.nan, columns)
 
 
+def hazard_residuals(fitted: Fitted, rng: np.random.Generator) -> pd.DataFrame:
+    """Each row's martingale, deviance and quantile residuals, from its cumulative hazard while it was at risk.
+
+    Up to the event that hazard is a unit exponential, so a censored row's quantile residual draws the rest of one.
+    """
+    at = cast(CoxSolver, fitted.solver).likelihood_at(fitted.maximum)
+    event, hazard = at.observed / at.sets.weights, at.expected / at.sets.weights
+    deviance = np.sign(event - hazard) * np.sqrt((2 * (hazard - event - special.xlogy(event, hazard))).clip(0))
+    quantile = -special.ndtri_exp(-hazard - (1 - event) * rng.exponential(size=len(event)))
+    residuals = {"martingale": event - hazard, "deviance": deviance, "quantile": quantile}
+    return pd.DataFrame(residuals, row_index(fitted.solver.model.frame, None))
+
+
 def proportionality(fitted: Fitted) -> pd.DataFrame:
     """Score tests that each term's coefficients, and then all, do not change with time (Grambsch and Therneau, 1994).
 
@@ -148,7 +158,7 @@ def proportionality(fitted: Fitted) -> pd.DataFrame:
     X, columns = X[:, 1:] @ basis, basis.T @ columns
 
     g = _failed_before(model.frame, sets.times)
-    schoenfeld = (X[sets.events] - at.event_means(*at.sums(X))[sets.event_times]) * sets.weights[sets.events, None]
+    schoenfeld = at.schoenfeld_residuals(X) * sets.weights[sets.events, None]
     plain, mixed, squared = (at.information(X, g**power) for power in range(3))
     slopes = np.linalg.solve(plain, mixed)
     score, variance = g[sets.event_times] @ schoenfeld - schoenfeld.sum(0) @ slopes, squared - mixed @ slopes
@@ -168,7 +178,7 @@ def proportionality(fitted: Fitted) -> pd.DataFrame:
     )
 
 
-def _failed_before(frame: Any, times: np.ndarray) -> np.ndarray:
+def _failed_before(frame: ModelFrame, times: np.ndarray) -> np.ndarray:
     """One less Kaplan and Meier's estimate just before some event `times`, with all the strata pooled."""
     pooled = risk_sets(frame.with_columns(strata=np.zeros(frame.nrows, int)))
     others, failing = PartialLikelihood(pooled, np.zeros(frame.nrows)).sums(np.ones((frame.nrows, 1)))

@@ -34,9 +34,10 @@ def identity_of(model: Specification, responses: Responses, reml: Sequence[str])
     arrays |= {
         name: marked(name, frame.columns[name]) for name in ("trials", "upper", "entry") if name in frame.columns
     }
-    if model.response.has_baseline:  # A partial likelihood is of the order of events within these groups alone.
+    risk_sets = None
+    if model.response.has_baseline:
         strata = pd.factorize(frame.columns.get("strata", np.zeros(frame.nrows)))[0]
-        arrays["the response"] = mark(np.stack([np.asarray(frame.response), strata]))
+        risk_sets = mark(np.stack(np.broadcast_arrays(strata, frame.columns.get("entry", -np.inf))))
     is_censored = False if model.response.is_ready_made else None
     if "upper" in frame.columns:
         is_censored = batches.is_censored if batches else bool((frame.columns["upper"] != frame.response).any())
@@ -52,6 +53,7 @@ def identity_of(model: Specification, responses: Responses, reml: Sequence[str])
         integrated or None,
         model.response.discrete if model.response.is_ready_made else None,
         is_censored,
+        risk_sets=risk_sets,
     )
 
 

@@ -39,8 +39,6 @@ def why_not_nested(smaller: Specification, larger: Specification, offsets: np.nd
     """
     null, full = smaller.frame, larger.frame
     power = -smaller.response.dispersion_power / 2  # The dispersion goes as this power of `var_weights`.
-    if smaller.response.has_baseline != larger.response.has_baseline:
-        return "only one has a partial likelihood"
     if smaller.response.link != larger.response.link and not (
         _has_free_means(null) and full.mean.offset is None and not len(offsets)
     ):

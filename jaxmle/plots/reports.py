@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
+from jaxmle.models.hazards import Curves
 from jaxmle.models.means import Means
 from jaxmle.models.one_fit import RegressionFit
 from jaxmle.models.rows import Request
@@ -131,6 +132,9 @@ def survival(fit: Fit, by: Any = None, *, ax: Axes | None = None) -> Axes:
 def _survival(fit: RegressionFit, rows: np.ndarray, times: np.ndarray) -> np.ndarray:
     """The fitted probabilities that the responses of these `rows` exceed the `times`, with shape (rows, times)."""
     response, frame = fit.model.response, fit.model.frame
+    if response.has_baseline:
+        with double_precision():
+            return Curves(fit._errors.fitted(), None, True).estimates(rows, times)
     if not isinstance(response, FamilyResponse) or fit.model.is_linear or response.is_quasi:
         raise ValueError("survival needs the distribution of a numeric response, from glm or glmm.")
 

@@ -104,6 +104,8 @@ def _difference(first: Result, second: Result, one: DataIdentity, other: DataIde
         return f"they have {np.sum(first.nobs):,.12g} and {np.sum(second.nobs):,.12g} observations"
     if one.weights != other.weights:
         return "their rows have different freq_weights, trials or groups"
+    if one.risk_sets != other.risk_sets:
+        return "a Cox model's partial likelihood compares only with another that has the same strata and times of entry"
     if {one.is_discrete, other.is_discrete} == {True, False}:
         return "one takes the response as counts and the other as continuous, and a probability is not a density"
     if {one.is_censored, other.is_censored} == {True, False}:
