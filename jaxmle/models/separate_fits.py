@@ -55,9 +55,9 @@ class SeparateFits(RegressionFits):
 
         def matrices(fit: Any) -> dict[str, tuple[Any, Any]]:
             covariances = fit.random_cov
-            return {term.name: (term.effect_names, covariances[term.name]) for term in fit.model.effects}
+            return {term.name: (term.effect_names, covariances[term.name]) for term in fit.model.grouped}
 
-        return self._matrices(matrices, {term.name: term.effect_names for term in self.model.effects})
+        return self._matrices(matrices, {term.name: term.effect_names for term in self.model.grouped})
 
     @property
     def residual_cov(self) -> np.ndarray:
