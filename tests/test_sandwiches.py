@@ -126,10 +126,19 @@ def test_every_report_has_the_contrasts_degrees_of_freedom(kind):
         row, ends = fit.contrast("Intercept + treated").iloc[0], ["lower", "upper"]
         assert row["df"] < 4
         assert_allclose(fit.derive(lambda p: p["Intercept"] + p["treated"]).iloc[0][ends], row[ends], 1e-6)
+        predicted = fit.predict({"x": [0.0], "treated": [1.0]}, interval="confidence")[ends].iloc[0]
+        assert_allclose(predicted if fit.model.is_linear else np.log(predicted), row[ends], 1e-6)
         assert_allclose(fit.means(at={"x": 0, "treated": 1}).table()["df"], row["df"], 1e-6)
         assert_allclose(fit.anova()["pvalue"], fit.table()["pvalue"].iloc[1:], 1e-6)
         assert_allclose(fit.confint(names="treated"), fit.table().loc[["treated"], ends], 1e-6)
         assert "df" not in fit.table(ddf="z")
+        assert_allclose(fit.effects("treated")["df"], fit.table()["df"]["treated"], 0.2)
+    lifetimes = glm("w ~ treated", DATA, "weibull").fit().robust("firm", kind=kind)
+    median, df = lifetimes.quantile(0.5, {"treated": [0.0]}).iloc[0], lifetimes.table()["df"]["Intercept"]
+    assert_allclose(
+        np.log(median["upper"] / median["estimate"]), stats.t.ppf(0.975, df) * median["stderr"] / median["estimate"]
+    )
+    assert lifetimes.survival([2, 4, 6], DATA[:2]).shape == (6, 4)
     by_hand, formula = (POISSON[name]().robust("firm", kind=kind) for name in ("by hand", "formula"))
     assert_allclose(*(each.derive(lambda p: p["x"] - p["treated"]) for each in (by_hand, formula)), 1e-5)
     assert_allclose(by_hand.confint(method="wald", names="x"), formula.confint(names="x"), 1e-5)

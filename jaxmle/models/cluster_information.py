@@ -5,18 +5,18 @@ with them it is X'W(X + Z ∂b/∂β), which in a linear model is X'V⁻¹X.
 """
 
 from itertools import product
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 
 from jaxmle.linalg.threads import one_blas_thread
 from jaxmle.models.errors import Fitted
+from jaxmle.models.rows import Request
 from jaxmle.numerics.coded import Matrix, dense, weighted_cross
 from jaxmle.numerics.dual import Dual
 from jaxmle.policy import policy
 from jaxmle.regression.general import GeneralSolver
 from jaxmle.regression.linear import LinearSolver
-from jaxmle.regression.solve import wide_effects
 from jaxmle.running.workers import in_threads
 
 # For each predictor by its position, its coordinates and its design; and for each pair, the rows' curvature.
@@ -55,37 +55,51 @@ def cluster_information(fitted: Fitted, codes: np.ndarray, count: int) -> np.nda
         changes = fitted.posterior.system.to_rows(Dual(fitted.posterior.slopes[:size]))
         moved = {k: X + changes[k].value.T if k in changes else X for k, X in left.items()}
         right = {a: sum(w[:, None] * moved[b] for (k, b), w in curvature.items() if k == a) for a, _ in curvature}
-    first = wide_effects(model, fitted.posterior)[0] if model.wide_blocks else 0
-    for block in model.wide_blocks:  # Their levels are taken out of the designs, as if the rows were centred in each.
-        slopes = fitted.posterior.slopes[:size, first : (first := first + block.count)].T[block.codes]
-        left[block.directions[0]] += slopes if block.values is None else slopes * block.values[0][:, None]
+    for k, name in enumerate(model.frame.predictors):  # Wide factors and smooths are regressed out of the designs.
+        if (effects := Request.of(fitted, None, False).combination(name).effects) is not None:
+            left[k] += effects @ fitted.posterior.slopes[:size].T
     return np.asarray(sum(_cross_by(left[k], np.ones(len(codes)), right[k], codes, count) for k in right))
 
 
-def left_out_slopes(fitted: Fitted, slopes: dict[int, np.ndarray], repeats: np.ndarray | None) -> dict[int, Any]:
-    """HC3's slopes of independent rows: (I - W X V X')⁻¹ times the plain ones, or for one predictor 1 / (1 - h)."""
-    (designs, curvature), root = _row_information(fitted), fitted.maximum.root
-    places, count = {k: place for place, k in enumerate(designs)}, fitted.solver.model.frame.nrows
+def row_leverage(fitted: Fitted, repeats: np.ndarray | None) -> tuple[Designs, np.ndarray]:
+    """The designs, with the effects following the coefficients; and each row's W Cov(predictors), for one repeat.
+
+    That has the shape (rows, predictors, predictors). For one predictor it is the diagonal of the hat matrix.
+    """
+    (designs, curvature), root, model = _row_information(fitted), fitted.maximum.root, fitted.solver.model
+    places, count = {k: place for place, k in enumerate(designs)}, model.frame.nrows
     weights, variances = np.zeros((2, count, len(places), len(places)))
     for (a, b), values in curvature.items():
         weights[:, places[a], places[b]] = values if repeats is None else values / repeats
+    size = max((span.stop for span, _ in designs.values()), default=0)
+    for k, name in enumerate(model.frame.predictors if model.blocks else ()):
+        if (combination := Request.of(fitted, None, True).combination(name)).effects is not None:
+            moved = dense(combination.coordinates)[:, :size] + combination.effects @ fitted.posterior.slopes[:size].T
+            designs[k] = range(size), moved
+            variances[:, places[k], places[k]] = fitted.variances_given(combination.effects)
 
     def fill(rows: slice) -> None:
         loadings = [X[rows] @ root[span.start : span.stop] for span, X in designs.values()]
         for a, b in product(places.values(), repeat=2):
-            variances[rows, a, b] = np.einsum("ij,ij->i", loadings[a], loadings[b])
+            variances[rows, a, b] += np.einsum("ij,ij->i", loadings[a], loadings[b])
 
     length = policy().run_rows(len(root))
     with one_blas_thread():
         list(in_threads(fill, [slice(first, first + length) for first in range(0, count, length)]))
-    plain = np.stack([slopes.get(k, np.zeros(count)) for k in places], -1)[..., None]
-    # A row that is fitted exactly has no residual, and its slope stays at zero.
-    if len(places) == 1:
-        rest = 1 - weights * variances
-        adjusted = plain / np.where(rest > 1e-8, rest, np.inf)
+    return designs, weights * variances if len(places) == 1 else weights @ variances
+
+
+def left_out_slopes(slopes: dict[int, np.ndarray], predictors: list[int], hat: np.ndarray) -> dict[int, np.ndarray]:
+    """The rows' slopes in the `predictors`, each as it would be if the fit had left that row out: (I - hat)⁻¹ times it.
+
+    A row that is fitted exactly has no residual, and its slope stays at zero.
+    """
+    plain = np.array([slopes.get(k, np.zeros(len(hat))) for k in predictors]).T.reshape(len(hat), -1, 1)
+    if len(predictors) == 1:
+        adjusted = plain / np.where(hat < 1 - 1e-8, 1 - hat, np.inf)
     else:
-        adjusted = np.linalg.solve((1 + 1e-9) * np.eye(len(places)) - weights @ variances, plain)
-    return slopes | {k: adjusted[:, place, 0] for k, place in places.items()}
+        adjusted = np.linalg.solve((1 + 1e-9) * np.eye(len(predictors)) - hat, plain)
+    return slopes | {k: adjusted[:, place, 0] for place, k in enumerate(predictors)}
 
 
 def _row_information(fitted: Fitted) -> tuple[Designs, Curvature]:

@@ -15,6 +15,7 @@ from jaxmle.models.prediction import (
     over_groups,
     read_random,
     require_known_sides,
+    row_degrees,
     row_index,
     side_columns,
 )
@@ -37,7 +38,8 @@ def survival(fitted: Fitted, times: Any, data: Any, random: Any, level: float, s
     log_hazard, stderr = rows.delta(lambda p: rows.log_hazard(times[:, None], p))
     with np.errstate(all="ignore"):
         stderr = np.where(np.isinf(log_hazard), 0.0, stderr)
-        ends = np.exp(-np.exp(log_hazard[..., None] + half_width(level, fitted.df) * stderr[..., None] * [1, -1]))
+        margin = half_width(level, row_degrees(rows.request, axes=2)) * stderr
+        ends = np.exp(-np.exp(log_hazard[..., None] + margin[..., None] * [1, -1]))
         stderr = np.where(stderr == 0, 0.0, stderr * np.exp(log_hazard - np.exp(log_hazard)))
         return rows.table(pd.Index(times, name="time"), np.exp(-np.exp(log_hazard)), stderr, ends)
 
@@ -53,7 +55,7 @@ def quantiles(fitted: Fitted, chances: Any, data: Any, random: Any, level: float
     estimate = rows.quantile(chances[:, None], rows.values)
     if rows.response.discrete:
         stderr = np.nan_to_num(rows.delta(lambda p: rows.log_hazard(estimate, p))[1].T)
-        factors = np.exp(half_width(level, fitted.df) * np.array([-stderr, stderr]))
+        factors = np.exp(half_width(level, row_degrees(rows.request)) * np.array([-stderr, stderr]))
         ends = rows.quantile(-np.expm1(np.log1p(-chances[:, None]) * factors).clip(1e-15 - 1), rows.values)
         return rows.table(index, estimate.T, np.nan * estimate.T, ends.T)
     if rows.variances:  # The error of the distribution function at the quantile, over its slope.
@@ -63,7 +65,7 @@ def quantiles(fitted: Fitted, chances: Any, data: Any, random: Any, level: float
     else:
         stderr = rows.delta(lambda p: rows.quantile(chances[:, None], p))[1]
     columns = np.array(np.broadcast_arrays(estimate.T, stderr, support.lower, support.upper))
-    return rows.table(index, estimate.T, stderr, wald_ends(columns, level, fitted.df))
+    return rows.table(index, estimate.T, stderr, wald_ends(columns, level, row_degrees(rows.request, axes=2)))
 
 
 def read_times(times: Any) -> np.ndarray:
@@ -94,7 +96,7 @@ class _Rows:
             raise ValueError(f"{what} needs the distribution of a numeric response, from glm or glmm.")
         require_known_sides(model, sides)
         self.response, self._index = model.response, row_index(model.frame, data)
-        self._request = request = Request.of(fitted, data, random is True, None, random == AVERAGE)
+        self.request = request = Request.of(fitted, data, random is True, None, random == AVERAGE)
         self._settings = side_columns(model.frame, sides, data, request.count)
         self.variances = group_variances(request) if random == AVERAGE else {}
         self.values = request.values() | {name: variance.value for name, variance in self.variances.items()}
@@ -129,7 +131,7 @@ class _Rows:
             return rowwise(FamilyResponse.quantile, self.response)(chances, p, self._settings)
         # Floats are ordered as their bits are, so halving those needs no bracket.
         as_float = lambda bits: np.sign(bits) * abs(bits).view(np.float64)
-        high = np.full((*chances.shape[:-1], self._request.count), np.inf).view(np.int64)
+        high = np.full((*chances.shape[:-1], self.request.count), np.inf).view(np.int64)
         low, target = -high, np.log(-np.log1p(-chances))
         for _ in range(64):
             middle = (low & high) + ((low ^ high) >> 1)
@@ -141,11 +143,11 @@ class _Rows:
     def delta(self, function: Callable[[Named], np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
         """A function of `p` and its standard errors, with the rows first."""
         with np.errstate(invalid="ignore", divide="ignore"):
-            return self._request.delta(lambda p: function(p).T, self.variances)
+            return self.request.delta(lambda p: function(p).T, self.variances)
 
     def table(self, points: pd.Index, estimate: np.ndarray, stderr: np.ndarray, ends: np.ndarray) -> pd.DataFrame:
         """A table indexed by row and point, from arrays in shape (rows, points). `ends` has a last axis of 2."""
-        rows = range(self._request.count) if self._index is None else self._index.to_flat_index()
+        rows = range(self.request.count) if self._index is None else self._index.to_flat_index()
         columns = {"estimate": estimate, "stderr": stderr, "lower": ends[..., 0], "upper": ends[..., 1]}
         index = pd.MultiIndex.from_product([rows, points], names=["row", points.name])
         return pd.DataFrame({name: column.ravel() for name, column in columns.items()}, index)

@@ -88,7 +88,9 @@ def _tests(errors: RegressionUncertainty, estimates: Estimates, level: float) ->
     value, coordinates, effects = estimates
     stderr = np.sqrt(errors.fitted().variances(coordinates, effects)) + 0 * value
     plain, df = errors.coefficients().errors, np.array(np.inf)
-    if plain.has_degrees and isinstance(plain, WideErrors):
+    if isinstance(plain, WideErrors) and plain.fitted.leverage:
+        df = plain.fitted.cluster_degrees(coordinates, effects)
+    elif plain.has_degrees and isinstance(plain, WideErrors):
         df = plain.fitted.degrees(lambda fitted: fitted.variances(coordinates, effects), stderr**2)
     elif plain.has_degrees:
         df = plain.degrees(coordinates[:, : errors.parameters.dense])

@@ -71,6 +71,14 @@ class Errors:
             None if self.plain is None else rows @ self.plain,
         )
 
+    def derived(self, root: np.ndarray) -> "Errors":
+        """The errors of functions of the estimates, whose `root` has the same columns.
+
+        Each takes any leverage from the combination of the estimates that errs most like it.
+        """
+        rows = np.nan_to_num(root) @ np.linalg.pinv(np.nan_to_num(self.root), 1e-10) if self.leverage else None
+        return Errors(root, None, self.df, leverage=self.leverage and self.leverage.restricted(rows))
+
     def degrees(self, rows: Weights) -> Any:
         """The degrees of freedom of each combination: the shared `df`, or else Satterthwaite's, 2 v² / Var(v)."""
         if self.leverage:

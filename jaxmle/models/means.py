@@ -356,7 +356,10 @@ def _as_coefficients(
     """Treat estimates as coefficients, with rows and offsets that pick each. `errors` may be a covariance's root."""
     count = estimate.shape[-1]
     is_unknown = np.isnan(estimate).reshape(-1, count).all(0)
-    errors = errors if isinstance(errors, Errors) else Errors(errors, None, plain.errors.df)
+    if not isinstance(errors, Errors):
+        errors = (
+            plain.errors.derived(errors) if isinstance(plain.errors, Errors) else Errors(errors, None, plain.errors.df)
+        )
     known = np.where(is_unknown, 0.0, estimate)
     coefficients = Coefficients(plain.parameters, known, errors, labels=plain.labels, is_derived=True)
     return coefficients, np.where(is_unknown[:, None], np.nan, np.eye(count)), np.zeros(count)

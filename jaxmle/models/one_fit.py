@@ -12,6 +12,7 @@ import pandas as pd
 from jaxmle.models import curves, diagnostics, group_values, meta, prediction
 from jaxmle.models.effects import average_effects
 from jaxmle.models.errors import Fitted, Weights
+from jaxmle.models.influence import influence
 from jaxmle.models.monte_carlo import monte_carlo_error
 from jaxmle.models.result import RegressionResult
 from jaxmle.models.simulation import simulate
@@ -289,6 +290,21 @@ class RegressionFit(RegressionResult, Fit):
         with double_precision():
             return diagnostics.check(self._fitted_as_modelled, n, generator(seed))
 
+    def influence(self, by: Any = None) -> pd.DataFrame:
+        """Each row's `leverage` and `cooks_distance`, and what it adds to each coefficient.
+
+        That is the estimate less the one without the row, with the variances held: exactly in a linear model, and
+        otherwise after one Newton step.
+
+        Args:
+            by: A column's name or a label for each row, to leave out whole groups instead.
+        """
+        self._require_maximum("have influential rows")
+        if self._solution.is_on_kink:
+            raise ValueError("influence needs the likelihood's curvature, which a kink hides. Refit without the rows.")
+        with double_precision():
+            return influence(self._fitted_as_modelled, by)
+
     def r2(self) -> pd.Series:
         """Nakagawa's `marginal` and `conditional` R², and the `icc`, the groups' share of the unexplained variance.
 
@@ -321,7 +337,7 @@ class RegressionFit(RegressionResult, Fit):
     @property
     def _fitted_as_modelled(self) -> Fitted:
         """The fit with the errors that the model implies, and no sandwich, as a check of the model needs."""
-        return self._estimator.as_modelled(self._solution, bool(self._sandwich))
+        return self._estimator.as_modelled(self._modelled, False)
 
     def _table_of(self, term: RandomTerm, placement: Placement) -> pd.DataFrame:
         with double_precision():

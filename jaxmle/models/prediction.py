@@ -158,7 +158,7 @@ def _of_predictor(
     if name == "mean" and not model.is_linear:
         margin *= normal_quantile(level) * small_sample_factor(fitted, request, level, False)
     else:
-        margin *= half_width(level, fitted.df)
+        margin *= half_width(level, row_degrees(request, name))
     return interval_table(model.frame, data, undo(value), np.sort(undo(value + margin * np.array([[-1], [1]])), 0))
 
 
@@ -170,7 +170,7 @@ def _linear(
     Correlated residuals add to each new row what the fitted residuals predict of it.
     """
     model, is_new = fitted.solver.model, interval == "prediction"
-    uses_residuals = model.frame.residual is not None and random and data is not None
+    uses_residuals = bool(model.frame.residual and model.frame.residual.syntax.places) and random and data is not None
     request = Request.of(
         fitted, data, random, ["mean", *["dispersion", "residual"] * (is_new or uses_residuals)], is_new
     )
@@ -200,6 +200,7 @@ def _linear(
         return predicted.value, None
     variance = predicted.variance(fitted)
     df = fitted.degrees(lambda at: combination(at).variance(at), variance)
+    df = fitted.cluster_degrees(predicted.coordinates, predicted.effects) if fitted.leverage and not is_new else df
     margin = np.where(variance == 0, 0.0, t_quantile(df, (1 + level) / 2) * np.sqrt(variance))
     return predicted.value, predicted.value + margin * np.array([[-1.0], [1.0]])
 
@@ -282,7 +283,7 @@ def _probabilities(fitted: Fitted, data: Any, random: Any, interval: str | None,
     if interval is None:
         return table(function(request.values() | {name: variance.value for name, variance in extra.items()}))
     estimate, stderr = request.delta(function, extra)
-    ends = wald_ends(np.array(np.broadcast_arrays(estimate, stderr, 0.0, 1.0)), level, fitted.df)
+    ends = wald_ends(np.array(np.broadcast_arrays(estimate, stderr, 0.0, 1.0)), level, row_degrees(request, axes=2))
     return pd.concat({"estimate": table(estimate), "lower": table(ends[..., 0]), "upper": table(ends[..., 1])}, axis=1)
 
 
@@ -319,11 +320,19 @@ def _general(
     return estimate, rowwise(_new_response, response)(z_ends, stderr, values, d)
 
 
+def row_degrees(request: Request, name: str | None = None, axes: int = 1) -> Any:
+    """The fit's degrees of freedom; or with few clusters, each row's in one predictor, along the first of `axes`."""
+    if not request.fitted.leverage:
+        return request.fitted.df
+    combination = request.combination(name or next(iter(request.predictors)))
+    return request.fitted.cluster_degrees(combination.coordinates, combination.effects).reshape(-1, *[1] * (axes - 1))
+
+
 def small_sample_factor(fitted: Fitted, request: Request, level: float, for_response: bool) -> Any:
     """How much wider an interval is for few clusters, or for the bias and the error of an estimated dispersion."""
     model, response = fitted.solver.model, fitted.solver.model.response
     if fitted.df is not None and not for_response:
-        return half_width(level, fitted.df) / normal_quantile(level)
+        return half_width(level, row_degrees(request)) / normal_quantile(level)
     if not (response.dispersion_name or response.is_quasi) or model.is_linear or "upper" in model.frame.columns:
         return 1.0
     if not for_response and (response.discrete or model.frame.mean.is_mixed):

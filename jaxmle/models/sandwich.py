@@ -13,7 +13,7 @@ from jaxmle.inference.leverage import ClusterLeverage, adjusted_scores, needs_le
 from jaxmle.inference.meat import LabelledRows, RobustOptions, SamplingDesign, read_design, score_rows
 from jaxmle.linalg.indexing import gather
 from jaxmle.linalg.threads import blas_threads
-from jaxmle.models.cluster_information import cluster_information, has_row_information, left_out_slopes
+from jaxmle.models.cluster_information import cluster_information, has_row_information, left_out_slopes, row_leverage
 from jaxmle.models.errors import Fitted, WideScores
 from jaxmle.models.smooths import curves_of, root_given
 from jaxmle.numerics.coded import Matrix, dense, sums_by
@@ -107,15 +107,17 @@ def with_sandwich(fitted: Fitted, design: SamplingDesign) -> tuple[Solution, San
         )
     if design.power and model.wide_blocks:
         raise ValueError(f"{design.kind.name} needs the leverage of each of {levels:,} fixed levels. Use HC1.")
+    if design.power and frame.has_smooths and (design.codes is not None or design.kind.name == "CR2"):
+        raise ValueError(f"{design.kind.name} needs each cluster's leverage, but a smooth ties them together. Use HC1.")
     if design.power and not has_row_information(fitted):
-        raise ValueError(f"{design.kind.name} needs each row's information, which this model does not part. Use HC1.")
+        raise ValueError(f"{design.kind.name} needs the leverage of rows, which this model ties together. Use HC1.")
     whitening, leverage = maximum.root / (1.0 if maximum.dispersion is None else maximum.dispersion), None
     units = np.arange(frame.nrows) if design.codes is None else design.codes
     if not (design.needs_units or design.power or model.blocks) and _is_long(solver, maximum):
         rows = _summed_rows(cast(GeneralSolver, solver), maximum, design) @ whitening
         meat, of_wide = rows * np.sqrt(design.factor), None
     else:
-        scores, of_wide = _unit_scores(fitted, design, units)
+        scores, of_wide = unit_scores(fitted, design, units)
         if (design.codes is not None or design.kind.name == "CR2") and has_row_information(fitted):
             whitened = scores @ whitening if design.power or not design.ways else scores
             if needs_leverage(design, whitened):
@@ -146,7 +148,7 @@ def _tied_rows(model: Specification) -> dict[str, np.ndarray]:
     return groups
 
 
-def _unit_scores(fitted: Fitted, design: SamplingDesign, units: np.ndarray) -> tuple[np.ndarray, Any]:
+def unit_scores(fitted: Fitted, design: SamplingDesign, units: np.ndarray) -> tuple[np.ndarray, Any]:
     """Each unit's score in the coordinates, and a sparse matrix of its scores in the levels of any wide factors."""
     solver, maximum, codes, count = fitted.solver, fitted.maximum, design.codes, design.count
     model, frame = solver.model, solver.model.frame
@@ -159,7 +161,8 @@ def _unit_scores(fitted: Fitted, design: SamplingDesign, units: np.ndarray) -> t
     else:
         scores, of_rows = np.zeros((count, len(maximum.z))), solver.row_scores(maximum)
         if codes is None and design.kind.name == "HC3":
-            of_rows = left_out_slopes(fitted, of_rows, design.repeats)
+            designs, hat = row_leverage(fitted, design.repeats)
+            of_rows = left_out_slopes(of_rows, list(designs), hat)
         rows = solver.observed_rows if isinstance(solver, GeneralSolver) else None
         for k, row_scores in of_rows.items():
             if rows:
