@@ -69,3 +69,11 @@ def test_firth_names_a_factor_that_is_too_wide(set_policy):
     data = {"y": np.arange(600) % 2, "store": [f"s{k // 4:03}" for k in range(600)]}
     with pytest.raises(ValueError, match=r"factor of store\S* has too many levels"):
         jaxmle.glm("y ~ store", data, "binomial").fit(firth=True)
+
+
+def test_slopes_by_level_in_a_time_stamp_ask_for_a_nearer_origin():
+    rng = np.random.default_rng(0)
+    data = pd.DataFrame({"g": np.arange(8000) % 1100, "stamp": 1.7e9 + rng.random(8000), "y": rng.normal(size=8000)})
+    with pytest.raises(ValueError, match=r"stamp has a slope for each of 1,099 levels.*origin"):
+        jaxmle.lmm("y ~ factor(g) * stamp", data)
+    assert jaxmle.lmm("y ~ factor(g) * I(stamp - 1.7e9)", data).fit().converged
