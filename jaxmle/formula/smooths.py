@@ -22,7 +22,7 @@ from jaxmle.linalg.threads import one_blas_thread
 from jaxmle.numerics.coded import require_room
 from jaxmle.running.workers import in_threads
 
-SMOOTHS: tuple[str, ...] = ()
+SMOOTHS = ("s", "te")
 MOST_PENALIZED = 2_000  # columns in one predictor
 _FEWEST_KNOTS = {"tp": 3, "cr": 3, "cc": 4}
 _PLATE_RANKS = {1: 10, 2: 30, 3: 110}
@@ -139,11 +139,13 @@ class Smooth(Expression):
             columns.update(zip(self.unpenalized_names(curve), values, strict=True))
         return columns
 
+    @one_blas_thread()
     def penalized(self, inputs: SmoothInputs) -> np.ndarray:
         """The penalized columns, in shape (width, rows)."""
         x = (inputs.x - self.basis.centre) / self.basis.unit
         return self._finished(_evaluated(self.basis.spline, x), x, inputs.by)
 
+    @one_blas_thread()
     def learn(self, columns: Columns, rows: pd.Index, weights: np.ndarray | None) -> np.ndarray:
         """Build the basis on the fitted rows, which count by their `weights`, and return the `penalized` columns."""
         inputs = self.inputs(columns, rows, learning=True)
@@ -300,8 +302,7 @@ def _evaluated(spline: Spline, x: np.ndarray) -> np.ndarray:
     def write(rows: slice) -> None:
         functions[:, rows] = spline(x[rows]).T
 
-    with one_blas_thread():
-        list(in_threads(write, _runs(len(x))))
+    list(in_threads(write, _runs(len(x))))
     return functions
 
 

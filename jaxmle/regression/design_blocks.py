@@ -5,6 +5,7 @@ predictor, which is called its direction. Two levels that share a row form a cel
 dense matrix of Z'WZ for each cell, with the cells along the last axis.
 """
 
+import math
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import NamedTuple, TypeVar
@@ -15,9 +16,13 @@ from scipy import sparse
 
 from jaxmle.formula.levels import TABLE_ROWS, compress
 from jaxmle.linalg.indexing import gather
-from jaxmle.numerics.arrays import Array, is_traced, pytree
+from jaxmle.linalg.threads import one_blas_thread
+from jaxmle.numerics.arrays import Array, is_traced, namespace, pytree
 from jaxmle.numerics.coded import Coded, Matrix, weighted_cross
 from jaxmle.objective.rows import summed
+from jaxmle.running.workers import in_threads
+
+_RUN_NUMBERS = 2**18
 
 Pair = tuple[int, int]  # of blocks, or of directions
 Key = TypeVar("Key", int, Pair)
@@ -163,15 +168,39 @@ class Dense:
     def gather(self, entries: Array) -> Array:
         if self.right is None:
             return entries @ self.left
-        return (entries.reshape(*entries.shape[:-1], len(self.left), -1) @ self.right * self.left).sum(-2)
+        if len(runs := self._runs(entries)) > 1:
+            return np.concatenate(self._each(lambda part, _: part.gather(entries), runs), -1)
+        products = entries.reshape(*entries.shape[:-1], len(self.left), -1) @ self.right
+        return namespace(products).einsum("...ar,ar->...r", products, self.left)
 
     def scatter(self, rows: Array) -> Array:
         if self.right is None:
             return rows @ self.left.T
+        if len(runs := self._runs(rows)) > 1:
+            return np.sum(self._each(lambda part, run: part.scatter(rows[..., run]), runs), 0)
+        if len(self.left) > len(self.right):
+            return (self.left @ (self.right * rows[..., None, :]).mT).reshape(*rows.shape[:-1], -1)
         return (self.left * rows[..., None, :] @ self.right.T).reshape(*rows.shape[:-1], -1)
 
     def scatter_design(self, weights: Array, design: Matrix) -> Array:
-        return weighted_cross(self.left.T, weights, design)
+        if isinstance(design, Coded):
+            return weighted_cross(self.left.T, weights, design)
+        return self.left @ (design.T * weights).T
+
+    def _runs(self, vectors: Array) -> list[slice]:
+        """Runs of the rows, whose products with a batch of `vectors` stay in the cache. A trace has only one."""
+        assert self.right is not None
+        width, nrows = max(len(self.left), len(self.right)), self.left.shape[1]
+        step = max(_RUN_NUMBERS // width // max(1, math.prod(vectors.shape[:-1])), 16 * width)
+        step = nrows if nrows <= 2 * step or is_traced(vectors, self) else step
+        return [slice(first, first + step) for first in range(0, nrows, max(1, step))]
+
+    def _each(self, product: Callable[["Dense", slice], Array], runs: list[slice]) -> list[Array]:
+        """Apply `product` to the matrix on each run of rows, in parallel threads."""
+        right = self.right
+        assert right is not None
+        with one_blas_thread():
+            return list(in_threads(lambda run: product(Dense(self.left[:, run], right[:, run]), run), runs))
 
 
 @pytree("width")

@@ -243,7 +243,8 @@ class GeneralSolver:
         """How many numbers one step goes through, as a measure of its cost."""
         if self.dense_blocks:
             return self.model.frame.nrows + dense_step_work(self.dense_blocks)
-        return self.model.frame.nrows + (self.system.work if self.system else 0)
+        penalized = sum(p.penalized.size for p in self.model.frame.predictors.values() if p.penalized is not None)
+        return self.model.frame.nrows + penalized // 2 + (self.system.work if self.system else 0)
 
     @property
     def gap(self) -> float:

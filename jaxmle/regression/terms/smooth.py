@@ -14,10 +14,11 @@ from jaxmle.formula.levels import Grouping
 from jaxmle.formula.predictor import GroupedDesign, Predictor
 from jaxmle.numerics.arrays import Array, pytree
 from jaxmle.regression.components import ModelPoint
-from jaxmle.regression.design_blocks import DesignBlock
+from jaxmle.regression.design_blocks import Dense, DesignBlock
 from jaxmle.regression.penalized_effects import diagonal_root, likely_variances
 from jaxmle.regression.plain_priors import Leaves, PlainPrior, SparseNormal
 from jaxmle.regression.prior import Covariance
+from jaxmle.regression.start import FLOOR
 from jaxmle.regression.terms.base import Placement
 from jaxmle.regression.terms.unstructured import UnstructuredTerm
 
@@ -88,10 +89,19 @@ class SmoothTerm(UnstructuredTerm):
     ) -> PlainPrior:
         return SmoothPrior(super().plain_prior(point, placement, leaves, estimates), self.penalties)
 
-    def likely_variances(self, scores: np.ndarray, weights: np.ndarray, unit: np.ndarray) -> np.ndarray:
-        """A start (variances, responses), from the rows' scores and weights (responses, rows), and one row's error."""
-        gram = self.columns * (weights * unit[:, None] ** 2).mean(0) @ self.columns.T
-        return likely_variances(gram, scores @ self.columns.T * unit[:, None], self.penalties).T * unit**2
+    def level_scores(self, scores: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each variance is represented by its smoothest effect."""
+        columns = self.columns[np.where(self.penalties > 0, self.penalties.sum(0), np.inf).argmin(1)]
+        return (columns @ scores.T)[..., None], (np.square(columns) @ weights.T)[..., None]
+
+    def informed_start(
+        self, variance: np.ndarray, unit: np.ndarray, scores: np.ndarray, weights: np.ndarray
+    ) -> np.ndarray:
+        """The variances that suit the working linear model, whose rows have these scores and weights."""
+        gram = Dense(self.columns, self.columns).scatter((weights * unit[:, None] ** 2).mean(0))
+        totals = scores @ self.columns.T * unit[:, None]
+        relative = likely_variances(gram.reshape(len(self.columns), -1), totals, self.penalties)
+        return np.sqrt(np.fmax(relative, FLOOR / scores.shape[1]))
 
 
 @pytree()
