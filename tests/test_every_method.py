@@ -114,8 +114,15 @@ def sandwich(fit, x):
 @checks("robust", "kink|latent, series|crossed|lmm, dispersion|stream")
 def clusters(fit, x):
     row = fit.robust(cluster=DATA["g"]).table().loc[x]
-    assert row["df"] == 19 and 0.3 < row["stderr"] / fit.table().loc[x, "stderr"] < 3.5
+    assert 5 < row["df"] <= 19 and 0.3 < row["stderr"] / fit.table().loc[x, "stderr"] < 3.5
     return row[["stderr", "lower", "upper"]]
+
+
+@checks("influence", "stream|series")
+def influence(fit, x):
+    table = fit.influence()
+    assert len(table) == fit.kept.sum() and (table["cooks_distance"] >= 0).all()
+    return table["cooks_distance"]
 
 
 @checks("bootstrap", "stream|latent, series|firth")

@@ -228,16 +228,19 @@ class LikelihoodEstimator(Estimator):
             for whole, part in zip([*stderr, cov], [*found.stderr, found.cov], strict=True):
                 whole[(places, *map(slice, part.shape[np.ndim(places) :]))] = part
 
-        if kind == SandwichKind() and self.layout.size == self.layout.outer and len(which) and not self.has_conditions:
-            store(which, record.keeper.sandwiches(record.members[which], solution.at_edges[which], estimate))
-        else:
-            for k in which:
-                rows = record.keeper.rows_of(record.members[k])
-                select = partial(_labels_of_rows, rows)
-                its_options = options if rows is None else options.with_labels(select)
-                member, its_solution, its_estimates = self.take(solution, estimates, k)
-                _, found, members[k] = member.with_sandwich(its_solution, its_estimates, its_options)
-                store(k, found)
+        is_plain = kind == SandwichKind(is_sampled=self.is_sampled) and self.layout.size == self.layout.outer
+        if is_plain and len(which) and not self.has_conditions:
+            at = solution.at_edges[which]
+            store(which, record.keeper.sandwiches(record.members[which], at, estimate, self.is_sampled))
+            df = np.maximum(np.round(estimates.nobs) - 1.0, 1) if self.is_sampled else None
+            return estimates._replace(stderr=stderr, cov=cov), Sandwich(kind, None, df)
+        for k in which:
+            rows = record.keeper.rows_of(record.members[k])
+            select = partial(_labels_of_rows, rows)
+            its_options = options if rows is None else options.with_labels(select)
+            member, its_solution, its_estimates = self.take(solution, estimates, k)
+            _, found, members[k] = member.with_sandwich(its_solution, its_estimates, its_options)
+            store(k, found)
         return estimates._replace(stderr=stderr, cov=cov), Sandwich.of_many(kind, members, len(solution.status))
 
 

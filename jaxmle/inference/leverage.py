@@ -93,7 +93,7 @@ class ClusterLeverage:
     def _moments(self, contrasts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For n sets of `contrasts` (n, columns, q), the sandwich's mean; and η, if that is a multiple of I."""
         (n, size, q), count = contrasts.shape, len(self.information)
-        U = contrasts.transpose(1, 0, 2).reshape(1, size, n * q)
+        U: np.ndarray = contrasts.transpose(1, 0, 2).reshape(1, size, n * q)
         U = U if self.adjustment is None else self.adjustment @ U
         B = np.ascontiguousarray((self.information @ U).reshape(count, size, n, q).transpose(2, 0, 1, 3))
         U = U.reshape(-1, size, n, q).transpose(2, 0, 1, 3)

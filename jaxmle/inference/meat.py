@@ -59,7 +59,7 @@ class RobustOptions(NamedTuple):
             raise ValueError("Each cluster lies in one stratum, so strata do not go with clusters in two ways.")
         if POWERS[kind] and (len(ways) == 2 or strata is not None or lags is not None):
             raise ValueError(f"{kind} is for independent rows or clusters. With strata, lags or two ways, use HC1.")
-        return cls(ways, strata, kind, lags)
+        return cls(ways, strata, kind, None if lags is None else int(lags))
 
     def with_labels(self, select: Callable[[Any], Any]) -> "RobustOptions":
         """The options for some of the rows. `select` is applied to the labels that were not given by name."""
@@ -145,7 +145,7 @@ class SamplingDesign:
         """Whether the meat needs more than the cross-product of the units' scores."""
         return self.codes is not None or self.strata is not None or bool(self.kind.lags) or self.kind.name == "CR2"
 
-    def corrected(self, nobs: float, estimated: int) -> "SamplingDesign":
+    def corrected(self, nobs: Any, estimated: int) -> "SamplingDesign":
         """With the factor of the kind. HC3 and CR2 correct by leverage, in place of any other."""
         if self.kind.name != "HC1":
             return replace(self, factor=1.0) if self.power else self

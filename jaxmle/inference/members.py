@@ -92,7 +92,7 @@ class Members:
 
         return self._on_blocks(distinct, places, on_block)
 
-    def sandwiches(self, members: np.ndarray, z: np.ndarray, report: Callable[..., Any]) -> Any:
+    def sandwiches(self, members: np.ndarray, z: np.ndarray, report: Callable[..., Any], is_sampled: bool) -> Any:
         """What `report(layout, settings, solution, nobs)` gives with HC0 errors at `z`, infinite on an edge."""
         require_unchanged(self._everything())
         distinct, firsts, places = np.unique(members, return_index=True, return_inverse=True)
@@ -106,8 +106,12 @@ class Members:
             task = first_task(model, at, np.broadcast_to(layout.edges(block.settings), at.T.shape).T, 0)
             fit = block.engine.runner(model)(task._replace(held=side != 0))
             products = block.engine.score_products(
-                model, meat(-(shape[0] != cohort.traced.rows == shape[-1])), at, fit.root
+                model, meat(-(shape[0] != cohort.traced.rows == shape[-1]), is_sampled), at, fit.root
             )
+            if is_sampled:  # The factor of `SamplingDesign`, which counts the rows of no weight too.
+                groups = self._datasets.groups
+                rows = groups.sizes[np.r_[block.members]] if groups else cohort.traced.rows
+                products = products * rows / np.maximum(rows - 1, 1)
             root = matmul(fit.root, score_rows(np.nan_to_num(products).T).T)
             verdict = Verdict(fit._replace(root=root), side, *failure(INTERIOR, UNKNOWN, side != side, side))
             return report(layout, block.settings, as_solution(verdict), block.nobs)

@@ -5,7 +5,7 @@ with them it is X'W(X + Z ∂b/∂β), which in a linear model is X'V⁻¹X.
 """
 
 from itertools import product
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 
@@ -37,9 +37,9 @@ def cluster_information(fitted: Fitted, codes: np.ndarray, count: int) -> np.nda
     if not (model.blocks or (model.is_linear and model.residual)):
         information = np.zeros((count, size, size))
         for (a, b), weights in curvature.items():
-            (rows, left), (columns, right) = designs[a], designs[b]
+            (rows, X), (columns, Y) = designs[a], designs[b]
             block = information[:, rows.start : rows.stop, columns.start : columns.stop]
-            block += _cross_by(left, weights, right, codes, count)
+            block += _cross_by(X, weights, Y, codes, count)
         return information
 
     def written_out(k: int) -> np.ndarray:
@@ -47,6 +47,7 @@ def cluster_information(fitted: Fitted, codes: np.ndarray, count: int) -> np.nda
         return np.pad(dense(design), ((0, 0), (span.start, size - span.stop)))
 
     left = {k: written_out(k) for k in designs}
+    right: dict[int, Any]
     if isinstance(solver, LinearSolver):
         scale = 1.0 if model.log_scale is None or model.residual else np.exp(-model.log_scale)
         weighted = solver.widened(solver.solved(fitted.maximum).weighted[:-1])

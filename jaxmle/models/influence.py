@@ -5,7 +5,7 @@ covariance. That is one Newton step from the fit with the other parameters held,
 """
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
@@ -79,7 +79,8 @@ def _of_groups(fitted: Fitted, by: Any) -> tuple[Any, np.ndarray, np.ndarray]:
     independent_clusters(model, codes)
     if frame.has_smooths:
         raise ValueError("A smooth ties the groups together, so influence takes only its rows. Leave by= out.")
-    if any(nests(block.codes, codes) is None for block in model.wide_blocks):
+    holders: list[Any] = [nests(cast(np.ndarray, block.codes), codes) for block in model.wide_blocks]
+    if any(of_levels is None for of_levels in holders):
         raise ValueError("by must hold whole levels of a fixed factor that has very many.")
     design = SamplingDesign(SandwichKind(), codes, len(present))
     steps = unit_scores(fitted, design, codes)[0] @ maximum.root / unit
@@ -89,7 +90,7 @@ def _of_groups(fitted: Fitted, by: Any) -> tuple[Any, np.ndarray, np.ndarray]:
         information, leading = cluster_information(fitted, codes, design.count), maximum.root
         leading = leading[: information.shape[1]]
         leverage = np.einsum("gab,ab->g", information, leading @ leading.T)
-        leverage += sum(np.bincount(nests(block.codes, codes), None, design.count) for block in model.wide_blocks)  # type: ignore[arg-type]
+        leverage += sum(np.bincount(of_levels, None, design.count) for of_levels in holders)
         one_out = ClusterLeverage.of(replace(design, kind=SandwichKind("HC3")), maximum.root, information)
         steps = adjusted_scores(steps, one_out)
     index, order = pd.Index(labels[present], name=by if isinstance(by, str) else None).sort_values(return_indexer=True)

@@ -212,5 +212,7 @@ def _of_tabled(fit: Any, function: Callable[[Any], Any]) -> Callable[[Array], Ar
 
 
 def _require_modelled_errors(result: Any) -> None:
+    if result._estimator.is_sampled:
+        raise ValueError("With sampling_weights there is no likelihood to profile. Use the default intervals.")
     if result._sandwich:
         raise ValueError("A profile takes the model at its word, which robust() does not. Profile the original fit.")
