@@ -26,10 +26,9 @@ from jaxmle.covariances.known import KnownRoot
 from jaxmle.covariances.precision import expand
 from jaxmle.covariances.structure import Structure
 from jaxmle.numerics.arrays import pytree
-from jaxmle.objective.dense_normal import DenseNormal
 from jaxmle.objective.rows import consecutive
 from jaxmle.regression.design_blocks import rows_map
-from jaxmle.regression.gaussian import GramExpansion
+from jaxmle.regression.gaussian import GramExpansion, invert
 from jaxmle.regression.prior import Prior
 from jaxmle.regression.specification import Specification
 from jaxmle.regression.terms.groups import nests
@@ -78,7 +77,8 @@ class TraitTable:
     @cached_property
     def spectrum(self) -> tuple[np.ndarray, np.ndarray]:
         """λ and U, for the animals that have rows."""
-        values, vectors = np.linalg.eigh(self.known.matrix.take(self.levels, 0).take(self.levels, 1))
+        matrix, is_whole = self.known.matrix, np.array_equal(self.levels, np.arange(len(self.known.labels)))
+        values, vectors = np.linalg.eigh(matrix if is_whole else matrix.take(self.levels, 0).take(self.levels, 1))
         return values.clip(0), vectors
 
     @cached_property
@@ -151,16 +151,16 @@ class TraitCovariance:
         self._blocks = (basis[:, None] * basis) @ (1 / variances)  # of W
         self.logdet = np.log(variances).sum() - 2 * table.shape[1] * np.log(abs(np.linalg.det(basis)))
         self.rounding = np.finfo(float).eps * float((1 / variances).sum())
-        self._gaps = DenseNormal(table.among_gaps(self._blocks), []) if table.missing_count else None  # S
-        self.logdet += self._gaps.logdet if self._gaps else 0.0
+        of_gaps, self._gap_inverse = invert(table.among_gaps(self._blocks))  # of S
+        self.logdet += of_gaps
 
     def solve(self, vectors: np.ndarray) -> np.ndarray:
         """P times the vectors."""
         solved, gaps = _blockwise(self._blocks, vectors), self.table.gaps
-        if self._gaps is None:
+        if not self.table.missing_count:
             return solved
         picked = np.concatenate([_times(solved[..., j, :], rows.T) for j, (_, rows) in enumerate(gaps)], -1)
-        filled = self._gaps.solve(picked)
+        filled = _times(picked, self._gap_inverse)
         return solved - _blockwise(self._blocks, np.stack([_times(filled[..., at], rows) for at, rows in gaps], -2))
 
     def expansion(self, columns: np.ndarray) -> GramExpansion:
@@ -193,7 +193,7 @@ class TraitCovariance:
     @cached_property
     def _lost(self) -> np.ndarray:
         """The blocks on the diagonal of W - P."""
-        return self._sandwiched(self.table.diagonal_blocks(self._gaps.precision)) if self._gaps else 0 * self._blocks
+        return self._sandwiched(self.table.diagonal_blocks(self._gap_inverse))
 
     def _sandwiched(self, blocks: np.ndarray) -> np.ndarray:
         """WMW, for a symmetric block-diagonal M."""
@@ -213,13 +213,14 @@ class TraitCovariance:
         moments = np.array([np.tensordot(first * scale, self._blocks, (2, 2)) for scale in self._scales])
         by_power = np.tensordot(np.tensordot(moments, self.slopes, ((2, 3), (1, 2))), self.slopes, ((1, 2), (1, 2)))
         traces = np.take_along_axis(by_power, (self.powers[:, None] + self.powers)[None], 0)[0]
-        if self._gaps is None:
-            return traces
-        changes = (
-            slope[..., None] * self._scales[power] for slope, power in zip(self.slopes, self.powers, strict=True)
-        )
-        self._gaps.slopes = [self.table.among_gaps(self._sandwiched(change)) for change in changes]
-        return traces + self._gaps.traces
+        relative = np.empty((len(traces), *self._gap_inverse.shape))  # S⁻¹ times the slopes of S
+        for k, (slope, power) in enumerate(zip(self.slopes, self.powers, strict=True) if relative.size else ()):
+            change = self._sandwiched(slope[..., None] * self._scales[power])
+            np.matmul(self._gap_inverse, self.table.among_gaps(change), out=relative[k])
+            products = relative[: k + 1].reshape(k + 1, -1) @ relative[k].T.ravel()
+            traces[k, : k + 1] += products
+            traces[:k, k] += products[:k]
+        return traces
 
     def _bends(self, of_residual: np.ndarray, of_genetic: np.ndarray) -> np.ndarray:
         """The Hessian of the sum of R and G, each entry times its weight in these symmetric matrices."""
