@@ -238,10 +238,12 @@ class Solved:
             return (total + total.T) / 2
 
         def average_information(contrast: Array) -> Array:
-            return self.products(contrast @ self.covariance_times(np.eye(size)), None)
+            changes = self.residual and self.residual.dual(np.eye(size)).change
+            rows = None if changes is None else self.precise(contrast @ self.errors, changes)
+            return self.products(contrast @ self.covariance_times(np.eye(size)), rows)
 
-        is_plain = has_effects and self.residual is None and not self.prior.precisions
-        guess = average_information if is_plain else None
+        # Q and P need factors of their own for it, which pays only for the many coordinates of a pedigree's traits.
+        guess = average_information if has_effects and bool(self.residual) == bool(self.prior.precisions) else None
         logdet_slopes = self._slopes(None, None).value
         return GramExpansion(logdet, gram, logdet_slopes, (slopes + slopes.mT) / 2, curvature, guess, self.rounding)
 

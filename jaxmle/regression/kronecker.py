@@ -104,6 +104,10 @@ class TraitTable:
         """The transpose of `rotated`."""
         return _times(vectors, self.spectrum[1].T)[..., self.residual.cells.slots, self.residual.cells.codes]
 
+    def at_gaps(self, vectors: np.ndarray) -> np.ndarray:
+        """E times the vectors, in shape (..., missing values)."""
+        return np.concatenate([_times(vectors[..., j, :], rows.T) for j, (_, rows) in enumerate(self.gaps)], -1)
+
     def among_gaps(self, blocks: np.ndarray) -> np.ndarray:
         """EME', for a symmetric block-diagonal M that is given by its `blocks` (traits, traits, eigenvalues)."""
         product = np.empty(2 * [self.missing_count])
@@ -159,8 +163,7 @@ class TraitCovariance:
         solved, gaps = _blockwise(self._blocks, vectors), self.table.gaps
         if not self.table.missing_count:
             return solved
-        picked = np.concatenate([_times(solved[..., j, :], rows.T) for j, (_, rows) in enumerate(gaps)], -1)
-        filled = _times(picked, self._gap_inverse)
+        filled = _times(self.table.at_gaps(solved), self._gap_inverse)
         return solved - _blockwise(self._blocks, np.stack([_times(filled[..., at], rows) for at, rows in gaps], -2))
 
     def expansion(self, columns: np.ndarray) -> GramExpansion:
@@ -201,18 +204,22 @@ class TraitCovariance:
 
     def _products(self, left: np.ndarray, right: np.ndarray) -> np.ndarray:
         """The sum of (V_k a)' P (V_l b) over the pairs of a vector a of `left` and the same vector b of `right`."""
-        size, total = len(self.slopes), np.zeros(2 * [len(self.slopes)])
-        moved = lambda vectors: self.slopes[:, None] @ vectors * self._scales[self.powers, None, None]
-        for batch in np.array_split(np.arange(len(left)), min(len(left), 1 + size * left.size // _BATCH)):
-            total += moved(left[batch]).reshape(size, -1) @ self.solve(moved(right[batch])).reshape(size, -1).T
+        total = self._block_traces(np.einsum("aji,aki->jki", left, right))
+        for pair in zip(left, right, strict=True) if self.table.missing_count else ():
+            moved = self.slopes @ np.stack(pair)[:, None] * self._scales[self.powers, None]
+            first, second = self.table.at_gaps(_blockwise(self._blocks, moved))
+            total -= first @ self._gap_inverse @ second.T
         return total
+
+    def _block_traces(self, blocks: np.ndarray) -> np.ndarray:
+        """The matrix of tr(M V_k W V_l), for a symmetric block-diagonal M."""
+        moments = np.array([np.tensordot(blocks * scale, self._blocks, (2, 2)) for scale in self._scales])
+        by_power = np.tensordot(np.tensordot(moments, self.slopes, ((2, 3), (1, 2))), self.slopes, ((1, 2), (1, 2)))
+        return np.take_along_axis(by_power, (self.powers[:, None] + self.powers)[None], 0)[0]
 
     def _traces(self) -> np.ndarray:
         """The matrix of tr(P V_k P V_l). Only the part with W - P on both sides needs more than the blocks."""
-        first = self._blocks - 2 * self._lost
-        moments = np.array([np.tensordot(first * scale, self._blocks, (2, 2)) for scale in self._scales])
-        by_power = np.tensordot(np.tensordot(moments, self.slopes, ((2, 3), (1, 2))), self.slopes, ((1, 2), (1, 2)))
-        traces = np.take_along_axis(by_power, (self.powers[:, None] + self.powers)[None], 0)[0]
+        traces = self._block_traces(self._blocks - 2 * self._lost)
         relative = np.empty((len(traces), *self._gap_inverse.shape))  # S⁻¹ times the slopes of S
         for k, (slope, power) in enumerate(zip(self.slopes, self.powers, strict=True) if relative.size else ()):
             change = self._sandwiched(slope[..., None] * self._scales[power])

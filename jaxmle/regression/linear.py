@@ -92,6 +92,8 @@ class LinearSolver:
         task = restriction.task(objectives.objective, z, axes)._replace(budget=budget)
         is_costly = self.work > policy().linear_head_start and not self._is_reduced and model.is_relative
         is_costly &= bool(model.effects)
+        if model.known and model.residual and not (self._traits or self._dense_blocks):
+            is_costly = self.work > policy().linear_head_start
         sides = [self._traits.missing_count] if self._traits else [block.size for block in self._dense_blocks]
         is_costly |= any(side >= policy().fewest_for_average_information for side in sides)
 
