@@ -64,7 +64,7 @@ def simulated_arrays(
         key = jax.random.fold_in(jax.random.key(entropy), number)
         with callers_promotion():
             new = simulate(key, of_params.unflatten(values), structure.unflatten(leaves))
-        given, drawn = dict(zip(names, leaves, strict=True)), {}
+        given, drawn = dict(zip(names, leaves, strict=True)), dict[str, Array]()
         for name, array in zip(*trees.flatten(new, "data", lambda _: False)[:2], strict=True):
             if name not in given:
                 raise ValueError(f"{_LIKE} It returned {name}, and the model reads only {listing(names)}.")

@@ -41,7 +41,7 @@ from jaxmle.tracing.rowwise import rowwise
 MOST_EFFECTS = 5000  # levels of the factor, times the groups of `by`
 
 
-class Estimates(NamedTuple):
+class Average(NamedTuple):
     """Some averages with their gradients. There is a row for each group, and within it for each level of a response."""
 
     value: np.ndarray
@@ -66,7 +66,7 @@ def average_effects(
         if len(frame.predictors) > 1:
             raise ValueError(f"Say which predictor, as in predictor={next(iter(frame.predictors))!r}.")
         name = next(iter(frame.predictors))
-    averages = _Averages(errors, _listed(by), data, random, name)
+    averages = _AveragedRows(errors, _listed(by), data, random, name)
     keys = averages.groups[1]
     if name is None and isinstance(response, Categorical):
         keys = keys.merge(pd.DataFrame({"response": frame.response_levels}), "cross")
@@ -83,7 +83,7 @@ def _listed(names: Any) -> list[str]:
     return [names] if isinstance(names, str) else list(names or ())
 
 
-def _tests(errors: RegressionUncertainty, estimates: Estimates, level: float) -> dict[str, np.ndarray]:
+def _tests(errors: RegressionUncertainty, estimates: Average, level: float) -> dict[str, np.ndarray]:
     """The columns of the table. The degrees of freedom are those of the same contrast of the coefficients."""
     value, coordinates, effects = estimates
     stderr = np.sqrt(errors.fitted().variances(coordinates, effects)) + 0 * value
@@ -102,7 +102,7 @@ def _tests(errors: RegressionUncertainty, estimates: Estimates, level: float) ->
 
 
 @dataclass(frozen=True)
-class _Averages:
+class _AveragedRows:
     """The rows to average over: those of `given`, or if it is None the fitted ones, in the groups of `by`.
 
     What is averaged is the expected response, or the predictor `name` through its inverse link.
@@ -114,7 +114,7 @@ class _Averages:
     random: bool
     name: str | None
 
-    def effects_of(self, variable: str) -> Iterator[tuple[str, Estimates]]:
+    def effects_of(self, variable: str) -> Iterator[tuple[str, Average]]:
         """The slope in a number, or each level's change from the first, with its label."""
         covariate = choose("column of the formula's terms", variable, self.errors.model.frame.covariates)
         products = [product for predictor in self._request.predictors.values() for product in products_of(predictor)]
@@ -138,7 +138,7 @@ class _Averages:
         if (count := len(labels) * len(self.groups[1])) > MOST_EFFECTS:
             raise ValueError(f"{variable!r} has {count:,} effects, and the limit is {MOST_EFFECTS:,}. Use means.")
 
-        def at(row: int) -> Estimates:
+        def at(row: int) -> Average:
             column = Column(variable, fitted.values.iloc[np.full(self._request.count, row)], fitted.text)
             moved = Variables({**values.columns, variable: column}, values.kept, False)
             moves = [Move(sign, {e: source[e] for e in reading}) for sign, source in ((1, moved), (-1, values))]
@@ -219,7 +219,7 @@ class _Averages:
                 order = np.argsort(encoding.source(e, some[e])[0], stable=True)
         return [f"{label:g}" if isinstance(label, float) else label for label in levels[order]], rows[order]
 
-    def _average(self, values: Variables, moves: Sequence[Move], is_slope: bool) -> Estimates:
+    def _average(self, values: Variables, moves: Sequence[Move], is_slope: bool) -> Average:
         """The mean of m(p + c), or with `is_slope` of m'(p) c, where c is what the `moves` do to the predictors."""
         checkpoint()
         request, (point, sides), plain = self._request, self._point, self.errors.coefficients()
@@ -249,7 +249,7 @@ class _Averages:
                 rows, of_wide = plain.errors.split(rows)
                 effects.append(of_wide)
             coordinates[:, : rows.shape[1]] += rows
-        return Estimates(value, _finite(coordinates), sum(effects[1:], effects[0]) if effects else None)
+        return Average(value, _finite(coordinates), sum(effects[1:], effects[0]) if effects else None)
 
     def _means(self, slopes: np.ndarray, matrix: Any) -> Any:
         """Each group's mean of a matrix's rows, times each column of `slopes` (rows, levels of the response)."""
@@ -290,4 +290,5 @@ def _with_gradients(
         along = lambda step: _expected(response, name, {**p, **{k: p[k] + step * c for k, c in change.items()}}, d)
         return jax.jvp(along, (0.0,), (1.0,))[1] if is_slope else along(1.0)
 
-    return value(p, change), *jax.jacfwd(value, (0, 1))(p, change)
+    by_point, by_change = jax.jacfwd(value, (0, 1))(p, change)
+    return value(p, change), by_point, by_change

@@ -72,7 +72,7 @@ def _completed(calls: list[PublicCall], arguments: dict[str, Any]) -> list[Publi
     calls = [PublicCall(name, dict(given)) for name, given in calls]
     for name, value in arguments.items():
         name = "x" if name == "data" and calls and calls[0].name == "distribution" else name
-        takers = [given for _, given in calls if name in given]
+        takers: list[Any] = [given for _, given in calls if name in given]
         if not takers and value is not None:
             known = sorted({key for _, given in calls for key in given})
             raise ValueError(f"The saved fit was made without {name}. Its calls have {listing(known) or 'been lost'}.")
@@ -129,7 +129,7 @@ class _Saved:
             return self._make_again().cov
         return cov.copy() if cov.ndim > 2 else pd.DataFrame(cov.copy(), self._report["names"], self._report["names"])
 
-    def table(self, *level: float, **options: Any) -> pd.DataFrame:
+    def table(self, *level: Any, **options: Any) -> pd.DataFrame:
         table = self._report["table"].copy()
         if not level and not options:
             return table
@@ -266,7 +266,7 @@ class SavedFits(_Saved, Fits):  # type: ignore[misc]
             return self._make_again()[which]
         whole, places = self._report, np.arange(len(self))[which]
         report = {name: _rows(whole[name], places) for name in (*_OF_EACH_DATASET, "status", "cov") if name in whole}
-        report |= {name: _rows(whole[name], places) for name in ("df", "derived_df") if np.ndim(whole.get(name)) > 1}
+        report |= {name: _rows(whole[name], places) for name in ("df", "derived_df") if np.ndim(whole.get(name, 0)) > 1}
         count = len(whole["table"]) // len(self)
         table = whole["table"].iloc[np.ravel(count * places[..., None] + np.arange(count))]
         table = table if places.ndim else table.droplevel(list(range(self.labels.nlevels)))

@@ -57,6 +57,7 @@ def report_of(result: Any) -> dict[str, Any]:
     """The results that a saved fit gives without being fitted again. Those of many fits have a first axis."""
     parameters, is_one = result._parameters, result._labels is None
     is_regression = hasattr(type(result), "coef")
+    report: dict[str, Any]
     report = {name: np.asarray(getattr(result, name)) for name in ("loglik", "nobs", "aic", "bic", "steps")}
     report |= {name: _plain(getattr(result, name)) for name in ("params", "stderr")}
     report |= {"status": np.asarray(reported(result._solution.status, result._solution.cause))}
@@ -128,5 +129,5 @@ def _have_same_data(model: Specification, other: Specification) -> bool:
     if transforms[0].shape != transforms[1].shape or not np.array_equal(model.frame.kept, other.frame.kept):
         return False
     gap, size = (abs(matrix).sum() for matrix in (transforms[0] - transforms[1], transforms[0]))
-    responses = model.frame.response, other.frame.response
+    responses: Any = model.frame.response, other.frame.response
     return bool(gap <= 1e-9 * size) and (responses[0] is None or np.array_equal(*responses))

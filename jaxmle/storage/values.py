@@ -76,7 +76,7 @@ def _parts(value: Any) -> tuple[Any, ...]:
         is_key = jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
         return ("key", np.asarray(jax.random.key_data(value))) if is_key else ("same", np.asarray(value))
     if np.ma.isMaskedArray(value):
-        return "same", value.astype(float).filled(np.nan)
+        return "same", np.ma.filled(value.astype(float), np.nan)
     if isinstance(value, np.ndarray) and value.dtype == object:
         codes, distinct = pd.factorize(value.ravel())
         return "objects", codes.reshape(value.shape), *distinct
