@@ -194,12 +194,15 @@ def kinship_scan(rng):
 
 @job(**COMPILED, fewest_to_send=2**22)
 def small(rng):
-    """Fits that are compiled, but for the host."""
+    """Fits that are compiled, but for the host. The rows of one are on the device, and many enough for passes."""
+    with jax.enable_x64():
+        rows = jax.device_put(logistic_rows(rng, 40_000), jax.devices()[-1])
     data, table = logistic_rows(rng, 12, 100), grouped(rng, 5, 10).assign(y=rng.poisson(3, 50))
 
     def fits():
         jaxmle.glm("y ~ x", table, "poisson").fit()
         jaxmle.fit(logistic, np.zeros(3), jax.tree.map(lambda leaf: leaf[0], data))
+        jaxmle.fit(logistic, np.zeros(3), rows)
         return jaxmle.fit_many(logistic, np.zeros(3), data)
 
     return fits, 4800

@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from jaxmle.numerics.arrays import ALIGNMENT, Array, Integer, aligned_empty
+from jaxmle.policy import policy
 from jaxmle.problem.weights import replace_weightless
 from jaxmle.tracing.backend import on_cpu
 from jaxmle.tracing.xla import jitted
@@ -180,7 +181,9 @@ def shards(arrays: Sequence[Array], weights: Array | None) -> list[RowBlock]:
 
 
 def _is_on_host(array: jax.Array) -> bool:
-    return len(array.devices()) == 1 and array.is_fully_addressable and on_cpu(*array.devices())
+    """Whether an array is read on the host: it is there, or on one accelerator in a fit that is too small for it."""
+    is_whole = len(array.devices()) == 1 and array.is_fully_addressable
+    return is_whole and (on_cpu(*array.devices()) or not policy().is_accelerated())
 
 
 def _answers_for_rows(shard: Any) -> bool:
