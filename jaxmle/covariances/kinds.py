@@ -1,12 +1,14 @@
 """The kinds of covariance. Each is one JAX function: the correlation between two distinct times or places."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from scipy import sparse
 
+from jaxmle.formula.places import Places
 from jaxmle.numerics.arrays import Array
 from jaxmle.problem.constraints import Parameter, positive, within
 from jaxmle.problem.messages import choose
@@ -33,26 +35,42 @@ class Kind:
             vectors. It must be finite where they are equal. None stands for no correlation.
         init: A function from the data's `Extent` to the parameters by name, each one number with its start and limits.
             The search walks along the one named `range`, or else the last, for other maxima.
-        reads: What s and t must be: any "levels", whole "lags", or "distances".
+        reads: What s and t must be: any "levels", values with an "order", whole "lags", or "distances".
         per: "lag" or "pair" if the one parameter has an entry for each, of which the function sees that for s and t.
         has_variances: Whether each place has a standard deviation of its own.
         is_markov: Whether, along a line, a value depends on the others only through its two neighbours. This
             is taken on trust, and the likelihood is wrong if it is not so.
         is_stationary: Whether it depends on s - t alone. It is then taken to be 1 where they are equal.
+        form: The name of a subclass of `Structure` that works out the correlations itself, as `build.py` lists them.
+        options: The whole numbers that a formula may give it by name, and their values where it gives none.
+        window: How many neighbours a value of a long series depends on. A fit widens it as far as it needs.
+        factors: For a product, the kind along each axis.
+        known: For a known covariance of the rows, their correlations.
     """
 
     correlation: Correlation | None
     init: Callable[[Extent], Mapping[str, Parameter]]
-    reads: Literal["levels", "lags", "distances"]
+    reads: Literal["levels", "order", "lags", "distances"]
     per: Literal["lag", "pair"] | None = None
     has_variances: bool = False
     is_markov: bool = False
     is_stationary: bool = True
+    form: str | None = None
+    options: Mapping[str, int] = field(default_factory=dict, hash=False)
+    window: int = 0
+    factors: tuple["Kind", ...] = ()
+    known: sparse.csr_array | None = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
         if not callable(self.init):
             raise TypeError("A Kind's init is a function of an Extent. For a dict of starts, use jaxmle.kind.")
-        choose("reads", self.reads, dict.fromkeys(["levels", "lags", "distances"]))
+        choose("reads", self.reads, dict.fromkeys(["levels", "order", "lags", "distances"]))
+
+    def is_lattice(self, places: Places) -> bool:
+        """Whether it is a product of Markov chains, and the `places` are the whole of their grid."""
+        pairs = zip(self.factors, (axis.points for axis in places.axes), strict=False)
+        is_markov = [factor.is_markov and points.shape[1] == 1 and len(points) > 1 for factor, points in pairs]
+        return bool(is_markov) and all(is_markov) and len(places.points) == np.prod(places.members.max(0) + 1)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"correlation": picklable(self.correlation, "the function of a covariance's kind")}
@@ -85,6 +103,10 @@ class _Given:
 
     def __call__(self, _: Extent, /) -> dict[str, Parameter]:
         return dict(self.parameters)
+
+
+def _unit(p: Mapping[str, Array], s: Array, t: Array) -> Array:
+    return np.ones(())
 
 
 def _equal(p: Mapping[str, Array], s: Array, t: Array) -> Array:
@@ -131,6 +153,8 @@ def _range(extent: Extent) -> dict[str, Parameter]:
     return {"range": positive(extent.spacing)}
 
 
+# Perfect correlation, which leaves the products of the standard deviations.
+SCALES_ONLY = Kind(_unit, _nothing, "order")
 KINDS = {
     "us": Kind(_equal, _correlation, "levels", "pair", has_variances=True),
     "diag": Kind(None, _nothing, "levels", has_variances=True),
@@ -140,5 +164,9 @@ KINDS = {
     "exp": Kind(_exponential, _range, "distances", is_markov=True),
     "matern32": Kind(_matern32, _range, "distances"),
     "matern52": Kind(_matern52, _range, "distances"),
+    "arma": Kind(_unit, _nothing, "lags", form="arma", options={"p": 1, "q": 1}, window=32),
+    "ante": Kind(_unit, _nothing, "order", has_variances=True, is_markov=True, form="ante"),
+    "fa": Kind(_unit, _nothing, "levels", has_variances=True, form="fa", options={"rank": 1}),
+    "rr": Kind(_unit, _nothing, "levels", has_variances=True, form="rr", options={"rank": 2}),
 }
 KINDS |= {f"{name}h": replace(KINDS[name], has_variances=True) for name in ("cs", "ar1", "toep")}

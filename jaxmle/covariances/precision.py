@@ -1,7 +1,7 @@
 """From the entries of covariance matrices to their inverses or their roots, with two derivatives."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -21,9 +21,39 @@ class Jet(NamedTuple):
     slopes: Array
     curvature: Callable[[Array], Array] | None = None
 
+    def hessian(self, weights: Array) -> Array:
+        """The `curvature` as a matrix, even where it is zero."""
+        return self.curvature(weights) if self.curvature else np.zeros(2 * [len(self.slopes)])
 
-def expand(entries: Rows, z: Array) -> Jet:
+
+OfRows = Callable[[Rows, Array], Array]  # evaluates some `Rows` at their coordinates
+
+
+class Entries(Protocol):
+    """Some entries of a covariance that are not one function of each pair of places, as `Rows` are. It is a pytree."""
+
+    @property
+    def count(self) -> int: ...
+
+    def values(self, z: Array, of_rows: OfRows) -> Array:
+        """The entries at the coordinates `z`. JAX can differentiate this, if it can `of_rows`."""
+
+    def expand(self, z: Array) -> Jet: ...
+
+
+def _row_values(rows: Rows, z: Array) -> Array:
+    return rows.derivatives(rows.predictors(z), [()])[()]
+
+
+def values(entries: Rows | Entries, z: Array, of_rows: OfRows = _row_values) -> Array:
+    """Some entries at the coordinates `z`, without derivatives."""
+    return of_rows(entries, z) if isinstance(entries, Rows) else entries.values(z, of_rows)
+
+
+def expand(entries: Rows | Entries, z: Array) -> Jet:
     """The entries of a covariance at the coordinates `z`."""
+    if not isinstance(entries, Rows):
+        return entries.expand(z)
     derivatives = entries.derivatives(entries.predictors(z))
 
     def curvature(weights: Array) -> Array:
@@ -59,7 +89,7 @@ class Precision:
     each is added or, if negative, taken away. The sum's entry at (`left`, `right`) comes from the place `source`.
     """
 
-    entries: Rows
+    entries: Rows | Entries
     sizes: tuple[int, ...]
     counts: Sequence[Array]
     left: Array
@@ -73,13 +103,13 @@ class Precision:
         """
         covariance, xp, blocks = expand(self.entries, z), namespace(z, self.counts), []
         spans = consecutive(len(counts) * size**2 for size, counts in zip(self.sizes, self.counts, strict=True))
-        values, slopes, logdet, logdet_slopes = [], [], 0.0, 0.0
+        inverses, slopes, logdet, logdet_slopes = [], [], 0.0, 0.0
         for size, counts, span in zip(self.sizes, self.counts, spans, strict=True):
             root = inverse_root(covariance.value[span.start : span.stop].reshape(-1, size, size))
             inverse, sign = _product(root, root.mT), xp.where(counts < 0, -1.0, 1.0)[:, None, None]
-            relative = _product(inverse, covariance.slopes[:, span.start : span.stop].reshape(len(z), -1, size, size))
-            values.append((sign * inverse).ravel())
-            slopes.append(_product(relative, -sign * inverse).reshape(len(z), -1))
+            relative = _product(inverse, covariance.slopes[:, span.start : span.stop].reshape(len(z), *inverse.shape))
+            inverses.append((sign * inverse).ravel())
+            slopes.append(_product(relative, -sign * inverse).reshape(len(z), len(span)))
             logdet -= 2 * counts @ xp.log(root.diagonal(0, -2, -1)).sum(-1)
             logdet_slopes += relative.diagonal(0, -2, -1).sum(-1) @ counts
             blocks.append((counts[:, None, None], span, sign, inverse, relative))
@@ -91,13 +121,14 @@ class Precision:
                 of_logdet = weights[-1] * counts * np.eye(inverse.shape[-1])
                 factor = _product(inverse, of_inverse + of_inverse.mT) - of_logdet
                 of_covariances.append(_product(of_logdet - factor, inverse).ravel() / 2)
-                total = total + relative.mT.reshape(len(z), -1) @ _product(relative, factor).reshape(len(z), -1).T
+                flat = len(z), len(span)
+                total = total + relative.mT.reshape(flat) @ _product(relative, factor).reshape(flat).T
             assert covariance.curvature
             return covariance.curvature(xp.concatenate(of_covariances)) + (total + total.T) / 2
 
         return Jet(
-            xp.concatenate([*values, xp.reshape(logdet, 1)]),
-            xp.concatenate([*slopes, xp.reshape(logdet_slopes, (-1, 1))], 1),
+            xp.concatenate([*inverses, xp.reshape(logdet, 1)]),
+            xp.concatenate([*slopes, xp.reshape(logdet_slopes, (len(z), 1))], 1),
             curvature,
         )
 

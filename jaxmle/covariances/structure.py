@@ -10,9 +10,11 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
+from jaxmle.covariances.entries import Picked
 from jaxmle.covariances.entry import entry_program
-from jaxmle.covariances.kinds import KINDS, Extent, Kind
-from jaxmle.covariances.precision import Precision
+from jaxmle.covariances.kinds import KINDS, SCALES_ONLY, Extent, Kind
+from jaxmle.covariances.precision import Entries, Precision, values
+from jaxmle.formula.levels import compress
 from jaxmle.formula.places import Places
 from jaxmle.formula.predictor import GroupedPlaces
 from jaxmle.numerics.arrays import Array
@@ -87,11 +89,22 @@ class Structure:
     def parameters(self) -> dict[str, Parameter]:
         """Any standard deviations, and then the kind's parameters, with their starts and limits."""
         count, kind = len(self.cells.places.points), self.kind
-        shapes = dict(kind.init(Extent(count if kind.has_variances else self._sizes.max(), self.distances[0])))
-        if kind.per:
-            shapes = {name: replace(p, value=np.full(len(self.entry_labels), p.value)) for name, p in shapes.items()}
         sd = np.ones(count - (not self.has_scale)) if kind.has_variances else 1.0
-        return ({"sd": positive(sd)} if self.has_scale or kind.has_variances else {}) | shapes
+        return ({"sd": positive(sd)} if self.has_scale or kind.has_variances else {}) | self._shapes()
+
+    @property
+    def parts(self) -> list[tuple["Structure", np.ndarray]]:
+        """Any structures that this is made of, each with the positions of its coordinates."""
+        return []
+
+    @property
+    def mirrored(self) -> list[np.ndarray]:
+        """The sets of its coordinates whose signs can be changed together without changing the covariance."""
+        return []
+
+    def needed_window(self, z: np.ndarray) -> int:
+        """The `window` that its kind needs at the coordinates `z`."""
+        return self.kind.window
 
     @cached_property
     def layout(self) -> tuple[Layout, list[Setting]]:
@@ -170,23 +183,20 @@ class Structure:
         return Cells(np.zeros(count, int), np.arange(count), self.cells.places, typical)
 
     @cached_property
-    def matrix(self) -> Rows:
+    def matrix(self) -> Rows | Entries:
         """The covariance among all places, row by row."""
         left, right = _pairs(self.every_place.slots[None])
         return self.entries(self.every_place, left, self.every_place, right)
 
-    def entries(self, first: Cells, left: np.ndarray, second: Cells, right: np.ndarray) -> Rows:
+    def entries(self, first: Cells, left: np.ndarray, second: Cells, right: np.ndarray) -> Rows | Entries:
         """The covariances of the cells `left` of `first` with the cells `right` of `second`, pair by pair.
 
         Each pair counts as being of one group. The result is a function of the coordinates, with a row for each pair.
         """
-        i, j, count = first.slots[left], second.slots[right], len(self.cells.places.points)
+        i, j = first.slots[left], second.slots[right]
         s, t = first.places.points.take(i, 0), second.places.points.take(j, 0)
-        if (self.kind.per == "pair" or self.kind.has_variances) and (new := np.r_[i, j] >= count).any():
-            label = (first if new.argmax() < len(i) else second).places.labels[np.r_[i, j][new.argmax()]]
-            raise ValueError(
-                f"{self.term.syntax.source} has no variance for {self.term.time} = {label}, which was not fitted."
-            )
+        if self.kind.per == "pair" or self.kind.has_variances:
+            self.require_fitted(first, left, second, right)
         of_left, of_right = self._scale_design(first, left), self._scale_design(second, right)
         designs = [None if of_left is None or of_right is None else (of_left + of_right) / 2]
         known = [cells.offset[rows] for cells, rows in ((first, left), (second, right)) if cells.offset is not None]
@@ -203,6 +213,24 @@ class Structure:
             [points if points.shape[1] > 1 else points[:, 0] for points in (s, t)],
             shared,
         )
+
+    def distinct_entries(self, first: Cells, left: np.ndarray, second: Cells, right: np.ndarray) -> Picked:
+        """The same as `entries`. Where only their places tell the cells apart, each pair of those is computed once."""
+        source = np.arange(len(left))
+        if all(cells.scales is None and cells.offset is None for cells in (first, second)):
+            keys = [cells.slots * self._reads_places for cells in (first, second)]
+            source, pairs = compress(keys[0].astype(np.int64)[left] * len(second.places.points) + keys[1][right])
+            examples = np.zeros(len(pairs), np.intp)
+            examples[source] = np.arange(len(source))
+            left, right = left[examples], right[examples]
+        return Picked(self.entries(first, left, second, right), np.eye(self.size), source.astype(np.intp))
+
+    def require_fitted(self, first: Cells, left: np.ndarray, second: Cells, right: np.ndarray) -> None:
+        """Refuse cells at new places, for a kind that has parameters for each place."""
+        for cells, rows in (first, left), (second, right):
+            if (slot := cells.slots[rows].max(initial=0)) >= len(self.cells.places.points):
+                where = f"{self.term.time} = {cells.places.labels[slot]}"
+                raise ValueError(f"{self.term.syntax.source} has no variance for {where}, which was not fitted.")
 
     def covariance(self, z: np.ndarray, first: Cells, left: np.ndarray, second: Cells, right: np.ndarray) -> np.ndarray:
         """The values of `entries` at the coordinates `z`."""
@@ -231,8 +259,7 @@ class Structure:
         """
         if not self.kind.per or not (is_given := is_given[-len(self.entry_labels) :]).any():
             return
-        picks, count = self.matrix.designs[1], len(self.cells.places.points)
-        assert isinstance(picks, np.ndarray)
+        picks, count = self._pair_picks, len(self.cells.places.points)
         for row in z[:, -len(is_given) :]:
             rho = np.tanh(row / 2)
             for _ in range(_MOST_PROJECTIONS):
@@ -309,6 +336,25 @@ class Structure:
         together = (seen.T @ seen).toarray()[np.tril_indices(seen.shape[1], -1)]
         return [label for label, count in zip(self.entry_labels, together, strict=True) if not count]
 
+    def _shapes(self) -> dict[str, Parameter]:
+        """The kind's parameters."""
+        count, kind = len(self.cells.places.points), self.kind
+        shapes = dict(kind.init(Extent(count if kind.has_variances else self._sizes.max(), self.distances[0])))
+        if kind.per:
+            shapes = {name: replace(p, value=np.full(len(self.entry_labels), p.value)) for name, p in shapes.items()}
+        return shapes
+
+    @property
+    def _pair_picks(self) -> np.ndarray:
+        """The `_picks` of every pair of places, row by row."""
+        assert isinstance(self.matrix, Rows)
+        return np.asarray(self.matrix.designs[1])
+
+    @property
+    def _reads_places(self) -> bool:
+        """Whether an entry depends on its places at all."""
+        return self.kind != SCALES_ONLY
+
     @property
     def _coefficient_count(self) -> int:
         return 0 if self.cells.scales is None else self.cells.scales.shape[1]
@@ -379,7 +425,7 @@ class Structure:
     def _scale_design(self, cells: Cells, rows: np.ndarray) -> np.ndarray | None:
         """The design (rows, scale_count) of some cells' log standard deviations. None if one serves all."""
         if self.has_scale and not self.kind.has_variances:
-            return None
+            return None if cells.scales is None else np.column_stack([cells.scales[rows], np.ones(len(rows))])
         parts = [np.zeros((len(rows), 0)) if cells.scales is None else cells.scales[rows]]
         if self.kind.has_variances:
             parts.append(cells.slots[rows, None] == np.arange(not self.has_scale, len(self.cells.places.points)))
@@ -407,7 +453,7 @@ class Structure:
         """The mean products of standardized residuals, shrunk until they are the correlations of something."""
         cells, count = self.cells, len(self.cells.places.points)
         table = sparse.csr_array((standard, (cells.codes, cells.slots)), (len(self._sizes), count)).toarray()
-        seen, picks = 1.0 * (table != 0), self.matrix.designs[1]
+        seen, picks = 1.0 * (table != 0), self._pair_picks
         products, squares = (table.T @ table).ravel() @ picks, ((table**2).T @ seen).ravel() @ picks
         rho = np.clip(products / np.maximum(squares, 1e-300), -0.99, 0.99)
         while np.linalg.eigvalsh((picks @ rho).reshape(count, count))[0] < 1e-3 - 1:
@@ -431,13 +477,17 @@ class Structure:
                 for part in np.array_split(of_group, 1 + len(of_group) * len(members) // 2**22):
                     yield part, members[None]
             return
-        fitted = self.cells.codes[order] + 1j * self.cells.places.points[self.cells.slots[order], 0]
-        after = np.searchsorted(fitted, codes + 1j * new.places.points[new.slots[rows], 0])
+        after = self._following(new, rows)
         is_first, is_last = after == firsts[codes], after == firsts[codes] + sizes[codes]
         if (is_end := is_first | is_last).any():
             yield rows[is_end], order[(after - is_last)[is_end], None]
         if not is_end.all():
             yield rows[~is_end], order[after[~is_end, None] + np.array([-1, 0])]
+
+    def _following(self, new: Cells, rows: np.ndarray) -> np.ndarray:
+        """For some new cells on a line, the position in `_order` of the next fitted cell."""
+        fitted = self.cells.codes[self._order] + 1j * self.cells.places.points[self.cells.slots[self._order], 0]
+        return np.searchsorted(fitted, new.codes[rows] + 1j * new.places.points[new.slots[rows], 0])
 
     def require_dense(self, count: int) -> None:
         """Refuse a dense matrix of more places than the limit."""
@@ -446,11 +496,6 @@ class Structure:
                 f"{self.term.syntax.source} would need a dense matrix of {count:,} places, and the limit is "
                 f"{MOST_DENSE:,}. On a line, ar1 and exp are fitted without one. For a large map, use known_precision."
             )
-
-
-def values(entries: Rows, z: np.ndarray) -> np.ndarray:
-    """Some entries at the coordinates `z`, without derivatives."""
-    return entries.derivatives(entries.predictors(z), [()])[()]
 
 
 def _pairs(members: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

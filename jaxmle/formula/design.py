@@ -27,7 +27,7 @@ class Design:
     columns: Matrix
     encoding: Encoding
     basis: Basis
-    column: int | None = None  # The one column of the encoding that is meant, in a term such as (x || g).
+    chosen: tuple[int, ...] | None = None  # The columns of the encoding that are meant, in a term such as (x || g).
     wide: Wide | None = None
     indicators: tuple[Indicator, ...] = ()
 
@@ -49,7 +49,7 @@ class Design:
 
     @property
     def names(self) -> tuple[str, ...]:
-        return self.encoding.names if self.column is None else (self.encoding.names[self.column],)
+        return self.encoding.names if self.chosen is None else tuple(self.encoding.names[k] for k in self.chosen)
 
     @property
     def terms(self) -> dict[str, Term]:
@@ -100,10 +100,10 @@ class Design:
 
     def at(self, values: Values, complete: np.ndarray) -> "Design":
         """The same basis on new rows. Incomplete rows are NaN, and so are those that the fit cannot determine."""
-        fill, count = _filler(self.encoding, values, self.column), int(complete.sum())
+        fill, count = _filler(self.encoding, values, self.chosen), int(complete.sum())
         check_relations, indicators = not self.wide and bool(self.aliased.any()), []
         matrix: Matrix
-        if self.column is None and (plan := CodingPlan.of(self.encoding, count)):
+        if self.chosen is None and (plan := CodingPlan.of(self.encoding, count)):
             matrix = plan.in_basis(values, count, self.basis, check_relations)
             matrix = replace(matrix, can_count=isinstance(self.columns, Coded) and self.columns.can_count)
         else:
@@ -160,17 +160,17 @@ class Design:
         return replace(self, columns=self.columns[rows], indicators=indicators)
 
 
-def build_design(encoding: Encoding, values: Values, nrows: int, column: int | None = None) -> Design:
-    """The design of `encoding` on the fitted rows, or that of its one `column`, with any aliased columns found."""
-    width = int(encoding.is_dense.sum()) if column is None else 1
-    has_intercept, fill = encoding.has_intercept and not column, _filler(encoding, values, column)
-    plan = CodingPlan.of(encoding, nrows) if column is None else None
+def build_design(encoding: Encoding, values: Values, nrows: int, chosen: tuple[int, ...] | None = None) -> Design:
+    """The design of `encoding` on the fitted rows, or that of its `chosen` columns, with any aliased columns found."""
+    width = int(encoding.is_dense.sum()) if chosen is None else len(chosen)
+    has_intercept, fill = encoding.has_intercept and not (chosen and chosen[0]), _filler(encoding, values, chosen)
+    plan = CodingPlan.of(encoding, nrows) if chosen is None else None
     matrix: Matrix
     if not (counted := plan and plan.orthonormalize(values, nrows)):
         encoding.require_room(nrows)
     basis, matrix = counted or orthonormalize(fill, nrows, width, has_intercept)
     if not encoding.wide:
-        return Design(matrix, encoding, basis, column)
+        return Design(matrix, encoding, basis, chosen)
     raw = [encoding.indicator(encoding.blocks[k], values) for k in encoding.wide]
     wide = find_aliases(encoding, basis, matrix, raw)
     if ((dropped := wide.aliased[encoding.is_dense]) != basis.aliased).any():
@@ -201,13 +201,13 @@ def spread_rows(values: np.ndarray, present: np.ndarray, absent: float) -> np.nd
     return spread
 
 
-def _filler(encoding: Encoding, values: Values, column: int | None) -> Fill:
-    """The function that writes the encoding's dense columns, or only its one `column`."""
+def _filler(encoding: Encoding, values: Values, chosen: tuple[int, ...] | None) -> Fill:
+    """The function that writes the encoding's dense columns, or only the `chosen` ones."""
     fill = encoding.filler(values)
 
-    def fill_one(rows: Rows, out: np.ndarray) -> None:
+    def fill_chosen(rows: Rows, out: np.ndarray) -> None:
         every = np.empty((len(encoding.names), out.shape[1]))
         fill(rows, every)
-        out[0] = every[column]
+        out[:] = every[list(chosen or ())]
 
-    return fill if column is None else fill_one
+    return fill if chosen is None else fill_chosen

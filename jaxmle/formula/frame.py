@@ -86,6 +86,7 @@ class ModelFrame:
         """The predictors, or `only` some and perhaps the `"residual"`, on new data. Incomplete rows are NaN."""
         predictors = {name: p for name, p in self.predictors.items() if only is None or name in only}
         residual = self.residual if random and (only is None or "residual" in only) else None
+        residual = residual if residual and residual.syntax.places else None  # A known matrix has no new rows.
         table = InputTable(data)
         structures = [t.syntax for p in predictors.values() for t in (*p.structured, residual) if random and t]
         terms = [term for p in predictors.values() for term in p.syntax.random if random]

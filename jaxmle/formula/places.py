@@ -1,12 +1,12 @@
 """The times or places that a covariance structure runs over."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pandas as pd
 
-from jaxmle.formula.levels import factorize, locate
+from jaxmle.formula.levels import compress, factorize, locate
 from jaxmle.formula.table import Column
 
 
@@ -15,15 +15,27 @@ class Places:
     """The distinct times or places in order, with their `points` of shape (places, coordinates).
 
     A factor's coordinate is the position among its `declared` levels, so that a level with no row is still a gap.
+    Places may be combinations of those along several `axes`, which `members` (places, axes) then number.
     """
 
     labels: pd.Index
     points: np.ndarray
     declared: pd.Index | None
     is_text: bool  # whether those levels are merely sorted
+    axes: tuple["Places", ...] = ()
+    members: np.ndarray = field(default_factory=lambda: np.zeros((0, 0), int))
 
     def locate(self, name: str, columns: Sequence[pd.Series]) -> tuple[np.ndarray, "Places"]:
         """The index of each new row's place, and these places extended by any that only the new rows have."""
+        if self.axes:
+            ends = np.cumsum([axis.points.shape[1] for axis in self.axes])
+            pairs = zip(self.axes, ends, strict=True)
+            along, axes = zip(
+                *(a.locate(name, columns[end - a.points.shape[1] : end]) for a, end in pairs), strict=True
+            )
+            both = np.vstack([self.members, np.column_stack(along)])
+            slots = pd.factorize(_distinct(both)[0])[0]
+            return slots[len(self.points) :], _combined(axes, both[np.unique(slots, return_index=True)[1]])
         if self.declared is None:
             points = np.column_stack([Column(name, column).numbers() for column in columns])
         elif (points := locate(columns[0], self.declared, name)[:, None]).min(initial=0) < 0:
@@ -34,6 +46,54 @@ class Places:
         points = both[np.unique(slots, return_index=True)[1]]
         labels = _labels(points) if self.declared is None else self.declared[points[:, 0].astype(int)]
         return slots[len(self.points) :], replace(self, labels=labels, points=points)
+
+    def of_level(self, level: int, fitted: int) -> tuple[np.ndarray, np.ndarray, "Places"]:
+        """For places whose first axis is a factor: those of one level, as places along the second axis.
+
+        Returns a mask of them, the index of each, or 0, and the places that those index. The first `fitted` stay first.
+        """
+        levels, inner = self.axes
+        if (unseen := self.members[:, 0].max()) > self.members[:fitted, 0].max():
+            raise ValueError(
+                f"by= has no covariance for the level {levels.labels.tolist()[unseen]!r}, which was not fitted."
+            )
+        is_of_level = self.members[:, 0] == level
+        slots, used = is_of_level * (np.cumsum(is_of_level) - 1), self.members[is_of_level, 1]
+        if inner.axes:  # Each axis keeps only the places that this level has, too.
+            along, kept = zip(
+                *(_fitted_first(column, is_of_level[:fitted].sum()) for column in inner.members[used].T), strict=True
+            )
+            axes = [axis._take(rows) for axis, rows in zip(inner.axes, kept, strict=True)]
+            return is_of_level, slots, _combined(axes, np.column_stack(along))
+        return is_of_level, slots, inner._take(used)
+
+    def _take(self, rows: np.ndarray) -> "Places":
+        return replace(self, labels=self.labels[rows], points=self.points[rows])
+
+
+def crossed_places(axes: Sequence[tuple[np.ndarray, Places]], fills_grid: bool) -> tuple[np.ndarray, Places]:
+    """Like `read_places`, for the combinations of several axes. If it `fills_grid`, holes count as places."""
+    along, places = zip(*axes, strict=True)
+    shape = [len(axis.points) for axis in places]
+    cells = np.asarray(np.ravel_multi_index(along, shape))
+    slots, used = compress(cells)
+    if fills_grid and np.prod(shape) <= 2 * len(used):
+        slots, used = cells, np.arange(np.prod(shape))
+    return slots, _combined(places, np.column_stack(np.unravel_index(used, shape)))
+
+
+def _combined(axes: Sequence[Places], members: np.ndarray) -> Places:
+    pairs = list(zip(axes, members.T, strict=True))
+    labels = [axis.labels.get_level_values(k)[rows] for axis, rows in pairs for k in range(axis.labels.nlevels)]
+    points = np.hstack([axis.points[rows] for axis, rows in pairs])
+    return Places(pd.MultiIndex.from_arrays(labels), points, None, False, tuple(axes), members)
+
+
+def _fitted_first(codes: np.ndarray, fitted: int) -> tuple[np.ndarray, np.ndarray]:
+    """Number some codes afresh: those among the first `fitted` in order, and then the others. Returns the old, too."""
+    first = np.unique(codes[:fitted])
+    numbers, old = pd.factorize(np.r_[first, codes])
+    return numbers[len(first) :], old
 
 
 def read_places(source: str, columns: Sequence[pd.Series], is_text: bool) -> tuple[np.ndarray, Places]:

@@ -8,13 +8,13 @@ import numpy as np
 import pandas as pd
 
 from jaxmle.formula.design import Design, build_design, spread_rows
-from jaxmle.formula.encoding import encode, term_name
+from jaxmle.formula.encoding import Encoding, encode, term_name
 from jaxmle.formula.expression import Expression
 from jaxmle.formula.functions import Levels
 from jaxmle.formula.levels import Grouping, compress, group_rows
-from jaxmle.formula.places import Places, read_places
+from jaxmle.formula.places import Places, crossed_places, read_places
 from jaxmle.formula.smooths import require_width
-from jaxmle.formula.syntax import PredictorSyntax, Product, StructureSyntax
+from jaxmle.formula.syntax import PredictorSyntax, Product, RandomSyntax, StructureSyntax
 from jaxmle.formula.table import Column, InputTable
 from jaxmle.running.workers import in_threads
 
@@ -108,6 +108,7 @@ class GroupedPlaces:
     grouping: Grouping
     slots: np.ndarray
     places: Places
+    mask: np.ndarray | None = None  # for one level of a `by`: 1 in its rows, and 0 in the others
 
     @property
     def group(self) -> str:
@@ -116,6 +117,18 @@ class GroupedPlaces:
     @property
     def time(self) -> str:
         return " + ".join(variable.name for variable in self.syntax.places)
+
+    def part(self, k: int) -> "GroupedPlaces":
+        """One of the parts of its syntax, on the same rows."""
+        axis = k + len(self.syntax.by)
+        slots, places = self.places.members[self.slots, axis], self.places.axes[axis]
+        return replace(self, syntax=self.syntax.parts[k], slots=slots, places=places)
+
+    def of_level(self, level: int, fitted: int) -> "GroupedPlaces":
+        """The term for one level of its `by`. The first `fitted` of the places are those of the fit."""
+        is_of_level, slots, places = self.places.of_level(level, fitted)
+        mask = 1.0 * is_of_level[self.slots]
+        return replace(self, syntax=self.syntax.parts[0], slots=slots[self.slots], places=places, mask=mask)
 
     def at(self, variables: Variables, grouped: bool = True) -> "GroupedPlaces":
         """The term on new rows. New values of t follow the fitted ones, and a code of -1 is an unseen group."""
@@ -228,10 +241,17 @@ def build_structured(syntax: StructureSyntax, variables: Variables) -> GroupedPl
     codes, grouping = np.zeros(len(variables.rows), np.int32), Grouping((), np.zeros((1, 0), int))
     if syntax.group:
         codes, grouping = group_rows([variables.labels(factor) for factor in syntax.group])
+    return GroupedPlaces(syntax, codes, grouping, *_places(syntax, variables))
+
+
+def _places(syntax: StructureSyntax, variables: Variables) -> tuple[np.ndarray, Places]:
+    """The index of each row's place, and the places."""
+    if syntax.parts:
+        levels = [read_places(syntax.source, [variables.labels(factor)], False) for factor in syntax.by]
+        return crossed_places(levels + [_places(part, variables) for part in syntax.parts], not syntax.by)
     sorted_columns = [name for variable in syntax.places if _sorts(variable) for name in variable.columns]
     is_text = any(variables.columns[name].text for name in sorted_columns)
-    places = read_places(syntax.source, [variables.labels(variable) for variable in syntax.places], is_text)
-    return GroupedPlaces(syntax, codes, grouping, *places)
+    return read_places(syntax.source, [variables.labels(variable) for variable in syntax.places], is_text)
 
 
 def _sorts(variable: Expression) -> bool:
@@ -241,6 +261,15 @@ def _sorts(variable: Expression) -> bool:
 
 def _offset(syntax: PredictorSyntax, variables: Variables) -> np.ndarray | None:
     return np.sum([variables.numbers(offset) for offset in syntax.offsets], axis=0) if syntax.offsets else None
+
+
+def _brackets(term: RandomSyntax, encoding: Encoding, variables: Variables) -> list[tuple[int, ...] | None]:
+    """The sets of a term's columns whose effects are correlated. None stands for all. `by` drops those with no row."""
+    if not term.by:
+        return [None] if term.correlated else [(k,) for k in range(len(encoding.names))]
+    columns = np.unique(encoding.indicator(encoding.blocks[0], variables)[0])
+    sets = columns // len(encoding.levels[term.terms[0][0]]) if term.correlated else columns
+    return [tuple(columns[sets == k].tolist()) for k in np.unique(sets)]
 
 
 def _random_terms(syntax: PredictorSyntax, variables: Variables) -> tuple[GroupedDesign, ...]:
@@ -270,8 +299,8 @@ def _random_terms(syntax: PredictorSyntax, variables: Variables) -> tuple[Groupe
                 f"The random term {term.source} repeats the effect {min(repeated)!r} of {name!r}. "
                 "A slope without an intercept is written (0 + x | g)."
             )
-        for column in [None] if term.correlated else range(len(encoding.names)):
-            design = build_design(encoding, variables, nrows, column)
+        for chosen in _brackets(term, encoding, variables):
+            design = build_design(encoding, variables, nrows, chosen)
             if design.aliased.any():
                 effect = design.names[design.aliased.argmax()]
                 raise ValueError(f"In the random term {term.source}, {effect!r} is zero or aliased with other effects.")

@@ -32,16 +32,24 @@ class RandomSyntax:
     group: Product
     correlated: bool
     tag: str = ""
+    by: Product = ()  # a factor, each of whose levels has a covariance of its own
 
 
 @dataclass(frozen=True)
 class StructureSyntax:
-    """A covariance structure `kind(places | group)`. A single series or field has no group."""
+    """A covariance structure `kind(places | group)`. A single series or field has no group.
+
+    A product has its factors as `parts`. Under `by`, the one part is the structure of each level. The `places` are
+    then those of `by` and of all the parts.
+    """
 
     source: str
     kind: str
     places: Product
     group: Product
+    options: tuple[tuple[str, object], ...] = ()
+    by: Product = ()
+    parts: tuple["StructureSyntax", ...] = ()
 
 
 @dataclass(frozen=True)
@@ -114,12 +122,26 @@ class FormulaReader:
     def read_residual(self, text: str) -> StructureSyntax:
         """Read the option `residual`, such as "ar1(time | id)"."""
         node = parse(text.strip().removeprefix("~")) if isinstance(text, str) else None
-        if node is None or node.kind != "call" or [arg.operator for arg in node.args] != ["|"]:
+        if node is None or not all(map(_has_bar, _factors(node))):
             raise ValueError(f"residual is written kind(time | group), as in 'us(visit | id)', not {text!r}.")
         return self.structure(node)
 
     def structure(self, node: Node) -> StructureSyntax:
-        """Read a call of the form `kind(places | group)`."""
+        """Read `kind(places | group, option=...)`, or a product of such calls."""
+        parts, factors = zip(*map(self._call, _factors(node)), strict=True)
+        (*_, group), by = sorted((part.group for part in parts), key=len), max(factors, key=len)
+        if any(part.group not in ((), group) for part in parts) or any(factor not in ((), by) for factor in factors):
+            raise ValueError(f"The factors of {node.source} must have the same group after the bar, and the same by=.")
+        places = sum((part.places for part in parts), ())
+        if len({*by, *places}) < len(by + places):
+            raise ValueError(f"In {node.source}, a variable is used twice before the bars or in by=.")
+        parts = tuple(replace(part, group=group) for part in parts)
+        kind = " * ".join(part.kind for part in parts)
+        whole = StructureSyntax(node.source, kind, places, group, parts=parts) if len(parts) > 1 else parts[0]
+        return StructureSyntax(node.source, kind, by + places, group, by=by, parts=(whole,)) if by else whole
+
+    def _call(self, node: Node) -> tuple[StructureSyntax, Product]:
+        """One call without its `by`, and that."""
         choose("covariance kind", node.value, dict.fromkeys(self.kinds), KNOWN_AS)
         before, after = node.args[0].args
         places, groups = _Expansion(self, False).ordered(before), _Expansion(self, False).ordered(after)
@@ -130,7 +152,15 @@ class FormulaReader:
             )
         if len(groups) != 1:
             raise ValueError(f"In {node.source}, one grouping follows the bar: g, a:b, or 1 for a single series.")
-        return StructureSyntax(node.source, node.value, tuple(term[0] for term in places), groups[0])
+        given = {arg.value: arg.args[0] for arg in node.args[1:] if arg.kind == "keyword"}
+        if len(given) < len(node.args) - 1:
+            raise ValueError(f"In {node.source}, each option is named once, as in fa(site | line, rank=2, by=trial).")
+        by = _Expansion(self, False).ordered(given.pop("by")) if "by" in given else None
+        if by is not None and [len(term) for term in by] != [1]:
+            raise ValueError(f"In {node.source}, by= takes one factor. For the combinations of two, make a column.")
+        options = tuple((name, arg.value if arg.kind == "constant" else arg.source) for name, arg in given.items())
+        syntax = StructureSyntax(node.source, node.value, tuple(term[0] for term in places), groups[0], options)
+        return syntax, by[0] if by else ()
 
     def _read_response(self, node: Node) -> None:
         if node.kind != "call" or node.value not in _CENSORED:
@@ -190,10 +220,9 @@ class _Expansion:
         """
         if node.operator in ("+", "-"):
             return self._sum(node, is_added, is_outermost)
-        if node.operator in (":", "*", "/", "%in%", "^"):
+        is_structure = all(_has_bar(call) and call.value in (*self.reader.kinds, *KNOWN_AS) for call in _factors(node))
+        if node.operator in (":", "*", "/", "%in%", "^") and not is_structure:
             return self._product(node, is_added)
-        has_bar = node.kind == "call" and [arg.operator for arg in node.args] == ["|"]
-        is_structure = has_bar and (node.value in self.reader.kinds or node.value in KNOWN_AS)
         if (
             is_structure
             or (node.operator in _BARS and node.is_bracketed)
@@ -273,16 +302,15 @@ class _Expansion:
     def _add_structure(self, node: Node) -> None:
         """Record a covariance structure. "us" and "diag" become ordinary random terms, which may be singular."""
         structure = self.reader.structure(node)
-        if structure.kind not in ("us", "diag") or len(structure.places) > 1:
+        inner = structure.parts[0] if structure.by else structure
+        if inner.kind not in ("us", "diag") or len(inner.places) > 1 or inner.options:
             self.structured.append(structure)
             return
-        place = structure.places[0]
-        factor = Expression(place.name, place.columns, Node("call", "C", (place.tree,)))
-        self.random.append(
-            RandomSyntax(
-                structure.source, ((replace(factor, is_factor=True),),), structure.group, structure.kind == "us"
-            )
+        factors = tuple(
+            replace(Expression(place.name, place.columns, Node("call", "C", (place.tree,))), is_factor=True)
+            for place in inner.places + structure.by
         )
+        self.random.append(RandomSyntax(inner.source, (factors,), inner.group, inner.kind == "us", by=factors[1:]))
 
     def _random_terms(self, node: Node) -> list[RandomSyntax]:
         """The random terms of `(effects | group)`, one for each grouping that the group expands to, as `a/b` does."""
@@ -301,6 +329,15 @@ class _Expansion:
         except ValueError as error:
             raise ValueError(f"Cannot use the random term {node.source}. {error}") from None
         return [RandomSyntax(node.source, terms, group, node.value == "|", tag) for group in groups]
+
+
+def _factors(node: Node) -> list[Node]:
+    """What `node` joins by `*`, or else itself alone."""
+    return [factor for side in node.args for factor in _factors(side)] if node.operator == "*" else [node]
+
+
+def _has_bar(node: Node) -> bool:
+    return node.kind == "call" and bool(node.args) and node.args[0].operator == "|"
 
 
 def _distinct(products: Iterable[Product], node: Node) -> list[Product]:

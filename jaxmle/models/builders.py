@@ -10,6 +10,7 @@ import pandas as pd
 
 from jaxmle.covariances.kinds import Kind
 from jaxmle.covariances.known import read_known
+from jaxmle.covariances.known_rows import variances_of, with_known_rows
 from jaxmle.cox.frailty import require_few_frailties
 from jaxmle.cox.response import ProportionalHazards
 from jaxmle.formula.batches import streamed_frame
@@ -85,7 +86,8 @@ def lmm(
         sampling_weights: As in `glm`, whose gaussian model this then is. They go with no random term.
         residual: The residuals' covariance, such as `"us(visit | id)"` or `"ar1(time | 1)"`.
         dispersion: A formula `"~ ..."` for the logarithm of `sigma`.
-        known_variance: Each row's residual variance, as in a meta-analysis: a column's name or an array.
+        known_variance: Each row's residual variance, as in a meta-analysis: a column's name or an array. Or their
+            covariance, as a dense or sparse matrix over the rows of `data`.
         known_cov: Maps a grouping factor to a DataFrame, labelled by level, to which the covariance of its effects is
             proportional.
         known_precision: The same for the inverse of that matrix, given as a pair: a SciPy sparse matrix and its labels.
@@ -99,11 +101,12 @@ def lmm(
             raise ValueError(NO_SAMPLED_GROUPS)
         weights = {"var_weights": var_weights, "sampling_weights": sampling_weights}
         return glm(formula, data, dispersion=dispersion, **weights)
-    columns = {"var_weights": var_weights, "known_variance": known_variance}
+    columns = {"var_weights": var_weights, "known_variance": variances_of(known_variance)}
     frame = model_frame(
         formula, data, predictors={"dispersion": dispersion}, columns=columns, residual=residual, kinds=structures
     )
-    response = FamilyResponse.of("gaussian", None, dispersion is not None)
+    frame, of_rows = with_known_rows(frame, known_variance)
+    response, structures = FamilyResponse.of("gaussian", None, dispersion is not None), {**structures, **of_rows}
     return _built(Model(frame, response, True, structures, read_known(known_cov, known_precision), options))
 
 

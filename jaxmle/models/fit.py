@@ -47,6 +47,7 @@ from jaxmle.regression.specification import Specification
 from jaxmle.regression.streamed import StreamedSolver
 from jaxmle.regression.textbook import regression_objective
 from jaxmle.regression.traced import TracedSolver
+from jaxmle.regression.windows import solved_in_windows
 from jaxmle.results.errors import FitError
 from jaxmle.results.estimates import Estimates
 from jaxmle.results.estimator import NO_DATA, Estimator
@@ -61,10 +62,14 @@ _MOST_KEPT_WORK = 1e5
 
 def fit_one(model: Specification, options: Method, starts: Sequence[Any] = (None,)) -> RegressionFit:
     """Fit the model's response from each start and return the best verified maximum, or else raise `FitError`."""
-    with double_precision():
-        solver, estimator = solver_of(model, options), RegressionEstimator(model, options)
+
+    def highest(solver: Solver) -> Solution:
         solutions = [rows_of(solve_one(solver, start), 0) for start in starts]
-        best = max(solutions, key=lambda solution: (solution.converged, np.nan_to_num(solution.objective, nan=-np.inf)))
+        return max(solutions, key=lambda solution: (solution.converged, np.nan_to_num(solution.objective, nan=-np.inf)))
+
+    with double_precision():
+        model, solver, best = solved_in_windows(model, options, highest)
+        estimator = RegressionEstimator(model, options)
         fit = estimator.at(best, solver)
         if fit.converged:
             return fit._by_design()
@@ -79,7 +84,9 @@ def fit_responses(
 ) -> RegressionFits:
     """Fit one model to many responses. Those that fail keep their status, and a warning counts them."""
     with double_precision():
-        solutions = solve_many(solver_of(model, options), responses, batch_size)
+        model, _, solutions = solved_in_windows(
+            model, options, lambda solver: solve_many(solver, responses, batch_size)
+        )
     warn_of_failures(solutions.status)
     return RegressionEstimator(model, options, responses, labels=labels).at(solutions)._by_design()
 

@@ -11,25 +11,14 @@ from jaxmle.formula.frame import ModelFrame
 from jaxmle.formula.predictor import Grouped, GroupedDesign, GroupedPlaces
 from jaxmle.formula.sketch import Sketch, row_arrays
 from jaxmle.inference.nesting import MOST_ROWS, spans
+from jaxmle.models.nested_kinds import holds_bracket, holds_structure
 from jaxmle.numerics.coded import Coded, dense
 from jaxmle.regression.parameters import Parameters
 from jaxmle.regression.specification import Specification
-from jaxmle.regression.terms.groups import nests
 
 _PAIRS = 4_000
 # Columns that say what the response is, and the value that their absence stands for.
 _DEFINING_COLUMNS = {"trials": ("trials", 1), "entry": ("times of entry", -np.inf)}
-# Each covariance kind, and those that hold it.
-_WIDER_KINDS = {
-    "diag": ("csh", "ar1h", "toeph", "us"),
-    "cs": ("csh", "toep", "toeph", "us"),
-    "csh": ("toeph", "us"),
-    "ar1": ("ar1h", "toep", "toeph", "us"),
-    "ar1h": ("toeph", "us"),
-    "toep": ("toeph", "us"),
-    "toeph": ("us",),
-    **dict.fromkeys(("exp", "matern32", "matern52"), ("toep", "toeph", "us")),
-}
 
 
 def why_not_nested(smaller: Specification, larger: Specification, offsets: np.ndarray) -> str | None:
@@ -83,8 +72,8 @@ def why_not_nested(smaller: Specification, larger: Specification, offsets: np.nd
             ]
             if not all(any(term <= other for other in terms[1]) for term in terms[0]) or gap.any():
                 return f"the larger model's {name} terms do not include the smaller's"
-        elif name == "dispersion" and full.residual and larger.residual_kind.has_variances:
-            if not spans([wider, np.eye(len(full.residual.places.points))[full.residual.slots]], [design, gap]):
+        elif name == "dispersion" and (scales := _residual_scales(larger)) is not None:
+            if not spans([wider, np.eye(scales.max() + 1)[scales]], [design, gap]):
                 return "the larger model's variances do not hold the smaller's"
         elif not spans([wider], [design]):
             return f"the larger model's {name} terms do not span the smaller's"
@@ -94,9 +83,21 @@ def why_not_nested(smaller: Specification, larger: Specification, offsets: np.nd
             return "the larger model's random terms do not hold the smaller's"
     if not _joined_pairs(smaller) <= _joined_pairs(larger):
         return "only the smaller model has a tag that correlates the effects of two predictors"
-    if null.residual and not _holds_structure(null.residual, [full.residual] if full.residual else []):
+    known = [model.residual_kind.known for model in (smaller, larger)]
+    if len(given := [matrix for matrix in known if matrix is not None]) == 1 or (
+        given and abs(given[0] - given[1]).max() > 1e-10
+    ):
+        return "the known covariances of the rows differ"
+    if null.residual and not holds_structure(null.residual, [full.residual] if full.residual else []):
         return "the larger model's residual covariance does not hold the smaller's"
     return None
+
+
+def _residual_scales(model: Specification) -> np.ndarray | None:
+    """For each row, which of the residuals' standard deviations it has. None if there is only one."""
+    if (term := model.frame.residual) is None or not (model.residual_kind.has_variances or term.syntax.by):
+        return None
+    return term.slots if model.residual_kind.has_variances else term.places.members[term.slots, 0]
 
 
 def _held_beyond(smaller: Specification, larger: Specification, is_dense: bool) -> str | None:
@@ -145,11 +146,7 @@ def _holds(smaller: Specification, larger: Specification, name: str) -> bool:
     structures = [*wider.structured, *filter(None, [larger.frame.residual if name == "mean" else None])]
 
     def takes(term: GroupedDesign, other: GroupedPlaces) -> bool:
-        """Any correlated kind holds a random intercept of its groups, if only at a limit; "us" holds slopes too."""
-        if nests(other.codes, term.codes) is None or nests(term.codes, other.codes) is None:
-            return False
-        holds_intercept = other.syntax.kind.startswith(("cs", "toep")) or other is not larger.frame.residual
-        return other.syntax.kind == "us" or (term.design.names == ("Intercept",) and holds_intercept)
+        return holds_bracket(term, other, other is larger.frame.residual)
 
     def alike(term: GroupedDesign | GroupedPlaces, others: Sequence[Grouped]) -> list[Grouped]:
         """Those of the larger model's terms whose groups are related as this term's are, or like its not at all."""
@@ -163,7 +160,7 @@ def _holds(smaller: Specification, larger: Specification, name: str) -> bool:
     for term in rest:
         by_known.setdefault(term.group if term.group in smaller.known else None, []).append(term)
     return all(
-        _holds_structure(term, alike(term, structures), alike(term, wider.random)) for term in narrower.structured
+        holds_structure(term, alike(term, structures), alike(term, wider.random)) for term in narrower.structured
     ) and all(_covariance_nests(terms, alike(terms[0], wider.random)) for terms in by_known.values())
 
 
@@ -181,16 +178,6 @@ def _is_same_known(term: GroupedDesign | GroupedPlaces, known: Known, other: Gro
     pairs = (term.codes, known), (other.codes, other_known)
     products = [matrix.times(np.bincount(codes, probe, len(matrix.labels)))[codes] for codes, matrix in pairs]
     return spans(products[:1], products[1:])
-
-
-def _holds_structure(
-    term: GroupedPlaces, others: Sequence[GroupedPlaces], random: Sequence[GroupedDesign] = ()
-) -> bool:
-    """Whether a structured term is a special case of one of `others`, or of an unstructured term in `random`."""
-    kinds = (term.syntax.kind, *_WIDER_KINDS.get(term.syntax.kind, ("us",)))
-    alike = [other for other in others if other.syntax.kind in kinds and np.array_equal(other.slots, term.slots)]
-    unstructured = [other for other in random if other.design.rank == len(term.places.points)]
-    return any(np.array_equal(other.codes, term.codes) for other in alike + unstructured)
 
 
 def _has_free_means(frame: ModelFrame) -> bool:

@@ -33,6 +33,7 @@ from jaxmle.regression.components import Component
 from jaxmle.regression.maximum import Method
 from jaxmle.regression.solve import solve_one, solver_of
 from jaxmle.regression.specification import Specification
+from jaxmle.regression.windows import solved_in_windows
 from jaxmle.results.estimates import Estimates
 from jaxmle.results.estimator import Estimator
 from jaxmle.results.fits import warn_of_failures
@@ -121,8 +122,8 @@ class SeparateEstimator(RegressionEstimator):
         try:
             with double_precision(), allowing_single_levels():
                 model, options = self.model.on_variant(variants, member, self.options)  # type: ignore[attr-defined]
-                solver = solver_of(model, options)
-                fit = RegressionEstimator(model, options).at(rows_of(solve_one(solver), 0), solver)
+                model, solver, solution = solved_in_windows(model, options, solve_one)
+                fit = RegressionEstimator(model, options).at(rows_of(solution, 0), solver)
                 if self.robust and fit.converged:
                     fit = fit._robust(self.robust.with_labels(lambda labels: variants.by_row(labels, member)))
         except ValueError as error:

@@ -12,6 +12,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
+from jaxmle.covariances.known_rows import among, is_matrix
 from jaxmle.formula.frame import ModelFrame
 from jaxmle.formula.responses import as_table, order_by_name
 from jaxmle.formula.table import InputTable
@@ -79,6 +80,8 @@ class GroupVariants(Variants):
         return self.data.take(self.rows(member)) if hasattr(self.data, "take") else self.data[self.rows(member)]
 
     def by_row(self, values: Any, member: int) -> Any:
+        if not isinstance(values, str | Mapping) and is_matrix(values):
+            return among(values, self.rows(member))
         if isinstance(values, str | Mapping) or np.shape(values) != (self.nrows,):
             return values
         rows = self.rows(member)

@@ -25,6 +25,7 @@ from itertools import combinations_with_replacement
 import numpy as np
 from scipy import linalg, sparse
 
+from jaxmle.covariances.precision import Jet
 from jaxmle.linalg.cholesky import NEVER_THREADED
 from jaxmle.linalg.threads import blas_threads
 from jaxmle.numerics.dual import Dual
@@ -41,7 +42,8 @@ MOST_CANCELLED = 1e6
 
 def suits_cross_products(system: System, data: int) -> bool:
     """Whether they serve this system, and cost less than its sparse factor and so many numbers of `data` in a step."""
-    if len(system.shapes) < 2 or not system.diagonal.all():
+    widest = max(width for width, _ in system.shapes)
+    if not system.diagonal.all() or widest**4 > 32 * policy().cross_products:
         return False
     if not all(system.indexed):  # A kinship's levels share their rows.
         return False
@@ -53,39 +55,66 @@ def suits_cross_products(system: System, data: int) -> bool:
 
 
 class CrossProducts:
-    """The cross-products of Z and of `columns` (p + 1, rows). `gram` holds Z'Z, as `System.gram` gives it."""
+    """The cross-products of Z and of `columns` (p + 1, rows). `gram` holds Z'Z, as `System.gram` gives it.
 
-    def __init__(self, system: System, gram: Sequence[np.ndarray], columns: np.ndarray) -> None:
+    Any `weights` of the rows must be in `gram` already.
+    """
+
+    def __init__(
+        self, system: System, gram: Sequence[np.ndarray], columns: np.ndarray, weights: np.ndarray | None = None
+    ) -> None:
+        weighted = columns if weights is None else columns * weights
         sizes = [span.stop - span.start for span in system.spans]
         self.order = sorted(range(len(sizes)), key=lambda k: -sizes[k])
         self.shapes = [system.shapes[k] for k in self.order]  # each block's width and levels
         # The places of the blocks after the first, among their own effects.
         self.spans = [slice(span.start, span.stop) for span in consecutive(sizes[k] for k in self.order[1:])]
+        self.size = system.size - max(sizes)  # of the later blocks
         effects = np.concatenate([np.arange(system.size)[system.spans[k]] for k in self.order])
         (width, levels), place, start = self.shapes[0], np.argsort(effects), system.pair_spans[0].start
         first, left, right = width * levels, place[system.left[start:]], place[system.right[start:]]
         values, is_first = np.concatenate(gram) / 2, np.maximum(left, right) < first
         half = sparse.csc_array((values, (left, right)), (system.size, system.size))
-        with_data = system.from_rows({0: Dual(columns)}).value.T[effects]
+        with_data = system.from_rows({0: Dual(weighted)}).value.T[effects]
         later = np.hstack([(half + half.T)[:, first:].toarray(), with_data])
 
         self.within = np.zeros((levels, width, width))  # the first block's Z'Z, in each level
         left, right = left[is_first], right[is_first]
         self.within[left % levels, left // levels, right // levels] = 2 * values[is_first]
         self.across = later[:first].reshape(width, levels, -1)  # its products with the other blocks and with D
-        self.rest = np.vstack([later[first:], np.hstack([with_data[first:].T, columns @ columns.T])])
+        self.rest = np.vstack([later[first:], np.hstack([with_data[first:].T, weighted @ columns.T])])
 
     def expand(self, prior: Prior) -> GramExpansion | None:
         """log det V and the Gram matrix with their derivatives, or None where too many digits would cancel."""
         with self.threads():
             return self._expand(prior)
 
+    def expand_scaled(self, prior: Prior, log_sigma: float, residual_logdet: float, rows: int) -> GramExpansion | None:
+        """The same where V = σ²(W⁻¹ + ZΨZ' / σ²), and log σ is the first coordinate.
+
+        `residual_logdet` is that of σ²W⁻¹, which has so many `rows`.
+        """
+        found = self.expand(prior._replace(roots=[_over_sigma(root, log_sigma, prior.size) for root in prior.roots]))
+        if found is None:
+            return None
+        precision, first = np.exp(-2 * log_sigma), np.eye(prior.size)[0]
+        gram, slopes = precision * found.gram, precision * found.gram_slopes
+
+        def curvature(weights: np.ndarray) -> np.ndarray:
+            across = np.outer(first, 2 * np.vdot(weights, gram) * first - 2 * (slopes * weights).sum((1, 2)))
+            return found.curvature(precision * weights) + across + across.T
+
+        logdet, logdet_slopes = found.logdet + residual_logdet, found.logdet_slopes + 2 * rows * first
+        gram_slopes = slopes - 2 * first[:, None, None] * gram
+        rounding = np.finfo(float).eps * (precision - 1) * self.rest[-1, -1] + found.rounding
+        return GramExpansion(logdet, gram, logdet_slopes, gram_slopes, curvature, None, abs(rounding))
+
     def threads(self) -> AbstractContextManager[None]:
         """The limit on BLAS's threads that suits products of this size."""
         return blas_threads(len(self.rest), self.across.size < NEVER_THREADED // 2)
 
     def _expand(self, prior: Prior) -> GramExpansion | None:
-        parts, size = [prior.roots[k] for k in self.order], self.spans[-1].stop
+        parts, size = [prior.roots[k] for k in self.order], self.size
         roots = [part.dual(None).value for part in parts]
         information = np.moveaxis(roots[0].T @ self.within @ roots[0], 0, -1)
         counts = [self.rest.diagonal()[span].reshape(len(root), -1) for root, span in self._later(roots)]
@@ -99,6 +128,9 @@ class CrossProducts:
         within, across = self.within - explained @ explained.mT, self.across - _by_level(explained, whitened)
         across, whitened = (array.reshape(-1, len(self.rest)) for array in (across, whitened))
         rest = self.rest - whitened.T @ whitened
+        rounding = np.finfo(float).eps * (stiffness * len(self.shapes) + self.rest[-1, -1])
+        if not size:
+            return _Differentiated(self, parts, prior.size, within, across[:, :0], across, rest).of(logdet, rounding)
 
         information = self._scaled([root.T for root in roots], rest[:size, :size])
         information = self._scaled([root.T for root in roots], information.T) + np.eye(size)
@@ -109,7 +141,6 @@ class CrossProducts:
         K = self._scaled(roots, linalg.lapack.dtrtri(lower, lower=True, overwrite_c=True)[0].T)
         whitened, shared = K.T @ rest[:size], across[:, :size] @ K
         across, rest = across - shared @ whitened, rest - whitened.T @ whitened
-        rounding = np.finfo(float).eps * (stiffness * len(self.shapes) + self.rest[-1, -1])
         return _Differentiated(self, parts, prior.size, within, shared, across, rest).of(logdet, rounding)
 
     def _later(self, of_blocks: Sequence[np.ndarray]) -> list[tuple[np.ndarray, slice]]:
@@ -140,7 +171,7 @@ class _Differentiated:
     ) -> None:
         self.shapes, self.spans, self.roots, self.coordinates = products.shapes, products.spans, roots, coordinates
         self.threads = products.threads
-        self.within, self.shared, size = within, shared, products.spans[-1].stop
+        self.within, self.shared, size = within, shared, products.size
         rows = [across, *(rest[span] for span in self.spans)]
         self.T, self.U, self.gram = [row[:, :size] for row in rows], [row[:, size:] for row in rows], rest[size:, size:]
         self.places = [slice(root.span.start, root.span.stop) for root in roots]
@@ -203,15 +234,17 @@ class _Differentiated:
         (width, levels), shared, U = self.shapes[0], self.shared, self.U[0]
         if not len(self.changes[0]):
             return np.zeros((0, 0))
+        by_level = lambda matrix: matrix.reshape(width, levels, matrix.shape[-1]).swapaxes(0, 1)
         if len(shared) <= 2 * len(self.changes[0]) * shared.shape[1]:
             T, each = -(shared @ shared.T), np.arange(levels)
             T.reshape(width, levels, width, levels)[:, each, :, each] += self.within
             return self._traces(0, 0, T, U @ weights @ U.T - T)
         # With B for `within` and F for `shared`, T = B - FF' and S = FF' + UWU' - B.
-        by_level = lambda matrix: matrix.reshape(width, levels, -1).swapaxes(0, 1)
         flat = lambda blocks: blocks.reshape(levels, -1).T
         FF, UU = by_level(shared) @ by_level(shared).mT, by_level(U @ weights) @ by_level(U).mT
         total = self._contracted(0, 0, flat(self.within), flat(2 * FF + UU - self.within))
+        if not shared.size:
+            return total
         moved = (
             (change.reshape(width, width) @ shared.reshape(width, -1)).reshape(shared.shape)
             for change in self.changes[0]
@@ -219,6 +252,24 @@ class _Differentiated:
         FF, FU = map(np.array, zip(*((each.T @ shared, each.T @ U) for each in moved), strict=True))
         FF, count = FF.reshape(len(FF), -1), len(FF)
         return total - FF @ FF.T - (FU @ weights).reshape(count, -1) @ FU.reshape(count, -1).T
+
+
+def _over_sigma(root: Varying, log_sigma: float, size: int) -> Varying:
+    """A root divided by σ, as a function of all `size` coordinates, of which log σ is the first."""
+    scale, span, slopes = (
+        np.exp(-log_sigma),
+        slice(root.span.start, root.span.stop),
+        np.zeros((size, len(root.jet.value))),
+    )
+    slopes[span], slopes[0] = scale * root.jet.slopes, -scale * root.jet.value
+
+    def curvature(weights: np.ndarray) -> np.ndarray:
+        hessian = np.zeros((size, size))
+        hessian[span, span] = root.jet.hessian(scale * weights)
+        hessian[0] = hessian[:, 0] = -slopes @ weights
+        return hessian
+
+    return Varying(range(size), Jet(-slopes[0], slopes, curvature))
 
 
 def _by_level(matrices: np.ndarray, rows: np.ndarray) -> np.ndarray:

@@ -17,6 +17,7 @@ import pandas as pd
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
+from jaxmle.covariances.precision import Entries, expand
 from jaxmle.covariances.structure import Cells, Structure
 from jaxmle.formula.levels import compress
 from jaxmle.numerics.arrays import pytree
@@ -49,7 +50,7 @@ class StructuredPart:
 
     from_end: range  # its coordinates, as negative indices
     switch: int | None  # its place on the diagonal of the axes
-    entries: Rows
+    entries: Rows | Entries
     source: np.ndarray
     may_be_indefinite: bool  # as a user's kind may, which the sum with the other parts could hide
 
@@ -87,7 +88,15 @@ class StructuredPart:
         return jax.device_put(self, device)
 
     def _matrices(self, z: np.ndarray) -> tuple[np.ndarray, list[Symmetric]]:
-        entries, etas = self.entries, self.entries.predictors(z)
+        if isinstance(self.entries, Rows):
+            value, slopes = self._of_rows(self.entries, z)
+        else:
+            jet = expand(self.entries, z)
+            value, slopes = self._spread(jet.value), list(map(self._spread, jet.slopes))
+        return with_diagonal(value, value.diagonal() * (1 + JITTER)) if value.ndim == 2 else value, slopes
+
+    def _of_rows(self, entries: Rows, z: np.ndarray) -> tuple[np.ndarray, list[Symmetric]]:
+        etas = entries.predictors(z)
         # Every entry is proportional to the variance, so one standard deviation's slope needs no pass of its own.
         is_scaled = entries.designs[0] is None
         first = entries.derivatives(etas, [(), *((k,) for k in range(is_scaled, len(etas)))])
@@ -99,11 +108,13 @@ class StructuredPart:
                 slopes += [None] * len(entries.spans[k])
             else:
                 slopes += map(self._spread, [rows] if design is None else rows * design.T)
-        return with_diagonal(value, value.diagonal() * (1 + JITTER)) if value.ndim == 2 else value, slopes
+        return value, slopes
 
     def _curvature(self, z: np.ndarray, weights: np.ndarray) -> np.ndarray:
         entries, weights = self.entries, weights.ravel() if self.source.ndim == 2 else weights.diagonal()
         of_entries = summed(self.source.ravel(), weights, entries.count + 1)[: entries.count]
+        if not isinstance(entries, Rows):
+            return expand(entries, z).hessian(of_entries)
         second = entries.derivatives(entries.predictors(z), [index for index in entries.indices if len(index) == 2])
         return entries.curvature(second.map(lambda rows: of_entries * rows), len(z))
 
@@ -203,7 +214,9 @@ def dense_blocks(model: Specification) -> list[DenseBlock]:
     structures = [term.structure for term in model.terms if isinstance(term, StructuredTerm)]
     structures += [residual] if residual else []
     is_known = any(isinstance(term, KnownRootTerm) for term in model.terms)
-    if not (structures or is_known) or any(structure.kind.per for structure in structures):
+    if not (structures or is_known) or any(structure.kind.per or structure.kind.window for structure in structures):
+        return []
+    if any(isinstance(term, StructuredTerm) and term.level for term in model.terms):
         return []
     if any(type(term) not in (StructuredTerm, UnstructuredTerm, KnownRootTerm) for term in model.terms):
         return []

@@ -35,6 +35,7 @@ from jaxmle.linalg.iterative import IterativePlan
 from jaxmle.linalg.symbolic import analyse
 from jaxmle.numerics.arrays import Array, Numeric, is_traced, namespace, pytree, repeat
 from jaxmle.numerics.dual import Dual
+from jaxmle.objective.rows import Rows
 from jaxmle.policy import policy
 from jaxmle.regression.cross_products import CrossProducts, suits_cross_products
 from jaxmle.regression.gaussian import GramExpansion
@@ -71,9 +72,16 @@ class Equations:
 
     def expand(self, z: Array, prior: Prior) -> GramExpansion:
         """log det V and the Gram matrix, with their derivatives in the coordinates `z`."""
-        if not is_traced(z, self) and self._dense and (found := self._dense.expand(prior)):
-            return found
         solved = self.solve(z, prior)
+        # Beside a free sigma, they pay only where the Hessian has many rows.
+        is_worthwhile = solved.residual is None or len(z) >= policy().fewest_for_cheap_curvature
+        if is_worthwhile and not is_traced(z, self) and (dense := self._dense):
+            if solved.residual is None:
+                found = dense.expand(prior)
+            else:
+                found = dense.expand_scaled(prior, z[0], solved.residual.jet.value[-1], self.columns.shape[1])
+            if found:
+                return found
         if self.system is None and solved.residual and not is_traced(z, self) and self._products is not None:
             return _from_products(solved.residual, self._products, len(self.columns))
         return solved.expansion()
@@ -81,10 +89,19 @@ class Equations:
     @cached_property
     def _dense(self) -> CrossProducts | None:
         """The dense cross-products of the effects and the data, where a step is quicker on those."""
-        if self.system is None or self.residual or not suits_cross_products(self.system, self.columns.size):
+        system, residual = self.system, self.residual
+        if system is None or not suits_cross_products(system, self.columns.size):
             return None
-        is_iterative = isinstance(self.system.plan, IterativePlan)  # The route must not change an approximate fit.
-        return None if is_iterative else CrossProducts(self.system, self.gram, self.columns)
+        if residual is None:  # The route must not change an approximate fit.
+            is_served = len(system.shapes) > 1 and not isinstance(system.plan, IterativePlan)
+            return CrossProducts(system, self.gram, self.columns) if is_served else None
+        if residual.sizes != (1,) or not isinstance(residual.entries, Rows) or residual.entries.designs[0] is not None:
+            return None
+        if self.residual_size > 1 or (len(self.columns) * max(system.shapes)[0]) ** 2 > 16 * policy().cross_products:
+            return None
+        weights = residual.expand(np.zeros(1)).value[residual.source]
+        gram = [of_pair.value for of_pair in system.gram({(0, 0): Dual(weights)})]
+        return CrossProducts(system, gram, self.columns, np.bincount(residual.left, weights))
 
     @cached_property
     def _products(self) -> np.ndarray | None:

@@ -77,6 +77,6 @@ def variance_start(
         variance = np.fmax(variance / siblings**0.5, 10 * FLOOR * unit**2 * min(1, total.shape[-1] / nrows))
         is_capped = is_bounded | ((directions > 0) & model.response.is_ready_made)
         variance = np.where(is_capped, np.minimum(variance, LARGEST_START**2 / len(variance)), variance)
-        z[:, placement.span] = term.start(variance, unit)
+        z[:, placement.span] = term.informed_start(variance, unit, scores, weights)
         units += [np.broadcast_to(unit, variance.shape)] * term.is_unstructured
     return z, model.axes(np.tile(np.eye(model.triangles.size), (len(z), 1, 1)), np.concatenate(units).T)

@@ -493,12 +493,14 @@ class LinearSolver:
             least = np.sqrt(self.sampling.min(initial=1)) / 5
             theta = np.where(theta > 0, np.maximum(theta * np.sqrt(variance)[:, None], least), 0)
         # The structured terms and the residuals start with equal shares of the variance that is left.
-        shared = variance * self._unit**2 / (len(model.switched) + 1)
-        parts = [term.start(shared[None], units) for term, _ in model.switched]
+        scaled = [term for term in model.effects if not term.is_unstructured]
+        shared = variance * self._unit**2 / (len(scaled) + 1)
+        weights = np.broadcast_to(1 / shared[:, None], y.T.shape)
+        parts = [term.informed_start(shared[None], units, weights * left.T, weights) for term in scaled]
         if model.residual:
             if len(self._levels) + len(swept) == 1 and self._levels and self._levels[0].rank < len(y) / 2:
                 left = self._levels[0].split(left)[1]
-            parts.insert(0, model.residual.start(left.T / np.sqrt(len(model.switched) + 1), shared))
+            parts.insert(0, model.residual.start(left.T / np.sqrt(len(scaled) + 1), shared))
 
         source: GramSource
         if self._is_reduced or self._is_additive or absorption:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from jaxmle.covariances.factors import Magnitude
 from jaxmle.problem.messages import choose, listing
 from jaxmle.regression.components import Component
 from jaxmle.regression.maximum import VANISHED, Start
@@ -22,7 +23,10 @@ def read_fix(model: Specification, fix: Any) -> dict[str, float]:
     """Check that the model can hold the values in the option `fix`, and return them by their names in `cov`."""
     held = {}
     for name, value, part in _by_name(model, {} if fix is None else fix, "fix"):
-        if not _is_inside(part, name, value) and not _may_rest_on_limit(part, value):
+        if len(part.path) > 1 and not part.entry.constraint.holds_entries:
+            raise ValueError(f"fix cannot hold {name}, whose limits depend on the other lags'. Use equal= instead.")
+        is_zero = value == 0 and isinstance(part.entry.constraint, Magnitude)
+        if not (_is_inside(part, name, value) or _may_rest_on_limit(part, value) or is_zero):
             lower, upper = _limits(part, name)
             raise ValueError(f"In fix, {name} must lie strictly between {lower:g} and {upper:g}, but it is {value:g}.")
         if part.coordinates is not None and not len(part.coordinates[part.names.index(name)]):

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmle.covariances.precision import KnownPrecision, Precision
+from jaxmle.covariances.precision import Entries, KnownPrecision, Precision, values
 from jaxmle.linalg.differentiable import cholesky_and_inverse
 from jaxmle.numerics.arrays import Array, Numeric, pytree
 from jaxmle.objective.rows import Rows, consecutive
@@ -64,6 +64,8 @@ class ScaledPrior:
         sd, covariance, precision = self.sd(values), self.covariance, self.covariance.precision
         if isinstance(precision, Precision) and len(sd) > 1:
             return jnp.ones((1, 1)), precision_at(precision, self.coordinates(values))
+        if covariance.matrix is not None and len(sd) ** 2 not in (1, covariance.matrix.count):  # Those of one axis
+            return plain_root(covariance, self.coordinates(values)), None
         z = self.at_unit_sd(values)
         return sd[:, None] * plain_root(covariance, z), None if precision is None else plain_precision(precision, z)
 
@@ -80,6 +82,17 @@ class ScaledPrior:
         return jnp.asarray(z).at[:count].set(0.0)
 
 
+@pytree()
+class RootPrior:
+    """The prior of a term whose root is a function of its coordinates, with no standard deviation set apart."""
+
+    coordinates: ConstrainedMap
+    covariance: Covariance
+
+    def at(self, values: Sequence[Array]) -> tuple[Array, SparseNormal | None]:
+        return plain_root(self.covariance, self.coordinates(values)), None
+
+
 def plain_root(covariance: Covariance, z: Array) -> Array:
     """The root in Λ of a term that is not unstructured, at its coordinates `z` and before its switch."""
     if covariance.root is not None:
@@ -87,7 +100,7 @@ def plain_root(covariance: Covariance, z: Array) -> Array:
     if covariance.matrix is None:
         return jnp.ones((1, 1))
     size = round(covariance.matrix.count**0.5)
-    matrix = row_values(covariance.matrix, covariance.matrix.predictors(z)).reshape(size, size)
+    matrix = plain_entries(covariance.matrix, z).reshape(size, size)
     return cholesky_and_inverse((matrix * (1 + JITTER * np.eye(size)))[None])[0][0]
 
 
@@ -104,9 +117,14 @@ def row_values(rows: Rows, etas: Sequence[Array]) -> Array:
     return jax.vmap(lambda *row: rows.program.run([*row, *rows.shared], apply)[0])(*etas, *rows.columns)
 
 
+def plain_entries(entries: Rows | Entries, z: Array) -> Array:
+    """Some entries of a covariance at their coordinates."""
+    return values(entries, z, lambda rows, z: row_values(rows, rows.predictors(z)))
+
+
 def precision_at(precision: Precision, z: Array) -> SparseNormal:
     """A structure's precision at its coordinates, as a signed sum of the inverses of small covariance matrices."""
-    covariances = row_values(precision.entries, precision.entries.predictors(z))
+    covariances = plain_entries(precision.entries, z)
     pairs = list(zip(precision.sizes, precision.counts, strict=True))
     inverses, logdet = [], 0.0
     for (size, counts), span in zip(pairs, consecutive(len(counts) * size**2 for size, counts in pairs), strict=True):

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxmle.covariances.precision import Jet, KnownPrecision, Precision, expand, root_of
+from jaxmle.covariances.factors import LinearRoot
+from jaxmle.covariances.precision import Entries, Jet, KnownPrecision, Precision, expand, root_of
 from jaxmle.covariances.unstructured import Triangles
 from jaxmle.linalg.indexing import gather
 from jaxmle.numerics.arrays import Array, Numeric, namespace, pytree
@@ -97,14 +98,14 @@ class Covariance:
     """The root in Λ and the precision Q of one block's effects, as functions of the model's coordinates and axes.
 
     At most one of `triangles`, `matrix` and `root` is given; with none the root is 1. Unless it comes from `triangles`,
-    it is multiplied by the term's switch, which stands on the diagonal of the axes.
+    it is multiplied by any switch of the term's, which stands on the diagonal of the axes.
     """
 
     from_end: range = range(0)  # its coordinates, as negative indices
     axis: int | None = None  # the first of its axes
     triangles: Triangles | None = None  # whose entries the coordinates are
-    matrix: Rows | None = None  # the entries of a covariance, of which any root serves
-    root: TracedRoot | None = None
+    matrix: Rows | Entries | None = None  # the entries of a covariance, of which any root serves
+    root: TracedRoot | LinearRoot | None = None
     precision: Precision | KnownPrecision | None = None  # with none, Q is the identity
     penalties: Array | None = None  # of smooths, whose effects' root follows from that of the `triangles`
 
@@ -120,7 +121,8 @@ class Covariance:
             jet = root_of(expand(self.matrix, coordinates), int(np.sqrt(self.matrix.count)), JITTER)
             root = Varying(span, _times(axes[first, first], jet))
         elif self.root is not None:
-            root = Varying(span, _times(axes[first, first], self.root.expand(coordinates)))
+            jet = self.root.expand(coordinates)
+            root = Varying(span, jet if first is None else _times(axes[first, first], jet))
         else:
             switch = namespace(z, axes).reshape(1.0 if first is None else axes[first, first], 1)
             root = Varying(range(0), Jet(switch, np.zeros((0, 1))))

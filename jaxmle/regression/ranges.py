@@ -33,6 +33,14 @@ class Range(NamedTuple):
 
 def ranges_of(structure: Structure, span: range) -> Iterator[Range]:
     """For a structure whose coordinates are `span`. Any parameter of a user's kind may be a range."""
+    for member, reads in structure.parts:
+        scales = span[: structure.scale_count]
+        if structure.term.syntax.by and member.scale_count:
+            scales = span[reads[member.scale_count - 1] :][:1] if member.scale_count == 1 else range(0)
+        for along in ranges_of(member, range(member.size)):
+            yield along._replace(place=span[reads[along.place]], scales=scales)
+    if structure.parts or structure.kind.form == "ante":
+        return
     kind, (near, far), scales = structure.kind, structure.distances, span[: structure.scale_count]
     if not kind.is_stationary:
         yield from (Range(place, scales, np.inf, ()) for place in span[len(scales) :])
@@ -40,7 +48,9 @@ def ranges_of(structure: Structure, span: range) -> Iterator[Range]:
         across = np.log(far / near)
         others = (across - np.log(3), -3.0 if kind.reads == "lags" else -1.0, 1.0)
         shapes = [entry.name for entry in structure.layout[0].entries if len(entry.free) and entry.name != "sd"]
-        if shapes and ("range" in shapes or "range" not in structure.parameters):
+        if "ar" in shapes:
+            yield Range(span[len(scales)], scales, across, others)
+        elif shapes and ("range" in shapes or "range" not in structure.parameters):
             yield Range(span[shapes.index("range") - len(shapes) if "range" in shapes else -1], scales, across, others)
 
 

@@ -19,6 +19,7 @@ from jaxmle.regression.components import ModelPoint
 from jaxmle.regression.general import GeneralSolver
 from jaxmle.regression.linear import LinearSolver
 from jaxmle.regression.maximum import Method, Responses, Start, observed_response, with_response
+from jaxmle.regression.mirrored import with_settled_signs
 from jaxmle.regression.parameters import Parameters
 from jaxmle.regression.posterior import Posterior
 from jaxmle.regression.restriction import held_terms, unestimated_count
@@ -96,6 +97,7 @@ def _highest(solver: Solver, responses: Responses, capacity: int, device: Any, s
     if solver.method.random_starts and not start:
         best, counts = _from_random_starts(solver, best, lambda point: solver.solve(responses, capacity, device, point))
     best = _with_tied_zeros(solver, best, responses, capacity, device)._replace(starts=counts)
+    best = with_settled_signs(solver.model, solver.method, best)
     if solver.model.fix:
         best = best._replace(
             redundant=np.full(count, unestimated_count(solver.model))

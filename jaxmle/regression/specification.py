@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
 
+from jaxmle.covariances.build import kind_of, structure_of
 from jaxmle.covariances.kinds import KINDS, Kind
 from jaxmle.covariances.known import Known
 from jaxmle.covariances.structure import Cells, Structure
@@ -27,6 +28,7 @@ from jaxmle.regression.response import Response
 from jaxmle.regression.subspace import Subspace
 from jaxmle.regression.terms.base import Placement, RandomTerm
 from jaxmle.regression.terms.build import Kinds, random_terms, wide_factors
+from jaxmle.regression.terms.structured import StructuredTerm
 from jaxmle.regression.terms.unstructured import UnstructuredTerm
 
 
@@ -208,8 +210,10 @@ class Specification:
         """The kind of covariance that `residual=` names, or else that of independent rows."""
         if self.frame.residual is None:
             return replace(KINDS["diag"], has_variances=False)
-        if not isinstance(kind := self.kinds[self.frame.residual.syntax.kind], Kind):
-            raise ValueError(f"{self.frame.residual.syntax.source} is a random term. Put it in the formula.")
+        if (kind := kind_of(self.kinds, syntax := self.frame.residual.syntax)).form == "rr":
+            raise ValueError(
+                f"{syntax.source} is singular, which residuals cannot be. Put it in the formula, or use fa."
+            )
         return kind
 
     @cached_property
@@ -221,13 +225,19 @@ class Specification:
             return None
         term = frame.residual or independent(frame.nrows)
         cells = residual_cells(term, dispersion, self.log_scale)
-        return Structure(self.residual_kind, term, cells, has_scale and not dispersion)
+        return structure_of(self.residual_kind, term, cells, has_scale and not dispersion)
 
     @property
     def residual_span(self) -> range:
         """The coordinates of `residual`: the coefficients of any dispersion, and the scalars."""
         end = self.spans.scalars.stop
         return range(end - (self.residual.size if self.residual else 0), end)
+
+    @property
+    def structures(self) -> list[tuple[Structure, range]]:
+        """The kinds of covariance of the residuals and of the terms, each with its coordinates."""
+        of_terms = [(term.structure, place.span) for term, place in self.placed if isinstance(term, StructuredTerm)]
+        return [(self.residual, self.residual_span), *of_terms] if self.residual else of_terms
 
     @cached_property
     def spans(self) -> Spans:

@@ -184,6 +184,12 @@ class RandomTerm(ABC, Generic[Parsed]):
         z[:, 0] = np.log(variance.mean(0) / self._mean_square) / 2
         return z
 
+    def informed_start(
+        self, variance: np.ndarray, unit: np.ndarray, scores: np.ndarray, weights: np.ndarray
+    ) -> np.ndarray:
+        """The same as `start`, for a term that can do better from the rows' scores and weights (responses, rows)."""
+        return self.start(variance, unit)
+
     def make_definite(self, z: np.ndarray, is_given: np.ndarray) -> None:
         """In its coordinates `z` (responses, size), move those that the user did not give until all are feasible."""
         return

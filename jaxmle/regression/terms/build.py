@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator, Mapping
 
+from jaxmle.covariances.build import kind_of
 from jaxmle.covariances.kinds import KINDS, Kind
 from jaxmle.covariances.known import Known
 from jaxmle.formula.predictor import GroupedPlaces, Predictor
 from jaxmle.regression.terms.base import RandomTerm
+from jaxmle.regression.terms.factors import FactorTerm
 from jaxmle.regression.terms.known import related
 from jaxmle.regression.terms.smooth import SmoothTerm
 from jaxmle.regression.terms.structured import StructuredTerm
@@ -32,11 +34,29 @@ def random_terms(predictors: Mapping[str, Predictor], kinds: Kinds, known: Mappi
     for direction, (key, predictor) in enumerate(predictors.items()):
         for number, parsed in enumerate(predictor.structured):
             is_taken = any(term.name == predictor.prefix + parsed.group for term in terms)
+            is_taken |= any(other.group == parsed.group for other in predictor.structured[:number])
             name = predictor.prefix + (parsed.syntax.source if is_taken else parsed.group)
-            kind, fields = kinds[parsed.syntax.kind], (name, key, direction, parsed, number)
-            term = StructuredTerm(*fields, kind, parsed.group in known) if isinstance(kind, Kind) else kind(*fields)
-            terms.append(related(term, known.get(parsed.group)))
+            for term in _structured(name, (key, direction), parsed, number, kinds, parsed.group in known):
+                terms.append(related(term, known.get(parsed.group)))
     return terms
+
+
+def _structured(
+    name: str, predictor: tuple[str, int], parsed: GroupedPlaces, number: int, kinds: Kinds, is_known: bool
+) -> list[RandomTerm]:
+    """The term for `kind(t | g)`, or under `by=` one for each level. `predictor` is its name and its position."""
+    syntax = parsed.syntax
+    if isinstance(given := kinds.get(syntax.kind), type) and not (syntax.by or syntax.options):
+        return [given(name, *predictor, parsed, number)]
+    kind = kind_of(kinds, syntax)
+    build = FactorTerm if kind.form in ("fa", "rr") else StructuredTerm
+    if not syntax.by:
+        return [build(name, *predictor, parsed, number, kind, is_known)]
+    count = len(parsed.places.points)
+    return [
+        build(f"{name}:{label}", *predictor, parsed.of_level(k, count), number, kind, is_known, (k, count))
+        for k, label in enumerate(parsed.places.axes[0].labels)
+    ]
 
 
 def wide_factors(predictors: Mapping[str, Predictor]) -> list[WideFactor]:

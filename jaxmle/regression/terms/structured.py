@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
+from jaxmle.covariances.build import structure_of
 from jaxmle.covariances.kinds import Kind
 from jaxmle.covariances.structure import Cells, Structure
 from jaxmle.formula.levels import compress
@@ -31,6 +32,7 @@ class StructuredTerm(RandomTerm[GroupedPlaces]):
 
     kind: Kind
     has_every_cell: bool = False  # whatever that costs, as a known matrix among the groups needs
+    level: tuple[int, int] | None = None  # under `by=`: its level, and the number of the places of all the levels
 
     @property
     def count(self) -> int:
@@ -41,21 +43,29 @@ class StructuredTerm(RandomTerm[GroupedPlaces]):
     def structure(self) -> Structure:
         places = self.parsed.places
         cells = np.arange(self.count * len(places.points)) if self._has_root else self._occupied[1]
-        return Structure(self.kind, self.parsed, Cells(cells % self.count, cells // self.count, places))
+        return structure_of(self.kind, self.parsed, Cells(cells % self.count, cells // self.count, places))
 
     @cached_property
     def block(self) -> DesignBlock:
         parsed, (of_rows, cells) = self.parsed, self._occupied
+        values = None if parsed.mask is None else parsed.mask[None]
         if self._has_root:
-            return DesignBlock(self.direction, self.count, len(parsed.places.points), parsed.codes, slots=parsed.slots)
+            width = len(parsed.places.points)
+            return DesignBlock(self.direction, self.count, width, parsed.codes, values, parsed.slots)
         precision = self.structure.precision
-        return DesignBlock(self.direction, len(cells), 1, of_rows, links=(precision.left, precision.right))
+        return DesignBlock(self.direction, len(cells), 1, of_rows, values, links=(precision.left, precision.right))
 
     def loadings(
         self, predictor: Predictor, point: ModelPoint, placement: Placement
     ) -> tuple[sparse.csr_array, np.ndarray]:
         new = predictor.structured[self.number]
-        return self.structure.krige(point.z[placement.span], Cells(new.codes, new.slots, new.places), False)
+        new = new.of_level(*self.level) if self.level else new
+        weights, variance = self.structure.krige(
+            point.z[placement.span], Cells(new.codes, new.slots, new.places), False
+        )
+        return (
+            (weights, variance) if new.mask is None else (sparse.diags_array(new.mask) @ weights, new.mask * variance)
+        )
 
     @property
     def groups(self) -> np.ndarray:
@@ -88,7 +98,9 @@ class StructuredTerm(RandomTerm[GroupedPlaces]):
 
     def level_scores(self, scores: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """All the cells count as levels of one effect."""
-        return totals_by_level(self._occupied[0], np.ones((1, 1)), scores, weights)
+        return totals_by_level(
+            self._occupied[0], np.atleast_2d(1.0 if self.parsed.mask is None else self.parsed.mask), scores, weights
+        )
 
     def start(self, variance: np.ndarray, unit: np.ndarray) -> np.ndarray:
         return self.structure.start(None, variance[0])
@@ -136,12 +148,24 @@ class StructuredTerm(RandomTerm[GroupedPlaces]):
 
     @cached_property
     def _occupied(self) -> tuple[np.ndarray, np.ndarray]:
-        """The position of each row's cell among the cells with rows; and those, numbered with the groups fastest."""
-        return compress(self.parsed.slots.astype(np.int64) * self.count + self.parsed.codes)
+        """The position of each row's cell among the cells with rows; and those, numbered with the groups fastest.
+
+        A lattice keeps its empty cells, since only the whole of it has a sparse precision.
+        """
+        cells, count = (
+            self.parsed.slots.astype(np.int64) * self.count + self.parsed.codes,
+            len(self.parsed.places.points),
+        )
+        if self.kind.is_lattice(self.parsed.places) and self.count * count <= 4 * len(cells):
+            return cells, np.arange(self.count * count)
+        return compress(cells)
 
     @cached_property
     def _has_root(self) -> bool:
         places, dimensions = self.parsed.places.points.shape
-        is_long_chain = self.kind.is_markov and dimensions == 1 and places > 40
+        is_chain = (
+            (self.kind.is_markov and dimensions == 1) or self.kind.window or self.kind.is_lattice(self.parsed.places)
+        )
+        is_long_chain = is_chain and places > 40
         is_well_filled = self.count * places <= 4 * len(self._occupied[1]) + 400
         return self.has_every_cell or (not is_long_chain and is_well_filled and self.count * places**2 < 2e7)
