@@ -54,11 +54,11 @@ class PartialRows:
     def integrand(self, joint: Integrand) -> Integrand:
         """What Laplace's method integrates, given the `joint` log-likelihood with the frailties."""
         assert self.plan is not None
-        return DenseJoint(joint, self.plan)
+        return FrailtyJoint(joint, self.plan)
 
 
 @pytree()
-class DenseJoint(Integrand):
+class FrailtyJoint(Integrand):
     """A regression's `joint` log-likelihood where every pair of effects may interact, so JAX gives all of H."""
 
     joint: Integrand

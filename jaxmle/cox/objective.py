@@ -16,7 +16,7 @@ from jaxmle.numerics.arrays import Array, pytree
 from jaxmle.solver.newton import Point
 
 
-class Cohort:
+class StudyRows:
     """Some rows of a frame, with their design and their risk sets."""
 
     def __init__(self, frame: ModelFrame, rows: np.ndarray | slice = slice(None)) -> None:
@@ -28,17 +28,17 @@ class Cohort:
         return risk_sets(self.frame, None, self.rows)
 
     @cached_property
-    def sample(self) -> "Cohort | None":
+    def sample(self) -> "StudyRows | None":
         """A sample of the frame's rows, unless these are one or are few."""
         rows = sampled_rows(self.frame) if isinstance(self.rows, slice) else None
-        return None if rows is None else Cohort(self.frame, rows)
+        return None if rows is None else StudyRows(self.frame, rows)
 
 
 @pytree("cohort")
 class CoxObjective:
     """The log partial likelihood of a cohort without frailties. Any `weights` replace those of its frame's rows."""
 
-    cohort: Cohort
+    cohort: StudyRows
     weights: Array | None = None
 
     def first_aux(self, z: Array, axes: Array) -> tuple[()]:

@@ -31,7 +31,7 @@ _NARROW = 100.0
 _AT_ONCE, _IN_CACHE = 2**25, 2**17
 
 
-class Moments(NamedTuple):
+class TermSums(NamedTuple):
     """For each event time, the sums over its terms of c gʲ / Dⁿ for j = 0, 1, 2 and some power n."""
 
     plain: np.ndarray
@@ -84,22 +84,22 @@ class PartialLikelihood:
         return self.over_terms(1.0)
 
     @cached_property
-    def first(self) -> Moments:
+    def first(self) -> TermSums:
         """With 1 / D. Its `plain` is the step of the cumulative hazard."""
         return self.moments(1 / self.denominators)
 
     @cached_property
-    def second(self) -> Moments:
+    def second(self) -> TermSums:
         """With 1 / D². Its `plain` is the variance of that step."""
         return self.moments(self.denominators**-2)
 
-    def moments(self, of_terms: np.ndarray) -> Moments:
+    def moments(self, of_terms: np.ndarray) -> TermSums:
         """For each event time, the sums of c gʲ times a number for each term."""
         terms, values = self.sets.terms, self.sets.terms.weights * of_terms
         if len(values) == len(self.sets.times):  # There are no ties, so g = 1.
-            return Moments(values, values, values)
+            return TermSums(values, values, values)
         starts = np.flatnonzero(np.diff(terms.times, prepend=-1))
-        return Moments(*(np.add.reduceat(values * terms.shares**j, starts) for j in range(3)))
+        return TermSums(*(np.add.reduceat(values * terms.shares**j, starts) for j in range(3)))
 
     def sums(self, columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """R_x and T_x, each in shape (times, columns), for `columns` with a row for each row of the data."""

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxmle.cox.frailty import Frailties, FrailtyLaplace
 from jaxmle.cox.monotone import rising_direction
-from jaxmle.cox.objective import Cohort, CoxObjective
+from jaxmle.cox.objective import CoxObjective, StudyRows
 from jaxmle.cox.partial import PartialLikelihood
 from jaxmle.linalg.cholesky import Factor
 from jaxmle.numerics.dual import Dual
@@ -31,7 +31,7 @@ class CoxSolver(GeneralSolver):
     @cached_property
     def partial(self) -> CoxObjective:
         """The objective of the observed rows, without any frailties."""
-        return CoxObjective(Cohort(self.model.frame))
+        return CoxObjective(StudyRows(self.model.frame))
 
     @cached_property
     def frailties(self) -> Frailties:

@@ -299,7 +299,7 @@ def marginal_means(
     grid = Grid(frame, [*by, *factors], dict(at or {}), weights == "proportional")
     coefficients = errors.coefficients(ddf)
     link: Link = Identity()
-    if scale == "response" and model.response.is_numeric:
+    if scale == "response" and (model.response.is_numeric or model.response.has_baseline):
         link = {"mean": model.response.link, "dispersion": Log()}.get(name, Logit())
     title = "Marginal means" if slope_of is None else f"Slopes in {slope_of}"
     notes = [f"{inner} is nested in {' and '.join(outers)}." for inner, outers in grid.nests.items()]
@@ -331,6 +331,8 @@ def _weights(
     """Each mean's or slope's weights on the basis coefficients, NaN if it is not estimable, and its offset."""
     model, predictor = errors.model, errors.model.frame.predictors[name]
     columns, offset = grid.rows(predictor, slope_of)
+    if model.response.has_baseline:  # It holds the intercept, and the effect of any aliased column that varies.
+        columns[:, 0] = np.nan if np.ptp(columns[:, predictor.fixed.aliased], axis=0).any() else 0.0
     weights = predictor.fixed.of_columns(columns)
     rows = errors.parameters.placed(name, np.nan_to_num(weights))
     rows = rows if isinstance(rows, np.ndarray) else rows.toarray()
