@@ -22,6 +22,7 @@ from jaxmle.inference.meat import RobustOptions, SandwichKind
 from jaxmle.inference.profile import Surface
 from jaxmle.inference.record import DataIdentity
 from jaxmle.models import resampling
+from jaxmle.models.cox_fit import CoxFit
 from jaxmle.models.degrees import Z
 from jaxmle.models.errors import Fitted
 from jaxmle.models.estimates import estimates_of, parameter_map
@@ -140,6 +141,7 @@ class RegressionEstimator(Estimator):
         name = (
             "quasi-likelihood" if self.model.response.is_quasi else f"maximum {'pseudo-' * self.is_sampled}likelihood"
         )
+        name = name.replace("maximum", "partial") if self.model.response.has_baseline else name
         return "penalized " * self.is_penalized + ("REML" if self.options.reml else name)
 
     @property
@@ -190,7 +192,8 @@ class RegressionEstimator(Estimator):
         return regression_objective(self.model, self.rule, solution, self.parameters, estimates.values)
 
     def result(self, solution: Solution, estimates: Estimates, **fields: Any) -> Any:
-        return (RegressionFits if solution.status.ndim else RegressionFit)(self, solution, estimates, **fields)
+        one = CoxFit if self.model.response.has_baseline else RegressionFit
+        return (RegressionFits if solution.status.ndim else one)(self, solution, estimates, **fields)
 
     def take(self, solution: Solution, estimates: Estimates, which: Any) -> tuple[Self, Solution, Estimates]:
         estimator, solution = self._of_some(solution, which)
@@ -249,7 +252,8 @@ class RegressionEstimator(Estimator):
 
     def usual_bootstrap(self) -> str:
         is_dependent = self.model.effects or self.model.frame.residual or self.options.firth
-        return "parametric" if is_dependent and self.model.response.is_ready_made else "resample"
+        can_simulate = self.model.response.is_ready_made and not self.model.response.has_baseline
+        return "parametric" if is_dependent and can_simulate else "resample"
 
     def resampled(self, solution: Solution, count: int, entropy: int, cluster: Any, is_robust: bool) -> Any:
         self._require_data()
