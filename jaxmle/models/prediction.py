@@ -144,7 +144,8 @@ def _of_predictor(
     model = fitted.solver.model
     choose("predictor", name, model.frame.predictors)
     if random == AVERAGE and scale != "link" and model.response.is_ready_made:
-        raise ValueError("random='average' is for the expected response. Leave predictor out, or use scale='link'.")
+        advice = "A Cox model has none: use survival" if model.response.has_baseline else "Leave predictor out"
+        raise ValueError(f"random='average' is for the expected response. {advice}, or use scale='link'.")
     request = Request.of(fitted, data, random is True, [name])
     undo = inverse_link(fitted, name) if scale == "response" else lambda x: x
     origin = Parameters(model).origin * model.response.has_thresholds  # The thresholds hold the intercept.
