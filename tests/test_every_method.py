@@ -71,7 +71,7 @@ def verdict(fit, x):
     return [fit.loglik, fit.aic, fit.bic, fit.nobs]
 
 
-@checks("confint")
+@checks("confint", "survey")
 def profile(fit, x):
     return inside(fit.confint(method="profile", names=[x]).assign(estimate=estimate(fit._by_ml(), x)))
 
@@ -118,7 +118,7 @@ def clusters(fit, x):
     return row[["stderr", "lower", "upper"]]
 
 
-@checks("influence", "stream|series")
+@checks("influence", "stream|lmm, series|latent")
 def influence(fit, x):
     table = fit.influence()
     assert len(table) == fit.kept.sum() and (table["cooks_distance"] >= 0).all()
@@ -131,6 +131,22 @@ def bootstrap(fit, x):
     values = estimate(replicates, x)[replicates.converged]
     assert len(values) and (abs(values - estimate(fit, x)) < 1.5).all() and (values != estimate(fit, x)).all()
     return values
+
+
+@checks("sample", "kink")
+def draws(fit, x):
+    sample = fit.sample(400, 0)
+    assert jax.tree.map(lambda leaf: leaf.shape[1:], sample) == jax.tree.map(np.shape, fit.params)
+    spread = jax.tree.leaves(jax.tree.map(lambda leaf, stderr: np.ravel(leaf.std(0) / stderr), sample, fit.stderr))
+    assert 0.8 < np.nanmedian(np.concatenate(spread)) < 1.3
+    return np.concatenate(spread)
+
+
+@checks("check_laplace", "^(?!.*(latent|glmm|^lmm|meta|reml|predictor$))|weights")
+def laplace(fit, x):
+    found = fit.check_laplace(100, 0)
+    assert abs(found.loglik - fit.loglik) < 1 and not (abs(found.shift) > 0.5).any()
+    return [found.loglik, *found.shift]
 
 
 @checks("by_level", ".")
@@ -220,7 +236,7 @@ def residual_table(fit, x):
     return found
 
 
-@checks("check", "stream|predictor|quasi|ordinal|multinomial|lifetimes")
+@checks("check", "stream|predictor|quasi|ordinal|multinomial|lifetimes|survey")
 def check(fit, x):
     found = fit.check(20)
     assert found["pvalue"].between(0, 1).all()

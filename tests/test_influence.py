@@ -61,6 +61,17 @@ def test_a_glmm_agrees_with_lmm():
         assert_allclose(general.influence(by)[NAMES], linear.influence(by)[NAMES], 1e-4, 1e-6)
 
 
+def test_a_smooth():
+    data = DATA.assign(y=DATA.y + 3 * np.sin(2 * DATA.x))
+    for model in (lmm, glm):
+        fit = model("y ~ treated + s(x)", data).fit(reml=True)
+        table = fit.influence()
+        assert_allclose(table["leverage"].sum(), 2 + fit.smooths()["edf"].iloc[0], 1e-3)
+        assert fit.robust("firm").table().loc["treated", "df"] < 4
+    fit = lmm("y ~ treated + s(x)", data).fit()
+    assert_allclose(fit.robust(kind="HC3").table()["stderr"]["treated"], np.linalg.norm(table["treated"]), 1e-3)
+
+
 def test_a_sparse_factor(set_policy):
     report = lambda: lmm("y ~ x + factor(f)", DATA).fit().influence()[["leverage", "x"]]
     dense = report()

@@ -126,7 +126,7 @@ class LikelihoodEstimator(Estimator):
         call = source.call._replace(options={**source.call.options, "quadrature": nodes})
         return call.again(source, estimates.values, None, None)
 
-    def resampled(self, solution: Solution, count: int, entropy: int, cluster: Any, is_robust: bool) -> Any:
+    def resampled(self, solution: Solution, count: int, entropy: int, cluster: Any) -> Any:
         if self.is_sampled and cluster is None:  # A row is drawn whole, with its weight.
             cluster = np.arange(self.source.problem.traced.rows or 0)
         return self.of_replicates().result(*resample(self.dense_source, count, entropy, cluster, report))

@@ -15,6 +15,7 @@ from jaxmle.models.rows import Request
 from jaxmle.numerics.coded import Matrix, dense, weighted_cross
 from jaxmle.numerics.dual import Dual
 from jaxmle.policy import policy
+from jaxmle.regression.checked import CheckedSolver
 from jaxmle.regression.general import GeneralSolver
 from jaxmle.regression.linear import LinearSolver
 from jaxmle.running.workers import in_threads
@@ -26,7 +27,7 @@ Curvature = dict[tuple[int, int], np.ndarray]
 
 def has_row_information(fitted: Fitted) -> bool:
     """Whether the model's log-likelihood is a function of each row's predictors, given any effects."""
-    return type(fitted.solver) in (GeneralSolver, LinearSolver) and not fitted.solver.model.frame.has_smooths
+    return type(fitted.solver) in (GeneralSolver, CheckedSolver, LinearSolver)
 
 
 def cluster_information(fitted: Fitted, codes: np.ndarray, count: int) -> np.ndarray:

@@ -202,9 +202,9 @@ class RegressionEstimator(Estimator):
     def uncertainty(self, solution: Solution, estimates: Any, sandwich: Sandwich | None) -> RegressionUncertainty:
         return RegressionUncertainty(sandwich, solution, self.named, self.parameters, lambda: self.solver, self.labels)
 
-    def as_modelled(self, solution: Solution, is_robust: bool) -> Fitted:
-        """One fit with the errors that the model itself implies, which a sandwich has replaced if `is_robust`."""
-        return self.uncertainty(self._solved(self.options) if is_robust else solution, None, None).fitted(Z)
+    def as_modelled(self, solution: Solution) -> Fitted:
+        """One fit with the errors that the model itself implies, from a `solution` that has no sandwich."""
+        return self.uncertainty(solution, None, None).fitted(Z)
 
     @property
     def has_unpicklable_kind(self) -> bool:
@@ -255,13 +255,11 @@ class RegressionEstimator(Estimator):
         can_simulate = self.model.response.is_ready_made and not self.model.response.has_baseline
         return "parametric" if is_dependent and can_simulate else "resample"
 
-    def resampled(self, solution: Solution, count: int, entropy: int, cluster: Any, is_robust: bool) -> Any:
+    def resampled(self, solution: Solution, count: int, entropy: int, cluster: Any) -> Any:
         self._require_data()
         if self.is_sampled and cluster is None:  # A row is drawn whole, with its weight.
             cluster = np.arange(self.model.frame.nrows)
-        return self._of_replicates(
-            *resampling.resampled(self.as_modelled(solution, is_robust), count, entropy, cluster), False
-        )
+        return self._of_replicates(*resampling.resampled(self.as_modelled(solution), count, entropy, cluster), False)
 
     def simulated(self, solution: Solution, estimates: Estimates, count: int, entropy: int) -> Any:
         return self._of_replicates(*resampling.simulated(Fitted(self.solver, solution), count, entropy), True)
@@ -312,7 +310,7 @@ class RegressionEstimator(Estimator):
         design = design_of(self.model, options)
         if isinstance(self.solver, StreamedSolver):
             return self.solver.sandwich(solution, design), Sandwich.of(design)
-        return with_sandwich(self.as_modelled(solution, False), design)
+        return with_sandwich(self.as_modelled(solution), design)
 
     def _sandwiches(self, solution: Solution, options: RobustOptions) -> tuple[Solution, Sandwich]:
         """The same for many fits, one at a time. A fit without a smooth maximum gets NaN."""

@@ -337,7 +337,7 @@ class RegressionFit(RegressionResult, Fit):
     @property
     def _fitted_as_modelled(self) -> Fitted:
         """The fit with the errors that the model implies, and no sandwich, as a check of the model needs."""
-        return self._estimator.as_modelled(self._modelled, False)
+        return self._estimator.as_modelled(self._modelled)
 
     def _table_of(self, term: RandomTerm, placement: Placement) -> pd.DataFrame:
         with double_precision():

@@ -157,7 +157,7 @@ class RegressionResult(Result):
         """
         if (labels := self._labels) is None:
             with double_precision():
-                table = smooth_table(self._estimator.as_modelled(self._solution, bool(self._sandwich)))
+                table = smooth_table(self._estimator.as_modelled(self._modelled))
         else:
             table = pd.concat([fit.smooths() for fit in cast(Any, self)], keys=labels.to_flat_index())
         return adjusted(table, adjust, labels)

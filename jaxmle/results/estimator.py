@@ -139,7 +139,7 @@ class Estimator(ABC):
         return "resample"
 
     @abstractmethod
-    def resampled(self, solution: Solution, count: int, entropy: int, cluster: Any, is_robust: bool) -> Any:
+    def resampled(self, solution: Solution, count: int, entropy: int, cluster: Any) -> Any:
         """To `count` draws of the rows or clusters, with replacement."""
 
     @abstractmethod

@@ -111,7 +111,7 @@ class Fit(Result):
             if simulate is not None:
                 fits = self._estimator.simulated_by(simulate, self.params, n, entropy)
             elif method == "resample":
-                fits = self._estimator.resampled(self._solution, n, entropy, cluster, bool(self._sandwich))
+                fits = self._estimator.resampled(self._modelled, n, entropy, cluster)
             else:
                 fits = self._estimator.simulated(self._solution, self._estimates, n, entropy)
         warn_of_failures(fits._solution.status, what="replicates")
