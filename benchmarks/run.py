@@ -31,6 +31,8 @@ TARGETS = {
     "lmm-many": (2, 5),
     "glmm-bernoulli": (0.7, 3),
     "glmm-crossed": (2, 2),
+    **{f"additive-{name}": (2, 2) for name in ("small", "counts", "binary", "surfaces")},
+    "additive-large": (1, 1),
 }
 
 
