@@ -124,6 +124,7 @@ KINDS = {
         glmm, "hits ~ x + arm + (1 | g)", "binomial", trials="tries", fitting={"quadrature": 5}
     ),
     "glmm, crossed": formula(glmm, "amount ~ x + arm + (1 | g) + (1 | h)", "gamma", fitting={"reml": True}),
+    "glmm, tag": formula(glmm, "y ~ x + arm + (1 | a | g)", dispersion="~ (1 | a | g)", fitting={"quadrature": 1}),
     "glmm, series": formula(glmm, "count ~ x + arm + ar1(t | g)", "poisson"),
 }
 SLOPES = dict.fromkeys(KINDS, "x") | {"distribution": "shape", "glm, multinomial": "1:x"}

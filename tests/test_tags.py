@@ -3,7 +3,6 @@
 import pickle
 from functools import cache
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
@@ -103,14 +102,6 @@ def test_a_mean_and_its_dispersion():
     covariance = np.cov(draws.mean(1), np.log(draws.std(1)))[0, 1]
     close(covariance, fit.random_cov["g"].iloc[0, 1], atol=0.03)
     close(pickle.loads(pickle.dumps(fit)).random_cov["g"], fit.random_cov["g"])
-
-
-def test_the_objective_agrees_with_the_fit():
-    fit = glmm("spread ~ x + (1 | p | g)", table(), dispersion="~ (1 | p | g)").fit(quadrature=1)
-    with jax.enable_x64():
-        value, slopes = jax.value_and_grad(fit.objective)(fit.params)
-    close(value, fit.loglik, 1e-9)
-    assert max(abs(leaf).max() for leaf in jax.tree.leaves(slopes)) < 1e-3
 
 
 def test_a_tag_is_tested_against_its_absence_and_not_the_reverse():

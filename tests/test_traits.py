@@ -99,6 +99,23 @@ def test_simulated_traits_have_the_fitted_covariance(is_sparse):
     close(np.cov(fit.simulate(8000, seed=0).T), V[np.ix_(at, at)], atol=0.08 * V.max())
 
 
+def test_a_singular_residual_covariance_is_a_boundary():
+    """The sum of the traits is all but constant within families, which leaves it no residual variance."""
+    frame = herd(1.0)[0]
+    sums = frame.groupby("animal")["y"].transform("sum")
+    frame = frame.assign(y=frame["y"] - 0.3 * (sums - sums.groupby(frame["animal"] // 5).transform("mean")))
+    fit = lmm("y ~ x + us(trait | animal)", frame, residual=RESIDUAL, **known(False)).fit()
+    assert fit.status == "boundary" and np.linalg.eigvalsh(fit.residual_cov)[0] < 1e-6
+    assert abs(fit.params["residual"]["cor"]).max() < 0.99
+    close(fit.loglik, dense(fit, frame)[0], 1e-9)
+
+
+def test_too_many_dense_effects_are_refused(monkeypatch):
+    monkeypatch.setattr("jaxmle.regression.system.MOST_MIXED", 100)
+    with pytest.raises(ValueError, match="all 180 effects under known_cov"):
+        glmm("y ~ us(trait | animal)", herd()[0], **known(False)).fit(reml=True)
+
+
 def test_many_responses_are_fitted_as_each_alone():
     fit = fitted()
     close(fit.model.fit_many(herd()[0]["y"].to_numpy() * [[1.0], [2.0]]).coef, [fit.coef, 2 * fit.coef], 1e-5)

@@ -164,7 +164,11 @@ def _notes(fit: Any, ddf: str | None, listed: list[str]) -> Iterator[str]:
         }
         if at_limit := [name for name in names[np.isnan(stderr)] if name not in shown and name not in aliased]:
             yield f"At its limit: {listing(at_limit)}. The other standard errors are conditional on that."
-    yield from fit._search_notes()
+    yield from (
+        fit._search_notes("Combinations of traits with no residual variance")
+        if fit.model.is_linear
+        else fit._search_notes()
+    )
     if fit._parameters.is_fixed.any():
         yield f"Fixed: {listing(list(np.array(fit._parameters.names, object)[fit._parameters.is_fixed]))}."
     if not model.is_linear and fit._sandwich:

@@ -180,8 +180,8 @@ class Fit(Result):
             return ["lower and upper are the ends of 95% Wald intervals."]
         return ["Without a maximum there are no standard errors. Fitting these data alone raises the reason."]
 
-    def _search_notes(self) -> list[str]:
-        """What there is to say of any random starts, and of inequalities that bind."""
+    def _search_notes(self, bounds: str = "Rows whose mean is at its bound") -> list[str]:
+        """What there is to say of any random starts, and of inequalities that bind: the user's, or else `bounds`."""
         notes = []
         if self._solution.starts is not None:
             climbs, maxima, highest = self._solution.starts
@@ -189,7 +189,7 @@ class Fit(Result):
             notes.append(f"The climbs from {climbs:,} starts found {found}, and {highest:,} of them reached this one.")
         if not (count := self._solution.binding):
             return notes
-        what = "Inequalities that bind" if self._estimator.has_conditions else "Rows whose mean is at its bound"
+        what = "Inequalities that bind" if self._estimator.has_conditions else bounds
         return [
             *notes,
             f"{what}: {count:,}. The standard errors take that as given, and confint(method='profile') does not.",
