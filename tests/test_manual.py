@@ -1,7 +1,11 @@
-"""The code of each page runs from top to bottom and gives the output shown, and every public name is described."""
+"""The code of each page runs from top to bottom and gives the output shown, and every public name is described.
+
+`PICTURES=docs/images pytest tests/test_manual.py -k tutorial` makes the walk-throughs' pictures again.
+"""
 
 import ast
 import inspect
+import os
 import re
 from pathlib import Path
 
@@ -28,7 +32,7 @@ def run_cell(code, names):
     "page", [page for page in PAGES if BLOCK.search(page.read_text(encoding="utf-8"))], ids=lambda page: page.stem
 )
 def test_code(page, capsys, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+    monkeypatch.chdir(os.environ.get("PICTURES", tmp_path))
     names = {}
     for code, shown in BLOCK.findall(page.read_text(encoding="utf-8")):
         run_cell(code, names)
@@ -46,6 +50,14 @@ def test_links(page):
         assert target.exists()
         headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.M) if anchor else [""]
         assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+def test_the_reference_has_every_public_name():
+    text = "".join(page.read_text(encoding="utf-8") for page in ROOT.glob("docs/reference/*.rst"))
+    listed = set(re.findall(r"^\.\. auto\w+:: ([\w.]+)", text, re.M))
+    public = {f"{module.__name__}.{name}" for module in (jaxmle, jaxmle.families) for name in module.__all__}
+    assert public - listed == set()
+    assert ".. automodule:: jaxmle.plots\n   :members:\n" in text
 
 
 def test_public_names_have_docstrings():
