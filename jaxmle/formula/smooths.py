@@ -5,6 +5,7 @@ those like any others. Its *penalized* columns get normal effects, whose varianc
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -18,7 +19,7 @@ from jaxmle.formula.grammar import Node
 from jaxmle.formula.levels import factorize, locate, require_known
 from jaxmle.formula.splines import Spline, monomials
 from jaxmle.formula.table import Column
-from jaxmle.linalg.threads import one_blas_thread
+from jaxmle.linalg.threads import blas_threads
 from jaxmle.numerics.coded import require_room
 from jaxmle.running.workers import in_threads
 
@@ -27,6 +28,7 @@ MOST_PENALIZED = 2_000  # columns in one predictor
 _FEWEST_KNOTS = {"tp": 3, "cr": 3, "cc": 4}
 _PLATE_RANKS = {1: 10, 2: 30, 3: 110}
 _RUN = 2**14  # rows that stay in the cache
+_FEW_POINTS = 500
 _STEP = 1e-5  # of the differences that give slopes, as a share of a variable's range
 
 Columns = Mapping[str, Column]
@@ -131,7 +133,7 @@ class Smooth(Expression):
         return SmoothInputs(x, 1.0 * (codes[:, None] == np.arange(len(every) - len(self.levels), len(every))))
 
     def unpenalized(self, inputs: SmoothInputs) -> dict[str, np.ndarray]:
-        basis, columns = self.basis, {}
+        basis, columns = self.basis, dict[str, np.ndarray]()
         plain = monomials(inputs.x - basis.centre, basis.spline.powers[self.is_centred :]).T
         plain = plain - basis.means[1:, None] if self.is_centred else plain
         for k, curve in enumerate(self.curves):
@@ -139,13 +141,11 @@ class Smooth(Expression):
             columns.update(zip(self.unpenalized_names(curve), values, strict=True))
         return columns
 
-    @one_blas_thread()
     def penalized(self, inputs: SmoothInputs) -> np.ndarray:
         """The penalized columns, in shape (width, rows)."""
         x = (inputs.x - self.basis.centre) / self.basis.unit
         return self._finished(_evaluated(self.basis.spline, x), x, inputs.by)
 
-    @one_blas_thread()
     def learn(self, columns: Columns, rows: pd.Index, weights: np.ndarray | None) -> np.ndarray:
         """Build the basis on the fitted rows, which count by their `weights`, and return the `penalized` columns."""
         inputs = self.inputs(columns, rows, learning=True)
@@ -157,7 +157,8 @@ class Smooth(Expression):
             raise ValueError(f"In {self.name}, {self.variables[unit.argmin()].name} has only one value. Leave it out.")
         unit = unit if self.tree.value == "te" else np.full_like(unit, unit.max())
         x = (inputs.x - centre) / unit
-        spline = self._spline(x, (np.array(self.knots) - centre[0]) / unit[0])
+        with _blas_threads(x):
+            spline = self._spline(x, (np.array(self.knots) - centre[0]) / unit[0])
         require_width(self.name, len(self.curves) * spline.is_rough.sum(), len(rows))
         functions, polynomials = _evaluated(spline, x), monomials(x, spline.powers)
         weighted = polynomials.T * shares
@@ -302,8 +303,14 @@ def _evaluated(spline: Spline, x: np.ndarray) -> np.ndarray:
     def write(rows: slice) -> None:
         functions[:, rows] = spline(x[rows]).T
 
-    list(in_threads(write, _runs(len(x))))
+    with _blas_threads(x):
+        list(in_threads(write, _runs(len(x))))
     return functions
+
+
+def _blas_threads(x: np.ndarray) -> AbstractContextManager[None]:
+    """A spline's matrices are too narrow to gain from BLAS's threads. On few points, it starts none."""
+    return blas_threads(0, x.size <= _FEW_POINTS)
 
 
 def _by_curve(functions: np.ndarray, by: np.ndarray | None) -> np.ndarray:

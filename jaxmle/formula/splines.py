@@ -89,7 +89,8 @@ def tensor_product(margins: Sequence[Cubic]) -> Spline:
     rotated, diagonals = zip(*map(_with_diagonal_roughness, margins), strict=True)
     roughness = np.array(np.meshgrid(*diagonals, indexing="ij")).reshape(len(margins), -1)
     powers = np.array(list(itertools.product(*(range(2 - margin.is_cyclic) for margin in margins))))
-    return Spline(rotated, roughness[:, is_rough := roughness.any(0)], is_rough, powers)
+    is_rough = roughness.sum(0) > 0
+    return Spline(rotated, roughness[:, is_rough], is_rough, powers)
 
 
 def cubic(knots: np.ndarray, is_cyclic: bool) -> Cubic:
@@ -122,7 +123,9 @@ def thin_plate(points: np.ndarray, rank: int) -> Spline:
     if is_line := knots.shape[1] == 1:
         values, vectors = _leading_eigenvectors(lambda v: _distance_sums(x, v, 3), len(x), rank, 2 * rank + 4)
     else:
-        kernel = np.concatenate([_radial(part, knots) for part in _blocks(knots, len(knots))])
+        kernel = np.empty((len(x), len(x)))
+        for rows in _blocks(np.arange(len(x)), len(x)):
+            kernel[rows] = _radial(knots[rows], knots)
         values, vectors = _leading_eigenvectors(lambda v: kernel @ v, len(x), rank, 3 * rank)
     allowed = np.linalg.qr(vectors.T @ monomials(knots, powers), "complete")[0][:, len(powers) :]
     roughness, rotation = np.linalg.eigh(allowed.T * values @ allowed)
@@ -218,8 +221,11 @@ def _distance_sums(x: np.ndarray, weights: np.ndarray, power: int) -> np.ndarray
 
 def _radial(x: np.ndarray, knots: np.ndarray) -> np.ndarray:
     """η of each point's distance r from each knot, up to a factor: r² log r in the plane, and r³ in space."""
-    squares = sum(np.square(column[:, None] - of_knots) for column, of_knots in zip(x.T, knots.T, strict=True))
-    return squares * (np.log(squares + np.finfo(float).tiny) if x.shape[1] == 2 else np.sqrt(squares))
+    left = np.column_stack([-2 * x, np.vecdot(x, x), np.ones(len(x))])
+    squares = left @ np.vstack([knots.T, np.ones(len(knots)), np.vecdot(knots, knots)])
+    np.maximum(squares, np.finfo(float).tiny, out=squares)
+    squares *= np.log(squares) if x.shape[1] == 2 else np.sqrt(squares)
+    return squares
 
 
 def _blocks(x: np.ndarray, width: int) -> list[np.ndarray]:

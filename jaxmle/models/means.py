@@ -256,7 +256,7 @@ class MeansOfEach:
             raise AttributeError(f"These means have no {name}. Use those of one fit, as fits[k].means().")
 
         def stacked(*arguments: Any, **options: Any) -> pd.DataFrame:
-            tables = [means and method(means, *arguments, **options) for means in self._each]
+            tables = [None if means is None else method(means, *arguments, **options) for means in self._each]
             blank = next((table * np.nan for table in tables if table is not None), pd.DataFrame())
             return pd.concat([blank if t is None else t for t in tables], keys=self._labels.to_flat_index())
 

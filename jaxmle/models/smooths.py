@@ -88,14 +88,16 @@ def smooth_table(fitted: Fitted) -> pd.DataFrame:
         predictor, (names, weights) = model.frame.predictors[curve.predictor], curve.unpenalized(model)
         assert predictor.penalized is not None
         columns = np.vstack([*map(predictor.fixed.original, names), predictor.penalized[curve.columns]])
-        sizes = abs(columns).max(1, initial=np.finfo(float).tiny)  # These keep the products finite in extreme units.
-        columns = columns / sizes[:, None]
+        sizes = np.ones(len(columns))  # These keep the products finite in extreme units.
+        sizes[: len(names)] = abs(columns[: len(names)]).max(1)
+        columns[: len(names)] /= sizes[: len(names), None]
         loadings = np.vstack([weights @ root, effects_root[within]]) * sizes[:, None]
-        cov, part = loadings @ loadings.T, sizes[len(names) :]
-        cov[len(names) :, len(names) :] += given[np.ix_(within, within)] * part * part[:, None]
+        cov = loadings @ loadings.T
+        cov[len(names) :, len(names) :] += given[np.ix_(within, within)]
         estimate = np.r_[weights @ maximum.z, posterior.modes[curve.effects]] * sizes
-        gram = columns * model.frame.columns.get("freq_weights", 1.0) @ columns.T
-        test = _test(estimate, cov, gram, len(names) + rank[within].sum(), den_df)
+        if "freq_weights" in model.frame.columns:
+            columns *= np.sqrt(model.frame.columns["freq_weights"])
+        test = _test(estimate, cov, columns @ columns.T, len(names) + rank[within].sum(), den_df)
         rows.append([len(names) + freedom[within].sum(), *test])
     title = "Smooths, with approximate " + ("F tests" if np.isfinite(den_df) else "chi-square tests")
     return Table.of(pd.DataFrame(rows, index, _COLUMNS), title)
@@ -143,7 +145,7 @@ def with_smooths(plain: Coefficients, fitted: Fitted) -> Coefficients:
     )
 
 
-def _effect_spans(model: Specification) -> list[range]:
+def _effect_spans(model: Specification) -> tuple[range, ...]:
     return consecutive(block.width * block.count for block in model.blocks)
 
 

@@ -244,7 +244,7 @@ class GeneralSolver:
         if self.dense_blocks:
             return self.model.frame.nrows + dense_step_work(self.dense_blocks)
         penalized = sum(p.penalized.size for p in self.model.frame.predictors.values() if p.penalized is not None)
-        return self.model.frame.nrows + penalized // 2 + (self.system.work if self.system else 0)
+        return self.model.frame.nrows + 2 * penalized + (self.system.work if self.system else 0)
 
     @property
     def gap(self) -> float:
