@@ -77,6 +77,12 @@ def test_conditions_hold_in_every_draw():
     close(draws["mean"][:, 1] * draws["size"], 1, 1e-8)
 
 
+def test_a_mean_on_the_bound_of_its_link():
+    data = pd.DataFrame({"x": [0, 0, 1, 1, 2, 2, 3, 3], "y": [0, 0, 0, 1, 3, 4, 6, 5]})
+    draws = (fit := jaxmle.glm("y ~ x", data, "poisson", link="identity").fit()).sample(1000, 0)["mean"]
+    close(draws.std(0), [0, fit.stderr["mean"][1]], 0.08, 1e-9)
+
+
 def test_a_formula_with_held_aliased_and_zero_estimates():
     data = DATA.assign(twice=2 * DATA["x"], noise=DATA["y"] - DATA.groupby("g")["y"].transform("mean"))
     fit = jaxmle.lmm("noise ~ x + twice + arm + (1 | g)", data).fit(fix={"Intercept": 0.25})

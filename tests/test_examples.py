@@ -23,17 +23,23 @@ EXPECTED = {
     "pharmacokinetics": r"half-life at low levels +2\.127",
     "pictures": r"mu +4\.3783\d+ +5\.4216",
     "poisson_state_space": r"peaked in 1887, at 6\.6 a year",
+    "posterior": r"(?s) 0 of them divergent.*half-effect dose +1\.9",
     "quickstart": "mean 4.9\nvariance by ML 0.30333, by REML 0.364",
     "reml_contrasts": r"differ by 4\.389314 = .* = 4\.389314",
+    "road_deaths": r"(?s)fell by 26% \(95% profile interval -1% to 44%.*42 ± 22 lives.*year +4\d +6\d +8\d",
     "school_growth": r"0 +-1\.7107\d+ +-3\.5924",
     "sea_levels": r"0\.99 +4\.6884\d+ +0\.1588",
+    "template_fit": r"(?s)from the profile: 1\.28.*from toys: 1\.3",
     "theophylline": r"half-life in hours +8\.104",
     "variance_bias": r"ML averages 3\.(18|19|20|21).*\nREML averages (3\.9[89]|4\.0[01])",
 }
+OPTIONAL = {"posterior": ("blackjax", "equinox")}
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
 def test_example(path, capsys, tmp_path, monkeypatch):
+    for module in OPTIONAL.get(path.stem, ()):
+        pytest.importorskip(module)
     monkeypatch.chdir(tmp_path)
     runpy.run_path(str(path), run_name="__main__")
     assert re.search(EXPECTED[path.stem], capsys.readouterr().out)

@@ -1,12 +1,13 @@
 """The covariance of a regression's effects, where the user's latents are integrated out beside them."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 
+from jaxmle.inference.latents import DenseCovariance
 from jaxmle.linalg.cholesky import factorize
+from jaxmle.objective.laplace import InnerCovariance
 from jaxmle.objective.model import Arguments, TracedModel
 from jaxmle.regression.system import System
 
@@ -23,7 +24,7 @@ class MarginalFactor:
     """
 
     system: System
-    times: Callable[[np.ndarray], np.ndarray]
+    times: InnerCovariance | DenseCovariance
     model: TracedModel
     arguments: Arguments
     z: np.ndarray

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxmle.inference.importance import importance_correction
-from jaxmle.numerics.arrays import Array
+from jaxmle.numerics.arrays import Array, Flag, Numeric
 from jaxmle.problem.constraints import PositiveDefinite
 from jaxmle.problem.messages import warn
 
@@ -34,14 +34,14 @@ class LaplaceCheck:
     """
 
     loglik: Array
-    stderr: Array
+    stderr: Numeric
     shift: "pd.Series | pd.DataFrame"
-    effective_draws: Array
+    effective_draws: Numeric
     draws: int
     fitted_loglik: Array
 
     @property
-    def reliable(self) -> Array:
+    def reliable(self) -> Flag:
         """Whether the weights are even enough for the rest to be trusted."""
         return self.effective_draws >= min(FEWEST_EFFECTIVE, self.draws / 2)
 

@@ -54,7 +54,7 @@ def gathered(parameters: ParameterMap, datasets: int, count: int, parts: Iterato
         tabled[:, members[:, None], [places[name] for name in its_parameters.names]] = values
         found = [pair for pair in zip(its_parameters.layout.entries, leaves, strict=True) if pair[0].is_latent]
         for whole, (entry, leaf) in zip(latents, found, strict=True):
-            within = whole[(..., *map(slice, entry.shape))]  # type: ignore[index]
+            within = whole[tuple(map(slice, (count, datasets, *entry.shape)))]
             within[:, members] = leaf.reshape(count, len(members), *entry.shape)
     return parameters.leaves_at(tabled, latents)
 
@@ -72,16 +72,22 @@ def _confined(draws: Draws, parameters: ParameterMap, surface: Surface, stderr: 
     if surface.conditions is None or draws.changes is None:
         return draws.leaves
     program, _, captured = take_snapshot(surface.quantities, [surface.z], 1, "The parameters")
-    is_moved = (stderr > 0) & ~parameters.is_unprofiled
-    slopes = compiled(_slopes, program)(surface.z, captured)[is_moved] / stderr[is_moved, None]
-    is_free = np.linalg.norm(slopes, axis=0) > 1e-6  # A coordinate on an edge moves nothing.
-    lengths = np.where(is_free, np.linalg.norm(slopes, axis=0), np.inf)
-    moves = draws.changes()[:, is_moved] / stderr[is_moved] @ np.linalg.pinv(slopes / lengths, 1e-9).T / lengths
+    # The surface has coordinates of its own. Find the moves in those that change the parameters as the draws do.
+    slopes = np.nan_to_num(compiled(_slopes, program)(surface.z, captured), posinf=0, neginf=0)
+    slopes, has_error = slopes * ~parameters.is_unprofiled[:, None], stderr > 0
+    slopes = slopes / (columns := _lengths((slopes[has_error] / stderr[has_error, None]).T))
+    rows = _lengths(slopes)
+    moves = draws.changes() / rows @ np.linalg.pinv(slopes / rows[:, None], 1e-9).T / columns
     point = surface.evaluate(surface.z, surface.task.aux)
     z = nearest_feasible(surface.conditions, surface.task, point, surface.z, surface.z + moves)
     is_kept = parameters.is_unprofiled | parameters.is_fixed | ~np.isfinite(tabled := parameters.tabled(draws.leaves))
     latents = [leaf for entry, leaf in zip(parameters.layout.entries, draws.leaves, strict=True) if entry.is_latent]
     return parameters.leaves_at(np.where(is_kept, tabled, compiled(_values, program)(z, captured)), latents)
+
+
+def _lengths(rows: np.ndarray) -> np.ndarray:
+    """What to divide each row by, for a length of 1 unless it is zero."""
+    return np.where(rows.any(1), np.linalg.norm(rows, axis=1), 1)
 
 
 def _slopes(program: Program, z: Array, captured: list[Array]) -> Array:

@@ -27,7 +27,7 @@ def resized(layout: Layout, solution: Solution, estimates: Estimates) -> tuple[S
     batch = solution.status.shape
 
     def to_shape(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-        common, whole = (..., *map(slice, np.minimum(shape, array.shape[len(batch) :]))), np.full(batch + shape, np.nan)
+        common, whole = tuple(map(slice, np.minimum(batch + shape, array.shape))), np.full(batch + shape, np.nan)
         whole[common] = array[common]
         return whole
 
