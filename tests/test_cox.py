@@ -47,7 +47,7 @@ def by_events(frame, eta, X, weights):
     return value, information, scores
 
 
-@pytest.mark.parametrize("spread", [1.0, 40.0, 3000.0])
+@pytest.mark.parametrize("spread", [1.0, 3.0, 12.0, 40.0, 3000.0])
 @pytest.mark.parametrize("seed", range(3))
 def test_the_risk_sets_keep_their_digits_however_far_apart_the_predictors(seed, spread):
     rng, frame = np.random.default_rng(seed), cohort(seed)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmle.cox.response import risk_sets
-from jaxmle.cox.risk_sets import RiskSets
+from jaxmle.cox.risk_sets import Chains, RiskSets
 from jaxmle.formula.frame import ModelFrame
 from jaxmle.linalg.plan import Plan
 from jaxmle.linalg.symbolic import analyse
@@ -24,6 +24,7 @@ class PartialRows:
     X: Array
     offset: Array
     sets: RiskSets
+    chains: Chains
     plan: Plan | None
 
     @classmethod
@@ -31,7 +32,7 @@ class PartialRows:
         offset = np.zeros(frame.nrows) if frame.mean.offset is None else frame.mean.offset
         left, right = _dense_pattern(system.size if system else 0)
         plan = analyse(left, right, system.size) if system else None
-        return cls(frame.mean.fixed.matrix, offset, risk_sets(frame), plan)
+        return cls(frame.mean.fixed.matrix, offset, sets := risk_sets(frame), sets.adding_chains, plan)
 
     def at(self, z: Array) -> tuple[list[Array], None]:
         """The predictor, without any frailties."""
@@ -39,7 +40,7 @@ class PartialRows:
 
     def terms(self, etas: Sequence[Array], _: None) -> Array:
         """The log partial likelihood, as `partial.py` defines it, in one term."""
-        sets, chains, terms = self.sets, self.sets.chains, self.sets.terms
+        sets, chains, terms = self.sets, self.chains, self.sets.terms
         log_risks, count = etas[0] + jnp.log(sets.weights), len(sets.times)
 
         def carry(total: Array, link: tuple[Array, Array]) -> tuple[Array, Array]:

@@ -21,12 +21,14 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from jaxmle.cox.risk_sets import RiskSets, running, running_scale
+from jaxmle.cox.risk_sets import Chains, RiskSets, running, running_scale
 from jaxmle.linalg.threads import one_blas_thread
 from jaxmle.running.workers import in_threads
 
 # Log risks that all lie within this range share one unit. The cube of its exponential is still a number.
 _NARROW = 100.0
+# The most by which subtraction may magnify the rounding error of a risk set's sum, and of all on average.
+_MOST_LOSS, _MEAN_LOSS = 1e7, 1e3
 # The most numbers in the running totals of the columns that are summed at once, and in a run of rows in the cache.
 _AT_ONCE, _IN_CACHE = 2**25, 2**17
 
@@ -47,25 +49,42 @@ class PartialLikelihood:
 
     def __init__(self, sets: RiskSets, eta: np.ndarray) -> None:
         self.sets, self.eta = sets, eta
-        chains, count, times = sets.chains, len(eta), len(sets.times)
-        joining = eta[chains.rows] + np.log(sets.weights[chains.rows])
-        failing = eta[sets.events] + np.log(sets.weights[sets.events])
-        top = max(joining.real.max(initial=-np.inf), failing.real.max(initial=-np.inf))
-        if top - min(joining.real.min(initial=np.inf), failing.real.min(initial=np.inf)) < _NARROW:
-            self.log_unit, carried = np.full(times, top), 1.0 * chains.continues
-            joining, failing, passing = np.exp(joining - top), np.exp(failing - top), np.ones(len(carried))
-        else:
-            self.log_unit, units = np.full(times, -np.inf), np.full(len(chains.times), -np.inf)
-            np.maximum.at(units, chains.links, joining.real)
-            units, carried = running_scale(chains.continues, units)
-            np.maximum.at(self.log_unit, np.r_[chains.times, sets.event_times], np.r_[units, failing.real])
-            joining, failing = np.exp(joining - units[chains.links]), np.exp(failing - self.log_unit[sets.event_times])
-            passing = np.exp(units - self.log_unit[chains.times])
+        with np.errstate(divide="ignore"):
+            log_risks = eta + np.log(sets.weights)
+        present = log_risks.real[sets.weights > 0]
+        if len(present) and present.max() - present.min() < _NARROW:
+            chains, risks = sets.quick_chains, np.exp(log_risks - present.max())
+            self.log_unit = np.full(len(sets.times), present.max())
+            joining = np.where(chains.leaves, -1.0, 1.0) * risks[chains.rows]
+            self._connect(chains, joining, 1.0 * chains.continues, np.ones(len(chains.times)), risks[sets.events])
+            if not chains.leaves.any() or self._keeps_digits():
+                return
+        chains = sets.adding_chains
+        joining, failing = log_risks[chains.rows], log_risks[sets.events]
+        self.log_unit, units = np.full(len(sets.times), -np.inf), np.full(len(chains.times), -np.inf)
+        np.maximum.at(units, chains.links, joining.real)
+        units, carried = running_scale(chains.continues, units)
+        np.maximum.at(self.log_unit, np.r_[chains.times, sets.event_times], np.r_[units, failing.real])
+        joining, failing = np.exp(joining - units[chains.links]), np.exp(failing - self.log_unit[sets.event_times])
+        self._connect(chains, joining, carried, np.exp(units - self.log_unit[chains.times]), failing)
+
+    def _connect(
+        self, chains: Chains, joining: np.ndarray, carried: np.ndarray, passing: np.ndarray, failing: np.ndarray
+    ) -> None:
+        """Store the factors from rows to links, from link to link, from links to times and from events to times."""
+        sets, count, links = self.sets, len(self.eta), len(carried)
         self._carried = carried[:, None]
-        self._joining = _matrix(joining, chains.links, chains.rows, (len(carried), count))
-        self._passing = sparse.csc_array((passing, chains.times, np.arange(len(carried) + 1)), (times, len(carried)))
-        self._failing = _matrix(failing, sets.event_times, sets.events, (times, count))
+        self._joining = _matrix(joining, chains.links, chains.rows, (links, count))
+        self._passing = sparse.csc_array((passing, chains.times, np.arange(links + 1)), (len(sets.times), links))
+        self._failing = _matrix(failing, sets.event_times, sets.events, (len(sets.times), count))
         self.denominators = self.term_sums(*self.sums(np.ones((count, 1))))
+
+    def _keeps_digits(self) -> bool:
+        """Whether the risks that have passed through the chains are not too large beside those that remain."""
+        running(self._carried, gross := abs(self._joining) @ np.ones((len(self.eta), 1)))
+        with np.errstate(all="ignore"):
+            losses = (self._passing @ gross)[self.sets.terms.times, 0] / abs(self.denominators)
+        return bool((losses < _MOST_LOSS).all() and losses.sum() < _MEAN_LOSS * len(losses))
 
     @cached_property
     def value(self) -> np.ndarray:

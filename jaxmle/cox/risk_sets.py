@@ -1,20 +1,21 @@
-"""Who is at risk at each event time, laid out so that a sum over every risk set takes one pass and no subtraction.
+"""Who is at risk at each event time, laid out so that a sum over every risk set takes one pass and keeps its digits.
 
-The distinct event times of all strata are numbered in order, so a row is at risk over a run of those numbers. The usual
-running total adds a row at its exit and takes it away at its entry, which loses every digit once a far riskier row has
-passed through. Here a row is only ever added. It joins a *chain*: a running total that moves in one direction and
-stops at a fixed time. A row that is at risk from its stratum's first time joins the chain that runs back to that time.
-Any other run is cut at the roundest binary number within it, and its two halves join the chains that stop at the cut.
+The distinct event times of all strata are numbered in order, so a row is at risk over a run of those numbers. Rows join
+*chains*: running totals that move in one direction and stop at a fixed time, with a *link* for each time that they
+pass.
 
-A chain has a *link* for each time that it passes. Without late entry there is one link for each time, and otherwise at
-most one for each binary digit of the number of times.
+The quickest layout has one chain for each stratum, running back in time, which adds a row at its exit and takes it away
+at its entry. That loses every digit once a far riskier row has passed through. So in the other layout a row is only
+ever added. Its run is cut at the roundest binary number within it, and the two halves join the chains that stop at the
+cut. A time then has at most one link for each binary digit of the number of times.
 """
 
+from functools import cached_property
 from typing import NamedTuple, Self
 
 import numpy as np
 
-from jaxmle.numerics.arrays import Array
+from jaxmle.numerics.arrays import Array, pytree
 
 # Times are tied if they differ by less than this share of both their size and their range, as 0.1 + 0.2 and 0.3 do.
 _ROUNDING = 1e-9
@@ -30,10 +31,19 @@ class Chains(NamedTuple):
     continues: Array  # (links,): whether a link carries on the total of the one before
     rows: Array  # (joins,), in increasing order. A row joins at most twice
     links: Array  # (joins,): where it does
+    leaves: Array  # (joins,): whether it is taken away there
 
     @classmethod
-    def of(cls, first: np.ndarray, last: np.ndarray, opens_stratum: np.ndarray) -> Self:
-        """For rows that are at risk from the event time `first` to `last` inclusive, which may be none."""
+    def by_stratum(cls, first: np.ndarray, last: np.ndarray, opens_stratum: np.ndarray) -> Self:
+        """The quick layout, for rows at risk from the event time `first` to `last` inclusive, which may be none."""
+        is_present, count = first <= last, len(opens_stratum)
+        rows, leaves = np.nonzero(np.column_stack([is_present, is_present & ~np.append(opens_stratum, True)[first]]))
+        links = count - 1 - np.where(leaves, first[rows] - 1, last[rows])
+        return cls(np.arange(count)[::-1], ~np.roll(opens_stratum, -1)[::-1], rows, links, leaves > 0)
+
+    @classmethod
+    def by_halves(cls, first: np.ndarray, last: np.ndarray, opens_stratum: np.ndarray) -> Self:
+        """The layout that only adds, for the same. A run from its stratum's first time needs no cut."""
         rows = np.flatnonzero(first <= last)
         starts, stops = last[rows], first[rows]
         is_cut = ~opens_stratum[stops] & (stops < starts)
@@ -50,7 +60,7 @@ class Chains(NamedTuple):
         chain = np.repeat(used, lengths[used])
         remaining = ends[chain] - 1 - np.arange(len(chain))
         times = (chain >> 1) + np.where(chain & 1, -remaining, remaining)
-        return cls(times, np.diff(chain, prepend=-1) == 0, rows, ends[chains] - 1 - distances)
+        return cls(times, np.diff(chain, prepend=-1) == 0, rows, ends[chains] - 1 - distances, rows < 0)
 
 
 class EfronTerms(NamedTuple):
@@ -76,7 +86,8 @@ class EfronTerms(NamedTuple):
         return cls(times, j / m, totals[times] / m * widths / (1 + abs(sides[k])))
 
 
-class RiskSets(NamedTuple):
+@pytree()
+class RiskSets:
     """The event times of all strata, with the rows that fail at each and the other rows at risk there."""
 
     times: Array  # (times,), increasing within each stratum
@@ -84,7 +95,8 @@ class RiskSets(NamedTuple):
     weights: Array  # (rows,)
     events: Array  # the rows that end in an event, in increasing order
     event_times: Array  # and the position of each among the `times`
-    chains: Chains  # of the rows at risk, leaving each out at its own event
+    first: Array  # (rows,): the first event time at which each row is at risk
+    last: Array  # and the last, leaving out that of its own event
     terms: EfronTerms
 
     @classmethod
@@ -124,12 +136,19 @@ class RiskSets(NamedTuple):
         openings = np.searchsorted(of_times, np.arange(int(strata.max()) + 1))
         first = openings[strata] if entry is None else passed[count:]
         last = np.where(weights > 0, passed[:count] - 1 - is_event, -1)
-        chains = Chains.of(first, last, np.diff(of_times, prepend=-1) > 0)
 
         event_times = passed[events := np.flatnonzero(is_event)] - 1
         totals = np.bincount(event_times, weights[events], len(times))
         counts = totals if are_repeats and not (weights % 1).any() else np.bincount(event_times, None, len(times))
-        return cls(times, of_times, weights, events, event_times, chains, EfronTerms.of(counts, totals))
+        return cls(times, of_times, weights, events, event_times, first, last, EfronTerms.of(counts, totals))
+
+    @cached_property
+    def quick_chains(self) -> Chains:
+        return Chains.by_stratum(self.first, self.last, np.diff(self.strata, prepend=-1) > 0)
+
+    @cached_property
+    def adding_chains(self) -> Chains:
+        return Chains.by_halves(self.first, self.last, np.diff(self.strata, prepend=-1) > 0)
 
 
 def running(carried: np.ndarray, values: np.ndarray, add: np.ufunc = np.add, times: np.ufunc = np.multiply) -> None:
