@@ -90,6 +90,25 @@ class Chained:
 
 
 @pytree()
+class Exponential:
+    """The entries exp(z @ design + offset)."""
+
+    design: Array
+    offset: Array
+
+    @property
+    def count(self) -> int:
+        return len(self.offset)
+
+    def values(self, z: Array, of_rows: OfRows) -> Array:
+        return namespace(z, self).exp(z @ self.design + self.offset)
+
+    def expand(self, z: Array) -> Jet:
+        slopes = self.design * (value := namespace(z, self).exp(z @ self.design + self.offset))
+        return Jet(value, slopes, lambda weights: slopes * weights @ self.design.T)
+
+
+@pytree()
 class Constant:
     """Entries that no coordinate changes."""
 

@@ -164,7 +164,7 @@ KINDS = {
     "exp": Kind(_exponential, _range, "distances", is_markov=True),
     "matern32": Kind(_matern32, _range, "distances"),
     "matern52": Kind(_matern52, _range, "distances"),
-    "arma": Kind(_unit, _nothing, "lags", form="arma", options={"p": 1, "q": 1}, window=32),
+    "arma": Kind(_unit, _nothing, "lags", form="arma", options={"p": 1, "q": 1}, window=16),
     "ante": Kind(_unit, _nothing, "order", has_variances=True, is_markov=True, form="ante"),
     "fa": Kind(_unit, _nothing, "levels", has_variances=True, form="fa", options={"rank": 1}),
     "rr": Kind(_unit, _nothing, "levels", has_variances=True, form="rr", options={"rank": 2}),

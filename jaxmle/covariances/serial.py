@@ -4,13 +4,12 @@ import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import pairwise
+from itertools import pairwise, product
 
 import numpy as np
 import pandas as pd
 
-from jaxmle.covariances.entries import Multiplied, Picked
-from jaxmle.covariances.kinds import SCALES_ONLY
+from jaxmle.covariances.entries import Exponential, Multiplied, Picked
 from jaxmle.covariances.precision import Entries, Jet, OfRows
 from jaxmle.covariances.structure import MOST_DENSE, Cells, Structure
 from jaxmle.linalg.indexing import gather
@@ -21,6 +20,13 @@ from jaxmle.problem.parameters import Entry
 MOST_ORDER = 12
 # The most that a window may leave out of a series' log-likelihood.
 _NEGLIGIBLE = 1e-5
+# A fit is tried from other starts if a partial autocorrelation's standard error is above the first, or if the first
+# lags' coefficients cancel to within the second.
+_VAGUE, _CANCELLED = 0.1, 0.3
+# A series of up to so many values is never cut; and the most entries in the precision of those that are.
+_WHOLE, _MOST_LINKS = 96, 1e8
+# The first autoregressive and moving-average coefficients of those starts: near where the two cancel, and the edges.
+_OTHER_STARTS = (0.9, -0.8), (-0.9, 0.8), (0.7, -0.98), (-0.7, 0.98)
 
 
 @dataclass(frozen=True)
@@ -28,20 +34,28 @@ class TabledStructure(Structure):
     """A structure whose correlations are looked up in a table, which a subclass gives by `_table`."""
 
     def entries(self, first: Cells, left: np.ndarray, second: Cells, right: np.ndarray) -> Entries:
-        scales = self._scales.distinct_entries(first, left, second, right)
-        table, source = self._table(first, left, second, right)
-        of_scales, of_table = np.split(np.eye(self.size), [self.scale_count])
-        return Multiplied(replace(scales, selection=of_scales), Picked(table, of_table, source))
+        if self.kind.has_variances:
+            self.require_fitted(first, left, second, right)
+        (table, source), every = self._table(first, left, second, right), np.eye(self.size)
+        correlations = Picked(table, every[self.scale_count :], np.arange(table.count))
+        if any(cells.scales is not None or cells.offset is not None for cells in (first, second)):
+            return Multiplied(self._scales(first, left, second, right), replace(correlations, source=source))
+        examples = np.zeros(table.count, np.intp)  # Pairs with one correlation then have one covariance too.
+        examples[source] = np.arange(len(source))
+        return Picked(Multiplied(self._scales(first, left[examples], second, right[examples]), correlations), every, source)
 
     def _table(self, first: Cells, left: np.ndarray, second: Cells, right: np.ndarray) -> tuple[Entries, np.ndarray]:
         """Correlations in the coordinates that follow the scales, and which of them each pair of cells has."""
         raise NotImplementedError
 
-    @cached_property
-    def _scales(self) -> Structure:
-        """The products of the standard deviations alone."""
-        kind = replace(SCALES_ONLY, has_variances=self.kind.has_variances)
-        return Structure(kind, self.term, self.cells, self.has_scale)
+    def _scales(self, first: Cells, left: np.ndarray, second: Cells, right: np.ndarray) -> Exponential:
+        """For each pair, the product of its standard deviations."""
+        design, offset = np.zeros((len(left), self.size)), np.zeros(len(left))
+        for cells, rows in (first, left), (second, right):
+            of_cells = self._scale_design(cells, rows)
+            design[:, : self.scale_count] += 1.0 if of_cells is None else of_cells
+            offset += 0.0 if cells.offset is None else cells.offset[rows]
+        return Exponential(design.T.copy(), offset)
 
 
 @pytree("places")
@@ -230,7 +244,7 @@ class ArmaStructure(TabledStructure):
     def needed_window(self, z: np.ndarray) -> int:
         """The partial correlations of values more than a window apart measure what that window leaves out."""
         structure = self
-        while self._sizes.max() > 3 * (window := structure.kind.window):
+        while self._sizes.max() > max(_WHOLE, 3 * (window := structure.kind.window)):
             precision = structure.precision
             inverses, first, squares = precision.expand(z).value, 0, 0.0
             for size, counts in zip(precision.sizes, precision.counts, strict=True):
@@ -249,6 +263,37 @@ class ArmaStructure(TabledStructure):
                 )
             structure = replace(self, kind=replace(self.kind, window=min(3 * window // 2, MOST_DENSE // 3)))
         return window
+
+    def start(self, residuals: np.ndarray | None, variance: np.ndarray) -> np.ndarray:
+        """The first coefficients are the best on a grid, by the errors with which they predict the first residuals."""
+        z, grid = super().start(residuals, variance), np.linspace(-0.84, 0.84, 8)
+        if residuals is None:
+            return z
+        has = [self.kind.options[order] > 0 for order in "pq"]
+        pairs = np.array(list(product(*(grid if is_used else [0.0] for is_used in has))))
+        series, length = np.pad(residuals[:, self._order[:3000]], ((0, 0), (1, 0))), 40
+        # Each pair's filter (1 - φB) / (1 + θB), and the lagged products that its squared errors are made of.
+        filters = np.c_[np.ones(len(pairs)), -pairs.sum(1)[:, None] * (-pairs[:, 1:]) ** np.arange(length - 1)]
+        codes, lags = np.r_[-1, self.cells.codes[self._order[:3000]]], np.arange(length)
+        products = [(series[:, k:] * np.roll(series, k, 1)[:, k:]) @ (codes == np.roll(codes, k))[k:] for k in lags]
+        squares = ((filters @ np.transpose(products)[:, abs(lags - lags[:, None])]) * filters).sum(-1)
+        z[:, self._firsts] = 2 * np.arctanh(pairs[squares.argmin(1)][:, has])
+        return z
+
+    def other_starts(self, z: np.ndarray, stderr: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+        partial, has = np.tanh(z / 2), [self.kind.options[order] > 0 for order in "pq"]
+        is_vague = ~(stderr < 2 * _VAGUE / (1 - partial**2).clip(1e-12))[:, self.scale_count :].all(1)
+        is_vague |= all(has) & (abs(partial[:, self._firsts].sum(1)) < _CANCELLED)
+        for pair in np.array(_OTHER_STARTS)[:, has] if has[1] else ():
+            start = np.zeros(self.size)
+            start[self._firsts] = 2 * np.arctanh(pair)
+            yield is_vague, np.arange(self.scale_count, self.size), start[self.scale_count :]
+
+    @property
+    def _firsts(self) -> list[int]:
+        """The coordinates of the first autoregressive and the first moving-average lag, where it has those."""
+        p, q = self.kind.options["p"], self.kind.options["q"]
+        return [self.scale_count] * (p > 0) + [self.scale_count + p] * (q > 0)
 
     def _shapes(self) -> dict[str, Parameter]:
         shapes = {}
@@ -272,7 +317,12 @@ class ArmaStructure(TabledStructure):
     def _blocks(self) -> Iterator[tuple[np.ndarray, np.ndarray | float]]:
         """A short series is whole. A long one is its pairs of adjacent runs, less the runs that two pairs share."""
         sizes, window = self._sizes, self.kind.window
-        counts = np.where(sizes > 3 * window, (sizes - 1) // window, sizes > 0)
+        if 5 * window * sizes.sum() > _MOST_LINKS and sizes.max() > _WHOLE:
+            raise ValueError(
+                f"{self.term.syntax.source} has {sizes.sum():,} values, and with a window of {window} the limit is "
+                f"{_MOST_LINKS / 5 / window:,.0f}. ar1 and exp have no limit."
+            )
+        counts = np.where(sizes > max(_WHOLE, 3 * window), (sizes - 1) // window, sizes > 0)
         groups = np.arange(len(sizes)).repeat(counts)
         skipped = window * (np.arange(len(groups)) - (np.cumsum(counts) - counts)[groups])
         starts, left = (np.cumsum(sizes) - sizes)[groups] + skipped, sizes[groups] - skipped
@@ -285,7 +335,7 @@ class ArmaStructure(TabledStructure):
     def _neighbours(self, new: Cells, rows: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """A new value is predicted from at least a window of fitted ones on each side, where there are so many."""
         sizes, window, codes = self._sizes, self.kind.window, new.codes[rows]
-        firsts, lengths = (np.cumsum(sizes) - sizes)[codes], sizes[codes].clip(max=3 * window)
+        firsts, lengths = (np.cumsum(sizes) - sizes)[codes], sizes[codes].clip(max=max(_WHOLE, 3 * window))
         runs = (self._following(new, rows) - firsts) // window
         starts = firsts + ((runs - 1) * window).clip(0, sizes[codes] - lengths)
         for start, alike in pd.Series(starts).groupby(starts).indices.items():

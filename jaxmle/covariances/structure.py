@@ -12,7 +12,7 @@ from scipy import sparse
 
 from jaxmle.covariances.entries import Picked
 from jaxmle.covariances.entry import entry_program
-from jaxmle.covariances.kinds import KINDS, SCALES_ONLY, Extent, Kind
+from jaxmle.covariances.kinds import KINDS, Extent, Kind
 from jaxmle.covariances.precision import Entries, Precision, values
 from jaxmle.formula.levels import compress
 from jaxmle.formula.places import Places
@@ -101,6 +101,15 @@ class Structure:
     def mirrored(self) -> list[np.ndarray]:
         """The sets of its coordinates whose signs can be changed together without changing the covariance."""
         return []
+
+    def other_starts(self, z: np.ndarray, stderr: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+        """Yield starts from which to challenge maxima at `z` (responses, size), which has the errors `stderr`.
+
+        Each is a mask of the responses that need it, some of the coordinates, and their values.
+        """
+        for member, reads in self.parts:
+            for is_due, places, start in member.other_starts(z[:, reads], stderr[:, reads]):
+                yield is_due, reads[places], start
 
     def needed_window(self, z: np.ndarray) -> int:
         """The `window` that its kind needs at the coordinates `z`."""
@@ -218,8 +227,7 @@ class Structure:
         """The same as `entries`. Where only their places tell the cells apart, each pair of those is computed once."""
         source = np.arange(len(left))
         if all(cells.scales is None and cells.offset is None for cells in (first, second)):
-            keys = [cells.slots * self._reads_places for cells in (first, second)]
-            source, pairs = compress(keys[0].astype(np.int64)[left] * len(second.places.points) + keys[1][right])
+            source, pairs = compress(first.slots[left].astype(np.int64) * len(second.places.points) + second.slots[right])
             examples = np.zeros(len(pairs), np.intp)
             examples[source] = np.arange(len(source))
             left, right = left[examples], right[examples]
@@ -349,11 +357,6 @@ class Structure:
         """The `_picks` of every pair of places, row by row."""
         assert isinstance(self.matrix, Rows)
         return np.asarray(self.matrix.designs[1])
-
-    @property
-    def _reads_places(self) -> bool:
-        """Whether an entry depends on its places at all."""
-        return self.kind != SCALES_ONLY
 
     @property
     def _coefficient_count(self) -> int:

@@ -49,8 +49,8 @@ def ranges_of(structure: Structure, span: range) -> Iterator[Range]:
         others = (across - np.log(3), -3.0 if kind.reads == "lags" else -1.0, 1.0)
         shapes = [entry.name for entry in structure.layout[0].entries if len(entry.free) and entry.name != "sd"]
         if "ar" in shapes:
-            yield Range(span[len(scales)], scales, across, others)
-        elif shapes and ("range" in shapes or "range" not in structure.parameters):
+            yield Range(span[len(scales)], scales, across, () if kind.options["q"] else others)
+        elif shapes and not kind.form and ("range" in shapes or "range" not in structure.parameters):
             yield Range(span[shapes.index("range") - len(shapes) if "range" in shapes else -1], scales, across, others)
 
 

@@ -93,6 +93,8 @@ def _highest(solver: Solver, responses: Responses, capacity: int, device: Any, s
     best = solver.solve(responses, capacity, device, start or Start())
     for other in (solver.solve(responses, capacity, device, point) for point in further):
         best = _chosen(_is_better(other, best), other, best)
+    if not start:
+        best = _from_structures_starts(solver, best, lambda point: solver.solve(responses, capacity, device, point))
     counts = None
     if solver.method.random_starts and not start:
         best, counts = _from_random_starts(solver, best, lambda point: solver.solve(responses, capacity, device, point))
@@ -103,6 +105,22 @@ def _highest(solver: Solver, responses: Responses, capacity: int, device: Any, s
             redundant=np.full(count, unestimated_count(solver.model))
             + (0 if best.redundant is None else best.redundant)
         )
+    return best
+
+
+def _from_structures_starts(solver: Solver, first: Solution, solve: Callable[[Start], Solution]) -> Solution:
+    """The highest maximum from the `other_starts` that the model's structures propose for the `first` one found."""
+    if not solver.model.structures:
+        return first
+    best, stderr = first, np.where(first.side == 0, np.linalg.norm(first.root, axis=-1), np.inf)
+    for structure, span in solver.model.structures:
+        is_on = ~np.isnan(first.side[:, span]).any(1) & np.isfinite(first.objective)
+        for is_due, places, values in structure.other_starts(first.z[:, span], stderr[:, span]):
+            if (is_due := is_due & is_on).any():
+                z = first.z.copy()
+                z[:, span.start + places] = values
+                other = solve(Start(z, first.axes))
+                best = _chosen(is_due & _is_better(other, best), other, best)
     return best
 
 
