@@ -73,7 +73,7 @@ class CompositeStructure(Structure):
             is_alike = not constraints[0].min_ndim and all(repr(each) == repr(constraints[0]) for each in constraints)
             constraint = constraints[0] if is_alike else Piecewise(constraints, sizes)
             merged[name] = Parameter(start, lower, upper, constraint, tuple(fixed.tolist()))
-            if len(pieces) == 1 and len(self.members) > 1:
+            if len(pieces) == 1 and not self.term.syntax.by:
                 merged[name] = self.members[pieces[0][0]].parameters[pieces[0][1].name]
         return merged
 

@@ -42,7 +42,9 @@ class TabledStructure(Structure):
             return Multiplied(self._scales(first, left, second, right), replace(correlations, source=source))
         examples = np.zeros(table.count, np.intp)  # Pairs with one correlation then have one covariance too.
         examples[source] = np.arange(len(source))
-        return Picked(Multiplied(self._scales(first, left[examples], second, right[examples]), correlations), every, source)
+        return Picked(
+            Multiplied(self._scales(first, left[examples], second, right[examples]), correlations), every, source
+        )
 
     def _table(self, first: Cells, left: np.ndarray, second: Cells, right: np.ndarray) -> tuple[Entries, np.ndarray]:
         """Correlations in the coordinates that follow the scales, and which of them each pair of cells has."""

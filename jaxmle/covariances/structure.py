@@ -227,7 +227,9 @@ class Structure:
         """The same as `entries`. Where only their places tell the cells apart, each pair of those is computed once."""
         source = np.arange(len(left))
         if all(cells.scales is None and cells.offset is None for cells in (first, second)):
-            source, pairs = compress(first.slots[left].astype(np.int64) * len(second.places.points) + second.slots[right])
+            source, pairs = compress(
+                first.slots[left].astype(np.int64) * len(second.places.points) + second.slots[right]
+            )
             examples = np.zeros(len(pairs), np.intp)
             examples[source] = np.arange(len(source))
             left, right = left[examples], right[examples]
