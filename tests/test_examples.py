@@ -32,6 +32,7 @@ EXPECTED = {
     "template_fit": r"(?s)from the profile: 1\.28.*from toys: 1\.3",
     "theophylline": r"half-life in hours +8\.104",
     "variance_bias": r"ML averages 3\.(18|19|20|21).*\nREML averages (3\.9[89]|4\.0[01])",
+    "variety_trial": r"(?s)fa2 +931\.2.*correlate by 0\.71",
 }
 OPTIONAL = {"posterior": ("blackjax", "equinox")}
 
