@@ -11,6 +11,7 @@ from scipy.interpolate import CubicSpline
 import jaxmle
 from jaxmle import glm, lmm, plots
 from jaxmle.formula import splines
+from jaxmle.regression.penalized_effects import Roughness
 
 
 def table(n=150):
@@ -69,7 +70,7 @@ def test_likelihood_predictions_and_freedom_by_dense_algebra():
     logdet = np.linalg.slogdet(V)[1] + np.linalg.slogdet(X.T @ inverse @ X)[1]
     assert_allclose(-2 * fit.loglik, logdet + y @ P @ y + (len(y) - 5) * np.log(2 * np.pi))
     assert_allclose(fit.fitted, y - noise * (P @ y), atol=1e-8)
-    assert_allclose(fit.smooths()["edf"], len(y) - noise @ P.diagonal() - 2)
+    assert_allclose(fit.smooths()["edf"], len(y) - noise @ P.diagonal() - 2, rtol=1e-6)
 
 
 @pytest.mark.parametrize("family", ["gaussian", "poisson"])
@@ -92,6 +93,21 @@ def test_a_straight_line_is_an_answer():
     assert fit.status == jaxmle.Status.BOUNDARY and fit.params["sd"]["smooths"] == 0
     assert_allclose([fit.loglik, fit.coef.iloc[1]], [line.loglik, line.coef.iloc[1]])
     assert_allclose(fit.smooths().iloc[0], [1, 1, *line.anova().iloc[0][["statistic", "pvalue"]]], rtol=0.02, atol=1e-9)
+
+
+def test_a_tensor_product_of_no_signal_converges():
+    rng, model = np.random.default_rng(1), glm("~ s(x, k=5) + te(z, w, k=4)", DATA[:60], "poisson")
+    fits = model.fit_many(rng.poisson(2.0, (12, 60)), reml=True)
+    assert fits.converged.all() and (fits.params["sd"]["smooths"][:, 1:] == 0).all(1).any()
+
+
+def test_the_derivatives_of_the_effects_scales():
+    roughness, weights = Roughness(np.array([[1.0, 0, 2], [0, 3, 5]]), np.float64(0.3)), np.array([1, -2, 0.5])
+    scales = roughness.scales(sd := np.array([0.7, -1.3]), 1.5)
+    with jax.enable_x64():
+        value = lambda sd: roughness.scales(sd, 1.5).value
+        assert_allclose(scales.slopes.T, jax.jit(jax.jacfwd(value))(sd))
+        assert_allclose(scales.curvature(weights), jax.jit(jax.hessian(lambda sd: weights @ value(sd)))(sd))
 
 
 def test_units_row_order_and_repeats_change_nothing():

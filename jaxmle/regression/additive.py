@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxmle.numerics.arrays import Array, pytree
 from jaxmle.regression.gaussian import GramExpansion, invert
-from jaxmle.regression.penalized_effects import effect_scales
+from jaxmle.regression.penalized_effects import Roughness
 from jaxmle.regression.prior import Prior
 
 
@@ -23,12 +23,12 @@ class Additive:
 
     fronts: Array
     corner: Array
-    penalties: Array
+    roughness: Roughness
 
     def expand(self, z: Array, prior: Prior) -> GramExpansion:
         """log det V and the Gram matrix, with their derivatives in the coordinates `z`. It reads the prior's axes."""
         D, q, units = self.fronts[..., 0], len(self.fronts), prior.axes.diagonal()
-        scales = effect_scales(units * z, self.penalties)
+        scales = self.roughness.scales(units * z, units[0])
         scaled, slopes = D[:, :q] * scales.value, units[:, None] * scales.slopes
         logdet, inverse = invert(np.eye(q) + scaled.T @ scaled)
         modes = inverse @ (scaled.T @ D)

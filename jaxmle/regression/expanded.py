@@ -21,7 +21,6 @@ from jaxmle.objective.model import Arguments, Extras, TracedModel
 from jaxmle.objective.rows import consecutive
 from jaxmle.objective.terms import SumPart, Terms
 from jaxmle.regression.design_blocks import rows_maps
-from jaxmle.regression.penalized_effects import diagonal_root
 from jaxmle.regression.plain_priors import plain_precision, plain_root
 from jaxmle.regression.prior import Aux
 from jaxmle.regression.specification import Specification
@@ -139,7 +138,7 @@ class ExpandedModel:
             z, its_axes = coordinates(placement.span), axes[placement.axes, placement.axes]
             triangles = covariance.triangles
             root = triangles.root(z, its_axes) if triangles else its_axes[0, 0] * plain_root(covariance, z)
-            roots.append(root if covariance.penalties is None else diagonal_root(root, covariance.penalties))
+            roots.append(root if covariance.roughness is None else covariance.roughness.root(root, its_axes[0, 0]))
         return roots
 
     def root_slopes(self, z: np.ndarray, axes: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:

@@ -36,7 +36,7 @@ def linear_prior(covariances: Sequence[Covariance], psi: np.ndarray) -> Prior:
             units = covariance.triangles.root(np.eye(covariance.triangles.count), np.eye(width))
             sd = np.sqrt(psi.diagonal()[span])
             jet = Jet(psi[span, span].ravel(), (np.maximum(units, units.mT) * sd * sd[:, None]).reshape(len(units), -1))
-            roots[k] = Varying(roots[k].span, covariance.of_effects(root_of(jet, width)))
+            roots[k] = Varying(roots[k].span, covariance.of_effects(root_of(jet, width), sd.min()))
     return prior._replace(roots=roots)
 
 

@@ -506,8 +506,8 @@ class LinearSolver:
         if self._is_reduced or self._is_additive or absorption:
             source = one_factor = reduction.reduced(reduced, scale, absorption.within if absorption else None)
             per_response = [one_factor.fronts, one_factor.corner]
-            if self._is_additive and (penalties := model.covariances[0].penalties) is not None:
-                source = Additive(one_factor.fronts, one_factor.corner, penalties)
+            if self._is_additive and (roughness := model.covariances[0].roughness):
+                source = Additive(one_factor.fronts, one_factor.corner, roughness)
         else:
             columns = np.empty((count, self._fixed.shape[1] + 1, len(y)))
             columns[:, :-1], columns[:, -1] = self._fixed.T, (reduced.residuals / scale).T

@@ -2,67 +2,85 @@
 
 Each standard deviation t_j of a predictor's smooths has a row d_j of *penalties*, and effect i has the variance
 
-    v_i = 1 / Σ_j d_ji / t_j².
+    v_i = 1 / Σ_j p_ji,    where p_ji = d_ji / t_j².
 
-An effect of `s` has one term in that sum, and an effect of `te` may have one for each margin.
+An effect of `s` has one term in that sum, and an effect of `te` may have one for each margin. Where two of its t_j are zero,
+v_i has no second derivative, and Newton's method would stall. So it is taken as ε / (Π_j (1 + ε p_ji) - 1), which is
+smooth, the same for `s`, and within ε of it for `te`.
 """
+
+from typing import NamedTuple
 
 import numpy as np
 
 from jaxmle.covariances.precision import Jet
-from jaxmle.numerics.arrays import Array, namespace
+from jaxmle.numerics.arrays import Array, Numeric, namespace
 from jaxmle.numerics.coded import Matrix
 
-# A standard deviation of zero is taken as this, at which the formulas have reached their limits.
-_TINY = 1e-30
+# ε as a share of an effect's sampling variance, which is about the most that it changes a log-likelihood by.
+_FLOOR = 1e-7
+# A standard deviation of zero is taken as this share of the root of ε, at which the formulas have reached their limits.
+_TINY = 1e-25
+_ROUNDING = 1e-12
 # Of the correlations of the columns, an eigenvalue below this is taken for zero.
 _DEPENDENT = 1e-12
 _START_ROUNDS = 8
 
 
-def effect_scales(sd: Array, penalties: Array) -> Jet:
-    """Each effect's root r_i of v_i, with its derivatives in the standard deviations `sd`. Its sign follows theirs.
+class Roughness(NamedTuple):
+    """The `penalties` (variances, effects) of a predictor's smooths, and the ε of their formula.
 
-    With the shares w_ji = v_i d_ji / t_j², the slope in t_j is r w_j / t_j, and the second derivative in t_j and t_l is
-    3 r w_j (w_l - [j = l]) / (t_j t_l). Where two of an effect's standard deviations are zero, it is out of the model.
+    The `floor` is ε over the square of a `unit`, which is about the error with which one row measures the predictor.
     """
-    xp, is_involved = namespace(sd, penalties), penalties > 0
-    is_zero = abs(sd) < _TINY
-    sd = (sd + 2 * _TINY * is_zero)[:, None]
-    precisions = penalties / sd**2
-    total = precisions.sum(0)
-    sign = (1 - 2 * ((is_involved & (sd < 0)).sum(0) % 2)) * ((is_involved & is_zero[:, None]).sum(0) < 2)
-    roots, shares = sign / xp.sqrt(total), precisions / total
-    relative = shares / sd
 
-    def curvature(weights: Array) -> Array:
-        weighted = 3 * weights * roots * relative
-        diagonal = (weighted * (shares - 1) / sd).sum(1)
-        return xp.where(np.eye(len(sd), dtype=bool), diagonal, weighted @ relative.T)
+    penalties: Array
+    floor: Numeric
 
-    return Jet(roots, roots * relative, curvature)
+    @classmethod
+    def of(cls, penalties: np.ndarray, nrows: int) -> "Roughness":
+        return cls(penalties, np.float64(_FLOOR / nrows))
 
+    def scales(self, sd: Array, unit: Numeric) -> Jet:
+        """Each effect's root r_i of v_i, with its derivatives in the standard deviations `sd`, whose signs it follows.
 
-def diagonal_root(of_triangles: Array, penalties: Array) -> Array:
-    """The effects' root as a matrix, from the diagonal matrix of the standard deviations. JAX can differentiate it."""
-    return effect_scales(of_triangles.diagonal(), penalties).value * np.eye(penalties.shape[1])
+        Let b_j = ε p_j / (1 + ε p_j), and let w_j = b_j (1 + v / ε) be the share of p_j in the precision. The slope in
+        t_j is r w_j / t_j. The second derivative is 3 r w_j (w_j - 1) / t_j² in t_j, and r w_j (3 w_l - 2 b_l) /
+        (t_j t_l) in t_j and t_l.
+        """
+        xp, floor = namespace(sd, self, unit), self.floor * unit**2
+        tiny = _TINY * xp.sqrt(floor)
+        sd = (sd + 2 * tiny * (abs(sd) < tiny))[:, None]
+        ratios = self.penalties * (floor / sd**2)
+        total, bounded = xp.expm1(xp.log1p(ratios).sum(0)), ratios / (1 + ratios)
+        sign = 1 - 2 * (((self.penalties > 0) & (sd < 0)).sum(0) % 2)
+        roots, shares = sign * xp.sqrt(floor / total), bounded * (1 + 1 / total)
+        slopes = roots * shares / sd
 
+        def curvature(weights: Array) -> Array:
+            excess = xp.where(abs(shares - 1) < _ROUNDING, 0.0, shares - 1)
+            across = weights * slopes @ ((3 * shares - 2 * bounded) / sd).T
+            return xp.where(np.eye(len(sd), dtype=bool), 3 * (weights * slopes * excess / sd).sum(1), across)
 
-def penalized_root(of_triangles: Jet, penalties: Array) -> Jet:
-    """The diagonal root of the effects, from the diagonal root of the standard deviations. Both list all entries."""
-    count, width = penalties.shape
-    sd_slopes = of_triangles.slopes[:, :: count + 1]
-    scales = effect_scales(of_triangles.value[:: count + 1], penalties)
-    square = lambda diagonal: (diagonal[..., None] * np.eye(width)).reshape(*diagonal.shape[:-1], -1)
+        return Jet(roots, slopes, curvature)
 
-    def curvature(weights: Array) -> Array:
-        assert scales.curvature is not None
-        total = sd_slopes @ scales.curvature(weights[:: width + 1]) @ sd_slopes.T
-        if of_triangles.curvature is None:
-            return total
-        return total + of_triangles.curvature((scales.slopes @ weights[:: width + 1] * np.eye(count)).ravel())
+    def root(self, of_triangles: Array, unit: Numeric) -> Array:
+        """The effects' root, from the diagonal matrix of the standard deviations. JAX can differentiate it."""
+        return self.scales(of_triangles.diagonal(), unit).value * np.eye(self.penalties.shape[1])
 
-    return Jet(square(scales.value), square(sd_slopes @ scales.slopes), curvature)
+    def expand(self, of_triangles: Jet, unit: Numeric) -> Jet:
+        """The same with its derivatives. Both matrices list all their entries."""
+        count, width = self.penalties.shape
+        sd_slopes, scales = of_triangles.slopes[:, :: count + 1], self.scales(of_triangles.value[:: count + 1], unit)
+        square = lambda diagonal: (diagonal[..., None] * np.eye(width)).reshape(*diagonal.shape[:-1], -1)
+
+        def curvature(weights: Array) -> Array:
+            assert scales.curvature is not None
+            total = sd_slopes @ scales.curvature(weights[:: width + 1]) @ sd_slopes.T
+            if of_triangles.curvature is None:
+                return total
+            return total + of_triangles.curvature((scales.slopes @ weights[:: width + 1] * np.eye(count)).ravel())
+
+        return Jet(square(scales.value), square(sd_slopes @ scales.slopes), curvature)
 
 
 def likely_variances(gram: np.ndarray, scores: np.ndarray, penalties: np.ndarray) -> np.ndarray:

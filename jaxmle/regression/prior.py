@@ -19,7 +19,7 @@ from jaxmle.linalg.indexing import gather
 from jaxmle.numerics.arrays import Array, Numeric, namespace, pytree
 from jaxmle.numerics.dual import Dual, joined, linear
 from jaxmle.objective.rows import Rows, consecutive, placed, summed
-from jaxmle.regression.penalized_effects import penalized_root
+from jaxmle.regression.penalized_effects import Roughness
 from jaxmle.tracing.compiled import compiled
 from jaxmle.tracing.program import Program
 
@@ -107,7 +107,7 @@ class Covariance:
     matrix: Rows | Entries | None = None  # the entries of a covariance, of which any root serves
     root: TracedRoot | LinearRoot | None = None
     precision: Precision | KnownPrecision | None = None  # with none, Q is the identity
-    penalties: Array | None = None  # of smooths, whose effects' root follows from that of the `triangles`
+    roughness: Roughness | None = None  # of smooths, whose effects' root follows from that of the `triangles`
 
     def at(self, z: Array, axes: Array) -> tuple[Varying, Varying | None]:
         """The root, and the precision if it has one, for one response."""
@@ -116,7 +116,7 @@ class Covariance:
         if self.triangles and first is not None:
             axes = axes[first : first + self.triangles.size, first : first + self.triangles.size]
             slopes = self.triangles.root(np.eye(len(span)), axes).reshape(len(span), -1)
-            root = Varying(span, self.of_effects(Jet(coordinates @ slopes, slopes)))
+            root = Varying(span, self.of_effects(Jet(coordinates @ slopes, slopes), axes[0, 0]))
         elif self.matrix is not None:
             jet = root_of(expand(self.matrix, coordinates), int(np.sqrt(self.matrix.count)), JITTER)
             root = Varying(span, _times(axes[first, first], jet))
@@ -131,9 +131,9 @@ class Covariance:
         span = range(0) if isinstance(self.precision, KnownPrecision) else span
         return root, Varying(span, self.precision.expand(coordinates), self.precision.source)
 
-    def of_effects(self, of_triangles: Jet) -> Jet:
-        """The root in Λ, given that of the `triangles`."""
-        return of_triangles if self.penalties is None else penalized_root(of_triangles, self.penalties)
+    def of_effects(self, of_triangles: Jet, unit: Numeric) -> Jet:
+        """The root in Λ, given that of the `triangles` and the length of an axis."""
+        return of_triangles if self.roughness is None else self.roughness.expand(of_triangles, unit)
 
 
 class Prior(NamedTuple):

@@ -15,7 +15,7 @@ from jaxmle.formula.predictor import GroupedDesign, Predictor
 from jaxmle.numerics.arrays import Array, pytree
 from jaxmle.regression.components import ModelPoint
 from jaxmle.regression.design_blocks import Dense, DesignBlock
-from jaxmle.regression.penalized_effects import diagonal_root, likely_variances
+from jaxmle.regression.penalized_effects import Roughness, likely_variances
 from jaxmle.regression.plain_priors import Leaves, PlainPrior, SparseNormal
 from jaxmle.regression.prior import Covariance
 from jaxmle.regression.start import FLOOR
@@ -82,12 +82,14 @@ class SmoothTerm(UnstructuredTerm):
         """Their smoothness tells the effects from the residuals."""
 
     def covariance(self, placement: Placement) -> Covariance:
-        return replace(super().covariance(placement), penalties=self.penalties)
+        return replace(super().covariance(placement), roughness=self._roughness)
 
     def plain_prior(  # type: ignore[override]
         self, point: ModelPoint, placement: Placement, leaves: Leaves, estimates: Sequence[np.ndarray]
     ) -> PlainPrior:
-        return SmoothPrior(super().plain_prior(point, placement, leaves, estimates), self.penalties)
+        unit = point.axes[placement.axes.start, placement.axes.start]
+        unit = unit if placement.log_sigma is None else unit * np.exp(point.z[placement.log_sigma])
+        return SmoothPrior(super().plain_prior(point, placement, leaves, estimates), self._roughness, unit)
 
     def level_scores(self, scores: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each variance is represented by its smoothest effect."""
@@ -103,13 +105,18 @@ class SmoothTerm(UnstructuredTerm):
         relative = likely_variances(gram.reshape(len(self.columns), -1), totals, self.penalties)
         return np.sqrt(np.fmax(relative, FLOOR / scores.shape[1]))
 
+    @property
+    def _roughness(self) -> Roughness:
+        return Roughness.of(self.penalties, self.columns.shape[1])
+
 
 @pytree()
 class SmoothPrior:
     """The prior of a `SmoothTerm`'s effects, from that of its standard deviations."""
 
     of_triangles: PlainPrior
-    penalties: Array
+    roughness: Roughness
+    unit: Array
 
     def at(self, values: Sequence[Array]) -> tuple[Array, SparseNormal | None]:
-        return diagonal_root(self.of_triangles.at(values)[0], self.penalties), None
+        return self.roughness.root(self.of_triangles.at(values)[0], self.unit), None
