@@ -4,9 +4,9 @@ Each standard deviation t_j of a predictor's smooths has a row d_j of *penalties
 
     v_i = 1 / Σ_j p_ji,    where p_ji = d_ji / t_j².
 
-An effect of `s` has one term in that sum, and an effect of `te` may have one for each margin. Where two of its t_j are zero,
-v_i has no second derivative, and Newton's method would stall. So it is taken as ε / (Π_j (1 + ε p_ji) - 1), which is
-smooth, the same for `s`, and within ε of it for `te`.
+An effect of `s` has one term in that sum, and an effect of `te` may have one for each margin. Where two of its t_j
+are zero, v_i has no second derivative, and Newton's method would stall. So it is taken as ε / (Π_j (1 + ε p_ji) - 1),
+which is smooth, the same for `s`, and within ε of it for `te`.
 """
 
 from typing import NamedTuple
