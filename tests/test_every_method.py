@@ -216,6 +216,25 @@ def effects(fit, x):
     return np.concatenate([[0], *(np.ravel(each) for each in fit.random_effects.values())])
 
 
+@checks("group_coefficients", "^(?!glmm|meta|lmm|predictor$)|series|lmm, dispersion")
+def group_coefficients(fit, x):
+    table, effects = (
+        fit.group_coefficients()["a:g" if "a" in fit.params else "g"],
+        next(iter(fit.random_effects.values())),
+    )
+    intercepts = table["estimate"].to_numpy()[:: effects.shape[1]]
+    close(intercepts, fit.coef.iloc[0] + effects.iloc[:, 0])
+    return table
+
+
+@checks("predict_function", "ordinal|latent")
+def functions_of_rows(fit, x):
+    name = next(iter(fit.model.frame.predictors))
+    table = fit.predict_function(lambda p, d: p[name] + d["x"], DATA[:3])
+    close(table["estimate"], fit.predict(DATA[:3], scale="link", predictor=name) + DATA["x"][:3])
+    return table
+
+
 @checks("residual_cov", "^(?!lmm, series)")
 def residual_cov(fit, x):
     close(np.diag(fit.residual_cov), fit.sigma**2)

@@ -69,7 +69,7 @@ def test_a_kind_times_a_kinship(kind, is_sparse, share):
 
 @pytest.mark.parametrize("kind", ["us", "ar1"])
 def test_every_route_gives_one_fit(kind, monkeypatch):
-    """The rotation, the sparse precision, and the dense root in the sparse equations."""
+    """The rotation, the sparse precision, and the dense matrices that serve other models."""
     fit, pedigree = (fitted(f"{kind}(trait | animal)", is_sparse) for is_sparse in (False, True))
     assert TraitTable.of(fit.model)
     new = pd.DataFrame({"animal": [0, 7, 999], "trait": [0, 1, 2], "x": 0.5})

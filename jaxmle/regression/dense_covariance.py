@@ -52,7 +52,7 @@ class StructuredPart:
     switch: int | None  # its place on the diagonal of the axes
     entries: Rows | Entries
     source: np.ndarray
-    may_be_indefinite: bool  # as a user's kind may, which the sum with the other parts could hide
+    may_be_indefinite: bool  # as us, toep and a user's kind may, which the sum with the other parts could hide
 
     @classmethod
     def of(
@@ -72,7 +72,7 @@ class StructuredPart:
             source[is_linked], used = compress(source[is_linked])
             source[~is_linked], left, right = len(used), left[used], right[used]
         entries = structure.entries(cells, distinct[left], cells, distinct[right])
-        return cls(from_end, axis, entries, source, not structure.kind.is_stationary)
+        return cls(from_end, axis, entries, source, bool(structure.kind.per) or not structure.kind.is_stationary)
 
     def at(self, z: np.ndarray, axes: np.ndarray) -> MatrixJet | None:
         """The matrix at the part's coordinates `z`, or None if the term is switched off."""
@@ -81,7 +81,8 @@ class StructuredPart:
         run: Any = jitted if isinstance(self.source, jax.Array) else partial
         value, slopes = run(StructuredPart._matrices)(self, z)
         if self.may_be_indefinite:
-            value += 0 * DenseNormal(with_diagonal(value.copy(), value.diagonal() + 1e-10 * value.max()), ()).logdet
+            slack = 1e-10 * (value.diagonal() + (value.diagonal() <= 0) * value.max())  # Variances may differ vastly.
+            value += 0 * DenseNormal(with_diagonal(value.copy(), value.diagonal() + slack), ()).logdet
         return MatrixJet(value, slopes, partial(run(StructuredPart._curvature), self, z))
 
     def sent(self, device: Any) -> "StructuredPart":
@@ -214,7 +215,10 @@ def dense_blocks(model: Specification) -> list[DenseBlock]:
     structures = [term.structure for term in model.terms if isinstance(term, StructuredTerm)]
     structures += [residual] if residual else []
     is_known = any(isinstance(term, KnownRootTerm) for term in model.terms)
-    if not (structures or is_known) or any(structure.kind.per or structure.kind.window for structure in structures):
+    if not (structures or is_known) or any(structure.kind.window for structure in structures):
+        return []
+    # A matrix for each pair or lag pays only where a kinship has made the effects' equations dense too.
+    if any(structure.kind.per and not (is_known and _has_full_group(structure)) for structure in structures):
         return []
     if any(isinstance(term, StructuredTerm) and term.level for term in model.terms):
         return []
@@ -262,6 +266,11 @@ def _block(model: Specification, residual: Structure | None, rows: np.ndarray, c
                 related = 1.0 * (codes[:, None] == codes)
             parts.append(UnstructuredPart(term.covariance(placement), term.columns[:, examples], related))
     return DenseBlock(rows, cells, len(examples), parts)
+
+
+def _has_full_group(structure: Structure) -> bool:
+    """Whether some group has every place, so that the rows' covariance is definite only if that of the places is."""
+    return bool(np.bincount(structure.cells.codes).max() == len(structure.cells.places.points))
 
 
 def _dense_work(term: RandomTerm) -> float:
