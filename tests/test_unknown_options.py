@@ -46,9 +46,9 @@ OBJECTS = {
 # Sound values for the arguments that have no default.
 ARGUMENTS = {"function": lambda p: 1.0, "n": 20, "hypotheses": [0, 1, 0, 0], "variable": "x", "control": "p"}
 ARGUMENTS |= {"p": 0.5, "x": np.array([1.0, 2.0]), "time": 1.0, "Y": Y[None], "lower": 0.0, "upper": 1.0}
-ARGUMENTS |= {"key": jax.random.key(0), "name": "mu", "column": "g", "params": {}}
+ARGUMENTS |= {"key": jax.random.key(0), "name": "mu", "column": "g", "params": {}, "weights": [1, -1, 0]}
 # Constructors and steps that results and models share with the rest of the package.
-PLUMBING = {"of", "rebuild", "caveats", *vars(Specification), *vars(RegressionForm)}
+PLUMBING = {"of", "rebuild", "caveats", "on_variant", *vars(Specification), *vars(RegressionForm)}
 CALLS = {
     jaxmle.fit: {"loglik": normal, "init": INIT, "data": Y},
     jaxmle.fit_many: {"loglik": normal, "init": INIT, "data": Y[None]},
@@ -68,7 +68,7 @@ def made(name):
 def swallowed(function, arguments):
     """The options for which a word that means nothing is not refused. `unknown` is no option at all."""
     found = []
-    for name in ["unknown", *inspect.signature(function).parameters.keys() - {"ax"}]:
+    for name in ["unknown", *inspect.signature(function).parameters.keys() - {"ax", "path"}]:
         with suppress(TypeError, ValueError, AttributeError):
             function(**arguments | {name: "nonsense"})
             found.append(f"{function.__name__}({name})")
@@ -81,22 +81,25 @@ def required(function, values):
 
 
 @pytest.mark.parametrize("name", OBJECTS)
-def test_methods(name):
-    subject = made(name)
+def test_methods(name, tmp_path):
+    subject, values = made(name), ARGUMENTS | {"path": tmp_path / "fit.zip"}
     names = [key for key in dir(subject) if key[0] != "_" and inspect.isroutine(inspect.getattr_static(subject, key))]
     methods = [getattr(subject, key) for key in names if callable(getattr(type(subject), key, None))]
     public = [method for method in methods if method.__name__ not in PLUMBING]
-    assert public and not [fault for method in public for fault in swallowed(method, required(method, ARGUMENTS))]
+    assert public
+    assert not [fault for method in public for fault in swallowed(method, required(method, values))]
 
 
-def test_functions():
+def test_functions(tmp_path):
+    made("lmm").save(path := tmp_path / "fit.zip")
+    assert not swallowed(jaxmle.load, {"path": path})
     assert not [fault for function, arguments in CALLS.items() for fault in swallowed(function, arguments)]
     fits = made("fit"), made("fit")
     assert not swallowed(lambda names=None: jaxmle.compare(*fits, names=names), {})
     for module in (jaxmle, families, plots):
         for function in filter(inspect.isfunction, (getattr(module, name) for name in module.__all__)):
             takes_any = inspect.getfullargspec(function).varkw is not None
-            assert function in CALLS or not takes_any, function.__name__
+            assert function in (*CALLS, jaxmle.load) or not takes_any, function.__name__
 
 
 @pytest.mark.parametrize("name", plots.__all__)

@@ -341,7 +341,7 @@ class Model(Specification):
             approximate=method.is_approximate,
         )
 
-    fit_drawn = fit_drawn  # carries out `fit.bootstrap(simulate=)`
+    _fit_drawn = fit_drawn  # carries out `fit.bootstrap(simulate=)`
 
     def on_variant(self, variants: Variants, member: int, method: Method, table: Any = None) -> tuple["Model", Method]:
         """The model built again for one of the `variants`, or for a stand-in `table`, and the options of its fit."""

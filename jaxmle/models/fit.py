@@ -266,7 +266,7 @@ class RegressionEstimator(Estimator):
 
     def simulated_by(self, simulate: Callable[..., Any], params: Any, count: int, entropy: int) -> Any:
         self._require_data()
-        return self.model.fit_drawn(self.rule, simulate, params, count, entropy)  # type: ignore[attr-defined]
+        return self.model._fit_drawn(self.rule, simulate, params, count, entropy)  # type: ignore[attr-defined]
 
     def surface(self, solution: Solution) -> Surface:
         self._require_data()

@@ -114,7 +114,7 @@ class HandwrittenModel(Specification):
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"arguments": None, "starts": None}
 
-    fit_drawn = fit_drawn  # carries out `fit.bootstrap(simulate=)`
+    _fit_drawn = fit_drawn  # carries out `fit.bootstrap(simulate=)`
 
     def on_variant(self, variants: Variants, member: int, method: Method) -> tuple["HandwrittenModel", Method]:
         """The model built again for one of the `variants`, and the options of its fit."""

@@ -1,5 +1,6 @@
 """A fit's log-likelihood as the user calls it: with some parameters by name, and the rest at their estimates."""
 
+from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple
@@ -108,7 +109,7 @@ class FitObjective:
         """The places of the given values among the entries of all leaves, and those values."""
         if isinstance(values, Mapping) or hasattr(values, "to_dict"):
             values = dict(values.items())
-        names, arrays, _ = trees.flatten_params(values, lambda node: False)
+        names, arrays = trees.flatten_values(values, lambda node: False, ChainMap(self._in_params, self._in_tables))
         is_tree = self._in_params.keys() == set(names)
         is_whole = is_tree or self._in_tables.keys() <= set(names)
         places, given = [np.zeros(0, int)], []

@@ -197,11 +197,12 @@ def read_init(init: Any, reml: str | Iterable[str] | None, dtype: Any) -> tuple[
 
 def read_start(start: Any, layout: Layout, settings: Sequence[Setting], count: int | None = None) -> list[Setting]:
     """The settings with the free entries moved to a further start, which is shaped like `params`."""
-    names, leaves, _ = trees.flatten_params(start, lambda node: isinstance(node, Parameter))
+    known = {entry.name for entry in layout.entries}
+    names, leaves = trees.flatten_values(start, lambda node: isinstance(node, Parameter), known)
     given = {
         name: leaf.value if isinstance(leaf, Parameter) else leaf for name, leaf in zip(names, leaves, strict=True)
     }
-    if unknown := set(given) - {entry.name for entry in layout.entries}:
+    if unknown := set(given) - known:
         raise ValueError(f"Each of starts must be shaped like init, which has no {', '.join(sorted(unknown))}.")
     moved = []
     for entry, setting in zip(layout.entries, settings, strict=True):

@@ -1,6 +1,6 @@
 """Flatten users' pytrees with readable names, keeping the order of their dicts."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from numbers import Number
 from typing import Any
 
@@ -62,6 +62,16 @@ def passes_through(leaf: Any) -> bool:
 def flatten_params(tree: Any, is_leaf: Callable[[Any], bool]) -> tuple[list[str], list[Any], Any]:
     """As `flatten`, for a tree of parameters. The leaves that are no numbers become a part of its structure."""
     return flatten(tree, "params", is_leaf, passes_through)
+
+
+def flatten_values(tree: Any, is_leaf: Callable[[Any], bool], known: Collection[str]) -> tuple[list[str], list[Any]]:
+    """The names and leaves of some values for the `known` parameters. Only what is no parameter may be no number."""
+    names, leaves, _ = flatten_params(tree, is_leaf)
+    numeric = set(names)
+    for name, leaf in zip(*flatten(tree, "params", is_leaf)[:2], strict=True):
+        if name not in numeric and (name in known or not names):
+            raise ValueError(f"{name} must be given as numbers, not {leaf!r}.")
+    return names, leaves
 
 
 def flatten(

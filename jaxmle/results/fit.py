@@ -187,6 +187,7 @@ class Fit(Result):
             climbs, maxima, highest = self._solution.starts
             found = "one maximum" if maxima == 1 else f"{maxima:,} maxima of distinct heights"
             notes.append(f"The climbs from {climbs:,} starts found {found}, and {highest:,} of them reached this one.")
+            notes[-1] += " The others reached none." * bool(maxima == 1 and highest < climbs)
         if not (count := self._solution.binding):
             return notes
         what = "Inequalities that bind" if self._estimator.has_conditions else bounds

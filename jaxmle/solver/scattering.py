@@ -46,11 +46,12 @@ class RandomStarts:
 
 def with_seed(starts: Any, seed: Any) -> Any:
     """The option `starts`, with a count turned into `RandomStarts`."""
+    rng = generator(seed)
     if not isinstance(starts, Number):
         return starts
     if isinstance(starts, bool) or not isinstance(starts, Integral) or not 1 <= int(starts) <= MOST_STARTS:
         raise ValueError(f"starts must be a list of starts, or how many to draw: 1 to {MOST_STARTS:,}, not {starts!r}.")
-    return RandomStarts(int(starts), int(generator(seed).integers(2**62)))
+    return RandomStarts(int(starts), int(rng.integers(2**62)))
 
 
 def random_starts(starts: Any) -> RandomStarts | None:
