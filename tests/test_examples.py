@@ -9,6 +9,7 @@ import pytest
 ROOT = Path(__file__).parent.parent
 EXPECTED = {
     "clinical_trial": r"2m BtheB - TAU +-3\.959 +1\.706 +94\.2",
+    "crash_helmet": r"dispersion:s\(times\) +7\.02",
     "disease_map": r"off by 0\.54\nsmoothed: off by 0\.10\n76 areas",
     "doctor_visits": r"(?s)joint +73\.25 .*0 +4\.4206",
     "garch": r"persistence +0\.9591\d+ +0\.0277",
