@@ -12,7 +12,7 @@ import numpy as np
 from jaxmle.linalg.threads import one_blas_thread
 from jaxmle.models.errors import Fitted
 from jaxmle.models.rows import Request
-from jaxmle.numerics.coded import Matrix, dense, weighted_cross
+from jaxmle.numerics.coded import Coded, Matrix, weighted_cross
 from jaxmle.numerics.dual import Dual
 from jaxmle.policy import policy
 from jaxmle.regression.checked import CheckedSolver
@@ -30,6 +30,11 @@ def has_row_information(fitted: Fitted) -> bool:
     return type(fitted.solver) in (GeneralSolver, CheckedSolver, LinearSolver)
 
 
+def written_out(design: Matrix) -> np.ndarray:
+    """A design as an array. Unlike `dense`, this leaves no copy on a coded one."""
+    return design @ np.eye(design.shape[1]) if isinstance(design, Coded) else design
+
+
 def cluster_information(fitted: Fitted, codes: np.ndarray, count: int) -> np.ndarray:
     """Each cluster's information about the coefficients, in shape (clusters, coefficients, coefficients)."""
     solver, model = fitted.solver, fitted.solver.model
@@ -43,11 +48,11 @@ def cluster_information(fitted: Fitted, codes: np.ndarray, count: int) -> np.nda
             block += _cross_by(X, weights, Y, codes, count)
         return information
 
-    def written_out(k: int) -> np.ndarray:
+    def widened(k: int) -> np.ndarray:
         span, design = designs[k]
-        return np.pad(dense(design), ((0, 0), (span.start, size - span.stop)))
+        return np.pad(written_out(design), ((0, 0), (span.start, size - span.stop)))
 
-    left = {k: written_out(k) for k in designs}
+    left = {k: widened(k) for k in designs}
     right: dict[int, Any]
     if isinstance(solver, LinearSolver):
         scale = 1.0 if model.log_scale is None or model.residual else np.exp(-model.log_scale)
@@ -76,7 +81,9 @@ def row_leverage(fitted: Fitted, repeats: np.ndarray | None) -> tuple[Designs, n
     size = max((span.stop for span, _ in designs.values()), default=0)
     for k, name in enumerate(model.frame.predictors if model.blocks else ()):
         if (combination := Request.of(fitted, None, True).combination(name)).effects is not None:
-            moved = dense(combination.coordinates)[:, :size] + combination.effects @ fitted.posterior.slopes[:size].T
+            moved = (
+                written_out(combination.coordinates)[:, :size] + combination.effects @ fitted.posterior.slopes[:size].T
+            )
             designs[k] = range(size), moved
             variances[:, places[k], places[k]] = fitted.variances_given(combination.effects)
 
@@ -136,8 +143,8 @@ def _cross_by(left: Matrix, weights: np.ndarray, right: Matrix, codes: np.ndarra
             if len(clusters) == 1:
                 products[clusters[0]] += weighted_cross(X, weights[rows], Y)
             else:
-                weighted = (dense(X) * weights[rows, None]).reshape(*places.shape, left.shape[1])
-                products[clusters] = weighted.mT @ dense(Y).reshape(*places.shape, right.shape[1])
+                weighted = (written_out(X) * weights[rows, None]).reshape(*places.shape, left.shape[1])
+                products[clusters] = weighted.mT @ written_out(Y).reshape(*places.shape, right.shape[1])
 
     alike = (np.flatnonzero(sizes == size) for size in np.unique(sizes[sizes > 0]))
     runs = [run for same in alike for run in np.array_split(same, min(len(same), 1 + sizes[same].sum() // length))]

@@ -13,10 +13,16 @@ from jaxmle.inference.leverage import ClusterLeverage, adjusted_scores, needs_le
 from jaxmle.inference.meat import LabelledRows, RobustOptions, SamplingDesign, read_design, score_rows
 from jaxmle.linalg.indexing import gather
 from jaxmle.linalg.threads import blas_threads
-from jaxmle.models.cluster_information import cluster_information, has_row_information, left_out_slopes, row_leverage
+from jaxmle.models.cluster_information import (
+    cluster_information,
+    has_row_information,
+    left_out_slopes,
+    row_leverage,
+    written_out,
+)
 from jaxmle.models.errors import Fitted, WideScores
 from jaxmle.models.smooths import curves_of, root_given
-from jaxmle.numerics.coded import Matrix, dense, sums_by
+from jaxmle.numerics.coded import Matrix, sums_by
 from jaxmle.numerics.dual import Dual
 from jaxmle.objective.rows import Derivatives, summed
 from jaxmle.policy import policy
@@ -199,7 +205,7 @@ def _wide_scores(design: SamplingDesign, scores: np.ndarray, of_wide: Any, meat:
 def _totals(design: Matrix | None, units: np.ndarray | None, count: int, scores: np.ndarray) -> np.ndarray:
     """Each of `count` units' total of its rows of a design, times their `scores`. No design is a column of ones."""
     if units is None:  # Each row is one.
-        return scores[:, None] if design is None else dense(design) * scores[:, None]
+        return scores[:, None] if design is None else written_out(design) * scores[:, None]
     if design is None:
         return np.bincount(units, scores, count)[:, None]
     length = max(policy().run_numbers, 16 * count)  # Each run of rows fills a table of all the units.
