@@ -541,7 +541,7 @@ class GeneralSolver:
             settle_kinks=kinks.settle,
         )
         is_plain = self.method.quadrature == 1 and not self._is_penalized
-        is_plain &= model.is_unstructured or bool(self.dense_blocks)
+        is_plain &= not model.switched or bool(self.dense_blocks)
         if (
             near is None
             and is_plain

@@ -37,6 +37,8 @@ _REACH = 10.0
 _SUSPECT = 1e-4
 # At zero, the likelihood is level if it changes by less than this over such a sampling variance.
 _LEVEL = 1e-7
+# A slope below this leads to a maximum too near zero to verify, and no higher than a tie.
+_SLIGHT = 1e-3
 # The ratio of the largest variance to sigma² that stands for sigma = 0.
 _NOISELESS = 1e8
 # A field that gains less log-likelihood than the first may well have another maximum; past the second, hardly ever.
@@ -422,7 +424,8 @@ class Search:
             )
             steepest = np.linalg.eigvalsh(np.nan_to_num(slopes, nan=1.0, posinf=1.0, neginf=1.0).T)[:, -1]
             tie = 10 * _TIE + rounding_error(new.fit.point)
-            is_zero = (steepest < _LEVEL) & (new.fit.point.value > old.verdict.fit.point.value - tie)
+            is_flat = steepest < np.where(old.verdict.converged, _LEVEL, _SLIGHT)
+            is_zero = is_flat & (new.fit.point.value > old.verdict.fit.point.value - tie)
             old = old._replace(verdict=new, pinned=pinned, is_level=steepest > -_LEVEL)
             # A refit that fails replaces no verified maximum, but the next zero may be all that it lacks.
             self._keep(which, old, is_zero & (new.converged | ~self.best.verdict.converged[which]))
