@@ -12,6 +12,7 @@ from scipy import linalg, signal, sparse
 import jaxmle
 from jaxmle import glmm, lmm
 from jaxmle.models.nesting import why_not_nested
+from jaxmle.policy import using_policy
 from jaxmle.tracing.settings import double_precision
 
 rng = np.random.default_rng(5)
@@ -136,6 +137,16 @@ def test_terms_and_their_predictions(term):
     draws = np.asarray(fit.simulate(400, seed=0)) - np.asarray(mean)
     assert_allclose(np.mean(draws**2), V.diagonal().mean(), rtol=0.05)
     assert "Covariance parameters" in str(fit.summary()) or term.startswith("us")
+
+
+def test_cross_products_beside_a_free_sigma_equal_the_sparse_equations():
+    for others in "", "+ (1 | h) + cs(rep | t)":
+        model = lmm(f"y ~ x + fa(t | g, rank=2) {others}", PLOTS.assign(h=PLOTS.index % 7), var_weights="w")
+        fit = model.fit()
+        with using_policy(cross_products=0):
+            plain = model.fit()
+        assert_allclose(fit.loglik, plain.loglik, rtol=1e-9)
+        assert_allclose(fit.cov, plain.cov, rtol=1e-3, atol=1e-5)
 
 
 def test_a_normal_glmm_equals_lmm():
