@@ -226,7 +226,7 @@ class LikelihoodEstimator(Estimator):
 
         def store(places: Any, found: Estimates) -> None:
             for whole, part in zip([*stderr, cov], [*found.stderr, found.cov], strict=True):
-                whole[(places, *map(slice, np.shape(part)[np.ndim(places) :]))] = part
+                whole[(places, *map(slice, np.asarray(part).shape[np.ndim(places) :]))] = part
 
         is_plain = kind == SandwichKind(is_sampled=self.is_sampled) and self.layout.size == self.layout.outer
         if is_plain and len(which) and not self.has_conditions:
