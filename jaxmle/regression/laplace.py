@@ -296,7 +296,13 @@ class AtMode:
         )
         mixed = self.objective.system.scale(self.prior.duals()[0], Dual(from_fixed + weighted), True).value
         # A variance also acts through the determinant, which on average doubles its information.
-        return (direct + mixed @ self.factor.solve(mixed).T) * (1 + np.outer(self._is_variance, self._is_variance))
+        guess = (direct + mixed @ self.factor.solve(mixed).T) * (1 + np.outer(self._is_variance, self._is_variance))
+        if not (places := [k for each in self.objective.covariances if each.roughness for k in each.from_end]):
+            return guess
+        # A smooth's t often heads for zero, where that vanishes. The curvature of t² then adds the slope over t.
+        xp, is_smooth = namespace(self.z, self.u), np.isin(np.arange(-len(self.z), 0), places)
+        bends = self.slopes(None).of_z.value / xp.where(self.z == 0, 1.0, self.z)
+        return guess + np.diag(is_smooth) * xp.minimum(bends, 0.0)
 
     @cached_property
     def _is_variance(self) -> np.ndarray:

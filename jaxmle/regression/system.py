@@ -298,8 +298,8 @@ def _left(root: Array, flat: Array) -> Array:
     """The root's transpose times a flattened array whose first axis is as wide as the root."""
     if root.shape[-1] == 1:
         return root[..., 0] * flat
-    result = root.mT @ flat.reshape(*flat.shape[:-1], root.shape[-1], -1)
-    return result.reshape(*result.shape[:-2], -1)
+    result = root.mT @ flat.reshape(*flat.shape[:-1], root.shape[-1], flat.shape[-1] // root.shape[-1])
+    return result.reshape(*result.shape[:-2], flat.shape[-1])
 
 
 def _columns_first(flat: Array, rows: int, columns: int) -> Array:
