@@ -211,6 +211,17 @@ def test_long_clusters_of_a_hand_written_fit(options, set_policy):
     assert_allclose(fit.robust("firm", **options).table(), short, 1e-8)
 
 
+def test_a_sparse_factor_across_the_clusters_has_the_leverage_of_a_dense_one(set_policy):
+    def reports():
+        fit = glm("count ~ x + f", DATA.astype({"f": "category"}), "quasi_poisson").fit().robust("firm")
+        tables = fit.table(), fit.predict(DATA[:3], interval="confidence"), fit.effects("x"), fit.confint()
+        return np.concatenate([np.ravel(each) for each in (*tables, fit.contrast(["x", "f[T.3]"], joint=True))])
+
+    dense = reports()
+    set_policy(wide_columns=10, dense_design_work=10)
+    assert_allclose(reports(), dense, 1e-5)
+
+
 def test_leverage_beside_a_sparse_factor_within_the_clusters(set_policy):
     data = DATA.assign(store=(DATA.firm * 2 + DATA.index % 2).astype("category"))
     report = lambda: lmm("y ~ x + store", data).fit().robust("firm").table().loc["x"]

@@ -74,7 +74,7 @@ def test_a_sparse_factor_has_the_errors_of_a_dense_one(name, set_policy):
     assert wide.model.wide_blocks and not dense.model.wide_blocks
     reports = [lambda fit: fit.table(), lambda fit: fit.cov, lambda fit: fit.contrast("f[T.3] - f[T.9] + x")]
     reports += [lambda fit: copied(fit).predict(DATA[::9], name != "meta", interval="confidence")]
-    if name in ("clusters", "random"):  # The levels of a sparse factor have no leverage, and keep G - 1.
+    if name == "random":  # Beside a random term the levels of a sparse factor have no leverage, and keep G - 1.
         assert wide.table()["df"].iloc[2:].nunique() == 1
         wide, dense = (fit._tested_by("z") for fit in (wide, dense))
     reports += [lambda fit: fit.heterogeneity()] * (name == "meta")

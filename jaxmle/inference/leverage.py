@@ -22,7 +22,7 @@ from jaxmle.progress import checkpoint
 # The most numbers in the clusters' information: their count times the square of the parameters'.
 MOST_LEVERAGE = 2**25
 # The same where they serve the default's degrees of freedom alone, which should cost less than the fit.
-_MOST_BY_DEFAULT = 2**22
+MOST_BY_DEFAULT = 2**22
 # G - 1 degrees of freedom stand unless a 95% interval would then miss more often than this.
 MOST_MISSED = 0.065
 # The most multiplications for a number of degrees of freedom in each of many rows.
@@ -178,7 +178,7 @@ def needs_leverage(design: SamplingDesign, scores: np.ndarray) -> bool:
         require_room_for_leverage(design.kind.name, count, size)
     if design.power or design.codes is None or design.ways or design.strata is not None:
         return bool(design.power)
-    if not 0 < count * size**2 <= _MOST_BY_DEFAULT or not np.isfinite(scores).all():
+    if not 0 < count * size**2 <= MOST_BY_DEFAULT or not np.isfinite(scores).all():
         return False
     scores = scores[:, scores.any(0)]
     values, vectors = np.linalg.eigh(scores.T @ scores)

@@ -8,7 +8,10 @@ from itertools import product
 from typing import Any, cast
 
 import numpy as np
+from scipy import sparse
 
+from jaxmle.inference.leverage import MOST_BY_DEFAULT, ClusterLeverage
+from jaxmle.inference.meat import SamplingDesign, score_rows
 from jaxmle.linalg.threads import one_blas_thread
 from jaxmle.models.errors import Fitted
 from jaxmle.models.rows import Request
@@ -66,6 +69,30 @@ def cluster_information(fitted: Fitted, codes: np.ndarray, count: int) -> np.nda
         if (effects := Request.of(fitted, None, False).combination(name).effects) is not None:
             left[k] += effects @ fitted.posterior.slopes[:size].T
     return np.asarray(sum(_cross_by(left[k], np.ones(len(codes)), right[k], codes, count) for k in right))
+
+
+def leverage_with_levels(fitted: Fitted, design: SamplingDesign) -> ClusterLeverage | None:
+    """The clusters' leverage in the coordinates and then the levels of the wide factors, as a dense design has it.
+
+    It is None where those are too many, or the rows are not independent. Then the levels are only regressed out.
+    """
+    model, root, codes = fitted.solver.model, fitted.maximum.root, design.codes
+    levels = sum(block.count for block in model.wide_blocks)
+    if not levels or codes is None or design.ways or design.strata is not None or model.effects or model.frame.residual:
+        return None
+    if design.count * (size := len(root) + levels) ** 2 > MOST_BY_DEFAULT:
+        return None
+    request, designs = Request.of(fitted, None, False), []
+    for combination in map(request.combination, model.frame.predictors):
+        of_levels = sparse.csr_array((len(codes), levels)) if combination.effects is None else combination.effects
+        designs.append(sparse.hstack([sparse.csr_array(written_out(combination.coordinates)), of_levels], "csr"))
+    information, curvature = np.zeros((design.count, size, size)), _row_information(fitted)[1]
+    for cluster, rows in enumerate(np.split(np.argsort(codes), np.cumsum(np.bincount(codes))[:-1])):
+        for (a, b), weights in curvature.items():
+            information[cluster] += (designs[a][rows].T * weights[rows] @ designs[b][rows]).toarray()
+    given = score_rows(fitted.times_given(np.eye(levels))).T
+    joint = np.block([[root, np.zeros((len(root), levels))], [fitted.effects_root, given]])
+    return ClusterLeverage.of(design, joint, information)
 
 
 def row_leverage(fitted: Fitted, repeats: np.ndarray | None) -> tuple[Designs, np.ndarray]:

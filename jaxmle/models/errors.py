@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from scipy import sparse
 
+from jaxmle.numerics.coded import dense
 from jaxmle.progress import checkpoint
 from jaxmle.regression.posterior import Posterior
 from jaxmle.regression.solve import Solver, solver_of, wide_effects
@@ -231,11 +232,17 @@ class Fitted:
         return self.posterior.times(meat) - effects @ influence.T @ influence
 
     def cluster_degrees(self, coordinates: Any, effects: sparse.csr_array | None) -> Any:
-        """`df`, or by any `leverage` a number for each combination. One that reads an effect keeps `df`."""
+        """`df`, or by any `leverage` a number for each combination. One that reads an effect outside it keeps `df`."""
         if not self.leverage:
             return self.df
-        df = self.leverage.degrees(coordinates)
-        return df if effects is None else np.where(abs(effects).sum(1) > 0, self.df, df)
+        rows, is_outside = self.within_leverage(coordinates, effects)
+        return np.where(is_outside, self.df, self.leverage.degrees(rows))
+
+    def within_leverage(self, coordinates: Any, effects: sparse.csr_array | None) -> tuple[Any, Any]:
+        """Some combinations as weights on the estimates of `leverage`, and whether each also reads other effects."""
+        if effects is not None and self.leverage.size > coordinates.shape[1]:
+            return sparse.hstack([sparse.csr_array(dense(coordinates)), effects], "csr"), False
+        return coordinates, effects is not None and abs(effects).sum(1) > 0
 
     def degrees(self, variances: Callable[["Fitted"], np.ndarray], here: np.ndarray) -> Any:
         """`df` if it is set, or else Satterthwaite's degrees of freedom by differences.
@@ -295,8 +302,9 @@ class WideErrors(NamedTuple):
         others: Sequence[Fitted] = self.fitted.moved if self.is_satterthwaite else ()
         spread = np.array([(self.among(rows, moved) - cov) / self.fitted.step for moved in others]) if others else None
         values, vectors = np.linalg.eigh(cov)
-        (coordinates, effects), leverage = self.split(rows), self.fitted.leverage
-        leverage = leverage.restricted(coordinates) if leverage and not effects.count_nonzero() else None
+        if leverage := self.fitted.leverage:
+            weights, is_outside = self.fitted.within_leverage(*self.split(rows))
+            leverage = None if np.any(is_outside) else leverage.restricted(weights)
         return Errors(vectors * np.sqrt(values.clip(0)), spread, self.df, leverage=leverage)
 
     def among(self, rows: Weights, fitted: Fitted) -> np.ndarray:

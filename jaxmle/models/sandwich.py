@@ -17,6 +17,7 @@ from jaxmle.models.cluster_information import (
     cluster_information,
     has_row_information,
     left_out_slopes,
+    leverage_with_levels,
     row_leverage,
     written_out,
 )
@@ -126,7 +127,7 @@ def with_sandwich(fitted: Fitted, design: SamplingDesign) -> tuple[Solution, San
         scores, of_wide = unit_scores(fitted, design, units)
         if (design.codes is not None or design.kind.name == "CR2") and has_row_information(fitted):
             whitened = scores @ whitening if design.power or not design.ways else scores
-            if needs_leverage(design, whitened):
+            if not (leverage := leverage_with_levels(fitted, design)) and needs_leverage(design, whitened):
                 leverage = ClusterLeverage.of(design, maximum.root, cluster_information(fitted, units, design.count))
         if leverage and design.power:
             meat = design.meat(adjusted_scores(whitened, leverage))
