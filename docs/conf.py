@@ -14,5 +14,16 @@ myst_heading_anchors = 3
 default_role = "code"
 autodoc_typehints = "none"
 autodoc_member_order = "bysource"
+napoleon_numpy_docstring = False
 napoleon_use_ivar = True
 toc_object_entries_show_parents = "hide"
+
+
+def give_no_type(app, what, name, member, options, lines):
+    """Keep a property's first sentence whole. Napoleon would take all that precedes a colon for its type."""
+    if what == "property" and lines:
+        lines[0] = ": " + lines[0]
+
+
+def setup(app):
+    app.connect("autodoc-process-docstring", give_no_type, priority=0)
