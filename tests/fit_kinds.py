@@ -116,6 +116,7 @@ KINDS = {
     "glm, zeros": formula(glm, "count ~ x + arm", "poisson", zero_inflation="~ 1"),
     "glm, gamma": formula(glm, "amount ~ x + arm", "gamma", dispersion="~ arm"),
     "glm, lifetimes": formula(glm, "Surv(amount,event) ~ x + arm", "weibull"),
+    "glm, cox": formula(glm, "Surv(amount,event) ~ x + arm + strata(t)", "cox"),
     "glm, ordinal": formula(glm, "grade ~ x + arm", "ordinal"),
     "glm, multinomial": formula(glm, "grade ~ x + arm", "multinomial"),
     "glm, stream": lambda frame, **more: glm("count ~ x + arm", batches(frame), "poisson").fit(**more),
@@ -125,6 +126,7 @@ KINDS = {
     ),
     "glmm, crossed": formula(glmm, "amount ~ x + arm + (1 | g) + (1 | h)", "gamma", fitting={"reml": True}),
     "glmm, tag": formula(glmm, "y ~ x + arm + (1 | a | g)", dispersion="~ (1 | a | g)", fitting={"quadrature": 1}),
+    "glmm, cox": formula(glmm, "Surv(amount,event) ~ x + arm + (1 | g)", "cox"),
     "glmm, series": formula(glmm, "count ~ x + arm + ar1(t | g)", "poisson"),
 }
 SLOPES = dict.fromkeys(KINDS, "x") | {"distribution": "shape", "glm, multinomial": "1:x"}

@@ -21,7 +21,7 @@ from jaxmle.problem.history import history_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 DATA, CHECKS = table(0), {}
-BATCHED = [kind for kind in KINDS if not re.search("stream|lifetimes|distribution", kind)]
+BATCHED = [kind for kind in KINDS if not re.search("stream|lifetimes|cox|distribution", kind)]
 
 
 def close(actual, expected, rtol=1e-5, atol=1e-8):
@@ -102,7 +102,7 @@ def objective(fit, x):
     return top
 
 
-@checks("robust", "kink|latent, series|crossed|lmm, dispersion")
+@checks("robust", "kink|latent, series|crossed|lmm, dispersion|glmm, cox")
 def sandwich(fit, x):
     robust = fit.robust()
     close(estimate(robust, x), estimate(fit, x))
@@ -111,14 +111,14 @@ def sandwich(fit, x):
     return robust.table().loc[x, ["stderr", "lower", "upper"]]
 
 
-@checks("robust", "kink|latent, series|crossed|lmm, dispersion|stream")
+@checks("robust", "kink|latent, series|crossed|lmm, dispersion|glmm, cox|stream")
 def clusters(fit, x):
     row = fit.robust(cluster=DATA["g"]).table().loc[x]
     assert 5 < row["df"] <= 19 and 0.3 < row["stderr"] / fit.table().loc[x, "stderr"] < 3.5
     return row[["stderr", "lower", "upper"]]
 
 
-@checks("influence", "stream|lmm, series|latent")
+@checks("influence", "stream|lmm, series|latent|glmm, cox")
 def influence(fit, x):
     table = fit.influence()
     assert len(table) == fit.kept.sum() and (table["cooks_distance"] >= 0).all()
@@ -173,7 +173,7 @@ def means(fit, x):
     return inside(fit.means("arm").table())
 
 
-@checks("effects")
+@checks("effects", "cox")
 def marginal_effects(fit, x):
     found = fit.effects("arm", data=DATA)
     first, second = (np.asarray(fit.predict(DATA.assign(arm=arm))).mean(0) for arm in sorted(DATA["arm"].unique()))
@@ -198,6 +198,9 @@ def fitted(fit, x):
 
 @checks("residuals", "stream|predictor|ordinal|multinomial")
 def residuals(fit, x):
+    if fit.model.response.has_baseline:
+        close(fit.residuals.sum(), 0)
+        return fit.residuals
     close((fit.residuals + fit.fitted) * fit.model.frame.columns.get("trials", 1), fit.model.frame.response)
     return fit.residuals
 
@@ -223,7 +226,7 @@ def group_coefficients(fit, x):
         next(iter(fit.random_effects.values())),
     )
     intercepts = table["estimate"].to_numpy()[:: effects.shape[1]]
-    close(intercepts, fit.coef.iloc[0] + effects.iloc[:, 0])
+    close(intercepts, (0 if fit.model.response.has_baseline else fit.coef.iloc[0]) + effects.iloc[:, 0])
     return table
 
 
@@ -241,7 +244,7 @@ def residual_cov(fit, x):
     return fit.residual_cov
 
 
-@checks("simulate", "stream|predictor|quasi")
+@checks("simulate", "cox|stream|predictor|quasi")
 def simulations(fit, x):
     draws = fit.simulate(20, 0)
     assert draws.shape == (20, fit.nobs) and np.isfinite(draws).all() and draws.std(0).mean() > 0
@@ -251,7 +254,8 @@ def simulations(fit, x):
 @checks("residual_table", "stream|predictor|multinomial")
 def residual_table(fit, x):
     found = fit.residual_table()
-    assert len(found) == len(DATA) and not found["quantile"].corr(found["response"], "spearman") < 0.3
+    response = found["response"] if "response" in found else -found["martingale"]
+    assert len(found) == len(DATA) and not found["quantile"].corr(response, "spearman") < 0.3
     return found
 
 
@@ -262,7 +266,7 @@ def check(fit, x):
     return found
 
 
-@checks("r2", "stream|predictor|multinomial")
+@checks("r2", "cox|stream|predictor|multinomial")
 def r2(fit, x):
     found = fit.r2()
     assert 0 < found["marginal"] <= found["conditional"] < 1
