@@ -273,6 +273,13 @@ def r2(fit, x):
     return found
 
 
+@checks("smooths", "^(?!.*smooth)")
+def smooths(fit, x):
+    tests = fit.smooths()
+    assert tests["edf"].between(1 - 1e-6, 4).all() and tests["pvalue"].between(0, 1).all()
+    return tests
+
+
 @checks("heterogeneity", "^(?!meta)")
 def heterogeneity(fit, x):
     close(fit.heterogeneity()["tau"], fit.params["sd"]["g"])
