@@ -127,6 +127,8 @@ KINDS = {
     "glmm, crossed": formula(glmm, "amount ~ x + arm + (1 | g) + (1 | h)", "gamma", fitting={"reml": True}),
     "glmm, tag": formula(glmm, "y ~ x + arm + (1 | a | g)", dispersion="~ (1 | a | g)", fitting={"quadrature": 1}),
     "glmm, cox": formula(glmm, "Surv(amount,event) ~ x + arm + (1 | g)", "cox"),
+    "lmm, smooth": formula(lmm, "y ~ x + arm + s(v, k=5) + (1 | g)"),
+    "glm, smooth": formula(glm, "count ~ x + arm + s(y, k=5)", "poisson"),
     "glmm, series": formula(glmm, "count ~ x + arm + ar1(t | g)", "poisson"),
 }
 SLOPES = dict.fromkeys(KINDS, "x") | {"distribution": "shape", "glm, multinomial": "1:x"}
