@@ -90,7 +90,7 @@ class Chained:
 
 
 @pytree()
-class Exponential:
+class LogLinear:
     """The entries exp(z @ design + offset)."""
 
     design: Array

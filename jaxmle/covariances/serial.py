@@ -9,7 +9,7 @@ from itertools import pairwise, product
 import numpy as np
 import pandas as pd
 
-from jaxmle.covariances.entries import Exponential, Multiplied, Picked
+from jaxmle.covariances.entries import LogLinear, Multiplied, Picked
 from jaxmle.covariances.precision import Entries, Jet, OfRows
 from jaxmle.covariances.structure import MOST_DENSE, Cells, Structure
 from jaxmle.linalg.indexing import gather
@@ -50,14 +50,14 @@ class TabledStructure(Structure):
         """Correlations in the coordinates that follow the scales, and which of them each pair of cells has."""
         raise NotImplementedError
 
-    def _scales(self, first: Cells, left: np.ndarray, second: Cells, right: np.ndarray) -> Exponential:
+    def _scales(self, first: Cells, left: np.ndarray, second: Cells, right: np.ndarray) -> LogLinear:
         """For each pair, the product of its standard deviations."""
         design, offset = np.zeros((len(left), self.size)), np.zeros(len(left))
         for cells, rows in (first, left), (second, right):
             of_cells = self._scale_design(cells, rows)
             design[:, : self.scale_count] += 1.0 if of_cells is None else of_cells
             offset += 0.0 if cells.offset is None else cells.offset[rows]
-        return Exponential(design.T.copy(), offset)
+        return LogLinear(design.T.copy(), offset)
 
 
 @pytree("places")
