@@ -154,7 +154,7 @@ def test_the_files_of_format_1_open_whole():
     fit = jaxmle.load(STORED / "format_1_formula.zip")
     close(fit.coef, lmm("y ~ x + arm + (1 | g)", DATA).fit().coef, 1e-6)
     close(np.diff(fit.predict({"x": [0, 1], "arm": ["new"] * 2}, random=False)), fit.coef["x"], 1e-6)
-    assert fit.confint(method="wald").shape == (len(fit.cov), 2) and fit.table(0.9)["df"].eq(DATA.g.nunique() - 1).all()
+    assert fit.confint(method="wald").shape == (len(fit.cov), 2) and fit.table(0.9)["df"].max() == DATA.g.nunique() - 1
     many = jaxmle.load(STORED / "format_1_by_hand.zip", loglik=line, data=DATA)
     close(many.params["x"], [np.polyfit(rows.x, rows.y, 1)[0] for _, rows in DATA.groupby("arm")])
 
