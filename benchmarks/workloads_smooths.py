@@ -33,7 +33,7 @@ def beside_mgcv(formula, rows, family="gaussian", call="gam({}, method = 'REML')
         (fit := model.fit(reml=True)).smooths()
         return fit
 
-    fit, first, warm = timed(ours, 0)
+    fit, first, warm = timed(ours, 1 if rows > 10**5 else 5)
     note, is_small = f"peak {megabytes():.0f} MB", megabytes() < 2000
     if not shutil.which("Rscript"):
         return Result(first, warm, note=note, holds=is_small)

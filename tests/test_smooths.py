@@ -95,6 +95,13 @@ def test_a_straight_line_is_an_answer():
     assert_allclose(fit.smooths().iloc[0], [1, 1, *line.anova().iloc[0][["statistic", "pvalue"]]], rtol=0.02, atol=1e-9)
 
 
+def test_a_model_with_no_coefficient_has_the_freedom_of_its_effects():
+    fit = lmm("y ~ 0 + s(x, bs='cc')", DATA).fit()
+    (term,) = fit.model.effects
+    gram, ridge = term.columns @ term.columns.T, term.penalties[0] * (fit.sigma / fit.params["sd"]["smooths"]) ** 2
+    assert_allclose(fit.smooths()["edf"], np.trace(np.linalg.solve(gram + np.diag(ridge), gram)))
+
+
 def test_a_tensor_product_of_no_signal_converges():
     rng, model = np.random.default_rng(1), glm("~ s(x, k=5) + te(z, w, k=4)", DATA[:60], "poisson")
     fits = model.fit_many(rng.poisson(2.0, (12, 60)), reml=True)
