@@ -184,7 +184,7 @@ def test_scrambled_formulas_build_or_raise_value_error(data):
         ("y ~ (0 | g)", "no effects"),
         ("y ~ (C(x) | b)", "60 effects, and the limit is 20"),
         ("y ~ (1 | 1)", "grouping columns"),
-        ("y ~ (1 | g | a)", "one bar"),
+        ("y ~ (1 | g | a | g)", "one bar"),
         ("y ~ ((1 | a) | g)", r"\(1 \| a\) must be added"),
         ("y ~ x * (1 | g)", "added to the other terms"),
         ("y ~ x - offset(z)", "added to the other terms"),
