@@ -32,7 +32,8 @@ TARGETS = {
     "glmm-bernoulli": (0.7, 3),
     "glmm-crossed": (2, 2),
     **{f"additive-{name}": (2, 2) for name in ("small", "counts", "binary", "surfaces")},
-    "additive-large": (1, 1),
+    **dict.fromkeys(("additive-large", "additive-large-binary"), (1, 1)),
+    "cox-large": (2, 2),
 }
 
 
