@@ -163,3 +163,18 @@ def test_the_next_term_of_the_expansion():
         pattern, laplace = problem.structure.pattern, problem.model.laplace(problem.arguments())
         terms = next_term(laplace, pattern, Partition.of(np.arange(10)), np.zeros(1), np.log(counts))
     close(terms, 1 / (12 * counts), rtol=0.05)
+
+
+def test_quadrature_does_not_follow_a_false_maximum_of_laplaces():
+    """With few items, Laplace's approximation rewards one very steep item. So does any rule that starts there."""
+    rng = np.random.default_rng(2)
+    answers = 1.0 * (rng.normal(size=(300, 1)) + rng.logistic(size=(300, 4)) > [-2, -1, 0, 1])
+
+    def joint(p, answers):
+        logit = p["ease"] + p["slope"] * p["ability"][:, None]
+        return (answers * logit - jnp.logaddexp(0, logit)).sum(1) + norm.logpdf(p["ability"])
+
+    init = {"ease": np.zeros(4), "slope": np.ones(4), "ability": latent(np.zeros(300))}
+    assert abs(jaxmle.fit(joint, init, answers, quadrature=1).params["slope"]).max() > 10
+    exact = jaxmle.fit(joint, init, answers, quadrature=41)
+    np.testing.assert_allclose(jaxmle.fit(joint, init, answers).params["slope"], exact.params["slope"], atol=0.05)

@@ -142,7 +142,7 @@ class LikelihoodEstimator(Estimator):
         if source.stream:
             raise ValueError("simulate needs all the rows at once, which a stream cannot give.")
         problem, used = source.problem, source.problem.traced.data_used
-        arrays = [widen(array) if k in used else None for k, array in enumerate(problem.data.arrays)]
+        arrays: list[Any] = [widen(array) if k in used else None for k, array in enumerate(problem.data.arrays)]
         data = problem.data.build(arrays)
         if isinstance(data, Columns):
             data = {column: array for (_, column), array in zip(problem.data.origins, arrays, strict=True)}

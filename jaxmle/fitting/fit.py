@@ -40,7 +40,7 @@ from jaxmle.running.streams import Stream
 from jaxmle.running.whole import WholeEngine
 from jaxmle.solver.first_order import read_optimizer
 from jaxmle.solver.scattering import RandomStarts, with_seed
-from jaxmle.solver.status import INTERIOR, INVALID
+from jaxmle.solver.status import INVALID
 from jaxmle.tracing.rows import unsplittable
 from jaxmle.tracing.settings import double_precision
 from jaxmle.tracing.singular import without_singular_slopes
@@ -215,10 +215,7 @@ def checked_alone(
         return Rule(model, arguments, WholeEngine(model, arguments), lambda z, _: marginal_slope(model, z, arguments))
 
     def solve_by(rule: Rule, _: np.ndarray) -> Solution:
-        """Laplace's maximum is the nearest start. If that leads to no interior maximum, the usual start decides."""
-        is_start = laplace.status == INTERIOR and len(problem.starts) == 1
-        if is_start and (near := maximize(rule.engine, rule.model, starts=[laplace.z])).status == INTERIOR:
-            return near
+        """Climb from the usual start. Laplace's maximum may be a false one, near which each rule has one too."""
         return maximize(rule.engine, rule.model)
 
     solution = checked(laplace, rule_with, solve_by, lambda fit: estimate(layout, problem.settings, fit, nobs))

@@ -110,7 +110,7 @@ class Members:
             )
             if is_sampled:  # The factor of `SamplingDesign`, which counts the rows of no weight too.
                 groups = self._datasets.groups
-                rows = groups.sizes[np.r_[block.members]] if groups else cohort.traced.rows
+                rows: Any = groups.sizes[np.r_[block.members]] if groups else cohort.traced.rows
                 products = products * rows / np.maximum(rows - 1, 1)
             root = matmul(fit.root, score_rows(np.nan_to_num(products).T).T)
             verdict = Verdict(fit._replace(root=root), side, *failure(INTERIOR, UNKNOWN, side != side, side))

@@ -8,7 +8,7 @@ covariance is never formed. `WideErrors` takes it from the sparse factorization 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import numpy as np
 from scipy import sparse
@@ -165,7 +165,7 @@ class Fitted:
     def posterior(self) -> Posterior:
         posterior = self.solver.posterior(self.maximum)
         assert posterior is not None
-        return posterior
+        return cast(Posterior, posterior)  # That of several traits has the same methods.
 
     @property
     def step(self) -> float:

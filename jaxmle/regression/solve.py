@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -189,7 +189,7 @@ def _finished(solver: Solver, maximum: Solution, responses: Responses | None) ->
         fit, solver = rows_of(maximum, k), solver
         if responses is not None:
             solver = solver_of(with_response(model, rows_of(responses, k)), solver.method)
-        posterior = solver.posterior(fit) if fit.converged else None
+        posterior = cast(Posterior, solver.posterior(fit)) if fit.converged else None
         if model.wide_blocks:
             count = sum(block.count for block in model.wide_blocks)
             wide: list[Array] = [np.full(shape, np.nan) for shape in (count, (count, fit.root.shape[1]), count)]
