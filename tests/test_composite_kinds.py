@@ -246,3 +246,7 @@ def test_which_kinds_are_nested(smaller, larger, is_nested):
 def test_refusals(term, residual, message):
     with pytest.raises(ValueError, match=message):
         lmm(f"y ~ {term}", VISITS, residual=residual)
+
+
+def test_factor_analytic_residuals_have_no_one_sigma():
+    assert np.isnan(lmm("y ~ x", PLOTS, residual="fa(t | g)").fit().sigma)

@@ -43,7 +43,7 @@ class RegressionResult(Result):
         """The residual standard deviation of a row of weight 1, or the family's `size`, `precision`, `phi` or `shape`.
 
         For a gamma it is the coefficient of variation, and for a quasi family the root of the dispersion. It is 1 for
-        a family that has none, and NaN where `dispersion=` makes it differ by row.
+        a family that has none, and NaN where `dispersion=` or `residual="fa(...)"` makes it differ by row.
         """
         ones, response = np.ones_like(self.loglik), self.model.response
         if response.is_numeric and "dispersion" in self.model.frame.predictors:
@@ -51,7 +51,11 @@ class RegressionResult(Result):
         if self._solution.dispersion is not None:
             return np.sqrt(self._solution.dispersion)
         name = response.dispersion_name or "sigma"
-        return self.params[name] ** response.sigma_power if name in self.params else ones * 1.0
+        if name in self.params:
+            return self.params[name] ** response.sigma_power
+        return ones * (
+            np.nan if self.model.frame.residual and "known_variance" not in self.model.frame.columns else 1.0
+        )
 
     @property
     def reml(self) -> bool:
