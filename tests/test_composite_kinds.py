@@ -249,4 +249,4 @@ def test_refusals(term, residual, message):
 
 
 def test_factor_analytic_residuals_have_no_one_sigma():
-    assert np.isnan(lmm("y ~ x", PLOTS, residual="fa(t | g)").fit().sigma)
+    assert np.isnan(lmm("y ~ x", VISITS, residual="fa(t | g)").fit().sigma)
