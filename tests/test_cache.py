@@ -108,6 +108,7 @@ def test_a_first_fit_leaves_precision_alone_and_imports_little():
     code = """
 import sys, jax.numpy as jnp, jaxmle
 fit = jaxmle.fit(lambda mu, x: -(x - mu) ** 2, 0.0, [1.0, 2.0])
-print(jnp.ones(1).dtype, fit.params.dtype, *{"pandas", "optax", "formulaic", "scipy.stats"} & set(sys.modules))
+slow = {"pandas", "optax", "formulaic", "scipy.sparse", "scipy.linalg"}
+print(jnp.ones(1).dtype, fit.params.dtype, *slow & set(sys.modules))
 """
     assert subprocess.check_output([sys.executable, "-c", code], encoding="utf-8").split() == ["float32", "float64"]

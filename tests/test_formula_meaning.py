@@ -162,7 +162,7 @@ def test_predictions_are_rs(terms):
         ("x:z + x:a", r"Add \+ x\."),
         ("x + y", "also among the terms"),
         ("bs(x, df=20000)", "limit of 2,000"),
-        ("bs(x, knots=1:50000)", "columns, and the limit is 2,000"),
+        ("bs(x, knots=1:50000)", "limits are 2,000 columns"),
         ("bs(x, degree=1e9)", "limit of 50"),
         ("poly(x, 1e9, raw=TRUE)", "limit of 50"),
         ("cr(x, df=1e9)", "limit of 2,000"),

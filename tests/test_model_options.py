@@ -85,14 +85,10 @@ def test_a_group_that_lacks_a_level(formula, reml, lacking):
     alone = [jaxmle.fit(normal, init, group, reml=reml) for _, group in frame.groupby("site")]
     close(fits.loglik, [fit.loglik for fit in alone], rtol=1e-8)
     close(fits.aic, [fit.aic for fit in alone], rtol=1e-8)
-    close(fits[0].table(), alone[0].table(), rtol=1e-3, atol=1e-6)
-    table = fits[1].table()
-    assert np.isnan(table.loc["mu:C(dose)[T.2]", ["estimate", "stderr"]]).all()
-    if lacking:
-        close(table.loc[alone[1].table().index], alone[1].table(), rtol=1e-3, atol=1e-6)
-    else:  # Without the reference level, only the differences between the others mean anything.
-        ours = fits[1].contrast("mu:C(dose)[T.2] - mu:C(dose)[T.1]")[["estimate", "stderr"]].iloc[0]
-        close(ours, alone[1].table().loc["mu:C(dose)[T.2]", ["estimate", "stderr"]], rtol=1e-4)
+    for site, fit in enumerate(alone):
+        close(fits[site].table(), fit.table(), rtol=1e-3, atol=1e-6)
+        close(fits.table().loc[site].loc[fit.table().index], fit.table(), rtol=1e-3, atol=1e-6)
+    assert np.isnan(fits.coef.loc[1, f"mu:C(dose)[T.{max(lacking, 1)}]"])
 
 
 @pytest.mark.parametrize("random", ["", "+ (1 | g)"])

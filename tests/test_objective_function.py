@@ -114,7 +114,7 @@ def test_what_it_cannot_take_is_refused():
         ({"sigmo": 1.0}, "no parameter named 'sigmo'"),
         ({"sigma": np.ones(2)}, "must have shape"),
         ({"sd": {"g": [1.0]}, "sd(Intercept|g)": 1.0}, "two values"),
-        ({"sigma": "1"}, "real number"),
+        ({"sigma": "1"}, "given as numbers"),
         (np.ones(4), "takes a dict"),
     ):
         with pytest.raises(ValueError, match=message):

@@ -142,6 +142,9 @@ class IterativePlan:
         """How many unknowns are eliminated exactly."""
         return self.across.shape[0]
 
+    def factor(self, values: np.ndarray) -> "Preconditioned":
+        return Preconditioned(self, values)
+
     def split(self, values: np.ndarray) -> "_Parts":
         """The symmetric part of the matrix with these `values`."""
         ends = np.cumsum([width**2 * count for width, count in self.shapes])

@@ -63,6 +63,9 @@ class SchurPlan:
         cells = slots[left[of_rest]].astype(np.intp) * count + slots[right[of_rest]]
         return cls(head, rest, left, np.flatnonzero(in_left & in_right), pattern, of_rest, cells)
 
+    def factor(self, values: np.ndarray) -> "SchurFactor":
+        return SchurFactor(self, values)
+
     @property
     def length(self) -> int:
         return len(self.head) + len(self.rest)

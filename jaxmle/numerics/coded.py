@@ -13,7 +13,6 @@ from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
-from scipy import sparse
 
 from jaxmle.linalg.threads import one_blas_thread
 from jaxmle.numerics.arrays import Array, aligned_empty
@@ -239,4 +238,6 @@ def sums_by(matrix: Matrix, groups: np.ndarray, count: int, weights: np.ndarray)
     """The weighted sum of the matrix's rows in each of `count` groups, on the host and in shape (count, columns)."""
     if isinstance(matrix, Coded):
         return matrix.sums_by(groups, count, weights)
+    from scipy import sparse  # Slow to import, and a hand-written fit has no other need of it.
+
     return sparse.csc_array((weights, groups, np.arange(len(groups) + 1)), (count, len(groups))) @ matrix

@@ -2,19 +2,21 @@
 
 from collections.abc import Callable
 from types import ModuleType
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxmle.linalg.cholesky import Factor, factorize
 from jaxmle.linalg.indexing import add_at, gather
-from jaxmle.linalg.iterative import IterativePlan, Preconditioned
 from jaxmle.linalg.plan import Plan
-from jaxmle.linalg.schur import SchurFactor, SchurPlan
 from jaxmle.numerics.arrays import Array, Flag, Tree, is_traced, namespace, repeat, select
 from jaxmle.solver.newton import RESOLUTION, STEADY
 from jaxmle.solver.status import INTERIOR, INVALID, RUNNING, STALLED
+
+if TYPE_CHECKING:  # They need SciPy's matrices, which are slow to import.
+    from jaxmle.linalg.iterative import IterativePlan, Preconditioned
+    from jaxmle.linalg.schur import SchurFactor, SchurPlan
 
 # Decrements: below the first a gain is too small to read, and the second leaves the log-determinant right to rounding.
 UNREADABLE, CONVERGED = 1e-6, 1e-20
@@ -55,7 +57,7 @@ class ModeSearch(NamedTuple):
 
 def find_mode(
     evaluate: Callable[[Array], tuple[Array, ...]],
-    plan: Plan | IterativePlan | SchurPlan,
+    plan: "Plan | IterativePlan | SchurPlan",
     kinds: Array,
     start: Array,
     xp: ModuleType,
@@ -123,7 +125,7 @@ def padded(vector: Array, size: int) -> Array:
 
 
 def _damped_step(
-    plan: Plan | IterativePlan | SchurPlan,
+    plan: "Plan | IterativePlan | SchurPlan",
     kinds: Array,
     entries: Array,
     diagonal: Array,
@@ -159,10 +161,8 @@ def _damped_step(
     return repeat(lambda state: state[0], attempt, (active, np.zeros(()), *last))[2:]
 
 
-def _factor(plan: Plan | IterativePlan | SchurPlan, values: Array) -> Factor | Preconditioned | SchurFactor:
-    if isinstance(plan, IterativePlan):
-        return Preconditioned(plan, values)
-    return SchurFactor(plan, values) if isinstance(plan, SchurPlan) else factorize(plan, values)
+def _factor(plan: "Plan | IterativePlan | SchurPlan", values: Array) -> "Factor | Preconditioned | SchurFactor":
+    return factorize(plan, values) if isinstance(plan, Plan) else plan.factor(values)
 
 
 def _branch(condition: Array, chosen: Callable[[], Tree], otherwise: Callable[[], Tree]) -> Tree:
