@@ -38,10 +38,8 @@ class Objectives(NamedTuple):
         is_on_host = is_on_host and not (self.can_be_traced and policy().is_accelerated())
         each = evaluator_of(self.objective, self.per_response) if is_on_host else None
         # A linear model so small that a compiled loop vectorizes it still goes there, once repeats have paid for that.
-        may_compile = (
-            self.can_be_traced and isinstance(self.objective, Gaussian) and policy().loop_lanes(self.numbers) > 1
-        )
-        if each and not may_compile:
+        is_linear = self.can_be_traced and isinstance(self.objective, Gaussian)
+        if each and not (is_linear and policy().loop_lanes(self.numbers) > 1):
             return Runner(block=partial(climb_each, each))
         if not policy().traces(capacity):
             return Runner.in_sequence(
