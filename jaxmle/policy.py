@@ -9,14 +9,14 @@ NumPy costs `CALL`. A regression's *work* is the numbers that one Newton step go
 """
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from jaxmle.numerics.context import assigned
 from jaxmle.tracing.backend import devices, free_bytes, host_devices, on_cpu
 from jaxmle.tracing.host.plan import CALL
 
@@ -351,11 +351,6 @@ def policy() -> Policy:
     return _current.get()
 
 
-@contextmanager
-def using_policy(**changes: Any) -> Iterator[Policy]:
+def using_policy(**changes: Any) -> AbstractContextManager[Policy]:
     """Change some fields of the policy for the work inside. A program that was traced before keeps its shape."""
-    token = _current.set(replace(policy(), **changes))
-    try:
-        yield policy()
-    finally:
-        _current.reset(token)
+    return assigned(_current, replace(policy(), **changes))

@@ -9,6 +9,8 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
+from jaxmle.numerics.context import assigned
+
 Result = TypeVar("Result")
 
 QUIET_SECONDS = 1.0  # before a bar appears
@@ -52,12 +54,12 @@ _current: ContextVar[_Progress | None] = ContextVar("progress", default=None)
 @contextmanager
 def progress(total: int | None, unit: str, description: str | None = None) -> Iterator[Callable[[int], None]]:
     """A function that advances a bar, which shows only after a while, and only in a terminal or a notebook."""
-    token = _current.set(work := _Progress(total, unit, description))
+    work = _Progress(total, unit, description)
     try:
-        yield work.advance
+        with assigned(_current, work):
+            yield work.advance
     finally:
         work.is_over = True
-        _current.reset(token)
         if work.bar is not None:
             work.bar.close()
 

@@ -3,8 +3,8 @@
 import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -18,6 +18,7 @@ from jaxmle.formula.functions import Coding, Levels
 from jaxmle.formula.levels import factorize, locate, require_known
 from jaxmle.formula.syntax import Product
 from jaxmle.numerics.coded import require_room
+from jaxmle.numerics.context import assigned
 from jaxmle.policy import policy
 
 MAX_SPARSE_COLUMNS = 5_000_000
@@ -228,14 +229,9 @@ class SingleLevelError(ValueError):
 _allows_single_levels = ContextVar("allows_single_levels", default=False)
 
 
-@contextmanager
-def allowing_single_levels() -> Iterator[None]:
+def allowing_single_levels() -> AbstractContextManager[object]:
     """Inside, a factor that does not vary has no contrasts, as one part of a larger table needs. It is not refused."""
-    token = _allows_single_levels.set(True)
-    try:
-        yield
-    finally:
-        _allows_single_levels.reset(token)
+    return assigned(_allows_single_levels, True)
 
 
 def _used_levels(variable: Expression, value: Levels) -> pd.Index:

@@ -6,6 +6,8 @@ from contextvars import ContextVar
 
 import jax
 
+from jaxmle.numerics.context import assigned
+
 _STANDARD = "standard", "allow"
 # The rules that `standard_promotion` has set aside, while it is in force.
 _callers: ContextVar[tuple[str, str] | None] = ContextVar("promotion", default=None)
@@ -32,9 +34,5 @@ def _in_force() -> tuple[str, str]:
 
 @contextmanager
 def _promotion(rules: tuple[str, str], set_aside: tuple[str, str] | None) -> Iterator[None]:
-    token = _callers.set(set_aside)
-    try:
-        with jax.numpy_dtype_promotion(rules[0]), jax.numpy_rank_promotion(rules[1]):
-            yield
-    finally:
-        _callers.reset(token)
+    with assigned(_callers, set_aside), jax.numpy_dtype_promotion(rules[0]), jax.numpy_rank_promotion(rules[1]):
+        yield

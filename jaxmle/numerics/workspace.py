@@ -11,6 +11,8 @@ from contextvars import ContextVar
 
 import numpy as np
 
+from jaxmle.numerics.context import assigned
+
 # Room for so many arrays at once. It is address space, of which only what is used takes memory.
 ARRAYS, MOST_BYTES = 48, 2**25
 # A larger block would be mapped apart from the heap.
@@ -29,11 +31,10 @@ def workspace() -> Iterator[None]:
         yield
         return
     tops: dict[int, tuple[int, np.ndarray]] = {}
-    token = _tops.set(tops)
     try:
-        yield
+        with assigned(_tops, tops):
+            yield
     finally:
-        _tops.reset(token)
         tops.clear()
 
 

@@ -6,11 +6,12 @@ import itertools
 import re
 import traceback
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
+from jaxmle.numerics.context import assigned
 from jaxmle.tracing.program import PACKAGE_FOLDER
 
 Choice = TypeVar("Choice")
@@ -18,14 +19,9 @@ Choice = TypeVar("Choice")
 _is_quiet = ContextVar("is_quiet", default=False)
 
 
-@contextmanager
-def quietly() -> Iterator[None]:
+def quietly() -> AbstractContextManager[object]:
     """Silence `warn` for this work alone. `warnings.catch_warnings` would change the filters of every thread."""
-    token = _is_quiet.set(True)
-    try:
-        yield
-    finally:
-        _is_quiet.reset(token)
+    return assigned(_is_quiet, True)
 
 
 def warn(message: str) -> None:

@@ -4,8 +4,8 @@ It runs in NumPy until the work done and foreseen would have paid for compiling 
 script gives the same digits on every run.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,6 +14,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxmle.numerics.context import assigned
 from jaxmle.numerics.workspace import reserve
 from jaxmle.policy import policy
 from jaxmle.tracing.host.loops import Budget, OverBudget, budget
@@ -46,14 +47,9 @@ class _Job:
 _job: ContextVar[_Job | None] = ContextVar("job", default=None)
 
 
-@contextmanager
-def shared_among(blocks: int) -> Iterator[None]:
+def shared_among(blocks: int) -> AbstractContextManager[object]:
     """Declare that the work inside comes in this many similar blocks, so that one compilation serves them all."""
-    token = _job.set(_Job(blocks, outer.spent_before if (outer := _job.get()) else {}))
-    try:
-        yield
-    finally:
-        _job.reset(token)
+    return assigned(_job, _Job(blocks, outer.spent_before if (outer := _job.get()) else {}))
 
 
 def block_count() -> int:
@@ -132,15 +128,14 @@ class Allowance:
             return None
         self.charge(plan, lanes)
         reserve(plan.size * lanes)
-        token, before = budget.set(self._budget), self._budget.left
+        before = self._budget.left
         try:
-            with np.errstate(all="ignore"):
+            with assigned(budget, self._budget), np.errstate(all="ignore"):
                 return compute()
         except OverBudget:
             self._exhaust()
             return None
         finally:
-            budget.reset(token)
             self._account.spent += int(before - self._budget.left)
 
     def _exhaust(self) -> None:
