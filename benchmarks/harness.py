@@ -30,7 +30,7 @@ def workload(function):
     return function
 
 
-def timed(call, repeats=5):
+def timed(call, repeats=2):
     """The result of `call`, the seconds of its first run, and the least seconds of a later one.
 
     Other work on the machine only ever adds time, so a short call is repeated for `PATIENCE` seconds.

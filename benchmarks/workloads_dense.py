@@ -8,39 +8,19 @@ from scipy.spatial.distance import cdist
 
 def near_truth(fit, truths):
     """Time a fit, and check that each named estimate lies within two widths of its Wald interval of its true value."""
-    table, first, warm = timed(lambda: fit().confint(method="wald", names=list(truths)), repeats=2)
+    table, first, warm = timed(lambda: fit().confint(method="wald", names=list(truths)))
     agree(table.mean(axis=1), list(truths.values()), table["upper"] - table["lower"], within=2)
     return Result(first, warm)
 
 
-def plots(rng, places, replicates):
+def plots(rng, places):
     """A table of plots with a covariate, and a linear predictor that has a Matérn field in it."""
     where = rng.uniform(0, 20, (places, 2))
     scaled = cdist(where, where) / 1.5
     field = np.linalg.cholesky((1 + scaled) * np.exp(-scaled)) @ rng.normal(size=places)
-    table = pd.DataFrame(where.repeat(replicates, 0), columns=["u", "v"])
+    table = pd.DataFrame(where, columns=["u", "v"])
     table["dose"] = rng.normal(size=len(table))
-    return table, 0.4 * table["dose"] + field.repeat(replicates)
-
-
-@workload
-def matern_field():
-    """A Matérn field of 900 places with four replicates, by REML."""
-    import jaxmle
-
-    table, mean = plots(rng := np.random.default_rng(0), 900, 4)
-    table["y"] = rng.normal(mean)
-    return near_truth(lambda: jaxmle.lmm("y ~ dose + matern32(u + v | 1)", table).fit(), {"dose": 0.4})
-
-
-@workload
-def matern_counts():
-    """Poisson counts over a Matérn field of 600 places."""
-    import jaxmle
-
-    table, mean = plots(rng := np.random.default_rng(0), 600, 1)
-    table["y"] = rng.poisson(3 * np.exp(mean))
-    return near_truth(lambda: jaxmle.glmm("y ~ dose + matern32(u + v | 1)", table, "poisson").fit(), {"dose": 0.4})
+    return table, 0.4 * table["dose"] + field
 
 
 @workload
@@ -65,7 +45,7 @@ def gaussian_process():
 
     import jaxmle
 
-    table, mean = plots(rng := np.random.default_rng(0), 800, 1)
+    table, mean = plots(rng := np.random.default_rng(0), 800)
     data = {"y": rng.normal(mean, 0.5), "dose": table["dose"].to_numpy(), "gaps": cdist(*2 * [table[["u", "v"]]])}
 
     def loglik(p, d):

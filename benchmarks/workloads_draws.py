@@ -27,7 +27,7 @@ def long_series():
 def joint_draws():
     """1,000 draws of 100,000 latents."""
     fit, _ = long_series()
-    spread, first, warm = timed(lambda: fit.sample(1000, 0)["u"][:, :100].std(0), repeats=2)
+    spread, first, warm = timed(lambda: fit.sample(1000, 0)["u"][:, :100].std(0))
     agree(spread, fit.stderr["u"][:100], spread, within=0.1)
     return Result(first, warm)
 
@@ -52,7 +52,7 @@ def laplace_check():
     frame = pd.DataFrame({"y": rng.logistic(size=len(g)) < rng.normal(size=2000)[g], "g": g})
     model = jaxmle.glmm("y ~ 1 + (1 | g)", frame, "binomial")
     fit = model.fit(quadrature=1)
-    check, first, warm = timed(lambda: fit.check_laplace(seed=0), repeats=2)
+    check, first, warm = timed(lambda: fit.check_laplace(seed=0))
     agree(check.loglik, model.fit(quadrature=15).objective(fit.params), check.stderr, within=4)
     return Result(first, warm)
 
@@ -67,6 +67,6 @@ def simulated_bootstrap():
     rng = np.random.default_rng(0)
     init = {"mu": 0.0, "sd": jaxmle.positive(1.0), "u": jaxmle.latent(np.zeros(30))}
     fit = jaxmle.fit(joint, init, rng.poisson(np.exp(rng.normal(1, 0.7, 30)[GROUP])))
-    fits, first, warm = timed(lambda: fit.bootstrap(2000, 0, simulate=simulate), repeats=2)
+    fits, first, warm = timed(lambda: fit.bootstrap(2000, 0, simulate=simulate))
     agree(np.nanstd(fits.params["mu"]), fit.stderr["mu"], fit.stderr["mu"], within=0.1)
     return Result(first, warm)

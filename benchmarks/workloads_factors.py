@@ -31,7 +31,7 @@ def glm_factors():
     X, eta, rng = policies(400_000, (80, 45, 25, 16, 10, 4))
     frame = X.assign(y=rng.poisson(np.exp(eta - 1)))
     fit, first, warm = timed(lambda: jaxmle.glm("y ~ .", frame, "poisson").fit())
-    theirs, _, seconds = timed(lambda: by_glum(X, frame["y"]), repeats=2)
+    theirs, _, seconds = timed(lambda: by_glum(X, frame["y"]))
     agree(fit.coef.iloc[1:], theirs.coef_, fit.stderr["mean"][1:])
     return Result(first, warm, "glum", seconds)
 
@@ -59,7 +59,7 @@ def three_way():
 
     X, eta, rng = policies(500_000, (20_000, 1000, 200))
     frame = X.assign(y=rng.normal(eta))
-    fit, first, warm = timed(lambda: jaxmle.lmm("y ~ .", frame).fit(), repeats=2)
+    fit, first, warm = timed(lambda: jaxmle.lmm("y ~ .", frame).fit())
     theirs, _, seconds = timed(lambda: pyfixest.feols("y ~ age + value | f0 + f1 + f2", frame, vcov="iid").coef())
     agree(fit.coef[["age", "value"]], theirs, fit.stderr["mean"][1:3])
     return Result(first, warm, "pyfixest", seconds)

@@ -69,7 +69,7 @@ def wide_factor():
     table, first, warm = timed(
         lambda: jaxmle.glm("y ~ a + b + c + d + C(g)", frame, "poisson").fit().table().loc[list("abcd")]
     )
-    theirs, _, seconds = timed(lambda: pyfixest.fepois("y ~ a + b + c + d | g", frame, vcov="iid").coef(), repeats=3)
+    theirs, _, seconds = timed(lambda: pyfixest.fepois("y ~ a + b + c + d | g", frame, vcov="iid").coef())
     agree(table["estimate"], theirs, table["stderr"])
     return Result(first, warm, "pyfixest", seconds)
 
@@ -88,3 +88,59 @@ def glm_stream():
     fit, first, _ = timed(lambda: jaxmle.glm("y ~ x + arm", jaxmle.stream(batches), "poisson").fit(), repeats=0)
     agree(fit.coef, [0, 0.3, 0, 0], fit.table()["stderr"], within=4)
     return Result(first, np.nan, note=f"peak {megabytes():,.0f} MB", holds=megabytes() < 1000)
+
+
+def patients(rows):
+    """A table of six covariates, and a linear predictor of them."""
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame(rng.normal(size=(rows, 6))).add_prefix("x")
+    return frame, frame.to_numpy() @ np.linspace(-0.4, 0.4, 6), rng
+
+
+@workload
+def lifetimes():
+    """A censored Weibull regression by formula, on 60,000 rows."""
+    from lifelines import WeibullAFTFitter
+
+    import jaxmle
+
+    frame, eta, rng = patients(60_000)
+    life, end = np.exp(eta) * rng.weibull(1.4, len(eta)), rng.uniform(0, 3, len(eta))
+    frame = frame.assign(time=np.minimum(life, end), died=life < end)
+    fit, first, warm = timed(lambda: jaxmle.glm("Surv(time, died) ~ .", frame, "weibull").fit())
+    theirs, _, seconds = timed(lambda: WeibullAFTFitter().fit(frame, "time", "died").params_["lambda_"])
+    agree(fit.coef.iloc[1:], theirs[fit.coef.index[1:]], fit.stderr["mean"][1:])
+    return Result(first, warm, "lifelines", seconds)
+
+
+@workload
+def ordered_levels():
+    """Proportional odds of six levels, on 30,000 rows."""
+    from statsmodels.miscmodels.ordinal_model import OrderedModel
+
+    import jaxmle
+
+    X, eta, rng = patients(30_000)
+    grade = np.digitize(rng.logistic(eta), [-2, -1, 0, 0.7, 2])
+    frame = X.assign(grade=pd.Categorical(grade, ordered=True))
+    fit, first, warm = timed(lambda: jaxmle.glm("grade ~ .", frame, "ordinal").fit())
+    theirs, _, seconds = timed(lambda: OrderedModel(grade, X, distr="logit").fit(method="bfgs", disp=0))
+    agree(fit.coef[X.columns], theirs.params[X.columns], theirs.bse[X.columns])
+    return Result(first, warm, "statsmodels", seconds)
+
+
+@workload
+def glm_bootstrap():
+    """1,000 draws of the 3,000 rows of a logistic regression. The peer is a loop of statsmodels' fits."""
+    from statsmodels.api import Logit, add_constant
+
+    import jaxmle
+
+    X, eta, rng = patients(3000)
+    y, design = 1.0 * (rng.logistic(eta) > 0), add_constant(X.to_numpy())
+    fit = jaxmle.glm("y ~ .", X.assign(y=y), "binomial").fit()
+    replicates, first, warm = timed(lambda: fit.bootstrap(1000, seed=0))
+    again = lambda rows: Logit(y[rows], design[rows], check_rank=False).fit(fit.coef.to_numpy(), disp=0).params
+    _, _, seconds = timed(lambda: [again(rows) for rows in rng.integers(3000, size=(LOOPED_FITS, 3000))])
+    agree(replicates.coef.std(), fit.stderr["mean"], fit.stderr["mean"], 0.15)
+    return Result(first, warm, "statsmodels", seconds * 1000 / LOOPED_FITS)

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pandas as pd
-from harness import Result, agree, megabytes, timed, workload
+from harness import LOOPED_FITS, Result, agree, megabytes, timed, workload
 
 
 @workload
@@ -18,9 +18,66 @@ def glmm_bernoulli():
     frame = pd.DataFrame(X, columns=list("abcd")).assign(y=y.astype(float), g=pd.Categorical(g))
     formula = "y ~ a + b + c + d + (1 | g)"
     table, first, warm = timed(lambda: jaxmle.glmm(formula, frame, "binomial").fit().table())
-    theirs, _, seconds = timed(lambda: glmm.fit(frame, formula, family="binomial"), repeats=3)
+    theirs, _, seconds = timed(lambda: glmm.fit(frame, formula, family="binomial"))
     agree(table["estimate"], theirs.beta, table["stderr"])
     return Result(first, warm, "glmm", seconds)
+
+
+def clinics(groups, size, responses):
+    """A table of groups with a dose, and rows of counts whose level and slope vary by group."""
+    rng, g = np.random.default_rng(0), np.arange(groups * size) // size
+    dose, (level, slope) = rng.normal(size=len(g)), rng.normal(size=(2, responses, groups))[..., g]
+    counts = rng.poisson(np.exp(1 + 0.6 * level + (0.3 + 0.3 * slope) * dose))
+    return pd.DataFrame({"y": counts[0], "dose": dose, "g": pd.Categorical(g)}), counts
+
+
+@workload
+def glmm_slopes():
+    """60,000 counts in 2,000 groups, with a correlated random intercept and slope."""
+    import glmm
+
+    import jaxmle
+
+    formula, (frame, _) = "y ~ dose + (1 + dose | g)", clinics(2000, 30, 1)
+    table, first, warm = timed(lambda: jaxmle.glmm(formula, frame, "poisson").fit().table())
+    theirs, _, seconds = timed(lambda: glmm.fit(frame, formula, family="poisson"))
+    agree(table["estimate"], theirs.beta, table["stderr"])
+    return Result(first, warm, "glmm", seconds)
+
+
+@workload
+def glmm_many():
+    """2,000 responses of 240 counts in 24 groups, with a random intercept."""
+    import glmm
+
+    import jaxmle
+
+    formula, (frame, counts) = "y ~ dose + (1 | g)", clinics(24, 10, 2000)
+    fits, first, warm = timed(lambda: jaxmle.glmm(formula, frame, "poisson").fit_many(counts))
+    one = lambda y: glmm.fit(frame.assign(y=y), formula, family="poisson").beta
+    theirs, _, seconds = timed(lambda: [one(y) for y in counts[:LOOPED_FITS]])
+    agree(fits.coef[:LOOPED_FITS], theirs, fits.stderr["mean"][:LOOPED_FITS])
+    return Result(first, warm, "glmm", seconds * len(counts) / LOOPED_FITS)
+
+
+@workload
+def predictor_by():
+    """A hand-written Poisson likelihood with a random intercept, for each of 200 sites of 240 rows."""
+    import glmm
+    import jax.numpy as jnp
+    from jax.scipy.stats import poisson
+
+    import jaxmle
+
+    site, counts = clinics(24, 10, 200)
+    frame = pd.concat([site.assign(y=y, site=k) for k, y in enumerate(counts)], ignore_index=True)
+    loglik = lambda p, d: poisson.logpmf(d["y"], jnp.exp(p["eta"]))
+    init = {"eta": jaxmle.predictor("~ dose + (1 | g)")}
+    fits, first, warm = timed(lambda: jaxmle.fit_many(loglik, init, frame, by="site"))
+    one = lambda y: glmm.fit(site.assign(y=y), "y ~ dose + (1 | g)", family="poisson").beta
+    theirs, _, seconds = timed(lambda: [one(y) for y in counts[:LOOPED_FITS]])
+    agree(fits.params["eta"][:LOOPED_FITS], theirs, fits.stderr["eta"][:LOOPED_FITS])
+    return Result(first, warm, "glmm", seconds * len(counts) / LOOPED_FITS)
 
 
 @workload
@@ -38,8 +95,8 @@ def glmm_quadrature():
 
 def scaling(fit_of_size, truth):
     """Seconds for 1e6 latents. They may be at most 15 times those for 1e5, in under 2 GB."""
-    _, _, smaller = timed(fit_of_size(100_000), repeats=3)
-    fit, first, warm = timed(fit_of_size(1_000_000), repeats=2)
+    _, _, smaller = timed(fit_of_size(100_000))
+    fit, first, warm = timed(fit_of_size(1_000_000))
     for name, value in truth.items():
         agree(fit.params[name], value, value, within=0.02)
     growth, peak = warm / smaller, megabytes()
@@ -156,7 +213,7 @@ def dense_reml():
         return -jnp.log(root.diagonal()).sum() - sum(map(jnp.log, fixed)) - residual**2 / 2
 
     loglik = lambda p, d: stats.multivariate_normal.logpdf(d["y"], d["X"] @ p["b"], cov(p, d))
-    fit, first, warm = timed(lambda: jaxmle.fit(loglik, init | {"b": np.zeros(2)}, data, reml="b"), repeats=3)
-    theirs, _, seconds = timed(lambda: jaxmle.fit(criterion, init, data), repeats=3)
+    fit, first, warm = timed(lambda: jaxmle.fit(loglik, init | {"b": np.zeros(2)}, data, reml="b"))
+    theirs, _, seconds = timed(lambda: jaxmle.fit(criterion, init, data))
     agree(fit.params["genes"], theirs.params["genes"], fit.stderr["genes"])
     return Result(first, warm, "written out", seconds)

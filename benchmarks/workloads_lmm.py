@@ -14,7 +14,7 @@ def against_glmm(formula, frame, most_megabytes=np.inf):
 
     table, first, warm = timed(lambda: jaxmle.lmm(formula, frame).fit().table())
     peak = megabytes()
-    theirs, _, seconds = timed(lambda: glmm.fit(frame, formula), repeats=3)
+    theirs, _, seconds = timed(lambda: glmm.fit(frame, formula))
     agree(table["estimate"], theirs.beta, table["stderr"])
     return Result(first, warm, "glmm", seconds, f"peak {peak:,.0f} MB", peak < most_megabytes)
 

@@ -146,3 +146,20 @@ def many_ragged():
     theirs, _, seconds = timed(lambda: [one(rows) for _, rows in frame.groupby("curve")])
     agree(fits.params[:, :2], theirs, fits.stderr[:, :2])
     return Result(first, warm, "curve_fit", seconds)
+
+
+@workload
+def maximize_vmap():
+    """2,000 Weibull fits by `maximize` under the caller's `jit` and `vmap`. The peer is `fit_many`."""
+    import jax
+    import jax.numpy as jnp
+
+    import jaxmle
+
+    x, init = weibull_data(2000), {"shape": jaxmle.positive(1.0), "scale": jaxmle.positive(1.0)}
+    with jax.enable_x64():
+        shapes = jax.jit(jax.vmap(lambda x: jaxmle.maximize(lambda p, x: weibull(jnp, **p, x=x), init, x).params))
+        ours, first, warm = timed(lambda: np.asarray(shapes(x)["shape"]))
+    fits, _, seconds = timed(lambda: fit_weibulls(x))
+    agree(ours, fits.params["shape"], fits.stderr["shape"])
+    return Result(first, warm, "fit_many", seconds)
