@@ -65,8 +65,8 @@ def residual_table(fitted: Fitted, rng: np.random.Generator) -> pd.DataFrame:
             "pearson": gap / np.sqrt(rowwise(FamilyResponse.variance, response)(p, d)),
         }
         if not response.zeros:
-            is_exponential = response.link.name in ("log", *_LATENT_VARIANCES)
-            best = response.link.apply(y / trials).clip(*(-700, 700) if is_exponential else (None, None))
+            reach = 700 if response.link.name in ("log", *_LATENT_VARIANCES) else np.inf  # exp(700) is still finite
+            best = response.link.apply(y / trials).clip(-reach, reach)
             residuals["deviance"] = np.sign(gap) * np.sqrt(_deviance(response, y, best, p, d).clip(0))
         if not response.is_quasi:
             residuals["quantile"] = _quantile_residuals(response, y, upper, frame.columns.get("entry"), drawn, d, rng)
