@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from jaxmle.formula.levels import factorize
 from jaxmle.problem.data import column_names, is_table
 from jaxmle.problem.labels import (
     UNDECLARED,
@@ -77,6 +78,13 @@ class Column:
 
     def take(self, kept: np.ndarray) -> "Column":
         return Column(self.name, self.values[kept], self.text)
+
+    def row_of_each_level(self) -> tuple[pd.Index, np.ndarray]:
+        """The levels in use, and for each the position of a row that has it."""
+        codes, levels = factorize(self.values)
+        rows = np.zeros(len(levels) + 1, int)  # The last is a spare place for a missing value.
+        rows[codes] = np.arange(len(codes))
+        return levels, rows[:-1]
 
     def numbers(self) -> np.ndarray:
         """The values in float64; dates and durations count days."""

@@ -16,13 +16,13 @@ from scipy import linalg, sparse, special
 from jaxmle.formula.hypotheses import read_hypotheses
 from jaxmle.models.errors import Errors, Weights, WideErrors
 from jaxmle.models.large_terms import wald_statistic
+from jaxmle.models.t_tests import f_tail, t_columns
 from jaxmle.models.terms import type_three, type_two
 from jaxmle.numerics.linalg import qr_triangle
 from jaxmle.problem.messages import listing
 from jaxmle.regression.limits import Limits
 from jaxmle.regression.parameters import Parameters
 from jaxmle.results.tables import Table
-from jaxmle.results.wald import normal_quantile
 
 # For a term of more columns than this, with those that contain it, their covariance is not formed.
 MOST_TESTED = 2500
@@ -79,33 +79,13 @@ class Coefficients:
 
     def tests(self, rows: Weights, level: float = 0.95, null: Any = 0.0) -> dict[str, np.ndarray]:
         """The columns of a table for `rows @ estimate`, each tested against `null`."""
-        normal_quantile(level)
         estimate = self.values(rows)
         with np.errstate(divide="ignore", invalid="ignore"):
             stderr = np.where(np.isfinite(estimate), self.errors.stderr(rows), np.nan)
-            is_settled = self.is_settled(rows)
-            is_bound = np.False_ if self.binding is None else is_settled & (self.binding[..., None] > 0)
-            stderr, is_held = (
-                np.where(is_bound, np.nan, stderr),
-                self._is_held(rows) | (is_settled & ~is_bound),
-            )
-            statistic = np.where(is_held, np.nan, (estimate - null) / stderr)
-            stderr = np.where(is_held, 0.0, stderr)
-            df: Any = np.inf
-            if self.errors.has_degrees:
-                df = np.where(np.isnan(stderr) | is_held, np.nan, self.errors.degrees(rows))
-        margin = np.where(is_held, 0.0, t_quantile(df, (1 + level) / 2) * stderr)
-        columns: dict[str, Any] = {
-            "estimate": estimate,
-            "stderr": stderr,
-            **({"df": df} if self.errors.has_degrees else {}),
-            "statistic": statistic,
-        }
-        return columns | {
-            "pvalue": 2 * t_tail(df, abs(statistic)),
-            "lower": estimate - margin,
-            "upper": estimate + margin,
-        }
+            if self.binding is not None:  # As on any edge, what a binding inequality settles has no standard error.
+                stderr = np.where(self.is_settled(rows), np.where(self.binding[..., None] > 0, np.nan, 0.0), stderr)
+            df = self.errors.degrees(rows) if self.errors.has_degrees else None
+            return t_columns(estimate, np.where(self._is_held(rows), 0.0, stderr), df, level, null)
 
     def contrast(self, hypotheses: Any, joint: bool = False, level: float = 0.95) -> pd.DataFrame:
         """A table of tests of linear hypotheses about the user's coefficients: a row for each, or one if `joint`."""
@@ -322,23 +302,6 @@ def _blank_notes(reasons: Mapping[str, Any]) -> list[str]:
         for reason in filter(None, np.unique(by_response).tolist()):
             names[reason].append(name)
     return [f"A test of {listing(blank)} is blank where {reason}." for reason, blank in names.items()]
-
-
-def t_quantile(df: Any, chance: Any) -> Any:
-    """The quantile of Student's t, or of the normal where `df` is huge or infinite."""
-    return np.where(df > 1e10, special.ndtri(chance), special.stdtrit(np.minimum(df, 1e10), chance))
-
-
-def t_tail(df: Any, statistic: Any) -> Any:
-    """The upper tail of Student's t, or of the normal where `df` is huge or infinite."""
-    return np.where(df > 1e10, special.ndtr(-statistic), special.stdtr(np.minimum(df, 1e10), -statistic))
-
-
-def f_tail(df: Any, den_df: Any, statistic: Any) -> Any:
-    """The upper tail of F, or of its chi-square limit where `den_df` is huge or infinite."""
-    return np.where(
-        den_df > 1e10, special.chdtrc(df, df * statistic), special.fdtrc(df, np.minimum(den_df, 1e10), statistic)
-    )
 
 
 def _independent(weights: np.ndarray, null: np.ndarray) -> np.ndarray:

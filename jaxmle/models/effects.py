@@ -18,15 +18,15 @@ import pandas as pd
 from scipy import sparse
 
 from jaxmle.formula.expression import Expression
-from jaxmle.formula.levels import factorize, group_rows
+from jaxmle.formula.levels import group_rows
 from jaxmle.formula.predictor import Variables, complete_rows
 from jaxmle.formula.slopes import slopes_of
 from jaxmle.formula.table import Column, InputTable, read_column
 from jaxmle.models.changes import Move, change_of, products_of
-from jaxmle.models.coefficients import t_quantile, t_tail
 from jaxmle.models.errors import WideErrors
 from jaxmle.models.prediction import side_columns
 from jaxmle.models.rows import Request
+from jaxmle.models.t_tests import t_columns
 from jaxmle.models.uncertainty import RegressionUncertainty
 from jaxmle.numerics.arrays import Array
 from jaxmle.numerics.coded import sums_by
@@ -87,18 +87,14 @@ def _tests(errors: RegressionUncertainty, estimates: Average, level: float) -> d
     """The columns of the table. The degrees of freedom are those of the same contrast of the coefficients."""
     value, coordinates, effects = estimates
     stderr = np.sqrt(errors.fitted().variances(coordinates, effects)) + 0 * value
-    plain, df = errors.coefficients().errors, np.array(np.inf)
+    plain, df = errors.coefficients().errors, None
     if isinstance(plain, WideErrors) and plain.fitted.leverage:
         df = plain.fitted.cluster_degrees(coordinates, effects)
     elif plain.has_degrees and isinstance(plain, WideErrors):
         df = plain.fitted.degrees(lambda fitted: fitted.variances(coordinates, effects), stderr**2)
     elif plain.has_degrees:
         df = plain.degrees(coordinates[:, : errors.parameters.dense])
-    with np.errstate(invalid="ignore", divide="ignore"):
-        df, statistic = np.where(stderr > 0, df, np.nan), np.where(stderr > 0, value / stderr, np.nan)
-    margin = np.where(stderr == 0, 0.0, t_quantile(df, (1 + level) / 2) * stderr)
-    columns = {"estimate": value, "stderr": stderr, **({"df": df} if plain.has_degrees else {}), "statistic": statistic}
-    return columns | {"pvalue": 2 * t_tail(df, abs(statistic)), "lower": value - margin, "upper": value + margin}
+    return t_columns(value, stderr, df if plain.has_degrees else None, level)
 
 
 @dataclass(frozen=True)
@@ -209,10 +205,8 @@ class _AveragedRows:
 
     def _levels(self, column: Column, reading: Sequence[Expression]) -> tuple[list[Any], np.ndarray]:
         """A column's levels in the order of the fit, and a row that has each."""
-        codes, levels = factorize(column.values)
-        rows = np.zeros(len(levels) + 1, int)  # The last is a spare place for a missing value.
-        rows[codes] = np.arange(len(codes))
-        rows, order = rows[:-1], np.arange(len(levels))
+        levels, rows = column.row_of_each_level()
+        order = np.arange(len(levels))
         some = Variables({column.name: Column(column.name, column.values.iloc[rows], column.text)}, order >= 0, False)
         for encoding in (predictor.fixed.encoding for predictor in self._request.predictors.values()):
             for e in (e for e in reading if e in encoding.levels and len(e.columns) == 1):
@@ -276,9 +270,7 @@ def _expected(response: Response, name: str | None, p: Named, d: Named) -> Array
     if name is None:
         mean = response.probabilities if isinstance(response, Categorical) else response.mean  # type: ignore[attr-defined]
         return jnp.atleast_1d(mean(p, d))
-    if not isinstance(response, FamilyResponse):
-        return p[name][None]
-    return {"mean": response.link.mean, "dispersion": jnp.exp}.get(name, jax.nn.sigmoid)(p[name])[None]
+    return response.link_of(name).mean(p[name])[None]
 
 
 def _with_gradients(

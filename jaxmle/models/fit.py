@@ -4,7 +4,7 @@ A result asks its estimator for whatever needs the model or the data: refits, pr
 estimator hands the numerical work to a solver from `jaxmle.regression`.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -31,6 +31,7 @@ from jaxmle.models.identity import identity_of, reads_all, transforms_differentl
 from jaxmle.models.many_fits import RegressionFits
 from jaxmle.models.nesting import why_not_nested
 from jaxmle.models.one_fit import RegressionFit
+from jaxmle.models.portions import Portion
 from jaxmle.models.sampling import regression_draws
 from jaxmle.models.sandwich import design_of, with_sandwich
 from jaxmle.models.surfaces import on_surfaces, surface
@@ -198,6 +199,10 @@ class RegressionEstimator(Estimator):
     def take(self, solution: Solution, estimates: Estimates, which: Any) -> tuple[Self, Solution, Estimates]:
         estimator, solution = self._of_some(solution, which)
         return estimator, solution, estimator.estimates(solution)
+
+    def in_portions(self, fits: RegressionFits, function: Callable[[Portion], Any], needs_rows: Any) -> Iterator[Any]:
+        """Yield `function(portion)` for portions that cover all of `fits`. Here each is one whole fit."""
+        return (function(Portion(np.array([k]), fit)) for k, fit in enumerate(fits))
 
     def uncertainty(self, solution: Solution, estimates: Any, sandwich: Sandwich | None) -> RegressionUncertainty:
         return RegressionUncertainty(sandwich, solution, self.named, self.parameters, lambda: self.solver, self.labels)

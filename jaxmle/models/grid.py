@@ -84,7 +84,7 @@ class Grid:
     @cached_property
     def index(self) -> pd.Index:
         """The labels of the means."""
-        levels = [np.asarray(self.values[name].values) for name in self.keys]
+        levels = [self._labels(name) for name in self.keys]
         if math.prod(map(len, levels)) > MOST_MEANS:
             raise ValueError(
                 f"{' by '.join(self.keys)} has {math.prod(map(len, levels)):,} means, and the limit is {MOST_MEANS:,}."
@@ -179,15 +179,19 @@ class Grid:
             if (slopes := slopes_of(expression, cells.columns, slope_of)) is not None:
                 yield cells, values | {expression: slopes}
 
+    def _labels(self, name: str) -> np.ndarray:
+        """The values of a key as the user would write them, so that whole numbers in `at` stay whole."""
+        given = np.atleast_1d(self.at.get(name, np.nan))
+        is_whole = given.dtype.kind in "iu" and self.frame.covariates[name].mean is not None
+        return given if is_whole else np.asarray(self.values[name].values)
+
     def _levels(self, column: Column) -> Column:
         """A factor's column, cut down to one row for each level that the grid uses."""
-        name, (codes, levels) = column.name, factorize(column.values)
+        name, (levels, rows) = column.name, column.row_of_each_level()
         chosen = np.arange(len(levels))
         if name in self.at and (chosen := locate(wanted := pd.Series(np.atleast_1d(self.at[name])), levels)).min() < 0:
             label = wanted.tolist()[chosen.argmin()]
             raise ValueError(f"{name!r} has no level {label!r}. {nearest(label, levels.tolist())}")
-        rows = np.zeros(len(levels) + 1, int)  # A row of each level, and a spare place for a missing value.
-        rows[codes] = np.arange(len(codes))
         return Column(name, column.values.iloc[rows[chosen]], column.text)
 
     @cached_property

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from jaxmle.models.result import RegressionResult
+from jaxmle.models.stacking import always, stacked_tables
 from jaxmle.regression.components import ModelPoint
 from jaxmle.results.fits import Fits
 from jaxmle.solver.solution import unless_failed
@@ -34,8 +35,5 @@ class RegressionFits(RegressionResult, Fits):
         return unless_failed(np.array([fit.residual_cov for fit in self]), self.converged)
 
     def effects(self, *arguments: Any, **options: Any) -> pd.DataFrame:
-        """Each fit's average marginal effects, by label. The arguments are one fit's. A failed fit has no rows."""
-        if not (fitted := np.flatnonzero(self.converged)).size:
-            raise ValueError("None of these fits has a verified maximum. See .status.")
-        tables = [self[int(k)].effects(*arguments, **options) for k in fitted]
-        return pd.concat(tables, keys=self.labels.to_flat_index()[fitted])
+        """Each fit's average marginal effects, by label, and NaN where it failed. The arguments are one fit's."""
+        return stacked_tables(self, lambda fit: fit.effects(*arguments, **options), always)

@@ -1,6 +1,6 @@
 """Marginal means and slopes, and their adjusted comparisons."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations
 from typing import Any
@@ -9,9 +9,9 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from jaxmle.families.links import Identity, Link, Log, Logit
+from jaxmle.families.links import Identity, Link
 from jaxmle.formula.levels import locate
-from jaxmle.models.coefficients import Coefficients, t_quantile, t_tail
+from jaxmle.models.coefficients import Coefficients
 from jaxmle.models.degrees import KENWARD_ROGER
 from jaxmle.models.errors import Errors, Fitted
 from jaxmle.models.grid import Grid
@@ -19,6 +19,7 @@ from jaxmle.models.prediction import AVERAGE
 from jaxmle.models.response_means import inverse_slope, over_groups, whole_response
 from jaxmle.models.simultaneous import dunnett, studentized, tukey
 from jaxmle.models.smooths import with_smooths
+from jaxmle.models.t_tests import t_quantile
 from jaxmle.models.uncertainty import RegressionUncertainty
 from jaxmle.problem.messages import choose, listing, nearest
 from jaxmle.problem.options import require_flag
@@ -218,7 +219,7 @@ class Means:
                         tail, tests["statistic"][..., family, :], df[..., family, :], level
                     )
         else:
-            tests["pvalue"] = adjust(2 * t_tail(df, abs(tests["statistic"])), method)
+            tests["pvalue"] = adjust(tests["pvalue"], method)
         tests |= {
             "lower": tests["estimate"] - critical * tests["stderr"],
             "upper": tests["estimate"] + critical * tests["stderr"],
@@ -242,28 +243,6 @@ class Means:
         unit = (root / np.linalg.norm(root, axis=-1, keepdims=True)).reshape(-1, *root.shape[-2:])
         unit = unit[np.isfinite(unit).all((1, 2))]
         return (unit @ unit.mT).mean(0) if len(unit) else np.eye(len(rows))
-
-
-@dataclass(frozen=True, repr=False)
-class MeansOfEach:
-    """The `Means` of each of many fits, or None where one failed. Its tables are theirs, stacked by label."""
-
-    _each: Sequence[Means | None]
-    _labels: pd.Index
-
-    def __getattr__(self, name: str) -> Callable[..., pd.DataFrame]:
-        if name.startswith("_") or not callable(method := getattr(Means, name)):
-            raise AttributeError(f"These means have no {name}. Use those of one fit, as fits[k].means().")
-
-        def stacked(*arguments: Any, **options: Any) -> pd.DataFrame:
-            tables = [None if means is None else method(means, *arguments, **options) for means in self._each]
-            blank = next((table * np.nan for table in tables if table is not None), pd.DataFrame())
-            return pd.concat([blank if t is None else t for t in tables], keys=self._labels.to_flat_index())
-
-        return stacked
-
-    def __repr__(self) -> str:
-        return repr(self.table())
 
 
 def marginal_means(
@@ -298,9 +277,7 @@ def marginal_means(
         raise ValueError(f"{slope_of!r} is a factor, which has no slope. Use means({slope_of!r}).")
     grid = Grid(frame, [*by, *factors], dict(at or {}), weights == "proportional")
     coefficients = errors.coefficients(ddf)
-    link: Link = Identity()
-    if scale == "response" and (model.response.is_numeric or model.response.has_baseline):
-        link = {"mean": model.response.link, "dispersion": Log()}.get(name, Logit())
+    link = model.response.link_of(name) if scale == "response" else Identity()
     title = "Marginal means" if slope_of is None else f"Slopes in {slope_of}"
     notes = [f"{inner} is nested in {' and '.join(outers)}." for inner, outers in grid.nests.items()]
     if counts_zeros:

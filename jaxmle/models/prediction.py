@@ -18,7 +18,6 @@ from scipy import sparse
 
 from jaxmle.formula.frame import ModelFrame
 from jaxmle.formula.table import InputTable
-from jaxmle.models.coefficients import t_quantile
 from jaxmle.models.errors import Fitted
 from jaxmle.models.rows import Combination, Request
 from jaxmle.numerics.arrays import Array
@@ -127,16 +126,6 @@ def interval_table(frame: ModelFrame, data: Any, estimate: np.ndarray, ends: Any
     return pd.DataFrame({"estimate": estimate, "lower": ends[0], "upper": ends[1]}, row_index(frame, data))
 
 
-def inverse_link(fitted: Fitted, name: str) -> Callable[[np.ndarray], np.ndarray]:
-    """The inverse link of the predictor `name`, as a function of arrays."""
-    response = fitted.solver.model.response
-    if not isinstance(response, FamilyResponse):
-        return np.exp if response.has_baseline else lambda eta: eta
-    if name == "mean":
-        return rowwise(response.link.mean)
-    return np.exp if name == "dispersion" else lambda eta: 1 / (1 + np.exp(-eta))
-
-
 def _of_predictor(
     fitted: Fitted, data: Any, random: Any, interval: str | None, level: float, scale: str, name: str
 ) -> Any:
@@ -147,7 +136,8 @@ def _of_predictor(
         advice = "A Cox model has none: use survival" if model.response.has_baseline else "Leave predictor out"
         raise ValueError(f"random='average' is for the expected response. {advice}, or use scale='link'.")
     request = Request.of(fitted, data, random is True, [name])
-    undo = inverse_link(fitted, name) if scale == "response" else lambda x: x
+    link = model.response.link_of(name)
+    undo = rowwise(link.mean) if scale == "response" and link.name != "identity" else lambda eta: eta
     origin = Parameters(model).origin * model.response.has_thresholds  # The thresholds hold the intercept.
     value = request.value(name) - origin @ fitted.maximum.z
     if interval is None:
@@ -202,7 +192,7 @@ def _linear(
     variance = predicted.variance(fitted)
     df = fitted.degrees(lambda at: combination(at).variance(at), variance)
     df = fitted.cluster_degrees(predicted.coordinates, predicted.effects) if fitted.leverage and not is_new else df
-    margin = np.where(variance == 0, 0.0, t_quantile(df, (1 + level) / 2) * np.sqrt(variance))
+    margin = np.where(variance == 0, 0.0, half_width(level, df) * np.sqrt(variance))
     return predicted.value, predicted.value + margin * np.array([[-1.0], [1.0]])
 
 
@@ -345,7 +335,7 @@ def small_sample_factor(fitted: Fitted, request: Request, level: float, for_resp
         # Satterthwaite's degrees of freedom, since a row's dispersion may rest on few other rows.
         variance = request.combination("dispersion").variance(fitted)
         df = np.clip(bias * response.dispersion_power**2 / (2 * variance), 1, df)
-    return t_quantile(df, (1 + level) / 2) / normal_quantile(level) / np.sqrt(bias)
+    return half_width(level, df) / normal_quantile(level) / np.sqrt(bias)
 
 
 def _moved(response: FamilyResponse, eta: Array, shift: Array) -> Array:

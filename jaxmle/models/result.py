@@ -8,8 +8,9 @@ import numpy as np
 import pandas as pd
 
 from jaxmle.models.degrees import Z
-from jaxmle.models.means import Means, MeansOfEach, marginal_means
+from jaxmle.models.means import Means, marginal_means
 from jaxmle.models.smooths import smooth_table
+from jaxmle.models.stacking import MeansOfEach, always, stacked_tables
 from jaxmle.models.uncertainty import RegressionUncertainty
 from jaxmle.problem.options import require_flag
 from jaxmle.regression.specification import Specification
@@ -163,7 +164,7 @@ class RegressionResult(Result):
             with double_precision():
                 table = smooth_table(self._estimator.as_modelled(self._modelled))
         else:
-            table = pd.concat([fit.smooths() for fit in cast(Any, self)], keys=labels.to_flat_index())
+            table = stacked_tables(self, lambda fit: fit.smooths(), always)
         return adjusted(table, adjust, labels)
 
     def means(
@@ -213,7 +214,7 @@ class RegressionResult(Result):
         """The `marginal_means` of all the fits at once; or of each in turn, if they need its smooths' effects."""
         if self._labels is None or not self.model.frame.has_smooths:
             return marginal_means(self._errors, *arguments)
-        return MeansOfEach([fit._means(*arguments) if fit.converged else None for fit in cast(Any, self)], self._labels)
+        return MeansOfEach(self, lambda fit: fit._means(*arguments))
 
     @property
     def _errors(self) -> RegressionUncertainty:

@@ -98,23 +98,26 @@ class SeparateEstimator(RegressionEstimator):
         sandwich = self.robust and Sandwich(SandwichKind.of(self.robust, self.is_sampled))
         return SeparateFits(estimator, solution, gathered.estimates(), _sandwich=sandwich)
 
-    def each(self, function: Callable[[Portion], Any], is_lacking: Callable[[Any], Any] | None = None) -> Iterator[Any]:
+    def each(self, function: Callable[[Portion], Any], needs_rows: Callable[[Any], Any] | None = None) -> Iterator[Any]:
         """Yield `function(portion)` for portions that cover all the variants. Any not kept are fitted again.
 
-        `is_lacking` takes a batch, and marks the members for which `function` needs a whole fit with its rows.
+        `needs_rows` takes a batch, and marks the members for which `function` needs a whole fit with its rows.
         """
 
         def run(job: Callable[[], Iterable[Portion]]) -> tuple[int, list[Any]]:
             with double_precision():
-                portions = [part for portion in job() for part in self._split(portion, is_lacking)]
+                portions = [part for portion in job() for part in self._split(portion, needs_rows)]
                 return sum(len(portion.members) for portion in portions), list(map(function, portions))
 
         with progress(len(self.variants), " fits") as advance_bar, double_precision():
-            jobs, is_parallel = self._jobs(is_lacking)
+            jobs, is_parallel = self._jobs(needs_rows)
             with one_blas_thread() if is_parallel else nullcontext():
                 for count, results in (in_threads if is_parallel else map)(run, jobs):
                     advance_bar(count)
                     yield from results
+
+    def in_portions(self, fits: Any, function: Callable[[Portion], Any], needs_rows: Any) -> Iterator[Any]:
+        return self.each(function, needs_rows)
 
     def alone(self, member: int) -> Portion:
         """Build the model of one variant and fit it."""
@@ -190,7 +193,7 @@ class SeparateEstimator(RegressionEstimator):
     def _whole_fits(self) -> dict[int, Portion]:
         return {int(portion.members[0]): portion for portion in self.kept or () if not portion.is_batch}
 
-    def _jobs(self, is_lacking: Any) -> tuple[Iterable[Callable[[], Iterable[Portion]]], bool]:
+    def _jobs(self, needs_rows: Any) -> tuple[Iterable[Callable[[], Iterable[Portion]]], bool]:
         """Functions that give portions, and whether they are worth a thread each."""
         if self.kept:
             return (lambda portion=portion: [portion] for portion in self.kept), False  # type: ignore[misc]
@@ -202,11 +205,11 @@ class SeparateEstimator(RegressionEstimator):
         is_long = self.variants.nrows > policy().run_numbers
         return (lambda k=k: [self.alone(k)] for k in range(len(self.variants))), is_long  # type: ignore[misc]
 
-    def _split(self, portion: Portion, is_lacking: Callable[[Any], Any] | None) -> list[Portion]:
-        """The portion, with a whole fit in place of each member of a batch that `is_lacking`."""
-        if not (is_lacking and portion.is_batch):
+    def _split(self, portion: Portion, needs_rows: Callable[[Any], Any] | None) -> list[Portion]:
+        """The portion, with a whole fit in place of each member of a batch that `needs_rows` marks."""
+        if not (needs_rows and portion.is_batch):
             return [portion]
-        lacks = np.broadcast_to(is_lacking(portion.result), len(portion.members))
+        lacks = np.broadcast_to(needs_rows(portion.result), len(portion.members))
         rest = (
             []
             if lacks.all()

@@ -2,27 +2,22 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 
 from jaxmle.inference.meat import RobustOptions
-from jaxmle.models.coefficients import t_quantile, t_tail
 from jaxmle.models.many_fits import RegressionFits
 from jaxmle.models.portions import Portion
+from jaxmle.models.stacking import MeansOfEach, always, answers, by_label, stacked_tables
+from jaxmle.models.t_tests import t_columns
 from jaxmle.problem.history import recorded
 from jaxmle.problem.options import generator
 from jaxmle.results.adjustment import adjusted
 from jaxmle.results.result import Result, require_level_first
 from jaxmle.results.sampling import Part, gathered, joint_draws, require_draws
-from jaxmle.results.tables import Table
 from jaxmle.results.wald import exponentiated, normal_quantile
-
-
-def _always(batch: Any) -> bool:
-    return True
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -65,7 +60,7 @@ class SeparateFits(RegressionFits):
         if not (residual := self.model.frame.residual):
             raise ValueError("residual_cov is for an lmm with residual=. Independent residuals have sigma.")
         matrix = lambda fit: {"": ((cov := fit.residual_cov).index, cov)}
-        return self._matrices(matrix, {"": residual.places.labels}, _always)[""]
+        return self._matrices(matrix, {"": residual.places.labels}, always)[""]
 
     @recorded()
     def __getitem__(self, which: Any) -> Any:
@@ -87,11 +82,11 @@ class SeparateFits(RegressionFits):
         normal_quantile(level)
         if not self.model.response.is_ready_made:
             is_weak = lambda batch: batch._intervals.weak(level).any(-1)
-            table = self._stacked(lambda fit: fit.table(level, ddf=ddf), is_weak, self._parameters.names)
+            table = stacked_tables(self, lambda fit: fit.table(level, ddf=ddf), is_weak, self._parameters.names)
         elif ddf is None:
             table = self._tests(level)
         else:
-            table = self._stacked(lambda fit: fit.table(level, ddf=ddf), _needs_rows(ddf), self._coefficient_names)
+            table = stacked_tables(self, lambda fit: fit.table(level, ddf=ddf), _for_ddf(ddf), self._coefficient_names)
         return adjusted(exponentiated(table, exponentiate), adjust, self._labels)
 
     def confint(
@@ -112,12 +107,12 @@ class SeparateFits(RegressionFits):
             present = [name for name in chosen if name in fit._parameters.names]
             return fit.confint(level, method, names=present, ddf=ddf)  # type: ignore[call-arg]
 
-        def is_lacking(batch: Result) -> Any:
-            if method == "profile" or _needs_rows(ddf)(batch):
+        def needs_rows(batch: Result) -> Any:
+            if method == "profile" or _for_ddf(ddf)(batch):
                 return True
             return batch._intervals.weak(level)[:, np.isin(batch._parameters.names, chosen)].any(-1) & (not method)
 
-        return self._stacked(intervals, is_lacking, chosen)
+        return stacked_tables(self, intervals, needs_rows, chosen)
 
     def contrast(
         self,
@@ -130,30 +125,30 @@ class SeparateFits(RegressionFits):
     ) -> pd.DataFrame:
         """Each fit's Wald tests of linear hypotheses, and NaN where it lacks a coefficient that they need."""
         tests = lambda fit: fit.contrast(hypotheses, joint=joint, level=level, ddf=ddf)
-        return adjusted(self._stacked(tests, _needs_rows(ddf)), adjust, self._labels)
+        return adjusted(stacked_tables(self, tests, _for_ddf(ddf)), adjust, self._labels)
 
     def anova(self, type: int = 2, *, ddf: str | None = None, adjust: str | None = None) -> pd.DataFrame:
         """Each fit's Wald test of each fixed term. The arguments are those of one fit's."""
 
-        def is_lacking(batch: Any) -> bool:
+        def needs_rows(batch: Any) -> bool:
             """Satterthwaite's degrees of freedom for several columns at once depend on the rows' own basis."""
             model = batch.model
             has_joint = any(len(term.columns) > 1 for term in model.frame.mean.fixed.terms.values())
-            return _needs_rows(ddf)(batch) or bool(has_joint and model.is_linear and model.effects and ddf != "z")
+            return _for_ddf(ddf)(batch) or bool(has_joint and model.is_linear and model.effects and ddf != "z")
 
-        return adjusted(self._stacked(lambda fit: fit.anova(type, ddf=ddf), is_lacking), adjust, self._labels)
+        return adjusted(stacked_tables(self, lambda fit: fit.anova(type, ddf=ddf), needs_rows), adjust, self._labels)
 
     def means(self, *arguments: Any, **options: Any) -> Any:
         """Each fit's marginal means, over its own rows. The arguments are those of one fit's."""
-        return SeparateMeans(self, lambda fit: fit.means(*arguments, **options))
+        return MeansOfEach(self, lambda fit: fit.means(*arguments, **options))
 
     def slopes(self, *arguments: Any, **options: Any) -> Any:
         """Each fit's slopes in a numeric column, over its own rows. The arguments are those of one fit's."""
-        return SeparateMeans(self, lambda fit: fit.slopes(*arguments, **options))
+        return MeansOfEach(self, lambda fit: fit.slopes(*arguments, **options))
 
     def derive(self, function: Callable[[Any], Any], level: float = 0.95, **options: Any) -> pd.DataFrame:
         """Each fit's `table()` of `function(params)`. The options are those of one fit's."""
-        return self._stacked(lambda fit: fit.derive(function, level, **options))
+        return stacked_tables(self, lambda fit: fit.derive(function, level, **options))
 
     def sample(self, n: int, seed: Any = None) -> Any:
         """Each fit's draws, with the axis of fits second; NaN for a parameter that one lacks."""
@@ -189,71 +184,17 @@ class SeparateFits(RegressionFits):
     def _tests(self, level: float) -> pd.DataFrame:
         """The default table, from what was kept of each fit. A held coefficient has no error, and so no test."""
         estimate, stderr = map(self._of_coefficients, (self._values, self._estimates.stderr))
-        degrees, is_held = self._estimator.degrees, stderr == 0
-        df: Any = np.where(stderr > 0, np.concatenate([*degrees.values()], -1), np.nan) if degrees else np.inf
-        statistic = estimate / np.where(is_held, np.nan, stderr)
-        margin = np.where(is_held, 0.0, t_quantile(df, (1 + level) / 2) * stderr)
-        columns = {"estimate": estimate, "stderr": stderr, **({"df": df} if degrees else {}), "statistic": statistic}
-        columns |= {"pvalue": 2 * t_tail(df, abs(statistic)), "lower": estimate - margin, "upper": estimate + margin}
+        degrees = self._estimator.degrees
+        columns = t_columns(estimate, stderr, np.concatenate([*degrees.values()], -1) if degrees else None, level)
         flat = {name: values.ravel() for name, values in columns.items()}
-        return pd.DataFrame(flat, self._by_label(pd.Index(self._coefficient_names, name="name")), copy=False)
-
-    def _by_label(self, inner: pd.Index) -> pd.MultiIndex:
-        """The index of a table with the rows `inner` for each fit."""
-        outer_codes, outer = pd.factorize(self.labels.to_flat_index(), use_na_sentinel=False)
-        levels, codes = [outer], [outer_codes.repeat(len(inner))]
-        for k in range(inner.nlevels):
-            inner_codes, level = pd.factorize(inner.get_level_values(k), use_na_sentinel=False)
-            levels, codes = [*levels, level], [*codes, np.tile(inner_codes, len(self))]
-        return pd.MultiIndex(levels, codes, names=[self.labels.name, *inner.names], verify_integrity=False)
-
-    def _answers(self, ask: Callable[[Any], Any], is_lacking: Any) -> list[tuple[np.ndarray, Any]]:
-        """The members of each portion, with what `ask` gives for it.
-
-        A failed fit gives no answer, nor does one that refuses, unless all do.
-        """
-
-        def answer(portion: Portion) -> tuple[np.ndarray, Any]:
-            try:
-                return portion.members, ask(portion.result) if portion.is_fitted and np.any(
-                    portion.result.converged
-                ) else None
-            except ValueError as error:
-                return portion.members, error
-
-        found = [pair for pair in self._estimator.each(answer, is_lacking) if pair[1] is not None]
-        answers = [pair for pair in found if not isinstance(pair[1], ValueError)]
-        if not answers:
-            raise found[0][1] if found else ValueError("None of these fits has a verified maximum. See .status.")
-        return answers
-
-    def _stacked(
-        self, ask: Callable[[Any], pd.DataFrame], is_lacking: Any = None, names: Sequence[str] | None = None
-    ) -> pd.DataFrame:
-        """The tables that `ask` gives for each portion, as one with the same rows for every fit: `names`, or all."""
-
-        def without_labels(fit: Any) -> pd.DataFrame:
-            table = ask(fit)
-            return table if fit._labels is None else table.droplevel(0)
-
-        answers = self._answers(without_labels, is_lacking)
-        rows = [table.index[: len(table) // len(members)] for members, table in answers]
-        inner = rows[0].append(rows[1:]).unique() if names is None else pd.Index(names, name="name")
-        columns = {name: np.full((len(self), len(inner)), np.nan) for _, table in answers for name in table}
-        for (members, table), its_rows in zip(answers, rows, strict=True):
-            places = members[:, None], inner.get_indexer(its_rows)
-            for name, values in table.items():
-                columns[name][places] = values.to_numpy().reshape(len(members), -1)
-        stacked = pd.DataFrame({name: values.ravel() for name, values in columns.items()}, self._by_label(inner))
-        attrs = answers[0][1].attrs
-        return Table.of(stacked, attrs["title"], attrs["notes"]) if "title" in attrs else stacked
+        return pd.DataFrame(flat, by_label(self.labels, pd.Index(self._coefficient_names, name="name")), copy=False)
 
     def _matrices(
-        self, ask: Callable[[Any], dict[str, tuple[Any, Any]]], names: dict[str, Any], is_lacking: Any = None
+        self, ask: Callable[[Any], dict[str, tuple[Any, Any]]], names: dict[str, Any], needs_rows: Any = None
     ) -> dict[str, np.ndarray]:
         """Gather square matrices. `ask` gives some by key, each with its rows' names, and `names` has those wanted."""
         wholes = {key: np.full((len(self), len(wanted), len(wanted)), np.nan) for key, wanted in names.items()}
-        for members, matrices in self._answers(ask, is_lacking) if names else ():
+        for members, matrices in answers(self, ask, needs_rows) if names else ():
             for key, (its_names, matrix) in matrices.items():
                 places = pd.Index(names[key]).get_indexer(pd.Index(its_names))
                 known = np.flatnonzero(places >= 0)
@@ -262,25 +203,6 @@ class SeparateFits(RegressionFits):
         return wholes
 
 
-@dataclass(frozen=True, repr=False)
-class SeparateMeans:
-    """The marginal means or slopes of many fits. It has the methods of one fit's, with tables indexed by label too."""
-
-    _fits: SeparateFits
-    _of: Callable[[Any], Any]
-
-    def __getattr__(self, method: str) -> Callable[..., pd.DataFrame]:
-        if method not in ("table", "pairs", "versus", "contrast"):
-            raise AttributeError(f"The means of separate fits have no {method!r}. Use fits[k].means().")
-        return partial(self._stacked, method)
-
-    def __repr__(self) -> str:
-        return repr(self._stacked("table"))
-
-    def _stacked(self, method: str, *arguments: Any, **options: Any) -> pd.DataFrame:
-        return self._fits._stacked(lambda fit: getattr(self._of(fit), method)(*arguments, **options), _always)
-
-
-def _needs_rows(ddf: str | None) -> Callable[[Any], bool]:
+def _for_ddf(ddf: str | None) -> Callable[[Any], bool]:
     """Whether a batch lacks what this method for degrees of freedom needs."""
     return lambda batch: str(ddf).lower().startswith("kenward")

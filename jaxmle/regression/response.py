@@ -17,7 +17,7 @@ import numpy as np
 from jaxmle.families.base import Family
 from jaxmle.families.censoring import Sample
 from jaxmle.families.form import Predicted, RegressionForm
-from jaxmle.families.links import Identity, Inverse, Link, Log, Sqrt, choose_link
+from jaxmle.families.links import Identity, Inverse, Link, Log, Logit, Sqrt, choose_link
 from jaxmle.families.names import REGRESSION_FAMILIES, regression_family
 from jaxmle.families.statistics import average
 from jaxmle.families.wrappers import Conditional, ExtraZeros, Law, ZeroTruncated, as_recorded, without_zeros
@@ -37,6 +37,8 @@ Project = Callable[[str, Numeric], np.ndarray]
 
 # The wall that keeps a predictor from zero stands at this share of the predictor that fits the response.
 _WALL = 1e-4
+# One of each, since a traced method is cached by its object.
+_IDENTITY, _LOG, _LOGIT = Identity(), Log(), Logit()
 
 
 class Density(NamedTuple):
@@ -123,6 +125,10 @@ class Response:
     def restricts_predictor(self) -> bool:
         """Whether the mean's predictor cannot cross zero."""
         return False
+
+    def link_of(self, predictor: str) -> Link:
+        """The link whose inverse gives a predictor its own scale, such as a mean, a chance or a hazard ratio."""
+        return self.link if self.has_baseline else _IDENTITY
 
     def whole_loglik(self) -> Any:
         """The `WholeLoglik` of a response that `is_traced_whole`."""
@@ -231,6 +237,9 @@ class FamilyResponse(Response):
         zeros = (self.zeros,) if self.zeros and not self.is_truncated else ()
         reads_extra = self._loses_zeros or not self.family.predicts_mean()
         return ("mean", *zeros, *(("dispersion",) if reads_extra else ()))
+
+    def link_of(self, predictor: str) -> Link:
+        return {"mean": self.link, "dispersion": _LOG}.get(predictor, _LOGIT)
 
     def without_extra_zeros(self, y: np.ndarray) -> np.ndarray:
         """`y`, with a harmless value for each zero that only a wrapper can explain."""
