@@ -1,21 +1,23 @@
 """Maximum likelihood and REML for any JAX log-likelihood."""
 
-import gc
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from jaxmle.fitting.fit import fit
-from jaxmle.fitting.fit_many import fit_many
-from jaxmle.fitting.maximize import maximize
-from jaxmle.problem.constraints import bounded, covariance, fixed, latent, positive, predictor, simplex
-from jaxmle.problem.correlation import correlation
-from jaxmle.problem.ordering import ordered
-from jaxmle.results.errors import FitError, HigherMaximumError
-from jaxmle.results.fit import Fit
-from jaxmle.results.fits import Fits
-from jaxmle.running.streams import stream
-from jaxmle.solver.status import Status
-from jaxmle.version import __version__ as __version__
+from jaxmle.importing import without_collections
+
+with without_collections():
+    from jaxmle.fitting.fit import fit
+    from jaxmle.fitting.fit_many import fit_many
+    from jaxmle.fitting.maximize import maximize
+    from jaxmle.problem.constraints import bounded, covariance, fixed, latent, positive, predictor, simplex
+    from jaxmle.problem.correlation import correlation
+    from jaxmle.problem.ordering import ordered
+    from jaxmle.results.errors import FitError, HigherMaximumError
+    from jaxmle.results.fit import Fit
+    from jaxmle.results.fits import Fits
+    from jaxmle.running.streams import stream
+    from jaxmle.solver.status import Status
+    from jaxmle.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from jaxmle import families
@@ -82,14 +84,8 @@ _LAZY = {
 def __getattr__(name: str) -> Any:
     if name not in _LAZY:
         raise AttributeError(f"module 'jaxmle' has no attribute {name!r}")
-    # Defining so many classes would set off a collection through all of JAX and pandas, as long as the import itself.
-    was_collecting = gc.isenabled()
-    gc.disable()
-    try:
+    with without_collections():
         module = importlib.import_module(_LAZY[name])
-    finally:
-        if was_collecting:
-            gc.enable()
     return module if module.__name__ == f"jaxmle.{name}" else getattr(module, name)
 
 
