@@ -11,12 +11,13 @@ NumPy costs `CALL`. A regression's *work* is the numbers that one Newton step go
 import math
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from jaxmle.numerics.context import assigned
+from jaxmle.numerics.immutable import immutable
 from jaxmle.tracing.backend import devices, free_bytes, host_devices, on_cpu
 from jaxmle.tracing.host.plan import CALL
 
@@ -33,7 +34,7 @@ BLOCKS_IN_MEMORY, ARRAYS_IN_MEMORY = 64, 512
 USUAL_DEVICE_BYTES = 2**33
 
 
-@dataclass(frozen=True, kw_only=True)
+@immutable(kw_only=True)
 class Policy:
     """The thresholds between routes, and the questions that they answer. The defaults were measured on CPUs."""
 

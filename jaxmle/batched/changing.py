@@ -1,6 +1,6 @@
 """The columns of a design that change when some columns of its table are replaced, for many versions at once."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -16,6 +16,7 @@ from jaxmle.formula.functions import Levels
 from jaxmle.formula.levels import factorize
 from jaxmle.formula.predictor import Variables
 from jaxmle.formula.table import Column, InputTable
+from jaxmle.numerics.immutable import immutable
 
 
 def learns_from_rows(frame: ModelFrame, but: Any = ()) -> bool:
@@ -24,7 +25,7 @@ def learns_from_rows(frame: ModelFrame, but: Any = ()) -> bool:
     return any(v.learning_calls() and not set(v.columns) & set(but) for v in variables)
 
 
-@dataclass(frozen=True, eq=False)
+@immutable(eq=False)
 class ChangingColumns:
     """A template's `frame`, in whose table the columns `names` take other values in each member."""
 

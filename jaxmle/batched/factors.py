@@ -4,13 +4,13 @@ They share the template's sparse system, its residual structure and its search, 
 Henderson's equations are solved for. So they run as many responses to one design do, compiled where that pays.
 """
 
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from jaxmle.batched.members import BatchMembers, MemberDesign
+from jaxmle.numerics.immutable import immutable
 from jaxmle.regression.linear import LinearSolver
 from jaxmle.regression.maximum import Method, Responses, Start, observed_response
 from jaxmle.regression.running import Objectives
@@ -20,7 +20,7 @@ from jaxmle.solver.solution import Solution, rows_of
 from jaxmle.solver.status import INTERIOR
 
 
-@dataclass(frozen=True, eq=False)
+@immutable(eq=False)
 class _SolverWithDesigns(LinearSolver):
     """A solver whose responses each have their own `design` for the mean."""
 
@@ -38,7 +38,7 @@ class _SolverWithDesigns(LinearSolver):
         return objectives, *starts  # type: ignore[return-value]
 
 
-@dataclass(frozen=True, eq=False)
+@immutable(eq=False)
 class FactorsBatch:
     """The work that all members share, for their template `model`."""
 

@@ -1,6 +1,5 @@
 """Fit the members of a batch of any smooth density, without random effects or with one for each level of a factor."""
 
-from dataclasses import dataclass
 from functools import cached_property, partial
 
 import numpy as np
@@ -11,6 +10,7 @@ from jaxmle.batched.responses import row_evaluator
 from jaxmle.batched.rows import RowBatch
 from jaxmle.batched.shared_start import climb_from_shared
 from jaxmle.numerics.arrays import Array, take
+from jaxmle.numerics.immutable import immutable
 from jaxmle.regression.checked import CHECKS, MOST_SHIFT, SHORTFALL
 from jaxmle.regression.general import GeneralSolver
 from jaxmle.regression.general_start import LARGEST_START
@@ -48,7 +48,7 @@ def _mean_curvature(direction: int, batch: RowBatch, z: Array) -> Array:
     return abs(batch.derivatives(batch.predictors(z.T), [index := (direction, direction)])[index]).mean(1)
 
 
-@dataclass(frozen=True, eq=False)
+@immutable(eq=False)
 class GeneralBatch:
     """The work that all members share, for their template `model`."""
 

@@ -4,7 +4,7 @@ Members that have the template's rows share its decomposition by level, and with
 their columns is then rotated once, and all else is arithmetic on a few cross-products.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property, partial
 
 import numpy as np
@@ -12,6 +12,7 @@ from scipy import sparse
 
 from jaxmle.batched.members import BatchMembers
 from jaxmle.batched.pooled import PooledGaussian, PooledLevels, level_classes, pooled_products
+from jaxmle.numerics.immutable import immutable
 from jaxmle.objective.rows import summed
 from jaxmle.regression.levels import LevelQR, Rotation
 from jaxmle.regression.maximum import Method, Start, from_search
@@ -35,7 +36,7 @@ _LARGEST_RATIO, _MOST_ROUNDING = 1e6, 1e-8
 _FINEST, _COARSEST = 0.02, 100.0
 
 
-@dataclass(frozen=True, eq=False)
+@immutable(eq=False)
 class LinearBatch:
     """The work that all members share, for their template `model`."""
 

@@ -5,7 +5,7 @@ for NumPy and JAX alike.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
@@ -16,6 +16,7 @@ from jaxmle.batched.members import BatchMembers
 from jaxmle.batched.resident import ResidentBatch
 from jaxmle.numerics.arrays import Array, is_traced, namespace
 from jaxmle.numerics.coded import dense
+from jaxmle.numerics.immutable import immutable
 from jaxmle.numerics.workspace import reserve
 from jaxmle.objective.rows import Rows, placed
 from jaxmle.policy import policy
@@ -36,7 +37,7 @@ class Direction(NamedTuple):
     offset: Array | None
 
 
-@dataclass(frozen=True, eq=False)
+@immutable(eq=False)
 class RowBatch:
     """The log-density of `rows`, with the `directions` and `columns` of each member. `weights` multiply the rows."""
 

@@ -4,7 +4,6 @@ The parts' parameters of one name are reported as one vector, so each part reads
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from functools import cached_property, reduce
 from itertools import product
 
@@ -15,12 +14,13 @@ from jaxmle.covariances.entries import Chained, Constant, Multiplied, Picked
 from jaxmle.covariances.precision import Entries, Precision
 from jaxmle.covariances.structure import MOST_PARAMETERS, Cells, Structure
 from jaxmle.numerics.arrays import Array, Numeric, namespace
+from jaxmle.numerics.immutable import immutable
 from jaxmle.objective.rows import Rows, consecutive
 from jaxmle.problem.constraints import Constraint, Parameter, Setting
 from jaxmle.problem.parameters import Entry
 
 
-@dataclass(frozen=True)
+@immutable()
 class Piecewise(Constraint):
     """A vector whose consecutive pieces, of these `sizes`, each have a constraint of their own."""
 
@@ -53,7 +53,7 @@ class Piecewise(Constraint):
         return namespace(results).concatenate(results, -1)
 
 
-@dataclass(frozen=True)
+@immutable()
 class CompositeStructure(Structure):
     """What the two share. `titles` tell the `members` apart in the names of their parameters."""
 
@@ -128,7 +128,7 @@ def level_cells(cells: Cells, level: int, fitted: int) -> tuple[np.ndarray, Cell
     return rows, Cells(cells.codes[rows], slots[cells.slots[rows]], places, scales, offset)
 
 
-@dataclass(frozen=True)
+@immutable()
 class LevelStructures(CompositeStructure):
     """A structure for each level of the places' first axis. Cells of different levels are independent."""
 
@@ -205,7 +205,7 @@ def axis_cells(cells: Cells, axis: int, has_scales: bool) -> Cells:
     return along._replace(scales=cells.scales, offset=cells.offset) if has_scales else along
 
 
-@dataclass(frozen=True)
+@immutable()
 class ProductStructure(CompositeStructure):
     """A separable covariance: the product of one structure along each axis. The member `scaled` has the scale."""
 

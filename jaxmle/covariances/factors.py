@@ -5,7 +5,6 @@ coordinates are the loadings and the specific standard deviations themselves, of
 covariance is linear in them, and a factor or a variance of zero is an ordinary point for the solver.
 """
 
-from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -15,6 +14,7 @@ from jaxmle.covariances.entries import Constant, Multiplied, Picked
 from jaxmle.covariances.precision import Entries, Jet, OfRows, values
 from jaxmle.covariances.structure import MOST_PARAMETERS, Cells, Structure
 from jaxmle.numerics.arrays import Array, namespace, pytree
+from jaxmle.numerics.immutable import immutable
 from jaxmle.problem.constraints import Constraint, Parameter, Setting, constrained
 from jaxmle.problem.parameters import Entry
 
@@ -79,7 +79,7 @@ class Squared:
         return Jet((root @ root.T).ravel(), (half + half.mT).reshape(len(z), -1), curvature)
 
 
-@dataclass(frozen=True)
+@immutable()
 class FactorStructure(Structure):
     """Its coordinates are the loadings, factor by factor, and then any specific standard deviations."""
 

@@ -1,7 +1,7 @@
 """The kinds of covariance. Each is one JAX function: the correlation between two distinct times or places."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import Any, Literal, NamedTuple
 
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ from scipy import sparse
 
 from jaxmle.formula.places import Places
 from jaxmle.numerics.arrays import Array
+from jaxmle.numerics.immutable import immutable
 from jaxmle.problem.constraints import Parameter, positive, within
 from jaxmle.problem.messages import choose
 from jaxmle.problem.pickling import picklable
@@ -26,7 +27,7 @@ class Extent(NamedTuple):
 Correlation = Callable[[Mapping[str, Array], Array, Array], Array]
 
 
-@dataclass(frozen=True)
+@immutable()
 class Kind:
     """A family of correlation matrices. A `Structure` multiplies it by standard deviations and puts it on some data.
 
@@ -95,7 +96,7 @@ def kind(correlation: Correlation, init: Mapping[str, Any]) -> Kind:
     return Kind(correlation, _Given(tuple(given.items())), "distances", is_stationary=False)
 
 
-@dataclass(frozen=True)
+@immutable()
 class _Given:
     """An `init` that ignores the data, and unlike a closure can be pickled."""
 

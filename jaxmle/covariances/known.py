@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import Any
 
 import numpy as np
@@ -18,12 +18,13 @@ from jaxmle.formula.predictor import Grouped
 from jaxmle.formula.table import read_column
 from jaxmle.linalg.cholesky import factorize
 from jaxmle.linalg.symbolic import TooLargeError, analyse
+from jaxmle.numerics.immutable import immutable
 from jaxmle.problem.messages import listing
 
 MOST_DENSE, MOST_INTRINSIC = 12_000, 3000
 
 
-@dataclass(frozen=True)
+@immutable()
 class Known(ABC):
     """A covariance K among the `labels` of a grouping factor."""
 
@@ -49,7 +50,7 @@ class Known(ABC):
         )
 
 
-@dataclass(frozen=True)
+@immutable()
 class KnownRoot(Known):
     """K as a dense `matrix`, and a `root` (levels, rank) whose product with its transpose is that."""
 
@@ -60,7 +61,7 @@ class KnownRoot(Known):
         return self.root @ (vector @ self.root)
 
 
-@dataclass(frozen=True)
+@immutable()
 class KnownSparse(Known):
     """K by its sparse inverse."""
 

@@ -4,7 +4,7 @@ Its diagonal is each row's `known_variance`. The rest becomes a structure of the
 whose groups are the sets of rows that the matrix links.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,7 @@ from jaxmle.formula.levels import Grouping
 from jaxmle.formula.places import Places
 from jaxmle.formula.predictor import GroupedPlaces
 from jaxmle.formula.syntax import StructureSyntax
+from jaxmle.numerics.immutable import immutable
 from jaxmle.problem.messages import listing
 
 NAME = "known_variance"
@@ -30,7 +31,7 @@ NAME = "known_variance"
 _SINGULAR = 1e-10
 
 
-@dataclass(frozen=True)
+@immutable()
 class KnownRows(TabledStructure):
     """Each fitted row is a place, and `kind.known` has the correlations among those."""
 

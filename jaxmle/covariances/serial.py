@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from itertools import pairwise, product
 
@@ -14,6 +14,7 @@ from jaxmle.covariances.precision import Entries, Jet, OfRows
 from jaxmle.covariances.structure import MOST_DENSE, Cells, Structure
 from jaxmle.linalg.indexing import gather
 from jaxmle.numerics.arrays import Array, Numeric, namespace, pytree
+from jaxmle.numerics.immutable import immutable
 from jaxmle.problem.constraints import BOTH_EDGES, Constraint, Parameter, Setting, constrained, within
 from jaxmle.problem.parameters import Entry
 
@@ -29,7 +30,7 @@ _WHOLE, _MOST_LINKS = 96, 1e8
 _OTHER_STARTS = (0.9, -0.8), (-0.9, 0.8), (0.7, -0.98), (-0.7, 0.98)
 
 
-@dataclass(frozen=True)
+@immutable()
 class TabledStructure(Structure):
     """A structure whose correlations are looked up in a table, which a subclass gives by `_table`."""
 
@@ -98,7 +99,7 @@ class AdjacentProducts:
         return xp.cumprod(steps, axis=1) * ~is_later.T
 
 
-@dataclass(frozen=True)
+@immutable()
 class AnteStructure(TabledStructure):
     """First-order ante-dependence: a standard deviation for each visit, and a correlation for each adjacent pair."""
 
@@ -114,7 +115,7 @@ class AnteStructure(TabledStructure):
         return AdjacentProducts(count), first.slots[left].astype(np.intp) * count + second.slots[right]
 
 
-@dataclass(frozen=True)
+@immutable()
 class Stationary(Constraint):
     """The coefficients of a stationary autoregression, or with a `sign` of -1 those of an invertible moving average.
 
@@ -222,7 +223,7 @@ def _levinson(partial: Array, one: Array) -> tuple[Array, Array]:
     return phi, r
 
 
-@dataclass(frozen=True)
+@immutable()
 class ArmaStructure(TabledStructure):
     """A stationary, invertible ARMA(p, q) process, with `sd` as the standard deviation of the process itself.
 

@@ -1,7 +1,7 @@
 """A kind of covariance on the times or places of some data: its parameters, its entries, and what it predicts."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -18,6 +18,7 @@ from jaxmle.formula.levels import compress
 from jaxmle.formula.places import Places
 from jaxmle.formula.predictor import GroupedPlaces
 from jaxmle.numerics.arrays import Array
+from jaxmle.numerics.immutable import immutable
 from jaxmle.objective.rows import Rows, consecutive
 from jaxmle.problem.constraints import Parameter, Setting, positive
 from jaxmle.problem.parameters import Entry, Layout, read_init, require_feasible
@@ -47,7 +48,7 @@ class Cells(NamedTuple):
     offset: np.ndarray | None = None
 
 
-@dataclass(frozen=True)
+@immutable()
 class Structure:
     """The covariance of some `cells`: zero between groups, and sd(s) sd(t) correlation(s, t) within one.
 

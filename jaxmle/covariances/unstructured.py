@@ -5,17 +5,17 @@ climb. L is lower triangular and unconstrained, so that a zero variance is an or
 entries of every L.
 """
 
-from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
 
 import numpy as np
 
 from jaxmle.numerics.arrays import Array
+from jaxmle.numerics.immutable import immutable
 from jaxmle.objective.rows import consecutive
 
 
-@dataclass(frozen=True)
+@immutable()
 class Triangles:
     """The map from `theta` to a block-diagonal root. `widths` has the sides of the triangles, by grouping factor."""
 

@@ -15,7 +15,6 @@ analytic f and tiny h, f(z + ih dz) is f(z) + ih f'(z) dz to rounding, since not
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -26,6 +25,7 @@ from jaxmle.cox.partial import PartialLikelihood
 from jaxmle.linalg.threads import blas_threads
 from jaxmle.numerics.arrays import Array, pytree
 from jaxmle.numerics.dual import Dual
+from jaxmle.numerics.immutable import immutable
 from jaxmle.regression.design_blocks import Dense, DesignBlock, rows_map
 from jaxmle.regression.laplace import Modes
 from jaxmle.regression.prior import Aux, Covariance, Prior
@@ -59,7 +59,7 @@ class Frailties:
         self.system, self.covariances = system, covariances
 
 
-@dataclass(frozen=True)
+@immutable()
 class FrailtyPrior:
     """Λ and Q at some coordinates, which may be complex."""
 
@@ -140,7 +140,7 @@ class FrailtyLaplace:
         raise linalg.LinAlgError
 
 
-@dataclass(frozen=True)
+@immutable()
 class FrailtyMode:
     """F and the approximation at the coordinates `z` and effects `u`, with what is asked for of their derivatives."""
 

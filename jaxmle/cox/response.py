@@ -1,6 +1,6 @@
 """The response of a Cox model: times to an event, with any strata, and the columns that a baseline hazard absorbs."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -12,6 +12,7 @@ from jaxmle.formula.design import Design, spread_rows
 from jaxmle.formula.frame import ModelFrame
 from jaxmle.formula.levels import group_rows, require_known
 from jaxmle.formula.predictor import Variables, read_new_rows
+from jaxmle.numerics.immutable import immutable
 from jaxmle.policy import policy
 from jaxmle.problem.messages import listing
 from jaxmle.regression.response import Named, Project, Response
@@ -21,7 +22,7 @@ from jaxmle.regression.subspace import Subspace
 _ABSORBED = 1e-11
 
 
-@dataclass(frozen=True)
+@immutable()
 class ProportionalHazards(Response):
     """A row's hazard is exp(predictor) times that of its stratum, which may be any function of time.
 

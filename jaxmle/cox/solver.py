@@ -1,6 +1,5 @@
 """The solver of a Cox model: any regression's starts, held values, penalties and search, on the partial likelihood."""
 
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, cast
 
@@ -12,6 +11,7 @@ from jaxmle.cox.objective import CoxObjective, StudyRows
 from jaxmle.cox.partial import PartialLikelihood
 from jaxmle.linalg.cholesky import Factor
 from jaxmle.numerics.dual import Dual
+from jaxmle.numerics.immutable import immutable
 from jaxmle.objective.rows import Derivatives, Rows
 from jaxmle.regression.general import GeneralSolver
 from jaxmle.regression.kinked import Kinks
@@ -24,7 +24,7 @@ from jaxmle.solver.status import INTERIOR, STALLED, UNBOUNDED, UNIDENTIFIED, UNK
 from jaxmle.tracing.partials import Index
 
 
-@dataclass(frozen=True, eq=False)
+@immutable(eq=False)
 class CoxSolver(GeneralSolver):
     """For a response that `has_baseline`. A batch of responses differs only in its weights, as a bootstrap's does."""
 

@@ -1,13 +1,13 @@
 """Samples whose values may be censored or truncated: reading them, checking them, and laying them out for a fit."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from jaxmle.families.support import Support
+from jaxmle.numerics.immutable import immutable
 from jaxmle.problem.data import as_numbers
 from jaxmle.problem.labels import index_of, require_same_order
 from jaxmle.problem.messages import listing
@@ -15,7 +15,7 @@ from jaxmle.problem.messages import listing
 Bounds = tuple[np.ndarray, np.ndarray]
 
 
-@dataclass(frozen=True, eq=False)
+@immutable(eq=False)
 class Censored:
     """Values known only to lie between two bounds. See `censored`."""
 
@@ -107,7 +107,7 @@ def read_sample(x: Any, support: Support, truncate: Any, trials: Any, freq_weigh
     )
 
 
-@dataclass(frozen=True, eq=False)
+@immutable(eq=False)
 class Sample:
     """Each value lies within `bounds`, and would have gone unrecorded outside `window`.
 

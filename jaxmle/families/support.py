@@ -1,13 +1,14 @@
 """The values that data of each family may take, and the error for those they may not."""
 
 import math
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from jaxmle.numerics.immutable import immutable
 
-@dataclass(frozen=True)
+
+@immutable()
 class Support:
     """The values that data may take, whatever the parameters.
 

@@ -12,7 +12,6 @@ The last two wrappers have only a `logpdf`, since predictions describe the respo
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
 import jax.numpy as jnp
@@ -22,6 +21,7 @@ from jax import Array, lax
 from jaxmle.families.base import Family
 from jaxmle.families.form import Predicted
 from jaxmle.numerics.elementary import log1mexp, log_sigmoid, softplus
+from jaxmle.numerics.immutable import immutable
 from jaxmle.numerics.promotion import standard_promotion
 
 Values = TypeVar("Values", Array, np.ndarray)
@@ -32,7 +32,7 @@ def without_zeros(y: Values) -> Values:
     return y + 0.5 * (y == 0)
 
 
-@dataclass(frozen=True)
+@immutable()
 class Conditional:
     """A family at what a regression predicts for a row. The wrappers' methods mean the same as these."""
 
@@ -78,7 +78,7 @@ class Conditional:
         return 1.0
 
 
-@dataclass(frozen=True)
+@immutable()
 class _Rescaled:
     """`inner` with the probability of every positive response multiplied by one factor. Zero takes what is left.
 
@@ -116,7 +116,7 @@ class _Rescaled:
         return y < 0
 
 
-@dataclass(frozen=True)
+@immutable()
 class ZeroTruncated(_Rescaled):
     """`inner`, given that it is not zero."""
 
@@ -133,7 +133,7 @@ class ZeroTruncated(_Rescaled):
         return y <= 0
 
 
-@dataclass(frozen=True)
+@immutable()
 class ExtraZeros(_Rescaled):
     """Zero with the given `log_odds`, and otherwise a draw from `inner`, which may be zero too."""
 
@@ -162,7 +162,7 @@ class HasDensity(Protocol):
     def logpdf(self, x: Array, /) -> Array: ...
 
 
-@dataclass(frozen=True)
+@immutable()
 class Censoring:
     """A row that is not exact has the probability of its bounds in place of a density."""
 
@@ -177,7 +177,7 @@ class Censoring:
         return jnp.where(is_exact, density, _log_probability(self.member, self.columns, ""))
 
 
-@dataclass(frozen=True)
+@immutable()
 class Truncation:
     """`inner`, given that the value lies within the window outside of which it would have gone unrecorded."""
 

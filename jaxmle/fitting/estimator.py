@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, Self, cast
 
@@ -22,6 +22,7 @@ from jaxmle.inference.sandwich import sandwich_root
 from jaxmle.inference.simulation import simulated_arrays
 from jaxmle.inference.source import Source
 from jaxmle.numerics.arrays import Array
+from jaxmle.numerics.immutable import immutable
 from jaxmle.objective.laplace import InnerCovariance
 from jaxmle.problem import trees
 from jaxmle.problem.data import Columns, widen
@@ -40,7 +41,7 @@ from jaxmle.solver.solution import Solution, rows_of
 from jaxmle.tracing.settings import double_precision
 
 
-@dataclass(frozen=True, eq=False)
+@immutable(eq=False)
 class LikelihoodEstimator(Estimator):
     """`record` leads back to the traced likelihood and the data. A bootstrap's replicates have none."""
 
@@ -248,7 +249,7 @@ def _labels_of_rows(rows: Any, labels: Any) -> np.ndarray:
     return as_labels("cluster", labels).to_numpy()[rows]
 
 
-@dataclass(frozen=True, eq=False)
+@immutable(eq=False)
 class _Observed(Uncertainty):
     """From the covariance that the estimates hold, or for very many parameters from their sparse information."""
 

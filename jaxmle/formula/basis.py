@@ -1,12 +1,11 @@
 """An orthonormal basis for a design's columns, which makes a fit indifferent to their units and origins."""
 
-from dataclasses import dataclass
-
 import numpy as np
 from scipy import linalg
 
 from jaxmle.formula.encoding import Fill, Rows
 from jaxmle.numerics.arrays import aligned_empty
+from jaxmle.numerics.immutable import immutable
 from jaxmle.numerics.linalg import qr_triangle
 from jaxmle.running.workers import in_threads
 
@@ -21,7 +20,7 @@ _BLOCK_ENTRIES = 200_000
 _SERIAL_PRODUCT, _SERIAL_DOT = 2**18, 2**12
 
 
-@dataclass(frozen=True)
+@immutable()
 class Basis:
     """The map from a design's columns X to the near-orthonormal columns `(X - centre) @ rotation`.
 

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +20,7 @@ from jaxmle.formula.smooths import Smooth
 from jaxmle.formula.syntax import FormulaReader
 from jaxmle.formula.table import Column, InputTable, refuse_totals
 from jaxmle.numerics.hashing import content_hash, running_hash
+from jaxmle.numerics.immutable import immutable
 from jaxmle.problem.table_reference import TableReference
 from jaxmle.progress import progress
 from jaxmle.running.peers import Peers, together
@@ -30,7 +31,7 @@ MOST_SAMPLED, MOST_LEVELS = 2**21, 2000
 _MOST_ADDED = 100  # rows from one part, and parts, that a pass adds to the sample
 
 
-@dataclass(frozen=True)
+@immutable()
 class Batches:
     """All the rows behind a frame that holds a sample.
 

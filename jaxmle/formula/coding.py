@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import reduce
 
 import numpy as np
@@ -13,6 +13,7 @@ from jaxmle.formula.encoding import Block, Encoding, Values, width
 from jaxmle.formula.expression import Expression
 from jaxmle.linalg.threads import blas_threads
 from jaxmle.numerics.coded import Coded, Part
+from jaxmle.numerics.immutable import immutable
 from jaxmle.numerics.linalg import qr_triangle
 from jaxmle.policy import policy
 
@@ -27,7 +28,7 @@ _ZERO_PIVOT, _LEAST_PIVOT = 1e-10, 1e-7
 _EXACT = 1e-12
 
 
-@dataclass(frozen=True)
+@immutable()
 class CodingPlan:
     """Which of an encoding's blocks stay as codes. Blocks go by their positions, and the wide ones are left out.
 

@@ -1,6 +1,6 @@
 """A design matrix in a well-conditioned basis, with the way back to the user's coefficients."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -11,9 +11,10 @@ from jaxmle.formula.coding import CodingPlan
 from jaxmle.formula.encoding import Encoding, Fill, Rows, Term, Values
 from jaxmle.formula.wide import Indicator, Wide, find_aliases
 from jaxmle.numerics.coded import Coded, Matrix, dense
+from jaxmle.numerics.immutable import immutable
 
 
-@dataclass(frozen=True)
+@immutable()
 class Design:
     """A design with its dense columns as `matrix`, in a basis where `matrix.T @ matrix / n` is near the identity.
 

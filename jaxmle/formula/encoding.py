@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -19,6 +19,7 @@ from jaxmle.formula.levels import factorize, locate, require_known
 from jaxmle.formula.syntax import Product
 from jaxmle.numerics.coded import require_room
 from jaxmle.numerics.context import assigned
+from jaxmle.numerics.immutable import immutable
 from jaxmle.policy import policy
 
 MAX_SPARSE_COLUMNS = 5_000_000
@@ -28,7 +29,7 @@ Rows = slice | np.ndarray
 Fill = Callable[[Rows, np.ndarray], None]  # Writes the given rows of every column into an array (columns, rows).
 
 
-@dataclass(frozen=True)
+@immutable()
 class Term:
     """The positions of a term's columns, the names of its variables, and which of those are numeric."""
 
@@ -37,7 +38,7 @@ class Term:
     numeric: frozenset[str]
 
 
-@dataclass(frozen=True)
+@immutable()
 class CodedVariable:
     """A variable within a term, with the `names` of its columns.
 
@@ -73,7 +74,7 @@ def width(block: Block) -> int:
     return math.prod(len(part.names) for part in block)
 
 
-@dataclass(frozen=True)
+@immutable()
 class Encoding:
     """How a formula's terms become named columns, in consecutive `blocks`, with each factor's fitted `levels`.
 

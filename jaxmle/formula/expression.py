@@ -6,7 +6,7 @@ import functools
 import inspect
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from jaxmle.formula.curves import LearnedState
 from jaxmle.formula.functions import CONSTANTS, FUNCTIONS, OPERATORS, Levels
 from jaxmle.formula.grammar import TOKEN, Node, parse
 from jaxmle.formula.table import Column, InputTable
+from jaxmle.numerics.immutable import immutable
 from jaxmle.problem.messages import nearest
 
 _INSTEAD = {"&&": "'&'", "||": "'|'", "~": "'!'"}
@@ -31,7 +32,7 @@ class TruthColumn(dict[str, np.ndarray]):
     """One column of 0 and 1 from truth values. As in R, a term that needs both levels gets both."""
 
 
-@dataclass(frozen=True)
+@immutable()
 class Expression:
     """A variable of a formula: its `name`, the `columns` of the table that it reads, and its parsed `tree`.
 

@@ -1,7 +1,7 @@
 """Everything that a model reads from its data, on the rows that are complete in all of it."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import Any
 
 import numpy as np
@@ -22,12 +22,13 @@ from jaxmle.formula.predictor import (
 )
 from jaxmle.formula.syntax import FormulaReader
 from jaxmle.formula.table import Column, InputTable, read_column, refuse_totals
+from jaxmle.numerics.immutable import immutable
 from jaxmle.problem.labels import require_same_order
 from jaxmle.problem.messages import listing, nearest, warn
 from jaxmle.problem.table_reference import TableReference
 
 
-@dataclass(frozen=True)
+@immutable()
 class ModelFrame:
     """The arrays of a model, with a row for each row of the data that the mask `kept` marks.
 

@@ -7,7 +7,6 @@ An undefined number or truth value is NaN.
 import functools
 import itertools
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,11 +16,12 @@ from scipy import special
 from jaxmle.formula import curves
 from jaxmle.formula.levels import factorize, group_rows, locate, spelled
 from jaxmle.formula.table import Column, read_column
+from jaxmle.numerics.immutable import immutable
 
 _LONGEST_RANGE = 100_000
 
 
-@dataclass(frozen=True)
+@immutable()
 class Levels:
     """A categorical variable, with the coding that the formula asks for."""
 
@@ -29,7 +29,7 @@ class Levels:
     contrasts: Any = None
 
 
-@dataclass(frozen=True)
+@immutable()
 class Truth:
     """1, 0, or NaN where a test cannot be decided."""
 

@@ -2,8 +2,10 @@
 
 import ast
 import re
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import Any, NoReturn
+
+from jaxmle.numerics.immutable import immutable
 
 TOKEN = re.compile(
     r"""(?P<quoted>`[^`]+`)
@@ -38,7 +40,7 @@ _ADVICE = {
 }
 
 
-@dataclass(frozen=True)
+@immutable()
 class Node:
     """A node of a formula's tree. `kind` is "name", "constant", "operator", "call" or "keyword".
 

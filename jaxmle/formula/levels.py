@@ -2,11 +2,11 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 
+from jaxmle.numerics.immutable import immutable
 from jaxmle.problem.labels import loosely
 
 # Integers are renumbered through a table if it has at most so many entries for each of them.
@@ -112,7 +112,7 @@ def spelled(labels: pd.Index) -> pd.Index:
     return pd.Index(_rounded(labels)).astype(str).str.removesuffix(".0")
 
 
-@dataclass(frozen=True)
+@immutable()
 class Grouping:
     """The combinations of some columns' levels that occur. Row k of `members` holds group k's level of each."""
 

@@ -1,16 +1,17 @@
 """The times or places that a covariance structure runs over."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 
 import numpy as np
 import pandas as pd
 
 from jaxmle.formula.levels import compress, factorize, locate
 from jaxmle.formula.table import Column
+from jaxmle.numerics.immutable import immutable
 
 
-@dataclass(frozen=True)
+@immutable()
 class Places:
     """The distinct times or places in order, with their `points` of shape (places, coordinates).
 

@@ -1,7 +1,7 @@
 """A linear predictor: its fixed design, its offset and its random terms, on the fitted rows or on new ones."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -16,6 +16,7 @@ from jaxmle.formula.places import Places, crossed_places, read_places
 from jaxmle.formula.smooths import require_width
 from jaxmle.formula.syntax import PredictorSyntax, Product, RandomSyntax, StructureSyntax
 from jaxmle.formula.table import Column, InputTable
+from jaxmle.numerics.immutable import immutable
 from jaxmle.running.workers import in_threads
 
 MAX_EFFECTS = 20
@@ -80,7 +81,7 @@ def read_new_rows(data: Any, variables: Sequence[Expression]) -> Variables:
     return Variables(columns, complete_rows(variables, columns, nrows)[0], learning=False)
 
 
-@dataclass(frozen=True)
+@immutable()
 class GroupedDesign:
     """A bracket such as (1 + x | g) on some rows. Row i is of `levels[codes[i]]`; a code of -1 is an unseen group."""
 
@@ -99,7 +100,7 @@ class GroupedDesign:
         return self.grouping.labels
 
 
-@dataclass(frozen=True)
+@immutable()
 class GroupedPlaces:
     """`kind(t | g)` on some rows. Row i is of the group `codes[i]`, and its t is `places.points[slots[i]]`."""
 
@@ -140,7 +141,7 @@ class GroupedPlaces:
         return replace(self, codes=spread_rows(codes, kept, -1), slots=spread_rows(slots, kept, 0), places=places)
 
 
-@dataclass(frozen=True)
+@immutable()
 class Predictor:
     """One linear predictor on some rows: its fixed design, its offset, and its random and structured terms."""
 

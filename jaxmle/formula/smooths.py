@@ -6,7 +6,7 @@ those like any others. Its *penalized* columns get normal effects, whose varianc
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +21,7 @@ from jaxmle.formula.splines import Spline, monomials
 from jaxmle.formula.table import Column
 from jaxmle.linalg.threads import blas_threads
 from jaxmle.numerics.coded import require_room
+from jaxmle.numerics.immutable import immutable
 from jaxmle.running.workers import in_threads
 
 SMOOTHS = ("s", "te")
@@ -41,7 +42,7 @@ class SmoothInputs(NamedTuple):
     by: np.ndarray | None  # (rows, curves): what each curve is multiplied by
 
 
-@dataclass(frozen=True)
+@immutable()
 class SmoothBasis:
     """What the fitted rows decided about a smooth.
 
@@ -58,7 +59,7 @@ class SmoothBasis:
     penalties: np.ndarray  # (margins, functions): an effect's precision is the sum of these, each over a variance
 
 
-@dataclass(frozen=True)
+@immutable()
 class Smooth(Expression):
     """A smooth function of some `arguments`. With a factor for `by` it has a *curve* for each level, and else one.
 

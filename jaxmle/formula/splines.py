@@ -8,11 +8,13 @@ for cubic splines and tensor products.
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import reduce
 
 import numpy as np
 from scipy import sparse
+
+from jaxmle.numerics.immutable import immutable
 
 # A thin plate is built on at most this many of the distinct points.
 MOST_KNOTS = 2_000
@@ -23,7 +25,7 @@ _ROUNDS = 4
 _BLOCK = 2**16  # numbers in the cache
 
 
-@dataclass(frozen=True)
+@immutable()
 class Cubic:
     """Cubic splines of one variable, which go on straight past the end knots, or else repeat.
 
@@ -48,7 +50,7 @@ class Cubic:
         return sparse.csr_array((weights.ravel(), index.ravel(), starts), (len(x), 2 * count)) @ self.table
 
 
-@dataclass(frozen=True)
+@immutable()
 class Radial:
     """Sums of a thin plate's radial functions, which are centred at the `knots` and weighted by the `table`."""
 
@@ -60,7 +62,7 @@ class Radial:
         return np.concatenate([_radial(part, self.knots) @ self.table for part in _blocks(x, len(self.knots))])
 
 
-@dataclass(frozen=True)
+@immutable()
 class Spline:
     """The rough functions of a smooth, as products of one function from each of its `margins`.
 

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import linalg
 
+from jaxmle.numerics.immutable import immutable
+
 # The most distinct values of a stream's column that are held at once.
 MOST_DISTINCT = 2**21
 _MOST_NODES, _BINS = 1000, 4096
@@ -47,7 +49,7 @@ class Moments(NamedTuple):
         return Moments(size, self.missing + other.missing, self.total + other.total, squares, low, high)
 
 
-@dataclass(frozen=True)
+@immutable()
 class Statistics:
     """The statistics of the values `x` in memory, leaving out any NaN."""
 
@@ -82,7 +84,7 @@ class PassNeededError(Exception):
     """A statistic has been asked for, and will be known after the next pass over the stream."""
 
 
-@dataclass(frozen=True)
+@immutable()
 class StreamStatistics(Statistics):
     """The exact statistics of all a stream's values, of which `x` is a sample. They are kept in `reductions`."""
 

@@ -2,13 +2,14 @@
 
 import itertools
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from jaxmle.formula.curves import MAX_COLUMNS
 from jaxmle.formula.expression import Expression, read_expression
 from jaxmle.formula.grammar import Node, parse
 from jaxmle.formula.smooths import SMOOTHS, Smooth, read_smooth
 from jaxmle.formula.table import InputTable
+from jaxmle.numerics.immutable import immutable
 from jaxmle.problem.messages import choose
 
 Product = tuple[Expression, ...]  # A term: the intercept is the empty product.
@@ -20,7 +21,7 @@ KNOWN_AS |= {"ou": "exp", "corCompSymm": "cs", "homcs": "cs", "mat": "matern32"}
 _MAX_TERMS = 10 * MAX_COLUMNS  # A formula may go on to remove some.
 
 
-@dataclass(frozen=True)
+@immutable()
 class RandomSyntax:
     """A random term `(terms | group)`. Its effects are not `correlated` if it is written with `||`.
 
@@ -35,7 +36,7 @@ class RandomSyntax:
     by: Product = ()  # a factor, each of whose levels has a covariance of its own
 
 
-@dataclass(frozen=True)
+@immutable()
 class StructureSyntax:
     """A covariance structure `kind(places | group)`. A single series or field has no group.
 
@@ -52,7 +53,7 @@ class StructureSyntax:
     parts: tuple["StructureSyntax", ...] = ()
 
 
-@dataclass(frozen=True)
+@immutable()
 class PredictorSyntax:
     """The right side of a formula, expanded into its fixed terms, offsets, random terms and covariance structures."""
 

@@ -3,7 +3,6 @@
 import re
 import unicodedata
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -11,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from jaxmle.formula.levels import factorize
+from jaxmle.numerics.immutable import immutable
 from jaxmle.problem.data import column_names, is_table
 from jaxmle.problem.labels import (
     UNDECLARED,
@@ -48,7 +48,7 @@ _BOXED_TYPES = {
 }
 
 
-@dataclass(frozen=True)
+@immutable()
 class Column:
     """One column of a table, which holds numbers, times or levels.
 

@@ -1,7 +1,7 @@
 """Fit resampled or simulated datasets in blocks. Each is made from its own seed when it is needed, and not kept."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,7 @@ from jaxmle.inference.record import CHANGED
 from jaxmle.inference.sandwich import row_axis
 from jaxmle.inference.source import Source
 from jaxmle.inference.units import UnitSample
+from jaxmle.numerics.immutable import immutable
 from jaxmle.objective.likelihood import Traced
 from jaxmle.placement import within_memory
 from jaxmle.problem.datasets import Datasets
@@ -28,7 +29,7 @@ from jaxmle.running.solution import solve
 SIMULATED_VALUES = 2**21
 
 
-@dataclass(frozen=True)
+@immutable()
 class Lazy:
     """Stands in for an array whose row k is `row(k)`, and which is only ever sliced."""
 
@@ -38,7 +39,7 @@ class Lazy:
         return np.array([self.row(k) for k in range(replicates.start, replicates.stop)])
 
 
-@dataclass(frozen=True)
+@immutable()
 class Resampling:
     """How often each row counts in each replicate."""
 
@@ -152,7 +153,7 @@ def _separate_clusters(source: Source, cluster: Any) -> tuple[Traced, np.ndarray
     return traced._replace(terms=replace(traced.terms, program=marked), has_rows=(False,) * len(traced.types)), codes
 
 
-@dataclass(frozen=True)
+@immutable()
 class Simulations:
     """Responses from `simulate(count, seed)`, indexed as an array with a row for each would be."""
 

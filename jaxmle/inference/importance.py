@@ -12,7 +12,6 @@ is constant, and if F is quadratic every weight stays 1, so that the slope is ze
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
@@ -23,6 +22,7 @@ import numpy as np
 from jaxmle.linalg.cholesky import Factor
 from jaxmle.linalg.indexing import add_at
 from jaxmle.numerics.arrays import Array
+from jaxmle.numerics.immutable import immutable
 from jaxmle.objective.integral import Integrand, MarginalLoglik
 from jaxmle.objective.laplace import InnerCovariance
 from jaxmle.progress import checkpoint
@@ -71,7 +71,7 @@ def importance_correction(loglik: MarginalLoglik, values: list[np.ndarray], pair
     return found
 
 
-@dataclass(frozen=True)
+@immutable()
 class _Sampler:
     """Goes through the same draws twice, a batch at a time: for each block's total weight, and then for the slope."""
 

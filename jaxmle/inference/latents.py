@@ -1,7 +1,6 @@
 """The delta method for functions of latents, which err by their own conditional error and by the parameters'."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
@@ -10,6 +9,7 @@ import numpy as np
 from jaxmle.inference.delta import trace_named
 from jaxmle.inference.source import Source
 from jaxmle.numerics.arrays import Array
+from jaxmle.numerics.immutable import immutable
 from jaxmle.objective.laplace import InnerCovariance
 from jaxmle.objective.model import Arguments, Sums, TracedModel
 from jaxmle.objective.terms import SumPart
@@ -23,7 +23,7 @@ from jaxmle.tracing.program import Program
 MOST_SLOPES, SLOPES_AT_ONCE = 4e9, 2**21
 
 
-@dataclass(frozen=True)
+@immutable()
 class NormalApproximation:
     """The normal approximation of a fit's parameters and latents together. It can be pickled."""
 

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from functools import partial
 from typing import Any
 
@@ -24,6 +24,7 @@ from jaxmle.inference.record import (
 from jaxmle.inference.sandwich import meat, require_row_values
 from jaxmle.inference.source import Source
 from jaxmle.numerics.arrays import Array
+from jaxmle.numerics.immutable import immutable
 from jaxmle.numerics.linalg import matmul
 from jaxmle.objective.likelihood import Traced
 from jaxmle.problem.constraints import Setting
@@ -180,7 +181,7 @@ class Members:
         return arrays, None if weights is None else weights[rows]
 
 
-@dataclass(frozen=True)
+@immutable()
 class RecordOfMany(Record):
     """Also leads to all the datasets at once."""
 

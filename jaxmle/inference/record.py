@@ -1,13 +1,14 @@
 """What a fit remembers of its data, without copying anything large."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxmle.numerics.arrays import Array
 from jaxmle.numerics.hashing import checksum, content_hash
+from jaxmle.numerics.immutable import immutable
 from jaxmle.objective.likelihood import Traced
 from jaxmle.problem.parameters import Layout
 
@@ -111,7 +112,7 @@ def _data_slots(traced: Traced, data: Any, captured: Sequence[Any] | None = None
     return dict(enumerate(inputs, len(traced.terms.spans) + len(traced.settings_used)))
 
 
-@dataclass(frozen=True)
+@immutable()
 class Record:
     """A result's way back to its problem. Both functions take the position of one of many datasets, or None.
 

@@ -1,7 +1,6 @@
 """Datasets that a user's function draws, for a parametric bootstrap. They are made a block at a time, and not kept."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
@@ -10,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmle.numerics.arrays import Array
+from jaxmle.numerics.immutable import immutable
 from jaxmle.numerics.promotion import callers_promotion
 from jaxmle.problem import trees
 from jaxmle.problem.messages import listing
@@ -20,7 +20,7 @@ BLOCK_NUMBERS = 2**21
 _LIKE = "simulate(key, params, data) must return data like those that it is given, as `data | {'y': new}` does."
 
 
-@dataclass(frozen=True)
+@immutable()
 class SimulatedArray:
     """Stands in for one array of all the datasets, with a row for each. Rows are drawn when they are read."""
 

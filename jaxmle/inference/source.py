@@ -1,7 +1,7 @@
 """A problem and its solution, as a fit keeps them for the inference that may follow."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, cast
 
@@ -18,6 +18,7 @@ from jaxmle.inference.record import (
     require_unchanged,
 )
 from jaxmle.numerics.arrays import Array, Numeric, namespace
+from jaxmle.numerics.immutable import immutable
 from jaxmle.running.peers import Peers
 from jaxmle.running.problem import Problem
 from jaxmle.running.schedule import Schedule, schedule_arrays
@@ -26,7 +27,7 @@ from jaxmle.solver.kinks import rounded_objective
 from jaxmle.solver.newton import Evaluate, Point
 
 
-@dataclass(frozen=True, eq=False)
+@immutable(eq=False)
 class Source:
     """One dataset's problem and its solution, from which profiles, sandwiches and the bootstrap start.
 

@@ -1,7 +1,6 @@
 """Call NumPy from inside a traced program."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -11,6 +10,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
 from jaxmle.numerics.arrays import Array
+from jaxmle.numerics.immutable import immutable
 
 _hosted = Primitive("on_host")
 
@@ -51,7 +51,7 @@ batching.primitive_batchers[_hosted] = _one_by_one
 mlir.register_lowering(_hosted, mlir.lower_fun(_call_back, multiple_results=False), cacheable=False)
 
 
-@dataclass(frozen=True)
+@immutable()
 class _InWords:
     """`function`, taking and giving each float64 as two 32-bit words."""
 

@@ -7,7 +7,6 @@ of the diagonal.
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from functools import cached_property
 
 import jax
@@ -19,6 +18,7 @@ from jaxmle.linalg.plan import NARROW, FrontBatch, Plan
 from jaxmle.linalg.threads import blas_threads
 from jaxmle.numerics import linalg
 from jaxmle.numerics.arrays import Array, is_traced, namespace
+from jaxmle.numerics.immutable import immutable
 from jaxmle.numerics.workspace import reserve
 from jaxmle.policy import policy
 
@@ -28,7 +28,7 @@ LARGEST_INVERTED = 32
 NEVER_THREADED = 2**13
 
 
-@dataclass(frozen=True)
+@immutable()
 class Factor:
     """A factorized matrix.
 

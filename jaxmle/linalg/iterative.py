@@ -16,7 +16,6 @@ tail's unknowns, with determinant 1, first removes the entries of C between the 
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from functools import cached_property, reduce
 from typing import NamedTuple
 
@@ -25,6 +24,7 @@ from scipy import linalg, sparse
 
 from jaxmle.linalg.cholesky import inverse_root
 from jaxmle.linalg.conjugate import Iterations, conjugate_gradients
+from jaxmle.numerics.immutable import immutable
 
 # A block of at most this many unknowns has a probe for each.
 SMALL_BLOCK = 32
@@ -56,7 +56,7 @@ class _Pattern(NamedTuple):
         return sparse.csr_array((values.take(self.entries) / 2, self.columns, self.starts), self.shape)
 
 
-@dataclass(frozen=True, eq=False)
+@immutable(eq=False)
 class IterativePlan:
     """How to treat any matrix with one pattern of entries. It stands in for a `Plan`, on the host only.
 
@@ -153,7 +153,7 @@ class IterativePlan:
         return _Parts([(part + part.mT) / 2 for part in levels], self.across.matrix(values), self.among.matrix(values))
 
 
-@dataclass(frozen=True)
+@immutable()
 class _Parts:
     """A matrix H, taken apart."""
 

@@ -5,12 +5,13 @@ which every front reaches. Fronts that do not depend on one another are padded t
 """
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import NamedTuple
 
 import jax
 
 from jaxmle.numerics.arrays import Array
+from jaxmle.numerics.immutable import immutable
 
 # Batches of up to this many pivots a front are stored with the fronts last, and multiplied element by element.
 NARROW = 3
@@ -56,7 +57,7 @@ class FrontBatch(NamedTuple):
 
 
 @jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@immutable()
 class Plan:
     """How to factorize any matrix with one pattern of entries.
 

@@ -8,7 +8,6 @@ B stays sparse, so the memory is that of H's entries and of S. The general facto
 pair of entries in a row of B. It runs on the host, and gives no derivatives of the inverse.
 """
 
-from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -17,6 +16,7 @@ from scipy.linalg import lapack
 
 from jaxmle.linalg.symbolic import COPIES, MOST_BYTES
 from jaxmle.linalg.threads import blas_threads, one_blas_thread
+from jaxmle.numerics.immutable import immutable
 from jaxmle.policy import policy
 from jaxmle.running.workers import in_threads
 
@@ -26,7 +26,7 @@ _DENSE_SPEED = 120
 _BLOCK, _STRIPS = 2**17, 4
 
 
-@dataclass(frozen=True, eq=False)
+@immutable(eq=False)
 class SchurPlan:
     """Where the given entries of a symmetric matrix fall in A, B and C. It stands in for a `Plan`."""
 
@@ -100,7 +100,7 @@ class SchurPlan:
         return np.repeat(np.arange(len(self.head)), np.diff(self.of_links.indptr))
 
 
-@dataclass(frozen=True, eq=False)
+@immutable(eq=False)
 class SchurFactor:
     """The symmetric part of the matrix with `values` at the planned entries, with the methods of a `Factor`.
 

@@ -1,7 +1,7 @@
 """`lmm`, `glm` and `glmm`, which read a formula, its data and its options into a `Model` that is ready to fit."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from functools import partial
 from typing import Any
 
@@ -29,6 +29,7 @@ from jaxmle.models.requirements import (
 from jaxmle.models.separate_estimator import fit_variants
 from jaxmle.models.user_simulation import fit_drawn
 from jaxmle.models.variants import ColumnVariants, GroupVariants, Variants
+from jaxmle.numerics.immutable import immutable
 from jaxmle.problem.history import recorded, recorded_builder
 from jaxmle.problem.options import require_flag
 from jaxmle.problem.restraints import with_conditions
@@ -200,7 +201,7 @@ def glmm(
     return _built(model)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@immutable(eq=False, repr=False)
 class Model(Specification):
     """A regression with a copy of its data, as `lmm`, `glm` and `glmm` return it."""
 

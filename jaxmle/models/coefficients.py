@@ -5,7 +5,6 @@ Everything is computed in the designs' orthonormal bases, where nothing cancels,
 
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -18,6 +17,7 @@ from jaxmle.models.errors import Errors, Weights, WideErrors
 from jaxmle.models.large_terms import wald_statistic
 from jaxmle.models.t_tests import f_tail, t_columns
 from jaxmle.models.terms import type_three, type_two
+from jaxmle.numerics.immutable import immutable
 from jaxmle.numerics.linalg import qr_triangle
 from jaxmle.problem.messages import listing
 from jaxmle.regression.limits import Limits
@@ -38,7 +38,7 @@ _HELD = "a coefficient is fixed"
 _ROUNDING = 1e-12
 
 
-@dataclass(frozen=True)
+@immutable()
 class Coefficients:
     """The estimates and errors of the basis coefficients, and the Wald tests that follow from them.
 

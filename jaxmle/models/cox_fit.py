@@ -1,6 +1,5 @@
 """The fit of a Cox model, whose curves, residuals and checks rest on its estimated baseline hazards."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,10 +9,11 @@ from jaxmle.models.curves import read_chances, read_times
 from jaxmle.models.hazards import Curves, proportionality
 from jaxmle.models.one_fit import RegressionFit
 from jaxmle.models.prediction import require_known_sides
+from jaxmle.numerics.immutable import immutable
 from jaxmle.tracing.settings import double_precision
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@immutable(eq=False, repr=False)
 class CoxFit(RegressionFit):
     """A Cox model's fit. Its coefficients are log hazard ratios, and `predict` gives a row's against the baseline."""
 

@@ -1,7 +1,6 @@
 """Fit a named distribution to a sample."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -17,6 +16,7 @@ from jaxmle.fitting.fit_many import fit_many
 from jaxmle.models.distribution_estimator import Origin, as_distribution
 from jaxmle.models.distribution_fit import DistributionFit, DistributionFits
 from jaxmle.numerics.arrays import Array, to_host
+from jaxmle.numerics.immutable import immutable
 from jaxmle.problem.constraints import Constraint, Parameter, bounded, positive
 from jaxmle.problem.history import recorded
 from jaxmle.problem.labels import require_same_order
@@ -77,7 +77,7 @@ def distribution(
     return Distribution(family, sample, on_other, is_sampled)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@immutable(eq=False, repr=False)
 class Distribution:
     """A family and a sample, ready to fit. See `distribution`."""
 
@@ -171,7 +171,7 @@ class Distribution:
         return Origin(self.family, trials, sample.notes(with_counts), sample if with_counts else None, self._on_other)
 
 
-@dataclass(frozen=True)
+@immutable()
 class _LogLikelihood:
     """Each value's log-likelihood as it was recorded, with any censoring and truncation."""
 

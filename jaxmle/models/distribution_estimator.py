@@ -1,7 +1,7 @@
 """The `Estimator` of a named distribution: a hand-written likelihood that also knows its family and its sample."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import field, fields, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
@@ -13,6 +13,7 @@ from jaxmle.fitting.estimator import LikelihoodEstimator
 from jaxmle.inference.bootstrap import Lazy, fit_replicates
 from jaxmle.inference.record import DataIdentity, mark
 from jaxmle.models.distribution_fit import DistributionFit, DistributionFits, method_of
+from jaxmle.numerics.immutable import immutable
 from jaxmle.problem.parameter_map import ParameterMap
 from jaxmle.results.estimates import Estimates, report
 from jaxmle.results.estimator import Estimator
@@ -41,7 +42,7 @@ def as_distribution(result: Result, origin: Origin, **changes: Any) -> Any:
     return estimator.result(result._solution, result._estimates, _sandwich=result._sandwich)
 
 
-@dataclass(frozen=True, eq=False)
+@immutable(eq=False)
 class DistributionEstimator(LikelihoodEstimator):
     """Refits, simulates and compares the fits of one family to a sample."""
 

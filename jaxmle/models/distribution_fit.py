@@ -1,6 +1,5 @@
 """Fitted distributions, and their quantiles and survival probabilities with standard errors."""
 
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -17,6 +16,7 @@ from jaxmle.inference.ends import Surfaces, likelihood_ends
 from jaxmle.inference.members import RecordOfMany
 from jaxmle.models.quantiles import canonical, of_points
 from jaxmle.numerics.arrays import Array, to_host
+from jaxmle.numerics.immutable import immutable
 from jaxmle.problem.weights import replace_weightless
 from jaxmle.results.fit import Fit
 from jaxmle.results.fits import Fits
@@ -29,7 +29,7 @@ from jaxmle.tracing.settings import double_precision
 _MOST_CORRECTED = 10**6
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@immutable(eq=False, repr=False)
 class DistributionResult(Result):
     """What one fit of a distribution shares with many."""
 
@@ -160,11 +160,11 @@ def _with_slopes(family: str, method: str, params: Any, known: Any, points: Arra
     return value, slopes
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@immutable(eq=False, repr=False)
 class DistributionFit(DistributionResult, Fit):
     """A `Fit` with `quantile`, `survival` and `family`."""
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@immutable(eq=False, repr=False)
 class DistributionFits(DistributionResult, Fits):
     """`Fits` with `quantile`, `survival` and `family`. Tables have a block of rows for each dataset."""

@@ -7,7 +7,6 @@ derivative is exact.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -30,6 +29,7 @@ from jaxmle.models.t_tests import t_columns
 from jaxmle.models.uncertainty import RegressionUncertainty
 from jaxmle.numerics.arrays import Array
 from jaxmle.numerics.coded import sums_by
+from jaxmle.numerics.immutable import immutable
 from jaxmle.problem.messages import choose
 from jaxmle.progress import checkpoint
 from jaxmle.regression.categories import Categorical
@@ -97,7 +97,7 @@ def _tests(errors: RegressionUncertainty, estimates: Average, level: float) -> d
     return t_columns(value, stderr, df if plain.has_degrees else None, level)
 
 
-@dataclass(frozen=True)
+@immutable()
 class _AveragedRows:
     """The rows to average over: those of `given`, or if it is None the fitted ones, in the groups of `by`.
 

@@ -6,7 +6,6 @@ covariance is never formed. `WideErrors` takes it from the sparse factorization 
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias, cast
 
@@ -14,6 +13,7 @@ import numpy as np
 from scipy import sparse
 
 from jaxmle.numerics.coded import dense
+from jaxmle.numerics.immutable import immutable
 from jaxmle.progress import checkpoint
 from jaxmle.regression.posterior import Posterior
 from jaxmle.regression.solve import Solver, solver_of, wide_effects
@@ -28,7 +28,7 @@ STEP = 1e-5
 Weights: TypeAlias = Any
 
 
-@dataclass(frozen=True)
+@immutable()
 class Errors:
     """The errors of some estimates, whose covariance is `root @ root.T`. Any axis of responses is first.
 
@@ -143,7 +143,7 @@ class WideScores(NamedTuple):
     projected: np.ndarray  # the covariance of each independent error of the coordinates with the effects' scores
 
 
-@dataclass(frozen=True)
+@immutable()
 class Fitted:
     """One fit with its solver, from which the distribution of its effects given the data is computed on demand.
 

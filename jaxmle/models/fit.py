@@ -6,7 +6,7 @@ estimator hands the numerical work to a solver from `jaxmle.regression`.
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, Self, cast
 
@@ -37,6 +37,7 @@ from jaxmle.models.sandwich import design_of, with_sandwich
 from jaxmle.models.surfaces import on_surfaces, surface
 from jaxmle.models.uncertainty import RegressionUncertainty
 from jaxmle.numerics.arrays import Array
+from jaxmle.numerics.immutable import immutable
 from jaxmle.problem.messages import quietly
 from jaxmle.problem.parameter_map import ParameterMap
 from jaxmle.problem.pickling import can_pickle
@@ -93,7 +94,7 @@ def fit_responses(
     return RegressionEstimator(model, options, responses, labels=labels).at(solutions)._by_design()
 
 
-@dataclass(frozen=True, eq=False)
+@immutable(eq=False)
 class RegressionEstimator(Estimator):
     """A regression and the options of its fit. It holds the data, and so can always fit them again."""
 

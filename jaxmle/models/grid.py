@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from functools import cached_property, partial, reduce
 from typing import Any, NamedTuple
 
@@ -17,6 +16,7 @@ from jaxmle.formula.predictor import Predictor, Variables
 from jaxmle.formula.slopes import slopes_of
 from jaxmle.formula.table import Column, read_column
 from jaxmle.models.nested_factors import find_nests, linked
+from jaxmle.numerics.immutable import immutable
 from jaxmle.objective.rows import summed
 from jaxmle.problem.messages import choose, nearest
 
@@ -40,7 +40,7 @@ class GridCells(NamedTuple):
         return summed(self.groups, self.weights * values, self.size).T[self.group_of_mean]
 
 
-@dataclass(frozen=True)
+@immutable()
 class Grid:
     """The combinations of values at which a model is evaluated for its marginal means.
 

@@ -7,7 +7,7 @@ predictors. With `latent()` values, or many parameters beside the predictors, it
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from functools import partial
 from typing import Any
 
@@ -28,6 +28,7 @@ from jaxmle.models.separate_estimator import fit_variants
 from jaxmle.models.user_simulation import fit_drawn
 from jaxmle.models.variants import GroupVariants, Variants
 from jaxmle.numerics.arrays import Array
+from jaxmle.numerics.immutable import immutable
 from jaxmle.objective.likelihood import Traced, trial_call
 from jaxmle.policy import policy, using_policy
 from jaxmle.problem import trees
@@ -56,7 +57,7 @@ from jaxmle.tracing.snapshot import take_snapshot
 _NO_LOGLIK = "This needs the log-likelihood, which a pickle of a fit does not hold. Fit again."
 
 
-@dataclass(frozen=True, eq=False)
+@immutable(eq=False)
 class Handwritten(Response):
     """The user's log-likelihood, in the role of a regression's response."""
 
@@ -104,7 +105,7 @@ class Handwritten(Response):
         return vars(self) | {"function": None}
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@immutable(eq=False, repr=False)
 class HandwrittenModel(Specification):
     """The specification of a hand-written likelihood, with the arguments that build it again for a refit."""
 

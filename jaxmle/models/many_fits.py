@@ -1,6 +1,5 @@
 """A regression's fits to many responses, or to many groups of rows."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -8,12 +7,13 @@ import pandas as pd
 
 from jaxmle.models.result import RegressionResult
 from jaxmle.models.stacking import always, stacked_tables
+from jaxmle.numerics.immutable import immutable
 from jaxmle.regression.components import ModelPoint
 from jaxmle.results.fits import Fits
 from jaxmle.solver.solution import unless_failed
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@immutable(eq=False, repr=False)
 class RegressionFits(RegressionResult, Fits):
     """Fits of one regression to many responses or groups of rows. `fits[k]` and `fits.loc[label]` are whole fits."""
 

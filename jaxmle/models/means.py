@@ -1,7 +1,7 @@
 """Marginal means and slopes, and their adjusted comparisons."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import combinations
 from typing import Any
 
@@ -21,6 +21,7 @@ from jaxmle.models.simultaneous import dunnett, studentized, tukey
 from jaxmle.models.smooths import with_smooths
 from jaxmle.models.t_tests import t_quantile
 from jaxmle.models.uncertainty import RegressionUncertainty
+from jaxmle.numerics.immutable import immutable
 from jaxmle.problem.messages import choose, listing, nearest
 from jaxmle.problem.options import require_flag
 from jaxmle.results.adjustment import METHODS, adjust
@@ -35,7 +36,7 @@ _RATIOS = ("log", "logit")  # the links under which a comparison is a ratio
 _NOT_ESTIMABLE = "A blank row needs a coefficient that is aliased, as when a combination of levels never occurs."
 
 
-@dataclass(frozen=True, repr=False)
+@immutable(repr=False)
 class Means:
     """Marginal means or slopes, as `fit.means()` and `fit.slopes()` return them.
 

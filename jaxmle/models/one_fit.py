@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import deepcopy
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import cached_property, partial, wraps
 from typing import Any, TypeVar
 
@@ -17,6 +17,7 @@ from jaxmle.models.monte_carlo import monte_carlo_error
 from jaxmle.models.result import RegressionResult
 from jaxmle.models.simulation import simulate
 from jaxmle.models.summary import summary
+from jaxmle.numerics.immutable import immutable
 from jaxmle.objective.rows import consecutive
 from jaxmle.problem.messages import listing
 from jaxmle.problem.options import generator, require_flag
@@ -42,7 +43,7 @@ def _kept_in_pickles(report: Callable[["RegressionFit"], Report]) -> Callable[["
     return stored_or_computed
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@immutable(eq=False, repr=False)
 class RegressionFit(RegressionResult, Fit):
     """A regression's fit to one response.
 

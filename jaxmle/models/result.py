@@ -1,7 +1,7 @@
 """What one fit of a regression shares with many: its coefficients, their tests, and its marginal means."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, Self, cast
 
 import numpy as np
@@ -12,6 +12,7 @@ from jaxmle.models.means import Means, marginal_means
 from jaxmle.models.smooths import smooth_table
 from jaxmle.models.stacking import MeansOfEach, always, stacked_tables
 from jaxmle.models.uncertainty import RegressionUncertainty
+from jaxmle.numerics.immutable import immutable
 from jaxmle.problem.options import require_flag
 from jaxmle.regression.specification import Specification
 from jaxmle.results.adjustment import adjusted
@@ -20,7 +21,7 @@ from jaxmle.results.wald import exponentiated
 from jaxmle.tracing.settings import double_precision
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@immutable(eq=False, repr=False)
 class RegressionResult(Result):
     """The methods that one fit of a regression shares with many. It holds its data, and so can always fit again."""
 

@@ -1,7 +1,7 @@
 """A fit's linear predictors on any rows, as combinations of its coordinates and its effects."""
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from itertools import combinations
 from typing import Any, NamedTuple, cast
@@ -12,6 +12,7 @@ from scipy import sparse
 from jaxmle.formula.predictor import GroupedPlaces, Predictor
 from jaxmle.models.errors import Fitted
 from jaxmle.numerics.coded import Coded, Matrix, dense
+from jaxmle.numerics.immutable import immutable
 from jaxmle.objective.rows import placed
 from jaxmle.regression.components import ModelPoint
 from jaxmle.regression.linear import LinearSolver
@@ -45,7 +46,7 @@ class Combination(NamedTuple):
         return total + self.noise
 
 
-@dataclass(frozen=True)
+@immutable()
 class Request:
     """The rows at which a fit is to be evaluated: their designs, and any places in the residual structure.
 

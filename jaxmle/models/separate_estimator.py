@@ -6,7 +6,7 @@ also what defines the answer.
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -24,6 +24,7 @@ from jaxmle.models.portions import Gathered, Portion, Readings
 from jaxmle.models.separate_fits import SeparateFits
 from jaxmle.models.variants import Variants, columns_read
 from jaxmle.numerics.arrays import Array
+from jaxmle.numerics.immutable import immutable
 from jaxmle.placement import placed, within_memory
 from jaxmle.policy import policy
 from jaxmle.problem.messages import quietly, warn
@@ -57,7 +58,7 @@ def fit_variants(model: Specification, options: Method, variants: Variants, batc
     return fits
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
+@immutable(eq=False, kw_only=True)
 class SeparateEstimator(RegressionEstimator):
     """A regression with the `variants` of its table. `model` is of the whole table, and is not itself fitted."""
 

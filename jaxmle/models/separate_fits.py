@@ -1,7 +1,7 @@
 """A formula's fits to many variants of its table, which may differ in their rows, levels and parameters."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -12,6 +12,7 @@ from jaxmle.models.many_fits import RegressionFits
 from jaxmle.models.portions import Portion
 from jaxmle.models.stacking import MeansOfEach, always, answers, by_label, stacked_tables
 from jaxmle.models.t_tests import t_columns
+from jaxmle.numerics.immutable import immutable
 from jaxmle.problem.history import recorded
 from jaxmle.problem.options import generator
 from jaxmle.results.adjustment import adjusted
@@ -20,7 +21,7 @@ from jaxmle.results.sampling import Part, gathered, joint_draws, require_draws
 from jaxmle.results.wald import exponentiated, normal_quantile
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@immutable(eq=False, repr=False)
 class SeparateFits(RegressionFits):
     """Fits of one formula to the groups of a table, or to each version of a column.
 

@@ -1,7 +1,6 @@
 """Ask each of many fits for a table, and stack the answers by label. A fit that failed gets rows of NaN."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -9,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from jaxmle.models.portions import Portion
+from jaxmle.numerics.immutable import immutable
 from jaxmle.results.tables import Table
 
 # Takes a batch of fits that has no rows, and marks the members that must be fitted alone to answer a question.
@@ -73,7 +73,7 @@ def by_label(labels: pd.Index, inner: pd.Index) -> pd.MultiIndex:
     return pd.MultiIndex(levels, codes, names=[labels.name, *inner.names], verify_integrity=False)
 
 
-@dataclass(frozen=True, repr=False)
+@immutable(repr=False)
 class MeansOfEach:
     """The marginal means or slopes of many fits, which `_means_of` computes for one at a time.
 

@@ -1,7 +1,7 @@
 """A regression's `Uncertainty`: by its information or a sandwich, with the degrees of freedom that `ddf` asks for."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import cached_property
 from typing import Any, cast
 
@@ -12,6 +12,7 @@ from jaxmle.models.degrees import KENWARD_ROGER, KNAPP_HARTUNG, SATTERTHWAITE, Z
 from jaxmle.models.errors import Errors, Fitted, WideErrors
 from jaxmle.models.estimates import basis_coefficients, components_of
 from jaxmle.models.kenward_roger import as_errors, kenward_roger
+from jaxmle.numerics.immutable import immutable
 from jaxmle.problem.parameter_map import ParameterMap
 from jaxmle.regression.linear import LinearSolver
 from jaxmle.regression.parameters import Component, Parameters
@@ -22,7 +23,7 @@ from jaxmle.solver.solution import Solution, rows_of
 from jaxmle.tracing.settings import double_precision
 
 
-@dataclass(frozen=True, eq=False)
+@immutable(eq=False)
 class RegressionUncertainty(Uncertainty):
     """The one source of errors for a regression's tables, contrasts, tests of terms, means and predictions."""
 

@@ -6,7 +6,7 @@ Each such table is a *variant*. It is made only when it is needed, so that their
 import mmap
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -17,13 +17,14 @@ from jaxmle.formula.frame import ModelFrame
 from jaxmle.formula.responses import as_table, order_by_name
 from jaxmle.formula.table import InputTable
 from jaxmle.inference.record import Mark, mark
+from jaxmle.numerics.immutable import immutable
 from jaxmle.problem.data import column_names, is_table
 from jaxmle.problem.datasets import Groups, read_groups
 from jaxmle.problem.labels import as_series
 from jaxmle.problem.messages import choose
 
 
-@dataclass(frozen=True, eq=False)
+@immutable(eq=False)
 class Variants(ABC):
     """The variants of the table `data`, which has `nrows` rows, with a label for each."""
 
@@ -57,7 +58,7 @@ class Variants(ABC):
         return replace(self, data={name: table.values(name) if name in used else None for name in table.names})
 
 
-@dataclass(frozen=True, eq=False)
+@immutable(eq=False)
 class GroupVariants(Variants):
     """The groups of rows that `by=` names."""
 
@@ -97,7 +98,7 @@ class GroupVariants(Variants):
         return {"by": mark(np.r_[self.groups.order, self.groups.firsts])}
 
 
-@dataclass(frozen=True, eq=False)
+@immutable(eq=False)
 class ColumnVariants(Variants):
     """The table with some columns replaced. Each of `matrices` has a row for each variant, and is read in parts."""
 

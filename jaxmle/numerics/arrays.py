@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import fields
 from typing import Any, TypeAlias, TypeVar, dataclass_transform
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from numpy.typing import DTypeLike
+
+from jaxmle.numerics.immutable import immutable
 
 # An array on the host, or the JAX tracer that stands in for it. Code that runs on both keeps to what they share, and
 # is type-checked against NumPy's interface. A value that may also be a single number is `Numeric`.
@@ -27,7 +29,7 @@ def pytree(*static: str) -> Callable[[type[Tree]], type[Tree]]:
     """Make a frozen dataclass that can pass through a trace. The `static` fields are structure, and key the caches."""
 
     def register(cls: type[Tree]) -> type[Tree]:
-        record: Any = dataclass(frozen=True, eq=False)(cls)
+        record: Any = immutable(eq=False)(cls)
         return jax.tree_util.register_dataclass(
             record, [f.name for f in fields(record) if f.name not in static], static
         )

@@ -8,7 +8,7 @@ the levels of two parts, so X'WX costs one pass for each pair of parts, however 
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, fields, replace
+from dataclasses import fields, replace
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
@@ -16,6 +16,7 @@ import numpy as np
 
 from jaxmle.linalg.threads import one_blas_thread
 from jaxmle.numerics.arrays import Array, aligned_empty
+from jaxmle.numerics.immutable import immutable
 from jaxmle.numerics.linalg import gram_of
 from jaxmle.policy import policy
 from jaxmle.running.workers import in_threads
@@ -33,7 +34,7 @@ class Part(NamedTuple):
     coding: np.ndarray  # (levels, columns)
 
 
-@dataclass(frozen=True, eq=False)
+@immutable(eq=False)
 class Coded:
     """A matrix (rows, columns) on the host. It has an array's `@`, `.T`, `shape` and indexing of rows.
 
@@ -183,7 +184,7 @@ class Coded:
         return weights if part.scale is None else weights * self.values[part.scale]
 
 
-@dataclass(frozen=True)
+@immutable()
 class Transposed:
     """The transpose of a `Coded` matrix, for products with arrays."""
 

@@ -5,7 +5,6 @@ assembling X'WX, costs far less than differentiating the whole sum once per para
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
@@ -13,6 +12,7 @@ import numpy as np
 from jax import lax
 
 from jaxmle.numerics.arrays import Array
+from jaxmle.numerics.immutable import immutable
 from jaxmle.policy import policy
 from jaxmle.tracing.partials import Partials, up_to_second
 from jaxmle.tracing.program import Op, Program
@@ -26,7 +26,7 @@ class LinearPredictor(NamedTuple):
     is_transposed: bool
 
 
-@dataclass(frozen=True)
+@immutable()
 class Directions:
     """A program cut in two where the parameters enter the rows.
 

@@ -4,7 +4,7 @@ Unknowns of one colour share a vector. They are chosen so that each entry stands
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
 import jax
@@ -13,12 +13,13 @@ import numpy as np
 from jaxmle.linalg.indexing import add_at, gather
 from jaxmle.linalg.plan import Plan
 from jaxmle.numerics.arrays import Array, is_traced, namespace
+from jaxmle.numerics.immutable import immutable
 from jaxmle.progress import checkpoint
 from jaxmle.solver.mode import padded
 
 
 @jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@immutable()
 class Pattern:
     """Where the entries of a sparse Hessian lie, and how to read them from its products with the colours' vectors.
 

@@ -12,7 +12,7 @@ derivatives of F are programs. Under a trace the same code makes one program.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -23,6 +23,7 @@ import numpy as np
 from jaxmle.linalg.cholesky import Factor, factorize
 from jaxmle.linalg.indexing import add_at, gather
 from jaxmle.numerics.arrays import Array, Numeric
+from jaxmle.numerics.immutable import immutable
 from jaxmle.numerics.linalg import inverse_root
 from jaxmle.objective.hessian import Pattern, index_batches, map_stacked
 from jaxmle.objective.joint import Joint, changes, kernel
@@ -43,7 +44,7 @@ _DRAWN_AT_ONCE = 2**20
 
 
 @jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@immutable()
 class LatentStructure:
     """A joint log-likelihood and the pattern of its Hessian in the inner coordinates.
 

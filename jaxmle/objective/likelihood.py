@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from enum import Enum, auto
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmle.numerics.arrays import Array, is_traced
+from jaxmle.numerics.immutable import immutable
 from jaxmle.numerics.promotion import callers_promotion
 from jaxmle.objective.conditions import TracedConditions, trace_conditions
 from jaxmle.objective.model import TracedModel
@@ -95,7 +96,7 @@ class Traced(NamedTuple):
         return len(self.settings_used) + self.data_used.index(array)
 
 
-@dataclass(frozen=True)
+@immutable()
 class Likelihood:
     """A user's log-likelihood, with the structure of its parameters and of its data."""
 

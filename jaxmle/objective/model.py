@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from jaxmle.numerics.arrays import Array, namespace
+from jaxmle.numerics.immutable import immutable
 from jaxmle.objective.laplace import LatentStructure, SparseLaplace
 from jaxmle.objective.marginal import Mode, marginalize
 from jaxmle.objective.quadrature import BlockQuadrature
@@ -43,7 +44,7 @@ class Sums(Protocol):
         """The result for the part that holds the negated penalty."""
 
 
-@dataclass(frozen=True)
+@immutable()
 class TracedModel:
     """A traced log-likelihood and penalty, without their data.
 

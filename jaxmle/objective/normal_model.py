@@ -7,7 +7,6 @@ derivatives are then known in closed form.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
@@ -16,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmle.numerics.arrays import Array
+from jaxmle.numerics.immutable import immutable
 from jaxmle.objective.model import TracedModel
 from jaxmle.objective.rows import consecutive
 from jaxmle.objective.terms import SumPart, Terms, map_within
@@ -36,7 +36,7 @@ from jaxmle.tracing.substitutes import apply
 from jaxmle.tracing.xla import MOST_PROGRAMS
 
 
-@dataclass(frozen=True)
+@immutable()
 class Subprogram:
     """One value of a program, as `terms` of only those `coordinates` that it reads."""
 
@@ -111,7 +111,7 @@ class Statistic(NamedTuple):
     spread: Subprogram | None = None
 
 
-@dataclass(frozen=True, eq=False)
+@immutable(eq=False)
 class NormalModel:
     """The pieces of one log-likelihood. `rest` is g, and takes an array for each statistic ahead of the data.
 

@@ -3,7 +3,6 @@
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax
@@ -11,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmle.numerics.arrays import Array, Numeric
+from jaxmle.numerics.immutable import immutable
 from jaxmle.numerics.linalg import inverse_root
 from jaxmle.objective.joint import constants_apart
 from jaxmle.objective.marginal import map_sparing
@@ -27,7 +27,7 @@ class Blocks(NamedTuple):
     owners: Sequence[Array]  # the block of each element of each summand
 
 
-@dataclass(frozen=True)
+@immutable()
 class BlockQuadrature:
     """The joint objective cut in two, so that all blocks can move at once and each one's gain can be read.
 

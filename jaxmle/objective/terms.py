@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -11,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmle.numerics.arrays import Array
+from jaxmle.numerics.immutable import immutable
 from jaxmle.objective.directions import Directions, find_directions
 from jaxmle.policy import policy
 from jaxmle.tracing.flow_sources import with_flows
@@ -21,7 +21,7 @@ from jaxmle.tracing.rounding import run_rounded
 from jaxmle.tracing.substitutes import apply
 
 
-@dataclass(frozen=True)
+@immutable()
 class Terms:
     """A program to be summed. Its first inputs hold the coordinates in `spans`.
 

@@ -10,7 +10,7 @@ which its score follows.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import NamedTuple
 
 import jax
@@ -19,6 +19,7 @@ import jax.numpy as jnp
 from jaxmle.linalg.cholesky import Factor, inverse_root
 from jaxmle.linalg.indexing import gather, set_from
 from jaxmle.numerics.arrays import Array, namespace
+from jaxmle.numerics.immutable import immutable
 from jaxmle.tracing.program import Program
 
 
@@ -50,7 +51,7 @@ class Summation(NamedTuple):
 
 
 @jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@immutable()
 class Units:
     """The unit of each latent and of each term of the joint log-likelihood, and how often each unit counts."""
 

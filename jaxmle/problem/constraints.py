@@ -4,13 +4,14 @@ Every entry has one coordinate, and each edge of a constraint lies at an infinit
 All maps accept leading batch axes.
 """
 
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxmle.numerics.arrays import Array, Numeric, is_traced, namespace
+from jaxmle.numerics.immutable import immutable
 
 # Which infinite ends of a coordinate are edges. One AROUND_ZERO has both, and is proportional to its value near zero.
 # One CHAINED has both too, and means nothing once a coordinate before it in its chain lies at its upper edge.
@@ -26,7 +27,7 @@ class Setting(NamedTuple):
     fixed: Array
 
 
-@dataclass(frozen=True)
+@immutable()
 class Constraint:
     """The identity map, for an unconstrained parameter, and the base of the other constraints.
 
@@ -166,7 +167,7 @@ def _from_zero(z: Array, lower: Array, upper: Array) -> Array:
     return size * one_minus_decay / (xp.isfinite(ahead) - decay * (size / behind))
 
 
-@dataclass(frozen=True)
+@immutable()
 class Interval(Constraint):
     """A plain logit, for a ready-made model's parameter between known limits of moderate size."""
 
@@ -286,7 +287,7 @@ def _logistic(z: Array) -> Array:
 
 
 @jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@immutable()
 class Parameter:
     """An entry of `init` with what its wrappers say about it."""
 
@@ -298,7 +299,7 @@ class Parameter:
     is_latent: bool = field(default=False, metadata={"static": True})
 
 
-@dataclass(frozen=True, eq=False)
+@immutable(eq=False)
 class FormulaParameter:
     """An entry of `init` that a formula gives for each row. `predictor` makes one, and describes the fields."""
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import field
 from numbers import Number
 from typing import Any, NoReturn
 
@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmle.numerics.arrays import Array, is_traced
+from jaxmle.numerics.immutable import immutable
 from jaxmle.problem import trees
 from jaxmle.problem.labels import as_labels, index_of, is_arrow_array, require_aligned
 from jaxmle.problem.messages import nearest
@@ -21,7 +22,7 @@ Origin = tuple[str, Any]  # The name of an array's leaf, and its column if that 
 Use = Callable[[Callable[[], Any]], Any]  # Runs the model on the stand-in for the data that its argument builds.
 
 
-@dataclass(frozen=True)
+@immutable()
 class Data:
     """The arrays of the data, as stored, and how to put values back in the shape that the user gave."""
 

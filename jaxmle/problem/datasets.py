@@ -1,13 +1,13 @@
 """Many datasets, stacked along an axis or as the groups of long data, read a block at a time."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
 
 from jaxmle.numerics.arrays import Array
+from jaxmle.numerics.immutable import immutable
 from jaxmle.problem import trees
 from jaxmle.problem.data import Data, Shape, Use, all_paths, column_of, is_table, read_data
 from jaxmle.problem.labels import as_labels, index_of, require_distinct_spellings, require_same_order
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 
-@dataclass(frozen=True)
+@immutable()
 class Groups:
     """The datasets within long data, one for each label.
 
@@ -47,7 +47,7 @@ def without_padding(rows: Array, size: int) -> Array:
     return rows[-(-np.arange(size) * len(rows) // size)]
 
 
-@dataclass(frozen=True)
+@immutable()
 class Datasets:
     """The data of `fit_many`. `mapped` says which arrays differ by dataset; stacked ones have that axis first."""
 

@@ -6,12 +6,12 @@
 | both | the logit of each gap's share of what is left up to the upper bound |
 """
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from jaxmle.numerics.arrays import Array, Numeric, is_traced, namespace
+from jaxmle.numerics.immutable import immutable
 from jaxmle.problem.constraints import (
     BOTH_EDGES,
     CHAINED,
@@ -47,7 +47,7 @@ class Ordered(Constraint):
         return np.where(np.arange(setting.start.shape[-1]) > 0, LOWER_EDGE, NO_EDGE)
 
 
-@dataclass(frozen=True)
+@immutable()
 class OrderedFromBound(Ordered):
     """Increasing values above a lower bound if `sign` is 1, and below an upper one if it is -1."""
 

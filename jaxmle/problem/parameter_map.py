@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import cached_property
 from typing import Any
 
@@ -10,12 +10,13 @@ import jax
 import numpy as np
 
 from jaxmle.numerics.arrays import Array, namespace
+from jaxmle.numerics.immutable import immutable
 from jaxmle.problem.messages import choose, listing
 from jaxmle.problem.parameters import Layout
 from jaxmle.problem.trees import is_within
 
 
-@dataclass(frozen=True, eq=False)
+@immutable(eq=False)
 class ParameterMap:
     """Relates `params`, which has a leaf for each entry of `layout`, to the flat list of parameters in tables.
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -10,11 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmle.numerics.arrays import Array, Numeric, is_traced, namespace
+from jaxmle.numerics.immutable import immutable
 from jaxmle.problem import trees
 from jaxmle.problem.constraints import Constraint, FormulaParameter, Parameter, PositiveDefinite, Setting, Simplex
 
 
-@dataclass(frozen=True, eq=False)
+@immutable(eq=False)
 class Entry:
     """One leaf of `init`, with the maps between its values and its `piece` of the vector of coordinates.
 
@@ -97,7 +97,7 @@ class Entry:
         return namespace(value, setting).where(self.fixed, setting.start, value) if self.fixed.any() else value
 
 
-@dataclass(frozen=True, eq=False)
+@immutable(eq=False)
 class Layout:
     """The structure of `init`. In the vector, the maximized coordinates come before the integrated ones."""
 

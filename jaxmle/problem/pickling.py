@@ -2,11 +2,12 @@
 
 import pickle
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, NoReturn
 
+from jaxmle.numerics.immutable import immutable
 
-@dataclass(frozen=True)
+
+@immutable()
 class LeftOut:
     """Stands in a pickle for a function that it could not hold. Calling it says so."""
 

@@ -1,13 +1,13 @@
 """The options `equal` and `nonnegative`, which travel through a fit together with its `penalty`."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
 from jaxmle.numerics.arrays import Array
+from jaxmle.numerics.immutable import immutable
 from jaxmle.numerics.promotion import callers_promotion
 from jaxmle.problem import trees
 from jaxmle.problem.pickling import picklable
@@ -15,7 +15,7 @@ from jaxmle.problem.pickling import picklable
 OfParameters = Callable[[Any], Any]
 
 
-@dataclass(frozen=True)
+@immutable()
 class Restraints:
     """A penalty together with conditions on the parameters. Called, it is that penalty, or else zero.
 

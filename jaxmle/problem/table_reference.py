@@ -1,15 +1,16 @@
 """A model's reference to its whole table, so that a later option can name a column that the model does not read."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from jaxmle.numerics.immutable import immutable
 from jaxmle.problem.labels import as_labels
 
 
-@dataclass(frozen=True, eq=False)
+@immutable(eq=False)
 class TableReference:
     """`read` gives a column by its name. No column is copied or converted before that, and a pickle holds none."""
 

@@ -1,12 +1,13 @@
 """Formulas in single numbers, in which each value is made once. In NumPy, a number stands for all steps at once."""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import partial
 from operator import attrgetter
 
 import numpy as np
 
+from jaxmle.numerics.immutable import immutable
 from jaxmle.tracing.host.elementwise import ELEMENTWISE, choose
 from jaxmle.tracing.host.plan import HostPlan, HostStep
 from jaxmle.tracing.partials import TypedOp
@@ -24,7 +25,7 @@ class NoFormula(Exception):
     """The program cannot be written as a formula for one step, or not as a short one."""
 
 
-@dataclass(frozen=True)
+@immutable()
 class JaxOperation:
     """An elementwise operation of JAX that has no name of its own here."""
 

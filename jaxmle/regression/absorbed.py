@@ -9,13 +9,12 @@ determine a column, and `equations` then serves instead. A response's residuals 
 any share of it.
 """
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from jaxmle.linalg.cholesky import Factor
 from jaxmle.numerics.coded import Matrix
 from jaxmle.numerics.dual import Dual
+from jaxmle.numerics.immutable import immutable
 from jaxmle.regression.reduction import ReducedResponses, is_rounding
 from jaxmle.regression.system import System
 
@@ -24,7 +23,7 @@ _LEAST_LEFT = 1e-6
 _MOST_FITS = 4
 
 
-@dataclass(frozen=True, eq=False)
+@immutable(eq=False)
 class Absorption:
     """What all responses share: the `design` X, the `system` of Z, the `factor` of Z'Z, and the cross-product."""
 

@@ -1,6 +1,6 @@
 """Responses that take one of several levels, ordered or not. A level is coded by its position, from 0."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import reduce
 from typing import ClassVar, Self
 
@@ -13,6 +13,7 @@ from jaxmle.families.statistics import average
 from jaxmle.formula.frame import ModelFrame
 from jaxmle.numerics.arrays import Array
 from jaxmle.numerics.elementary import log1mexp, softplus
+from jaxmle.numerics.immutable import immutable
 from jaxmle.regression.response import Named, Project, Response
 
 
@@ -52,7 +53,7 @@ class Categorical(Response):
         return shares / shares.sum(-1, keepdims=True)
 
 
-@dataclass(frozen=True)
+@immutable()
 class Ordinal(Categorical):
     """The cumulative link model (McCullagh 1980): P(y ≤ j) = F(threshold j - predictor), for the inverse link F.
 
@@ -104,7 +105,7 @@ class Ordinal(Categorical):
         return {"thresholds": cuts[..., 1:] - cuts[..., :1]}
 
 
-@dataclass(frozen=True)
+@immutable()
 class Multinomial(Categorical):
     """The multinomial logit model. Each level but the first has a predictor: its log odds against the first."""
 

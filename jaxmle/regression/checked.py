@@ -10,7 +10,6 @@ the rows or the blocks on their last axis, and the responses just before.
 """
 
 import itertools
-from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -19,6 +18,7 @@ import numpy as np
 
 from jaxmle.numerics.arrays import Numeric
 from jaxmle.numerics.dual import Dual
+from jaxmle.numerics.immutable import immutable
 from jaxmle.numerics.linalg import identity, inverse_root
 from jaxmle.objective.derivatives import Derivatives
 from jaxmle.objective.quadrature import hermite_grid
@@ -65,7 +65,7 @@ class WithModes(NamedTuple):
         return self._replace(maximum=self.maximum._replace(z=z))
 
 
-@dataclass(frozen=True, eq=False)
+@immutable(eq=False)
 class CheckedSolver(GeneralSolver):
     """A solver that uses Laplace's method, or quadrature for each response whose estimates depend on that choice."""
 
@@ -77,7 +77,7 @@ class CheckedSolver(GeneralSolver):
         return refined(integration, laplace, integration.is_due(laplace)).maximum
 
 
-@dataclass(frozen=True)
+@immutable()
 class _EffectIntegration:
     """The `Integration` that `refined` needs, for a batch of responses. `active` marks those on which to work."""
 
@@ -168,7 +168,7 @@ class _EffectIntegration:
         )
 
 
-@dataclass(frozen=True)
+@immutable()
 class _BlockPosterior:
     """The effects given the data, block by block.
 

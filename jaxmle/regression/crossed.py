@@ -17,7 +17,6 @@ first and second derivatives in the variances of factors k and l are
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -25,6 +24,7 @@ from scipy import sparse
 from scipy.linalg import blas, lapack
 
 from jaxmle.numerics.arrays import pytree
+from jaxmle.numerics.immutable import immutable
 from jaxmle.policy import policy
 from jaxmle.regression.design_blocks import DesignBlock
 from jaxmle.regression.gaussian import GramExpansion
@@ -196,7 +196,7 @@ class Crossed:
         )
 
 
-@dataclass(frozen=True)
+@immutable()
 class Eliminated:
     """The matrix C with its largest factor eliminated, where `scale` (effects,) is the diagonal of Λ."""
 

@@ -7,7 +7,7 @@ block's places and kinships are sent to an accelerator once, and its matrices ar
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -21,6 +21,7 @@ from jaxmle.covariances.precision import Entries, expand
 from jaxmle.covariances.structure import Cells, Structure
 from jaxmle.formula.levels import compress
 from jaxmle.numerics.arrays import pytree
+from jaxmle.numerics.immutable import immutable
 from jaxmle.objective.dense_normal import DenseNormal, Symmetric, library_of, with_diagonal
 from jaxmle.objective.rows import Rows, summed
 from jaxmle.policy import policy
@@ -123,7 +124,7 @@ class StructuredPart:
         return library_of(self.source).append(entries, 0.0).take(self.source, mode="clip")
 
 
-@dataclass(frozen=True)
+@immutable()
 class UnstructuredPart:
     """The share of a term whose effects have the covariance LL' at each level, with L linear in the coordinates."""
 
@@ -159,7 +160,7 @@ class UnstructuredPart:
         return MatrixJet(related(loadings, loadings), slopes, curvature)
 
 
-@dataclass(frozen=True, eq=False)
+@immutable(eq=False)
 class DenseBlock:
     """Some `rows` that are independent of all others, with the cell of each, and the parts of the cells' covariance."""
 

@@ -21,7 +21,6 @@ that D, E, M and S are held transposed.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeVar
 
@@ -35,6 +34,7 @@ from jaxmle.linalg.iterative import IterativePlan
 from jaxmle.linalg.symbolic import analyse
 from jaxmle.numerics.arrays import Array, Numeric, is_traced, namespace, pytree, repeat
 from jaxmle.numerics.dual import Dual
+from jaxmle.numerics.immutable import immutable
 from jaxmle.objective.rows import Rows
 from jaxmle.policy import policy
 from jaxmle.regression.cross_products import CrossProducts, suits_cross_products
@@ -135,7 +135,7 @@ def _from_products(residual: Varying, products: np.ndarray, width: int) -> GramE
     )
 
 
-@dataclass(frozen=True)
+@immutable()
 class Solved:
     """The equations at one set of coordinates. Each quantity is computed when it is first asked for."""
 

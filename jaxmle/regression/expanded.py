@@ -6,7 +6,7 @@ Hessian is discovered from the program, just as for a model that is written whol
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmle.numerics.arrays import Array, pytree
+from jaxmle.numerics.immutable import immutable
 from jaxmle.objective.laplace import SparseLaplace
 from jaxmle.objective.marginal import Mode
 from jaxmle.objective.model import Arguments, Extras, TracedModel
@@ -54,7 +55,7 @@ class InnerMode(NamedTuple):
         return np.roll(self.z, -len(self.covariance), 0)
 
 
-@dataclass(frozen=True, eq=False)
+@immutable(eq=False)
 class ExpandedModel:
     """The joint log-likelihood of a specification. Its first inputs are the axes, the lead and the rows' weights.
 

@@ -5,7 +5,7 @@ effects, to the search. Throughout, z is (responses, size) in the coordinates of
 lists the arrays of the `rows` that have a row for each response.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -16,6 +16,7 @@ from jaxmle.linalg.cholesky import NEVER_THREADED
 from jaxmle.linalg.threads import blas_threads, one_blas_thread
 from jaxmle.numerics.arrays import select
 from jaxmle.numerics.dual import Dual
+from jaxmle.numerics.immutable import immutable
 from jaxmle.objective.quadrature import MOST_POINTS
 from jaxmle.objective.rows import Derivatives, Rows
 from jaxmle.policy import policy
@@ -60,7 +61,7 @@ from jaxmle.tracing.rowwise import rowwise
 CHEAP = 40_000
 
 
-@dataclass(frozen=True, eq=False)
+@immutable(eq=False)
 class GeneralSolver:
     """The solver for a model that is not linear. Subclasses replace the rows or the objective."""
 

@@ -13,13 +13,13 @@ correlation (Lewandowski, Kurowicka and Joe, 2009).
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from jaxmle.formula.design import Design
 from jaxmle.numerics.arrays import Array, namespace
+from jaxmle.numerics.immutable import immutable
 from jaxmle.problem.constraints import BOTH_EDGES, NO_EDGE
 from jaxmle.regression.named import term_values
 
@@ -29,7 +29,7 @@ _RIDGE = 1e-14
 _INSIDE, _ON_EDGE = 0.95, 1 - 1e-12
 
 
-@dataclass(frozen=True, eq=False)
+@immutable(eq=False)
 class HeldTerm:
     """An unstructured term of k effects, split into the tied and the free ones.
 

@@ -16,7 +16,6 @@ to the animals, times the square of the number of missing values if there are an
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -26,6 +25,7 @@ from jaxmle.covariances.known import KnownRoot
 from jaxmle.covariances.precision import expand
 from jaxmle.covariances.structure import Structure
 from jaxmle.numerics.arrays import pytree
+from jaxmle.numerics.immutable import immutable
 from jaxmle.objective.rows import consecutive
 from jaxmle.regression.design_blocks import rows_map
 from jaxmle.regression.gaussian import GramExpansion, invert
@@ -38,7 +38,7 @@ from jaxmle.regression.terms.known import RelatedTerm
 _BATCH = 2**22
 
 
-@dataclass(frozen=True, eq=False)
+@immutable(eq=False)
 class TraitTable:
     """A model's rows as a table of traits by animals, with the rotation that makes the animals independent."""
 
@@ -253,7 +253,7 @@ class TraitEquations:
         return TraitCovariance(self.table, z, prior).expansion(self.columns)
 
 
-@dataclass(frozen=True)
+@immutable()
 class TraitPosterior:
     """The effects b given the data, with the methods of `Posterior`.
 

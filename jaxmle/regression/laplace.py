@@ -23,7 +23,6 @@ ML they must maximize G and not F. So a linear term is added to F, and corrected
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import combinations_with_replacement
 from typing import Any, NamedTuple
@@ -37,6 +36,7 @@ from jaxmle.linalg.ordering import WIDEST
 from jaxmle.linalg.threads import blas_threads
 from jaxmle.numerics.arrays import Array, Flag, namespace, pytree
 from jaxmle.numerics.dual import Dual, linear
+from jaxmle.numerics.immutable import immutable
 from jaxmle.objective.derivatives import Derivatives
 from jaxmle.objective.rows import Rows, placed
 from jaxmle.policy import policy
@@ -192,7 +192,7 @@ class Slopes(NamedTuple):
     adjoint: Array  # v
 
 
-@dataclass(frozen=True)
+@immutable()
 class AtMode:
     """The approximation and its derivatives at the coordinates `z`, each computed when it is first asked for."""
 

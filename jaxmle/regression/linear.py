@@ -7,7 +7,7 @@ sigma if the variances are relative to it, and then those of the covariances, wh
 unstructured terms' Cholesky factors.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -16,6 +16,7 @@ import numpy as np
 from jaxmle.linalg.cholesky import Factor
 from jaxmle.numerics.coded import Coded, Matrix, dense
 from jaxmle.numerics.dual import Dual
+from jaxmle.numerics.immutable import immutable
 from jaxmle.policy import policy
 from jaxmle.regression.absorbed import Absorption
 from jaxmle.regression.additive import Additive
@@ -60,7 +61,7 @@ CHEAP = 200_000
 _RESOLVED = 2e14, 4e12
 
 
-@dataclass(frozen=True, eq=False)
+@immutable(eq=False)
 class LinearSolver:
     """The solver of a linear mixed model. It caches what depends on the design alone, for any number of responses.
 

@@ -1,12 +1,11 @@
 """The covariance of a regression's effects, where the user's latents are integrated out beside them."""
 
-from dataclasses import dataclass
-
 import numpy as np
 import pandas as pd
 
 from jaxmle.inference.latents import DenseCovariance
 from jaxmle.linalg.cholesky import factorize
+from jaxmle.numerics.immutable import immutable
 from jaxmle.objective.laplace import InnerCovariance
 from jaxmle.objective.model import Arguments, TracedModel
 from jaxmle.regression.system import System
@@ -15,7 +14,7 @@ from jaxmle.regression.system import System
 _AT_ONCE = 2**22
 
 
-@dataclass(frozen=True)
+@immutable()
 class MarginalFactor:
     """Stands in a `Posterior` for the factor of the effects' information, with the latents eliminated.
 

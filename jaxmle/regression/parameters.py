@@ -5,7 +5,7 @@ A `spread` has a further first axis: it is the change in the values that each in
 
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -15,6 +15,7 @@ from scipy import sparse
 
 from jaxmle.covariances.structure import Structure
 from jaxmle.numerics.arrays import Array, namespace
+from jaxmle.numerics.immutable import immutable
 from jaxmle.objective.rows import consecutive
 from jaxmle.problem.constraints import positive
 from jaxmle.problem.parameter_map import ByName
@@ -23,7 +24,7 @@ from jaxmle.regression.components import Component, ModelPoint, of_latents, of_l
 from jaxmle.regression.specification import Specification
 
 
-@dataclass(frozen=True)
+@immutable()
 class Parameters:
     """Maps a model's coordinates to its reported parameters.
 
@@ -198,7 +199,7 @@ class Parameters:
             yield part._replace(path=path, names=names, scales=[[]] * len(names))
 
 
-@dataclass(frozen=True)
+@immutable()
 class _Entries:
     """Entries of arrays, or whole trees, by position. Each is read when asked for, so a trace has no others."""
 

@@ -1,7 +1,6 @@
 """The effects given the data, by the normal approximation at their mode: exact in a linear model."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -11,6 +10,7 @@ from scipy import sparse
 from jaxmle.linalg.cholesky import Factor
 from jaxmle.linalg.iterative import IterativePlan
 from jaxmle.numerics.dual import Dual, joined
+from jaxmle.numerics.immutable import immutable
 from jaxmle.regression.system import System
 
 # A combination of more effects than this is solved for, and not summed from entries of the covariance.
@@ -19,7 +19,7 @@ _FEW = 24
 _MOST_ITERATED = 2e9
 
 
-@dataclass(frozen=True)
+@immutable()
 class Posterior:
     """The effects' distribution given the data and the coordinates. Its covariance is `variance` times Λ H⁻¹ Λ'.
 

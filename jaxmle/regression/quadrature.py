@@ -23,7 +23,6 @@ Arrays have the rows or the blocks on their last axis.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -33,6 +32,7 @@ import numpy as np
 from jaxmle.linalg.indexing import gather
 from jaxmle.numerics.arrays import Array, Tree, is_traced, namespace, pytree
 from jaxmle.numerics.dual import Dual, linear
+from jaxmle.numerics.immutable import immutable
 from jaxmle.numerics.linalg import diagonal, identity, inverse_root
 from jaxmle.objective.derivatives import Derivatives
 from jaxmle.objective.quadrature import hermite_grid
@@ -100,7 +100,7 @@ class _Moments(NamedTuple):
     products: Array  # of g_z g_z', summed over the blocks
 
 
-@dataclass(frozen=True)
+@immutable()
 class _Centred:
     """The rule at the mode for some coordinates. The changes of its `Dual` numbers are along each coordinate."""
 

@@ -6,7 +6,6 @@ name of each column of data to the row's entry. A method that takes them is JAX 
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple, Self
 
@@ -24,6 +23,7 @@ from jaxmle.families.wrappers import Conditional, ExtraZeros, Law, ZeroTruncated
 from jaxmle.formula.frame import ModelFrame
 from jaxmle.numerics.arrays import Array, Numeric
 from jaxmle.numerics.elementary import softplus
+from jaxmle.numerics.immutable import immutable
 from jaxmle.problem.constraints import Parameter, Setting, positive, within
 from jaxmle.problem.parameters import Layout, read_init
 from jaxmle.regression.limits import barrier
@@ -173,7 +173,7 @@ class Response:
         return abs(eta), jnp.sign(eta)
 
 
-@dataclass(frozen=True)
+@immutable()
 class FamilyResponse(Response):
     """A numeric response from a `family` under a `link`, in the wrappers that its fields and its columns ask for.
 

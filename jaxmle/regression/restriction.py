@@ -10,7 +10,6 @@ of the free effects, so the search for the highest maximum sees an ordinary, sma
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -21,6 +20,7 @@ from scipy import linalg
 
 from jaxmle.covariances.unstructured import Triangles
 from jaxmle.numerics.arrays import Array, namespace, pytree
+from jaxmle.numerics.immutable import immutable
 from jaxmle.objective.rows import consecutive
 from jaxmle.problem.constraints import NO_EDGE
 from jaxmle.regression.held_terms import HeldTerm
@@ -123,7 +123,7 @@ class _Linear(NamedTuple):
     places: np.ndarray  # (k,): the coordinate that each is, or for a mixture the first of its predictor
 
 
-@dataclass(frozen=True, eq=False)
+@immutable(eq=False)
 class Restriction:
     """Moves a fit to the coordinates w and back, for an objective whose coordinates are `free` among the model's.
 

@@ -1,7 +1,7 @@
 """A regression on its data, and where each of its parameters stands among the coordinates."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from functools import cached_property
 from itertools import pairwise
 from typing import Any, NamedTuple, Self, cast
@@ -18,6 +18,7 @@ from jaxmle.formula.levels import Grouping
 from jaxmle.formula.places import Places
 from jaxmle.formula.predictor import Grouped, GroupedDesign, GroupedPlaces, Predictor
 from jaxmle.formula.syntax import StructureSyntax
+from jaxmle.numerics.immutable import immutable
 from jaxmle.objective.rows import consecutive
 from jaxmle.problem.constraints import BOTH_EDGES, NO_EDGE
 from jaxmle.problem.messages import choose
@@ -49,7 +50,7 @@ class Spans(NamedTuple):
         return self.theta.stop
 
 
-@dataclass(frozen=True, eq=False)
+@immutable(eq=False)
 class Specification:
     """Everything that defines a regression's likelihood, and nothing of how it is maximized."""
 

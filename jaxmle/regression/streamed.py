@@ -1,7 +1,6 @@
 """Fit a regression whose rows come in batches. Its frame holds a sample of them, which gives the start."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -9,6 +8,7 @@ import numpy as np
 
 from jaxmle.inference.meat import SamplingDesign
 from jaxmle.numerics.arrays import Array
+from jaxmle.numerics.immutable import immutable
 from jaxmle.objective.rows import Rows
 from jaxmle.regression.general import GeneralSolver
 from jaxmle.regression.independent import Independent
@@ -22,7 +22,7 @@ from jaxmle.solver.newton import Point, Task
 from jaxmle.solver.solution import Solution
 
 
-@dataclass(frozen=True, eq=False)
+@immutable(eq=False)
 class StreamedSolver(GeneralSolver):
     """The solver for a stream. Each evaluation is one pass, which adds up the batches' contributions."""
 
@@ -82,7 +82,7 @@ class StreamedSolver(GeneralSolver):
         """Take no head start, since an approximate Hessian would need as many passes as the exact one."""
 
 
-@dataclass(frozen=True)
+@immutable()
 class _OverBatches:
     """The log-likelihood as an objective. `total(function)` adds `function(rows)` over the parts of the stream."""
 

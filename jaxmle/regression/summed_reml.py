@@ -13,7 +13,6 @@ N and their derivatives are sums over the rows. So some passes find the mode, an
 
 import itertools
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -21,6 +20,7 @@ import jax
 import numpy as np
 
 from jaxmle.linalg.threads import one_blas_thread
+from jaxmle.numerics.immutable import immutable
 from jaxmle.objective.marginal import MOST_INNER_STEPS
 from jaxmle.objective.rows import Rows
 from jaxmle.regression.independent import Independent
@@ -42,7 +42,7 @@ class _Sums(NamedTuple):
     change: np.ndarray  # N', in shape (m, p, p)
 
 
-@dataclass(frozen=True)
+@immutable()
 class SummedReml:
     """The objective in t, at the coordinates `origin + β @ integrated + t @ outer`, without the constant."""
 

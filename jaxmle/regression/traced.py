@@ -4,7 +4,6 @@ The other route differentiates one row's density in every number that it reads, 
 quicker while the numbers are few, and impossible where the function adds the density of latents.
 """
 
-from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any
 
@@ -15,6 +14,7 @@ import numpy as np
 from jaxmle.inference.latents import NormalApproximation, given_parameters
 from jaxmle.numerics.arrays import Array
 from jaxmle.numerics.dual import Dual
+from jaxmle.numerics.immutable import immutable
 from jaxmle.objective.model import Arguments
 from jaxmle.objective.rows import Derivatives, Rows
 from jaxmle.problem.constraints import latent
@@ -39,7 +39,7 @@ from jaxmle.tracing.program import Program
 from jaxmle.tracing.snapshot import take_snapshot
 
 
-@dataclass(frozen=True, eq=False)
+@immutable(eq=False)
 class TracedSolver(GeneralSolver):
     """For a response that has a `whole_loglik`. Starts, holding, penalties and the search are any regression's."""
 

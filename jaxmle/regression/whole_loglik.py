@@ -1,20 +1,20 @@
 """A hand-written log-likelihood of predictors, traced on all the rows at once."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 import jax.numpy as jnp
 import numpy as np
 
 from jaxmle.formula.frame import ModelFrame
 from jaxmle.numerics.arrays import Array
+from jaxmle.numerics.immutable import immutable
 from jaxmle.objective.likelihood import Repeat, Traced
 from jaxmle.problem.constraints import Setting, Simplex
 from jaxmle.problem.parameters import Layout
 from jaxmle.running.problem import Problem
 
 
-@dataclass(frozen=True, eq=False)
+@immutable(eq=False)
 class WholeLoglik:
     """The user's function as a `problem` whose parameters stand beside the predictors, and whose data hold those.
 
@@ -45,7 +45,7 @@ class WholeLoglik:
         return LoglikOnRows(traced, problem.layout, problem.settings, data, self.predictors)
 
 
-@dataclass(frozen=True, eq=False)
+@immutable(eq=False)
 class LoglikOnRows:
     """The same on given rows. `layout` is that of the parameters beside the predictors, with the latents last."""
 

@@ -1,7 +1,7 @@
 """The result of one fit."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxmle.inference.meat import RobustOptions
 from jaxmle.numerics.arrays import Array
+from jaxmle.numerics.immutable import immutable
 from jaxmle.problem.history import after_refit, recorded
 from jaxmle.problem.messages import choose, listing
 from jaxmle.problem.options import generator
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@immutable(eq=False, repr=False)
 class Fit(Result):
     """An immutable fit. A pickle of it is transport within one version of jaxmle, not a storage format."""
 

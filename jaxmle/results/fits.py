@@ -1,13 +1,13 @@
 """The results of fits to many datasets."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
 from jaxmle.inference.meat import RobustOptions
 from jaxmle.numerics.arrays import Array
+from jaxmle.numerics.immutable import immutable
 from jaxmle.problem.history import recorded
 from jaxmle.problem.messages import warn
 from jaxmle.results.result import Result, frozen, require_level_first
@@ -28,7 +28,7 @@ class Last(NamedTuple):
     loglik: Array
 
 
-@dataclass(frozen=True)
+@immutable()
 class ByLabel:
     get: Callable[[Any], Any]
 
@@ -36,7 +36,7 @@ class ByLabel:
         return self.get(label)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@immutable(eq=False, repr=False)
 class Fits(Result):
     """Immutable fits, with the values of `Fit` along a leading dataset axis. Those of a failed dataset are NaN."""
 

@@ -1,12 +1,12 @@
 """The default intervals: Wald's, or the likelihood's for an estimate on a limit or near one."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
 from jaxmle.inference.ends import likelihood_ends
+from jaxmle.numerics.immutable import immutable
 from jaxmle.problem.messages import warn
 from jaxmle.results.estimator import Estimator
 from jaxmle.results.wald import cautious_ends, is_weak, normal_quantile, wald_ends
@@ -18,7 +18,7 @@ from jaxmle.tracing.settings import double_precision
 _MOST_WORK = 10**6
 
 
-@dataclass(frozen=True)
+@immutable()
 class Intervals:
     """Ends have the shape (..., parameters, 2), after any axis of datasets. `chosen` are positions in tables."""
 

@@ -1,12 +1,12 @@
 """How far a fit's approximate integral over its latents is from the exact one, and what that does to the estimates."""
 
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from jaxmle.inference.importance import importance_correction
 from jaxmle.numerics.arrays import Array, Flag, Numeric
+from jaxmle.numerics.immutable import immutable
 from jaxmle.problem.constraints import PositiveDefinite
 from jaxmle.problem.messages import warn
 
@@ -22,7 +22,7 @@ _UNEVEN = (
 )
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@immutable(eq=False, repr=False)
 class LaplaceCheck:
     """The result of `check_laplace`. Of many fits, each member has a first axis of datasets, with NaN after a failure.
 

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import field, fields, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
@@ -13,6 +13,7 @@ from jaxmle.inference import delta
 from jaxmle.inference.latents import side_by_side
 from jaxmle.inference.meat import RobustOptions, SandwichKind
 from jaxmle.numerics.arrays import Array
+from jaxmle.numerics.immutable import immutable
 from jaxmle.problem.messages import listing
 from jaxmle.problem.options import generator, require_flag
 from jaxmle.problem.parameter_map import ParameterMap
@@ -50,7 +51,7 @@ def require_level_first(level: Any) -> None:
     normal_quantile(level)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@immutable(eq=False, repr=False)
 class Result:
     """The members of `Fit` and `Fits`; in `Fits` each has a leading dataset axis.
 

@@ -1,13 +1,13 @@
 """How well a fit's parameters are known: their covariance, and the degrees of freedom of their tests."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxmle.inference.leverage import LeverageOfMany
 from jaxmle.inference.meat import SamplingDesign, SandwichKind
+from jaxmle.numerics.immutable import immutable
 
 # The most parameters whose full covariance is formed.
 MOST_IN_COV = 10_000
@@ -53,7 +53,7 @@ class Sandwich(NamedTuple):
         return f"Standard errors are robust: a sandwich from {source}."
 
 
-@dataclass(frozen=True, eq=False)
+@immutable(eq=False)
 class Uncertainty(ABC):
     """Of the entries that tables list, for one dataset or with a first axis of many."""
 

@@ -1,7 +1,6 @@
 """The check of Laplace's approximation for hand-written latents, on one dataset or on a block of many."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -9,6 +8,7 @@ import numpy as np
 
 from jaxmle.linalg.blocks import Partition, small_blocks
 from jaxmle.numerics.arrays import Array, Numeric, is_traced, select
+from jaxmle.numerics.immutable import immutable
 from jaxmle.numerics.linalg import matvec, transpose
 from jaxmle.objective.expansion import next_term_slopes
 from jaxmle.objective.hessian import Pattern
@@ -139,7 +139,7 @@ def checked(
     return refined(latents, laplace, is_due)
 
 
-@dataclass(frozen=True)
+@immutable()
 class _Latents:
     """The latents of a hand-written model, as the `Integration` that `refinement` works on."""
 

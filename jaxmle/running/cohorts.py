@@ -3,13 +3,14 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
 import numpy as np
 
 from jaxmle.numerics.arrays import Array
+from jaxmle.numerics.immutable import immutable
 from jaxmle.objective.likelihood import Likelihood, Traced, trace_penalty
 from jaxmle.policy import policy
 from jaxmle.problem.constraints import Setting
@@ -31,7 +32,7 @@ SHORTEST_RAGGED = 16, 128
 _SHAPE_ERRORS = (IndexError, TypeError, ValueError)
 
 
-@dataclass(frozen=True)
+@immutable()
 class Cohort:
     """Datasets whose arrays have one shape, so that one trace of the log-likelihood serves them all."""
 

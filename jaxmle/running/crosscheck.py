@@ -6,12 +6,12 @@ rows if they take little memory, and otherwise a sample from all over the data.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
 
 import numpy as np
 
 from jaxmle.numerics.arrays import Array, Numeric
+from jaxmle.numerics.immutable import immutable
 from jaxmle.objective.likelihood import Traced
 from jaxmle.objective.terms import Terms
 from jaxmle.policy import policy
@@ -68,7 +68,7 @@ def _run(terms: Terms, z: Array, inputs: Sequence[Array]) -> Array:
     return terms.program.run([*terms.pieces(z), *inputs], apply)[0]
 
 
-@dataclass(frozen=True)
+@immutable()
 class Unsplit:
     """A log-likelihood at the coordinates `z`, on rows that `traced` takes in one piece.
 

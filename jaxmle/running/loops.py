@@ -1,7 +1,6 @@
 """Run a model with a `lax.scan` by `recurrence`, on the host, for as long as that is cheaper than compiling it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -9,6 +8,7 @@ import jax
 import numpy as np
 
 from jaxmle.numerics.arrays import Array, put, take
+from jaxmle.numerics.immutable import immutable
 from jaxmle.objective.model import Arguments, Extras, TracedModel
 from jaxmle.policy import policy
 from jaxmle.recurrence.objective import LoopJet, LoopObjective, lacks_derivatives
@@ -31,7 +31,7 @@ FAR_BELOW = 50.0
 SECANT_STEP = 500 * CALL
 
 
-@dataclass(frozen=True)
+@immutable()
 class Ragged:
     """Series of unequal `lengths`, each followed by padding, and a program that holds at any length."""
 

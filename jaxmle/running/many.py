@@ -1,7 +1,7 @@
 """Fit one block of many datasets: read it, stage it, solve it and report on it."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from jaxmle.numerics.arrays import Array, Numeric, take
+from jaxmle.numerics.immutable import immutable
 from jaxmle.objective.likelihood import Repeat, Traced, build_model, conditions_at
 from jaxmle.objective.model import Arguments, TracedModel
 from jaxmle.problem.constraints import Setting
@@ -58,7 +59,7 @@ class DatasetBlock(NamedTuple):
     rule_with: Callable[[int], Rule] | None  # the model by quadrature, if Laplace's method is to be checked
 
 
-@dataclass(frozen=True)
+@immutable()
 class BlockFitter:
     """What all the blocks of one `fit_many` call have in common."""
 

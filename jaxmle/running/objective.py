@@ -1,13 +1,13 @@
 """A hand-written model on one dataset, as the solver's `Objective`."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from jaxmle.numerics.arrays import Array
+from jaxmle.numerics.immutable import immutable
 from jaxmle.numerics.linalg import cholesky_on_host
 from jaxmle.objective.laplace import SparseLaplace
 from jaxmle.objective.model import Extras, Sums, TracedModel
@@ -17,7 +17,7 @@ from jaxmle.policy import policy
 from jaxmle.solver.newton import Evaluate, Point
 
 
-@dataclass(frozen=True)
+@immutable()
 class ModelObjective:
     """A model together with the sums over its data, whole or in passes. Its coordinates are the outer ones."""
 

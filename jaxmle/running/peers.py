@@ -6,13 +6,13 @@ Every exchange begins with a roll call, at which a process that has failed repor
 import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxmle.numerics.arrays import Array, Tree
+from jaxmle.numerics.immutable import immutable
 
 MESSAGE_BYTES = 1024
 
@@ -21,7 +21,7 @@ class PeerError(ValueError):
     """Another process could not go on."""
 
 
-@dataclass(frozen=True)
+@immutable()
 class Peers:
     """The processes that share a fit. Alone, every exchange returns what it was given."""
 

@@ -1,13 +1,14 @@
 """Read the arguments of a fit to one dataset."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
 from jaxmle.numerics.arrays import Array, Numeric, is_traced
+from jaxmle.numerics.immutable import immutable
 from jaxmle.objective.laplace import LatentStructure
 from jaxmle.objective.likelihood import (
     Likelihood,
@@ -32,7 +33,7 @@ from jaxmle.solver.newton import MOST_DENSE
 from jaxmle.tracing.rows import InteractionError
 
 
-@dataclass(frozen=True)
+@immutable()
 class Problem:
     """A likelihood traced on one dataset, with its starts, penalty and weights."""
 

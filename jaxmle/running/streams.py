@@ -3,12 +3,12 @@
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 import jax
 import numpy as np
 
+from jaxmle.numerics.immutable import immutable
 from jaxmle.problem.data import is_table
 
 Rows = TypeVar("Rows")
@@ -16,7 +16,7 @@ Rows = TypeVar("Rows")
 _SAME_BATCHES = "make_batches() must start afresh and yield the same batches on every call, so open any reader in it."
 
 
-@dataclass(frozen=True)
+@immutable()
 class Stream:
     """Data that come in batches; see `stream`."""
 

@@ -1,13 +1,14 @@
 """The sums of a block of datasets, for Newton's method on the host."""
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxmle.numerics.arrays import Array, Integer, take
+from jaxmle.numerics.immutable import immutable
 from jaxmle.objective.model import Arguments, Extras, TracedModel
 from jaxmle.objective.terms import Terms
 from jaxmle.running.tiles import Tiles, by_tile
@@ -17,7 +18,7 @@ from jaxmle.tracing.batch import Batch
 from jaxmle.tracing.compiled import compiled
 
 
-@dataclass(frozen=True)
+@immutable()
 class BlockSums:
     """The `Sums` of some datasets in a block. Arguments and results have a last axis that runs over `members`.
 

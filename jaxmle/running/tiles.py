@@ -5,7 +5,6 @@ A tile has as many rows as the terms were traced at. A group's last tile is fill
 
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmle.numerics.arrays import Array
+from jaxmle.numerics.immutable import immutable
 from jaxmle.objective.model import Arguments, Extras, TracedModel, Whole
 from jaxmle.objective.terms import SumPart
 from jaxmle.solver.newton import Point
@@ -66,7 +66,7 @@ def by_tile(model: TracedModel, tiles: Tiles, mapped: Tiles) -> tuple[Any, Any]:
     return (inputs, np.asarray(tiles.arguments.weights)[:total]), (flags, True)
 
 
-@dataclass(frozen=True)
+@immutable()
 class Tiled:
     """A model that takes one dataset's `Tiles` as its arguments, under a trace."""
 

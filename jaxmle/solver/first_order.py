@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmle.numerics.arrays import Array, select
+from jaxmle.numerics.immutable import immutable
 from jaxmle.problem.parameters import Layout
 from jaxmle.problem.trees import passes_through
 from jaxmle.tracing.snapshot import fingerprint_now
@@ -23,7 +24,7 @@ PATIENCE = 100
 Slope = Callable[[Array], tuple[Array, Array]]  # the value and the gradient at a point
 
 
-@dataclass(frozen=True)
+@immutable()
 class Optimizer:
     """An optax optimizer that compares by what it computes, so that one made anew does not recompile."""
 

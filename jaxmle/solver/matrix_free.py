@@ -5,11 +5,11 @@ in which verification failed.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
+from jaxmle.numerics.immutable import immutable
 from jaxmle.numerics.linalg import uneven
 from jaxmle.solver import status
 from jaxmle.solver.failures import Failure, failure, first_escape
@@ -59,7 +59,7 @@ def conjugate_gradients(
     return Solve(x, residual, False)
 
 
-@dataclass(frozen=True)
+@immutable()
 class MatrixFree:
     """An objective with too many coordinates for a dense Hessian, and the means to maximize it."""
 

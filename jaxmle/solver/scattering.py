@@ -1,12 +1,12 @@
 """Starts drawn at random around the user's, and the count of the maxima that they reach. Batch axes come last."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from numbers import Integral, Number
 from typing import Any
 
 import numpy as np
 
+from jaxmle.numerics.immutable import immutable
 from jaxmle.problem.options import generator
 
 MOST_STARTS = 10_000
@@ -16,7 +16,7 @@ NEAR, FAR = 0.3, 3.0
 SAME_HEIGHT = 1e-5
 
 
-@dataclass(frozen=True)
+@immutable()
 class RandomStarts:
     """The option `starts=` as a count, with the `entropy` of its seed. It lists no start of the user's."""
 

@@ -6,7 +6,7 @@ its input 1 is the inner ones, which are integrated out. A *reading* is the `Dep
 
 import math
 from collections.abc import Container, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -19,6 +19,7 @@ from jaxmle.linalg.blocks import Partition
 from jaxmle.linalg.ordering import incidence
 from jaxmle.linalg.symbolic import TooLargeError
 from jaxmle.numerics.arrays import Array
+from jaxmle.numerics.immutable import immutable
 from jaxmle.objective.laplace import LatentStructure
 from jaxmle.objective.model import Arguments, TracedModel, Whole
 from jaxmle.objective.quadrature import MOST_POINTS, BlockQuadrature, Blocks
@@ -37,7 +38,7 @@ from jaxmle.tracing.program import Program, flatten
 MOST_WORK, FEW_COLOURS = 2**29, 64
 
 
-@dataclass(frozen=True)
+@immutable()
 class Split:
     """Stands for the vector of all coordinates. Joined, the outer ones would be differentiated with the inner."""
 

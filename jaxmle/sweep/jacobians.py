@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
+from jaxmle.numerics.immutable import immutable
 from jaxmle.sweep.compact import ONE, Shape, arranged, laid_out, lifted, memory_order, times, total, widest
 
 # From so many columns on, half of a symmetric product is worth a square root of its weights.
@@ -21,7 +21,7 @@ class SweepError(ArithmeticError):
     """The sweep cannot give these derivatives well, so ordinary autodiff must."""
 
 
-@dataclass(frozen=True, eq=False)
+@immutable(eq=False)
 class SlopeDesign:
     """Slopes of each element of an array in a few parameters, which the last axis runs over.
 

@@ -6,12 +6,13 @@ and `active` the positions of those through which derivatives pass.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
+from jaxmle.numerics.immutable import immutable
 from jaxmle.sweep.compact import ONE, Shape, arranged, compact, laid_out, memory_order, placed, times, total
 from jaxmle.sweep.jacobians import HessianBlocks, Jacobian, added, moved, summed
 from jaxmle.tracing.densities import derivatives_of
@@ -135,7 +136,7 @@ class Contraction(SweepStep):
         blocks.add(left, right, [self._from_value(adjoint)], self._full)
 
 
-@dataclass(frozen=True)
+@immutable()
 class _Sources:
     """For each element of a copy, its `position` from 1 in an operand of this `shape`, or 0 if it is not from there."""
 

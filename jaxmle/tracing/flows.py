@@ -13,7 +13,7 @@ the programs that hold a flow call one compiled loop, and share its results at o
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import partial
 from itertools import accumulate
 from typing import Any
@@ -25,6 +25,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jaxmle.numerics.arrays import Array, namespace
+from jaxmle.numerics.immutable import immutable
 from jaxmle.policy import policy
 from jaxmle.progress import checkpoint
 from jaxmle.tracing.compiled import compiled
@@ -35,7 +36,7 @@ from jaxmle.tracing.taylor import Series, Taylor, has_while, monomials, run_on_s
 USUAL_CALLS = 50, 1000
 
 
-@dataclass(frozen=True)
+@immutable()
 class Flow:
     """A `program` that ends in a loop, and whose first inputs are the sources.
 

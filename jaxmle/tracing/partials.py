@@ -6,7 +6,7 @@ program again for each pair of directions, which takes longer than a small model
 
 import threading
 from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ import jax
 import numpy as np
 
 from jaxmle.numerics.arrays import Array, Numeric
+from jaxmle.numerics.immutable import immutable
 from jaxmle.tracing.program import Op, Program, Slot, digest, flatten
 from jaxmle.tracing.substitutes import apply
 
@@ -224,7 +225,7 @@ def _stretch(x: Array, shape: tuple[int, ...]) -> Array:
     return x if np.shape(x) == shape else jax.lax.broadcast_in_dim(x, shape, range(len(shape))[: np.ndim(x)])
 
 
-@dataclass(frozen=True)
+@immutable()
 class _Case:
     """An operation to differentiate in its `moving` inputs. Elementwise ones share a rule at all shapes."""
 

@@ -9,7 +9,7 @@ import operator
 import os
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from functools import cached_property, wraps
 from itertools import takewhile
 from typing import Any, NamedTuple, TypeVar, cast
@@ -19,6 +19,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive
 
 from jaxmle.numerics.arrays import Array, Numeric
+from jaxmle.numerics.immutable import immutable
 from jaxmle.tracing.operations import Operation, OpKind, operation
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -111,7 +112,7 @@ class Op(NamedTuple):
         return (result or [np.False_]) if self.primitive.multiple_results else [result]
 
 
-@dataclass(frozen=True, eq=False)
+@immutable(eq=False)
 class Program:
     """A function as a list of operations on numbered values, of which the first `arity` are its inputs.
 

@@ -6,7 +6,7 @@ branch that is rarely taken into one that always is.
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -16,6 +16,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
 from jaxmle.numerics.arrays import Array, Tree
+from jaxmle.numerics.immutable import immutable
 from jaxmle.tracing.settings import traced_settings
 from jaxmle.tracing.xla import with_safe_lapack
 
@@ -41,7 +42,7 @@ def call_on_whole_batch(function: BatchFunction, member: Any, data: Any, like: T
     return result_structure.unflatten(_call.bind(*map(jnp.asarray, leaves), call=call))
 
 
-@dataclass(frozen=True)
+@immutable()
 class _BatchedCall:
     """The function, and the `vmap`s around it from the outermost in. An operand's mapped axes are its first."""
 

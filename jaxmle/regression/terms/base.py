@@ -7,7 +7,7 @@ often the identity. The effects are b = Λu, listed effect by effect, with the l
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from typing import ClassVar, Generic, NamedTuple, TypeVar
 
@@ -18,6 +18,7 @@ from scipy import sparse
 
 from jaxmle.formula.predictor import Predictor
 from jaxmle.numerics.arrays import Array
+from jaxmle.numerics.immutable import immutable
 from jaxmle.objective.rows import summed
 from jaxmle.problem.constraints import Parameter, Setting, positive
 from jaxmle.problem.parameters import Entry, Layout, read_init, require_feasible
@@ -46,7 +47,7 @@ class Placement(NamedTuple):
         return range(self.span.start - self.size, self.span.stop - self.size)
 
 
-@dataclass(frozen=True, eq=False)
+@immutable(eq=False)
 class RandomTerm(ABC, Generic[Parsed]):
     """A set of effects in one predictor: their design, their covariance, and how both are reported.
 

@@ -1,7 +1,6 @@
 """Terms such as fa(site | line, rank=2): a group's effects share a few factors, and may have specific variances."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from typing import cast
 
@@ -10,6 +9,7 @@ from scipy import sparse
 
 from jaxmle.covariances.factors import FactorStructure
 from jaxmle.formula.predictor import Predictor
+from jaxmle.numerics.immutable import immutable
 from jaxmle.objective.rows import summed
 from jaxmle.regression.components import ModelPoint
 from jaxmle.regression.design_blocks import DesignBlock
@@ -20,7 +20,7 @@ from jaxmle.regression.terms.base import Placement
 from jaxmle.regression.terms.structured import StructuredTerm
 
 
-@dataclass(frozen=True, eq=False)
+@immutable(eq=False)
 class FactorTerm(StructuredTerm):
     """Its root in Λ is linear in the coordinates, so it reaches zero without a switch.
 

@@ -4,7 +4,7 @@ If one group's effects have the covariance G, then all the effects have G ⊗ K.
 term can be related in this way. K enters through the design if it is dense, and through Q if its inverse is sparse.
 """
 
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import field, fields, replace
 from functools import cache, cached_property
 
 import numpy as np
@@ -13,6 +13,7 @@ from scipy import sparse
 from jaxmle.covariances.known import Known, KnownRoot, KnownSparse
 from jaxmle.covariances.precision import KnownPrecision
 from jaxmle.formula.predictor import Predictor
+from jaxmle.numerics.immutable import immutable
 from jaxmle.regression.components import ModelPoint
 from jaxmle.regression.design_blocks import DesignBlock
 from jaxmle.regression.levels import LevelQR, Rotation
@@ -21,7 +22,7 @@ from jaxmle.regression.terms.base import Placement, RandomTerm
 from jaxmle.regression.terms.unstructured import UnstructuredTerm
 
 
-@dataclass(frozen=True, eq=False)
+@immutable(eq=False)
 class RelatedTerm(RandomTerm):
     """What K changes in a term. `related` combines this class with the term's, which supplies all the rest.
 
@@ -97,7 +98,7 @@ class RelatedTerm(RandomTerm):
         return sparse.hstack([rows[:, first : first + count] @ root for first in range(0, rows.shape[1], count)], "csr")
 
 
-@dataclass(frozen=True, eq=False)
+@immutable(eq=False)
 class KnownRootTerm(RelatedTerm, UnstructuredTerm):
     """An unstructured term with a dense K, for which there are quicker routes than the sparse equations."""
 
@@ -125,4 +126,4 @@ def related(term: RandomTerm, known: Known | None) -> RandomTerm:
 @cache
 def _related_class(kind: type) -> type:
     combined = type(f"Related{kind.__name__}", (RelatedTerm, kind), {"is_reducible": False})
-    return dataclass(frozen=True, eq=False)(combined)
+    return immutable(eq=False)(combined)

@@ -1,7 +1,7 @@
 """Terms such as s(x) and te(x, z): curves whose penalized coefficients are random effects."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from typing import ClassVar, Self
 
@@ -13,6 +13,7 @@ from jaxmle.formula.encoding import encode
 from jaxmle.formula.levels import Grouping
 from jaxmle.formula.predictor import GroupedDesign, Predictor
 from jaxmle.numerics.arrays import Array, pytree
+from jaxmle.numerics.immutable import immutable
 from jaxmle.regression.components import ModelPoint
 from jaxmle.regression.design_blocks import Dense, DesignBlock
 from jaxmle.regression.penalized_effects import Roughness, likely_variances
@@ -23,7 +24,7 @@ from jaxmle.regression.terms.base import Placement
 from jaxmle.regression.terms.unstructured import UnstructuredTerm
 
 
-@dataclass(frozen=True, eq=False)
+@immutable(eq=False)
 class SmoothTerm(UnstructuredTerm):
     """All the smooths of one predictor, as one dense block with a diagonal root.
 

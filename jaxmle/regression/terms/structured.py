@@ -1,7 +1,6 @@
 """Terms such as ar1(t | g): independent groups, with an effect at each time or place and a kind of covariance."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -13,6 +12,7 @@ from jaxmle.covariances.kinds import Kind
 from jaxmle.covariances.structure import Cells, Structure
 from jaxmle.formula.levels import compress
 from jaxmle.formula.predictor import GroupedPlaces, Predictor
+from jaxmle.numerics.immutable import immutable
 from jaxmle.problem.constraints import Setting
 from jaxmle.problem.parameters import Entry, Layout
 from jaxmle.regression.components import ModelPoint
@@ -22,7 +22,7 @@ from jaxmle.regression.ranges import Range, ranges_of
 from jaxmle.regression.terms.base import Placement, RandomTerm, totals_by_level
 
 
-@dataclass(frozen=True, eq=False)
+@immutable(eq=False)
 class StructuredTerm(RandomTerm[GroupedPlaces]):
     """Its `structure` does the mathematics of the `kind`, as it does for residuals. A cell is one group at one place.
 

@@ -1,7 +1,7 @@
 """Brackets such as (1 | a | g), whose tag `a` joins their effects under one covariance, across predictors."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple, cast
 
@@ -10,6 +10,7 @@ from scipy import linalg
 
 from jaxmle.formula.design import Design
 from jaxmle.formula.predictor import MAX_EFFECTS, GroupedDesign, Predictor
+from jaxmle.numerics.immutable import immutable
 
 
 class BracketOrigin(NamedTuple):
@@ -21,7 +22,7 @@ class BracketOrigin(NamedTuple):
     width: int  # the number of its effects
 
 
-@dataclass(frozen=True)
+@immutable()
 class JoinedDesign:
     """The designs of the brackets that share a tag, side by side. It has what a random term reads of a `Design`."""
 

@@ -1,7 +1,7 @@
 """Terms such as (1 + x | g): independent levels, each with a few effects of any covariance."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import cached_property
 from typing import ClassVar, NamedTuple
 
@@ -14,6 +14,7 @@ from scipy import linalg, sparse
 from jaxmle.covariances.unstructured import Triangles
 from jaxmle.formula.predictor import GroupedDesign, Predictor
 from jaxmle.numerics.arrays import Array, namespace
+from jaxmle.numerics.immutable import immutable
 from jaxmle.problem.constraints import NO_EDGE
 from jaxmle.regression.components import Component, ModelPoint, plain_entry
 from jaxmle.regression.design_blocks import DesignBlock
@@ -47,7 +48,7 @@ class _Reported(NamedTuple):
     scales: list[list[str]]
 
 
-@dataclass(frozen=True, eq=False)
+@immutable(eq=False)
 class UnstructuredTerm(RandomTerm[tuple[GroupedDesign, ...]]):
     """All the brackets of one predictor that share a grouping factor, as (1 | g) + (0 + x | g) do.
 

@@ -1,6 +1,5 @@
 """A fixed factor of very many levels. Its coefficients are solved for with the random effects, under a flat prior."""
 
-from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar
 
@@ -9,6 +8,7 @@ from scipy import sparse
 
 from jaxmle.formula.predictor import Predictor
 from jaxmle.formula.wide import Indicator
+from jaxmle.numerics.immutable import immutable
 from jaxmle.problem.constraints import Setting
 from jaxmle.problem.parameters import Layout
 from jaxmle.regression.components import ModelPoint
@@ -17,7 +17,7 @@ from jaxmle.regression.prior import Covariance
 from jaxmle.regression.terms.base import Placement, RandomTerm
 
 
-@dataclass(frozen=True, eq=False)
+@immutable(eq=False)
 class WideFactor(RandomTerm[Indicator]):
     """It has a design and no parameters. Its levels are reported among the coefficients, and not as effects."""
 

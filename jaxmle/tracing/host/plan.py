@@ -1,12 +1,14 @@
 """A list of NumPy calls on numbered values, and what running it costs."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
+
+from jaxmle.numerics.immutable import immutable
 
 # Work is counted in arithmetic operations on one number, of which a core does about three in a nanosecond.
 # A call from Python costs this many.
@@ -29,7 +31,7 @@ class HostStep(NamedTuple):
     operations: int = 1  # how many a compiler would have to compile
 
 
-@dataclass(frozen=True)
+@immutable()
 class HostPlan:
     """A function as a list of NumPy calls on numbered values.
 
