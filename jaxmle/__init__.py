@@ -86,7 +86,8 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module 'jaxmle' has no attribute {name!r}")
     with without_collections():
         module = importlib.import_module(_LAZY[name])
-    return module if module.__name__ == f"jaxmle.{name}" else getattr(module, name)
+    globals()[name] = module if module.__name__ == f"jaxmle.{name}" else getattr(module, name)
+    return globals()[name]
 
 
 def __dir__() -> list[str]:
