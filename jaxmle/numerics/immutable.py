@@ -19,7 +19,7 @@ def immutable(*, eq: bool = True, repr: bool = True, kw_only: bool = False) -> C
 
     def define(cls: Class) -> Class:
         dataclass(init=False, repr=False, eq=False, kw_only=kw_only)(cls)
-        methods = {"__init__": _initializer(cls), "__setattr__": _refuse, "__delattr__": _refuse}
+        methods: dict[str, Any] = {"__init__": _initializer(cls), "__setattr__": _refuse, "__delattr__": _refuse}
         methods |= (_comparisons(cls) if eq else {}) | ({"__repr__": _describe} if repr else {})
         for name, method in methods.items():
             if vars(cls).get(name) is None:
@@ -30,9 +30,9 @@ def immutable(*, eq: bool = True, repr: bool = True, kw_only: bool = False) -> C
 
 
 def _initializer(cls: type) -> Callable[..., None]:
-    members = sorted(fields(cls), key=lambda member: member.kw_only or not member.init)
+    members = sorted(fields(cls), key=lambda member: bool(member.kw_only) or not member.init)
     positional = [member.name for member in members if member.init and not member.kw_only]
-    defaults = [(member.name, member.default, member.default_factory) for member in members]
+    defaults: list[tuple[str, Any, Any]] = [(member.name, member.default, member.default_factory) for member in members]
     has_check = hasattr(cls, "__post_init__")
 
     def initialize(self: Any, /, *args: Any, **kwargs: Any) -> None:
