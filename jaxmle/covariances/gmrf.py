@@ -18,11 +18,17 @@ from jaxmle.numerics.arrays import Array, is_traced
 
 
 def gmrf(matrices: Sequence[Any]) -> "Gmrf":
-    """A normal distribution of mean zero whose precision is a weighted sum of symmetric SciPy sparse `matrices`.
+    """Make the normal distribution of mean zero whose precision is a weighted sum of some sparse matrices.
 
-    Make it outside the log-likelihood, since it orders the matrices for factorization. Where all the matrices send
-    some vectors to zero, such as a level or a slope, the field is intrinsic: its density says nothing of those
-    directions, and is the normal one in the others.
+    Make it outside the log-likelihood, since it orders the matrices for factorization. Where all the matrices send some
+    vectors to zero, such as a level or a slope, the field is intrinsic: its density says nothing of those directions,
+    and is the normal one in the others.
+
+    Args:
+        matrices: A list of symmetric SciPy sparse matrices of one size.
+
+    Returns:
+        A `Gmrf`, whose `logpdf` takes the weights.
     """
     given = [matrices] if sparse.issparse(matrices) or getattr(matrices, "ndim", 0) == 2 else list(matrices)
     read = [read_symmetric(matrix, f"matrices[{k}]") for k, matrix in enumerate(given)]
@@ -63,7 +69,12 @@ class Gmrf:
         self._factor, self._derivative = lru_cache(1)(self._factorized), lru_cache(6)(self._differentiated)
 
     def logpdf(self, u: Array, weights: Array) -> Array:
-        """The log-density of the vector `u`, or of each along its last axis. NaN if the precision is not definite."""
+        """Return the log-density of the field, which is NaN if the precision is not positive definite.
+
+        Args:
+            u: The field's values, as a vector. An array with further leading axes gives a result for each vector.
+            weights: The weight of each matrix in the precision.
+        """
         xp = jnp if is_traced(u, weights) else np
         u, weights = xp.asarray(u), xp.atleast_1d(xp.asarray(weights, float))
         if u.shape[-1:] != (self.size,) or weights.shape != (len(self._links),):

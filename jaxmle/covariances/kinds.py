@@ -78,12 +78,15 @@ class Kind:
 
 
 def kind(correlation: Correlation, init: Mapping[str, Any]) -> Kind:
-    """A covariance structure of your own, to be named in the `kinds=` of `lmm`, `glmm` or `predictor`.
+    """Define a covariance structure of your own.
 
     Args:
         correlation: A JAX function of the parameters and two times `s` and `t`, or two vectors of coordinates. It is
             multiplied by a fitted variance, and need not be 1 where they are equal.
         init: A starting number for each parameter, which may be wrapped in `positive`, `bounded` or `fixed`.
+
+    Returns:
+        An object for the `kinds=` of `lmm`, `glmm` or `predictor`, which gives it its name in formulas.
     """
     if not callable(correlation) or not isinstance(init, Mapping):
         raise TypeError("kind takes a function of (params, s, t), and a dict of starting values.")

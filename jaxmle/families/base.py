@@ -99,9 +99,10 @@ class Family(RegressionForm):
 
     @classmethod
     def start(cls, x: Array, weights: Any = 1.0, **given: Any) -> Self:
-        """A member of the family near the maximum likelihood fit to the values `x`, with any `given` parameters.
+        """Return a member of the family that is near the maximum likelihood fit to the values `x`.
 
-        It is JAX code, and `x` has a weight for each value, or one for all. `statistics.py` has weighted moments.
+        `weights` has a weight for each value, or one for all. Parameters that are `given` by name keep those values. It
+        is JAX code, and `statistics.py` has the weighted moments that most families use.
         """
         raise NotImplementedError(f"{cls.__name__} must define start.")
 
@@ -117,14 +118,14 @@ class Family(RegressionForm):
 
     @_compiled
     def logpdf(self, x: Array) -> Array:
-        """The log-density, or log-probability for counts."""
+        """Return the log-density at `x`, or for counts the log-probability. Outside the support it is `-inf`."""
         inside = self._inside(x)
         value = self._logpdf(jnp.where(inside, x, lax.stop_gradient(self._centre())))
         return self._unless_invalid(x, jnp.where(inside, value, self._logpdf_outside(x)))
 
     @_compiled
     def log_tails(self, x: Array) -> tuple[Array, Array]:
-        """`logcdf(x)` and `logsf(x)` for the price of one."""
+        """Return the pair of `logcdf` and `logsf` at `x`, for the cost of one of them."""
         x = jnp.floor(x) if self.support.discrete else x
         centre, inside = lax.stop_gradient(self._centre()), self._splits(x)
         below, above = self._log_tails(jnp.where(inside, x, centre))
@@ -134,16 +135,19 @@ class Family(RegressionForm):
         return self._unless_invalid(x, below), self._unless_invalid(x, above)
 
     def logcdf(self, x: ArrayLike) -> Array:
-        """log P(X ≤ x)."""
+        """Return the logarithm of the chance of a value up to and including `x`."""
         return self.log_tails(x)[0]
 
     def logsf(self, x: ArrayLike) -> Array:
-        """log P(X > x)."""
+        """Return the logarithm of the chance of a value above `x`."""
         return self.log_tails(x)[1]
 
     @_compiled
     def log_between(self, lower: Array, upper: Array) -> Array:
-        """log P(lower ≤ X ≤ upper), from whichever tail is smaller. Either end may be infinite."""
+        """Return the logarithm of the chance of a value from `lower` to `upper`, ends included.
+
+        Either end may be infinite. The result stays accurate far out in a tail, and for a narrow interval.
+        """
         lower, upper, *_ = jnp.broadcast_arrays(lower, upper, *jax.tree.leaves(self))
         below, above = self.log_tails(jnp.stack([jnp.ceil(lower) - 1 if self.support.discrete else lower, upper]))
         left = below[1] < above[0]
@@ -162,7 +166,7 @@ class Family(RegressionForm):
 
     @_compiled
     def quantile(self, p: Array) -> Array:
-        """The smallest x with P(X ≤ x) ≥ p."""
+        """Return the smallest value at which the distribution function reaches the probability `p`."""
         inside = (p > 0) & (p < 1)
         lowest, highest = self._ends()
         edge = jnp.where(p == 0, lowest, jnp.where(p == 1, highest, jnp.nan))
@@ -170,7 +174,7 @@ class Family(RegressionForm):
 
     @standard_settings()
     def sample(self, key: Array, shape: int | tuple[int, ...] | None = None) -> Array:
-        """Random draws, as floats. `shape` defaults to that of the parameters."""
+        """Return random draws from the JAX key `key`, as floats. `shape` defaults to that of the parameters."""
         if shape is None:
             shape = jnp.broadcast_shapes(*map(jnp.shape, jax.tree.leaves(self)))
         return self._sample(KeyVariates(key, (shape,) if isinstance(shape, int) else shape))

@@ -25,10 +25,10 @@ class Censored:
 
 
 def censored(lower: Any, upper: Any) -> Censored:
-    """Values for `distribution` that are known only to lie from `lower` to `upper`, ends included.
+    """Describe values that are known only to lie from `lower` to `upper`, ends included, for `distribution`.
 
-    Equal bounds give an exact value, an `upper` of `inf` a right-censored one, and a `lower` of `-inf` a
-    left-censored one. Either bound may be one number for all rows.
+    Equal bounds give an exact value, an `upper` of `inf` a right-censored one, and a `lower` of `-inf` a left-censored
+    one. Either bound may be one number for all rows.
     """
     index = index_of({"lower": lower, "upper": upper})
     require_same_order("upper", upper, index)

@@ -68,7 +68,7 @@ class _Count(Family):
 
 @dataclass(eq=False)
 class Poisson(_Count):
-    """Mean `mu`."""
+    """Poisson's distribution of counts, whose mean and variance are both `mu`."""
 
     mu: Positive
 
@@ -105,7 +105,10 @@ class Poisson(_Count):
 
 @dataclass(eq=False)
 class NegativeBinomial(_Count):
-    """Mean `mu` and variance `mu + mu**2 / size`. Infinite `size` gives the Poisson."""
+    """The negative binomial distribution of counts, with mean `mu` and variance `mu + mu**2 / size`.
+
+    An infinite `size` gives Poisson's distribution.
+    """
 
     mu: Positive
     size: Positive
@@ -149,7 +152,10 @@ class NegativeBinomial(_Count):
 
 @dataclass(eq=False)
 class NegativeBinomial1(_Count):
-    """Mean `mu` and variance `mu * (1 + phi)`. A `phi` of zero gives the Poisson."""
+    """The negative binomial distribution of counts with mean `mu` and a variance proportional to it.
+
+    The variance is `mu * (1 + phi)`, so a `phi` of zero gives Poisson's distribution.
+    """
 
     mu: Positive
     phi: Positive

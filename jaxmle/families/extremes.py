@@ -25,7 +25,10 @@ _SHAPES = np.array([0.0, -0.4, -0.2, 0.2, 0.5, 1.0, 2.0])
 
 @dataclass(eq=False)
 class Gumbel(Family):
-    """The distribution function is exp(-exp(-(x - mu) / scale))."""
+    """Gumbel's distribution of maxima, with location `mu` and scale `scale`.
+
+    Its distribution function is exp(-exp(-(x - mu) / scale)).
+    """
 
     mu: Real
     scale: Positive
@@ -55,7 +58,11 @@ class Gumbel(Family):
 
 @dataclass(eq=False)
 class GEV(Family):
-    """Generalized extreme value: the distribution function is exp(-(1 + shape (x - mu) / scale) ** (-1 / shape))."""
+    """The generalized extreme value distribution, with location `mu`, scale `scale` and shape `shape`.
+
+    Its distribution function is `exp(-(1 + shape * (x - mu) / scale) ** (-1 / shape))`. A positive shape is a heavy
+    upper tail, and a shape of 0 gives Gumbel's distribution.
+    """
 
     mu: Real
     scale: Positive
@@ -107,7 +114,10 @@ class GEV(Family):
 
 @dataclass(eq=False)
 class GeneralizedPareto(Family):
-    """Excesses over a threshold: the survival function is (1 + shape x / scale) ** (-1 / shape)."""
+    """The generalized Pareto distribution of excesses over a threshold, with scale `scale` and shape `shape`.
+
+    Its survival function is `(1 + shape * x / scale) ** (-1 / shape)`. A shape of 0 gives the exponential distribution.
+    """
 
     scale: Positive
     shape: Real

@@ -78,7 +78,7 @@ class _Lifetime(Family):
 
 @dataclass(eq=False)
 class Exponential(_Lifetime):
-    """Mean `scale`, the reciprocal of the rate."""
+    """The exponential distribution with mean `scale`, which is the reciprocal of its rate."""
 
     scale: Positive
 
@@ -108,7 +108,10 @@ class Exponential(_Lifetime):
 
 @dataclass(eq=False)
 class Weibull(_Lifetime):
-    """The survival function is exp(-(x / scale) ** shape)."""
+    """Weibull's distribution of lifetimes, with shape `shape` and scale `scale`.
+
+    Its survival function is `exp(-(x / scale) ** shape)`, so the hazard rises with age if the shape is above 1.
+    """
 
     shape: Positive
     scale: Positive
@@ -155,7 +158,7 @@ class Weibull(_Lifetime):
 
 @dataclass(eq=False)
 class LogNormal(_Lifetime):
-    """log(x) is normal with mean `mu` and standard deviation `sigma`."""
+    """The distribution of a value whose logarithm is normal, with mean `mu` and standard deviation `sigma`."""
 
     mu: Real
     sigma: Positive
@@ -197,7 +200,10 @@ class LogNormal(_Lifetime):
 
 @dataclass(eq=False)
 class LogLogistic(_Lifetime):
-    """The survival function is 1 / (1 + (x / scale) ** shape), so `scale` is the median."""
+    """The log-logistic distribution of lifetimes, with shape `shape` and median `scale`.
+
+    Its survival function is `1 / (1 + (x / scale) ** shape)`.
+    """
 
     shape: Positive
     scale: Positive

@@ -26,7 +26,10 @@ from jaxmle.numerics.special import trigamma
 
 @dataclass(eq=False)
 class Gamma(Family):
-    """Mean `shape * scale` and variance `shape * scale**2`."""
+    """The gamma distribution with shape `shape` and scale `scale`.
+
+    Its mean is `shape * scale`, and its variance is `shape * scale**2`.
+    """
 
     shape: Positive
     scale: Positive
@@ -87,7 +90,10 @@ class Gamma(Family):
 
 @dataclass(eq=False)
 class Beta(Family):
-    """The density is proportional to x ** (alpha - 1) * (1 - x) ** (beta - 1)."""
+    """The beta distribution of a value between 0 and 1, with shapes `alpha` and `beta`.
+
+    Its density is proportional to `x ** (alpha - 1) * (1 - x) ** (beta - 1)`.
+    """
 
     alpha: Positive
     beta: Positive

@@ -70,7 +70,7 @@ class _Successes(Family):
 
 @dataclass(eq=False)
 class Binomial(_Successes):
-    """The number of successes in a known number of `trials`, each with probability `p`."""
+    """The distribution of the number of successes in a known number of `trials`, each with the chance `p`."""
 
     p: Probability
     trials: Any = 1.0
@@ -112,7 +112,11 @@ class Binomial(_Successes):
 
 @dataclass(eq=False)
 class BetaBinomial(_Successes):
-    """Successes whose chance is beta, with mean `p` and alpha + beta = `precision`. At infinity it is the binomial."""
+    """The distribution of the number of successes in `trials` whose shared chance is drawn from a beta distribution.
+
+    That distribution has the mean `p`, and its two shapes add up to `precision`. An infinite precision gives the
+    binomial distribution.
+    """
 
     p: Probability
     precision: Positive

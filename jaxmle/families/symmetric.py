@@ -53,7 +53,7 @@ class _NormalLike(Family):
 
 @dataclass(eq=False)
 class Normal(_NormalLike):
-    """Mean `mu` and standard deviation `sigma`."""
+    """The normal distribution with mean `mu` and standard deviation `sigma`."""
 
     mu: Real
     sigma: Positive
@@ -91,7 +91,10 @@ class Normal(_NormalLike):
 
 @dataclass(eq=False)
 class Logistic(Family):
-    """The distribution function is the logistic function of (x - mu) / scale."""
+    """The logistic distribution, with mean `mu` and distribution function 1 / (1 + exp(-z)).
+
+    Here z is (x - `mu`) / `scale`.
+    """
 
     mu: Real
     scale: Positive
@@ -120,7 +123,10 @@ class Logistic(Family):
 
 @dataclass(eq=False)
 class StudentT(_NormalLike):
-    """(x - mu) / sigma has Student's t distribution. Infinite `df` gives the normal."""
+    """The distribution of `mu` plus `sigma` times Student's t on `df` degrees of freedom.
+
+    An infinite `df` gives the normal distribution.
+    """
 
     mu: Real
     sigma: Positive

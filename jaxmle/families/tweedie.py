@@ -26,7 +26,10 @@ _TERMS = 96  # of each series
 
 @dataclass(eq=False)
 class Tweedie(Family):
-    """Mean `mu` and variance `phi * mu**power`, for a `power` between 1 and 2."""
+    """Tweedie's distribution of amounts that may be exactly zero, with mean `mu` and variance `phi * mu**power`.
+
+    It is that of a Poisson number of gamma amounts, and `power` lies between 1 and 2.
+    """
 
     mu: Positive
     phi: Positive

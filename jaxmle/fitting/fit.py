@@ -70,8 +70,8 @@ def fit(
 
     Args:
         loglik: A pure JAX function that returns a scalar, one value per row, or an array shaped like the data.
-        init: A pytree of starting values, which may be wrapped in `positive`, `bounded`, `simplex`, `ordered`,
-            `covariance`, `fixed` or `latent`, or be a `predictor`.
+        init: A pytree of starting values, usually a dict. Each may be wrapped in `positive`, `bounded`, `simplex`,
+            `ordered`, `covariance`, `correlation`, `fixed` or `latent`, or be a `predictor`.
         data: An array, a pytree of arrays, a pandas, polars or Arrow table, or a `stream`.
         reml: The names in `init` of the fixed effects to integrate out under a flat prior.
         quadrature: Gauss-Hermite nodes for each latent, where they fall into small independent blocks. 1 is Laplace's
@@ -84,10 +84,13 @@ def fit(
         nonnegative: The same, for values that must not be below zero.
         starts: Further starting values, each shaped like `init`; or how many to draw around it. The best verified
             maximum wins.
-        seed: Of the starts that are drawn: an integer or a JAX key.
+        seed: An integer or a JAX key, from which any random starts are drawn.
         optimizer: An optax optimizer to run first. Newton's method finishes from its best point.
         max_steps: The most steps that the optimizer, and then Newton's method, may take.
         local: Under `jax.distributed`, fit this process's data alone and wait for no other process.
+
+    Returns:
+        A `Fit`, with the estimates, their errors and the methods for inference.
 
     Raises:
         FitError: No maximum was verified. The message names the parameters at fault.

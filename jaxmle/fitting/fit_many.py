@@ -80,11 +80,14 @@ def fit_many(
         by: A column's name, a list of them, or one label per row. Each label's rows are a dataset.
         in_axes: As in `jax.vmap`: `None` marks the arrays that all datasets share.
         batch_size: The most datasets in one block of work. It changes memory and speed, not results.
+        reml, quadrature, fix, penalty, equal, nonnegative, seed, optimizer, max_steps: These are as in `fit`, and apply
+            to every dataset.
         freq_weights: One weight per row of long data; for stacked data, of each dataset or common to all.
         sampling_weights: The same for a survey's weights, as in `fit`.
         starts: As in `fit`. A value may have a further first axis, with an entry for each dataset.
 
-    The other options are those of `fit`.
+    Returns:
+        A `Fits`, whose values have a first axis of datasets.
     """
     penalty, starts = with_conditions(penalty, equal, nonnegative), with_seed(starts, seed)
     options: dict[str, Any] = {"reml": reml, "quadrature": quadrature, "penalty": penalty, "optimizer": optimizer}

@@ -26,7 +26,15 @@ from jaxmle.tracing.xla import nested
 
 
 class Maximum(NamedTuple):
-    """What `maximize` returns. `status` is 0 at an interior maximum and 1 on a boundary; see `Status`."""
+    """The result of `maximize`.
+
+    Attributes:
+        params: The estimates, shaped like `init`.
+        stderr: Their standard errors, in the same shape.
+        loglik: The log-likelihood at the estimates.
+        status: The verdict's position in `list(Status)`. It is 0 at an interior maximum, 1 on a boundary, and higher
+            after a failure.
+    """
 
     params: Any
     stderr: Any
@@ -48,10 +56,19 @@ def maximize(
     optimizer: Any = None,
     max_steps: int = 1000,
 ) -> Maximum:
-    """`fit` as a pure function, for your own `jit`, `vmap` and `grad`, in your own precision.
+    """Do what `fit` does as a pure JAX function, for your own `jit`, `vmap` and `grad`, in your own precision.
 
-    The results are differentiable in the data and in whatever `loglik` and `penalty` close over. A failed solve
-    raises nothing: its `status` is above 1, and its values and their derivatives are NaN.
+    The results are differentiable in the data and in whatever `loglik` and `penalty` close over. A failed solve raises
+    nothing: its `status` is above 1, and its values and their derivatives are NaN.
+
+    Args:
+        loglik, init, data, reml, freq_weights, penalty, optimizer, max_steps: These are as in `fit`, but the data
+            cannot be a stream.
+        quadrature: It must be 1, since any latents are integrated out by Laplace's method.
+        starts: A list of further starting values, each shaped like `init`. The best verified maximum wins.
+
+    Returns:
+        A `Maximum`, which is a named tuple of JAX arrays.
     """
     problem = pose(loglik, init, data, reml, quadrature, freq_weights, penalty, starts, is_dense=True)
     layout, model, arguments = problem.layout, problem.model, problem.arguments()

@@ -93,6 +93,10 @@ def lmm(
             proportional.
         known_precision: The same for the inverse of that matrix, given as a pair: a SciPy sparse matrix and its labels.
         kinds: Maps names to covariance structures made with `kind`, so that the formula can use them.
+        unknown: Any other option is refused, with advice where another option or model does that job.
+
+    Returns:
+        A `Model`.
     """
     options, structures = _options(lmm, locals()), read_kinds(kinds)
     if sampling_weights is not None and known_variance is not None:
@@ -130,8 +134,8 @@ def glm(
     """Build a regression of independent rows, to be fitted with `.fit()` or `.fit_many()`.
 
     Args:
-        formula: The response and the terms, such as `"y ~ x * group + offset(log(exposure))"` or `"Surv(time, event) ~
-            x"`.
+        formula: The response and the terms, such as `"y ~ x * group + offset(log(exposure))"` or
+            `"Surv(time, event) ~ x"`.
         data: A pandas, polars or Arrow table, a dict of columns, or a `stream` of them. Incomplete rows are dropped.
         family: The response's distribution, such as `gaussian`, `binomial`, `poisson`, `negative_binomial`, `gamma`,
             `ordinal`, `weibull` or `cox`.
@@ -144,6 +148,10 @@ def glm(
         zero_inflation: A formula `"~ ..."` for the log odds of an extra zero.
         hurdle: A formula `"~ ..."` for the log odds of any zero. The other rows follow the family truncated at zero,
             and with `"~ 0"` all do.
+        unknown: Any other option is refused, with advice where another option or model does that job.
+
+    Returns:
+        A `Model`.
     """
     model = _generalized(formula, data, _options(glm, locals()))
     for predictor in model.frame.predictors.values():
@@ -192,6 +200,10 @@ def glmm(
             proportional.
         known_precision: The same for the inverse of that matrix, given as a pair: a SciPy sparse matrix and its labels.
         kinds: Maps names to covariance structures made with `kind`, so that the formulas can use them.
+        unknown: Any other option is refused, with advice where another option or model does that job.
+
+    Returns:
+        A `Model`.
     """
     model = _generalized(formula, data, _options(glmm, locals()))
     if not (model.frame.is_mixed or model.frame.has_smooths):
@@ -203,7 +215,10 @@ def glmm(
 
 @immutable(eq=False, repr=False)
 class Model(Specification):
-    """A regression with a copy of its data, as `lmm`, `glm` and `glmm` return it."""
+    """A regression that is ready to fit, as `lmm`, `glm` and `glmm` return it. It holds a copy of its data.
+
+    Call `fit` or `fit_many` on it, as often as you like. Its other members are internal to jaxmle.
+    """
 
     options: Mapping[str, Any] = field(default_factory=dict)  # the builder, and its arguments but for the data
 
@@ -227,7 +242,8 @@ class Model(Specification):
         """Maximize the likelihood, and verify the maximum.
 
         Args:
-            reml: Integrate the mean's coefficients out, so that they do not bias the variances. `lmm`'s default.
+            reml: Whether to integrate the mean's coefficients out, so that they do not bias the variances. That is the
+                default in `lmm` alone.
             firth: Penalize a `glm` by Jeffreys' prior, which keeps the estimates finite under separation.
             quadrature: In a `glmm` whose effects fall into small independent blocks, the Gauss-Hermite nodes for each.
                 1 is Laplace's method. By default that is checked, and replaced if an estimate depends on it.
@@ -237,11 +253,14 @@ class Model(Specification):
             nonnegative: The same, for values that must not be below zero.
             starts: Further starts, each of which names any of the parameters; or how many to draw around the usual
                 maximum. The best verified maximum wins.
-            seed: Of the starts that are drawn: an integer or a JAX key.
+            seed: An integer or a JAX key, from which any random starts are drawn.
             optimizer: An optax optimizer to run first. Newton's method finishes from its best point.
             max_steps: The most steps that the optimizer, and then Newton's method, may take.
             approximate: For crossed factors too large to factorize, estimate their log-determinant by random probes.
                 The fit has a `monte_carlo_error`, and is the same on every run.
+
+        Returns:
+            A `RegressionFit`, or for the family `cox` a `CoxFit`.
 
         Raises:
             FitError: No maximum was verified. The message names the parameters at fault and says what to try.
@@ -286,9 +305,12 @@ class Model(Specification):
             columns: Maps a column's name to a matrix with a row per fit, which replaces that column wherever it is
                 used. It may hold small integers and be memory-mapped. A NaN drops its row from that fit alone.
             offset: With `Y`, added to the formula's offset: one row for all responses, or shaped like `Y`.
+            reml, firth, quadrature, fix, penalty, equal, nonnegative, starts, seed, optimizer, max_steps, approximate:
+                These are as in `fit`, and apply to every fit.
             batch_size: The most fits in one block of work.
 
-        The other options are those of `fit`.
+        Returns:
+            A `RegressionFits`, with a member for each response, group or version.
         """
         self.frame.require_rows()
         penalty, starts = with_conditions(penalty, equal, nonnegative), with_seed(starts, seed)

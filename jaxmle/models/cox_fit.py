@@ -15,20 +15,28 @@ from jaxmle.tracing.settings import double_precision
 
 @immutable(eq=False, repr=False)
 class CoxFit(RegressionFit):
-    """A Cox model's fit. Its coefficients are log hazard ratios, and `predict` gives a row's against the baseline."""
+    """The fit of a Cox model. Its coefficients are log hazard ratios, and `predict` gives a row's hazard ratio."""
 
     @property
     def residuals(self) -> np.ndarray:
-        """The martingale residuals: each row's event, 1 or 0, less its cumulative hazard while it was at risk."""
+        """The martingale residuals. Each is the row's event, 1 or 0, less its cumulative hazard while at risk."""
         return np.asarray(self.residual_table()["martingale"])
 
     def survival(
         self, time: Any, data: Any = None, random: bool | str = True, *, level: float = 0.95, **sides: Any
     ) -> pd.DataFrame:
-        """The chance that each row has no event by `time`, which is one number or several.
+        """Estimate the chance that each row has had no event by `time`.
 
         The curve steps at the event times of the row's stratum, and stays level after the last. Its intervals are
-        symmetric in its logarithm. The arguments and the table are as for any other family.
+        symmetric in its logarithm.
+
+        Args:
+            time: A time, or several.
+            data, random, level: These are as in `RegressionFit.quantile`.
+            sides: A Cox model has no trials or variance weights, so those options are refused.
+
+        Returns:
+            A table indexed by row and `time`, with the columns `estimate`, `stderr`, `lower` and `upper`.
         """
         times, curves = read_times(time), self._curves(data, random, sides)
         with double_precision():
@@ -37,26 +45,37 @@ class CoxFit(RegressionFit):
     def quantile(
         self, p: Any, data: Any = None, random: bool | str = True, *, level: float = 0.95, **sides: Any
     ) -> pd.DataFrame:
-        """The first event time at which each row's `survival` is at most 1 - `p`, or NaN if it never is.
+        """Find the first event time at which each row's `survival` is at most 1 - `p`, or NaN if it never is.
 
         The interval holds the times at which that of `survival` covers 1 - `p`. There is no standard error.
+
+        Args:
+            p: A probability strictly between 0 and 1, or several.
+            data, random, level: These are as in `RegressionFit.quantile`.
+            sides: A Cox model has no trials or variance weights, so those options are refused.
+
+        Returns:
+            A table indexed by row and `p`, with the columns `estimate`, `stderr`, `lower` and `upper`.
         """
         chances, curves = read_chances(p), self._curves(data, random, sides)
         with double_precision():
             return curves.table(pd.Index(chances, name="p"), curves.quantiles(chances, level))
 
     def check(self, n: int = 1000, seed: Any = 0) -> pd.DataFrame:
-        """Test for each term, and for all, that the hazard ratios do not change with time. Nothing is simulated."""
+        """Test that the hazard ratios do not change with time, and return a table with a row for each term and for all.
+
+        Nothing is simulated, so `n` and `seed` have no effect.
+        """
         self._require_maximum("be checked")
         with double_precision():
             return proportionality(self._fitted_as_modelled)
 
     def simulate(self, n: int = 1, seed: Any = None) -> np.ndarray:
-        """Refused, since the baseline hazard is unknown after the last event."""
+        """Raise a `ValueError` for any `n` and `seed`, since the baseline hazard is unknown after the last event."""
         raise ValueError("A Cox model gives no distribution of the times to simulate from. Fit the weibull family.")
 
     def r2(self) -> pd.Series:
-        """Refused, since the model has no variance of the times."""
+        """Raise a `ValueError`, since the model gives the times no variance."""
         raise ValueError("A Cox model gives the times no variance, so it has no R². Test it with compare or anova.")
 
     def _curves(self, data: Any, random: Any, sides: dict[str, Any]) -> Curves:

@@ -79,7 +79,7 @@ def distribution(
 
 @immutable(eq=False, repr=False)
 class Distribution:
-    """A family and a sample, ready to fit. See `distribution`."""
+    """A family and a sample that are ready to fit, as `distribution` returns them."""
 
     family: str
     _sample: Sample
@@ -88,12 +88,19 @@ class Distribution:
 
     @recorded()
     def fit(self, *, reml: Any = None, init: Mapping[str, Any] | None = None, **options: Any) -> DistributionFit:
-        """Fit the whole sample, or raise `FitError`.
+        """Fit the family to the whole sample, and verify the maximum.
 
         Args:
             reml: The parameter to integrate out, such as "mu"; True means "mu".
             init: Starting values for any of the parameters, which may be wrapped: `{"df": fixed(4)}`.
-            options: `penalty`, `starts`, `optimizer` and `max_steps`, as in `jaxmle.fit`.
+            options: Any of `fix`, `penalty`, `equal`, `nonnegative`, `starts`, `seed`, `optimizer` and `max_steps`, as
+                in `jaxmle.fit`.
+
+        Returns:
+            A `Fit` that also has the members of `DistributionResult`.
+
+        Raises:
+            FitError: No maximum was verified.
         """
         sample, kind = self._sample, FAMILIES[self.family]
         if len(shape := sample.bounds[0].shape) > 1:
@@ -131,6 +138,9 @@ class Distribution:
             reml: The parameter to integrate out, as in `fit`.
             init: Starting values for any of the parameters, as in `fit`.
             options: The further options of `fit`, and `batch_size`, the most datasets in one block of work.
+
+        Returns:
+            A `Fits` that also has the members of `DistributionResult`.
         """
         kind, shape = FAMILIES[self.family], self._sample.bounds[0].shape
         if isinstance(by, str):

@@ -31,17 +31,17 @@ _MOST_CORRECTED = 10**6
 
 @immutable(eq=False, repr=False)
 class DistributionResult(Result):
-    """What one fit of a distribution shares with many."""
+    """The members that the fits of a `distribution` share, whether there is one or many."""
 
     _estimator: Any  # a `DistributionEstimator`
 
     @property
     def family(self) -> type[Family]:
-        """The family's class: `fit.family(**fit.params)` is the fitted distribution."""
+        """The family's class, so that `fit.family(**fit.params)` is the fitted distribution."""
         return FAMILIES[self._estimator.origin.family]
 
     def quantile(self, p: Any, level: float = 0.95, method: str | None = None) -> pd.DataFrame:
-        """Quantiles of the fitted distribution, before any truncation, with delta-method errors and intervals.
+        """Estimate quantiles of the fitted distribution, before any truncation, with errors and intervals.
 
         Args:
             p: A probability strictly between 0 and 1, or several.
@@ -63,12 +63,15 @@ class DistributionResult(Result):
         return self._derived_table(pd.Index(p, name="p"), columns, ends, level)
 
     def survival(self, x: Any, level: float = 0.95, method: str | None = None) -> pd.DataFrame:
-        """P(X > x) under the fitted distribution, before any truncation, with delta-method errors and intervals.
+        """Estimate the chance of a value above `x`, before any truncation, with errors and intervals.
 
         Args:
             x: A value, or several.
             level: The coverage of the intervals.
             method: How the intervals are found, as in `quantile`.
+
+        Returns:
+            A table with a row for each `x`, and the columns `estimate`, `stderr`, `lower` and `upper`.
         """
         x = read_numbers("x", x).ravel()
         log_estimate, relative_error = self._delta_method("logsf", x)

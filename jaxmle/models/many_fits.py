@@ -15,11 +15,11 @@ from jaxmle.solver.solution import unless_failed
 
 @immutable(eq=False, repr=False)
 class RegressionFits(RegressionResult, Fits):
-    """Fits of one regression to many responses or groups of rows. `fits[k]` and `fits.loc[label]` are whole fits."""
+    """The fits of one regression to many responses, groups or markers. `fits[k]` is a `RegressionFit`."""
 
     @property
     def random_cov(self) -> dict[str, np.ndarray]:
-        """For each grouping factor, each response's covariance of a level's random effects."""
+        """For each grouping factor, an array of each fit's covariance of a level's random effects."""
         covariances = {
             term.name: term.covariance_matrix(ModelPoint.of(self._solution), placement)
             if term.is_unstructured
@@ -31,9 +31,12 @@ class RegressionFits(RegressionResult, Fits):
 
     @property
     def residual_cov(self) -> np.ndarray:
-        """Each response's covariance of the residuals."""
+        """An array of each fit's covariance of the residuals."""
         return unless_failed(np.array([fit.residual_cov for fit in self]), self.converged)
 
     def effects(self, *arguments: Any, **options: Any) -> pd.DataFrame:
-        """Each fit's average marginal effects, by label, and NaN where it failed. The arguments are one fit's."""
+        """Estimate each fit's average marginal effects, in one table by label, with NaN where a fit failed.
+
+        The `arguments` and `options` are those of `RegressionFit.effects`.
+        """
         return stacked_tables(self, lambda fit: fit.effects(*arguments, **options), always)

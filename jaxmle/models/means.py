@@ -55,7 +55,10 @@ class Means:
     _notes: Sequence[str]
 
     def table(self, level: float = 0.95) -> pd.DataFrame:
-        """The estimates, their errors, and intervals of coverage `level`. What the design cannot estimate is NaN."""
+        """Return a table of the estimates, their errors, and intervals of coverage `level`.
+
+        What the design cannot estimate is NaN.
+        """
         tests = self._tests(self._rows, self._offset, level)
         del tests["statistic"], tests["pvalue"]
         if self._link.name != "identity":
@@ -68,7 +71,7 @@ class Means:
 
     @property
     def cov(self) -> Any:
-        """The covariance of the estimates in `table()`: a table, or for many fits an array with a matrix for each."""
+        """The covariance of the estimates, as a table, or for many fits as an array with a matrix for each."""
         means, index = self._unlinked(True), self._index[self._exists]
         rows = means._rows[self._exists]
         root = means._coefficients.errors.restricted(np.nan_to_num(rows)).root
@@ -83,6 +86,9 @@ class Means:
                 `"holm"`, `"bonferroni"`, `"fdr"` or None. Intervals under `"holm"` and `"fdr"` are Bonferroni's.
             level: The coverage of the intervals.
             difference: Give differences on the scale of the response, such as risk differences, in place of ratios.
+
+        Returns:
+            A DataFrame with a row for each pair, and its estimate, standard error, test and interval.
         """
         count = len(self._levels)
         if count * (count - 1) / 2 * len(self._index) / count > MOST_COMPARISONS:
@@ -103,6 +109,9 @@ class Means:
             adjust: `"dunnett"`, or any of the adjustments of `pairs`.
             level: The coverage of the intervals.
             difference: Give differences on the scale of the response, such as risk differences, in place of ratios.
+
+        Returns:
+            A DataFrame with a row for each comparison, and its estimate, standard error, test and interval.
         """
         levels = self._levels
         place = levels.get_indexer([control])[0] if levels.nlevels > 1 else locate(pd.Series([control]), levels)[0]
@@ -120,6 +129,9 @@ class Means:
             adjust: `"holm"`, `"bonferroni"`, `"fdr"` or None, as in `pairs`.
             level: The coverage of the intervals.
             difference: Give differences on the scale of the response, such as risk differences, in place of ratios.
+
+        Returns:
+            A DataFrame with a row for each sum, and its estimate, standard error, test and interval.
         """
         if adjust in ("tukey", "dunnett"):
             raise ValueError(f"adjust={adjust!r} is for pairs of means. Use 'holm', 'bonferroni' or 'fdr'.")

@@ -45,7 +45,7 @@ def _kept_in_pickles(report: Callable[["RegressionFit"], Report]) -> Callable[["
 
 @immutable(eq=False, repr=False)
 class RegressionFit(RegressionResult, Fit):
-    """A regression's fit to one response.
+    """The fit of a regression to one response.
 
     `params` holds a vector of coefficients for each predictor, such as `mean`; the scalar parameters, such as `sigma`;
     and `sd` and `cor` by grouping factor.
@@ -76,7 +76,7 @@ class RegressionFit(RegressionResult, Fit):
     @property
     @_kept_in_pickles
     def random_effects(self) -> dict[str, pd.DataFrame]:
-        """The conditional modes, for each grouping factor: a row per level and a column per effect."""
+        """A table of the conditional modes for each grouping factor, with a row per level and a column per effect."""
         return self._effect_tables(lambda posterior, rows: rows @ posterior.modes)
 
     @property
@@ -99,12 +99,12 @@ class RegressionFit(RegressionResult, Fit):
 
     @cached_property
     def fitted(self) -> np.ndarray:
-        """The expected response of each row kept, with its random effects; with `trials`, the chance of a success."""
+        """The expected response of each row kept, with its random effects. With `trials`, it is a proportion."""
         return frozen(np.asarray(self.predict()))
 
     @property
     def residuals(self) -> np.ndarray:
-        """The response minus `fitted`; with `trials`, as a proportion. See also `residual_table`."""
+        """The response minus `fitted`, which with `trials` is a proportion. `residual_table` has other kinds."""
         frame = self.model.frame
         if not self.model.response.is_numeric:
             raise ValueError("residuals needs a numeric response with an expected value. Try residual_table().")
@@ -124,7 +124,7 @@ class RegressionFit(RegressionResult, Fit):
         var_weights: Any = None,
         known_variance: Any = None,
     ) -> Any:
-        """The expected response for each row of `data`. A categorical response gets the chance of each level.
+        """Predict the expected response for each row of `data`, or for a categorical response the chance of each level.
 
         Args:
             data: A table with the columns that the formulas read. The default is the fitted rows.
@@ -139,6 +139,9 @@ class RegressionFit(RegressionResult, Fit):
                 number or an array. By default they are read from the column that the model named.
             var_weights: The rows' variance weights, in the same way.
             known_variance: The rows' known variances, in the same way.
+
+        Returns:
+            A value for each row, or a DataFrame if there is an `interval` or the response is categorical.
         """
         sides = {"trials": trials, "var_weights": var_weights, "known_variance": known_variance}
         with double_precision():
@@ -147,11 +150,11 @@ class RegressionFit(RegressionResult, Fit):
     def predict_function(
         self, function: Callable[[Any, Any], Any], data: Any = None, random: bool | str = True, *, level: float = 0.95
     ) -> pd.DataFrame:
-        """Any function of each row's parameters, such as a nonlinear model's curve or a group's half-life.
+        """Estimate any function of each row's parameters, such as a nonlinear model's curve or a group's half-life.
 
         Args:
-            function: A JAX function of the parameters and the table, which it receives as a log-likelihood does, with
-                a value of each predictor for each row. It returns a number for each row.
+            function: A JAX function of the parameters and the table, which it receives as a log-likelihood does, with a
+                value of each predictor for each row. It returns a number for each row.
             data: A table with the columns that the formulas and the function read. The default is the fitted rows.
             random: Whether to use the effects of each row's groups. Those of an unseen group are zero, and their
                 variance adds to the error. `"average"` averages the function over new groups.
@@ -165,7 +168,7 @@ class RegressionFit(RegressionResult, Fit):
             return group_values.predict_function(self._errors.fitted(), function, data, random, level)
 
     def group_coefficients(self, level: float = 0.95) -> dict[str, pd.DataFrame]:
-        """Each group's coefficients: its random effects plus the fixed coefficients of the same names.
+        """Estimate each group's coefficients, as its random effects plus the fixed coefficients of the same names.
 
         Args:
             level: The coverage of the intervals.
@@ -188,7 +191,7 @@ class RegressionFit(RegressionResult, Fit):
         predictor: str | None = None,
         level: float = 0.95,
     ) -> pd.DataFrame:
-        """Average marginal effects on the scale of the expected response, with tests and intervals.
+        """Estimate average marginal effects on the scale of the expected response, with tests and intervals.
 
         The effect of a number is its slope. That of a factor is each level's change from the first, and that of a
         column of zeros and ones is the change from 0 to 1. A categorical response has an effect on each level's chance.
@@ -200,6 +203,9 @@ class RegressionFit(RegressionResult, Fit):
             random: Whether each row keeps the effects of its groups, as in `predict`. Otherwise they are zero.
             predictor: One predictor alone, through its inverse link.
             level: The coverage of the intervals.
+
+        Returns:
+            A DataFrame like that of `table`, with a row for each effect.
         """
         require_flag("random", random)
         self._require_maximum("have effects")
@@ -216,7 +222,7 @@ class RegressionFit(RegressionResult, Fit):
         trials: Any = None,
         var_weights: Any = None,
     ) -> pd.DataFrame:
-        """Quantiles of the response for each row, such as the median lifetime, with errors and intervals.
+        """Estimate quantiles of the response for each row, such as the median lifetime, with errors and intervals.
 
         Args:
             p: A probability strictly between 0 and 1, or several.
@@ -244,22 +250,27 @@ class RegressionFit(RegressionResult, Fit):
         trials: Any = None,
         var_weights: Any = None,
     ) -> pd.DataFrame:
-        """The chance that each row's response exceeds `time`, which is one number or several.
+        """Estimate the chance that each row's response exceeds `time`, with errors and intervals.
 
-        The other arguments are those of `quantile`, and so is the table, but that it is indexed by row and `time`.
+        Args:
+            time: A value of the response, or several.
+            data, random, level, trials, var_weights: These are as in `quantile`.
+
+        Returns:
+            A table indexed by row and `time`, with the columns `estimate`, `stderr`, `lower` and `upper`.
         """
         sides = {"trials": trials, "var_weights": var_weights}
         with double_precision():
             return curves.survival(self._errors.fitted(), time, data, random, level, sides)
 
     def simulate(self, n: int = 1, seed: Any = None) -> np.ndarray:
-        """Draw new responses, with new random effects, in shape `(n, nobs)`.
+        """Draw new responses, with new random effects, and return them as an array of shape `(n, nobs)`.
 
         Nothing is censored. A categorical response is drawn as its levels if they are numbers, or else their positions.
 
         Args:
             n: The number of simulations.
-            seed: An integer or a JAX key.
+            seed: An integer or a JAX key. By default, the draws differ from call to call.
         """
         if not isinstance(n, int | np.integer) or n < 1:
             raise ValueError(f"The number of simulations must be a positive whole number, not {n!r}.")
@@ -272,7 +283,7 @@ class RegressionFit(RegressionResult, Fit):
         return drawn
 
     def residual_table(self, seed: Any = 0) -> pd.DataFrame:
-        """Each row's `response`, `pearson`, `deviance` and `quantile` residuals.
+        """Return a table of each row's `response`, `pearson`, `deviance` and `quantile` residuals.
 
         The last are standard normal if the model holds. They are random in a `glmm`, and where the response is discrete
         or censored. `seed`, an integer or a JAX key, fixes those draws.
@@ -286,13 +297,16 @@ class RegressionFit(RegressionResult, Fit):
         Args:
             n: The number of simulations, at least 20.
             seed: An integer or a JAX key.
+
+        Returns:
+            A table of each statistic's `observed` and `expected` value, their `ratio`, and a `pvalue`.
         """
         self._require_maximum("be checked")
         with double_precision():
             return diagnostics.check(self._fitted_as_modelled, n, generator(seed))
 
     def influence(self, by: Any = None) -> pd.DataFrame:
-        """Each row's `leverage` and `cooks_distance`, and what it adds to each coefficient.
+        """Return a table of each row's `leverage` and `cooks_distance`, and of what it adds to each coefficient.
 
         That is the estimate less the one without the row, with the variances held: exactly in a linear model, and
         otherwise after one Newton step.
@@ -307,7 +321,10 @@ class RegressionFit(RegressionResult, Fit):
             return influence(self._fitted_as_modelled, by)
 
     def r2(self) -> pd.Series:
-        """Nakagawa's `marginal` and `conditional` R², and the `icc`, the groups' share of the unexplained variance.
+        """Return Nakagawa's `marginal` and `conditional` R², and the `icc`, as a Series.
+
+        The first counts the fixed terms alone, and the second the random terms too. `icc` is the groups' share of the
+        variance that the fixed terms leave.
 
         An `lmm` or `glm` that is ordinary or weighted least squares has the usual R² for both.
         """
@@ -316,13 +333,22 @@ class RegressionFit(RegressionResult, Fit):
             return diagnostics.explained_shares(self._errors.fitted())
 
     def heterogeneity(self, level: float = 0.95) -> pd.Series:
-        """A meta-analysis's `tau`, Cochran's `Q` with its test, `I2`, and a `level` interval for a new study."""
+        """Measure how much the studies of a meta-analysis differ.
+
+        Args:
+            level: The coverage of the interval for a new study.
+
+        Returns:
+            A Series. `tau` and `tau2` are the standard deviation and the variance between the studies, `Q`, `df` and
+            `pvalue` are Cochran's test, and `I2` is the share of the variance that lies between the studies.
+            `estimate`, `lower` and `upper` predict a new study's true effect.
+        """
         self._require_maximum("report its heterogeneity")
         with double_precision():
             return meta.heterogeneity(self._errors.fitted(), level)
 
     def summary(self, *, ddf: str | None = None) -> Summary:
-        """A report of the fit: text in a terminal, HTML in a notebook. `ddf` is as in `table`."""
+        """Return a report of the fit, which shows as text or in a notebook as HTML. `ddf` is as in `table`."""
         return summary(self, ddf)
 
     def __getstate__(self) -> dict[str, Any]:

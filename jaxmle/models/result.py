@@ -23,7 +23,7 @@ from jaxmle.tracing.settings import double_precision
 
 @immutable(eq=False, repr=False)
 class RegressionResult(Result):
-    """The methods that one fit of a regression shares with many. It holds its data, and so can always fit again."""
+    """The members that the fits of a regression share, whether there is one or many."""
 
     _estimator: Any  # a `RegressionEstimator`
 
@@ -66,14 +66,14 @@ class RegressionResult(Result):
 
     @property
     def kept(self) -> np.ndarray:
-        """Which rows of the data were fitted."""
+        """A mask of the rows of the data that were fitted, and not dropped as incomplete."""
         self.model.frame.require_rows()
         return frozen(self.model.frame.kept)
 
     def table(
         self, level: float = 0.95, *, ddf: str | None = None, exponentiate: bool = False, adjust: str | None = None
     ) -> pd.DataFrame:
-        """The coefficients, with standard errors, Wald tests of zero and Wald intervals: t where the model allows.
+        """Tabulate the coefficients with their standard errors, Wald tests of zero and Wald intervals.
 
         A fit with `predictor` lists its other parameters too.
 
@@ -83,6 +83,10 @@ class RegressionResult(Result):
                 default, or `"kenward-roger"`. A meta-analysis with a random term has `"knapp-hartung"` as its default.
             exponentiate: Give odds or rate ratios, with their errors and intervals.
             adjust: Correct the p-values by `"fdr"`, `"holm"` or `"bonferroni"`: of many fits, across the responses.
+
+        Returns:
+            A DataFrame indexed by name, or by label and name, with the columns `estimate`, `stderr`, `statistic`,
+            `pvalue`, `lower` and `upper`. Where the tests are t tests, it also has `df`.
         """
         if self.model.response.is_ready_made:
             table = self._tabulate(lambda fit: fit._errors.coefficients(ddf).table(level))
@@ -98,7 +102,7 @@ class RegressionResult(Result):
         names: str | Sequence[str] | None = None,
         ddf: str | None = None,
     ) -> pd.DataFrame:
-        """Intervals for the coefficients, the family's parameters, the standard deviations and the correlations.
+        """Find intervals for the coefficients, the family's parameters, the standard deviations and the correlations.
 
         Args:
             level: The coverage of the intervals.
@@ -107,6 +111,9 @@ class RegressionResult(Result):
                 that was maximized. A `"profile"` is of the likelihood, even after REML.
             names: The parameters to report, by their names in `cov`. The default is all.
             ddf: The degrees of freedom of Wald intervals, as in `table`.
+
+        Returns:
+            A DataFrame indexed by name, with the columns `lower` and `upper`.
         """
         if ddf is not None and method in ("profile", "percentile"):
             raise ValueError(f"ddf is for Wald intervals, so it does not go with method={method!r}.")
@@ -128,7 +135,7 @@ class RegressionResult(Result):
         ddf: str | None = None,
         adjust: str | None = None,
     ) -> pd.DataFrame:
-        """Wald tests of linear hypotheses about the coefficients.
+        """Test linear hypotheses about the coefficients, by Wald's method.
 
         Args:
             hypotheses: Text such as `"a - b = 0"`, or a list of them; a dict of weights by coefficient, or of texts by
@@ -137,6 +144,9 @@ class RegressionResult(Result):
             level: The coverage of the intervals.
             ddf: The degrees of freedom, as in `table`.
             adjust: A correction of the p-values, as in `table`.
+
+        Returns:
+            A DataFrame like that of `table` with a row for each hypothesis, or one row for a joint test.
         """
         require_flag("joint", joint)
         return adjusted(
@@ -146,17 +156,20 @@ class RegressionResult(Result):
         )
 
     def anova(self, type: int = 2, *, ddf: str | None = None, adjust: str | None = None) -> pd.DataFrame:
-        """A Wald test of each fixed term.
+        """Test each fixed term as a whole, by Wald's method.
 
         Args:
             type: 2 tests a term given the others that do not contain it, and 3 given all the others.
             ddf: The degrees of freedom, as in `table`.
             adjust: A correction of the p-values, as in `table`.
+
+        Returns:
+            A DataFrame with a row for each term, and its F or chi-square `statistic`, `df` and `pvalue`.
         """
         return adjusted(self._tabulate(lambda fit: fit._errors.coefficients(ddf).anova(type)), adjust, self._labels)
 
     def smooths(self, *, adjust: str | None = None) -> pd.DataFrame:
-        """Each smooth's effective degrees of freedom `edf`, and an approximate test that it is zero.
+        """Tabulate each smooth's effective degrees of freedom `edf`, with an approximate test that it is zero.
 
         The `statistic` is F on `df` degrees of freedom where a scale is estimated, and otherwise chi-square. A straight
         line has an `edf` of 1. `adjust` corrects the p-values, as in `table`.
@@ -180,7 +193,7 @@ class RegressionResult(Result):
         predictor: str | None = None,
         ddf: str | None = None,
     ) -> Means:
-        """Marginal means, which `.table()` lists, and `.pairs()` and `.versus()` compare.
+        """Estimate the mean response at each level of some factors, adjusted for the other terms.
 
         Args:
             factors: The name of a column, or several. There is a mean for each combination of their levels.
@@ -191,6 +204,9 @@ class RegressionResult(Result):
             random: `"average"` averages the expected response over the random effects, which are otherwise zero.
             predictor: The name of a predictor other than the first, such as `"zero_inflation"`.
             ddf: The degrees of freedom, as in `table`.
+
+        Returns:
+            A `Means`, whose `table` lists the means, and whose `pairs`, `versus` and `contrast` compare them.
         """
         return self._means(ddf, factors, by, at, weights, scale, random, predictor, None)
 
@@ -205,9 +221,14 @@ class RegressionResult(Result):
         predictor: str | None = None,
         ddf: str | None = None,
     ) -> Means:
-        """The slopes of a linear predictor in the numeric column `variable`.
+        """Estimate the slope of a linear predictor in a numeric column, at each level of some factors.
 
-        They are averaged over the same grid as `means`, which explains the other arguments.
+        Args:
+            variable: The name of the numeric column.
+            factors, by, at, weights, predictor, ddf: These are as in `means`.
+
+        Returns:
+            A `Means` of the slopes, which lists and compares them as it does means.
         """
         return self._means(ddf, factors, by, at, weights, "link", False, predictor, variable)
 

@@ -21,7 +21,7 @@ MOST_CURVES, MOST_MARKS = 24, 2000
 def smooths(
     fit: Any, names: str | Sequence[str] | None = None, level: float = 0.95, *, ax: Axes | None = None
 ) -> np.ndarray:
-    """A panel for each smooth, on the scale of its predictor: a curve with its band, or a surface's contours.
+    """Draw a panel for each smooth on the scale of its predictor, with a curve and its band or a surface's contours.
 
     Args:
         fit: A fit whose formulas have a smooth.

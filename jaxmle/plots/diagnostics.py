@@ -16,10 +16,13 @@ MOST_PAIRS, DISTANCE_BINS = 2_000_000, 15
 
 
 def residuals(fit: Fit, against: Any = None, *, ax: Axes | None = None) -> Axes:
-    """Standardized residuals against the fitted values, with a smooth line; or by level, with their means.
+    """Draw standardized residuals against the fitted values or a column, with a smooth line or each level's mean.
 
     Args:
-        against: The name of a column that the formula reads, or a value for each row.
+        fit: The fit of a formula model.
+        against: What to put on the horizontal axis, as the name of a column that the formula reads or as a value for
+            each row.
+        ax: The Axes to draw on, which are returned. The default is a new figure.
     """
     fit = require_regression(fit, "residuals")
     name, values = _standardized(fit)
@@ -42,9 +45,15 @@ def residuals(fit: Fit, against: Any = None, *, ax: Axes | None = None) -> Axes:
 
 
 def autocorrelation(fit: Fit, time: Any = None, group: Any = None, lags: int = 15, *, ax: Axes | None = None) -> Axes:
-    """The correlation of standardized residuals at each lag, within groups, beside the one that was fitted.
+    """Draw the correlation of standardized residuals at each lag, within groups, beside any that was fitted.
 
-    `time` and `group` are those of `residual=` unless given, as in `residuals`.
+    Args:
+        fit: The fit of a formula model.
+        time: Each row's time in whole numbers, as the name of a column that the formula reads or as a value for each
+            row. The default is that of `residual=`.
+        group: Each row's group, in the same way. The default is that of `residual=`, or with `time` a single group.
+        lags: The longest lag to show.
+        ax: The Axes to draw on, which are returned. The default is a new figure.
     """
     if isinstance(lags, bool) or not isinstance(lags, int | np.integer) or lags < 1:
         raise ValueError(f"lags must be a positive whole number, not {lags!r}.")
@@ -66,9 +75,14 @@ def autocorrelation(fit: Fit, time: Any = None, group: Any = None, lags: int = 1
 
 
 def variogram(fit: Fit, places: Any = None, group: Any = None, *, ax: Axes | None = None) -> Axes:
-    """Half the mean squared difference of standardized residuals by distance, beside the one that was fitted.
+    """Draw half the mean squared difference of standardized residuals by distance, beside any fitted curve.
 
-    `places` and `group` are those of `residual=` unless given: a list of columns, each as in `residuals`.
+    Args:
+        fit: The fit of a formula model.
+        places: A list of up to three coordinates, each as the name of a column that the formula reads or as a value for
+            each row. The default is those of `residual=`.
+        group: Each row's group, in the same way. The default is that of `residual=`, or with `places` a single group.
+        ax: The Axes to draw on, which are returned. The default is a new figure.
     """
     table = _Pairs(require_regression(fit, "variogram"), places, group, None).table
     bins = np.ceil(table["distance"].rank(pct=True) * DISTANCE_BINS)

@@ -23,7 +23,15 @@ def coefficients(
     *,
     ax: Axes | None = None,
 ) -> Axes:
-    """Estimates with the intervals of `confint`. By default, those of `table()` without a formula's intercept."""
+    """Draw estimates with their confidence intervals.
+
+    Args:
+        fit: Any fit.
+        names: The parameters to show. The default is those of `table()`, without a formula's intercept.
+        level: The coverage of the intervals.
+        method: How the intervals are found, as in `confint`.
+        ax: The Axes to draw on, which are returned. The default is a new figure.
+    """
     require_fit(fit)
     if names is None:
         listed = list(fit.table().index)
@@ -37,11 +45,14 @@ def coefficients(
 def random_effects(
     fit: Any, group: str | None = None, effect: str | None = None, level: float = 0.95, *, ax: Axes | None = None
 ) -> Axes:
-    """Conditional modes in order, with intervals from their conditional standard deviations.
+    """Draw conditional modes in order, with intervals from their conditional standard deviations.
 
     Args:
+        fit: The fit of a mixed model, or of a likelihood with latents.
         group: A mixed model's grouping factor, or the name of a `latent()`. The default is the first.
         effect: One of that factor's effects. The default is the first.
+        level: The coverage of the intervals.
+        ax: The Axes to draw on, which are returned. The default is a new figure.
     """
     require_fit(fit)
     if getattr(fit, "random_effects", None):
@@ -64,7 +75,16 @@ def random_effects(
 
 
 def all_random_effects(fit: Any, group: str | None = None, level: float = 0.95) -> np.ndarray:
-    """A new figure with a panel for each effect of a factor, all in the order of the first. Returns their Axes."""
+    """Make a new figure with a panel for each random effect of a grouping factor, all in the order of the first.
+
+    Args:
+        fit: The fit of a mixed model.
+        group: The grouping factor, which may have up to 8 effects. The default is the first.
+        level: The coverage of the intervals.
+
+    Returns:
+        An array of the panels' Axes.
+    """
     fit = require_regression(fit, "all_random_effects")
     group = group or next(iter(fit.random_effects), "")
     modes = choose("grouping factor", group, fit.random_effects)

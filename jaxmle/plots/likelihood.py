@@ -18,7 +18,14 @@ _CAPTION: dict[str, Any] = {"ha": "center", "va": "top", "size": "small", "backg
 
 
 def profile(fit: Fit, name: str, level: float = 0.95, *, ax: Axes | None = None) -> Axes:
-    """A parameter's profile log-likelihood and its interval, beside the parabola that a standard error assumes."""
+    """Draw a parameter's profile log-likelihood and interval, beside the parabola that its standard error assumes.
+
+    Args:
+        fit: Any fit.
+        name: The parameter, by its name in `cov`.
+        level: The coverage of the interval.
+        ax: The Axes to draw on, which are returned. The default is a new figure.
+    """
     require_fit(fit)
     cut = normal_quantile(level) ** 2 / 2
     with profiling(fit) as profiles:
@@ -46,7 +53,15 @@ def profile(fit: Fit, name: str, level: float = 0.95, *, ax: Axes | None = None)
 def contour(
     fit: Fit, x: str, y: str, levels: Sequence[float] = (0.5, 0.8, 0.95, 0.99), *, ax: Axes | None = None
 ) -> Axes:
-    """Joint confidence regions for two parameters, from the likelihood ratio on two degrees of freedom."""
+    """Draw joint confidence regions for two parameters, from the likelihood ratio on two degrees of freedom.
+
+    Args:
+        fit: Any fit.
+        x: The parameter on the horizontal axis, by its name in `cov`.
+        y: The parameter on the vertical axis.
+        levels: The coverage of each region.
+        ax: The Axes to draw on, which are returned. The default is a new figure.
+    """
     require_fit(fit)
     if x == y:
         raise ValueError(f"contour takes two different parameters, but both are {x!r}.")

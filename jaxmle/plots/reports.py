@@ -23,7 +23,13 @@ MOST_CURVES, MOST_AVERAGED = 10, 500
 
 
 def means(found: Means, level: float = 0.95, *, ax: Axes | None = None) -> Axes:
-    """The result of `fit.means` or `fit.slopes`, with intervals. The levels of any `by` run across."""
+    """Draw marginal means or slopes with their intervals. The levels of any `by` run along the horizontal axis.
+
+    Args:
+        found: The result of one fit's `means` or `slopes`.
+        level: The coverage of the intervals.
+        ax: The Axes to draw on, which are returned. The default is a new figure.
+    """
     if not isinstance(found, Means) or found._coefficients.labels is not None:
         raise TypeError("means takes the result of one fit's .means(...) or .slopes(...).")
     table = found.table(level)
@@ -51,7 +57,14 @@ def means(found: Means, level: float = 0.95, *, ax: Axes | None = None) -> Axes:
 
 
 def covariance(fit: Fit, group: str | None = None, *, ax: Axes | None = None) -> Axes:
-    """The fitted correlations, with the standard deviations on the diagonal: of the residuals, or of a random term."""
+    """Draw a fitted correlation matrix, with the standard deviations on its diagonal.
+
+    Args:
+        fit: The fit of a formula model.
+        group: A random term, by its name in `random_cov`. The default is the structure of `residual=`, or without one
+            the first random term.
+        ax: The Axes to draw on, which are returned. The default is a new figure.
+    """
     fit = require_regression(fit, "covariance")
     is_residual = group is None and (fit.model.frame.residual is not None or not fit.model.effects)
     group = group or next(iter(fit.random_cov), "")
@@ -72,7 +85,15 @@ def covariance(fit: Fit, group: str | None = None, *, ax: Axes | None = None) ->
 
 
 def forest(fit: Fit, labels: Any = None, level: float = 0.95, *, ax: Axes | None = None) -> Axes:
-    """A meta-analysis: each study with its interval, the pooled effect, and the interval for a new study's."""
+    """Draw each study of a meta-analysis with its interval, the pooled effect, and the interval for a new study.
+
+    Args:
+        fit: The fit of an `lmm` with `known_variance=`.
+        labels: The studies' labels, as the name of a column that the formula reads or as a value for each row. The
+            default is the levels of the random term, or else the rows' positions.
+        level: The coverage of the intervals.
+        ax: The Axes to draw on, which are returned. The default is a new figure.
+    """
     fit = require_regression(fit, "forest")
     heterogeneity, frame = fit.heterogeneity(level), fit.model.frame
     y, variances, quantile = np.asarray(frame.response), frame.columns["known_variance"], normal_quantile(level)
@@ -97,7 +118,14 @@ def forest(fit: Fit, labels: Any = None, level: float = 0.95, *, ax: Axes | None
 
 
 def survival(fit: Fit, by: Any = None, *, ax: Axes | None = None) -> Axes:
-    """The fitted survival curve, averaged over the rows, over Kaplan and Meier's estimate; for each level of `by`."""
+    """Draw the fitted survival curve, averaged over the rows, over Kaplan and Meier's estimate.
+
+    Args:
+        fit: The fit of a `glm` or `glmm`, to times that are exact or censored on the right.
+        by: A factor of up to 10 levels that each get a curve, as the name of a column that the formula reads or as a
+            value for each row.
+        ax: The Axes to draw on, which are returned. The default is a new figure.
+    """
     fit = require_regression(fit, "survival")
     frame = fit.model.frame
     time = np.asarray(frame.response)

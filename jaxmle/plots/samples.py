@@ -34,9 +34,13 @@ class Curve(NamedTuple):
 
 
 def density(fit: Fit, *, ax: Axes | None = None) -> Axes:
-    """The fitted density over the data, for a `distribution` or a hand-written likelihood of one column.
+    """Draw the fitted density over the data.
 
     With few values, a stem rises from each to the curve: the product of those heights is the likelihood.
+
+    Args:
+        fit: The fit of a `distribution`, or of a hand-written likelihood of one column.
+        ax: The Axes to draw on, which are returned. The default is a new figure.
     """
     require_fit(fit)
     with double_precision():
@@ -75,10 +79,14 @@ _BARS: dict[str, Any] = {"color": DATA, "alpha": 0.45, "edgecolor": "white", "li
 
 
 def qq(fit: Fit, level: float = 0.95, *, ax: Axes | None = None) -> Axes:
-    """A `distribution`'s sample against its fitted quantiles, or a formula model's residuals against normal ones.
+    """Draw a sample against its fitted quantiles, or a formula model's residuals against normal quantiles.
 
-    The band holds each ordered value with probability `level`, were the parameters known. Right-censored values
-    are left out, and the others placed by Kaplan and Meier's estimate.
+    Right-censored values are left out, and the others are placed by Kaplan and Meier's estimate.
+
+    Args:
+        fit: The fit of a `distribution` or of a formula model.
+        level: The chance that the band holds each ordered value, if the parameters were known.
+        ax: The Axes to draw on, which are returned. The default is a new figure.
     """
     require_fit(fit)
     normal_quantile(level)

@@ -313,10 +313,15 @@ class FormulaParameter:
 def predictor(
     formula: str, start: float = 0.0, *, known_cov: Any = None, known_precision: Any = None, kinds: Any = None
 ) -> FormulaParameter:
-    """A parameter with a value for each row, given by a one-sided formula such as `"~ soil + (1 | tree)"`.
+    """Make an entry of `init` a linear predictor, so that the log-likelihood receives a value for each row.
 
-    It has no link: the log-likelihood applies one. `start` is its starting value in every row. The other options are
-    those of `lmm`.
+    The data must be a table, and the fit has the methods of a regression. A predictor has no link, so the
+    log-likelihood applies one if it needs to.
+
+    Args:
+        formula: A formula without a response, such as `"~ soil + (1 | tree)"`.
+        start: The starting value in every row.
+        known_cov, known_precision, kinds: These are as in `lmm`.
     """
     if np.ndim(start) or not np.isfinite(start):
         raise ValueError(f"A predictor's start is one finite number, its value in every row, not {start!r}.")
@@ -345,12 +350,15 @@ def constrained(value: Any, constraint: Constraint, lower: Any = -np.inf, upper:
 
 
 def positive(value: Any) -> Parameter:
-    """A parameter whose entries are above zero, started at `value`."""
+    """Mark an entry of `init` as above zero throughout. It starts at `value`, a number or an array."""
     return constrained(value, Positive(), lower=0.0)
 
 
 def bounded(value: Any, lower: Any, upper: Any) -> Parameter:
-    """A parameter whose entries lie between `lower` and `upper`, which may be arrays and may be infinite."""
+    """Mark an entry of `init` as lying between `lower` and `upper`, which may be arrays and may be infinite.
+
+    It starts at `value`, a number or an array that lies strictly between them.
+    """
     return constrained(value, Bounded(), -np.inf if lower is None else lower, np.inf if upper is None else upper)
 
 
@@ -360,17 +368,24 @@ def within(value: Any, lower: float, upper: float) -> Parameter:
 
 
 def simplex(value: Any) -> Parameter:
-    """Probabilities that sum to 1 along the last axis, such as mixture weights or a transition matrix."""
+    """Mark an entry of `init` as probabilities that sum to 1 along the last axis. It starts at `value`.
+
+    It suits the weights of a mixture, or a whole transition matrix.
+    """
     return constrained(value, Simplex(), 0.0, 1.0)
 
 
 def covariance(value: Any) -> Parameter:
-    """A positive definite matrix, or a stack of them."""
+    """Mark an entry of `init` as a positive definite matrix, or a stack of them. It starts at `value`."""
     return constrained(value, PositiveDefinite())
 
 
 def fixed(value: Any, where: Any = True) -> Parameter:
-    """A parameter held at `value`, wholly or where the mask `where` is true. `value` may carry a constraint."""
+    """Hold an entry of `init` at `value`, wholly or where the mask `where` is true.
+
+    What is held has a standard error of 0, and does not count in AIC. `value` may be wrapped in a constraint, which the
+    other entries then keep.
+    """
     parameter, mask = _wrap(value), np.asarray(where)
     if mask.dtype != bool:
         raise ValueError(f"fixed(where=) takes a mask of True and False, not {mask.dtype} values.")
@@ -378,7 +393,11 @@ def fixed(value: Any, where: Any = True) -> Parameter:
 
 
 def latent(value: Any) -> Parameter:
-    """Random effects, which are integrated out. The log-likelihood must include their density."""
+    """Mark an entry of `init` as random effects or hidden states, which the fit integrates out.
+
+    The log-likelihood must include their density. `value` gives their shape and their start, usually zeros. The fit's
+    `params` hold their conditional mode.
+    """
     return replace(_wrap(value), is_latent=True)
 
 

@@ -69,5 +69,5 @@ def _before(terms: Array) -> Array:
 
 
 def correlation(value: object) -> Parameter:
-    """A correlation matrix, or a stack of them, started at `value`. The identity matrix is a usual start."""
+    """Mark an entry of `init` as a correlation matrix, or a stack of them. It starts at `value`, often the identity."""
     return constrained(value, Correlation(), -1.0, 1.0)

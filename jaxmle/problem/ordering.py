@@ -104,9 +104,10 @@ class OrderedBetween(Ordered):
 
 
 def ordered(value: Any, lower: Any = None, upper: Any = None) -> Parameter:
-    """Values that increase along the last axis, such as the thresholds of an ordinal model.
+    """Mark an entry of `init` as increasing along its last axis, as the thresholds of an ordinal model are.
 
-    `lower` and `upper` bound them all. For a stack of such vectors, a bound may have a last axis of length 1.
+    It starts at `value`. `lower` and `upper` are optional bounds on all its entries. For a stack of such vectors, a
+    bound may have a last axis of length 1.
     """
     has_bounds = []
     for name, bound in (("lower", lower), ("upper", upper)):

@@ -27,15 +27,19 @@ _TIE = 1e-6
 
 
 def compare(*fits: Any, names: Sequence[str] | None = None) -> pd.DataFrame:
-    """A table of several fits to the same data, each tested against the one before by the likelihood ratio.
+    """Compare fits to the same data by AIC and BIC, and test each against the one before by the likelihood ratio.
 
     The fit with fewer parameters must be a special case of the other; where it is known not to be, there is no
-    `pvalue`. `boundary` marks a null that lies on the edge of a constraint, such as a zero variance, where `pvalue`
-    is too large. Formula models that were fitted by REML are refitted by ML unless they all have the same fixed
-    effects. `note` says what happened.
+    `pvalue`. `boundary` marks a null that lies on the edge of a constraint, such as a zero variance, where `pvalue` is
+    too large. Formula models that were fitted by REML are refitted by ML unless they all have the same fixed effects.
+    `note` says what happened.
 
-    Rows are numbered and show each `model`'s formula or family, or else go by `names`.
-    Two `Fits` give a row for each dataset.
+    Args:
+        fits: Two or more fits, or two `Fits` to compare dataset by dataset.
+        names: A label for each fit. By default the rows are numbered, and `model` shows each formula or family.
+
+    Returns:
+        A table with a row for each fit, or for each dataset of two `Fits`.
 
     Raises:
         ValueError: The fits are to different data, or their likelihoods cannot be compared.

@@ -79,10 +79,13 @@ class Diagnosis(NamedTuple):
 
 
 class FitError(RuntimeError):
-    """No maximum was verified.
+    """The error that a fit raises if it verifies no maximum. Its message says why, and what to try.
 
-    `fit` is the last iterate, with its `status`, and `parameters` names those at fault. `direction` is shaped like
-    `init`: in unconstrained coordinates, the way the likelihood keeps rising or stays flat.
+    Attributes:
+        fit: The fit at the last point reached. Its `status` says what failed, and it has no standard errors.
+        parameters: The names of the parameters at fault.
+        direction: The direction in which the likelihood keeps rising or stays flat, or None if that is not known. It is
+            shaped like `init`, in unconstrained coordinates.
     """
 
     def __init__(self, fit: Any, parameters: Sequence[str], diagnosis: Diagnosis, advice: str | None = None) -> None:
@@ -101,7 +104,11 @@ class FitError(RuntimeError):
 
 
 class HigherMaximumError(FitError):
-    """A profile rose above the fit that it began from. `fit` is where the likelihood leads from there."""
+    """The error that a profile raises if it rises above the fit that it began from.
+
+    Attributes:
+        fit: The new fit that the likelihood leads to from there. Check its `converged` before you use it.
+    """
 
     def __init__(self, fit: Any, loglik: float) -> None:
         self.fit, self.parameters, self.direction, self._loglik = fit, [], None, loglik

@@ -27,11 +27,15 @@ if TYPE_CHECKING:
 
 @immutable(eq=False, repr=False)
 class Fit(Result):
-    """An immutable fit. A pickle of it is transport within one version of jaxmle, not a storage format."""
+    """The result of a fit, with its estimates, their errors, and the methods for inference.
+
+    It is immutable, so a method such as `robust` returns a new fit. Keep it with `save`. A pickle only carries it
+    between processes that run the same version of jaxmle.
+    """
 
     @property
     def status(self) -> Status:
-        """`interior`, `boundary` or `kink`; on the fit that a `FitError` carries, why there is no maximum."""
+        """The kind of maximum, which is `interior`, `boundary` or `kink`. In a `FitError`, it says what failed."""
         return list(Status)[reported(self._solution.status, self._solution.cause)]
 
     @property
@@ -48,10 +52,10 @@ class Fit(Result):
         return pd.DataFrame(self._uncertainty.covariance(), index, index)
 
     def objective(self, values: Any = None) -> Array:
-        """The log-likelihood that was maximized, without any penalty, as a pure JAX function.
+        """Return the log-likelihood that was maximized, without any penalty, as a pure JAX function of `values`.
 
-        It is marginal where there are latents, and restricted after REML. It works under `jit`, `grad`, `hessian`
-        and `vmap`, in the caller's precision: enable `jax.enable_x64()` to get the fit's digits.
+        It is marginal where there are latents, and restricted after REML. It works under `jit`, `grad`, `hessian` and
+        `vmap`, in the caller's precision: enable `jax.enable_x64()` to get the fit's digits.
 
         Args:
             values: A dict from some of the names in `cov` to values, or a tree shaped like `params`. The other
@@ -61,13 +65,13 @@ class Fit(Result):
 
     @recorded()
     def robust(self, cluster: Any = None, *, strata: Any = None, kind: str = "HC0", lags: int | None = None) -> Self:
-        """The same fit with a sandwich covariance, which holds even if the model's variances are wrong.
+        """Return the same fit with a sandwich covariance, which holds even if the model's variances are wrong.
 
         Args:
             cluster: A label for each row, or a column's name. Rows with one label may be correlated. A list of two
                 clusters both ways. A mixed model clusters by its outermost grouping factor unless told. The covariance
-                of G clusters has the factor G / (G - 1). Tests are t on G - 1 degrees of freedom, or on fewer where
-                the clusters' leverage would make the interval too short.
+                of G clusters has the factor G / (G - 1). Tests are t on G - 1 degrees of freedom, or on fewer where the
+                clusters' leverage would make the interval too short.
             strata: The same for the strata of a survey, within each of which the clusters or rows were drawn.
             kind: `"HC0"`; `"HC1"`, which allows for the number of estimates; `"HC3"`, which leaves out each row or
                 cluster in turn; or `"CR2"`, which is unbiased, with Satterthwaite's degrees of freedom.
@@ -84,17 +88,21 @@ class Fit(Result):
         cluster: Any = None,
         simulate: Callable[[Array, Any, Any], Any] | None = None,
     ) -> Fits:
-        """Fit `n` replicates of the data. The result's `confint()` gives percentile intervals.
+        """Fit the model again to many replicates of the data, to see how the estimates vary.
 
         A replicate without a verified maximum gets its status and NaN estimates, and one warning counts them.
 
         Args:
+            n: The number of replicates.
             seed: An integer or a JAX key.
             method: `"resample"` draws rows, or clusters, with replacement. `"parametric"` simulates from a ready-made
                 model's fit, and is the default for mixed models.
             cluster: A label for each row or a column's name, to draw whole clusters.
             simulate: For a parametric bootstrap of any model, a JAX function of `(key, params, data)` that returns new
                 data in the same shapes.
+
+        Returns:
+            A `Fits` with a member for each replicate. Its `confint()` gives percentile intervals.
         """
         if not isinstance(n, int | np.integer) or n < 1:
             raise ValueError(f"The number of replicates must be a positive whole number, not {n!r}.")
@@ -119,7 +127,7 @@ class Fit(Result):
         return replace(fits, _replicate_of=method)
 
     def refit(self, data: Any = None, fix: Mapping[str, Any] | None = None) -> Self:
-        """Fit again from these estimates, with every wrapper and option as it was.
+        """Return a new fit of the same model, started from these estimates, with every wrapper and option as it was.
 
         Args:
             data: Other data, in place of those fitted.
@@ -128,7 +136,12 @@ class Fit(Result):
         return after_refit(self._estimator.refit(self._solution, self._estimates, data, fix), self, data, fix)
 
     def by_level(self, name: str, column: Any) -> "pd.DataFrame":
-        """The estimates and errors of an array that the codes of a categorical `column` index, by label."""
+        """Return a table of an array's estimates and errors, labelled by the levels whose codes index that array.
+
+        Args:
+            name: The array's name in `init`.
+            column: The name of the categorical column of the data that indexes it.
+        """
         import pandas as pd
 
         leaves = zip(self._parameters.layout.entries, self._values, self._estimates.stderr, strict=True)
@@ -139,7 +152,7 @@ class Fit(Result):
         return pd.DataFrame({"estimate": values, "stderr": stderr}, labels.rename(column))
 
     def summary(self) -> Summary:
-        """A report: text in a terminal, HTML in a notebook."""
+        """Return a report of the fit, which shows as text in a terminal and as HTML in a notebook."""
         table = self.table()
         if table["statistic"].isna().all():
             table = table.drop(columns=["statistic", "pvalue"])

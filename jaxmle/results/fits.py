@@ -38,11 +38,15 @@ class ByLabel:
 
 @immutable(eq=False, repr=False)
 class Fits(Result):
-    """Immutable fits, with the values of `Fit` along a leading dataset axis. Those of a failed dataset are NaN."""
+    """The immutable fits of one model to many datasets, as `fit_many` and `bootstrap` return them.
+
+    Each value of a `Fit` has a first axis of datasets here, and is NaN for a dataset that failed. `fits[k]` is one
+    dataset's `Fit`, a slice or a mask gives a smaller `Fits`, and `len(fits)` counts the datasets.
+    """
 
     @property
     def status(self) -> np.ndarray:
-        """Each dataset's `Status`."""
+        """An array of each dataset's `Status`."""
         return np.array(list(Status), object)[self._codes]
 
     @property
@@ -57,17 +61,20 @@ class Fits(Result):
 
     @property
     def last(self) -> Last:
-        """Every dataset's last `params` and `loglik`: a separated dataset may be the strongest finding."""
+        """The `params` and `loglik` at which every fit ended, including those that failed.
+
+        A dataset with no finite maximum, as under separation, may be the strongest finding.
+        """
         return Last(self._shaped(self._estimates.values), frozen(self._solution.loglik))
 
     @property
     def labels(self) -> "pd.Index":
-        """The sorted labels of `by`, or else the positions."""
+        """The datasets' labels, which are those of `by` in sorted order, or else their positions."""
         return self._labels.copy()  # type: ignore[union-attr]
 
     @property
     def loc(self) -> ByLabel:
-        """`fits.loc[label]` is that dataset's `Fit`."""
+        """The fits by label, so that `fits.loc[label]` is that dataset's `Fit`."""
         return ByLabel(lambda label: self[self.labels.get_loc(label)])
 
     def __len__(self) -> int:
@@ -95,7 +102,16 @@ class Fits(Result):
     def confint(
         self, level: float = 0.95, method: str | None = None, *, names: str | Sequence[str] | None = None
     ) -> "pd.DataFrame":
-        """Each dataset's intervals, as for one fit; or the `"percentile"` intervals of all, a bootstrap's default."""
+        """Find each dataset's confidence intervals, or the percentile intervals of the estimates of them all.
+
+        Args:
+            level: The coverage of the intervals.
+            method: As in `Fit.confint`, or `"percentile"`, which is the default for a bootstrap's replicates.
+            names: The parameters to report. The default is all.
+
+        Returns:
+            A DataFrame of `lower` and `upper` by dataset and name, or for percentiles by name alone.
+        """
         if method != "percentile" and (method or not self._replicate_of):
             return super().confint(level, method, names=names)
         require_level_first(level)
@@ -106,16 +122,17 @@ class Fits(Result):
 
     @recorded()
     def robust(self, cluster: Any = None, *, strata: Any = None, kind: str = "HC0", lags: int | None = None) -> Self:
-        """The same fits, each with the sandwich covariance of `Fit.robust`. Those on a kink have none.
+        """Return the same fits, each with the sandwich covariance of `Fit.robust`. Those on a kink have none.
 
         Args:
             cluster: A label for each row of a dataset, or with `by` for each row of the long data.
             strata: The same for strata.
+            kind, lags: These are as in `Fit.robust`.
         """
         return self._with_sandwich(RobustOptions.read(cluster, strata, kind, lags))
 
     def summary(self) -> Summary:
-        """The count of each status, and the estimates of a few datasets or the spread of many."""
+        """Return a report that counts each status, and shows the estimates of a few datasets or the spread of many."""
         import pandas as pd
 
         title, counts = f"{len(self):,} fits by {self._method}", count_statuses(self._codes)

@@ -31,6 +31,8 @@ class LaplaceCheck:
         stderr: Its Monte Carlo error.
         shift: How many standard errors each estimate would move if that were maximized, by one Newton step.
         effective_draws: How many draws of equal weight would be as precise as the `draws` that were taken.
+        draws: The number of draws that were taken.
+        fitted_loglik: The fit's own log-likelihood, to set beside `loglik`.
     """
 
     loglik: Array

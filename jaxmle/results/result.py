@@ -74,27 +74,31 @@ class Result:
 
     @property
     def stderr(self) -> Any:
-        """Standard errors from the observed information: 0 for a fixed entry, NaN for one on an edge."""
+        """The standard errors, shaped like `params`. They are 0 for a fixed entry, and NaN for one on an edge."""
         return self._shaped(self._estimates.stderr)
 
     @property
     def loglik(self) -> Array:
-        """The maximized log-likelihood, or REML or marginal log-likelihood, without any penalty."""
+        """The maximized log-likelihood, without any penalty. It is restricted after REML, and marginal with latents."""
         return frozen(self._unless_failed(self._solution.loglik))
 
     @property
     def nobs(self) -> Array:
-        """The length of the vector that `loglik` returns, or else the number of rows; or the sum of any frequencies."""
+        """The number of observations, as BIC counts them.
+
+        It is the length of the vector that `loglik` returns, or else the number of rows. With frequency weights it is
+        their sum.
+        """
         return frozen(np.round(self._estimates.nobs) if self._estimator.is_sampled else self._estimates.nobs)
 
     @property
     def aic(self) -> Array:
-        """Akaike's criterion; NaN with a penalty or sampling weights."""
+        """Akaike's information criterion, where lower is better. It is NaN with a penalty or sampling weights."""
         return 2 * self._parameter_count - 2 * self._criterion_loglik
 
     @property
     def bic(self) -> Array:
-        """Schwarz's criterion; NaN with a penalty or sampling weights."""
+        """Schwarz's Bayesian information criterion. It is NaN with a penalty or sampling weights."""
         with np.errstate(divide="ignore"):
             return np.log(self.nobs) * self._parameter_count - 2 * self._criterion_loglik
 
@@ -104,11 +108,17 @@ class Result:
         return frozen(self._solution.steps)
 
     def table(self, level: float = 0.95, *, exponentiate: bool = False, adjust: str | None = None) -> "pd.DataFrame":
-        """Estimates, standard errors, Wald tests of zero and the default intervals of `confint`, by name.
+        """Tabulate the estimates with their standard errors, Wald tests of zero and the default intervals of `confint`.
 
         Args:
+            level: The coverage of the intervals.
             exponentiate: Give the exponentials, such as odds ratios, with their errors and intervals.
-            adjust: Correct the p-values by `"fdr"`, `"holm"` or `"bonferroni"`: of many fits, across the datasets.
+            adjust: A correction of the p-values, which is `"fdr"`, `"holm"` or `"bonferroni"`. In many fits, each name
+                is corrected across the datasets.
+
+        Returns:
+            A DataFrame indexed by name, or by dataset and name, with the columns `estimate`, `stderr`, `statistic`,
+            `pvalue`, `lower` and `upper`. Where the tests are t tests, it also has `df`.
         """
         table = self._table(level, self._parameters.chosen(None))
         return adjusted(exponentiated(table, exponentiate), adjust, self._labels)
@@ -116,11 +126,19 @@ class Result:
     def confint(
         self, level: float = 0.95, method: str | None = None, *, names: str | Sequence[str] | None = None
     ) -> "pd.DataFrame":
-        """Confidence intervals for all the parameters, or for those in `names`.
+        """Find a confidence interval for each parameter.
 
         `"wald"` intervals are formed on the unconstrained scale. `"profile"` intervals hold the values that a
-        likelihood-ratio test accepts, and end at a constraint's limit or at infinity if it rejects none. By default,
-        an estimate on a limit or near one gets the test's interval, and the others get Wald's.
+        likelihood-ratio test accepts, and end at a constraint's limit or at infinity if it rejects none. By default, an
+        estimate on a limit or near one gets the test's interval, and the others get Wald's.
+
+        Args:
+            level: The coverage of the intervals.
+            method: `"wald"`, `"profile"`, or None for the default.
+            names: The parameters to report. An array's name stands for all its entries. The default is all.
+
+        Returns:
+            A DataFrame indexed by name, with the columns `lower` and `upper`.
 
         Raises:
             HigherMaximumError: A profile rose above the fit. The error carries the better fit.
@@ -146,14 +164,17 @@ class Result:
         method: str | None = None,
         bias_correct: bool = False,
     ) -> "pd.DataFrame":
-        """A `table()` of `function(params)`, by the delta method.
-
-        `function` is written with `jax.numpy`, and returns a number, an array, or a dict of them. It may read
-        latents, and then counts both their conditional errors and those of the parameters.
+        """Estimate any function of the parameters, with standard errors by the delta method.
 
         Args:
+            function: A JAX function of `params` that returns a number, an array, or a dict of them. If it reads
+                latents, the errors count both their conditional errors and those of the parameters.
+            level: The coverage of the intervals.
             method: `"profile"` gives the intervals that a likelihood-ratio test accepts, as in `confint`.
             bias_correct: Estimate a function of latents by its mean given the data, and not by its value at their mode.
+
+        Returns:
+            A DataFrame like that of `table`, with a row for each value of the function.
         """
         import pandas as pd
 
@@ -170,13 +191,14 @@ class Result:
         return pd.DataFrame({name: column.ravel() for name, column in columns.items()}, self._index(names))
 
     def sample(self, n: int, seed: Any = None) -> Any:
-        """`n` draws of the parameters and latents from their joint normal approximation, shaped like `params`.
+        """Return `n` draws of the parameters and latents from their joint normal approximation, shaped like `params`.
 
         Each array has a further first axis of length `n`. The draws are normal on the unconstrained scale, with the
         covariance of `cov`, and meet every constraint. An estimate on an edge stays there.
 
         Args:
-            seed: An integer or a JAX key.
+            n: The number of draws.
+            seed: An integer or a JAX key. By default, the draws differ from call to call.
         """
         with double_precision():
             return self._parameters.tree(joint_draws(self, require_draws(n), generator(seed)))
@@ -184,11 +206,14 @@ class Result:
     def check_laplace(self, draws: int = 1000, seed: Any = None) -> LaplaceCheck:
         """Check the integral over the latents or random effects by importance sampling from Laplace's approximation.
 
-        The result has the `loglik` that this gives at the estimates, its `stderr`, and the `shift` of each estimate in
-        standard errors. If the weights are too uneven to trust, it is not `reliable`, and a warning says so.
+        If the weights are too uneven to trust, a warning says so.
 
         Args:
-            seed: An integer or a JAX key.
+            draws: The number of draws, at least 20.
+            seed: An integer or a JAX key. By default, the draws differ from call to call.
+
+        Returns:
+            A `LaplaceCheck`, with the log-likelihood that the draws give and how far that would move each estimate.
         """
         with double_precision():
             return checked_by_sampling(self, draws, int(generator(seed).integers(2**62)))
@@ -200,6 +225,7 @@ class Result:
         yours, and not the data of a hand-written likelihood.
 
         Args:
+            path: The file's name, as text or a path. The file is a zip, and replaces any that has that name.
             data: False leaves out the rows, and every other array of data.
         """
         from jaxmle.storage.saving import save  # It needs pandas.

@@ -19,17 +19,17 @@ _IN_LATEX |= {character: "\\" + character for character in "&%$#_{}"}
 
 
 class ModelTable(pd.DataFrame):
-    """A DataFrame of text with a column for each fit. Names stay text in both of its renderings."""
+    """The result of `jaxmle.table`. It is a DataFrame of text, with a column for each fit."""
 
     def to_latex(self) -> str:  # type: ignore[override]
-        """A `tabular` that needs no package of LaTeX's."""
+        """Return the table as a LaTeX `tabular` that needs no package, with its special characters escaped."""
         head, *rows = (" & ".join(map(_as_latex, row)) + r" \\" for row in self._rows())
         last = len(rows) - self._fact_count
         lines = [r"\hline", head, r"\hline", *rows[:last], r"\hline", *rows[last:], *[r"\hline"] * (last < len(rows))]
         return "\n".join([rf"\begin{{tabular}}{{l{'r' * self.shape[1]}}}", *lines, r"\end{tabular}", ""])
 
     def to_html(self) -> str:  # type: ignore[override]
-        """A `table` element."""
+        """Return the table as an HTML `table`, with its special characters escaped."""
         head, *rows = ([escape(cell) for cell in row] for row in self._rows())
         body = "".join(
             f'<tr><th style="text-align:left">{name}</th>{"".join(f"<td>{cell}</td>" for cell in cells)}</tr>\n'
@@ -61,13 +61,16 @@ def table(
     names: Sequence[str] | Mapping[str, str] | None = None,
     exponentiate: bool = False,
 ) -> ModelTable:
-    """A column for each fit: its estimates with their standard errors in brackets, and then its size and criteria.
+    """Set fits side by side for a paper, with their estimates, standard errors, sizes and criteria.
 
     Args:
         fits: A dict from the columns' titles to fits, or a list of fits, which are then numbered.
         digits: The number of decimals.
         names: The parameters to show, in order; or a dict from those to the labels of their rows. By default, all.
         exponentiate: Show the exponentials of a regression's coefficients, such as odds ratios.
+
+    Returns:
+        A `ModelTable`, which has a column for each fit.
     """
     titled = dict(fits) if isinstance(fits, Mapping) else {f"({k})": fit for k, fit in enumerate(_listed(fits), 1)}
     if not titled or not all(isinstance(fit, Fit) for fit in titled.values()):

@@ -31,11 +31,17 @@ class Stream:
 
 
 def stream(make_batches: Callable[[], Iterable[Any]]) -> Stream:
-    """Data for `fit` or `glm` that never sit in memory at once.
+    """Wrap a reader of batches as data for `fit` or `glm`, so that the rows are never all in memory.
 
-    `make_batches()` must yield the same batches on every call: arrays, pytrees of arrays, or pandas, polars or
-    Arrow tables, of any sizes. The fit is exact. It needs one value per row from rows that do not interact, and
-    takes `reml` but no latents; `freq_weights` names a column.
+    The fit is exact. A hand-written likelihood must return one value per row, from rows that do not interact. It may
+    use `reml` but not latents, and its `freq_weights` must name a column.
+
+    Args:
+        make_batches: A function without arguments that yields the same batches on every call. They may be arrays,
+            pytrees of arrays, or pandas, polars or Arrow tables, of any sizes.
+
+    Returns:
+        An object to pass as `data`.
     """
     if not callable(make_batches):
         raise TypeError(

@@ -12,7 +12,20 @@ UNKNOWN, KINK, SUPPORT, COLLAPSE, INNER, FLAT, ROUNDING = range(7)
 
 
 class Status(StrEnum):
-    """How a fit ended. `maximize` reports the position in this list: `list(Status)[code]`."""
+    """The verdict on a fit. Each member equals its name in lower case, so `fit.status == "boundary"` works.
+
+    `maximize` reports a verdict by its position, which `list(Status)[code]` turns into a member.
+
+    Attributes:
+        INTERIOR: The fit is at a maximum inside the constraints.
+        BOUNDARY: It is at a maximum on the edge of a constraint, such as a zero variance.
+        UNBOUNDED: The likelihood has no finite maximum, as under separation.
+        UNIDENTIFIED: The likelihood stays level in some direction.
+        MAX_STEPS: No maximum was reached in the steps allowed.
+        STALLED: No step improves the likelihood, but no maximum could be verified.
+        INVALID: The data or the start cannot be used.
+        KINK: The fit is at a maximum on a corner of the likelihood, such as a median.
+    """
 
     INTERIOR = "interior"
     BOUNDARY = "boundary"

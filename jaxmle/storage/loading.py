@@ -44,6 +44,7 @@ def load(path: str | os.PathLike[str], **arguments: Any) -> Any:
     calls that made it.
 
     Args:
+        path: The file's name, as text or a path.
         arguments: What the file lacks for those calls, by name: `loglik` and `data`, a `penalty`, and so on. The fit is
             then made again at once.
 
@@ -130,6 +131,7 @@ class _Saved:
         return cov.copy() if cov.ndim > 2 else pd.DataFrame(cov.copy(), self._report["names"], self._report["names"])
 
     def table(self, *level: Any, **options: Any) -> pd.DataFrame:
+        """Return the table of the fit that was saved. `level` and the `options` are those of that fit's `table`."""
         table = self._report["table"].copy()
         if not level and not options:
             return table
@@ -138,6 +140,7 @@ class _Saved:
         return table.assign(**self.confint(*level, **options))
 
     def confint(self, level: float = 0.95, method: str | None = None, **options: Any) -> pd.DataFrame:
+        """Return intervals, with the `level`, `method` and `options` of the `confint` of the fit that was saved."""
         report, is_regression = self._report, "coef" in self._report
         if level == 0.95 and method is None and not options and ("confint" in report or not is_regression):
             return report.get("confint", report["table"])[["lower", "upper"]].copy()
@@ -152,6 +155,7 @@ class _Saved:
         return pd.DataFrame(ends.reshape(-1, 2), report["table"].index, ["lower", "upper"])
 
     def derive(self, function: Callable[[Any], Any], level: float = 0.95, **options: Any) -> pd.DataFrame:
+        """Estimate a `function` of the parameters, with the `level` and the `options` of `Fit.derive`."""
         report = self._report
         if self._can_be_made or options or "cov" not in report or report["labels"] is not None:
             return self._make_again().derive(function, level, **options)
@@ -167,6 +171,7 @@ class _Saved:
         return pd.DataFrame(wald_columns(values, stderr, *limits, level, report["derived_df"]), names)
 
     def summary(self, *arguments: Any, **options: Any) -> Summary:
+        """Return the report of the fit that was saved. Any `arguments` or `options` are those of its `summary`."""
         if arguments or options or self._made is not None:
             return self._make_again().summary(*arguments, **options)
         summary = Summary(self._report["summary"])
