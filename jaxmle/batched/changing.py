@@ -21,8 +21,7 @@ from jaxmle.numerics.immutable import immutable
 
 def learns_from_rows(frame: ModelFrame, but: Any = ()) -> bool:
     """Whether a scale, a knot or a summary depends on which rows there are, in a variable that reads none of `but`."""
-    variables = [*frame.outcome.variables, *(v for p in frame.predictors.values() for v in p.syntax.variables())]
-    return any(v.learning_calls() and not set(v.columns) & set(but) for v in variables)
+    return any(v.learning_calls() and not set(v.columns) & set(but) for v in frame.variables)
 
 
 @immutable(eq=False)
@@ -34,14 +33,8 @@ class ChangingColumns:
 
     @property
     def are_fixed_terms(self) -> bool:
-        """Whether those columns are read by fixed terms alone, in a way that lets no other column drop a row."""
-        frame, others = self.frame, [*self.frame.outcome.variables]
-        for predictor in frame.predictors.values():
-            syntax = predictor.syntax
-            others += [*syntax.offsets, *syntax.smooths]
-            others += [*(v for t in syntax.random for part in (*t.terms, t.group) for v in part)]
-        read = {name for variable in others for name in variable.columns} | set(frame.side_names.values())
-        return not read & self.names
+        """Whether those columns are read by fixed terms alone, so that the members share all else."""
+        return self.names.isdisjoint(self.frame.columns_beyond_fixed_terms)
 
     @property
     def is_full_rank(self) -> bool:
@@ -151,7 +144,7 @@ class ChangingColumns:
     def _reads_missing(self) -> bool:
         """Whether a term, as `is.na` does, gives a value where a changing column has none."""
         absent = {name: Column(name, pd.Series(np.nan, self._others.rows)) for name in self.names}
-        variables = {v for p in self.frame.predictors.values() for v in p.syntax.variables() if self._reads(v)}
+        variables = set(filter(self._reads, self.frame.variables))
         masks = (v.missing(self._others.columns | absent) for v in variables if not v.is_column)
         return not all(mask.all() for found in masks for name, mask in found.items() if name in self.names)
 

@@ -111,14 +111,14 @@ class ModelFrame:
     def usable_rows(self, read: Mapping[str, Column], nrows: int) -> np.ndarray:
         """A mask of the rows of other columns, such as a part of a stream, that this model would keep."""
         sides = {option: read[name] for option, name in self.side_names.items()}
-        return rows_to_keep(self._expressions, read, sides, nrows)[0]
+        return rows_to_keep(self.variables, read, sides, nrows)[0]
 
     def like(self, read: Mapping[str, Column], nrows: int) -> "ModelFrame | None":
         """The fixed part and the response on the usable rows of other columns, or None if no row is usable."""
         require_both_bounds(self.outcome, read)
         if not (kept := self.usable_rows(read, nrows)).any():
             return None
-        used = {name: read[name] for expression in self._expressions for name in expression.columns}
+        used = {name: read[name] for expression in self.variables for name in expression.columns}
         variables = Variables(used, kept, False, [name for bound in self.outcome.bounds for name in bound.columns])
         response, _, columns = read_response(self.outcome, variables, self.response_levels)
         columns |= {option: read[name].take(kept).numbers() for option, name in self.side_names.items()}
@@ -127,8 +127,27 @@ class ModelFrame:
         return replace(self, response=response, predictors=predictors, columns=columns, kept=kept, batches=None)
 
     @property
-    def _expressions(self) -> list[Expression]:
-        return [*self.outcome.variables, *(v for p in self.predictors.values() for v in p.syntax.variables())]
+    def variables(self) -> list[Expression]:
+        """The variables of all the model's formulas, with those of the response first."""
+        of_predictors = (variable for p in self.predictors.values() for variable in p.syntax.variables())
+        return [*self.outcome.variables, *of_predictors, *self._residual_variables]
+
+    @property
+    def columns_read(self) -> list[str]:
+        """The names of the columns that the model's formulas and options read."""
+        return list(dict.fromkeys([*(name for v in self.variables for name in v.columns), *self.side_names.values()]))
+
+    @property
+    def columns_beyond_fixed_terms(self) -> set[str]:
+        """Those of them that something other than a fixed design reads, such as an offset or a random term."""
+        others = [*self.outcome.variables, *self._residual_variables]
+        for syntax in (predictor.syntax for predictor in self.predictors.values()):
+            others += [*syntax.smooths, *replace(syntax, terms=()).variables()]
+        return {name for variable in others for name in variable.columns} | set(self.side_names.values())
+
+    @property
+    def _residual_variables(self) -> list[Expression]:
+        return [*self.residual.syntax.places, *self.residual.syntax.group] if self.residual else []
 
     def covariate_rows(self, names: Sequence[str]) -> Iterator[tuple[dict[str, Column], Any]]:
         """Some covariates and the frequency weights, on all the fitted rows: at once, or of a stream part by part."""

@@ -22,7 +22,7 @@ from jaxmle.models.estimates import parameter_map
 from jaxmle.models.fit import RegressionEstimator
 from jaxmle.models.portions import Gathered, Portion, Readings
 from jaxmle.models.separate_fits import SeparateFits
-from jaxmle.models.variants import Variants, columns_read
+from jaxmle.models.variants import Variants
 from jaxmle.numerics.arrays import Array
 from jaxmle.numerics.immutable import immutable
 from jaxmle.placement import placed, within_memory
@@ -172,7 +172,7 @@ class SeparateEstimator(RegressionEstimator):
 
     def for_pickle(self, solution: Solution) -> tuple[Self, bool]:
         estimator = super().for_pickle(solution)[0]
-        return replace(estimator, variants=self.variants.for_pickle(columns_read(self.model.frame))), False
+        return replace(estimator, variants=self.variants.for_pickle(self.model.frame.columns_read)), False
 
     @property
     def identity(self) -> DataIdentity:

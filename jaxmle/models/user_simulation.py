@@ -10,7 +10,7 @@ from jaxmle.formula.table import InputTable
 from jaxmle.inference.simulation import simulated_arrays
 from jaxmle.models.fit import fit_responses
 from jaxmle.models.separate_estimator import fit_variants
-from jaxmle.models.variants import ColumnVariants, columns_read
+from jaxmle.models.variants import ColumnVariants
 from jaxmle.problem.messages import quietly
 from jaxmle.regression.maximum import Method, Responses
 from jaxmle.regression.specification import Specification
@@ -40,7 +40,7 @@ def _drawn_columns(
     It is given the columns that the model may read, at all the table's rows, with levels as their codes.
     """
     table = InputTable(model.frame.table.whole)
-    columns, nrows = table.read(columns_read(model.frame) if model.response.is_ready_made else table.names)
+    columns, nrows = table.read(model.frame.columns_read if model.response.is_ready_made else table.names)
     data = {
         name: column.values.cat.codes.to_numpy(int) if column.categorical else column.numbers()
         for name, column in columns.items()

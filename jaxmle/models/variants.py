@@ -113,7 +113,7 @@ class ColumnVariants(Variants):
             raise ValueError("columns maps a column's name to a matrix with a row for each fit, as in {'snp': G}.")
         nrows, matrices, orders, labels = len(frame.kept), {}, dict[str, np.ndarray | None](), list[pd.Index]()
         for name, given in columns.items():
-            choose("column in the model", name, dict.fromkeys(columns_read(frame)))
+            choose("column in the model", name, dict.fromkeys(frame.columns_read))
             option, orders[name] = f"columns[{name!r}]", None
             if is_table(given):
                 table = as_table(given, option)
@@ -169,13 +169,6 @@ class ColumnVariants(Variants):
     def marks(self) -> dict[str, Mark]:
         sample = self.take(slice(None, None, 1 + len(self) // 64))
         return {name: mark(block) for name, block in sample.values(slice(None)).items()}
-
-
-def columns_read(frame: ModelFrame) -> list[str]:
-    """The names of the columns that a model's formulas and options read."""
-    variables = [*frame.outcome.variables, *(v for p in frame.predictors.values() for v in p.syntax.variables())]
-    variables += [*frame.residual.syntax.places, *frame.residual.syntax.group] if frame.residual else []
-    return list(dict.fromkeys([*(name for v in variables for name in v.columns), *frame.side_names.values()]))
 
 
 def _release(matrix: np.memmap) -> None:

@@ -10,7 +10,6 @@ import numpy as np
 import pandas as pd
 
 from jaxmle.formula.table import InputTable
-from jaxmle.models.variants import columns_read
 from jaxmle.problem import trees
 from jaxmle.problem.history import Absent, PublicCall, history_of
 from jaxmle.problem.messages import quietly
@@ -111,7 +110,7 @@ def _with_columns_in_use(history: tuple[PublicCall, ...]) -> PublicCall:
         return PublicCall(name, {**given, "data": Absent})
     table = InputTable(model.frame.table.whole)
     named = (text for call in history[1:] for value in call.arguments.values() for text in _texts(value))
-    columns = table.read(dict.fromkeys([*columns_read(model.frame), *filter(table.__contains__, named)]))[0]
+    columns = table.read(dict.fromkeys([*model.frame.columns_read, *filter(table.__contains__, named)]))[0]
     data = pd.DataFrame(
         {name: column.values.astype(object) if column.text else column.values for name, column in columns.items()}
     )
