@@ -155,7 +155,7 @@ def test_absorbed_factors_give_the_dense_results(changes, reml):
     with using_policy(**CODED | ELIMINATED):
         fit = build().fit(reml=reml)
         np.testing.assert_allclose(build().fit_many(Y, reml=reml).loglik, many, rtol=1e-7)
-    assert (fit._estimator.solver._absorption is None) == ("x" in changes)
+    assert (fit._estimator.solver.design.absorption is None) == ("x" in changes)
     pd.testing.assert_frame_equal(fit.table(), oracle.table(), rtol=1e-4, atol=1e-5)
     assert fit.loglik == pytest.approx(oracle.loglik, rel=1e-7)
 

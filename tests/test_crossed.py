@@ -58,7 +58,7 @@ def test_only_a_well_filled_crossing_is_dense():
     rng, rows = np.random.default_rng(0), 8000
     frame = pd.DataFrame({"a": rng.integers(900, size=rows), "b": rng.integers(300, size=rows)})
     frame = frame.assign(parent=frame["a"] // 3, y=rng.normal(size=rows) + np.sin(frame["a"]) + np.cos(frame["b"]))
-    is_dense = lambda terms: jaxmle.lmm(f"y ~ {terms}", frame).fit()._estimator.solver._crossing is not None
+    is_dense = lambda terms: jaxmle.lmm(f"y ~ {terms}", frame).fit()._estimator.solver.design.crossing is not None
     assert is_dense("(1 | a) + (1 | b)") and not is_dense("(1 | a) + (1 | parent)")
 
 

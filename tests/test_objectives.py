@@ -1,6 +1,7 @@
 """Every route's value, gradient and Hessian, written by hand, against JAX's derivatives of `fit.objective`."""
 
 from dataclasses import replace
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +22,7 @@ from jaxmle.regression.general import GeneralSolver
 from jaxmle.regression.linear import LinearSolver
 from jaxmle.regression.maximum import Method, observed_response
 from jaxmle.regression.parameters import Parameters
+from jaxmle.regression.specification import Specification
 from jaxmle.tracing.settings import double_precision
 
 DATA = messy_data()
@@ -78,10 +80,9 @@ MODELS = {
 def linear_route(model, method, name):
     """The objective of an `lmm` in all its coordinates, by a route that may not be the usual one."""
     solver = LinearSolver(model, method)
-    vars(solver).update(
-        _is_reduced=name == "Reduced", _crossing=Crossing(solver._blocks) if name == "Crossed" else None
-    )
-    objective = solver.surface(observed_response(model))[0].member(0)
+    vars(solver.design)["crossing"] = Crossing(solver.design.blocks) if name == "Crossed" else None
+    with mock.patch.object(Specification, "is_reducible", name == "Reduced"):
+        objective = solver.surface(observed_response(model))[0].member(0)
     assert type(objective.source).__name__ == name
     return objective, solver._constant
 

@@ -7,7 +7,7 @@ from fit_kinds import table
 from jaxmle import lmm
 
 
-@pytest.mark.parametrize(("formula", "residual"), [("y ~ t", "ar1(t | g)"), ("y ~ t + exp(t | h)", None)])
+@pytest.mark.parametrize(("formula", "residual"), [("y ~ t", "ar1(t | g)"), ("y ~ t + exp(t | g)", None)])
 def test_each_member_has_its_own_times(formula, residual, set_policy):
     set_policy(fewest_traced=2)
     frame = table()

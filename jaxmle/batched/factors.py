@@ -22,17 +22,17 @@ from jaxmle.solver.status import INTERIOR
 
 @immutable(eq=False)
 class _SolverWithDesigns(LinearSolver):
-    """A solver whose responses each have their own `design` for the mean."""
+    """A solver whose responses each have their own columns for the mean, which the `MemberDesign` `members` holds."""
 
-    design: Any = None
+    members: Any = None
 
     def _objectives_and_starts(self, y: np.ndarray) -> tuple[Objectives, np.ndarray, np.ndarray, np.ndarray]:
         objectives, *starts = super()._objectives_and_starts(y)
-        objective, k = objectives.objective, self.design.varying.shape[1]
-        shared, response = self._weighted(self.design.shared.T), self._weighted(y[:, 0])
+        objective, k = objectives.objective, self.members.varying.shape[1]
+        shared, response = self.design.weighted(self.members.shared.T), self.design.weighted(y[:, 0])
         shift = np.linalg.solve(shared @ shared.T, shared @ response)
         columns = objective.source.columns
-        columns[:, :k], columns[:, k:-1] = self._weighted(self.design.varying), shared
+        columns[:, :k], columns[:, k:-1] = self.design.weighted(self.members.varying), shared
         columns[:, -1] = (response - shift @ shared) / objective.scale[:, None]
         objective.shift[:, :k], objective.shift[:, k:] = 0.0, shift
         return objectives, *starts  # type: ignore[return-value]
@@ -51,8 +51,7 @@ class FactorsBatch:
     def is_served(self) -> bool:
         """Whether the model is solved by its columns, and holds no coefficient and no correlation."""
         model = self.model
-        is_reduced = len(model.terms) <= 1 and not model.residual and all(term.is_reducible for term in model.terms)
-        return not (is_reduced or model.subspaces or any(name.startswith("cor(") for name in model.fix))
+        return not (model.is_reducible or model.subspaces or any(name.startswith("cor(") for name in model.fix))
 
     def bytes_each(self, columns: int, has_rows: bool) -> int:
         """The memory for a member."""
@@ -72,7 +71,7 @@ class FactorsBatch:
     def solve(self, members: BatchMembers, start: Solution | None) -> tuple[Solution, np.ndarray]:
         """The members' maxima in the template's coordinates, and which of them are beyond doubt."""
         model, count, design = self.model, members.size, members.designs["mean"]
-        solver = _SolverWithDesigns(model, self.method, design=design)
+        solver = _SolverWithDesigns(model, self.method, members=design)
         vars(solver).update(vars(self._solver))
         responses = Responses(np.broadcast_to(np.asarray(model.frame.response), (count, model.frame.nrows)))
         near = Start() if start is None else rows_of(Start(start.z, start.axes), np.zeros(count, int))

@@ -15,6 +15,7 @@ from jaxmle.batched.pooled import PooledGaussian, PooledLevels, level_classes, p
 from jaxmle.numerics.immutable import immutable
 from jaxmle.objective.rows import summed
 from jaxmle.regression.levels import LevelQR, Rotation
+from jaxmle.regression.linear_errors import linear_solution
 from jaxmle.regression.maximum import Method, Start, from_search
 from jaxmle.regression.named import started
 from jaxmle.regression.parameters import Parameters
@@ -47,7 +48,7 @@ class LinearBatch:
     def is_served(self) -> bool:
         """Whether the model has one reducible factor or none, and holds nothing or the effects' whole covariance."""
         model = self.model
-        if not (model.is_relative and len(model.terms) <= 1 and all(term.is_reducible for term in model.terms)):
+        if not (model.is_relative and model.is_reducible):
             return False
         if not model.fix:
             return True
@@ -97,14 +98,15 @@ class LinearBatch:
         model, is_reml, design = self.model, bool(self.method.reml), members.designs["mean"]
         nrows, p = members.total(np.ones(model.frame.nrows)), design.to_template.shape[1]
         is_apart = members.present is not None and self.has_independent_levels
-        reduce = self._on_own_rows if is_apart or members.rows is not None else self._on_shared_rows
+        reduce = self._on_separate_rows if is_apart or members.rows is not None else self._on_shared_rows
         levels, shift, scale = (reduce if members.repeats is None else self._on_drawn_rows)(members)
         objective = PooledGaussian(levels, model.triangles, scale, nrows - is_reml * p, is_reml)
         if model.fix:
             objective, outcome = self._with_held(objective)
         else:
             outcome = self._search(objective, start, nrows.mean())
-        maximum, aux = self._with_errors(objective, outcome, shift), outcome.verdict.fit.point.aux
+        fit = outcome.verdict.fit
+        maximum, aux = linear_solution(model, outcome, fit.z.T, shift, scale, objective.dof), fit.point.aux
         constant = members.total(np.log(self._row_scale))
         if is_reml:  # The prior is flat in the user's coefficients.
             constant = constant + model.frame.mean.fixed.log_det + np.linalg.slogdet(design.to_template)[1]
@@ -169,27 +171,6 @@ class LinearBatch:
             verdict, np.zeros((model.triangles.size, count), bool), verdict.side[0] != 0, no, no
         )
 
-    def _with_errors(self, objective: PooledGaussian, outcome: SearchResult, shift: np.ndarray) -> Solution:
-        """Complete the `outcome` with what was profiled out, and with the errors, as `LinearSolver` explains."""
-        fit, scale, dof = outcome.verdict.fit, objective.scale[:, None], objective.dof[:, None]
-        coef, variance, inverse, gram_slopes, squares = (np.moveaxis(part, -1, 0) for part in fit.point.aux.inner)
-        p, first = coef.shape[1], self.model.spans.size - len(fit.z)
-        relative, is_found = np.maximum(variance, 0)[:, None], outcome.verdict.converged[:, None, None]
-        cov = np.where(is_found, (relative * scale**2)[..., None] * inverse, np.eye(p))
-        lead = np.hstack([shift + scale * coef, np.log(relative * scale**2) / 2])[:, :first]
-        lead_root = np.zeros((len(lead), first, first))
-        lead_root[:, :p, :p], lead_root[:, p:, p:] = np.linalg.cholesky(cov), np.sqrt(0.5 / dof)[..., None]
-        maximum = from_search(self.model, outcome, fit.z.T, lead, lead_root)
-        root = maximum.root
-        gram_spread = np.einsum("mik,miab->mkab", root[:, p + 1 :, p:], gram_slopes)
-        if objective.held is None:
-            contrast = np.pad(-coef, ((0, 0), (0, 1)), constant_values=1.0)[:, None]
-            root[:, p, p:] += ((gram_spread @ contrast[..., None])[..., 0] * contrast).sum(-1) / relative / dof / 2
-        spread = (
-            2 * root[:, p, p:, None, None] * cov[:, None] - cov[:, None] @ gram_spread[..., :p, :p] @ inverse[:, None]
-        )
-        return maximum._replace(cov_spread=spread, residual_squares=squares)
-
     def _on_shared_rows(self, members: BatchMembers) -> tuple[PooledLevels, np.ndarray, np.ndarray]:
         """The data of members that have the template's rows, or lack a few.
 
@@ -224,7 +205,7 @@ class LinearBatch:
         levels = triangles[:, :, None], np.asarray(shares.sum(1))[None], products.reshape(count, -1, width**2), corner
         return PooledLevels(*levels, dropped=dropped), shift, scale
 
-    def _on_own_rows(self, members: BatchMembers) -> tuple[PooledLevels, np.ndarray, np.ndarray]:
+    def _on_separate_rows(self, members: BatchMembers) -> tuple[PooledLevels, np.ndarray, np.ndarray]:
         """The data of members whose rows differ. Each level is a class, and a row that is absent has no weight."""
         design, count, q = members.designs["mean"], members.size, self.model.triangles.size
         weights = members.of_rows(self._row_scale) * (1.0 if members.present is None else members.present)
@@ -281,8 +262,7 @@ class LinearBatch:
     @cached_property
     def _row_scale(self) -> np.ndarray:
         """The factor that gives each row's residual the same variance."""
-        log_scale = self.model.log_scale
-        return np.ones(self.model.frame.nrows) if log_scale is None else np.exp(-log_scale)
+        return np.ones(self.model.frame.nrows) if self.model.row_scale is None else self.model.row_scale
 
     @cached_property
     def _response(self) -> np.ndarray:

@@ -31,7 +31,7 @@ def kenward_roger(solver: LinearSolver, maximum: Solution) -> tuple[np.ndarray, 
         # A root has no derivative in a singular covariance. This shift moves the results by about 1e-8.
         root, lengths = model.triangles.root(maximum.z[model.spans.theta], maximum.axes), np.square(maximum.axes).sum(0)
         psi = root @ root.T
-        psi = psi + np.diag(1e-8 * solver.sampling * lengths + 1e-10 * psi.diagonal())
+        psi = psi + np.diag(1e-8 * model.sampling_variances * lengths + 1e-10 * psi.diagonal())
         prior = linear_prior(model.covariances, psi)
         expansion = (solved := solved.equations.solve(np.zeros(prior.size), prior)).expansion()
         information, scale = expected_information(expansion, k, solver.dof, True)

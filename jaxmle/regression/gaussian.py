@@ -14,7 +14,7 @@ cc' / sigma² [+ F⁻¹, padded with zeros]. With β and sigma held, the first t
 Profiling leaves the first as it is. From the second it takes 2 s_k' F⁻¹ s_l / sigma² for β, where s_k is the first p
 entries of G_k c, and (c'G_k c)(c'G_l c) / (dof sigma⁴) for sigma.
 
-So the model's structure enters only through a `GramSource`. There are three: in `reduction`, `crossed` and `equations`.
+So the model's structure enters only through a `GramSource`. `linear_design` lists them, and chooses one.
 """
 
 from collections.abc import Callable, Sequence

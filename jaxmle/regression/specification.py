@@ -153,6 +153,16 @@ class Specification:
         """The designs of the wide factors: fixed factors with so many levels that they are solved for as effects."""
         return [term.block for term in self.terms if term.is_flat]
 
+    @property
+    def wide_count(self) -> int:
+        """The number of coefficients of the wide factors. They are the last of the effects."""
+        return sum(block.count for block in self.wide_blocks)
+
+    @property
+    def effect_spans(self) -> tuple[range, ...]:
+        """Where the effects of each of the `terms` stand among all the effects."""
+        return consecutive(block.width * block.count for block in self.blocks)
+
     @cached_property
     def covariances(self) -> list[Covariance]:
         """The prior covariance of the effects in each of the `blocks`."""
@@ -188,6 +198,11 @@ class Specification:
         """For each effect of the unstructured terms, the number of its levels."""
         return np.array([term.count for term, _ in self.unstructured for _ in range(term.axis_count)], float)
 
+    @property
+    def sampling_variances(self) -> np.ndarray:
+        """For each of those effects, about the variance with which an average level measures it, over a row's."""
+        return np.minimum(1, self.level_counts / self.frame.nrows)
+
     def switches_and_ranges(self, first: int) -> tuple[list[range], list[Range]]:
         """The coordinates of each `switched` term, and their ranges, for an objective that lacks the `first` few."""
         spans = [range(placement.span.start - first, placement.span.stop - first) for _, placement in self.switched]
@@ -201,10 +216,25 @@ class Specification:
         is_plain = not frame.residual and len(frame.predictors) == 1 and "known_variance" not in frame.columns
         return self.is_linear and is_plain and self.is_unstructured
 
+    @property
+    def has_known_scale(self) -> bool:
+        """Whether `known_variance` gives the residuals' variances, with no dispersion to multiply them."""
+        return "known_variance" in self.frame.columns and "dispersion" not in self.frame.predictors
+
+    @property
+    def is_reducible(self) -> bool:
+        """Whether a linear model has independent residuals and at most one factor, so that `reduction` serves it."""
+        return len(self.terms) <= 1 and not self.residual and all(term.is_reducible for term in self.terms)
+
     @cached_property
     def log_scale(self) -> np.ndarray | None:
         """What each row's weight or known variance adds to the logarithm of its residual's standard deviation."""
         return log_scale(self.frame.columns)
+
+    @cached_property
+    def row_scale(self) -> np.ndarray | None:
+        """The factor that gives each row's residual the same variance. None if all have it, or `residual` holds it."""
+        return None if self.log_scale is None or self.residual else np.exp(-self.log_scale)
 
     @property
     def residual_kind(self) -> Kind:

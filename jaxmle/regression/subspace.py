@@ -31,6 +31,10 @@ class Subspace(NamedTuple):
         origin = origin - directions @ (directions.T @ origin)
         return cls(origin, directions, -np.log(abs(triangle.diagonal())))
 
+    def at(self, w: np.ndarray) -> np.ndarray:
+        """The basis coefficients (..., p) for the free numbers `w` (..., k)."""
+        return self.origin + w @ self.directions.T
+
     def nearest(self, coefficients: np.ndarray) -> np.ndarray:
         """Project coefficients (..., p) onto the subspace, which changes the fitted rows as little as possible."""
         return self.origin + coefficients @ self.directions @ self.directions.T
