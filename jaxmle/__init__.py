@@ -1,4 +1,8 @@
-"""Maximum likelihood and REML for any JAX log-likelihood."""
+"""Maximum likelihood and REML for any JAX log-likelihood.
+
+`fit` and `fit_many` maximize a log-likelihood that you write. `lmm`, `glm`, `glmm` and `distribution` build ready-made
+models, which have a method `fit`. `jaxmle.families` has densities for your own likelihoods, and `jaxmle.plots` draws.
+"""
 
 import importlib
 from typing import TYPE_CHECKING, Any

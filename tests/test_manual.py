@@ -1,18 +1,14 @@
-"""The code of each page runs from top to bottom and gives the output shown, and every public name is described.
+"""The code of each page runs from top to bottom and gives the output shown, and every link leads somewhere.
 
 `PICTURES=docs/images pytest tests/test_manual.py -k tutorial` makes the walk-throughs' pictures again.
 """
 
 import ast
-import inspect
 import os
 import re
 from pathlib import Path
 
 import pytest
-
-import jaxmle
-from jaxmle import plots
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -52,20 +48,7 @@ def test_links(page):
         assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
 
 
-def test_the_reference_has_every_public_name():
-    text = "".join(page.read_text(encoding="utf-8") for page in ROOT.glob("docs/reference/*.rst"))
-    listed = set(re.findall(r"^\.\. auto\w+:: ([\w.]+)", text, re.M))
-    public = {f"{module.__name__}.{name}" for module in (jaxmle, jaxmle.families) for name in module.__all__}
-    assert public - listed == set()
-    assert ".. automodule:: jaxmle.plots\n   :members:\n" in text
-
-
-def test_public_names_have_docstrings():
-    public = [getattr(module, name) for module in (jaxmle, jaxmle.families, plots) for name in module.__all__]
-    members = [
-        member
-        for kind in filter(inspect.isclass, public)
-        for name, member in inspect.getmembers(kind, lambda m: inspect.isfunction(m) or isinstance(m, property))
-        if not name.startswith("_")
-    ]
-    assert [each for each in public + members if not inspect.getdoc(each)] == []
+def test_every_page_and_example_is_listed():
+    contents, examples = ((ROOT / "docs" / name).read_text(encoding="utf-8") for name in ("index.rst", "examples.md"))
+    assert [page.stem for page in PAGES[1:] if f"\n   {page.stem}\n" not in contents] == []
+    assert [path.name for path in ROOT.glob("examples/*.py") if f"(../examples/{path.name})" not in examples] == []

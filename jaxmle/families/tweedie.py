@@ -26,9 +26,10 @@ _TERMS = 96  # of each series
 
 @dataclass(eq=False)
 class Tweedie(Family):
-    """Tweedie's distribution of amounts that may be exactly zero, with mean `mu` and variance `phi * mu**power`.
+    """Tweedie's distribution of amounts that may be exactly zero, with mean `mu` and dispersion `phi`.
 
-    It is that of a Poisson number of gamma amounts, and `power` lies between 1 and 2.
+    Its variance is `phi * mu**power`, for a `power` between 1 and 2. It is the sum of a Poisson number of gamma
+    amounts.
     """
 
     mu: Positive

@@ -15,7 +15,11 @@ from jaxmle.solver.solution import unless_failed
 
 @immutable(eq=False, repr=False)
 class RegressionFits(RegressionResult, Fits):
-    """The fits of one regression to many responses, groups or markers. `fits[k]` is a `RegressionFit`."""
+    """The fits of one regression to many responses, groups or markers. `fits[k]` is a `RegressionFit`.
+
+    Their tables are indexed by label and name. A fit has NaN for a parameter that it lacks, and for any test that needs
+    that parameter.
+    """
 
     @property
     def random_cov(self) -> dict[str, np.ndarray]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import wraps
 from typing import Any, Self
 
 import numpy as np
@@ -42,7 +43,7 @@ class SeparateFits(RegressionFits):
 
     @property
     def kept(self) -> np.ndarray:
-        """Refused, since the fits differ in their rows."""
+        """This raises an error, since the fits differ in their rows. Ask one of the fits."""
         raise ValueError("These fits differ in their rows. Use fits[k].kept, or fits.nobs for their number.")
 
     @property
@@ -79,7 +80,6 @@ class SeparateFits(RegressionFits):
     def table(
         self, level: float = 0.95, *, ddf: str | None = None, exponentiate: bool = False, adjust: str | None = None
     ) -> pd.DataFrame:
-        """The coefficients with their tests and intervals, by label and name. The arguments are those of one fit's."""
         normal_quantile(level)
         if not self.model.response.is_ready_made:
             is_weak = lambda batch: batch._intervals.weak(level).any(-1)
@@ -98,7 +98,6 @@ class SeparateFits(RegressionFits):
         names: str | Sequence[str] | None = None,
         ddf: str | None = None,
     ) -> pd.DataFrame:
-        """Each fit's intervals, by label and name. The arguments are those of one fit's."""
         if method == "percentile" or (method is None and self._replicate_of):
             return super().confint(level, method, names=names, ddf=ddf)
         require_level_first(level)
@@ -124,12 +123,10 @@ class SeparateFits(RegressionFits):
         ddf: str | None = None,
         adjust: str | None = None,
     ) -> pd.DataFrame:
-        """Each fit's Wald tests of linear hypotheses, and NaN where it lacks a coefficient that they need."""
         tests = lambda fit: fit.contrast(hypotheses, joint=joint, level=level, ddf=ddf)
         return adjusted(stacked_tables(self, tests, _for_ddf(ddf)), adjust, self._labels)
 
     def anova(self, type: int = 2, *, ddf: str | None = None, adjust: str | None = None) -> pd.DataFrame:
-        """Each fit's Wald test of each fixed term. The arguments are those of one fit's."""
 
         def needs_rows(batch: Any) -> bool:
             """Satterthwaite's degrees of freedom for several columns at once depend on the rows' own basis."""
@@ -139,20 +136,19 @@ class SeparateFits(RegressionFits):
 
         return adjusted(stacked_tables(self, lambda fit: fit.anova(type, ddf=ddf), needs_rows), adjust, self._labels)
 
+    @wraps(RegressionFits.means)
     def means(self, *arguments: Any, **options: Any) -> Any:
-        """Each fit's marginal means, over its own rows. The arguments are those of one fit's."""
         return MeansOfEach(self, lambda fit: fit.means(*arguments, **options))
 
+    @wraps(RegressionFits.slopes)
     def slopes(self, *arguments: Any, **options: Any) -> Any:
-        """Each fit's slopes in a numeric column, over its own rows. The arguments are those of one fit's."""
         return MeansOfEach(self, lambda fit: fit.slopes(*arguments, **options))
 
-    def derive(self, function: Callable[[Any], Any], level: float = 0.95, **options: Any) -> pd.DataFrame:
-        """Each fit's `table()` of `function(params)`. The options are those of one fit's."""
-        return stacked_tables(self, lambda fit: fit.derive(function, level, **options))
+    @wraps(RegressionFits.derive)
+    def derive(self, *arguments: Any, **options: Any) -> pd.DataFrame:
+        return stacked_tables(self, lambda fit: fit.derive(*arguments, **options))
 
     def sample(self, n: int, seed: Any = None) -> Any:
-        """Each fit's draws, with the axis of fits second; NaN for a parameter that one lacks."""
         count, entropy = require_draws(n), int(generator(seed).integers(2**62))
 
         def draw(portion: Portion) -> list[Part]:
@@ -164,12 +160,6 @@ class SeparateFits(RegressionFits):
         return self._parameters.tree(gathered(self._parameters, len(self), count, parts))
 
     def robust(self, cluster: Any = None, *, strata: Any = None, kind: str = "HC0", lags: int | None = None) -> Self:
-        """The same fits, each with the sandwich covariance of `Fit.robust`.
-
-        Args:
-            cluster: A column's name, or a label for each row of the whole table.
-            strata: The same for strata.
-        """
         return replace(self._estimator, robust=RobustOptions.read(cluster, strata, kind, lags), kept=None).fit()
 
     @property

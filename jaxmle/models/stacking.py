@@ -1,12 +1,14 @@
 """Ask each of many fits for a table, and stack the answers by label. A fit that failed gets rows of NaN."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import wraps
+from types import MethodType
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from jaxmle.models.means import Means
 from jaxmle.models.portions import Portion
 from jaxmle.numerics.immutable import immutable
 from jaxmle.results.tables import Table
@@ -86,11 +88,12 @@ class MeansOfEach:
     def __getattr__(self, method: str) -> Callable[..., pd.DataFrame]:
         if method not in ("table", "pairs", "versus", "contrast"):
             raise AttributeError(f"The means of separate fits have no {method!r}. Use fits[k].means().")
-        return partial(self._stacked, method)
+
+        @wraps(of_one := getattr(Means, method))
+        def stacked(self: MeansOfEach, *arguments: Any, **options: Any) -> pd.DataFrame:
+            return stacked_tables(self._fits, lambda fit: of_one(self._means_of(fit), *arguments, **options), always)
+
+        return MethodType(stacked, self)
 
     def __repr__(self) -> str:
-        return repr(self._stacked("table"))
-
-    def _stacked(self, method: str, *arguments: Any, **options: Any) -> pd.DataFrame:
-        ask = lambda fit: getattr(self._means_of(fit), method)(*arguments, **options)
-        return stacked_tables(self._fits, ask, always)
+        return repr(self.table())

@@ -118,14 +118,17 @@ class _Saved:
 
     @property
     def status(self) -> Any:
+        """The verdict as it was saved, or an array of them for many fits."""
         return np.array(list(Status), object)[self._report["status"]]
 
     @property
     def converged(self) -> Any:
+        """Whether a local maximum was verified, or an array of that for many fits."""
         return np.isin(np.array(self.status, str), ["interior", "boundary", "kink"])[()]
 
     @property
     def cov(self) -> Any:
+        """The covariance of the estimates, as a table, or for many fits as an array with a matrix for each."""
         if (cov := self._report.get("cov")) is None:
             return self._make_again().cov
         return cov.copy() if cov.ndim > 2 else pd.DataFrame(cov.copy(), self._report["names"], self._report["names"])
@@ -179,6 +182,7 @@ class _Saved:
         return summary
 
     def save(self, path: str | os.PathLike[str], *, data: bool = True) -> None:
+        """Write the fit again to `path`, as `Fit.save` does, and without its rows if `data` is False."""
         is_by_hand = bool(self._calls) and self._calls[0].name in ("fit", "fit_many")
         calls = [
             (name, {k: Absent if k == "data" and is_by_hand else v for k, v in given.items()})
