@@ -1,6 +1,5 @@
 """Turn a user's functions into terms, at whatever number of rows a schedule needs."""
 
-import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -83,7 +82,7 @@ class Traced(NamedTuple):
     @property
     def row_width(self) -> int:
         """How many numbers a row takes in the widest array, counted as four at least."""
-        sizes = (math.prod(slot.shape) for slot in self.terms.program.slots if self.rows in slot.shape)
+        sizes = (slot.size for slot in self.terms.program.slots if self.rows in slot.shape)
         return max(4, max(sizes, default=0) // (self.rows or 1))
 
     @property

@@ -215,7 +215,7 @@ def _pieces(program: Program, spans: Sequence[range], outer: int, fixed_effects:
         if role.stage is Stage.FORM:
             statistic = statistic._replace(residuals=(residuals := Subprogram.of(unsolved, spans, role.residuals)))
             mean, side = source_of_rows(unsolved, role.residuals, moving), residuals.shape[role.axis]
-            if residuals.coordinates and math.prod(program.slots[mean].shape) <= side < math.prod(residuals.shape):
+            if residuals.coordinates and program.slots[mean].size <= side < math.prod(residuals.shape):
                 spread = Subprogram.of(unsolved, spans, role.residuals, [mean])
                 statistic = statistic._replace(mean=Subprogram.of(unsolved, spans, mean), spread=spread)
         statistics.append(statistic)

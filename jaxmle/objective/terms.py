@@ -60,7 +60,7 @@ class Terms:
     def largest(self) -> int:
         """The size of the largest array that depends on the parameters, over all steps of a scan."""
         steps = max((op.params["length"] for op in self.program.ops if op.name == "scan"), default=0)
-        return max(1, 16 * steps, *(math.prod(self.program.slots[k].shape) for k in self.moving))
+        return max(1, 16 * steps, *(self.program.slots[k].size for k in self.moving))
 
     @cached_property
     def directions(self) -> Directions | None:

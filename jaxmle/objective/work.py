@@ -46,7 +46,7 @@ def derivative_work(terms: Terms, scale: float = 1.0) -> DerivativeWork:
     else:
         hessian = gradient * (1 + DIRECTION * size)
     factorizing = size**3 / 5
-    return DerivativeWork(scale * gradient, scale * hessian + factorizing, sum(1 for _ in program.walk()))
+    return DerivativeWork(scale * gradient, scale * hessian + factorizing, program.operations)
 
 
 @lru_cache(MOST_PROGRAMS)

@@ -22,6 +22,7 @@ from jaxmle.recurrence.graph import COORDINATES, NEAR_LENGTH, SERIES, STEP, Grap
 from jaxmle.recurrence.matrices import MATRIX_RULES, solved
 from jaxmle.recurrence.totals import Totals, increment
 from jaxmle.tracing.forgetting import is_users
+from jaxmle.tracing.loop_parts import LoopParts
 from jaxmle.tracing.operations import OpKind
 from jaxmle.tracing.partials import TypedOp, substitute_for
 from jaxmle.tracing.program import PACKAGE_FOLDER, Op, Program, body_of, digest, flatten
@@ -52,7 +53,7 @@ def read(terms: Terms, pattern: Pattern, graph: Graph, rows: int | None) -> Loop
     program, graph.rows = terms.program, rows
     loops = [op for op in program.ops if op.name == "scan"]
     widths = {
-        size for op in loops for k in op.outputs[: loop_counts(op, program)[1]] for size in program.slots[k].shape
+        size for op in loops for k in op.outputs[: LoopParts.of(op, program).carried] for size in program.slots[k].shape
     }
     for count in [*sorted((size for size in widths if size >= FEWEST_SERIES), reverse=True), 0]:
         with suppress(NoFormula, RecursionError):
@@ -73,7 +74,6 @@ class _Frame:
         self.lengths: set[int] = outer.lengths  # of the loops
         self.is_in_loop: bool = outer.is_in_loop
         self.graph, self.series_count = self.totals.graph, self.totals.series_count
-        self._makers = {k: op for op in program.ops for k in op.outputs}
         self._known: dict[tuple[int, Index], Scalar] = {}
         self._inner: dict[Hashable, _Frame] = {}
 
@@ -115,7 +115,7 @@ class _Frame:
             return self._of_constant(program.literals[value], index)
         if value < program.arity:
             return self._sources[value](index)
-        op = self._makers[value]
+        op = self.program.makers[value]
         output = op.outputs.index(value)
         if op.facts.kind is OpKind.ELEMENTWISE:
             return elementwise(op, program, [self.element(k, index) for k in op.inputs])
@@ -205,7 +205,7 @@ class _Frame:
         """An element of a final carry, or of what a loop puts out at each step."""
         if self.is_in_loop or op.params["reverse"] or op.params["length"] < 2:
             raise NoFormula("a loop that is nested, reversed or of one step")
-        if output < loop_counts(op, self.program)[1]:
+        if output < LoopParts.of(op, self.program).carried:
             return _written_out(
                 partial(self._final_carry, op, output), index, self.program.slots[op.outputs[output]].shape
             )
@@ -224,7 +224,7 @@ class _Frame:
 
     def _final_carry(self, op: Op, number: int, index: Index) -> Scalar:
         """A carry that only adds up is a sum, and needs no state."""
-        body, position, length = self._body(op, 0), loop_counts(op, self.program)[0] + number, op.params["length"]
+        body, position, length = self._body(op, 0), LoopParts.of(op, self.program).carry[number], op.params["length"]
         carry, update = body.element(position, index), body.output(number, index)
         if (added := increment(update, carry)) is None:
             return self.totals.at_last(update, length)
@@ -234,7 +234,7 @@ class _Frame:
         """The frame of a loop's body, in which the loop has taken `offset` more steps than the graph's step says."""
         if (key := (op.outputs, offset)) in self._inner:
             return self._inner[key]
-        (shared, carried), graph = loop_counts(op, self.program), self.graph
+        (_, _, shared, carried), graph = LoopParts.of(op, self.program), self.graph
 
         def carry(number: int, index: Index) -> Scalar:
             update = partial(body.output, number, index)
@@ -275,7 +275,9 @@ class _Outermost(_Frame):
             entries = self._pattern[value][tuple(k if isinstance(k, int) else slice(None) for k in index)]
             if (entries == entries.max()).all():
                 return self.graph.constant(entries.max())
-        elif value >= self.program.arity and not (value in self._makers and self._makers[value].name == "scan"):
+        elif value >= self.program.arity and not (
+            value in self.program.makers and self.program.makers[value].name == "scan"
+        ):
             with suppress(NoFormula):
                 node = super()._element(value, index)
                 return node if node.depends & STEP else self.totals.total(node) if node.depends & ~SERIES else node
@@ -307,14 +309,6 @@ def _written_out(
     return source(index)
 
 
-def loop_counts(op: Op, program: Program) -> tuple[int, int]:
-    """How many of a scan's inputs are shared by all steps, and how many are carried."""
-    body, slots = op.bodies[0], program.slots
-    scanned = sum(len(slots[k].shape) > len(inner.shape) for k, inner in zip(op.inputs, body.slots, strict=False))
-    carried = sum(slots[k].shape == body.slots[inner].shape for k, inner in zip(op.outputs, body.outputs, strict=True))
-    return len(op.inputs) - scanned - carried, carried
-
-
 def _on_numbers(op: Op, program: Program) -> tuple[Op, Program]:
     """A function with a custom derivative as an operation on single numbers, if it is known to be elementwise."""
     rule, (body, *_) = op.params["jvp_jaxpr_fun"].debug_info, op.bodies
@@ -332,7 +326,7 @@ def _origin(op: Op) -> tuple[Hashable, str] | None:
     """Where a custom rule and its function were written. The rules that `defjvps` makes all share one place."""
     if op.name != "custom_jvp_call":
         return None
-    return op.signature["jvp_jaxpr_fun"], body_of(op.params).jaxpr.debug_info.func_src_info
+    return op.rule, body_of(op.params).jaxpr.debug_info.func_src_info
 
 
 @cache

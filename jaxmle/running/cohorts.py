@@ -17,12 +17,12 @@ from jaxmle.problem.constraints import Setting
 from jaxmle.problem.datasets import Datasets
 from jaxmle.problem.parameters import Layout
 from jaxmle.recurrence.program import LoopProgram
-from jaxmle.recurrence.reading import loop_counts
 from jaxmle.running.crosscheck import Unsplit, unsplit_length
 from jaxmle.running.problem import for_weights, with_separate_rows
 from jaxmle.running.ragged import ragged_program
 from jaxmle.running.solution import Solution
 from jaxmle.running.starts import CohortInit, follows_length, read_start_for, starts_from_values
+from jaxmle.tracing.loop_parts import LoopParts
 from jaxmle.tracing.rows import CHANGES_WHEN_SPLIT, InteractionError
 
 # With at most this many group sizes, a function `init` sees each group as it is. Each size lengthens its compilation.
@@ -87,8 +87,8 @@ class Cohort:
         varying = terms.program.downstream(
             len(terms.spans) + self.traced.position(k) for k in self.traced.data_used if mapped[k]
         )
-        numbers = max(numbers, max((math.prod(terms.program.slots[k].shape) for k in varying), default=0) // 4)
-        value = (sum(math.prod(terms.program.slots[k].shape) for k in terms.moving) + terms.largest) * tiles
+        numbers = max(numbers, max((terms.program.slots[k].size for k in varying), default=0) // 4)
+        value = (sum(terms.program.slots[k].size for k in terms.moving) + terms.largest) * tiles
         inner = layout.size - layout.outer
         return 8 * numbers, (value + 100) * (layout.size + 1) * (4 + inner * (layout.outer + 1) ** 2) + layout.size**3
 
@@ -223,7 +223,7 @@ def _runs_along_rows(traced: Traced) -> bool:
     """Whether derivatives pass through a loop of about as many steps as there are rows, which carries something."""
     program = traced.terms.program
     loops = (op for op in program.ops if op.name == "scan" and op.outputs[0] in traced.terms.moving)
-    return any(2 * op.params["length"] > (traced.rows or np.inf) and loop_counts(op, program)[1] for op in loops)
+    return any(2 * op.params["length"] > (traced.rows or np.inf) and LoopParts.of(op, program).carried for op in loops)
 
 
 def _if_separate(likelihood: Likelihood, traced: Traced, rows: int | None) -> Traced | None:

@@ -62,7 +62,6 @@ class LoopRoute:
 
     def __init__(
         self,
-        model: TracedModel,
         program: LoopProgram,
         penalty: LoopObjective | None,
         arguments: Arguments,
@@ -97,7 +96,7 @@ class LoopRoute:
             if (of_penalty := loop_program(model.penalty, arguments.penalty_inputs, mapped.penalty_inputs)) is None:
                 return None
             penalty = LoopObjective(of_penalty, arguments.penalty_inputs, mapped.penalty_inputs)
-        route = cls(model, program, penalty, arguments, mapped, general, ragged.lengths if ragged else None)
+        route = cls(program, penalty, arguments, mapped, general, ragged.lengths if ragged else None)
         return None if general and route.is_better_compiled(model.outer) else route
 
     def is_better_compiled(self, size: int) -> bool:
@@ -146,8 +145,8 @@ class LoopRoute:
         return max(0, work - policy().compiled_loop_cost(operations, size, is_wide))
 
     def _would_pay(self, foreseen: int) -> bool:
-        operations = sum(1 for _ in self._program.terms.program.walk())
-        return self._program.account.settled + foreseen >= policy().loop_compiling_cost(operations)
+        price = policy().loop_compiling_cost(self._program.terms.program.operations)
+        return self._program.account.settled + foreseen >= price
 
 
 def is_run_on_host(model: TracedModel, arguments: Arguments) -> bool:

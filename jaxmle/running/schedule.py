@@ -1,6 +1,5 @@
 """Choose how one dataset is evaluated: whole in a compiled loop, or in passes over slabs."""
 
-import math
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import replace
@@ -154,7 +153,7 @@ def _is_large(problem: Problem, uses_optimizer: bool) -> bool:
     if has_loops(problem.model) and not uses_optimizer and is_run_on_host(problem.model, problem.arguments()):
         return False  # That route cuts its own pieces.
     rows, size = problem.traced.rows or 0, problem.layout.size
-    largest = max(math.prod(slot.shape) for slot in problem.traced.terms.program.slots)
+    largest = max(slot.size for slot in problem.traced.terms.program.slots)
     if _is_for_sweep(problem, uses_optimizer):
         return rows > 2 and max(largest, rows * design_width(problem.traced.terms) // 16) > policy().whole_for_newton
     hessian = None if uses_optimizer or size > MOST_DENSE else size * problem.traced.terms.largest

@@ -4,7 +4,6 @@ The joint objective is traced as one program. Its input 0 is the outer coordinat
 its input 1 is the inner ones, which are integrated out. A *reading* is the `Dependence` of that program on input 1.
 """
 
-import math
 from collections.abc import Container, Sequence
 from dataclasses import replace
 from functools import lru_cache
@@ -218,7 +217,7 @@ def _summands(readings: Sequence[Dependence], block: np.ndarray) -> tuple[list[i
 
     def owners(value: int) -> list[np.ndarray]:
         """The block of each element, for every reading in which no element has several."""
-        size = math.prod(program.slots[value].shape)
+        size = program.slots[value].size
         results = []
         for reading in readings:
             links = reading.links.get(value)

@@ -15,23 +15,23 @@ from jax.extend.core.primitives import logistic_p
 
 from jaxmle.numerics.arrays import Array
 from jaxmle.numerics.elementary import softplus
-from jaxmle.structure.rewriting import input_types, retraced
+from jaxmle.structure.rewriting import retraced
 from jaxmle.tracing.compiled import MOST_PROGRAMS
 from jaxmle.tracing.program import Op, Program, flatten
 from jaxmle.tracing.substitutes import apply
 
 # Computes an array from the program's values so far, by number.
-Formula = Callable[[dict[int, Array]], Array]
+Computation = Callable[[dict[int, Array]], Array]
 
 
 @lru_cache(MOST_PROGRAMS)
 def with_logarithms_cancelled(program: Program) -> Program:
     """The same function of the parameters, the latents and further inputs, without such logarithms."""
-    makers, moving = {k: op for op in program.ops for k in op.outputs}, program.downstream([0, 1])
+    moving = program.downstream([0, 1])
 
-    def logarithm(value: int, of_sum: bool, sign: int = 1) -> Formula | None:
+    def logarithm(value: int, of_sum: bool, sign: int = 1) -> Computation | None:
         """A formula for log(sign × value), or if `of_sum` for log(1 + sign × value), where it cancels something."""
-        if value not in moving or (op := makers.get(value)) is None:
+        if value not in moving or (op := program.makers.get(value)) is None:
             return None
         first, fixed = op.inputs[0], [k for k in op.inputs if k not in moving]
         if op.name == "exp" and (of_sum, sign) == (False, 1):
@@ -52,8 +52,8 @@ def with_logarithms_cancelled(program: Program) -> Program:
                 return lambda values: op.bind(values[first], *(case(values) for case in cases if case))[0]
         return None
 
-    logs = [op for op in program.ops if op.name == "custom_jvp_call" and _rule(op) in _logarithms()]
-    formulas = {op.outputs[0]: logarithm(op.inputs[0], _logarithms()[_rule(op)]) for op in logs}
+    logs = [op for op in program.ops if op.rule in _logarithms()]
+    formulas = {op.outputs[0]: logarithm(op.inputs[0], _logarithms()[op.rule]) for op in logs}
     if not any(formulas.values()):
         return program
 
@@ -68,11 +68,7 @@ def with_logarithms_cancelled(program: Program) -> Program:
 
         return program.run(inputs, cancelled)[0]
 
-    return retraced(run, *input_types(program)).without_repeats()
-
-
-def _rule(op: Op) -> object:
-    return op.signature["jvp_jaxpr_fun"]
+    return retraced(run, *program.input_types).without_repeats()
 
 
 @cache
@@ -81,4 +77,4 @@ def _logarithms() -> dict[object, bool]:
     one = np.ones((), np.float32)
     traced = lambda function: flatten(jax.make_jaxpr(function)(one))[0]
     plain = traced(lambda x: jax.lax.log1p(jax.lax.log(x)))
-    return {_rule(op): k > 0 for k, op in enumerate(traced(lambda x: plain.run([x], apply)).ops)}
+    return {op.rule: k > 0 for k, op in enumerate(traced(lambda x: plain.run([x], apply)).ops)}

@@ -16,12 +16,8 @@ _SPARSE_PRODUCTS = ("bcoo_dot_general", "bcsr_dot_general", "coo_matmat", "coo_m
 def plain(program: Program) -> Program:
     """Rewrite sparse products as indexing, compute each value once, and cancel the squares of square roots."""
     if any(op.name in _SPARSE_PRODUCTS for op in program.ops):
-        program = retraced(lambda *inputs: program.run(inputs, _by_indexing)[0], *input_types(program))
+        program = retraced(lambda *inputs: program.run(inputs, _by_indexing)[0], *program.input_types)
     return _without_roots(program.without_repeats())
-
-
-def input_types(program: Program) -> list[jax.ShapeDtypeStruct]:
-    return [jax.ShapeDtypeStruct(slot.shape, slot.dtype) for slot in program.slots[: program.arity]]
 
 
 def retraced(function: Callable[..., Array], *types: jax.ShapeDtypeStruct) -> Program:

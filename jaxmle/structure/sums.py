@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmle.numerics.arrays import Array
-from jaxmle.structure.rewriting import input_types, retraced
+from jaxmle.structure.rewriting import retraced
 from jaxmle.tracing.compiled import MOST_PROGRAMS
 from jaxmle.tracing.program import Op, Program
 
@@ -63,7 +63,7 @@ def lagrangian(program: Program) -> Lagrangian:
         multipliers, sums = jax.grad(lambda x: run(inputs, x, jnp.add), has_aux=True)(jnp.zeros(count))
         return jnp.concatenate([inputs[1], sums, multipliers])
 
-    t, u, *rest = input_types(program)
+    t, u, *rest = program.input_types
     extended = u.update(shape=(latents + 2 * count,))
     return Lagrangian(retraced(joint, t, extended, *rest), retraced(completion, t, u, *rest), count)
 
@@ -78,7 +78,7 @@ def _wide_sums(program: Program) -> list[int]:
         if op.name == "stop_gradient" or not any(flags):
             continue
         if op.name in ("reduce_sum", "dot_general", "scatter-add") and op.outputs[0] in curving:
-            size, shapes = math.prod(program.slots[op.outputs[0]].shape), [program.slots[k].shape for k in op.inputs]
+            size, shapes = program.slots[op.outputs[0]].size, [program.slots[k].shape for k in op.inputs]
             summed = op.params["dimension_numbers"][0][0] if op.name == "dot_general" else None
             terms = math.prod(shapes[-1]) / size if summed is None else math.prod(shapes[0][axis] for axis in summed)
             if terms > max(FEWEST_TERMS, 2 * size):

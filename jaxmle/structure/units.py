@@ -119,7 +119,7 @@ def _reorders(op: Op, program: Program, strides: dict[int, int], rows: int) -> b
 
 def _rows_of(program: Program, value: int, stride: int, rows: int) -> np.ndarray:
     """The row of each element of a flattened value."""
-    return np.arange(math.prod(program.slots[value].shape)) // stride % rows
+    return np.arange(program.slots[value].size) // stride % rows
 
 
 def _joined_by_rows(
@@ -157,7 +157,6 @@ class _Terms:
         self._program = program = reading.program
         self._links, self._of_latents, self._of_rows, self._strides = reading.links, of_latents, of_rows, strides
         self._on_parameters, self._on_data = program.downstream([0]), program.downstream(data)
-        self._makers = {k: op for op in program.ops for k in op.outputs}
         self.count = 1 + max(of_latents.max(), 0 if of_rows is None else of_rows.max())
         self.has_loose_terms = False
 
@@ -173,7 +172,7 @@ class _Terms:
         for value in [*(k for op in reversed(program.ops) for k in op.outputs), *range(len(program.slots))]:
             if value not in coefficients or value in placed or value in loose or numbers.get(value) in steps:
                 continue
-            op, units = self._makers.get(value), self._units(value)
+            op, units = self._program.makers.get(value), self._units(value)
             added = self._added(op) if op else ()
             # A single number may be a running total that has taken in more than its one unit.
             if op and added and (units is None or units.size == 1):
@@ -273,8 +272,8 @@ class _Terms:
                 seen.add(k)
                 if any(k in upstream for upstream in sources.values()):
                     nearest.add(k)
-                elif k in self._makers:
-                    waiting += self._makers[k].inputs
+                elif k in self._program.makers:
+                    waiting += self._program.makers[k].inputs
         options = [units.ravel() for k, units in placed.items() if not nearest.isdisjoint(sources[k])]
         if options and all(np.ptp(units) == 0 for units in options):  # A loop over the groups makes a term for each.
             options = [np.concatenate(options)]

@@ -129,7 +129,7 @@ class Batch:
 def _across_lanes(kernel: Kernel, moving: int, mapped: Sequence[bool]) -> tuple[int, Executable]:
     """Return the numbers in one lane's widest array, and the program for all lanes, which may pick `chosen` members."""
     program, constants = without_wrappers(kernel.closed)
-    largest = max(int(np.prod(slot.shape)) for slot in program.slots)
+    largest = max(slot.size for slot in program.slots)
     axes = None, *[-1] * moving, *(0 if flag else None for flag in mapped)
     in_lanes = jax.vmap(lambda opaque_true, *values: run_tuned(program, [*values, *constants], opaque_true), axes, -1)
 

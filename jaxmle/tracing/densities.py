@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property, lru_cache
 
-import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr
 
@@ -49,7 +48,7 @@ class DensityKernel(Kernel):
     @cached_property
     @double_precision()
     def closed(self) -> ClosedJaxpr:  # type: ignore[override]
-        return tracer(self._run)(*(jax.ShapeDtypeStruct(slot.shape, slot.dtype) for slot in self._slots))[0]
+        return tracer(self._run)(*(slot.abstract for slot in self._slots))[0]
 
     @cached_property
     def plan(self) -> HostPlan | None:

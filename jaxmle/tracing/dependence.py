@@ -19,9 +19,10 @@ from jaxmle.numerics.arrays import Array
 from jaxmle.tracing import links as sets
 from jaxmle.tracing.compiled import compiled
 from jaxmle.tracing.links import EntangledError, Links
+from jaxmle.tracing.loop_parts import LoopParts
 from jaxmle.tracing.operations import OpKind
 from jaxmle.tracing.products import PRODUCTS
-from jaxmle.tracing.program import Op, Program, flatten
+from jaxmle.tracing.program import Op, Program, body_of, flatten
 
 # How many steps back a loop's carry may remember.
 LONGEST_MEMORY = 16
@@ -154,7 +155,7 @@ class Dependence:
         factors = [
             sets.pick(linked, side[is_kept]) for linked, side in zip(links, sides, strict=True) if linked is not None
         ]
-        size = math.prod(self.program.slots[op.outputs[0]].shape)
+        size = self.program.slots[op.outputs[0]].size
         return sets.merge(self._multiply(op, factors), destinations[is_kept], size)
 
     def _enter(
@@ -173,9 +174,7 @@ class Dependence:
         return [self.known(k) if is_indexing and whole else None for k, whole in zip(inputs, is_whole, strict=True)]
 
     def _call(self, op: Op, links: list[Links | None]) -> list[Links | None]:
-        body = op.params.get("call_jaxpr") or op.params["jaxpr"]
-        body = body if isinstance(body, ClosedJaxpr) else ClosedJaxpr(body, ())
-        return self._enter(op, body, links, self._arguments(op.bodies[0], op.inputs)).outputs
+        return self._enter(op, body_of(op.params), links, self._arguments(op.bodies[0], op.inputs)).outputs
 
     def _flow(self, op: Op, links: list[Links | None]) -> Links | None:
         """Each element of a `Flow` rests on its own sources, which the first input lists."""
@@ -221,13 +220,10 @@ class Dependence:
         original, steps, slots = op.params["jaxpr"], op.params["length"], self.program.slots
         body, captured = flatten(original)
         order = np.arange(steps)[:: -1 if op.params["reverse"] else 1]
-        # The inputs are the constants, the carry from `first` to `end`, and then the arrays that lose an axis inside.
-        end = sum(slots[k].shape == slot.shape for k, slot in zip(op.inputs, body.slots, strict=False))
-        count = sum(
-            slots[k].shape == body.slots[inner].shape for k, inner in zip(op.outputs, body.outputs, strict=True)
-        )
-        first, values = end - count, self._arguments(body, op.inputs)
-        values[first:end] = _counters(op, body, [*values, *captured], range(first, end))
+        parts = LoopParts.of(op, self.program)
+        first, end, count = parts.carry.start, parts.carry.stop, parts.carried
+        values = self._arguments(body, op.inputs)
+        values[first:end] = _counters(op, parts, [*values, *captured])
         types = [slots[k] if n < first else body.slots[n] for n, k in enumerate(op.inputs)]
         stacked = [jax.ShapeDtypeStruct((steps,) * (n >= first) + t.shape, t.dtype) for n, t in enumerate(types)]
         axes = [None if n < first else 0 for n in range(len(types))]
@@ -313,19 +309,13 @@ def _delayed(start: Links | None, given: Links | None, order: np.ndarray) -> Lin
     return either(_guarded(shifted, start, np.where(before < 0, 0, -1)), _guarded(shifted, given, before))
 
 
-def _counters(scan: Op, body: Program, values: list[Array | None], carry: range) -> list[Array | None]:
+def _counters(scan: Op, parts: LoopParts, values: list[Array | None]) -> list[Array | None]:
     """Compute the history of each carried value that follows from known ones alone, such as a counter.
 
-    `values` has the known inputs of the scan's body, and `carry` the positions of those that are carried. Each result
-    has a first axis of steps, or is None if the value is unknown.
+    `values` has the known inputs of the scan's body. Each result has a first axis of steps, or is None if unknown.
     """
-    unknown = {k for k, value in enumerate(values) if value is None}
-    while True:
-        reached = body.downstream(unknown)
-        lost = {k for k, result in zip(carry, body.outputs, strict=False) if result in reached} - unknown
-        if not lost:
-            break
-        unknown |= lost
+    body, carry = parts.body, parts.carry
+    unknown = parts.reached_from(k for k, value in enumerate(values) if value is None)
     given, kept = ([k for k in span if k not in unknown] for span in (range(len(values)), carry))
     if not kept:
         return [None] * len(carry)

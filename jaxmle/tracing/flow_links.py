@@ -1,6 +1,5 @@
 """Find which sources of a loop meet in an element of its results, so that the others can share a variable."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,9 +10,9 @@ from scipy import sparse
 from jaxmle.tracing import links as sets
 from jaxmle.tracing.dependence import Dependence, either
 from jaxmle.tracing.links import EntangledError, Links
+from jaxmle.tracing.loop_parts import LoopParts, has_while
 from jaxmle.tracing.operations import OpKind
 from jaxmle.tracing.program import Op, Program
-from jaxmle.tracing.taylor import LoopParts, has_while
 
 # The operations that Equinox adds to JAX's, of which diffrax builds its loops.
 _EQUINOX = ("nonbatchable", "select_if_vmap", "vprim")
@@ -27,7 +26,7 @@ def share_variables(region: Program, count: int, most: int) -> tuple[np.ndarray,
 
 def _links(region: Program, count: int) -> Links | None:
     """Which elements of the first `count` inputs each element of the outputs depends on; None if that is unknown."""
-    sizes = [math.prod(slot.shape) for slot in region.slots[:count]]
+    sizes = [slot.size for slot in region.slots[:count]]
     identity = sparse.eye_array(sum(sizes), dtype=bool, format="csr")
     seeds = [identity[end - size : end] for size, end in zip(sizes, np.cumsum(sizes), strict=True)]
     try:
@@ -36,7 +35,7 @@ def _links(region: Program, count: int) -> Links | None:
         return None
     if any(isinstance(links, EntangledError) for links in results):
         return None
-    shapes = [(math.prod(region.slots[k].shape), sum(sizes)) for k in region.outputs]
+    shapes = [(region.slots[k].size, sum(sizes)) for k in region.outputs]
     parts = [sparse.csr_array(s, dtype=bool) if x is None else x for x, s in zip(results, shapes, strict=True)]
     return sparse.vstack(parts, "csr")
 

@@ -13,10 +13,11 @@ from jax.extend.core import Primitive
 from jaxmle.numerics.arrays import Array
 from jaxmle.policy import policy
 from jaxmle.tracing.flows import Flow
+from jaxmle.tracing.loop_parts import LoopParts, has_while
 from jaxmle.tracing.operations import OpKind
 from jaxmle.tracing.program import Op, Program, digest, flatten
 from jaxmle.tracing.substitutes import apply
-from jaxmle.tracing.taylor import CHECKPOINTS, LoopParts, has_while, passes
+from jaxmle.tracing.taylor import CHECKPOINTS, passes
 from jaxmle.tracing.xla import MOST_PROGRAMS
 
 # So few numbers get a variable each, with no search for those that could share one.
@@ -77,7 +78,7 @@ def _most_for_scan(scan: Op, program: Program, moving: set[int], most: int, room
     body, _, shared, carried = LoopParts.of(scan, program)
     if not moving.isdisjoint(scan.inputs[shared + carried :]):
         return 0
-    numbers = scan.params["length"] * max(math.prod(body.slots[k].shape) for k in body.outputs)
+    numbers = scan.params["length"] * max(body.slots[k].size for k in body.outputs)
     return sum(math.comb(count + 4, 4) * numbers <= room for count in range(1, most + 1))
 
 
@@ -104,7 +105,7 @@ def _as_flow(program: Program, moved: Sequence[int], moving: set[int], outputs: 
         return None
     if any(op.is_effect for body in loop.bodies for op in body.walk()):
         return None
-    size = lambda values: sum(math.prod(slots[k].shape) for k in values)
+    size = lambda values: sum(slots[k].size for k in values)
     needed = program.needs(outputs)[1]
     first, sources = [k for k in moved if k in needed], _nearest_sources(program, moving)
 
@@ -135,7 +136,7 @@ def _nearest_sources(program: Program, moving: set[int]) -> list[int]:
     A solver passes its loop the first slope and the like, which follow from the rates. And a first state may be made
     of fewer numbers than it has, so each input is traced back while it comes from a single value that is no larger.
     """
-    size, origins = lambda k: math.prod(program.slots[k].shape), {k: k for k in moving}
+    size, origins = lambda k: program.slots[k].size, {k: k for k in moving}
     for op in program.ops:
         found = {origins[k] for k in op.inputs if k in moving}
         if len(found) == 1 and op.facts.kind in (OpKind.ELEMENTWISE, OpKind.MOVE) and not op.facts.operands:

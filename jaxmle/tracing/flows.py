@@ -29,8 +29,9 @@ from jaxmle.numerics.immutable import immutable
 from jaxmle.policy import policy
 from jaxmle.progress import checkpoint
 from jaxmle.tracing.compiled import compiled
+from jaxmle.tracing.loop_parts import has_while
 from jaxmle.tracing.program import Program, digest
-from jaxmle.tracing.taylor import Series, Taylor, has_while, monomials, run_on_series
+from jaxmle.tracing.taylor import Series, Taylor, monomials, run_on_series
 
 # How many calls a fit is expected to make: of a scan, and of a while loop, whose cost is counted for a single step.
 USUAL_CALLS = 50, 1000
@@ -54,11 +55,7 @@ class Flow:
     @property
     def sizes(self) -> list[int]:
         """The number of elements in each of the program's results."""
-        return [math.prod(self.program.slots[k].shape) for k in self.program.outputs]
-
-    @property
-    def operations(self) -> int:
-        return sum(1 for _ in self.program.walk())
+        return [self.program.slots[k].size for k in self.program.outputs]
 
     def rows(self, order: int) -> int:
         """How many derivatives there are up to this order, with the value."""

@@ -16,11 +16,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxmle.tracing.program import PACKAGE_FOLDER
+from jaxmle.tracing.program import JAX_FOLDER, PACKAGE_FOLDER
 
 MOST_OBJECTS = 2000
 _JITTED = type(jax.jit(lambda: None))
-_LIBRARIES = os.path.dirname(jax.__file__) + os.sep, os.path.dirname(np.__file__) + os.sep, PACKAGE_FOLDER
+_LIBRARIES = JAX_FOLDER, os.path.dirname(np.__file__) + os.sep, PACKAGE_FOLDER
 _lock = threading.Lock()
 
 

@@ -55,7 +55,7 @@ def undifferentiable(program: Program, sources: Sequence[int]) -> str | None:
     """Name the first operation that has no second derivative in the `sources`, with JAX's reason; or return None."""
     moving = program.downstream(sources, blocked_by=["stop_gradient"])
     for op in program.ops:
-        types = [jax.ShapeDtypeStruct(*program.slots[k][:2]) for k in op.inputs]
+        types = [program.slots[k].abstract for k in op.inputs]
         which = [n for n, k in enumerate(op.inputs) if k in moving and jnp.issubdtype(types[n].dtype, np.inexact)]
         try:
             if which:

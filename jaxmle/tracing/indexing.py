@@ -6,7 +6,6 @@ program beside its values, as masks: a `where` or a factor of zero that does not
 
 from collections.abc import Sequence
 from functools import reduce
-from itertools import compress
 from typing import Any
 
 import jax
@@ -16,6 +15,7 @@ from jax.extend.core import ClosedJaxpr
 
 from jaxmle.numerics.arrays import Array
 from jaxmle.tracing.lookups import Index, Labels, find_indices, has_indices, has_indices_inside, labels_of, spread
+from jaxmle.tracing.loop_parts import LoopParts
 from jaxmle.tracing.operations import OpKind
 from jaxmle.tracing.program import Op, Program, body_of, flatten
 
@@ -57,7 +57,6 @@ class _Faults:
         self.only = only
         self.moving = program.downstream(k for k in range(program.arity) if k not in values)
         self.labels = spread(program, labels)
-        self.makers = {k: op for op in program.ops for k in op.outputs}
         fixed_indices = [index for index in find_indices(program, labels) if index.value not in self.moving]
         self.checks: dict[int, list[Index]] = {}
         for index in fixed_indices if only is None else fixed_indices[only[0] : only[0] + 1]:
@@ -100,7 +99,7 @@ class _Faults:
         """The elements that are zero whatever the parameters."""
         if k not in self.moving:
             return self._fixed(k) == 0
-        if (op := self.makers.get(k)) is None or not depth:
+        if (op := self.program.makers.get(k)) is None or not depth:
             return None
         if op.name == "select_n" and op.inputs[0] not in self.moving:
             return _chosen(self._fixed(op.inputs[0]), [self._is_zero(i, depth - 1) for i in op.inputs[1:]])
@@ -208,19 +207,11 @@ class _Faults:
 
     def _loop(self, op: Op, masks: list[Mask]) -> list[Mask]:
         """The same loop over the masks, and over those carried values that are fixed."""
-        is_scan, slots = op.name == "scan", self.program.slots
+        is_scan, parts = op.name == "scan", LoopParts.of(op, self.program)
         closed = op.params["jaxpr" if is_scan else "body_jaxpr"]
-        body = flatten(closed)[0]
-        skipped = op.params.get("cond_nconsts", 0)  # These inputs serve only the test of a while loop.
+        (body, skipped, _, count), carried, end = parts, parts.carry, parts.carry.stop
         inputs, masks = op.inputs[skipped:], masks[skipped:]
-        # The constants and the carry have the same shapes inside the body as outside. What is scanned loses an axis.
-        end = sum(slots[k].shape == slot.shape for k, slot in zip(inputs, body.slots, strict=False))
-        count = sum(
-            slots[k].shape == body.slots[inner].shape for k, inner in zip(op.outputs, body.outputs, strict=True)
-        )
-        carried, unknown = range(end - count, end), {n for n, k in enumerate(inputs) if k in self.moving}
-        while lost := set(compress(carried, (k in body.downstream(unknown) for k in body.outputs))) - unknown:
-            unknown |= lost
+        unknown = parts.reached_from(n for n, k in enumerate(inputs) if k in self.moving)
         labels = self._labels_of(inputs)
         for _ in carried:
             after = spread(body, labels)

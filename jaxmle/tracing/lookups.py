@@ -48,7 +48,7 @@ def has_indices(program: Program, parameters: int) -> bool:
 def labels_of(program: Program, parameters: int) -> Labels:
     """The `Labels` of a program's inputs after the first `parameters`."""
     inputs = enumerate(program.slots[parameters : program.arity], parameters)
-    return {k: math.prod(slot.shape) if slot.is_constant else math.inf for k, slot in inputs}
+    return {k: slot.size if slot.is_constant else math.inf for k, slot in inputs}
 
 
 def spread(program: Program, labels: Labels) -> Labels:
@@ -77,7 +77,6 @@ def find_indices(program: Program, labels: Labels) -> list[Index]:
     These are the indices of lookups and updates, the labels given to `one_hot`, floats that are converted to indices,
     and labels that JAX would count from the end if they were negative.
     """
-    makers = {k: op for op in program.ops for k in op.outputs}
     labels = spread(program, labels)
 
     def is_label(k: int, size: int) -> bool:
@@ -86,7 +85,7 @@ def find_indices(program: Program, labels: Labels) -> list[Index]:
 
     def origin(k: int) -> Op | None:
         """The last operation before this value that does more than rearrange."""
-        while (op := makers.get(k)) and (op.facts.is_view or op.name in ("slice", "copy")) and op.inputs:
+        while (op := program.makers.get(k)) and (op.facts.is_view or op.name in ("slice", "copy")) and op.inputs:
             k = op.inputs[0]
         return op
 
@@ -108,17 +107,17 @@ def find_indices(program: Program, labels: Labels) -> list[Index]:
             continue
         elif op.name == "convert_element_type" and kinds[0] == "f" and kinds[1] in ("i", "u"):
             checks.append(Index(op.inputs[0], op.outputs[0], 0))
-        elif (size := _wrapped_by(op, program, makers)) is not None and is_label(op.inputs[1], size):
+        elif (size := _wrapped_by(op, program)) is not None and is_label(op.inputs[1], size):
             checks.append(Index(op.inputs[1], op.outputs[0], 0))
     return checks
 
 
-def _wrapped_by(op: Op, program: Program, makers: dict[int, Op]) -> int | None:
+def _wrapped_by(op: Op, program: Program) -> int | None:
     """The size in `where(index < 0, index + size, index)`, by which JAX counts from the end."""
-    shift = makers.get(op.inputs[-1]) if op.name == "select_n" else None
+    shift = program.makers.get(op.inputs[-1]) if op.name == "select_n" else None
     if shift is None or shift.name != "add" or shift.inputs[0] != op.inputs[1]:
         return None
-    test, size = makers.get(op.inputs[0]), np.asarray(program.literals.get(shift.inputs[1])).tolist()
+    test, size = program.makers.get(op.inputs[0]), np.asarray(program.literals.get(shift.inputs[1])).tolist()
     is_sign = test is None or (test.name, test.inputs[:1]) == ("lt", op.inputs[1:2])  # NumPy tests a captured index.
     return size if is_sign and isinstance(size, int) else None
 

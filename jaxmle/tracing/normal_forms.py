@@ -36,6 +36,10 @@ class Stage(Enum):
     FORM = auto()  # numbers that add up to r'C⁻¹r for each r
 
 
+# JAX's `slogdet` and `det`, by the names of their derivatives. Under any other name they take the general route.
+_DETERMINANTS = {"_slogdet_jvp": Stage.LOGDET, "_det_jvp": Stage.DETERMINANT}
+
+
 class Role(NamedTuple):
     """The part that a value plays for the `matrix` of that number.
 
@@ -140,7 +144,6 @@ class _Search:
     def __init__(self, program: Program, moving: set[int]) -> None:
         self.program, self.moving, self.roles = program, moving, dict[int, Role]()
         self.skipped: dict[int, int] = {}  # for the result of each solve, its right side
-        self._makers = {k: op for op in program.ops for k in op.outputs}
         self._variable = program.downstream(range(program.arity))
 
     @property
@@ -151,7 +154,7 @@ class _Search:
 
     def base(self, value: int) -> int:
         """The value of which this one is a rearrangement, once the solves are left out."""
-        op = self._makers.get(value := self._right_side(value))
+        op = self.program.makers.get(value := self._right_side(value))
         return self.base(op.inputs[0]) if op and self._rearranges(op) else value
 
     def role_of(self, op: Op) -> Role | None:
@@ -161,7 +164,7 @@ class _Search:
             factor = Role(Stage.LOWER if name == "cholesky" else Stage.OTHER, self._matrix(op.inputs[0]))
             self.roles |= dict.fromkeys(op.outputs, factor)
             return factor
-        if name == "custom_jvp_call" and (stage := _determinant(op)) and self._is_matrix(op.inputs[0]):
+        if (stage := _DETERMINANTS.get(op.jax_rule_name)) and self._is_matrix(op.inputs[0]):
             self.roles |= dict.fromkeys(op.outputs, Role(Stage.OTHER, 0))
             return Role(stage, self._matrix(op.inputs[0]))
         if name == "custom_linear_solve":
@@ -189,7 +192,7 @@ class _Search:
     def _of_root(self, op: Op, role: Role) -> Role | None:
         """An operation that only picks entries of L is run on their numbers, to see which it picks."""
         (source, *others) = (k for k in op.inputs if k in self._variable)
-        chooser = self._makers.get(op.inputs[0])
+        chooser = self.program.makers.get(op.inputs[0])
         is_by_platform = op.name == "cond" and chooser is not None and chooser.name == "platform_index"
         picks = op.facts.kind is OpKind.MOVE or op.name == "select_n" or is_by_platform
         if others or not picks or len(op.outputs) > 1:
@@ -285,14 +288,14 @@ class _Search:
 
     def _matrix(self, value: int) -> int:
         """The matrix before it was transposed or made symmetric, neither of which changes a symmetric one."""
-        op = self._makers.get(value)
+        op = self.program.makers.get(value)
         if op and op.name in ("transpose", "stop_gradient") and op.inputs[0] not in self.roles:
             # An LU factorization inside a solve has no derivative. Anywhere else, one that is stopped must stay so.
             is_for_solve = all(user.name == "lu" for user in self.program.ops if value in user.inputs)
             return self._matrix(op.inputs[0]) if op.name == "transpose" or is_for_solve else value
         if op and op.name == "div" and np.array_equal(self.program.literals.get(op.inputs[1], 0), 2):
-            total = self._makers.get(op.inputs[0])
-            mirror = self._makers.get(total.inputs[-1]) if total else None
+            total = self.program.makers.get(op.inputs[0])
+            mirror = self.program.makers.get(total.inputs[-1]) if total else None
             if total and mirror and (total.name, mirror.name, mirror.inputs) == ("add", "transpose", total.inputs[:1]):
                 return self._matrix(total.inputs[0])
         return value
@@ -319,10 +322,3 @@ class _Search:
     @staticmethod
     def _run(program: Program, inputs: Sequence[int], output: int, *values: np.ndarray) -> np.ndarray:
         return translate_program(program.part(inputs, [output]))(*(x[..., None] for x in values))[0][..., 0]
-
-
-def _determinant(op: Op) -> Stage | None:
-    """Whether a call is JAX's `slogdet` or `det`. They are known by the names of their rules of differentiation."""
-    places = (value.partition(" at ") for value in op.signature.values() if isinstance(value, str))
-    names = {name for name, _, place in places if "jax/_src/numpy/linalg.py" in place.replace("\\", "/")}
-    return Stage.LOGDET if "_slogdet_jvp" in names else Stage.DETERMINANT if "_det_jvp" in names else None

@@ -5,6 +5,7 @@ it came from. Arrays and most numbers that the function captured are inputs, not
 """
 
 import hashlib
+import math
 import operator
 import os
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
@@ -36,7 +37,7 @@ _INDEX_ARITHMETIC: dict[str, Callable[..., int]] = {
 }
 
 PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
+JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
 _SMOOTH, _DROPS = "jaxmle.smooth", "jaxmle.drops"
 # These functions of JAX leave values out by scattering them past the end of an array. Others call them.
 _DROPPING = frozenset({"histogram", "insert", "nonzero", "place", "repeat", "_repeat", "_unique"})
@@ -71,6 +72,15 @@ class Slot(NamedTuple):
     row_axis: int | None = None
     is_constant: bool = False  # whether it is an array that the function captured, rather than was given
 
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def abstract(self) -> jax.ShapeDtypeStruct:
+        """The shape and dtype in the form that JAX traces with."""
+        return jax.ShapeDtypeStruct(self.shape, self.dtype)
+
 
 class Op(NamedTuple):
     """One operation of a program: a JAX primitive with its parameters, on numbered values."""
@@ -104,6 +114,17 @@ class Op(NamedTuple):
             return all(op.is_elementwise for op in self.bodies[0].ops)
         is_filled = self.name == "broadcast_in_dim" and not self.params["broadcast_dimensions"]
         return is_filled or self.facts.kind is OpKind.ELEMENTWISE
+
+    @property
+    def rule(self) -> Hashable:
+        """Where its custom derivative was written, if it has one. This tells one of JAX's functions from another."""
+        return self.signature.get("jvp_jaxpr_fun")
+
+    @property
+    def jax_rule_name(self) -> str:
+        """The name of that derivative if JAX itself supplies it, and otherwise an empty string."""
+        source = self.params["jvp_jaxpr_fun"].debug_info if self.name == "custom_jvp_call" else None
+        return source.func_name if source and (source.func_filename or "").startswith(JAX_FOLDER) else ""
 
     def bind(self, *values: Array) -> list[Array]:
         """Run the operation in JAX. One that has only an effect gives a placeholder, so that each has an output."""
@@ -158,6 +179,20 @@ class Program:
     @property
     def has_effects(self) -> bool:
         return any(op.primitive is _AFTER for op in self.ops)
+
+    @property
+    def input_types(self) -> list[jax.ShapeDtypeStruct]:
+        return [slot.abstract for slot in self.slots[: self.arity]]
+
+    @cached_property
+    def makers(self) -> dict[int, Op]:
+        """For each value that is neither an input nor a literal, the operation that gives it."""
+        return {k: op for op in self.ops for k in op.outputs}
+
+    @cached_property
+    def operations(self) -> int:
+        """The number of operations, with those inside loops and custom derivatives."""
+        return sum(1 for _ in self.walk())
 
     def walk(self) -> Iterator[Op]:
         """Every operation, those inside loops and custom derivatives too."""
@@ -220,7 +255,7 @@ class Program:
 
 
 def flatten(
-    closed: ClosedJaxpr, inline: Sequence[str] = (), lift: bool = False, is_smooth: bool = False
+    closed: Jaxpr | ClosedJaxpr, inline: Sequence[str] = (), lift: bool = False, is_smooth: bool = False
 ) -> tuple[Program, list[Array]]:
     """Return the program of a jaxpr, and the captured values that follow its arguments as further inputs.
 
@@ -279,6 +314,7 @@ def flatten(
             known.update(zip(equation.outvars, outputs, strict=False))
         return [read(atom) for atom in closed.jaxpr.outvars]
 
+    closed = _closed(closed)
     arguments = [declare(variable.aval) for variable in closed.jaxpr.invars]
     outputs = visit(closed, arguments, True, is_smooth)
     count = len(outputs)
@@ -320,7 +356,7 @@ def _drops_on_purpose(equation: JaxprEqn) -> bool:
     """Whether JAX made this scatter to leave values out. Only its callers tell it from a user's `.at[].add`."""
     source = equation.source_info
     frames = source.traceback.frames if source.traceback else []
-    within_jax = takewhile(lambda frame: frame.file_name.startswith(_JAX_FOLDER), frames)
+    within_jax = takewhile(lambda frame: frame.file_name.startswith(JAX_FOLDER), frames)
     return _DROPS in str(source.name_stack) or any(frame.function_name in _DROPPING for frame in within_jax)
 
 
@@ -348,7 +384,7 @@ def _is_worth_lifting(literal: Literal) -> bool:
 def _signature(value: Any, bodies: list[Program], is_smooth: bool = False) -> Hashable:
     """A hashable stand-in for an operation's parameter. Nested programs are added to `bodies`."""
     if isinstance(value, ClosedJaxpr | Jaxpr):
-        body, captured = flatten(_closed(value), is_smooth=is_smooth)
+        body, captured = flatten(value, is_smooth=is_smooth)
         bodies.append(body)
         return body, tuple(map(digest, captured))
     if isinstance(value, tuple | list):

@@ -56,7 +56,7 @@ def weighted_sums(program: Program, other: Program, rows: int, other_rows: int) 
 def _product(slot: Slot) -> Program:
     """The program that multiplies a value of this type by a weight for each of its rows."""
     shape = np.where(np.arange(len(slot.shape)) == slot.row_axis, slot.shape, 1).tolist()
-    types = jax.ShapeDtypeStruct(slot.shape, slot.dtype), jax.ShapeDtypeStruct((max(shape),), slot.dtype)
+    types = slot.abstract, jax.ShapeDtypeStruct((max(shape),), slot.dtype)
     return flatten(jax.make_jaxpr(lambda values, weights: values * weights.reshape(shape))(*types))[0]
 
 

@@ -89,7 +89,7 @@ def wraps_negatives(op: Op, program: Program) -> bool:
     """Whether this is `where(index < 0, other, index)`, for the index that is its second input."""
     if op.name != "select_n":
         return False
-    test = next((maker for maker in program.ops if op.inputs[0] in maker.outputs), None)
+    test = program.makers.get(op.inputs[0])
     if test is None or test.name != "lt" or test.inputs[0] != op.inputs[1]:
         return False
     return np.array_equal(program.literals.get(test.inputs[1], 1), 0)
@@ -131,7 +131,7 @@ def without_programs(signature: object) -> object:
 
 def _expanded(op: Op, program: Program) -> tuple[Program, list[Array]]:
     """A composite operation in terms of plain ones."""
-    types = [jax.ShapeDtypeStruct(*program.slots[k][:2]) for k in op.inputs]
+    types = [program.slots[k].abstract for k in op.inputs]
     return flatten(jax.jit(lambda *values: op.bind(*values)).trace(*types).lojax.jaxpr)
 
 

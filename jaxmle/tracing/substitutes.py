@@ -1,6 +1,5 @@
 """Run a user's program with faster special functions, and with right derivatives where JAX's own fail."""
 
-import os
 from collections.abc import Callable, Hashable
 from functools import cache, partial
 from typing import Any
@@ -174,31 +173,23 @@ def _traced(function: Callable[[Array, Array], Array]) -> Op:
 def _by_rule() -> dict[Hashable, Callable[..., Array]]:
     """The substitutes for JAX's composite functions, keyed by the derivative rule that a trace of each shows."""
     functions: dict[Any, Callable[..., Array]] = {jnp.logaddexp: _logaddexp, xlogy: _xlogy, xlog1py: _xlog1py}
-    return {_rule(_traced(function)): substitute for function, substitute in functions.items()}
-
-
-def _rule(op: Op) -> Hashable:
-    return op.signature["jvp_jaxpr_fun"]
+    return {_traced(function).rule: substitute for function, substitute in functions.items()}
 
 
 def has_substitute(op: Op) -> bool:
     """Whether this is one of JAX's composite functions whose substitute runs at any shapes."""
-    return op.name == "custom_jvp_call" and len(op.inputs) == 2 and _rule(op) in _by_rule()
+    return len(op.inputs) == 2 and op.rule is not None and op.rule in _by_rule()
 
 
 def is_shift_invariant(op: Op) -> bool:
     """Whether this is JAX's `logsumexp` or `softmax`, whose rule is the derivative of its body at a fixed maximum."""
-    if op.name != "custom_jvp_call" or len(op.inputs) != op.bodies[0].arity:
-        return False
-    rule = op.params["jvp_jaxpr_fun"].debug_info
-    is_of_jax = (rule.func_filename or "").startswith(os.path.dirname(jax.__file__) + os.sep)
-    return is_of_jax and rule.func_name.startswith(("_logsumexp", "_softmax"))
+    return op.jax_rule_name.startswith(("_logsumexp", "_softmax")) and len(op.inputs) == op.bodies[0].arity
 
 
 def apply(op: Op, *values: Array) -> list[Array]:
     """Run an operation, or its substitute if it has one and its operands are real."""
     is_custom = op.name == "custom_jvp_call" and len(values) == 2
-    substitute = _by_rule().get(_rule(op)) if is_custom else _SUBSTITUTES.get(op.name)
+    substitute = _by_rule().get(op.rule) if is_custom else _SUBSTITUTES.get(op.name)
     if substitute is None or not jnp.issubdtype(jnp.result_type(*values), jnp.floating):
         return op.bind(*values)
     return [substitute(*values)]

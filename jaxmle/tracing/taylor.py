@@ -19,7 +19,7 @@ import numpy as np
 from jax import lax
 
 from jaxmle.numerics.arrays import Array
-from jaxmle.tracing.operations import OpKind
+from jaxmle.tracing.loop_parts import LoopParts
 from jaxmle.tracing.partials import Index, Partials
 from jaxmle.tracing.program import Op, Program, body_of, flatten
 from jaxmle.tracing.substitutes import apply
@@ -100,11 +100,6 @@ def differentiated_for(program: Program, results: Iterable[int]) -> set[int]:
     return useful
 
 
-def has_while(op: Op) -> bool:
-    """Whether an operation is, or holds, a loop of unknown length."""
-    return op.name == "while" or any(has_while(inner) for body in op.bodies for inner in body.ops)
-
-
 def passes(op: Op, program: Program) -> list[int]:
     """For each output, the inputs that it has a derivative in, as the bits of a number."""
     is_real = [
@@ -115,26 +110,6 @@ def passes(op: Op, program: Program) -> list[int]:
     else:
         masks = [(1 << len(op.inputs)) - 1] * len(op.outputs)
     return [mask * flag for mask, flag in zip(masks, is_real, strict=True)]
-
-
-class LoopParts(NamedTuple):
-    """A scan or a while loop. After `skipped` inputs for its test come its body's `shared` ones and those `carried`."""
-
-    body: Program
-    skipped: int
-    shared: int
-    carried: int
-
-    @classmethod
-    def of(cls, op: Op, program: Program) -> "LoopParts":
-        if op.name == "while":
-            body = op.signature["body_jaxpr"][0]  # type: ignore[index]
-            return cls(body, op.params["cond_nconsts"], op.params["body_nconsts"], len(op.outputs))
-        # Only the shapes tell the kinds of argument apart on every version of JAX.
-        body, slots = op.bodies[0], program.slots
-        whole = sum(slots[k].shape == slot.shape for k, slot in zip(op.inputs, body.slots, strict=False))
-        carried = sum(slots[k].shape == body.slots[n].shape for k, n in zip(op.outputs, body.outputs, strict=True))
-        return cls(body, 0, whole - carried, carried)
 
 
 def _closure(op: Op, program: Program) -> list[int]:
@@ -162,7 +137,7 @@ def _rule(op: Op, given: Sequence[Taylor]) -> Callable[..., list[Taylor]]:
         return _linear
     if all(op.facts.is_linear([n]) for n in moving):
         return _bilinear
-    if _is_elementwise(op):
+    if op.is_elementwise and len(op.outputs) == 1:
         return _elementwise
     return _linear if _has_constant_slope(op, given) else _nested
 
@@ -172,13 +147,6 @@ def _has_constant_slope(op: Op, given: Sequence[Taylor]) -> bool:
     function, point, _ = _of_moving(op, given)
     slope = flatten(jax.make_jaxpr(lambda x, dx: jax.jvp(function, x, dx)[1])(point, point))[0]
     return slope.needs(slope.outputs)[1].isdisjoint(range(len(point)))
-
-
-def _is_elementwise(op: Op) -> bool:
-    if op.name == "custom_jvp_call":
-        is_spread = lambda inner: inner.name == "broadcast_in_dim" and not inner.params["broadcast_dimensions"]
-        return len(op.outputs) == 1 and all(_is_elementwise(x) or is_spread(x) for x in op.bodies[0].ops)
-    return op.facts.kind is OpKind.ELEMENTWISE
 
 
 def _of_moving(op: Op, given: Sequence[Taylor]) -> tuple[Callable[..., list[Array]], list[Array], list[Series]]:

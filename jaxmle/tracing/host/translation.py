@@ -16,6 +16,7 @@ from jaxmle.tracing.host.indexing import INDEXING
 from jaxmle.tracing.host.loops import Scan, run_cond, run_while
 from jaxmle.tracing.host.plan import HostPlan, HostStep
 from jaxmle.tracing.host.shapes import SHAPES, stretch
+from jaxmle.tracing.loop_parts import LoopParts
 from jaxmle.tracing.program import Op, Program, body_of, flatten
 
 FUNCTIONS = ELEMENTWISE | SHAPES | INDEXING | ALGEBRA
@@ -45,7 +46,7 @@ class UnknownOperation(Exception):
 
 def translate(closed: ClosedJaxpr | Jaxpr) -> HostPlan:
     """Return the plan of a jaxpr, or raise `UnknownOperation`."""
-    program, captured = flatten(closed if isinstance(closed, ClosedJaxpr) else ClosedJaxpr(closed, ()), WRAPPERS)
+    program, captured = flatten(closed, WRAPPERS)
     if closed.effects:
         raise UnknownOperation
     return translate_program(program.without_repeats(), captured)
@@ -98,7 +99,7 @@ class _Translation:
         slots, operands = self.program.slots, list(map(self._full, op.inputs))
         for position, value in enumerate(op.inputs):
             if op.name == "dot_general" and slots[value].dtype != (dtype := slots[op.outputs[0]].dtype):
-                convert, size = partial(np.asarray, dtype=dtype), math.prod(slots[value].shape)
+                convert, size = partial(np.asarray, dtype=dtype), slots[value].size
                 self.steps.append(HostStep(convert, (operands[position],), (next(self.spare),), size, size))
                 operands[position] = self.steps[-1].outputs[0]
         return tuple(operands)
@@ -126,8 +127,8 @@ class _Translation:
             size = max(map(math.prod, shapes[len(inputs) :]))
             if op.name in _CONTROL:
                 function, work, calls = _CONTROL[op.name](op, self.program)
-                operations = sum(1 for body in op.bodies for _ in body.walk())
-                operations += op.params["flow"].operations if op.name == "flow" else 0
+                operations = sum(body.operations for body in op.bodies)
+                operations += op.params["flow"].program.operations if op.name == "flow" else 0
                 self.steps.append(HostStep(_unpacked(function, op), inputs, op.outputs, size, work, calls, operations))
                 return
             work = size if op.name in ("dynamic_slice", "gather") else max(map(math.prod, shapes))
@@ -211,11 +212,8 @@ def _unpacked(function: Callable[..., Any], op: Op) -> Callable[..., Any]:
 
 
 def _scan(op: Op, program: Program) -> tuple[Callable[..., Any], int, int]:
-    # Only the shapes tell the kinds of argument apart on every version of JAX.
-    body, slots = op.bodies[0], program.slots
-    whole = sum(slots[k].shape == slot.shape for k, slot in zip(op.inputs, body.slots, strict=False))
-    carried = sum(slots[k].shape == body.slots[inner].shape for k, inner in zip(op.outputs, body.outputs, strict=True))
-    scan = Scan(translate(op.params["jaxpr"]), whole - carried, carried, op.params["length"], op.params["reverse"])
+    _, _, shared, carried = LoopParts.of(op, program)
+    scan = Scan(translate(op.params["jaxpr"]), shared, carried, op.params["length"], op.params["reverse"])
     return scan, scan.work, scan.calls
 
 
