@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import jax
@@ -17,7 +16,7 @@ from jaxmle.numerics.immutable import immutable
 from jaxmle.objective.likelihood import Traced
 from jaxmle.placement import within_memory
 from jaxmle.problem.datasets import Datasets
-from jaxmle.running.blocks import BlockEngine, block_capacity, in_blocks, one_of
+from jaxmle.running.blocks import BlockEngine, block_capacity, in_blocks, in_slices
 from jaxmle.running.checked import by_nodes
 from jaxmle.running.cohorts import Cohort, CohortInit
 from jaxmle.running.many import BlockFitter
@@ -90,7 +89,7 @@ def _resample_units(source: Source, count: int, entropy: int, cluster: Any, repo
     try:
         sample = UnitSample.of(problem, cluster, "The bootstrap needs")
     except ValueError as error:
-        advice = " Simulate datasets from the fit and pass them to fit_many." * (cluster is None)
+        advice = " For a parametric bootstrap, pass simulate=." * (cluster is None)
         raise ValueError(f"{error}{advice}") from None
     counts = Lazy(Resampling(entropy, len(sample.members), sample.weights, sample.clusters).counts)
     model, arguments = problem.model, problem.arguments()._replace(structure=None)
@@ -106,9 +105,7 @@ def _resample_units(source: Source, count: int, entropy: int, cluster: Any, repo
         solution = solve(engine, model, [start], edges, None, source.max_steps, problem.conditions)
         return report(layout, problem.settings, by_nodes(solution, problem.quadrature), drawn @ sample.nobs)
 
-    blocks = [slice(first, min(first + capacity, count)) for first in range(0, count, capacity)]
-    jobs = ((block, partial(one_of, len(blocks), count * work_each, partial(fit_block, block))) for block in blocks)
-    return in_blocks(jobs, count)
+    return in_slices(count, capacity, work_each, fit_block)
 
 
 @within_memory

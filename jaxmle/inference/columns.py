@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from jaxmle.inference.nesting import SUMS, VIEWS, spans
-from jaxmle.numerics.arrays import Array, to_host
+from jaxmle.numerics.arrays import to_host
 from jaxmle.running.problem import Problem
 from jaxmle.tracing.compiled import compiled
 from jaxmle.tracing.program import Op, Program
@@ -107,7 +107,7 @@ class _Reading:
         program, first = self._program, len(self._problem.traced.terms.spans)
         slots = sorted({use.value for uses in self.uses.values() for use in uses})
         part = program.part(range(first, program.arity), slots)
-        found = to_host(compiled(_run, part)(list(self._problem.arguments().inputs))) if slots else []
+        found = to_host(compiled(Program.run, part)(list(self._problem.arguments().inputs))) if slots else []
         return dict(zip(slots, map(np.asarray, found), strict=True))
 
     @property
@@ -180,7 +180,3 @@ def _is_same(one: np.ndarray, other: np.ndarray) -> bool:
 
 def _is_proportional(one: np.ndarray, other: np.ndarray) -> bool:
     return _is_same(one * abs(1.0 * other).sum(), other * abs(1.0 * one).sum())
-
-
-def _run(program: Program, inputs: Sequence[Array]) -> list[Array]:
-    return program.run(inputs)

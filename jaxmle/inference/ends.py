@@ -6,15 +6,15 @@ Hessian is dear, the one at the maximum is carried along and corrected by the ch
 """
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxmle.inference.profile import HIGHER, Surface, expand
-from jaxmle.numerics.arrays import Array, take
+from jaxmle.numerics.arrays import Array, batch_first, batch_last, stack, take
 from jaxmle.solver.newton import Evaluate, Point, Task
+from jaxmle.solver.solution import rows_of
 from jaxmle.tracing.batch import Batch
 from jaxmle.tracing.compiled import compiled
 from jaxmle.tracing.snapshot import take_snapshot
@@ -45,19 +45,14 @@ class Surfaces(NamedTuple):
     @classmethod
     def of(cls, surface: Surface, top: Array) -> "Surfaces":
         """A batch of one dataset."""
-        batch = partial(jax.tree.map, lambda leaf: np.asarray(leaf)[..., None])
         evaluate, slope = at_each(surface.evaluate), surface.slope and at_each(surface.slope)
-        return cls(np.zeros(1, int), evaluate, batch(surface.task), batch(top), surface.quantities, [], True, slope)
+        return cls(np.zeros(1, int), evaluate, *stack([(surface.task, top)]), surface.quantities, [], True, slope)
 
 
 def at_each(evaluate: Evaluate) -> Callable[[Task], Point]:
     """Turn the objective of one dataset into one for a batch of its tasks."""
 
-    def in_sequence(task: Task) -> Point:
-        points = [evaluate(*take((task.z, task.aux), k)) for k in range(len(task.budget))]
-        return jax.tree.map(lambda *leaves: np.stack(leaves, -1), *points)
-
-    return in_sequence
+    return lambda task: stack([evaluate(*take((task.z, task.aux), k)) for k in range(len(task.budget))])
 
 
 Work = Callable[[Surfaces], np.ndarray]  # gives a row for each dataset
@@ -120,16 +115,16 @@ def likelihood_ends(
     expansions = Batch(compiled(expand, program), [*surfaces.inputs, *captured], mapped)
 
     def evaluate(which: np.ndarray, z: np.ndarray, aux: Any, by: Callable[[Task], Point] = surfaces.evaluate) -> Point:
-        z, aux = jax.tree.map(lambda leaf: np.moveaxis(leaf, 0, -1), (z, aux))
-        return _batch_first(by(take(task._replace(aux=()), which)._replace(z=z, aux=aux)))
+        z, aux = batch_last((z, aux))
+        return batch_first(by(take(task._replace(aux=()), which)._replace(z=z, aux=aux)))
 
     def place(searches: _Searches, z: np.ndarray, point: Point) -> _Place:
         quantity = (leaf * searches.sign for leaf in expansions(searches.dataset, searches.quantity, z.T))
-        value, normal, bend = _batch_first(tuple(quantity))
+        value, normal, bend = batch_first(tuple(quantity))
         drop = top[searches.dataset] - point.value
         return _Place(z, drop, -point.gradient, -point.hessian, value, normal, bend, point.aux)
 
-    z, aux, is_constrained = _batch_first((task.z, task.aux, task.constrained))
+    z, aux, is_constrained = batch_first((task.z, task.aux, task.constrained))
     point = evaluate(everyone, z, aux)
     top = point.value if surfaces.top is None else surfaces.top
     departure = canonical and _departure(canonical, z, point, top)
@@ -144,14 +139,14 @@ def likelihood_ends(
 
         def move(on: np.ndarray, here: _Place, z: np.ndarray) -> _Place:
             if slope is None:
-                return place(_rows(searches, on), z, evaluate(which[on], z, here.aux))
+                return place(rows_of(searches, on), z, evaluate(which[on], z, here.aux))
             new = evaluate(which[on], z, here.aux, slope)
             hessian = _corrected(here.hessian, z - here.z, -new.gradient - here.gradient, is_constrained[which[on]])
-            return place(_rows(searches, on), z, new._replace(hessian=-hessian))
+            return place(rows_of(searches, on), z, new._replace(hessian=-hessian))
 
         estimate, stderr, lower, upper = columns[:, which, index]
         limit, wald = np.where(sign > 0, upper, -lower), departure and (lambda on, here: departure(which[on], here))
-        start = place(searches, *_rows((z, point), which))
+        start = place(searches, *rows_of((z, point), which))
         return sign * _search(
             move, wald, start, sign * estimate, stderr, limit, is_constrained[which], reach, tolerance, not slope
         )
@@ -216,7 +211,7 @@ def _search(
     for _ in range(MOST_STEPS if is_exact else MOST_SECANT_STEPS):
         if not is_open.any():
             break
-        here, on, share = _rows((here, on, share), is_open)
+        here, on, share = rows_of((here, on, share), is_open)
         forecast = _forecast(here, is_constrained[on])
         ahead, behind, covered = limit[on] - here.value, here.value - estimate[on], abs(here.value - origin[on])
         is_on_profile = (
@@ -228,7 +223,7 @@ def _search(
         is_due = is_on_profile & (abs(cutoff[on] - here.drop) < 0.05) & (corrections[on] > 0)
         if departure and len(due := on[is_due]):
             root = np.sqrt(2 * here.drop[is_due])
-            shift = np.nan_to_num(np.log(departure(due, _rows(here, is_due)) / root) / root, posinf=0, neginf=0)
+            shift = np.nan_to_num(np.log(departure(due, rows_of(here, is_due)) / root) / root, posinf=0, neginf=0)
             cutoff[due], corrections[due] = np.clip(reach - shift, reach / 4, reach + 2) ** 2 / 2, corrections[due] - 1
         left = cutoff[on] - here.drop + forecast.gain
         stride = _stride(forecast, left, ahead, behind, 10 * (covered + unit[on]))
@@ -248,7 +243,7 @@ def _search(
         is_open = ~is_found & ~is_level & np.isfinite(step).all(1) & (share > 1e-8)
         if not is_open.any():
             break
-        here, on, share, forecast, step, scale = _rows((here, on, share, forecast, step, scale), is_open)
+        here, on, share, forecast, step, scale = rows_of((here, on, share, forecast, step, scale), is_open)
         there = move(on, here, here.z + scale[:, None] * step)
         change, taken = there.value - here.value, share * scale
         along, gain = change * (forecast.slope + change * forecast.curvature / 2), taken * (2 - taken) * forecast.gain
@@ -261,12 +256,12 @@ def _search(
 
 def _departure(canonical: Canonical, z: np.ndarray, point: Point, top: np.ndarray) -> Callable[..., np.ndarray]:
     """Fraser, Reid and Wu's (1999) Wald statistic for a place on a profile; NaN unless the maximum is at `z`."""
-    centre, slopes = _batch_first(canonical(np.arange(len(z)), z.T))
+    centre, slopes = batch_first(canonical(np.arange(len(z)), z.T))
     volume = np.linalg.slogdet(point.hessian)[1] / 2 - np.linalg.slogdet(slopes)[1]
     volume = np.where(abs(point.value - top) < 1e-5, volume, np.nan)
 
     def at(which: np.ndarray, here: _Place) -> np.ndarray:
-        value, slopes = _batch_first(canonical(which, here.z.T))
+        value, slopes = batch_first(canonical(which, here.z.T))
         units = _units(here.hessian, np.zeros(1, bool))
         basis = units[..., None] * np.linalg.qr((units * here.normal)[..., None], "complete")[0]
         multiplier = np.vecdot(here.gradient, basis[..., 0]) / np.vecdot(here.normal, basis[..., 0])
@@ -323,11 +318,3 @@ def _is_usable(place: _Place) -> np.ndarray:
 
 def _times(matrices: np.ndarray, vectors: np.ndarray) -> np.ndarray:
     return np.einsum("mij,mj->mi", matrices, vectors)
-
-
-def _batch_first(tree: Any) -> Any:
-    return jax.tree.map(lambda leaf: np.moveaxis(np.asarray(leaf), -1, 0), tree)
-
-
-def _rows(tree: Any, which: np.ndarray) -> Any:
-    return jax.tree.map(lambda leaf: leaf[which], tree)

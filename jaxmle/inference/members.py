@@ -27,7 +27,6 @@ from jaxmle.numerics.arrays import Array
 from jaxmle.numerics.immutable import immutable
 from jaxmle.numerics.linalg import matmul
 from jaxmle.objective.likelihood import Traced
-from jaxmle.problem.constraints import Setting
 from jaxmle.running.blocks import in_blocks
 from jaxmle.running.cohorts import Cohort
 from jaxmle.running.many import BlockFitter, DatasetBlock
@@ -83,10 +82,7 @@ class Members:
             arrays = [np.broadcast_to(a, (len(asked), *entry.shape)) for entry, setting in pairs for a in setting[:3]]
 
             def of_one(outer: Array, inner: Array, *arrays: Array) -> Array:
-                its_settings = [
-                    Setting._make([*arrays[3 * k : 3 * k + 3], e.fixed]) for k, e in enumerate(layout.entries)
-                ]
-                return quantities(layout.values(jnp.concatenate([outer, inner]), its_settings))
+                return quantities(layout.values(jnp.concatenate([outer, inner]), layout.settings_from(arrays)))
 
             run, inner = block.engine.runner(model), start[:, layout.outer :]
             return work(Surfaces(asked, lambda task: run(task).point, task, top[asked], of_one, [inner, *arrays]))

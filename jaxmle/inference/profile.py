@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmle.numerics.arrays import Array, Numeric, to_host
+from jaxmle.objective.terms import with_hessian
 from jaxmle.solver.bundle import settle_by_bundle
 from jaxmle.solver.climbing import climb
 from jaxmle.solver.confined import Confined
@@ -166,9 +167,4 @@ class Profiler:
 def expand(program: Program, index: Array, z: Array, captured: list[Array]) -> tuple[Array, Array, Array]:
     """The value, gradient and Hessian of one entry of a program's result."""
 
-    def with_slope(z: Array) -> tuple[Array, tuple[Array, Array]]:
-        value, slope = jax.value_and_grad(lambda z: jnp.asarray(program.run([z, *captured])[0])[index])(z)
-        return slope, (value, slope)
-
-    curvature, (value, slope) = jax.jacfwd(with_slope, has_aux=True)(z)
-    return value, slope, curvature
+    return with_hessian(jax.value_and_grad(lambda z: jnp.asarray(program.run([z, *captured])[0])[index]), z)

@@ -1,7 +1,7 @@
 """Code that runs unchanged on NumPy arrays on the host and on JAX arrays inside a trace."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import fields
 from typing import Any, TypeAlias, TypeVar, dataclass_transform
 
@@ -67,6 +67,23 @@ def select(condition: Flag, chosen: Tree, otherwise: Tree) -> Tree:
 
 def to_host(tree: Tree) -> Tree:
     return jax.tree.map(np.asarray, tree)
+
+
+def stack(members: Sequence[Tree]) -> Tree:
+    """Make a batch on the host from pytrees of one structure. Its axis comes last."""
+    if len(members) == 1:
+        return jax.tree.map(lambda leaf: np.asarray(leaf)[..., None], members[0])
+    return jax.tree.map(lambda *leaves: np.stack(leaves, -1), *members)
+
+
+def batch_first(tree: Tree) -> Tree:
+    """Move the batch axis of each array from last, where the solver has it, to first, where results have it."""
+    return jax.tree.map(lambda leaf: namespace(leaf).moveaxis(leaf, -1, 0), tree)
+
+
+def batch_last(tree: Tree) -> Tree:
+    """Undo `batch_first`."""
+    return jax.tree.map(lambda leaf: namespace(leaf).moveaxis(leaf, 0, -1), tree)
 
 
 def take(tree: Tree, which: Integer | slice) -> Tree:

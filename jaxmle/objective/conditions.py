@@ -55,7 +55,7 @@ def trace_conditions(restraints: Restraints, layout: Layout) -> TracedConditions
     names: list[str] = []
 
     def of_coordinates(z: Array, *arrays: Array) -> Array:
-        settings = [Setting._make([*arrays[3 * k : 3 * k + 3], entry.fixed]) for k, entry in enumerate(layout.entries)]
+        settings = layout.settings_from(arrays)
         values = layout.values(jnp.concatenate([z, *arrays[3 * len(settings) :]]), settings)
         return restraints.conditions(layout.structure.unflatten(values), names)
 

@@ -205,13 +205,7 @@ class SparseLaplace:
     def conditional(self, t: Array, mode: Array) -> tuple["InnerCovariance", Array]:
         """The inner coordinates' conditional covariance, and the slopes of their mode."""
         u, factor = self._completed(t, mode), factorize(self._pattern.plan, self.expand(t, mode)[2])
-        cross = (
-            self._over_directions(partial(self._joint.cross_derivative, t, u), np.eye(len(t)))
-            if len(t)
-            else np.zeros((0, len(u)))
-        )
-        solve = InnerCovariance(factor, len(mode))
-        return solve, solve(cross)
+        return InnerCovariance(factor, len(mode)), self._path(t, u, factor)[:, : len(mode)]
 
     def expand(self, t: Array, u: Array) -> tuple[Array, ...]:
         """The joint log-likelihood, its gradient, the entries of its information, and their diagonal."""

@@ -19,7 +19,7 @@ from jaxmle.objective.model import TracedModel
 from jaxmle.objective.terms import Terms
 from jaxmle.problem.constraints import Setting, Simplex
 from jaxmle.problem.data import working_type
-from jaxmle.problem.parameters import Layout, blaming_text
+from jaxmle.problem.parameters import Layout, blaming_text, setting_arrays
 from jaxmle.problem.restraints import Restraints
 from jaxmle.solver.feasible import Conditions
 from jaxmle.tracing.broadcasts import accidental_square
@@ -30,7 +30,6 @@ from jaxmle.tracing.rows import InteractionError, mark_rows
 from jaxmle.tracing.single_row import is_same_on_one_row
 from jaxmle.tracing.snapshot import take_snapshot, trace_explaining
 
-_SETTING_ARRAYS = 3
 # Up to this many lengths are traced without asking whether the function reads any.
 FEW_LENGTHS = 3
 
@@ -59,7 +58,7 @@ class Traced(NamedTuple):
 
     def inputs(self, settings: Sequence[Setting], data: Sequence[Any] | dict[int, Any]) -> list[Any]:
         """The inputs of the terms that follow the coordinates: the settings and data used, and what was captured."""
-        arrays = [array for setting in settings for array in setting[:_SETTING_ARRAYS]]
+        arrays = setting_arrays(settings)
         return [*(arrays[k] for k in self.settings_used), *(data[k] for k in self.data_used), *self.captured]
 
     @property
@@ -330,16 +329,14 @@ def _trace(function: Callable[..., Array], layout: Layout, types: Sequence[jax.S
     dtype, entries = jnp.result_type(float), layout.entries
     free = [k for k, entry in enumerate(entries) if len(entry.free)]
     pieces = [jax.ShapeDtypeStruct(entries[k].piece_shape, dtype) for k in free]
-    settings = [jax.ShapeDtypeStruct(entry.shape, dtype) for entry in entries for _ in range(_SETTING_ARRAYS)]
+    settings = [jax.ShapeDtypeStruct(entry.shape, dtype) for entry in entries for _ in range(3)]
     first_data = len(pieces) + len(settings)
 
     def from_coordinates(*arrays: Array) -> Array:
         coordinates, values, gauge = dict(zip(free, arrays, strict=False)), [], 0.0
-        for k, entry in enumerate(entries):
-            start, lower, upper = arrays[len(pieces) + _SETTING_ARRAYS * k :][:_SETTING_ARRAYS]
-            setting = Setting(start, lower, upper, entry.fixed)
+        for k, (entry, setting) in enumerate(zip(entries, layout.settings_from(arrays[len(pieces) :]), strict=True)):
             if k not in coordinates:
-                values.append(start)
+                values.append(setting.start)
                 continue
             z = coordinates[k] if len(entry.free) == entry.fixed.size else entry.coordinates(coordinates[k], setting)
             values.append(entry.constrain(z, setting))

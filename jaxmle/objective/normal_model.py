@@ -18,11 +18,10 @@ from jaxmle.numerics.arrays import Array
 from jaxmle.numerics.immutable import immutable
 from jaxmle.objective.model import TracedModel
 from jaxmle.objective.rows import consecutive
-from jaxmle.objective.terms import SumPart, Terms, map_within
+from jaxmle.objective.terms import SumPart, Terms, map_within, with_hessian
 from jaxmle.policy import policy
 from jaxmle.solver.newton import MOST_DENSE
 from jaxmle.tracing.degree import degree
-from jaxmle.tracing.indexing import in_range
 from jaxmle.tracing.normal_forms import (
     Role,
     Stage,
@@ -80,12 +79,9 @@ class Subprogram:
             assert at is not None
             return at, [partials[places[k]] if k in places else None for k in range(len(z))]
 
-        def value(z: Array) -> Array:
-            return terms.program.run([*terms.pieces(z), *inputs], apply)[0]
-
         if not len(z):
-            return value(z), []
-        at, change = jax.linearize(value, z)
+            return terms.output(z, inputs), []
+        at, change = jax.linearize(lambda z: terms.output(z, inputs), z)
         return at, map_within(change, jnp.eye(len(z)), terms.largest)
 
     def curvature(self, z: Array, weights: Array, inputs: Sequence[Array]) -> Array:
@@ -160,19 +156,13 @@ def rest_derivatives(model: NormalModel, x: Array, inputs: Sequence[Array], weig
 
     if model.is_linear:
         return *jax.value_and_grad(value)(x), np.zeros((len(x), len(x)))
-    hessian, (at, gradient) = jax.jacfwd(lambda x: ((both := jax.value_and_grad(value)(x))[1], both), has_aux=True)(x)
-    return at, gradient, hessian
+    return with_hessian(jax.value_and_grad(value), x)
 
 
 def entry_slopes(model: NormalModel, z: Array, inputs: Sequence[Array], weights: Array | None) -> list[Array]:
     """The slope of g in each entry of the statistics' arrays. It is constant in those that have several entries."""
     arrays = [jnp.ones(statistic.shape) for statistic in model.statistics]
     return jax.grad(model.of_arrays, 1)(z, arrays, inputs, weights)
-
-
-def has_valid_indices(terms: Terms, inputs: Sequence[Array]) -> Array:
-    """Whether no index that is out of range reaches the result."""
-    return jnp.asarray(in_range(terms.program, inputs))
 
 
 def normal_pieces(model: TracedModel) -> NormalModel | None:

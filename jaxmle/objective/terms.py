@@ -88,6 +88,18 @@ class Terms:
             for span, slot in zip(self.spans, self.program.slots, strict=False)
         ]
 
+    def output(self, z: Array, inputs: Sequence[Array]) -> Array:
+        """The program's result at the coordinates `z`, before it is weighted or summed."""
+        return self.program.run([*self.pieces(z), *inputs], apply)[0]
+
+    def up_to(self, value: int) -> "Terms":
+        """The same program, with the intermediate value of this number as its result."""
+        return Terms(self.program.part(range(self.program.arity), [value]), self.spans)
+
+    def has_valid_indices(self, inputs: Sequence[Array]) -> Array:
+        """Whether no index that is out of range reaches the result."""
+        return jnp.asarray(in_range(self.program, inputs))
+
 
 class SumPart(NamedTuple):
     """Terms with their inputs: some rows of the data, or a penalty."""
@@ -135,7 +147,7 @@ class SumPart(NamedTuple):
             value, gradient, hessian = directions.derivatives(z, self.inputs, self._weigh)
             return self._checked(value), gradient, hessian
         if len(z) * self.terms.largest <= policy().working_numbers:  # One trace, where `linearize` takes two.
-            hessian, (value, gradient) = jax.jacfwd(lambda z: ((both := self.slope(z))[1], both), has_aux=True)(z)
+            value, gradient, hessian = with_hessian(self.slope, z)
         else:
             (value, gradient), change = jax.linearize(self.slope, z)
             hessian = map_within(lambda vector: change(vector)[1], jnp.eye(len(z), dtype=z.dtype), self.terms.largest)
@@ -152,6 +164,12 @@ class SumPart(NamedTuple):
         if axis is not None and output.ndim > 1:
             output = output.sum([k for k in range(output.ndim) if k != axis])
         return output if self.weights is None else output * self.weights
+
+
+def with_hessian(slope: Callable[[Array], tuple[Array, Array]], z: Array) -> tuple[Array, Array, Array]:
+    """The value and the gradient that `slope` gives at `z`, and the Hessian by differentiating it in forward mode."""
+    hessian, (value, gradient) = jax.jacfwd(lambda z: ((both := slope(z))[1], both), has_aux=True)(z)
+    return value, gradient, hessian
 
 
 def map_within(function: Callable[[Array], Array], items: Array, size_of_each: int) -> Array:

@@ -156,6 +156,10 @@ class Layout:
         pairs = zip(self.entries, self.spans, strict=True)
         return self.structure.unflatten([entry.scatter(vector[span], 0.0) for entry, span in pairs])
 
+    def settings_from(self, arrays: Sequence[Array]) -> list[Setting]:
+        """Undo `setting_arrays`. Any further arrays are ignored."""
+        return [Setting._make([*arrays[3 * k : 3 * k + 3], entry.fixed]) for k, entry in enumerate(self.entries)]
+
     def start(self, settings: Sequence[Setting]) -> Array:
         """The vector of coordinates at which the `settings` start."""
         with np.errstate(all="ignore"):
@@ -171,6 +175,11 @@ class Layout:
         """The natural values of each leaf at the vector `z`, which may have leading batch axes."""
         with np.errstate(all="ignore"):
             return [e.value(z[..., span], s) for e, span, s in zip(self.entries, self.spans, settings, strict=True)]
+
+
+def setting_arrays(settings: Sequence[Setting]) -> list[Array]:
+    """The start, the lower bound and the upper bound of each leaf in one list, as traced programs take them."""
+    return [array for setting in settings for array in setting[:3]]
 
 
 def read_init(init: Any, reml: str | Iterable[str] | None, dtype: Any) -> tuple[Layout, list[Setting]]:

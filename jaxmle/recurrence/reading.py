@@ -224,7 +224,8 @@ class _Frame:
 
     def _final_carry(self, op: Op, number: int, index: Index) -> Scalar:
         """A carry that only adds up is a sum, and needs no state."""
-        body, position, length = self._body(op, 0), LoopParts.of(op, self.program).carry[number], op.params["length"]
+        body, length = self._body(op, 0), op.params["length"]
+        position = LoopParts.of(op, self.program).carry[number]
         carry, update = body.element(position, index), body.output(number, index)
         if (added := increment(update, carry)) is None:
             return self.totals.at_last(update, length)
@@ -275,9 +276,7 @@ class _Outermost(_Frame):
             entries = self._pattern[value][tuple(k if isinstance(k, int) else slice(None) for k in index)]
             if (entries == entries.max()).all():
                 return self.graph.constant(entries.max())
-        elif value >= self.program.arity and not (
-            value in self.program.makers and self.program.makers[value].name == "scan"
-        ):
+        elif value >= self.program.arity and getattr(self.program.makers.get(value), "name", "") != "scan":
             with suppress(NoFormula):
                 node = super()._element(value, index)
                 return node if node.depends & STEP else self.totals.total(node) if node.depends & ~SERIES else node

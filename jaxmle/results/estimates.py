@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from jaxmle.linalg.cholesky import Factor
-from jaxmle.numerics.arrays import Array, Flag, Numeric, namespace
+from jaxmle.numerics.arrays import Array, Flag, Numeric, batch_first, namespace
 from jaxmle.problem.constraints import Setting
 from jaxmle.problem.parameters import Layout
 from jaxmle.solver.solution import Solution, unless_failed
@@ -90,9 +89,7 @@ def estimate(
 
 
 def _datasets_first(solution: Solution) -> Solution:
-    return (
-        jax.tree.map(lambda leaf: namespace(leaf).moveaxis(leaf, -1, 0), solution) if solution.status.ndim else solution
-    )
+    return batch_first(solution) if solution.status.ndim else solution
 
 
 def _marginal_changes(layout: Layout, solution: Solution) -> np.ndarray:

@@ -23,7 +23,6 @@ from jaxmle.tracing.host.plan import HostPlan
 from jaxmle.tracing.host.translation import UnknownOperation, translate_program
 from jaxmle.tracing.program import Program
 from jaxmle.tracing.rows import CHANGES_WHEN_SPLIT
-from jaxmle.tracing.substitutes import apply
 from jaxmle.tracing.xla import MOST_PROGRAMS
 
 # The most numbers in one array of an unsplit evaluation, and the rows that stand for data that would pass that.
@@ -45,7 +44,7 @@ def spread_rows(count: int, length: int) -> np.ndarray:
 def _evaluated(terms: Terms, z: np.ndarray, inputs: Sequence[Array]) -> np.ndarray:
     """The terms' output at `z`, before it is summed."""
     if (plan := _quick_plan(terms.program)) is None:
-        return compiled(_run, terms)(z, inputs)
+        return compiled(Terms.output, terms)(z, inputs)
     pairs = zip([*terms.pieces(z), *inputs], terms.program.slots, strict=False)
     return plan(*(np.asarray(value, slot.dtype)[..., None] for value, slot in pairs))[0][..., 0]
 
@@ -62,10 +61,6 @@ def _quick_plan(program: Program) -> HostPlan | None:
         return None
     is_cheap = plan.cost() < policy().program_cost
     return plan if is_cheap and all(op.name != "while" for op in program.walk()) else None
-
-
-def _run(terms: Terms, z: Array, inputs: Sequence[Array]) -> Array:
-    return terms.program.run([*terms.pieces(z), *inputs], apply)[0]
 
 
 @immutable()

@@ -28,11 +28,10 @@ from jaxmle.objective.normal_model import (
     Statistic,
     Subprogram,
     entry_slopes,
-    has_valid_indices,
     rest_derivatives,
     run_constants,
 )
-from jaxmle.objective.terms import SumPart
+from jaxmle.objective.terms import SumPart, Terms
 from jaxmle.policy import policy
 from jaxmle.solver.mode import scrambled
 from jaxmle.solver.newton import Point
@@ -154,7 +153,7 @@ class NormalObjective:
         if pieces.is_linear:  # One pass over the rows then serves every step.
             at_zero, slope, zeros = self._rest(np.zeros(len(pieces.rest.coordinates) + len(pieces.statistics)))
             self._rest = lambda x: (at_zero + slope @ x, slope, zeros)
-        if not compiled(has_valid_indices, model.terms)(inputs):
+        if not compiled(Terms.has_valid_indices, model.terms)(inputs):
             raise Unsuitable
         # An array of many entries is replaced by copies of their average, with the weights that g gives them.
         shares = [np.ones(statistic.shape) for statistic in pieces.statistics]

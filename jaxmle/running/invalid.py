@@ -96,7 +96,7 @@ def _bad_index(
     if compiled(_in_range, terms, None)(inputs, 0):
         return None
     for number, check in enumerate(indices(program, offset)):
-        index = to_host(compiled(_value_of, terms, check.value)(z, inputs))
+        index = to_host(compiled(Terms.output, terms.up_to(check.value))(z, inputs))
         bad = np.flatnonzero(check.is_bad(index))
         if (culprit := bisect_left(bad, True, key=partial(_reaches, terms, number, inputs))) < len(bad):
             first = np.unravel_index(bad[culprit], index.shape)
@@ -138,7 +138,7 @@ def _bad_start(problem: Problem, z: Array, arguments: Arguments, place: Callable
     """Describe a log-likelihood or derivative that is not finite at `z`, if there is one."""
     terms = problem.traced.terms
     advice = "Choose another start in init, constrain it with positive() or bounded()"
-    output = to_host(compiled(_value_of, terms, terms.program.outputs[0])(z, arguments.inputs))
+    output = to_host(compiled(Terms.output, terms)(z, arguments.inputs))
     if not np.isfinite(output).all():
         first = np.unravel_index(np.argmin(np.isfinite(output)), output.shape)
         has_rows = output.shape[:1] == (problem.traced.rows,)
@@ -203,8 +203,3 @@ def _with_changes(terms: Terms, z: Array, inputs: Sequence[Array]) -> list[tuple
     along = lambda function, z: jax.jvp(function, (z,), (uneven(np.ones(len(z))),))
     (values, first), (_, second) = along(partial(along, lambda z: program.run([*terms.pieces(z), *inputs], apply)), z)
     return [(value, a + b) for value, a, b in zip(values, first, second, strict=True)]
-
-
-def _value_of(terms: Terms, value: int, z: Array, inputs: Sequence[Array]) -> Array:
-    """The intermediate result that has the number `value` in the terms' program."""
-    return terms.program.part(range(terms.program.arity), [value]).run([*terms.pieces(z), *inputs], apply)[0]

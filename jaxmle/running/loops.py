@@ -7,9 +7,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxmle.numerics.arrays import Array, put, take
+from jaxmle.numerics.arrays import Array, put, stack, take
 from jaxmle.numerics.immutable import immutable
 from jaxmle.objective.model import Arguments, Extras, TracedModel
+from jaxmle.objective.terms import Terms
 from jaxmle.policy import policy
 from jaxmle.recurrence.objective import LoopJet, LoopObjective, lacks_derivatives
 from jaxmle.recurrence.program import LoopProgram, loop_program
@@ -20,10 +21,8 @@ from jaxmle.tracing.batch import Batch
 from jaxmle.tracing.compiled import USUAL_EVALUATIONS, compiled
 from jaxmle.tracing.host.plan import CALL
 from jaxmle.tracing.host.translation import TYPES
-from jaxmle.tracing.indexing import in_range
 from jaxmle.tracing.kernel import block_count
 from jaxmle.tracing.lookups import has_indices
-from jaxmle.tracing.program import Program
 
 # A point that lies this far below the highest so far is only a trial, and its derivatives do not matter.
 FAR_BELOW = 50.0
@@ -135,7 +134,8 @@ class LoopRoute:
         terms, is_valid = self._program.terms, np.ones(len(self._highest), bool)
         doubted = np.flatnonzero(is_valid & (self.objective.doubts | self._program.derives_by_index))
         if len(doubted) and has_indices(terms.program, len(terms.spans)):
-            is_valid[doubted] = Batch(compiled(_in_range, terms.program), self._inputs, self._mapped, calls=1)(doubted)
+            check = Batch(compiled(Terms.has_valid_indices, terms), self._inputs, self._mapped, calls=1)
+            is_valid[doubted] = check(doubted)
         return is_valid
 
     def _loss(self, work: int, members: np.ndarray, size: int) -> int:
@@ -170,22 +170,14 @@ class OneSeries:
     @classmethod
     def of(cls, model: TracedModel, arguments: Arguments, general: Evaluate) -> "OneSeries | None":
         """As `LoopRoute.of`, where `general` evaluates the one dataset."""
-        route = LoopRoute.of(model, arguments, None, lambda _, *point: _with_batch_axis(general(*take(point, 0))))
+        route = LoopRoute.of(model, arguments, None, lambda _, *point: stack([general(*take(point, 0))]))
         return cls(route, model) if route else None
 
     def evaluate(self, z: Array, aux: Extras, wanted: Wanted = Wanted.HESSIAN) -> Point:
-        return take(self._route(self._only, _with_batch_axis(z), _with_batch_axis(aux), wanted), 0)
+        return take(self._route(self._only, *stack([(z, aux)]), wanted), 0)
 
     def slope(self, z: Array, aux: Extras) -> Point:
         return self.evaluate(z, aux, Wanted.GRADIENT)._replace(hessian=np.zeros(0))
 
     def rough_hessian(self, z: Array, aux: Extras) -> Array:
         return self.evaluate(z, aux, Wanted.ROUGH_HESSIAN).hessian
-
-
-def _with_batch_axis(tree: Any) -> Any:
-    return jax.tree.map(lambda leaf: np.asarray(leaf)[..., None], tree)
-
-
-def _in_range(program: Program, inputs: Sequence[Array]) -> Array:
-    return jax.numpy.asarray(in_range(program, inputs))

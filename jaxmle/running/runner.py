@@ -9,7 +9,7 @@ from typing import Any, Self
 import jax
 import numpy as np
 
-from jaxmle.numerics.arrays import Array, take
+from jaxmle.numerics.arrays import Array, stack, take
 from jaxmle.policy import policy
 from jaxmle.running.pool import run_pooled
 from jaxmle.solver.climbing import EvaluateEach, climb, climb_each
@@ -187,10 +187,7 @@ def _map_tasks(function: Callable[..., Any], tasks: Task, *others: np.ndarray) -
     """Call `function(task, *others)` for one task, or for each of a batch with the results stacked on a last axis."""
     if not np.ndim(tasks.budget):
         return function(tasks, *others)
-    results = [function(take(tasks, k), *(other[k] for other in others)) for k in range(len(tasks.budget))]
-    if len(results) == 1:
-        return jax.tree.map(lambda leaf: np.asarray(leaf)[..., None], results[0])
-    return jax.tree.map(lambda *leaves: np.stack(leaves, -1), *results)
+    return stack([function(take(tasks, k), *(other[k] for other in others)) for k in range(len(tasks.budget))])
 
 
 def _on_block(

@@ -1,7 +1,6 @@
 """Climb a hand-written model from random starts, to find where its fit should begin. Batch axes come last."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import jax
@@ -9,7 +8,7 @@ import numpy as np
 
 from jaxmle.policy import policy
 from jaxmle.problem.constraints import AROUND_ZERO, NO_EDGE
-from jaxmle.running.blocks import BlockEngine, block_capacity, in_blocks, one_of
+from jaxmle.running.blocks import BlockEngine, block_capacity, in_slices
 from jaxmle.running.problem import Problem, sparse_cost
 from jaxmle.running.solution import Solution, solve
 from jaxmle.solver.scattering import RandomStarts, tally
@@ -66,6 +65,4 @@ def as_a_batch(problem: Problem, max_steps: int, starts: np.ndarray) -> Heights:
         end = solve(engine, model, [starts[block].T], edges, None, max_steps, problem.conditions)
         return end.objective, end.converged
 
-    blocks = [slice(first, min(first + capacity, len(starts))) for first in range(0, len(starts), capacity)]
-    work = len(starts) * work_each
-    return in_blocks(((b, partial(one_of, len(blocks), work, partial(climb_block, b))) for b in blocks), len(starts))
+    return in_slices(len(starts), capacity, work_each, climb_block)

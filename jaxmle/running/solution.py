@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol, TypeVar, cast
 
@@ -202,7 +203,11 @@ def _solve_wide(engine: WideEngine, model: TracedModel, task: Task, head_start: 
 
 def _matrix_free(sums: Sums, model: TracedModel) -> MatrixFree:
     sparse = sums.sparse(model) if isinstance(sums, WholeEngine) else None
-    return MatrixFree(partial(model.total, sums, SumPart.slope), partial(model.total, sums, SumPart.curvature), sparse)
+    return replace(_by_products(sums, model), sparse=sparse)
+
+
+def _by_products(sums: Sums, model: TracedModel) -> MatrixFree:
+    return MatrixFree(partial(model.total, sums, SumPart.slope), partial(model.total, sums, SumPart.curvature))
 
 
 def at_point(z: Array, point: Point) -> dict[str, Any]:
@@ -275,9 +280,7 @@ def _blame_inner(
         if not isinstance(engine, WholeEngine) or not (has_no_mode or may_hide_kink):
             return select(has_no_mode, _stalled(solution, no_mode), solution)
         # From where the search for the mode ended, so that a few steps tell why.
-        solver = MatrixFree(
-            partial(model.total, engine, SumPart.slope), partial(model.total, engine, SumPart.curvature)
-        )
+        solver = _by_products(engine, model)
         joint = solver.judge(task._replace(budget=np.array(STEPS_TO_DIAGNOSE, np.int32)), has_kink, solution.z)
         is_rounding, is_moving = False, joint.status == status.MAX_STEPS
         joint = select(is_moving, _stalled(joint, no_mode), joint)

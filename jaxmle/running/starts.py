@@ -12,7 +12,7 @@ from jaxmle.problem import trees
 from jaxmle.problem.constraints import Parameter, Setting
 from jaxmle.problem.data import working_type
 from jaxmle.problem.datasets import Datasets, without_padding
-from jaxmle.problem.parameters import Layout, read_init, require_feasible
+from jaxmle.problem.parameters import Layout, read_init, require_feasible, setting_arrays
 from jaxmle.tracing.compiled import compiled
 from jaxmle.tracing.snapshot import Snapshot, take_snapshot
 
@@ -54,15 +54,14 @@ class CohortInit(NamedTuple):
             (size, snapshot.program, snapshot.used) for size, snapshot in zip(starts, snapshots, strict=True)
         )
         sizes = np.resize(datasets.groups.sizes[members] if datasets.groups and self.by_size else 0, capacity)
-        compute = compiled(_settings_by_dataset, programs, tuple(datasets.mapped), capacity)
+        compute = compiled(_settings_by_dataset, programs, tuple(datasets.mapped))
         values = to_host(compute(sizes, arrays, [snapshot.captured for snapshot in snapshots]))
-        return [Setting._make([*values[3 * k : 3 * k + 3], entry.fixed]) for k, entry in enumerate(self.layout.entries)]
+        return self.layout.settings_from(values)
 
 
 def _settings_by_dataset(
     programs: Sequence[Any],
     mapped: Sequence[bool],
-    capacity: int,
     sizes: Array,
     arrays: dict[int, Array],
     captured: Sequence[Any],
@@ -97,7 +96,7 @@ def read_start_for(init: Any, reml: Any, datasets: Datasets, length: int | None)
         layout, settings = read_init(init(datasets.data.build(arrays)), reml, np.float64)
         require_feasible(layout, settings)
         layouts.append(layout)
-        return [array for setting in settings for array in setting[:3]]
+        return setting_arrays(settings)
 
     types = [jax.ShapeDtypeStruct(kind.shape, working_type(kind.dtype)) for kind in datasets.types(length)]
     snapshot = take_snapshot(settings_of, types, 0, "init")
@@ -139,7 +138,7 @@ def starts_from_values(init: Any, reml: Any, datasets: Datasets) -> list[tuple[n
     for member, size in enumerate(groups.sizes):
         layout, settings = read(member)
         layout = layouts.setdefault(tuple((e.name, e.shape, e.fixed.tobytes()) for e in layout.entries), layout)
-        key = size, layout, *(array.tobytes() for setting in settings for array in setting[:3])
+        key = size, layout, *(array.tobytes() for array in setting_arrays(settings))
         alike.setdefault(key, ([], CohortInit(layout, settings, seen=tuple(range(len(data.arrays))))))[0].append(member)
     return [(np.array(members), start) for members, start in alike.values()]
 

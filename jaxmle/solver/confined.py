@@ -15,12 +15,13 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxmle.numerics.arrays import select, take
+from jaxmle.numerics.arrays import select, stack, take
 from jaxmle.numerics.linalg import uneven
 from jaxmle.problem.messages import listing
 from jaxmle.solver.climbing import step_each
 from jaxmle.solver.feasible import Conditions, ConditionValues, Projection, pressing, project, repeated
 from jaxmle.solver.newton import Climb, Point, Run, State, Task, advance
+from jaxmle.solver.solution import rows_of
 from jaxmle.solver.status import BOUNDARY
 from jaxmle.solver.verdict import Verdict
 
@@ -52,12 +53,12 @@ class Confined:
 
     def __call__(self, task: Task) -> Climb:
         if not task.budget.ndim:
-            return take(Confined.__call__(self._for_one(), _as_batch(task)), 0)
+            return take(Confined.__call__(self._for_one(), stack([task])), 0)
         datasets, face = task.dataset, self._first_face(task)
 
         def step(state: State) -> State:
             places = state.task.dataset
-            now, known = state.task._replace(aux=state.point.aux, dataset=datasets[places]), _rows(face, places)
+            now, known = state.task._replace(aux=state.point.aux, dataset=datasets[places]), rows_of(face, places)
             found = self._project(now, state.trial, known)
             if not found.is_feasible.all():  # Another inequality may cut the face off.
                 off_face = self._project(now, state.trial, known._replace(binding=known.binding & False))
@@ -86,7 +87,7 @@ class Confined:
             ValueError: No dataset has such a point, or some equalities repeat each other.
         """
         if not task.budget.ndim:
-            return self._for_one().feasible_start(_as_batch(task))[:, 0]
+            return self._for_one().feasible_start(stack([task]))[:, 0]
         fit = self._run(task._replace(budget=0 * task.budget))
         is_valid = np.isfinite(fit.point.value + fit.point.hessian.sum((0, 1)))
         face = _rows_where(is_valid, _measured(task, fit.point, self._conditions.size), self._first_face(task))
@@ -110,7 +111,7 @@ class Confined:
     def binding(self, task: Task, fit: Climb) -> np.ndarray:
         """Which inequalities are zero at the end of each climb, in shape (m, *batch)."""
         if not task.budget.ndim:
-            return self.binding(*_as_batch((task, fit)))[:, 0]
+            return self.binding(*stack([(task, fit)]))[:, 0]
         values, slopes, _ = self._expand(task._replace(aux=fit.point.aux), fit.z.T)
         reach = np.linalg.norm(slopes * self._first_face(task).units[:, None], axis=2)
         return ((values <= ON_BOUNDARY * reach) & ~self._conditions.is_equality).T
@@ -122,7 +123,7 @@ class Confined:
 
     def _for_one(self) -> "Confined":
         """The same for batches of one, where `run` takes tasks without a batch axis."""
-        one = Confined(lambda task: _as_batch(self._run(take(task, 0))), self._conditions)
+        one = Confined(lambda task: stack([self._run(take(task, 0))]), self._conditions)
         one._units = self._units
         return one
 
@@ -196,8 +197,8 @@ def nearest_feasible(conditions: Conditions, task: Task, point: Point, top: np.n
 
     An inequality that binds there stays at zero. A row that cannot be moved so becomes NaN.
     """
-    task, count = _as_batch(task), len(z)
-    face, each = _measured(task, _as_batch(point), conditions.size), lambda rows: np.zeros(len(rows), int)
+    task, count = stack([task]), len(z)
+    face, each = _measured(task, stack([point]), conditions.size), lambda rows: np.zeros(len(rows), int)
 
     def expand(rows: np.ndarray, z: np.ndarray) -> ConditionValues:
         return conditions.expand(each(rows), z, take(task.aux, each(rows)), np.zeros((len(z), conditions.size)))
@@ -231,14 +232,6 @@ def _within(face: _Face, root: np.ndarray) -> np.ndarray:
 def _tamed(array: np.ndarray) -> np.ndarray:
     """Finite stand-ins at a wild trial point, where LAPACK would raise. The solver still sees the true values."""
     return np.nan_to_num(array).clip(-HUGE, HUGE)
-
-
-def _as_batch(tree: Any) -> Any:
-    return jax.tree.map(lambda leaf: np.asarray(leaf)[..., None], tree)
-
-
-def _rows(face: _Face, which: np.ndarray) -> _Face:
-    return _Face(*(part[which] for part in face))
 
 
 def _rows_where(condition: np.ndarray, chosen: Any, otherwise: Any) -> Any:

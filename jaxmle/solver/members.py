@@ -2,10 +2,9 @@
 
 from collections.abc import Callable
 
-import jax
 import numpy as np
 
-from jaxmle.numerics.arrays import Array, Tree, put, take
+from jaxmle.numerics.arrays import Array, put, stack, take
 from jaxmle.solver.newton import Run, Task
 from jaxmle.solver.verdict import Verdict
 
@@ -20,9 +19,5 @@ def each_member(
         if not np.ndim(chosen):
             return revise(run, task, verdict)
         which = np.flatnonzero(chosen)
-        run_one = lambda one: take(run(_stacked([one])), 0)
-        return put(verdict, which, _stacked([revise(run_one, take(task, k), take(verdict, k)) for k in which]))
-
-
-def _stacked(members: list[Tree]) -> Tree:
-    return jax.tree.map(lambda *leaves: np.stack(leaves, -1), *members)
+        run_one = lambda one: take(run(stack([one])), 0)
+        return put(verdict, which, stack([revise(run_one, take(task, k), take(verdict, k)) for k in which]))
