@@ -22,6 +22,7 @@ class Move(NamedTuple):
 
     sign: int
     values: Values
+    table: Variables | None = None  # all the variables there, if the move is to other levels and not along a slope
 
     def touches(self, blocks: Iterable[Block]) -> bool:
         return any(part.variable in self.values for block in blocks for part in block)
@@ -40,10 +41,12 @@ class Change(NamedTuple):
     effects: sparse.csr_array | None  # (rows, effects)
 
 
-def products_of(predictor: Predictor) -> list[Sequence[Expression]]:
-    """The variables that are evaluated together: those of each fixed term, each offset and each bracket."""
-    brackets = [[e for product in term.terms for e in product] for term in predictor.syntax.random]
-    return [*predictor.syntax.terms, *([offset] for offset in predictor.syntax.offsets), *brackets]
+def products_of(predictor: Predictor, uses_groups: bool) -> list[Sequence[Expression]]:
+    """The variables that are evaluated together: those of each fixed term, each offset, and any random term's."""
+    syntax = predictor.syntax
+    of_random: list[Sequence[Expression]] = [[e for product in term.terms for e in product] for term in syntax.random]
+    of_random += [term.places for term in syntax.structured]
+    return [*syntax.terms, *([offset] for offset in syntax.offsets), *(of_random if uses_groups else ())]
 
 
 def change_of(request: Request, fitted: Coefficients, name: str, values: Variables, moves: Sequence[Move]) -> Change:
@@ -63,19 +66,28 @@ def change_of(request: Request, fitted: Coefficients, name: str, values: Variabl
         for offset in (offset for offset in predictor.syntax.offsets if offset in move.values):
             (column,) = move.values[offset].values()  # type: ignore[union-attr]
             value += move.sign * column
-        if request.uses_groups and any(move.touches(term.design.encoding.blocks) for term in predictor.random):
-            terms = [
-                replace(term, design=term.design.at(move.of(blocks, values), values.kept))
-                if move.touches(blocks := term.design.encoding.blocks)
-                else term
-                for term in predictor.random
-            ]
-            moved = replace(request, predictors={name: replace(predictor, random=tuple(terms))})
-            effects.append(move.sign * moved.effects(name))  # type: ignore[operator]
+        if request.uses_groups and (moved := _with_random_terms_moved(predictor, move, values)):
+            effects.append(move.sign * replace(request, predictors={name: moved}).effects(name))  # type: ignore[operator]
     if not effects:
         return Change(value, columns, None)
     total = sum(effects[1:], effects[0])
     return Change(value + total @ request.fitted.posterior.modes, columns, total)
+
+
+def _with_random_terms_moved(predictor: Predictor, move: Move, others: Variables) -> Predictor | None:
+    """The predictor with its random terms at the values of `move`, or None if they read none. Rows keep their groups.
+
+    A term such as us(arm | g) has another effect for each level, but no slope along its times or places.
+    """
+    random, structured, is_moved = list(predictor.random), list(predictor.structured), False
+    for k, bracket in enumerate(random):
+        if move.touches(blocks := bracket.design.encoding.blocks):
+            random[k], is_moved = replace(bracket, design=bracket.design.at(move.of(blocks, others), others.kept)), True
+    for k, term in enumerate(structured):
+        if move.table is not None and not move.values.keys().isdisjoint(term.syntax.places):
+            slots, places = term.places.locate(term.time, list(map(move.table.labels, term.syntax.places)))
+            structured[k], is_moved = replace(term, slots=slots, places=places), True
+    return replace(predictor, random=tuple(random), structured=tuple(structured)) if is_moved else None
 
 
 def _columns(encoding: Encoding, k: int, values: Values, count: int) -> Any:

@@ -113,7 +113,7 @@ class _AveragedRows:
     def effects_of(self, variable: str) -> Iterator[tuple[str, Average]]:
         """The slope in a number, or each level's change from the first, with its label."""
         covariate = choose("column of the formula's terms", variable, self.errors.model.frame.covariates)
-        products = [product for predictor in self._request.predictors.values() for product in products_of(predictor)]
+        products = [product for p in self._request.predictors.values() for product in products_of(p, self.random)]
         touched = [e for product in products if any(variable in e.columns for e in product) for e in product]
         reading = [e for e in dict.fromkeys(touched) if variable in e.columns]
         names = {variable, *(name for e in touched for name in e.columns)}
@@ -137,7 +137,7 @@ class _AveragedRows:
         def at(row: int) -> Average:
             column = Column(variable, fitted.values.iloc[np.full(self._request.count, row)], fitted.text)
             moved = Variables({**values.columns, variable: column}, values.kept, False)
-            moves = [Move(sign, {e: source[e] for e in reading}) for sign, source in ((1, moved), (-1, values))]
+            moves = [Move(sign, {e: table[e] for e in reading}, table) for sign, table in ((1, moved), (-1, values))]
             return self._average(values, moves, False)
 
         first = at(rows[0])
