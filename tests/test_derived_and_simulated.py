@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from jax.scipy.stats import norm
-from likelihoods import NORMAL_INIT, close, normal
+from likelihoods import NORMAL_INIT, close, compilations, normal
 from scipy import stats
 
 import jaxmle
@@ -97,3 +97,20 @@ def test_a_faulty_simulation(simulate, message):
     fit = jaxmle.fit(lambda p, d: normal(p, d["y"] - d["g"]), NORMAL_INIT, DATA)
     with pytest.raises(ValueError, match=message):
         fit.bootstrap(3, simulate=simulate)
+
+
+def test_a_simulation_compiles_once_reads_current_globals_and_takes_plain_entries():
+    data, shift = {"y": np.arange(6.0), "rows": 6, "kind": "normal"}, [0.0]
+    fit = jaxmle.fit(lambda m, d: -((d["y"] - m) ** 2) / 2, 0.0, data)
+
+    def simulate(key, m, d):
+        return d | {"y": m + shift[0] + getattr(jax.random, d["kind"])(key, (d["rows"],))}
+
+    shift[0] = 10.25
+    first = fit.bootstrap(4, 1, simulate=simulate)
+    shift[0] = 20.25
+    with compilations() as later:
+        second, other = (fit.bootstrap(4, seed, simulate=simulate) for seed in (1, 2))
+    assert not later
+    np.testing.assert_allclose(second.params - first.params, 10)
+    assert (other.params != second.params).all()

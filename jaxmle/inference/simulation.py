@@ -13,7 +13,10 @@ from jaxmle.numerics.immutable import immutable
 from jaxmle.numerics.promotion import callers_promotion
 from jaxmle.problem import trees
 from jaxmle.problem.messages import listing
+from jaxmle.tracing.compiled import compiled
+from jaxmle.tracing.program import Program
 from jaxmle.tracing.settings import double_precision
+from jaxmle.tracing.snapshot import take_snapshot
 
 # The most numbers that are drawn at once.
 BLOCK_NUMBERS = 2**21
@@ -58,34 +61,47 @@ def simulated_arrays(
         raise TypeError(f"simulate must be a function of (key, params, data), not {simulate!r}.")
     names, leaves, structure = trees.flatten(data, "data", lambda _: False)
     _, values, of_params = trees.flatten_params(params, lambda _: False)
-    kinds = dict(zip(names, leaves, strict=True))
+    # A whole number or a text among the data reaches the function as it is, as it reaches a log-likelihood.
+    kinds = {name: leaf for name, leaf in zip(names, leaves, strict=True) if isinstance(leaf, np.ndarray | jax.Array)}
+    replaced: list[str] = []
 
-    def changed(number: Array, values: list[Array], leaves: list[Array]) -> dict[str, Array]:
+    def changed(number: Array, entropy: Array, *arrays: Array) -> list[Array]:
         key = jax.random.fold_in(jax.random.key(entropy), number)
+        given = dict(zip(names, leaves, strict=True)) | dict(zip(kinds, arrays[len(values) :], strict=True))
         with callers_promotion():
-            new = simulate(key, of_params.unflatten(values), structure.unflatten(leaves))
-        given, drawn = dict(zip(names, leaves, strict=True)), dict[str, Array]()
+            new = simulate(key, of_params.unflatten(arrays[: len(values)]), structure.unflatten(given.values()))
+        drawn = dict[str, Array]()
         for name, array in zip(*trees.flatten(new, "data", lambda _: False)[:2], strict=True):
-            if name not in given:
-                raise ValueError(f"{_LIKE} It returned {name}, and the model reads only {listing(names)}.")
+            if name in given and array is given[name]:
+                continue
+            if name not in kinds:
+                raise ValueError(f"{_LIKE} It returned {name}, and the model reads only {listing(list(kinds))}.")
             if jnp.shape(array) != given[name].shape:
                 raise ValueError(f"{_LIKE} Its {name} has shape {jnp.shape(array)}, not {given[name].shape}.")
-            drawn |= {} if array is given[name] else {name: array}
+            drawn[name] = array
         if not drawn:
             raise ValueError("simulate returned the data unchanged.")
-        return drawn
+        replaced[:] = drawn
+        return list(drawn.values())
 
-    size = int(np.clip(BLOCK_NUMBERS // sum(np.size(leaf) for leaf in (*leaves, *values)), 1, count))
-    draw = jax.jit(jax.vmap(changed, (0, None, None)))
+    shared = [np.int64(entropy), *values, *kinds.values()]
+    program, used, captured = take_snapshot(changed, [np.int64(0), *shared], 0, "simulate")
+    size = int(np.clip(BLOCK_NUMBERS // sum(map(np.size, shared[1:])), 1, count))
+    draw = compiled(_draw, program, used)
 
     @lru_cache(4)
     def block(number: int) -> dict[str, np.ndarray]:
         with double_precision():
-            return jax.device_get(draw(number * size + np.arange(size), values, leaves))
+            return dict(zip(replaced, draw(number * size + np.arange(size), shared, captured), strict=True))
 
     return {
         name: SimulatedArray(
             block, name, size, (count, *kinds[name].shape), np.dtype(float if are_floats else kinds[name].dtype)
         )
-        for name in block(0)
+        for name in replaced
     }
+
+
+def _draw(program: Program, used: tuple[int, ...], numbers: Array, shared: list[Array], captured: list[Array]) -> Any:
+    """The arrays of the datasets with these `numbers`. The program takes those arguments that are `used`."""
+    return jax.vmap(lambda number: program.run([*([number, *shared][k] for k in used), *captured]))(numbers)
