@@ -6,7 +6,7 @@ rows if they take little memory, and otherwise a sample from all over the data.
 
 import math
 from collections.abc import Sequence
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -14,16 +14,11 @@ from jaxmle.numerics.arrays import Array, Numeric
 from jaxmle.numerics.immutable import immutable
 from jaxmle.objective.likelihood import Traced
 from jaxmle.objective.terms import Terms
-from jaxmle.policy import policy
 from jaxmle.problem.constraints import Setting
 from jaxmle.problem.data import widen
 from jaxmle.running.problem import Problem
 from jaxmle.tracing.compiled import compiled
-from jaxmle.tracing.host.plan import HostPlan
-from jaxmle.tracing.host.translation import UnknownOperation, translate_program
-from jaxmle.tracing.program import Program
 from jaxmle.tracing.rows import CHANGES_WHEN_SPLIT
-from jaxmle.tracing.xla import MOST_PROGRAMS
 
 # The most numbers in one array of an unsplit evaluation, and the rows that stand for data that would pass that.
 MOST_UNSPLIT, SAMPLED_ROWS = 2**18, 251
@@ -39,28 +34,6 @@ def unsplit_length(traced: Traced, count: int) -> int:
 def spread_rows(count: int, length: int) -> np.ndarray:
     """`length` of `count` rows, evenly spaced."""
     return np.arange(length) * count // length
-
-
-def _evaluated(terms: Terms, z: np.ndarray, inputs: Sequence[Array]) -> np.ndarray:
-    """The terms' output at `z`, before it is summed."""
-    if (plan := _quick_plan(terms.program)) is None:
-        return compiled(Terms.output, terms)(z, inputs)
-    pairs = zip([*terms.pieces(z), *inputs], terms.program.slots, strict=False)
-    return plan(*(np.asarray(value, slot.dtype)[..., None] for value, slot in pairs))[0][..., 0]
-
-
-@lru_cache(MOST_PROGRAMS)
-def _quick_plan(program: Program) -> HostPlan | None:
-    """A plan to run the program in NumPy, or None if it has none or that would be slow.
-
-    Most programs can run as they stand, which spares a first fit the time of tracing them again.
-    """
-    try:
-        plan = translate_program(program)
-    except UnknownOperation:
-        return None
-    is_cheap = plan.cost() < policy().program_cost
-    return plan if is_cheap and all(op.name != "while" for op in program.walk()) else None
 
 
 @immutable()
@@ -107,7 +80,7 @@ class Unsplit:
         data = {k: widen(self.arrays[k][rows] if traced.has_rows[k] else self.arrays[k]) for k in traced.data_used}
         # A stream's first batch may hold integers where later ones hold fractions.
         data |= {k: np.asarray(data[k], traced.types[k].dtype) for k in traced.row_arrays}
-        values = _evaluated(traced.terms, z, traced.inputs(self.settings, data))
+        values = compiled(Terms.output, traced.terms)(z, traced.inputs(self.settings, data))
         values = np.moveaxis(values, traced.output_axis or 0, 0)
         return values.reshape(len(values), -1).sum(1)
 

@@ -29,7 +29,7 @@ from jaxmle.running.runner import Runner
 from jaxmle.running.slabs import RowBlock, Slab, spans, stage
 from jaxmle.running.solution import Solution
 from jaxmle.running.swept import sweeps, swept
-from jaxmle.running.whole import on_penalty
+from jaxmle.running.whole import apply_to
 from jaxmle.solver.first_order import Optimizer
 from jaxmle.solver.newton import MOST_DENSE, Task
 from jaxmle.solver.status import INTERIOR
@@ -140,7 +140,7 @@ class PassEngine:
         return self._peers.add(jax.tree.map(lambda leaf: self._scale * leaf, total))
 
     def penalty(self, function: Callable[..., Any], *arguments: Array) -> Any:
-        return on_penalty(self._problem.model, self._problem.penalty_inputs, function, *arguments)
+        return apply_to(self._problem.model.penalty, self._problem.penalty_inputs, None, function, *arguments)
 
     def each_slab(self, function: Callable[..., Any], *arguments: Array) -> Iterator[tuple[RowBlock, slice, Any]]:
         """Make one pass, and yield each slab's block, its rows in that block, and the sum of `function` over them."""

@@ -5,12 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from jaxmle.numerics.arrays import Array, is_traced
+from jaxmle.numerics.arrays import Array
 from jaxmle.numerics.workspace import reserve
-from jaxmle.objective.model import TracedModel
 from jaxmle.objective.terms import SumPart, Terms
 from jaxmle.objective.work import is_swept
-from jaxmle.sweep.graph import may_sweep, sweep_of
+from jaxmle.sweep.graph import sweep_of
 from jaxmle.sweep.jacobians import SweepError
 from jaxmle.tracing.compiled import compiled
 from jaxmle.tracing.indexing import has_indices, in_range
@@ -23,17 +22,6 @@ def sweeps(terms: Terms, function: Callable[..., Any]) -> bool:
     """Whether `swept` is the way to compute this function of the terms."""
     is_derivative = function in (SumPart.slope, SumPart.derivatives)
     return is_derivative and is_swept(terms) and sweep_of(terms.program, terms.spans) is not None
-
-
-def swept_penalty(model: TracedModel, inputs: Sequence[Array], function: Callable[..., Any], z: Array) -> Any:
-    """The function of a model's penalty by a sweep, if its rows have one, since that spares a trace; or else None."""
-    terms = model.penalty
-    if terms is None or function not in (SumPart.value, SumPart.slope, SumPart.derivatives) or is_traced(z, inputs):
-        return None
-    if model.inner or not is_swept(model.terms) or not may_sweep(terms.program, len(terms.spans)):
-        return None
-    sums = sweep_of(terms.program, terms.spans) and swept(terms, function, z, [(inputs, None)])
-    return sums[0] if sums and function is SumPart.value else sums
 
 
 @np.errstate(all="ignore")

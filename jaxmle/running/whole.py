@@ -13,7 +13,7 @@ from jaxmle.objective.terms import SumPart, Terms
 from jaxmle.running.loops import OneSeries
 from jaxmle.running.objective import ModelObjective, hessian_price
 from jaxmle.running.runner import Runner, evaluation
-from jaxmle.running.swept import sweeps, swept, swept_penalty
+from jaxmle.running.swept import sweeps, swept
 from jaxmle.solver.first_order import Optimizer, ascend
 from jaxmle.solver.newton import Task
 from jaxmle.solver.objective import Objective
@@ -82,18 +82,12 @@ class WholeEngine:
         return self._sums[key](arguments)
 
     def penalty(self, function: Callable[..., Any], *arguments: Array) -> Any:
-        return on_penalty(self._model, self._arguments.penalty_inputs, function, *arguments)
+        return apply_to(self._model.penalty, self._arguments.penalty_inputs, None, function, *arguments)
 
 
 def optax_loop(model: TracedModel, optimizer: Optimizer, task: Task, arguments: Arguments) -> Array:
     """Where a first-order optimizer ends after the task's budget of steps."""
     return ascend(optimizer, lambda z: model.slope(z, task.aux, arguments), task.z, task.budget)
-
-
-def on_penalty(model: TracedModel, inputs: Sequence[Array], function: Callable[..., Any], *arguments: Array) -> Any:
-    """Evaluate `function(part, *arguments)` on a model's negated penalty."""
-    result = swept_penalty(model, inputs, function, arguments[0])
-    return apply_to(model.penalty, inputs, None, function, *arguments) if result is None else result
 
 
 def apply_to(
