@@ -16,6 +16,7 @@ autodoc_typehints = "none"
 autodoc_member_order = "bysource"
 napoleon_numpy_docstring = False
 napoleon_use_ivar = True
+napoleon_use_param = False  # so that arguments which share a description stay together
 toc_object_entries_show_parents = "hide"
 
 
