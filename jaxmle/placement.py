@@ -10,7 +10,7 @@ import jax
 from jaxmle.policy import policy, using_policy
 
 Parameters = ParamSpec("Parameters")
-Result = TypeVar("Result")
+Returned = TypeVar("Returned")
 
 # A job that runs out of memory is planned again for this many times less, up to so many times.
 SHRINKAGE, MOST_SHRINKS = 8, 3
@@ -27,13 +27,13 @@ def placed(numbers: float) -> AbstractContextManager[object]:
     return using_policy(device_bytes=policy().device_room()) if policy().is_accelerated() else nullcontext()
 
 
-def within_memory(job: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+def within_memory(job: Callable[Parameters, Returned]) -> Callable[Parameters, Returned]:
     """Wrap a job, so that it starts again in smaller blocks if an accelerator runs out of memory, and last on the host.
 
     Blocks are all alike, so it is the first that fails. Processes must take the same steps, so they do not try again.
     """
 
-    def attempt(shrinks: int, /, *arguments: Parameters.args, **options: Parameters.kwargs) -> Result:
+    def attempt(shrinks: int, /, *arguments: Parameters.args, **options: Parameters.kwargs) -> Returned:
         try:
             return job(*arguments, **options)
         except jax.errors.JaxRuntimeError as error:
@@ -47,7 +47,7 @@ def within_memory(job: Callable[Parameters, Result]) -> Callable[Parameters, Res
             return attempt(shrinks + 1, *arguments, **options)
 
     @wraps(job)
-    def guarded(*arguments: Parameters.args, **options: Parameters.kwargs) -> Result:
+    def guarded(*arguments: Parameters.args, **options: Parameters.kwargs) -> Returned:
         return attempt(0, *arguments, **options)
 
     return guarded

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from jaxmle.numerics.context import assigned
 
-Result = TypeVar("Result")
+Returned = TypeVar("Returned")
 
 QUIET_SECONDS = 1.0  # before a bar appears
 POLL_SECONDS = 0.2  # between checkpoints, while waiting for another thread
@@ -77,7 +77,7 @@ def checkpoint(steps: int = 0) -> None:
         work.advance(steps * (work.options["unit"] == _STEPS))
 
 
-def result_of(future: Future[Result]) -> Result:
+def result_of(future: Future[Returned]) -> Returned:
     """Wait for another thread's result, while the bar keeps moving and Ctrl-C can still end the wait."""
     while not wait([future], POLL_SECONDS).done:
         checkpoint()

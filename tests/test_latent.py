@@ -9,8 +9,8 @@ from scipy import linalg, optimize, stats
 
 import jaxmle
 from jaxmle import FitError, latent, positive
+from jaxmle.running.engine import first_task
 from jaxmle.running.problem import pose
-from jaxmle.running.solution import first_task
 from jaxmle.running.whole import WholeEngine
 from jaxmle.structure import discovery
 

@@ -180,7 +180,7 @@ CASES = [
     *((model, PASSES) for model in ("restricted", "bound", "median", "separated")),
     ("separated", {"solver.newton.MOST_DENSE": 5}),
     ("flat latent", {"most_dense_latents": NEVER}),
-    ("flat latent", {"running.solution.MOST_TO_DIAGNOSE": 0}),
+    ("flat latent", {"running.inner_failures.MOST_TO_DIAGNOSE": 0}),
     ("median", {"solver.newton.MOST_DENSE": 1}),
     ("stream", {"sample_bytes": 8000}),
     ("means", {"working_numbers": 5000}),

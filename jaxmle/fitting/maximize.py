@@ -13,8 +13,9 @@ from jaxmle.objective.model import Arguments, TracedModel, Whole
 from jaxmle.policy import policy
 from jaxmle.problem.weights import is_weight
 from jaxmle.results.estimates import estimate
+from jaxmle.running.engine import as_solution, at_point, first_task
 from jaxmle.running.problem import pose, require_dense, require_steps
-from jaxmle.running.solution import Solution, as_solution, at_point, best_of, first_task
+from jaxmle.running.solution import Solution, best_of
 from jaxmle.running.whole import optax_loop
 from jaxmle.solver.embedded import blank_verdict, with_compiled_climb, with_compiled_objective, with_compiled_verdict
 from jaxmle.solver.first_order import Optimizer, read_optimizer

@@ -30,7 +30,7 @@ SIMULATED_VALUES = 2**21
 
 @immutable()
 class Lazy:
-    """Stands in for an array whose row k is `row(k)`, and which is only ever sliced."""
+    """Stands in for an array whose row k is `row(k)`. Rows are computed when a slice of them is read."""
 
     row: Callable[[int], np.ndarray]
 
@@ -40,7 +40,7 @@ class Lazy:
 
 @immutable()
 class Resampling:
-    """How often each row counts in each replicate."""
+    """Draws the frequency weights of each replicate, for so many `rows` with any `weights` and `clusters`."""
 
     entropy: int
     rows: int
@@ -84,7 +84,7 @@ def resample(source: Source, count: int, entropy: int, cluster: Any, report: Cal
 
 @within_memory
 def _resample_units(source: Source, count: int, entropy: int, cluster: Any, report: Callable[..., Any]) -> Any:
-    """With latents, all replicates share the data and their structure, and differ in the weights of the units."""
+    """The bootstrap of a model with latents. Replicates share the data, and differ in the weights of the units."""
     problem, layout = source.problem, source.problem.layout
     try:
         sample = UnitSample.of(problem, cluster, "The bootstrap needs")
@@ -123,7 +123,11 @@ def fit_replicates(
 
 
 def _separate_rows(problem: Problem) -> Traced:
-    """Only the user's function can show how it treats other numbers of rows. Its numbers may have changed since."""
+    """The fit's terms with their rows marked, so that they can be weighted; or a `ValueError` if rows interact.
+
+    Only the user's function can show how it treats other numbers of rows, so it is traced again. The numbers that it
+    captures may have changed since the fit, and are taken from then.
+    """
     then = problem.traced
     if problem.weights is not None:
         return then
@@ -134,7 +138,10 @@ def _separate_rows(problem: Problem) -> Traced:
 
 
 def _separate_clusters(source: Source, cluster: Any) -> tuple[Traced, np.ndarray]:
-    """Rows that interact within their cluster are never altered: the weights fall on the log-likelihood's values."""
+    """Terms that can be weighted by cluster, and the cluster of each of their values.
+
+    Rows that interact within their cluster are never altered: the weights fall on the log-likelihood's values.
+    """
     problem, traced = source.problem, source.problem.traced
     try:
         traced = _separate_rows(problem)

@@ -120,7 +120,10 @@ class _Reading:
         return not varying or spans(basis, varying)
 
     def _can_switch_off(self, use: _Use) -> bool:
-        """A product has no covariate if it is a term, as y times the predictor is, or a whole mean or variance."""
+        """Whether a parameter can remove the effect of the data in this use, as a coefficient can a covariate's.
+
+        A product has no covariate if it is a term, as y times the predictor is, or a whole mean or variance.
+        """
         op, first = use.op, use.value == use.op.inputs[0]
         is_whole = op.outputs[0] in self._terms or (op.name in ("mul", "div") and op.outputs[0] in self._factors)
         if is_whole or not any(k in self._moving for k in op.inputs if k != use.value):
@@ -166,7 +169,7 @@ def _columns(array: np.ndarray) -> list[np.ndarray]:
 
 
 def _without(columns: Sequence[np.ndarray], arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
-    """Those that are in none of the arrays. A fixed random contrast stands for each column."""
+    """The `columns` that are in none of the arrays. Columns are compared by one fixed random contrast."""
     if not columns or not arrays:
         return list(columns)
     contrast = np.random.default_rng(0).standard_normal(len(columns[0]))

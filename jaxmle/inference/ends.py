@@ -2,7 +2,7 @@
 
 The idea is Venzon and Moolgavkar's (1988): the log-likelihood's quadratic model gives the best values of the other
 coordinates and the profile's slope and curvature, so one Newton step moves toward the profile and along it. Where a
-Hessian is dear, the one at the maximum is carried along and corrected by the changes of the gradient.
+Hessian is costly, the one at the maximum is carried along and corrected by the changes of the gradient.
 """
 
 from collections.abc import Callable

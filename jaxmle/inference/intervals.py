@@ -124,7 +124,10 @@ def _end(profiler: Profiler, index: int, estimate: float, stderr: float, scale: 
 
 
 def _accepts_limit(profiler: Profiler, index: int, limit: float, near: Reading, reach: float) -> bool:
-    """Go straight to a limit. A standard deviation is smooth in its coordinates there, but not on the way."""
+    """Whether the profile is still within `reach` at the limit itself, which is read in one go.
+
+    A standard deviation is smooth in its coordinates there, but not on the way.
+    """
     width = 1e-4 * abs(limit - near.values)
     point = profiler.read([index], np.array([limit]), width, near)
     return bool(abs(limit - point.values) < 1e-3 * width and 2 * point.drop < reach**2)

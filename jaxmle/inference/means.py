@@ -22,9 +22,9 @@ from jaxmle.objective.joint import Joint
 from jaxmle.objective.laplace import LatentStructure
 from jaxmle.objective.model import Arguments, TracedModel
 from jaxmle.solver.newton import MOST_DENSE
-from jaxmle.structure.colouring import compress
+from jaxmle.structure.colouring import coloured_pattern
 from jaxmle.structure.discovery import structure_of, traced_joint
-from jaxmle.structure.rewriting import plain, retraced
+from jaxmle.structure.rewriting import retraced, simplified
 from jaxmle.tracing.compiled import compiled
 from jaxmle.tracing.links import EntangledError
 from jaxmle.tracing.program import Program
@@ -47,7 +47,7 @@ def conditional_means(
         return joint.run([t, u, *given[len(captured) :]])[0] + (epsilon * values).sum()
 
     inputs, largest = [t, *captured, *arrays, *constants], max(model.terms.largest, len(epsilon), len(u))
-    program = plain(retraced(perturbed, *(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (epsilon, u, *inputs))))
+    program = simplified(retraced(perturbed, *(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (epsilon, u, *inputs))))
     try:
         structure = structure_of(program, [], inputs, [False] * len(inputs), model.fixed_effects, largest, 1)[1]
     except (EntangledError, TooLargeError) as error:
@@ -56,7 +56,7 @@ def conditional_means(
                 f"For bias_correct, the function ties the {len(u):,} latents together too densely: {error}. Average it "
                 "over the draws of sample() instead."
             ) from None
-        full = compress(sparse.csr_array(np.ones((len(u),) * 2, bool)), np.arange(0), 0)[0]
+        full = coloured_pattern(sparse.csr_array(np.ones((len(u),) * 2, bool)), np.arange(0), 0)[0]
         structure = LatentStructure(program, None, [], full, np.zeros((0, 0), np.int32))
 
     if structure.completion:

@@ -29,8 +29,8 @@ from jaxmle.numerics.linalg import matmul
 from jaxmle.objective.likelihood import Traced
 from jaxmle.running.blocks import in_blocks
 from jaxmle.running.cohorts import Cohort
+from jaxmle.running.engine import as_solution, first_task
 from jaxmle.running.many import BlockFitter, DatasetBlock
-from jaxmle.running.solution import as_solution, first_task
 from jaxmle.solver.failures import failure
 from jaxmle.solver.status import INTERIOR, UNKNOWN
 from jaxmle.solver.verdict import Verdict
@@ -40,7 +40,10 @@ FAR = 25.0
 
 
 class Members:
-    """Keeps what `fit_many` read. `refit(member, data, weights)` fits one dataset alone."""
+    """Keeps what `fit_many` read, for later inference on its datasets, one at a time or in blocks.
+
+    `refit(member, data, weights)` fits one dataset alone.
+    """
 
     def __init__(
         self, fitter: BlockFitter, cohorts: Sequence[Cohort], refit: Callable[..., Source], nodes: np.ndarray | None
@@ -179,7 +182,7 @@ class Members:
 
 @immutable()
 class RecordOfMany(Record):
-    """Also leads to all the datasets at once."""
+    """The record of many fits, whose `keeper` can work on all the datasets at once."""
 
     keeper: Members = field(kw_only=True)
 

@@ -57,7 +57,10 @@ def _design_totals(problem: Problem) -> np.ndarray:
 
 
 def _predictors(program: Program, count: int, are_effects: Sequence[bool]) -> Iterator[int]:
-    """The last values that are linear in the fixed effects. With data added they are residuals, and stay unscaled."""
+    """Yield the last values that are linear in the fixed effects, which are the linear predictors.
+
+    Once data have been added to one it is a residual, and a later scaling is no part of it.
+    """
     moving, residuals, ends = program.downstream(range(count)), set[int](), dict[Any, Any]()
     linear = {k for k in range(count) if are_effects[k]}
     for op in program.ops:

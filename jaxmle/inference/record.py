@@ -26,7 +26,10 @@ class Mark(NamedTuple):
 
 
 def mark(array: Array, is_design: bool = False) -> Mark:
-    """Whole numbers equal themselves as floats. Of a design, which tells no two datasets apart, some rows suffice."""
+    """The `Mark` of an array. Whole numbers get the mark of the same values as floats.
+
+    A design is not what tells two datasets apart, so only some of its rows are hashed.
+    """
     kind = float if getattr(array.dtype, "kind", "O") in "biuf" else None
     return Mark(array.shape, content_hash(_sampled(array, is_design), kind), is_design)
 

@@ -19,10 +19,11 @@ from jaxmle.inference.record import (
 )
 from jaxmle.numerics.arrays import Array, Numeric, namespace
 from jaxmle.numerics.immutable import immutable
+from jaxmle.running.engine import first_task
 from jaxmle.running.peers import Peers
 from jaxmle.running.problem import Problem
 from jaxmle.running.schedule import Schedule, schedule_arrays
-from jaxmle.running.solution import Solution, first_task, solve
+from jaxmle.running.solution import Solution, solve
 from jaxmle.solver.kinks import rounded_objective
 from jaxmle.solver.newton import Evaluate, Point
 
@@ -45,6 +46,7 @@ class Source:
 
     @classmethod
     def of_arrays(cls, problem: Problem, solution: Solution, nobs: Numeric, max_steps: int, call: Any) -> "Source":
+        """The source of a fit to data in memory. It copies small arrays, and keeps checksums of large ones."""
         traced, penalty = problem.traced, problem.penalty
         data, captured = keep_inputs(traced, problem.data.arrays)
         of_penalty = [] if penalty is None else keep_inputs(penalty, [])[1]
@@ -77,7 +79,7 @@ class Source:
 
     @classmethod
     def of_stream(cls, schedule: Schedule, solution: Solution, max_steps: int, call: Any) -> "Source":
-        """A stream checks each of its passes against the first."""
+        """The source of a fit to a stream. It keeps no checksums, since each pass is checked against the first."""
         checksum = cast(Any, schedule.engine)._source.checksum
         source = cls.of_arrays(schedule.problem, solution, schedule.nobs, max_steps, call)
         identity = source.identify()._replace(stream=checksum)
@@ -105,7 +107,10 @@ class Source:
         return np.asarray(np.where(on_edge, self.problem.starts[0], z))
 
     def verified(self) -> "Source":
-        """Checksums see only part of a large design. The objective sees all that matters of it."""
+        """This source, once it is checked that the data have not changed since the fit.
+
+        Checksums see only part of a large design, so the objective at the maximum is computed again too.
+        """
         require_unchanged(self.kept)
         if self.stream or any(kept.then for kept in self.kept):
             outer = self.problem.layout.outer
@@ -113,7 +118,11 @@ class Source:
         return self
 
     def surface(self, quantities: Callable[[list[Array]], Array], refit: Callable[["Source"], Any]) -> Surface:
-        """`quantities` maps the parameters' leaves to a vector. `refit` reports on the solution from a better start."""
+        """The log-likelihood around its maximum, for profiles.
+
+        `quantities` maps the parameters' leaves to a vector. `refit` makes a result of the solution from a better
+        start.
+        """
         layout, settings, solution = self.problem.layout, self.problem.settings, self.solution
         inner = solution.z[layout.outer :]
 

@@ -189,6 +189,7 @@ def _bend(
     dweights: Array,
     inputs: Sequence[Array],
 ) -> tuple[Array, Array]:
+    """The changes of `_slope` along the directions `dt`, `du` and `dweights`."""
     slope = lambda t, u, weights: _slope(static, t, u, seeds, weights, inputs, v)
     return changes(slope, (t, u, weights), (dt, du, dweights), static.is_looped)
 

@@ -34,7 +34,7 @@ from jaxmle.solver.status import INTERIOR, INVALID
 MOST_INNER_STEPS = 200
 
 # total(function, *arguments) adds function(part, *arguments) over the parts of the joint log-likelihood.
-Total = Callable[..., Any]
+SumOverParts = Callable[..., Any]
 
 
 class Mode(NamedTuple):
@@ -48,7 +48,7 @@ class Mode(NamedTuple):
     covariance: Array
 
 
-def marginalize(total: Total, outer: Array, previous: Mode, differentiable: bool = False) -> Point:
+def marginalize(total: SumOverParts, outer: Array, previous: Mode, differentiable: bool = False) -> Point:
     """The marginal objective at the `outer` coordinates, with its gradient and Hessian, and the mode as `aux`.
 
     The value is NaN where the inner maximum is not found. `previous` gives a warm start. If `differentiable`, JAX can

@@ -190,6 +190,7 @@ def _cut(terms: Terms, outer: int, fixed_effects: int) -> NormalModel | None:
 
 
 def _pieces(program: Program, spans: Sequence[range], outer: int, fixed_effects: int) -> NormalModel | None:
+    """Cut one form of the program into its matrices, its statistics and the rest, or give None."""
     moving = program.downstream(range(len(spans)))
     if (found := find_normal_forms(program, moving)) is None:
         return None

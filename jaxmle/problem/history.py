@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from functools import cache, wraps
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
-Arguments = ParamSpec("Arguments")
+Signature = ParamSpec("Arguments")
 Made = TypeVar("Made")
 
 
@@ -33,14 +33,14 @@ def with_history(made: Made, source: Any, call: PublicCall) -> Made:
     return made
 
 
-def recorded(*not_kept: str) -> Callable[[Callable[Arguments, Made]], Callable[Arguments, Made]]:
+def recorded(*not_kept: str) -> Callable[[Callable[Signature, Made]], Callable[Signature, Made]]:
     """Decorate a public function or method, so that its result knows the call, but for the arguments `not_kept`."""
 
-    def decorate(function: Callable[Arguments, Made]) -> Callable[Arguments, Made]:
+    def decorate(function: Callable[Signature, Made]) -> Callable[Signature, Made]:
         positions = cache(lambda: list(inspect.signature(function).parameters))
 
         @wraps(function)
-        def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Made:
+        def call(*args: Signature.args, **kwargs: Signature.kwargs) -> Made:
             made, given = function(*args, **kwargs), dict(zip(positions(), args, strict=False)) | kwargs
             given = {name: Absent if name in not_kept and value is not None else value for name, value in given.items()}
             return with_history(made, given.pop("self", None), PublicCall(function.__name__, given))
@@ -50,12 +50,12 @@ def recorded(*not_kept: str) -> Callable[[Callable[Arguments, Made]], Callable[A
     return decorate
 
 
-def recorded_builder(builder: Callable[Arguments, Made]) -> Callable[Arguments, Made]:
+def recorded_builder(builder: Callable[Signature, Made]) -> Callable[Signature, Made]:
     """As `recorded`, for `lmm` and its like. The model stands in for the `data`, since it refers to them already."""
     record = recorded("data")(builder)
 
     @wraps(builder)
-    def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Made:
+    def call(*args: Signature.args, **kwargs: Signature.kwargs) -> Made:
         ((name, given),) = history_of(model := record(*args, **kwargs))
         return with_history(model, None, PublicCall(name, {**given, "data": copy.copy(model)}))
 

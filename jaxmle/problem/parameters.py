@@ -161,7 +161,7 @@ class Layout:
         return [Setting._make([*arrays[3 * k : 3 * k + 3], entry.fixed]) for k, entry in enumerate(self.entries)]
 
     def start(self, settings: Sequence[Setting]) -> Array:
-        """The vector of coordinates at which the `settings` start."""
+        """The vector of coordinates at the starting values in `settings`."""
         with np.errstate(all="ignore"):
             return self.join([e.constraint.unconstrain(s) for e, s in zip(self.entries, settings, strict=True)])
 

@@ -318,6 +318,7 @@ def _wraps(index: Scalar) -> bool:
 
 
 def _gather(at: Element) -> Scalar:
+    """An element of a lookup is the operand's element at the place that the indices name."""
     graph, numbers, shape = at.scope.graph, at.op.params["dimension_numbers"], at.shape()
     batch = [place for axis, place in enumerate(at.index) if axis not in numbers.offset_dims]
     dropped = [*numbers.collapsed_slice_dims, *numbers.operand_batching_dims]
@@ -373,6 +374,7 @@ def _scatter(at: Element) -> Scalar:
 
 
 def _reduction(at: Element) -> Scalar:
+    """An element of a sum, or of another reduction over short axes."""
     axes, shape, graph = at.op.params["axes"], at.shape(), at.scope.graph
     sizes = [shape[axis] for axis in axes]
 
@@ -402,6 +404,7 @@ def _running(at: Element) -> Scalar:
 
 
 def _product(at: Element) -> Scalar:
+    """An element of a matrix product is a sum of products."""
     summed, batch = at.op.params["dimension_numbers"]
     shared, rest = at.index[: len(batch[0])], at.index[len(batch[0]) :]
     count = len(at.shape()) - len(summed[0]) - len(shared)

@@ -136,6 +136,7 @@ class Graph:
         return sum(terms, self.zero)
 
     def _simplified(self, name: str, operands: tuple[Scalar, ...], values: list[float | None]) -> Scalar | None:
+        """A simpler node for an operation, such as x for x * 1, or None. `values` holds its constant operands."""
         if name in ("mul", "chain"):
             for value, other in zip(values, operands[::-1], strict=True):
                 if value == 1 or value == -1:

@@ -11,7 +11,7 @@ from jaxmle.numerics.arrays import Array
 from jaxmle.objective.terms import Terms
 from jaxmle.recurrence.calculus import Calculus
 from jaxmle.recurrence.graph import COORDINATES, Graph, NoFormula, Scalar, ancestors
-from jaxmle.recurrence.reading import LoopReading, Pattern, read
+from jaxmle.recurrence.reading import KnownEntries, LoopReading, read
 from jaxmle.recurrence.sums import StepSum
 from jaxmle.recurrence.totals import Total
 from jaxmle.tracing.host.translation import UnknownOperation, translate_program
@@ -73,7 +73,7 @@ def program_for_any_length(
 
 
 def _pattern(terms: Terms, inputs: Sequence[Array], mapped: Sequence[bool]) -> tuple[tuple[int, bytes], ...]:
-    """A `Pattern`, in a form that can key a cache."""
+    """The `KnownEntries`, in a form that can key a cache."""
     entries = []
     for k, (x, is_mapped) in enumerate(zip(inputs, mapped, strict=True), len(terms.spans)):
         if not is_mapped and np.size(x) <= (LARGEST_CAPTURED if terms.program.slots[k].is_constant else LARGEST_GIVEN):
@@ -86,7 +86,8 @@ def _pattern(terms: Terms, inputs: Sequence[Array], mapped: Sequence[bool]) -> t
 def _program(
     terms: Terms, entries: tuple[tuple[int, bytes], ...], traces: tuple[tuple[Terms, int], ...]
 ) -> LoopProgram | None:
-    pattern: Pattern = {k: np.frombuffer(raw).reshape(terms.program.slots[k].shape) for k, raw in entries}
+    """Read the terms, and any other `traces` of them, which must give the same formula. None if that fails."""
+    pattern: KnownEntries = {k: np.frombuffer(raw).reshape(terms.program.slots[k].shape) for k, raw in entries}
     graph = Graph()
     if (reading := read(terms, pattern, graph, traces[0][1] if traces else None)) is None:
         return None

@@ -28,9 +28,9 @@ from jaxmle.tracing.partials import TypedOp, substitute_for
 from jaxmle.tracing.program import PACKAGE_FOLDER, Op, Program, body_of, digest, flatten
 from jaxmle.tracing.substitutes import has_substitute, is_shift_invariant
 
-Source = Callable[[Index], Scalar]  # gives the elements of one input
+Elements = Callable[[Index], Scalar]  # gives the elements of one input
 # The entries of captured arrays that are known to be 0 or 1, by the input's number. The others are NaN.
-Pattern = Mapping[int, np.ndarray]
+KnownEntries = Mapping[int, np.ndarray]
 
 # A carry with an axis of at least this length may hold separate series.
 FEWEST_SERIES = 8
@@ -48,7 +48,7 @@ class LoopReading(NamedTuple):
     tables: dict[Scalar, int | np.ndarray]
 
 
-def read(terms: Terms, pattern: Pattern, graph: Graph, rows: int | None) -> LoopReading | None:
+def read(terms: Terms, pattern: KnownEntries, graph: Graph, rows: int | None) -> LoopReading | None:
     """Read the sum of some terms, or give None if that cannot be done. `rows` is as in `Graph`."""
     program, graph.rows = terms.program, rows
     loops = [op for op in program.ops if op.name == "scan"]
@@ -67,7 +67,7 @@ def read(terms: Terms, pattern: Pattern, graph: Graph, rows: int | None) -> Loop
 class _Frame:
     """One run of a program, whose inputs come from `sources`: a `Scope`. `path` tells it from all other runs."""
 
-    def __init__(self, program: Program, sources: Sequence[Source], outer: "_Frame", path: Hashable) -> None:
+    def __init__(self, program: Program, sources: Sequence[Elements], outer: "_Frame", path: Hashable) -> None:
         self.program, self._sources, self._path = program, sources, path
         self.totals: Totals = outer.totals
         self.tables: dict[Scalar, int | np.ndarray] = outer.tables
@@ -147,7 +147,7 @@ class _Frame:
     def output(self, number: int, index: Index) -> Scalar:
         return self.element(self.program.outputs[number], index)
 
-    def _source(self, value: int) -> Source:
+    def _source(self, value: int) -> Elements:
         return partial(self.element, value)
 
     def _of_constant(self, array: Array, index: Index) -> Scalar:
@@ -159,7 +159,7 @@ class _Frame:
         self.tables[table := self.graph.node("table", (), (array.shape, digest(array)))] = array
         return self.graph.apply("read", table, *index)
 
-    def _frame(self, closed: ClosedJaxpr, sources: Sequence[Source], key: Hashable) -> "_Frame":
+    def _frame(self, closed: ClosedJaxpr, sources: Sequence[Elements], key: Hashable) -> "_Frame":
         program, captured = flatten(closed)
         return _Frame(program, [*sources, *(partial(self._of_constant, x) for x in captured)], self, (self._path, key))
 
@@ -258,7 +258,7 @@ class _Frame:
 class _Outermost(_Frame):
     """The frame of the whole program. What cannot be read, and needs no derivative, is computed beforehand."""
 
-    def __init__(self, terms: Terms, pattern: Pattern, totals: Totals) -> None:
+    def __init__(self, terms: Terms, pattern: KnownEntries, totals: Totals) -> None:
         program = terms.program
         self.totals, self.tables, self.is_in_loop = totals, {}, False
         self.lengths = {op.params["length"] for op in program.ops if op.name == "scan"}
@@ -293,7 +293,7 @@ def _is_looked_up(place: int | Scalar, size: int) -> bool:
 
 
 def _written_out(
-    source: Source, index: Index, shape: Sequence[int], with_series: bool = False, only_lookups: bool = False
+    source: Elements, index: Index, shape: Sequence[int], with_series: bool = False, only_lookups: bool = False
 ) -> Scalar:
     """An element of a source that needs whole numbers, as a choice among them. It may take the series as it is."""
     for axis, (place, size) in enumerate(zip(index, shape, strict=True)):

@@ -72,6 +72,7 @@ class SteppedBlock:
         )
 
     def find(self, panel: Panel) -> int:
+        """Add the states to the panel, by the cheapest of three ways: in segments, across series, or one by one."""
         *lanes, steps = panel.shape
         count, size = math.prod(lanes), len(self._states)
         feeds = [

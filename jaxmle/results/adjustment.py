@@ -8,7 +8,7 @@ METHODS = ("holm", "bonferroni", "fdr")
 
 
 def adjust(pvalues: np.ndarray, method: str | None) -> np.ndarray:
-    """Within the last axis. One that is NaN does not count."""
+    """The p-values corrected by `method`, in families along the last axis. One that is NaN does not count."""
     if method is None:
         return pvalues
     if method not in METHODS:
@@ -25,7 +25,7 @@ def adjust(pvalues: np.ndarray, method: str | None) -> np.ndarray:
 
 
 def adjusted(table: Any, method: str | None, labels: Any) -> Any:
-    """A table's p-values: of one fit across its rows, and of many across their `labels`, for each name."""
+    """The table with its p-values corrected: of one fit across its rows, and of many across their `labels`."""
     if method is not None:
         pvalues = table["pvalue"].to_numpy().reshape(-1 if labels is None else len(labels), 1 if labels is None else -1)
         table["pvalue"] = adjust(pvalues.T, method).T.ravel()

@@ -93,7 +93,10 @@ def _datasets_first(solution: Solution) -> Solution:
 
 
 def _marginal_changes(layout: Layout, solution: Solution) -> np.ndarray:
-    """Without a root: changes that give each value its variance, though not its covariance with other leaves'."""
+    """Changes of the coordinates that give each value its variance, for a solution that has no dense root.
+
+    They do not give the covariances between leaves.
+    """
     if (factor := solution.factor) is None:
         return np.full((1, layout.outer), np.nan)
     spans = [span for entry, span in zip(layout.entries, layout.spans, strict=True) if entry.constraint.min_ndim]
@@ -127,7 +130,7 @@ def with_root(layout: Layout, settings: Sequence[Setting], solution: Solution, n
 
 
 def _covariance(roots: list[Array], of_fixed_effects: Array, inner_root: Array | None) -> Array:
-    """Of the maximized entries, from their `roots` (errors, ..., entries), followed by REML's fixed effects."""
+    """The covariance of the maximized entries, from their `roots` (errors, ..., entries), and of REML's effects."""
     xp = namespace(roots, of_fixed_effects)
     root = xp.moveaxis(xp.concatenate(roots, -1), 0, -1)
     between = xp.zeros((*root.shape[:-1], of_fixed_effects.shape[-1]), root.dtype)

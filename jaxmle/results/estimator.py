@@ -37,7 +37,7 @@ class Estimator(ABC):
     @property
     @abstractmethod
     def method(self) -> str:
-        """Such as "REML", for titles."""
+        """The name of the method, such as REML, for titles."""
 
     @property
     @abstractmethod
@@ -97,7 +97,7 @@ class Estimator(ABC):
 
     @abstractmethod
     def take(self, solution: Solution, estimates: Estimates, which: Any) -> tuple[Self, Solution, Estimates]:
-        """The same three for one of many datasets, or for some."""
+        """The estimator, the solution and the estimates of one of many datasets, or of some."""
 
     @abstractmethod
     def uncertainty(self, solution: Solution, estimates: Estimates, sandwich: Sandwich | None) -> Uncertainty: ...
@@ -125,30 +125,30 @@ class Estimator(ABC):
 
     @abstractmethod
     def refit(self, solution: Solution, estimates: Estimates, data: Any, fix: Mapping[str, Any] | None) -> Any:
-        """To other data, or with some parameters held."""
+        """Fit again to other data, or with some parameters held."""
 
     def by_ml(self) -> Any:
-        """Without REML, or None if there is no such other fit."""
+        """The fit without REML, or None if there is no such other fit."""
         return None
 
     @abstractmethod
     def by_rule(self, estimates: Estimates, nodes: int) -> Any:
-        """With the latents integrated over so many nodes."""
+        """Fit again with the latents integrated over so many nodes."""
 
     def usual_bootstrap(self) -> str:
         return "resample"
 
     @abstractmethod
     def resampled(self, solution: Solution, count: int, entropy: int, cluster: Any) -> Any:
-        """To `count` draws of the rows or clusters, with replacement."""
+        """Fit `count` draws of the rows or clusters, with replacement."""
 
     @abstractmethod
     def simulated(self, solution: Solution, estimates: Estimates, count: int, entropy: int) -> Any:
-        """To `count` datasets that are drawn from the fitted model."""
+        """Fit `count` datasets that are drawn from the fitted model."""
 
     @abstractmethod
     def simulated_by(self, simulate: Callable[..., Any], params: Any, count: int, entropy: int) -> Any:
-        """To `count` datasets that the user's `simulate(key, params, data)` draws."""
+        """Fit `count` datasets that the user's `simulate(key, params, data)` draws."""
 
     # Inference at the solution.
 
@@ -164,13 +164,13 @@ class Estimator(ABC):
     def with_sandwich(
         self, solution: Solution, estimates: Estimates, options: RobustOptions
     ) -> tuple[Solution, Estimates, Sandwich]:
-        """With robust errors for each dataset that has a smooth maximum. `solution` has the model's own."""
+        """The solution and estimates with robust errors, and their `Sandwich`. `solution` has the model's errors."""
 
     @abstractmethod
     def draws(
         self, solution: Solution, estimates: Estimates, uncertainty: Uncertainty, count: int, rng: np.random.Generator
     ) -> Draws:
-        """From the normal approximation: of one fit, or of many that have no latents."""
+        """Draw from the normal approximation of one fit, or of many that have no latents."""
 
     def derive_with_latents(
         self, solution: Solution, robust: Estimates | None, function: Callable[[Any], Any], bias_correct: bool

@@ -30,6 +30,8 @@ class Last(NamedTuple):
 
 @immutable()
 class ByLabel:
+    """What `Fits.loc` returns: indexing it calls `get`."""
+
     get: Callable[[Any], Any]
 
     def __getitem__(self, label: Any) -> Any:

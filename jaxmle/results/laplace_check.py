@@ -87,6 +87,7 @@ def checked_by_sampling(result: Any, draws: int, entropy: int) -> LaplaceCheck:
 
 
 def _of_one(fit: Any, draws: int, entropy: int) -> LaplaceCheck:
+    """The check of one fit. The shift is one Newton step along the slope of the sampled correction."""
     import pandas as pd
 
     fit._require_maximum("have its integral checked")

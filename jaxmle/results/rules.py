@@ -36,7 +36,10 @@ def on_one_rule(fits: Sequence[Result]) -> tuple[Sequence[Result], list[str]]:
 
 
 def _by_rule(fit: Any, nodes: np.ndarray) -> Result:
-    """Of many fits only the log-likelihoods change, which is all that a comparison reads."""
+    """The fit made again by quadrature with so many `nodes`.
+
+    Of many fits only the log-likelihoods change, which is all that a comparison reads.
+    """
     solution = fit._solution
     if solution.nodes is None or (solution.nodes == nodes).all():
         return fit

@@ -55,7 +55,7 @@ class Sandwich(NamedTuple):
 
 @immutable(eq=False)
 class Uncertainty(ABC):
-    """Of the entries that tables list, for one dataset or with a first axis of many."""
+    """The covariance and the degrees of freedom of the parameters in tables. Any axis of datasets comes first."""
 
     sandwich: Sandwich | None
 

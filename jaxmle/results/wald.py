@@ -36,13 +36,16 @@ def is_weak(estimate: np.ndarray, stderr: np.ndarray, lower: np.ndarray, upper: 
 
 
 def wald_ends(columns: np.ndarray, level: float, df: Any = None) -> np.ndarray:
-    """From the estimates, standard errors and limits, in shape (..., 2)."""
+    """The ends (..., 2) of Wald intervals. `columns` holds the estimates, standard errors and two limits."""
     table = wald_columns(columns[0], columns[1], columns[2], columns[3], level, df)
     return np.stack([table["lower"], table["upper"]], -1)
 
 
 def cautious_ends(columns: np.ndarray, level: float, df: Any = None) -> np.ndarray:
-    """Without the likelihood: on each side the wider of two Wald intervals, one of which can reach a limit."""
+    """As `wald_ends`, for an estimate near a limit whose likelihood cannot be profiled.
+
+    Each side is the wider of two Wald intervals, one of which can reach the limit.
+    """
     estimate, _, lower, upper = columns[..., None]
     reach = (half_width(level, df) * columns[1])[..., None]
     with np.errstate(invalid="ignore"):

@@ -15,7 +15,7 @@ from jaxmle.running.problem import Problem
 from jaxmle.running.whole import apply_to
 from jaxmle.tracing.compiled import compiled
 from jaxmle.tracing.indexing import in_range
-from jaxmle.tracing.lookups import Index, indices
+from jaxmle.tracing.lookups import IndexCheck, indices
 from jaxmle.tracing.operations import OpKind
 from jaxmle.tracing.program import Op
 from jaxmle.tracing.substitutes import apply
@@ -120,7 +120,9 @@ def _in_range(terms: Terms, number: int | None, inputs: Sequence[Array], count: 
     return in_range(terms.program, inputs, None if number is None else (number, count))
 
 
-def _index_message(check: Index, index: np.ndarray, first: tuple[np.intp, ...], origin: str, is_wrapped: bool) -> str:
+def _index_message(
+    check: IndexCheck, index: np.ndarray, first: tuple[np.intp, ...], origin: str, is_wrapped: bool
+) -> str:
     """Describe the bad entry at `first`. If the index `is_wrapped`, the size was added to a negative one."""
     if np.isnan(value := index[first]):
         return f"An index{origin} is missing (NaN)."

@@ -110,6 +110,7 @@ class LoopRoute:
         return self._would_pay(loss * USUAL_EVALUATIONS * block_count())
 
     def __call__(self, members: np.ndarray, z: np.ndarray, extras: Extras, wanted: Wanted = Wanted.HESSIAN) -> Point:
+        """Evaluate the datasets `members` at their columns of `z`, by the formulas or else by JAX's derivatives."""
         if self._general and self._would_pay(0):
             return self._general(members, z, extras)
         before, places = self.objective.work, members % len(self._highest)  # Datasets may share all their arrays.
@@ -139,7 +140,7 @@ class LoopRoute:
         return is_valid
 
     def _loss(self, work: int, members: np.ndarray, size: int) -> int:
-        """By how much an evaluation of so much `work` is dearer than a compiled one."""
+        """By how much an evaluation of so much `work` is costlier than a compiled one."""
         operations = sum(rows * part.operations for part, rows in self.objective.rows(members))
         is_wide = len(members) > 1 or any(part.total.series > 1 for part, _ in self.objective.rows(members))
         return max(0, work - policy().compiled_loop_cost(operations, size, is_wide))
@@ -164,8 +165,8 @@ class OneSeries:
             route.objective.least_work(self._only, model.outer, wanted) + SECANT_STEP
             for wanted in (Wanted.GRADIENT, Wanted.ROUGH_HESSIAN, Wanted.HESSIAN)
         )
-        is_dear = hessian >= policy().price_of_secants * gradient and not model.is_kinked
-        self.hessian_price, self.rough_price = is_dear * hessian / gradient, rough / gradient
+        is_costly = hessian >= policy().price_of_secants * gradient and not model.is_kinked
+        self.hessian_price, self.rough_price = is_costly * hessian / gradient, rough / gradient
 
     @classmethod
     def of(cls, model: TracedModel, arguments: Arguments, general: Evaluate) -> "OneSeries | None":

@@ -56,7 +56,10 @@ class ModelObjective:
         return self.hessian_price * (self.sample.share if self.sample else 1)
 
     def rough_hessian(self, z: Array, aux: Extras) -> Array:
-        """Where the curvature has both signs, it decides which maximum is reached, and a sample's must not."""
+        """The Hessian of a sample of the rows if that is negative definite, and otherwise the exact one.
+
+        Where the curvature has both signs it decides which maximum is reached, and a sample must not decide that.
+        """
         if self.sample and np.isfinite(cholesky_on_host(-(hessian := self.sample.hessian(z)))).all():
             return hessian
         return self.evaluate(z, aux).hessian

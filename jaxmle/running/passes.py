@@ -26,7 +26,7 @@ from jaxmle.running.objective import ModelObjective, SampledHessian, hessian_pri
 from jaxmle.running.peers import Peers
 from jaxmle.running.problem import Problem
 from jaxmle.running.runner import Runner
-from jaxmle.running.slabs import RowBlock, Slab, spans, stage
+from jaxmle.running.slabs import RowBlock, Slab, stage, stretches_of
 from jaxmle.running.solution import Solution
 from jaxmle.running.swept import sweeps, swept
 from jaxmle.running.whole import apply_to
@@ -179,7 +179,7 @@ class PassEngine:
             return block, rows, kernel.structure.unflatten(results)
 
         sizes = self._capacity, self._chunk, workers.worker_count()
-        stretches = (span for block in self._source.blocks() for span in spans(block, *sizes))
+        stretches = (span for block in self._source.blocks() for span in stretches_of(block, *sizes))
         jobs = enumerate(workers.with_devices(stretches))
         with one_blas_thread() if is_swept else nullcontext():  # The workers have the cores.
             for block, rows, result in workers.in_threads(compute, jobs, sizes[-1]):
@@ -212,7 +212,7 @@ class PassEngine:
         )
 
     def _rows_at_hand(self, wants_all: bool) -> RowBlock:
-        """Rows that take no pass to read. The sample of a short stream is all of it."""
+        """Some rows that can be had without a pass: the first block, or if `wants_all` a short stream's sample."""
         if self._source.is_stable:
             return next(iter(self._source.blocks()))
         first_batch = RowBlock([self._problem.data.arrays[k] for k in self._problem.traced.row_arrays], None)

@@ -50,7 +50,10 @@ class Peers:
         return [pickle.loads(row[:length].tobytes()) for row, length in zip(padded, lengths, strict=True)]
 
     def unless_replicated(self, digest: bytes) -> "Peers":
-        """As elsewhere in JAX, data that every process holds alike count once. `digest` is the hash of this one's."""
+        """These peers, or this process alone if all hold the same data, which then count once, as elsewhere in JAX.
+
+        `digest` is the hash of this process's data.
+        """
         digests = self.gather(np.frombuffer(digest, np.uint8))
         return Peers() if (digests == digests[0]).all() else self
 

@@ -19,7 +19,7 @@ RULES = (7, 15, 31, 63, MOST_NODES)
 # In standard errors: the shift past which Laplace's estimates are given up, and that within which a rule is exact.
 TOLERATED_SHIFT, NEGLIGIBLE_SHIFT = 1.0, 0.05
 
-Fit = TypeVar("Fit")
+AnyFit = TypeVar("AnyFit")
 
 
 class Report(NamedTuple):
@@ -31,25 +31,25 @@ class Report(NamedTuple):
     has_no_maximum: np.ndarray  # whether it showed the likelihood itself to be unbounded or flat
 
 
-class Integration(Protocol[Fit]):
+class Integration(Protocol[AnyFit]):
     """A model whose latents fall into independent blocks. `active` marks the datasets on which to work."""
 
     @property
     def width(self) -> int:
         """The number of latents in the largest block."""
 
-    def report(self, fit: Fit) -> Report: ...
+    def report(self, fit: AnyFit) -> Report: ...
 
-    def step(self, fit: Fit, nodes: int, active: np.ndarray) -> Fit:
+    def step(self, fit: AnyFit, nodes: int, active: np.ndarray) -> AnyFit:
         """The fit after one Newton step on the likelihood by quadrature with so many nodes."""
 
-    def solve(self, nodes: int, active: np.ndarray) -> Fit:
+    def solve(self, nodes: int, active: np.ndarray) -> AnyFit:
         """The fit by quadrature with so many nodes."""
 
-    def select(self, condition: np.ndarray, chosen: Fit, otherwise: Fit) -> Fit: ...
+    def select(self, condition: np.ndarray, chosen: AnyFit, otherwise: AnyFit) -> AnyFit: ...
 
 
-def refined(integration: Integration[Fit], laplace: Fit, is_due: np.ndarray) -> Fit:
+def refined(integration: Integration[AnyFit], laplace: AnyFit, is_due: np.ndarray) -> AnyFit:
     """`laplace`, with a fit by quadrature for each dataset that `is_due` and whose estimates then move.
 
     One that failed takes the fit by quadrature too, since the approximation may lack the likelihood's maximum.
@@ -69,7 +69,9 @@ def refined(integration: Integration[Fit], laplace: Fit, is_due: np.ndarray) -> 
     return integration.select(is_replaced, exact, laplace)
 
 
-def _refit_until_settled(integration: Integration[Fit], fit: Fit, active: np.ndarray) -> tuple[Fit, np.ndarray]:
+def _refit_until_settled(
+    integration: Integration[AnyFit], fit: AnyFit, active: np.ndarray
+) -> tuple[AnyFit, np.ndarray]:
     """Refit each active dataset with ever more nodes. Return the last fit, and whether a finer rule confirms it."""
     most = min(MOST_NODES, int(MOST_POINTS ** (1 / integration.width)))
     is_settled, has_failed = np.zeros_like(active), np.zeros_like(active)

@@ -14,7 +14,7 @@ from jaxmle.policy import policy
 from jaxmle.running.pool import run_pooled
 from jaxmle.solver.climbing import EvaluateEach, climb, climb_each
 from jaxmle.solver.newton import Climb, Evaluate, Point, Run, Task, begin, finish
-from jaxmle.solver.objective import Objective, PureObjective, has_cheap_curvature, has_dear_hessian
+from jaxmle.solver.objective import Objective, PureObjective, has_cheap_curvature, has_costly_hessian
 from jaxmle.solver.secants import climb_by_secants
 from jaxmle.solver.shortcuts import (
     CLOSE,
@@ -42,10 +42,11 @@ MOST_CHEAP_STEPS = 8
 
 
 class Runner:
-    """A `Run`, with the shortcuts of `solver.shortcuts`. Tasks may have a batch axis, last, and results follow them.
+    """Climbs an objective for the verdict, which calls it with one `Task` after another.
 
     Make one with `of`, `in_sequence` or `of_block`. Either `member(k)` is the objective of dataset k, and the tasks
-    climb one after another; or `block` runs them all at once, and there are no shortcuts.
+    climb in turn with the shortcuts of `solver.shortcuts`; or `block` runs them all at once, without shortcuts. Tasks
+    and results may have a batch axis, which comes last.
     """
 
     def __init__(self, member: Callable[[int], Objective] | None = None, block: Run | None = None) -> None:
@@ -100,7 +101,7 @@ class Runner:
             return None
         self._is_probed = is_probed
         if not has_cheap_curvature(self._member(0)):
-            return _map_tasks(self._by_secants, tasks) if has_dear_hessian(self._member(0)) else None
+            return _map_tasks(self._by_secants, tasks) if has_costly_hessian(self._member(0)) else None
 
         def move(task: Task) -> Task:
             k = int(task.dataset)
@@ -115,7 +116,7 @@ class Runner:
         objective = self._member(0)
         if has_cheap_curvature(objective):
             return partial(objective.approximate, is_rough=False)
-        return objective.slope if has_dear_hessian(objective) else None
+        return objective.slope if has_costly_hessian(objective) else None
 
     def probe(self, tasks: Task) -> Climb:
         """Evaluate where the tasks start, with cheap curvature if a head start was worth taking."""

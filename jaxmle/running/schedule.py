@@ -190,7 +190,7 @@ def _is_whole(array: Array) -> bool:
 
 
 def _agreed(problem: Problem, peers: Peers) -> Problem:
-    """Every process takes the first one's starts and bounds, which each may have computed from its own rows."""
+    """The problem with the first process's starts and bounds, since each may have computed them from its rows."""
     if peers.count == 1:
         return problem
     counts = peers.gather(np.array([problem.layout.outer, problem.layout.size, len(problem.starts)]))

@@ -92,7 +92,7 @@ class Slab(NamedTuple):
         return [x.transpose(*range(1, x.ndim), 0) for x in (*rows, weights.reshape(-1, size))]
 
 
-def spans(block: RowBlock, capacity: int, chunk: int, workers: int) -> Iterator[tuple[RowBlock, slice]]:
+def stretches_of(block: RowBlock, capacity: int, chunk: int, workers: int) -> Iterator[tuple[RowBlock, slice]]:
     """Cut a block into even stretches of whole chunks, enough for every worker unless that would make them tiny.
 
     A stretch has at most `capacity` rows. The two ends of an array cannot be read in place, so those of a long one are

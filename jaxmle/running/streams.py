@@ -11,7 +11,7 @@ import numpy as np
 from jaxmle.numerics.immutable import immutable
 from jaxmle.problem.data import is_table
 
-Rows = TypeVar("Rows")
+RowData = TypeVar("RowData")
 
 _SAME_BATCHES = "make_batches() must start afresh and yield the same batches on every call, so open any reader in it."
 
@@ -61,7 +61,7 @@ def first_pass(
     return first, itertools.chain([first], rest)
 
 
-def repeating(read: Iterable[tuple[str, bytes, Rows]], digests: Sequence[bytes]) -> Iterator[Rows]:
+def repeating(read: Iterable[tuple[str, bytes, RowData]], digests: Sequence[bytes]) -> Iterator[RowData]:
     """Yield the rows of a later pass, and raise an error if they are not those of the first.
 
     `read` gives each batch's place, hash and rows, and `digests` are the hashes from the first pass.
@@ -88,23 +88,23 @@ def naming(place: str) -> Iterator[None]:
         raise ValueError(f"In {place}: {error}") from None
 
 
-class RandomSample(Generic[Rows]):
+class RandomSample(Generic[RowData]):
     """A sample that keeps each row of a stream with the same chance, `share`, which falls as the stream goes on.
 
     `take(rows, positions)` must copy some of a batch's rows.
     """
 
-    def __init__(self, take: Callable[[Rows, np.ndarray], Rows], shrink_to: float) -> None:
+    def __init__(self, take: Callable[[RowData, np.ndarray], RowData], shrink_to: float) -> None:
         """A sample that outgrows its limit is thinned to the fraction `shrink_to` of it."""
         self._take, self._shrink_to, self._rng = take, shrink_to, np.random.default_rng(0)
-        self._kept: list[tuple[Rows, int]] = []
+        self._kept: list[tuple[RowData, int]] = []
         self.share, self.seen = 1.0, 0
 
     @property
-    def parts(self) -> list[Rows]:
+    def parts(self) -> list[RowData]:
         return [rows for rows, _ in self._kept]
 
-    def add(self, rows: Rows, count: int, most: float) -> None:
+    def add(self, rows: RowData, count: int, most: float) -> None:
         """Offer the next `count` rows to the sample, which should hold at most about `most`."""
         self.seen += count
         if self.share * self.seen > most:
@@ -112,7 +112,7 @@ class RandomSample(Generic[Rows]):
             self._kept, self.share = [self._thinned(*kept, thinning) for kept in self._kept], self.share * thinning
         self._kept.append(self._thinned(rows, count, self.share))
 
-    def _thinned(self, rows: Rows, count: int, share: float) -> tuple[Rows, int]:
+    def _thinned(self, rows: RowData, count: int, share: float) -> tuple[RowData, int]:
         """The rows that are left when each is kept with the chance `share`, and their number."""
         chosen = self._rng.choice(count, self._rng.binomial(count, share), replace=False, shuffle=False)
         return self._take(rows, np.sort(chosen)), len(chosen)

@@ -15,7 +15,7 @@ from jaxmle.progress import result_of
 from jaxmle.tracing.settings import for_other_thread
 
 Item = TypeVar("Item")
-Result = TypeVar("Result")
+Returned = TypeVar("Returned")
 
 _thread = threading.local()
 
@@ -30,7 +30,7 @@ def worker_count() -> int:
     return 2 * count if policy().is_accelerated() else max(core_count(), count)
 
 
-def in_threads(function: Callable[[Item], Result], items: Iterable[Item], count: int = 0) -> Iterator[Result]:
+def in_threads(function: Callable[[Item], Returned], items: Iterable[Item], count: int = 0) -> Iterator[Returned]:
     """Map `function` over `items` in `count` threads, or one for each core, and yield the results in order.
 
     The threads compute in float64. Items are drawn only a little ahead, and an interrupt waits for no queued one.
@@ -40,7 +40,7 @@ def in_threads(function: Callable[[Item], Result], items: Iterable[Item], count:
         return
     work, items, count = for_other_thread(function), iter(items), count or core_count()
     first = deque(itertools.islice(items, count + 1))
-    pending: deque[Future[Result]] = deque()
+    pending: deque[Future[Returned]] = deque()
     try:
         if 0 < len(first) <= count:  # This thread takes a share, which saves waking another.
             last = first.pop()

@@ -28,7 +28,7 @@ MOST_KEPT = 2**24
 KINK_WIDTH = 1e-6
 
 
-class Piece(NamedTuple):
+class SmoothPiece(NamedTuple):
     """The objective's expansion at `z`, in which held coordinates have no slope."""
 
     z: np.ndarray
@@ -100,8 +100,8 @@ def _ascend(evaluate: Callable[[Climb, np.ndarray], Climb], task: Task, start: C
     size = len(task.z)
     most = int(np.clip(MOST_KEPT // size**2, 4, 2 * size + 10))
 
-    def piece_at(fit: Climb) -> Piece:
-        return Piece(fit.z, float(fit.point.value), *restrict(fit.point, task.held))
+    def piece_at(fit: Climb) -> SmoothPiece:
+        return SmoothPiece(fit.z, float(fit.point.value), *restrict(fit.point, task.held))
 
     best = evaluate(start, start.z)
     if best.outcome == status.INVALID:
@@ -166,7 +166,7 @@ def _ascend(evaluate: Callable[[Climb, np.ndarray], Climb], task: Task, start: C
     return None
 
 
-def _moved_to(z: np.ndarray, value: float, pieces: list[Piece]) -> tuple[np.ndarray, np.ndarray]:
+def _moved_to(z: np.ndarray, value: float, pieces: list[SmoothPiece]) -> tuple[np.ndarray, np.ndarray]:
     """At `z`, where the objective is `value`: how far each piece's expansion is from that, and its gradient."""
     gradients = np.array([piece.gradient - piece.information @ (z - piece.z) for piece in pieces])
     rises = [(piece.gradient + there) @ (z - piece.z) / 2 for piece, there in zip(pieces, gradients, strict=True)]

@@ -52,6 +52,7 @@ class Confined:
         self._units: dict[int, np.ndarray] = {}  # of each dataset, from its last climb
 
     def __call__(self, task: Task) -> Climb:
+        """Climb each task, with every trial point projected onto the conditions before it is evaluated."""
         if not task.budget.ndim:
             return take(Confined.__call__(self._for_one(), stack([task])), 0)
         datasets, face = task.dataset, self._first_face(task)

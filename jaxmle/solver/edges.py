@@ -57,10 +57,10 @@ def next_to_pin(fit: Climb, eligible: Array) -> Array:
 
 
 def back_from_noise(run: Run, task: Task, fit: Climb, pinned: Array, active: Array) -> Climb:
-    """Move the pinned coordinates back to where the others' curvature is steadiest.
+    """The climb with its pinned coordinates moved back to where the curvature of the others is steadiest.
 
-    Usually that is where they are. But a likelihood that factors a nearly singular matrix loses its Hessian to
-    rounding well before its slope has vanished.
+    Usually that is where they are. But a likelihood that factors a nearly singular matrix loses its Hessian to rounding
+    well before its slope has vanished.
     """
     xp, held = namespace(fit, pinned, active), pinned | task.held
     stride, settled = 1.5 * pinned * _way_back(task, fit), 1e3 * np.finfo(fit.z.dtype).eps ** 0.5

@@ -46,7 +46,7 @@ def with_compiled_climb(evaluate: EvaluateAll, task: Task, kinked: bool, start: 
 
 
 def with_compiled_objective(evaluate: EvaluateAll, task: Task, kinked: bool, start: Array) -> Verdict:
-    """Compile only the objective, and take each step on the host. This suits one that is dear beside a step."""
+    """Compile only the objective, and take each step on the host. This suits one that is costly beside a step."""
 
     def judge_on_host(evaluate: EvaluateAll, inputs: tuple[Task, Array]) -> Verdict:
         task, start = inputs

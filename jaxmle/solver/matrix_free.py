@@ -26,7 +26,7 @@ EPS = np.finfo(float).eps
 Product = Callable[[np.ndarray], np.ndarray]
 
 
-class Solve(NamedTuple):
+class SteihaugStep(NamedTuple):
     """Where conjugate gradients stopped."""
 
     x: np.ndarray
@@ -36,27 +36,27 @@ class Solve(NamedTuple):
     curvature: float = 0.0  # along it
 
 
-def conjugate_gradients(
+def steihaug_step(
     product: Product, target: np.ndarray, tolerance: float, most: int, radius: float = np.inf
-) -> Solve:
+) -> SteihaugStep:
     """Solve product(x) = target, stopping at `radius` or at a direction without curvature (Steihaug's method)."""
     x, residual, direction = np.zeros_like(target), target, target
     for _ in range(most):
         if (size := residual @ residual) <= tolerance**2:
-            return Solve(x, residual, True)
+            return SteihaugStep(x, residual, True)
         image = product(direction)
         length, curvature = direction @ direction, direction @ image
         to_edge = (np.sqrt((x @ direction) ** 2 + length * (radius**2 - x @ x)) - x @ direction) / length
         if not curvature > FLAT * length:
             stride = to_edge if curvature < -FLAT * length and radius < np.inf else min(to_edge, size / length)
             weak = direction / np.sqrt(length)
-            return Solve(x + stride * direction, residual - stride * image, False, weak, curvature / length)
+            return SteihaugStep(x + stride * direction, residual - stride * image, False, weak, curvature / length)
         stride = min(size / curvature, to_edge)
         x, residual = x + stride * direction, residual - stride * image
         if stride == to_edge:
             break
         direction = residual + (residual @ residual) / size * direction
-    return Solve(x, residual, False)
+    return SteihaugStep(x, residual, False)
 
 
 @immutable()
@@ -87,7 +87,10 @@ class MatrixFree:
         return ~held & (secant > 2 * np.max([move * scale**2, *tangents], 0))
 
     def run(self, task: Task) -> Climb:
-        """A sparse Hessian finds and verifies a maximum. Where it shows none, products find the direction at fault."""
+        """Climb one task, by the sparse Hessian if there is one.
+
+        Where that shows no maximum, products with the Hessian take over, and find the direction at fault.
+        """
         if self.sparse is None or task.budget < 1:
             return self._by_products(task)
         if (fit := self.sparse.climb(task)).outcome != status.STALLED:
@@ -114,7 +117,7 @@ class MatrixFree:
             norm, noise = float(np.linalg.norm(scaled_gradient)), 8 * EPS * abs(float(value))
             radius = max(1.0, norm) if np.isnan(radius) else radius
             tolerance = np.clip(np.sqrt(norm), 1e-3, 0.3) * norm
-            solve = conjugate_gradients(product, scaled_gradient, tolerance, MOST_PRODUCTS_PER_STEP, radius)
+            solve = steihaug_step(product, scaled_gradient, tolerance, MOST_PRODUCTS_PER_STEP, radius)
             move, predicted = solve.x, solve.x @ (scaled_gradient + solve.residual) / 2
             if not predicted > max(1e-13, ((EPS * z * scale) ** 2).sum()):
                 outcome, weak = self._verify(z, scale, free, rng) if norm < 1e-3 else (status.STALLED, 0 * z)
@@ -164,7 +167,7 @@ class MatrixFree:
         A random right-hand side reaches every direction, so it is solved only if all have positive curvature.
         """
         target = free * rng.normal(size=len(z))
-        solve = conjugate_gradients(self._scaled(z, scale, free), target, 1e-3, MOST_PRODUCTS_TO_VERIFY)
+        solve = steihaug_step(self._scaled(z, scale, free), target, 1e-3, MOST_PRODUCTS_TO_VERIFY)
         if solve.weak is not None:
             return status.RUNNING if solve.curvature < -1e-6 else status.STALLED, solve.weak / scale
         if not solve.is_done:

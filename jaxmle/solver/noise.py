@@ -5,13 +5,24 @@ log-determinant then has only a few decimals and its gradient fewer, so Newton's
 the host, one dataset at a time.
 """
 
+from functools import partial
+
 import numpy as np
 
+from jaxmle.numerics.arrays import select
 from jaxmle.problem.constraints import LOWER_EDGE
 from jaxmle.solver import status
+from jaxmle.solver.edges import NOISY_EDGE, flatness
 from jaxmle.solver.failures import failure
 from jaxmle.solver.members import each_member
-from jaxmle.solver.newton import STEADY, Climb, Run, Task, rerun, restrict
+from jaxmle.solver.newton import (
+    STEADY,
+    Climb,
+    Run,
+    Task,
+    rerun,
+    restrict,
+)
 from jaxmle.solver.verdict import Verdict, judge
 
 # Where each axis is read, as shares of the reach. A quartic through them leaves two residuals.
@@ -27,6 +38,8 @@ TO_BLAME = 1e-4
 SPACING, MOST_LEVELS, READINGS, DEEPEST = 0.25, 32, 6, 1.0
 # In the log-likelihood: the most noise in a reading that counts, and the most doubt about the limit at an edge.
 MOST_NOISE, MOST_DOUBT = 0.02, 0.01
+# How far back from an edge to look, on a logarithmic scale.
+RETREATS = (3.0, 6.0)
 
 
 def settle_noise(run: Run, task: Task, verdict: Verdict) -> Verdict:
@@ -95,7 +108,10 @@ def _interior_maximum(run: Run, task: Task, failed: Verdict) -> Verdict:
 
 
 def _edge_maximum(run: Run, task: Task, failed: Verdict) -> Verdict:
-    """Noise grows as a variance falls to zero, so the profile is read further inside and extrapolated to the edge."""
+    """Verify a maximum at a variance of zero, or give `failed` back.
+
+    The noise grows as the variance falls, so the profile is read further inside and extrapolated to the edge.
+    """
     travel = (failed.fit.z - task.z) * (task.logarithmic & ~task.held)
     is_edge = np.arange(len(travel)) == abs(travel).argmax()
     side, held = np.sign(travel) * is_edge, task.held | is_edge
@@ -150,3 +166,28 @@ def _limit(distances: np.ndarray, values: np.ndarray, noises: np.ndarray) -> np.
             is_highest = np.r_[inside, values[count:]].max() < limit + MOST_DOUBT / 2 and values[-1] < limit - 0.1
             return limit if is_highest and np.linalg.norm(inverse[0]) < MOST_DOUBT else None
     return None
+
+
+def retreat(run: Run, task: Task, verdict: Verdict, kinked: bool) -> Verdict | None:
+    """Judge a fit that stalled close to an edge again from further inside; or give None if there is no such fit.
+
+    As the latents' covariance turns singular, the Hessian's rounding error grows as its condition number squared.
+    """
+    stalled = verdict.fit
+    travel = stalled.z - task.z
+    near_edge = task.constrained & (abs(travel) > RETREATS[0]) & (flatness(stalled) < NOISY_EDGE)
+    if not (near_edge & (verdict.status == status.STALLED)).any():
+        return None
+    for distance in RETREATS:
+        if (active := near_edge.any(0) & (verdict.status == status.STALLED)).any():
+            z = stalled.z - distance * np.sign(travel) * near_edge
+            inside = rerun(run, task, stalled, z, near_edge, active, task.budget)
+            inside = inside._replace(outcome=np.where(active, status.STALLED, status.INVALID))
+            again = judge(partial(_with_known_climb, run, task, inside), task, kinked)
+            verdict = select(active & again.converged, again, verdict)
+    return verdict
+
+
+def _with_known_climb(run: Run, known: Task, climb: Climb, task: Task) -> Climb:
+    """Run a task, unless it is the `known` one, whose `climb` has been made."""
+    return climb if task is known else run(task)

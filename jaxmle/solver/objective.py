@@ -30,7 +30,7 @@ class CheaplyCurved(Objective, Protocol):
 
 
 class Sloped(Objective, Protocol):
-    """An objective whose gradient can be had alone. It earns a head start by secants if its Hessian is dear."""
+    """An objective whose gradient can be had alone. It earns a head start by secants if its Hessian is costly."""
 
     @property
     def hessian_price(self) -> float:
@@ -51,7 +51,7 @@ def has_cheap_curvature(objective: Objective) -> TypeGuard[CheaplyCurved]:
     return getattr(objective, "approximate", None) is not None
 
 
-def has_dear_hessian(objective: Objective) -> TypeGuard[Sloped]:
+def has_costly_hessian(objective: Objective) -> TypeGuard[Sloped]:
     return getattr(objective, "hessian_price", 0) > 0
 
 

@@ -62,6 +62,8 @@ def whole_root(fit: Climb, held: Array, root: Array) -> Array:
 
 
 class _RidgeState(NamedTuple):
+    """The state of `climb_ridge`."""
+
     steps: Array
     is_open: Array
     here: Climb

@@ -31,6 +31,8 @@ class Walk(NamedTuple):
 
 
 class _WalkState(NamedTuple):
+    """The state of `walk`."""
+
     here: Climb
     heading: Array  # 1 toward zero, then -1, then 0 when done
     stride: Array
@@ -126,6 +128,8 @@ class Survey(NamedTuple):
 
 
 class _SurveyState(NamedTuple):
+    """The state of `survey`."""
+
     walks: Array
     so_far: Survey
     is_joint: Array  # whether the next walk moves several coordinates together

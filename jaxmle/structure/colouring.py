@@ -18,7 +18,7 @@ MOST_PRODUCTS = 2**27
 RUN = 60
 
 
-def compress(graph: Graph, last: np.ndarray, negative: int) -> tuple[Pattern, np.ndarray, np.ndarray]:
+def coloured_pattern(graph: Graph, last: np.ndarray, negative: int) -> tuple[Pattern, np.ndarray, np.ndarray]:
     """Plan how to compute and factorize a Hessian whose entries are the edges of a symmetric graph.
 
     Returns its `Pattern`, and the two unknowns i and j of each entry, the diagonal first. `last` and `negative` are

@@ -24,9 +24,9 @@ from jaxmle.objective.model import Arguments, TracedModel, Whole
 from jaxmle.objective.quadrature import MOST_POINTS, BlockQuadrature, Blocks
 from jaxmle.objective.terms import SumPart
 from jaxmle.solver.newton import MOST_DENSE
-from jaxmle.structure.colouring import compress, numbered
+from jaxmle.structure.colouring import coloured_pattern, numbered
 from jaxmle.structure.logarithms import with_logarithms_cancelled
-from jaxmle.structure.rewriting import plain
+from jaxmle.structure.rewriting import simplified
 from jaxmle.structure.sums import Lagrangian, lagrangian
 from jaxmle.tracing.compiled import MOST_PROGRAMS
 from jaxmle.tracing.dependence import Dependence
@@ -106,7 +106,7 @@ def structure_of(
     if len(effects):
         dense = incidence(effects.repeat(size), np.tile(np.arange(size), len(effects)), graph.shape)
         graph = graph + dense + dense.T
-    pattern, i, j = compress(graph, last, sums)
+    pattern, i, j = coloured_pattern(graph, last, sums)
     if pattern.colours > FEW_COLOURS and pattern.colours * largest > MOST_WORK:
         raise EntangledError(
             f"finding its entries takes {pattern.colours:,} passes over {largest:,} terms, and the "
@@ -178,7 +178,7 @@ def _by_blocks(
             f"the limit is {MOST_POINTS:,}"
         )
     members = partition.members
-    pattern, i, j = compress(graph, np.arange(0), 0)
+    pattern, i, j = coloured_pattern(graph, np.arange(0), 0)
     values, by_reading = _summands(readings, block)
     owners = [blocks_of[0] if which is None else np.stack(blocks_of)[which] for blocks_of in by_reading]
     inputs = list(range(program.arity))
@@ -204,7 +204,7 @@ def _joint(model: TracedModel, tree: Any, types: tuple[Any, ...]) -> tuple[Progr
 
     coordinates = (jax.ShapeDtypeStruct((size,), float) for size in (model.outer, model.inner))
     program, constants = flatten(jax.make_jaxpr(total)(*coordinates, *types))
-    return plain(program), constants
+    return simplified(program), constants
 
 
 def _summands(readings: Sequence[Dependence], block: np.ndarray) -> tuple[list[int], list[list[np.ndarray]]]:

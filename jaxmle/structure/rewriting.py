@@ -13,7 +13,7 @@ from jaxmle.tracing.program import Op, Program, flatten
 _SPARSE_PRODUCTS = ("bcoo_dot_general", "bcsr_dot_general", "coo_matmat", "coo_matvec", "csr_matmat", "csr_matvec")
 
 
-def plain(program: Program) -> Program:
+def simplified(program: Program) -> Program:
     """Rewrite sparse products as indexing, compute each value once, and cancel the squares of square roots."""
     if any(op.name in _SPARSE_PRODUCTS for op in program.ops):
         program = retraced(lambda *inputs: program.run(inputs, _by_indexing)[0], *program.input_types)
@@ -28,7 +28,7 @@ def retraced(function: Callable[..., Array], *types: jax.ShapeDtypeStruct) -> Pr
 
 
 def _without_roots(program: Program) -> Program:
-    """The square of a square root is its argument, and so a squared norm has derivatives at zero."""
+    """Replace the square of each square root by its argument, so that a squared norm has derivatives at zero."""
     roots = {op.outputs[0]: op.inputs[0] for op in program.ops if op.name == "sqrt"}
     same: dict[int, int] = {}
     ops = []

@@ -20,7 +20,7 @@ from jaxmle.linalg.symbolic import TooLargeError
 from jaxmle.objective.laplace import LatentStructure
 from jaxmle.objective.model import Arguments, TracedModel
 from jaxmle.objective.units import Summation, Units
-from jaxmle.structure.colouring import compress
+from jaxmle.structure.colouring import coloured_pattern
 from jaxmle.structure.discovery import element_blocks, read_joint
 from jaxmle.tracing.dependence import Dependence
 from jaxmle.tracing.links import EntangledError, couplings
@@ -80,7 +80,7 @@ def divide(
     if (structure := arguments.structure) is None or structure.completion:
         try:
             structure = LatentStructure(
-                program, None, constants, compress(graph, np.arange(0), 0)[0], np.zeros((0, 0), int)
+                program, None, constants, coloured_pattern(graph, np.arange(0), 0)[0], np.zeros((0, 0), int)
             )
         except TooLargeError as error:
             raise EntangledError(str(error)) from None

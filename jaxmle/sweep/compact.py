@@ -29,13 +29,13 @@ def lifted(x: np.ndarray, ndim: int) -> np.ndarray:
     return x if x.ndim == ndim else x.reshape((1,) * (ndim - x.ndim) + x.shape)
 
 
-def widest(*shapes: Shape) -> Shape:
+def joint_shape(*shapes: Shape) -> Shape:
     """The shape to which arrays of these shapes broadcast."""
     ndim = max(map(len, shapes))
     return tuple(map(max, zip(*((1,) * (ndim - len(shape)) + shape for shape in shapes), strict=True)))
 
 
-def placed(x: np.ndarray, axes: Sequence[int | None], rank: int) -> np.ndarray:
+def on_axes(x: np.ndarray, axes: Sequence[int | None], rank: int) -> np.ndarray:
     """Move each axis of a value to its place in `axes`, among `rank` axes. One of length 1 may have the place None."""
     x, shape = lifted(x, len(axes) + 1), [1] * rank
     for place, length in zip(axes, x.shape, strict=False):
@@ -72,7 +72,7 @@ def times(a: np.ndarray, b: np.ndarray) -> np.ndarray:
         return b if a is ONE else a
     if a.size * b.size < FEWEST_ARRANGED or a.shape == b.shape or a.size == 1 or b.size == 1:
         return a * b
-    shape = widest(a.shape, b.shape)
+    shape = joint_shape(a.shape, b.shape)
     return np.multiply(a, b, out=laid_out(np.empty(math.prod(shape)), shape))
 
 
@@ -93,7 +93,7 @@ def total(factors: Sequence[np.ndarray], full: Shape, kept: Shape) -> np.ndarray
             shared = tuple(axis for axis in axes if arrays[0].shape[axis] > 1)
             return _contracted(arrays[0], arrays[1], shared) if shared else times(*arrays)
         pairs = ((i, j) for j in range(len(arrays)) for i in range(j))
-        i, j = min(pairs, key=lambda pair: math.prod(widest(*(arrays[k].shape for k in pair))))
+        i, j = min(pairs, key=lambda pair: math.prod(joint_shape(*(arrays[k].shape for k in pair))))
         arrays[i] = times(arrays[i], arrays.pop(j))
     return ONE
 
@@ -107,7 +107,7 @@ def _contracted(a: np.ndarray, b: np.ndarray, axes: Shape) -> np.ndarray:
     summed = [axis for axis in order if axis in axes]
     batch = [axis for axis in order if axis not in axes and a.shape[axis] == b.shape[axis]]
     left, right = ([axis for axis in order if x.shape[axis] > y.shape[axis]] for x, y in ((a, b), (b, a)))
-    shape = tuple(1 if axis in axes else length for axis, length in enumerate(widest(a.shape, b.shape)))
+    shape = tuple(1 if axis in axes else length for axis, length in enumerate(joint_shape(a.shape, b.shape)))
     outer, length = [shape[axis] for axis in batch], math.prod(a.shape[axis] for axis in axes)
     if math.prod(outer) > 1 and math.prod(shape) * length < FEWEST_MULTIPLIED * math.prod(outer):
         result, labels = laid_out(np.empty(math.prod(shape)), shape), list(range(a.ndim))

@@ -6,9 +6,9 @@ from functools import lru_cache
 
 import numpy as np
 
-from jaxmle.sweep.compact import ONE, placed, total
+from jaxmle.sweep.compact import ONE, on_axes, total
 from jaxmle.sweep.jacobians import HessianBlocks, Jacobian, SlopeDesign, merged
-from jaxmle.sweep.nodes import Contraction, Copy, Elementwise, Kept, SweepStep
+from jaxmle.sweep.nodes import Contraction, Copy, Elementwise, Saved, SweepStep
 from jaxmle.tracing.host.translation import UnknownOperation
 from jaxmle.tracing.operations import OpKind
 from jaxmle.tracing.program import Op, Program
@@ -46,13 +46,13 @@ class Sweep:
         The Hessian is the sum of `half` and its transpose. `inputs` are all those of the program.
         """
         values = {k: np.asarray(x, self._program.slots[k].dtype)[..., None] for k, x in enumerate(inputs)}
-        kept: list[Kept] = []
+        kept: list[Saved] = []
         for node in self._nodes:
             kept.append(node.evaluate([values[k] for k in node.inputs], 1 if half is None else 2))
             values[node.output] = kept[-1].pop(())
         shape, seed = self._result.shape, ONE
         if weights is not None:
-            seed = placed(weights[:, None], [self._program.slots[self._program.outputs[0]].row_axis or 0], len(shape))
+            seed = on_axes(weights[:, None], [self._program.slots[self._program.outputs[0]].row_axis or 0], len(shape))
         value = total([values[self._result.output], seed], (*shape, 1), (1,)).item()
         del values
         adjoints = self._adjoints(kept, seed, half is not None)
@@ -66,7 +66,7 @@ class Sweep:
     def _piece(self, k: int) -> tuple[int, ...]:
         return (*self._program.slots[k].shape, 1)
 
-    def _adjoints(self, kept: list[Kept], seed: np.ndarray, is_curved: bool) -> dict[int, np.ndarray]:
+    def _adjoints(self, kept: list[Saved], seed: np.ndarray, is_curved: bool) -> dict[int, np.ndarray]:
         """The slopes of the total in the coordinates; and if `is_curved`, in each value with second derivatives."""
         adjoints = {self._result.output: seed}
         for node, its in zip(reversed(self._nodes), reversed(kept), strict=True):
@@ -80,7 +80,7 @@ class Sweep:
                 its.clear()
         return adjoints
 
-    def _blocks(self, kept: list[Kept], adjoints: dict[int, np.ndarray], size: int) -> HessianBlocks:
+    def _blocks(self, kept: list[Saved], adjoints: dict[int, np.ndarray], size: int) -> HessianBlocks:
         """Pass the Jacobians forward, and collect the weights that the second derivatives give to their designs."""
         jacobians: dict[int, Jacobian] = {
             k: {SlopeDesign(np.arange(span.start, span.stop).reshape(self._piece(k)), ONE, ONE): ONE}

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from jaxmle.numerics.immutable import immutable
-from jaxmle.sweep.compact import ONE, Shape, arranged, laid_out, lifted, memory_order, times, total, widest
+from jaxmle.sweep.compact import ONE, Shape, arranged, joint_shape, laid_out, lifted, memory_order, times, total
 
 # From so many columns on, half of a symmetric product is worth a square root of its weights.
 FEWEST_FOR_SYMMETRY = 24
@@ -35,7 +35,7 @@ class SlopeDesign:
 
     @cached_property
     def shape(self) -> Shape:
-        return widest(self.index.shape, self.values.shape)
+        return joint_shape(self.index.shape, self.values.shape)
 
     @cached_property
     def arranged_values(self) -> np.ndarray:
@@ -67,7 +67,7 @@ def merged(jacobian: Jacobian) -> Jacobian:
     rest = {design: multiplier for design, multiplier in jacobian.items() if design not in plain}
     if len(plain) > MOST_APART:
         index = np.unique(np.concatenate([design.index.ravel() for design in plain]))
-        shape = (*widest(*(x.shape for design in plain for x in (design, jacobian[design])))[:-1], len(index))
+        shape = (*joint_shape(*(x.shape for design in plain for x in (design, jacobian[design])))[:-1], len(index))
         values = laid_out(np.zeros(_affordable(shape)), shape)
         for design in plain:
             slopes = times(times(jacobian[design], design.gains), design.values)
@@ -86,12 +86,12 @@ def _affordable(shape: Shape) -> int:
     return size
 
 
-def moved(jacobian: Jacobian, move: Callable[[np.ndarray], np.ndarray]) -> Jacobian:
+def of_moved(jacobian: Jacobian, move: Callable[[np.ndarray], np.ndarray]) -> Jacobian:
     """The Jacobian of an array whose elements have been moved, as `move` moves those of a compact array."""
     return {design.map(move): x if x is ONE else move(x) for design, x in jacobian.items()}
 
 
-def summed(jacobian: Jacobian, factor: np.ndarray, full: Shape, kept: Shape, most: int) -> Jacobian:
+def of_sum(jacobian: Jacobian, factor: np.ndarray, full: Shape, kept: Shape, most: int) -> Jacobian:
     """The Jacobian of the sum of an array times a constant `factor`, over the axes of `full` where `kept` has 1.
 
     Where the elements along such an axis have different parameters, their columns are put side by side instead. Past
@@ -100,7 +100,7 @@ def summed(jacobian: Jacobian, factor: np.ndarray, full: Shape, kept: Shape, mos
     result: Jacobian = {}
     for design, multiplier in jacobian.items():
         index, gains = lifted(design.index, len(full) + 1), design.gains
-        if widest(multiplier.shape, index.shape) == index.shape:
+        if joint_shape(multiplier.shape, index.shape) == index.shape:
             gains, multiplier = times(gains, multiplier), ONE
         apart = [axis for axis, length in enumerate(kept) if length == 1 < index.shape[axis]]
         if math.prod(index.shape[axis] for axis in (*apart, -1)) > most:
@@ -113,9 +113,9 @@ def summed(jacobian: Jacobian, factor: np.ndarray, full: Shape, kept: Shape, mos
             continue
         factors = [multiplier, factor, design.arranged_values]
         if sum(x is not ONE for x in factors) > 1:  # Otherwise the factor is the new design, as it stands.
-            _affordable(widest((*kept, 1), index.shape))
+            _affordable(joint_shape((*kept, 1), index.shape))
             factors[1] = arranged(factor)
-        values = total(factors, (*full, index.shape[-1]), widest((*kept, 1), index.shape))
+        values = total(factors, (*full, index.shape[-1]), joint_shape((*kept, 1), index.shape))
         parts = (x if x is ONE else _side_by_side(x, apart, index.shape) for x in (index, values, gains))
         result[SlopeDesign(*parts)] = ONE
     return result
@@ -146,7 +146,7 @@ class HessianBlocks:
             _require_moderate(a_multiplier)
             for b, b_multiplier in terms[: k + 1] if right is None else right.items():
                 _require_moderate(b_multiplier)
-                kept = (*widest(a.shape, b.shape)[:-1], 1)
+                kept = (*joint_shape(a.shape, b.shape)[:-1], 1)
                 weights = total([*factors, a_multiplier, b_multiplier], (*full, 1), kept)
                 weights = 2 * weights if a is b and right is not None else weights
                 first, second = (self._numbers.setdefault(design, len(self._numbers)) for design in (a, b))
@@ -163,27 +163,29 @@ class HessianBlocks:
             block = _block(a, weights, b, places.shape)
             block = block * ((0.5 if a is b else 1.0) * a.gains[..., None] * b.gains[..., None, :])
             np.add.at(
-                half.reshape(-1), places.ravel(), np.broadcast_to(block, widest(block.shape, places.shape)).ravel()
+                half.reshape(-1), places.ravel(), np.broadcast_to(block, joint_shape(block.shape, places.shape)).ravel()
             )
 
 
 def _block(a: SlopeDesign, weights: np.ndarray, b: SlopeDesign, kept: Shape) -> np.ndarray:
     """X'WX for the values of two designs, summed to the shape `kept`, which ends in the columns of each."""
     shape = a.values.shape
-    is_wide = a is b and shape[-1] >= FEWEST_FOR_SYMMETRY and widest(shape, weights.shape) == shape
+    is_wide = a is b and shape[-1] >= FEWEST_FOR_SYMMETRY and joint_shape(shape, weights.shape) == shape
     if is_wide and not weights.min() < 0 < weights.max():
         root = a.values * np.sqrt(abs(weights))
-        block = total([root[..., None], root[..., None, :]], widest((*shape, 1), kept), kept)
+        block = total([root[..., None], root[..., None, :]], joint_shape((*shape, 1), kept), kept)
         return -block if weights.min() < 0 else block
     # The weights go with the design that leaves the smaller array, once the axes of that one alone are summed.
     first, second = sorted([a.arranged_values[..., None], b.arranged_values[..., None, :]], key=np.size)
     if weights is not ONE:
         weights = weights[..., None]
-        if widest(second.shape, first.shape)[:-2] != lifted(first, max(first.ndim, second.ndim)).shape[:-2]:
+        if joint_shape(second.shape, first.shape)[:-2] != lifted(first, max(first.ndim, second.ndim)).shape[:-2]:
             first, second = second, first
         columns = (*second.shape[:-2], *first.shape[-2:])
-        first = total([first, weights], widest(first.shape, weights.shape), widest(columns, (*kept[:-2], 1, 1)))
-    return total([first, second], widest(first.shape, second.shape, kept), kept)
+        first = total(
+            [first, weights], joint_shape(first.shape, weights.shape), joint_shape(columns, (*kept[:-2], 1, 1))
+        )
+    return total([first, second], joint_shape(first.shape, second.shape, kept), kept)
 
 
 def _require_moderate(x: np.ndarray) -> None:

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from jaxmle.numerics.immutable import immutable
-from jaxmle.sweep.compact import ONE, Shape, arranged, compact, laid_out, memory_order, placed, times, total
-from jaxmle.sweep.jacobians import HessianBlocks, Jacobian, added, moved, summed
+from jaxmle.sweep.compact import ONE, Shape, arranged, compact, laid_out, memory_order, on_axes, times, total
+from jaxmle.sweep.jacobians import HessianBlocks, Jacobian, added, of_moved, of_sum
 from jaxmle.tracing.densities import derivatives_of
 from jaxmle.tracing.host.plan import HostPlan
 from jaxmle.tracing.host.shapes import stretch
@@ -24,7 +24,7 @@ from jaxmle.tracing.program import Program
 
 # What a step keeps of its evaluation, for the derivatives. The empty index has its value, and the others
 # the derivatives in those operands, or for a copy the `_Sources`.
-Kept = dict[Index, Any]
+Saved = dict[Index, Any]
 
 
 class SweepStep:
@@ -41,19 +41,19 @@ class SweepStep:
     def plan(self) -> HostPlan:
         return translate_program(self.program)
 
-    def evaluate(self, operands: list[np.ndarray], order: int) -> Kept:
+    def evaluate(self, operands: list[np.ndarray], order: int) -> Saved:
         """The value, and whatever its derivatives up to this order need."""
         return {(): compact(self.plan(*map(stretch, operands, self.shapes))[0])}
 
-    def slope(self, kept: Kept, adjoint: np.ndarray, k: int) -> np.ndarray | None:
+    def slope(self, kept: Saved, adjoint: np.ndarray, k: int) -> np.ndarray | None:
         """The slope of the total in operand k, from the `adjoint`, which is its slope in the value."""
         raise NotImplementedError
 
-    def jacobian(self, kept: Kept, jacobians: dict[int, Jacobian], most: int) -> Jacobian:
+    def jacobian(self, kept: Saved, jacobians: dict[int, Jacobian], most: int) -> Jacobian:
         """The value's Jacobian, from those of the active operands by position. It has `most` columns at most."""
         raise NotImplementedError
 
-    def curve(self, kept: Kept, adjoint: np.ndarray, jacobians: dict[int, Jacobian], blocks: HessianBlocks) -> None:
+    def curve(self, kept: Saved, adjoint: np.ndarray, jacobians: dict[int, Jacobian], blocks: HessianBlocks) -> None:
         """Add what the step's second derivatives give to the Hessian."""
 
 
@@ -72,23 +72,23 @@ class Elementwise(SweepStep):
         self._plans = [plan.part(plan.inputs, [plan.outputs[kernel.places[i]] for i in some]) for some in self._indices]
         self.is_curved = self._indices[2] != self._indices[1]
 
-    def evaluate(self, operands: list[np.ndarray], order: int) -> Kept:
+    def evaluate(self, operands: list[np.ndarray], order: int) -> Saved:
         operands = list(map(arranged, operands))
         results = self._plans[order](*(operands if self._is_scalar else map(stretch, operands, self.shapes)))
         results = [ONE if x.size == 1 and x.item() == 1 else compact(x) for x in results]
         return dict(zip(self._indices[order], results, strict=True))
 
-    def slope(self, kept: Kept, adjoint: np.ndarray, k: int) -> np.ndarray | None:
+    def slope(self, kept: Saved, adjoint: np.ndarray, k: int) -> np.ndarray | None:
         if (k,) not in kept:
             return None
         slope = total([adjoint, kept[k,]], (*self.shape, 1), (*self.shapes[k], 1))
         return slope if self.shapes[k] else slope.reshape(1)
 
-    def jacobian(self, kept: Kept, jacobians: dict[int, Jacobian], most: int) -> Jacobian:
+    def jacobian(self, kept: Saved, jacobians: dict[int, Jacobian], most: int) -> Jacobian:
         terms = ((k, *term) for k, jacobian in jacobians.items() if (k,) in kept for term in jacobian.items())
         return added((design, times(multiplier, kept[k,])) for k, design, multiplier in terms)
 
-    def curve(self, kept: Kept, adjoint: np.ndarray, jacobians: dict[int, Jacobian], blocks: HessianBlocks) -> None:
+    def curve(self, kept: Saved, adjoint: np.ndarray, jacobians: dict[int, Jacobian], blocks: HessianBlocks) -> None:
         for index, second in kept.items():
             if len(index) == 2:
                 other = None if index[0] == index[1] else jacobians[index[1]]
@@ -105,34 +105,34 @@ class Contraction(SweepStep):
     def __init__(self, node: SweepStep, axes: Sequence[Sequence[int | None]], summed: Shape) -> None:
         super().__init__(node.program, node.inputs, node.output, node.active)
         self._axes, self._full, self._kept = axes, (*self.shape, *summed), (*self.shape, *[1] * len(summed))
-        self._place = [partial(placed, axes=places, rank=len(self._full)) for places in axes]
-        self._from_value = partial(placed, axes=range(len(self.shape)), rank=len(self._full))
-        self._to_value = partial(placed, axes=[*range(len(self.shape)), *[None] * len(summed)], rank=len(self.shape))
+        self._place = [partial(on_axes, axes=places, rank=len(self._full)) for places in axes]
+        self._from_value = partial(on_axes, axes=range(len(self.shape)), rank=len(self._full))
+        self._to_value = partial(on_axes, axes=[*range(len(self.shape)), *[None] * len(summed)], rank=len(self.shape))
         self.is_curved = len(self.active) == 2
 
-    def evaluate(self, operands: list[np.ndarray], order: int) -> Kept:
+    def evaluate(self, operands: list[np.ndarray], order: int) -> Saved:
         factors = [place(x) for place, x in zip(self._place, operands, strict=True)]
         value = self._to_value(total(factors, (*self._full, 1), (*self._kept, 1)))
         return {(): value, (0,): factors[1] if len(factors) > 1 else ONE, (1,): factors[0]}
 
-    def slope(self, kept: Kept, adjoint: np.ndarray, k: int) -> np.ndarray | None:
+    def slope(self, kept: Saved, adjoint: np.ndarray, k: int) -> np.ndarray | None:
         lengths = dict(zip(self._axes[k], self.shapes[k], strict=True))
         shape = (*(lengths.get(place, 1) for place in range(len(self._full))), 1)
         slope = total([adjoint if adjoint is ONE else self._from_value(adjoint), kept[k,]], (*self._full, 1), shape)
         origins = {place: axis for axis, place in enumerate(self._axes[k])}
-        return placed(slope, [origins.get(place) for place in range(len(self._full))], len(self.shapes[k]))
+        return on_axes(slope, [origins.get(place) for place in range(len(self._full))], len(self.shapes[k]))
 
-    def jacobian(self, kept: Kept, jacobians: dict[int, Jacobian], most: int) -> Jacobian:
+    def jacobian(self, kept: Saved, jacobians: dict[int, Jacobian], most: int) -> Jacobian:
         result: Jacobian = {}
         for k, jacobian in jacobians.items():
-            jacobian = moved(jacobian, self._place[k])
+            jacobian = of_moved(jacobian, self._place[k])
             if self._full != self.shape or len(self._axes) > 1:
-                jacobian = moved(summed(jacobian, kept[k,], self._full, self._kept, most), self._to_value)
+                jacobian = of_moved(of_sum(jacobian, kept[k,], self._full, self._kept, most), self._to_value)
             result |= jacobian
         return result
 
-    def curve(self, kept: Kept, adjoint: np.ndarray, jacobians: dict[int, Jacobian], blocks: HessianBlocks) -> None:
-        left, right = (moved(jacobians[k], self._place[k]) for k in range(2))
+    def curve(self, kept: Saved, adjoint: np.ndarray, jacobians: dict[int, Jacobian], blocks: HessianBlocks) -> None:
+        left, right = (of_moved(jacobians[k], self._place[k]) for k in range(2))
         blocks.add(left, right, [self._from_value(adjoint)], self._full)
 
 
@@ -184,7 +184,7 @@ class Copy(SweepStep):
         self._known: dict[int, _Sources] = {}
         self._positions: dict[int, np.ndarray] = {}
 
-    def evaluate(self, operands: list[np.ndarray], order: int) -> Kept:
+    def evaluate(self, operands: list[np.ndarray], order: int) -> Saved:
         sources = {k: self._known.get(k) or self._sources(operands, k) for k in self.active}
         k, first = self.active[0], sources[self.active[0]]
         if first.mask is ONE and operands[k].shape == first.shape:
@@ -193,17 +193,17 @@ class Copy(SweepStep):
             value = super().evaluate(operands, order)[()]
         return {(): value} | {(k,): found for k, found in sources.items()}
 
-    def slope(self, kept: Kept, adjoint: np.ndarray, k: int) -> np.ndarray | None:
+    def slope(self, kept: Saved, adjoint: np.ndarray, k: int) -> np.ndarray | None:
         position, shape = kept[k,].position, (*self.shapes[k], 1)
         adjoint, order = np.broadcast_to(adjoint, position.shape), memory_order(position.shape)[0]
         sums = np.bincount(position.transpose(order).ravel(), adjoint.transpose(order).ravel(), math.prod(shape) + 1)
         return laid_out(sums[1:], shape)
 
-    def jacobian(self, kept: Kept, jacobians: dict[int, Jacobian], most: int) -> Jacobian:
+    def jacobian(self, kept: Saved, jacobians: dict[int, Jacobian], most: int) -> Jacobian:
         result: Jacobian = {}
         for k, jacobian in jacobians.items():
             sources: _Sources = kept[k,]
-            result |= {design: times(x, sources.mask) for design, x in moved(jacobian, sources.copy).items()}
+            result |= {design: times(x, sources.mask) for design, x in of_moved(jacobian, sources.copy).items()}
         return result
 
     def _sources(self, operands: list[np.ndarray], k: int) -> _Sources:

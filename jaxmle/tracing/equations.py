@@ -10,10 +10,10 @@ import jax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxprs_in_params
 
 # Gives an equation's replacement, or None to have the jaxprs inside it rewritten.
-Rule = Callable[[JaxprEqn], JaxprEqn | None]
+Rewrite = Callable[[JaxprEqn], JaxprEqn | None]
 
 
-def rewritten(value: Any, rule: Rule) -> Any:
+def rewritten(value: Any, rule: Rewrite) -> Any:
     """Apply `rule` to every equation in `value`, which is a jaxpr or any parameter of an operation."""
     if isinstance(value, Jaxpr):
         equations = [rule(equation) or inside(equation, rule) for equation in value.eqns]
@@ -25,7 +25,7 @@ def rewritten(value: Any, rule: Rule) -> Any:
     return value
 
 
-def inside(equation: JaxprEqn, rule: Rule) -> JaxprEqn:
+def inside(equation: JaxprEqn, rule: Rewrite) -> JaxprEqn:
     """Apply `rule` within the bodies of an equation, such as a loop, but not to the equation itself."""
     params = {key: rewritten(value, rule) for key, value in equation.params.items()}
     return equation if _are_same(params.values(), equation.params.values()) else equation.replace(params=params)

@@ -134,6 +134,7 @@ class _AnyStep(Dependence):
         return _AnyStep(body, links, self._settled, self._is_adaptive or has_while(op)).outputs
 
     def _loop(self, op: Op, links: list[Links | None]) -> list[Links | None]:
+        """The links of a loop's results, by repeating its body until the links of the carry stop growing."""
         body, skipped, shared, carried = LoopParts.of(op, self.program)
         shapes, end = [self.program.slots[k].shape for k in op.inputs], skipped + shared + carried
         pairs = zip(links[end:], shapes[end:], strict=True)

@@ -155,6 +155,7 @@ def _type(x: Any, *inputs: Any, flow: Flow, order: int) -> Any:
 
 
 def _change(primals: Sequence[Array], tangents: Sequence[Any], flow: Flow, order: int) -> tuple[Array, Array]:
+    """The forward derivative of the operation `flow`, which is read from the derivatives of the next order."""
     higher, basis = _flow.bind(*primals, flow=flow, order=order + 1), monomials(flow.count, order + 1)
     result = jax.lax.slice_in_dim(higher, 0, flow.rows(order), axis=-2)
     indices, changes = [(), *basis.indices][: flow.rows(order)], []

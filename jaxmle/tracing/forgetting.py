@@ -37,9 +37,9 @@ def forget_traces(function: Callable[..., Any]) -> None:
 
 
 def forget_as_if_freed(value: Any) -> None:
-    """Drop an object from the caches that JAX gives no way to clear.
+    """Drop an object from the caches that JAX gives no way to clear, as if it had been freed.
 
-    They hold a weak reference to it, whose callback removes the entry.
+    Those caches hold a weak reference to it, whose callback removes the entry.
     """
     with _lock:
         for reference in weakref.getweakrefs(value):

@@ -14,7 +14,15 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr
 
 from jaxmle.numerics.arrays import Array
-from jaxmle.tracing.lookups import Index, Labels, find_indices, has_indices, has_indices_inside, labels_of, spread
+from jaxmle.tracing.lookups import (
+    IndexCheck,
+    Labels,
+    find_indices,
+    has_indices,
+    has_indices_inside,
+    input_labels,
+    with_derived_labels,
+)
 from jaxmle.tracing.loop_parts import LoopParts
 from jaxmle.tracing.operations import OpKind
 from jaxmle.tracing.program import Op, Program, body_of, flatten
@@ -31,7 +39,7 @@ def in_range(program: Program, inputs: Sequence[Array], only: tuple[int, Array] 
     if not has_indices(program, parameters := program.arity - len(inputs)):
         return True
     values = dict(enumerate(inputs, parameters))
-    masks = _Faults(program, values, {}, labels_of(program, parameters), only).outputs
+    masks = _Faults(program, values, {}, input_labels(program, parameters), only).outputs
     is_faulty = _either(*(jnp.any(mask) for mask in masks if mask is not None))
     return True if is_faulty is None else ~is_faulty
 
@@ -56,9 +64,9 @@ class _Faults:
         self.masks = dict(masks)
         self.only = only
         self.moving = program.downstream(k for k in range(program.arity) if k not in values)
-        self.labels = spread(program, labels)
+        self.labels = with_derived_labels(program, labels)
         fixed_indices = [index for index in find_indices(program, labels) if index.value not in self.moving]
-        self.checks: dict[int, list[Index]] = {}
+        self.checks: dict[int, list[IndexCheck]] = {}
         for index in fixed_indices if only is None else fixed_indices[only[0] : only[0] + 1]:
             self.checks.setdefault(index.user, []).append(index)
         for op in program.ops:
@@ -214,7 +222,7 @@ class _Faults:
         unknown = parts.reached_from(n for n, k in enumerate(inputs) if k in self.moving)
         labels = self._labels_of(inputs)
         for _ in carried:
-            after = spread(body, labels)
+            after = with_derived_labels(body, labels)
             labels |= {
                 n: max(after[k], labels.get(n, 0)) for n, k in zip(carried, body.outputs, strict=False) if k in after
             }

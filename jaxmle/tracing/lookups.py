@@ -17,7 +17,7 @@ from jaxmle.tracing.program import Op, Program
 Labels = dict[int, float]
 
 
-class Index(NamedTuple):
+class IndexCheck(NamedTuple):
     """A value that must be valid for one input of an operation to be so."""
 
     value: int  # its number in the program
@@ -33,10 +33,10 @@ class Index(NamedTuple):
 
 
 @lru_cache(256)
-def indices(program: Program, parameters: int) -> list[Index]:
+def indices(program: Program, parameters: int) -> list[IndexCheck]:
     """The indices outside loops and branches that do not depend on the first `parameters` inputs."""
     moving = program.downstream(range(parameters))
-    return [index for index in find_indices(program, labels_of(program, parameters)) if index.value not in moving]
+    return [index for index in find_indices(program, input_labels(program, parameters)) if index.value not in moving]
 
 
 @lru_cache(256)
@@ -45,13 +45,13 @@ def has_indices(program: Program, parameters: int) -> bool:
     return bool(indices(program, parameters)) or any(map(has_indices_inside, program.ops))
 
 
-def labels_of(program: Program, parameters: int) -> Labels:
+def input_labels(program: Program, parameters: int) -> Labels:
     """The `Labels` of a program's inputs after the first `parameters`."""
     inputs = enumerate(program.slots[parameters : program.arity], parameters)
     return {k: slot.size if slot.is_constant else math.inf for k, slot in inputs}
 
 
-def spread(program: Program, labels: Labels) -> Labels:
+def with_derived_labels(program: Program, labels: Labels) -> Labels:
     """Extend `labels` from some values to all that are computed from them."""
     labels = dict(labels)
     for op in program.ops:
@@ -71,13 +71,13 @@ def _is_indexing(op: Op) -> bool:
     return (op.facts.kind is OpKind.SCATTER and not op.drops) or op.facts.operands is not None
 
 
-def find_indices(program: Program, labels: Labels) -> list[Index]:
+def find_indices(program: Program, labels: Labels) -> list[IndexCheck]:
     """List the values that must be checked as indices, in the order of the program.
 
     These are the indices of lookups and updates, the labels given to `one_hot`, floats that are converted to indices,
     and labels that JAX would count from the end if they were negative.
     """
-    labels = spread(program, labels)
+    labels = with_derived_labels(program, labels)
 
     def is_label(k: int, size: int) -> bool:
         """A captured array with no more entries than the axis is taken as written, like the -1 of `x[-1]`."""
@@ -92,7 +92,7 @@ def find_indices(program: Program, labels: Labels) -> list[Index]:
     users = [op for op in program.ops if _is_indexing(op)]
     used = (op.inputs[1:2] if op.facts.kind is OpKind.SCATTER else op.inputs[op.facts.operands :] for op in users)
     leads_to_index = program.needs(k for values in used for k in values)[1]
-    checks: list[Index] = []
+    checks: list[IndexCheck] = []
     for op in program.ops:
         kinds = [getattr(program.slots[k].dtype, "kind", None) for k in (*op.inputs, op.outputs[0])]
         if _is_indexing(op):
@@ -102,13 +102,13 @@ def find_indices(program: Program, labels: Labels) -> list[Index]:
                 counts = origin(levels)
                 is_one_hot = counts and counts.name == "iota" and not origin(label)
                 if counts and is_one_hot and is_label(label, counts.params["shape"][counts.params["dimension"]]):
-                    checks.append(Index(label, op.outputs[0], position))
+                    checks.append(IndexCheck(label, op.outputs[0], position))
         elif op.outputs[0] not in leads_to_index:
             continue
         elif op.name == "convert_element_type" and kinds[0] == "f" and kinds[1] in ("i", "u"):
-            checks.append(Index(op.inputs[0], op.outputs[0], 0))
+            checks.append(IndexCheck(op.inputs[0], op.outputs[0], 0))
         elif (size := _wrapped_by(op, program)) is not None and is_label(op.inputs[1], size):
-            checks.append(Index(op.inputs[1], op.outputs[0], 0))
+            checks.append(IndexCheck(op.inputs[1], op.outputs[0], 0))
     return checks
 
 
@@ -122,7 +122,7 @@ def _wrapped_by(op: Op, program: Program) -> int | None:
     return size if is_sign and isinstance(size, int) else None
 
 
-def _ranges(op: Op, program: Program) -> Iterator[Index]:
+def _ranges(op: Op, program: Program) -> Iterator[IndexCheck]:
     """Yield the indices of a lookup or an update, each with its largest valid value.
 
     An operation that chooses its `mode` for indices out of range yields none.
@@ -138,6 +138,6 @@ def _ranges(op: Op, program: Program) -> Iterator[Index]:
     else:
         ends = list(shape - (op.params["slice_sizes"] if first == 1 else program.slots[op.inputs[1]].shape))
     for position, largest in enumerate(ends, first):
-        index = Index(op.inputs[position], op.outputs[0], position, largest)
+        index = IndexCheck(op.inputs[position], op.outputs[0], position, largest)
         if index.value not in program.literals or np.any(index.is_bad(np.asarray(program.literals[index.value]))):
             yield index

@@ -240,6 +240,7 @@ def _hands_rows_on(op: Op, inputs: Sequence[Slot], outputs: Sequence[Slot], posi
 
 
 def _gathers_by_row(op: Op, inputs: Sequence[Slot], output: Slot, position: _RowPosition | int | None) -> bool:
+    """Whether a gather keeps the rows apart."""
     numbers = op.params["dimension_numbers"]
     return _indexes_by_row(
         inputs[0],

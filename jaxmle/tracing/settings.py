@@ -14,7 +14,7 @@ from jaxmle.numerics.promotion import standard_promotion
 from jaxmle.numerics.workspace import workspace
 from jaxmle.progress import counting_steps
 
-Result = TypeVar("Result")
+Returned = TypeVar("Returned")
 
 _first_process = cache(os.getpid)
 _TRANSFER_GUARDS = (
@@ -70,11 +70,11 @@ def double_precision() -> Iterator[None]:
         yield
 
 
-def for_other_thread(function: Callable[..., Result]) -> Callable[..., Result]:
+def for_other_thread(function: Callable[..., Returned]) -> Callable[..., Returned]:
     """Wrap `function` to run under this thread's settings, which JAX keeps apart for each thread."""
     context, device = copy_context(), jax.default_device.value
 
-    def settled(*arguments: Any) -> Result:
+    def settled(*arguments: Any) -> Returned:
         with double_precision(), jax.default_device(device):
             return function(*arguments)
 

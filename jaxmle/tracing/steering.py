@@ -33,10 +33,10 @@ def steered(
     like: Tree,
     shortcut: Callable[[Any], tuple[Flag, Tree]] | None = None,
 ) -> Tree:
-    """Under a trace, `procedure(function, inputs)`, whose result is shaped `like`.
+    """Run `procedure(function, inputs)` on the host from inside a trace, with its calls of `function` compiled.
 
-    `first` is the argument of the procedure's first call. `shortcut` takes the reply to that, and says whether the
-    result is plain already, and what it is. Then the host is not called at all.
+    The result is shaped `like`. `first` is the argument of the procedure's first call. `shortcut` takes the reply to
+    that, and says whether the result is known already, and what it is. Then the host is not called at all.
     """
     no_ticket = jnp.zeros(jax.tree.leaves(first)[0].shape[-1], np.int32)
     # Each message travels as one matrix, since every array that a loop or a branch carries adds to the compiling.
