@@ -204,7 +204,9 @@ class Search:
                 new = self._judge(task, task.z)
                 # The slope dies away as the inverse of the range, and so it is what remains to be gained.
                 slope, side = new.fit.point.gradient[along.place], new.side.copy()
-                side[along.place], side[along.scales] = 1, 1
+                # A variance may instead stay finite, as that of one factor of a product does.
+                has_grown = (new.fit.z - task.z)[along.scales] > _RANGE_STRIDE / 10
+                side[along.place], side[along.scales] = 1, np.where(has_grown, 1, side[along.scales])
                 point = new.fit.point._replace(value=new.fit.point.value + slope)
                 at_limit = new._replace(fit=new.fit._replace(point=point), side=side, status=0 * new.status + BOUNDARY)
                 rises = new.converged & (slope > 0)
