@@ -12,11 +12,12 @@ from jaxmle.batched.shared_start import climb_from_shared
 from jaxmle.numerics.arrays import Array, take
 from jaxmle.numerics.immutable import immutable
 from jaxmle.regression.checked import CHECKS, MOST_SHIFT, SHORTFALL
+from jaxmle.regression.climbs import SearchResult, Variances
 from jaxmle.regression.general import GeneralSolver
 from jaxmle.regression.general_start import LARGEST_START
 from jaxmle.regression.maximum import Method, Start, from_search
 from jaxmle.regression.named import named_coordinates, started
-from jaxmle.regression.search import Search, SearchResult, Variances
+from jaxmle.regression.search import Search
 from jaxmle.regression.specification import Specification
 from jaxmle.regression.start import FLOOR
 from jaxmle.running.refinement import TOLERATED_SHIFT

@@ -14,12 +14,13 @@ from jaxmle.batched.members import BatchMembers
 from jaxmle.batched.pooled import PooledGaussian, PooledLevels, level_classes, pooled_products
 from jaxmle.numerics.immutable import immutable
 from jaxmle.objective.rows import summed
+from jaxmle.regression.climbs import SearchResult, Variances
 from jaxmle.regression.levels import LevelQR, Rotation
 from jaxmle.regression.linear_errors import linear_solution
 from jaxmle.regression.maximum import Method, Start, from_search
 from jaxmle.regression.named import started
 from jaxmle.regression.parameters import Parameters
-from jaxmle.regression.search import Search, SearchResult, Variances
+from jaxmle.regression.search import Search
 from jaxmle.regression.specification import Specification
 from jaxmle.regression.start import FLOOR
 from jaxmle.regression.terms.unstructured import UnstructuredTerm

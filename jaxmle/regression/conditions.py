@@ -9,10 +9,10 @@ import numpy as np
 from jaxmle.numerics.arrays import Array, select, take
 from jaxmle.objective.conditions import TracedConditions
 from jaxmle.problem.restraints import Restraints
+from jaxmle.regression.climbs import SearchResult
 from jaxmle.regression.maximum import Method
 from jaxmle.regression.penalty import named_parameters
 from jaxmle.regression.restriction import Restriction
-from jaxmle.regression.search import SearchResult
 from jaxmle.regression.specification import Specification
 from jaxmle.running.runner import Runner
 from jaxmle.solver.confined import Confined

@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxmle.numerics.immutable import immutable
 from jaxmle.policy import policy
+from jaxmle.regression.climbs import SearchResult, Variances
 from jaxmle.regression.conditions import searched_within
 from jaxmle.regression.equations import Solved
 from jaxmle.regression.first_order import optimized
@@ -31,7 +32,7 @@ from jaxmle.regression.prior import Prior
 from jaxmle.regression.ranges import ranges_of
 from jaxmle.regression.restriction import Restriction, needs_sigma
 from jaxmle.regression.running import Objectives
-from jaxmle.regression.search import Search, SearchResult, Variances
+from jaxmle.regression.search import Search
 from jaxmle.regression.specification import Specification
 from jaxmle.regression.stiffness import STIFF
 from jaxmle.regression.subspace import Subspace

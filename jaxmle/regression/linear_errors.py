@@ -3,8 +3,8 @@
 import numpy as np
 
 from jaxmle.numerics.arrays import Numeric
+from jaxmle.regression.climbs import SearchResult
 from jaxmle.regression.maximum import from_search
-from jaxmle.regression.search import SearchResult
 from jaxmle.regression.specification import Specification
 from jaxmle.regression.subspace import Subspace
 from jaxmle.solver.solution import Solution

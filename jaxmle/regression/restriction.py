@@ -23,11 +23,11 @@ from jaxmle.numerics.arrays import Array, namespace, pytree
 from jaxmle.numerics.immutable import immutable
 from jaxmle.objective.rows import consecutive
 from jaxmle.problem.constraints import NO_EDGE
+from jaxmle.regression.climbs import SearchResult, Variances
 from jaxmle.regression.held_terms import HeldTerm
 from jaxmle.regression.named import named_coordinates
 from jaxmle.regression.prior import Aux
 from jaxmle.regression.running import Objectives
-from jaxmle.regression.search import SearchResult, Variances
 from jaxmle.regression.specification import Specification
 from jaxmle.regression.start import FLOOR
 from jaxmle.solver.newton import Evaluate, Point, Task, new_task
