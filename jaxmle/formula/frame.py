@@ -254,6 +254,9 @@ def model_frame(
     notes += [
         f"{name} is counted in days." for name in used if name in numeric and read[name].values.dtype.kind in "mM"
     ]
+    of_residuals = build_structured(structure, variables) if structure else None
+    for term in filter(None, [*(term for predictor in built.values() for term in predictor.structured), of_residuals]):
+        notes += [f"In {term.syntax.source}, one lag is {calendar}." for calendar in term.places.calendars]
     for predictor in built.values():
         if aliased := [predictor.prefix + predictor.fixed.names[k] for k in np.flatnonzero(predictor.fixed.aliased)]:
             notes.append(f"Aliased with earlier columns, so not estimated: {listing(aliased, 40)}.")
@@ -268,7 +271,7 @@ def model_frame(
         table.index,
         tuple(notes),
         read_covariates(built.values(), variables, side_values.get("freq_weights")),
-        build_structured(structure, variables) if structure else None,
+        of_residuals,
         outcome,
         {option: value for option, value in given.items() if isinstance(value, str)},
         table=TableReference.of(data, lambda columns, name: InputTable(columns).values(name)),

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import field, replace
+from datetime import timedelta
 
 import numpy as np
 import pandas as pd
@@ -9,6 +10,54 @@ import pandas as pd
 from jaxmle.formula.levels import compress, factorize, locate
 from jaxmle.formula.table import Column
 from jaxmle.numerics.immutable import immutable
+
+# The kinds of covariance whose names begin so count whole lags.
+LAGGED_KINDS = "ar1", "toep", "arma"
+# Monthly dates may differ by this many days within their months, as the last working days do.
+_MONTHLY_SLACK = 3
+
+
+@immutable()
+class Calendar:
+    """The regular steps at which a series of dates or durations was observed, so that one step is one lag.
+
+    `origin` and `step` count months if it `is_monthly`, and otherwise microseconds.
+    """
+
+    origin: int
+    step: int
+    is_monthly: bool
+
+    @classmethod
+    def of(cls, times: pd.Index) -> "Calendar | None":
+        """The calendar of some distinct times in order, or None if they keep to no regular steps."""
+        if len(times) < 2:
+            return None
+        if isinstance(times, pd.DatetimeIndex) and (gaps := np.diff(months := _ticks(times, True))).all():
+            days = times.day.to_numpy()
+            if min(np.ptp(days), np.ptp(times.days_in_month.to_numpy() - days)) <= _MONTHLY_SLACK:
+                return cls(int(months[0]), int(np.gcd.reduce(gaps)), True)
+        gaps = np.diff(ticks := _ticks(times, False))
+        return None if (gaps % gaps.min()).any() else cls(int(ticks[0]), int(gaps.min()), False)
+
+    def lags(self, name: str, times: pd.Series | pd.Index) -> np.ndarray:
+        """The number of steps from the origin to each of the `times`, which are values of the column `name`."""
+        if times.dtype.kind not in "mM":
+            raise ValueError(f"{name!r} was fitted as dates or durations, so give it as those and not as numbers.")
+        lags, rest = np.divmod(_ticks(times, self.is_monthly) - self.origin, self.step)
+        if rest.any():
+            raise ValueError(f"{name!r} was fitted in steps of {self}, and {times.array[rest.argmax()]} is not on one.")
+        return lags.astype(float)
+
+    def __str__(self) -> str:
+        if self.is_monthly:
+            return f"{self.step} month{'s' * (self.step > 1)}"
+        return str(timedelta(microseconds=self.step)).removesuffix(", 0:00:00")
+
+
+def _ticks(times: pd.Series | pd.Index, in_months: bool) -> np.ndarray:
+    """Dates or durations as whole numbers of months or of microseconds."""
+    return times.to_numpy().astype(f"{times.dtype.kind}8[{'M' if in_months else 'us'}]").astype(np.int64)
 
 
 @immutable()
@@ -25,6 +74,12 @@ class Places:
     is_text: bool  # whether those levels are merely sorted
     axes: tuple["Places", ...] = ()
     members: np.ndarray = field(default_factory=lambda: np.zeros((0, 0), int))
+    calendar: Calendar | None = None  # if the points count the steps of a series of dates
+
+    @property
+    def calendars(self) -> list[Calendar]:
+        """Its own calendar, or those of its axes."""
+        return [self.calendar] if self.calendar else [each for axis in self.axes for each in axis.calendars]
 
     def locate(self, name: str, columns: Sequence[pd.Series]) -> tuple[np.ndarray, "Places"]:
         """The index of each new row's place, and these places extended by any that only the new rows have."""
@@ -37,7 +92,9 @@ class Places:
             both = np.vstack([self.members, np.column_stack(along)])
             slots = pd.factorize(_distinct(both)[0])[0]
             return slots[len(self.points) :], _combined(axes, both[np.unique(slots, return_index=True)[1]])
-        if self.declared is None:
+        if self.calendar:
+            points = self.calendar.lags(name, columns[0])[:, None]
+        elif self.declared is None:
             points = np.column_stack([Column(name, column).numbers() for column in columns])
         elif (points := locate(columns[0], self.declared, name)[:, None]).min(initial=0) < 0:
             unseen = columns[0][points[:, 0] < 0].tolist()[0]
@@ -97,8 +154,17 @@ def _fitted_first(codes: np.ndarray, fitted: int) -> tuple[np.ndarray, np.ndarra
     return numbers[len(first) :], old
 
 
-def read_places(source: str, columns: Sequence[pd.Series], is_text: bool) -> tuple[np.ndarray, Places]:
-    """The index of each row's place, and the places. `source` is the term's text, for messages."""
+def read_places(
+    source: str, columns: Sequence[pd.Series], is_text: bool, counts_lags: bool = False
+) -> tuple[np.ndarray, Places]:
+    """The index of each row's place, and the places. `source` is the term's text, for messages.
+
+    Dates count days, unless the structure `counts_lags` and they keep to a `Calendar`.
+    """
+    if counts_lags and len(columns) == 1 and columns[0].dtype.kind in "mM":
+        slots, times = pd.factorize(columns[0], sort=True)
+        if calendar := Calendar.of(times):
+            return slots, Places(times, calendar.lags(source, times)[:, None], None, False, calendar=calendar)
     if not any(isinstance(column.dtype, pd.CategoricalDtype) for column in columns):
         slots, points = _distinct(np.column_stack([Column(source, column).numbers() for column in columns]))
         if len(columns) == 1 and columns[0].dtype.kind != "f":

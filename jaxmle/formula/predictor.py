@@ -12,7 +12,7 @@ from jaxmle.formula.encoding import Encoding, encode, term_name
 from jaxmle.formula.expression import Expression
 from jaxmle.formula.functions import Levels
 from jaxmle.formula.levels import Grouping, compress, group_rows
-from jaxmle.formula.places import Places, crossed_places, read_places
+from jaxmle.formula.places import LAGGED_KINDS, Places, crossed_places, read_places
 from jaxmle.formula.smooths import require_width
 from jaxmle.formula.syntax import PredictorSyntax, Product, RandomSyntax, StructureSyntax
 from jaxmle.formula.table import Column, InputTable
@@ -252,7 +252,8 @@ def _places(syntax: StructureSyntax, variables: Variables) -> tuple[np.ndarray, 
         return crossed_places(levels + [_places(part, variables) for part in syntax.parts], not syntax.by)
     sorted_columns = [name for variable in syntax.places if _sorts(variable) for name in variable.columns]
     is_text = any(variables.columns[name].text for name in sorted_columns)
-    return read_places(syntax.source, [variables.labels(variable) for variable in syntax.places], is_text)
+    columns = [variables.labels(variable) for variable in syntax.places]
+    return read_places(syntax.source, columns, is_text, syntax.kind.startswith(LAGGED_KINDS))
 
 
 def _sorts(variable: Expression) -> bool:

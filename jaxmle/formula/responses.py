@@ -74,11 +74,42 @@ def as_table(values: Any, name: str) -> pd.DataFrame:
 
 
 def order_by_name(frame: ModelFrame, headers: pd.Index, name: str) -> np.ndarray | None:
-    """For each of the data's rows, its position among `headers`, or None if they go by position."""
-    if frame.index is None or len(headers) not in (len(frame.kept), frame.nrows):
+    """For each of the data's rows, its position among `headers`, or None if they go by position.
+
+    The rows are named by the data's index, or else by a column of text.
+    """
+    if frame.index is not None and len(headers) in (len(frame.kept), frame.nrows):
+        rows = frame.index if len(headers) == len(frame.kept) else frame.index[frame.kept]
+        if (order := _matched(headers, rows, f"The samples of {name}", "data's rows")) is not None:
+            return order
+    if frame.table.data is None or not headers.is_unique or headers.inferred_type not in ("string", "categorical"):
         return None
-    rows = frame.index if len(headers) == len(frame.kept) else frame.index[frame.kept]
-    return _matched(headers, rows, f"The samples of {name}", "data's rows")
+    return _order_by_column(frame, pd.Index(headers.astype(str).str.strip()), name)
+
+
+def _order_by_column(frame: ModelFrame, headers: pd.Index, name: str) -> np.ndarray | None:
+    """`order_by_name`, by the column of the data whose labels are the `headers`, if there is one."""
+    data, orders = frame.table.data, {}
+    has_one_each = len(headers) in (len(frame.kept), frame.nrows)
+    columns = data.items() if hasattr(data, "items") else ((key, data[key]) for key in column_names(data))
+    for key, values in columns:
+        labels = np.asarray(values)
+        if labels.shape != frame.kept.shape or labels.dtype.kind not in "OU" or not headers.is_unique:
+            continue
+        labels = pd.Index(labels[frame.kept] if len(headers) == frame.nrows else labels).astype(str).str.strip()
+        if has_one_each and labels.dropna().is_unique:
+            order = _matched(headers, labels, f"The samples of {name}", f"column {key!r}")
+        else:  # A column of mothers also holds the samples' names, but it does not say which row is whose.
+            order = None if has_one_each else headers.get_indexer(labels)
+        if order is not None and (order[frame.kept] if len(order) > frame.nrows else order).min() >= 0:
+            orders[key] = order
+    first, *others = list(orders.values()) or [None]
+    if any((other != first).any() for other in others):
+        raise ValueError(
+            f"The samples of {name} are named in the columns {listing(list(map(repr, orders)))}, which differ. "
+            "Pass an array with a column for each row of the data."
+        )
+    return first
 
 
 def _matched(given: pd.Index, wanted: pd.Index, what: str, others: str) -> np.ndarray | None:

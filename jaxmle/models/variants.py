@@ -122,7 +122,8 @@ class ColumnVariants(Variants):
                 orders[name] = order_by_name(frame, table.columns, option)
                 labels.append(table.index)
             matrices[name] = matrix = given if hasattr(given, "shape") else np.asarray(given)
-            if len(matrix.shape) != 2 or matrix.shape[1] != nrows or not matrix.shape[0]:
+            width = matrix.shape[-1:] if (order := orders[name]) is None else order.shape
+            if len(matrix.shape) != 2 or width != (nrows,) or not matrix.shape[0]:
                 raise ValueError(
                     f"{option} must have a row for each fit and a column for each of the data's {nrows} rows, but "
                     f"has shape {tuple(matrix.shape)}."

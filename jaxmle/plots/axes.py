@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
+from jaxmle.formula.table import read_column
 from jaxmle.models.one_fit import RegressionFit
 from jaxmle.problem.labels import as_labels, require_same_order
 from jaxmle.problem.messages import choose
@@ -49,7 +50,7 @@ def require_regression(fit: Any, plot: str) -> RegressionFit:
 
 
 def on_rows(fit: RegressionFit, values: Any, option: str) -> pd.Series:
-    """A value for each fitted row, from the name of a column that the formula reads or from the values themselves.
+    """A value for each fitted row, from the name of a column of the data or from the values themselves.
 
     Those may be given for all the data's rows or only for the fitted ones. `option` names the argument in messages.
     """
@@ -57,6 +58,8 @@ def on_rows(fit: RegressionFit, values: Any, option: str) -> pd.Series:
     if isinstance(values, str):
         groups = {t.group: t.levels[t.codes] for predictor in frame.predictors.values() for t in predictor.random}
         columns = {name: covariate.column.values for name, covariate in frame.covariates.items() if covariate.column}
+        if values not in groups | columns and frame.table.data is not None:
+            return read_column(values, frame.table.column(values)).values[frame.kept].rename(values)
         return pd.Series(choose(f"column that the fit keeps for {option}", values, groups | columns)).rename(values)
     column = as_labels(option, values).rename(getattr(values, "name", None) or "")
     if len(column) not in (len(frame.kept), frame.nrows):

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
+from jaxmle.formula.places import read_places
 from jaxmle.models.diagnostics import standard_residuals
 from jaxmle.models.one_fit import RegressionFit
 from jaxmle.plots.axes import DATA, GUIDE, MODEL, MOST_LABELS, dots, labelled, on_rows, plain, require_regression
@@ -20,7 +21,7 @@ def residuals(fit: Fit, against: Any = None, *, ax: Axes | None = None) -> Axes:
 
     Args:
         fit: The fit of a formula model.
-        against: What to put on the horizontal axis, as the name of a column that the formula reads or as a value for
+        against: What to put on the horizontal axis, as the name of a column of the data or as a value for
             each row.
         ax: The Axes to draw on, which are returned. The default is a new figure.
     """
@@ -29,10 +30,9 @@ def residuals(fit: Fit, against: Any = None, *, ax: Axes | None = None) -> Axes:
     x = _fitted(fit) if against is None else on_rows(fit, against, "against")
     ax = labelled(ax, x.name, name)
     ax.axhline(0, color=GUIDE, linewidth=1)
-    if x.dtype.kind in "iuf":
-        places, line = x.to_numpy(float), _smooth(x.to_numpy(float), values)
-        ax.plot(places, values, color=DATA, alpha=0.7, markeredgewidth=0, **dots(len(values)))
-        ax.plot(*line, color=MODEL)
+    if x.dtype.kind in "iufM":
+        ax.plot(x, values, color=DATA, alpha=0.7, markeredgewidth=0, **dots(len(values)))
+        ax.plot(*_smooth(np.asarray(ax.convert_xunits(x), float), values), color=MODEL)
         return ax
     codes, levels = pd.factorize(x, sort=True)
     places = codes + np.random.default_rng(0).uniform(-0.2, 0.2, len(codes))
@@ -49,7 +49,7 @@ def autocorrelation(fit: Fit, time: Any = None, group: Any = None, lags: int = 1
 
     Args:
         fit: The fit of a formula model.
-        time: Each row's time in whole numbers, as the name of a column that the formula reads or as a value for each
+        time: Each row's time in whole numbers, as the name of a column of the data or as a value for each
             row. The default is that of `residual=`.
         group: Each row's group, in the same way. The default is that of `residual=`, or with `time` a single group.
         lags: The longest lag to show.
@@ -79,7 +79,7 @@ def variogram(fit: Fit, places: Any = None, group: Any = None, *, ax: Axes | Non
 
     Args:
         fit: The fit of a formula model.
-        places: A list of up to three coordinates, each as the name of a column that the formula reads or as a value for
+        places: A list of up to three coordinates, each as the name of a column of the data or as a value for
             each row. The default is those of `residual=`.
         group: Each row's group, in the same way. The default is that of `residual=`, or with `places` a single group.
         ax: The Axes to draw on, which are returned. The default is a new figure.
@@ -110,9 +110,11 @@ class _Pairs:
             self.points, codes = structure.cells.places.points[structure.cells.slots], structure.cells.codes
         else:
             columns = places if isinstance(places, list) and len(places) <= 3 else [places]
-            coordinates = [on_rows(fit, column, "the times or places").to_numpy(float) for column in columns]
-            self.points = np.column_stack(coordinates)
-            codes = np.zeros(len(values), int)
+            coordinates = [on_rows(fit, column, "the times or places") for column in columns]
+            if any(column.hasnans or column.dtype.kind not in "iufmM" for column in coordinates):
+                raise ValueError("The times or places must be numbers or dates, and none may be missing.")
+            slots, distinct = read_places("the times or places", coordinates, False, neighbours is not None)
+            self.points, codes = distinct.points[slots], np.zeros(len(values), int)
         codes = codes if group is None else pd.factorize(on_rows(fit, group, "group"))[0]
         order, size = np.lexsort((self.points[:, 0], codes)), int(np.bincount(codes + 1).max())
         steps, most = np.arange(1, min(size, (neighbours or size) + 1)), max(DISTANCE_BINS, MOST_PAIRS // len(values))
