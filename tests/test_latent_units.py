@@ -83,7 +83,8 @@ def test_the_sandwich_is_that_of_glmm_however_the_terms_are_added(name):
     for cluster, df in ((None, GROUPS - 1), ("region", GROUPS / 2 - 1)):
         robust = fit.robust(cluster)
         assert_allclose(robust.table().loc[["a", "tau", "x"], "stderr"], formula_errors(formula.robust(cluster)), 1e-5)
-        assert (robust.table()["df"] == df).all()
+        assert robust.table()["df"]["tau"] == df
+        assert_allclose(robust.table()["df"][["a", "x"]], formula.robust(cluster).table()["df"], 0.1)
     assert_allclose(robust.stderr["u"], fit.stderr["u"])
 
 
@@ -130,7 +131,7 @@ def test_blocks_that_share_rows_are_one_unit_and_rows_without_latents_are_their_
     data = {"y": DATA["y"], "z": DATA["z"], "Z": Z}
     fit = jaxmle.fit(two_outcomes, INIT | {"v": latent(np.zeros(GROUPS))}, data, quadrature=1)
     labels = np.where(DATA["g"] > 1, DATA["g"], -1 - np.arange(len(DATA)))
-    assert (fit.robust().table()["df"] == len(set(labels)) - 1).all()
+    assert fit.robust().table()["df"].max() == len(set(labels)) - 1
     assert_allclose(errors(fit.robust()), errors(fit.robust(labels)))
 
 

@@ -89,7 +89,8 @@ def test_least_squares_however_it_is_written():
         assert_allclose(column(cr2 := fit.robust("firm", kind="CR2")), [0.67298270, 0.47126341, 1.48302831], 1e-6)
         assert_allclose(column(cr2, "df"), dense_cr2(X, np.eye(len(X)), DATA.y, np.eye(3))[1], 1e-5)
         both = fit.robust(DATA[["firm", "year"]])
-        assert_allclose([column(both), column(both, "df")], [[0.77553737, 0.83863181, 0.79582878], [4] * 3], 1e-6)
+        assert_allclose(column(both), [0.77553737, 0.83863181, 0.79582878], 1e-6)
+        assert_allclose(column(both, "df"), np.min([column(fit.robust(way), "df") for way in ("firm", "year")], 0))
 
 
 def dense_cr2(X, cov, y, contrasts):

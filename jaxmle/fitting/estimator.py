@@ -187,7 +187,7 @@ class LikelihoodEstimator(Estimator):
         root, design, leverage = sandwich_root(source, options, self.is_sampled)
         found = with_root(self.layout, source.problem.settings, source.solution, source.nobs, root)
         if leverage:  # Its contrasts are of the entries that tables list, whose slopes need few digits.
-            z, steps = source.solution.z, 1e-4 * leverage.root.T
+            steps = 1e-4 * np.pad(leverage.root, ((0, len(z := source.solution.z) - leverage.size), (0, 0))).T
             tabled = lambda z: self.parameters.tabled(self.layout.values(z, source.problem.settings))
             leverage = replace(leverage, root=np.nan_to_num(tabled(z + steps) - tabled(z - steps)).T)
         return solution, estimates._replace(stderr=found.stderr, cov=found.cov), Sandwich.of(design, leverage)

@@ -11,6 +11,7 @@ Every kind is a signed sum of cross-products of some sums of those scores.
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -152,6 +153,16 @@ class SamplingDesign:
         if nobs <= estimated:
             raise ValueError(f"HC1 needs more observations than the {estimated:,} estimates, but has {nobs:,.0f}.")
         return replace(self, factor=self.factor * (nobs - (self.df is not None)) / (nobs - estimated))
+
+    def each_way(self) -> Iterator[tuple["SamplingDesign", Callable[[np.ndarray], np.ndarray]]]:
+        """The design of each way of clusters alone, with a function that sums rows for the units by its clusters."""
+        if not self.ways:
+            yield self, lambda of_units: of_units
+        for way in self.ways:
+            count = int(way.max()) + 1
+            factor = self.factor * count / (count - 1)
+            alone = SamplingDesign(self.kind, way[self.codes], count, count, count - 1.0, factor)
+            yield alone, partial(_sums, groups=way, weights=np.ones(len(way)))
 
     def parts(self, scores: Any) -> Iterator[tuple[float, Any]]:
         """Pairs of a number and a matrix, whose cross-products add up to the meat. `scores` may be sparse."""

@@ -14,7 +14,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmle.inference.clusters import by_row, clusters_of, labels_of, slope
-from jaxmle.inference.leverage import MOST_LEVERAGE, ClusterLeverage, adjusted_scores, needs_leverage
+from jaxmle.inference.leverage import (
+    MOST_LEVERAGE,
+    ClusterLeverage,
+    explained_by_scores,
+    information_by_differences,
+    shares_along,
+)
 from jaxmle.inference.meat import POWERS, LabelledRows, RobustOptions, SamplingDesign, SandwichKind, read_design
 from jaxmle.inference.source import Source
 from jaxmle.inference.units import UnitSample
@@ -43,9 +49,7 @@ def sandwich_root(
     """
     problem, solution = source.problem, source.solution
     if problem.model.latents:
-        scores, design = _scores_with_latents(source, options, is_sampled)
-        design = design.corrected(source.nobs, problem.layout.outer)
-        return solution.root @ design.meat(scores).T, design, None
+        return _with_latents(source, options, is_sampled)
     require_row_values(problem.traced)
     assert solution.fixed_effects_covariance is not None
     outer, root = problem.layout.outer, np.zeros((len(solution.z),) * 2)
@@ -59,14 +63,22 @@ def sandwich_root(
     design = design.corrected(source.nobs, problem.layout.degrees_of_freedom)
     if not (design.needs_units or design.power):
         return root @ design.of_products(source.engine.rows(meat(axis, is_sampled), solution.z, root)).T, design, None
-    engine, leverage = WholeEngine(problem.model, problem.arguments()), None
-    units = np.arange(design.count) if design.codes is None else design.codes, np.zeros(design.count)
-    found = _cluster_by_cluster(problem, solution.z, design)
-    scores = engine.rows(_on_axis(_totals, axis), solution.z, root, *units).T if found is None else found[1].T @ root
-    if needs_leverage(design, scores):
-        information, plain = found or engine.rows(_on_axis(_information, axis), solution.z, np.eye(len(root)), *units)
-        leverage = ClusterLeverage.of(design, root, _without_noise(np.nan_to_num(information.T), plain.T))
-    return root @ design.meat(adjusted_scores(scores, leverage)).T, design, leverage
+    engine, codes = WholeEngine(problem.model, problem.arguments()), _units(design)[0]
+    found = _cluster_by_cluster(problem, z := solution.z, design)
+    scores = engine.rows(_on_axis(_totals, axis), z, root, *_units(design)).T if found is None else found[1].T @ root
+
+    def shares(way: SamplingDesign) -> np.ndarray:
+        of_way = _cluster_by_cluster(problem, z, way) if design.ways else found
+        information, plain = of_way or engine.rows(_on_axis(_information, axis), z, np.eye(len(root)), *_units(way))
+        return shares_along(root, _without_noise(np.nan_to_num(information.T), plain.T))
+
+    leverage = ClusterLeverage.of(design, root, scores, shares, np.bincount(codes, problem.weights, design.count))
+    return root @ design.meat(leverage.ways[0].adjusted(scores) if leverage else scores).T, design, leverage
+
+
+def _units(design: SamplingDesign) -> tuple[np.ndarray, np.ndarray]:
+    """The unit of each of the log-likelihood's values, and a zero for each unit."""
+    return np.arange(design.count) if design.codes is None else design.codes, np.zeros(design.count)
 
 
 def _labelled_rows(problem: Problem, options: RobustOptions, values: int, is_sampled: bool) -> LabelledRows:
@@ -77,8 +89,10 @@ def _labelled_rows(problem: Problem, options: RobustOptions, values: int, is_sam
     return LabelledRows(table, problem.data.index, np.ones(count, bool), weights, is_sampled)
 
 
-def _scores_with_latents(source: Source, options: RobustOptions, is_sampled: bool) -> tuple[np.ndarray, SamplingDesign]:
-    """The scores of the clusters, and their design. Unless they are given, each repeat of each unit is one."""
+def _with_latents(
+    source: Source, options: RobustOptions, is_sampled: bool
+) -> tuple[np.ndarray, SamplingDesign, ClusterLeverage | None]:
+    """`sandwich_root` for a fit with latents. Unless clusters are given, each repeat of each unit is one."""
     problem, samples = source.problem, []
     if POWERS[options.kind] or options.lags is not None:
         what = options.kind if options.lags is None else "lags"
@@ -100,9 +114,17 @@ def _scores_with_latents(source: Source, options: RobustOptions, is_sampled: boo
         design = replace(design, factor=total / (total - 1), repeats=repeats)
     if not problem.model.outer:
         raise ValueError("robust needs a parameter that is neither latent nor fixed.")
-    scores = (sample := samples[0]).scores(source.solution.z, source.solution.root).T
-    scores = scores if sample.weights is None else scores * sample.weights
-    return (scores if design.codes is None else summed(design.codes, scores, design.count)).T, design
+    design, sample = design.corrected(source.nobs, problem.layout.outer), samples[0]
+    z, root = source.solution.z, source.solution.root
+
+    def totals(way: SamplingDesign, step: np.ndarray) -> np.ndarray:
+        scores = sample.scores(z + np.pad(step, (0, len(z) - len(step))), np.eye(len(root))).T
+        scores = scores if sample.weights is None else scores * sample.weights
+        return (scores if way.codes is None else summed(way.codes, scores, way.count)).T
+
+    shares = lambda way: shares_along(root, information_by_differences(partial(totals, way), root))
+    leverage = ClusterLeverage.of(design, root, scores := totals(design, np.zeros(0)) @ root, shares)
+    return root @ design.meat(scores).T, design, leverage
 
 
 def _cluster_by_cluster(problem: Problem, z: np.ndarray, design: SamplingDesign) -> tuple[Array, Array] | None:
@@ -140,10 +162,8 @@ def _without_noise(information: np.ndarray, scores: np.ndarray) -> np.ndarray:
 
     Such is the entry between a normal mean and its sigma. Without it, a regression has the leverage of least squares.
     """
-    with np.errstate(all="ignore"):
-        sizes = np.einsum("gab,gab->ab", information, information) * np.square(scores).sum(0)[:, None]
-        is_noise = np.einsum("gab,ga->ab", information, scores) ** 2 > (1 - 1e-9) * sizes
-    return np.where((is_noise | is_noise.T) & ~np.eye(len(sizes), dtype=bool), 0.0, information)
+    is_noise = explained_by_scores(information, scores) > 1 - 1e-9
+    return np.where(is_noise | is_noise.T, 0.0, information)
 
 
 def row_axis(source: Source) -> int:

@@ -10,12 +10,13 @@ from typing import Any, cast
 import numpy as np
 from scipy import sparse
 
-from jaxmle.inference.leverage import MOST_BY_DEFAULT, ClusterLeverage
+from jaxmle.cox.solver import CoxSolver
+from jaxmle.inference.leverage import MOST_BY_DEFAULT
 from jaxmle.inference.meat import SamplingDesign, score_rows
 from jaxmle.linalg.threads import one_blas_thread
 from jaxmle.models.errors import Fitted
 from jaxmle.models.rows import Request
-from jaxmle.numerics.coded import Coded, Matrix, weighted_cross
+from jaxmle.numerics.coded import Coded, Matrix, sums_by, weighted_cross
 from jaxmle.numerics.dual import Dual
 from jaxmle.policy import policy
 from jaxmle.regression.checked import CheckedSolver
@@ -71,28 +72,54 @@ def cluster_information(fitted: Fitted, codes: np.ndarray, count: int) -> np.nda
     return np.asarray(sum(_cross_by(left[k], np.ones(len(codes)), right[k], codes, count) for k in right))
 
 
-def leverage_with_levels(fitted: Fitted, design: SamplingDesign) -> ClusterLeverage | None:
-    """The clusters' leverage in the coordinates and then the levels of the wide factors, as a dense design has it.
+def cox_information(fitted: Fitted, codes: np.ndarray, count: int) -> np.ndarray:
+    """Each cluster's information in a Cox model. The first coordinate stands for the log of the baseline hazard.
+
+    In the notation of `cox/partial.py`, that is Σ_i Σ_k c p v v' over the cluster's rows, where v = (1, x - m). The
+    part in m m' would take a pass for each pair of columns. So the spread of m around the cluster's own mean of it is
+    shared out by the clusters' expected events.
+    """
+    solver = cast(CoxSolver, fitted.solver)
+    at, X, ones = solver.likelihood_at(fitted.maximum), solver.partial.cohort.X, np.ones(len(codes))
+    means = np.hstack([at.expected_means(*at.sums(X[:, block])) for block in at.column_blocks(X.shape[1])])
+    events, totals = np.bincount(codes, at.expected, count), sums_by(means, codes, count, ones)
+    information = _cross_by(X, ones, at.expected[:, None] * X - 2 * means, codes, count)
+    information += totals[:, :, None] * totals[:, None] / events.clip(1e-300)[:, None, None]
+    information = (information + information.mT) / 2
+    information += (at.information(X) - information.sum(0)) * (events / events.sum())[:, None, None]
+    information[:, 0] = information[:, :, 0] = sums_by(X, codes, count, at.expected) - totals
+    information[:, 0, 0] = events
+    return information
+
+
+def root_with_levels(fitted: Fitted, design: SamplingDesign) -> np.ndarray | None:
+    """A root of the covariance of the coordinates and then the levels of the wide factors, as a dense design has it.
 
     It is None where those are too many, or the rows are not independent. Then the levels are only regressed out.
     """
-    model, root, codes = fitted.solver.model, fitted.maximum.root, design.codes
+    model, root = fitted.solver.model, fitted.maximum.root
     levels = sum(block.count for block in model.wide_blocks)
-    if not levels or codes is None or design.ways or design.strata is not None or model.effects or model.frame.residual:
+    if not levels or design.codes is None or model.effects or model.frame.residual:
         return None
-    if design.count * (size := len(root) + levels) ** 2 > MOST_BY_DEFAULT:
+    if max(way.count for way, _ in design.each_way()) * (len(root) + levels) ** 2 > MOST_BY_DEFAULT:
         return None
+    given = score_rows(fitted.times_given(np.eye(levels))).T
+    return np.block([[root, np.zeros((len(root), levels))], [fitted.effects_root, given]])
+
+
+def information_with_levels(fitted: Fitted, codes: np.ndarray, count: int) -> np.ndarray:
+    """`cluster_information` about the coordinates and then the levels of the wide factors."""
+    model = fitted.solver.model
+    size = len(fitted.maximum.z) + (levels := sum(block.count for block in model.wide_blocks))
     request, designs = Request.of(fitted, None, False), []
     for combination in map(request.combination, model.frame.predictors):
         of_levels = sparse.csr_array((len(codes), levels)) if combination.effects is None else combination.effects
         designs.append(sparse.hstack([sparse.csr_array(written_out(combination.coordinates)), of_levels], "csr"))
-    information, curvature = np.zeros((design.count, size, size)), _row_information(fitted)[1]
+    information, curvature = np.zeros((count, size, size)), _row_information(fitted)[1]
     for cluster, rows in enumerate(np.split(np.argsort(codes), np.cumsum(np.bincount(codes))[:-1])):
         for (a, b), weights in curvature.items():
             information[cluster] += (designs[a][rows].T * weights[rows] @ designs[b][rows]).toarray()
-    given = score_rows(fitted.times_given(np.eye(levels))).T
-    joint = np.block([[root, np.zeros((len(root), levels))], [fitted.effects_root, given]])
-    return ClusterLeverage.of(design, joint, information)
+    return information
 
 
 def row_leverage(fitted: Fitted, repeats: np.ndarray | None) -> tuple[Designs, np.ndarray]:

@@ -10,7 +10,7 @@ from typing import Any, cast
 import numpy as np
 import pandas as pd
 
-from jaxmle.inference.leverage import ClusterLeverage, adjusted_scores, require_room_for_leverage
+from jaxmle.inference.leverage import ClusterShares, require_room_for_leverage, shares_along
 from jaxmle.inference.meat import LabelledRows, SamplingDesign, SandwichKind
 from jaxmle.models.cluster_information import cluster_information, has_row_information, left_out_slopes, row_leverage
 from jaxmle.models.errors import Fitted
@@ -87,11 +87,9 @@ def _of_groups(fitted: Fitted, by: Any) -> tuple[Any, np.ndarray, np.ndarray]:
     leverage = np.full(design.count, np.nan)
     if has_row_information(fitted):
         require_room_for_leverage("influence", *steps.shape)
-        information, leading = cluster_information(fitted, codes, design.count), maximum.root
-        leading = leading[: information.shape[1]]
-        leverage = np.einsum("gab,ab->g", information, leading @ leading.T)
+        shares = shares_along(maximum.root, cluster_information(fitted, codes, design.count))
+        leverage = np.linalg.trace(shares)
         leverage += sum(np.bincount(of_levels, None, design.count) for of_levels in holders)
-        one_out = ClusterLeverage.of(replace(design, kind=SandwichKind("HC3")), maximum.root, information)
-        steps = adjusted_scores(steps, one_out)
+        steps = ClusterShares.of(replace(design, kind=SandwichKind("HC3")), shares).adjusted(steps)
     index, order = pd.Index(labels[present], name=by if isinstance(by, str) else None).sort_values(return_indexer=True)
     return index, leverage[order], steps[order]

@@ -9,15 +9,17 @@ from scipy import sparse
 
 from jaxmle.cox.solver import CoxSolver
 from jaxmle.inference.clusters import labels_of, read_clusters
-from jaxmle.inference.leverage import ClusterLeverage, adjusted_scores, needs_leverage
+from jaxmle.inference.leverage import ClusterLeverage, information_by_differences, shares_along
 from jaxmle.inference.meat import LabelledRows, RobustOptions, SamplingDesign, read_design, score_rows
 from jaxmle.linalg.indexing import gather
 from jaxmle.linalg.threads import blas_threads
 from jaxmle.models.cluster_information import (
     cluster_information,
+    cox_information,
     has_row_information,
+    information_with_levels,
     left_out_slopes,
-    leverage_with_levels,
+    root_with_levels,
     row_leverage,
     written_out,
 )
@@ -125,12 +127,10 @@ def with_sandwich(fitted: Fitted, design: SamplingDesign) -> tuple[Solution, San
         meat, of_wide = rows * np.sqrt(design.factor), None
     else:
         scores, of_wide = unit_scores(fitted, design, units)
-        if (design.codes is not None or design.kind.name == "CR2") and has_row_information(fitted):
-            whitened = scores @ whitening if design.power or not design.ways else scores
-            if not (leverage := leverage_with_levels(fitted, design)) and needs_leverage(design, whitened):
-                leverage = ClusterLeverage.of(design, maximum.root, cluster_information(fitted, units, design.count))
+        if design.codes is not None or design.kind.name == "CR2":
+            leverage = _leverage(fitted, design, units, whitened := scores @ whitening)
         if leverage and design.power:
-            meat = design.meat(adjusted_scores(whitened, leverage))
+            meat = design.meat(leverage.ways[0].adjusted(whitened))
         else:  # At a limit some scores are far larger than the rest, and must not be multiplied as they are.
             meat = design.meat(scores, whitening) if maximum.limits is None else design.meat(scores @ whitening)
     root = maximum.root @ meat.T
@@ -143,6 +143,26 @@ def with_sandwich(fitted: Fitted, design: SamplingDesign) -> tuple[Solution, San
     variances = errors.variances_given(sparse.eye_array(of_wide.shape[1], format="csr")[places])
     robust = robust._replace(wide_root=errors.effects_root[places], wide_variance=variances)
     return robust, Sandwich.of(design, leverage, wide_scores)
+
+
+def _leverage(fitted: Fitted, design: SamplingDesign, units: np.ndarray, scores: np.ndarray) -> ClusterLeverage | None:
+    """The leverage of the design's clusters, from each row's unit and the units' `scores` along the fit's root."""
+    solver, maximum, model = fitted.solver, fitted.maximum, fitted.solver.model
+    root, rows, information = maximum.root, model.frame.columns.get("freq_weights"), cluster_information
+    if isinstance(solver, CoxSolver):  # Expected events, unlike rows, do not change when a follow-up is split.
+        rows, information = solver.likelihood_at(maximum).expected, cox_information
+    elif (joint := root_with_levels(fitted, design)) is not None:
+        root, information = joint, information_with_levels
+
+    def shares(way: SamplingDesign) -> np.ndarray:
+        codes, ones = units if way.codes is None else way.codes, np.ones(len(units))
+        if not isinstance(solver, TracedSolver):
+            return shares_along(root, information(fitted, codes, way.count))
+        totals = lambda step: sums_by(solver.scores(maximum._replace(z=maximum.z + step)), codes, way.count, ones)
+        return shares_along(root, information_by_differences(totals, root))
+
+    sizes = None if _tied_rows(model) else np.bincount(units, rows, design.count)
+    return ClusterLeverage.of(design, root, scores, shares, sizes)
 
 
 def _tied_rows(model: Specification) -> dict[str, np.ndarray]:
