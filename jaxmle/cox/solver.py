@@ -35,7 +35,7 @@ class CoxSolver(GeneralSolver):
 
     @cached_property
     def frailties(self) -> Frailties:
-        return Frailties(self.model.blocks, self._plain_system, self.model.covariances)
+        return Frailties(self.model.blocks, self.plain_system, self.model.covariances)
 
     @cached_property
     def dense_blocks(self) -> list[Any]:
@@ -74,10 +74,10 @@ class CoxSolver(GeneralSolver):
         if (key := maximum.z.tobytes() + maximum.axes.tobytes()) not in self._last_posterior:
             laplace = FrailtyLaplace(self.partial, self.frailties)
             at = laplace.at_mode(maximum.z, laplace.first_aux(maximum.z, maximum.axes))
-            effects = self._plain_system.scale(at.prior.duals(np.eye(len(at.z)))[0], Dual(at.u, at.path))
+            effects = self.plain_system.scale(at.prior.duals(np.eye(len(at.z)))[0], Dual(at.u, at.path))
             self._last_posterior.clear()
             factor, slopes = cast(Factor, at), np.nan_to_num(np.asarray(effects.change))
-            self._last_posterior[key] = Posterior(self._plain_system, factor, at.law.roots, effects.value, slopes)
+            self._last_posterior[key] = Posterior(self.plain_system, factor, at.law.roots, effects.value, slopes)
         return self._last_posterior[key]
 
     def _solve(self, responses: Responses, capacity: int, device: Any, start: Start) -> Solution:

@@ -110,7 +110,8 @@ class RegressionEstimator(Estimator):
         """The result for a solution, which `solver` may have just found."""
         estimator = replace(self, nodes=None if solution.nodes is None else int(solution.nodes.max(initial=1)))
         # The table of wide coefficients needs the solver's last factorization.
-        if solver and (self.model.wide_blocks or (solver.work < _MOST_KEPT_WORK and solver.method == estimator.rule)):
+        is_wide = solver and self.model.wide_blocks and solver.method.quadrature == estimator.rule.quadrature
+        if solver and (is_wide or (solver.work < _MOST_KEPT_WORK and solver.method == estimator.rule)):
             vars(estimator)["solver"] = solver
         return estimator.result(solution, estimator.estimates(solution))
 

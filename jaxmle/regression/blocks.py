@@ -22,14 +22,18 @@ class EffectBlocks:
     codes: Array  # the block of each row
 
     @classmethod
-    def of(cls, system: System | None, widest: int) -> "EffectBlocks | None":
-        """Find the blocks. There are none unless all of u is standard normal, and no block exceeds `widest` effects."""
-        if system is None or not system.diagonal.all():
+    def of(cls, system: System | None, terms: int, widest: int) -> "EffectBlocks | None":
+        """Find the blocks of the first `terms`, with the system's other effects held.
+
+        There are none unless those terms' part of u is standard normal, and no block exceeds `widest` effects.
+        """
+        if system is None or not system.diagonal[: (size := system.spans[terms - 1].stop)].all():
             return None
-        maps = [z_map for z_map in system.indexed if z_map]
-        if len(maps) < len(system.maps):
+        maps = [z_map for z_map in system.indexed[:terms] if z_map]
+        if len(maps) < terms:
             return None
-        if (partition := small_blocks(system.left, system.right, system.size, widest)) is None:
+        inside = slice(None) if size == system.size else (system.left < size) & (system.right < size)
+        if (partition := small_blocks(system.left[inside], system.right[inside], size, widest)) is None:
             return None
         return cls(partition, partition.members, partition.block[maps[0].index[0]])
 

@@ -29,6 +29,7 @@ from jaxmle.regression.laplace import Modes
 from jaxmle.regression.maximum import Responses, Start, observed_response, with_response
 from jaxmle.regression.parameters import ModelPoint, Parameters
 from jaxmle.regression.prior import Prior
+from jaxmle.regression.running import Objectives
 from jaxmle.regression.stacking import StackedRows
 from jaxmle.running.refinement import TOLERATED_SHIFT, WIDEST_CHECKED, Report, refined, shift
 from jaxmle.solver.solution import Solution, rows_of
@@ -45,6 +46,9 @@ CHECKS = ((5, 0.13), (11, 0.04))
 SAMPLED_PASSES, FEWEST_SAMPLED, SAMPLING_ERROR = 6, 50, 0.6
 # A step that changes the variances' roots by some share falls short by up to this multiple of that share.
 SHORTFALL = 3.0
+# Under REML, Laplace's method puts the coefficients at their joint mode with the effects. That biases them by about the
+# root of the next term's size, in standard errors. It also overstates their information, by up to this factor.
+OVERSTATED = 2.0
 
 
 class WithModes(NamedTuple):
@@ -55,8 +59,12 @@ class WithModes(NamedTuple):
     path: np.ndarray  # (responses, coordinates, effects)
 
     @classmethod
-    def of(cls, maximum: Solution, modes: Modes) -> "WithModes":
-        return cls(maximum, modes.u.T, np.moveaxis(modes.path, -1, 0))
+    def of(cls, solver: GeneralSolver, maximum: Solution, modes: Modes) -> "WithModes":
+        """Leave out the dense coefficients that REML has among the effects. The path has no slopes in those."""
+        count = sum(block.width * block.count for block in solver.model.blocks)
+        path = np.zeros((*maximum.z.shape, count))
+        path[:, solver.free] = np.moveaxis(modes.path[:, :count], -1, 0)
+        return cls(maximum, modes.u[:count].T, path)
 
     def stepped(self, active: np.ndarray, gradient: np.ndarray) -> "WithModes":
         """The fits after one Newton step of the `active` ones, for a `gradient` (active responses, coordinates)."""
@@ -71,9 +79,11 @@ class CheckedSolver(GeneralSolver):
 
     def _solve(self, responses: Responses, capacity: int, device: Any, start: Start) -> Solution:
         maximum, modes = self.maximize(responses, capacity, device, start)
-        if self.dense_blocks or (blocks := EffectBlocks.of(self.system, WIDEST_CHECKED)) is None:
+        blocks = None if self.dense_blocks else EffectBlocks.of(self.system, len(self.model.effects), WIDEST_CHECKED)
+        if blocks is None:
             return maximum
-        integration, laplace = _EffectIntegration(self, blocks, responses, device, start), WithModes.of(maximum, modes)
+        integration = _EffectIntegration(self, blocks, responses, device, start)
+        laplace = WithModes.of(self, maximum, modes)
         return refined(integration, laplace, integration.is_due(laplace)).maximum
 
 
@@ -106,17 +116,20 @@ class _EffectIntegration:
         units = error * np.fmin(1, np.fmax(np.linalg.norm(maximum.root[:, theta], axis=(1, 2)) / size, of_scales))
         if any(name.startswith("sd(") and value for name, value in model.fix.items()):
             units = error  # A held variance cannot absorb the error, and the coefficients take it.
-        may_move = maximum.converged & (MOST_SHIFT * units > TOLERATED_SHIFT)
+        overstated = OVERSTATED if (is_reml := bool(self.solver.method.reml)) else 1.0
+        most = MOST_SHIFT * units + is_reml * overstated * np.sqrt(error)
+        may_move = maximum.converged & (most > TOLERATED_SHIFT)
         steps = [(partial(self.step, fit, nodes), misjudged) for nodes, misjudged in CHECKS]
         (nodes, misjudged), blocks = CHECKS[0], self.blocks.members.shape[1]
-        if (count := max(FEWEST_SAMPLED, blocks * SAMPLED_PASSES // nodes**self.width)) < blocks // 2:
+        count = max(FEWEST_SAMPLED, blocks * SAMPLED_PASSES // nodes**self.width)
+        if count < blocks // 2 and not (is_reml or model.wide_blocks):
             steps.insert(0, (partial(self._sampled_step, fit, nodes, count), misjudged + SAMPLING_ERROR / count**0.5))
         for step, misjudged in steps:
             if may_move.any():
                 stepped = step(may_move)
                 change = np.nan_to_num(np.linalg.norm((stepped.maximum.z - maximum.z)[:, theta], axis=1) / size)
-                reach = shift(self.report(fit), self.report(stepped)) * (1 + SHORTFALL * change) + misjudged * units
-                may_move &= reach > TOLERATED_SHIFT
+                moved = overstated * shift(self.report(fit), self.report(stepped))
+                may_move &= moved * (1 + SHORTFALL * change) + misjudged * units > TOLERATED_SHIFT
         return may_move | (~maximum.converged & ~is_final & (error != 0))
 
     def report(self, fit: WithModes) -> Report:
@@ -124,7 +137,7 @@ class _EffectIntegration:
         maximum, parameters = fit.maximum, Parameters(self.solver.model)
         point, dense = ModelPoint.of(maximum), slice(parameters.dense)
         assert point.changes is not None
-        values, spread = (array[..., dense] @ parameters.transform.T for array in (point.z, point.changes))
+        values, spread = (array[..., dense] @ parameters.dense_transform.T for array in (point.z, point.changes))
         components = parameters.components(point, values, spread)
         estimates = [part.values.reshape(len(maximum.z), -1) for part in components]
         spreads = [part.spread for part in components if part.spread is not None]
@@ -134,14 +147,19 @@ class _EffectIntegration:
 
     def step(self, fit: WithModes, nodes: int, active: np.ndarray) -> WithModes:
         """The fits after one Newton step on the likelihood by a rule of so many `nodes`."""
-        maximum, gradient = rows_of(fit.maximum, active), self._posterior(fit, active).marginal_slope(nodes)
+        posterior = self._posterior(fit, active)
+        maximum, gradient = posterior.fit.maximum, posterior.marginal_slope(nodes)
+        if self.solver.method.reml:
+            adjustments = Objectives(self.solver.adjustment(posterior.rows), posterior.per_response, 0)
+            points = enumerate(zip(maximum.z, maximum.axes, posterior.fit.mode, strict=True))
+            gradient += [adjustments.member(k).expand(*point)[1] for k, point in points]
         return fit.stepped(active, gradient - self.solver.penalties.at(maximum.z, maximum.axes, order=1))
 
     def solve(self, nodes: int, active: np.ndarray) -> WithModes:
         """Fit the active responses by this rule. The rows of the others are filled with copies, and mean nothing."""
         solver = GeneralSolver(self.solver.model, self.solver.method.by_rule(nodes))
         responses, start = rows_of((self.responses, self.start), active)
-        fits = WithModes.of(*solver.maximize(responses, active.sum(), self.device, start))
+        fits = WithModes.of(solver, *solver.maximize(responses, active.sum(), self.device, start))
         return rows_of(fits, np.cumsum(active) - 1)
 
     def select(self, condition: np.ndarray, chosen: WithModes, otherwise: WithModes) -> WithModes:
@@ -154,7 +172,7 @@ class _EffectIntegration:
         for k in np.flatnonzero(active):
             alone = with_response(model, rows_of(self.responses, k)).take(rows, 0 * rows)
             part, maximum = GeneralSolver(alone, self.solver.method), rows_of(fit.maximum, k)
-            at, its_blocks = part.at_mode(maximum), EffectBlocks.of(part.system, WIDEST_CHECKED)
+            at, its_blocks = part.at_mode(maximum), EffectBlocks.of(part.system, len(model.effects), WIDEST_CHECKED)
             assert its_blocks is not None
             sample = _EffectIntegration(part, its_blocks, observed_response(alone), None, Start())
             posterior = sample._posterior(rows_of(WithModes(maximum, at.u, at.path), None), np.ones(1, bool))
@@ -163,9 +181,7 @@ class _EffectIntegration:
 
     def _posterior(self, fit: WithModes, active: np.ndarray) -> "_BlockPosterior":
         rows, per_response, _ = self.solver.rows_for(rows_of(self.responses, active))
-        return _BlockPosterior(
-            self.solver, self.blocks, rows, StackedRows(rows, per_response, active.sum()), rows_of(fit, active)
-        )
+        return _BlockPosterior(self.solver, self.blocks, rows, per_response, rows_of(fit, active))
 
 
 @immutable()
@@ -178,8 +194,12 @@ class _BlockPosterior:
     solver: GeneralSolver
     blocks: EffectBlocks
     rows: Rows
-    stacked: StackedRows
+    per_response: list[np.ndarray]
     fit: WithModes
+
+    @cached_property
+    def stacked(self) -> StackedRows:
+        return StackedRows(self.rows, self.per_response, len(self.fit.mode))
 
     def error_size(self) -> np.ndarray:
         """For each block, the sizes of the terms that follow Laplace's in the expansion of its log-likelihood.
@@ -202,8 +222,7 @@ class _BlockPosterior:
         By Fisher's identity it is the posterior mean of the joint log-likelihood's gradient. The posterior mean of the
         slope in the effects is zero, and adding that along the mode's path cancels most of the rule's error.
         """
-        system, codes, loadings = self.solver.system, self.blocks.codes, self._whitened
-        assert system is not None
+        system, codes, loadings = self.solver.random_system, self.blocks.codes, self._whitened
         first = [index for index in self.rows.indices if len(index) == 1]
         # Sums over the nodes, each with its weight: of 1, of x, of the rows' scores, and of those times x.
         mass = mean = np.zeros(())
@@ -245,11 +264,14 @@ class _BlockPosterior:
         in_effects = self._by_block(sum(means[k] * loading for k, loading in self._loadings.items()))
         in_effects -= self._centre + (self._root * (mean / mass)).sum(1)
         in_effects = in_effects[self.blocks.partition.place, :, self.blocks.partition.block]
+        if self.solver.model.wide_blocks:  # They move along the path too.
+            in_wide = self.solver.plain_system.from_rows({k: Dual(score) for k, score in means.items()}).value
+            in_effects = np.vstack([in_effects, in_wide.T[system.size :]])
         return gradient + np.einsum("mpe,em->mp", self.fit.path, in_effects)
 
     @cached_property
     def _priors(self) -> list[Prior]:
-        maximum, covariances = self.fit.maximum, self.solver.model.covariances
+        maximum, covariances = self.fit.maximum, self.solver.model.covariances[: len(self.solver.model.effects)]
         return [Prior.at(covariances, z, axes) for z, axes in zip(maximum.z, maximum.axes, strict=True)]
 
     @cached_property
@@ -257,18 +279,22 @@ class _BlockPosterior:
         """For each predictor that has effects, its slopes in the u of the row's block: (width, responses, rows)."""
         by_term = zip(*(prior.duals()[0] for prior in self._priors), strict=True)
         roots = [Dual(np.stack([root.value for root in of_term])) for of_term in by_term]
-        assert self.solver.system is not None
-        return self.blocks.loadings(self.solver.system, roots, self.blocks.indicators[:, None])
+        return self.blocks.loadings(self.solver.random_system, roots, self.blocks.indicators[:, None])
 
     @cached_property
     def _centre(self) -> np.ndarray:
         """The mode, in shape (width, responses, blocks)."""
-        return np.pad(self.fit.mode, ((0, 0), (0, 1))).take(self.blocks.members, -1).swapaxes(0, 1)
+        mode = self.fit.mode[:, : self.solver.random_system.size]
+        return np.pad(mode, ((0, 0), (0, 1))).take(self.blocks.members, -1).swapaxes(0, 1)
 
     @cached_property
     def _etas(self) -> list[np.ndarray]:
         """The predictors at the mode."""
         etas, centre = self.stacked.predictors(self.fit.maximum.z), self._centre.take(self.blocks.codes, -1)
+        if self.solver.model.wide_blocks:
+            wide = self.fit.mode * (np.arange(self.fit.mode.shape[1]) >= self.solver.random_system.size)
+            for k, added in self.solver.plain_system.to_rows(Dual(wide)).items():
+                etas[k] = etas[k] + added.value
         return [eta + (self._loadings[k] * centre).sum(0) if k in self._loadings else eta for k, eta in enumerate(etas)]
 
     @cached_property

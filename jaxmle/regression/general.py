@@ -40,6 +40,7 @@ from jaxmle.regression.posterior import Posterior
 from jaxmle.regression.prior import Covariance, widest_root
 from jaxmle.regression.quadrature import RegressionQuadrature
 from jaxmle.regression.response import barrier_column
+from jaxmle.regression.restricted_quadrature import Adjustment, RestrictedQuadrature
 from jaxmle.regression.restriction import Restriction
 from jaxmle.regression.running import Objectives
 from jaxmle.regression.sampling import is_representative
@@ -47,6 +48,7 @@ from jaxmle.regression.search import Search, SearchResult, Variances
 from jaxmle.regression.specification import Specification
 from jaxmle.regression.stacking import StackedRows
 from jaxmle.regression.system import System, build_system
+from jaxmle.regression.wide_quadrature import WideQuadrature
 from jaxmle.running.runner import Runner
 from jaxmle.running.workers import in_threads
 from jaxmle.solver import status
@@ -205,11 +207,13 @@ class GeneralSolver:
         """Find the effects' mode for the observed response at one fit. No dense coefficient is integrated out."""
         assert maximum.axes is not None
         laplace = RegressionLaplace(
-            self.observed_rows, self._plain_system, self.model.covariances, 0, self._maximizes_wide
+            self.observed_rows, self.plain_system, self.model.covariances, 0, self._maximizes_wide
         )
         aux = laplace.first_aux(maximum.z, maximum.axes)
         if maximum.wide is not None:
             aux.inner.u[-len(maximum.wide) :] = maximum.wide
+        if (nodes := self.method.quadrature) > 1 and self.model.wide_blocks:
+            return WideQuadrature(laplace, self.random_system, self.blocks, nodes).at_mode(maximum.z, aux)
         return laplace.at_mode(maximum.z, aux)
 
     @cached_property
@@ -221,16 +225,45 @@ class GeneralSolver:
     @cached_property
     def system(self) -> System | None:
         """The sparse system of the effects, the wide factors and REML's coefficients. None if there are none."""
-        model = self.model
-        blocks = model.blocks
-        for k, (name, predictor) in enumerate(model.frame.predictors.items()):
+        reml = bool(self._among_effects)
+        blocks = self.model.blocks + (self._coefficient_blocks if reml else [])
+        return build_system(blocks, reml, probes=self._probes, is_differentiated=reml) if blocks else None
+
+    @cached_property
+    def random_system(self) -> System:
+        """The system of the random effects alone."""
+        if not self.model.wide_blocks:
+            return self.plain_system
+        return build_system([term.block for term in self.model.effects], False)
+
+    def adjustment(self, rows: Rows) -> Adjustment:
+        """What REML adds to the log-likelihood of some `rows` by quadrature."""
+        system, spans = self.adjustment_system, self.model.spans
+        covariances = self.model.covariances + [Covariance()] * len(self._coefficient_blocks)
+        others = set(range(spans.size)).difference(*(spans.coefficients[name] for name in self.method.reml))
+        return Adjustment(RegressionLaplace(rows, system, covariances), tuple(sorted(others)))
+
+    @cached_property
+    def adjustment_system(self) -> System:
+        """The system of all that REML integrates out, with a `volume` of the random effects alone."""
+        return build_system(self.model.blocks + self._coefficient_blocks, False)
+
+    @property
+    def _coefficient_blocks(self) -> list[DesignBlock]:
+        """The designs of the dense coefficients that REML integrates out."""
+        blocks = []
+        for k, (name, predictor) in enumerate(self.model.frame.predictors.items()):
             if name not in self.method.reml:
                 continue
-            X, space = predictor.fixed.matrix, model.subspaces.get(name)
+            X, space = predictor.fixed.matrix, self.model.subspaces.get(name)
             if (X := X @ space.directions if space else X).size:
                 blocks.append(DesignBlock(k, X.shape[1], 1, None, X.T, is_flat=True))
-        reml = bool(self.method.reml)
-        return build_system(blocks, reml, probes=self._probes, is_differentiated=reml) if blocks else None
+        return blocks
+
+    @property
+    def _among_effects(self) -> tuple[str, ...]:
+        """The predictors whose coefficients REML makes effects. Under quadrature they stay among the coordinates."""
+        return self.method.reml if self.method.quadrature == 1 else ()
 
     @cached_property
     def dense_blocks(self) -> list[DenseBlock]:
@@ -263,9 +296,9 @@ class GeneralSolver:
         return {}
 
     @cached_property
-    def _plain_system(self) -> System:
+    def plain_system(self) -> System:
         """The `system` without REML's dense coefficients."""
-        if self.system and not self.method.reml:
+        if self.system and not self._among_effects:
             return self.system
         return build_system(self.model.blocks, False, probes=self._probes)
 
@@ -290,7 +323,7 @@ class GeneralSolver:
     @property
     def _maximizes_wide(self) -> bool:
         """Whether wide coefficients are maximized, not integrated out, beside random effects."""
-        return bool(self.model.wide_blocks and self.model.effects and not self.method.reml)
+        return bool(self.model.wide_blocks and self.model.effects and not self._among_effects)
 
     @property
     def _is_penalized(self) -> bool:
@@ -299,13 +332,13 @@ class GeneralSolver:
     @cached_property
     def _order(self) -> np.ndarray:
         """The coordinates, with those first that REML integrates out."""
-        lead = [k for name in self.method.reml for k in self.model.spans.coefficients[name]]
+        lead = [k for name in self._among_effects for k in self.model.spans.coefficients[name]]
         return np.r_[lead, np.setdiff1d(np.arange(self.model.spans.size), lead)].astype(int)
 
     @property
     def _integrated(self) -> int:
         """How many coordinates REML integrates out."""
-        return sum(len(self.model.spans.coefficients[name]) for name in self.method.reml)
+        return sum(len(self.model.spans.coefficients[name]) for name in self._among_effects)
 
     @property
     def reml_constant(self) -> float:
@@ -321,7 +354,9 @@ class GeneralSolver:
     def _integrated_directions(self) -> np.ndarray:
         """The directions in which REML integrates, as columns with a row for each of the coordinates concerned."""
         spaces, spans = self.model.subspaces, self.model.spans.coefficients
-        blocks = [spaces[name].directions if name in spaces else np.eye(len(spans[name])) for name in self.method.reml]
+        blocks = [
+            spaces[name].directions if name in spaces else np.eye(len(spans[name])) for name in self._among_effects
+        ]
         return linalg.block_diag(*blocks) if blocks else np.zeros((0, 0))
 
     def _in_order(self, maximum: Solution) -> Solution:
@@ -423,9 +458,14 @@ class GeneralSolver:
             objective = RegressionLaplace(
                 rows, self.system, covariances, self._integrated_directions.shape[1], self._maximizes_wide
             )
-        if nodes > 1:
+        if nodes > 1 and model.wide_blocks:
+            objective = WideQuadrature(objective, self.random_system, self.blocks, nodes)
+        elif nodes > 1:
             objective = RegressionQuadrature(objective, self.blocks, nodes)
         numbers = self.work * (1 + (model.spans.size if self.system else 1))
+        if nodes > 1 and self.method.reml:
+            restricted = RestrictedQuadrature(objective, self.adjustment(rows))
+            return Objectives(restricted, per_response, numbers, can_be_traced=False)
         if self.method.is_approximate:
             return Objectives(Iterated(None, objective), per_response, numbers, can_be_traced=False)
         if nodes == 1 and (leading := self._leading_system):
@@ -444,17 +484,12 @@ class GeneralSolver:
     def blocks(self) -> EffectBlocks:
         """The independent blocks of effects for the method's quadrature. Raises a ValueError if they are too large."""
         nodes = self.method.quadrature
-        if self.method.reml:
-            raise ValueError(
-                f"quadrature={nodes} needs effects that fall into small independent blocks, but the fixed effects that "
-                "reml integrates out tie them together. Drop reml, or use quadrature=1."
-            )
         widest = int(np.log(MOST_POINTS + 0.5) / np.log(nodes))
-        if (blocks := EffectBlocks.of(self.system, widest)) is None:
+        if (blocks := EffectBlocks.of(self.system, len(self.model.effects), widest)) is None:
             raise ValueError(
                 f"quadrature={nodes} needs effects that fall into small independent blocks, of at most {widest} for "
-                f"the limit of {MOST_POINTS:,} points: one grouping factor or nested ones, with no known covariance, "
-                "no smooth and no fixed factor of many levels. Use fewer nodes, or quadrature=1."
+                f"the limit of {MOST_POINTS:,} points: one grouping factor or nested ones, with no known covariance "
+                "and no smooth. Use fewer nodes, or quadrature=1."
             )
         return blocks
 

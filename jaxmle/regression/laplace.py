@@ -113,8 +113,13 @@ class RegressionLaplace:
         new = Aux(aux.axes, at.through_roots, Modes(at.u, z, path, covariance))
         return Point(value, slopes.of_z.value, (hessian + hessian.T) / 2, new)
 
-    def at_mode(self, z: Array, aux: Aux, is_rough: bool = False) -> "AtMode":
-        """Find the mode at `z`, starting from the last one in `aux`, moved along its path."""
+    def at_mode(
+        self, z: Array, aux: Aux, is_rough: bool = False, fixed_slope: Callable[["AtMode"], Array] | None = None
+    ) -> "AtMode":
+        """Find the mode at `z`, starting from the last one in `aux`, moved along its path.
+
+        `fixed_slope` replaces `AtMode.fixed_gradient`, for fixed effects that maximize some other objective.
+        """
         xp, last = namespace(z, aux, self.rows), aux.inner
         prior, etas = Prior.at(self.covariances, z, aux.axes), self.rows.predictors(z)
         shift = xp.clip((z - last.z) @ last.path, -2, 2)
@@ -125,7 +130,8 @@ class RegressionLaplace:
         for _ in range(MOST_CORRECTIONS * self.corrects_fixed):
             if at.search.outcome != INTERIOR:
                 break
-            if (gradient := at.fixed_gradient) @ at.factor.solve(gradient) < 1e-18 * len(at.u):
+            gradient = fixed_slope(at) if fixed_slope else at.fixed_gradient
+            if gradient @ at.factor.solve(gradient) < 1e-18 * len(at.u):
                 break
             at = self._search(z, prior, etas, at.u, gradient + (0.0 if at.correction is None else at.correction))
         return at

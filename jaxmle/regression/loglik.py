@@ -21,7 +21,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmle.covariances.precision import Precision
-from jaxmle.linalg.differentiable import cholesky_and_inverse
+from jaxmle.linalg.cholesky import factorize
+from jaxmle.linalg.differentiable import cholesky_and_inverse, log_determinant
 from jaxmle.linalg.plan import Plan
 from jaxmle.numerics.arrays import Array, Numeric, pytree
 from jaxmle.numerics.dual import Dual
@@ -218,3 +219,28 @@ class RegressionLoglik:
         # A response whose rows interact has its own information in the effects.
         integrand = self.response.integrand(joint) if hasattr(self.response, "integrand") else joint
         return integrand, jnp.zeros(self.system.size)
+
+
+@pytree()
+class RestrictedLoglik:
+    """REML by quadrature: the rule's log-likelihood, less half the log-determinant of the information in β.
+
+    That is taken at the joint mode of `with_coefficients`, which has β among its effects. The fit maximizes over β.
+    """
+
+    rule: RegressionLoglik
+    with_coefficients: RegressionLoglik
+    has_integral = True
+
+    def __call__(self, values: list[Array]) -> Array:
+        both = self.with_coefficients
+        assert both.system is not None
+        if both.system.volume is None:  # There is no β.
+            return self.rule(values)
+        (plan, inside), integral = both.system.volume, laplace_integral(*both.joint(values))
+        entries = integral.entries[inside]
+        of_effects = log_determinant(factorize(plan, jax.lax.stop_gradient(entries)), entries)
+        return self.rule(values) + (of_effects - log_determinant(integral.factor, integral.entries)) / 2 + both.constant
+
+    def joint(self, values: list[Array]) -> tuple[Integrand, Array]:
+        return self.rule.joint(values)

@@ -75,6 +75,10 @@ class RegressionQuadrature:
         """The gradient of each block's log-likelihood, in shape (blocks, coordinates)."""
         return _Centred(self, self.laplace.at_mode(z, aux)).scores.T
 
+    def row_slopes(self, z: np.ndarray, aux: Aux) -> list[np.ndarray]:
+        """The slope of the log-likelihood in each row's offset, for each predictor."""
+        return [slopes.value for slopes in _Centred(self, self.laplace.at_mode(z, aux)).gradients[0]]
+
     @cached_property
     def node_batches(self) -> tuple[np.ndarray, np.ndarray, StackedRows]:
         """The nodes as (1, x) and their log w + x'x / 2, in equal batches; and a copy of the rows for each in a batch.
@@ -119,7 +123,16 @@ class _Centred:
         return self._moments.slopes + (_change(root).diagonal(0, 1, 2) / root.value.diagonal()).sum(-1)
 
     def hessian(self) -> Array:
-        """The Hessian of the log-likelihood. A name that begins with `of` is a gradient, with the weights held."""
+        """The Hessian of the log-likelihood."""
+        moments = self._moments
+        return _change(self.gradients[1]) + moments.products - moments.slopes @ moments.slopes.T
+
+    @cached_property
+    def gradients(self) -> tuple[list[Dual], Dual]:
+        """The gradient in the rows' predictors, and in the coordinates. They change with the nodes' weights held.
+
+        A name that begins with `of` is a gradient.
+        """
         moments, loadings, root, row = self._moments, self._loadings, self._root, self._row
         rows, directions = self.at.objective.rows, range(len(self._predictors))
         of_predictors = [self._of_predictor(k) for k in directions]
@@ -151,10 +164,11 @@ class _Centred:
         }
         of_roots = system.outer(system.from_rows(of_loadings), Dual(self.rule.blocks.indicators))
         of_z = self.at.prior.gradient([linear(lambda x: x.sum(-3), x) for x in of_roots], None, 0.0, np.eye(size))
+        of_rows = [of_etas[k] + _part(of_predictors[k], 0) for k in directions]
         for k in directions:
             if rows.spans[k]:
-                of_z += linear(partial(rows.to_gradient, k, size=size), of_etas[k] + _part(of_predictors[k], 0))
-        return _change(of_z) + moments.products - moments.slopes @ moments.slopes.T
+                of_z += linear(partial(rows.to_gradient, k, size=size), of_rows[k])
+        return of_rows, of_z
 
     @cached_property
     def _changes(self) -> list[Array]:

@@ -186,9 +186,10 @@ def _finished(solver: Solver, maximum: Solution, responses: Responses | None) ->
     if not model.wide_blocks and not model.response.is_quasi:
         return maximum
     for k in range(len(maximum.z)):
-        fit, solver = rows_of(maximum, k), solver
-        if responses is not None:
-            solver = solver_of(with_response(model, rows_of(responses, k)), solver.method)
+        fit = rows_of(maximum, k)
+        rule = solver.method.by_rule(1 if fit.nodes is None else int(fit.nodes))
+        if responses is not None or rule.quadrature != solver.method.quadrature:
+            solver = solver_of(model if responses is None else with_response(model, rows_of(responses, k)), rule)
         posterior = cast(Posterior, solver.posterior(fit)) if fit.converged else None
         if model.wide_blocks:
             count = sum(block.count for block in model.wide_blocks)

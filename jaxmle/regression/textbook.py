@@ -19,7 +19,7 @@ from jaxmle.regression.components import ModelPoint
 from jaxmle.regression.design_blocks import DesignBlock, rows_map
 from jaxmle.regression.expanded_loglik import ExpandedLoglik
 from jaxmle.regression.general import GeneralSolver
-from jaxmle.regression.loglik import IndependentRows, NormalResiduals, RegressionLoglik
+from jaxmle.regression.loglik import IndependentRows, NormalResiduals, RegressionLoglik, RestrictedLoglik
 from jaxmle.regression.maximum import Method
 from jaxmle.regression.natural import ConstrainedMap
 from jaxmle.regression.parameters import Parameters
@@ -53,16 +53,17 @@ def regression_objective(
     nodes = 1 if maximum.nodes is None else int(maximum.nodes)
     priors = [term.plain_prior(point, place, leaves, estimates) for term, place in model.placed if not term.is_flat]
     coefficients = CoefficientMap.of(parameters, maximum, np.concatenate([estimates[k] for k in of_coefficients]))
-    scalars, unread = _scalars(model, leaves, maximum, estimates), _unread(parameters, method, leaves)
+    scalars = _scalars(model, leaves, maximum, estimates)
+    unread = _unread(parameters, method if nodes == 1 else Method(), leaves)
     on_edge = [
         ~np.isfinite(values) | (values == component.limits[0]) | (values == component.limits[1])
         for component, values in zip(components, estimates, strict=True)
     ]
     edge = Edge(on_edge, float(maximum.loglik)) if maximum.side.any() else None
     if model.response.is_traced_whole:
-        solver, maps = TracedSolver(model, method.by_rule(nodes)), (of_coefficients, coefficients, scalars, priors)
-        return FitObjective(ExpandedLoglik.of(solver, maximum, *maps), reported, estimates, unread, edge)
-    system, constant = _integrated(model, method)
+        traced, maps = TracedSolver(model, method.by_rule(nodes)), (of_coefficients, coefficients, scalars, priors)
+        return FitObjective(ExpandedLoglik.of(traced, maximum, *maps), reported, estimates, unread, edge)
+    system, constant = _integrated(model, method if nodes == 1 else Method())
     loglik = RegressionLoglik(
         of_coefficients,
         coefficients,
@@ -73,9 +74,13 @@ def regression_objective(
         priors,
         system,
         np.float64(constant),
-        EffectBlocks.of(system, system.size) if system and nodes > 1 else None,
+        EffectBlocks.of(system, len(priors), system.size) if system and nodes > 1 else None,
         nodes,
     )
+    if method.reml and nodes > 1:
+        solver = GeneralSolver(model, method)
+        joint = replace(loglik, system=solver.adjustment_system, constant=np.float64(solver.reml_constant), blocks=None)
+        return FitObjective(RestrictedLoglik(loglik, joint), reported, estimates, unread, edge)
     return FitObjective(loglik, reported, estimates, unread, edge)
 
 

@@ -78,7 +78,7 @@ class TracedSolver(GeneralSolver):
         """The random terms' effects given the data and the coordinates, with the user's latents integrated out."""
         if not self.model.blocks or maximum.axes is None:
             return None
-        plain, system = self._with_coefficients_given, self._plain_system
+        plain, system = self._with_coefficients_given, self.plain_system
         model, (arguments, z) = plain.expanded.model, plain.at_maximum(maximum)
         solve, path = given_parameters(model, arguments, WholeEngine(model, arguments), z)
         roots = [Dual(*pair) for pair in plain.expanded.root_slopes(maximum.z, maximum.axes)]
