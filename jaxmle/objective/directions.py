@@ -14,7 +14,7 @@ from jax import lax
 from jaxmle.numerics.arrays import Array
 from jaxmle.numerics.immutable import immutable
 from jaxmle.policy import policy
-from jaxmle.tracing.partials import Partials, up_to_second
+from jaxmle.tracing.partials import Index, Partials, up_to_second
 from jaxmle.tracing.program import Op, Program
 from jaxmle.tracing.substitutes import apply
 
@@ -71,20 +71,27 @@ class Directions:
         windows = [
             lax.reshape(_window(z, w), slot.shape) for w, slot in zip(self.windows, self.rows.slots, strict=False)
         ]
-        by_row = self.partials.run([*windows, *etas, *inputs], up_to_second(len(self.scalars) + len(etas)))
-        value, second = by_row[()], {index: rows for index, rows in by_row.items() if len(index) == 2}
-        assert value is not None
-
-        def cross(left: Array | None, rows: Array | None, right: Array | None) -> Array:
-            if rows is None:
-                return np.zeros([1 if x is None else len(x) for x in (left, right)], z.dtype)
-            return _cross(left, weigh(rows), right)
-
+        indices = up_to_second(len(self.scalars) + len(etas))
+        by_row = self.partials.run_factored([*windows, *etas, *inputs], indices)
         bases = [None] * len(self.scalars) + designs
+        sums: dict[tuple[int, ...], Array] = {}
+
+        def cross(index: Index) -> Array:
+            """The block of the gradient or the Hessian that the rows' derivatives with this index give."""
+            left, right = bases[index[0]], bases[index[1]] if len(index) > 1 else None
+            if index not in by_row:
+                return np.zeros([1 if x is None else len(x) for x in (left, right)], z.dtype)
+            rows, factor = by_row[index]
+            if (key := (id(left), id(rows), id(right))) not in sums:
+                sums[key] = _cross(left, weigh(rows), right)
+            return (
+                sums[key] if factor is None else lax.mul(sums[key], lax.convert_element_type(factor, sums[key].dtype))
+            )
+
         spans = [*(range(k, k + 1) for k in self.scalars), *(predictor.coordinates for predictor in self.predictors)]
         order = sorted(range(len(bases)), key=lambda a: spans[a].start)
-        gradient = lax.concatenate([cross(bases[a], by_row[a,], None) for a in order], 0)
-        blocks = {(a, b): cross(bases[a], rows, bases[b]) for (a, b), rows in second.items()}
+        gradient = lax.concatenate([cross((a,)) for a in order], 0)
+        blocks = {index: cross(index) for index in indices if len(index) == 2}
         blocks |= {(b, a): x if x.size == 1 else lax.transpose(x, (1, 0)) for (a, b), x in blocks.items() if a < b}
         hessian = lax.concatenate([lax.concatenate([blocks[a, b] for b in order], 1) for a in order], 0)
         coordinates = [k for a in order for k in spans[a]]
@@ -92,7 +99,8 @@ class Directions:
         if coordinates != list(range(len(z))):  # Some are unread, or read twice.
             adds = (np.arange(len(z))[:, None] == coordinates).astype(z.dtype)
             gradient, hessian = adds @ gradient, adds @ hessian @ adds.T
-        return _sum(weigh(value)), gradient, hessian
+        value, factor = by_row[()]
+        return _sum(weigh(value if factor is None else lax.mul(value, factor))), gradient, hessian
 
 
 def find_directions(program: Program, spans: Sequence[range]) -> Directions | None:

@@ -1,27 +1,31 @@
 """Derivatives of any order of a program in a few directions, in forward mode.
 
-Every rule is JAX's own, traced once for each kind of operation and then reused. Nesting `jax.jvp` would trace the whole
-program again for each pair of directions, which takes longer than a small model takes to fit.
+But for those of sums and products, every rule is JAX's own, traced once for each kind of operation and then reused.
+Nesting `jax.jvp` would trace the whole program again for each pair of directions, which takes longer than a small model
+takes to fit.
 """
 
 import threading
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import field
-from functools import cache, lru_cache
+from functools import cache, lru_cache, reduce
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax import lax
 
 from jaxmle.numerics.arrays import Array, Numeric
 from jaxmle.numerics.immutable import immutable
+from jaxmle.tracing.host.translation import bound_function
 from jaxmle.tracing.program import Op, Program, Slot, digest, flatten
 from jaxmle.tracing.substitutes import apply
 
 Index = tuple[int, ...]  # names a derivative by its directions: () is the value, and (0, 1) a mixed second derivative
 
 # If all the elements of an array are equal, they still are after one of these operations.
-_REARRANGES = frozenset({"broadcast_in_dim", "reshape", "slice", "squeeze", "transpose"})
+_REARRANGES = frozenset({"broadcast_in_dim", "reshape", "slice", "split", "squeeze", "transpose", "unstack"})
+_ARITHMETIC = frozenset({"add", "add_any", "mul", "neg", "sub"})
 
 
 def up_to_second(count: int) -> list[Index]:
@@ -49,6 +53,7 @@ class Partials:
         self._nodes: list[TypedOp] = []
         self._constants: dict[int, Array] = {}
         self._known: dict[Hashable, Any] = {}
+        self._ones: dict[Any, int] = {}  # the constant 1 of each type
         self._support: dict[int, Array] = {}  # of a small tangent: where it may be other than zero
         self._factors: dict[int, tuple[int, int]] = {}  # of a tangent that is an array times a scalar
         self._count = program.arity  # the number of values so far
@@ -64,7 +69,24 @@ class Partials:
         """The derivative along each tuple of directions; the empty one gives the value. None stands for zeros."""
         with self._lock:
             places = {index: self.place(index) for index in wanted}
-            values, nodes = dict(enumerate(inputs)) | self._constants, self._needs(places.values())
+            values = self._values(inputs, places.values())
+        return {index: None if k is None else _stretch(values[k], self._result.shape) for index, k in places.items()}
+
+    def run_factored(self, inputs: Sequence[Array], wanted: Iterable[Index]) -> dict[Index, tuple[Array, Any]]:
+        """As `run`, but each derivative that is not zero comes as an array, and a scalar that multiplies it or None.
+
+        Derivatives often share their array, so a caller that sums over it can do that once.
+        """
+        with self._lock:
+            places = {index: k for index in wanted if (k := self.place(index)) is not None}
+            pairs = {index: self._factors.get(k, (k, None)) for index, k in places.items()}
+            values = self._values(inputs, [k for pair in pairs.values() for k in pair])
+        arrays = {k: _stretch(values[k], self._result.shape) for k, _ in pairs.values()}
+        return {index: (arrays[array], values.get(scalar)) for index, (array, scalar) in pairs.items()}
+
+    def _values(self, inputs: Sequence[Array], wanted: Iterable[int | None]) -> dict[Any, Array]:
+        """Run the operations that lead to the `wanted` values, and return all that are then known, by their numbers."""
+        values, nodes = dict(enumerate(inputs)) | self._constants, self._needs(wanted)
         for op, given, _ in nodes:
             operands = [values[k] for k in op.inputs]
             if not op.facts.runs_at_any_shape:
@@ -72,9 +94,9 @@ class Partials:
             elif op.name in ("clamp", "select_n"):
                 shape = np.broadcast_shapes(*map(np.shape, operands))
                 operands = [_stretch(x, shape) for x in operands]
-            results = [jax.lax.add(*operands)] if op.name == "add_any" else apply(op, *operands)  # `add` broadcasts.
+            results = [lax.add(*operands)] if op.name == "add_any" else apply(op, *operands)  # `add` broadcasts.
             values.update(zip(op.outputs, results, strict=True))
-        return {index: None if k is None else _stretch(values[k], self._result.shape) for index, k in places.items()}
+        return values
 
     def scalar_program(self, inputs: Sequence[Slot], wanted: Iterable[Index]) -> Program | None:
         """What `run` would trace for derivatives that are not zero, if every value in it is a scalar."""
@@ -112,24 +134,56 @@ class Partials:
     def _sweep(self, nodes: Sequence[TypedOp], tangents: dict[Any, int]) -> None:
         """Apply the chain rule to `nodes`. `tangents` maps each value to its tangent in one direction, and grows."""
         for node in nodes:
-            op, moving = node.op, tuple(k in tangents for k in node.op.inputs)
-            if not any(moving):
+            op = node.op
+            if not (changes := [tangents[k] for k in op.inputs if k in tangents]):
                 continue
-            changes = [tangents[k] for k in op.inputs if k in tangents]
             supports = [self._support[k] for k in changes if k in self._support]
-            has_supports = len(supports) == len(changes)
-            if op.name in _REARRANGES and changes[0] in self._constants and not np.ndim(self._constants[changes[0]]):
-                tangents[op.outputs[0]] = changes[0]
+            if op.name in _REARRANGES:
+                tangents.update(self._rearranged(node, changes[0]))
                 continue
-            if op.name == "slice" and has_supports and supports[0].shape == node.given[0].shape:
-                ends = op.params["start_indices"], op.params["limit_indices"]
-                if not supports[0][tuple(map(slice, *ends))].any():
-                    continue
-            rule, constants, which = _rule(_Case.of(node, moving))
-            results = self._splice(rule, [*op.inputs, *changes, *map(self._constant, constants)], len(op.inputs))
-            tangents.update((op.outputs[k], result) for k, result in zip(which, results, strict=True))
-            if results and op.facts.runs_at_any_shape and has_supports:
-                self._support.setdefault(results[0], np.any(np.broadcast_arrays(*supports), 0))
+            if _is_arithmetic(node):
+                results = {op.outputs[0]: self._arithmetic_tangent(node, [tangents.get(k) for k in op.inputs])}
+            else:
+                results = self._by_rule(node, tuple(k in tangents for k in op.inputs), changes)
+            tangents.update(results)
+            if results and len(supports) == len(changes) and op.facts.runs_at_any_shape:
+                self._support.setdefault(next(iter(results.values())), reduce(np.logical_or, supports))
+
+    def _by_rule(self, node: TypedOp, moving: tuple[bool, ...], changes: Sequence[int]) -> dict[int, int]:
+        """The tangents of an operation's outputs by JAX's rule, from the `changes` of its `moving` inputs."""
+        op, (rule, constants, which) = node.op, _rule(_Case.of(node, moving))
+        results = self._splice(rule, [*op.inputs, *changes, *map(self._constant, constants)], len(op.inputs))
+        return {op.outputs[k]: result for k, result in zip(which, results, strict=True)}
+
+    def _arithmetic_tangent(self, node: TypedOp, changes: Sequence[int | None]) -> int:
+        """The tangent of a sum or a product. Most operations are these, and their rules need no trace."""
+        name, dtype = node.op.name, node.results[0].dtype
+        if name == "mul":
+            pairs = zip(changes, node.op.inputs[::-1], strict=True)
+            name, changes = "add", [None if k is None else self._factored("mul", dtype, k, x) for k, x in pairs]
+        terms = [k for k in changes if k is not None]
+        if len(terms) == len(changes):
+            return self._factored(name, dtype, *terms)
+        return self._factored("neg", dtype, *terms) if name == "sub" and changes[0] is None else terms[0]
+
+    def _rearranged(self, node: TypedOp, change: int) -> dict[int, int]:
+        """The tangents of the outputs of an operation that only moves elements, without those that are all zeros.
+
+        This is how `a, b = p` gives each of the two a tangent in its direction alone.
+        """
+        op, seed, support = node.op, self._constants.get(change), self._support.get(change)
+        if seed is not None and not np.ndim(seed):
+            return dict.fromkeys(op.outputs, change)
+        if support is None or support.shape != node.given[0].shape or op.name == "broadcast_in_dim":
+            return self._by_rule(node, (True,), [change])
+        moved = bound_function(op)((support if seed is None else seed)[..., None])
+        parts = zip(op.outputs, moved if op.primitive.multiple_results else [moved], strict=True)
+        kept = {k: part[..., 0] for k, part in parts if part.any()}
+        if seed is not None or not kept:
+            return {k: self._seed(part) for k, part in kept.items()}
+        results = self._by_rule(node, (True,), [change])
+        self._support.update((results[k], part) for k, part in kept.items() if not part.all())
+        return {k: results[k] for k in kept}
 
     def _splice(self, program: Program, inputs: Iterable[int], first_tangent: int | None = None) -> list[int]:
         """Add a program's operations on the values numbered `inputs`, and return the numbers of its outputs.
@@ -146,8 +200,8 @@ class Partials:
                 outputs: Sequence[int] = node.op.inputs
             elif op.name == "custom_jvp_call" and (substitute := _substitute(self._with_zeros(node))):
                 outputs = self._splice(substitute, node.op.inputs)
-            elif op.outputs[0] in linear and op.name in ("add", "add_any", "mul", "neg", "sub"):
-                outputs = [self._factored(node)]
+            elif op.outputs[0] in linear and _is_arithmetic(node):
+                outputs = [self._factored(op.name, results[0].dtype, *node.op.inputs)]
             else:
                 outputs = self._add(node)
             numbers.update(zip(op.outputs, outputs, strict=True))
@@ -173,33 +227,40 @@ class Partials:
                 self._scalars.update(k for k, slot in zip(outputs, node.results, strict=True) if not slot.shape)
         return self._known[key]
 
-    def _factored(self, node: TypedOp) -> int:
+    def _factored(self, name: str, dtype: Any, *inputs: int) -> int:
         """Add an arithmetic operation on tangents, keeping its result as an array times a scalar where possible.
 
         The chain rule multiplies by many scalars, one after another. Gathering them takes one pass over the rows.
         """
-        op, dtype = node.op, node.results[0].dtype
-        one = self._constant(np.ones((), dtype))
-
-        def times(a: int, b: int) -> int:
-            product = _multiplication(dtype)
-            if b == one:
-                return a
-            return b if a == one else on(product, *sorted((a, b)))
-
-        def on(other: TypedOp, *inputs: int) -> int:
-            return self._add(other._replace(op=other.op._replace(inputs=inputs)))[0]
-
-        parts = (self._factors.get(k, (one, k) if k in self._scalars else (k, one)) for k in op.inputs)
+        one = self._one(dtype)
+        parts = [self._factors.get(k) or ((one, k) if k in self._scalars else (k, one)) for k in inputs]
         arrays, scalars = zip(*parts, strict=True)
-        if op.name == "mul":
-            array, scalar = times(*arrays), times(*scalars)
-        elif len(set(arrays)) == 1:
-            array, scalar = arrays[0], on(node, *scalars)
+        if name == "mul":
+            array, scalar = self._arithmetic(name, dtype, *arrays), self._arithmetic(name, dtype, *scalars)
+        elif arrays[0] == arrays[-1]:
+            array, scalar = arrays[0], self._arithmetic(name, dtype, *scalars)
         else:
-            return self._add(node)[0]
-        self._factors[result := times(array, scalar)] = array, scalar
+            return self._arithmetic(name, dtype, *inputs)
+        result = self._arithmetic("mul", dtype, array, scalar)
+        if one not in (array, scalar):
+            self._factors[result] = array, scalar
         return result
+
+    def _arithmetic(self, name: str, dtype: Any, *inputs: int) -> int:
+        """The number of the result of an arithmetic operation, which is added if it is needed."""
+        if name == "mul":
+            if (one := self._one(dtype)) in inputs:
+                return inputs[inputs[0] == one]
+            inputs = min(inputs), max(inputs)
+        if (name, inputs) not in self._known:
+            op, given, results = _arithmetic_ops(dtype)[name]
+            self._known[name, inputs] = self._add(TypedOp(op._replace(inputs=inputs), given, results))[0]
+        return self._known[name, inputs]
+
+    def _one(self, dtype: Any) -> int:
+        if dtype not in self._ones:
+            self._ones[dtype] = self._constant(np.ones((), dtype))
+        return self._ones[dtype]
 
     def _constant(self, value: Array) -> int:
         """Return the number of a constant, which is added unless an equal one is here already."""
@@ -210,9 +271,9 @@ class Partials:
         return self._known[key]
 
     def _seed(self, array: np.ndarray) -> int:
-        """Return the number of a direction's tangent. One without zeros is taken to be all ones."""
+        """Return the number of a direction's tangent, which holds zeros and ones."""
         if array.all():
-            return self._constant(np.ones((), array.dtype))
+            return self._one(array.dtype)
         self._support[seed := self._constant(array)] = array != 0
         return seed
 
@@ -222,7 +283,7 @@ def _key(value: Array) -> Hashable:
 
 
 def _stretch(x: Array, shape: tuple[int, ...]) -> Array:
-    return x if np.shape(x) == shape else jax.lax.broadcast_in_dim(x, shape, range(len(shape))[: np.ndim(x)])
+    return x if np.shape(x) == shape else lax.broadcast_in_dim(x, shape, range(len(shape))[: np.ndim(x)])
 
 
 @immutable()
@@ -253,10 +314,18 @@ def substitute_for(node: TypedOp) -> Program | None:
     return _substitute(_Case.of(node, (True,) * len(node.given)))
 
 
+def _is_arithmetic(node: TypedOp) -> bool:
+    """Whether an operation is a sum, a difference or a product of numbers of one type."""
+    return node.op.name in _ARITHMETIC and node.given[0].dtype == node.given[-1].dtype == node.results[0].dtype
+
+
 @cache
-def _multiplication(dtype: Any) -> TypedOp:
-    program = flatten(jax.make_jaxpr(jax.lax.mul)(*[jax.ShapeDtypeStruct((), dtype)] * 2))[0]
-    return TypedOp(program.ops[0], program.slots[:2], program.slots[2:])
+def _arithmetic_ops(dtype: Any) -> dict[str, TypedOp]:
+    """Each arithmetic operation on scalars of one type, by its name. `add` serves for `add_any`, and broadcasts."""
+    trace = jax.make_jaxpr(lambda x: [lax.add(x, x), lax.mul(x, x), lax.neg(x), lax.sub(x, x)])
+    program = flatten(trace(jax.ShapeDtypeStruct((), dtype)))[0]
+    ops = {op.name: TypedOp(op, program.slots[:1] * len(op.inputs), program.slots[:1]) for op in program.ops}
+    return ops | {"add_any": ops["add"]}
 
 
 @lru_cache(256)

@@ -1,6 +1,6 @@
 """Run a user's program with faster special functions, and with right derivatives where JAX's own fail."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import ClosedJaxpr, JaxprEqn
-from jax.scipy.special import xlog1py, xlogy
+from jax.scipy.special import xlogy
 
 from jaxmle.numerics import special
 from jaxmle.numerics.arrays import Array
@@ -79,7 +79,8 @@ def _is_void(x: Array, y: Array) -> Array:
 @cache
 def _keeps_nan() -> bool:
     """Whether this JAX takes xlogy(0, NaN) for NaN, as SciPy does. Older ones look at x alone, and give 0."""
-    return any(op.name == "or" for op in _traced(xlogy).bodies[0].ops)
+    program = flatten(jax.make_jaxpr(xlogy)(np.float32(0), np.float32(0)))[0]
+    return any(op.name == "or" for op in program.walk())
 
 
 def _xlogy(x: Array, y: Array) -> Array:
@@ -162,23 +163,13 @@ def with_substitutes_inside(closed: ClosedJaxpr) -> ClosedJaxpr:
     return rewritten(closed, entered)
 
 
-@cache
-def _traced(function: Callable[[Array, Array], Array]) -> Op:
-    """The operation that stands for one of JAX's functions with a custom derivative."""
-    program = flatten(jax.make_jaxpr(function)(np.float32(0), np.float32(0)))[0]
-    return next(op for op in program.ops if op.name == "custom_jvp_call")
-
-
-@cache
-def _by_rule() -> dict[Hashable, Callable[..., Array]]:
-    """The substitutes for JAX's composite functions, keyed by the derivative rule that a trace of each shows."""
-    functions: dict[Any, Callable[..., Array]] = {jnp.logaddexp: _logaddexp, xlogy: _xlogy, xlog1py: _xlog1py}
-    return {_traced(function).rule: substitute for function, substitute in functions.items()}
+# The substitutes for JAX's composite functions, by the names of their derivative rules.
+_BY_RULE = {"_logaddexp_jvp": _logaddexp, "_xlogy_jvp": _xlogy, "_xlog1py_jvp": _xlog1py}
 
 
 def has_substitute(op: Op) -> bool:
     """Whether this is one of JAX's composite functions whose substitute runs at any shapes."""
-    return len(op.inputs) == 2 and op.rule is not None and op.rule in _by_rule()
+    return len(op.inputs) == 2 and op.jax_rule_name in _BY_RULE
 
 
 def is_shift_invariant(op: Op) -> bool:
@@ -188,8 +179,7 @@ def is_shift_invariant(op: Op) -> bool:
 
 def apply(op: Op, *values: Array) -> list[Array]:
     """Run an operation, or its substitute if it has one and its operands are real."""
-    is_custom = op.name == "custom_jvp_call" and len(values) == 2
-    substitute = _by_rule().get(op.rule) if is_custom else _SUBSTITUTES.get(op.name)
+    substitute = _BY_RULE[op.jax_rule_name] if has_substitute(op) else _SUBSTITUTES.get(op.name)
     if substitute is None or not jnp.issubdtype(jnp.result_type(*values), jnp.floating):
         return op.bind(*values)
     return [substitute(*values)]

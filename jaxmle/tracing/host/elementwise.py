@@ -42,6 +42,12 @@ def _convert(x: np.ndarray, new_dtype: np.dtype) -> np.ndarray:
     return np.where(x >= limits.max, limits.max, np.where(x == x, np.maximum(x, limits.min), 0).astype(new_dtype))
 
 
+def condense(which: np.ndarray) -> np.ndarray:
+    """A condition for `choose`, cut down to one element if it is the same throughout."""
+    is_uniform = which.dtype == bool and np.count_nonzero(which) in (0, which.size)
+    return which[(slice(1),) * which.ndim] if is_uniform else which
+
+
 def choose(which: np.ndarray, *cases: np.ndarray) -> np.ndarray:
     """Take each element from the case that `which` names. The result may only broadcast to the full shape."""
     if which.dtype != bool or len(cases) != 2:

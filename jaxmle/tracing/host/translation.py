@@ -11,7 +11,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr
 
 from jaxmle.tracing.host.algebra import ALGEBRA, arithmetic
-from jaxmle.tracing.host.elementwise import ELEMENTWISE
+from jaxmle.tracing.host.elementwise import ELEMENTWISE, condense
 from jaxmle.tracing.host.indexing import INDEXING
 from jaxmle.tracing.host.loops import Scan, run_cond, run_while
 from jaxmle.tracing.host.plan import HostPlan, HostStep
@@ -72,6 +72,7 @@ class _Translation:
         self.same: dict[int, int] = {}  # for a value that is only a copy, its original
         self.small: dict[int, tuple[int, ...]] = {}  # the largest shape of each value whose broadcast is put off
         self.stretched: dict[int, int] = {}  # for a small value, its copy at the full shape
+        self.condensed: dict[int, int] = {}  # for the condition of some choices, its result from `condense`
         self.spare = itertools.count(len(program.slots))  # numbers for the values that the plan adds
 
     def plan(self) -> HostPlan:
@@ -93,6 +94,13 @@ class _Translation:
             self.stretched[value] = next(self.spare)
             self.steps.append(HostStep(partial(stretch, shape=shape), (value,), (self.stretched[value],), calls=2))
         return self.stretched[value]
+
+    def _condensed(self, value: int) -> int:
+        """The number of a condition in the form that `choose` takes. All the derivatives of a choice share it."""
+        if value not in self.condensed:
+            self.condensed[value], size = next(self.spare), math.prod(self._shape(value))
+            self.steps.append(HostStep(condense, (value,), (self.condensed[value],), size, calls=0, operations=0))
+        return self.condensed[value]
 
     def _operands(self, op: Op) -> tuple[int, ...]:
         """The inputs at their full shapes. A product converts them in separate steps, so data are converted once."""
@@ -121,7 +129,8 @@ class _Translation:
             shape = shapes[0] if len(set(shapes)) == 1 else np.broadcast_shapes(*shapes)
             if shape != slots[output].shape or op.name == "select_n" or not self.small.keys().isdisjoint(op.inputs):
                 self.small[output] = shape
-            self.steps.append(_step(op, op.inputs, math.prod(shape), math.prod(shape)))
+            inputs = (self._condensed(op.inputs[0]), *op.inputs[1:]) if op.name == "select_n" else op.inputs
+            self.steps.append(_step(op, inputs, math.prod(shape), math.prod(shape)))
         else:
             inputs, shapes = self._operands(op), [slots[k].shape for k in (*op.inputs, *op.outputs)]
             size = max(map(math.prod, shapes[len(inputs) :]))
@@ -186,14 +195,15 @@ def _is_usual(op: Op, program: Program) -> bool:
     return op.name in FUNCTIONS or op.name in _CONTROL or op.name == "platform_index"
 
 
+def bound_function(op: Op) -> Callable[..., Any]:
+    """The function in `FUNCTIONS` for an operation, bound to those of its parameters that the function takes."""
+    params = {name: op.params[name] for name in _parameters(op.name) if name in op.params}
+    return partial(FUNCTIONS[op.name], **params) if params else FUNCTIONS[op.name]
+
+
 def _step(op: Op, inputs: tuple[int, ...], size: int, work: int) -> HostStep:
-    """The step for an operation in `FUNCTIONS`, bound to those of its parameters that the function takes."""
-    function = FUNCTIONS[op.name]
-    if params := {name: op.params[name] for name in _parameters(op.name) if name in op.params}:
-        function = partial(function, **params)
-    return HostStep(
-        _unpacked(function, op), inputs, op.outputs, size, work * _WORK.get(op.name, 1), _CALLS.get(op.name, 1)
-    )
+    function, name = _unpacked(bound_function(op), op), op.name
+    return HostStep(function, inputs, op.outputs, size, work * _WORK.get(name, 1), _CALLS.get(name, 1))
 
 
 @cache
