@@ -79,17 +79,19 @@ class Profiler:
         self.top, self._noise = top.value, HIGHER + 1e-10 * abs(top.value)
         self.maximum = Reading(np.zeros(0), 0.0, np.zeros(0), True, False, surface.z, top.aux)
 
-    def expand(self, index: int, z: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """A quantity's value, gradient and Hessian."""
-        return to_host(compiled(expand, self._program)(np.int32(index), z, self._captured))
+    def expand(self, index: int | Sequence[int], z: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """A quantity's value, gradient and Hessian; or those of several, along a first axis."""
+        expansions = compiled(_expand_each, self._program)(np.array(index, np.int32, ndmin=1), z, self._captured)
+        return to_host(expansions) if np.ndim(index) else tuple(leaf[0] for leaf in expansions)
 
     def read(self, indices: Sequence[int], targets: Array, widths: Array, start: Reading) -> Reading:
         """The point of the profile where some quantities are tethered to `targets`, by a climb from `start`."""
 
         def tethered(evaluate: Evaluate, z: np.ndarray, aux: Any) -> Point:
             value, gradient, hessian, aux = evaluate(z, aux)
-            for index, target, width in zip(indices, targets, widths, strict=True):
-                quantity, slope, curvature = self.expand(index, z)
+            for quantity, slope, curvature, target, width in zip(
+                *self.expand(indices, z), targets, widths, strict=True
+            ):
                 stretch, slope = (quantity - target) / width, slope / width
                 value, gradient = value - stretch**2 / 2, gradient - stretch * slope
                 hessian = hessian - np.outer(slope, slope) - stretch * curvature / width
@@ -117,7 +119,7 @@ class Profiler:
                 z = (fit := climb(partial(tethered, rounded(share)), task._replace(z=z))).z
             fit = fit._replace(point=tethered(self.surface.evaluate, z, fit.point.aux))
             verdict = verdict._replace(status=fit.outcome)
-        values = np.array([self.expand(index, fit.z)[0] for index in indices])
+        values = self.expand(indices, fit.z)[0]
         stretches = (values - targets) / widths
         drop = float(self.top - fit.point.value - stretches @ stretches / 2)
         if drop < -self._noise:
@@ -145,12 +147,17 @@ class Profiler:
         )
         reached = set[tuple[float, ...]]()
         for k in np.argsort((places**2).sum(1)):
-            nearest = readings[((np.array(visited) - places[k]) ** 2).sum(1).argmin()]
+            gaps = np.array(visited) - places[k]
+            nearest = readings[closest := (gaps**2).sum(1).argmin()]
             ray = (ceilings[k], *np.sign(places[k]))
             if ray in reached or nearest.drop + nearest.slopes @ (targets[k] - nearest.values) > ceilings[k] - 1e-3:
                 drops[k], reached = ceilings[k], reached | {ray}
                 continue
             point, widths = nearest, np.clip(abs(targets[k] - limits).min(0) / 10, ranges / 1000, GRID_SLACK * ranges)
+            # With a point as far again behind the nearest, the climb starts on the line through the two.
+            if len(behind := np.flatnonzero(abs(gaps - 2 * gaps[closest]).max(1) < 1e-9)):
+                step = nearest.z - readings[behind[0]].z
+                point = point._replace(z=point.z + step) if (abs(step) < 0.1 * (1 + abs(point.z))).all() else point
             for _ in range(3):  # A tether stops short by the profile's slope times its width squared.
                 point = self.read(indices, targets[k] + point.slopes * widths**2, widths, point)
                 if not point.is_sound or (abs(targets[k] - point.values) < ranges / 300).all():
@@ -162,6 +169,10 @@ class Profiler:
             elif abs(point.drop - ceilings[k]) < 1e-2:
                 drops[k], reached = ceilings[k], reached | {ray}
         return drops
+
+
+def _expand_each(program: Program, indices: Array, z: Array, captured: list[Array]) -> tuple[Array, Array, Array]:
+    return jax.vmap(lambda index: expand(program, index, z, captured))(indices)
 
 
 def expand(program: Program, index: Array, z: Array, captured: list[Array]) -> tuple[Array, Array, Array]:

@@ -198,10 +198,9 @@ def _invert(plan: Plan, factor: Array) -> Array:
     return inverse
 
 
-def _factor_change(plan: Plan, factor: Array, changes: Array) -> Array:
-    """The derivative of the factor along `changes`: each front's d(A⁻¹) and dU."""
-    xp = namespace(plan.places, factor, changes)
-    work = add_at(xp.zeros((*changes.shape[:-1], plan.storage)), plan.places, changes / 2)
+def _factor_change(plan: Plan, factor: Array, changes: Array, zeros: Array) -> Array:
+    """The derivative of the factor along `changes`: each front's d(A⁻¹) and dU. On the host it overwrites `zeros`."""
+    work = add_at(zeros, plan.places, changes / 2)
     for batch in plan.batches:
         (pivot, multipliers), (square, below) = batch.blocks(factor), batch.blocks(work)
         square = square + square.mT
@@ -217,9 +216,9 @@ def _inverse_products(plan: Plan, factor: np.ndarray, inverse: np.ndarray, chang
 
     Each front adds tr(A d(A⁻¹)_k A d(A⁻¹)_l) + 2 tr(A dU_k' Z dU_l), where Z is the inverse on its later rows.
     """
-    work, total = np.empty((len(changes), plan.storage)), np.zeros((len(changes),) * 2)
-    for k, change in enumerate(changes):
-        work[k] = _factor_change(plan, factor, change)
+    work, total = np.zeros((len(changes), plan.storage)), np.zeros((len(changes),) * 2)
+    for change, zeros in zip(changes, work, strict=True):
+        _factor_change(plan, factor, change, zeros)
     inner = lambda left, right: left.reshape(len(work), -1) @ right.reshape(len(work), -1).T
     for batch in plan.batches:
         root, (square, moved) = inverse_root(batch.blocks(factor)[0]), batch.blocks(work)
@@ -237,7 +236,8 @@ def _inverse_products(plan: Plan, factor: np.ndarray, inverse: np.ndarray, chang
 
 def _inverse_change(plan: Plan, factor: Array, inverse: Array, changes: Array) -> Array:
     """The derivative of the selected inverse along `changes`: `_factorize` and then `_invert`, differentiated."""
-    work = _factor_change(plan, factor, changes)
+    zeros = namespace(plan.places, factor, changes).zeros((*changes.shape[:-1], plan.storage))
+    work = _factor_change(plan, factor, changes, zeros)
     for batch in reversed(plan.batches):
         multipliers, (square, moved) = batch.blocks(factor)[1], batch.blocks(work)
         below = moved

@@ -158,7 +158,6 @@ class PassEngine:
         def compute(job: tuple[int, tuple[tuple[RowBlock, slice], Any]]) -> tuple[RowBlock, slice, Any]:
             number, ((block, rows), device) = job
             slab = self._kept.get(number) or stage(block, rows, self._types, self._capacity)
-            device = block.device or device
             if is_swept and block.device is None:
                 if self._keeps:
                     self._kept[number] = slab
@@ -170,7 +169,7 @@ class PassEngine:
             if is_small and block.device is None:
                 results = sum_in_numpy(kernel, self._types, self._inputs, to_host(slab), arguments)
             else:
-                if device not in self._inputs_on:
+                if (device := block.device or device or policy().devices()[0]) not in self._inputs_on:
                     self._inputs_on[device] = jax.device_put(self._inputs, device)
                 slab, loop = jax.device_put(slab, device), jitted(sum_over_chunks, kernel, self._types, is_hot=True)
                 results = to_host(loop(self._inputs_on[device], slab, arguments))

@@ -26,7 +26,7 @@ def core_count() -> int:
 
 def worker_count() -> int:
     """One worker per core; or two per accelerator, so that one prepares a block while the other's runs."""
-    count = len(policy().devices())
+    count = len(_devices())
     return 2 * count if policy().is_accelerated() else max(core_count(), count)
 
 
@@ -65,5 +65,10 @@ def _threads(count: int) -> ThreadPoolExecutor:
 
 
 def with_devices(items: Iterable[Item]) -> Iterator[tuple[Item, Any]]:
-    """Pair each item with a device, cycling through the devices."""
-    return zip(items, itertools.cycle(policy().devices()))
+    """Pair each item with a device, cycling through the devices. None stands for the first of `policy().devices()`."""
+    return zip(items, itertools.cycle(_devices()))
+
+
+def _devices() -> list[Any]:
+    """A job that is kept on the host may compile nothing, and then need not wait for JAX to look for its devices."""
+    return [None] if policy().accelerated is False else policy().devices()
