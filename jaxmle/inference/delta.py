@@ -10,6 +10,7 @@ import numpy as np
 from jaxmle.numerics.arrays import Array, to_host
 from jaxmle.problem import trees
 from jaxmle.tracing.compiled import compiled
+from jaxmle.tracing.loop_parts import has_while
 from jaxmle.tracing.snapshot import Snapshot, take_snapshot
 
 
@@ -40,7 +41,7 @@ def trace_named(function: Callable[..., Any], arguments: list[np.ndarray]) -> tu
             raise ValueError("The function given to derive must return a number, an array, or a dict of them.")
         leaves = [jnp.asarray(leaf, float) for leaf in leaves]
         names[:] = [
-            f"{label}[{','.join(map(str, index))}]" if index else label
+            trees.indexed(label, index)
             for label, leaf in zip(labels, leaves, strict=True)
             for index in np.ndindex(leaf.shape)
         ]
@@ -58,8 +59,8 @@ def propagate(slopes: np.ndarray, cov: np.ndarray) -> np.ndarray:
 
 
 def _with_slopes(program: Any, estimates: Array, captured: list[Array]) -> tuple[Array, Array]:
-    # In reverse mode, an infinite slope in an entry on its edge leaves the other slopes alone.
     """The program's values (datasets, entries) and their Jacobians (datasets, entries, parameters)."""
-    differentiate = jax.jacfwd if any(op.name == "while" for op in program.walk()) else jax.jacrev
+    # In reverse mode, an infinite slope in an entry on its edge leaves the other slopes alone.
+    differentiate = jax.jacfwd if any(map(has_while, program.ops)) else jax.jacrev
     both = differentiate(lambda vector: (program.run([vector, *captured])[0],) * 2, has_aux=True)
     return jax.vmap(both)(estimates)[::-1]

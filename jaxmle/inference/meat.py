@@ -24,6 +24,7 @@ from jaxmle.numerics.linalg import qr_triangle
 from jaxmle.policy import policy
 from jaxmle.problem.labels import require_distinct_spellings
 from jaxmle.problem.messages import warn
+from jaxmle.problem.options import is_count
 
 # For each kind, the power of (I - leverage)⁻¹ by which a unit's score is multiplied.
 POWERS = {"HC0": 0.0, "HC1": 0.0, "HC3": 1.0, "CR2": 0.5}
@@ -45,7 +46,7 @@ class RobustOptions(NamedTuple):
     def read(cls, cluster: Any, strata: Any, kind: Any, lags: Any) -> "RobustOptions":
         if not isinstance(kind, str) or (kind := kind.upper()) not in POWERS:
             raise ValueError(f"kind must be 'HC0', 'HC1', 'HC3' or 'CR2', not {kind!r}.")
-        if lags is not None and (isinstance(lags, bool) or not isinstance(lags, int | np.integer) or lags < 0):
+        if lags is not None and not is_count(lags, 0):
             raise ValueError(f"lags must be a whole number that is not negative, not {lags!r}.")
         ways = () if cluster is None else (cluster,)
         if hasattr(cluster, "columns"):

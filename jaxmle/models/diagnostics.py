@@ -16,6 +16,7 @@ from jaxmle.models.prediction import row_index
 from jaxmle.models.rows import Request
 from jaxmle.models.simulation import simulate
 from jaxmle.numerics.arrays import Array
+from jaxmle.problem.options import is_count
 from jaxmle.regression.categories import Categorical
 from jaxmle.regression.response import FamilyResponse, Named
 from jaxmle.regression.specification import Specification
@@ -126,7 +127,7 @@ def check(fitted: Fitted, count: int, rng: np.random.Generator) -> pd.DataFrame:
     """Test the mean squared Pearson residual and the number of zeros, each against `count` simulations."""
     model = fitted.solver.model
     frame, response = model.frame, model.response
-    if not isinstance(count, int | np.integer) or count < 20:
+    if not is_count(count, 20):
         raise ValueError(f"check needs at least 20 simulations, not {count!r}.")
     if not isinstance(response, FamilyResponse) or "upper" in frame.columns:
         raise ValueError("check needs a numeric response that is not censored.")

@@ -1,6 +1,6 @@
 """Checks of options that several calls share."""
 
-from typing import Any
+from typing import Any, TypeGuard
 
 import jax
 import numpy as np
@@ -11,6 +11,11 @@ def require_flag(name: str, value: Any) -> bool:
     if not isinstance(value, int | np.integer | np.bool_) or value not in (0, 1):
         raise ValueError(f"{name} must be True or False, not {value!r}.")
     return bool(value)
+
+
+def is_count(value: Any, least: int, most: float = np.inf) -> TypeGuard[int]:
+    """Whether an option is a whole number from `least` to `most`. True and False are not numbers here."""
+    return isinstance(value, int | np.integer) and not isinstance(value, bool) and bool(least <= value <= most)
 
 
 def generator(seed: Any) -> np.random.Generator:

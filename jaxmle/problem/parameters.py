@@ -49,8 +49,7 @@ class Entry:
 
     def label(self, position: int) -> str:
         """The name in tables of the entry at a flat position, such as "cov[1,0]"."""
-        index = np.unravel_index(position, self.shape)
-        return f"{self.name}[{','.join(map(str, index))}]" if self.shape else self.name
+        return trees.indexed(self.name, np.unravel_index(position, self.shape))
 
     def gather(self, full: Array) -> Array:
         """The piece that holds the free entries of `full`, whose last axes are shaped like the leaf."""

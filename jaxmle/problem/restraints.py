@@ -42,7 +42,7 @@ class Restraints:
                         f"{option} must return numbers, not {leaf.dtype} values. For a == b or a >= b, return a - b."
                     )
                 parts.append(leaf.astype(float).ravel())
-                names += [label + (f"[{','.join(map(str, k))}]" if k else "") for k in np.ndindex(leaf.shape)]
+                names += [trees.indexed(label, k) for k in np.ndindex(leaf.shape)]
         if not names:
             raise ValueError("equal and nonnegative must return a number, an array, or a list or dict of them.")
         return jnp.concatenate(parts)

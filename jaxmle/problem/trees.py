@@ -98,6 +98,11 @@ def flatten(
     return [_name(path, root) for path, _ in paths], [leaf for _, leaf in paths], structure
 
 
+def indexed(name: str, index: Iterable[Any]) -> str:
+    """The name of one entry of an array, such as "cov[1,0]". A single number has an empty index, and keeps its name."""
+    return f"{name}[{places}]" if (places := ",".join(map(str, index))) else name
+
+
 def is_within(name: str, ancestor: str) -> bool:
     """Whether `name` is `ancestor` or lies inside it, as "beta[0]" and "beta.age" lie inside "beta"."""
     return name == ancestor or name.startswith((f"{ancestor}.", f"{ancestor}["))
@@ -122,5 +127,5 @@ def _is_container(value: Any) -> bool:
 def _name(path: tuple[Any, ...], root: str) -> str:
     parts = [jax.tree_util.keystr((key,), simple=True) for key in path]
     by_position = [isinstance(key, jax.tree_util.SequenceKey) for key in path]
-    name = "".join(f"[{part}]" if indexed else f".{part}" for part, indexed in zip(parts, by_position, strict=True))
+    name = "".join(f"[{part}]" if flag else f".{part}" for part, flag in zip(parts, by_position, strict=True))
     return name[1:] if name.startswith(".") else root + name

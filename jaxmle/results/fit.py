@@ -13,7 +13,7 @@ from jaxmle.numerics.arrays import Array
 from jaxmle.numerics.immutable import immutable
 from jaxmle.problem.history import after_refit, recorded
 from jaxmle.problem.messages import choose, listing
-from jaxmle.problem.options import generator
+from jaxmle.problem.options import generator, is_count
 from jaxmle.results.fits import Fits, warn_of_failures
 from jaxmle.results.result import Result
 from jaxmle.results.summary import Summary, summarize
@@ -104,7 +104,7 @@ class Fit(Result):
         Returns:
             A `Fits` with a member for each replicate. Its `confint()` gives percentile intervals.
         """
-        if not isinstance(n, int | np.integer) or n < 1:
+        if not is_count(n, 1):
             raise ValueError(f"The number of replicates must be a positive whole number, not {n!r}.")
         if simulate is not None and (cluster is not None or method not in (None, "parametric")):
             raise ValueError("simulate makes a parametric bootstrap, which draws no rows or clusters.")

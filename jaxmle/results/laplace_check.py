@@ -9,6 +9,7 @@ from jaxmle.numerics.arrays import Array, Flag, Numeric
 from jaxmle.numerics.immutable import immutable
 from jaxmle.problem.constraints import PositiveDefinite
 from jaxmle.problem.messages import warn
+from jaxmle.problem.options import is_count
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -63,7 +64,7 @@ def checked_by_sampling(result: Any, draws: int, entropy: int) -> LaplaceCheck:
     """The check of one fit or of each of many, with a warning if it cannot be trusted."""
     import pandas as pd
 
-    if not isinstance(draws, int | np.integer) or draws < FEWEST_DRAWS:
+    if not is_count(draws, FEWEST_DRAWS):
         raise ValueError(f"draws must be a whole number of at least {FEWEST_DRAWS}, not {draws!r}.")
     if result._sandwich:
         raise ValueError("check_laplace takes the model at its word, which robust() does not. Check the original fit.")

@@ -9,6 +9,7 @@ import numpy as np
 from jaxmle.inference.draws import Draws
 from jaxmle.inference.profile import Surface
 from jaxmle.numerics.arrays import Array
+from jaxmle.problem.options import is_count
 from jaxmle.problem.parameter_map import ParameterMap
 from jaxmle.solver.confined import nearest_feasible
 from jaxmle.tracing.compiled import compiled
@@ -17,7 +18,7 @@ from jaxmle.tracing.snapshot import take_snapshot
 
 
 def require_draws(n: Any) -> int:
-    if isinstance(n, bool) or not isinstance(n, int | np.integer) or n < 1:
+    if not is_count(n, 1):
         raise ValueError(f"The number of draws must be a positive whole number, not {n!r}.")
     return int(n)
 

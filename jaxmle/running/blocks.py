@@ -13,6 +13,7 @@ from jaxmle.numerics.arrays import Array, Tree
 from jaxmle.objective.model import Arguments, TracedModel
 from jaxmle.placement import placed
 from jaxmle.policy import policy
+from jaxmle.problem.options import is_count
 from jaxmle.progress import progress
 from jaxmle.running import workers
 from jaxmle.running.loops import LoopRoute, Ragged
@@ -35,7 +36,7 @@ ARITHMETIC_PER_NUMBER = 32
 
 def block_capacity(count: int, bytes_each: int, work_each: float, batch_size: int | None = None) -> int:
     """How many of `count` datasets go in one block, given the bytes of each and the arithmetic of its Newton step."""
-    if batch_size is not None and (not isinstance(batch_size, int | np.integer) or batch_size < 1):
+    if batch_size is not None and not is_count(batch_size, 1):
         raise ValueError(f"batch_size must be a positive whole number, not {batch_size!r}.")
     return policy().block_size(count, bytes_each, work_each, workers.worker_count(), batch_size)
 

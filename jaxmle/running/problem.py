@@ -26,6 +26,7 @@ from jaxmle.objective.terms import Terms
 from jaxmle.policy import policy
 from jaxmle.problem.constraints import Setting
 from jaxmle.problem.data import Data, locating_missing_labels, read_data, widen
+from jaxmle.problem.options import is_count
 from jaxmle.problem.parameters import Layout, read_init, read_start, require_feasible
 from jaxmle.problem.weights import read_weights, replace_weightless, require_weights
 from jaxmle.solver.feasible import Conditions
@@ -212,11 +213,7 @@ def require_nodes(quadrature: int | None) -> int:
     """Check the `quadrature` argument, and return the nodes of the first fit. None starts from Laplace's method."""
     if quadrature is None:
         return 1
-    if (
-        isinstance(quadrature, bool)
-        or not isinstance(quadrature, int | np.integer)
-        or not 1 <= quadrature <= MOST_NODES
-    ):
+    if not is_count(quadrature, 1, MOST_NODES):
         raise ValueError(f"quadrature must be a whole number of nodes from 1 to {MOST_NODES}, not {quadrature!r}.")
     return int(quadrature)
 
@@ -292,6 +289,6 @@ def require_dense(layout: Layout, quadrature: int) -> None:
 
 def require_steps(max_steps: int) -> int:
     """Check `max_steps`, and cap it to fit a 32-bit counter."""
-    if not isinstance(max_steps, int | np.integer) or max_steps < 0:
+    if not is_count(max_steps, 0):
         raise ValueError(f"max_steps must be a whole number that is not negative, not {max_steps!r}.")
     return min(int(max_steps), 2**31 - 2)

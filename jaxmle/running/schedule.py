@@ -96,9 +96,7 @@ def schedule_arrays(problem: Problem, peers: Peers, uses_optimizer: bool) -> Sch
     # A process whose shards are all replicas of another's still takes part in every sum, with a row of no weight.
     nothing = RowBlock([np.zeros((1, *array.shape[1:]), array.dtype) for array in arrays], np.zeros(1))
     source = InMemory(shards(arrays, problem.weights) or [nothing])
-    nobs = sum(
-        block.size if block.weights is None else float(block.weights.sum(dtype=float)) for block in source.shards
-    )
+    nobs = sum(block.nobs for block in source.shards)
     problem = _agreed(replace(problem, traced=chunked), peers)
     return Schedule(problem, PassEngine(problem, source, peers), peers.add(np.float64(nobs)))
 

@@ -38,6 +38,11 @@ class RowBlock(NamedTuple):
         return len(self.arrays[0])
 
     @property
+    def nobs(self) -> float:
+        """The number of rows, each counted as often as its weight says."""
+        return self.size if self.weights is None else float(self.weights.sum(dtype=float))
+
+    @property
     def row_bytes(self) -> int:
         return 8 * sum(math.prod(array.shape[1:]) for array in self.arrays)
 

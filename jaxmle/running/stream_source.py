@@ -44,7 +44,7 @@ class StreamSource:
             self._hashes.append(content_hash(block[:2]))
             self.lengths.add(block.size)
             self.count += block.size
-            self.nobs += block.size if block.weights is None else block.weights.sum(dtype=float)
+            self.nobs += block.nobs
             # A reader of CSV files may see integers in one batch and fractions in the next.
             for k, dtype, array in zip(problem.traced.row_arrays, self.dtypes, block.arrays, strict=True):
                 if dtype.kind != array.dtype.kind == "f" and not self.first_floats:

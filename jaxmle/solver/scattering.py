@@ -1,13 +1,13 @@
 """Starts drawn at random around the user's, and the count of the maxima that they reach. Batch axes come last."""
 
 from collections.abc import Iterator
-from numbers import Integral, Number
+from numbers import Number
 from typing import Any
 
 import numpy as np
 
 from jaxmle.numerics.immutable import immutable
-from jaxmle.problem.options import generator
+from jaxmle.problem.options import generator, is_count
 
 MOST_STARTS = 10_000
 # The shortest and the longest usual move, in a coordinate's unit.
@@ -49,7 +49,7 @@ def with_seed(starts: Any, seed: Any) -> Any:
     rng = generator(seed)
     if not isinstance(starts, Number):
         return starts
-    if isinstance(starts, bool) or not isinstance(starts, Integral) or not 1 <= int(starts) <= MOST_STARTS:
+    if not is_count(starts, 1, MOST_STARTS):
         raise ValueError(f"starts must be a list of starts, or how many to draw: 1 to {MOST_STARTS:,}, not {starts!r}.")
     return RandomStarts(int(starts), int(rng.integers(2**62)))
 

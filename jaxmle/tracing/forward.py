@@ -73,11 +73,11 @@ def undifferentiable(program: Program, sources: Sequence[int]) -> str | None:
 def _along(function: Callable[..., Any], which: Sequence[int], *values: Array) -> list[Array]:
     """Differentiate `function` in its arguments at positions `which`, in the direction of their values."""
     at = tuple(values[k] for k in which)
-    changes = jax.jvp(_of_some(function, which, values), at, at)[1]
+    changes = jax.jvp(of_some(function, which, values), at, at)[1]
     return [change for change in changes if change.dtype != jax.dtypes.float0]
 
 
-def _of_some(function: Callable[..., Any], which: Sequence[int], values: Sequence[Array]) -> Callable[..., Any]:
+def of_some(function: Callable[..., Any], which: Sequence[int], values: Sequence[Array]) -> Callable[..., Any]:
     """Return `function` as one of its arguments at positions `which`, with the others held at `values`."""
     return lambda *chosen: function(*(dict(enumerate(values)) | dict(zip(which, chosen, strict=True))).values())
 
@@ -113,7 +113,7 @@ def _forward(equation: JaxprEqn) -> Callable[..., list[Array]]:
         ]
 
         def both(primals: Sequence[Array], changes: tuple[Array, ...]) -> Any:
-            results, transposed = jax.vjp(_of_some(bind, which, primals), *(primals[k] for k in which))
+            results, transposed = jax.vjp(of_some(bind, which, primals), *(primals[k] for k in which))
             return results, jax.vjp(transposed, jax.tree.map(jnp.zeros_like, results))[1](changes)[0]
 
         arguments = primals, tuple(tangents[k] for k in which)

@@ -19,6 +19,7 @@ import numpy as np
 from jax import lax
 
 from jaxmle.numerics.arrays import Array
+from jaxmle.tracing.forward import of_some
 from jaxmle.tracing.loop_parts import LoopParts
 from jaxmle.tracing.partials import Index, Partials
 from jaxmle.tracing.program import Op, Program, body_of, flatten
@@ -151,11 +152,8 @@ def _has_constant_slope(op: Op, given: Sequence[Taylor]) -> bool:
 
 def _of_moving(op: Op, given: Sequence[Taylor]) -> tuple[Callable[..., list[Array]], list[Array], list[Series]]:
     """The operation as a function of its inputs that have a series; their values; and those series."""
-
-    def function(*moved: Array) -> list[Array]:
-        remaining = iter(moved)
-        return apply(op, *(next(remaining) if jet.series else jet.value for jet in given))
-
+    which = [n for n, jet in enumerate(given) if jet.series]
+    function = of_some(partial(apply, op), which, [jet.value for jet in given])
     return function, [jet.value for jet in given if jet.series], [jet.series for jet in given if jet.series]
 
 
