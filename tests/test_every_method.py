@@ -102,7 +102,7 @@ def objective(fit, x):
     return top
 
 
-@checks("robust", "kink|latent, series|crossed|lmm, dispersion|glmm, cox")
+@checks("robust", "kink|latent, series|crossed|product|lmm, dispersion|glmm, cox")
 def sandwich(fit, x):
     robust = fit.robust()
     close(estimate(robust, x), estimate(fit, x))
@@ -111,7 +111,7 @@ def sandwich(fit, x):
     return robust.table().loc[x, ["stderr", "lower", "upper"]]
 
 
-@checks("robust", "kink|latent, series|crossed|lmm, dispersion|glmm, cox|stream")
+@checks("robust", "kink|latent, series|crossed|product|lmm, dispersion|glmm, cox|stream")
 def clusters(fit, x):
     row = fit.robust(cluster=DATA["g"]).table().loc[x]
     assert 5 < row["df"] <= 19 and 0.3 < row["stderr"] / fit.table().loc[x, "stderr"] < 3.5
@@ -159,7 +159,8 @@ def coefficients(fit, x):
     name = fit.coef.index[-1]
     row, test = fit.table().loc[name], fit.contrast({name: 1.0}).iloc[0]
     close([fit.coef[name], *test[["estimate", "stderr"]]], row[["estimate", "estimate", "stderr"]])
-    assert fit.anova()["pvalue"].between(0, 1).all() and fit.reml == ("REML" in repr(fit)) and not fit.sigma <= 0
+    assert fit.anova()["pvalue"].between(0, 1).all() and fit.reml == ("REML" in repr(fit))
+    assert not np.any(fit.sigma <= 0)
     assert fit.model.frame.formula in repr(fit)
     return fit.anova()[["statistic", "pvalue"]]
 
@@ -240,7 +241,11 @@ def functions_of_rows(fit, x):
 
 @checks("residual_cov", "^(?!lmm, series)")
 def residual_cov(fit, x):
-    close(np.diag(fit.residual_cov), fit.sigma**2)
+    variances = np.diag(fit.residual_cov)
+    if "specific_sd" in fit.params:
+        close(variances, (fit.params["loadings"] ** 2).sum(-1) + fit.params["specific_sd"] ** 2)
+    else:
+        close(variances, np.repeat(fit.sigma**2, len(variances) // np.size(fit.sigma)))
     return fit.residual_cov
 
 
