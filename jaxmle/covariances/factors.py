@@ -8,7 +8,6 @@ covariance is linear in them, and a factor or a variance of zero is an ordinary 
 from functools import cached_property
 
 import numpy as np
-from scipy import sparse
 
 from jaxmle.covariances.entries import Constant, Multiplied, Picked
 from jaxmle.covariances.precision import Entries, Jet, OfRows, values
@@ -148,7 +147,7 @@ class FactorStructure(Structure):
         residuals = residuals if cells.offset is None else residuals * np.exp(-cells.offset)
         starts = []
         for row, typical in zip(residuals, variance, strict=True):
-            table = sparse.csr_array((row, (cells.codes, cells.slots)), (len(self._sizes), count)).toarray()
+            table = self._by_group_and_place(row)
             seen = np.sqrt((table != 0).sum(0).clip(1))
             starts.append(self._nearest(table.T @ table / seen / seen[:, None] + 0.01 * typical * plain))
         return np.array(starts)

@@ -14,6 +14,7 @@ from jaxmle.covariances.entries import Picked
 from jaxmle.covariances.entry import entry_program
 from jaxmle.covariances.kinds import KINDS, Extent, Kind
 from jaxmle.covariances.precision import Entries, Precision, values
+from jaxmle.covariances.starts import completed_correlations, log_scale_start, moment_correlations
 from jaxmle.formula.levels import compress
 from jaxmle.formula.places import Places
 from jaxmle.formula.predictor import GroupedPlaces
@@ -29,10 +30,6 @@ MOST_DENSE, MOST_ENTRIES = 3000, 2e8
 MOST_PARAMETERS = 500
 # A Markov chain of more values than this is cheaper by pairs.
 SHORT = 6
-# Enough steps to start standard deviations that differ by ten orders of magnitude.
-MOST_SCORING = 50
-# For a start that has given correlations: the least eigenvalue to aim at, and the most projections toward it.
-_DEFINITE, _MOST_PROJECTIONS = 1e-2, 500
 
 
 class Cells(NamedTuple):
@@ -265,21 +262,13 @@ class Structure:
     def make_definite(self, z: np.ndarray, is_given: np.ndarray) -> None:
         """Move the other correlations, one for each lag or pair, until they agree with those that are given.
 
-        They are the last columns of `z` (responses, coordinates), which is changed in place. This alternates
-        projections on the definite matrices and on those with the structure's pattern.
+        They are the last columns of `z` (responses, coordinates), which is changed in place.
         """
         if not self.kind.per or not (is_given := is_given[-len(self.entry_labels) :]).any():
             return
-        picks, count = self._pair_picks, len(self.cells.places.points)
         for row in z[:, -len(is_given) :]:
-            rho = np.tanh(row / 2)
-            for _ in range(_MOST_PROJECTIONS):
-                spectrum, vectors = np.linalg.eigh((picks @ rho).reshape(count, count) + np.eye(count))
-                if spectrum[0] > _DEFINITE / 10:
-                    break
-                nearest = (vectors * spectrum.clip(_DEFINITE) @ vectors.T).ravel() @ picks / picks.sum(0)
-                rho = np.where(is_given, rho, nearest.clip(-0.9999, 0.9999))
-            if spectrum[0] <= 0:
+            rho = completed_correlations(np.tanh(row / 2), is_given, self._pair_picks)
+            if rho is None:
                 raise ValueError(f"No correlation matrix of {self.term.syntax.source} has all the values given.")
             row[~is_given] = 2 * np.arctanh(rho[~is_given])
 
@@ -295,23 +284,11 @@ class Structure:
         design = self._scale_design(self.cells, everyone)
         design = np.ones((len(everyone), 1)) if design is None else design
         offset = np.zeros(len(everyone)) if self.cells.offset is None else self.cells.offset
-        fit = np.linalg.pinv(design.T @ design, hermitian=True) @ design.T
-        scales = (np.log(variance)[:, None] / 2 - offset) @ fit.T
-        if residuals is None:
-            return np.hstack([scales, shape])
-        # A row that the mean reproduces says nothing of its variance.
-        is_informative = abs(residuals) > 1e-12 * abs(residuals).max(1, keepdims=True)
-        is_moving = np.ones((len(scales), 1), bool)
-        for _ in range(MOST_SCORING):  # Fisher scoring, which lowers a log scale by at most 1/2 in a step
-            excess = (residuals * np.exp(-offset - scales @ design.T)) ** 2 - 1
-            step = (excess * is_informative) @ fit.T / 2
-            longest = abs(step @ design.T).max(1, keepdims=True)
-            scales += is_moving * step / np.maximum(1, longest)
-            if not (is_moving := is_moving & (longest > 0.02)).any():
-                break
-        if self.kind.per:
+        scales = log_scale_start(design, offset, variance, residuals)
+        if residuals is not None and self.kind.per:
             standard = residuals * np.exp(-offset - scales @ design.T)
-            return np.array([self._by_moments(*pair) for pair in zip(standard, scales, strict=True)])
+            rho = [moment_correlations(self._by_group_and_place(row), self._pair_picks) for row in standard]
+            shape = 2 * np.arctanh(rho)
         return np.hstack([scales, shape])
 
     def krige(self, z: np.ndarray, new: Cells, is_residual: bool) -> tuple[sparse.csr_array, np.ndarray]:
@@ -455,16 +432,10 @@ class Structure:
             )
         return 1.0 * picks
 
-    def _by_moments(self, standard: np.ndarray, scales: np.ndarray) -> np.ndarray:
-        """The mean products of standardized residuals, shrunk until they are the correlations of something."""
-        cells, count = self.cells, len(self.cells.places.points)
-        table = sparse.csr_array((standard, (cells.codes, cells.slots)), (len(self._sizes), count)).toarray()
-        seen, picks = 1.0 * (table != 0), self._pair_picks
-        products, squares = (table.T @ table).ravel() @ picks, ((table**2).T @ seen).ravel() @ picks
-        rho = np.clip(products / np.maximum(squares, 1e-300), -0.99, 0.99)
-        while np.linalg.eigvalsh((picks @ rho).reshape(count, count))[0] < 1e-3 - 1:
-            rho *= 0.9
-        return np.r_[scales, 2 * np.arctanh(rho)]
+    def _by_group_and_place(self, values: np.ndarray) -> np.ndarray:
+        """The cells' `values` as a table (groups, places), with zero where a group lacks a place."""
+        shape = len(self._sizes), len(self.cells.places.points)
+        return sparse.csr_array((values, (self.cells.codes, self.cells.slots)), shape).toarray()
 
     def _neighbours(self, new: Cells, rows: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """New cells with the fitted ones that bear on them: a row of those for each, or one for all."""
