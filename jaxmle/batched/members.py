@@ -77,8 +77,7 @@ class FixedColumns(NamedTuple):
     def beside(cls, design: Design, is_changing: np.ndarray) -> Self:
         """For a `design` in which a mask marks the user's columns that change. None of those is aliased."""
         kept, nrows = ~design.basis.aliased, len(design.matrix)
-        in_basis = linalg.solve_triangular(design.basis.rotation[kept], np.eye(design.width))
-        in_basis[:1] += design.basis.centre[kept]
+        in_basis = design.basis.columns_in_basis()
         directions, triangle = np.linalg.qr(in_basis[:, ~is_changing[kept]])
         directions = directions * np.sign(triangle.diagonal())  # An intercept at a limit keeps its side.
         matrix = design.matrix @ directions

@@ -43,6 +43,14 @@ class Basis:
         transform[:1] -= self.centre @ self.rotation
         return transform
 
+    def columns_in_basis(self, is_centred: bool = False) -> np.ndarray:
+        """The (r, r) matrix whose columns give those of X that are not aliased as combinations of the basis."""
+        kept = ~self.aliased
+        columns = linalg.solve_triangular(self.rotation[kept], np.eye(kept.sum()))
+        if not is_centred:
+            columns[:1] += self.centre[kept]  # The first column of the basis is then constant.
+        return columns
+
     @property
     def takes_part(self) -> np.ndarray:
         """For each column and relation, whether the other columns could not meet the relation without it."""

@@ -98,7 +98,7 @@ def root_with_levels(fitted: Fitted, design: SamplingDesign) -> np.ndarray | Non
     It is None where those are too many, or the rows are not independent. Then the levels are only regressed out.
     """
     model, root = fitted.solver.model, fitted.maximum.root
-    levels = sum(block.count for block in model.wide_blocks)
+    levels = model.wide_count
     if not levels or design.codes is None or model.effects or model.frame.residual:
         return None
     if max(way.count for way, _ in design.each_way()) * (len(root) + levels) ** 2 > MOST_BY_DEFAULT:
@@ -110,7 +110,7 @@ def root_with_levels(fitted: Fitted, design: SamplingDesign) -> np.ndarray | Non
 def information_with_levels(fitted: Fitted, codes: np.ndarray, count: int) -> np.ndarray:
     """`cluster_information` about the coordinates and then the levels of the wide factors."""
     model = fitted.solver.model
-    size = len(fitted.maximum.z) + (levels := sum(block.count for block in model.wide_blocks))
+    size = len(fitted.maximum.z) + (levels := model.wide_count)
     request, designs = Request.of(fitted, None, False), []
     for combination in map(request.combination, model.frame.predictors):
         of_levels = sparse.csr_array((len(codes), levels)) if combination.effects is None else combination.effects

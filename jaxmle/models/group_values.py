@@ -18,7 +18,6 @@ from jaxmle.models.errors import Fitted
 from jaxmle.models.prediction import AVERAGE, averaged, read_random, row_index
 from jaxmle.models.rows import Combination, Request
 from jaxmle.numerics.arrays import Array
-from jaxmle.objective.rows import consecutive
 from jaxmle.problem.data import Columns
 from jaxmle.regression.parameters import Parameters
 from jaxmle.regression.response import Named
@@ -31,7 +30,7 @@ def group_coefficients(fitted: Fitted, parameters: Parameters, level: float) -> 
     model, z, tables = fitted.solver.model, fitted.maximum.z, {}
     if not any(term.origins for term, _ in model.unstructured):
         raise ValueError("group_coefficients needs a random term such as (1 + x | g).")
-    predictors, spans = list(model.frame.predictors.values()), consecutive(b.width * b.count for b in model.blocks)
+    predictors, spans = list(model.frame.predictors.values()), model.effect_spans
     transform, dense = sparse.csr_array(parameters.transform), parameters.dense
     for (term, _), span in zip(model.unstructured, spans, strict=False):
         if not term.origins:  # A smooth has no groups.

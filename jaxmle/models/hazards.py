@@ -152,8 +152,7 @@ def proportionality(fitted: Fitted) -> pd.DataFrame:
     free = [k for k in kept[1:] if k not in held]
     if not free:
         raise ValueError("This Cox model estimates no coefficient, so there is no proportionality to test.")
-    # The user's centred columns, in the basis.
-    columns = linalg.solve_triangular(design.basis.rotation[kept], np.eye(len(kept)))[1:, np.isin(kept, free)]
+    columns = design.basis.columns_in_basis(is_centred=True)[1:, np.isin(kept, free)]
     basis = np.linalg.qr(columns)[0]
     X, columns = X[:, 1:] @ basis, basis.T @ columns
 

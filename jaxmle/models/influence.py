@@ -35,7 +35,7 @@ def influence(fitted: Fitted, by: Any) -> pd.DataFrame:
     _, lengths, directions = np.linalg.svd(root[: parameters.dense], full_matrices=False)
     directions = directions[lengths > 1e-10 * lengths.max(initial=0)]
     along = steps if len(directions) == steps.shape[1] else steps @ directions.T
-    rank = len(directions) + sum(block.count for block in model.wide_blocks)
+    rank = len(directions) + model.wide_count
     # The levels of a wide factor would take a column each.
     listed = np.flatnonzero(np.ravel(abs(parameters.transform[:, parameters.dense :]).sum(1)) == 0)
     weights = np.where(parameters.aliased[:, None], np.nan, parameters.dense_transform)[listed]

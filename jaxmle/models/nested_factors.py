@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping
 import numpy as np
 
 from jaxmle.formula.frame import ModelFrame
+from jaxmle.regression.terms.groups import nests
 
 _FIRST_ROWS = 1000
 
@@ -37,12 +38,7 @@ def find_nests(frame: ModelFrame, codes: Mapping[str, np.ndarray], keys: Collect
 
 def _decides(inner: np.ndarray, outer: np.ndarray) -> bool:
     """Whether each level of `inner` occurs with one level of `outer`. The first rows usually settle it."""
-    for rows in (slice(_FIRST_ROWS), slice(None)):
-        outer_of = np.zeros(inner[rows].max() + 1, outer.dtype)
-        outer_of[inner[rows]] = outer[rows]
-        if (outer_of[inner[rows]] != outer[rows]).any():
-            return False
-    return True
+    return all(nests(inner[rows], outer[rows]) is not None for rows in (slice(_FIRST_ROWS), slice(None)))
 
 
 def linked(nests: Mapping[str, list[str]]) -> list[set[str]]:

@@ -18,7 +18,6 @@ from jaxmle.models.result import RegressionResult
 from jaxmle.models.simulation import simulate
 from jaxmle.models.summary import summary
 from jaxmle.numerics.immutable import immutable
-from jaxmle.objective.rows import consecutive
 from jaxmle.problem.messages import listing
 from jaxmle.problem.options import generator, require_flag
 from jaxmle.regression.components import ModelPoint
@@ -373,7 +372,7 @@ class RegressionFit(RegressionResult, Fit):
 
     def _effect_tables(self, compute: Callable[[Posterior, Weights], np.ndarray]) -> dict[str, pd.DataFrame]:
         """A table for each random term. `compute` takes the effects' distribution, and the term's weights on them."""
-        tables, spans = {}, consecutive(block.width * block.count for block in self.model.blocks)
+        tables, spans = {}, self.model.effect_spans
         for term, span in zip(self.model.effects, spans, strict=False):
             if term.is_in_mean:
                 continue

@@ -150,9 +150,7 @@ class Request:
         if not self.residual:
             cells = cells._replace(codes=np.zeros(self.count, int), slots=np.zeros(self.count, int))
         cells = cells if self.uses_groups and self.residual else cells._replace(codes=np.full(self.count, -1))
-        weights, variance = structure.krige(
-            z[model.spans.scalars.stop - structure.size :][: structure.size], cells, True
-        )
+        weights, variance = structure.krige(z[model.residual_span], cells, True)
         return weights if weights.nnz else None, variance
 
     def delta(

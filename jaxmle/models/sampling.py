@@ -10,7 +10,6 @@ from jaxmle.models.degrees import with_errors
 from jaxmle.models.errors import Fitted
 from jaxmle.models.estimates import basis_coefficients
 from jaxmle.models.uncertainty import RegressionUncertainty
-from jaxmle.numerics.dual import Dual
 from jaxmle.progress import checkpoint
 from jaxmle.regression.components import ModelPoint
 from jaxmle.regression.solve import wide_effects
@@ -57,6 +56,5 @@ def _wide_draws(fitted: Fitted, count: int, rng: np.random.Generator) -> np.ndar
     draws = np.empty((count, len(wide)))
     for draw in draws:
         checkpoint()
-        u = posterior.factor.correlate(rng.standard_normal(posterior.factor.plan.length))
-        draw[:] = posterior.system.scale(posterior.roots, Dual(u)).value[wide]
-    return np.sqrt(posterior.variance * fitted.scale) * draws
+        draw[:] = posterior.departure(rng)[wide]
+    return np.sqrt(fitted.scale) * draws

@@ -108,7 +108,7 @@ def with_sandwich(fitted: Fitted, design: SamplingDesign) -> tuple[Solution, San
         raise ValueError(
             f"{cause} a glmm's clusters together, so they have no scores. Fit with reml=False, or bootstrap."
         )
-    levels = sum(block.count for block in model.wide_blocks)
+    levels = model.wide_count
     if len(model.blocks) > 1 and levels * frame.nrows > MOST_INFLUENCES:
         raise ValueError(
             f"A sandwich for {levels:,} fixed levels beside other groups takes a pass over the {frame.nrows:,} rows "

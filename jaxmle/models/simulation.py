@@ -40,8 +40,7 @@ def simulate(fitted: Fitted, count: int, rng: np.random.Generator, given: Named 
         p[name] = p[name] + added
     if model.is_linear and (structure := model.residual):
         precision = structure.precision
-        coordinates = z[model.spans.scalars.stop - structure.size :][: structure.size]
-        entries = precision.expand(coordinates).value[precision.source]
+        entries = precision.expand(z[model.residual_span]).value[precision.source]
         factor = factor_of(precision.left, precision.right, entries)
         return p["mean"] + factor.correlate(rng.standard_normal((count, factor.plan.length)))
     if model.is_linear:

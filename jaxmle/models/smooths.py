@@ -46,7 +46,7 @@ class SmoothCurve(NamedTuple):
 
 def curves_of(model: Specification) -> Iterator[SmoothCurve]:
     """All the curves, in the order of their effects."""
-    for term, span in zip(model.terms, _effect_spans(model), strict=True):
+    for term, span in zip(model.terms, model.effect_spans, strict=True):
         if term.is_in_mean and not term.is_flat:
             predictor, first = model.frame.predictors[term.predictor], 0
             for smooth in predictor.syntax.smooths:
@@ -145,13 +145,9 @@ def with_smooths(plain: Coefficients, fitted: Fitted) -> Coefficients:
     )
 
 
-def _effect_spans(model: Specification) -> tuple[range, ...]:
-    return consecutive(block.width * block.count for block in model.blocks)
-
-
 def _effects_in_mean(model: Specification) -> tuple[np.ndarray, int]:
     """The places of the wide coefficients and then the smooths' effects, and the number of all effects."""
-    pairs = sorted(zip(model.terms, spans := _effect_spans(model), strict=True), key=lambda pair: not pair[0].is_flat)
+    pairs = sorted(zip(model.terms, spans := model.effect_spans, strict=True), key=lambda pair: not pair[0].is_flat)
     return np.concatenate([span for term, span in pairs if term.is_in_mean]), spans[-1].stop
 
 

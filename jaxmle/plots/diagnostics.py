@@ -132,7 +132,7 @@ class _Pairs:
             }
         )
         if structure and places is None and group is None:
-            z, cells = fit._solution.z[: fit.model.spans.scalars.stop][-structure.size :], structure.cells
+            z, cells = fit._solution.z[fit.model.residual_span], structure.cells
             with double_precision():
                 sd = np.sqrt(structure.covariance(z, cells, order, cells, order))[np.argsort(order)]
                 self.table["fitted"] = structure.covariance(z, cells, left, cells, right) / sd[left] / sd[right]

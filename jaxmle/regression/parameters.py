@@ -53,7 +53,7 @@ class Parameters:
     @property
     def count(self) -> int:
         """The number of basis coefficients."""
-        return self.dense + sum(block.count for block in self.model.wide_blocks)
+        return self.dense + self.model.wide_count
 
     def placed(self, name: str, rows: Any) -> Any:
         """Widen `rows` of weights on one predictor's basis coefficients, dense or sparse, to weights on all of them."""

@@ -6,7 +6,6 @@ A coefficient that `fix=` holds turns its column into an offset, and so takes a 
 from typing import NamedTuple
 
 import numpy as np
-from scipy import linalg
 
 from jaxmle.formula.design import Design
 
@@ -21,9 +20,7 @@ class Subspace(NamedTuple):
     @classmethod
     def holding(cls, design: Design, held: dict[int, float]) -> "Subspace":
         """The subspace in which some coefficients have `held` values, keyed by position among the design's names."""
-        basis, kept = design.basis, ~design.basis.aliased
-        columns = linalg.solve_triangular(basis.rotation[kept], np.eye(design.width))  # the user's, in the basis
-        columns[:1] += basis.centre[kept]
+        columns, kept = design.basis.columns_in_basis(), ~design.basis.aliased
         values = np.array([held.get(k, np.nan) for k in np.flatnonzero(design.encoding.is_dense)[kept]])
         is_free = np.isnan(values)
         directions, triangle = np.linalg.qr(columns[:, is_free])
