@@ -242,8 +242,8 @@ def functions_of_rows(fit, x):
 @checks("residual_cov", "^(?!lmm, series)")
 def residual_cov(fit, x):
     variances = np.diag(fit.residual_cov)
-    if "specific_sd" in fit.params:
-        close(variances, (fit.params["loadings"] ** 2).sum(-1) + fit.params["specific_sd"] ** 2)
+    if "specific_sd" in (structure := fit.params["residual"]):
+        close(variances, structure["loadings"] ** 2 + structure["specific_sd"] ** 2)
     else:
         close(variances, np.repeat(fit.sigma**2, len(variances) // np.size(fit.sigma)))
     return fit.residual_cov
