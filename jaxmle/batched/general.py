@@ -169,7 +169,7 @@ class GeneralBatch:
         return np.vstack([z, np.broadcast_to(theta, count)]), axis[None, None]
 
     def _may_move(self, batch: RowBatch, levels: ScalarLevels, fit: Climb, active: np.ndarray) -> np.ndarray:
-        """Whether quadrature may move an estimate by its standard error, by the stages of `regression.checked`.
+        """Whether quadrature may move an estimate by its standard error, as `regression.checked` asks.
 
         A step's length in standard errors bounds its move of every estimate.
         """

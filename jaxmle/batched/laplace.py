@@ -1,7 +1,8 @@
 """Laplace's approximation for many members at once, where one grouping factor has one effect for each level.
 
-The notation is that of `regression.laplace`. A level's effect is b = λu, and it adds s·b to one predictor of each row.
-Write φ(β, b) for the log-density of the level's rows, and a_k for its k-th derivative in b. Then
+The notation is that of `regression.laplace`. A level's effect is b = λu, and it adds s·b to one
+predictor of each row. Write φ(β, b) for the log-density of the level's rows, and a_k for its k-th
+derivative in b. Then
 
     H = 1 - λ²a_2,    the mode has u = λa_1,    and the adjoint is v = λ³a_3 / 2H².
 

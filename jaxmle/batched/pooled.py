@@ -1,8 +1,8 @@
 """The likelihoods of many linear mixed models of one grouping factor, evaluated together.
 
-The notation is that of `regression.reduction` and `regression.gaussian`. A level enters through its triangle R and the
-products of the rows of its C = Q'[X y]. Levels with the same R therefore pool into one *class*, and an evaluation
-costs as much as there are classes: one, if the design is balanced.
+The notation is that of `regression.reduction` and `regression.gaussian`. A level enters through
+its triangle R and the products of the rows of its C = Q'[X y]. Levels with the same R therefore pool into one
+*class*, and an evaluation costs as much as there are classes: one, if the design is balanced.
 
 With one effect to a level, the levels' weights are 1 / (1 + ψR²). As a function of log R² that is analytic within π of
 the real line, whatever ψ. So a few dozen Chebyshev nodes interpolate it to rounding, and serve as the classes where

@@ -1,6 +1,6 @@
 """Normal frailties: Laplace's approximation to the integral of the partial likelihood (Ripatti and Palmgren, 2000).
 
-The notation is that of `regression/laplace.py`, with the log partial likelihood l in place of the sum over rows:
+The notation is that of `regression/laplace.py`, with the log partial likelihood l for the sum over rows:
 
     F = l(η) - u'Qu / 2,    η = Xβ + ZΛu,    H = Q + Λ'Z'WZΛ,    G = F + (log det Q - log det H) / 2.
 

@@ -66,7 +66,7 @@ class RandomTerm(ABC, Generic[Parsed]):
     # Whether its coordinates are the entries of free triangular roots, as in `covariances/unstructured.py`. The search
     # finds exact zeros in those column by column, and any other term it switches off whole.
     is_unstructured: ClassVar[bool] = False
-    # Whether a linear model with no other term can be reduced to small matrices, as in `regression/reduction.py`.
+    # Whether a linear model with no other term reduces to small matrices, as in `regression/reduction.py`.
     is_reducible: ClassVar[bool] = False
     # Whether its effects are fixed coefficients, which have no prior.
     is_flat: ClassVar[bool] = False
