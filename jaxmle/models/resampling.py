@@ -11,6 +11,7 @@ from jaxmle.batched.general import GeneralBatch
 from jaxmle.batched.linear import LinearBatch
 from jaxmle.batched.members import BatchMembers, MemberDesign
 from jaxmle.batched.solving import engine_of, solve_members
+from jaxmle.formula.levels import factorize
 from jaxmle.inference.bootstrap import Lazy, Resampling, Simulations
 from jaxmle.linalg.threads import one_blas_thread
 from jaxmle.models.errors import Fitted
@@ -23,10 +24,14 @@ from jaxmle.progress import progress
 from jaxmle.regression.maximum import Method, Responses, observed_response
 from jaxmle.regression.solve import Solver, solve_many, solve_one, solver_of
 from jaxmle.regression.specification import Specification
+from jaxmle.regression.terms.groups import nests
 from jaxmle.running.blocks import block_capacity, in_blocks
 from jaxmle.solver.solution import Solution, rows_of, stacked
 from jaxmle.solver.status import INVALID
 from jaxmle.tracing.settings import double_precision
+
+# The weight of a cluster that was not drawn. It moves the other estimates by about this share of their errors.
+_SLIGHT = 1e-4
 
 
 def resampled(fitted: Fitted, count: int, entropy: int, cluster: Any) -> tuple[Solution, Responses]:
@@ -45,6 +50,8 @@ def resampled(fitted: Fitted, count: int, entropy: int, cluster: Any) -> tuple[S
     is_copied = not has_latents and (model.is_linear or bool(model.blocks))
     if has_latents and options.reml:
         raise ValueError("REML ties the blocks of latents together, so they cannot be drawn. Fit without reml.")
+    if codes is not None and (factor := _factor_within(model, codes)):
+        return _with_every_cluster(solver, draws, count, factor), responses
     # The user's latents cannot be copied, so their units are weighted. The rows of a drawn cluster keep their weights.
     if has_latents or (is_copied and codes is not None):
         draws = replace(draws, weights=None)
@@ -64,6 +71,44 @@ def resampled(fitted: Fitted, count: int, entropy: int, cluster: Any) -> tuple[S
     ):
         return by_single_fits(np.arange(count)), responses
     return _in_batches(engine, draws, count, fitted.maximum, by_single_fits), responses
+
+
+def _factor_within(model: Specification, clusters: np.ndarray) -> str | None:
+    """The name of a fixed factor whose every level lies within one cluster, as a panel's fixed effects do."""
+    for name, covariate in model.frame.covariates.items():
+        codes = factorize(covariate.column.values)[0] if covariate.mean is None else None
+        is_fixed = any(name in v.columns for p in model.frame.predictors.values() for v in p.syntax.variables(False))
+        if codes is not None and is_fixed and nests(codes, clusters) is not None:
+            return name
+    return None
+
+
+def _with_every_cluster(solver: Solver, draws: Resampling, count: int, factor: str) -> Solution:
+    """Fit replicates in which the clusters that were not drawn keep a slight weight.
+
+    That weight determines their levels of the fixed `factor`, and moves no other estimate perceptibly.
+    """
+    model, frame = solver.model, solver.model.frame
+    if model.effects or model.response.latents[0].entries or (model.is_linear and not model.is_relative):
+        raise ValueError(
+            f"Each level of {factor!r} lies within one cluster, so a draw of clusters leaves some levels without rows. "
+            "Beside random terms or a model of the residuals, use method='parametric' or robust()."
+        )
+    slight = _SLIGHT * frame.columns.get("freq_weights", 1.0)
+    weights = Lazy(lambda k: draws.counts(k) + slight)
+    if not model.is_linear:
+        y = observed_response(model).values
+        return solve_many(solver, Responses(np.broadcast_to(y, (count, y.shape[1])), None, weights))
+    maxima, given = [], frame.columns.get("var_weights", 1.0)
+    with progress(count, " fits") as advance_bar:
+        for k in range(
+            count
+        ):  # In least squares, a repeat is a weight. Those average 1, so that sigma keeps its scale.
+            repeats = draws.counts(k) + slight
+            weighted = model.with_frame(frame.with_columns(var_weights=given * repeats / repeats.mean()))
+            maxima.append(solve_one(solver_of(weighted, solver.method)))
+            advance_bar(1)
+    return stacked(maxima)
 
 
 @within_memory
