@@ -149,15 +149,23 @@ class Likelihood:
         """
         first_latent = self.layout.outer + self.layout.count(integrated=True)
         with suppress(InteractionError):
-            rows = traced.rows or 0
-            other = self._at(traced, rows + 1)
-            if rows > 1 and _has_same_inputs(traced, other, by_value=True):
-                program, with_prior = weighted_sums(traced.terms.program, other.terms.program, rows, rows + 1)
-                with_prior |= penalty.terms.reads_from(first_latent) if penalty else set()
-                if traced.terms.reads_from(first_latent) <= with_prior:
-                    terms, captured = replace(traced.terms, program=program), [*traced.captured, np.ones(rows)]
-                    return traced._replace(terms=terms, captured=captured, is_total=True, repeats=Repeat.ROW_IN_GROUP)
+            weighted, with_prior = self.with_weighted_sums(traced)
+            with_prior |= penalty.terms.reads_from(first_latent) if penalty else set()
+            if traced.terms.reads_from(first_latent) <= with_prior:
+                return weighted
         return traced._replace(repeats=Repeat.UNIT)
+
+    def with_weighted_sums(self, traced: Traced) -> tuple[Traced, frozenset[int]]:
+        """The terms with a weight for each row wherever the rows are summed, or else `InteractionError`.
+
+        The second result holds the inputs that also reach the total apart from the rows.
+        """
+        rows = traced.rows or 0
+        if rows < 2 or not _has_same_inputs(traced, other := self._at(traced, rows + 1), by_value=True):
+            raise InteractionError("it uses the number or the positions of the rows")
+        program, beside_rows = weighted_sums(traced.terms.program, other.terms.program, rows, rows + 1)
+        terms, captured = replace(traced.terms, program=program), [*traced.captured, np.ones(rows)]
+        return traced._replace(terms=terms, captured=captured, is_total=True, repeats=Repeat.ROW_IN_GROUP), beside_rows
 
     def require_same_at(self, traced: Traced, lengths: Iterable[int]) -> None:
         """Raise `InteractionError` unless `traced`, of several rows that do not interact, holds at these lengths too.

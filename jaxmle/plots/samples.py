@@ -13,6 +13,7 @@ from jaxmle.fitting.estimator import LikelihoodEstimator
 from jaxmle.models.diagnostics import standard_residuals
 from jaxmle.models.distribution_fit import DistributionFit
 from jaxmle.models.one_fit import RegressionFit
+from jaxmle.numerics.arrays import Array
 from jaxmle.objective.terms import SumPart
 from jaxmle.plots.axes import DATA, GUIDE, MODEL, dots, labelled, require_fit
 from jaxmle.results.fit import Fit
@@ -39,7 +40,7 @@ def density(fit: Fit, *, ax: Axes | None = None) -> Axes:
     With few values, a stem rises from each to the curve: the product of those heights is the likelihood.
 
     Args:
-        fit: The fit of a `distribution`, or of a hand-written likelihood of one column.
+        fit: The fit of a `distribution`, or of a hand-written likelihood of one column, which may be extended.
         ax: The Axes to draw on, which are returned. The default is a new figure.
     """
     require_fit(fit)
@@ -160,16 +161,23 @@ def _of_function(fit: Fit) -> Curve:
     weights = np.ones(len(x)) if problem.weights is None else np.asarray(problem.weights, float)
     x, weights, total = x[weights > 0], weights[weights > 0], source.engine.rows(SumPart.value, source.solution.z)
 
-    def density(points: np.ndarray) -> np.ndarray:
+    def loglik(values: Array) -> Array:
         arrays = [*problem.data.arrays]
-        arrays[columns[0]] = both = jnp.concatenate([x, points])
-        values = np.asarray(
-            problem.likelihood.loglik(jax.tree.map(jnp.asarray, fit.params), problem.data.build(arrays))
-        )
-        at_data, at_points = np.split(values.ravel(), [len(x)])
-        if values.shape != both.shape or not np.isclose(weights @ at_data, total, 1e-8, 1e-6):
+        arrays[columns[0]] = values
+        return jnp.asarray(problem.likelihood.loglik(jax.tree.map(jnp.asarray, fit.params), problem.data.build(arrays)))
+
+    def density(points: np.ndarray) -> np.ndarray:
+        values = np.asarray(loglik(jnp.concatenate([x, points])))
+        if values.shape == (len(x) + len(points),) and np.isclose(weights @ values[: len(x)], total, 1e-8, 1e-6):
+            return np.nan_to_num(np.exp(values[len(x) :]))
+        # An extended likelihood has a term that counts once. Its curve gets an area of 1 over the sample's range.
+        across = np.linspace(x.min(), x.max(), 4001)
+        alone = np.asarray(jax.vmap(lambda value: loglik(value[None]).sum())(jnp.concatenate([x, across, points])))
+        at_data, at_range, at_points = np.split(alone, [len(x), len(x) + len(across)])
+        once = 2 * at_data[0] - loglik(jnp.asarray(x[[0, 0]])).sum()
+        if not ((x % 1).any() and np.isclose(weights @ (at_data - once) + once, total, 1e-8, 1e-6)):
             raise ValueError(f"{refusal}, whatever the other rows hold, and that has not changed since the fit.")
-        return np.nan_to_num(np.exp(at_points))
+        return np.nan_to_num(np.exp(at_points - once) / np.trapezoid(np.nan_to_num(np.exp(at_range - once)), across))
 
     name, is_discrete = problem.data.names[columns[0]], not (x % 1).any() and not density(x[:1] + 0.5).any()
     return Curve("value" if name == "data" else name, x, x, weights, density, is_discrete)

@@ -204,6 +204,7 @@ def _why_data_differ(null: Result, full: Result) -> str | None:
     )
     lacks_column, adds_column = (any(len(shape) == 1 for shape, _ in a - b) for a, b in permutations((smaller, larger)))
     has_design = any(mark.is_design for mark in full._estimator.identity.arrays.values())
+    has_design |= bool(full._estimator.description)  # A predictor's formula may read the column.
     return NOT_READ if lacks_column and (adds_column or not has_design) else None
 
 
@@ -236,13 +237,17 @@ def _test(before: Result, after: Result, is_mixed: bool) -> dict[str, Any]:
     reason = _why_not_nested(null, full) if np.any(df) else None
     is_nested = bool(np.any(df)) and reason is None
     edges, dropped = _edges(null, full) if is_nested else ([], [])
+    caution = "pvalue is conservative"
+    if edges and not full._estimator.description and np.max(df) > len(edges) and edges[0] in full._parameters.names:
+        # A signal of no size has no place or width, and a search over those gains more than chi-square allows.
+        caution = "if other parameters lose their meaning there, pvalue can be too small"
     failed = (before._solution.status > BOUNDARY) | (after._solution.status > BOUNDARY)
     note = _joined(
         "no test: fit both with the same quadrature" if is_mixed else np.where(df > 0, "", "not nested"),
         f"not nested: {reason}" if reason else "",
         np.where(is_worse & is_nested, "the larger model is worse: not nested, or at a local maximum", ""),
         np.where(np.isnan(gain), "no maximum", np.where(failed, "unbounded: the likelihood's limit is used", "")),
-        f"null on a boundary ({listing(edges)}): pvalue is conservative" if edges else "",
+        f"null on a boundary ({listing(edges)}): {caution}" if edges else "",
         f"null on a boundary if it puts {listing(dropped)} at a limit" if dropped else "",
         "ignores the sandwich" if any(fit._sandwich for fit in (null, full)) else "",
     )

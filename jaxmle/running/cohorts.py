@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxmle.numerics.arrays import Array
 from jaxmle.numerics.immutable import immutable
-from jaxmle.objective.likelihood import Likelihood, Traced, trace_penalty
+from jaxmle.objective.likelihood import FEW_LENGTHS, Likelihood, Repeat, Traced, trace_penalty
 from jaxmle.policy import policy
 from jaxmle.problem.constraints import Setting
 from jaxmle.problem.datasets import Datasets
@@ -22,6 +22,7 @@ from jaxmle.running.problem import for_weights, with_separate_rows
 from jaxmle.running.ragged import ragged_program
 from jaxmle.running.solution import Solution
 from jaxmle.running.starts import CohortInit, follows_length, read_start_for, starts_from_values
+from jaxmle.tracing.lengths import may_read_lengths
 from jaxmle.tracing.loop_parts import LoopParts
 from jaxmle.tracing.rows import CHANGES_WHEN_SPLIT, InteractionError
 
@@ -53,7 +54,7 @@ class Cohort:
     @property
     def tiles(self) -> int | None:
         """The rows in a tile, if the members are cut into any."""
-        return self.traced.rows if self.is_padded else None
+        return self.traced.rows if self.is_padded and self.traced.repeats is Repeat.ROW else None
 
     def check_tiles(
         self, datasets: Datasets, weights: Array | None, members: Any, settings: Sequence[Setting], solution: Solution
@@ -104,7 +105,7 @@ def form_cohorts(
     """Trace `loglik` and read `init` for each cohort of the datasets.
 
     Stacked datasets form one cohort. Groups of a long table are padded to a few common lengths if their rows do not
-    interact, or if they are series for a loop. Otherwise they form a cohort for each size, as they do if
+    interact, meet only in sums, or are series for a loop. Otherwise they form a cohort for each size, as they do if
     their numbers of latents differ.
     """
 
@@ -144,6 +145,27 @@ def form_cohorts(
             return None
         return Cohort(members, longest.rows, False, padded_start(start, members), longest, loops=loops)
 
+    def has_rows_of_group(traced: Traced, length: int) -> bool:
+        """Whether the rows of a trace are those of a group of this `length`, and of no array that all groups share."""
+        pairs = zip(traced.types, datasets.mapped, strict=True)
+        return traced.rows == length and all(flag or kind.shape[:1] != (length,) for kind, flag in pairs)
+
+    def summed(members: np.ndarray) -> Cohort | None:
+        """One cohort for a total in which the rows meet only in sums, as in an extended likelihood.
+
+        The padding gets a weight of zero in each sum.
+        """
+        start, likelihood, longest = read(length := int(sizes[members].max()))
+        if not longest.is_total or start.layout.size > start.layout.outer or not has_rows_of_group(longest, length):
+            return None
+        if may_read_lengths(lambda: likelihood.trace(datasets.types(length))):
+            return None
+        with suppress(InteractionError):
+            return Cohort(
+                members, length, True, padded_start(start, members), likelihood.with_weighted_sums(longest)[0]
+            )
+        return None
+
     def padded(sizes: np.ndarray) -> list[Cohort]:
         """The cohorts of padded groups, for all that have several rows. There are none if rows interact."""
         tile, most_padding = policy().tile_rows, policy().most_padding
@@ -152,11 +174,7 @@ def form_cohorts(
             return []
         if is_weighted:
             with_separate_rows(likelihood, longest, longest.rows, "freq_weights need")
-        shared_rows = any(
-            kind.shape[:1] == (longest.rows,) and not flag
-            for kind, flag in zip(longest.types, datasets.mapped, strict=True)
-        )
-        if shared_rows or longest.rows != sizes.max():
+        if not has_rows_of_group(longest, int(sizes.max())):
             return []
         try:
             traced = likelihood.resize(longest, tile, any_length=True)
@@ -196,6 +214,10 @@ def form_cohorts(
                     if len(np.unique(sizes[members])) > 1 and (cohort := ragged(members)):
                         cohorts, rest = [*cohorts, cohort], np.setdiff1d(rest, members)
                         break
+        if may_be_padded and not cohorts and not is_weighted:
+            for _, members in _split(np.log2(sizes.max() / sizes).astype(int)):  # Padding at most doubles a group.
+                if len(np.unique(sizes[members])) > FEW_LENGTHS and (cohort := summed(members[sizes[members] > 1])):
+                    cohorts, rest = [*cohorts, cohort], np.setdiff1d(rest, cohort.members)
     for size, which in _split(sizes[rest]) if len(rest) else ():
         try:
             cohorts.append(exact(rest[which], size))
