@@ -247,7 +247,8 @@ class _Expansion:
             return self._dot(is_added) if node.source.strip("( )") == "." else [(self.reader.variable(node),)]
         if node.operator in _BARS:
             raise ValueError(
-                f"Misplaced {node.value!r} in {node.source!r}: a random term is (effects | group), with one bar."
+                f"Misplaced {node.value!r} in {node.source!r}: a random term is (effects | group), with one bar. "
+                "For fixed effects of a group, add C(group) as a term."
             )
         raise ValueError(
             f"Unexpected {node.operator or node.source!r} among the terms of the formula. "

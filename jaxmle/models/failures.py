@@ -4,7 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from jaxmle.formula.levels import factorize
 from jaxmle.models.errors import Fitted
+from jaxmle.problem.messages import listing
 from jaxmle.regression.components import Component
 from jaxmle.regression.false_maxima import unbounded_entries
 from jaxmle.regression.general import GeneralSolver
@@ -178,7 +180,28 @@ def _advice(
             if takes_firth
             else "Drop those terms or merge their levels."
         )
+        if has_family and (levels := _constant_levels(model)):
+            advice = f"{levels} Leave those rows out, or make that factor a random term."
+            advice += " Or try fit(firth=True)." * takes_firth
     return f"{advice} " * has_fixed + _REDUNDANT if has_variances else advice
+
+
+def _constant_levels(model: Specification) -> str | None:
+    """A sentence that names the levels of a fixed factor whose counts are all zero or all successes, if it has any."""
+    frame, response = model.frame, model.response
+    if frame.batches or frame.response is None or not response.discrete or "upper" in frame.columns:
+        return None
+    short = frame.columns.get("trials", 1) - frame.response if response.takes_trials else np.ones(frame.nrows)
+    factors = (term[0].columns for term in frame.mean.syntax.terms if len(term) == 1 and len(term[0].columns) == 1)
+    for covariate in (frame.covariates[name] for (name,) in factors if frame.covariates[name].mean is None):
+        codes, levels = factorize(covariate.column.values)
+        if (
+            codes.min() >= 0
+            and (is_constant := np.bincount(codes, frame.response) * np.bincount(codes, short) == 0).any()
+        ):
+            what = "only failures or only successes" if response.takes_trials else "only zeros"
+            return f"There are {what} where {covariate.name!r} is {listing(list(map(str, levels[is_constant])))}."
+    return None
 
 
 def _bad_start(model: Specification) -> str:

@@ -3,13 +3,14 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import combinations
-from typing import Any
+from numbers import Real
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from jaxmle.families.links import Identity, Link
+from jaxmle.families.links import Identity, Link, Logit
 from jaxmle.formula.levels import locate
 from jaxmle.models.coefficients import Coefficients
 from jaxmle.models.degrees import KENWARD_ROGER
@@ -19,7 +20,7 @@ from jaxmle.models.prediction import AVERAGE
 from jaxmle.models.response_means import inverse_slope, over_groups, whole_response
 from jaxmle.models.simultaneous import dunnett, studentized, tukey
 from jaxmle.models.smooths import with_smooths
-from jaxmle.models.t_tests import t_quantile
+from jaxmle.models.t_tests import t_quantile, t_tail
 from jaxmle.models.uncertainty import RegressionUncertainty
 from jaxmle.numerics.immutable import immutable
 from jaxmle.problem.messages import choose, listing, nearest
@@ -34,6 +35,18 @@ from jaxmle.tracing.settings import double_precision
 MOST_COMPARISONS = 50_000
 _RATIOS = ("log", "logit")  # the links under which a comparison is a ratio
 _NOT_ESTIMABLE = "A blank row needs a coefficient that is aliased, as when a combination of levels never occurs."
+_SCALES = "response", "link", "probability"
+_TWO_SIDED = "two-sided"
+_SIGNS = {_TWO_SIDED: 0, "greater": 1, "less": -1}
+
+
+class _Testing(NamedTuple):
+    """The options that say how comparisons are tested."""
+
+    adjust: str | None
+    level: float
+    null: float | None
+    alternative: str
 
 
 @immutable(repr=False)
@@ -78,7 +91,15 @@ class Means:
         root = root + 0 * means._tests(rows, np.zeros(()), 0.95)["stderr"][..., None]  # NaN where the table is
         return root @ root.mT if root.ndim > 2 else pd.DataFrame(root @ root.T, index, index)
 
-    def pairs(self, adjust: str | None = "tukey", level: float = 0.95, *, difference: bool = False) -> pd.DataFrame:
+    def pairs(
+        self,
+        adjust: str | None = "tukey",
+        level: float = 0.95,
+        *,
+        difference: bool = False,
+        null: float | None = None,
+        alternative: str = _TWO_SIDED,
+    ) -> pd.DataFrame:
         """Compare every pair within each level of `by`, as a difference, or under a log or logit link as a ratio.
 
         Args:
@@ -86,6 +107,8 @@ class Means:
                 `"holm"`, `"bonferroni"`, `"fdr"` or None. Intervals under `"holm"` and `"fdr"` are Bonferroni's.
             level: The coverage of the intervals.
             difference: Give differences on the scale of the response, such as risk differences, in place of ratios.
+            null: The difference or ratio to test against, such as a margin of non-inferiority. The default is none.
+            alternative: `"less"` or `"greater"` gives one-sided tests and intervals. Tukey's method has two sides.
 
         Returns:
             A DataFrame with a row for each pair, and its estimate, standard error, test and interval.
@@ -97,10 +120,19 @@ class Means:
             )
         if adjust == "dunnett" and count > 2:
             raise ValueError("Dunnett's method compares with one control. Use versus, or adjust='tukey'.")
-        return self._unlinked(difference)._paired(list(combinations(range(count), 2)), adjust, level)
+        return self._unlinked(difference)._paired(
+            list(combinations(range(count), 2)), _Testing(adjust, level, null, alternative)
+        )
 
     def versus(
-        self, control: Any, adjust: str | None = "dunnett", level: float = 0.95, *, difference: bool = False
+        self,
+        control: Any,
+        adjust: str | None = "dunnett",
+        level: float = 0.95,
+        *,
+        difference: bool = False,
+        null: float | None = None,
+        alternative: str = _TWO_SIDED,
     ) -> pd.DataFrame:
         """Compare every other level with `control`, within each level of `by`.
 
@@ -109,6 +141,7 @@ class Means:
             adjust: `"dunnett"`, or any of the adjustments of `pairs`.
             level: The coverage of the intervals.
             difference: Give differences on the scale of the response, such as risk differences, in place of ratios.
+            null, alternative: These are as in `pairs`.
 
         Returns:
             A DataFrame with a row for each comparison, and its estimate, standard error, test and interval.
@@ -117,10 +150,19 @@ class Means:
         place = levels.get_indexer([control])[0] if levels.nlevels > 1 else locate(pd.Series([control]), levels)[0]
         if place < 0:
             raise ValueError(f"There is no level {control!r}. {nearest(control, levels.tolist())}")
-        return self._unlinked(difference)._paired([(k, place) for k in range(len(levels)) if k != place], adjust, level)
+        return self._unlinked(difference)._paired(
+            [(k, place) for k in range(len(levels)) if k != place], _Testing(adjust, level, null, alternative)
+        )
 
     def contrast(
-        self, weights: Any, adjust: str | None = None, level: float = 0.95, *, difference: bool = False
+        self,
+        weights: Any,
+        adjust: str | None = None,
+        level: float = 0.95,
+        *,
+        difference: bool = False,
+        null: float | None = None,
+        alternative: str = _TWO_SIDED,
     ) -> pd.DataFrame:
         """Test weighted sums of the means, within each level of `by`. Under a log or logit link they are ratios.
 
@@ -129,6 +171,7 @@ class Means:
             adjust: `"holm"`, `"bonferroni"`, `"fdr"` or None, as in `pairs`.
             level: The coverage of the intervals.
             difference: Give differences on the scale of the response, such as risk differences, in place of ratios.
+            null, alternative: These are as in `pairs`.
 
         Returns:
             A DataFrame with a row for each sum, and its estimate, standard error, test and interval.
@@ -140,7 +183,9 @@ class Means:
         else:
             weights = dict(enumerate(np.atleast_2d(weights), 1))
         matrix = np.array([self._weights(label, given) for label, given in weights.items()])
-        return self._unlinked(difference)._compared(sparse.csr_array(matrix), list(map(str, weights)), adjust, level)
+        return self._unlinked(difference)._compared(
+            sparse.csr_array(matrix), list(map(str, weights)), _Testing(adjust, level, null, alternative)
+        )
 
     def __repr__(self) -> str:
         return repr(self.table())
@@ -197,7 +242,7 @@ class Means:
         coefficients, rows, offset = _as_coefficients(plain, estimate, errors)
         return replace(self, _coefficients=coefficients, _rows=rows, _offset=offset, _link=Identity())
 
-    def _paired(self, pairs: Sequence[tuple[int, int]], method: str | None, level: float) -> pd.DataFrame:
+    def _paired(self, pairs: Sequence[tuple[int, int]], testing: _Testing) -> pd.DataFrame:
         """The table of comparisons of some `pairs` of positions among `_levels`."""
         if not pairs:
             raise ValueError("There is one mean in each group, and so nothing to compare. Name a factor in means().")
@@ -205,39 +250,52 @@ class Means:
         spelled = [" ".join(map(str, label)) if isinstance(label, tuple) else str(label) for label in levels]
         entries = np.tile([1.0, -1.0], len(pairs)), np.ravel(pairs), 2 * np.arange(len(pairs) + 1)
         weights = sparse.csr_array(entries, (len(pairs), len(levels)))
-        return self._compared(weights, [f"{spelled[a]} {sign} {spelled[b]}" for a, b in pairs], method, level)
+        return self._compared(weights, [f"{spelled[a]} {sign} {spelled[b]}" for a, b in pairs], testing)
 
-    def _compared(self, weights: sparse.csr_array, names: list[str], method: str | None, level: float) -> pd.DataFrame:
-        """The table of the comparisons `weights` (comparisons, `_levels`), adjusted within each family by `method`."""
+    def _compared(self, weights: sparse.csr_array, names: list[str], testing: _Testing) -> pd.DataFrame:
+        """The table of the comparisons `weights` (comparisons, `_levels`), adjusted within each family."""
+        method, level, null, alternative = testing
         if method not in ("tukey", "dunnett", *METHODS, None):
             raise ValueError(f"adjust must be 'tukey', 'dunnett', 'holm', 'bonferroni', 'fdr' or None, not {method!r}.")
         normal_quantile(level)  # Refuses a bad level.
+        sign, is_ratio = choose("alternative", alternative, _SIGNS), self._link.name in _RATIOS
+        sides = 1 if sign else 2
+        if sign and method == "tukey" and len(names) > 1:
+            raise ValueError("Tukey's method is two-sided. For one side, use versus, or adjust='holm'.")
+        if null is not None and not (isinstance(null, Real) and (0 if is_ratio else -np.inf) < float(null) < np.inf):
+            raise ValueError(f"null must be {'a positive ratio' if is_ratio else 'a finite difference'}, not {null!r}.")
         shape = len(self._index) // weights.shape[1], len(names)  # families and comparisons
         of_all = sparse.kron(sparse.eye_array(shape[0]), weights, "csr")
         rows = of_all @ self._rows
         tests = self._tests(rows, of_all @ self._offset, level)
         tests = {name: values.reshape(*values.shape[:-1], *shape) for name, values in tests.items()}
         df = tests.get("df", np.full(tests["pvalue"].shape, np.inf))
+        if null is not None:
+            tests["statistic"] -= (np.log(null) if is_ratio else null) / np.where(
+                tests["stderr"], tests["stderr"], np.nan
+            )
+        against = sign * tests["statistic"] if sign else abs(tests["statistic"])
+        tests["pvalue"] = sides * t_tail(df, against)
         counts = np.isfinite(tests["statistic"]).sum(-1, keepdims=True)
-        critical = t_quantile(df, 1 - (1 - level) / 2 / (np.maximum(counts, 1) if method else 1))
+        critical = t_quantile(df, 1 - (1 - level) / sides / (np.maximum(counts, 1) if method else 1))
         if method in ("tukey", "dunnett"):
             for family, contrasts in enumerate(rows.reshape(*shape, -1)):
                 if (is_known := ~np.isnan(contrasts).any(1)).sum() > 1:
                     tail = (
                         tukey(len(np.unique(weights[is_known].indices)))
                         if method == "tukey"
-                        else dunnett(self._correlation(contrasts[is_known]))
+                        else dunnett(self._correlation(contrasts[is_known]), sides)
                     )
                     tests["pvalue"][..., family, :], critical[..., family, :] = studentized(
-                        tail, tests["statistic"][..., family, :], df[..., family, :], level
+                        tail, against[..., family, :], df[..., family, :], level, sides
                     )
         else:
             tests["pvalue"] = adjust(tests["pvalue"], method)
         tests |= {
-            "lower": tests["estimate"] - critical * tests["stderr"],
-            "upper": tests["estimate"] + critical * tests["stderr"],
+            "lower": tests["estimate"] - (np.inf if sign < 0 else critical * tests["stderr"]),
+            "upper": tests["estimate"] + (np.inf if sign > 0 else critical * tests["stderr"]),
         }
-        if self._link.name in _RATIOS:
+        if is_ratio:
             tests |= {name: np.exp(tests[name]) for name in ("estimate", "lower", "upper")}
             tests["stderr"] = tests["stderr"] * tests["estimate"]
         labels = pd.Index(names * shape[0], name="contrast")
@@ -248,6 +306,9 @@ class Means:
             self._link.name, f"Differences on the {self._link.name} scale"
         )
         title = f"{what}, with {100 * level:g}% intervals" + f", adjusted by {method}" * bool(method)
+        if sign or null is not None:
+            relation = f"{alternative} than" if sign else "other than"
+            title += f". The alternative is {relation} {int(is_ratio) if null is None else null:g}"
         return self._table(tests, labels, abs(of_all) @ ~self._exists == 0, title)
 
     def _correlation(self, rows: np.ndarray) -> np.ndarray:
@@ -272,11 +333,17 @@ def marginal_means(
 ) -> Means:
     """Compute `fit.means()`, or with `slope_of` `fit.slopes()`. `name` is their option `predictor`."""
     model, frame = errors.model, errors.model.frame
-    if weights not in ("equal", "proportional") or scale not in ("response", "link") or random not in (False, AVERAGE):
+    if weights not in ("equal", "proportional") or scale not in _SCALES or random not in (False, AVERAGE):
         raise ValueError(
-            "weights is 'equal' or 'proportional', scale is 'response' or 'link', and random is False or 'average'."
+            "weights is 'equal' or 'proportional', scale is 'response', 'link' or 'probability', and random is False "
+            "or 'average'."
         )
-    if name is None and len(frame.predictors) > 1 and not model.response.is_numeric:
+    by_level = scale == "probability" or (
+        scale == "response" and name is None and model.response.has_predictor_per_level
+    )
+    if by_level and (name is not None or not model.response.is_categorical):
+        raise ValueError("scale='probability' gives the chance of each level of an ordinal or multinomial response.")
+    if name is None and len(frame.predictors) > 1 and not (model.response.is_numeric or by_level):
         raise ValueError(f"Say which predictor, as in predictor={next(iter(frame.predictors))!r}.")
     if errors.labels is not None and (model.wide_blocks or (random and not model.is_linear)):
         raise ValueError("These means are computed for one fit at a time. Use fits[k].")
@@ -293,10 +360,18 @@ def marginal_means(
     link = model.response.link_of(name) if scale == "response" else Identity()
     title = "Marginal means" if slope_of is None else f"Slopes in {slope_of}"
     notes = [f"{inner} is nested in {' and '.join(outers)}." for inner, outers in grid.nests.items()]
-    if counts_zeros:
+    index, exists = grid.index, grid.exists
+    if by_level:
+        levels = pd.Index(frame.response_levels, name=frame.response_name or "response")
+        inner = index[np.tile(np.arange(len(index)), len(levels))]
+        index = pd.MultiIndex.from_arrays(
+            [levels.repeat(len(index)), *map(inner.get_level_values, range(inner.nlevels))]
+        )
+        link, exists = Logit(), np.tile(exists, len(levels))
+    if counts_zeros or by_level:
         with double_precision():
-            coefficients, rows, offset = _as_coefficients(coefficients, *_with_zeros(errors, grid, bool(random)))
-        title += " of the whole response"
+            coefficients, rows, offset = _as_coefficients(coefficients, *_of_response(errors, grid, bool(random)))
+        title += " of each level's chance" if by_level else " of the whole response"
         is_averaged = random and frame.is_mixed
     else:
         rows, offset = _weights(errors, grid, name, slope_of)
@@ -312,7 +387,7 @@ def marginal_means(
                 estimate, root = over_groups(errors.fitted(), grid, name, link, eta, rows)
             coefficients, rows, offset = _as_coefficients(coefficients, estimate, root)
     title += ", averaged over the random effects" * bool(is_averaged)
-    return Means(coefficients, rows, offset, grid.index, len(by), grid.exists, link, title, notes)
+    return Means(coefficients, rows, offset, index, len(by) + by_level, exists, link, title, notes)
 
 
 def _weights(
@@ -332,8 +407,8 @@ def _weights(
     return rows, offset
 
 
-def _with_zeros(errors: RegressionUncertainty, grid: Grid, is_averaged: bool) -> tuple[np.ndarray, np.ndarray]:
-    """The link of each mean of the whole response, extra zeros included, and a root of their covariance."""
+def _of_response(errors: RegressionUncertainty, grid: Grid, is_averaged: bool) -> tuple[np.ndarray, np.ndarray]:
+    """The link of each mean of the whole response, or of a level's chance, and a root of their covariance."""
     if errors.labels is None:
         (eta,), (root,) = whole_response([errors.fitted()], grid, is_averaged)
         return eta, root

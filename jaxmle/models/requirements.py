@@ -100,7 +100,15 @@ def require_usable_response(model: Specification) -> ModelFrame:
                 f"{rows[np.argmin(y != 0)]}. Drop those rows, or model them with hurdle='~ 1'."
             )
         labels = None if frame.kept.all() else rows
-        family.require_support(response.without_extra_zeros(y), frame.response_name, family.names[0], trials, labels)
+        try:
+            family.require_support(
+                response.without_extra_zeros(y), frame.response_name, family.names[0], trials, labels
+            )
+        except ValueError as error:
+            if not (family.support.discrete and y.min() >= 0 and (y % 1).any()):
+                raise
+            advice = "For fractions from 0 to 1, use quasi_binomial; for rates and other amounts, quasi_poisson."
+            raise ValueError(f"{error} {advice}") from None
     return frame
 
 

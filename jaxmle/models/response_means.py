@@ -1,4 +1,4 @@
-"""Marginal means that are not linear in the coefficients: those with extra zeros, or averaged over random effects.
+"""Marginal means that are not linear in the coefficients: with extra zeros, of a level's chance, or over new groups.
 
 Each function gives the means on the scale of a link, with a root of their covariance by the delta method.
 """
@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from jaxmle.families.links import Link
+from jaxmle.families.links import Link, Logit
 from jaxmle.formula.predictor import Predictor
 from jaxmle.models.errors import Fitted
 from jaxmle.models.grid import Grid, GridCells
@@ -21,6 +21,7 @@ from jaxmle.models.rows import Request
 from jaxmle.models.smooths import SmoothErrors
 from jaxmle.numerics.arrays import Array
 from jaxmle.problem.messages import quietly
+from jaxmle.regression.categories import Categorical
 from jaxmle.regression.response import FamilyResponse
 from jaxmle.regression.specification import Specification
 from jaxmle.tracing.rowwise import rowwise
@@ -41,27 +42,35 @@ def whole_response(fits: Sequence[Fitted], grid: Grid, is_averaged: bool) -> tup
     """The expected responses, zeros included, averaged over the cells of the grid, for some fits of one model.
 
     The results are the links of the means (fits, means), and roots of their covariances (fits, means, errors).
-    `is_averaged` also averages over the random effects.
+    A categorical response has the means of each level's chance in turn. `is_averaged` also averages over the random
+    effects.
     """
     model = fits[0].solver.model
     response: Any = model.response
-    syntaxes = [predictor.syntax for name, predictor in model.frame.predictors.items() if name in response.mean_reads]
+    names, function, link, count = (
+        (list(model.frame.predictors), type(response).probabilities, Logit(), response.count)
+        if isinstance(response, Categorical)
+        else (response.mean_reads, FamilyResponse.mean, response.link, 1)
+    )
+    syntaxes = [predictor.syntax for name, predictor in model.frame.predictors.items() if name in names]
     read = {name for syntax in syntaxes for variable in syntax.variables(is_averaged) for name in variable.columns}
     cells, settings = grid.cells([name for name in grid.values if name in read]), _settings(model)
-    expected = lambda p: rowwise(FamilyResponse.mean, response)(p, settings)
-    means, coordinates = np.zeros((len(fits), cells.size)), np.zeros((len(fits), cells.size, model.spans.size))
+    expected, size = lambda p: rowwise(function, response)(p, settings), count * cells.size
+    means, coordinates = np.zeros((len(fits), size)), np.zeros((len(fits), size, model.spans.size))
     effects = None
-    for weights, predictors in _in_chunks(model, cells, is_averaged, response.mean_reads):
+    for weights, predictors in _in_chunks(model, cells, is_averaged, names):
         for k, fitted in enumerate(fits):
             request = Request(fitted, predictors, None, {}, False)
-            values, (errors,) = request.linearized(*(averaged(request, expected) if is_averaged else (expected, {})))
-            means[k] += weights @ values
-            coordinates[k] += weights @ errors.coordinates
-            if errors.effects is not None:  # of a wide factor or a smooth, and so of a single fit
-                effects = weights @ errors.effects + (0 if effects is None else effects)
-    eta = response.link.apply(np.where(grid.exists, means[:, cells.group_of_mean], np.nan))
+            values, errors = request.linearized(*(averaged(request, expected) if is_averaged else (expected, {})))
+            means[k] += (weights @ values).T.ravel()
+            coordinates[k] += np.vstack([weights @ part.coordinates for part in errors])
+            if errors[0].effects is not None:  # of a wide factor or a smooth, and so of a single fit
+                added = sparse.vstack([weights @ part.effects for part in errors], "csr")
+                effects = added if effects is None else effects + added
+    places = np.add.outer(cells.size * np.arange(count), cells.group_of_mean).ravel()
+    eta = link.apply(np.where(np.tile(grid.exists, count), means[:, places], np.nan))
     roots = np.array([_root(fitted, np.nan_to_num(coordinates[k]), effects) for k, fitted in enumerate(fits)])
-    roots = roots[:, cells.group_of_mean] / inverse_slope(response.link, eta)[..., None]
+    roots = roots[:, places] / inverse_slope(link, eta)[..., None]
     return eta, np.nan_to_num(roots, posinf=0.0, neginf=0.0)
 
 

@@ -11,6 +11,7 @@ from jaxmle.models.degrees import Z
 from jaxmle.models.means import Means, marginal_means
 from jaxmle.models.smooths import smooth_table
 from jaxmle.models.stacking import MeansOfEach, always, stacked_tables
+from jaxmle.models.term_ratios import ratio_tests
 from jaxmle.models.uncertainty import RegressionUncertainty
 from jaxmle.numerics.immutable import immutable
 from jaxmle.problem.options import require_flag
@@ -155,17 +156,25 @@ class RegressionResult(Result):
             self._labels,
         )
 
-    def anova(self, type: int = 2, *, ddf: str | None = None, adjust: str | None = None) -> pd.DataFrame:
-        """Test each fixed term as a whole, by Wald's method.
+    def anova(
+        self, type: int = 2, *, test: str = "wald", ddf: str | None = None, adjust: str | None = None
+    ) -> pd.DataFrame:
+        """Test each fixed term as a whole.
 
         Args:
             type: 2 tests a term given the others that do not contain it, and 3 given all the others.
+            test: `"wald"`, or `"lr"` for likelihood-ratio tests of type 2. Those refit the model by ML without each
+                term, and are the more accurate where a coefficient is large or the events are few.
             ddf: The degrees of freedom, as in `table`.
             adjust: A correction of the p-values, as in `table`.
 
         Returns:
             A DataFrame with a row for each term, and its F or chi-square `statistic`, `df` and `pvalue`.
         """
+        if test == "lr" and type == 2 and ddf is None:
+            return adjusted(ratio_tests(self), adjust, self._labels)
+        if test != "wald":
+            raise ValueError("test must be 'wald', or else 'lr' with type=2 and no ddf.")
         return adjusted(self._tabulate(lambda fit: fit._errors.coefficients(ddf).anova(type)), adjust, self._labels)
 
     def smooths(self, *, adjust: str | None = None) -> pd.DataFrame:
@@ -200,7 +209,8 @@ class RegressionResult(Result):
             by: Further columns, within each level of which the means are given and compared.
             at: Maps any column to a value, or to a list of them. Other numbers are held at their means.
             weights: How the other factors are averaged: `"equal"`, or `"proportional"` to their rows.
-            scale: `"response"`, or `"link"` to stay on the scale of the linear predictor.
+            scale: `"response"`, or `"link"` to stay on the scale of the linear predictor. `"probability"` gives the
+                chance of each level of an ordinal response, as `"response"` does for a multinomial one.
             random: `"average"` averages the expected response over the random effects, which are otherwise zero.
             predictor: The name of a predictor other than the first, such as `"zero_inflation"`.
             ddf: The degrees of freedom, as in `table`.

@@ -126,7 +126,9 @@ class SeparateFits(RegressionFits):
         tests = lambda fit: fit.contrast(hypotheses, joint=joint, level=level, ddf=ddf)
         return adjusted(stacked_tables(self, tests, _for_ddf(ddf)), adjust, self._labels)
 
-    def anova(self, type: int = 2, *, ddf: str | None = None, adjust: str | None = None) -> pd.DataFrame:
+    def anova(
+        self, type: int = 2, *, test: str = "wald", ddf: str | None = None, adjust: str | None = None
+    ) -> pd.DataFrame:
 
         def needs_rows(batch: Any) -> bool:
             """Satterthwaite's degrees of freedom for several columns at once depend on the rows' own basis."""
@@ -134,7 +136,8 @@ class SeparateFits(RegressionFits):
             has_joint = any(len(term.columns) > 1 for term in model.frame.mean.fixed.terms.values())
             return _for_ddf(ddf)(batch) or bool(has_joint and model.is_linear and model.effects and ddf != "z")
 
-        return adjusted(stacked_tables(self, lambda fit: fit.anova(type, ddf=ddf), needs_rows), adjust, self._labels)
+        ask = lambda fit: fit.anova(type, test=test, ddf=ddf)
+        return adjusted(stacked_tables(self, ask, always if test == "lr" else needs_rows), adjust, self._labels)
 
     @wraps(RegressionFits.means)
     def means(self, *arguments: Any, **options: Any) -> Any:

@@ -6,6 +6,7 @@ from typing import Any
 import matplotlib.pyplot as plt
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.ticker import LogLocator, MaxNLocator
 
 from jaxmle.plots.axes import MOST_LABELS, intervals, labelled, require_fit, require_regression
 from jaxmle.problem.messages import choose
@@ -21,6 +22,7 @@ def coefficients(
     level: float = 0.95,
     method: str | None = None,
     *,
+    exponentiate: bool = False,
     ax: Axes | None = None,
 ) -> Axes:
     """Draw estimates with their confidence intervals.
@@ -30,6 +32,7 @@ def coefficients(
         names: The parameters to show. The default is those of `table()`, without a formula's intercept.
         level: The coverage of the intervals.
         method: How the intervals are found, as in `confint`.
+        exponentiate: Show odds, rate or hazard ratios, on a logarithmic axis.
         ax: The Axes to draw on, which are returned. The default is a new figure.
     """
     require_fit(fit)
@@ -39,7 +42,14 @@ def coefficients(
     fit = fit._by_ml() if method == "profile" and not fit._sandwich else fit
     ends = fit.confint(level, method, names=names)
     estimates = fit._columns[0][fit._parameters.chosen(names)]
-    return intervals(labelled(ax, f"estimate and {100 * level:g}% interval", ""), ends.index, estimates, *ends.T.values)
+    ax = labelled(ax, f"{'ratio' if exponentiate else 'estimate'} and {100 * level:g}% interval", "")
+    intervals(ax, ends.index, estimates, *ends.T.values)
+    if exponentiate:
+        low, high = np.exp(ax.get_xlim())
+        locator = LogLocator(subs=(1, 2, 5) if high < 300 * low else (1,)) if high > 5 * low else MaxNLocator(5)
+        ratios = [ratio for ratio in locator.tick_values(low, high) if low <= ratio <= high]
+        ax.set_xticks(np.log(ratios), [f"{ratio:g}" for ratio in ratios])
+    return ax
 
 
 def random_effects(

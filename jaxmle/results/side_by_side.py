@@ -60,6 +60,7 @@ def table(
     digits: int = 3,
     names: Sequence[str] | Mapping[str, str] | None = None,
     exponentiate: bool = False,
+    stars: bool = False,
 ) -> ModelTable:
     """Set fits side by side for a paper, with their estimates, standard errors, sizes and criteria.
 
@@ -68,6 +69,7 @@ def table(
         digits: The number of decimals.
         names: The parameters to show, in order; or a dict from those to the labels of their rows. By default, all.
         exponentiate: Show the exponentials of a regression's coefficients, such as odds ratios.
+        stars: Mark the p-values of each fit's `table()` that are below 0.05, 0.01 and 0.001 with 1, 2 and 3 stars.
 
     Returns:
         A `ModelTable`, which has a column for each fit.
@@ -77,7 +79,10 @@ def table(
         raise TypeError("table takes a dict or a list of single fits. For many fits, use fits.table().")
     if isinstance(digits, bool) or not isinstance(digits, int | np.integer) or not 0 <= digits <= 15:
         raise ValueError(f"digits must be a whole number from 0 to 15, not {digits!r}.")
-    parts = [_parts(fit, digits, require_flag("exponentiate", exponentiate)) for fit in titled.values()]
+    parts = [
+        _parts(fit, digits, require_flag("exponentiate", exponentiate), require_flag("stars", stars))
+        for fit in titled.values()
+    ]
     # Every fit's coefficients come before any fit's variances.
     known = {name: name for group in (0, 1) for part in parts for name in part[group]}
     chosen = known if names is None else [names] if isinstance(names, str) else names
@@ -92,7 +97,7 @@ def _listed(fits: Any) -> list[Any]:
     return list(fits) if isinstance(fits, list | tuple) else [fits]
 
 
-def _parts(fit: Any, digits: int, exponentiate: bool) -> tuple[dict[str, str], dict[str, str], list[str]]:
+def _parts(fit: Any, digits: int, exponentiate: bool, stars: bool) -> tuple[dict[str, str], dict[str, str], list[str]]:
     """One fit's cells: of its coefficients, or of all its parameters if it has none; of the others; and its facts."""
     if not fit.converged:
         raise ValueError(f"A fit with no maximum ({fit.status}) has no estimates to report.")
@@ -103,11 +108,13 @@ def _parts(fit: Any, digits: int, exponentiate: bool) -> tuple[dict[str, str], d
     is_regression = "coef" in report if report else hasattr(fit, "coef")
     coefficients = set(fit.coef.index if is_regression else names)
     cells: list[dict[str, str]] = [{}, {}]
+    pvalues = fit.table()["pvalue"] if stars else {}
     for name, value, error in zip(names, values, stderr, strict=True):
         if exponentiate and name in coefficients:
             value, error = np.exp(value), np.exp(value) * error
         bracket = f" ({_decimal(error, digits)})" if error > 0 else " (fixed)" * bool(error == 0 and value == value)
-        cells[name not in coefficients][name] = _decimal(value, digits) + bracket
+        marks = "*" * sum(int(pvalues.get(name, 1.0) < size) for size in (0.05, 0.01, 0.001))
+        cells[name not in coefficients][name] = _decimal(value, digits) + marks + bracket
     nobs = f"{int(fit.nobs):,}" if fit.nobs % 1 == 0 else _decimal(fit.nobs, digits)
     return cells[0], cells[1], [nobs, *(_decimal(value, digits) for value in (fit.loglik, fit.aic, fit.bic))]
 
