@@ -7,6 +7,7 @@ in NumPy until compiling would have paid, and then compiled for a fixed number o
 import threading
 from collections.abc import Iterator, Sequence
 from functools import lru_cache, partial
+from itertools import compress
 from typing import Any
 
 import jax
@@ -53,7 +54,7 @@ class Batch:
             last = [jax.ShapeDtypeStruct(x.shape[1:], x.dtype) if flag else x for x, flag in pairs]
             types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[:-1], x.dtype), first)
             self._kernel = self._function.kernel(*types, jax.tree.unflatten(self._structure, last))
-            self._allowance = Allowance(self._kernel)
+            self._allowance = Allowance(self._kernel, copied=sum(x.size for x in compress(last, self._mapped)))
             if self._allowance.is_left:
                 self._allowance.covers(self._kernel.split(range(len(moving)))[1], count, self._calls)
         kernel, results = self._kernel, None

@@ -22,6 +22,9 @@ from jaxmle.tracing.host.plan import HostPlan
 from jaxmle.tracing.host.translation import UnknownOperation, translate
 from jaxmle.tracing.xla import Executable, tracer
 
+# The work of gathering one number from memory into a compiled call's argument.
+COPYING = 3
+
 
 @dataclass(eq=False)
 class Account:
@@ -96,10 +99,13 @@ class Kernel:
 
 
 class Allowance:
-    """The work that one caller of a kernel may still do in NumPy, before compiling becomes the cheaper way."""
+    """The work that one caller of a kernel may still do in NumPy, before compiling becomes the cheaper way.
 
-    def __init__(self, kernel: Kernel, account: Account | None = None) -> None:
-        self._account, self._budget = account or kernel.account, Budget(-1)
+    A compiled call may have to be handed so many `copied` numbers for each lane, which NumPy reads where they lie.
+    """
+
+    def __init__(self, kernel: Kernel, account: Account | None = None, copied: int = 0) -> None:
+        self._account, self._budget, self._copied = account or kernel.account, Budget(-1), copied
         if kernel.plan is not None:
             self._price = policy().compiling_cost(kernel.plan.operations)
             self._budget.left = (self._price - self._account.settled) / block_count()
@@ -110,13 +116,13 @@ class Allowance:
 
     def covers(self, plan: HostPlan, lanes: int = 1, calls: int = 1) -> bool:
         """Whether the allowance pays for this many calls of a plan. After one refusal it pays for none."""
-        if self.is_left and calls * policy().saving(plan.cost(lanes)) > self._budget.left:
+        if self.is_left and calls * self._saving(plan, lanes) > self._budget.left:
             self._exhaust()
         return self.is_left
 
     def charge(self, plan: HostPlan, lanes: int = 1) -> None:
         """Record one call of a plan, by the work that compiling would have saved."""
-        self._budget.left -= (saving := policy().saving(plan.cost(lanes)))
+        self._budget.left -= (saving := self._saving(plan, lanes))
         self._account.spent += saving
 
     def run(self, plan: HostPlan, lanes: int, compute: Callable[[], Any]) -> Any:
@@ -137,6 +143,9 @@ class Allowance:
             return None
         finally:
             self._account.spent += int(before - self._budget.left)
+
+    def _saving(self, plan: HostPlan, lanes: int) -> int:
+        return max(0, policy().saving(plan.cost(lanes)) - COPYING * self._copied * lanes)
 
     def _exhaust(self) -> None:
         self._budget.left = -1

@@ -32,10 +32,12 @@ _WORK = dict.fromkeys(["exp", "expm1", "log", "log1p", "logistic", "polynomial",
 _WORK |= (
     dict.fromkeys(["cos", "erf", "erfc", "sin", "sort"], 30)
     | dict.fromkeys(_FORMULAS, 30)
-    | dict.fromkeys(["pow", *INDEXING], 6)
+    | dict.fromkeys(["pow", "softplus", *INDEXING], 6)
 )
 _WORK |= dict.fromkeys(["reshape", "slice", "split", "squeeze", "transpose", "unstack"], 0)
-_CALLS = dict.fromkeys([*INDEXING, *_FORMULAS], 25) | dict.fromkeys([*ALGEBRA, "pad", "polynomial", "stack"], 5)
+_CALLS = dict.fromkeys([*INDEXING, *_FORMULAS], 25) | dict.fromkeys(
+    [*ALGEBRA, "pad", "polynomial", "softplus", "stack"], 5
+)
 _CALLS_A_ROW = {"lu": 15, "triangular_solve": 1}
 _LARGEST_FOLDED = 2**12
 
@@ -203,6 +205,7 @@ def bound_function(op: Op) -> Callable[..., Any]:
 
 def _step(op: Op, inputs: tuple[int, ...], size: int, work: int) -> HostStep:
     function, name = _unpacked(bound_function(op), op), op.name
+    name = "softplus" if name == "special" and op.params["formula"].__name__ == "softplus" else name
     return HostStep(function, inputs, op.outputs, size, work * _WORK.get(name, 1), _CALLS.get(name, 1))
 
 
