@@ -12,7 +12,7 @@ from dataclasses import replace
 from functools import reduce
 
 import numpy as np
-from scipy import sparse
+from scipy import linalg, sparse
 
 from jaxmle.numerics.immutable import immutable
 
@@ -196,11 +196,13 @@ def _leading_eigenvectors(
 
     They come from subspace iteration on `searched` vectors.
     """
-    basis = np.eye(size)
     if size > 2 * searched:
         basis = np.random.default_rng(0).uniform(-1, 1, (size, searched))
-        for _ in range(_ROUNDS):
-            basis = np.linalg.qr(times(basis))[0]
+        for _ in range(_ROUNDS - 1):  # An LU decomposition keeps the vectors apart for a fifth of the work of a QR.
+            basis = linalg.lu(times(basis), permute_l=True, check_finite=False)[0]
+        basis = linalg.qr(times(basis), mode="economic", check_finite=False)[0]
+    else:
+        basis = np.eye(size)
     values, rotation = np.linalg.eigh(basis.T @ times(basis))
     largest = np.argsort(-abs(values))[:count]
     return values[largest], basis @ rotation[:, largest]

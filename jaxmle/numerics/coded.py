@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from jaxmle.linalg.threads import one_blas_thread
-from jaxmle.numerics.arrays import Array, aligned_empty
+from jaxmle.numerics.arrays import Array, aligned_empty, is_traced
 from jaxmle.numerics.immutable import immutable
 from jaxmle.numerics.linalg import gram_of
 from jaxmle.policy import policy
@@ -224,6 +224,9 @@ def dense(matrix: Matrix) -> Array:
 def weighted_cross(left: Matrix, weights: Array, right: Matrix) -> Array:
     """X'WY, for two matrices X and Y with the same rows, and the diagonal W of the rows' `weights`."""
     if not isinstance(left, Coded):
+        if left is right and left.shape[1] > 16 and not is_traced(left, weights) and (weights <= 0).all():
+            scaled = left * np.sqrt(-weights)[:, None]  # A matrix times its own transpose takes BLAS less work.
+            return -(scaled.T @ scaled)
         return (left.T * weights) @ right
     return left.cross(weights, right) if isinstance(right, Coded) else ((right.T * weights) @ left).T
 

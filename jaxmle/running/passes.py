@@ -43,6 +43,8 @@ from jaxmle.tracing.xla import jitted
 USUAL_PASSES = 3
 # Rows in a chunk, when that is checked against the rows in one piece.
 LONGEST_CHECKED = 2**13
+# BLAS keeps the products of a chunk on one thread by itself, if its rows have no more numbers than this.
+WIDEST_UNTHREADED = 24
 # The most steps toward the maximum of a sample.
 SUBSAMPLE_STEPS = 100
 
@@ -180,7 +182,8 @@ class PassEngine:
         sizes = self._capacity, self._chunk, workers.worker_count()
         stretches = (span for block in self._source.blocks() for span in stretches_of(block, *sizes))
         jobs = enumerate(workers.with_devices(stretches))
-        with one_blas_thread() if is_swept else nullcontext():  # The workers have the cores.
+        is_wide = is_swept or self._problem.traced.row_width > WIDEST_UNTHREADED
+        with one_blas_thread() if is_wide else nullcontext():  # The workers have the cores.
             for block, rows, result in workers.in_threads(compute, jobs, sizes[-1]):
                 if self._advance_bar:
                     self._advance_bar(rows.stop - rows.start)
@@ -225,7 +228,8 @@ class PassEngine:
         if kernel.plan is None or "while" in self._problem.traced.terms.uses:
             return False
         if kernel not in self._allowances:
-            self._allowances[kernel] = Allowance(kernel)
+            in_blas = 0 if policy().is_accelerated() else sum(step.in_blas for step in kernel.plan.steps)
+            self._allowances[kernel] = Allowance(kernel, unsaved=in_blas)
             self._allowances[kernel].covers(kernel.plan, self._chunks_foreseen, USUAL_PASSES)
         allowance, chunks = self._allowances[kernel], -(-self._source.count // self._chunk)
         if is_covered := allowance.covers(kernel.plan, chunks):

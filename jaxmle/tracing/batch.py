@@ -22,6 +22,8 @@ from jaxmle.tracing.xla import MOST_PROGRAMS, Executable
 
 # NumPy's inner loops run along a dataset's longest axis if that has this length, and otherwise across the lanes.
 LONG_AXIS = 128
+# The work of gathering one number of the members' data for a compiled call. NumPy reads them where they lie.
+COPYING = 4
 
 _choosing = threading.Lock()
 _numpy_threads = threading.Semaphore(2)  # More would only compete for Python's lock.
@@ -54,7 +56,9 @@ class Batch:
             last = [jax.ShapeDtypeStruct(x.shape[1:], x.dtype) if flag else x for x, flag in pairs]
             types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[:-1], x.dtype), first)
             self._kernel = self._function.kernel(*types, jax.tree.unflatten(self._structure, last))
-            self._allowance = Allowance(self._kernel, copied=sum(x.size for x in compress(last, self._mapped)))
+            self._allowance = Allowance(
+                self._kernel, unsaved=COPYING * sum(x.size for x in compress(last, self._mapped))
+            )
             if self._allowance.is_left:
                 self._allowance.covers(self._kernel.split(range(len(moving)))[1], count, self._calls)
         kernel, results = self._kernel, None

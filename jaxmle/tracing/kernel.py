@@ -22,9 +22,6 @@ from jaxmle.tracing.host.plan import HostPlan
 from jaxmle.tracing.host.translation import UnknownOperation, translate
 from jaxmle.tracing.xla import Executable, tracer
 
-# The work of gathering one number from memory into a compiled call's argument.
-COPYING = 3
-
 
 @dataclass(eq=False)
 class Account:
@@ -101,11 +98,11 @@ class Kernel:
 class Allowance:
     """The work that one caller of a kernel may still do in NumPy, before compiling becomes the cheaper way.
 
-    A compiled call may have to be handed so many `copied` numbers for each lane, which NumPy reads where they lie.
+    `unsaved` is any work in each lane that a compiled call would have to do as well.
     """
 
-    def __init__(self, kernel: Kernel, account: Account | None = None, copied: int = 0) -> None:
-        self._account, self._budget, self._copied = account or kernel.account, Budget(-1), copied
+    def __init__(self, kernel: Kernel, account: Account | None = None, unsaved: int = 0) -> None:
+        self._account, self._budget, self._unsaved = account or kernel.account, Budget(-1), unsaved
         if kernel.plan is not None:
             self._price = policy().compiling_cost(kernel.plan.operations)
             self._budget.left = (self._price - self._account.settled) / block_count()
@@ -145,7 +142,7 @@ class Allowance:
             self._account.spent += int(before - self._budget.left)
 
     def _saving(self, plan: HostPlan, lanes: int) -> int:
-        return max(0, policy().saving(plan.cost(lanes)) - COPYING * self._copied * lanes)
+        return policy().saving(plan.cost(lanes) - self._unsaved * lanes)
 
     def _exhaust(self) -> None:
         self._budget.left = -1

@@ -29,6 +29,7 @@ class HostStep(NamedTuple):
     work: int = 0  # in one lane
     calls: int = 1  # from Python
     operations: int = 1  # how many a compiler would have to compile
+    in_blas: int = 0  # the part of its work that no compiler would save
 
 
 @immutable()

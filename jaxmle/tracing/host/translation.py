@@ -146,6 +146,8 @@ class _Translation:
             work *= OUT_OF_CACHE if work > MOST_CACHED else 1
             work += arithmetic(op.name, [*shapes], op.params) if op.name in ALGEBRA else 0
             step = _step(op, inputs, size, work)
+            if op.name == "dot_general":  # All that fusing saves of a product is some reading from memory.
+                step = step._replace(in_blas=work - max(map(math.prod, shapes)) // 4)
             if op.name in _CALLS_A_ROW:
                 step = step._replace(calls=_CALLS_A_ROW[op.name] * shapes[0][-1])
             self.steps.append(step)
