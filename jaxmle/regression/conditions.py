@@ -34,7 +34,8 @@ def mean_bound(model: Specification, method: Method) -> int:
     Only a discrete response can have its maximum there, as counts of zero do at a mean of zero. Effects that are
     integrated out have no bound.
     """
-    return 0 if model.blocks or method.reml or model.frame.batches else model.response.predictor_sign
+    sign = 0 if method.reml or model.frame.batches else model.response.predictor_sign
+    return 0 if sign and model.blocks else sign
 
 
 def bounded_traits(model: Specification) -> int:

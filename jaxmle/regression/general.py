@@ -472,13 +472,13 @@ class GeneralSolver:
             iterated = Iterated(objective, replace(objective, system=leading))
             return Objectives(iterated, per_response, numbers, can_be_traced=False)
         is_small = self.work < policy().most_traced_laplace or not self.system
-        can_be_traced = not model.wide_blocks and (is_small or policy().is_accelerated())
+        can_be_traced = not (model.wide_blocks or rows.is_coded)
         is_simple = (
             self.system is not None
             and len(self.system.plan.batches) <= policy().most_compiled_batches
-            and not (model.wide_blocks or rows.is_coded)
+            and can_be_traced
         )
-        return Objectives(objective, per_response, numbers, can_be_traced and not rows.is_coded, is_simple)
+        return Objectives(objective, per_response, numbers, can_be_traced, is_simple, is_small)
 
     @cached_property
     def blocks(self) -> EffectBlocks:

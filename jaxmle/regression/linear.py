@@ -268,9 +268,11 @@ class LinearSolver:
             has_sigma=self._has_coefficients or self.restriction.is_absolute,
         )
         is_small = self.work < policy().most_traced_linear
-        can_be_traced = model.is_reducible or ((is_small or policy().is_accelerated()) and not design.dense_size)
+        can_be_traced, is_simple = model.is_reducible or not design.dense_size, model.is_reducible and is_small
         per_response += [reduced.shift, scale]
-        objectives = Objectives(objective, per_response, self.work, can_be_traced, model.is_reducible and is_small)
+        objectives = Objectives(
+            objective, per_response, self.work, can_be_traced, is_simple, is_small or model.is_reducible
+        )
         z = np.hstack([self._subspace.at(reduced.shift) if self._subspace else reduced.shift, of_variances])
         return objectives, z, axes, reduced.is_exact & (not model.has_known_scale and not self._holds_sigma)
 

@@ -11,6 +11,8 @@ from jaxmle.numerics.elementary import power
 from jaxmle.numerics.special import log_gamma
 
 MOST_CASES = 63
+# A special function of fewer numbers than this takes no longer than looking them up.
+FEWEST_TABLED = 2048
 
 
 def _special(name: str) -> Callable[..., np.ndarray]:
@@ -85,6 +87,18 @@ def _polygamma(order: np.ndarray, x: np.ndarray) -> np.ndarray:
     return result
 
 
+def _by_table(x: np.ndarray, formula: Callable[[int, np.ndarray], np.ndarray], order: int) -> np.ndarray:
+    """`formula(order, x)`. If `x` holds many small counts, as in log(y!), that is computed once for each count."""
+    is_likely = np.size(x) >= FEWEST_TABLED and x.flat[0] % 1 == 0 == x.flat[-1] % 1
+    if (
+        is_likely
+        and 0 < (least := x.min()) <= (most := x.max()) < x.size / 4
+        and ((counts := x.astype(np.intp)) == x).all()
+    ):
+        return np.pad(formula(order, np.arange(least, most + 1, dtype=x.dtype)), (int(least), 0))[counts]
+    return formula(order, x)
+
+
 def _sinpi(x: np.ndarray) -> np.ndarray:
     whole = np.rint(x)
     return np.sin(np.pi * (x - whole)) * (1 - 2 * (whole % 2))
@@ -136,7 +150,7 @@ ELEMENTWISE: dict[str, Callable[..., np.ndarray]] = {name: getattr(np, name) for
     "integer_pow": power,
     "is_finite": np.isfinite,
     "le": np.less_equal,
-    "lgamma": partial(log_gamma, 0),
+    "lgamma": partial(_by_table, formula=log_gamma, order=0),
     "logistic": lambda x: 1 / (1 + np.exp(-x)),
     "lt": np.less,
     "max": np.maximum,
@@ -158,7 +172,7 @@ ELEMENTWISE: dict[str, Callable[..., np.ndarray]] = {name: getattr(np, name) for
     "shift_right_arithmetic": _shift_right_arithmetic,
     "shift_right_logical": _shift_right_logical,
     "sinpi": _sinpi,
-    "special": lambda x, formula, order: formula(order, x),
+    "special": _by_table,
     "sub": np.subtract,
     "xor": np.bitwise_xor,
 }
