@@ -4,7 +4,7 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from jaxmle.batched.laplace import ScalarLevels, check_laplace, first_aux
+from jaxmle.batched.laplace import ScalarLevels, check_laplace
 from jaxmle.batched.members import BatchMembers
 from jaxmle.batched.responses import row_evaluator
 from jaxmle.batched.rows import RowBatch
@@ -15,6 +15,7 @@ from jaxmle.regression.checked import CHECKS, MOST_SHIFT, SHORTFALL
 from jaxmle.regression.climbs import SearchResult, Variances
 from jaxmle.regression.general import GeneralSolver
 from jaxmle.regression.general_start import LARGEST_START
+from jaxmle.regression.laplace import aux_at_zero
 from jaxmle.regression.maximum import Method, Start, from_search
 from jaxmle.regression.named import named_coordinates, started
 from jaxmle.regression.search import Search
@@ -130,7 +131,7 @@ class GeneralBatch:
         else:
             levels = self._levels(members)
             z, axes = self._with_variance(batch, task, start)
-            task = new_task(z, steps, model.edges[:, None], first_aux(z, axes, levels.size), held[:, None])
+            task = new_task(z, steps, model.edges[:, None], aux_at_zero(z, axes, levels.size), held[:, None])
             counts, run = np.array([levels.size * 1.0]), runner_of(batch, levels)
             sampling = np.minimum(1, counts / batch.shape[1])
             if held[-1] or at_zero.any():

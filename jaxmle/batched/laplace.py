@@ -97,12 +97,6 @@ class LevelSums:
         return [found[key] for key in keys]
 
 
-def first_aux(z: np.ndarray, axes: np.ndarray, levels: int) -> Aux:
-    """What a climb carries before its first evaluation: a mode of zero. The axis of members is last."""
-    zeros = lambda *shape: np.zeros((*shape, z.shape[1]))
-    return Aux(axes, 0 * z, Modes(zeros(levels), z, zeros(len(z), levels), zeros(0, 0)))
-
-
 def evaluate_laplace(levels: ScalarLevels, batch: RowBatch, members: Array, z: Array, aux: Aux) -> Point:
     """The approximation at `z` (size, members), with its gradient and exact Hessian. NaN where no mode is found."""
     xp, sums, size, last = namespace(z, aux), LevelSums(batch, levels.take(members)), len(z), aux.inner

@@ -27,7 +27,7 @@ from jaxmle.numerics.arrays import Array, pytree
 from jaxmle.numerics.dual import Dual
 from jaxmle.numerics.immutable import immutable
 from jaxmle.regression.design_blocks import Dense, DesignBlock, rows_map
-from jaxmle.regression.laplace import Modes
+from jaxmle.regression.laplace import Modes, aux_at_zero
 from jaxmle.regression.prior import Aux, Covariance, Prior
 from jaxmle.regression.system import System
 from jaxmle.solver.mode import CONVERGED, UNREADABLE
@@ -93,9 +93,7 @@ class FrailtyLaplace:
     frailties: Frailties
 
     def first_aux(self, z: Array, axes: Array) -> Aux:
-        """What a climb carries before its first evaluation: a mode of zero. Batch axes come last."""
-        zeros, size = lambda *shape: np.zeros((*shape, *z.shape[1:])), self.frailties.system.size
-        return Aux(axes, 0 * z, Modes(zeros(size), z, zeros(len(z), size), zeros(0, 0)))
+        return aux_at_zero(z, axes, self.frailties.system.size)
 
     def evaluate(self, z: Array, aux: Aux, is_exact: bool = True) -> Point:
         """The value, gradient and Hessian at `z`, or unless `is_exact` a cheap guess at it. NaN if there is no mode."""
@@ -103,7 +101,7 @@ class FrailtyLaplace:
             try:
                 at = self.at_mode(z, aux)
             except linalg.LinAlgError:
-                return Point(np.full((), np.nan), np.full(len(z), np.nan), np.full((len(z), len(z)), np.nan), aux)
+                return Point.undefined(len(z), aux)
             slopes, of_variances = at.gradient(None)
             hessian = np.array([at.hessian_row(dz) for dz in np.eye(len(z))]) if is_exact else at.guess()
         point, system = self.partial.point(z, at.value, slopes, -hessian), self.frailties.system

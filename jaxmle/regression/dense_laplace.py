@@ -32,7 +32,7 @@ from jaxmle.numerics.arrays import pytree
 from jaxmle.objective.dense_normal import DenseNormal, library_of, with_diagonal
 from jaxmle.objective.rows import Rows, consecutive, summed
 from jaxmle.regression.dense_covariance import DenseBlock, MatrixJet
-from jaxmle.regression.laplace import Modes
+from jaxmle.regression.laplace import Modes, aux_at_zero
 from jaxmle.regression.prior import Aux
 from jaxmle.solver.mode import CONVERGED, UNREADABLE
 from jaxmle.solver.newton import Point
@@ -56,9 +56,7 @@ class DenseLaplace:
     direction: int
 
     def first_aux(self, z: np.ndarray, axes: np.ndarray) -> Aux:
-        """What a climb carries before its first evaluation: a mode of zero. Batch axes come last."""
-        zeros, size = lambda *shape: np.zeros((*shape, *z.shape[1:])), sum(block.size for block in self.blocks)
-        return Aux(axes, 0 * z, Modes(zeros(size), z, zeros(len(z), size), zeros(0, 0)), zeros())
+        return aux_at_zero(z, axes, sum(block.size for block in self.blocks))._replace(rounding=np.zeros(z.shape[1:]))
 
     def evaluate(self, z: np.ndarray, aux: Aux) -> Point:
         """The value, gradient and Hessian at `z`. They are NaN if no mode is found."""
@@ -76,7 +74,7 @@ class DenseLaplace:
             for block, rows, span in zip(self.blocks, self._rows_by_block, spans, strict=True):
                 field = _Field(rows, block.cells, self.direction, z, block.at(z, aux.axes))
                 if (mode := field.mode(start[span], tolerance)) is None:
-                    return Point(np.full((), np.nan), np.full(len(z), np.nan), np.full(2 * z.shape, np.nan), aux)
+                    return Point.undefined(len(z), aux)
                 parts.append(field.expansion(mode, is_exact))
         value, gradient, hessian, fit_gradient, rounding, modes, paths = zip(*parts, strict=True)
         modes = Modes(np.concatenate(modes), z, np.hstack(paths), last.covariance)

@@ -60,6 +60,15 @@ class Modes(NamedTuple):
     covariance: Array  # of the dense fixed effects that REML integrates out
 
 
+def aux_at_zero(z: Array, axes: Array, size: int, dense: int = 0) -> Aux:
+    """What a climb carries before its first evaluation: a mode of zero for `size` effects, `dense` of them REML's.
+
+    Any batch axes of `z` come last, and so do those of the result.
+    """
+    zeros = lambda *shape: np.zeros((*shape, *z.shape[1:]))
+    return Aux(axes, 0 * z, Modes(zeros(size), z, zeros(len(z), size), zeros(dense, dense)))
+
+
 def higher_derivatives(directions: int, random: Sequence[int]) -> tuple[Index, ...]:
     """The rows' derivatives of third and fourth order that Laplace's method needs.
 
@@ -82,10 +91,7 @@ class RegressionLaplace:
     corrects_fixed: bool = False  # whether u ends with fixed effects, which maximize the marginal likelihood
 
     def first_aux(self, z: Array, axes: Array) -> Aux:
-        """What a climb carries before its first evaluation: a mode of zero. Batch axes come last."""
-        zeros = lambda *shape: np.zeros((*shape, *z.shape[1:]))
-        size = self.system.size
-        return Aux(axes, 0 * z, Modes(zeros(size), z, zeros(len(z), size), zeros(self.dense, self.dense)))
+        return aux_at_zero(z, axes, self.system.size, self.dense)
 
     def evaluate(self, z: Array, aux: Aux, is_exact: bool = True, is_rough: bool = False) -> Point:
         """The value, gradient and Hessian at `z`. The value is NaN if no mode is found.
@@ -101,7 +107,7 @@ class RegressionLaplace:
     def _evaluate(self, z: Array, aux: Aux, is_exact: bool, is_rough: bool) -> Point:
         xp, at = namespace(z, aux, self.rows), self.at_mode(z, aux, is_rough)
         if xp is np and at.search.outcome != INTERIOR:
-            return Point(np.full((), np.nan), np.full(len(z), np.nan), np.full((len(z), len(z)), np.nan), aux)
+            return Point.undefined(len(z), aux)
         slopes, path = at.slopes(None), at.path
         if is_exact and len(z) and at.volume is not None:  # With nothing integrated out, the guess is exact.
             hessian = at.hessian()

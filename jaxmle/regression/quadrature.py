@@ -64,7 +64,7 @@ class RegressionQuadrature:
         """The value, gradient and Hessian at `z`. The value is NaN if no mode is found."""
         xp, at = namespace(z, aux, self.laplace.rows), self.laplace.at_mode(z, aux)
         if xp is np and at.search.outcome != INTERIOR:
-            return Point(np.full((), np.nan), np.full(len(z), np.nan), np.full((len(z), len(z)), np.nan), aux)
+            return Point.undefined(len(z), aux)
         rule = _Centred(self, at)
         value, hessian = xp.where(at.search.outcome == INTERIOR, rule.values.sum(), np.nan), rule.hessian()
         new = Aux(aux.axes, at.through_roots, aux.inner._replace(u=at.u, z=z, path=at.path))

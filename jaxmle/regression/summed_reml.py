@@ -24,7 +24,7 @@ from jaxmle.numerics.immutable import immutable
 from jaxmle.objective.marginal import MOST_INNER_STEPS
 from jaxmle.objective.rows import Rows
 from jaxmle.regression.independent import Independent
-from jaxmle.regression.laplace import Modes
+from jaxmle.regression.laplace import Modes, aux_at_zero
 from jaxmle.regression.prior import Aux
 from jaxmle.solver.climbing import climb
 from jaxmle.solver.newton import Point, has_saturated, new_task
@@ -52,9 +52,7 @@ class SummedReml:
     outer: np.ndarray  # (m, coordinates)
 
     def first_aux(self, t: np.ndarray, axes: np.ndarray) -> Aux:
-        """What a climb carries before its first evaluation: a mode of zero. Batch axes come last."""
-        zeros, size = lambda *shape: np.zeros((*shape, *t.shape[1:])), len(self.integrated)
-        return Aux(axes, 0 * t, Modes(zeros(size), t, zeros(len(t), size), zeros(size, size)))
+        return aux_at_zero(t, axes, len(self.integrated), len(self.integrated))
 
     def evaluate(self, t: np.ndarray, aux: Aux) -> Point:
         """L with its gradient and Hessian at `t`, or NaN if β has no mode there."""
@@ -68,7 +66,7 @@ class SummedReml:
         start = last.u + np.clip((t - last.z) @ last.path, -2, 2)
         inner = climb(conditional, new_task(start, MOST_INNER_STEPS, aux=np.zeros((len(base),) * 2)), True)
         if inner.outcome != INTERIOR or has_saturated(inner):
-            return Point(np.full((), np.nan), np.full(len(t), np.nan), np.full((len(t),) * 2, np.nan), aux)
+            return Point.undefined(len(t), aux)
 
         root = np.linalg.inv(np.linalg.cholesky(-inner.point.hessian))
         covariance, whitened = root.T @ root, root @ integrated

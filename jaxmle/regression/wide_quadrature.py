@@ -51,7 +51,7 @@ class WideQuadrature:
         """The value, gradient and Hessian at `z`. The value is NaN if no mode is found."""
         at, rows = self.at_mode(z, aux), self.laplace.rows
         if at.search.outcome != INTERIOR:
-            return Point(np.full((), np.nan), np.full(len(z), np.nan), np.full((len(z), len(z)), np.nan), aux)
+            return Point.undefined(len(z), aux)
         designs = {}
         for k, changes in self.laplace.system.to_rows(Dual(at.path * self._is_wide)).items():
             columns, lengths, _ = np.linalg.svd(changes.value.T, full_matrices=False)

@@ -205,7 +205,7 @@ class NormalObjective:
         if not all(np.isfinite(normal.logdet) for normal in normals.values()):
             if not pieces.is_by_cholesky:
                 raise Unsuitable
-            return Point(np.full((), np.nan), np.full(outer, np.nan), np.full((outer, outer), np.nan), mode)
+            return Point.undefined(outer, mode)
         values, slopes = np.zeros(len(self._statistics)), np.zeros((len(self._statistics), size))
         forms, restricted = list[_Form](), None
         for k, (statistic, known) in enumerate(zip(pieces.statistics, self._statistics, strict=True)):

@@ -43,6 +43,11 @@ class Point(NamedTuple):
     hessian: Array
     aux: Any = ()
 
+    @classmethod
+    def undefined(cls, size: int, aux: Any) -> "Point":
+        """A point of `size` coordinates at which the objective has no value, so that a climb steps back from it."""
+        return cls(np.full((), np.nan), np.full(size, np.nan), np.full((size, size), np.nan), aux)
+
 
 class Task(NamedTuple):
     """A maximization from `z`, over the coordinates that are not `held`."""
