@@ -22,7 +22,7 @@ from jaxmle.solver.bundle import settle_by_bundle
 from jaxmle.solver.confined import Confined
 from jaxmle.solver.feasible import Conditions
 from jaxmle.solver.first_order import Optimizer
-from jaxmle.solver.kinks import settle_kinks
+from jaxmle.solver.kinks import settle_confined_kinks, settle_kinks
 from jaxmle.solver.matrix_free import MatrixFree
 from jaxmle.solver.newton import MOST_DENSE, Run, Task
 from jaxmle.solver.noise import retreat, settle_noise
@@ -107,7 +107,10 @@ def _solve_within(
     if optimizer is not None and (ahead := engine.head_start(model, task, optimizer)) is not None:
         task = task._replace(z=ahead)
     task = task._replace(z=run.feasible_start(task))
-    verdict, binding = run.with_boundary(task, judge(run, task, model.is_kinked))
+    verdict = judge(run, task, model.is_kinked)
+    if model.is_kinked and not model.inner and not verdict.converged.all():
+        verdict = settle_confined_kinks(run, engine.runner(model.rounded), conditions, task, verdict)
+    verdict, binding = run.with_boundary(task, verdict)
     solution = as_solution(verdict)._replace(redundant=0 * binding + conditions.equalities, binding=binding)
     return blame_inner(engine, model, verdict, solution, start, edges) if model.inner else solution
 

@@ -22,7 +22,7 @@ from jaxmle.solver.climbing import step_each
 from jaxmle.solver.feasible import Conditions, ConditionValues, Projection, pressing, project, repeated
 from jaxmle.solver.newton import Climb, Point, Run, State, Task, advance
 from jaxmle.solver.solution import rows_of
-from jaxmle.solver.status import BOUNDARY
+from jaxmle.solver.status import BOUNDARY, INTERIOR
 from jaxmle.solver.verdict import Verdict
 
 # In standard errors: an inequality this near to zero may stop the next step, and this near it lies on the boundary.
@@ -77,8 +77,9 @@ class Confined:
         fit = step_each(step, task._replace(dataset=np.arange(len(datasets), dtype=datasets.dtype)))
         self._units |= {int(k): units for k, units in zip(datasets, face.units, strict=True) if units.all()}
         with np.errstate(all="ignore"):
-            z, is_feasible, _ = self._project(task, fit.z, face)  # The last step was not evaluated.
-            return fit._replace(z=np.where(is_feasible, z.T, fit.z), root=_within(face, fit.root))
+            z, is_feasible, _ = self._project(task, fit.z, face)
+            is_moved = is_feasible & (fit.outcome == INTERIOR)  # Only at a maximum was the last step not evaluated.
+            return fit._replace(z=np.where(is_moved, z.T, fit.z), root=_within(face, fit.root))
 
     @np.errstate(all="ignore")
     def feasible_start(self, task: Task) -> np.ndarray:

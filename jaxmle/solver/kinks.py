@@ -5,12 +5,16 @@ by which to round, all in one vector of which the last two parts are held. A coo
 It runs on the host, and batch axes come last.
 """
 
+from typing import Any
+
 import numpy as np
 
 from jaxmle.numerics.arrays import Array, Flag, Numeric, select
 from jaxmle.numerics.linalg import diagonal, matvec, uneven
 from jaxmle.solver import status
+from jaxmle.solver.confined import Confined
 from jaxmle.solver.failures import failure, hidden_kinks
+from jaxmle.solver.feasible import Conditions, ConditionValues
 from jaxmle.solver.newton import Climb, Evaluate, Point, Run, Task, rerun, restrict
 from jaxmle.solver.verdict import Verdict, judge
 
@@ -35,6 +39,27 @@ def settle_kinks(run: Run, rounded: Run, task: Task, verdict: Verdict) -> Verdic
         tie = 1e-6 + 1e-12 * abs(verdict.fit.point.value)
         verdict = select(active & new.converged & (new.fit.point.value > verdict.fit.point.value - tie), new, verdict)
     return verdict
+
+
+def settle_confined_kinks(run: Run, rounded: Run, conditions: Conditions, task: Task, verdict: Verdict) -> Verdict:
+    """As `settle_kinks`, where `run` keeps to some `conditions`, and the rounded objective is made to as well.
+
+    The conditions tie the pinned coordinates to the others, so a maximum that is found here has no standard errors.
+    """
+    size = len(task.z)
+
+    def expand(datasets: np.ndarray, z: np.ndarray, aux: Any, multipliers: np.ndarray) -> ConditionValues:
+        values, slopes, curvature = conditions.expand(datasets, z[:, :size], aux, multipliers)
+        same, tail = (0, 0), (0, size + 1)
+        return ConditionValues(values, np.pad(slopes, (same, same, tail)), np.pad(curvature, (same, tail, tail)))
+
+    new = settle_kinks(run, Confined(rounded, conditions._replace(expand=expand)), task, verdict)
+    on_kink = new._replace(
+        fit=new.fit._replace(root=np.full_like(new.fit.root, np.nan)),
+        status=np.full_like(new.status, status.BOUNDARY),
+        cause=np.full_like(new.cause, status.KINK),
+    )
+    return select(new.converged & ~verdict.converged, on_kink, verdict)
 
 
 def rounded_objective(rounded: Run, task: Task, share: float) -> Evaluate:
