@@ -1,8 +1,7 @@
 """The one runner: it drives the solver on any `Objective`, for one dataset or a batch, on the host or compiled."""
 
 import math
-import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Any, Self
 
@@ -31,8 +30,8 @@ from jaxmle.tracing.backend import host_devices, on_cpu
 from jaxmle.tracing.batch import Batch
 from jaxmle.tracing.compiled import USUAL_EVALUATIONS, compiled
 from jaxmle.tracing.host.plan import CALL
-from jaxmle.tracing.kernel import Account, block_count
-from jaxmle.tracing.xla import MOST_PROGRAMS, jitted
+from jaxmle.tracing.kernel import Account, account_of, block_count
+from jaxmle.tracing.xla import jitted
 
 # A job that has been repeated is expected to come this many times as often again: a large one is more likely to be
 # part of a simulation.
@@ -70,7 +69,7 @@ class Runner:
         runner = cls(member := lru_cache(None)(member))
         if saving:
             leaves, structure = jax.tree.flatten(member(0))
-            account = _account_of(structure, *map(np.shape, leaves))
+            account = account_of(structure, *map(np.shape, leaves))
             if account.settled >= policy().regression_cost:
                 device = device if on_cpu(device) else host_devices()[0]
                 return cls(lru_cache(None)(lambda k: _Compiled(jax.device_put(member(k), device))))
@@ -196,7 +195,7 @@ def _on_block(
 ) -> Run:
     """The `Run` behind `Runner.of_block`. Its first call decides between the compiled loop and steps on the host."""
     arrays, flags = jax.tree.leaves(data), jax.tree.leaves(mapped)
-    account = _account_of(function, *map(np.shape, arrays))
+    account = account_of(function, *map(np.shape, arrays))
     numbers = sum(math.prod(array.shape[1:]) for array, flag in zip(arrays, flags, strict=True) if flag)
     batch = Batch(compiled(evaluation, function), data, mapped, device)
     pooled, is_pooled = run_pooled(function, data, mapped, lanes, device) if any(flags) else None, list[bool]()
@@ -217,12 +216,3 @@ def _on_block(
         return fit
 
     return run
-
-
-def _account_of(*program: Hashable) -> Account:
-    """The one account of all fits that would share a compiled program."""
-    with _opening:
-        return _accounts(program)
-
-
-_opening, _accounts = threading.Lock(), lru_cache(MOST_PROGRAMS)(lambda _: Account())

@@ -4,11 +4,12 @@ It runs in NumPy until the work done and foreseen would have paid for compiling 
 script gives the same digits on every run.
 """
 
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import jax
@@ -20,7 +21,7 @@ from jaxmle.policy import policy
 from jaxmle.tracing.host.loops import Budget, OverBudget, budget
 from jaxmle.tracing.host.plan import HostPlan
 from jaxmle.tracing.host.translation import UnknownOperation, translate
-from jaxmle.tracing.xla import Executable, tracer
+from jaxmle.tracing.xla import MOST_PROGRAMS, Executable, tracer
 
 
 @dataclass(eq=False)
@@ -34,6 +35,15 @@ class Account:
         """The work spent before the current job began, so that no block's route depends on which thread came first."""
         job = _job.get()
         return self.spent if job is None else job.spent_before.setdefault(self, self.spent)
+
+
+def account_of(*key: Hashable) -> Account:
+    """The one account of all the calls that would share a compiled program, which `key` identifies."""
+    with _opening:
+        return _accounts(key)
+
+
+_opening, _accounts = threading.Lock(), lru_cache(2 * MOST_PROGRAMS)(lambda _: Account())
 
 
 @dataclass

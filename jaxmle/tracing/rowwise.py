@@ -11,7 +11,7 @@ from jaxmle.numerics.arrays import Array, is_traced, namespace
 from jaxmle.progress import checkpoint
 from jaxmle.tracing.compiled import compiled
 from jaxmle.tracing.host.plan import HostPlan
-from jaxmle.tracing.kernel import Account, Allowance, Kernel
+from jaxmle.tracing.kernel import Allowance, Kernel, account_of
 from jaxmle.tracing.program import flatten
 from jaxmle.tracing.settings import double_precision
 from jaxmle.tracing.xla import MOST_PROGRAMS, Executable
@@ -56,7 +56,8 @@ class Rowwise:
         if is_traced(moving, self._columns, self._shared):
             return self._stretched(_across_rows(self._kernel, self._axes, tuple(outputs)), moving)
         if self._allowance is None:
-            self._allowance = Allowance(self._kernel, _account(self._kernel, self._count))
+            # Each number of rows has its own account, since compiled code would serve only one.
+            self._allowance = Allowance(self._kernel, account_of(self._kernel, self._count))
             if self._allowance.is_left:
                 self._allowance.covers(_part(self._kernel, self._moving, tuple(outputs)), self._count, self._calls)
         if self._allowance.is_left:
@@ -93,12 +94,6 @@ class Rowwise:
                 whole[..., rows] = part
             checkpoint()
         return results
-
-
-@lru_cache(MOST_PROGRAMS)
-def _account(kernel: Kernel, count: int) -> Account:
-    """Keep the work apart for each number of rows, since compiled code would serve only one."""
-    return Account()
 
 
 @lru_cache(4 * MOST_PROGRAMS)
