@@ -45,6 +45,8 @@ class Rows:
 
     def changes(self, dz: Array) -> list[Array]:
         """The changes of the predictors, for changes `dz` of the coordinates along the last axis."""
+        if (X := self._common_design) is not None and dz.ndim == 1 and not is_traced(dz):
+            return list(np.array([dz[span.start : span.stop] for span in self.spans]) @ X.T)
         parts = (dz[..., span.start : span.stop] for span in self.spans)
         return [part if X is None else part @ X.T for part, X in zip(parts, self.designs, strict=True)]
 
@@ -180,6 +182,12 @@ class Rows:
         taken = {key: X[rows] for key, X in {id(X): X for X in self.designs if X is not None}.items()}
         designs = [taken.get(id(X)) for X in self.designs]
         return Rows(self.program, self.spans, count, designs, offsets, columns, self.shared, self.higher)
+
+    @property
+    def _common_design(self) -> np.ndarray | None:
+        """The design on the host that all of several predictors share, so that one product serves them all."""
+        first, *others = self.designs or [None]
+        return first if others and isinstance(first, np.ndarray) and all(X is first for X in others) else None
 
     def _shared_blocks(self, by_row: Derivatives, pairs: list[tuple[int, int]]) -> dict[tuple[int, int], Array]:
         """The blocks X'WX among the predictors that share the first one's design, as a multinomial's do.

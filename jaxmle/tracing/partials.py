@@ -6,7 +6,7 @@ takes to fit.
 """
 
 import threading
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import field
 from functools import cache, lru_cache, reduce
 from typing import Any, NamedTuple
@@ -117,16 +117,16 @@ class Partials:
             return self._value
         lower, tangents, swept = self.place(index[:-1]), self._tangents[index[-1]], self._swept[index[-1]]
         if lower is not None and lower not in tangents:
-            nodes = [node for node in self._needs([lower]) if id(node) not in swept]
+            nodes = [node for node in self._needs([lower], _has_slope) if id(node) not in swept]
             swept.update(map(id, nodes))
             self._sweep(nodes, tangents)
         return None if lower is None else tangents.get(lower)
 
-    def _needs(self, values: Iterable[int | None]) -> list[TypedOp]:
-        """List the operations that lead to some values, in the order in which they run."""
+    def _needs(self, values: Iterable[int | None], among: Callable[[TypedOp], bool] = bool) -> list[TypedOp]:
+        """List the operations that lead to some values, in running order, by way of those that pass `among`."""
         needed, nodes = set(values), []
         for node in reversed(self._nodes):
-            if not needed.isdisjoint(node.op.outputs):
+            if not needed.isdisjoint(node.op.outputs) and among(node):
                 nodes.append(node)
                 needed.update(node.op.inputs)
         return nodes[::-1]
@@ -312,6 +312,11 @@ def forward_rule(node: TypedOp, position: int) -> tuple[Program, list[Array], li
 def substitute_for(node: TypedOp) -> Program | None:
     """The program that is run in place of one of JAX's functions with a custom derivative, if it has one."""
     return _substitute(_Case.of(node, (True,) * len(node.given)))
+
+
+def _has_slope(node: TypedOp) -> bool:
+    """Whether a tangent can pass through an operation, as it cannot through a comparison."""
+    return node.op.name != "stop_gradient" and any(slot.dtype != bool for slot in node.results)
 
 
 def _is_arithmetic(node: TypedOp) -> bool:
