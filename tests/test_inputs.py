@@ -194,3 +194,11 @@ def test_bad_arguments(changes, cause):
 def test_fit_under_jit_points_to_maximize():
     with pytest.raises(TypeError, match="maximize"):
         jax.jit(lambda x: jaxmle.fit(normal, NORMAL_INIT, x))(SIX)
+
+
+@pytest.mark.parametrize("transform", [jax.jit, jax.checkpoint, lambda f: jax.vmap(f, (None, 0))])
+def test_a_table_passes_through_a_transformation(transform):
+    table = pd.DataFrame({"height": SIX, **CLUTTER})
+    close(jaxmle.fit(transform(of_height), NORMAL_INIT, table).params["mu"], np.mean(SIX))
+    with pytest.raises(ValueError, match="'note' holds 'a' in row 0"):
+        jaxmle.fit(transform(lambda p, d: normal(p, d["note"])), NORMAL_INIT, table)

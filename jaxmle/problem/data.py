@@ -71,8 +71,9 @@ class UnknownColumnError(KeyError, ValueError):
         return str(self.args[0])
 
 
+@jax.tree_util.register_pytree_node_class
 class Columns(Mapping[Any, Array]):
-    """A table as the log-likelihood receives it."""
+    """A table as the log-likelihood receives it. It is a pytree, so that it can pass through `jit` or `vmap`."""
 
     def __init__(self, names: Sequence[Any], read: Callable[[Any], Array]) -> None:
         self._names, self._read = names, read
@@ -100,6 +101,28 @@ class Columns(Mapping[Any, Array]):
 
     def __contains__(self, name: object) -> bool:
         return name in self._names
+
+    def tree_flatten(self) -> tuple[list[Array], Any]:
+        """Read all the columns that hold numbers. Any other keeps its error, in case it is used."""
+        arrays, reasons = [], []
+        for name in self._names:
+            try:
+                arrays.append(self[name])
+            except (ValueError, OverflowError, KeyError) as error:
+                reasons.append((name, str(error)))
+        return arrays, (tuple(self._names), tuple(reasons))
+
+    @classmethod
+    def tree_unflatten(cls, structure: Any, arrays: Sequence[Array]) -> "Columns":
+        names, reasons = structure[0], dict(structure[1])
+        readable = dict(zip((name for name in names if name not in reasons), arrays, strict=True))
+
+        def read(name: Any) -> Array:
+            if name in reasons:
+                raise ValueError(reasons[name])
+            return readable[name]
+
+        return cls(names, read)
 
 
 class Unreadable:
