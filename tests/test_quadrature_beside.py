@@ -4,6 +4,7 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
+from jax.scipy.stats import norm
 from numpy.testing import assert_allclose
 from scipy import optimize, special
 
@@ -75,3 +76,18 @@ def test_a_wide_factor_gives_the_fit_of_a_dense_one(reml):
     assert_allclose(wide.stderr["sd"]["g"], dense.stderr["sd"]["g"], rtol=1e-3)
     assert_allclose(wide.table()["stderr"], dense.table()["stderr"], rtol=0.04)  # A level has Laplace's variance.
     assert_allclose(wide.random_effects["g"], dense.random_effects["g"], atol=1e-4)
+
+
+def test_groups_of_unequal_size_are_checked_as_a_single_fit_is():
+    def rows(p, d):
+        return jax.nn.log_sigmoid((2 * d["y"] - 1) * (p["slope"] * d["x"] + p["sd"] * p["u"][d["g"]]))
+
+    sites = [binary(200, 2, site).iloc[site:].assign(site=site) for site in range(2)]
+    init = {"slope": 1.0, "sd": jaxmle.positive(1.0), "u": jaxmle.latent(np.zeros(200))}
+    options = {"penalty": lambda p: -norm.logpdf(p["u"]).sum()}
+    fits, alone = (
+        jaxmle.fit_many(rows, init, pd.concat(sites), by="site", **options),
+        jaxmle.fit(rows, init, sites[1], **options),
+    )
+    assert "quadrature" in str(alone.summary())
+    assert_allclose(fits.params["sd"][1], alone.params["sd"], rtol=1e-6)

@@ -170,7 +170,7 @@ def form_cohorts(
         """The cohorts of padded groups, for all that have several rows. There are none if rows interact."""
         tile, most_padding = policy().tile_rows, policy().most_padding
         _, likelihood, longest = read(int(sizes.max()))
-        if is_weighted and likelihood.layout.count(integrated=True, latent=True):
+        if likelihood.layout.count(integrated=True, latent=True):  # Their blocks are found from all the rows at once.
             return []
         if is_weighted:
             with_separate_rows(likelihood, longest, longest.rows, "freq_weights need")
