@@ -43,9 +43,22 @@ RETREATS = (3.0, 6.0)
 
 
 def settle_noise(run: Run, task: Task, verdict: Verdict) -> Verdict:
-    """Replace each stalled climb by a maximum that is verified above the noise, or blame noise that is too large."""
+    """Replace each stalled climb by a maximum that is verified above the noise, or blame noise that is too large.
+
+    A maximum on an edge is read again from further inside if its own log-likelihood is blurred.
+    """
+    if (is_on_edge := (verdict.status == status.BOUNDARY) & ((verdict.side != 0).sum(0) == 1)).any():
+        fit, move = verdict.fit, 1e-5 * verdict.side
+        values = [rerun(run, task, fit, fit.z + k * move, task.held, is_on_edge, 0).point.value for k in (-1, 1, 2)]
+        verdict = each_member(_unblurred, run, task, verdict, is_on_edge & (np.ptp(values, 0) > 10 * TO_BLAME))
     is_stalled = (verdict.status == status.STALLED) & (task.budget > 0) & ~task.held.all(0)
     return each_member(_settle, run, task, verdict, is_stalled)
+
+
+def _unblurred(run: Run, task: Task, edge: Verdict) -> Verdict:
+    """The same maximum, with the limit of its profile for a log-likelihood, if that can be read."""
+    again = _edge_maximum(run, task, blurred := edge._replace(status=np.array(status.STALLED, np.int32)))
+    return edge if again is blurred or (again.side != edge.side).any() else again
 
 
 def _settle(run: Run, task: Task, failed: Verdict) -> Verdict:
@@ -175,7 +188,9 @@ def retreat(run: Run, task: Task, verdict: Verdict, kinked: bool) -> Verdict | N
     """
     stalled = verdict.fit
     travel = stalled.z - task.z
-    near_edge = task.constrained & (abs(travel) > RETREATS[0]) & (flatness(stalled) < NOISY_EDGE)
+    # Far out, rounding errors alone can give a slope and a curvature of the order of 1.
+    is_flat = flatness(stalled) < np.where(abs(travel) > sum(RETREATS), 1.0, NOISY_EDGE)
+    near_edge = task.constrained & (abs(travel) > RETREATS[0]) & is_flat
     if not (near_edge & (verdict.status == status.STALLED)).any():
         return None
     for distance in RETREATS:
