@@ -71,9 +71,32 @@ def test_firth_names_a_factor_that_is_too_wide(set_policy):
         jaxmle.glm("y ~ store", data, "binomial").fit(firth=True)
 
 
-def test_slopes_by_level_in_a_time_stamp_ask_for_a_nearer_origin():
+@pytest.mark.parametrize("terms", ["C(f) * stamp", "C(f) + C(f):stamp + (1 | g)", "0 + C(f) + C(f):stamp + C(h)"])
+def test_slopes_by_level_in_a_time_stamp_equal_the_dense_ones(terms, go_sparse):
+    data = DATA.assign(stamp=1.7e9 + 1e7 * DATA.of_f + 1e3 * DATA.x)
+    dense = jaxmle.lmm(f"y ~ {terms} + a", data).fit()
+    go_sparse()
+    wide = jaxmle.lmm(f"y ~ {terms} + a", data).fit()
+    assert wide.model.frame.mean.fixed.origins
+    assert_allclose(wide.loglik, dense.loglik, rtol=1e-8)
+    for report in (
+        lambda fit: fit.table()[["estimate", "stderr"]],
+        lambda fit: fit.anova()[["statistic", "df"]],
+        lambda fit: fit.predict(data[:5], interval="confidence"),
+        lambda fit: fit.means("a").table()[["estimate", "stderr"]],
+        lambda fit: fit.robust(DATA.g).table()["stderr"],
+    ):
+        assert_allclose(report(wide), report(dense), rtol=1e-4)
+
+
+def test_thousands_of_intercepts_are_tested_alike_from_any_origin():
     rng = np.random.default_rng(0)
-    data = pd.DataFrame({"g": np.arange(8000) % 1100, "stamp": 1.7e9 + rng.random(8000), "y": rng.normal(size=8000)})
-    with pytest.raises(ValueError, match=r"stamp has a slope for each of 1,099 levels.*origin"):
-        jaxmle.lmm("y ~ factor(g) * stamp", data)
-    assert jaxmle.lmm("y ~ factor(g) * I(stamp - 1.7e9)", data).fit().converged
+    data = pd.DataFrame({"g": np.arange(8000) % 1500, "stamp": 1.7e9 + rng.random(8000), "y": rng.normal(size=8000)})
+    far, near = (jaxmle.lmm(f"y ~ factor(g) * {time}", data).fit().anova() for time in ("stamp", "I(stamp - 1.7e9)"))
+    assert_allclose(far["statistic"], near["statistic"], rtol=1e-5)
+
+
+def test_a_time_stamp_whose_origin_matters_to_other_terms_asks_for_a_nearer_one(go_sparse):
+    go_sparse()
+    with pytest.raises(ValueError, match=r"stamp has a slope for each of very many levels.*origin"):
+        jaxmle.lmm("y ~ (a + C(f)) * stamp", DATA.assign(stamp=1.7e9 + DATA.x))

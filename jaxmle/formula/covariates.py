@@ -68,7 +68,7 @@ def read_covariates(
 def _can_recover(column: Column, design: Design) -> bool:
     """Whether to recover a long column from the design. That is exact only to rounding, so it must not have ties."""
     values = column.values
-    if len(values) <= MOST_COPIED or values.dtype != np.float64 or column.name not in design.names:
+    if len(values) <= MOST_COPIED or values.dtype != np.float64 or column.name not in design.names or design.origins:
         return False
     return not design.aliased[design.names.index(column.name)] and values.iloc[:_FIRST_ROWS].is_unique
 

@@ -9,6 +9,7 @@ from scipy import linalg, sparse
 from jaxmle.formula.basis import Basis, orthonormalize
 from jaxmle.formula.coding import CodingPlan
 from jaxmle.formula.encoding import Encoding, Fill, Rows, Term, Values
+from jaxmle.formula.origins import Origins, distant_origin, find_origins
 from jaxmle.formula.wide import Indicator, Wide, find_aliases
 from jaxmle.numerics.coded import Coded, Matrix, dense
 from jaxmle.numerics.immutable import immutable
@@ -19,7 +20,8 @@ class Design:
     """A design with its dense columns as `matrix`, in a basis where `matrix.T @ matrix / n` is near the identity.
 
     The columns of factors with many levels are `wide`, and stay sparse in `indicators`. The basis coefficients are
-    those of `matrix`, and then those of the wide columns as they stand.
+    those of `matrix`, and then those of the wide columns as they stand. With `origins`, all but `transform` and the
+    methods refer to the columns in which one number is measured from those.
 
     `columns` is the same matrix as it is stored, which for a large design with factors is as their codes. Read that
     where its products or its shape will do, since `matrix` writes it out.
@@ -31,6 +33,7 @@ class Design:
     chosen: tuple[int, ...] | None = None  # The columns of the encoding that are meant, in a term such as (x || g).
     wide: Wide | None = None
     indicators: tuple[Indicator, ...] = ()
+    origins: Origins | None = None
 
     @property
     def matrix(self) -> np.ndarray:
@@ -83,9 +86,9 @@ class Design:
             np.r_[np.flatnonzero(is_dense)[narrow.row], wide_kept],
             np.r_[narrow.col, self.width : self.rank],
         )
-        return sparse.csr_array(
-            (np.r_[narrow.data, np.ones(len(wide_kept))], (rows, columns)), (len(is_dense), self.rank)
-        )
+        entries = np.r_[narrow.data, np.ones(len(wide_kept))]
+        transform = sparse.csr_array((entries, (rows, columns)), (len(is_dense), self.rank))
+        return self.origins.matrix @ transform if self.origins else transform
 
     @property
     def log_det(self) -> float:
@@ -101,6 +104,7 @@ class Design:
 
     def at(self, values: Values, complete: np.ndarray) -> "Design":
         """The same basis on new rows. Incomplete rows are NaN, and so are those that the fit cannot determine."""
+        values = self.origins.measured(self.encoding, values) if self.origins else values
         fill, count = _filler(self.encoding, values, self.chosen), int(complete.sum())
         check_relations, indicators = not self.wide and bool(self.aliased.any()), []
         matrix: Matrix
@@ -127,7 +131,8 @@ class Design:
     def of_columns(self, rows: np.ndarray) -> np.ndarray:
         """Rows of the user's columns, as weights on the basis coefficients. NaN where the fit cannot determine one."""
         if self.wide:
-            return np.where(self.wide.is_estimable(rows)[:, None], rows @ self.transform, np.nan)
+            is_estimable = self.wide.is_estimable(rows @ self.origins.matrix if self.origins else rows)
+            return np.where(is_estimable[:, None], rows @ self.transform, np.nan)
         centred = rows - rows[:, :1] * self.basis.centre
         is_open = (abs(centred @ self.basis.relations) > self.basis.slack).any(1, keepdims=True)
         return np.where(is_open, np.nan, centred @ self.basis.rotation)
@@ -146,7 +151,8 @@ class Design:
         """
         if self.wide:
             spread = np.where(self.wide.spread > 0, self.wide.spread, 1.0)
-            weights = self.wide.relations.toarray() * spread[:, None]
+            relations = self.origins.matrix @ self.wide.relations if self.origins else self.wide.relations
+            weights = relations.toarray() * spread[:, None]
             weights[: int(self.encoding.has_intercept)] = 0
             weights[abs(weights) < 1e-6 * abs(weights).max(0)] = 0
         else:
@@ -163,6 +169,8 @@ class Design:
 
 def build_design(encoding: Encoding, values: Values, nrows: int, chosen: tuple[int, ...] | None = None) -> Design:
     """The design of `encoding` on the fitted rows, or that of its `chosen` columns, with any aliased columns found."""
+    if origins := find_origins(encoding, values):
+        values = origins.measured(encoding, values)
     width = int(encoding.is_dense.sum()) if chosen is None else len(chosen)
     has_intercept, fill = encoding.has_intercept and not (chosen and chosen[0]), _filler(encoding, values, chosen)
     plan = CodingPlan.of(encoding, nrows) if chosen is None else None
@@ -174,6 +182,8 @@ def build_design(encoding: Encoding, values: Values, nrows: int, chosen: tuple[i
         return Design(matrix, encoding, basis, chosen)
     raw = [encoding.indicator(encoding.blocks[k], values) for k in encoding.wide]
     wide = find_aliases(encoding, basis, matrix, raw)
+    if origins and (wide.aliased & origins.intercepts).any():
+        raise distant_origin(origins.number.name)
     if ((dropped := wide.aliased[encoding.is_dense]) != basis.aliased).any():
 
         def without_dropped(rows: Rows, out: np.ndarray) -> None:
@@ -182,7 +192,7 @@ def build_design(encoding: Encoding, values: Values, nrows: int, chosen: tuple[i
 
         counted = plan and counted and plan.orthonormalize(values, nrows, dropped)
         basis, matrix = counted or orthonormalize(without_dropped, nrows, width, has_intercept)
-    return Design(matrix, encoding, basis, None, wide, tuple(wide.indicators(encoding, raw)))
+    return Design(matrix, encoding, basis, None, wide, tuple(wide.indicators(encoding, raw)), origins)
 
 
 def _without(matrix: Matrix, rows: np.ndarray) -> Matrix:

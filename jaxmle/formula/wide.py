@@ -21,8 +21,6 @@ MOST_RELATIONS = 512
 _RIDGE = 1e-11
 # A combination of columns of unit length is zero if it is shorter than this.
 _DEPENDENT = 1e-7
-# The least that a number may vary within levels, beside its size, for its slopes to be told from their intercepts.
-_LEAST_SPREAD = 2e-5
 # Where factors are so weakly linked that more steps would be needed, their factorization is sparse and quick.
 _MOST_ITERATIONS = 50
 
@@ -79,7 +77,6 @@ def find_aliases(encoding: Encoding, basis: Basis, matrix: Matrix, raw: Raw) -> 
     """
     is_dense, nrows = encoding.is_dense, len(matrix)
     blocks = [Indicator(*pair, width(encoding.blocks[k])) for pair, k in zip(raw, encoding.wide, strict=True)]
-    _refuse_distant_origins(encoding, blocks)
     gram, count, wide_places = _Gram.of(blocks, matrix), sum(block.count for block in blocks), np.flatnonzero(~is_dense)
     empty, aliased, sizes = np.zeros(len(is_dense), bool), np.zeros(len(is_dense), bool), np.zeros(len(is_dense))
     empty[~is_dense], sizes[~is_dense] = gram.is_empty[:count], gram.scale[:count]
@@ -113,28 +110,6 @@ def find_aliases(encoding: Encoding, basis: Basis, matrix: Matrix, raw: Raw) -> 
     among_dense[:1] -= basis.centre @ basis.relations
     every = [*of_islands, sparse.csc_array(np.hstack([others * np.sqrt(nrows), among_dense]))]
     return Wide(aliased, empty, sparse.hstack(every, "csr"), sizes / np.sqrt(nrows))
-
-
-def _refuse_distant_origins(encoding: Encoding, blocks: Sequence[Indicator]) -> None:
-    """Refuse slopes by level in a number that is far from zero, such as a time stamp, beside intercepts by level.
-
-    Sparse columns are not centred, so their cross-product would lose the digits that tell the two apart.
-    """
-    parts = [encoding.blocks[k] for k in encoding.wide]
-    factors = [{part.variable for part in block if part.is_factor} for block in parts]
-    for block, its_parts, its_factors in zip(blocks, parts, factors, strict=True):
-        numbers = [part.variable.name for part in its_parts if not part.is_factor]
-        if not numbers or factors.count(its_factors) < 2 or not (is_used := block.values != 0).any():
-            continue
-        codes, values = block.codes[is_used], block.values[is_used]
-        one_of_each = np.zeros(block.count)
-        one_of_each[codes] = values
-        share = np.linalg.norm(values - one_of_each[codes]) / np.linalg.norm(values)
-        if 1e-14 < share < _LEAST_SPREAD:
-            raise ValueError(
-                f"{':'.join(numbers)} has a slope for each of {block.count:,} levels, but varies within them by "
-                f"only {share:.1g} of its size. Measure it from an origin near its values, if need be in each level."
-            )
 
 
 class _Gram(NamedTuple):

@@ -37,9 +37,7 @@ def components_of(parameters: Parameters, maximum: Solution) -> tuple[list[Compo
             spread = (transform @ spread.reshape(-1, parameters.count).T).T.reshape(*spread.shape[:-1], -1)
         else:
             spread = spread[..., :0] @ transform.T
-        wide_variance = 0 * values
-        if maximum.wide_variance is not None:
-            wide_variance = (transform[:, parameters.dense :].power(2) @ maximum.wide_variance.T).T
+        wide_variance = 0 * values if maximum.wide_variance is None else maximum.wide_variance
         return parameters.components(
             ModelPoint.of(maximum), values, np.where(np.isfinite(values), spread, np.nan)
         ), wide_variance

@@ -32,7 +32,8 @@ from jaxmle.policy import policy
 from jaxmle.regression.equations import prior_factor
 from jaxmle.regression.general import GeneralSolver
 from jaxmle.regression.maximum import Method
-from jaxmle.regression.solve import Solver, wide_effects
+from jaxmle.regression.parameters import Parameters
+from jaxmle.regression.solve import Solver, wide_effects, wide_weights
 from jaxmle.regression.specification import Specification
 from jaxmle.regression.terms.base import RandomTerm
 from jaxmle.regression.terms.groups import nests
@@ -140,7 +141,7 @@ def with_sandwich(fitted: Fitted, design: SamplingDesign) -> tuple[Solution, San
         return robust, Sandwich.of(design, leverage)
     wide_scores, places = _wide_scores(design, scores @ whitening, of_wide, meat), wide_effects(model, fitted.posterior)
     errors = Fitted(solver, robust, wide_scores=wide_scores)
-    variances = errors.variances_given(sparse.eye_array(of_wide.shape[1], format="csr")[places])
+    variances = errors.variances_given(wide_weights(Parameters(model), of_wide.shape[1]))
     robust = robust._replace(wide_root=errors.effects_root[places], wide_variance=variances)
     return robust, Sandwich.of(design, leverage, wide_scores)
 

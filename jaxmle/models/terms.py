@@ -28,6 +28,9 @@ def type_two(design: Design) -> Iterator[tuple[str, Any, list[Any]]]:
                 columns[~is_empty[columns]] for columns in (np.concatenate([term.columns[:0], *wider]), term.columns)
             ]
             containing, tested = (weights @ design.transform for weights in _estimable(groups, null, spread))
+            if design.origins:  # An intercept's huge weight on a slope that is among the others would drown the rest.
+                slopes = containing[np.diff(containing.indptr) == 1].indices
+                tested = tested @ sparse.diags_array(1.0 * ~np.isin(np.arange(design.rank), slopes))
             yield name, tested, [containing]
 
 

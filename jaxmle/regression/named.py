@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from jaxmle.covariances.factors import Magnitude
+from jaxmle.formula.origins import distant_origin
 from jaxmle.problem.messages import choose, listing
 from jaxmle.regression.components import Component
 from jaxmle.regression.maximum import VANISHED, Start
@@ -34,6 +35,10 @@ def read_fix(model: Specification, fix: Any) -> dict[str, float]:
         held[name] = value
     for name, predictor in model.frame.predictors.items() if held else ():
         design = predictor.fixed
+        if origins := design.origins:
+            intercepts = [predictor.prefix + design.names[k] for k in np.flatnonzero(origins.intercepts)]
+            if held.keys() & {*intercepts, *model.threshold_names}:
+                raise distant_origin(origins.number.name, "fix holds an intercept")
         for column in model.column_values(name, held):
             label = predictor.prefix + design.names[column]
             if not design.encoding.is_dense[column]:

@@ -86,6 +86,12 @@ def wide_effects(model: Specification, posterior: Posterior) -> np.ndarray:
     return np.arange(posterior.system.spans[len(model.effects)].start, posterior.system.size)
 
 
+def wide_weights(parameters: Parameters, effects: int) -> sparse.csr_array:
+    """Each reported coefficient's weights on so many `effects`, of which the wide coefficients are the last."""
+    of_wide = parameters.transform[:, parameters.dense :]
+    return sparse.hstack([sparse.csr_array((of_wide.shape[0], effects - of_wide.shape[1])), of_wide], "csr")
+
+
 def _highest(solver: Solver, responses: Responses, capacity: int, device: Any, start: Start | None) -> Solution:
     """The highest verified maximum from all the starts, for each response of a block."""
     count = len(responses.values)
@@ -185,6 +191,7 @@ def _finished(solver: Solver, maximum: Solution, responses: Responses | None) ->
     model, parts = solver.model, []
     if not model.wide_blocks and not model.response.is_quasi:
         return maximum
+    parameters = Parameters(model)
     for k in range(len(maximum.z)):
         fit = rows_of(maximum, k)
         rule = solver.method.by_rule(1 if fit.nodes is None else int(fit.nodes))
@@ -192,11 +199,11 @@ def _finished(solver: Solver, maximum: Solution, responses: Responses | None) ->
             solver = solver_of(model if responses is None else with_response(model, rows_of(responses, k)), rule)
         posterior = cast(Posterior, solver.posterior(fit)) if fit.converged else None
         if model.wide_blocks:
-            count = sum(block.count for block in model.wide_blocks)
-            wide: list[Array] = [np.full(shape, np.nan) for shape in (count, (count, fit.root.shape[1]), count)]
+            count, reported = parameters.count - parameters.dense, parameters.transform.shape[0]
+            wide: list[Array] = [np.full(shape, np.nan) for shape in (count, (count, fit.root.shape[1]), reported)]
             if posterior:
                 places = wide_effects(model, posterior)
-                variances = posterior.variances(sparse.eye_array(posterior.system.size, format="csr")[places])
+                variances = posterior.variances(wide_weights(parameters, posterior.system.size))
                 wide = [posterior.modes[places], posterior.slopes[:, places].T @ fit.root, variances]
             fit = fit._replace(wide=wide[0], wide_root=wide[1], wide_variance=wide[2])
         if isinstance(solver, GeneralSolver) and model.response.is_quasi:

@@ -8,6 +8,7 @@ import numpy as np
 from scipy import sparse
 
 from jaxmle.cox.loglik import PartialRows
+from jaxmle.formula.origins import distant_origin
 from jaxmle.numerics.coded import dense
 from jaxmle.objective.public import INTEGRATED, Edge, FitObjective
 from jaxmle.problem.constraints import positive
@@ -45,6 +46,9 @@ def regression_objective(
         raise ValueError("objective needs all the rows at once, which a stream does not hold. Fit the data in memory.")
     if model.response.is_quasi:
         raise ValueError("A quasi family has a mean and a variance but no likelihood, and so no objective.")
+    for predictor in model.frame.predictors.values():
+        if origins := predictor.fixed.origins:
+            raise distant_origin(origins.number.name, "the intercepts leave the objective too few digits")
     assert maximum.axes is not None
     parameters, point = Parameters(model), ModelPoint(maximum.z, maximum.axes)
     components = parameters.components(point, np.zeros(len(parameters.aliased)), None)

@@ -47,7 +47,8 @@ class Solution(NamedTuple):
     latents: Array | None = None  # the modes of any latent() values beside predictors, which have an `inner_variance`
     limits: Any = None  # the directions in which coefficients are infinite or undetermined
     dispersion: Array | None = None  # Pearson's, by which a quasi-likelihood's covariance has been multiplied
-    # The coefficients of wide columns. Beside their share of the errors of z, they have a variance given z.
+    # The coefficients of wide columns. Beside their share of the errors of z, they have a variance given z, which is
+    # kept for each of the reported coefficients.
     wide: Array | None = None
     wide_root: Array | None = None
     wide_variance: Array | None = None
