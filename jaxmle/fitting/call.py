@@ -1,6 +1,6 @@
 """What `fit` and `fit_many` share: the call itself, to be made again, and what to do when derivatives fail."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -29,17 +29,23 @@ class Call(NamedTuple):
     init: Any
     weights: str | bool
     stream: Any
-    options: Mapping[str, Any]
+    reml: Any
+    quadrature: int | None
+    penalty: Any  # with any conditions, as `with_conditions` returns it
+    optimizer: Any
+    starts: Any
+    max_steps: int
+    is_sampled: bool  # whether the weights are a survey's
+    local: bool
 
     def again(self, source: Source, values: Sequence[Array], data: Any, fix: Any) -> Any:
         """Fit from `values`, with the entries that `fix` names held: to `data`, or if that is None to the same data."""
-        init, problem, options = with_held(self.init, fix, values), source.problem, dict(self.options)
+        init, problem = with_held(self.init, fix, values), source.problem
         pairs = zip(problem.layout.entries, read_init(init, None, np.float64)[0].entries, strict=True)
         integrated = [old.name for old, new in pairs if old.is_integrated and not old.is_latent and len(new.free)]
-        options["reml"] = integrated or None
         if data is not None and self.weights is True:
             raise ValueError("These weights belong to the old rows. To refit to other data, name their column.")
-        call = self._replace(init=init, options=options)
+        call = self._replace(init=init, reml=integrated or None)
         if data is None and not self.stream:
             return call.on_arrays(problem.likelihood.loglik, problem.data, problem.weights)
         data = self.stream if data is None else data

@@ -124,7 +124,7 @@ class LikelihoodEstimator(Estimator):
 
     def by_rule(self, estimates: Estimates, nodes: int) -> Any:
         source = self.source
-        call = source.call._replace(options={**source.call.options, "quadrature": nodes})
+        call = source.call._replace(quadrature=nodes)
         return call.again(source, estimates.values, None, None)
 
     def resampled(self, solution: Solution, count: int, entropy: int, cluster: Any) -> Any:

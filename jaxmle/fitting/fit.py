@@ -97,22 +97,25 @@ def fit(
         ValueError: The data or the start cannot be used.
     """
     penalty, starts = with_conditions(penalty, equal, nonnegative), with_seed(starts, seed)
-    options: dict[str, Any] = {"reml": reml, "quadrature": quadrature, "penalty": penalty, "optimizer": optimizer}
+    options: dict[str, Any] = dict(quadrature=quadrature, penalty=penalty, optimizer=optimizer, max_steps=max_steps)
     if has_predictors(init):
         from jaxmle.models.handwritten import fit_predictors  # A fit without formulas should not wait for pandas.
 
         given = {"freq_weights": freq_weights, "sampling_weights": sampling_weights}
-        options |= {"weights": given, "fix": fix, "max_steps": max_steps}
-        return fit_predictors(loglik, init, data, starts, **options)
-    init, options["reml"] = with_held(init, fix), still_integrated(reml, fix)
-    freq_weights, options["is_sampled"] = either_weights(freq_weights, sampling_weights)
-    weights = freq_weights if isinstance(freq_weights, str) else freq_weights is not None
-    options |= {
-        "starts": list(starts) if isinstance(starts, Iterator) else starts,
-        "max_steps": max_steps,
-        "local": require_flag("local", local),
-    }
-    call = Call(fit_call, loglik, init, weights, data if isinstance(data, Stream) else None, options)
+        return fit_predictors(loglik, init, data, starts, weights=given, reml=reml, fix=fix, **options)
+    freq_weights, is_sampled = either_weights(freq_weights, sampling_weights)
+    call = Call(
+        fit_call,
+        loglik,
+        with_held(init, fix),
+        weights=freq_weights if isinstance(freq_weights, str) else freq_weights is not None,
+        stream=data if isinstance(data, Stream) else None,
+        reml=still_integrated(reml, fix),
+        starts=list(starts) if isinstance(starts, Iterator) else starts,
+        is_sampled=is_sampled,
+        local=require_flag("local", local),
+        **options,
+    )
     return fit_call(call, loglik, data, freq_weights)
 
 
@@ -125,12 +128,14 @@ def fit_call(
     levels: Any = None,
     is_guarded: bool = False,
 ) -> Fit:
-    """`loglik` may be the call's own on its data in another form, which has lost the `levels` of its categoricals."""
-    init, options = call.init, call.options
-    reml, quadrature, penalty, optimizer, starts = (
-        options[name] for name in ("reml", "quadrature", "penalty", "optimizer", "starts")
-    )
-    if is_sampled := options["is_sampled"]:
+    """Make the fit that `call` describes.
+
+    `loglik` may be the call's own on its data in another form, which has lost the `levels` of its categoricals.
+    `is_guarded` says that its singular slopes have been removed already.
+    """
+    init, reml, quadrature, penalty = call.init, call.reml, call.quadrature, call.penalty
+    optimizer, starts, is_sampled = call.optimizer, call.starts, call.is_sampled
+    if is_sampled:
         if isinstance(data, Stream):
             raise ValueError(NO_SAMPLED_STREAM)
         freq_weights = with_unit_mean(read_sampling_weights(freq_weights, data))
@@ -146,8 +151,8 @@ def fit_call(
             )
         return problem
 
-    with double_precision(), together(options["local"]) as peers, ExitStack() as stack:
-        max_steps = require_steps(options["max_steps"])
+    with double_precision(), together(call.local) as peers, ExitStack() as stack:
+        max_steps = require_steps(call.max_steps)
         if isinstance(data, Stream):
             schedule = schedule_stream(data, lambda batch: posed(batch, True), freq_weights, peers, stack)
         else:

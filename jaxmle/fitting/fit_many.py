@@ -90,17 +90,15 @@ def fit_many(
         A `Fits`, whose values have a first axis of datasets.
     """
     penalty, starts = with_conditions(penalty, equal, nonnegative), with_seed(starts, seed)
-    options: dict[str, Any] = {"reml": reml, "quadrature": quadrature, "penalty": penalty, "optimizer": optimizer}
+    options: dict[str, Any] = dict(quadrature=quadrature, penalty=penalty, optimizer=optimizer, max_steps=max_steps)
     if has_predictors(init):
         from jaxmle.models.handwritten import fit_groups  # A fit without formulas should not wait for pandas.
 
         weighted = {"freq_weights": freq_weights, "sampling_weights": sampling_weights}
-        options |= {"weights": weighted, "fix": fix, "max_steps": max_steps}
-        return fit_groups(loglik, init, data, by, starts, batch_size, **options)
+        return fit_groups(loglik, init, data, by, starts, batch_size, weights=weighted, reml=reml, fix=fix, **options)
     freq_weights, is_sampled = either_weights(freq_weights, sampling_weights)
-    options["is_sampled"] = is_sampled
     if fix is not None:
-        given, options["reml"] = init, (reml := still_integrated(reml, fix))
+        given, reml = init, still_integrated(reml, fix)
         init = (lambda dataset: with_held(given(dataset), fix)) if is_computed(given) else with_held(given, fix)
     with double_precision(), naming_the_weights(is_sampled):
         require_function(loglik)
@@ -162,9 +160,21 @@ def fit_many(
     def refit(member: int, dataset: Data, its_weights: Array) -> Source:
         """One dataset's problem. The functions are traced anew, so they must prove that they give the same answer."""
         start = init(dataset.build(jax.tree.map(jnp.asarray, dataset.arrays))) if is_computed(init) else init
-        settings = {"starts": starts_of(further, layout, member), "max_steps": max_steps, "local": True}
+        its_starts = starts_of(further, layout, member)
         weights = freq_weights if isinstance(freq_weights, str) else freq_weights is not None
-        alone = Call(fit_call, loglik, start, weights, None, options | settings).on_arrays(loglik, dataset, its_weights)
+        call = Call(
+            fit_call,
+            loglik,
+            start,
+            weights,
+            None,
+            reml,
+            starts=its_starts,
+            is_sampled=is_sampled,
+            local=True,
+            **options,
+        )
+        alone = call.on_arrays(loglik, dataset, its_weights)
         require_same_value(alone.loglik, solution.loglik[member])
         return alone._estimator.source
 

@@ -203,7 +203,8 @@ class Dependence:
 
     def _while(self, op: Op, links: list[Links | None]) -> list[Links | None]:
         """The links of a while loop's carry after any number of iterations."""
-        constants, carry = links[op.params["cond_nconsts"] : -len(op.outputs)], links[-len(op.outputs) :]
+        _, skipped, _, carried = LoopParts.of(op, self.program)
+        constants, carry = links[skipped:-carried], links[-carried:]
 
         def advance(carry: list[Links | None]) -> list[Links | None]:
             inputs = [*constants, *carry]

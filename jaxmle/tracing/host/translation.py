@@ -232,10 +232,11 @@ def _scan(op: Op, program: Program) -> tuple[Callable[..., Any], int, int]:
     return scan, scan.work, scan.calls
 
 
-def _while(op: Op, _: Program) -> tuple[Callable[..., Any], int, int]:
+def _while(op: Op, program: Program) -> tuple[Callable[..., Any], int, int]:
     test, body = translate(op.params["cond_jaxpr"]), translate(op.params["body_jaxpr"])
+    parts = LoopParts.of(op, program)
     # Its iterations are charged as they happen. One is foreseen, which also keeps it from being folded.
-    function = partial(run_while, test, body, (op.params["cond_nconsts"], op.params["body_nconsts"]))
+    function = partial(run_while, test, body, (parts.skipped, parts.shared))
     return function, body.work, max(100, body.calls)
 
 
