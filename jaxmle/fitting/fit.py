@@ -35,11 +35,12 @@ from jaxmle.running.peers import together
 from jaxmle.running.problem import Problem, pose, require_nodes, require_steps, seeks_structure
 from jaxmle.running.scattered import as_a_batch, best_start, in_turn, is_worth_a_batch
 from jaxmle.running.schedule import schedule_arrays, schedule_stream
-from jaxmle.running.solution import Solution, best_of, solve
+from jaxmle.running.solve import best_of, solve
 from jaxmle.running.streams import Stream
 from jaxmle.running.whole import WholeEngine
 from jaxmle.solver.first_order import read_optimizer
 from jaxmle.solver.scattering import RandomStarts, with_seed
+from jaxmle.solver.solution import Solution
 from jaxmle.solver.status import INVALID
 from jaxmle.tracing.rows import unsplittable
 from jaxmle.tracing.settings import double_precision

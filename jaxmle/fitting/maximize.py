@@ -15,11 +15,12 @@ from jaxmle.problem.weights import is_weight
 from jaxmle.results.estimates import estimate
 from jaxmle.running.engine import as_solution, at_point, first_task
 from jaxmle.running.problem import pose, require_dense, require_steps
-from jaxmle.running.solution import Solution, best_of
+from jaxmle.running.solve import best_of
 from jaxmle.running.whole import optax_loop
 from jaxmle.solver.embedded import blank_verdict, with_compiled_climb, with_compiled_objective, with_compiled_verdict
 from jaxmle.solver.first_order import Optimizer, read_optimizer
 from jaxmle.solver.newton import Point, Task, restrict
+from jaxmle.solver.solution import Solution
 from jaxmle.solver.verdict import Verdict
 from jaxmle.tracing.settings import standard_settings, traced_settings
 from jaxmle.tracing.whole_batch import OverBatch, call_on_whole_batch

@@ -22,7 +22,7 @@ from jaxmle.running.cohorts import Cohort, CohortInit
 from jaxmle.running.many import BlockFitter
 from jaxmle.running.problem import Problem, sparse_cost, with_separate_rows
 from jaxmle.running.slabs import padded
-from jaxmle.running.solution import solve
+from jaxmle.running.solve import solve
 
 # The most simulated values that exist at once.
 SIMULATED_VALUES = 2**21

@@ -23,9 +23,10 @@ from jaxmle.running.engine import first_task
 from jaxmle.running.peers import Peers
 from jaxmle.running.problem import Problem
 from jaxmle.running.schedule import Schedule, schedule_arrays
-from jaxmle.running.solution import Solution, solve
+from jaxmle.running.solve import solve
 from jaxmle.solver.kinks import rounded_objective
 from jaxmle.solver.newton import Evaluate, Point
+from jaxmle.solver.solution import Solution
 
 
 @immutable(eq=False)

@@ -14,10 +14,10 @@ from jaxmle.covariances.unstructured import Triangles
 from jaxmle.numerics.arrays import Array, Numeric, put, take
 from jaxmle.regression.ranges import Range
 from jaxmle.running.runner import Runner
-from jaxmle.running.solution import retreat
 from jaxmle.solver import status
 from jaxmle.solver import verdict as verdicts
 from jaxmle.solver.newton import Climb, Task, rounding_error
+from jaxmle.solver.noise import retreat
 from jaxmle.solver.shortcuts import CLOSE
 from jaxmle.solver.status import INTERIOR, INVALID, MAX_STEPS, STALLED, UNBOUNDED, UNIDENTIFIED
 from jaxmle.solver.verdict import Verdict, as_it_ended, judge

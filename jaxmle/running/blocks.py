@@ -62,10 +62,10 @@ def in_blocks(jobs: Iterable[tuple[slice | np.ndarray, Callable[[Any], Tree]]], 
 def in_slices(count: int, capacity: int, work_each: float, job: Callable[[slice, Any], Tree]) -> Tree:
     """As `in_blocks`, where `job(datasets, device)` fits a slice of at most `capacity` datasets."""
     blocks = [slice(first, min(first + capacity, count)) for first in range(0, count, capacity)]
-    return in_blocks(((b, partial(one_of, len(blocks), count * work_each, partial(job, b))) for b in blocks), count)
+    return in_blocks(((b, partial(run_block, len(blocks), count * work_each, partial(job, b))) for b in blocks), count)
 
 
-def one_of(blocks: int, work: float, job: Callable[[Any], Tree], device: Any) -> Tree:
+def run_block(blocks: int, work: float, job: Callable[[Any], Tree], device: Any) -> Tree:
     """Run a job that is one of `blocks` with the same compiled programs.
 
     If the `work` of all of them together is too little to share among threads, they run one at a time. Unless it

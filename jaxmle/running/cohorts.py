@@ -20,8 +20,8 @@ from jaxmle.recurrence.program import LoopProgram
 from jaxmle.running.crosscheck import Unsplit, unsplit_length
 from jaxmle.running.problem import for_weights, with_separate_rows
 from jaxmle.running.ragged import ragged_program
-from jaxmle.running.solution import Solution
 from jaxmle.running.starts import CohortInit, follows_length, read_start_for, starts_from_values
+from jaxmle.solver.solution import Solution
 from jaxmle.tracing.lengths import may_read_lengths
 from jaxmle.tracing.loop_parts import LoopParts
 from jaxmle.tracing.rows import CHANGES_WHEN_SPLIT, InteractionError

@@ -16,7 +16,7 @@ from jaxmle.problem.constraints import Setting
 from jaxmle.problem.data import widen
 from jaxmle.problem.datasets import Datasets
 from jaxmle.problem.weights import is_weight, replace_weightless
-from jaxmle.running.blocks import BlockEngine, block_capacity, one_of
+from jaxmle.running.blocks import BlockEngine, block_capacity, run_block
 from jaxmle.running.checked import Rule, by_nodes, checked, marginal_slope, may_be_checked
 from jaxmle.running.cohorts import Cohort
 from jaxmle.running.loops import Ragged
@@ -32,10 +32,11 @@ from jaxmle.running.problem import (
 )
 from jaxmle.running.scattered import best_start, in_turn
 from jaxmle.running.slabs import padded
-from jaxmle.running.solution import Solution, solve
+from jaxmle.running.solve import solve
 from jaxmle.running.starts import starts_of
 from jaxmle.solver.first_order import Optimizer
 from jaxmle.solver.scattering import RandomStarts
+from jaxmle.solver.solution import Solution
 from jaxmle.tracing.batch import Batch
 from jaxmle.tracing.compiled import compiled
 
@@ -85,7 +86,7 @@ class BlockFitter:
             members = cohort.members[first : first + capacity]
             which = slice(members.start, members.stop) if isinstance(members, range) else members
             job = partial(self._on_block, work or self.fit, cohort, which, capacity, shared)
-            yield which, partial(one_of, -(-count // capacity), count * work_each, job)
+            yield which, partial(run_block, -(-count // capacity), count * work_each, job)
 
     @property
     def _nodes(self) -> int:

@@ -27,11 +27,11 @@ from jaxmle.running.peers import Peers
 from jaxmle.running.problem import Problem
 from jaxmle.running.runner import Runner
 from jaxmle.running.slabs import RowBlock, Slab, stage, stretches_of
-from jaxmle.running.solution import Solution
 from jaxmle.running.swept import sweeps, swept
 from jaxmle.running.whole import apply_to
 from jaxmle.solver.first_order import Optimizer
 from jaxmle.solver.newton import MOST_DENSE, Task
+from jaxmle.solver.solution import Solution
 from jaxmle.solver.status import INTERIOR
 from jaxmle.solver.verdict import judge
 from jaxmle.tracing.compiled import compiled

@@ -10,8 +10,9 @@ from jaxmle.policy import policy
 from jaxmle.problem.constraints import AROUND_ZERO, NO_EDGE
 from jaxmle.running.blocks import BlockEngine, block_capacity, in_slices
 from jaxmle.running.problem import Problem, sparse_cost
-from jaxmle.running.solution import Solution, solve
+from jaxmle.running.solve import solve
 from jaxmle.solver.scattering import RandomStarts, tally
+from jaxmle.solver.solution import Solution
 
 Heights = tuple[np.ndarray, np.ndarray]  # of some climbs, and which of those ended at a verified maximum
 

@@ -25,11 +25,11 @@ from jaxmle.running.passes import InMemory, PassEngine
 from jaxmle.running.peers import Peers
 from jaxmle.running.problem import Problem, with_separate_rows
 from jaxmle.running.slabs import RowBlock, shards
-from jaxmle.running.solution import Solution
 from jaxmle.running.stream_source import StreamSource
 from jaxmle.running.streams import Stream, batch_place, first_pass, naming
 from jaxmle.running.whole import WholeEngine
 from jaxmle.solver.newton import MOST_DENSE
+from jaxmle.solver.solution import Solution
 from jaxmle.tracing.rows import InteractionError
 
 # For many more rows than this, JAX writes its indices in a wider type.
