@@ -20,31 +20,33 @@ from jaxmle.numerics.immutable import immutable
 from jaxmle.objective.quadrature import MOST_POINTS
 from jaxmle.objective.rows import Derivatives, Rows
 from jaxmle.policy import policy
+from jaxmle.regression.barriers import barriers_of, with_limits
 from jaxmle.regression.blocks import EffectBlocks
+from jaxmle.regression.climbs import SearchResult, Variances
 from jaxmle.regression.conditions import searched_within
 from jaxmle.regression.dense_covariance import DenseBlock, dense_blocks, dense_step_work
 from jaxmle.regression.dense_laplace import DenseLaplace
 from jaxmle.regression.design_blocks import DesignBlock
 from jaxmle.regression.false_maxima import without_false_maxima
 from jaxmle.regression.first_order import optimized
+from jaxmle.regression.general_rows import density_rows, with_coefficients_as_offsets
 from jaxmle.regression.general_start import coefficient_start, variance_start
 from jaxmle.regression.independent import Independent
 from jaxmle.regression.iterated import LEADING_PROBES, REPORTED_PROBES, Iterated, climbs_iteratively
 from jaxmle.regression.kinked import Kinks
-from jaxmle.regression.laplace import AtMode, RegressionLaplace, higher_derivatives
-from jaxmle.regression.limits import BarrierRows, Limits, barrier_weights, limit_gap
+from jaxmle.regression.laplace import AtMode, RegressionLaplace
+from jaxmle.regression.limits import limit_gap
 from jaxmle.regression.maximum import Method, Responses, Start, from_search, observed_response
 from jaxmle.regression.named import started
 from jaxmle.regression.penalty import Penalties
 from jaxmle.regression.posterior import Posterior
 from jaxmle.regression.prior import Covariance, widest_root
 from jaxmle.regression.quadrature import RegressionQuadrature
-from jaxmle.regression.response import barrier_column
 from jaxmle.regression.restricted_quadrature import Adjustment, RestrictedQuadrature
 from jaxmle.regression.restriction import Restriction
 from jaxmle.regression.running import Objectives
 from jaxmle.regression.sampling import is_representative
-from jaxmle.regression.search import Search, SearchResult, Variances
+from jaxmle.regression.search import Search
 from jaxmle.regression.specification import Specification
 from jaxmle.regression.stacking import StackedRows
 from jaxmle.regression.system import System, build_system
@@ -121,11 +123,11 @@ class GeneralSolver:
         maximum = maximum._replace(status=code, loglik=np.where(is_valid, maximum.loglik + self.reml_constant, np.nan))
         if model.wide_blocks:
             effects = search.verdict.fit.point.aux.inner.u
-            last, count = len(effects) - dense, sum(block.count for block in model.wide_blocks)
+            last, count = len(effects) - dense, model.wide_count
             maximum = maximum._replace(wide=effects[last - count : last].T)
         assert maximum.axes is not None
         maximum = maximum._replace(loglik=maximum.loglik + self.penalties.at(maximum.z, maximum.axes))
-        maximum = self._with_limits(maximum, responses)
+        maximum = with_limits(model, self._barriers, maximum, responses)
         # A penalty can give a variance the maximum that the likelihood alone denies it.
         maximum = maximum if self._is_penalized else without_false_maxima(model, maximum, responses)
         if not self._has_latents:
@@ -368,64 +370,11 @@ class GeneralSolver:
 
     @cached_property
     def _barriers(self) -> dict[str, np.ndarray]:
-        """The rows' weights in the barrier of `limits.py`, for each predictor that can reach a limit."""
-        model, frame = self.model, self.model.frame
-        return {
-            name: barrier_weights(predictor.fixed.matrix, frame.columns.get("freq_weights", 1.0), self.gap)
-            for name, predictor in frame.predictors.items()
-            if model.response.has_limit(name, frame.is_mixed) and name not in model.constants and predictor.fixed.width
-        }
-
-    def _unit(self, y: np.ndarray) -> np.ndarray:
-        """The spread (responses, 1) of each response, against which a barrier measures sigma."""
-        spread = np.where(np.isfinite(y), y, 0).std(-1, keepdims=True)
-        return np.where((spread > 0) & (not self.model.response.is_log_linear), spread, 1.0)
+        return barriers_of(self.model, self.gap)
 
     def rows_for(self, responses: Responses) -> tuple[Rows, list[np.ndarray], np.ndarray]:
-        """Build the rows' log-density for a batch of responses, as a function of all the coordinates.
-
-        Also returns those of its arrays that have a row per response, and which responses are valid.
-        """
-        model, frame, y = self.model, self.model.frame, np.asarray(responses.values)
-        is_valid = np.asarray(model.response.is_valid(frame, y).all(-1))
-        y = y if is_valid.all() else np.where(is_valid[:, None], y, np.nan)
-        columns = model.response.columns(frame, y) | {barrier_column(k): v for k, v in self._barriers.items()}
-        if self._barriers:
-            columns["unit"] = self._unit(y) + np.zeros(frame.nrows)
-        weights = frame.columns.get("freq_weights") if responses.weights is None else responses.weights
-        if weights is not None:
-            columns["freq_weights"] = weights
-        # Codes cannot be traced, which a small model with effects and a kinked one may be.
-        may_count = not (self.method.reml or model.response.is_kinked) and (
-            not model.effects or (model.is_unstructured and frame.nrows >= policy().most_traced_laplace)
-        )
-        fixed = [predictor.fixed for predictor in frame.predictors.values()]
-        designs: list[Any] = [design.for_products if may_count else design.matrix for design in fixed]
-        offsets = [predictor.offset for predictor in frame.predictors.values()]
-        common = frame.columns.keys() - {"freq_weights"}
-        per_response = [values for name, values in columns.items() if values.ndim > 1 and name not in common]
-        if responses.offsets is not None:
-            per_response.append(responses.offsets + (0.0 if offsets[0] is None else offsets[0]))
-            offsets[0] = per_response[-1]
-        names, spans = tuple(frame.predictors), tuple(model.spans.coefficients.values())
-        if count := model.response.thresholds:  # Two more directions pick the thresholds on each side of a row's level.
-            picks = [1.0 * (y[..., None] == np.arange(first, first + count)) for first in (2, 1)]
-            names += ("lower", "upper")
-            spans += (model.spans.thresholds,) * 2
-            designs += picks
-            per_response += picks
-        spans += tuple(range(k, k + 1) for k in model.spans.scalars)
-        designs += [None] * (len(spans) - len(designs))
-        offsets += [None] * (len(spans) - len(offsets))
-        program, read, shared = model.response.density(names, tuple(columns))
-        random = sorted(
-            {k for term in model.effects for k in term.directions}
-            | {k for k, name in enumerate(names) if name in self.method.reml}
-        )
-        random = random and sorted({*random, *(term.direction for term in model.terms)})
-        higher = higher_derivatives(len(spans), random)
-        rows = Rows(program, spans, frame.nrows, designs, offsets, [columns[name] for name in read], shared, higher)
-        return rows, per_response, is_valid
+        """The `density_rows` of a batch of responses."""
+        return density_rows(self.model, self.method.reml, responses, self._barriers)
 
     def _penalized(self, rows: Rows, per_response: list[np.ndarray], z: np.ndarray) -> Objectives:
         """The objectives in the `free` coordinates, less any penalties. `z` is a start of all the coordinates."""
@@ -442,16 +391,9 @@ class GeneralSolver:
             dense = DenseLaplace(rows, self.dense_blocks, model.effects[0].direction)
             return Objectives(dense, per_response, self.work, can_be_traced=False)
         if self._integrated:
-            places, first = np.argsort(self._order) - self._integrated, 0
-            spans, designs, offsets = list(rows.spans), list(rows.designs), list(rows.offsets)
-            for name in self.method.reml:
-                k, X = list(model.frame.predictors).index(name), model.frame.predictors[name].fixed.matrix
-                offset = offsets[k]
-                offsets[k] = lead[:, first : first + X.shape[1]] @ X.T + (0.0 if offset is None else offset)
-                first += X.shape[1]
-                spans[k], designs[k], per_response = range(0), X[:, :0], [*per_response, np.asarray(offsets[k])]
-            spans = [range(places[span.start], places[span.start] + len(span)) if span else range(0) for span in spans]
-            rows = replace(rows, spans=tuple(spans), designs=designs, offsets=offsets)
+            places = np.argsort(self._order) - self._integrated
+            rows, offsets = with_coefficients_as_offsets(model, self.method.reml, rows, lead, places)
+            per_response = per_response + offsets
         objective: Any = Independent(rows)
         if self.system:
             covariances = model.covariances + [Covariance()] * (len(self.system.shapes) - len(model.covariances))
@@ -551,14 +493,8 @@ class GeneralSolver:
                 is_plain = not (is_kinked or self._barriers or self._is_penalized or model.frame.batches)
                 if is_plain and has_maximum and policy().prefers_cheap_curvature(len(near)):
                     near = (run.head_start(task._replace(z=near)) or task).z
-            elif (
-                near is None
-                and self.system
-                and self.work > policy().laplace_head_start
-                and not self._is_penalized
-                and (ahead := self._head_start(run, task))
-            ):
-                task, near = task._replace(aux=ahead.aux), ahead.z
+            elif near is None and self.system:
+                task, near = self._with_head_start(run, task)
             verdict = judge(run, task, is_kinked, near)
             # A subsample or an optimizer must not decide the answer.
             if near is not None and (has_failed := verdict.status >= status.UNIDENTIFIED).any():
@@ -576,16 +512,15 @@ class GeneralSolver:
             is_kinked=is_kinked,
             settle_kinks=kinks.settle,
         )
-        is_plain = self.method.quadrature == 1 and not self._is_penalized
-        is_plain &= not model.switched or bool(self.dense_blocks)
-        if (
-            near is None
-            and is_plain
-            and self.work > policy().laplace_head_start
-            and (ahead := self._head_start(run, task))
-        ):
-            task, near = task._replace(aux=ahead.aux), ahead.z
+        if near is None and self.method.quadrature == 1 and (not model.switched or self.dense_blocks):
+            task, near = self._with_head_start(run, task)
         return Search(run, task, self.restriction.variances(variances), near).finish()
+
+    def _with_head_start(self, run: Runner, task: Task) -> tuple[Task, np.ndarray | None]:
+        """The task with the mode at the end of any `_head_start`, and that end. Only a large model gets one."""
+        is_worthwhile = self.work > policy().laplace_head_start and not self._is_penalized
+        ahead = self._head_start(run, task) if is_worthwhile else None
+        return (task._replace(aux=ahead.aux), ahead.z) if ahead else (task, None)
 
     def _head_start(self, run: Runner, task: Task) -> Task | None:
         """Move the task near its maximum with an approximate Hessian, or return None if there is none.
@@ -593,22 +528,3 @@ class GeneralSolver:
         Where the rows cost more than the factorization, exact Hessians are cheap enough to take over sooner.
         """
         return run.head_start(task, CLOSE if self.work < 2 * self.model.frame.nrows else NEAR)
-
-    def _with_limits(self, maximum: Solution, responses: Responses) -> Solution:
-        """Record the directions in which coefficients run to a limit."""
-        if not self._barriers:
-            return maximum
-        model, predictors, unit = self.model, [], self._unit(np.asarray(responses.values))
-        counts = model.frame.columns.get("freq_weights", 1.0)
-        for name, weights in self._barriers.items():
-            predictor, span = model.frame.predictors[name], model.spans.coefficients[name]
-            X = predictor.fixed.matrix
-            eta = maximum.z[:, span] @ X.T + (0.0 if predictor.offset is None else predictor.offset)
-            depth, rate = rowwise(type(model.response).depth, model.response, name)(eta, unit)
-            predictors.append(BarrierRows(slice(span.start, span.stop), X, weights * counts, depth, rate))
-        limits = Limits.find(maximum.root @ maximum.root.mT, predictors)
-        is_held = limits.axes.any((1, 2)) & (maximum.status == status.INTERIOR)
-        code = np.where(is_held, status.BOUNDARY, maximum.status)
-        return maximum._replace(
-            root=limits.others @ maximum.root, loglik=maximum.loglik + limits.gain, status=code, limits=limits
-        )

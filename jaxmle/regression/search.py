@@ -6,12 +6,10 @@ or with a coordinate held. `search_fields` and `search_variances` have those ste
 
 import numpy as np
 
-from jaxmle.regression.climbs import Climbs, SearchResult, Variances
+from jaxmle.regression.climbs import Climbs, SearchResult
 from jaxmle.regression.search_fields import settle_fields
 from jaxmle.regression.search_variances import find_highest, pin_sigma, pin_variances
 from jaxmle.solver.status import BOUNDARY, INTERIOR, INVALID, STALLED, UNIDENTIFIED
-
-__all__ = ["Search", "SearchResult", "Variances"]
 
 
 class Search(Climbs):
