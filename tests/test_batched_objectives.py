@@ -7,12 +7,13 @@ import pytest
 from numpy.testing import assert_allclose
 
 from jaxmle import glmm
-from jaxmle.batched.laplace import ScalarLevels, evaluate_laplace, first_aux
+from jaxmle.batched.laplace import ScalarLevels, evaluate_laplace
 from jaxmle.batched.members import BatchMembers, MemberDesign
 from jaxmle.batched.pooled import PooledGaussian, PooledLevels, level_classes
 from jaxmle.batched.rows import RowBatch
 from jaxmle.covariances.unstructured import Triangles
 from jaxmle.regression.general import GeneralSolver
+from jaxmle.regression.laplace import aux_at_zero
 from jaxmle.regression.maximum import Method, observed_response
 from jaxmle.tracing.settings import double_precision
 
@@ -58,7 +59,7 @@ def test_batched_laplace_is_the_single_one_and_can_be_traced():
             solver.observed_rows, BatchMembers({"mean": MemberDesign.same(model.frame.mean.fixed.matrix, 2)})
         )
         levels = ScalarLevels(0, g[None], 8, model.effects[0].columns)
-        evaluate = lambda z: evaluate_laplace(levels, batch, members, z, first_aux(z, axes, 8))
+        evaluate = lambda z: evaluate_laplace(levels, batch, members, z, aux_at_zero(z, axes, 8))
         assert jax.eval_shape(evaluate, z).hessian.shape == (4, 4, 2)
         for found, wanted in zip(evaluate(z)[:3], expected[:3], strict=True):
             assert_allclose(found[..., 1], wanted, 1e-7)
