@@ -205,9 +205,10 @@ def _factor_change(plan: Plan, factor: Array, changes: Array, zeros: Array) -> A
         (pivot, multipliers), (square, below) = batch.blocks(factor), batch.blocks(work)
         square = square + square.mT
         excess = below - _product(batch, multipliers, square)
-        work = _subtract(plan, batch, work, excess + below, multipliers)
-        blocks = -_product(batch, _product(batch, pivot, square), pivot), _product(batch, excess, pivot)
-        work = _write(batch, work, batch.first_entry, *blocks)
+        below += excess  # in place on the host, where it is overwritten next
+        work = _subtract(plan, batch, work, below, multipliers)
+        square, excess = -_product(batch, _product(batch, pivot, square), pivot), _product(batch, excess, pivot)
+        work = _write(batch, work, batch.first_entry, square, excess)
     return work
 
 
@@ -257,8 +258,12 @@ def _subtract(plan: Plan, batch: FrontBatch, work: Array, left: Array, right: Ar
             (square, below), rows = panel.blocks(work), right[..., pivots, :].mT
             lost = left[..., pivots.start :, :] @ rows
             square, lost = square - lost[..., : panel.width, :] / 2, lost[..., panel.width :, :]
-            lost = lost if left is right else (lost + right[..., after, :] @ left[..., pivots, :].mT) / 2
-            work = _write(panel, work, panel.first_entry, square, below - lost)
+            if left is not right:
+                lost += right[..., after, :] @ left[..., pivots, :].mT
+                lost /= 2
+            below -= lost  # in place on the host
+            work = _write(panel, work, panel.first_entry, square, below)
+            del lost
         return work
     r = batch.reach
     if batch.border:

@@ -115,11 +115,10 @@ class Equations:
         distinct = self.residual.entries.count
         if distinct * width**2 > policy().residual_products or 2 * distinct > len(source):
             return None
-        order = np.argsort(source, kind="stable")
-        starts, rows = np.r_[0, np.cumsum(np.bincount(source, minlength=distinct))], self.columns.T.copy()
-        left, right = self.residual.left[order], self.residual.right[order]
-        parts = [sparse.csr_array((column[left], right, starts), (distinct, count)) @ rows for column in self.columns]
-        return np.hstack(parts)
+        left, places, rows = self.residual.left, (source, self.residual.right), self.columns.T.copy()
+        return np.hstack(
+            [sparse.coo_array((column[left], places), (distinct, count)) @ rows for column in self.columns]
+        )
 
 
 def _from_products(residual: Varying, products: np.ndarray, width: int) -> GramExpansion:
