@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy import linalg, sparse
-from scipy.sparse import csgraph
 
 from jaxmle.linalg.cholesky import Factor, factorize
 from jaxmle.linalg.symbolic import analyse
@@ -30,7 +29,7 @@ class NullSpace(NamedTuple):
 
 def null_space(matrices: list[sparse.csr_array]) -> NullSpace:
     """The null space that all the symmetric `matrices` share, found for each connected part of their graph."""
-    count, part = csgraph.connected_components(sum(map(abs, matrices)), directed=False)
+    count, part = sparse.csgraph.connected_components(sum(map(abs, matrices)), directed=False)
     is_open, is_laplacian = np.ones(len(part), bool), np.ones(count, bool)
     for matrix in matrices:
         links = matrix - sparse.diags_array(matrix.diagonal())
@@ -71,7 +70,7 @@ def _by_inverse_iteration(columns: list[sparse.csr_array], nodes: np.ndarray) ->
     total = sum(squares[1:], squares[0])
     scale = np.sqrt(np.where(total.diagonal() > 0, total.diagonal(), 1.0))
     factor, size = _shifted(total), len(nodes)
-    count, part = csgraph.connected_components(total, directed=False)
+    count, part = sparse.csgraph.connected_components(total, directed=False)
     # The trace of SHIFT (A + SHIFT)⁻¹ counts the zero eigenvalues of each part.
     nullities = np.bincount(part, SHIFT * factor.selected_inverse()[-size:], count)
     if not np.isfinite(nullities).all() or nullities.max() < NONZERO:

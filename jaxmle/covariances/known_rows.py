@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from scipy import sparse
-from scipy.sparse.csgraph import connected_components
 
 from jaxmle.covariances.entries import Constant
 from jaxmle.covariances.kinds import SCALES_ONLY, Kind
@@ -80,7 +79,7 @@ def with_known_rows(frame: ModelFrame, given: Any) -> tuple[ModelFrame, dict[str
     symmetrized(matrix := among(given, rows.to_numpy()), NAME, rows)  # Its errors quote the user's numbers.
     correlations = sparse.csr_array(symmetrized(scale @ matrix @ scale, f"The correlation in {NAME}", rows))
     correlations.eliminate_zeros()
-    count, codes = connected_components(correlations, directed=False)
+    count, codes = sparse.csgraph.connected_components(correlations, directed=False)
     if count == len(rows):
         return frame, {}
     if frame.residual:

@@ -6,8 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
-from scipy.sparse.csgraph import connected_components
-from scipy.sparse.linalg import LinearOperator, cg
 
 from jaxmle.formula.basis import Basis
 from jaxmle.formula.encoding import Encoding, Fill, width
@@ -146,10 +144,10 @@ class _Gram(NamedTuple):
         They could not recover its part in a null space. False leaves the question open.
         """
         upper, lower = self.upper, self.upper.T
-        gram = LinearOperator(upper.shape, lambda x: x + upper @ x + lower @ x, dtype=float)
+        gram = sparse.linalg.LinearOperator(upper.shape, lambda x: x + upper @ x + lower @ x, dtype=float)
         vector = np.random.default_rng(0).standard_normal(len(self.scale))
         with np.errstate(all="ignore"):
-            recovered, _ = cg(gram, gram @ vector, rtol=1e-11, maxiter=_MOST_ITERATIONS)
+            recovered, _ = sparse.linalg.cg(gram, gram @ vector, rtol=1e-11, maxiter=_MOST_ITERATIONS)
         return bool(np.linalg.norm(recovered - vector) < 1e-6)
 
     def null_space(self, first: range) -> np.ndarray:
@@ -206,7 +204,7 @@ def _islands(first: Indicator, second: Indicator) -> tuple[sparse.csc_array, np.
     size, is_link = first.count + second.count, (first.values == second.values) & (first.values != 0)
     ends = first.codes, second.codes + first.count
     links = sparse.coo_array((np.ones(is_link.sum(), bool), (ends[0][is_link], ends[1][is_link])), (size, size))
-    count, labels = connected_components(links, directed=False)
+    count, labels = sparse.csgraph.connected_components(links, directed=False)
     is_island = np.bincount(labels, minlength=count) > 1
     for block, end in zip((first, second), ends, strict=True):
         is_island[labels[end[~is_link & (block.values != 0)]]] = False

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
-from scipy.sparse.csgraph import connected_components
 
 from jaxmle.linalg import ordering
 from jaxmle.linalg.ordering import Graph, incidence
@@ -82,7 +81,7 @@ def _hubs(graph: Graph, first: range) -> np.ndarray:
         for is_cut in (degree > 1.5 * np.median(degree), (index < first.start) | (index >= first.stop)):
             rest = np.flatnonzero(~(is_cut := is_cut & is_hub))
             if len(rest) and degree[rest].max() <= is_cut.sum() + len(rest) / 2:
-                blocks = connected_components(graph[rest][:, rest], connection="weak")[1]
+                blocks = sparse.csgraph.connected_components(graph[rest][:, rest], connection="weak")[1]
                 if 2 * np.bincount(blocks).max() <= len(rest):
                     return is_cut
     return is_hub

@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 from scipy import sparse
-from scipy.sparse.csgraph import connected_components
 
 from jaxmle.models.errors import Fitted
 from jaxmle.models.rows import Request
@@ -63,7 +62,7 @@ class _Chain:
         self._etas, (self._roots, self._links) = at.etas, at.prior.duals()
         system, first = self._system, self._system.indexed[0]
         graph = sparse.coo_array((np.ones(len(system.left)), (system.left, system.right)), (system.size,) * 2)
-        self._count, self._cluster = connected_components(graph, directed=False)
+        self._count, self._cluster = sparse.csgraph.connected_components(graph, directed=False)
         self._row_cluster = self._cluster[first.index[0] if first else np.zeros(self._rows.count, int)]
         # The error in the energy stays bounded if the steps grow as the fourth root of the dimension.
         self._steps = max(5, int(2 * np.bincount(self._cluster).max() ** 0.25))

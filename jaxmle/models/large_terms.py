@@ -2,7 +2,6 @@
 
 import numpy as np
 from scipy import sparse
-from scipy.sparse.linalg import LinearOperator, cg
 
 from jaxmle.models.errors import Weights, WideErrors
 
@@ -38,8 +37,8 @@ def _strongest_contrast(errors: WideErrors, estimate: np.ndarray, rows: Weights)
     def times(weights: np.ndarray) -> np.ndarray:
         return loadings @ (weights @ loadings) + effects @ fitted.times_given((weights @ effects)[None])[0]
 
-    correlation, statistics = LinearOperator((count, count), times, dtype=float), rows @ estimate
+    correlation, statistics = sparse.linalg.LinearOperator((count, count), times, dtype=float), rows @ estimate
     with np.errstate(all="ignore"):
-        weights, failure = cg(correlation, statistics, rtol=1e-9, maxiter=MOST_ITERATIONS)
+        weights, failure = sparse.linalg.cg(correlation, statistics, rtol=1e-9, maxiter=MOST_ITERATIONS)
     is_singular = weights @ weights > 1e12 * (weights @ statistics)
     return weights @ rows * (np.nan if failure or is_singular else 1.0)

@@ -15,7 +15,6 @@ import jax
 import numpy as np
 import pandas as pd
 from scipy import sparse
-from scipy.sparse.csgraph import connected_components
 
 from jaxmle.covariances.precision import Entries, expand
 from jaxmle.covariances.structure import Cells, Structure
@@ -307,5 +306,5 @@ def _components(groupings: Sequence[np.ndarray]) -> np.ndarray:
     for other in groupings[1:]:
         count = codes.max() + 1
         links = sparse.coo_array((np.ones(len(codes)), (codes, count + other)), 2 * (count + other.max() + 1,))
-        codes = compress(connected_components(links, directed=False)[1][codes])[0]
+        codes = compress(sparse.csgraph.connected_components(links, directed=False)[1][codes])[0]
     return codes
