@@ -202,7 +202,7 @@ class QuasiPoisson(Poisson):
 
     names = ("quasi_poisson",)
     support = NONNEGATIVE
-    is_quasi = True
+    is_quasi = takes_var_weights = True
     takes_firth = False
 
 

@@ -13,18 +13,60 @@ import numpy as np
 from jax import Array
 from jax.scipy.special import logsumexp
 from jax.typing import ArrayLike
+from scipy.special import zeta
 
 from jaxmle.families.base import Family, Positive, Real
-from jaxmle.families.statistics import average, mean_and_sd, median_and_iqr, positive_or, quantiles
+from jaxmle.families.form import Predicted
+from jaxmle.families.links import Identity, Link, Log
+from jaxmle.families.statistics import average, mean_and_sd, median_and_iqr, positive_or, quantiles, spread
 from jaxmle.families.support import NONNEGATIVE
-from jaxmle.numerics.elementary import exp_remainder, expm1_ratio, log1mexp, log1p_ratio, log_cloglog
+from jaxmle.numerics.elementary import exp_remainder, expm1_ratio, horner, log1mexp, log1p_ratio, log_cloglog
+from jaxmle.numerics.special import lgamma
 
 # The support moves with the parameters, so a start is the likeliest of these shapes. Zero always covers the data.
 _SHAPES = np.array([0.0, -0.4, -0.2, 0.2, 0.5, 1.0, 2.0])
+# Fisher's information is infinite from a shape of -1/2 down. Where it serves as a weight, the shape stops short.
+_LEAST_REGULAR = -0.45
+
+
+class _Maximum(Family):
+    """In a regression, the predictor is the location `mu`, and `scale` is the dispersion. A Gumbel's shape is 0."""
+
+    links = (Identity(),)
+    dispersion_power = 1.0
+
+    @classmethod
+    def mean_at(cls, row: Predicted) -> Array:
+        """mu + scale (Γ(1 - shape) - 1) / shape, which is infinite from a shape of 1 on."""
+        scale, shape = cls._scale_and_shape(row)
+        return row.mean + scale * jnp.where(shape < 1, _expand(shape, np.euler_gamma + shape * _bend(shape)), jnp.inf)
+
+    @classmethod
+    def variance_at(cls, row: Predicted) -> Array:
+        """scale² (Γ(1 - 2 shape) - Γ(1 - shape)²) / shape², which is infinite from a shape of 1/2 on."""
+        scale, shape = cls._scale_and_shape(row)
+        standard = jnp.exp(2 * lgamma(1 - shape)) * _expand(shape**2, 4 * _bend(2 * shape) - 2 * _bend(shape))
+        return scale**2 * jnp.where(shape < 0.5, standard, jnp.inf) + 0 * row.eta
+
+    @classmethod
+    def information_at(cls, row: Predicted) -> Array:
+        """(1 + shape)² Γ(1 + 2 shape) / scale²."""
+        scale, shape = cls._scale_and_shape(row)
+        shape = jnp.maximum(shape, _LEAST_REGULAR)
+        return ((1 + shape) / scale) ** 2 * jnp.exp(lgamma(1 + 2 * shape)) + 0 * row.eta
+
+    @classmethod
+    def start_extra(cls, y: np.ndarray, mean: np.ndarray, weights: np.ndarray, trials: Any) -> tuple[np.ndarray, ...]:
+        """A Gumbel's scale, at which no low outlier overflows. At a shape of 0, the support has no end."""
+        return np.maximum(spread(y - mean, weights), (mean - y).max(-1) / 5), np.zeros(len(y))
+
+    @staticmethod
+    def _scale_and_shape(row: Predicted) -> tuple[Array, Array]:
+        return row.extra[0], row.extra[1] if len(row.extra) > 1 else jnp.zeros(())
 
 
 @dataclass(eq=False)
-class Gumbel(Family):
+class Gumbel(_Maximum):
     """Gumbel's distribution of maxima, with location `mu` and scale `scale`.
 
     Its distribution function is exp(-exp(-(x - mu) / scale)).
@@ -34,6 +76,7 @@ class Gumbel(Family):
     scale: Positive
 
     names = ("gumbel",)
+    extra = ("scale",)
 
     @classmethod
     def start(cls, x: Array, weights: Any = 1.0, **given: Any) -> Self:
@@ -57,7 +100,7 @@ class Gumbel(Family):
 
 
 @dataclass(eq=False)
-class GEV(Family):
+class GEV(_Maximum):
     """The generalized extreme value distribution, with location `mu`, scale `scale` and shape `shape`.
 
     Its distribution function is `exp(-(1 + shape * (x - mu) / scale) ** (-1 / shape))`. A positive shape is a heavy
@@ -70,6 +113,7 @@ class GEV(Family):
 
     names = ("gev",)
     holds = Gumbel.names
+    extra = "scale", "shape"
     has_moving_end = True
 
     @classmethod
@@ -111,6 +155,10 @@ class GEV(Family):
     def _quantile(self, p: Array) -> Array:
         return self.mu + self.scale * _expand(self.shape, -jnp.log(-jnp.log(p)))
 
+    @classmethod
+    def logpdf_at(cls, y: Array, row: Predicted) -> Array:
+        return _within_support(cls.at(row), y)
+
 
 @dataclass(eq=False)
 class GeneralizedPareto(Family):
@@ -125,6 +173,9 @@ class GeneralizedPareto(Family):
     names = "generalized_pareto", "gpd"
     holds = ("exponential",)
     support = NONNEGATIVE
+    links = (Log(),)  # of `scale`
+    extra = ("shape",)
+    dispersion_power = 0.0
     has_moving_end = True
 
     @classmethod
@@ -159,6 +210,40 @@ class GeneralizedPareto(Family):
 
     def _quantile(self, p: Array) -> Array:
         return self.scale * _expand(self.shape, -jnp.log1p(-p))
+
+    @classmethod
+    def logpdf_at(cls, y: Array, row: Predicted) -> Array:
+        return _within_support(cls.at(row), y)
+
+    @classmethod
+    def mean_at(cls, row: Predicted) -> Array:
+        return row.mean / jnp.maximum(1 - row.extra[0], 0)
+
+    @classmethod
+    def variance_at(cls, row: Predicted) -> Array:
+        return cls.mean_at(row) ** 2 / jnp.maximum(1 - 2 * row.extra[0], 0)
+
+    @classmethod
+    def information_at(cls, row: Predicted) -> Array:
+        return 1 / (1 + 2 * jnp.maximum(row.extra[0], _LEAST_REGULAR)) + 0 * row.eta
+
+    @classmethod
+    def start_predictor(cls, link: Link, y: np.ndarray, weights: np.ndarray, trials: Any) -> np.ndarray:
+        """An excess may be zero, so each is moved halfway to the average."""
+        return link.apply((y + positive_or(average(y, weights), 1.0)[..., None]) / 2)
+
+
+def _within_support(member: Family, y: Array) -> Array:
+    """The log-density of a member whose support moves with its parameters: minus infinity beyond the end."""
+    is_inside = member._inside(y)
+    return jnp.where(is_inside, member._logpdf(jnp.where(is_inside, y, member._centre())), -jnp.inf)
+
+
+def _bend(x: Array) -> Array:
+    """(log Γ(1 - x) - γx) / x², for Euler's γ. Near zero, where that cancels, it is Σ ζ(k) xᵏ⁻² / k from k = 2 on."""
+    is_small, k = abs(x) < 0.02, np.arange(2, 10)
+    far = jnp.where(is_small, 0.5, x)
+    return jnp.where(is_small, horner(list(zeta(k) / k), x), (lgamma(1 - far) - np.euler_gamma * far) / far**2)
 
 
 def _reduce(shape: Array, z: Array) -> Array:

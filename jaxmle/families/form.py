@@ -71,7 +71,7 @@ class RegressionForm:
         links: The links that it takes, the default first, as in `(Log(), Identity())`.
         extra: The names of its parameters beside the mean. The first is the dispersion, which `dispersion=` models.
         dispersion_power: The dispersion goes as this power of the standard deviation that it causes: 1 for a normal's
-            sigma, 2 for a factor of the variance, and -2 for a gamma's shape.
+            sigma, 2 for a factor of the variance, and -2 for a gamma's shape. It is 0 if no parameter is one.
         sigma_power: A fit's `sigma` is the dispersion to this power.
         vanishing: The parameters that give a simpler family at a limit, as a t's infinite `df` gives the normal.
         takes_trials: Whether it counts successes, in a known number of trials that its field `trials` holds.

@@ -74,6 +74,7 @@ KNOWN_AS = {
     "fisk": "loglogistic",
     "negbin": "negative_binomial",
     "bernoulli": "binomial",
+    "logistic": "binomial",  # in a regression
     "genextreme": "gev",
     "genpareto": "generalized_pareto",
     "exp": "exponential",

@@ -170,7 +170,7 @@ class QuasiBinomial(Binomial):
 
     names = ("quasi_binomial",)
     support = FRACTIONS
-    is_quasi = True
+    is_quasi = takes_var_weights = True
     takes_firth = False
 
     @classmethod

@@ -160,6 +160,10 @@ def _advice(
         return _REDUNDANT if has_variances and code == status.UNIDENTIFIED else None
     if code == status.MAX_STEPS:
         return "Try a larger max_steps."
+    if has_family and response.family.has_moving_end and maximum.z[model.spans.scalars][-1] < -0.5:
+        return (
+            "From a shape of -1 down there is no maximum. Hold the shape, as in fix={'shape': 0}, or use fewer terms."
+        )
     if maximum.cause == status.INNER and response.strains_laplace and response.link.name != "log":
         return "Under this link, Laplace's method breaks down for effects of this size. Try the log link."
     if code == status.STALLED and has_family and response.restricts_predictor:

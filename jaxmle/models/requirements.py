@@ -58,7 +58,8 @@ def require_usable_response(model: Specification) -> ModelFrame:
     if "var_weights" in frame.columns and not family.takes_var_weights:
         raise ValueError(
             f"var_weights divide a free residual variance, which the {response.name} family lacks. "
-            "Use freq_weights for repeated rows, an offset for exposure, or trials for binomial counts."
+            "Use freq_weights for repeated rows, an offset for exposure, trials for binomial counts, or a quasi family "
+            "for rates and fractions."
         )
     dispersion = frame.predictors.get("dispersion")
     if dispersion and dispersion.is_empty:

@@ -204,11 +204,11 @@ class FamilyResponse(Response):
             reads="binary" if family.takes_trials else "numbers",
             discrete=family.support.discrete,
             is_categorical=family.takes_trials,
-            dispersion_name=family.extra[0] if family.extra else None,
+            dispersion_name=family.extra[0] if family.extra and family.dispersion_power else None,
             takes_firth=family.takes_firth and not self.zeros,
             predictor_sign=family.predictor_signs.get(self.link.name, 0),
         )
-        if self.models_dispersion and not family.extra:
+        if self.models_dispersion and not self.dispersion_name:
             wider = (other for other, candidate in REGRESSION_FAMILIES.items() if name in candidate.holds)
             advice = next((f" The {other} family has one." for other in wider), "")
             raise ValueError(f"The {name} family has no dispersion to model.{advice}")
@@ -255,10 +255,11 @@ class FamilyResponse(Response):
             p = {**p, "mean": jnp.where(is_past, d["wall"], p["mean"])}
         row = self._predicted(p, d)
         value = as_recorded(self._law(row, p), lambda: self.family.at(row), d).logpdf(y)
+        value = self._weighted(value, d)
         return value if excess is None else value - excess * (1 + excess)
 
     def information(self, p: Named, d: Named) -> Array:
-        return self.family.information_at(self._predicted(p, d))
+        return self._weighted(self.family.information_at(self._predicted(p, d)), d)
 
     def member(self, p: Named, d: Named) -> Family:
         """The member of the family, without any wrapper."""
@@ -275,7 +276,7 @@ class FamilyResponse(Response):
 
     def variance(self, p: Named, d: Named) -> Array:
         """The variance of the response, over all its trials."""
-        return self._law(self._predicted(p, d), p).variance()
+        return self._weighted(self._law(self._predicted(p, d), p).variance(), d, -1)
 
     def variance_of_log(self, p: Named, d: Named) -> Array:
         """The variance of log(y), if the family `is_log_linear`. It is finite however heavy the tail."""
@@ -358,9 +359,13 @@ class FamilyResponse(Response):
         extra = [p[name] for name in self.family.extra[self.models_dispersion :]]
         if self.models_dispersion:
             extra.insert(0, jnp.exp(p["dispersion"]))
-        if "var_weights" in d:  # They divide the variance, and so the standard deviation by their root.
+        if "var_weights" in d and extra:  # They divide the variance, and so the standard deviation by their root.
             extra[0] = extra[0] * d["var_weights"] ** (-self.dispersion_power / 2)
         return Predicted(self.link, p["mean"], tuple(extra), d.get("trials"), d.get("constant"))
+
+    def _weighted(self, value: Array, d: Named, power: int = 1) -> Array:
+        """`value` times a power of the row's weight, in a quasi family, which has no parameter for that to scale."""
+        return value * d["var_weights"] ** power if self.is_quasi and "var_weights" in d else value
 
     def _law(self, row: Predicted, p: Named) -> Law:
         """The row's distribution: the family's member, with any truncation and extra zeros."""
