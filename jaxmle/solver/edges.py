@@ -116,7 +116,9 @@ def look_inward(run: Run, task: Task, fit: Climb, pinned: Array, active: Array) 
         is_hasty = (slope < -1e3 * xp.maximum(readable, search.level * xp.exp(2 * stride))) & (stride > 0.1)
         drops = search.searching & (slope < -readable) & ~is_hasty
         falls = drops & (profile.outcome == INTERIOR)
-        ends = search.searching & ~falls & (drops | ~usable | has_run_away(z, pinned))
+        # So far past the start that it is lost in rounding, a slope that still dies away is that of the other edge.
+        has_crossed = (search.heading * (z - task.z) > -np.log(eps)) & (slope != 0) & (abs(slope) < search.level / 2)
+        ends = search.searching & ~falls & (drops | ~usable | has_crossed | has_run_away(z, pinned))
         return InwardSearch(
             searching=search.searching & ~falls & ~rises & ~(ends & search.has_reversed),
             heading=xp.where(ends, -search.heading, search.heading),
