@@ -495,10 +495,10 @@ class GeneralSolver:
                     near = (run.head_start(task._replace(z=near)) or task).z
             elif near is None and self.system:
                 task, near = self._with_head_start(run, task)
-            verdict = judge(run, task, is_kinked, near)
+            verdict = judge(run, task, is_kinked, near, self._is_concave)
             # A subsample or an optimizer must not decide the answer.
             if near is not None and (has_failed := verdict.status >= status.UNIDENTIFIED).any():
-                verdict = select(has_failed, judge(run, task, is_kinked), verdict)
+                verdict = select(has_failed, judge(run, task, is_kinked, None, self._is_concave), verdict)
             return SearchResult(kinks.settle(run, task, verdict), np.zeros((0, len(no)), bool), no, no, no)
         counts = model.level_counts
         variances = Variances(
@@ -515,6 +515,14 @@ class GeneralSolver:
         if near is None and self.method.quadrature == 1 and (not model.switched or self.dense_blocks):
             task, near = self._with_head_start(run, task)
         return Search(run, task, self.restriction.variances(variances), near).finish()
+
+    @property
+    def _is_concave(self) -> bool:
+        """Whether the objective is that of plain counts or levels, which is concave in the coefficients."""
+        model, response = self.model, self.model.response
+        if not (response.is_ready_made and response.discrete) or self._is_penalized or self.system:
+            return False
+        return response.has_predictor_per_level or not (len(model.frame.predictors) > 1 or response.restricts_predictor)
 
     def _with_head_start(self, run: Runner, task: Task) -> tuple[Task, np.ndarray | None]:
         """The task with the mode at the end of any `_head_start`, and that end. Only a large model gets one."""

@@ -79,11 +79,14 @@ class EdgeSearch(NamedTuple):
     rounds: Array
 
 
-def judge(run: Run, task: Task, kinked: bool = False, head_start: Array | None = None) -> Verdict:
+def judge(
+    run: Run, task: Task, kinked: bool = False, head_start: Array | None = None, is_concave: bool = False
+) -> Verdict:
     """Maximize and verify.
 
     `kinked` says that the objective may have kinks, which costs two more evaluations. The climb begins at
-    `head_start` if one is given; `task.z` still says which way the coordinates came.
+    `head_start` if one is given; `task.z` still says which way the coordinates came. If the objective
+    `is_concave` in its unconstrained coordinates, then no restart can mend a rise without end, so none is tried.
     """
     z = task.z if head_start is None else head_start
     with np.errstate(all="ignore"):
@@ -93,14 +96,18 @@ def judge(run: Run, task: Task, kinked: bool = False, head_start: Array | None =
             first = Restart(everyone, z, np.zeros(z.shape, bool), nothing.root, ~everyone)
             return _climb_from_restarts(run, task, kinked, as_it_ended(nothing), first, 0)
         verdict = judge_once(run, task, z, kinked)
-        if not len(z) or not verdict.is_unsettled.any():
+        if not len(z) or not (is_open := verdict.is_unsettled).any():
             return verdict
+        if is_concave:
+            is_escape = (verdict.status == status.UNBOUNDED) & (verdict.cause == status.UNKNOWN)
+            if not (is_open := is_open & ~(is_escape & ~(verdict.blamed & task.constrained).any(0))).any():
+                return verdict
 
         def try_again(task: Task, verdict: Verdict) -> Verdict:
             verdict, restart = _reconsider(run, task, verdict, verdict.is_unsettled, np.True_)
             return _climb_from_restarts(run, task, kinked, verdict, restart, 1)
 
-        return _on_some(verdict.is_unsettled, verdict, (task, verdict), try_again)
+        return _on_some(is_open, verdict, (task, verdict), try_again)
 
 
 def _on_some(chosen: Array, verdict: Verdict, inputs: tuple, function: Callable[..., Verdict]) -> Verdict:

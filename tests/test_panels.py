@@ -1,4 +1,4 @@
-"""The bootstrap of clusters that have fixed effects, against fits to the drawn clusters under new labels."""
+"""Panels with fixed effects: the bootstrap of their clusters, and levels whose response never varies."""
 
 import numpy as np
 import pandas as pd
@@ -35,3 +35,16 @@ def test_beside_random_terms_it_is_refused_with_the_reason():
     fit = jaxmle.lmm("y ~ x + C(region) + (1 | firm)", PANEL).fit()
     with pytest.raises(ValueError, match="Each level of 'region' lies within one cluster"):
         fit.bootstrap(5, seed=0, method="resample", cluster="region")
+
+
+@pytest.mark.parametrize("family", ["binomial", "poisson", "negative_binomial"])
+def test_separated_levels_are_reported_after_one_climb(family, monkeypatch):
+    panel = PANEL.assign(y=1 * (PANEL["y"] % 2 & (FIRM % 3 > 0)))
+    monkeypatch.setattr("jaxmle.solver.verdict.plan_restart", None)
+    with pytest.raises(jaxmle.FitError, match="where 'firm' is 0, ") as raised:
+        jaxmle.glm("y ~ x + C(firm)", panel, family).fit()
+    # The likelihood's limit is its maximum without those levels.
+    share = panel.groupby("firm")["y"].transform("mean")
+    rest = jaxmle.glm("y ~ x + C(firm)", panel[(share > 0) & (share < 1 + (family != "binomial"))], family).fit()
+    assert raised.value.fit.status == "unbounded"
+    assert_allclose(raised.value.fit.loglik, rest.loglik, atol=1e-4)
