@@ -54,6 +54,7 @@ class Policy:
     most_compiled_batches: int = 16  # of a sparse factorization; more take longer to compile than to hand to NumPy
     fewest_traced: int = 12  # responses; fewer are fitted in less time than tracing their objective would take
     most_traced_linear: int = 200_000  # work of a linear mixed model that is traced
+    most_traced_equations: int = 8000  # the same for many responses by Henderson's equations, which NumPy does sooner
     fewest_for_host_steps: int = 30_000  # numbers in an evaluation, from which `maximize` compiles nothing else
     most_traced_laplace: int = 40_000  # work of any other model with effects that is traced for many responses
 

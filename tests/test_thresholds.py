@@ -230,7 +230,7 @@ CASES = [
     ("glmm", {"regression.posterior._FEW": 0, "most_compiled_batches": 0}),
     ("many glm", {"fewest_traced": 2, "fewest_batched_rows": 1}),
     ("many glmm", {"fewest_traced": 1, "most_traced_laplace": 0}),
-    ("lmm", {"fewest_traced": 1, "most_traced_linear": 0}),
+    ("lmm", {"fewest_traced": 1, "most_traced_linear": 0, "most_traced_equations": 0}),
 ]
 
 

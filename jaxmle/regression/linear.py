@@ -268,10 +268,12 @@ class LinearSolver:
             has_sigma=self._has_coefficients or self.restriction.is_absolute,
         )
         is_small = self.work < policy().most_traced_linear
+        # One response at a time can use dense cross-products, and pool the rows under a residual structure.
+        is_slight = self.work * (3 if model.residual else 1) < policy().most_traced_equations
         can_be_traced, is_simple = model.is_reducible or not design.dense_size, model.is_reducible and is_small
         per_response += [reduced.shift, scale]
         objectives = Objectives(
-            objective, per_response, self.work, can_be_traced, is_simple, is_small or model.is_reducible
+            objective, per_response, self.work, can_be_traced, is_simple, is_slight or model.is_reducible
         )
         z = np.hstack([self._subspace.at(reduced.shift) if self._subspace else reduced.shift, of_variances])
         return objectives, z, axes, reduced.is_exact & (not model.has_known_scale and not self._holds_sigma)
