@@ -96,7 +96,7 @@ class Policy:
 
     # The derivatives of a hand-written model.
     working_numbers: int = 2**22  # in an array that carries derivatives in several directions at once
-    most_forward_in_scans: int = 8  # coordinates, up to which forward mode beats storing a scan's steps
+    most_forward_in_scans: int = 8  # coordinates, up to which a scan is differentiated in forward mode
     most_row_directions: int = 6  # per row; the program grows with their pairs, so more are quicker in reverse mode
     most_dense_latents: int = 8  # so few are integrated densely, with no search for their structure
     side_by_side: int = 2**17  # numbers in an array of all the latents' colours and directions that go together

@@ -57,5 +57,5 @@ def test_a_predictor_is_refused():
 
 
 def test_a_total_that_loses_rows(monkeypatch):
-    monkeypatch.setattr("jaxmle.running.passes.spans", lambda block, *_: [(block, slice(0, block.size - 1000))])
+    monkeypatch.setattr("jaxmle.running.passes.stretches_of", lambda block, *_: [(block, slice(0, block.size - 1000))])
     close(jaxmle.fit(lambda m, y: -((y - m) ** 2), 0.0, y := response(40_000)).params, y.mean())

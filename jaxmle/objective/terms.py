@@ -131,7 +131,11 @@ class SumPart(NamedTuple):
         return self.gradient(lambda z: (self.value(z),) * 2, z)[::-1]
 
     def gradient(self, function: Callable[[Array], tuple[Array, Any]], z: Array) -> tuple[Array, Any]:
-        """The gradient of a function of these terms, in the mode that suits them, and the function's second result."""
+        """The gradient of a function of these terms, in the mode that suits them, and the function's second result.
+
+        Forward mode is slower in a scan. But it stores no steps, and ignores a NaN that a `where` leaves out, as a
+        filter with missing values has.
+        """
         uses, is_few = self.terms.uses, len(z) <= policy().most_forward_in_scans
         if "while" in uses or ("scan" in uses and "custom_vjp_call" not in uses and is_few):
             return jax.jacfwd(function, has_aux=True)(z)
