@@ -10,6 +10,7 @@ from jaxmle.formula.places import read_places
 from jaxmle.models.diagnostics import standard_residuals
 from jaxmle.models.one_fit import RegressionFit
 from jaxmle.plots.axes import DATA, GUIDE, MODEL, MOST_LABELS, dots, labelled, on_rows, plain, require_regression
+from jaxmle.problem.options import is_count
 from jaxmle.results.fit import Fit
 from jaxmle.tracing.settings import double_precision
 
@@ -55,7 +56,7 @@ def autocorrelation(fit: Fit, time: Any = None, group: Any = None, lags: int = 1
         lags: The longest lag to show.
         ax: The Axes to draw on, which are returned. The default is a new figure.
     """
-    if isinstance(lags, bool) or not isinstance(lags, int | np.integer) or lags < 1:
+    if not is_count(lags):
         raise ValueError(f"lags must be a positive whole number, not {lags!r}.")
     pairs = _Pairs(require_regression(fit, "autocorrelation"), time, group, lags)
     if pairs.points.shape[1] > 1 or (pairs.points % 1).any():
