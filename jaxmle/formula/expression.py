@@ -21,9 +21,10 @@ from jaxmle.numerics.immutable import immutable
 from jaxmle.problem.messages import nearest
 
 _INSTEAD = {"&&": "'&'", "||": "'|'", "~": "'!'"}
-_OF_SURVIVAL = {
+_ADVICE = {
     "cluster": "Leave it out, and call robust(cluster=...) on the fit.",
     "frailty": "Write (1 | group), in glmm.",
+    "lag": "Compute the column beforehand, as by table.groupby(unit)[name].shift().",
     "pspline": "Write s(x).",
     "tt": "For an effect that changes with time, split the rows at some times and write x:strata(period).",
 }
@@ -247,7 +248,7 @@ def _refuse_function(node: Node) -> None:
             f"A formula takes NumPy's elementwise functions and summaries, which {node.value} is not among. "
             "Compute the column beforehand."
         )
-    if node.value in _OF_SURVIVAL:
-        raise ValueError(f"A formula takes no {node.source}. {_OF_SURVIVAL[node.value]}")
+    if node.value in _ADVICE:
+        raise ValueError(f"A formula takes no {node.source}. {_ADVICE[node.value]}")
     known = [name for name in FUNCTIONS if name.startswith("np.") == node.value.startswith("np.")]
     raise ValueError(f"The formula calls an unknown function {node.value!r}. {nearest(node.value, known)}")

@@ -27,6 +27,8 @@ def why_not_nested(smaller: Specification, larger: Specification, offsets: np.nd
     `offsets` (differences, rows) holds differences between the offsets that `fit_many` added to the two means.
     """
     null, full = smaller.frame, larger.frame
+    if smaller.response.is_ready_made != larger.response.is_ready_made:
+        return _why_not_spanned(smaller, larger)
     power = -smaller.response.dispersion_power / 2  # The dispersion goes as this power of `var_weights`.
     if smaller.response.link != larger.response.link and not (
         _has_free_means(null) and full.mean.offset is None and not len(offsets)
@@ -162,6 +164,18 @@ def _holds(smaller: Specification, larger: Specification, name: str) -> bool:
     return all(
         holds_structure(term, alike(term, structures), alike(term, wider.random)) for term in narrower.structured
     ) and all(_covariance_nests(terms, alike(terms[0], wider.random)) for terms in by_known.values())
+
+
+def _why_not_spanned(smaller: Specification, larger: Specification) -> str | None:
+    """The same for a family and a hand-written likelihood, whose predictors cannot be matched by name or by link."""
+    if smaller.effects and not (larger.effects or larger.response.latents[0].entries):
+        return "the larger model's random terms do not hold the smaller's"
+    if any(model.wide_blocks or model.frame.batches for model in (smaller, larger)):
+        return None
+    null, full = ([p.fixed.matrix for p in model.frame.predictors.values()] for model in (smaller, larger))
+    read = [values for values in getattr(larger.response, "read", {}).values() if values.shape == (larger.frame.nrows,)]
+    is_spanned = spans([np.ones(larger.frame.nrows), *full, *map(np.nan_to_num, read)], null)
+    return None if is_spanned else "the larger model's terms do not span the smaller's"
 
 
 def _joined_pairs(model: Specification) -> set[tuple[str, str, str]]:

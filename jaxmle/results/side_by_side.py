@@ -66,7 +66,7 @@ def table(
 
     Args:
         fits: A dict from the columns' titles to fits, or a list of fits, which are then numbered.
-        digits: The number of decimals.
+        digits: The number of decimals. An estimate that would vanish with its error, or is huge, gets an exponent.
         names: The parameters to show, in order; or a dict from those to the labels of their rows. By default, all.
         exponentiate: Show the exponentials of a regression's coefficients, such as odds ratios.
         stars: Mark the p-values of each fit's `table()` that are below 0.05, 0.01 and 0.001 with 1, 2 and 3 stars.
@@ -112,15 +112,21 @@ def _parts(fit: Any, digits: int, exponentiate: bool, stars: bool) -> tuple[dict
     for name, value, error in zip(names, values, stderr, strict=True):
         if exponentiate and name in coefficients:
             value, error = np.exp(value), np.exp(value) * error
-        bracket = f" ({_decimal(error, digits)})" if error > 0 else " (fixed)" * bool(error == 0 and value == value)
+        size = np.fmax(abs(value), error)
+        shown = _scientific if 0 < size < 0.5 * 10.0**-digits or 1e9 < size < np.inf else _decimal
+        bracket = f" ({shown(error, digits)})" if error > 0 else " (fixed)" * bool(error == 0 and value == value)
         marks = "*" * sum(int(pvalues.get(name, 1.0) < size) for size in (0.05, 0.01, 0.001))
-        cells[name not in coefficients][name] = _decimal(value, digits) + marks + bracket
+        cells[name not in coefficients][name] = shown(value, digits) + marks + bracket
     nobs = f"{int(fit.nobs):,}" if fit.nobs % 1 == 0 else _decimal(fit.nobs, digits)
     return cells[0], cells[1], [nobs, *(_decimal(value, digits) for value in (fit.loglik, fit.aic, fit.bic))]
 
 
 def _decimal(value: float, digits: int) -> str:
     return "" if np.isnan(value) else f"{value:z.{digits}f}"
+
+
+def _scientific(value: float, digits: int) -> str:
+    return f"{value:z.{max(0, digits - 1)}e}"
 
 
 def _as_latex(text: str) -> str:
