@@ -53,6 +53,34 @@ def many_weibull():
 
 
 @workload
+def many_extended():
+    """2,000 extended likelihoods of a peak on a flat background, each of about 300 events."""
+    import jax.numpy as jnp
+    from iminuit import Minuit
+
+    import jaxmle
+
+    rng = np.random.default_rng(0)
+    toys = [np.r_[rng.normal(0.5, 0.03, rng.poisson(60)), rng.random(rng.poisson(240))] for _ in range(2000)]
+    x, labels = np.concatenate(toys), np.repeat(range(len(toys)), [len(toy) for toy in toys])
+
+    def extended(xp, signal, background, place, x):
+        peak = xp.exp(-(((x - place) / 0.03) ** 2) / 2) / (0.03 * np.sqrt(2 * np.pi))
+        return xp.log(signal * peak + background).sum() - signal - background
+
+    def by_minuit(k):
+        minuit = Minuit(
+            lambda signal, background, place: -extended(np, signal, background, place, toys[k]), 50, 200, 0.5
+        )
+        minuit.errordef, minuit.limits = Minuit.LIKELIHOOD, (0, None)
+        return list(minuit.migrad().hesse().values)
+
+    init = {"signal": jaxmle.positive(50.0), "background": jaxmle.positive(200.0), "place": 0.5}
+    ours = lambda: jaxmle.fit_many(lambda p, x: extended(jnp, **p, x=x), init, x, by=labels)
+    return against_loop(ours, by_minuit, "iminuit")
+
+
+@workload
 def many_gamma():
     """20,000 fits of 100 values, written with jax.scipy.stats."""
     from jax.scipy.stats import gamma
