@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 from jax.scipy.stats import multivariate_normal, norm
 from likelihoods import SIX, close
@@ -101,3 +102,20 @@ def test_every_way_to_fit():
         fits = jaxmle.fit_many(rows, init, {"y": SIX, "g": np.stack([GOOD, MISSING])}, in_axes={"y": None})
     assert list(fits.status) == ["interior", "invalid"]
     assert list(jaxmle.Status)[jaxmle.maximize(rows, init, data).status] == "invalid"
+
+
+@pytest.mark.parametrize("kind", [pd.DataFrame, dict])
+@pytest.mark.parametrize("start", [0.0, jaxmle.predictor("~ 1", 0.0)])
+def test_a_categorical_compared_with_a_label_is_refused(kind, start):
+    data = kind({"arm": pd.Series(["placebo", "drug"] * 3, dtype="category"), "y": pd.Series([1.0, 2, 3, 5, 2, 8])})
+
+    def loglik(p, d, placebo="placebo"):
+        arm = d["arm"]
+        return -((d["y"] - p["mean"] - jnp.array([0.0, 1.0])[arm]) ** 2) * jnp.where(arm != placebo, 1.0, 3.0)
+
+    with pytest.raises(
+        ValueError, match=r"'arm' is categorical.* never equals 'placebo'\. Compare it with its code, 1"
+    ):
+        jaxmle.fit(loglik, {"mean": start}, data)
+    fit = jaxmle.fit(lambda p, d: loglik(p, d, 1), {"mean": start}, data)
+    assert fit.table()["estimate"].iloc[0] == pytest.approx((3 * 1 + 5) / 4)

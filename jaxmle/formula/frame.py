@@ -251,6 +251,7 @@ def model_frame(
     if levels and response == "binary":
         notes.append(f"A success is {levels[1]!r}, against {levels[0]!r}.")
     numeric = {n for p in built.values() for term in p.fixed.terms.values() for n in term.numeric}
+    numeric |= {name for expression in of_response for name in expression.columns}
     notes += [
         f"{name} is counted in days." for name in used if name in numeric and read[name].values.dtype.kind in "mM"
     ]

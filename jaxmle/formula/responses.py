@@ -103,7 +103,9 @@ def _order_by_column(frame: ModelFrame, headers: pd.Index, name: str) -> np.ndar
             order = None if has_one_each else headers.get_indexer(labels)
         if order is not None and (order[frame.kept] if len(order) > frame.nrows else order).min() >= 0:
             orders[key] = order
-    first, *others = list(orders.values()) or [None]
+    if not orders:
+        return None
+    first, *others = orders.values()
     if any((other != first).any() for other in others):
         raise ValueError(
             f"The samples of {name} are named in the columns {listing(list(map(repr, orders)))}, which differ. "

@@ -253,7 +253,9 @@ class InputTable:
         if name in self:
             return
         hint = nearest(name, self.names)
-        if len(self.names) == 1 and name in self.names[0]:
+        if self.index is not None and name in self.index.names:
+            hint = "It is in the index, which reset_index() turns into columns."
+        elif len(self.names) == 1 and name in self.names[0]:
             hint = f"The only column is {self.names[0]!r}: was the file read with the wrong separator?"
         elif any("\r" in str(originals[0]).strip() for originals in self._headers.values()):
             hint = "A header holds a carriage return: was the file read with the wrong line ends?"

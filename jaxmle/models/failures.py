@@ -160,6 +160,8 @@ def _advice(
         return _REDUNDANT if has_variances and code == status.UNIDENTIFIED else None
     if code == status.MAX_STEPS:
         return "Try a larger max_steps."
+    if has_family and np.isinf(model.frame.columns.get("upper", 0.0)).all():
+        return "Every value is censored on the right, so the data set no limit to the response."
     if has_family and response.family.has_moving_end and maximum.z[model.spans.scalars][-1] < -0.5:
         return (
             "From a shape of -1 down there is no maximum. Hold the shape, as in fix={'shape': 0}, or use fewer terms."

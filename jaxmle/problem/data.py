@@ -1,8 +1,9 @@
 """Take in arrays, pytrees and tables, without touching what the log-likelihood does not read."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import field
+from functools import partialmethod
 from numbers import Number
 from typing import Any, NoReturn
 
@@ -225,9 +226,42 @@ def read_data(
     if tables:
         with locating_missing_labels(arrays):
             use(lambda: assemble(stand_in))
+    if levels:
+        _refuse_compared_labels(lambda read: use(lambda: assemble(read)), stand_in, levels)
     positions = {origin: k for k, origin in enumerate(arrays)}
     build = lambda values: assemble(lambda *origin: values[positions[origin]])
     return Data(list(arrays), list(arrays.values()), build, index_of(tuple(leaves)), levels, table)
+
+
+def _refuse_compared_labels(
+    run: Callable[[Any], Any], stand_in: Callable[[str, Any], Array], levels: Mapping[Origin, Any]
+) -> None:
+    """Refuse `data["arm"] == "placebo"`, which for JAX's arrays of codes is silently False.
+
+    `run(read)` calls the model on the arrays that `read` gives. Here the codes are NumPy's, and note such a comparison.
+    """
+    compared = []
+
+    def read(name: str, column: Any) -> Array:
+        def compare(codes: np.ndarray, other: Any, operation: np.ufunc) -> Any:
+            if isinstance(other, str):
+                compared.append((name if column is None else column, other, list(levels[name, column])))
+            return operation(np.asarray(codes), other)
+
+        class Codes(np.ndarray):
+            __eq__, __ne__ = partialmethod(compare, operation=np.equal), partialmethod(compare, operation=np.not_equal)
+
+        array = stand_in(name, column)
+        return np.broadcast_to(0, array.shape).view(Codes) if (name, column) in levels else array
+
+    with suppress(Exception):  # Any other fault of the model is reported where it is traced in earnest.
+        run(read)
+    for column, label, labels in compared:
+        code = f"its code, {labels.index(label)}" if label in labels else "a code"
+        raise ValueError(
+            f"{column!r} is categorical, so it arrives as the positions of its labels, and never equals {label!r}. "
+            f"Compare it with {code}, or add a column of True and False to the data."
+        )
 
 
 @contextmanager

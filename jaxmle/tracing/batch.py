@@ -16,7 +16,7 @@ import numpy as np
 from jaxmle.policy import policy
 from jaxmle.progress import checkpoint
 from jaxmle.tracing.compiled import USUAL_EVALUATIONS, Compiled
-from jaxmle.tracing.kernel import Allowance, Kernel
+from jaxmle.tracing.kernel import Allowance, Kernel, account_of
 from jaxmle.tracing.tuning import run_tuned, without_wrappers
 from jaxmle.tracing.xla import MOST_PROGRAMS, Executable
 
@@ -24,6 +24,8 @@ from jaxmle.tracing.xla import MOST_PROGRAMS, Executable
 LONG_AXIS = 128
 # The work of gathering one number of the members' data for a compiled call. NumPy reads them where they lie.
 COPYING = 4
+# The lanes of a second program, for the few members that go on long after the others.
+FEW_LANES = 16
 
 _choosing = threading.Lock()
 _numpy_threads = threading.Semaphore(2)  # More would only compete for Python's lock.
@@ -46,7 +48,7 @@ class Batch:
         self._kernel: Kernel | None = None
         self._prepared: list[np.ndarray] | None = None
         self._compiled: tuple[int, bool, Executable] | None = None
-        self.work_in_numpy = 0
+        self._idle_work = self.work_in_numpy = 0
 
     def __call__(self, members: np.ndarray, *first: Any) -> Any:
         """Evaluate the members with these numbers. `first` and the results have a last axis that runs over them."""
@@ -98,9 +100,17 @@ class Batch:
 
     def _in_xla(self, kernel: Kernel, members: np.ndarray, moving: list[np.ndarray]) -> list[np.ndarray]:
         """Run the compiled program, which has a fixed width. The last member fills any lanes left over."""
+        is_first = self._compiled is None
         self._compiled = width, is_resident, executable = self._compiled or self._send(
             kernel, len(moving), len(members)
         )
+        if len(members) <= 2 * FEW_LANES <= width // 4 and kernel.plan is not None and not is_resident:
+            # A narrower program is compiled once idle lanes have cost as much, or if these few wore out the allowance.
+            cost, price = kernel.plan.cost(width), policy().compiling_cost(kernel.plan.operations)
+            lost = price if is_first and self.work_in_numpy else cost - policy().saving(cost)
+            account, self._idle_work = account_of(kernel, "idle lanes"), self._idle_work + lost
+            width = FEW_LANES if account.settled + self._idle_work >= price else width
+            account.spent += lost
         results = _empty_results(kernel, len(members))
         for lanes in _stretches(len(members), width):
             places = np.minimum(np.arange(lanes.start, lanes.start + width), lanes.stop - 1)
