@@ -56,7 +56,7 @@ def autocorrelation(fit: Fit, time: Any = None, group: Any = None, lags: int = 1
         lags: The longest lag to show.
         ax: The Axes to draw on, which are returned. The default is a new figure.
     """
-    if not is_count(lags):
+    if not is_count(lags, 1):
         raise ValueError(f"lags must be a positive whole number, not {lags!r}.")
     pairs = _Pairs(require_regression(fit, "autocorrelation"), time, group, lags)
     if pairs.points.shape[1] > 1 or (pairs.points % 1).any():

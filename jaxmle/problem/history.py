@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from functools import cache, wraps
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
-Signature = ParamSpec("Arguments")
+Signature = ParamSpec("Signature")
 Made = TypeVar("Made")
 
 
