@@ -168,7 +168,7 @@ def test_limits_are_boundaries():
 
 def test_refusals():
     with pytest.raises(ValueError, match="rows 0 and 1 both have"):
-        lmm("y ~ x", pd.concat([DATA[:1], DATA]), residual="us(t | id)")
+        lmm("y ~ x", pd.concat([DATA[:1], DATA]), residual="us(t | id)").fit()
     with pytest.raises(ValueError, match="sorted text"):
         lmm("y ~ x", DATA.assign(t="week " + DATA.t.astype(str)), residual="ar1(t | id)")
     with pytest.raises(ValueError, match=r"exp\(t \| id\)"):

@@ -145,6 +145,7 @@ class Structure:
         """The typical distance between neighbours, and that across a group."""
         points, codes = self.cells.places.points[self.cells.slots[self._order]], self.cells.codes[self._order]
         steps = np.linalg.norm(np.diff(points, axis=0), axis=1)[np.diff(codes) == 0]
+        steps = steps[steps > 0]  # A table that is fitted by groups may repeat its places.
         if points.shape[1] > 1:
             across = float(np.linalg.norm(np.ptp(points, axis=0)))
             return across / self._sizes.mean() ** (1 / points.shape[1]), across

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
@@ -118,6 +119,13 @@ class GroupedPlaces:
     @property
     def time(self) -> str:
         return " + ".join(variable.name for variable in self.syntax.places)
+
+    @cached_property
+    def first_repeat(self) -> np.ndarray | None:
+        """Two rows that are of one group and at one place, or None if there are no such."""
+        keys = self.codes.astype(np.int64) * len(self.places.points) + self.slots
+        repeats = np.flatnonzero(np.diff(keys[order := np.argsort(keys, kind="stable")]) == 0)
+        return order[repeats[0] : repeats[0] + 2] if len(repeats) else None
 
     def part(self, k: int) -> "GroupedPlaces":
         """One of the parts of its syntax, on the same rows."""

@@ -14,6 +14,7 @@ from jaxmle.models.many_fits import RegressionFits
 from jaxmle.models.one_fit import RegressionFit
 from jaxmle.models.requirements import (
     BY_ROW,
+    require_distinct_places,
     require_named,
 )
 from jaxmle.models.separate_estimator import fit_variants
@@ -82,6 +83,7 @@ class Model(Specification):
             FitError: No maximum was verified. The message names the parameters at fault and says what to try.
         """
         self._require_response()
+        require_distinct_places(self.frame)
         penalty, starts = with_conditions(penalty, equal, nonnegative), with_seed(starts, seed)
         options = FitOptions(reml, firth, quadrature, max_steps, penalty, starts, optimizer, approximate)
         model = self._holding(fix)
@@ -133,6 +135,8 @@ class Model(Specification):
         options = FitOptions(reml, firth, quadrature, max_steps, penalty, starts, optimizer, approximate)
         if sum(given is not None for given in (Y, by, columns)) != 1:
             raise ValueError("fit_many takes one of these: many responses Y, groups by=, or changing columns=.")
+        if by is None:
+            require_distinct_places(self.frame)
         if Y is None:
             if offset is not None:
                 raise ValueError("offset= goes with many responses Y. Here, write offset(...) in the formula.")
@@ -188,6 +192,7 @@ class Model(Specification):
         options |= {name: variants.by_row(options[name], member) for name in BY_ROW if name in options}
         options |= {"known_cov": self.known, "known_precision": None} if self.known else {}
         model = options.pop("builder")(data=variants.table(member) if table is None else table, **options)
+        require_distinct_places(model.frame)
         return model._holding(self.fix), method
 
     def __repr__(self) -> str:

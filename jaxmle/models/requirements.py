@@ -113,6 +113,23 @@ def require_usable_response(model: Specification) -> ModelFrame:
     return frame
 
 
+def require_distinct_places(frame: ModelFrame) -> None:
+    """Refuse to fit rows that `residual=` puts at one time or place of one group.
+
+    A builder lets them pass, since `fit_many(by=)` may yet part them, as it does a subject's several outcomes.
+    """
+    if (residual := frame.residual) is None or (pair := residual.first_repeat) is None:
+        return
+    (first, second), row = np.flatnonzero(frame.kept)[pair], int(pair[0])
+    level, slot = int(residual.codes[row]), int(residual.slots[row])
+    group = f" for {residual.group} {residual.grouping.labels.tolist()[level]!r}" * bool(residual.syntax.group)
+    raise ValueError(
+        f"{residual.syntax.source} needs one row per time or place, but rows {first} and {second} both have "
+        f"{residual.time} = {residual.places.labels.tolist()[slot]}{group}. "
+        "Remove the repeat, or add the structure to the formula as a random term."
+    )
+
+
 def require_estimable(model: Specification) -> None:
     """Refuse a model whose variances the data cannot determine.
 
@@ -132,22 +149,12 @@ def require_estimable(model: Specification) -> None:
     if model.spans and not model.is_linear:
         return
     if (residual := frame.residual) is not None:
-        keys = residual.codes.astype(np.int64) * len(residual.places.points) + residual.slots
-        if len(repeats := np.flatnonzero(np.diff(keys[order := np.argsort(keys, kind="stable")]) == 0)):
-            pair = order[repeats[0] : repeats[0] + 2]
-            (first, second), row = np.flatnonzero(frame.kept)[pair], int(pair[0])
-            level, slot = int(residual.codes[row]), int(residual.slots[row])
-            group = f" for {residual.group} {residual.grouping.labels.tolist()[level]!r}" * bool(residual.syntax.group)
-            raise ValueError(
-                f"{residual.syntax.source} needs one row per time or place, but rows {first} and {second} both have "
-                f"{residual.time} = {residual.places.labels.tolist()[slot]}{group}. "
-                "Remove the repeat, or add the structure to the formula as a random term."
-            )
         if is_known and model.residual_kind.has_variances:
             raise ValueError(
                 f"{residual.syntax.source} fits variances, which known_variance gives. Use cs, ar1 or exp."
             )
-        _ = model.residual and model.residual.precision
+        if residual.first_repeat is None:  # Otherwise the model can be fitted only by groups, which each build theirs.
+            _ = model.residual and model.residual.precision
     if not is_known:
         for term in model.terms:
             term.require_replicates(frame.nrows)
