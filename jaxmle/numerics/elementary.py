@@ -77,6 +77,9 @@ def _eulerian(degree: int, x: Array) -> Array:
 def softplus(order: int, x: Array) -> Array:
     """log(1 + exp(x))."""
     xp = namespace(x)
+    if order == 1 and xp is np:  # It has half the passes. Compiled, all orders share the exponential below.
+        with np.errstate(over="ignore"):
+            return 1 / (1 + np.exp(-x))
     small = xp.exp(-abs(x))
     if order == 0:
         return xp.maximum(x, 0) + xp.log1p(small)
