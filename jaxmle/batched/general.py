@@ -12,7 +12,7 @@ from jaxmle.batched.shared_start import climb_from_shared
 from jaxmle.numerics.arrays import Array, take
 from jaxmle.numerics.immutable import immutable
 from jaxmle.regression.checked import CHECKS, MOST_SHIFT, SHORTFALL
-from jaxmle.regression.climbs import SearchResult, Variances
+from jaxmle.regression.climbs import SearchedVariances, SearchResult
 from jaxmle.regression.general import GeneralSolver
 from jaxmle.regression.general_start import LARGEST_START
 from jaxmle.regression.laplace import aux_at_zero
@@ -137,7 +137,7 @@ class GeneralBatch:
             if held[-1] or at_zero.any():
                 outcome = SearchResult(judge(run, task), no[None], no, no, no)
             else:
-                variances = Variances(model.triangles, counts, sampling, (), (), True, False, lambda: False)
+                variances = SearchedVariances(model.triangles, counts, sampling, (), (), True, False, lambda: False)
                 outcome = Search(run, task, variances, None).finish()
         maximum = from_search(model, outcome, z.T, np.zeros((count, 0)), np.zeros((count, 0, 0)))
         if not model.terms:

@@ -14,7 +14,7 @@ from jaxmle.batched.members import BatchMembers
 from jaxmle.batched.pooled import PooledGaussian, PooledLevels, level_classes, pooled_products
 from jaxmle.numerics.immutable import immutable
 from jaxmle.objective.rows import summed
-from jaxmle.regression.climbs import SearchResult, Variances
+from jaxmle.regression.climbs import SearchedVariances, SearchResult
 from jaxmle.regression.levels import LevelQR, Rotation
 from jaxmle.regression.linear_errors import linear_solution
 from jaxmle.regression.maximum import Method, Start, from_search
@@ -131,7 +131,7 @@ class LinearBatch:
             theta = np.maximum(theta, np.sqrt(FLOOR * sampling[rows]) * (rows == columns))
         z, axes = np.repeat(theta.T, count, 1), np.repeat(np.moveaxis(axes, 0, -1), count, -1)
         task = new_task(z, self.method.max_steps, 0, objective.first_aux(z, axes))
-        variances = Variances(triangles, counts, sampling, (), (), True, True, lambda: False)
+        variances = SearchedVariances(triangles, counts, sampling, (), (), True, True, lambda: False)
         search = Search(Runner(block=partial(climb_each, objective.evaluate)), task, variances, None)
         if triangles.size == 1:
             search.is_open &= ~self._is_only_peak(objective, search.best.verdict, sampling[0])

@@ -20,7 +20,7 @@ from jaxmle.covariances.unstructured import Triangles
 from jaxmle.numerics.arrays import Array, namespace
 from jaxmle.numerics.linalg import cholesky_on_host, diagonal, identity, inverse_root, matmul, transpose
 from jaxmle.numerics.workspace import reserve
-from jaxmle.regression.gaussian import GramExpansion, Profile
+from jaxmle.regression.gaussian import GramExpansion, ProfiledEstimates
 from jaxmle.regression.prior import Aux
 from jaxmle.solver.newton import Point
 
@@ -173,7 +173,7 @@ class PooledGaussian(NamedTuple):
     """The log-likelihoods of many members in theta, with the coefficients and sigma profiled out.
 
     If the effects' covariance is `held`, the one coordinate is instead log sigma, and theta is `held` over sigma.
-    Responses are in units of `scale`, and `dof` is as in `Gaussian`.
+    Responses are in units of `scale`, and `dof` is as in `LinearLoglik`.
     """
 
     levels: PooledLevels
@@ -186,7 +186,7 @@ class PooledGaussian(NamedTuple):
     def first_aux(self, z: np.ndarray, axes: np.ndarray) -> Aux:
         """What a climb carries before its first evaluation. As in the solver, the axis of members is last."""
         p, zeros = self.levels.corner.shape[1] - self.levels.dropped - 1, lambda *shape: np.zeros((*shape, z.shape[1]))
-        profile = Profile(zeros(p), zeros(), zeros(p, p), zeros(self.triangles.count, p + 1, p + 1), zeros())
+        profile = ProfiledEstimates(zeros(p), zeros(), zeros(p, p), zeros(self.triangles.count, p + 1, p + 1), zeros())
         return Aux(axes, 0 * z, profile, zeros())
 
     def heights(self, variances: Array) -> Array:
@@ -229,7 +229,9 @@ class PooledGaussian(NamedTuple):
             gradient = (squares - dof - along)[:, None]
         sizes = xp.einsum("mkk->mk", gram)
         cancelled = (sizes[:, :p] * xp.einsum("mkk->mk", inverse)).sum(1) + (sizes * contrast**2).sum(1) / variance
-        profile = Profile(*(xp.moveaxis(part, 0, -1) for part in (coef, variance, inverse, gram_slopes, squares)))
+        profile = ProfiledEstimates(
+            *(xp.moveaxis(part, 0, -1) for part in (coef, variance, inverse, gram_slopes, squares))
+        )
         fit_gradient = -squares_slopes.T / 2 if self.held is None else 0 * z
         new = Aux(aux.axes, fit_gradient, profile, np.finfo(float).eps * abs(cancelled))
         return Point(value, gradient.T, -xp.moveaxis(information, 0, -1), new)

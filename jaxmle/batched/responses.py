@@ -16,8 +16,8 @@ from jaxmle.covariances.unstructured import Triangles
 from jaxmle.numerics.coded import Coded, dense
 from jaxmle.objective.rows import Rows
 from jaxmle.policy import policy
-from jaxmle.regression.gaussian import Gaussian
-from jaxmle.regression.independent import Independent
+from jaxmle.regression.gaussian import LinearLoglik
+from jaxmle.regression.independent import IndependentLoglik
 from jaxmle.regression.laplace import RegressionLaplace
 from jaxmle.regression.reduction import Reduced
 from jaxmle.solver.climbing import EvaluateEach
@@ -29,14 +29,14 @@ def evaluator_of(objective: Any, per_response: list[np.ndarray]) -> EvaluateEach
 
     The arrays of `objective` that are listed in `per_response` have a first axis of responses.
     """
-    if type(objective) is Gaussian:
+    if type(objective) is LinearLoglik:
         return _of_gaussian(objective)
-    if type(objective) not in (Independent, RegressionLaplace) or not per_response:
+    if type(objective) not in (IndependentLoglik, RegressionLaplace) or not per_response:
         return None
     rows = objective.rows
     if any(isinstance(X, Coded) for X in rows.designs):
         return None
-    if type(objective) is Independent:
+    if type(objective) is IndependentLoglik:
         is_long = rows.count >= policy().fewest_batched_rows
         return row_evaluator(_batch_of(rows, per_response), None) if is_long else None
     system, (covariance, *others) = objective.system, objective.covariances
@@ -69,7 +69,7 @@ def _batch_of(rows: Rows, per_response: list[np.ndarray]) -> RowBatch:
     return RowBatch(rows, directions, [each(column) for column in rows.columns], None).with_prepared()
 
 
-def _of_gaussian(objective: Gaussian) -> EvaluateEach | None:
+def _of_gaussian(objective: LinearLoglik) -> EvaluateEach | None:
     """A linear model of one factor is served if its levels pool into a few classes."""
     source, count = objective.source, len(objective.scale)
     if type(source) is not Reduced or not objective.is_relative or objective.is_full or objective.has_sigma:

@@ -58,7 +58,7 @@ _NO_LOGLIK = "This needs the log-likelihood, which a pickle of a fit does not ho
 
 
 @immutable(eq=False)
-class Handwritten(Response):
+class HandwrittenResponse(Response):
     """The user's log-likelihood, in the role of a regression's response."""
 
     order: list[str]  # the names of the leaves of `init`
@@ -274,7 +274,7 @@ def _specify(
     else:
         function = _row_density(problem, traced, places, dict(zip(columns, values.items(), strict=True)), frame.nobs)
         program, sources = function.program, [*range(len(predictors) + layout.size)]
-    response = Handwritten(
+    response = HandwrittenResponse(
         names,
         structure,
         {name: leaf.start for name, leaf in predictors.items()},

@@ -36,7 +36,7 @@ class Portion(NamedTuple):
         return self.is_fitted and self.result._labels is not None
 
 
-class Readings(NamedTuple):
+class PortionEstimates(NamedTuple):
     """What is kept of a portion. Each array has a first axis of members, or lacks it for one."""
 
     portion: Portion
@@ -44,7 +44,7 @@ class Readings(NamedTuple):
     leaves: list[tuple[Component, list[np.ndarray]]]  # the estimates, their errors and, if they have t tests, the df
 
     @classmethod
-    def of(cls, portion: Portion) -> "Readings":
+    def of(cls, portion: Portion) -> "PortionEstimates":
         if not portion.is_fitted:
             return cls(portion, {}, [])
         result = portion.result
@@ -61,7 +61,7 @@ class Readings(NamedTuple):
         return cls(portion, {name: value for name, value in verdicts.items() if value is not None}, [*leaves.values()])
 
 
-class Gathered:
+class GatheredFits:
     """Arrays with a row for each of `count` variants, whose parameters begin as those of the `catalogue`."""
 
     def __init__(self, count: int, catalogue: Sequence[Component]) -> None:
@@ -71,7 +71,7 @@ class Gathered:
         self.verdicts |= {"steps": np.zeros(count, np.int32), "nobs": np.zeros(count)}
         self.leaves = {part.path: [self._blank(part), self._blank(part)] for part in catalogue}
 
-    def add(self, readings: Readings) -> None:
+    def add(self, readings: PortionEstimates) -> None:
         members = readings.portion.members
         for name, values in readings.verdicts.items():
             if name not in self.verdicts:

@@ -20,7 +20,7 @@ from jaxmle.linalg.threads import one_blas_thread
 from jaxmle.models.batches import batched_jobs
 from jaxmle.models.estimates import parameter_map
 from jaxmle.models.fit import RegressionEstimator
-from jaxmle.models.portions import Gathered, Portion, Readings
+from jaxmle.models.portions import GatheredFits, Portion, PortionEstimates
 from jaxmle.models.separate_fits import SeparateFits
 from jaxmle.models.variants import Variants
 from jaxmle.numerics.arrays import Array
@@ -75,9 +75,9 @@ class SeparateEstimator(RegressionEstimator):
     @within_memory
     def fit(self) -> SeparateFits:
         """Fit every variant. If the model can be built for none, the first reason is raised."""
-        gathered, kept, refused = Gathered(len(self.variants), self.named.catalogue), list[Portion](), None
+        gathered, kept, refused = GatheredFits(len(self.variants), self.named.catalogue), list[Portion](), None
         room, refusals = policy().kept_bytes, 0
-        for readings in self.each(Readings.of):
+        for readings in self.each(PortionEstimates.of):
             gathered.add(readings)
             if not (portion := readings.portion).is_fitted:
                 refused, refusals = refused or (int(portion.members[0]), portion.result), refusals + 1

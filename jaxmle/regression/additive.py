@@ -18,7 +18,7 @@ from jaxmle.regression.prior import Prior
 
 
 @pytree()
-class Additive:
+class AdditiveEquations:
     """A `GramSource` for one response. `fronts` and `corner` are as in `Reduced`, for a single level."""
 
     fronts: Array

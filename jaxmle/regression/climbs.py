@@ -34,7 +34,7 @@ RANGE_STRIDE = 1.5
 _RUN_OFF = 5.0
 
 
-class Variances(NamedTuple):
+class SearchedVariances(NamedTuple):
     """What the search must know of a model. theta is the last of its coordinates."""
 
     triangles: Triangles
@@ -70,7 +70,7 @@ class Climbs:
     further climbs may find something better.
     """
 
-    def __init__(self, run: Runner, task: Task, variances: Variances, head_start: np.ndarray | None) -> None:
+    def __init__(self, run: Runner, task: Task, variances: SearchedVariances, head_start: np.ndarray | None) -> None:
         self.run, self.task, self.variances, self.triangles = run, task, variances, variances.triangles
         self.rows, self.columns = self.triangles.entries
         self.theta = slice(len(task.z) - len(self.rows), None)

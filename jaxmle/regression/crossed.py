@@ -149,7 +149,7 @@ class Crossing:
 
 
 @pytree()
-class Crossed:
+class CrossedEquations:
     """A `GramSource` for one response. `columns` (p + 1, rows) is [X y]'."""
 
     columns: np.ndarray
@@ -161,7 +161,7 @@ class Crossed:
         roots = np.array([root.jet.value[0] for root in prior.roots])
         units = np.array([root.jet.slopes[0, 0] for root in prior.roots])
         roots = np.where(abs(roots) < TINY, TINY, roots)
-        eliminated = Eliminated(crossing, roots[crossing.factors])
+        eliminated = EliminatedCrossing(crossing, roots[crossing.factors])
         variance_slopes = 2 * roots * units
         effects = eliminated.solve(crossing.design.T @ self.columns.T)
         errors, modes = self.columns - (crossing.design @ effects).T, effects / eliminated.scale[:, None]
@@ -197,7 +197,7 @@ class Crossed:
 
 
 @immutable()
-class Eliminated:
+class EliminatedCrossing:
     """The matrix C with its largest factor eliminated, where `scale` (effects,) is the diagonal of Λ."""
 
     crossing: Crossing

@@ -63,12 +63,12 @@ class Equations:
     residual_size: int
     factor: Factor | None = None  # of H, where that is known and no coordinate changes it
 
-    def solve(self, z: Array, prior: Prior) -> "Solved":
+    def solve(self, z: Array, prior: Prior) -> "SolvedEquations":
         """The equations at the coordinates `z`, at which the effects have this `prior`."""
         if self.residual is None:
-            return Solved(self, prior, None)
+            return SolvedEquations(self, prior, None)
         jet = self.residual.expand(z[: self.residual_size])
-        return Solved(self, prior, Varying(range(self.residual_size), jet, self.residual.source))
+        return SolvedEquations(self, prior, Varying(range(self.residual_size), jet, self.residual.source))
 
     def expand(self, z: Array, prior: Prior) -> GramExpansion:
         """log det V and the Gram matrix, with their derivatives in the coordinates `z`."""
@@ -135,7 +135,7 @@ def _from_products(residual: Varying, products: np.ndarray, width: int) -> GramE
 
 
 @immutable()
-class Solved:
+class SolvedEquations:
     """The equations at one set of coordinates. Each quantity is computed when it is first asked for."""
 
     equations: Equations

@@ -49,7 +49,7 @@ class GramSource(Protocol):
     def expand(self, z: Array, prior: Prior) -> GramExpansion: ...
 
 
-class Profile(NamedTuple):
+class ProfiledEstimates(NamedTuple):
     """The coefficients and the variance at some coordinates, and what their covariance needs, in the source's units."""
 
     coef: Array  # β, in shape (p,)
@@ -60,13 +60,13 @@ class Profile(NamedTuple):
 
 
 @pytree("width", "is_relative", "dense_size", "is_full", "has_sigma")
-class Gaussian:
+class LinearLoglik:
     """The log-likelihood of one response, as an objective for Newton's method.
 
     The source holds the response as `(y - X @ shift) / scale`. The coordinates z end with θ, those of the
     `covariances`. By default β and sigma are profiled out, and there are no others. If `is_full`, z begins with β and
-    log sigma, and if only `has_sigma`, with log sigma. Sigma is there only if `is_relative`. Each point carries a
-    `Profile`, unless the objective `is_full` without `has_sigma`.
+    log sigma, and if only `has_sigma`, with log sigma. Sigma is there only if `is_relative`. Each point carries
+    `ProfiledEstimates`, unless the objective `is_full` without `has_sigma`.
     """
 
     source: GramSource
@@ -89,7 +89,7 @@ class Gaussian:
     def first_aux(self, z: Array, axes: Array) -> Aux:
         """What a climb carries before its first evaluation. Batch axes come last."""
         p, zeros = self.width, lambda *shape: np.zeros((*shape, *z.shape[1:]))
-        profile = Profile(zeros(p), zeros(), zeros(p, p), zeros(len(z) - self.leading, p + 1, p + 1), zeros())
+        profile = ProfiledEstimates(zeros(p), zeros(), zeros(p, p), zeros(len(z) - self.leading, p + 1, p + 1), zeros())
         return Aux(axes, 0 * z, () if self.is_full and not self.has_sigma else profile, zeros())
 
     def evaluate(self, z: Array, aux: Aux, is_exact: bool = True, is_rough: bool = False) -> Point:
@@ -135,7 +135,7 @@ class Gaussian:
             information = information - (not self.is_full) * variance * coupling @ inverse @ coupling.T
         else:
             information = expansion.guess(contrast) / variance / 2
-        profile = Profile(coef, variance, inverse, gram_slopes, squares)
+        profile = ProfiledEstimates(coef, variance, inverse, gram_slopes, squares)
         if is_profiled:
             information = information - self.is_relative * squares_slopes[:, None] * squares_slopes / dof / 2
             return Point(-deviance / 2, gradient, -information, Aux(aux.axes, -squares_slopes / 2, profile, rounding))

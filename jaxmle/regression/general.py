@@ -22,7 +22,7 @@ from jaxmle.objective.rows import Derivatives, Rows
 from jaxmle.policy import policy
 from jaxmle.regression.barriers import barriers_of, with_limits
 from jaxmle.regression.blocks import EffectBlocks
-from jaxmle.regression.climbs import SearchResult, Variances
+from jaxmle.regression.climbs import SearchedVariances, SearchResult
 from jaxmle.regression.conditions import searched_within
 from jaxmle.regression.dense_covariance import DenseBlock, dense_blocks, dense_step_work
 from jaxmle.regression.dense_laplace import DenseLaplace
@@ -31,7 +31,7 @@ from jaxmle.regression.false_maxima import without_false_maxima
 from jaxmle.regression.first_order import optimized
 from jaxmle.regression.general_rows import density_rows, with_coefficients_as_offsets
 from jaxmle.regression.general_start import coefficient_start, variance_start
-from jaxmle.regression.independent import Independent
+from jaxmle.regression.independent import IndependentLoglik
 from jaxmle.regression.iterated import LEADING_PROBES, REPORTED_PROBES, Iterated, climbs_iteratively
 from jaxmle.regression.kinked import Kinks
 from jaxmle.regression.laplace import AtMode, RegressionLaplace
@@ -42,7 +42,7 @@ from jaxmle.regression.penalty import Penalties
 from jaxmle.regression.posterior import Posterior
 from jaxmle.regression.prior import Covariance, widest_root
 from jaxmle.regression.quadrature import RegressionQuadrature
-from jaxmle.regression.restricted_quadrature import Adjustment, RestrictedQuadrature
+from jaxmle.regression.restricted_quadrature import RemlAdjustment, RestrictedQuadrature
 from jaxmle.regression.restriction import Restriction
 from jaxmle.regression.running import Objectives
 from jaxmle.regression.sampling import is_representative
@@ -238,12 +238,12 @@ class GeneralSolver:
             return self.plain_system
         return build_system([term.block for term in self.model.effects], False)
 
-    def adjustment(self, rows: Rows) -> Adjustment:
+    def adjustment(self, rows: Rows) -> RemlAdjustment:
         """What REML adds to the log-likelihood of some `rows` by quadrature."""
         system, spans = self.adjustment_system, self.model.spans
         covariances = self.model.covariances + [Covariance()] * len(self._coefficient_blocks)
         others = set(range(spans.size)).difference(*(spans.coefficients[name] for name in self.method.reml))
-        return Adjustment(RegressionLaplace(rows, system, covariances), tuple(sorted(others)))
+        return RemlAdjustment(RegressionLaplace(rows, system, covariances), tuple(sorted(others)))
 
     @cached_property
     def adjustment_system(self) -> System:
@@ -394,7 +394,7 @@ class GeneralSolver:
             places = np.argsort(self._order) - self._integrated
             rows, offsets = with_coefficients_as_offsets(model, self.method.reml, rows, lead, places)
             per_response = per_response + offsets
-        objective: Any = Independent(rows)
+        objective: Any = IndependentLoglik(rows)
         if self.system:
             covariances = model.covariances + [Covariance()] * (len(self.system.shapes) - len(model.covariances))
             objective = RegressionLaplace(
@@ -441,12 +441,12 @@ class GeneralSolver:
         """Move the start z to the maximum of the model without its effects, where that has a clear one."""
         size = self.model.spans.scalars.stop
         if capacity == 1:
-            rows = Independent(Objectives(rows, per_response, 0).member(0)).sample.rows
+            rows = IndependentLoglik(Objectives(rows, per_response, 0).member(0)).sample.rows
             frame = self.model.frame
             if rows.count < frame.nrows and not is_representative(rows.designs[: len(frame.predictors)]):
                 return z
         task = new_task(z[:, :size].T, 0, self.model.edges[:size, None])._replace(budget=np.minimum(budget, 30))
-        run = Objectives(Independent(rows), per_response, rows.count, not rows.is_coded).runner(capacity, device)
+        run = Objectives(IndependentLoglik(rows), per_response, rows.count, not rows.is_coded).runner(capacity, device)
         # A sample's maximum is itself off by many standard errors, so the last steps toward it are spared.
         fit = run.challenge(task, np.full(len(z), np.inf)) if rows.count < self.model.frame.nrows else run(task)
         largest_variance = np.where(task.constrained, (fit.root**2).sum(1), 0).max(0, initial=0)
@@ -501,7 +501,7 @@ class GeneralSolver:
                 verdict = select(has_failed, judge(run, task, is_kinked, None, self._is_concave), verdict)
             return SearchResult(kinks.settle(run, task, verdict), np.zeros((0, len(no)), bool), no, no, no)
         counts = model.level_counts
-        variances = Variances(
+        variances = SearchedVariances(
             model.triangles,
             counts,
             np.minimum(1, counts / rows.count),

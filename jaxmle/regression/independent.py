@@ -22,7 +22,7 @@ _STALE = 0.03
 
 
 @pytree()
-class Independent:
+class IndependentLoglik:
     """The log-likelihood of independent `rows`, as an objective for Newton's method. It carries no `aux`."""
 
     rows: Rows
@@ -53,10 +53,10 @@ class Independent:
         return []
 
     @cached_property
-    def sample(self) -> "Independent":
+    def sample(self) -> "IndependentLoglik":
         """The objective on a sample of the rows, or this one if they are too few for sampling to pay."""
         count = policy().regression_sample_rows(self.rows.count, self.rows.width)
-        return self if count is None else Independent(self.rows.sample(count))
+        return self if count is None else IndependentLoglik(self.rows.sample(count))
 
     @cached_property
     def _runs(self) -> list[Rows]:

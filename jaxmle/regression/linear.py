@@ -12,11 +12,11 @@ import numpy as np
 
 from jaxmle.numerics.immutable import immutable
 from jaxmle.policy import policy
-from jaxmle.regression.climbs import SearchResult, Variances
+from jaxmle.regression.climbs import SearchedVariances, SearchResult
 from jaxmle.regression.conditions import searched_within
-from jaxmle.regression.equations import Solved
+from jaxmle.regression.equations import SolvedEquations
 from jaxmle.regression.first_order import optimized
-from jaxmle.regression.gaussian import Gaussian
+from jaxmle.regression.gaussian import LinearLoglik
 from jaxmle.regression.information import unidentified
 from jaxmle.regression.iterated import Iterated
 from jaxmle.regression.kinked import Kinks
@@ -167,7 +167,7 @@ class LinearSolver:
         """Sigma² at one fit if the variances are relative to it, and otherwise 1."""
         return float(np.exp(2 * maximum.z[self._width])) if self.model.is_relative else 1.0
 
-    def solved(self, maximum: Solution, has_design: bool = True) -> Solved:
+    def solved(self, maximum: Solution, has_design: bool = True) -> SolvedEquations:
         """Henderson's equations at one fit, with its marginal residuals y - Xβ in place of the response.
 
         Unless `has_design`, they are solved for those residuals alone, and not for the columns of X.
@@ -254,7 +254,7 @@ class LinearSolver:
         model, design, reduced = self.model, self.design, self.design.reduced(y)
         scale, of_variances, axes = linear_start(design, reduced, self._holds_sigma)
         source, per_response = design.source(reduced, scale)
-        objective = Gaussian(
+        objective = LinearLoglik(
             source,
             [] if design.dense_blocks or design.is_additive else model.covariances,  # Those sources need no roots.
             reduced.shift,
@@ -278,7 +278,7 @@ class LinearSolver:
         z = np.hstack([self._subspace.at(reduced.shift) if self._subspace else reduced.shift, of_variances])
         return objectives, z, axes, reduced.is_exact & (not model.has_known_scale and not self._holds_sigma)
 
-    def _variances(self, first: int) -> Variances:
+    def _variances(self, first: int) -> SearchedVariances:
         """Describe the variances to the search, for an objective whose coordinates begin at the model's `first`."""
         model, size, p = self.model, self.model.triangles.size, self._width
         switches, ranges = model.switches_and_ranges(first)
@@ -293,7 +293,7 @@ class LinearSolver:
             spectra = (np.linalg.eigvalsh(R.mT @ R) for R in triangles)
             return not model.residual and all(values.max() < 3 * values.min() for values in spectra)
 
-        return Variances(
+        return SearchedVariances(
             model.triangles,
             self.model.level_counts,
             model.sampling_variances,

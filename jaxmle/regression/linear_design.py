@@ -22,8 +22,8 @@ from jaxmle.numerics.dual import Dual
 from jaxmle.numerics.immutable import immutable
 from jaxmle.policy import policy
 from jaxmle.regression.absorbed import Absorption
-from jaxmle.regression.additive import Additive
-from jaxmle.regression.crossed import Crossed, Crossing
+from jaxmle.regression.additive import AdditiveEquations
+from jaxmle.regression.crossed import CrossedEquations, Crossing
 from jaxmle.regression.dense_covariance import DenseBlock, dense_blocks, dense_step_work, has_one_variance
 from jaxmle.regression.dense_linear import DenseEquations
 from jaxmle.regression.design_blocks import DesignBlock
@@ -62,7 +62,7 @@ class LinearDesign:
         if self.model.is_reducible or self.is_additive or self.absorption:
             reduced = self.reduction.reduced(responses, scale, self.absorption.within if self.absorption else None)
             roughness = self.model.covariances[0].roughness if self.is_additive else None
-            source = Additive(reduced.fronts, reduced.corner, roughness) if roughness else reduced
+            source = AdditiveEquations(reduced.fronts, reduced.corner, roughness) if roughness else reduced
             return source, [reduced.fronts, reduced.corner]
         columns = np.empty((len(scale), self.X.shape[1] + 1, len(responses.residuals)))
         columns[:, :-1], columns[:, -1] = self.dense_X.T, (responses.residuals / scale).T
@@ -70,13 +70,13 @@ class LinearDesign:
             return TraitEquations(columns := self.traits.rotated(columns), self.traits), [columns]
         if self.dense_blocks:
             return self._dense_equations(columns), [columns]
-        return Crossed(columns, self.crossing) if self.crossing else self.equations(columns), [columns]
+        return CrossedEquations(columns, self.crossing) if self.crossing else self.equations(columns), [columns]
 
     def estimate_of(self, source: GramSource) -> Equations | None:
         """The same source by iterative algebra, if it would pay to let that lead the climb."""
-        if not isinstance(source, Crossed | Equations) or not (system := self._leading_system):
+        if not isinstance(source, CrossedEquations | Equations) or not (system := self._leading_system):
             return None
-        plain = Equations(source.columns, None, [], None, 0) if isinstance(source, Crossed) else source
+        plain = Equations(source.columns, None, [], None, 0) if isinstance(source, CrossedEquations) else source
         return replace(
             plain, system=system, gram=[] if self.model.residual else _gram_of(system, self.model.frame.nrows)
         )

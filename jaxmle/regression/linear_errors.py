@@ -25,7 +25,7 @@ def linear_solution(
     along each column of the variances' root covariance, from which Satterthwaite's degrees of freedom follow.
 
     Args:
-        outcome: The end of a search in the last of the model's coordinates. Its points carry a `Profile`.
+        outcome: The end of a search in the last of the model's coordinates. Its points carry `ProfiledEstimates`.
         start: (responses, searched): where that search began.
         shift: (responses, coefficients), and `scale` (responses,): the objective held (y - X @ shift) / scale.
         dof: The rows, less the coefficients that REML integrates out: one number, or one for each response.

@@ -25,7 +25,7 @@ _STEP, _LONGEST_STEP = 0.05, 0.005
 
 
 @pytree("coordinates")
-class Adjustment:
+class RemlAdjustment:
     """The function a, which depends only on some `coordinates`."""
 
     laplace: RegressionLaplace  # its effects end with the coefficients, which its determinant leaves out
@@ -62,7 +62,7 @@ class RestrictedQuadrature:
     """The objective Q + a, in all the coordinates. It runs on the host."""
 
     rule: Any  # a `RegressionQuadrature` or a `WideQuadrature`
-    adjustment: Adjustment
+    adjustment: RemlAdjustment
 
     def first_aux(self, z: Array, axes: Array) -> Aux:
         return self.rule.first_aux(z, axes)

@@ -23,7 +23,7 @@ from jaxmle.numerics.arrays import Array, namespace, pytree
 from jaxmle.numerics.immutable import immutable
 from jaxmle.objective.rows import consecutive
 from jaxmle.problem.constraints import NO_EDGE
-from jaxmle.regression.climbs import SearchResult, Variances
+from jaxmle.regression.climbs import SearchedVariances, SearchResult
 from jaxmle.regression.held_terms import HeldTerm
 from jaxmle.regression.named import named_coordinates
 from jaxmle.regression.prior import Aux
@@ -224,7 +224,7 @@ class Restriction:
         diagonal = 0.05 * np.sqrt(np.minimum(1, counts[self._free_axes[rows]] / model.frame.nrows)) * (rows == columns)
         return np.r_[np.zeros(len(self.edges) - len(rows)), diagonal]
 
-    def variances(self, variances: Variances) -> Variances:
+    def variances(self, variances: SearchedVariances) -> SearchedVariances:
         """Describe the variances of the smaller model to the search, given those of the whole one."""
         if self.is_empty:
             return variances

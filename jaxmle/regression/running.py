@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxmle.batched.responses import evaluator_of
 from jaxmle.policy import policy
-from jaxmle.regression.gaussian import Gaussian
+from jaxmle.regression.gaussian import LinearLoglik
 from jaxmle.running.runner import Runner, evaluate_tree
 from jaxmle.running.slabs import padded
 from jaxmle.solver.climbing import climb_each
@@ -43,7 +43,7 @@ class Objectives(NamedTuple):
         is_on_host = is_on_host and not (can_be_traced and policy().is_accelerated())
         each = evaluator_of(self.objective, self.per_response) if is_on_host else None
         # A linear model so small that a compiled loop vectorizes it still goes there, once repeats have paid for that.
-        is_linear = can_be_traced and isinstance(self.objective, Gaussian)
+        is_linear = can_be_traced and isinstance(self.objective, LinearLoglik)
         if each and not (is_linear and policy().loop_lanes(self.numbers) > 1):
             return Runner(block=partial(climb_each, each))
         if not policy().traces(capacity):

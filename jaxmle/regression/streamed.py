@@ -11,7 +11,7 @@ from jaxmle.numerics.arrays import Array
 from jaxmle.numerics.immutable import immutable
 from jaxmle.objective.rows import Rows
 from jaxmle.regression.general import GeneralSolver
-from jaxmle.regression.independent import Independent
+from jaxmle.regression.independent import IndependentLoglik
 from jaxmle.regression.maximum import Responses
 from jaxmle.regression.posterior import Posterior
 from jaxmle.regression.running import Objectives
@@ -92,4 +92,4 @@ class _OverBatches:
         return ()
 
     def evaluate(self, z: Array, aux: Any) -> Point:
-        return Point(*self.total(lambda rows: Independent(rows).evaluate(z, ())[:3]))
+        return Point(*self.total(lambda rows: IndependentLoglik(rows).evaluate(z, ())[:3]))

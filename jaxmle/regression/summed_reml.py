@@ -23,7 +23,7 @@ from jaxmle.linalg.threads import one_blas_thread
 from jaxmle.numerics.immutable import immutable
 from jaxmle.objective.marginal import MOST_INNER_STEPS
 from jaxmle.objective.rows import Rows
-from jaxmle.regression.independent import Independent
+from jaxmle.regression.independent import IndependentLoglik
 from jaxmle.regression.laplace import Modes, aux_at_zero
 from jaxmle.regression.prior import Aux
 from jaxmle.solver.climbing import climb
@@ -60,7 +60,7 @@ class SummedReml:
 
         def conditional(beta: np.ndarray, _: np.ndarray) -> Point:
             z = base + beta @ integrated
-            value, gradient, hessian = self.total(lambda rows: Independent(rows).evaluate(z, ())[:3])
+            value, gradient, hessian = self.total(lambda rows: IndependentLoglik(rows).evaluate(z, ())[:3])
             return Point(value, integrated @ gradient, integrated @ hessian @ integrated.T, hessian)
 
         start = last.u + np.clip((t - last.z) @ last.path, -2, 2)
