@@ -52,3 +52,22 @@ def test_plots_read_dates_from_any_column():
     by_date, by_number = (plots.autocorrelation(fit, name).lines[-1].get_xydata() for name in "tk")
     assert_allclose(by_date, by_number)
     assert np.isfinite(plots.residuals(fit, "t").lines[-1].get_xydata()).all()
+
+
+@pytest.mark.parametrize(("zone", "clock"), [(None, ""), ("Asia/Tokyo", " 00:00+09:00")])
+def test_a_formula_reads_text_beside_dates_as_a_date(zone, clock, tmp_path):
+    k, start = np.arange(len(Y)), f"'2020-03-21{clock}'"
+    table = pd.DataFrame({"y": Y, "t": pd.date_range("2020-03-01", periods=len(Y), tz=zone)})
+    fit = jaxmle.lmm(f"y ~ I(t >= {start}) + pmax(t - {start}, 0) + I(t == {start})", table).fit()
+    assert_allclose(fit.coef, np.linalg.lstsq(np.c_[k**0, k >= 20, (k - 20).clip(0), k == 20], Y)[0])
+    fit.save(tmp_path / "fit.zip")
+    assert_allclose(jaxmle.load(tmp_path / "fit.zip").predict(table), fit.fitted)
+    assert_allclose(fit.means("t", at={"t": table["t"][[19, 20]]}).table()["estimate"], fit.fitted[[19, 20]])
+    assert_allclose(fit.effects("t", data=table[25:])["estimate"], fit.coef.iloc[2])
+
+
+@pytest.mark.parametrize(("date", "reason"), [("03/04/2020", "as year, month and day"), ("2020-03-04", "a time zone")])
+def test_a_date_that_could_be_misread_is_refused(date, reason):
+    table = pd.DataFrame({"y": Y, "t": pd.date_range("2020-03-01", periods=len(Y), tz="Asia/Tokyo")})
+    with pytest.raises(ValueError, match=reason):
+        jaxmle.lmm(f"y ~ I(t > '{date}')", table.convert_dtypes(dtype_backend="pyarrow"))

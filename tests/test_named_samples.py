@@ -41,3 +41,19 @@ def test_names_that_leave_doubt_are_refused():
         jaxmle.lmm("~ x", SHEET.assign(partner=SHUFFLED.columns)).fit_many(VALUES)
     with pytest.raises(ValueError, match="column 'sample' in another order, but lack 's4'"):
         jaxmle.lmm("~ x", SHEET).fit_many(SHUFFLED.rename(columns={"s4": "S4"}))
+
+
+@pytest.mark.parametrize("spelling", [int, str])
+@pytest.mark.parametrize("is_index", [False, True])
+def test_samples_with_numbers_for_names(spelling, is_index):
+    sheet = SHEET.assign(sample=np.arange(101, 121))
+    Y = SHUFFLED.rename(columns=lambda name: spelling(101 + int(name[1:])))
+    fits = jaxmle.lmm("~ x", sheet.set_index("sample") if is_index else sheet).fit_many(Y)
+    assert_allclose(fits.coef["x"], slopes(SHEET.x, VALUES))
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_headers_that_only_count_go_by_position(first):
+    sheet = SHEET.assign(rank=SHEET.x.argsort() + first).set_index("sample")
+    fits = jaxmle.lmm("~ x", sheet).fit_many(VALUES.set_axis(np.arange(20) + first, axis=1))
+    assert_allclose(fits.coef["x"], slopes(SHEET.x, VALUES))

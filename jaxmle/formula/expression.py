@@ -132,7 +132,7 @@ class Expression:
         """The value of any `node` of the tree, of one of the types that the module `functions` lists."""
         memory = self.memory if memory is None else memory
         if node.kind == "constant":
-            return node.value
+            return memory.get(node, node.value) if isinstance(node.value, str) else node.value
         if node.kind == "name":
             return columns[node.value] if node.value in self.columns else CONSTANTS[node.value]
         if node.value in functions.SUMMARIES and node in memory:
@@ -158,6 +158,11 @@ class Expression:
                 columns = {name: columns[name].take(~np.any(lacking, axis=0)) for name in self.columns}
         positional, named = split_arguments(node)
         args = [self.value(arg, columns, memory) for arg in positional]
+        # Text beside dates is a date. It is kept as a number, since marginal means set such a column to numbers.
+        dates = [arg for arg in args if isinstance(arg, Column) and arg.values.dtype.kind == "M"]
+        if dates and (node.operator or node.value in ("pmax", "pmin")):
+            for k in (k for k, arg in enumerate(args) if isinstance(arg, str)):
+                args[k] = (self.memory if memory is None else memory)[positional[k]] = _days(args[k], dates[0])
         options = {name: self.value(arg, columns, memory) for name, arg in named.items()}
         if not node.operator:
             try:
@@ -175,6 +180,15 @@ class Expression:
                 yield
         except (ValueError, TypeError, ArithmeticError, LookupError) as error:
             raise ValueError(f"Cannot compute {self.name}: {error}") from error
+
+
+def _days(text: str, column: Column) -> float:
+    """A date that a formula spells out beside a `column` of dates, in days since 1970."""
+    if not re.match(r"\d{4}-\d\d-\d\d", text):
+        raise ValueError(f"write the date {text!r} as year, month and day, as in '2024-01-31'.")
+    if (date := pd.Timestamp(text)).tz is None and column.is_zoned:
+        raise ValueError(f"{column.name!r} has a time zone, so the date needs one, as in '2024-01-31 00:00+09:00'.")
+    return date.timestamp() / 86_400
 
 
 def split_arguments(call: Node) -> tuple[list[Node], dict[str, Node]]:

@@ -76,32 +76,41 @@ def as_table(values: Any, name: str) -> pd.DataFrame:
 def order_by_name(frame: ModelFrame, headers: pd.Index, name: str) -> np.ndarray | None:
     """For each of the data's rows, its position among `headers`, or None if they go by position.
 
-    The rows are named by the data's index, or else by a column of text.
+    The rows are named by the data's index, or else by a column. Headers that only count from 0 or 1 name no column.
     """
     if frame.index is not None and len(headers) in (len(frame.kept), frame.nrows):
         rows = frame.index if len(headers) == len(frame.kept) else frame.index[frame.kept]
         if (order := _matched(headers, rows, f"The samples of {name}", "data's rows")) is not None:
             return order
-    if frame.table.data is None or not headers.is_unique or headers.inferred_type not in ("string", "categorical"):
+    if frame.table.data is None or headers.name == _UNNAMED or isinstance(headers, pd.MultiIndex):
         return None
-    return _order_by_column(frame, pd.Index(headers.astype(str).str.strip()), name)
+    spelled, counted = pd.Index(headers.astype(str).str.strip()), np.arange(len(headers))
+    is_counted = any(spelled.equals(pd.Index(counted + first).astype(str)) for first in (0, 1))
+    return _order_by_column(frame, spelled, name) if spelled.is_unique and not is_counted else None
 
 
 def _order_by_column(frame: ModelFrame, headers: pd.Index, name: str) -> np.ndarray | None:
-    """`order_by_name`, by the column of the data whose labels are the `headers`, if there is one."""
+    """`order_by_name`, by the column of text or whole numbers whose labels spell the `headers`, if there is one."""
     data, orders = frame.table.data, {}
     has_one_each = len(headers) in (len(frame.kept), frame.nrows)
-    columns = data.items() if hasattr(data, "items") else ((key, data[key]) for key in column_names(data))
+    groups = {term.group for predictor in frame.predictors.values() for term in predictor.random}
+    columns = list(data.items()) if hasattr(data, "items") else [(key, data[key]) for key in column_names(data)]
+    if frame.index is not None:
+        columns.append((frame.index.name or "index", frame.index))
     for key, values in columns:
         labels = np.asarray(values)
-        if labels.shape != frame.kept.shape or labels.dtype.kind not in "OU" or not headers.is_unique:
+        # Numbers may be among the headers by accident, so they must be all of them, or else group the rows.
+        is_text = labels.dtype.kind in "OU"
+        is_whole = labels.dtype.kind in "iu" and (has_one_each or key in groups)
+        if labels.shape != frame.kept.shape or not (is_text or (is_whole and str(labels[frame.kept][0]) in headers)):
             continue
         labels = pd.Index(labels[frame.kept] if len(headers) == frame.nrows else labels).astype(str).str.strip()
-        if has_one_each and labels.dropna().is_unique:
-            order = _matched(headers, labels, f"The samples of {name}", f"column {key!r}")
-        else:  # A column of mothers also holds the samples' names, but it does not say which row is whose.
-            order = None if has_one_each else headers.get_indexer(labels)
-        if order is not None and (order[frame.kept] if len(order) > frame.nrows else order).min() >= 0:
+        if has_one_each and not labels.dropna().is_unique:
+            continue  # A column of mothers also holds the samples' names, but it does not say which row is whose.
+        order = headers.get_indexer(labels)
+        if has_one_each and is_text:
+            _matched(headers, labels, f"The samples of {name}", f"column {key!r}")  # Refuses a partial match.
+        if (order[frame.kept] if len(order) > frame.nrows else order).min() >= 0:
             orders[key] = order
     if not orders:
         return None

@@ -52,12 +52,14 @@ _BOXED_TYPES = {
 class Column:
     """One column of a table, which holds numbers, times or levels.
 
-    `text` marks levels that arrived as strings and were not declared as categories.
+    `text` marks levels that arrived as strings and were not declared as categories. Dates are held in UTC, and
+    `is_zoned` marks those that arrived with a time zone.
     """
 
     name: str
     values: pd.Series
     text: bool = False
+    is_zoned: bool = False
 
     @property
     def categorical(self) -> bool:
@@ -77,7 +79,7 @@ class Column:
         return mask if mask.any() else None
 
     def take(self, kept: np.ndarray) -> "Column":
-        return Column(self.name, self.values[kept], self.text)
+        return Column(self.name, self.values[kept], self.text, self.is_zoned)
 
     def row_of_each_level(self) -> tuple[pd.Index, np.ndarray]:
         """The levels in use, and for each the position of a row that has it."""
@@ -194,7 +196,8 @@ def read_column(name: str, values: Any) -> Column:
     if dtype.kind == "f":
         return Column(name, pd.Series(series.to_numpy(np.float64, na_value=np.nan), copy=False))
     if dtype.kind == "M":
-        return Column(name, pd.Series(pd.to_datetime(series, utc=True).to_numpy("datetime64[us]")))
+        dates = pd.Series(pd.to_datetime(series, utc=True).to_numpy("datetime64[us]"))
+        return Column(name, dates, is_zoned=series.dt.tz is not None)
     if dtype.kind == "m":
         return Column(name, series.astype("timedelta64[us]"))
     if dtype.kind == "c":
