@@ -56,7 +56,8 @@ def judged(frame, about, eta):
         return about | {"failed": True, "why": str(error)[:70]}
     smoothest = model.fit(reml=True, fix={name: 0 for name in fit.cov.index if name.startswith("sd(")})
     with double_precision():
-        values, stderr = curve_values(fit._errors.fitted(), next(curves_of(model)), frame[["x"]].to_numpy())
+        of_band = fit._errors.adjusted or fit._errors.fitted()
+        values, stderr = curve_values(of_band, next(curves_of(model)), frame[["x"]].to_numpy())
     rejects, covered = fit.smooths()["pvalue"].iloc[1] < 0.05, np.mean(abs(values - eta * y_unit) < 1.96 * stderr)
     return about | {"failed": False, "gain": fit.loglik - smoothest.loglik, "rejects": 1.0 * rejects, "covers": covered}
 

@@ -2,6 +2,7 @@
 
 import sys
 import warnings
+from functools import partial
 
 import jax.numpy as jnp
 import numpy as np
@@ -109,12 +110,55 @@ def new_response(rng, count, family):
     return {"prediction": holds(ends, Y[:, 8])}
 
 
-def group_probability(rng, count):
-    """The first of 15 groups, each with 20 trials."""
-    chances = special.expit(rng.normal(-0.5, 0.8, (count, 15)))
-    fits = jaxmle.glmm("~ 1 + (1 | g)", {"g": np.arange(15)}, "binomial", trials=20).fit_many(rng.binomial(20, chances))
-    ends = [fit.predict({"g": [0]}, interval="confidence").to_numpy()[0, 1:] for fit in fits]
-    return {"confidence": holds(ends, chances[:, 0])}
+def band(fit, rows, truth, **options):
+    """The share of the `truth` within the confidence intervals of some rows."""
+    return holds(fit.predict(rows, interval="confidence", **options)[["lower", "upper"]], truth).mean()
+
+
+def group_probability(rng, count, sd):
+    """Each of 15 groups, with 20 trials."""
+    chances, groups = special.expit(rng.normal(-0.5, sd, (count, 15))), {"g": np.arange(15)}
+    fits = jaxmle.glmm("~ 1 + (1 | g)", groups, "binomial", trials=20).fit_many(rng.binomial(20, chances))
+    return {"confidence": np.array([band(fit, groups, truth) for fit, truth in zip(fits, chances, strict=True)])}
+
+
+def group_mean(rng, count, sd):
+    """Each of 10 groups of 2 to 8 rows."""
+    g, means = np.repeat(np.arange(10), [2, 3, 4, 5, 8] * 2), sd * rng.normal(size=(count, 10))
+    fits = jaxmle.lmm("~ 1 + (1 | g)", {"g": g}).fit_many(means[:, g] + rng.normal(size=(count, len(g))))
+    return {"confidence": np.array([band(fit, {"g": range(10)}, u) for fit, u in zip(fits, means, strict=True)])}
+
+
+def breeding_values(rng, count, traits):
+    """40 animals in families of 5, with a heritability of one half and a genetic correlation of 0.6."""
+    family, G = np.arange(40) // 5, np.array([[1, 0.6], [0.6, 1]])[:traits, :traits]
+    K = pd.DataFrame((np.eye(40) + (family[:, None] == family)) / 2)
+    rows = pd.DataFrame({"animal": np.arange(40).repeat(traits), "trait": ["a", "b"][:traits] * 40})
+    values = rng.multivariate_normal(np.zeros(len(rows)), np.kron(K, G), count, method="cholesky")
+    terms = {"formula": "~ trait + us(trait | animal)", "residual": "us(trait | animal)"}
+    model = jaxmle.lmm(**terms if traits > 1 else {"formula": "~ (1 | animal)"}, data=rows, known_cov={"animal": K})
+    pairs = zip(model.fit_many(values + rng.normal(size=values.shape)), values, strict=True)
+    # Rows that are given would be conditioned on their own residuals.
+    return {"confidence": np.array([band(fit, None, u) if fit.converged else np.nan for fit, u in pairs])}
+
+
+def smooth_curve(rng, count, height):
+    """Two waves of some height, in 100 rows with errors of 1."""
+    wave = height * np.cos(4 * np.pi * (x := np.linspace(0, 1, 100)))
+    fits = jaxmle.lmm("~ s(x)", {"x": x}).fit_many(wave + rng.normal(size=(count, 100)))
+    return {"confidence": np.array([band(fit, None, wave) for fit in fits])}
+
+
+def structured_slope(rng, count, residual, subjects, visits):
+    """The slope of a covariate that varies freely, where the residuals are AR(1) at 0.6."""
+    g, t = np.divmod(np.arange(subjects * visits), visits)
+    rows = pd.DataFrame({"g": g, "t": t, "arm": g % 2, "x": rng.normal(size=len(g))})
+    root = np.linalg.cholesky(0.6 ** abs(np.subtract.outer(range(visits), range(visits))))
+    Y = (rng.normal(size=(count, subjects, visits)) @ root.T).reshape(count, -1)
+    fits = jaxmle.lmm("~ x", rows, residual=residual).fit_many(Y)
+    methods = {"Satterthwaite": "satterthwaite", "default": None, "Kenward-Roger": "kenward-roger"}
+    tables = {label: fits.table(ddf=ddf).xs("x", level="name") for label, ddf in methods.items()}
+    return {label: holds(table[["lower", "upper"]], 0.0) for label, table in tables.items()}
 
 
 # Settings that work through the datasets one at a time take a fifth as many.
@@ -130,7 +174,23 @@ SETTINGS = {
     "GEV 0.99 quantile, shape -0.7, 200 values": lambda rng, count: return_level(rng, count, -0.7),
     "gaussian glm, new response, 8 rows": lambda rng, count: new_response(rng, count // 5, "gaussian"),
     "gamma glm, new response, 8 rows": lambda rng, count: new_response(rng, count // 5, "gamma"),
-    "glmm, one group's probability": lambda rng, count: group_probability(rng, count // 5),
+    "effects: a glmm's probabilities, sd 0.8": lambda rng, count: group_probability(rng, count // 5, 0.8),
+    "effects: a glmm's probabilities, sd 0.3": lambda rng, count: group_probability(rng, count // 5, 0.3),
+    "effects: the means of 10 groups, sd 1": lambda rng, count: group_mean(rng, count // 5, 1.0),
+    "effects: the means of 10 groups, sd 0.4": lambda rng, count: group_mean(rng, count // 5, 0.4),
+    "effects: breeding values, one trait": lambda rng, count: breeding_values(rng, count // 5, 1),
+    "effects: breeding values, two traits": lambda rng, count: breeding_values(rng, count // 5, 2),
+    "smooth: a flat line": lambda rng, count: smooth_curve(rng, count // 5, 0.0),
+    "smooth: a faint wave": lambda rng, count: smooth_curve(rng, count // 5, 0.4),
+    "smooth: a clear wave": lambda rng, count: smooth_curve(rng, count // 5, 1.5),
+}
+STRUCTURES = [("us(t | g)", 15, 4), ("fa(t | g)", 15, 5), ("ante(t | g)", 12, 5), ("ar1h(t | g, by=arm)", 16, 5)]
+STRUCTURES += [("arma(t | g)", 3, 10), ("ar1(g | 1) * ar1(t | 1)", 5, 5)]
+SETTINGS |= {
+    f"residuals: {kind}, {subjects} by {visits}": partial(
+        structured_slope, residual=kind, subjects=subjects, visits=visits
+    )
+    for kind, subjects, visits in STRUCTURES
 }
 
 
@@ -140,7 +200,7 @@ def main():
     for setting in (name for name in SETTINGS if any(word in name for word in sys.argv[2:] or [""])):
         for method, hits in SETTINGS[setting](np.random.default_rng(0), count).items():
             share, known = np.nanmean(hits), np.isfinite(hits).sum()
-            error = np.sqrt(share * (1 - share) / known)
+            error = np.nanstd(hits) / np.sqrt(known)
             rows.append([setting, method, len(hits), 100 * share, 100 * error, len(hits) - known])
     columns = ["setting", "interval", "datasets", "coverage, %", "Monte Carlo error", "no interval"]
     print(pd.DataFrame(rows, columns=columns).round(2).to_string(index=False))

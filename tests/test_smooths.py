@@ -138,7 +138,8 @@ def test_a_smooth_is_part_of_the_mean(mixed):
 def test_means_and_slopes_follow_the_curve(mixed):
     new = pd.DataFrame({"g": ["a", "b"], "x": 0.3})
     means, predicted = mixed.means("g", at={"x": 0.3}).table(), mixed.predict(new, False, interval="confidence")
-    assert_allclose(means[list(predicted)], predicted, rtol=1e-4)
+    assert_allclose(means["estimate"], predicted["estimate"], rtol=1e-4)
+    assert_allclose(means[list(predicted)], predicted, rtol=0.01)  # Only predict takes the adjusted likelihood.
     rise = mixed.predict(new.assign(x=0.3001), False) - mixed.predict(new.assign(x=0.2999), False)
     assert_allclose(mixed.slopes("x", "g", at={"x": 0.3}).table()["estimate"], rise / 2e-4, rtol=1e-5)
 

@@ -35,7 +35,7 @@ MOST_LEVERAGE = 2**25
 # The same where they serve the default's degrees of freedom alone, which should cost less than the fit. From
 # `_MANY_CLUSTERS` on, they are sought only if some cluster stands out, and below that up to the larger limit.
 MOST_BY_DEFAULT, _MANY_CLUSTERS = 2**22, 100
-# G - 1 degrees of freedom stand unless a 95% interval would then miss more often than this.
+# The textbook's degrees of freedom, such as G - 1, stand unless a 95% interval would then miss more often than this.
 MOST_MISSED = 0.065
 # The most multiplications for a number of degrees of freedom in each of many rows.
 _MOST_WORK = 2e10

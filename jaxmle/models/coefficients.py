@@ -13,6 +13,7 @@ import pandas as pd
 from scipy import linalg, sparse, special
 
 from jaxmle.formula.hypotheses import read_hypotheses
+from jaxmle.inference.leverage import MOST_MISSED
 from jaxmle.models.errors import Errors, Weights, WideErrors
 from jaxmle.models.large_terms import wald_statistic
 from jaxmle.models.t_tests import f_tail, t_columns
@@ -85,7 +86,8 @@ class Coefficients:
             if self.binding is not None:  # As on any edge, what a binding inequality settles has no standard error.
                 stderr = np.where(self.is_settled(rows), np.where(self.binding[..., None] > 0, np.nan, 0.0), stderr)
             df = self.errors.degrees(rows) if self.errors.has_degrees else None
-            return t_columns(estimate, np.where(self._is_held(rows), 0.0, stderr), df, level, null)
+            stderr = np.where(self._is_held(rows), 0.0, stderr)
+            return t_columns(estimate, stderr, df, level, null, self.errors.widening(rows, df))
 
     def contrast(self, hypotheses: Any, joint: bool = False, level: float = 0.95) -> pd.DataFrame:
         """A table of tests of linear hypotheses about the user's coefficients: a row for each, or one if `joint`."""
@@ -245,11 +247,10 @@ class Coefficients:
                 for name, value in _blank(len(rows), _HELD).items()
             }
         gap = np.linalg.solve(mixing.T, (self._finite @ rows.T - null)[..., None])[..., 0]
-        test = self._tested(gap, self.errors.restricted(directions), rows)
-        if self.errors.has_degrees and isinstance(self.errors, Errors) and self.errors.plain is None:
-            # As in lmerTest, these degrees of freedom depend on how the hypotheses are written.
-            test["den_df"] = self.errors.restricted(rows / abs(rows).max()).joint_degrees()[0]
-            test["pvalue"] = f_tail(len(rows), test["den_df"], test["statistic"])
+        # As in lmerTest, Satterthwaite's degrees of freedom depend on how the hypotheses are written.
+        is_as_written = self.errors.has_degrees and isinstance(self.errors, Errors) and self.errors.plain is None
+        written = self.errors.restricted(rows / abs(rows).max()) if is_as_written else None
+        test = self._tested(gap, self.errors.restricted(directions), rows, written)
         return {name: np.broadcast_to(values, self.estimate.shape[:-1]) for name, values in test.items()}
 
     def _orthonormal(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -266,11 +267,13 @@ class Coefficients:
     def _finite(self) -> np.ndarray:
         return np.where(np.isinf(self.estimate), 0.0, self.estimate)
 
-    def _tested(self, gap: np.ndarray, errors: Errors, rows: np.ndarray) -> dict[str, Any]:
+    def _tested(
+        self, gap: np.ndarray, errors: Errors, rows: np.ndarray, written: Errors | None = None
+    ) -> dict[str, Any]:
         """The joint Wald test that some combinations are zero, as its row of a table and the reason for any blank.
 
         `gap` (..., hypotheses) holds their estimates, and `errors` their errors. `rows` span them, and show whether
-        they use a coefficient that is at a limit.
+        they use a coefficient that is at a limit. Their errors as `written`, if given, set the denominator's df.
         """
         count, root = gap.shape[-1], np.nan_to_num(errors.root)
         triangle = qr_triangle(np.concatenate([root.mT, np.zeros((*gap.shape[:-1], count, count))], -2))
@@ -283,12 +286,22 @@ class Coefficients:
         why_blank = np.select([has_failed, at_limit, is_singular], [_FAILED, _AT_LIMIT, _SINGULAR], "")
         whitened = np.linalg.solve(triangle.mT, gap[..., None])
         statistic = np.where(why_blank != "", np.nan, (whitened**2).sum((-2, -1)))
-        test = {"statistic": statistic, "df": float(count), "why_blank": why_blank}
+        test: dict[str, Any] = {"statistic": statistic, "df": float(count), "why_blank": why_blank}
         if not errors.has_degrees:
             return test | {"pvalue": special.chdtrc(count, statistic)}
         den_df, scale = errors.joint_degrees()
-        statistic = statistic * scale / count
-        return test | {"statistic": statistic, "den_df": den_df, "pvalue": f_tail(count, den_df, statistic)}
+        statistic, den_df = statistic * scale / count, written.joint_degrees()[0] if written else den_df
+        test |= {"statistic": statistic, "den_df": den_df, "pvalue": f_tail(count, den_df, statistic)}
+        if errors.adjusted is None:
+            return test
+        # Kenward and Roger's test takes over if, by its account, this one would reject too often at 5%.
+        other = self._tested(gap, errors.adjusted, rows)
+        with np.errstate(invalid="ignore", divide="ignore"):
+            critical = special.fdtri(count, np.minimum(den_df, 1e10), 0.95) * other["statistic"] / statistic
+        is_liberal = f_tail(count, other["den_df"], critical) > MOST_MISSED
+        return test | {
+            name: np.where(is_liberal, other[name], test[name]) for name in ("statistic", "den_df", "pvalue")
+        }
 
 
 def _blank(count: int, reason: str) -> dict[str, Any]:

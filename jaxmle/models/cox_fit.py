@@ -1,5 +1,6 @@
 """The fit of a Cox model, whose curves, residuals and checks rest on its estimated baseline hazards."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -38,9 +39,10 @@ class CoxFit(RegressionFit):
         Returns:
             A table indexed by row and `time`, with the columns `estimate`, `stderr`, `lower` and `upper`.
         """
-        times, curves = read_times(time), self._curves(data, random, sides)
-        with double_precision():
-            return curves.table(pd.Index(times, name="time"), curves.survival(times, level))
+        times = pd.Index(read_times(time), name="time")
+        return self._table_of_curves(
+            lambda curves: curves.survival(times.to_numpy(), level), times, data, random, sides
+        )
 
     def quantile(
         self, p: Any, data: Any = None, random: bool | str = True, *, level: float = 0.95, **sides: Any
@@ -57,9 +59,10 @@ class CoxFit(RegressionFit):
         Returns:
             A table indexed by row and `p`, with the columns `estimate`, `stderr`, `lower` and `upper`.
         """
-        chances, curves = read_chances(p), self._curves(data, random, sides)
-        with double_precision():
-            return curves.table(pd.Index(chances, name="p"), curves.quantiles(chances, level))
+        chances = pd.Index(read_chances(p), name="p")
+        return self._table_of_curves(
+            lambda curves: curves.quantiles(chances.to_numpy(), level), chances, data, random, sides
+        )
 
     def check(self, n: int = 1000, seed: Any = 0) -> pd.DataFrame:
         """Test that the hazard ratios do not change with time, and return a table with a row for each term and for all.
@@ -78,10 +81,14 @@ class CoxFit(RegressionFit):
         """Raise a `ValueError`, since the model gives the times no variance."""
         raise ValueError("A Cox model gives the times no variance, so it has no R². Test it with compare or anova.")
 
-    def _curves(self, data: Any, random: Any, sides: dict[str, Any]) -> Curves:
+    def _table_of_curves(
+        self, read: Callable[[Curves], np.ndarray], points: pd.Index, data: Any, random: Any, sides: dict[str, Any]
+    ) -> pd.DataFrame:
+        """The table of what is `read` from the rows' curves at some times or chances."""
         if unknown := sides.keys() - {"trials", "var_weights"}:
             raise TypeError(f"There is no option {min(unknown)}=.")
         require_known_sides(self.model, sides)
         self._require_maximum("have survival curves")
+        report = lambda fitted: (curves := Curves(fitted, data, random)).table(points, read(curves))
         with double_precision():
-            return Curves(self._errors.fitted(), data, random)
+            return self._errors.with_effects(report, random)

@@ -94,7 +94,8 @@ def _tests(errors: RegressionUncertainty, estimates: Average, level: float) -> d
         df = plain.fitted.degrees(lambda fitted: fitted.variances(coordinates, effects), stderr**2)
     elif plain.has_degrees:
         df = plain.degrees(coordinates[:, : errors.parameters.dense])
-    return t_columns(value, stderr, df if plain.has_degrees else None, level)
+    widening = plain.widening(coordinates[:, : errors.parameters.dense], df) if effects is None else 1.0
+    return t_columns(value, stderr, df if plain.has_degrees else None, level, 0.0, widening)
 
 
 @immutable()

@@ -6,12 +6,15 @@ covariance is never formed. `WideErrors` takes it from the sparse factorization 
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias, cast
 
 import numpy as np
 from scipy import sparse
 
+from jaxmle.inference.leverage import MOST_MISSED
+from jaxmle.models.t_tests import t_quantile, t_tail
 from jaxmle.numerics.coded import dense
 from jaxmle.numerics.immutable import immutable
 from jaxmle.progress import checkpoint
@@ -41,6 +44,7 @@ class Errors:
         df: Degrees of freedom that all tests share, for each response.
         plain: Where `root` has Kenward and Roger's adjustment, the root without it, to which `spread` belongs.
         leverage: Of a sandwich's clusters, where it gives each test degrees of freedom in place of `df`.
+        adjusted: Kenward and Roger's errors, if they are to take over a test that Satterthwaite's would get wrong.
     """
 
     root: np.ndarray
@@ -48,6 +52,7 @@ class Errors:
     df: Any = None
     plain: np.ndarray | None = None
     leverage: Any = None
+    adjusted: "Errors | None" = None
 
     @property
     def has_degrees(self) -> bool:
@@ -70,7 +75,19 @@ class Errors:
             leading @ self.spread @ leading.mT,
             None,
             None if self.plain is None else rows @ self.plain,
+            adjusted=self.adjusted and self.adjusted.restricted(rows),
         )
+
+    def widening(self, rows: Weights, df: Any) -> Any:
+        """The factor on each combination's error in its test and interval, which have `df` degrees of freedom.
+
+        It is Kenward and Roger's where by their account a plain 95% interval would miss too often, and otherwise 1.
+        """
+        if self.adjusted is None:
+            return 1.0
+        with np.errstate(invalid="ignore", divide="ignore"):
+            factor = self.adjusted.stderr(rows) / self.stderr(rows)
+        return np.where(2 * t_tail(df, t_quantile(df, 0.975) / factor) > MOST_MISSED, factor, 1.0)
 
     def derived(self, root: np.ndarray) -> "Errors":
         """The errors of functions of the estimates, whose `root` has the same columns.
@@ -160,6 +177,10 @@ class Fitted:
     scale: Any = 1.0
     wide_scores: WideScores | None = None
     leverage: Any = None  # of a sandwich's clusters
+    widening: Callable[[Weights, Any], Any] = lambda rows, df: 1.0  # that of the dense coefficients' `Errors`
+    # Only a linear model at the maximum of its adjusted likelihood has this: how far the effects' modes move with each
+    # error of the variances (Kass and Steffey's term). In other models, the posterior's slopes hold it.
+    drift: np.ndarray | None = None
 
     @cached_property
     def posterior(self) -> Posterior:
@@ -182,7 +203,9 @@ class Fitted:
         for move, spread in zip(maximum.moves, maximum.cov_spread, strict=True):
             root = maximum.root.copy()
             root[:p] += self.step * spread @ np.linalg.pinv(cov, hermitian=True) @ root[:p] / 2
-            fits.append(Fitted(self.solver, maximum._replace(z=maximum.z + self.step * move, root=root)))
+            fits.append(
+                Fitted(self.solver, maximum._replace(z=maximum.z + self.step * move, root=root), drift=self.drift)
+            )
         return fits
 
     def loadings(self, coordinates: np.ndarray, effects: sparse.csr_array | None) -> np.ndarray:
@@ -195,6 +218,8 @@ class Fitted:
     def effects_root(self) -> np.ndarray:
         """The effects' share of the errors of the coordinates, with a row for each effect."""
         root = self.posterior.slopes.T @ self.maximum.root
+        if self.drift is not None:
+            root[:, -self.drift.shape[1] :] += self.drift
         if self.wide_scores is not None:
             root[:, : len(self.wide_scores.projected)] += self._projected_influence.T
         return root
@@ -254,6 +279,23 @@ class Fitted:
         with np.errstate(invalid="ignore", divide="ignore"):
             return 2 / sum((np.square((variances(other) / here - 1) / self.step) for other in self.moved), 0 * here)
 
+    @property
+    def effects_df(self) -> float | None:
+        """Those of a fitted group's value. The adjusted likelihood has allowed for all variances but the residuals'."""
+        model = self.solver.model
+        return self.df if self.drift is None or self.df else model.frame.nobs - model.estimated_rank
+
+    def with_drift(self) -> "Fitted":
+        """A linear model's fit with its `drift`, and with coefficients that follow the variances too."""
+        root, X = self.maximum.root.copy(), self.solver.model.frame.mean.fixed.columns
+
+        def changes(of: Callable[[Fitted], np.ndarray]) -> np.ndarray:
+            return (np.array([of(other) for other in self.moved]) - of(self)).T / self.step
+
+        p, scores = X.shape[1], changes(lambda at: dense(at.solver.row_scores(at.maximum)[0] @ X))
+        root[:p, -len(self.moved) :] += root[:p] @ root[:p].T @ scores
+        return replace(self, maximum=self.maximum._replace(root=root), drift=changes(lambda at: at.posterior.modes))
+
     @cached_property
     def _projected_influence(self) -> np.ndarray:
         assert self.wide_scores is not None
@@ -289,6 +331,9 @@ class WideErrors(NamedTuple):
 
     def stderr(self, rows: Weights) -> np.ndarray:
         return np.sqrt(self.fitted.variances(*self.split(rows)))
+
+    def widening(self, rows: Weights, df: Any) -> Any:
+        return 1.0
 
     def degrees(self, rows: Weights) -> Any:
         if not self.is_satterthwaite:

@@ -48,7 +48,7 @@ def group_coefficients(fitted: Fitted, parameters: Parameters, level: float) -> 
         stderr = np.sqrt(fitted.variances(coordinates, effects)) + 0 * estimate
         index = pd.MultiIndex.from_product([term.parsed[0].levels.to_flat_index(), names], names=["level", "name"])
         estimate, stderr = (values.reshape(len(names), -1).T.ravel() for values in (estimate, stderr))
-        tables[term.name] = _table(estimate, stderr, half_width(level, fitted.df), index)
+        tables[term.name] = _table(estimate, stderr, half_width(level, fitted.effects_df), index)
     return tables
 
 
@@ -81,7 +81,7 @@ def predict_function(
     if random == AVERAGE:
         evaluate, variances = averaged(request, evaluate)
     estimate, stderr = request.delta(evaluate, scalars | variances)
-    return _table(estimate, stderr + 0 * estimate, half_width(level, fitted.df), row_index(model.frame, data))
+    return _table(estimate, stderr + 0 * estimate, half_width(level, fitted.effects_df), row_index(model.frame, data))
 
 
 def _columns(model: Specification, data: Any) -> Columns:

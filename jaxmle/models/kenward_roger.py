@@ -10,6 +10,9 @@ from jaxmle.regression.linear import LinearSolver
 from jaxmle.regression.specification import Specification
 from jaxmle.solver.solution import Solution
 
+# The largest Λ that `resummed` believes. At 1 the variance would be infinite.
+_MOST_SHARE = 0.75
+
 
 def kenward_roger(solver: LinearSolver, maximum: Solution) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """For one REML fit, the adjusted covariance of the coefficients, the plain one, and the plain one's spread.
@@ -61,6 +64,22 @@ def _changes(model: Specification, maximum: Solution, root: np.ndarray, psi: np.
     (rows, columns), sd = model.triangles.entries, np.sqrt(psi.diagonal())
     half = model.triangles.root(maximum.root[model.spans.theta].T, maximum.axes) @ root.T
     return np.vstack([((half + half.mT) / sd / sd[:, None])[:, rows, columns].T, 2 * maximum.root[model.spans.scalars]])
+
+
+def resummed(adjusted: np.ndarray, cov: np.ndarray) -> np.ndarray:
+    """Kenward and Roger's covariance, carried past the first order. Any axis of responses is first.
+
+    In units where the plain covariance is I, theirs is I + 2Λ. For Potthoff and Roy's growth curve, with an
+    unstructured covariance on ν degrees of freedom and m more visits than coefficients, Λ = m / ν. The true variance is
+    then (ν - 1) / (ν - m - 1) times that of generalized least squares, and the plain estimate (ν - m) / ν times it. So
+    the factor that is wanted is close to (I - Λ)⁻², of which I + 2Λ is the beginning.
+    """
+    values, vectors = np.linalg.eigh(np.nan_to_num(cov))
+    root = vectors * np.sqrt(values.clip(0))[..., None, :]
+    whitener = np.linalg.pinv(root, 1e-7)
+    shares, axes = np.linalg.eigh(whitener @ np.nan_to_num(adjusted - cov) @ whitener.mT / 2)
+    shares, root = shares.clip(0, _MOST_SHARE), root @ axes
+    return adjusted + root * ((1 - shares) ** -2 - 1 - 2 * shares)[..., None, :] @ root.mT
 
 
 def as_errors(plain: Errors, adjusted: np.ndarray, cov: np.ndarray, spread: np.ndarray) -> Errors:

@@ -268,12 +268,12 @@ class Means:
         of_all = sparse.kron(sparse.eye_array(shape[0]), weights, "csr")
         rows = of_all @ self._rows
         tests = self._tests(rows, of_all @ self._offset, level)
+        tests["error"] = tests["stderr"] * self._coefficients.errors.widening(np.nan_to_num(rows), tests.get("df"))
         tests = {name: values.reshape(*values.shape[:-1], *shape) for name, values in tests.items()}
+        error = tests.pop("error")
         df = tests.get("df", np.full(tests["pvalue"].shape, np.inf))
         if null is not None:
-            tests["statistic"] -= (np.log(null) if is_ratio else null) / np.where(
-                tests["stderr"], tests["stderr"], np.nan
-            )
+            tests["statistic"] -= (np.log(null) if is_ratio else null) / np.where(error, error, np.nan)
         against = sign * tests["statistic"] if sign else abs(tests["statistic"])
         tests["pvalue"] = sides * t_tail(df, against)
         counts = np.isfinite(tests["statistic"]).sum(-1, keepdims=True)
@@ -292,8 +292,8 @@ class Means:
         else:
             tests["pvalue"] = adjust(tests["pvalue"], method)
         tests |= {
-            "lower": tests["estimate"] - (np.inf if sign < 0 else critical * tests["stderr"]),
-            "upper": tests["estimate"] + (np.inf if sign > 0 else critical * tests["stderr"]),
+            "lower": tests["estimate"] - (np.inf if sign < 0 else critical * error),
+            "upper": tests["estimate"] + (np.inf if sign > 0 else critical * error),
         }
         if is_ratio:
             tests |= {name: np.exp(tests[name]) for name in ("estimate", "lower", "upper")}

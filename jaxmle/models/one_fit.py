@@ -143,8 +143,11 @@ class RegressionFit(RegressionResult, Fit):
             A value for each row, or a DataFrame if there is an `interval` or the response is categorical.
         """
         sides = {"trials": trials, "var_weights": var_weights, "known_variance": known_variance}
+        report = lambda fitted: prediction.predict(fitted, data, random, interval, level, scale, predictor, sides)
         with double_precision():
-            return prediction.predict(self._errors.fitted(), data, random, interval, level, scale, predictor, sides)
+            return (
+                self._errors.with_effects(report, random) if interval == "confidence" else report(self._errors.fitted())
+            )
 
     def predict_function(
         self, function: Callable[[Any, Any], Any], data: Any = None, random: bool | str = True, *, level: float = 0.95
@@ -164,7 +167,9 @@ class RegressionFit(RegressionResult, Fit):
         """
         self._require_maximum("predict a function")
         with double_precision():
-            return group_values.predict_function(self._errors.fitted(), function, data, random, level)
+            return self._errors.with_effects(
+                lambda fitted: group_values.predict_function(fitted, function, data, random, level), random
+            )
 
     def group_coefficients(self, level: float = 0.95) -> dict[str, pd.DataFrame]:
         """Estimate each group's coefficients, as its random effects plus the fixed coefficients of the same names.
@@ -178,7 +183,9 @@ class RegressionFit(RegressionResult, Fit):
         """
         self._require_maximum("give each group's coefficients")
         with double_precision():
-            return group_values.group_coefficients(self._errors.fitted(), self._errors.parameters, level)
+            return self._errors.with_effects(
+                lambda fitted: group_values.group_coefficients(fitted, self._errors.parameters, level)
+            )
 
     def effects(
         self,
@@ -237,7 +244,9 @@ class RegressionFit(RegressionResult, Fit):
         """
         sides = {"trials": trials, "var_weights": var_weights}
         with double_precision():
-            return curves.quantiles(self._errors.fitted(), p, data, random, level, sides)
+            return self._errors.with_effects(
+                lambda fitted: curves.quantiles(fitted, p, data, random, level, sides), random
+            )
 
     def survival(
         self,
@@ -260,7 +269,9 @@ class RegressionFit(RegressionResult, Fit):
         """
         sides = {"trials": trials, "var_weights": var_weights}
         with double_precision():
-            return curves.survival(self._errors.fitted(), time, data, random, level, sides)
+            return self._errors.with_effects(
+                lambda fitted: curves.survival(fitted, time, data, random, level, sides), random
+            )
 
     def simulate(self, n: int = 1, seed: Any = None) -> np.ndarray:
         """Draw new responses, with new random effects, and return them as an array of shape `(n, nobs)`.

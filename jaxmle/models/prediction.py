@@ -190,8 +190,13 @@ def _linear(
     if interval is None:
         return predicted.value, None
     variance = predicted.variance(fitted)
-    df = fitted.degrees(lambda at: combination(at).variance(at), variance)
+    is_seen = (predicted.noise == 0) & (fitted.drift is not None)
+    df = np.inf if np.all(is_seen) else fitted.degrees(lambda at: combination(at).variance(at), variance)
     df = fitted.cluster_degrees(predicted.coordinates, predicted.effects) if fitted.leverage and not is_new else df
+    if np.any(is_seen):
+        df = np.where(is_seen, fitted.effects_df or np.inf, df)
+    elif predicted.effects is None and not is_new:
+        variance = variance * fitted.widening(predicted.coordinates, df) ** 2
     margin = np.where(variance == 0, 0.0, half_width(level, df) * np.sqrt(variance))
     return predicted.value, predicted.value + margin * np.array([[-1.0], [1.0]])
 

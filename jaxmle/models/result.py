@@ -80,8 +80,9 @@ class RegressionResult(Result):
 
         Args:
             level: The coverage of the intervals.
-            ddf: Where the degrees of freedom come from. `"z"` uses none. A linear model takes `"satterthwaite"`, the
-                default, or `"kenward-roger"`. A meta-analysis with a random term has `"knapp-hartung"` as its default.
+            ddf: Where the degrees of freedom come from. `"z"` uses none. A linear model takes `"satterthwaite"` or
+                `"kenward-roger"`. Its default is the first, but under a covariance structure it widens a test that
+                would reject too often. A meta-analysis with a random term has `"knapp-hartung"` as its default.
             exponentiate: Give odds or rate ratios, with their errors and intervals.
             adjust: Correct the p-values by `"fdr"`, `"holm"` or `"bonferroni"`: of many fits, across the responses.
 

@@ -84,7 +84,7 @@ class SeparateFits(RegressionFits):
         if not self.model.response.is_ready_made:
             is_weak = lambda batch: batch._intervals.weak(level).any(-1)
             table = stacked_tables(self, lambda fit: fit.table(level, ddf=ddf), is_weak, self._parameters.names)
-        elif ddf is None:
+        elif ddf is None and not self.model.structures:  # The tests of those may need more than was kept.
             table = self._tests(level)
         else:
             table = stacked_tables(self, lambda fit: fit.table(level, ddf=ddf), _for_ddf(ddf), self._coefficient_names)

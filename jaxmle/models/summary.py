@@ -137,6 +137,13 @@ def _notes(fit: Any, ddf: str | None, listed: list[str]) -> Iterator[str]:
         yield fit._sandwich.note + " Those of sigma, sd and cor are the model's own."
     elif fit.converged:
         yield _TESTS[str(method)]
+        if ddf is None and fit._errors.checks_satterthwaite:
+            table = fit._errors.coefficients().table()
+            if len(names := table.index[abs(table["statistic"] * table["stderr"]) < 0.999 * abs(table["estimate"])]):
+                yield (
+                    f"Those of {listing(list(names))} also take Kenward and Roger's larger errors, since so few rows "
+                    "estimate the covariance. ddf='satterthwaite' leaves that out."
+                )
     if fit._estimator.is_least_squares and fit.reml and fit.converged:
         yield "AIC and BIC are those of least squares, from the unrestricted likelihood."
     if model.frame.residual:

@@ -9,17 +9,18 @@ from jaxmle.results.wald import half_width
 
 
 def t_columns(
-    estimate: np.ndarray, stderr: np.ndarray, df: Any, level: float, null: Any = 0.0
+    estimate: np.ndarray, stderr: np.ndarray, df: Any, level: float, null: Any = 0.0, widening: Any = 1.0
 ) -> dict[str, np.ndarray]:
     """The columns of a table that tests each estimate against `null`, with intervals of coverage `level`.
 
     The tests are t on `df` degrees of freedom, or z if that is None. An estimate whose error is zero, as a held
-    coefficient's is, has no test, and its interval is one point.
+    coefficient's is, has no test, and its interval is one point. The tests and intervals multiply the errors by
+    `widening`.
     """
     is_exact = stderr == 0
-    statistic = (estimate - null) / np.where(is_exact, np.nan, stderr)
+    statistic = (estimate - null) / np.where(is_exact, np.nan, widening * stderr)
     degrees = {} if df is None else {"df": np.where(stderr > 0, df, np.nan)}
-    margin = np.where(is_exact, 0.0, half_width(level, degrees.get("df")) * stderr)
+    margin = np.where(is_exact, 0.0, half_width(level, degrees.get("df")) * widening * stderr)
     return {
         "estimate": estimate,
         "stderr": stderr,

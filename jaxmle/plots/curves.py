@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
-from jaxmle.models.errors import Fitted
 from jaxmle.models.smooths import SmoothCurve, curve_values, curves_of
+from jaxmle.models.uncertainty import RegressionUncertainty
 from jaxmle.plots.axes import DATA, GUIDE, MODEL, labelled, require_regression
 from jaxmle.problem.messages import choose
 from jaxmle.results.wald import normal_quantile
@@ -42,7 +42,7 @@ def smooths(
     panels = [ax] if ax else _panels(len(chosen))
     for panel, curve in zip(panels, chosen, strict=True):
         with double_precision():
-            _draw(panel, fit._errors.fitted(), curve, f"{curve.name}, edf {edf[curve.name]:.1f}", quantile)
+            _draw(panel, fit._errors, curve, f"{curve.name}, edf {edf[curve.name]:.1f}", quantile)
     return np.array(panels)
 
 
@@ -53,17 +53,19 @@ def _panels(count: int) -> list[Axes]:
     return [figure.add_subplot(rows, columns, k + 1) for k in range(count)]
 
 
-def _draw(ax: Axes, fitted: Fitted, curve: SmoothCurve, title: str, quantile: float) -> None:
+def _draw(ax: Axes, errors: RegressionUncertainty, curve: SmoothCurve, title: str, quantile: float) -> None:
     """Draw one curve over the range of its rows, which are marked."""
-    frame, smooth = fitted.solver.model.frame, curve.smooth
+    frame, smooth = errors.model.frame, curve.smooth
     x, by = smooth.inputs({name: frame.covariates[name].column for name in smooth.columns}, pd.RangeIndex(frame.nrows))
     x = x if by is None or smooth.levels is None else x[by[:, curve.number] > 0]
     grids = np.meshgrid(*np.linspace(x.min(0), x.max(0), 200 if x.shape[1] == 1 else 40).T)
-    values, stderr = curve_values(fitted, curve, np.column_stack([grid.ravel() for grid in grids]))
+    values, stderr = curve_values(errors.fitted(), curve, points := np.column_stack([grid.ravel() for grid in grids]))
     marks, labels = x[:: 1 + len(x) // MOST_MARKS].T, [variable.name for variable in smooth.variables]
     if len(grids) == 1:
         labelled(ax, labels[0], title).axhline(0, color=GUIDE, linewidth=0.6)
-        ax.fill_between(grids[0], values - quantile * stderr, values + quantile * stderr, color=MODEL, alpha=0.2, lw=0)
+        centre, stderr = curve_values(errors.adjusted, curve, points) if errors.adjusted else (values, stderr)
+        ends = np.minimum(centre - quantile * stderr, values), np.maximum(centre + quantile * stderr, values)
+        ax.fill_between(grids[0], *ends, color=MODEL, alpha=0.2, lw=0)
         ax.plot(grids[0], values, color=MODEL)
         ax.plot(marks[0], 0 * marks[0] + 0.015, "|", color=DATA, alpha=0.5, transform=ax.get_xaxis_transform())
     else:

@@ -76,6 +76,8 @@ class Penalties(NamedTuple):
             terms.append(Penalty(_jeffreys, model.response, arrays))
         if function is None:
             return cls(terms, None, frozenset())
+        if isinstance(function, Penalty):
+            return cls([*terms, function], None, frozenset())
         if not callable(function):
             raise TypeError(f"penalty must be a function of the parameters, not {function!r}.")
         parameters, count = Parameters(model), model.axis_count

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any, Self
 import jax
 import numpy as np
 
-from jaxmle.inference.meat import RobustOptions
+from jaxmle.inference.meat import RobustOptions, SandwichKind
 from jaxmle.numerics.arrays import Array
 from jaxmle.numerics.immutable import immutable
-from jaxmle.problem.history import after_refit, recorded
-from jaxmle.problem.messages import choose, listing
+from jaxmle.problem.history import after_refit, history_of, recorded
+from jaxmle.problem.messages import choose, listing, warn
 from jaxmle.problem.options import generator, is_count
 from jaxmle.results.fits import Fits, warn_of_failures
 from jaxmle.results.result import Result
@@ -129,11 +129,16 @@ class Fit(Result):
     def refit(self, data: Any = None, fix: Mapping[str, Any] | None = None) -> Self:
         """Return a new fit of the same model, started from these estimates, with every wrapper and option as it was.
 
+        After `robust`, the new fit has the same kind of sandwich. For other data, its labels must be columns' names.
+
         Args:
             data: Other data, in place of those fitted.
             fix: Values at which to hold some parameters, by their names in tables.
         """
-        return after_refit(self._estimator.refit(self._solution, self._estimates, data, fix), self, data, fix)
+        fit = self._estimator.refit(self._solution, self._estimates, data, fix)
+        if self._sandwich and fit.status != Status.KINK and (options := self._options_to_repeat(data is not None)):
+            fit = fit._robust(options)
+        return after_refit(fit, self, data, fix)
 
     def by_level(self, name: str, column: Any) -> "pd.DataFrame":
         """Return a table of an array's estimates and errors, labelled by the levels whose codes index that array.
@@ -167,6 +172,19 @@ class Fit(Result):
         self._require_maximum("have an objective")
         with jax.core.eval_context(), double_precision():  # The first call may come from inside a trace.
             return self._estimator.objective(self._solution, self._estimates)
+
+    def _options_to_repeat(self, has_other_rows: bool) -> RobustOptions | None:
+        """The options of the last call of `robust`, for a refit. None if they are lost, or do not suit its rows."""
+        calls = history_of(self)
+        if last := [call.arguments for call in calls if call.name == "robust"][-1:]:
+            options = RobustOptions.read(**{"cluster": None, "strata": None, "kind": "HC0", "lags": None, **last[0]})
+            is_by_name = all(isinstance(labels, str | None) for labels in (*options.clusters, options.strata))
+            if is_by_name or not (has_other_rows or any(call.name == "__getitem__" for call in calls)):
+                return options
+        if self._sandwich and self._sandwich.kind != SandwichKind(is_sampled=self._estimator.is_sampled):
+            warn("The options of robust() cannot be carried over to this refit, so call robust() on it again.")
+            return None
+        return RobustOptions()
 
     def _robust(self, options: RobustOptions) -> Self:
         self._require_maximum("have a sandwich covariance")

@@ -356,10 +356,10 @@ class Result:
         return self._estimator.derive_with_latents(solution, robust, function, bias_correct)
 
     def _derived_df(self, function: Callable[[Any], Any]) -> np.ndarray | None:
-        """The degrees of freedom of the entries of `function(params)`. A fit with leverage has no latents."""
-        if not self._uncertainty.has_leverage:
+        """The degrees of freedom of the entries of `function(params)`. Any latents count as known."""
+        if not self._uncertainty.has_contrast_df:
             return self._uncertainty.derived_df
-        at = lambda vector: function(self._parameters.params_at(vector, []))
+        at = lambda vector: function(self._parameters.params_at(vector))
         slopes = delta.linearized(at, self._parameters.tabled(self._values))[2]
         return self._uncertainty.degrees(np.where(np.isfinite(slopes), slopes, 0.0))
 

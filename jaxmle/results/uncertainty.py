@@ -71,12 +71,12 @@ class Uncertainty(ABC):
 
     @property
     def parameter_df(self) -> np.ndarray | None:
-        """Those of the parameters themselves: one number for all, or with `has_leverage` one for each."""
+        """Those of the parameters themselves: one number for all, or with `has_contrast_df` one for each."""
         return self.degrees(None)
 
     @property
-    def has_leverage(self) -> bool:
-        """Whether the degrees of freedom differ by contrast, as they may with few clusters."""
+    def has_contrast_df(self) -> bool:
+        """Whether the degrees of freedom differ by contrast, as they may with few clusters or in a linear model."""
         return bool(self.sandwich and self.sandwich.leverage)
 
     def degrees(self, slopes: np.ndarray | None) -> np.ndarray | None:
