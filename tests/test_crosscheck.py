@@ -40,6 +40,13 @@ def test_chunks_give_way_to_one_piece(rows):
     close(fit.refit().params, slope(y))
 
 
+def test_a_maximum_that_only_a_random_start_finds_is_checked():
+    """From the first start, the slope rises to zero as b goes to minus infinity."""
+    slope_at = lambda b: jnp.where(b < 0, b / (1 + b**2), b)
+    fit = jaxmle.fit(lambda b, y: by_position(slope_at(b), y), -1.5, y := response(40_000), starts=12, max_steps=8)
+    close(fit.params, slope(y))
+
+
 def test_tiles_give_way_to_a_program_for_each_size():
     sizes = [20, 90, 400]
     fits = jaxmle.fit_many(by_position, 0.0, np.concatenate(list(map(response, sizes))), by=np.repeat(sizes, sizes))

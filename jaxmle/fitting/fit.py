@@ -174,8 +174,6 @@ def fit_call(
             solution = maximize(engine, problem.model, max_steps=max_steps)
         if not is_guarded and met_singular_slope(terms, solution.status, solution.cause, solution.objective):
             return fit_call(call, without_singular_slopes(loglik), data, freq_weights, levels, True)
-        if not schedule.agrees_unsplit(solution):
-            return fit_call(call, unsplittable(loglik), data, freq_weights, levels, is_guarded)
         if solution.status == INVALID:
             if (message := schedule.explain_invalid()) is None:
                 peers.roll_call()
@@ -189,6 +187,8 @@ def fit_call(
             climbs = partial(as_a_batch, problem, max_steps) if is_small else partial(in_turn, from_starts)
             best, counts = best_start(starts, solution, problem.starts[0], edges, nobs, climbs)
             solution, maximize = best_of([solution, from_starts(starts=[best])]), partial(maximize, starts=[best])
+        if not schedule.agrees_unsplit(solution):
+            return fit_call(call, unsplittable(loglik), data, freq_weights, levels, is_guarded)
         solution = by_nodes(solution, problem.quadrature) if problem.model.latents else solution
         if quadrature is None and peers.count == 1 and not isinstance(data, Stream):
             whole, solution = checked_alone(whole, solution, partial(maximize, max_steps=max_steps), nobs)
