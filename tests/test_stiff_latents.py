@@ -50,12 +50,16 @@ def test_a_prior_too_stiff_for_double_precision_is_named():
         fit_trend(wave(600), 4)
 
 
-def test_a_straight_line_is_on_the_edge():
-    """There the second differences are those of the noise alone, whose determinant is known."""
-    x = np.linspace(0, 1, size := 2500)
-    fit = fit_trend(y := x + np.random.default_rng(3).normal(size=size), 2)
+@pytest.mark.parametrize(("size", "seed"), [(2500, 3), (300, 0)])
+def test_a_straight_line_is_on_the_edge(size, seed):
+    """There the second differences are those of the noise alone, whose determinant is known.
+
+    The first line's climb ends where rounding blurs its height, and the second's where rounding fakes a rise.
+    """
+    x = np.linspace(0, 1, size)
+    fit = fit_trend(y := x + np.random.default_rng(seed).normal(size=size), 2)
     variance = np.polyfit(x, y, 1, full=True)[1][0] / (size - 2)
     limit = -((size - 2) * (np.log(2 * np.pi * variance) + 1) + np.log(size**2 * (size**2 - 1) / 12)) / 2
     assert fit.status == "boundary" and fit.params["step"] == 0
     assert_allclose(fit.params["noise"] ** 2, variance, rtol=1e-3)
-    assert_allclose(fit.loglik, limit, atol=0.05)  # The condition number near the edge is 1e13.
+    assert_allclose(fit.loglik, limit, atol=0.01)  # The condition number near the edge is 1e13.

@@ -88,7 +88,7 @@ def _solve_from(
         return solution
     if head_start is not None and optimizer is None and verdict.status >= status.UNIDENTIFIED:
         solution = as_solution(verdict := judge(run, task, model.is_kinked))  # A head start must not decide the answer.
-    if not verdict.converged.all():
+    if not verdict.converged.all() or (model.latents and verdict.side.any()):
         solution = as_solution(verdict := _reconsider(engine, model, run, task, verdict))
     return blame_inner(engine, model, verdict, solution, start, edges) if model.inner else solution
 

@@ -166,7 +166,8 @@ def _limit(distances: np.ndarray, values: np.ndarray, noises: np.ndarray) -> np.
     """
     if len(values) < 7:
         return None
-    errors = np.exp(np.polyval(np.polyfit(distances, np.log(noises + 1e-12), 1), distances)) / np.sqrt(READINGS) + 5e-4
+    # Nearby readings share much of their rounding error, so their mean is little better than one of them.
+    errors = np.exp(np.polyval(np.polyfit(distances, np.log(noises + 1e-12), 1), distances)) + 5e-4
     for count in range(len(values), 6, -1):
         for power in (2, 1):
             variances = np.exp(power * (distances[:count] - distances[count - 1]))
@@ -188,21 +189,21 @@ def retreat(run: Run, task: Task, verdict: Verdict, kinked: bool) -> Verdict | N
     """
     stalled = verdict.fit
     travel = stalled.z - task.z
-    # Far out, rounding errors alone can give a slope and a curvature of the order of 1.
-    is_flat = flatness(stalled) < np.where(abs(travel) > sum(RETREATS), 1.0, NOISY_EDGE)
-    near_edge = task.constrained & (abs(travel) > RETREATS[0]) & is_flat
+    # Far out, rounding errors alone can give a steep slope.
+    is_flat = (flatness(stalled) < NOISY_EDGE) | (abs(travel) > sum(RETREATS))
+    near_edge = task.constrained & ~task.held & (abs(travel) > RETREATS[0]) & is_flat
     if not (near_edge & (verdict.status == status.STALLED)).any():
         return None
     for distance in RETREATS:
         if (active := near_edge.any(0) & (verdict.status == status.STALLED)).any():
             z = stalled.z - distance * np.sign(travel) * near_edge
-            inside = rerun(run, task, stalled, z, near_edge, active, task.budget)
+            inside = rerun(run, task, stalled, z, near_edge | task.held, active, task.budget)
             inside = inside._replace(outcome=np.where(active, status.STALLED, status.INVALID))
-            again = judge(partial(_with_known_climb, run, task, inside), task, kinked)
+            again = judge(partial(_after, [inside], run), task, kinked)
             verdict = select(active & again.converged, again, verdict)
     return verdict
 
 
-def _with_known_climb(run: Run, known: Task, climb: Climb, task: Task) -> Climb:
-    """Run a task, unless it is the `known` one, whose `climb` has been made."""
-    return climb if task is known else run(task)
+def _after(made: list[Climb], run: Run, task: Task) -> Climb:
+    """Hand out the climbs that have been `made`, and then run each task."""
+    return made.pop() if made else run(task)
