@@ -4,7 +4,7 @@ For independent rows it is X'WX over the cluster, with the rows' curvature in W.
 with them it is X'W(X + Z ∂b/∂β), which in a linear model is X'V⁻¹X.
 """
 
-from itertools import product
+from itertools import combinations, product
 from typing import Any, cast
 
 import numpy as np
@@ -115,7 +115,9 @@ def information_with_levels(fitted: Fitted, codes: np.ndarray, count: int) -> np
     for combination in map(request.combination, model.frame.predictors):
         of_levels = sparse.csr_array((len(codes), levels)) if combination.effects is None else combination.effects
         designs.append(sparse.hstack([sparse.csr_array(written_out(combination.coordinates)), of_levels], "csr"))
-    information, curvature = np.zeros((count, size, size)), _row_information(fitted)[1]
+    information, (dense_designs, curvature) = np.zeros((count, size, size)), _row_information(fitted)
+    for span, picks in list(dense_designs.values())[len(designs) :]:  # These pick an ordinal response's thresholds.
+        designs.append(sparse.csr_array(picks) @ sparse.eye_array(len(span), size, k=span.start))
     for cluster, rows in enumerate(np.split(np.argsort(codes), np.cumsum(np.bincount(codes))[:-1])):
         for (a, b), weights in curvature.items():
             information[cluster] += (designs[a][rows].T * weights[rows] @ designs[b][rows]).toarray()
@@ -132,14 +134,17 @@ def row_leverage(fitted: Fitted, repeats: np.ndarray | None) -> tuple[Designs, n
     weights, variances = np.zeros((2, count, len(places), len(places)))
     for (a, b), values in curvature.items():
         weights[:, places[a], places[b]] = values if repeats is None else values / repeats
-    size = max((span.stop for span, _ in designs.values()), default=0)
+    size, effects = max((span.stop for span, _ in designs.values()), default=0), {}
     for k, name in enumerate(model.frame.predictors if model.blocks else ()):
         if (combination := Request.of(fitted, None, True).combination(name)).effects is not None:
             moved = (
                 written_out(combination.coordinates)[:, :size] + combination.effects @ fitted.posterior.slopes[:size].T
             )
-            designs[k] = range(size), moved
+            designs[k], effects[places[k]] = (range(size), moved), combination.effects
             variances[:, places[k], places[k]] = fitted.variances_given(combination.effects)
+    for a, b in combinations(effects, 2):  # The variance of a sum gives the covariance of its parts.
+        of_sum = fitted.variances_given(effects[a] + effects[b])
+        variances[:, a, b] = variances[:, b, a] = (of_sum - variances[:, a, a] - variances[:, b, b]) / 2
 
     def fill(rows: slice) -> None:
         loadings = [X[rows] @ root[span.start : span.stop] for span, X in designs.values()]

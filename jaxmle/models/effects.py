@@ -84,14 +84,15 @@ def _listed(names: Any) -> list[str]:
 
 
 def _tests(errors: RegressionUncertainty, estimates: Average, level: float) -> dict[str, np.ndarray]:
-    """The columns of the table. The degrees of freedom are those of the same contrast of the coefficients."""
+    """The columns of the table. The degrees of freedom are those of the same contrast of coefficients and effects."""
     value, coordinates, effects = estimates
     stderr = np.sqrt(errors.fitted().variances(coordinates, effects)) + 0 * value
     plain, df = errors.coefficients().errors, None
+    reads_effects = effects is not None and effects.count_nonzero() > 0
     if isinstance(plain, WideErrors) and plain.fitted.leverage:
         df = plain.fitted.cluster_degrees(coordinates, effects)
-    elif plain.has_degrees and isinstance(plain, WideErrors):
-        df = plain.fitted.degrees(lambda fitted: fitted.variances(coordinates, effects), stderr**2)
+    elif plain.has_degrees and (isinstance(plain, WideErrors) or (plain.spread is not None and reads_effects)):
+        df = errors.fitted().degrees(lambda fitted: fitted.variances(coordinates, effects), stderr**2)
     elif plain.has_degrees:
         df = plain.degrees(coordinates[:, : errors.parameters.dense])
     widening = plain.widening(coordinates[:, : errors.parameters.dense], df) if effects is None else 1.0

@@ -245,8 +245,12 @@ class Fitted:
             checkpoint()
             total[first : first + chunk] = squares(effects[first : first + chunk])
         total = (total - np.square(effects @ self._projected_influence.T).sum(1)).clip(0)
+        return total + self.variances_given_wide(effects)
+
+    def variances_given_wide(self, effects: sparse.csr_array) -> Any:
+        """In a linear model, what would be left of `variances_given` if the wide coefficients were known too."""
         random = effects[:, : wide_effects(self.solver.model, self.posterior)[0]]
-        return total + (self._given_wide.variances(random) if random.nnz else 0.0)
+        return self._given_wide.variances(random) if random.nnz else 0.0
 
     def times_given(self, effects: np.ndarray) -> np.ndarray:
         """Dense rows of weights on the wide coefficients, times the covariance whose diagonal is `variances_given`."""

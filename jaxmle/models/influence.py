@@ -9,12 +9,14 @@ from typing import Any, cast
 
 import numpy as np
 import pandas as pd
+from scipy import sparse
 
 from jaxmle.inference.leverage import ClusterShares, require_room_for_leverage, shares_along
 from jaxmle.inference.meat import LabelledRows, SamplingDesign, SandwichKind
 from jaxmle.models.cluster_information import cluster_information, has_row_information, left_out_slopes, row_leverage
 from jaxmle.models.errors import Fitted
 from jaxmle.models.prediction import row_index
+from jaxmle.models.rows import Request
 from jaxmle.models.sandwich import independent_clusters, unit_scores
 from jaxmle.models.smooths import root_given
 from jaxmle.numerics.coded import dense
@@ -30,7 +32,7 @@ def influence(fitted: Fitted, by: Any) -> pd.DataFrame:
     parameters = Parameters(model)
     root = root_given(fitted.maximum.root, parameters.dense)
     fitted = replace(fitted, maximum=fitted.maximum._replace(root=root))
-    index, leverage, steps = _of_rows(fitted) if by is None else _of_groups(fitted, by)
+    index, leverage, steps, of_levels = _of_rows(fitted) if by is None else (*_of_groups(fitted, by), 0.0)
     # Cook's distance is the length of the change, in the metric of the coefficients' covariance.
     _, lengths, directions = np.linalg.svd(root[: parameters.dense], full_matrices=False)
     directions = directions[lengths > 1e-10 * lengths.max(initial=0)]
@@ -40,7 +42,7 @@ def influence(fitted: Fitted, by: Any) -> pd.DataFrame:
     listed = np.flatnonzero(np.ravel(abs(parameters.transform[:, parameters.dense :]).sum(1)) == 0)
     weights = np.where(parameters.aliased[:, None], np.nan, parameters.dense_transform)[listed]
     table = np.empty((2 + len(listed), len(steps)))
-    table[0], table[1] = leverage, np.einsum("ij,ij->i", along, along) / max(rank, 1)
+    table[0], table[1] = leverage, (np.einsum("ij,ij->i", along, along) + of_levels) / max(rank, 1)
     np.matmul(weights @ root[: parameters.dense], steps.T, out=table[2:])
     if by is None:  # Without such a row, some coefficient has no estimate.
         table[1:, leverage > 1 - 1e-8] = np.nan
@@ -48,15 +50,18 @@ def influence(fitted: Fitted, by: Any) -> pd.DataFrame:
     return pd.DataFrame(table.T, index, names, copy=False)
 
 
-def _of_rows(fitted: Fitted) -> tuple[Any, np.ndarray, np.ndarray]:
-    """The rows' labels and leverages, and their changes of the coordinates along the columns of the fit's root."""
+def _of_rows(fitted: Fitted) -> tuple[Any, np.ndarray, np.ndarray, Any]:
+    """The rows' labels and leverages, and their changes of the coordinates along the columns of the fit's root.
+
+    Last comes the squared length of what each changes in the levels of wide factors, beyond following the coordinates.
+    """
     solver, maximum, frame = fitted.solver, fitted.maximum, fitted.solver.model.frame
     index, unit = row_index(frame, None), 1.0 if maximum.dispersion is None else maximum.dispersion
     if frame.residual or solver.model.response.latents[0].entries:
         raise ValueError("This model's rows are tied by residual= or latent(), so leave out whole groups, with by=.")
     if not has_row_information(fitted):
         scores = unit_scores(fitted, SamplingDesign(SandwichKind(), None, frame.nrows), np.arange(frame.nrows))[0]
-        return index, np.full(frame.nrows, np.nan), scores @ maximum.root
+        return index, np.full(frame.nrows, np.nan), scores @ maximum.root, 0.0
     if isinstance(solver, GeneralSolver) and solver.model.blocks:  # Given the effects, the rows are independent.
         slopes = {key[0]: values for key, values in solver.at_mode(maximum).derivatives.items() if len(key) == 1}
     else:
@@ -67,7 +72,23 @@ def _of_rows(fitted: Fitted) -> tuple[Any, np.ndarray, np.ndarray]:
     for k, (span, X) in designs.items():
         loadings = dense(X @ (maximum.root[span.start : span.stop] / unit))
         steps += np.multiply(loadings, slopes[k][:, None], out=loadings)
-    return index, np.linalg.trace(hat), steps
+    return index, np.linalg.trace(hat), steps, _of_levels(fitted, slopes) / unit**2 if solver.model.wide_blocks else 0.0
+
+
+def _of_levels(fitted: Fitted, slopes: dict[int, np.ndarray]) -> Any:
+    """For each row, s'Cs, with s its score for the effects and C the part of their covariance due to wide levels."""
+    model, request = fitted.solver.model, Request.of(fitted, None, True)
+    parts = [
+        sparse.diags_array(slopes[k]) @ effects
+        for k, name in enumerate(model.frame.predictors)
+        if (effects := request.combination(name).effects) is not None
+    ]
+    scores = sparse.csr_array(sum(parts[1:], parts[0]))
+    if not model.effects:
+        return fitted.variances_given(scores)
+    if not model.is_linear:  # The random effects' covariance given the levels would need its own factorization.
+        return np.nan
+    return fitted.variances_given(scores) - fitted.variances_given_wide(scores)
 
 
 def _of_groups(fitted: Fitted, by: Any) -> tuple[Any, np.ndarray, np.ndarray]:
