@@ -191,3 +191,30 @@ def maximize_vmap():
     fits, _, seconds = timed(lambda: fit_weibulls(x))
     agree(ours, fits.params["shape"], fits.stderr["shape"])
     return Result(first, warm, "fit_many", seconds)
+
+
+@workload
+def many_screened():
+    """300 bounded dose-response curves, of which a third are flat, so that their verdicts take most of the time."""
+    from jax.scipy.stats import norm
+    from scipy import optimize
+
+    import jaxmle
+
+    rng, dose = np.random.default_rng(0), np.tile(np.r_[0, 10 ** np.arange(-3, 1.6, 0.5)], 2)
+    curve = lambda x, low, high, middle, slope: low + (high - low) / (1 + (x / middle) ** slope)
+    low = np.where(rng.random((300, 1)) < 1 / 3, 100.0, 10.0)
+    y = rng.normal(curve(dose, low, 100, 10 ** rng.uniform(-3, 2, low.shape), 1.0), 6)
+    limits = {"low": (10.0, -20, 120), "high": (100.0, 50, 150), "middle": (0.1, 1e-4, 1e3), "slope": (1.0, 0.3, 5)}
+    init = {name: jaxmle.bounded(*values) for name, values in limits.items()} | {"sd": jaxmle.positive(5.0)}
+    loglik = lambda p, y: norm.logpdf(y, curve(dose, *(p[name] for name in limits)), p["sd"])
+    start, *bounds = np.transpose(list(limits.values()))
+    with warnings.catch_warnings(action="ignore"):
+        fits, first, warm = timed(lambda: jaxmle.fit_many(loglik, init, y), 1)
+        by_peer = lambda: [optimize.curve_fit(curve, dose, row, start, bounds=bounds, max_nfev=10**4)[0] for row in y]
+        theirs, seconds, _ = timed(by_peer, 0)
+    is_clear = (fits.status == "interior") & (low[:, 0] < 100)
+    agree(fits.params["low"][is_clear], np.array(theirs)[is_clear, 0], fits.stderr["low"][is_clear])
+    return Result(
+        first, warm, "curve_fit, which gives no verdict", seconds, f"{(~fits.converged).sum()} have no maximum"
+    )

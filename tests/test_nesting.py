@@ -100,3 +100,11 @@ def test_reml_designs_that_differ_inside_the_function():
     assert is_tested(null, fit(jnp.tanh, 0.0))
     with pytest.raises(ValueError, match="same fixed effects"):
         jaxmle.compare(null, fit(jnp.square, 0.0))
+
+
+def test_a_nugget_is_tested_against_correlated_residuals():
+    data = DATA.assign(t=np.arange(120) % 10)
+    nugget = lmm("y ~ x + (1 | h) + ar1(t | g)", data).fit()
+    assert is_tested(lmm("y ~ x + (1 | h)", data, residual="ar1(t | g)").fit(), nugget)
+    assert not is_tested(lmm("y ~ x", data, residual="cs(t | g)").fit(), nugget)
+    assert not is_tested(lmm("y ~ x + (1 | g)", data, residual="ar1(t | g)").fit(), nugget)

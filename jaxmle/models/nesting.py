@@ -90,9 +90,22 @@ def why_not_nested(smaller: Specification, larger: Specification, offsets: np.nd
         given and abs(given[0] - given[1]).max() > 1e-10
     ):
         return "the known covariances of the rows differ"
-    if null.residual and not holds_structure(null.residual, [full.residual] if full.residual else []):
+    if null.residual and not holds_structure(null.residual, _for_residuals(smaller, larger)):
         return "the larger model's residual covariance does not hold the smaller's"
     return None
+
+
+def _for_residuals(smaller: Specification, larger: Specification) -> list[GroupedPlaces]:
+    """The larger model's structures that could stand for the smaller's residuals.
+
+    A random term can where the nugget beside it goes to zero, if the smaller model has no other use for that term.
+    """
+    null, full = smaller.frame, larger.frame
+    if full.residual:
+        return [full.residual]
+    is_scaled = "dispersion" in null.predictors or smaller.log_scale is not None
+    is_free = not null.mean.structured and set(null.mean.syntax.random) <= set(full.mean.syntax.random)
+    return [term for term in full.mean.structured if is_free and not is_scaled and term.group not in larger.known]
 
 
 def _residual_scales(model: Specification) -> np.ndarray | None:
