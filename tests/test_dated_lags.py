@@ -52,6 +52,8 @@ def test_plots_read_dates_from_any_column():
     by_date, by_number = (plots.autocorrelation(fit, name).lines[-1].get_xydata() for name in "tk")
     assert_allclose(by_date, by_number)
     assert np.isfinite(plots.residuals(fit, "t").lines[-1].get_xydata()).all()
+    axis = plots.smooths(jaxmle.lmm("y ~ s(t, k=4)", table).fit())[0].xaxis
+    assert "2002" in axis.get_major_formatter().format_ticks(axis.get_majorticklocs())
 
 
 @pytest.mark.parametrize(("zone", "clock"), [(None, ""), ("Asia/Tokyo", " 00:00+09:00")])

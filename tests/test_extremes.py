@@ -37,6 +37,9 @@ def test_the_fit_and_what_it_predicts(family, extra):
     assert_allclose(fit.quantile(0.99)["estimate"], law(z).ppf(0.99), rtol=1e-9)
     residuals = fit.residual_table()
     assert_allclose(residuals["pearson"], (data.y - law(z).mean()) / law(z).std(), atol=1e-8)
+    moved = np.linspace(-6, 6, 601)[:, None] + (np.log(data.y) if family == "gpd" else data.y).to_numpy()
+    saturated = LAWS[family](moved, *z[2:]).logpdf(data.y).max(0)
+    assert_allclose(residuals["deviance"] ** 2, 2 * (saturated - law(z).logpdf(data.y)), atol=2e-3)
     assert_allclose(residuals["quantile"], special.ndtri(law(z).cdf(data.y)), atol=1e-8)
 
 
@@ -63,6 +66,10 @@ def test_sites_with_random_locations():
     u = np.linspace(-7, 7, 1401)[:, None]
     sites = LAWS["gev"](a + b * X + sd * u, scale, shape).logpdf(data.y).reshape(len(u), 8, 15).sum(-1)
     assert_allclose(fit.loglik, special.logsumexp(sites + stats.norm.logpdf(u), axis=0, b=0.01).sum(), atol=1e-4)
+
+
+def test_a_short_tail_has_its_caveat():
+    assert "distrust the errors" in jaxmle.glm("y ~ x", table("gev", [2.0, -0.65]), "gev").fit().summary()
 
 
 def test_what_has_no_fit_says_why():

@@ -114,6 +114,7 @@ class GEV(_Maximum):
     names = ("gev",)
     holds = Gumbel.names
     extra = "scale", "shape"
+    peaks_at_response = False
     has_moving_end = True
 
     @classmethod

@@ -96,7 +96,8 @@ def _deviance(response: FamilyResponse, y: np.ndarray, best: np.ndarray, p: Name
     logpdf = rowwise(_logpdf, response)
     top = logpdf(y, np.where(np.isfinite(best), best, p["mean"]), p, d)
     if not response.peaks_at_response:
-        top = np.fmax.reduce([top, *(logpdf(y, best + shift, p, d) for shift in np.linspace(-1, 1, 81))])
+        unit = rowwise(_information, response)(p, d) ** -0.5 if response.link.name == "identity" else 1.0
+        top = np.fmax.reduce([top, *(logpdf(y, best + unit * shift, p, d) for shift in np.linspace(-1, 1, 81))])
     return 2 * (np.fmax(top, logpdf(y, p["mean"], p, d)) - logpdf(y, p["mean"], p, d))
 
 

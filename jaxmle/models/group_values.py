@@ -4,7 +4,7 @@ The errors are those of prediction. They allow for what the data leave unknown o
 errors of the coordinates, which the effects' modes follow.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -88,8 +88,16 @@ def _columns(model: Specification, data: Any) -> Columns:
     """The rows of `data`, or else the fitted ones, as a log-likelihood receives them, with labels as their codes."""
     levels, kept = getattr(model.response, "levels", {}), model.frame.kept if data is None else None
     table = InputTable(model.frame.table.whole if data is None else data)
+    # A dict may hold more than columns, such as a matrix of each row's earlier doses.
+    fitted = (getattr(model, "arguments", None) or [None] * 3)[2]
+    given, others = fitted if data is None else data, []
+    if isinstance(fitted, Mapping) and isinstance(given, Mapping):
+        others = [name for name in given if name in fitted and name not in model.frame.table.whole]
 
     def read(name: str) -> Array:
+        if name in others:
+            values = np.asarray(given[name])
+            return jnp.asarray(values[kept] if kept is not None and values.shape[:1] == kept.shape else values)
         column = table.read([name])[0][name]
         column = column if kept is None else column.take(kept)
         if name not in levels:
@@ -100,7 +108,7 @@ def _columns(model: Specification, data: Any) -> Columns:
             )
         return jnp.asarray(codes)
 
-    return Columns(table.names, read)
+    return Columns([*dict.fromkeys([*table.names, *others])], read)
 
 
 def _table(estimate: np.ndarray, stderr: np.ndarray, factor: Any, index: pd.Index | None) -> pd.DataFrame:

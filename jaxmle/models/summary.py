@@ -150,6 +150,8 @@ def _notes(fit: Any, ddf: str | None, listed: list[str]) -> Iterator[str]:
         yield f"The residuals are correlated by {model.frame.residual.syntax.source}."
     if "dispersion" in model.frame.predictors and isinstance(response, FamilyResponse):
         yield f"The dispersion coefficients predict log({response.dispersion_name})."
+    if isinstance(response, FamilyResponse) and fit.converged:
+        yield from response.family.caveats(fit.params)
     if isinstance(response, FamilyResponse) and response.is_truncated:
         yield "The family is truncated at zero."
     elif zeros := response.zeros:

@@ -6,6 +6,7 @@ from typing import Any
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
+from matplotlib import dates
 from matplotlib.axes import Axes
 
 from jaxmle.models.smooths import SmoothCurve, curve_values, curves_of
@@ -72,3 +73,7 @@ def _draw(ax: Axes, errors: RegressionUncertainty, curve: SmoothCurve, title: st
         filled = labelled(ax, *labels).contourf(*grids, values.reshape(grids[0].shape), 12, cmap="RdBu_r")
         ax.plot(*marks, ".", color="0.2", markersize=1.5)
         ax.figure.colorbar(filled, ax=ax, label=title)
+    for axis, variable in zip((ax.xaxis, ax.yaxis), smooth.variables, strict=False):
+        if variable.is_column and frame.covariates[variable.name].column.values.dtype.kind == "M":
+            axis.set_major_locator(locator := dates.AutoDateLocator())  # It too counts days from 1970.
+            axis.set_major_formatter(dates.ConciseDateFormatter(locator))
