@@ -51,7 +51,9 @@ class FactorsBatch:
     def is_served(self) -> bool:
         """Whether the model is solved by its columns, and holds no coefficient and no correlation."""
         model = self.model
-        return not (model.is_reducible or model.subspaces or any(name.startswith("cor(") for name in model.fix))
+        if model.is_reducible or model.subspaces or any(name.startswith("cor(") for name in model.fix):
+            return False
+        return not self._solver.design.is_additive
 
     def bytes_each(self, columns: int, has_rows: bool) -> int:
         """The memory for a member."""

@@ -3,7 +3,7 @@
 Only the terms that hold those variables are evaluated, so the cost does not grow with the rest of the design.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ from scipy import sparse
 from jaxmle.formula.encoding import Block, Encoding, Values, width
 from jaxmle.formula.expression import Expression
 from jaxmle.formula.predictor import Predictor, Variables
+from jaxmle.formula.smooths import Smooth
 from jaxmle.models.coefficients import Coefficients
 from jaxmle.models.rows import Request
 
@@ -22,6 +23,7 @@ class Move(NamedTuple):
 
     sign: int
     values: Values
+    penalized: Mapping[Smooth, np.ndarray]  # the penalized columns of the smooths among them
     table: Variables | None = None  # all the variables there, if the move is to other levels and not along a slope
 
     def touches(self, blocks: Iterable[Block]) -> bool:
@@ -66,12 +68,24 @@ def change_of(request: Request, fitted: Coefficients, name: str, values: Variabl
         for offset in (offset for offset in predictor.syntax.offsets if offset in move.values):
             (column,) = move.values[offset].values()  # type: ignore[union-attr]
             value += move.sign * column
-        if request.uses_groups and (moved := _with_random_terms_moved(predictor, move, values)):
+        moved = _with_smooths_moved(predictor, move)
+        if request.uses_groups:
+            moved = _with_random_terms_moved(moved or predictor, move, values) or moved
+        if moved:
             effects.append(move.sign * replace(request, predictors={name: moved}).effects(name))  # type: ignore[operator]
     if not effects:
         return Change(value, columns, None)
     total = sum(effects[1:], effects[0])
     return Change(value + total @ request.fitted.posterior.modes, columns, total)
+
+
+def _with_smooths_moved(predictor: Predictor, move: Move) -> Predictor | None:
+    """The predictor with the penalized columns of `move`, and zeros for its other smooths. None if it has no such."""
+    smooths = predictor.syntax.smooths
+    if predictor.penalized is None or move.penalized.keys().isdisjoint(smooths):
+        return None
+    nrows = predictor.penalized.shape[1]
+    return replace(predictor, penalized=np.vstack([move.penalized.get(s, np.zeros((s.width, nrows))) for s in smooths]))
 
 
 def _with_random_terms_moved(predictor: Predictor, move: Move, others: Variables) -> Predictor | None:

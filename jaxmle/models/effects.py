@@ -7,7 +7,7 @@ derivative is exact.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -20,6 +20,7 @@ from jaxmle.formula.expression import Expression
 from jaxmle.formula.levels import group_rows
 from jaxmle.formula.predictor import Variables, complete_rows
 from jaxmle.formula.slopes import slopes_of
+from jaxmle.formula.smooths import Smooth
 from jaxmle.formula.table import Column, InputTable, read_column
 from jaxmle.models.changes import Move, change_of, products_of
 from jaxmle.models.errors import WideErrors
@@ -118,30 +119,36 @@ class _AveragedRows:
         products = [product for p in self._request.predictors.values() for product in products_of(p, self.random)]
         touched = [e for product in products if any(variable in e.columns for e in product) for e in product]
         reading = [e for e in dict.fromkeys(touched) if variable in e.columns]
+        smooths = [e for e in reading if isinstance(e, Smooth)]
         names = {variable, *(name for e in touched for name in e.columns)}
         values = Variables({name: self._column(name) for name in names}, np.ones(self._request.count, bool), False)
         fitted = values.columns[variable] if self.given is None else covariate.column
         if covariate.mean is not None and not _is_binary(fitted.values):
             # A term is linear in each of its variables, so the product rule is a sum of differences.
             scale = float(np.nanstd(fitted.numbers())) or 1.0  # What is estimable is judged on the column's scale.
-            moves = [
-                Move(sign, {e: {label: factor * column for label, column in slopes.items()}})
-                for e in reading
-                if (slopes := slopes_of(e, values.columns, variable)) is not None
-                for sign, factor in ((1, scale), (-1, 0.0))
-            ]
+            slope_of, moves = partial(slopes_of, columns=values.columns, name=variable), []
+            for e in reading:
+                if (slopes := slope_of(e)) is not None:
+                    penalized = {s: s.slopes(values.columns, slope_of, True) for s in smooths if s == e}
+                    for sign, factor in ((1, scale), (-1, 0.0)):
+                        columns = {label: factor * column for label, column in slopes.items()}
+                        moves.append(Move(sign, {e: columns}, {s: factor * part for s, part in penalized.items()}))
             yield variable, jax.tree.map(lambda part: part / scale, self._average(values, moves, True))
             return
         labels, rows = self._levels(fitted, reading)
         if (count := len(labels) * len(self.groups[1])) > MOST_EFFECTS:
             raise ValueError(f"{variable!r} has {count:,} effects, and the limit is {MOST_EFFECTS:,}. Use means.")
 
+        def move_to(sign: int, table: Variables) -> Move:
+            penalized = {s: s.penalized(s.inputs(table.columns, table.rows)) for s in smooths}
+            return Move(sign, {e: table[e] for e in reading}, penalized, table)
+
         def at(row: int) -> Average:
             column = Column(variable, fitted.values.iloc[np.full(self._request.count, row)], fitted.text)
             moved = Variables({**values.columns, variable: column}, values.kept, False)
-            moves = [Move(sign, {e: table[e] for e in reading}, table) for sign, table in ((1, moved), (-1, values))]
-            return self._average(values, moves, False)
+            return self._average(values, [move_to(1, moved), back], False)
 
+        back = move_to(-1, values)
         first = at(rows[0])
         for label, row in zip(labels[1:], rows[1:], strict=True):
             yield f"{variable}: {label} - {labels[0]}", jax.tree.map(lambda a, b: a - b, at(row), first)

@@ -1,0 +1,47 @@
+"""Features that meet must agree with what each of them means alone."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+
+import jaxmle
+
+
+@pytest.fixture(scope="module")
+def data():
+    rng, g = np.random.default_rng(0), np.arange(120) // 5
+    table = pd.DataFrame({"g": g, "arm": np.where(g % 2, "p", "q"), "u": rng.uniform(0, 3, 120)})
+    table["x"], table["z"] = rng.normal(size=(2, 120))
+    mean = 0.4 * table.x + np.sin(2.5 * table.u) * (1 + g % 2) + 0.6 * rng.normal(size=24)[g]
+    return table.assign(y=mean + 0.4 * rng.normal(size=120), count=rng.poisson(np.exp(1 + mean / 2)))
+
+
+@pytest.mark.parametrize(
+    ("terms", "random"),
+    [
+        ("s(u, k=6) + x", True),
+        ("arm + s(u, k=6, by=arm) + s(x, k=4, bs='cc') + (1 | g)", False),
+        ("s(u, k=6, by=x) + arm + (0 + u | g)", True),
+    ],
+)
+def test_effects_follow_the_whole_curve_of_a_smooth(data, terms, random):
+    fit = jaxmle.glmm(f"count ~ {terms}", data, "poisson").fit()
+    mean = lambda **columns: fit.predict(data.assign(**columns), random).mean()
+    for name in ("u", "x"):
+        slope = (mean(**{name: data[name] + 1e-5}) - mean(**{name: data[name] - 1e-5})) / 2e-5
+        assert_allclose(fit.effects(name, random=random)["estimate"], slope, rtol=1e-5)
+    if "arm" in terms:
+        assert_allclose(fit.effects("arm", random=random)["estimate"], mean(arm="q") - mean(arm="p"), rtol=1e-8)
+
+
+def test_the_effect_of_a_smooth_at_one_row_has_the_error_of_its_slope(data):
+    fit = jaxmle.lmm("y ~ s(u, k=6) + x", data).fit()
+    effect, slope = fit.effects("u", data={"u": [1.0], "x": [0.0]}), fit.slopes("u", at={"u": 1.0}).table()
+    assert_allclose(effect[["estimate", "stderr"]], slope[["estimate", "stderr"]], rtol=1e-6)
+
+
+def test_a_scan_beside_a_smooth_gives_the_single_fits(data):
+    markers, formula = np.random.default_rng(1).normal(size=(12, len(data))), "y ~ s(u, k=5) + z"
+    fits = jaxmle.lmm(formula, data).fit_many(columns={"z": markers})
+    assert_allclose(fits.table().loc[7], jaxmle.lmm(formula, data.assign(z=markers[7])).fit().table(), rtol=1e-5)
