@@ -173,9 +173,13 @@ def left_out_slopes(slopes: dict[int, np.ndarray], predictors: list[int], hat: n
 def _row_information(fitted: Fitted) -> tuple[Designs, Curvature]:
     solver, maximum, model = fitted.solver, fitted.maximum, fitted.solver.model
     if isinstance(solver, LinearSolver):
-        weights = np.exp(-2 * (np.zeros(model.frame.nrows) if model.log_scale is None else model.log_scale))
-        design = model.spans.coefficients["mean"], model.frame.mean.fixed.for_products
-        return {0: design}, {(0, 0): weights / solver.variance(maximum)}
+        if (structure := model.residual) and not model.frame.residual:  # It holds sigma, dispersion and weights.
+            every, cells = np.arange(model.frame.nrows), structure.cells
+            weights = 1 / structure.covariance(maximum.z[model.residual_span], cells, every, cells, every)
+        else:
+            log_scale = np.zeros(model.frame.nrows) if model.log_scale is None else model.log_scale
+            weights = np.exp(-2 * log_scale) / solver.variance(maximum)
+        return {0: (model.spans.coefficients["mean"], model.frame.mean.fixed.for_products)}, {(0, 0): weights}
     rows = cast(GeneralSolver, solver).observed_rows
     designs = {k: (rows.spans[k], X) for k, X in enumerate(rows.designs) if X is not None}
     pairs = [(a, b) for a, b in product(designs, repeat=2) if a <= b and (a, b) not in rows.zeros]
