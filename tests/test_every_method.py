@@ -62,12 +62,13 @@ def errors(fit, x):
     return fit.table()[["estimate", "stderr", "lower", "upper"]]
 
 
-@checks("status converged loglik aic bic nobs steps summary")
+@checks("status converged loglik aic aicc bic nobs steps summary")
 def verdict(fit, x):
     assert fit.converged and fit.status in ("interior", "boundary", "kink") and fit.steps >= 0
     assert x in str(fit.summary()) and str(fit.status) in repr(fit)
     if np.isfinite(fit.aic):
-        close((fit.bic - fit.aic) / (np.log(fit.nobs) - 2), len(fit.cov))
+        close((fit.bic - fit.aic) / (np.log(fit.nobs) - 2), count := len(fit.cov))
+        close(fit.aicc - fit.aic, 2 * count * (count + 1) / (fit.nobs - count - 1))
     return [fit.loglik, fit.aic, fit.bic, fit.nobs]
 
 
@@ -268,6 +269,13 @@ def residual_table(fit, x):
 def check(fit, x):
     found = fit.check(20)
     assert found["pvalue"].between(0, 1).all()
+    return found
+
+
+@checks("concordance")
+def concordance(fit, x):
+    found = fit.concordance()
+    assert 0.5 < found < 1
     return found
 
 

@@ -48,3 +48,12 @@ def test_separated_levels_are_reported_after_one_climb(family, monkeypatch):
     rest = jaxmle.glm("y ~ x + C(firm)", panel[(share > 0) & (share < 1 + (family != "binomial"))], family).fit()
     assert raised.value.fit.status == "unbounded"
     assert_allclose(raised.value.fit.loglik, rest.loglik, atol=1e-4)
+
+
+@pytest.mark.parametrize("is_sparse", [False, True])
+def test_summary_names_a_number_that_is_constant_within_the_levels(is_sparse, set_policy):
+    if is_sparse:
+        set_policy(wide_columns=5, dense_design_work=0)
+    before, after = (jaxmle.lmm(f"y ~ x + {terms}", PANEL).fit() for terms in ("region + C(firm)", "C(firm) + region"))
+    assert "cannot tell the effect of region from" in " ".join(str(before.summary()).split())
+    assert np.isnan(after.coef["region"]) and "cannot tell" not in str(after.summary())

@@ -161,6 +161,18 @@ class Design:
             weights[: int(self.encoding.has_intercept)] = 0
         return weights / abs(weights).max(0, initial=np.finfo(float).tiny), spread
 
+    def confounded(self) -> list[str]:
+        """The numeric terms' columns that have a coefficient only because some aliased column was left out.
+
+        A number that is constant within the levels of a later factor is one.
+        """
+        if self.wide:
+            takes_part = abs(self.wide.relations).sum(1) * self.wide.spread > 1e-6
+        else:
+            takes_part = self.null_space()[0].any(1)
+        numeric = (term.columns for term in self.terms.values() if term.factors and term.factors == term.numeric)
+        return [self.names[k] for columns in numeric for k in columns if takes_part[k] and not self.aliased[k]]
+
     def take(self, rows: np.ndarray) -> "Design":
         """The same design on some of its rows."""
         indicators = tuple(Indicator(block.codes[rows], block.values[rows], block.count) for block in self.indicators)

@@ -261,6 +261,10 @@ def model_frame(
     for predictor in built.values():
         if aliased := [predictor.prefix + predictor.fixed.names[k] for k in np.flatnonzero(predictor.fixed.aliased)]:
             notes.append(f"Aliased with earlier columns, so not estimated: {listing(aliased, 40)}.")
+            if confounded := [predictor.prefix + name for name in predictor.fixed.confounded()]:
+                notes.append(
+                    f"The data cannot tell the effect of {listing(confounded)} from theirs, which it takes up."
+                )
     return ModelFrame(
         formula or ", ".join(f"{name} {text}" for name, text in (predictors or {}).items()),
         reader.response.name if reader.response else "the response",

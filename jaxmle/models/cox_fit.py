@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from jaxmle.cox.concordance import concordance
 from jaxmle.models.curves import read_chances, read_times
 from jaxmle.models.hazards import Curves, proportionality
 from jaxmle.models.one_fit import RegressionFit
@@ -77,9 +78,18 @@ class CoxFit(RegressionFit):
         """Raise a `ValueError` for any `n` and `seed`, since the baseline hazard is unknown after the last event."""
         raise ValueError("A Cox model gives no distribution of the times to simulate from. Fit the weibull family.")
 
+    def concordance(self) -> float:
+        """Return Harrell's C: how often, of two rows at risk together, the one with the higher hazard fails first.
+
+        Pairs are formed within strata and count by their weights, and equal hazards count a half. The hazards include
+        any frailties. Guessing scores 0.5.
+        """
+        self._require_maximum("have a concordance")
+        return concordance(self.model.frame, np.asarray(self.predict(scale="link")))
+
     def r2(self) -> pd.Series:
         """Raise a `ValueError`, since the model gives the times no variance."""
-        raise ValueError("A Cox model gives the times no variance, so it has no R². Test it with compare or anova.")
+        raise ValueError("A Cox model gives the times no variance, so it has no R². Use concordance().")
 
     def _table_of_curves(
         self, read: Callable[[Curves], np.ndarray], points: pd.Index, data: Any, random: Any, sides: dict[str, Any]

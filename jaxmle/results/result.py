@@ -97,6 +97,16 @@ class Result:
         return 2 * self._parameter_count - 2 * self._criterion_loglik
 
     @property
+    def aicc(self) -> Array:
+        """AIC with the correction for a small sample, 2k(k + 1) / (n - k - 1) for k parameters and n = `nobs`.
+
+        It is infinite unless n exceeds k + 1.
+        """
+        count = self._parameter_count
+        with np.errstate(divide="ignore", invalid="ignore"):
+            return self.aic + 2 * count * (count + 1) / np.maximum(self.nobs - count - 1.0, 0.0)
+
+    @property
     def bic(self) -> Array:
         """Schwarz's Bayesian information criterion. It is NaN with a penalty or sampling weights."""
         with np.errstate(divide="ignore"):
