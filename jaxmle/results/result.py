@@ -369,7 +369,8 @@ class Result:
         """The degrees of freedom of the entries of `function(params)`. Any latents count as known."""
         if not self._uncertainty.has_contrast_df:
             return self._uncertainty.derived_df
-        at = lambda vector: function(self._parameters.params_at(vector))
+        latents = [np.zeros(entry.shape) for entry in self._parameters.layout.entries if entry.is_latent]
+        at = lambda vector: function(self._parameters.params_at(vector, latents))
         slopes = delta.linearized(at, self._parameters.tabled(self._values))[2]
         return self._uncertainty.degrees(np.where(np.isfinite(slopes), slopes, 0.0))
 
