@@ -75,4 +75,5 @@ def test_latents_have_the_leverage_of_random_terms():
     ]
     expected = lmm("y ~ treated + (1 | g)", data).fit().robust().table()["df"]["treated"]
     assert expected < 4
+    assert np.isfinite(fits[0].robust().derive(lambda p: p["b"][0] + p["u"][0])["upper"]).all()
     assert_allclose([fit.robust().table()["df"].iloc[1] for fit in fits], expected, 1e-3)

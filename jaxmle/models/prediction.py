@@ -193,8 +193,8 @@ def _linear(
     is_seen = (predicted.noise == 0) & (fitted.drift is not None)
     df = np.inf if np.all(is_seen) else fitted.degrees(lambda at: combination(at).variance(at), variance)
     df = fitted.cluster_degrees(predicted.coordinates, predicted.effects) if fitted.leverage and not is_new else df
-    if np.any(is_seen):
-        df = np.where(is_seen, fitted.effects_df or np.inf, df)
+    if fitted.drift is not None:  # Under the adjustment's flat prior, a new one of G groups has tails like t on G - 2.
+        df = np.where(is_seen, fitted.effects_df or np.inf, np.maximum(df, model.level_counts.min() - 2))
     elif predicted.effects is None and not is_new:
         variance = variance * fitted.widening(predicted.coordinates, df) ** 2
     margin = np.where(variance == 0, 0.0, half_width(level, df) * np.sqrt(variance))
