@@ -45,3 +45,18 @@ def test_a_scan_beside_a_smooth_gives_the_single_fits(data):
     markers, formula = np.random.default_rng(1).normal(size=(12, len(data))), "y ~ s(u, k=5) + z"
     fits = jaxmle.lmm(formula, data).fit_many(columns={"z": markers})
     assert_allclose(fits.table().loc[7], jaxmle.lmm(formula, data.assign(z=markers[7])).fit().table(), rtol=1e-5)
+
+
+def test_a_small_structured_scan_has_the_tests_of_the_single_fits(data):
+    data, markers = data[:48].assign(t=np.arange(48) % 4), np.random.default_rng(1).normal(size=(12, 48))
+    model = lambda table: jaxmle.lmm("y ~ x + z", table.assign(id=np.arange(48) // 4), residual="us(t | id)")
+    fits, single = model(data).fit_many(columns={"z": markers}), model(data.assign(z=markers[7])).fit()
+    assert single.table().loc["z", "pvalue"] > single.table(ddf="satterthwaite").loc["z", "pvalue"]
+    assert_allclose(fits.table().loc[7], single.table(), rtol=1e-4)
+
+
+def test_a_constraint_keeps_its_precision_under_a_covariance_structure(data):
+    data, residual = data.assign(t=np.arange(120) % 5), "ar1(t | g)"
+    equal = jaxmle.lmm("y ~ x + z", data, residual=residual).fit(reml=False, equal=lambda p: p["x"] - p["z"])
+    merged = jaxmle.lmm("y ~ I(x + z)", data, residual=residual).fit(reml=False)
+    assert_allclose(equal.table().loc["x"], merged.table().iloc[1], rtol=1e-4)

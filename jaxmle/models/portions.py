@@ -53,7 +53,8 @@ class PortionEstimates(NamedTuple):
         verdicts |= {"dispersion": solution.dispersion, "nobs": estimates.nobs, "count": result._parameter_count}
         verdicts["criterion"] = result._criterion_loglik if portion.criterion is None else portion.criterion
         leaves = {part.path: (part, arrays) for part, *arrays in zip(named.catalogue, *estimates[:2], strict=True)}
-        if result.model.response.is_ready_made and (errors := result._errors.coefficients().errors).has_degrees:
+        ddf = result._errors.method()  # Naming it spares the default's check of the tests, which changes no df.
+        if result.model.response.is_ready_made and (errors := result._errors.coefficients(ddf).errors).has_degrees:
             for path, (_, rows) in named.coefficients.items():
                 arrays = leaves[path,][1]
                 with np.errstate(all="ignore"):

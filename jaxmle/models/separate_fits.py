@@ -198,5 +198,5 @@ class SeparateFits(RegressionFits):
 
 
 def _for_ddf(ddf: str | None) -> Callable[[Any], bool]:
-    """Whether a batch lacks what this method for degrees of freedom needs."""
-    return lambda batch: str(ddf).lower().startswith("kenward")
+    """Whether these tests need Kenward and Roger's covariance, for which a batch lacks its members' designs."""
+    return lambda batch: batch._errors.checks_satterthwaite if ddf is None else str(ddf).lower().startswith("kenward")

@@ -86,7 +86,10 @@ class RegressionUncertainty(Uncertainty):
         model, count = self.model, self.model.spans.size - self.parameters.dense
         has_users_kind = bool(model.kinds.keys() - KINDS.keys())  # which a pickle may lack
         is_served = self.method() == SATTERTHWAITE and not (model.wide_blocks or model.known or has_users_kind)
-        return is_served and bool(model.structures) and model.frame.nobs < _ENOUGH_ROWS * count
+        if not (is_served and model.structures and model.frame.nobs < _ENOUGH_ROWS * count):
+            return False
+        # Their covariance is that of free coefficients. Only REML keeps penalties and constraints off those.
+        return bool((method := self.solver().method).reml) or method.penalty is None
 
     @cached_property
     def adjusted(self) -> Fitted | None:
