@@ -217,3 +217,11 @@ def test_a_level_without_events_is_unbounded(n, count):
 def test_refusals(call, message):
     with pytest.raises(ValueError, match=message):
         call(cohort())
+
+
+@pytest.mark.filterwarnings("ignore:.*replicates have no verified maximum")
+def test_a_replicate_that_loses_a_level_is_unidentified():
+    rng, levels = np.random.default_rng(0), np.repeat([*"abcd"], [2, 28, 28, 2])
+    rows = {"t": rng.exponential(size=60), "e": rng.random(60) < 0.8, "x": rng.normal(size=60), "k": levels}
+    replicates = glm("Surv(t, e) ~ x + k", rows, "cox").fit().bootstrap(60, seed=1, cluster=np.arange(60) // 2)
+    assert set(replicates.status) == {"interior", "unidentified"}

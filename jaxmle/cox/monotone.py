@@ -31,3 +31,9 @@ def rising_direction(sets: RiskSets, X: np.ndarray) -> np.ndarray | None:
             return direction
         constraints = np.vstack([constraints, gaps[broken[np.argsort(gaps[broken] @ direction)[:_ADDED]]]])
     return None
+
+
+def flat_direction(sets: RiskSets, X: np.ndarray) -> np.ndarray | None:
+    """A combination of the columns of X that is the same within every risk set, as a lost level's is; or None."""
+    values, vectors = np.linalg.eigh(PartialLikelihood(sets, np.zeros(len(X))).information(X))
+    return vectors[:, 0] if values[0] < _TIED**2 * sets.weights[sets.events].sum() else None

@@ -6,7 +6,7 @@ from typing import Any, cast
 import numpy as np
 
 from jaxmle.cox.frailty import Frailties, FrailtyLaplace
-from jaxmle.cox.monotone import rising_direction
+from jaxmle.cox.monotone import flat_direction, rising_direction
 from jaxmle.cox.objective import CoxObjective, StudyRows
 from jaxmle.cox.partial import PartialLikelihood
 from jaxmle.linalg.cholesky import Factor
@@ -81,16 +81,20 @@ class CoxSolver(GeneralSolver):
         return self._last_posterior[key]
 
     def _solve(self, responses: Responses, capacity: int, device: Any, start: Start) -> Solution:
-        """The maxima. A climb that has lost its digits on the way to infinity is told apart from other failures."""
+        """The maxima. A climb that lost its digits toward infinity or on a ridge is told apart from other failures."""
         maxima = super()._solve(responses, capacity, device, start)
         status, cause, blamed, direction = map(np.copy, (maxima.status, maxima.cause, maxima.blamed, maxima.direction))
         X, space = self.partial.cohort.X, self.model.subspaces.get("mean")
         free = (space.directions if space else np.eye(X.shape[1]))[:, 1:]
         for k in np.flatnonzero(np.isin(status, (STALLED, UNIDENTIFIED)) & (free.size > 0) & (not self._is_penalized)):
             weights = None if responses.weights is None else np.asarray(responses.weights[k], float)
-            if (rising := rising_direction(CoxObjective(self.partial.cohort, weights).sets, X @ free)) is not None:
-                direction[k] = np.pad(free @ rising, (0, direction.shape[1] - len(free)))
-                status[k], cause[k], blamed[k] = UNBOUNDED, UNKNOWN, direction[k] != 0
+            sets = CoxObjective(self.partial.cohort, weights).sets
+            found, verdict = rising_direction(sets, X @ free), UNBOUNDED
+            if found is None and status[k] == STALLED:
+                found, verdict = flat_direction(sets, X @ free), UNIDENTIFIED
+            if found is not None:
+                direction[k] = np.pad(free @ found, (0, direction.shape[1] - len(free)))
+                status[k], cause[k], blamed[k] = verdict, UNKNOWN, direction[k] != 0
         return maxima._replace(status=status, cause=cause, blamed=blamed, direction=direction)
 
     def _objectives(self, rows: Rows, weights: list[np.ndarray], lead: np.ndarray) -> Objectives:
