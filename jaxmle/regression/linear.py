@@ -263,7 +263,7 @@ class LinearSolver:
             reml=np.float64(bool(self.method.reml)),
             width=reduced.shift.shape[1],
             is_relative=model.is_relative,
-            dense_size=design.dense_size,
+            dense_size=design.dense_size or (max(model.residual.precision.sizes) if model.residual else 0),
             is_full=self._has_coefficients,
             has_sigma=self._has_coefficients or self.restriction.is_absolute,
         )
