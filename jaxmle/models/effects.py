@@ -6,7 +6,7 @@ the predictors, in which only the terms that read the column take part. The erro
 derivative is exact.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -24,8 +24,8 @@ from jaxmle.formula.smooths import Smooth
 from jaxmle.formula.table import Column, InputTable, read_column
 from jaxmle.models.changes import Move, change_of, products_of
 from jaxmle.models.errors import WideErrors
-from jaxmle.models.prediction import side_columns
-from jaxmle.models.rows import Request
+from jaxmle.models.prediction import AVERAGE, group_variances, over_groups, read_random, side_columns
+from jaxmle.models.rows import Combination, Request
 from jaxmle.models.t_tests import t_columns
 from jaxmle.models.uncertainty import RegressionUncertainty
 from jaxmle.numerics.arrays import Array
@@ -51,7 +51,7 @@ class Average(NamedTuple):
 
 
 def average_effects(
-    errors: RegressionUncertainty, variables: Any, by: Any, data: Any, random: bool, name: str | None, level: float
+    errors: RegressionUncertainty, variables: Any, by: Any, data: Any, random: Any, name: str | None, level: float
 ) -> pd.DataFrame:
     """Carry out `RegressionFit.effects`, whose option `predictor` is `name` here."""
     frame, response = errors.model.frame, errors.model.response
@@ -67,7 +67,7 @@ def average_effects(
         if len(frame.predictors) > 1:
             raise ValueError(f"Say which predictor, as in predictor={next(iter(frame.predictors))!r}.")
         name = next(iter(frame.predictors))
-    averages = _AveragedRows(errors, _listed(by), data, random, name)
+    averages = _AveragedRows(errors, _listed(by), data, read_random(random) is True, random == AVERAGE, name)
     keys = averages.groups[1]
     if name is None and isinstance(response, Categorical):
         keys = keys.merge(pd.DataFrame({"response": frame.response_levels}), "cross")
@@ -104,18 +104,27 @@ def _tests(errors: RegressionUncertainty, estimates: Average, level: float) -> d
 class _AveragedRows:
     """The rows to average over: those of `given`, or if it is None the fitted ones, in the groups of `by`.
 
-    What is averaged is the expected response, or the predictor `name` through its inverse link.
+    What is averaged is the expected response, or the predictor `name` through its inverse link. Each row keeps
+    the effects of its groups if `random`, and is averaged over `new_groups` if so.
     """
 
     errors: RegressionUncertainty
     by: Sequence[str]
     given: Any
     random: bool
+    new_groups: bool
     name: str | None
 
     def effects_of(self, variable: str) -> Iterator[tuple[str, Average]]:
         """The slope in a number, or each level's change from the first, with its label."""
         covariate = choose("column of the formula's terms", variable, self.errors.model.frame.covariates)
+        for predictor in self._request.predictors.values() if self.new_groups else ():
+            of_random = products_of(predictor, True)[len(products_of(predictor, False)) :]
+            if any(variable in e.columns for product in of_random for e in product):
+                raise ValueError(
+                    f"A random term reads {variable!r}, so its variance moves with it, which random='average' does not "
+                    "follow. Use random=True, or compare predict(random='average') at two values."
+                )
         products = [product for p in self._request.predictors.values() for product in products_of(p, self.random)]
         touched = [e for product in products if any(variable in e.columns for e in product) for e in product]
         reading = [e for e in dict.fromkeys(touched) if variable in e.columns]
@@ -185,7 +194,12 @@ class _AveragedRows:
     def _request(self) -> Request:
         response = self.errors.model.response
         names = [self.name] if self.name else response.mean_reads if isinstance(response, FamilyResponse) else None
-        return Request.of(self.errors.fitted(), self._data, self.random, names)
+        return Request.of(self.errors.fitted(), self._data, self.random, names, self.new_groups)
+
+    @cached_property
+    def _variances(self) -> dict[str, Combination]:
+        """What new groups add to the covariance of the predictors, if the rows are averaged over those."""
+        return group_variances(self._request) if self.new_groups else {}
 
     @property
     def _reads_trials(self) -> bool:
@@ -228,12 +242,15 @@ class _AveragedRows:
         request, (point, sides), plain = self._request, self._point, self.errors.coefficients()
         changes = {name: change_of(request, plain, name, values, moves) for name in request.predictors}
         function = rowwise(_with_gradients, request.model.response, self.name, is_slope)
-        value, by_point, by_change = function(point, {name: c.value for name, c in changes.items()}, sides)
+        at = lambda point: function(point, {name: c.value for name, c in changes.items()}, sides)
+        (value, by_point, by_change), by_variance = _over_new_groups(at, point, self._variances)
         ones, whole = np.ones((request.count, 1)), np.broadcast_to(1.0, value.shape)
         value, effects = self._means(value, ones)[:, 0], []
         coordinates = np.zeros((len(value), request.model.spans.size))
         for name, part in request.scalars().items():
             coordinates += self._means(_finite(by_point[name]), ones) * part.coordinates
+        for name, part in self._variances.items():
+            coordinates += self._means(_finite(by_variance[name]), part.coordinates)
         for name, change in changes.items():
             design, of_point, of_change = (
                 request.predictors[name].fixed,
@@ -263,6 +280,22 @@ class _AveragedRows:
         ]
         by_group = np.arange(count * len(parts)).reshape(-1, count).T.ravel()
         return (sparse.vstack(parts, "csr") if is_sparse else np.vstack(parts))[by_group]
+
+
+def _over_new_groups(
+    function: Callable[[Named], Any], point: Named, variances: Mapping[str, Combination]
+) -> tuple[Any, dict[str, np.ndarray]]:
+    """The mean of a function's results over normal effects, and the slopes of the first in each of the `variances`."""
+    results, slopes = function(point), {}
+    if not variances:
+        return results, slopes
+    point = {**point, **{name: part.value for name, part in variances.items()}}
+    means = over_groups(lambda p: np.stack(np.broadcast_arrays(*jax.tree.leaves(function(p)))), point)
+    for name, part in variances.items():
+        step = 1e-6 * (abs(part.value) + 1e-2)  # It is upward, since a variance may be zero.
+        moved = over_groups(lambda p: function(p)[0], {**point, name: part.value + step})
+        slopes[name] = (moved - means[0]) / step[:, None]
+    return jax.tree.unflatten(jax.tree.structure(results), means), slopes
 
 
 def _finite(slopes: np.ndarray) -> np.ndarray:

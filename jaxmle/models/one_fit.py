@@ -19,7 +19,7 @@ from jaxmle.models.simulation import simulate
 from jaxmle.models.summary import summary
 from jaxmle.numerics.immutable import immutable
 from jaxmle.problem.messages import listing
-from jaxmle.problem.options import generator, require_flag
+from jaxmle.problem.options import generator
 from jaxmle.regression.components import ModelPoint
 from jaxmle.regression.posterior import Posterior
 from jaxmle.regression.terms.base import Placement, RandomTerm
@@ -193,7 +193,7 @@ class RegressionFit(RegressionResult, Fit):
         by: str | Sequence[str] = (),
         *,
         data: Any = None,
-        random: bool = True,
+        random: bool | str = True,
         predictor: str | None = None,
         level: float = 0.95,
     ) -> pd.DataFrame:
@@ -207,13 +207,13 @@ class RegressionFit(RegressionResult, Fit):
             by: Columns of the table, within each level of which the rows are averaged.
             data: A table of other rows to average over. The default is the fitted rows, with their weights.
             random: Whether each row keeps the effects of its groups, as in `predict`. Otherwise they are zero.
+                `"average"` averages each row over new groups, which gives the effect in the population.
             predictor: One predictor alone, through its inverse link.
             level: The coverage of the intervals.
 
         Returns:
             A DataFrame like that of `table`, with a row for each effect.
         """
-        require_flag("random", random)
         self._require_maximum("have effects")
         with double_precision():
             return average_effects(self._errors, variables, by, data, random, predictor, level)
