@@ -119,6 +119,7 @@ KINDS = {
     "glm, zeros": formula(glm, "count ~ x + arm", "poisson", zero_inflation="~ 1"),
     "glm, gamma": formula(glm, "amount ~ x + arm", "gamma", dispersion="~ arm"),
     "glm, lifetimes": formula(glm, "Surv(amount,event) ~ x + arm", "weibull"),
+    "glm, maxima": formula(glm, "y ~ x + arm", "gev"),
     "glm, cox": formula(glm, "Surv(amount,event) ~ x + arm + strata(t)", "cox"),
     "glm, ordinal": formula(glm, "grade ~ x + arm", "ordinal"),
     "glm, multinomial": formula(glm, "grade ~ x + arm", "multinomial"),
