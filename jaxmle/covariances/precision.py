@@ -132,6 +132,20 @@ class Precision:
             curvature,
         )
 
+    def squared_changes(self, entries: np.ndarray, changes: np.ndarray) -> np.ndarray | None:
+        """The sum of dP P⁻¹ dP over some `changes` (directions, distinct entries) of the distinct `entries` of P.
+
+        That has P's pattern if the small matrices share no row. Otherwise the result is None.
+        """
+        if np.count_nonzero(self.left == self.right) > self.left.max() + 1:
+            return None
+        sums, numbers = [], (len(counts) * size**2 for size, counts in zip(self.sizes, self.counts, strict=True))
+        for size, span in zip(self.sizes, consecutive(numbers), strict=True):
+            blocks = entries[span.start : span.stop].reshape(-1, size, size)
+            whitened = changes[:, span.start : span.stop].reshape(len(changes), *blocks.shape) @ inverse_root(blocks)
+            sums.append((whitened @ whitened.mT).sum(0).ravel())
+        return np.concatenate(sums)[self.source]
+
 
 @pytree()
 class KnownPrecision:

@@ -4,6 +4,7 @@ import numpy as np
 from scipy import linalg
 
 from jaxmle.models.errors import Errors
+from jaxmle.regression.equations import SolvedEquations
 from jaxmle.regression.gaussian import invert
 from jaxmle.regression.information import FLAT, expected_information, linear_prior
 from jaxmle.regression.linear import LinearSolver
@@ -47,16 +48,26 @@ def kenward_roger(solver: LinearSolver, maximum: Solution) -> tuple[np.ndarray, 
         errors = np.transpose(errors)
 
     cov, moved = invert(expansion.gram[:k, :k])[1], np.tensordot(errors, expansion.gram_slopes[:, :k, :k], 1)
-    bias = np.zeros((k, k))
-    for dz, change in zip(errors, moved, strict=True):
-        effects = solved.covariance_times(dz)[:k] if solved.equations.system else None
-        entries = solved.residual and solved.residual.dual(dz[None]).change
-        rows = None if entries is None else solved.precise(solved.errors[:k], entries)
-        bias += solved.products(effects, rows) - change @ cov @ change
+    bias = _squared_changes(solved, errors, k) - (moved @ cov @ moved).sum(0)
     spread = growth[:, None, None] * cov - cov @ moved @ cov
     parts = cov + 2 * cov @ bias @ cov, cov, spread
     adjusted, cov, spread = (variance * solver.widened(solver.widened(part).mT).mT for part in parts)
     return adjusted, cov, spread
+
+
+def _squared_changes(solved: SolvedEquations, errors: np.ndarray, k: int) -> np.ndarray:
+    """The sum of X'V⁻¹ dV V⁻¹ dV V⁻¹X over the changes dV along the rows of `errors`, for the `k` columns of X."""
+    precision, residual, X = solved.equations.residual, solved.residual, solved.errors[:k]
+    if residual and precision and not solved.equations.system:
+        summed = precision.squared_changes(residual.jet.value, errors @ residual.jet.slopes)
+        if summed is not None:
+            return X @ solved.precise(X, summed).T
+    total = np.zeros((k, k))
+    for dz in errors:
+        effects = solved.covariance_times(dz)[:k] if solved.equations.system else None
+        entries = None if residual is None else residual.dual(dz[None]).change
+        total += solved.products(effects, None if entries is None else solved.precise(X, entries[0]))
+    return total
 
 
 def _changes(model: Specification, maximum: Solution, root: np.ndarray, psi: np.ndarray) -> np.ndarray:

@@ -82,8 +82,6 @@ class Equations:
                 found = dense.expand_scaled(prior, z[0], solved.residual.jet.value[-1], self.columns.shape[1])
             if found:
                 return found
-        if self.system is None and solved.residual and not is_traced(z, self) and self._products is not None:
-            return _from_products(solved.residual, self._products, len(self.columns))
         return solved.expansion()
 
     @cached_property
@@ -104,7 +102,7 @@ class Equations:
         return CrossProducts(system, gram, self.columns, np.bincount(residual.left, weights))
 
     @cached_property
-    def _products(self) -> np.ndarray | None:
+    def products(self) -> np.ndarray | None:
         """For each distinct entry of P, the sum of the products of rows of D that it weighs, flattened.
 
         Subjects with the same visits share their entries, so a step need not go through the rows. It is None where the
@@ -228,6 +226,8 @@ class SolvedEquations:
         """log det V and the Gram matrix, with their derivatives in the coordinates."""
         xp = namespace(self.equations, self.prior.roots, self.residual)
         size, has_effects = self.prior.size, bool(self.equations.system)
+        if xp is np and self.residual and not has_effects and (products := self.equations.products) is not None:
+            return _from_products(self.residual, products, len(self.errors))
         logdet = 0.0 if self.residual is None else self.residual.jet.value[-1]
         gram = self.errors @ self.weighted.T
         if has_effects:

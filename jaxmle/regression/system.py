@@ -319,6 +319,8 @@ def times(left: Array, right: Array, values: Array, x: Array) -> Array:
     if values.ndim == 1:
         matrix = sparse.coo_array((values, (left, right)), (size, size))
         return (matrix @ x.reshape(-1, size).T).T.reshape(x.shape)
+    if values.shape[1:-1] == (1,) and x.ndim == 2:  # Each matrix multiplies all the vectors.
+        return np.stack([times(left, right, entries[0], x) for entries in values])
     values, x = np.broadcast_to(values, (*batch, len(left))), np.broadcast_to(x, (*batch, size))
     result = np.empty((*batch, size))
     for row in np.ndindex(batch):
