@@ -60,3 +60,22 @@ def test_a_constraint_keeps_its_precision_under_a_covariance_structure(data):
     equal = jaxmle.lmm("y ~ x + z", data, residual=residual).fit(reml=False, equal=lambda p: p["x"] - p["z"])
     merged = jaxmle.lmm("y ~ I(x + z)", data, residual=residual).fit(reml=False)
     assert_allclose(equal.table().loc["x"], merged.table().iloc[1], rtol=1e-4)
+
+
+def test_a_constraint_counts_in_a_quasi_dispersion(data):
+    equal = jaxmle.glm("count ~ u + x + z", data, "quasi_poisson").fit(equal=lambda p: p["x"] - p["z"], fix={"u": 0})
+    merged = jaxmle.glm("count ~ I(x + z)", data, "quasi_poisson").fit()
+    assert_allclose(equal.table().loc["x"], merged.table().iloc[1], rtol=1e-5)
+
+
+def test_a_constraint_leaves_the_levels_of_a_wide_factor_their_errors(data, set_policy):
+    def reports():
+        model = jaxmle.glm("count ~ 0 + C(g) + x", data, "poisson")
+        pinned, bound = model.fit(equal=lambda p: p["x"] - 0.2), model.fit(nonnegative=lambda p: -p["x"])
+        many = model.fit_many([data["count"], data["count"] + 1], equal=lambda p: p["x"] - 0.2)
+        return [pinned.stderr["mean"], pinned.table(), bound.table()["stderr"], many.stderr["mean"]]
+
+    dense = reports()
+    set_policy(wide_columns=10, dense_design_work=0)
+    for found, expected in zip(reports(), dense, strict=True):
+        assert_allclose(found, expected, rtol=1e-5, atol=1e-9)

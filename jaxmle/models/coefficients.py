@@ -154,10 +154,17 @@ class Coefficients:
 
     def is_settled(self, rows: Weights) -> Any:
         """Whether the fit's conditions leave each combination no error but that of rounding."""
-        if self.binding is None or not isinstance(self.errors, Errors):
+        if self.binding is None:
             return False
-        size = abs(rows).sum(-1) * abs(self.errors.root).max((-2, -1), initial=0)[..., None]
-        return self.errors.stderr(rows) <= _ROUNDING * size
+        root, reads_levels = (
+            self.errors.root if isinstance(self.errors, Errors) else self.errors.fitted.maximum.root,
+            False,
+        )
+        if self.parameters.model.wide_blocks and not self.is_derived:  # No condition reaches a wide factor's levels.
+            count, rows = self.parameters.dense, sparse.csr_array(rows)
+            root, rows, reads_levels = root[..., :count, :], rows[:, :count].toarray(), abs(rows[:, count:]).sum(1) > 0
+        size = abs(rows).sum(-1) * abs(root).max((-2, -1), initial=0)[..., None]
+        return (Errors(root).stderr(rows) <= _ROUNDING * size) & np.logical_not(reads_levels)
 
     def _is_held(self, rows: Weights) -> Any:
         """Whether the held values alone settle each combination."""

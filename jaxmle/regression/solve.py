@@ -207,11 +207,17 @@ def _finished(solver: Solver, maximum: Solution, responses: Responses | None) ->
                 wide = [posterior.modes[places], posterior.slopes[:, places].T @ fit.root, variances]
             fit = fit._replace(wide=wide[0], wide_root=wide[1], wide_variance=wide[2])
         if isinstance(solver, GeneralSolver) and model.response.is_quasi:
-            df_resid = solver.model.frame.nobs - model.estimated_rank
+            df_resid = quasi_df(model, fit)
             dispersion = solver.pearson_squares(fit, posterior) / df_resid if fit.converged and df_resid else np.nan
             fit = _with_dispersion(fit, dispersion)
         parts.append(rows_of(fit, None))
     return stacked(parts)
+
+
+def quasi_df(model: Specification, maximum: Solution) -> float:
+    """The residual degrees of freedom of a quasi-likelihood fit. Each equality among its coefficients adds one."""
+    equalities = 0 if maximum.binding is None else int(np.max(np.asarray(maximum.redundant))) - unestimated_count(model)
+    return model.frame.nobs - model.estimated_rank + equalities
 
 
 def _with_dispersion(maximum: Solution, dispersion: float) -> Solution:
