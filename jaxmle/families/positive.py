@@ -6,7 +6,6 @@ from typing import Any, Self
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.scipy.special import logit
 from jax.typing import ArrayLike
 
 from jaxmle.families.base import Family, Positive
@@ -115,14 +114,14 @@ class Beta(Family):
         return jnp.full_like(self.alpha, 0.5)
 
     def _logpdf(self, x: Array) -> Array:
-        return log_beta_kernel(self.alpha, self.beta, logit(x)) - jnp.log(x * (1 - x))
+        return log_beta_kernel(self.alpha, self.beta, jnp.log(x / (1 - x))) - jnp.log(x * (1 - x))
 
     def _logpdf_outside(self, x: Array) -> ArrayLike:
         at_zero = power_law_limit(x == 0, self.alpha, jnp.log(self.beta))
         return jnp.where(x == 0, at_zero, power_law_limit(x == 1, self.beta, jnp.log(self.alpha)))
 
     def _log_tails(self, x: Array) -> tuple[Array, Array]:
-        return log_beta_tails(self.alpha, self.beta, logit(x))
+        return log_beta_tails(self.alpha, self.beta, jnp.log(x / (1 - x)))
 
     def _sample(self, draw: Variates) -> Array:
         return draw.beta(self.alpha, self.beta)
