@@ -57,3 +57,9 @@ def test_headers_that_only_count_go_by_position(first):
     sheet = SHEET.assign(rank=SHEET.x.argsort() + first).set_index("sample")
     fits = jaxmle.lmm("~ x", sheet).fit_many(VALUES.set_axis(np.arange(20) + first, axis=1))
     assert_allclose(fits.coef["x"], slopes(SHEET.x, VALUES))
+
+
+def test_weights_for_new_rows_in_another_order_are_refused():
+    fit, weights = jaxmle.lmm("y ~ x", SHEET).fit(), pd.Series(np.arange(1.0, 21))
+    with pytest.raises(ValueError, match="var_weights has the index of the data in another order"):
+        fit.predict(SHEET, interval="prediction", var_weights=weights[::-1])

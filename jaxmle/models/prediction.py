@@ -22,6 +22,7 @@ from jaxmle.models.errors import Fitted
 from jaxmle.models.rows import Combination, Request
 from jaxmle.numerics.arrays import Array
 from jaxmle.numerics.coded import dense
+from jaxmle.problem.labels import require_same_order
 from jaxmle.problem.messages import choose
 from jaxmle.regression.categories import Categorical
 from jaxmle.regression.parameters import Parameters
@@ -104,6 +105,7 @@ def side_columns(frame: ModelFrame, given: Named, data: Any, count: int) -> dict
     """The weights, trials or known variances of the `count` rows to predict: those given, or else the data's column."""
     columns = {}
     for name, values in given.items():
+        require_same_order(name, values, row_index(frame, data))
         if values is None and name in frame.columns and data is not None:
             if (column := frame.side_names.get(name)) is None or column not in (table := InputTable(data)):
                 raise ValueError(f"This prediction depends on the new rows' {name}. Pass {name}= to predict.")
