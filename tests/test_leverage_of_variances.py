@@ -15,7 +15,7 @@ def test_a_model_of_the_dispersion_is_weighted_least_squares():
     fit = lmm("y ~ x + arm", DATA, dispersion="~ arm", var_weights="w").fit()
     weights = DATA["w"] * np.exp(-2 * X[:, [0, 2]] @ fit.params["dispersion"])
     weighted = lmm("y ~ x + arm", DATA, var_weights=weights).fit()
-    columns = ["leverage", *weighted.coef.index]
+    columns = ["leverage", "cooks_distance", *weighted.coef.index]
     assert_allclose(fit.influence()[columns], weighted.influence()[columns], 1e-5)
     for options in ({"kind": "HC3"}, {"cluster": "g", "kind": "CR2"}):
         assert_allclose(*(each.robust(**options).table()["stderr"][:3] for each in (fit, weighted)), 1e-5)

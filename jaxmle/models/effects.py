@@ -286,7 +286,7 @@ def _over_new_groups(
     function: Callable[[Named], Any], point: Named, variances: Mapping[str, Combination]
 ) -> tuple[Any, dict[str, np.ndarray]]:
     """The mean of a function's results over normal effects, and the slopes of the first in each of the `variances`."""
-    results, slopes = function(point), {}
+    results, slopes = function(point), dict[str, np.ndarray]()
     if not variances:
         return results, slopes
     point = {**point, **{name: part.value for name, part in variances.items()}}

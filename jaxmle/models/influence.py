@@ -38,6 +38,8 @@ def influence(fitted: Fitted, by: Any) -> pd.DataFrame:
     directions = directions[lengths > 1e-10 * lengths.max(initial=0)]
     along = steps if len(directions) == steps.shape[1] else steps @ directions.T
     rank = len(directions) + model.wide_count
+    if model.is_linear and "dispersion" in model.frame.predictors:  # Its coefficients are held, as variances are.
+        rank = model.estimated_rank
     # The levels of a wide factor would take a column each.
     listed = np.flatnonzero(np.ravel(abs(parameters.transform[:, parameters.dense :]).sum(1)) == 0)
     weights = np.where(parameters.aliased[:, None], np.nan, parameters.dense_transform)[listed]
