@@ -51,7 +51,7 @@ MODELS = {
     ),
     "crossed": (
         lambda: lmm("y ~ x + (1 | cls) + (1 | rater)", DATA).fit(reml=False),
-        "Crossed Equations RegressionLaplace",
+        "CrossedEquations Equations RegressionLaplace",
     ),
     "residuals": (
         lambda: lmm("y ~ x + (1 + z || rater)", DATA, residual="ar1(t | cls)", dispersion="~ z").fit(),
@@ -63,7 +63,7 @@ MODELS = {
         ),
         "Equations RegressionLaplace",
     ),
-    "rows": (lambda: glm("count ~ x", DATA, "negative_binomial", zero_inflation="~ 1").fit(), "Independent"),
+    "rows": (lambda: glm("count ~ x", DATA, "negative_binomial", zero_inflation="~ 1").fit(), "IndependentLoglik"),
     "structured": (
         lambda: glmm("count ~ x + ar1(t | cls) + (1 | cls)", DATA, "poisson", known_cov={"cls": KNOWN}).fit(),
         "RegressionLaplace",
@@ -80,7 +80,7 @@ MODELS = {
 def linear_route(model, method, name):
     """The objective of an `lmm` in all its coordinates, by a route that may not be the usual one."""
     solver = LinearSolver(model, method)
-    vars(solver.design)["crossing"] = Crossing(solver.design.blocks) if name == "Crossed" else None
+    vars(solver.design)["crossing"] = Crossing(solver.design.blocks) if name == "CrossedEquations" else None
     with mock.patch.object(Specification, "is_reducible", name == "Reduced"):
         objective = solver.surface(observed_response(model))[0].member(0)
     assert type(objective.source).__name__ == name
@@ -115,7 +115,7 @@ def test_each_route_has_the_derivatives_of_the_objective(name):
         hessian, (value, gradient) = jax.jit(jax.jacfwd(slope, has_aux=True), compiler_options=QUICK)(z[free])
         assert abs(gradient).max() > 0.1
         for route in routes.split():
-            if route in ("Reduced", "Crossed", "Equations"):
+            if route in ("Reduced", "CrossedEquations", "Equations"):
                 point, constant = _linear_point(model, method, route, z, free, maximum.axes)
             else:
                 point, constant = _general_point(model, method, route, z, free, maximum.axes)

@@ -101,9 +101,8 @@ def _with_every_cluster(solver: Solver, draws: Resampling, count: int, factor: s
         return solve_many(solver, Responses(np.broadcast_to(y, (count, y.shape[1])), None, weights))
     maxima, given = [], frame.columns.get("var_weights", 1.0)
     with progress(count, " fits") as advance_bar:
-        for k in range(
-            count
-        ):  # In least squares, a repeat is a weight. Those average 1, so that sigma keeps its scale.
+        for k in range(count):
+            # In least squares, a repeat is a weight. Those average 1, so that sigma keeps its scale.
             repeats = draws.counts(k) + slight
             weighted = model.with_frame(frame.with_columns(var_weights=given * repeats / repeats.mean()))
             maxima.append(solve_one(solver_of(weighted, solver.method)))
