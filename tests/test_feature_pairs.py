@@ -79,3 +79,25 @@ def test_a_constraint_leaves_the_levels_of_a_wide_factor_their_errors(data, set_
     set_policy(wide_columns=10, dense_design_work=0)
     for found, expected in zip(reports(), dense, strict=True):
         assert_allclose(found, expected, rtol=1e-5, atol=1e-9)
+
+
+def test_a_cox_replicate_is_the_fit_to_the_rows_that_were_drawn(data):
+    data = data.assign(time=np.ceil(np.exp(data.y / 2)), event=1, once=1)
+    plain, weighted = (jaxmle.glm("Surv(time, event) ~ x", data, "cox", freq_weights=w).fit() for w in (None, "once"))
+    assert_allclose(*(fit.bootstrap(2, 0, cluster="g").coef for fit in (plain, weighted)), rtol=1e-6)
+
+
+def test_means_over_new_groups_average_the_variance_over_the_other_factors(data):
+    fit = jaxmle.glmm("count ~ side + (side | g)", data.assign(side=np.where(data.u > 1.5, "a", "b")), "poisson").fit()
+    by_side = fit.predict({"side": ["a", "b"]}, random="average")
+    assert_allclose(fit.means("side", random="average").table()["estimate"], by_side, rtol=1e-6)
+    assert_allclose(fit.means(random="average").table()["estimate"], np.sqrt(by_side.prod()), rtol=1e-6)
+
+
+def test_means_over_new_groups_need_no_time_for_a_series(data):
+    data = data.assign(t=np.arange(120) % 5, half=np.where(np.arange(120) % 5 > 2, "a", "b"))
+    fit = jaxmle.glmm("count ~ arm + ar1(t | g)", data, "poisson").fit()
+    expected = fit.predict({"arm": ["p", "q"], "t": [3, 3]}, random="average")
+    assert_allclose(fit.means("arm", random="average").table()["estimate"], expected, rtol=1e-6)
+    with pytest.raises(ValueError, match="depends on 'half'"):
+        jaxmle.glmm("count ~ arm + rr(half | g, rank=1)", data, "poisson").fit().means("arm", random="average")

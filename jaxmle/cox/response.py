@@ -88,7 +88,7 @@ def risk_sets(frame: ModelFrame, weights: np.ndarray | None = None, rows: Any = 
         columns.get("entry"),
         columns.get("strata"),
         columns.get("freq_weights") if weights is None else weights[rows],
-        "freq_weights" in columns and not frame.is_sampled,
+        (weights is not None or "freq_weights" in columns) and not frame.is_sampled,
     )
 
 

@@ -131,13 +131,6 @@ class Grid:
             parts.append(cells.average(values))
         return np.hstack(parts)
 
-    def table(self) -> pd.DataFrame:
-        """One row for each mean, with any other factor at its first value."""
-        first = np.zeros(len(self.index), int)
-        return pd.DataFrame(
-            {name: column.values.iloc[self._places.get(name, first)].array for name, column in self.values.items()}
-        )
-
     def cells(self, read: Collection[str]) -> GridCells:
         """The combinations of some columns, and of any factors that nesting ties to them."""
         nested = [table for table in self._nested_cells if not set(table).isdisjoint(read)]

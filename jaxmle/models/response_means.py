@@ -12,14 +12,17 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
+from jaxmle.covariances.build import kind_of
 from jaxmle.families.links import Link, Logit
 from jaxmle.formula.predictor import Predictor
+from jaxmle.formula.table import read_column
 from jaxmle.models.errors import Fitted
 from jaxmle.models.grid import Grid, GridCells
 from jaxmle.models.prediction import averaged
-from jaxmle.models.rows import Request
+from jaxmle.models.rows import Combination, Request
 from jaxmle.models.smooths import SmoothErrors
 from jaxmle.numerics.arrays import Array
+from jaxmle.numerics.coded import dense
 from jaxmle.problem.messages import quietly
 from jaxmle.regression.categories import Categorical
 from jaxmle.regression.response import FamilyResponse
@@ -58,7 +61,7 @@ def whole_response(fits: Sequence[Fitted], grid: Grid, is_averaged: bool) -> tup
     expected, size = lambda p: rowwise(function, response)(p, settings), count * cells.size
     means, coordinates = np.zeros((len(fits), size)), np.zeros((len(fits), size, model.spans.size))
     effects = None
-    for weights, predictors in _in_chunks(model, cells, is_averaged, names):
+    for weights, predictors in _in_chunks(model, grid, cells, is_averaged, names):
         for k, fitted in enumerate(fits):
             request = Request(fitted, predictors, None, {}, False)
             values, errors = request.linearized(*(averaged(request, expected) if is_averaged else (expected, {})))
@@ -75,18 +78,37 @@ def whole_response(fits: Sequence[Fitted], grid: Grid, is_averaged: bool) -> tup
 
 
 def _in_chunks(
-    model: Specification, cells: GridCells, with_random: bool, names: Sequence[str]
+    model: Specification, grid: Grid, cells: GridCells, with_random: bool, names: Sequence[str]
 ) -> Iterator[tuple[sparse.csr_array, dict[str, Predictor]]]:
     """Yield some of the cells at a time: their weights (groups, cells) in each group, and the predictors `names`."""
     # As in any mean, an offset that fit_many added is taken as zero.
     plain = {name: replace(predictor, has_extra_offset=False) for name, predictor in model.frame.predictors.items()}
     frame, count = replace(model.frame, predictors=plain), len(cells.weights)
     for rows in np.array_split(np.arange(count), 1 + count * model.spans.size // _MOST_ENTRIES):
-        table = pd.DataFrame({name: column.values.iloc[rows] for name, column in cells.columns.items()}, rows)
+        table = _table(model, grid, cells, rows, names if with_random else ())
         with quietly():  # The table says what is not estimable.
             predictors, _ = frame.at(table, with_random, names, False)
         places = cells.groups[rows], rows - rows[0]
         yield sparse.csr_array((cells.weights[rows], places), (cells.size, len(rows))), predictors
+
+
+def _table(model: Specification, grid: Grid, cells: GridCells, rows: np.ndarray, mixed: Sequence[str]) -> pd.DataFrame:
+    """Some `rows` of the cells, with the grid's other columns at their first values.
+
+    The structures of the predictors `mixed` get any one time or place, which must then not matter to their variance.
+    """
+    frame, first = model.frame, 0 * rows
+    table = {name: column.values.iloc[first].array for name, column in grid.values.items()}
+    table |= {name: column.values.iloc[rows].array for name, column in cells.columns.items()}
+    for syntax in (syntax for name in mixed for syntax in frame.predictors[name].syntax.structured):
+        for place, name in ((v, name) for v in syntax.places for name in v.columns if name not in grid.values):
+            if place in syntax.by or kind_of(model.kinds, syntax).has_variances:
+                raise ValueError(
+                    f"The variance of {syntax.source} depends on {name!r}, to which the means give no value. Add it to "
+                    "the fixed terms, or use predict with random='average'."
+                )
+            table[name] = read_column(name, frame.column(name)).values.iloc[first + frame.kept.argmax()].array
+    return pd.DataFrame(table, rows)
 
 
 def _settings(model: Specification) -> dict[str, float]:
@@ -115,18 +137,26 @@ def over_groups(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Average some means over new groups, and give their links and a root of the covariance of those.
 
-    `eta` holds the predictor `name` with the effects at zero, and `rows` its weights on the coefficients.
+    `eta` holds the predictor `name` with the effects at zero, and `rows` its weights on the coefficients. The variance
+    that new groups add is averaged over the other factors, as the predictor is.
     """
-    if fitted.solver.model.wide_blocks:
+    model = fitted.solver.model
+    if model.wide_blocks:
         raise ValueError("random='average' is not computed beside a fixed factor of very many levels.")
-    function, extra = averaged(
-        Request.of(fitted, grid.table(), False, [name], True), lambda p: rowwise(link.mean)(p[name])
-    )
-    ((key, variance),) = extra.items()
+    syntax = model.frame.predictors[name].syntax
+    read = {column for v in replace(syntax, terms=(), offsets=()).variables() for column in v.columns}
+    cells = grid.cells([column for column in grid.values if column in read])
+    with quietly():  # Only the variances are read, so the cells need not be estimable.
+        request = Request.of(
+            fitted, _table(model, grid, cells, np.arange(len(cells.weights)), [name]), False, [name], True
+        )
+    function, extra = averaged(request, lambda p: rowwise(link.mean)(p[name]))
+    ((key, of_cells),) = extra.items()
+    variance = Combination(cells.average(of_cells.value), cells.average(dense(of_cells.coordinates).T))
     at = lambda eta, added=0.0: link.apply(function({name: eta, key: variance.value + added}))
     slopes, effects = np.nan_to_num((at(eta + 1e-5) - at(eta - 1e-5))[:, None] / 2e-5 * rows), None
-    if fitted.solver.model.frame.predictors[name].syntax.smooths:
-        slopes, effects = SmoothErrors(fitted, fitted.solver.model.spans.thresholds.stop, None, False).split(slopes)
+    if syntax.smooths:
+        slopes, effects = SmoothErrors(fitted, model.spans.thresholds.stop, None, False).split(slopes)
     slopes = np.pad(slopes, ((0, 0), (0, len(fitted.maximum.z) - slopes.shape[1])))
     slopes += (at(eta, 2e-6) - at(eta))[:, None] / 2e-6 * variance.coordinates
     return np.where(np.isnan(rows).any(1), np.nan, at(eta)), _root(fitted, np.nan_to_num(slopes), effects)
