@@ -94,9 +94,10 @@ def test_means_over_new_groups_average_the_variance_over_the_other_factors(data)
     assert_allclose(fit.means(random="average").table()["estimate"], np.sqrt(by_side.prod()), rtol=1e-6)
 
 
-def test_means_over_new_groups_need_no_time_for_a_series(data):
+@pytest.mark.parametrize("hurdle", [None, "~ 1"])
+def test_means_over_new_groups_need_no_time_for_a_series(data, hurdle):
     data = data.assign(t=np.arange(120) % 5, half=np.where(np.arange(120) % 5 > 2, "a", "b"))
-    fit = jaxmle.glmm("count ~ arm + ar1(t | g)", data, "poisson").fit()
+    fit = jaxmle.glmm("count ~ arm + ar1(t | g)", data, "poisson", hurdle=hurdle).fit()
     expected = fit.predict({"arm": ["p", "q"], "t": [3, 3]}, random="average")
     assert_allclose(fit.means("arm", random="average").table()["estimate"], expected, rtol=1e-6)
     with pytest.raises(ValueError, match="depends on 'half'"):

@@ -100,7 +100,7 @@ def _table(model: Specification, grid: Grid, cells: GridCells, rows: np.ndarray,
     frame, first = model.frame, 0 * rows
     table = {name: column.values.iloc[first].array for name, column in grid.values.items()}
     table |= {name: column.values.iloc[rows].array for name, column in cells.columns.items()}
-    for syntax in (syntax for name in mixed for syntax in frame.predictors[name].syntax.structured):
+    for syntax in (syntax for name, p in frame.predictors.items() if name in mixed for syntax in p.syntax.structured):
         for place, name in ((v, name) for v in syntax.places for name in v.columns if name not in grid.values):
             if place in syntax.by or kind_of(model.kinds, syntax).has_variances:
                 raise ValueError(
