@@ -28,7 +28,7 @@ from jaxmle.tracing.settings import double_precision
 
 Report = TypeVar("Report")
 # From so many rows for each variance parameter on, Satterthwaite's tests are taken as they are.
-_ENOUGH_ROWS = 200
+_ENOUGH_ROWS = 100
 
 
 @immutable(eq=False)
