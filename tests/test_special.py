@@ -5,7 +5,7 @@ import mpmath as mp
 import numpy as np
 import pytest
 from jax import lax
-from scipy.special import betainc, gammaincc
+from scipy.special import gammaincc
 
 from jaxmle.numerics import elementary, special
 from jaxmle.numerics.incomplete import log_beta_tails, log_gamma_tails
@@ -82,4 +82,12 @@ def test_tails_at_large_shapes():
     np.testing.assert_allclose(np.exp(log_gamma_tails(shape, np.log(x))[1]), gammaincc(shape, x), rtol=1e-8)
     x = 0.25 + z * np.sqrt(3 / 64 / shape)
     below = log_beta_tails(shape, 3 * shape, np.log(x / (1 - x)))[0]
-    np.testing.assert_allclose(np.exp(below), betainc(shape, 3 * shape, x), rtol=1e-8)
+
+    @np.vectorize
+    def by_quadrature(a, x):  # At the largest shape, some versions of SciPy's `betainc` keep only seven digits.
+        a, sd = mp.mpf(a), np.sqrt(3 / 64 / a)
+        log_beta = mp.loggamma(a) + mp.loggamma(3 * a) - mp.loggamma(4 * a)
+        density = lambda t: mp.exp((a - 1) * mp.log(t) + (3 * a - 1) * mp.log1p(-t) - log_beta)
+        return float(mp.quad(density, np.linspace(0.25 - 12 * sd, x, 5), method="gauss-legendre"))
+
+    np.testing.assert_allclose(np.exp(below), by_quadrature(shape, x), rtol=1e-8)

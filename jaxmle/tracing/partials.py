@@ -321,6 +321,8 @@ def _has_slope(node: TypedOp) -> bool:
 
 def _is_arithmetic(node: TypedOp) -> bool:
     """Whether an operation is a sum, a difference or a product of numbers of one type."""
+    if node.op.name == "mul" and node.op.primitive is not lax.mul_p:  # A product with a sign, from `ties.py`.
+        return False
     return node.op.name in _ARITHMETIC and node.given[0].dtype == node.given[-1].dtype == node.results[0].dtype
 
 
