@@ -10,6 +10,7 @@ from matplotlib.ticker import LogLocator, MaxNLocator
 
 from jaxmle.plots.axes import MOST_LABELS, intervals, labelled, require_fit, require_regression
 from jaxmle.problem.messages import choose
+from jaxmle.problem.options import require_flag
 from jaxmle.results.fit import Fit
 from jaxmle.results.wald import normal_quantile
 
@@ -36,6 +37,7 @@ def coefficients(
         ax: The Axes to draw on, which are returned. The default is a new figure.
     """
     require_fit(fit)
+    require_flag("exponentiate", exponentiate)
     if names is None:
         listed = list(fit.table().index)
         names = [name for name in listed if name != "Intercept"] or listed
