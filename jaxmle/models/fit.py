@@ -314,7 +314,7 @@ class RegressionEstimator(Estimator):
 
     def _sandwich(self, solution: Solution, options: RobustOptions) -> tuple[Solution, Sandwich]:
         """One fit's solution with a sandwich for its errors, and the record of that sandwich."""
-        design = design_of(self.model, options)
+        design = design_of(self.model, solution, options)
         if isinstance(self.solver, StreamedSolver):
             return self.solver.sandwich(solution, design), Sandwich.of(design)
         return with_sandwich(self.as_modelled(solution), design)

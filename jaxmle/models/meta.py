@@ -9,7 +9,7 @@ from scipy import sparse, special
 from jaxmle.models.errors import Fitted
 from jaxmle.models.rows import Request
 from jaxmle.regression.maximum import Method
-from jaxmle.regression.solve import solve_one, solver_of
+from jaxmle.regression.solve import residual_df, solve_one, solver_of
 from jaxmle.regression.specification import Specification
 from jaxmle.results.wald import half_width
 from jaxmle.solver.solution import Solution, rows_of
@@ -22,11 +22,11 @@ def is_meta_analysis(model: Specification) -> bool:
 def knapp_hartung(model: Specification, maximum: Solution) -> tuple[Solution, np.ndarray]:
     """The maximum with Knapp and Hartung's (2003) errors, and the factor by which they multiply the covariance.
 
-    The factor is max(1, r'V⁻¹r / (rows - coefficients)), for the residuals r and their covariance V.
+    The factor is max(1, r'V⁻¹r / (rows - free coefficients)), for the residuals r and their covariance V.
     """
     assert maximum.residual_squares is not None
     fixed = model.frame.mean.fixed
-    factor = np.fmax(1.0, maximum.residual_squares / max(1, model.frame.nrows - model.estimated_rank))
+    factor = np.fmax(1.0, maximum.residual_squares / max(1, residual_df(model, maximum)))
     root = maximum.root.copy()
     root[..., : fixed.width, :] *= np.sqrt(factor)[..., None, None]
     if maximum.wide_root is None or maximum.wide_variance is None:

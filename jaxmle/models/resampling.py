@@ -12,6 +12,7 @@ from jaxmle.batched.linear import LinearBatch
 from jaxmle.batched.members import BatchMembers, MemberDesign
 from jaxmle.batched.solving import engine_of, solve_members
 from jaxmle.formula.levels import factorize
+from jaxmle.formula.predictor import Variables
 from jaxmle.inference.bootstrap import Lazy, Resampling, Simulations
 from jaxmle.linalg.threads import one_blas_thread
 from jaxmle.models.errors import Fitted
@@ -74,12 +75,17 @@ def resampled(fitted: Fitted, count: int, entropy: int, cluster: Any) -> tuple[S
 
 
 def _factor_within(model: Specification, clusters: np.ndarray) -> str | None:
-    """The name of a fixed factor whose every level lies within one cluster, as a panel's fixed effects do."""
-    for name, covariate in model.frame.covariates.items():
-        codes = factorize(covariate.column.values)[0] if covariate.mean is None else None
-        is_fixed = any(name in v.columns for p in model.frame.predictors.values() for v in p.syntax.variables(False))
-        if codes is not None and is_fixed and nests(codes, clusters) is not None:
-            return name
+    """The name of a fixed factor or interaction whose every level lies within one cluster, as in a panel."""
+    frame = model.frame
+    for predictor in frame.predictors.values():
+        for term in predictor.syntax.terms:
+            if not (factors := [v for v in term if v in predictor.fixed.encoding.levels]):
+                continue
+            columns = {name: frame.covariates[name].column for v in factors for name in v.columns}
+            values = Variables(columns, np.ones(frame.nrows, bool), False)
+            cells = np.unique([factorize(values.labels(v))[0] for v in factors], axis=1, return_inverse=True)[1]
+            if nests(cells.ravel(), clusters) is not None:
+                return ":".join(v.columns[0] if len(v.columns) == 1 else v.name for v in factors)
     return None
 
 

@@ -33,7 +33,7 @@ from jaxmle.regression.equations import prior_factor
 from jaxmle.regression.general import GeneralSolver
 from jaxmle.regression.maximum import Method
 from jaxmle.regression.parameters import Parameters
-from jaxmle.regression.solve import Solver, wide_effects, wide_weights
+from jaxmle.regression.solve import Solver, coefficient_equalities, wide_effects, wide_weights
 from jaxmle.regression.specification import Specification
 from jaxmle.regression.terms.base import RandomTerm
 from jaxmle.regression.terms.groups import nests
@@ -72,11 +72,11 @@ def independent_clusters(model: Specification, cluster: Any) -> np.ndarray | Non
     return codes
 
 
-def design_of(model: Specification, options: RobustOptions) -> SamplingDesign:
+def design_of(model: Specification, maximum: Solution, options: RobustOptions) -> SamplingDesign:
     """The design that `robust`'s options give a regression. A mixed model's units are whole groups."""
     frame, ranks = model.frame, sum(predictor.fixed.rank for predictor in model.frame.predictors.values())
     held = sum(len(model.column_values(name, model.fix)) for name in frame.predictors)
-    estimated = ranks - held + len(model.spans.thresholds)
+    estimated = ranks - held - coefficient_equalities(model, maximum) + len(model.spans.thresholds)
     if frame.batches:
         return SamplingDesign.of_stream(options, int(frame.nobs)).corrected(frame.nobs, estimated)
     groups = _tied_rows(model)

@@ -20,7 +20,7 @@ from jaxmle.numerics.immutable import immutable
 from jaxmle.problem.parameter_map import ParameterMap
 from jaxmle.regression.linear import LinearSolver
 from jaxmle.regression.parameters import Component, Parameters
-from jaxmle.regression.solve import Solver, quasi_df
+from jaxmle.regression.solve import Solver, residual_df
 from jaxmle.regression.specification import Specification
 from jaxmle.results.uncertainty import MOST_IN_COV, Uncertainty
 from jaxmle.solver.solution import Solution, rows_of
@@ -172,10 +172,8 @@ class RegressionUncertainty(Uncertainty):
             return None
         if self.sandwich and self.sandwich.cluster_df is not None:
             return self.sandwich.cluster_df
-        if self.solution.dispersion is not None:
-            return quasi_df(self.model, self.solution)
-        if method == KNAPP_HARTUNG or (self.model.is_linear and self.sandwich):
-            return self.model.frame.nobs - self.model.estimated_rank
+        if self.solution.dispersion is not None or method == KNAPP_HARTUNG or (self.model.is_linear and self.sandwich):
+            return residual_df(self.model, self.solution)
         return None
 
     def _fitted_by(self, method: str | None) -> Fitted:

@@ -207,17 +207,27 @@ def _finished(solver: Solver, maximum: Solution, responses: Responses | None) ->
                 wide = [posterior.modes[places], posterior.slopes[:, places].T @ fit.root, variances]
             fit = fit._replace(wide=wide[0], wide_root=wide[1], wide_variance=wide[2])
         if isinstance(solver, GeneralSolver) and model.response.is_quasi:
-            df_resid = quasi_df(model, fit)
+            df_resid = residual_df(model, fit)
             dispersion = solver.pearson_squares(fit, posterior) / df_resid if fit.converged and df_resid else np.nan
             fit = _with_dispersion(fit, dispersion)
         parts.append(rows_of(fit, None))
     return stacked(parts)
 
 
-def quasi_df(model: Specification, maximum: Solution) -> float:
-    """The residual degrees of freedom of a quasi-likelihood fit. Each equality among its coefficients adds one."""
-    equalities = 0 if maximum.binding is None else int(np.max(np.asarray(maximum.redundant))) - unestimated_count(model)
-    return model.frame.nobs - model.estimated_rank + equalities
+def residual_df(model: Specification, maximum: Solution) -> float:
+    """The observations less the free coefficients of the first predictor."""
+    return model.frame.nobs - model.estimated_rank + coefficient_equalities(model, maximum)
+
+
+def coefficient_equalities(model: Specification, maximum: Solution) -> int:
+    """How many of the user's equalities tie coefficients, and so lower the rank of their errors."""
+    count = 0 if maximum.binding is None else int(np.max(np.asarray(maximum.redundant))) - unestimated_count(model)
+    if count <= 0:
+        return 0
+    places = [k for span in model.spans.coefficients.values() for k in span]
+    held = sum(len(model.column_values(name, model.fix)) for name in model.frame.predictors)
+    rank = np.max(np.linalg.matrix_rank(np.nan_to_num(maximum.root[..., places, :]), rtol=1e-9)) if places else 0
+    return int(np.clip(len(places) - held - rank, 0, count))
 
 
 def _with_dispersion(maximum: Solution, dispersion: float) -> Solution:

@@ -12,9 +12,9 @@ import pandas as pd
 
 import jaxmle
 from jaxmle.inference import delta
+from jaxmle.models.cox_fit import CoxFit
 from jaxmle.models.distribution_fit import DistributionFit, DistributionFits
 from jaxmle.models.many_fits import RegressionFits
-from jaxmle.models.one_fit import RegressionFit
 from jaxmle.problem.history import Absent, PublicCall
 from jaxmle.problem.messages import listing, quietly, warn
 from jaxmle.problem.parameter_map import ByName
@@ -89,7 +89,7 @@ def _completed(calls: list[PublicCall], arguments: dict[str, Any]) -> list[Publi
 @cache
 def _members() -> frozenset[str]:
     """The names of all that any fit has."""
-    kinds = RegressionFit, RegressionFits, DistributionFit, DistributionFits
+    kinds = CoxFit, RegressionFits, DistributionFit, DistributionFits
     return frozenset(name for kind in kinds for name in (*dir(kind), *kind.__dataclass_fields__))
 
 
