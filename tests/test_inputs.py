@@ -202,3 +202,8 @@ def test_a_table_passes_through_a_transformation(transform):
     close(jaxmle.fit(transform(of_height), NORMAL_INIT, table).params["mu"], np.mean(SIX))
     with pytest.raises(ValueError, match="'note' holds 'a' in row 0"):
         jaxmle.fit(transform(lambda p, d: normal(p, d["note"])), NORMAL_INIT, table)
+
+
+def test_a_function_as_the_init_of_one_fit_is_named():
+    with pytest.raises(ValueError, match="Only fit_many takes a function"):
+        jaxmle.fit(lambda p, x: -((x - p) ** 2), lambda x: x.mean(), np.arange(3.0))

@@ -185,7 +185,8 @@ def read_init(init: Any, reml: str | Iterable[str] | None, dtype: Any) -> tuple[
     """The layout of `init`, and a setting for each leaf. `require_feasible` checks the starts."""
     names, leaves, structure = trees.flatten_params(init, lambda node: isinstance(node, Parameter))
     if not leaves:
-        raise ValueError("init holds no parameters.")
+        hint = " Only fit_many takes a function of the data; here, pass init(data)." if callable(init) else ""
+        raise ValueError(f"init holds no parameters.{hint}")
     integrated = _reml_names(reml, names)
     entries, settings = [], []
     for name, leaf in zip(names, leaves, strict=True):
