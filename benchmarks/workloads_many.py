@@ -218,3 +218,24 @@ def many_screened():
     return Result(
         first, warm, "curve_fit, which gives no verdict", seconds, f"{(~fits.converged).sum()} have no maximum"
     )
+
+
+@workload
+def many_dose_responses():
+    """40 four-parameter logistic curves without bounds. A quarter are flat, and most of those have no maximum."""
+    from jax.scipy.stats import norm
+
+    import jaxmle
+
+    def loglik(p, d):
+        return norm.logpdf(d["y"], p["low"] + (p["high"] - p["low"]) / (1 + (dose / p["ec50"]) ** p["slope"]), p["sd"])
+
+    rng, dose = np.random.default_rng(0), np.tile(np.r_[0, np.logspace(-9, -4.5, 10)], 2)
+    is_active, ec50 = np.arange(40) % 4 > 0, 10 ** rng.uniform(-7.5, -6, (40, 1))
+    y = rng.normal(100 - 90 * is_active[:, None] * dose / (dose + ec50), 6)
+    positive = {"ec50": 1e-7, "slope": 1.0, "sd": 5.0}
+    init = {"low": 0.0, "high": 100.0} | {name: jaxmle.positive(value) for name, value in positive.items()}
+    with warnings.catch_warnings(action="ignore"):
+        fits, first, warm = timed(lambda: jaxmle.fit_many(loglik, init, {"y": y}))
+    assert fits.converged[is_active].all()
+    return Result(first, warm)
