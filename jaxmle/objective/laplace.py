@@ -151,7 +151,7 @@ class SparseLaplace:
         # Quadrature changes the curvature little, and at great cost.
         correction = None if tolerance and self._latent_weights is None else self._correction
 
-        def hessian_rows(adjoint: Array, dt: Array, du: Array) -> Array:
+        def hessian_rows(weights: Array, adjoint: Array, dt: Array, du: Array) -> Array:
             moved = joint.change(t, u, dt, du)
             extra = correction[1](t, u, entries, dt, du, moved) if correction else (0, 0, 0)
             of_weights = self._weighted(factor.inverse_change(moved)) / -2 + extra[2]
@@ -159,8 +159,13 @@ class SparseLaplace:
             return of_t + extra[0] + xp.einsum("in,jn->ij", of_u + extra[1], path)
 
         def hessian() -> Array:
-            axes = np.eye(size)
-            rows = self._over_directions(partial(hessian_rows, factor.solve(in_u)), axes, path) if size else axes
+            axes, of_entries, of_u = np.eye(size), weights, in_u
+            if self._correction and not correction:
+                # The correction's slopes go with its curvature. Kept alone, they can make the Hessian indefinite.
+                of_entries = inverse / -2
+                of_u = joint.slope(t, u, of_entries)[1]
+            by_direction = partial(hessian_rows, of_entries, factor.solve(of_u))
+            rows = self._over_directions(by_direction, axes, path) if size else axes
             return (rows + rows.T) / 2
 
         covariance = gather(inverse, self._structure.covariance)
