@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from jaxmle.linalg.cholesky import inverse_root, root_and_inverse
-from jaxmle.numerics.arrays import Array, namespace, pytree
+from jaxmle.numerics.arrays import Array, is_traced, namespace, pytree
 from jaxmle.objective.rows import Rows, consecutive
 
 
@@ -129,7 +129,7 @@ class Precision:
         return Jet(
             xp.concatenate([*inverses, xp.reshape(logdet, 1)]),
             xp.concatenate([*slopes, xp.reshape(logdet_slopes, (len(z), 1))], 1),
-            curvature,
+            _remembering(curvature),
         )
 
     def squared_changes(self, entries: np.ndarray, changes: np.ndarray) -> np.ndarray | None:
@@ -158,6 +158,20 @@ class KnownPrecision:
 
     def expand(self, z: Array) -> Jet:
         return Jet(self.values, np.zeros((0, len(self.values))))
+
+
+def _remembering(curvature: Callable[[Array], Array]) -> Callable[[Array], Array]:
+    """Keep the last result on the host. A Hessian's rows come in batches, and each asks at the same weights."""
+    last: list[Array] = []
+
+    def remembered(weights: Array) -> Array:
+        if is_traced(weights):
+            return curvature(weights)
+        if not (last and np.array_equal(last[0], weights)):
+            last[:] = weights, curvature(weights)
+        return last[1]
+
+    return remembered
 
 
 def _product(left: Array, right: Array) -> Array:
