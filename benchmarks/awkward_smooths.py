@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 import jaxmle
-from jaxmle.models.smooths import curve_values, curves_of
+from jaxmle.models.inference.smooths import curve_values, curves_of
 from jaxmle.tracing.settings import double_precision
 
 SHAPES = {

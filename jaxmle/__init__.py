@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from jaxmle.covariances.kinds import kind
     from jaxmle.families.censoring import censored
     from jaxmle.models.builders import glm, glmm, lmm
-    from jaxmle.models.distribution import distribution
+    from jaxmle.models.distributions.builder import distribution
     from jaxmle.results.comparison import compare
     from jaxmle.results.side_by_side import table
     from jaxmle.storage.loading import load
@@ -72,7 +72,7 @@ __all__ = [
 _LAZY = {
     "censored": "jaxmle.families.censoring",
     "compare": "jaxmle.results.comparison",
-    "distribution": "jaxmle.models.distribution",
+    "distribution": "jaxmle.models.distributions.builder",
     "families": "jaxmle.families",
     "glm": "jaxmle.models.builders",
     "glmm": "jaxmle.models.builders",

@@ -12,8 +12,8 @@ from jaxmle.batched.members import BatchMembers, MemberDesign
 from jaxmle.batched.pooled import PooledGaussian, PooledLevels, level_classes
 from jaxmle.batched.rows import RowBatch
 from jaxmle.covariances.unstructured import Triangles
-from jaxmle.regression.general import GeneralSolver
-from jaxmle.regression.laplace import aux_at_zero
+from jaxmle.regression.general.solver import GeneralSolver
+from jaxmle.regression.integrals.laplace import aux_at_zero
 from jaxmle.regression.maximum import Method, observed_response
 from jaxmle.tracing.settings import double_precision
 

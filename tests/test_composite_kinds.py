@@ -11,7 +11,7 @@ from scipy import linalg, signal, sparse
 
 import jaxmle
 from jaxmle import glmm, lmm
-from jaxmle.models.nesting import why_not_nested
+from jaxmle.models.comparison.nesting import why_not_nested
 from jaxmle.policy import using_policy
 from jaxmle.tracing.settings import double_precision
 

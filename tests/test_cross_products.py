@@ -8,9 +8,9 @@ from numpy.testing import assert_allclose
 from jaxmle import lmm
 from jaxmle.linalg.symbolic import analyse
 from jaxmle.policy import using_policy
-from jaxmle.regression.linear import LinearSolver
+from jaxmle.regression.effects.prior import Prior
+from jaxmle.regression.linear.solver import LinearSolver
 from jaxmle.regression.maximum import observed_response
-from jaxmle.regression.prior import Prior
 
 RNG, ROWS = np.random.default_rng(0), 500
 DATA = pd.DataFrame({name: RNG.normal(size=ROWS) for name in ("y", "x", "z")})

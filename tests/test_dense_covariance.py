@@ -8,8 +8,8 @@ import pytest
 
 import jaxmle
 from jaxmle.policy import using_policy
-from jaxmle.regression import dense_covariance
-from jaxmle.regression.dense_linear import DenseEquations
+from jaxmle.regression.effects import dense_covariance
+from jaxmle.regression.linear.dense import DenseEquations
 
 RNG = np.random.default_rng(5)
 PLACES = RNG.uniform(0, 1, (24, 2))

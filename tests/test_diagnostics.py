@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 from jaxmle import glm, glmm, lmm
-from jaxmle.models.draws import _Chain
+from jaxmle.models.checks.draws import _Chain
 from jaxmle.tracing.settings import double_precision
 
 

@@ -6,7 +6,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from jaxmle import glm, glmm
-from jaxmle.regression.laplace import RegressionLaplace
+from jaxmle.regression.integrals.laplace import RegressionLaplace
 
 
 @pytest.mark.parametrize("kind", ["ar1", "cs", "exp"])

@@ -10,11 +10,13 @@ from jaxmle import glmm, lmm
 from jaxmle.linalg import ordering, symbolic
 from jaxmle.linalg.conjugate import conjugate_gradients
 from jaxmle.policy import using_policy
-from jaxmle.regression import crossed, linear, posterior
-from jaxmle.regression.general import GeneralSolver
-from jaxmle.regression.iterated import Iterated
+from jaxmle.regression.effects import posterior
+from jaxmle.regression.effects.iterated import Iterated
+from jaxmle.regression.effects.system import build_system
+from jaxmle.regression.general.solver import GeneralSolver
+from jaxmle.regression.linear import crossed
+from jaxmle.regression.linear import solver as linear
 from jaxmle.regression.maximum import Method, observed_response
-from jaxmle.regression.system import build_system
 from jaxmle.tracing.settings import double_precision
 
 ITERATIVE = {"iterative_head_start": 0, "linear_head_start": 0, "laplace_head_start": 0}

@@ -146,8 +146,10 @@ def test_the_screens_agree_with_quadrature(monkeypatch):
     x, u = rng.normal(size=1600), rng.normal(size=(200, 2)) @ [[1.0, 0.3], [0, 0.8]]
     data = {"y": 1.0 * (rng.logistic(size=1600) < u[g, 0] + u[g, 1] * x), "x": x, "g": g}
     model, seen = glmm("y ~ x + (x | g)", data, "binomial"), []
-    monkeypatch.setattr("jaxmle.regression.checked.shift", lambda *pair: seen.append(shift(*pair)) or np.full(1, 9.0))
-    monkeypatch.setattr("jaxmle.regression.checked.refined", lambda _, laplace, __: laplace)
+    monkeypatch.setattr(
+        "jaxmle.regression.integrals.checked.shift", lambda *pair: seen.append(shift(*pair)) or np.full(1, 9.0)
+    )
+    monkeypatch.setattr("jaxmle.regression.integrals.checked.refined", lambda _, laplace, __: laplace)
     laplace, fine = model.fit(), model.fit(quadrature=9)
     sds = abs(fine.params["sd"]["g"] - laplace.params["sd"]["g"]) / laplace.stderr["sd"]["g"]
     assert len(seen) == 3

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 from scipy import optimize, special, stats
 
 from jaxmle import FitError, glmm, lmm
-from jaxmle.regression import linear
+from jaxmle.regression.linear import solver as linear
 
 UNEVEN = np.repeat(np.arange(60), [40] * 30 + [1] * 30)
 

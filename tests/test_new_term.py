@@ -15,7 +15,7 @@ from scipy import optimize, sparse, special
 from jaxmle import bounded, compare, fixed, glmm, lmm, positive
 from jaxmle.covariances.kinds import KINDS, Kind
 from jaxmle.problem.constraints import Parameter
-from jaxmle.regression.design_blocks import DesignBlock
+from jaxmle.regression.effects.design_blocks import DesignBlock
 from jaxmle.regression.terms.base import RandomTerm
 
 

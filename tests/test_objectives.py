@@ -16,12 +16,12 @@ from scipy import sparse
 import jaxmle
 from jaxmle import glm, glmm, lmm, positive, predictor
 from jaxmle.objective.derivatives import MissingDerivativeError
-from jaxmle.regression.crossed import Crossing
-from jaxmle.regression.design_blocks import Indexed
-from jaxmle.regression.general import GeneralSolver
-from jaxmle.regression.linear import LinearSolver
+from jaxmle.regression.coordinates.parameters import Parameters
+from jaxmle.regression.effects.design_blocks import Indexed
+from jaxmle.regression.general.solver import GeneralSolver
+from jaxmle.regression.linear.crossed import Crossing
+from jaxmle.regression.linear.solver import LinearSolver
 from jaxmle.regression.maximum import Method, observed_response
-from jaxmle.regression.parameters import Parameters
 from jaxmle.regression.specification import Specification
 from jaxmle.tracing.settings import double_precision
 

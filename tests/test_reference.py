@@ -24,7 +24,7 @@ def with_subclasses(kind):
 
 def documented():
     """Each object that the reference shows, by name, and whether it shows its arguments."""
-    for module in ("jaxmle.models.separate_fits", "jaxmle.storage.loading"):  # these define subclasses of results
+    for module in ("jaxmle.models.separate.fits", "jaxmle.storage.loading"):  # these define subclasses of results
         pkgutil.resolve_name(module)
     for name in plots.__all__:
         yield f"plots.{name}", getattr(plots, name), True

@@ -11,7 +11,7 @@ from scipy.interpolate import CubicSpline
 import jaxmle
 from jaxmle import glm, lmm, plots
 from jaxmle.formula import splines
-from jaxmle.regression.penalized_effects import Roughness
+from jaxmle.regression.effects.penalized_effects import Roughness
 
 
 def table(n=150):

@@ -9,7 +9,7 @@ import pytest
 from scipy import sparse
 
 from jaxmle import glmm, lmm
-from jaxmle.regression.kronecker import TraitTable
+from jaxmle.regression.linear.kronecker import TraitTable
 
 ANIMALS, TRAITS = 60, 3
 RESIDUAL = "us(trait | animal)"
@@ -111,7 +111,7 @@ def test_a_singular_residual_covariance_is_a_boundary():
 
 
 def test_too_many_dense_effects_are_refused(monkeypatch):
-    monkeypatch.setattr("jaxmle.regression.system.MOST_MIXED", 100)
+    monkeypatch.setattr("jaxmle.regression.effects.system.MOST_MIXED", 100)
     with pytest.raises(ValueError, match="all 180 effects under known_cov"):
         glmm("y ~ us(trait | animal)", herd()[0], **known(False)).fit(reml=True)
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxmle.batched.members import BatchMembers, MemberDesign
 from jaxmle.numerics.immutable import immutable
-from jaxmle.regression.linear import LinearSolver
+from jaxmle.regression.linear.solver import LinearSolver
 from jaxmle.regression.maximum import Method, Responses, Start, observed_response
 from jaxmle.regression.running import Objectives
 from jaxmle.regression.solve import solve_one

@@ -11,16 +11,16 @@ from jaxmle.batched.rows import RowBatch
 from jaxmle.batched.shared_start import climb_from_shared
 from jaxmle.numerics.arrays import Array, take
 from jaxmle.numerics.immutable import immutable
-from jaxmle.regression.checked import CHECKS, MOST_SHIFT, SHORTFALL
-from jaxmle.regression.climbs import SearchedVariances, SearchResult
-from jaxmle.regression.general import GeneralSolver
-from jaxmle.regression.general_start import LARGEST_START
-from jaxmle.regression.laplace import aux_at_zero
+from jaxmle.regression.coordinates.named import named_coordinates, started
+from jaxmle.regression.general.solver import GeneralSolver
+from jaxmle.regression.general.start import LARGEST_START
+from jaxmle.regression.integrals.checked import CHECKS, MOST_SHIFT, SHORTFALL
+from jaxmle.regression.integrals.laplace import aux_at_zero
+from jaxmle.regression.linear.moments import FLOOR
 from jaxmle.regression.maximum import Method, Start, from_search
-from jaxmle.regression.named import named_coordinates, started
-from jaxmle.regression.search import Search
+from jaxmle.regression.search.climbs import SearchedVariances, SearchResult
+from jaxmle.regression.search.steps import Search
 from jaxmle.regression.specification import Specification
-from jaxmle.regression.start import FLOOR
 from jaxmle.running.refinement import TOLERATED_SHIFT
 from jaxmle.running.runner import Runner
 from jaxmle.solver.climbing import climb_each
@@ -170,7 +170,7 @@ class GeneralBatch:
         return np.vstack([z, np.broadcast_to(theta, count)]), axis[None, None]
 
     def _may_move(self, batch: RowBatch, levels: ScalarLevels, fit: Climb, active: np.ndarray) -> np.ndarray:
-        """Whether quadrature may move an estimate by its standard error, as `regression.checked` asks.
+        """Whether quadrature may move an estimate by its standard error, as `regression.integrals.checked` asks.
 
         A step's length in standard errors bounds its move of every estimate.
         """

@@ -1,6 +1,6 @@
 """Laplace's approximation for many members at once, where one grouping factor has one effect for each level.
 
-The notation is that of `regression.laplace`. A level's effect is b = λu, and it adds s·b to one
+The notation is that of `regression.integrals.laplace`. A level's effect is b = λu, and it adds s·b to one
 predictor of each row. Write φ(β, b) for the log-density of the level's rows, and a_k for its k-th
 derivative in b. Then
 
@@ -21,8 +21,8 @@ from jaxmle.batched.rows import ByRow, RowBatch
 from jaxmle.numerics.arrays import Array, namespace, repeat
 from jaxmle.objective.quadrature import hermite_grid
 from jaxmle.objective.rows import placed, summed
-from jaxmle.regression.laplace import Modes
-from jaxmle.regression.prior import Aux
+from jaxmle.regression.effects.prior import Aux
+from jaxmle.regression.integrals.laplace import Modes
 from jaxmle.solver.newton import Point
 from jaxmle.tracing.partials import up_to_second
 
@@ -179,7 +179,7 @@ def _mode(sums: LevelSums, etas: list[Array], root: Array, start: Array) -> tupl
 def check_laplace(
     nodes: int, levels: ScalarLevels, batch: RowBatch, members: Array, z: Array, aux: Aux
 ) -> tuple[Array, Array]:
-    """What `regression.checked` asks at a maximum `z`, with a last axis of members.
+    """What `regression.integrals.checked` asks at a maximum `z`, with a last axis of members.
 
     The results are the size of the next terms in Laplace's expansion, and the gradient by quadrature of so many
     `nodes`. By Fisher's identity that is the posterior mean of the joint gradient, taken along the mode's path.

@@ -14,15 +14,15 @@ from jaxmle.batched.members import BatchMembers
 from jaxmle.batched.pooled import PooledGaussian, PooledLevels, level_classes, pooled_products
 from jaxmle.numerics.immutable import immutable
 from jaxmle.objective.rows import summed
-from jaxmle.regression.climbs import SearchedVariances, SearchResult
-from jaxmle.regression.levels import LevelQR, Rotation
-from jaxmle.regression.linear_errors import linear_solution
+from jaxmle.regression.coordinates.named import started
+from jaxmle.regression.coordinates.parameters import Parameters
+from jaxmle.regression.effects.levels import LevelQR, Rotation
+from jaxmle.regression.linear.errors import linear_solution
+from jaxmle.regression.linear.moments import FLOOR
 from jaxmle.regression.maximum import Method, Start, from_search
-from jaxmle.regression.named import started
-from jaxmle.regression.parameters import Parameters
-from jaxmle.regression.search import Search
+from jaxmle.regression.search.climbs import SearchedVariances, SearchResult
+from jaxmle.regression.search.steps import Search
 from jaxmle.regression.specification import Specification
-from jaxmle.regression.start import FLOOR
 from jaxmle.regression.terms.unstructured import UnstructuredTerm
 from jaxmle.running.runner import Runner
 from jaxmle.solver.climbing import climb_each

@@ -1,6 +1,6 @@
 """The likelihoods of many linear mixed models of one grouping factor, evaluated together.
 
-The notation is that of `regression.reduction` and `regression.gaussian`. A level enters through
+The notation is that of `regression.linear.reduction` and `regression.linear.gaussian`. A level enters through
 its triangle R and the products of the rows of its C = Q'[X y]. Levels with the same R therefore pool into one
 *class*, and an evaluation costs as much as there are classes: one, if the design is balanced.
 
@@ -20,8 +20,8 @@ from jaxmle.covariances.unstructured import Triangles
 from jaxmle.numerics.arrays import Array, namespace
 from jaxmle.numerics.linalg import cholesky_on_host, diagonal, identity, inverse_root, matmul, transpose
 from jaxmle.numerics.workspace import reserve
-from jaxmle.regression.gaussian import GramExpansion, ProfiledEstimates
-from jaxmle.regression.prior import Aux
+from jaxmle.regression.effects.prior import Aux
+from jaxmle.regression.linear.gaussian import GramExpansion, ProfiledEstimates
 from jaxmle.solver.newton import Point
 
 # The interpolation's error falls to the exponential of minus this.

@@ -16,10 +16,10 @@ from jaxmle.covariances.unstructured import Triangles
 from jaxmle.numerics.coded import Coded, dense
 from jaxmle.objective.rows import Rows
 from jaxmle.policy import policy
-from jaxmle.regression.gaussian import LinearLoglik
-from jaxmle.regression.independent import IndependentLoglik
-from jaxmle.regression.laplace import RegressionLaplace
-from jaxmle.regression.reduction import Reduced
+from jaxmle.regression.general.independent import IndependentLoglik
+from jaxmle.regression.integrals.laplace import RegressionLaplace
+from jaxmle.regression.linear.gaussian import LinearLoglik
+from jaxmle.regression.linear.reduction import Reduced
 from jaxmle.solver.climbing import EvaluateEach
 from jaxmle.solver.newton import Point
 

@@ -7,8 +7,8 @@ from jaxmle.batched.general import GeneralBatch
 from jaxmle.batched.linear import LinearBatch
 from jaxmle.batched.members import BatchMembers
 from jaxmle.policy import policy
+from jaxmle.regression.coordinates.restriction import unestimated_count
 from jaxmle.regression.maximum import Method
-from jaxmle.regression.restriction import unestimated_count
 from jaxmle.regression.specification import Specification
 from jaxmle.solver.solution import Solution, rows_of, stacked
 

@@ -1,6 +1,6 @@
 """Normal frailties: Laplace's approximation to the integral of the partial likelihood (Ripatti and Palmgren, 2000).
 
-The notation is that of `regression/laplace.py`, with the log partial likelihood l for the sum over rows:
+The notation is that of `regression/integrals/laplace.py`, with the log partial likelihood l for the sum over rows:
 
     F = l(η) - u'Qu / 2,    η = Xβ + ZΛu,    H = Q + Λ'Z'WZΛ,    G = F + (log det Q - log det H) / 2.
 
@@ -26,10 +26,10 @@ from jaxmle.linalg.threads import blas_threads
 from jaxmle.numerics.arrays import Array, pytree
 from jaxmle.numerics.dual import Dual
 from jaxmle.numerics.immutable import immutable
-from jaxmle.regression.design_blocks import Dense, DesignBlock, rows_map
-from jaxmle.regression.laplace import Modes, aux_at_zero
-from jaxmle.regression.prior import Aux, Covariance, Prior
-from jaxmle.regression.system import System
+from jaxmle.regression.effects.design_blocks import Dense, DesignBlock, rows_map
+from jaxmle.regression.effects.prior import Aux, Covariance, Prior
+from jaxmle.regression.effects.system import System
+from jaxmle.regression.integrals.laplace import Modes, aux_at_zero
 from jaxmle.solver.mode import CONVERGED, UNREADABLE
 from jaxmle.solver.newton import Point
 

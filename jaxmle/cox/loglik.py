@@ -14,7 +14,7 @@ from jaxmle.linalg.plan import Plan
 from jaxmle.linalg.symbolic import analyse
 from jaxmle.numerics.arrays import Array, pytree
 from jaxmle.objective.integral import Integrand
-from jaxmle.regression.system import System
+from jaxmle.regression.effects.system import System
 
 
 @pytree()

@@ -15,8 +15,8 @@ from jaxmle.formula.predictor import Variables, read_new_rows
 from jaxmle.numerics.immutable import immutable
 from jaxmle.policy import policy
 from jaxmle.problem.messages import listing
+from jaxmle.regression.coordinates.subspace import Subspace
 from jaxmle.regression.response import Named, Project, Response
-from jaxmle.regression.subspace import Subspace
 
 # A column is absorbed if less than this share of its mean square varies within risk sets, given the earlier columns.
 _ABSORBED = 1e-11

@@ -13,10 +13,10 @@ from jaxmle.linalg.cholesky import Factor
 from jaxmle.numerics.dual import Dual
 from jaxmle.numerics.immutable import immutable
 from jaxmle.objective.rows import Derivatives, Rows
-from jaxmle.regression.general import GeneralSolver
-from jaxmle.regression.kinked import Kinks
+from jaxmle.regression.effects.posterior import Posterior
+from jaxmle.regression.general.kinked import Kinks
+from jaxmle.regression.general.solver import GeneralSolver
 from jaxmle.regression.maximum import Responses, Start
-from jaxmle.regression.posterior import Posterior
 from jaxmle.regression.running import Objectives
 from jaxmle.solver.newton import new_task
 from jaxmle.solver.solution import Solution

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxmle.problem.options import require_flag
-from jaxmle.regression.first_order import require_optimizer
-from jaxmle.regression.iterated import why_not_iterable
+from jaxmle.regression.coordinates.named import read_starts
+from jaxmle.regression.effects.iterated import why_not_iterable
 from jaxmle.regression.maximum import Method
-from jaxmle.regression.named import read_starts
+from jaxmle.regression.search.first_order import require_optimizer
 from jaxmle.regression.specification import Specification
 from jaxmle.running.problem import require_nodes, require_steps
 from jaxmle.solver.scattering import random_starts

@@ -19,14 +19,14 @@ import pandas as pd
 from jaxmle.covariances.known import read_known
 from jaxmle.formula.encoding import allowing_single_levels
 from jaxmle.formula.frame import ModelFrame, model_frame
-from jaxmle.models.fit import fit_one
-from jaxmle.models.many_fits import RegressionFits
-from jaxmle.models.one_fit import RegressionFit
+from jaxmle.models.fits.estimator import fit_one
+from jaxmle.models.fits.many_fits import RegressionFits
+from jaxmle.models.fits.one_fit import RegressionFit
+from jaxmle.models.inference.user_simulation import fit_drawn
 from jaxmle.models.predictor_options import flatten_init, read_further_starts, read_method, start_from
 from jaxmle.models.requirements import frame_with_weights, require_named
-from jaxmle.models.separate_estimator import fit_variants
-from jaxmle.models.user_simulation import fit_drawn
-from jaxmle.models.variants import GroupVariants, Variants
+from jaxmle.models.separate.estimator import fit_variants
+from jaxmle.models.separate.variants import GroupVariants, Variants
 from jaxmle.numerics.arrays import Array
 from jaxmle.numerics.immutable import immutable
 from jaxmle.objective.likelihood import Traced, trial_call
@@ -37,14 +37,14 @@ from jaxmle.problem.data import is_table, read_data
 from jaxmle.problem.holding import with_held
 from jaxmle.problem.parameters import Layout
 from jaxmle.problem.weights import NO_SAMPLED_GROUPS
-from jaxmle.regression.general import GeneralSolver
+from jaxmle.regression.coordinates.named import listed_starts, read_fix
+from jaxmle.regression.general.solver import GeneralSolver
 from jaxmle.regression.maximum import Method, Start
-from jaxmle.regression.named import listed_starts, read_fix
 from jaxmle.regression.response import Density, Named, Project, Response
 from jaxmle.regression.specification import Specification
 from jaxmle.regression.terms.build import read_kinds
-from jaxmle.regression.traced import TracedSolver
-from jaxmle.regression.whole_loglik import WholeLoglik, has_latents, simplex_gauge
+from jaxmle.regression.traced.solver import TracedSolver
+from jaxmle.regression.traced.whole_loglik import WholeLoglik, has_latents, simplex_gauge
 from jaxmle.running.crosscheck import require_same_by_row
 from jaxmle.running.invalid import explain_invalid
 from jaxmle.running.problem import Problem, pose, with_separate_rows

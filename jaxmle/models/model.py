@@ -8,24 +8,24 @@ import numpy as np
 import pandas as pd
 
 from jaxmle.formula.responses import read_responses
-from jaxmle.models.fit import fit_one, fit_responses
 from jaxmle.models.fit_options import FitOptions
-from jaxmle.models.many_fits import RegressionFits
-from jaxmle.models.one_fit import RegressionFit
+from jaxmle.models.fits.estimator import fit_one, fit_responses
+from jaxmle.models.fits.many_fits import RegressionFits
+from jaxmle.models.fits.one_fit import RegressionFit
+from jaxmle.models.inference.user_simulation import fit_drawn
 from jaxmle.models.requirements import (
     BY_ROW,
     require_distinct_places,
     require_named,
 )
-from jaxmle.models.separate_estimator import fit_variants
-from jaxmle.models.user_simulation import fit_drawn
-from jaxmle.models.variants import ColumnVariants, GroupVariants, Variants
+from jaxmle.models.separate.estimator import fit_variants
+from jaxmle.models.separate.variants import ColumnVariants, GroupVariants, Variants
 from jaxmle.numerics.immutable import immutable
 from jaxmle.problem.history import recorded
 from jaxmle.problem.restraints import with_conditions
 from jaxmle.regression.categories import CATEGORICAL, Categorical
+from jaxmle.regression.coordinates.named import read_fix
 from jaxmle.regression.maximum import Method, Responses
-from jaxmle.regression.named import read_fix
 from jaxmle.regression.specification import Specification
 from jaxmle.solver.scattering import with_seed
 

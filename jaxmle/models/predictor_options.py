@@ -11,10 +11,10 @@ from jaxmle.problem import trees
 from jaxmle.problem.constraints import FormulaParameter, Parameter
 from jaxmle.problem.messages import choose
 from jaxmle.problem.parameters import read_start, require_feasible
-from jaxmle.regression.first_order import require_optimizer
-from jaxmle.regression.general import GeneralSolver
+from jaxmle.regression.coordinates.named import listed_starts, read_named_start
+from jaxmle.regression.general.solver import GeneralSolver
 from jaxmle.regression.maximum import Method, Start
-from jaxmle.regression.named import listed_starts, read_named_start
+from jaxmle.regression.search.first_order import require_optimizer
 from jaxmle.regression.solve import solver_of
 from jaxmle.regression.specification import Specification
 from jaxmle.running.problem import require_nodes, require_steps

@@ -8,7 +8,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from jaxmle.formula.table import read_column
-from jaxmle.models.one_fit import RegressionFit
+from jaxmle.models.fits.one_fit import RegressionFit
 from jaxmle.problem.labels import as_labels, require_same_order
 from jaxmle.problem.messages import choose
 from jaxmle.results.fit import Fit

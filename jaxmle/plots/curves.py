@@ -9,8 +9,8 @@ import pandas as pd
 from matplotlib import dates
 from matplotlib.axes import Axes
 
-from jaxmle.models.smooths import SmoothCurve, curve_values, curves_of
-from jaxmle.models.uncertainty import RegressionUncertainty
+from jaxmle.models.inference.smooths import SmoothCurve, curve_values, curves_of
+from jaxmle.models.inference.uncertainty import RegressionUncertainty
 from jaxmle.plots.axes import DATA, GUIDE, MODEL, labelled, require_regression
 from jaxmle.problem.messages import choose
 from jaxmle.results.wald import normal_quantile

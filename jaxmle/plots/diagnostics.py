@@ -7,8 +7,8 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from jaxmle.formula.places import read_places
-from jaxmle.models.diagnostics import standard_residuals
-from jaxmle.models.one_fit import RegressionFit
+from jaxmle.models.checks.diagnostics import standard_residuals
+from jaxmle.models.fits.one_fit import RegressionFit
 from jaxmle.plots.axes import DATA, GUIDE, MODEL, MOST_LABELS, dots, labelled, on_rows, plain, require_regression
 from jaxmle.problem.options import is_count
 from jaxmle.results.fit import Fit

@@ -7,10 +7,10 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
-from jaxmle.models.hazards import Curves
-from jaxmle.models.means import Means
-from jaxmle.models.one_fit import RegressionFit
-from jaxmle.models.rows import Request
+from jaxmle.models.fits.one_fit import RegressionFit
+from jaxmle.models.marginal.means import Means
+from jaxmle.models.predictions.hazards import Curves
+from jaxmle.models.predictions.rows import Request
 from jaxmle.plots.axes import DATA, GUIDE, MODEL, MOST_LABELS, intervals, labelled, on_rows, plain, require_regression
 from jaxmle.problem.messages import choose
 from jaxmle.regression.response import FamilyResponse

@@ -10,9 +10,9 @@ from matplotlib.axes import Axes
 from scipy import special
 
 from jaxmle.fitting.estimator import LikelihoodEstimator
-from jaxmle.models.diagnostics import standard_residuals
-from jaxmle.models.distribution_fit import DistributionFit
-from jaxmle.models.one_fit import RegressionFit
+from jaxmle.models.checks.diagnostics import standard_residuals
+from jaxmle.models.distributions.fits import DistributionFit
+from jaxmle.models.fits.one_fit import RegressionFit
 from jaxmle.numerics.arrays import Array
 from jaxmle.objective.terms import SumPart
 from jaxmle.plots.axes import DATA, GUIDE, MODEL, dots, labelled, require_fit

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxmle.regression.climbs import SearchResult
+from jaxmle.regression.search.climbs import SearchResult
 from jaxmle.regression.specification import Specification
 from jaxmle.solver.scattering import RandomStarts
 from jaxmle.solver.solution import Solution

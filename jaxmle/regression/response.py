@@ -26,7 +26,7 @@ from jaxmle.numerics.elementary import softplus
 from jaxmle.numerics.immutable import immutable
 from jaxmle.problem.constraints import Parameter, Setting, positive, within
 from jaxmle.problem.parameters import Layout, read_init
-from jaxmle.regression.limits import barrier
+from jaxmle.regression.general.limits import barrier
 from jaxmle.tracing.program import Program, smooth
 from jaxmle.tracing.rowwise import rowwise
 from jaxmle.tracing.snapshot import take_snapshot
@@ -395,7 +395,7 @@ def _layout(response: Response) -> tuple[Layout, list[Setting]]:
 
 @lru_cache(64)
 def _density(response: Response, predictors: tuple[str, ...], columns: tuple[str, ...]) -> Density:
-    """Trace one row's log-density, with its frequency weight and the barriers that `limits.py` explains."""
+    """Trace one row's log-density, with its frequency weight and the barriers of `general/limits.py`."""
     constraints = {entry.name: entry.constraint for entry in response.layout[0].entries}
     directions = (*predictors, *constraints)
 

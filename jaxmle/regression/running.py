@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxmle.batched.responses import evaluator_of
 from jaxmle.policy import policy
-from jaxmle.regression.gaussian import LinearLoglik
+from jaxmle.regression.linear.gaussian import LinearLoglik
 from jaxmle.running.runner import Runner, evaluate_tree
 from jaxmle.running.slabs import padded
 from jaxmle.solver.climbing import climb_each

@@ -14,18 +14,18 @@ from jaxmle.numerics.arrays import Array
 from jaxmle.placement import placed, within_memory
 from jaxmle.policy import policy
 from jaxmle.problem.constraints import AROUND_ZERO, NO_EDGE
-from jaxmle.regression.checked import CheckedSolver
-from jaxmle.regression.components import ModelPoint
-from jaxmle.regression.general import GeneralSolver
-from jaxmle.regression.linear import LinearSolver
+from jaxmle.regression.coordinates.components import ModelPoint
+from jaxmle.regression.coordinates.parameters import Parameters
+from jaxmle.regression.coordinates.restriction import held_terms, unestimated_count
+from jaxmle.regression.effects.posterior import Posterior
+from jaxmle.regression.general.solver import GeneralSolver
+from jaxmle.regression.general.streamed import StreamedSolver
+from jaxmle.regression.integrals.checked import CheckedSolver
+from jaxmle.regression.linear.solver import LinearSolver
 from jaxmle.regression.maximum import Method, Responses, Start, observed_response, with_response
-from jaxmle.regression.mirrored import with_settled_signs
-from jaxmle.regression.parameters import Parameters
-from jaxmle.regression.posterior import Posterior
-from jaxmle.regression.restriction import held_terms, unestimated_count
+from jaxmle.regression.search.mirrored import with_settled_signs
 from jaxmle.regression.specification import Specification
-from jaxmle.regression.streamed import StreamedSolver
-from jaxmle.regression.traced import TracedSolver
+from jaxmle.regression.traced.solver import TracedSolver
 from jaxmle.running.blocks import block_capacity, in_blocks
 from jaxmle.solver.scattering import tally
 from jaxmle.solver.solution import Solution, rows_of, stacked

@@ -22,11 +22,11 @@ from jaxmle.numerics.immutable import immutable
 from jaxmle.objective.rows import consecutive
 from jaxmle.problem.constraints import BOTH_EDGES, NO_EDGE
 from jaxmle.problem.messages import choose
-from jaxmle.regression.design_blocks import DesignBlock
-from jaxmle.regression.prior import Covariance
-from jaxmle.regression.ranges import Range
+from jaxmle.regression.coordinates.subspace import Subspace
+from jaxmle.regression.effects.design_blocks import DesignBlock
+from jaxmle.regression.effects.prior import Covariance
 from jaxmle.regression.response import Response
-from jaxmle.regression.subspace import Subspace
+from jaxmle.regression.search.ranges import Range
 from jaxmle.regression.terms.base import Placement, RandomTerm
 from jaxmle.regression.terms.build import Kinds, random_terms, wide_factors
 from jaxmle.regression.terms.structured import StructuredTerm

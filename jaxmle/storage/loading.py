@@ -12,9 +12,9 @@ import pandas as pd
 
 import jaxmle
 from jaxmle.inference import delta
-from jaxmle.models.cox_fit import CoxFit
-from jaxmle.models.distribution_fit import DistributionFit, DistributionFits
-from jaxmle.models.many_fits import RegressionFits
+from jaxmle.models.distributions.fits import DistributionFit, DistributionFits
+from jaxmle.models.fits.cox_fit import CoxFit
+from jaxmle.models.fits.many_fits import RegressionFits
 from jaxmle.problem.history import Absent, PublicCall
 from jaxmle.problem.messages import listing, quietly, warn
 from jaxmle.problem.parameter_map import ByName

@@ -13,7 +13,7 @@ from jaxmle.formula.table import InputTable
 from jaxmle.problem import trees
 from jaxmle.problem.history import Absent, PublicCall, history_of
 from jaxmle.problem.messages import quietly
-from jaxmle.regression.parameters import Parameters
+from jaxmle.regression.coordinates.parameters import Parameters
 from jaxmle.regression.specification import Specification
 from jaxmle.solver.status import reported
 from jaxmle.storage.archive import write_archive

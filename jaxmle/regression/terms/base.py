@@ -22,12 +22,12 @@ from jaxmle.numerics.immutable import immutable
 from jaxmle.objective.rows import summed
 from jaxmle.problem.constraints import Parameter, Setting, positive
 from jaxmle.problem.parameters import Entry, Layout, read_init, require_feasible
-from jaxmle.regression.components import Component, ModelPoint, of_layout
-from jaxmle.regression.design_blocks import DesignBlock
-from jaxmle.regression.natural import ConstrainedMap
-from jaxmle.regression.plain_priors import Leaves, PlainPrior, ScaledPrior
-from jaxmle.regression.prior import Covariance, TracedRoot
-from jaxmle.regression.ranges import Range
+from jaxmle.regression.coordinates.components import Component, ModelPoint, of_layout
+from jaxmle.regression.effects.design_blocks import DesignBlock
+from jaxmle.regression.effects.prior import Covariance, TracedRoot
+from jaxmle.regression.search.ranges import Range
+from jaxmle.regression.textbook.natural import ConstrainedMap
+from jaxmle.regression.textbook.plain_priors import Leaves, PlainPrior, ScaledPrior
 from jaxmle.tracing.snapshot import take_snapshot
 
 Parsed = TypeVar("Parsed")
@@ -66,7 +66,7 @@ class RandomTerm(ABC, Generic[Parsed]):
     # Whether its coordinates are the entries of free triangular roots, as in `covariances/unstructured.py`. The search
     # finds exact zeros in those column by column, and any other term it switches off whole.
     is_unstructured: ClassVar[bool] = False
-    # Whether a linear model with no other term reduces to small matrices, as in `regression/reduction.py`.
+    # Whether a linear model with no other term reduces to small matrices, as in `regression/linear/reduction.py`.
     is_reducible: ClassVar[bool] = False
     # Whether its effects are fixed coefficients, which have no prior.
     is_flat: ClassVar[bool] = False

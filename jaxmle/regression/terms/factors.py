@@ -11,13 +11,13 @@ from jaxmle.covariances.factors import FactorStructure
 from jaxmle.formula.predictor import Predictor
 from jaxmle.numerics.immutable import immutable
 from jaxmle.objective.rows import summed
-from jaxmle.regression.components import ModelPoint
-from jaxmle.regression.design_blocks import DesignBlock
-from jaxmle.regression.plain_priors import Leaves, RootPrior, ScaledPrior
-from jaxmle.regression.prior import Covariance
-from jaxmle.regression.ranges import Range
+from jaxmle.regression.coordinates.components import ModelPoint
+from jaxmle.regression.effects.design_blocks import DesignBlock
+from jaxmle.regression.effects.prior import Covariance
+from jaxmle.regression.search.ranges import Range
 from jaxmle.regression.terms.base import Placement
 from jaxmle.regression.terms.structured import StructuredTerm
+from jaxmle.regression.textbook.plain_priors import Leaves, RootPrior, ScaledPrior
 
 
 @immutable(eq=False)

@@ -14,10 +14,10 @@ from jaxmle.covariances.known import Known, KnownRoot, KnownSparse
 from jaxmle.covariances.precision import KnownPrecision
 from jaxmle.formula.predictor import Predictor
 from jaxmle.numerics.immutable import immutable
-from jaxmle.regression.components import ModelPoint
-from jaxmle.regression.design_blocks import DesignBlock
-from jaxmle.regression.levels import LevelQR, Rotation
-from jaxmle.regression.prior import Covariance
+from jaxmle.regression.coordinates.components import ModelPoint
+from jaxmle.regression.effects.design_blocks import DesignBlock
+from jaxmle.regression.effects.levels import LevelQR, Rotation
+from jaxmle.regression.effects.prior import Covariance
 from jaxmle.regression.terms.base import Placement, RandomTerm
 from jaxmle.regression.terms.unstructured import UnstructuredTerm
 

@@ -14,14 +14,14 @@ from jaxmle.formula.levels import Grouping
 from jaxmle.formula.predictor import GroupedDesign, Predictor
 from jaxmle.numerics.arrays import Array, pytree
 from jaxmle.numerics.immutable import immutable
-from jaxmle.regression.components import ModelPoint
-from jaxmle.regression.design_blocks import Dense, DesignBlock
-from jaxmle.regression.penalized_effects import Roughness, likely_variances
-from jaxmle.regression.plain_priors import Leaves, PlainPrior, SparseNormal
-from jaxmle.regression.prior import Covariance
-from jaxmle.regression.start import FLOOR
+from jaxmle.regression.coordinates.components import ModelPoint
+from jaxmle.regression.effects.design_blocks import Dense, DesignBlock
+from jaxmle.regression.effects.penalized_effects import Roughness, likely_variances
+from jaxmle.regression.effects.prior import Covariance
+from jaxmle.regression.linear.moments import FLOOR
 from jaxmle.regression.terms.base import Placement
 from jaxmle.regression.terms.unstructured import UnstructuredTerm
+from jaxmle.regression.textbook.plain_priors import Leaves, PlainPrior, SparseNormal
 
 
 @immutable(eq=False)
@@ -48,7 +48,7 @@ class SmoothTerm(UnstructuredTerm):
 
     @cached_property
     def penalties(self) -> np.ndarray:
-        """In shape (variances, effects), as in `regression/penalized_effects.py`."""
+        """In shape (variances, effects), as in `regression/effects/penalized_effects.py`."""
         return linalg.block_diag(
             *(smooth.basis.penalties for smooth in self.owner.syntax.smooths for _ in smooth.curves)
         )

@@ -15,10 +15,10 @@ from jaxmle.formula.predictor import GroupedPlaces, Predictor
 from jaxmle.numerics.immutable import immutable
 from jaxmle.problem.constraints import Setting
 from jaxmle.problem.parameters import Entry, Layout
-from jaxmle.regression.components import ModelPoint
-from jaxmle.regression.design_blocks import DesignBlock
-from jaxmle.regression.prior import Covariance
-from jaxmle.regression.ranges import Range, ranges_of
+from jaxmle.regression.coordinates.components import ModelPoint
+from jaxmle.regression.effects.design_blocks import DesignBlock
+from jaxmle.regression.effects.prior import Covariance
+from jaxmle.regression.search.ranges import Range, ranges_of
 from jaxmle.regression.terms.base import Placement, RandomTerm, totals_by_level
 
 

@@ -16,14 +16,14 @@ from jaxmle.formula.predictor import GroupedDesign, Predictor
 from jaxmle.numerics.arrays import Array, namespace
 from jaxmle.numerics.immutable import immutable
 from jaxmle.problem.constraints import NO_EDGE
-from jaxmle.regression.components import Component, ModelPoint, plain_entry
-from jaxmle.regression.design_blocks import DesignBlock
-from jaxmle.regression.levels import LevelQR, Rotation
-from jaxmle.regression.natural import RootMap
-from jaxmle.regression.plain_priors import Leaves, UnstructuredPrior
-from jaxmle.regression.prior import Covariance
+from jaxmle.regression.coordinates.components import Component, ModelPoint, plain_entry
+from jaxmle.regression.effects.design_blocks import DesignBlock
+from jaxmle.regression.effects.levels import LevelQR, Rotation
+from jaxmle.regression.effects.prior import Covariance
 from jaxmle.regression.terms.base import Placement, RandomTerm, totals_by_level
 from jaxmle.regression.terms.tagged import BracketOrigin
+from jaxmle.regression.textbook.natural import RootMap
+from jaxmle.regression.textbook.plain_priors import Leaves, UnstructuredPrior
 
 # Of a singular covariance, a row of the root this small beside the rest is zero.
 _ZERO = 1e-7

@@ -11,9 +11,9 @@ from jaxmle.formula.wide import Indicator
 from jaxmle.numerics.immutable import immutable
 from jaxmle.problem.constraints import Setting
 from jaxmle.problem.parameters import Layout
-from jaxmle.regression.components import ModelPoint
-from jaxmle.regression.design_blocks import DesignBlock
-from jaxmle.regression.prior import Covariance
+from jaxmle.regression.coordinates.components import ModelPoint
+from jaxmle.regression.effects.design_blocks import DesignBlock
+from jaxmle.regression.effects.prior import Covariance
 from jaxmle.regression.terms.base import Placement, RandomTerm
 
 

@@ -1,0 +1,1 @@
+"""`distribution`: a named distribution fitted to a sample."""

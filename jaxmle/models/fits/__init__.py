@@ -1,0 +1,1 @@
+"""A regression's estimator, and the results that it returns."""

@@ -1,0 +1,1 @@
+"""The integral over the random effects, for any density: Laplace's approximation, its check, and quadrature."""
