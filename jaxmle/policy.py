@@ -73,7 +73,6 @@ class Policy:
     least_share: int = 2**25  # arithmetic per step; a worker with less would only wait for Python's lock
     lane_numbers: int = 2**14  # in the widest array of all the lanes of a compiled loop: within a core's cache
     most_lanes: int = 256
-    straggling_rounds: int = 1000  # of steps in a block, from which a loop may take its datasets one at a time
     call_numbers: int = 2**16  # in the widest array of one compiled evaluation of many datasets
     fewest_batched_rows: int = 128  # of a glm's responses; with fewer, a compiled loop repays its compiling sooner
     tile_rows: int = 32  # groups of uneven size are cut into tiles; fewer rows cost less than the step that follows

@@ -197,7 +197,6 @@ CASES = [
     ("groups", COMPILED | {"call_numbers": 1}),
     ("groups", ACCELERATED | {"fewest_to_send": 0, "device_bytes": 2**22}),
     ("groups", {"loop_cost": 0, "lane_numbers": NEVER, "most_lanes": 8}),
-    ("groups", {"loop_cost": 0, "lane_numbers": NEVER, "straggling_rounds": 0}),
     ("predictor", {"most_density_directions": 0}),
     ("gamma", {"models.distributions.builder.START_ROWS": 2048}),
     ("gamma", {"fewest_rows_in_passes": 1, "whole_for_newton": 0}),

@@ -38,8 +38,6 @@ from jaxmle.tracing.xla import jitted
 REPEATS_OF_SMALL, REPEATS_OF_LARGE = 3, 12
 # Of a challenge. Cheap curvature that needs more is crawling, as it does toward a variance of zero.
 MOST_CHEAP_STEPS = 8
-# Of one step for all the datasets of a block, however few of them are still climbing.
-ROUND_COST = 1000 * CALL
 
 
 class Runner:
@@ -195,38 +193,24 @@ def _map_tasks(function: Callable[..., Any], tasks: Task, *others: np.ndarray) -
 def _on_block(
     function: PureObjective, data: Any, mapped: Any, lanes: int, device: Any, on_host: EvaluateEach | None
 ) -> Run:
-    """The `Run` behind `Runner.of_block`. Its first call decides between the compiled loop and steps on the host.
-
-    The verdict on a dataset with no maximum can take thousands of steps more than were foreseen, with few others beside
-    it. Once the rounds of steps have cost as much as compiling, such datasets go through a loop one after another.
-    """
+    """The `Run` behind `Runner.of_block`. Its first call decides between the compiled loop and steps on the host."""
     arrays, flags = jax.tree.leaves(data), jax.tree.leaves(mapped)
     account = account_of(function, *map(np.shape, arrays))
     numbers = sum(math.prod(array.shape[1:]) for array, flag in zip(arrays, flags, strict=True) if flag)
     batch = Batch(compiled(evaluation, function), data, mapped, device)
-    pooled = run_pooled(function, data, mapped, lanes, device) if any(flags) else None
-    is_on_host = not policy().is_accelerated()
-    in_turn = run_pooled(function, data, mapped, 1, device) if pooled and lanes > 1 and is_on_host else pooled
-    is_pooled, rounds = None, 0
+    pooled, is_pooled = run_pooled(function, data, mapped, lanes, device) if any(flags) else None, list[bool]()
 
     def run(task: Task) -> Climb:
-        nonlocal is_pooled, rounds
-
         def saving(steps: np.ndarray, repeats: int) -> int:
             """Each round of steps takes many calls, and each step some arithmetic and a copy of its data."""
             arithmetic = (1000 + 250 * len(task.z) ** 2 + 3 * numbers) * steps.sum()
-            return int(min(repeats, REPEATS_OF_SMALL) * ROUND_COST * steps.max(initial=0) + repeats * arithmetic)
+            return int(min(repeats, REPEATS_OF_SMALL) * 1000 * CALL * steps.max(initial=0) + repeats * arithmetic)
 
-        if is_pooled is None:
+        if not is_pooled:
             foreseen = saving(USUAL_EVALUATIONS * (task.budget > 0), 1) * block_count()
-            is_pooled = account.settled + foreseen >= policy().loop_cost
-        loop, active = pooled if is_pooled else None, task.budget >= 0
-        has_paid = ROUND_COST * rounds * block_count() >= policy().loop_cost
-        if has_paid and rounds >= policy().straggling_rounds and (not is_pooled or 4 * active.sum() <= lanes):
-            loop = in_turn
-        fit = loop(task) if loop else climb_each(on_host or batch, task)
-        rounds += int(fit.steps[active].max(initial=0)) + 1
-        account.spent += saving((fit.steps + 1) * active, REPEATS_OF_LARGE)
+            is_pooled.append(account.settled + foreseen >= policy().loop_cost)
+        fit = pooled(task) if pooled and is_pooled[0] else climb_each(on_host or batch, task)
+        account.spent += saving((fit.steps + 1) * (task.budget >= 0), REPEATS_OF_LARGE)
         # The loop spares compiling the evaluations on their own.
         account.spent, batch.work_in_numpy = account.spent + REPEATS_OF_SMALL * batch.work_in_numpy, 0
         return fit
