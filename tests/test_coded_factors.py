@@ -134,7 +134,8 @@ def test_three_wide_factors_give_the_dense_results(build):
     oracle = build(formula, data).fit()
     with using_policy(**ELIMINATED):
         assert_same(fit := build(formula, data).fit(), oracle, table(60, 1))
-        assert isinstance(fit._estimator.solver.system.plan, SchurPlan)
+        solver = fit._estimator.solver
+        assert isinstance((solver.design if fit.model.is_linear else solver).system.plan, SchurPlan)
         pd.testing.assert_frame_equal(fit.robust().anova(), oracle.robust().anova(), rtol=1e-5)
 
 

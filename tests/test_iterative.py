@@ -120,8 +120,8 @@ def test_the_hessian_is_the_same_by_traces_as_by_rows(approximate, scale):
 
 
 def test_one_dense_factorization_finishes_the_climb(monkeypatch):
-    calls, expand = [], crossed.Crossed.expand
-    monkeypatch.setattr(crossed.Crossed, "expand", lambda *arguments: calls.append(1) or expand(*arguments))
+    calls, expand = [], crossed.CrossedEquations.expand
+    monkeypatch.setattr(crossed.CrossedEquations, "expand", lambda *arguments: calls.append(1) or expand(*arguments))
     rng = np.random.default_rng(0)
     user, item = rng.integers(1500, size=30_000), rng.integers(1200, size=30_000)
     y = rng.normal(rng.normal(size=1500)[user] + rng.normal(size=1200)[item])
