@@ -15,7 +15,7 @@ def lmm_bootstrap():
     fit, _, single = timed(model.fit)
     replicates, first, warm = timed(lambda: fit.bootstrap(1000, seed=0))
     note = f"{(~replicates.converged).sum()} failed; the single fits reuse the model"
-    return Result(first, warm, "100 lmm fits", 100 * single, 1, note)
+    return Result(first, warm, "100 lmm fits", 100 * single, note)
 
 
 @workload
